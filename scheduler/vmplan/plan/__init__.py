@@ -1,0 +1,1 @@
+"""Actions, their states, merging, slots and dispatch. Pure, and blind to capacity."""

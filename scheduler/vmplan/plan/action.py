@@ -1,0 +1,119 @@
+"""An action: one operation on one VM. An `Action` that exists is well formed."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from enum import StrEnum
+from typing import TypedDict, Unpack
+
+import attrs
+
+from vmplan import values
+from vmplan.errors import InputError
+
+DEFAULT_CLUSTER = "default"
+
+
+class Operation(StrEnum):
+    DEPLOY = "deploy"
+    MIGRATE = "migrate"
+    TERMINATE = "terminate"
+    POWEROFF = "poweroff"
+    RESUME = "resume"
+
+
+class Outcome(StrEnum):
+    """What a driver, a probe or a report says of an action that was sent."""
+
+    DONE = "done"
+    FAILED = "failed"
+    RUNNING = "running"
+    ABSENT = "absent"
+    """It never took effect, and never will."""
+    UNKNOWN = "unknown"
+
+
+class Options(TypedDict, total=False):
+    cluster: str
+    priority: int
+    name: str | None
+    after: Iterable[str | int]
+
+
+def _operation(value: Operation | str) -> Operation:
+    return values.member(Operation, value, "operation")
+
+
+def _after(value: Iterable[str | int]) -> tuple[str | int, ...]:
+    return values.listed(value, "after")
+
+
+@attrs.frozen
+class Action:
+    """One operation on one VM. Make one with `Action.deploy`, `Action.migrate` and so on."""
+
+    operation: Operation = attrs.field(converter=_operation)
+    vm: str
+    host: str
+    """Where the VM is; for a deploy or a migration, where it goes."""
+    source: str | None = attrs.field(default=None, kw_only=True)
+    cluster: str = attrs.field(default=DEFAULT_CLUSTER, kw_only=True)
+    priority: int = attrs.field(default=0, kw_only=True)
+    """Higher goes first."""
+    name: str | None = attrs.field(default=None, kw_only=True)
+    """What other actions of the same plan call this one in `after`."""
+    after: tuple[str | int, ...] = attrs.field(default=(), converter=_after, kw_only=True)
+    """What must be done first: names or VMs of the same plan, or IDs of accepted actions.
+
+    Once the action is accepted, this holds IDs alone.
+    """
+    id: int = attrs.field(default=0, kw_only=True)
+    """Zero until the action is accepted."""
+
+    def __attrs_post_init__(self) -> None:
+        values.name(self.vm, "vm")
+        try:
+            self._check()
+        except InputError as error:
+            raise InputError(f"{self.operation} {self.vm}: {error}") from None
+
+    def _check(self) -> None:
+        values.name(self.host, "host")
+        values.name(self.cluster, "cluster")
+        object.__setattr__(self, "priority", values.integer(self.priority, "priority"))
+        if self.name is not None:
+            values.name(self.name, "name")
+        for earlier in self.after:
+            if type(earlier) is not int:
+                values.name(earlier, "an entry of after")
+        if self.operation is not Operation.MIGRATE:
+            if self.source is not None:
+                raise InputError("only a migration has a source")
+        elif self.source is None:
+            raise InputError("a migration needs a source")
+        elif values.name(self.source, "source") == self.host:
+            raise InputError(f"source and host are both {self.host}")
+
+    def __str__(self) -> str:
+        route = f"{self.source} -> {self.host}" if self.source else f"on {self.host}"
+        return f"{f'#{self.id} ' if self.id else ''}{self.operation} {self.vm} {route}"
+
+    @classmethod
+    def deploy(cls, vm: str, *, host: str, **options: Unpack[Options]) -> Action:
+        return cls(Operation.DEPLOY, vm, host, **options)
+
+    @classmethod
+    def migrate(cls, vm: str, *, source: str, host: str, **options: Unpack[Options]) -> Action:
+        return cls(Operation.MIGRATE, vm, host, source=source, **options)
+
+    @classmethod
+    def terminate(cls, vm: str, *, host: str, **options: Unpack[Options]) -> Action:
+        return cls(Operation.TERMINATE, vm, host, **options)
+
+    @classmethod
+    def poweroff(cls, vm: str, *, host: str, **options: Unpack[Options]) -> Action:
+        return cls(Operation.POWEROFF, vm, host, **options)
+
+    @classmethod
+    def resume(cls, vm: str, *, host: str, **options: Unpack[Options]) -> Action:
+        return cls(Operation.RESUME, vm, host, **options)

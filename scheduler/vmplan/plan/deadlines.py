@@ -1,0 +1,32 @@
+"""Times at which things fall due. Cost and memory follow the entries that are still set."""
+
+import heapq
+from collections.abc import Iterator
+from typing import Generic, TypeVar
+
+K = TypeVar("K", int, str)
+
+
+class Deadlines(Generic[K]):
+    def __init__(self) -> None:
+        self._times: dict[K, float] = {}
+        self._heap: list[tuple[float, K]] = []
+
+    def set(self, key: K, time: float) -> None:
+        if self._times.get(key) == time:
+            return
+        self._times[key] = time
+        heapq.heappush(self._heap, (time, key))
+        if len(self._heap) > 2 * len(self._times) + 64:
+            self._heap = sorted((time, key) for key, time in self._times.items())
+
+    def clear(self, key: K) -> None:
+        self._times.pop(key, None)
+
+    def due(self, now: float) -> Iterator[K]:
+        """Remove and yield the keys whose time has come, earliest first."""
+        while self._heap and self._heap[0][0] <= now:
+            time, key = heapq.heappop(self._heap)
+            if self._times.get(key) == time:
+                del self._times[key]
+                yield key

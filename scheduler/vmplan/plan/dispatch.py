@@ -1,0 +1,177 @@
+"""Which READY actions go next: all that have slots, by priority and then by age.
+
+A pass costs what it sends, not what waits. Actions that need the same slots share a *lane*, and
+only a lane's first action is ever looked at. A lane that a full cap blocks is *parked* on that
+cap, and is not seen again until the cap has room.
+
+The invariant: where a cap has room for the best lane of a cluster parked on it, a lane that is
+no worse and needs that cap is in `_turns`, or is parked on that cluster's own cap. So whenever a
+lane is dealt with, the caps that it needs wake their next one.
+"""
+
+import heapq
+import itertools
+import math
+from collections import OrderedDict
+from collections.abc import Iterator
+
+import attrs
+
+from vmplan.plan.action import Action
+from vmplan.plan.slots import Cap, Caps, Scope
+
+_Rank = tuple[float, int]
+"""Minus the priority, then the ID."""
+_LaneKey = tuple[str, str, str | None]
+
+
+@attrs.define(eq=False)
+class _Lane:
+    caps: tuple[Cap, ...]
+    ranks: list[_Rank] = attrs.Factory(list)
+    actions: dict[int, Action] = attrs.Factory(dict)
+    ticket: int = 0
+    """Only the turn with this number stands for the lane; older ones are skipped."""
+
+
+_Turn = tuple[_Rank, int, _Lane]
+
+
+class Dispatcher:
+    def __init__(self, caps: Caps, patience: float) -> None:
+        self._caps = caps
+        self._patience = patience
+        self._lanes: dict[_LaneKey, _Lane] = {}
+        self._turns: list[_Turn] = []
+        self._parked: dict[Cap, dict[Cap, list[_Turn]]] = {}
+        """By the blocking cap, then by cluster, so that a full cluster hides no other."""
+        self._tickets = itertools.count(1)
+        self._migrations: dict[str, OrderedDict[int, tuple[Action, float]]] = {}
+        """Each host's READY migrations and since when, oldest first."""
+        self._freed: dict[str, None] = {}
+        self.keepers: set[int] = set()
+
+    def add(self, action: Action, now: float) -> None:
+        """Queue an action that has become READY."""
+        key = action.cluster, action.host, action.source
+        lane = self._lanes.get(key)
+        if lane is None:
+            lane = self._lanes[key] = _Lane(self._caps.of(action))
+        lane.actions[action.id] = action
+        for cap in lane.caps:
+            cap.wanted += 1
+        self._rank(lane, (-action.priority, action.id))
+        if action.source is not None:
+            for host in action.source, action.host:
+                self._migrations.setdefault(host, OrderedDict())[action.id] = action, now
+
+    def remove(self, action: Action) -> None:
+        """Forget an action that is READY no longer."""
+        key = action.cluster, action.host, action.source
+        lane = self._lanes[key]
+        del lane.actions[action.id]
+        for cap in lane.caps:
+            cap.wanted -= 1
+        if action.source is not None:
+            self._forget_migration(action, action.source, lane)
+        if lane.ranks[0][1] != action.id:
+            return
+        while lane.ranks and lane.ranks[0][1] not in lane.actions:
+            heapq.heappop(lane.ranks)
+        if lane.ranks:
+            self._enter(lane)
+        else:
+            lane.ticket = 0
+            del self._lanes[key]
+        self._wake(lane.caps)
+
+    def occupy(self, action: Action) -> None:
+        for cap in self._caps.of(action):
+            cap.holders[action.id] = action
+
+    def vacate(self, action: Action) -> None:
+        caps = self._caps.of(action)
+        for cap in caps:
+            del cap.holders[action.id]
+            if cap.scope is Scope.HOST and cap.name in self._migrations:
+                self._freed[cap.name] = None
+        self._wake(caps)
+
+    def pause(self, cluster: str, paused: bool) -> None:
+        cap = self._caps.get(Scope.CLUSTER, cluster)
+        cap.paused = paused
+        self._wake((cap,))
+
+    def sendable(self) -> Iterator[Action]:
+        """The actions that have slots, best first. Remove each before asking for the next."""
+        while self._turns:
+            turn = (_, action_id), ticket, lane = heapq.heappop(self._turns)
+            if ticket != lane.ticket:
+                continue
+            cluster = lane.caps[0]
+            for cap in lane.caps:
+                if not cap.admits(action_id):
+                    heapq.heappush(self._parked.setdefault(cap, {}).setdefault(cluster, []), turn)
+                    if cap is not cluster:
+                        self._wake(lane.caps)
+                    break
+            else:
+                yield lane.actions[action_id]
+
+    def starving(self, now: float) -> list[Action]:
+        """The migrations that should `keep` a slot that has come free since the last pass.
+
+        Only a migration that is the oldest on both its hosts may. That rules out a deadlock
+        between keepers, and a long queue out of one host idling every one of its targets.
+        """
+        found: dict[int, Action] = {}
+        for host in self._freed.keys() & self._migrations.keys():
+            action, since = next(iter(self._migrations[host].values()))
+            cluster, *caps = self._caps.of(action)
+            if (
+                now - since >= self._patience
+                and not cluster.paused
+                and all(next(iter(self._migrations[cap.name])) == action.id for cap in caps)
+                and all(cap.keeper is None for cap in caps)
+                and not all(cap.admits(action.id) for cap in caps)
+            ):
+                found[action.id] = action
+        self._freed.clear()
+        return list(found.values())
+
+    def keep(self, action: Action) -> None:
+        """Keep a slot on both hosts for a READY migration, and put it first in its cluster."""
+        lane = self._lanes[action.cluster, action.host, action.source]
+        for cap in lane.caps[1:]:
+            cap.keeper = action
+        self.keepers.add(action.id)
+        self._rank(lane, (-math.inf, action.id))
+
+    def _forget_migration(self, action: Action, source: str, lane: _Lane) -> None:
+        for host in source, action.host:
+            del self._migrations[host][action.id]
+            if not self._migrations[host]:
+                del self._migrations[host]
+        if action.id in self.keepers:
+            self.keepers.remove(action.id)
+            for cap in lane.caps:
+                cap.keeper = None
+
+    def _rank(self, lane: _Lane, rank: _Rank) -> None:
+        heapq.heappush(lane.ranks, rank)
+        if lane.ranks[0] is rank:
+            self._enter(lane)
+
+    def _enter(self, lane: _Lane) -> None:
+        lane.ticket = next(self._tickets)
+        heapq.heappush(self._turns, (lane.ranks[0], lane.ticket, lane))
+
+    def _wake(self, caps: tuple[Cap, ...]) -> None:
+        for cap in caps:
+            if cap not in self._parked:
+                continue
+            for parked in self._parked[cap].values():
+                while parked and parked[0][1] != parked[0][2].ticket:
+                    heapq.heappop(parked)
+                if parked and cap.admits(parked[0][0][1]):
+                    heapq.heappush(self._turns, heapq.heappop(parked))

@@ -1,0 +1,267 @@
+"""The executor's state: every action that is live or has an unknown outcome.
+
+Each change of state goes through `_move`, which keeps the slots, the queue, the deadlines, the
+plans' tallies and the journal in step. A settled action is pruned at once: it lives on in its
+plan's tally and in the history.
+"""
+
+from collections import OrderedDict
+from typing import Protocol
+
+import attrs
+
+from vmplan.plan.action import Action, Outcome
+from vmplan.plan.deadlines import Deadlines
+from vmplan.plan.dispatch import Dispatcher
+from vmplan.plan.limits import Limits
+from vmplan.plan.plans import PlanRecord, Plans
+from vmplan.plan.slots import Caps
+from vmplan.plan.states import (
+    APPLYING,
+    CANCELLED,
+    DONE,
+    ERROR,
+    FINAL,
+    READY,
+    TIMEOUT,
+    UNSENT,
+    WAITING,
+    ActionRecord,
+    ActionState,
+)
+
+RECENT = 10_000
+"""How many settled actions stay in memory, for later plans to depend on."""
+
+
+class Guard(Protocol):
+    """What knows the world that actions change. The executor alone has none."""
+
+    def stale(self, action: Action) -> str | None:
+        """Why this action must not be sent now, if so. It is then cancelled."""
+
+    def observe(self, old: ActionState | None, record: ActionRecord) -> None:
+        """Follow one change of state; `old` is None for a new action."""
+
+
+class Ledger:
+    def __init__(self, limits: Limits, guard: Guard | None = None) -> None:
+        self.limits = limits
+        self.next_id = 1
+        self.paused = False
+        self.records: dict[int, ActionRecord] = {}
+        self.chains: dict[str, list[int]] = {}
+        """Each VM's actions in `records`, in the order in which they run."""
+        self.unsettled: dict[int, None] = {}
+        """The actions that are APPLYING or TIMEOUT, in the order in which they were sent."""
+        self.unmet: dict[int, set[int]] = {}
+        """The dependencies that each WAITING action still has."""
+        self.recent: OrderedDict[int, ActionRecord] = OrderedDict()
+        self.plans = Plans()
+        self.caps = Caps(limits)
+        self.dispatcher = Dispatcher(self.caps, limits.patience)
+        self.journal: list[ActionRecord] = []
+        """Every change of state since the last commit."""
+        self.changed: set[int] = set()
+        """The actions to write at the next commit."""
+        self._guard = guard
+        self._dependants: dict[int, list[int]] = {}
+        self._deadlines: Deadlines[int] = Deadlines()
+
+    def append(self, action: Action, after: list[int], plan: PlanRecord, now: float) -> Action:
+        """Give an action its ID and add it to a plan. Each of `after` is live or done."""
+        action = attrs.evolve(action, id=self.next_id, after=after)
+        self.next_id += 1
+        held = plan.expires_at is not None or any(i in self.records for i in after)
+        state = WAITING if held else READY
+        record = ActionRecord(
+            action=action, plan=plan.id, state=state, submitted_at=now, changed_at=now
+        )
+        self._track(record)
+        self._enter(record)
+        self._note(None, record)
+        return action
+
+    def load(self, records: list[ActionRecord], now: float) -> None:
+        """Take back the records of an earlier run, in the order of their IDs."""
+        for record in records:
+            self._track(record)
+        for record in sorted(records, key=lambda record: record.changed_at):
+            self._enter(record)
+            if record.deadline is not None:
+                # However long we were down, the first probe is heard before the deadline counts.
+                grace = now + self.limits.probe_timeout
+                self._deadlines.set(record.action.id, max(record.deadline, grace))
+
+    def dispatch(self, now: float) -> list[Action]:
+        """Mark every action that can go as APPLYING. Send them once that is committed."""
+        sent: list[Action] = []
+        if self.paused:
+            return sent
+        for action in self.dispatcher.starving(now):
+            self.dispatcher.keep(action)
+            self.changed.add(action.id)
+        for action in self.dispatcher.sendable():
+            record = self.records[action.id]
+            if self._guard and (why := self._guard.stale(action)):
+                self._end(record, CANCELLED, now, f"stale: {why}")
+            else:
+                deadline = now + self.limits.timeout_of(action.operation)
+                self._move(record, record.moved(APPLYING, now, deadline=deadline))
+                sent.append(action)
+        return sent
+
+    def report(self, action_id: int, outcome: Outcome, now: float, detail: str = "") -> bool:
+        """Take word of an action that was sent. False if it changes nothing."""
+        record = self.records.get(action_id)
+        if record is None or not record.sends:
+            return False
+        if outcome is Outcome.DONE:
+            self._end(record, DONE, now, detail)
+        elif outcome is Outcome.FAILED:
+            self._end(record, ERROR, now, detail or "failed, with no reason given")
+        elif outcome is Outcome.ABSENT:
+            self._end(record, ERROR, now, detail or "it never took effect")
+        elif outcome is Outcome.RUNNING and record.state is APPLYING:
+            deadline = now + self.limits.timeout_of(record.action.operation)
+            self._amend(attrs.evolve(record, deadline=deadline, detail=""))
+            self._deadlines.set(action_id, deadline)
+        elif outcome is Outcome.UNKNOWN and record.state is not READY and detail:
+            self._amend(attrs.evolve(record, detail=detail))
+        else:
+            return False
+        return True
+
+    def probed(self, asked: ActionRecord, outcome: Outcome, now: float, detail: str = "") -> None:
+        """Take a probe's answer. Unlike a report, it can send again and extends no deadline."""
+        record = self.records.get(asked.action.id)
+        if record is None:
+            return
+        action_id = record.action.id
+        if outcome is Outcome.DONE:
+            self.report(action_id, outcome, now)
+        elif outcome is Outcome.FAILED:
+            self.report(action_id, outcome, now, "; ".join(filter(None, [detail, record.detail])))
+        elif record.sends != asked.sends or record.state is READY:
+            return
+        elif outcome is Outcome.ABSENT and record.state is TIMEOUT:
+            self.report(action_id, outcome, now)
+        elif outcome is Outcome.ABSENT:
+            self._move(record, record.moved(READY, now, record.detail))
+        elif record.deadline is not None:
+            self._deadlines.set(action_id, record.deadline)
+            doubt = "" if outcome is Outcome.RUNNING else record.detail or detail
+            if doubt != record.detail:
+                self._amend(attrs.evolve(record, detail=doubt))
+
+    def expire(self, now: float) -> None:
+        """Time out the actions past their deadline, and drop the plans that nobody approved."""
+        for action_id in self._deadlines.due(now):
+            record = self.records[action_id]
+            self._end(record, TIMEOUT, now, record.detail or "no result by its deadline")
+        self.expire_plans(now)
+
+    def expire_plans(self, now: float) -> None:
+        for plan in list(self.plans.open.values()):
+            if plan.expires_at is not None and plan.expires_at <= now:
+                self.cancel_plan(plan, now, "its plan expired unapproved")
+
+    def approve(self, plan: PlanRecord, now: float) -> None:
+        self.plans.approve(plan)
+        for record in self._members(plan):
+            self._release(record.action.id, now)
+
+    def cancel(self, action_id: int, now: float, why: str) -> list[int]:
+        """Cancel an action unless it was sent. Returns it and the dependants that go with it."""
+        record = self.records.get(action_id)
+        if record is None or record.state not in UNSENT:
+            return []
+        return [action_id, *self._end(record, CANCELLED, now, why)]
+
+    def cancel_plan(self, plan: PlanRecord, now: float, why: str) -> list[int]:
+        # Last first, so that each action carries the true reason and not its dependency's.
+        members = reversed(self._members(plan))
+        return sorted(i for record in members for i in self.cancel(record.action.id, now, why))
+
+    def remember(self, record: ActionRecord) -> None:
+        self.recent[record.action.id] = record
+        if len(self.recent) > min(RECENT, self.limits.history):
+            self.recent.popitem(last=False)
+
+    def _members(self, plan: PlanRecord) -> list[ActionRecord]:
+        return [record for record in self.records.values() if record.plan == plan.id]
+
+    def _end(self, record: ActionRecord, state: ActionState, now: float, why: str) -> list[int]:
+        """End an action, and free or cancel its dependants. Returns those cancelled."""
+        self._move(record, record.moved(state, now, why))
+        dependants = self._dependants.pop(record.action.id, [])
+        cancelled = []
+        for action_id in dependants:
+            if action_id not in self.unmet:
+                continue
+            if state is DONE:
+                self.unmet[action_id].remove(record.action.id)
+                self._release(action_id, now)
+            else:
+                follower = self.records[action_id]
+                cause = f"it depends on {record.action}, which ended in {state}"
+                self._move(follower, follower.moved(CANCELLED, now, cause))
+                cancelled.append(action_id)
+                dependants += self._dependants.pop(action_id, [])
+        return cancelled
+
+    def _release(self, action_id: int, now: float) -> None:
+        record = self.records[action_id]
+        if not self.unmet[action_id] and self.plans.records[record.plan].expires_at is None:
+            self._move(record, record.moved(READY, now))
+
+    def _track(self, record: ActionRecord) -> None:
+        self.records[record.action.id] = record
+        self.chains.setdefault(record.action.vm, []).append(record.action.id)
+
+    def _move(self, old: ActionRecord, new: ActionRecord) -> None:
+        action = new.action
+        self.records[action.id] = new
+        # Entering first means that a sent action holds its slots before the next is woken.
+        self._enter(new)
+        if old.state is WAITING:
+            del self.unmet[action.id]
+        elif old.state is READY:
+            self.dispatcher.remove(action)
+        elif old.state is APPLYING:
+            self.dispatcher.vacate(action)
+            self._deadlines.clear(action.id)
+        self._note(old.state, new)
+
+    def _enter(self, record: ActionRecord) -> None:
+        action, state = record.action, record.state
+        if state is WAITING:
+            self.unmet[action.id] = {i for i in map(int, action.after) if i in self.records}
+            for earlier in self.unmet[action.id]:
+                self._dependants.setdefault(earlier, []).append(action.id)
+        elif state is READY:
+            self.unsettled.pop(action.id, None)
+            self.dispatcher.add(action, record.changed_at)
+        elif state in FINAL:
+            self.unsettled.pop(action.id, None)
+            del self.records[action.id]
+            self.chains[action.vm].remove(action.id)
+            if not self.chains[action.vm]:
+                del self.chains[action.vm]
+            self.remember(record)
+        else:
+            self.unsettled[action.id] = None
+            if record.deadline is not None:
+                self.dispatcher.occupy(action)
+                self._deadlines.set(action.id, record.deadline)
+
+    def _amend(self, record: ActionRecord) -> None:
+        self.records[record.action.id] = record
+        self.changed.add(record.action.id)
+
+    def _note(self, old: ActionState | None, record: ActionRecord) -> None:
+        self.changed.add(record.action.id)
+        self.journal.append(record)
+        self.plans.count(record.plan, old, record.state, record.changed_at)
+        if self._guard:
+            self._guard.observe(old, record)

@@ -1,0 +1,94 @@
+"""How a submitted plan joins the running ones.
+
+A placement plan merges into the open one; an optimisation plan never merges. Either way a VM has
+one chain of actions, so each action is accepted or refused by itself and the rest go ahead.
+"""
+
+from collections.abc import Callable
+
+from vmplan.errors import InputError
+from vmplan.plan.action import Action
+from vmplan.plan.ledger import Ledger
+from vmplan.plan.plans import PlanRecord, PlanState
+from vmplan.plan.states import DONE, LIVE, TIMEOUT
+from vmplan.plan.submission import Plan, Reason, Receipt, Refusal, in_order
+
+Admit = Callable[[Action, list[int]], Refusal | None]
+"""The last word on an action, given the IDs that it follows. None means that it is accepted."""
+
+
+def merge(ledger: Ledger, plan: Plan, now: float, admit: Admit | None = None) -> Receipt:
+    _check_ids(ledger, plan)
+    target = ledger.plans.open.get(plan.optimizes)
+    if target is not None and plan.optimizes is not None:
+        if target.state is PlanState.APPLYING:
+            why = f"cluster {plan.optimizes} is still applying optimisation plan {target.id}"
+            refusals = [Refusal(action, Reason.PLAN_APPLYING, why) for action in plan.actions]
+            return Receipt(accepted=[], refused=refusals, plan=None)
+        ledger.cancel_plan(target, now, "a newer plan replaced its plan")
+        target = None
+
+    first_id = ledger.next_id
+    accepted: dict[int, Action] = {}
+    refused: dict[int, Refusal] = {}
+    for index, action, follows in in_order(plan):
+        after = [earlier for earlier in action.after if isinstance(earlier, int)]
+        refusal = _busy(ledger, action, first_id) or _doomed(ledger, action, after)
+        for earlier in follows:
+            if earlier in accepted:
+                after.append(accepted[earlier].id)
+            elif refusal is None:
+                why = f"it follows {plan.actions[earlier]}, which was refused"
+                refusal = Refusal(action, Reason.DEPENDENCY, why)
+        if refusal is None and admit is not None:
+            refusal = admit(action, after)
+        if refusal is None:
+            target = target or _begin(ledger, plan.optimizes, now)
+            accepted[index] = ledger.append(action, sorted(set(after)), target, now)
+        else:
+            refused[index] = refusal
+    return Receipt(
+        accepted=[accepted[index] for index in sorted(accepted)],
+        refused=[refused[index] for index in sorted(refused)],
+        plan=target.id if target and accepted else None,
+    )
+
+
+def _check_ids(ledger: Ledger, plan: Plan) -> None:
+    for index, action in enumerate(plan.actions):
+        for earlier in action.after:
+            if isinstance(earlier, int) and not 0 < earlier < ledger.next_id:
+                raise InputError(
+                    f"actions[{index}] ({action}) comes after action #{earlier}, "
+                    "but no action has had that ID"
+                )
+
+
+def _begin(ledger: Ledger, optimizes: str | None, now: float) -> PlanRecord:
+    manual = optimizes in ledger.limits.manual
+    expires_at = now + ledger.limits.approval_timeout if manual else None
+    return ledger.plans.begin(optimizes, now, expires_at)
+
+
+def _busy(ledger: Ledger, action: Action, first_id: int) -> Refusal | None:
+    chain = ledger.chains.get(action.vm)
+    if not chain or chain[0] >= first_id:
+        return None
+    other = ledger.records[chain[0]]
+    if other.state is TIMEOUT:
+        return Refusal(action, Reason.OUTCOME_UNKNOWN, f"the outcome of {other.action} is unknown")
+    why = f"the VM already has an action: {other.action} is {other.state} in plan {other.plan}"
+    return Refusal(action, Reason.VM_BUSY, why)
+
+
+def _doomed(ledger: Ledger, action: Action, after: list[int]) -> Refusal | None:
+    for action_id in after:
+        other = ledger.records.get(action_id) or ledger.recent.get(action_id)
+        if other is None:
+            why = f"it follows action #{action_id}, which ended too long ago to know how"
+        elif other.state not in LIVE and other.state is not DONE:
+            why = f"it follows {other.action}, which ended in {other.state}"
+        else:
+            continue
+        return Refusal(action, Reason.DEPENDENCY, why)
+    return None

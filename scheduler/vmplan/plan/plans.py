@@ -1,0 +1,101 @@
+"""The plans that actions belong to.
+
+At most one placement plan is open, and at most one optimisation plan for each cluster. A plan's
+tally counts every action that it ever had, so its verdict survives pruning.
+"""
+
+from collections import Counter, deque
+from enum import StrEnum
+
+import attrs
+
+from vmplan.plan.states import ActionState
+
+KEPT_PLANS = 100
+
+
+class PlanState(StrEnum):
+    PROPOSED = "proposed"
+    """It awaits approval."""
+    APPLYING = "applying"
+    DONE = "done"
+    ERROR = "error"
+    TIMEOUT = "timeout"
+    CANCELLED = "cancelled"
+
+
+@attrs.define(kw_only=True)
+class PlanRecord:
+    id: int
+    optimizes: str | None
+    created_at: float
+    expires_at: float | None = None
+    """Set until the plan is approved."""
+    ended_at: float | None = None
+    tally: Counter[ActionState] = attrs.Factory(Counter)
+
+    @property
+    def live(self) -> int:
+        tally = self.tally
+        return tally[ActionState.WAITING] + tally[ActionState.READY] + tally[ActionState.APPLYING]
+
+    @property
+    def state(self) -> PlanState:
+        if self.ended_at is None:
+            return PlanState.APPLYING if self.expires_at is None else PlanState.PROPOSED
+        for verdict in ActionState.ERROR, ActionState.TIMEOUT, ActionState.DONE:
+            if self.tally[verdict]:
+                return PlanState(verdict)
+        return PlanState.CANCELLED
+
+
+class Plans:
+    def __init__(self, next_id: int = 1) -> None:
+        self.next_id = next_id
+        self.records: dict[int, PlanRecord] = {}
+        self.open: dict[str | None, PlanRecord] = {}
+        """By the cluster that they optimise; the placement plan is under None."""
+        self.changed: dict[int, PlanState | None] = {}
+        """Plans to write, each with the state that it had before."""
+        self._settled: deque[int] = deque()
+
+    def begin(self, optimizes: str | None, now: float, expires_at: float | None) -> PlanRecord:
+        plan = PlanRecord(
+            id=self.next_id, optimizes=optimizes, created_at=now, expires_at=expires_at
+        )
+        self.next_id += 1
+        self.changed[plan.id] = None
+        self.load(plan)
+        return plan
+
+    def load(self, plan: PlanRecord) -> None:
+        self.records[plan.id] = plan
+        if plan.ended_at is None:
+            self.open[plan.optimizes] = plan
+        else:
+            self._retire(plan)
+
+    def approve(self, plan: PlanRecord) -> None:
+        self.changed.setdefault(plan.id, plan.state)
+        plan.expires_at = None
+
+    def count(self, plan_id: int, old: ActionState | None, new: ActionState, now: float) -> None:
+        plan = self.records[plan_id]
+        if plan_id not in self.changed:
+            self.changed[plan_id] = plan.state
+        if old is not None:
+            plan.tally[old] -= 1
+        plan.tally[new] += 1
+        if not plan.live:
+            if plan.ended_at is None:
+                plan.ended_at = now
+                del self.open[plan.optimizes]
+            self._retire(plan)
+
+    def _retire(self, plan: PlanRecord) -> None:
+        # A late result can still change the verdict of a plan that has unknown outcomes.
+        if not plan.tally[ActionState.TIMEOUT]:
+            self._settled.append(plan.id)
+        if len(self._settled) > KEPT_PLANS:
+            oldest = self.records.pop(self._settled.popleft())
+            self.changed.setdefault(oldest.id, oldest.state)

@@ -1,0 +1,75 @@
+"""Who holds which slots. One set of caps counts the actions of all plans."""
+
+import math
+from collections.abc import Iterator
+from enum import StrEnum
+
+import attrs
+
+from vmplan.plan.action import Action
+from vmplan.plan.limits import Limits
+
+
+class Scope(StrEnum):
+    CLUSTER = "cluster"
+    HOST = "host"
+    MIGRATIONS_IN = "migrations_in"
+    MIGRATIONS_OUT = "migrations_out"
+
+
+@attrs.define(eq=False)
+class Cap:
+    """The slots of one cluster or host, or of one host's migrations in one direction."""
+
+    scope: Scope
+    name: str
+    limit: float
+    holders: dict[int, Action] = attrs.Factory(dict)
+    keeper: Action | None = None
+    """A migration for which one slot is kept while it waits for its other host."""
+    paused: bool = False
+    wanted: int = 0
+    """How many READY actions need one of these slots."""
+
+    def admits(self, action_id: int) -> bool:
+        kept = self.keeper is not None and self.keeper.id != action_id
+        return len(self.holders) + kept < self.limit and not self.paused
+
+
+class Caps:
+    def __init__(self, limits: Limits) -> None:
+        self._limits = limits
+        self._caps: dict[tuple[Scope, str], Cap] = {}
+
+    def __iter__(self) -> Iterator[Cap]:
+        return iter(self._caps.values())
+
+    def of(self, action: Action) -> tuple[Cap, ...]:
+        """The caps that an action counts against, its cluster's first."""
+        caps = self.get(Scope.CLUSTER, action.cluster), self.get(Scope.HOST, action.host)
+        if action.source is None:
+            return caps
+        return (
+            *caps,
+            self.get(Scope.HOST, action.source),
+            self.get(Scope.MIGRATIONS_IN, action.host),
+            self.get(Scope.MIGRATIONS_OUT, action.source),
+        )
+
+    def get(self, scope: Scope, name: str) -> Cap:
+        cap = self._caps.get((scope, name))
+        if cap is None:
+            cap = self._caps[scope, name] = Cap(scope, name, self._limit(scope, name) or math.inf)
+        return cap
+
+    def _limit(self, scope: Scope, name: str) -> int | None:
+        limits = self._limits
+        match scope:
+            case Scope.CLUSTER:
+                return limits.clusters.get(name, limits.per_cluster)
+            case Scope.HOST:
+                return limits.hosts.get(name, limits.per_host)
+            case Scope.MIGRATIONS_IN:
+                return limits.migrations_in
+            case Scope.MIGRATIONS_OUT:
+                return limits.migrations_out

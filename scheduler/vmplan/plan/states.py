@@ -1,0 +1,78 @@
+"""The states of an action. Every transition that may happen is in `TRANSITIONS`."""
+
+from enum import StrEnum
+
+import attrs
+
+from vmplan.plan.action import Action
+
+
+class ActionState(StrEnum):
+    WAITING = "waiting"
+    """A dependency is open, or the plan awaits approval."""
+    READY = "ready"
+    APPLYING = "applying"
+    DONE = "done"
+    ERROR = "error"
+    TIMEOUT = "timeout"
+    """The deadline passed. The outcome is unknown until something settles it."""
+    CANCELLED = "cancelled"
+
+
+WAITING, READY, APPLYING, DONE, ERROR, TIMEOUT, CANCELLED = ActionState
+
+TRANSITIONS: dict[tuple[ActionState, ActionState], str] = {
+    (WAITING, READY): "its dependencies are done and its plan is approved",
+    (WAITING, CANCELLED): "cancelled, or a dependency did not succeed",
+    (READY, APPLYING): "it has its slots",
+    (READY, CANCELLED): "cancelled, or found stale just before sending",
+    (READY, DONE): "a late result of an earlier send",
+    (READY, ERROR): "a late result of an earlier send",
+    (APPLYING, DONE): "the driver, a probe, a report or an operator says so",
+    (APPLYING, ERROR): "the driver, a probe, a report or an operator says so",
+    (APPLYING, TIMEOUT): "its deadline passed",
+    (APPLYING, READY): "a probe found it absent",
+    (TIMEOUT, DONE): "a late result, a probe or an operator settles it",
+    (TIMEOUT, ERROR): "a late result, a probe or an operator settles it",
+}
+
+UNSENT = frozenset({WAITING, READY})
+LIVE = frozenset({WAITING, READY, APPLYING})
+UNSETTLED = frozenset({APPLYING, TIMEOUT})
+"""Sent, with no result yet: the operation may be taking effect."""
+FINAL = frozenset({DONE, ERROR, CANCELLED})
+
+
+@attrs.frozen(kw_only=True)
+class ActionRecord:
+    """An accepted action at one moment of its life. Times are seconds since the epoch."""
+
+    action: Action
+    plan: int
+    state: ActionState
+    submitted_at: float
+    changed_at: float
+    """When it entered this state."""
+    sent_at: float | None = None
+    sends: int = 0
+    deadline: float | None = None
+    detail: str = ""
+    """Why it failed, was cancelled or is in doubt."""
+
+    def moved(
+        self, state: ActionState, now: float, detail: str = "", deadline: float | None = None
+    ) -> "ActionRecord":
+        if (self.state, state) not in TRANSITIONS:
+            raise AssertionError(f"{self.action} cannot go from {self.state} to {state}")
+        sent = state is APPLYING
+        return ActionRecord(
+            action=self.action,
+            plan=self.plan,
+            state=state,
+            submitted_at=self.submitted_at,
+            changed_at=now,
+            sent_at=now if sent else self.sent_at,
+            sends=self.sends + sent,
+            deadline=deadline,
+            detail=detail,
+        )

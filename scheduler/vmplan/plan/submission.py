@@ -1,0 +1,155 @@
+"""A plan as it is handed in, and the answer to it.
+
+A `Plan` that exists has an order: every name in it is known, and no dependency is circular.
+"""
+
+import heapq
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from enum import StrEnum
+
+import attrs
+
+from vmplan import values
+from vmplan.errors import InputError
+from vmplan.plan.action import DEFAULT_CLUSTER, Action
+
+MAX_ACTIONS = 200_000
+MAX_CHAIN = 1_000
+
+
+def _actions(actions: Iterable[Action]) -> tuple[Action, ...]:
+    given = values.listed(actions, "actions")
+    if len(given) > MAX_ACTIONS:
+        raise InputError(f"the plan has {len(given):,} actions; the limit is {MAX_ACTIONS:,}")
+    checked = values.list_of(given, Action, "actions")
+    for vm, count in Counter(action.vm for action in checked).most_common(1):
+        if count > MAX_CHAIN:
+            raise InputError(f"the plan has {count:,} actions for {vm}; the limit is {MAX_CHAIN:,}")
+    return checked
+
+
+@attrs.frozen
+class Plan:
+    """Actions to apply. With `optimizes`, an optimisation plan for that cluster."""
+
+    actions: tuple[Action, ...] = attrs.field(converter=_actions)
+    optimizes: str | None = attrs.field(default=None, kw_only=True)
+    _needs: dict[int, list[int]] = attrs.field(init=False, eq=False, repr=False)
+    _order: Iterable[int] = attrs.field(init=False, eq=False, repr=False)
+
+    def __attrs_post_init__(self) -> None:
+        if self.optimizes is not None:
+            cluster = values.name(self.optimizes, "optimizes")
+            object.__setattr__(self, "actions", tuple(_within(cluster, self.actions)))
+        needs = _resolve(self.actions)
+        object.__setattr__(self, "_needs", needs)
+        object.__setattr__(self, "_order", _sort(self.actions, needs))
+
+
+def in_order(plan: Plan) -> Iterator[tuple[int, Action, Iterable[int]]]:
+    """Each position, its action and the positions that it follows, those coming first."""
+    for index in plan._order:
+        yield index, plan.actions[index], plan._needs.get(index, ())
+
+
+def _within(cluster: str, actions: Iterable[Action]) -> Iterator[Action]:
+    for index, action in enumerate(actions):
+        if action.cluster not in (cluster, DEFAULT_CLUSTER):
+            raise InputError(
+                f"actions[{index}] ({action}) is in cluster {action.cluster}, "
+                f"but the plan optimizes {cluster}"
+            )
+        yield action if action.cluster == cluster else attrs.evolve(action, cluster=cluster)
+
+
+def _resolve(actions: tuple[Action, ...]) -> dict[int, list[int]]:
+    needs: dict[int, list[int]] = {}
+    last_of_vm: dict[str, int] = {}
+    named: dict[str, int] = {}
+    for index, action in enumerate(actions):
+        if action.vm in last_of_vm:
+            needs[index] = [last_of_vm[action.vm]]
+        last_of_vm[action.vm] = index
+        if action.name is not None and named.setdefault(action.name, index) != index:
+            raise InputError(
+                f"actions[{index}]: the name {action.name!r} is taken "
+                f"by actions[{named[action.name]}]"
+            )
+    for index, action in enumerate(actions):
+        for earlier in action.after:
+            if isinstance(earlier, str):
+                found = named.get(earlier, last_of_vm.get(earlier))
+                if found is None:
+                    raise InputError(
+                        f"actions[{index}] ({action}) comes after {earlier!r}, "
+                        "which is neither a name nor a VM in this plan"
+                    )
+                needs.setdefault(index, []).append(found)
+    return needs
+
+
+def _sort(actions: tuple[Action, ...], needs: dict[int, list[int]]) -> Iterable[int]:
+    """The given order, changed no more than the dependencies demand."""
+    if all(max(earlier) < index for index, earlier in needs.items()):
+        return range(len(actions))
+    unmet = {index: set(earlier) for index, earlier in needs.items()}
+    followers: dict[int, list[int]] = {}
+    for index, earlier in unmet.items():
+        for leader in earlier:
+            followers.setdefault(leader, []).append(index)
+    free = [index for index in range(len(actions)) if index not in unmet]
+    order = []
+    while free:
+        order.append(leader := heapq.heappop(free))
+        for index in followers.get(leader, ()):
+            unmet[index].remove(leader)
+            if not unmet[index]:
+                del unmet[index]
+                heapq.heappush(free, index)
+    if unmet:
+        raise InputError(f"the dependencies form a cycle: {_cycle(actions, unmet)}")
+    return order
+
+
+def _cycle(actions: tuple[Action, ...], unmet: dict[int, set[int]]) -> str:
+    path: dict[int, int] = {}
+    index = min(unmet)
+    while index not in path:
+        path[index] = len(path)
+        index = min(unmet[index])
+    steps = [f"actions[{i}] ({actions[i]})" for i in list(path)[path[index] :][:7]]
+    return " after ".join([*steps[:6], *["..."] * (len(steps) > 6), f"actions[{index}]"])
+
+
+class Reason(StrEnum):
+    """Why an action was refused."""
+
+    VM_BUSY = "vm_busy"
+    OUTCOME_UNKNOWN = "outcome_unknown"
+    PLAN_APPLYING = "plan_applying"
+    DEPENDENCY = "dependency"
+    UNKNOWN_VM = "unknown_vm"
+    WRONG_STATE = "wrong_state"
+    WRONG_HOST = "wrong_host"
+    NO_ROOM = "no_room"
+
+
+@attrs.frozen
+class Refusal:
+    action: Action
+    reason: Reason
+    message: str
+
+    def __str__(self) -> str:
+        return f"{self.action}: {self.message}"
+
+
+@attrs.frozen(kw_only=True, eq=False)
+class Receipt:
+    """The answer to a submission. Both lists keep the order of the plan."""
+
+    accepted: list[Action]
+    refused: list[Refusal]
+    plan: int | None
+    """The plan that the accepted actions joined; None if there are none."""

@@ -1,0 +1,128 @@
+"""Checks on the plain values that users hand in: names, numbers, lists and free text.
+
+Whatever passes is safe to store, to compare and to print on one line of a terminal.
+"""
+
+import numbers
+import re
+import reprlib
+from collections.abc import Callable, Iterable, Mapping
+from enum import StrEnum
+from typing import TypeVar
+
+from vmplan.errors import InputError
+
+T = TypeVar("T")
+E = TypeVar("E", bound=StrEnum)
+
+MAX_NAME = 255
+MAX_REMARK = 500
+MAX_NUMBER = 10**12
+
+_URL_LOGIN = re.compile(r"(?<=://)[^/\s]+@")
+_CREDENTIAL = re.compile(
+    r"""(?ix)
+    ( (?: password | passwd | secret | token | api[-_]?key | authorization ) ["']? \s* [=:] \s* )
+    (?: "[^"]*" | '[^']*' | (?: (?: bearer | basic ) \s+ )? [^\s&,;]+ )
+    """
+)
+
+
+def shown(value: object) -> str:
+    """A value as an error message quotes it: escaped, and short whatever its size."""
+    return reprlib.repr(value)
+
+
+def name(value: object, what: str) -> str:
+    """An ID or a key: printable text, not blank."""
+    if not isinstance(value, str):
+        raise InputError(f"{what} must be a string, not {shown(value)}")
+    if len(value) > MAX_NAME:
+        raise InputError(f"{what} is {len(value)} characters long; the limit is {MAX_NAME}")
+    if not value.isprintable():
+        raise InputError(f"{what} has a character that cannot be printed: {shown(value)}")
+    if not value.strip():
+        raise InputError(f"{what} must not be empty")
+    return value
+
+
+def number(value: object, what: str, *, positive: bool = False) -> float:
+    """A finite amount or duration that is not negative."""
+    if isinstance(value, bool) or not isinstance(value, (int, float, numbers.Real)):
+        raise InputError(f"{what} must be a number, not {shown(value)}")
+    if value != value:
+        raise InputError(f"{what} must be a number, not NaN")
+    if value < 0 or (positive and value == 0):
+        bound = "above zero" if positive else "zero or more"
+        raise InputError(f"{what} must be {bound}, not {shown(value)}")
+    if not value <= MAX_NUMBER:
+        raise InputError(f"{what} is too large; the limit is {MAX_NUMBER:.0e}")
+    return value if isinstance(value, int) else float(value)
+
+
+def integer(value: object, what: str, *, least: int = -MAX_NUMBER) -> int:
+    """A whole number."""
+    if isinstance(value, bool) or not isinstance(value, (int, numbers.Integral)):
+        raise InputError(f"{what} must be a whole number, not {shown(value)}")
+    whole = int(value)
+    if abs(whole) > MAX_NUMBER:
+        raise InputError(f"{what} is too large; the limit is {MAX_NUMBER:.0e}")
+    if whole < least:
+        raise InputError(f"{what} must be at least {least}, not {whole}")
+    return whole
+
+
+def member(kind: type[E], value: object, what: str) -> E:
+    """One of an enumeration's words, in any letter case."""
+    if isinstance(value, kind):
+        return value
+    try:
+        return kind(str(value).strip().lower())
+    except ValueError:
+        raise InputError(f"{what} must be one of {', '.join(kind)}, not {shown(value)}") from None
+
+
+def instance(value: object, kind: type[T], what: str) -> T:
+    """An object of one of our own classes."""
+    if not isinstance(value, kind):
+        raise InputError(f"{what} must be of type {kind.__name__}, not {shown(value)}")
+    return value
+
+
+def listed(value: Iterable[T], what: str) -> tuple[T, ...]:
+    """A list. A bare string is refused, because it would read as a list of letters."""
+    if type(value) is tuple:
+        return value
+    if isinstance(value, (str, bytes, Mapping)) or not isinstance(value, Iterable):
+        raise InputError(f"{what} must be a list, not {shown(value)}")
+    return tuple(value)
+
+
+def list_of(value: Iterable[object], kind: type[T], what: str) -> tuple[T, ...]:
+    """A list of objects of one class."""
+    return tuple(instance(v, kind, f"{what}[{i}]") for i, v in enumerate(listed(value, what)))
+
+
+def mapping(value: object, what: str, check: Callable[[object, str], T]) -> dict[str, T]:
+    """A private copy of a mapping from names to checked values."""
+    if not isinstance(value, Mapping):
+        raise InputError(f"{what} must be a mapping, not {shown(value)}")
+    return {name(k, f"a key of {what}"): check(v, f"{what}.{k}") for k, v in value.items()}
+
+
+def remark(text: object) -> str:
+    """Free text from a driver or a plug-in, as one bounded line with credentials blanked."""
+    line = " ".join(str(text)[: 8 * MAX_REMARK].split())
+    line = _CREDENTIAL.sub(r"\1***", _URL_LOGIN.sub("***@", line))
+    if len(line) > MAX_REMARK:
+        line = line[: MAX_REMARK - 3] + "..."
+    return line if line.isprintable() else "".join(c if c.isprintable() else "?" for c in line)
+
+
+def fault(error: BaseException) -> str:
+    """Someone else's exception as a remark, even if it cannot print itself."""
+    try:
+        text = str(error)
+    except Exception:
+        text = ""
+    return remark(f"{type(error).__name__}: {text}" if text else type(error).__name__)
