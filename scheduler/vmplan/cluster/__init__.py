@@ -1,0 +1,1 @@
+"""Hosts, VMs, resources and claims. Pure."""

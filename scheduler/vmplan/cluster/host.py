@@ -1,0 +1,107 @@
+"""A host as users describe it, and the book of what it holds.
+
+Free capacity is capacity less allocated less claimed. It may be negative: an adopted VM or a
+smaller capacity is a fact to record, not a request to refuse.
+"""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping
+
+import attrs
+
+from vmplan import values
+from vmplan.cluster.resources import Shape, amounts_of, checked, shape_of
+from vmplan.errors import InputError
+from vmplan.plan.action import DEFAULT_CLUSTER
+
+
+def _ratio(value: object, what: str) -> float:
+    return values.number(value, what, positive=True)
+
+
+def _label(value: object, what: str) -> str:
+    return "" if value == "" else values.name(value, what)
+
+
+@attrs.frozen
+class Host:
+    id: str
+    resources: Mapping[str, float] = attrs.field(hash=False)
+    labels: Mapping[str, str] = attrs.field(factory=dict, kw_only=True, hash=False)
+    cluster: str = attrs.field(default=DEFAULT_CLUSTER, kw_only=True)
+    overcommit: Mapping[str, float] = attrs.field(factory=dict, kw_only=True, hash=False)
+    """By what factor each resource may be promised: 4 lets 32 cores hold VMs of 128."""
+
+    def __attrs_post_init__(self) -> None:
+        values.name(self.id, "a host's id")
+        try:
+            values.name(self.cluster, "cluster")
+            resources = checked(self.resources)
+            labels = values.mapping(self.labels, "labels", _label)
+            overcommit = values.mapping(self.overcommit, "overcommit", _ratio)
+            for name, ratio in overcommit.items():
+                if name not in resources:
+                    raise InputError(f"overcommit.{name} is not one of its resources")
+                values.number(resources[name] * ratio, f"resources.{name} times its overcommit")
+        except InputError as error:
+            raise InputError(f"host {self.id}: {error}") from None
+        object.__setattr__(self, "resources", resources)
+        object.__setattr__(self, "labels", labels)
+        object.__setattr__(self, "overcommit", overcommit)
+
+
+@attrs.frozen(kw_only=True)
+class HostUsage:
+    """A host's books at one moment. `capacity` includes overcommit."""
+
+    host: Host
+    capacity: Mapping[str, float]
+    allocated: Mapping[str, float]
+    claimed: Mapping[str, float]
+    free: Mapping[str, float]
+
+
+class HostBook:
+    def __init__(self, host: Host) -> None:
+        self.allocated: Counter[str] = Counter()
+        self.claimed: Counter[str] = Counter()
+        self.arriving: Counter[str] = Counter()
+        """The part of `claimed` whose action was sent, and so may be in use already."""
+        self.vms = 0
+        self.describe(host)
+
+    def describe(self, host: Host) -> None:
+        self.host = host
+        ratios = host.overcommit
+        promised = {name: amount * ratios.get(name, 1) for name, amount in host.resources.items()}
+        self.capacity = Counter({name: units for name, units in shape_of(promised) if units})
+
+    def free(self, name: str) -> int:
+        return self.capacity[name] - self.allocated[name] - self.claimed[name]
+
+    def short_to_claim(self, shape: Shape, leaving: Iterable[Shape] = ()) -> Shape:
+        """What a new claim lacks, once the VMs that must leave before it have left."""
+        lack = {name: units - self.free(name) for name, units in shape}
+        for other in leaving:
+            for name, units in other:
+                lack[name] = lack.get(name, 0) - units
+        return tuple((name, units) for name, units in lack.items() if units > 0)
+
+    def short_to_send(self, shape: Shape) -> Shape:
+        """What a claim lacks right now, counting only what is here or on its way."""
+        return tuple(
+            (name, lack)
+            for name, units in shape
+            if (lack := units + self.allocated[name] + self.arriving[name] - self.capacity[name])
+            > 0
+        )
+
+    def usage(self) -> HostUsage:
+        names = sorted({*self.capacity, *+self.allocated, *+self.claimed})
+        return HostUsage(
+            host=self.host,
+            capacity=amounts_of((name, self.capacity[name]) for name in names),
+            allocated=amounts_of((name, self.allocated[name]) for name in names),
+            claimed=amounts_of((name, self.claimed[name]) for name in names),
+            free=amounts_of((name, self.free(name)) for name in names),
+        )

@@ -1,0 +1,48 @@
+"""Amounts of named resources.
+
+The books count whole thousandths, so that sums of fractional cores are exact and return to zero.
+"""
+
+import functools
+from collections.abc import Iterable, Mapping
+
+from vmplan import values
+from vmplan.errors import InputError
+
+SCALE = 1000
+MAX_RESOURCES = 64
+
+Shape = tuple[tuple[str, int], ...]
+"""Resources in thousandths, by name and without zeros. Equal sizes have equal shapes."""
+
+
+def checked(resources: object) -> dict[str, float]:
+    amounts = values.mapping(resources, "resources", values.number)
+    if len(amounts) > MAX_RESOURCES:
+        raise InputError(f"resources has {len(amounts)} names; the limit is {MAX_RESOURCES}")
+    for name, amount in amounts.items():
+        if amount and not round(amount * SCALE):
+            raise InputError(f"resources.{name} is {amount:g}; the smallest is {1 / SCALE:g}")
+    return amounts
+
+
+def shape_of(amounts: Mapping[str, float]) -> Shape:
+    return _shape(tuple(amounts.items()))
+
+
+@functools.lru_cache(maxsize=1024)
+def _shape(amounts: tuple[tuple[str, float], ...]) -> Shape:
+    return tuple(sorted((name, round(amount * SCALE)) for name, amount in amounts if amount))
+
+
+def plain(units: float) -> float:
+    """Thousandths as users write them."""
+    return units / SCALE if units % SCALE else int(units // SCALE)
+
+
+def amounts_of(shape: Iterable[tuple[str, int]]) -> dict[str, float]:
+    return {name: plain(units) for name, units in shape}
+
+
+def describe(shape: Iterable[tuple[str, float]]) -> str:
+    return ", ".join(f"{plain(units)} {name}" for name, units in shape)

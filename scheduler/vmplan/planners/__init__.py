@@ -1,0 +1,1 @@
+"""Planners: functions from a view of the cluster to choices. Pure."""

@@ -1,0 +1,1 @@
+"""All that an executor or controller knows, its rows, and views of it. Pure."""

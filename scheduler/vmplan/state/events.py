@@ -1,0 +1,68 @@
+"""What one batch changed, as events for those who follow along."""
+
+from collections.abc import Iterator
+from typing import Literal
+
+import attrs
+
+from vmplan.cluster.vm import VMRecord
+from vmplan.plan.action import Action
+from vmplan.plan.plans import PlanState
+from vmplan.plan.states import ActionRecord
+from vmplan.state.state import State
+
+
+@attrs.frozen(kw_only=True)
+class Event:
+    """Something entered a new state, and that is committed."""
+
+    time: float
+    kind: Literal["action", "plan", "vm"]
+    state: str
+    """An `ActionState`, a `PlanState` or a `VMState`, by the kind."""
+    vm: str | None = None
+    host: str | None = None
+    plan: int | None = None
+    action: Action | None = None
+    detail: str = ""
+
+
+@attrs.frozen
+class Journal:
+    """The changes of state in one batch. They become events only if someone listens."""
+
+    time: float
+    actions: list[ActionRecord]
+    vms: list[VMRecord]
+    plans: list[tuple[int, PlanState]]
+
+    @classmethod
+    def of(cls, state: State, now: float) -> "Journal":
+        plans = state.ledger.plans
+        moved = [
+            (plan_id, after)
+            for plan_id, before in plans.changed.items()
+            if plan_id in plans.records and (after := plans.records[plan_id].state) is not before
+        ]
+        return cls(now, state.ledger.journal, state.inventory.journal, moved)
+
+    def events(self) -> Iterator[Event]:
+        now = self.time
+        for record in self.actions:
+            action = record.action
+            yield Event(
+                time=now,
+                kind="action",
+                state=record.state,
+                vm=action.vm,
+                host=action.host,
+                plan=record.plan,
+                action=action,
+                detail=record.detail,
+            )
+        for vm in self.vms:
+            yield Event(
+                time=now, kind="vm", state=vm.state, vm=vm.vm.id, host=vm.host, detail=vm.detail
+            )
+        for plan_id, state in self.plans:
+            yield Event(time=now, kind="plan", state=state, plan=plan_id)

@@ -1,0 +1,175 @@
+"""The state's mirror in the tables: rebuilt from rows at a start, and written as changes after.
+
+Claims, slots and queues are never stored. They follow from the VMs and the actions, so a restart
+cannot disagree with them.
+"""
+
+import json
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, TypeVar
+
+import attrs
+
+from vmplan.errors import InputError
+from vmplan.plan.limits import Limits
+from vmplan.plan.states import FINAL, LIVE
+from vmplan.planners.window import Window
+from vmplan.state import rows
+from vmplan.state.state import Settings, State
+from vmplan.state.tables import (
+    ACTIONS,
+    COMMANDS,
+    HISTORY,
+    HOSTS,
+    PLANS,
+    SETTINGS,
+    VMS,
+    Changes,
+    Row,
+    Rows,
+    Table,
+)
+
+KEPT_ANSWERS = 100
+
+K = TypeVar("K", int, str)
+R = TypeVar("R")
+
+
+class Mirror:
+    def __init__(self, stored: Rows, now: float, settings: Settings | None = None) -> None:
+        """Rebuild the state, under the given settings or else under its last owner's."""
+        if settings is not None:
+            _check_role(stored, settings)
+        try:
+            self._written = {name: json.loads(value) for name, value in stored[SETTINGS]}
+            self.state = State(settings or self._stored_settings())
+            self._load(stored, now)
+        except (ValueError, LookupError, TypeError, AttributeError) as error:
+            raise InputError(f"it is damaged: {error!r}") from error
+        self._settings = json.loads(rows.dump(attrs.asdict(self.state.settings)))
+        self._last_entry: int = stored[HISTORY][-1][0] if stored[HISTORY] else 0
+        self._trimmed = 0
+        self._forget()
+
+    def drain(self) -> Changes:
+        """What has changed since the last call, as one transaction."""
+        ledger, inventory = self.state.ledger, self.state.inventory
+        keepers = ledger.dispatcher.keepers
+        changes = Changes()
+        _mirror(
+            changes,
+            ACTIONS,
+            ledger.changed,
+            ledger.records,
+            lambda record: (*rows.action_row(record), int(record.action.id in keepers)),
+        )
+        _mirror(changes, PLANS, ledger.plans.changed, ledger.plans.records, rows.plan_row)
+        _mirror(
+            changes,
+            HOSTS,
+            inventory.changed_hosts,
+            inventory.hosts,
+            lambda book: rows.host_row(book.host),
+        )
+        _mirror(changes, VMS, inventory.changed_vms, inventory.vms, rows.vm_row)
+        if answered := self.state.answered:
+            changes.put[COMMANDS] = answered
+            changes.trim[COMMANDS] = answered[0][0] - KEPT_ANSWERS
+        self._record_history(changes)
+        self._record_settings(changes)
+        self._forget()
+        return changes
+
+    def _record_history(self, changes: Changes) -> None:
+        ended = [record for record in self.state.ledger.journal if record.state not in LIVE]
+        if ended:
+            numbered = enumerate(ended, self._last_entry + 1)
+            changes.put[HISTORY] = [(entry, *rows.action_row(r)) for entry, r in numbered]
+            self._last_entry += len(ended)
+        if (excess := self._last_entry - self.state.settings.limits.history) > self._trimmed:
+            changes.trim[HISTORY] = self._trimmed = excess
+
+    def _record_settings(self, changes: Changes) -> None:
+        state = self.state
+        current = {
+            "settings": self._settings,
+            "next_action": state.ledger.next_id,
+            "next_plan": state.ledger.plans.next_id,
+            "paused": state.ledger.paused,
+            "paused_clusters": sorted(state.paused_clusters),
+        }
+        if current != self._written:
+            changes.put[SETTINGS] = [
+                (name, rows.dump(value))
+                for name, value in current.items()
+                if name not in self._written or self._written[name] != value
+            ]
+        self._written = current
+
+    def _forget(self) -> None:
+        ledger, inventory = self.state.ledger, self.state.inventory
+        ledger.journal, inventory.journal, self.state.answered = [], [], []
+        ledger.changed.clear()
+        ledger.plans.changed.clear()
+        inventory.changed_hosts.clear()
+        inventory.changed_vms.clear()
+
+    def _stored_settings(self) -> Settings:
+        if (stored := self._written.get("settings")) is None:
+            return Settings()
+        window = stored["window"] and Window(**stored["window"])
+        return Settings(Limits(**stored["limits"]), window)
+
+    def _load(self, stored: Rows, now: float) -> None:
+        state, written = self.state, self._written
+        ledger = state.ledger
+        state.inventory.add_hosts(map(rows.host_record, stored[HOSTS]))
+        for vm in sorted(map(rows.vm_record, stored[VMS]), key=lambda vm: vm.order):
+            state.lifecycle.follow(vm)
+        state.cadence.urgent = bool(state.inventory.waiting)
+
+        ledger.next_id = written.get("next_action", 1)
+        ledger.plans.next_id = written.get("next_plan", 1)
+        ledger.paused = written.get("paused", False)
+        for cluster in written.get("paused_clusters", ()):
+            state.pause(cluster)
+        for row in stored[PLANS]:
+            ledger.plans.load(rows.plan_record(row))
+        for row in stored[HISTORY]:
+            if (ended := rows.action_record(row[1:])).state in FINAL:
+                ledger.remember(ended)
+        records = [rows.action_record(row) for row in stored[ACTIONS]]
+        ledger.load(records, now)
+        for record, row in zip(records, stored[ACTIONS], strict=True):
+            if row[-1]:
+                ledger.dispatcher.keep(record.action)
+            if state.places:
+                state.lifecycle.book(None, record)
+
+
+def _check_role(stored: Rows, settings: Settings) -> None:
+    if settings.window is None and (stored[HOSTS] or stored[VMS]):
+        raise InputError("it holds a controller's hosts and VMs; open it with Controller")
+    if settings.window is not None and stored[ACTIONS] and not stored[HOSTS]:
+        raise InputError("it holds an executor's open actions; let an Executor settle them first")
+
+
+def _mirror(
+    changes: Changes,
+    table: Table,
+    keys: Iterable[K],
+    records: Mapping[K, R],
+    to_row: Callable[[R], Row],
+) -> None:
+    put: list[Row] = []
+    delete: list[Any] = []
+    for key in sorted(keys):
+        if (record := records.get(key)) is None:
+            delete.append(key)
+        else:
+            put.append(to_row(record))
+    if put:
+        changes.put[table] = put
+    if delete:
+        changes.delete[table] = delete

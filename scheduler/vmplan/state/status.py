@@ -1,0 +1,172 @@
+"""One look at everything, as plain data: what the console draws and `--json` prints.
+
+Each list holds its most pressing `SHOWN` entries, and `counts` says how many there are in all.
+"""
+
+import heapq
+import itertools
+import math
+
+import attrs
+
+from vmplan.cluster.vm import VMState
+from vmplan.plan.action import Action
+from vmplan.plan.plans import PlanRecord, PlanState
+from vmplan.plan.slots import Cap, Scope
+from vmplan.plan.states import ERROR, UNSENT, ActionRecord, ActionState
+from vmplan.state.explain import in_doubt, why_unplaced, why_unsent
+from vmplan.state.state import State
+from vmplan.state.tables import Owner
+
+SHOWN = 50
+
+
+@attrs.frozen(kw_only=True)
+class PlanStatus:
+    id: int
+    optimizes: str | None
+    state: PlanState
+    created_at: float
+    expires_at: float | None
+    ended_at: float | None
+    actions: dict[str, int]
+    """How many of its actions are in each `ActionState`, the pruned ones included."""
+
+
+@attrs.frozen(kw_only=True)
+class ClusterStatus:
+    cluster: str
+    applying: int
+    cap: int | None
+    ready: int
+    paused: bool
+
+
+@attrs.frozen(kw_only=True)
+class SaturatedHost:
+    host: str
+    cap: int | None
+    ready: int
+    holders: list[ActionRecord]
+    kept_for: Action | None
+
+
+@attrs.frozen(kw_only=True)
+class Wait:
+    vm: str
+    action: Action | None
+    """None while the VM has no host."""
+    since: float
+    reason: str
+
+
+@attrs.frozen(kw_only=True)
+class Status:
+    time: float
+    owner: Owner
+    paused: bool
+    counts: dict[str, int]
+    plans: list[PlanStatus]
+    """The open plans, then the latest that ended."""
+    clusters: list[ClusterStatus]
+    saturated: list[SaturatedHost]
+    waiting: list[Wait]
+    unknown: list[ActionRecord]
+    failures: list[ActionRecord]
+
+
+def status_of(state: State, owner: Owner, now: float) -> Status:
+    ledger, inventory = state.ledger, state.inventory
+    for book in inventory.hosts.values():
+        ledger.caps.get(Scope.CLUSTER, book.host.cluster)
+    clusters = [cap for cap in ledger.caps if cap.scope is Scope.CLUSTER]
+    clusters.sort(key=lambda cap: (not cap.paused, -cap.wanted, -len(cap.holders), cap.name))
+    saturated = [cap for cap in ledger.caps if cap.scope is Scope.HOST and not cap.admits(0)]
+    unknown = [record for i in ledger.unsettled if in_doubt(record := ledger.records[i])]
+    failures = [record for record in reversed(ledger.recent.values()) if record.state is ERROR]
+    plans = sorted(
+        ledger.plans.records.values(), key=lambda plan: (-(plan.ended_at or math.inf), plan.id)
+    )
+    open_plans = ledger.plans.open.values()
+    return Status(
+        time=now,
+        owner=owner,
+        paused=ledger.paused,
+        counts={
+            "hosts": len(inventory.hosts),
+            "vms_waiting": inventory.counts[VMState.WAITING],
+            "vms_starting": inventory.counts[VMState.STARTING],
+            "vms_running": inventory.counts[VMState.RUNNING],
+            "vms_off": inventory.counts[VMState.OFF],
+            "open_plans": len(open_plans),
+            "waiting": sum(plan.tally[ActionState.WAITING] for plan in open_plans),
+            "ready": sum(plan.tally[ActionState.READY] for plan in open_plans),
+            "applying": sum(plan.tally[ActionState.APPLYING] for plan in open_plans),
+            "clusters": len(clusters),
+            "saturated": len(saturated),
+            "unknown": len(unknown),
+            "failures": len(failures),
+        },
+        plans=[_plan(plan) for plan in plans[:SHOWN]],
+        clusters=[
+            ClusterStatus(
+                cluster=cap.name,
+                applying=len(cap.holders),
+                cap=_limit(cap),
+                ready=cap.wanted,
+                paused=cap.paused,
+            )
+            for cap in clusters[:SHOWN]
+        ],
+        saturated=[
+            SaturatedHost(
+                host=cap.name,
+                cap=_limit(cap),
+                ready=cap.wanted,
+                holders=[ledger.records[i] for i in sorted(cap.holders)],
+                kept_for=cap.keeper,
+            )
+            for cap in heapq.nsmallest(
+                SHOWN, saturated, key=lambda cap: (-cap.wanted, min(cap.holders, default=0))
+            )
+        ],
+        waiting=_waits(state, now),
+        unknown=unknown[:SHOWN],
+        failures=failures[:SHOWN],
+    )
+
+
+def _limit(cap: Cap) -> int | None:
+    return None if cap.limit == math.inf else int(cap.limit)
+
+
+def _plan(plan: PlanRecord) -> PlanStatus:
+    return PlanStatus(
+        id=plan.id,
+        optimizes=plan.optimizes,
+        state=plan.state,
+        created_at=plan.created_at,
+        expires_at=plan.expires_at,
+        ended_at=plan.ended_at,
+        actions={str(state): plan.tally[state] for state in ActionState},
+    )
+
+
+def _waits(state: State, now: float) -> list[Wait]:
+    unsent = (record for record in state.ledger.records.values() if record.state in UNSENT)
+    waits = [
+        Wait(
+            vm=record.action.vm,
+            action=record.action,
+            since=record.submitted_at,
+            reason=why_unsent(state, record, now)[0],
+        )
+        for record in itertools.islice(unsent, SHOWN)
+    ]
+    waits += [
+        Wait(
+            vm=vm.vm.id, action=None, since=vm.requested_at, reason=why_unplaced(state, vm, now)[0]
+        )
+        for vm in heapq.nsmallest(SHOWN, state.inventory.waiting.values(), key=lambda vm: vm.order)
+    ]
+    return sorted(waits, key=lambda wait: wait.since)[:SHOWN]

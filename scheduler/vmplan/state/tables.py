@@ -1,0 +1,101 @@
+"""The tables that hold the state: all that a store needs to know of it.
+
+A row is a tuple in the order of `columns`, and its first cell is its key.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import attrs
+
+from vmplan import values
+from vmplan.plan.states import ActionState
+
+Row = tuple[Any, ...]
+
+
+@attrs.frozen(eq=False)
+class Table:
+    name: str
+    columns: tuple[str, ...]
+
+
+def _table(name: str, columns: str) -> Table:
+    return Table(name, tuple(columns.split()))
+
+
+_ACTION = (
+    "id plan operation vm host source cluster priority name follows "
+    "state submitted_at changed_at sent_at sends deadline detail"
+)
+
+SETTINGS = _table("settings", "name value")
+PLANS = _table("plans", "id optimizes created_at expires_at ended_at tally")
+ACTIONS = _table("actions", f"{_ACTION} keeps")
+HISTORY = _table("history", f"entry {_ACTION}")
+HOSTS = _table("hosts", "id cluster resources overcommit labels")
+VMS = _table(
+    "vms",
+    "id resources priority cluster state host requested_at position released "
+    "failures retry_at detail veto",
+)
+COMMANDS = _table("commands", "id kind arguments queued_at answer")
+
+LIVE_TABLES = (SETTINGS, PLANS, ACTIONS, HOSTS, VMS)
+"""What is loaded whole at a start."""
+
+Rows = Mapping[Table, Sequence[Row]]
+"""The live tables and the end of the history, each in the order of its keys."""
+
+
+@attrs.define
+class Changes:
+    """One transaction: first the deletions, then the rows to put, in their order."""
+
+    delete: dict[Table, list[Any]] = attrs.Factory(dict)
+    put: dict[Table, list[Row]] = attrs.Factory(dict)
+    trim: dict[Table, int] = attrs.Factory(dict)
+    """Delete the rows with keys up to this one."""
+
+    def __bool__(self) -> bool:
+        return bool(self.delete or self.put or self.trim)
+
+
+@attrs.frozen(kw_only=True)
+class Owner:
+    """The process that last took the database."""
+
+    epoch: int
+    """Grows by one each time that the database is taken."""
+    process: str
+    alive: bool
+    seen_at: float
+
+
+@attrs.frozen(kw_only=True)
+class HistoryQuery:
+    vm: str | None = None
+    host: str | None = None
+    plan: int | None = None
+    state: str | None = None
+    limit: int = 100
+
+    def __attrs_post_init__(self) -> None:
+        for key, name in ("vm", self.vm), ("host", self.host):
+            if name is not None:
+                values.name(name, key)
+        if self.plan is not None:
+            object.__setattr__(self, "plan", values.integer(self.plan, "plan"))
+        if self.state is not None:
+            object.__setattr__(self, "state", str(values.member(ActionState, self.state, "state")))
+        object.__setattr__(self, "limit", values.integer(self.limit, "limit", least=1))
+
+    def filters(self) -> list[tuple[tuple[str, ...], str | int]]:
+        """Columns of the history, each set with the value that one of them must hold."""
+        wanted = {
+            ("vm",): self.vm,
+            ("host", "source"): self.host,
+            ("plan",): self.plan,
+            ("state",): self.state,
+        }
+        return [(columns, value) for columns, value in wanted.items() if value is not None]
