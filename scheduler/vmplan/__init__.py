@@ -1,0 +1,71 @@
+"""A VM placement scheduler and plan executor in which one slow VM delays no other.
+
+The names here and in `vmplan.testing` are the public interface. Nothing else is.
+"""
+
+from typing import TYPE_CHECKING
+
+from vmplan.cluster.columns import HostColumns
+from vmplan.cluster.host import Host, HostUsage
+from vmplan.cluster.vm import VM, VMState
+from vmplan.errors import ActionFailed, Closed, DatabaseInUse, InputError, StoreError, VmplanError
+from vmplan.plan.action import Action, Operation, Outcome
+from vmplan.plan.limits import Limits
+from vmplan.plan.plans import PlanState
+from vmplan.plan.states import ActionRecord, ActionState
+from vmplan.plan.submission import Plan, Reason, Receipt, Refusal
+from vmplan.planners.window import Window
+from vmplan.runtime.controller import Controller
+from vmplan.runtime.driver import Driver
+from vmplan.runtime.executor import Executor
+from vmplan.runtime.stream import EventStream
+from vmplan.state.events import Event
+from vmplan.state.explain import Explanation
+from vmplan.state.status import Status
+
+if TYPE_CHECKING:
+    from vmplan.console.status_view import StatusView
+else:
+
+    def __getattr__(name):
+        # Loaded on first use, so that `import vmplan` does not load rich.
+        if name == "StatusView":
+            from vmplan.console.status_view import StatusView
+
+            return StatusView
+        raise AttributeError(f"module 'vmplan' has no attribute {name!r}")
+
+
+__all__ = [
+    "VM",
+    "Action",
+    "ActionFailed",
+    "ActionRecord",
+    "ActionState",
+    "Closed",
+    "Controller",
+    "DatabaseInUse",
+    "Driver",
+    "Event",
+    "EventStream",
+    "Executor",
+    "Explanation",
+    "Host",
+    "HostColumns",
+    "HostUsage",
+    "InputError",
+    "Limits",
+    "Operation",
+    "Outcome",
+    "Plan",
+    "PlanState",
+    "Reason",
+    "Receipt",
+    "Refusal",
+    "Status",
+    "StatusView",
+    "StoreError",
+    "VMState",
+    "VmplanError",
+    "Window",
+]

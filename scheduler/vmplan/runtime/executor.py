@@ -1,0 +1,53 @@
+"""The executor alone, for those who bring their own plans."""
+
+import contextlib
+from collections.abc import AsyncIterator
+from typing import Self
+
+from vmplan import values
+from vmplan.plan.limits import Limits
+from vmplan.runtime.driver import Driver
+from vmplan.runtime.engine import Clock, Database, Setup, running
+from vmplan.runtime.followers import EVERY_COMMIT
+from vmplan.runtime.front import Front
+from vmplan.state.state import Settings
+
+
+class Executor(Front):
+    """Merges plans and sends their actions to a driver, durably and under caps."""
+
+    @classmethod
+    @contextlib.asynccontextmanager
+    async def open(
+        cls,
+        database: Database,
+        driver: Driver,
+        *,
+        limits: Limits | None = None,
+        tick: float | None = 1.0,
+        standby: bool = False,
+        clock: Clock | None = None,
+    ) -> AsyncIterator[Self]:
+        """Own a database, take up what its last owner left in flight, and run until the block ends.
+
+        `database` is a SQLite path, or ":memory:". `tick` is the timer's period in seconds; with
+        None, call `tick()` yourself. With `standby`, wait for another owner to end instead of
+        raising `DatabaseInUse`. `clock` gives seconds since the epoch.
+        """
+        settings = Settings(values.instance(limits or Limits(), Limits, "limits"))
+        setup = Setup(
+            database=database,
+            driver=driver,
+            settings=settings,
+            tick=tick,
+            standby=standby,
+            clock=clock,
+        )
+        async with running(setup) as engine:
+            yield cls(engine)
+
+    async def idle(self) -> None:
+        """Wait until no action is WAITING, READY or APPLYING."""
+        await self._engine.followers.until(
+            EVERY_COMMIT, lambda state: not state.ledger.plans.open or None
+        )

@@ -1,0 +1,207 @@
+"""The one task that changes the state and touches transactions.
+
+It applies a batch of steps, commits the changed rows at once, and only then lets anyone hear of
+it. What arrives during a commit is the next batch. After a failed commit the state is read from
+the store again, so memory equals disk whether or not the write landed.
+"""
+
+import asyncio
+import logging
+from collections import deque
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import anyio
+import attrs
+
+from vmplan import values
+from vmplan.errors import Closed, InputError, StoreError
+from vmplan.plan.action import Action
+from vmplan.state import commands
+from vmplan.state.events import Journal
+from vmplan.state.mirror import Mirror
+from vmplan.state.state import Settings, State
+from vmplan.stores.store import Store
+
+log = logging.getLogger("vmplan")
+
+T = TypeVar("T")
+Step = Callable[[State, float], T]
+
+HEARTBEAT = 5.0
+"""A tick commits at least this often, so that consoles can tell a live owner from a hung one."""
+_MAX_BATCH = 2000
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.02, 1.0
+
+
+@attrs.frozen
+class Commit:
+    """What one batch did, now that it is durable."""
+
+    journal: Journal
+    sent: list[Action]
+    results: list[object]
+    ticked: bool
+    reloaded: bool
+    """The state was read anew since the last commit, so it may hold changes that nobody heard."""
+
+
+Listener = Callable[[State, Commit], None]
+
+
+@attrs.define(eq=False)
+class _Job:
+    step: Step[Any]
+    done: anyio.Event | None = None
+    """None if nobody waits. Such a step carries a fact, and so outlives a failed commit."""
+    result: Any = None
+    error: Exception | None = None
+
+
+class Writer:
+    def __init__(self, store: Store, settings: Settings, clock: Callable[[], float]) -> None:
+        self.clock = clock
+        self.closed = False
+        self.committed_at = clock()
+        self._store = store
+        self._settings = settings
+        self._mirror: Mirror | None = None
+        self._jobs: deque[_Job] = deque()
+        self._work = anyio.Event()
+        self._ticked = True
+        self._pause = 0.0
+        self._trouble = ""
+
+    @property
+    def state(self) -> State:
+        """The state, for reading. It may be ahead of the disk by the commit in hand."""
+        if self._mirror is None:
+            raise StoreError(self._trouble)
+        return self._mirror.state
+
+    async def call(self, step: Step[T]) -> T:
+        """Run a step, and return its result once that is committed."""
+        self.check_open()
+        job = _Job(step, done := anyio.Event())
+        self._jobs.append(job)
+        self._work.set()
+        await done.wait()
+        if job.error is not None:
+            raise job.error
+        result: T = job.result
+        return result
+
+    def post(self, step: Step[object]) -> None:
+        self._jobs.append(_Job(step))
+        self._work.set()
+
+    def wake(self, *, tick: bool = False) -> None:
+        """Have a batch run, even an empty one."""
+        self._ticked |= tick
+        self._work.set()
+
+    def check_open(self) -> None:
+        if self.closed:
+            raise Closed(f"{self._store.name} is closed")
+
+    def close(self) -> None:
+        self.closed = True
+        self._work.set()
+
+    async def load(self) -> Mirror:
+        rows = await self._store.load()
+        try:
+            self._mirror = await asyncio.to_thread(Mirror, rows, self.clock(), self._settings)
+        except InputError as error:
+            raise InputError(f"{self._store.name}: {error}") from None
+        return self._mirror
+
+    async def run(self, listener: Listener) -> None:
+        while True:
+            await self._work.wait()
+            if self.closed:
+                return
+            self._work = anyio.Event()
+            await self.write(listener)
+            if self._pause:
+                await anyio.sleep(self._pause)
+
+    async def finish(self, listener: Listener) -> None:
+        """Refuse the calls that still wait, and save the results that drivers have given."""
+        closed = Closed(f"{self._store.name} was closed before the call was taken")
+        self._jobs = deque(_refuse(list(self._jobs), closed))
+        while self._jobs and await self.write(listener) is None:
+            pass
+
+    async def write(self, listener: Listener) -> StoreError | None:
+        """Take one batch to the disk. Returns why not, if it failed."""
+        batch = [self._jobs.popleft() for _ in range(min(len(self._jobs), _MAX_BATCH))]
+        ticked, self._ticked = self._ticked and not self.closed, False
+        failure = None
+        with anyio.CancelScope(shield=True):
+            try:
+                await self._commit(batch, ticked, listener)
+            except StoreError as error:
+                failure = error
+                await self._recover(error)
+                self._jobs.extendleft(reversed(_refuse(batch, error)))
+            except BaseException:
+                _refuse(batch, Closed(f"{self._store.name} was closed during the call"))
+                self._mirror, self._trouble = None, "the writer has stopped"
+                raise
+        if self._jobs:
+            self._work.set()
+        return failure
+
+    async def _commit(self, batch: list[_Job], ticked: bool, listener: Listener) -> None:
+        mirror = self._mirror or await self._reload()
+        pending = await self._store.commands() if ticked else []
+        state, now = mirror.state, self.clock()
+        for job in batch:
+            try:
+                job.result = job.step(state, now)
+            except InputError as error:
+                job.error = error
+        commands.consume(state, now, pending)
+        if ticked:
+            state.tick(now)
+        sent = [] if self.closed else state.advance(now)
+        journal = Journal.of(state, now)
+        changes = mirror.drain()
+        if changes or (ticked and abs(now - self.committed_at) >= HEARTBEAT):
+            await self._store.commit(changes, now)
+            self.committed_at = now
+            if self._trouble:
+                log.warning("%s can be written again", self._store.name)
+                self._trouble = ""
+        reloaded, self._pause = bool(self._pause), 0.0
+        listener(state, Commit(journal, sent, [job.result for job in batch], ticked, reloaded))
+        for job in batch:
+            if job.done is not None:
+                job.done.set()
+
+    async def _recover(self, error: StoreError) -> None:
+        self._mirror = None
+        if self._trouble != (trouble := values.remark(error)):
+            log.error("a commit failed, and nothing in it was sent: %s", trouble)
+        self._trouble = trouble
+        self._pause = min(self._pause * 2 or _FIRST_PAUSE, _LONGEST_PAUSE)
+        try:
+            await self._reload()
+        except StoreError:
+            log.debug("%s cannot be read either", self._store.name)
+
+    async def _reload(self) -> Mirror:
+        try:
+            return await self.load()
+        except InputError as error:
+            raise StoreError(str(error)) from None
+
+
+def _refuse(jobs: list[_Job], error: Exception) -> list[_Job]:
+    """Fail the jobs that callers wait on. Returns the others."""
+    for job in jobs:
+        if job.done is not None:
+            job.error = type(error)(*error.args)
+            job.done.set()
+    return [job for job in jobs if job.done is None]

@@ -1,0 +1,1 @@
+"""Where the tables live: SQLite, or memory."""

@@ -1,0 +1,74 @@
+"""A store that lasts as long as its object does, for tests and simulations."""
+
+import itertools
+from collections import OrderedDict
+from typing import Any
+
+from vmplan.errors import DatabaseInUse, StoreError
+from vmplan.plan.ledger import RECENT
+from vmplan.state.tables import (
+    COMMANDS,
+    HISTORY,
+    LIVE_TABLES,
+    Changes,
+    HistoryQuery,
+    Owner,
+    Row,
+    Rows,
+    Table,
+)
+
+
+class MemoryStore:
+    """Pass one to `open` in place of a path. Opening it again is a restart."""
+
+    name = "the memory store"
+
+    def __init__(self) -> None:
+        self._tables: dict[Table, OrderedDict[Any, Row]] = {
+            table: OrderedDict() for table in (*LIVE_TABLES, HISTORY, COMMANDS)
+        }
+        self._epoch = 0
+        self._owned = False
+
+    async def acquire(self, now: float) -> Owner:
+        if self._owned:
+            raise DatabaseInUse(f"{self.name} is in use")
+        self._owned = True
+        self._epoch += 1
+        return Owner(epoch=self._epoch, process="this process", alive=True, seen_at=now)
+
+    async def release(self) -> None:
+        self._owned = False
+
+    async def load(self) -> Rows:
+        rows = {table: sorted(self._tables[table].values()) for table in LIVE_TABLES}
+        return {**rows, HISTORY: (await self.history(HistoryQuery(limit=RECENT)))[::-1]}
+
+    async def commit(self, changes: Changes, now: float) -> None:
+        if not self._owned:
+            raise StoreError(f"{self.name} is not open")
+        for table, keys in changes.delete.items():
+            for key in keys:
+                self._tables[table].pop(key, None)
+        for table, rows in changes.put.items():
+            self._tables[table].update((row[0], row) for row in rows)
+        for table, last in changes.trim.items():
+            stored = self._tables[table]
+            while stored and next(iter(stored)) <= last:
+                stored.popitem(last=False)
+
+    async def commands(self) -> list[Row]:
+        return [row for row in self._tables[COMMANDS].values() if row[-1] is None]
+
+    async def history(self, query: HistoryQuery) -> list[Row]:
+        filters = [
+            ([HISTORY.columns.index(column) for column in columns], wanted)
+            for columns, wanted in query.filters()
+        ]
+        matches = (
+            row
+            for row in reversed(self._tables[HISTORY].values())
+            if all(any(row[cell] == wanted for cell in cells) for cells, wanted in filters)
+        )
+        return list(itertools.islice(matches, query.limit))

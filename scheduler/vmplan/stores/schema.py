@@ -1,0 +1,108 @@
+"""The SQLite schema. A database's format is the number of migrations that it has had.
+
+A released migration never changes: a new format is a new entry.
+"""
+
+APPLICATION_ID = int.from_bytes(b"VMPL")
+
+_FORMAT_1 = """
+CREATE TABLE owner (
+    id INTEGER PRIMARY KEY CHECK (id = 1),
+    epoch INTEGER NOT NULL,
+    process TEXT NOT NULL,
+    seen_at REAL NOT NULL
+);
+INSERT INTO owner VALUES (1, 0, '', 0);
+
+CREATE TABLE settings (
+    name TEXT PRIMARY KEY,
+    value TEXT NOT NULL
+) WITHOUT ROWID;
+
+CREATE TABLE plans (
+    id INTEGER PRIMARY KEY,
+    optimizes TEXT,
+    created_at REAL NOT NULL,
+    expires_at REAL,
+    ended_at REAL,
+    tally TEXT NOT NULL
+);
+
+CREATE TABLE actions (
+    id INTEGER PRIMARY KEY,
+    plan INTEGER NOT NULL,
+    operation TEXT NOT NULL,
+    vm TEXT NOT NULL,
+    host TEXT NOT NULL,
+    source TEXT,
+    cluster TEXT NOT NULL,
+    priority INTEGER NOT NULL,
+    name TEXT,
+    follows TEXT,
+    state TEXT NOT NULL,
+    submitted_at REAL NOT NULL,
+    changed_at REAL NOT NULL,
+    sent_at REAL,
+    sends INTEGER NOT NULL,
+    deadline REAL,
+    detail TEXT NOT NULL,
+    keeps INTEGER NOT NULL
+);
+CREATE UNIQUE INDEX one_action_in_flight_per_vm ON actions (vm)
+    WHERE state = 'applying' OR state = 'timeout';
+
+CREATE TABLE history (
+    entry INTEGER PRIMARY KEY,
+    id INTEGER NOT NULL,
+    plan INTEGER NOT NULL,
+    operation TEXT NOT NULL,
+    vm TEXT NOT NULL,
+    host TEXT NOT NULL,
+    source TEXT,
+    cluster TEXT NOT NULL,
+    priority INTEGER NOT NULL,
+    name TEXT,
+    follows TEXT,
+    state TEXT NOT NULL,
+    submitted_at REAL NOT NULL,
+    changed_at REAL NOT NULL,
+    sent_at REAL,
+    sends INTEGER NOT NULL,
+    deadline REAL,
+    detail TEXT NOT NULL
+);
+
+CREATE TABLE hosts (
+    id TEXT PRIMARY KEY,
+    cluster TEXT NOT NULL,
+    resources TEXT NOT NULL,
+    overcommit TEXT NOT NULL,
+    labels TEXT NOT NULL
+) WITHOUT ROWID;
+
+CREATE TABLE vms (
+    id TEXT PRIMARY KEY,
+    resources TEXT NOT NULL,
+    priority INTEGER NOT NULL,
+    cluster TEXT,
+    state TEXT NOT NULL,
+    host TEXT,
+    requested_at REAL NOT NULL,
+    position INTEGER NOT NULL,
+    released INTEGER NOT NULL,
+    failures INTEGER NOT NULL,
+    retry_at REAL NOT NULL,
+    detail TEXT NOT NULL,
+    veto TEXT NOT NULL
+) WITHOUT ROWID;
+
+CREATE TABLE commands (
+    id INTEGER PRIMARY KEY AUTOINCREMENT,
+    kind TEXT NOT NULL,
+    arguments TEXT NOT NULL,
+    queued_at REAL NOT NULL,
+    answer TEXT
+);
+"""
+
+MIGRATIONS = [_FORMAT_1]

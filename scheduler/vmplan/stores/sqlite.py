@@ -1,0 +1,143 @@
+"""The durable store: SQLite in WAL mode with full sync, and one owner at a time.
+
+The owner holds an exclusive SQLite lock on an empty file beside the database, which the system
+frees however the process ends. Should that lock be defeated, the epoch still fences the old owner.
+"""
+
+import contextlib
+import functools
+import os
+import socket
+import sqlite3
+
+import aiosqlite
+import anyio
+
+from vmplan.errors import DatabaseInUse, InputError, StoreError
+from vmplan.state.tables import Changes, HistoryQuery, Owner, Row, Rows, Table
+from vmplan.stores import schema
+from vmplan.stores.sqlite_file import (
+    SqliteFile,
+    is_busy,
+    read_commands,
+    read_history,
+    read_rows,
+    select,
+    transaction,
+)
+
+_LOCK_TIMEOUT = 0.25
+"""Long enough to outlast a console that is testing the lock."""
+
+
+class SqliteStore:
+    _db: aiosqlite.Connection
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self._file = SqliteFile(path)
+        self.name = self._file.name
+        self._held = contextlib.AsyncExitStack()
+        self._turn = anyio.Lock(fast_acquire=True)
+        """Keeps a reader of the history out of the writer's open transaction."""
+
+    async def acquire(self, now: float) -> Owner:
+        file = self._file
+        process = f"pid {os.getpid()} on {socket.gethostname()}"
+        with file.errors():
+            holder = await self._inspect()
+            async with contextlib.AsyncExitStack() as held:
+                for path in file.path, file.lock_path:
+                    # Closing a file that exists would drop this process's locks on it.
+                    with contextlib.suppress(FileExistsError):
+                        os.close(os.open(path, os.O_CREAT | os.O_EXCL | os.O_WRONLY, 0o600))
+                lock = await held.enter_async_context(
+                    file.connect("rw", lock=True, timeout=_LOCK_TIMEOUT)
+                )
+                try:
+                    await lock.executescript("PRAGMA journal_mode = OFF; BEGIN EXCLUSIVE")
+                except sqlite3.OperationalError as error:
+                    if is_busy(error):
+                        raise DatabaseInUse(f"{self.name}: in use by {holder}") from None
+                    raise
+                db = self._db = await held.enter_async_context(file.connect("rw"))
+                await db.executescript("PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL")
+                await self._migrate()
+                async with transaction(db, "BEGIN IMMEDIATE"):
+                    bump = "UPDATE owner SET epoch = epoch + 1, process = ?, seen_at = ?"
+                    await select(db, bump, process, now)
+                    ((self._epoch,),) = await select(db, "SELECT epoch FROM owner")
+                self._identity = file.path.stat()
+                self._held = held.pop_all()
+        return Owner(epoch=self._epoch, process=process, alive=True, seen_at=now)
+
+    async def release(self) -> None:
+        async with self._turn:
+            await self._held.aclose()
+
+    async def load(self) -> Rows:
+        with self._file.errors():
+            async with self._turn, transaction(self._db):
+                return await read_rows(self._db)
+
+    async def commit(self, changes: Changes, now: float) -> None:
+        db = self._db
+        with self._file.errors():
+            # SQLite would go on writing to a deleted file, and lose it all at the close.
+            if not os.path.samestat(self._identity, self._file.path.stat()):
+                raise StoreError(f"{self.name}: the file was replaced while it was open")
+            async with self._turn, transaction(db, "BEGIN IMMEDIATE"):
+                fence = "UPDATE owner SET seen_at = ? WHERE epoch = ?"
+                if not (await db.execute(fence, (now, self._epoch))).rowcount:
+                    raise DatabaseInUse(f"{self.name}: another process has taken it over")
+                for table, keys in changes.delete.items():
+                    await db.executemany(_delete(table, "="), [(key,) for key in keys])
+                for table, rows in changes.put.items():
+                    await db.executemany(_upsert(table), rows)
+                for table, last in changes.trim.items():
+                    await db.execute(_delete(table, "<="), (last,))
+
+    async def commands(self) -> list[Row]:
+        with self._file.errors():
+            async with self._turn:
+                return await read_commands(self._db)
+
+    async def history(self, query: HistoryQuery) -> list[Row]:
+        with self._file.errors():
+            async with self._turn:
+                return await read_history(self._db, query)
+
+    async def _inspect(self) -> str:
+        """Refuse a file that we must not touch. Returns who owned it last."""
+        file = self._file
+        if not file.path.parent.is_dir():
+            raise InputError(f"{self.name}: the folder {file.path.parent} does not exist")
+        if file.exists():
+            # Read-write, since a first start that was killed may have left a journal to undo.
+            async with file.connect("rw") as db:
+                if await file.format(db):
+                    ((process,),) = await select(db, "SELECT process FROM owner")
+                    return str(process) or "another process"
+        return "another process"
+
+    async def _migrate(self) -> None:
+        if pending := schema.MIGRATIONS[await self._file.format(self._db) :]:
+            await self._db.executescript(
+                f"BEGIN IMMEDIATE; {';'.join(pending)};"
+                f"PRAGMA application_id = {schema.APPLICATION_ID};"
+                f"PRAGMA user_version = {len(schema.MIGRATIONS)}; COMMIT"
+            )
+
+
+def _delete(table: Table, comparison: str) -> str:
+    return f"DELETE FROM {table.name} WHERE {table.columns[0]} {comparison} ?"
+
+
+@functools.cache
+def _upsert(table: Table) -> str:
+    # Not INSERT OR REPLACE, which would settle a clash on a unique index by deleting the other row.
+    key, *others = table.columns
+    return (
+        f"INSERT INTO {table.name} ({', '.join(table.columns)})"
+        f" VALUES ({', '.join('?' * len(table.columns))}) ON CONFLICT ({key})"
+        f" DO UPDATE SET {', '.join(f'{column} = excluded.{column}' for column in others)}"
+    )

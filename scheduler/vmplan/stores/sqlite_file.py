@@ -1,0 +1,121 @@
+"""A SQLite file that is known to be ours: what its owner and its visitors both do with it.
+
+A file that is not ours, or is of a newer format, is refused before anything is written.
+"""
+
+import contextlib
+import os
+import sqlite3
+from collections.abc import AsyncIterator, Iterator
+from pathlib import Path
+
+import aiosqlite
+import anyio
+
+from vmplan.errors import InputError, StoreError
+from vmplan.plan.ledger import RECENT
+from vmplan.state.tables import COMMANDS, HISTORY, LIVE_TABLES, HistoryQuery, Row, Rows, Table
+from vmplan.stores import schema
+
+BUSY_TIMEOUT = 10.0
+
+
+class SqliteFile:
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.name = os.fspath(path)
+        if "://" in self.name:
+            scheme = self.name.partition("://")[0]
+            raise InputError(f"this version has no store for {scheme}:// URLs; give a SQLite path")
+        if not self.name or "\0" in self.name:
+            raise InputError(f"{self.name!r} is not a path for a database")
+        self.path = Path(os.path.realpath(self.name))
+        self.lock_path = self.path.with_name(self.path.name + "-lock")
+
+    @contextlib.contextmanager
+    def errors(self) -> Iterator[None]:
+        """Turn SQLite's and the system's errors into ours."""
+        try:
+            yield
+        except (sqlite3.Error, OSError) as error:
+            if getattr(error, "sqlite_errorcode", None) == sqlite3.SQLITE_NOTADB:
+                raise InputError(f"{self.name}: not a vmplan database") from None
+            raise StoreError(f"{self.name}: {getattr(error, 'strerror', error)}") from error
+
+    @contextlib.asynccontextmanager
+    async def connect(
+        self, mode: str, *, lock: bool = False, timeout: float = BUSY_TIMEOUT
+    ) -> AsyncIterator[aiosqlite.Connection]:
+        uri = f"{(self.lock_path if lock else self.path).as_uri()}?mode={mode}"
+        with anyio.CancelScope(shield=True):
+            db = await aiosqlite.connect(uri, uri=True, timeout=timeout, isolation_level=None)
+        try:
+            yield db
+        finally:
+            # An unclosed connection's thread would hang the interpreter's exit.
+            with anyio.CancelScope(shield=True):
+                await db.close()
+
+    def exists(self) -> bool:
+        if self.path.exists() and not self.path.is_file():
+            raise InputError(f"{self.name}: not a vmplan database, nor a regular file")
+        return self.path.exists()
+
+    async def format(self, db: aiosqlite.Connection) -> int:
+        """The format of one of our databases, or zero for an empty file."""
+        ((application, version, objects),) = await select(
+            db,
+            "SELECT application_id, user_version, (SELECT count(*) FROM sqlite_master)"
+            " FROM pragma_application_id, pragma_user_version",
+        )
+        # SQLite takes a file of a single byte for an empty database.
+        if not (application or version or objects) and self.path.stat().st_size != 1:
+            return 0
+        if application != schema.APPLICATION_ID:
+            raise InputError(f"{self.name}: not a vmplan database")
+        if version > len(schema.MIGRATIONS):
+            raise InputError(
+                f"{self.name}: a newer vmplan wrote it (format {version}; "
+                f"this one reads up to {len(schema.MIGRATIONS)}); upgrade vmplan"
+            )
+        return int(version)
+
+
+@contextlib.asynccontextmanager
+async def transaction(db: aiosqlite.Connection, begin: str = "BEGIN") -> AsyncIterator[None]:
+    try:
+        await db.execute_fetchall(begin)
+        yield
+        await db.commit()
+    except BaseException:
+        # Left open, the transaction would ride along with the next commit.
+        with anyio.CancelScope(shield=True):
+            await db.rollback()
+        raise
+
+
+def is_busy(error: sqlite3.Error) -> bool:
+    return error.sqlite_errorcode & 0xFF == sqlite3.SQLITE_BUSY
+
+
+async def select(db: aiosqlite.Connection, sql: str, *parameters: object) -> list[Row]:
+    return [tuple(row) for row in await db.execute_fetchall(sql, parameters)]
+
+
+def _all_of(table: Table) -> str:
+    return f"SELECT {', '.join(table.columns)} FROM {table.name}"
+
+
+async def read_rows(db: aiosqlite.Connection) -> Rows:
+    rows = {table: await select(db, f"{_all_of(table)} ORDER BY 1") for table in LIVE_TABLES}
+    return {**rows, HISTORY: (await read_history(db, HistoryQuery(limit=RECENT)))[::-1]}
+
+
+async def read_history(db: aiosqlite.Connection, query: HistoryQuery) -> list[Row]:
+    filters = query.filters()
+    where = " AND ".join(f"? IN ({', '.join(columns)})" for columns, _ in filters) or "TRUE"
+    sql = f"{_all_of(HISTORY)} WHERE {where} ORDER BY entry DESC LIMIT ?"
+    return await select(db, sql, *(wanted for _, wanted in filters), query.limit)
+
+
+async def read_commands(db: aiosqlite.Connection) -> list[Row]:
+    return await select(db, f"{_all_of(COMMANDS)} WHERE answer IS NULL ORDER BY id")
