@@ -1,0 +1,3 @@
+from vmplan.console.main import main
+
+main()

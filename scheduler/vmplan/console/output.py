@@ -1,0 +1,31 @@
+"""Where the commands write: a terminal, a pipe, or JSON."""
+
+import json
+import os
+
+import attrs
+import click
+from rich.console import Console
+
+_PIPE_WIDTH = 120
+
+json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON, for programs.")
+
+
+def console(*, stderr: bool = False) -> Console:
+    """A console on which strings are never markup. Piped or under NO_COLOR, it has no styles."""
+    found = Console(stderr=stderr)
+    piped = not found.is_terminal and "COLUMNS" not in os.environ
+    return Console(
+        stderr=stderr,
+        markup=False,
+        emoji=False,
+        highlight=False,
+        color_system=None if found.no_color else "auto",
+        width=_PIPE_WIDTH if piped else None,
+    )
+
+
+def print_json(value: object) -> None:
+    """One line of JSON, from attrs objects and plain data."""
+    click.echo(json.dumps(value, default=attrs.asdict, allow_nan=False))

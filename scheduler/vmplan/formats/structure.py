@@ -1,0 +1,119 @@
+"""Plain data as attrs objects. A fault is named by its path, such as `actions[3].host`.
+
+Keys may be in any letter case. Nothing is guessed: the only conversions are a whole number where
+a name belongs (VM 42), and the word `unlimited` where a cap does.
+"""
+
+import difflib
+import typing
+from collections.abc import Callable, Collection, Iterator, Mapping
+from enum import StrEnum
+from typing import Any, TypeVar
+
+import attrs
+import cattrs
+from cattrs.cols import list_structure_factory, mapping_structure_factory
+from cattrs.gen import make_dict_structure_fn
+
+from vmplan import values
+from vmplan.errors import InputError
+
+T = TypeVar("T")
+Hook = Callable[[Any, Any], Any]
+
+_MOST_FAULTS = 5
+
+converter = cattrs.Converter()
+
+
+def structure(data: object, kind: type[T]) -> T:
+    try:
+        return converter.structure(data, kind)
+    except (InputError, cattrs.BaseValidationError) as error:
+        faults = list(_faults(error, ""))
+    if (more := len(faults) - _MOST_FAULTS) > 0:
+        faults[_MOST_FAULTS:] = [f"and {more} more"]
+    raise InputError("\n  ".join(faults))
+
+
+def unknown(what: str, word: str, known: Collection[str]) -> InputError:
+    """The error for a word that is not one of those known, with the likeliest one meant."""
+    close = difflib.get_close_matches(word[: values.MAX_NAME], known, 1)
+    hint = f"did you mean {close[0]!r}?" if close else f"expected one of {', '.join(known)}"
+    return InputError(f"unknown {what} {values.shown(word)}; {hint}")
+
+
+def _faults(error: BaseException, path: str) -> Iterator[str]:
+    if not isinstance(error, BaseExceptionGroup):
+        yield f"{path.lstrip('.')}: {error}" if path else str(error)
+        return
+    for inner in error.exceptions:
+        step = ""
+        for note in getattr(inner, "__notes__", ()):
+            if isinstance(note, cattrs.AttributeValidationNote):
+                step = f".{note.name}"
+            elif isinstance(note, cattrs.IterableValidationNote):
+                step = f"[{note.index}]" if isinstance(note.index, int) else f".{note.index}"
+        yield from _faults(inner, path + step)
+
+
+def _expect(value: Any, kinds: type | tuple[type, ...], what: str) -> Any:
+    if not isinstance(value, kinds) or (isinstance(value, bool) and kinds is not bool):
+        raise InputError(f"must be {what}, not {values.shown(value)}")
+    return value
+
+
+def _whole(value: Any, _: object) -> int:
+    if isinstance(value, float) and value.is_integer():
+        return int(value)
+    return int(_expect(value, int, "a whole number"))
+
+
+def _cap(value: Any, _: object) -> int | None:
+    return None if value is None or str(value).lower() == "unlimited" else _whole(value, int)
+
+
+def _class_hook(kind: Any) -> Hook:
+    fields = {field.name: field for field in attrs.fields(attrs.resolve_types(kind)) if field.init}
+    required = [name for name, field in fields.items() if field.default is attrs.NOTHING]
+    build = make_dict_structure_fn(kind, converter)
+
+    def hook(value: Any, _: object) -> Any:
+        table = {}
+        for given, cell in _expect(value, Mapping, "a table of keys").items():
+            key = given.strip().lower()
+            if key not in fields:
+                raise unknown("key", key, fields)
+            if key in table:
+                raise InputError(f"the key {key!r} is given twice")
+            table[key] = cell
+        if missing := [key for key in required if key not in table]:
+            raise InputError(f"the key {missing[0]!r} is missing")
+        return build(table, kind)
+
+    return hook
+
+
+def _list_hook(kind: Any) -> Hook:
+    build = list_structure_factory(kind, converter)
+    return lambda value, _: build(_expect(value, list, "a list"), kind)
+
+
+def _mapping_hook(kind: Any) -> Hook:
+    build = mapping_structure_factory(kind, converter)
+    return lambda value, _: build(_expect(value, Mapping, "a table of keys"), kind)
+
+
+def _generic(*origins: object) -> Callable[[Any], bool]:
+    return lambda kind: typing.get_origin(kind) in origins
+
+
+converter.register_structure_hook(str, lambda v, _: str(_expect(v, (str, int), "text")))
+converter.register_structure_hook(int, _whole)
+converter.register_structure_hook(float, lambda v, _: _expect(v, (int, float), "a number"))
+converter.register_structure_hook(bool, lambda v, _: _expect(v, bool, "true or false"))
+converter.register_structure_hook_func(lambda kind: kind == int | None, _cap)
+converter.register_structure_hook(StrEnum, lambda v, kind: values.member(kind, v, "it"))
+converter.register_structure_hook_factory(attrs.has, _class_hook)
+converter.register_structure_hook_factory(_generic(list, Collection), _list_hook)
+converter.register_structure_hook_factory(_generic(dict, Mapping), _mapping_hook)

@@ -1,0 +1,49 @@
+"""An event loop on a virtual clock: whenever nothing is runnable, time jumps to the next timer.
+
+Work meant for a thread runs inline and takes no time, so a run is the same every time. Threads
+that the loop does not start, such as SQLite's, would be taken for idleness: use the memory store.
+"""
+
+import asyncio
+import selectors
+from collections.abc import Callable, Coroutine
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+
+class _JumpingSelector(selectors.DefaultSelector):
+    now = 0.0
+
+    def select(self, timeout: float | None = None) -> list[tuple[selectors.SelectorKey, int]]:
+        if timeout is None:
+            raise RuntimeError("every task waits, and no timer is set to wake any of them")
+        self.now += timeout
+        return []
+
+
+class VirtualLoop(asyncio.SelectorEventLoop):
+    def __init__(self) -> None:
+        self._time = _JumpingSelector()
+        super().__init__(self._time)
+        # A timer this near is due. The system's nanosecond is lost in a float after 100 days.
+        self._clock_resolution = 1e-6
+
+    def time(self) -> float:
+        return self._time.now
+
+    def run_in_executor(
+        self, executor: object, func: Callable[..., T], *args: object
+    ) -> asyncio.Future[T]:
+        future: asyncio.Future[T] = self.create_future()
+        try:
+            future.set_result(func(*args))
+        except Exception as error:
+            future.set_exception(error)
+        return future
+
+
+def run_virtual(main: Coroutine[Any, Any, T]) -> T:
+    """As `asyncio.run`, on a virtual clock that starts at zero."""
+    with asyncio.Runner(loop_factory=VirtualLoop) as runner:
+        return runner.run(main)

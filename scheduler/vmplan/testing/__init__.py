@@ -1,0 +1,7 @@
+"""For the tests of embedders and driver authors. It needs no test framework."""
+
+from vmplan.stores.memory import MemoryStore
+from vmplan.testing.conformance import DriverConformance
+from vmplan.testing.fake import FakeDriver
+
+__all__ = ["DriverConformance", "FakeDriver", "MemoryStore"]
