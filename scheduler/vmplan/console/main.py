@@ -5,6 +5,7 @@ import sys
 
 import click
 
+from vmplan.console import control, inspect
 from vmplan.errors import InputError, VmplanError
 
 
@@ -25,6 +26,18 @@ def _printable(message: str) -> str:
 @click.version_option(package_name="vmplan")
 def cli() -> None:
     """Place VMs and execute plans, so that one slow VM delays no other."""
+
+
+cli.add_command(inspect.status)
+cli.add_command(inspect.explain)
+cli.add_command(inspect.actions)
+cli.add_command(inspect.history)
+cli.add_command(control.apply)
+cli.add_command(control.pause)
+cli.add_command(control.resume)
+cli.add_command(control.cancel)
+cli.add_command(control.approve)
+cli.add_command(control.resolve)
 
 
 def main() -> None:

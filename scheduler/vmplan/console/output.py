@@ -7,9 +7,16 @@ import attrs
 import click
 from rich.console import Console
 
+from vmplan import values
+
 _PIPE_WIDTH = 120
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON, for programs.")
+
+
+def seconds(text: str) -> float:
+    """The type of an option that is a duration."""
+    return values.number(float(text), "it", positive=True)
 
 
 def console(*, stderr: bool = False) -> Console:

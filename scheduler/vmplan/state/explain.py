@@ -103,6 +103,12 @@ def why_unplaced(state: State, record: VMRecord, now: float) -> list[str]:
     return (lines or ["waits for the next cycle"]) + [record.detail] * bool(record.detail)
 
 
+def holding(record: ActionRecord, now: float) -> str:
+    """An action as the holder of a slot."""
+    action = record.action
+    return f"{action.vm} (#{action.id} {action.operation}, {span(now - record.changed_at)})"
+
+
 def span(seconds: float) -> str:
     """A duration, short and to about two figures."""
     whole = max(0, round(seconds))
@@ -144,10 +150,7 @@ def _held(state: State, cap: Cap, now: float) -> str:
     if len(cap.holders) < cap.limit:
         return f"{cap.name} keeps its slot for {cap.keeper}"
     records = state.ledger.records
-    holders = _some(
-        f"{action.vm} (#{action.id} {action.operation}, {span(now - records[i].changed_at)})"
-        for i, action in cap.holders.items()
-    )
+    holders = _some(holding(records[action_id], now) for action_id in sorted(cap.holders))
     if cap.scope is Scope.HOST:
         return f"{cap.name} is busy with {holders}"
     direction = "into" if cap.scope is Scope.MIGRATIONS_IN else "out of"

@@ -75,7 +75,7 @@ class Status:
     failures: list[ActionRecord]
 
 
-def status_of(state: State, owner: Owner, now: float) -> Status:
+def status_of(state: State, owner: Owner, now: float, commands: int = 0) -> Status:
     ledger, inventory = state.ledger, state.inventory
     for book in inventory.hosts.values():
         ledger.caps.get(Scope.CLUSTER, book.host.cluster)
@@ -106,6 +106,7 @@ def status_of(state: State, owner: Owner, now: float) -> Status:
             "saturated": len(saturated),
             "unknown": len(unknown),
             "failures": len(failures),
+            "commands": commands,
         },
         plans=[_plan(plan) for plan in plans[:SHOWN]],
         clusters=[

@@ -1,0 +1,117 @@
+"""The commands that change something, by way of the controller's command table."""
+
+import asyncio
+import functools
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import click
+
+from vmplan.console.output import json_option, print_json, seconds
+from vmplan.console.remote import db_option, rehearse, send
+from vmplan.errors import InputError
+from vmplan.formats.plan_file import read_plan
+from vmplan.plan.action import Action
+from vmplan.state.commands import Answer, plan_arguments
+from vmplan.stores.visitor import Visitor
+
+_REFUSALS_SHOWN = 20
+
+Request = tuple[str, dict[str, Any]]
+
+
+def _controlling(request: Callable[..., Request]) -> click.Command:
+    """Make a command of a function that says what to ask of the controller."""
+
+    @click.command()
+    @db_option
+    @click.option("--dry-run", is_flag=True, help="Say what would happen, and change nothing.")
+    @click.option(
+        "--wait", type=seconds, default=10.0, help="Seconds to wait for an answer. [default: 10]"
+    )
+    @json_option
+    @functools.wraps(request)
+    def command(visitor: Visitor, dry_run: bool, wait: float, as_json: bool, **given: Any) -> None:
+        kind, arguments = request(**given)
+        try:
+            if dry_run:
+                answer, _ = asyncio.run(rehearse(visitor, kind, arguments))
+                answer |= {"queued": False, "message": f"dry run: {answer['message']}"}
+            else:
+                answer = asyncio.run(send(visitor, kind, arguments, wait))
+        except InputError as error:
+            # A fault that is not the database's lies in the plan file, if there is one.
+            if "file" in given and not str(error).startswith(f"{visitor.name}:"):
+                raise InputError(f"{given['file']}: {error}") from None
+            raise
+        (print_json if as_json else _tell)(answer)
+        click.get_current_context().exit(0 if answer["ok"] else 1)
+
+    return command
+
+
+def _tell(answer: Answer) -> None:
+    click.echo(answer["message"])
+    refused = answer.get("refused", [])
+    for refusal in refused[:_REFUSALS_SHOWN]:
+        click.echo(f"  refused {Action(**refusal['action'])}: {refusal['message']}")
+    if len(refused) > _REFUSALS_SHOWN:
+        click.echo(f"  and {len(refused) - _REFUSALS_SHOWN:,} more, which --json lists")
+
+
+def _action_id(text: str) -> int:
+    """An ID, with or without the # that the console puts before it."""
+    try:
+        return int(text.removeprefix("#"))
+    except ValueError:
+        raise ValueError(f"{text!r} is not an action's ID, such as 12") from None
+
+
+@_controlling
+@click.argument("file", metavar="PLAN", type=click.Path(path_type=Path, readable=False))
+def apply(file: Path) -> Request:
+    """Hand a plan file, in JSON or TOML, to the controller."""
+    return "apply", plan_arguments(read_plan(file))
+
+
+@_controlling
+@click.argument("cluster", required=False)
+def pause(cluster: str | None) -> Request:
+    """Stop sending actions, in one cluster or in all."""
+    return "pause", {"cluster": cluster}
+
+
+@_controlling
+@click.argument("cluster", required=False)
+def resume(cluster: str | None) -> Request:
+    """End one cluster's pause, or every pause."""
+    return "resume", {"cluster": cluster}
+
+
+@_controlling
+@click.argument("action", type=_action_id, required=False)
+@click.option("--plan", type=int, help="Cancel every unsent action of this plan.")
+def cancel(action: int | None, plan: int | None) -> Request:
+    """Cancel an unsent action, and those that depend on it."""
+    if (action is None) == (plan is None):
+        raise click.UsageError("give either an action's ID or --plan")
+    return ("cancel", {"action": action}) if plan is None else ("cancel_plan", {"plan": plan})
+
+
+@_controlling
+@click.argument("plan", type=int)
+def approve(plan: int) -> Request:
+    """Start an optimisation plan that awaits approval."""
+    return "approve", {"plan": plan}
+
+
+@_controlling
+@click.argument("action", type=_action_id)
+@click.argument("outcome", type=click.Choice(["done", "failed"], case_sensitive=False))
+def resolve(action: int, outcome: str) -> Request:
+    """Settle an action whose outcome is unknown.
+
+    Look at the host first: `failed` frees the capacity that the action claimed.
+    """
+    return "resolve", {"action": action, "outcome": outcome}

@@ -1,0 +1,37 @@
+"""Rows of cells as aligned lines. Cells are `Text`, so a user's string is never markup."""
+
+from collections.abc import Sequence
+
+from rich.text import Text
+
+Row = Sequence[Text | str]
+
+_GAP = "  "
+
+
+def aligned(rows: Sequence[Row], widest: int | None = None) -> list[Text]:
+    """Pad the cells into columns. All but the last are cut to `widest`; empty columns go."""
+    cells = [[Text(cell) if isinstance(cell, str) else cell.copy() for cell in row] for row in rows]
+    columns = [column for column in zip(*cells, strict=True) if any(column)]
+    for column in columns[:-1]:
+        width = max(cell.cell_len for cell in column)
+        for cell in column:
+            cell.truncate(min(width, widest or width), overflow="ellipsis", pad=True)
+    lines = [Text(_GAP).join(row) for row in zip(*columns, strict=True)]
+    for line in lines:
+        line.rstrip()
+    return lines
+
+
+def bar(parts: Sequence[tuple[float, str]], total: float, width: int, ascii_only: bool) -> Text:
+    """A bar of styled parts, which reads without colour too. It is full only if they fill it."""
+    full, empty = "#." if ascii_only else "█░"
+    text, reached = Text(), 0.0
+    for amount, style in parts:
+        reached += amount
+        if amount:
+            end = (
+                width if reached >= total else min(max(1, int(width * reached / total)), width - 1)
+            )
+            text.append(full * (end - len(text)), style)
+    return text.append(empty * (width - len(text)), "dim")

@@ -1,0 +1,75 @@
+"""A controller as the console reaches it: through its database, whether it runs or not."""
+
+import json
+import time
+from typing import Any
+
+import anyio
+import attrs
+import click
+
+from vmplan.errors import InputError
+from vmplan.formats.document import at
+from vmplan.state import commands
+from vmplan.state.commands import Answer
+from vmplan.state.mirror import Mirror
+from vmplan.state.rows import dump
+from vmplan.state.state import State
+from vmplan.stores.visitor import Snapshot, Visitor
+
+_POLL = 0.05
+
+db_option = click.option(
+    "--db",
+    "visitor",
+    required=True,
+    metavar="DB",
+    envvar="VMPLAN_DB",
+    show_envvar=True,
+    callback=lambda context, option, path: Visitor(path),
+    help="The controller's database.",
+)
+
+
+@attrs.frozen
+class Replica:
+    """A private copy of the controller's state, as last committed."""
+
+    state: State
+    snapshot: Snapshot
+    now: float
+
+
+async def replicate(visitor: Visitor) -> Replica:
+    snapshot = await visitor.snapshot()
+    now = time.time()
+    with at(visitor.name):
+        return Replica(Mirror(snapshot.rows, now).state, snapshot, now)
+
+
+async def rehearse(visitor: Visitor, kind: str, arguments: dict[str, Any]) -> tuple[Answer, bool]:
+    """What a command would do after those that are queued, and whether an owner is there."""
+    replica = await replicate(visitor)
+    commands.consume(replica.state, replica.now, replica.snapshot.commands)
+    answer = commands.execute(replica.state, replica.now, kind, arguments)
+    return answer, replica.snapshot.owner.alive
+
+
+async def send(visitor: Visitor, kind: str, arguments: dict[str, Any], wait: float) -> Answer:
+    """Have the owner run a command. `queued` in the answer means that it has yet to."""
+    expected, alive = await rehearse(visitor, kind, arguments)
+    if not alive and not expected["ok"] and not expected.get("accepted"):
+        return {**expected, "queued": False}
+    command_id = await visitor.enqueue(kind, dump(arguments), time.time())
+    if not alive:
+        message = "no controller is running; queued for its next start, before it sends anything"
+        return {**expected, "queued": True, "message": f"{message}: {expected['message']}"}
+    with anyio.move_on_after(wait):
+        while (text := await visitor.answer(command_id)) is None:
+            await anyio.sleep(_POLL)
+        answer: Answer = json.loads(text)
+        if "error" in answer:
+            raise InputError(answer["error"])
+        return {**answer, "queued": False}
+    message = f"no answer in {wait:g}s; the command stays queued, and runs at the next tick"
+    return {"ok": False, "queued": True, "message": message}

@@ -1,0 +1,203 @@
+"""The operator's screen. However large the cloud, it fits the height that it is given."""
+
+from collections.abc import Iterator
+
+import attrs
+from rich.console import Console, ConsoleOptions, RenderResult
+from rich.text import Text
+
+from vmplan.console.layout import Row, aligned, bar
+from vmplan.plan.plans import PlanState
+from vmplan.plan.states import ActionRecord
+from vmplan.runtime.writer import HEARTBEAT
+from vmplan.state.explain import holding, span
+from vmplan.state.status import ClusterStatus, PlanStatus, SaturatedHost, Status
+
+STYLES = {
+    "applying": "cyan",
+    "done": "green",
+    "error": "red",
+    "timeout": "magenta",
+    "proposed": "yellow",
+    "cancelled": "dim",
+}
+_BAR = 12
+_ENDED_PLANS = 2
+_SILENCE = 3 * HEARTBEAT
+
+
+@attrs.define
+class _Section:
+    title: str
+    rows: list[Row]
+    total: int
+    alarm: str = ""
+    shown: int = 0
+
+
+class StatusView:
+    """A `Status` as a rich renderable, of `height` lines at most: by default, one screen."""
+
+    def __init__(self, status: Status, height: int | None = None) -> None:
+        self._status = status
+        self._height = height
+
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
+        width, plain = options.max_width, options.ascii_only
+        height = self._height or options.height or options.size.height - 1
+        lines = [self._headline(), *self._totals()]
+        sections = self._sections(plain)
+        _share(height - len(lines) - len(sections), sections)
+        for section in sections:
+            lines.append(_title(section, width, plain))
+            rows = aligned(section.rows[: section.shown], widest=max(_BAR, width // 3))
+            lines += [Text(" ") + row for row in rows]
+        for line in lines[:height]:
+            line.truncate(width, overflow="crop" if plain else "ellipsis")
+            yield line
+
+    def _headline(self) -> Text:
+        status, owner = self._status, self._status.owner
+        silent = status.time - owner.seen_at
+        if not owner.alive:
+            state = f"NOT RUNNING, last heard {span(silent)} ago", "bold red"
+        elif silent > _SILENCE:
+            state = f"running, but SILENT for {span(silent)}", "bold yellow"
+        else:
+            state = "running", "bold green"
+        return Text.assemble(
+            ("vmplan  ", "bold"),
+            state,
+            ("  PAUSED" * status.paused, "bold yellow"),
+            (f"  {owner.process}, epoch {owner.epoch}", "dim"),
+        )
+
+    def _totals(self) -> Iterator[Text]:
+        counts = self._status.counts
+        actions = _counted(counts, "", "applying", "ready", "waiting") or "none open"
+        vms = _counted(counts, "vms_", "running", "off", "starting", "waiting")
+        parts = [f"actions: {actions}"]
+        if vms or counts["hosts"]:
+            parts = [f"hosts: {counts['hosts']:,}", f"VMs: {vms or 'none'}", *parts]
+        line = "   ".join(parts)
+        yield from map(Text, [line] if len(line) <= 80 else ["   ".join(parts[:-1]), parts[-1]])
+        if counts["commands"] and not self._status.owner.alive:
+            yield Text(f"commands queued for the next start: {counts['commands']}", "yellow")
+
+    def _sections(self, plain: bool) -> list[_Section]:
+        status, counts, now = self._status, self._status.counts, self._status.time
+        plans = status.plans[: counts["open_plans"] + _ENDED_PLANS]
+        waits: list[Row] = [
+            (
+                Text(wait.vm, "bold"),
+                span(now - wait.since),
+                Text(f"#{wait.action.id}" if wait.action else "", "dim"),
+                wait.reason,
+            )
+            for wait in status.waiting
+        ]
+        return [
+            _Section(
+                "Plans",
+                [_plan(plan, now, plain) for plan in plans],
+                max(len(plans), counts["open_plans"]),
+            ),
+            _Section(
+                "Cluster slots", [_cluster(c, plain) for c in status.clusters], counts["clusters"]
+            ),
+            _Section(
+                "Saturated hosts", [_host(h, now) for h in status.saturated], counts["saturated"]
+            ),
+            _Section(
+                "Longest waits", waits, counts["waiting"] + counts["ready"] + counts["vms_waiting"]
+            ),
+            _Section(
+                "Unknown outcomes",
+                [_ended(record, now) for record in status.unknown],
+                counts["unknown"],
+                STYLES["timeout"],
+            ),
+            _Section(
+                "Recent failures",
+                [_ended(record, now) for record in status.failures],
+                counts["failures"],
+                STYLES["error"],
+            ),
+        ]
+
+
+def _share(lines: int, sections: list[_Section]) -> None:
+    """Deal the lines out in turn, so that a long section never crowds out a short one."""
+    while lines > 0 and (hungry := [s for s in sections if s.shown < len(s.rows)]):
+        for section in hungry[:lines]:
+            section.shown += 1
+        lines -= len(hungry)
+
+
+def _title(section: _Section, width: int, plain: bool) -> Text:
+    if not section.total:
+        title = Text(f"{section.title}: none", "dim")
+    else:
+        title = Text.assemble((section.title, f"bold {section.alarm}"))
+        if section.shown < section.total:
+            title.append(f" ({section.shown} of {section.total:,})")
+    return title + Text(" " + ("-" if plain else "─") * (width - title.cell_len - 1), "dim")
+
+
+def _counted(counts: dict[str, int], prefix: str, *words: str) -> str:
+    return ", ".join(f"{n:,} {word}" for word in words if (n := counts[prefix + word]))
+
+
+def _plan(plan: PlanStatus, now: float, plain: bool) -> Row:
+    actions = plan.actions
+    ended = [(actions[state], STYLES[state]) for state in ("done", "error", "timeout", "cancelled")]
+    total = sum(actions.values())
+    notes = [_counted(actions, "", "error", "timeout", "cancelled")]
+    if plan.state is PlanState.PROPOSED and plan.expires_at is not None:
+        notes.append(f"expires in {span(plan.expires_at - now)}")
+    elif plan.ended_at is not None:
+        notes.append(f"{span(now - plan.ended_at)} ago")
+    return (
+        Text(
+            f"{plan.id} {f'optimize {plan.optimizes}' if plan.optimizes else 'placement'}", "bold"
+        ),
+        Text(plan.state, STYLES[plan.state]),
+        bar(ended, total, _BAR, plain),
+        f"{actions['done']:,}/{total:,} done",
+        ", ".join(filter(None, notes)),
+    )
+
+
+def _cluster(cluster: ClusterStatus, plain: bool) -> Row:
+    used, cap = cluster.applying, cluster.cap
+    full = cap is not None and used >= cap
+    return (
+        Text(cluster.cluster, "bold"),
+        bar([(used, "yellow" if full else "cyan")], cap, _BAR, plain) if cap else "no cap",
+        f"{used}/{cap}" if cap else str(used),
+        f"{cluster.ready:,} ready" if cluster.ready else "",
+        Text("PAUSED" if cluster.paused else "at its cap" if full else "", "yellow"),
+    )
+
+
+def _host(host: SaturatedHost, now: float) -> Row:
+    holders = [holding(record, now) for record in host.holders]
+    if host.kept_for is not None:
+        holders.append(f"a slot is kept for {host.kept_for}")
+    return (
+        Text(host.host, "bold"),
+        f"{len(host.holders)}/{host.cap}",
+        f"{host.ready:,} ready" if host.ready else "",
+        ", ".join(holders),
+    )
+
+
+def _ended(record: ActionRecord, now: float) -> Row:
+    action = record.action
+    route = f"{action.source} -> {action.host}" if action.source else f"on {action.host}"
+    return (
+        Text(action.vm, "bold"),
+        span(now - record.changed_at),
+        Text(f"#{action.id}", "dim"),
+        f"{action.operation} {route}: {record.detail}",
+    )
