@@ -5,7 +5,7 @@ import sys
 
 import click
 
-from vmplan.console import control, inspect
+from vmplan.console import control, inspect, simulate
 from vmplan.errors import InputError, VmplanError
 
 
@@ -38,6 +38,8 @@ cli.add_command(control.resume)
 cli.add_command(control.cancel)
 cli.add_command(control.approve)
 cli.add_command(control.resolve)
+cli.add_command(simulate.simulate)
+cli.add_command(simulate.demo)
 
 
 def main() -> None:

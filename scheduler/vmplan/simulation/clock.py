@@ -5,11 +5,15 @@ that the loop does not start, such as SQLite's, would be taken for idleness: use
 """
 
 import asyncio
+import math
 import selectors
 from collections.abc import Callable, Coroutine
 from typing import Any, TypeVar
 
 T = TypeVar("T")
+
+RESOLUTION = 1e-6
+"""A timer this near is due. The system's nanosecond is lost in a float after 100 days."""
 
 
 class _JumpingSelector(selectors.DefaultSelector):
@@ -26,8 +30,7 @@ class VirtualLoop(asyncio.SelectorEventLoop):
     def __init__(self) -> None:
         self._time = _JumpingSelector()
         super().__init__(self._time)
-        # A timer this near is due. The system's nanosecond is lost in a float after 100 days.
-        self._clock_resolution = 1e-6
+        self._clock_resolution = RESOLUTION
 
     def time(self) -> float:
         return self._time.now
@@ -47,3 +50,14 @@ def run_virtual(main: Coroutine[Any, Any, T]) -> T:
     """As `asyncio.run`, on a virtual clock that starts at zero."""
     with asyncio.Runner(loop_factory=VirtualLoop) as runner:
         return runner.run(main)
+
+
+def now() -> float:
+    """The running loop's time, without the dust that sums of floats gather."""
+    return round(asyncio.get_running_loop().time(), 6)
+
+
+def next_beat(period: float, earliest: float = 0) -> float:
+    """When a timer that has run since time zero next beats, at `earliest` or later."""
+    beat = math.ceil(max(earliest - RESOLUTION, now() + 2 * RESOLUTION) / period)
+    return round(beat * period, 6)

@@ -1,0 +1,128 @@
+"""The figures of one or two runs, side by side. Each part says that it is simulated."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
+
+from rich import box
+from rich.console import Group, RenderableType
+from rich.padding import Padding
+from rich.table import Table
+from rich.text import Text
+
+from vmplan.console.timeline_view import MAX_LANES, TimelineView
+from vmplan.formats.scenario import Scenario
+from vmplan.simulation.figures import Figures, figures_of
+from vmplan.simulation.run import Run
+from vmplan.state.explain import span
+
+TITLES = {"vmplan": "vmplan", "opennebula": "OpenNebula 7 rules"}
+
+_MOST_REASONS = 5
+_MOST_NAMES = 3
+
+
+def simulation_view(
+    name: str, scenario: Scenario, runs: Mapping[str, Run], *, lanes: int = MAX_LANES
+) -> RenderableType:
+    titled = {TITLES[rules]: run for rules, run in runs.items()}
+    figures = {title: figures_of(run) for title, run in titled.items()}
+    parts: list[RenderableType] = [_heading(name, scenario), Text(), _table(scenario, figures)]
+    if len(figures) == 2:
+        parts += [Text(), _verdict(*figures.values())]
+    for title, each in figures.items():
+        parts += _never_started(title, each)
+    if not lanes:
+        parts.append(Text())
+    return Group(*parts, TimelineView([host.id for host in scenario.hosts], titled, lanes))
+
+
+def _heading(name: str, scenario: Scenario) -> Text:
+    adopted = sum(guest.host is not None for guest in scenario.guests)
+    facts = [
+        _counted(len(scenario.hosts), "host"),
+        f"{_counted(len(scenario.guests) - adopted, 'VM')} requested",
+        *[f"{adopted:,} running already"] * bool(adopted),
+        f"seed {scenario.seed}",
+    ]
+    return Text.assemble((f"Simulated: {name}", "bold"), f" ({', '.join(facts)})")
+
+
+def _table(scenario: Scenario, figures: Mapping[str, Figures]) -> Table:
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    table.add_column("simulated")
+    for title in figures:
+        table.add_column(title, justify="right")
+
+    def row(label: str, cell: Callable[[Figures], str], style: str = "") -> None:
+        table.add_row(Text(label), *(Text(cell(each)) for each in figures.values()), style=style)
+
+    row("VMs started", lambda f: f"{f.started:,} of {len(f.vms):,}")
+    row("wait until sent: median", lambda f: _seconds(f.wait.p50))
+    row("  95th percentile", lambda f: _seconds(f.wait.p95), "bold")
+    row("  99th percentile", lambda f: _seconds(f.wait.p99))
+    row("  longest", lambda f: _seconds(f.wait.max))
+    row("time to running: median", lambda f: _seconds(f.time_to_running.p50))
+    row("  95th percentile", lambda f: _seconds(f.time_to_running.p95))
+    row("  longest", lambda f: _seconds(f.time_to_running.max))
+    slots = _slots(scenario)
+    label = "slots in use" + ("" if slots is None else f", of {slots:,}")
+    row(f"{label}: mean / peak", lambda f: f"{f.slots.mean:,.1f} / {f.slots.peak:,}")
+    row("failed / timed out", lambda f: f"{f.failures:,} / {f.timeouts:,}")
+    row("length of the run", lambda f: span(f.duration))
+    return table
+
+
+def _slots(scenario: Scenario) -> int | None:
+    """The most actions that the caps allow at once."""
+    limits = scenario.limits
+    by_cluster: defaultdict[str, float] = defaultdict(float)
+    for host in scenario.hosts:
+        by_cluster[host.cluster] += limits.hosts.get(host.id, limits.per_host) or math.inf
+    total = sum(
+        min(slots, limits.clusters.get(cluster, limits.per_cluster) or math.inf)
+        for cluster, slots in by_cluster.items()
+    )
+    return None if total == math.inf else int(total)
+
+
+def _verdict(ours: Figures, theirs: Figures) -> Text:
+    mine, other = ours.wait.p95, theirs.wait.p95
+    if mine is None or other is None:
+        return Text("The 95th-percentile waits cannot be compared: too many VMs never started.")
+    if mine == other:
+        change = "the same"
+    elif min(mine, other) == 0 or max(mine, other) < 1.1 * min(mine, other):
+        change = f"{_seconds(abs(mine - other))} {'shorter' if mine < other else 'longer'}"
+    else:
+        ratio = max(mine, other) / min(mine, other)
+        change = f"{ratio:,.{ratio < 10:d}f} times {'shorter' if mine < other else 'longer'}"
+    return Text.assemble(
+        "Under vmplan, the simulated 95th-percentile wait is ", (change, "bold"), "."
+    )
+
+
+def _never_started(title: str, figures: Figures) -> Iterator[RenderableType]:
+    by_reason: defaultdict[str, list[str]] = defaultdict(list)
+    for fate in figures.vms:
+        if fate.reason is not None:
+            by_reason[fate.reason].append(fate.vm)
+    if not by_reason:
+        return
+    yield Text(f"\n{title}: {_counted(figures.never_started, 'VM')} never started", "bold red")
+    groups = sorted(by_reason.items(), key=lambda group: -len(group[1]))
+    for reason, vms in groups[:_MOST_REASONS]:
+        more = f" and {len(vms) - _MOST_NAMES:,} more" * (len(vms) > _MOST_NAMES)
+        yield Padding.indent(Text(f"{', '.join(vms[:_MOST_NAMES])}{more}: {reason}"), 2)
+    if rest := sum(len(vms) for _, vms in groups[_MOST_REASONS:]):
+        yield Text(f"  and {rest:,} more, for other reasons; --json lists them all")
+
+
+def _seconds(seconds: float | None) -> str:
+    if seconds is None:
+        return "never"
+    return f"{seconds:.1f}s" if seconds < 120 else span(seconds)
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"

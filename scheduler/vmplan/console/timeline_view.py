@@ -1,0 +1,96 @@
+"""Runs over time, in a fixed number of lines however many hosts there are.
+
+All runs share one time axis and one scale, so that their pictures can be compared by eye.
+"""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+
+import numpy as np
+from rich.console import Console, ConsoleOptions, RenderResult
+from rich.text import Text
+
+from vmplan.cluster.columns import Floats
+from vmplan.simulation.run import Run
+from vmplan.state.explain import span
+
+MAX_LANES = 10
+
+_BLOCKS, _ASCII = "·▁▂▃▄▅▆▇█", " .:-=+*#@"
+_WIDEST_LABEL = 24
+_WIDEST = 120
+
+
+class TimelineView:
+    """For each run: the VMs that wait, and the actions under way on each host or band of hosts."""
+
+    def __init__(self, hosts: Sequence[str], runs: Mapping[str, Run], lanes: int = MAX_LANES):
+        """With no lanes, it shows the waiting VMs alone."""
+        size = math.ceil(len(hosts) / (lanes or 1))
+        self._bands = [hosts[i : i + size] for i in range(0, len(hosts), size) if lanes]
+        self._runs = runs
+        self._end = max(run.duration for run in runs.values()) or 1
+
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
+        names = [f"{b[0]} +{len(b) - 1}" if len(b) > 1 else b[0] for b in self._bands]
+        labels = ["VMs waiting", *names] if names else list(self._runs)
+        margin = min(max(Text(label).cell_len for label in labels), _WIDEST_LABEL) + 1
+        width = max(min(options.max_width, _WIDEST) - margin, 10)
+        edges = np.linspace(0, self._end, width + 1)
+        waiting = {name: _mean(_waits(run), edges) for name, run in self._runs.items()}
+        busy = {name: self._lanes(run, edges) for name, run in self._runs.items()}
+        most_waiting = max(cells.max() for cells in waiting.values())
+        most_busy = max((cells.max() for lanes in busy.values() for cells in lanes), default=0)
+        glyphs = _ASCII if options.ascii_only else _BLOCKS
+
+        def line(label: str, cells: Floats, most: float, style: str) -> Text:
+            text = Text(_shortened(label, margin - 1))
+            text.align("left", margin)
+            for level in np.ceil(cells / (most or 1) * (len(glyphs) - 1) - 1e-6).astype(int):
+                text.append(glyphs[level], style if level else "dim")
+            return text
+
+        for name in self._runs:
+            if names:
+                yield Text(f"\n{name}: simulated timeline", "bold")
+            yield line("VMs waiting" if names else name, waiting[name], most_waiting, "yellow")
+            for label, cells in zip(names, busy[name], strict=True):
+                yield line(label, cells, most_busy, "cyan")
+        middle, end = span(self._end / 2), span(self._end)
+        axis = "0s".ljust(width // 2) + middle
+        yield Text(" " * margin + axis + end.rjust(width - len(axis)), "dim")
+        key = f"{glyphs[-1]} = {_rough(most_waiting)} VMs waiting"
+        if names:
+            size = len(self._bands[0])
+            where = f"a band of {size:,} hosts" if size > 1 else "a host"
+            key += f", or {_rough(most_busy)} under way on {where}"
+        yield Text(" " * margin + key, "dim")
+
+    def _lanes(self, run: Run, edges: Floats) -> list[Floats]:
+        lane_of = {host: lane for lane, band in enumerate(self._bands) for host in band}
+        spells: list[list[tuple[float, float]]] = [[] for _ in self._bands]
+        for job in run.jobs if self._bands else ():
+            spells[lane_of[job.action.host]].append((job.start, min(job.end, run.duration)))
+        return [_mean(lane, edges) for lane in spells]
+
+
+def _waits(run: Run) -> Iterable[tuple[float, float]]:
+    """A VM that was never sent waits to the edge of the picture, wherever its own run ended."""
+    return ((f.requested_at, math.inf if f.sent_at is None else f.sent_at) for f in run.fates)
+
+
+def _mean(spells: Iterable[tuple[float, float]], edges: Floats) -> Floats:
+    """How many spells are open, on average, between each two edges."""
+    starts, ends = np.array(list(spells), dtype=np.float64).reshape(-1, 2).T
+    spent = [(np.clip(edge, starts, ends) - starts).sum() for edge in edges]
+    return np.asarray(np.diff(spent) / np.diff(edges), dtype=np.float64)
+
+
+def _shortened(label: str, width: int) -> str:
+    """Long host names differ at their ends as often as at their starts, so both are kept."""
+    half = (width - 2) // 2
+    return label if len(label) <= width else f"{label[:half]}..{label[half + 2 - width :]}"
+
+
+def _rough(count: float) -> str:
+    return f"{count:,.0f}" if count >= 10 else f"{count:.2g}"

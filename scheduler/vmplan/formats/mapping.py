@@ -1,0 +1,124 @@
+"""Values of a scenario that may be written in place, or as `{ column = ... }` of a CSV file.
+
+A blank cell is a key left out, unless the column has a default. A resource cannot be left out.
+"""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import attrs
+
+from vmplan import values
+from vmplan.errors import InputError
+from vmplan.formats.document import at
+from vmplan.formats.scenario import Span
+from vmplan.formats.structure import converter
+from vmplan.formats.table import Row
+
+
+class _Names(tuple[str, ...]):
+    """One column, or several to be summed."""
+
+
+@attrs.frozen
+class TextColumn:
+    column: str
+    default: str | None = None
+
+
+@attrs.frozen
+class NumberColumn:
+    column: _Names
+    scale: float = 1
+    default: float | None = None
+    """What a blank cell holds, before scaling."""
+
+    def __attrs_post_init__(self) -> None:
+        values.number(self.scale, "scale", positive=True)
+
+
+Text = str | TextColumn
+Number = float | NumberColumn
+Seconds = Span | NumberColumn
+
+
+def columns_of(value: object) -> Iterator[str]:
+    """The columns that an entry, or one of its values, reads."""
+    if isinstance(value, TextColumn):
+        yield value.column
+    elif isinstance(value, NumberColumn):
+        yield from value.column
+    elif isinstance(value, Mapping):
+        for inner in value.values():
+            yield from columns_of(inner)
+    elif attrs.has(kind := type(value)):
+        for field in attrs.fields(kind):
+            yield from columns_of(getattr(value, field.name))
+
+
+def text(value: Text | None, row: Row) -> str | None:
+    if isinstance(value, TextColumn):
+        return row.cells[value.column] or value.default
+    return value
+
+
+def number(value: Number | None, row: Row) -> float | None:
+    if not isinstance(value, NumberColumn):
+        return value
+    if value.default is None and not any(row.cells[name] for name in value.column):
+        return None
+    return amount(value, row)
+
+
+def amount(value: Number, row: Row) -> float:
+    """A number that must be there."""
+    if not isinstance(value, NumberColumn):
+        return value
+    total = 0.0
+    for name in value.column:
+        with at(f"column {name!r}"):
+            cell = row.number(name) if row.cells[name] else value.default
+            if cell is None:
+                raise InputError("the cell is blank; fill it, or give the column a default")
+            if cell < 0 and len(value.column) > 1:
+                raise InputError(f"it must be zero or more, not {cell:g}")
+        total += cell
+    total *= value.scale
+    return int(total) if float(total).is_integer() else total
+
+
+def seconds(value: Seconds | None, row: Row) -> Span | None:
+    if not isinstance(value, NumberColumn):
+        return value
+    found = number(value, row)
+    return None if found is None else Span(found, found)
+
+
+def _names(value: Any, _: object) -> _Names:
+    names = converter.structure(value if isinstance(value, list) else [value], list[str])
+    if not names:
+        raise InputError("must name a column")
+    return _Names(names)
+
+
+def _span(value: Any, _: object) -> Span:
+    ends = value if isinstance(value, list) else [value, value]
+    if len(ends) != 2 or any(type(end) not in (int, float) for end in ends):
+        raise InputError(f"must be seconds, or [least, most], not {values.shown(value)}")
+    if ends[0] > ends[1]:
+        raise InputError(f"must be [least, most], not {value}")
+    return Span(*ends)
+
+
+def _register(plain: type, column: type) -> None:
+    converter.register_structure_hook_func(
+        lambda kind: kind in (plain | column, plain | column | None),
+        lambda value, _: converter.structure(value, column if isinstance(value, dict) else plain),
+    )
+
+
+converter.register_structure_hook(_Names, _names)
+converter.register_structure_hook(Span, _span)
+_register(str, TextColumn)
+_register(float, NumberColumn)
+_register(Span, NumberColumn)

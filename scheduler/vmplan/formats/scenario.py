@@ -1,0 +1,91 @@
+"""What a simulation is asked to play. It holds no drawn value, so one scenario suits any seed."""
+
+from enum import StrEnum
+
+import attrs
+
+from vmplan import values
+from vmplan.cluster.host import Host
+from vmplan.cluster.vm import VM
+from vmplan.errors import InputError
+from vmplan.plan.limits import Limits
+from vmplan.planners.window import Window
+
+DAY = 86_400
+HORIZON = 100 * DAY
+"""No run goes on past this simulated time."""
+
+
+def within(value: float, what: str, least: float, most: float) -> float:
+    if not least <= values.number(value, what) <= most:
+        raise InputError(f"{what} must be from {least:,} to {most:,}, not {value:,.15g}")
+    return value
+
+
+class PolicyName(StrEnum):
+    SPREAD = "spread"
+    PACK = "pack"
+
+
+@attrs.frozen
+class Span:
+    """Seconds, drawn evenly from a range. A fixed time is a range of no width."""
+
+    low: float
+    high: float
+
+
+@attrs.frozen(kw_only=True)
+class Guest:
+    """A VM, and how it behaves."""
+
+    vm: VM
+    host: str | None
+    """Where it runs already. Such a VM is adopted, and never requested."""
+    at: Span
+    boot: Span
+    download: Span
+    download_share: float
+    image: str | None
+    failure_rate: float
+    lifetime: Span | None
+    shutdown: Span
+
+
+@attrs.frozen(kw_only=True)
+class BaselineSettings:
+    """What OpenNebula has and we lack: MANAGER_TIMER of oned.conf, and MAX_HOST of rank.conf."""
+
+    timer: float = 15
+    max_host: int | None = 1
+
+    def __attrs_post_init__(self) -> None:
+        within(self.timer, "timer", 1, DAY)
+        if self.max_host is not None and self.max_host < 1:
+            raise InputError(f'max_host must be at least 1, or "unlimited", not {self.max_host}')
+
+
+@attrs.frozen(kw_only=True)
+class Scenario:
+    hosts: tuple[Host, ...]
+    guests: tuple[Guest, ...]
+    limits: Limits
+    window: Window
+    policy: PolicyName
+    tick: float
+    seed: int
+    baseline: BaselineSettings
+
+    def __attrs_post_init__(self) -> None:
+        values.integer(self.seed, "seed")
+        within(self.tick, "tick", 0.1, DAY)
+        within(self.window.age, "window.age", 0, DAY)
+        within(self.window.retry, "window.retry", 1, DAY)
+
+    def residents(self) -> dict[str, list[VM]]:
+        """The VMs that run already, by host."""
+        found: dict[str, list[VM]] = {}
+        for guest in self.guests:
+            if guest.host is not None:
+                found.setdefault(guest.host, []).append(guest.vm)
+        return found

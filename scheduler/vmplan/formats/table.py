@@ -1,0 +1,154 @@
+"""CSV as people and spreadsheets save it. A cell is read in one way only, or it is refused.
+
+The caller says which columns it needs. The header is the first row that has them all, which also
+settles the delimiter and passes over any title above it.
+"""
+
+import csv
+import io
+import itertools
+import re
+from collections.abc import Collection, Iterator, Mapping
+from datetime import UTC, datetime
+from pathlib import Path
+
+import attrs
+
+from vmplan import values
+from vmplan.errors import InputError
+from vmplan.formats.document import at, read_text
+from vmplan.formats.structure import unknown
+
+MAX_ROWS = 100_000
+MAX_TITLE_ROWS = 20
+
+_DELIMITERS = ",;\t|"
+_SEP_LINE = re.compile(r'"?sep=(.)"?[,;\t]*[\r\n]', re.IGNORECASE)
+_TOTAL = re.compile(r"(?:grand |sub ?)?totals?:?|sum:?", re.IGNORECASE)
+_TIMESTAMP = re.compile(r"\d{4}-\d\d-\d\d")
+_LONGEST_NUMBER = 64
+# By decimal mark. Thousands may be set off by the other mark, an apostrophe or any kind of space.
+_NUMBERS = {
+    mark: re.compile(
+        rf"[+-]?(?=\{mark}?\d)(?:\d*|[1-9]\d?\d?([{other}' \xa0\u202f\u2019])\d{{3}}(?:\1\d{{3}})*)"
+        rf"(?:\{mark}\d*)?(?:[eE][+-]?\d+)?"
+    )
+    for mark, other in (".,", ",.")
+}
+
+
+@attrs.frozen
+class Row:
+    line: int
+    cells: Mapping[str, str]
+    """By the names that the caller asked for, without surrounding space."""
+    delimiter: str
+    decimal: str | None
+
+    def number(self, column: str) -> float:
+        text = self.cells[column]
+        readings = {
+            mark: float(re.sub(rf"[^\d{mark}eE+-]", "", text).replace(mark, "."))
+            for mark in self.decimal or ".,"
+            if len(text) <= _LONGEST_NUMBER and _NUMBERS[mark].fullmatch(text)
+        }
+        # Where commas part the cells, a point is a decimal point.
+        if self.delimiter == "," and "," not in text and "." in readings:
+            return readings["."]
+        if not readings:
+            hint = f" with decimal = {self.decimal!r}" if self.decimal else ""
+            raise InputError(f"{values.shown(text)} is not a plain number{hint}")
+        if len(set(readings.values())) > 1:
+            raise InputError(
+                f"{text!r} is ambiguous; beside csv in the scenario, set "
+                + " or ".join(f'decimal = "{mark}" for {n:g}' for mark, n in readings.items())
+            )
+        return readings.popitem()[1]
+
+    def timestamp(self, column: str) -> float | None:
+        """An ISO 8601 time as seconds since the epoch, UTC unless it says; None for other text."""
+        text = self.cells[column]
+        if not _TIMESTAMP.match(text):
+            return None
+        try:
+            moment = datetime.fromisoformat(text.removesuffix("UTC").strip())
+        except ValueError:
+            raise InputError(f"{values.shown(text)} is no time like 2025-01-31 09:30:00") from None
+        return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
+
+
+def read_table(path: Path, columns: Collection[str], decimal: str | None = None) -> list[Row]:
+    """The rows under the header, less empty rows, comments, repeats of the header and a total."""
+    text = read_text(path)
+    with at(path):
+        delimiter, start, header = _header(text, columns)
+        places = {column: header.index(_key(column)) for column in columns}
+        body = ((line, cells) for line, cells in _records(text, delimiter) if line > start)
+        rows: list[Row] = []
+        total = False
+        for line, cells in body:
+            if all(_key(_cell(cells, index)) == header[index] for index in places.values()):
+                continue
+            if cells[0].startswith("#") and not any(cells[1:]):
+                continue
+            if any(cells[len(header) :]):
+                raise InputError(
+                    f"line {line}: {len(cells)} cells under a header of {len(header)}; "
+                    f"put quotes around a value that holds {delimiter!r}"
+                )
+            if len(rows) == MAX_ROWS:
+                raise InputError(f"it has more than the limit of {MAX_ROWS:,} rows")
+            picked = {column: _cell(cells, index) for column, index in places.items()}
+            rows.append(Row(line, picked, delimiter, decimal))
+            total = bool(_TOTAL.fullmatch(next(filter(None, cells))))
+        if total:
+            rows.pop()
+        if not rows:
+            raise InputError(f"there are no rows under the header in line {start}")
+        return rows
+
+
+def _header(text: str, columns: Collection[str]) -> tuple[str, int, list[str]]:
+    """The delimiter, the header's line and its keys."""
+    declared = _SEP_LINE.match(text)
+    wanted = {_key(column) for column in columns}
+    candidates = []
+    for delimiter in declared[1] if declared else _DELIMITERS:
+        records = _records(text, delimiter, strict=False)
+        for line, cells in itertools.islice(records, bool(declared), MAX_TITLE_ROWS + 1):
+            found = len(wanted.intersection(map(_key, cells)))
+            candidates.append(((found, sum(map(bool, cells))), delimiter, line, cells))
+    if not candidates:
+        raise InputError("it is empty")
+    _, delimiter, line, cells = max(candidates, key=lambda candidate: candidate[0])
+    keys = [_key(cell) for cell in cells]
+    with at(f"line {line}"):
+        for column in columns:
+            if _key(column) not in keys:
+                raise unknown("column", column, [cell[:40] for cell in cells[:30] if cell])
+            if keys.count(_key(column)) > 1:
+                raise InputError(f"two columns are called {values.shown(column)}; rename one")
+    return delimiter, line, keys
+
+
+def _records(text: str, delimiter: str, *, strict: bool = True) -> Iterator[tuple[int, list[str]]]:
+    """The rows that are not empty, each with the line on which it starts."""
+    lines = io.StringIO(text, newline=None)
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=strict)
+    line = 1
+    try:
+        for record in reader:
+            if any(cells := [cell.strip() for cell in record]):
+                yield line, cells
+            line = reader.line_num + 1
+    except csv.Error as error:
+        if strict:
+            raise InputError(f"line {line}: not valid CSV: {error}; check its quotes") from None
+
+
+def _cell(cells: list[str], index: int) -> str:
+    return cells[index] if index < len(cells) else ""
+
+
+def _key(name: str) -> str:
+    return "".join(name.casefold().replace("_", " ").split())

@@ -1,0 +1,184 @@
+"""A model of how OpenNebula 7 times its deploys, to compare ours with.
+
+Three rules differ from ours. A placement plan that comes while one applies is dropped. A dispatch
+pass stops at the first action that has no slot. A pass runs when a plan starts and on a timer, but
+not when an action ends. The hosts are chosen by our planner, in no time, so that only the rules are
+compared. Where the model is simpler than the original, it favours the original.
+"""
+
+import asyncio
+import contextlib
+from collections import Counter, deque
+from collections.abc import AsyncIterator, Iterable, Iterator
+
+import anyio
+import attrs
+from anyio.abc import TaskGroup
+
+from vmplan.cluster.inventory import Inventory
+from vmplan.cluster.vm import VM, VMState
+from vmplan.errors import ActionFailed
+from vmplan.formats.scenario import Scenario
+from vmplan.plan.action import Action
+from vmplan.plan.slots import Caps
+from vmplan.planners.diagnosis import no_room
+from vmplan.planners.window import Cadence
+from vmplan.simulation.clock import next_beat, now
+from vmplan.simulation.controlled import placement_of
+from vmplan.simulation.fleet import Fleet
+from vmplan.state.explain import Explanation
+
+_WINDOW_TIMER = 5
+"""How often oned looks at its window and its retry time. It has no setting for this."""
+_RECOVERY = 1
+"""oned leaves a failed VM to an operator. Ours has it pending again this soon, every time."""
+
+
+@contextlib.asynccontextmanager
+async def baseline(scenario: Scenario, fleet: Fleet) -> AsyncIterator["Baseline"]:
+    async with anyio.create_task_group() as tasks:
+        yield Baseline(scenario, fleet, tasks)
+        tasks.cancel_scope.cancel()
+
+
+class Baseline:
+    def __init__(self, scenario: Scenario, fleet: Fleet, tasks: TaskGroup) -> None:
+        self._scenario = scenario
+        self._fleet = fleet
+        self._tasks = tasks
+        self._inventory = Inventory()
+        self._caps = Caps(scenario.limits)
+        self._window = Cadence(scenario.window)
+        self._last_cycle = 0.0
+        self._last_id = 0
+        self._ready: deque[Action] = deque()
+        self._applying: dict[Action, float] = {}
+        """With their deadlines."""
+        self._window_alarm = anyio.CancelScope()
+        self._plan_started = asyncio.Event()
+        self._inventory.add_hosts(scenario.hosts)
+        self._rows = {host: row for row, host in enumerate(self._inventory.columns().ids)}
+        for host, vms in scenario.residents().items():
+            self._inventory.adopt(vms, host, now())
+        tasks.start_soon(self._window_timer)
+        tasks.start_soon(self._plan_timer)
+
+    async def request(self, vms: Iterable[VM]) -> None:
+        self._pending(self._inventory.request(vms, now()))
+
+    async def release(self, vms: Iterable[str]) -> None:
+        for vm in vms:
+            if (host := self._inventory.vms[vm].host) is None:
+                self._set(vm, VMState.GONE)
+            else:
+                self._tasks.start_soon(self._terminate, Action.terminate(vm, host=host))
+
+    def explain(self, vm: str) -> Explanation:
+        record = self._inventory.vms[vm]
+        if record.host is not None:
+            summary = f"its deploy on {record.host} is under way"
+        else:
+            summary = [*no_room(self._inventory.columns(), record), "waits for a plan"][0]
+        return Explanation(vm=vm, state=record.state, host=record.host, summary=summary)
+
+    @property
+    def _plan_applies(self) -> bool:
+        return bool(self._ready or self._applying)
+
+    def _pending(self, count: int) -> None:
+        self._window.requested(count, now())
+        if self._window.urgent or self._window.due_at <= now():
+            self._cycle()
+        self._window_alarm.cancel()
+
+    async def _window_timer(self) -> None:
+        while True:
+            due = self._window.due_at
+            if self._inventory.waiting:
+                due = min(due, self._last_cycle + self._scenario.window.retry)
+            with anyio.CancelScope() as self._window_alarm:
+                if not (self._inventory.waiting or self._window.fresh):
+                    await anyio.sleep_forever()
+                await asyncio.sleep(next_beat(_WINDOW_TIMER, due) - now())
+                self._cycle()
+
+    def _cycle(self) -> None:
+        self._window.begin()
+        self._last_cycle = now()
+        # The plan would be dropped, so there is no need to make it.
+        if not self._plan_applies:
+            self._ready.extend(self._plan())
+            self._plan_started.set()
+            self._dispatch()
+
+    def _plan(self) -> Iterator[Action]:
+        hosts, given = self._inventory.columns().copy(), Counter[int]()
+        waiting = self._inventory.waiting.values()
+        for record, host, _ in placement_of(self._scenario).choices(hosts, waiting, now()):
+            assert host is not None  # Only an embedder's filter or scorer gives no host.
+            row = self._rows[host]
+            given[row] += 1
+            if given[row] == self._scenario.baseline.max_host:
+                for column in hosts.free.values():
+                    column[row] = 0
+            self._last_id += 1
+            action = Action.deploy(record.vm.id, host=host, cluster=hosts.hosts[row].cluster)
+            yield attrs.evolve(action, id=self._last_id)
+
+    async def _plan_timer(self) -> None:
+        while True:
+            if not self._plan_applies:
+                self._plan_started.clear()
+                await self._plan_started.wait()
+            await asyncio.sleep(next_beat(self._scenario.baseline.timer) - now())
+            for action, deadline in list(self._applying.items()):
+                if deadline < now():
+                    self._vacate(action)
+            self._dispatch()
+
+    def _dispatch(self) -> None:
+        while self._ready:
+            action = self._ready[0]
+            if not all(cap.admits(action.id) for cap in self._caps.of(action)):
+                return
+            for cap in self._caps.of(self._ready.popleft()):
+                cap.holders[action.id] = action
+            self._applying[action] = now() + self._scenario.limits.timeout_of(action.operation)
+            # oned books a VM on its host from the moment that the deploy is sent.
+            self._set(action.vm, VMState.RUNNING, action.host)
+            self._tasks.start_soon(self._deploy, action)
+
+    async def _deploy(self, action: Action) -> None:
+        try:
+            await self._fleet.apply(action)
+        except ActionFailed:
+            self._set(action.vm, VMState.WAITING, retry_at=round(now() + _RECOVERY, 6))
+            self._finish(action)
+            await asyncio.sleep(_RECOVERY)
+            self._pending(action.vm in self._inventory.waiting)
+        else:
+            self._finish(action)
+
+    def _finish(self, action: Action) -> None:
+        if action in self._applying:
+            self._vacate(action)
+        # The end of a plan starts the next cycle, unless a window is open.
+        if not self._plan_applies and self._inventory.waiting and not self._window.fresh:
+            self._cycle()
+            self._window_alarm.cancel()
+
+    def _vacate(self, action: Action) -> None:
+        del self._applying[action]
+        for cap in self._caps.of(action):
+            del cap.holders[action.id]
+
+    async def _terminate(self, action: Action) -> None:
+        """A user's terminate passes the plan manager by, and so waits for no slot."""
+        with contextlib.suppress(ActionFailed):  # A breach, which the fleet has noted.
+            await self._fleet.apply(action, capped=False)
+            self._set(action.vm, VMState.GONE)
+
+    def _set(self, vm: str, state: VMState, host: str | None = None, retry_at: float = 0) -> None:
+        record = self._inventory.vms[vm]
+        self._inventory.put(attrs.evolve(record, state=state, host=host, retry_at=retry_at))
+        self._inventory.journal.clear()  # Nobody commits it.

@@ -1,0 +1,43 @@
+"""Chance in a simulation. A draw depends on the seed, the VM's ID and its purpose alone.
+
+So the order of events changes no draw, and any two schedulers face the same workload.
+"""
+
+import hashlib
+
+import attrs
+
+from vmplan.formats.scenario import Guest, Span
+
+
+@attrs.frozen
+class Draws:
+    seed: int
+
+    def arrival(self, guest: Guest) -> float:
+        return self._seconds(guest, "at", guest.at)
+
+    def boot(self, guest: Guest) -> float:
+        return self._seconds(guest, "boot", guest.boot)
+
+    def download(self, guest: Guest) -> float:
+        """How long its image takes to reach a host that lacks it."""
+        if self._share(guest, "download_share") >= guest.download_share:
+            return 0
+        return self._seconds(guest, "download", guest.download)
+
+    def fails(self, guest: Guest, attempt: int) -> bool:
+        return self._share(guest, f"failure {attempt}") < guest.failure_rate
+
+    def lifetime(self, guest: Guest) -> float | None:
+        return None if guest.lifetime is None else self._seconds(guest, "lifetime", guest.lifetime)
+
+    def shutdown(self, guest: Guest) -> float:
+        return self._seconds(guest, "shutdown", guest.shutdown)
+
+    def _seconds(self, guest: Guest, purpose: str, span: Span) -> float:
+        return span.low + (span.high - span.low) * self._share(guest, purpose)
+
+    def _share(self, guest: Guest, purpose: str) -> float:
+        key = f"{self.seed}\n{guest.vm.id}\n{purpose}".encode()
+        return int.from_bytes(hashlib.blake2b(key, digest_size=6).digest()) / 2**48
