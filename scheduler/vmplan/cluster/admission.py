@@ -4,7 +4,8 @@ The same rules are asked twice: when a plan is submitted, of the world as its ea
 leave it, and just before an action is sent, of the world as it is.
 """
 
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterable, Iterator
 
 import attrs
 
@@ -54,19 +55,41 @@ class Admission:
         state, host = self._projected.get(action.vm, (record.state, record.host))
         if refusal := _misfit(action, record.vm, state, host):
             return refusal
-        if action.operation in ARRIVALS:
-            book = self._inventory.hosts[action.host]
-            if book.short_to_claim(record.shape) and (
-                lack := book.short_to_claim(record.shape, self._leaving(action.host, after))
-            ):
-                return Refusal(action, Reason.NO_ROOM, f"{action.host} lacks {describe(lack)}")
+        if action.operation in ARRIVALS and (lack := self._lack(action.host, record.shape, after)):
+            return Refusal(action, Reason.NO_ROOM, f"{action.host} lacks {describe(lack.items())}")
         self._projected[action.vm] = EFFECTS[state, action.operation], action.host
         return None
 
-    def _leaving(self, host: str, after: list[int]) -> Iterator[Shape]:
-        """The VMs that will have left a host once these actions, and all they follow, are done."""
+    def _lack(self, host: str, shape: Shape, after: list[int]) -> Counter[str]:
+        """What a new claim lacks, in whichever order the host's other actions then run."""
+        book = self._inventory.hosts[host]
+        if not (lack := book.short_to_claim(shape)):
+            return lack
+        unspent: dict[int, Counter[str]] = {}
+        for departure, room in self._leaving(host, after):
+            lack -= room
+            unspent[departure] = Counter()
+        if not unspent:
+            return lack
+        # An arrival and a departure that it follows are never both there, so they count once.
+        for arrival in book.dependent.values():
+            if not lack:
+                break
+            need = self._size(arrival)
+            for departure, room in self._leaving(host, arrival.after):
+                shared = need & unspent.setdefault(departure, room)
+                unspent[departure] -= shared
+                need -= shared
+                lack -= shared
+        return lack
+
+    def _size(self, action: Action) -> Counter[str]:
+        return Counter(dict(self._inventory.vms[action.vm].shape))
+
+    def _leaving(self, host: str, after: Iterable[int | str]) -> Iterator[tuple[int, Counter[str]]]:
+        """The departures from a host among these actions and all they follow, by ID and size."""
         seen: set[int] = set()
-        pending = list(after)
+        pending = list(map(int, after))
         while pending:
             record = self._ledger.records.get(pending.pop())
             if record is None or record.action.id in seen:
@@ -76,7 +99,7 @@ class Admission:
             pending += map(int, action.after)
             terminates = action.operation is Operation.TERMINATE
             if host == (action.host if terminates else action.source):
-                yield self._inventory.vms[action.vm].shape
+                yield action.id, self._size(action)
 
 
 def stale(inventory: Inventory, action: Action) -> str | None:

@@ -5,14 +5,14 @@ smaller capacity is a fact to record, not a request to refuse.
 """
 
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 
 import attrs
 
 from vmplan import values
 from vmplan.cluster.resources import Shape, amounts_of, checked, shape_of
 from vmplan.errors import InputError
-from vmplan.plan.action import DEFAULT_CLUSTER
+from vmplan.plan.action import DEFAULT_CLUSTER, Action
 
 
 def _ratio(value: object, what: str) -> float:
@@ -67,6 +67,8 @@ class HostBook:
         self.claimed: Counter[str] = Counter()
         self.arriving: Counter[str] = Counter()
         """The part of `claimed` whose action was sent, and so may be in use already."""
+        self.dependent: dict[int, Action] = {}
+        """The claims' actions that follow others, which may be what makes their room."""
         self.vms = 0
         self.describe(host)
 
@@ -79,13 +81,9 @@ class HostBook:
     def free(self, name: str) -> int:
         return self.capacity[name] - self.allocated[name] - self.claimed[name]
 
-    def short_to_claim(self, shape: Shape, leaving: Iterable[Shape] = ()) -> Shape:
-        """What a new claim lacks, once the VMs that must leave before it have left."""
-        lack = {name: units - self.free(name) for name, units in shape}
-        for other in leaving:
-            for name, units in other:
-                lack[name] = lack.get(name, 0) - units
-        return tuple((name, units) for name, units in lack.items() if units > 0)
+    def short_to_claim(self, shape: Shape) -> Counter[str]:
+        """What a new claim lacks, if nothing leaves."""
+        return +Counter({name: units - self.free(name) for name, units in shape})
 
     def short_to_send(self, shape: Shape) -> Shape:
         """What a claim lacks right now, counting only what is here or on its way."""

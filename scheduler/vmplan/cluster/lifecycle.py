@@ -54,12 +54,17 @@ class Lifecycle:
         if action.operation not in ARRIVALS:
             return
         shape = self._inventory.vms[action.vm].shape
+        book = self._inventory.hosts[action.host]
+        if action.after and state not in FINAL:
+            book.dependent[action.id] = action
+        else:
+            book.dependent.pop(action.id, None)
         if sign := (old is None) - (state in FINAL):
             self._inventory.claim(action.host, shape, sign)
             self._inventory.openings += sign < 0 and state is not DONE
         if sign := (state in UNSETTLED) - (old in UNSETTLED):
             for name, units in shape:
-                self._inventory.hosts[action.host].arriving[name] += sign * units
+                book.arriving[name] += sign * units
 
     def follow(self, vm: VMRecord) -> None:
         """Store a VM's new record, and note when it next needs attention."""
