@@ -22,6 +22,8 @@ class Inventory:
         self.hosts: dict[str, HostBook] = {}
         self.vms: dict[str, VMRecord] = {}
         self.waiting: dict[str, VMRecord] = {}
+        self.unseen: set[str] = set()
+        """The waiting VMs that were requested since the last cycle began."""
         self.counts: Counter[VMState] = Counter()
         self.openings = 0
         """Grows whenever capacity comes free."""
@@ -61,29 +63,22 @@ class Inventory:
             self.openings += 1
             self._columns = None
 
+    def match(self, vms: Iterable[VM]) -> list[tuple[VM, VMRecord | None]]:
+        """Each VM once, with its record if it is known. It is an error to contradict a record."""
+        return [(vm, self._known(vm)) for vm in _distinct(vms, "VM")]
+
     def request(self, vms: Iterable[VM], now: float) -> int:
         """Queue VMs for placement. Returns how many are new."""
-        new = [vm for vm in _distinct(vms, "VM") if self._known(vm) is None]
+        new = [vm for vm, known in self.match(vms) if known is None]
         for vm in new:
-            order = self._last_order + 1
-            self.put(VMRecord(vm=vm, state=VMState.WAITING, requested_at=now, order=order))
+            self._enter(vm, VMState.WAITING, None, now)
+            self.unseen.add(vm.id)
         return len(new)
 
     def adopt(self, vms: Iterable[VM], host: str, now: float) -> None:
-        """Record VMs that run on a host already."""
-        self.book(host)
-        new = []
-        for vm in _distinct(vms, "VM"):
-            known = self._known(vm)
-            if known is None or known.state is VMState.WAITING:
-                new.append(vm)
-            elif known.host != host:
-                raise InputError(f"VM {vm.id} is {known.state} on {known.host}, not on {host}")
-        for vm in new:
-            order = self._last_order + 1
-            self.put(
-                VMRecord(vm=vm, state=VMState.RUNNING, host=host, requested_at=now, order=order)
-            )
+        """Record VMs, each new or waiting, that run on a known host already."""
+        for vm in vms:
+            self._enter(vm, VMState.RUNNING, host, now)
 
     def put(self, record: VMRecord) -> None:
         """Store a VM's new record. A VM that is GONE is forgotten."""
@@ -99,6 +94,7 @@ class Inventory:
             self.waiting[vm_id] = record
         else:
             self.waiting.pop(vm_id, None)
+            self.unseen.discard(vm_id)
         if old is not None and (old.state, old.host) == (record.state, record.host):
             return
         self.journal.append(record)
@@ -114,6 +110,10 @@ class Inventory:
 
     def claim(self, host: str, shape: Shape, sign: int) -> None:
         self._post(host, self.hosts[host].claimed, shape, sign)
+
+    def _enter(self, vm: VM, state: VMState, host: str | None, now: float) -> None:
+        order = self._last_order + 1
+        self.put(VMRecord(vm=vm, state=state, host=host, requested_at=now, order=order))
 
     def _post(self, host: str, account: Counter[str], shape: Shape, sign: int) -> None:
         for name, units in shape:

@@ -43,8 +43,8 @@ class Controller(Front):
             database=database,
             driver=driver,
             settings=Settings(
-                values.instance(limits or Limits(), Limits, "limits"),
-                values.instance(window or Window(), Window, "window"),
+                values.instance(Limits() if limits is None else limits, Limits, "limits"),
+                values.instance(Window() if window is None else window, Window, "window"),
             ),
             placement=Placement(policy, values.listed(filters, "filters")),
             tick=tick,
@@ -60,9 +60,12 @@ class Controller(Front):
         await self._writer.call(lambda state, now: state.inventory.add_hosts(checked))
 
     async def adopt(self, vms: Iterable[VM], *, host: str) -> None:
-        """Record VMs that already run on a host, even past its capacity. Nothing is sent."""
+        """Record VMs that already run on a host, even past its capacity. Nothing is sent.
+
+        An unsent deploy of such a VM is cancelled. One that was sent is followed to its end.
+        """
         checked, host = values.list_of(vms, VM, "vms"), values.name(host, "host")
-        await self._writer.call(lambda state, now: state.inventory.adopt(checked, host, now))
+        await self._writer.call(lambda state, now: state.adopt(checked, host, now))
 
     async def request(self, vms: Iterable[VM]) -> None:
         """Ask for VMs to be placed and started. Returns once the request is committed."""
@@ -82,17 +85,19 @@ class Controller(Front):
         """Wait until nothing is READY or APPLYING, and a fresh cycle finds nothing to start."""
         followers, cycles = self._engine.followers, self._engine.cycles
 
-        def force_cycle(state: State, now: float) -> None:
+        def force_cycle(state: State, now: float) -> int | None:
             state.cadence.urgent = True
+            return None if state.in_motion else state.ledger.next_id
 
-        def quiet(state: State) -> bool | None:
+        def quiet(state: State) -> tuple[int, bool] | None:
             if state.in_motion or state.cadence.urgent or cycles.running:
                 return None
-            # Requests that came meanwhile do not sit out their window either.
-            if state.cadence.fresh:
-                self._writer.post(force_cycle)
-                return None
-            return True
+            return state.ledger.next_id, bool(state.inventory.unseen)
 
-        await self._writer.call(force_cycle)
-        await followers.until(EVERY_COMMIT, quiet)
+        # Only a cycle that began at rest, and added no action, shows that nothing is left to start.
+        # Requests that came meanwhile do not sit out their window either.
+        while True:
+            before = await self._writer.call(force_cycle)
+            after, unseen = await followers.until(EVERY_COMMIT, quiet)
+            if before == after and not unseen:
+                return

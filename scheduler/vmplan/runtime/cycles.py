@@ -5,7 +5,6 @@ writer a few at a time. So the first VMs start while the last are planned, and d
 """
 
 import asyncio
-import contextlib
 import math
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -19,6 +18,8 @@ from vmplan.state.state import State
 
 _CHUNK = 400
 _CHUNK_SECONDS = 0.05
+_PAUSE_AFTER_FAILURE = 1.0
+_AT_ONCE = -math.inf
 
 
 class Cycles:
@@ -27,57 +28,63 @@ class Cycles:
         self._writer = writer
         self._placement = placement
         self._self_timed = self_timed
-        self._alarm = math.inf
-        self._due = anyio.Event()
+        self._due_at = math.inf
+        self._sooner = anyio.Event()
         self._ended = anyio.Event()
 
     def consider(self, state: State) -> None:
-        """Start a cycle if one is due, or set the alarm for it."""
+        """Learn from a committed state when the next cycle is due."""
         cadence = state.cadence
-        if cadence.urgent or (self._self_timed and cadence.due_at < self._alarm):
-            self._due.set()
+        due_at = _AT_ONCE if cadence.urgent else cadence.due_at if self._self_timed else math.inf
+        if due_at < self._due_at:
+            self._sooner.set()
+        self._due_at = due_at
 
     async def catch_up(self) -> None:
         """Wait for the cycle that is running or due, if any."""
-        if self.running or self._writer.state.cadence.urgent:
+        if self.running or self._due_at == _AT_ONCE:
             await self._ended.wait()
 
     async def run(self) -> None:
         thread = ThreadPoolExecutor(1, thread_name_prefix="vmplan-cycle")
         try:
             while True:
-                with anyio.move_on_after(self._alarm - self._writer.clock()) as alarm:
-                    await self._due.wait()
-                self._due, self._alarm = anyio.Event(), math.inf
-                # A failed commit leaves a cycle due, and the next good one sets it off.
-                with contextlib.suppress(StoreError, Closed):
-                    cadence = self._writer.state.cadence
-                    if cadence.urgent or alarm.cancelled_caught:
-                        await self._cycle(thread)
-                        self._writer.wake()  # Those who wait for quiet look after each batch.
-                    if self._self_timed:
-                        self._alarm = self._writer.state.cadence.due_at
+                await self._until_due()
+                try:
+                    await self._cycle(thread)
+                except StoreError:
+                    # The state that is read anew is due for a cycle, which would fail as fast.
+                    await anyio.sleep(_PAUSE_AFTER_FAILURE)
+        except Closed:
+            return
         finally:
             thread.shutdown(wait=False, cancel_futures=True)
             self._ended.set()
 
+    async def _until_due(self) -> None:
+        while self._due_at != _AT_ONCE:
+            self._sooner = anyio.Event()
+            with anyio.move_on_after(self._due_at - self._writer.clock()) as alarm:
+                await self._sooner.wait()
+            if alarm.cancelled_caught:
+                return
+
     async def _cycle(self, thread: ThreadPoolExecutor) -> None:
-        writer, state = self._writer, self._writer.state
-        state.cadence.begin()
+        writer = self._writer
         self.running = True
         try:
-            if waiting := list(state.inventory.waiting.values()):
-                hosts = state.inventory.columns().copy()
-                choices = self._placement.choices(hosts, waiting, writer.clock())
+            # Through the writer, so that the view holds no host whose commit may yet fail.
+            if view := await writer.call(lambda state, now: state.begin_cycle()):
+                choices = self._placement.choices(*view, writer.clock())
                 loop, more = asyncio.get_running_loop(), True
                 while more:
                     chunk, more = await loop.run_in_executor(thread, _take, choices, loop.time)
                     if chunk:
                         await self._admit(chunk)
-                if writer.state.inventory.waiting:
-                    writer.state.cadence.left_waiting(writer.clock())
         finally:
             self.running = False
+            # Its batch is also where those who wait for quiet look again.
+            writer.post(State.end_cycle)
             self._ended.set()
             self._ended = anyio.Event()
 

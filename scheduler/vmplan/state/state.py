@@ -8,9 +8,10 @@ from collections.abc import Iterable
 import attrs
 
 from vmplan.cluster.admission import Admission, locate
+from vmplan.cluster.columns import Columns
 from vmplan.cluster.inventory import Inventory
 from vmplan.cluster.lifecycle import Lifecycle
-from vmplan.cluster.vm import VM
+from vmplan.cluster.vm import VM, VMRecord, VMState
 from vmplan.errors import InputError
 from vmplan.plan.action import Action, Operation
 from vmplan.plan.ledger import Ledger
@@ -18,7 +19,7 @@ from vmplan.plan.limits import Limits
 from vmplan.plan.merge import merge
 from vmplan.plan.plans import PlanRecord, PlanState
 from vmplan.plan.slots import Scope
-from vmplan.plan.states import APPLYING, READY
+from vmplan.plan.states import APPLYING, READY, UNSENT, UNSETTLED, ActionRecord
 from vmplan.plan.submission import Plan, Receipt
 from vmplan.planners.placement import Choice
 from vmplan.planners.window import Cadence, Window
@@ -89,7 +90,19 @@ class State:
             self.ledger.dispatcher.pause(name, False)
 
     def request(self, vms: Iterable[VM], now: float) -> None:
+        # A request that was withdrawn, or placed by hand, no longer counts towards the window.
+        self.cadence.fresh = len(self.inventory.unseen)
         self.cadence.requested(self.inventory.request(vms, now), now)
+
+    def adopt(self, vms: Iterable[VM], host: str, now: float) -> None:
+        """Record VMs that run on a host already, and call off their unsent deploys."""
+        inventory = self.inventory
+        inventory.book(host)
+        new = [vm for vm, known in inventory.match(vms) if not known or self._adopts(known, host)]
+        for vm in new:
+            for other in self._chain(vm.id)[:1]:
+                self.ledger.cancel(other.action.id, now, f"its VM was adopted on {host}")
+        inventory.adopt(new, host, now)
 
     def release(self, vm_ids: Iterable[str], now: float) -> None:
         for vm_id in vm_ids:
@@ -97,13 +110,28 @@ class State:
             if record is None or record.released:
                 continue
             self.lifecycle.follow(attrs.evolve(record, released=True, failures=0, retry_at=0))
-            for action_id in self.ledger.chains.get(vm_id, [])[::-1]:
-                other = self.ledger.records.get(action_id)
-                if other is not None and other.action.operation is not Operation.TERMINATE:
-                    self.ledger.cancel(action_id, now, "its VM was released")
+            for other in reversed(self._chain(vm_id)):
+                # An approved terminate keeps its place in its plan; a release awaits no approval.
+                proposed = self.ledger.plans.records[other.plan].state is PlanState.PROPOSED
+                if proposed or other.action.operation is not Operation.TERMINATE:
+                    self.ledger.cancel(other.action.id, now, "its VM was released")
             # A terminate that fell with the rest of its chain is no reason to wait.
             if record := self.inventory.vms.get(vm_id):
                 self.lifecycle.follow(attrs.evolve(record, retry_at=0))
+
+    def begin_cycle(self) -> tuple[Columns, list[VMRecord]] | None:
+        """The hosts and the waiting VMs, for a planner to use up on any thread. None if no VMs."""
+        inventory = self.inventory
+        self.cadence.begin()
+        self._openings = inventory.openings
+        inventory.unseen.clear()
+        if not inventory.waiting:
+            return None
+        return inventory.columns().copy(), list(inventory.waiting.values())
+
+    def end_cycle(self, now: float) -> None:
+        if self.inventory.waiting:
+            self.cadence.left_waiting(now)
 
     def place(self, choices: Iterable[Choice], now: float) -> None:
         """Admit a cycle's choices. The world has moved on since, so each is checked again."""
@@ -113,13 +141,13 @@ class State:
             record = self.inventory.waiting.get(vm.id)
             if record is None or record.vm != vm or record.retry_at > now:
                 self.cadence.urgent |= host is not None
-            elif host is None:
-                self.inventory.put(attrs.evolve(record, veto=veto))
-            else:
+            elif host is not None:
                 cluster = self.inventory.hosts[host].host.cluster
                 actions.append(
                     Action.deploy(vm.id, host=host, cluster=cluster, priority=vm.priority)
                 )
+            elif veto != record.veto:
+                self.inventory.put(attrs.evolve(record, veto=veto))
         self.cadence.urgent |= bool(self.submit(Plan(actions), now).refused)
 
     def tick(self, now: float) -> None:
@@ -135,7 +163,7 @@ class State:
         inventory, cadence = self.inventory, self.cadence
         if inventory.openings != self._openings:
             self._openings = inventory.openings
-            cadence.urgent |= len(inventory.waiting) > cadence.fresh
+            cadence.urgent |= len(inventory.waiting) > len(inventory.unseen)
         for _ in self.lifecycle.retries.due(now):
             cadence.urgent = True
         return sent
@@ -155,6 +183,21 @@ class State:
             *limits.clusters,
             *limits.manual,
         }
+
+    def _chain(self, vm_id: str) -> list[ActionRecord]:
+        return [self.ledger.records[action_id] for action_id in self.ledger.chains.get(vm_id, ())]
+
+    def _adopts(self, record: VMRecord, host: str) -> bool:
+        """Whether it is news that a known VM runs on a host. It is an error if it cannot."""
+        first = next(iter(self._chain(record.vm.id)), None)
+        unsent = first is not None and first.state in UNSENT
+        if record.state is VMState.WAITING or (record.state is VMState.STARTING and unsent):
+            return True
+        # An inventory can show a VM on its target before its action's result comes in.
+        arriving = first is not None and first.state in UNSETTLED and first.action.host == host
+        if record.host != host and not arriving:
+            raise InputError(f"VM {record.vm.id} is {record.state} on {record.host}, not on {host}")
+        return False
 
     def _terminate(self, now: float) -> bool:
         # A VM that has an action comes due again when that action is settled.
