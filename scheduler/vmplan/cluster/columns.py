@@ -69,6 +69,13 @@ class Columns:
             mask &= self.free[name] >= units if name in self.free else False
         return mask
 
+    def load_for(self, shape: Shape) -> Floats:
+        """The load to weigh a VM by: one that placing it changes, whatever it asks for."""
+        if any(name in _LOAD_RESOURCES for name, _ in shape):
+            return self.load
+        idle = [self.free[name] / np.maximum(self.capacity[name], 1) for name, _ in shape]
+        return np.asarray(1 - np.mean(idle, axis=0))
+
     def in_cluster(self, cluster: str | None) -> Mask:
         if cluster is None:
             return np.ones(len(self.ids), dtype=np.bool_)

@@ -4,6 +4,7 @@ Every choice sees the ones before it. A VM that fits nowhere is skipped and hold
 Ties go to the lowest host ID, so equal input gives an equal plan.
 """
 
+import inspect
 from collections.abc import Callable, Iterable, Iterator
 from typing import Literal, NamedTuple
 
@@ -48,9 +49,14 @@ class Placement:
         for index, check in enumerate(self.filters):
             if not callable(check):
                 raise InputError(f"filters[{index}] must be a function, not {values.shown(check)}")
+            _refuse_async(check, f"filters[{index}]")
+        _refuse_async(self.policy, "policy")
 
     def choices(self, hosts: Columns, waiting: Iterable[VMRecord], now: float) -> Iterator[Choice]:
-        """Choose hosts, using up `hosts`. A VM without one appears only if its veto changed."""
+        """Choose hosts, using up `hosts`. A VM without one appears only if it has or had a veto.
+
+        So the caller gets a turn after each VM that the embedder's code has spent time on.
+        """
         due = [record for record in waiting if record.retry_at <= now]
         due.sort(key=lambda record: (-record.vm.priority, record.order))
         clusters: dict[str, Mask] = {}
@@ -69,37 +75,49 @@ class Placement:
                     hopeless.add((record.shape, vm.cluster))
                 else:
                     try:
-                        row = self._best(vm, hosts, mask)
+                        row = self._best(record, hosts, mask)
                     except _Veto as error:
                         veto = values.remark(error)
             if row is not None:
                 hosts.take(row, record.shape)
                 yield Choice(record, hosts.ids[row])
-            elif veto != record.veto:
+            elif veto or record.veto:
                 yield Choice(record, None, veto)
 
-    def _best(self, vm: VM, hosts: Columns, mask: Mask) -> int:
+    def _best(self, record: VMRecord, hosts: Columns, mask: Mask) -> int:
+        vm = record.vm
         for check in self.filters:
-            mask &= _ask("filter", check, vm, hosts) != 0
+            mask &= _ask("filter", check, vm, hosts, mask) != 0
             if not mask.any():
                 raise _Veto(f"the filter {_name(check)} rejects every host that has room")
         if isinstance(self.policy, str):
-            return int(np.where(mask, hosts.load * _SIGNS[self.policy], -np.inf).argmax())
+            scores = hosts.load_for(record.shape) * _SIGNS[self.policy]
+            return int(np.where(mask, scores, -np.inf).argmax())
         rows = np.flatnonzero(mask)
-        scores = _ask("scorer", self.policy, vm, hosts)[rows]
-        if np.isnan(scores).any():
-            raise _Veto(f"the scorer {_name(self.policy)} gave NaN for a host that has room")
-        return int(rows[scores.argmax()])
+        return int(rows[_ask("scorer", self.policy, vm, hosts, mask)[rows].argmax()])
 
 
-def _ask(role: str, function: Filter | Scorer, vm: VM, hosts: Columns) -> Floats:
+def _ask(role: str, function: Filter | Scorer, vm: VM, hosts: Columns, mask: Mask) -> Floats:
     try:
         answer = function(vm, HostColumns(hosts))
-        if answer is None:
-            raise TypeError("it returned None")
-        return np.broadcast_to(np.asarray(answer, dtype=np.float64), len(hosts.ids))
-    except Exception as error:
+        cells = np.asarray(answer)
+    except KeyboardInterrupt:
+        raise
+    except BaseException as error:  # Not even `sys.exit()` in a plug-in stops the controller.
         raise _Veto(f"the {role} {_name(function)} failed: {values.fault(error)}") from error
+    # Left to itself numpy reads None as NaN and "1" as 1, and stretches one cell over every host.
+    if cells.dtype.kind not in "biuf" or cells.shape not in ((), mask.shape):
+        wanted = f"a number or a truth value for each of the {len(mask)} hosts"
+        raise _Veto(f"the {role} {_name(function)} gave {values.shown(answer)}, not {wanted}")
+    column = np.broadcast_to(cells.astype(np.float64), mask.shape)
+    if np.isnan(column[mask]).any():
+        raise _Veto(f"the {role} {_name(function)} gave NaN for a host that has room")
+    return column
+
+
+def _refuse_async(function: object, what: str) -> None:
+    if inspect.iscoroutinefunction(function):
+        raise InputError(f"{what} must be a plain function, not an async one")
 
 
 def _name(function: Filter | Scorer) -> str:
