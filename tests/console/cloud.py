@@ -1,0 +1,42 @@
+"""A small cloud with one of everything that an operator must be able to see."""
+
+import asyncio
+import contextlib
+
+from click.testing import CliRunner
+
+from vmplan import VM, Action, Controller, Host, Limits, Plan
+from vmplan.console.main import cli
+from vmplan.testing import FakeDriver
+
+
+def vmplan(*arguments):
+    return CliRunner().invoke(cli, [str(a) for a in arguments], catch_exceptions=False)
+
+
+async def ask(*arguments):
+    """Run a command as another process would, while the controller goes on."""
+    return await asyncio.to_thread(vmplan, *arguments)
+
+
+@contextlib.asynccontextmanager
+async def cloud(database, tick=0.02):
+    """#1 awaits approval in plan 1. In plan 2, #2 holds h1, #3 waits, #4 failed, #5 timed out."""
+    driver = FakeDriver(None, slow={"bad": 0}, failing={"bad": "disk is [bold]corrupt"})
+    limits = Limits(manual=["west"], timeouts={"poweroff": 0.001})
+    async with Controller.open(database, driver, limits=limits, tick=tick) as controller:
+        await controller.add_hosts([Host(name, {"cpu": 8}) for name in ("h1", "h2", "h3")])
+        await controller.add_hosts([Host(n, {"cpu": 8}, cluster="west") for n in ("w1", "w2")])
+        places = {"db": "w1", "slow": "h1", "next": "h1", "bad": "h2", "lost": "h3"}
+        for vm, host in places.items():
+            await controller.adopt([VM(vm, {"cpu": 1})], host=host)
+        await controller.request([VM("huge", {"cpu": 10})])
+        await controller.submit(
+            Plan([Action.migrate("db", source="w1", host="w2")], optimizes="west")
+        )
+        actions = [Action.terminate(vm, host=places[vm]) for vm in ("slow", "next", "bad")]
+        await controller.submit(Plan([*actions, Action.poweroff("lost", host="h3")]))
+        await controller.wait_for("bad")
+        await asyncio.sleep(0.002)
+        await controller.tick()
+        yield controller, driver

@@ -1,0 +1,189 @@
+import json
+import sqlite3
+from contextlib import closing
+
+import pytest
+
+from tests.console.cloud import ask, cloud
+from vmplan import Controller, Executor, Limits
+from vmplan.testing import FakeDriver
+
+pytestmark = pytest.mark.real_time
+
+
+@pytest.fixture
+def db(tmp_path, monkeypatch):
+    monkeypatch.setenv("VMPLAN_DB", str(tmp_path / "state.db"))
+    return tmp_path / "state.db"
+
+
+@pytest.fixture
+def plan(tmp_path):
+    def write(*actions):
+        keys = "operation", "vm", "host"
+        entries = [dict(zip(keys, action.split(), strict=True)) for action in actions]
+        (tmp_path / "plan.json").write_text(json.dumps({"actions": entries}))
+        return tmp_path / "plan.json"
+
+    return write
+
+
+def sql(db, statement):
+    with closing(sqlite3.connect(db, isolation_level=None)) as connection:
+        return connection.execute(statement).fetchall()
+
+
+async def test_apply_hands_a_plan_to_a_running_executor(db, plan):
+    driver = FakeDriver()
+    async with Executor.open(db, driver, tick=0.02) as executor:
+        result = await ask("apply", plan("deploy a h1", "deploy b h2"), "--json")
+        await executor.idle()
+    answer = json.loads(result.stdout)
+    assert (result.exit_code, answer["accepted"], answer["queued"]) == (0, [1, 2], False)
+    assert [action.vm for action in driver.sent] == ["a", "b"]
+
+
+async def test_apply_lists_what_was_refused_and_the_rest_goes_ahead(db, plan):
+    async with cloud(db) as (_, driver):
+        result = await ask("apply", plan("poweroff slow h1", "terminate bad h2"))
+    assert result.exit_code == 1
+    assert result.stdout.startswith("1 accepted, 1 refused; plan 2 is applying\n")
+    assert "refused poweroff slow on h1: the VM already has an action: #2" in result.stdout
+    assert driver.sent[-1].id == 6
+
+
+async def test_a_plan_with_an_unknown_host_changes_nothing(db, plan):
+    file = plan("terminate bad h2", "deploy huge h9")
+    async with cloud(db) as (controller, _):
+        result = await ask("apply", file)
+        assert controller.explain("bad").actions == []
+    assert result.exit_code == 2
+    assert result.stderr == f"Error: {file}: actions[1] (deploy huge on h9): unknown host 'h9'\n"
+    assert sql(db, "SELECT * FROM commands") == []
+
+
+async def test_a_dry_run_tells_the_answer_and_changes_nothing(db, plan):
+    async with cloud(db):
+        result = await ask("apply", plan("terminate bad h2"), "--dry-run")
+    assert result.stdout.startswith("dry run: 1 accepted, 0 refused")
+    assert sql(db, "SELECT * FROM commands") == []
+
+
+@pytest.mark.parametrize("scope", [[], ["default"]])
+async def test_pause_holds_back_what_is_ready_until_resume(db, scope):
+    async with cloud(db) as (controller, driver):
+        assert (await ask("pause", *scope)).exit_code == 0
+        driver.finish("slow")
+        await controller.wait_for("slow")
+        assert "is paused" in controller.explain("next").summary
+        assert (await ask("resume", *scope)).exit_code == 0
+        assert "next" in driver.running
+
+
+async def test_resuming_one_cluster_does_not_pass_for_ending_the_whole_pause(db):
+    async with cloud(db):
+        await ask("pause")
+        result = await ask("resume", "west")
+    assert (result.exit_code, "all dispatch is paused" in result.stdout) == (1, True)
+
+
+async def test_approve_cancel_and_resolve_take_effect(db):
+    async with cloud(db) as (controller, driver):
+        assert (await ask("approve", 1)).stdout == "plan 1 is approved\n"
+        assert driver.running["db"].host == "w2"
+        assert (await ask("cancel", "#3")).stdout == "cancelled #3\n"
+        assert controller.explain("next").actions == []
+        assert (await ask("resolve", 5, "DONE")).exit_code == 0
+        assert controller.explain("lost").state == "off"
+        (resolved, _) = await controller.history(vm="lost")
+    assert (resolved.state, resolved.detail) == ("done", "resolved by an operator")
+
+
+async def test_cancelling_a_plan_leaves_what_is_in_flight(db):
+    async with cloud(db) as (controller, _):
+        assert (await ask("cancel", "--plan", 2)).stdout == "cancelled #3\n"
+        assert controller.explain("slow").actions[0].state == "applying"
+
+
+@pytest.mark.parametrize(
+    ("command", "status", "message"),
+    [
+        ("cancel 2", 1, "only an unsent action can be cancelled"),
+        ("cancel 5", 1, "use resolve"),
+        ("approve 2", 1, "plan 2 awaits no approval"),
+        ("resolve 3 done", 1, "the state of #3 terminate next on h1 is ready"),
+        ("resolve 4 done", 1, "the state of #4 terminate bad on h2 is error"),
+        ("cancel 99", 2, "there is no action #99"),
+        ("resolve 99 failed", 2, "there is no action #99"),
+        ("approve 99", 2, "there is no plan 99"),
+        ("pause wets", 2, "unknown cluster 'wets'; known clusters: default, west"),
+        ("cancel next", 2, "'next' is not an action's ID"),
+        ("cancel", 2, "give either an action's ID or --plan"),
+    ],
+)
+async def test_a_command_that_cannot_work_says_why_and_is_not_queued(db, command, status, message):
+    async with cloud(db):
+        pass
+    result = await ask(*command.split())
+    assert result.exit_code == status
+    assert message in result.output
+    assert sql(db, "SELECT * FROM commands") == []
+
+
+async def test_commands_to_a_stopped_controller_run_once_before_it_sends_anything(db):
+    async with cloud(db) as (_, driver):
+        pass
+    driver.finish("slow")
+    for command in ["pause"], ["approve", 1], ["resolve", 2, "done"]:
+        result = await ask(*command)
+        assert (result.exit_code, "queued for its next start" in result.stdout) == (0, True)
+    assert "commands queued for the next start: 3" in (await ask("status")).stdout
+    assert "awaits no approval" in (await ask("approve", 1)).stdout
+
+    sent = len(driver.sent)
+    async with Controller.open(db, driver, limits=Limits(manual=["west"])) as controller:
+        assert controller.status().counts["ready"] == 2
+        assert len(driver.sent) == sent
+        await controller.resume()
+    async with Controller.open(db, driver) as controller:
+        assert not controller.status().paused
+
+
+async def test_a_controller_that_does_not_tick_leaves_the_command_queued(db):
+    async with cloud(db, tick=None) as (controller, _):
+        result = await ask("pause", "--wait", 0.05)
+        assert (result.exit_code, "stays queued" in result.stdout) == (1, True)
+        await controller.tick()
+        assert controller.status().paused
+
+
+@pytest.mark.parametrize(
+    ("kind", "arguments"),
+    [
+        ("explode", "{}"),
+        ("pause", "not json"),
+        ("pause", "[]"),
+        ("pause", "{}"),
+        ("cancel", '{"action": "one"}'),
+        ("apply", '{"actions": 3, "optimizes": null}'),
+        ("apply", '{"actions": [{"vm": "a"}], "optimizes": null}'),
+    ],
+)
+async def test_a_malformed_command_is_answered_and_stops_nothing(db, kind, arguments):
+    async with Executor.open(db, FakeDriver(), tick=None) as executor:
+        sql(db, f"INSERT INTO commands VALUES (1, '{kind}', '{arguments}', 0, NULL)")
+        await executor.tick()
+        await executor.idle()
+    ((answer,),) = sql(db, "SELECT answer FROM commands")
+    assert "error" in json.loads(answer)
+
+
+async def test_old_answers_do_not_pile_up(db):
+    insert = "INSERT INTO commands VALUES (NULL, 'resume', '{\"cluster\": null}', 0, NULL)"
+    async with Executor.open(db, FakeDriver(), tick=None) as executor:
+        for _ in range(120):
+            sql(db, insert)
+        await executor.tick()
+        sql(db, insert)
+        await executor.tick()
+    assert sql(db, "SELECT count(*), max(id) FROM commands") == [(100, 121)]

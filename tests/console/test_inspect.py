@@ -1,0 +1,200 @@
+import asyncio
+import json
+import os
+import pty
+import signal
+import sqlite3
+import subprocess
+import sys
+from contextlib import closing
+
+import pytest
+
+from tests.console.cloud import ask, cloud, vmplan
+
+COMMAND = [sys.executable, "-m", "vmplan"]
+
+
+@pytest.fixture
+def db(tmp_path):
+    """The database of a controller that has stopped."""
+
+    async def run():
+        async with cloud(tmp_path / "state.db"):
+            pass
+
+    asyncio.run(run())
+    return tmp_path / "state.db"
+
+
+def on_terminal(*arguments, **environment):
+    ours, theirs = pty.openpty()
+    inherited = {key: value for key, value in os.environ.items() if "COLOR" not in key}
+    process = subprocess.Popen(
+        [*COMMAND, *map(str, arguments)],
+        stdout=theirs,
+        env={**inherited, "TERM": "xterm", **environment},
+    )
+    os.close(theirs)
+    chunks = []
+    with open(ours, "rb", buffering=0) as terminal:
+        try:
+            while chunk := terminal.read(4096):
+                chunks.append(chunk)
+        except OSError:  # How a terminal ends.
+            pass
+    assert process.wait() == 0
+    return b"".join(chunks).decode()
+
+
+@pytest.mark.real_time
+async def test_status_tells_a_live_controller_from_a_stopped_one(tmp_path):
+    async with cloud(tmp_path / "state.db"):
+        live = await ask("status", "--db", tmp_path / "state.db")
+    dead = await ask("status", "--db", tmp_path / "state.db")
+    assert live.stdout.startswith(f"vmplan  running  pid {os.getpid()}")
+    assert dead.stdout.startswith("vmplan  NOT RUNNING")
+    assert (live.exit_code, dead.exit_code) == (0, 0)
+
+
+@pytest.mark.real_time
+async def test_another_process_sees_what_the_embedder_sees(tmp_path):
+    async with cloud(tmp_path / "state.db") as (controller, _):
+        seen = json.loads((await ask("status", "--db", tmp_path / "state.db", "--json")).stdout)
+        own = controller.status()
+    assert seen["counts"] == own.counts
+    assert [wait["vm"] for wait in seen["waiting"]] == [wait.vm for wait in own.waiting]
+
+
+def test_status_json_holds_each_part_of_the_screen(db):
+    status = json.loads(vmplan("status", "--db", db, "--json").stdout)
+    assert status["owner"]["alive"] is False
+    assert [(p["id"], p["state"]) for p in status["plans"]] == [(1, "proposed"), (2, "applying")]
+    assert status["clusters"][0] == {
+        "cluster": "default", "applying": 1, "cap": 30, "ready": 1, "paused": False,
+    }  # fmt: skip
+    ((host, holders),) = [(h["host"], h["holders"]) for h in status["saturated"]]
+    assert (host, [holder["action"]["vm"] for holder in holders]) == ("h1", ["slow"])
+    assert [wait["vm"] for wait in status["waiting"]] == ["huge", "db", "next"]
+    assert [record["action"]["id"] for record in status["unknown"]] == [5]
+    assert [record["detail"] for record in status["failures"]] == ["disk is [bold]corrupt"]
+
+
+def test_looking_changes_nothing(db):
+    before = db.read_bytes()
+    for command in ["status"], ["explain", "next"], ["actions"], ["history"]:
+        assert vmplan(*command, "--db", db).exit_code == 0
+    assert db.read_bytes() == before
+
+
+def test_a_terminal_gets_colour_and_a_pipe_or_no_color_gets_none(db):
+    piped = subprocess.run([*COMMAND, "status", "--db", db], capture_output=True, check=True)
+    assert "\x1b[" in on_terminal("status", "--db", db)
+    for plain in piped.stdout.decode(), on_terminal("status", "--db", db, NO_COLOR="1"):
+        assert "Saturated hosts" in plain
+        assert "\x1b" not in plain
+
+
+def test_an_ascii_terminal_gets_ascii(db):
+    screen = on_terminal("status", "--db", db, PYTHONIOENCODING="ascii", NO_COLOR="1")
+    assert "Plans ---" in screen
+    assert "?" not in screen
+
+
+def test_watch_follows_changes_until_it_is_interrupted(db):
+    arguments = [*COMMAND, "status", "--db", db, "--watch", "--json", "--interval", "0.01"]
+    with subprocess.Popen(arguments, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as watch:
+        updates = (json.loads(line)["counts"]["commands"] for line in watch.stdout)
+        assert next(updates) == 0
+        vmplan("pause", "--db", db)
+        assert 1 in updates
+        watch.send_signal(signal.SIGINT)
+        assert watch.communicate()[1] == b""
+    assert watch.returncode == 0
+
+
+def test_explain_names_the_holder_of_the_slot(db):
+    text = vmplan("explain", "next", "--db", db).stdout
+    assert "h1 is busy with slow (#2 terminate" in text
+    assert "no controller is running" in text
+    found = json.loads(vmplan("explain", "lost", "--db", db, "--json").stdout)
+    assert (found["state"], found["actions"][0]["state"]) == ("unknown", "timeout")
+
+
+def test_the_database_can_come_from_the_environment(db, monkeypatch):
+    monkeypatch.setenv("VMPLAN_DB", str(db))
+    assert vmplan("explain", "huge").stdout.startswith("huge: no host has room")
+
+
+@pytest.mark.parametrize(
+    ("command", "ids"),
+    [
+        ("history", [5, 4]),
+        ("history bad", [4]),
+        ("history --state TIMEOUT", [5]),
+        ("history --host h2", [4]),
+        ("history --plan 1", []),
+        ("history -n 1", [5]),
+        ("history x'--", []),
+        ("actions", [1, 2, 3, 5]),
+        ("actions --plan 1", [1]),
+        ("actions --host w1", [1]),
+        ("actions -n 2", [1, 2]),
+    ],
+)
+def test_lists_can_be_narrowed(db, command, ids):
+    listed = json.loads(vmplan(*command.split(), "--db", db, "--json").stdout)
+    assert [record["action"]["id"] for record in listed] == ids
+    assert len(vmplan(*command.split(), "--db", db).stdout.splitlines()) == 1 + len(ids)
+
+
+def test_lists_give_the_reason_as_plain_text(db):
+    assert vmplan("history", "bad", "--db", db).stdout.endswith("disk is [bold]corrupt\n")
+    assert vmplan("actions", "--plan", 1, "--db", db).stdout.endswith("plan 1 awaits approval\n")
+
+
+@pytest.mark.parametrize(
+    ("command", "message"),
+    [
+        ("explain nobody", "state.db: unknown VM 'nobody'"),
+        ("history -n 0", "limit must be at least 1"),
+        ("history --plan 99999999999999999999999", "plan is too large"),
+        ("status --watch --interval nan", "not NaN"),
+    ],
+)
+def test_bad_arguments_exit_with_2(db, command, message):
+    result = vmplan(*command.split(), "--db", db)
+    assert (result.exit_code, result.stdout) == (2, "")
+    assert message in result.stderr
+
+
+def _sql(path, statement):
+    with closing(sqlite3.connect(path, isolation_level=None)) as connection:
+        connection.execute(statement)
+
+
+@pytest.mark.parametrize("command", ["status", "history", "pause"])
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (lambda db: db.unlink(), "no such database"),
+        (lambda db: db.write_text("a letter " * 100), "not a vmplan database"),
+        (lambda db: db.write_text(""), "not a vmplan database"),
+        (lambda db: _sql(db, "PRAGMA application_id = 7"), "not a vmplan database"),
+        (lambda db: _sql(db, "PRAGMA user_version = 99"), "a newer vmplan wrote it"),
+        (lambda db: _sql(db, "UPDATE history SET state = 'odd'"), "it is damaged"),
+    ],
+)
+def test_a_file_that_is_not_a_sound_database_is_named_and_left_alone(db, command, spoil, message):
+    spoil(db)
+    before = db.exists() and db.read_bytes()
+    result = vmplan(command, "--db", db)
+    assert result.exit_code == 2
+    assert result.stderr.startswith(f"Error: {db}: {message}")
+    assert (db.exists() and db.read_bytes()) == before
+
+
+def test_a_database_url_never_shows_its_password():
+    result = vmplan("status", "--db", "postgresql://admin:hunter2@localhost/cloud")
+    assert result.exit_code == 2
+    assert "hunter2" not in result.output

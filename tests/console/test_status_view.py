@@ -1,0 +1,100 @@
+import asyncio
+import io
+import re
+
+import attrs
+import pytest
+from rich.cells import cell_len
+from rich.console import Console
+from rich.panel import Panel
+
+from tests.console.cloud import cloud
+from vmplan import VM, Action, Controller, Executor, Host, Limits, Plan, StatusView
+from vmplan.testing import FakeDriver
+
+TITLES = "Plans", "Cluster slots", "Saturated", "Longest waits", "Unknown", "Recent failures"
+
+
+def screen(renderable, width=80, height=24):
+    console = Console(file=io.StringIO(), width=width, height=height, color_system=None)
+    console.print(renderable)
+    return console.file.getvalue().splitlines()
+
+
+async def test_one_screen_answers_an_operators_questions():
+    async with cloud(":memory:") as (controller, _):
+        await asyncio.sleep(90)
+        lines = screen(StatusView(controller.status()))
+    assert [line.rstrip(" ─") for line in lines] == [
+        "vmplan  running  this process, epoch 1",
+        "hosts: 5   VMs: 5 running, 1 waiting   actions: 1 applying, 1 ready, 1 waiting",
+        "Plans",
+        " 1 optimize west  proposed  ░░░░░░░░░░░░  0/1 done  expires in 58m30s",
+        " 2 placement      applying  ██████░░░░░░  0/4 done  1 error, 1 timeout",
+        "Cluster slots",
+        " default  █░░░░░░░░░░░  1/30  1 ready",
+        " west     ░░░░░░░░░░░░  0/30",
+        "Saturated hosts",
+        " h1  1/1  1 ready  slow (#2 terminate, 90s)",
+        "Longest waits",
+        " db    90s  #1  plan 1 awaits approval",
+        " next  90s  #3  h1 is busy with slow (#2 terminate, 90s)",
+        " huge  90s      no host has room; the nearest, h2, lacks 3 cpu",
+        "Unknown outcomes",
+        " lost  90s  #5  poweroff on h3: no result by its deadline",
+        "Recent failures",
+        " bad  90s  #4  terminate on h2: disk is [bold]corrupt",
+    ]
+
+
+async def test_5000_hosts_in_trouble_fit_one_screen_with_every_section_shown():
+    vms = [VM(f"日本語-{'x' * 60}-{i}", {"cpu": 1}) for i in range(6000)]
+    driver = FakeDriver(None, slow={vm.id: 0 for vm in vms[:200]})
+    driver.failing = dict.fromkeys(driver.slow, "no such image " * 50)
+    limits = Limits(per_cluster=10, timeout=5)
+    async with Controller.open(":memory:", driver, limits=limits) as controller:
+        await controller.add_hosts(
+            [Host(f"h{i}", {"cpu": 8}, cluster=f"c{i % 60}") for i in range(5000)]
+        )
+        await controller.request(vms)
+        await asyncio.sleep(7)
+        view = StatusView(controller.status())
+
+    for width, height in (80, 24), (60, 20), (200, 60):
+        lines = screen(view, width, height)
+        assert len(lines) == height - 1
+        assert max(map(cell_len, lines)) <= width
+        for title in TITLES:
+            (at,) = [i for i, line in enumerate(lines) if line.startswith(title)]
+            assert lines[at + 1].startswith(" ")
+    assert any(re.match(r"Saturated hosts \(\d of 600\)", line) for line in screen(view))
+    assert len(screen(view, 20, 5)) == 4
+
+
+async def test_an_empty_executor_shows_that_nothing_is_amiss():
+    async with Executor.open(":memory:", FakeDriver()) as executor:
+        lines = screen(Panel(StatusView(executor.status(), height=10)))
+    assert "actions: none open" in lines[2]
+    assert sum(": none ─" in line for line in lines) == len(TITLES)
+
+
+async def test_a_bar_is_full_only_when_every_action_has_ended():
+    driver = FakeDriver(slow={"vm99": None})
+    async with Executor.open(":memory:", driver, limits=Limits(per_cluster=None)) as executor:
+        await executor.submit(Plan([Action.deploy(f"vm{i}", host=f"h{i}") for i in range(100)]))
+        await asyncio.sleep(1)
+        text = "\n".join(screen(StatusView(executor.status())))
+        assert "███████████░  99/100 done" in text
+        assert "default  no cap  1" in text
+        driver.finish("vm99")
+        await executor.idle()
+        assert "████████████  100/100 done" in "\n".join(screen(StatusView(executor.status())))
+
+
+@pytest.mark.parametrize(("silence", "words"), [(6, "running  PAUSED"), (40, "SILENT for 40s")])
+async def test_a_controller_that_holds_the_lock_but_commits_nothing_is_flagged(silence, words):
+    async with Executor.open(":memory:", FakeDriver()) as executor:
+        await executor.pause()
+        status = executor.status()
+    later = attrs.evolve(status, time=status.owner.seen_at + silence)
+    assert words in screen(StatusView(later))[0]
