@@ -1,0 +1,116 @@
+"""Every example in the manual is run, and its tables are held against the code."""
+
+import ast
+import asyncio
+import json
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import attrs
+import pytest
+
+import vmplan
+from tests.console import cloud
+from vmplan.formats.plan_file import read_plan
+from vmplan.plan.states import TRANSITIONS
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PYTEST = ["-m", "pytest", "--asyncio-mode=auto", "-o", "asyncio_default_fixture_loop_scope=class"]
+
+
+def page(name):
+    return (ROOT / "docs" / name).read_text(encoding="utf-8")
+
+
+def blocks(text, language):
+    """Each fenced block, with the output that is shown right after it, if any."""
+    return re.findall(rf"```{language}\n(.*?)```\n(?:\n```text\n(.*?)```)?", text, re.S)
+
+
+def section(text, title):
+    return text.partition(f"## {title}\n")[2].partition("\n## ")[0]
+
+
+@pytest.mark.parametrize(
+    ("code", "output"),
+    [
+        pytest.param(*block, id=f"{path.name}-{number}")
+        for path in PAGES
+        for number, block in enumerate(blocks(path.read_text(encoding="utf-8"), "python"), 1)
+    ],
+)
+def test_a_python_example_runs_and_prints_what_is_shown(tmp_path, code, output):
+    (tmp_path / "test_example.py").write_text(code, encoding="utf-8")
+    runner = PYTEST if "class Test" in code else ["-W", "error"]
+    done = subprocess.run(
+        [sys.executable, *runner, "test_example.py"], cwd=tmp_path, capture_output=True, text=True
+    )
+    assert (done.returncode, done.stderr) == (0, ""), done.stdout
+    if shown := output or "".join(re.findall(r"print\(.*\)  # (.*\n)", code)):
+        assert done.stdout == shown
+
+
+@pytest.mark.parametrize("language", ["toml", "json"])
+def test_the_example_plan_files_can_be_read(tmp_path, language):
+    ((text, _),) = blocks(page("files.md"), language)
+    (tmp_path / f"plan.{language}").write_text(text, encoding="utf-8")
+    assert len(read_plan(tmp_path / f"plan.{language}").actions) == text.count("operation")
+
+
+@pytest.mark.real_time
+async def test_the_consoles_examples_work_on_a_running_controller(tmp_path, monkeypatch):
+    shutil.copytree(ROOT / "plans", tmp_path / "plans")
+    monkeypatch.chdir(tmp_path)
+    lines = [line for text, _ in blocks(page("console.md"), "sh") for line in text.splitlines()]
+    assert lines
+    async with cloud.cloud("state.db") as (controller, _):
+        await controller.adopt([vmplan.VM("app", {"cpu": 1})], host="h2")
+        for line in lines:
+            result = await cloud.ask(*shlex.split(line)[1:])
+            assert result.exit_code == 0, (line, result.output)
+
+
+def test_every_json_field_of_the_console_is_documented(tmp_path):
+    async def run():
+        async with cloud.cloud(tmp_path / "state.db"):
+            pass
+
+    asyncio.run(run())
+    fields = set()
+    for command in ["status"], ["explain", "next"], ["cancel", 3]:
+        printed = cloud.vmplan(*command, "--db", tmp_path / "state.db", "--json").stdout
+        json.loads(printed, object_hook=fields.update)
+    documented = set(re.findall(r"`(\w+)`", section(page("console.md"), "JSON")))
+    assert fields - documented - set(vmplan.ActionState) == set()
+
+
+def test_the_table_of_transitions_is_the_codes():
+    table = section(page("architecture.md"), "An action's states")
+    rows = re.findall(r"^\| ([a-z]+) \| ([a-z]+) \| (.*) \|$", table, re.M)
+    assert {(old, new): why for old, new, why in rows} == TRANSITIONS
+
+
+@pytest.mark.parametrize("settings", [vmplan.Limits, vmplan.Window])
+def test_every_setting_is_documented_with_its_default(settings):
+    table = section(page("files.md"), settings.__name__)
+    documented = {
+        name: ast.literal_eval(default)
+        for names, default in re.findall(r"^\| (`.*?`) \| `(.*?)` \|", table, re.M)
+        for name in re.findall(r"\w+", names)
+    }
+    assert documented == attrs.asdict(settings())
+
+
+@pytest.mark.parametrize("path", PAGES, ids=lambda path: path.name)
+def test_links_lead_somewhere(path):
+    for target, anchor in re.findall(
+        r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", path.read_text("utf-8")
+    ):
+        text = (path.parent / target if target else path).read_text("utf-8")
+        titles = [re.sub(r"[^\w -]", "", t).lower() for t in re.findall(r"^#+ (.*)", text, re.M)]
+        assert not anchor or anchor in [title.replace(" ", "-") for title in titles]
