@@ -22,7 +22,10 @@ MAX_NUMBER = 10**12
 _URL_LOGIN = re.compile(r"(?<=://)[^/\s]+@")
 _CREDENTIAL = re.compile(
     r"""(?ix)
-    ( (?: password | passwd | secret | token | api[-_]?key | authorization ) ["']? \s* [=:] \s* )
+    (   (?: password | passwd | secret | token | (?: api | access | secret | private ) [-_]? key
+            | authorization ) ["']? \s* [=:] \s*
+    |   -- (?: password | passwd | secret | token | api-key ) (?: ["'], )? \s+
+    )
     (?: "[^"]*" | '[^']*' | (?: (?: bearer | basic ) \s+ )? [^\s&,;]+ )
     """
 )
@@ -30,7 +33,11 @@ _CREDENTIAL = re.compile(
 
 def shown(value: object) -> str:
     """A value as an error message quotes it: escaped, and short whatever its size."""
-    return reprlib.repr(value)
+    try:
+        return reprlib.repr(value)
+    except ValueError:
+        # Python refuses to print an integer of thousands of digits.
+        return f"<{type(value).__name__} too large to show>"
 
 
 def name(value: object, what: str) -> str:
