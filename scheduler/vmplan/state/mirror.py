@@ -140,6 +140,9 @@ class Mirror:
             if (ended := rows.action_record(row[1:])).state in FINAL:
                 ledger.remember(ended)
         records = [rows.action_record(row) for row in stored[ACTIONS]]
+        for record in records:
+            if record.plan not in ledger.plans.records or record.action.id >= ledger.next_id:
+                raise LookupError(f"the plan of {record.action}, or the counter of IDs, is lost")
         ledger.load(records, now)
         for record, row in zip(records, stored[ACTIONS], strict=True):
             if row[-1]:

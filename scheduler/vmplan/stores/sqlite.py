@@ -37,6 +37,7 @@ class SqliteStore:
         self._file = SqliteFile(path)
         self.name = self._file.name
         self._held = contextlib.AsyncExitStack()
+        self._owned = False
         self._turn = anyio.Lock(fast_acquire=True)
         """Keeps a reader of the history out of the writer's open transaction."""
 
@@ -67,10 +68,11 @@ class SqliteStore:
                     await select(db, bump, process, now)
                     ((self._epoch,),) = await select(db, "SELECT epoch FROM owner")
                 self._identity = file.path.stat()
-                self._held = held.pop_all()
+                self._held, self._owned = held.pop_all(), True
         return Owner(epoch=self._epoch, process=process, alive=True, seen_at=now)
 
     async def release(self) -> None:
+        self._owned = False
         async with self._turn:
             await self._held.aclose()
 
@@ -80,9 +82,13 @@ class SqliteStore:
                 return await read_rows(self._db)
 
     async def commit(self, changes: Changes, now: float) -> None:
+        if not self._owned:
+            raise StoreError(f"{self.name} is not open")
         db = self._db
         with self._file.errors():
             # SQLite would go on writing to a deleted file, and lose it all at the close.
+            if not self._file.path.exists():
+                raise StoreError(f"{self.name}: the file was deleted while it was open")
             if not os.path.samestat(self._identity, self._file.path.stat()):
                 raise StoreError(f"{self.name}: the file was replaced while it was open")
             async with self._turn, transaction(db, "BEGIN IMMEDIATE"):
@@ -112,11 +118,14 @@ class SqliteStore:
         if not file.path.parent.is_dir():
             raise InputError(f"{self.name}: the folder {file.path.parent} does not exist")
         if file.exists():
-            # Read-write, since a first start that was killed may have left a journal to undo.
-            async with file.connect("rw") as db:
+            # A writer would fold someone else's log into their file. Where there is no log, a
+            # reader would leave one behind, and could not undo a first start that was killed.
+            logged = os.path.exists(f"{file.path}-wal")
+            async with file.connect("ro" if logged else "rw") as db:
                 if await file.format(db):
-                    ((process,),) = await select(db, "SELECT process FROM owner")
-                    return str(process) or "another process"
+                    for (process,) in await select(db, "SELECT process FROM owner"):
+                        return str(process) or "another process"
+                    raise InputError(f"{self.name}: it is damaged: its owner's row is lost")
         return "another process"
 
     async def _migrate(self) -> None:

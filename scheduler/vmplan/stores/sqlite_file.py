@@ -39,7 +39,8 @@ class SqliteFile:
         except (sqlite3.Error, OSError) as error:
             if getattr(error, "sqlite_errorcode", None) == sqlite3.SQLITE_NOTADB:
                 raise InputError(f"{self.name}: not a vmplan database") from None
-            raise StoreError(f"{self.name}: {getattr(error, 'strerror', error)}") from error
+            cause = getattr(error, "strerror", None) or error
+            raise StoreError(f"{self.name}: {cause}") from error
 
     @contextlib.asynccontextmanager
     async def connect(
