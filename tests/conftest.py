@@ -1,6 +1,22 @@
 import asyncio
 
+from hypothesis import HealthCheck, settings
+
 from vmplan.simulation.clock import VirtualLoop
+
+# The same examples on every run. `--hypothesis-profile thorough` tries many more, and fresh ones.
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    stateful_step_count=60,
+    suppress_health_check=[HealthCheck.too_slow],
+)
+settings.register_profile(
+    "thorough", settings.get_profile("seeded"), derandomize=False, max_examples=3000
+)
+settings.load_profile("seeded")
 
 
 def pytest_asyncio_loop_factories(config, item):

@@ -81,10 +81,13 @@ class Action:
         values.name(self.host, "host")
         values.name(self.cluster, "cluster")
         object.__setattr__(self, "priority", values.integer(self.priority, "priority"))
+        values.integer(self.id, "id", least=0)
         if self.name is not None:
             values.name(self.name, "name")
         for earlier in self.after:
-            if type(earlier) is not int:
+            if type(earlier) is int:
+                values.integer(earlier, "an entry of after", least=1)
+            else:
                 values.name(earlier, "an entry of after")
         if self.operation is not Operation.MIGRATE:
             if self.source is not None:

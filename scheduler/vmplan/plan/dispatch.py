@@ -13,7 +13,7 @@ import heapq
 import itertools
 import math
 from collections import OrderedDict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import attrs
 
@@ -37,10 +37,16 @@ class _Lane:
 _Turn = tuple[_Rank, int, _Lane]
 
 
+def _key(action: Action) -> _LaneKey:
+    return action.cluster, action.host, action.source
+
+
 class Dispatcher:
-    def __init__(self, caps: Caps, patience: float) -> None:
+    def __init__(self, caps: Caps, patience: float, changed: Callable[[int], None]) -> None:
+        """`changed` hears of each action that starts or stops keeping slots."""
         self._caps = caps
         self._patience = patience
+        self._changed = changed
         self._lanes: dict[_LaneKey, _Lane] = {}
         self._turns: list[_Turn] = []
         self._parked: dict[Cap, dict[Cap, list[_Turn]]] = {}
@@ -49,14 +55,13 @@ class Dispatcher:
         self._migrations: dict[str, OrderedDict[int, tuple[Action, float]]] = {}
         """Each host's READY migrations and since when, oldest first."""
         self._freed: dict[str, None] = {}
-        self.keepers: set[int] = set()
+        self.keepers: dict[int, Action] = {}
 
     def add(self, action: Action, now: float) -> None:
         """Queue an action that has become READY."""
-        key = action.cluster, action.host, action.source
-        lane = self._lanes.get(key)
+        lane = self._lanes.get(_key(action))
         if lane is None:
-            lane = self._lanes[key] = _Lane(self._caps.of(action))
+            lane = self._lanes[_key(action)] = _Lane(self._caps.of(action))
         lane.actions[action.id] = action
         for cap in lane.caps:
             cap.wanted += 1
@@ -67,23 +72,17 @@ class Dispatcher:
 
     def remove(self, action: Action) -> None:
         """Forget an action that is READY no longer."""
-        key = action.cluster, action.host, action.source
-        lane = self._lanes[key]
+        lane = self._lanes[_key(action)]
         del lane.actions[action.id]
         for cap in lane.caps:
             cap.wanted -= 1
         if action.source is not None:
-            self._forget_migration(action, action.source, lane)
-        if lane.ranks[0][1] != action.id:
-            return
-        while lane.ranks and lane.ranks[0][1] not in lane.actions:
-            heapq.heappop(lane.ranks)
-        if lane.ranks:
-            self._enter(lane)
-        else:
-            lane.ticket = 0
-            del self._lanes[key]
-        self._wake(lane.caps)
+            for host in action.source, action.host:
+                del self._migrations[host][action.id]
+                if not self._migrations[host]:
+                    del self._migrations[host]
+        if lane.ranks[0][1] == action.id:
+            self._step_down(action)
 
     def occupy(self, action: Action) -> None:
         for cap in self._caps.of(action):
@@ -100,6 +99,9 @@ class Dispatcher:
     def pause(self, cluster: str, paused: bool) -> None:
         cap = self._caps.get(Scope.CLUSTER, cluster)
         cap.paused = paused
+        # A migration that cannot go must not idle a host that another cluster's actions use.
+        for action in [a for a in self.keepers.values() if paused and a.cluster == cluster]:
+            self._step_down(action)
         self._wake((cap,))
 
     def sendable(self) -> Iterator[Action]:
@@ -141,21 +143,29 @@ class Dispatcher:
 
     def keep(self, action: Action) -> None:
         """Keep a slot on both hosts for a READY migration, and put it first in its cluster."""
-        lane = self._lanes[action.cluster, action.host, action.source]
+        lane = self._lanes[_key(action)]
         for cap in lane.caps[1:]:
             cap.keeper = action
-        self.keepers.add(action.id)
+        self.keepers[action.id] = action
+        self._changed(action.id)
         self._rank(lane, (-math.inf, action.id))
 
-    def _forget_migration(self, action: Action, source: str, lane: _Lane) -> None:
-        for host in source, action.host:
-            del self._migrations[host][action.id]
-            if not self._migrations[host]:
-                del self._migrations[host]
-        if action.id in self.keepers:
-            self.keepers.remove(action.id)
+    def _step_down(self, action: Action) -> None:
+        """Take from an action its place at the head of its lane, and any slots that it kept."""
+        lane = self._lanes[_key(action)]
+        if self.keepers.pop(action.id, None):
+            self._changed(action.id)
             for cap in lane.caps:
                 cap.keeper = None
+        heapq.heappop(lane.ranks)
+        while lane.ranks and lane.ranks[0][1] not in lane.actions:
+            heapq.heappop(lane.ranks)
+        if lane.ranks:
+            self._enter(lane)
+        else:
+            lane.ticket = 0
+            del self._lanes[_key(action)]
+        self._wake(lane.caps)
 
     def _rank(self, lane: _Lane, rank: _Rank) -> None:
         heapq.heappush(lane.ranks, rank)

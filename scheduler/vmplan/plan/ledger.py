@@ -59,11 +59,11 @@ class Ledger:
         self.recent: OrderedDict[int, ActionRecord] = OrderedDict()
         self.plans = Plans()
         self.caps = Caps(limits)
-        self.dispatcher = Dispatcher(self.caps, limits.patience)
         self.journal: list[ActionRecord] = []
         """Every change of state since the last commit."""
         self.changed: set[int] = set()
         """The actions to write at the next commit."""
+        self.dispatcher = Dispatcher(self.caps, limits.patience, self.changed.add)
         self._guard = guard
         self._dependants: dict[int, list[int]] = {}
         self._deadlines: Deadlines[int] = Deadlines()
@@ -100,7 +100,6 @@ class Ledger:
             return sent
         for action in self.dispatcher.starving(now):
             self.dispatcher.keep(action)
-            self.changed.add(action.id)
         for action in self.dispatcher.sendable():
             record = self.records[action.id]
             if self._guard and (why := self._guard.stale(action)):
@@ -116,6 +115,7 @@ class Ledger:
         record = self.records.get(action_id)
         if record is None or not record.sends:
             return False
+        news = detail not in ("", record.detail)
         if outcome is Outcome.DONE:
             self._end(record, DONE, now, detail)
         elif outcome is Outcome.FAILED:
@@ -126,7 +126,7 @@ class Ledger:
             deadline = now + self.limits.timeout_of(record.action.operation)
             self._amend(attrs.evolve(record, deadline=deadline, detail=""))
             self._deadlines.set(action_id, deadline)
-        elif outcome is Outcome.UNKNOWN and record.state is not READY and detail:
+        elif outcome is Outcome.UNKNOWN and record.state is not READY and news:
             self._amend(attrs.evolve(record, detail=detail))
         else:
             return False

@@ -57,7 +57,7 @@ def merge(ledger: Ledger, plan: Plan, now: float, admit: Admit | None = None) ->
 def _check_ids(ledger: Ledger, plan: Plan) -> None:
     for index, action in enumerate(plan.actions):
         for earlier in action.after:
-            if isinstance(earlier, int) and not 0 < earlier < ledger.next_id:
+            if isinstance(earlier, int) and earlier >= ledger.next_id:
                 raise InputError(
                     f"actions[{index}] ({action}) comes after action #{earlier}, "
                     "but no action has had that ID"

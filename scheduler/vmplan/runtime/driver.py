@@ -3,8 +3,8 @@
 Calls start only between commits, so a driver never hears of an intent that is not durable.
 """
 
-import asyncio
 import logging
+import math
 from collections import Counter
 from collections.abc import Awaitable, Callable, Iterable
 from typing import Protocol
@@ -24,6 +24,8 @@ log = logging.getLogger("vmplan")
 MAX_SENDS = 3
 """How often one run sends an action that keeps turning out absent."""
 _SLOWEST_PROBE = 60.0
+
+_Answer = tuple[Outcome, str]
 
 
 class Driver(Protocol):
@@ -91,8 +93,14 @@ class DriverCalls:
         if action_id in self._probing or (applying and record.state is not TIMEOUT):
             return False
         self._probing.add(action_id)
+        # What ABSENT means is fixed now: by the time of the answer, a later send may be running.
+        absent = Outcome.ABSENT, ""
+        if applying:
+            absent = Outcome.UNKNOWN, ""
+        elif self._sends[action_id] >= MAX_SENDS:
+            absent = Outcome.FAILED, f"it took no effect in {MAX_SENDS} sends"
         timeout = ledger.limits.probe_timeout
-        self._tasks.start_soon(self._probe, record, applying, timeout, name="vmplan probe")
+        self._tasks.start_soon(self._probe, record, absent, timeout, name="vmplan probe")
         return True
 
     async def _apply(self, action: Action) -> None:
@@ -110,7 +118,7 @@ class DriverCalls:
                 lambda state, now: state.ledger.report(action.id, Outcome.UNKNOWN, now, doubt)
             )
 
-    async def _probe(self, record: ActionRecord, applying: bool, timeout: float) -> None:
+    async def _probe(self, record: ActionRecord, absent: _Answer, timeout: float) -> None:
         action = record.action
         outcome, detail = Outcome.UNKNOWN, ""
         if (probe := getattr(self._driver, "probe", None)) is not None:
@@ -118,25 +126,22 @@ class DriverCalls:
             with anyio.move_on_after(timeout):
                 outcome, detail = await _ask(probe, action, "probe")
         self._probing.discard(action.id)
-        if outcome is Outcome.ABSENT and applying:
-            outcome = Outcome.UNKNOWN
-        elif outcome is Outcome.ABSENT and self._sends[action.id] >= MAX_SENDS:
-            outcome = Outcome.FAILED
-            detail = f"it took no effect in {MAX_SENDS} sends"
+        if outcome is Outcome.ABSENT:
+            outcome, detail = absent
         self._writer.post(lambda state, now: state.ledger.probed(record, outcome, now, detail))
 
 
-async def _ask(
-    call: Callable[[Action], Awaitable[object]], action: Action, what: str
-) -> tuple[Outcome, str]:
+async def _ask(call: Callable[[Action], Awaitable[object]], action: Action, what: str) -> _Answer:
     try:
         answer = await call(action)
     except ActionFailed as failure:
         return Outcome.FAILED, values.fault(failure).partition(": ")[2]
-    except (Exception, BaseExceptionGroup, SystemExit, asyncio.CancelledError) as error:
-        # A driver that awaits a cancelled future raises CancelledError, though nobody cancelled us.
-        task = asyncio.current_task()
-        if isinstance(error, asyncio.CancelledError) and task is not None and task.cancelling():
+    except (KeyboardInterrupt, GeneratorExit):
+        raise
+    except BaseException as error:
+        # A cancellation that is not ours is the driver's fault: passed on, it would end every task.
+        ours = anyio.current_effective_deadline() == -math.inf
+        if ours and isinstance(error, anyio.get_cancelled_exc_class()):
             raise
         return Outcome.UNKNOWN, values.remark(f"{what} raised {values.fault(error)}")
     if isinstance(answer, Outcome):

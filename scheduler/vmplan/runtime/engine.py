@@ -47,6 +47,11 @@ class Setup:
         check_driver(self.driver)
         if self.tick is not None:
             values.number(self.tick, "tick", positive=True)
+        values.instance(self.standby, bool, "standby")
+        if self.clock is not None:
+            if not callable(self.clock):
+                raise InputError(f"clock must be a function, not {values.shown(self.clock)}")
+            values.number(self.clock(), "the clock's time")
 
 
 class Engine:

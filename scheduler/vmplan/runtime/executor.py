@@ -34,11 +34,11 @@ class Executor(Front):
         None, call `tick()` yourself. With `standby`, wait for another owner to end instead of
         raising `DatabaseInUse`. `clock` gives seconds since the epoch.
         """
-        settings = Settings(values.instance(limits or Limits(), Limits, "limits"))
+        limits = Limits() if limits is None else values.instance(limits, Limits, "limits")
         setup = Setup(
             database=database,
             driver=driver,
-            settings=settings,
+            settings=Settings(limits),
             tick=tick,
             standby=standby,
             clock=clock,

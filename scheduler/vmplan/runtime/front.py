@@ -35,7 +35,7 @@ class Front:
         """
         action_id = values.integer(action_id, "action_id")
         outcome = values.member(Outcome, outcome, "outcome")
-        detail = values.remark(detail)
+        detail = values.remark(values.instance(detail, str, "detail"))
 
         def step(state: State, now: float) -> bool:
             if outcome is Outcome.ABSENT and self._engine.calls.applying(action_id):

@@ -149,7 +149,8 @@ class Writer:
                 _refuse(batch, Closed(f"{self._store.name} was closed during the call"))
                 self._mirror, self._trouble = None, "the writer has stopped"
                 raise
-        if self._jobs:
+        # A failed commit may have landed, and only another batch tells those who wait on it.
+        if self._jobs or failure:
             self._work.set()
         return failure
 

@@ -1,0 +1,74 @@
+"""Rule 12: a pass costs what it sends, not what waits. Cost is the lines of Python that run."""
+
+import sys
+
+import pytest
+
+from vmplan import Action, Limits, Outcome, Plan
+from vmplan.state.mirror import Mirror
+from vmplan.state.state import Settings
+from vmplan.state.tables import HISTORY, LIVE_TABLES
+
+pytestmark = pytest.mark.rule(12)
+
+BACKLOGS = {
+    "one host": (Limits(), lambda i: Action.deploy(f"vm{i}", host="h")),
+    "a full cluster": (Limits(per_cluster=5), lambda i: Action.deploy(f"vm{i}", host=f"h{i}")),
+    "a drain": (Limits(patience=0), lambda i: Action.migrate(f"vm{i}", source="h", host=f"h{i}")),
+    "a drain under an outward cap": (
+        Limits(per_host=3, migrations_out=1, patience=0),
+        lambda i: Action.migrate(f"vm{i}", source="h", host=f"h{i}"),
+    ),
+    "one target in a full cluster": (
+        Limits(per_cluster=1),
+        lambda i: Action.migrate(f"vm{i}", source=f"h{i}", host="h", priority=i % 7),
+    ),
+    "a line of dependants": (
+        Limits(),
+        lambda i: Action.deploy(f"vm{i}", host=f"h{i}", after=[f"vm{i - 1}"] if i else []),
+    ),
+    "all in flight": (Limits(per_cluster=None), lambda i: Action.deploy(f"vm{i}", host=f"h{i}")),
+}
+
+
+def lines_run(work):
+    count = 0
+
+    def trace(frame, event, argument):
+        nonlocal count
+        count += event == "line"
+        return trace
+
+    outer = sys.gettrace()
+    sys.settrace(trace)
+    try:
+        work()
+    finally:
+        sys.settrace(outer)
+    return count
+
+
+def cost_of_twenty_completions(limits, action, waiting):
+    mirror = Mirror(dict.fromkeys([*LIVE_TABLES, HISTORY], ()), 0, Settings(limits))
+    state = mirror.state
+    state.submit(Plan(map(action, range(waiting))), 0)
+    sent = state.advance(0)
+    mirror.drain()
+
+    def complete():
+        for now in range(20):
+            assert state.ledger.report(sent[now].id, Outcome.DONE, now)
+            state.submit(Plan([Action.deploy(f"new{now}", host="h", priority=-1)]), now)
+            state.tick(now)
+            sent.extend(state.advance(now))
+            mirror.drain()
+
+    return lines_run(complete)
+
+
+@pytest.mark.parametrize("backlog", BACKLOGS)
+def test_a_pass_costs_no_more_behind_a_backlog_twenty_times_as_long(
+    backlog,
+):
+    short, long = (cost_of_twenty_completions(*BACKLOGS[backlog], size) for size in (200, 4000))
+    assert long < 1.1 * short
