@@ -59,12 +59,12 @@ class TimelineView:
         middle, end = span(self._end / 2), span(self._end)
         axis = "0s".ljust(width // 2) + middle
         yield Text(" " * margin + axis + end.rjust(width - len(axis)), "dim")
-        key = f"{glyphs[-1]} = {_rough(most_waiting)} VMs waiting"
+        key = f"At {glyphs[-1]}, VMs waiting: {_rough(most_waiting)}"
         if names:
             size = len(self._bands[0])
             where = f"a band of {size:,} hosts" if size > 1 else "a host"
-            key += f", or {_rough(most_busy)} under way on {where}"
-        yield Text(" " * margin + key, "dim")
+            key += f"; actions under way on {where}: {_rough(most_busy)}"
+        yield Text(key, "dim")
 
     def _lanes(self, run: Run, edges: Floats) -> list[Floats]:
         lane_of = {host: lane for lane, band in enumerate(self._bands) for host in band}

@@ -11,9 +11,12 @@ import attrs
 from vmplan import values
 from vmplan.errors import InputError
 from vmplan.formats.document import at
-from vmplan.formats.scenario import Span
+from vmplan.formats.scenario import DAY, HORIZON, Span
 from vmplan.formats.structure import converter
 from vmplan.formats.table import Row
+
+_SERIAL_DAYS = 36_526, 73_051
+"""The years 2000 to 2099, as spreadsheets count days."""
 
 
 class _Names(tuple[str, ...]):
@@ -29,12 +32,15 @@ class TextColumn:
 @attrs.frozen
 class NumberColumn:
     column: _Names
-    scale: float = 1
+    scale: float | None = None
     default: float | None = None
     """What a blank cell holds, before scaling."""
 
     def __attrs_post_init__(self) -> None:
-        values.number(self.scale, "scale", positive=True)
+        if self.scale is not None:
+            values.number(self.scale, "scale", positive=True)
+        if self.default is not None and not abs(self.default) <= values.MAX_NUMBER:
+            raise InputError(f"default must be a number up to {values.MAX_NUMBER:.0e}")
 
 
 Text = str | TextColumn
@@ -83,7 +89,7 @@ def amount(value: Number, row: Row) -> float:
             if cell < 0 and len(value.column) > 1:
                 raise InputError(f"it must be zero or more, not {cell:g}")
         total += cell
-    total *= value.scale
+    total *= value.scale or 1
     return int(total) if float(total).is_integer() else total
 
 
@@ -92,6 +98,37 @@ def seconds(value: Seconds | None, row: Row) -> Span | None:
         return value
     found = number(value, row)
     return None if found is None else Span(found, found)
+
+
+def times(value: NumberColumn, rows: list[tuple[str, Row]]) -> list[float | None]:
+    """A column of moments, as seconds into the run. Each row comes with its place.
+
+    Dates count from the earliest of them, and so do numbers too large to be anything but dates.
+    """
+    name = value.column[0]
+    found: list[float | None] = []
+    dated: list[float] = []
+    plain: list[float] = []
+    for place, row in rows:
+        with at(place):
+            with at(f"column {name!r}"):
+                date = row.timestamp(name)
+            found.append(moment := number(value, row) if date is None else date)
+            if moment is not None and row.cells[name]:
+                (plain if date is None else dated).append(moment)
+            if dated and plain:
+                raise InputError(f"column {name!r} holds both dates and numbers")
+    first, last = min(dated or plain, default=0), max(dated or plain, default=0)
+    if plain and value.scale is None and _SERIAL_DAYS[0] <= first <= last < _SERIAL_DAYS[1]:
+        raise InputError(
+            f"{rows[0][0]}: column {name!r} may hold a spreadsheet's day numbers; "
+            f"give it scale = {DAY} if so, or scale = 1 for seconds"
+        )
+    origin = first if dated or first >= HORIZON else 0
+    return [
+        moment - origin if moment is not None and row.cells[name] else moment
+        for moment, (_, row) in zip(found, rows, strict=True)
+    ]
 
 
 def _names(value: Any, _: object) -> _Names:

@@ -183,7 +183,7 @@ def _guests(
     roll = _Roll("VM", MAX_VMS, folder)
     for index, entry in enumerate(entries):
         with at(f"vms[{index}]"):
-            gap = 0 if entry.rate is None else 1 / values.number(entry.rate, "rate", positive=True)
+            gap = 0 if entry.rate is None else 1 / within(entry.rate, "rate", 1e-6, 10**6)
             if entry.download is None and (entry.download_share, entry.image) != (None, None):
                 raise InputError("download_share and image need download, the seconds it takes")
         rows = roll.rows(entry, f"vms[{index}]")
@@ -235,25 +235,9 @@ def _guest(entry: _VMEntry, row: Row, vm_id: str, start: Span) -> Guest:
 
 
 def _starts(value: Seconds | None, rows: list[tuple[str, Row]]) -> list[Span]:
-    """Each row's `at`. Dates count from the earliest in their column."""
-    column = value.column[0] if isinstance(value, NumberColumn) else ""
-    dates = {}
-    for place, row in rows if column else ():
-        with at(f"{place}: column {column!r}"):
-            if (date := row.timestamp(column)) is not None:
-                dates[row.line] = date
-    first = min(dates.values(), default=0)
-    starts = []
-    for place, row in rows:
-        with at(place):
-            if row.line in dates:
-                starts.append(Span(dates[row.line] - first, dates[row.line] - first))
-            elif dates and row.cells[column]:
-                cell = values.shown(row.cells[column])
-                raise InputError(f"column {column!r}: {cell} is not a date, as the others are")
-            else:
-                starts.append(mapping.seconds(value, row) or _NO_TIME)
-    return starts
+    if isinstance(value, NumberColumn):
+        return [Span(time or 0, time or 0) for time in mapping.times(value, rows)]
+    return [value or _NO_TIME] * len(rows)
 
 
 def _resources(entry: _Entry, row: Row) -> dict[str, float]:

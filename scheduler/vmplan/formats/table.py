@@ -8,6 +8,7 @@ import csv
 import io
 import itertools
 import re
+import unicodedata
 from collections.abc import Collection, Iterator, Mapping
 from datetime import UTC, datetime
 from pathlib import Path
@@ -25,7 +26,7 @@ MAX_TITLE_ROWS = 20
 _DELIMITERS = ",;\t|"
 _SEP_LINE = re.compile(r'"?sep=(.)"?[,;\t]*[\r\n]', re.IGNORECASE)
 _TOTAL = re.compile(r"(?:grand |sub ?)?totals?:?|sum:?", re.IGNORECASE)
-_TIMESTAMP = re.compile(r"\d{4}-\d\d-\d\d")
+_DATE = re.compile(r"\d+([-/.])\d\d?\1\d+(?:[ T]|$)|\d.* [^\W\d]{3}|.*\d:\d\d")
 _LONGEST_NUMBER = 64
 # By decimal mark. Thousands may be set off by the other mark, an apostrophe or any kind of space.
 _NUMBERS = {
@@ -68,12 +69,13 @@ class Row:
     def timestamp(self, column: str) -> float | None:
         """An ISO 8601 time as seconds since the epoch, UTC unless it says; None for other text."""
         text = self.cells[column]
-        if not _TIMESTAMP.match(text):
+        if not _DATE.match(text[:_LONGEST_NUMBER]):
             return None
         try:
-            moment = datetime.fromisoformat(text.removesuffix("UTC").strip())
+            moment = datetime.fromisoformat(text.replace("/", "-").removesuffix("UTC").strip())
         except ValueError:
-            raise InputError(f"{values.shown(text)} is no time like 2025-01-31 09:30:00") from None
+            why = f"write {values.shown(text)} with its year first, as 2025-01-31 09:30:00"
+            raise InputError(why) from None
         return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
 
 
@@ -151,4 +153,4 @@ def _cell(cells: list[str], index: int) -> str:
 
 
 def _key(name: str) -> str:
-    return "".join(name.casefold().replace("_", " ").split())
+    return "".join(unicodedata.normalize("NFKC", name).casefold().replace("_", " ").split())

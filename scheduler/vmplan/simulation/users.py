@@ -69,6 +69,8 @@ class Users:
         self._releases: list[tuple[float, str]] = []
         self._hopeful = _could_fit(scenario)
         self._settled = 0
+        self._outlived = False
+        """Some VM's lifetime ends past the horizon."""
         self._woken = asyncio.Event()
         fleet.on_start.append(self._started)
         fleet.on_end.append(self._ended)
@@ -90,12 +92,17 @@ class Users:
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout_at(alarm):
                     await self._woken.wait()
-        late = f"the run reached its limit of {HORIZON // DAY} days; "
-        if cut_short := now() >= HORIZON - RESOLUTION:
+        if self._fleet.breach is None:
+            self._conclude(scheduler)
+
+    def _conclude(self, scheduler: Scheduler) -> None:
+        if at_horizon := now() >= HORIZON - RESOLUTION:
             self.last_event = HORIZON
-        for fate in self.fates.values() if self._fleet.breach is None else ():
+        for fate in self.fates.values():
             if fate.running_at is None and fate.reason is None:
-                fate.reason = late * cut_short + scheduler.explain(fate.vm).summary
+                fate.reason = scheduler.explain(fate.vm).summary
+                if fate.vm in self._hopeful and (at_horizon or self._outlived):
+                    fate.reason += f" (a run lasts {HORIZON // DAY} days at most)"
 
     async def _act(self, scheduler: Scheduler) -> None:
         moment, leaving, arriving = now() + RESOLUTION, [], []
@@ -149,8 +156,12 @@ class Users:
 
     def _plan_release(self, vm: str) -> None:
         lifetime = self._draws.lifetime(self._guests[vm])
-        if lifetime is not None and now() + lifetime < HORIZON:
+        if lifetime is None:
+            return
+        if now() + lifetime < HORIZON:
             heapq.heappush(self._releases, (now() + lifetime, vm))
+        else:
+            self._outlived = True
 
 
 def _could_fit(scenario: Scenario) -> set[str]:
