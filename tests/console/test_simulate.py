@@ -1,0 +1,122 @@
+import json
+import re
+import shutil
+from pathlib import Path
+
+import pytest
+from click.testing import CliRunner
+
+from vmplan.console import simulate
+from vmplan.console.main import cli
+
+ROOT = Path(__file__).parents[2]
+EXAMPLES = ROOT / "plans" / "scenarios"
+MANUAL = (ROOT / "docs" / "simulation.md").read_text(encoding="utf-8")
+SCREEN = {"COLUMNS": "80", "LINES": "24", "TERM": "xterm", "FORCE_COLOR": None, "NO_COLOR": None}
+
+
+def vmplan(*arguments, charset="utf-8", **environment):
+    runner = CliRunner(charset=charset, env=SCREEN | environment)
+    return runner.invoke(cli, list(map(str, arguments)), catch_exceptions=False)
+
+
+def written(tmp_path, text):
+    (path := tmp_path / "scenario.toml").write_text(text, encoding="utf-8")
+    return path
+
+
+@pytest.mark.parametrize("path", sorted(EXAMPLES.glob("*.toml")), ids=lambda path: path.name)
+def test_an_example_runs_plainly_within_80_columns(path):
+    result = vmplan("simulate", path, "--compare")
+    assert (result.exit_code, result.stderr) == (0, "")
+    assert result.stdout.startswith(f"Simulated: {path.name}")
+    assert "OpenNebula 7 rules" in result.stdout
+    assert "\x1b" not in result.stdout
+    assert max(map(len, result.stdout.splitlines())) <= 80
+
+
+@pytest.mark.parametrize("text", re.findall(r"```toml\n(.*?)```", MANUAL, re.S), ids=len)
+def test_a_scenario_in_the_manual_starts_all_its_vms(tmp_path, text):
+    shutil.copytree(EXAMPLES, tmp_path, dirs_exist_ok=True)
+    runs = json.loads(vmplan("simulate", written(tmp_path, text), "--json").stdout)["runs"]
+    assert list(runs) == ["vmplan"]
+    assert runs["vmplan"]["never_started"] == 0
+
+
+def test_the_output_in_the_manual_is_the_commands():
+    (shown,) = re.findall(r"```text\n(.*?)```", MANUAL, re.S)
+    printed = vmplan("simulate", EXAMPLES / "slow-boot.toml", "--compare").stdout
+    assert shown.split() == printed.split()
+
+
+def test_every_json_field_is_in_the_manual():
+    fields = set()
+    printed = vmplan("simulate", EXAMPLES / "slow-boot.toml", "--compare", "--json").stdout
+    json.loads(printed, object_hook=fields.update)
+    assert fields == set(re.findall(r"`(\w+)`", MANUAL.split("## JSON")[1].split("\n## ")[0]))
+
+
+def test_the_seed_option_replaces_the_scenarios():
+    own, other = (
+        json.loads(vmplan("simulate", EXAMPLES / "inventory.toml", "--json", *seed).stdout)
+        for seed in ([], ["--seed", 3])
+    )
+    assert (own["simulated"], own["seed"], other["seed"]) == (True, 0, 3)
+    assert own["runs"] != other["runs"]
+
+
+def test_vms_that_never_started_are_named_as_they_were_written(tmp_path):
+    text = """hosts = [{ id = "[bold]h", resources = { cpu = 1 } }]
+    vms = [{ id = "[/red]:smile:", resources = { cpu = 2 } }]"""
+    printed = vmplan("simulate", written(tmp_path, text), "--compare").stdout
+    assert "[/red]:smile:: no host has room; the nearest, [bold]h, lacks 1 cpu" in printed
+    assert re.search(r"95th percentile +never +never", printed)
+    assert "cannot be compared" in printed
+
+
+def test_5000_hosts_make_ten_bands_and_the_busy_one_shows(tmp_path):
+    text = """vms = [{ resources = { gpu = 1 } }]
+    hosts = [{ count = 4999, resources = { cpu = 1 } }, { resources = { gpu = 1 } }]"""
+    lines = vmplan("simulate", written(tmp_path, text)).stdout.splitlines()
+    bands = [line for line in lines if line.startswith("host-")]
+    assert [line.split()[:2] for line in bands] == [
+        [f"host-{first}", "+499"] for first in range(1, 5000, 500)
+    ]
+    assert [set(line.split()[2]) for line in bands] == [{"·"}] * 9 + [{"█"}]
+    assert max(map(len, lines)) == 80
+
+
+def test_a_terminal_without_unicode_gets_ascii():
+    result = vmplan("simulate", EXAMPLES / "slow-boot.toml", charset="latin-1")
+    assert result.stdout.isascii()
+    assert "@@@" in result.stdout
+
+
+def test_progress_goes_to_a_terminals_stderr_and_leaves_the_json_whole():
+    result = vmplan("simulate", EXAMPLES / "slow-boot.toml", "--json", FORCE_COLOR="1")
+    assert "5/5" in result.stderr
+    assert json.loads(result.stdout)["runs"]["vmplan"]["started"] == 5
+
+
+def test_bad_input_is_a_message_and_status_2(tmp_path):
+    result = vmplan("simulate", tmp_path / "none.toml")
+    assert (result.exit_code, result.stdout) == (2, "")
+    assert "none.toml: cannot be read" in result.stderr
+
+
+def test_the_piped_demo_shows_the_operators_screen_and_the_comparison_at_once(monkeypatch):
+    monkeypatch.setattr(simulate.time, "sleep", pytest.fail)
+    screen, comparison = vmplan("demo").stdout.split("Simulated: the demo")
+    assert "Saturated hosts" in screen
+    assert re.search(r"95th-percentile wait is \d+ times shorter", comparison)
+    assert len(comparison.splitlines()) < 24
+
+
+def test_on_a_terminal_the_demo_plays_and_ends_by_itself(monkeypatch):
+    pauses = []
+    monkeypatch.setattr(simulate.time, "sleep", pauses.append)
+    monkeypatch.setattr(simulate.time, "monotonic", lambda: sum(pauses))
+    printed = vmplan("demo", FORCE_COLOR="1").stdout
+    assert 10 < sum(pauses) <= 15
+    assert printed.count("Cluster slots") >= len(pauses) > 30
+    assert "205 running" in printed

@@ -1,0 +1,132 @@
+from pathlib import Path
+
+import pytest
+
+from vmplan import VM, Host, InputError, Limits, Window
+from vmplan.formats.scenario import Span
+from vmplan.formats.scenario_file import read_scenario
+
+EXAMPLES = Path(__file__).parents[2] / "plans" / "scenarios"
+HOST = "[[hosts]]\nresources.cpu = 8\n"
+VMS = "[[vms]]\nresources.cpu = 1\n"
+FROM_CSV = HOST + VMS + 'csv = "t.csv"\n'
+
+
+def read(tmp_path, text, table=""):
+    (tmp_path / "t.csv").write_text(table, encoding="utf-8")
+    (tmp_path / "s.toml").write_text(text, encoding="utf-8")
+    return read_scenario(tmp_path / "s.toml")
+
+
+def test_settings_become_limits_and_a_window(tmp_path):
+    settings = 'limits = { per_host = 2, per_cluster = "unlimited" }\nwindow.age = 3\n'
+    scenario = read(tmp_path, settings + HOST + VMS)
+    assert scenario.limits == Limits(per_host=2, per_cluster=None)
+    assert scenario.window == Window(age=3)
+
+
+def test_ids_are_numbered_on_across_entries(tmp_path):
+    entries = ["count = 2", 'id = "db"', "", 'id = "web"\ncount = 1', "count = 0"]
+    scenario = read(tmp_path, HOST + "".join(f"{VMS}{entry}\n" for entry in entries))
+    assert [guest.vm.id for guest in scenario.guests] == ["vm-1", "vm-2", "db", "vm-3", "web-1"]
+
+
+def test_an_inventory_is_read_through_its_mapping(monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    scenario = read_scenario(EXAMPLES / "inventory.toml")
+    resources = {"cpu": 48, "memory": 255.5 * 1024, "gpu": 2}
+    assert scenario.hosts[2] == Host("ams-03", resources, cluster="ams", labels={"rack": "A2"})
+    assert scenario.residents()["fra-01"] == [
+        VM("mail", {"cpu": 4, "memory": 16384, "gpu": 0}, cluster="fra")
+    ]
+    search = scenario.guests[6]
+    assert (search.vm.cluster, search.at, search.download) == (None, Span(45, 45), Span(30, 30))
+
+
+def test_a_rate_spaces_the_vms_that_arrive(tmp_path):
+    text = FROM_CSV + 'host = { column = "on" }\ncount = { column = "n" }\nat = 5\nrate = 2'
+    scenario = read(tmp_path, text, "n,on\n2,\n1,host-1\n1,\n")
+    assert [guest.at.low for guest in scenario.guests if guest.host is None] == [5, 5.5, 6]
+
+
+@pytest.mark.parametrize(
+    ("cells", "scale", "times"),
+    [
+        (["30", "", "20"], "", [30, 0, 20]),
+        (["1741942830", "", "1741942800"], "", [30, 0, 0]),
+        (["2025-03-14T10:00:30+01:00", "", "2025/03/14 09:00"], "", [30, 0, 0]),
+        (["45730.5", "", "45730.25"], ", scale = 86400", [21600, 0, 0]),
+        (["45730.5", "", "45730"], ", scale = 1", [45730.5, 0, 45730]),
+    ],
+)
+def test_a_time_column_holds_seconds_or_dates(tmp_path, cells, scale, times):
+    table = "n,t\n" + "".join(f"x,{cell}\n" for cell in cells)
+    scenario = read(tmp_path, FROM_CSV + f'at = {{ column = "t"{scale} }}', table)
+    assert [guest.at.low for guest in scenario.guests] == times
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (HOST, "the key 'vms' is missing"),
+        ("hosts = []\n" + VMS, "hosts: there must be at least one"),
+        (HOST + VMS + 'host = "host-1"', "vms: there must be at least one"),
+        (HOST + VMS + "bot = 1", "vms[0]: unknown key 'bot'; did you mean 'boot'?"),
+        (HOST + VMS + 'boot = "10s"', "vms[0].boot: must be seconds, or [least, most]"),
+        (HOST + VMS + "boot = [9, 1]", "vms[0].boot: must be [least, most]"),
+        (HOST + VMS + "boot = -1", "vms[0]: boot must be zero or more"),
+        (HOST + VMS + "boot = 1e6", "vms[0]: boot must be from 0 to 86,400"),
+        (HOST + VMS + "at = nan", "vms[0]: at must be a number, not NaN"),
+        (HOST + VMS + "at = 1e7", "vms[0]: vm-1 arrives 10,000,000 s after the start"),
+        (HOST + VMS + "rate = 0", "vms[0]: rate must be from 1e-06 to 1,000,000"),
+        (HOST + VMS + "failure_rate = 5", "vms[0]: failure_rate must be from 0 to 1"),
+        (HOST + VMS + 'image = "os"', "vms[0]: download_share and image need download"),
+        (HOST + VMS + "count = 1.5", "vms[0]: count must be a whole number"),
+        (HOST + VMS + "count = 1e9", "vms[0]: that is more than the limit of 100,000 VMs"),
+        (HOST + "count = 20001\n" + VMS, "hosts[0]: that is more than the limit of 20,000 hosts"),
+        (HOST + VMS + 'host = "host1"', "vms[0]: unknown host 'host1'; did you mean 'host-1'?"),
+        (HOST + VMS + 'cluster = "x"', "vms[0]: unknown cluster 'x'"),
+        (HOST + VMS + VMS + 'id = "vm-1"', "vms[1]: the ID 'vm-1' is taken already, by vms[0]"),
+        (HOST + VMS + 'id = { column = "a" }', "vms[0]: it reads the column 'a', but names no"),
+        (FROM_CSV + 'at = { column = "a", default = nan }', "vms[0].at: default must be a number"),
+        (FROM_CSV, "vms[0]: it names a csv file, but no value"),
+        (HOST + VMS + 'csv = "no.csv"\nid.column = "a"', "no.csv: cannot be read"),
+        (HOST + VMS + 'decimal = ";"', 'vms[0]: decimal must be "." or ","'),
+        ("limits.per_host = 0\n" + HOST + VMS, "limits: per_host must be at least 1"),
+        ("limits.hosts.h9 = 2\n" + HOST + VMS, "limits.hosts: unknown host 'h9'"),
+        ("window.retry = 0.001\n" + HOST + VMS, "window.retry must be from 1 to"),
+        ("baseline.max_host = 0\n" + HOST + VMS, 'baseline: max_host must be at least 1, or "'),
+        ("tick = 0\n" + HOST + VMS, "tick must be from 0.1 to"),
+        ('policy = "best"\n' + HOST + VMS, "policy: it must be one of spread, pack"),
+    ],
+)
+def test_a_bad_scenario_names_the_file_the_place_and_the_cause(tmp_path, text, message):
+    with pytest.raises(InputError, match=r"s\.toml: ") as error:
+        read(tmp_path, text)
+    assert message in str(error.value)
+
+
+@pytest.mark.parametrize(
+    ("mapping", "table", "message"),
+    [
+        ('id.column = "a"', "a,b\nx,1\n,1", "line 3: column 'a': the cell is blank"),
+        ('id.column = "a"', "a\nx\nx", "line 3: the ID 'x' is taken already"),
+        ('resources.m.column = "b"', "a,b\nx,", "line 2: column 'b': the cell is blank"),
+        ('resources.m.column = "b"', "a,b\nx,-1", "line 2: VM vm-1: resources.m must be zero or"),
+        ('resources.m.column = "b"', "a,b\nx,1e999", "line 2: VM vm-1: resources.m is too large"),
+        ('resources.m.column = ["a", "b"]', "a,b\n5,-1", "line 2: column 'b': it must be zero"),
+        ('resources.m.column = "b"', "a;b\nx;1.024", "line 2: column 'b': '1.024' is ambiguous"),
+        ('at.column = "a"', "a\n01/02/2025", "line 2: column 'a': write '01/02/2025' with its"),
+        ('at.column = "a"', "a\n2025-01-02\n5", "line 3: column 'a' holds both dates and numbers"),
+        ('at.column = "a"', "a\n45730.5", "line 2: column 'a' may hold a spreadsheet's day"),
+    ],
+)
+def test_a_bad_cell_names_both_files_its_line_and_the_cause(tmp_path, mapping, table, message):
+    with pytest.raises(InputError, match=r"s\.toml: vms\[0\]: .*t\.csv: ") as error:
+        read(tmp_path, FROM_CSV + mapping, table)
+    assert message in str(error.value)
+
+
+def test_decimal_settles_an_ambiguous_number(tmp_path):
+    scenario = read(tmp_path, FROM_CSV + 'resources.m.column = "b"\ndecimal = ","', "a;b\nx;1.024")
+    assert scenario.guests[0].vm.resources["m"] == 1024

@@ -1,0 +1,88 @@
+"""The model of OpenNebula 7: each of its rules, and what was recorded on the real one."""
+
+import runpy
+from pathlib import Path
+
+import pytest
+
+from vmplan.simulation.baseline import baseline
+from vmplan.simulation.figures import figures_of
+from vmplan.simulation.run import simulate
+
+ROOT = Path(__file__).parents[2]
+HUAWEI = ROOT.parent / "shared" / "data" / "huawei"
+SLOW_BOOT = (ROOT / "plans" / "scenarios" / "slow-boot.toml").read_text(encoding="utf-8")
+
+
+def sent(run):
+    return [fate.sent_at for fate in run.fates]
+
+
+def waits(run):
+    return [fate.sent_at - fate.requested_at for fate in run.fates if fate.vm != "slow"]
+
+
+def test_four_vms_behind_a_slow_boot_wait_as_recorded_and_under_our_rules_do_not(scenario):
+    case = scenario(SLOW_BOOT)
+    theirs = simulate(case, baseline)
+    slow, *quick = theirs.fates
+    assert [fate.requested_at - slow.sent_at for fate in quick] == [5] * 4
+    assert slow.running_at - slow.sent_at == 90
+    assert waits(theirs) == pytest.approx([85] * 4, rel=0.1)
+    assert max(waits(simulate(case))) <= case.window.age
+
+
+@pytest.mark.parametrize(("at", "wait"), [(15, 10), (15.5, 14.5), (18, 12)])
+def test_without_the_slow_boot_they_wait_for_the_window_and_then_its_timer(scenario, at, wait):
+    text = SLOW_BOOT.replace("boot = 90", "boot = 1").replace("at = 15", f"at = {at}")
+    assert waits(simulate(scenario(text), baseline)) == [wait] * 4
+
+
+def test_200_instant_boots_at_8_a_second_take_as_long_as_recorded(scenario):
+    case = scenario("""
+        window = { count = 7, age = 10 }
+        hosts = [{ count = 20, resources = { cpu = 100 } }]
+        vms = [{ count = 200, rate = 8, boot = 0, resources = { cpu = 1 } }]
+    """)
+    assert simulate(case, baseline).duration == pytest.approx(33.9, rel=0.1)
+
+
+def test_a_finished_action_is_replaced_only_on_the_timer(scenario):
+    case = scenario("""
+        limits.per_cluster = 1
+        hosts = [{ count = 3, resources = { cpu = 1 } }]
+        vms = [{ count = 3, boot = 2, resources = { cpu = 1 } }]
+    """)
+    assert sent(simulate(case, baseline)) == [0, 15, 30]
+    assert sent(simulate(case)) == [0, 2, 4]
+
+
+@pytest.mark.parametrize(("max_host", "times"), [('"unlimited"', [0, 15, 15]), (1, [0, 0, 2])])
+def test_a_pass_stops_at_the_first_saturated_host_if_a_plan_has_one(scenario, max_host, times):
+    case = scenario(f"""
+        policy = "pack"
+        baseline.max_host = {max_host}
+        hosts = [{{ count = 2, resources = {{ cpu = 2 }} }}]
+        vms = [{{ count = 3, boot = 2, resources = {{ cpu = 1 }} }}]
+    """)
+    assert sent(simulate(case, baseline)) == times
+    assert sent(simulate(case)) == [0, 2, 0]
+
+
+def test_a_terminate_waits_for_no_slot(scenario):
+    case = scenario("""
+        hosts = [{ resources = { cpu = 2 } }]
+        vms = [
+          { resources = { cpu = 1 }, host = "host-1", lifetime = 5, shutdown = 1 },
+          { resources = { cpu = 1 }, boot = 50 },
+        ]
+    """)
+    assert [job.start for job in simulate(case, baseline).jobs] == [0, 5]
+
+
+@pytest.mark.skipif(not HUAWEI.is_dir(), reason=f"the Huawei data is not in {HUAWEI}")
+def test_on_the_huawei_workload_the_95th_percentile_wait_is_50_times_lower(scenario):
+    case = scenario(runpy.run_path(str(ROOT / "scripts" / "bench-wait"))["scenario"](HUAWEI))
+    ours, theirs = figures_of(simulate(case)), figures_of(simulate(case, baseline))
+    assert (len(case.hosts), ours.started, theirs.started) == (1710, 4998, 4998)
+    assert ours.wait.p95 * 50 <= theirs.wait.p95
