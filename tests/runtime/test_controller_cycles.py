@@ -198,12 +198,14 @@ async def test_a_long_cycle_holds_up_no_call_and_no_dispatch_and_no_cycle_overla
     ids=["its room is taken", "it is adopted", "it is released"],
 )
 async def test_a_choice_that_went_stale_during_its_cycle_is_not_sent(change, expected):
+    driver, window = FakeDriver(), Window(retry=10_000)
     with Gate() as gate:
-        async with cloud(driver := FakeDriver(), {"h1": 8, "h2": 8}, policy=gate) as c:
+        async with cloud(driver, {"h1": 8, "h2": 8}, policy=gate, window=window) as c:
             await c.request([vm("slow", 8)])
             await gate.reached.wait()
             await change(c)
             gate.opened.set()
+            await c.wait_for("slow")
             await c.idle()
     assert sent(driver) == expected
 
