@@ -292,3 +292,14 @@ async def test_a_controller_takes_an_executors_database_only_once_its_actions_ar
         await c.request([A])
         await c.idle()
     assert [action.id for action in driver.sent] == [1, 2]
+
+
+async def test_a_released_vm_whose_deploy_turns_out_absent_is_gone_without_waiting_for_a_slot():
+    store = MemoryStore()
+    async with cloud(driver := FakeDriver(None), HOSTS, store=store, **SETTINGS) as c:
+        await reach("in flight", c, driver)
+        await c.release(["a"])
+        await c.pause()
+    async with cloud(FakeDriver(), store=store, **SETTINGS) as c:
+        await settle()
+        assert (where(c, "a"), books(c, "h1")) == (("gone", None), (0, 0))

@@ -156,6 +156,7 @@ class State:
 
     def advance(self, now: float) -> list[Action]:
         """End a batch of steps: start what they made possible. Returns the actions to send."""
+        self._drop_resends(now)
         self._terminate(now)
         sent = self.ledger.dispatch(now)
         while self._terminate(now):
@@ -198,6 +199,13 @@ class State:
         if record.host != host and not arriving:
             raise InputError(f"VM {record.vm.id} is {record.state} on {record.host}, not on {host}")
         return False
+
+    def _drop_resends(self, now: float) -> None:
+        """Cancel what a release had to leave in flight, once a probe has found it absent."""
+        for action in [r.action for r in self.ledger.journal if r.state is READY and r.sends]:
+            record = self.inventory.vms.get(action.vm)
+            if record and record.released and action.operation is not Operation.TERMINATE:
+                self.ledger.cancel(action.id, now, "its VM was released")
 
     def _terminate(self, now: float) -> bool:
         # A VM that has an action comes due again when that action is settled.
