@@ -191,6 +191,25 @@ async def test_a_kept_slot_is_still_kept_after_a_restart():
 
 
 @pytest.mark.rule(10)
+async def test_of_two_migrations_of_one_age_only_one_keeps_a_host_even_after_a_restart():
+    driver, store = FakeDriver(None, slow={"instant": 0}), MemoryStore()
+    actions = [
+        *deploys(a="h1", b="h2", c="h3", instant="h4").actions,
+        migrate("ready-second", "h1", "h2", after=["instant"]),
+        migrate("ready-first", "h1", "h3"),
+        deploy("d", "h2"),
+    ]
+    async with executor_on(driver, store, patience=0) as executor:
+        await executor.submit(Plan(actions))
+        await finish(driver, "a")
+    async with executor_on(driver, store, patience=0) as executor:
+        await finish(driver, "b")
+        await executor.tick()
+        await settle()
+    assert sorted(driver.running) == ["c", "d"]
+
+
+@pytest.mark.rule(10)
 async def test_cancelling_a_migration_gives_up_the_slot_that_it_kept():
     driver, plan = crossfire()
     async with executor_on(driver, patience=58) as executor:

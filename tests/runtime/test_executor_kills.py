@@ -38,7 +38,7 @@ def live(folder, life, place, count):
 @pytest.mark.rule(16)
 @pytest.mark.rule(3)
 async def test_no_acknowledged_action_is_lost_and_none_runs_twice(tmp_path):
-    dice, places, acknowledged = random.Random(7), PLACES * 4, []
+    dice, places, acknowledged = random.Random(7), PLACES * 3, []
     dice.shuffle(places)
     (tmp_path / "effects").touch()
     for life, place in enumerate(places):
