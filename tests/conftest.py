@@ -24,3 +24,12 @@ def pytest_asyncio_loop_factories(config, item):
     if item.get_closest_marker("real_time"):
         return {"real": asyncio.new_event_loop}
     return {"virtual": VirtualLoop}
+
+
+def pytest_addoption(parser):
+    parser.addoption("--rule", type=int, help="run the tests of one rule of docs/guarantees.md")
+
+
+def pytest_collection_modifyitems(config, items):
+    if (rule := config.getoption("rule")) is not None:
+        items[:] = [i for i in items if any(rule in mark.args for mark in i.iter_markers("rule"))]

@@ -52,8 +52,8 @@ def test_a_file_reads_the_same_however_it_was_saved(tmp_path, text, suffix, newl
         assert read(tmp_path, content, name) == PLAN
 
 
-def test_keys_and_operations_may_be_in_any_letter_case(tmp_path):
-    text = '[[Actions]]\nOPERATION = "Deploy"\nVM = "café"\nHost = "h1"\nPriority = 2.0\n'
+def test_letter_case_in_keys_and_stray_spaces_do_not_count(tmp_path):
+    text = '[[Actions]]\nOPERATION = "Deploy"\nVM = "café"\nHost = "h1 "\nPriority = 2.0\n'
     assert read(tmp_path, text) == PLAN
 
 

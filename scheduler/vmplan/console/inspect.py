@@ -139,7 +139,9 @@ def history(
 ) -> None:
     """List the actions that have ended, newest first."""
     query = HistoryQuery(vm=vm, host=host, plan=plan, state=state, limit=limit)
-    records = [rows.action_record(row[1:]) for row in asyncio.run(visitor.history(query))]
+    entries = asyncio.run(visitor.history(query))
+    with at(visitor.name):
+        records = rows.history_records(entries)
     if as_json:
         print_json(records)
     else:

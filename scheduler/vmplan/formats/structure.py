@@ -1,7 +1,7 @@
 """Plain data as attrs objects. A fault is named by its path, such as `actions[3].host`.
 
-Keys may be in any letter case. Nothing is guessed: the only conversions are a whole number where
-a name belongs (VM 42), and the word `unlimited` where a cap does.
+Keys may be in any letter case, and spaces around a name do not count. Nothing is guessed: the only
+conversions are a whole number where a name belongs (VM 42), and `unlimited` where a cap does.
 """
 
 import difflib
@@ -108,7 +108,7 @@ def _generic(*origins: object) -> Callable[[Any], bool]:
     return lambda kind: typing.get_origin(kind) in origins
 
 
-converter.register_structure_hook(str, lambda v, _: str(_expect(v, (str, int), "text")))
+converter.register_structure_hook(str, lambda v, _: str(_expect(v, (str, int), "text")).strip())
 converter.register_structure_hook(int, _whole)
 converter.register_structure_hook(float, lambda v, _: _expect(v, (int, float), "a number"))
 converter.register_structure_hook(bool, lambda v, _: _expect(v, bool, "true or false"))

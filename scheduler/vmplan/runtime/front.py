@@ -121,4 +121,4 @@ class Front:
         """Actions that have ended, newest first. One that timed out appears again when settled."""
         self._writer.check_open()
         query = HistoryQuery(vm=vm, host=host, plan=plan, state=state, limit=limit)
-        return [rows.action_record(row[1:]) for row in await self._engine.store.history(query)]
+        return rows.history_records(await self._engine.store.history(query))

@@ -41,12 +41,10 @@ class Mirror:
         """Rebuild the state, under the given settings or else under its last owner's."""
         if settings is not None:
             _check_role(stored, settings)
-        try:
+        with rows.reading():
             self._written = {name: json.loads(value) for name, value in stored[SETTINGS]}
             self.state = State(settings or self._stored_settings())
             self._load(stored, now)
-        except (ValueError, LookupError, TypeError, AttributeError) as error:
-            raise InputError(f"it is damaged: {error!r}") from error
         self._settings = json.loads(rows.dump(attrs.asdict(self.state.settings)))
         self._last_entry: int = stored[HISTORY][-1][0] if stored[HISTORY] else 0
         self._trimmed = 0

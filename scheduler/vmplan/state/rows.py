@@ -1,12 +1,15 @@
 """Records as rows, and back. What is written and read again is equal."""
 
+import contextlib
 import functools
 import json
 from collections import Counter
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from vmplan.cluster.host import Host
 from vmplan.cluster.vm import VM, VMRecord, VMState
+from vmplan.errors import InputError
 from vmplan.plan.action import Action, Operation
 from vmplan.plan.plans import PlanRecord
 from vmplan.plan.states import ActionRecord, ActionState
@@ -17,6 +20,15 @@ dump = json.JSONEncoder(separators=(",", ":")).encode
 _OPERATIONS = {operation.value: operation for operation in Operation}
 _STATES = {state.value: state for state in ActionState}
 _VM_STATES = {state.value: state for state in VMState}
+
+
+@contextlib.contextmanager
+def reading() -> Iterator[None]:
+    """Tell of rows that make no sense as damage to the database."""
+    try:
+        yield
+    except (ValueError, LookupError, TypeError, AttributeError) as error:
+        raise InputError(f"it is damaged: {error!r}") from error
 
 
 # A cloud has few sizes of VM, and a VM copies the mapping that it is given.
@@ -78,6 +90,11 @@ def action_record(row: Row) -> ActionRecord:
         deadline=deadline,
         detail=detail,
     )
+
+
+def history_records(entries: Iterable[Row]) -> list[ActionRecord]:
+    with reading():
+        return [action_record(row[1:]) for row in entries]
 
 
 def plan_row(plan: PlanRecord) -> Row:

@@ -123,9 +123,8 @@ class SqliteStore:
             logged = os.path.exists(f"{file.path}-wal")
             async with file.connect("ro" if logged else "rw") as db:
                 if await file.format(db):
-                    for (process,) in await select(db, "SELECT process FROM owner"):
-                        return str(process) or "another process"
-                    raise InputError(f"{self.name}: it is damaged: its owner's row is lost")
+                    _, process, _ = await file.owner(db)
+                    return str(process) or "another process"
         return "another process"
 
     async def _migrate(self) -> None:

@@ -80,6 +80,12 @@ class SqliteFile:
             )
         return int(version)
 
+    async def owner(self, db: aiosqlite.Connection) -> Row:
+        """The epoch, the process, and when it was last heard."""
+        for row in await select(db, "SELECT epoch, process, seen_at FROM owner"):
+            return row
+        raise InputError(f"{self.name}: it is damaged: its owner's row is lost")
+
 
 @contextlib.asynccontextmanager
 async def transaction(db: aiosqlite.Connection, begin: str = "BEGIN") -> AsyncIterator[None]:

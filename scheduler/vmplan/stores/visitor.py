@@ -40,9 +40,7 @@ class Visitor:
 
     async def snapshot(self) -> Snapshot:
         async with self._visit("ro") as db:
-            ((epoch, process, seen_at),) = await select(
-                db, "SELECT epoch, process, seen_at FROM owner"
-            )
+            epoch, process, seen_at = await self._file.owner(db)
             owner = Owner(epoch=epoch, process=process, seen_at=seen_at, alive=await self.owned())
             return Snapshot(await read_rows(db), owner, await read_commands(db))
 

@@ -12,7 +12,7 @@ from vmplan.plan.action import Action, Operation, Outcome
 from vmplan.runtime.driver import Driver
 
 # Drivers may remember an action by its ID, so these differ from one test run to the next.
-_ids = itertools.count(int(time.time() * 1000))
+_ids = itertools.count(int(time.time() * 100))
 
 
 class DriverConformance:
