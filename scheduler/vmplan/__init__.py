@@ -1,4 +1,4 @@
-"""A VM placement scheduler and plan executor in which one slow VM delays no other.
+"""A VM placement scheduler and plan executor in which a slow VM holds up only its own host.
 
 The names here and in `vmplan.testing` are the public interface. Nothing else is.
 """

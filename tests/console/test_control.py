@@ -5,7 +5,7 @@ from contextlib import closing
 import pytest
 
 from tests.console.cloud import ask, cloud
-from vmplan import Controller, Executor, Limits
+from vmplan import Action, Controller, Executor, Limits, Plan
 from vmplan.testing import FakeDriver
 
 pytestmark = pytest.mark.real_time
@@ -47,7 +47,7 @@ async def test_apply_lists_what_was_refused_and_the_rest_goes_ahead(db, plan):
     async with cloud(db) as (_, driver):
         result = await ask("apply", plan("poweroff slow h1", "terminate bad h2"))
     assert result.exit_code == 1
-    assert result.stdout.startswith("1 accepted, 1 refused; plan 2 is applying\n")
+    assert result.stdout.startswith("1 accepted, 1 refused; #6 joined plan 2\n")
     assert "refused poweroff slow on h1: the VM already has an action: #2" in result.stdout
     assert driver.sent[-1].id == 6
 
@@ -59,7 +59,6 @@ async def test_a_plan_with_an_unknown_host_changes_nothing(db, plan):
         assert controller.explain("bad").actions == []
     assert result.exit_code == 2
     assert result.stderr == f"Error: {file}: actions[1] (deploy huge on h9): unknown host 'h9'\n"
-    assert sql(db, "SELECT * FROM commands") == []
 
 
 async def test_a_dry_run_tells_the_answer_and_changes_nothing(db, plan):
@@ -118,7 +117,7 @@ async def test_cancelling_a_plan_leaves_what_is_in_flight(db):
         ("approve 99", 2, "there is no plan 99"),
         ("pause wets", 2, "unknown cluster 'wets'; known clusters: default, west"),
         ("cancel next", 2, "'next' is not an action's ID"),
-        ("cancel", 2, "give either an action's ID or --plan"),
+        ("cancel", 2, "give one of an action's ID, --plan and --queued"),
     ],
 )
 async def test_a_command_that_cannot_work_says_why_and_is_not_queued(db, command, status, message):
@@ -137,16 +136,46 @@ async def test_commands_to_a_stopped_controller_run_once_before_it_sends_anythin
     for command in ["pause"], ["approve", 1], ["resolve", 2, "done"]:
         result = await ask(*command)
         assert (result.exit_code, "queued for its next start" in result.stdout) == (0, True)
-    assert "commands queued for the next start: 3" in (await ask("status")).stdout
+    assert "for the next start: pause, approve 1, resolve 2 done" in (await ask("status")).stdout
     assert "awaits no approval" in (await ask("approve", 1)).stdout
 
     sent = len(driver.sent)
     async with Controller.open(db, driver, limits=Limits(manual=["west"])) as controller:
-        assert controller.status().counts["ready"] == 2
+        assert controller.status().counts["actions_ready"] == 2
         assert len(driver.sent) == sent
         await controller.resume()
     async with Controller.open(db, driver) as controller:
         assert not controller.status().paused
+
+
+async def test_queued_commands_can_be_withdrawn(db, plan):
+    async with cloud(db) as (_, driver):
+        pass
+    await ask("apply", plan("terminate bad h2"))
+    await ask("resolve", 5, "error")
+    assert "start: apply (1 actions), resolve 5 failed" in (await ask("status")).stdout
+    await ask("cancel", "--queued")
+    await ask("pause", "west")
+    assert json.loads((await ask("status", "--json")).stdout)["queued"] == ["pause west"]
+    async with Controller.open(db, driver) as controller:
+        assert controller.explain("bad").actions == []
+        assert controller.explain("lost").outcome_unknown
+        assert [c.cluster for c in controller.status().clusters if c.paused] == ["west"]
+
+
+async def test_a_command_that_contradicts_a_queued_one_is_refused_at_once(db):
+    async with cloud(db, tick=None):
+        await ask("resolve", 5, "failed", "--wait", 0.01)
+        assert "not resolved" in (await ask("resolve", 5, "done")).stdout
+
+
+async def test_a_cluster_whose_actions_all_wait_can_be_paused(db):
+    plan = Plan(
+        [Action.deploy("a", host="h1"), Action.deploy("b", host="e", cluster="east", after=["a"])]
+    )
+    async with Executor.open(db, FakeDriver(None), tick=0.02) as executor:
+        await executor.submit(plan)
+        assert (await ask("pause", "east")).exit_code == 0
 
 
 async def test_a_controller_that_does_not_tick_leaves_the_command_queued(db):

@@ -2,10 +2,12 @@ import asyncio
 import json
 import os
 import pty
+import shutil
 import signal
 import sqlite3
 import subprocess
 import sys
+import tempfile
 from contextlib import closing
 
 import pytest
@@ -63,7 +65,7 @@ async def test_another_process_sees_what_the_embedder_sees(tmp_path):
         seen = json.loads((await ask("status", "--db", tmp_path / "state.db", "--json")).stdout)
         own = controller.status()
     assert seen["counts"] == own.counts
-    assert [wait["vm"] for wait in seen["waiting"]] == [wait.vm for wait in own.waiting]
+    assert [wait["vm"] for wait in seen["waits"]] == [wait.vm for wait in own.waits]
 
 
 def test_status_json_holds_each_part_of_the_screen(db):
@@ -75,9 +77,9 @@ def test_status_json_holds_each_part_of_the_screen(db):
     }  # fmt: skip
     ((host, holders),) = [(h["host"], h["holders"]) for h in status["saturated"]]
     assert (host, [holder["action"]["vm"] for holder in holders]) == ("h1", ["slow"])
-    assert [wait["vm"] for wait in status["waiting"]] == ["huge", "db", "next"]
+    assert [wait["vm"] for wait in status["waits"]] == ["huge", "db", "next"]
     assert [record["action"]["id"] for record in status["unknown"]] == [5]
-    assert [record["detail"] for record in status["failures"]] == ["disk is [bold]corrupt"]
+    assert [record["detail"] for record in status["recent_failures"]] == ["disk is [bold]corrupt"]
 
 
 def test_looking_changes_nothing(db):
@@ -104,10 +106,10 @@ def test_an_ascii_terminal_gets_ascii(db):
 def test_watch_follows_changes_until_it_is_interrupted(db):
     arguments = [*COMMAND, "status", "--db", db, "--watch", "--json", "--interval", "0.01"]
     with subprocess.Popen(arguments, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as watch:
-        updates = (json.loads(line)["counts"]["commands"] for line in watch.stdout)
-        assert next(updates) == 0
+        updates = (json.loads(line)["queued"] for line in watch.stdout)
+        assert next(updates) == []
         vmplan("pause", "--db", db)
-        assert 1 in updates
+        assert ["pause"] in updates
         watch.send_signal(signal.SIGINT)
         assert watch.communicate()[1] == b""
     assert watch.returncode == 0
@@ -118,7 +120,7 @@ def test_explain_names_the_holder_of_the_slot(db):
     assert "h1 is busy with slow (#2 terminate" in text
     assert "no controller is running" in text
     found = json.loads(vmplan("explain", "lost", "--db", db, "--json").stdout)
-    assert (found["state"], found["actions"][0]["state"]) == ("unknown", "timeout")
+    assert (found["outcome_unknown"], found["actions"][0]["state"]) == (True, "timeout")
 
 
 def test_the_database_can_come_from_the_environment(db, monkeypatch):
@@ -140,12 +142,55 @@ def test_the_database_can_come_from_the_environment(db, monkeypatch):
         ("actions --plan 1", [1]),
         ("actions --host w1", [1]),
         ("actions -n 2", [1, 2]),
+        ("actions next", [3]),
+        ("actions --state timeout", [5]),
+        ("history --state failed", [4]),
     ],
 )
 def test_lists_can_be_narrowed(db, command, ids):
     listed = json.loads(vmplan(*command.split(), "--db", db, "--json").stdout)
     assert [record["action"]["id"] for record in listed] == ids
     assert len(vmplan(*command.split(), "--db", db).stdout.splitlines()) == 1 + len(ids)
+
+
+@pytest.mark.parametrize(
+    ("command", "note"),
+    [
+        ("history bda", "no ended action has vm 'bda'\n"),
+        ("actions --host h9 --plan 2", "no open action has host 'h9' and plan 2\n"),
+        ("history -n 1", "there are more than these 1; raise --limit\n"),
+        ("history -n 2", ""),
+    ],
+)
+def test_a_list_says_when_it_is_empty_or_cut(db, command, note):
+    assert vmplan(*command.split(), "--db", db).stderr == note
+
+
+def test_explain_takes_the_start_of_a_name_if_only_one_vm_has_it(db):
+    assert vmplan("explain", "hu", "--db", db).stdout.startswith("huge: ")
+
+
+AS_A_STRANGER = """
+import os, sys
+from vmplan.console.main import cli
+cli(["status", "--db", "state.db"], standalone_mode=False)  # Loads all that it will need.
+os.chmod(sys.argv[1], 0)
+if os.geteuid() == 0:  # No mode keeps root out.
+    os.setuid(65534)
+cli(["status", "--db", "state.db"])
+"""
+
+
+@pytest.mark.parametrize("name", ["state.db", "state.db-lock"])
+def test_a_file_that_this_user_may_not_read_is_named(db, name):
+    with tempfile.TemporaryDirectory() as folder:
+        os.chmod(folder, 0o777)
+        for file in db, db.with_name("state.db-lock"):
+            os.chmod(shutil.copy(file, folder), 0o644)
+        arguments = [sys.executable, "-c", AS_A_STRANGER, name]
+        done = subprocess.run(arguments, cwd=folder, capture_output=True, text=True)
+    assert done.returncode == 1
+    assert f"this user may not read {os.path.realpath(folder)}/{name};" in done.stderr
 
 
 def test_lists_give_the_reason_as_plain_text(db):
@@ -179,6 +224,7 @@ def _sql(path, statement):
     [
         (lambda db: db.unlink(), "no such database"),
         (lambda db: db.write_text("a letter " * 100), "not a vmplan database"),
+        (lambda db: db.write_bytes(db.read_bytes()[:5000]), "it is damaged"),
         (lambda db: db.write_text(""), "not a vmplan database"),
         (lambda db: _sql(db, "PRAGMA application_id = 7"), "not a vmplan database"),
         (lambda db: _sql(db, "PRAGMA user_version = 99"), "a newer vmplan wrote it"),

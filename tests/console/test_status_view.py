@@ -9,7 +9,8 @@ from rich.console import Console
 from rich.panel import Panel
 
 from tests.console.cloud import cloud
-from vmplan import VM, Action, Controller, Executor, Host, Limits, Plan, StatusView
+from vmplan import VM, Action, Controller, Executor, Host, InputError, Limits, Plan, StatusView
+from vmplan.console.names import expanded
 from vmplan.testing import FakeDriver
 
 TITLES = "Plans", "Cluster slots", "Saturated", "Longest waits", "Unknown", "Recent failures"
@@ -98,3 +99,45 @@ async def test_a_controller_that_holds_the_lock_but_commits_nothing_is_flagged(s
         status = executor.status()
     later = attrs.evolve(status, time=status.owner.seen_at + silence)
     assert words in screen(StatusView(later))[0]
+
+
+async def test_long_names_are_shortened_so_that_the_reasons_stay_in_sight():
+    slow, behind = "5c6efd78-eef8-4222-a852-44ab9aee2da5", "dd07421e-4b40-4575-91fd-2b9aee2da511"
+    where = {
+        "host": "node-7.rack1.dc1.eu-west.example.org",
+        "cluster": "eu-west-production-general-03",
+    }
+    async with Executor.open(":memory:", FakeDriver(None)) as executor:
+        await executor.submit(Plan([Action.deploy(vm, **where) for vm in (slow, behind)]))
+        view = StatusView(executor.status())
+    assert " dd07421e…  0s  #2  node-7… is busy with 5c6efd78… (#1 deploy, 0s)" in screen(view)
+    assert any(slow in line and behind in line for line in screen(view, width=200))
+    assert " eu-west-p…eneral-03  █░░░░░░░░░░░  1/30  1 ready" in screen(view, width=55)
+
+
+@pytest.mark.parametrize(
+    ("short", "full"),
+    [
+        ("web", "web"),
+        ("web-a", "web-alpha"),
+        ("db…2", "db-main-2"),
+        ("db...1", "db-main-1"),
+        ("x", "x"),
+    ],
+)
+def test_a_shortened_name_is_found_again(short, full):
+    assert expanded(short, ["web", "web-alpha", "db-main-1", "db-main-2"]) == full
+
+
+def test_a_shortened_name_that_fits_several_vms_is_refused():
+    with pytest.raises(InputError, match="2 begin so, such as db-1, db-2"):
+        expanded("db", ["db-1", "db-2"])
+
+
+async def test_a_vm_that_keeps_failing_takes_one_line_of_the_failures():
+    async with Controller.open(":memory:", FakeDriver(failing={"a": "no image"})) as controller:
+        await controller.add_hosts([Host("h1", {"cpu": 1})])
+        await controller.request([VM("a", {"cpu": 1})])
+        await asyncio.sleep(20)
+        history = await controller.history()
+        assert controller.status().recent_failures == history[:1] != history

@@ -44,6 +44,14 @@ async def finish(driver, *names, error=None):
     await settle()
 
 
+def standing(explanation):
+    """The state of a VM's open action, or else of its last; "unknown" if its outcome is."""
+    if explanation.outcome_unknown:
+        return "unknown"
+    record = next(iter(explanation.actions), explanation.last)
+    return record and record.state
+
+
 def plan_status(executor, plan_id):
     (plan,) = (plan for plan in executor.status().plans if plan.id == plan_id)
     return plan

@@ -51,7 +51,7 @@ def books(controller, name):
 
 def where(controller, name):
     explanation = controller.explain(name)
-    return explanation.state, explanation.host
+    return "unknown" if explanation.outcome_unknown else explanation.state, explanation.host
 
 
 class Watcher:

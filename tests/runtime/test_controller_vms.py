@@ -165,6 +165,7 @@ async def test_a_restart_keeps_the_books_and_sends_nothing_twice(stage):
             "proposed": ("starting", "h1"),
             "off": ("off", "h1"),
             "migrating": ("running", "h2"),
+            "backing off": ("running", "h2"),
         }.get(stage, ("running", "h1"))
 
 
@@ -225,7 +226,7 @@ async def test_wait_for_answers_when_the_vm_rests_or_its_outcome_is_unknown():
         await c.request([vm("a", 8), vm("hangs", 8), vm("late", 8)])
         late = asyncio.create_task(c.wait_for("late"))
         assert ((await c.wait_for("a")).state, now()) == ("running", 5)
-        assert ((await c.wait_for("hangs")).state, now()) == ("unknown", 300)
+        assert ((await c.wait_for("hangs")).outcome_unknown, now()) == (True, 300)
         assert not late.done()
         await c.release(["late"])
         assert (await late).state == "gone"
@@ -238,7 +239,7 @@ async def test_events_tell_each_step_of_a_vms_life():
         await settle()
         driver.failing.clear()
         await c.wait_for("a")
-        await c.wait(await c.submit(Plan([Action.migrate("a", source="h1", host="h2")])))
+        await c.wait(await c.submit(Plan([Action.migrate("a", source="h2", host="h1")])))
         await c.release(["a"])
         await c.idle()
     life = [event async for event in events if event.kind == "vm"]
@@ -246,10 +247,10 @@ async def test_events_tell_each_step_of_a_vms_life():
         ("waiting", None),
         ("starting", "h1"),
         ("waiting", None),
-        ("starting", "h1"),
-        ("running", "h1"),
+        ("starting", "h2"),
         ("running", "h2"),
-        ("gone", "h2"),
+        ("running", "h1"),
+        ("gone", "h1"),
     ]
     assert "no image" in life[2].detail
 

@@ -14,6 +14,7 @@ from tests.runtime.executor_rig import (
     now,
     plan_status,
     settle,
+    standing,
     vms,
 )
 from vmplan import Action, InputError, Plan
@@ -141,8 +142,8 @@ async def test_wait_for_returns_at_the_end_of_the_vms_whole_chain():
     plan = Plan([deploy("a", "h1"), Action.poweroff("a", host="h1"), deploy("b", "h1")])
     async with executor_on(FakeDriver(5)) as executor:
         await executor.submit(plan)
-        assert ((await executor.wait_for("a")).state, now()) == ("done", 10)
-        assert ((await executor.wait_for("stranger")).state, now()) == ("gone", 10)
+        assert (standing(await executor.wait_for("a")), now()) == ("done", 10)
+        assert (standing(await executor.wait_for("stranger")), now()) == (None, 10)
 
 
 async def test_a_waiter_that_gives_up_disturbs_no_other():
@@ -153,7 +154,7 @@ async def test_a_waiter_that_gives_up_disturbs_no_other():
         with pytest.raises(TimeoutError):
             await asyncio.wait_for(executor.wait_for("a"), 5)
         await finish(driver, "a")
-        assert patient.result().state == "done"
+        assert standing(patient.result()) == "done"
 
 
 async def test_every_stream_gets_the_events_from_its_start_to_its_close():

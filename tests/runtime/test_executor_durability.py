@@ -18,6 +18,7 @@ from tests.runtime.executor_rig import (
     now,
     plan_status,
     settle,
+    standing,
     vms,
 )
 from vmplan import DatabaseInUse, Executor, Outcome, Plan, StoreError
@@ -92,7 +93,7 @@ async def test_a_restart_probes_what_was_in_flight_and_sends_again_only_if_absen
     driver = Scripted(probes=found)
     async with executor_on(driver, store, tick=None) as executor:
         await settle()
-        assert executor.explain("a").state == state
+        assert standing(executor.explain("a")) == state
     assert driver.probed == accepted[:1]
     assert driver.sent == [action for action in accepted if action.vm in sent]
 
@@ -249,7 +250,7 @@ async def test_waiters_hear_of_a_commit_that_landed_and_then_raised_without_a_ti
         with pytest.raises(StoreError):
             await executor.report(receipt.accepted[0].id, Outcome.DONE)
         (record,), explanation, _ = await waiters
-    assert record.state == explanation.state == "done"
+    assert record.state == explanation.last.state == "done"
 
 
 @pytest.mark.rule(18)
@@ -273,7 +274,7 @@ async def test_the_block_can_be_left_while_the_disk_fails_and_a_probe_recovers_t
         await finish(driver, "a")
     disk.full = False
     async with executor_on(driver, disk) as executor:
-        assert (await executor.wait_for("a")).state == "done"
+        assert standing(await executor.wait_for("a")) == "done"
 
 
 @pytest.mark.rule(18)

@@ -22,6 +22,7 @@ from tests.runtime.executor_rig import (
     finish,
     hang,
     settle,
+    standing,
     vms,
 )
 from vmplan import Closed, Executor, Outcome
@@ -38,7 +39,7 @@ async def test_leaving_leaves_operations_running_and_no_task_behind():
     await finish(driver, "a")
     assert vms(driver.sent) == ["a"]
     async with executor_on(driver, store) as executor:
-        assert (await executor.wait_for("a")).state == "done"
+        assert standing(await executor.wait_for("a")) == "done"
 
 
 async def test_leaving_does_not_wait_for_a_probe_that_hangs():
@@ -85,7 +86,7 @@ async def test_the_callers_exception_comes_out_as_itself(error):
             raise error
     assert caught.value is error
     async with executor_on(Accepting(), store) as executor:
-        assert executor.explain("a").state == "applying"
+        assert standing(executor.explain("a")) == "applying"
 
 
 @pytest.mark.parametrize("scope", [asyncio.timeout, anyio.fail_after])
@@ -105,7 +106,7 @@ async def test_a_timeout_during_the_start_a_commit_or_a_wait_tears_no_commit(
             await executor.idle()
     assert asyncio.all_tasks() == {asyncio.current_task()}
     async with executor_on(Accepting(), disk) as executor:
-        assert executor.status().counts["applying"] == 2 * committed
+        assert executor.status().counts["actions_applying"] == 2 * committed
 
 
 async def test_a_call_whose_caller_gives_up_still_takes_effect_whole():
@@ -181,7 +182,7 @@ async def test_a_standby_takes_over_a_real_file(tmp_path):
 
     async def stand_by():
         async with Executor.open(Watched(tmp_path / "db"), Accepting(), standby=True) as executor:
-            return executor.explain("a").state
+            return standing(executor.explain("a"))
 
     async with Executor.open(tmp_path / "db", Accepting()) as executor:
         standby = asyncio.create_task(stand_by())
@@ -220,7 +221,7 @@ async def test_every_call_after_the_close_is_refused_but_the_last_state_can_be_r
         with pytest.raises(Closed, match="is closed"):
             await call()
     assert not executor.status().owner.alive
-    assert executor.explain("a").state == "applying"
+    assert standing(executor.explain("a")) == "applying"
 
 
 def run_python(script, folder):

@@ -14,6 +14,7 @@ from tests.runtime.executor_rig import (
     migrate,
     plan_status,
     settle,
+    standing,
     vms,
 )
 from vmplan import Action, InputError, Outcome, Plan, Reason
@@ -101,7 +102,7 @@ async def test_a_late_report_of_a_pruned_action_does_not_finish_another_vms():
         await executor.report(pruned.id, Outcome.DONE)
         await executor.submit(deploys(b="h2"))
         assert not await executor.report(pruned.id, Outcome.DONE)
-        assert executor.explain("b").state == "applying"
+        assert standing(executor.explain("b")) == "applying"
 
 
 @pytest.mark.rule(3)

@@ -16,6 +16,7 @@ from tests.runtime.executor_rig import (
     hang,
     migrate,
     settle,
+    standing,
     vms,
 )
 from vmplan import ActionFailed, Outcome, Plan, Reason
@@ -60,7 +61,7 @@ async def test_a_timeout_aborts_nothing_and_the_drivers_late_result_settles_it()
 
     async with executor_on(Scripted(slowly), timeout=10) as executor:
         await executor.submit(deploys(a="h1"))
-        assert (await executor.wait_for("a")).state == "unknown"
+        assert standing(await executor.wait_for("a")) == "unknown"
         await asyncio.sleep(11)
         history = await executor.history()
     assert [(r.state, r.changed_at) for r in history] == [("done", 20), ("timeout", 10)]
@@ -98,7 +99,7 @@ async def test_absent_counts_for_nothing_while_apply_has_not_returned():
         assert not await executor.report(a.id, Outcome.ABSENT)
         await asyncio.sleep(60)
         assert driver.probed
-        assert executor.explain("a").state == "unknown"
+        assert standing(executor.explain("a")) == "unknown"
         assert len(driver.sent) == 1
 
 
@@ -205,13 +206,13 @@ async def test_without_a_probe_an_unknown_outcome_holds_its_slot_until_the_deadl
 
 
 @pytest.mark.rule(14)
-async def test_an_action_that_never_takes_effect_fails_after_three_sends():
+async def test_an_action_that_never_takes_effect_fails_after_five_sends():
     driver = Scripted(ConnectionError("no route"), Outcome.ABSENT)
     async with executor_on(driver) as executor:
         (record,) = await executor.wait(await executor.submit(deploys(a="h1")))
-    assert driver.sent == [record.action] * 3
+    assert driver.sent == [record.action] * 5
     assert record.state == "error"
-    assert "3 sends" in record.detail
+    assert "5 sends" in record.detail
     assert "no route" in record.detail
 
 
@@ -221,23 +222,23 @@ async def test_an_absent_that_speaks_of_an_earlier_send_does_not_fail_the_last_o
     driver = Scripted(probes=lambda action: answers.get())
     async with executor_on(driver, disk, tick=None) as executor:
         await executor.submit(deploys(a="h1"))
-        for _ in range(2):
+        for _ in range(4):
             await settle()
             await executor.tick()
             await settle()
-            if len(driver.sent) == 1:
+            if len(driver.probed) < 4:
                 answers.put_nowait(Outcome.ABSENT)
-        # The second ABSENT comes during a tick's commit, so that tick asks about send 2 again.
+        # The fourth ABSENT comes during a tick's commit, so that tick asks about send 4 again.
         disk.seconds = 1
         slow_tick = asyncio.gather(executor.tick(), executor.pause("elsewhere"))
         await settle()
         answers.put_nowait(Outcome.ABSENT)
         await slow_tick
         await asyncio.sleep(2)
-        assert (len(driver.sent), len(driver.probed)) == (3, 3)
+        assert (len(driver.sent), len(driver.probed)) == (5, 5)
         answers.put_nowait(Outcome.ABSENT)
         await asyncio.sleep(2)
-        assert executor.explain("a").state == "applying"
+        assert standing(executor.explain("a")) == "applying"
 
 
 @pytest.mark.rule(14)
@@ -306,4 +307,4 @@ async def test_a_report_of_an_action_that_was_never_sent_is_ignored(outcome):
         _, b = (await executor.submit(deploys(a="h1", b="h1"))).accepted
         for action_id in b.id, 999, 0, -1:
             assert not await executor.report(action_id, outcome, "news")
-        assert executor.explain("b").state == "ready"
+        assert standing(executor.explain("b")) == "ready"

@@ -61,7 +61,7 @@ async def test_a_driver_that_raised_leaves_an_outcome_shown_as_unknown():
         await asyncio.sleep(10)
         found = executor.explain("a")
         assert [record.action.vm for record in executor.status().unknown] == ["a"]
-    assert found.state == "unknown"
+    assert (found.outcome_unknown, found.state) == (True, None)
     assert found.causes == [
         "apply raised ConnectionResetError: by peer",
         "it times out in 4m50s",

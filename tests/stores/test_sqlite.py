@@ -79,7 +79,7 @@ async def test_a_newer_format_is_refused_and_left_as_it_was(path):
 async def test_a_truncated_database_is_refused_and_left_as_it_was(path):
     await create(path)
     os.truncate(path, 5000)
-    await refused_untouched(path, StoreError, ".*malformed")
+    await refused_untouched(path, InputError, "it is damaged: .*malformed")
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,7 @@ The same rules are asked twice: when a plan is submitted, of the world as its ea
 leave it, and just before an action is sent, of the world as it is.
 """
 
+import itertools
 from collections import Counter
 from collections.abc import Iterable, Iterator
 
@@ -16,6 +17,9 @@ from vmplan.errors import InputError
 from vmplan.plan.action import Action, Operation
 from vmplan.plan.ledger import Ledger
 from vmplan.plan.submission import Plan, Reason, Refusal
+
+MAX_ANCESTORS = 1000
+"""How many indirect dependencies of an arrival are searched for departures that make its room."""
 
 
 def locate(inventory: Inventory, plan: Plan) -> Plan:
@@ -38,6 +42,15 @@ def locate(inventory: Inventory, plan: Plan) -> Plan:
     return plan if tuple(actions) == plan.actions else Plan(actions, optimizes=plan.optimizes)
 
 
+@attrs.define
+class _Pairs:
+    """One host's arrivals, matched with the departures that they follow."""
+
+    seen: int = 0
+    shared: Counter[str] = attrs.Factory(Counter)
+    unspent: dict[int, Counter[str]] = attrs.Factory(dict)
+
+
 class Admission:
     """Judges the actions of one submission, in their order."""
 
@@ -45,6 +58,7 @@ class Admission:
         self._inventory = inventory
         self._ledger = ledger
         self._projected: dict[str, tuple[VMState, str | None]] = {}
+        self._pairs: dict[str, _Pairs] = {}
 
     def __call__(self, action: Action, after: list[int]) -> Refusal | None:
         record = self._inventory.vms.get(action.vm)
@@ -63,43 +77,47 @@ class Admission:
     def _lack(self, host: str, shape: Shape, after: list[int]) -> Counter[str]:
         """What a new claim lacks, in whichever order the host's other actions then run."""
         book = self._inventory.hosts[host]
-        if not (lack := book.short_to_claim(shape)):
-            return lack
-        unspent: dict[int, Counter[str]] = {}
-        for departure, room in self._leaving(host, after):
-            lack -= room
-            unspent[departure] = Counter()
-        if not unspent:
+        lack = book.short_to_claim(shape)
+        if not lack or not after or next(self._leaving(host, after), None) is None:
             return lack
         # An arrival and a departure that it follows are never both there, so they count once.
-        for arrival in book.dependent.values():
-            if not lack:
-                break
+        pairs = self._pairs.setdefault(host, _Pairs())
+        newest = itertools.islice(
+            reversed(book.dependent.values()), len(book.dependent) - pairs.seen
+        )
+        for arrival in reversed(list(newest)):
             need = self._size(arrival)
             for departure, room in self._leaving(host, arrival.after):
-                shared = need & unspent.setdefault(departure, room)
-                unspent[departure] -= shared
-                need -= shared
-                lack -= shared
+                shared = need & pairs.unspent.setdefault(departure, room)
+                pairs.unspent[departure] -= shared
+                pairs.shared += shared
+                if not (need := need - shared):
+                    break
+        pairs.seen = len(book.dependent)
+        lack -= pairs.shared
+        for departure, room in self._leaving(host, after):
+            if not (lack := lack - pairs.unspent.get(departure, room)):
+                break
         return lack
 
     def _size(self, action: Action) -> Counter[str]:
         return Counter(dict(self._inventory.vms[action.vm].shape))
 
     def _leaving(self, host: str, after: Iterable[int | str]) -> Iterator[tuple[int, Counter[str]]]:
-        """The departures from a host among these actions and all they follow, by ID and size."""
-        seen: set[int] = set()
-        pending = list(map(int, after))
-        while pending:
-            record = self._ledger.records.get(pending.pop())
-            if record is None or record.action.id in seen:
+        """The departures from a host among these actions and those they follow, nearest first."""
+        ids = list(dict.fromkeys(map(int, after)))
+        seen, most = set(ids), len(ids) + MAX_ANCESTORS
+        for action_id in ids:
+            if (record := self._ledger.records.get(action_id)) is None:
                 continue
             action = record.action
-            seen.add(action.id)
-            pending += map(int, action.after)
             terminates = action.operation is Operation.TERMINATE
             if host == (action.host if terminates else action.source):
-                yield action.id, self._size(action)
+                yield action_id, self._size(action)
+            for earlier in map(int, action.after[: most - len(ids)]):
+                if earlier not in seen:
+                    seen.add(earlier)
+                    ids.append(earlier)
 
 
 def stale(inventory: Inventory, action: Action) -> str | None:

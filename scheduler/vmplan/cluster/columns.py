@@ -69,6 +69,11 @@ class Columns:
             mask &= self.free[name] >= units if name in self.free else False
         return mask
 
+    def without(self, mask: Mask, hosts: Iterable[str]) -> Mask:
+        rest = mask.copy()
+        rest[[self._rows[host] for host in hosts]] = False
+        return rest
+
     def load_for(self, shape: Shape) -> Floats:
         """The load to weigh a VM by: one that placing it changes, whatever it asks for."""
         if any(name in _LOAD_RESOURCES for name, _ in shape):

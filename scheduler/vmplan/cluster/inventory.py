@@ -14,6 +14,9 @@ from vmplan.cluster.resources import Shape
 from vmplan.cluster.vm import RESIDENT, VM, VMRecord, VMState
 from vmplan.errors import InputError
 
+MAX_RESOURCE_NAMES = 256
+"""Each is a column over all hosts."""
+
 T = TypeVar("T", Host, VM)
 
 
@@ -32,6 +35,7 @@ class Inventory:
         self.changed_vms: set[str] = set()
         self.changed_hosts: set[str] = set()
         self._last_order = 0
+        self._resources: set[str] = set()
         self._columns: Columns | None = None
         self._outdated: set[str] = set()
 
@@ -52,7 +56,15 @@ class Inventory:
 
     def add_hosts(self, hosts: Iterable[Host]) -> None:
         """Add hosts, or describe known ones anew. Their VMs and claims stay."""
-        for host in _distinct(hosts, "host"):
+        hosts = _distinct(hosts, "host")
+        names = self._resources.union(*(host.resources for host in hosts))
+        if len(names) > MAX_RESOURCE_NAMES:
+            raise InputError(
+                f"the hosts would have {len(names):,} different resources; "
+                f"the limit is {MAX_RESOURCE_NAMES}"
+            )
+        self._resources = names
+        for host in hosts:
             if host.id not in self.hosts:
                 self.hosts[host.id] = HostBook(host)
             elif self.hosts[host.id].host != host:

@@ -16,6 +16,8 @@ from vmplan.plan.action import Action, Operation
 from vmplan.plan.deadlines import Deadlines
 from vmplan.plan.states import CANCELLED, DONE, FINAL, UNSETTLED, ActionRecord, ActionState
 
+_AVOIDED = 16
+
 
 class Lifecycle:
     def __init__(self, inventory: Inventory, retry: float) -> None:
@@ -41,7 +43,9 @@ class Lifecycle:
             vm = attrs.evolve(vm, state=VMState.STARTING, host=action.host, veto="")
         elif record.state is DONE:
             state = EFFECTS[vm.state, action.operation]
-            vm = attrs.evolve(vm, state=state, host=action.host, failures=0, retry_at=0, detail="")
+            vm = attrs.evolve(
+                vm, state=state, host=action.host, failures=0, failed_on=(), retry_at=0, detail=""
+            )
         elif record.state in FINAL:
             vm = self._setback(vm, record)
         else:
@@ -87,7 +91,8 @@ class Lifecycle:
     def _setback(self, vm: VMRecord, record: ActionRecord) -> VMRecord:
         action, now = record.action, record.changed_at
         if action.operation is Operation.DEPLOY:
-            vm = attrs.evolve(vm, state=VMState.WAITING, host=None)
+            failed_on = vm.failed_on if record.state is CANCELLED else (*vm.failed_on, action.host)
+            vm = attrs.evolve(vm, state=VMState.WAITING, host=None, failed_on=failed_on[-_AVOIDED:])
         elif action.operation is not Operation.TERMINATE or not vm.released:
             return vm
         failures = vm.failures

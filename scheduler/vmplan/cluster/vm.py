@@ -72,6 +72,8 @@ class VMRecord:
     released: bool = False
     """It is to be terminated as soon as it has no other action."""
     failures: int = 0
+    failed_on: tuple[str, ...] = ()
+    """The hosts of its latest failed deploys, which it avoids while any other has room."""
     retry_at: float = 0
     """No deploy or terminate is planned for it before this time."""
     detail: str = ""

@@ -13,7 +13,7 @@ from vmplan.console.remote import db_option, rehearse, send
 from vmplan.errors import InputError
 from vmplan.formats.plan_file import read_plan
 from vmplan.plan.action import Action
-from vmplan.state.commands import Answer, plan_arguments
+from vmplan.state.commands import WITHDRAW, Answer, plan_arguments
 from vmplan.stores.visitor import Visitor
 
 _REFUSALS_SHOWN = 20
@@ -36,7 +36,7 @@ def _controlling(request: Callable[..., Request]) -> click.Command:
         kind, arguments = request(**given)
         try:
             if dry_run:
-                answer, _ = asyncio.run(rehearse(visitor, kind, arguments))
+                answer = asyncio.run(rehearse(visitor, kind, arguments))
                 answer |= {"queued": False, "message": f"dry run: {answer['message']}"}
             else:
                 answer = asyncio.run(send(visitor, kind, arguments, wait))
@@ -65,7 +65,7 @@ def _action_id(text: str) -> int:
     try:
         return int(text.removeprefix("#"))
     except ValueError:
-        raise ValueError(f"{text!r} is not an action's ID, such as 12") from None
+        raise click.BadParameter(f"{text!r} is not an action's ID, such as 12") from None
 
 
 @_controlling
@@ -92,10 +92,13 @@ def resume(cluster: str | None) -> Request:
 @_controlling
 @click.argument("action", type=_action_id, required=False)
 @click.option("--plan", type=int, help="Cancel every unsent action of this plan.")
-def cancel(action: int | None, plan: int | None) -> Request:
+@click.option("--queued", is_flag=True, help="Withdraw the commands that have not run yet.")
+def cancel(action: int | None, plan: int | None, queued: bool) -> Request:
     """Cancel an unsent action, and those that depend on it."""
-    if (action is None) == (plan is None):
-        raise click.UsageError("give either an action's ID or --plan")
+    if (action is not None) + (plan is not None) + queued != 1:
+        raise click.UsageError("give one of an action's ID, --plan and --queued")
+    if queued:
+        return WITHDRAW, {}
     return ("cancel", {"action": action}) if plan is None else ("cancel_plan", {"plan": plan})
 
 
@@ -108,10 +111,11 @@ def approve(plan: int) -> Request:
 
 @_controlling
 @click.argument("action", type=_action_id)
-@click.argument("outcome", type=click.Choice(["done", "failed"], case_sensitive=False))
+@click.argument("outcome", type=click.Choice(["done", "failed", "error"], case_sensitive=False))
 def resolve(action: int, outcome: str) -> Request:
     """Settle an action whose outcome is unknown.
 
-    Look at the host first: `failed` frees the capacity that the action claimed.
+    Look at the host first: `failed` (or `error`) frees the capacity that the action claimed, and a
+    controller then tries a deploy again.
     """
-    return "resolve", {"action": action, "outcome": outcome}
+    return "resolve", {"action": action, "outcome": "failed" if outcome == "error" else outcome}

@@ -2,34 +2,57 @@
 
 import asyncio
 import contextlib
+import functools
 import itertools
 import time
-from collections.abc import AsyncIterator, Iterable
+from collections.abc import AsyncIterator, Callable, Iterable
+from typing import Any
 
 import anyio
 import attrs
 import click
 from rich.live import Live
-from rich.text import Text
 
+from vmplan import values
 from vmplan.console import listing
-from vmplan.console.output import console, json_option, print_json, seconds
+from vmplan.console.layout import Row, fitted
+from vmplan.console.names import expanded
+from vmplan.console.output import UNCUT, console, json_option, print_json, seconds
 from vmplan.console.remote import db_option, replicate
 from vmplan.console.status_view import StatusView
 from vmplan.formats.document import at
-from vmplan.plan.states import LIVE, UNSENT, ActionState
+from vmplan.plan.states import FINAL, LIVE, UNSENT, ActionState
 from vmplan.state import rows
+from vmplan.state.commands import waiting
 from vmplan.state.explain import explain as explanation
 from vmplan.state.explain import why_unsent
 from vmplan.state.status import Status, status_of
 from vmplan.state.tables import HistoryQuery
 from vmplan.stores.visitor import Visitor
 
-_plan_option = click.option("--plan", type=int, help="Only this plan's.")
-_host_option = click.option("--host", help="Only those on, to or from this host.")
-_limit_option = click.option(
-    "--limit", "-n", type=int, default=50, show_default=True, help="At most this many."
-)
+
+def _listing(states: Iterable[ActionState]) -> Callable[[Callable[..., None]], click.Command]:
+    """Make a command of a function that lists the actions which a query matches."""
+    words = {str(state): state for state in states}
+    if ActionState.ERROR in words:
+        words["failed"] = ActionState.ERROR
+
+    def decorate(show: Callable[..., None]) -> click.Command:
+        @click.command()
+        @click.argument("vm", required=False)
+        @db_option
+        @click.option("--plan", type=int, help="Only this plan's.")
+        @click.option("--host", help="Only those on, to or from this host.")
+        @click.option("--state", type=click.Choice(list(words), case_sensitive=False))
+        @click.option("--limit", "-n", type=int, default=50, show_default=True)
+        @json_option
+        @functools.wraps(show)
+        def command(visitor: Visitor, as_json: bool, state: str | None, **filters: Any) -> None:
+            show(visitor, HistoryQuery(state=state and words[state], **filters), as_json)
+
+        return command
+
+    return decorate
 
 
 @click.command()
@@ -39,7 +62,7 @@ _limit_option = click.option(
 @json_option
 def status(visitor: Visitor, watch: bool, interval: float, as_json: bool) -> None:
     """Show the controller, its plans, its slots and what waits."""
-    out = console()
+    out = console(pipe_width=UNCUT)
 
     async def show() -> None:
         updates = _statuses(visitor, interval if watch else None)
@@ -64,7 +87,7 @@ async def _statuses(visitor: Visitor, interval: float | None) -> AsyncIterator[S
         began = time.monotonic()
         replica = await replicate(visitor)
         snapshot = replica.snapshot
-        yield status_of(replica.state, snapshot.owner, replica.now, len(snapshot.commands))
+        yield status_of(replica.state, snapshot.owner, replica.now, waiting(snapshot.commands))
         if interval is None:
             return
         # On a large database, a watcher leaves the controller most of the processor.
@@ -79,74 +102,62 @@ def explain(vm: str, visitor: Visitor, as_json: bool) -> None:
     """Say where a VM stands, and why it waits."""
     replica = asyncio.run(replicate(visitor))
     with at(visitor.name):
-        found = explanation(replica.state, vm, replica.now)
+        ledger = replica.state.ledger
+        known = itertools.chain(replica.state.inventory.vms, ledger.chains, ledger.last)
+        found = explanation(replica.state, expanded(vm, known), replica.now)
     if not replica.snapshot.owner.alive:
         found = attrs.evolve(found, causes=[*found.causes, "no controller is running"])
     if as_json:
         print_json(found)
     else:
-        _print([Text(str(found))])
+        click.echo(str(found))
 
 
-@click.command()
-@db_option
-@_plan_option
-@_host_option
-@_limit_option
-@json_option
-def actions(
-    visitor: Visitor, plan: int | None, host: str | None, limit: int, as_json: bool
-) -> None:
+@_listing(state for state in ActionState if state not in FINAL)
+def actions(visitor: Visitor, query: HistoryQuery, as_json: bool) -> None:
     """List the open actions, oldest first."""
-    query = HistoryQuery(plan=plan, host=host, limit=limit)
     replica = asyncio.run(replicate(visitor))
     state, now = replica.state, replica.now
-    matches = (
+    matches = [
         record
         for record in state.ledger.records.values()
-        if plan in (None, record.plan) and host in (None, record.action.host, record.action.source)
-    )
-    records = list(itertools.islice(matches, query.limit))
-    if as_json:
-        print_json(records)
-        return
-    reasons = (why_unsent(state, r, now)[0] if r.state in UNSENT else r.detail for r in records)
-    _print(listing.open_actions(zip(records, reasons, strict=True), now))
-    if more := sum(1 for _ in matches):
-        click.echo(f"and {more:,} more; raise --limit to see them", err=True)
-
-
-@click.command()
-@click.argument("vm", required=False)
-@db_option
-@_plan_option
-@_host_option
-@click.option(
-    "--state",
-    type=click.Choice([str(s) for s in ActionState if s not in LIVE], case_sensitive=False),
-    help="Only those that ended so.",
-)
-@_limit_option
-@json_option
-def history(
-    vm: str | None,
-    visitor: Visitor,
-    plan: int | None,
-    host: str | None,
-    state: str | None,
-    limit: int,
-    as_json: bool,
-) -> None:
-    """List the actions that have ended, newest first."""
-    query = HistoryQuery(vm=vm, host=host, plan=plan, state=state, limit=limit)
-    entries = asyncio.run(visitor.history(query))
-    with at(visitor.name):
-        records = rows.history_records(entries)
+        if query.vm in (None, record.action.vm)
+        and query.host in (None, record.action.host, record.action.source)
+        and query.plan in (None, record.plan)
+        and query.state in (None, record.state)
+    ]
+    records = matches[: query.limit]
     if as_json:
         print_json(records)
     else:
-        _print(listing.ended_actions(records))
+        whys = (why_unsent(state, r, now)[0] if r.state in UNSENT else r.detail for r in records)
+        _print(listing.open_actions(zip(records, whys, strict=True), now))
+    _footnote("open", len(matches), query)
 
 
-def _print(lines: Iterable[Text]) -> None:
-    console().print(Text("\n").join(lines), soft_wrap=True)
+@_listing(state for state in ActionState if state not in LIVE)
+def history(visitor: Visitor, query: HistoryQuery, as_json: bool) -> None:
+    """List the actions that have ended, newest first."""
+    one_more = attrs.evolve(query, limit=min(query.limit + 1, values.MAX_NUMBER))
+    entries = asyncio.run(visitor.history(one_more))
+    with at(visitor.name):
+        records = rows.history_records(entries[: query.limit])
+    if as_json:
+        print_json(records)
+    else:
+        _print(listing.ended_actions(records, time.time()))
+    _footnote("ended", len(entries), query)
+
+
+def _print(table: list[Row]) -> None:
+    out = console(pipe_width=UNCUT)
+    for line in fitted(table, out.width, out.options.ascii_only):
+        out.print(line, soft_wrap=True)
+
+
+def _footnote(kind: str, found: int, query: HistoryQuery) -> None:
+    if found > query.limit:
+        click.echo(f"there are more than these {query.limit:,}; raise --limit", err=True)
+    elif not found:
+        wanted = " and ".join(f"{columns[0]} {value!r}" for columns, value in query.filters())
+        click.echo(f"no {kind} action" + (f" has {wanted}" if wanted else "s"), err=True)

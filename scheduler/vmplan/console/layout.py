@@ -4,19 +4,32 @@ from collections.abc import Sequence
 
 from rich.text import Text
 
+from vmplan.console.names import shortened
+
 Row = Sequence[Text | str]
 
 _GAP = "  "
 
 
-def aligned(rows: Sequence[Row], widest: int | None = None) -> list[Text]:
-    """Pad the cells into columns. All but the last are cut to `widest`; empty columns go."""
+def fitted(rows: Sequence[Row], width: int, ascii_only: bool) -> list[Text]:
+    """Aligned lines within a width. Names are shortened before anything is cut off."""
+    lines = _aligned(rows)
+    if any(line.cell_len > width for line in lines):
+        gap = "..." if ascii_only else "…"
+        lines = _aligned([[shortened(cell, gap) for cell in row] for row in rows])
+    for line in lines:
+        line.truncate(width, overflow="crop" if ascii_only else "ellipsis")
+    return lines
+
+
+def _aligned(rows: Sequence[Row]) -> list[Text]:
+    """Pad the cells into columns, leaving out those that are empty."""
     cells = [[Text(cell) if isinstance(cell, str) else cell.copy() for cell in row] for row in rows]
     columns = [column for column in zip(*cells, strict=True) if any(column)]
     for column in columns[:-1]:
         width = max(cell.cell_len for cell in column)
         for cell in column:
-            cell.truncate(min(width, widest or width), overflow="ellipsis", pad=True)
+            cell.align("left", width)
     lines = [Text(_GAP).join(row) for row in zip(*columns, strict=True)]
     for line in lines:
         line.rstrip()

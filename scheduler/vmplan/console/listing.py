@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from rich.text import Text
 
-from vmplan.console.layout import Row, aligned
+from vmplan.console.layout import Row
 from vmplan.console.status_view import STYLES
 from vmplan.plan.states import ActionRecord
 from vmplan.state.explain import span
@@ -13,23 +13,26 @@ from vmplan.state.explain import span
 _ACTION = ("id", "plan", "operation", "vm", "host", "state")
 
 
-def ended_actions(records: Iterable[ActionRecord]) -> list[Text]:
+def ended_actions(records: Iterable[ActionRecord], now: float) -> list[Row]:
     rows = [
         (
-            f"{datetime.datetime.fromtimestamp(record.changed_at):%m-%d %H:%M:%S}",
+            f"{datetime.datetime.fromtimestamp(record.changed_at):{_time_format(record, now)}}",
             *_action(record),
-            span((record.sent_at or record.changed_at) - record.submitted_at),
             span(record.changed_at - record.sent_at) if record.sent_at else "-",
             record.detail,
         )
         for record in records
     ]
-    return _table(("ended", *_ACTION, "waited", "took", "detail"), rows)
+    return _table(("ended", *_ACTION, "took", "detail"), rows)
 
 
-def open_actions(records: Iterable[tuple[ActionRecord, str]], now: float) -> list[Text]:
+def open_actions(records: Iterable[tuple[ActionRecord, str]], now: float) -> list[Row]:
     rows = [(*_action(record), span(now - record.changed_at), why) for record, why in records]
     return _table((*_ACTION, "for", "why"), rows)
+
+
+def _time_format(record: ActionRecord, now: float) -> str:
+    return "%H:%M:%S" if now - record.changed_at < 12 * 3600 else "%Y-%m-%d %H:%M"
 
 
 def _action(record: ActionRecord) -> Row:
@@ -44,5 +47,5 @@ def _action(record: ActionRecord) -> Row:
     )
 
 
-def _table(heads: Iterable[str], rows: Iterable[Row]) -> list[Text]:
-    return aligned([[Text(head, "bold") for head in heads], *rows])
+def _table(heads: Iterable[str], rows: Iterable[Row]) -> list[Row]:
+    return [[Text(head, "bold") for head in heads], *rows]

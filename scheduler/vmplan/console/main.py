@@ -25,7 +25,7 @@ def _printable(message: str) -> str:
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(package_name="vmplan")
 def cli() -> None:
-    """Place VMs and execute plans, so that one slow VM delays no other."""
+    """Place VMs and execute plans, so that a slow VM holds up only its own host."""
 
 
 cli.add_command(inspect.status)

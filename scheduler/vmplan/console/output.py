@@ -9,17 +9,21 @@ from rich.console import Console
 
 from vmplan import values
 
-_PIPE_WIDTH = 120
+UNCUT = 10_000
+"""A width for pipes at which no line is cut, so that `grep` finds everything."""
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON, for programs.")
 
 
 def seconds(text: str) -> float:
     """The type of an option that is a duration."""
-    return values.number(float(text), "it", positive=True)
+    try:
+        return values.number(float(text), "it", positive=True)
+    except ValueError as error:
+        raise click.BadParameter(str(error)) from None
 
 
-def console(*, stderr: bool = False) -> Console:
+def console(*, stderr: bool = False, pipe_width: int = 120) -> Console:
     """A console on which strings are never markup. Piped or under NO_COLOR, it has no styles."""
     found = Console(stderr=stderr)
     piped = not found.is_terminal and "COLUMNS" not in os.environ
@@ -29,7 +33,7 @@ def console(*, stderr: bool = False) -> Console:
         emoji=False,
         highlight=False,
         color_system=None if found.no_color else "auto",
-        width=_PIPE_WIDTH if piped else None,
+        width=pipe_width if piped else None,
     )
 
 

@@ -47,19 +47,21 @@ async def replicate(visitor: Visitor) -> Replica:
         return Replica(Mirror(snapshot.rows, now).state, snapshot, now)
 
 
-async def rehearse(visitor: Visitor, kind: str, arguments: dict[str, Any]) -> tuple[Answer, bool]:
-    """What a command would do after those that are queued, and whether an owner is there."""
+async def rehearse(visitor: Visitor, kind: str, arguments: dict[str, Any]) -> Answer:
+    """What a command would do, after those that are queued."""
     replica = await replicate(visitor)
     commands.consume(replica.state, replica.now, replica.snapshot.commands)
-    answer = commands.execute(replica.state, replica.now, kind, arguments)
-    return answer, replica.snapshot.owner.alive
+    return commands.execute(replica.state, replica.now, kind, arguments)
 
 
 async def send(visitor: Visitor, kind: str, arguments: dict[str, Any], wait: float) -> Answer:
     """Have the owner run a command. `queued` in the answer means that it has yet to."""
-    expected, alive = await rehearse(visitor, kind, arguments)
-    if not alive and not expected["ok"] and not expected.get("accepted"):
-        return {**expected, "queued": False}
+    alive = await visitor.owned()
+    # An owner that is keeping up judges a command itself, and sooner than a rehearsal would.
+    if not alive or await visitor.commands():
+        expected = await rehearse(visitor, kind, arguments)
+        if not expected["ok"] and not expected.get("accepted"):
+            return {**expected, "queued": False}
     command_id = await visitor.enqueue(kind, dump(arguments), time.time())
     if not alive:
         message = "no controller is running; queued for its next start, before it sends anything"
@@ -71,5 +73,5 @@ async def send(visitor: Visitor, kind: str, arguments: dict[str, Any], wait: flo
         if "error" in answer:
             raise InputError(answer["error"])
         return {**answer, "queued": False}
-    message = f"no answer in {wait:g}s; the command stays queued, and runs at the next tick"
+    message = f"no answer in {wait:g}s; the command stays queued, unless you `cancel --queued`"
     return {"ok": False, "queued": True, "message": message}

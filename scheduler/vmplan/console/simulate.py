@@ -66,8 +66,8 @@ def _runs(scenario: Scenario, names: Iterable[str]) -> dict[str, run.Run]:
     console = output.console(stderr=True)
     requested = sum(guest.host is None for guest in scenario.guests)
     columns = TextColumn("Simulating {task.description}"), BarColumn(), MofNCompleteColumn(), "VMs"
-    quiet = not console.is_terminal or console.is_dumb_terminal
-    with Progress(*columns, console=console, transient=True, disable=quiet) as bars:
+    console.quiet = not console.is_terminal or console.is_dumb_terminal
+    with Progress(*columns, console=console, transient=True) as bars:
 
         def advance(task: TaskID, settled: int) -> None:
             bars.update(task, completed=settled)

@@ -6,7 +6,8 @@ import attrs
 from rich.console import Console, ConsoleOptions, RenderResult
 from rich.text import Text
 
-from vmplan.console.layout import Row, aligned, bar
+from vmplan.console.layout import Row, bar, fitted
+from vmplan.plan.action import route
 from vmplan.plan.plans import PlanState
 from vmplan.plan.states import ActionRecord
 from vmplan.runtime.writer import HEARTBEAT
@@ -23,6 +24,7 @@ STYLES = {
 }
 _BAR = 12
 _ENDED_PLANS = 2
+_LONGEST_RULE = 100
 _SILENCE = 3 * HEARTBEAT
 
 
@@ -49,8 +51,8 @@ class StatusView:
         sections = self._sections(plain)
         _share(height - len(lines) - len(sections), sections)
         for section in sections:
-            lines.append(_title(section, width, plain))
-            rows = aligned(section.rows[: section.shown], widest=max(_BAR, width // 3))
+            lines.append(_title(section, min(width, _LONGEST_RULE), plain))
+            rows = fitted(section.rows[: section.shown], width - 1, plain)
             lines += [Text(" ") + row for row in rows]
         for line in lines[:height]:
             line.truncate(width, overflow="crop" if plain else "ellipsis")
@@ -74,15 +76,16 @@ class StatusView:
 
     def _totals(self) -> Iterator[Text]:
         counts = self._status.counts
-        actions = _counted(counts, "", "applying", "ready", "waiting") or "none open"
+        actions = _counted(counts, "actions_", "applying", "ready", "waiting") or "none open"
         vms = _counted(counts, "vms_", "running", "off", "starting", "waiting")
         parts = [f"actions: {actions}"]
         if vms or counts["hosts"]:
             parts = [f"hosts: {counts['hosts']:,}", f"VMs: {vms or 'none'}", *parts]
         line = "   ".join(parts)
         yield from map(Text, [line] if len(line) <= 80 else ["   ".join(parts[:-1]), parts[-1]])
-        if counts["commands"] and not self._status.owner.alive:
-            yield Text(f"commands queued for the next start: {counts['commands']}", "yellow")
+        if self._status.queued:
+            when = "tick" if self._status.owner.alive else "start"
+            yield Text(f"queued for the next {when}: {', '.join(self._status.queued)}", "yellow")
 
     def _sections(self, plain: bool) -> list[_Section]:
         status, counts, now = self._status, self._status.counts, self._status.time
@@ -94,7 +97,7 @@ class StatusView:
                 Text(f"#{wait.action.id}" if wait.action else "", "dim"),
                 wait.reason,
             )
-            for wait in status.waiting
+            for wait in status.waits
         ]
         return [
             _Section(
@@ -109,7 +112,9 @@ class StatusView:
                 "Saturated hosts", [_host(h, now) for h in status.saturated], counts["saturated"]
             ),
             _Section(
-                "Longest waits", waits, counts["waiting"] + counts["ready"] + counts["vms_waiting"]
+                "Longest waits",
+                waits,
+                counts["actions_waiting"] + counts["actions_ready"] + counts["vms_waiting"],
             ),
             _Section(
                 "Unknown outcomes",
@@ -119,8 +124,8 @@ class StatusView:
             ),
             _Section(
                 "Recent failures",
-                [_ended(record, now) for record in status.failures],
-                counts["failures"],
+                [_ended(record, now) for record in status.recent_failures],
+                counts["recent_failures"],
                 STYLES["error"],
             ),
         ]
@@ -194,10 +199,9 @@ def _host(host: SaturatedHost, now: float) -> Row:
 
 def _ended(record: ActionRecord, now: float) -> Row:
     action = record.action
-    route = f"{action.source} -> {action.host}" if action.source else f"on {action.host}"
     return (
         Text(action.vm, "bold"),
         span(now - record.changed_at),
         Text(f"#{action.id}", "dim"),
-        f"{action.operation} {route}: {record.detail}",
+        f"{action.operation} {route(action)}: {record.detail}",
     )

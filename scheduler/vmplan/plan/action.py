@@ -98,8 +98,7 @@ class Action:
             raise InputError(f"source and host are both {self.host}")
 
     def __str__(self) -> str:
-        route = f"{self.source} -> {self.host}" if self.source else f"on {self.host}"
-        return f"{f'#{self.id} ' if self.id else ''}{self.operation} {self.vm} {route}"
+        return f"{f'#{self.id} ' if self.id else ''}{self.operation} {self.vm} {route(self)}"
 
     @classmethod
     def deploy(cls, vm: str, *, host: str, **options: Unpack[Options]) -> Action:
@@ -120,3 +119,7 @@ class Action:
     @classmethod
     def resume(cls, vm: str, *, host: str, **options: Unpack[Options]) -> Action:
         return cls(Operation.RESUME, vm, host, **options)
+
+
+def route(action: Action) -> str:
+    return f"{action.source} -> {action.host}" if action.source else f"on {action.host}"

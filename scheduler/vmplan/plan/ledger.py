@@ -57,6 +57,8 @@ class Ledger:
         self.unmet: dict[int, set[int]] = {}
         """The dependencies that each WAITING action still has."""
         self.recent: OrderedDict[int, ActionRecord] = OrderedDict()
+        self.last: dict[str, ActionRecord] = {}
+        """The latest of `recent` for each VM."""
         self.plans = Plans()
         self.caps = Caps(limits)
         self.journal: list[ActionRecord] = []
@@ -184,9 +186,11 @@ class Ledger:
         return sorted(i for record in members for i in self.cancel(record.action.id, now, why))
 
     def remember(self, record: ActionRecord) -> None:
-        self.recent[record.action.id] = record
+        self.recent[record.action.id] = self.last[record.action.vm] = record
         if len(self.recent) > min(RECENT, self.limits.history):
-            self.recent.popitem(last=False)
+            _, oldest = self.recent.popitem(last=False)
+            if self.last[oldest.action.vm] is oldest:
+                del self.last[oldest.action.vm]
 
     def _members(self, plan: PlanRecord) -> list[ActionRecord]:
         return [record for record in self.records.values() if record.plan == plan.id]

@@ -16,8 +16,12 @@ def no_room(hosts: Columns, record: VMRecord) -> list[str]:
     if (allowed & hosts.fits(shape)).any():
         return []
 
-    nothing = np.zeros(len(hosts.ids))
-    lacks = {name: np.maximum(units - hosts.free.get(name, nothing), 0) for name, units in shape}
+    for name, _ in shape:
+        if name not in hosts.capacity:
+            known = ", ".join(sorted(hosts.capacity)) or "none"
+            return [f"no host has the resource {name!r}", f"the hosts' resources are: {known}"]
+
+    lacks = {name: np.maximum(units - hosts.free[name], 0) for name, units in shape}
     distance = np.sum([lacks[name] / units for name, units in shape], axis=0)
     row = int(np.where(allowed, distance, np.inf).argmin())
     miss = describe((name, lack.item(row)) for name, lack in lacks.items() if lack[row])
@@ -27,7 +31,7 @@ def no_room(hosts: Columns, record: VMRecord) -> list[str]:
     for name, units in shape:
         if short := int((allowed & (lacks[name] > 0)).sum()):
             line = f"needs {plain(units)} {name}: too little is free on {short} of {total} hosts"
-            largest = hosts.capacity.get(name, nothing)[allowed].max().item()
+            largest = hosts.capacity[name][allowed].max().item()
             lines.append(line + f", and the largest has {plain(largest)}" * (largest < units))
     if elsewhere := len(hosts.ids) - total:
         lines.append(f"hosts outside its cluster {cluster}: {elsewhere}")

@@ -90,6 +90,8 @@ class Placement:
             mask &= _ask("filter", check, vm, hosts, mask) != 0
             if not mask.any():
                 raise _Veto(f"the filter {_name(check)} rejects every host that has room")
+        if record.failed_on and (untried := hosts.without(mask, record.failed_on)).any():
+            mask = untried
         if isinstance(self.policy, str):
             scores = hosts.load_for(record.shape) * _SIGNS[self.policy]
             return int(np.where(mask, scores, -np.inf).argmax())

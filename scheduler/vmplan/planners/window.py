@@ -28,17 +28,14 @@ class Cadence:
         self.urgent = False
         """A cycle is due whatever the time."""
         self.due_at = math.inf
-        self.fresh = 0
-        """Requests that no cycle has seen."""
 
-    def requested(self, count: int, now: float) -> None:
-        if count:
-            self.fresh += count
-            self.due_at = min(self.due_at, now + self._window.age)
-            self.urgent |= self.fresh >= self._window.count
+    def requested(self, unseen: int, now: float) -> None:
+        """Take note of a new request, which makes `unseen` that no cycle has looked at."""
+        self.due_at = min(self.due_at, now + self._window.age)
+        self.urgent |= unseen >= self._window.count
 
     def begin(self) -> None:
-        self.urgent, self.due_at, self.fresh = False, math.inf, 0
+        self.urgent, self.due_at = False, math.inf
 
     def left_waiting(self, now: float) -> None:
         self.due_at = min(self.due_at, now + self._window.retry)

@@ -1,28 +1,34 @@
 """Calls to the driver. Whatever a driver does, the writer gets an outcome and nothing else.
 
-Calls start only between commits, so a driver never hears of an intent that is not durable.
+Calls start only between commits, so a driver never hears of an intent that is not durable. Each is
+a plain asyncio task and is cancelled once at most, so a driver can await its own clean-up.
 """
 
+import asyncio
+import contextlib
+import functools
 import logging
 import math
 from collections import Counter
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable, Coroutine, Iterable
 from typing import Protocol
-
-import anyio
-from anyio.abc import TaskGroup
 
 from vmplan import values
 from vmplan.errors import ActionFailed, InputError
 from vmplan.plan.action import Action, Outcome
 from vmplan.plan.ledger import Ledger
-from vmplan.plan.states import FINAL, TIMEOUT, ActionRecord
+from vmplan.plan.states import DONE, FINAL, TIMEOUT, ActionRecord
 from vmplan.runtime.writer import Writer
+from vmplan.state.state import State
 
 log = logging.getLogger("vmplan")
 
-MAX_SENDS = 3
+_PAUSES = (0, 0.5, 2, 8, 0)
+"""Seconds until the probe, after each send whose `apply` raised. The action keeps its slots
+meanwhile, so a short outage does not use up the sends of the whole queue."""
+MAX_SENDS = len(_PAUSES)
 """How often one run sends an action that keeps turning out absent."""
+_MOST_LATE_PROBES = 30
 _SLOWEST_PROBE = 60.0
 
 _Answer = tuple[Outcome, str]
@@ -47,15 +53,18 @@ def check_driver(driver: object) -> None:
 
 
 class DriverCalls:
-    def __init__(self, driver: Driver, writer: Writer, tasks: TaskGroup) -> None:
+    def __init__(self, driver: Driver, writer: Writer) -> None:
         self._driver = driver
         self._writer = writer
-        self._tasks = tasks
-        self._applying: set[int] = set()
-        self._probing: set[int] = set()
+        self._applying: dict[int, asyncio.Task[None]] = {}
+        self._probing: dict[int, asyncio.Task[None]] = {}
+        self._dismissed: set[int] = set()
+        """The actions whose `apply` we have cancelled."""
         self._next_probe: dict[int, float] = {}
         self._sends: Counter[int] = Counter()
         self._doubts: list[int] = []
+        # The caps bound the actions in flight, but nothing bounds those that have timed out.
+        self._late_probes = asyncio.Semaphore(_MOST_LATE_PROBES)
 
     def applying(self, action_id: int) -> bool:
         """Whether `apply` is yet to return. Until it has, the action may still take effect."""
@@ -65,34 +74,54 @@ class DriverCalls:
         """Act on a commit: send what it marked as sent, and probe what it put in doubt."""
         for record in journal:
             if record.state in FINAL:
-                self._next_probe.pop(record.action.id, None)
-                self._sends.pop(record.action.id, None)
+                action_id = record.action.id
+                self._next_probe.pop(action_id, None)
+                self._sends.pop(action_id, None)
+                if action_id in self._applying:
+                    # After a failure the call must not go on to succeed; after success it may tidy.
+                    grace = ledger.limits.probe_timeout if record.state is DONE else 0
+                    asyncio.get_running_loop().call_later(grace, self._dismiss, action_id)
         for action in sent:
-            self._applying.add(action.id)
             self._sends[action.id] += 1
-            self._tasks.start_soon(self._apply, action, name="vmplan apply")
+            self._applying[action.id] = _start(self._apply(action))
         doubts, self._doubts = self._doubts, []
         for action_id in doubts:
             if action_id in ledger.unsettled:
-                self._start_probe(ledger, ledger.records[action_id])
+                pause = _PAUSES[min(self._sends[action_id], MAX_SENDS) - 1]
+                self._start_probe(ledger, ledger.records[action_id], pause)
 
     def probe(self, ledger: Ledger, now: float) -> None:
         """Probe the unsettled actions that are due."""
+        # One UNKNOWN from a driver without a probe is all that there is to hear.
+        least = ledger.limits.probe_interval if hasattr(self._driver, "probe") else math.inf
         for action_id in ledger.unsettled:
             if self._next_probe.get(action_id, now) <= now:
                 record = ledger.records[action_id]
                 # Unknown outcomes can pile up, so the older one is, the less often we ask.
                 slack = (now - record.changed_at) / 10 if record.state is TIMEOUT else 0
-                pause = max(ledger.limits.probe_interval, min(slack, _SLOWEST_PROBE))
                 if self._start_probe(ledger, record):
-                    self._next_probe[action_id] = now + pause
+                    self._next_probe[action_id] = now + max(least, min(slack, _SLOWEST_PROBE))
 
-    def _start_probe(self, ledger: Ledger, record: ActionRecord) -> bool:
+    async def aclose(self) -> None:
+        """Cancel the calls that are open, and wait for them."""
+        await asyncio.sleep(0)  # What the last commit marked as sent does reach the driver.
+        for action_id in self._applying:
+            self._dismiss(action_id)
+        for task in self._probing.values():
+            task.cancel()
+        if tasks := [*self._applying.values(), *self._probing.values()]:
+            await asyncio.wait(tasks)
+
+    def _dismiss(self, action_id: int) -> None:
+        if action_id in self._applying and action_id not in self._dismissed:
+            self._dismissed.add(action_id)
+            self._applying[action_id].cancel()
+
+    def _start_probe(self, ledger: Ledger, record: ActionRecord, pause: float = 0) -> bool:
         action_id = record.action.id
         applying = action_id in self._applying
         if action_id in self._probing or (applying and record.state is not TIMEOUT):
             return False
-        self._probing.add(action_id)
         # What ABSENT means is fixed now: by the time of the answer, a later send may be running.
         absent = Outcome.ABSENT, ""
         if applying:
@@ -100,35 +129,62 @@ class DriverCalls:
         elif self._sends[action_id] >= MAX_SENDS:
             absent = Outcome.FAILED, f"it took no effect in {MAX_SENDS} sends"
         timeout = ledger.limits.probe_timeout
-        self._tasks.start_soon(self._probe, record, absent, timeout, name="vmplan probe")
+        self._probing[action_id] = _start(self._probe(record, absent, pause, timeout))
         return True
 
     async def _apply(self, action: Action) -> None:
         outcome, detail = await _ask(self._driver.apply, action, "apply")
-        self._applying.discard(action.id)
+        del self._applying[action.id]
+        dismissed = action.id in self._dismissed
+        self._dismissed.discard(action.id)
         if outcome in (Outcome.DONE, Outcome.FAILED):
-            self._writer.post(
-                lambda state, now: state.ledger.report(action.id, outcome, now, detail)
-            )
-        elif outcome is not Outcome.RUNNING:
+            self._writer.post(lambda state, now: report(state, action.id, outcome, now, detail))
+        elif outcome is not Outcome.RUNNING and not dismissed:
             doubt = detail or f"apply returned {outcome}"
-            log.warning("the outcome of %s is unknown: %s", action, doubt)
-            self._doubts.append(action.id)
-            self._writer.post(
-                lambda state, now: state.ledger.report(action.id, Outcome.UNKNOWN, now, doubt)
-            )
+            self._writer.post(functools.partial(self._doubt, action, doubt))
 
-    async def _probe(self, record: ActionRecord, absent: _Answer, timeout: float) -> None:
+    def _doubt(self, action: Action, why: str, state: State, now: float) -> None:
+        # When the whole loop shuts down it cancels every call, which is no news.
+        if not self._writer.closed:
+            log.warning("the outcome of %s is unknown: %s", action, why)
+            self._doubts.append(action.id)
+            state.ledger.report(action.id, Outcome.UNKNOWN, now, why)
+
+    async def _probe(
+        self, record: ActionRecord, absent: _Answer, pause: float, timeout: float
+    ) -> None:
         action = record.action
         outcome, detail = Outcome.UNKNOWN, ""
         if (probe := getattr(self._driver, "probe", None)) is not None:
-            detail = f"probe gave no answer in {timeout:g}s"
-            with anyio.move_on_after(timeout):
+            await asyncio.sleep(pause)
+            turn = self._late_probes if record.state is TIMEOUT else contextlib.nullcontext()
+            async with turn, asyncio.timeout(timeout) as limit:
                 outcome, detail = await _ask(probe, action, "probe")
-        self._probing.discard(action.id)
+            if limit.expired() and outcome is Outcome.UNKNOWN:
+                detail = f"probe gave no answer in {timeout:g}s"
+        del self._probing[action.id]
         if outcome is Outcome.ABSENT:
             outcome, detail = absent
-        self._writer.post(lambda state, now: state.ledger.probed(record, outcome, now, detail))
+        if outcome is not Outcome.UNKNOWN or not self._writer.closed:
+            self._writer.post(lambda state, now: state.ledger.probed(record, outcome, now, detail))
+
+
+def report(state: State, action_id: int, outcome: Outcome, now: float, detail: str = "") -> bool:
+    """Give the ledger a result. One that contradicts the result that stands is logged."""
+    settled = state.ledger.recent.get(action_id)
+    if settled and outcome is (Outcome.FAILED if settled.state is DONE else Outcome.DONE):
+        log.error(
+            "%s was settled as %s, but is now said to be %s: look at its host",
+            settled.action,
+            settled.state,
+            outcome,
+        )
+    return state.ledger.report(action_id, outcome, now, detail)
+
+
+def _start(call: Coroutine[None, None, None]) -> asyncio.Task[None]:
+    # Not create_task: an eager task factory would run the call before it is on the books.
+    return asyncio.Task(call, loop=asyncio.get_running_loop(), name="vmplan driver call")
 
 
 async def _ask(call: Callable[[Action], Awaitable[object]], action: Action, what: str) -> _Answer:
@@ -138,11 +194,7 @@ async def _ask(call: Callable[[Action], Awaitable[object]], action: Action, what
         return Outcome.FAILED, values.fault(failure).partition(": ")[2]
     except (KeyboardInterrupt, GeneratorExit):
         raise
-    except BaseException as error:
-        # A cancellation that is not ours is the driver's fault: passed on, it would end every task.
-        ours = anyio.current_effective_deadline() == -math.inf
-        if ours and isinstance(error, anyio.get_cancelled_exc_class()):
-            raise
+    except BaseException as error:  # A cancellation too, whoever's it is: the task ends here.
         return Outcome.UNKNOWN, values.remark(f"{what} raised {values.fault(error)}")
     if isinstance(answer, Outcome):
         return answer, ""

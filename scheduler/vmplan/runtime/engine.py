@@ -6,16 +6,20 @@ a transaction.
 
 import asyncio
 import contextlib
+import functools
+import logging
 import os
 import time
 from collections.abc import AsyncIterator, Callable
+from typing import Any
 
 import anyio
 import attrs
-from anyio.abc import TaskGroup, TaskStatus
 
 from vmplan import values
-from vmplan.errors import DatabaseInUse, InputError
+from vmplan.errors import DatabaseInUse, InputError, StoreError
+from vmplan.plan.action import Outcome
+from vmplan.plan.limits import Limits
 from vmplan.planners.placement import Placement
 from vmplan.runtime.cycles import Cycles
 from vmplan.runtime.driver import Driver, DriverCalls, check_driver
@@ -27,10 +31,13 @@ from vmplan.stores.memory import MemoryStore
 from vmplan.stores.sqlite import SqliteStore
 from vmplan.stores.store import Store
 
+log = logging.getLogger("vmplan")
+
 Database = str | os.PathLike[str] | Store
 Clock = Callable[[], float]
 
 _STANDBY_POLL = 0.2
+_NO_DELAY = 0.1
 
 
 @attrs.frozen(kw_only=True)
@@ -55,69 +62,111 @@ class Setup:
 
 
 class Engine:
-    def __init__(
-        self, setup: Setup, store: Store, owner: Owner, writer: Writer, tasks: TaskGroup
-    ) -> None:
+    def __init__(self, setup: Setup, store: Store, owner: Owner, writer: Writer) -> None:
         self.store = store
         self.owner = owner
         self.writer = writer
-        self.calls = DriverCalls(setup.driver, writer, tasks)
+        self.calls = DriverCalls(setup.driver, writer)
         self.followers = Followers(writer)
         self.cycles = Cycles(writer, setup.placement, self_timed=setup.tick is not None)
 
     def committed(self, state: State, commit: Commit) -> None:
         if commit.sent or not self.writer.closed:
+            self._make_up_for_delay(state.settings.limits, commit)
             self.calls.follow(state.ledger, commit.sent, commit.journal.actions)
         if commit.ticked:
             self.calls.probe(state.ledger, commit.journal.time)
         self.cycles.consider(state)
         self.followers.committed(state, commit)
 
+    def stuck(self, error: StoreError) -> None:
+        self.followers.fail(error)
+
+    def _make_up_for_delay(self, limits: Limits, commit: Commit) -> None:
+        """Restart the deadlines that a slow commit has eaten into before their actions went."""
+        delay = self.writer.clock() - commit.journal.time
+        for action in commit.sent:
+            if delay > max(_NO_DELAY, limits.timeout_of(action.operation) / 100):
+                self.writer.post(functools.partial(_restart_deadline, action.id))
+
+
+def _restart_deadline(action_id: int, state: State, now: float) -> None:
+    state.ledger.report(action_id, Outcome.RUNNING, now)
+
 
 @contextlib.asynccontextmanager
 async def running(setup: Setup) -> AsyncIterator[Engine]:
+    """No scope stays open in the caller's task, so one task may enter this and another leave."""
+    started: asyncio.Future[Engine] = asyncio.get_running_loop().create_future()
+    starting = anyio.CancelScope()
+    task = asyncio.create_task(_own(setup, starting, started), name="vmplan writer")
     try:
-        async with anyio.create_task_group() as tasks:
-            engine: Engine = await tasks.start(_serve, setup, name="vmplan writer")
+        either: list[asyncio.Future[Any]] = [started, task]
+        await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
+        if started.done():
+            yield started.result()
+    finally:
+        if started.done():
+            started.result().writer.close()
+        else:
+            starting.cancel()
+        await _join(task)
+
+
+async def _join(task: asyncio.Task[None]) -> None:
+    """Wait for a task to end, however often the caller is cancelled meanwhile."""
+    cancelled = None
+    with anyio.CancelScope(shield=True):
+        while not task.done():
             try:
-                yield engine
-            finally:
-                engine.writer.close()
-        return
-    except BaseExceptionGroup as group:
-        if len(group.exceptions) > 1:
-            raise
-        error = group.exceptions[0]
-    # The caller's own exception leaves the block as itself, not wrapped in a group.
-    raise error
+                await asyncio.wait([task])
+            except asyncio.CancelledError as error:
+                cancelled = error
+    task.result()
+    if cancelled is not None:
+        raise cancelled
 
 
-async def _serve(setup: Setup, *, task_status: TaskStatus[Engine]) -> None:
+async def _own(setup: Setup, starting: anyio.CancelScope, started: asyncio.Future[Engine]) -> None:
     clock = setup.clock or _steady_clock()
     store = _store(setup.database)
-    owner = await _acquire(store, clock, setup.standby)
-    async with contextlib.AsyncExitStack() as stack:
-        stack.push_async_callback(_release, store)
-        writer = Writer(store, setup.settings, clock)
-        await writer.load()
-        tasks = anyio.create_task_group()
-        engine = Engine(setup, store, owner, writer, tasks)
-        stack.callback(engine.followers.close)
-        stack.push_async_callback(writer.finish, engine.committed)
-        stack.callback(writer.close)
-        async with tasks:
-            # The first batch is a tick: it takes queued commands, and probes what was in flight.
-            failure = await writer.write(engine.committed)
-            if failure is None:
-                if setup.settings.window is not None:
-                    tasks.start_soon(engine.cycles.run, name="vmplan cycles")
-                if setup.tick is not None:
-                    tasks.start_soon(_beat, writer, setup.tick, name="vmplan timer")
-                task_status.started(engine)
-                await writer.run(engine.committed)
-            tasks.cancel_scope.cancel()
-        if failure is not None:
+    with starting:
+        owner = await _acquire(store, clock, setup.standby)
+        try:
+            writer = Writer(store, setup.settings, clock)
+            await writer.load()
+            await _serve(setup, Engine(setup, store, owner, writer), started)
+        except Exception:
+            if started.done():
+                log.exception("%s has stopped on a fault of vmplan's own", store.name)
+            raise
+        finally:
+            with anyio.CancelScope(shield=True):
+                await store.release()
+
+
+async def _serve(setup: Setup, engine: Engine, started: asyncio.Future[Engine]) -> None:
+    writer = engine.writer
+    try:
+        # The first batch is a tick: it takes queued commands, and probes what was in flight.
+        if failure := await writer.write(engine):
             raise failure
+        async with anyio.create_task_group() as tasks:
+            if setup.settings.window is not None:
+                tasks.start_soon(engine.cycles.run, name="vmplan cycles")
+            if setup.tick is not None:
+                tasks.start_soon(_beat, writer, setup.tick, name="vmplan timer")
+            started.set_result(engine)
+            await writer.run(engine)
+            tasks.cancel_scope.cancel()
+    finally:
+        writer.close()
+        try:
+            with anyio.CancelScope(shield=True):
+                await engine.calls.aclose()
+                await writer.finish(engine)
+        finally:
+            engine.followers.close()
 
 
 def _store(database: Database) -> Store:
@@ -136,11 +185,6 @@ async def _acquire(store: Store, clock: Clock, standby: bool) -> Owner:
             if not standby:
                 raise
         await anyio.sleep(_STANDBY_POLL)
-
-
-async def _release(store: Store) -> None:
-    with anyio.CancelScope(shield=True):
-        await store.release()
 
 
 def _steady_clock() -> Clock:

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import anyio
 import attrs
 
-from vmplan.errors import InputError
+from vmplan.errors import InputError, StoreError
 from vmplan.plan.states import LIVE, ActionRecord
 from vmplan.plan.submission import Receipt
 from vmplan.runtime.stream import EventStream, feed
@@ -26,7 +26,9 @@ EVERY_COMMIT = None
 class _Waiter:
     check: Callable[[State], Any]
     done: anyio.Event = attrs.Factory(anyio.Event)
+    armed: bool = False
     result: Any = None
+    error: StoreError | None = None
 
 
 @attrs.define(eq=False)
@@ -39,6 +41,8 @@ class Followers:
     def __init__(self, writer: Writer) -> None:
         self._writer = writer
         self._streams: weakref.WeakSet[EventStream] = weakref.WeakSet()
+        self._awaited: set[EventStream] = set()
+        """A stream that nobody holds is dropped, but it may be all that holds its reader's task."""
         self._waiters: dict[Hashable, dict[_Waiter, None]] = {}
         self._touched: set[Hashable] = set()
         self._submissions = weakref.WeakKeyDictionary[Receipt, _Submission]()
@@ -46,7 +50,7 @@ class Followers:
 
     def stream(self, buffer: int) -> EventStream:
         self._writer.check_open()
-        self._streams.add(stream := EventStream(buffer))
+        self._streams.add(stream := EventStream(buffer, self._awaited))
         return stream
 
     async def until(self, subject: Hashable, check: Callable[[State], T | None]) -> T:
@@ -55,8 +59,13 @@ class Followers:
         waiter = _Waiter(check)
         waiters = self._waiters.setdefault(subject, {})
         waiters[waiter] = None
+
+        def arm(state: State, now: float) -> None:
+            waiter.armed = True
+            self._touched.add(subject)
+
         # The first look goes through the writer, behind whatever the caller has asked of it.
-        self._writer.post(lambda state, now: self._touched.add(subject))
+        self._writer.post(arm)
         try:
             await waiter.done.wait()
         finally:
@@ -65,6 +74,7 @@ class Followers:
                 del self._waiters[subject]
         if waiter.result is None:
             self._writer.check_open()
+            raise StoreError(str(waiter.error))
         result: T = waiter.result
         return result
 
@@ -100,7 +110,7 @@ class Followers:
             self._touched.update(record.vm.id for record in journal.vms)
             for subject in (EVERY_COMMIT, *self._touched):
                 for waiter in self._waiters.get(subject, ()):
-                    if waiter.result is None:
+                    if waiter.armed and waiter.result is None:
                         waiter.result = waiter.check(state)
                     if waiter.result is not None:
                         waiter.done.set()
@@ -109,8 +119,13 @@ class Followers:
     def close(self) -> None:
         for stream in self._streams:
             stream.close()
+        self.fail(None)
+
+    def fail(self, error: StoreError | None) -> None:
+        """End every wait: by an error of the store, or with None because the writer is closed."""
         for waiters in self._waiters.values():
             for waiter in waiters:
+                waiter.error = error
                 waiter.done.set()
 
     def _note(self, record: ActionRecord) -> None:

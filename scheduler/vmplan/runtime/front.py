@@ -7,6 +7,7 @@ from vmplan import values
 from vmplan.plan.action import Outcome
 from vmplan.plan.states import ActionRecord, ActionState
 from vmplan.plan.submission import Plan, Receipt
+from vmplan.runtime.driver import report
 from vmplan.runtime.engine import Engine
 from vmplan.runtime.stream import EventStream
 from vmplan.state import rows
@@ -40,7 +41,7 @@ class Front:
         def step(state: State, now: float) -> bool:
             if outcome is Outcome.ABSENT and self._engine.calls.applying(action_id):
                 return False
-            return state.ledger.report(action_id, outcome, now, detail)
+            return report(state, action_id, outcome, now, detail)
 
         return await self._writer.call(step)
 
@@ -86,7 +87,7 @@ class Front:
     async def wait_for(self, vm: str) -> Explanation:
         """Wait until nothing more is to happen to a VM, or its outcome is unknown after a timeout.
 
-        The answer's `state` says which.
+        The answer says which.
         """
         vm = values.name(vm, "vm")
         return await self._engine.followers.until(

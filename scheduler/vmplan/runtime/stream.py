@@ -12,12 +12,13 @@ from vmplan.state.events import Event
 class EventStream:
     """Iterate with `async for`. It ends when it, or its executor, is closed."""
 
-    def __init__(self, buffer: int) -> None:
+    def __init__(self, buffer: int, awaited: set["EventStream"]) -> None:
         self.missed = 0
         """How many events were dropped because the buffer was full."""
         self._events: deque[Event] = deque(maxlen=buffer)
         self._more = anyio.Event()
         self._closed = False
+        self._awaited = awaited
 
     def close(self) -> None:
         """Take no new events. Those in the buffer can still be read."""
@@ -33,7 +34,11 @@ class EventStream:
                 raise StopAsyncIteration
             if self._more.is_set():
                 self._more = anyio.Event()
-            await self._more.wait()
+            self._awaited.add(self)
+            try:
+                await self._more.wait()
+            finally:
+                self._awaited.discard(self)
         return self._events.popleft()
 
 

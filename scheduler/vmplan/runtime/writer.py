@@ -9,13 +9,13 @@ import asyncio
 import logging
 from collections import deque
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import anyio
 import attrs
 
 from vmplan import values
-from vmplan.errors import Closed, InputError, StoreError
+from vmplan.errors import Closed, DatabaseInUse, InputError, StoreError
 from vmplan.plan.action import Action
 from vmplan.state import commands
 from vmplan.state.events import Journal
@@ -30,6 +30,8 @@ Step = Callable[[State, float], T]
 
 HEARTBEAT = 5.0
 """A tick commits at least this often, so that consoles can tell a live owner from a hung one."""
+OUTAGE = 30.0
+"""After commits have failed for this long, those who wait on the state are told."""
 _MAX_BATCH = 2000
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.02, 1.0
 
@@ -46,7 +48,11 @@ class Commit:
     """The state was read anew since the last commit, so it may hold changes that nobody heard."""
 
 
-Listener = Callable[[State, Commit], None]
+class Listener(Protocol):
+    def committed(self, state: State, commit: Commit) -> None: ...
+
+    def stuck(self, error: StoreError) -> None:
+        """Commits keep failing, and no end to that is in sight."""
 
 
 @attrs.define(eq=False)
@@ -70,13 +76,15 @@ class Writer:
         self._work = anyio.Event()
         self._ticked = True
         self._pause = 0.0
+        self._reloaded = False
         self._trouble = ""
+        self._trouble_since = 0.0
 
     @property
     def state(self) -> State:
         """The state, for reading. It may be ahead of the disk by the commit in hand."""
         if self._mirror is None:
-            raise StoreError(self._trouble)
+            raise StoreError(self._trouble or "the writer has stopped")
         return self._mirror.state
 
     async def call(self, step: Step[T]) -> T:
@@ -130,8 +138,10 @@ class Writer:
         """Refuse the calls that still wait, and save the results that drivers have given."""
         closed = Closed(f"{self._store.name} was closed before the call was taken")
         self._jobs = deque(_refuse(list(self._jobs), closed))
-        while self._jobs and await self.write(listener) is None:
-            pass
+        while self._jobs:
+            if await self.write(listener):
+                log.error("the last results were not saved; the next start probes for them")
+                return
 
     async def write(self, listener: Listener) -> StoreError | None:
         """Take one batch to the disk. Returns why not, if it failed."""
@@ -145,9 +155,11 @@ class Writer:
                 failure = error
                 await self._recover(error)
                 self._jobs.extendleft(reversed(_refuse(batch, error)))
+                if isinstance(error, DatabaseInUse) or self.clock() - self._trouble_since > OUTAGE:
+                    listener.stuck(error)
             except BaseException:
                 _refuse(batch, Closed(f"{self._store.name} was closed during the call"))
-                self._mirror, self._trouble = None, "the writer has stopped"
+                self._mirror = None
                 raise
         # A failed commit may have landed, and only another batch tells those who wait on it.
         if self._jobs or failure:
@@ -175,14 +187,17 @@ class Writer:
             if self._trouble:
                 log.warning("%s can be written again", self._store.name)
                 self._trouble = ""
-        reloaded, self._pause = bool(self._pause), 0.0
-        listener(state, Commit(journal, sent, [job.result for job in batch], ticked, reloaded))
+        commit = Commit(journal, sent, [job.result for job in batch], ticked, self._reloaded)
+        self._pause, self._reloaded = 0.0, False
+        listener.committed(state, commit)
         for job in batch:
             if job.done is not None:
                 job.done.set()
 
     async def _recover(self, error: StoreError) -> None:
-        self._mirror = None
+        self._mirror, self._reloaded = None, True
+        if not self._trouble:
+            self._trouble_since = self.clock()
         if self._trouble != (trouble := values.remark(error)):
             log.error("a commit failed, and nothing in it was sent: %s", trouble)
         self._trouble = trouble

@@ -50,6 +50,7 @@ class Baseline:
         self._caps = Caps(scenario.limits)
         self._window = Cadence(scenario.window)
         self._last_cycle = 0.0
+        self._unseen = 0
         self._last_id = 0
         self._ready: deque[Action] = deque()
         self._applying: dict[Action, float] = {}
@@ -86,7 +87,9 @@ class Baseline:
         return bool(self._ready or self._applying)
 
     def _pending(self, count: int) -> None:
-        self._window.requested(count, now())
+        if count:
+            self._unseen += count
+            self._window.requested(self._unseen, now())
         if self._window.urgent or self._window.due_at <= now():
             self._cycle()
         self._window_alarm.cancel()
@@ -97,13 +100,14 @@ class Baseline:
             if self._inventory.waiting:
                 due = min(due, self._last_cycle + self._scenario.window.retry)
             with anyio.CancelScope() as self._window_alarm:
-                if not (self._inventory.waiting or self._window.fresh):
+                if not (self._inventory.waiting or self._unseen):
                     await anyio.sleep_forever()
                 await asyncio.sleep(next_beat(_WINDOW_TIMER, due) - now())
                 self._cycle()
 
     def _cycle(self) -> None:
         self._window.begin()
+        self._unseen = 0
         self._last_cycle = now()
         # The plan would be dropped, so there is no need to make it.
         if not self._plan_applies:
@@ -163,7 +167,7 @@ class Baseline:
         if action in self._applying:
             self._vacate(action)
         # The end of a plan starts the next cycle, unless a window is open.
-        if not self._plan_applies and self._inventory.waiting and not self._window.fresh:
+        if not self._plan_applies and self._inventory.waiting and not self._unseen:
             self._cycle()
             self._window_alarm.cancel()
 

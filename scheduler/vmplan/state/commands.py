@@ -1,7 +1,7 @@
 """What an operator can ask of the owner from another process, through the command table.
 
-A command is answered in the transaction that holds its effects, so it runs exactly once. The
-console tries each on its own copy of the state first, which catches mistakes while no owner runs.
+A command is answered in the transaction that holds its effects, so it runs exactly once. While no
+owner runs, the console tries each on its own copy of the state first, to catch mistakes.
 """
 
 import json
@@ -13,11 +13,16 @@ import attrs
 from vmplan import values
 from vmplan.errors import InputError
 from vmplan.plan.action import Action, Outcome
+from vmplan.plan.plans import PlanState
 from vmplan.plan.states import TIMEOUT, UNSETTLED
 from vmplan.plan.submission import Plan
+from vmplan.state.explain import some
 from vmplan.state.rows import dump
 from vmplan.state.state import State
 from vmplan.state.tables import Row
+
+WITHDRAW = "withdraw"
+"""The command that undoes those queued before it. As a command it cannot race with the owner."""
 
 Answer = dict[str, Any]
 """`message` for the operator, `ok` false if not all was done, and `error` for bad input."""
@@ -36,12 +41,34 @@ def execute(state: State, now: float, kind: str, arguments: dict[str, Any]) -> A
 
 def consume(state: State, now: float, pending: list[Row]) -> None:
     """Run the commands that wait in the table."""
-    for command_id, kind, arguments, queued_at, _ in pending:
+    withdrawn = _withdrawn(pending)
+    for index, (command_id, kind, arguments, queued_at, _) in enumerate(pending):
         try:
-            answer = execute(state, now, kind, _parse(arguments))
+            if index < withdrawn:
+                answer = {"ok": False, "message": "the command was withdrawn before it ran"}
+            else:
+                answer = execute(state, now, kind, _parse(arguments))
         except InputError as error:
             answer = {"ok": False, "error": str(error)}
         state.answered.append((command_id, kind, "{}", queued_at, dump(answer)))
+
+
+def waiting(pending: list[Row]) -> list[str]:
+    """The commands that are going to run, each in a few words."""
+    return [_brief(row[1], row[2]) for row in pending[_withdrawn(pending) :] if row[1] != WITHDRAW]
+
+
+def _brief(kind: str, text: str) -> str:
+    try:
+        given = [value for value in _parse(text).values() if value is not None]
+    except InputError:
+        given = []
+    words = (f"({len(v)} actions)" if isinstance(v, list) else str(v) for v in given)
+    return values.remark(" ".join([kind, *words]))
+
+
+def _withdrawn(pending: list[Row]) -> int:
+    return max((index for index, row in enumerate(pending) if row[1] == WITHDRAW), default=0)
 
 
 def _parse(text: str) -> dict[str, Any]:
@@ -65,14 +92,17 @@ def _apply(state: State, now: float, arguments: _Arguments) -> Answer:
     except TypeError as error:
         raise InputError(f"the plan cannot be read: {error}") from None
     receipt = state.submit(Plan(actions, optimizes=arguments["optimizes"]), now)
-    message = f"{len(receipt.accepted)} accepted, {len(receipt.refused)} refused"
+    ids = [action.id for action in receipt.accepted]
+    message = f"{len(ids)} accepted, {len(receipt.refused)} refused"
     if receipt.plan is not None:
-        message += f"; plan {receipt.plan} is {state.ledger.plans.records[receipt.plan].state}"
+        message += f"; {some(f'#{i}' for i in ids)} joined plan {receipt.plan}"
+        if state.ledger.plans.records[receipt.plan].state is PlanState.PROPOSED:
+            message += f", which waits for `vmplan approve {receipt.plan}`"
     return {
         "ok": not receipt.refused,
         "message": message,
         "plan": receipt.plan,
-        "accepted": [action.id for action in receipt.accepted],
+        "accepted": ids,
         "refused": [attrs.asdict(refusal) for refusal in receipt.refused],
     }
 
@@ -82,7 +112,7 @@ def _cluster(state: State, arguments: _Arguments) -> str | None:
         return None
     cluster = values.name(arguments["cluster"], "cluster")
     if cluster not in (known := state.clusters()):
-        listed = ", ".join(sorted(known)[:10]) or "none"
+        listed = some(sorted(known), 10) or "none"
         raise InputError(f"unknown cluster {cluster!r}; known clusters: {listed}")
     return cluster
 
@@ -116,8 +146,7 @@ def _cancel_plan(state: State, now: float, arguments: _Arguments) -> Answer:
 
 
 def _cancelled(ids: list[int]) -> Answer:
-    listed = " ".join(f"#{i}" for i in ids[:10]) + f" and {len(ids) - 10} more" * (len(ids) > 10)
-    return {"ok": True, "message": f"cancelled {listed}", "cancelled": ids}
+    return {"ok": True, "message": f"cancelled {some(f'#{i}' for i in ids)}", "cancelled": ids}
 
 
 def _approve(state: State, now: float, arguments: _Arguments) -> Answer:
@@ -157,4 +186,5 @@ _COMMANDS: dict[str, Callable[[State, float, _Arguments], Answer]] = {
     "cancel_plan": _cancel_plan,
     "approve": _approve,
     "resolve": _resolve,
+    WITHDRAW: lambda *_: {"ok": True, "message": "the queued commands are withdrawn"},
 }

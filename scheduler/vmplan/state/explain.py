@@ -17,45 +17,26 @@ class Explanation:
     """Where one VM stands, and why. `str()` gives it as text."""
 
     vm: str
-    state: str
-    """A `VMState`; `unknown` while an outcome is; an `ActionState` from an executor alone."""
+    state: VMState | None
+    """None from an executor alone, which knows only actions."""
     host: str | None
     summary: str
     causes: list[str] = attrs.Factory(list)
+    outcome_unknown: bool = False
     actions: list[ActionRecord] = attrs.Factory(list)
-    """Its unsettled actions, in their order."""
+    """Its open actions, in their order."""
+    last: ActionRecord | None = None
+    """Its last settled action, if that was recent."""
 
     def __str__(self) -> str:
         return "\n  ".join([f"{self.vm}: {self.summary}", *self.causes])
 
 
 def explain(state: State, vm_id: str, now: float) -> Explanation:
-    ledger = state.ledger
-    vm = state.inventory.vms.get(vm_id)
-    chain = [ledger.records[action_id] for action_id in ledger.chains.get(vm_id, ())]
-    if chain:
-        first = chain[0]
-        summary, *causes = _progress(state, first, now)
-        causes += [f"then {record.action}" for record in chain[1:]]
-        if vm is not None and vm.released:
-            causes.append("it is released")
-        word = "unknown" if in_doubt(first) else vm.state if vm else first.state
-        host = vm.host if vm else first.action.host
-    elif vm is not None:
-        summary, *causes = why_unplaced(state, vm, now) if vm.host is None else _resident(vm, now)
-        word, host = vm.state, vm.host
-    else:
-        last = next((r for r in reversed(ledger.recent.values()) if r.action.vm == vm_id), None)
-        if last is None:
-            raise InputError(f"unknown VM {vm_id!r}: it has no request and no recent action")
-        summary = f"its last action, {last.action}, ended in {last.state}"
-        causes = [last.detail] if last.detail else []
-        word, host = (VMState.GONE, None) if state.places else (last.state, last.action.host)
-        if state.places:
-            summary = f"gone; {summary}"
-    return Explanation(
-        vm=vm_id, state=str(word), host=host, summary=summary, causes=causes, actions=chain
-    )
+    found = _look_up(state, vm_id, now)
+    if not (found.actions or found.last or vm_id in state.inventory.vms):
+        raise InputError(f"unknown VM {vm_id!r}: it has no request and no recent action")
+    return found
 
 
 def at_rest(state: State, vm_id: str, now: float) -> Explanation | None:
@@ -66,10 +47,33 @@ def at_rest(state: State, vm_id: str, now: float) -> Explanation | None:
             return None
     elif vm is not None and (vm.released or vm.state is VMState.WAITING):
         return None
-    try:
-        return explain(state, vm_id, now)
-    except InputError:
-        return Explanation(vm=vm_id, state=VMState.GONE, host=None, summary="gone, or never known")
+    return _look_up(state, vm_id, now)
+
+
+def _look_up(state: State, vm_id: str, now: float) -> Explanation:
+    ledger = state.ledger
+    vm, last = state.inventory.vms.get(vm_id), ledger.last.get(vm_id)
+    chain = [ledger.records[action_id] for action_id in ledger.chains.get(vm_id, ())]
+    if chain:
+        lines = _progress(state, chain[0], now) + [f"then {r.action}" for r in chain[1:]]
+        lines += ["it is released"] * bool(vm and vm.released)
+    elif vm is not None:
+        lines = why_unplaced(state, vm, now) if vm.host is None else _resident(vm, now)
+    elif last is not None:
+        lines = ["gone; " * state.places + f"its last action, {last.action}, ended in {last.state}"]
+        lines += [last.detail] * bool(last.detail)
+    else:
+        lines = ["gone, or never known" if state.places else "it has no open or recent action"]
+    return Explanation(
+        vm=vm_id,
+        state=vm.state if vm else VMState.GONE if state.places else None,
+        host=vm.host if vm else None,
+        summary=lines[0],
+        causes=lines[1:],
+        outcome_unknown=any(map(in_doubt, chain)),
+        actions=chain,
+        last=last,
+    )
 
 
 def in_doubt(record: ActionRecord) -> bool:
@@ -84,7 +88,7 @@ def why_unsent(state: State, record: ActionRecord, now: float) -> list[str]:
         if ledger.plans.records[record.plan].expires_at is not None:
             causes.append(f"plan {record.plan} awaits approval")
         if unmet := ledger.unmet[action.id]:
-            causes.append(f"follows {_some(str(ledger.records[i].action) for i in sorted(unmet))}")
+            causes.append(f"follows {some(str(ledger.records[i].action) for i in sorted(unmet))}")
         return causes
     cluster, *hosts = ledger.caps.of(action)
     causes = ["dispatch is paused"] * ledger.paused
@@ -99,8 +103,12 @@ def why_unplaced(state: State, record: VMRecord, now: float) -> list[str]:
     """A summary of why a VM has no host, and then the causes."""
     lines = no_room(state.inventory.columns(), record) or [record.veto] * bool(record.veto)
     if record.retry_at > now:
-        return [f"is tried again in {span(record.retry_at - now)}: {record.detail}", *lines]
-    return (lines or ["waits for the next cycle"]) + [record.detail] * bool(record.detail)
+        return [f"is tried again in {span(max(1, record.retry_at - now))}: {record.detail}", *lines]
+    if not lines:
+        return [
+            f"is tried again now: {record.detail}" if record.detail else "waits for the next cycle"
+        ]
+    return lines + [record.detail] * bool(record.detail)
 
 
 def holding(record: ActionRecord, now: float) -> str:
@@ -150,13 +158,14 @@ def _held(state: State, cap: Cap, now: float) -> str:
     if len(cap.holders) < cap.limit:
         return f"{cap.name} keeps its slot for {cap.keeper}"
     records = state.ledger.records
-    holders = _some(holding(records[action_id], now) for action_id in sorted(cap.holders))
+    holders = some(holding(records[action_id], now) for action_id in sorted(cap.holders))
     if cap.scope is Scope.HOST:
         return f"{cap.name} is busy with {holders}"
     direction = "into" if cap.scope is Scope.MIGRATIONS_IN else "out of"
     return f"migrations {direction} {cap.name} are at their cap: {holders}"
 
 
-def _some(texts: Iterable[str]) -> str:
+def some(texts: Iterable[str], most: int = 3) -> str:
+    """The first few of a list, and how many more there are."""
     items = list(texts)
-    return ", ".join(items[:3]) + f" and {len(items) - 3} more" * (len(items) > 3)
+    return ", ".join(items[:most]) + f" and {len(items) - most:,} more" * (len(items) > most)

@@ -137,6 +137,7 @@ def vm_row(record: VMRecord) -> Row:
         record.order,
         int(record.released),
         record.failures,
+        dump(record.failed_on) if record.failed_on else None,
         record.retry_at,
         record.detail,
         record.veto,
@@ -145,7 +146,7 @@ def vm_row(record: VMRecord) -> Row:
 
 def vm_record(row: Row) -> VMRecord:
     vm_id, resources, priority, cluster, state, host, requested_at, order = row[:8]
-    released, failures, retry_at, detail, veto = row[8:]
+    released, failures, failed_on, retry_at, detail, veto = row[8:]
     return VMRecord(
         vm=VM(vm_id, _parse_resources(resources), priority=priority, cluster=cluster),
         state=_VM_STATES[state],
@@ -154,6 +155,7 @@ def vm_record(row: Row) -> VMRecord:
         order=order,
         released=bool(released),
         failures=failures,
+        failed_on=tuple(json.loads(failed_on)) if failed_on else (),
         retry_at=retry_at,
         detail=detail,
         veto=veto,

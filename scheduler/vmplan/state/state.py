@@ -90,9 +90,8 @@ class State:
             self.ledger.dispatcher.pause(name, False)
 
     def request(self, vms: Iterable[VM], now: float) -> None:
-        # A request that was withdrawn, or placed by hand, no longer counts towards the window.
-        self.cadence.fresh = len(self.inventory.unseen)
-        self.cadence.requested(self.inventory.request(vms, now), now)
+        if self.inventory.request(vms, now):
+            self.cadence.requested(len(self.inventory.unseen), now)
 
     def adopt(self, vms: Iterable[VM], host: str, now: float) -> None:
         """Record VMs that run on a host already, and call off their unsent deploys."""
@@ -179,6 +178,7 @@ class State:
         limits = self.settings.limits
         return {
             *(cap.name for cap in self.ledger.caps if cap.scope is Scope.CLUSTER),
+            *(self.ledger.records[action_id].action.cluster for action_id in self.ledger.unmet),
             *(record.action.cluster for record in self.ledger.recent.values()),
             *(book.host.cluster for book in self.inventory.hosts.values()),
             *limits.clusters,

@@ -6,6 +6,7 @@ Each list holds its most pressing `SHOWN` entries, and `counts` says how many th
 import heapq
 import itertools
 import math
+from collections.abc import Iterable
 
 import attrs
 
@@ -70,20 +71,23 @@ class Status:
     """The open plans, then the latest that ended."""
     clusters: list[ClusterStatus]
     saturated: list[SaturatedHost]
-    waiting: list[Wait]
+    waits: list[Wait]
     unknown: list[ActionRecord]
-    failures: list[ActionRecord]
+    recent_failures: list[ActionRecord]
+    queued: list[str]
+    """The console's commands that the owner is yet to take. The owner itself never sees any."""
 
 
-def status_of(state: State, owner: Owner, now: float, commands: int = 0) -> Status:
+def status_of(state: State, owner: Owner, now: float, queued: Iterable[str] = ()) -> Status:
     ledger, inventory = state.ledger, state.inventory
-    for book in inventory.hosts.values():
-        ledger.caps.get(Scope.CLUSTER, book.host.cluster)
-    clusters = [cap for cap in ledger.caps if cap.scope is Scope.CLUSTER]
+    clusters = [ledger.caps.get(Scope.CLUSTER, name) for name in state.clusters()]
     clusters.sort(key=lambda cap: (not cap.paused, -cap.wanted, -len(cap.holders), cap.name))
     saturated = [cap for cap in ledger.caps if cap.scope is Scope.HOST and not cap.admits(0)]
     unknown = [record for i in ledger.unsettled if in_doubt(record := ledger.records[i])]
-    failures = [record for record in reversed(ledger.recent.values()) if record.state is ERROR]
+    failures: dict[str, ActionRecord] = {}  # Each VM's latest, so that one cannot fill the list.
+    for record in reversed(ledger.recent.values()):
+        if record.state is ERROR:
+            failures.setdefault(record.action.vm, record)
     plans = sorted(
         ledger.plans.records.values(), key=lambda plan: (-(plan.ended_at or math.inf), plan.id)
     )
@@ -99,14 +103,13 @@ def status_of(state: State, owner: Owner, now: float, commands: int = 0) -> Stat
             "vms_running": inventory.counts[VMState.RUNNING],
             "vms_off": inventory.counts[VMState.OFF],
             "open_plans": len(open_plans),
-            "waiting": sum(plan.tally[ActionState.WAITING] for plan in open_plans),
-            "ready": sum(plan.tally[ActionState.READY] for plan in open_plans),
-            "applying": sum(plan.tally[ActionState.APPLYING] for plan in open_plans),
+            "actions_waiting": sum(plan.tally[ActionState.WAITING] for plan in open_plans),
+            "actions_ready": sum(plan.tally[ActionState.READY] for plan in open_plans),
+            "actions_applying": sum(plan.tally[ActionState.APPLYING] for plan in open_plans),
             "clusters": len(clusters),
             "saturated": len(saturated),
             "unknown": len(unknown),
-            "failures": len(failures),
-            "commands": commands,
+            "recent_failures": len(failures),
         },
         plans=[_plan(plan) for plan in plans[:SHOWN]],
         clusters=[
@@ -131,9 +134,10 @@ def status_of(state: State, owner: Owner, now: float, commands: int = 0) -> Stat
                 SHOWN, saturated, key=lambda cap: (-cap.wanted, min(cap.holders, default=0))
             )
         ],
-        waiting=_waits(state, now),
+        waits=_waits(state, now),
         unknown=unknown[:SHOWN],
-        failures=failures[:SHOWN],
+        recent_failures=list(failures.values())[:SHOWN],
+        queued=list(queued),
     )
 
 

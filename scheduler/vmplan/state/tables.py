@@ -37,7 +37,7 @@ HOSTS = _table("hosts", "id cluster resources overcommit labels")
 VMS = _table(
     "vms",
     "id resources priority cluster state host requested_at position released "
-    "failures retry_at detail veto",
+    "failures failed_on retry_at detail veto",
 )
 COMMANDS = _table("commands", "id kind arguments queued_at answer")
 

@@ -91,6 +91,7 @@ CREATE TABLE vms (
     position INTEGER NOT NULL,
     released INTEGER NOT NULL,
     failures INTEGER NOT NULL,
+    failed_on TEXT,
     retry_at REAL NOT NULL,
     detail TEXT NOT NULL,
     veto TEXT NOT NULL

@@ -40,6 +40,8 @@ class SqliteStore:
         self._owned = False
         self._turn = anyio.Lock(fast_acquire=True)
         """Keeps a reader of the history out of the writer's open transaction."""
+        self._readers = anyio.Lock()
+        """Lets one reader at most stand before the writer."""
 
     async def acquire(self, now: float) -> Owner:
         file = self._file
@@ -85,7 +87,7 @@ class SqliteStore:
         if not self._owned:
             raise StoreError(f"{self.name} is not open")
         db = self._db
-        with self._file.errors():
+        with self._file.errors(StoreError):
             # SQLite would go on writing to a deleted file, and lose it all at the close.
             if not self._file.path.exists():
                 raise StoreError(f"{self.name}: the file was deleted while it was open")
@@ -103,13 +105,13 @@ class SqliteStore:
                     await db.execute(_delete(table, "<="), (last,))
 
     async def commands(self) -> list[Row]:
-        with self._file.errors():
+        with self._file.errors(StoreError):
             async with self._turn:
                 return await read_commands(self._db)
 
     async def history(self, query: HistoryQuery) -> list[Row]:
         with self._file.errors():
-            async with self._turn:
+            async with self._readers, self._turn:
                 return await read_history(self._db, query)
 
     async def _inspect(self) -> str:

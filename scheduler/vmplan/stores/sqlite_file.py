@@ -12,7 +12,7 @@ from pathlib import Path
 import aiosqlite
 import anyio
 
-from vmplan.errors import InputError, StoreError
+from vmplan.errors import InputError, StoreError, VmplanError
 from vmplan.plan.ledger import RECENT
 from vmplan.state.tables import COMMANDS, HISTORY, LIVE_TABLES, HistoryQuery, Row, Rows, Table
 from vmplan.stores import schema
@@ -32,15 +32,28 @@ class SqliteFile:
         self.lock_path = self.path.with_name(self.path.name + "-lock")
 
     @contextlib.contextmanager
-    def errors(self) -> Iterator[None]:
-        """Turn SQLite's and the system's errors into ours."""
+    def errors(self, unsound: type[VmplanError] = InputError) -> Iterator[None]:
+        """Turn SQLite's and the system's errors into ours: `unsound` for a file that is no good."""
         try:
             yield
         except (sqlite3.Error, OSError) as error:
-            if getattr(error, "sqlite_errorcode", None) == sqlite3.SQLITE_NOTADB:
-                raise InputError(f"{self.name}: not a vmplan database") from None
+            code = getattr(error, "sqlite_errorcode", 0) & 0xFF
+            if code == sqlite3.SQLITE_NOTADB:
+                raise unsound(f"{self.name}: not a vmplan database") from None
+            if code == sqlite3.SQLITE_CORRUPT:
+                raise unsound(f"{self.name}: it is damaged: {error}") from None
             cause = getattr(error, "strerror", None) or error
+            if code in (sqlite3.SQLITE_CANTOPEN, sqlite3.SQLITE_READONLY):
+                cause = self._forbidden() or cause
             raise StoreError(f"{self.name}: {cause}") from error
+
+    def _forbidden(self) -> str | None:
+        files = [f"{self.path}{ending}" for ending in ("", "-lock", "-wal", "-shm")]
+        for mode, verb in (os.R_OK, "read"), (os.W_OK, "write"):
+            for path in [*files, str(self.path.parent)]:
+                if os.path.exists(path) and not os.access(path, mode):
+                    return f"this user may not {verb} {path}; run as the controller's user"
+        return None
 
     @contextlib.asynccontextmanager
     async def connect(

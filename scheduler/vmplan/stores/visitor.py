@@ -48,6 +48,10 @@ class Visitor:
         async with self._visit("ro") as db:
             return await read_history(db, query)
 
+    async def commands(self) -> list[Row]:
+        async with self._visit("ro") as db:
+            return await read_commands(db)
+
     async def enqueue(self, kind: str, arguments: str, now: float) -> int:
         async with self._visit("rw") as db:
             sql = "INSERT INTO commands (kind, arguments, queued_at) VALUES (?, ?, ?)"

@@ -1,0 +1,40 @@
+"""Long names made short enough for a narrow screen, and found again from their short forms."""
+
+import re
+from collections.abc import Iterable
+
+from rich.text import Text
+
+from vmplan.errors import InputError
+
+_LONG = re.compile(r"[^\s,;:()]{21,}")
+_UUID = re.compile(r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}", re.IGNORECASE)
+_FQDN = re.compile(r"[\w-]{1,20}(?:\.[\w-]+)+\.[a-z]+", re.IGNORECASE)
+_GAP = "…"
+
+
+def shortened(cell: Text | str, gap: str = _GAP) -> Text:
+    """Text with each long word cut down to the part that tells it from its neighbours."""
+
+    def shorten(match: re.Match[str]) -> str:
+        word = match[0]
+        if _UUID.fullmatch(word):
+            return word[:8] + gap
+        if _FQDN.fullmatch(word):
+            return word.partition(".")[0] + gap
+        return word[:9] + gap + word[-9:]
+
+    text = Text(cell) if isinstance(cell, str) else cell
+    return Text(_LONG.sub(shorten, text.plain), text.style) if _LONG.search(text.plain) else text
+
+
+def expanded(short: str, names: Iterable[str]) -> str:
+    """The one name that is, begins with or was shortened to this. With none, it comes back."""
+    head, _, tail = short.replace("...", _GAP).partition(_GAP)
+    found = {n for n in names if n == short or (head and n.startswith(head) and n.endswith(tail))}
+    if short in found or not found:
+        return short
+    if len(found) > 1:
+        some = ", ".join(sorted(found)[:3])
+        raise InputError(f"no VM is called {short!r}, and {len(found):,} begin so, such as {some}")
+    return found.pop()
