@@ -130,3 +130,25 @@ def test_a_bad_cell_names_both_files_its_line_and_the_cause(tmp_path, mapping, t
 def test_decimal_settles_an_ambiguous_number(tmp_path):
     scenario = read(tmp_path, FROM_CSV + 'resources.m.column = "b"\ndecimal = ","', "a;b\nx;1.024")
     assert scenario.guests[0].vm.resources["m"] == 1024
+
+
+@pytest.mark.parametrize(
+    ("settings", "max_host"),
+    [("", 1), ("limits.per_host = 4\n", 4), ("limits.per_host = 4\nbaseline.max_host = 1\n", 1)],
+)
+def test_the_baseline_may_fill_a_hosts_slots_unless_told_otherwise(tmp_path, settings, max_host):
+    assert read(tmp_path, settings + HOST + VMS).baseline.max_host == max_host
+
+
+def test_dates_count_from_the_first_vm_that_is_requested(tmp_path):
+    columns = 'host = { column = "on" }\nat = { column = "created" }\n'
+    table = "on,created\nhost-1,2019-01-01 00:00\n,2025-01-01 00:00\n,2025-01-01 00:01\n"
+    guests = read(tmp_path, FROM_CSV + columns, table).guests
+    assert [guest.at.low for guest in guests if guest.host is None] == [0, 60]
+
+
+def test_a_total_is_never_taken_for_a_vm(tmp_path):
+    text = FROM_CSV + 'id = { column = "name" }\n'
+    assert len(read(tmp_path, text, "name\na\nb\nTotal (2 VMs)\n").guests) == 2
+    with pytest.raises(InputError, match="line 3: it looks like a total"):
+        read(tmp_path, text, "name\na\nSubtotal\nb\n")

@@ -41,6 +41,8 @@ def read_text(path: Path) -> str:
         try:
             return data.decode(json.detect_encoding(data))
         except UnicodeDecodeError as error:
+            if b"\0" in data:
+                raise InputError("it is not a text file") from None
             line = data.count(b"\n", 0, error.start) + 1
             raise InputError(f"line {line}: not valid UTF-8; save the file as UTF-8") from None
 
@@ -63,7 +65,8 @@ def read_document(path: Path) -> dict[str, Any]:
             place = f"line {error.lineno}, column {error.colno}"
             raise InputError(f"{place}: not valid JSON: {error.msg}") from None
         except ValueError as error:
-            raise InputError(f"not valid {'JSON' if is_json else 'TOML'}: {error}") from None
+            kind = "JSON" if is_json else "TOML" if suffix == ".toml" else "TOML, nor JSON"
+            raise InputError(f"not valid {kind}: {error}") from None
         if not isinstance(data, dict):
             raise InputError(f"it must hold an object with keys, not {values.shown(data)}")
         _check_depth(data)

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Collection, Iterator
 from pathlib import Path
+from typing import Any
 
 import attrs
 
@@ -86,7 +87,7 @@ class _ScenarioFile:
     policy: PolicyName = PolicyName.SPREAD
     tick: float = 1
     seed: int = 0
-    baseline: BaselineSettings = attrs.Factory(BaselineSettings)
+    baseline: dict[str, Any] = attrs.Factory(dict)
 
 
 def read_scenario(path: Path) -> Scenario:
@@ -114,8 +115,17 @@ def read_scenario(path: Path) -> Scenario:
             policy=file.policy,
             tick=file.tick,
             seed=file.seed,
-            baseline=file.baseline,
+            baseline=_baseline(file),
         )
+
+
+def _baseline(file: _ScenarioFile) -> BaselineSettings:
+    with at("baseline"):
+        settings = structure(file.baseline, BaselineSettings)
+    if any(key.lower() == "max_host" for key in file.baseline):
+        return settings
+    # With fewer VMs for a host in each plan than it has slots, the baseline could not use them.
+    return attrs.evolve(settings, max_host=file.limits.per_host)
 
 
 class _Roll:
@@ -188,7 +198,7 @@ def _guests(
                 raise InputError("download_share and image need download, the seconds it takes")
         rows = roll.rows(entry, f"vms[{index}]")
         arrived = 0
-        for (place, row), start in zip(rows, _starts(entry.at, rows), strict=True):
+        for (place, row), start in zip(rows, _starts(entry, rows), strict=True):
             with at(place):
                 if not (ids := roll.ids(entry, row, place)):
                     continue
@@ -234,10 +244,19 @@ def _guest(entry: _VMEntry, row: Row, vm_id: str, start: Span) -> Guest:
     )
 
 
-def _starts(value: Seconds | None, rows: list[tuple[str, Row]]) -> list[Span]:
-    if isinstance(value, NumberColumn):
-        return [Span(time or 0, time or 0) for time in mapping.times(value, rows)]
-    return [value or _NO_TIME] * len(rows)
+def _starts(entry: _VMEntry, rows: list[tuple[str, Row]]) -> list[Span]:
+    if not isinstance(entry.at, NumberColumn):
+        return [entry.at or _NO_TIME] * len(rows)
+    # A VM that runs already is never requested, so its date must not become the start of time.
+    requested = []
+    for place, row in rows:
+        with at(place):
+            if mapping.text(entry.host, row) is None:
+                requested.append((place, row))
+    times = dict(
+        zip((row.line for _, row in requested), mapping.times(entry.at, requested), strict=True)
+    )
+    return [Span(time := times.get(row.line) or 0, time) for _, row in rows]
 
 
 def _resources(entry: _Entry, row: Row) -> dict[str, float]:

@@ -96,7 +96,10 @@ def _class_hook(kind: Any) -> Hook:
 
 def _list_hook(kind: Any) -> Hook:
     build = list_structure_factory(kind, converter)
-    return lambda value, _: build(_expect(value, list, "a list"), kind)
+    what = (
+        "a list (in TOML, [[double brackets]])" if attrs.has(typing.get_args(kind)[0]) else "a list"
+    )
+    return lambda value, _: build(_expect(value, list, what), kind)
 
 
 def _mapping_hook(kind: Any) -> Hook:

@@ -25,7 +25,7 @@ MAX_TITLE_ROWS = 20
 
 _DELIMITERS = ",;\t|"
 _SEP_LINE = re.compile(r'"?sep=(.)"?[,;\t]*[\r\n]', re.IGNORECASE)
-_TOTAL = re.compile(r"(?:grand |sub ?)?totals?:?|sum:?", re.IGNORECASE)
+_TOTAL = re.compile(r"(?:grand |sub ?)?totals?:?(?: ?\(.*\))?|sum:?", re.IGNORECASE)
 _DATE = re.compile(r"\d+([-/.])\d\d?\1\d+(?:[ T]|$)|\d.* [^\W\d]{3}|.*\d:\d\d")
 _LONGEST_NUMBER = 64
 # By decimal mark. Thousands may be set off by the other mark, an apostrophe or any kind of space.
@@ -93,6 +93,10 @@ def read_table(path: Path, columns: Collection[str], decimal: str | None = None)
                 continue
             if cells[0].startswith("#") and not any(cells[1:]):
                 continue
+            if total:
+                raise InputError(
+                    f"line {rows[-1].line}: it looks like a total, with more rows below; delete it"
+                )
             if any(cells[len(header) :]):
                 raise InputError(
                     f"line {line}: {len(cells)} cells under a header of {len(header)}; "
