@@ -247,9 +247,7 @@ class Books(Audit):
 
 TestBooks = Books.TestCase
 TestBooks.settings = settings(
-    max_examples=100,
     stateful_step_count=30,
-    derandomize=True,
     database=None,
     deadline=None,
     suppress_health_check=list(HealthCheck),
