@@ -1,7 +1,6 @@
 """The commands that only look: `status`, `explain`, `actions` and `history`."""
 
 import asyncio
-import contextlib
 import functools
 import itertools
 import time
@@ -78,8 +77,11 @@ def status(visitor: Visitor, watch: bool, interval: float, as_json: bool) -> Non
                 else:
                     out.print(StatusView(update), *[""] * watch)
 
-    with contextlib.suppress(*[KeyboardInterrupt] * watch):
+    try:
         asyncio.run(show())
+    except KeyboardInterrupt:
+        if not watch:
+            raise
 
 
 async def _statuses(visitor: Visitor, interval: float | None) -> AsyncIterator[Status]:

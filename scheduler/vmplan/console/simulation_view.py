@@ -14,12 +14,11 @@ from vmplan.console.timeline_view import MAX_LANES, TimelineView
 from vmplan.formats.scenario import Scenario
 from vmplan.simulation.figures import Figures, figures_of
 from vmplan.simulation.run import Run
-from vmplan.state.explain import span
+from vmplan.state.explain import some, span
 
 TITLES = {"vmplan": "vmplan", "opennebula": "OpenNebula 7 rules"}
 
 _MOST_REASONS = 5
-_MOST_NAMES = 3
 
 
 def simulation_view(
@@ -112,8 +111,7 @@ def _never_started(title: str, figures: Figures) -> Iterator[RenderableType]:
     yield Text(f"\n{title}: {_counted(figures.never_started, 'VM')} never started", "bold red")
     groups = sorted(by_reason.items(), key=lambda group: -len(group[1]))
     for reason, vms in groups[:_MOST_REASONS]:
-        more = f" and {len(vms) - _MOST_NAMES:,} more" * (len(vms) > _MOST_NAMES)
-        yield Padding.indent(Text(f"{', '.join(vms[:_MOST_NAMES])}{more}: {reason}"), 2)
+        yield Padding.indent(Text(f"{some(vms)}: {reason}"), 2)
     if rest := sum(len(vms) for _, vms in groups[_MOST_REASONS:]):
         yield Text(f"  and {rest:,} more, for other reasons; --json lists them all")
 

@@ -197,4 +197,4 @@ def _steady_clock() -> Clock:
 async def _beat(writer: Writer, interval: float) -> None:
     while True:
         await anyio.sleep(interval)
-        writer.wake(tick=True)
+        writer.tick()

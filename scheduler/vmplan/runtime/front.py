@@ -50,7 +50,7 @@ class Front:
 
         It starts probes without waiting for them, and waits half a second at most for a cycle.
         """
-        self._writer.wake(tick=True)
+        self._writer.tick()
         if await self._writer.call(lambda state, now: state.places):
             with anyio.move_on_after(_CYCLE_WAIT):
                 await self._engine.cycles.catch_up()

@@ -103,9 +103,9 @@ class Writer:
         self._jobs.append(_Job(step))
         self._work.set()
 
-    def wake(self, *, tick: bool = False) -> None:
-        """Have a batch run, even an empty one."""
-        self._ticked |= tick
+    def tick(self) -> None:
+        """Have a batch run as a tick, even an empty one."""
+        self._ticked = True
         self._work.set()
 
     def check_open(self) -> None:
