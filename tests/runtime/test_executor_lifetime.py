@@ -274,3 +274,45 @@ def test_the_interpreter_exits_when_the_loop_ends_under_a_busy_executor(tmp_path
             print("ended")
     """
     assert run_python(script, tmp_path) == "ended\nended\n"
+
+
+@pytest.mark.parametrize("step", ["opening", "failing to open", "closing"])
+def test_a_loop_that_ends_waits_for_the_databases_thread(tmp_path, step):
+    script = f"""
+        import sqlite3, threading, time
+
+        class Connection(sqlite3.Connection):
+            def __init__(self, *arguments, **keywords):
+                passing("opening")
+                if {step!r} == "failing to open":
+                    raise sqlite3.OperationalError("no")
+                super().__init__(*arguments, **keywords)
+
+            def close(self):
+                passing("closing")
+                super().close()
+
+        def passing(step):
+            if step == {step!r}:
+                reached.set()
+
+        async def serve():
+            try:
+                async with vmplan.Executor.open("db", vmplan.testing.FakeDriver()):
+                    pass
+            except vmplan.StoreError:
+                reached.set()
+
+        async def main():
+            task = asyncio.create_task(serve())
+            while not reached.is_set():
+                await asyncio.sleep(0)
+
+        # The thread logs around each call, so this makes it slower than the loop.
+        logging.getLogger("aiosqlite").setLevel(logging.DEBUG)
+        logging.getLogger("aiosqlite").addFilter(lambda record: time.sleep(0.005))
+        sqlite3.connect, reached = Connection, threading.Event()
+        asyncio.run(main())
+        print("ended")
+    """
+    assert run_python(script, tmp_path) == "ended\n"

@@ -3,9 +3,12 @@
 A file that is not ours, or is of a newer format, is refused before anything is written.
 """
 
+import asyncio
 import contextlib
 import os
+import queue
 import sqlite3
+import threading
 from collections.abc import AsyncIterator, Iterator
 from pathlib import Path
 
@@ -60,14 +63,27 @@ class SqliteFile:
         self, mode: str, *, lock: bool = False, timeout: float = BUSY_TIMEOUT
     ) -> AsyncIterator[aiosqlite.Connection]:
         uri = f"{(self.lock_path if lock else self.path).as_uri()}?mode={mode}"
-        with anyio.CancelScope(shield=True):
-            db = await aiosqlite.connect(uri, uri=True, timeout=timeout, isolation_level=None)
+        worker: queue.SimpleQueue[threading.Thread] = queue.SimpleQueue()
+
+        def open_file() -> sqlite3.Connection:
+            worker.put(threading.current_thread())
+            return sqlite3.connect(uri, uri=True, timeout=timeout, isolation_level=None)
+
+        db = aiosqlite.Connection(open_file, iter_chunk_size=64)
         try:
-            yield db
-        finally:
-            # An unclosed connection's thread would hang the interpreter's exit.
-            with anyio.CancelScope(shield=True):
-                await db.close()
+            try:
+                with anyio.CancelScope(shield=True):
+                    await db
+                yield db
+            finally:
+                # An unclosed connection's thread would hang the interpreter's exit.
+                with anyio.CancelScope(shield=True):
+                    await db.close()
+        except BaseException:
+            # After a failure or a cancellation the thread may still owe the loop an answer, and
+            # prints a traceback if that is closed. `asyncio.run` waits for its executor first.
+            asyncio.get_running_loop().run_in_executor(None, lambda: worker.get().join())
+            raise
 
     def exists(self) -> bool:
         if self.path.exists() and not self.path.is_file():
