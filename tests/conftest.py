@@ -1,7 +1,9 @@
 import asyncio
 
+import pytest
 from hypothesis import HealthCheck, settings
 
+from tests import stalls
 from vmplan.simulation.clock import VirtualLoop
 
 # The same examples on every run. `--hypothesis-profile thorough` tries many more, and fresh ones.
@@ -28,6 +30,15 @@ def pytest_asyncio_loop_factories(config, item):
 
 def pytest_addoption(parser):
     parser.addoption("--rule", type=int, help="run the tests of one rule of docs/guarantees.md")
+    parser.addoption("--stalls", action="store_true", help="find tests that need a quick machine")
+
+
+@pytest.fixture(autouse=True)
+def _stalls(request):
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        if request.config.getoption("stalls"):
+            stalls.inject(monkeypatch)
+        yield
 
 
 def pytest_collection_modifyitems(config, items):

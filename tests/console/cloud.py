@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import time
 
 from click.testing import CliRunner
 
@@ -21,10 +22,18 @@ async def ask(*arguments):
 
 @contextlib.asynccontextmanager
 async def cloud(database, tick=0.02):
-    """#1 awaits approval in plan 1. In plan 2, #2 holds h1, #3 waits, #4 failed, #5 timed out."""
+    """#1 awaits approval in plan 1. In plan 2, #2 holds h1, #3 waits, #4 failed, #5 timed out.
+
+    The clock starts 90 s behind and then catches up. That jump passes #5's deadline and no other,
+    so the order of events does not hang on how long a commit takes.
+    """
     driver = FakeDriver(None, slow={"bad": 0}, failing={"bad": "disk is [bold]corrupt"})
-    limits = Limits(manual=["west"], timeouts={"poweroff": 0.001})
-    async with Controller.open(database, driver, limits=limits, tick=tick) as controller:
+    limits = Limits(manual=["west"], timeouts={"poweroff": 80})
+    loop = asyncio.get_running_loop()
+    origin = time.time() - loop.time() - 90
+    async with Controller.open(
+        database, driver, limits=limits, tick=tick, clock=lambda: origin + loop.time()
+    ) as controller:
         await controller.add_hosts([Host(name, {"cpu": 8}) for name in ("h1", "h2", "h3")])
         await controller.add_hosts([Host(n, {"cpu": 8}, cluster="west") for n in ("w1", "w2")])
         places = {"db": "w1", "slow": "h1", "next": "h1", "bad": "h2", "lost": "h3"}
@@ -37,6 +46,6 @@ async def cloud(database, tick=0.02):
         actions = [Action.terminate(vm, host=places[vm]) for vm in ("slow", "next", "bad")]
         await controller.submit(Plan([*actions, Action.poweroff("lost", host="h3")]))
         await controller.wait_for("bad")
-        await asyncio.sleep(0.002)
+        origin += 90
         await controller.tick()
         yield controller, driver

@@ -33,6 +33,11 @@ def sql(db, statement):
         return connection.execute(statement).fetchall()
 
 
+async def heard(controller):
+    """The console can read an answer before the controller has heard of that commit and sent."""
+    await controller.tick()
+
+
 async def test_apply_hands_a_plan_to_a_running_executor(db, plan):
     driver = FakeDriver()
     async with Executor.open(db, driver, tick=0.02) as executor:
@@ -44,8 +49,9 @@ async def test_apply_hands_a_plan_to_a_running_executor(db, plan):
 
 
 async def test_apply_lists_what_was_refused_and_the_rest_goes_ahead(db, plan):
-    async with cloud(db) as (_, driver):
+    async with cloud(db) as (controller, driver):
         result = await ask("apply", plan("poweroff slow h1", "terminate bad h2"))
+        await heard(controller)
     assert result.exit_code == 1
     assert result.stdout.startswith("1 accepted, 1 refused; #6 joined plan 2\n")
     assert "refused poweroff slow on h1: the VM already has an action: #2" in result.stdout
@@ -76,6 +82,7 @@ async def test_pause_holds_back_what_is_ready_until_resume(db, scope):
         await controller.wait_for("slow")
         assert "is paused" in controller.explain("next").summary
         assert (await ask("resume", *scope)).exit_code == 0
+        await heard(controller)
         assert "next" in driver.running
 
 
@@ -89,6 +96,7 @@ async def test_resuming_one_cluster_does_not_pass_for_ending_the_whole_pause(db)
 async def test_approve_cancel_and_resolve_take_effect(db):
     async with cloud(db) as (controller, driver):
         assert (await ask("approve", 1)).stdout == "plan 1 is approved\n"
+        await heard(controller)
         assert driver.running["db"].host == "w2"
         assert (await ask("cancel", "#3")).stdout == "cancelled #3\n"
         assert controller.explain("next").actions == []

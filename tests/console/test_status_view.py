@@ -24,7 +24,6 @@ def screen(renderable, width=80, height=24):
 
 async def test_one_screen_answers_an_operators_questions():
     async with cloud(":memory:") as (controller, _):
-        await asyncio.sleep(90)
         lines = screen(StatusView(controller.status()))
     assert [line.rstrip(" ─") for line in lines] == [
         "vmplan  running  this process, epoch 1",
@@ -42,7 +41,7 @@ async def test_one_screen_answers_an_operators_questions():
         " next  90s  #3  h1 is busy with slow (#2 terminate, 90s)",
         " huge  90s      no host has room; the nearest, h2, lacks 3 cpu",
         "Unknown outcomes",
-        " lost  90s  #5  poweroff on h3: no result by its deadline",
+        " lost  0s  #5  poweroff on h3: no result by its deadline",
         "Recent failures",
         " bad  90s  #4  terminate on h2: disk is [bold]corrupt",
     ]
