@@ -287,14 +287,21 @@ def test_a_loop_that_ends_waits_for_the_databases_thread(tmp_path, step):
                 if {step!r} == "failing to open":
                     raise sqlite3.OperationalError("no")
                 super().__init__(*arguments, **keywords)
+                still_open.add(self)
 
             def close(self):
-                passing("closing")
                 super().close()
+                still_open.remove(self)
 
         def passing(step):
             if step == {step!r}:
                 reached.set()
+                time.sleep(0.1)
+
+        def dawdle(record):
+            if not still_open and "close_and_stop" in record.getMessage():
+                passing("closing")
+            time.sleep(0.005)
 
         async def serve():
             try:
@@ -310,9 +317,34 @@ def test_a_loop_that_ends_waits_for_the_databases_thread(tmp_path, step):
 
         # The thread logs around each call, so this makes it slower than the loop.
         logging.getLogger("aiosqlite").setLevel(logging.DEBUG)
-        logging.getLogger("aiosqlite").addFilter(lambda record: time.sleep(0.005))
-        sqlite3.connect, reached = Connection, threading.Event()
+        logging.getLogger("aiosqlite").addFilter(dawdle)
+        sqlite3.connect, reached, still_open = Connection, threading.Event(), set()
         asyncio.run(main())
         print("ended")
     """
     assert run_python(script, tmp_path) == "ended\n"
+
+
+@pytest.mark.parametrize("lack", ["thread", "executor"])
+def test_an_open_that_fails_for_want_of_threads_raises_its_own_error_and_ends(tmp_path, lack):
+    script = f"""
+        import threading
+
+        def refuse(thread):
+            raise OSError("no more threads")
+
+        async def main():
+            await asyncio.to_thread(int)
+            if {lack!r} == "executor":
+                await asyncio.get_running_loop().shutdown_default_executor()
+            start, threading.Thread.start = threading.Thread.start, refuse
+            try:
+                async with vmplan.Executor.open("db", vmplan.testing.FakeDriver()):
+                    pass
+            except vmplan.StoreError as error:
+                print(error)
+            threading.Thread.start = start
+
+        asyncio.run(main())
+    """
+    assert run_python(script, tmp_path) == "db: no more threads\n"

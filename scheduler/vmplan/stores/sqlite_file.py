@@ -80,9 +80,7 @@ class SqliteFile:
                 with anyio.CancelScope(shield=True):
                     await db.close()
         except BaseException:
-            # After a failure or a cancellation the thread may still owe the loop an answer, and
-            # prints a traceback if that is closed. `asyncio.run` waits for its executor first.
-            asyncio.get_running_loop().run_in_executor(None, lambda: worker.get().join())
+            _keep_loop_open_for(worker)
             raise
 
     def exists(self) -> bool:
@@ -114,6 +112,21 @@ class SqliteFile:
         for row in await select(db, "SELECT epoch, process, seen_at FROM owner"):
             return row
         raise InputError(f"{self.name}: it is damaged: its owner's row is lost")
+
+
+def _keep_loop_open_for(worker: queue.SimpleQueue[threading.Thread]) -> None:
+    """Have `asyncio.run`, which waits for its executor, wait for a connection's thread too.
+
+    After a failure or a cancellation that thread may still owe the loop an answer, and it prints a
+    traceback if the loop is closed.
+    """
+
+    def join() -> None:
+        with contextlib.suppress(queue.Empty):  # The system refused to start it.
+            worker.get(timeout=1).join()
+
+    with contextlib.suppress(RuntimeError):  # The executor is shut down, or has no thread to give.
+        asyncio.get_running_loop().run_in_executor(None, join)
 
 
 @contextlib.asynccontextmanager
