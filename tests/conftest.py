@@ -41,6 +41,15 @@ def _stalls(request):
         yield
 
 
+@pytest.fixture(autouse=True)
+def _plain_environment(monkeypatch):
+    """No test sees the terminal or the database of whoever runs it."""
+    terminal = "COLUMNS", "LINES", "NO_COLOR", "FORCE_COLOR", "TTY_COMPATIBLE", "TTY_INTERACTIVE"
+    for name in (*terminal, "COLORTERM", "VMPLAN_DB"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("TERM", "xterm")
+
+
 def pytest_collection_modifyitems(config, items):
     if (rule := config.getoption("rule")) is not None:
         items[:] = [i for i in items if any(rule in mark.args for mark in i.iter_markers("rule"))]

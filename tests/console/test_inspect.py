@@ -31,11 +31,10 @@ def db(tmp_path):
 
 def on_terminal(*arguments, **environment):
     ours, theirs = pty.openpty()
-    inherited = {key: value for key, value in os.environ.items() if "COLOR" not in key}
     process = subprocess.Popen(
         [*COMMAND, *map(str, arguments)],
         stdout=theirs,
-        env={**inherited, "TERM": "xterm", **environment},
+        env={**os.environ, **environment},
     )
     os.close(theirs)
     chunks = []
@@ -103,7 +102,15 @@ def test_an_ascii_terminal_gets_ascii(db):
     assert "?" not in screen
 
 
-def test_watch_follows_changes_until_it_is_interrupted(db):
+@pytest.fixture
+def interruptible():
+    """A shell's background job ignores SIGINT, and so would its children."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
+def test_watch_follows_changes_until_it_is_interrupted(db, interruptible):
     arguments = [*COMMAND, "status", "--db", db, "--watch", "--json", "--interval", "0.01"]
     with subprocess.Popen(arguments, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as watch:
         updates = (json.loads(line)["queued"] for line in watch.stdout)
