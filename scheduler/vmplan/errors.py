@@ -1,5 +1,8 @@
 """The exceptions that cross vmplan's boundary. Each message names the place and the cause."""
 
+import contextlib
+from collections.abc import Iterator
+
 
 class VmplanError(Exception):
     """The base of every error that vmplan raises on purpose."""
@@ -23,3 +26,12 @@ class Closed(VmplanError):
 
 class ActionFailed(Exception):
     """Raised by a driver: the action definitely failed, and left the VM as it was."""
+
+
+@contextlib.contextmanager
+def at(place: object) -> Iterator[None]:
+    """Put a place, such as a file or a line, before the message of any `InputError`."""
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{place}: {error}") from None

@@ -19,7 +19,7 @@ from vmplan.console.names import expanded
 from vmplan.console.output import UNCUT, console, json_option, print_json, seconds
 from vmplan.console.remote import db_option, replicate
 from vmplan.console.status_view import StatusView
-from vmplan.formats.document import at
+from vmplan.errors import at
 from vmplan.plan.states import FINAL, LIVE, UNSENT, ActionState
 from vmplan.state import rows
 from vmplan.state.commands import waiting

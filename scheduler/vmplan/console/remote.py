@@ -8,8 +8,7 @@ import anyio
 import attrs
 import click
 
-from vmplan.errors import InputError
-from vmplan.formats.document import at
+from vmplan.errors import InputError, at
 from vmplan.state import commands
 from vmplan.state.commands import Answer
 from vmplan.state.mirror import Mirror

@@ -1,15 +1,13 @@
 """Users' files as text, and JSON or TOML text as plain data, within stated limits."""
 
-import contextlib
 import json
 import re
 import tomllib
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from vmplan import values
-from vmplan.errors import InputError
+from vmplan.errors import InputError, at
 
 MAX_BYTES = 16 * 2**20
 MAX_DEPTH = 16
@@ -17,15 +15,6 @@ MAX_DEPTH = 16
 # tomllib takes quadratic time over the parts of one dotted key.
 _ENDLESS_KEY = re.compile(r"""(?:\.[ \t]*+(?:[\w-]++|"[^"\n]*+"|'[^'\n]*+')[ \t]*+){128}""")
 _TOO_DEEP = f"it is nested more than {MAX_DEPTH} deep"
-
-
-@contextlib.contextmanager
-def at(place: object) -> Iterator[None]:
-    """Put a place, such as a file or a line, before the message of any `InputError`."""
-    try:
-        yield
-    except InputError as error:
-        raise InputError(f"{place}: {error}") from None
 
 
 def read_text(path: Path) -> str:

@@ -9,8 +9,7 @@ from typing import Any
 import attrs
 
 from vmplan import values
-from vmplan.errors import InputError
-from vmplan.formats.document import at
+from vmplan.errors import InputError, at
 from vmplan.formats.scenario import DAY, HORIZON, Span
 from vmplan.formats.structure import converter
 from vmplan.formats.table import Row

@@ -4,7 +4,8 @@ from pathlib import Path
 
 import attrs
 
-from vmplan.formats.document import at, read_document
+from vmplan.errors import at
+from vmplan.formats.document import read_document
 from vmplan.formats.structure import structure
 from vmplan.plan.action import DEFAULT_CLUSTER, Action, Operation
 from vmplan.plan.submission import Plan

@@ -10,9 +10,9 @@ import attrs
 from vmplan import values
 from vmplan.cluster.host import Host
 from vmplan.cluster.vm import VM
-from vmplan.errors import InputError
+from vmplan.errors import InputError, at
 from vmplan.formats import mapping
-from vmplan.formats.document import at, read_document
+from vmplan.formats.document import read_document
 from vmplan.formats.mapping import Number, NumberColumn, Seconds, Text, TextColumn
 from vmplan.formats.scenario import (
     DAY,

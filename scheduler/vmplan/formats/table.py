@@ -16,8 +16,8 @@ from pathlib import Path
 import attrs
 
 from vmplan import values
-from vmplan.errors import InputError
-from vmplan.formats.document import at, read_text
+from vmplan.errors import InputError, at
+from vmplan.formats.document import read_text
 from vmplan.formats.structure import unknown
 
 MAX_ROWS = 100_000

@@ -15,7 +15,7 @@ import anyio
 import attrs
 
 from vmplan import values
-from vmplan.errors import Closed, DatabaseInUse, InputError, StoreError
+from vmplan.errors import Closed, DatabaseInUse, InputError, StoreError, at
 from vmplan.plan.action import Action
 from vmplan.state import commands
 from vmplan.state.events import Journal
@@ -118,10 +118,8 @@ class Writer:
 
     async def load(self) -> Mirror:
         rows = await self._store.load()
-        try:
+        with at(self._store.name):
             self._mirror = await asyncio.to_thread(Mirror, rows, self.clock(), self._settings)
-        except InputError as error:
-            raise InputError(f"{self._store.name}: {error}") from None
         return self._mirror
 
     async def run(self, listener: Listener) -> None:
