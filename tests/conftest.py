@@ -34,11 +34,9 @@ def pytest_addoption(parser):
 
 
 @pytest.fixture(autouse=True)
-def _stalls(request):
-    with pytest.MonkeyPatch.context() as monkeypatch:
-        if request.config.getoption("stalls"):
-            stalls.inject(monkeypatch)
-        yield
+def _stalls(request, monkeypatch):
+    if request.config.getoption("stalls"):
+        stalls.inject(monkeypatch)
 
 
 @pytest.fixture(autouse=True)

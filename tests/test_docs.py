@@ -1,7 +1,6 @@
 """Every example in the manual is run, and its tables are held against the code."""
 
 import ast
-import asyncio
 import json
 import re
 import shlex
@@ -76,11 +75,7 @@ async def test_the_consoles_examples_work_on_a_running_controller(tmp_path, monk
 
 
 def test_every_json_field_of_the_console_is_documented(tmp_path):
-    async def run():
-        async with cloud.cloud(tmp_path / "state.db"):
-            pass
-
-    asyncio.run(run())
+    cloud.stopped_cloud(tmp_path / "state.db")
     fields = set()
     for command in ["status"], ["explain", "next"], ["cancel", 3]:
         printed = cloud.vmplan(*command, "--db", tmp_path / "state.db", "--json").stdout

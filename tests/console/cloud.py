@@ -49,3 +49,14 @@ async def cloud(database, tick=0.02):
         origin += 90
         await controller.tick()
         yield controller, driver
+
+
+def stopped_cloud(database):
+    """Leave the cloud in a database, with no controller running."""
+
+    async def run():
+        async with cloud(database):
+            pass
+
+    asyncio.run(run())
+    return database

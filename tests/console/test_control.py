@@ -1,10 +1,9 @@
 import json
-import sqlite3
-from contextlib import closing
 
 import pytest
 
 from tests.console.cloud import ask, cloud
+from tests.stores.raw_sql import sql
 from vmplan import Action, Controller, Executor, Limits, Plan
 from vmplan.testing import FakeDriver
 
@@ -26,11 +25,6 @@ def plan(tmp_path):
         return tmp_path / "plan.json"
 
     return write
-
-
-def sql(db, statement):
-    with closing(sqlite3.connect(db, isolation_level=None)) as connection:
-        return connection.execute(statement).fetchall()
 
 
 async def heard(controller):

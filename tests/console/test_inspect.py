@@ -1,18 +1,16 @@
-import asyncio
 import json
 import os
 import pty
 import shutil
 import signal
-import sqlite3
 import subprocess
 import sys
 import tempfile
-from contextlib import closing
 
 import pytest
 
-from tests.console.cloud import ask, cloud, vmplan
+from tests.console.cloud import ask, cloud, stopped_cloud, vmplan
+from tests.stores.raw_sql import sql
 
 COMMAND = [sys.executable, "-m", "vmplan"]
 
@@ -20,13 +18,7 @@ COMMAND = [sys.executable, "-m", "vmplan"]
 @pytest.fixture
 def db(tmp_path):
     """The database of a controller that has stopped."""
-
-    async def run():
-        async with cloud(tmp_path / "state.db"):
-            pass
-
-    asyncio.run(run())
-    return tmp_path / "state.db"
+    return stopped_cloud(tmp_path / "state.db")
 
 
 def on_terminal(*arguments, **environment):
@@ -220,11 +212,6 @@ def test_bad_arguments_exit_with_2(db, command, message):
     assert message in result.stderr
 
 
-def _sql(path, statement):
-    with closing(sqlite3.connect(path, isolation_level=None)) as connection:
-        connection.execute(statement)
-
-
 @pytest.mark.parametrize("command", ["status", "history", "pause"])
 @pytest.mark.parametrize(
     ("spoil", "message"),
@@ -233,9 +220,9 @@ def _sql(path, statement):
         (lambda db: db.write_text("a letter " * 100), "not a vmplan database"),
         (lambda db: db.write_bytes(db.read_bytes()[:5000]), "it is damaged"),
         (lambda db: db.write_text(""), "not a vmplan database"),
-        (lambda db: _sql(db, "PRAGMA application_id = 7"), "not a vmplan database"),
-        (lambda db: _sql(db, "PRAGMA user_version = 99"), "a newer vmplan wrote it"),
-        (lambda db: _sql(db, "UPDATE history SET state = 'odd'"), "it is damaged"),
+        (lambda db: sql(db, "PRAGMA application_id = 7"), "not a vmplan database"),
+        (lambda db: sql(db, "PRAGMA user_version = 99"), "a newer vmplan wrote it"),
+        (lambda db: sql(db, "UPDATE history SET state = 'odd'"), "it is damaged"),
     ],
 )
 def test_a_file_that_is_not_a_sound_database_is_named_and_left_alone(db, command, spoil, message):

@@ -8,6 +8,7 @@ import sys
 
 import pytest
 
+from tests.stores.raw_sql import sql
 from tests.stores.sample_rows import keys, owning, row
 from vmplan import Action, DatabaseInUse, Executor, InputError, Plan, StoreError
 from vmplan.state.tables import ACTIONS, COMMANDS, HISTORY, LIVE_TABLES, SETTINGS, Changes
@@ -21,11 +22,6 @@ pytestmark = pytest.mark.real_time
 @pytest.fixture
 def path(tmp_path):
     return tmp_path / "state.db"
-
-
-def sql(path, statement):
-    with contextlib.closing(sqlite3.connect(path, isolation_level=None)) as db:
-        return db.execute(statement).fetchall()
 
 
 def contents(folder):
