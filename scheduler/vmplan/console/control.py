@@ -21,7 +21,7 @@ _REFUSALS_SHOWN = 20
 Request = tuple[str, dict[str, Any]]
 
 
-def _controlling(request: Callable[..., Request]) -> click.Command:
+def controlling(request: Callable[..., Request]) -> click.Command:
     """Make a command of a function that says what to ask of the controller."""
 
     @click.command()
@@ -68,28 +68,28 @@ def _action_id(text: str) -> int:
         raise click.BadParameter(f"{text!r} is not an action's ID, such as 12") from None
 
 
-@_controlling
+@controlling
 @click.argument("file", metavar="PLAN", type=click.Path(path_type=Path, readable=False))
 def apply(file: Path) -> Request:
     """Hand a plan file, in JSON or TOML, to the controller."""
     return "apply", plan_arguments(read_plan(file))
 
 
-@_controlling
+@controlling
 @click.argument("cluster", required=False)
 def pause(cluster: str | None) -> Request:
     """Stop sending actions, in one cluster or in all."""
     return "pause", {"cluster": cluster}
 
 
-@_controlling
+@controlling
 @click.argument("cluster", required=False)
 def resume(cluster: str | None) -> Request:
     """End one cluster's pause, or every pause."""
     return "resume", {"cluster": cluster}
 
 
-@_controlling
+@controlling
 @click.argument("action", type=_action_id, required=False)
 @click.option("--plan", type=int, help="Cancel every unsent action of this plan.")
 @click.option("--queued", is_flag=True, help="Withdraw the commands that have not run yet.")
@@ -102,14 +102,14 @@ def cancel(action: int | None, plan: int | None, queued: bool) -> Request:
     return ("cancel", {"action": action}) if plan is None else ("cancel_plan", {"plan": plan})
 
 
-@_controlling
+@controlling
 @click.argument("plan", type=int)
 def approve(plan: int) -> Request:
     """Start an optimisation plan that awaits approval."""
     return "approve", {"plan": plan}
 
 
-@_controlling
+@controlling
 @click.argument("action", type=_action_id)
 @click.argument("outcome", type=click.Choice(["done", "failed", "error"], case_sensitive=False))
 def resolve(action: int, outcome: str) -> Request:

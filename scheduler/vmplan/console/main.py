@@ -1,15 +1,47 @@
 """The `vmplan` command. It exits with 0 for success, 2 for bad input or usage, 1 for the rest."""
 
+import importlib
+import importlib.util
 import io
 import sys
 
 import click
 
-from vmplan.console import control, inspect, simulate
 from vmplan.errors import InputError, VmplanError
+
+_MODULES = {
+    "inspect": "status explain actions history",
+    "control": "apply pause resume cancel approve resolve",
+    "inventory": "add-hosts request release retry",
+    "maintenance": "hosts cordon drain undrain fence decommission",
+    "tenancy": "queues applications usage configure add-application remove-application",
+    "rebalance": "rebalance",
+    "run": "run",
+    "upkeep": "backup copy check",
+    "opennebula": "opennebula",
+    "simulate": "simulate demo",
+}
+_HOMES = {
+    name: module
+    for module, names in _MODULES.items()
+    for name in names.split()
+    if importlib.util.find_spec(f"vmplan.console.{module}")
+}
 
 
 class _Commands(click.Group):
+    """Loads only the command that is run, because oned starts one for every cycle."""
+
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(_HOMES)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in _HOMES:
+            return None
+        module = importlib.import_module(f"vmplan.console.{_HOMES[cmd_name]}")
+        command: click.Command = getattr(module, cmd_name.replace("-", "_"))
+        return command
+
     def invoke(self, ctx: click.Context) -> object:
         try:
             return super().invoke(ctx)
@@ -26,20 +58,6 @@ def _printable(message: str) -> str:
 @click.version_option(package_name="vmplan")
 def cli() -> None:
     """Place VMs and execute plans, so that a slow VM holds up only its own host."""
-
-
-cli.add_command(inspect.status)
-cli.add_command(inspect.explain)
-cli.add_command(inspect.actions)
-cli.add_command(inspect.history)
-cli.add_command(control.apply)
-cli.add_command(control.pause)
-cli.add_command(control.resume)
-cli.add_command(control.cancel)
-cli.add_command(control.approve)
-cli.add_command(control.resolve)
-cli.add_command(simulate.simulate)
-cli.add_command(simulate.demo)
 
 
 def main() -> None:

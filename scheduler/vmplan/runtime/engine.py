@@ -48,6 +48,8 @@ class Setup:
     placement: Placement = attrs.Factory(Placement)
     tick: float | None
     standby: bool
+    lease: float = 10
+    shard: str | None = None
     clock: Clock | None
 
     def __attrs_post_init__(self) -> None:
