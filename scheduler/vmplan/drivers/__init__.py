@@ -1,0 +1,1 @@
+"""The back ends that `vmplan run` can drive."""

@@ -1,0 +1,60 @@
+"""The contract between `vmplan run` and a back end, and how one is found by its name.
+
+A package offers a back end as an entry point in the group `vmplan.drivers`. Only the one that the
+settings name is imported.
+"""
+
+from collections.abc import Mapping
+from contextlib import AbstractAsyncContextManager
+from importlib.metadata import entry_points
+from pathlib import Path
+from typing import Any, Protocol, runtime_checkable
+
+from vmplan import values
+from vmplan.errors import InputError, VmplanError
+from vmplan.formats.structure import unknown
+from vmplan.runtime.controller import Controller
+from vmplan.runtime.driver import Driver
+
+GROUP = "vmplan.drivers"
+
+
+class OpenDriver(Protocol):
+    """What an entry point names."""
+
+    def __call__(
+        self, settings: Mapping[str, Any], folder: Path, /
+    ) -> AbstractAsyncContextManager[Driver]:
+        """`settings` is the table `[driver]` less its `name`. Paths are relative to `folder`.
+
+        Entering raises `InputError` for bad settings. It must change nothing, and succeed while
+        the back end is down: the service does not own the database yet, and may be a standby.
+        """
+
+
+@runtime_checkable
+class Watcher(Protocol):
+    """A driver that also keeps the controller's hosts and VMs in step with the back end."""
+
+    async def watch(self, controller: Controller, /) -> None:
+        """Runs from when the service owns the database until it is cancelled.
+
+        What it raises is logged and shown in `vmplan status`, and it is called again after a
+        pause. Actions may be sent and probed before its first look.
+        """
+
+
+def find_driver(name: str) -> OpenDriver:
+    offers = entry_points(group=GROUP)
+    targets = {offer.value: offer for offer in offers.select(name=name)}
+    if not targets:
+        raise unknown("driver", name, sorted(offers.names))
+    if len(targets) > 1:
+        raise InputError(f"two packages offer the driver {name!r}: {', '.join(sorted(targets))}")
+    try:
+        found: OpenDriver = targets.popitem()[1].load()
+    except VmplanError:
+        raise
+    except Exception as error:
+        raise VmplanError(f"the driver {name!r} cannot be loaded: {values.fault(error)}") from None
+    return found
