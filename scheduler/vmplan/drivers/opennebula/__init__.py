@@ -1,0 +1,1 @@
+"""OpenNebula: its scheduler-driver protocol, and control over XML-RPC."""
