@@ -14,12 +14,15 @@ from vmplan.values import MAX_NAME, shown
 
 # Room for any name with every character escaped, and for some wildcards.
 MAX_PATTERN = 4 * MAX_NAME
+# Compiling a range visits each character in it.
+MAX_RANGE = 1024
 
 # A pattern is read into pieces: this one, or a regular expression for exactly one character.
 _STAR = "*"
 _NOTHING = "(?!)"
 _SPECIAL = re.compile(r"[*?\[\\]")
-_NAMED_CLASS = re.compile(r"\[:([a-z]{0,16}):\]")
+_NAMED_CLASS = re.compile(r"\[:[a-z]{0,16}:\]")
+_C_CLASS = re.compile(rf"(?s)\[ [!^]?+ \]?+ (?: {_NAMED_CLASS.pattern} | \\. | [^]] )*+ \]", re.X)
 _NAMED_CLASSES = {
     "alnum": "0-9A-Za-z",
     "alpha": "A-Za-z",
@@ -118,7 +121,7 @@ def _go_class(text: str, start: int) -> tuple[str, int]:
         high, end = bound(end + 1) if text.startswith("-", end) else (low, end)
         if low > high:
             raise InputError(f"the range at position {i + 1} runs backwards")
-        members += _range(low, high)
+        members += _range(low, high, i)
         i = end
     return _class(members, negated), i + 1
 
@@ -127,50 +130,53 @@ def wildcard(text: str) -> Callable[[str], bool]:
     """The test that `fnmatch` makes with no flags, where a slash is like any other character.
 
     It knows no malformed pattern: an unclosed `[` is itself, and other nonsense matches nothing.
+    Only one that is past a limit is refused.
     """
     if not _SPECIAL.search(text):
         return text.__eq__
     _check_length(text)
     pieces: list[str] = []
     i = 0
-    try:
-        while i < len(text):
-            if text[i] == "[":
-                piece, i = _c_class(text, i)
-            elif text[i] in "*?":
-                piece, i = _STAR if text[i] == "*" else ".", i + 1
-            else:
-                character, i = _character(text, i)
-                piece = re.escape(character)
-            pieces.append(piece)
-    except InputError:
-        pieces = [_NOTHING]
+    while i < len(text):
+        if _C_CLASS.match(text, i):
+            piece, i = _c_class(text, i)
+        elif text[i] in "*?":
+            piece, i = _STAR if text[i] == "*" else ".", i + 1
+        elif text[i:] == "\\":
+            piece, i = _NOTHING, i + 1
+        else:
+            character, i = _character(text, i)
+            piece = re.escape(character)
+        pieces.append(piece)
     return _matcher(pieces, ".")
 
 
 def _c_class(text: str, start: int) -> tuple[str, int]:
+    """A class that is known to be closed."""
     negated = text.startswith(("!", "^"), start + 1)
     members = ""
     i = first = start + 1 + negated
-    while i < len(text):
-        if text[i] == "]" and i > first:
-            return _class(members, negated), i + 1
+    while text[i] != "]" or i == first:
         if named := _NAMED_CLASS.match(text, i):
-            if named[1] not in _NAMED_CLASSES:
-                raise InputError(f"{named[0]} is no class of characters")
-            members += _NAMED_CLASSES[named[1]]
+            if (kind := named[0][2:-2]) not in _NAMED_CLASSES:
+                return _NOTHING, len(text)
+            members += _NAMED_CLASSES[kind]
             i = named.end()
             continue
-        low, i = _character(text, i)
-        high = low
-        if text.startswith("-", i) and text[i + 1 : i + 2] not in ("]", ""):
-            high, i = _character(text, i + 1)
+        low, end = _character(text, i)
+        ranged = text[end] == "-" and text[end + 1] != "]"
+        high, end = _character(text, end + 1) if ranged else (low, end)
         if low <= high:
-            members += _range(low, high)
-    return r"\[", start + 1
+            members += _range(low, high, i)
+        i = end
+    return _class(members, negated), i + 1
 
 
-def _range(low: str, high: str) -> str:
+def _range(low: str, high: str, i: int) -> str:
+    if ord(high) - ord(low) >= MAX_RANGE:
+        raise InputError(
+            f"the range at position {i + 1} is too wide; the limit is {MAX_RANGE} characters"
+        )
     return f"{re.escape(low)}-{re.escape(high)}"
 
 
