@@ -234,7 +234,7 @@ def test_a_file_that_is_not_a_sound_database_is_named_and_left_alone(db, command
     assert (db.exists() and db.read_bytes()) == before
 
 
-def test_a_database_url_never_shows_its_password():
-    result = vmplan("status", "--db", "postgresql://admin:hunter2@localhost/cloud")
-    assert result.exit_code == 2
+def test_a_database_url_never_shows_its_password(tmp_path):
+    result = vmplan("status", "--db", f"postgresql://admin:hunter2@/cloud?host={tmp_path}")
+    assert result.exit_code == 1
     assert "hunter2" not in result.output

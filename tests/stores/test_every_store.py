@@ -1,7 +1,10 @@
 """What the writer relies on, shown for each store."""
 
+import math
+
 import pytest
 
+from tests.stores.postgres_rig import Database
 from tests.stores.sample_rows import keys, owning, row
 from vmplan import DatabaseInUse, StoreError
 from vmplan.plan.ledger import RECENT
@@ -14,6 +17,7 @@ from vmplan.state.tables import (
     Changes,
     HistoryQuery,
 )
+from vmplan.stores.location import store_at
 from vmplan.stores.memory import MemoryStore
 from vmplan.stores.sqlite import SqliteStore
 from vmplan.stores.store import Store
@@ -21,8 +25,10 @@ from vmplan.stores.store import Store
 pytestmark = pytest.mark.real_time
 
 
-@pytest.fixture(params=["memory", "sqlite"])
+@pytest.fixture(params=["memory", "sqlite", pytest.param("postgres", marks=pytest.mark.postgres)])
 def store(request, tmp_path):
+    if request.param == "postgres":
+        return store_at(Database.empty().url)
     return MemoryStore() if request.param == "memory" else SqliteStore(tmp_path / "db")
 
 
@@ -40,6 +46,25 @@ async def test_the_next_owner_loads_what_was_committed_in_the_order_of_its_keys(
     async with owning(store):
         loaded = await store.load()
     assert (loaded[ACTIONS], loaded[SETTINGS]) == (sorted(rows), [("a", "2"), ("b", "1")])
+
+
+async def test_every_table_gives_back_what_it_was_given(store):
+    rows = {table: [row(table)] for table in (*LIVE_TABLES, HISTORY)}
+    async with owning(store):
+        await store.commit(Changes(put=rows), 1)
+        assert await store.load() == rows
+        await store.commit(Changes(delete={t: keys(rows[t]) for t in rows}), 2)
+        assert not any((await store.load()).values())
+
+
+async def test_extreme_numbers_and_odd_keys_come_back_equal_and_in_order(store):
+    numbers = [math.inf, -math.inf, 5e-324, 1.7976931348623157e308, 1798210852.1234567, 7]
+    actions = [row(ACTIONS, i, deadline=number, sends=True) for i, number in enumerate(numbers)]
+    settings = [(name, name) for name in ("a", "B", "_", "é", "a b", "😀", "null", "$$", '"')]
+    async with owning(store):
+        await store.commit(Changes(put={ACTIONS: actions, SETTINGS: settings * 2}), 1)
+        loaded = await store.load()
+    assert (loaded[ACTIONS], loaded[SETTINGS]) == (actions, sorted(settings))
 
 
 async def test_a_commit_deletes_first_and_then_inserts_or_replaces(store):

@@ -1,4 +1,7 @@
-"""The commands that only look: `status`, `explain`, `actions` and `history`."""
+"""The commands that only look: `status`, `explain`, `actions` and `history`.
+
+Unless one is named, they look at every shard of a database.
+"""
 
 import asyncio
 import functools
@@ -10,33 +13,42 @@ from typing import Any
 import anyio
 import attrs
 import click
+from rich.console import Group
 from rich.live import Live
+from rich.text import Text
 
 from vmplan import values
 from vmplan.console import listing
 from vmplan.console.layout import Row, fitted
 from vmplan.console.names import expanded
 from vmplan.console.output import UNCUT, console, json_option, print_json, seconds
-from vmplan.console.remote import db_option, replicate
+from vmplan.console.remote import Replica, db_option, replicate
 from vmplan.console.status_view import StatusView
-from vmplan.errors import at
-from vmplan.plan.states import FINAL, LIVE, UNSENT, ActionState
+from vmplan.errors import InputError, at
+from vmplan.plan.states import FINAL, LIVE, UNSENT, ActionRecord, ActionState
 from vmplan.state import rows
 from vmplan.state.commands import waiting
 from vmplan.state.explain import explain as explanation
 from vmplan.state.explain import why_unsent
+from vmplan.state.state import State
 from vmplan.state.status import Status, status_of
 from vmplan.state.tables import HistoryQuery
 from vmplan.stores.visitor import Visitor
 
+Statuses = dict[str | None, Status]
+"""By shard. A file has none."""
+Listed = tuple[list[ActionRecord], Callable[[], list[Row]], int]
+"""The actions to show, what makes their table, and how many were found."""
+Lister = Callable[[Visitor, HistoryQuery], Listed]
 
-def _listing(states: Iterable[ActionState]) -> Callable[[Callable[..., None]], click.Command]:
+
+def _listing(kind: str, states: Iterable[ActionState]) -> Callable[[Lister], click.Command]:
     """Make a command of a function that lists the actions which a query matches."""
     words = {str(state): state for state in states}
     if ActionState.ERROR in words:
         words["failed"] = ActionState.ERROR
 
-    def decorate(show: Callable[..., None]) -> click.Command:
+    def decorate(find: Lister) -> click.Command:
         @click.command()
         @click.argument("vm", required=False)
         @db_option
@@ -45,9 +57,20 @@ def _listing(states: Iterable[ActionState]) -> Callable[[Callable[..., None]], c
         @click.option("--state", type=click.Choice(list(words), case_sensitive=False))
         @click.option("--limit", "-n", type=int, default=50, show_default=True)
         @json_option
-        @functools.wraps(show)
+        @functools.wraps(find)
         def command(visitor: Visitor, as_json: bool, state: str | None, **filters: Any) -> None:
-            show(visitor, HistoryQuery(state=state and words[state], **filters), as_json)
+            query = HistoryQuery(state=state and words[state], **filters)
+            found = {each.shard: find(each, query) for each in asyncio.run(visitor.shards())}
+            if as_json:
+                print_json(
+                    [_in_shard(s, r) for s, (records, _, _) in found.items() for r in records]
+                )
+            else:
+                for shard, (records, table, _) in found.items():
+                    if records and len(found) > 1:
+                        console().print(_heading(shard))
+                    _print(table())
+            _footnote(kind, max(count for _, _, count in found.values()), query)
 
         return command
 
@@ -66,16 +89,17 @@ def status(visitor: Visitor, watch: bool, interval: float, as_json: bool) -> Non
     async def show() -> None:
         updates = _statuses(visitor, interval if watch else None)
         if watch and out.is_interactive and not as_json:
-            first = StatusView(await anext(updates))
+            first = _screen(await anext(updates), out.height)
             with Live(first, console=out, screen=True, auto_refresh=False) as live:
                 async for update in updates:
-                    live.update(StatusView(update), refresh=True)
+                    live.update(_screen(update, out.height), refresh=True)
         else:
             async for update in updates:
                 if as_json:
-                    print_json(update)
+                    for shard, found in update.items():
+                        print_json(_in_shard(shard, found))
                 else:
-                    out.print(StatusView(update), *[""] * watch)
+                    out.print(_screen(update), *[""] * watch)
 
     try:
         asyncio.run(show())
@@ -84,12 +108,32 @@ def status(visitor: Visitor, watch: bool, interval: float, as_json: bool) -> Non
             raise
 
 
-async def _statuses(visitor: Visitor, interval: float | None) -> AsyncIterator[Status]:
+def _screen(statuses: Statuses, height: int | None = None) -> Group:
+    """Each shard under its name, with an equal share of the height."""
+    if list(statuses) == [None]:
+        return Group(StatusView(statuses[None], height))
+    share = height and max(height // len(statuses) - 1, 1)
+    return Group(
+        *(Group(_heading(shard), StatusView(found, share)) for shard, found in statuses.items())
+    )
+
+
+def _heading(shard: str | None) -> Text:
+    return Text(f"shard {shard}", "bold reverse")
+
+
+def _in_shard(shard: str | None, value: Any) -> object:
+    return value if shard is None else {"shard": shard, **attrs.asdict(value)}
+
+
+async def _statuses(visitor: Visitor, interval: float | None) -> AsyncIterator[Statuses]:
     while True:
         began = time.monotonic()
-        replica = await replicate(visitor)
-        snapshot = replica.snapshot
-        yield status_of(replica.state, snapshot.owner, replica.now, waiting(snapshot.commands))
+        statuses = {}
+        for shard, replica in (await _replicas(visitor)).items():
+            owner, queued = replica.snapshot.owner, waiting(replica.snapshot.commands)
+            statuses[shard] = status_of(replica.state, owner, replica.now, queued)
+        yield statuses
         if interval is None:
             return
         # On a large database, a watcher leaves the controller most of the processor.
@@ -102,21 +146,36 @@ async def _statuses(visitor: Visitor, interval: float | None) -> AsyncIterator[S
 @json_option
 def explain(vm: str, visitor: Visitor, as_json: bool) -> None:
     """Say where a VM stands, and why it waits."""
-    replica = asyncio.run(replicate(visitor))
+    replicas = asyncio.run(_replicas(visitor))
+    known = {shard: _known_vms(replica.state) for shard, replica in replicas.items()}
     with at(visitor.name):
-        ledger = replica.state.ledger
-        known = itertools.chain(replica.state.inventory.vms, ledger.chains, ledger.last)
-        found = explanation(replica.state, expanded(vm, known), replica.now)
+        vm = expanded(vm, itertools.chain(*known.values()))
+        homes = [shard for shard in known if vm in known[shard]]
+        if len(homes) > 1:
+            raise InputError(
+                f"choose a shard with --shard: {vm} is in {', '.join(map(str, homes))}"
+            )
+        shard = next(iter(homes or replicas))
+        replica = replicas[shard]
+        found = explanation(replica.state, vm, replica.now)
     if not replica.snapshot.owner.alive:
         found = attrs.evolve(found, causes=[*found.causes, "no controller is running"])
     if as_json:
-        print_json(found)
+        print_json(_in_shard(shard, found))
     else:
-        click.echo(str(found))
+        click.echo(f"shard {shard}: " * (len(replicas) > 1) + str(found))
 
 
-@_listing(state for state in ActionState if state not in FINAL)
-def actions(visitor: Visitor, query: HistoryQuery, as_json: bool) -> None:
+def _known_vms(state: State) -> set[str]:
+    return {*state.inventory.vms, *state.ledger.chains, *state.ledger.last}
+
+
+async def _replicas(visitor: Visitor) -> dict[str | None, Replica]:
+    return {each.shard: await replicate(each) for each in await visitor.shards()}
+
+
+@_listing("open", [state for state in ActionState if state not in FINAL])
+def actions(visitor: Visitor, query: HistoryQuery) -> Listed:
     """List the open actions, oldest first."""
     replica = asyncio.run(replicate(visitor))
     state, now = replica.state, replica.now
@@ -129,26 +188,18 @@ def actions(visitor: Visitor, query: HistoryQuery, as_json: bool) -> None:
         and query.state in (None, record.state)
     ]
     records = matches[: query.limit]
-    if as_json:
-        print_json(records)
-    else:
-        whys = (why_unsent(state, r, now)[0] if r.state in UNSENT else r.detail for r in records)
-        _print(listing.open_actions(zip(records, whys, strict=True), now))
-    _footnote("open", len(matches), query)
+    whys = (why_unsent(state, r, now)[0] if r.state in UNSENT else r.detail for r in records)
+    return records, lambda: listing.open_actions(zip(records, whys, strict=True), now), len(matches)
 
 
-@_listing(state for state in ActionState if state not in LIVE)
-def history(visitor: Visitor, query: HistoryQuery, as_json: bool) -> None:
+@_listing("ended", [state for state in ActionState if state not in LIVE])
+def history(visitor: Visitor, query: HistoryQuery) -> Listed:
     """List the actions that have ended, newest first."""
     one_more = attrs.evolve(query, limit=min(query.limit + 1, values.MAX_NUMBER))
     entries = asyncio.run(visitor.history(one_more))
     with at(visitor.name):
         records = rows.history_records(entries[: query.limit])
-    if as_json:
-        print_json(records)
-    else:
-        _print(listing.ended_actions(records, time.time()))
-    _footnote("ended", len(entries), query)
+    return records, lambda: listing.ended_actions(records, time.time()), len(entries)
 
 
 def _print(table: list[Row]) -> None:

@@ -2,7 +2,8 @@
 
 import json
 import time
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import anyio
 import attrs
@@ -17,17 +18,34 @@ from vmplan.state.state import State
 from vmplan.stores.visitor import Snapshot, Visitor
 
 _POLL = 0.05
+_SHARD = "vmplan.shard"
 
-db_option = click.option(
-    "--db",
-    "visitor",
-    required=True,
-    metavar="DB",
-    envvar="VMPLAN_DB",
-    show_envvar=True,
-    callback=lambda context, option, path: Visitor(path),
-    help="The controller's database.",
-)
+Command = TypeVar("Command", bound=Callable[..., Any])
+
+
+def db_option(command: Command) -> Command:
+    """Add `--db` and `--shard`, which reach the command as one argument, `visitor`."""
+    shard = click.option(
+        "--shard",
+        metavar="NAME",
+        envvar="VMPLAN_SHARD",
+        show_envvar=True,
+        is_eager=True,
+        expose_value=False,
+        callback=lambda context, option, name: context.meta.update({_SHARD: name}),
+        help="One shard of a PostgreSQL database.",
+    )
+    db = click.option(
+        "--db",
+        "visitor",
+        required=True,
+        metavar="DB",
+        envvar="VMPLAN_DB",
+        show_envvar=True,
+        callback=lambda context, option, database: Visitor(database, context.meta[_SHARD]),
+        help="The controller's database: a SQLite path or a postgresql:// URL.",
+    )
+    return db(shard(command))
 
 
 @attrs.frozen

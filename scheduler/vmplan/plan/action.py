@@ -48,8 +48,19 @@ def _after(value: Iterable[str | int]) -> tuple[str | int, ...]:
     return values.listed(value, "after")
 
 
+class _Stamped:
+    """The epoch is the sender's and no part of the action: it is not compared, stored or shown."""
+
+    __slots__ = ("_epoch",)
+
+    @property
+    def epoch(self) -> int:
+        """The epoch of the owner that has handed this to a driver; until then, zero."""
+        return getattr(self, "_epoch", 0)
+
+
 @attrs.frozen
-class Action:
+class Action(_Stamped):
     """One operation on one VM. Make one with `Action.deploy`, `Action.migrate` and so on."""
 
     operation: Operation = attrs.field(converter=_operation)
@@ -119,6 +130,10 @@ class Action:
     @classmethod
     def resume(cls, vm: str, *, host: str, **options: Unpack[Options]) -> Action:
         return cls(Operation.RESUME, vm, host, **options)
+
+
+def stamp(action: Action, epoch: int) -> None:
+    object.__setattr__(action, "_epoch", epoch)
 
 
 def route(action: Action) -> str:

@@ -1,12 +1,14 @@
 """Calls to the driver. Whatever a driver does, the writer gets an outcome and nothing else.
 
-Calls start only between commits, so a driver never hears of an intent that is not durable. Each is
-a plain asyncio task and is cancelled once at most, so a driver can await its own clean-up.
+Calls start only between commits, so a driver never hears of an intent that is not durable, and
+`apply` only under the lease. Each is a plain asyncio task and is cancelled once at most, so a
+driver can await its own clean-up.
 """
 
 import asyncio
 import contextlib
 import functools
+import inspect
 import logging
 import math
 from collections import Counter
@@ -15,11 +17,12 @@ from typing import Protocol
 
 from vmplan import values
 from vmplan.errors import ActionFailed, InputError
-from vmplan.plan.action import Action, Outcome
+from vmplan.plan.action import Action, Outcome, stamp
 from vmplan.plan.ledger import Ledger
 from vmplan.plan.states import DONE, FINAL, TIMEOUT, ActionRecord
 from vmplan.runtime.writer import Writer
 from vmplan.state.state import State
+from vmplan.stores.lease import Lease
 
 log = logging.getLogger("vmplan")
 
@@ -53,9 +56,11 @@ def check_driver(driver: object) -> None:
 
 
 class DriverCalls:
-    def __init__(self, driver: Driver, writer: Writer) -> None:
+    def __init__(self, driver: Driver, writer: Writer, epoch: int, lease: Lease) -> None:
         self._driver = driver
         self._writer = writer
+        self._epoch = epoch
+        self._lease = lease
         self._applying: dict[int, asyncio.Task[None]] = {}
         self._probing: dict[int, asyncio.Task[None]] = {}
         self._dismissed: set[int] = set()
@@ -102,6 +107,13 @@ class DriverCalls:
                 if self._start_probe(ledger, record):
                     self._next_probe[action_id] = now + max(least, min(slack, _SLOWEST_PROBE))
 
+    def withdraw(self) -> None:
+        """Cancel the open `apply` calls, before another owner can find their actions absent."""
+        for action_id, task in self._applying.items():
+            # One that has yet to start looks at the lease when it does.
+            if inspect.getcoroutinestate(task.get_coro()) != inspect.CORO_CREATED:  # type: ignore[arg-type]
+                self._dismiss(action_id)
+
     async def aclose(self) -> None:
         """Cancel the calls that are open, and wait for them."""
         await asyncio.sleep(0)  # What the last commit marked as sent does reach the driver.
@@ -133,7 +145,9 @@ class DriverCalls:
         return True
 
     async def _apply(self, action: Action) -> None:
-        outcome, detail = await _ask(self._driver.apply, action, "apply")
+        stamp(action, self._epoch)
+        apply = self._driver.apply if self._lease.held else self._apply_later
+        outcome, detail = await _ask(apply, action, "apply")
         del self._applying[action.id]
         dismissed = action.id in self._dismissed
         self._dismissed.discard(action.id)
@@ -142,6 +156,10 @@ class DriverCalls:
         elif outcome is not Outcome.RUNNING and not dismissed:
             doubt = detail or f"apply returned {outcome}"
             self._writer.post(functools.partial(self._doubt, action, doubt))
+
+    async def _apply_later(self, action: Action) -> Outcome:
+        await self._lease.regained()
+        return await self._driver.apply(action)
 
     def _doubt(self, action: Action, why: str, state: State, now: float) -> None:
         # When the whole loop shuts down it cancels every call, which is no news.
@@ -156,6 +174,7 @@ class DriverCalls:
         action = record.action
         outcome, detail = Outcome.UNKNOWN, ""
         if (probe := getattr(self._driver, "probe", None)) is not None:
+            stamp(action, self._epoch)
             await asyncio.sleep(pause)
             turn = self._late_probes if record.state is TIMEOUT else contextlib.nullcontext()
             async with turn, asyncio.timeout(timeout) as limit:

@@ -27,8 +27,9 @@ from vmplan.runtime.followers import Followers
 from vmplan.runtime.writer import Commit, Writer
 from vmplan.state.state import Settings, State
 from vmplan.state.tables import Owner
+from vmplan.stores.lease import Lease, Leased
+from vmplan.stores.location import DEFAULT_LEASE, store_at
 from vmplan.stores.memory import MemoryStore
-from vmplan.stores.sqlite import SqliteStore
 from vmplan.stores.store import Store
 
 log = logging.getLogger("vmplan")
@@ -38,17 +39,18 @@ Clock = Callable[[], float]
 
 _STANDBY_POLL = 0.2
 _NO_DELAY = 0.1
+_SHORTEST_LEASE = 0.1
 
 
 @attrs.frozen(kw_only=True)
 class Setup:
-    database: Database
+    database: Database = attrs.field(repr=False)
     driver: Driver
     settings: Settings
     placement: Placement = attrs.Factory(Placement)
     tick: float | None
     standby: bool
-    lease: float = 10
+    lease: float = DEFAULT_LEASE
     shard: str | None = None
     clock: Clock | None
 
@@ -57,6 +59,8 @@ class Setup:
         if self.tick is not None:
             values.number(self.tick, "tick", positive=True)
         values.instance(self.standby, bool, "standby")
+        if values.number(self.lease, "lease", positive=True) < _SHORTEST_LEASE:
+            raise InputError(f"lease must be at least {_SHORTEST_LEASE}, not {self.lease}")
         if self.clock is not None:
             if not callable(self.clock):
                 raise InputError(f"clock must be a function, not {values.shown(self.clock)}")
@@ -68,7 +72,9 @@ class Engine:
         self.store = store
         self.owner = owner
         self.writer = writer
-        self.calls = DriverCalls(setup.driver, writer)
+        self.lease = store.lease if isinstance(store, Leased) else Lease()
+        self.lease.on_lapse = self._lapsed
+        self.calls = DriverCalls(setup.driver, writer, owner.epoch, self.lease)
         self.followers = Followers(writer)
         self.cycles = Cycles(writer, setup.placement, self_timed=setup.tick is not None)
 
@@ -83,6 +89,15 @@ class Engine:
 
     def stuck(self, error: StoreError) -> None:
         self.followers.fail(error)
+
+    def _lapsed(self) -> None:
+        self.calls.withdraw()
+        if self.lease.lost:
+            self.writer.tick()  # Its batch fails, which tells everyone who waits.
+        else:
+            log.warning(
+                "%s: the lease ran out; nothing is sent until it is renewed", self.store.name
+            )
 
     def _make_up_for_delay(self, limits: Limits, commit: Commit) -> None:
         """Restart the deadlines that a slow commit has eaten into before their actions went."""
@@ -131,7 +146,7 @@ async def _join(task: asyncio.Task[None]) -> None:
 
 async def _own(setup: Setup, starting: anyio.CancelScope, started: asyncio.Future[Engine]) -> None:
     clock = setup.clock or _steady_clock()
-    store = _store(setup.database)
+    store = _store(setup)
     with starting:
         owner = await _acquire(store, clock, setup.standby)
         try:
@@ -171,21 +186,35 @@ async def _serve(setup: Setup, engine: Engine, started: asyncio.Future[Engine]) 
             engine.followers.close()
 
 
-def _store(database: Database) -> Store:
-    if isinstance(database, Store):
-        return database
-    if not isinstance(database, (str, os.PathLike)):
-        raise InputError(f"database must be a path, not {type(database).__name__}")
-    return MemoryStore() if database == ":memory:" else SqliteStore(database)
+def _store(setup: Setup) -> Store:
+    database = setup.database
+    if not isinstance(database, (Store, str, os.PathLike)):
+        raise InputError(f"database must be a path or a URL, not {type(database).__name__}")
+    if database != ":memory:" and not isinstance(database, Store):
+        return store_at(database, setup.shard, setup.lease)
+    if setup.shard is not None:
+        raise InputError("only a PostgreSQL database has shards")
+    return database if isinstance(database, Store) else MemoryStore()
 
 
 async def _acquire(store: Store, clock: Clock, standby: bool) -> Owner:
+    """A standby that has once reached the database also sits out its outages."""
+    trouble = None
     while True:
         try:
             return await store.acquire(clock())
-        except DatabaseInUse:
+        except DatabaseInUse as error:
             if not standby:
                 raise
+            if trouble != "":
+                log.info("standing by: %s", error)
+            trouble = ""
+        except StoreError as error:
+            if trouble is None:
+                raise
+            if trouble != str(error):
+                log.warning("the standby goes on trying: %s", error)
+            trouble = str(error)
         await anyio.sleep(_STANDBY_POLL)
 
 

@@ -11,6 +11,7 @@ from vmplan.runtime.engine import Clock, Database, Setup, running
 from vmplan.runtime.followers import EVERY_COMMIT
 from vmplan.runtime.front import Front
 from vmplan.state.state import Settings
+from vmplan.stores.location import DEFAULT_LEASE
 
 
 class Executor(Front):
@@ -26,13 +27,17 @@ class Executor(Front):
         limits: Limits | None = None,
         tick: float | None = 1.0,
         standby: bool = False,
+        lease: float = DEFAULT_LEASE,
+        shard: str | None = None,
         clock: Clock | None = None,
     ) -> AsyncIterator[Self]:
         """Own a database, take up what its last owner left in flight, and run until the block ends.
 
-        `database` is a SQLite path, or ":memory:". `tick` is the timer's period in seconds; with
-        None, call `tick()` yourself. With `standby`, wait for another owner to end instead of
-        raising `DatabaseInUse`. `clock` gives seconds since the epoch.
+        `database` is a SQLite path, a postgresql:// URL, or ":memory:". `tick` is the timer's
+        period in seconds; with None, call `tick()` yourself. With `standby`, wait for another owner
+        to end instead of raising `DatabaseInUse`. On PostgreSQL, an owner has ended once it has
+        been silent for `lease` seconds, and `shard` names the part of the database that it owns.
+        `clock` gives seconds since the epoch.
         """
         limits = Limits() if limits is None else values.instance(limits, Limits, "limits")
         setup = Setup(
@@ -41,6 +46,8 @@ class Executor(Front):
             settings=Settings(limits),
             tick=tick,
             standby=standby,
+            lease=lease,
+            shard=shard,
             clock=clock,
         )
         async with running(setup) as engine:

@@ -21,7 +21,7 @@ from vmplan.state import commands
 from vmplan.state.events import Journal
 from vmplan.state.mirror import Mirror
 from vmplan.state.state import Settings, State
-from vmplan.stores.store import Store
+from vmplan.stores.store import Outdated, Store
 
 log = logging.getLogger("vmplan")
 
@@ -76,7 +76,7 @@ class Writer:
         self._work = anyio.Event()
         self._ticked = True
         self._pause = 0.0
-        self._reloaded = False
+        self._reloaded = self._outdated = False
         self._trouble = ""
         self._trouble_since = 0.0
 
@@ -120,6 +120,7 @@ class Writer:
         rows = await self._store.load()
         with at(self._store.name):
             self._mirror = await asyncio.to_thread(Mirror, rows, self.clock(), self._settings)
+        self._outdated = False
         return self._mirror
 
     async def run(self, listener: Listener) -> None:
@@ -149,6 +150,12 @@ class Writer:
         with anyio.CancelScope(shield=True):
             try:
                 await self._commit(batch, ticked, listener)
+            except Outdated:
+                # Run again on a fresh state, the step at fault is refused and the others go ahead.
+                self._outdated = self._reloaded = True
+                self._ticked |= ticked
+                self._jobs.extendleft(reversed(batch))
+                self._work.set()
             except StoreError as error:
                 failure = error
                 await self._recover(error)
@@ -165,12 +172,12 @@ class Writer:
         return failure
 
     async def _commit(self, batch: list[_Job], ticked: bool, listener: Listener) -> None:
-        mirror = self._mirror or await self._reload()
+        mirror = self._mirror if self._mirror and not self._outdated else await self._reload()
         pending = await self._store.commands() if ticked else []
         state, now = mirror.state, self.clock()
         for job in batch:
             try:
-                job.result = job.step(state, now)
+                job.result, job.error = job.step(state, now), None
             except InputError as error:
                 job.error = error
         commands.consume(state, now, pending)

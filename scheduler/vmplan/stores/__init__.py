@@ -1,1 +1,1 @@
-"""Where the tables live: SQLite, or memory."""
+"""Where the tables live: SQLite, PostgreSQL, or memory."""

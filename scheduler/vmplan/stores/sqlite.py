@@ -7,7 +7,6 @@ frees however the process ends. Should that lock be defeated, the epoch still fe
 import contextlib
 import functools
 import os
-import socket
 import sqlite3
 
 import aiosqlite
@@ -15,16 +14,9 @@ import anyio
 
 from vmplan.errors import DatabaseInUse, InputError, StoreError
 from vmplan.state.tables import Changes, HistoryQuery, Owner, Row, Rows, Table
-from vmplan.stores import schema
-from vmplan.stores.sqlite_file import (
-    SqliteFile,
-    is_busy,
-    read_commands,
-    read_history,
-    read_rows,
-    select,
-    transaction,
-)
+from vmplan.stores import queries, schema
+from vmplan.stores.sqlite_file import SqliteFile, is_busy, select, transaction
+from vmplan.stores.store import this_process
 
 _LOCK_TIMEOUT = 0.25
 """Long enough to outlast a console that is testing the lock."""
@@ -33,7 +25,8 @@ _LOCK_TIMEOUT = 0.25
 class SqliteStore:
     _db: aiosqlite.Connection
 
-    def __init__(self, path: str | os.PathLike[str]) -> None:
+    def __init__(self, path: str | os.PathLike[str], after: int = 0) -> None:
+        self._after = after
         self._file = SqliteFile(path)
         self.name = self._file.name
         self._held = contextlib.AsyncExitStack()
@@ -45,7 +38,7 @@ class SqliteStore:
 
     async def acquire(self, now: float) -> Owner:
         file = self._file
-        process = f"pid {os.getpid()} on {socket.gethostname()}"
+        process = this_process()
         with file.errors():
             holder = await self._inspect()
             async with contextlib.AsyncExitStack() as held:
@@ -66,8 +59,8 @@ class SqliteStore:
                 await db.executescript("PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL")
                 await self._migrate()
                 async with transaction(db, "BEGIN IMMEDIATE"):
-                    bump = "UPDATE owner SET epoch = epoch + 1, process = ?, seen_at = ?"
-                    await select(db, bump, process, now)
+                    bump = "UPDATE owner SET epoch = max(epoch, ?) + 1, process = ?, seen_at = ?"
+                    await select(db, bump, self._after, process, now)
                     ((self._epoch,),) = await select(db, "SELECT epoch FROM owner")
                 self._identity = file.path.stat()
                 self._held, self._owned = held.pop_all(), True
@@ -81,7 +74,7 @@ class SqliteStore:
     async def load(self) -> Rows:
         with self._file.errors():
             async with self._turn, transaction(self._db):
-                return await read_rows(self._db)
+                return await queries.read_rows(self._select)
 
     async def commit(self, changes: Changes, now: float) -> None:
         if not self._owned:
@@ -98,21 +91,24 @@ class SqliteStore:
                 if not (await db.execute(fence, (now, self._epoch))).rowcount:
                     raise DatabaseInUse(f"{self.name}: another process has taken it over")
                 for table, keys in changes.delete.items():
-                    await db.executemany(_delete(table, "="), [(key,) for key in keys])
+                    await db.executemany(queries.delete(table, "= ?"), [(key,) for key in keys])
                 for table, rows in changes.put.items():
                     await db.executemany(_upsert(table), rows)
                 for table, last in changes.trim.items():
-                    await db.execute(_delete(table, "<="), (last,))
+                    await db.execute(queries.delete(table, "<= ?"), (last,))
 
     async def commands(self) -> list[Row]:
         with self._file.errors(StoreError):
             async with self._turn:
-                return await read_commands(self._db)
+                return await queries.read_commands(self._select)
 
     async def history(self, query: HistoryQuery) -> list[Row]:
         with self._file.errors():
             async with self._readers, self._turn:
-                return await read_history(self._db, query)
+                return await queries.read_history(self._select, query)
+
+    async def _select(self, sql: str, /, *parameters: object) -> list[Row]:
+        return await select(self._db, sql, *parameters)
 
     async def _inspect(self) -> str:
         """Refuse a file that we must not touch. Returns who owned it last."""
@@ -125,7 +121,8 @@ class SqliteStore:
             logged = os.path.exists(f"{file.path}-wal")
             async with file.connect("ro" if logged else "rw") as db:
                 if await file.format(db):
-                    _, process, _ = await file.owner(db)
+                    read = functools.partial(select, db)
+                    _, process, _ = await queries.read_owner(read, self.name)
                     return str(process) or "another process"
         return "another process"
 
@@ -138,16 +135,6 @@ class SqliteStore:
             )
 
 
-def _delete(table: Table, comparison: str) -> str:
-    return f"DELETE FROM {table.name} WHERE {table.columns[0]} {comparison} ?"
-
-
 @functools.cache
 def _upsert(table: Table) -> str:
-    # Not INSERT OR REPLACE, which would settle a clash on a unique index by deleting the other row.
-    key, *others = table.columns
-    return (
-        f"INSERT INTO {table.name} ({', '.join(table.columns)})"
-        f" VALUES ({', '.join('?' * len(table.columns))}) ON CONFLICT ({key})"
-        f" DO UPDATE SET {', '.join(f'{column} = excluded.{column}' for column in others)}"
-    )
+    return queries.upsert(table, f"VALUES ({', '.join('?' * len(table.columns))})")

@@ -16,9 +16,9 @@ import aiosqlite
 import anyio
 
 from vmplan.errors import InputError, StoreError, VmplanError
-from vmplan.plan.ledger import RECENT
-from vmplan.state.tables import COMMANDS, HISTORY, LIVE_TABLES, HistoryQuery, Row, Rows, Table
+from vmplan.state.tables import Row
 from vmplan.stores import schema
+from vmplan.stores.store import check_not_newer
 
 BUSY_TIMEOUT = 10.0
 
@@ -26,9 +26,6 @@ BUSY_TIMEOUT = 10.0
 class SqliteFile:
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.name = os.fspath(path)
-        if "://" in self.name:
-            scheme = self.name.partition("://")[0]
-            raise InputError(f"this version has no store for {scheme}:// URLs; give a SQLite path")
         if not self.name or "\0" in self.name:
             raise InputError(f"{self.name!r} is not a path for a database")
         self.path = Path(os.path.realpath(self.name))
@@ -100,18 +97,7 @@ class SqliteFile:
             return 0
         if application != schema.APPLICATION_ID:
             raise InputError(f"{self.name}: not a vmplan database")
-        if version > len(schema.MIGRATIONS):
-            raise InputError(
-                f"{self.name}: a newer vmplan wrote it (format {version}; "
-                f"this one reads up to {len(schema.MIGRATIONS)}); upgrade vmplan"
-            )
-        return int(version)
-
-    async def owner(self, db: aiosqlite.Connection) -> Row:
-        """The epoch, the process, and when it was last heard."""
-        for row in await select(db, "SELECT epoch, process, seen_at FROM owner"):
-            return row
-        raise InputError(f"{self.name}: it is damaged: its owner's row is lost")
+        return check_not_newer(self.name, version)
 
 
 def _keep_loop_open_for(worker: queue.SimpleQueue[threading.Thread]) -> None:
@@ -146,25 +132,5 @@ def is_busy(error: sqlite3.Error) -> bool:
     return error.sqlite_errorcode & 0xFF == sqlite3.SQLITE_BUSY
 
 
-async def select(db: aiosqlite.Connection, sql: str, *parameters: object) -> list[Row]:
+async def select(db: aiosqlite.Connection, sql: str, /, *parameters: object) -> list[Row]:
     return [tuple(row) for row in await db.execute_fetchall(sql, parameters)]
-
-
-def _all_of(table: Table) -> str:
-    return f"SELECT {', '.join(table.columns)} FROM {table.name}"
-
-
-async def read_rows(db: aiosqlite.Connection) -> Rows:
-    rows = {table: await select(db, f"{_all_of(table)} ORDER BY 1") for table in LIVE_TABLES}
-    return {**rows, HISTORY: (await read_history(db, HistoryQuery(limit=RECENT)))[::-1]}
-
-
-async def read_history(db: aiosqlite.Connection, query: HistoryQuery) -> list[Row]:
-    filters = query.filters()
-    where = " AND ".join(f"? IN ({', '.join(columns)})" for columns, _ in filters) or "TRUE"
-    sql = f"{_all_of(HISTORY)} WHERE {where} ORDER BY entry DESC LIMIT ?"
-    return await select(db, sql, *(wanted for _, wanted in filters), query.limit)
-
-
-async def read_commands(db: aiosqlite.Connection) -> list[Row]:
-    return await select(db, f"{_all_of(COMMANDS)} WHERE answer IS NULL ORDER BY id")

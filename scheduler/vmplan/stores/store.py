@@ -1,8 +1,16 @@
 """What the writer needs of a database. A store knows tables and rows, and nothing of VMs."""
 
+import os
+import socket
 from typing import Protocol, runtime_checkable
 
+from vmplan.errors import InputError, StoreError
 from vmplan.state.tables import Changes, HistoryQuery, Owner, Row, Rows
+from vmplan.stores import schema
+
+
+class Outdated(StoreError):
+    """A commit was undone, for a reason that the state would have seen if it were loaded anew."""
 
 
 @runtime_checkable
@@ -29,3 +37,26 @@ class Store(Protocol):
 
     async def history(self, query: HistoryQuery) -> list[Row]:
         """Entries of the history, newest first."""
+
+
+def this_process() -> str:
+    return f"pid {os.getpid()} on {socket.gethostname()}"
+
+
+def check_not_newer(database: str, found: int) -> int:
+    """A format that an owner can use, or upgrade."""
+    if found > len(schema.MIGRATIONS):
+        raise InputError(
+            f"{database}: a newer vmplan wrote it (format {found}; "
+            f"this one reads up to {len(schema.MIGRATIONS)}); upgrade vmplan"
+        )
+    return found
+
+
+def check_current(database: str, found: int) -> None:
+    """A format that a visitor can read."""
+    if check_not_newer(database, found) < len(schema.MIGRATIONS):
+        raise InputError(
+            f"{database}: it has the older format {found}; "
+            "a controller of this version upgrades it when it starts"
+        )

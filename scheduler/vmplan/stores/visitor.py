@@ -5,24 +5,15 @@ A visitor reads in read-only transactions, and writes nothing but rows of the co
 
 import contextlib
 import os
-import sqlite3
-from collections.abc import AsyncIterator
+from typing import Protocol
 
-import aiosqlite
 import attrs
 
-from vmplan.errors import InputError
 from vmplan.state.tables import HistoryQuery, Owner, Row, Rows
-from vmplan.stores import schema
-from vmplan.stores.sqlite_file import (
-    SqliteFile,
-    is_busy,
-    read_commands,
-    read_history,
-    read_rows,
-    select,
-    transaction,
-)
+from vmplan.stores import queries
+from vmplan.stores.location import Location, is_postgres
+from vmplan.stores.queries import Select
+from vmplan.stores.sqlite_site import SqliteSite
 
 
 @attrs.frozen
@@ -33,64 +24,73 @@ class Snapshot:
     """Those that have no answer yet."""
 
 
-class Visitor:
-    def __init__(self, path: str | os.PathLike[str]) -> None:
-        self._file = SqliteFile(path)
-        self.name = self._file.name
+class _Site(Protocol):
+    """What differs between the kinds of database."""
 
-    async def snapshot(self) -> Snapshot:
-        async with self._visit("ro") as db:
-            epoch, process, seen_at = await self._file.owner(db)
+    name: str
+
+    async def shards(self) -> list[str]: ...
+
+    def reading(self) -> contextlib.AbstractAsyncContextManager[Select]: ...
+
+    async def neighbours(self, select: Select) -> Rows: ...
+
+    async def enqueue(self, kind: str, arguments: str, now: float) -> int: ...
+
+    async def owned(self) -> bool: ...
+
+    async def damage(self) -> list[str]: ...
+
+
+class Visitor:
+    def __init__(self, location: Location, shard: str | None = None) -> None:
+        self._location = location
+        self.shard = shard
+        self._site: _Site
+        if is_postgres(location, shard):
+            from vmplan.stores.postgres_site import PostgresSite
+
+            self._site = PostgresSite(os.fspath(location), shard)
+        else:
+            self._site = SqliteSite(location)
+        self.name = self._site.name
+
+    async def shards(self) -> list["Visitor"]:
+        """A visitor for each shard that this one stands for. A file stands for itself."""
+        return [Visitor(self._location, shard) for shard in await self._site.shards()] or [self]
+
+    async def snapshot(self, *, whole: bool = False) -> Snapshot:
+        """What a start would load; or, `whole`, with all of the history and the commands."""
+        async with self._site.reading() as select:
+            epoch, process, seen_at = await queries.read_owner(select, self.name)
             owner = Owner(epoch=epoch, process=process, seen_at=seen_at, alive=await self.owned())
-            return Snapshot(await read_rows(db), owner, await read_commands(db))
+            rows: Rows
+            if whole:
+                rows = {t: await queries.read_table(select, t) for t in queries.ALL_TABLES}
+            else:
+                rows = {**await queries.read_rows(select), **await self._site.neighbours(select)}
+            return Snapshot(rows, owner, await queries.read_commands(select))
 
     async def history(self, query: HistoryQuery) -> list[Row]:
-        async with self._visit("ro") as db:
-            return await read_history(db, query)
+        async with self._site.reading() as select:
+            return await queries.read_history(select, query)
 
     async def commands(self) -> list[Row]:
-        async with self._visit("ro") as db:
-            return await read_commands(db)
+        async with self._site.reading() as select:
+            return await queries.read_commands(select)
 
     async def enqueue(self, kind: str, arguments: str, now: float) -> int:
-        async with self._visit("rw") as db:
-            sql = "INSERT INTO commands (kind, arguments, queued_at) VALUES (?, ?, ?)"
-            await select(db, sql, kind, arguments, now)
-            return int((await select(db, "SELECT last_insert_rowid()"))[0][0])
+        return await self._site.enqueue(kind, arguments, now)
 
     async def answer(self, command_id: int) -> str | None:
-        async with self._visit("ro") as db:
-            rows = await select(db, "SELECT answer FROM commands WHERE id = ?", command_id)
+        async with self._site.reading() as select:
+            rows = await select("SELECT answer FROM commands WHERE id = ?", command_id)
             return rows[0][0] if rows else None
 
     async def owned(self) -> bool:
-        """Whether a process holds the owner's lock."""
-        with self._file.errors():
-            if not self._file.lock_path.exists():
-                return False
-            async with self._file.connect("ro", lock=True, timeout=0) as lock:
-                try:
-                    await select(lock, "SELECT count(*) FROM sqlite_master")
-                except sqlite3.OperationalError as error:
-                    if is_busy(error):
-                        return True
-                    raise
-            return False
+        """Whether a process holds the owner's lock, or a lease that has yet to run out."""
+        return await self._site.owned()
 
-    @contextlib.asynccontextmanager
-    async def _visit(self, mode: str) -> AsyncIterator[aiosqlite.Connection]:
-        file = self._file
-        with file.errors():
-            if not file.exists():
-                raise InputError(f"{self.name}: no such database")
-            async with file.connect(mode) as db:
-                found = await file.format(db)
-                if not found:
-                    raise InputError(f"{self.name}: not a vmplan database; it is empty")
-                if found < len(schema.MIGRATIONS):
-                    raise InputError(
-                        f"{self.name}: it has the older format {found}; "
-                        "a controller of this version upgrades it when it starts"
-                    )
-                async with transaction(db, "BEGIN" if mode == "ro" else "BEGIN IMMEDIATE"):
-                    yield db
+    async def damage(self) -> list[str]:
+        """What the database's own check of its pages and indexes finds."""
+        return await self._site.damage()

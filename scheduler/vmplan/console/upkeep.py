@@ -1,0 +1,82 @@
+"""The commands that look after a database: `backup`, `copy` and `check`."""
+
+import asyncio
+import time
+from pathlib import Path
+
+import click
+
+from vmplan.console.output import json_option, print_json
+from vmplan.console.remote import db_option
+from vmplan.errors import InputError, at
+from vmplan.state.mirror import Mirror
+from vmplan.state.tables import ACTIONS, HISTORY, HOSTS, VMS, Rows
+from vmplan.stores import transfer
+from vmplan.stores.location import is_postgres
+from vmplan.stores.visitor import Visitor
+
+
+@click.command()
+@click.argument("file")
+@db_option
+def backup(file: str, visitor: Visitor) -> None:
+    """Save the database as a new SQLite file, while its controller runs.
+
+    To restore it, start a controller on the file, or `copy` it into PostgreSQL.
+    """
+    if is_postgres(file):
+        raise InputError("a backup is a file; `vmplan copy` writes to PostgreSQL")
+    snapshot = asyncio.run(transfer.back_up(visitor, Path(file), time.time()))
+    click.echo(f"saved in {file}: {_contents(snapshot.rows)}")
+
+
+@click.command()
+@click.argument("source")
+@click.argument("target")
+@click.option("--shard", metavar="NAME", help="The shard, on whichever side is PostgreSQL.")
+def copy(source: str, target: str, shard: str | None) -> None:
+    """Copy a stopped database into an unused one: from SQLite to PostgreSQL, or back."""
+    from_server, to_server = is_postgres(source), is_postgres(target)
+    visitor = Visitor(source, shard if from_server or not to_server else None)
+    shard = shard if to_server else None
+    snapshot = asyncio.run(transfer.copy(visitor, target, shard, time.time()))
+    click.echo(f"copied to {Visitor(target, shard).name}: {_contents(snapshot.rows)}")
+    click.echo(f"start no controller on {visitor.name} again: two would act on the same hosts")
+
+
+@click.command()
+@db_option
+@json_option
+def check(visitor: Visitor, as_json: bool) -> None:
+    """Look for damage in the database. It changes nothing, and the controller may run."""
+    sound = True
+    for shard in asyncio.run(visitor.shards()):
+        problems, contents = asyncio.run(_examine(shard))
+        sound &= not problems
+        if as_json:
+            print_json({"database": shard.name, "ok": not problems, "problems": problems})
+        else:
+            click.echo("\n".join(problems) or f"{shard.name}: sound; {contents}")
+    click.get_current_context().exit(0 if sound else 1)
+
+
+async def _examine(visitor: Visitor) -> tuple[list[str], str]:
+    """The problems, and a summary of what is there."""
+    damaged = f"{visitor.name}: it is damaged: "
+    try:
+        if found := await visitor.damage():
+            return [damaged + line for line in found], ""
+        stored = (await visitor.snapshot(whole=True)).rows
+        with at(visitor.name):
+            Mirror(stored, time.time())
+    except InputError as error:
+        # To be given something that is no database of ours is bad input, and not a finding.
+        if not str(error).startswith(damaged):
+            raise
+        return [str(error)], ""
+    return [], _contents(stored)
+
+
+def _contents(stored: Rows) -> str:
+    names = {HOSTS: "hosts", VMS: "VMs", ACTIONS: "open actions", HISTORY: "ended actions"}
+    return ", ".join(f"{name} {len(stored[table]):,}" for table, name in names.items())

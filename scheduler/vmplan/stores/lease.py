@@ -1,0 +1,73 @@
+"""An owner's own view of its lease. It always ends before the database's does.
+
+The database counts a lease from when it hears the request. The owner counts from before it asked,
+and trusts only part of the length, so the two clocks need agree in pace alone, and that roughly.
+"""
+
+import asyncio
+import functools
+import math
+import time
+from collections.abc import Callable
+from typing import Protocol, runtime_checkable
+
+TRUSTED = 0.9
+
+# Unlike the loop's clock, this one goes on while the machine is suspended.
+uptime: Callable[[], float] = (
+    functools.partial(time.clock_gettime, time.CLOCK_BOOTTIME)
+    if hasattr(time, "CLOCK_BOOTTIME")
+    else time.monotonic
+)
+
+
+class Lease:
+    """Until it is first extended it has no end, which suits a store that a lock guards."""
+
+    def __init__(self, seconds: float = math.inf, clock: Callable[[], float] = uptime) -> None:
+        self.seconds = seconds
+        self.clock = clock
+        self.lost = False
+        self.on_lapse: Callable[[], None] = lambda: None
+        """Called when it runs out, and again if it is then lost."""
+        self._until = math.inf
+        self._timer: asyncio.TimerHandle | None = None
+        self._extended = asyncio.Event()
+
+    @property
+    def held(self) -> bool:
+        return self.clock() < self._until
+
+    async def regained(self) -> None:
+        while not self.held:
+            await self._extended.wait()
+
+    def extend(self, asked_at: float) -> None:
+        self.end()
+        self._until = asked_at + self.seconds * TRUSTED
+        # A timer and not a task: in a process that was stopped, it runs before any sleeper wakes.
+        self._timer = asyncio.get_running_loop().call_later(self._until - self.clock(), self._lapse)
+        self._extended.set()
+        self._extended = asyncio.Event()
+
+    def lose(self) -> None:
+        """Another process has become the owner."""
+        if not self.lost:
+            self.lost = True
+            self._lapse()
+
+    def end(self) -> None:
+        self._until = -math.inf
+        if self._timer is not None:
+            self._timer.cancel()
+
+    def _lapse(self) -> None:
+        self.end()
+        self.on_lapse()
+
+
+@runtime_checkable
+class Leased(Protocol):
+    """A store that is owned for a time, and not for as long as a process lives."""
+
+    lease: Lease

@@ -1,0 +1,235 @@
+"""The store that outlives a machine: one shard of a PostgreSQL database, owned under a lease.
+
+The lease says who may send, and the epoch who may commit. A commit also names its serial number,
+which every load moves on: so one that was given up for lost cannot land behind the state that was
+read in its place, and a database that has gone back in time is noticed.
+"""
+
+import asyncio
+import contextlib
+import logging
+
+import anyio
+
+from vmplan.errors import DatabaseInUse, InputError, StoreError
+from vmplan.state.shards import ELSEWHERE
+from vmplan.state.tables import ACTIONS, HOSTS, Changes, HistoryQuery, Owner, Row, Rows
+from vmplan.stores import postgres_schema as sql
+from vmplan.stores import queries, schema
+from vmplan.stores.lease import Lease
+from vmplan.stores.postgres_link import TIMEOUT, Address, Link, Refusal
+from vmplan.stores.store import Outdated, check_not_newer, this_process
+
+log = logging.getLogger("vmplan")
+
+_RENEWALS = 5
+"""How many times a lease is renewed within its length."""
+_RETRY = 0.2
+_RELEASE_TIMEOUT = 2.0
+_MIGRATION_TIMEOUT = 3600.0
+_CHARACTERS_A_SECOND = 500_000
+"""What a slow server takes in. A large commit gets that much longer."""
+_LOCKED = "55P03"
+_CLAIMING = HOSTS, ACTIONS
+
+
+class PostgresStore:
+    def __init__(self, url: str, shard: str | None, lease: float, after: int = 0) -> None:
+        address = Address(url)
+        self.name = address.name + (f", shard {shard}" if shard else "")
+        self.lease = Lease(lease)
+        self._shard = shard or sql.DEFAULT_SHARD
+        self._after = after
+        # Three lines, so that neither a long commit nor a reader holds up a renewal.
+        self._writing, self._renewing, self._reading = (
+            Link(address, self.name, sql.schema_of(self._shard), idle=lease) for _ in range(3)
+        )
+        self._readers = anyio.Lock()
+        self._renewer: asyncio.Task[None] | None = None
+        self._epoch = self._serial = 0
+        self._clusters: set[str] = set()
+        self._elsewhere: set[str] = set()
+
+    async def acquire(self, now: float) -> Owner:
+        if self._renewer is not None:
+            raise DatabaseInUse(f"{self.name}: in use by this process")
+        link, process = self._writing, this_process()
+        try:
+            if not await link.select(sql.HAS_REGISTRY):
+                await link.select(sql.REGISTRY)
+            async with link.transaction():
+                await self._migrate(await self._lock_ended_lease())
+                asked_at = await self._take(process, now)
+        except BaseException as error:
+            link.close()
+            if isinstance(error, Refusal) and error.code == _LOCKED:
+                raise DatabaseInUse(f"{self.name}: in use; another process holds a lock") from None
+            raise
+        self.lease.lost = False
+        self.lease.extend(asked_at)
+        self._renewer = asyncio.create_task(self._keep_renewing(), name="vmplan lease")
+        return Owner(epoch=self._epoch, process=process, alive=True, seen_at=now)
+
+    async def release(self) -> None:
+        renewer, self._renewer = self._renewer, None
+        if renewer is None:
+            return
+        try:
+            renewer.cancel()
+            await asyncio.wait([renewer])
+            self.lease.end()
+            with contextlib.suppress(StoreError):  # Then the lease runs out by itself.
+                # The epoch goes too, or a renewal that is still on its way would undo this.
+                await self._writing.select(
+                    "UPDATE vmplan.shards SET leased_until = 0, epoch = 0"
+                    " WHERE name = ? AND epoch = ?",
+                    *(self._shard, self._epoch),
+                    timeout=_RELEASE_TIMEOUT,
+                )
+        finally:
+            self._writing.close()
+            self._renewing.close()
+            if not self._readers.locked():
+                self._reading.close()
+
+    async def load(self) -> Rows:
+        self._check_owned()
+        link = self._writing
+        move_on = "UPDATE owner SET serial = serial + 1 WHERE epoch = ? RETURNING serial"
+        if not (moved := await link.select(move_on, self._epoch)):
+            raise self._deposed()
+        async with link.snapshot():
+            rows = await queries.read_rows(link.select)
+            clusters = await link.select("SELECT cluster, shard FROM vmplan.clusters ORDER BY 1")
+        self._serial = moved[0][0]
+        self._clusters = {cluster for cluster, shard in clusters if shard == self._shard}
+        elsewhere = [row for row in clusters if row[1] != self._shard]
+        self._elsewhere = {cluster for cluster, _ in elsewhere}
+        return {**rows, ELSEWHERE: elsewhere} if elsewhere else rows
+
+    async def commit(self, changes: Changes, now: float) -> None:
+        self._check_owned()
+        claim: set[str] = set()
+        for table in _CLAIMING:
+            cell = table.columns.index("cluster")
+            claim.update(row[cell] for row in changes.put.get(table, ()))
+        claim -= self._clusters
+        # In one order, so that two shards that want the same clusters cannot deadlock.
+        payload = sql.payload(changes, sorted(claim))
+        try:
+            await self._writing.select(
+                "SELECT commit_changes(?, ?, ?, ?, ?)",
+                *(self._shard, self._epoch, self._serial, now, payload),
+                timeout=TIMEOUT + len(payload) // _CHARACTERS_A_SECOND,
+            )
+        except Refusal as refusal:
+            if refusal.code == sql.DEPOSED:
+                raise self._deposed() from None
+            if refusal.code == sql.CLUSTER_TAKEN and claim.isdisjoint(self._elsewhere):
+                raise Outdated(str(refusal)) from None
+            raise StoreError(str(refusal)) from None
+        self._serial += 1
+        self._clusters |= claim
+
+    async def commands(self) -> list[Row]:
+        self._check_owned()
+        return await queries.read_commands(self._writing.select)
+
+    async def history(self, query: HistoryQuery) -> list[Row]:
+        async with self._readers:
+            try:
+                return await queries.read_history(self._reading.select, query)
+            finally:
+                if self._renewer is None:
+                    self._reading.close()
+
+    def _check_owned(self) -> None:
+        if self._renewer is None:
+            raise StoreError(f"{self.name} is not open")
+        if self.lease.lost:
+            raise self._deposed()
+
+    def _deposed(self) -> DatabaseInUse:
+        self.lease.lose()
+        return DatabaseInUse(f"{self.name}: another process has taken it over")
+
+    async def _lock_ended_lease(self) -> int:
+        """Returns the shard's format. A lease that runs is not locked: that would stop renewals."""
+        ended = await self._writing.select(
+            "SET LOCAL lock_timeout = '5s';"
+            " INSERT INTO vmplan.shards (name) VALUES (?) ON CONFLICT DO NOTHING;"
+            f" SELECT format FROM vmplan.shards WHERE name = ? AND leased_until <= {sql.CLOCK}"
+            " FOR UPDATE",
+            *(self._shard, self._shard),
+        )
+        if ended:
+            return check_not_newer(self.name, ended[0][0])
+        holder = f"SELECT process, leased_until - {sql.CLOCK} FROM vmplan.shards WHERE name = ?"
+        ((process, left),) = await self._writing.select(holder, self._shard)
+        await self._writing.select("ROLLBACK")
+        raise DatabaseInUse(
+            f"{self.name}: in use by {process}, whose lease has {max(left, 0):.1f}s to run"
+        )
+
+    async def _migrate(self, found: int) -> None:
+        link = self._writing
+        steps = [sql.translated(migration) for migration in schema.MIGRATIONS[found:]]
+        if not found:
+            steps.insert(0, f'CREATE SCHEMA "{sql.schema_of(self._shard)}"')
+            steps.append("ALTER TABLE owner ADD serial bigint NOT NULL DEFAULT 0")
+        if steps:
+            await link.select(";".join(steps), timeout=_MIGRATION_TIMEOUT)
+        try:
+            await link.select(sql.commit_function(await link.select(sql.COLUMN_TYPES)))
+        except KeyError as lost:
+            column = ".".join(lost.args[0])
+            raise InputError(f"{self.name}: it is damaged: {column} is lost") from None
+
+    async def _take(self, process: str, now: float) -> float:
+        """Begin a new epoch and its lease. Returns when that was asked for."""
+        link = self._writing
+        await queries.read_owner(link.select, self.name)
+        # This waits for a commit that the last owner has under way, and fences any later one.
+        ((self._epoch, self._serial),) = await link.select(
+            "UPDATE owner SET epoch = greatest(epoch, ?) + 1, process = ?, seen_at = ?"
+            " RETURNING epoch, serial",
+            *(self._after, process, now),
+        )
+        self._clusters = set()
+        used = " UNION ".join(f"SELECT cluster FROM {table.name}" for table in _CLAIMING)
+        asked_at = self.lease.clock()
+        await link.select(
+            f"DELETE FROM vmplan.clusters WHERE shard = ? AND cluster NOT IN ({used});"
+            " UPDATE vmplan.shards SET format = ?, epoch = ?, process = ?,"
+            f" leased_until = {sql.CLOCK} + ? WHERE name = ?",
+            *(self._shard, len(schema.MIGRATIONS), self._epoch, process),
+            *(self.lease.seconds, self._shard),
+        )
+        return asked_at
+
+    async def _keep_renewing(self) -> None:
+        """A lease that has run out can be renewed too, as long as nobody has taken the shard."""
+        lease = self.lease
+        pause = period = lease.seconds / _RENEWALS
+        while not lease.lost:
+            await asyncio.sleep(pause)
+            asked_at = lease.clock()
+            try:
+                renewed = await self._renewing.select(
+                    f"UPDATE vmplan.shards SET leased_until = {sql.CLOCK} + ?"
+                    " WHERE name = ? AND epoch = ? RETURNING 1",
+                    *(lease.seconds, self._shard, self._epoch),
+                    # While there is time left, a line that hangs is worth trading for a new one.
+                    timeout=2 * period if lease.held else lease.seconds,
+                )
+            except (StoreError, InputError) as error:
+                log.debug("the lease was not renewed: %s", error)
+                pause = min(period, _RETRY)
+                continue
+            pause = period
+            if not renewed:
+                lease.lose()
+            elif not lease.lost:
+                if not lease.held:
+                    log.warning("%s: the lease is renewed, and sending goes on", self.name)
+                lease.extend(asked_at)

@@ -1,0 +1,184 @@
+"""One connection to PostgreSQL, which never hangs and is made anew after any failure.
+
+Each request is one message of the simple protocol. The server starts on it only when all of it has
+come, so a client that stops half way holds no lock.
+"""
+
+import asyncio
+import contextlib
+import os
+import re
+import selectors
+import socket
+from collections.abc import AsyncIterator
+
+import anyio
+import psycopg
+from psycopg.conninfo import conninfo_to_dict, make_conninfo
+
+from vmplan import values
+from vmplan.errors import InputError, StoreError
+from vmplan.state.tables import Row
+
+TIMEOUT = 30.0
+
+_DEFAULTS = {"connect_timeout": "5", "application_name": "vmplan"}
+_SESSION = """
+SELECT current_setting('server_encoding'),
+    set_config('search_path', ?, false),
+    set_config('idle_in_transaction_session_timeout', ?, false),
+    set_config('default_transaction_isolation', 'read committed', false),
+    set_config('extra_float_digits', '3', false),
+    CASE current_setting('synchronous_commit')
+        WHEN 'off' THEN set_config('synchronous_commit', 'on', false) END
+"""
+
+_Connection = psycopg.AsyncConnection[Row]
+
+
+class Refusal(StoreError):
+    """The server answered with an error, and so undid the transaction."""
+
+    code = ""
+
+
+class Address:
+    """A URL taken apart. `name` is all that a message may show of it."""
+
+    def __init__(self, url: str) -> None:
+        try:
+            given = {key: str(value) for key, value in conninfo_to_dict(url).items()}
+        except (psycopg.Error, ValueError):
+            given = None  # The error quotes the URL, so it must not become a context.
+        user, host, port, database = (
+            (given or {}).get(key, "") for key in ("user", "host", "port", "dbname")
+        )
+        # A password with a bare @, / or ? in it spills into the other parts.
+        spilt = "@" in host[1:] + database or "?" in user or not re.fullmatch(r"[\d,]*", port)
+        if given is None or spilt or not url.isprintable():
+            raise InputError(
+                "the PostgreSQL URL cannot be read: it is postgresql://USER:PASSWORD@HOST:PORT/NAME,"
+                " with only libpq's parameters, and with @ / ? % and spaces percent-encoded"
+            )
+        self.parameters = _DEFAULTS | given | {"client_encoding": "UTF8"}
+        place, query = f"{host}{f':{port}' * bool(port)}", ""
+        if host.startswith("/"):
+            place, query = "", f"?host={host}{f'&port={port}' * bool(port)}"
+        self.name = f"postgresql://{f'{user}@' * bool(user)}{place}/{database}{query}"
+
+
+class Link:
+    def __init__(self, address: Address, name: str, schema: str, idle: float = TIMEOUT) -> None:
+        """The server ends a transaction that we leave open for `idle` seconds."""
+        self._address = address
+        self._name = name
+        self._session = f'"{schema}"', str(min(int(idle * 1000) + 1, 2**31 - 1))
+        self._connection: _Connection | None = None
+        self._in_transaction = False
+
+    async def select(self, sql: str, /, *parameters: object, timeout: float = TIMEOUT) -> list[Row]:
+        """The rows of the last statement. Outside `transaction`, the statements make one."""
+        try:
+            if not self._in_transaction and not self._usable():
+                await self._connect(timeout)
+            return await self._ask(sql, parameters, timeout)
+        except BaseException as error:
+            self.close()
+            if isinstance(error, psycopg.Error):
+                raise self._translated(error) from None
+            raise
+
+    @contextlib.asynccontextmanager
+    async def transaction(self, mode: str = "") -> AsyncIterator[None]:
+        await self.select(f"BEGIN {mode}")
+        self._in_transaction = True
+        try:
+            yield
+            await self.select("COMMIT")
+        except BaseException:
+            self.close()
+            raise
+        finally:
+            self._in_transaction = False
+
+    def snapshot(self) -> contextlib.AbstractAsyncContextManager[None]:
+        return self.transaction("ISOLATION LEVEL REPEATABLE READ READ ONLY")
+
+    async def use(self, schema: str) -> None:
+        self._session = f'"{schema}"', self._session[1]
+        await self.select(_SESSION, *self._session)
+
+    def close(self) -> None:
+        if self._connection is not None:
+            self._connection.pgconn.finish()
+            self._connection = None
+
+    def _usable(self) -> bool:
+        if self._connection is None:
+            return False
+        # A server that speaks unasked is saying goodbye. Hearing that now saves a failed commit.
+        with selectors.PollSelector() as selector:
+            selector.register(self._connection.fileno(), selectors.EVENT_READ)
+            return not selector.select(0)
+
+    async def _connect(self, timeout: float) -> None:
+        self.close()
+        with anyio.move_on_after(timeout):
+            self._connection = await psycopg.AsyncConnection.connect(
+                make_conninfo("", **self._address.parameters),
+                autocommit=True,
+                cursor_factory=psycopg.AsyncClientCursor,
+            )
+        ((encoding, *_),) = await self._ask(_SESSION, self._session, timeout)
+        if encoding not in ("UTF8", "SQL_ASCII"):
+            raise InputError(f"{self._name}: its encoding is {encoding}, and vmplan needs UTF8")
+
+    async def _ask(self, sql: str, parameters: tuple[object, ...], timeout: float) -> list[Row]:
+        if (connection := self._connection) is not None:
+            # Cancelled, psycopg would wait on the very server that hangs. So it has a task of its
+            # own, which is ended by cutting the line.
+            query = asyncio.create_task(_fetch(connection, sql, parameters), name="vmplan query")
+            try:
+                await asyncio.wait([query], timeout=timeout)
+                if query.done():
+                    return query.result()
+            finally:
+                if not query.done():
+                    self._connection = None
+                    await _cut(connection, query)
+        raise StoreError(f"{self._name}: no answer in {timeout:.3g}s")
+
+    def _translated(self, error: psycopg.Error) -> StoreError:
+        cause = values.remark(error.diag.message_primary or error)
+        if error.diag.severity_nonlocalized != "ERROR":
+            return StoreError(f"{self._name}: {cause}")
+        refusal = Refusal(f"{self._name}: {cause}")
+        refusal.code = error.sqlstate or ""
+        return refusal
+
+
+async def _fetch(connection: _Connection, sql: str, parameters: tuple[object, ...]) -> list[Row]:
+    cursor = await (
+        connection.execute(sql.replace("?", "%s"), parameters)
+        if parameters
+        else connection.execute(sql)
+    )
+    while cursor.nextset():
+        pass
+    return await cursor.fetchall() if cursor.description else []
+
+
+async def _cut(connection: _Connection, query: asyncio.Task[list[Row]]) -> None:
+    def finish(_: object) -> None:
+        if not query.cancelled():
+            query.exception()
+        connection.pgconn.finish()
+
+    query.add_done_callback(finish)
+    with (
+        contextlib.suppress(OSError, psycopg.Error),
+        socket.socket(fileno=os.dup(connection.fileno())) as line,
+    ):
+        line.shutdown(socket.SHUT_RDWR)
+    with anyio.CancelScope(shield=True):
+        await asyncio.wait([query])

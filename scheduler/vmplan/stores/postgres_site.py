@@ -1,0 +1,82 @@
+"""A shard of a PostgreSQL database, as a visitor reaches it."""
+
+import contextlib
+from collections.abc import AsyncIterator
+
+from vmplan.errors import InputError
+from vmplan.state.shards import ELSEWHERE
+from vmplan.state.tables import Rows
+from vmplan.stores import postgres_schema as sql
+from vmplan.stores.postgres_link import Address, Link
+from vmplan.stores.queries import Select
+from vmplan.stores.store import check_current
+
+
+class PostgresSite:
+    def __init__(self, url: str, shard: str | None) -> None:
+        """Without a shard's name, it is the only one that there is."""
+        self._address = Address(url)
+        self._shard = shard
+        self.name = self._address.name + (f", shard {shard}" if shard else "")
+
+    async def shards(self) -> list[str]:
+        with contextlib.closing(self._link()) as link:
+            return list(await self._formats(link))
+
+    @contextlib.asynccontextmanager
+    async def reading(self) -> AsyncIterator[Select]:
+        async with self._visit() as (link, _), link.snapshot():
+            yield link.select
+
+    async def neighbours(self, select: Select) -> Rows:
+        others = "SELECT cluster, shard FROM vmplan.clusters WHERE ? || shard <> current_schema()"
+        rows = await select(others, sql.schema_of(""))
+        return {ELSEWHERE: rows} if rows else {}
+
+    async def enqueue(self, kind: str, arguments: str, now: float) -> int:
+        async with self._visit() as (link, shard):
+            # One at a time, so that commands appear in the order of their IDs. The newest is never
+            # trimmed, so no ID comes twice.
+            ((command_id,),) = await link.select(
+                "SELECT pg_advisory_xact_lock(hashtext(?));"
+                " INSERT INTO commands (id, kind, arguments, queued_at)"
+                " SELECT coalesce(max(id), 0) + 1, ?, ?, ? FROM commands RETURNING id",
+                *(sql.schema_of(shard), kind, arguments, now),
+            )
+            return int(command_id)
+
+    async def owned(self) -> bool:
+        async with self._visit() as (link, shard):
+            leased = f"SELECT 1 FROM vmplan.shards WHERE name = ? AND leased_until > {sql.CLOCK}"
+            return bool(await link.select(leased, shard))
+
+    async def damage(self) -> list[str]:
+        """None that reading every row would not show: the pages are the server's to check."""
+        return []
+
+    def _link(self) -> Link:
+        return Link(self._address, self.name, "vmplan")
+
+    async def _formats(self, link: Link) -> dict[str, int]:
+        """The shards that are meant, with their formats."""
+        formats: dict[str, int] = {}
+        if await link.select(sql.HAS_REGISTRY):
+            formats = dict(await link.select("SELECT name, format FROM vmplan.shards ORDER BY 1"))
+        if not formats:
+            raise InputError(f"{self.name}: not a vmplan database; no controller has used it")
+        if self._shard is None:
+            return formats
+        if self._shard not in formats:
+            raise InputError(f"{self.name}: no such shard; there are: {', '.join(formats)}")
+        return {self._shard: formats[self._shard]}
+
+    @contextlib.asynccontextmanager
+    async def _visit(self) -> AsyncIterator[tuple[Link, str]]:
+        with contextlib.closing(self._link()) as link:
+            formats = await self._formats(link)
+            if len(formats) > 1:
+                raise InputError(f"{self.name}: choose a shard with --shard: {', '.join(formats)}")
+            ((shard, found),) = formats.items()
+            check_current(self.name, found)
+            await link.use(sql.schema_of(shard))
+            yield link, shard
