@@ -5,6 +5,7 @@ makes, to know what the next VM will find. Memory and page sizes are in KiB.
 """
 
 from collections import Counter
+from collections.abc import Collection
 from typing import NamedTuple
 from xml.etree.ElementTree import Element
 
@@ -56,7 +57,6 @@ class Topology(NamedTuple):
     threads: int
     nodes: tuple[tuple[int, int], ...]
     """The CPUs and memory of each virtual node."""
-    near_devices: frozenset[int]
 
 
 def read_nodes(share: Element) -> Nodes:
@@ -71,25 +71,23 @@ def read_topology(template: Element) -> Topology | None:
     if topology is None or not nodes:
         return None
     sizes = tuple((_count(node, "TOTAL_CPUS"), _count(node, "MEMORY")) for node in nodes)
-    near = (xml.text(device, "NUMA_NODE") for device in template.findall("PCI"))
     return Topology(
         policy=xml.text(topology, "PIN_POLICY", "NONE").upper(),
         affinity=xml.integer(topology, "NODE_AFFINITY", -1),
         page=_count(topology, "HUGEPAGE_SIZE") * 1024,
         threads=_count(topology, "THREADS"),
         nodes=sizes,
-        near_devices=frozenset(int(n) for n in near if n.isdecimal() and len(n) < 4),
     )
 
 
-def allocate(nodes: Nodes, wish: Topology | None) -> Nodes | None:
-    """The nodes as the VM leaves them, or None if it does not fit."""
+def allocate(nodes: Nodes, wish: Topology | None, devices: Collection[str]) -> Nodes | None:
+    """The nodes as a VM leaves them, or None if it does not fit. Its `devices` are on some."""
     if wish is None:
         return nodes
     if wish.affinity >= 0 or (wish.page and wish.policy == "NONE"):
         return _unpinned(nodes, wish)
     for threads in _thread_counts(nodes, wish):
-        if (left := _pinned(nodes, wish, threads)) is not None:
+        if (left := _pinned(nodes, wish, threads, devices)) is not None:
             return left
     return None
 
@@ -116,7 +114,7 @@ def _thread_counts(nodes: Nodes, wish: Topology) -> list[int]:
     ]
 
 
-def _pinned(nodes: Nodes, wish: Topology, threads: int) -> Nodes | None:
+def _pinned(nodes: Nodes, wish: Topology, threads: int, devices: Collection[str]) -> Nodes | None:
     left = {node.id: node for node in nodes}
     whole = wish.policy == "CORE"
     for index, (cpus, memory) in enumerate(size for size in wish.nodes if all(size)):
@@ -124,7 +122,7 @@ def _pinned(nodes: Nodes, wish: Topology, threads: int) -> Nodes | None:
         # The emptiest node is best, after the one that this virtual node's devices are on.
         order = sorted(
             (node for node in left if room[node] >= cpus),
-            key=lambda node: (node == index and index in wish.near_devices, room[node], node),
+            key=lambda node: (node == index and str(node) in devices, room[node], node),
             reverse=True,
         )
         pairs = (

@@ -1,4 +1,4 @@
-"""PCI devices: what a host has free, what a VM wishes for, and what is left once it has them.
+"""PCI devices: what a host has free, what a VM wishes for, and which of them it would get.
 
 A plan cannot name a device. oned takes the first that suits, by address, so this does the same.
 """
@@ -18,6 +18,9 @@ class Device(NamedTuple):
 
     short_address: str
     codes: tuple[int | None, ...]
+    address: str = ""
+    node: str = ""
+    """The NUMA node that it is attached to."""
 
 
 Devices = tuple[Device, ...]
@@ -27,7 +30,7 @@ Wishes = tuple[Device, ...]
 def read_devices(share: Element) -> Devices:
     free = [d for d in share.iterfind("PCI_DEVICES/PCI") if xml.integer(d, "VMID", -1) == -1]
     free.sort(key=lambda device: xml.text(device, "ADDRESS"))
-    return tuple(Device(xml.text(d, "SHORT_ADDRESS"), _codes(d)) for d in free)
+    return tuple(map(_device, free))
 
 
 def read_wishes(template: Element) -> Wishes:
@@ -43,15 +46,22 @@ def read_wishes(template: Element) -> Wishes:
     return (*by_address, *by_codes)
 
 
-def allocate(free: Devices, wishes: Wishes) -> Devices | None:
-    """The devices that are left, or None if a wish cannot be met."""
-    left = list(free)
+def choose(free: Devices, wishes: Wishes) -> set[Device] | None:
+    """The devices that a VM would get, or None if a wish cannot be met."""
+    taken: set[Device] = set()
     for wish in wishes:
-        device = next((device for device in left if _suits(device, wish)), None)
+        device = next(
+            (device for device in free if device not in taken and _suits(device, wish)), None
+        )
         if device is None:
             return None
-        left.remove(device)
-    return tuple(left)
+        taken.add(device)
+    return taken
+
+
+def _device(element: Element) -> Device:
+    address, node = xml.text(element, "ADDRESS"), xml.text(element, "NUMA_NODE")
+    return Device(xml.text(element, "SHORT_ADDRESS"), _codes(element), address, node)
 
 
 def _suits(device: Device, wish: Device) -> bool:

@@ -15,6 +15,8 @@ from vmplan.drivers.opennebula import numa, pci
 from vmplan.errors import InputError, at
 from vmplan.formats import xml
 
+MAX_AUTO_NICS = 128
+
 PENDING, ACTIVE, SUSPENDED, POWEROFF = 1, 3, 5, 8
 """Of a VM's states."""
 
@@ -79,6 +81,8 @@ class OneVM:
     rank: str
     datastore_rank: str
     priority: str
+    terms: tuple[str, ...]
+    """What oned reads to list its candidates: its owner, its group and its requirements."""
 
     @property
     def resident(self) -> bool:
@@ -135,6 +139,7 @@ def read_vm(element: Element) -> OneVM:
         )
         host, datastore = xml.integer(history, "HID", -1), xml.integer(history, "DS_ID", -1)
         system_disk, image_disks = _disks(template)
+        nics = _auto_nics(template)
         cpu = values.number(xml.number(template, "CPU", 0), "CPU")
         return OneVM(
             id=vm_id,
@@ -150,17 +155,20 @@ def read_vm(element: Element) -> OneVM:
             memory=_size(template, "MEMORY"),
             system_disk=system_disk,
             image_disks=image_disks,
-            auto_nics={
-                xml.integer(nic, "NIC_ID"): xml.text(nic, "SCHED_RANK")
-                for nic in template.findall("NIC")
-                if xml.text(nic, "NETWORK_MODE").upper() == "AUTO"
-            },
+            auto_nics={xml.integer(nic, "NIC_ID"): xml.text(nic, "SCHED_RANK") for nic in nics},
             devices=pci.read_wishes(template),
             topology=numa.read_topology(template),
             requirement=xml.text(user, "SCHED_REQUIREMENTS"),
             rank=xml.text(user, "SCHED_RANK") or xml.text(user, "RANK"),
             datastore_rank=xml.text(user, "SCHED_DS_RANK"),
             priority=xml.text(user, "USER_PRIORITY"),
+            terms=(
+                xml.text(element, "UID"),
+                xml.text(element, "GID"),
+                xml.text(user, "SCHED_REQUIREMENTS"),
+                xml.text(user, "SCHED_DS_REQUIREMENTS"),
+                *(xml.text(nic, "SCHED_REQUIREMENTS") for nic in nics),
+            ),
         )
 
 
@@ -203,6 +211,13 @@ def _size(element: Element, path: str) -> int:
 def _section(element: Element, path: str) -> Element:
     found = element.find(path)
     return Element(path) if found is None else found
+
+
+def _auto_nics(template: Element) -> list[Element]:
+    nics = [n for n in template.findall("NIC") if xml.text(n, "NETWORK_MODE").upper() == "AUTO"]
+    if len(nics) > MAX_AUTO_NICS:
+        raise InputError(f"it has {len(nics):,} automatic NICs; the limit is {MAX_AUTO_NICS}")
+    return nics
 
 
 def _disks(template: Element) -> tuple[int, dict[int, int]]:

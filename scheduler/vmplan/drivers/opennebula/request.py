@@ -174,4 +174,4 @@ def _from_base64(pieces: Iterable[bytes]) -> Iterator[bytes]:
         except binascii.Error:
             raise InputError("it is neither base64 nor XML") from None
     if rest:
-        raise InputError("its base64 is cut short")
+        raise InputError("it is neither base64 nor XML, or it is cut short")

@@ -1,0 +1,56 @@
+"""A scheduler driver's answer to oned: PLAN XML for stdout, and log lines for stderr."""
+
+from collections.abc import Iterable, Mapping
+from typing import Literal
+
+import attrs
+
+from vmplan import values
+from vmplan.plan.action import Operation
+
+PLACEMENT = -1
+"""The ID of the placement plan. An optimisation plan has its cluster's."""
+
+
+@attrs.frozen
+class Decision:
+    operation: Operation
+    vm: int
+    host: int
+    datastore: int
+    networks: Mapping[int, int] = attrs.field(factory=dict, hash=False)
+    """By NIC."""
+
+
+@attrs.frozen
+class Message:
+    """oned logs it, and makes a VM's last ERROR that VM's SCHED_MESSAGE."""
+
+    level: Literal["ERROR", "WARN", "INFO"]
+    vm: int | None
+    text: str
+
+    def __str__(self) -> str:
+        # On one line whatever a VM's owner typed, or it could pass for another VM's message.
+        return f"{self.level}: {'' if self.vm is None else f'{self.vm} '}{values.remark(self.text)}"
+
+
+def plan_xml(decisions: Iterable[Decision], plan_id: int = PLACEMENT) -> str:
+    lines = ['<?xml version="1.0" encoding="UTF-8"?>', "<PLAN>", f"  <ID>{plan_id:d}</ID>"]
+    for decision in decisions:
+        lines += [
+            "  <ACTION>",
+            f"    <VM_ID>{decision.vm:d}</VM_ID>",
+            f"    <HOST_ID>{decision.host:d}</HOST_ID>",
+            f"    <DS_ID>{decision.datastore:d}</DS_ID>",
+            f"    <OPERATION>{decision.operation}</OPERATION>",
+        ]
+        for nic, network in sorted(decision.networks.items()):
+            lines += [
+                "    <NIC>",
+                f"      <NIC_ID>{nic:d}</NIC_ID>",
+                f"      <NETWORK_ID>{network:d}</NETWORK_ID>",
+                "    </NIC>",
+            ]
+        lines.append("  </ACTION>")
+    return "\n".join([*lines, "</PLAN>", ""])
