@@ -74,7 +74,6 @@ class Relay:
         self.flowing = asyncio.Event()
         self.flowing.set()
         self.requests = []
-        self.holding = 0
         self.tasks = []
         self.clients = []
 
@@ -98,9 +97,7 @@ class Relay:
         with contextlib.closing(writer), contextlib.suppress(OSError):
             while data := await reader.read(1 << 20):
                 seen.append(data)
-                self.holding += 1
                 await self.flowing.wait()
-                self.holding -= 1
                 writer.write(data)
                 await writer.drain()
 

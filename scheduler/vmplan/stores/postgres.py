@@ -25,7 +25,7 @@ log = logging.getLogger("vmplan")
 _RENEWALS = 5
 """How many times a lease is renewed within its length."""
 _RETRY = 0.2
-_RELEASE_TIMEOUT = 2.0
+_RELEASE_TIMEOUT = _LEAST_IDLE = 2.0
 _MIGRATION_TIMEOUT = 3600.0
 _CHARACTERS_A_SECOND = 500_000
 """What a slow server takes in. A large commit gets that much longer."""
@@ -40,9 +40,10 @@ class PostgresStore:
         self.lease = Lease(lease)
         self._shard = shard or sql.DEFAULT_SHARD
         self._after = after
+        idle = max(lease, _LEAST_IDLE)
         # Three lines, so that neither a long commit nor a reader holds up a renewal.
         self._writing, self._renewing, self._reading = (
-            Link(address, self.name, sql.schema_of(self._shard), idle=lease) for _ in range(3)
+            Link(address, self.name, sql.schema_of(self._shard), idle) for _ in range(3)
         )
         self._readers = anyio.Lock()
         self._renewer: asyncio.Task[None] | None = None

@@ -6,6 +6,7 @@ come, so a client that stops half way holds no lock.
 
 import asyncio
 import contextlib
+import itertools
 import os
 import re
 import selectors
@@ -61,7 +62,8 @@ class Address:
                 " with only libpq's parameters, and with @ / ? % and spaces percent-encoded"
             )
         self.parameters = _DEFAULTS | given | {"client_encoding": "UTF8"}
-        place, query = f"{host}{f':{port}' * bool(port)}", ""
+        servers = itertools.zip_longest(host.split(","), port.split(","), fillvalue="")
+        place, query = ",".join(f"{h}:{p}" if p else h for h, p in servers), ""
         if host.startswith("/"):
             place, query = "", f"?host={host}{f'&port={port}' * bool(port)}"
         self.name = f"postgresql://{f'{user}@' * bool(user)}{place}/{database}{query}"

@@ -16,8 +16,10 @@ from vmplan.stores.visitor import Snapshot, Visitor
 
 async def back_up(source: Visitor, file: Path, now: float) -> Snapshot:
     """Write a new SQLite file, while the source's owner goes on. It appears whole or not at all."""
-    if os.path.lexists(file):
-        raise InputError(f"{file}: it exists; a backup never replaces a file")
+    # SQLite would play a log that another database has left into the backup.
+    for taken in file, f"{file}-wal":
+        if os.path.lexists(taken):
+            raise InputError(f"{taken}: it exists; a backup needs a new name")
     if not file.parent.is_dir():
         raise InputError(f"{file}: the folder {file.parent} does not exist")
     snapshot = await _read(source, now)
@@ -48,7 +50,7 @@ async def copy(source: Visitor, target: Location, shard: str | None, now: float)
 async def _read(source: Visitor, now: float) -> Snapshot:
     snapshot = await source.snapshot(whole=True)
     with at(source.name):
-        Mirror({**snapshot.rows, HISTORY: snapshot.rows[HISTORY][-1:]}, now)
+        Mirror(snapshot.rows, now)
     return snapshot
 
 
