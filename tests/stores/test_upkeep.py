@@ -4,13 +4,15 @@ import asyncio
 import itertools
 import json
 import os
+import shlex
 
 import pytest
 
 from tests.console.cloud import ask, cloud, vmplan
 from tests.stores.format_1 import populated
 from tests.stores.raw_sql import sql
-from vmplan import Action, Executor, Plan, StoreError
+from tests.test_docs import blocks, page
+from vmplan import Action, Executor, InputError, Plan, StoreError
 from vmplan.state.tables import ACTIONS, HISTORY
 from vmplan.stores.sqlite import SqliteStore
 from vmplan.stores.visitor import Visitor
@@ -155,3 +157,30 @@ async def test_the_console_works_on_a_running_controller(location):
             result = await ask(*command, "--db", location)
             assert (result.exit_code, expected in result.output) == (0, True), result.output
     assert "NOT RUNNING" in (await ask("status", "--db", location)).output
+
+
+@pytest.mark.postgres
+def test_the_manuals_commands_work(postgres, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    populated("state.db")
+    ((commands, _),), ((removal, _),) = (blocks(page("production.md"), k) for k in ("sh", "sql"))
+    for line in commands.replace("$URL", postgres.url).splitlines():
+        result = vmplan(*shlex.split(line)[1:])
+        assert result.exit_code == 0, result.output
+    postgres.sql(removal)
+    assert vmplan("copy", "monday.db", postgres.url, "--shard", "west").exit_code == 0
+    assert "shard east" not in vmplan("status", "--db", postgres.url).output
+
+
+def test_a_watcher_sits_out_an_outage(source, monkeypatch):
+    snapshot, looks = Visitor.snapshot, iter([None, StoreError("it is away"), None])
+
+    async def unreliable(visitor):
+        if error := next(looks, InputError("enough")):
+            raise error
+        return await snapshot(visitor)
+
+    monkeypatch.setattr(Visitor, "snapshot", unreliable)
+    result = vmplan("status", "--db", source, "--watch", "--interval", 0.01, "--json")
+    assert len(result.stdout.splitlines()) == 2
+    assert result.stderr == "it is away; trying again\nError: enough\n"

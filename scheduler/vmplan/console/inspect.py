@@ -24,7 +24,7 @@ from vmplan.console.names import expanded
 from vmplan.console.output import UNCUT, console, json_option, print_json, seconds
 from vmplan.console.remote import Replica, db_option, replicate
 from vmplan.console.status_view import StatusView
-from vmplan.errors import InputError, at
+from vmplan.errors import InputError, StoreError, at
 from vmplan.plan.states import FINAL, LIVE, UNSENT, ActionRecord, ActionState
 from vmplan.state import rows
 from vmplan.state.commands import waiting
@@ -95,7 +95,9 @@ def status(visitor: Visitor, watch: bool, interval: float, as_json: bool) -> Non
                     live.update(_screen(update, out.height), refresh=True)
         else:
             async for update in updates:
-                if as_json:
+                if isinstance(update, StoreError):
+                    click.echo(_outage(update).plain, err=True)
+                elif as_json:
                     for shard, found in update.items():
                         print_json(_in_shard(shard, found))
                 else:
@@ -108,14 +110,20 @@ def status(visitor: Visitor, watch: bool, interval: float, as_json: bool) -> Non
             raise
 
 
-def _screen(statuses: Statuses, height: int | None = None) -> Group:
+def _screen(statuses: Statuses | StoreError, height: int | None = None) -> Group:
     """Each shard under its name, with an equal share of the height."""
+    if isinstance(statuses, StoreError):
+        return Group(_outage(statuses))
     if list(statuses) == [None]:
         return Group(StatusView(statuses[None], height))
     share = height and max(height // len(statuses) - 1, 1)
     return Group(
         *(Group(_heading(shard), StatusView(found, share)) for shard, found in statuses.items())
     )
+
+
+def _outage(error: StoreError) -> Text:
+    return Text(f"{error}; trying again", "bold red")
 
 
 def _heading(shard: str | None) -> Text:
@@ -126,14 +134,25 @@ def _in_shard(shard: str | None, value: Any) -> object:
     return value if shard is None else {"shard": shard, **attrs.asdict(value)}
 
 
-async def _statuses(visitor: Visitor, interval: float | None) -> AsyncIterator[Statuses]:
-    while True:
+def _status(replica: Replica) -> Status:
+    snapshot = replica.snapshot
+    return status_of(replica.state, snapshot.owner, replica.now, waiting(snapshot.commands))
+
+
+async def _statuses(
+    visitor: Visitor, interval: float | None
+) -> AsyncIterator[Statuses | StoreError]:
+    """A watcher that has once reached the database sits out its outages."""
+    for look in itertools.count():
         began = time.monotonic()
-        statuses = {}
-        for shard, replica in (await _replicas(visitor)).items():
-            owner, queued = replica.snapshot.owner, waiting(replica.snapshot.commands)
-            statuses[shard] = status_of(replica.state, owner, replica.now, queued)
-        yield statuses
+        try:
+            replicas = await _replicas(visitor)
+        except StoreError as error:
+            if not look:
+                raise
+            yield error
+        else:
+            yield {shard: _status(replica) for shard, replica in replicas.items()}
         if interval is None:
             return
         # On a large database, a watcher leaves the controller most of the processor.

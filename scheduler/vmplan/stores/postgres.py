@@ -221,7 +221,8 @@ class PostgresStore:
                     " WHERE name = ? AND epoch = ? RETURNING 1",
                     *(lease.seconds, self._shard, self._epoch),
                     # While there is time left, a line that hangs is worth trading for a new one.
-                    timeout=2 * period if lease.held else lease.seconds,
+                    # After that, a URL's later hosts must get their turn.
+                    timeout=2 * period if lease.held else TIMEOUT / 2,
                 )
             except (StoreError, InputError) as error:
                 log.debug("the lease was not renewed: %s", error)
