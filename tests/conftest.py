@@ -43,7 +43,7 @@ def _stalls(request, monkeypatch):
 def _plain_environment(monkeypatch):
     """No test sees the terminal or the database of whoever runs it."""
     terminal = "COLUMNS", "LINES", "NO_COLOR", "FORCE_COLOR", "TTY_COMPATIBLE", "TTY_INTERACTIVE"
-    for name in (*terminal, "COLORTERM", "VMPLAN_DB"):
+    for name in (*terminal, "COLORTERM", "VMPLAN_DB", "VMPLAN_SHARD"):
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setenv("TERM", "xterm")
 

@@ -6,8 +6,12 @@ The names here and in `vmplan.testing` are the public interface. Nothing else is
 from typing import TYPE_CHECKING
 
 from vmplan.cluster.columns import HostColumns
+from vmplan.cluster.group import Group
 from vmplan.cluster.host import Host, HostUsage
-from vmplan.cluster.vm import VM, VMState
+from vmplan.cluster.record import VMState
+from vmplan.cluster.standing import HostState
+from vmplan.cluster.tuning import Tuning
+from vmplan.cluster.vm import VM
 from vmplan.errors import ActionFailed, Closed, DatabaseInUse, InputError, StoreError, VmplanError
 from vmplan.plan.action import Action, Operation, Outcome
 from vmplan.plan.limits import Limits
@@ -50,8 +54,10 @@ __all__ = [
     "EventStream",
     "Executor",
     "Explanation",
+    "Group",
     "Host",
     "HostColumns",
+    "HostState",
     "HostUsage",
     "InputError",
     "Limits",
@@ -65,6 +71,7 @@ __all__ = [
     "Status",
     "StatusView",
     "StoreError",
+    "Tuning",
     "VMState",
     "VmplanError",
     "Window",

@@ -105,6 +105,14 @@ def listed(value: Iterable[T], what: str) -> tuple[T, ...]:
     return tuple(value)
 
 
+def names(value: Iterable[object], what: str, most: int = MAX_NUMBER) -> tuple[str, ...]:
+    """A list of IDs, each once."""
+    given = listed(value, what)
+    if len(given) > most:
+        raise InputError(f"{what} has {len(given):,} entries; the limit is {most:,}")
+    return tuple(dict.fromkeys(name(v, f"{what}[{i}]") for i, v in enumerate(given)))
+
+
 def list_of(value: Iterable[object], kind: type[T], what: str) -> tuple[T, ...]:
     """A list of objects of one class."""
     return tuple(instance(v, kind, f"{what}[{i}]") for i, v in enumerate(listed(value, what)))
@@ -124,6 +132,24 @@ def remark(text: object) -> str:
     if len(line) > MAX_REMARK:
         line = line[: MAX_REMARK - 3] + "..."
     return line if line.isprintable() else "".join(c if c.isprintable() else "?" for c in line)
+
+
+def some(texts: Iterable[str], most: int = 3) -> str:
+    """The first few of a list, and how many more there are."""
+    items = list(texts)
+    return ", ".join(items[:most]) + f" and {len(items) - most:,} more" * (len(items) > most)
+
+
+def span(seconds: float) -> str:
+    """A duration, short and to about two figures."""
+    whole = max(0, round(seconds))
+    if whole < 120:
+        return f"{whole}s"
+    if whole < 3600:
+        return f"{whole // 60}m{whole % 60:02}s"
+    if whole < 2 * 86400:
+        return f"{whole // 3600}h{whole // 60 % 60:02}m"
+    return f"{whole // 86400}d{whole // 3600 % 24:02}h"
 
 
 def fault(error: BaseException) -> str:

@@ -4,8 +4,8 @@ import math
 import numpy as np
 import pytest
 
-from vmplan import VM, Host, Window
-from vmplan.planners.diagnosis import no_room
+from vmplan import VM, Host, Tuning, Window
+from vmplan.planners.diagnosis import no_host
 from vmplan.planners.placement import Placement
 from vmplan.state.state import Settings, State
 
@@ -26,8 +26,7 @@ def inventory_of(hosts, vms, **running):
 
 
 def choose(inventory, *settings):
-    hosts = inventory.columns().copy()
-    return list(Placement(*settings).choices(hosts, inventory.waiting.values(), 0))
+    return list(Placement(*settings).choices(inventory.view(), 0))
 
 
 def hosts_chosen(inventory, *settings):
@@ -129,7 +128,7 @@ def test_a_plug_in_that_raises_or_gives_rubbish_stops_that_vm_alone_and_is_named
     settings = (faulty,) if role == "scorer" else ("spread", (faulty,))
     first, second = choose(inventory_of(THREE, small(2)), *settings)
     assert (first.host, second.host) == (None, "h1")
-    assert first.veto.startswith(f"the {role} faulty ")
+    assert first.note["veto"].startswith(f"the {role} faulty ")
 
 
 def test_a_filter_that_rejects_every_host_is_named():
@@ -137,14 +136,20 @@ def test_a_filter_that_rejects_every_host_is_named():
         return False
 
     [choice] = choose(inventory_of(THREE, small(1)), "pack", (never,))
-    assert choice.veto == "the filter never rejects every host that has room"
+    assert choice.note["veto"] == "the filter never rejects every host that has room"
 
 
 @pytest.mark.parametrize(
     ("vm", "expected"),
     [
         (VM("v", {"cpu": 4}), []),
-        (VM("v", {"cpu": 1}, cluster="lab"), ["cluster lab has no hosts"]),
+        (
+            VM("v", {"cpu": 1}, cluster="lab"),
+            [
+                "no host can take it: it belongs in cluster lab",
+                "3 of 3 hosts: it belongs in cluster lab",
+            ],
+        ),
         (
             VM("v", {"cpu": 4.5, "memory": 2}),
             [
@@ -157,4 +162,5 @@ def test_a_filter_that_rejects_every_host_is_named():
 )
 def test_the_diagnosis_names_the_nearest_host_and_each_shortfall(vm, expected):
     inventory = inventory_of(THREE, [vm], h1=[VM("old", {"memory": 3})])
-    assert no_room(inventory.columns(), inventory.vms["v"]) == expected
+    causes = no_host(inventory.view(), inventory.vms["v"], Tuning(), 0)
+    assert [cause.message for cause in causes] == expected

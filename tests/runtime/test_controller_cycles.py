@@ -30,10 +30,10 @@ def cycles(monkeypatch):
     """The time of each cycle, even of one that has nothing to ask a filter about."""
     times, choices = [], Placement.choices
 
-    def counted(self, hosts, waiting, now):
+    def counted(self, view, now):
         times.append(now)
         assert len(times) < 1000, "the controller spins"
-        return choices(self, hosts, waiting, now)
+        return choices(self, view, now)
 
     monkeypatch.setattr(Placement, "choices", counted)
     return times
@@ -122,7 +122,7 @@ async def test_a_vm_that_is_left_waiting_is_tried_again_at_each_retry_time():
         await until(50)
         watcher.allow = True
         await until(200)
-    assert [time for _, time in watcher.looks] == [0, 20, 40, 60]
+    assert [time for _, time in watcher.looks] == [0, 2, 22, 42, 62], "at 2 it may reserve"
 
 
 @pytest.mark.rule(21)
@@ -135,7 +135,7 @@ async def test_vms_that_fit_nowhere_cost_one_cycle_for_each_retry_time(tick, cyc
         cycles.clear()
         store.commits = 0
         await until(310)
-        assert cycles == ([60, 120, 180, 240, 300] if tick else [])
+        assert cycles == ([2, 62, 122, 182, 242, 302] if tick else [])
         assert store.commits <= (310 / 5 if tick else 0), "more than the heartbeat was written"
 
 

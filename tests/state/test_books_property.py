@@ -15,6 +15,7 @@ from tests.state.books_audit import HOSTS, WINDOW, Audit
 from tests.state.fleet_model import ARRIVALS, VMS, Fleet, total
 from vmplan import Action, Host, InputError, Limits, Operation, Outcome, Plan
 from vmplan.planners.placement import Placement
+from vmplan.state import cycle
 from vmplan.state.state import Settings
 from vmplan.state.tables import HISTORY, LIVE_TABLES
 
@@ -134,9 +135,9 @@ class Books(Audit):
         self.commit()
 
     def begin_cycle(self):
-        view = self.state.begin_cycle()
-        self.choices = list(self.placement.choices(*view, self.now)) if view else []
-        for choice in self.choices:
+        view = cycle.begin(self.state, self.now)
+        self.choices = list(self.placement.choices(view, self.now)) if view else []
+        for choice in (choice for choice in self.choices if choice.host):
             chosen = [other.record.vm.id for other in self.choices if other.host == choice.host]
             excess = total(chosen + self.promised(choice.host)) - self.capacity(choice.host)
             assert not excess & total([choice.record.vm.id]), f"{choice} promises room twice"
@@ -147,13 +148,13 @@ class Books(Audit):
     @rule(count=st.sampled_from([1, len(VMS)]))
     def admit(self, count):
         first = self.state.ledger.next_id
-        self.state.place(self.choices[:count], self.now)
+        cycle.admit(self.state, self.choices[:count], self.now)
         for action in (record.action for record in self.actions if record.action.id >= first):
             excess = total(self.promised(action.host)) - self.capacity(action.host)
             assert not excess & total([action.vm]), f"{action} was admitted without room"
         self.choices = self.choices[count:] or None
         if self.choices is None:
-            self.state.end_cycle(self.now)
+            cycle.end(self.state, None, self.now)
         self.commit()
 
     @precondition(lambda self: self.state.inventory.vms)

@@ -82,9 +82,9 @@ async def test_a_vm_without_room_is_told_the_nearest_miss_and_each_shortfall():
         await controller.idle()
         assert str(controller.explain("a")).splitlines() == [
             "a: no host has room; the nearest, near, lacks 2 memory",
-            "  needs 4 cpu: too little is free on 1 of 2 hosts",
-            "  needs 32 memory: too little is free on 1 of 2 hosts",
-            "  hosts outside its cluster default: 1",
+            "  needs 4 cpu: too little is free on 1 of 3 hosts",
+            "  needs 32 memory: too little is free on 1 of 3 hosts",
+            "  1 of 3 hosts: it belongs in cluster default",
         ]
 
 

@@ -10,9 +10,13 @@ from collections.abc import Iterable, Iterator
 
 import attrs
 
+from vmplan.cluster.census import Route
 from vmplan.cluster.inventory import Inventory
+from vmplan.cluster.record import ARRIVALS, EFFECTS, HOSTLESS, VMRecord, VMState
 from vmplan.cluster.resources import Shape, describe
-from vmplan.cluster.vm import ARRIVALS, EFFECTS, VM, VMState
+from vmplan.cluster.rules import Moment, Rules
+from vmplan.cluster.tagging import bound_to
+from vmplan.cluster.vm import bound_to_hosts
 from vmplan.errors import InputError
 from vmplan.plan.action import Action, Operation
 from vmplan.plan.ledger import Ledger
@@ -20,6 +24,8 @@ from vmplan.plan.submission import Plan, Reason, Refusal
 
 MAX_ANCESTORS = 1000
 """How many indirect dependencies of an arrival are searched for departures that make its room."""
+
+_REASONS = {"cluster": Reason.WRONG_HOST, "draining": Reason.HOST_DRAINING}
 
 
 def locate(inventory: Inventory, plan: Plan) -> Plan:
@@ -54,9 +60,15 @@ class _Pairs:
 class Admission:
     """Judges the actions of one submission, in their order."""
 
-    def __init__(self, inventory: Inventory, ledger: Ledger) -> None:
+    def __init__(self, inventory: Inventory, ledger: Ledger, plan: Plan) -> None:
         self._inventory = inventory
         self._ledger = ledger
+        self._ends = {
+            action.vm: action.host
+            for action in plan.actions
+            if action.source is not None and action.vm in inventory.census.tags
+        }
+        """Where the plan leaves the VMs that it migrates, if they are tied to others."""
         self._projected: dict[str, tuple[VMState, str | None]] = {}
         self._pairs: dict[str, _Pairs] = {}
 
@@ -67,12 +79,43 @@ class Admission:
         if record.released and action.operation is not Operation.TERMINATE:
             return Refusal(action, Reason.WRONG_STATE, "the VM is being released")
         state, host = self._projected.get(action.vm, (record.state, record.host))
-        if refusal := _misfit(action, record.vm, state, host):
-            return refusal
-        if action.operation in ARRIVALS and (lack := self._lack(action.host, record.shape, after)):
+        refusal = _misfit(action, state, host)
+        if refusal is None and action.operation in ARRIVALS:
+            refusal = self._arrival(action, record, after)
+        if refusal is None:
+            self._projected[action.vm] = EFFECTS[state, action.operation], action.host
+        if refusal is not None or self._ends.get(action.vm) == action.host:
+            self._ends.pop(action.vm, None)
+        return refusal
+
+    def _arrival(self, action: Action, record: VMRecord, after: list[int]) -> Refusal | None:
+        if not _unruled(self._inventory, action, record):
+            census = self._inventory.census
+            routes = self._assumed(record, after) if action.vm in census.tags else {}
+            actual = {vm: census.routes[vm] for vm in routes}
+            for vm, route in routes.items():
+                census.move(vm, route)
+            refusal = _forbidden(self._inventory.rules(), action, record, Moment.PLAN)
+            for vm, route in actual.items():
+                census.move(vm, route)
+            if refusal is not None:
+                return refusal
+        if lack := self._lack(action.host, record.shape, after):
             return Refusal(action, Reason.NO_ROOM, f"{action.host} lacks {describe(lack.items())}")
-        self._projected[action.vm] = EFFECTS[state, action.operation], action.host
         return None
+
+    def _assumed(self, record: VMRecord, after: list[int]) -> dict[str, Route]:
+        """The routes of others once an action's dependencies are done, and the plan is merged."""
+        census = self._inventory.census
+        routes = {
+            vm: census.routes[vm]._replace(final=(self._ends[vm],))
+            for vm in (bound_to(record.vm, census) if self._ends else ())
+            if vm in self._ends
+        }
+        for action in self._ancestors(after):
+            if (left := _vacated(action)) and action.vm in census.tags:
+                routes[action.vm] = routes.get(action.vm, census.routes[action.vm]).past(left)
+        return routes
 
     def _lack(self, host: str, shape: Shape, after: list[int]) -> Counter[str]:
         """What a new claim lacks, in whichever order the host's other actions then run."""
@@ -105,15 +148,17 @@ class Admission:
 
     def _leaving(self, host: str, after: Iterable[int | str]) -> Iterator[tuple[int, Counter[str]]]:
         """The departures from a host among these actions and those they follow, nearest first."""
+        for action in self._ancestors(after):
+            if _vacated(action) == host:
+                yield action.id, self._size(action)
+
+    def _ancestors(self, after: Iterable[int | str]) -> Iterator[Action]:
         ids = list(dict.fromkeys(map(int, after)))
         seen, most = set(ids), len(ids) + MAX_ANCESTORS
         for action_id in ids:
             if (record := self._ledger.records.get(action_id)) is None:
                 continue
-            action = record.action
-            terminates = action.operation is Operation.TERMINATE
-            if host == (action.host if terminates else action.source):
-                yield action_id, self._size(action)
+            yield (action := record.action)
             for earlier in map(int, action.after[: most - len(ids)]):
                 if earlier not in seen:
                     seen.add(earlier)
@@ -128,22 +173,46 @@ def stale(inventory: Inventory, action: Action) -> str | None:
         return f"{action.host} is now in cluster {book.host.cluster}"
     if record.released and action.operation is not Operation.TERMINATE:
         return "the VM is being released"
-    if refusal := _misfit(action, record.vm, record.state, record.host):
+    if refusal := _misfit(action, record.state, record.host):
         return refusal.message
-    if action.operation in ARRIVALS and (lack := book.short_to_send(record.shape)):
+    if action.operation not in ARRIVALS:
+        return None
+    if not _unruled(inventory, action, record) and (
+        refusal := _forbidden(inventory.rules(), action, record, Moment.SEND)
+    ):
+        return refusal.message
+    if lack := book.short_to_send(record.shape):
         return f"{action.host} now lacks {describe(lack)}"
     return None
 
 
-def _misfit(action: Action, vm: VM, state: VMState, host: str | None) -> Refusal | None:
+def _vacated(action: Action) -> str | None:
+    return action.host if action.operation is Operation.TERMINATE else action.source
+
+
+def _unruled(inventory: Inventory, action: Action, record: VMRecord) -> bool:
+    """Whether it is plain, without asking the rules, that none of them can object."""
+    vm = record.vm
+    return not (
+        vm.id in inventory.census.tags
+        or bound_to_hosts(vm)
+        or vm.cluster not in (None, action.cluster)
+        or inventory.hosts[action.host].standing.closed
+    )
+
+
+def _forbidden(rules: Rules, action: Action, record: VMRecord, moment: Moment) -> Refusal | None:
+    if found := rules.forbids(record, action.host, moment):
+        return Refusal(action, _REASONS.get(found[0].kind, Reason.RULE), found[1].text)
+    return None
+
+
+def _misfit(action: Action, state: VMState, host: str | None) -> Refusal | None:
     if (state, action.operation) not in EFFECTS:
-        where = "" if state in (VMState.WAITING, VMState.GONE) else f" on {host}"
+        where = "" if state in HOSTLESS or state is VMState.GONE else f" on {host}"
         why = f"cannot {action.operation} a VM that is {state}{where}"
         return Refusal(action, Reason.WRONG_STATE, why)
     origin = action.source or action.host
     if action.operation is not Operation.DEPLOY and origin != host:
         return Refusal(action, Reason.WRONG_HOST, f"the VM is on {host}, not on {origin}")
-    if action.operation in ARRIVALS and vm.cluster not in (None, action.cluster):
-        why = f"the VM belongs in cluster {vm.cluster}, and {action.host} is in {action.cluster}"
-        return Refusal(action, Reason.WRONG_HOST, why)
     return None

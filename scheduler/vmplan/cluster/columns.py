@@ -5,7 +5,8 @@ books always agree on what fits.
 """
 
 import copy
-from collections.abc import Iterable
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,39 +14,52 @@ from numpy.typing import NDArray
 from vmplan.cluster.host import HostBook
 from vmplan.cluster.resources import SCALE, Shape
 
+T = TypeVar("T")
 Floats = NDArray[np.float64]
+Ints = NDArray[np.int64]
 Mask = NDArray[np.bool_]
 
 _LOAD_RESOURCES = ("cpu", "memory")
+_MEMOS = 2_000
 
 
 class Columns:
     def __init__(self, books: Iterable[HostBook]) -> None:
         ordered = sorted(books, key=lambda book: book.host.id)
         self.hosts = [book.host for book in ordered]
+        self.standings = [book.standing for book in ordered]
         self.ids = tuple(host.id for host in self.hosts)
+        self.rows = {host: row for row, host in enumerate(self.ids)}
         self.capacity = {
-            name: np.array([book.capacity[name] for book in ordered], dtype=np.float64)
-            for name in {name for book in ordered for name in book.capacity}
+            name: np.array([book.capacity.get(name, 0) for book in ordered], dtype=np.float64)
+            for name in {name for book in ordered for name in book.host.resources}
         }
+        self.usable = {name: column.copy() for name, column in self.capacity.items()}
+        """Capacity less what others occupy."""
         self.free = {name: column.copy() for name, column in self.capacity.items()}
         self.load = np.zeros(len(ordered))
         self.vms = np.zeros(len(ordered), dtype=np.int64)
-        self._rows = {host: row for row, host in enumerate(self.ids)}
+        self.open = np.ones(len(ordered), dtype=np.bool_)
+        """The hosts that take new VMs."""
         self._loaded = [
             [(name, book.capacity[name]) for name in _LOAD_RESOURCES if name in book.capacity]
             or list(book.capacity.items())
             for book in ordered
         ]
-        self._texts: dict[str | None, NDArray[np.str_]] = {}
+        self._memos: dict[Hashable, Any] = {}
         for book in ordered:
-            if book.vms:
+            if book.vms or book.occupied or book.standing.closed:
                 self.refresh(book)
 
     def refresh(self, book: HostBook) -> None:
-        row = self._rows[book.host.id]
-        for name, column in self.free.items():
-            column[row] = book.free(name)
+        """Follow any change of a host but one of its capacity, labels or cluster."""
+        row = self.rows[book.host.id]
+        for name in book.host.resources.keys() | book.allocated.keys() | book.claimed.keys():
+            if name in self.free:
+                self.usable[name][row] = book.usable[name]
+                self.free[name][row] = book.free(name)
+        self.hosts[row], self.standings[row] = book.host, book.standing
+        self.open[row] = not book.standing.closed
         self.vms[row] = book.vms
         self._weigh(row)
 
@@ -53,26 +67,52 @@ class Columns:
         """Columns that a planner may change, on any thread."""
         twin = copy.copy(self)
         twin.free = {name: column.copy() for name, column in self.free.items()}
-        twin.load = self.load.copy()
-        twin.vms = self.vms.copy()
+        twin.usable = {name: column.copy() for name, column in self.usable.items()}
+        twin.load, twin.vms, twin.open = self.load.copy(), self.vms.copy(), self.open.copy()
+        twin.hosts, twin.standings = self.hosts.copy(), self.standings.copy()
         return twin
 
-    def take(self, row: int, shape: Shape) -> None:
+    def take(self, row: int, shape: Shape, sign: int = 1) -> None:
+        """Put a VM on a host, or with a sign of -1 take it off."""
+        self.vms[row] += sign
+        self.hold(row, shape, sign)
+
+    def hold(self, row: int, shape: Shape, sign: int = 1) -> None:
         for name, units in shape:
-            self.free[name][row] -= units
-        self.vms[row] += 1
+            if name in self.free:
+                self.free[name][row] -= sign * units
         self._weigh(row)
 
-    def fits(self, shape: Shape) -> Mask:
-        mask = np.ones(len(self.ids), dtype=np.bool_)
+    def fits(self, shape: Shape, room: Mapping[str, Floats] | None = None) -> Mask:
+        """Where a size fits into what is free, or into other room."""
+        room, mask = room or self.free, None
         for name, units in shape:
-            mask &= self.free[name] >= units if name in self.free else False
+            enough = room[name] >= units if name in room else self.only(())
+            mask = enough if mask is None else np.logical_and(mask, enough, out=mask)
+        return ~self.only(()) if mask is None else mask
+
+    def shortfall(self, shape: Shape) -> Floats:
+        """How far each host is from having room, as a sum of shares of what is asked."""
+        short = np.zeros(len(self.ids))
+        for name, units in shape:
+            short += np.maximum(units - self.free.get(name, 0.0), 0) / units
+        return short
+
+    def only(self, hosts: Iterable[str]) -> Mask:
+        """Those of some hosts that are known."""
+        mask, rows = np.zeros(len(self.ids), dtype=np.bool_), self.rows
+        mask[[rows[host] for host in hosts if host in rows]] = True
         return mask
 
-    def without(self, mask: Mask, hosts: Iterable[str]) -> Mask:
-        rest = mask.copy()
-        rest[[self._rows[host] for host in hosts]] = False
-        return rest
+    def memo(self, key: Hashable, make: Callable[[], T]) -> T:
+        """Something that depends only on the hosts' IDs, capacities, labels and clusters."""
+        try:
+            found: T = self._memos[key]
+        except KeyError:
+            if len(self._memos) > _MEMOS:
+                self._memos.clear()
+            found = self._memos[key] = make()
+        return found
 
     def load_for(self, shape: Shape) -> Floats:
         """The load to weigh a VM by: one that placing it changes, whatever it asks for."""
@@ -81,19 +121,40 @@ class Columns:
         idle = [self.free[name] / np.maximum(self.capacity[name], 1) for name, _ in shape]
         return np.asarray(1 - np.mean(idle, axis=0))
 
-    def in_cluster(self, cluster: str | None) -> Mask:
-        if cluster is None:
-            return np.ones(len(self.ids), dtype=np.bool_)
-        return np.asarray(self.text(None) == cluster)
-
     def text(self, label: str | None) -> NDArray[np.str_]:
         """One label of every host, or with None its cluster."""
-        if label not in self._texts:
+
+        def column() -> NDArray[np.str_]:
             cells = [h.cluster if label is None else h.labels.get(label, "") for h in self.hosts]
-            column = np.array(cells, dtype=np.str_)
-            column.flags.writeable = False
-            self._texts[label] = column
-        return self._texts[label]
+            made = np.array(cells, dtype=np.str_)
+            made.flags.writeable = False
+            return made
+
+        return self.memo(("text", label), column)
+
+    def having(self, label: str | None, wanted: tuple[str, ...]) -> Mask:
+        """The hosts whose label, or with None whose cluster, is one of some values."""
+        return self.memo(("having", label, wanted), lambda: np.isin(self.text(label), wanted))
+
+    def places(self, by: str | None) -> Ints:
+        """A number for each host, which hosts share if they have the same value of a label."""
+        if by is None:
+            return self.memo("rows", lambda: np.arange(len(self.ids)))
+        return self.memo(("places", by), lambda: np.unique(self.text(by), return_inverse=True)[1])
+
+    def placed(self, by: str | None) -> Mask:
+        """The hosts that have a label."""
+        return self.memo(
+            ("placed", by), lambda: ~self.only(()) if by is None else self.text(by) != ""
+        )
+
+    def count(self, counts: Mapping[str, int], by: str | None) -> Floats:
+        """For each host, the sum of some hosts' counts over its place."""
+        places, size = self.places(by), len(counts)
+        rows = np.fromiter(map(self.rows.__getitem__, counts), np.int64, size)
+        weights = np.fromiter(counts.values(), np.float64, size)
+        sums = np.bincount(places[rows], weights, len(places)).astype(np.float64, copy=False)
+        return sums if by is None else sums[places]
 
     def _weigh(self, row: int) -> None:
         if resources := self._loaded[row]:

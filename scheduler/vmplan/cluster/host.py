@@ -1,18 +1,21 @@
 """A host as users describe it, and the book of what it holds.
 
-Free capacity is capacity less allocated less claimed. It may be negative: an adopted VM or a
-smaller capacity is a fact to record, not a request to refuse.
+Free capacity is capacity less occupied, allocated and claimed. It may be negative: an adopted VM
+or a smaller capacity is a fact to record, not a request to refuse.
 """
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 import attrs
 
 from vmplan import values
 from vmplan.cluster.resources import Shape, amounts_of, checked, shape_of
+from vmplan.cluster.standing import Hold, HostState, Standing
 from vmplan.errors import InputError
 from vmplan.plan.action import DEFAULT_CLUSTER, Action
+
+MAX_IMAGES = 10_000
 
 
 def _ratio(value: object, what: str) -> float:
@@ -31,6 +34,10 @@ class Host:
     cluster: str = attrs.field(default=DEFAULT_CLUSTER, kw_only=True)
     overcommit: Mapping[str, float] = attrs.field(factory=dict, kw_only=True, hash=False)
     """By what factor each resource may be promised: 4 lets 32 cores hold VMs of 128."""
+    occupied: Mapping[str, float] = attrs.field(factory=dict, kw_only=True, hash=False)
+    """What is in use by load that someone else manages."""
+    images: Collection[str] = attrs.field(default=(), kw_only=True)
+    """The images in its cache."""
 
     def __attrs_post_init__(self) -> None:
         values.name(self.id, "a host's id")
@@ -39,6 +46,10 @@ class Host:
             resources = checked(self.resources)
             labels = values.mapping(self.labels, "labels", _label)
             overcommit = values.mapping(self.overcommit, "overcommit", _ratio)
+            occupied = checked(self.occupied, "occupied")
+            images = values.names(self.images, "images", MAX_IMAGES)
+            if strange := sorted(occupied.keys() - resources.keys()):
+                raise InputError(f"occupied.{strange[0]} is not one of its resources")
             for name, ratio in overcommit.items():
                 if name not in resources:
                     raise InputError(f"overcommit.{name} is not one of its resources")
@@ -48,6 +59,8 @@ class Host:
         object.__setattr__(self, "resources", resources)
         object.__setattr__(self, "labels", labels)
         object.__setattr__(self, "overcommit", overcommit)
+        object.__setattr__(self, "occupied", occupied)
+        object.__setattr__(self, "images", images)
 
 
 @attrs.frozen(kw_only=True)
@@ -55,10 +68,18 @@ class HostUsage:
     """A host's books at one moment. `capacity` includes overcommit."""
 
     host: Host
+    state: HostState
+    reason: str
+    """Why it is draining."""
+    fenced: bool
     capacity: Mapping[str, float]
+    occupied: Mapping[str, float]
     allocated: Mapping[str, float]
     claimed: Mapping[str, float]
     free: Mapping[str, float]
+    vms: list[str]
+    """The VMs that are confirmed there."""
+    reserved_for: list[str]
 
 
 class HostBook:
@@ -70,6 +91,10 @@ class HostBook:
         self.dependent: dict[int, Action] = {}
         """The claims' actions that follow others, which may be what makes their room."""
         self.vms = 0
+        """How many residents and claims it has."""
+        self.residents: dict[str, None] = {}
+        self.reservations: dict[str, None] = {}
+        self.standing = Standing()
         self.describe(host)
 
     def describe(self, host: Host) -> None:
@@ -77,9 +102,12 @@ class HostBook:
         ratios = host.overcommit
         promised = {name: amount * ratios.get(name, 1) for name, amount in host.resources.items()}
         self.capacity = Counter({name: units for name, units in shape_of(promised) if units})
+        self.occupied = Counter(dict(shape_of(host.occupied)))
+        self.usable = self.capacity.copy()
+        self.usable.subtract(self.occupied)
 
     def free(self, name: str) -> int:
-        return self.capacity[name] - self.allocated[name] - self.claimed[name]
+        return self.usable[name] - self.allocated[name] - self.claimed[name]
 
     def short_to_claim(self, shape: Shape) -> Counter[str]:
         """What a new claim lacks, if nothing leaves."""
@@ -90,16 +118,21 @@ class HostBook:
         return tuple(
             (name, lack)
             for name, units in shape
-            if (lack := units + self.allocated[name] + self.arriving[name] - self.capacity[name])
-            > 0
+            if (lack := units + self.allocated[name] + self.arriving[name] - self.usable[name]) > 0
         )
 
     def usage(self) -> HostUsage:
         names = sorted({*self.capacity, *+self.allocated, *+self.claimed})
         return HostUsage(
             host=self.host,
+            state=self.standing.state,
+            reason=self.standing.closed,
+            fenced=self.standing.hold == Hold.FENCED,
             capacity=amounts_of((name, self.capacity[name]) for name in names),
+            occupied=amounts_of((name, self.occupied[name]) for name in names),
             allocated=amounts_of((name, self.allocated[name]) for name in names),
             claimed=amounts_of((name, self.claimed[name]) for name in names),
             free=amounts_of((name, self.free(name)) for name in names),
+            vms=sorted(self.residents),
+            reserved_for=sorted(self.reservations),
         )

@@ -5,13 +5,14 @@ timeout notwithstanding. The source stays allocated until the departure is confi
 is never promised twice, and frees only on confirmation.
 """
 
+import contextlib
 from collections.abc import Iterator
 
-import attrs
-
 from vmplan.cluster import admission
+from vmplan.cluster.health import Health
 from vmplan.cluster.inventory import Inventory
-from vmplan.cluster.vm import ARRIVALS, EFFECTS, RESIDENT, VMRecord, VMState
+from vmplan.cluster.record import ARRIVALS, EFFECTS, HOSTLESS, RESIDENT, Errand, VMRecord, VMState
+from vmplan.cluster.tuning import Tuning
 from vmplan.plan.action import Action, Operation
 from vmplan.plan.deadlines import Deadlines
 from vmplan.plan.states import CANCELLED, DONE, FINAL, UNSETTLED, ActionRecord, ActionState
@@ -20,88 +21,146 @@ _AVOIDED = 16
 
 
 class Lifecycle:
-    def __init__(self, inventory: Inventory, retry: float) -> None:
+    def __init__(self, inventory: Inventory, retry: float, tuning: Tuning) -> None:
         self._inventory = inventory
         self._retry = retry
-        self._stale: int | None = None
-        self._terminations: Deadlines[str] = Deadlines()
+        self._tuning = tuning
+        self._deliberate = False
+        self.health = Health(inventory, tuning)
+        self.terminations: Deadlines[str] = Deadlines()
+        """When each released VM is to be terminated."""
         self.retries: Deadlines[str] = Deadlines()
-        """When each VM whose deploy did not succeed may be placed again."""
+        """When each VM's backoff or reservation ends."""
+        self.errand = Errand.NONE
+        """Why the plan that is being merged was made."""
+
+    @contextlib.contextmanager
+    def deliberately(self) -> Iterator[None]:
+        """What an operator cancels inside is not planned again until the retry time."""
+        self._deliberate = True
+        try:
+            yield
+        finally:
+            self._deliberate = False
+
+    def next_at(self) -> float:
+        """When a termination, a retry or the end of a rest next falls due."""
+        return min(self.terminations.first(), self.retries.first(), self.health.rests.first())
 
     def stale(self, action: Action) -> str | None:
-        why = admission.stale(self._inventory, action)
-        self._stale = action.id if why else None
-        return why
+        return admission.stale(self._inventory, action)
 
     def observe(self, old: ActionState | None, record: ActionRecord) -> None:
-        action = record.action
-        vm = self._inventory.vms.get(action.vm)
+        action, inventory = record.action, self._inventory
+        vm = inventory.vms.get(action.vm)
         if vm is None:  # A terminate, cancelled because the released VM never started.
             return
-        self.book(old, record)
-        if old is None and action.operation is Operation.DEPLOY:
-            vm = attrs.evolve(vm, state=VMState.STARTING, host=action.host, veto="")
-        elif record.state is DONE:
-            state = EFFECTS[vm.state, action.operation]
-            vm = attrs.evolve(
-                vm, state=state, host=action.host, failures=0, failed_on=(), retry_at=0, detail=""
-            )
+        self.book(record)
+        if old is None:
+            errand = self.errand
+            if action.operation is Operation.DEPLOY:
+                self.follow(
+                    vm._replace(state=VMState.STARTING, host=action.host, veto="", errand=errand)
+                )
+            elif errand is not vm.errand:
+                self.follow(vm._replace(errand=errand))
         elif record.state in FINAL:
-            vm = self._setback(vm, record)
-        else:
-            return
-        self.follow(vm)
+            self.follow((self._success if record.state is DONE else self._setback)(vm, record))
+            # Its rivals, its followers and its host's drain may all have waited for this.
+            inventory.openings += action.vm in inventory.census.tags or bool(inventory.draining)
+            if action.vm in inventory.vms and action.operation in ARRIVALS:
+                inventory.doubt(action.vm, company=record.state is not DONE or bool(action.source))
 
-    def book(self, old: ActionState | None, record: ActionRecord) -> None:
+    def book(self, record: ActionRecord) -> None:
         """Bring an action's claim in line with its state."""
         action, state = record.action, record.state
         if action.operation not in ARRIVALS:
             return
-        shape = self._inventory.vms[action.vm].shape
-        book = self._inventory.hosts[action.host]
-        if action.after and state not in FINAL:
-            book.dependent[action.id] = action
-        else:
-            book.dependent.pop(action.id, None)
-        if sign := (old is None) - (state in FINAL):
-            self._inventory.claim(action.host, shape, sign)
-            self._inventory.openings += sign < 0 and state is not DONE
-        if sign := (state in UNSETTLED) - (old in UNSETTLED):
-            for name, units in shape:
-                book.arriving[name] += sign * units
+        final = state in FINAL
+        if action.after:
+            dependent = self._inventory.hosts[action.host].dependent
+            if final:
+                dependent.pop(action.id, None)
+            else:
+                dependent[action.id] = action
+        self._inventory.claim(action, None if final else state in UNSETTLED)
+        self._inventory.openings += final and state is not DONE
 
     def follow(self, vm: VMRecord) -> None:
         """Store a VM's new record, and note when it next needs attention."""
-        if vm.released and vm.state is VMState.WAITING:
-            vm = attrs.evolve(vm, state=VMState.GONE)
+        if vm.released and vm.state in HOSTLESS:
+            vm = vm._replace(state=VMState.GONE)
         self._inventory.put(vm)
         if vm.released and vm.state in RESIDENT:
-            self._terminations.set(vm.vm.id, vm.retry_at)
-        elif vm.state is VMState.WAITING and vm.detail:
+            self.terminations.set(vm.vm.id, vm.retry_at)
+        else:
+            self.terminations.clear(vm.vm.id)
+        if vm.reserved is not None:
+            self.retries.set(vm.vm.id, vm.reserved_until)
+        elif (
+            vm.detail and not vm.released and (vm.state is VMState.WAITING or vm.state in RESIDENT)
+        ):
             self.retries.set(vm.vm.id, vm.retry_at)
         else:
-            self._terminations.clear(vm.vm.id)
             self.retries.clear(vm.vm.id)
 
-    def terminations(self, now: float) -> Iterator[VMRecord]:
-        """The released VMs that are due to be terminated."""
-        for vm_id in self._terminations.due(now):
-            yield self._inventory.vms[vm_id]
+    def again(self, vm: VMRecord) -> None:
+        """Forget a VM's failures, so that it is tried at once."""
+        state = VMState.WAITING if vm.state is VMState.PARKED else vm.state
+        self.follow(vm._replace(state=state, failures=0, retry_at=0))
+
+    def requeue(self, vm: VMRecord, why: str) -> None:
+        """Take a VM that has stopped for certain off its host. One that was off is parked."""
+        state = VMState.PARKED if vm.state is VMState.OFF else VMState.WAITING
+        self.follow(vm._replace(state=state, host=None, retry_at=0, detail=why, breach=""))
+
+    def _success(self, vm: VMRecord, record: ActionRecord) -> VMRecord:
+        action, now = record.action, record.changed_at
+        if action.operation in ARRIVALS:
+            for host in self.health.succeeded(vm, action.host, now):
+                self._forgive(host)
+        return VMRecord(
+            vm.vm,
+            vm.shape,
+            EFFECTS[vm.state, action.operation],
+            action.host,
+            vm.requested_at,
+            vm.order,
+            vm.released,
+            moved_at=now if action.source else vm.moved_at,
+            breach=vm.breach,
+        )
+
+    def _forgive(self, host: str) -> None:
+        """A host that is proved broken has cost some VMs an attempt that was no fault of theirs."""
+        if self._inventory.counts[VMState.PARKED]:
+            for vm in list(self._inventory.vms.values()):
+                if vm.state is VMState.PARKED and host in vm.failed_on:
+                    rest = tuple(other for other in vm.failed_on if other != host)
+                    self.follow(vm._replace(state=VMState.WAITING, failed_on=rest))
 
     def _setback(self, vm: VMRecord, record: ActionRecord) -> VMRecord:
         action, now = record.action, record.changed_at
-        if action.operation is Operation.DEPLOY:
-            failed_on = vm.failed_on if record.state is CANCELLED else (*vm.failed_on, action.host)
-            vm = attrs.evolve(vm, state=VMState.WAITING, host=None, failed_on=failed_on[-_AVOIDED:])
-        elif action.operation is not Operation.TERMINATE or not vm.released:
+        vm = vm._replace(errand=Errand.NONE)
+        arrival, terminate = action.operation in ARRIVALS, action.operation is Operation.TERMINATE
+        if not (arrival or (terminate and vm.released)):
             return vm
-        failures = vm.failures
-        if action.id == self._stale:
-            delay = 0.0
-        elif record.state is CANCELLED:
-            delay = self._retry
-        else:
-            delay = min(self._retry, 2 ** min(failures, 40))
-            failures += 1
+        if action.operation is Operation.DEPLOY:
+            vm = vm._replace(state=VMState.WAITING, host=None)
         detail = f"{action} ended in {record.state}: {record.detail}"
-        return attrs.evolve(vm, failures=failures, retry_at=now + delay, detail=detail)
+        if record.state is CANCELLED:
+            delay = self._retry if self._deliberate else 0
+            # A step that falls with the one before it must not cut that one's backoff short.
+            return (
+                vm
+                if vm.retry_at > now + delay
+                else vm._replace(retry_at=now + delay, detail=detail)
+            )
+        delay = min(self._retry, 2 ** min(vm.failures, 40))
+        vm = vm._replace(failures=vm.failures + 1, retry_at=now + delay, detail=detail)
+        if arrival:
+            self.health.failed(action.host, record.detail, now)
+            vm = vm._replace(failed_on=(*vm.failed_on, action.host)[-_AVOIDED:])
+        if vm.state is VMState.WAITING and vm.failures >= self._tuning.attempts:
+            vm = vm._replace(state=VMState.PARKED)
+        return vm

@@ -16,13 +16,13 @@ Shape = tuple[tuple[str, int], ...]
 """Resources in thousandths, by name and without zeros. Equal sizes have equal shapes."""
 
 
-def checked(resources: object) -> dict[str, float]:
-    amounts = values.mapping(resources, "resources", values.number)
+def checked(resources: object, what: str = "resources") -> dict[str, float]:
+    amounts = values.mapping(resources, what, values.number)
     if len(amounts) > MAX_RESOURCES:
-        raise InputError(f"resources has {len(amounts)} names; the limit is {MAX_RESOURCES}")
+        raise InputError(f"{what} has {len(amounts)} names; the limit is {MAX_RESOURCES}")
     for name, amount in amounts.items():
         if amount and not round(amount * SCALE):
-            raise InputError(f"resources.{name} is {amount:g}; the smallest is {1 / SCALE:g}")
+            raise InputError(f"{what}.{name} is {amount:g}; the smallest is {1 / SCALE:g}")
     return amounts
 
 
@@ -33,6 +33,14 @@ def shape_of(amounts: Mapping[str, float]) -> Shape:
 @functools.lru_cache(maxsize=1024)
 def _shape(amounts: tuple[tuple[str, float], ...]) -> Shape:
     return tuple(sorted((name, round(amount * SCALE)) for name, amount in amounts if amount))
+
+
+def total(shapes: Iterable[Shape]) -> Shape:
+    units: dict[str, int] = {}
+    for shape in shapes:
+        for name, amount in shape:
+            units[name] = units.get(name, 0) + amount
+    return tuple(sorted(units.items()))
 
 
 def plain(units: float) -> float:

@@ -1,14 +1,23 @@
-"""A VM as users describe it, its states, and which operation suits which state."""
+"""A VM as users describe it. A `VM` that exists has well-formed rules."""
 
-from collections.abc import Mapping
-from enum import StrEnum
+import operator
+from collections.abc import Collection, Mapping
+from types import MappingProxyType
+from typing import Any
 
 import attrs
 
 from vmplan import values
-from vmplan.cluster.resources import Shape, checked, shape_of
-from vmplan.errors import InputError
-from vmplan.plan.action import Operation
+from vmplan.cluster import expressions
+from vmplan.cluster.globs import glob
+from vmplan.cluster.group import Group
+from vmplan.cluster.resources import checked
+from vmplan.errors import InputError, at
+
+MAX_RULES = 1_000
+"""Entries in each of a VM's lists but `hosts`."""
+MAX_HOSTS = 100_000
+MAY_BE_SOFT = ("pin", "hosts", "requires", "requirement", "beside", "conflicts")
 
 
 @attrs.frozen
@@ -19,6 +28,35 @@ class VM:
     """Higher is placed, and sent, first."""
     cluster: str | None = attrs.field(default=None, kw_only=True)
     """The only cluster that it may run in; None is any."""
+    pin: str | None = attrs.field(default=None, kw_only=True)
+    """The only host that it may run on."""
+    hosts: Collection[str] | None = attrs.field(default=None, kw_only=True)
+    """The only hosts that it may run on; None is any."""
+    requires: Mapping[str, str | Collection[str]] | None = attrs.field(
+        default=None, kw_only=True, hash=False
+    )
+    """Labels that its host must have, each with one value or with alternatives."""
+    requirement: str | None = attrs.field(default=None, kw_only=True)
+    """An expression that its host must satisfy."""
+    rank: str | None = attrs.field(default=None, kw_only=True)
+    """An expression by which it prefers hosts, highest first. The policy breaks ties."""
+    beside: Collection[str] = attrs.field(default=(), kw_only=True)
+    """VMs whose host it must share."""
+    conflicts: Collection[str] = attrs.field(default=(), kw_only=True)
+    """Patterns of VMs that never share its host."""
+    replaces: Collection[str] = attrs.field(default=(), kw_only=True)
+    """Patterns of VMs that must move off the host that it is given."""
+    groups: Collection[Group] = attrs.field(default=(), kw_only=True)
+    soft: Collection[str] = attrs.field(default=(), kw_only=True)
+    """Those of its rules that yield when no host satisfies them, by their fields' names."""
+    image: str | None = attrs.field(default=None, kw_only=True)
+    movable: bool = attrs.field(default=True, kw_only=True)
+    """Whether a planner may migrate it."""
+    application: str | None = attrs.field(default=None, kw_only=True)
+    task_group: str | None = attrs.field(default=None, kw_only=True)
+    """The part of its application's gang whose placeholder it takes."""
+    preemptible: bool = attrs.field(default=True, kw_only=True)
+    """False makes it the last resort of a preemption."""
 
     def __attrs_post_init__(self) -> None:
         values.name(self.id, "a VM's id")
@@ -29,57 +67,84 @@ class VM:
             resources = checked(self.resources)
             if not any(resources.values()):
                 raise InputError("it asks for no resources")
+            if not all(map(operator.is_, _options(self), _DEFAULTS)):
+                for key, value in _checked_options(self).items():
+                    object.__setattr__(self, key, value)
+                _refuse_contradictions(self)
         except InputError as error:
             raise InputError(f"VM {self.id}: {error}") from None
         object.__setattr__(self, "priority", priority)
         object.__setattr__(self, "resources", resources)
 
-
-class VMState(StrEnum):
-    WAITING = "waiting"
-    STARTING = "starting"
-    """It has a deploy action, and a claim on that action's host."""
-    RUNNING = "running"
-    OFF = "off"
-    """Powered off. It keeps its capacity."""
-    GONE = "gone"
+    def __repr__(self) -> str:
+        given = {"priority": self.priority or None, "cluster": self.cluster, **options_of(self)}
+        rest = "".join(f", {key}={value!r}" for key, value in given.items() if value is not None)
+        return f"VM({self.id!r}, {self.resources!r}{rest})"
 
 
-EFFECTS: dict[tuple[VMState, Operation], VMState] = {
-    (VMState.WAITING, Operation.DEPLOY): VMState.RUNNING,
-    (VMState.STARTING, Operation.DEPLOY): VMState.RUNNING,
-    (VMState.RUNNING, Operation.MIGRATE): VMState.RUNNING,
-    (VMState.RUNNING, Operation.POWEROFF): VMState.OFF,
-    (VMState.RUNNING, Operation.TERMINATE): VMState.GONE,
-    (VMState.OFF, Operation.MIGRATE): VMState.OFF,
-    (VMState.OFF, Operation.RESUME): VMState.RUNNING,
-    (VMState.OFF, Operation.TERMINATE): VMState.GONE,
-}
-"""The operations that each state allows, and the state that success leaves."""
-
-RESIDENT = frozenset({VMState.RUNNING, VMState.OFF})
-ARRIVALS = frozenset({Operation.DEPLOY, Operation.MIGRATE})
+_OPTIONS = MappingProxyType({field.name: field.default for field in attrs.fields(VM)[4:]})
+_options = operator.attrgetter(*_OPTIONS)
+_DEFAULTS = tuple(_OPTIONS.values())
 
 
-@attrs.frozen(kw_only=True)
-class VMRecord:
-    """A known VM at one moment of its life."""
+def options_of(vm: VM) -> dict[str, Any]:
+    """Its fields from `pin` on that are not at their default."""
+    if (given := _options(vm)) == _DEFAULTS:
+        return {}
+    return {key: v for key, v in zip(_OPTIONS, given, strict=True) if v != _OPTIONS[key]}
 
-    vm: VM
-    state: VMState
-    host: str | None = None
-    requested_at: float
-    released: bool = False
-    """It is to be terminated as soon as it has no other action."""
-    failures: int = 0
-    failed_on: tuple[str, ...] = ()
-    """The hosts of its latest failed deploys, which it avoids while any other has room."""
-    retry_at: float = 0
-    """No deploy or terminate is planned for it before this time."""
-    detail: str = ""
-    """Why its last deploy or terminate did not succeed."""
-    veto: str = ""
-    """Why the embedder's filters or scorer left it no host in the last cycle."""
-    order: int
-    """Its place among all requests."""
-    shape: Shape = attrs.Factory(lambda self: shape_of(self.vm.resources), takes_self=True)
+
+def bound_to_hosts(vm: VM) -> bool:
+    """Whether it has a rule about hosts. The census knows who has rules about other VMs."""
+    return bool(vm.pin or vm.requires or vm.requirement) or vm.hosts is not None
+
+
+def _alternatives(value: Any, what: str) -> tuple[str, ...]:
+    found = values.names([value] if isinstance(value, str) else value, what, MAX_RULES)
+    if not found:
+        raise InputError(f"{what} names no value")
+    return found
+
+
+def _checked_options(vm: VM) -> dict[str, object]:
+    found: dict[str, object] = {}
+    for key in "pin", "image", "application", "task_group":
+        if (text := getattr(vm, key)) is not None:
+            values.name(text, key)
+    for key in "movable", "preemptible":
+        values.instance(getattr(vm, key), bool, key)
+    if vm.hosts is not None:
+        found["hosts"] = values.names(vm.hosts, "hosts", MAX_HOSTS)
+    if vm.requires is not None:
+        found["requires"] = values.mapping(vm.requires, "requires", _alternatives) or None
+    for key, parse in ("requirement", expressions.requirement), ("rank", expressions.rank):
+        if (text := getattr(vm, key)) is not None:
+            with at(key):
+                parse(values.instance(text, str, "it"))
+    found["beside"] = values.names(vm.beside, "beside", MAX_RULES)
+    for key in "conflicts", "replaces":
+        found[key] = patterns = values.names(getattr(vm, key), key, MAX_RULES)
+        for index, pattern in enumerate(patterns):
+            with at(f"{key}[{index}]"):
+                glob(pattern)
+    found["groups"] = groups = values.list_of(vm.groups, Group, "groups")
+    if len(values.names([group.name for group in groups], "groups", MAX_RULES)) < len(groups):
+        raise InputError("groups names a group twice")
+    found["soft"] = soft = values.names(vm.soft, "soft")
+    for index, rule in enumerate(soft):
+        if rule not in MAY_BE_SOFT:
+            known = ", ".join(MAY_BE_SOFT)
+            raise InputError(f"soft[{index}] must be one of {known}, not {values.shown(rule)}")
+    return found
+
+
+def _refuse_contradictions(vm: VM) -> None:
+    if vm.task_group is not None and vm.application is None:
+        raise InputError("it has a task_group but no application")
+    for leader in vm.beside:
+        if leader == vm.id:
+            raise InputError("beside names the VM itself")
+        for key, patterns in ("conflicts", vm.conflicts), ("replaces", vm.replaces):
+            for index, pattern in enumerate(patterns):
+                if glob(pattern).matches(leader):
+                    raise InputError(f"it is beside {leader}, which {key}[{index}] matches")

@@ -207,7 +207,9 @@ def actions(visitor: Visitor, query: HistoryQuery) -> Listed:
         and query.state in (None, record.state)
     ]
     records = matches[: query.limit]
-    whys = (why_unsent(state, r, now)[0] if r.state in UNSENT else r.detail for r in records)
+    whys = (
+        why_unsent(state, r, now)[0].message if r.state in UNSENT else r.detail for r in records
+    )
     return records, lambda: listing.open_actions(zip(records, whys, strict=True), now), len(matches)
 
 

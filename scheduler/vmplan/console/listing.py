@@ -8,7 +8,7 @@ from rich.text import Text
 from vmplan.console.layout import Row
 from vmplan.console.status_view import STYLES
 from vmplan.plan.states import ActionRecord
-from vmplan.state.explain import span
+from vmplan.values import span
 
 _ACTION = ("id", "plan", "operation", "vm", "host", "state")
 

@@ -20,8 +20,8 @@ from vmplan.formats.scenario import Scenario
 from vmplan.formats.scenario_file import read_scenario
 from vmplan.simulation import run
 from vmplan.simulation.figures import figures_of
-from vmplan.state.explain import span
 from vmplan.state.status import Status
+from vmplan.values import span
 
 DEMO = Path(run.__file__).with_name("demo.toml")
 

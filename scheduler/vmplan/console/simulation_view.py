@@ -14,7 +14,7 @@ from vmplan.console.timeline_view import MAX_LANES, TimelineView
 from vmplan.formats.scenario import Scenario
 from vmplan.simulation.figures import Figures, figures_of
 from vmplan.simulation.run import Run
-from vmplan.state.explain import some, span
+from vmplan.values import some, span
 
 TITLES = {"vmplan": "vmplan", "opennebula": "OpenNebula 7 rules"}
 

@@ -11,8 +11,9 @@ from vmplan.plan.action import route
 from vmplan.plan.plans import PlanState
 from vmplan.plan.states import ActionRecord
 from vmplan.runtime.writer import HEARTBEAT
-from vmplan.state.explain import holding, span
+from vmplan.state.explain import holding
 from vmplan.state.status import ClusterStatus, PlanStatus, SaturatedHost, Status
+from vmplan.values import span
 
 STYLES = {
     "applying": "cyan",

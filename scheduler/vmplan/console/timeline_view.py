@@ -12,7 +12,7 @@ from rich.text import Text
 
 from vmplan.cluster.columns import Floats
 from vmplan.simulation.run import Run
-from vmplan.state.explain import span
+from vmplan.values import span
 
 MAX_LANES = 10
 

@@ -73,6 +73,10 @@ def _cap(value: Any, _: object) -> int | None:
     return None if value is None or str(value).lower() == "unlimited" else _whole(value, int)
 
 
+def _alternatives(value: Any, _: object) -> list[str]:
+    return [converter.structure(v, str) for v in (value if isinstance(value, list) else [value])]
+
+
 def _class_hook(kind: Any) -> Hook:
     fields = {field.name: field for field in attrs.fields(attrs.resolve_types(kind)) if field.init}
     required = [name for name, field in fields.items() if field.default is attrs.NOTHING]
@@ -116,6 +120,7 @@ converter.register_structure_hook(int, _whole)
 converter.register_structure_hook(float, lambda v, _: _expect(v, (int, float), "a number"))
 converter.register_structure_hook(bool, lambda v, _: _expect(v, bool, "true or false"))
 converter.register_structure_hook_func(lambda kind: kind == int | None, _cap)
+converter.register_structure_hook_func(lambda kind: kind == str | Collection[str], _alternatives)
 converter.register_structure_hook(StrEnum, lambda v, kind: values.member(kind, v, "it"))
 converter.register_structure_hook_factory(attrs.has, _class_hook)
 converter.register_structure_hook_factory(_generic(list, Collection), _list_hook)

@@ -1,6 +1,7 @@
 """Times at which things fall due. Cost and memory follow the entries that are still set."""
 
 import heapq
+import math
 from collections.abc import Iterator
 from typing import Generic, TypeVar
 
@@ -22,6 +23,13 @@ class Deadlines(Generic[K]):
 
     def clear(self, key: K) -> None:
         self._times.pop(key, None)
+
+    def first(self) -> float:
+        """The earliest time that is set."""
+        heap = self._heap
+        while heap and self._times.get(heap[0][1]) != heap[0][0]:
+            heapq.heappop(heap)
+        return heap[0][0] if heap else math.inf
 
     def due(self, now: float) -> Iterator[K]:
         """Remove and yield the keys whose time has come, earliest first."""

@@ -84,6 +84,15 @@ class Dispatcher:
         if lane.ranks[0][1] == action.id:
             self._step_down(action)
 
+    def queued(self, cluster: str, host: str) -> list[Action]:
+        """The READY actions that need this host alone."""
+        lane = self._lanes.get((cluster, host, None))
+        return list(lane.actions.values()) if lane else []
+
+    def busy_hosts(self) -> Iterator[Cap]:
+        """The hosts whose slots some action holds or awaits."""
+        return (c for c in self._caps if (c.holders or c.wanted) and c.scope is Scope.HOST)
+
     def occupy(self, action: Action) -> None:
         for cap in self._caps.of(action):
             cap.holders[action.id] = action

@@ -40,6 +40,7 @@ class Caps:
     def __init__(self, limits: Limits) -> None:
         self._limits = limits
         self._caps: dict[tuple[Scope, str], Cap] = {}
+        self.clusters: list[Cap] = []
 
     def __iter__(self) -> Iterator[Cap]:
         return iter(self._caps.values())
@@ -60,6 +61,7 @@ class Caps:
         cap = self._caps.get((scope, name))
         if cap is None:
             cap = self._caps[scope, name] = Cap(scope, name, self._limit(scope, name) or math.inf)
+            self.clusters += [cap] * (scope is Scope.CLUSTER)
         return cap
 
     def _limit(self, scope: Scope, name: str) -> int | None:

@@ -133,6 +133,9 @@ class Reason(StrEnum):
     WRONG_STATE = "wrong_state"
     WRONG_HOST = "wrong_host"
     NO_ROOM = "no_room"
+    HOST_DRAINING = "host_draining"
+    RULE = "rule"
+    QUOTA = "quota"
 
 
 @attrs.frozen

@@ -1,38 +1,157 @@
-"""Why a VM fits no host, worked out on the columns that placement uses."""
+"""Why a VM has no host to go to, worked out by the rules that the planners ask.
 
+Each host is counted once, under the first rule that it fails, so the last is the nearest miss.
+"""
+
+from collections.abc import Iterator, Mapping
+
+import attrs
 import numpy as np
 
-from vmplan.cluster.columns import Columns
-from vmplan.cluster.resources import describe, plain
-from vmplan.cluster.vm import VMRecord
+from vmplan.cluster.columns import Columns, Mask
+from vmplan.cluster.record import VMRecord
+from vmplan.cluster.resources import Shape, amounts_of, describe, plain, total
+from vmplan.cluster.tuning import Tuning
+from vmplan.cluster.view import View
+from vmplan.planners.moves import checks_of, convoy, immobile
+from vmplan.values import some, span
 
 
-def no_room(hosts: Columns, record: VMRecord) -> list[str]:
-    """A summary and then its causes; nothing if some host has room."""
-    cluster, shape = record.vm.cluster, record.shape
-    allowed = hosts.in_cluster(cluster)
-    if not allowed.any():
-        return ["there are no hosts" if cluster is None else f"cluster {cluster} has no hosts"]
-    if (allowed & hosts.fits(shape)).any():
+@attrs.frozen
+class Cause:
+    """One reason why a VM waits."""
+
+    kind: str
+    message: str
+    hosts: int = attrs.field(default=0, kw_only=True)
+    """How many hosts it rules out."""
+    host: str | None = attrs.field(default=None, kw_only=True)
+    """The one of them that comes nearest."""
+    vm: str | None = attrs.field(default=None, kw_only=True)
+    """The VM that is in the way."""
+    lacks: Mapping[str, float] = attrs.field(factory=dict, kw_only=True, hash=False)
+
+
+def no_host(view: View, record: VMRecord, tuning: Tuning, now: float) -> list[Cause]:
+    """The main cause and then the others; nothing if some host would take the VM."""
+    return _Diagnosis(view, tuning, now).causes(record, record.shape)
+
+
+def no_move(view: View, record: VMRecord, tuning: Tuning, now: float) -> list[Cause]:
+    """The same for a VM that is to leave its host, with all that must go with it."""
+    return _Diagnosis(view, tuning, now).blockers(record)
+
+
+@attrs.frozen
+class _Diagnosis:
+    view: View
+    tuning: Tuning
+    now: float
+
+    def blockers(self, record: VMRecord, deep: bool = True) -> list[Cause]:
+        view = self.view
+        drained = record.host in view.draining
+        wanted = {r.vm.id for r in view.residents(record.host or "")} if drained else ()
+        members = convoy(view, record, wanted)
+        together = total(m.shape for m in members) if _one_host(members) else None
+        with view.trial():
+            view.lift(members)
+            for member in members:
+                why = immobile(view, member, self.tuning, self.now)
+                causes = (
+                    [Cause("immobile", why)] if why else self.causes(member, member.shape, deep)
+                )
+                if causes and member is not record:
+                    text = f"{member.vm.id} must move with it, and cannot: {causes[0].message}"
+                    return [Cause("convoy", text, vm=member.vm.id), *causes[1:]]
+                if causes:
+                    return causes
+            if together and (causes := self.causes(record, together, deep)):
+                others = some(member.vm.id for member in members[1:])
+                return [
+                    Cause("convoy", f"it moves with {others}; {causes[0].message}"),
+                    *causes[1:],
+                ]
         return []
 
+    def causes(self, record: VMRecord, shape: Shape, deep: bool = True) -> list[Cause]:
+        view, hosts = self.view, self.view.hosts
+        left = ~hosts.only([record.home or ""])
+        if not (count := int(left.sum())):
+            return [Cause("no_hosts", f"there are no {'other ' * bool(record.home)}hosts")]
+        causes, extra = [], []
+        short = hosts.shortfall(shape)
+        for check in checks_of(view, record):
+            if check.hard and (out := left & ~check.allows).any():
+                left = left & check.allows
+                row = int(np.where(out, short, np.inf).argmin())
+                text, rival = check.blame(row)
+                if check.kind == "replaces" and rival and deep:
+                    text += ", which has to move first"
+                    extra = self._stuck(view.vms[rival])
+                found = Cause(check.kind, text, hosts=int(out.sum()), host=hosts.ids[row], vm=rival)
+                causes.append(found)
+        counted = [_counted(cause, count) for cause in causes] + extra
+        if not left.any():
+            return [attrs.evolve(causes[-1], hosts=0, message=_refusal(causes[-1])), *counted]
+        if not (roomy := left & hosts.fits(shape)).any():
+            return [*_no_room(hosts, shape, left, count), *counted]
+        with view.reservations_held(record.vm.priority, record.vm.id):
+            if record.home is not None or (roomy & hosts.fits(shape)).any():
+                return []
+        return [self._reserved(roomy), *counted]
+
+    def _stuck(self, rival: VMRecord) -> list[Cause]:
+        """Why a replaced VM stays."""
+        causes = self.blockers(rival, deep=False) if rival.home else []
+        vm = rival.vm.id
+        return [Cause("replaces", f"{vm} cannot move: {c.message}", vm=vm) for c in causes[:1]]
+
+    def _reserved(self, roomy: Mask) -> Cause:
+        rows = self.view.hosts.rows
+        holder = next(r for r in self.view.reserving if roomy[rows[r.reserved or ""]])
+        text = (
+            f"the room on {holder.reserved} is reserved for {holder.vm.id}, "
+            f"for another {span(holder.reserved_until - self.now)} at most"
+        )
+        count = int(roomy.sum())
+        text += f"; the other hosts with room, {count - 1}, are reserved too" * (count > 1)
+        return Cause("reservation", text, hosts=count, host=holder.reserved, vm=holder.vm.id)
+
+
+def _one_host(members: list[VMRecord]) -> bool:
+    groups = (group for member in members for group in member.vm.groups)
+    return len(members) > 1 and not any(g.keep == "together" and g.by for g in groups)
+
+
+def _refusal(cause: Cause) -> str:
+    return f"no host can take it: {cause.message}"
+
+
+def _counted(cause: Cause, count: int) -> Cause:
+    return attrs.evolve(cause, message=f"{cause.hosts:,} of {count:,} hosts: {cause.message}")
+
+
+def _no_room(hosts: Columns, shape: Shape, legal: Mask, count: int) -> Iterator[Cause]:
     for name, _ in shape:
         if name not in hosts.capacity:
             known = ", ".join(sorted(hosts.capacity)) or "none"
-            return [f"no host has the resource {name!r}", f"the hosts' resources are: {known}"]
-
-    lacks = {name: np.maximum(units - hosts.free[name], 0) for name, units in shape}
-    distance = np.sum([lacks[name] / units for name, units in shape], axis=0)
-    row = int(np.where(allowed, distance, np.inf).argmin())
-    miss = describe((name, lack.item(row)) for name, lack in lacks.items() if lack[row])
-    lines = [f"no host has room; the nearest, {hosts.ids[row]}, lacks {miss}"]
-
-    total = int(allowed.sum())
+            yield Cause("resource", f"no host has the resource {name!r}", hosts=count)
+            yield Cause("resource", f"the hosts' resources are: {known}")
+            return
+    row = int(np.where(legal, hosts.shortfall(shape), np.inf).argmin())
+    lacks = [(n, int(lack)) for n, units in shape if (lack := units - hosts.free[n].item(row)) > 0]
+    yield Cause(
+        "room",
+        f"no host has room; the nearest, {hosts.ids[row]}, lacks {describe(lacks)}",
+        hosts=int(legal.sum()),
+        host=hosts.ids[row],
+        lacks=amounts_of(lacks),
+    )
     for name, units in shape:
-        if short := int((allowed & (lacks[name] > 0)).sum()):
-            line = f"needs {plain(units)} {name}: too little is free on {short} of {total} hosts"
-            largest = hosts.capacity[name][allowed].max().item()
-            lines.append(line + f", and the largest has {plain(largest)}" * (largest < units))
-    if elsewhere := len(hosts.ids) - total:
-        lines.append(f"hosts outside its cluster {cluster}: {elsewhere}")
-    return lines
+        if short := int((legal & (hosts.free[name] < units)).sum()):
+            line = f"needs {plain(units)} {name}: too little is free on {short} of {count} hosts"
+            largest = hosts.usable[name][legal].max().item()
+            yield Cause(
+                "resource", line + f", and the largest has {plain(largest)}" * (largest < units)
+            )

@@ -6,6 +6,8 @@ import attrs
 
 from vmplan import values
 
+_QUICK_REPLANS = 5
+
 
 @attrs.frozen(kw_only=True)
 class Window:
@@ -28,14 +30,41 @@ class Cadence:
         self.urgent = False
         """A cycle is due whatever the time."""
         self.due_at = math.inf
+        self.began_at = -math.inf
+        self.stirred = True
+        """Capacity has come free, or a rule has eased, since the last cycle began."""
+        self.search_at = -math.inf
+        """Until then no cycle makes a long search for moves, since the last one ran out."""
+        self._requested_at = -math.inf
+        self._refusals = 0
+        self._refused = False
 
     def requested(self, unseen: int, now: float) -> None:
         """Take note of a new request, which makes `unseen` that no cycle has looked at."""
-        self.due_at = min(self.due_at, now + self._window.age)
+        self._requested_at = now
+        self.by(now + self._window.age)
         self.urgent |= unseen >= self._window.count
 
-    def begin(self) -> None:
-        self.urgent, self.due_at = False, math.inf
+    def by(self, time: float) -> None:
+        self.due_at = min(self.due_at, time)
+
+    def begin(self, now: float) -> None:
+        self.urgent, self.stirred, self.due_at, self.began_at = False, False, math.inf, now
+        self._refusals, self._refused = self._refused * (self._refusals + 1), False
+
+    def refused(self) -> None:
+        """A choice was out of date. Plan again at once, unless that keeps happening."""
+        self._refused = True
+        self.urgent |= self._refusals < _QUICK_REPLANS
+        self.by(self.began_at + 1)
 
     def left_waiting(self, now: float) -> None:
-        self.due_at = min(self.due_at, now + self._window.retry)
+        self.by(now + self._window.retry)
+
+    def await_age(self, age: float) -> None:
+        """Have a cycle see the newest request at some age, unless the last one did."""
+        if self._requested_at + age > self.began_at:
+            self.by(self._requested_at + age)
+
+    def searched(self, now: float) -> None:
+        self.search_at = now + self._window.retry

@@ -1,19 +1,23 @@
 """The scheduler's cycle and the executor together."""
 
 import contextlib
-from collections.abc import AsyncIterator, Iterable
+from collections.abc import AsyncIterator, Callable, Iterable, Mapping
 from typing import Self
 
 from vmplan import values
 from vmplan.cluster.host import Host, HostUsage
+from vmplan.cluster.tuning import Tuning
 from vmplan.cluster.vm import VM
 from vmplan.plan.limits import Limits
-from vmplan.planners.placement import Filter, Placement, Policy
+from vmplan.planners.placement import Placement
+from vmplan.planners.policy import Filter, Policy
 from vmplan.planners.window import Window
 from vmplan.runtime.driver import Driver
 from vmplan.runtime.engine import Clock, Database, Setup, running
 from vmplan.runtime.followers import EVERY_COMMIT
 from vmplan.runtime.front import Front
+from vmplan.state import maintenance, sync
+from vmplan.state.maintenance import DrainStatus
 from vmplan.state.state import Settings, State
 
 
@@ -31,24 +35,32 @@ class Controller(Front):
         window: Window | None = None,
         policy: Policy = "spread",
         filters: Iterable[Filter] = (),
+        tuning: Tuning | None = None,
         tick: float | None = 1.0,
         standby: bool = False,
+        lease: float = 10,
+        shard: str | None = None,
         clock: Clock | None = None,
     ) -> AsyncIterator[Self]:
         """As `Executor.open`, with the settings of the cycle.
 
         `policy` is "spread", "pack" or a scorer. Scorers and filters run on another thread.
         """
+        tuning = values.instance(Tuning() if tuning is None else tuning, Tuning, "tuning")
         setup = Setup(
             database=database,
             driver=driver,
             settings=Settings(
                 values.instance(Limits() if limits is None else limits, Limits, "limits"),
                 values.instance(Window() if window is None else window, Window, "window"),
+                tuning,
+                policy if isinstance(policy, str) else "custom",
             ),
-            placement=Placement(policy, values.listed(filters, "filters")),
+            placement=Placement(policy, values.listed(filters, "filters"), tuning),
             tick=tick,
             standby=standby,
+            lease=lease,
+            shard=shard,
             clock=clock,
         )
         async with running(setup) as engine:
@@ -57,7 +69,7 @@ class Controller(Front):
     async def add_hosts(self, hosts: Iterable[Host]) -> None:
         """Add hosts. A known ID takes the new description, and keeps its VMs and claims."""
         checked = values.list_of(hosts, Host, "hosts")
-        await self._writer.call(lambda state, now: state.inventory.add_hosts(checked))
+        await self._writer.call(lambda state, now: state.add_hosts(checked))
 
     async def adopt(self, vms: Iterable[VM], *, host: str) -> None:
         """Record VMs that already run on a host, even past its capacity. Nothing is sent.
@@ -74,8 +86,85 @@ class Controller(Front):
 
     async def release(self, vms: Iterable[str]) -> None:
         """Terminate VMs, or withdraw those that were not sent yet. Unknown IDs are passed over."""
-        ids = [values.name(vm, f"vms[{i}]") for i, vm in enumerate(values.listed(vms, "vms"))]
+        ids = values.names(vms, "vms")
         await self._writer.call(lambda state, now: state.release(ids, now))
+
+    async def withdraw(self, vms: Iterable[str]) -> None:
+        """Release only those of some VMs that have no host and were not sent to one."""
+        ids = values.names(vms, "vms")
+        await self._writer.call(lambda state, now: state.withdraw(ids, now))
+
+    async def retry(self, vms: Iterable[str]) -> None:
+        """Forget the failures of VMs that are parked or backing off, and try them at once."""
+        ids = values.names(vms, "vms")
+        await self._writer.call(lambda state, now: state.retry(ids))
+
+    async def update(self, vms: Iterable[VM]) -> None:
+        """Describe known VMs anew. One that comes to break a hard rule is migrated."""
+        checked = values.list_of(vms, VM, "vms")
+        await self._writer.call(lambda state, now: sync.update(state, checked, now))
+
+    async def sync(
+        self,
+        hosts: Iterable[Host],
+        *,
+        running: Mapping[str, Iterable[VM]] | None = None,
+        off: Mapping[str, Iterable[VM]] | None = None,
+        unreachable: Mapping[str, str] | None = None,
+        age: float = 60,
+    ) -> None:
+        """Take in a full inventory, gathered within the last `age` seconds.
+
+        A known host that is missing or unreachable takes no VMs until it is back. With `running`,
+        the books follow what is on each host, except for VMs that we have acted on within `age`.
+        """
+        began_at = self._writer.clock() - values.number(age, "age")
+        look = sync.Look.of(hosts, running, off, unreachable, began_at)
+        await self._writer.call(lambda state, now: sync.sync(state, look, now))
+
+    async def occupy(self, host: str, resources: Mapping[str, float]) -> None:
+        """Say how much of a host is in use, in all, by load that someone else manages."""
+        await self._on_host(
+            lambda state, name, now: maintenance.occupy(state, name, resources), host
+        )
+
+    async def cordon(self, host: str) -> None:
+        """Place no new VMs on a host."""
+        await self._on_host(maintenance.cordon, host)
+
+    async def drain(self, host: str) -> None:
+        """Cordon a host and move its VMs away. Returns at once; `drain_status` follows it."""
+        await self._on_host(maintenance.drain, host)
+
+    async def undrain(self, host: str) -> None:
+        """Put a host back in service, and call off the unsent moves of its drain."""
+        await self._on_host(maintenance.undrain, host)
+
+    async def fence(self, host: str) -> None:
+        """Confirm that a host runs nothing and cannot start to. Its VMs are placed again."""
+        await self._on_host(maintenance.fence, host)
+
+    async def decommission(self, host: str, *, fenced: bool = False) -> None:
+        """Forget a host. If it still has VMs that is refused, unless it is fenced."""
+        values.instance(fenced, bool, "fenced")
+        await self._on_host(
+            lambda s, name, now: maintenance.decommission(s, name, fenced, now), host
+        )
+
+    async def alert(self, source: str, text: str | None) -> None:
+        """Show a back end's trouble in the status, until it is called again with None."""
+        source, remark = values.name(source, "source"), values.remark(text or "")
+        await self._writer.call(lambda state, now: state.alert(source, remark))
+
+    def drain_status(self, host: str) -> DrainStatus:
+        """How far a host's drain has come, and what blocks it."""
+        writer = self._writer
+        return maintenance.drain_status(writer.state, values.name(host, "host"), writer.clock())
+
+    def vm(self, vm: str) -> VM | None:
+        """A known VM as it was described."""
+        record = self._writer.state.inventory.vms.get(values.name(vm, "vm"))
+        return record and record.vm
 
     def host(self, host: str) -> HostUsage:
         """One host's capacity, and how much of it is allocated, claimed and free."""
@@ -101,3 +190,7 @@ class Controller(Front):
             after, unseen = await followers.until(EVERY_COMMIT, quiet)
             if before == after and not unseen:
                 return
+
+    async def _on_host(self, step: Callable[[State, str, float], None], host: str) -> None:
+        host = values.name(host, "host")
+        await self._writer.call(lambda state, now: step(state, host, now))

@@ -12,8 +12,10 @@ from concurrent.futures import ThreadPoolExecutor
 import anyio
 
 from vmplan.errors import Closed, StoreError
-from vmplan.planners.placement import Choice, Placement
+from vmplan.planners.choice import Choice
+from vmplan.planners.placement import Placement
 from vmplan.runtime.writer import Writer
+from vmplan.state import cycle
 from vmplan.state.state import State
 
 _CHUNK = 400
@@ -70,12 +72,12 @@ class Cycles:
                 return
 
     async def _cycle(self, thread: ThreadPoolExecutor) -> None:
-        writer = self._writer
+        writer, view = self._writer, None
         self.running = True
         try:
             # Through the writer, so that the view holds no host whose commit may yet fail.
-            if view := await writer.call(lambda state, now: state.begin_cycle()):
-                choices = self._placement.choices(*view, writer.clock())
+            if view := await writer.call(cycle.begin):
+                choices = self._placement.choices(view, writer.clock())
                 loop, more = asyncio.get_running_loop(), True
                 while more:
                     chunk, more = await loop.run_in_executor(thread, _take, choices, loop.time)
@@ -84,12 +86,12 @@ class Cycles:
         finally:
             self.running = False
             # Its batch is also where those who wait for quiet look again.
-            writer.post(State.end_cycle)
+            writer.post(lambda state, now: cycle.end(state, view, now))
             self._ended.set()
             self._ended = anyio.Event()
 
     async def _admit(self, chunk: list[Choice]) -> None:
-        await self._writer.call(lambda state, now: state.place(chunk, now))
+        await self._writer.call(lambda state, now: cycle.admit(state, chunk, now))
 
 
 def _take(choices: Iterator[Choice], time: Callable[[], float]) -> tuple[list[Choice], bool]:

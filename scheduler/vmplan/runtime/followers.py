@@ -74,7 +74,7 @@ class Followers:
                 del self._waiters[subject]
         if waiter.result is None:
             self._writer.check_open()
-            raise StoreError(str(waiter.error))
+            raise type(waiter.error or StoreError())(str(waiter.error))
         result: T = waiter.result
         return result
 

@@ -16,12 +16,14 @@ import attrs
 from anyio.abc import TaskGroup
 
 from vmplan.cluster.inventory import Inventory
-from vmplan.cluster.vm import VM, VMState
+from vmplan.cluster.record import VMState
+from vmplan.cluster.tuning import Tuning
+from vmplan.cluster.vm import VM
 from vmplan.errors import ActionFailed
 from vmplan.formats.scenario import Scenario
 from vmplan.plan.action import Action
 from vmplan.plan.slots import Caps
-from vmplan.planners.diagnosis import no_room
+from vmplan.planners.diagnosis import no_host
 from vmplan.planners.window import Cadence
 from vmplan.simulation.clock import next_beat, now
 from vmplan.simulation.controlled import placement_of
@@ -79,7 +81,8 @@ class Baseline:
         if record.host is not None:
             summary = f"its deploy on {record.host} is under way"
         else:
-            summary = [*no_room(self._inventory.columns(), record), "waits for a plan"][0]
+            causes = no_host(self._inventory.view(), record, Tuning(), now())
+            summary = causes[0].message if causes else "waits for a plan"
         return Explanation(vm=vm, state=record.state, host=record.host, summary=summary)
 
     @property
@@ -106,7 +109,7 @@ class Baseline:
                 self._cycle()
 
     def _cycle(self) -> None:
-        self._window.begin()
+        self._window.begin(now())
         self._unseen = 0
         self._last_cycle = now()
         # The plan would be dropped, so there is no need to make it.
@@ -116,9 +119,10 @@ class Baseline:
             self._dispatch()
 
     def _plan(self) -> Iterator[Action]:
-        hosts, given = self._inventory.columns().copy(), Counter[int]()
-        waiting = self._inventory.waiting.values()
-        for record, host, _ in placement_of(self._scenario).choices(hosts, waiting, now()):
+        view, given = self._inventory.view(), Counter[int]()
+        hosts = view.hosts
+        placement = attrs.evolve(placement_of(self._scenario), tuning=Tuning(reserve_for=0))
+        for record, host, *_ in placement.choices(view, now()):
             assert host is not None  # Only an embedder's filter or scorer gives no host.
             row = self._rows[host]
             given[row] += 1
@@ -184,5 +188,5 @@ class Baseline:
 
     def _set(self, vm: str, state: VMState, host: str | None = None, retry_at: float = 0) -> None:
         record = self._inventory.vms[vm]
-        self._inventory.put(attrs.evolve(record, state=state, host=host, retry_at=retry_at))
+        self._inventory.put(record._replace(state=state, host=host, retry_at=retry_at))
         self._inventory.journal.clear()  # Nobody commits it.

@@ -5,7 +5,8 @@ from typing import Literal
 
 import attrs
 
-from vmplan.cluster.vm import VMRecord
+from vmplan.cluster.record import VMRecord
+from vmplan.cluster.standing import HostChange
 from vmplan.plan.action import Action
 from vmplan.plan.plans import PlanState
 from vmplan.plan.states import ActionRecord
@@ -14,16 +15,19 @@ from vmplan.state.state import State
 
 @attrs.frozen(kw_only=True)
 class Event:
-    """Something entered a new state, and that is committed."""
+    """Something entered a new state, or a host changed, and that is committed."""
 
     time: float
-    kind: Literal["action", "plan", "vm"]
+    kind: Literal["action", "plan", "vm", "host"]
     state: str
-    """An `ActionState`, a `PlanState` or a `VMState`, by the kind."""
+    """An `ActionState`, a `PlanState`, a `VMState` or a `HostState`, by the kind."""
     vm: str | None = None
     host: str | None = None
     plan: int | None = None
     action: Action | None = None
+    change: str = ""
+    """Of a host: added, removed, schedulability, capacity, labels, cluster, occupied, images,
+    reserved or unreserved."""
     detail: str = ""
 
 
@@ -34,6 +38,7 @@ class Journal:
     time: float
     actions: list[ActionRecord]
     vms: list[VMRecord]
+    hosts: list[HostChange]
     plans: list[tuple[int, PlanState]]
 
     @classmethod
@@ -44,10 +49,13 @@ class Journal:
             for plan_id, before in plans.changed.items()
             if plan_id in plans.records and (after := plans.records[plan_id].state) is not before
         ]
-        return cls(now, state.ledger.journal, state.inventory.journal, moved)
+        inventory = state.inventory
+        return cls(now, state.ledger.journal, inventory.journal, inventory.host_journal, moved)
 
     def events(self) -> Iterator[Event]:
         now = self.time
+        for change in self.hosts:
+            yield Event(time=now, kind="host", **change._asdict())
         for record in self.actions:
             action = record.action
             yield Event(

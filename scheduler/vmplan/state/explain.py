@@ -1,15 +1,19 @@
 """Why a VM or an action waits, worked out from the state at the moment of asking."""
 
-from collections.abc import Iterable
+from collections.abc import Iterator
 
 import attrs
 
-from vmplan.cluster.vm import VMRecord, VMState
+from vmplan.cluster.record import VMRecord, VMState
+from vmplan.cluster.rules import Moment
+from vmplan.cluster.view import View
 from vmplan.errors import InputError
 from vmplan.plan.slots import Cap, Scope
-from vmplan.plan.states import APPLYING, TIMEOUT, WAITING, ActionRecord
-from vmplan.planners.diagnosis import no_room
+from vmplan.plan.states import APPLYING, TIMEOUT, UNSENT, WAITING, ActionRecord
+from vmplan.planners.diagnosis import Cause, no_host, no_move
+from vmplan.state.cycle import view_of
 from vmplan.state.state import State
+from vmplan.values import some, span
 
 
 @attrs.frozen(kw_only=True)
@@ -22,6 +26,8 @@ class Explanation:
     host: str | None
     summary: str
     causes: list[str] = attrs.Factory(list)
+    reasons: list[Cause] = attrs.Factory(list)
+    """What holds it back, as data. `summary` and `causes` say the same in words."""
     outcome_unknown: bool = False
     actions: list[ActionRecord] = attrs.Factory(list)
     """Its open actions, in their order."""
@@ -54,11 +60,15 @@ def _look_up(state: State, vm_id: str, now: float) -> Explanation:
     ledger = state.ledger
     vm, last = state.inventory.vms.get(vm_id), ledger.last.get(vm_id)
     chain = [ledger.records[action_id] for action_id in ledger.chains.get(vm_id, ())]
+    reasons: list[Cause] = []
     if chain:
-        lines = _progress(state, chain[0], now) + [f"then {r.action}" for r in chain[1:]]
+        reasons = why_unsent(state, chain[0], now) if chain[0].state in UNSENT else []
+        lines = _progress(chain[0], reasons, now) + [f"then {r.action}" for r in chain[1:]]
         lines += ["it is released"] * bool(vm and vm.released)
     elif vm is not None:
-        lines = why_unplaced(state, vm, now) if vm.host is None else _resident(vm, now)
+        placed = vm.host is not None
+        reasons = list(_troubles(state, vm, now)) if placed else why_unplaced(state, vm, now)
+        lines = [f"{vm.state} on {vm.host}"] * placed + [reason.message for reason in reasons]
     elif last is not None:
         lines = ["gone; " * state.places + f"its last action, {last.action}, ended in {last.state}"]
         lines += [last.detail] * bool(last.detail)
@@ -70,6 +80,7 @@ def _look_up(state: State, vm_id: str, now: float) -> Explanation:
         host=vm.host if vm else None,
         summary=lines[0],
         causes=lines[1:],
+        reasons=reasons,
         outcome_unknown=any(map(in_doubt, chain)),
         actions=chain,
         last=last,
@@ -80,35 +91,46 @@ def in_doubt(record: ActionRecord) -> bool:
     return record.state is TIMEOUT or (record.state is APPLYING and bool(record.detail))
 
 
-def why_unsent(state: State, record: ActionRecord, now: float) -> list[str]:
+def why_unsent(state: State, record: ActionRecord, now: float) -> list[Cause]:
     """All that holds back a WAITING or READY action."""
     ledger, action = state.ledger, record.action
+    causes = []
     if record.state is WAITING:
-        causes = []
         if ledger.plans.records[record.plan].expires_at is not None:
-            causes.append(f"plan {record.plan} awaits approval")
-        if unmet := ledger.unmet[action.id]:
-            causes.append(f"follows {some(str(ledger.records[i].action) for i in sorted(unmet))}")
+            causes.append(Cause("approval", f"plan {record.plan} awaits approval"))
+        if unmet := [ledger.records[i].action for i in sorted(ledger.unmet[action.id])]:
+            causes.append(Cause("dependency", f"follows {some(map(str, unmet))}", vm=unmet[0].vm))
         return causes
     cluster, *hosts = ledger.caps.of(action)
-    causes = ["dispatch is paused"] * ledger.paused
-    causes += [f"cluster {cluster.name} is paused"] * cluster.paused
+    causes += [Cause("paused", "dispatch is paused")] * ledger.paused
+    causes += [Cause("paused", f"cluster {cluster.name} is paused")] * cluster.paused
     causes += [_held(state, cap, now) for cap in hosts if not cap.admits(action.id)]
     if len(cluster.holders) >= cluster.limit:
-        causes.append(f"cluster {cluster.name} is at its cap of {cluster.limit}")
-    return causes or ["it goes in the next dispatch pass"]
+        causes.append(Cause("slot", f"cluster {cluster.name} is at its cap of {cluster.limit}"))
+    return causes or [Cause("turn", "it goes in the next dispatch pass")]
 
 
-def why_unplaced(state: State, record: VMRecord, now: float) -> list[str]:
-    """A summary of why a VM has no host, and then the causes."""
-    lines = no_room(state.inventory.columns(), record) or [record.veto] * bool(record.veto)
+def why_unplaced(
+    state: State, record: VMRecord, now: float, view: View | None = None
+) -> list[Cause]:
+    """Why a VM has no host, the main cause first."""
+    if record.state is VMState.PARKED:
+        after = f" after {record.failures} failures" * bool(record.failures)
+        advice = "`vmplan retry` queues it again, and `vmplan release` drops it"
+        return [Cause("parked", f"parked{after}: {record.detail}"), Cause("parked", advice)]
+    view = view or view_of(state, now)
+    causes = no_host(view, record, state.settings.tuning, now)
+    causes = causes or [Cause("filter", record.veto)] * bool(record.veto)
+    if causes and record.reserved is not None:
+        text = f"it has reserved {record.reserved} for {span(record.reserved_until - now)} more"
+        causes.append(Cause("reserved", text, host=record.reserved))
     if record.retry_at > now:
-        return [f"is tried again in {span(max(1, record.retry_at - now))}: {record.detail}", *lines]
-    if not lines:
-        return [
-            f"is tried again now: {record.detail}" if record.detail else "waits for the next cycle"
-        ]
-    return lines + [record.detail] * bool(record.detail)
+        wait = span(max(1, record.retry_at - now))
+        return [Cause("backoff", f"is tried again in {wait}: {record.detail}"), *causes]
+    if not causes:
+        retried = f"is tried again now: {record.detail}"
+        return [Cause("turn", retried if record.detail else "waits for the next cycle")]
+    return causes + [Cause("history", record.detail)] * bool(record.detail)
 
 
 def holding(record: ActionRecord, now: float) -> str:
@@ -117,19 +139,7 @@ def holding(record: ActionRecord, now: float) -> str:
     return f"{action.vm} (#{action.id} {action.operation}, {span(now - record.changed_at)})"
 
 
-def span(seconds: float) -> str:
-    """A duration, short and to about two figures."""
-    whole = max(0, round(seconds))
-    if whole < 120:
-        return f"{whole}s"
-    if whole < 3600:
-        return f"{whole // 60}m{whole % 60:02}s"
-    if whole < 2 * 86400:
-        return f"{whole // 3600}h{whole // 60 % 60:02}m"
-    return f"{whole // 86400}d{whole // 3600 % 24:02}h"
-
-
-def _progress(state: State, record: ActionRecord, now: float) -> list[str]:
+def _progress(record: ActionRecord, reasons: list[Cause], now: float) -> list[str]:
     action, age = record.action, span(now - record.changed_at)
     if record.state is TIMEOUT:
         return [
@@ -142,30 +152,38 @@ def _progress(state: State, record: ActionRecord, now: float) -> list[str]:
         if record.detail:
             return [f"outcome unknown: {action} was sent {age} ago", record.detail, deadline]
         return [f"{action} has been applying for {age}", deadline]
-    first, *rest = why_unsent(state, record, now)
+    first, *rest = (reason.message for reason in reasons)
     return [f"{action} has waited {span(now - record.submitted_at)}: {first}", *rest]
 
 
-def _resident(record: VMRecord, now: float) -> list[str]:
-    lines = [f"{record.state} on {record.host}"]
+def _troubles(state: State, record: VMRecord, now: float) -> Iterator[Cause]:
+    """What is amiss with a VM that has a host and no action."""
+    inventory, host = state.inventory, record.host or ""
     if record.released:
-        lines.append(f"it is released, and is terminated in {span(record.retry_at - now)}")
-        lines += [record.detail] * bool(record.detail)
-    return lines
+        wait = span(record.retry_at - now)
+        yield Cause("released", f"it is released, and is terminated in {wait}")
+        yield from [Cause("history", record.detail)] * bool(record.detail)
+        return
+    must_move = host in inventory.draining
+    for check, blame in inventory.rules().broken(record, host, Moment.STAY):
+        text = f"it breaks a {'hard' if check.hard else 'soft'} rule: {blame.text}"
+        yield Cause("breach", text, host=host, vm=blame.rival)
+        must_move |= check.hard
+    if must_move or inventory.hosts[host].standing.lost:
+        causes = no_move(view_of(state, now), record, state.settings.tuning, now)
+        for cause in causes[:1]:
+            yield attrs.evolve(cause, message=f"it cannot leave {host}: {cause.message}")
+        yield from causes[1:]
 
 
-def _held(state: State, cap: Cap, now: float) -> str:
-    if len(cap.holders) < cap.limit:
-        return f"{cap.name} keeps its slot for {cap.keeper}"
+def _held(state: State, cap: Cap, now: float) -> Cause:
+    if cap.keeper is not None and len(cap.holders) < cap.limit:
+        text = f"{cap.name} keeps its slot for {cap.keeper}"
+        return Cause("slot", text, host=cap.name, vm=cap.keeper.vm)
     records = state.ledger.records
     holders = some(holding(records[action_id], now) for action_id in sorted(cap.holders))
-    if cap.scope is Scope.HOST:
-        return f"{cap.name} is busy with {holders}"
-    direction = "into" if cap.scope is Scope.MIGRATIONS_IN else "out of"
-    return f"migrations {direction} {cap.name} are at their cap: {holders}"
-
-
-def some(texts: Iterable[str], most: int = 3) -> str:
-    """The first few of a list, and how many more there are."""
-    items = list(texts)
-    return ", ".join(items[:most]) + f" and {len(items) - most:,} more" * (len(items) > most)
+    text = f"{cap.name} is busy with {holders}"
+    if cap.scope is not Scope.HOST:
+        direction = "into" if cap.scope is Scope.MIGRATIONS_IN else "out of"
+        text = f"migrations {direction} {cap.name} are at their cap: {holders}"
+    return Cause("slot", text, host=cap.name, vm=cap.holders[min(cap.holders)].vm)

@@ -10,11 +10,13 @@ from typing import Any, TypeVar
 
 import attrs
 
+from vmplan.cluster.tuning import Tuning
 from vmplan.errors import InputError
 from vmplan.plan.limits import Limits
 from vmplan.plan.states import FINAL, LIVE
 from vmplan.planners.window import Window
 from vmplan.state import rows
+from vmplan.state.shards import ELSEWHERE
 from vmplan.state.state import Settings, State
 from vmplan.state.tables import (
     ACTIONS,
@@ -45,6 +47,8 @@ class Mirror:
             self._written = {name: json.loads(value) for name, value in stored[SETTINGS]}
             self.state = State(settings or self._stored_settings())
             self._load(stored, now)
+        if settings is not None:
+            self.state.alerts.clear()  # A back end that is still in trouble says so again.
         self._settings = json.loads(rows.dump(attrs.asdict(self.state.settings)))
         self._last_entry: int = stored[HISTORY][-1][0] if stored[HISTORY] else 0
         self._trimmed = 0
@@ -63,13 +67,7 @@ class Mirror:
             lambda record: (*rows.action_row(record), int(record.action.id in keepers)),
         )
         _mirror(changes, PLANS, ledger.plans.changed, ledger.plans.records, rows.plan_row)
-        _mirror(
-            changes,
-            HOSTS,
-            inventory.changed_hosts,
-            inventory.hosts,
-            lambda book: rows.host_row(book.host),
-        )
+        _mirror(changes, HOSTS, inventory.changed_hosts, inventory.hosts, rows.host_row)
         _mirror(changes, VMS, inventory.changed_vms, inventory.vms, rows.vm_row)
         if answered := self.state.answered:
             changes.put[COMMANDS] = answered
@@ -96,6 +94,8 @@ class Mirror:
             "next_plan": state.ledger.plans.next_id,
             "paused": state.ledger.paused,
             "paused_clusters": sorted(state.paused_clusters),
+            "decommissioned": state.inventory.decommissioned,
+            "alerts": dict(state.alerts),
         }
         if current != self._written:
             changes.put[SETTINGS] = [
@@ -108,6 +108,7 @@ class Mirror:
     def _forget(self) -> None:
         ledger, inventory = self.state.ledger, self.state.inventory
         ledger.journal, inventory.journal, self.state.answered = [], [], []
+        inventory.host_journal = []
         ledger.changed.clear()
         ledger.plans.changed.clear()
         inventory.changed_hosts.clear()
@@ -117,16 +118,16 @@ class Mirror:
         if (stored := self._written.get("settings")) is None:
             return Settings()
         window = stored["window"] and Window(**stored["window"])
-        return Settings(Limits(**stored["limits"]), window)
+        return Settings(
+            Limits(**stored["limits"]), window, Tuning(**stored["tuning"]), stored["policy"]
+        )
 
     def _load(self, stored: Rows, now: float) -> None:
         state, written = self.state, self._written
         ledger = state.ledger
-        state.inventory.add_hosts(map(rows.host_record, stored[HOSTS]))
-        for vm in sorted(map(rows.vm_record, stored[VMS]), key=lambda vm: vm.order):
-            state.lifecycle.follow(vm)
-        state.cadence.urgent = bool(state.inventory.waiting)
-
+        self._load_inventory(stored)
+        state.alerts = dict(written.get("alerts", {}))
+        state.elsewhere = stored.get(ELSEWHERE, ())
         ledger.next_id = written.get("next_action", 1)
         ledger.plans.next_id = written.get("next_plan", 1)
         ledger.paused = written.get("paused", False)
@@ -146,7 +147,24 @@ class Mirror:
             if row[-1]:
                 ledger.dispatcher.keep(record.action)
             if state.places:
-                state.lifecycle.book(None, record)
+                state.lifecycle.book(record)
+
+    def _load_inventory(self, stored: Rows) -> None:
+        inventory, lifecycle = self.state.inventory, self.state.lifecycle
+        hosts = [rows.host_record(row) for row in stored[HOSTS]]
+        inventory.add_hosts(host for host, _ in hosts)
+        inventory.decommissioned = self._written.get("decommissioned", 0)
+        for host, standing in hosts:
+            if standing:
+                inventory.restand(host.id, **standing)
+            if "resting_until" in standing:
+                lifecycle.health.rests.set(host.id, standing["resting_until"])
+        for vm in sorted(map(rows.vm_record, stored[VMS]), key=lambda vm: vm.order):
+            lifecycle.follow(vm)
+        # What the last run doubted is not stored.
+        for vm_id in inventory.vms:
+            inventory.doubt(vm_id, company=False)
+        self.state.cadence.urgent = bool(inventory.waiting)
 
 
 def _check_role(stored: Rows, settings: Settings) -> None:

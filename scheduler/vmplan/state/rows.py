@@ -4,22 +4,29 @@ import contextlib
 import functools
 import json
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from vmplan.cluster.host import Host
-from vmplan.cluster.vm import VM, VMRecord, VMState
+import attrs
+
+from vmplan.cluster.group import Group
+from vmplan.cluster.host import Host, HostBook
+from vmplan.cluster.record import Errand, VMRecord, VMState
+from vmplan.cluster.resources import shape_of
+from vmplan.cluster.standing import Standing
+from vmplan.cluster.vm import VM, options_of
 from vmplan.errors import InputError
 from vmplan.plan.action import Action, Operation
 from vmplan.plan.plans import PlanRecord
 from vmplan.plan.states import ActionRecord, ActionState
 from vmplan.state.tables import Row
 
-dump = json.JSONEncoder(separators=(",", ":")).encode
+dump = json.JSONEncoder(separators=(",", ":"), default=attrs.asdict).encode
 
 _OPERATIONS = {operation.value: operation for operation in Operation}
 _STATES = {state.value: state for state in ActionState}
 _VM_STATES = {state.value: state for state in VMState}
+_ERRANDS = {errand.value: errand for errand in Errand}
 
 
 @contextlib.contextmanager
@@ -114,14 +121,36 @@ def plan_record(row: Row) -> PlanRecord:
     )
 
 
-def host_row(host: Host) -> Row:
-    return host.id, host.cluster, dump(host.resources), dump(host.overcommit), dump(host.labels)
+def host_row(book: HostBook) -> Row:
+    host, usual = book.host, Standing._field_defaults
+    standing = {key: v for key, v in book.standing._asdict().items() if v != usual[key]}
+    parts = host.resources, host.overcommit, host.labels, host.occupied, host.images, standing
+    return host.id, host.cluster, *map(dump, parts)
 
 
-def host_record(row: Row) -> Host:
+def host_record(row: Row) -> tuple[Host, dict[str, Any]]:
+    """A host, and the fields of its standing that are not at their default."""
     host_id, cluster, *texts = row
-    resources, overcommit, labels = map(json.loads, texts)
-    return Host(host_id, resources, cluster=cluster, overcommit=overcommit, labels=labels)
+    resources, overcommit, labels, occupied, images, standing = json.loads(f"[{','.join(texts)}]")
+    if "fetched" in standing:
+        standing["fetched"] = tuple(standing["fetched"])
+    host = Host(
+        host_id,
+        resources,
+        cluster=cluster,
+        overcommit=overcommit,
+        labels=labels,
+        occupied=occupied,
+        images=images,
+    )
+    return host, standing
+
+
+def vm_from(fields: Mapping[str, Any]) -> VM:
+    """A VM from its fields as plain data."""
+    if groups := fields.get("groups"):
+        fields = {**fields, "groups": [Group(**group) for group in groups]}
+    return VM(**fields)
 
 
 def vm_row(record: VMRecord) -> Row:
@@ -141,22 +170,34 @@ def vm_row(record: VMRecord) -> Row:
         record.retry_at,
         record.detail,
         record.veto,
+        dump(options) if (options := options_of(vm)) else None,
+        str(record.errand),
+        record.reserved,
+        record.reserved_until,
+        record.lapses,
+        record.moved_at,
+        record.breach,
     )
 
 
 def vm_record(row: Row) -> VMRecord:
     vm_id, resources, priority, cluster, state, host, requested_at, order = row[:8]
-    released, failures, failed_on, retry_at, detail, veto = row[8:]
+    released, failures, failed_on, retry_at, detail, veto, options, errand = row[8:16]
+    fields = {"priority": priority, "cluster": cluster, **(json.loads(options) if options else {})}
+    vm = vm_from({"id": vm_id, "resources": _parse_resources(resources), **fields})
     return VMRecord(
-        vm=VM(vm_id, _parse_resources(resources), priority=priority, cluster=cluster),
-        state=_VM_STATES[state],
-        host=host,
-        requested_at=requested_at,
-        order=order,
-        released=bool(released),
-        failures=failures,
-        failed_on=tuple(json.loads(failed_on)) if failed_on else (),
-        retry_at=retry_at,
-        detail=detail,
-        veto=veto,
+        vm,
+        shape_of(vm.resources),
+        _VM_STATES[state],
+        host,
+        requested_at,
+        order,
+        bool(released),
+        _ERRANDS[errand],
+        failures,
+        tuple(json.loads(failed_on)) if failed_on else (),
+        retry_at,
+        detail,
+        veto,
+        *row[16:],
     )

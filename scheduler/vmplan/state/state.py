@@ -3,15 +3,18 @@
 A step that raises `InputError` has changed nothing. An executor alone leaves the inventory empty.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import attrs
 
 from vmplan.cluster.admission import Admission, locate
-from vmplan.cluster.columns import Columns
+from vmplan.cluster.health import suspect
+from vmplan.cluster.host import Host
 from vmplan.cluster.inventory import Inventory
 from vmplan.cluster.lifecycle import Lifecycle
-from vmplan.cluster.vm import VM, VMRecord, VMState
+from vmplan.cluster.record import HOSTLESS, Errand, VMRecord, VMState
+from vmplan.cluster.tuning import Tuning
+from vmplan.cluster.vm import VM
 from vmplan.errors import InputError
 from vmplan.plan.action import Action, Operation
 from vmplan.plan.ledger import Ledger
@@ -19,11 +22,17 @@ from vmplan.plan.limits import Limits
 from vmplan.plan.merge import merge
 from vmplan.plan.plans import PlanRecord, PlanState
 from vmplan.plan.slots import Scope
-from vmplan.plan.states import APPLYING, READY, UNSENT, UNSETTLED, ActionRecord
+from vmplan.plan.states import APPLYING, LIVE, READY, UNSENT, UNSETTLED, ActionRecord
 from vmplan.plan.submission import Plan, Receipt
-from vmplan.planners.placement import Choice
+from vmplan.planners.stalls import Stalls, stalls
 from vmplan.planners.window import Cadence, Window
+from vmplan.state.shards import check_clusters
 from vmplan.state.tables import Row
+
+_REVIEW_DELAY = 1.0
+"""How long a VM that may break a rule can wait for a cycle to look at it."""
+_PACKING_PATIENCE = 6
+"""How much longer a packed host may be stuck, since a deploy that leaves it may open another."""
 
 
 @attrs.frozen
@@ -31,6 +40,9 @@ class Settings:
     limits: Limits = attrs.Factory(Limits)
     window: Window | None = None
     """A controller's; an executor alone has none."""
+    tuning: Tuning = attrs.Factory(Tuning)
+    policy: str = "spread"
+    """"spread", "pack", or "custom" for a scorer."""
 
 
 class State:
@@ -39,19 +51,25 @@ class State:
         self.settings = settings
         self.places = settings.window is not None
         self.inventory = Inventory()
-        self.lifecycle = Lifecycle(self.inventory, window.retry)
+        self.lifecycle = Lifecycle(self.inventory, window.retry, settings.tuning)
         self.cadence = Cadence(window)
         self.ledger = Ledger(settings.limits, self.lifecycle if self.places else None)
         self.paused_clusters: set[str] = set()
+        self.alerts: dict[str, str] = {}
+        """What back ends have to tell the operator, by their names."""
+        self.elsewhere: Sequence[Row] = ()
+        """The clusters that other shards own."""
         self.answered: list[Row] = []
         """The operators' commands that were run since the last commit."""
         self._openings = 0
+        self._stuck: set[str] = set()
 
     def submit(self, plan: Plan, now: float) -> Receipt:
         if not self.places:
+            check_clusters(self.elsewhere, (action.cluster for action in plan.actions))
             return merge(self.ledger, plan, now)
         plan = locate(self.inventory, plan)
-        return merge(self.ledger, plan, now, Admission(self.inventory, self.ledger))
+        return merge(self.ledger, plan, now, Admission(self.inventory, self.ledger, plan))
 
     def approve(self, plan_id: int, now: float) -> bool:
         """Start a proposed plan. False if it has started or ended already."""
@@ -68,11 +86,13 @@ class State:
 
     def cancel(self, action_id: int, now: float) -> list[int]:
         self.check_action(action_id)
-        return self.ledger.cancel(action_id, now, "cancelled on request")
+        with self.lifecycle.deliberately():
+            return self.ledger.cancel(action_id, now, "cancelled on request")
 
     def cancel_plan(self, plan_id: int, now: float) -> list[int]:
         plan = self._plan(plan_id)
-        return self.ledger.cancel_plan(plan, now, "its plan was cancelled") if plan else []
+        with self.lifecycle.deliberately():
+            return self.ledger.cancel_plan(plan, now, "its plan was cancelled") if plan else []
 
     def pause(self, cluster: str | None) -> None:
         if cluster is None:
@@ -89,6 +109,19 @@ class State:
             self.paused_clusters.discard(name)
             self.ledger.dispatcher.pause(name, False)
 
+    def alert(self, source: str, text: str) -> None:
+        self.alerts.pop(source, None)
+        if text:
+            self.alerts[source] = text
+
+    def add_hosts(self, hosts: Sequence[Host]) -> None:
+        check_clusters(self.elsewhere, (host.cluster for host in hosts))
+        self.inventory.add_hosts(hosts)
+
+    def check_vms(self, vms: Sequence[VM], *, running: bool) -> None:
+        """Refuse new VMs that contradict what is known."""
+        self.inventory.tagging.check(vms)
+
     def request(self, vms: Iterable[VM], now: float) -> None:
         if self.inventory.request(vms, now):
             self.cadence.requested(len(self.inventory.unseen), now)
@@ -98,8 +131,9 @@ class State:
         inventory = self.inventory
         inventory.book(host)
         new = [vm for vm, known in inventory.match(vms) if not known or self._adopts(known, host)]
+        self.check_vms(new, running=True)
         for vm in new:
-            for other in self._chain(vm.id)[:1]:
+            for other in self.chain(vm.id)[:1]:
                 self.ledger.cancel(other.action.id, now, f"its VM was adopted on {host}")
         inventory.adopt(new, host, now)
 
@@ -108,46 +142,43 @@ class State:
             record = self.inventory.vms.get(vm_id)
             if record is None or record.released:
                 continue
-            self.lifecycle.follow(attrs.evolve(record, released=True, failures=0, retry_at=0))
-            for other in reversed(self._chain(vm_id)):
+            self.lifecycle.follow(record._replace(released=True, failures=0, retry_at=0))
+            for other in reversed(self.chain(vm_id)):
                 # An approved terminate keeps its place in its plan; a release awaits no approval.
                 proposed = self.ledger.plans.records[other.plan].state is PlanState.PROPOSED
                 if proposed or other.action.operation is not Operation.TERMINATE:
                     self.ledger.cancel(other.action.id, now, "its VM was released")
             # A terminate that fell with the rest of its chain is no reason to wait.
             if record := self.inventory.vms.get(vm_id):
-                self.lifecycle.follow(attrs.evolve(record, retry_at=0))
+                self.lifecycle.follow(record._replace(retry_at=0))
 
-    def begin_cycle(self) -> tuple[Columns, list[VMRecord]] | None:
-        """The hosts and the waiting VMs, for a planner to use up on any thread. None if no VMs."""
+    def withdraw(self, vm_ids: Iterable[str], now: float) -> None:
+        """Release those of some VMs that no driver has heard of, or that are parked."""
+        known = (record for vm in vm_ids if (record := self.inventory.vms.get(vm)))
+        unsent = [
+            r.vm.id for r in known if not (r.home or any(a.sends for a in self.chain(r.vm.id)))
+        ]
+        self.release(unsent, now)
+
+    def retry(self, vm_ids: Iterable[str]) -> None:
+        for vm_id in vm_ids:
+            if record := self.inventory.vms.get(vm_id):
+                self.lifecycle.again(record)
+                self.cadence.urgent = self.cadence.stirred = True
+
+    def clear_fenced(self, now: float) -> None:
+        """Queue again the VMs of fenced hosts. One that was off waits for an operator's word."""
         inventory = self.inventory
-        self.cadence.begin()
-        self._openings = inventory.openings
-        inventory.unseen.clear()
-        if not inventory.waiting:
-            return None
-        return inventory.columns().copy(), list(inventory.waiting.values())
-
-    def end_cycle(self, now: float) -> None:
-        if self.inventory.waiting:
-            self.cadence.left_waiting(now)
-
-    def place(self, choices: Iterable[Choice], now: float) -> None:
-        """Admit a cycle's choices. The world has moved on since, so each is checked again."""
-        actions = []
-        for seen, host, veto in choices:
-            vm = seen.vm
-            record = self.inventory.waiting.get(vm.id)
-            if record is None or record.vm != vm or record.retry_at > now:
-                self.cadence.urgent |= host is not None
-            elif host is not None:
-                cluster = self.inventory.hosts[host].host.cluster
-                actions.append(
-                    Action.deploy(vm.id, host=host, cluster=cluster, priority=vm.priority)
-                )
-            elif veto != record.veto:
-                self.inventory.put(attrs.evolve(record, veto=veto))
-        self.cadence.urgent |= bool(self.submit(Plan(actions), now).refused)
+        for host in sorted(inventory.fenced):
+            for vm_id in list(inventory.hosts[host].residents):
+                for other in self.chain(vm_id)[:1]:
+                    self.ledger.cancel(other.action.id, now, f"{host} was fenced")
+                if vm_id not in self.ledger.chains:
+                    record = inventory.vms[vm_id]
+                    inventory.doubt(vm_id)
+                    self.lifecycle.requeue(
+                        record, f"it was {record.state} on {host}, which was fenced"
+                    )
 
     def tick(self, now: float) -> None:
         self.ledger.expire(now)
@@ -155,18 +186,51 @@ class State:
 
     def advance(self, now: float) -> list[Action]:
         """End a batch of steps: start what they made possible. Returns the actions to send."""
+        if not self.places:
+            return self.ledger.dispatch(now)
         self._drop_resends(now)
+        self.lifecycle.health.wake(now)
+        self.clear_fenced(now)
         self._terminate(now)
         sent = self.ledger.dispatch(now)
         while self._terminate(now):
             sent += self.ledger.dispatch(now)
-        inventory, cadence = self.inventory, self.cadence
-        if inventory.openings != self._openings:
-            self._openings = inventory.openings
-            cadence.urgent |= len(inventory.waiting) > len(inventory.unseen)
-        for _ in self.lifecycle.retries.due(now):
-            cadence.urgent = True
+        self.take_note(now)
+        self._watch_slots(now)
+        self.cadence.by(self.lifecycle.next_at())
         return sent
+
+    def take_note(self, now: float) -> None:
+        """Bring a cycle forward if something has happened that it could make use of."""
+        inventory, cadence = self.inventory, self.cadence
+        retries = bool(list(self.lifecycle.retries.due(now)))
+        if retries or inventory.openings != self._openings:
+            self._openings, cadence.stirred = inventory.openings, True
+            waited = len(inventory.waiting) > len(inventory.unseen)
+            cadence.urgent |= waited or self.evacuating or (retries and bool(inventory.waiting))
+        if inventory.doubted or (cadence.stirred and inventory.in_breach):
+            cadence.by(now + _REVIEW_DELAY)
+
+    def stalls(self, now: float) -> Stalls:
+        factor = _PACKING_PATIENCE if self.settings.policy == "pack" else 1
+        return stalls(self.ledger, self.settings.tuning.stuck_after * factor, now)
+
+    def restless(self, now: float) -> list[Action]:
+        """The deploys that we placed, and that wait for a host that is stuck or keeps failing."""
+        books, tuning = self.inventory.hosts, self.settings.tuning
+        failing = {h for h in self.inventory.failing if suspect(books[h].standing, tuning, now)}
+        return [
+            action
+            for host in sorted(failing.union(self.stalls(now).hosts))
+            for action in self.ledger.dispatcher.queued(books[host].host.cluster, host)
+            if self.inventory.vms[action.vm].errand is Errand.PLACE
+            and not self.ledger.records[action.id].sends
+        ]
+
+    @property
+    def evacuating(self) -> bool:
+        """Whether a drained host still has VMs."""
+        return any(self.inventory.hosts[host].residents for host in self.inventory.draining)
 
     @property
     def in_motion(self) -> bool:
@@ -177,7 +241,7 @@ class State:
         """The clusters that any host, action or setting names."""
         limits = self.settings.limits
         return {
-            *(cap.name for cap in self.ledger.caps if cap.scope is Scope.CLUSTER),
+            *(cap.name for cap in self.ledger.caps.clusters),
             *(self.ledger.records[action_id].action.cluster for action_id in self.ledger.unmet),
             *(record.action.cluster for record in self.ledger.recent.values()),
             *(book.host.cluster for book in self.inventory.hosts.values()),
@@ -185,14 +249,26 @@ class State:
             *limits.manual,
         }
 
-    def _chain(self, vm_id: str) -> list[ActionRecord]:
+    def chain(self, vm_id: str) -> list[ActionRecord]:
         return [self.ledger.records[action_id] for action_id in self.ledger.chains.get(vm_id, ())]
+
+    def _watch_slots(self, now: float) -> None:
+        """Start a cycle when a host gets stuck, or a slot comes free while one is."""
+        ledger = self.ledger
+        stuck: set[str] = set()
+        if any(cap.wanted and cap.admits(0) for cap in ledger.caps.clusters) and not ledger.paused:
+            found = self.stalls(now)
+            stuck = {host for host in found.hosts if ledger.caps.get(Scope.HOST, host).wanted}
+            self.cadence.by(found.next_at)
+        if stuck - self._stuck or (stuck and any(r.state not in LIVE for r in ledger.journal)):
+            self.cadence.urgent = True
+        self._stuck = stuck
 
     def _adopts(self, record: VMRecord, host: str) -> bool:
         """Whether it is news that a known VM runs on a host. It is an error if it cannot."""
-        first = next(iter(self._chain(record.vm.id)), None)
+        first = next(iter(self.chain(record.vm.id)), None)
         unsent = first is not None and first.state in UNSENT
-        if record.state is VMState.WAITING or (record.state is VMState.STARTING and unsent):
+        if record.state in HOSTLESS or (record.state is VMState.STARTING and unsent):
             return True
         # An inventory can show a VM on its target before its action's result comes in.
         arriving = first is not None and first.state in UNSETTLED and first.action.host == host
@@ -210,7 +286,8 @@ class State:
     def _terminate(self, now: float) -> bool:
         # A VM that has an action comes due again when that action is settled.
         started = False
-        for record in self.lifecycle.terminations(now):
+        for vm_id in self.lifecycle.terminations.due(now):
+            record = self.inventory.vms[vm_id]
             if record.host is not None and record.vm.id not in self.ledger.chains:
                 action = Action.terminate(
                     record.vm.id, host=record.host, priority=record.vm.priority

@@ -10,12 +10,15 @@ from collections.abc import Iterable
 
 import attrs
 
-from vmplan.cluster.vm import VMState
+from vmplan.cluster.record import VMState
+from vmplan.cluster.view import View
 from vmplan.plan.action import Action
 from vmplan.plan.plans import PlanRecord, PlanState
 from vmplan.plan.slots import Cap, Scope
 from vmplan.plan.states import ERROR, UNSENT, ActionRecord, ActionState
+from vmplan.state.cycle import view_of
 from vmplan.state.explain import in_doubt, why_unplaced, why_unsent
+from vmplan.state.maintenance import DrainStatus, drain_status
 from vmplan.state.state import State
 from vmplan.state.tables import Owner
 
@@ -62,6 +65,20 @@ class Wait:
 
 
 @attrs.frozen(kw_only=True)
+class Trouble:
+    vm: str
+    host: str | None
+    reason: str
+
+
+@attrs.frozen(kw_only=True)
+class Reservation:
+    vm: str
+    host: str
+    until: float
+
+
+@attrs.frozen(kw_only=True)
 class Status:
     time: float
     owner: Owner
@@ -74,6 +91,13 @@ class Status:
     waits: list[Wait]
     unknown: list[ActionRecord]
     recent_failures: list[ActionRecord]
+    draining: list[DrainStatus]
+    """The hosts that take no new VMs, those with VMs still to move first."""
+    reservations: list[Reservation]
+    parked: list[Trouble]
+    breaches: list[Trouble]
+    alerts: dict[str, str]
+    """What back ends have to say, by their names."""
     queued: list[str]
     """The console's commands that the owner is yet to take. The owner itself never sees any."""
 
@@ -92,16 +116,26 @@ def status_of(state: State, owner: Owner, now: float, queued: Iterable[str] = ()
         ledger.plans.records.values(), key=lambda plan: (-(plan.ended_at or math.inf), plan.id)
     )
     open_plans = ledger.plans.open.values()
+    closed = [host for host, book in inventory.hosts.items() if book.standing.closed]
+    closed.sort(key=lambda h: (not (h in inventory.draining and inventory.hosts[h].vms), h))
+    view = view_of(state, now) if inventory.waiting or state.evacuating else None
+    vms = inventory.vms
+    parked = (vm for vm in vms.values() if vm.state is VMState.PARKED)
     return Status(
         time=now,
         owner=owner,
         paused=ledger.paused,
         counts={
             "hosts": len(inventory.hosts),
+            "hosts_draining": len(closed),
+            "hosts_decommissioned": inventory.decommissioned,
             "vms_waiting": inventory.counts[VMState.WAITING],
             "vms_starting": inventory.counts[VMState.STARTING],
             "vms_running": inventory.counts[VMState.RUNNING],
             "vms_off": inventory.counts[VMState.OFF],
+            "vms_parked": inventory.counts[VMState.PARKED],
+            "reservations": len(inventory.reserving),
+            "breaches": len(inventory.in_breach),
             "open_plans": len(open_plans),
             "actions_waiting": sum(plan.tally[ActionState.WAITING] for plan in open_plans),
             "actions_ready": sum(plan.tally[ActionState.READY] for plan in open_plans),
@@ -134,9 +168,23 @@ def status_of(state: State, owner: Owner, now: float, queued: Iterable[str] = ()
                 SHOWN, saturated, key=lambda cap: (-cap.wanted, min(cap.holders, default=0))
             )
         ],
-        waits=_waits(state, now),
+        waits=_waits(state, now, view),
         unknown=unknown[:SHOWN],
         recent_failures=list(failures.values())[:SHOWN],
+        draining=[drain_status(state, host, now, view) for host in closed[:SHOWN]],
+        reservations=[
+            Reservation(vm=vm, host=vms[vm].reserved or "", until=vms[vm].reserved_until)
+            for vm in heapq.nsmallest(SHOWN, inventory.reserving)
+        ],
+        parked=[
+            Trouble(vm=vm.vm.id, host=None, reason=vm.detail)
+            for vm in itertools.islice(parked, min(SHOWN, inventory.counts[VMState.PARKED]))
+        ],
+        breaches=[
+            Trouble(vm=vm, host=vms[vm].host, reason=vms[vm].breach)
+            for vm in heapq.nsmallest(SHOWN, inventory.in_breach)
+        ],
+        alerts=dict(state.alerts),
         queued=list(queued),
     )
 
@@ -157,20 +205,23 @@ def _plan(plan: PlanRecord) -> PlanStatus:
     )
 
 
-def _waits(state: State, now: float) -> list[Wait]:
+def _waits(state: State, now: float, view: View | None) -> list[Wait]:
     unsent = (record for record in state.ledger.records.values() if record.state in UNSENT)
     waits = [
         Wait(
             vm=record.action.vm,
             action=record.action,
             since=record.submitted_at,
-            reason=why_unsent(state, record, now)[0],
+            reason=why_unsent(state, record, now)[0].message,
         )
         for record in itertools.islice(unsent, SHOWN)
     ]
     waits += [
         Wait(
-            vm=vm.vm.id, action=None, since=vm.requested_at, reason=why_unplaced(state, vm, now)[0]
+            vm=vm.vm.id,
+            action=None,
+            since=vm.requested_at,
+            reason=why_unplaced(state, vm, now, view)[0].message,
         )
         for vm in heapq.nsmallest(SHOWN, state.inventory.waiting.values(), key=lambda vm: vm.order)
     ]

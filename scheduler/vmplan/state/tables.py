@@ -33,11 +33,12 @@ SETTINGS = _table("settings", "name value")
 PLANS = _table("plans", "id optimizes created_at expires_at ended_at tally")
 ACTIONS = _table("actions", f"{_ACTION} keeps")
 HISTORY = _table("history", f"entry {_ACTION}")
-HOSTS = _table("hosts", "id cluster resources overcommit labels")
+HOSTS = _table("hosts", "id cluster resources overcommit labels occupied images standing")
 VMS = _table(
     "vms",
     "id resources priority cluster state host requested_at position released "
-    "failures failed_on retry_at detail veto",
+    "failures failed_on retry_at detail veto options errand reserved reserved_until lapses "
+    "moved_at breach",
 )
 COMMANDS = _table("commands", "id kind arguments queued_at answer")
 

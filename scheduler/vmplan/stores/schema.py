@@ -77,7 +77,10 @@ CREATE TABLE hosts (
     cluster TEXT NOT NULL,
     resources TEXT NOT NULL,
     overcommit TEXT NOT NULL,
-    labels TEXT NOT NULL
+    labels TEXT NOT NULL,
+    occupied TEXT NOT NULL,
+    images TEXT NOT NULL,
+    standing TEXT NOT NULL
 ) WITHOUT ROWID;
 
 CREATE TABLE vms (
@@ -94,7 +97,14 @@ CREATE TABLE vms (
     failed_on TEXT,
     retry_at REAL NOT NULL,
     detail TEXT NOT NULL,
-    veto TEXT NOT NULL
+    veto TEXT NOT NULL,
+    options TEXT,
+    errand TEXT NOT NULL,
+    reserved TEXT,
+    reserved_until REAL NOT NULL,
+    lapses INTEGER NOT NULL,
+    moved_at REAL,
+    breach TEXT NOT NULL
 ) WITHOUT ROWID;
 
 CREATE TABLE commands (

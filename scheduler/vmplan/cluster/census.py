@@ -1,0 +1,137 @@
+"""Who is where, for the rules that tie one VM to another.
+
+Each such rule is about the VMs that wear a *tag*: those that a pattern matches, those that declare
+it, the members of a group. The census counts each tag's wearers by host. A VM that wears no tag is
+not in it, and costs nothing.
+"""
+
+import copy
+from collections.abc import Iterator, Mapping
+from enum import IntEnum
+from typing import Generic, NamedTuple, TypeVar
+
+K = TypeVar("K")
+V = TypeVar("V")
+
+Tag = tuple[str, ...]
+"""A kind, and then a pattern, a leader or a group."""
+
+
+class Layer(IntEnum):
+    PLANNED = 0
+    """Where a VM is, and every host that it has a claim on."""
+    PRESENT = 1
+    """Where it is, and where an action that was sent may be putting it."""
+    FINAL = 2
+    """Where it is once its actions are done."""
+
+
+class Route(NamedTuple):
+    """A VM's hosts in each layer. While a planner looks for its next host, `final` is empty."""
+
+    planned: tuple[str, ...] = ()
+    present: tuple[str, ...] = ()
+    final: tuple[str, ...] = ()
+
+    def to(self, host: str) -> "Route":
+        return Route((*self.planned, host), self.present, (host,))
+
+    def past(self, host: str) -> "Route":
+        """The route once the VM has left a host."""
+        if host not in self.planned:
+            return self
+        rest = self.planned[self.planned.index(host) + 1 :]
+        return Route(rest, rest[:1], self.final if rest else ())
+
+
+NOWHERE = Route()
+
+
+class _Shelves(Generic[K, V]):
+    """Dictionaries by key. A copy shares each one until either side writes to it."""
+
+    def __init__(self) -> None:
+        self.read: dict[K, dict[str, V]] = {}
+        self._own: set[K] = set()
+
+    def copy(self) -> "_Shelves[K, V]":
+        twin = _Shelves[K, V]()
+        twin.read, self._own = self.read.copy(), set()
+        return twin
+
+    def put(self, key: K, name: str, value: V) -> None:
+        """A value that is false takes the name off the shelf."""
+        if key not in self._own:
+            self.read[key] = dict(self.read.get(key, ()))
+            self._own.add(key)
+        shelf = self.read[key]
+        if value:
+            shelf[name] = value
+        else:
+            del shelf[name]
+            if not shelf:
+                del self.read[key]
+                self._own.remove(key)
+
+
+class Census:
+    def __init__(self) -> None:
+        self.tags: dict[str, tuple[Tag, ...]] = {}
+        self.routes: dict[str, Route] = {}
+        """Of each VM in `tags`."""
+        self._wearers = _Shelves[Tag, bool]()
+        self._counts = [_Shelves[Tag, int]() for _ in Layer]
+
+    def copy(self) -> "Census":
+        """A census that a planner may change, on any thread."""
+        twin = copy.copy(self)
+        twin.tags, twin.routes = self.tags.copy(), self.routes.copy()
+        twin._wearers = self._wearers.copy()
+        twin._counts = [layer.copy() for layer in self._counts]
+        return twin
+
+    def wearers(self, tag: Tag) -> Mapping[str, bool]:
+        return self._wearers.read.get(tag, {})
+
+    def others(self, tag: Tag, layer: Layer, vm: str) -> Mapping[str, int]:
+        """How many wearers but `vm` each host has."""
+        counts = self._counts[layer].read.get(tag, {})
+        if counts and (own := self.routes.get(vm, NOWHERE)[layer]) and vm in self.wearers(tag):
+            counts = counts.copy()
+            for host in own:
+                counts[host] -= 1
+                if not counts[host]:
+                    del counts[host]
+        return counts
+
+    def located(self, tag: Tag, layer: Layer, vm: str) -> Iterator[tuple[str, str]]:
+        """Each wearer but `vm`, with each of its hosts."""
+        for other in sorted(self.wearers(tag)):
+            if other != vm:
+                yield from ((other, host) for host in self.routes[other][layer])
+
+    def wear(self, vm: str, tag: Tag, route: Route) -> None:
+        """Give a VM one more tag. `route` counts only for its first."""
+        if vm not in self.wearers(tag):
+            self.tags[vm] = (*self.tags.get(vm, ()), tag)
+            self._wearers.put(tag, vm, True)
+            self._count(tag, NOWHERE, self.routes.setdefault(vm, route))
+
+    def shed(self, vm: str, tag: Tag) -> None:
+        self._count(tag, self.routes[vm], NOWHERE)
+        self._wearers.put(tag, vm, False)
+        self.tags[vm] = tuple(other for other in self.tags[vm] if other != tag)
+        if not self.tags[vm]:
+            del self.tags[vm], self.routes[vm]
+
+    def move(self, vm: str, route: Route) -> None:
+        old, self.routes[vm] = self.routes[vm], route
+        for tag in self.tags[vm]:
+            self._count(tag, old, route)
+
+    def _count(self, tag: Tag, old: Route, new: Route) -> None:
+        for counts, before, after in zip(self._counts, old, new, strict=True):
+            if before != after:
+                for hosts, step in (after, +1), (before, -1):
+                    for host in hosts:
+                        counts.put(tag, host, counts.read.get(tag, {}).get(host, 0) + step)

@@ -1,0 +1,63 @@
+"""Whether a host takes new VMs. There is no readiness flag: ill health shows as draining."""
+
+from enum import StrEnum
+from typing import NamedTuple
+
+
+class HostState(StrEnum):
+    ACTIVE = "active"
+    DRAINING = "draining"
+    """It takes no new VMs."""
+    DECOMMISSIONED = "decommissioned"
+
+
+class Hold(StrEnum):
+    """What an operator has done to a host."""
+
+    NONE = ""
+    CORDONED = "cordoned"
+    DRAINED = "being drained"
+    FENCED = "fenced"
+
+
+class Standing(NamedTuple):
+    """All that is known of a host beyond its description."""
+
+    hold: str = Hold.NONE
+    evacuees: int = 0
+    """How many VMs it had when its drain began."""
+    lost: str = ""
+    """Why the last inventory did not vouch for it."""
+    failures: int = 0
+    """Arrivals that have failed on it since one succeeded."""
+    failed_at: float = 0
+    error: str = ""
+    strikes: int = 0
+    """How many of those VMs have since succeeded elsewhere."""
+    rests: int = 0
+    """How often it was set aside since an arrival succeeded."""
+    resting_until: float = 0
+    fetched: tuple[str, ...] = ()
+    """The images that it has booted, beyond those of its description."""
+    unreserved_until: float = 0
+
+    @property
+    def closed(self) -> str:
+        """Why it takes no new VMs, to follow "h1 is"; empty if it does."""
+        if not (self.hold or self.lost or self.resting_until):
+            return ""
+        aside = f"set aside, having failed VMs that run elsewhere: {self.error}"
+        reasons = self.hold, self.lost, aside * bool(self.resting_until)
+        return " and ".join(filter(None, reasons))
+
+    @property
+    def state(self) -> HostState:
+        return HostState.DRAINING if self.closed else HostState.ACTIVE
+
+
+class HostChange(NamedTuple):
+    host: str
+    state: HostState
+    change: str
+    detail: str = ""
+    vm: str | None = None

@@ -1,0 +1,239 @@
+"""Legal destinations for running VMs: the one search behind drains, Replaces and mending.
+
+VMs that rules tie together move as a *convoy*, all or none. A call that finds no way leaves the
+view as it was.
+"""
+
+from collections.abc import Collection, Iterator, Sequence
+
+import numpy as np
+
+from vmplan.cluster.columns import Mask
+from vmplan.cluster.record import VMRecord
+from vmplan.cluster.rules import RIVALRIES, Blame, Check, Moment
+from vmplan.cluster.standing import Hold
+from vmplan.cluster.tagging import BESIDE, GROUP
+from vmplan.cluster.tuning import Tuning
+from vmplan.cluster.view import View
+from vmplan.planners.choice import Move
+from vmplan.planners.chooser import Chooser, allowed
+from vmplan.planners.policy import Veto, filtered
+from vmplan.values import span
+
+Convoy = Sequence[VMRecord]
+
+_LEAST_BACKTRACKS = 50
+_HOSTS_TO_CLEAR = 8
+
+
+def immobile(view: View, record: VMRecord, tuning: Tuning, now: float) -> str:
+    """Why a planner may not migrate a VM now, wherever to; empty if it may."""
+    if record.home is None or record.vm.id in view.busy:
+        return "it has an open action"
+    standing = view.hosts.standings[view.hosts.rows[record.home]]
+    if record.released:
+        return "it is being released"
+    if not record.vm.movable:
+        return "it is marked as not movable"
+    if standing.lost or standing.hold == Hold.FENCED:
+        return f"{record.home} is {standing.closed}"
+    if record.failures >= tuning.attempts:
+        return f"it failed to move {record.failures} times, and awaits `retry`: {record.detail}"
+    if record.retry_at > now:
+        return f"it is tried again in {span(max(1, record.retry_at - now))}: {record.detail}"
+    return ""
+
+
+def checks_of(view: View, record: VMRecord) -> list[Check]:
+    """The rules for a VM's next host. No planner takes a running VM out of its cluster."""
+    checks = list(view.checks(record))
+    if record.home is not None and record.vm.cluster is None:
+        cluster = view.hosts.hosts[view.hosts.rows[record.home]].cluster
+        blame = Blame(f"it stays in cluster {cluster}")
+        checks.insert(
+            0, Check("cluster", True, view.hosts.having(None, (cluster,)), lambda _: blame)
+        )
+    return checks
+
+
+def convoy(
+    view: View, record: VMRecord, wanted: Collection[str] = (), *, wide: bool = False
+) -> list[VMRecord]:
+    """A VM and all that must move with it.
+
+    That is its followers, and the members of its groups that share its host. A leader, or a member
+    elsewhere in its rack, comes only if it is `wanted` too; with `wide`, every such member does.
+    """
+    hosts, found = view.hosts, {record.vm.id: record}
+    for member in (queue := [record]):
+        vm, row = member.vm, hosts.rows[member.host or ""]
+        ties: list[tuple[str, str | None]] = []
+        ties += [(other, None) for other in view.census.wearers((BESIDE[True], vm.id))]
+        ties += [(other, None) for other in vm.beside if other in wanted]
+        for group in vm.groups:
+            if group.keep == "together" and group.hard:
+                mates = view.census.wearers((GROUP, group.name))
+                ties += [(m, group.by) for m in mates if wide or group.by is None or m in wanted]
+        for name, by in ties:
+            other, places = view.vms[name], hosts.places(by)
+            if name not in found and other.host and places[hosts.rows[other.host]] == places[row]:
+                queue.append(found.setdefault(name, other))
+    return queue
+
+
+class Mover:
+    def __init__(self, chooser: Chooser) -> None:
+        self._chooser = chooser
+        self._view = chooser.view
+
+    def movable(self, members: Convoy) -> bool:
+        chooser = self._chooser
+        return not any(immobile(self._view, m, chooser.tuning, chooser.now) for m in members)
+
+    def move(
+        self, record: VMRecord, wanted: Collection[str] = (), *, tight: bool = False, depth: int = 0
+    ) -> list[Move] | None:
+        """Move a VM with its convoy. With `depth`, that many ranks of bystanders may make way."""
+        members = convoy(self._view, record, wanted)
+        if not self.movable(members):
+            return None
+        if found := self.relocate([members], tight=tight):
+            return found[0]
+        wide = convoy(self._view, record, wanted, wide=True)
+        if len(wide) > len(members) and self.movable(wide) and (found := self.relocate([wide])):
+            return found[0]
+        return self._displace(record, depth) if depth and len(members) == 1 else None
+
+    def relocate(
+        self, convoys: Sequence[Convoy], *, tight: bool = False
+    ) -> list[list[Move]] | None:
+        """A host for every VM of some convoys, by a search that backtracks while effort lasts.
+
+        `tight` takes the host with the least room to spare, in place of the policy's choice.
+        """
+        view = self._view
+        queue = [(member, members) for members in convoys for member in members]
+        alike = not self._chooser.filters and all(view.plain(member) for member, _ in queue)
+        floor = min(0, view.effort - _LEAST_BACKTRACKS)
+        rows: list[int] = []
+        stack: list[tuple[int, Iterator[int]]] = []
+        with view.trial() as keep:
+            view.lift(member for member, _ in queue)
+            while len(rows) < len(queue):
+                member, members = queue[len(rows)]
+                if len(stack) == len(rows):
+                    stack.append((view.mark(), self._options(member, members, tight, alike)))
+                view.rewind(stack[-1][0])
+                if (row := next(stack[-1][1], None)) is not None:
+                    view.arrive(member, row)
+                    rows.append(row)
+                    continue
+                view.effort -= bool(rows)
+                if not rows or view.effort < floor:
+                    return None
+                del stack[-1], rows[-1]
+            keep()
+        targets = (view.hosts.ids[row] for row in rows)
+        # The rest follow the first, so that its failure leaves the convoy whole.
+        return [
+            [Move(m, next(targets), (members[0].vm.id,) * (m is not members[0])) for m in members]
+            for members in convoys
+        ]
+
+    def make_way(self, record: VMRecord, row: int, depth: int = 0) -> list[Move] | None:
+        """Claim a host for a VM, and move off it what the VM replaces.
+
+        With `depth`, also its other rivals, and bystanders until there is room.
+        """
+        view = self._view
+        moves: list[Move] = []
+        with view.trial() as keep:
+            view.arrive(record, row)
+            while True:
+                check, rival, lack = self._obstacle(record, row, moves)
+                if check is None and not lack:
+                    keep()
+                    return moves
+                if not depth and (check is None or check.kind != "replaces"):
+                    return None
+                for other in [view.vms[rival]] if rival else self._bystanders(row, lack):
+                    view.effort -= bool(depth)
+                    if more := self.move(other, tight=bool(depth), depth=max(0, depth - 1)):
+                        moves += more
+                        break
+                else:
+                    return None
+
+    def _obstacle(
+        self, record: VMRecord, row: int, moves: list[Move]
+    ) -> tuple[Check | None, str | None, dict[str, float]]:
+        """What keeps a VM from the host that it has claimed, once some moves are done."""
+        view = self._view
+        with view.trial():
+            for move in moves:
+                view.depart(move.record)
+            for check, blame in view.broken(record, view.hosts.ids[row], Moment.PLAN):
+                if check.hard and check.kind in RIVALRIES:
+                    return check, blame.rival, {}
+            free = {name: view.hosts.free[name].item(row) for name, _ in record.shape}
+        return None, None, {name: -units for name, units in free.items() if units < 0}
+
+    def _bystanders(self, row: int, lack: dict[str, float]) -> Iterator[VMRecord]:
+        """First the smallest VM that frees enough, then those that free the most."""
+
+        def order(record: VMRecord) -> tuple[float, float]:
+            shares = [dict(record.shape).get(name, 0) / units for name, units in lack.items()]
+            return -sum(min(1, share) for share in shares), sum(shares)
+
+        view = self._view
+        for record in sorted(view.residents(view.hosts.ids[row]), key=order) if lack else ():
+            if view.effort > 0 and order(record)[1]:
+                yield record
+
+    def _displace(self, record: VMRecord, depth: int) -> list[Move] | None:
+        view, hosts = self._view, self._view.hosts
+        firm = [check for check in checks_of(view, record) if check.kind not in RIVALRIES]
+        mask = self._admitted(record, allowed(firm, hosts.fits(record.shape, hosts.usable)))
+        if not mask.any() or any(
+            np.maximum(hosts.free[name], 0)[hosts.open].sum() < units
+            for name, units in record.shape
+        ):
+            return None
+        rows = np.flatnonzero(mask)
+        nearest = rows[np.argsort(hosts.shortfall(record.shape)[rows], kind="stable")]
+        for row in nearest[:_HOSTS_TO_CLEAR].tolist():
+            if view.effort > 0 and (moves := self.make_way(record, row, depth)) is not None:
+                return [*moves, Move(record, hosts.ids[row], tuple(m.record.vm.id for m in moves))]
+        return None
+
+    def _admitted(self, record: VMRecord, mask: Mask) -> Mask:
+        """The hosts of a mask, but for the VM's own, that the embedder's filters pass."""
+        hosts = self._view.hosts
+        mask = mask & ~hosts.only([record.host or ""])
+        try:
+            return filtered(self._chooser.filters, record.vm, hosts, mask) if mask.any() else mask
+        except Veto:
+            return hosts.only(())
+
+    def _options(
+        self, record: VMRecord, members: Convoy, tight: bool, alike: bool
+    ) -> Iterator[int]:
+        """The hosts to try, best first. If `alike`, hosts with the same room are tried once."""
+        view, chooser, hosts = self._view, self._chooser, self._view.hosts
+        checks = checks_of(view, record)
+        mask = self._admitted(record, allowed(checks, hosts.fits(record.shape)))
+        while mask.any():
+            liked = mask
+            if len(members) > 1 and record is members[0]:
+                by = next((g.by for g in record.vm.groups if g.keep == "together" and g.hard), None)
+                liked = chooser.gathering(mask, members, by)
+            if tight:
+                spare = sum(hosts.free[name] / units for name, units in record.shape)
+                liked = liked & (spare == np.min(spare, where=liked, initial=np.inf))
+            try:
+                yield (row := chooser.best(record, liked, checks))
+            except Veto:
+                return
+            mask[row] = False
+            if alike:
+                mask &= np.any([column != column[row] for column in hosts.free.values()], axis=0)

@@ -1,0 +1,68 @@
+"""The policy and the embedder's filters. A plug-in's fault costs only one VM its turn."""
+
+import inspect
+from collections.abc import Callable
+from typing import Literal
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from vmplan import values
+from vmplan.cluster.columns import Columns, Floats, HostColumns, Mask
+from vmplan.cluster.vm import VM
+from vmplan.errors import InputError
+
+Scorer = Callable[[VM, HostColumns], ArrayLike]
+"""One number for each host. The highest among those that fit wins."""
+Filter = Callable[[VM, HostColumns], ArrayLike]
+"""One truth value for each host: may the VM go there?"""
+Policy = Literal["spread", "pack"] | Scorer
+
+
+class Veto(Exception):
+    """The embedder's code left a VM without a host."""
+
+
+def check(policy: Policy, filters: tuple[Filter, ...]) -> None:
+    if not callable(policy) and policy not in ["spread", "pack"]:
+        raise InputError(f"policy must be spread, pack or a function, not {values.shown(policy)}")
+    for index, function in enumerate(filters):
+        if not callable(function):
+            raise InputError(f"filters[{index}] must be a function, not {values.shown(function)}")
+        _refuse_async(function, f"filters[{index}]")
+    _refuse_async(policy, "policy")
+
+
+def filtered(filters: tuple[Filter, ...], vm: VM, hosts: Columns, mask: Mask) -> Mask:
+    for function in filters:
+        mask = mask & (ask("filter", function, vm, hosts, mask) != 0)
+        if not mask.any():
+            raise Veto(f"the filter {_name(function)} rejects every host that has room")
+    return mask
+
+
+def ask(role: str, function: Filter | Scorer, vm: VM, hosts: Columns, mask: Mask) -> Floats:
+    try:
+        answer = function(vm, HostColumns(hosts))
+        cells = np.asarray(answer)
+    except KeyboardInterrupt:
+        raise
+    except BaseException as error:  # Not even `sys.exit()` in a plug-in stops the controller.
+        raise Veto(f"the {role} {_name(function)} failed: {values.fault(error)}") from error
+    # Left to itself numpy reads None as NaN and "1" as 1, and stretches one cell over every host.
+    if cells.dtype.kind not in "biuf" or cells.shape not in ((), mask.shape):
+        wanted = f"a number or a truth value for each of the {len(mask)} hosts"
+        raise Veto(f"the {role} {_name(function)} gave {values.shown(answer)}, not {wanted}")
+    column = np.broadcast_to(cells.astype(np.float64), mask.shape)
+    if np.isnan(column[mask]).any():
+        raise Veto(f"the {role} {_name(function)} gave NaN for a host that has room")
+    return column
+
+
+def _refuse_async(function: object, what: str) -> None:
+    if inspect.iscoroutinefunction(function):
+        raise InputError(f"{what} must be a plain function, not an async one")
+
+
+def _name(function: Filter | Scorer) -> str:
+    return str(getattr(function, "__name__", type(function).__name__))

@@ -1,0 +1,153 @@
+"""A cycle as the state sees it: the view that it starts from, and the admission of its choices.
+
+The world moves on while a planner works, so each choice is checked again like any outside plan.
+"""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from vmplan.cluster.record import ARRIVALS, Errand, VMRecord
+from vmplan.cluster.view import View
+from vmplan.plan.action import Action
+from vmplan.plan.slots import Scope
+from vmplan.plan.states import LIVE, READY
+from vmplan.plan.submission import Plan
+from vmplan.planners.choice import Choice, Move
+from vmplan.planners.reservations import duration
+from vmplan.state.state import State
+
+
+def view_of(state: State, now: float) -> View:
+    """The inventory's view, with what the ledger knows of open actions and slots."""
+    view, ledger = state.inventory.view(), state.ledger
+    view.busy = set(ledger.chains)
+    limits, rows = state.settings.limits, view.hosts.rows
+    view.share[:] = 1 / (limits.per_host or float("inf"))
+    for host in limits.hosts.keys() & rows.keys():
+        view.share[rows[host]] = 1 / (limits.hosts[host] or float("inf"))
+    for cap in ledger.dispatcher.busy_hosts():
+        view.queue[rows[cap.name]] = (len(cap.holders) + cap.wanted) / cap.limit
+    view.delay = view.queue / (1 + view.queue)
+    view.stuck = state.stalls(now).hosts
+    return view
+
+
+def begin(state: State, now: float) -> View | None:
+    """A view for a planner to use up on any thread. None if there is nothing to decide."""
+    inventory, cadence = state.inventory, state.cadence
+    state.take_note(now)
+    doubted = inventory.doubted | inventory.in_breach if cadence.stirred else inventory.doubted
+    cadence.begin(now)
+    inventory.unseen.clear()
+    inventory.doubted = set()
+    restless = state.restless(now)
+    if not (inventory.waiting or doubted or restless or state.evacuating):
+        return None
+    view = view_of(state, now)
+    view.doubted, view.restless = sorted(doubted), restless
+    for cluster in {action.cluster for action in restless}:
+        cap = state.ledger.caps.get(Scope.CLUSTER, cluster)
+        view.spare[cluster] = 0 if cap.paused else cap.limit - len(cap.holders)
+    if now < cadence.search_at:
+        view.effort = 0
+    return view
+
+
+def end(state: State, view: View | None, now: float) -> None:
+    cadence, inventory = state.cadence, state.inventory
+    if inventory.waiting or state.evacuating or inventory.in_breach:
+        cadence.left_waiting(now)
+    if inventory.waiting:
+        cadence.await_age(state.settings.tuning.reserve_after)
+    if view is not None and view.effort <= 0 and cadence.search_at <= cadence.began_at:
+        cadence.searched(now)
+
+
+def admit(state: State, choices: Iterable[Choice], now: float) -> None:
+    deploys: dict[str, Action] = {}
+    for choice in choices:
+        record = _current(state, choice.record)
+        if record is None or any(_current(state, move.record) is None for move in choice.moves):
+            state.cadence.urgent = True
+        elif choice.note is not None:
+            _note(state, record, choice.note, now)
+        elif choice.host is not None and not (choice.moves or choice.instead_of):
+            if choice.host in state.inventory.hosts:
+                deploys[record.vm.id] = _deploy(state, choice, deploys)
+        else:
+            _submit(state, list(deploys.values()), Errand.NONE, now)
+            deploys.clear()
+            _admit_whole(state, choice, now)
+    _submit(state, list(deploys.values()), Errand.NONE, now)
+
+
+def _current(state: State, seen: VMRecord) -> VMRecord | None:
+    """A VM's record, unless it has changed in a way that the planner would have minded."""
+    record = state.inventory.vms.get(seen.vm.id)
+    if record is None or record is seen:
+        return record
+    same = (record.vm, record.state, record.host) == (seen.vm, seen.state, seen.host)
+    return record if same and record.retry_at <= seen.retry_at else None
+
+
+def _note(state: State, record: VMRecord, note: Mapping[str, Any], now: float) -> None:
+    inventory, noted = state.inventory, record._replace(**note)
+    book = inventory.hosts.get(noted.reserved or "")
+    if noted == record or (noted.reserved and (book is None or book.standing.closed)):
+        return
+    if noted.lapses > record.lapses and record.reserved is not None:
+        until = now + duration(state.settings.tuning, record)
+        inventory.restand(record.reserved, unreserved_until=until)
+    state.lifecycle.follow(noted)
+
+
+def _deploy(state: State, choice: Choice, planned: Mapping[str, Action]) -> Action:
+    vm, ledger, host = choice.record.vm, state.ledger, choice.host or ""
+    after: list[str | int] = [move.record.vm.id for move in choice.moves]
+    # A follower starts after its leader has arrived, so that it never runs there alone.
+    for leader in vm.beside:
+        if leader in planned:
+            after.append(leader)
+        elif leader in ledger.chains:
+            last = ledger.records[ledger.chains[leader][-1]]
+            after += [last.action.id] * (last.state in LIVE and last.action.operation in ARRIVALS)
+    cluster = state.inventory.hosts[host].host.cluster
+    return Action.deploy(vm.id, host=host, cluster=cluster, priority=vm.priority, after=after)
+
+
+def _admit_whole(state: State, choice: Choice, now: float) -> None:
+    inventory, ledger = state.inventory, state.ledger
+    hosts = {choice.host, *(move.host for move in choice.moves)} - {None}
+    drained = any(move.record.host in inventory.draining for move in choice.moves)
+    if not hosts <= inventory.hosts.keys() or (choice.errand is Errand.DRAIN and not drained):
+        state.cadence.urgent = True
+        return
+    if choice.instead_of:
+        old = ledger.records.get(choice.instead_of)
+        if old is None or old.state is not READY or old.sends:
+            return
+        ledger.cancel(choice.instead_of, now, f"its VM starts sooner on {choice.host}")
+    actions = [_step(move, choice.record.vm.priority) for move in choice.moves]
+    if choice.host is not None:
+        actions.append(_deploy(state, choice, {}))
+    _submit(state, actions, choice.errand, now)
+
+
+def _step(move: Move, priority: int) -> Action:
+    vm, home = move.record.vm, move.record.host or ""
+    priority = max(priority, vm.priority)
+    assert move.host is not None
+    return Action.migrate(vm.id, source=home, host=move.host, priority=priority, after=move.after)
+
+
+def _submit(state: State, actions: list[Action], errand: Errand, now: float) -> None:
+    """Merge a planner's actions. With an errand they stand or fall together."""
+    if not actions:
+        return
+    state.lifecycle.errand = errand or Errand.PLACE
+    receipt = state.submit(Plan(actions), now)
+    state.lifecycle.errand = Errand.NONE
+    if receipt.refused:
+        state.cadence.refused()
+        for action in receipt.accepted if errand else ():
+            state.ledger.cancel(action.id, now, f"it went with {receipt.refused[0]}")
