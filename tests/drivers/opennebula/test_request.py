@@ -96,3 +96,7 @@ def test_a_datastores_limit_can_only_lower_its_free_space():
     stores = [datastore(id, 1000, LIMIT_MB=limit) for id, limit in limits.items()]
     found = read_request(request([], [], datastores=stores)).datastores
     assert [store.free for store in found.values()] == [100, 1000, 1000]
+
+
+def test_an_attribute_may_have_the_name_of_a_section():
+    assert read_request(request([host(0, CAPACITY=3)], [])).hosts[0].attributes["CAPACITY"] == "3"

@@ -191,7 +191,7 @@ def read_attributes(element: Element, sections: Collection[str]) -> dict[str, st
     """The plain values of a record and of its `sections`. Of two with one name, the first wins."""
     found: dict[str, str] = {}
     for child in element:
-        if child.tag in sections:
+        if child.tag in sections and len(child):
             found = read_attributes(child, sections) | found
         elif not len(child):
             found.setdefault(child.tag, child.text or "")

@@ -1,0 +1,138 @@
+"""A `place` request as an inventory for our planner.
+
+A VM that is to move waits there like a new one, while its present use stays in its host's books.
+"""
+
+import functools
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+
+from vmplan.cluster.group import Group
+from vmplan.cluster.inventory import Inventory
+from vmplan.cluster.vm import MAX_RULES, VM
+from vmplan.drivers.opennebula.demand import Demand, Party, demand_of
+from vmplan.drivers.opennebula.plan_xml import Message
+from vmplan.drivers.opennebula.rank_conf import RankConf
+from vmplan.drivers.opennebula.request import IDs, Request
+from vmplan.drivers.opennebula.translate import Membership, host_of, memberships, resources_of
+from vmplan.errors import InputError
+
+NOW = 0.0
+
+_NO_GROUP = Membership()
+
+
+class Problem:
+    def __init__(self, request: Request, conf: RankConf) -> None:
+        self.inventory = Inventory()
+        self.messages: list[Message] = []
+        self.demands: dict[str, Demand] = {}
+        """Of the VMs that wait in the inventory, by their IDs there."""
+        self.parties: dict[str, Party] = {}
+        self._request = request
+        self._usable = {host.id: str(host.id) for host in request.hosts.values() if host.usable}
+        self._members = memberships(request.groups.values())
+        self._homes = self._find_homes()
+        self._names = functools.cache(self._name_hosts)
+
+        self.inventory.add_hosts(host_of(request.hosts[host]) for host in self._usable)
+        self._anchor()
+        demands = list(self._demands(conf))
+        # Ours are whole numbers, and only their order counts.
+        levels = {priority: n for n, priority in enumerate(sorted({d.priority for d in demands}))}
+        vms = []
+        for party, hosts in self._parties(demands):
+            level = max(levels[demand.priority] for demand in party)
+            entered = [e for d in party if (e := self._vm(d, level, hosts, len(party) > 1))]
+            party = [self.demands[vm.id] for vm in entered]
+            self.parties.update((vm.id, party) for vm in entered)
+            vms += entered
+        self.inventory.request(sorted(vms, key=lambda vm: int(vm.id)), NOW)
+
+    def refuse(self, vm: int, why: str) -> None:
+        self.messages.append(Message("ERROR", vm, f"Cannot dispatch VM: {why}"))
+
+    def _demands(self, conf: RankConf) -> Iterator[Demand]:
+        for vm_id, candidates in sorted(self._request.candidates.items()):
+            if vm_id in self._request.unreadable:
+                self.refuse(vm_id, self._request.unreadable[vm_id])
+            vm = self._request.vms.get(vm_id)
+            # Where a list is empty, oned has refused the VM and given a better reason than ours.
+            lists = candidates.hosts, candidates.datastores, *candidates.networks.values()
+            if vm is not None and vm.wants_host and all(lists):
+                yield demand_of(vm, candidates, conf, functools.partial(self._warn, vm_id))
+
+    def _warn(self, vm: int, text: str) -> None:
+        self.messages.append(Message("WARN", vm, text))
+
+    def _find_homes(self) -> dict[int, int]:
+        """Where the groups' members are. One that could not be read is still on its host's list."""
+        request = self._request
+        homes = {vm: host.id for host in request.hosts.values() for vm in host.vms}
+        homes |= {v.id: v.host for v in request.vms.values() if v.resident and v.host is not None}
+        return {vm: host for vm, host in homes.items() if vm in self._members}
+
+    def _anchor(self) -> None:
+        """Mark the hosts of members that others must avoid. Their size is in `occupied`."""
+        for vm, host in self._homes.items():
+            apart = self._members[vm].apart if host in self._usable else ()
+            for start in range(0, len(apart), MAX_RULES):
+                name = f"VM {vm}" + f" ({start})" * bool(start)
+                groups = apart[start : start + MAX_RULES]
+                anchor = VM(name, {"presence": 1}, groups=groups, movable=False)
+                self.inventory.adopt([anchor], str(host), NOW)
+
+    def _parties(self, demands: Iterable[Demand]) -> Iterator[tuple[Party, set[int] | None]]:
+        """Each party, and the hosts that its affined group confines it to."""
+        circles: dict[Group, list[Demand]] = defaultdict(list)
+        for demand in demands:
+            if (group := self._members.get(demand.vm.id, _NO_GROUP).together) is None:
+                yield [demand], None
+            else:
+                circles[group].append(demand)
+        moving = {demand.vm.id for circle in circles.values() for demand in circle}
+        settled: dict[Group | None, set[int]] = defaultdict(set)
+        for vm, host in self._homes.items():
+            if vm not in moving:
+                settled[self._members[vm].together].add(host)
+        for group, circle in circles.items():
+            leaving = {self._homes[d.vm.id] for d in circle if d.migrates}
+            if group in settled:
+                yield from (([demand], settled[group]) for demand in circle)
+            elif leaving and not all(demand.migrates for demand in circle):
+                # A new member must not wait for a move that may never be possible.
+                yield from (([d], set() if d.migrates else leaving) for d in circle)
+            else:
+                yield circle, None
+
+    def _vm(self, demand: Demand, level: int, within: set[int] | None, founds: bool) -> VM | None:
+        vm, member = demand.vm, self._members.get(demand.vm.id, _NO_GROUP)
+        hosts = demand.hosts
+        if demand.migrates and vm.host in hosts:
+            hosts = tuple(host for host in hosts if host != vm.host)
+        if member.only_hosts or member.never_hosts:
+            hosts = tuple(member.allowed(hosts))
+            if not hosts:
+                self.refuse(vm.id, "its role's host affinity allows none of its hosts")
+                return None
+        if within is not None and not (hosts := tuple(sorted(within.intersection(hosts)))):
+            self.refuse(vm.id, "it must be with its affined group, on a host that it cannot go to")
+            return None
+        groups = [*member.apart, *([member.together] if founds and member.together else [])]
+        try:
+            made = VM(
+                str(vm.id),
+                resources_of(vm),
+                priority=level,
+                hosts=self._names(hosts),
+                groups=groups,
+            )
+        except InputError as error:
+            self.refuse(vm.id, str(error).removeprefix(f"VM {vm.id}: "))
+            return None
+        self.demands[made.id] = demand
+        return made
+
+    def _name_hosts(self, hosts: IDs) -> tuple[str, ...] | None:
+        names = tuple(filter(None, map(self._usable.get, hosts)))
+        return None if len(names) == len(self._usable) else names

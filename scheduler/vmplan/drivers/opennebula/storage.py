@@ -1,0 +1,107 @@
+"""The book of datastores: which system datastore a VM gets on each host, and what that leaves.
+
+A shared datastore has one figure of free space, and a local one has each host's. As in rank, a
+disk must leave some of it free.
+"""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from vmplan import values
+from vmplan.cluster.columns import Floats, Mask
+from vmplan.drivers.opennebula.demand import Demand, Party
+from vmplan.drivers.opennebula.figures import Ranking
+from vmplan.drivers.opennebula.pools import Datastore
+from vmplan.drivers.opennebula.records import OneHost
+
+_NONE = -1
+
+
+class Storage:
+    def __init__(self, datastores: Mapping[int, Datastore], hosts: Sequence[OneHost]) -> None:
+        self._datastores, self._hosts = datastores, hosts
+        self._ranking = Ranking({d.id: d.attributes for d in datastores.values() if d.runs_vms})
+        self._free: dict[int, float] = {d.id: d.free for d in datastores.values()}
+        self._clusters = np.array([host.cluster_id for host in hosts])
+        self._reach: dict[int, Mask] = {}
+        self._local: dict[int, Floats] = {}
+
+    def allows(self, party: Party) -> Mask | bool:
+        if self._full_images(party):
+            return False
+        allowed: Mask = np.logical_and.reduce([chosen != _NONE for chosen in self._choose(party)])
+        return allowed
+
+    def lack(self, party: Party) -> str:
+        if full := self._full_images(party):
+            return f"image datastore {full[0]} has too little space"
+        size = sum(demand.system_disk for demand in party)
+        ids = sorted({datastore for demand in party for datastore in demand.datastores})
+        listed = values.some(map(str, ids))
+        return f"no system datastore ({listed}) is in the cluster and has {size:,} MB to spare"
+
+    def take(self, party: Party, row: int) -> list[int]:
+        """Each VM's system datastore, on a host that is allowed."""
+        datastores = [int(chosen[row]) for chosen in self._choose(party)]
+        for demand, datastore in zip(party, datastores, strict=True):
+            size = self._size(demand, datastore)
+            if self._datastores[datastore].shared:
+                self._free[datastore] -= size
+                self._ranking.change(self._ranking.rows[datastore], FREE_MB=-size, USED_MB=size)
+            else:
+                self._local[datastore][row] -= size
+            for image, size in demand.image_disks.items():
+                self._free[image] -= size
+        return datastores
+
+    def _choose(self, party: Party) -> list[NDArray[np.int64]]:
+        """For each VM, the datastore that it would get on each host."""
+        spent: dict[int, Floats] = {}
+        choices = []
+        for demand in party:
+            chosen = np.full(len(self._hosts), _NONE, dtype=np.int64)
+            for datastore in self._best_first(demand):
+                size = self._size(demand, datastore)
+                fits = self._reached(datastore) & (chosen == _NONE)
+                if size or not self._datastores[datastore].shared:
+                    fits &= size < self._room(datastore) - spent.get(datastore, 0.0)
+                chosen[fits] = datastore
+                if demand is not party[-1]:
+                    spent[datastore] = spent.get(datastore, 0.0) + fits * float(size)
+                if chosen.min(initial=0) != _NONE:
+                    break
+            choices.append(chosen)
+        return choices
+
+    def _best_first(self, demand: Demand) -> list[int]:
+        ranked = self._ranking.best_first(demand.datastores, demand.datastore_rank)
+        if demand.vm.resumes:  # Its disks are on one of them already.
+            ranked.sort(key=lambda datastore: datastore != demand.vm.datastore)
+        return ranked
+
+    def _size(self, demand: Demand, datastore: int) -> float:
+        stays = (demand.migrates or demand.vm.resumes) and datastore == demand.vm.datastore
+        return 0 if stays and self._datastores[datastore].shared else demand.system_disk
+
+    def _room(self, datastore: int) -> Floats | float:
+        if self._datastores[datastore].shared:
+            return self._free[datastore]
+        if datastore not in self._local:
+            free = [host.local_free.get(datastore, host.free_disk) for host in self._hosts]
+            self._local[datastore] = np.array(free, dtype=np.float64)
+        return self._local[datastore]
+
+    def _reached(self, datastore: int) -> Mask:
+        if datastore not in self._reach:
+            clusters = list(self._datastores[datastore].clusters)
+            self._reach[datastore] = np.isin(self._clusters, clusters)
+        return self._reach[datastore]
+
+    def _full_images(self, party: Party) -> list[int]:
+        sizes: Counter[int] = Counter()
+        for demand in party:
+            sizes.update(demand.image_disks)
+        return [image for image, size in sizes.items() if size >= self._free.get(image, 0)]

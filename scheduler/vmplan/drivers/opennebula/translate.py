@@ -1,0 +1,97 @@
+"""oned's records in our own model.
+
+An ID is oned's number as text, and so is a cluster. `cpu` is in cores and `memory` in MiB.
+"""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+
+import attrs
+
+from vmplan.cluster.group import Group
+from vmplan.cluster.host import Host
+from vmplan.drivers.opennebula.pools import Role, VMGroup
+from vmplan.drivers.opennebula.records import OneHost, OneVM
+
+_PLAIN_NAME = re.compile(r"[A-Za-z0-9_.-]{1,60}")
+
+
+@attrs.frozen
+class Membership:
+    """What a VM group means for each VM of one role."""
+
+    together: Group | None = None
+    apart: tuple[Group, ...] = ()
+    only_hosts: frozenset[int] = frozenset()
+    """Empty allows any."""
+    never_hosts: frozenset[int] = frozenset()
+
+    def allowed(self, hosts: Iterable[int]) -> list[int]:
+        only, never = self.only_hosts, self.never_hosts
+        return [host for host in hosts if (not only or host in only) and host not in never]
+
+
+def host_of(host: OneHost, known: Iterable[OneVM] = ()) -> Host:
+    """All that oned counts as used is `occupied`, but for the VMs that the caller will adopt."""
+    known = list(known)
+    cpu = max(host.max_cpu, 0)
+    used_cpu = host.cpu_usage - sum(vm.cpu for vm in known)
+    # What is free is rounded down, so a VM fits here exactly when it does for oned.
+    memory = max(host.max_mem // 1024, 0)
+    free_memory = (host.max_mem - host.mem_usage) // 1024 + sum(vm.memory for vm in known)
+    return Host(
+        str(host.id),
+        {"cpu": cpu / 100, "memory": memory},
+        cluster=str(host.cluster_id),
+        occupied={"cpu": max(used_cpu, 0) / 100, "memory": max(memory - free_memory, 0)},
+    )
+
+
+def resources_of(vm: OneVM) -> dict[str, float]:
+    return {"cpu": vm.cpu / 100, "memory": vm.memory}
+
+
+def memberships(groups: Iterable[VMGroup]) -> dict[int, Membership]:
+    """By VM."""
+    found: dict[int, Membership] = {}
+    for group in groups:
+        together = dict(_together(group))
+        apart = _apart(group)
+        for role in group.roles:
+            rules = tuple(dict.fromkeys(apart[role.name]))
+            member = Membership(together.get(role.name), rules, role.only_hosts, role.never_hosts)
+            found.update(dict.fromkeys(role.vms, member))
+    return found
+
+
+def _together(group: VMGroup) -> Iterator[tuple[str, Group]]:
+    """Rules that share a role are one rule."""
+    labels = _labels(group.roles)
+    rules = [{role.name} for role in group.roles if role.policy == "AFFINED"]
+    circles: dict[str, set[str]] = {}
+    for rule in *rules, *group.affined:
+        circle = {name for role in rule if role in labels for name in circles.get(role, [role])}
+        circles.update(dict.fromkeys(circle, circle))
+    for role, circle in circles.items():
+        yield role, Group.together(f"{group.id} (affined to {labels[min(circle)]})")
+
+
+def _apart(group: VMGroup) -> Mapping[str, list[Group]]:
+    labels = _labels(group.roles)
+    found = defaultdict(list)
+    for role in group.roles:
+        if role.policy == "ANTI_AFFINED":
+            found[role.name].append(Group.apart(f"{group.id} (role {labels[role.name]})"))
+    for number, rule in enumerate(dict.fromkeys(group.anti_affined), 1):
+        for name in rule & labels.keys():
+            found[name].append(Group.apart(f"{group.id} (rule {number})", domain=labels[name]))
+    return found
+
+
+def _labels(roles: Iterable[Role]) -> dict[str, str]:
+    """A short, printable and distinct name for each role, whatever its owner called it."""
+    return {
+        role.name: role.name if _PLAIN_NAME.fullmatch(role.name) else f"#{index}"
+        for index, role in enumerate(roles)
+    }
