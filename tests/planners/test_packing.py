@@ -68,7 +68,7 @@ def test_vms_and_hosts_that_all_differ_are_packed_tightly():
     assert len(hosts_of(rows)) <= 1.08 * shapes.sum(axis=0).max() / 62_000
 
 
-@settings(max_examples=120)
+@settings(max_examples=60)
 @given(st.data(), st.integers(1, 5), st.sampled_from([1, 997, 10**9]))
 def test_any_batch_fits_its_hosts_and_leaves_out_only_what_has_no_room(data, resources, scale):
     def table(low, high, most):

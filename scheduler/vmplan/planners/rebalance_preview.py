@@ -1,0 +1,78 @@
+"""What a rebalancing would do, for people to read and for the executor to apply."""
+
+from collections.abc import Sequence
+
+import attrs
+
+from vmplan.plan.action import Action, Outcome
+from vmplan.plan.ledger import Ledger
+from vmplan.plan.limits import Limits
+from vmplan.plan.merge import merge
+from vmplan.plan.submission import Plan
+
+
+@attrs.frozen(kw_only=True)
+class Move:
+    vm: str
+    source: str
+    host: str
+    reason: str
+    after: tuple[int, ...] = ()
+    """The positions of the moves that must be done first."""
+
+
+@attrs.frozen(kw_only=True)
+class HostLoad:
+    """A load of 1 is a full host. Claims count, in the loads and in the numbers of VMs."""
+
+    host: str
+    before: float
+    after: float
+    vms_before: int
+    vms_after: int
+    draining: bool
+
+
+@attrs.frozen(kw_only=True)
+class Preview:
+    cluster: str
+    goal: str
+    hosts: Sequence[HostLoad]
+    moves: Sequence[Move]
+    seconds: float
+    """How long the moves would take under the caps, with no other action in their way."""
+    note: str = ""
+    """What kept it from doing more, other than the rules and the hosts' sizes."""
+
+    @property
+    def plan(self) -> Plan:
+        return _plan(self.cluster, self.moves)
+
+
+def rounds(cluster: str, moves: Sequence[Move], limits: Limits) -> int:
+    """How many migrations long the plan is, by a rehearsal on the executor's own dispatcher."""
+    ledger = Ledger(attrs.evolve(limits, manual=()), None)
+    merge(ledger, _plan(cluster, moves), 0)
+    count = 0
+    while sent := ledger.dispatch(0):
+        count += 1
+        for action in sent:
+            ledger.report(action.id, Outcome.DONE, 0)
+    return count
+
+
+def _plan(cluster: str, moves: Sequence[Move]) -> Plan:
+    # A name is looked up before a VM's ID, so no VM can be mistaken for one of these.
+    followed = {position for move in moves for position in move.after}
+    actions = [
+        Action.migrate(
+            move.vm,
+            source=move.source,
+            host=move.host,
+            cluster=cluster,
+            name=f"move {position + 1}" if position in followed else None,
+            after=[f"move {earlier + 1}" for earlier in move.after],
+        )
+        for position, move in enumerate(moves)
+    ]
+    return Plan(actions, optimizes=cluster)
