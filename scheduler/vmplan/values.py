@@ -3,6 +3,7 @@
 Whatever passes is safe to store, to compare and to print on one line of a terminal.
 """
 
+import functools
 import numbers
 import re
 import reprlib
@@ -110,7 +111,16 @@ def names(value: Iterable[object], what: str, most: int = MAX_NUMBER) -> tuple[s
     given = listed(value, what)
     if len(given) > most:
         raise InputError(f"{what} has {len(given):,} entries; the limit is {most:,}")
-    return tuple(dict.fromkeys(name(v, f"{what}[{i}]") for i, v in enumerate(given)))
+    try:
+        return _names(given)
+    except (InputError, TypeError):
+        return tuple(name(v, f"{what}[{i}]") for i, v in enumerate(given))
+
+
+# Thousands of VMs may each list the same thousand hosts. They then share one tuple.
+@functools.lru_cache(maxsize=64)
+def _names(given: tuple[object, ...]) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(name(value, "") for value in given))
 
 
 def list_of(value: Iterable[object], kind: type[T], what: str) -> tuple[T, ...]:

@@ -28,6 +28,8 @@ class Standing(NamedTuple):
     """How many VMs it had when its drain began."""
     lost: str = ""
     """Why the last inventory did not vouch for it."""
+    disabled: str = ""
+    """Why the last inventory said that it takes no VMs, although it can be reached."""
     failures: int = 0
     """Arrivals that have failed on it since one succeeded."""
     failed_at: float = 0
@@ -44,10 +46,10 @@ class Standing(NamedTuple):
     @property
     def closed(self) -> str:
         """Why it takes no new VMs, to follow "h1 is"; empty if it does."""
-        if not (self.hold or self.lost or self.resting_until):
+        if not (self.hold or self.lost or self.disabled or self.resting_until):
             return ""
         aside = f"set aside, having failed VMs that run elsewhere: {self.error}"
-        reasons = self.hold, self.lost, aside * bool(self.resting_until)
+        reasons = self.hold, self.lost, self.disabled, aside * bool(self.resting_until)
         return " and ".join(filter(None, reasons))
 
     @property

@@ -111,15 +111,17 @@ class Controller(Front):
         running: Mapping[str, Iterable[VM]] | None = None,
         off: Mapping[str, Iterable[VM]] | None = None,
         unreachable: Mapping[str, str] | None = None,
+        disabled: Mapping[str, str] | None = None,
         age: float = 60,
     ) -> None:
         """Take in a full inventory, gathered within the last `age` seconds.
 
-        A known host that is missing or unreachable takes no VMs until it is back. With `running`,
-        the books follow what is on each host, except for VMs that we have acted on within `age`.
+        A host that is missing, unreachable or disabled takes no VMs until a later inventory says
+        otherwise. With `running`, the books follow what is on each host that can be reached,
+        except for VMs that we have acted on within `age`.
         """
         began_at = self._writer.clock() - values.number(age, "age")
-        look = sync.Look.of(hosts, running, off, unreachable, began_at)
+        look = sync.Look.of(hosts, running, off, unreachable, disabled, began_at)
         await self._writer.call(lambda state, now: sync.sync(state, look, now))
 
     async def occupy(self, host: str, resources: Mapping[str, float]) -> None:
@@ -160,6 +162,10 @@ class Controller(Front):
         """How far a host's drain has come, and what blocks it."""
         writer = self._writer
         return maintenance.drain_status(writer.state, values.name(host, "host"), writer.clock())
+
+    def vms(self) -> list[str]:
+        """The IDs of all known VMs, with a host or without."""
+        return list(self._writer.state.inventory.vms)
 
     def vm(self, vm: str) -> VM | None:
         """A known VM as it was described."""

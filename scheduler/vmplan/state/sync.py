@@ -26,6 +26,7 @@ from vmplan.state.state import State
 class Look:
     hosts: Sequence[Host]
     unreachable: Mapping[str, str]
+    disabled: Mapping[str, str]
     vms: Sequence[tuple[VM, VMState, str]] | None
     """Each with its state and its host. None if the look was at hosts alone."""
     began_at: float
@@ -37,6 +38,7 @@ class Look:
         running: object,
         off: object,
         unreachable: object,
+        disabled: object,
         began_at: float,
     ) -> "Look":
         """From a caller's arguments, checked."""
@@ -50,12 +52,15 @@ class Look:
             raise InputError("off needs running too, or every running VM would seem to be gone")
         return cls(
             hosts=values.list_of(hosts, Host, "hosts"),
-            unreachable=values.mapping(
-                unreachable or {}, "unreachable", lambda v, _: values.remark(v)
-            ),
+            unreachable=values.mapping(unreachable or {}, "unreachable", _why),
+            disabled=values.mapping(disabled or {}, "disabled", _why),
             vms=None if running is None else vms,
             began_at=began_at,
         )
+
+
+def _why(value: object, what: str) -> str:
+    return values.remark(values.instance(value, str, what))
 
 
 def _vms(value: Any, what: str) -> tuple[VM, ...]:
@@ -81,9 +86,10 @@ def sync(state: State, look: Look, now: float) -> None:
         lost = "" if host in listed else "missing from the inventory"
         if host in look.unreachable:
             lost = f"unreachable: {look.unreachable[host]}".removesuffix(": ")
-        if lost != book.standing.lost:
-            inventory.restand(host, lost=lost)
-            if lost:
+        disabled = (look.disabled[host] or "disabled") if host in look.disabled else ""
+        if (lost, disabled) != (book.standing.lost, book.standing.disabled):
+            inventory.restand(host, lost=lost, disabled=disabled)
+            if lost or disabled:
                 turn_away(state, host, now)
     if look.vms is None:
         return
