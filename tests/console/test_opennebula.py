@@ -1,10 +1,12 @@
 import base64
+import shlex
 import subprocess
 
 import pytest
 from click.testing import CliRunner
 
 from tests.drivers.opennebula.sample_requests import auto, host, network, request, vm
+from tests.test_docs import blocks, page
 from vmplan import Action, Plan
 from vmplan.console.main import cli
 from vmplan.formats.plan_file import read_plan
@@ -92,3 +94,12 @@ def test_install_says_why_it_cannot_write(tmp_path):
     result = run("install", tmp_path / "file/vmplan")
     assert result.exit_code == 1
     assert "cannot be written: Not a directory" in result.stderr
+
+
+def test_the_manuals_examples_work(tmp_path):
+    ((command, _),) = blocks(page("opennebula.md"), "sh")
+    assert run(*shlex.split(command)[2:]).exit_code == 0
+    assert "--max-host 0" in (tmp_path / "var/remotes/scheduler/vmplan/place").read_text()
+    ((plan, _),) = blocks(page("opennebula.md"), "xml")
+    (tmp_path / "plan.xml").write_text(plan)
+    assert read_plan(tmp_path / "plan.xml") == Plan([Action.deploy("42", host="3")])

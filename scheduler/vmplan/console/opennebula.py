@@ -1,6 +1,5 @@
 """The commands that OpenNebula's oned runs, and the one that installs them."""
 
-import gc
 import importlib
 import importlib.util
 import sys
@@ -92,11 +91,7 @@ def request_on_stdin() -> Request:
     with at("stdin"):
         if sys.stdin is None or sys.stdin.isatty():
             raise InputError("expected oned's request, in base64 or as XML")
-        # Millions of elements come and go, in no cycle. Looking for one would double the time.
-        gc.disable()
         try:
             return read_request(decoded(sys.stdin.buffer))
         except OSError as error:
             raise InputError(f"cannot be read: {error.strerror}") from None
-        finally:
-            gc.enable()

@@ -100,3 +100,13 @@ def test_a_datastores_limit_can_only_lower_its_free_space():
 
 def test_an_attribute_may_have_the_name_of_a_section():
     assert read_request(request([host(0, CAPACITY=3)], [])).hosts[0].attributes["CAPACITY"] == "3"
+
+
+@pytest.mark.parametrize("piece", [101, 137, 2**17])
+def test_long_lists_of_ids_are_read_whole_and_an_error_keeps_its_column(piece, monkeypatch):
+    monkeypatch.setattr(xml, "PIECE", piece)
+    data = request([host(0, vms=range(50))], [vm(1)], only={1: list(range(300))}).encode()
+    found = read(base64.b64encode(data))
+    assert (found.candidates[1].hosts, found.hosts[0].vms) == (tuple(range(300)), set(range(50)))
+    with pytest.raises(InputError, match=f"column {len(data) + 1}:"):
+        read(data + b"<")

@@ -4,7 +4,6 @@ CPU is in hundredths of a core, a host's memory in KiB, a VM's in MiB, and disks
 keeps no XML. What a VM's owner can type freely, such as USER_PRIORITY, is kept as text.
 """
 
-import re
 from collections.abc import Collection, Mapping
 from xml.etree.ElementTree import Element
 
@@ -26,7 +25,6 @@ _UNDEPLOY_OR_STOP = (5, 6, 9)
 _HOST_SECTIONS = frozenset(
     {"TEMPLATE", "HOST_SHARE", "DATASTORES", "MONITORING", "CAPACITY", "SYSTEM", "CLUSTER_TEMPLATE"}
 )
-_ID_LIST = re.compile(r"[\s,]+")
 
 
 @attrs.frozen(kw_only=True, eq=False)
@@ -179,12 +177,16 @@ def read_id(element: Element) -> int:
 
 def read_ids(element: Element, path: str) -> frozenset[int]:
     """A list of IDs, as `<ID>` children or as text with commas."""
-    found = _section(element, path)
-    texts = [child.text or "" for child in found] or _ID_LIST.split(found.text or "")
+    text = ids_text(element, path)
     try:
-        return frozenset(map(int, filter(None, texts)))
+        return frozenset(map(int, text.replace(",", " ").split()))
     except ValueError:
-        raise InputError(f"{path} must be a list of IDs, not {values.shown(texts)}") from None
+        raise InputError(f"{path} must be a list of IDs, not {values.shown(text)}") from None
+
+
+def ids_text(element: Element, path: str) -> str:
+    found = _section(element, path)
+    return ",".join([child.text or "" for child in found]) or found.text or ""
 
 
 def read_attributes(element: Element, sections: Collection[str]) -> dict[str, str]:

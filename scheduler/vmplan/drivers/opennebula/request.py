@@ -24,6 +24,7 @@ from vmplan.drivers.opennebula.pools import (
 from vmplan.drivers.opennebula.records import (
     OneHost,
     OneVM,
+    ids_text,
     read_attributes,
     read_host,
     read_id,
@@ -35,6 +36,8 @@ from vmplan.formats import xml
 
 MAX_RECORDS = 200_000
 """Of each kind."""
+
+_JOINT = ",".ljust(len("</ID><ID>"))
 
 IDs = tuple[int, ...]
 
@@ -84,7 +87,12 @@ def decoded(stream: IO[bytes]) -> Iterator[bytes]:
     pieces = iter(functools.partial(stream.read, xml.PIECE), b"")
     first = next(pieces, b"")
     pieces = itertools.chain([first], pieces)
-    return pieces if b"<" in first[:100] else _from_base64(pieces)
+    # Nearly all of a large request is lists of IDs, and the parser's time goes by the element. So
+    # each run becomes one element with commas, at its old length to keep the columns of errors.
+    return (
+        piece.replace(b"</ID><ID>", _JOINT.encode())
+        for piece in (pieces if b"<" in first[:100] else _from_base64(pieces))
+    )
 
 
 def read_request(source: xml.Source) -> Request:
@@ -135,10 +143,9 @@ class _Lists:
         self._ids: dict[int, int] = {}
 
     def read(self, element: Element, path: str) -> IDs:
-        found = element.find(path)
-        key = "" if found is None else "<".join([child.text or "" for child in found])
+        key = ids_text(element, path).replace(_JOINT, ",")
         if key not in self._known:
-            ids = sorted(read_ids(element, path)) if key else []
+            ids = sorted(read_ids(element, path))
             self._known[key] = tuple(map(self._ids.setdefault, ids, ids))
         return self._known[key]
 
