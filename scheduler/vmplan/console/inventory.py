@@ -1,0 +1,127 @@
+"""The commands that add hosts, and that request and release VMs."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, TypeVar
+
+import attrs
+import click
+
+from vmplan import values
+from vmplan.cluster.host import Host
+from vmplan.cluster.vm import VM
+from vmplan.console.control import Request, controlling
+from vmplan.formats.inventory_file import read_hosts, read_vms
+
+T = TypeVar("T")
+Command = Callable[..., Request]
+
+
+def _amount(text: str) -> float:
+    try:
+        number = float(text)
+    except ValueError:
+        raise click.BadParameter(f"{values.shown(text)} is not a plain number") from None
+    return int(number) if number.is_integer() else number
+
+
+def _pairs(
+    flag: str, name: str, read: Callable[[str], object], **more: Any
+) -> Callable[[Command], Command]:
+    """An option that may be repeated, as a mapping."""
+
+    def collect(context: click.Context, option: object, given: Sequence[str]) -> dict[str, object]:
+        found = {}
+        for pair in given:
+            key, equals, value = (part.strip() for part in pair.partition("="))
+            if not equals or not key:
+                raise click.BadParameter(f"{values.shown(pair)} must be {more['metavar']}")
+            if key in found:
+                raise click.BadParameter(f"{values.shown(key)} is given twice")
+            found[key] = read(value)
+        return found
+
+    return click.option(flag, name, multiple=True, callback=collect, **more)
+
+
+def _described(command: Command) -> Command:
+    """What hosts and VMs share: IDs and sizes, or else a file."""
+    for option in reversed(
+        [
+            click.argument("ids", nargs=-1, metavar="[ID]..."),
+            click.option(
+                "--file",
+                "path",
+                type=click.Path(path_type=Path, readable=False),
+                help="Read them from TOML, JSON or CSV instead.",
+            ),
+            click.option("--cpu", type=_amount, metavar="CORES"),
+            click.option("--memory", type=_amount, metavar="MIB"),
+            _pairs("--resource", "resources", _amount, metavar="NAME=AMOUNT", help="Any other."),
+            click.option("--cluster", metavar="CLUSTER"),
+        ]
+    ):
+        command = option(command)
+    return command
+
+
+def _gather(
+    kind: Callable[..., T],
+    read: Callable[[Path], list[T]],
+    ids: Sequence[str],
+    path: Path | None,
+    **flags: Any,
+) -> list[Any]:
+    given = {key: value for key, value in flags.items() if value not in (None, (), {})}
+    if path is not None:
+        if ids or given:
+            raise click.UsageError("with --file, the file says everything; give no ID or size")
+        return read(path)
+    if not ids:
+        raise click.UsageError("give one or more IDs, or --file")
+    resources = given.pop("resources", {})
+    for name in ("cpu", "memory"):
+        if name in given and name in resources:
+            raise click.UsageError(f"{name} is given twice")
+        if name in given:
+            resources[name] = given.pop(name)
+    if not resources:
+        hint = f"; to read {ids[0]}, put --file before it" if Path(ids[0]).suffix else ""
+        raise click.UsageError(f"give --cpu, --memory or --resource{hint}")
+    return [kind(each, resources, **given) for each in dict.fromkeys(ids)]
+
+
+@controlling
+@_described
+@_pairs("--label", "labels", str, metavar="KEY=VALUE")
+@_pairs("--overcommit", "overcommit", _amount, metavar="NAME=FACTOR")
+def add_hosts(**given: Any) -> Request:
+    """Add hosts, or describe known ones anew."""
+    return "add_hosts", {"hosts": list(map(attrs.asdict, _gather(Host, read_hosts, **given)))}
+
+
+@controlling
+@_described
+@click.option("--priority", type=int, help="Higher is placed first.")
+@click.option("--pin", metavar="HOST", help="The only host that it may run on.")
+@_pairs("--requires", "requires", str, metavar="KEY=VALUE", help="A label that its host must have.")
+@click.option("--beside", multiple=True, metavar="VM", help="A VM whose host it must share.")
+@click.option("--conflicts", multiple=True, metavar="GLOB", help="VMs that never share its host.")
+@click.option("--image", metavar="IMAGE")
+def request(**given: Any) -> Request:
+    """Ask for VMs to be placed and started."""
+    return "request", {"vms": list(map(attrs.asdict, _gather(VM, read_vms, **given)))}
+
+
+@controlling
+@click.argument("vms", nargs=-1, required=True, metavar="VM...")
+def release(vms: tuple[str, ...]) -> Request:
+    """Terminate VMs, or withdraw those that still wait."""
+    return "release", {"vms": [values.name(vm, "a VM's id") for vm in vms]}
+
+
+@controlling
+@click.argument("vms", nargs=-1, required=True, metavar="VM...")
+def retry(vms: tuple[str, ...]) -> Request:
+    """Try parked VMs again."""
+    return "retry", {"vms": [values.name(vm, "a VM's id") for vm in vms]}

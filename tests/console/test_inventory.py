@@ -1,0 +1,51 @@
+import pytest
+
+from tests.console.cloud import ask, vmplan
+from vmplan import VM, Controller, Host, Tuning
+from vmplan.testing import FakeDriver
+
+
+@pytest.mark.real_time
+async def test_flags_describe_hosts_and_vms_and_a_parked_vm_can_be_retried(tmp_path):
+    async def tell(line):
+        result = await ask(*line.split(), "--db", tmp_path / "db", "--wait", 90)
+        assert result.exit_code == 0, result.output
+        await controller.idle()
+
+    driver = FakeDriver(failing={"web": "no image"})
+    async with Controller.open(
+        tmp_path / "db", driver, tick=0.02, tuning=Tuning(attempts=1)
+    ) as controller:
+        await tell("add-hosts h1 h2 --cpu 8 --resource gpu=1 --label rack=r1 --overcommit cpu=1.5")
+        assert controller.host("h2").host == Host(
+            "h2", {"cpu": 8, "gpu": 1}, labels={"rack": "r1"}, overcommit={"cpu": 1.5}
+        )
+        await tell("request web --cpu 0.5 --priority 2 --requires rack=r1 --conflicts db*")
+        assert controller.vm("web") == VM(
+            "web", {"cpu": 0.5}, priority=2, requires={"rack": "r1"}, conflicts=["db*"]
+        )
+        assert controller.explain("web").state == "parked"
+        driver.failing.clear()
+        await tell("retry web")
+        assert controller.explain("web").state == "running"
+        await tell("release web")
+    assert [action.operation for action in driver.sent] == ["deploy", "deploy", "terminate"]
+
+
+@pytest.mark.parametrize(
+    ("line", "why"),
+    [
+        ("request", "give one or more IDs, or --file"),
+        ("request vms.toml", "to read vms.toml, put --file before it"),
+        ("request --file vms.toml --cpu 1", "with --file, the file says everything"),
+        ("request web --memory 4G", "'4G' is not a plain number"),
+        ("request web --cpu nan", "VM web: resources.cpu must be a number"),
+        ("request web --cpu 1 --resource cpu=2", "cpu is given twice"),
+        ("add-hosts h1 --cpu 1 --label rack", "'rack' must be KEY=VALUE"),
+        ("add-hosts h1 --cpu 1 --label a=1 --label a=2", "'a' is given twice"),
+    ],
+)
+def test_bad_usage_is_refused_before_the_database_is_looked_for(tmp_path, line, why):
+    result = vmplan(*line.split(), "--db", tmp_path / "db")
+    assert result.exit_code == 2
+    assert why in result.stderr

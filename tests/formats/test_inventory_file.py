@@ -1,0 +1,93 @@
+import re
+
+import pytest
+
+from vmplan import VM, Group, Host, InputError
+from vmplan.formats.inventory_file import read_hosts, read_vms
+
+HOSTS = [
+    Host("h1", {"cpu": 32, "memory": 1024.5, "local_disk": 9}, labels={"rack": "r1"}),
+    Host("007", {"cpu": 8, "memory": 512, "local_disk": 0}, cluster="west", overcommit={"cpu": 4}),
+]
+CSV = """id,cpu,memory,local_disk,label.rack,cluster,overcommit.cpu
+h1,32,1024.5,9,r1,,
+007,8,512,,,west,4
+"""
+
+
+def saved(folder, name, text, encoding="utf-8"):
+    (folder / name).write_bytes(text.encode(encoding))
+    return folder / name
+
+
+@pytest.mark.parametrize(
+    ("text", "encoding"),
+    [
+        (CSV, "utf-8"),
+        (
+            CSV.replace(",", ";").replace("4.5", "4,5").replace("\n", "\r\n") + ";;;\r\n",
+            "utf-8-sig",
+        ),
+        (
+            "Our hosts\n\n" + CSV.replace("id,cpu,memory", "ID,CPU, Memory").replace(",", "\t"),
+            "utf-16",
+        ),
+    ],
+)
+def test_a_csv_file_is_read_by_its_header_however_it_was_saved(tmp_path, text, encoding):
+    assert read_hosts(saved(tmp_path, "hosts.CSV", text, encoding)) == HOSTS
+
+
+def test_entries_take_counts_columns_and_every_field_of_a_vm(tmp_path):
+    saved(tmp_path, "export.csv", "Name,RAM (GB),Host\ndb,2,h1\nlog,1,\n")
+    text = """
+    [[hosts]]
+    id = "h1"
+    resources = { cpu = 1 }
+    images = ["debian"]
+    [[vms]]
+    csv = "export.csv"
+    id = { column = "Name" }
+    pin = { column = "Host" }
+    resources = { memory = { column = "RAM (GB)", scale = 1024 } }
+    [[vms]]
+    id = "web"
+    count = 2
+    resources = { cpu = 1 }
+    requires = { rack = ["r1", "r2"], zone = "a" }
+    hosts = ["h1", 2]
+    groups = [{ name = "g", by = "rack" }]
+    """
+    rules = {
+        "requires": {"rack": ["r1", "r2"], "zone": "a"},
+        "hosts": ["h1", "2"],
+        "groups": [Group.apart("g", by="rack")],
+    }
+    assert read_hosts(path := saved(tmp_path, "all.toml", text)) == [
+        Host("h1", {"cpu": 1}, images=["debian"])
+    ]
+    assert read_vms(path) == [
+        VM("db", {"memory": 2048}, pin="h1"),
+        VM("log", {"memory": 1024}),
+        VM("web-1", {"cpu": 1}, **rules),
+        VM("web-2", {"cpu": 1}, **rules),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "why"),
+    [
+        ("v.csv", "name,cpu\na,1", "line 1: unknown column 'id'"),
+        ("v.csv", "id,cpu\na,1\na,2", "line 3: the ID 'a' is taken already"),
+        ("v.csv", "id,cpu\na,", "line 2: column 'cpu': the cell is blank"),
+        ("v.csv", "id,cpu,owner\na,1,me", "line 2: column 'owner': 'me' is not a plain number"),
+        ("v.csv", "id,cpu,beside\na,1,b", "line 1: 'beside' cannot be a column"),
+        ("v.json", '{"hosts": []}', "it has no vms"),
+        ("v.json", '{"vms": [{"resources": {"cpu": 1}}]}', "vms[0]: the key 'id' is missing"),
+        ("v.json", '{"vms": [{"id": "a", "pinn": 1}]}', "vms[0]: unknown key 'pinn'; did you mean"),
+        ("v.json", '{"vms": [{"id": "a", "resources": {}}]}', "vms[0]: VM a: it asks for no"),
+    ],
+)
+def test_a_bad_file_is_refused_with_its_place_and_cause(tmp_path, name, text, why):
+    with pytest.raises(InputError, match=re.escape(f"{name}: {why}")):
+        read_vms(saved(tmp_path, name, text))
