@@ -40,7 +40,8 @@ class Watcher(Protocol):
         """Runs from when the service owns the database until it is cancelled.
 
         What it raises is logged and shown in `vmplan status`, and it is called again after a
-        pause. Actions may be sent and probed before its first look.
+        pause. No action is sent or probed until it has run to its first `await`, and at a stop
+        it is cancelled before the open calls are.
         """
 
 

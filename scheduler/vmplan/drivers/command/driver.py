@@ -1,0 +1,183 @@
+"""What the operator's programs say, as outcomes.
+
+An action whose program was started has a file in the spool until its result is told. The file is
+locked for as long as the program runs, so no process ever finds such an action absent.
+"""
+
+import contextlib
+import fcntl
+import hashlib
+import logging
+import os
+import tempfile
+from collections.abc import AsyncIterator, Mapping
+from pathlib import Path
+from typing import IO, Any
+
+import anyio
+import attrs
+
+from vmplan import values
+from vmplan.drivers.command.program import Program, Result
+from vmplan.errors import ActionFailed, InputError, VmplanError, at
+from vmplan.formats.structure import structure
+from vmplan.plan.action import Action, Outcome
+from vmplan.runtime.controller import Controller
+
+log = logging.getLogger("vmplan")
+
+_ACCEPTED = 75
+_CUT_OFF = 124
+"""From here up, a status is that of timeout(1), of a shell whose child was killed, or of ssh."""
+_NEVER_RAN = 126, 127
+
+
+class Unclear(VmplanError):
+    """A program did not say what became of an action."""
+
+
+@attrs.frozen(kw_only=True)
+class _Settings:
+    apply: list[str]
+    probe: list[str] | None = None
+    spool: str = "spool"
+
+
+@contextlib.asynccontextmanager
+async def open_driver(settings: Mapping[str, Any], folder: Path) -> AsyncIterator["CommandDriver"]:
+    given = structure(settings, _Settings)
+    with at("apply"):
+        apply = Program(given.apply, folder)
+    with at("probe"):
+        probe = None if given.probe is None else Program(given.probe, folder)
+    spool = folder.absolute() / values.name(given.spool, "spool")
+    nearest = next(path for path in (spool, *spool.parents) if os.path.exists(path))
+    if not nearest.is_dir() or not os.access(nearest, os.W_OK):
+        raise InputError(f"spool: {nearest} is not a folder that can be written")
+    yield CommandDriver(apply, probe, spool)
+
+
+class CommandDriver:
+    def __init__(self, apply: Program, probe: Program | None, spool: Path) -> None:
+        self._apply = apply
+        self._probe = probe
+        self._spool = spool
+        self._controller: Controller | None = None
+        self._watching = False
+
+    async def watch(self, controller: Controller) -> None:
+        self._controller, self._watching = controller, True
+        try:
+            await anyio.sleep_forever()
+        finally:
+            self._watching = False
+
+    async def apply(self, action: Action) -> Outcome:
+        path = self._path(action)
+        try:
+            self._spool.mkdir(mode=0o700, parents=True, exist_ok=True)
+            record = open(path, "a+b", opener=_private)  # noqa: SIM115
+        except OSError as error:
+            raise ActionFailed(f"{self._spool} cannot be written: {error.strerror}") from None
+        with record:
+            if not _lock(record):
+                return Outcome.RUNNING
+            record.truncate(0)
+            try:
+                result = await self._apply.run(self._facts(action), record, spare=self._stopping)
+            finally:
+                if not self._stopping():
+                    path.unlink(missing_ok=True)
+        path.unlink(missing_ok=True)
+        return await self._judge(action, result)
+
+    async def probe(self, action: Action) -> Outcome:
+        path = self._path(action)
+        try:
+            record = path.open("rb")
+        except FileNotFoundError:
+            return await self._ask(action)
+        with record:
+            if not _lock(record):
+                return Outcome.RUNNING
+            result = Result.read(record)
+        path.unlink(missing_ok=True)
+        return await (self._ask(action) if result.status is None else self._judge(action, result))
+
+    def _stopping(self) -> bool:
+        """Otherwise a call is cancelled because its action was settled, and must not go on."""
+        return not self._watching
+
+    async def _judge(self, action: Action, result: Result) -> Outcome:
+        if result.status in (0, _ACCEPTED):
+            return Outcome.RUNNING if result.status else Outcome.DONE
+        for line in result.lines():
+            log.warning("%s: %s: %s", action, self._apply.name, line)
+        why = f"{self._apply.name} {result}"
+        if self._probe is None:
+            if result.status in (*range(1, _CUT_OFF), *_NEVER_RAN):
+                raise ActionFailed(why)
+            raise Unclear(why)
+        # A script can fail after it has started the VM, which must not then be started elsewhere.
+        try:
+            found = await self._ask(action)
+        except ActionFailed:
+            found = Outcome.FAILED
+        except Unclear as error:
+            log.warning("%s: %s", action, error)
+            found = Outcome.UNKNOWN
+        if found in (Outcome.ABSENT, Outcome.FAILED):
+            raise ActionFailed(why)
+        if found is Outcome.UNKNOWN:
+            raise Unclear(why)
+        return found
+
+    async def _ask(self, action: Action) -> Outcome:
+        if self._probe is None:
+            return Outcome.UNKNOWN
+        facts = self._facts(action)
+        with tempfile.TemporaryFile() as record:
+            try:
+                result = await self._probe.run(facts, record)
+            except ActionFailed as error:  # It is the probe that failed, and not the action.
+                raise Unclear(str(error)) from None
+        word, _, why = result.stdout.strip().rpartition("\n")[2].partition(":")
+        if result.status != 0:
+            raise Unclear(f"{self._probe.name} {result}")
+        try:
+            found = values.member(Outcome, word, f"the last line of {self._probe.name}")
+        except InputError as error:
+            raise Unclear(str(error)) from None
+        if found is Outcome.FAILED and why.strip():
+            raise ActionFailed(why.strip())
+        return found
+
+    def _facts(self, action: Action) -> dict[str, Any]:
+        vm = self._controller.vm(action.vm) if self._controller else None
+        return {
+            "id": action.id,
+            "operation": action.operation,
+            "vm": action.vm,
+            "host": action.host,
+            "source": action.source,
+            "cluster": action.cluster,
+            "epoch": action.epoch,
+            "image": vm.image if vm else None,
+            "resources": dict(vm.resources) if vm else {},
+        }
+
+    def _path(self, action: Action) -> Path:
+        # An ID is unique within one database only, and a VM's name may not suit a file.
+        return self._spool / f"{action.id}-{hashlib.sha256(str(action).encode()).hexdigest()[:16]}"
+
+
+def _private(path: str, flags: int) -> int:
+    return os.open(path, flags, 0o600)
+
+
+def _lock(record: IO[bytes]) -> bool:
+    try:
+        fcntl.flock(record, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True

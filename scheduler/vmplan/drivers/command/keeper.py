@@ -1,0 +1,59 @@
+"""A process that runs one program, and then prints its exit status and the end of its output.
+
+It outlives the service, so a program neither loses its output pipes at a restart nor ends unheard.
+It is run by its path, with the program as its arguments, and imports nothing of vmplan.
+"""
+
+import json
+import os
+import select
+import signal
+import subprocess
+import sys
+
+KEPT = 4096
+"""Bytes kept of each of the two output streams."""
+_GRACE = 5
+_PIPE = 2**20
+
+
+def main(arguments: list[str]) -> dict[str, object]:
+    # SIGTERM goes to the whole group. Whatever survives it is killed a little later.
+    signal.signal(signal.SIGALRM, lambda *_: os.killpg(0, signal.SIGKILL))
+    signal.signal(signal.SIGTERM, lambda *_: signal.alarm(_GRACE))
+    woken, wake = os.pipe()
+    os.set_blocking(wake, False)
+    signal.set_wakeup_fd(wake)
+    signal.signal(signal.SIGCHLD, lambda *_: None)
+    try:
+        child = subprocess.Popen(arguments, stdout=subprocess.PIPE, stderr=subprocess.PIPE)
+    except OSError as error:
+        return {"status": 127, "stdout": "", "stderr": f"cannot be started: {error.strerror}"}
+    assert child.stdout is not None
+    assert child.stderr is not None
+    tails = {child.stdout.fileno(): b"", child.stderr.fileno(): b""}
+    watched = [woken, *tails]
+    status = None
+    # The program's end counts, not its pipes': a daemon that it started may hold those for ever.
+    while status is None:
+        status = child.poll()
+        for pipe in select.select(watched, [], [], None if status is None else 0)[0]:
+            if not (data := os.read(pipe, _PIPE)):
+                watched.remove(pipe)
+            elif pipe in tails:
+                tails[pipe] = (tails[pipe] + data)[-KEPT - 1 :]
+    stdout, stderr = map(_text, tails.values())
+    return {"status": status, "stdout": stdout, "stderr": stderr}
+
+
+def _text(tail: bytes) -> str:
+    # A line that was cut may have lost the word by which its secret would be known.
+    if len(tail) > KEPT:
+        tail = tail.partition(b"\n")[2] or b"(a line too long to keep)"
+    return tail.decode(errors="replace")
+
+
+if __name__ == "__main__":
+    print(json.dumps(main(sys.argv[1:])), flush=True)
+    if signal.alarm(0):
+        os.killpg(0, signal.SIGKILL)

@@ -1,0 +1,129 @@
+"""One of the operator's programs: its argument list, how it is started, and what it left.
+
+No shell is involved. A value fills its place in one argument, and is never read again.
+"""
+
+import contextlib
+import json
+import os
+import re
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import IO, Any
+
+import attrs
+
+from vmplan import values
+from vmplan.drivers.threads import detached
+from vmplan.errors import ActionFailed, InputError
+from vmplan.formats.structure import unknown
+
+_KEEPER = str(Path(__file__).with_name("keeper.py"))
+_FIELDS = "id", "operation", "vm", "host", "source", "cluster", "epoch", "image"
+_PLACE = re.compile(r"\{\{|\}\}|\{(\w[\w.-]*)\}")
+_RESOURCE = "resources."
+_SHOWN = 350
+
+
+@attrs.frozen
+class Result:
+    status: int | None
+    """Below zero for a signal, and None if the keeper itself was killed."""
+    stdout: str = ""
+    stderr: str = ""
+
+    @classmethod
+    def read(cls, record: IO[bytes]) -> "Result":
+        record.seek(0)
+        try:
+            return cls(**json.load(record))
+        except (ValueError, TypeError):
+            return cls(None)
+
+    def lines(self) -> list[str]:
+        """The output, with credentials blanked."""
+        return list(filter(None, map(values.remark, f"{self.stdout}\n{self.stderr}".split("\n"))))
+
+    def __str__(self) -> str:
+        if self.status is None:
+            return "was killed"
+        how = f"exited with {self.status}" if self.status >= 0 else f"got signal {-self.status}"
+        output = " | ".join(self.lines())
+        if len(output) > _SHOWN:
+            output = f"...{output[-_SHOWN:]}"
+        return f"{how}: {output}" if output else how
+
+
+class Program:
+    def __init__(self, arguments: list[str], folder: Path) -> None:
+        if not arguments or not arguments[0]:
+            raise InputError("it must name a program")
+        for argument in arguments:
+            if "\0" in argument:
+                raise InputError("an argument holds a NUL character")
+            for name in filter(None, _PLACE.findall(argument)):
+                if name not in _FIELDS and not name.startswith(_RESOURCE):
+                    raise unknown("placeholder", name, [*_FIELDS, f"{_RESOURCE}memory"])
+        program = arguments[0]
+        found = shutil.which(folder / program if os.sep in program else program)
+        if found is None:
+            where = f"from {folder}" if os.sep in program else "on the PATH"
+            raise InputError(f"{values.remark(program)!r} is not an executable file {where}")
+        self.name = Path(program).name
+        self._path = os.path.abspath(found)
+        self._arguments = arguments[1:]
+        self._folder = folder
+
+    async def run(
+        self, facts: Mapping[str, Any], record: IO[bytes], *, spare: Callable[[], bool] = bool
+    ) -> Result:
+        """Run to the end, which is written to `record`. `ActionFailed` means that it never began.
+
+        A cancellation ends the program and its process group, unless `spare` says otherwise.
+        """
+        command = [sys.executable, "-IS", _KEEPER, self._path, *self._filled(facts)]
+        try:
+            with tempfile.TemporaryFile() as stdin:
+                stdin.write(json.dumps(facts).encode() + b"\n")
+                stdin.seek(0)
+                keeper = subprocess.Popen(
+                    command,
+                    stdin=stdin,
+                    stdout=record,
+                    stderr=subprocess.DEVNULL,
+                    cwd=self._folder,
+                    start_new_session=True,
+                )
+        except (OSError, ValueError) as error:
+            raise ActionFailed(f"{self.name} cannot be started: {error}") from None
+        try:
+            await detached(keeper.wait)
+        finally:
+            if keeper.returncode is None and not spare():
+                with contextlib.suppress(ProcessLookupError):
+                    os.killpg(keeper.pid, signal.SIGTERM)
+        return Result.read(record)
+
+    def _filled(self, facts: Mapping[str, Any]) -> list[str]:
+        def fill(place: re.Match[str]) -> str:
+            if (name := place[1]) is None:
+                return place[0][0]
+            if name in _FIELDS:
+                return "" if facts[name] is None else str(facts[name])
+            return f"{facts['resources'].get(name.removeprefix(_RESOURCE), 0):.15g}"
+
+        filled: list[str] = []
+        for index, pattern in enumerate(self._arguments):
+            filled.append(argument := _PLACE.sub(fill, pattern))
+            made_option = argument.startswith("-") and not pattern.startswith("-")
+            if made_option and "--" not in self._arguments[:index]:
+                raise ActionFailed(
+                    f"{self.name} would take {argument!r} for an option; "
+                    f'put "--" before {pattern} in its arguments'
+                )
+        return filled

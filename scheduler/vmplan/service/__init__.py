@@ -1,0 +1,1 @@
+"""The controller as a process of its own: `vmplan run`."""

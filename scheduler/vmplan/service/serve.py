@@ -1,0 +1,99 @@
+"""The service, from its settings file to its stop.
+
+A stop finishes the commit in hand and leaves the hosts' operations running, for the next start to
+adopt. So does a kill, but for the commit.
+"""
+
+import asyncio
+import contextlib
+import logging
+import signal
+from collections.abc import AsyncIterator
+from pathlib import Path
+
+import anyio
+
+from vmplan.drivers.backend import find_driver
+from vmplan.errors import Closed, DatabaseInUse, StoreError, VmplanError, at
+from vmplan.formats.settings_file import ServiceSettings, read_settings
+from vmplan.runtime.controller import Controller
+from vmplan.runtime.driver import Driver, check_driver
+from vmplan.service.logs import log_events, logging_at
+from vmplan.service.watching import Gate, keep_watching
+
+log = logging.getLogger("vmplan")
+
+_SIGNALS = signal.SIGTERM, signal.SIGINT
+
+
+async def check(path: Path) -> None:
+    """Raise what a start would raise for these settings. The database is not opened."""
+    async with _driver(read_settings(path), path):
+        pass
+
+
+async def serve(path: Path) -> None:
+    """Run until SIGTERM or SIGINT. A second signal ends the process at once."""
+    settings = read_settings(path)
+    loop = asyncio.get_running_loop()
+    with logging_at(settings.log):
+        # One plain cancellation, so that a driver can await its own clean-up.
+        task = asyncio.create_task(_run(settings, path), name="vmplan service")
+
+        def stop(number: signal.Signals) -> None:
+            log.info("stopping on %s", number.name)
+            for each in _SIGNALS:
+                loop.remove_signal_handler(each)
+                signal.signal(each, signal.SIG_DFL)
+            task.cancel()
+
+        for number in _SIGNALS:
+            loop.add_signal_handler(number, stop, number)
+        await asyncio.wait([task])
+        if not task.cancelled():
+            task.result()
+        log.info("stopped; the next start adopts what is still in flight")
+
+
+@contextlib.asynccontextmanager
+async def _driver(settings: ServiceSettings, path: Path) -> AsyncIterator[Driver]:
+    async with contextlib.AsyncExitStack() as stack:
+        with at(f"{path}: driver"):
+            opened = find_driver(settings.driver.name)(
+                settings.driver.settings, path.absolute().parent
+            )
+            check_driver(driver := await stack.enter_async_context(opened))
+        yield driver
+
+
+async def _run(settings: ServiceSettings, path: Path) -> None:
+    async with _driver(settings, path) as driver:
+        if settings.standby:
+            log.info("standing by until the database is free")
+        gate = Gate(driver)
+        async with Controller.open(settings.database, gate, **settings.options()) as controller:
+            counts = controller.status().counts
+            log.info(
+                "running with the %s driver; hosts: %d, actions in flight: %d",
+                settings.driver.name,
+                counts["hosts"],
+                counts["actions_applying"],
+            )
+            events = controller.events()
+            async with anyio.create_task_group() as tasks:
+                tasks.start_soon(keep_watching, driver, controller, gate, name="vmplan watch")
+                tasks.start_soon(log_events, events, name="vmplan log")
+                end = await _end_of(controller)
+                tasks.cancel_scope.cancel()
+        raise end
+
+
+async def _end_of(controller: Controller) -> VmplanError:
+    """Wait until it is deposed or has stopped, which ends every wait. An outage is sat out."""
+    while True:
+        try:
+            await controller._engine.followers.until("no VM", lambda state: None)
+        except (DatabaseInUse, Closed) as error:
+            return error
+        except StoreError:
+            await anyio.sleep(1)

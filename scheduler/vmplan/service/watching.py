@@ -1,0 +1,77 @@
+"""A driver's `watch`, kept running. No fault of a back end stops the service."""
+
+import contextlib
+import logging
+
+import anyio
+
+from vmplan import values
+from vmplan.drivers.backend import Watcher
+from vmplan.errors import VmplanError
+from vmplan.plan.action import Action, Outcome
+from vmplan.runtime.controller import Controller
+from vmplan.runtime.driver import Driver
+
+log = logging.getLogger("vmplan")
+
+_SOURCE = "driver"
+_LONGEST_PAUSE = 30.0
+_SOUND_AFTER = 30.0
+"""Seconds that `watch` must last before its last fault counts as over."""
+
+
+class Gate:
+    """Holds a driver's calls until `opened`: a controller sends before it is handed out."""
+
+    def __init__(self, driver: Driver) -> None:
+        self._driver = driver
+        self.opened = anyio.Event()
+        if hasattr(driver, "probe"):
+            self.probe = self._probe
+
+    async def apply(self, action: Action) -> Outcome:
+        await self.opened.wait()
+        return await self._driver.apply(action)
+
+    async def _probe(self, action: Action) -> Outcome:
+        await self.opened.wait()
+        found: Outcome = await self._driver.probe(action)  # type: ignore[attr-defined]
+        return found
+
+
+async def keep_watching(driver: Driver, controller: Controller, gate: Gate) -> None:
+    gate.opened.set()  # Those who wait run only once `watch` has come to an await.
+    if not isinstance(driver, Watcher):
+        return
+    pause, shown = 0.0, None
+
+    async def recover(after: float) -> None:
+        nonlocal pause, shown
+        await anyio.sleep(after)
+        pause, shown = 0, None
+        with contextlib.suppress(VmplanError):
+            await controller.alert(_SOURCE, None)
+
+    while True:
+        fault = None
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(recover, _SOUND_AFTER if shown else 0)
+            try:
+                await driver.watch(controller)
+            except Exception as error:
+                fault = _first(error)
+            tasks.cancel_scope.cancel()
+        if fault is None:
+            return
+        expected = isinstance(fault, (VmplanError, OSError))
+        text = values.remark(fault) if isinstance(fault, VmplanError) else values.fault(fault)
+        if text != shown:
+            log.error("the driver's watch failed: %s", text, exc_info=None if expected else fault)
+        pause, shown = min(2 * pause or 1, _LONGEST_PAUSE), text
+        with contextlib.suppress(VmplanError):
+            await controller.alert(_SOURCE, text)
+        await anyio.sleep(pause)
+
+
+def _first(error: BaseException) -> BaseException:
+    return _first(error.exceptions[0]) if isinstance(error, BaseExceptionGroup) else error

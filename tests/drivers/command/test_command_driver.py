@@ -1,0 +1,168 @@
+import asyncio
+import contextlib
+import json
+import re
+import shutil
+from pathlib import Path
+
+import attrs
+import pytest
+
+from tests.service.process import until
+from vmplan import VM, Action, ActionFailed, Controller, Host, InputError, Outcome, VmplanError
+from vmplan.drivers.command import open_driver
+from vmplan.formats.settings_file import read_settings
+from vmplan.testing import DriverConformance
+
+pytestmark = pytest.mark.real_time
+
+EXAMPLES = Path(__file__).parents[3] / "plans/service"
+DEPLOY = attrs.evolve(Action.deploy("web", host="h1"), id=7)
+HELD = "echo $$ >pid.new; mv pid.new pid; until [ -e go ] || [ ! -e pid ]; do sleep 0.02; done"
+
+
+@pytest.fixture
+def driver(tmp_path):
+    def opened(apply, probe=None, arguments=()):
+        settings = {"apply": ["sh", "-c", apply, "sh", *arguments]}
+        return open_driver(settings | ({"probe": ["sh", "-c", probe]} if probe else {}), tmp_path)
+
+    yield opened
+    (tmp_path / "go").touch()
+
+
+async def verdict(call):
+    try:
+        return await call
+    except ActionFailed as error:
+        return f"failed: {error}"
+    except VmplanError as error:
+        return f"unknown: {error}"
+
+
+async def appears(path):
+    await asyncio.to_thread(until, path.exists)
+    return path.read_text()
+
+
+class TestToyCloud(DriverConformance):
+    @pytest.fixture(autouse=True)
+    def _folder(self, tmp_path):
+        shutil.copy(EXAMPLES / "toy-cloud", tmp_path)
+        settings = read_settings(EXAMPLES / "command.toml").driver.settings
+        self.open_driver = lambda: open_driver(settings, tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("apply", "probe", "expected"),
+    [
+        ("exit 0", None, "done"),
+        ("exit 75", None, "running"),
+        ("echo out; echo no disk >&2; exit 1", None, "failed: sh exited with 1: out | no disk"),
+        ("exit 255", None, "unknown: sh exited with 255"),
+        ("kill -9 $$", None, "unknown: sh got signal 9"),
+        ("exit 255", "echo absent", "failed: sh exited with 255"),
+        ("exit 1", "echo done", "done"),
+        ("exit 1", "exit 1", "unknown: sh exited with 1"),
+    ],
+)
+async def test_the_exit_status_and_then_the_probe_decide(driver, tmp_path, apply, probe, expected):
+    async with driver(apply, probe) as opened:
+        assert await verdict(opened.apply(DEPLOY)) == expected
+    assert list((tmp_path / "spool").iterdir()) == []
+
+
+@pytest.mark.parametrize(
+    ("probe", "expected"),
+    [
+        (r"printf 'looking\r\nRunning\r\n\n'", "running"),
+        ("echo failed: no disk", "failed: no disk"),
+        ("echo absent; exit 1", "unknown: sh exited with 1: absent"),
+        ("echo not done", "unknown: the last line of sh must be one of"),
+        (None, "unknown"),
+    ],
+)
+async def test_only_a_plain_word_from_a_probe_is_believed(driver, probe, expected):
+    async with driver("true", probe) as opened:
+        assert (await verdict(opened.probe(DEPLOY))).startswith(expected)
+
+
+async def test_values_reach_the_program_as_they_are(driver, tmp_path):
+    vm = "a b; $(touch oops) '{host}' é"
+    arguments = ["{vm}", "{source}", "--n={id}", "{{vm}}", "{resources.gpu}", '{"a": 1}']
+    async with driver("cat >stdin; printf '%s\\n' \"$@\" >argv", arguments=arguments) as opened:
+        await opened.apply(attrs.evolve(DEPLOY, vm=vm))
+    argv = (tmp_path / "argv").read_text("utf-8").splitlines()
+    assert argv == [vm, "", "--n=7", "{vm}", "0", '{"a": 1}']
+    assert json.loads((tmp_path / "stdin").read_text())["vm"] == vm
+    assert not (tmp_path / "oops").exists()
+
+
+@pytest.mark.parametrize(("arguments", "expected"), [([], "failed: sh would"), (["--"], "done")])
+async def test_an_id_does_not_become_an_option(driver, arguments, expected):
+    async with driver("true", arguments=[*arguments, "{vm}"]) as opened:
+        assert (await verdict(opened.apply(attrs.evolve(DEPLOY, vm="--all")))).startswith(expected)
+
+
+async def test_a_flood_of_output_is_cut_to_its_end_and_keeps_no_secret(driver, caplog):
+    flood = "printf token=; head -c 9000000 /dev/zero | tr '\\0' z; echo; seq 200"
+    async with driver(f"{flood}; echo password=hunter2 last words >&2; exit 3") as opened:
+        told = await verdict(opened.apply(DEPLOY))
+    assert told.endswith("199 | 200 | password=*** last words")
+    assert len(told) < 450
+    assert "sh: 1\n" in caplog.text
+    assert not re.search("hunter2|zzz", caplog.text)
+
+
+async def test_a_daemon_that_the_program_leaves_behind_is_not_waited_for(driver):
+    async with driver(f"({HELD}) &") as opened:
+        assert await opened.apply(DEPLOY) is Outcome.DONE
+
+
+async def test_a_program_outlives_its_driver_and_the_next_takes_its_result(driver, tmp_path):
+    program = f"echo x >>runs; {HELD}; echo too late; exit 4"
+    async with driver(program) as opened:
+        call = asyncio.create_task(opened.apply(DEPLOY))
+        await appears(tmp_path / "pid")
+        call.cancel()
+        await asyncio.wait([call])
+    async with driver(program, "echo absent") as opened:
+        assert await opened.probe(DEPLOY) is await opened.apply(DEPLOY) is Outcome.RUNNING
+        (tmp_path / "go").touch()
+        while (found := await verdict(opened.probe(DEPLOY))) == "running":
+            await asyncio.sleep(0.02)
+    assert found == "failed: sh exited with 4: too late"
+    assert (tmp_path / "runs").read_text() == "x\n"
+
+
+async def test_a_program_is_told_the_size_and_is_ended_when_its_action_is_failed(driver, tmp_path):
+    program = f"trap 'touch ended; exit' TERM; echo $1 >size; {HELD}"
+    async with (
+        driver(program, arguments=["{resources.memory}"]) as opened,
+        Controller.open(":memory:", opened) as controller,
+        asyncio.TaskGroup() as tasks,
+    ):
+        watch = tasks.create_task(opened.watch(controller))
+        await controller.add_hosts([Host("h1", {"memory": 10**8})])
+        await controller.request([VM("web", {"memory": 12_345_678})])
+        await appears(tmp_path / "pid")
+        await controller.pause()
+        await controller.report(1, Outcome.FAILED)
+        await appears(tmp_path / "ended")
+        watch.cancel()
+    assert (tmp_path / "size").read_text() == "12345678\n"
+
+
+@pytest.mark.parametrize(
+    ("settings", "why"),
+    [
+        ({"apply": "sh -c true"}, "apply: must be a list"),
+        ({"apply": []}, "apply: it must name a program"),
+        ({"apply": ["./nothing"]}, "apply: './nothing' is not an executable file"),
+        ({"apply": ["sh"], "probe": ["sh", "{hots}"]}, "probe: unknown placeholder 'hots'; did"),
+        ({"apply": ["sh"], "spool": "/dev/null/spool"}, "spool: /dev/null is not a folder"),
+    ],
+)
+async def test_bad_settings_are_refused_with_their_key(tmp_path, settings, why):
+    with pytest.raises(InputError, match=re.escape(why)):
+        await contextlib.AsyncExitStack().enter_async_context(open_driver(settings, tmp_path))

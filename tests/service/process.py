@@ -1,0 +1,82 @@
+"""`vmplan run` as a process of its own, and the console beside it."""
+
+import asyncio
+import contextlib
+import json
+import subprocess
+import sys
+import time
+
+from tests.console.cloud import vmplan
+from vmplan.console.remote import send
+from vmplan.stores.visitor import Visitor
+
+
+def until(condition, seconds=90):
+    deadline = time.monotonic() + seconds
+    while not (found := condition()):
+        assert time.monotonic() < deadline, "it did not come about"
+        time.sleep(0.05)
+    return found
+
+
+class Service:
+    def __init__(self, folder, driver, **settings):
+        self.folder = folder
+        self.config = folder / "vmplan.json"
+        self.config.write_text(
+            json.dumps({"database": "state.db", "tick": 0.05, "driver": driver, **settings})
+        )
+        self.process = None
+
+    def __enter__(self):
+        return self.start()
+
+    def __exit__(self, kind, *_):
+        self.kill()
+        if kind is not None:
+            print(self.log())
+
+    def start(self, awaiting="running with"):
+        command = [sys.executable, "-m", "vmplan", "run", "--config", self.config]
+        before = self.log().count(awaiting)
+        with (self.folder / "log").open("ab") as log:
+            self.process = subprocess.Popen(command, stderr=log)
+        with contextlib.ExitStack() as failing:
+            failing.callback(self.kill)
+            until(lambda: self.log().count(awaiting) > before or self.process.poll() is not None)
+            assert self.process.poll() is None, self.log()
+            failing.pop_all()
+        return self
+
+    def stop(self):
+        self.process.terminate()
+        return self.process.wait(90)
+
+    def kill(self):
+        self.process.kill()
+        self.process.wait()
+
+    def log(self):
+        path = self.folder / "log"
+        return path.read_text() if path.exists() else ""
+
+    def ask(self, *arguments):
+        return json.loads(vmplan(*arguments, "--db", self.folder / "state.db", "--json").stdout)
+
+    def tell(self, *arguments):
+        result = vmplan(*arguments, "--db", self.folder / "state.db", "--wait", 90)
+        assert result.exit_code == 0, result.output
+
+    def host(self, kind, host):
+        """Cordon, drain, undrain or fence it."""
+        answer = asyncio.run(send(Visitor(self.folder / "state.db"), kind, {"host": host}, 90))
+        assert answer["ok"], answer
+
+    def where(self, vm):
+        result = vmplan("explain", vm, "--db", self.folder / "state.db", "--json")
+        found = json.loads(result.stdout or "{}")
+        return found.get("state"), found.get("host")
+
+    def shows(self, text):
+        return text in json.dumps(self.ask("status"))
