@@ -1,0 +1,32 @@
+import tempfile
+from pathlib import Path
+
+import pytest
+
+from tests.drivers.libvirt import daemons
+
+
+@pytest.fixture(scope="session")
+def _daemons():
+    from vmplan.drivers.libvirt.link import prepare_library
+
+    prepare_library()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("LIBVIRT_AUTOSTART", "0")  # Or a client starts a daemon where we killed one.
+        # A socket's path must be short, and the daemons' user must be able to reach it.
+        with daemons.two_hosts(Path(tempfile.mkdtemp(prefix="vmplan", dir="/tmp"))) as both:
+            yield both
+
+
+@pytest.fixture
+def hosts(_daemons, tmp_path):
+    """Two empty hosts, and a folder of domains: a, b, c, broken and heavy."""
+    for daemon in _daemons:
+        daemon.clear()
+    (tmp_path / "domains").mkdir()
+    for name in "abc":
+        (tmp_path / f"domains/{name}.xml").write_text(daemons.GUEST.format("", ""))
+    (tmp_path / "domains/broken.xml").write_text(daemons.GUEST.format("", daemons.MISSING_DISK))
+    ballast = _daemons[0].folder.parent / "ballast"
+    (tmp_path / "domains/heavy.xml").write_text(daemons.HEAVY_GUEST.format(ballast))
+    return _daemons

@@ -1,0 +1,134 @@
+"""The driver alone, against two real daemons."""
+
+import asyncio
+import itertools
+
+import attrs
+import pytest
+
+from tests.drivers.libvirt.daemons import GUEST
+from tests.service.process import until
+from vmplan import Action, ActionFailed, Outcome, VmplanError
+from vmplan.drivers.libvirt import open_driver
+from vmplan.testing import DriverConformance
+
+pytestmark = [pytest.mark.libvirt, pytest.mark.real_time, pytest.mark.timeout(300)]
+
+UUID = "<uuid>11111111-2222-3333-4444-555555555555</uuid>"
+_ids = itertools.count(1)
+
+
+@pytest.fixture
+def driver(hosts, tmp_path):
+    def opened(**more):
+        settings = {"hosts": [host.settings() for host in hosts], "shutdown_timeout": 0}
+        return open_driver({**settings, "timeout": 60, **more}, tmp_path)
+
+    return opened
+
+
+def numbered(action):
+    return attrs.evolve(action, id=next(_ids))
+
+
+async def do(driver, *actions):
+    for action in actions:
+        assert await driver.apply(numbered(action)) is Outcome.DONE
+
+
+class TestConformance(DriverConformance):
+    vm = "a"
+
+    @pytest.fixture(autouse=True)
+    def _hosts(self, driver):
+        self.open_driver = driver
+
+
+async def test_each_action_leaves_the_domain_as_it_says_even_when_sent_twice(hosts, driver):
+    steps = [
+        (Action.deploy("a", host="h1"), {"a": "running"}, {}),
+        (Action.migrate("a", source="h1", host="h2"), {}, {"a": "running"}),
+        (Action.poweroff("a", host="h2"), {}, {"a": "off"}),
+        (Action.migrate("a", source="h2", host="h1"), {"a": "off"}, {}),
+        (Action.resume("a", host="h1"), {"a": "running"}, {}),
+        (Action.terminate("a", host="h1"), {}, {}),
+    ]
+    # The guest has no system to heed the request to shut down, so it is destroyed after this.
+    async with driver(shutdown_timeout=0.2) as opened:
+        for action, *expected in steps:
+            await do(opened, action, action)
+            assert [host.domains() for host in hosts] == expected
+
+
+async def test_a_failed_deploy_gives_libvirts_reason_and_leaves_nothing(hosts, driver):
+    async with driver() as opened:
+        with pytest.raises(ActionFailed, match=r"h1: .*/nonexistent/disk\.img"):
+            await do(opened, Action.deploy("broken", host="h1"))
+        with pytest.raises(ActionFailed, match=r"nothing\.xml: cannot be read"):
+            await do(opened, Action.deploy("nothing", host="h1"))
+        with pytest.raises(ActionFailed, match="h9 is not among"):
+            await do(opened, Action.deploy("a", host="h9"))
+    assert hosts[0].domains() == {}
+
+
+async def test_a_transient_domain_outlasts_its_poweroff(hosts, driver):
+    hosts[0].ready().createXML(GUEST.format("<name>t</name>", ""))
+    async with driver() as opened:
+        await do(opened, Action.poweroff("t", host="h1"))
+    assert hosts[0].domains() == {"t": "off"}
+
+
+async def test_a_domain_that_runs_elsewhere_is_neither_deployed_nor_resumed(hosts, driver):
+    h1, h2 = hosts
+    async with driver() as opened:
+        await do(opened, Action.deploy("a", host="h1"))
+        h2.ready().defineXML(h1.ready().lookupByName("a").XMLDesc())
+        for action in (Action.deploy("a", host="h2"), Action.resume("a", host="h2")):
+            with pytest.raises(ActionFailed, match="already runs on h1"):
+                await do(opened, action)
+        h1.kill()
+        with pytest.raises(ActionFailed, match="may still run on h1; fence"):
+            await do(opened, Action.deploy("a", host="h2"))
+    assert h2.guests() == {}
+
+
+async def test_two_files_with_one_uuid_never_both_run(hosts, driver, tmp_path):
+    for name in "ab":
+        (tmp_path / f"domains/{name}.xml").write_text(GUEST.format(UUID, ""))
+    deploys = Action.deploy("a", host="h1"), Action.deploy("b", host="h2")
+    async with driver() as opened:
+        ends = await asyncio.gather(*(do(opened, d) for d in deploys), return_exceptions=True)
+        assert sorted(type(end).__name__ for end in ends) == ["ActionFailed", "NoneType"]
+        with pytest.raises(ActionFailed, match="under the name"):
+            await do(opened, deploys[ends[0] is None])
+    assert sum(len(host.guests()) for host in hosts) == 1
+
+
+async def test_a_migration_whose_target_dies_fails_and_leaves_the_guest_running(hosts, driver):
+    h1, h2 = hosts
+    async with driver(migration_bandwidth=1) as opened:
+        await do(opened, Action.deploy("heavy", host="h1"))
+        move = asyncio.create_task(do(opened, Action.migrate("heavy", source="h1", host="h2")))
+        await asyncio.to_thread(until, lambda: h1.migrating("heavy"))
+        h2.power_cut()
+        with pytest.raises(ActionFailed):
+            await move
+        with pytest.raises(ActionFailed, match="h2: "):
+            await do(opened, Action.migrate("heavy", source="h1", host="h2"))
+    assert (h1.domains(), h2.domains()) == ({"heavy": "running"}, {})
+
+
+async def test_a_hung_host_cannot_be_probed_and_is_reached_again_when_it_wakes(hosts, driver):
+    deploy = numbered(Action.deploy("a", host="h1"))
+    hosts[0].freeze()
+    async with driver(timeout=0.2) as opened:
+        for _ in range(3):
+            with pytest.raises(VmplanError, match=r"h1: no answer in 0\.2s"):
+                await opened.probe(deploy)
+        hosts[0].ready()
+        while True:
+            try:
+                assert await opened.probe(deploy) is Outcome.ABSENT
+                break
+            except VmplanError:
+                await asyncio.sleep(0.05)

@@ -1,0 +1,173 @@
+"""`vmplan run` against two real daemons, with the faults that an operator meets."""
+
+import asyncio
+import os
+import signal
+
+import pytest
+
+from tests.drivers.libvirt.daemons import GUEST
+from tests.service.process import Service, until
+from vmplan import VM, Controller
+from vmplan.drivers.libvirt import open_driver
+
+pytestmark = [pytest.mark.libvirt, pytest.mark.real_time, pytest.mark.timeout(300)]
+
+
+def settings(hosts, **more):
+    hosts = [host.settings() for host in hosts]
+    return {"hosts": hosts, "interval": 0.2, "timeout": 60, "shutdown_timeout": 0, **more}
+
+
+@pytest.fixture
+def service(hosts, tmp_path):
+    return lambda **more: Service(tmp_path, {"name": "libvirt", **settings(hosts, **more)})
+
+
+def deploy(service, vm, host, memory=32):
+    """On that host, and free to move."""
+    other = "h2" if host == "h1" else "h1"
+    until(lambda: service.ask("status")["counts"]["hosts"] == 2)
+    service.host("cordon", other)
+    service.tell("request", vm, "--cpu", 1, "--memory", memory)
+    until(lambda: service.where(vm) == ("running", host))
+    service.host("undrain", other)
+
+
+def ends(service, operation):
+    history = service.ask("history")
+    return [(r["state"], r["sends"]) for r in history if r["action"]["operation"] == operation]
+
+
+async def test_a_drain_moves_found_and_deployed_guests_without_stopping_them(hosts, tmp_path):
+    h1, h2 = hosts
+    h1.ready().defineXML(GUEST.format("<name>found</name>", "")).create()
+    async with (
+        open_driver(settings(hosts), tmp_path) as driver,
+        Controller.open(tmp_path / "state.db", driver, tick=0.05) as controller,
+        asyncio.TaskGroup() as tasks,
+    ):
+        watch = tasks.create_task(driver.watch(controller))
+        while controller.status().counts["hosts"] < 2 or controller.vm("found") is None:
+            await asyncio.sleep(0.05)
+        assert controller.host("h1").allocated == {"cpu": 1, "memory": 32}
+        assert controller.host("h1").capacity["memory"] == h1.ready().getInfo()[1]
+        await controller.cordon("h2")
+        await controller.request([VM("a", {"cpu": 1, "memory": 32})])
+        await controller.idle()
+        assert h1.domains() == {"found": "running", "a": "running"}
+        await controller.undrain("h2")
+        await controller.drain("h1")
+        await controller.idle()
+        assert [record.state for record in await controller.history()] == ["done"] * 3
+        watch.cancel()
+    assert (h1.domains(), h2.domains()) == ({}, {"found": "running", "a": "running"})
+    moved = h2.ready().lookupByName("a")
+    assert (moved.state()[1], moved.isPersistent()) == (2, True)  # VIR_DOMAIN_RUNNING_MIGRATED
+    before = h2.ticks("a")
+    until(lambda: h2.ticks("a") != before)
+
+
+@pytest.mark.parametrize("how", ["kill", "stop"])
+def test_a_migration_outlives_the_controller_and_is_adopted(hosts, service, how):
+    h1, h2 = hosts
+    with service(migration_bandwidth=1) as running:
+        deploy(running, "heavy", "h1", memory=128)
+        running.host("drain", "h1")
+        until(lambda: h1.migrating("heavy"))
+        assert getattr(running, how)() in (0, None)
+        running.start()
+        assert "actions in flight: 1" in running.log()
+        until(lambda: running.log().count("connected to") == 4)
+        assert h1.migrating("heavy")
+        h1.hurry("heavy")
+        until(lambda: running.where("heavy") == ("running", "h2"))
+        assert ends(running, "migrate") == [("done", 1)]
+    until(lambda: (h1.domains(), h2.domains()) == ({}, {"heavy": "running"}))
+
+
+def test_a_daemon_killed_mid_call_shows_and_its_guest_ends_up_on_one_host(hosts, service):
+    h1, h2 = hosts
+    with service(migration_bandwidth=1) as running:
+        deploy(running, "heavy", "h1", memory=128)
+        guest = h1.guests()
+        running.host("drain", "h1")
+        until(lambda: h1.migrating("heavy"))
+        running.host("undrain", "h1")
+        running.tell("pause")
+        h1.kill()
+        until(lambda: running.shows("cannot reach h1") and "is unknown" in running.log())
+        assert running.where("heavy")[1] == "h1"
+        assert ends(running, "migrate") == []
+        h1.ready()
+        until(lambda: not running.ask("status")["counts"]["actions_applying"])
+        until(lambda: not running.shows("cannot reach h1"))
+        assert h1.guests() == guest
+        until(lambda: (h1.domains(), h2.domains()) == ({"heavy": "running"}, {}))
+        running.host("drain", "h1")
+        running.tell("resume")
+        until(lambda: h1.migrating("heavy"))
+        h1.hurry("heavy")
+        until(lambda: running.where("heavy") == ("running", "h2"))
+    until(lambda: (h1.domains(), h2.domains()) == ({}, {"heavy": "running"}))
+
+
+def test_a_hung_host_holds_up_neither_another_nor_the_stop(hosts, service):
+    h1, h2 = hosts
+    with service(timeout=10_000) as running:
+        deploy(running, "a", "h1")
+        h1.freeze()
+        running.tell("release", "a")
+        running.tell("request", "b", "--cpu", 1, "--memory", 32, "--pin", "h2")
+        until(lambda: running.where("b") == ("running", "h2"))
+        assert running.where("a") == ("running", "h1")
+        assert running.stop() == 0
+        h1.ready()
+        running.start()
+        until(lambda: ends(running, "terminate"))
+    assert (h1.domains(), h2.domains()) == ({}, {"b": "running"})
+
+
+def test_a_lost_hosts_guest_starts_elsewhere_only_once_it_is_fenced(hosts, service):
+    h1, h2 = hosts
+    with service() as running:
+        deploy(running, "a", "h1")
+        h1.power_cut()
+        until(lambda: running.shows("cannot reach h1"))
+        assert (running.where("a"), h2.domains()) == (("running", "h1"), {})
+        running.host("fence", "h1")
+        until(lambda: running.where("a") == ("running", "h2"))
+        assert h1.domains() == {"a": "off"}
+        until(lambda: not running.shows("cannot reach h1"))
+        assert running.where("a") == ("running", "h2")
+        running.tell("release", "a")
+        until(lambda: ends(running, "terminate"))
+        assert (h1.domains(), h2.domains()) == ({}, {})
+
+
+def test_the_copy_on_a_host_that_was_fenced_in_error_is_paused_and_shown(hosts, service):
+    h1, h2 = hosts
+    with service() as running:
+        deploy(running, "a", "h1")
+        h1.kill()
+        until(lambda: running.shows("cannot reach h1"))
+        running.host("fence", "h1")
+        until(lambda: running.where("a") == ("running", "h2"))
+        h1.ready()
+        until(lambda: running.shows("a runs on h2; destroy its copy on h1, now paused"))
+        assert (h1.domains(), h2.domains()) == ({"a": "paused"}, {"a": "running"})
+        assert running.where("a") == ("running", "h2")
+        h1.clear()
+        until(lambda: not running.shows("destroy its copy"))
+
+
+def test_changes_made_by_hand_are_followed_and_a_request_too_small_is_told(hosts, service):
+    h1, _ = hosts
+    with service() as running:
+        deploy(running, "a", "h1")
+        os.kill(h1.guests()["a"], signal.SIGKILL)
+        until(lambda: running.where("a") == ("off", "h1"))
+        h1.clear()
+        until(lambda: not running.ask("status")["counts"]["vms_off"])
+        running.tell("request", "b", "--memory", 16)
+        until(lambda: running.shows("b.xml has memory 32, but the request 16"))

@@ -1,0 +1,130 @@
+import contextlib
+import json
+import re
+import shlex
+import shutil
+import signal
+import sqlite3
+from pathlib import Path
+
+import attrs
+import pytest
+
+from tests.console.cloud import vmplan
+from tests.service.process import Service, until
+from tests.test_docs import blocks, page, section
+from vmplan.drivers.libvirt.settings import HostSettings, Settings
+from vmplan.formats.inventory_file import read_vms
+from vmplan.formats.settings_file import ServiceSettings, read_settings
+from vmplan.formats.structure import structure
+
+EXAMPLES = Path(__file__).parents[2] / "plans/service"
+TRUE = '[driver]\nname = "command"\napply = ["true"]\n'
+LIBVIRT = 'database = "s.db"\n[driver]\nname = "libvirt"\n'
+
+
+@pytest.mark.parametrize("name", ["service.md", "command-driver.md"])
+def test_the_manual_leads_to_a_first_vm(tmp_path, monkeypatch, name):
+    shutil.copytree(EXAMPLES, tmp_path, dirs_exist_ok=True)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("VMPLAN_DB", "state.db")
+    (start, _), (steps, _) = blocks(page(name), "sh")
+    service = Service(tmp_path, {})
+    service.config = start.split()[-1]
+    Path(service.config).write_text("tick = 0.05\n" + Path(service.config).read_text())
+    with service:
+        for line in steps.splitlines()[1:]:
+            words = shlex.split(line)[1:]
+            patience = [] if words[0] in ("explain", "status") else ["--wait", 90]
+            assert vmplan(*words, *patience).exit_code == 0, line
+            if "explain" in line:
+                until(lambda: service.where("web")[0] == "running")
+                assert list(tmp_path.glob("cloud/*/vm-web"))
+        assert service.stop() == 0
+    assert re.search(r"^\S+ info #\d deploy web on h\d: done$", service.log(), re.M)
+
+
+def test_a_stop_leaves_a_program_running_and_a_standby_takes_its_result(tmp_path):
+    program = "cat >>runs; until [ -e go ]; do sleep 0.02; done"
+    driver = {"name": "command", "apply": ["sh", "-c", program]}
+    try:
+        with Service(tmp_path, driver, standby=True) as first:
+            first.tell("add-hosts", "h1", "--cpu", 4)
+            first.tell("request", "web", "--cpu", 2)
+            until((tmp_path / "runs").exists)
+            second = Service(tmp_path, driver, standby=True).start("standing by")
+            try:
+                first.process.send_signal(signal.SIGINT)
+                assert first.process.wait(90) == 0
+                until(lambda: "actions in flight: 1" in second.log())
+                (tmp_path / "go").touch()
+                until(lambda: second.where("web") == ("running", "h1"))
+                assert second.stop() == 0
+            finally:
+                second.kill()
+    finally:
+        (tmp_path / "go").touch()
+    sent = json.loads((tmp_path / "runs").read_text())
+    assert sent["resources"] == {"cpu": 2}
+    assert sent.keys() == json.loads(blocks(page("command-driver.md"), "json")[0][0]).keys()
+
+
+def test_a_second_service_is_refused_and_one_that_is_deposed_exits(tmp_path):
+    with Service(tmp_path, {"name": "command", "apply": ["true"]}) as service:
+        second = vmplan("run", "--config", service.config)
+        assert (second.exit_code, "state.db" in second.stderr) == (1, True)
+        with contextlib.closing(sqlite3.connect(tmp_path / "state.db", timeout=90)) as db, db:
+            db.execute("UPDATE owner SET epoch = epoch + 1")
+        assert service.process.wait(90) == 1
+    assert service.log().splitlines()[-1].startswith("Error: ")
+
+
+@pytest.mark.parametrize(
+    ("text", "why"),
+    [
+        (TRUE, "the key 'database' is missing"),
+        ('database = ""\n' + TRUE, "database must be a file or a URL"),
+        ('database = "s.db"\ntick = 0\n' + TRUE, "tick must be above zero"),
+        ('database = "s.db"\n[limits]\nperhost = 2\n' + TRUE, "limits: unknown key 'perhost'"),
+        ('database = "s.db"\n[driver]\n', "driver: the key 'name' is missing"),
+        ('database = "s.db"\n[driver]\nname = "libvrt"', "driver: unknown driver 'libvrt'; did"),
+        ('database = "s.db"\n' + TRUE + "tick = 2", "driver: unknown key 'tick'"),
+        (LIBVIRT + "hosts = []", "driver: hosts: there must be at least one"),
+        (LIBVIRT + 'hosts = [{id = "a", uri = "a"}]', "driver: hosts[0]: uri must be a URI"),
+        (LIBVIRT + 'hosts = [{id = "a", uri = "t:/"}]', "driver: domains: "),
+        (
+            LIBVIRT + 'hosts = [{id = "a", uri = "t:/"}, {id = "b", uri = "t:/"}]',
+            "driver: hosts[1] has the same uri as hosts[0]",
+        ),
+    ],
+)
+def test_bad_settings_are_named_and_nothing_is_made(tmp_path, text, why):
+    (config := tmp_path / "vmplan.toml").write_text(text)
+    result = vmplan("run", "--config", config, "--check")
+    assert result.exit_code == 2
+    assert result.stderr.startswith(f"Error: {config}: {why}")
+    assert list(tmp_path.iterdir()) == [config]
+
+
+def test_a_check_makes_nothing_and_paths_are_relative_to_the_file(tmp_path):
+    (config := tmp_path / "vmplan.toml").write_text('Database = "s.db"\n' + TRUE, "utf-8-sig")
+    assert vmplan("run", "--config", config, "--check").exit_code == 0
+    assert read_settings(config).database == str(tmp_path / "s.db")
+    assert list(tmp_path.iterdir()) == [config]
+
+
+def test_the_manuals_files_can_be_read_and_it_names_every_setting(tmp_path):
+    def saved(name, index):
+        (path := tmp_path / f"{name}{index}.toml").write_text(blocks(page(name), "toml")[index][0])
+        return path
+
+    assert read_settings(saved("service.md", 0)).limits.per_host == 2
+    assert len(read_vms(saved("service.md", 1))) == 3
+    example = read_settings(EXAMPLES / "command.toml")
+    assert read_settings(saved("command-driver.md", 0)).driver == example.driver
+    for path in saved("libvirt.md", 0), EXAMPLES / "libvirt.toml":
+        assert len(structure(read_settings(path).driver.settings, Settings).hosts) == 2
+    for name, kinds in ("service.md", [ServiceSettings]), ("libvirt.md", [Settings, HostSettings]):
+        cells = re.findall(r"^\| (`.*?`) \|", section(page(name), "Settings"), re.M)
+        fields = {field for kind in kinds for field in attrs.fields_dict(kind)}
+        assert set(re.findall(r"\w+", " ".join(cells))) == fields
