@@ -1,0 +1,68 @@
+"""The back end `opennebula`: `vmplan run` as oned's scheduler and plan manager."""
+
+import contextlib
+import os
+from collections.abc import AsyncIterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import attrs
+
+from vmplan import values
+from vmplan.drivers.opennebula.mode_driver import Sender
+from vmplan.drivers.opennebula.mode_spool import Spool
+from vmplan.drivers.opennebula.mode_watch import Watch
+from vmplan.drivers.opennebula.rank_conf import find_conf
+from vmplan.drivers.opennebula.rpc import Oned
+from vmplan.errors import at
+from vmplan.formats.structure import structure
+from vmplan.plan.action import Action, Outcome
+from vmplan.runtime.controller import Controller
+
+
+def _environment(name: str, default: str) -> Any:
+    return attrs.Factory(lambda: os.environ.get(name) or default)
+
+
+@attrs.frozen(kw_only=True)
+class Settings:
+    spool: str
+    endpoint: str = _environment("ONE_XMLRPC", "http://localhost:2633/RPC2")
+    auth: str = _environment("ONE_AUTH", "~/.one/one_auth")
+    timeout: float = 30
+    interval: float = 10
+    live: bool = True
+
+    def __attrs_post_init__(self) -> None:
+        values.number(self.timeout, "timeout", positive=True)
+        values.number(self.interval, "interval", positive=True)
+        values.name(self.spool, "spool")
+        values.name(self.auth, "auth")
+
+
+class OpenNebulaDriver:
+    def __init__(self, sender: Sender, interval: float) -> None:
+        self._sender, self._interval = sender, interval
+
+    async def apply(self, action: Action, /) -> Outcome:
+        return await self._sender.apply(action)
+
+    async def probe(self, action: Action, /) -> Outcome:
+        return await self._sender.probe(action)
+
+    async def watch(self, controller: Controller, /) -> None:
+        await Watch(self._sender, controller, self._interval).run()
+
+
+@contextlib.asynccontextmanager
+async def open_driver(
+    settings: Mapping[str, Any], folder: Path, /
+) -> AsyncIterator[OpenNebulaDriver]:
+    given = structure(settings, Settings)
+    with at("endpoint"):
+        oned = Oned(given.endpoint, folder / os.path.expanduser(given.auth), given.timeout)
+    sender = Sender(oned, Spool(folder / given.spool), find_conf(), live=given.live)
+    try:
+        yield OpenNebulaDriver(sender, given.interval)
+    finally:
+        await sender.aclose()

@@ -1,0 +1,107 @@
+"""Where oned's latest request lets each VM go, and with which datastore and networks.
+
+A list counts only for the VM that oned judged: one whose owner, requirements, size or host has
+changed since has none. The controller counts CPU and memory; all else is in the books here.
+"""
+
+import functools
+from typing import NamedTuple
+
+import numpy as np
+
+from vmplan import values
+from vmplan.cluster.columns import Mask
+from vmplan.drivers.opennebula.books import Books
+from vmplan.drivers.opennebula.demand import Demand, demand_of
+from vmplan.drivers.opennebula.plan_xml import Decision
+from vmplan.drivers.opennebula.rank_conf import RankConf
+from vmplan.drivers.opennebula.records import OneVM
+from vmplan.drivers.opennebula.request import IDs, Request
+from vmplan.drivers.opennebula.translate import Membership, memberships
+from vmplan.errors import ActionFailed
+
+
+class Offer(NamedTuple):
+    demand: Demand
+    hosts: tuple[str, ...]
+    """Those that oned allows, and that have the disk space, leases and devices for it."""
+    lack: str
+    """Why there are none."""
+
+
+class Offers:
+    def __init__(self, request: Request, conf: RankConf, last: "Offers | None" = None) -> None:
+        """oned may have written `request` before it heard of what was taken from `last`."""
+        self.request = request
+        self.members = memberships(request.groups.values())
+        self._taken: dict[int, Decision] = {}
+        self._landed: dict[int, Decision] = {}
+        self._conf = conf
+        hosts = [host for _, host in sorted(request.hosts.items()) if host.usable]
+        self._rows = {host.id: row for row, host in enumerate(hosts)}
+        self._names = [str(host.id) for host in hosts]
+        self._books = Books(request, hosts, conf)
+        # Most VMs have one of a few lists, and then share one tuple of names.
+        self._listed = functools.lru_cache(1024)(self._mask)
+        self._named = functools.lru_cache(1024)(self._name)
+        for vm, decision in (last._landed | last._taken if last else {}).items():
+            offer = self.of(request.vms[vm]) if vm in request.vms else None
+            if offer is not None and str(decision.host) in offer.hosts:
+                self.take(offer, str(decision.host))
+                if last and vm not in last._taken:
+                    del self._taken[vm]
+
+    def of(self, vm: OneVM) -> Offer | None:
+        """`vm` is as oned has it now. None if oned has not judged that."""
+        judged, candidates = self.request.vms.get(vm.id), self.request.candidates.get(vm.id)
+        if judged is None or candidates is None or not judged.wants_host:
+            return None
+        # Where a list is empty, oned has refused the VM and told its owner why.
+        lists = candidates.hosts, candidates.datastores, *candidates.networks.values()
+        if _facts(judged) != _facts(vm) or not all(lists):
+            return None
+        demand = demand_of(vm, candidates, self._conf, lambda warning: None)
+        if (decision := self._taken.get(vm.id)) is not None:
+            return Offer(demand, (str(decision.host),), "")
+        among = self._among(demand)
+        hosts = self._named((among & self._books.allows([demand])).tobytes())
+        return Offer(demand, hosts, "" if hosts else self._lack(demand, among))
+
+    def take(self, offer: Offer, host: str) -> Decision:
+        """Enter a VM in the books, once. Raises `ActionFailed` if the host is not on offer."""
+        demand = offer.demand
+        if host not in offer.hosts:
+            among = self._among(demand) & np.array([name == host for name in self._names])
+            if among.any():
+                raise ActionFailed(self._lack(demand, among))
+            allowed = values.some(offer.hosts) or "none"
+            raise ActionFailed(f"oned does not allow it on host {host}; it allows {allowed}")
+        if demand.vm.id not in self._taken:
+            (self._taken[demand.vm.id],) = self._books.take([demand], self._rows[int(host)])
+        return self._taken[demand.vm.id]
+
+    def settle(self, vm: int, *, arrived: bool) -> None:
+        """Its action has ended. What it took comes free with the next request, if it failed."""
+        if (decision := self._taken.pop(vm, None)) is not None and arrived:
+            self._landed[vm] = decision
+
+    def _among(self, demand: Demand) -> Mask:
+        member = self.members.get(demand.vm.id, Membership())
+        confined = member.only_hosts or member.never_hosts
+        return self._listed(tuple(member.allowed(demand.hosts)) if confined else demand.hosts)
+
+    def _lack(self, demand: Demand, among: Mask) -> str:
+        causes = "; ".join(self._books.refusals([demand], among))
+        return causes or "its role's host affinity allows none of its hosts"
+
+    def _mask(self, hosts: IDs) -> Mask:
+        mask = np.zeros(len(self._names), dtype=np.bool_)
+        mask[[self._rows[host] for host in hosts if host in self._rows]] = True
+        return mask
+
+    def _name(self, mask: bytes) -> tuple[str, ...]:
+        return tuple(name for name, allowed in zip(self._names, mask, strict=True) if allowed)
+
+
+def _facts(vm: OneVM) -> tuple[object, ...]:
+    return vm.terms, vm.resident, vm.host, vm.cpu, vm.memory

@@ -1,0 +1,407 @@
+"""A small oned on the loopback interface, which answers as a recorded one did.
+
+It has no timers. A VM passes through one state each time it is looked at, unless a test holds it.
+"""
+
+import asyncio
+import base64
+import collections
+import contextlib
+import itertools
+import re
+import subprocess
+import xmlrpc.client
+from dataclasses import dataclass, field
+from pathlib import Path
+from xml.sax.saxutils import escape
+
+import pytest
+
+from vmplan.drivers.opennebula.mode_spool import place_script
+
+RECORDED = Path(__file__).parents[4] / "shared" / "opennebula" / "rpc"
+recorded = pytest.mark.skipif(not RECORDED.is_dir(), reason="the recordings are not here")
+
+SESSION = "oneadmin:open-sesame"
+
+STATES = {
+    "PENDING": (1, 0),
+    "HOLD": (2, 0),
+    "DONE": (6, 0),
+    "POWEROFF": (8, 0),
+    "UNDEPLOYED": (9, 0),
+    "PROLOG": (3, 1),
+    "BOOT": (3, 2),
+    "RUNNING": (3, 3),
+    "MIGRATE": (3, 4),
+    "EPILOG": (3, 11),
+    "SHUTDOWN": (3, 12),
+    "UNKNOWN": (3, 16),
+    "SHUTDOWN_POWEROFF": (3, 18),
+    "BOOT_POWEROFF": (3, 20),
+    "BOOT_FAILURE": (3, 36),
+    "PROLOG_MIGRATE_POWEROFF": (3, 43),
+}
+MONITORED, DISABLED, OFFLINE = 2, 4, 8
+
+
+def tag(name, *parts, **children):
+    inner = [*map(str, parts), *(f"<{k}>{v}</{k}>" for k, v in children.items())]
+    return f"<{name}>{''.join(inner)}</{name}>"
+
+
+def ids(name, numbers):
+    return tag(name, *(tag("ID", number) for number in numbers))
+
+
+class Refusal(Exception):
+    def __init__(self, text, code=2048, about=-1):
+        self.text, self.code, self.about = text, code, about
+
+
+@dataclass
+class Machine:
+    id: int
+    state: str = "PENDING"
+    cpu: float = 1
+    allowed: list | None = None
+    """The hosts that its owner's ACLs and its requirements leave; None is all."""
+    requirement: str = ""
+    datastores: list | None = None
+    disk: int = 0
+    nics: int = 0
+    role: str = ""
+    template: str = ""
+    user: dict = field(default_factory=dict)
+    broken: bool = False
+    """Its boots and migrations fail."""
+    held: bool = False
+    """It stays in the state that it is in."""
+    locked: bool = False
+    resched: bool = False
+    history: list = field(default_factory=list)
+    networks: dict = field(default_factory=dict)
+    steps: list = field(default_factory=list)
+
+    @property
+    def host(self):
+        placed = self.history and STATES[self.state][0] in (3, 8)
+        return self.history[-1]["HID"] if placed else None
+
+    def arrive(self, host, datastore):
+        self.history.append({"SEQ": len(self.history), "HID": host, "DS_ID": datastore, "ETIME": 0})
+
+    def close_history(self):
+        for record in self.history[:-1]:
+            record["ETIME"] = 1
+
+    def xml(self, whole=False):
+        nics = (tag("NIC", NIC_ID=n, NETWORK_MODE="auto") for n in range(self.nics))
+        disk = tag("DISK", TYPE="fs", SIZE=self.disk) * bool(self.disk)
+        user = {"SCHED_REQUIREMENTS": self.requirement, **self.user}
+        history = self.history if whole else self.history[-1:]
+        return tag(
+            "VM",
+            tag("TEMPLATE", *nics, disk, self.template, CPU=self.cpu, MEMORY=1024),
+            tag("USER_TEMPLATE", **{key: escape(text) for key, text in user.items()}),
+            tag("HISTORY_RECORDS", *(tag("HISTORY", **record) for record in history)),
+            tag("LOCK", LOCKED=1) * self.locked,
+            ID=self.id,
+            UID=2,
+            GID=1,
+            NAME=f"vm{self.id}",
+            STATE=STATES[self.state][0],
+            LCM_STATE=STATES[self.state][1],
+            RESCHED=int(self.resched),
+        )
+
+
+class LoopbackOned:
+    def __init__(self, folder, hosts=3, cpu=8):
+        self.spool, self.auth, self.place = folder / "spool", folder / "one_auth", folder / "place"
+        self.spool.mkdir()
+        self.auth.write_text(SESSION + "\n")
+        self.place.write_text(place_script(self.spool))
+        self.hosts = dict.fromkeys(range(hosts), MONITORED)
+        self.cpu = cpu
+        self.datastores = {100: 10**6}
+        self.leases = {}
+        self.policies = {}
+        """The roles of the one VM group."""
+        self.vms = {}
+        self.hidden = set()
+        """VMs that the account may not see."""
+        self.calls = []
+        self.faults = collections.defaultdict(list)
+        """By method, what happens to its next calls: "drop", "lose", "hang", or a raw answer."""
+        self.down = False
+        self.stderr = ""
+        self._ids = itertools.count()
+
+    @contextlib.asynccontextmanager
+    async def serving(self):
+        """Yields the driver's settings."""
+        tasks = []
+
+        def accept(reader, writer):
+            tasks.append(asyncio.create_task(self._serve(reader, writer)))
+            tasks[-1].add_done_callback(lambda _: writer.close())
+
+        server = await asyncio.start_server(accept, "127.0.0.1", 0)
+        endpoint = f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}/RPC2"
+        try:
+            yield {"endpoint": endpoint, "auth": str(self.auth), "spool": str(self.spool)}
+        finally:
+            # A connection that is half accepted when the server closes would be left open.
+            asyncio.get_running_loop().remove_reader(server.sockets[0])
+            for _ in range(5):
+                await asyncio.sleep(0)
+            server.close()
+            for task in tasks:
+                task.cancel()
+            ends = await asyncio.gather(*tasks, return_exceptions=True)
+            await server.wait_closed()
+            assert not [end for end in ends if isinstance(end, Exception)], ends
+
+    def create(self, on=None, **facts):
+        vm = Machine(next(self._ids), **facts)
+        self.vms[vm.id] = vm
+        if on is not None:
+            vm.state = facts.get("state", "RUNNING")
+            vm.arrive(on, 100)
+        return vm
+
+    def sent(self, method):
+        return [arguments for name, arguments in self.calls if name == method]
+
+    def schedule(self):
+        """One pass of oned's scheduler: match the VMs that want a host, and run `place`."""
+        matched = {}
+        for vm in self.vms.values():
+            if (vm.state == "PENDING" or vm.resched) and not vm.locked:
+                hosts = [h for h, state in self.hosts.items() if state == MONITORED]
+                hosts = [h for h in hosts if h != vm.host and h in (vm.allowed or hosts)]
+                if hosts:
+                    matched[vm.id] = hosts
+                else:
+                    vm.user["SCHED_MESSAGE"] = (
+                        f"{len(self.calls)}: Cannot dispatch VM: No host meets SCHED_REQUIREMENTS"
+                    )
+        if not matched:
+            return
+        request = tag(
+            "SCHEDULER_DRIVER_ACTION",
+            tag("VM_POOL", *(v.xml() for v in self.vms.values() if v.id in matched or v.role)),
+            tag("HOST_POOL", *map(self._host, sorted(set().union(*matched.values())))),
+            tag("DATASTORE_POOL", *map(self._datastore, self.datastores)),
+            tag("VNET_POOL", *map(self._network, self.leases)),
+            self._vmgrouppool_info(-2, -1, -1),
+            tag("REQUIREMENTS", *(self._candidates(self.vms[v], h) for v, h in matched.items())),
+        )
+        stdin = base64.b64encode(request.encode()).decode()
+        done = subprocess.run(["sh", self.place], input=stdin, capture_output=True, text=True)
+        assert (done.returncode, done.stdout) == (0, "<PLAN><ID>-1</ID></PLAN>\n")
+        self.stderr += done.stderr
+
+    def answer(self, method, session, *arguments):
+        """The result list, as oned gives it."""
+        name = method.removeprefix("one.")
+        handler = getattr(self, "_" + name.replace(".", "_"), None)
+        if handler is None:
+            raise xmlrpc.client.Fault(-506, f"Method '{method}' not defined")
+        if name.startswith("vm.") and name != "vm.action" and not isinstance(arguments[0], int):
+            raise xmlrpc.client.Fault(-501, "Parameter that is supposed to be integer is not")
+        try:
+            if session != SESSION:
+                raise Refusal("User couldn't be authenticated, aborting call.", 256)
+            self.calls.append((name, arguments))
+            return [True, handler(*arguments), 0]
+        except Refusal as refusal:
+            return [False, f"[{method}] {refusal.text}", refusal.code, refusal.about, -1]
+
+    async def _serve(self, reader, writer):
+        try:
+            head = await reader.readuntil(b"\r\n\r\n")
+            body = await reader.readexactly(int(re.search(rb"Content-Length: (\d+)", head)[1]))
+        except (asyncio.IncompleteReadError, ConnectionError):
+            return
+        arguments, method = xmlrpc.client.loads(body)
+        faults = self.faults[method.removeprefix("one.")]
+        fault = "drop" if self.down else faults.pop(0) if faults else None
+        if fault == "hang":
+            await asyncio.Event().wait()
+        elif isinstance(fault, bytes):
+            writer.write(fault)
+        elif fault != "drop":
+            try:
+                result = (self.answer(method, *arguments),)
+            except xmlrpc.client.Fault as error:
+                result = error
+            if fault != "lose":
+                writer.write(http(xmlrpc.client.dumps(result, methodresponse=True).encode()))
+
+    def _vm(self, vm_id):
+        if vm_id not in self.vms:
+            raise Refusal(f"Error getting virtual machine [{vm_id}].", 1024, vm_id)
+        return self.vms[vm_id]
+
+    def _unlocked(self, vm_id):
+        if self._vm(vm_id).locked:
+            raise Refusal(f"User [0] : VM is locked. [{vm_id}].", 512)
+        return self.vms[vm_id]
+
+    def _seen(self, vm, whole):
+        text = vm.xml(whole)
+        if vm.steps and not vm.held:
+            step = vm.steps.pop(0)
+            vm.state = step if isinstance(step, str) else step()
+        return text
+
+    def _tenants(self, host):
+        """A migrating VM counts on both hosts."""
+        return [
+            vm
+            for vm in self.vms.values()
+            if vm.host is not None and host in [r["HID"] for r in vm.history if not r["ETIME"]]
+        ]
+
+    def _usage(self, host):
+        return round(100 * sum(vm.cpu for vm in self._tenants(host)))
+
+    def _check_host(self, host):
+        if host not in self.hosts:
+            raise Refusal(f"Error getting host [{host}].", 1024, host)
+        if self.hosts[host] == OFFLINE:
+            raise Refusal("Host is offline, cannot use it to deploy VM")
+
+    def _check_room(self, vm, host):
+        if (asked := round(vm.cpu * 100)) > (free := self.cpu * 100 - self._usage(host)):
+            raise Refusal(
+                f"virtual machine [{vm.id}] does not fit in host [{host}]. "
+                f"Not enough CPU: {asked}/{free}"
+            )
+
+    def _host(self, host):
+        tenants = self._tenants(host)
+        share = tag(
+            "HOST_SHARE",
+            MAX_CPU=self.cpu * 100,
+            CPU_USAGE=self._usage(host),
+            MAX_MEM=2**28,
+            MEM_USAGE=2**20 * len(tenants),
+            RUNNING_VMS=len(tenants),
+        )
+        facts = {"ID": host, "NAME": f"node{host}", "STATE": self.hosts[host], "CLUSTER_ID": 0}
+        return tag("HOST", share, ids("VMS", [vm.id for vm in tenants]), **facts)
+
+    def _datastore(self, datastore):
+        sizes = {"TOTAL_MB": 10**7, "FREE_MB": self.datastores[datastore]}
+        return tag("DATASTORE", ids("CLUSTERS", [0]), ID=datastore, TYPE=1, STATE=0, **sizes)
+
+    def _network(self, network):
+        used = sum(list(vm.networks.values()).count(network) for vm in self.vms.values())
+        size = tag("AR_POOL", tag("AR", SIZE=self.leases[network]))
+        return tag("VNET", ids("CLUSTERS", [0]), size, ID=network, USED_LEASES=used)
+
+    def _candidates(self, vm, hosts):
+        nics = [tag("NIC", ids("VNETS", self.leases), ID=n) for n in range(vm.nics)]
+        stores = [vm.history[-1]["DS_ID"]] if vm.resched else vm.datastores or self.datastores
+        lists = ids("HOSTS", hosts), ids("DATASTORES", stores), *nics * (not vm.resched)
+        return tag("VM", *lists, ID=vm.id)
+
+    def _hostpool_info(self):
+        return tag("HOST_POOL", *map(self._host, reversed(self.hosts)))
+
+    def _host_info(self, host, decrypt):
+        if host not in self.hosts:
+            raise Refusal(f"Error getting host [{host}].", 1024, host)
+        return self._host(host)
+
+    def _vmgrouppool_info(self, whose, start, end):
+        def role(name):
+            members = [v.id for v in self.vms.values() if v.role == name and v.state != "DONE"]
+            vms = ",".join(map(str, members))
+            return tag("ROLE", NAME=name, POLICY=self.policies[name], VMS=vms)
+
+        group = tag("VM_GROUP", tag("ROLES", *map(role, self.policies)), ID=0)
+        return tag("VM_GROUP_POOL", group * bool(self.policies))
+
+    def _vmpool_infoset(self, listed, extended):
+        assert extended
+        found = sorted(set(map(int, listed.split(","))) & self.vms.keys() - self.hidden)
+        return tag("VM_POOL", *(self._seen(self.vms[vm], False) for vm in reversed(found)))
+
+    def _vm_info(self, vm_id, decrypt):
+        return self._seen(self._vm(vm_id), True)
+
+    def _vm_deploy(self, vm_id, host, enforce, datastore, extra):
+        self._check_host(host)
+        vm = self._unlocked(vm_id)
+        if vm.state not in ("PENDING", "HOLD", "UNDEPLOYED"):
+            raise Refusal(f"Deploy action is not available for state {vm.state}")
+        if enforce:
+            self._check_room(vm, host)
+        chosen = re.findall(r'NIC_ID="(\d+)", NETWORK_MODE="auto", NETWORK_ID="(\d+)"', extra)
+        vm.networks = {int(nic): int(network) for nic, network in chosen}
+        vm.arrive(host, datastore)
+        vm.close_history()
+
+        def boot():
+            if vm.broken:
+                vm.user["ERROR"] = "DEPLOY: no such image"
+            return "BOOT_FAILURE" if vm.broken else "RUNNING"
+
+        vm.state, vm.steps = "PROLOG", ["BOOT", boot]
+        return vm_id
+
+    def _vm_migrate(self, vm_id, host, live, enforce, datastore, kind):
+        self._check_host(host)
+        vm = self._unlocked(vm_id)
+        source, state, store = vm.host, vm.state, vm.history[-1]["DS_ID"]
+        if state not in ("RUNNING", "POWEROFF", "UNKNOWN"):
+            raise Refusal(f"Migrate action is not available for state {state}")
+        if host == source:
+            raise Refusal(f"VM is already running on host [{host}] and datastore [{store}]")
+        if enforce:
+            self._check_room(vm, host)
+
+        def end():
+            if vm.broken:
+                vm.arrive(source, store)
+            vm.close_history()
+            return "POWEROFF" if state == "POWEROFF" else "RUNNING"
+
+        # oned answers before its life-cycle thread has changed the state.
+        vm.arrive(host, store)
+        vm.resched = False
+        vm.steps = ["PROLOG_MIGRATE_POWEROFF" if state == "POWEROFF" else "MIGRATE", end]
+        return vm_id
+
+    def _vm_action(self, verb, vm_id):
+        vm = self._unlocked(vm_id)
+        ways = {
+            "poweroff": (["RUNNING"], ["SHUTDOWN_POWEROFF", "POWEROFF"]),
+            "resume": (["POWEROFF"], ["BOOT_POWEROFF", "RUNNING"]),
+            "terminate": (["RUNNING", "POWEROFF", "BOOT_FAILURE"], ["SHUTDOWN", "EPILOG", "DONE"]),
+            "resched": (["RUNNING", "POWEROFF"], []),
+            "unresched": (["RUNNING", "POWEROFF"], []),
+        }
+        if verb not in ways:
+            raise Refusal(f'Action "{verb}" is not supported')
+        if vm.state not in ways[verb][0]:
+            raise Refusal(
+                f'Error performing action "{verb}": '
+                f"This action is not available for state {vm.state}"
+            )
+        vm.steps, vm.resched = ways[verb][1], verb == "resched"
+        if vm.resched:
+            self.schedule()
+        return vm_id
+
+
+def http(body, status="200 OK"):
+    return f"HTTP/1.1 {status}\r\nContent-length: {len(body)}\r\n\r\n".encode() + body
+
+
+def answer(*cells):
+    return http(xmlrpc.client.dumps((list(cells),), methodresponse=True).encode())
