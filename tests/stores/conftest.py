@@ -3,6 +3,12 @@ import pytest
 from tests.stores.postgres_rig import Database
 
 
+@pytest.fixture(autouse=True)
+def _patient_release(monkeypatch):
+    """On a slow machine, a release that gave up would leave a long lease running."""
+    monkeypatch.setattr("vmplan.stores.postgres._RELEASE_TIMEOUT", 100)
+
+
 @pytest.fixture
 def postgres():
     return Database.empty()

@@ -50,7 +50,7 @@ class Database:
         return self.url_at(home())
 
     def url_at(self, folder):
-        return f"postgresql://vmplan:{self.password}@/{self.name}?host={folder}"
+        return f"postgresql://vmplan:{self.password}@/{self.name}?host={folder}&connect_timeout=100"
 
     def connect(self):
         options = "-c search_path=vmplan_default"

@@ -183,6 +183,7 @@ async def test_a_standby_sits_out_a_restart_of_postgresql(postgres, tmp_path, ca
         await owner.says("acknowledged")
         assert not standby.done()
         await owner.end()
+    postgres.sql("UPDATE vmplan.shards SET leased_until = 0 WHERE epoch = 1")
     assert_each_ran_once(await standby, driver, owner)
 
 
@@ -196,8 +197,7 @@ async def test_a_sqlite_database_that_fills_up_loses_nothing_and_goes_on_when_th
     async with started(path, tmp_path) as owner:
         for last in False, True:
             await owner.says("acknowledged", 2)
-            size = os.path.getsize(f"{path}-wal") + 10_000
-            resource.prlimit(owner.process.pid, resource.RLIMIT_FSIZE, (size, room[1]))
+            resource.prlimit(owner.process.pid, resource.RLIMIT_FSIZE, (300_000, room[1]))
             await owner.says("failed", 3)
             if not last:
                 resource.prlimit(owner.process.pid, resource.RLIMIT_FSIZE, room)

@@ -59,7 +59,10 @@ async def test_a_renewal_that_was_slow_to_be_answered_counts_from_when_it_was_as
     await asyncio.sleep(9.5)
     lease.extend(0)
     assert not lease.held
-    lease.end()
+    lease.extend(1)
+    assert lease.held
+    await asyncio.sleep(0.6)
+    assert not lease.held
 
 
 async def test_an_open_apply_is_cancelled_before_the_lease_ends_and_sent_again_after(caplog):

@@ -102,7 +102,7 @@ async def test_an_owner_whose_connection_hangs_stops_sending_and_then_fails_clea
                 assert withdrawn == ["a"]
                 await new.idle()
                 relay.flowing.set()
-                with pytest.raises(StoreError, match="another process has taken it over"):
+                with pytest.raises(DatabaseInUse, match="another process has taken it over"):
                     await waiting
                 with pytest.raises(DatabaseInUse, match="another process has taken it over"):
                     await old.tick()

@@ -43,8 +43,12 @@ class Lease:
             await self._extended.wait()
 
     def extend(self, asked_at: float) -> None:
+        until = asked_at + self.seconds * TRUSTED
+        if until <= self.clock():  # The answer came too late to be of use.
+            self._until = min(self._until, until)
+            return
         self.end()
-        self._until = asked_at + self.seconds * TRUSTED
+        self._until = until
         # A timer and not a task: in a process that was stopped, it runs before any sleeper wakes.
         self._timer = asyncio.get_running_loop().call_later(self._until - self.clock(), self._lapse)
         self._extended.set()

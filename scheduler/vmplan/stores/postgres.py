@@ -25,7 +25,8 @@ log = logging.getLogger("vmplan")
 _RENEWALS = 5
 """How many times a lease is renewed within its length."""
 _RETRY = 0.2
-_RELEASE_TIMEOUT = _LEAST_IDLE = 2.0
+_RELEASE_TIMEOUT = 5.0
+_LEAST_IDLE = 2.0
 _MIGRATION_TIMEOUT = 3600.0
 _CHARACTERS_A_SECOND = 500_000
 """What a slow server takes in. A large commit gets that much longer."""
@@ -232,6 +233,7 @@ class PostgresStore:
             if not renewed:
                 lease.lose()
             elif not lease.lost:
-                if not lease.held:
-                    log.warning("%s: the lease is renewed, and sending goes on", self.name)
+                lapsed = not lease.held
                 lease.extend(asked_at)
+                if lapsed and lease.held:
+                    log.warning("%s: the lease is renewed, and sending goes on", self.name)
