@@ -150,7 +150,12 @@ class LoopbackOned:
         server = await asyncio.start_server(accept, "127.0.0.1", 0)
         endpoint = f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}/RPC2"
         try:
-            yield {"endpoint": endpoint, "auth": str(self.auth), "spool": str(self.spool)}
+            yield {
+                "endpoint": endpoint,
+                "auth": str(self.auth),
+                "spool": str(self.spool),
+                "timeout": 600,
+            }
         finally:
             # A connection that is half accepted when the server closes would be left open.
             asyncio.get_running_loop().remove_reader(server.sockets[0])
@@ -393,7 +398,7 @@ class LoopbackOned:
                 f'Error performing action "{verb}": '
                 f"This action is not available for state {vm.state}"
             )
-        vm.steps, vm.resched = ways[verb][1], verb == "resched"
+        vm.steps, vm.resched = ways[verb][1] or vm.steps, verb == "resched"
         if vm.resched:
             self.schedule()
         return vm_id

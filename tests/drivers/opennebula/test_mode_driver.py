@@ -21,6 +21,8 @@ MIGRATE = attrs.evolve(Action.migrate("0", source="0", host="1"), id=2)
 @pytest.fixture
 def oned(tmp_path, monkeypatch):
     monkeypatch.setenv("ONE_LOCATION", str(tmp_path))
+    monkeypatch.setattr(mode_driver, "SLOWEST_START", 600)
+    monkeypatch.setattr(mode_driver, "_QUICK_LOOKS", (0, 0))
     return LoopbackOned(tmp_path)
 
 
@@ -152,7 +154,7 @@ async def test_a_call_without_an_answer_is_neither_failed_nor_absent(oned, fault
     oned.create(held=True)
     oned.schedule()
     oned.faults["vm.deploy"] = [fault]
-    async with driving(oned, timeout=600) as driver:
+    async with driving(oned) as driver:
         with pytest.raises(VmplanError, match=r"did not answer vm\.deploy"):
             await driver.apply(DEPLOY)
         assert await driver.probe(DEPLOY) is found

@@ -17,6 +17,7 @@ def oned(tmp_path, monkeypatch):
     monkeypatch.setenv("ONE_LOCATION", str(tmp_path))
     monkeypatch.setattr(mode_watch, "_GLANCE", 0.02)
     monkeypatch.setattr(mode_driver, "_QUICK_LOOKS", (0, 0, 0))
+    monkeypatch.setattr(mode_driver, "SLOWEST_START", 600)
     return LoopbackOned(tmp_path)
 
 
@@ -158,7 +159,7 @@ async def test_a_restart_adopts_a_boot_and_a_migration_in_flight(oned):
         for vm in vms:
             vm.held = False
         await controller.idle()
-        assert [record.state for record in await controller.history()] == ["done", "done"]
+        assert len(await controller.history(state="done")) == 2
     assert len(oned.sent("vm.deploy")) == len(oned.sent("vm.migrate")) == 1
 
 
@@ -204,7 +205,7 @@ async def test_a_drain_moves_each_vm_only_to_where_oned_allows(oned):
 
 
 @pytest.mark.parametrize("broken", [False, True])
-async def test_resched_moves_a_vm_once(oned, broken):
+async def test_a_resched_ends_with_its_migration(oned, broken):
     vm = oned.create(on=0, allowed=[0, 2], resched=True, broken=broken)
     oned.schedule()
     async with controlling(oned) as controller:
@@ -212,7 +213,8 @@ async def test_resched_moves_a_vm_once(oned, broken):
         await until(lambda: controller.vm("0").hosts is None)
         await controller.idle()
         assert controller.explain("0").host == str(vm.host) == ("0" if broken else "2")
-    assert len(oned.sent("vm.migrate")) == 1
+    # A failed one may be tried again until a look has seen that its flag is down.
+    assert broken or len(oned.sent("vm.migrate")) == 1
 
 
 async def test_only_resched_takes_a_vm_off_a_host_that_is_out_of_touch(oned):

@@ -212,7 +212,14 @@ class Sender:
 
     async def _change(self, vm: int, method: str, *arguments: int | str) -> None:
         """A call that is never broken off, or nobody could say whether it will take effect."""
-        task = asyncio.create_task(self.oned.call(method, *arguments), name="vmplan oned call")
+        earlier = [task for task, other in self._changes.items() if other == vm]
+
+        async def call() -> str:
+            if earlier:  # A flag must not be lowered before it is raised.
+                await asyncio.wait(earlier)
+            return await self.oned.call(method, *arguments)
+
+        task = asyncio.create_task(call(), name="vmplan oned call")
         self._changes[task] = vm
         task.add_done_callback(self._changed)
         await asyncio.wait([task])
