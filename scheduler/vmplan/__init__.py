@@ -18,10 +18,13 @@ from vmplan.plan.limits import Limits
 from vmplan.plan.plans import PlanState
 from vmplan.plan.states import ActionRecord, ActionState
 from vmplan.plan.submission import Plan, Reason, Receipt, Refusal
+from vmplan.planners.rebalance_preview import Preview
+from vmplan.planners.rebalance_settings import Rebalancing
 from vmplan.planners.window import Window
 from vmplan.runtime.controller import Controller
 from vmplan.runtime.driver import Driver
 from vmplan.runtime.executor import Executor
+from vmplan.runtime.rebalancer import Rebalanced
 from vmplan.runtime.stream import EventStream
 from vmplan.state.events import Event
 from vmplan.state.explain import Explanation
@@ -65,7 +68,10 @@ __all__ = [
     "Outcome",
     "Plan",
     "PlanState",
+    "Preview",
     "Reason",
+    "Rebalanced",
+    "Rebalancing",
     "Receipt",
     "Refusal",
     "Status",

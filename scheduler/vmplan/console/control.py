@@ -20,6 +20,10 @@ _REFUSALS_SHOWN = 20
 
 Request = tuple[str, dict[str, Any]]
 
+wait_option = click.option(
+    "--wait", type=seconds, default=10.0, help="Seconds to wait for an answer. [default: 10]"
+)
+
 
 def controlling(request: Callable[..., Request]) -> click.Command:
     """Make a command of a function that says what to ask of the controller."""
@@ -27,9 +31,7 @@ def controlling(request: Callable[..., Request]) -> click.Command:
     @click.command()
     @db_option
     @click.option("--dry-run", is_flag=True, help="Say what would happen, and change nothing.")
-    @click.option(
-        "--wait", type=seconds, default=10.0, help="Seconds to wait for an answer. [default: 10]"
-    )
+    @wait_option
     @json_option
     @functools.wraps(request)
     def command(visitor: Visitor, dry_run: bool, wait: float, as_json: bool, **given: Any) -> None:
@@ -45,13 +47,13 @@ def controlling(request: Callable[..., Request]) -> click.Command:
             if "file" in given and not str(error).startswith(f"{visitor.name}:"):
                 raise InputError(f"{given['file']}: {error}") from None
             raise
-        (print_json if as_json else _tell)(answer)
+        (print_json if as_json else tell)(answer)
         click.get_current_context().exit(0 if answer["ok"] else 1)
 
     return command
 
 
-def _tell(answer: Answer) -> None:
+def tell(answer: Answer) -> None:
     click.echo(answer["message"])
     refused = answer.get("refused", [])
     for refusal in refused[:_REFUSALS_SHOWN]:

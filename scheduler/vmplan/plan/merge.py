@@ -17,7 +17,10 @@ Admit = Callable[[Action, list[int]], Refusal | None]
 """The last word on an action, given the IDs that it follows. None means that it is accepted."""
 
 
-def merge(ledger: Ledger, plan: Plan, now: float, admit: Admit | None = None) -> Receipt:
+def merge(
+    ledger: Ledger, plan: Plan, now: float, admit: Admit | None = None, *, manual: bool = False
+) -> Receipt:
+    """With `manual`, every cluster counts as one of `Limits.manual`."""
     _check_ids(ledger, plan)
     target = ledger.plans.open.get(plan.optimizes)
     if target is not None and plan.optimizes is not None:
@@ -43,7 +46,7 @@ def merge(ledger: Ledger, plan: Plan, now: float, admit: Admit | None = None) ->
         if refusal is None and admit is not None:
             refusal = admit(action, after)
         if refusal is None:
-            target = target or _begin(ledger, plan.optimizes, now)
+            target = target or _begin(ledger, plan.optimizes, now, manual)
             accepted[index] = ledger.append(action, sorted(set(after)), target, now)
         else:
             refused[index] = refusal
@@ -64,8 +67,8 @@ def _check_ids(ledger: Ledger, plan: Plan) -> None:
                 )
 
 
-def _begin(ledger: Ledger, optimizes: str | None, now: float) -> PlanRecord:
-    manual = optimizes in ledger.limits.manual
+def _begin(ledger: Ledger, optimizes: str | None, now: float, manual: bool) -> PlanRecord:
+    manual = optimizes is not None and (manual or optimizes in ledger.limits.manual)
     expires_at = now + ledger.limits.approval_timeout if manual else None
     return ledger.plans.begin(optimizes, now, expires_at)
 

@@ -57,21 +57,28 @@ def checks_of(view: View, record: VMRecord) -> list[Check]:
 
 
 def convoy(
-    view: View, record: VMRecord, wanted: Collection[str] = (), *, wide: bool = False
+    view: View,
+    record: VMRecord,
+    wanted: Collection[str] = (),
+    *,
+    wide: bool = False,
+    soft: bool = False,
 ) -> list[VMRecord]:
     """A VM and all that must move with it.
 
     That is its followers, and the members of its groups that share its host. A leader, or a member
     elsewhere in its rack, comes only if it is `wanted` too; with `wide`, every such member does.
+    With `soft`, soft rules tie as hard ones do.
     """
     hosts, found = view.hosts, {record.vm.id: record}
     for member in (queue := [record]):
         vm, row = member.vm, hosts.rows[member.host or ""]
         ties: list[tuple[str, str | None]] = []
-        ties += [(other, None) for other in view.census.wearers((BESIDE[True], vm.id))]
+        for kind in BESIDE.values() if soft else [BESIDE[True]]:
+            ties += [(other, None) for other in view.census.wearers((kind, vm.id))]
         ties += [(other, None) for other in vm.beside if other in wanted]
         for group in vm.groups:
-            if group.keep == "together" and group.hard:
+            if group.keep == "together" and (group.hard or soft):
                 mates = view.census.wearers((GROUP, group.name))
                 ties += [(m, group.by) for m in mates if wide or group.by is None or m in wanted]
         for name, by in ties:

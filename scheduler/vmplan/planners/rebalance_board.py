@@ -115,7 +115,7 @@ class Board:
         if not self.tied[index]:
             return (index,)
         record = self.records[index]
-        members = convoy(self.view, record, self._leaders)
+        members = convoy(self.view, record, self._leaders, soft=True)
         here = (member.vm.id for member in members if member.host == record.host)
         return tuple(sorted(self.positions[vm] for vm in here if vm in self.positions))
 

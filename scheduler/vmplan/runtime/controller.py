@@ -11,11 +11,13 @@ from vmplan.cluster.vm import VM
 from vmplan.plan.limits import Limits
 from vmplan.planners.placement import Placement
 from vmplan.planners.policy import Filter, Policy
+from vmplan.planners.rebalance_settings import Rebalancing
 from vmplan.planners.window import Window
 from vmplan.runtime.driver import Driver
 from vmplan.runtime.engine import Clock, Database, Setup, running
 from vmplan.runtime.followers import EVERY_COMMIT
 from vmplan.runtime.front import Front
+from vmplan.runtime.rebalancer import Rebalanced
 from vmplan.state import maintenance, sync
 from vmplan.state.maintenance import DrainStatus
 from vmplan.state.state import Settings, State
@@ -36,6 +38,7 @@ class Controller(Front):
         policy: Policy = "spread",
         filters: Iterable[Filter] = (),
         tuning: Tuning | None = None,
+        rebalancing: Rebalancing | None = None,
         tick: float | None = 1.0,
         standby: bool = False,
         lease: float = 10,
@@ -47,6 +50,8 @@ class Controller(Front):
         `policy` is "spread", "pack" or a scorer. Scorers and filters run on another thread.
         """
         tuning = values.instance(Tuning() if tuning is None else tuning, Tuning, "tuning")
+        rebalancing = Rebalancing() if rebalancing is None else rebalancing
+        filters = values.listed(filters, "filters")
         setup = Setup(
             database=database,
             driver=driver,
@@ -55,8 +60,10 @@ class Controller(Front):
                 values.instance(Window() if window is None else window, Window, "window"),
                 tuning,
                 policy if isinstance(policy, str) else "custom",
+                filtered=bool(filters),
+                rebalancing=values.instance(rebalancing, Rebalancing, "rebalancing"),
             ),
-            placement=Placement(policy, values.listed(filters, "filters"), tuning),
+            placement=Placement(policy, filters, tuning),
             tick=tick,
             standby=standby,
             lease=lease,
@@ -152,6 +159,18 @@ class Controller(Front):
         await self._on_host(
             lambda s, name, now: maintenance.decommission(s, name, fenced, now), host
         )
+
+    async def rebalance(self, cluster: str = "default", *, dry_run: bool = False) -> Rebalanced:
+        """Plan moves that mend broken rules and even out or pack a cluster, and submit them."""
+        cluster, dry_run = (
+            values.name(cluster, "cluster"),
+            values.instance(dry_run, bool, "dry_run"),
+        )
+        return await self._engine.rebalancer.rebalance(cluster, dry_run=dry_run)
+
+    async def report_usage(self, usage: Mapping[str, Mapping[str, float]]) -> None:
+        """Say what VMs really use, by their IDs. It is kept in memory, for rebalancing."""
+        self._engine.rebalancer.report_usage(usage)
 
     async def alert(self, source: str, text: str | None) -> None:
         """Show a back end's trouble in the status, until it is called again with None."""

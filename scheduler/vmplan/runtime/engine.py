@@ -24,6 +24,7 @@ from vmplan.planners.placement import Placement
 from vmplan.runtime.cycles import Cycles
 from vmplan.runtime.driver import Driver, DriverCalls, check_driver
 from vmplan.runtime.followers import Followers
+from vmplan.runtime.rebalancer import Rebalancer
 from vmplan.runtime.writer import Commit, Writer
 from vmplan.state.state import Settings, State
 from vmplan.state.tables import Owner
@@ -77,12 +78,14 @@ class Engine:
         self.calls = DriverCalls(setup.driver, writer, owner.epoch, self.lease)
         self.followers = Followers(writer)
         self.cycles = Cycles(writer, setup.placement, self_timed=setup.tick is not None)
+        self.rebalancer = Rebalancer(writer, setup.placement)
 
     def committed(self, state: State, commit: Commit) -> None:
         if commit.sent or not self.writer.closed:
             self._make_up_for_delay(state.settings.limits, commit)
             self.calls.follow(state.ledger, commit.sent, commit.journal.actions)
         if commit.ticked:
+            self.rebalancer.consider(state, commit.journal.time)
             self.calls.probe(state.ledger, commit.journal.time)
         self.cycles.consider(state)
         self.followers.committed(state, commit)
@@ -171,6 +174,7 @@ async def _serve(setup: Setup, engine: Engine, started: asyncio.Future[Engine]) 
         async with anyio.create_task_group() as tasks:
             if setup.settings.window is not None:
                 tasks.start_soon(engine.cycles.run, name="vmplan cycles")
+                tasks.start_soon(engine.rebalancer.run, name="vmplan rebalancing")
             if setup.tick is not None:
                 tasks.start_soon(_beat, writer, setup.tick, name="vmplan timer")
             started.set_result(engine)

@@ -12,7 +12,7 @@ import attrs
 from vmplan import values
 from vmplan.errors import InputError
 from vmplan.plan.submission import Plan
-from vmplan.state import cluster_commands, plan_commands
+from vmplan.state import cluster_commands, plan_commands, rebalancing
 from vmplan.state.arguments import Answer as Answer
 from vmplan.state.arguments import Arguments, Command
 from vmplan.state.rows import dump
@@ -25,6 +25,7 @@ WITHDRAW = "withdraw"
 _COMMANDS: dict[str, Command] = {
     **plan_commands.COMMANDS,
     **cluster_commands.COMMANDS,
+    **rebalancing.COMMANDS,
     WITHDRAW: lambda *_: {"ok": True, "message": "the queued commands are withdrawn"},
 }
 

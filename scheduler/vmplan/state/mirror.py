@@ -14,6 +14,7 @@ from vmplan.cluster.tuning import Tuning
 from vmplan.errors import InputError
 from vmplan.plan.limits import Limits
 from vmplan.plan.states import FINAL, LIVE
+from vmplan.planners.rebalance_settings import Rebalancing
 from vmplan.planners.window import Window
 from vmplan.state import rows
 from vmplan.state.shards import ELSEWHERE
@@ -119,7 +120,12 @@ class Mirror:
             return Settings()
         window = stored["window"] and Window(**stored["window"])
         return Settings(
-            Limits(**stored["limits"]), window, Tuning(**stored["tuning"]), stored["policy"]
+            Limits(**stored["limits"]),
+            window,
+            Tuning(**stored["tuning"]),
+            stored["policy"],
+            filtered=stored["filtered"],
+            rebalancing=Rebalancing(**stored["rebalancing"]),
         )
 
     def _load(self, stored: Rows, now: float) -> None:

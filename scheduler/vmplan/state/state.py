@@ -24,6 +24,7 @@ from vmplan.plan.plans import PlanRecord, PlanState
 from vmplan.plan.slots import Scope
 from vmplan.plan.states import APPLYING, LIVE, READY, UNSENT, UNSETTLED, ActionRecord
 from vmplan.plan.submission import Plan, Receipt
+from vmplan.planners.rebalance_settings import Rebalancing
 from vmplan.planners.stalls import Stalls, stalls
 from vmplan.planners.window import Cadence, Window
 from vmplan.state.shards import check_clusters
@@ -43,6 +44,9 @@ class Settings:
     tuning: Tuning = attrs.Factory(Tuning)
     policy: str = "spread"
     """"spread", "pack", or "custom" for a scorer."""
+    filtered: bool = False
+    """Whether the owner has filters, which no other process can run."""
+    rebalancing: Rebalancing = attrs.Factory(Rebalancing)
 
 
 class State:
@@ -61,6 +65,8 @@ class State:
         """The clusters that other shards own."""
         self.answered: list[Row] = []
         """The operators' commands that were run since the last commit."""
+        self.to_rebalance: set[str] = set()
+        """The clusters that a console has asked the owner to rebalance."""
         self._openings = 0
         self._stuck: set[str] = set()
 
@@ -69,7 +75,9 @@ class State:
             check_clusters(self.elsewhere, (action.cluster for action in plan.actions))
             return merge(self.ledger, plan, now)
         plan = locate(self.inventory, plan)
-        return merge(self.ledger, plan, now, Admission(self.inventory, self.ledger, plan))
+        admission = Admission(self.inventory, self.ledger, plan)
+        manual = self.settings.rebalancing.mode == "recommend"
+        return merge(self.ledger, plan, now, admission, manual=manual)
 
     def approve(self, plan_id: int, now: float) -> bool:
         """Start a proposed plan. False if it has started or ended already."""

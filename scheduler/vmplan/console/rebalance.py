@@ -1,0 +1,60 @@
+"""`vmplan rebalance`: plan from a replica of the state, and hand the plan over as `apply` does."""
+
+import asyncio
+
+import click
+
+from vmplan import values
+from vmplan.console.control import tell, wait_option
+from vmplan.console.output import console, json_option, print_json
+from vmplan.console.rebalance_view import PreviewView
+from vmplan.console.remote import db_option, replicate, send
+from vmplan.errors import InputError
+from vmplan.planners.placement import Placement
+from vmplan.planners.rebalance_preview import Preview
+from vmplan.state import commands
+from vmplan.state.commands import Answer
+from vmplan.state.rebalancing import prepare
+from vmplan.stores.visitor import Visitor
+
+
+@click.command()
+@click.argument("cluster")
+@db_option
+@click.option("--dry-run", is_flag=True, help="Show the preview, and change nothing.")
+@wait_option
+@json_option
+def rebalance(cluster: str, visitor: Visitor, dry_run: bool, wait: float, as_json: bool) -> None:
+    """Even out or pack a cluster's load, and mend its broken rules."""
+    preview, answer = asyncio.run(_run(visitor, values.name(cluster, "cluster"), dry_run, wait))
+    if as_json:
+        print_json({"plan": None, "accepted": [], "refused": [], **answer, "preview": preview})
+    else:
+        if preview is not None:
+            console().print(PreviewView(preview))
+        tell(answer)
+    click.get_current_context().exit(0 if answer["ok"] else 1)
+
+
+async def _run(
+    visitor: Visitor, cluster: str, dry_run: bool, wait: float
+) -> tuple[Preview | None, Answer]:
+    replica = await replicate(visitor)
+    state, settings = replica.state, replica.state.settings
+    if not state.places:
+        raise InputError("rebalance needs a Controller; an Executor knows no hosts or VMs")
+    commands.consume(state, replica.now, replica.snapshot.commands)
+    if settings.filtered or settings.rebalancing.load == "usage":
+        if dry_run:
+            lacking = "its filters" if settings.filtered else "the usage reports"
+            raise InputError(f"there is no dry run here, since only the controller has {lacking}")
+        return None, await send(visitor, "rebalance", {"cluster": cluster}, wait)
+    placement = Placement("pack" if settings.policy == "pack" else "spread", (), settings.tuning)
+    preview = prepare(state, cluster, replica.now, placement, {})()
+    earlier = state.ledger.plans.open.get(cluster)
+    if earlier is not None and earlier.expires_at is None:
+        return preview, {"ok": False, "queued": False, "message": "try again when it has ended"}
+    if dry_run or not (preview.moves or earlier):
+        message = "dry run: nothing was changed" if dry_run else "nothing was changed"
+        return preview, {"ok": True, "queued": False, "message": message}
+    return preview, await send(visitor, "apply", commands.plan_arguments(preview.plan), wait)

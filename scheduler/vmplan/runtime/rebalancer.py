@@ -1,0 +1,109 @@
+"""Rebalancing on request and on a timer, one run at a time.
+
+A run plans on a copy of the cluster, on a thread, while cycles and dispatch go on. Its plan is then
+admitted like any outside plan, so a move whose room was taken meanwhile is refused.
+"""
+
+import asyncio
+import logging
+from collections.abc import Mapping
+
+import anyio
+import attrs
+
+from vmplan import values
+from vmplan.cluster.resources import SCALE, Shape
+from vmplan.errors import Closed, InputError, StoreError
+from vmplan.plan.submission import Receipt
+from vmplan.planners.placement import Placement
+from vmplan.planners.rebalance_preview import Preview
+from vmplan.runtime.writer import Writer
+from vmplan.state.rebalancing import prepare
+from vmplan.state.state import State
+
+log = logging.getLogger("vmplan")
+
+
+@attrs.frozen(eq=False)
+class Rebalanced:
+    preview: Preview
+    receipt: Receipt
+    """Empty after a dry run, and if there was nothing to move."""
+
+
+class Rebalancer:
+    def __init__(self, writer: Writer, placement: Placement) -> None:
+        self._writer = writer
+        self._placement = placement
+        self._usage: dict[str, Shape] = {}
+        self._turn = anyio.Lock()
+        self._due_at = writer.clock() + writer.state.settings.rebalancing.interval
+        self._wanted: dict[str, bool] = {}
+        """The clusters that await a run, each with whether it is the timer that wants it."""
+        self._stirred = anyio.Event()
+
+    def report_usage(self, usage: Mapping[str, Mapping[str, float]]) -> None:
+        self._writer.check_open()
+        known = self._writer.state.inventory.vms
+        reports = values.mapping(usage, "usage", _amounts)
+        self._usage.update((vm, shape) for vm, shape in reports.items() if vm in known)
+        if len(self._usage) > 2 * len(known):
+            self._usage = {vm: shape for vm, shape in self._usage.items() if vm in known}
+
+    async def rebalance(self, cluster: str, *, dry_run: bool, timed: bool = False) -> Rebalanced:
+        writer, receipt = self._writer, Receipt(accepted=[], refused=[], plan=None)
+        async with self._turn:
+            planning = await writer.call(
+                lambda state, now: prepare(
+                    state, cluster, now, self._placement, self._usage, timed=timed
+                )
+            )
+            preview = await asyncio.get_running_loop().run_in_executor(None, planning)
+            if dry_run:
+                return Rebalanced(preview, receipt)
+            plan = preview.plan
+
+            def submit(state: State, now: float) -> Receipt:
+                # The timer never replaces a proposal that an operator may be reading.
+                taken = timed and cluster in state.ledger.plans.open
+                return receipt if taken else state.submit(plan, now)
+
+            return Rebalanced(preview, await writer.call(submit))
+
+    def consider(self, state: State, now: float) -> None:
+        """Learn from a committed tick which clusters are due, or were asked for by a console."""
+        settings = state.settings.rebalancing
+        if settings.mode != "manual" and now >= self._due_at:
+            self._due_at = now + settings.interval
+            for cluster in sorted({book.host.cluster for book in state.inventory.hosts.values()}):
+                self._wanted.setdefault(cluster, True)
+        self._wanted.update(dict.fromkeys(sorted(state.to_rebalance), False))
+        state.to_rebalance.clear()
+        if self._wanted:
+            self._stirred.set()
+
+    async def run(self) -> None:
+        while True:
+            await self._stirred.wait()
+            self._stirred = anyio.Event()
+            while self._wanted:
+                timed = self._wanted.pop(cluster := next(iter(self._wanted)))
+                if timed and self._occupied(cluster):
+                    continue
+                try:
+                    await self.rebalance(cluster, dry_run=False, timed=timed)
+                except Closed:
+                    return
+                except (InputError, StoreError) as error:
+                    log.warning("cluster %s was not rebalanced: %s", cluster, error)
+
+    def _occupied(self, cluster: str) -> bool:
+        state = self._writer.state
+        paused = state.ledger.paused or cluster in state.paused_clusters
+        return paused or cluster in state.ledger.plans.open
+
+
+def _amounts(value: object, what: str) -> Shape:
+    # Unlike a size, a report keeps its zeros: an idle VM is not one that nothing is known of.
+    amounts = values.mapping(value, what, values.number)
+    return tuple((name, round(amount * SCALE)) for name, amount in amounts.items())

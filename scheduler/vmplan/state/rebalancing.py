@@ -1,0 +1,86 @@
+"""A rebalancing as the state sees it: the work that a planner is handed, on any thread."""
+
+import functools
+import statistics
+from collections.abc import Callable, Mapping
+
+import attrs
+
+from vmplan import values
+from vmplan.cluster.census import Route
+from vmplan.cluster.record import ARRIVALS
+from vmplan.cluster.resources import Shape
+from vmplan.cluster.view import View
+from vmplan.plan.ledger import Ledger
+from vmplan.plan.plans import PlanState
+from vmplan.plan.states import DONE
+from vmplan.planners.placement import Placement
+from vmplan.planners.rebalance_preview import Preview
+from vmplan.planners.rebalancing import MIGRATION_SECONDS, check_cluster, rebalance
+from vmplan.state.arguments import Answer, Arguments, Command
+from vmplan.state.cycle import view_of
+from vmplan.state.state import State
+
+
+def prepare(
+    state: State,
+    cluster: str,
+    now: float,
+    placement: Placement,
+    usage: Mapping[str, Shape],
+    *,
+    timed: bool = False,
+) -> Callable[[], Preview]:
+    """The planning, to be called later. It shares nothing with the state."""
+    settings, view = state.settings.rebalancing, view_of(state, now)
+    if timed and settings.cooldown is None:
+        settings = attrs.evolve(settings, cooldown=min(2 * settings.interval, values.MAX_NUMBER))
+    obstacle = ""
+    if (plan := state.ledger.plans.open.get(cluster)) and plan.state is PlanState.PROPOSED:
+        _without(view, state.ledger, plan.id)
+    elif plan:
+        obstacle = f"optimisation plan {plan.id} is still being applied"
+    return functools.partial(
+        rebalance,
+        view,
+        cluster,
+        settings,
+        placement=placement,
+        now=now,
+        usage=dict(usage),
+        limits=state.settings.limits,
+        migration_seconds=_migration_seconds(state.ledger),
+        obstacle=obstacle,
+    )
+
+
+def _without(view: View, ledger: Ledger, plan: int) -> None:
+    """Take back the claims of a proposal, which the new plan is going to replace."""
+    for action in (record.action for record in ledger.records.values() if record.plan == plan):
+        record = view.vms[action.vm]
+        view.busy.discard(action.vm)
+        if action.operation in ARRIVALS:
+            view.hosts.take(view.hosts.rows[action.host], record.shape, -1)
+        if action.vm in view.census.tags:
+            home = (record.home,) if record.home else ()
+            view.reroute(action.vm, Route(home, home, home))
+
+
+def _migration_seconds(ledger: Ledger) -> float:
+    spans = [
+        record.changed_at - record.sent_at
+        for record in ledger.recent.values()
+        if record.action.source and record.state is DONE and record.sent_at is not None
+    ]
+    return statistics.median(spans) if spans else MIGRATION_SECONDS
+
+
+def _ask(state: State, now: float, arguments: Arguments) -> Answer:
+    """For a console that cannot plan, because it lacks the usage reports or the filters."""
+    cluster = values.name(arguments["cluster"], "cluster")
+    check_cluster(state.inventory.columns(), cluster)
+    state.to_rebalance.add(cluster)
+    return {"ok": True, "message": f"the controller rebalances {cluster}; see `vmplan status`"}
+
+
+COMMANDS: dict[str, Command] = {"rebalance": _ask}
