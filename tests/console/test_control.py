@@ -4,7 +4,7 @@ import pytest
 
 from tests.console.cloud import ask, cloud
 from tests.stores.raw_sql import sql
-from vmplan import Action, Controller, Executor, Limits, Plan
+from vmplan import VM, Action, Controller, Executor, Host, Limits, Plan
 from vmplan.testing import FakeDriver
 
 pytestmark = pytest.mark.real_time
@@ -218,3 +218,14 @@ async def test_old_answers_do_not_pile_up(db):
         sql(db, insert)
         await executor.tick()
     assert sql(db, "SELECT count(*), max(id) FROM commands") == [(100, 121)]
+
+
+async def test_apply_starts_a_migration_in_plan_xml_from_where_the_vm_is(db, tmp_path):
+    action = "<VM_ID>7</VM_ID><OPERATION>migrate</OPERATION><HOST_ID>2</HOST_ID>"
+    (tmp_path / "plan.xml").write_text(f"<PLAN><ID>0</ID><ACTION>{action}</ACTION></PLAN>")
+    async with Controller.open(db, FakeDriver(), tick=0.02) as controller:
+        await controller.add_hosts([Host(host, {"cpu": 1}, cluster="0") for host in "12"])
+        await controller.adopt([VM("7", {"cpu": 1})], host="1")
+        result = await ask("apply", tmp_path / "plan.xml", "--wait", 60)
+        await controller.idle()
+        assert (result.exit_code, controller.explain("7").host) == (0, "2")

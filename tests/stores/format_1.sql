@@ -21,10 +21,10 @@ CREATE TABLE actions (
     detail TEXT NOT NULL,
     keeps INTEGER NOT NULL
 );
-INSERT INTO "actions" VALUES(1,1,'migrate','db','w2','w1','west',0,NULL,NULL,'waiting',1.79821257615434455879e+09,1.79821257615434455879e+09,NULL,0,NULL,'',0);
-INSERT INTO "actions" VALUES(2,2,'terminate','slow','h1',NULL,'default',0,NULL,NULL,'applying',1.79821257617700600624e+09,1.79821257617700600624e+09,1.79821257617700600624e+09,1,1.7982128761770060062e+09,'',0);
-INSERT INTO "actions" VALUES(3,2,'terminate','next','h1',NULL,'default',0,NULL,NULL,'ready',1.79821257617700600624e+09,1.79821257617700600624e+09,NULL,0,NULL,'',0);
-INSERT INTO "actions" VALUES(5,2,'poweroff','lost','h3',NULL,'default',0,NULL,NULL,'timeout',1.79821257617700600624e+09,1.79821266622388434407e+09,1.79821257617700600624e+09,1,NULL,'no result by its deadline',0);
+INSERT INTO "actions" VALUES(1,1,'migrate','db','w2','w1','west',0,NULL,NULL,'waiting',1.79821306346427178379e+09,1.79821306346427178379e+09,NULL,0,NULL,'',0);
+INSERT INTO "actions" VALUES(2,2,'terminate','slow','h1',NULL,'default',0,NULL,NULL,'applying',1.79821306347746348378e+09,1.79821306347746348378e+09,1.79821306347746348378e+09,1,1.79821336347746348386e+09,'',0);
+INSERT INTO "actions" VALUES(3,2,'terminate','next','h1',NULL,'default',0,NULL,NULL,'ready',1.79821306347746348378e+09,1.79821306347746348378e+09,NULL,0,NULL,'',0);
+INSERT INTO "actions" VALUES(5,2,'poweroff','lost','h3',NULL,'default',0,NULL,NULL,'timeout',1.79821306347746348378e+09,1.79821315352479243285e+09,1.79821306347746348378e+09,1,NULL,'no result by its deadline',0);
 CREATE TABLE commands (
     id INTEGER PRIMARY KEY AUTOINCREMENT,
     kind TEXT NOT NULL,
@@ -32,8 +32,8 @@ CREATE TABLE commands (
     queued_at REAL NOT NULL,
     answer TEXT
 );
-INSERT INTO "commands" VALUES(1,'pause','{}',1.79821266685351920135e+09,'{"ok":true,"message":"dispatch is paused in cluster west; actions in flight go on"}');
-INSERT INTO "commands" VALUES(2,'cancel','{"action":3}',1.79821266711706638334e+09,NULL);
+INSERT INTO "commands" VALUES(1,'pause','{}',1.79821315387736701965e+09,'{"ok":true,"message":"dispatch is paused in cluster west; actions in flight go on"}');
+INSERT INTO "commands" VALUES(2,'cancel','{"action":3}',1.79821315406597852706e+09,NULL);
 CREATE TABLE history (
     entry INTEGER PRIMARY KEY,
     id INTEGER NOT NULL,
@@ -54,8 +54,8 @@ CREATE TABLE history (
     deadline REAL,
     detail TEXT NOT NULL
 );
-INSERT INTO "history" VALUES(1,4,2,'terminate','bad','h2',NULL,'default',0,NULL,NULL,'error',1.79821257617700600624e+09,1.79821257619134855271e+09,1.79821257617700600624e+09,1,NULL,'disk is [bold]corrupt');
-INSERT INTO "history" VALUES(2,5,2,'poweroff','lost','h3',NULL,'default',0,NULL,NULL,'timeout',1.79821257617700600624e+09,1.79821266622388434407e+09,1.79821257617700600624e+09,1,NULL,'no result by its deadline');
+INSERT INTO "history" VALUES(1,4,2,'terminate','bad','h2',NULL,'default',0,NULL,NULL,'error',1.79821306347746348378e+09,1.79821306350881147386e+09,1.79821306347746348378e+09,1,NULL,'disk is [bold]corrupt');
+INSERT INTO "history" VALUES(2,5,2,'poweroff','lost','h3',NULL,'default',0,NULL,NULL,'timeout',1.79821306347746348378e+09,1.79821315352479243285e+09,1.79821306347746348378e+09,1,NULL,'no result by its deadline');
 CREATE TABLE hosts (
     id TEXT PRIMARY KEY,
     cluster TEXT NOT NULL,
@@ -77,7 +77,7 @@ CREATE TABLE owner (
     process TEXT NOT NULL,
     seen_at REAL NOT NULL
 );
-INSERT INTO "owner" VALUES(1,1,'pid 100 on controller',1.79821266689485669137e+09);
+INSERT INTO "owner" VALUES(1,1,'pid 100 on controller',1.79821315393710732459e+09);
 CREATE TABLE plans (
     id INTEGER PRIMARY KEY,
     optimizes TEXT,
@@ -86,8 +86,8 @@ CREATE TABLE plans (
     ended_at REAL,
     tally TEXT NOT NULL
 );
-INSERT INTO "plans" VALUES(1,'west',1.79821257615434455879e+09,1.79821617615434455874e+09,NULL,'{"waiting":1}');
-INSERT INTO "plans" VALUES(2,NULL,1.79821257617700600624e+09,NULL,NULL,'{"ready":1,"applying":1,"error":1,"timeout":1}');
+INSERT INTO "plans" VALUES(1,'west',1.79821306346427178379e+09,1.79821666346427178387e+09,NULL,'{"waiting":1}');
+INSERT INTO "plans" VALUES(2,NULL,1.79821306347746348378e+09,NULL,NULL,'{"ready":1,"applying":1,"error":1,"timeout":1}');
 CREATE TABLE settings (
     name TEXT PRIMARY KEY,
     value TEXT NOT NULL
@@ -98,7 +98,7 @@ INSERT INTO "settings" VALUES('next_action','6');
 INSERT INTO "settings" VALUES('next_plan','3');
 INSERT INTO "settings" VALUES('paused','false');
 INSERT INTO "settings" VALUES('paused_clusters','["west"]');
-INSERT INTO "settings" VALUES('settings','{"limits":{"per_host":1,"per_cluster":30,"hosts":{},"clusters":{},"migrations_in":null,"migrations_out":null,"timeout":300,"timeouts":{"poweroff":80},"patience":60,"manual":["west"],"approval_timeout":3600,"probe_interval":0,"probe_timeout":30,"history":100000},"window":{"count":100,"age":0,"retry":60},"tuning":{"attempts":8,"strikes":3,"rest":60,"reserve_after":2,"reserve_for":300,"tolerance":0.1,"stuck_after":10,"warm_queue":12},"policy":"spread"}');
+INSERT INTO "settings" VALUES('settings','{"limits":{"per_host":1,"per_cluster":30,"hosts":{},"clusters":{},"migrations_in":null,"migrations_out":null,"timeout":300,"timeouts":{"poweroff":80},"patience":60,"manual":["west"],"approval_timeout":3600,"probe_interval":0,"probe_timeout":30,"history":100000},"window":{"count":100,"age":0,"retry":60},"tuning":{"attempts":8,"strikes":3,"rest":60,"reserve_after":2,"reserve_for":300,"tolerance":0.1,"stuck_after":10,"warm_queue":12},"policy":"spread","filtered":false,"rebalancing":{"mode":"manual","interval":300,"goal":null,"tolerance":0.1,"load":"allocation","weights":null,"budget":null,"cooldown":null}}');
 CREATE TABLE vms (
     id TEXT PRIMARY KEY,
     resources TEXT NOT NULL,
@@ -122,12 +122,12 @@ CREATE TABLE vms (
     moved_at REAL,
     breach TEXT NOT NULL
 ) WITHOUT ROWID;
-INSERT INTO "vms" VALUES('bad','{"cpu":1}',0,NULL,'running','h2',1.79821257612422680857e+09,4,0,0,NULL,0.0,'','',NULL,'',NULL,0.0,0,NULL,'');
-INSERT INTO "vms" VALUES('db','{"cpu":1}',0,NULL,'running','w1',1.7982125760721974373e+09,1,0,0,NULL,0.0,'','',NULL,'',NULL,0.0,0,NULL,'');
-INSERT INTO "vms" VALUES('huge','{"cpu":10}',0,NULL,'waiting',NULL,1.79821257614023947719e+09,6,0,0,NULL,0.0,'','',NULL,'',NULL,0.0,0,NULL,'');
-INSERT INTO "vms" VALUES('lost','{"cpu":1}',0,NULL,'running','h3',1.79821257612835597996e+09,5,0,0,NULL,0.0,'','',NULL,'',NULL,0.0,0,NULL,'');
-INSERT INTO "vms" VALUES('next','{"cpu":1}',0,NULL,'running','h1',1.79821257609926939005e+09,3,0,0,NULL,0.0,'','',NULL,'',NULL,0.0,0,NULL,'');
-INSERT INTO "vms" VALUES('slow','{"cpu":1}',0,NULL,'running','h1',1.79821257609288096424e+09,2,0,0,NULL,0.0,'','',NULL,'',NULL,0.0,0,NULL,'');
+INSERT INTO "vms" VALUES('bad','{"cpu":1}',0,NULL,'running','h2',1.79821306343193840987e+09,4,0,0,NULL,0.0,'','',NULL,'',NULL,0.0,0,NULL,'');
+INSERT INTO "vms" VALUES('db','{"cpu":1}',0,NULL,'running','w1',1.79821306339260125165e+09,1,0,0,NULL,0.0,'','',NULL,'',NULL,0.0,0,NULL,'');
+INSERT INTO "vms" VALUES('huge','{"cpu":10}',0,NULL,'waiting',NULL,1.79821306345011615755e+09,6,0,0,NULL,0.0,'','',NULL,'',NULL,0.0,0,NULL,'');
+INSERT INTO "vms" VALUES('lost','{"cpu":1}',0,NULL,'running','h3',1.79821306344066929815e+09,5,0,0,NULL,0.0,'','',NULL,'',NULL,0.0,0,NULL,'');
+INSERT INTO "vms" VALUES('next','{"cpu":1}',0,NULL,'running','h1',1.79821306342005324358e+09,3,0,0,NULL,0.0,'','',NULL,'',NULL,0.0,0,NULL,'');
+INSERT INTO "vms" VALUES('slow','{"cpu":1}',0,NULL,'running','h1',1.79821306340265488622e+09,2,0,0,NULL,0.0,'','',NULL,'',NULL,0.0,0,NULL,'');
 CREATE UNIQUE INDEX one_action_in_flight_per_vm ON actions (vm)
     WHERE state = 'applying' OR state = 'timeout';
 DELETE FROM "sqlite_sequence";

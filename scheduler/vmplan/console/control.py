@@ -9,7 +9,7 @@ from typing import Any
 import click
 
 from vmplan.console.output import json_option, print_json, seconds
-from vmplan.console.remote import db_option, rehearse, send
+from vmplan.console.remote import db_option, rehearse, replicate, send
 from vmplan.errors import InputError
 from vmplan.formats.plan_file import read_plan
 from vmplan.plan.action import Action
@@ -73,8 +73,14 @@ def _action_id(text: str) -> int:
 @controlling
 @click.argument("file", metavar="PLAN", type=click.Path(path_type=Path, readable=False))
 def apply(file: Path) -> Request:
-    """Hand a plan file, in JSON or TOML, to the controller."""
-    return "apply", plan_arguments(read_plan(file))
+    """Hand a plan file, in JSON, TOML or OpenNebula's PLAN XML, to the controller."""
+    visitor = click.get_current_context().params["visitor"]
+    known = functools.cache(lambda: asyncio.run(replicate(visitor)).state.inventory.vms)
+
+    def locate(vm: str) -> str | None:
+        return known()[vm].host if vm in known() else None
+
+    return "apply", plan_arguments(read_plan(file, locate))
 
 
 @controlling
