@@ -47,6 +47,8 @@ class Leases:
 
     def take(self, party: Party, row: int) -> list[Assignment]:
         """Each VM's networks, on a host that is allowed."""
+        if not any(demand.nics for demand in party):
+            return [{} for _ in party]
         assignments = self._assign(self._ranked(party), self._hosts[row].cluster_id)
         assert assignments is not None
         for assignment in assignments:

@@ -4,14 +4,13 @@ A shared datastore has one figure of free space, and a local one has each host's
 disk must leave some of it free.
 """
 
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
 import numpy as np
-from numpy.typing import NDArray
 
 from vmplan import values
-from vmplan.cluster.columns import Floats, Mask
+from vmplan.cluster.columns import Floats, Ints, Mask
 from vmplan.drivers.opennebula.demand import Demand, Party
 from vmplan.drivers.opennebula.figures import Ranking
 from vmplan.drivers.opennebula.pools import Datastore
@@ -28,6 +27,9 @@ class Storage:
         self._clusters = np.array([host.cluster_id for host in hosts])
         self._reach: dict[int, Mask] = {}
         self._local: dict[int, Floats] = {}
+        self._asked: Party | None = None
+        """The party of `_choices`, until something is taken."""
+        self._choices: list[Ints] = []
 
     def allows(self, party: Party) -> Mask | bool:
         if self._full_images(party):
@@ -46,6 +48,7 @@ class Storage:
     def take(self, party: Party, row: int) -> list[int]:
         """Each VM's system datastore, on a host that is allowed."""
         datastores = [int(chosen[row]) for chosen in self._choose(party)]
+        self._asked = None
         for demand, datastore in zip(party, datastores, strict=True):
             size = self._size(demand, datastore)
             if self._datastores[datastore].shared:
@@ -57,8 +60,10 @@ class Storage:
                 self._free[image] -= size
         return datastores
 
-    def _choose(self, party: Party) -> list[NDArray[np.int64]]:
+    def _choose(self, party: Party) -> list[Ints]:
         """For each VM, the datastore that it would get on each host."""
+        if party is self._asked:
+            return self._choices
         spent: dict[int, Floats] = {}
         choices = []
         for demand in party:
@@ -74,6 +79,7 @@ class Storage:
                 if chosen.min(initial=0) != _NONE:
                     break
             choices.append(chosen)
+        self._asked, self._choices = party, choices
         return choices
 
     def _best_first(self, demand: Demand) -> list[int]:
@@ -101,7 +107,8 @@ class Storage:
         return self._reach[datastore]
 
     def _full_images(self, party: Party) -> list[int]:
-        sizes: Counter[int] = Counter()
+        sizes: dict[int, int] = defaultdict(int)
         for demand in party:
-            sizes.update(demand.image_disks)
+            for image, size in demand.image_disks.items():
+                sizes[image] += size
         return [image for image, size in sizes.items() if size >= self._free.get(image, 0)]
