@@ -29,6 +29,8 @@ from vmplan.runtime.stream import EventStream
 from vmplan.state.events import Event
 from vmplan.state.explain import Explanation
 from vmplan.state.status import Status
+from vmplan.tenants.application import Application, ApplicationState, Gang, TaskGroup
+from vmplan.tenants.queues import Queue, Quota
 
 if TYPE_CHECKING:
     from vmplan.console.status_view import StatusView
@@ -49,6 +51,8 @@ __all__ = [
     "ActionFailed",
     "ActionRecord",
     "ActionState",
+    "Application",
+    "ApplicationState",
     "Closed",
     "Controller",
     "DatabaseInUse",
@@ -57,6 +61,7 @@ __all__ = [
     "EventStream",
     "Executor",
     "Explanation",
+    "Gang",
     "Group",
     "Host",
     "HostColumns",
@@ -69,6 +74,8 @@ __all__ = [
     "Plan",
     "PlanState",
     "Preview",
+    "Queue",
+    "Quota",
     "Reason",
     "Rebalanced",
     "Rebalancing",
@@ -77,6 +84,7 @@ __all__ = [
     "Status",
     "StatusView",
     "StoreError",
+    "TaskGroup",
     "Tuning",
     "VMState",
     "VmplanError",

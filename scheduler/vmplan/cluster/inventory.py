@@ -6,8 +6,8 @@ changed nothing.
 """
 
 from collections import Counter
-from collections.abc import Callable, Iterable
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, Protocol, TypeVar
 
 from vmplan.cluster.census import Route
 from vmplan.cluster.columns import Columns
@@ -25,7 +25,13 @@ from vmplan.plan.action import Action
 MAX_RESOURCE_NAMES = 256
 """Each is a column over all hosts."""
 
-T = TypeVar("T", Host, VM)
+
+class _Named(Protocol):
+    @property
+    def id(self) -> str: ...
+
+
+T = TypeVar("T", bound=_Named)
 
 _ASPECTS: dict[str, Callable[[Host], object]] = {
     "capacity": lambda host: (host.resources, host.overcommit),
@@ -36,8 +42,20 @@ _ASPECTS: dict[str, Callable[[Host], object]] = {
 }
 
 
+class Watcher(Protocol):
+    """What keeps books of its own on VMs: the tenants."""
+
+    def check_vms(self, vms: Iterable[VM]) -> None: ...
+
+    def vm_changed(self, old: VMRecord | None, new: VMRecord | None) -> None:
+        """Hear of a change to a VM that has an application."""
+
+    def host_closed(self, host: str) -> None: ...
+
+
 class Inventory:
     def __init__(self) -> None:
+        self.watcher: Watcher | None = None
         self.hosts: dict[str, HostBook] = {}
         self.vms: dict[str, VMRecord] = {}
         self.waiting: dict[str, VMRecord] = {}
@@ -88,9 +106,9 @@ class Inventory:
     def rules(self) -> Rules:
         return Rules(self.columns(), self.census, self.vms)
 
-    def view(self) -> View:
+    def view(self, kind: type[View] = View) -> View:
         """A copy that a planner may use up, on any thread."""
-        view = View(self.columns().copy(), self.census.copy(), self.vms.copy())
+        view = kind(self.columns().copy(), self.census.copy(), self.vms.copy())
         view.waiting = list(self.waiting.values())
         view.reserving = [self.vms[vm] for vm in sorted(self.reserving)]
         view.draining, view.failing = sorted(self.draining), sorted(self.failing)
@@ -132,15 +150,14 @@ class Inventory:
         self._outdated.add(host)
         if new.closed != old.closed:
             self._host_changed(host, "schedulability", new.closed)
-        for vm in list(book.reservations) if new.closed else ():
-            self.put(self.vms[vm]._replace(reserved=None, reserved_until=0))
+        if new.closed:
+            self._close(host)
 
     def remove_host(self, host: str) -> None:
         """Forget a host that holds nothing."""
+        self._close(host)
         for members in self.draining, self.fenced, self.failing, self._outdated:
             members.discard(host)
-        for vm in list(self.hosts[host].reservations):
-            self.put(self.vms[vm]._replace(reserved=None, reserved_until=0))
         del self.hosts[host]
         self._columns = None
         self.decommissioned += 1
@@ -154,11 +171,17 @@ class Inventory:
     def request(self, vms: Iterable[VM], now: float) -> int:
         """Queue VMs for placement. Returns how many are new."""
         new = [vm for vm, known in self.match(vms) if known is None]
-        self.tagging.check(new)
+        self.check_vms(new)
         for vm in new:
             self.enter(vm, VMState.WAITING, None, now)
             self.unseen.add(vm.id)
         return len(new)
+
+    def check_vms(self, vms: Sequence[VM]) -> None:
+        """Refuse VMs that contradict the known ones, or whose application does not take them."""
+        self.tagging.check(vms)
+        if self.watcher is not None:
+            self.watcher.check_vms(vms)
 
     def adopt(self, vms: Iterable[VM], host: str, now: float) -> None:
         """Record VMs, each new or without a host, that run on a known host already."""
@@ -203,6 +226,12 @@ class Inventory:
             del self._arrivals[action.vm]
         self._reroute(action.vm)
 
+    def hold(self, host: str, shape: Shape, sign: int) -> None:
+        """Claim room for something that is not a VM, or with a sign of -1 give it back."""
+        for name, units in shape:
+            self.hosts[host].claimed[name] += sign * units
+        self._outdated.add(host)
+
     def doubt(self, vm_id: str, *, company: bool = True) -> None:
         """Have the next cycle look whether a VM, and those tied to it, keep their rules."""
         vm = self.vms[vm_id].vm
@@ -210,6 +239,12 @@ class Inventory:
             self.doubted.add(vm_id)
             if company:
                 self.doubted.update(bound_to(vm, self.census))
+
+    def _close(self, host: str) -> None:
+        for vm in list(self.hosts[host].reservations):
+            self.put(self.vms[vm]._replace(reserved=None, reserved_until=0))
+        if self.watcher is not None:
+            self.watcher.host_closed(host)
 
     def _describe(self, book: HostBook, host: Host) -> None:
         changes = [name for name, aspect in _ASPECTS.items() if aspect(book.host) != aspect(host)]
@@ -262,6 +297,8 @@ class Inventory:
             self._reserve(old, new)
         if (old and old.breach) or (new and new.breach):
             _mark(self.in_breach, vm.id, bool(new and new.breach))
+        if vm.application is not None and self.watcher is not None:
+            self.watcher.vm_changed(old, new)
 
     def _house(self, record: VMRecord | None, sign: int) -> None:
         if record is not None and (home := record.home) is not None:

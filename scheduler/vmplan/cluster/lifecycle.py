@@ -7,6 +7,7 @@ is never promised twice, and frees only on confirmation.
 
 import contextlib
 from collections.abc import Iterator
+from typing import Protocol
 
 from vmplan.cluster import admission
 from vmplan.cluster.health import Health
@@ -15,9 +16,17 @@ from vmplan.cluster.record import ARRIVALS, EFFECTS, HOSTLESS, RESIDENT, Errand,
 from vmplan.cluster.tuning import Tuning
 from vmplan.plan.action import Action, Operation
 from vmplan.plan.deadlines import Deadlines
-from vmplan.plan.states import CANCELLED, DONE, FINAL, UNSETTLED, ActionRecord, ActionState
+from vmplan.plan.states import CANCELLED, DONE, FINAL, READY, UNSETTLED, ActionRecord, ActionState
 
 _AVOIDED = 16
+
+
+class Turns(Protocol):
+    """The order of dispatch among READY actions of one priority."""
+
+    def take(self, action: Action) -> float: ...
+
+    def leave(self, action: Action, sent: bool) -> None: ...
 
 
 class Lifecycle:
@@ -31,6 +40,7 @@ class Lifecycle:
         """When each released VM is to be terminated."""
         self.retries: Deadlines[str] = Deadlines()
         """When each VM's backoff or reservation ends."""
+        self.turns: Turns | None = None
         self.errand = Errand.NONE
         """Why the plan that is being merged was made."""
 
@@ -50,14 +60,21 @@ class Lifecycle:
     def stale(self, action: Action) -> str | None:
         return admission.stale(self._inventory, action)
 
+    def turn(self, action: Action) -> float:
+        return self.turns.take(action) if self.turns else 0
+
     def observe(self, old: ActionState | None, record: ActionRecord) -> None:
         action, inventory = record.action, self._inventory
+        if old is READY and self.turns:
+            self.turns.leave(action, record.state in UNSETTLED)
         vm = inventory.vms.get(action.vm)
         if vm is None:  # A terminate, cancelled because the released VM never started.
             return
         self.book(record)
         if old is None:
-            errand = self.errand
+            errand = Errand.PREEMPT if _evicted(vm) else self.errand
+            if errand is Errand.PREEMPT and action.operation in ARRIVALS:
+                errand = Errand.REPLACE
             if action.operation is Operation.DEPLOY:
                 self.follow(
                     vm._replace(state=VMState.STARTING, host=action.host, veto="", errand=errand)
@@ -91,7 +108,7 @@ class Lifecycle:
         if vm.released and vm.state in HOSTLESS:
             vm = vm._replace(state=VMState.GONE)
         self._inventory.put(vm)
-        if vm.released and vm.state in RESIDENT:
+        if (vm.released and vm.state in RESIDENT) or _evicted(vm):
             self.terminations.set(vm.vm.id, vm.retry_at)
         else:
             self.terminations.clear(vm.vm.id)
@@ -112,13 +129,21 @@ class Lifecycle:
     def requeue(self, vm: VMRecord, why: str) -> None:
         """Take a VM that has stopped for certain off its host. One that was off is parked."""
         state = VMState.PARKED if vm.state is VMState.OFF else VMState.WAITING
-        self.follow(vm._replace(state=state, host=None, retry_at=0, detail=why, breach=""))
+        self.follow(
+            vm._replace(
+                state=state, host=None, retry_at=0, detail=why, breach="", errand=Errand.NONE
+            )
+        )
 
     def _success(self, vm: VMRecord, record: ActionRecord) -> VMRecord:
         action, now = record.action, record.changed_at
         if action.operation in ARRIVALS:
             for host in self.health.succeeded(vm, action.host, now):
                 self._forgive(host)
+        evicted = vm.errand is Errand.PREEMPT and not vm.released
+        if evicted and action.operation is Operation.TERMINATE:
+            why = f"it was preempted from {action.host}"
+            return VMRecord(vm.vm, vm.shape, VMState.WAITING, None, now, vm.order, detail=why)
         return VMRecord(
             vm.vm,
             vm.shape,
@@ -127,6 +152,7 @@ class Lifecycle:
             vm.requested_at,
             vm.order,
             vm.released,
+            Errand.PREEMPT if evicted else Errand.NONE,
             moved_at=now if action.source else vm.moved_at,
             breach=vm.breach,
         )
@@ -141,9 +167,14 @@ class Lifecycle:
 
     def _setback(self, vm: VMRecord, record: ActionRecord) -> VMRecord:
         action, now = record.action, record.changed_at
-        vm = vm._replace(errand=Errand.NONE)
+        stopping = vm.errand is Errand.PREEMPT and not vm.released
+        # A victim that is off already is not left there, unless an operator wants it so.
+        if not _evicted(vm) or self._deliberate:
+            vm = vm._replace(errand=Errand.NONE)
         arrival, terminate = action.operation in ARRIVALS, action.operation is Operation.TERMINATE
-        if not (arrival or (terminate and vm.released)):
+        if stopping and record.state is not CANCELLED and action.operation is Operation.POWEROFF:
+            return vm._replace(retry_at=now + self._retry)  # No planner tries the same at once.
+        if not (arrival or (terminate and (vm.released or _evicted(vm)))):
             return vm
         if action.operation is Operation.DEPLOY:
             vm = vm._replace(state=VMState.WAITING, host=None)
@@ -164,3 +195,8 @@ class Lifecycle:
         if vm.state is VMState.WAITING and vm.failures >= self._tuning.attempts:
             vm = vm._replace(state=VMState.PARKED)
         return vm
+
+
+def _evicted(vm: VMRecord) -> bool:
+    """Whether it was powered off by a preemption, and has yet to be taken off its host."""
+    return vm.errand is Errand.PREEMPT and vm.state is VMState.OFF

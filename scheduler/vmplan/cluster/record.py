@@ -47,6 +47,7 @@ class Errand(StrEnum):
     MEND = "mend"
     REPLACE = "replace"
     PREEMPT = "preempt"
+    """It is being stopped, and then waits again."""
 
 
 class VMRecord(NamedTuple):
@@ -80,6 +81,8 @@ class VMRecord(NamedTuple):
     """When its last migration ended."""
     breach: str = ""
     """The rule that it breaks where it is, as of the last cycle."""
+    preempted: bool = False
+    """Whether others were preempted for it, which happens once for each wait."""
 
     @property
     def home(self) -> str | None:

@@ -55,6 +55,8 @@ class VM:
     application: str | None = attrs.field(default=None, kw_only=True)
     task_group: str | None = attrs.field(default=None, kw_only=True)
     """The part of its application's gang whose placeholder it takes."""
+    preempts: bool = attrs.field(default=True, kw_only=True)
+    """Whether others may be preempted for it, where its queue allows that."""
     preemptible: bool = attrs.field(default=True, kw_only=True)
     """False makes it the last resort of a preemption."""
 
@@ -111,7 +113,7 @@ def _checked_options(vm: VM) -> dict[str, object]:
     for key in "pin", "image", "application", "task_group":
         if (text := getattr(vm, key)) is not None:
             values.name(text, key)
-    for key in "movable", "preemptible":
+    for key in "movable", "preempts", "preemptible":
         values.instance(getattr(vm, key), bool, key)
     if vm.hosts is not None:
         found["hosts"] = values.names(vm.hosts, "hosts", MAX_HOSTS)

@@ -10,6 +10,7 @@ from vmplan.console.output import json_option, print_json
 from vmplan.console.remote import db_option
 from vmplan.errors import InputError, at
 from vmplan.state.mirror import Mirror
+from vmplan.state.recount import mismatches
 from vmplan.state.tables import ACTIONS, HISTORY, HOSTS, VMS, Rows
 from vmplan.stores import transfer
 from vmplan.stores.location import is_postgres
@@ -68,13 +69,13 @@ async def _examine(visitor: Visitor) -> tuple[list[str], str]:
             return [damaged + line for line in found], ""
         stored = (await visitor.snapshot(whole=True)).rows
         with at(visitor.name):
-            Mirror(stored, time.time())
+            state = Mirror(stored, time.time()).state
     except InputError as error:
         # To be given something that is no database of ours is bad input, and not a finding.
         if not str(error).startswith(damaged):
             raise
         return [str(error)], ""
-    return [], _contents(stored)
+    return [damaged + line for line in mismatches(state)], _contents(stored)
 
 
 def _contents(stored: Rows) -> str:

@@ -20,8 +20,8 @@ import attrs
 from vmplan.plan.action import Action
 from vmplan.plan.slots import Cap, Caps, Scope
 
-_Rank = tuple[float, int]
-"""Minus the priority, then the ID."""
+_Rank = tuple[float, float, int]
+"""Minus the priority, then the turn that shares slots among tenants, then the ID."""
 _LaneKey = tuple[str, str, str | None]
 
 
@@ -57,7 +57,7 @@ class Dispatcher:
         self._freed: dict[str, None] = {}
         self.keepers: dict[int, Action] = {}
 
-    def add(self, action: Action, now: float) -> None:
+    def add(self, action: Action, now: float, turn: float = 0) -> None:
         """Queue an action that has become READY."""
         lane = self._lanes.get(_key(action))
         if lane is None:
@@ -65,7 +65,7 @@ class Dispatcher:
         lane.actions[action.id] = action
         for cap in lane.caps:
             cap.wanted += 1
-        self._rank(lane, (-action.priority, action.id))
+        self._rank(lane, (-action.priority, turn, action.id))
         if action.source is not None:
             for host in action.source, action.host:
                 self._migrations.setdefault(host, OrderedDict())[action.id] = action, now
@@ -81,7 +81,7 @@ class Dispatcher:
                 del self._migrations[host][action.id]
                 if not self._migrations[host]:
                     del self._migrations[host]
-        if lane.ranks[0][1] == action.id:
+        if lane.ranks[0][-1] == action.id:
             self._step_down(action)
 
     def queued(self, cluster: str, host: str) -> list[Action]:
@@ -116,7 +116,7 @@ class Dispatcher:
     def sendable(self) -> Iterator[Action]:
         """The actions that have slots, best first. Remove each before asking for the next."""
         while self._turns:
-            turn = (_, action_id), ticket, lane = heapq.heappop(self._turns)
+            turn = (_, _, action_id), ticket, lane = heapq.heappop(self._turns)
             if ticket != lane.ticket:
                 continue
             cluster = lane.caps[0]
@@ -157,7 +157,7 @@ class Dispatcher:
             cap.keeper = action
         self.keepers[action.id] = action
         self._changed(action.id)
-        self._rank(lane, (-math.inf, action.id))
+        self._rank(lane, (-math.inf, 0, action.id))
 
     def _step_down(self, action: Action) -> None:
         """Take from an action its place at the head of its lane, and any slots that it kept."""
@@ -167,7 +167,7 @@ class Dispatcher:
             for cap in lane.caps:
                 cap.keeper = None
         heapq.heappop(lane.ranks)
-        while lane.ranks and lane.ranks[0][1] not in lane.actions:
+        while lane.ranks and lane.ranks[0][-1] not in lane.actions:
             heapq.heappop(lane.ranks)
         if lane.ranks:
             self._enter(lane)
@@ -192,5 +192,5 @@ class Dispatcher:
             for parked in self._parked[cap].values():
                 while parked and parked[0][1] != parked[0][2].ticket:
                     heapq.heappop(parked)
-                if parked and cap.admits(parked[0][0][1]):
+                if parked and cap.admits(parked[0][0][-1]):
                     heapq.heappush(self._turns, heapq.heappop(parked))

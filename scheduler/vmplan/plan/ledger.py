@@ -40,6 +40,9 @@ class Guard(Protocol):
     def stale(self, action: Action) -> str | None:
         """Why this action must not be sent now, if so. It is then cancelled."""
 
+    def turn(self, action: Action) -> float:
+        """Its place among READY actions of its priority. Among equals, the oldest goes first."""
+
     def observe(self, old: ActionState | None, record: ActionRecord) -> None:
         """Follow one change of state; `old` is None for a new action."""
 
@@ -245,7 +248,9 @@ class Ledger:
                 self._dependants.setdefault(earlier, []).append(action.id)
         elif state is READY:
             self.unsettled.pop(action.id, None)
-            self.dispatcher.add(action, record.changed_at)
+            self.dispatcher.add(
+                action, record.changed_at, self._guard.turn(action) if self._guard else 0
+            )
         elif state in FINAL:
             self.unsettled.pop(action.id, None)
             del self.records[action.id]

@@ -14,6 +14,15 @@ class Move(NamedTuple):
     """The VMs whose moves in the same choice must be done first."""
 
 
+class Holding(NamedTuple):
+    """Hosts for placeholders of a gang."""
+
+    application: str
+    order: int
+    """Which application of that name, since a finished one can be added anew."""
+    hosts: Mapping[int, str]
+
+
 class Choice(NamedTuple):
     record: VMRecord
     """The VM as the planner saw it."""
@@ -26,3 +35,7 @@ class Choice(NamedTuple):
     """Fields of its record to change."""
     instead_of: int = 0
     """Its unsent deploy, which this one replaces."""
+    placeholder: int | None = None
+    """The placeholder of its gang that it is swapped in for."""
+    holding: Holding | None = None
+    """If so, `record` only stands for the placeholders."""

@@ -27,6 +27,8 @@ from vmplan.planners.moves import Mover
 from vmplan.planners.policy import Filter, Policy, Veto
 from vmplan.planners.relocation import relocations
 from vmplan.planners.reservations import UNRESERVED, Reservations
+from vmplan.planners.sharing import Sharing
+from vmplan.tenants.view import TenantView
 
 _HOSTS_TO_CLEAR = 32
 
@@ -69,28 +71,36 @@ class _Placer:
 
     def choices(self) -> Iterator[Choice]:
         view, due, precedence = self._view, self._due, self._reservations.precedence
+        sharing = None
+        if isinstance(view, TenantView):
+            sharing = Sharing(view, self._chooser, self._mover)
+            yield from sharing.swaps(due)
         if view.reserving:
             order = sorted(due.values(), key=lambda r: (-r.vm.priority, precedence(r), r.order))
         else:
             order = sorted(due.values(), key=lambda r: (-r.vm.priority, r.order))
         for record in order if self._packs else ():
             self._batches.setdefault((record.vm.priority, record.vm.cluster), []).append(record)
-        queue, tried = deque(order), set[str]()
-        while queue:
-            record = queue.popleft()
-            vm = record.vm.id
-            if vm in tried:
+        queue, tried = deque[VMRecord](), set[str]()
+        for turn in sharing.turns(order) if sharing else order:
+            if isinstance(turn, Choice):
+                yield turn
                 continue
-            tried.add(vm)
-            if (choice := self._place(record)) is None:
-                continue
-            if choice.host is not None:
-                del due[vm]
-                if vm in view.census.tags:
-                    followers, mates = self._company(record)
-                    tried.difference_update(follower.vm.id for follower in followers)
-                    queue.extendleft(reversed([*followers, *mates]))
-            yield choice
+            queue.append(turn)
+            while queue:
+                if (vm := (record := queue.popleft()).vm.id) in tried:
+                    continue
+                tried.add(vm)
+                choice = sharing.place(record, self._place) if sharing else self._place(record)
+                if choice is None:
+                    continue
+                if choice.host is not None:
+                    del due[vm]
+                    if vm in view.census.tags:
+                        followers, mates = self._company(record)
+                        tried.difference_update(follower.vm.id for follower in followers)
+                        queue.extend([*followers, *mates])
+                yield choice
 
     def _company(self, record: VMRecord) -> tuple[list[VMRecord], list[VMRecord]]:
         """The followers and the group mates that go next, before others take their room."""

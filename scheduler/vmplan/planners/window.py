@@ -35,6 +35,8 @@ class Cadence:
         """Capacity has come free, or a rule has eased, since the last cycle began."""
         self.search_at = -math.inf
         """Until then no cycle makes a long search for moves, since the last one ran out."""
+        self.preempt_at = -math.inf
+        """Likewise for victims, since the last search found none."""
         self._requested_at = -math.inf
         self._refusals = 0
         self._refused = False

@@ -18,9 +18,13 @@ from vmplan.runtime.engine import Clock, Database, Setup, running
 from vmplan.runtime.followers import EVERY_COMMIT
 from vmplan.runtime.front import Front
 from vmplan.runtime.rebalancer import Rebalanced
-from vmplan.state import maintenance, sync
+from vmplan.state import maintenance, sync, tenancy
 from vmplan.state.maintenance import DrainStatus
 from vmplan.state.state import Settings, State
+from vmplan.state.tenancy import ApplicationStatus, Usage
+from vmplan.tenants.accounts import key_of
+from vmplan.tenants.application import Application
+from vmplan.tenants.queues import Queue, Quota, Tree
 
 
 class Controller(Front):
@@ -39,6 +43,8 @@ class Controller(Front):
         filters: Iterable[Filter] = (),
         tuning: Tuning | None = None,
         rebalancing: Rebalancing | None = None,
+        queues: Iterable[Queue] | None = None,
+        quotas: Iterable[Quota] | None = None,
         tick: float | None = 1.0,
         standby: bool = False,
         lease: float = 10,
@@ -48,10 +54,13 @@ class Controller(Front):
         """As `Executor.open`, with the settings of the cycle.
 
         `policy` is "spread", "pack" or a scorer. Scorers and filters run on another thread.
+        `queues` and `quotas` replace the stored ones, which stay if they are not given.
         """
         tuning = values.instance(Tuning() if tuning is None else tuning, Tuning, "tuning")
         rebalancing = Rebalancing() if rebalancing is None else rebalancing
         filters = values.listed(filters, "filters")
+        queues = None if queues is None else Tree(queues).given
+        quotas = None if quotas is None else values.list_of(quotas, Quota, "quotas")
         setup = Setup(
             database=database,
             driver=driver,
@@ -71,7 +80,10 @@ class Controller(Front):
             clock=clock,
         )
         async with running(setup) as engine:
-            yield cls(engine)
+            controller = cls(engine)
+            if queues is not None or quotas is not None:
+                await controller.configure(queues=queues, quotas=quotas)
+            yield controller
 
     async def add_hosts(self, hosts: Iterable[Host]) -> None:
         """Add hosts. A known ID takes the new description, and keeps its VMs and claims."""
@@ -171,6 +183,51 @@ class Controller(Front):
     async def report_usage(self, usage: Mapping[str, Mapping[str, float]]) -> None:
         """Say what VMs really use, by their IDs. It is kept in memory, for rebalancing."""
         self._engine.rebalancer.report_usage(usage)
+
+    async def configure(
+        self, *, queues: Iterable[Queue] | None = None, quotas: Iterable[Quota] | None = None
+    ) -> None:
+        """Replace the queues, the quotas or both. What runs stays, even past a lower limit."""
+        queues = None if queues is None else values.listed(queues, "queues")
+        quotas = None if quotas is None else values.listed(quotas, "quotas")
+        await self._writer.call(lambda state, now: tenancy.configure(state, queues, quotas))
+
+    async def add_application(self, application: Application) -> None:
+        """Admit an application, so that VMs can name it. One that has finished starts anew."""
+        values.instance(application, Application, "application")
+        await self._writer.call(lambda state, now: tenancy.add_application(state, application, now))
+
+    async def remove_application(self, application: str) -> None:
+        """Release an application's VMs and placeholders, and forget it once they are gone."""
+        name = values.name(application, "application")
+        await self._writer.call(lambda state, now: tenancy.remove_application(state, name, now))
+
+    def application(self, application: str) -> ApplicationStatus:
+        state = self._writer.state
+        tenant = state.tenants.get(values.name(application, "application"))
+        return tenancy.application_status(state, tenant)
+
+    def account(
+        self,
+        *,
+        user: str | None = None,
+        group: str | None = None,
+        queue: str | None = None,
+        application: str | None = None,
+    ) -> Usage:
+        """The books and the limits of a queue, an application, or a user or group in a queue."""
+        return tenancy.usage_of(self._writer.state, key_of(user, group, queue, application))
+
+    def usage(
+        self,
+        *,
+        user: str | None = None,
+        group: str | None = None,
+        queue: str | None = None,
+        application: str | None = None,
+    ) -> Mapping[str, float]:
+        """The assumed resources of that `account`."""
+        return self.account(user=user, group=group, queue=queue, application=application).assumed
 
     async def alert(self, source: str, text: str | None) -> None:
         """Show a back end's trouble in the status, until it is called again with None."""

@@ -1,12 +1,15 @@
-"""The console's commands on hosts and VMs. A name that is not known is an error, not a no-op."""
+"""The console's commands on hosts, VMs and tenants. An unknown name is an error, not a no-op."""
 
 from vmplan import values
 from vmplan.cluster.host import Host
+from vmplan.cluster.inventory import distinct
 from vmplan.errors import InputError
-from vmplan.state import maintenance
+from vmplan.state import maintenance, tenancy
 from vmplan.state.arguments import Answer, Arguments, Command
 from vmplan.state.rows import vm_from
 from vmplan.state.state import State
+from vmplan.state.tenant_rows import application_from
+from vmplan.tenants.queues import Queue, Quota
 from vmplan.values import some
 
 
@@ -84,11 +87,37 @@ def _decommission(state: State, now: float, arguments: Arguments) -> Answer:
     return _done(f"{host} is decommissioned")
 
 
+def _configure(state: State, now: float, arguments: Arguments) -> Answer:
+    queues = arguments.each("queues", lambda fields: Queue(**fields))
+    quotas = arguments.each("quotas", lambda fields: Quota(**fields))
+    tenancy.configure(state, queues, quotas)
+    return _done(f"queues: {len(queues):,}, quotas: {len(quotas):,}")
+
+
+def _add_applications(state: State, now: float, arguments: Arguments) -> Answer:
+    applications = distinct(arguments.each("applications", application_from), "application")
+    for application in applications:
+        state.tenants.check(application)
+    for application in applications:
+        tenancy.add_application(state, application, now)
+    return _done(f"added {some(application.id for application in applications)}")
+
+
+def _remove_application(state: State, now: float, arguments: Arguments) -> Answer:
+    tenant = state.tenants.get(name := values.name(arguments["application"], "application"))
+    count = len(tenant.vms)
+    tenancy.remove_application(state, name, now)
+    return _done(f"{name} is removed; VMs released: {count:,}")
+
+
 COMMANDS: dict[str, Command] = {
     "add_hosts": _add_hosts,
     "request": _request,
     "release": _release,
     "retry": _retry,
+    "configure": _configure,
+    "add_applications": _add_applications,
+    "remove_application": _remove_application,
     "cordon": _cordon,
     "drain": _drain,
     "undrain": _undrain,

@@ -6,20 +6,22 @@ The world moves on while a planner works, so each choice is checked again like a
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from vmplan.cluster.record import ARRIVALS, Errand, VMRecord
+from vmplan.cluster.record import ARRIVALS, Errand, VMRecord, VMState
 from vmplan.cluster.view import View
 from vmplan.plan.action import Action
 from vmplan.plan.slots import Scope
 from vmplan.plan.states import LIVE, READY
 from vmplan.plan.submission import Plan
-from vmplan.planners.choice import Choice, Move
+from vmplan.planners.choice import Choice, Holding, Move
+from vmplan.planners.preemption import PAUSE
 from vmplan.planners.reservations import duration
 from vmplan.state.state import State
+from vmplan.tenants.view import TenantView
 
 
-def view_of(state: State, now: float) -> View:
+def view_of(state: State, now: float, kind: type[View] = View) -> View:
     """The inventory's view, with what the ledger knows of open actions and slots."""
-    view, ledger = state.inventory.view(), state.ledger
+    view, ledger = state.inventory.view(kind), state.ledger
     view.busy = set(ledger.chains)
     limits, rows = state.settings.limits, view.hosts.rows
     view.share[:] = 1 / (limits.per_host or float("inf"))
@@ -41,9 +43,12 @@ def begin(state: State, now: float) -> View | None:
     inventory.unseen.clear()
     inventory.doubted = set()
     restless = state.restless(now)
-    if not (inventory.waiting or doubted or restless or state.evacuating):
+    if not (inventory.waiting or doubted or restless or state.evacuating or state.tenants.hungry):
         return None
-    view = view_of(state, now)
+    view = view_of(state, now, TenantView if state.tenants.hungry else View)
+    if isinstance(view, TenantView):
+        view.fill(state.tenants)
+        view.preempt_at = cadence.preempt_at
     view.doubted, view.restless = sorted(doubted), restless
     for cluster in {action.cluster for action in restless}:
         cap = state.ledger.caps.get(Scope.CLUSTER, cluster)
@@ -55,24 +60,33 @@ def begin(state: State, now: float) -> View | None:
 
 def end(state: State, view: View | None, now: float) -> None:
     cadence, inventory = state.cadence, state.inventory
-    if inventory.waiting or state.evacuating or inventory.in_breach:
+    if inventory.waiting or state.evacuating or inventory.in_breach or state.tenants.hungry:
         cadence.left_waiting(now)
     if inventory.waiting:
         cadence.await_age(state.settings.tuning.reserve_after)
     if view is not None and view.effort <= 0 and cadence.search_at <= cadence.began_at:
         cadence.searched(now)
+    if isinstance(view, TenantView):
+        if view.preempted_in_vain:
+            cadence.preempt_at = view.wake_at = now + PAUSE
+        cadence.by(view.wake_at)
 
 
 def admit(state: State, choices: Iterable[Choice], now: float) -> None:
     deploys: dict[str, Action] = {}
     for choice in choices:
+        if choice.holding is not None:
+            _submit(state, list(deploys.values()), Errand.NONE, now)
+            deploys.clear()
+            _hold(state, choice.holding)
+            continue
         record = _current(state, choice.record)
         if record is None or any(_current(state, move.record) is None for move in choice.moves):
             state.cadence.urgent = True
         elif choice.note is not None:
             _note(state, record, choice.note, now)
         elif choice.host is not None and not (choice.moves or choice.instead_of):
-            if choice.host in state.inventory.hosts:
+            if choice.host in state.inventory.hosts and _swaps(state, choice):
                 deploys[record.vm.id] = _deploy(state, choice, deploys)
         else:
             _submit(state, list(deploys.values()), Errand.NONE, now)
@@ -101,6 +115,37 @@ def _note(state: State, record: VMRecord, note: Mapping[str, Any], now: float) -
     state.lifecycle.follow(noted)
 
 
+def _hold(state: State, holding: Holding) -> None:
+    tenants = state.tenants
+    tenant = tenants.applications.get(holding.application)
+    if tenant is None or tenant.order != holding.order:
+        return
+    for index, host in holding.hosts.items():
+        placeholder, book = tenant.placeholders.get(index), state.inventory.hosts.get(host)
+        if placeholder is not None and placeholder.pending:
+            size = tenant.size(placeholder.task_group)
+            closed = book is None or book.standing.closed or book.short_to_claim(size)
+            if closed or tenants.objection(tenant, size):
+                state.cadence.refused()
+            else:
+                tenants.set_placeholder(tenant, index, placeholder._replace(host=host))
+
+
+def _swaps(state: State, choice: Choice) -> bool:
+    """Hand a VM its placeholder's room, if it has one. False if that is no longer there."""
+    vm = choice.record.vm
+    if choice.placeholder is None or (tenant := state.tenants.of(vm)) is None:
+        return True
+    placeholder = tenant.placeholders.get(choice.placeholder)
+    if placeholder is None or not placeholder.idle:
+        state.cadence.refused()
+        return False
+    in_place = placeholder.host == choice.host
+    taken = placeholder._replace(taker=vm.id, taken=choice.record.shape, in_place=in_place)
+    state.tenants.set_placeholder(tenant, choice.placeholder, taken)
+    return True
+
+
 def _deploy(state: State, choice: Choice, planned: Mapping[str, Action]) -> Action:
     vm, ledger, host = choice.record.vm, state.ledger, choice.host or ""
     after: list[str | int] = [move.record.vm.id for move in choice.moves]
@@ -112,7 +157,9 @@ def _deploy(state: State, choice: Choice, planned: Mapping[str, Action]) -> Acti
             last = ledger.records[ledger.chains[leader][-1]]
             after += [last.action.id] * (last.state in LIVE and last.action.operation in ARRIVALS)
     cluster = state.inventory.hosts[host].host.cluster
-    return Action.deploy(vm.id, host=host, cluster=cluster, priority=vm.priority, after=after)
+    return Action.deploy(
+        vm.id, host=host, cluster=cluster, priority=state.tenants.priority(vm), after=after
+    )
 
 
 def _admit_whole(state: State, choice: Choice, now: float) -> None:
@@ -127,17 +174,26 @@ def _admit_whole(state: State, choice: Choice, now: float) -> None:
         if old is None or old.state is not READY or old.sends:
             return
         ledger.cancel(choice.instead_of, now, f"its VM starts sooner on {choice.host}")
-    actions = [_step(move, choice.record.vm.priority) for move in choice.moves]
+    priority = state.tenants.priority(choice.record.vm)
+    actions = [action for move in choice.moves for action in _steps(move, priority)]
     if choice.host is not None:
         actions.append(_deploy(state, choice, {}))
     _submit(state, actions, choice.errand, now)
+    record = inventory.vms[choice.record.vm.id]
+    if choice.errand is Errand.PREEMPT and record.state is VMState.STARTING:
+        inventory.put(record._replace(preempted=True))
 
 
-def _step(move: Move, priority: int) -> Action:
-    vm, home = move.record.vm, move.record.host or ""
-    priority = max(priority, vm.priority)
-    assert move.host is not None
-    return Action.migrate(vm.id, source=home, host=move.host, priority=priority, after=move.after)
+def _steps(move: Move, priority: int) -> list[Action]:
+    vm, home = move.record.vm.id, move.record.host or ""
+    if move.host is not None:
+        return [
+            Action.migrate(vm, source=home, host=move.host, priority=priority, after=move.after)
+        ]
+    # A VM that is merely off keeps its capacity.
+    running = move.record.state is VMState.RUNNING
+    stop = [Action.poweroff(vm, host=home, priority=priority)] * running
+    return [*stop, Action.terminate(vm, host=home, priority=priority)]
 
 
 def _submit(state: State, actions: list[Action], errand: Errand, now: float) -> None:
@@ -149,5 +205,9 @@ def _submit(state: State, actions: list[Action], errand: Errand, now: float) -> 
     state.lifecycle.errand = Errand.NONE
     if receipt.refused:
         state.cadence.refused()
+        for refusal in receipt.refused:
+            record = state.inventory.vms.get(refusal.action.vm)
+            if record and record.host is None and (tenant := state.tenants.of(record.vm)):
+                state.tenants.end_swap(tenant, record.vm.id, confirmed=False)
         for action in receipt.accepted if errand else ():
             state.ledger.cancel(action.id, now, f"it went with {receipt.refused[0]}")

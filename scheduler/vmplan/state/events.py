@@ -11,6 +11,7 @@ from vmplan.plan.action import Action
 from vmplan.plan.plans import PlanState
 from vmplan.plan.states import ActionRecord
 from vmplan.state.state import State
+from vmplan.tenants.books import ApplicationChange
 
 
 @attrs.frozen(kw_only=True)
@@ -18,13 +19,14 @@ class Event:
     """Something entered a new state, or a host changed, and that is committed."""
 
     time: float
-    kind: Literal["action", "plan", "vm", "host"]
+    kind: Literal["action", "plan", "vm", "host", "application"]
     state: str
-    """An `ActionState`, a `PlanState`, a `VMState` or a `HostState`, by the kind."""
+    """An `ActionState`, a `PlanState`, a `VMState`, a `HostState` or an `ApplicationState`."""
     vm: str | None = None
     host: str | None = None
     plan: int | None = None
     action: Action | None = None
+    application: str | None = None
     change: str = ""
     """Of a host: added, removed, schedulability, capacity, labels, cluster, occupied, images,
     reserved or unreserved."""
@@ -40,6 +42,7 @@ class Journal:
     vms: list[VMRecord]
     hosts: list[HostChange]
     plans: list[tuple[int, PlanState]]
+    applications: list[ApplicationChange]
 
     @classmethod
     def of(cls, state: State, now: float) -> "Journal":
@@ -50,7 +53,14 @@ class Journal:
             if plan_id in plans.records and (after := plans.records[plan_id].state) is not before
         ]
         inventory = state.inventory
-        return cls(now, state.ledger.journal, inventory.journal, inventory.host_journal, moved)
+        return cls(
+            now,
+            state.ledger.journal,
+            inventory.journal,
+            inventory.host_journal,
+            moved,
+            state.tenants.journal,
+        )
 
     def events(self) -> Iterator[Event]:
         now = self.time
@@ -74,3 +84,5 @@ class Journal:
             )
         for plan_id, state in self.plans:
             yield Event(time=now, kind="plan", state=state, plan=plan_id)
+        for moved in self.applications:
+            yield Event(time=now, kind="application", **moved._asdict())

@@ -11,8 +11,11 @@ from vmplan.errors import InputError
 from vmplan.plan.slots import Cap, Scope
 from vmplan.plan.states import APPLYING, TIMEOUT, UNSENT, WAITING, ActionRecord
 from vmplan.planners.diagnosis import Cause, no_host, no_move
+from vmplan.planners.gangs import never_fits, stand_in
 from vmplan.state.cycle import view_of
 from vmplan.state.state import State
+from vmplan.tenants.application import FINISHED
+from vmplan.tenants.tenant import task_group_of
 from vmplan.values import some, span
 
 
@@ -117,9 +120,12 @@ def why_unplaced(
     if record.state is VMState.PARKED:
         after = f" after {record.failures} failures" * bool(record.failures)
         advice = "`vmplan retry` queues it again, and `vmplan release` drops it"
+        if (tenant := state.tenants.of(record.vm)) and tenant.state in FINISHED:
+            advice = "add the application anew, and request its VMs again"
         return [Cause("parked", f"parked{after}: {record.detail}"), Cause("parked", advice)]
     view = view or view_of(state, now)
-    causes = no_host(view, record, state.settings.tuning, now)
+    causes = _limited(state, record, view, now)
+    causes = causes or no_host(view, record, state.settings.tuning, now)
     causes = causes or [Cause("filter", record.veto)] * bool(record.veto)
     if causes and record.reserved is not None:
         text = f"it has reserved {record.reserved} for {span(record.reserved_until - now)} more"
@@ -154,6 +160,30 @@ def _progress(record: ActionRecord, reasons: list[Cause], now: float) -> list[st
         return [f"{action} has been applying for {age}", deadline]
     first, *rest = (reason.message for reason in reasons)
     return [f"{action} has waited {span(now - record.submitted_at)}: {first}", *rest]
+
+
+def _limited(state: State, record: VMRecord, view: View, now: float) -> list[Cause]:
+    """What its application's gang or limits have against a VM."""
+    if (tenant := state.tenants.of(record.vm)) is None:
+        return []
+    tuning, placeholders = state.settings.tuning, tenant.placeholders.values()
+    if pending := [p for p in placeholders if p.pending and not tenant.whole]:
+        text = (
+            f"its gang has room for {len(placeholders) - len(pending)} of {len(placeholders)}, "
+            f"and times out in {span((tenant.gang_until or now) - now)}"
+        )
+        member = stand_in(tenant.task_groups[pending[0].task_group])
+        why = never_fits(view, tenant) or state.tenants.objection(tenant, member.shape)
+        rest = [Cause("gang", why)] if why else no_host(view, member, tuning, now)
+        return [Cause("gang", text), *(rest or [Cause("gang", "another gang is gathering room")])]
+    group = task_group_of(record.vm, tenant.task_groups)
+    if held := [p for p in placeholders if p.idle and p.task_group == group]:
+        refusals = [view.forbids(record, p.host or "", Moment.PLAN) for p in held]
+        if not all(refusals):
+            return [Cause("turn", "it takes its placeholder in the next cycle")]
+        return no_host(view, record, tuning, now)
+    whys = (account.objection(record.shape, not tenant.tracked) for account in tenant.accounts)
+    return [Cause("quota", f"over a limit: {why}") for why in whys if why]
 
 
 def _troubles(state: State, record: VMRecord, now: float) -> Iterator[Cause]:

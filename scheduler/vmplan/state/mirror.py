@@ -16,11 +16,12 @@ from vmplan.plan.limits import Limits
 from vmplan.plan.states import FINAL, LIVE
 from vmplan.planners.rebalance_settings import Rebalancing
 from vmplan.planners.window import Window
-from vmplan.state import rows
+from vmplan.state import rows, tenant_rows
 from vmplan.state.shards import ELSEWHERE
 from vmplan.state.state import Settings, State
 from vmplan.state.tables import (
     ACTIONS,
+    APPLICATIONS,
     COMMANDS,
     HISTORY,
     HOSTS,
@@ -53,6 +54,7 @@ class Mirror:
         self._settings = json.loads(rows.dump(attrs.asdict(self.state.settings)))
         self._last_entry: int = stored[HISTORY][-1][0] if stored[HISTORY] else 0
         self._trimmed = 0
+        self._tree, self._tenancy = self.state.tenants.tree, self._written.get("tenancy")
         self._forget()
 
     def drain(self) -> Changes:
@@ -70,6 +72,10 @@ class Mirror:
         _mirror(changes, PLANS, ledger.plans.changed, ledger.plans.records, rows.plan_row)
         _mirror(changes, HOSTS, inventory.changed_hosts, inventory.hosts, rows.host_row)
         _mirror(changes, VMS, inventory.changed_vms, inventory.vms, rows.vm_row)
+        tenants = self.state.tenants
+        _mirror(
+            changes, APPLICATIONS, tenants.changed, tenants.applications, tenant_rows.tenant_row
+        )
         if answered := self.state.answered:
             changes.put[COMMANDS] = answered
             changes.trim[COMMANDS] = answered[0][0] - KEPT_ANSWERS
@@ -89,7 +95,11 @@ class Mirror:
 
     def _record_settings(self, changes: Changes) -> None:
         state = self.state
+        if state.tenants.tree is not self._tree:
+            self._tree = state.tenants.tree
+            self._tenancy = json.loads(tenant_rows.tree_text(self._tree))
         current = {
+            "tenancy": self._tenancy,
             "settings": self._settings,
             "next_action": state.ledger.next_id,
             "next_plan": state.ledger.plans.next_id,
@@ -109,7 +119,8 @@ class Mirror:
     def _forget(self) -> None:
         ledger, inventory = self.state.ledger, self.state.inventory
         ledger.journal, inventory.journal, self.state.answered = [], [], []
-        inventory.host_journal = []
+        inventory.host_journal, self.state.tenants.journal = [], []
+        self.state.tenants.changed.clear()
         ledger.changed.clear()
         ledger.plans.changed.clear()
         inventory.changed_hosts.clear()
@@ -165,16 +176,20 @@ class Mirror:
                 inventory.restand(host.id, **standing)
             if "resting_until" in standing:
                 lifecycle.health.rests.set(host.id, standing["resting_until"])
+        if tenancy := self._written.get("tenancy"):
+            self.state.tenants.configure(tenant_rows.tree_from(tenancy))
+        for row in stored[APPLICATIONS]:
+            self.state.tenants.load(tenant_rows.tenant_record(row))
         for vm in sorted(map(rows.vm_record, stored[VMS]), key=lambda vm: vm.order):
             lifecycle.follow(vm)
         # What the last run doubted is not stored.
         for vm_id in inventory.vms:
             inventory.doubt(vm_id, company=False)
-        self.state.cadence.urgent = bool(inventory.waiting)
+        self.state.cadence.urgent = bool(inventory.waiting) or self.state.tenants.wants_room
 
 
 def _check_role(stored: Rows, settings: Settings) -> None:
-    if settings.window is None and (stored[HOSTS] or stored[VMS]):
+    if settings.window is None and (stored[HOSTS] or stored[VMS] or stored[APPLICATIONS]):
         raise InputError("it holds a controller's hosts and VMs; open it with Controller")
     if settings.window is not None and stored[ACTIONS] and not stored[HOSTS]:
         raise InputError("it holds an executor's open actions; let an Executor settle them first")

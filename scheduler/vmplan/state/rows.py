@@ -177,12 +177,14 @@ def vm_row(record: VMRecord) -> Row:
         record.lapses,
         record.moved_at,
         record.breach,
+        int(record.preempted),
     )
 
 
 def vm_record(row: Row) -> VMRecord:
     vm_id, resources, priority, cluster, state, host, requested_at, order = row[:8]
     released, failures, failed_on, retry_at, detail, veto, options, errand = row[8:16]
+    reserved, reserved_until, lapses, moved_at, breach, preempted = row[16:]
     fields = {"priority": priority, "cluster": cluster, **(json.loads(options) if options else {})}
     vm = vm_from({"id": vm_id, "resources": _parse_resources(resources), **fields})
     return VMRecord(
@@ -199,5 +201,10 @@ def vm_record(row: Row) -> VMRecord:
         retry_at,
         detail,
         veto,
-        *row[16:],
+        reserved,
+        reserved_until,
+        lapses,
+        moved_at,
+        breach,
+        bool(preempted),
     )

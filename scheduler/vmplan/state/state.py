@@ -23,12 +23,16 @@ from vmplan.plan.merge import merge
 from vmplan.plan.plans import PlanRecord, PlanState
 from vmplan.plan.slots import Scope
 from vmplan.plan.states import APPLYING, LIVE, READY, UNSENT, UNSETTLED, ActionRecord
-from vmplan.plan.submission import Plan, Receipt
+from vmplan.plan.submission import Plan, Receipt, Refusal
 from vmplan.planners.rebalance_settings import Rebalancing
 from vmplan.planners.stalls import Stalls, stalls
 from vmplan.planners.window import Cadence, Window
 from vmplan.state.shards import check_clusters
 from vmplan.state.tables import Row
+from vmplan.tenants.admission import over_limit
+from vmplan.tenants.books import Tenants
+from vmplan.tenants.progress import Progress
+from vmplan.tenants.turns import Turns
 
 _REVIEW_DELAY = 1.0
 """How long a VM that may break a rule can wait for a cycle to look at it."""
@@ -56,6 +60,9 @@ class State:
         self.places = settings.window is not None
         self.inventory = Inventory()
         self.lifecycle = Lifecycle(self.inventory, window.retry, settings.tuning)
+        self.tenants = Tenants(self.inventory)
+        self.progress = Progress(self.tenants, self.inventory, self.lifecycle)
+        self.lifecycle.turns = Turns(self.tenants, self.inventory)
         self.cadence = Cadence(window)
         self.ledger = Ledger(settings.limits, self.lifecycle if self.places else None)
         self.paused_clusters: set[str] = set()
@@ -76,8 +83,14 @@ class State:
             return merge(self.ledger, plan, now)
         plan = locate(self.inventory, plan)
         admission = Admission(self.inventory, self.ledger, plan)
+
+        def admit(action: Action, after: list[int]) -> Refusal | None:
+            refusal = over_limit(self.tenants, self.inventory, self.ledger, action, after)
+            return refusal or admission(action, after)
+
         manual = self.settings.rebalancing.mode == "recommend"
-        return merge(self.ledger, plan, now, admission, manual=manual)
+        judge = admit if self.tenants.applications else admission
+        return merge(self.ledger, plan, now, judge, manual=manual)
 
     def approve(self, plan_id: int, now: float) -> bool:
         """Start a proposed plan. False if it has started or ended already."""
@@ -126,10 +139,6 @@ class State:
         check_clusters(self.elsewhere, (host.cluster for host in hosts))
         self.inventory.add_hosts(hosts)
 
-    def check_vms(self, vms: Sequence[VM], *, running: bool) -> None:
-        """Refuse new VMs that contradict what is known."""
-        self.inventory.tagging.check(vms)
-
     def request(self, vms: Iterable[VM], now: float) -> None:
         if self.inventory.request(vms, now):
             self.cadence.requested(len(self.inventory.unseen), now)
@@ -139,7 +148,7 @@ class State:
         inventory = self.inventory
         inventory.book(host)
         new = [vm for vm, known in inventory.match(vms) if not known or self._adopts(known, host)]
-        self.check_vms(new, running=True)
+        inventory.check_vms(new)
         for vm in new:
             for other in self.chain(vm.id)[:1]:
                 self.ledger.cancel(other.action.id, now, f"its VM was adopted on {host}")
@@ -205,16 +214,17 @@ class State:
             sent += self.ledger.dispatch(now)
         self.take_note(now)
         self._watch_slots(now)
-        self.cadence.by(self.lifecycle.next_at())
+        self.cadence.by(min(self.lifecycle.next_at(), self.progress.deadlines.first()))
         return sent
 
     def take_note(self, now: float) -> None:
         """Bring a cycle forward if something has happened that it could make use of."""
         inventory, cadence = self.inventory, self.cadence
+        self.progress.settle(now)
         retries = bool(list(self.lifecycle.retries.due(now)))
         if retries or inventory.openings != self._openings:
             self._openings, cadence.stirred = inventory.openings, True
-            waited = len(inventory.waiting) > len(inventory.unseen)
+            waited = len(inventory.waiting) > len(inventory.unseen) or self.tenants.wants_room
             cadence.urgent |= waited or self.evacuating or (retries and bool(inventory.waiting))
         if inventory.doubted or (cadence.stirred and inventory.in_breach):
             cadence.by(now + _REVIEW_DELAY)
@@ -298,7 +308,7 @@ class State:
             record = self.inventory.vms[vm_id]
             if record.host is not None and record.vm.id not in self.ledger.chains:
                 action = Action.terminate(
-                    record.vm.id, host=record.host, priority=record.vm.priority
+                    record.vm.id, host=record.host, priority=self.tenants.priority(record.vm)
                 )
                 started |= bool(self.submit(Plan([action]), now).accepted)
         return started

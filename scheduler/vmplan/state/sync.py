@@ -79,7 +79,7 @@ def sync(state: State, look: Look, now: float) -> None:
         # A fenced host's copy is a leftover. Of two copies, the one that the books know counts.
         if host not in fenced and (vm.id not in seen or (known and known.host == host)):
             seen[vm.id] = vm, found, host
-    state.check_vms([vm for vm, _, _ in seen.values() if vm.id not in inventory.vms], running=True)
+    inventory.check_vms([vm for vm, _, _ in seen.values() if vm.id not in inventory.vms])
     state.add_hosts(look.hosts)
 
     for host, book in inventory.hosts.items():

@@ -38,11 +38,14 @@ VMS = _table(
     "vms",
     "id resources priority cluster state host requested_at position released "
     "failures failed_on retry_at detail veto options errand reserved reserved_until lapses "
-    "moved_at breach",
+    "moved_at breach preempted",
+)
+APPLICATIONS = _table(
+    "applications", "id description position added_at state progress placeholders"
 )
 COMMANDS = _table("commands", "id kind arguments queued_at answer")
 
-LIVE_TABLES = (SETTINGS, PLANS, ACTIONS, HOSTS, VMS)
+LIVE_TABLES = (SETTINGS, PLANS, ACTIONS, HOSTS, VMS, APPLICATIONS)
 """What is loaded whole at a start."""
 
 Rows = Mapping[Table, Sequence[Row]]

@@ -104,7 +104,18 @@ CREATE TABLE vms (
     reserved_until REAL NOT NULL,
     lapses INTEGER NOT NULL,
     moved_at REAL,
-    breach TEXT NOT NULL
+    breach TEXT NOT NULL,
+    preempted INTEGER NOT NULL
+) WITHOUT ROWID;
+
+CREATE TABLE applications (
+    id TEXT PRIMARY KEY,
+    description TEXT NOT NULL,
+    position INTEGER NOT NULL,
+    added_at REAL NOT NULL,
+    state TEXT NOT NULL,
+    progress TEXT NOT NULL,
+    placeholders TEXT NOT NULL
 ) WITHOUT ROWID;
 
 CREATE TABLE commands (

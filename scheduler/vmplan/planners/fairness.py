@@ -1,0 +1,119 @@
+"""Whose request is next: down the queue tree, by priority and then by the smallest share.
+
+Shares change with every placement, so the order is worked out one request at a time. Only the
+path to the last request can have changed, so each step costs the logarithm of the tenants.
+"""
+
+import heapq
+from collections import deque
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
+
+from vmplan.cluster.record import VMRecord
+from vmplan.tenants.accounts import Account, Key
+from vmplan.tenants.queues import ROOT, Queue, lineage, units
+from vmplan.tenants.tenant import Tenant
+from vmplan.tenants.view import TenantView
+
+_Rank = tuple[float | str, ...]
+
+
+class Turn(NamedTuple):
+    tenant: Tenant
+    record: VMRecord | None
+    """None for the placeholders of its gang."""
+    priority: int
+
+
+class _Application:
+    def __init__(self, tenant: Tenant, turns: Iterable[Turn]) -> None:
+        self.tenant = tenant
+        self.turns = deque(turns)
+
+    def priority(self) -> int:
+        return self.turns[0].priority
+
+    def rank(self, parent: "_Queue") -> _Rank:
+        order, fair = self.tenant.order, parent.queue.order == "fair"
+        share = _share(self.tenant.accounts[0], parent.measure) if fair else order
+        return *parent.ordered(self.priority(), share), order
+
+
+class _Queue:
+    def __init__(self, queue: Queue, account: Account, maximum: Mapping[str, float]) -> None:
+        self.queue = queue
+        self.account = account
+        self.maximum = {**maximum, **units(queue.maximum)}
+        self.measure = self.maximum | {k: v for k, v in units(queue.guarantee).items() if v}
+        """What its usage is a share of."""
+        self.turns: list[tuple[_Rank, _Queue | _Application]] = []
+
+    def priority(self) -> int:
+        if self.queue.priority_fence:
+            return self.queue.priority
+        children = self.turns[:1] if self.queue.by_priority else self.turns
+        return self.queue.priority + max(child.priority() for _, child in children)
+
+    def rank(self, parent: "_Queue") -> _Rank:
+        share = _share(self.account, self.measure)
+        pending = _largest(self.account.pending, parent.maximum)
+        return *parent.ordered(self.priority(), share), -pending, self.queue.name
+
+    def ordered(self, priority: int, share: float) -> tuple[float, float]:
+        return (-priority, share) if self.queue.by_priority else (share, -priority)
+
+
+class Fairness:
+    def __init__(self, view: TenantView, turns: Mapping[str, list[Turn]]) -> None:
+        """`turns` holds each application's requests in their order."""
+        capacity = {name: column.sum().item() for name, column in view.hosts.usable.items()}
+        nodes: dict[str, _Queue] = {}
+        for name, requests in turns.items():
+            tenant, maximum = view.tenants[name], capacity
+            for queue in reversed(lineage(tenant.application.queue)):
+                if queue not in nodes:
+                    account = view.accounts[Key("queue", queue)]
+                    nodes[queue] = _Queue(view.tree.queue(queue), account, maximum)
+                maximum = nodes[queue].maximum
+            _enter(nodes[tenant.application.queue], _Application(tenant, requests))
+        for queue in sorted(nodes.keys() - {ROOT}, key=lambda name: -name.count(".")):
+            _enter(nodes[lineage(queue)[1]], nodes[queue])
+        self._root = nodes.get(ROOT)
+        self._path: list[_Queue] = []
+        self._first: _Application | None = None
+        self._descend()
+
+    def peek(self) -> Turn | None:
+        return self._first.turns[0] if self._first else None
+
+    def advance(self, charged: bool) -> None:
+        """Move past the first request, once its tenant has been charged for it or it is skipped."""
+        assert self._first is not None
+        turns = self._first.turns
+        last = turns.popleft()
+        if charged or not turns or turns[0].priority != last.priority:
+            for node in reversed(self._path):
+                _, child = heapq.heappop(node.turns)
+                if child.turns:
+                    _enter(node, child)
+            self._descend()
+
+    def _descend(self) -> None:
+        node: _Queue | _Application | None = self._root
+        self._path = []
+        while isinstance(node, _Queue):
+            self._path.append(node)
+            node = node.turns[0][1] if node.turns else None
+        self._first = node
+
+
+def _enter(parent: _Queue, child: _Queue | _Application) -> None:
+    heapq.heappush(parent.turns, (child.rank(parent), child))
+
+
+def _share(account: Account, measure: Mapping[str, float]) -> float:
+    return _largest(account.assumed, measure)
+
+
+def _largest(amounts: Mapping[str, int], measure: Mapping[str, float]) -> float:
+    return max((n / max(1, measure.get(name, 0)) for name, n in amounts.items()), default=0)

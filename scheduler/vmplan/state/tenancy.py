@@ -1,0 +1,162 @@
+"""The steps on applications, queues and quotas, and their figures as plain data."""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping
+
+import attrs
+
+from vmplan.cluster.resources import amounts_of
+from vmplan.errors import InputError
+from vmplan.state.state import State
+from vmplan.tenants.accounts import Account, Key
+from vmplan.tenants.application import FINISHED, Application, ApplicationState
+from vmplan.tenants.queues import EVERYONE, ROOT, Queue, Quota, Tree, lineage
+from vmplan.tenants.tenant import Tenant
+
+
+@attrs.frozen(kw_only=True)
+class Usage:
+    """The books of one queue, user, group or application, beside its limits."""
+
+    kind: str
+    name: str
+    queue: str
+    """A user's or a group's: the queue within which it is counted. A queue's: its parent."""
+    pending: Mapping[str, float]
+    allocating: Mapping[str, float]
+    allocated: Mapping[str, float]
+    assumed: Mapping[str, float]
+    """Allocating and allocated together: what every limit is held against."""
+    guarantee: Mapping[str, float]
+    maximum: Mapping[str, float]
+    applications: int
+    """How many count as running."""
+    max_applications: int
+
+
+@attrs.frozen(kw_only=True)
+class ApplicationStatus:
+    application: Application
+    state: ApplicationState
+    detail: str
+    added_at: float
+    group: str | None
+    """The group that it is charged to."""
+    tracked: bool
+    """Whether it counts as running against the limits."""
+    usage: Usage
+    vms: list[str]
+    placeholders: Mapping[str, int]
+    """How many are pending, held and swapping, and how many were replaced and timed_out."""
+    gang_until: float | None
+
+
+def configure(state: State, queues: Iterable[Queue] | None, quotas: Iterable[Quota] | None) -> None:
+    """Replace the queues, the quotas or both."""
+    tree = state.tenants.tree
+    state.tenants.configure(
+        Tree(tree.given if queues is None else queues, tree.quotas if quotas is None else quotas)
+    )
+
+
+def add_application(state: State, application: Application, now: float) -> None:
+    """One that has finished starts anew."""
+    known = state.tenants.check(application)
+    if known is not None and known.state not in FINISHED:
+        return
+    if known is not None:
+        state.progress.expire(known)
+    state.tenants.add(application, now)
+    state.cadence.urgent |= application.gang is not None
+
+
+def remove_application(state: State, application: str, now: float) -> None:
+    """Release its VMs, and forget it once they are gone. An unknown one is passed over."""
+    if (tenant := state.tenants.applications.get(application)) is not None:
+        tenant.removed = True
+        state.tenants.touch(tenant, stored=True)
+        state.release(sorted(tenant.vms), now)
+
+
+def usage_of(state: State, key: Key) -> Usage:
+    queue = key.name if key.kind == "queue" else key.queue
+    if queue not in state.tenants.tree.queues:
+        raise InputError(f"there is no queue {queue}")
+    if key.kind == "application":
+        state.tenants.get(key.name)
+    return _usage(state, state.tenants.accounts.get(key))
+
+
+def queues(state: State) -> list[Usage]:
+    """The tree, each queue before its children."""
+    names = sorted(state.tenants.tree.queues, key=lambda name: lineage(name)[::-1])
+    return [usage_of(state, Key("queue", name)) for name in names]
+
+
+def subjects(state: State) -> list[Usage]:
+    """Each user and group in all, and in each queue where it has a quota."""
+    tenants = state.tenants
+    keys = {Key(*quota.subject, quota.queue) for quota in tenants.tree.quotas}
+    keys |= {
+        key
+        for key in tenants.accounts.open
+        if key.kind in ("user", "group") and (key.queue == ROOT or tenants.tree.quota(*key))
+    }
+    return [usage_of(state, key) for key in sorted(keys) if key[:2] != ("user", EVERYONE)]
+
+
+def applications(state: State) -> list[ApplicationStatus]:
+    """Oldest first."""
+    tenants = sorted(state.tenants.applications.values(), key=lambda tenant: tenant.order)
+    return [application_status(state, tenant) for tenant in tenants]
+
+
+def application_status(state: State, tenant: Tenant) -> ApplicationStatus:
+    placeholders = tenant.placeholders.values()
+    return ApplicationStatus(
+        application=tenant.application,
+        state=tenant.state,
+        detail=tenant.detail,
+        added_at=tenant.added_at,
+        group=tenant.group,
+        tracked=tenant.tracked,
+        usage=_usage(state, tenant.accounts[0]),
+        vms=sorted(tenant.vms),
+        placeholders={
+            "pending": sum(placeholder.pending for placeholder in placeholders),
+            "held": sum(placeholder.idle for placeholder in placeholders),
+            "swapping": sum(placeholder.taker is not None for placeholder in placeholders),
+            "replaced": tenant.replaced,
+            "timed_out": tenant.timed_out,
+        },
+        gang_until=tenant.gang_until,
+    )
+
+
+def _usage(state: State, account: Account) -> Usage:
+    key = account.key
+    queue = state.tenants.tree.queue(key.name) if key.kind == "queue" else None
+    return Usage(
+        kind=key.kind,
+        name=key.name,
+        queue=key.queue if queue is None else (*lineage(key.name), "")[1],
+        pending=_amounts(account.pending),
+        allocating=_amounts(account.assumed - account.allocated),
+        allocated=_amounts(account.allocated),
+        assumed=_amounts(account.assumed),
+        guarantee=dict(queue.guarantee) if queue else {},
+        maximum=amounts_of(sorted(account.maximum.items())),
+        applications=account.running,
+        max_applications=account.most,
+    )
+
+
+class _Amounts(dict[str, float]):
+    """A resource that is not in use is not listed, and reads as zero."""
+
+    def __missing__(self, name: str) -> float:
+        return 0
+
+
+def _amounts(units: Counter[str]) -> Mapping[str, float]:
+    return _Amounts(amounts_of(sorted(item for item in units.items() if item[1])))

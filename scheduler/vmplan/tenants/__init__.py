@@ -1,0 +1,1 @@
+"""Applications, gangs, queues and quotas. Pure."""

@@ -1,0 +1,245 @@
+"""The applications and their accounts, kept equal to the sum of the VMs and the placeholders.
+
+It hears of every change of a VM from the inventory. A VM without an application costs one test.
+"""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from vmplan.cluster.inventory import Inventory
+from vmplan.cluster.record import RESIDENT, VMRecord, VMState
+from vmplan.cluster.resources import Shape, describe, total
+from vmplan.cluster.vm import VM
+from vmplan.errors import InputError, at
+from vmplan.tenants.accounts import Accounts, Charge, objection, post
+from vmplan.tenants.application import FINISHED, Application, ApplicationState
+from vmplan.tenants.queues import Tree, lineage, units
+from vmplan.tenants.tenant import Placeholder, Tenant
+from vmplan.values import some
+
+
+class ApplicationChange(NamedTuple):
+    application: str
+    state: ApplicationState
+    detail: str = ""
+
+
+class Tenants:
+    def __init__(self, inventory: Inventory) -> None:
+        self.tree = Tree()
+        self.accounts = Accounts(self.tree)
+        self.applications: dict[str, Tenant] = {}
+        self.hungry: set[str] = set()
+        """The applications with a VM or a placeholder that waits for a host."""
+        self.touched: set[str] = set()
+        """Those to settle at the end of the batch."""
+        self.changed: set[str] = set()
+        """Those to write at the next commit."""
+        self.journal: list[ApplicationChange] = []
+        self._inventory = inventory
+        self.gangs: set[str] = set()
+        """Those that have placeholders."""
+        self._last_order = 0
+        inventory.watcher = self
+
+    @property
+    def wants_room(self) -> bool:
+        """Whether some placeholder waits for a host."""
+        gangs = (self.applications[name] for name in self.gangs)
+        return any(p.pending for tenant in gangs for p in tenant.placeholders.values())
+
+    def get(self, application: str) -> Tenant:
+        if application not in self.applications:
+            raise InputError(f"unknown application {application!r}")
+        return self.applications[application]
+
+    def of(self, vm: VM) -> Tenant | None:
+        return None if vm.application is None else self.applications[vm.application]
+
+    def configure(self, tree: Tree) -> None:
+        """Replace the queues and quotas. What runs stays, even past a lower limit."""
+        for tenant in self.applications.values():
+            if tenant.state not in FINISHED:
+                with at(f"application {tenant.application.id} is not finished"):
+                    _check_leaf(tree, tenant.application.queue)
+        self.tree, self.accounts = tree, Accounts(tree)
+        for tenant in self.applications.values():
+            self._open_accounts(tenant)
+            for vm in tenant.vms:
+                post(tenant.accounts, _charge(self._inventory.vms[vm]), +1)
+            for placeholder in tenant.placeholders.values():
+                post(tenant.accounts, tenant.charge(placeholder)[0], +1)
+        self._inventory.openings += 1
+
+    def check(self, application: Application) -> Tenant | None:
+        """Refuse an application that cannot be admitted. Returns the record of its ID, if any."""
+        known = self.applications.get(application.id)
+        with at(f"application {application.id}"):
+            if known is not None and known.removed:
+                raise InputError("it is being removed; wait until its VMs are gone")
+            if known is not None and known.state not in FINISHED:
+                if known.application != application:
+                    raise InputError(f"it is known already, as {known.application}")
+                return known
+            _check_leaf(self.tree, application.queue)
+            if application.gang is not None:
+                self._check_gang(Tenant(application=application, order=0, added_at=0))
+        return known
+
+    def check_vms(self, vms: Iterable[VM]) -> None:
+        for vm in (vm for vm in vms if vm.application is not None):
+            with at(f"VM {vm.id}"):
+                tenant = self.get(vm.application or "")
+                if tenant.removed or tenant.state in FINISHED:
+                    state = "being removed" if tenant.removed else tenant.state
+                    raise InputError(f"application {vm.application} is {state}; add it anew")
+                if vm.task_group is not None and vm.task_group not in tenant.task_groups:
+                    known = some(tenant.task_groups, 10) or "none"
+                    raise InputError(f"unknown task_group {vm.task_group!r}; its gang has {known}")
+
+    def add(self, application: Application, now: float) -> Tenant:
+        tenant = Tenant(application=application, order=self._last_order + 1, added_at=now)
+        if application.gang is not None:
+            tenant.whole, tenant.gang_until = False, now + application.gang.timeout
+            names = [g.name for g in tenant.task_groups.values() for _ in range(g.count)]
+            tenant.placeholders = dict(enumerate(map(Placeholder, names)))
+        self.load(tenant)
+        self.journal.append(ApplicationChange(application.id, tenant.state))
+        return tenant
+
+    def load(self, tenant: Tenant) -> None:
+        """Take in a record, before its VMs."""
+        self.applications[tenant.application.id] = tenant
+        self._last_order = max(self._last_order, tenant.order)
+        self._open_accounts(tenant)
+        for placeholder in tenant.placeholders.values():
+            self._book(tenant, placeholder, +1)
+            self.gangs.add(tenant.application.id)
+        self.touch(tenant, stored=True)
+
+    def forget(self, tenant: Tenant) -> None:
+        """Drop an application that has no VMs and no placeholders."""
+        self.accounts.leave(tenant.accounts)
+        del self.applications[name := tenant.application.id]
+        for names in self.hungry, self.touched, self.gangs:
+            names.discard(name)
+        self.changed.add(name)
+
+    def track(self, tenant: Tenant, tracked: bool) -> None:
+        """Count an application as running, or cease to. It leaves only with empty books."""
+        if tracked == tenant.tracked:
+            return
+        tenant.tracked = tracked
+        self.changed.add(tenant.application.id)
+        for account in tenant.accounts:
+            account.running += 1 if tracked else -1
+        if not tracked:
+            self.accounts.leave(tenant.accounts)
+            self._open_accounts(tenant)
+            self._inventory.openings += 1
+
+    def touch(self, tenant: Tenant, *, stored: bool) -> None:
+        self.touched.add(name := tenant.application.id)
+        self.hungry.add(name)
+        if stored:
+            self.changed.add(name)
+
+    def priority(self, vm: VM) -> int:
+        """The priority of a VM's actions."""
+        tenant = self.of(vm)
+        return self.tree.priority(tenant.application.queue, vm.priority) if tenant else vm.priority
+
+    def objection(self, tenant: Tenant, shape: Shape) -> str:
+        """Why a limit keeps an application from taking more; empty if none does."""
+        return objection(tenant.accounts, shape, not tenant.tracked)
+
+    def set_placeholder(self, tenant: Tenant, index: int, placeholder: Placeholder | None) -> None:
+        """Change a placeholder, or with None end it."""
+        old = tenant.placeholders[index]
+        self._book(tenant, old, -1)
+        if placeholder is None:
+            del tenant.placeholders[index]
+            if not tenant.placeholders:
+                self.gangs.discard(tenant.application.id)
+        else:
+            tenant.placeholders[index] = placeholder
+            self._book(tenant, placeholder, +1)
+        if placeholder is not None and placeholder.host is not None:
+            self.track(tenant, True)
+        else:
+            self._inventory.openings += 1
+        self.touch(tenant, stored=True)
+
+    def end_swap(self, tenant: Tenant, vm: str, confirmed: bool) -> None:
+        """A VM that did not start gives its placeholder back, unless the gang's time is over."""
+        for index, placeholder in list(tenant.placeholders.items()):
+            if placeholder.taker == vm:
+                ends = confirmed or tenant.gang_until is None
+                back = Placeholder(placeholder.task_group, placeholder.host)
+                self.set_placeholder(tenant, index, None if ends else back)
+                tenant.replaced += confirmed
+                tenant.timed_out += ends and not confirmed
+
+    def vm_changed(self, old: VMRecord | None, new: VMRecord | None) -> None:
+        for record, sign in (old, -1), (new, +1):
+            if record is not None and (tenant := self.of(record.vm)) is not None:
+                post(tenant.accounts, _charge(record), sign)
+                tenant.placed += sign * (record.host is not None)
+                (tenant.vms.add if sign > 0 else tenant.vms.remove)(record.vm.id)
+                if record.state is VMState.WAITING:
+                    (tenant.waiting.add if sign > 0 else tenant.waiting.remove)(record.vm.id)
+                if sign > 0 and record.host is not None:
+                    self.track(tenant, True)
+                self.touch(tenant, stored=False)
+        state = new and new.state
+        if old and old.state is VMState.STARTING is not state and (tenant := self.of(old.vm)):
+            self.end_swap(tenant, old.vm.id, state in RESIDENT)
+
+    def host_closed(self, host: str) -> None:
+        """Placeholders on a host that takes no VMs hold nothing of use, and are placed again."""
+        for tenant in (self.applications[name] for name in sorted(self.gangs)):
+            for index, placeholder in list(tenant.placeholders.items()):
+                if placeholder.host == host:
+                    self.set_placeholder(tenant, index, placeholder._replace(host=None))
+
+    def _book(self, tenant: Tenant, placeholder: Placeholder, sign: int) -> None:
+        charge, room = tenant.charge(placeholder)
+        post(tenant.accounts, charge, sign)
+        if placeholder.host is not None:
+            self._inventory.hold(placeholder.host, room, sign)
+
+    def _open_accounts(self, tenant: Tenant) -> None:
+        application = tenant.application
+        if not tenant.tracked:
+            tenant.group = self.tree.group_of(application.groups, application.queue)
+        tenant.accounts = self.accounts.join(application, tenant.group)
+        for account in tenant.accounts:
+            account.running += tenant.tracked
+
+    def _check_gang(self, tenant: Tenant) -> None:
+        leaf = self.tree.queue(tenant.application.queue)
+        if leaf.order != "fifo":
+            raise InputError(f"a gang needs a fifo queue, and queue {leaf.name} is {leaf.order}")
+        groups = tenant.task_groups.values()
+        size = total(tenant.size(group.name) for group in groups for _ in range(group.count))
+        for queue in map(self.tree.queue, lineage(leaf.name)):
+            for name, need in size:
+                if need > (most := units(queue.maximum).get(name, need)):
+                    raise InputError(
+                        f"its gang needs {describe([(name, need)])}, but the maximum of "
+                        f"queue {queue.name} is {describe([(name, most)])}"
+                    )
+
+
+def _check_leaf(tree: Tree, queue: str) -> None:
+    if queue not in tree.queues:
+        leaves = some(sorted(name for name, below in tree.children.items() if not below), 10)
+        raise InputError(f"there is no queue {queue}; applications can go in {leaves}")
+    if below := tree.children[queue]:
+        raise InputError(f"queue {queue} is not a leaf: it holds {some(below)}")
+
+
+def _charge(record: VMRecord) -> Charge:
+    if record.host is None:
+        return Charge(pending=record.shape * (record.state is VMState.WAITING))
+    return Charge(assumed=record.shape, allocated=record.shape * (record.state in RESIDENT))

@@ -1,0 +1,148 @@
+"""The one place that decides an application's state, and whether it still counts as running.
+
+It looks at each application that a batch has touched, once the batch is over. So no moment in the
+middle of a swap or of a release is taken for the application's end.
+"""
+
+from collections.abc import Callable
+
+from vmplan.cluster.inventory import Inventory
+from vmplan.cluster.lifecycle import Lifecycle
+from vmplan.cluster.record import VMState
+from vmplan.plan.deadlines import Deadlines
+from vmplan.tenants import application as states
+from vmplan.tenants.application import ACCEPTED, COMPLETING, FINISHED, NEW, RUNNING
+from vmplan.tenants.books import ApplicationChange, Tenants
+from vmplan.tenants.tenant import Placeholder, Tenant, exceeds, task_group_of
+from vmplan.values import span
+
+LINGER = 30.0
+"""How long an application that has nothing left waits for another request."""
+KEPT = 3 * 86400.0
+
+
+class Progress:
+    def __init__(self, tenants: Tenants, inventory: Inventory, lifecycle: Lifecycle) -> None:
+        self._tenants = tenants
+        self._inventory = inventory
+        self._lifecycle = lifecycle
+        self.deadlines: Deadlines[str] = Deadlines()
+
+    def settle(self, now: float) -> None:
+        tenants = self._tenants
+        tenants.touched.update(self.deadlines.due(now))
+        for name in sorted(tenants.touched):
+            self._settle(tenants.applications[name], now)
+        tenants.touched.clear()
+
+    def expire(self, tenant: Tenant) -> None:
+        """Forget a finished application, and the VMs that it left parked."""
+        for vm in sorted(tenant.vms):
+            self._lifecycle.follow(self._inventory.vms[vm]._replace(released=True))
+        self._enter(tenant, states.EXPIRED)
+        self.deadlines.clear(tenant.application.id)
+        self._tenants.forget(tenant)
+
+    def _settle(self, tenant: Tenant, now: float) -> None:
+        name = tenant.application.id
+        if tenant.state is NEW and (tenant.vms or tenant.placeholders):
+            self._enter(tenant, ACCEPTED)
+        self._follow_gang(tenant, now)
+        if tenant.state not in FINISHED:
+            self._follow_vms(tenant, now)
+        if tenant.state in FINISHED:
+            self._park(tenant)
+        # Its placeholders reaching zero says nothing: it runs for as long as it holds or awaits.
+        resumed = tenant.state is ACCEPTED and tenant.deadline is not None
+        self._tenants.track(tenant, tenant.holds or (tenant.tracked and (tenant.pends or resumed)))
+        if not tenant.pends:
+            self._tenants.hungry.discard(name)
+        due = tenant.removed or now >= (tenant.deadline or 0)
+        if tenant.state in FINISHED and due and not tenant.placed:
+            self.expire(tenant)
+        elif times := [
+            t for t in (tenant.deadline, tenant.gang_until) if t is not None and t > now
+        ]:
+            self.deadlines.set(name, min(times))
+
+    def _follow_gang(self, tenant: Tenant, now: float) -> None:
+        if tenant.gang_until is None:
+            return
+        placeholders = tenant.placeholders.values()
+        # A VM that was adopted, and so runs already, has made the wait for room pointless.
+        if not tenant.whole and (tenant.placed or not any(p.pending for p in placeholders)):
+            tenant.whole = True
+            self._enter(tenant, RUNNING)
+            self._inventory.openings += 1
+        if tenant.whole:
+            waiting = (self._inventory.vms[vm] for vm in tenant.waiting)
+            sizes = {(task_group_of(r.vm, tenant.task_groups), r.shape) for r in waiting}
+            outgrown = {name for name, shape in sizes if name and exceeds(shape, tenant.size(name))}
+            self._give_up(tenant, lambda placeholder: placeholder.task_group in outgrown)
+        if now >= tenant.gang_until or tenant.removed or not placeholders:
+            self._end_gang(tenant, now)
+
+    def _end_gang(self, tenant: Tenant, now: float) -> None:
+        gang = tenant.application.gang
+        assert gang is not None
+        placed = sum(p.host is not None for p in tenant.placeholders.values())
+        why = f"its gang had room for {placed} of {len(tenant.placeholders)}"
+        why += f" after {span(gang.timeout)}"
+        incomplete = not (tenant.whole or tenant.removed)
+        if incomplete:
+            self._enter(tenant, states.FAILING if gang.hard else states.RESUMING, detail=why)
+        self._give_up(tenant, lambda _: True)
+        tenant.whole, tenant.gang_until = True, None
+        self._tenants.changed.add(tenant.application.id)
+        if incomplete and gang.hard:
+            self._enter(tenant, states.FAILED, now + KEPT, why)
+        elif incomplete:
+            self._enter(tenant, ACCEPTED, now + LINGER, why)
+
+    def _follow_vms(self, tenant: Tenant, now: float) -> None:
+        if tenant.placed and not tenant.started:
+            tenant.started = True
+            self._tenants.changed.add(tenant.application.id)
+        over = tenant.removed or (tenant.deadline is not None and now >= tenant.deadline)
+        if tenant.state is ACCEPTED and tenant.deadline is not None and (tenant.vms or over):
+            tenant.deadline = None
+            self._tenants.changed.add(tenant.application.id)
+        if (tenant.state is ACCEPTED and tenant.placed) or (
+            tenant.state is COMPLETING and tenant.vms
+        ):
+            self._enter(tenant, RUNNING)
+        awaited = (tenant.placeholders and not tenant.started) or tenant.deadline is not None
+        open_ = tenant.state in (ACCEPTED, RUNNING) or (tenant.state is NEW and tenant.removed)
+        if open_ and not (tenant.vms or awaited):
+            self._enter(tenant, COMPLETING, now + LINGER)
+            over = tenant.removed
+        if tenant.state is COMPLETING and over:
+            self._give_up(tenant, lambda _: True)
+            tenant.gang_until = None
+            self._enter(tenant, states.COMPLETED, now + KEPT)
+
+    def _park(self, tenant: Tenant) -> None:
+        why = f"application {tenant.application.id} is {tenant.state}: {tenant.detail}"
+        for vm in sorted(tenant.waiting):
+            record = self._inventory.vms[vm]
+            self._lifecycle.follow(record._replace(state=VMState.PARKED, detail=why))
+
+    def _give_up(self, tenant: Tenant, which: Callable[[Placeholder], bool]) -> None:
+        """Release some of the placeholders that no VM is taking."""
+        for index, placeholder in list(tenant.placeholders.items()):
+            if placeholder.taker is None and which(placeholder):
+                self._tenants.set_placeholder(tenant, index, None)
+                tenant.timed_out += 1
+
+    def _enter(
+        self,
+        tenant: Tenant,
+        state: states.ApplicationState,
+        deadline: float | None = None,
+        detail: str = "",
+    ) -> None:
+        if (tenant.state, state) not in states.TRANSITIONS:
+            raise AssertionError(f"{tenant.application} cannot go from {tenant.state} to {state}")
+        tenant.state, tenant.deadline, tenant.detail = state, deadline, detail
+        self._tenants.changed.add(tenant.application.id)
+        self._tenants.journal.append(ApplicationChange(tenant.application.id, state, detail))

@@ -1,0 +1,210 @@
+"""Queues and quotas as users describe them, and the tree that they make. A `Tree` is consistent."""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping
+
+import attrs
+
+from vmplan import values
+from vmplan.cluster.resources import SCALE, checked, plain
+from vmplan.errors import InputError, at
+
+ROOT = "root"
+DEFAULT_QUEUE = "default"
+EVERYONE = "*"
+MAX_DEPTH = 16
+MAX_QUEUES = 10_000
+MAX_QUOTAS = 100_000
+
+
+def queue_name(value: object, what: str = "queue") -> str:
+    """A dotted path. The root's name may be left off its front, and is."""
+    name = values.name(value, what).removeprefix(f"{ROOT}.")
+    parts = name.split(".")
+    if name != ROOT and not all(part.strip() == part and part not in ("", ROOT) for part in parts):
+        raise InputError(f"{what} {values.shown(value)} must be names joined by dots, such as ci.a")
+    if len(parts) > MAX_DEPTH:
+        raise InputError(f"{what} {name} is {len(parts)} levels deep; the limit is {MAX_DEPTH}")
+    return name
+
+
+def lineage(name: str) -> tuple[str, ...]:
+    """A queue and its ancestors, up to the root."""
+    parts = [] if name == ROOT else name.split(".")
+    return (*(".".join(parts[:depth]) for depth in range(len(parts), 0, -1)), ROOT)
+
+
+def units(amounts: Mapping[str, float]) -> dict[str, int]:
+    """Amounts as the books count them. A zero stays, since as a limit it forbids."""
+    return {name: round(amount * SCALE) for name, amount in amounts.items()}
+
+
+@attrs.frozen
+class Queue:
+    name: str
+    """A dotted path, such as "ci.team-a". Its parents need not be listed."""
+    guarantee: Mapping[str, float] = attrs.field(factory=dict, kw_only=True, hash=False)
+    """Its share, which steers the order and preemption. It holds no capacity idle."""
+    maximum: Mapping[str, float] = attrs.field(factory=dict, kw_only=True, hash=False)
+    applications: int = attrs.field(default=0, kw_only=True)
+    """How many applications may run in it. Zero is any number."""
+    order: str = attrs.field(default="fifo", kw_only=True)
+    """Of a leaf's applications: "fifo", oldest first, or "fair", smallest usage first."""
+    by_priority: bool = attrs.field(default=True, kw_only=True)
+    """False demotes priority to a tie-break among its children or applications."""
+    priority: int = attrs.field(default=0, kw_only=True)
+    """Added to the priority of its requests, as its parent sees them."""
+    priority_fence: bool = attrs.field(default=False, kw_only=True)
+    """Its parent sees only `priority`."""
+    preempt: bool | None = attrs.field(default=None, kw_only=True)
+    """True: its requests may preempt. False: nor are its VMs preempted. None: as its parent."""
+    preempt_after: float = attrs.field(default=30, kw_only=True)
+    """Where `preempt` is true: how long a request waits first."""
+    preemption_fence: bool = attrs.field(default=False, kw_only=True)
+    """Its requests preempt only inside it."""
+
+    def __attrs_post_init__(self) -> None:
+        found: dict[str, object] = {"name": queue_name(self.name, "a queue's name")}
+        with at(f"queue {found['name']}"):
+            found["guarantee"] = checked(self.guarantee, "guarantee")
+            maximum = checked(self.maximum, "maximum")
+            found["maximum"] = maximum if any(maximum.values()) else {}
+            found["applications"] = values.integer(self.applications, "applications", least=0)
+            found["priority"] = values.integer(self.priority, "priority")
+            found["preempt_after"] = values.number(self.preempt_after, "preempt_after")
+            found["order"] = values.name(self.order, "order").strip().lower()
+            if found["order"] not in ("fifo", "fair"):
+                raise InputError(f"order must be fifo or fair, not {values.shown(self.order)}")
+            for key in "by_priority", "priority_fence", "preemption_fence":
+                values.instance(getattr(self, key), bool, key)
+            if self.preempt is not None:
+                values.instance(self.preempt, bool, "preempt")
+        for key, value in found.items():
+            object.__setattr__(self, key, value)
+
+
+@attrs.frozen(kw_only=True)
+class Quota:
+    """A limit on one user or group, within a queue or in all.
+
+    The user "*" is an allowance for each user who has no quota there. The group "*" is one pool
+    for the applications that are in no named group there.
+    """
+
+    user: str | None = None
+    group: str | None = None
+    queue: str = ROOT
+    resources: Mapping[str, float] = attrs.field(factory=dict, hash=False)
+    applications: int = 0
+    """How many applications may run. Zero is any number."""
+
+    def __attrs_post_init__(self) -> None:
+        if (self.user is None) == (self.group is None):
+            raise InputError("a quota is for a user or for a group: give one of the two")
+        kind, name = self.subject
+        values.name(name, f"a quota's {kind}")
+        with at(f"the quota of {kind} {name}"):
+            object.__setattr__(self, "queue", queue_name(self.queue))
+            object.__setattr__(self, "resources", checked(self.resources))
+            count = values.integer(self.applications, "applications", least=0)
+            object.__setattr__(self, "applications", count)
+
+    @property
+    def subject(self) -> tuple[str, str]:
+        return ("group", self.group or "") if self.user is None else ("user", self.user)
+
+
+class Tree:
+    def __init__(self, queues: Iterable[Queue] = (), quotas: Iterable[Quota] = ()) -> None:
+        self.given = values.list_of(queues, Queue, "queues")
+        self.quotas = values.list_of(quotas, Quota, "quotas")
+        if len(self.given) > MAX_QUEUES or len(self.quotas) > MAX_QUOTAS:
+            raise InputError(f"the limits are {MAX_QUEUES:,} queues and {MAX_QUOTAS:,} quotas")
+        self.queues: dict[str, Queue] = {}
+        for queue in self.given:
+            if self.queues.setdefault(queue.name, queue) is not queue:
+                raise InputError(f"queue {queue.name} is given twice")
+        for name in {a for leaf in [DEFAULT_QUEUE, *self.queues] for a in lineage(leaf)}:
+            self.queues.setdefault(name, Queue(name))
+        self.children: dict[str, list[str]] = {name: [] for name in self.queues}
+        for name in sorted(self.queues.keys() - {ROOT}):
+            self.children[lineage(name)[1]].append(name)
+        self._check(ROOT, {}, None)
+        self.preempts = any(queue.preempt for queue in self.given)
+        self._quotas: dict[tuple[str, str, str], Quota] = {}
+        self._groups: dict[str, list[str]] = {}
+        for quota in self.quotas:
+            self._file(quota)
+
+    def queue(self, name: str) -> Queue:
+        """A queue, or a blank one for a finished application whose own has been removed."""
+        return self.queues.get(name) or Queue(name)
+
+    def quota(self, kind: str, name: str, queue: str) -> Quota | None:
+        named = self._quotas.get((kind, name, queue))
+        return named or (self._quotas.get((kind, EVERYONE, queue)) if kind == "user" else None)
+
+    def group_of(self, groups: Iterable[str], leaf: str) -> str | None:
+        """The one group that an application is charged to: the first with a quota, leaf first."""
+        for queue in lineage(leaf):
+            limited = self._groups.get(queue, ())
+            if found := next((group for group in limited if group in groups), None):
+                return found
+            if EVERYONE in limited:
+                return EVERYONE
+        return None
+
+    def priority(self, leaf: str, priority: int) -> int:
+        """A request's priority as the root sees it."""
+        for queue in map(self.queue, lineage(leaf)[:-1]):
+            priority = queue.priority + (0 if queue.priority_fence else priority)
+        return max(-values.MAX_NUMBER, min(priority, values.MAX_NUMBER))
+
+    def preemption(self, leaf: str) -> Queue | None:
+        """The nearest queue that says whether there is preemption."""
+        return next((q for q in map(self.queue, lineage(leaf)) if q.preempt is not None), None)
+
+    def _file(self, quota: Quota) -> None:
+        kind, name = quota.subject
+        with at(f"the quota of {kind} {name}"):
+            if quota.queue not in self.queues:
+                raise InputError(f"there is no queue {quota.queue}")
+            if self._quotas.setdefault((kind, name, quota.queue), quota) is not quota:
+                raise InputError(f"it is given twice for queue {quota.queue}")
+        if kind == "group":
+            self._groups.setdefault(quota.queue, []).append(name)
+
+    def _check(self, name: str, above: Mapping[str, Queue], capped: Queue | None) -> Counter[str]:
+        """Hold a subtree against the nearest limits above it. Returns what it is guaranteed."""
+        queue = self.queues[name]
+        maximum, guarantee = units(queue.maximum), units(queue.guarantee)
+        bounds = {**above, **dict.fromkeys(maximum, queue)}
+        with at(f"queue {name}"):
+            _within("its maximum of", maximum, above)
+            if capped and queue.applications > capped.applications:
+                raise InputError(
+                    f"it allows {queue.applications} applications, "
+                    f"but queue {capped.name} only {capped.applications}"
+                )
+        below: Counter[str] = Counter()
+        for child in self.children[name]:
+            below += self._check(child, bounds, queue if queue.applications else capped)
+        with at(f"queue {name}"):
+            _within("its guarantee of", guarantee, bounds)
+            _within("its children's summed guarantee of", below, bounds)
+            for resource, amount in guarantee.items():
+                if below[resource] > amount:
+                    raise InputError(
+                        f"its children are guaranteed {plain(below[resource])} {resource} in all, "
+                        f"but it only {plain(amount)}"
+                    )
+        return below | Counter(guarantee)
+
+
+def _within(what: str, amounts: Mapping[str, int], bounds: Mapping[str, Queue]) -> None:
+    for resource, amount in amounts.items():
+        if resource in bounds and amount > (most := units(bounds[resource].maximum)[resource]):
+            raise InputError(
+                f"{what} {plain(amount)} {resource} exceeds the maximum of "
+                f"queue {bounds[resource].name}, {plain(most)}"
+            )

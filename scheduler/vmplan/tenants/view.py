@@ -1,0 +1,61 @@
+"""A planner's private copy of the applications that wait, and of their accounts."""
+
+import math
+
+import attrs
+
+from vmplan.cluster.record import VMRecord
+from vmplan.cluster.resources import Shape
+from vmplan.cluster.view import View
+from vmplan.tenants.accounts import Account, Charge, Key, objection, post
+from vmplan.tenants.application import FINISHED
+from vmplan.tenants.books import Tenants
+from vmplan.tenants.queues import Tree
+from vmplan.tenants.tenant import Tenant
+
+
+class TenantView(View):
+    tree: Tree
+    tenants: dict[str, Tenant]
+    """Those that have something waiting. Their sets of VMs are not copied, and not to be read."""
+    accounts: dict[Key, Account]
+    leaves: dict[str, str]
+    """Each application's queue, if there is preemption."""
+    preempt_at = -math.inf
+    """No victims are sought before this time."""
+    preempted_in_vain = False
+    wake_at = math.inf
+    """When a request that may preempt next has its chance."""
+
+    def fill(self, books: Tenants) -> None:
+        self.tree, self.tenants, self.accounts, self.leaves = books.tree, {}, {}, {}
+        for name in sorted(books.hungry):
+            if (tenant := books.applications[name]).state not in FINISHED:
+                accounts = tuple(self._own(account) for account in tenant.accounts)
+                placeholders = tenant.placeholders.copy()
+                self.tenants[name] = attrs.evolve(
+                    tenant, accounts=accounts, placeholders=placeholders
+                )
+        if self.tenants and self.tree.preempts:
+            self.leaves = {name: t.application.queue for name, t in books.applications.items()}
+            for queue in self.tree.queues:
+                self._own(books.accounts.get(Key("queue", queue)))
+
+    def tenant(self, record: VMRecord) -> Tenant | None:
+        return self.tenants.get(record.vm.application or "")
+
+    def objection(self, tenant: Tenant, shape: Shape) -> str:
+        return objection(tenant.accounts, shape, not tenant.tracked)
+
+    def charge(self, tenant: Tenant, shape: Shape) -> None:
+        """Count as assumed what was pending."""
+        post(tenant.accounts, Charge(pending=shape), -1)
+        post(tenant.accounts, Charge(assumed=shape), +1)
+        for account in () if tenant.tracked else tenant.accounts:
+            account.running += 1
+        tenant.tracked = True
+
+    def _own(self, account: Account) -> Account:
+        if account.key not in self.accounts:
+            self.accounts[account.key] = account.copy()
+        return self.accounts[account.key]
