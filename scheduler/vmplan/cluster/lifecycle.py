@@ -85,7 +85,8 @@ class Lifecycle:
             self.follow((self._success if record.state is DONE else self._setback)(vm, record))
             # Its rivals, its followers and its host's drain may all have waited for this.
             inventory.openings += action.vm in inventory.census.tags or bool(inventory.draining)
-            if action.vm in inventory.vms and action.operation in ARRIVALS:
+            # A cycle passes over a VM that has an action, whatever the operation.
+            if action.vm in inventory.vms:
                 inventory.doubt(action.vm, company=record.state is not DONE or bool(action.source))
 
     def book(self, record: ActionRecord) -> None:

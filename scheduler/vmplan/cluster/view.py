@@ -73,7 +73,7 @@ class View(Rules):
     def arrive(self, record: VMRecord, row: int) -> None:
         """Claim a host for a VM. It stays on its present host too."""
         vm = record.vm.id
-        self._take(row, record, +1)
+        self._take(row, record, +1, +1)
         if vm in self.census.tags:
             self.reroute(vm, self.census.routes[vm].to(self.hosts.ids[row]))
         if self._trials and vm not in self.busy:
@@ -83,7 +83,7 @@ class View(Rules):
     def depart(self, record: VMRecord) -> None:
         """Take a VM off its host, as only an action that follows its departure may assume."""
         assert record.host is not None
-        self._take(self.hosts.rows[record.host], record, -1)
+        self._take(self.hosts.rows[record.host], record, -1, +1)
         if (vm := record.vm.id) in self.census.tags:
             self.reroute(vm, self.census.routes[vm].past(record.host))
 
@@ -136,10 +136,11 @@ class View(Rules):
         while len(self._undo) > mark:
             self._undo.pop()()
 
-    def _take(self, row: int, record: VMRecord, sign: int, undoing: bool = False) -> None:
+    def _take(self, row: int, record: VMRecord, sign: int, actions: int) -> None:
+        """A departure awaits a slot as an arrival does. Only an undoing has fewer `actions`."""
         self.hosts.take(row, record.shape, sign)
         if share := self.share.item(row):
-            self.queue[row] = queue = self.queue.item(row) + sign * share
+            self.queue[row] = queue = self.queue.item(row) + actions * share
             self.delay[row] = queue / (1 + queue)
-        if self._trials and not undoing:
-            self._undo.append(functools.partial(self._take, row, record, -sign, True))
+        if self._trials and actions > 0:
+            self._undo.append(functools.partial(self._take, row, record, -sign, -1))
