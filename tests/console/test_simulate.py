@@ -13,6 +13,23 @@ ROOT = Path(__file__).parents[2]
 EXAMPLES = ROOT / "plans" / "scenarios"
 MANUAL = (ROOT / "docs" / "simulation.md").read_text(encoding="utf-8")
 SCREEN = {"COLUMNS": "80", "LINES": "24", "TERM": "xterm", "FORCE_COLOR": None, "NO_COLOR": None}
+TROUBLE = """
+tuning = { strikes = 1, rest = 500 }
+hosts = [
+  { id = "h", count = 3, resources.cpu = 9 },
+  { id = "bad", resources.cpu = 9, failure_rate = 1 },
+]
+vms = [
+  { id = "[b]fixed", host = "h-1", resources.cpu = 2, movable = false },
+  { id = "lost", host = "h-2", resources.cpu = 1 },
+  { id = "picky", resources.cpu = 1, requires.disk = "ssd", soft = "requires" },
+]
+events = [
+  { at = 100, do = "drain", hosts = "h-1" },
+  { at = 100, do = "decommission", hosts = "h-1" },
+  { at = 200, do = "fence", hosts = "h-2" },
+]
+"""
 
 
 def vmplan(*arguments, charset="utf-8", **environment):
@@ -27,10 +44,11 @@ def written(tmp_path, text):
 
 @pytest.mark.parametrize("path", sorted(EXAMPLES.glob("*.toml")), ids=lambda path: path.name)
 def test_an_example_runs_plainly_within_80_columns(path):
-    result = vmplan("simulate", path, "--compare")
+    compare = not re.search(r"^\[\[(events|queues)", path.read_text("utf-8"), re.M)
+    result = vmplan("simulate", path, *["--compare"] * compare)
     assert (result.exit_code, result.stderr) == (0, "")
     assert result.stdout.startswith(f"Simulated: {path.name}")
-    assert "OpenNebula 7 rules" in result.stdout
+    assert ("OpenNebula 7 rules" in result.stdout) == compare
     assert "\x1b" not in result.stdout
     assert max(map(len, result.stdout.splitlines())) <= 80
 
@@ -49,11 +67,30 @@ def test_the_output_in_the_manual_is_the_commands():
     assert shown.split() == printed.split()
 
 
-def test_every_json_field_is_in_the_manual():
+def test_every_json_field_is_in_the_manual(tmp_path):
     fields = set()
-    printed = vmplan("simulate", EXAMPLES / "slow-boot.toml", "--compare", "--json").stdout
+    printed = vmplan("simulate", written(tmp_path, TROUBLE), "--json").stdout
     json.loads(printed, object_hook=fields.update)
-    assert fields == set(re.findall(r"`(\w+)`", MANUAL.split("## JSON")[1].split("\n## ")[0]))
+    documented = re.findall(r"`(\w+)`", MANUAL.split("## JSON")[1].split("\n## ")[0])
+    assert fields | {"opennebula"} == set(documented)
+
+
+def test_each_kind_of_trouble_is_told(tmp_path):
+    printed = " ".join(vmplan("simulate", written(tmp_path, TROUBLE)).stdout.split())
+    for line in [
+        "0 of 1 drain done h-1, from 100s: 1 VM left [b]fixed: it is marked as not movable",
+        "1 host set aside bad: once from",
+        "lost: lost with a host, and running again within 10s",
+        "1 VM in breach at the end picky: it breaks a soft rule: it requires the label disk=ssd",
+        "1 refusal decommission at 100s: h-1 still has [b]fixed",
+    ]:
+        assert line in printed
+
+
+def test_a_comparison_that_the_model_cannot_play_is_refused():
+    result = vmplan("simulate", EXAMPLES / "maintenance.toml", "--compare")
+    assert (result.exit_code, result.stdout) == (2, "")
+    assert "maintenance.toml: --compare: the model of OpenNebula 7" in result.stderr
 
 
 def test_the_seed_option_replaces_the_scenarios():

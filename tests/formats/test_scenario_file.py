@@ -1,8 +1,10 @@
 from pathlib import Path
 
+import attrs
 import pytest
 
-from vmplan import VM, Host, InputError, Limits, Window
+from vmplan import VM, Group, Host, InputError, Limits, Tuning, Window
+from vmplan.formats.entries import HostEntry, VMEntry
 from vmplan.formats.scenario import Span
 from vmplan.formats.scenario_file import read_scenario
 
@@ -10,6 +12,7 @@ EXAMPLES = Path(__file__).parents[2] / "plans" / "scenarios"
 HOST = "[[hosts]]\nresources.cpu = 8\n"
 VMS = "[[vms]]\nresources.cpu = 1\n"
 FROM_CSV = HOST + VMS + 'csv = "t.csv"\n'
+EVENT = HOST + VMS + "[[events]]\nat = 5\n"
 
 
 def read(tmp_path, text, table=""):
@@ -41,6 +44,70 @@ def test_an_inventory_is_read_through_its_mapping(monkeypatch, tmp_path):
     ]
     search = scenario.guests[6]
     assert (search.vm.cluster, search.at, search.download) == (None, Span(45, 45), Span(30, 30))
+
+
+@pytest.mark.parametrize(("kind", "entry"), [(VM, VMEntry), (Host, HostEntry)])
+def test_an_entry_has_every_word_of_the_python_interface(kind, entry):
+    assert attrs.fields_dict(entry).keys() - {"csv", "decimal", "count"} == {
+        field.name for field in attrs.fields(kind)
+    }
+
+
+def test_rules_are_read_in_place(tmp_path):
+    text = """tuning.attempts = 3
+    hosts = [{ id = "h", resources.cpu = 8, occupied.cpu = 1, images = "os", failure_rate = 0.5 }]
+    [[vms]]
+    id = "a"
+    resources.cpu = 1
+    pin = "h"
+    requires = { disk = ["ssd", "nvme"], rack = 7 }
+    rank = "FREE_CPU"
+    conflicts = "a,*"
+    groups = [{ name = "g", keep = "together", by = "rack", hard = false }]
+    movable = false
+    """
+    scenario = read(tmp_path, text)
+    assert (scenario.tuning, scenario.failure_rates) == (Tuning(attempts=3), {"h": 0.5})
+    assert scenario.hosts == (Host("h", {"cpu": 8}, occupied={"cpu": 1}, images=["os"]),)
+    assert scenario.guests[0].vm == VM(
+        "a",
+        {"cpu": 1},
+        pin="h",
+        requires={"disk": ["ssd", "nvme"], "rack": "7"},
+        rank="FREE_CPU",
+        conflicts=["a,*"],
+        groups=[Group.together("g", by="rack", hard=False)],
+        movable=False,
+    )
+
+
+def test_rules_are_read_from_columns_and_a_blank_cell_is_no_rule(tmp_path):
+    columns = """conflicts.column = "avoid"
+    requires.disk.column = "disk"
+    movable.column = "moves"
+    groups = [{ name.column = "app", limit.column = "most" }]
+    """
+    table = 'n,avoid,disk,moves,app,most\n1,"a*; b,",ssd,NO,shop,2\n2,,,,,\n'
+    ruled, plain = (guest.vm for guest in read(tmp_path, FROM_CSV + columns, table).guests)
+    assert plain == VM("vm-2", {"cpu": 1})
+    assert ruled == VM(
+        "vm-1",
+        {"cpu": 1},
+        conflicts=["a*", "b"],
+        requires={"disk": "ssd"},
+        movable=False,
+        groups=[Group.apart("shop", limit=2)],
+    )
+
+
+def test_changes_to_a_host_add_up_in_the_order_of_time(tmp_path):
+    text = """events = [
+        { at = 9, do = "change", hosts = "host-*", labels.rack = "b" },
+        { at = 1, do = "change", hosts = "host-1", labels.rack = "a", resources.gpu = 1 },
+    ]
+    """
+    _, last = read(tmp_path, text + HOST + VMS).events
+    assert last.described == (Host("host-1", {"cpu": 8, "gpu": 1}, labels={"rack": "b"}),)
 
 
 def test_a_rate_spaces_the_vms_that_arrive(tmp_path):
@@ -80,7 +147,32 @@ def test_a_time_column_holds_seconds_or_dates(tmp_path, cells, scale, times):
         (HOST + VMS + "at = 1e7", "vms[0]: vm-1 arrives 10,000,000 s after the start"),
         (HOST + VMS + "rate = 0", "vms[0]: rate must be from 1e-06 to 1,000,000"),
         (HOST + VMS + "failure_rate = 5", "vms[0]: failure_rate must be from 0 to 1"),
-        (HOST + VMS + 'image = "os"', "vms[0]: download_share and image need download"),
+        (HOST + VMS + "download_share = 1", "vms[0]: download_share needs download"),
+        (HOST + VMS + 'pin = "host1"', "vms[0]: unknown host 'host1'"),
+        (HOST + VMS + 'hosts = ["host-1", "x"]', "vms[0]: unknown host 'x'"),
+        (HOST + VMS + VMS + 'beside = "vm1"', "vms[1]: beside: unknown VM 'vm1'; did you mean"),
+        (HOST + VMS + 'conflicts = "a["', "vms[0]: VM vm-1: conflicts[0]: "),
+        (HOST + VMS + 'requirement = "A >"', "vms[0]: VM vm-1: requirement: "),
+        (HOST + VMS + 'movable = "no"', "vms[0].movable: must be true or false"),
+        (HOST + VMS + 'groups = [{ nam = "g" }]', "vms[0].groups[0]: unknown key 'nam'"),
+        (
+            f'{HOST}{VMS}groups = [{{name = "g"}}]\n{VMS}groups = [{{name = "g", limit = 2}}]',
+            "vms: VM vm-2: it says that group g keeps apart by host, 2 at most",
+        ),
+        (f'{HOST}{VMS}replaces = "vm-2"\n{VMS}replaces = "vm-1"', "replaces vm-1"),
+        (HOST + "failure_rate = 2\n" + VMS, "hosts[0]: failure_rate must be from 0 to 1"),
+        ("tuning.attempts = 0\n" + HOST + VMS, "tuning: attempts must be at least 1"),
+        (EVENT + 'do = "stop"', "events[0].do: it must be one of cordon, drain"),
+        (EVENT + 'do = "drain"', "events[0]: drain needs hosts"),
+        (EVENT + 'do = "drain"\nhosts = "x*"', "events[0]: unknown host 'x*'"),
+        (EVENT + 'do = "drain"\nhosts = "*"\nlabels.a = "b"', "drain of hosts takes no labels"),
+        (EVENT + 'do = "retry"\nhosts = "*"', "events[0]: retry needs vms"),
+        (EVENT + 'do = "change"\nhosts = "*"', "events[0]: change needs one of"),
+        (EVENT + 'do = "change"\nvms = "*"\nresources.cpu = 1', "of vms takes no resources"),
+        (
+            EVENT + 'do = "change"\nhosts = "*"\noccupied.x = 1',
+            "events[0]: host host-1: occupied.x",
+        ),
         (HOST + VMS + "count = 1.5", "vms[0]: count must be a whole number"),
         (HOST + VMS + "count = 1e9", "vms[0]: that is more than the limit of 100,000 VMs"),
         (HOST + "count = 20001\n" + VMS, "hosts[0]: that is more than the limit of 20,000 hosts"),
@@ -116,6 +208,7 @@ def test_a_bad_scenario_names_the_file_the_place_and_the_cause(tmp_path, text, m
         ('resources.m.column = "b"', "a,b\nx,1e999", "line 2: VM vm-1: resources.m is too large"),
         ('resources.m.column = ["a", "b"]', "a,b\n5,-1", "line 2: column 'b': it must be zero"),
         ('resources.m.column = "b"', "a;b\nx;1.024", "line 2: column 'b': '1.024' is ambiguous"),
+        ('movable.column = "a"', "a\nmaybe", "line 2: column 'a': 'maybe' is neither yes nor no"),
         ('at.column = "a"', "a\n01/02/2025", "line 2: column 'a': write '01/02/2025' with its"),
         ('at.column = "a"', "a\n2025-01-02\n5", "line 3: column 'a' holds both dates and numbers"),
         ('at.column = "a"', "a\n45730.5", "line 2: column 'a' may hold a spreadsheet's day"),

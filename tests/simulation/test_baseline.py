@@ -1,5 +1,6 @@
 """The model of OpenNebula 7: each of its rules, and what was recorded on the real one."""
 
+import functools
 import runpy
 from pathlib import Path
 
@@ -67,6 +68,34 @@ def test_a_pass_stops_at_the_first_saturated_host_if_a_plan_has_one(scenario, ma
     """)
     assert sent(simulate(case, baseline)) == times
     assert sent(simulate(case)) == [0, 2, 0]
+
+
+def test_merging_alone_sends_a_new_plan_until_one_action_finds_its_host_saturated(scenario):
+    case = scenario("""
+        hosts = [{ count = 2, resources = { cpu = 9 } }]
+        vms = [
+          { pin = "host-1", resources = { cpu = 1 }, boot = 100 },
+          { pin = "host-2", resources = { cpu = 1 }, at = 1, boot = 1 },
+          { pin = "host-1", resources = { cpu = 1 }, at = 5 },
+          { pin = "host-2", resources = { cpu = 1 }, at = 6 },
+        ]
+    """)
+    assert sent(simulate(case, baseline))[:2] == [0, 100]
+    assert sent(simulate(case, functools.partial(baseline, merges=True))) == [0, 1, 105, 105]
+    assert sent(simulate(case)) == [0, 1, 100, 6]
+
+
+def test_it_keeps_placement_rules_and_tells_of_a_soft_one_that_gave_way(scenario):
+    case = scenario("""
+        hosts = [{ count = 2, resources = { cpu = 9 } }]
+        vms = [
+          { count = 3, resources = { cpu = 1 }, groups = [{ name = "g" }] },
+          { id = "picky", resources = { cpu = 1 }, requires.a = "b", soft = "requires" },
+        ]
+    """)
+    figures = figures_of(simulate(case, baseline))
+    assert [fate.host for fate in figures.vms[:3]] == ["host-1", "host-2", None]
+    assert [breach.vm for breach in figures.breaches] == ["picky"]
 
 
 def test_a_terminate_waits_for_no_slot(scenario):

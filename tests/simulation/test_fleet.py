@@ -43,6 +43,9 @@ async def start(fleet, action):
         (["h-1"], deploy("s-1", "h-2"), "is under way"),
         ([], deploy("old", "h-2"), "on h-1 already"),
         ([], Action.terminate("old", host="h-2"), "not there"),
+        ([], Action.migrate("old", source="h-2", host="h-3"), "not there"),
+        ([], Action.resume("old", host="h-1"), "running already"),
+        (["h-1", "h-1"], Action.migrate("old", source="h-1", host="h-2"), "h-1 is at its cap"),
     ],
 )
 async def test_a_breach_is_seen_from_the_fleets_side(fleet, before, action, why):
@@ -66,6 +69,16 @@ async def test_room_is_free_only_once_a_terminate_has_ended(fleet):
     with pytest.raises(ActionFailed, match="too little cpu"):
         await fleet.apply(deploy("big-2", "h-1"))
     await leaving
+    assert await fleet.apply(deploy("big-2", "h-1")) is Outcome.DONE
+
+
+async def test_a_migrating_vm_takes_room_on_both_hosts(fleet):
+    await fleet.apply(deploy("big-1", "h-1"))
+    moving = await start(fleet, Action.migrate("old", source="h-1", host="h-2"))
+    for action in deploy("big-2", "h-1"), deploy("bad", "h-2"):
+        with pytest.raises(ActionFailed, match="too little cpu"):
+            await fleet.apply(action)
+    await moving
     assert await fleet.apply(deploy("big-2", "h-1")) is Outcome.DONE
 
 

@@ -120,16 +120,18 @@ def test_a_released_vm_makes_room(scenario, rules):
     [
         ("resources = { cpu = 3 }", "no host has room; the nearest, host-1, lacks 2 cpu"),
         ("resources = { cpu = 2 }", "no host has room; the nearest, host-1, lacks 1 cpu"),
-        ("resources = { cpu = 1 }, failure_rate = 1", "its deploy failed 5 times"),
-        ("resources = { cpu = 1 }, failure_rate = 1, boot = 301", "its deploy failed 5 times"),
+        ("resources = { cpu = 1 }, failure_rate = 1", "parked after 8 failures"),
+        ("resources = { cpu = 1 }, failure_rate = 1, boot = 301", "parked after 8 failures"),
     ],
 )
 def test_a_run_ends_and_says_why_a_vm_never_started(scenario, rules, vm, reason):
     text = f"vms = [{{ resources = {{ cpu = 1 }} }}, {{ at = 30, {vm} }}]"
     figures = figures_of(simulate(scenario(ONE_HOST + text), rules))
-    assert [fate.reason for fate in figures.vms] == [None, reason]
+    assert figures.vms[0].reason is None
+    assert figures.vms[1].reason.startswith(reason)
     assert (figures.started, figures.never_started) == (1, 1)
-    assert figures.failures == 5 * ("failed" in reason)
+    assert figures.failures == 8 * ("parked" in reason)
+    assert figures.parked == ["vm-2"] * ("parked" in reason)
     assert figures.wait == Percentiles(0, None, None, None)
     assert figures.time_to_running == Percentiles(10, None, None, None)
 

@@ -16,9 +16,11 @@ from vmplan import values
 from vmplan.console import output
 from vmplan.console.simulation_view import TITLES, simulation_view
 from vmplan.console.status_view import StatusView
+from vmplan.errors import at
 from vmplan.formats.scenario import Scenario
 from vmplan.formats.scenario_file import read_scenario
 from vmplan.simulation import run
+from vmplan.simulation.baseline import check_modelled
 from vmplan.simulation.figures import figures_of
 from vmplan.state.status import Status
 from vmplan.values import span
@@ -39,6 +41,9 @@ def simulate(scenario_file: Path, compare: bool, seed: int | None, as_json: bool
     scenario = read_scenario(scenario_file)
     if seed is not None:
         scenario = attrs.evolve(scenario, seed=seed)
+    if compare:
+        with at(f"{scenario_file}: --compare"):
+            check_modelled(scenario)
     runs = _runs(scenario, run.RULES if compare else ["vmplan"])
     if as_json:
         figures = {rules: figures_of(each) for rules, each in runs.items()}

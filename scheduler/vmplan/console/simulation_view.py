@@ -2,23 +2,21 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 
 from rich import box
 from rich.console import Group, RenderableType
-from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
+from vmplan.console.findings_view import counted, findings
 from vmplan.console.timeline_view import MAX_LANES, TimelineView
 from vmplan.formats.scenario import Scenario
 from vmplan.simulation.figures import Figures, figures_of
 from vmplan.simulation.run import Run
-from vmplan.values import some, span
+from vmplan.values import span
 
 TITLES = {"vmplan": "vmplan", "opennebula": "OpenNebula 7 rules"}
-
-_MOST_REASONS = 5
 
 
 def simulation_view(
@@ -30,7 +28,7 @@ def simulation_view(
     if len(figures) == 2:
         parts += [Text(), _verdict(*figures.values())]
     for title, each in figures.items():
-        parts += _never_started(title, each)
+        parts += findings(title, each)
     if not lanes:
         parts.append(Text())
     return Group(*parts, TimelineView([host.id for host in scenario.hosts], titled, lanes))
@@ -39,8 +37,8 @@ def simulation_view(
 def _heading(name: str, scenario: Scenario) -> Text:
     adopted = sum(guest.host is not None for guest in scenario.guests)
     facts = [
-        _counted(len(scenario.hosts), "host"),
-        f"{_counted(len(scenario.guests) - adopted, 'VM')} requested",
+        counted(len(scenario.hosts), "host"),
+        f"{counted(len(scenario.guests) - adopted, 'VM')} requested",
         *[f"{adopted:,} running already"] * bool(adopted),
         f"seed {scenario.seed}",
     ]
@@ -56,18 +54,21 @@ def _table(scenario: Scenario, figures: Mapping[str, Figures]) -> Table:
     def row(label: str, cell: Callable[[Figures], str], style: str = "") -> None:
         table.add_row(Text(label), *(Text(cell(each)) for each in figures.values()), style=style)
 
-    row("VMs started", lambda f: f"{f.started:,} of {len(f.vms):,}")
-    row("wait until sent: median", lambda f: _seconds(f.wait.p50))
-    row("  95th percentile", lambda f: _seconds(f.wait.p95), "bold")
-    row("  99th percentile", lambda f: _seconds(f.wait.p99))
-    row("  longest", lambda f: _seconds(f.wait.max))
-    row("time to running: median", lambda f: _seconds(f.time_to_running.p50))
-    row("  95th percentile", lambda f: _seconds(f.time_to_running.p95))
-    row("  longest", lambda f: _seconds(f.time_to_running.max))
+    if any(each.vms for each in figures.values()):
+        row("VMs started", lambda f: f"{f.started:,} of {len(f.vms):,}")
+        row("wait until sent: median", lambda f: _seconds(f.wait.p50))
+        row("  95th percentile", lambda f: _seconds(f.wait.p95), "bold")
+        row("  99th percentile", lambda f: _seconds(f.wait.p99))
+        row("  longest", lambda f: _seconds(f.wait.max))
+        row("time to running: median", lambda f: _seconds(f.time_to_running.p50))
+        row("  95th percentile", lambda f: _seconds(f.time_to_running.p95))
+        row("  longest", lambda f: _seconds(f.time_to_running.max))
     slots = _slots(scenario)
     label = "slots in use" + ("" if slots is None else f", of {slots:,}")
     row(f"{label}: mean / peak", lambda f: f"{f.slots.mean:,.1f} / {f.slots.peak:,}")
     row("failed / timed out", lambda f: f"{f.failures:,} / {f.timeouts:,}")
+    if any(each.migrations for each in figures.values()):
+        row("migrations", lambda f: f"{f.migrations:,}")
     row("length of the run", lambda f: span(f.duration))
     return table
 
@@ -101,26 +102,7 @@ def _verdict(ours: Figures, theirs: Figures) -> Text:
     )
 
 
-def _never_started(title: str, figures: Figures) -> Iterator[RenderableType]:
-    by_reason: defaultdict[str, list[str]] = defaultdict(list)
-    for fate in figures.vms:
-        if fate.reason is not None:
-            by_reason[fate.reason].append(fate.vm)
-    if not by_reason:
-        return
-    yield Text(f"\n{title}: {_counted(figures.never_started, 'VM')} never started", "bold red")
-    groups = sorted(by_reason.items(), key=lambda group: -len(group[1]))
-    for reason, vms in groups[:_MOST_REASONS]:
-        yield Padding.indent(Text(f"{some(vms)}: {reason}"), 2)
-    if rest := sum(len(vms) for _, vms in groups[_MOST_REASONS:]):
-        yield Text(f"  and {rest:,} more, for other reasons; --json lists them all")
-
-
 def _seconds(seconds: float | None) -> str:
     if seconds is None:
         return "never"
     return f"{seconds:.1f}s" if seconds < 120 else span(seconds)
-
-
-def _counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"

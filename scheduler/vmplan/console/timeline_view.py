@@ -70,7 +70,8 @@ class TimelineView:
         lane_of = {host: lane for lane, band in enumerate(self._bands) for host in band}
         spells: list[list[tuple[float, float]]] = [[] for _ in self._bands]
         for job in run.jobs if self._bands else ():
-            spells[lane_of[job.action.host]].append((job.start, min(job.end, run.duration)))
+            for lane in {lane_of[host] for host in job.hosts}:
+                spells[lane].append((job.start, min(job.end, run.duration)))
         return [_mean(lane, edges) for lane in spells]
 
 

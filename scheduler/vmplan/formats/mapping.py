@@ -3,6 +3,7 @@
 A blank cell is a key left out, unless the column has a default. A resource cannot be left out.
 """
 
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -16,9 +17,15 @@ from vmplan.formats.table import Row
 
 _SERIAL_DAYS = 36_526, 73_051
 """The years 2000 to 2099, as spreadsheets count days."""
+_FLAGS = {"true": True, "yes": True, "y": True, "1": True}
+_FLAGS |= {"false": False, "no": False, "n": False, "0": False}
 
 
-class _Names(tuple[str, ...]):
+class Words(tuple[str, ...]):
+    """A list of names, or one alone."""
+
+
+class _Names(Words):
     """One column, or several to be summed."""
 
 
@@ -42,19 +49,27 @@ class NumberColumn:
             raise InputError(f"default must be a number up to {values.MAX_NUMBER:.0e}")
 
 
+@attrs.frozen
+class FlagColumn:
+    column: str
+    default: bool | None = None
+
+
 Text = str | TextColumn
+Texts = Words | TextColumn
+Flag = bool | FlagColumn
 Number = float | NumberColumn
 Seconds = Span | NumberColumn
 
 
 def columns_of(value: object) -> Iterator[str]:
     """The columns that an entry, or one of its values, reads."""
-    if isinstance(value, TextColumn):
+    if isinstance(value, (TextColumn, FlagColumn)):
         yield value.column
     elif isinstance(value, NumberColumn):
         yield from value.column
-    elif isinstance(value, Mapping):
-        for inner in value.values():
+    elif isinstance(value, (Mapping, list)):
+        for inner in value.values() if isinstance(value, Mapping) else value:
             yield from columns_of(inner)
     elif attrs.has(kind := type(value)):
         for field in attrs.fields(kind):
@@ -65,6 +80,29 @@ def text(value: Text | None, row: Row) -> str | None:
     if isinstance(value, TextColumn):
         return row.cells[value.column] or value.default
     return value
+
+
+def texts(value: Texts | None, row: Row) -> tuple[str, ...] | None:
+    """In a cell, commas, semicolons or line breaks part the names."""
+    if not isinstance(value, TextColumn):
+        return value
+    parts = (part.strip() for part in re.split(r"[,;\n]", text(value, row) or ""))
+    return tuple(filter(None, parts)) or None
+
+
+def flag(value: Flag | None, row: Row) -> bool | None:
+    if not isinstance(value, FlagColumn):
+        return value
+    if (cell := row.cells[value.column]) and cell.lower() not in _FLAGS:
+        raise InputError(f"column {value.column!r}: {values.shown(cell)} is neither yes nor no")
+    return _FLAGS.get(cell.lower(), value.default)
+
+
+def whole(value: Number | None, row: Row, what: str, least: int = -values.MAX_NUMBER) -> int | None:
+    found = number(value, row)
+    if isinstance(found, float) and found.is_integer():
+        found = int(found)
+    return None if found is None else values.integer(found, what, least=least)
 
 
 def number(value: Number | None, row: Row) -> float | None:
@@ -130,9 +168,14 @@ def times(value: NumberColumn, rows: list[tuple[str, Row]]) -> list[float | None
     ]
 
 
+def _words(value: Any, _: object) -> Words:
+    if isinstance(value, list):
+        return Words(converter.structure(value, list[str]))
+    return Words([converter.structure(value, str)])
+
+
 def _names(value: Any, _: object) -> _Names:
-    names = converter.structure(value if isinstance(value, list) else [value], list[str])
-    if not names:
+    if not (names := _words(value, Words)):
         raise InputError("must name a column")
     return _Names(names)
 
@@ -153,8 +196,11 @@ def _register(plain: type, column: type) -> None:
     )
 
 
+converter.register_structure_hook(Words, _words)
 converter.register_structure_hook(_Names, _names)
 converter.register_structure_hook(Span, _span)
 _register(str, TextColumn)
+_register(Words, TextColumn)
+_register(bool, FlagColumn)
 _register(float, NumberColumn)
 _register(Span, NumberColumn)

@@ -1,11 +1,13 @@
 """What a simulation is asked to play. It holds no drawn value, so one scenario suits any seed."""
 
+from collections.abc import Mapping
 from enum import StrEnum
 
 import attrs
 
 from vmplan import values
 from vmplan.cluster.host import Host
+from vmplan.cluster.tuning import Tuning
 from vmplan.cluster.vm import VM
 from vmplan.errors import InputError
 from vmplan.plan.limits import Limits
@@ -46,10 +48,35 @@ class Guest:
     boot: Span
     download: Span
     download_share: float
-    image: str | None
     failure_rate: float
     lifetime: Span | None
     shutdown: Span
+    migration: Span
+
+
+class Verb(StrEnum):
+    """What an event does. Most are the methods of `Controller` that have their names."""
+
+    CORDON = "cordon"
+    DRAIN = "drain"
+    UNDRAIN = "undrain"
+    FENCE = "fence"
+    DECOMMISSION = "decommission"
+    CHANGE = "change"
+    RETRY = "retry"
+    POWEROFF = "poweroff"
+    RESUME = "resume"
+
+
+@attrs.frozen(kw_only=True)
+class Event:
+    at: float
+    do: Verb
+    hosts: tuple[str, ...]
+    vms: tuple[str, ...]
+    described: tuple[Host, ...]
+    """The hosts whose description it changes, as it leaves them."""
+    failure_rate: float | None
 
 
 @attrs.frozen(kw_only=True)
@@ -68,9 +95,14 @@ class BaselineSettings:
 @attrs.frozen(kw_only=True)
 class Scenario:
     hosts: tuple[Host, ...]
+    failure_rates: Mapping[str, float]
+    """Of the hosts that may fail a VM's arrival."""
     guests: tuple[Guest, ...]
+    events: tuple[Event, ...]
+    """In the order in which they happen."""
     limits: Limits
     window: Window
+    tuning: Tuning
     policy: PolicyName
     tick: float
     seed: int
@@ -81,6 +113,8 @@ class Scenario:
         within(self.tick, "tick", 0.1, DAY)
         within(self.window.age, "window.age", 0, DAY)
         within(self.window.retry, "window.retry", 1, DAY)
+        within(self.tuning.rest, "tuning.rest", 1, DAY)
+        within(self.tuning.reserve_for, "tuning.reserve_for", 0, DAY)
 
     def residents(self) -> dict[str, list[VM]]:
         """The VMs that run already, by host."""

@@ -17,13 +17,14 @@ from anyio.abc import TaskGroup
 
 from vmplan.cluster.inventory import Inventory
 from vmplan.cluster.record import VMState
+from vmplan.cluster.rules import Moment
 from vmplan.cluster.tuning import Tuning
 from vmplan.cluster.vm import VM
-from vmplan.errors import ActionFailed
+from vmplan.errors import ActionFailed, InputError
 from vmplan.formats.scenario import Scenario
 from vmplan.plan.action import Action
 from vmplan.plan.slots import Caps
-from vmplan.planners.diagnosis import no_host
+from vmplan.planners.diagnosis import Cause, no_host
 from vmplan.planners.window import Cadence
 from vmplan.simulation.clock import next_beat, now
 from vmplan.simulation.controlled import placement_of
@@ -33,18 +34,35 @@ from vmplan.state.explain import Explanation
 _WINDOW_TIMER = 5
 """How often oned looks at its window and its retry time. It has no setting for this."""
 _RECOVERY = 1
-"""oned leaves a failed VM to an operator. Ours has it pending again this soon, every time."""
+"""oned leaves a failed VM to an operator. Ours has it pending again this soon, until parked."""
+
+
+def check_modelled(scenario: Scenario) -> None:
+    """Refuse what the model cannot play. To leave it out would compare two different workloads."""
+    beyond = {
+        "events": scenario.events,
+        "replaces": any(guest.vm.replaces for guest in scenario.guests),
+    }
+    if keys := [key for key, used in beyond.items() if used]:
+        raise InputError(
+            f"the model of OpenNebula 7 only deploys and terminates, and has no {' or '.join(keys)}"
+        )
 
 
 @contextlib.asynccontextmanager
-async def baseline(scenario: Scenario, fleet: Fleet) -> AsyncIterator["Baseline"]:
+async def baseline(
+    scenario: Scenario, fleet: Fleet, *, merges: bool = False
+) -> AsyncIterator["Baseline"]:
+    """With `merges` it loses the first of its three rules, to show what merging alone buys."""
+    check_modelled(scenario)
     async with anyio.create_task_group() as tasks:
-        yield Baseline(scenario, fleet, tasks)
+        yield Baseline(scenario, fleet, tasks, merges)
         tasks.cancel_scope.cancel()
 
 
 class Baseline:
-    def __init__(self, scenario: Scenario, fleet: Fleet, tasks: TaskGroup) -> None:
+    def __init__(self, scenario: Scenario, fleet: Fleet, tasks: TaskGroup, merges: bool) -> None:
+        self._merges = merges
         self._scenario = scenario
         self._fleet = fleet
         self._tasks = tasks
@@ -78,12 +96,20 @@ class Baseline:
 
     def explain(self, vm: str) -> Explanation:
         record = self._inventory.vms[vm]
+        causes = []
         if record.host is not None:
             summary = f"its deploy on {record.host} is under way"
+            for check, blame in self._inventory.rules().broken(record, record.host, Moment.STAY):
+                text = f"it breaks a {'hard' if check.hard else 'soft'} rule: {blame.text}"
+                causes.append(Cause("breach", text))
+        elif record.state is VMState.PARKED:
+            summary = f"parked after {self._fleet.attempts[vm]} failures"
         else:
             causes = no_host(self._inventory.view(), record, Tuning(), now())
             summary = causes[0].message if causes else "waits for a plan"
-        return Explanation(vm=vm, state=record.state, host=record.host, summary=summary)
+        return Explanation(
+            vm=vm, state=record.state, host=record.host, summary=summary, reasons=causes
+        )
 
     @property
     def _plan_applies(self) -> bool:
@@ -113,7 +139,7 @@ class Baseline:
         self._unseen = 0
         self._last_cycle = now()
         # The plan would be dropped, so there is no need to make it.
-        if not self._plan_applies:
+        if self._merges or not self._plan_applies:
             self._ready.extend(self._plan())
             self._plan_started.set()
             self._dispatch()
@@ -129,6 +155,8 @@ class Baseline:
             if given[row] == self._scenario.baseline.max_host:
                 for column in hosts.free.values():
                     column[row] = 0
+            # oned books it only once it is sent, but makes no other plan before then.
+            self._set(record.vm.id, VMState.RUNNING, host)
             self._last_id += 1
             action = Action.deploy(record.vm.id, host=host, cluster=hosts.hosts[row].cluster)
             yield attrs.evolve(action, id=self._last_id)
@@ -152,15 +180,15 @@ class Baseline:
             for cap in self._caps.of(self._ready.popleft()):
                 cap.holders[action.id] = action
             self._applying[action] = now() + self._scenario.limits.timeout_of(action.operation)
-            # oned books a VM on its host from the moment that the deploy is sent.
-            self._set(action.vm, VMState.RUNNING, action.host)
             self._tasks.start_soon(self._deploy, action)
 
     async def _deploy(self, action: Action) -> None:
         try:
             await self._fleet.apply(action)
         except ActionFailed:
-            self._set(action.vm, VMState.WAITING, retry_at=round(now() + _RECOVERY, 6))
+            parked = self._fleet.attempts[action.vm] >= self._scenario.tuning.attempts
+            state = VMState.PARKED if parked else VMState.WAITING
+            self._set(action.vm, state, retry_at=round(now() + _RECOVERY, 6))
             self._finish(action)
             await asyncio.sleep(_RECOVERY)
             self._pending(action.vm in self._inventory.waiting)

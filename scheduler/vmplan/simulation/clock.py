@@ -18,11 +18,17 @@ RESOLUTION = 1e-6
 
 class _JumpingSelector(selectors.DefaultSelector):
     now = 0.0
+    lull: asyncio.Event | None = None
+    """Set, in place of a jump, once nothing is runnable."""
 
     def select(self, timeout: float | None = None) -> list[tuple[selectors.SelectorKey, int]]:
-        if timeout is None:
+        if timeout != 0 and self.lull is not None:
+            self.lull.set()
+            self.lull = None
+        elif timeout is None:
             raise RuntimeError("every task waits, and no timer is set to wake any of them")
-        self.now += timeout
+        else:
+            self.now += timeout
         return []
 
 
@@ -34,6 +40,10 @@ class VirtualLoop(asyncio.SelectorEventLoop):
 
     def time(self) -> float:
         return self._time.now
+
+    async def lull(self) -> None:
+        self._time.lull = self._time.lull or asyncio.Event()
+        await self._time.lull.wait()
 
     def run_in_executor(
         self, executor: object, func: Callable[..., T], *args: object
@@ -55,6 +65,13 @@ def run_virtual(main: Coroutine[Any, Any, T]) -> T:
 def now() -> float:
     """The running loop's time, without the dust that sums of floats gather."""
     return round(asyncio.get_running_loop().time(), 6)
+
+
+async def lull() -> None:
+    """Let all else that happens at this instant happen first."""
+    loop = asyncio.get_running_loop()
+    assert isinstance(loop, VirtualLoop)
+    await loop.lull()
 
 
 def next_beat(period: float, earliest: float = 0) -> float:

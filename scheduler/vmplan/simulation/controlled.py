@@ -1,12 +1,11 @@
 """The real `Controller`, set up for a scenario on the memory store.
 
-Its ticks are those of a timer that never stops, less the ones that could find nothing to do: while
-no action is under way and no failed VM awaits its retry. So a quiet week costs nothing.
+It times its own cycles, so a tick matters only where it finds an action past its deadline. Those
+are the only ticks that it gets, and a quiet week costs nothing.
 """
 
 import asyncio
 import contextlib
-import math
 from collections.abc import AsyncIterator
 
 import anyio
@@ -29,6 +28,7 @@ async def controlled(scenario: Scenario, fleet: Fleet) -> AsyncIterator[Controll
         fleet,
         limits=scenario.limits,
         window=scenario.window,
+        tuning=scenario.tuning,
         policy=placement_of(scenario).policy,
         # Not None, which would also round the window up to a tick.
         tick=2 * HORIZON,
@@ -38,27 +38,15 @@ async def controlled(scenario: Scenario, fleet: Fleet) -> AsyncIterator[Controll
         for host, vms in scenario.residents().items():
             await controller.adopt(vms, host=host)
         async with anyio.create_task_group() as tasks:
-            tasks.start_soon(_Timer(scenario, fleet).run, controller)
+
+            async def time_out(deadline: float) -> None:
+                await asyncio.sleep(next_beat(scenario.tick, deadline) - now())
+                await controller.tick()
+
+            def follow(job: Job) -> None:
+                if job.deadline is not None and job.overdue(job.end):
+                    tasks.start_soon(time_out, job.deadline)
+
+            fleet.on_start.append(follow)
             yield controller
             tasks.cancel_scope.cancel()
-
-
-class _Timer:
-    def __init__(self, scenario: Scenario, fleet: Fleet) -> None:
-        self._scenario = scenario
-        self._needed_until = -math.inf
-        self._needed = asyncio.Event()
-        fleet.on_start.append(self._follow)
-
-    async def run(self, controller: Controller) -> None:
-        while True:
-            await self._needed.wait()
-            await asyncio.sleep(next_beat(self._scenario.tick) - now())
-            if now() > self._needed_until:
-                self._needed.clear()
-            await controller.tick()
-
-    def _follow(self, job: Job) -> None:
-        backoff = self._scenario.window.retry if job.failed else 0
-        self._needed_until = max(self._needed_until, job.end + backoff)
-        self._needed.set()

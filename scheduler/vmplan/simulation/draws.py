@@ -26,8 +26,11 @@ class Draws:
             return 0
         return self._seconds(guest, "download", guest.download)
 
-    def fails(self, guest: Guest, attempt: int) -> bool:
-        return self._share(guest, f"failure {attempt}") < guest.failure_rate
+    def fails(self, guest: Guest, occasion: str, rate: float) -> bool:
+        return bool(rate) and self._share(guest, occasion) < rate
+
+    def migration(self, guest: Guest) -> float:
+        return self._seconds(guest, "migration", guest.migration)
 
     def lifetime(self, guest: Guest) -> float | None:
         return None if guest.lifetime is None else self._seconds(guest, "lifetime", guest.lifetime)
@@ -36,6 +39,8 @@ class Draws:
         return self._seconds(guest, "shutdown", guest.shutdown)
 
     def _seconds(self, guest: Guest, purpose: str, span: Span) -> float:
+        if span.low == span.high:
+            return span.low
         return span.low + (span.high - span.low) * self._share(guest, purpose)
 
     def _share(self, guest: Guest, purpose: str) -> float:

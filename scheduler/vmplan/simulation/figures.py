@@ -9,14 +9,16 @@ from collections.abc import Iterable
 
 import attrs
 
+from vmplan.plan.action import Operation
 from vmplan.simulation.clock import RESOLUTION
+from vmplan.simulation.operators import BrokenRule, Drain, Refusal, Rest
 from vmplan.simulation.run import Run
-from vmplan.simulation.users import Fate
+from vmplan.simulation.users import Fate, Interruption
 
 
 @attrs.frozen
 class Percentiles:
-    """By nearest rank. None where that rank is a VM that never started."""
+    """By nearest rank. None where that rank is a VM that never started, or none was asked for."""
 
     p50: float | None
     p95: float | None
@@ -25,7 +27,7 @@ class Percentiles:
 
     @classmethod
     def of(cls, seconds: Iterable[float]) -> "Percentiles":
-        ordered = sorted(seconds)
+        ordered = sorted(seconds) or [math.inf]
         ranked = (ordered[math.ceil(len(ordered) * p / 100) - 1] for p in (50, 95, 99, 100))
         return cls(*(None if value == math.inf else round(value, 3) for value in ranked))
 
@@ -48,6 +50,13 @@ class Figures:
     slots: SlotUse
     failures: int
     timeouts: int
+    migrations: int
+    drains: list[Drain]
+    parked: list[str]
+    set_aside: list[Rest]
+    breaches: list[BrokenRule]
+    interruptions: list[Interruption]
+    refused: list[Refusal]
     vms: list[Fate]
 
 
@@ -62,6 +71,13 @@ def figures_of(run: Run) -> Figures:
         slots=_slot_use(run),
         failures=sum(job.failed for job in run.jobs),
         timeouts=sum(job.overdue(min(job.end, run.duration) - RESOLUTION) for job in run.jobs),
+        migrations=sum(j.action.operation is Operation.MIGRATE and not j.failed for j in run.jobs),
+        drains=run.logbook.drains,
+        parked=run.parked,
+        set_aside=run.logbook.set_aside,
+        breaches=run.logbook.breaches,
+        interruptions=run.interruptions,
+        refused=run.logbook.refused,
         vms=run.fates,
     )
 

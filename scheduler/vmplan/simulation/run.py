@@ -11,11 +11,13 @@ import anyio
 import attrs
 
 from vmplan.formats.scenario import Scenario
+from vmplan.runtime.controller import Controller
 from vmplan.simulation.baseline import baseline
 from vmplan.simulation.clock import run_virtual
 from vmplan.simulation.controlled import controlled
 from vmplan.simulation.fleet import Fleet, Job
-from vmplan.simulation.users import Fate, Progress, Scheduler, Users
+from vmplan.simulation.operators import Logbook, Operators
+from vmplan.simulation.users import Fate, Interruption, Progress, Scheduler, Users
 from vmplan.state.status import Status
 
 Rules = Callable[[Scenario, Fleet], AbstractAsyncContextManager[Scheduler]]
@@ -28,6 +30,9 @@ class Run:
     duration: float
     fates: list[Fate]
     jobs: list[Job]
+    interruptions: list[Interruption]
+    parked: list[str]
+    logbook: Logbook
 
 
 def simulate(
@@ -37,18 +42,17 @@ def simulate(
 
     async def main() -> Run:
         fleet = Fleet(scenario)
-        users = Users(scenario, fleet, progress)
         async with rules(scenario, fleet) as scheduler:
-            await users.play(scheduler)
+            run = await _play(scenario, fleet, scheduler, progress)
         if fleet.breach is not None:
             raise fleet.breach
-        return Run(round(users.last_event, 3), list(users.fates.values()), fleet.jobs)
+        return run
 
     return run_virtual(main())
 
 
 def film(scenario: Scenario, interval: float) -> list[Status]:
-    """The controller's status at every `interval` of a run, and at its end."""
+    """The controller's status at every `interval` of a run, until it is over."""
     frames: list[Status] = []
 
     async def shoot(status: Callable[[], Status]) -> None:
@@ -56,14 +60,33 @@ def film(scenario: Scenario, interval: float) -> list[Status]:
             await asyncio.sleep(interval)
             frames.append(status())
 
-    async def main() -> None:
+    async def main() -> list[Status]:
         fleet = Fleet(scenario)
         async with controlled(scenario, fleet) as controller, anyio.create_task_group() as tasks:
             tasks.start_soon(shoot, controller.status)
-            await Users(scenario, fleet, None).play(controller)
-            await controller.tick()
-            frames.append(controller.status())
+            run = await _play(scenario, fleet, controller, None)
             tasks.cancel_scope.cancel()
+        # A run is known to be over only some time after its last event.
+        return frames[: round(run.duration / interval) + 1]
 
-    run_virtual(main())
-    return frames
+    return run_virtual(main())
+
+
+async def _play(
+    scenario: Scenario, fleet: Fleet, scheduler: Scheduler, progress: Progress | None
+) -> Run:
+    operators = Operators(scenario, fleet)
+    users = Users(scenario, fleet, operators, progress)
+    async with anyio.create_task_group() as tasks:
+        if isinstance(scheduler, Controller):
+            await tasks.start(operators.attend, scheduler)
+        await users.play(scheduler)
+        tasks.cancel_scope.cancel()
+    return Run(
+        round(users.last_event, 3),
+        list(users.fates.values()),
+        fleet.jobs,
+        users.interruptions,
+        users.parked,
+        operators.conclude(scheduler.explain),
+    )

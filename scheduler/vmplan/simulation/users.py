@@ -1,33 +1,37 @@
 """The simulated users: they ask for VMs, release them, and know when a run is over.
 
-A run ends once every VM has started or never can, or when nothing has happened for longer than any
-scheduler sleeps, or at the horizon. So it always ends, whatever the scheduler does.
+A run ends once every VM has started or never can, every event is played and the fleet has come to
+rest; or when nothing has happened for longer than any scheduler sleeps; or at the horizon. So it
+always ends, whatever the scheduler does.
 """
 
 import asyncio
 import contextlib
-import heapq
+import math
 from collections.abc import Callable, Iterable
-from typing import Protocol
+from typing import Literal, Protocol
 
 import attrs
 
 from vmplan.cluster.columns import Columns
 from vmplan.cluster.host import HostBook
+from vmplan.cluster.record import VMState
 from vmplan.cluster.resources import shape_of
 from vmplan.cluster.vm import VM
 from vmplan.formats.scenario import DAY, HORIZON, Scenario
 from vmplan.plan.action import Operation
+from vmplan.plan.deadlines import Deadlines
 from vmplan.simulation.clock import RESOLUTION, now
 from vmplan.simulation.draws import Draws
 from vmplan.simulation.fleet import Fleet, Job
+from vmplan.simulation.operators import Operators
 from vmplan.state.explain import Explanation
 
-MAX_ATTEMPTS = 5
-"""After so many failed deploys, a user gives up and withdraws the VM."""
+_LONGEST_REST = 64
+"""How many times its first rest a host can be set aside for."""
 
 Progress = Callable[[int], None]
-"""Hears how many of the requested VMs have started or been given up."""
+"""Hears how many of the requested VMs have started."""
 
 
 class Scheduler(Protocol):
@@ -52,11 +56,28 @@ class Fate:
     """Why it never started."""
 
 
+@attrs.define(kw_only=True)
+class Interruption:
+    """A running VM was stopped against its user's will, and had to start again."""
+
+    vm: str
+    cause: Literal["fenced", "preempted"]
+    at: float
+    running_at: float | None = None
+    reason: str | None = None
+    """Why it never started again."""
+
+
 class Users:
-    def __init__(self, scenario: Scenario, fleet: Fleet, progress: Progress | None) -> None:
+    def __init__(
+        self, scenario: Scenario, fleet: Fleet, operators: Operators, progress: Progress | None
+    ) -> None:
         self.last_event = 0.0
+        self.interruptions: list[Interruption] = []
+        self.parked: list[str] = []
         self._scenario = scenario
         self._fleet = fleet
+        self._operators = operators
         self._progress = progress
         self._draws = Draws(scenario.seed)
         self._guests = {guest.vm.id: guest for guest in scenario.guests}
@@ -66,26 +87,27 @@ class Users:
             if guest.host is None
         }
         self._arrivals = sorted(self.fates.values(), key=lambda fate: fate.requested_at)[::-1]
-        self._releases: list[tuple[float, str]] = []
+        self._releases: Deadlines[str] = Deadlines()
+        self._released: set[str] = set()
         self._hopeful = _could_fit(scenario)
-        self._settled = 0
+        self._interrupted: dict[str, Interruption] = {}
+        self._started_count = 0
         self._outlived = False
         """Some VM's lifetime ends past the horizon."""
         self._woken = asyncio.Event()
         fleet.on_start.append(self._started)
         fleet.on_end.append(self._ended)
+        fleet.on_loss.append(lambda vm: self._interrupt(vm, "fenced"))
         for guest in scenario.guests:
             if guest.host is not None:
                 self._plan_release(guest.vm.id)
 
     async def play(self, scheduler: Scheduler) -> None:
         """Run to the end, and then give each VM that never started its reason."""
-        while True:
+        while not self._fleet.breach:
             self._woken.clear()
             await self._act(scheduler)
-            if not (self._arrivals or self._hopeful) or self._fleet.breach:
-                break
-            if (alarm := self._next_errand()) is None:
+            if (alarm := self._next_errand()) == math.inf:
                 alarm = self._last_hope()
                 if alarm <= now() + RESOLUTION:
                     break
@@ -95,39 +117,56 @@ class Users:
         if self._fleet.breach is None:
             self._conclude(scheduler)
 
+    @property
+    def _expectant(self) -> bool:
+        """Whether anything is to come that the end of a lifetime could change."""
+        operators = self._operators
+        waiting = len(self._hopeful) > len(self._hopeful & operators.parked)
+        return bool(self._arrivals or waiting or operators.next_at < math.inf or operators.draining)
+
     def _conclude(self, scheduler: Scheduler) -> None:
         if at_horizon := now() >= HORIZON - RESOLUTION:
             self.last_event = HORIZON
-        for fate in self.fates.values():
-            if fate.running_at is None and fate.reason is None:
-                fate.reason = scheduler.explain(fate.vm).summary
-                if fate.vm in self._hopeful and (at_horizon or self._outlived):
-                    fate.reason += f" (a run lasts {HORIZON // DAY} days at most)"
+        unstarted: list[Fate | Interruption] = [*self.fates.values(), *self._interrupted.values()]
+        for each in unstarted:
+            if each.running_at is None:
+                found = scheduler.explain(each.vm)
+                each.reason = found.summary
+                self.parked += [each.vm] * (found.state is VMState.PARKED)
+                if each.vm in self._hopeful and (at_horizon or self._outlived):
+                    each.reason += f" (a run lasts {HORIZON // DAY} days at most)"
 
     async def _act(self, scheduler: Scheduler) -> None:
-        moment, leaving, arriving = now() + RESOLUTION, [], []
-        while self._releases and self._releases[0][0] <= moment:
-            leaving.append(heapq.heappop(self._releases)[1])
+        if self._operators.next_at <= now() + RESOLUTION:
+            self.last_event = now()
+            await self._operators.act()
+        moment, arriving = now() + RESOLUTION, []
+        leaving = list(self._releases.due(moment)) if self._expectant else []
         while self._arrivals and self._arrivals[-1].requested_at <= moment:
             arriving.append(self._guests[self._arrivals.pop().vm].vm)
         if leaving or arriving:
             self.last_event = now()
         if leaving:
+            self._released.update(leaving)
             await scheduler.release(leaving)
         if arriving:
             await scheduler.request(arriving)
 
-    def _next_errand(self) -> float | None:
+    def _next_errand(self) -> float:
+        if not self._expectant:
+            return math.inf
         times = [fate.requested_at for fate in self._arrivals[-1:]]
-        return min(times + [time for time, _ in self._releases[:1]], default=None)
+        return min(*times, self._releases.first(), self._operators.next_at)
 
     def _last_hope(self) -> float:
         """When to give up on those who wait, unless something happens before."""
         if self._fleet.under_way:
             return HORIZON
-        scenario, window = self._scenario, self._scenario.window
-        longest_sleep = window.age + window.retry + scenario.tick + scenario.baseline.timer
-        return min(self.last_event + 10 * longest_sleep, HORIZON)
+        scenario, window, tuning = self._scenario, self._scenario.window, self._scenario.tuning
+        sleep = 10 * (window.age + window.retry + scenario.tick + scenario.baseline.timer)
+        sleep += 2 * tuning.reserve_for * self._expectant
+        sleep += tuning.rest * _LONGEST_REST * (self._expectant and self._operators.resting)
+        return min(self.last_event + sleep, HORIZON)
 
     def _started(self, job: Job) -> None:
         self.last_event = now()
@@ -138,35 +177,44 @@ class Users:
     def _ended(self, job: Job) -> None:
         self.last_event = now()
         self._woken.set()
-        if job.action.operation is not Operation.DEPLOY:
+        vm, operation, moment = job.action.vm, job.action.operation, round(job.end, 3)
+        if operation is Operation.TERMINATE:
+            self._interrupt(vm, "preempted")
+        if operation is not Operation.DEPLOY or job.failed:
             return
-        fate = self.fates[job.action.vm]
-        if not job.failed:
-            fate.running_at, fate.host = round(job.end, 3), job.action.host
-            self._plan_release(fate.vm)
-        elif self._fleet.attempts[fate.vm] == MAX_ATTEMPTS:
-            fate.reason = f"its deploy failed {MAX_ATTEMPTS} times"
-            heapq.heappush(self._releases, (now(), fate.vm))
-        else:
+        self._hopeful.discard(vm)
+        self._plan_release(vm)
+        if vm in self._interrupted:
+            self._interrupted.pop(vm).running_at = moment
             return
-        self._hopeful.discard(fate.vm)
-        self._settled += 1
+        self.fates[vm].running_at, self.fates[vm].host = moment, job.action.host
+        self._started_count += 1
         if self._progress is not None:
-            self._progress(self._settled)
+            self._progress(self._started_count)
+
+    def _interrupt(self, vm: str, cause: Literal["fenced", "preempted"]) -> None:
+        """Its work is lost, so its lifetime starts over with it."""
+        if vm not in self._released and vm not in self._interrupted:
+            self._interrupted[vm] = Interruption(vm=vm, cause=cause, at=round(now(), 3))
+            self.interruptions.append(self._interrupted[vm])
+            self._releases.clear(vm)
+            self._hopeful.add(vm)
 
     def _plan_release(self, vm: str) -> None:
         lifetime = self._draws.lifetime(self._guests[vm])
         if lifetime is None:
             return
         if now() + lifetime < HORIZON:
-            heapq.heappush(self._releases, (now() + lifetime, vm))
+            self._releases.set(vm, now() + lifetime)
         else:
             self._outlived = True
 
 
 def _could_fit(scenario: Scenario) -> set[str]:
     """The requested VMs that some host would hold if it were empty. No run waits for the rest."""
-    empty = Columns(HostBook(host) for host in scenario.hosts)
+    changed = (host for event in scenario.events for host in event.described)
+    hosts = enumerate([*scenario.hosts, *changed])
+    empty = Columns(HostBook(attrs.evolve(host, id=str(number))) for number, host in hosts)
     needs = {
         guest.vm.id: (shape_of(guest.vm.resources), guest.vm.cluster)
         for guest in scenario.guests

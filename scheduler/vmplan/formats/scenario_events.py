@@ -1,0 +1,86 @@
+"""A scenario's timed events, as they are written and as they are played."""
+
+from collections.abc import Collection, Iterator, Mapping, Sequence
+
+import attrs
+
+from vmplan.cluster.globs import glob
+from vmplan.cluster.host import Host
+from vmplan.errors import InputError, at
+from vmplan.formats.entries import check_known
+from vmplan.formats.mapping import Words
+from vmplan.formats.scenario import HORIZON, Event, Verb, within
+
+MAX_EVENTS = 1_000
+
+_OF_VMS = Verb.RETRY, Verb.POWEROFF, Verb.RESUME
+_MERGED = "resources", "labels", "overcommit", "occupied"
+
+
+@attrs.frozen(kw_only=True)
+class EventEntry:
+    at: float
+    do: Verb
+    hosts: Words | None = None
+    vms: Words | None = None
+    resources: dict[str, float] | None = None
+    labels: dict[str, str] | None = None
+    overcommit: dict[str, float] | None = None
+    occupied: dict[str, float] | None = None
+    failure_rate: float | None = None
+
+    def __attrs_post_init__(self) -> None:
+        within(self.at, "at", 0, HORIZON - 1)
+        given = [key for key, value in attrs.asdict(self).items() if value is not None][2:]
+        target = "vms" if self.do in _OF_VMS else "hosts"
+        changes: Sequence[str] = ()
+        if self.do is Verb.CHANGE:
+            target = "hosts" if self.vms is None or self.hosts is not None else "vms"
+            changes = ["failure_rate", *_MERGED * (target == "hosts")]
+        if not getattr(self, target):
+            raise InputError(f"{self.do} needs {target}")
+        if strange := [key for key in given if key not in (target, *changes)]:
+            raise InputError(f"{self.do} of {target} takes no {strange[0]}")
+        if changes and given == [target]:
+            raise InputError(f"change needs one of {', '.join(changes)}")
+        if self.failure_rate is not None:
+            within(self.failure_rate, "failure_rate", 0, 1)
+
+
+def events_of(
+    entries: Sequence[EventEntry], hosts: Mapping[str, Host], vms: Collection[str]
+) -> Iterator[Event]:
+    """In the order of time, and then of the file."""
+    if len(entries) > MAX_EVENTS:
+        raise InputError(f"events: that is more than the limit of {MAX_EVENTS:,}")
+    current = dict(hosts)
+    for index, entry in sorted(enumerate(entries), key=lambda pair: pair[1].at):
+        with at(f"events[{index}]"):
+            named = _matches("host", entry.hosts or (), hosts)
+            changed = []
+            if changes := {key: new for key in _MERGED if (new := getattr(entry, key))}:
+                changed = [_changed(current[host], changes) for host in named]
+                current.update((host.id, host) for host in changed)
+            yield Event(
+                at=entry.at,
+                do=entry.do,
+                hosts=named,
+                vms=_matches("VM", entry.vms or (), vms),
+                described=tuple(changed),
+                failure_rate=entry.failure_rate,
+            )
+
+
+def _changed(host: Host, changes: Mapping[str, Mapping[str, object]]) -> Host:
+    return attrs.evolve(host, **{k: {**getattr(host, k), **new} for k, new in changes.items()})  # type: ignore[arg-type]
+
+
+def _matches(what: str, patterns: Sequence[str], known: Collection[str]) -> tuple[str, ...]:
+    """An ID stands for itself, whatever characters it has."""
+    found: list[str] = []
+    for pattern in patterns:
+        matched = [pattern] if pattern in known else list(filter(glob(pattern).matches, known))
+        if not matched:
+            check_known(what, pattern, known)
+        found += matched
+    return tuple(dict.fromkeys(found))

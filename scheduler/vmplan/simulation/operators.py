@@ -1,0 +1,209 @@
+"""The simulated operators: they play a scenario's events, and keep a logbook of what they see.
+
+An event is played between two instants' worth of work, on the fleet and on the controller at once.
+So the fleet never judges an action by a fact that the controller could not have known.
+"""
+
+import asyncio
+import math
+from collections import deque
+from collections.abc import Awaitable, Callable
+
+import attrs
+from anyio.abc import TaskStatus
+
+from vmplan.cluster.record import VMState
+from vmplan.cluster.standing import Standing
+from vmplan.cluster.vm import VM, bound_to_hosts
+from vmplan.errors import InputError
+from vmplan.formats.scenario import Event, Scenario, Verb
+from vmplan.plan.action import Action, Operation
+from vmplan.plan.submission import Plan
+from vmplan.runtime.controller import Controller
+from vmplan.simulation.clock import RESOLUTION, lull, now
+from vmplan.simulation.fleet import Fleet
+from vmplan.state.explain import Explanation
+from vmplan.state.maintenance import Blocker
+from vmplan.values import MAX_NUMBER
+
+_SET_ASIDE = Standing(resting_until=1).closed
+"""How the reason for a host that is set aside begins."""
+
+
+@attrs.define(kw_only=True)
+class Drain:
+    host: str
+    at: float
+    done_at: float | None = None
+    left: int = 0
+    """How many VMs the host still had when the drain was called off, or the run ended."""
+    blockers: list[Blocker] = attrs.Factory(list)
+
+
+@attrs.define(kw_only=True)
+class Rest:
+    """A spell in which a host was set aside."""
+
+    host: str
+    at: float
+    until: float | None = None
+
+
+@attrs.frozen(kw_only=True)
+class BrokenRule:
+    vm: str
+    host: str
+    reason: str
+
+
+@attrs.frozen(kw_only=True)
+class Refusal:
+    at: float
+    do: str
+    reason: str
+
+
+@attrs.define
+class Logbook:
+    drains: list[Drain] = attrs.Factory(list)
+    set_aside: list[Rest] = attrs.Factory(list)
+    refused: list[Refusal] = attrs.Factory(list)
+    breaches: list[BrokenRule] = attrs.Factory(list)
+
+
+class Operators:
+    _controller: Controller
+
+    def __init__(self, scenario: Scenario, fleet: Fleet) -> None:
+        self.parked: set[str] = set()
+        self._scenario = scenario
+        self._fleet = fleet
+        self._events = deque(scenario.events)
+        self._logbook = Logbook()
+        self._drains: dict[str, Drain] = {}
+        self._rests: dict[str, Rest] = {}
+        self._gone: set[str] = set()
+        fleet.on_end.append(lambda job: self._close_drains(*job.hosts))
+
+    @property
+    def next_at(self) -> float:
+        return self._events[0].at if self._events else math.inf
+
+    @property
+    def draining(self) -> bool:
+        return bool(self._drains)
+
+    @property
+    def resting(self) -> bool:
+        return bool(self._rests)
+
+    async def attend(self, controller: Controller, *, task_status: TaskStatus[None]) -> None:
+        """Follow a controller's events, if anything in the scenario can go wrong."""
+        self._controller, scenario = controller, self._scenario
+        rates = (guest.failure_rate for guest in scenario.guests)
+        if not (scenario.events or scenario.failure_rates or any(rates)):
+            task_status.started()
+            return
+        stream = controller.events(MAX_NUMBER)
+        task_status.started()
+        async for event in stream:
+            if event.kind == "vm" and event.vm is not None:
+                parked = event.state == VMState.PARKED
+                (self.parked.add if parked else self.parked.discard)(event.vm)
+            elif event.change in ("schedulability", "removed") and event.host is not None:
+                self._note_rest(event.host, _SET_ASIDE in event.detail)
+
+    async def act(self) -> None:
+        """Play the events that are due. The targets of one event go together."""
+        while self.next_at <= now() + RESOLUTION:
+            await lull()
+            event = self._events.popleft()
+            calls = [self._on_host(event, host) for host in event.hosts]
+            calls += [self._on_vm(event, vm) for vm in event.vms]
+            if described := [host for host in event.described if host.id not in self._gone]:
+                for host in described:
+                    self._fleet.referee.describe(host)
+                calls.append(self._controller.add_hosts(described))
+            await asyncio.gather(*(self._noting_refusal(event, call) for call in calls))
+
+    def conclude(self, explain: Callable[[str], Explanation]) -> Logbook:
+        for drained in list(self._drains):
+            self._abandon_drain(drained)
+        for guest in self._scenario.guests:
+            vm, host = guest.vm.id, self._fleet.homes.get(guest.vm.id)
+            if host is not None and _has_rules(guest.vm):
+                found = (cause for cause in explain(vm).reasons if cause.kind == "breach")
+                self._logbook.breaches += [
+                    BrokenRule(vm=vm, host=host, reason=cause.message) for cause in found
+                ]
+        return self._logbook
+
+    async def _noting_refusal(self, event: Event, call: Awaitable[None]) -> None:
+        try:
+            await call
+        except InputError as error:
+            self._logbook.refused.append(Refusal(at=event.at, do=event.do, reason=str(error)))
+
+    async def _on_host(self, event: Event, host: str) -> None:
+        controller, fleet, closed = self._controller, self._fleet, self._fleet.referee.closed
+        if host in self._gone:
+            raise InputError(f"{host} was decommissioned")
+        match event.do:
+            case Verb.CHANGE if event.failure_rate is not None:
+                fleet.host_failure_rates[host] = event.failure_rate
+            case Verb.CORDON:
+                closed.add(host)
+                await controller.cordon(host)
+            case Verb.DRAIN:
+                closed.add(host)
+                if host not in self._drains:
+                    self._drains[host] = Drain(host=host, at=event.at)
+                    self._logbook.drains.append(self._drains[host])
+                    self._close_drains(host)
+                await controller.drain(host)
+            case Verb.UNDRAIN:
+                closed.discard(host)
+                self._abandon_drain(host)
+                await controller.undrain(host)
+            case Verb.FENCE:
+                closed.add(host)
+                self._abandon_drain(host)
+                fleet.lose(host)
+                await controller.fence(host)
+            case Verb.DECOMMISSION:
+                await controller.decommission(host)
+                closed.add(host)
+                self._gone.add(host)
+
+    async def _on_vm(self, event: Event, vm: str) -> None:
+        if event.failure_rate is not None:
+            self._fleet.vm_failure_rates[vm] = event.failure_rate
+        elif event.do is Verb.RETRY:
+            await self._controller.retry([vm])
+        elif (host := self._fleet.homes.get(vm)) is None:
+            raise InputError(f"{vm} is on no host")
+        else:
+            receipt = await self._controller.submit(Plan([Action(Operation(event.do), vm, host)]))
+            if receipt.refused:
+                raise InputError(str(receipt.refused[0]))
+
+    def _close_drains(self, *hosts: str) -> None:
+        for host in hosts:
+            if host in self._drains and not self._fleet.referee.present[host]:
+                self._drains.pop(host).done_at = round(now(), 3)
+
+    def _abandon_drain(self, host: str) -> None:
+        if drain := self._drains.pop(host, None):
+            status = self._controller.drain_status(host)
+            drain.left, drain.blockers = status.left, status.blockers
+
+    def _note_rest(self, host: str, resting: bool) -> None:
+        if resting and host not in self._rests:
+            self._rests[host] = Rest(host=host, at=round(now(), 3))
+            self._logbook.set_aside.append(self._rests[host])
+        elif not resting and host in self._rests:
+            self._rests.pop(host).until = round(now(), 3)
+
+
+def _has_rules(vm: VM) -> bool:
+    return bool(vm.cluster or vm.groups or vm.beside or vm.conflicts) or bound_to_hosts(vm)
