@@ -134,6 +134,20 @@ def test_a_replaced_vm_has_left_before_its_replacer_starts(play):
     assert story(play(vms)) == [("migrate", "old", "h-2", 0, 7), ("deploy", "new", "h-1", 7, 17)]
 
 
+@pytest.mark.parametrize(
+    ("settings", "events", "start"),
+    [
+        ("", ['at = 7, do = "rebalance", clusters = "default"'], 7),
+        ('limits.manual = ["default"]', ['at = 7, do = "rebalance", clusters = "*"'], 7),
+        ('rebalancing = { mode = "automatic", interval = 5000 }', [], 5000),
+    ],
+)
+def test_a_cluster_is_rebalanced_on_request_or_on_its_timer(play, settings, events, start):
+    vms = '{ count = 2, host = "h-1", resources.cpu = 2 }'
+    ((operation, _, host, *times),) = story(play(vms, *events, top=TWO_HOSTS + settings))
+    assert (operation, host, times) == ("migrate", "h-2", [start, start + 2])
+
+
 def test_a_cached_image_draws_a_vm_and_spares_it_the_download(play):
     top = 'hosts = [{ resources.cpu = 1 }, { resources.cpu = 1, images = ["os"] }]'
     run = play('{ resources.cpu = 1, image = "os", download = 99 }', top=top)

@@ -14,23 +14,23 @@ from vmplan.cluster.vm import VM
 from vmplan.errors import InputError, at
 from vmplan.formats import mapping
 from vmplan.formats.document import read_document, read_text
+from vmplan.formats.entries import MAX_HOSTS, MAX_VMS, Entry, Roll
 from vmplan.formats.mapping import Number, Text
-from vmplan.formats.scenario_file import MAX_HOSTS, MAX_VMS, _Entry, _resources, _Roll, _whole
 from vmplan.formats.structure import structure, unknown
-from vmplan.formats.table import Row, _header, _records
+from vmplan.formats.table import Row, find_header, records
 
 T = TypeVar("T", Host, VM)
 
 
 @attrs.frozen(kw_only=True)
-class _HostColumns(_Entry):
+class _HostColumns(Entry):
     labels: dict[str, Text] = attrs.Factory(dict)
     overcommit: dict[str, Number] = attrs.Factory(dict)
     occupied: dict[str, Number] = attrs.Factory(dict)
 
 
 @attrs.frozen(kw_only=True)
-class _VMColumns(_Entry):
+class _VMColumns(Entry):
     priority: Number | None = None
     pin: Text | None = None
     image: Text | None = None
@@ -46,14 +46,14 @@ class _File:
 
 
 def read_hosts(path: Path) -> list[Host]:
-    return _read(path, "hosts", Host, _HostColumns, _Roll("host", MAX_HOSTS, path.parent))
+    return _read(path, "hosts", Host, _HostColumns, Roll("host", MAX_HOSTS, path.parent))
 
 
 def read_vms(path: Path) -> list[VM]:
-    return _read(path, "vms", VM, _VMColumns, _Roll("VM", MAX_VMS, path.parent))
+    return _read(path, "vms", VM, _VMColumns, Roll("VM", MAX_VMS, path.parent))
 
 
-def _read(path: Path, key: str, kind: type[T], columns: type[_Entry], roll: _Roll) -> list[T]:
+def _read(path: Path, key: str, kind: type[T], columns: type[Entry], roll: Roll) -> list[T]:
     if path.suffix.lower() in (".csv", ".tsv"):
         return list(_entry(_from_header(path, kind, columns), key, kind, columns, roll))
     data = read_document(path)
@@ -69,7 +69,7 @@ def _read(path: Path, key: str, kind: type[T], columns: type[_Entry], roll: _Rol
 
 
 def _entry(
-    table: Mapping[str, Any], place: str, kind: type[T], columns: type[_Entry], roll: _Roll
+    table: Mapping[str, Any], place: str, kind: type[T], columns: type[Entry], roll: Roll
 ) -> Iterator[T]:
     """The keys that `columns` has may come from a row. The others are `kind`'s own fields."""
     flexible = attrs.fields_dict(columns)
@@ -83,18 +83,18 @@ def _entry(
     fixed = {key: value for key, value in table.items() if key.lower() not in flexible}
     for where, row in roll.rows(entry, place):
         with at(where):
-            cells = {**fixed, **_cells(entry, row), "resources": _resources(entry, row)}
+            cells = {**fixed, **_cells(entry, row), "resources": entry.amounts(row)}
             if ids := roll.ids(entry, row, where):
                 first = structure({"id": ids[0], **cells}, kind)
                 yield from (attrs.evolve(first, id=each) for each in ids)
 
 
-def _cells(entry: _Entry, row: Row) -> dict[str, Any]:
+def _cells(entry: Entry, row: Row) -> dict[str, Any]:
     def read(key: str, value: Any) -> Any:
         if isinstance(value, dict):
             return {k: cell for k, v in value.items() if (cell := read(key, v)) is not None}
         if key == "priority":
-            return _whole(value, row, key)
+            return mapping.whole(value, row, key)
         is_text = isinstance(value, (str, mapping.TextColumn))
         return mapping.text(value, row) if is_text else mapping.number(value, row)
 
@@ -103,12 +103,12 @@ def _cells(entry: _Entry, row: Row) -> dict[str, Any]:
     return {key: cell for key in keys if (cell := read(key, given[key])) is not None}
 
 
-def _from_header(path: Path, kind: type, columns: type[_Entry]) -> dict[str, Any]:
+def _from_header(path: Path, kind: type, columns: type[Entry]) -> dict[str, Any]:
     """The entry that reads every column: as a key, as `table.name`, or else as a resource."""
     text = read_text(path)
     with at(path):
-        delimiter, start, _ = _header(text, ["id"])
-        header = next(cells for line, cells in _records(text, delimiter) if line == start)
+        delimiter, start, _ = find_header(text, ["id"])
+        header = next(cells for line, cells in records(text, delimiter) if line == start)
         fields = attrs.fields_dict(columns)
         tables = [key for key, field in fields.items() if isinstance(field.default, attrs.Factory)]  # type: ignore[arg-type]
         entry: dict[str, Any] = {"csv": path.name, "resources": {}}

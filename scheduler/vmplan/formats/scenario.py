@@ -11,6 +11,7 @@ from vmplan.cluster.tuning import Tuning
 from vmplan.cluster.vm import VM
 from vmplan.errors import InputError
 from vmplan.plan.limits import Limits
+from vmplan.planners.rebalance_settings import Rebalancing
 from vmplan.planners.window import Window
 
 DAY = 86_400
@@ -66,6 +67,7 @@ class Verb(StrEnum):
     RETRY = "retry"
     POWEROFF = "poweroff"
     RESUME = "resume"
+    REBALANCE = "rebalance"
 
 
 @attrs.frozen(kw_only=True)
@@ -74,6 +76,7 @@ class Event:
     do: Verb
     hosts: tuple[str, ...]
     vms: tuple[str, ...]
+    clusters: tuple[str, ...]
     described: tuple[Host, ...]
     """The hosts whose description it changes, as it leaves them."""
     failure_rate: float | None
@@ -103,6 +106,7 @@ class Scenario:
     limits: Limits
     window: Window
     tuning: Tuning
+    rebalancing: Rebalancing
     policy: PolicyName
     tick: float
     seed: int
@@ -115,6 +119,9 @@ class Scenario:
         within(self.window.retry, "window.retry", 1, DAY)
         within(self.tuning.rest, "tuning.rest", 1, DAY)
         within(self.tuning.reserve_for, "tuning.reserve_for", 0, DAY)
+        within(self.rebalancing.interval, "rebalancing.interval", 1, DAY)
+        if self.rebalancing.mode == "recommend":
+            raise InputError("rebalancing: nobody approves a plan here; use automatic or manual")
 
     def residents(self) -> dict[str, list[VM]]:
         """The VMs that run already, by host."""

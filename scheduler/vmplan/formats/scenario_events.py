@@ -1,6 +1,7 @@
 """A scenario's timed events, as they are written and as they are played."""
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import Any
 
 import attrs
 
@@ -13,7 +14,8 @@ from vmplan.formats.scenario import HORIZON, Event, Verb, within
 
 MAX_EVENTS = 1_000
 
-_OF_VMS = Verb.RETRY, Verb.POWEROFF, Verb.RESUME
+_TARGETS = {Verb.RETRY: "vms", Verb.POWEROFF: "vms", Verb.RESUME: "vms", Verb.REBALANCE: "clusters"}
+"""What each verb acts on, unless it is hosts."""
 _MERGED = "resources", "labels", "overcommit", "occupied"
 
 
@@ -23,6 +25,7 @@ class EventEntry:
     do: Verb
     hosts: Words | None = None
     vms: Words | None = None
+    clusters: Words | None = None
     resources: dict[str, float] | None = None
     labels: dict[str, str] | None = None
     overcommit: dict[str, float] | None = None
@@ -32,7 +35,7 @@ class EventEntry:
     def __attrs_post_init__(self) -> None:
         within(self.at, "at", 0, HORIZON - 1)
         given = [key for key, value in attrs.asdict(self).items() if value is not None][2:]
-        target = "vms" if self.do in _OF_VMS else "hosts"
+        target = _TARGETS.get(self.do, "hosts")
         changes: Sequence[str] = ()
         if self.do is Verb.CHANGE:
             target = "hosts" if self.vms is None or self.hosts is not None else "vms"
@@ -53,7 +56,7 @@ def events_of(
     """In the order of time, and then of the file."""
     if len(entries) > MAX_EVENTS:
         raise InputError(f"events: that is more than the limit of {MAX_EVENTS:,}")
-    current = dict(hosts)
+    current, clusters = dict(hosts), dict.fromkeys(host.cluster for host in hosts.values())
     for index, entry in sorted(enumerate(entries), key=lambda pair: pair[1].at):
         with at(f"events[{index}]"):
             named = _matches("host", entry.hosts or (), hosts)
@@ -66,13 +69,15 @@ def events_of(
                 do=entry.do,
                 hosts=named,
                 vms=_matches("VM", entry.vms or (), vms),
+                clusters=_matches("cluster", entry.clusters or (), clusters),
                 described=tuple(changed),
                 failure_rate=entry.failure_rate,
             )
 
 
-def _changed(host: Host, changes: Mapping[str, Mapping[str, object]]) -> Host:
-    return attrs.evolve(host, **{k: {**getattr(host, k), **new} for k, new in changes.items()})  # type: ignore[arg-type]
+def _changed(host: Host, changes: Mapping[str, Any]) -> Host:
+    merged: dict[str, Any] = {key: getattr(host, key) | new for key, new in changes.items()}
+    return attrs.evolve(host, **merged)
 
 
 def _matches(what: str, patterns: Sequence[str], known: Collection[str]) -> tuple[str, ...]:

@@ -30,6 +30,7 @@ from vmplan.formats.scenario_events import EventEntry, events_of
 from vmplan.formats.structure import structure
 from vmplan.formats.table import Row
 from vmplan.plan.limits import Limits
+from vmplan.planners.rebalance_settings import Rebalancing
 from vmplan.planners.window import Window
 
 _BOOT = Span(10, 10)
@@ -66,6 +67,7 @@ class _ScenarioFile:
     limits: Limits = attrs.Factory(Limits)
     window: Window = attrs.Factory(Window)
     tuning: Tuning = attrs.Factory(Tuning)
+    rebalancing: Rebalancing = attrs.Factory(Rebalancing)
     policy: PolicyName = PolicyName.SPREAD
     tick: float = 1
     seed: int = 0
@@ -88,7 +90,8 @@ def read_scenario(path: Path) -> Scenario:
             with at("limits.clusters"):
                 check_known("cluster", cluster, clusters)
         guests = tuple(_guests(file.vms, path.parent, hosts, clusters))
-        if not file.events and all(guest.host is not None for guest in guests):
+        eventful = file.events or file.rebalancing.mode != "manual"
+        if not eventful and all(guest.host is not None for guest in guests):
             raise InputError(
                 "vms: there must be at least one that is not on a host already, or else an event"
             )
@@ -101,6 +104,7 @@ def read_scenario(path: Path) -> Scenario:
             limits=file.limits,
             window=file.window,
             tuning=file.tuning,
+            rebalancing=file.rebalancing,
             policy=file.policy,
             tick=file.tick,
             seed=file.seed,

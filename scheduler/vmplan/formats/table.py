@@ -83,9 +83,9 @@ def read_table(path: Path, columns: Collection[str], decimal: str | None = None)
     """The rows under the header, less empty rows, comments, repeats of the header and a total."""
     text = read_text(path)
     with at(path):
-        delimiter, start, header = _header(text, columns)
+        delimiter, start, header = find_header(text, columns)
         places = {column: header.index(_key(column)) for column in columns}
-        body = ((line, cells) for line, cells in _records(text, delimiter) if line > start)
+        body = ((line, cells) for line, cells in records(text, delimiter) if line > start)
         rows: list[Row] = []
         total = False
         for line, cells in body:
@@ -114,14 +114,14 @@ def read_table(path: Path, columns: Collection[str], decimal: str | None = None)
         return rows
 
 
-def _header(text: str, columns: Collection[str]) -> tuple[str, int, list[str]]:
+def find_header(text: str, columns: Collection[str]) -> tuple[str, int, list[str]]:
     """The delimiter, the header's line and its keys."""
     declared = _SEP_LINE.match(text)
     wanted = {_key(column) for column in columns}
     candidates = []
     for delimiter in declared[1] if declared else _DELIMITERS:
-        records = _records(text, delimiter, strict=False)
-        for line, cells in itertools.islice(records, bool(declared), MAX_TITLE_ROWS + 1):
+        found_rows = records(text, delimiter, strict=False)
+        for line, cells in itertools.islice(found_rows, bool(declared), MAX_TITLE_ROWS + 1):
             found = len(wanted.intersection(map(_key, cells)))
             candidates.append(((found, sum(map(bool, cells))), delimiter, line, cells))
     if not candidates:
@@ -137,7 +137,7 @@ def _header(text: str, columns: Collection[str]) -> tuple[str, int, list[str]]:
     return delimiter, line, keys
 
 
-def _records(text: str, delimiter: str, *, strict: bool = True) -> Iterator[tuple[int, list[str]]]:
+def records(text: str, delimiter: str, *, strict: bool = True) -> Iterator[tuple[int, list[str]]]:
     """The rows that are not empty, each with the line on which it starts."""
     lines = io.StringIO(text, newline=None)
     reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=strict)

@@ -41,6 +41,7 @@ def check_modelled(scenario: Scenario) -> None:
     """Refuse what the model cannot play. To leave it out would compare two different workloads."""
     beyond = {
         "events": scenario.events,
+        "rebalancing": scenario.rebalancing.mode != "manual",
         "replaces": any(guest.vm.replaces for guest in scenario.guests),
     }
     if keys := [key for key, used in beyond.items() if used]:

@@ -1,7 +1,7 @@
 """The real `Controller`, set up for a scenario on the memory store.
 
-It times its own cycles, so a tick matters only where it finds an action past its deadline. Those
-are the only ticks that it gets, and a quiet week costs nothing.
+It times its own cycles, so a tick matters only where it finds an action past its deadline, or
+rebalancing due. Those are the only ticks that it gets, and a quiet week costs nothing.
 """
 
 import asyncio
@@ -29,6 +29,7 @@ async def controlled(scenario: Scenario, fleet: Fleet) -> AsyncIterator[Controll
         limits=scenario.limits,
         window=scenario.window,
         tuning=scenario.tuning,
+        rebalancing=scenario.rebalancing,
         policy=placement_of(scenario).policy,
         # Not None, which would also round the window up to a tick.
         tick=2 * HORIZON,
@@ -39,14 +40,19 @@ async def controlled(scenario: Scenario, fleet: Fleet) -> AsyncIterator[Controll
             await controller.adopt(vms, host=host)
         async with anyio.create_task_group() as tasks:
 
-            async def time_out(deadline: float) -> None:
-                await asyncio.sleep(next_beat(scenario.tick, deadline) - now())
+            async def tick_at(earliest: float) -> None:
+                await asyncio.sleep(next_beat(scenario.tick, earliest) - now())
                 await controller.tick()
+
+            async def rebalance() -> None:
+                while scenario.rebalancing.mode != "manual":
+                    await tick_at(now() + scenario.rebalancing.interval)
 
             def follow(job: Job) -> None:
                 if job.deadline is not None and job.overdue(job.end):
-                    tasks.start_soon(time_out, job.deadline)
+                    tasks.start_soon(tick_at, job.deadline)
 
             fleet.on_start.append(follow)
+            tasks.start_soon(rebalance)
             yield controller
             tasks.cancel_scope.cancel()

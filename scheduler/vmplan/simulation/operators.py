@@ -120,6 +120,7 @@ class Operators:
             event = self._events.popleft()
             calls = [self._on_host(event, host) for host in event.hosts]
             calls += [self._on_vm(event, vm) for vm in event.vms]
+            calls += [self._rebalance(cluster) for cluster in event.clusters]
             if described := [host for host in event.described if host.id not in self._gone]:
                 for host in described:
                     self._fleet.referee.describe(host)
@@ -186,6 +187,13 @@ class Operators:
             receipt = await self._controller.submit(Plan([Action(Operation(event.do), vm, host)]))
             if receipt.refused:
                 raise InputError(str(receipt.refused[0]))
+
+    async def _rebalance(self, cluster: str) -> None:
+        receipt = (await self._controller.rebalance(cluster)).receipt
+        if receipt.plan is not None:
+            await self._controller.approve(receipt.plan)
+        if receipt.refused:
+            raise InputError(str(receipt.refused[0]))
 
     def _close_drains(self, *hosts: str) -> None:
         for host in hosts:

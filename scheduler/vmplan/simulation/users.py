@@ -166,6 +166,8 @@ class Users:
         sleep = 10 * (window.age + window.retry + scenario.tick + scenario.baseline.timer)
         sleep += 2 * tuning.reserve_for * self._expectant
         sleep += tuning.rest * _LONGEST_REST * (self._expectant and self._operators.resting)
+        if (rebalancing := scenario.rebalancing).mode != "manual":
+            sleep += 3 * rebalancing.interval + (rebalancing.cooldown or 0)
         return min(self.last_event + sleep, HORIZON)
 
     def _started(self, job: Job) -> None:
