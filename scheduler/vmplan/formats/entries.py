@@ -107,6 +107,7 @@ class VMEntry(Entry):
     application: Text | None = None
     task_group: Text | None = None
     preemptible: Flag | None = None
+    preempts: Flag | None = None
 
     def described(self, row: Row, vm: str) -> VM:
         texts = "cluster", "pin", "requirement", "rank", "image", "application", "task_group"
@@ -117,6 +118,7 @@ class VMEntry(Entry):
             groups=[g for entry in self.groups or () if (g := entry.described(row))] or None,
             movable=mapping.flag(self.movable, row),
             preemptible=mapping.flag(self.preemptible, row),
+            preempts=mapping.flag(self.preempts, row),
             **{key: mapping.text(getattr(self, key), row) for key in texts},
             **{key: mapping.texts(getattr(self, key), row) for key in lists},
         )
