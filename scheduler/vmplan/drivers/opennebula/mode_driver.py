@@ -29,7 +29,7 @@ PATIENCE = 90.0
 SLOWEST_START = 15.0
 """An accepted call of which the VM shows no trace after this long has failed, and left none."""
 
-_QUICK_LOOKS = (0.05, 0.1, 0.2, 0.4)
+_QUICK_LOOKS = (0.2, 0.4)
 """Pauses between the first looks at a VM that was sent. Then the probes take over."""
 _LESSON_LASTS = 600.0
 _NO_REQUEST = Request()
