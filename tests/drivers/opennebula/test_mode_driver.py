@@ -1,15 +1,19 @@
 import asyncio
 import contextlib
 import os
+import re
 import time
+from pathlib import Path
 
 import attrs
 import pytest
 
 from tests.drivers.opennebula.loopback_oned import DISABLED, LoopbackOned, answer
 from vmplan import Action, ActionFailed, InputError, Outcome, VmplanError
+from vmplan.drivers.backend import find_driver
 from vmplan.drivers.opennebula import mode_driver, mode_spool
 from vmplan.drivers.opennebula.backend import Settings, open_driver
+from vmplan.formats.settings_file import read_settings
 from vmplan.testing import DriverConformance
 
 pytestmark = pytest.mark.real_time
@@ -255,3 +259,17 @@ def test_the_defaults_come_from_opennebulas_own_variables(monkeypatch):
     monkeypatch.setenv("ONE_XMLRPC", "https://front.invalid/RPC2")
     found = Settings(spool="spool")
     assert (found.auth, found.endpoint) == ("secrets/one", "https://front.invalid/RPC2")
+
+
+async def test_the_manuals_settings_open_the_driver_and_name_every_key(oned):
+    page = (Path(__file__).parents[3] / "docs" / "opennebula-controller.md").read_text("utf-8")
+    path = oned.spool.parent / "vmplan.toml"
+    path.write_text(page.partition("```toml\n")[2].partition("```")[0])
+    driver = read_settings(path).driver
+    assert find_driver(driver.name) is open_driver
+    oned.create()
+    oned.schedule()
+    async with driving(oned, **driver.settings) as opened:
+        assert await finish(opened, DEPLOY) is Outcome.DONE
+    table = page.partition("## Settings")[2].partition("\n## ")[0]
+    assert re.findall(r"^\| `(\w+)`", table, re.M) == list(attrs.fields_dict(Settings))
