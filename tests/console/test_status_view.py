@@ -9,7 +9,18 @@ from rich.console import Console
 from rich.panel import Panel
 
 from tests.console.cloud import cloud
-from vmplan import VM, Action, Controller, Executor, Host, InputError, Limits, Plan, StatusView
+from vmplan import (
+    VM,
+    Action,
+    Controller,
+    Executor,
+    Host,
+    InputError,
+    Limits,
+    Plan,
+    StatusView,
+    Tuning,
+)
 from vmplan.console.names import expanded
 from vmplan.testing import FakeDriver
 
@@ -140,3 +151,31 @@ async def test_a_vm_that_keeps_failing_takes_one_line_of_the_failures():
         await asyncio.sleep(20)
         history = await controller.history()
         assert controller.status().recent_failures == history[:1] != history
+
+
+async def test_alerts_drains_reservations_parked_vms_and_breaches_appear_when_there_are_any():
+    driver = FakeDriver(None, slow={"bad": 0}, failing={"bad": "[red]corrupt"})
+    async with Controller.open(":memory:", driver, tuning=Tuning(attempts=1)) as controller:
+        await controller.add_hosts([Host(f"h{i}", {"cpu": 8}) for i in (1, 2, 3)])
+        await controller.adopt([VM("db", {"cpu": 1}, pin="h1"), VM("web", {"cpu": 1})], host="h1")
+        await controller.adopt([VM("odd", {"cpu": 1}, pin="h9")], host="h2")
+        await controller.cordon("h3")
+        await controller.request([VM("bad", {"cpu": 1}), VM("big", {"cpu": 8}, pin="h2")])
+        await asyncio.sleep(1)
+        await controller.drain("h1")
+        await controller.alert("cloud", "it does not answer")
+        await asyncio.sleep(10)
+        status = controller.status()
+    lines = [line.rstrip(" ─") for line in screen(StatusView(status), 100, 40)]
+    assert "hosts: 3 (2 draining)" in lines[1]
+    assert lines[lines.index("Alerts") + 1] == " cloud  it does not answer"
+    drained, cordoned, _, reserved, _, parked, _, breach = lines[
+        lines.index("Draining hosts") + 1 :
+    ]
+    assert drained.startswith(" h1  ░░░░░░░░░░░░  0/2  moving  db stays: no host can take it")
+    assert cordoned == " h3  cordoned; VMs on it: 0"
+    assert reserved.startswith(" big  holds room on h2 for 4m")
+    assert re.fullmatch(r" bad .*\[red\]corrupt", parked)
+    assert breach.startswith(" odd  on h2  it is pinned to h9")
+    small = screen(StatusView(status))
+    assert (len(small), small[-1].rstrip()) == (23, breach)

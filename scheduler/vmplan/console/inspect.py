@@ -19,12 +19,20 @@ from rich.text import Text
 
 from vmplan import values
 from vmplan.console import listing
-from vmplan.console.layout import Row, fitted
-from vmplan.console.names import expanded
-from vmplan.console.output import UNCUT, console, json_option, print_json, seconds
-from vmplan.console.remote import Replica, db_option, replicate
+from vmplan.console.layout import Row
+from vmplan.console.output import (
+    UNCUT,
+    console,
+    heading,
+    in_shard,
+    json_option,
+    print_json,
+    print_table,
+    seconds,
+)
+from vmplan.console.remote import Replica, db_option, find, replicas_of, replicate
 from vmplan.console.status_view import StatusView
-from vmplan.errors import InputError, StoreError, at
+from vmplan.errors import StoreError, at
 from vmplan.plan.states import FINAL, LIVE, UNSENT, ActionRecord, ActionState
 from vmplan.state import rows
 from vmplan.state.commands import waiting
@@ -48,7 +56,7 @@ def _listing(kind: str, states: Iterable[ActionState]) -> Callable[[Lister], cli
     if ActionState.ERROR in words:
         words["failed"] = ActionState.ERROR
 
-    def decorate(find: Lister) -> click.Command:
+    def decorate(lister: Lister) -> click.Command:
         @click.command()
         @click.argument("vm", required=False)
         @db_option
@@ -57,19 +65,19 @@ def _listing(kind: str, states: Iterable[ActionState]) -> Callable[[Lister], cli
         @click.option("--state", type=click.Choice(list(words), case_sensitive=False))
         @click.option("--limit", "-n", type=int, default=50, show_default=True)
         @json_option
-        @functools.wraps(find)
+        @functools.wraps(lister)
         def command(visitor: Visitor, as_json: bool, state: str | None, **filters: Any) -> None:
             query = HistoryQuery(state=state and words[state], **filters)
-            found = {each.shard: find(each, query) for each in asyncio.run(visitor.shards())}
+            found = {each.shard: lister(each, query) for each in asyncio.run(visitor.shards())}
             if as_json:
                 print_json(
-                    [_in_shard(s, r) for s, (records, _, _) in found.items() for r in records]
+                    [in_shard(s, r) for s, (records, _, _) in found.items() for r in records]
                 )
             else:
                 for shard, (records, table, _) in found.items():
                     if records and len(found) > 1:
-                        console().print(_heading(shard))
-                    _print(table())
+                        console().print(heading(shard))
+                    print_table(table())
             _footnote(kind, max(count for _, _, count in found.values()), query)
 
         return command
@@ -99,7 +107,7 @@ def status(visitor: Visitor, watch: bool, interval: float, as_json: bool) -> Non
                     click.echo(_outage(update).plain, err=True)
                 elif as_json:
                     for shard, found in update.items():
-                        print_json(_in_shard(shard, found))
+                        print_json(in_shard(shard, found))
                 else:
                     out.print(_screen(update), *[""] * watch)
 
@@ -118,20 +126,12 @@ def _screen(statuses: Statuses | StoreError, height: int | None = None) -> Group
         return Group(StatusView(statuses[None], height))
     share = height and max(height // len(statuses) - 1, 1)
     return Group(
-        *(Group(_heading(shard), StatusView(found, share)) for shard, found in statuses.items())
+        *(Group(heading(shard), StatusView(found, share)) for shard, found in statuses.items())
     )
 
 
 def _outage(error: StoreError) -> Text:
     return Text(f"{error}; trying again", "bold red")
-
-
-def _heading(shard: str | None) -> Text:
-    return Text(f"shard {shard}", "bold reverse")
-
-
-def _in_shard(shard: str | None, value: Any) -> object:
-    return value if shard is None else {"shard": shard, **attrs.asdict(value)}
 
 
 def _status(replica: Replica) -> Status:
@@ -146,7 +146,7 @@ async def _statuses(
     for look in itertools.count():
         began = time.monotonic()
         try:
-            replicas = await _replicas(visitor)
+            replicas = await replicas_of(visitor)
         except StoreError as error:
             if not look:
                 raise
@@ -165,32 +165,21 @@ async def _statuses(
 @json_option
 def explain(vm: str, visitor: Visitor, as_json: bool) -> None:
     """Say where a VM stands, and why it waits."""
-    replicas = asyncio.run(_replicas(visitor))
-    known = {shard: _known_vms(replica.state) for shard, replica in replicas.items()}
+    replicas = asyncio.run(replicas_of(visitor))
     with at(visitor.name):
-        vm = expanded(vm, itertools.chain(*known.values()))
-        homes = [shard for shard in known if vm in known[shard]]
-        if len(homes) > 1:
-            raise InputError(
-                f"choose a shard with --shard: {vm} is in {', '.join(map(str, homes))}"
-            )
-        shard = next(iter(homes or replicas))
+        shard, vm = find(replicas, vm, "VM", _known_vms)
         replica = replicas[shard]
         found = explanation(replica.state, vm, replica.now)
     if not replica.snapshot.owner.alive:
         found = attrs.evolve(found, causes=[*found.causes, "no controller is running"])
     if as_json:
-        print_json(_in_shard(shard, found))
+        print_json(in_shard(shard, found))
     else:
         click.echo(f"shard {shard}: " * (len(replicas) > 1) + str(found))
 
 
 def _known_vms(state: State) -> set[str]:
     return {*state.inventory.vms, *state.ledger.chains, *state.ledger.last}
-
-
-async def _replicas(visitor: Visitor) -> dict[str | None, Replica]:
-    return {each.shard: await replicate(each) for each in await visitor.shards()}
 
 
 @_listing("open", [state for state in ActionState if state not in FINAL])
@@ -221,12 +210,6 @@ def history(visitor: Visitor, query: HistoryQuery) -> Listed:
     with at(visitor.name):
         records = rows.history_records(entries[: query.limit])
     return records, lambda: listing.ended_actions(records, time.time()), len(entries)
-
-
-def _print(table: list[Row]) -> None:
-    out = console(pipe_width=UNCUT)
-    for line in fitted(table, out.width, out.options.ascii_only):
-        out.print(line, soft_wrap=True)
 
 
 def _footnote(kind: str, found: int, query: HistoryQuery) -> None:

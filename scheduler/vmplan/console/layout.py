@@ -1,6 +1,6 @@
 """Rows of cells as aligned lines. Cells are `Text`, so a user's string is never markup."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from rich.text import Text
 
@@ -20,6 +20,10 @@ def fitted(rows: Sequence[Row], width: int, ascii_only: bool) -> list[Text]:
     for line in lines:
         line.truncate(width, overflow="crop" if ascii_only else "ellipsis")
     return lines
+
+
+def table(heads: Iterable[str], rows: Iterable[Row]) -> list[Row]:
+    return [[Text(head, "bold") for head in heads], *rows]
 
 
 def _aligned(rows: Sequence[Row]) -> list[Text]:

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from rich.text import Text
 
-from vmplan.console.layout import Row
+from vmplan.console.layout import Row, table
 from vmplan.console.status_view import STYLES
 from vmplan.plan.states import ActionRecord
 from vmplan.values import span
@@ -23,12 +23,12 @@ def ended_actions(records: Iterable[ActionRecord], now: float) -> list[Row]:
         )
         for record in records
     ]
-    return _table(("ended", *_ACTION, "took", "detail"), rows)
+    return table(("ended", *_ACTION, "took", "detail"), rows)
 
 
 def open_actions(records: Iterable[tuple[ActionRecord, str]], now: float) -> list[Row]:
     rows = [(*_action(record), span(now - record.changed_at), why) for record, why in records]
-    return _table((*_ACTION, "for", "why"), rows)
+    return table((*_ACTION, "for", "why"), rows)
 
 
 def _time_format(record: ActionRecord, now: float) -> str:
@@ -45,7 +45,3 @@ def _action(record: ActionRecord) -> Row:
         f"{action.source} -> {action.host}" if action.source else action.host,
         Text(record.state, STYLES.get(record.state, "")),
     )
-
-
-def _table(heads: Iterable[str], rows: Iterable[Row]) -> list[Row]:
-    return [[Text(head, "bold") for head in heads], *rows]

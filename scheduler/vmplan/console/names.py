@@ -25,10 +25,12 @@ def shortened(cell: Text | str, gap: str = _GAP) -> Text:
         return word[:9] + gap + word[-9:]
 
     text = Text(cell) if isinstance(cell, str) else cell
-    return Text(_LONG.sub(shorten, text.plain), text.style) if _LONG.search(text.plain) else text
+    for match in reversed(list(_LONG.finditer(text.plain))):
+        text = text[: match.start()].append(shorten(match)) + text[match.end() :]
+    return text
 
 
-def expanded(short: str, names: Iterable[str]) -> str:
+def expanded(short: str, names: Iterable[str], what: str = "VM") -> str:
     """The one name that is, begins with or was shortened to this. With none, it comes back."""
     head, _, tail = short.replace("...", _GAP).partition(_GAP)
     found = {n for n in names if n == short or (head and n.startswith(head) and n.endswith(tail))}
@@ -36,5 +38,12 @@ def expanded(short: str, names: Iterable[str]) -> str:
         return short
     if len(found) > 1:
         some = ", ".join(sorted(found)[:3])
-        raise InputError(f"no VM is called {short!r}, and {len(found):,} begin so, such as {some}")
+        raise InputError(
+            f"no {what} is called {short!r}, and {len(found):,} begin so, such as {some}"
+        )
     return found.pop()
+
+
+def natural(name: str) -> list[str]:
+    """A key that sorts h2 before h10."""
+    return [part.zfill(20) if i % 2 else part for i, part in enumerate(re.split(r"(\d+)", name))]

@@ -2,12 +2,16 @@
 
 import json
 import os
+from collections.abc import Sequence
+from typing import Any
 
 import attrs
 import click
 from rich.console import Console
+from rich.text import Text
 
 from vmplan import values
+from vmplan.console.layout import Row, fitted
 
 UNCUT = 10_000
 """A width for pipes at which no line is cut, so that `grep` finds everything."""
@@ -40,3 +44,21 @@ def console(*, stderr: bool = False, pipe_width: int = 120) -> Console:
 def print_json(value: object) -> None:
     """One line of JSON, from attrs objects and plain data."""
     click.echo(json.dumps(value, default=attrs.asdict, allow_nan=False))
+
+
+def print_table(rows: Sequence[Row], indent: str = "") -> None:
+    out = console(pipe_width=UNCUT)
+    lines = fitted(rows, out.width - len(indent), out.options.ascii_only)
+    if lines:
+        out.print(Text("\n").join(Text(indent) + line for line in lines), soft_wrap=True)
+
+
+def heading(shard: str | None) -> Text:
+    return Text(f"shard {shard}", "bold reverse")
+
+
+def in_shard(shard: str | None, value: Any) -> Any:
+    """An object for JSON, with its shard if the database has any."""
+    if shard is None:
+        return value
+    return {"shard": shard, **(value if isinstance(value, dict) else attrs.asdict(value))}

@@ -1,14 +1,16 @@
 """A controller as the console reaches it: through its database, whether it runs or not."""
 
+import itertools
 import json
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, TypeVar
 
 import anyio
 import attrs
 import click
 
+from vmplan.console.names import expanded
 from vmplan.errors import InputError, at
 from vmplan.state import commands
 from vmplan.state.commands import Answer
@@ -62,6 +64,26 @@ async def replicate(visitor: Visitor) -> Replica:
     now = time.time()
     with at(visitor.name):
         return Replica(Mirror(snapshot.rows, now).state, snapshot, now)
+
+
+async def replicas_of(visitor: Visitor) -> dict[str | None, Replica]:
+    """By shard. A file has none."""
+    return {each.shard: await replicate(each) for each in await visitor.shards()}
+
+
+def find(
+    replicas: Mapping[str | None, Replica],
+    name: str,
+    what: str,
+    names: Callable[[State], Collection[str]],
+) -> tuple[str | None, str]:
+    """The shard that knows a name, or else the first, and the name in full."""
+    known = {shard: names(replica.state) for shard, replica in replicas.items()}
+    name = expanded(name, itertools.chain(*known.values()), what)
+    homes = [shard for shard in known if name in known[shard]]
+    if len(homes) > 1:
+        raise InputError(f"choose a shard with --shard: {name} is in {', '.join(map(str, homes))}")
+    return next(iter(homes or replicas)), name
 
 
 async def rehearse(visitor: Visitor, kind: str, arguments: dict[str, Any]) -> Answer:

@@ -12,8 +12,9 @@ from vmplan.plan.plans import PlanState
 from vmplan.plan.states import ActionRecord
 from vmplan.runtime.writer import HEARTBEAT
 from vmplan.state.explain import holding
-from vmplan.state.status import ClusterStatus, PlanStatus, SaturatedHost, Status
-from vmplan.values import span
+from vmplan.state.maintenance import DrainStatus
+from vmplan.state.status import ClusterStatus, PlanStatus, SaturatedHost, Status, Trouble
+from vmplan.values import some, span
 
 STYLES = {
     "applying": "cyan",
@@ -22,6 +23,8 @@ STYLES = {
     "timeout": "magenta",
     "proposed": "yellow",
     "cancelled": "dim",
+    "moving": "cyan",
+    "blocked": "red",
 }
 _BAR = 12
 _ENDED_PLANS = 2
@@ -50,6 +53,9 @@ class StatusView:
         height = self._height or options.height or options.size.height - 1
         lines = [self._headline(), *self._totals()]
         sections = self._sections(plain)
+        # In a crowd, the titles of empty sections give way to the first line of the others.
+        if height < len(lines) + sum(1 + min(2, len(section.rows)) for section in sections):
+            sections = [section for section in sections if section.total]
         _share(height - len(lines) - len(sections), sections)
         for section in sections:
             lines.append(_title(section, min(width, _LONGEST_RULE), plain))
@@ -78,10 +84,11 @@ class StatusView:
     def _totals(self) -> Iterator[Text]:
         counts = self._status.counts
         actions = _counted(counts, "actions_", "applying", "ready", "waiting") or "none open"
-        vms = _counted(counts, "vms_", "running", "off", "starting", "waiting")
+        vms = _counted(counts, "vms_", "running", "off", "starting", "waiting", "parked")
         parts = [f"actions: {actions}"]
         if vms or counts["hosts"]:
-            parts = [f"hosts: {counts['hosts']:,}", f"VMs: {vms or 'none'}", *parts]
+            draining = f" ({counts['hosts_draining']:,} draining)" * bool(counts["hosts_draining"])
+            parts = [f"hosts: {counts['hosts']:,}{draining}", f"VMs: {vms or 'none'}", *parts]
         line = "   ".join(parts)
         yield from map(Text, [line] if len(line) <= 80 else ["   ".join(parts[:-1]), parts[-1]])
         if self._status.queued:
@@ -100,7 +107,9 @@ class StatusView:
             )
             for wait in status.waits
         ]
+        alerts: list[Row] = [(Text(name, "bold"), text) for name, text in status.alerts.items()]
         return [
+            *[_Section("Alerts", alerts, len(alerts), STYLES["error"])] * bool(alerts),
             _Section(
                 "Plans",
                 [_plan(plan, now, plain) for plan in plans],
@@ -128,6 +137,28 @@ class StatusView:
                 [_ended(record, now) for record in status.recent_failures],
                 counts["recent_failures"],
                 STYLES["error"],
+            ),
+            *(section for section in self._occasional(plain) if section.total),
+        ]
+
+    def _occasional(self, plain: bool) -> list[_Section]:
+        status, counts, now = self._status, self._status.counts, self._status.time
+        reservations: list[Row] = [
+            (Text(r.vm, "bold"), f"holds room on {r.host} for {span(r.until - now)} more")
+            for r in status.reservations
+        ]
+        return [
+            _Section(
+                "Draining hosts",
+                [_drain(drain, plain) for drain in status.draining],
+                counts["hosts_draining"],
+            ),
+            _Section("Reservations", reservations, counts["reservations"]),
+            _Section(
+                "Parked VMs", [*map(_trouble, status.parked)], counts["vms_parked"], STYLES["error"]
+            ),
+            _Section(
+                "Rule breaches", [*map(_trouble, status.breaches)], counts["breaches"], "yellow"
             ),
         ]
 
@@ -196,6 +227,24 @@ def _host(host: SaturatedHost, now: float) -> Row:
         f"{host.ready:,} ready" if host.ready else "",
         ", ".join(holders),
     )
+
+
+def _drain(drain: DrainStatus, plain: bool) -> Row:
+    host, gone = Text(drain.host, "bold"), drain.total - drain.left
+    if drain.progress == "none":
+        return host, f"{drain.reason}; VMs on it: {drain.left:,}"
+    text = bar([(gone, "green")], drain.total, _BAR, plain) + f"  {gone:,}/{drain.total:,}  "
+    text.append(drain.progress, STYLES[drain.progress])
+    if blockers := drain.blockers:
+        more = f" (+{len(blockers) - 1})" * (len(blockers) > 1)
+        text.append(f"  {blockers[0].vm}{more} stays: {blockers[0].reason}")
+    elif drain.moves:
+        text.append(f"  {some(f'{move.vm} to {move.host}' for move in drain.moves)}")
+    return host, text
+
+
+def _trouble(trouble: Trouble) -> Row:
+    return Text(trouble.vm, "bold"), f"on {trouble.host}" if trouble.host else "", trouble.reason
 
 
 def _ended(record: ActionRecord, now: float) -> Row:

@@ -70,6 +70,7 @@ class Setup:
 
 class Engine:
     def __init__(self, setup: Setup, store: Store, owner: Owner, writer: Writer) -> None:
+        self.setup = setup
         self.store = store
         self.owner = owner
         self.writer = writer

@@ -1,0 +1,142 @@
+"""Hosts as a table, one host in detail, and a drain: foreseen, or under way."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING
+
+from rich.text import Text
+
+from vmplan.cluster.host import HostUsage
+from vmplan.cluster.resources import describe
+from vmplan.console.layout import Row, bar, table
+from vmplan.console.names import natural
+from vmplan.console.status_view import STYLES
+from vmplan.state.maintenance import Blocker, DrainStatus
+from vmplan.state.state import State
+from vmplan.values import some, span
+
+if TYPE_CHECKING:
+    from vmplan.simulation.preview import DrainPreview
+
+_RESOURCE_COLUMNS = 3
+_BAR = 20
+
+
+def host_table(hosts: Sequence[HostUsage], state: State) -> list[Row]:
+    """A line for each host, with its load in the resources that most hosts have."""
+    counts = Counter(name for usage in hosts for name in usage.capacity)
+    names = sorted(name for name, _ in counts.most_common(_RESOURCE_COLUMNS))
+    clustered = len({book.host.cluster for book in state.inventory.hosts.values()}) > 1
+    rows: list[Row] = []
+    for usage in hosts:
+        arriving = state.inventory.hosts[usage.host.id].vms - len(usage.vms)
+        reserved = f"reserved for {some(usage.reserved_for)}" * bool(usage.reserved_for)
+        rows.append(
+            (
+                Text(usage.host.id, "bold"),
+                usage.host.cluster * clustered,
+                _state(usage),
+                f"{len(usage.vms):,}" + f"+{arriving:,}" * bool(arriving),
+                *(_load(usage, name) for name in names),
+                usage.reason or reserved,
+            )
+        )
+    noted = any(row[-1] for row in rows)
+    return table(("host", "cluster" * clustered, "state", "VMs", *names, "why" * noted), rows)
+
+
+def host_summary(usage: HostUsage, drain: DrainStatus) -> Iterator[Text]:
+    host = usage.host
+    reason = f": {usage.reason}" * bool(usage.reason)
+    yield Text.assemble((host.id, "bold"), f" in cluster {host.cluster} is ", _state(usage), reason)
+    if drain.progress != "none":
+        yield drain_line(drain)
+    if host.labels:
+        yield Text("labels: " + ", ".join(f"{key}={value}" for key, value in host.labels.items()))
+    if host.images:
+        yield Text(f"images: {some(host.images, 10)}")
+    if usage.reserved_for:
+        yield Text(f"reserved for {some(usage.reserved_for, 10)}")
+
+
+def resource_table(usage: HostUsage, ascii_only: bool) -> list[Row]:
+    accounts = usage.capacity, usage.occupied, usage.allocated, usage.claimed, usage.free
+    rows: list[Row] = []
+    for name, capacity in usage.capacity.items():
+        parts = [(usage.occupied[name], "yellow"), (usage.allocated[name], "green")]
+        rows.append(
+            (
+                Text(name, "bold"),
+                bar([*parts, (usage.claimed[name], "cyan")], capacity, _BAR, ascii_only),
+                *(f"{account[name]:,}" for account in accounts),
+            )
+        )
+    return table(("resource", "", "capacity", "occupied", "allocated", "claimed", "free"), rows)
+
+
+def vm_table(state: State, drain: DrainStatus) -> list[Row]:
+    """The VMs that are on a host or on their way there, with what is happening to each."""
+    inventory, host = state.inventory, drain.host
+    arriving = (r.action.vm for r in state.ledger.records.values() if r.action.host == host)
+    blocked = {blocker.vm: f"stays: {blocker.reason}" for blocker in drain.blockers}
+    rows: list[Row] = []
+    for vm in sorted({*inventory.hosts[host].residents, *arriving}, key=natural):
+        record = inventory.vms[vm]
+        doing = [f"{r.action.operation} #{r.action.id} {r.state}" for r in state.chain(vm)[:1]]
+        routes = (r.action for r in state.chain(vm)[:1] if r.action.source)
+        doing += [f"{action.source} -> {action.host}" for action in routes]
+        note = ", ".join(doing) or blocked.get(vm) or record.breach
+        rows.append((Text(vm, "bold"), record.state, describe(record.shape), note))
+    return table(("vm", "state", "size", ""), rows) if rows else [["no VMs"]]
+
+
+def drain_line(drain: DrainStatus) -> Text:
+    moves = some(f"{move.vm} to {move.host}" for move in drain.moves)
+    return Text.assemble(
+        f"{drain.total - drain.left:,} of {drain.total:,} VMs have left {drain.host}; ",
+        (drain.progress, STYLES[drain.progress]),
+        f" {moves}" * bool(moves),
+    )
+
+
+def blocker_line(blocker: Blocker) -> Text:
+    return Text.assemble((blocker.vm, "bold"), f" stays: {blocker.reason}")
+
+
+def move_table(preview: "DrainPreview") -> list[Row]:
+    rows = [
+        (
+            "under way" if move.start < 0 else f"+{span(move.start)}",
+            f"+{span(move.end)}",
+            Text(move.vm, "bold"),
+            move.source,
+            move.host,
+            "makes way" * (move.source != preview.host),
+        )
+        for move in preview.moves
+    ]
+    return table(("starts", "ends", "vm", "from", "to", ""), rows) if rows else []
+
+
+def preview_verdict(preview: "DrainPreview") -> Text:
+    host, moves, time = preview.host, len(preview.moves), span(preview.seconds)
+    after = f" after {moves:,} move{'s' * (moves != 1)}, in about {time}"
+    if preview.ok:
+        idle = not (moves or preview.seconds)
+        return Text(
+            f"dry run: {host} " + ("has no VMs" if idle else f"would be empty{after}"), "bold"
+        )
+    left = len(preview.blockers)
+    stay = f"{left:,} VM{'s' * (left != 1)} would stay on {host}"
+    return Text(f"dry run: {stay}{after * bool(moves)}", "bold red")
+
+
+def _state(usage: HostUsage) -> Text:
+    return Text(usage.state, "yellow" if usage.reason else "green")
+
+
+def _load(usage: HostUsage, name: str) -> Text:
+    if not (capacity := usage.capacity.get(name)):
+        return Text("-", "dim")
+    share = 1 - usage.free[name] / capacity
+    return Text(f"{share:4.0%}", "red" if share > 1 else "yellow" if share >= 0.9 else "")

@@ -1,0 +1,227 @@
+"""The commands that show hosts, take them out of service and put them back."""
+
+import asyncio
+import time
+
+import attrs
+import click
+from rich.text import Text
+
+from vmplan.console import host_view
+from vmplan.console.control import Request, controlling, tell, wait_option
+from vmplan.console.names import natural
+from vmplan.console.output import (
+    UNCUT,
+    console,
+    heading,
+    in_shard,
+    json_option,
+    print_json,
+    print_table,
+    seconds,
+)
+from vmplan.console.remote import Replica, db_option, find, replicas_of, replicate, send
+from vmplan.errors import StoreError, VmplanError, at
+from vmplan.plan.states import APPLYING, READY
+from vmplan.simulation.preview import DrainPreview, forecast, is_paused
+from vmplan.state.maintenance import DrainStatus, drain_status
+from vmplan.stores.visitor import Snapshot, Visitor
+
+_LOOK_EVERY = 0.5
+
+
+@click.command()
+@click.argument("host", required=False)
+@db_option
+@click.option("--cluster", help="Only this cluster's.")
+@click.option("--state", type=click.Choice(["active", "draining"], case_sensitive=False))
+@json_option
+def hosts(
+    host: str | None, visitor: Visitor, cluster: str | None, state: str | None, as_json: bool
+) -> None:
+    """List the hosts with their load, or show one in detail."""
+    if host is not None and (cluster or state):
+        raise click.UsageError("--cluster and --state are for the list; leave out HOST")
+    replicas = asyncio.run(replicas_of(visitor))
+    if host is not None:
+        with at(visitor.name):
+            _detail(replicas, host, as_json)
+        return
+    found = {
+        shard: [
+            book.usage()
+            for _, book in sorted(
+                replica.state.inventory.hosts.items(), key=lambda h: natural(h[0])
+            )
+            if cluster in (None, book.host.cluster) and state in (None, book.standing.state)
+        ]
+        for shard, replica in replicas.items()
+    }
+    if as_json:
+        print_json([in_shard(shard, usage) for shard, usages in found.items() for usage in usages])
+    else:
+        for shard, usages in found.items():
+            if usages and len(found) > 1:
+                console().print(heading(shard))
+            print_table(host_view.host_table(usages, replicas[shard].state) if usages else [])
+    if not any(found.values()):
+        where = f" in cluster {cluster!r}" * (cluster is not None)
+        click.echo(f"no {f'{state} ' if state else ''}hosts{where}", err=True)
+
+
+def _detail(replicas: dict[str | None, Replica], host: str, as_json: bool) -> None:
+    shard, host = find(replicas, host, "host", lambda state: state.inventory.hosts)
+    state = replicas[shard].state
+    usage = state.inventory.book(host).usage()
+    drain = drain_status(state, host, replicas[shard].now)
+    if as_json:
+        print_json(in_shard(shard, {**attrs.asdict(usage), "drain": drain}))
+        return
+    out = console(pipe_width=UNCUT)
+    out.print(*host_view.host_summary(usage, drain), "", sep="\n")
+    print_table(host_view.resource_table(usage, out.options.ascii_only))
+    out.print()
+    print_table(host_view.vm_table(state, drain))
+
+
+@controlling
+@click.argument("host")
+def cordon(host: str) -> Request:
+    """Place no new VMs on a host. Those that it has stay."""
+    return "cordon", {"host": host}
+
+
+@click.command()
+@click.argument("host")
+@db_option
+@click.option("--dry-run", is_flag=True, help="Simulate it, and change nothing.")
+@click.option(
+    "--migration-time",
+    type=seconds,
+    metavar="SECONDS",
+    help="For --dry-run. [default: the median of the history]",
+)
+@click.option("--follow", "-f", is_flag=True, help="Stay until the host is empty, or blocked.")
+@wait_option
+@json_option
+def drain(
+    host: str,
+    visitor: Visitor,
+    dry_run: bool,
+    migration_time: float | None,
+    follow: bool,
+    wait: float,
+    as_json: bool,
+) -> None:
+    """Cordon a host and move its VMs away.
+
+    With --follow the exit status is 0 only once the host is empty, and with --dry-run only if it
+    would be. Ctrl-C ends the following and not the drain; `undrain` does that.
+    """
+    if dry_run and follow:
+        raise click.UsageError("a dry run cannot be followed")
+    if migration_time is not None and not dry_run:
+        raise click.UsageError("--migration-time is for --dry-run")
+    if dry_run:
+        snapshot = asyncio.run(visitor.snapshot())
+        with at(visitor.name):
+            preview = _preview(snapshot, host, migration_time)
+        (print_json if as_json else _tell_preview)(preview)
+        ok = preview.ok
+    else:
+        answer = asyncio.run(send(visitor, "drain", {"host": host}, wait))
+        ok = answer["ok"] and not (follow and answer["queued"])
+        if ok and follow:
+            ok = _follow(visitor, host, wait, as_json)
+        else:
+            (print_json if as_json else tell)(answer)
+    click.get_current_context().exit(0 if ok else 1)
+
+
+def _preview(snapshot: Snapshot, host: str, migration_time: float | None = None) -> DrainPreview:
+    return forecast(snapshot.rows, snapshot.commands, host, time.time(), migration_time)
+
+
+def _tell_preview(preview: DrainPreview) -> None:
+    print_table(host_view.move_table(preview))
+    console(pipe_width=UNCUT).print(
+        *map(host_view.blocker_line, preview.blockers),
+        host_view.preview_verdict(preview),
+        *(Text(f"  {note}", "dim") for note in preview.notes),
+        sep="\n",
+    )
+
+
+def _follow(visitor: Visitor, host: str, wait: float, as_json: bool) -> bool:
+    """Tell each change of a drain, until it can go no further. Returns whether it is complete."""
+    out, told = console(pipe_width=UNCUT), None
+    named: set[str] = set()
+    while True:
+        began = time.monotonic()
+        replica = _live_replica(visitor, wait)
+        if host not in replica.state.inventory.draining:
+            raise VmplanError(f"the drain of {host} was called off")
+        drain = _judged(replica, drain_status(replica.state, host, replica.now))
+        over = drain.progress != "moving"
+        blockers = [blocker for blocker in drain.blockers if over or blocker.vm not in named]
+        named.update(blocker.vm for blocker in blockers)
+        paused = is_paused(replica.state, host)
+        news = drain.progress, drain.left, drain.moves, len(named), paused
+        if news != told and as_json:
+            print_json(drain)
+        elif news != told:
+            lines = host_view.drain_line(drain), *map(host_view.blocker_line, blockers)
+            out.print(*lines, *["dispatch is paused"] * (paused and not over), sep="\n  ")
+        if over:
+            return drain.progress == "done"
+        told = news
+        time.sleep(max(_LOOK_EVERY, 2 * (time.monotonic() - began)))
+
+
+def _judged(replica: Replica, drain: DrainStatus) -> DrainStatus:
+    """One moment can mislead: a VM without room now may get some from a cycle or a departure."""
+    chains = (replica.state.chain(move.vm) for move in drain.moves)
+    if drain.progress == "done" or any(chain[0].state in (READY, APPLYING) for chain in chains):
+        return drain
+    preview = _preview(replica.snapshot, drain.host)
+    stuck = len(preview.blockers) >= drain.left
+    return attrs.evolve(drain, progress="blocked" if stuck else "moving", blockers=preview.blockers)
+
+
+def _live_replica(visitor: Visitor, wait: float) -> Replica:
+    """Sit out a restart or a failover, for `wait` seconds."""
+    give_up = time.monotonic() + wait
+    while True:
+        try:
+            if (replica := asyncio.run(replicate(visitor))).snapshot.owner.alive:
+                return replica
+            raise StoreError("no controller is running; the drain goes on at its next start")
+        except StoreError:
+            if time.monotonic() > give_up:
+                raise
+        time.sleep(_LOOK_EVERY)
+
+
+@controlling
+@click.argument("host")
+def undrain(host: str) -> Request:
+    """Put a host back in service, and call off its unsent moves."""
+    return "undrain", {"host": host}
+
+
+@controlling
+@click.argument("host")
+def fence(host: str) -> Request:
+    """Confirm that a host is down, so that its VMs start elsewhere.
+
+    Cut its power or its storage first. If it still runs its VMs, each of them will run twice.
+    """
+    return "fence", {"host": host}
+
+
+@controlling
+@click.argument("host")
+@click.option("--fenced", is_flag=True, help="It is down for certain: start its VMs elsewhere.")
+def decommission(host: str, fenced: bool) -> Request:
+    """Forget a host that is empty, or fenced."""
+    return "decommission", {"host": host, "fenced": fenced}

@@ -1,0 +1,171 @@
+import asyncio
+import contextlib
+import json
+import re
+from pathlib import Path
+
+import pytest
+
+from tests.console.cloud import ask
+from tests.stores.raw_sql import sql
+from vmplan import VM, Action, Controller, Executor, Host, Plan
+from vmplan.console import maintenance
+from vmplan.testing import FakeDriver
+
+pytestmark = pytest.mark.real_time
+
+PINNED = VM("[red]fixed", {"cpu": 1}, pin="h1")
+
+
+@pytest.fixture(autouse=True)
+def db(tmp_path, monkeypatch):
+    monkeypatch.setenv("VMPLAN_DB", str(tmp_path / "state.db"))
+    monkeypatch.setattr(maintenance, "_LOOK_EVERY", 0.01)
+    return tmp_path / "state.db"
+
+
+@contextlib.asynccontextmanager
+async def fleet(db, driver=None, *more):
+    async with Controller.open(db, driver or FakeDriver(), tick=0.02) as controller:
+        await controller.add_hosts([Host(h, {"cpu": 8}) for h in ("h10", "h1", "h2")])
+        await controller.adopt([VM("a", {"cpu": 2}), VM("b", {"cpu": 2}), *more], host="h1")
+        yield controller
+
+
+async def until(condition):
+    while not condition():
+        await asyncio.sleep(0.01)
+
+
+async def test_hosts_lists_state_load_and_reason_in_natural_order(db):
+    async with fleet(db, FakeDriver(None)) as controller:
+        await controller.cordon("h10")
+        await controller.submit(Plan([Action.migrate("a", source="h1", host="h2")]))
+    assert (await ask("hosts")).stdout.splitlines() == [
+        "host  state     VMs  cpu   why",
+        "h1    active    2     50%",
+        "h2    active    0+1   25%",
+        "h10   draining  0      0%  cordoned",
+    ]
+    (closed,) = json.loads((await ask("hosts", "--state", "draining", "--json")).stdout)
+    assert (closed["host"]["id"], closed["free"]) == ("h10", {"cpu": 8})
+    assert (await ask("hosts", "--cluster", "west")).stderr == "no hosts in cluster 'west'\n"
+
+
+async def test_one_host_shows_its_books_and_what_happens_to_each_vm(db):
+    driver = FakeDriver(None)
+    async with fleet(db, driver, PINNED) as controller:
+        await controller.drain("h1")
+        await until(lambda: driver.sent)
+    text = " ".join((await ask("hosts", "h1")).stdout.split())
+    assert text.startswith("h1 in cluster default is draining: being drained 0 of 3 VMs have left")
+    assert "░ 8 0 5 0 3 " in text
+    assert "[red]fixed running 1 cpu stays: no host can take it: it is pinned" in text
+    assert "a running 2 cpu migrate #1 applying, h1 -> h" in text
+
+
+@pytest.mark.parametrize(
+    "command", ["hosts", "cordon", "drain", "drain --dry-run", "undrain", "fence", "decommission"]
+)
+async def test_an_unknown_host_is_bad_input(db, command):
+    async with fleet(db):
+        result = await ask(*command.split(), "h9")
+    assert (result.exit_code, "unknown host 'h9'" in result.stderr) == (2, True)
+
+
+async def test_a_host_goes_out_of_service_and_comes_back(db):
+    async with fleet(db) as controller:
+        assert (await ask("cordon", "h1")).stdout == "h1 is cordoned; VMs on it: 2\n"
+        assert (await ask("undrain", "h1")).stdout == "h1 is active\n"
+        refused = await ask("decommission", "h1")
+        assert (refused.exit_code, "h1 still has a, b" in refused.stderr) == (2, True)
+        assert (await ask("fence", "h1")).stdout == "h1 is fenced; taken off it: a, b\n"
+        await controller.idle()
+        home = controller.explain("a").host
+        assert (await ask("decommission", home, "--fenced")).exit_code == 0
+        await controller.idle()
+        assert controller.explain("a").host not in (None, "h1", home)
+
+
+async def test_a_dry_run_shows_moves_blockers_and_the_end_and_changes_nothing(db):
+    async with fleet(db, None, PINNED):
+        pass
+    await ask("cordon", "h10")
+    before = [sql(db, f"SELECT * FROM {table}") for table in ("hosts", "actions", "commands")]
+    result = await ask("drain", "h1", "--dry-run", "--migration-time", 100)
+    assert result.exit_code == 1
+    assert result.stdout.splitlines() == [
+        "starts  ends    vm  from  to",
+        "+0s     +100s   a   h1    h2",
+        "+100s   +3m20s  b   h1    h2",
+        "[red]fixed stays: no host can take it: it is pinned to h1",
+        "dry run: 1 VM would stay on h1 after 2 moves, in about 3m20s",
+        "  a migration takes 100s: as given",
+    ]
+    assert before == [sql(db, f"SELECT * FROM {t}") for t in ("hosts", "actions", "commands")]
+
+
+async def test_an_executor_has_no_drain_to_preview(db):
+    async with Executor.open(db, FakeDriver()):
+        result = await ask("drain", "h1", "--dry-run")
+    assert (result.exit_code, "needs a Controller" in result.stderr) == (2, True)
+
+
+async def test_following_ends_with_0_once_the_host_is_empty(db):
+    async with fleet(db) as controller:
+        result = await ask("drain", "h1", "--follow", "--wait", 100)
+        assert controller.host("h1").vms == []
+    assert result.exit_code == 0
+    assert result.stdout.splitlines()[-1] == "2 of 2 VMs have left h1; done"
+
+
+async def test_following_ends_with_1_and_names_the_blockers_once_only_they_are_left(db):
+    async with fleet(db, None, PINNED):
+        result = await ask("drain", "h1", "--follow", "--json", "--wait", 100)
+    last = json.loads(result.stdout.splitlines()[-1])
+    assert (result.exit_code, last["progress"], last["left"]) == (1, "blocked", 1)
+    assert [blocker["vm"] for blocker in last["blockers"]] == [PINNED.id]
+
+
+async def test_following_waits_for_room_that_is_about_to_come_free(db, monkeypatch):
+    driver, looks, judged = FakeDriver(slow={"old": None}), [], maintenance._judged
+    monkeypatch.setattr(maintenance, "_judged", lambda *a: looks.append(a) or judged(*a))
+    async with fleet(db, driver) as controller:
+        await controller.cordon("h10")
+        await controller.adopt([VM("old", {"cpu": 8})], host="h2")
+        await controller.release(["old"])
+        following = asyncio.create_task(ask("drain", "h1", "--follow", "--wait", 100))
+        await until(lambda: len(looks) > 1 or following.done())
+        driver.finish("old")
+        assert (await following).exit_code == 0
+
+
+@pytest.mark.parametrize("end", ["called off", "no controller is running"])
+async def test_following_ends_with_1_when_nobody_drains_any_more(db, end, monkeypatch):
+    driver, live = FakeDriver(None), maintenance._live_replica
+    monkeypatch.setattr(maintenance, "_live_replica", lambda visitor, wait: live(visitor, 0.01))
+    async with fleet(db, driver) as controller:
+        following = asyncio.create_task(ask("drain", "h1", "--follow", "--wait", 100))
+        await until(lambda: driver.sent)
+        if end == "called off":
+            await controller.undrain("h1")
+            await following
+    result = await following
+    assert (result.exit_code, end in result.stderr) == (1, True)
+
+
+async def test_a_drain_that_is_only_queued_is_not_taken_for_complete(db):
+    async with fleet(db):
+        pass
+    result = await ask("drain", "h2", "--follow")
+    assert (result.exit_code, "queued for its next start" in result.stdout) == (1, True)
+
+
+async def test_every_json_field_is_documented(db):
+    async with fleet(db, None, PINNED):
+        pass
+    fields = set()
+    for command in ["hosts", "h1"], ["drain", "h1", "--dry-run"]:
+        json.loads((await ask(*command, "--json")).stdout, object_hook=fields.update)
+    page = (Path(__file__).parents[2] / "docs" / "console.md").read_text("utf-8")
+    assert fields - set(re.findall(r"`(\w+)`", page.partition("## JSON")[2])) == {"cpu"}
