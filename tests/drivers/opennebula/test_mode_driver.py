@@ -192,7 +192,7 @@ async def test_a_migration_asks_oned_for_its_list_first(oned, state, setting, li
         ({"allowed": [0, 2], "resched": True}, "oned does not allow it on host 1"),
         ({"allowed": [0]}, "No host meets SCHED_REQUIREMENTS"),
         ({"locked": True}, "VM is locked"),
-        ({"state": "UNKNOWN"}, "fence its host"),
+        ({"state": "UNKNOWN"}, "once its host is surely down"),
     ],
 )
 async def test_a_forbidden_migration_is_not_sent_and_leaves_the_flag_as_it_was(oned, facts, why):

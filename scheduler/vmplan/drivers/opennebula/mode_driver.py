@@ -33,7 +33,7 @@ _QUICK_LOOKS = (0.2, 0.4)
 """Pauses between the first looks at a VM that was sent. Then the probes take over."""
 _LESSON_LASTS = 600.0
 _NO_REQUEST = Request()
-_UNFENCED = "it is UNKNOWN in oned: fence its host, and then use `onevm resched`"
+_UNFENCED = "it is UNKNOWN in oned: once its host is surely down, use `onevm resched`"
 
 _Call = tuple[int | str, ...]
 

@@ -82,7 +82,9 @@ class Watch:
         seen = await self._read_vms(wanted)
         members = self._members | offers.members
         waiting, residents, troubles = [], {}, {}
-        for vm, sighting in seen.items():
+        for count, (vm, sighting) in enumerate(seen.items(), 1):
+            if not count % PAGE:
+                await anyio.sleep(0)
             offer = offers.of(sighting.vm) if sighting.vm.wants_host else None
             if offer is not None and offer.lack:
                 troubles[vm] = offer.lack
