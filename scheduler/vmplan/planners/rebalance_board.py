@@ -102,9 +102,12 @@ class Board:
 
     def units(self, row: int) -> list[Unit]:
         """What can leave a host."""
+        here = np.flatnonzero(self.where == row)
+        if not self.tied[here].any():
+            return list(zip(here.tolist()))
         found: list[Unit] = []
         taken: set[int] = set()
-        for index in np.flatnonzero(self.where == row).tolist():
+        for index in here.tolist():
             if index not in taken:
                 found.append(unit := self.convoy(index))
                 taken.update(unit)
@@ -121,19 +124,22 @@ class Board:
 
     def total(self, table: Floats, units: Sequence[Unit]) -> Floats:
         """A column for each unit."""
-        sums = table[:, [unit[0] for unit in units]]
-        for column, unit in enumerate(units):
+        firsts = np.array([unit[0] for unit in units], dtype=np.int64)
+        sums = table.take(firsts, axis=1)
+        for column, unit in enumerate(units) if self.tied[firsts].any() else ():
             if len(unit) > 1:
                 sums[:, column] = table[:, unit].sum(axis=1)
         return sums
 
     def fits(self, unit: Unit) -> Mask:
-        need = self.need[:, unit].sum(axis=1, keepdims=True)
-        mask = ((self.free >= need) | (need == 0)).all(axis=0)
-        if self._by_usage:
-            draw = self.draw[:, unit].sum(axis=1, keepdims=True)
-            mask &= ((self.used + draw <= self._full) | (draw * self.per_unit == 0)).all(axis=0)
-        return np.asarray(mask)
+        mask = self._sound.copy()
+        for free, units in zip(self.free, _amounts(self.need, unit), strict=True):
+            if units:
+                mask &= free >= units
+        for name, units in enumerate(_amounts(self.draw, unit)) if self._by_usage else ():
+            if units:
+                mask &= (self.used[name] + units <= self._full[name]) | (self.per_unit[name] == 0)
+        return mask
 
     def faults(self, unit: Unit) -> Floats:
         """The weight of the rules that a unit would break on each host."""
@@ -151,12 +157,12 @@ class Board:
         mask[home] = False
         if not all(self.plain[index] for index in unit):
             with self._lifted(unit) as ruled:
-                for record in ruled:
-                    for check in self.view.checks(record):
-                        # A leader's soft followers show only here, and not among its faults.
-                        if check.hard or (soft and check.kind == "beside" and check.allows[home]):
-                            mask &= check.allows
-            if soft:
+                checks = [check for record in ruled for check in self.view.checks(record)]
+            for check in checks:
+                # A leader's soft followers show only here, and not among its faults.
+                if check.hard or (soft and check.kind == "beside" and check.allows[home]):
+                    mask &= check.allows
+            if soft and not all(check.hard for check in checks):
                 faults = self.faults(unit)
                 mask &= faults <= faults[home]
         for record in (self.records[index] for index in unit):
@@ -168,9 +174,11 @@ class Board:
                 return np.zeros_like(mask)
         return mask
 
-    def options(self, unit: Unit, *, soft: bool = True) -> Mask:
+    def options(self, unit: Unit, among: Mask | None = None, *, soft: bool = True) -> Mask:
         """Where a unit can go now. It avoids hosts that have failed it while it has a choice."""
         mask = self.fits(unit)
+        if among is not None:
+            mask &= among
         if mask.any():
             mask &= self.lawful(unit, soft=soft)
         if soft and (failed := [host for i in unit for host in self.records[i].failed_on]):
@@ -201,6 +209,16 @@ class Board:
         self.steps.append(step)
         self.budget -= len(step.unit)
 
+    def outcome(self, steps: Sequence[Step]) -> tuple[Ints, Floats, Ints]:
+        """After some steps: where each VM is, each host's load, and how many VMs it has."""
+        where, used, vms = self.where.copy(), self.used.copy(), self.view.hosts.vms.copy()
+        for step in steps:
+            where[list(step.unit)] = step.target
+        for rows, sign in (self.where, -1), (where, +1):
+            np.add.at(used.T, rows, sign * self.draw.T)
+            np.add.at(vms, rows, sign)
+        return where, (used * self.per_unit).sum(axis=0), vms
+
     def rewind(self, count: int) -> None:
         """Undo all steps but the first `count`."""
         while len(self.steps) > count:
@@ -215,23 +233,33 @@ class Board:
             record = self.records[index]._replace(host=host)
             self.records[index] = self._vms[record.vm.id] = record
             self.where[index] = target
-            for row, sign in (source, -1), (target, +1):
-                hosts.take(row, record.shape, sign)
-                self.free[:, row] -= sign * self.need[:, index]
-                self.used[:, row] += sign * self.draw[:, index]
+            amounts = zip(self.need[:, index].tolist(), self.draw[:, index].tolist(), strict=True)
+            for name, (need, draw) in enumerate(amounts):
+                self.free[name, source] += need
+                self.free[name, target] -= need
+                self.used[name, source] -= draw
+                self.used[name, target] += draw
+            hosts.take(source, record.shape, -1)
+            hosts.take(target, record.shape)
             if record.vm.id in census.tags:
                 census.move(record.vm.id, Route((host,), (host,), (host,)))
         # From the exact amounts, so that a load does not depend on the steps that led to it.
-        both = [source, target]
-        self.load[both] = (self.used[:, both] * self.per_unit[:, both]).sum(axis=0)
+        for row in source, target:
+            load = 0.0
+            for part in (self.used[:, row] * self.per_unit[:, row]).tolist():
+                load += part
+            self.load[row] = load
+
+    def _lifted(self, unit: Unit) -> contextlib.AbstractContextManager[list[VMRecord]]:
+        """Those of a unit's VMs that have rules, while they do not hold each other back."""
+        ruled = [self.records[index] for index in unit if not self.plain[index]]
+        return self._lifting(ruled) if len(unit) > 1 else contextlib.nullcontext(ruled)
 
     @contextlib.contextmanager
-    def _lifted(self, unit: Unit) -> Iterator[list[VMRecord]]:
+    def _lifting(self, records: list[VMRecord]) -> Iterator[list[VMRecord]]:
         with self.view.trial():
-            ruled = [self.records[index] for index in unit if not self.plain[index]]
-            if len(ruled) > 1:
-                self.view.lift(ruled)
-            yield ruled
+            self.view.lift(records)
+            yield records
 
     def _weighed(self, weights: Mapping[str, float] | None, cluster: str) -> Floats:
         present = self._full > 0
@@ -254,6 +282,11 @@ class Board:
     def _rows_of(self, records: Iterable[VMRecord]) -> Ints:
         rows = self.view.hosts.rows
         return np.array([rows[record.host or ""] for record in records], dtype=np.int64)
+
+
+def _amounts(table: Floats, unit: Unit) -> list[float]:
+    column = table[:, unit[0]] if len(unit) == 1 else table[:, unit].sum(axis=1)
+    return list(column.tolist())
 
 
 def _cooling(record: VMRecord, cooldown: float | None, now: float) -> bool:

@@ -77,9 +77,7 @@ def _empty(board: Board, row: int, keep: Floats, making_room: bool) -> bool:
 
 
 def _send(board: Board, unit: Unit, targets: Mask, liking: Floats, reason: str) -> bool:
-    if not (targets := targets & board.fits(unit)).any():
-        return False
-    targets &= board.options(unit)
+    targets = board.options(unit, targets)
     best = int(np.where(targets, liking, -np.inf).argmax())
     return bool(targets[best]) and board.move(unit, best, reason)
 

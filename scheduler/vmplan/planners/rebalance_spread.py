@@ -40,7 +40,7 @@ class _Gaps:
         rows = np.flatnonzero(board.open & (load < load[source] - tolerance - _TINY))
         self.targets: Ints = rows[np.argsort(load[rows], kind="stable")]
         loads = np.sort(load[board.open])
-        self._range, self._mean = loads[-1] - loads[0], loads.mean()
+        self._range, self._mean = loads[-1] - loads[0], loads.sum() / len(loads)
         self._others_top = loads[-2] if loads[-1] == load[source] and rows.size else loads[-1]
 
     def gains(self, draw: Floats, targets: Ints, least: float) -> Floats:
@@ -76,7 +76,8 @@ def _sweep(board: Board, tolerance: float, attempt: Callable[[Board, _Gaps], boo
 def _shed(board: Board, gaps: _Gaps) -> bool:
     if not (units := board.units(gaps.source)):
         return False
-    need, draw = (board.total(table, units)[:, :, None] for table in (board.need, board.draw))
+    need = board.total(board.need, units)[:, :, None]
+    draw = need if board.draw is board.need else board.total(board.draw, units)[:, :, None]
     for targets in filter(len, (gaps.targets[:_COOLEST], gaps.targets[_COOLEST:])):
         gains = gaps.gains(draw, targets, _TINY)
         gains[((board.free[:, None, targets] < need) & (need > 0)).any(axis=0)] = -np.inf

@@ -53,7 +53,6 @@ def rebalance(
     goal = settings.goal or ("pack" if placement.policy == "pack" else "spread")
     chooser = Chooser(view, placement.policy, placement.filters, placement.tuning, now)
     board = Board(chooser, cluster, settings, usage or {})
-    before = board.load.copy(), view.hosts.vms.copy()
     with board.reservations_held():
         if not obstacle:
             _search(board, goal, settings.tolerance)
@@ -61,17 +60,16 @@ def rebalance(
             obstacle = f"the budget of migrations, {settings.budget}, is used up"
         wanted = board.where.copy()
         steps, moves = ordered(board, shorten(board))
-    for step in steps:
-        board.apply(step)
-    if (board.where != wanted).any():
+    where, load, vms = board.outcome(steps)
+    if (where != wanted).any():
         obstacle = "some moves cannot be part of the same plan; rebalance again after it"
     hosts = [
         HostLoad(
             host=view.hosts.ids[row],
-            before=round(before[0].item(row), 6),
-            after=round(board.load.item(row), 6),
-            vms_before=before[1].item(row),
-            vms_after=view.hosts.vms.item(row),
+            before=round(board.load.item(row), 6),
+            after=round(load.item(row), 6),
+            vms_before=view.hosts.vms.item(row),
+            vms_after=vms.item(row),
             draining=not board.open[row],
         )
         for row in board.rows

@@ -58,10 +58,11 @@ class Rebalancer:
                     state, cluster, now, self._placement, self._usage, timed=timed
                 )
             )
-            preview = await asyncio.get_running_loop().run_in_executor(None, planning)
+            loop = asyncio.get_running_loop()
+            preview = await loop.run_in_executor(None, planning)
             if dry_run:
                 return Rebalanced(preview, receipt)
-            plan = preview.plan
+            plan = await loop.run_in_executor(None, lambda: preview.plan)
 
             def submit(state: State, now: float) -> Receipt:
                 # The timer never replaces a proposal that an operator may be reading.
