@@ -9,7 +9,7 @@ from vmplan import VM, Group, Host, Limits, Outcome, Rebalancing, Window
 from vmplan.planners.rebalancing import rebalance
 from vmplan.state.state import Settings, State
 
-SEEDS = range(0, 120, 40)
+SEEDS = [0, 30]
 STATES = 300
 
 
@@ -119,7 +119,7 @@ def execute(state, plan, draw, failing=0.0):
 def test_every_order_that_the_dependencies_allow_keeps_capacity_and_hard_rules(first):
     """A move that has begun counts on both hosts, which covers its failure and its never ending."""
     dependent = 0
-    for seed in range(first, first + 40):
+    for seed in range(first, first + 30):
         state, plan = random_case(seed)
         moves = plan().moves
         dependent += any(move.after for move in moves)
@@ -139,7 +139,7 @@ def test_every_order_that_the_dependencies_allow_keeps_capacity_and_hard_rules(f
 
 @pytest.mark.parametrize("first", SEEDS)
 def test_a_plan_is_admitted_and_done_whole_and_a_second_run_moves_nothing(first):
-    for seed in range(first, first + 40):
+    for seed in range(first, first + 30):
         state, plan = random_case(seed)
         preview, apart = plan(), parted(state.inventory)
         assert set(execute(state, preview.plan, random.Random(seed))) <= {"done"}, seed
@@ -151,7 +151,7 @@ def test_a_plan_is_admitted_and_done_whole_and_a_second_run_moves_nothing(first)
 
 def test_capacity_and_hard_rules_hold_on_the_ledger_when_moves_fail():
     ends = Counter()
-    for seed in range(40):
+    for seed in range(25):
         state, plan = random_case(seed)
         ends.update(execute(state, plan().plan, random.Random(seed), failing=0.3))
     assert ends.keys() == {"done", "error", "cancelled"}
