@@ -7,6 +7,7 @@ import sys
 from collections.abc import Iterator
 
 from vmplan import values
+from vmplan.cluster.record import VMState
 from vmplan.plan.states import ActionState
 from vmplan.runtime.stream import EventStream
 from vmplan.state.events import Event
@@ -58,7 +59,10 @@ async def log_events(events: EventStream) -> None:
             log.warning("%d events were not logged", events.missed - missed)
             missed = events.missed
         if log.isEnabledFor(level := _level(event)):
-            log.log(level, "%s", ": ".join(filter(None, [_subject(event), event.detail])))
+            # A VM that is being tried again only repeats its last action's failure.
+            repeats = event.kind == "vm" and event.state in (VMState.WAITING, VMState.STARTING)
+            detail = f": {event.detail}" if event.detail and not repeats else ""
+            log.log(level, "%s%s", _subject(event), detail)
 
 
 def _level(event: Event) -> int:

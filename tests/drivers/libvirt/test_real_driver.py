@@ -8,7 +8,7 @@ import pytest
 
 from tests.drivers.libvirt.daemons import GUEST
 from tests.service.process import until
-from vmplan import Action, ActionFailed, Outcome, VmplanError
+from vmplan import VM, Action, ActionFailed, Controller, Outcome, VmplanError
 from vmplan.drivers.libvirt import open_driver
 from vmplan.testing import DriverConformance
 
@@ -22,7 +22,7 @@ _ids = itertools.count(1)
 def driver(hosts, tmp_path):
     def opened(**more):
         settings = {"hosts": [host.settings() for host in hosts], "shutdown_timeout": 0}
-        return open_driver({**settings, "timeout": 60, **more}, tmp_path)
+        return open_driver({**settings, "timeout": 60, "interval": 0.2, **more}, tmp_path)
 
     return opened
 
@@ -90,6 +90,21 @@ async def test_a_domain_that_runs_elsewhere_is_neither_deployed_nor_resumed(host
         with pytest.raises(ActionFailed, match="may still run on h1; fence"):
             await do(opened, Action.deploy("a", host="h2"))
     assert h2.guests() == {}
+
+
+async def test_a_host_that_was_decommissioned_stands_in_nobodys_way(hosts, driver):
+    async with driver() as opened, Controller.open(":memory:", opened, tick=0.05) as controller:
+        watch = asyncio.create_task(opened.watch(controller))
+        await controller.request([VM("a", {"cpu": 1})])
+        first = (await controller.wait_for("a")).host
+        lost, other = hosts if first == "h1" else reversed(hosts)
+        lost.power_cut()
+        while "unreachable" not in controller.host(first).reason:
+            await asyncio.sleep(0.05)
+        await controller.decommission(first, fenced=True)
+        assert (await controller.wait_for("a")).host == other.id
+        watch.cancel()
+    assert other.domains() == {"a": "running"}
 
 
 async def test_two_files_with_one_uuid_never_both_run(hosts, driver, tmp_path):

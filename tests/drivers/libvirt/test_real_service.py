@@ -3,6 +3,7 @@
 import asyncio
 import os
 import signal
+from pathlib import Path
 
 import pytest
 
@@ -159,6 +160,24 @@ def test_the_copy_on_a_host_that_was_fenced_in_error_is_paused_and_shown(hosts, 
         assert running.where("a") == ("running", "h2")
         h1.clear()
         until(lambda: not running.shows("destroy its copy"))
+
+
+def test_the_example_domain_runs_on_a_real_host_and_on_the_test_hypervisor(hosts, tmp_path):
+    tiny = (Path(__file__).parents[3] / "plans/service/domains/tiny.xml").read_text()
+    (tmp_path / "domains/tiny.xml").write_text(tiny)
+    trial = tiny.replace('type="qemu"', 'type="test"').replace("tiny", "trial")
+    (tmp_path / "domains/trial.xml").write_text(trial)
+    both = [
+        hosts[0].settings(),
+        {"id": "t", "uri": "test:///default", "resources": {"memory": 16384}},
+    ]
+    with Service(tmp_path, {"name": "libvirt", "hosts": both}) as running:
+        for vm, host in ("tiny", "h1"), ("trial", "t"):
+            running.tell("request", vm, "--cpu", 1, "--memory", 32, "--pin", host)
+        until(lambda: [running.where(vm)[0] for vm in ("tiny", "trial")] == ["running"] * 2)
+        running.tell("release", "trial")
+        until(lambda: ends(running, "terminate") == [("done", 1)])
+    assert hosts[0].domains() == {"tiny": "running"}
 
 
 def test_changes_made_by_hand_are_followed_and_a_request_too_small_is_told(hosts, service):

@@ -138,7 +138,7 @@ class CommandDriver:
         facts = self._facts(action)
         with tempfile.TemporaryFile() as record:
             try:
-                result = await self._probe.run(facts, record)
+                result = await self._probe.run(facts, record, spare=lambda: False)
             except ActionFailed as error:  # It is the probe that failed, and not the action.
                 raise Unclear(str(error)) from None
         word, _, why = result.stdout.strip().rpartition("\n")[2].partition(":")

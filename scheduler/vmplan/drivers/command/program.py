@@ -80,7 +80,7 @@ class Program:
         self._folder = folder
 
     async def run(
-        self, facts: Mapping[str, Any], record: IO[bytes], *, spare: Callable[[], bool] = bool
+        self, facts: Mapping[str, Any], record: IO[bytes], *, spare: Callable[[], bool]
     ) -> Result:
         """Run to the end, which is written to `record`. `ActionFailed` means that it never began.
 

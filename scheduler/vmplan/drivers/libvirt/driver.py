@@ -176,8 +176,8 @@ class LibvirtDriver:
     def _fenced(self, host: str) -> bool:
         try:
             return self._controller is not None and self._controller.host(host).fenced
-        except InputError:
-            return False
+        except InputError:  # It was decommissioned, which takes a fence or an empty host.
+            return True
 
     def _link(self, host: str) -> Link:
         if host not in self._links:

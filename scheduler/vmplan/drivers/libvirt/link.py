@@ -57,7 +57,7 @@ class Link:
         return now - next(iter(self._questions.values()), now)
 
     async def ask(self, call: Callable[..., T], *arguments: object) -> T:
-        """A call that changes nothing, within the timeout."""
+        """A quick call, within the timeout. Nobody learns what became of one that is late."""
         if self.silence() < self._timeout:
             answer = self.send(call, *arguments)
             self._questions[answer] = asyncio.get_running_loop().time()

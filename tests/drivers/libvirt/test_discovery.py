@@ -1,0 +1,66 @@
+"""Looks that are taken at awkward moments, which real hosts cannot be made to time."""
+
+import asyncio
+import contextlib
+
+import anyio
+import pytest
+
+from vmplan import VM, Controller
+from vmplan.drivers.libvirt.settings import HostSettings
+from vmplan.drivers.libvirt.sightings import Domain, Look, Phase
+from vmplan.testing import FakeDriver
+
+pytestmark = pytest.mark.libvirt
+
+WEB = VM("web", {"cpu": 1}, conflicts=["db"])
+
+
+class SlowLink:
+    """It reports the domains that it had when the look began."""
+
+    def __init__(self, name, seconds):
+        self.id, self.seconds = name, seconds
+        self.settings = HostSettings(id=name, uri="test:///")
+        self.last = self.trouble = None
+        self.cpus = {}
+
+    async def look(self):
+        domains = {
+            name: Domain(name=name, uuid=name, phase=Phase.RUNNING, resources={"cpu": cpus})
+            for name, cpus in self.cpus.items()
+        }
+        look = Look(anyio.current_time(), {"cpu": 8}, domains)
+        await anyio.sleep(self.seconds)
+        self.last = look
+
+
+@contextlib.asynccontextmanager
+async def watched():
+    from vmplan.drivers.libvirt.discovery import Discovery
+
+    h1, h2 = SlowLink("h1", 0.1), SlowLink("h2", 9)
+    h1.cpus["web"] = 1
+    async with Controller.open(":memory:", FakeDriver()) as controller:
+        task = asyncio.create_task(Discovery({"h1": h1, "h2": h2}, controller, 1).run())
+        await anyio.sleep(21)
+        await controller.update([WEB])
+        yield controller, h1, h2
+        task.cancel()
+
+
+async def test_a_domain_moved_by_hand_between_two_looks_keeps_its_rules():
+    async with watched() as (controller, h1, h2):
+        h1.cpus, h2.cpus = {}, h1.cpus
+        await anyio.sleep(60)
+        assert (controller.vm("web"), controller.explain("web").host) == (WEB, "h2")
+        h2.cpus = {}
+        await anyio.sleep(60)
+        assert controller.vm("web") is None
+
+
+async def test_a_domain_enlarged_by_hand_is_booked_at_its_new_size():
+    async with watched() as (controller, h1, _):
+        h1.cpus["web"] = 3
+        await anyio.sleep(30)
+        assert controller.vm("web") == VM("web", {"cpu": 3}, conflicts=["db"])
