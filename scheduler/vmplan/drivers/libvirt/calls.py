@@ -91,13 +91,16 @@ def undefine(connection: Any, name: str) -> None:
     """Disks and NVRAM stay."""
     flags = libvirt.VIR_DOMAIN_UNDEFINE_MANAGED_SAVE
     flags |= libvirt.VIR_DOMAIN_UNDEFINE_SNAPSHOTS_METADATA
-    flags |= libvirt.VIR_DOMAIN_UNDEFINE_CHECKPOINTS_METADATA
+    rarer = (
+        libvirt.VIR_DOMAIN_UNDEFINE_CHECKPOINTS_METADATA | libvirt.VIR_DOMAIN_UNDEFINE_KEEP_NVRAM
+    )
     with _unless(_GONE):
         handle = connection.lookupByName(name)
-        with _unless(_NO_FLAG):
-            handle.undefineFlags(flags | libvirt.VIR_DOMAIN_UNDEFINE_KEEP_NVRAM)
-            return
-        handle.undefineFlags(flags)  # Not every hypervisor knows of NVRAM.
+        for known in (flags | rarer, flags):  # Not every hypervisor knows every flag.
+            with _unless(_NO_FLAG):
+                handle.undefineFlags(known)
+                return
+        handle.undefine()
 
 
 def migrate(connection: Any, domain: Domain, target: HostSettings, settings: Settings) -> None:
