@@ -10,7 +10,8 @@ from rich.table import Table
 from rich.text import Text
 
 from vmplan.console.findings_view import counted, findings
-from vmplan.console.timeline_view import MAX_LANES, TimelineView
+from vmplan.console.shares_view import SharesView
+from vmplan.console.timeline_view import MAX_LANES, TimelineView, seconds
 from vmplan.formats.scenario import Scenario
 from vmplan.simulation.figures import Figures, figures_of
 from vmplan.simulation.run import Run
@@ -29,6 +30,7 @@ def simulation_view(
         parts += [Text(), _verdict(*figures.values())]
     for title, each in figures.items():
         parts += findings(title, each)
+        parts += [SharesView(titled[title], each.queues)] if each.queues else []
     if not lanes:
         parts.append(Text())
     return Group(*parts, TimelineView([host.id for host in scenario.hosts], titled, lanes))
@@ -56,13 +58,13 @@ def _table(scenario: Scenario, figures: Mapping[str, Figures]) -> Table:
 
     if any(each.vms for each in figures.values()):
         row("VMs started", lambda f: f"{f.started:,} of {len(f.vms):,}")
-        row("wait until sent: median", lambda f: _seconds(f.wait.p50))
-        row("  95th percentile", lambda f: _seconds(f.wait.p95), "bold")
-        row("  99th percentile", lambda f: _seconds(f.wait.p99))
-        row("  longest", lambda f: _seconds(f.wait.max))
-        row("time to running: median", lambda f: _seconds(f.time_to_running.p50))
-        row("  95th percentile", lambda f: _seconds(f.time_to_running.p95))
-        row("  longest", lambda f: _seconds(f.time_to_running.max))
+        row("wait until sent: median", lambda f: seconds(f.wait.p50))
+        row("  95th percentile", lambda f: seconds(f.wait.p95), "bold")
+        row("  99th percentile", lambda f: seconds(f.wait.p99))
+        row("  longest", lambda f: seconds(f.wait.max))
+        row("time to running: median", lambda f: seconds(f.time_to_running.p50))
+        row("  95th percentile", lambda f: seconds(f.time_to_running.p95))
+        row("  longest", lambda f: seconds(f.time_to_running.max))
     slots = _slots(scenario)
     label = "slots in use" + ("" if slots is None else f", of {slots:,}")
     row(f"{label}: mean / peak", lambda f: f"{f.slots.mean:,.1f} / {f.slots.peak:,}")
@@ -93,16 +95,10 @@ def _verdict(ours: Figures, theirs: Figures) -> Text:
     if mine == other:
         change = "the same"
     elif min(mine, other) == 0 or max(mine, other) < 1.1 * min(mine, other):
-        change = f"{_seconds(abs(mine - other))} {'shorter' if mine < other else 'longer'}"
+        change = f"{seconds(abs(mine - other))} {'shorter' if mine < other else 'longer'}"
     else:
         ratio = max(mine, other) / min(mine, other)
         change = f"{ratio:,.{ratio < 10:d}f} times {'shorter' if mine < other else 'longer'}"
     return Text.assemble(
         "Under vmplan, the simulated 95th-percentile wait is ", (change, "bold"), "."
     )
-
-
-def _seconds(seconds: float | None) -> str:
-    if seconds is None:
-        return "never"
-    return f"{seconds:.1f}s" if seconds < 120 else span(seconds)

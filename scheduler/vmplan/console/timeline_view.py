@@ -12,6 +12,7 @@ from rich.text import Text
 
 from vmplan.cluster.columns import Floats
 from vmplan.simulation.run import Run
+from vmplan.simulation.shares import levels, waits
 from vmplan.values import span
 
 MAX_LANES = 10
@@ -19,6 +20,29 @@ MAX_LANES = 10
 _BLOCKS, _ASCII = "·▁▂▃▄▅▆▇█", " .:-=+*#@"
 _WIDEST_LABEL = 24
 _WIDEST = 120
+
+
+class Strip:
+    """Lines of cells over time, each with a label in one margin."""
+
+    def __init__(self, labels: Iterable[str], end: float, options: ConsoleOptions) -> None:
+        self.glyphs = _ASCII if options.ascii_only else _BLOCKS
+        self._margin = min(max(Text(label).cell_len for label in labels), _WIDEST_LABEL) + 1
+        self._width = max(min(options.max_width, _WIDEST) - self._margin, 10)
+        self.edges = np.linspace(0, end or 1, self._width + 1)
+
+    def line(self, label: str, cells: Floats, most: float, style: str, floor: bool = True) -> Text:
+        """Without a `floor`, an empty cell is blank, as in the upper lines of a tall picture."""
+        text, glyphs = Text(_shortened(label, self._margin - 1)), self.glyphs
+        text.align("left", self._margin)
+        for level in np.ceil(cells / (most or 1) * (len(glyphs) - 1) - 1e-6).astype(int):
+            text.append(glyphs[level] if level or floor else " ", style if level else "dim")
+        return text
+
+    def axis(self) -> Text:
+        end = self.edges.item(-1)
+        text = "0s".ljust(self._width // 2) + span(end / 2)
+        return Text(" " * self._margin + text + span(end).rjust(self._width - len(text)), "dim")
 
 
 class TimelineView:
@@ -29,41 +53,29 @@ class TimelineView:
         size = math.ceil(len(hosts) / (lanes or 1))
         self._bands = [hosts[i : i + size] for i in range(0, len(hosts), size) if lanes]
         self._runs = runs
-        self._end = max(run.duration for run in runs.values()) or 1
+        self._end = max(run.duration for run in runs.values())
 
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
         names = [f"{b[0]} +{len(b) - 1}" if len(b) > 1 else b[0] for b in self._bands]
         labels = ["VMs waiting", *names] if names else list(self._runs)
-        margin = min(max(Text(label).cell_len for label in labels), _WIDEST_LABEL) + 1
-        width = max(min(options.max_width, _WIDEST) - margin, 10)
-        edges = np.linspace(0, self._end, width + 1)
-        waiting = {name: _mean(_waits(run), edges) for name, run in self._runs.items()}
+        strip = Strip(labels, self._end, options)
+        edges, line = strip.edges, strip.line
+        waiting = {name: levels(waits(run.fates), edges) for name, run in self._runs.items()}
         busy = {name: self._lanes(run, edges) for name, run in self._runs.items()}
         most_waiting = max(cells.max() for cells in waiting.values())
         most_busy = max((cells.max() for lanes in busy.values() for cells in lanes), default=0)
-        glyphs = _ASCII if options.ascii_only else _BLOCKS
-
-        def line(label: str, cells: Floats, most: float, style: str) -> Text:
-            text = Text(_shortened(label, margin - 1))
-            text.align("left", margin)
-            for level in np.ceil(cells / (most or 1) * (len(glyphs) - 1) - 1e-6).astype(int):
-                text.append(glyphs[level], style if level else "dim")
-            return text
-
         for name in self._runs:
             if names:
                 yield Text(f"\n{name}: simulated timeline", "bold")
             yield line("VMs waiting" if names else name, waiting[name], most_waiting, "yellow")
             for label, cells in zip(names, busy[name], strict=True):
                 yield line(label, cells, most_busy, "cyan")
-        middle, end = span(self._end / 2), span(self._end)
-        axis = "0s".ljust(width // 2) + middle
-        yield Text(" " * margin + axis + end.rjust(width - len(axis)), "dim")
-        key = f"At {glyphs[-1]}, VMs waiting: {_rough(most_waiting)}"
+        yield strip.axis()
+        key = f"At {strip.glyphs[-1]}, VMs waiting: {rough(most_waiting)}"
         if names:
             size = len(self._bands[0])
             where = f"a band of {size:,} hosts" if size > 1 else "a host"
-            key += f"; actions under way on {where}: {_rough(most_busy)}"
+            key += f"; actions under way on {where}: {rough(most_busy)}"
         yield Text(key, "dim")
 
     def _lanes(self, run: Run, edges: Floats) -> list[Floats]:
@@ -72,19 +84,7 @@ class TimelineView:
         for job in run.jobs if self._bands else ():
             for lane in {lane_of[host] for host in job.hosts}:
                 spells[lane].append((job.start, min(job.end, run.duration)))
-        return [_mean(lane, edges) for lane in spells]
-
-
-def _waits(run: Run) -> Iterable[tuple[float, float]]:
-    """A VM that was never sent waits to the edge of the picture, wherever its own run ended."""
-    return ((f.requested_at, math.inf if f.sent_at is None else f.sent_at) for f in run.fates)
-
-
-def _mean(spells: Iterable[tuple[float, float]], edges: Floats) -> Floats:
-    """How many spells are open, on average, between each two edges."""
-    starts, ends = np.array(list(spells), dtype=np.float64).reshape(-1, 2).T
-    spent = [(np.clip(edge, starts, ends) - starts).sum() for edge in edges]
-    return np.asarray(np.diff(spent) / np.diff(edges), dtype=np.float64)
+        return [levels(lane, edges) for lane in spells]
 
 
 def _shortened(label: str, width: int) -> str:
@@ -93,5 +93,11 @@ def _shortened(label: str, width: int) -> str:
     return label if len(label) <= width else f"{label[:half]}..{label[half + 2 - width :]}"
 
 
-def _rough(count: float) -> str:
+def rough(count: float) -> str:
     return f"{count:,.0f}" if count >= 10 else f"{count:.2g}"
+
+
+def seconds(time: float | None) -> str:
+    if time is None:
+        return "never"
+    return f"{time:.1f}s" if time < 120 else span(time)

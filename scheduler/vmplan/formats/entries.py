@@ -1,4 +1,4 @@
-"""Hosts and VMs as files describe them, in the words of `Host` and `VM`.
+"""Hosts, VMs and applications as files describe them, in the words of their classes.
 
 One entry stands for one of them, for a count of them, or for every row of a CSV file.
 """
@@ -19,6 +19,7 @@ from vmplan.formats import mapping
 from vmplan.formats.mapping import Flag, Number, Text, TextColumn, Texts
 from vmplan.formats.structure import unknown
 from vmplan.formats.table import Row, read_table
+from vmplan.tenants.application import Application, Gang
 
 MAX_HOSTS = 20_000
 MAX_VMS = 100_000
@@ -27,13 +28,13 @@ _NO_ROW = Row(0, {}, ",", None)
 
 
 @attrs.frozen(kw_only=True)
-class Entry:
+class Rows:
+    """What every entry has: the keys that say how many it stands for, and their IDs."""
+
     csv: str | None = None
     decimal: str | None = None
     id: Text | None = None
     count: Number | None = None
-    resources: dict[str, Number]
-    cluster: Text | None = None
 
     def __attrs_post_init__(self) -> None:
         if self.decimal not in (None, ".", ","):
@@ -43,6 +44,12 @@ class Entry:
             raise InputError(f"it reads the column {values.shown(column)}, but names no csv file")
         if self.csv is not None and column is None:
             raise InputError('it names a csv file, but no value is { column = "..." }')
+
+
+@attrs.frozen(kw_only=True)
+class Entry(Rows):
+    resources: dict[str, Number]
+    cluster: Text | None = None
 
     def amounts(self, row: Row) -> dict[str, float]:
         return {name: mapping.amount(value, row) for name, value in self.resources.items()}
@@ -125,8 +132,24 @@ class VMEntry(Entry):
         return VM(vm, self.amounts(row), **options)
 
 
+@attrs.frozen(kw_only=True)
+class ApplicationEntry(Rows):
+    user: Text | None = None
+    groups: Texts | None = None
+    queue: Text | None = None
+    gang: Gang | None = None
+
+    def described(self, row: Row, application: str) -> Application:
+        options = _given(
+            user=mapping.text(self.user, row),
+            groups=mapping.texts(self.groups, row),
+            queue=mapping.text(self.queue, row),
+        )
+        return Application(application, gang=self.gang, **options)
+
+
 class Roll:
-    """The hosts, or the VMs, of one file: their rows, and IDs that are distinct and few."""
+    """The entries of one kind in one file: their rows, and IDs that are distinct and few."""
 
     def __init__(self, what: str, most: int, folder: Path) -> None:
         self.places: dict[str, str] = {}
@@ -136,7 +159,7 @@ class Roll:
         self._folder = folder
         self._numbers: Counter[str] = Counter()
 
-    def rows(self, entry: Entry, place: str) -> list[tuple[str, Row]]:
+    def rows(self, entry: Rows, place: str) -> list[tuple[str, Row]]:
         """Each row with its place. An entry without a file is one row."""
         if entry.csv is None:
             return [(place, _NO_ROW)]
@@ -145,7 +168,7 @@ class Roll:
             rows = read_table(path, dict.fromkeys(mapping.columns_of(entry)), entry.decimal)
         return [(f"{place}: {path}: line {row.line}", row) for row in rows]
 
-    def ids(self, entry: Entry, row: Row, place: str) -> list[str]:
+    def ids(self, entry: Rows, row: Row, place: str) -> list[str]:
         given = mapping.text(entry.id, row)
         count = mapping.whole(entry.count, row, "count", least=0)
         if given is None and isinstance(entry.id, TextColumn):

@@ -13,6 +13,8 @@ from vmplan.errors import InputError
 from vmplan.plan.limits import Limits
 from vmplan.planners.rebalance_settings import Rebalancing
 from vmplan.planners.window import Window
+from vmplan.tenants.application import Application
+from vmplan.tenants.queues import Queue, Quota
 
 DAY = 86_400
 HORIZON = 100 * DAY
@@ -103,6 +105,9 @@ class Scenario:
     guests: tuple[Guest, ...]
     events: tuple[Event, ...]
     """In the order in which they happen."""
+    queues: tuple[Queue, ...]
+    quotas: tuple[Quota, ...]
+    applications: tuple[Application, ...]
     limits: Limits
     window: Window
     tuning: Tuning

@@ -14,7 +14,15 @@ from vmplan.cluster.vm import VM
 from vmplan.errors import InputError, at
 from vmplan.formats import mapping
 from vmplan.formats.document import read_document
-from vmplan.formats.entries import MAX_HOSTS, MAX_VMS, HostEntry, Roll, VMEntry, check_known
+from vmplan.formats.entries import (
+    MAX_HOSTS,
+    MAX_VMS,
+    ApplicationEntry,
+    HostEntry,
+    Roll,
+    VMEntry,
+    check_known,
+)
 from vmplan.formats.mapping import Number, NumberColumn, Seconds, Text
 from vmplan.formats.scenario import (
     DAY,
@@ -32,6 +40,11 @@ from vmplan.formats.table import Row
 from vmplan.plan.limits import Limits
 from vmplan.planners.rebalance_settings import Rebalancing
 from vmplan.planners.window import Window
+from vmplan.tenants.application import Application
+from vmplan.tenants.books import Tenants
+from vmplan.tenants.queues import Queue, Quota, Tree
+
+MAX_APPLICATIONS = 20_000
 
 _BOOT = Span(10, 10)
 _NO_TIME = Span(0, 0)
@@ -64,6 +77,9 @@ class _ScenarioFile:
     hosts: list[_HostEntry]
     vms: list[_VMEntry]
     events: list[EventEntry] = attrs.Factory(list)
+    queues: list[Queue] = attrs.Factory(list)
+    quotas: list[Quota] = attrs.Factory(list)
+    applications: list[ApplicationEntry] = attrs.Factory(list)
     limits: Limits = attrs.Factory(Limits)
     window: Window = attrs.Factory(Window)
     tuning: Tuning = attrs.Factory(Tuning)
@@ -89,7 +105,11 @@ def read_scenario(path: Path) -> Scenario:
         for cluster in file.limits.clusters:
             with at("limits.clusters"):
                 check_known("cluster", cluster, clusters)
-        guests = tuple(_guests(file.vms, path.parent, hosts, clusters))
+        # Empty books, to ask what a controller would refuse.
+        tenants = Tenants(Inventory())
+        tenants.configure(Tree(file.queues, file.quotas))
+        applications = tuple(_applications(file.applications, path.parent, tenants))
+        guests = tuple(_guests(file.vms, path.parent, hosts, clusters, tenants))
         eventful = file.events or file.rebalancing.mode != "manual"
         if not eventful and all(guest.host is not None for guest in guests):
             raise InputError(
@@ -101,6 +121,9 @@ def read_scenario(path: Path) -> Scenario:
             failure_rates={host.id: rate for host, rate in rated if rate},
             guests=guests,
             events=tuple(events),
+            queues=tuple(file.queues),
+            quotas=tuple(file.quotas),
+            applications=applications,
             limits=file.limits,
             window=file.window,
             tuning=file.tuning,
@@ -132,8 +155,25 @@ def _hosts(entries: list[_HostEntry], folder: Path) -> Iterator[tuple[Host, floa
                     yield entry.described(row, host), rate
 
 
+def _applications(
+    entries: list[ApplicationEntry], folder: Path, tenants: Tenants
+) -> Iterator[Application]:
+    roll = Roll("application", MAX_APPLICATIONS, folder)
+    for index, entry in enumerate(entries):
+        for place, row in roll.rows(entry, f"applications[{index}]"):
+            with at(place):
+                for name in roll.ids(entry, row, place):
+                    tenants.check(application := entry.described(row, name))
+                    tenants.add(application, 0)
+                    yield application
+
+
 def _guests(
-    entries: list[_VMEntry], folder: Path, hosts: Collection[str], clusters: Collection[str]
+    entries: list[_VMEntry],
+    folder: Path,
+    hosts: Collection[str],
+    clusters: Collection[str],
+    tenants: Tenants,
 ) -> list[Guest]:
     roll = Roll("VM", MAX_VMS, folder)
     guests = [
@@ -142,9 +182,12 @@ def _guests(
         for guest in _of_entry(entry, f"vms[{index}]", roll, hosts, clusters)
     ]
     for guest in guests:
-        for leader in guest.vm.beside:
-            with at(f"{roll.places[guest.vm.id]}: beside"):
-                check_known("VM", leader, roll.places)
+        with at(roll.places[guest.vm.id]):
+            check_known("application", guest.vm.application, tenants.applications)
+            tenants.check_vms([guest.vm])
+            for leader in guest.vm.beside:
+                with at("beside"):
+                    check_known("VM", leader, roll.places)
     with at("vms"):
         Inventory().tagging.check([guest.vm for guest in guests])
     return guests

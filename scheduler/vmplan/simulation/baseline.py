@@ -42,6 +42,7 @@ def check_modelled(scenario: Scenario) -> None:
     beyond = {
         "events": scenario.events,
         "rebalancing": scenario.rebalancing.mode != "manual",
+        "applications": scenario.applications,
         "replaces": any(guest.vm.replaces for guest in scenario.guests),
     }
     if keys := [key for key, used in beyond.items() if used]:

@@ -30,12 +30,18 @@ async def controlled(scenario: Scenario, fleet: Fleet) -> AsyncIterator[Controll
         window=scenario.window,
         tuning=scenario.tuning,
         rebalancing=scenario.rebalancing,
+        queues=scenario.queues,
+        quotas=scenario.quotas,
         policy=placement_of(scenario).policy,
         # Not None, which would also round the window up to a tick.
         tick=2 * HORIZON,
         clock=asyncio.get_running_loop().time,
     ) as controller:
         await controller.add_hosts(scenario.hosts)
+        running = {guest.vm.application for guest in scenario.guests if guest.host is not None}
+        for application in scenario.applications:
+            if application.id in running:
+                await controller.add_application(application)
         for host, vms in scenario.residents().items():
             await controller.adopt(vms, host=host)
         async with anyio.create_task_group() as tasks:

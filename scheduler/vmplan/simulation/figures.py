@@ -5,15 +5,21 @@ A VM that never started counts as an endless wait, so no percentile improves by 
 
 import itertools
 import math
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
 
 import attrs
+import numpy as np
 
 from vmplan.plan.action import Operation
 from vmplan.simulation.clock import RESOLUTION
 from vmplan.simulation.operators import BrokenRule, Drain, Refusal, Rest
 from vmplan.simulation.run import Run
+from vmplan.simulation.shares import Shares
 from vmplan.simulation.users import Fate, Interruption
+from vmplan.tenants.queues import Queue
+
+STEPS = 100
 
 
 @attrs.frozen
@@ -41,6 +47,20 @@ class SlotUse:
 
 
 @attrs.frozen(kw_only=True)
+class QueueFigures:
+    queue: str
+    guarantee: Mapping[str, float]
+    maximum: Mapping[str, float]
+    started: int
+    never_started: int
+    wait: Percentiles
+    preempted: int
+    usage: Mapping[str, list[float]]
+    """Of each resource, the mean in each of `STEPS` equal parts of the run."""
+    share: list[float]
+
+
+@attrs.frozen(kw_only=True)
 class Figures:
     duration: float
     started: int
@@ -57,6 +77,7 @@ class Figures:
     breaches: list[BrokenRule]
     interruptions: list[Interruption]
     refused: list[Refusal]
+    queues: list[QueueFigures]
     vms: list[Fate]
 
 
@@ -78,8 +99,29 @@ def figures_of(run: Run) -> Figures:
         breaches=run.logbook.breaches,
         interruptions=run.interruptions,
         refused=run.logbook.refused,
+        queues=list(_queues(run)),
         vms=run.fates,
     )
+
+
+def _queues(run: Run) -> Iterator[QueueFigures]:
+    shares, edges = Shares(run), np.linspace(0, run.duration or 1, STEPS + 1)
+    described = {queue.name: queue for queue in run.scenario.queues}
+    preempted = Counter(shares.queue_of[i.vm] for i in run.interruptions if i.cause == "preempted")
+    for name in shares.queues:
+        queue, fates = described.get(name) or Queue(name), shares.fates[name]
+        started, usage = sum(f.running_at is not None for f in fates), shares.usage(name, edges)
+        yield QueueFigures(
+            queue=name,
+            guarantee=queue.guarantee,
+            maximum=queue.maximum,
+            started=started,
+            never_started=len(fates) - started,
+            wait=Percentiles.of(_until(fate, fate.sent_at) for fate in fates),
+            preempted=preempted[name],
+            usage={resource: cells.round(3).tolist() for resource, cells in usage.items()},
+            share=shares.over_time(usage, edges).round(4).tolist(),
+        )
 
 
 def _until(fate: Fate, moment: float | None) -> float:

@@ -1,7 +1,7 @@
 """The simulated hosts: a driver that takes time, and keeps books of its own.
 
-It trusts no scheduler. An action that exceeds a cap, that does not suit its VM or that the referee
-objects to is a breach, and ends the run in an error.
+It trusts no scheduler. An action that exceeds a cap, that does not suit its VM, or that the referee
+or an allowance objects to is a breach, and ends the run in an error.
 """
 
 import asyncio
@@ -13,6 +13,7 @@ import attrs
 from vmplan.errors import ActionFailed, VmplanError
 from vmplan.formats.scenario import Guest, Scenario
 from vmplan.plan.action import Action, Operation, Outcome
+from vmplan.simulation.allowances import Allowances
 from vmplan.simulation.clock import RESOLUTION, now
 from vmplan.simulation.draws import Draws
 from vmplan.simulation.referee import Referee
@@ -55,6 +56,7 @@ class Job:
 class Fleet:
     def __init__(self, scenario: Scenario) -> None:
         self.referee = Referee(scenario)
+        self.allowances = Allowances(scenario)
         self.jobs: list[Job] = []
         self.breach: Breach | None = None
         self.attempts: Counter[str] = Counter()
@@ -78,6 +80,7 @@ class Fleet:
         for guest in scenario.guests:
             if guest.host is not None:
                 self.referee.enter(guest.vm, guest.host)
+                self.allowances.take(guest.vm, 0)
                 self._settle(guest, guest.host)
 
     async def apply(self, action: Action, *, capped: bool = True) -> Outcome:
@@ -111,6 +114,8 @@ class Fleet:
             self.referee.enter(guest.vm, action.host)
             self.attempts[action.vm] += 1
             error = self._failure(action, guest)
+        if action.operation is Operation.DEPLOY:
+            self.allowances.take(guest.vm, start)
         deadline = start + self._limits.timeout_of(action.operation) if capped else None
         end = self._finish_time(action, guest)
         job = Job(action=action, start=start, end=end, deadline=deadline, error=error)
@@ -156,6 +161,8 @@ class Fleet:
         if job.failed:
             if action.operation in _ARRIVALS:
                 self.referee.leave(guest.vm, action.host)
+            if action.operation is Operation.DEPLOY:
+                self.allowances.give_back(guest.vm)
         elif action.operation in _ARRIVALS:
             if action.source is not None:
                 self.referee.leave(guest.vm, action.source)
@@ -175,6 +182,7 @@ class Fleet:
 
     def _evict(self, vm: str) -> None:
         self.referee.leave(self._guests[vm].vm, self.homes.pop(vm))
+        self.allowances.give_back(self._guests[vm].vm)
         self._off.discard(vm)
 
     def _unfit(self, action: Action) -> str | None:
@@ -182,9 +190,9 @@ class Fleet:
         if action.vm in self.under_way:
             return f"{self.under_way[action.vm].action} is under way"
         if action.operation is Operation.DEPLOY:
-            return (
-                f"the VM is on {home} already" if home else self.referee.objection(vm, action.host)
-            )
+            if home is not None:
+                return f"the VM is on {home} already"
+            return self.referee.objection(vm, action.host) or self.allowances.objection(vm)
         if home != (action.source or action.host):
             return "the VM is not there"
         if action.operation is Operation.MIGRATE:

@@ -24,6 +24,7 @@ from vmplan.simulation.clock import RESOLUTION, lull, now
 from vmplan.simulation.fleet import Fleet
 from vmplan.state.explain import Explanation
 from vmplan.state.maintenance import Blocker
+from vmplan.tenants.application import Application
 from vmplan.values import MAX_NUMBER
 
 _SET_ASIDE = Standing(resting_until=1).closed
@@ -75,7 +76,8 @@ class Operators:
     _controller: Controller
 
     def __init__(self, scenario: Scenario, fleet: Fleet) -> None:
-        self.parked: set[str] = set()
+        self.parked: dict[str, str] = {}
+        """With the reason, which a controller forgets along with a failed application."""
         self._scenario = scenario
         self._fleet = fleet
         self._events = deque(scenario.events)
@@ -101,17 +103,23 @@ class Operators:
         """Follow a controller's events, if anything in the scenario can go wrong."""
         self._controller, scenario = controller, self._scenario
         rates = (guest.failure_rate for guest in scenario.guests)
-        if not (scenario.events or scenario.failure_rates or any(rates)):
+        gangs = (application.gang for application in scenario.applications)
+        if not (scenario.events or scenario.failure_rates or any(rates) or any(gangs)):
             task_status.started()
             return
         stream = controller.events(MAX_NUMBER)
         task_status.started()
         async for event in stream:
             if event.kind == "vm" and event.vm is not None:
-                parked = event.state == VMState.PARKED
-                (self.parked.add if parked else self.parked.discard)(event.vm)
+                if event.state == VMState.PARKED:
+                    self.parked[event.vm] = event.detail
+                elif event.state != VMState.GONE:
+                    self.parked.pop(event.vm, None)
             elif event.change in ("schedulability", "removed") and event.host is not None:
                 self._note_rest(event.host, _SET_ASIDE in event.detail)
+
+    async def admit(self, application: Application) -> None:
+        await self._controller.add_application(application)
 
     async def act(self) -> None:
         """Play the events that are due. The targets of one event go together."""

@@ -12,6 +12,7 @@ import attrs
 
 from vmplan.formats.scenario import Scenario
 from vmplan.runtime.controller import Controller
+from vmplan.simulation.allowances import Stay
 from vmplan.simulation.baseline import baseline
 from vmplan.simulation.clock import run_virtual
 from vmplan.simulation.controlled import controlled
@@ -27,9 +28,11 @@ RULES: dict[str, Rules] = {"vmplan": controlled, "opennebula": baseline}
 
 @attrs.frozen
 class Run:
+    scenario: Scenario
     duration: float
     fates: list[Fate]
     jobs: list[Job]
+    stays: list[Stay]
     interruptions: list[Interruption]
     parked: list[str]
     logbook: Logbook
@@ -83,9 +86,11 @@ async def _play(
         await users.play(scheduler)
         tasks.cancel_scope.cancel()
     return Run(
+        scenario,
         round(users.last_event, 3),
         list(users.fates.values()),
         fleet.jobs,
+        fleet.allowances.stays,
         users.interruptions,
         users.parked,
         operators.conclude(scheduler.explain),

@@ -8,7 +8,8 @@ always ends, whatever the scheduler does.
 import asyncio
 import contextlib
 import math
-from collections.abc import Callable, Iterable
+from collections import Counter, defaultdict
+from collections.abc import Awaitable, Callable, Iterable, Iterator
 from typing import Literal, Protocol
 
 import attrs
@@ -18,6 +19,7 @@ from vmplan.cluster.host import HostBook
 from vmplan.cluster.record import VMState
 from vmplan.cluster.resources import shape_of
 from vmplan.cluster.vm import VM
+from vmplan.errors import InputError
 from vmplan.formats.scenario import DAY, HORIZON, Scenario
 from vmplan.plan.action import Operation
 from vmplan.plan.deadlines import Deadlines
@@ -89,11 +91,18 @@ class Users:
         self._arrivals = sorted(self.fates.values(), key=lambda fate: fate.requested_at)[::-1]
         self._releases: Deadlines[str] = Deadlines()
         self._released: set[str] = set()
+        self._applications = {application.id: application for application in scenario.applications}
+        self._unreleased = Counter(g.vm.application for g in scenario.guests if g.host is not None)
+        """How many VMs each application has that its user still wants."""
         self._hopeful = _could_fit(scenario)
         self._interrupted: dict[str, Interruption] = {}
         self._started_count = 0
         self._outlived = False
         """Some VM's lifetime ends past the horizon."""
+        gangs = [a.gang.timeout for a in scenario.applications if a.gang is not None]
+        preemptions = [queue.preempt_after for queue in scenario.queues if queue.preempt]
+        self._longest_hold = 2 * scenario.tuning.reserve_for + max([0, *gangs, *preemptions])
+        """How long the controller itself may keep a VM waiting, while nothing happens."""
         self._woken = asyncio.Event()
         fleet.on_start.append(self._started)
         fleet.on_end.append(self._ended)
@@ -121,7 +130,7 @@ class Users:
     def _expectant(self) -> bool:
         """Whether anything is to come that the end of a lifetime could change."""
         operators = self._operators
-        waiting = len(self._hopeful) > len(self._hopeful & operators.parked)
+        waiting = len(self._hopeful) > len(self._hopeful & operators.parked.keys())
         return bool(self._arrivals or waiting or operators.next_at < math.inf or operators.draining)
 
     def _conclude(self, scheduler: Scheduler) -> None:
@@ -129,8 +138,12 @@ class Users:
             self.last_event = HORIZON
         unstarted: list[Fate | Interruption] = [*self.fates.values(), *self._interrupted.values()]
         for each in unstarted:
-            if each.running_at is None:
-                found = scheduler.explain(each.vm)
+            if each.running_at is None and each.reason is None:
+                try:
+                    found = scheduler.explain(each.vm)
+                except InputError:  # It was forgotten, with its failed application.
+                    each.reason = self._operators.parked[each.vm]
+                    continue
                 each.reason = found.summary
                 self.parked += [each.vm] * (found.state is VMState.PARKED)
                 if each.vm in self._hopeful and (at_horizon or self._outlived):
@@ -148,9 +161,32 @@ class Users:
             self.last_event = now()
         if leaving:
             self._released.update(leaving)
+            self._unreleased.subtract(self._guests[vm].vm.application for vm in leaving)
             await scheduler.release(leaving)
         if arriving:
-            await scheduler.request(arriving)
+            await asyncio.gather(*self._requests(scheduler, arriving))
+
+    def _requests(self, scheduler: Scheduler, vms: list[VM]) -> Iterator[Awaitable[None]]:
+        """Calls for one batch. An application is added with its first VM, and anew once it ends."""
+        batches: defaultdict[str | None, list[VM]] = defaultdict(list)
+        for vm in vms:
+            application = self._applications.get(vm.application or "")
+            if application is not None and not self._unreleased[application.id]:
+                yield self._operators.admit(application)
+            self._unreleased[vm.application] += 1
+            may_fail = application is not None and application.gang and application.gang.hard
+            batches[vm.application if may_fail else None].append(vm)
+        for name, batch in batches.items():
+            yield scheduler.request(batch) if name is None else self._venture(scheduler, batch)
+
+    async def _venture(self, scheduler: Scheduler, vms: list[VM]) -> None:
+        """Ask for the VMs of an application whose hard gang may have timed out."""
+        try:
+            await scheduler.request(vms)
+        except InputError:
+            for vm in vms:
+                self.fates[vm.id].reason = f"application {vm.application} had failed"
+                self._hopeful.discard(vm.id)
 
     def _next_errand(self) -> float:
         if not self._expectant:
@@ -164,7 +200,7 @@ class Users:
             return HORIZON
         scenario, window, tuning = self._scenario, self._scenario.window, self._scenario.tuning
         sleep = 10 * (window.age + window.retry + scenario.tick + scenario.baseline.timer)
-        sleep += 2 * tuning.reserve_for * self._expectant
+        sleep += self._longest_hold * self._expectant
         sleep += tuning.rest * _LONGEST_REST * (self._expectant and self._operators.resting)
         if (rebalancing := scenario.rebalancing).mode != "manual":
             sleep += 3 * rebalancing.interval + (rebalancing.cooldown or 0)
