@@ -3,8 +3,8 @@ from pathlib import Path
 import attrs
 import pytest
 
-from vmplan import VM, Group, Host, InputError, Limits, Tuning, Window
-from vmplan.formats.entries import HostEntry, VMEntry
+from vmplan import VM, Application, Gang, Group, Host, InputError, Limits, TaskGroup, Tuning, Window
+from vmplan.formats.entries import ApplicationEntry, HostEntry, VMEntry
 from vmplan.formats.scenario import Span
 from vmplan.formats.scenario_file import read_scenario
 
@@ -12,6 +12,7 @@ EXAMPLES = Path(__file__).parents[2] / "plans" / "scenarios"
 HOST = "[[hosts]]\nresources.cpu = 8\n"
 VMS = "[[vms]]\nresources.cpu = 1\n"
 FROM_CSV = HOST + VMS + 'csv = "t.csv"\n'
+APP = HOST + VMS + '[[applications]]\nid = "a"\n'
 EVENT = HOST + VMS + "[[events]]\nat = 5\n"
 
 
@@ -46,7 +47,9 @@ def test_an_inventory_is_read_through_its_mapping(monkeypatch, tmp_path):
     assert (search.vm.cluster, search.at, search.download) == (None, Span(45, 45), Span(30, 30))
 
 
-@pytest.mark.parametrize(("kind", "entry"), [(VM, VMEntry), (Host, HostEntry)])
+@pytest.mark.parametrize(
+    ("kind", "entry"), [(VM, VMEntry), (Host, HostEntry), (Application, ApplicationEntry)]
+)
 def test_an_entry_has_every_word_of_the_python_interface(kind, entry):
     assert attrs.fields_dict(entry).keys() - {"csv", "decimal", "count"} == {
         field.name for field in attrs.fields(kind)
@@ -97,6 +100,21 @@ def test_rules_are_read_from_columns_and_a_blank_cell_is_no_rule(tmp_path):
         requires={"disk": "ssd"},
         movable=False,
         groups=[Group.apart("shop", limit=2)],
+    )
+
+
+def test_applications_come_from_rows_and_take_a_gang(tmp_path):
+    text = """[[applications]]
+    csv = "t.csv"
+    id.column = "app"
+    user.column = "owner"
+    groups.column = "groups"
+    gang.task_groups = [{ name = "db", count = 2, resources.cpu = 1, requires.disk = "ssd" }]
+    """
+    gang = Gang(task_groups=[TaskGroup("db", 2, {"cpu": 1}, requires={"disk": "ssd"})])
+    assert read(tmp_path, HOST + VMS + text, "app,owner,groups\na,u,x;y\nb,,").applications == (
+        Application("a", user="u", groups=["x", "y"], gang=gang),
+        Application("b", gang=gang),
     )
 
 
@@ -162,6 +180,13 @@ def test_a_time_column_holds_seconds_or_dates(tmp_path, cells, scale, times):
         (f'{HOST}{VMS}replaces = "vm-2"\n{VMS}replaces = "vm-1"', "replaces vm-1"),
         (HOST + "failure_rate = 2\n" + VMS, "hosts[0]: failure_rate must be from 0 to 1"),
         ("tuning.attempts = 0\n" + HOST + VMS, "tuning: attempts must be at least 1"),
+        (HOST + VMS + 'application = "a"', "vms[0]: unknown application 'a'"),
+        (APP + 'queue = "q"', "applications[0]: application a: there is no queue q"),
+        (APP + "gang.count = 2", "applications[0].gang: gang: task group members: it asks for no"),
+        (APP + VMS + 'application = "a"\ntask_group = "t"', "vms[1]: VM vm-2: unknown task_group"),
+        (APP + '[[queues]]\nname = "q"\nmax.cpu = 1', "queues[0]: unknown key 'max'"),
+        (APP + '[[queues]]\nname = "q"\npreempt = "yes"', "queues[0].preempt: must be true or"),
+        (APP + '[[quotas]]\nuser = "u"\nqueue = "q"', "the quota of user u: there is no queue q"),
         (EVENT + 'do = "stop"', "events[0].do: it must be one of cordon, drain"),
         (EVENT + 'do = "drain"', "events[0]: drain needs hosts"),
         (EVENT + 'do = "drain"\nhosts = "x*"', "events[0]: unknown host 'x*'"),

@@ -28,6 +28,7 @@ _SEP_LINE = re.compile(r'"?sep=(.)"?[,;\t]*[\r\n]', re.IGNORECASE)
 _TOTAL = re.compile(r"(?:grand |sub ?)?totals?:?(?: ?\(.*\))?|sum:?", re.IGNORECASE)
 _DATE = re.compile(r"\d+([-/.])\d\d?\1\d+(?:[ T]|$)|\d.* [^\W\d]{3}|.*\d:\d\d")
 _LONGEST_NUMBER = 64
+_PLAIN = re.compile(r"[0-9]{1,20}(?:\.[0-9]{1,20})?")
 # By decimal mark. Thousands may be set off by the other mark, an apostrophe or any kind of space.
 _NUMBERS = {
     mark: re.compile(
@@ -48,6 +49,8 @@ class Row:
 
     def number(self, column: str) -> float:
         text = self.cells[column]
+        if self.delimiter == "," and self.decimal != "," and _PLAIN.fullmatch(text):
+            return float(text)  # Most cells are of this kind.
         readings = {
             mark: float(re.sub(rf"[^\d{mark}eE+-]", "", text).replace(mark, "."))
             for mark in self.decimal or ".,"
