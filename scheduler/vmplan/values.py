@@ -9,7 +9,9 @@ import re
 import reprlib
 from collections.abc import Callable, Iterable, Mapping
 from enum import StrEnum
-from typing import TypeVar
+from typing import Any, TypeVar, cast
+
+import attrs
 
 from vmplan.errors import InputError
 
@@ -56,6 +58,8 @@ def name(value: object, what: str) -> str:
 
 def number(value: object, what: str, *, positive: bool = False) -> float:
     """A finite amount or duration that is not negative."""
+    if (type(value) is int or type(value) is float) and 0 < value <= MAX_NUMBER:
+        return value
     if isinstance(value, bool) or not isinstance(value, (int, float, numbers.Real)):
         raise InputError(f"{what} must be a number, not {shown(value)}")
     if value != value:
@@ -70,6 +74,8 @@ def number(value: object, what: str, *, positive: bool = False) -> float:
 
 def integer(value: object, what: str, *, least: int = -MAX_NUMBER) -> int:
     """A whole number."""
+    if type(value) is int and least <= value <= MAX_NUMBER:
+        return value
     if isinstance(value, bool) or not isinstance(value, (int, numbers.Integral)):
         raise InputError(f"{what} must be a whole number, not {shown(value)}")
     whole = int(value)
@@ -120,19 +126,52 @@ def names(value: Iterable[object], what: str, most: int = MAX_NUMBER) -> tuple[s
 # Thousands of VMs may each list the same thousand hosts. They then share one tuple.
 @functools.lru_cache(maxsize=64)
 def _names(given: tuple[object, ...]) -> tuple[str, ...]:
-    return tuple(dict.fromkeys(name(value, "") for value in given))
+    texts = cast("tuple[str, ...]", given)
+    sound = "".join(texts).isprintable() and all(map(str.strip, texts))
+    if not sound or max(map(len, texts), default=0) > MAX_NAME:
+        raise InputError("one of them is no name")
+    return tuple(dict.fromkeys(texts))
 
 
 def list_of(value: Iterable[object], kind: type[T], what: str) -> tuple[T, ...]:
     """A list of objects of one class."""
-    return tuple(instance(v, kind, f"{what}[{i}]") for i, v in enumerate(listed(value, what)))
+    given = listed(value, what)
+    if set(map(type, given)) - {kind}:
+        for index, item in enumerate(given):
+            instance(item, kind, f"{what}[{index}]")
+    return cast("tuple[T, ...]", given)
 
 
 def mapping(value: object, what: str, check: Callable[[object, str], T]) -> dict[str, T]:
     """A private copy of a mapping from names to checked values."""
-    if not isinstance(value, Mapping):
+    if not isinstance(value, (dict, Mapping)):
         raise InputError(f"{what} must be a mapping, not {shown(value)}")
     return {name(k, f"a key of {what}"): check(v, f"{what}.{k}") for k, v in value.items()}
+
+
+def unchecked(kind: type[T]) -> Callable[..., T]:
+    """A constructor of a frozen attrs class that checks nothing, for values that were checked.
+
+    It takes every field in order, and is several times as fast as the class's own.
+    """
+    fields = [field.name for field in attrs.fields(cast("type[attrs.AttrsInstance]", kind))]
+    thawed: Any = type(
+        kind.__name__,
+        (kind,),
+        {
+            "__slots__": (),
+            "__init__": vars(attrs.make_class(kind.__name__, fields))["__init__"],
+            "__setattr__": object.__setattr__,
+            "__delattr__": object.__delattr__,
+        },
+    )
+
+    def make(*cells: object) -> T:
+        made: T = thawed(*cells)
+        made.__class__ = kind
+        return made
+
+    return make
 
 
 def remark(text: object) -> str:

@@ -18,7 +18,7 @@ from vmplan.cluster.rules import Rules
 from vmplan.cluster.standing import Hold, HostChange, HostState
 from vmplan.cluster.tagging import Tagging, bound_to
 from vmplan.cluster.view import View
-from vmplan.cluster.vm import VM, bound_to_hosts
+from vmplan.cluster.vm import VM, bound_to_hosts, unruled
 from vmplan.errors import InputError
 from vmplan.plan.action import Action
 
@@ -187,6 +187,24 @@ class Inventory:
         """Record VMs, each new or without a host, that run on a known host already."""
         for vm in vms:
             self.enter(vm, VMState.RUNNING, host, now)
+
+    def load(self, records: Iterable[VMRecord]) -> list[VMRecord]:
+        """Take in at once the stored VMs that merely run, before any other. Returns the rest."""
+        rest, sizes = [], Counter[tuple[str, Shape]]()
+        for record in records:
+            vm, host = record.vm, record.host
+            eventful = record.released or record.detail or record.breach or record.errand
+            if record.state is not VMState.RUNNING or host is None or eventful or not unruled(vm):
+                rest.append(record)
+            else:
+                self.vms[vm.id] = record
+                self.hosts[host].residents[vm.id] = None
+                sizes[host, record.shape] += 1
+        for (host, shape), count in sizes.items():
+            self._post(self.hosts[host], self.hosts[host].allocated, shape, count)
+        self.counts[VMState.RUNNING] = len(self.vms)
+        self._last_order = max((record.order for record in self.vms.values()), default=0)
+        return rest
 
     def enter(self, vm: VM, state: VMState, host: str | None, now: float) -> None:
         self.put(VMRecord(vm, shape_of(vm.resources), state, host, now, self._last_order + 1))

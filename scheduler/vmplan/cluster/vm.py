@@ -101,6 +101,12 @@ def bound_to_hosts(vm: VM) -> bool:
     return bool(vm.pin or vm.requires or vm.requirement) or vm.hosts is not None
 
 
+def unruled(vm: VM) -> bool:
+    """Whether it says nothing of where it may be, and belongs to no application."""
+    ties = vm.groups or vm.conflicts or vm.beside or vm.replaces
+    return not (ties or vm.cluster or vm.application or bound_to_hosts(vm))
+
+
 def _alternatives(value: Any, what: str) -> tuple[str, ...]:
     found = values.names([value] if isinstance(value, str) else value, what, MAX_RULES)
     if not found:

@@ -10,7 +10,7 @@ from typing import Protocol
 
 import attrs
 
-from vmplan.plan.action import Action, Outcome
+from vmplan.plan.action import Action, Outcome, numbered
 from vmplan.plan.deadlines import Deadlines
 from vmplan.plan.dispatch import Dispatcher
 from vmplan.plan.limits import Limits
@@ -28,6 +28,7 @@ from vmplan.plan.states import (
     WAITING,
     ActionRecord,
     ActionState,
+    record_of,
 )
 
 RECENT = 10_000
@@ -75,13 +76,11 @@ class Ledger:
 
     def append(self, action: Action, after: list[int], plan: PlanRecord, now: float) -> Action:
         """Give an action its ID and add it to a plan. Each of `after` is live or done."""
-        action = attrs.evolve(action, id=self.next_id, after=after)
+        action = numbered(action, self.next_id, tuple(after))
         self.next_id += 1
         held = plan.expires_at is not None or any(i in self.records for i in after)
         state = WAITING if held else READY
-        record = ActionRecord(
-            action=action, plan=plan.id, state=state, submitted_at=now, changed_at=now
-        )
+        record = record_of(action, plan.id, state, now, now, None, 0, None, "")
         self._track(record)
         self._enter(record)
         self._note(None, record)

@@ -9,7 +9,7 @@ from enum import StrEnum
 
 import attrs
 
-from vmplan.plan.states import ActionState
+from vmplan.plan.states import APPLYING, LIVE, READY, WAITING, ActionState
 
 KEPT_PLANS = 100
 
@@ -37,7 +37,7 @@ class PlanRecord:
     @property
     def live(self) -> int:
         tally = self.tally
-        return tally[ActionState.WAITING] + tally[ActionState.READY] + tally[ActionState.APPLYING]
+        return tally[WAITING] + tally[READY] + tally[APPLYING]
 
     @property
     def state(self) -> PlanState:
@@ -86,7 +86,7 @@ class Plans:
         if old is not None:
             plan.tally[old] -= 1
         plan.tally[new] += 1
-        if not plan.live:
+        if new not in LIVE and not plan.live:
             if plan.ended_at is None:
                 plan.ended_at = now
                 del self.open[plan.optimizes]

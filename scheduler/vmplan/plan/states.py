@@ -4,6 +4,7 @@ from enum import StrEnum
 
 import attrs
 
+from vmplan import values
 from vmplan.plan.action import Action
 
 
@@ -64,15 +65,10 @@ class ActionRecord:
     ) -> "ActionRecord":
         if (self.state, state) not in TRANSITIONS:
             raise AssertionError(f"{self.action} cannot go from {self.state} to {state}")
-        sent = state is APPLYING
-        return ActionRecord(
-            action=self.action,
-            plan=self.plan,
-            state=state,
-            submitted_at=self.submitted_at,
-            changed_at=now,
-            sent_at=now if sent else self.sent_at,
-            sends=self.sends + sent,
-            deadline=deadline,
-            detail=detail,
+        sent_at, sends = (now, self.sends + 1) if state is APPLYING else (self.sent_at, self.sends)
+        return record_of(
+            self.action, self.plan, state, self.submitted_at, now, sent_at, sends, deadline, detail
         )
+
+
+record_of = values.unchecked(ActionRecord)

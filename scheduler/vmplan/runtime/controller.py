@@ -88,7 +88,7 @@ class Controller(Front):
     async def add_hosts(self, hosts: Iterable[Host]) -> None:
         """Add hosts. A known ID takes the new description, and keeps its VMs and claims."""
         checked = values.list_of(hosts, Host, "hosts")
-        await self._writer.call(lambda state, now: state.add_hosts(checked))
+        await self._writer.call(lambda state, now: state.add_hosts(checked), len(checked))
 
     async def adopt(self, vms: Iterable[VM], *, host: str) -> None:
         """Record VMs that already run on a host, even past its capacity. Nothing is sent.
@@ -96,32 +96,32 @@ class Controller(Front):
         An unsent deploy of such a VM is cancelled. One that was sent is followed to its end.
         """
         checked, host = values.list_of(vms, VM, "vms"), values.name(host, "host")
-        await self._writer.call(lambda state, now: state.adopt(checked, host, now))
+        await self._writer.call(lambda state, now: state.adopt(checked, host, now), len(checked))
 
     async def request(self, vms: Iterable[VM]) -> None:
         """Ask for VMs to be placed and started. Returns once the request is committed."""
         checked = values.list_of(vms, VM, "vms")
-        await self._writer.call(lambda state, now: state.request(checked, now))
+        await self._writer.call(lambda state, now: state.request(checked, now), len(checked))
 
     async def release(self, vms: Iterable[str]) -> None:
         """Terminate VMs, or withdraw those that were not sent yet. Unknown IDs are passed over."""
         ids = values.names(vms, "vms")
-        await self._writer.call(lambda state, now: state.release(ids, now))
+        await self._writer.call(lambda state, now: state.release(ids, now), len(ids))
 
     async def withdraw(self, vms: Iterable[str]) -> None:
         """Release only those of some VMs that have no host and were not sent to one."""
         ids = values.names(vms, "vms")
-        await self._writer.call(lambda state, now: state.withdraw(ids, now))
+        await self._writer.call(lambda state, now: state.withdraw(ids, now), len(ids))
 
     async def retry(self, vms: Iterable[str]) -> None:
         """Forget the failures of VMs that are parked or backing off, and try them at once."""
         ids = values.names(vms, "vms")
-        await self._writer.call(lambda state, now: state.retry(ids))
+        await self._writer.call(lambda state, now: state.retry(ids), len(ids))
 
     async def update(self, vms: Iterable[VM]) -> None:
         """Describe known VMs anew. One that comes to break a hard rule is migrated."""
         checked = values.list_of(vms, VM, "vms")
-        await self._writer.call(lambda state, now: sync.update(state, checked, now))
+        await self._writer.call(lambda state, now: sync.update(state, checked, now), len(checked))
 
     async def sync(
         self,
@@ -141,7 +141,8 @@ class Controller(Front):
         """
         began_at = self._writer.clock() - values.number(age, "age")
         look = sync.Look.of(hosts, running, off, unreachable, disabled, began_at)
-        await self._writer.call(lambda state, now: sync.sync(state, look, now))
+        size = len(look.hosts) + len(look.vms or ())
+        await self._writer.call(lambda state, now: sync.sync(state, look, now), size)
 
     async def occupy(self, host: str, resources: Mapping[str, float]) -> None:
         """Say how much of a host is in use, in all, by load that someone else manages."""

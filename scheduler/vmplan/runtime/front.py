@@ -27,7 +27,9 @@ class Front:
     async def submit(self, plan: Plan) -> Receipt:
         """Merge a plan into the running ones. Returns once that is committed."""
         values.instance(plan, Plan, "plan")
-        return await self._writer.call(lambda state, now: state.submit(plan, now))
+        return await self._writer.call(
+            lambda state, now: state.submit(plan, now), len(plan.actions)
+        )
 
     async def report(self, action_id: int, outcome: Outcome, detail: str = "") -> bool:
         """Tell the result of an action; RUNNING restarts its deadline.

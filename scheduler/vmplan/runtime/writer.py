@@ -7,6 +7,7 @@ the store again, so memory equals disk whether or not the write landed.
 
 import asyncio
 import logging
+import threading
 from collections import deque
 from collections.abc import Callable
 from typing import Any, Protocol, TypeVar
@@ -21,6 +22,7 @@ from vmplan.state import commands
 from vmplan.state.events import Journal
 from vmplan.state.mirror import Mirror
 from vmplan.state.state import Settings, State
+from vmplan.state.tables import Changes
 from vmplan.stores.store import Outdated, Store
 
 log = logging.getLogger("vmplan")
@@ -32,7 +34,9 @@ HEARTBEAT = 5.0
 """A tick commits at least this often, so that consoles can tell a live owner from a hung one."""
 OUTAGE = 30.0
 """After commits have failed for this long, those who wait on the state are told."""
-_MAX_BATCH = 2000
+_MAX_BATCH = 1000
+_BULK = 1000
+"""A batch about this many VMs, hosts or actions is applied on a thread, to spare the event loop."""
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.02, 1.0
 
 
@@ -60,6 +64,7 @@ class _Job:
     step: Step[Any]
     done: anyio.Event | None = None
     """None if nobody waits. Such a step carries a fact, and so outlives a failed commit."""
+    size: int = 0
     result: Any = None
     error: Exception | None = None
 
@@ -74,6 +79,8 @@ class Writer:
         self._mirror: Mirror | None = None
         self._jobs: deque[_Job] = deque()
         self._work = anyio.Event()
+        self._applying = threading.RLock()
+        """Held while a thread changes the state. A reader on the event loop waits that out."""
         self._ticked = True
         self._pause = 0.0
         self._reloaded = self._outdated = False
@@ -83,14 +90,16 @@ class Writer:
     @property
     def state(self) -> State:
         """The state, for reading. It may be ahead of the disk by the commit in hand."""
+        with self._applying:
+            pass
         if self._mirror is None:
             raise StoreError(self._trouble or "the writer has stopped")
         return self._mirror.state
 
-    async def call(self, step: Step[T]) -> T:
-        """Run a step, and return its result once that is committed."""
+    async def call(self, step: Step[T], size: int = 0) -> T:
+        """Run a step about `size` things, and return its result once that is committed."""
         self.check_open()
-        job = _Job(step, done := anyio.Event())
+        job = _Job(step, done := anyio.Event(), size)
         self._jobs.append(job)
         self._work.set()
         await done.wait()
@@ -175,17 +184,22 @@ class Writer:
         mirror = self._mirror if self._mirror and not self._outdated else await self._reload()
         pending = await self._store.commands() if ticked else []
         state, now = mirror.state, self.clock()
-        for job in batch:
-            try:
-                job.result, job.error = job.step(state, now), None
-            except InputError as error:
-                job.error = error
-        commands.consume(state, now, pending)
-        if ticked:
-            state.tick(now)
-        sent = [] if self.closed else state.advance(now)
-        journal = Journal.of(state, now)
-        changes = mirror.drain()
+
+        def apply() -> tuple[list[Action], Journal, Changes]:
+            with self._applying:
+                for job in batch:
+                    try:
+                        job.result, job.error = job.step(state, now), None
+                    except InputError as error:
+                        job.error = error
+                commands.consume(state, now, pending)
+                if ticked:
+                    state.tick(now)
+                sent = [] if self.closed else state.advance(now)
+                return sent, Journal.of(state, now), mirror.drain()
+
+        bulky = sum(job.size for job in batch) + commands.size(pending) > _BULK
+        sent, journal, changes = await asyncio.to_thread(apply) if bulky else apply()
         if changes or (ticked and abs(now - self.committed_at) >= HEARTBEAT):
             await self._store.commit(changes, now)
             self.committed_at = now

@@ -57,6 +57,11 @@ def consume(state: State, now: float, pending: list[Row]) -> None:
         state.answered.append((command_id, kind, "{}", queued_at, dump(answer)))
 
 
+def size(pending: list[Row]) -> int:
+    """About how many things some commands name."""
+    return sum(len(row[2]) for row in pending) // 100
+
+
 def waiting(pending: list[Row]) -> list[str]:
     """The commands that are going to run, each in a few words."""
     return [_brief(row[1], row[2]) for row in pending[_withdrawn(pending) :] if row[1] != WITHDRAW]

@@ -180,11 +180,12 @@ class Mirror:
             self.state.tenants.configure(tenant_rows.tree_from(tenancy))
         for row in stored[APPLICATIONS]:
             self.state.tenants.load(tenant_rows.tenant_record(row))
-        for vm in sorted(map(rows.vm_record, stored[VMS]), key=lambda vm: vm.order):
+        others = inventory.load(map(rows.vm_record, stored[VMS]))
+        for vm in sorted(others, key=lambda vm: vm.order):
             lifecycle.follow(vm)
         # What the last run doubted is not stored.
-        for vm_id in inventory.vms:
-            inventory.doubt(vm_id, company=False)
+        for vm in others:
+            inventory.doubt(vm.vm.id, company=False)
         self.state.cadence.urgent = bool(inventory.waiting) or self.state.tenants.wants_room
 
 

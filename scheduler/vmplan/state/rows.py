@@ -3,12 +3,14 @@
 import contextlib
 import functools
 import json
+import operator
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import attrs
 
+from vmplan import values
 from vmplan.cluster.group import Group
 from vmplan.cluster.host import Host, HostBook
 from vmplan.cluster.record import Errand, VMRecord, VMState
@@ -18,7 +20,7 @@ from vmplan.cluster.vm import VM, options_of
 from vmplan.errors import InputError
 from vmplan.plan.action import Action, Operation
 from vmplan.plan.plans import PlanRecord
-from vmplan.plan.states import ActionRecord, ActionState
+from vmplan.plan.states import ActionRecord, ActionState, record_of
 from vmplan.state.tables import Row
 
 dump = json.JSONEncoder(separators=(",", ":"), default=attrs.asdict).encode
@@ -27,6 +29,8 @@ _OPERATIONS = {operation.value: operation for operation in Operation}
 _STATES = {state.value: state for state in ActionState}
 _VM_STATES = {state.value: state for state in VMState}
 _ERRANDS = {errand.value: errand for errand in Errand}
+_trusted_vm = values.unchecked(VM)
+_vm_fields = operator.attrgetter(*attrs.fields_dict(VM))
 
 
 @contextlib.contextmanager
@@ -38,10 +42,13 @@ def reading() -> Iterator[None]:
         raise InputError(f"it is damaged: {error!r}") from error
 
 
-# A cloud has few sizes of VM, and a VM copies the mapping that it is given.
+# A cloud has few kinds of VM, and each needs checking only once.
 @functools.lru_cache(maxsize=1024)
-def _parse_resources(text: str) -> Any:
-    return json.loads(text)
+def _kind(resources: str, priority: int, cluster: str | None, options: str | None) -> Any:
+    """The fields of a VM but its ID, and its shape."""
+    fields = {"resources": json.loads(resources), "priority": priority, "cluster": cluster}
+    vm = vm_from({"id": "of a row", **fields, **json.loads(options or "{}")})
+    return _vm_fields(vm)[1:], shape_of(vm.resources)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -86,16 +93,8 @@ def action_record(row: Row) -> ActionRecord:
         after=json.loads(follows) if follows else (),
         id=action_id,
     )
-    return ActionRecord(
-        action=action,
-        plan=plan,
-        state=_STATES[state],
-        submitted_at=submitted_at,
-        changed_at=changed_at,
-        sent_at=sent_at,
-        sends=sends,
-        deadline=deadline,
-        detail=detail,
+    return record_of(
+        action, plan, _STATES[state], submitted_at, changed_at, sent_at, sends, deadline, detail
     )
 
 
@@ -182,14 +181,15 @@ def vm_row(record: VMRecord) -> Row:
 
 
 def vm_record(row: Row) -> VMRecord:
-    vm_id, resources, priority, cluster, state, host, requested_at, order = row[:8]
-    released, failures, failed_on, retry_at, detail, veto, options, errand = row[8:16]
-    reserved, reserved_until, lapses, moved_at, breach, preempted = row[16:]
-    fields = {"priority": priority, "cluster": cluster, **(json.loads(options) if options else {})}
-    vm = vm_from({"id": vm_id, "resources": _parse_resources(resources), **fields})
+    (
+        vm_id, resources, priority, cluster, state, host, requested_at, order, released,
+        failures, failed_on, retry_at, detail, veto, options, errand,
+        reserved, reserved_until, lapses, moved_at, breach, preempted,
+    ) = row  # fmt: skip
+    fields, shape = _kind(resources, priority, cluster, options)
     return VMRecord(
-        vm,
-        shape_of(vm.resources),
+        _trusted_vm(values.name(vm_id, "a VM's id"), *fields),
+        shape,
         _VM_STATES[state],
         host,
         requested_at,

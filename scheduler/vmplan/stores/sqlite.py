@@ -6,8 +6,11 @@ frees however the process ends. Should that lock be defeated, the epoch still fe
 
 import contextlib
 import functools
+import itertools
 import os
 import sqlite3
+from collections.abc import Iterator
+from typing import Any
 
 import aiosqlite
 import anyio
@@ -15,11 +18,13 @@ import anyio
 from vmplan.errors import DatabaseInUse, InputError, StoreError
 from vmplan.state.tables import Changes, HistoryQuery, Owner, Row, Rows, Table
 from vmplan.stores import queries, schema
-from vmplan.stores.sqlite_file import SqliteFile, is_busy, select, transaction
+from vmplan.stores.sqlite_file import SqliteFile, is_busy, on_its_thread, select, transaction
 from vmplan.stores.store import this_process
 
 _LOCK_TIMEOUT = 0.25
 """Long enough to outlast a console that is testing the lock."""
+_ROWS = 32
+"""In one statement. Each statement gives up the interpreter's lock, and may wait to get it back."""
 
 
 class SqliteStore:
@@ -79,23 +84,9 @@ class SqliteStore:
     async def commit(self, changes: Changes, now: float) -> None:
         if not self._owned:
             raise StoreError(f"{self.name} is not open")
-        db = self._db
         with self._file.errors(StoreError):
-            # SQLite would go on writing to a deleted file, and lose it all at the close.
-            if not self._file.path.exists():
-                raise StoreError(f"{self.name}: the file was deleted while it was open")
-            if not os.path.samestat(self._identity, self._file.path.stat()):
-                raise StoreError(f"{self.name}: the file was replaced while it was open")
-            async with self._turn, transaction(db, "BEGIN IMMEDIATE"):
-                fence = "UPDATE owner SET seen_at = ? WHERE epoch = ?"
-                if not (await db.execute(fence, (now, self._epoch))).rowcount:
-                    raise DatabaseInUse(f"{self.name}: another process has taken it over")
-                for table, keys in changes.delete.items():
-                    await db.executemany(queries.delete(table, "= ?"), [(key,) for key in keys])
-                for table, rows in changes.put.items():
-                    await db.executemany(_upsert(table), rows)
-                for table, last in changes.trim.items():
-                    await db.execute(queries.delete(table, "<= ?"), (last,))
+            async with self._turn:
+                await on_its_thread(self._db, functools.partial(self._write, changes, now))
 
     async def commands(self) -> list[Row]:
         with self._file.errors(StoreError):
@@ -106,6 +97,31 @@ class SqliteStore:
         with self._file.errors():
             async with self._readers, self._turn:
                 return await queries.read_history(self._select, query)
+
+    def _write(self, changes: Changes, now: float, db: sqlite3.Connection) -> None:
+        # SQLite would go on writing to a deleted file, and lose it all at the close.
+        try:
+            if not os.path.samestat(self._identity, os.stat(self._file.path)):
+                raise StoreError(f"{self.name}: the file was replaced while it was open")
+        except FileNotFoundError:
+            raise StoreError(f"{self.name}: the file was deleted while it was open") from None
+        db.execute("BEGIN IMMEDIATE")
+        try:
+            fence = "UPDATE owner SET seen_at = ? WHERE epoch = ?"
+            if not db.execute(fence, (now, self._epoch)).rowcount:
+                raise DatabaseInUse(f"{self.name}: another process has taken it over")
+            for table, keys in changes.delete.items():
+                for some in _pieces(keys):
+                    db.execute(_delete(table, len(some)), some)
+            for table, rows in changes.put.items():
+                for some in _pieces(rows):
+                    db.execute(_upsert(table, len(some)), [*itertools.chain.from_iterable(some)])
+            for table, last in changes.trim.items():
+                db.execute(queries.delete(table, "<= ?"), (last,))
+            db.execute("COMMIT")
+        finally:
+            # Left open, the transaction would ride along with the next commit.
+            db.rollback()
 
     async def _select(self, sql: str, /, *parameters: object) -> list[Row]:
         return await select(self._db, sql, *parameters)
@@ -135,6 +151,19 @@ class SqliteStore:
             )
 
 
+def _pieces(rows: list[Any]) -> Iterator[list[Any]]:
+    return (rows[start : start + _ROWS] for start in range(0, len(rows), _ROWS))
+
+
+def _marks(count: int) -> str:
+    return f"({', '.join('?' * count)})"
+
+
 @functools.cache
-def _upsert(table: Table) -> str:
-    return queries.upsert(table, f"VALUES ({', '.join('?' * len(table.columns))})")
+def _upsert(table: Table, count: int) -> str:
+    return queries.upsert(table, f"VALUES {', '.join([_marks(len(table.columns))] * count)}")
+
+
+@functools.cache
+def _delete(table: Table, count: int) -> str:
+    return queries.delete(table, f"IN {_marks(count)}")

@@ -9,8 +9,9 @@ import os
 import queue
 import sqlite3
 import threading
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
 from pathlib import Path
+from typing import cast
 
 import aiosqlite
 import anyio
@@ -21,6 +22,25 @@ from vmplan.stores import schema
 from vmplan.stores.store import check_not_newer
 
 BUSY_TIMEOUT = 10.0
+
+
+class _Connection(sqlite3.Connection):
+    """Runs a function given as a script: aiosqlite has no other public way to its thread."""
+
+    def executescript(
+        self, script: str | Callable[[sqlite3.Connection], None], /
+    ) -> sqlite3.Cursor:
+        if isinstance(script, str):
+            return super().executescript(script)
+        script(self)
+        return self.cursor()
+
+
+async def on_its_thread(
+    db: aiosqlite.Connection, work: Callable[[sqlite3.Connection], None]
+) -> None:
+    """Do several statements in one trip to a connection's thread, which costs more than each."""
+    await db.executescript(work)
 
 
 class SqliteFile:
@@ -64,7 +84,14 @@ class SqliteFile:
 
         def open_file() -> sqlite3.Connection:
             worker.put(threading.current_thread())
-            return sqlite3.connect(uri, uri=True, timeout=timeout, isolation_level=None)
+            return sqlite3.connect(
+                uri,
+                uri=True,
+                timeout=timeout,
+                isolation_level=None,
+                factory=_Connection,
+                cached_statements=512,
+            )
 
         db = aiosqlite.Connection(open_file, iter_chunk_size=64)
         try:
@@ -133,4 +160,4 @@ def is_busy(error: sqlite3.Error) -> bool:
 
 
 async def select(db: aiosqlite.Connection, sql: str, /, *parameters: object) -> list[Row]:
-    return [tuple(row) for row in await db.execute_fetchall(sql, parameters)]
+    return cast("list[Row]", await db.execute_fetchall(sql, parameters))
