@@ -3,6 +3,7 @@
 The names here and in `vmplan.testing` are the public interface. Nothing else is.
 """
 
+import importlib
 from typing import TYPE_CHECKING
 
 from vmplan.cluster.columns import HostColumns
@@ -18,31 +19,44 @@ from vmplan.plan.limits import Limits
 from vmplan.plan.plans import PlanState
 from vmplan.plan.states import ActionRecord, ActionState
 from vmplan.plan.submission import Plan, Reason, Receipt, Refusal
-from vmplan.planners.rebalance_preview import Preview
 from vmplan.planners.rebalance_settings import Rebalancing
 from vmplan.planners.window import Window
-from vmplan.runtime.controller import Controller
-from vmplan.runtime.driver import Driver
-from vmplan.runtime.executor import Executor
-from vmplan.runtime.rebalancer import Rebalanced
-from vmplan.runtime.stream import EventStream
-from vmplan.state.events import Event
-from vmplan.state.explain import Explanation
-from vmplan.state.status import Status
 from vmplan.tenants.application import Application, ApplicationState, Gang, TaskGroup
 from vmplan.tenants.queues import Queue, Quota
 
 if TYPE_CHECKING:
     from vmplan.console.status_view import StatusView
+    from vmplan.planners.rebalance_preview import Preview
+    from vmplan.runtime.controller import Controller
+    from vmplan.runtime.driver import Driver
+    from vmplan.runtime.executor import Executor
+    from vmplan.runtime.rebalancer import Rebalanced
+    from vmplan.runtime.stream import EventStream
+    from vmplan.state.events import Event
+    from vmplan.state.explain import Explanation
+    from vmplan.state.status import Status
 else:
+    # Loaded on first use: no embedder pays for rich, and no console command for the runtime.
+    _LAZY = {
+        "StatusView": "console.status_view",
+        "Preview": "planners.rebalance_preview",
+        "Controller": "runtime.controller",
+        "Driver": "runtime.driver",
+        "Executor": "runtime.executor",
+        "Rebalanced": "runtime.rebalancer",
+        "EventStream": "runtime.stream",
+        "Event": "state.events",
+        "Explanation": "state.explain",
+        "Status": "state.status",
+    }
 
     def __getattr__(name):
-        # Loaded on first use, so that `import vmplan` does not load rich.
-        if name == "StatusView":
-            from vmplan.console.status_view import StatusView
+        if name not in _LAZY:
+            raise AttributeError(f"module 'vmplan' has no attribute {name!r}")
+        return getattr(importlib.import_module(f"vmplan.{_LAZY[name]}"), name)
 
-            return StatusView
-        raise AttributeError(f"module 'vmplan' has no attribute {name!r}")
+    def __dir__():
+        return [*globals(), *_LAZY]
 
 
 __all__ = [
