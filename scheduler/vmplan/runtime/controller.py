@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import AsyncIterator, Callable, Iterable, Mapping
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 from vmplan import values
 from vmplan.cluster.host import Host, HostUsage
@@ -25,6 +25,9 @@ from vmplan.state.tenancy import ApplicationStatus, Usage
 from vmplan.tenants.accounts import key_of
 from vmplan.tenants.application import Application
 from vmplan.tenants.queues import Queue, Quota, Tree
+
+if TYPE_CHECKING:
+    from prometheus_client import CollectorRegistry
 
 
 class Controller(Front):
@@ -50,6 +53,7 @@ class Controller(Front):
         lease: float = 10,
         shard: str | None = None,
         clock: Clock | None = None,
+        metrics: "CollectorRegistry | None" = None,
     ) -> AsyncIterator[Self]:
         """As `Executor.open`, with the settings of the cycle.
 
@@ -78,6 +82,7 @@ class Controller(Front):
             lease=lease,
             shard=shard,
             clock=clock,
+            metrics=metrics,
         )
         async with running(setup) as engine:
             controller = cls(engine)

@@ -27,6 +27,8 @@ _AT_ONCE = -math.inf
 class Cycles:
     def __init__(self, writer: Writer, placement: Placement, *, self_timed: bool) -> None:
         self.running = False
+        self.timed: Callable[[float], None] = lambda seconds: None
+        """Hears how long each cycle took that had something to decide."""
         self._writer = writer
         self._placement = placement
         self._self_timed = self_timed
@@ -77,12 +79,13 @@ class Cycles:
         try:
             # Through the writer, so that the view holds no host whose commit may yet fail.
             if view := await writer.call(cycle.begin):
-                choices = self._placement.choices(view, writer.clock())
+                choices = self._placement.choices(view, began := writer.clock())
                 loop, more = asyncio.get_running_loop(), True
                 while more:
                     chunk, more = await loop.run_in_executor(thread, _take, choices, loop.time)
                     if chunk:
                         await self._admit(chunk)
+                self.timed(writer.clock() - began)
         finally:
             self.running = False
             # Its batch is also where those who wait for quiet look again.

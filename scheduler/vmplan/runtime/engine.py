@@ -7,11 +7,12 @@ a transaction.
 import asyncio
 import contextlib
 import functools
+import importlib.util
 import logging
 import os
 import time
-from collections.abc import AsyncIterator, Callable
-from typing import Any
+from collections.abc import AsyncIterator, Callable, Iterator
+from typing import TYPE_CHECKING, Any
 
 import anyio
 import attrs
@@ -32,6 +33,11 @@ from vmplan.stores.lease import Lease, Leased
 from vmplan.stores.location import DEFAULT_LEASE, store_at
 from vmplan.stores.memory import MemoryStore
 from vmplan.stores.store import Store
+
+if TYPE_CHECKING:
+    from prometheus_client import CollectorRegistry
+
+    from vmplan.runtime.metrics import Metrics
 
 log = logging.getLogger("vmplan")
 
@@ -54,6 +60,7 @@ class Setup:
     lease: float = DEFAULT_LEASE
     shard: str | None = None
     clock: Clock | None
+    metrics: "CollectorRegistry | None" = None
 
     def __attrs_post_init__(self) -> None:
         check_driver(self.driver)
@@ -66,6 +73,16 @@ class Setup:
             if not callable(self.clock):
                 raise InputError(f"clock must be a function, not {values.shown(self.clock)}")
             values.number(self.clock(), "the clock's time")
+        if self.metrics is not None:
+            need_prometheus()
+            from vmplan.runtime.metrics import check_registry
+
+            check_registry(self.metrics)
+
+
+def need_prometheus() -> None:
+    if importlib.util.find_spec("prometheus_client") is None:
+        raise InputError("metrics need prometheus-client: pip install 'vmplan[metrics]'")
 
 
 class Engine:
@@ -80,6 +97,20 @@ class Engine:
         self.followers = Followers(writer)
         self.cycles = Cycles(writer, setup.placement, self_timed=setup.tick is not None)
         self.rebalancer = Rebalancer(writer, setup.placement)
+        self._metrics: Metrics | None = None
+
+    @contextlib.contextmanager
+    def measured(self) -> Iterator[None]:
+        """Keep the metrics in the embedder's registry, if there is one."""
+        if self.setup.metrics is None:
+            yield
+            return
+        from vmplan.runtime.metrics import Metrics
+
+        self._metrics = Metrics(self.writer, self.lease)
+        self.cycles.timed = self._metrics.cycled
+        with self._metrics.registered(self.setup.metrics):
+            yield
 
     def committed(self, state: State, commit: Commit) -> None:
         if commit.sent or not self.writer.closed:
@@ -90,6 +121,8 @@ class Engine:
             self.calls.probe(state.ledger, commit.journal.time)
         self.cycles.consider(state)
         self.followers.committed(state, commit)
+        if self._metrics is not None:
+            self._metrics.committed(state, commit)
 
     def stuck(self, error: StoreError) -> None:
         self.followers.fail(error)
@@ -156,7 +189,9 @@ async def _own(setup: Setup, starting: anyio.CancelScope, started: asyncio.Futur
         try:
             writer = Writer(store, setup.settings, clock)
             await writer.load()
-            await _serve(setup, Engine(setup, store, owner, writer), started)
+            engine = Engine(setup, store, owner, writer)
+            with engine.measured():
+                await _serve(setup, engine, started)
         except Exception:
             if started.done():
                 log.exception("%s has stopped on a fault of vmplan's own", store.name)

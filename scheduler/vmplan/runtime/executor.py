@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import AsyncIterator
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 from vmplan import values
 from vmplan.plan.limits import Limits
@@ -12,6 +12,9 @@ from vmplan.runtime.followers import EVERY_COMMIT
 from vmplan.runtime.front import Front
 from vmplan.state.state import Settings
 from vmplan.stores.location import DEFAULT_LEASE
+
+if TYPE_CHECKING:
+    from prometheus_client import CollectorRegistry
 
 
 class Executor(Front):
@@ -30,6 +33,7 @@ class Executor(Front):
         lease: float = DEFAULT_LEASE,
         shard: str | None = None,
         clock: Clock | None = None,
+        metrics: "CollectorRegistry | None" = None,
     ) -> AsyncIterator[Self]:
         """Own a database, take up what its last owner left in flight, and run until the block ends.
 
@@ -37,7 +41,7 @@ class Executor(Front):
         period in seconds; with None, call `tick()` yourself. With `standby`, wait for another owner
         to end instead of raising `DatabaseInUse`. On PostgreSQL, an owner has ended once it has
         been silent for `lease` seconds, and `shard` names the part of the database that it owns.
-        `clock` gives seconds since the epoch.
+        `clock` gives seconds since the epoch. `metrics` is a Prometheus registry to report to.
         """
         limits = Limits() if limits is None else values.instance(limits, Limits, "limits")
         setup = Setup(
@@ -49,6 +53,7 @@ class Executor(Front):
             lease=lease,
             shard=shard,
             clock=clock,
+            metrics=metrics,
         )
         async with running(setup) as engine:
             yield cls(engine)

@@ -1,0 +1,248 @@
+"""An owner's figures for Prometheus. This module is loaded only if a registry is given.
+
+Counts and times come from commits. Gauges are read from the state when they are scraped, and always
+on the event loop's thread, so they cost nothing in between and never see half a step.
+"""
+
+import asyncio
+import concurrent.futures
+import contextlib
+import heapq
+import math
+import threading
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import TypeVar
+
+from prometheus_client import CollectorRegistry, Counter, Histogram, Metric
+
+from vmplan import values
+from vmplan.cluster.record import VMState
+from vmplan.errors import InputError, StoreError
+from vmplan.plan.action import Operation
+from vmplan.plan.slots import Scope
+from vmplan.plan.states import APPLYING, DONE, ERROR, FINAL, LIVE, READY, ActionState
+from vmplan.runtime.writer import Commit, Writer
+from vmplan.state import tenancy
+from vmplan.state.state import State
+from vmplan.stores.lease import Lease
+from vmplan.tenants.accounts import Key
+from vmplan.tenants.queues import ROOT, lineage
+
+T = TypeVar("T")
+_Sample = tuple[str, Mapping[str, str], float]
+
+MOST_NAMES = 200
+"""Of clusters, and of queues. No label names a VM, a host, a user or an application."""
+MOST_RESOURCES = 8
+PATIENCE = 5.0
+"""How long another thread waits for the event loop."""
+
+_SLOW = (0.01, 0.1, 0.5, 1, 2.5, 5, 10, 20, 30, 60, 120, 300, 600, 1800, 3600)
+_QUICK = (0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30)
+_DECOMMISSIONED = "hosts_decommissioned"
+_READINGS = {
+    "lease_held": "1 while this owner may send actions",
+    "last_commit_timestamp_seconds": "When it last committed; a tick does every 5 s",
+    "paused": "1 while all dispatch is paused",
+    "open_actions": "Actions that are not settled",
+    "cluster_slots_used": "Actions in flight",
+    "cluster_slots": "The cap on actions in flight",
+    "hosts_saturated": "Hosts with no free slot",
+    "hosts_active": "Known hosts, the draining ones included",
+    "hosts_draining": "Hosts that take no new VMs",
+    _DECOMMISSIONED: "Hosts that were decommissioned",
+    "vms": "Known VMs",
+    "longest_wait_seconds": "The age of the oldest request that has no host",
+    "alerts": "Back ends that are in trouble",
+    "queue_assumed": "What a queue has or was promised",
+    "queue_pending": "What a queue waits for",
+    "queue_guarantee": "A queue's guarantee",
+    "queue_maximum": "A queue's maximum",
+    "queue_applications": "A queue's running applications",
+}
+
+
+def on_loop(loop: asyncio.AbstractEventLoop, read: Callable[[], T]) -> T | None:
+    """From another thread, call a function on a loop. None if the loop is stuck or closed."""
+    answer: concurrent.futures.Future[T] = concurrent.futures.Future()
+
+    def call() -> None:
+        if answer.set_running_or_notify_cancel():
+            try:
+                answer.set_result(read())
+            except Exception as error:
+                answer.set_exception(error)
+
+    try:
+        loop.call_soon_threadsafe(call)
+    except RuntimeError:
+        return None
+    try:
+        return answer.result(PATIENCE)
+    except TimeoutError:
+        answer.cancel()
+        return None
+
+
+class Metrics:
+    def __init__(self, writer: Writer, lease: Lease) -> None:
+        self._writer = writer
+        self._lease = lease
+        self._loop, self._thread = asyncio.get_running_loop(), threading.get_ident()
+        self._take_up(writer.state)
+        self._ended = Counter(
+            "vmplan_actions", "Actions that ended", ["operation", "outcome"], registry=None
+        )
+        self._waits = _histogram("action_wait", "From ready to sent", "operation")
+        self._times = _histogram("action_duration", "From sent to done or failed", "operation")
+        self._requests = _histogram("request_wait", "From a VM's request to its running")
+        self._cycles = _histogram("cycle_duration", "One cycle", buckets=_QUICK)
+        self._tallies = [self._ended, self._waits, self._times]
+        self._tallies += [self._requests, self._cycles] * writer.state.places
+        # Made now, so that a rate sees the first of each, and so that a commit looks up no label.
+        self._count = {
+            (operation, state): self._ended.labels(operation, state).inc
+            for operation in Operation
+            for state in ActionState
+            if state not in LIVE
+        }
+        self._waited = {operation: self._waits.labels(operation).observe for operation in Operation}
+        self._took = {operation: self._times.labels(operation).observe for operation in Operation}
+        self.cycled = self._cycles.observe
+
+    @contextlib.contextmanager
+    def registered(self, registry: CollectorRegistry) -> Iterator[None]:
+        try:
+            registry.register(self)
+        except ValueError:
+            raise InputError("metrics: the registry is in use by another open controller") from None
+        try:
+            yield
+        finally:
+            registry.unregister(self)
+
+    def committed(self, state: State, commit: Commit) -> None:
+        ready_at = self._ready_at
+        for record in commit.journal.actions:
+            action, now = record.action, record.changed_at
+            if record.state is READY:
+                ready_at[action.id] = now
+                continue
+            since = ready_at.pop(action.id, None)
+            if record.state is APPLYING and since is not None:
+                self._waited[action.operation](max(0, now - since))
+            elif record.state not in LIVE:
+                self._count[action.operation, record.state]()
+                if record.state in (DONE, ERROR) and record.sent_at is not None:
+                    self._took[action.operation](max(0, now - record.sent_at))
+        for vm in commit.journal.vms:
+            if vm.state is VMState.WAITING and vm.requested_at == commit.journal.time:
+                self._unstarted[vm.vm.id] = vm.requested_at
+            elif vm.state in (VMState.RUNNING, VMState.GONE):
+                since = self._unstarted.pop(vm.vm.id, None)
+                if since is not None and vm.state is VMState.RUNNING:
+                    self._requests.observe(max(0, commit.journal.time - since))
+        if commit.reloaded:
+            self._take_up(state)
+
+    def _take_up(self, state: State) -> None:
+        """Learn what waits from a state that was loaded."""
+        records, vms = state.ledger.records, state.inventory.vms
+        self._ready_at = {i: r.changed_at for i, r in records.items() if r.state is READY}
+        # Only a first start counts: a VM that is placed again keeps the time of its old request.
+        self._unstarted = {i: vm.requested_at for i, vm in vms.items() if vm.home is None}
+
+    def describe(self) -> Iterator[Metric]:
+        for tally in self._tallies:
+            yield from tally.describe()
+        yield from map(_family, _READINGS)
+
+    def collect(self) -> Iterator[Metric]:
+        here = threading.get_ident() == self._thread
+        readings = self._read() if here else on_loop(self._loop, self._read) or []
+        readings.append(("lease_held", {}, self._lease.held))
+        readings.append(("last_commit_timestamp_seconds", {}, self._writer.committed_at))
+        families: dict[str, Metric] = {}
+        for name, labels, value in readings:
+            family = families[name] = families.get(name) or _family(name)
+            suffix = "_total" * (family.type == "counter")
+            family.add_sample(family.name + suffix, dict(labels), float(value))
+        yield from families.values()
+        for tally in self._tallies:
+            yield from tally.collect()
+
+    def _read(self) -> list[_Sample]:
+        try:
+            state = self._writer.state
+        except StoreError:
+            return []
+        if not state.places:
+            return list(_dispatch(state))
+        return [*_dispatch(state), *_cluster(state, self._writer.clock()), *_queues(state)]
+
+
+def check_registry(registry: object) -> CollectorRegistry:
+    if not isinstance(registry, CollectorRegistry):
+        wanted = "a prometheus_client.CollectorRegistry"
+        raise InputError(f"metrics must be {wanted}, not {values.shown(registry)}")
+    return registry
+
+
+def _histogram(name: str, text: str, *labels: str, buckets: Iterable[float] = _SLOW) -> Histogram:
+    return Histogram(f"vmplan_{name}_seconds", text, labels, registry=None, buckets=[*buckets])
+
+
+def _family(name: str) -> Metric:
+    kind = "counter" if name == _DECOMMISSIONED else "gauge"
+    return Metric(f"vmplan_{name}", _READINGS[name], kind)
+
+
+def _dispatch(state: State) -> Iterator[_Sample]:
+    ledger = state.ledger
+    yield "paused", {}, ledger.paused
+    counts = {s: sum(plan.tally[s] for plan in ledger.plans.open.values()) for s in LIVE}
+    for each in ActionState:
+        if each not in FINAL:
+            count = counts.get(each, len(ledger.unsettled) - counts[APPLYING])
+            yield "open_actions", {"state": str(each)}, count
+    for cap in heapq.nsmallest(MOST_NAMES, ledger.caps.clusters, key=lambda cap: cap.name):
+        yield "cluster_slots_used", {"cluster": cap.name}, len(cap.holders)
+        if cap.limit < math.inf:
+            yield "cluster_slots", {"cluster": cap.name}, cap.limit
+    full = sum(cap.scope is Scope.HOST and not cap.admits(0) for cap in ledger.caps)
+    yield "hosts_saturated", {}, full
+
+
+def _cluster(state: State, now: float) -> Iterator[_Sample]:
+    inventory = state.inventory
+    yield "hosts_active", {}, len(inventory.hosts)
+    yield "hosts_draining", {}, sum(bool(b.standing.closed) for b in inventory.hosts.values())
+    yield _DECOMMISSIONED, {}, inventory.decommissioned
+    for each in VMState:
+        if each is not VMState.GONE:
+            yield "vms", {"state": str(each)}, inventory.counts[each]
+    oldest = min((vm.requested_at for vm in inventory.waiting.values()), default=now)
+    yield "longest_wait_seconds", {}, max(0, now - oldest)
+    yield "alerts", {}, len(state.alerts)
+
+
+def _queues(state: State) -> Iterator[_Sample]:
+    tenants = state.tenants
+    if not (tenants.tree.given or tenants.applications):
+        return
+    # A queue counts its children, so leaving out the deepest loses no usage.
+    names = heapq.nsmallest(MOST_NAMES, tenants.tree.queues, key=lambda n: (len(lineage(n)), n))
+    usages = {name: tenancy.usage_of(state, Key("queue", name)) for name in names}
+    known = {*usages[ROOT].assumed, *usages[ROOT].pending}
+    known.update(*({*usage.guarantee, *usage.maximum} for usage in usages.values()))
+    resources = sorted(known, key=lambda name: (name not in ("cpu", "memory"), name))
+    for queue, usage in usages.items():
+        yield "queue_applications", {"queue": queue}, usage.applications
+        for resource in resources[:MOST_RESOURCES]:
+            labels = {"queue": queue, "resource": resource}
+            yield "queue_assumed", labels, usage.assumed[resource]
+            yield "queue_pending", labels, usage.pending[resource]
+            if resource in usage.guarantee:
+                yield "queue_guarantee", labels, usage.guarantee[resource]
+            if resource in usage.maximum:
+                yield "queue_maximum", labels, usage.maximum[resource]
