@@ -32,6 +32,7 @@ if TYPE_CHECKING:
     from vmplan.runtime.executor import Executor
     from vmplan.runtime.rebalancer import Rebalanced
     from vmplan.runtime.stream import EventStream
+    from vmplan.simulation.preview import preview_drain
     from vmplan.state.events import Event
     from vmplan.state.explain import Explanation
     from vmplan.state.status import Status
@@ -45,6 +46,7 @@ else:
         "Executor": "runtime.executor",
         "Rebalanced": "runtime.rebalancer",
         "EventStream": "runtime.stream",
+        "preview_drain": "simulation.preview",
         "Event": "state.events",
         "Explanation": "state.explain",
         "Status": "state.status",
@@ -103,4 +105,5 @@ __all__ = [
     "VMState",
     "VmplanError",
     "Window",
+    "preview_drain",
 ]

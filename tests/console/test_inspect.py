@@ -170,7 +170,7 @@ def test_explain_takes_the_start_of_a_name_if_only_one_vm_has_it(db):
 
 
 AS_A_STRANGER = """
-import os, sys
+import concurrent.futures.thread, os, sys
 from vmplan.console.main import cli
 cli(["status", "--db", "state.db"], standalone_mode=False)  # Loads all that it will need.
 os.chmod(sys.argv[1], 0)

@@ -100,7 +100,8 @@ class Admission:
                 census.move(vm, route)
             if refusal is not None:
                 return refusal
-        if lack := self._lack(action.host, record.shape, after):
+        roomy = self._inventory.hosts[action.host].holds(record.shape)
+        if not roomy and (lack := self._lack(action.host, record.shape, after)):
             return Refusal(action, Reason.NO_ROOM, f"{action.host} lacks {describe(lack.items())}")
         return None
 

@@ -4,6 +4,7 @@ Free capacity is capacity less occupied, allocated and claimed. It may be negati
 or a smaller capacity is a fact to record, not a request to refuse.
 """
 
+import functools
 from collections import Counter
 from collections.abc import Collection, Mapping
 
@@ -82,6 +83,20 @@ class HostUsage:
     reserved_for: list[str]
 
 
+_Items = tuple[tuple[str, float], ...]
+
+
+@functools.lru_cache(maxsize=1024)
+def _room(resources: _Items, overcommit: _Items, occupied: _Items) -> tuple[Counter[str], ...]:
+    """Capacity, what others occupy and the difference. Hosts that are alike share them."""
+    ratios = dict(overcommit)
+    promised = {name: amount * ratios.get(name, 1) for name, amount in resources}
+    capacity = Counter({name: units for name, units in shape_of(promised) if units})
+    taken, usable = Counter(dict(shape_of(dict(occupied)))), capacity.copy()
+    usable.subtract(taken)
+    return capacity, taken, usable
+
+
 class HostBook:
     def __init__(self, host: Host) -> None:
         self.allocated: Counter[str] = Counter()
@@ -99,15 +114,14 @@ class HostBook:
 
     def describe(self, host: Host) -> None:
         self.host = host
-        ratios = host.overcommit
-        promised = {name: amount * ratios.get(name, 1) for name, amount in host.resources.items()}
-        self.capacity = Counter({name: units for name, units in shape_of(promised) if units})
-        self.occupied = Counter(dict(shape_of(host.occupied)))
-        self.usable = self.capacity.copy()
-        self.usable.subtract(self.occupied)
+        parts = (tuple(part.items()) for part in (host.resources, host.overcommit, host.occupied))
+        self.capacity, self.occupied, self.usable = _room(*parts)
 
     def free(self, name: str) -> int:
         return self.usable[name] - self.allocated[name] - self.claimed[name]
+
+    def holds(self, shape: Shape) -> bool:
+        return all(units <= self.free(name) for name, units in shape)
 
     def short_to_claim(self, shape: Shape) -> Counter[str]:
         """What a new claim lacks, if nothing leaves."""

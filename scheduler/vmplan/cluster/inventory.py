@@ -190,20 +190,21 @@ class Inventory:
 
     def load(self, records: Iterable[VMRecord]) -> list[VMRecord]:
         """Take in at once the stored VMs that merely run, before any other. Returns the rest."""
-        rest, sizes = [], Counter[tuple[str, Shape]]()
+        rest, vms, hosts = [], self.vms, self.hosts
         for record in records:
             vm, host = record.vm, record.host
             eventful = record.released or record.detail or record.breach or record.errand
             if record.state is not VMState.RUNNING or host is None or eventful or not unruled(vm):
                 rest.append(record)
-            else:
-                self.vms[vm.id] = record
-                self.hosts[host].residents[vm.id] = None
-                sizes[host, record.shape] += 1
-        for (host, shape), count in sizes.items():
-            self._post(self.hosts[host], self.hosts[host].allocated, shape, count)
-        self.counts[VMState.RUNNING] = len(self.vms)
-        self._last_order = max((record.order for record in self.vms.values()), default=0)
+                continue
+            vms[vm.id], book = record, hosts[host]
+            book.residents[vm.id] = None
+            book.vms += 1
+            allocated = book.allocated
+            for name, units in record.shape:
+                allocated[name] = allocated.get(name, 0) + units
+        self.counts[VMState.RUNNING] = len(vms)
+        self._last_order = max((record.order for record in vms.values()), default=0)
         return rest
 
     def enter(self, vm: VM, state: VMState, host: str | None, now: float) -> None:

@@ -1,5 +1,6 @@
 """The `vmplan` command. It exits with 0 for success, 2 for bad input or usage, 1 for the rest."""
 
+import gc
 import importlib
 import importlib.util
 import io
@@ -63,4 +64,10 @@ def cli() -> None:
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")
-    cli(prog_name="vmplan")
+    # A large cloud is many objects and next to no garbage: by default, a quarter of the time goes
+    # into looking for some, and more at the exit.
+    gc.set_threshold(200_000)
+    try:
+        cli(prog_name="vmplan")
+    finally:
+        gc.freeze()

@@ -136,13 +136,13 @@ def stamp(action: Action, epoch: int) -> None:
     object.__setattr__(action, "_epoch", epoch)
 
 
-trusted = values.unchecked(Action)
+_trusted = values.unchecked(Action)
 
 
 def numbered(action: Action, action_id: int, after: tuple[int, ...]) -> Action:
     """An action as it is accepted."""
     a = action
-    return trusted(
+    return _trusted(
         a.operation, a.vm, a.host, a.source, a.cluster, a.priority, a.name, after, action_id
     )
 

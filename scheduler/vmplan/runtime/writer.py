@@ -22,7 +22,7 @@ from vmplan.state import commands
 from vmplan.state.events import Journal
 from vmplan.state.mirror import Mirror
 from vmplan.state.state import Settings, State
-from vmplan.state.tables import Changes
+from vmplan.state.tables import HEARTBEAT, Changes
 from vmplan.stores.store import Outdated, Store
 
 log = logging.getLogger("vmplan")
@@ -30,8 +30,6 @@ log = logging.getLogger("vmplan")
 T = TypeVar("T")
 Step = Callable[[State, float], T]
 
-HEARTBEAT = 5.0
-"""A tick commits at least this often, so that consoles can tell a live owner from a hung one."""
 OUTAGE = 30.0
 """After commits have failed for this long, those who wait on the state are told."""
 _MAX_BATCH = 1000

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import json
-import operator
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
@@ -29,8 +28,8 @@ _OPERATIONS = {operation.value: operation for operation in Operation}
 _STATES = {state.value: state for state in ActionState}
 _VM_STATES = {state.value: state for state in VMState}
 _ERRANDS = {errand.value: errand for errand in Errand}
+_trusted_host = values.unchecked(Host)
 _trusted_vm = values.unchecked(VM)
-_vm_fields = operator.attrgetter(*attrs.fields_dict(VM))
 
 
 @contextlib.contextmanager
@@ -48,7 +47,7 @@ def _kind(resources: str, priority: int, cluster: str | None, options: str | Non
     """The fields of a VM but its ID, and its shape."""
     fields = {"resources": json.loads(resources), "priority": priority, "cluster": cluster}
     vm = vm_from({"id": "of a row", **fields, **json.loads(options or "{}")})
-    return _vm_fields(vm)[1:], shape_of(vm.resources)
+    return attrs.astuple(vm, recurse=False)[1:], shape_of(vm.resources)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -129,20 +128,19 @@ def host_row(book: HostBook) -> Row:
 
 def host_record(row: Row) -> tuple[Host, dict[str, Any]]:
     """A host, and the fields of its standing that are not at their default."""
-    host_id, cluster, *texts = row
-    resources, overcommit, labels, occupied, images, standing = json.loads(f"[{','.join(texts)}]")
+    host_id, cluster, *texts, standing_text = row
+    standing = {} if standing_text == "{}" else json.loads(standing_text)
     if "fetched" in standing:
         standing["fetched"] = tuple(standing["fetched"])
-    host = Host(
-        host_id,
-        resources,
-        cluster=cluster,
-        overcommit=overcommit,
-        labels=labels,
-        occupied=occupied,
-        images=images,
-    )
-    return host, standing
+    return _trusted_host(values.name(host_id, "a host's id"), *_model(cluster, *texts)), standing
+
+
+@functools.lru_cache(maxsize=1024)
+def _model(cluster: str, *texts: str) -> Any:
+    """The fields of a host but its ID."""
+    keys = "resources", "overcommit", "labels", "occupied", "images"
+    fields = dict(zip(keys, map(json.loads, texts), strict=True))
+    return attrs.astuple(Host("of a row", cluster=cluster, **fields), recurse=False)[1:]
 
 
 def vm_from(fields: Mapping[str, Any]) -> VM:

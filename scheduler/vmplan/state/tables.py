@@ -13,6 +13,9 @@ from vmplan.plan.states import ActionState
 
 Row = tuple[Any, ...]
 
+HEARTBEAT = 5.0
+"""A tick commits at least this often, so that consoles can tell a live owner from a hung one."""
+
 
 @attrs.frozen(eq=False)
 class Table:
