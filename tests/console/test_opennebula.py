@@ -103,3 +103,13 @@ def test_the_manuals_examples_work(tmp_path):
     ((plan, _),) = blocks(page("opennebula.md"), "xml")
     (tmp_path / "plan.xml").write_text(plan)
     assert read_plan(tmp_path / "plan.xml") == Plan([Action.deploy("42", host="3")])
+
+
+def test_the_installed_optimize_takes_the_cluster_from_oned(tmp_path):
+    assert run("install", tmp_path).exit_code == 0
+    hosts, vms = [host(0, used=2, vms=[1, 2]), host(3)], [vm(1, on=0), vm(2, on=0)]
+    text = request(hosts, vms, drs={"CPU_WEIGHT": 1})
+    done = subprocess.run([tmp_path / "optimize", "0"], input=text, capture_output=True, text=True)
+    assert done.stderr == "INFO: 1 Moves from host 0 to host 3: evens the load\n"
+    assert (done.returncode, done.stdout.count("migrate")) == (0, 1)
+    assert "<PLAN>\n  <ID>0</ID>" in done.stdout

@@ -1,40 +1,18 @@
 """The commands that OpenNebula's oned runs, and the one that installs them."""
 
-import importlib
-import importlib.util
 import sys
 from pathlib import Path
 
 import attrs
 import click
 
+from vmplan.console.opennebula_relay import relay
 from vmplan.drivers.opennebula import place as placing
 from vmplan.drivers.opennebula.folder import default_folder, write_folder
-from vmplan.drivers.opennebula.plan_xml import plan_xml
+from vmplan.drivers.opennebula.plan_xml import PLACEMENT, Answer, plan_xml
 from vmplan.drivers.opennebula.rank_conf import find_conf
 from vmplan.drivers.opennebula.request import Request, decoded, read_request
 from vmplan.errors import InputError, at
-
-_ELSEWHERE = [
-    name
-    for name in ("optimize", "relay")
-    if importlib.util.find_spec(f"vmplan.console.opennebula_{name}")
-]
-
-
-class _Commands(click.Group):
-    """Loads no more for `place` than it needs, because oned starts it for every cycle."""
-
-    def list_commands(self, ctx: click.Context) -> list[str]:
-        return sorted([*super().list_commands(ctx), *_ELSEWHERE])
-
-    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        if cmd_name not in _ELSEWHERE:
-            return super().get_command(ctx, cmd_name)
-        module = importlib.import_module(f"vmplan.console.opennebula_{cmd_name}")
-        command: click.Command = getattr(module, cmd_name)
-        return command
-
 
 max_host_option = click.option(
     "--max-host",
@@ -50,9 +28,12 @@ config_option = click.option(
 )
 
 
-@click.group(cls=_Commands)
+@click.group()
 def opennebula() -> None:
     """Be OpenNebula's scheduler."""
+
+
+opennebula.add_command(relay)
 
 
 @opennebula.command()
@@ -63,9 +44,17 @@ def place(max_host: int | None, config: Path | None) -> None:
     conf = find_conf(config)
     if max_host is not None:
         conf = attrs.evolve(conf, max_host=max_host)
-    decisions, messages = placing.place(request_on_stdin(), conf)
-    click.echo("".join(f"{message}\n" for message in messages), err=True, nl=False)
-    click.echo(plan_xml(decisions), nl=False)
+    _reply(placing.place(_request(), conf), PLACEMENT)
+
+
+@opennebula.command()
+@click.argument("cluster", type=click.IntRange(0))
+def optimize(cluster: int) -> None:
+    """Read oned's request on stdin, and write migrations for the cluster of that ID on stdout."""
+    # Imported here, because oned starts `place` for every cycle.
+    from vmplan.drivers.opennebula import optimize as optimizing
+
+    _reply(optimizing.optimize(_request(), cluster), cluster)
 
 
 @opennebula.command()
@@ -79,15 +68,18 @@ def install(folder: Path | None, max_host: int | None, config: Path | None) -> N
     if config is not None:
         find_conf(config)
         options += ["--config", str(config.absolute())]
-    scripts = {"place": options}
-    if "optimize" in _ELSEWHERE:
-        scripts["optimize"] = []
-    write_folder(folder, scripts)
-    click.echo(f"wrote {' and '.join(scripts)} in {folder}")
-    click.echo(f"in oned.conf, put `-p {folder.name}` in SCHED_MAD's ARGUMENTS, and restart oned")
+    write_folder(folder, {"place": options, "optimize": []})
+    click.echo(f"wrote place and optimize in {folder}")
+    flags = f"`-p {folder.name}` or `-o {folder.name}` or both"
+    click.echo(f"in oned.conf, put {flags} in SCHED_MAD's ARGUMENTS, and restart oned")
 
 
-def request_on_stdin() -> Request:
+def _reply(answer: Answer, plan_id: int) -> None:
+    click.echo("".join(f"{message}\n" for message in answer.messages), err=True, nl=False)
+    click.echo(plan_xml(answer.decisions, plan_id), nl=False)
+
+
+def _request() -> Request:
     with at("stdin"):
         if sys.stdin is None or sys.stdin.isatty():
             raise InputError("expected oned's request, in base64 or as XML")

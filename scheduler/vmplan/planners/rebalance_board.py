@@ -41,11 +41,19 @@ class Board:
     """Tables have a row for each resource, and a column for each host or movable VM."""
 
     def __init__(
-        self, chooser: Chooser, cluster: str, settings: Rebalancing, usage: Mapping[str, Shape]
+        self,
+        chooser: Chooser,
+        cluster: str,
+        settings: Rebalancing,
+        usage: Mapping[str, Shape],
+        *,
+        independent: bool,
     ) -> None:
         view, now = chooser.view, chooser.now
         hosts = view.hosts
         self.view, self.steps = view, list[Step]()
+        self.independent = independent
+        """Whether a VM moves once at most, and holds the host that it leaves against others."""
         self.budget = math.inf if settings.budget is None else settings.budget
         """The migrations that are left."""
         inside = hosts.having(None, (cluster,))
@@ -66,6 +74,7 @@ class Board:
         self._leaders = {leader for record in residents for leader in record.vm.beside}
         self.positions = {record.vm.id: index for index, record in enumerate(self.records)}
         self.where = self._rows_of(self.records)
+        self._homes: list[int] = self.where.tolist()
         self.plain = np.array([view.plain(record) for record in self.records], dtype=np.bool_)
         self.tied = np.array([any(bound_to(r.vm, view.census)) for r in self.records], dtype=bool)
         """Whether a rule keeps each with others. Admission lets such a VM move once in a plan."""
@@ -155,6 +164,8 @@ class Board:
         home = self.where[unit[0]]
         mask = self._sound.copy()
         mask[home] = False
+        if self.independent and any(self._homes[index] != home for index in unit):
+            return np.zeros_like(mask)
         if not all(self.plain[index] for index in unit):
             with self._lifted(unit) as ruled:
                 checks = [check for record in ruled for check in self.view.checks(record)]
@@ -241,8 +252,15 @@ class Board:
                 self.used[name, target] += draw
             hosts.take(source, record.shape, -1)
             hosts.take(target, record.shape)
+            home, route = self._homes[index], Route((host,), (host,), (host,))
+            if self.independent:
+                kept = self.need[:, index] * (1 if source == home else -1)
+                self.free[:, home] -= kept
+                self.held[:, home] += kept
+                if source == home:
+                    route = route._replace(planned=(hosts.ids[home], host))
             if record.vm.id in census.tags:
-                census.move(record.vm.id, Route((host,), (host,), (host,)))
+                census.move(record.vm.id, route)
         # From the exact amounts, so that a load does not depend on the steps that led to it.
         for row in source, target:
             load = 0.0

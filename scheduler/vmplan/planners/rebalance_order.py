@@ -125,6 +125,8 @@ class _Order:
                     return False
                 after.update(rivals)
                 view.arrive(record, step.target)
+            if after and board.independent:
+                return False
             keep()
         # Each member waits for all that any needs, so that a failure before them parts none.
         after.update(self._last[index] for index in step.unit if index in self._last)

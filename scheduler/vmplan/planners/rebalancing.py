@@ -46,13 +46,17 @@ def rebalance(
     limits: Limits | None = None,
     migration_seconds: float = MIGRATION_SECONDS,
     obstacle: str = "",
+    independent: bool = False,
 ) -> Preview:
-    """Plan for one cluster, using up the view. With an obstacle it only measures the loads."""
+    """Plan for one cluster, using up the view. With an obstacle it only measures the loads.
+
+    `independent` is for an executor that knows no dependencies: no move then follows another.
+    """
     check_cluster(view.hosts, cluster)
     placement = placement or Placement()
     goal = settings.goal or ("pack" if placement.policy == "pack" else "spread")
     chooser = Chooser(view, placement.policy, placement.filters, placement.tuning, now)
-    board = Board(chooser, cluster, settings, usage or {})
+    board = Board(chooser, cluster, settings, usage or {}, independent=independent)
     with board.reservations_held():
         if not obstacle:
             _search(board, goal, settings.tolerance)

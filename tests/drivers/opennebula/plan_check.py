@@ -22,10 +22,10 @@ def by_id(root, path):
     return {whole(element, "ID"): element for element in root.findall(path)}
 
 
-def faults(request, plan, *, max_host=0, different_vnets=True):
+def faults(request, plan, *, max_host=0, different_vnets=True, plan_id=-1):
     check = _Check(ElementTree.fromstring(request), ElementTree.fromstring(plan))
     return [
-        *check.actions(),
+        *check.actions(plan_id),
         *check.capacity(max_host),
         *check.storage(),
         *check.leases(different_vnets),
@@ -33,6 +33,17 @@ def faults(request, plan, *, max_host=0, different_vnets=True):
         *check.pinning(),
         *check.groups(),
     ]
+
+
+def cpu_after(request, plan):
+    """The cores that are allocated on each host once a plan of migrations is done."""
+    check = _Check(ElementTree.fromstring(request), ElementTree.fromstring(plan))
+    cores = {id: whole(host, "HOST_SHARE/CPU_USAGE") / 100 for id, host in check.hosts.items()}
+    for vm, host in check.target.items():
+        size = float(check.vms[vm].findtext("TEMPLATE/CPU"))
+        cores[host] += size
+        cores[check.home(vm)] -= size
+    return list(cores.values())
 
 
 class _Check:
@@ -58,13 +69,13 @@ class _Check:
     def cluster(self, vm):
         return whole(self.hosts[self.target[vm]], "CLUSTER_ID")
 
-    def actions(self):
-        if self.plan.findtext("ID") != "-1" or len(self.steps) < len(self.plan.findall("ACTION")):
-            yield "not a placement plan with one action for each VM"
+    def actions(self, plan_id):
+        if whole(self.plan, "ID") != plan_id or len(self.steps) < len(self.plan.findall("ACTION")):
+            yield f"not plan {plan_id} with one action for each VM"
         for vm, action in self.steps.items():
             if action.findtext("OPERATION") != ("deploy" if self.home(vm) is None else "migrate"):
                 yield f"VM {vm}: wrong operation"
-            if self.target[vm] not in ids(self.offers[vm], "HOSTS"):
+            if self.target[vm] not in ids(self.offers[vm], "HOSTS") - {self.home(vm)}:
                 yield f"VM {vm}: host not offered"
 
     def capacity(self, max_host):

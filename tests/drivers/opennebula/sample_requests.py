@@ -130,14 +130,17 @@ def group(id, *roles, **rules):
     return {"ID": id, "ROLES": {"ROLE": numbered}, "TEMPLATE": rules}
 
 
-def request(hosts, vms, *, datastores=None, networks=(), groups=(), only=None, nics=None):
-    """A VM may have anything but its own host, unless `only` gives its hosts or `nics` its nets."""
+def request(hosts, vms, *, datastores=None, networks=(), groups=(), only=None, nics=None, drs=None):
+    """A VM may have anything but its own host, unless `only` gives its hosts or `nics` its nets.
+
+    With `drs`, the settings of cluster 0, it is a request to optimize, which offers every VM.
+    """
     datastores = [datastore(100)] if datastores is None else datastores
     entries = []
     for one in vms:
         own = one["HISTORY_RECORDS"]["HISTORY"]["HID"] if one["STATE"] != 1 else None
-        if own is None or one["RESCHED"]:
-            others = [h["ID"] for h in hosts if h["ID"] != own]
+        if own is None or one["RESCHED"] or drs is not None:
+            others = [h["ID"] for h in hosts if h["ID"] != own or not one["RESCHED"]]
             wishes = (nics or {}).get(one["ID"])
             wishes = wishes or [[n["ID"] for n in networks] for _ in one["TEMPLATE"].get("NIC", ())]
             entry = {
@@ -153,6 +156,7 @@ def request(hosts, vms, *, datastores=None, networks=(), groups=(), only=None, n
         "DATASTORE_POOL": {"DATASTORE": list(datastores)},
         "VNET_POOL": {"VNET": list(networks)},
         "VM_GROUP_POOL": {"VM_GROUP": list(groups)},
+        "CLUSTER_POOL": {} if drs is None else {"CLUSTER": {"ID": 0, "TEMPLATE": {"ONE_DRS": drs}}},
         "REQUIREMENTS": {"VM": entries},
     }
     return render("SCHEDULER_DRIVER_ACTION", pools)

@@ -3,8 +3,6 @@
 Every VM that oned offered is in the plan or has an ERROR that says why not.
 """
 
-from typing import NamedTuple
-
 import numpy as np
 
 from vmplan.cluster.columns import Floats, HostColumns, Mask
@@ -13,7 +11,7 @@ from vmplan.cluster.tuning import Tuning
 from vmplan.cluster.vm import VM
 from vmplan.drivers.opennebula.books import Books
 from vmplan.drivers.opennebula.demand import Party
-from vmplan.drivers.opennebula.plan_xml import Decision, Message
+from vmplan.drivers.opennebula.plan_xml import Answer, Decision, Message
 from vmplan.drivers.opennebula.problem import NOW, Problem
 from vmplan.drivers.opennebula.rank_conf import RankConf
 from vmplan.drivers.opennebula.request import Request
@@ -23,11 +21,6 @@ from vmplan.planners.placement import Placement
 
 # A reservation would not outlive this process.
 _TUNING = Tuning(reserve_for=0)
-
-
-class Answer(NamedTuple):
-    decisions: list[Decision]
-    messages: list[Message]
 
 
 def place(request: Request, conf: RankConf) -> Answer:

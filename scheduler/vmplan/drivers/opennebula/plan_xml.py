@@ -1,7 +1,7 @@
 """A scheduler driver's answer to oned: PLAN XML for stdout, and log lines for stderr."""
 
 from collections.abc import Iterable, Mapping
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import attrs
 
@@ -33,6 +33,11 @@ class Message:
     def __str__(self) -> str:
         # On one line whatever a VM's owner typed, or it could pass for another VM's message.
         return f"{self.level}: {'' if self.vm is None else f'{self.vm} '}{values.remark(self.text)}"
+
+
+class Answer(NamedTuple):
+    decisions: list[Decision]
+    messages: list[Message]
 
 
 def plan_xml(decisions: Iterable[Decision], plan_id: int = PLACEMENT) -> str:

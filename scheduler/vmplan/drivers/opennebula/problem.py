@@ -14,12 +14,10 @@ from vmplan.drivers.opennebula.demand import Demand, Party, demand_of
 from vmplan.drivers.opennebula.plan_xml import Message
 from vmplan.drivers.opennebula.rank_conf import RankConf
 from vmplan.drivers.opennebula.request import IDs, Request
-from vmplan.drivers.opennebula.translate import Membership, host_of, memberships, resources_of
+from vmplan.drivers.opennebula.translate import NO_GROUP, host_of, memberships, resources_of
 from vmplan.errors import InputError
 
 NOW = 0.0
-
-_NO_GROUP = Membership()
 
 
 class Problem:
@@ -86,7 +84,7 @@ class Problem:
         """Each party, and the hosts that its affined group confines it to."""
         circles: dict[Group, list[Demand]] = defaultdict(list)
         for demand in demands:
-            if (group := self._members.get(demand.vm.id, _NO_GROUP).together) is None:
+            if (group := self._members.get(demand.vm.id, NO_GROUP).together) is None:
                 yield [demand], None
             else:
                 circles[group].append(demand)
@@ -106,7 +104,7 @@ class Problem:
                 yield circle, None
 
     def _vm(self, demand: Demand, level: int, within: set[int] | None, founds: bool) -> VM | None:
-        vm, member = demand.vm, self._members.get(demand.vm.id, _NO_GROUP)
+        vm, member = demand.vm, self._members.get(demand.vm.id, NO_GROUP)
         hosts = demand.hosts
         if demand.migrates and vm.host in hosts:
             hosts = tuple(host for host in hosts if host != vm.host)

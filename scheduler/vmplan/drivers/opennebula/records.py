@@ -20,7 +20,12 @@ PENDING, ACTIVE, SUSPENDED, POWEROFF = 1, 3, 5, 8
 """Of a VM's states."""
 
 _HOST_MONITORED = (1, 2)
-_LCM_RUNNING_OR_UNKNOWN = (3, 16)
+_LCM_RUNNING, _LCM_UNKNOWN = 3, 16
+_GAUGES = {
+    "cpu_usage": ("CPU",),
+    "disk": ("DISKRDBYTES_BW", "DISKWRBYTES_BW"),
+    "net": ("NETRX_BW", "NETTX_BW"),
+}
 _UNDEPLOY_OR_STOP = (5, 6, 9)
 _HOST_SECTIONS = frozenset(
     {"TEMPLATE", "HOST_SHARE", "DATASTORES", "MONITORING", "CAPACITY", "SYSTEM", "CLUSTER_TEMPLATE"}
@@ -81,6 +86,14 @@ class OneVM:
     priority: str
     terms: tuple[str, ...]
     """What oned reads to list its candidates: its owner, its group and its requirements."""
+    blocked: bool
+    """Its owner has asked that no optimisation move it."""
+    usage: Mapping[str, tuple[float, float]]
+    """As monitored and as forecast: `cpu_usage`, and `disk` and `net` in bytes a second."""
+
+    @property
+    def running(self) -> bool:
+        return self.state == ACTIVE and self.lcm_state == _LCM_RUNNING
 
     @property
     def resident(self) -> bool:
@@ -89,8 +102,8 @@ class OneVM:
 
     @property
     def movable(self) -> bool:
-        running = self.state == ACTIVE and self.lcm_state in _LCM_RUNNING_OR_UNKNOWN
-        return self.resident and (running or self.state == POWEROFF)
+        unknown = self.state == ACTIVE and self.lcm_state == _LCM_UNKNOWN
+        return self.resident and (self.running or unknown or self.state == POWEROFF)
 
     @property
     def wants_host(self) -> bool:
@@ -167,6 +180,8 @@ def read_vm(element: Element) -> OneVM:
                 xml.text(user, "SCHED_DS_REQUIREMENTS"),
                 *(xml.text(nic, "SCHED_REQUIREMENTS") for nic in nics),
             ),
+            blocked=xml.text(user, "ONEDRS_BLOCKED").upper() == "YES",
+            usage=_usage(_section(element, "MONITORING")),
         )
 
 
@@ -213,6 +228,20 @@ def _size(element: Element, path: str) -> int:
 def _section(element: Element, path: str) -> Element:
     found = element.find(path)
     return Element(path) if found is None else found
+
+
+def _usage(monitoring: Element) -> dict[str, tuple[float, float]]:
+    def gauge(name: str) -> float:
+        # A probe's bad figure must not keep a VM from being placed.
+        try:
+            return values.number(xml.number(monitoring, name, 0), name)
+        except InputError:
+            return 0
+
+    return {
+        kind: (sum(map(gauge, names)), sum(gauge(f"{name}_FORECAST") for name in names))
+        for kind, names in (_GAUGES.items() if len(monitoring) else ())
+    }
 
 
 def _auto_nics(template: Element) -> list[Element]:

@@ -32,6 +32,9 @@ class Membership:
         return [host for host in hosts if (not only or host in only) and host not in never]
 
 
+NO_GROUP = Membership()
+
+
 def host_of(host: OneHost, known: Iterable[OneVM] = ()) -> Host:
     """All that oned counts as used is `occupied`, but for the VMs that the caller will adopt."""
     known = list(known)
