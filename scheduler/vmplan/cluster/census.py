@@ -24,14 +24,21 @@ class Layer(IntEnum):
     """Where it is, and where an action that was sent may be putting it."""
     FINAL = 2
     """Where it is once its actions are done."""
+    STAYING = 3
+    """The same, unless the action that takes it there is unsent, and so can still be called off."""
 
 
 class Route(NamedTuple):
-    """A VM's hosts in each layer. While a planner looks for its next host, `final` is empty."""
+    """A VM's hosts. While a planner looks for its next host, `final` is empty."""
 
     planned: tuple[str, ...] = ()
     present: tuple[str, ...] = ()
     final: tuple[str, ...] = ()
+
+    @property
+    def layers(self) -> tuple[tuple[str, ...], ...]:
+        planned, present, final = self
+        return planned, present, final, final if final and final[0] in present else ()
 
     def to(self, host: str) -> "Route":
         return Route((*self.planned, host), self.present, (host,))
@@ -96,7 +103,7 @@ class Census:
     def others(self, tag: Tag, layer: Layer, vm: str) -> Mapping[str, int]:
         """How many wearers but `vm` each host has."""
         counts = self._counts[layer].read.get(tag, {})
-        if counts and (own := self.routes.get(vm, NOWHERE)[layer]) and vm in self.wearers(tag):
+        if counts and vm in self.wearers(tag) and (own := self.routes[vm].layers[layer]):
             counts = counts.copy()
             for host in own:
                 counts[host] -= 1
@@ -108,7 +115,7 @@ class Census:
         """Each wearer but `vm`, with each of its hosts."""
         for other in sorted(self.wearers(tag)):
             if other != vm:
-                yield from ((other, host) for host in self.routes[other][layer])
+                yield from ((other, host) for host in self.routes[other].layers[layer])
 
     def wear(self, vm: str, tag: Tag, route: Route) -> None:
         """Give a VM one more tag. `route` counts only for its first."""
@@ -130,7 +137,7 @@ class Census:
             self._count(tag, old, route)
 
     def _count(self, tag: Tag, old: Route, new: Route) -> None:
-        for counts, before, after in zip(self._counts, old, new, strict=True):
+        for counts, before, after in zip(self._counts, old.layers, new.layers, strict=True):
             if before != after:
                 for hosts, step in (after, +1), (before, -1):
                     for host in hosts:

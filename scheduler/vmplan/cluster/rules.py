@@ -6,6 +6,7 @@ Rules that keep VMs together are judged by where the open actions leave them, si
 migrations end at once.
 """
 
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from enum import Enum
 from typing import NamedTuple
@@ -31,7 +32,7 @@ class Moment(Enum):
 
     PLAN = Layer.PLANNED
     SEND = Layer.PRESENT
-    STAY = Layer.FINAL
+    STAY = Layer.STAYING
     """Of a VM on the host where it is."""
 
 
@@ -195,6 +196,8 @@ class Rules:
     def _spread(self, vm: VM, group: Group, layer: Layer) -> Check:
         census, hosts, tag = self.census, self.hosts, (GROUP, group.name)
         counts = hosts.count(census.others(tag, layer, vm.id), group.by)
+        if group.by is not None and group.limit > 1:
+            counts -= hosts.count(self._counted_twice(vm, tag, group.by, layer), group.by)
         kin: Mapping[str, bool] = {}
         if group.domain is not None:
             kin = census.wearers((*tag, group.domain))
@@ -215,6 +218,17 @@ class Rules:
         if group.by is not None:
             allows &= hosts.placed(group.by)
         return Check("apart", group.hard, allows, blame)
+
+    def _counted_twice(self, vm: VM, tag: Tag, by: str, layer: Layer) -> Counter[str]:
+        """A member that migrates within a place is on two of its hosts, but is one member."""
+        census, places, rows = self.census, self.hosts.places(by), self.hosts.rows
+        twice: Counter[str] = Counter()
+        if census.others(tag, Layer.PLANNED, vm.id) != census.others(tag, Layer.FINAL, vm.id):
+            seen = set()
+            for other, host in census.located(tag, layer, vm.id):
+                twice[host] += (key := (other, places[rows[host]])) in seen
+                seen.add(key)
+        return twice
 
     def _unlabelled(self, group: Group, row: int) -> Blame:
         return Blame(f"{group}, and {self.hosts.ids[row]} has no label {group.by}")

@@ -98,6 +98,17 @@ def bound_to(vm: VM, census: Census) -> Iterator[str]:
             yield from census.wearers((GROUP, group.name))
 
 
+def ties(vm: VM, census: Census) -> Iterator[tuple[str, str | None]]:
+    """The VMs that hard rules keep with this one, each with the label that they must share."""
+    yield from ((other, None) for other in census.wearers((BESIDE[True], vm.id)))
+    if "beside" not in vm.soft:
+        yield from ((leader, None) for leader in vm.beside if leader in census.tags)
+    for group in vm.groups:
+        if group.keep == "together" and group.hard:
+            mates = census.wearers((GROUP, group.name))
+            yield from ((mate, group.by) for mate in mates if mate != vm.id)
+
+
 def _declared(vm: VM) -> Iterator[Tag]:
     yield from ((CONFLICTS["conflicts" not in vm.soft], pattern) for pattern in vm.conflicts)
     yield from ((BESIDE["beside" not in vm.soft], leader) for leader in vm.beside)

@@ -11,6 +11,7 @@ import numpy as np
 from vmplan.cluster.columns import Columns, Mask
 from vmplan.cluster.record import VMRecord
 from vmplan.cluster.resources import Shape, amounts_of, describe, plain, total
+from vmplan.cluster.tagging import MATCHED
 from vmplan.cluster.tuning import Tuning
 from vmplan.cluster.view import View
 from vmplan.planners.moves import checks_of, convoy, immobile
@@ -72,7 +73,7 @@ class _Diagnosis:
                     Cause("convoy", f"it moves with {others}; {causes[0].message}"),
                     *causes[1:],
                 ]
-        return []
+        return [Cause("veto", record.veto)] * bool(drained and record.veto)
 
     def causes(self, record: VMRecord, shape: Shape, deep: bool = True) -> list[Cause]:
         view, hosts = self.view, self.view.hosts
@@ -88,7 +89,7 @@ class _Diagnosis:
                 text, rival = check.blame(row)
                 if check.kind == "replaces" and rival and deep:
                     text += ", which has to move first"
-                    extra = self._stuck(view.vms[rival])
+                    extra = self._stuck(record, hosts.ids[row])
                 found = Cause(check.kind, text, hosts=int(out.sum()), host=hosts.ids[row], vm=rival)
                 causes.append(found)
         counted = [_counted(cause, count) for cause in causes] + extra
@@ -101,11 +102,14 @@ class _Diagnosis:
                 return []
         return [self._reserved(roomy), *counted]
 
-    def _stuck(self, rival: VMRecord) -> list[Cause]:
-        """Why a replaced VM stays."""
-        causes = self.blockers(rival, deep=False) if rival.home else []
-        vm = rival.vm.id
-        return [Cause("replaces", f"{vm} cannot move: {c.message}", vm=vm) for c in causes[:1]]
+    def _stuck(self, replacer: VMRecord, host: str) -> list[Cause]:
+        """Why one of the VMs that it replaces stays on a host."""
+        targets = [self.view.census.wearers((MATCHED, p)) for p in replacer.vm.replaces]
+        for rival in self.view.residents(host):
+            vm = rival.vm.id
+            if any(vm in each for each in targets) and (causes := self.blockers(rival, deep=False)):
+                return [Cause("replaces", f"{vm} cannot move: {causes[0].message}", vm=vm)]
+        return []
 
     def _reserved(self, roomy: Mask) -> Cause:
         rows = self.view.hosts.rows

@@ -1,16 +1,20 @@
 """Moves of VMs that may not stay: those on drained hosts, and those that break a hard rule.
 
 A drain first moves each VM by the policy. If that leaves one behind, it searches for an assignment
-of them all, and then lets bystanders make way. What cannot move stays, and runs on.
+of them all, then lets bystanders make way for each, and last for all at once. It takes the way that
+moves the most. What cannot move stays, and runs on.
 """
 
+import heapq
 from collections.abc import Callable, Iterator
 
-from vmplan.cluster.record import Errand
+from vmplan.cluster.record import Errand, VMRecord
 from vmplan.cluster.rules import RIVALRIES, Moment
 from vmplan.cluster.view import View
 from vmplan.planners.choice import Choice, Move
-from vmplan.planners.moves import Mover, convoy
+from vmplan.planners.moves import Convoy, Mover, convoy
+from vmplan.planners.reshuffle import reshuffle
+from vmplan.values import some
 
 _DEPTH = 2
 
@@ -26,24 +30,37 @@ def drains(view: View, mover: Mover) -> Iterator[Choice]:
         found = (mover.move(record, wanted, tight=tight, depth=depth) for record in pending)
         return [moves for moves in found if moves]
 
-    def all_at_once() -> list[list[Move]]:
-        convoys, seen = [], set[str]()
+    def convoys(hopeful: Callable[[Convoy], object]) -> list[Convoy]:
+        found: list[Convoy] = []
+        seen = set[str]()
         for record in evacuees:
             if record.vm.id not in seen:
                 members = convoy(view, record, wanted)
-                seen.update(member.vm.id for member in members)
                 with view.trial():
-                    if mover.movable(members) and mover.relocate([members]):
-                        convoys.append(members)
+                    view.lift(members)
+                    apart = seen.isdisjoint(member.vm.id for member in members)
+                    if apart and mover.movable(members) and hopeful(members):
+                        found.append(members)
+                        seen.update(member.vm.id for member in members)
+        return found
+
+    def all_at_once() -> list[list[Move]]:
+        able = convoys(lambda members: mover.relocate([members]))
         spared, view.effort = view.effort // 2, view.effort - view.effort // 2
-        found = mover.relocate(convoys, tight=True) or []
+        found = mover.relocate(able, tight=True) or []
         view.effort += spared
         return found + each(False, _DEPTH)
+
+    def after_others() -> list[list[Move]]:
+        able = convoys(lambda members: all(mover.prospects(m).any() for m in members))
+        better = sum(m.vm.id in wanted for members in able for m in members) > most
+        return [moves] if better and (moves := reshuffle(view, mover, able)) else []
 
     ways: list[Callable[[], list[list[Move]]]] = [
         lambda: each(False, 0),
         all_at_once,
         lambda: each(True, _DEPTH),
+        after_others,
     ]
     best: list[list[Move]] = []
     most = 0
@@ -59,25 +76,47 @@ def drains(view: View, mover: Mover) -> Iterator[Choice]:
         for move in moves:
             view.arrive(move.record, view.hosts.rows[move.host or ""])
         yield Choice(moves[0].record, moves=tuple(moves), errand=Errand.DRAIN)
+    for record in (record for record in evacuees if record.vm.id not in view.busy):
+        if (veto := _veto(mover, convoy(view, record, wanted))) != record.veto:
+            yield Choice(record, note={"veto": veto})
+
+
+def _veto(mover: Mover, members: Convoy) -> str:
+    """Why a VM stays, for when no one rule says so. It also shows that a cycle has tried."""
+    names = [member.vm.id for member in members]
+    company = f" and for {some(names[1:])}, which must move with it" * (len(names) > 1)
+    vetoes = (mover.vetoes[name] for name in names if name in mover.vetoes)
+    return next(vetoes, f"no way was found for it{company}")
 
 
 def mending(view: View, mover: Mover) -> Iterator[Choice]:
     """Note each doubted VM's breach, and move it if the rule is hard. The newest leaves first."""
-    queue = sorted((view.vms[vm] for vm in view.doubted if vm in view.vms), key=lambda r: r.order)
-    seen = set(view.doubted)
+    seen = {vm for vm in view.doubted if vm in view.vms}
+    queue = sorted((-view.vms[vm].order, vm) for vm in seen)
     while queue:
-        record = queue.pop()
+        record = view.vms[(entry := heapq.heappop(queue))[1]]
         if record.home is None or record.vm.id in view.busy:
             continue
         broken = sorted(view.broken(record, record.home, Moment.STAY), key=lambda b: not b[0].hard)
+        # Its rivals break the rule too, and each has its turn by age, whichever was doubted.
+        if rivals := {b.rival for c, b in broken if c.kind in RIVALRIES and b.rival} - seen:
+            seen |= rivals
+            for other in entry, *((-view.vms[vm].order, vm) for vm in rivals):
+                heapq.heappush(queue, other)
+            continue
         breach = broken[0][1].text + " (soft)" * (not broken[0][0].hard) if broken else ""
         if breach != record.breach:
             yield Choice(record, note={"breach": breach})
         if not broken or not broken[0][0].hard:
             continue
-        check, blame = broken[0]
-        if moves := mover.move(record):
+        if moves := _mend(view, mover, record, broken[0][0].kind):
             yield Choice(record, moves=tuple(moves), errand=Errand.MEND)
-        elif check.kind in RIVALRIES and blame.rival and blame.rival not in seen:
-            seen.add(blame.rival)
-            queue.append(view.vms[blame.rival])
+
+
+def _mend(view: View, mover: Mover, record: VMRecord, kind: str) -> list[Move] | None:
+    if kind != "together":
+        return mover.move(record)
+    # Alone, a member could only move about within the place that it shares with other strays.
+    members = convoy(view, record, wide=True)
+    found = mover.relocate([members]) if mover.movable(members) else None
+    return found[0] if found else None

@@ -18,7 +18,7 @@ from vmplan.cluster.view import View
 from vmplan.planners.choice import Move
 from vmplan.planners.chooser import Chooser, allowed
 from vmplan.planners.policy import Veto, filtered
-from vmplan.values import span
+from vmplan.values import remark, span
 
 Convoy = Sequence[VMRecord]
 
@@ -92,24 +92,41 @@ class Mover:
     def __init__(self, chooser: Chooser) -> None:
         self._chooser = chooser
         self._view = chooser.view
+        self.filtered = bool(chooser.filters)
+        """Whether the embedder's code may tell apart what the rules do not."""
+        self.vetoes: dict[str, str] = {}
+        """Why the embedder's code left some VMs no host."""
 
     def movable(self, members: Convoy) -> bool:
         chooser = self._chooser
         return not any(immobile(self._view, m, chooser.tuning, chooser.now) for m in members)
 
+    def targets(self, record: VMRecord) -> tuple[Mask, list[Check]]:
+        """The hosts that a VM may move to now, and its rules."""
+        checks = checks_of(self._view, record)
+        return self._admitted(record, allowed(checks, self._view.hosts.fits(record.shape))), checks
+
+    def prospects(self, record: VMRecord) -> Mask:
+        """The hosts that it may move to once other VMs have left them."""
+        hosts = self._view.hosts
+        firm = [check for check in checks_of(self._view, record) if check.kind not in RIVALRIES]
+        return self._admitted(record, allowed(firm, hosts.fits(record.shape, hosts.usable)))
+
     def move(
         self, record: VMRecord, wanted: Collection[str] = (), *, tight: bool = False, depth: int = 0
     ) -> list[Move] | None:
         """Move a VM with its convoy. With `depth`, that many ranks of bystanders may make way."""
-        members = convoy(self._view, record, wanted)
-        if not self.movable(members):
+        view = self._view
+        if not self.movable([record]):  # Such as one that this cycle has only just placed.
             return None
-        if found := self.relocate([members], tight=tight):
-            return found[0]
-        wide = convoy(self._view, record, wanted, wide=True)
-        if len(wide) > len(members) and self.movable(wide) and (found := self.relocate([wide])):
-            return found[0]
-        return self._displace(record, depth) if depth and len(members) == 1 else None
+        alone = convoy(view, record)
+        tried: list[Convoy] = []
+        for members in convoy(view, record, wanted), convoy(view, record, wanted, wide=True), alone:
+            if members not in tried and self.movable(members):
+                tried.append(members)
+                if found := self.relocate([members], tight=tight):
+                    return found[0]
+        return self._displace(record, depth) if depth and len(alone) == 1 else None
 
     def relocate(
         self, convoys: Sequence[Convoy], *, tight: bool = False
@@ -120,7 +137,7 @@ class Mover:
         """
         view = self._view
         queue = [(member, members) for members in convoys for member in members]
-        alike = not self._chooser.filters and all(view.plain(member) for member, _ in queue)
+        alike = not self.filtered and all(view.plain(member) for member, _ in queue)
         floor = min(0, view.effort - _LEAST_BACKTRACKS)
         rows: list[int] = []
         stack: list[tuple[int, Iterator[int]]] = []
@@ -165,11 +182,24 @@ class Mover:
                     return None
                 for other in [view.vms[rival]] if rival else self._bystanders(row, lack):
                     view.effort -= bool(depth)
-                    if more := self.move(other, tight=bool(depth), depth=max(0, depth - 1)):
+                    if more := self._move_aside(other, record, row, depth):
                         moves += more
                         break
                 else:
                     return None
+
+    def _move_aside(
+        self, other: VMRecord, record: VMRecord, row: int, depth: int
+    ) -> list[Move] | None:
+        """Move one VM for another, unless that takes away the company which that one goes to."""
+        view = self._view
+        with view.trial() as keep:
+            moves = self.move(other, tight=bool(depth), depth=max(0, depth - 1))
+            broken = view.broken(record, view.hosts.ids[row], Moment.PLAN) if moves else ()
+            if any(check.hard and check.kind in ("beside", "together") for check, _ in broken):
+                return None
+            keep()
+        return moves
 
     def _obstacle(
         self, record: VMRecord, row: int, moves: list[Move]
@@ -199,8 +229,7 @@ class Mover:
 
     def _displace(self, record: VMRecord, depth: int) -> list[Move] | None:
         view, hosts = self._view, self._view.hosts
-        firm = [check for check in checks_of(view, record) if check.kind not in RIVALRIES]
-        mask = self._admitted(record, allowed(firm, hosts.fits(record.shape, hosts.usable)))
+        mask = self.prospects(record)
         if not mask.any() or any(
             np.maximum(hosts.free[name], 0)[hosts.open].sum() < units
             for name, units in record.shape
@@ -219,16 +248,16 @@ class Mover:
         mask = mask & ~hosts.only([record.host or ""])
         try:
             return filtered(self._chooser.filters, record.vm, hosts, mask) if mask.any() else mask
-        except Veto:
+        except Veto as veto:
+            self.vetoes[record.vm.id] = remark(veto)
             return hosts.only(())
 
     def _options(
         self, record: VMRecord, members: Convoy, tight: bool, alike: bool
     ) -> Iterator[int]:
         """The hosts to try, best first. If `alike`, hosts with the same room are tried once."""
-        view, chooser, hosts = self._view, self._chooser, self._view.hosts
-        checks = checks_of(view, record)
-        mask = self._admitted(record, allowed(checks, hosts.fits(record.shape)))
+        chooser, hosts = self._chooser, self._view.hosts
+        mask, checks = self.targets(record)
         while mask.any():
             liked = mask
             if len(members) > 1 and record is members[0]:
@@ -239,7 +268,8 @@ class Mover:
                 liked = liked & (spare == np.min(spare, where=liked, initial=np.inf))
             try:
                 yield (row := chooser.best(record, liked, checks))
-            except Veto:
+            except Veto as veto:
+                self.vetoes[record.vm.id] = remark(veto)
                 return
             mask[row] = False
             if alike:

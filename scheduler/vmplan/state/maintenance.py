@@ -6,17 +6,21 @@ from typing import Literal
 import attrs
 
 from vmplan.cluster.record import ARRIVALS, Errand
+from vmplan.cluster.rules import RIVALRIES
 from vmplan.cluster.standing import Hold
+from vmplan.cluster.tagging import ties
 from vmplan.cluster.view import View
 from vmplan.errors import InputError
 from vmplan.plan.action import Action, Operation, Outcome
-from vmplan.plan.states import UNSENT, UNSETTLED, ActionRecord
+from vmplan.plan.plans import PlanState
+from vmplan.plan.states import TIMEOUT, UNSENT, UNSETTLED, ActionRecord
 from vmplan.planners.diagnosis import no_move
 from vmplan.state.cycle import view_of
 from vmplan.state.state import State
 from vmplan.values import some
 
 _MOST_BLOCKERS = 100
+_CURABLE = RIVALRIES | {"room", "resource"}
 
 
 @attrs.frozen(kw_only=True)
@@ -50,8 +54,12 @@ def drain(state: State, host: str, now: float) -> None:
     book = state.inventory.book(host)
     if book.standing.hold in (Hold.NONE, Hold.CORDONED):
         state.inventory.restand(host, hold=Hold.DRAINED, evacuees=len(book.residents))
+        _drop_proposals(state, host, now)
         turn_away(state, host, now)
         state.cadence.search_at = 0
+        for record in [state.inventory.vms[vm] for vm in book.residents]:
+            if record.veto:
+                state.lifecycle.follow(record._replace(veto=""))
 
 
 def undrain(state: State, host: str, now: float) -> None:
@@ -63,13 +71,36 @@ def undrain(state: State, host: str, now: float) -> None:
     drained = host in inventory.draining
     inventory.restand(host, hold=Hold.NONE, evacuees=0)
     state.lifecycle.health.pardon(host)
-    # Also the moves that only made room for this drain. Another drain plans its own again.
-    for record in list(state.ledger.records.values()) if drained else ():
-        action = record.action
-        if action.source not in (None, *inventory.draining) and (
-            inventory.vms[action.vm].errand is Errand.DRAIN
-        ):
-            state.ledger.cancel(action.id, now, f"the drain of {host} was called off")
+    for action in _needless(state) if drained else ():
+        state.ledger.cancel(action.id, now, f"the drain of {host} was called off")
+
+
+def _needless(state: State) -> list[Action]:
+    """The unsent moves of drains that take no VM off a drained host, and part no convoy.
+
+    That includes those that only made room. Another drain plans its own again.
+    """
+    inventory, hosts = state.inventory, state.inventory.columns()
+    moves = {
+        r.action.vm: r.action
+        for r in state.ledger.records.values()
+        if r.state in UNSENT
+        and r.action.source not in (None, *inventory.draining)
+        and inventory.vms[r.action.vm].errand is Errand.DRAIN
+    }
+
+    def follows(action: Action) -> bool:
+        return any(
+            hosts.places(by)[hosts.rows[end]] != hosts.places(by)[hosts.rows[action.source or ""]]
+            for other, by in ties(inventory.vms[action.vm].vm, inventory.census)
+            if other not in moves
+            for end in inventory.census.routes[other].final
+        )
+
+    while needed := [vm for vm, action in moves.items() if follows(action)]:
+        for vm in needed:
+            del moves[vm]
+    return list(moves.values())
 
 
 def fence(state: State, host: str, now: float) -> None:
@@ -79,6 +110,7 @@ def fence(state: State, host: str, now: float) -> None:
     """
     state.inventory.book(host)
     state.inventory.restand(host, hold=Hold.FENCED, evacuees=0)
+    _drop_proposals(state, host, now)
     why = f"{host} was fenced"
     for record in _touching(state, host):
         action = record.action
@@ -107,6 +139,7 @@ def decommission(state: State, host: str, fenced: bool, now: float) -> None:
     for record in _touching(state, host):
         state.ledger.cancel(record.action.id, now, f"{host} was decommissioned")
     state.inventory.remove_host(host)
+    state.inventory.openings += 1  # A cycle that is under way may have chosen it.
 
 
 def occupy(state: State, host: str, resources: Mapping[str, float]) -> None:
@@ -124,16 +157,24 @@ def turn_away(state: State, host: str, now: float) -> None:
 def drain_status(state: State, host: str, now: float, view: View | None = None) -> DrainStatus:
     book, ledger = state.inventory.book(host), state.ledger
     drained = host in state.inventory.draining
-    idle = [vm for vm in sorted(book.residents) if vm not in ledger.chains] if drained else []
+    names = set(book.residents) if drained else set()
+    if drained and book.vms > len(names):
+        names.update(record.action.vm for record in _touching(state, host))
+    idle = [vm for vm in sorted(names) if vm not in ledger.chains or _halted(state, vm)]
     blockers = []
     for vm in idle[:_MOST_BLOCKERS]:
+        if vm in ledger.chains:
+            blockers.append(Blocker(vm=vm, reason=_halted(state, vm)))
+            continue
         view = view or view_of(state, now)
-        causes = no_move(view, state.inventory.vms[vm], state.settings.tuning, now)
-        blockers += [Blocker(vm=vm, reason=cause.message) for cause in causes[:1]]
+        causes = no_move(view, record := state.inventory.vms[vm], state.settings.tuning, now)
+        # Others may yet make way for it, until a cycle has found that they cannot.
+        if causes and (record.veto or _CURABLE.isdisjoint(cause.kind for cause in causes)):
+            blockers.append(Blocker(vm=vm, reason=causes[0].message))
     moves = [r.action for vm in book.residents for r in state.chain(vm) if r.action.source == host]
     progress: Literal["none", "moving", "blocked", "done"] = "none"
     if drained:
-        stuck = book.vms == len(idle) and len(blockers) == len(idle[:_MOST_BLOCKERS])
+        stuck = len(names) == len(idle) and len(blockers) == len(idle[:_MOST_BLOCKERS])
         progress = "done" if not book.vms else "blocked" if stuck else "moving"
     return DrainStatus(
         host=host,
@@ -144,6 +185,25 @@ def drain_status(state: State, host: str, now: float, view: View | None = None) 
         moves=sorted(moves, key=lambda action: action.id),
         blockers=blockers,
     )
+
+
+def _halted(state: State, vm: str) -> str:
+    """Why a VM's open action goes no further by itself; empty if it does."""
+    first = state.chain(vm)[0]
+    if first.state is TIMEOUT:
+        return f"the outcome of {first.action} is unknown; see `vmplan resolve`"
+    if state.ledger.plans.records[first.plan].state is PlanState.PROPOSED:
+        return f"{first.action} is in plan {first.plan}, which awaits approval"
+    return ""
+
+
+def _drop_proposals(state: State, host: str, now: float) -> None:
+    """A plan that awaits approval would keep the host's VMs busy, and is out of date anyway."""
+    why = f"{host} is {state.inventory.hosts[host].standing.closed}"
+    for plan_id in sorted({record.plan for record in _touching(state, host)}):
+        plan = state.ledger.plans.records[plan_id]
+        if plan.state is PlanState.PROPOSED:
+            state.ledger.cancel_plan(plan, now, why)
 
 
 def _touching(state: State, host: str) -> list[ActionRecord]:
