@@ -54,6 +54,20 @@ def where(controller, name):
     return "unknown" if explanation.outcome_unknown else explanation.state, explanation.host
 
 
+def homes(controller):
+    """Each known VM's host, or None."""
+    return {name: controller.explain(name).host for name in controller.vms()}
+
+
+def kinds(controller, name):
+    return [reason.kind for reason in controller.explain(name).reasons]
+
+
+def racked(size=8, **racks):
+    """Hosts by ID, each in a rack."""
+    return [host(name, size, labels={"rack": rack}) for name, rack in racks.items()]
+
+
 class Watcher:
     """A filter that notes each time that a cycle looks at a VM that has room."""
 

@@ -1,16 +1,21 @@
 """What must hold after every step, recomputed from the fleet's model and the live actions."""
 
-from collections import Counter
+from collections import Counter, defaultdict
+from fnmatch import fnmatchcase
 
 import numpy as np
 from hypothesis.stateful import RuleBasedStateMachine, invariant
 
+from tests.state import rule_checker
 from tests.state.fleet_model import ARRIVALS, RESOURCES, capacity, total
-from vmplan import Operation, Window
+from vmplan import Operation, Tuning, Window
+from vmplan.cluster.census import Layer
+from vmplan.cluster.tagging import BESIDE, CONFLICTS, GROUP, MATCHED, REPLACES
 from vmplan.state.mirror import Mirror
 
-HOSTS = ["h0", "h1", "h2"]
+HOSTS = ["h0", "h1", "h2", "h3"]
 WINDOW = Window(count=2, age=3, retry=8)
+TUNING = Tuning(attempts=3, strikes=1, rest=20, reserve_for=30)
 
 
 def nonzero(counter):
@@ -47,7 +52,7 @@ class Audit(RuleBasedStateMachine):
 
     def check_books(self, state):
         columns = state.inventory.columns()
-        for row, host in enumerate(HOSTS):
+        for row, host in enumerate(sorted(self.fleet.hosts)):
             book, used, size = state.inventory.hosts[host], self.promised(host), self.capacity(host)
             assert nonzero(book.allocated) == total(self.residents(host))
             assert nonzero(book.claimed) == total(self.claims(host))
@@ -81,6 +86,9 @@ class Audit(RuleBasedStateMachine):
                 assert chain or not record.released or record.retry_at > self.now
             elif chain:
                 assert (record.state, record.host) == ("starting", chain[0].host)
+            elif record.state == "parked":
+                assert record.host is None
+                assert record.failures >= TUNING.attempts or "fenced" in record.detail
             else:
                 assert (record.state, record.host) == ("waiting", None)
                 due = 0 if cadence.urgent or self.choices is not None else cadence.due_at
@@ -89,12 +97,62 @@ class Audit(RuleBasedStateMachine):
                 self.check_a_vm_that_fits_has_a_cycle_coming(record)
 
     def check_a_vm_that_fits_has_a_cycle_coming(self, record):
-        cadence, size = self.state.cadence, total([record.vm.id])
+        cadence, name = self.state.cadence, record.vm.id
         if self.choices is None and not cadence.urgent and record.retry_at <= self.now:
-            for host in self.fleet.hosts.values():
-                fits = not (total(self.promised(host.id)) + size - capacity(host)) & size
-                if fits and record.vm.cluster in (None, host.cluster):
-                    assert cadence.due_at <= record.requested_at + WINDOW.age
+            for host, book in self.state.inventory.hosts.items():
+                held = book.standing.resting_until or set(book.reservations) - {name}
+                if not held and self.welcome(name, host):
+                    soon = max(record.requested_at + WINDOW.age, self.now + 1)
+                    assert cadence.due_at <= soon, f"{name} could go to {host}"
+
+    def welcome(self, name, host):
+        """Whether a host has room for a VM, and no rule objects whichever actions succeed."""
+        fleet, vm = self.fleet, self.fleet.vms[name]
+        if (total([*self.promised(host), name]) - self.capacity(host)) & total([name]):
+            return False
+        planned = {n: [h for h in fleet.hosts if n in self.promised(h)] for n in fleet.vms}
+        final = fleet.final(record.action for record in self.actions)
+        together = rule_checker.united(fleet.vms, fleet.hosts, final | {name: host})
+        return not (
+            fleet.objections(name, host, final)
+            or rule_checker.rivals(vm, fleet.hosts[host], fleet.vms, fleet.hosts, planned)
+            or any(
+                a == name and b in final and (a, b, group) not in together
+                for a, b, group in rule_checker.ties(fleet.vms)
+            )
+        )
+
+    @invariant()
+    def the_census_equals_a_recount(self):
+        census, fleet = self.state.inventory.census, self.fleet
+        known = [fleet.vms[name] for name in self.state.inventory.vms]
+        wearers = defaultdict(set)
+        for vm in known:
+            for pattern in (*vm.conflicts, *vm.replaces, *vm.beside):
+                for other in (o for o in known if fnmatchcase(o.id, pattern)):
+                    wearers[MATCHED, pattern].add(other.id)
+            for tag in (
+                *((CONFLICTS["conflicts" not in vm.soft], pattern) for pattern in vm.conflicts),
+                *((BESIDE["beside" not in vm.soft], leader) for leader in vm.beside),
+                *((REPLACES, pattern) for pattern in vm.replaces),
+                *((GROUP, group.name) for group in vm.groups),
+                *((GROUP, group.name, group.domain) for group in vm.groups if group.domain),
+            ):
+                wearers[tag].add(vm.id)
+        assert {(t, n) for n in census.tags for t in census.tags[n]} == {
+            (tag, name) for tag in wearers for name in wearers[tag]
+        }
+        final = fleet.final(record.action for record in self.actions)
+        layers = {
+            Layer.PLANNED: [(n, host) for host in fleet.hosts for n in self.promised(host)],
+            Layer.PRESENT: [(n, host) for host in fleet.hosts for n in fleet.on(host)],
+            Layer.FINAL: final.items(),
+            Layer.STAYING: [(n, host) for n, host in final.items() if n in fleet.on(host)],
+        }
+        for tag, names in wearers.items():
+            assert set(census.wearers(tag)) == names
+            for layer, pairs in layers.items():
+                assert census.others(tag, layer, "") == Counter(h for n, h in pairs if n in names)
 
     @invariant()
     def the_rows_give_back_what_is_in_memory(self):
@@ -103,7 +161,11 @@ class Audit(RuleBasedStateMachine):
         assert twin.inventory.vms == self.state.inventory.vms
         assert twin.ledger.records == self.state.ledger.records
         assert twin.ledger.next_id == self.state.ledger.next_id
+        assert twin.inventory.census.routes == self.state.inventory.census.routes
+        assert twin.inventory.hosts.keys() == self.fleet.hosts.keys()
         for host, book in twin.inventory.hosts.items():
+            assert book.standing == self.state.inventory.hosts[host].standing
+            assert book.reservations == self.state.inventory.hosts[host].reservations
             assert book.host == self.fleet.hosts[host]
             assert book.dependent == self.state.inventory.hosts[host].dependent
 

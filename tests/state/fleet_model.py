@@ -2,6 +2,7 @@
 
 from collections import Counter
 
+from tests.state import rule_checker
 from vmplan import VM, Operation
 
 RESOURCES = ["cpu", "memory"]
@@ -29,6 +30,9 @@ class Fleet:
 
     def __init__(self):
         self.hosts, self.homes, self.flying = {}, {}, {}
+        self.vms = dict(VMS)
+        """Each VM with the rules that it has now. Its size never changes."""
+        self.holds, self.lost = {}, set()
 
     def on(self, host):
         names = [name for name, home in self.homes.items() if home == host]
@@ -36,16 +40,41 @@ class Fleet:
             a.vm for a in self.flying.values() if a.operation in ARRIVALS and a.host == host
         ]
 
-    def send(self, action):
+    def present(self):
+        return {name: [h for h in self.hosts if name in self.on(h)] for name in self.vms}
+
+    def final(self, actions):
+        """Where some open actions leave the VMs."""
+        arrivals = sorted((a for a in actions if a.operation in ARRIVALS), key=lambda a: a.id)
+        return self.homes | {action.vm: action.host for action in arrivals}
+
+    def objections(self, name, host, final):
+        """The hard rules that a VM breaks by going to a host."""
+        vm, world = self.vms[name], (self.vms, self.hosts)
+        after = final | {name: host}
+        before = rule_checker.united(*world, self.homes) if name in self.homes else set()
+        parted = before - rule_checker.united(*world, after)
+        return [
+            *["closed"] * (host in self.holds or host in self.lost),
+            *rule_checker.unsuited(vm, self.hosts[host]),
+            *rule_checker.rivals(vm, self.hosts[host], *world, self.present()),
+            *rule_checker.lonely(vm, *world, after),
+            # Only those who stay are left behind: the others were judged when they set out.
+            *(f"leaves {a}" for a, b, _ in parted if b == name and after[a] == self.homes[a]),
+        ]
+
+    def fits(self, name, host):
+        return not (total([*self.on(host), name]) - capacity(self.hosts[host])) & total([name])
+
+    def send(self, action, open_actions):
         assert action.vm not in {other.vm for other in self.flying.values()}
         home = None if action.operation is Operation.DEPLOY else action.source or action.host
         assert self.homes.get(action.vm) == home, f"{action} does not suit where its VM is"
-        self.flying[action.id] = action
+        assert "fenced" not in (self.holds.get(action.host), self.holds.get(action.source))
         if action.operation in ARRIVALS:
-            host = self.hosts[action.host]
-            excess = total(self.on(host.id)) - capacity(host)
-            assert not excess & total([action.vm]), f"{action} overfills its host"
-            assert VMS[action.vm].cluster in (None, host.cluster)
+            assert self.fits(action.vm, action.host), f"{action} overfills its host"
+            assert not self.objections(action.vm, action.host, self.final(open_actions)), action
+        self.flying[action.id] = action
 
     def end(self, action, done):
         del self.flying[action.id]

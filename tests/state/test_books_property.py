@@ -1,255 +1,224 @@
 """Whatever happens, in whatever order, the books stay true and no host is overfilled.
 
-The machine drives the pure state as the writer would. It judges by a model of the real fleet that
-is built from the actions sent and the results given, and by sums of its own.
+Nor do we break a hard rule at any instant, and once left alone the cluster comes to rest.
 """
 
-import contextlib
-import sys
-
-from hypothesis import HealthCheck, settings
+import attrs
+from hypothesis import HealthCheck, Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import initialize, precondition, rule
 
-from tests.state.books_audit import HOSTS, WINDOW, Audit
-from tests.state.fleet_model import ARRIVALS, VMS, Fleet, total
-from vmplan import Action, Host, InputError, Limits, Operation, Outcome, Plan
-from vmplan.planners.placement import Placement
-from vmplan.state import cycle
-from vmplan.state.state import Settings
-from vmplan.state.tables import HISTORY, LIVE_TABLES
+from tests.state import rule_checker
+from tests.state.books_audit import HOSTS
+from tests.state.books_steps import Steps, host_ids, pick, picks
+from tests.state.fleet_model import VMS
+from vmplan import Group, InputError, VMState
+from vmplan.state import cycle, maintenance, sync
+from vmplan.state.explain import explain
 
-picks = st.integers(0, 23)
-host_ids = st.sampled_from(HOSTS)
-vm_ids = st.lists(st.sampled_from(list(VMS)), min_size=1, max_size=3)
+RULES = [
+    {},
+    {"beside": ["v0"]},
+    {"beside": ["v1"]},
+    {"beside": ["v3"], "soft": ["beside"]},
+    {"conflicts": ["v[23]"]},
+    {"conflicts": ["v[4-7]"], "soft": ["conflicts"]},
+    {"replaces": ["v0"]},
+    {"replaces": ["v[01]"]},
+    {"pin": "h1"},
+    {"pin": "h0", "replaces": ["v[01]"]},
+    {"hosts": ["h0", "h2"], "soft": ["hosts"]},
+    {"requires": {"rack": "r0"}},
+    *({"requirement": text} for text in rule_checker.REQUIREMENTS),
+    {"movable": False},
+    {"groups": [Group.together("host")]},
+    {"groups": [Group.together("rack", by="rack")]},
+    {"groups": [Group.together("rack", by="rack"), Group.apart("hosts")]},
+    {"groups": [Group.together("liked", hard=False)]},
+    {"groups": [Group.apart("hosts")]},
+    {"groups": [Group.apart("pairs", by="rack", limit=2)]},
+    *({"groups": [Group.apart("domains", by="rack", domain=domain)]} for domain in "ab"),
+]
+starts = {
+    "per_host": st.sampled_from([1, None]),
+    "policy": st.sampled_from(["spread", "pack"]),
+    "prompt": st.sampled_from([True, True, False]),
+    "paused": st.booleans(),
+}
 
 
-def pick(items, index):
-    items = list(items)
-    return items[index % len(items)]
+def ruled(name, rules):
+    """A VM with some rules. None of them is about itself or a later VM, so none is a cycle."""
+    if name in rules.get("beside", ()) or (name in ("v0", "v1") and "replaces" in rules):
+        return VMS[name]
+    return attrs.evolve(VMS[name], **rules)
 
 
-class Books(Audit):
-    @initialize(
-        per_host=st.sampled_from([1, None]),
-        policy=st.sampled_from(["spread", "pack"]),
-        cycles=st.sampled_from(["prompt", "prompt", "slow"]),
-        paused=st.booleans(),
-    )
-    def start(self, per_host, policy, cycles, paused):
-        self.prompt = cycles == "prompt"
-        limits = Limits(per_host=per_host, timeout=10, manual=["default"], approval_timeout=30)
-        self.settings, self.placement = Settings(limits, WINDOW), Placement(policy)
-        self.tables = {table: {} for table in (*LIVE_TABLES, HISTORY)}
-        self.now, self.fleet = 0, Fleet()
-        self.wanted, self.released = set(), set()
-        self.restart()
-        for host in HOSTS:
+class Books(Steps):
+    @initialize(**starts)
+    def start(self, per_host, policy, prompt, paused):
+        self.open(per_host, policy, prompt)
+        for host in HOSTS[:3]:
             self.describe_host(host, memory=8, ratio=1, cluster="default")
         self.adopt(["v0", "v4"], "h0")
         self.adopt(["v2"], "h1")
         self.pause(paused)
         self.request(list(VMS)[:-1])
 
-    def commit(self):
-        for action in self.state.advance(self.now):
-            assert action.vm not in self.released or action.operation is Operation.TERMINATE
-            self.fleet.send(action)
-        changes = self.mirror.drain()
-        for table, keys in changes.delete.items():
-            for key in keys:
-                self.tables[table].pop(key, None)
-        for table, rows in changes.put.items():
-            self.tables[table].update((row[0], row) for row in rows)
-        self.released &= {*self.fleet.homes, *(a.vm for a in self.fleet.flying.values())}
-        if self.choices is None and self.state.cadence.urgent:
-            self.begin_cycle()
+
+class Rules(Steps):
+    @initialize(
+        **starts,
+        # Few kinds of rule at a time, so that groups have several members.
+        palette=st.lists(st.sampled_from(RULES), min_size=2, max_size=4),
+        paints=st.lists(st.tuples(picks, picks), min_size=len(VMS), max_size=len(VMS)),
+        memory=st.sampled_from([8, 12]),
+    )
+    def start(self, per_host, policy, prompt, paused, palette, paints, memory):
+        self.open(per_host, policy, prompt)
+        self.palette = palette
+        for number, host in enumerate(HOSTS):
+            self.describe_host(host, memory, 1.5, "default", f"r{number % 2}")
+        self.pause(paused)
+        for name, (paint, _) in zip(VMS, paints, strict=True):
+            self.fleet.vms[name] = ruled(name, pick(palette, paint))
+        for name, (_, home) in zip(VMS, paints, strict=True):
+            if home % 8 < len(HOSTS):
+                self.adopt([name], HOSTS[home % 8])
+        self.request(list(VMS))
+
+    @rule(name=st.sampled_from(list(VMS)), paint=picks)
+    def update(self, name, paint):
+        if name not in self.released:
+            self.fleet.vms[name] = ruled(name, pick(self.palette, paint))
+            sync.update(self.state, [self.fleet.vms[name]], self.now)
+            self.commit()
+
+    @precondition(lambda self: self.fleet.hosts)
+    @rule(which=picks, verb=st.sampled_from(["drain", "drain", "cordon"]))
+    def close(self, which, verb):
+        host = pick(self.fleet.hosts, which)
+        getattr(maintenance, verb)(self.state, host, self.now)
+        if self.fleet.holds.get(host) in (None, "cordon"):
+            self.fleet.holds[host] = verb
+        self.commit()
+
+    @precondition(lambda self: self.fleet.holds)
+    @rule(which=picks)
+    def undrain(self, which):
+        host, fleet = pick(self.fleet.holds, which), self.fleet
+        before = self.united() & rule_checker.united(fleet.vms, fleet.hosts, fleet.homes)
+        try:
+            maintenance.undrain(self.state, host, self.now)
+            del fleet.holds[host]
+        except InputError:
+            assert fleet.holds[host] == "fenced"
+            assert self.residents(host)
+        assert before <= self.united(), "it has parted a convoy"
+        self.commit()
+
+    def united(self):
+        final = self.fleet.final(record.action for record in self.actions)
+        return rule_checker.united(self.fleet.vms, self.fleet.hosts, final)
+
+    @precondition(lambda self: len(self.fleet.hosts) > 2)
+    @rule(which=picks, verb=st.sampled_from(["fence", "fence", "remove", "remove if empty"]))
+    def lose(self, which, verb):
+        host, fleet = pick(self.fleet.hosts, which), self.fleet
+        touching = [a for a in fleet.flying.values() if host in (a.host, a.source)]
+        try:
+            if verb == "fence":
+                maintenance.fence(self.state, host, self.now)
+            else:
+                maintenance.decommission(self.state, host, verb == "remove", self.now)
+        except InputError:
+            assert any(a.source for a in touching) or (verb != "remove" and fleet.on(host))
+        else:
+            assert verb != "remove if empty" or not fleet.on(host) or fleet.holds[host] == "fenced"
+            fleet.holds[host] = "fenced"
+            for action in (action for action in touching if action.source is None):
+                fleet.end(action, action.operation == "terminate")
+                self.wanted -= {action.vm} if action.operation == "terminate" else set()
+            self.lose_fenced()
+            if verb != "fence":
+                del fleet.hosts[host], fleet.holds[host]
+                fleet.lost.discard(host)
+        self.commit()
+
+    @rule(away=st.sampled_from([None, None, *HOSTS]), which=picks, to=st.none() | host_ids)
+    def sync(self, away, which, to):
+        """A look that misses a host, after someone else has moved or ended an idle VM."""
+        fleet, records = self.fleet, self.state.inventory.vms
+        self.wait(1)
+        self.now += 0.5
+        usable = [h for h in fleet.hosts if h != away and fleet.holds.get(h) != "fenced"]
+        busy = {record.action.vm for record in self.actions}
+        idle = [n for n, home in fleet.homes.items() if home in usable and n not in busy]
+        if idle and to in usable:
+            fleet.homes[pick(idle, which)] = to
+        elif idle and to is None:
+            del fleet.homes[name := pick(idle, which)]
+            self.wanted.discard(name)
+        seen = fleet.final(fleet.flying.values()) if which % 2 else fleet.homes
+        vms = [
+            (fleet.vms[n], VMState.OFF if records[n].state == "off" else VMState.RUNNING, host)
+            for n, host in seen.items()
+            if host != away
+        ]
+        hosts = [host for host in fleet.hosts.values() if host.id != away]
+        look = sync.Look(hosts=hosts, unreachable={}, disabled={}, vms=vms, began_at=self.now)
+        sync.sync(self.state, look, self.now)
+        fleet.lost = {away} & fleet.hosts.keys()
+        self.commit()
 
     @rule()
-    def restart(self):
-        self.mirror, self.choices = self.rebuilt(), None
-        self.commit()
-
-    @rule(
-        host=host_ids,
-        memory=st.sampled_from([4, 8, 10]),
-        ratio=st.sampled_from([1, 1.5]),
-        cluster=st.sampled_from(["default", "default", "lab"]),
-    )
-    def describe_host(self, host, memory, ratio, cluster):
-        made = Host(host, {"cpu": 1, "memory": memory}, overcommit={"cpu": ratio}, cluster=cluster)
-        self.fleet.hosts[host] = made
-        self.state.inventory.add_hosts([made])
-        self.commit()
-
-    @rule(names=vm_ids)
-    def request(self, names):
-        try:
-            self.state.request([VMS[name] for name in names], self.now)
-            self.wanted.update(names)
-        except InputError:
-            assert self.released.intersection(names)
-        self.commit()
-
-    @rule(names=vm_ids, host=host_ids)
-    def adopt(self, names, host):
-        elsewhere = {name for other in HOSTS for name in self.fleet.on(other)}
-        elsewhere -= set(self.fleet.on(host))
-        try:
-            self.state.adopt([VMS[name] for name in names], host, self.now)
-        except InputError:
-            assert (elsewhere | self.released).intersection(names)
-        else:
-            assert not elsewhere.intersection(names)
-            self.fleet.homes.update({n: host for n in names if n not in self.fleet.on(host)})
-            self.wanted.update(names)
-        self.commit()
-
-    @precondition(lambda self: self.unsent_arrivals())
-    @rule(which=picks, how=st.sampled_from(["shrink", "recluster", "adopt"]), go=st.booleans())
-    def undercut(self, which, how, go):
-        """Aim a change at an arrival that is planned or queued, which chance seldom does."""
-        name, host = pick(self.unsent_arrivals(), which)
-        if how == "adopt":
-            self.adopt([name], host)
-        else:
-            self.describe_host(host, *((4, 1, "default") if how == "shrink" else (8, 1, "lab")))
-        if go:
-            self.pause(False)
-
-    def unsent_arrivals(self):
-        unsent = [r.action for r in self.actions if r.state in ("waiting", "ready")]
-        planned = [(choice.record.vm.id, choice.host) for choice in self.choices or ()]
-        return planned + [(a.vm, a.host) for a in unsent if a.operation in ARRIVALS]
-
-    @rule(paused=st.booleans())
-    def pause(self, paused):
-        (self.state.pause if paused else self.state.resume)(None)
-        self.commit()
-
-    @rule(names=vm_ids)
-    def release(self, names):
-        self.state.release(names, self.now)
-        self.wanted.difference_update(names)
-        self.released.update(names)
-        self.commit()
-
-    def begin_cycle(self):
-        view = cycle.begin(self.state, self.now)
-        self.choices = list(self.placement.choices(view, self.now)) if view else []
-        for choice in (choice for choice in self.choices if choice.host):
-            chosen = [other.record.vm.id for other in self.choices if other.host == choice.host]
-            excess = total(chosen + self.promised(choice.host)) - self.capacity(choice.host)
-            assert not excess & total([choice.record.vm.id]), f"{choice} promises room twice"
-        if self.prompt or not self.choices:
-            self.admit(len(VMS))
-
-    @precondition(lambda self: self.choices is not None)
-    @rule(count=st.sampled_from([1, len(VMS)]))
-    def admit(self, count):
-        first = self.state.ledger.next_id
-        cycle.admit(self.state, self.choices[:count], self.now)
-        for action in (record.action for record in self.actions if record.action.id >= first):
-            excess = total(self.promised(action.host)) - self.capacity(action.host)
-            assert not excess & total([action.vm]), f"{action} was admitted without room"
-        self.choices = self.choices[count:] or None
-        if self.choices is None:
-            cycle.end(self.state, None, self.now)
-        self.commit()
-
-    @precondition(lambda self: self.state.inventory.vms)
-    @rule(
-        steps=st.lists(st.tuples(picks, picks, host_ids, picks), min_size=1, max_size=5),
-        optimizes=st.sampled_from([None, None, "default"]),
-    )
-    def submit(self, steps, optimizes):
-        """Actions that mostly suit their VMs, each perhaps after an earlier or a live one."""
-        homes, plan = dict(self.fleet.homes), []
-        for which, verb, host, follows in steps:
-            name = pick(self.state.inventory.vms, which)
-            earlier = [action.name for action in plan] * 2 + list(self.state.ledger.records)
-            options = {"name": str(len(plan)), "after": earlier[follows % 6 :][:1]}
-            if name not in homes:
-                plan.append(Action.deploy(name, host=host, **options))
-            elif homes[name] != host:
-                plan.append(Action.migrate(name, source=homes[name], host=host, **options))
-            else:
-                operation = pick(["terminate", "poweroff", "terminate", "resume", "deploy"], verb)
-                plan.append(Action(operation, name, host, **options))
-            homes[name] = host
-        self.hand_in(plan, optimizes)
-
-    @precondition(lambda self: self.fleet.homes)
-    @rule(which=picks, leaders=st.lists(st.integers(0, 1), min_size=2, max_size=4))
-    def replace(self, which, leaders):
-        """Terminate up to two VMs of one host, and send others there, each after one of them."""
-        homes, busy = self.fleet.homes, self.state.ledger.chains
-        host = pick(homes.values(), which)
-        leaving = self.residents(host)[:2]
-        plan = [Action.terminate(name, host=host) for name in leaving]
-        others = [n for n in self.state.inventory.vms if homes.get(n) != host and n not in busy]
-        for name, leader in zip(others, leaders, strict=False):
-            operation, after = "migrate" if name in homes else "deploy", [pick(leaving, leader)]
-            plan.append(Action(operation, name, host, source=homes.get(name), after=after))
-        self.hand_in(plan, None)
-
-    def hand_in(self, plan, optimizes):
-        first = self.state.ledger.next_id
-        with contextlib.suppress(InputError):  # A host has left the cluster that it optimises.
-            self.state.submit(Plan(plan, optimizes=optimizes), self.now)
-        for record in self.actions:
-            if record.action.id >= first and record.action.operation in ARRIVALS:
-                self.check_room_in_every_order(record.action)
-        self.commit()
-
-    @precondition(lambda self: self.fleet.flying)
-    @rule(which=picks, outcome=st.sampled_from(["done", "done", "done", "failed", "absent"]))
-    def result(self, which, outcome):
-        action, ledger = pick(self.fleet.flying.values(), which), self.state.ledger
-        self.fleet.end(action, outcome == "done")
-        if outcome == "done" and action.operation is Operation.TERMINATE:
-            self.wanted.discard(action.vm)
-        ledger.probed(ledger.records[action.id], Outcome(outcome), self.now)
-        self.commit()
-
-    @precondition(lambda self: self.fleet.flying)
-    @rule(outcome=st.sampled_from(["done", "failed"]))
-    def results(self, outcome):
-        for _ in range(len(self.fleet.flying)):
-            self.result(0, outcome)
-
-    @precondition(lambda self: self.actions)
-    @rule(which=picks, verb=st.sampled_from(["approve", "approve", "cancel", "cancel_plan"]))
-    def operate(self, which, verb):
-        record = pick(self.actions, which)
-        getattr(self.state, verb)(record.action.id if verb == "cancel" else record.plan, self.now)
-        self.commit()
-
-    @rule(seconds=st.sampled_from([1, 4, 40]))
-    def wait(self, seconds):
-        self.now += seconds
-        self.state.tick(self.now)
-        self.commit()
-
-    def teardown(self):
-        """Once all is released, nothing is left."""
-        if sys.exc_info()[0] is not None or not hasattr(self, "mirror"):
-            return
-        self.release(list(VMS))
+    def rest(self):
         self.pause(False)
-        self.results("failed")
-        for _ in range(5):
-            while self.fleet.flying:
-                self.result(0, "done")
-            self.wait(40)
-        assert (self.fleet.homes, self.state.inventory.vms, self.actions) == ({}, {}, [])
-        self.check_books(self.state)
+        self.settle(rounds=1)
+
+    def check_the_end(self):
+        """A settled cluster yields an empty plan, and says truly why the rest cannot be helped."""
+        self.pause(False)
+        self.settle(rounds=6)
+        assert not self.actions
+        self.state.cadence.stirred = True
+        view = cycle.begin(self.state, self.now)
+        for choice in self.placement.choices(view, self.now) if view else ():
+            assert (choice.host, choice.moves) == (None, ())
+        cycle.end(self.state, view, self.now)
+        fleet, inventory = self.fleet, self.state.inventory
+        for name, record in inventory.vms.items():
+            kinds = [reason.kind for reason in explain(self.state, name, self.now).reasons]
+            assert "turn" not in kinds
+            if (home := fleet.homes.get(name)) is None:
+                continue
+            vm, host = fleet.vms[name], fleet.hosts[home]
+            broken = rule_checker.unsuited(vm, host)
+            broken += rule_checker.lonely(vm, fleet.vms, fleet.hosts, fleet.homes)
+            assert not broken or (record.breach and "breach" in kinds)
+            if (broken or fleet.holds.get(home) == "drain") and self.free_to_go(record):
+                for other in fleet.hosts.values():
+                    resting = inventory.hosts[other.id].standing.resting_until
+                    if other is not host and other.cluster == host.cluster and not resting:
+                        assert not self.welcome(name, other.id), f"{name} could go to {other.id}"
+        for host in inventory.draining:
+            assert maintenance.drain_status(self.state, host, self.now).progress != "moving"
+
+    def free_to_go(self, record):
+        tired = record.failures >= self.settings.tuning.attempts
+        return record.vm.movable and not tired and record.host not in self.fleet.lost
 
 
-TestBooks = Books.TestCase
-TestBooks.settings = settings(
-    stateful_step_count=30,
-    database=None,
-    deadline=None,
-    suppress_health_check=list(HealthCheck),
-)
+def case_of(machine):
+    share = settings.default.max_examples // 4
+    machine.TestCase.settings = settings(
+        max_examples=share,
+        stateful_step_count=25,
+        phases=[Phase.generate],  # Shrinking so long a run takes minutes.
+        suppress_health_check=list(HealthCheck),
+    )
+    return machine.TestCase
+
+
+TestBooks = case_of(Books)
+TestRules = case_of(Rules)

@@ -1,0 +1,36 @@
+"""The pure state on a fleet whose every action succeeds at once: for tests of many cases."""
+
+from tests.runtime.small_cloud import host
+from vmplan import Limits, Outcome, Window
+from vmplan.planners.placement import Placement
+from vmplan.state import cycle
+from vmplan.state.state import Settings, State
+
+
+def state_of(hosts, running):
+    """`hosts` maps IDs to sizes, and `running` holds pairs of a VM and its host."""
+    state = State(Settings(Limits(), Window()))
+    state.add_hosts([host(name, size) for name, size in hosts.items()])
+    for vm, name in running:
+        state.adopt([vm], name, 0)
+    return state
+
+
+def run(state, policy="spread"):
+    """Run cycles until one starts nothing. Returns the actions that were sent."""
+    sent = []
+    for _ in range(20):
+        if view := cycle.begin(state, 0):
+            cycle.admit(state, list(Placement(policy).choices(view, 0)), 0)
+        count = len(sent)
+        while actions := state.advance(0):
+            sent += actions
+            for action in actions:
+                state.ledger.report(action.id, Outcome.DONE, 0)
+        if len(sent) == count:
+            return sent
+    raise AssertionError(f"it does not settle: {list(map(str, sent))}")
+
+
+def homes(state):
+    return {name: record.host for name, record in state.inventory.vms.items()}

@@ -1,0 +1,121 @@
+"""Room that is held for a large VM, and the causes that a waiting VM is given."""
+
+import json
+
+import attrs
+import pytest
+
+from tests.runtime.small_cloud import books, cloud, homes, kinds, sent, settle, until, vm, where
+from vmplan import VM, Host, Tuning
+from vmplan.testing import FakeDriver, MemoryStore
+
+
+def reserved(controller, *hosts):
+    return [controller.host(name).reserved_for for name in hosts]
+
+
+@pytest.mark.case("P10")
+async def test_vms_that_have_reserved_one_host_take_another_that_has_room_first():
+    async with cloud(FakeDriver(), {"h1": 50, "h2": 50, "h3": 50}) as c:
+        await c.cordon("h3")
+        await c.request(vm(f"v{i}", 20) for i in range(6))
+        await until(1)
+        assert c.status().reservations == []
+        await until(3)
+        assert reserved(c, "h1", "h2", "h3") == [["v4"], ["v5"], []]
+        await c.undrain("h3")
+        await c.idle()
+        assert (books(c, "h3"), c.status().reservations) == ((40, 0), [])
+        assert None not in homes(c).values()
+
+
+@pytest.mark.case("R17")
+async def test_a_reservation_yields_to_priority_and_expires_even_across_a_restart():
+    driver, store = FakeDriver(), MemoryStore()
+    async with cloud(driver, {"h1": 16}, running={"h1": [vm("fixture", 8)]}, store=store) as c:
+        await c.request([vm("big", 12)])
+        await until(3)
+    async with cloud(driver, store=store) as c:
+        await c.request([vm("equal", 4), vm("urgent", 4, priority=1)])
+        await until(300)
+        assert sent(driver) == ["deploy urgent h1"]
+        cause = c.explain("equal").reasons[0]
+        assert (cause.kind, cause.host, cause.vm) == ("reservation", "h1", "big")
+        await until(303)
+        assert (where(c, "equal"), reserved(c, "h1")) == (("running", "h1"), [[]])
+        await until(590)
+        assert reserved(c, "h1") == [[]]
+        await until(670)
+        assert reserved(c, "h1") == [["big"]]
+
+
+@pytest.mark.case("R17")
+@pytest.mark.parametrize(("tuning", "starts"), [(None, True), (Tuning(reserve_for=0), False)])
+async def test_a_stream_of_small_vms_does_not_starve_a_large_one(tuning, starts):
+    running = {"h1": [vm(f"s{i}", 4) for i in range(4)]}
+    async with cloud(FakeDriver(), {"h1": 16}, running=running, tuning=tuning) as c:
+        await c.request([vm("big", 12)])
+        for number in range(4):
+            await until(15 * number + 14)
+            await c.request([vm(f"s{number + 4}", 4)])
+            await c.release([f"s{number}"])
+        await until(62)
+        assert (where(c, "big")[0] == "running") is starts
+
+
+async def test_a_reservation_holds_only_what_its_vm_needs():
+    async with cloud(FakeDriver()) as c:
+        await c.add_hosts([Host("h1", {"memory": 8, "gpu": 1})])
+        await c.adopt([VM("holder", {"gpu": 1})], host="h1")
+        await c.request([VM("next", {"gpu": 1, "memory": 4})])
+        await until(3)
+        await c.request([vm("fits", 4), vm("too much")])
+        await settle()
+        assert [homes(c)[name] for name in ("fits", "too much")] == ["h1", None]
+
+
+async def test_a_pinned_vm_reserves_at_once_and_sends_another_reserver_elsewhere():
+    running = {"h1": [vm("x", 5)], "h2": [vm("y", 6)]}
+    async with cloud(FakeDriver(), {"h1": 8, "h2": 8}, running=running) as c:
+        await c.request([vm("free", 6)])
+        await until(3)
+        assert reserved(c, "h1", "h2") == [["free"], []]
+        await c.request([vm("fixed", 6, pin="h1")])
+        await settle()
+        assert reserved(c, "h1", "h2") == [["fixed"], ["free"]]
+
+
+@pytest.mark.parametrize("end", ["release", "cordon", "shrink"])
+async def test_a_reservation_ends_with_its_reason(end):
+    async with cloud(FakeDriver(), {"h1": 8}, running={"h1": [vm("x", 5)]}) as c:
+        await c.request([vm("big", 6)])
+        await until(3)
+        assert kinds(c, "big")[-1] == "reserved"
+        if end == "shrink":
+            await c.occupy("h1", {"memory": 3})
+        else:
+            await (c.cordon("h1") if end == "cordon" else c.release(["big"]))
+        await settle()
+        assert reserved(c, "h1") == [[]]
+
+
+@pytest.mark.case("R15")
+async def test_each_host_is_counted_under_its_own_cause():
+    driver, running = FakeDriver(None), {"h2": [vm("x", 6)], "h3": [vm("peer")]}
+    async with cloud(driver, {"h1": 8, "h2": 8, "h3": 8}, running=running) as c:
+        await c.cordon("h1")
+        await c.request([vm("a", 4, conflicts=["peer"]), vm("b", pin="h3"), vm("c", pin="h3")])
+        await settle()
+        assert str(c.explain("a")).split("\n  ") == [
+            "a: no host has room; the nearest, h2, lacks 2 memory",
+            "needs 4 memory: too little is free on 1 of 3 hosts",
+            "1 of 3 hosts: h1 is cordoned",
+            "1 of 3 hosts: it conflicts with peer on h3",
+        ]
+        data = json.loads(json.dumps(attrs.asdict(c.explain("a"))))["reasons"]
+        assert [(r["kind"], r["host"], r["vm"], r["lacks"]) for r in data if r["hosts"] == 1] == [
+            ("room", "h2", None, {"memory": 2}),
+            ("draining", "h1", None, {}),
+            ("conflicts", "h3", "peer", {}),
+        ]
+        assert [(r.kind, r.host, r.vm) for r in c.explain("c").reasons] == [("slot", "h3", "b")]

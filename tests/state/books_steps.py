@@ -1,0 +1,275 @@
+"""What users, operators and drivers do to VMs, as steps of a stateful test.
+
+The machine drives the pure state as the writer would. It judges by a model of the real fleet that
+is built from the actions sent and the results given, and by sums of its own.
+"""
+
+import contextlib
+import sys
+from unittest import mock
+
+from hypothesis import strategies as st
+from hypothesis.stateful import precondition, rule
+
+from tests.state.books_audit import HOSTS, TUNING, WINDOW, Audit
+from tests.state.fleet_model import ARRIVALS, VMS, Fleet
+from vmplan import Action, Host, InputError, Limits, Operation, Outcome, Plan
+from vmplan.planners.placement import Placement
+from vmplan.state import cycle
+from vmplan.state.state import Settings
+from vmplan.state.tables import HISTORY, LIVE_TABLES
+
+picks = st.integers(0, 23)
+host_ids = st.sampled_from(HOSTS)
+vm_ids = st.lists(st.sampled_from(list(VMS)), min_size=1, max_size=3)
+
+
+def pick(items, index):
+    items = list(items)
+    return items[index % len(items)]
+
+
+def arrivals(choice):
+    steps = [*choice.moves, choice]
+    return [(step.record.vm.id, step.host) for step in steps if step.host]
+
+
+class Steps(Audit):
+    def open(self, per_host, policy, prompt):
+        self.prompt = prompt
+        limits = Limits(per_host=per_host, timeout=10, manual=["default"], approval_timeout=30)
+        self.settings = Settings(limits, WINDOW, TUNING, policy)
+        self.placement = Placement(policy, tuning=TUNING)
+        self.tables = {table: {} for table in (*LIVE_TABLES, HISTORY)}
+        self.now, self.fleet = 0, Fleet()
+        self.wanted, self.released = set(), set()
+        self.nested = 0
+        self.restart()
+
+    def commit(self):
+        self.lose_fenced()
+        for action in self.state.advance(self.now):
+            assert action.vm not in self.released or action.operation is Operation.TERMINATE
+            self.fleet.send(action, [record.action for record in self.actions])
+        changes = self.mirror.drain()
+        for table, keys in changes.delete.items():
+            for key in keys:
+                self.tables[table].pop(key, None)
+        for table, rows in changes.put.items():
+            self.tables[table].update((row[0], row) for row in rows)
+        self.released &= {*self.fleet.homes, *(a.vm for a in self.fleet.flying.values())}
+        if self.choices is None and self.state.cadence.urgent:
+            self.nested += 1
+            assert self.nested < 12, "cycles follow each other with no time between"
+            self.begin_cycle()
+            self.nested -= 1
+
+    def lose_fenced(self):
+        """What is on a fenced host has stopped, unless a migration may yet save it."""
+        fleet = self.fleet
+        for name, home in list(fleet.homes.items()):
+            moving = any(action.vm == name for action in fleet.flying.values())
+            if fleet.holds.get(home) == "fenced" and not moving:
+                del fleet.homes[name]
+
+    @rule()
+    def restart(self):
+        self.mirror, self.choices = self.rebuilt(), None
+        self.commit()
+
+    @rule(
+        host=host_ids,
+        memory=st.sampled_from([4, 8, 10]),
+        ratio=st.sampled_from([1, 1.5]),
+        cluster=st.sampled_from(["default", "default", "lab"]),
+        rack=st.sampled_from(["r0", "r1", None]),
+    )
+    def describe_host(self, host, memory, ratio, cluster, rack="r0"):
+        options = {"overcommit": {"cpu": ratio}, "labels": {"rack": rack} if rack else {}}
+        made = Host(host, {"cpu": 1, "memory": memory}, cluster=cluster, **options)
+        self.fleet.hosts[host] = made
+        self.state.inventory.add_hosts([made])
+        self.commit()
+
+    @rule(names=vm_ids)
+    def request(self, names):
+        try:
+            self.state.request([self.fleet.vms[name] for name in names], self.now)
+            self.wanted.update(names)
+        except InputError:
+            assert self.released.intersection(names)
+        self.commit()
+
+    @rule(names=vm_ids, host=host_ids)
+    def adopt(self, names, host):
+        if host not in self.fleet.hosts:
+            return
+        elsewhere = {name for other in self.fleet.hosts for name in self.fleet.on(other)}
+        elsewhere -= set(self.fleet.on(host))
+        try:
+            self.state.adopt([self.fleet.vms[name] for name in names], host, self.now)
+        except InputError:
+            assert (elsewhere | self.released).intersection(names)
+        else:
+            assert not elsewhere.intersection(names)
+            self.fleet.homes.update({n: host for n in names if n not in self.fleet.on(host)})
+            self.wanted.update(names)
+        self.commit()
+
+    @precondition(lambda self: self.unsent_arrivals())
+    @rule(which=picks, how=st.sampled_from(["shrink", "recluster", "adopt"]), go=st.booleans())
+    def undercut(self, which, how, go):
+        """Aim a change at an arrival that is planned or queued, which chance seldom does."""
+        name, host = pick(self.unsent_arrivals(), which)
+        if how == "adopt":
+            self.adopt([name], host)
+        else:
+            self.describe_host(host, *((4, 1, "default") if how == "shrink" else (8, 1, "lab")))
+        if go:
+            self.pause(False)
+
+    def unsent_arrivals(self):
+        unsent = [r.action for r in self.actions if r.state in ("waiting", "ready")]
+        planned = [pair for choice in self.choices or () for pair in arrivals(choice)]
+        planned = [(name, host) for name, host in planned if host in self.fleet.hosts]
+        return planned + [(a.vm, a.host) for a in unsent if a.operation in ARRIVALS]
+
+    @rule(paused=st.booleans())
+    def pause(self, paused):
+        (self.state.pause if paused else self.state.resume)(None)
+        self.commit()
+
+    @rule(names=vm_ids)
+    def release(self, names):
+        self.state.release(names, self.now)
+        self.wanted.difference_update(names)
+        self.released.update(names)
+        self.commit()
+
+    def begin_cycle(self):
+        view = cycle.begin(self.state, self.now)
+        self.choices = list(self.placement.choices(view, self.now)) if view else []
+        if self.prompt or not self.choices:
+            self.admit(len(self.choices), fresh=True)
+
+    @precondition(lambda self: self.choices is not None)
+    @rule(count=st.sampled_from([1, len(VMS)]))
+    def admit(self, count, fresh=False):
+        first, submit = self.state.ledger.next_id, self.state.submit
+
+        def checked(plan, now):
+            receipt = submit(plan, now)
+            assert not (fresh and receipt.refused), "the planner and the admission disagree"
+            return receipt
+
+        with mock.patch.object(self.state, "submit", checked):
+            cycle.admit(self.state, self.choices[:count], self.now)
+        self.check_new_arrivals(first)
+        self.choices = self.choices[count:] or None
+        if self.choices is None:
+            cycle.end(self.state, None, self.now)
+        self.commit()
+
+    @precondition(lambda self: self.state.inventory.vms)
+    @rule(
+        steps=st.lists(st.tuples(picks, picks, host_ids, picks), min_size=1, max_size=5),
+        optimizes=st.sampled_from([None, None, "default"]),
+    )
+    def submit(self, steps, optimizes):
+        """Actions that mostly suit their VMs, each perhaps after an earlier or a live one."""
+        homes, plan = dict(self.fleet.homes), []
+        for which, verb, host, follows in steps:
+            name = pick(self.state.inventory.vms, which)
+            earlier = [action.name for action in plan] * 2 + list(self.state.ledger.records)
+            options = {"name": str(len(plan)), "after": earlier[follows % 6 :][:1]}
+            if name not in homes:
+                plan.append(Action.deploy(name, host=host, **options))
+            elif homes[name] != host:
+                plan.append(Action.migrate(name, source=homes[name], host=host, **options))
+            else:
+                operation = pick(["terminate", "poweroff", "terminate", "resume", "deploy"], verb)
+                plan.append(Action(operation, name, host, **options))
+            homes[name] = host
+        self.hand_in(plan, optimizes)
+
+    @precondition(lambda self: self.fleet.homes)
+    @rule(which=picks, leaders=st.lists(st.integers(0, 1), min_size=2, max_size=4))
+    def replace(self, which, leaders):
+        """Terminate up to two VMs of one host, and send others there, each after one of them."""
+        homes, busy = self.fleet.homes, self.state.ledger.chains
+        host = pick(homes.values(), which)
+        leaving = self.residents(host)[:2]
+        plan = [Action.terminate(name, host=host) for name in leaving]
+        others = [n for n in self.state.inventory.vms if homes.get(n) != host and n not in busy]
+        for name, leader in zip(others, leaders, strict=False):
+            operation, after = "migrate" if name in homes else "deploy", [pick(leaving, leader)]
+            plan.append(Action(operation, name, host, source=homes.get(name), after=after))
+        self.hand_in(plan, None)
+
+    def hand_in(self, plan, optimizes):
+        first = self.state.ledger.next_id
+        with contextlib.suppress(InputError):  # A host has left the cluster that it optimises.
+            self.state.submit(Plan(plan, optimizes=optimizes), self.now)
+        self.check_new_arrivals(first)
+        self.commit()
+
+    def check_new_arrivals(self, first):
+        for record in self.actions:
+            if record.action.id >= first and record.action.operation in ARRIVALS:
+                self.check_room_in_every_order(record.action)
+
+    @precondition(lambda self: self.fleet.flying)
+    @rule(which=picks, outcome=st.sampled_from(["done", "done", "done", "failed", "absent"]))
+    def result(self, which, outcome):
+        action, ledger = pick(self.fleet.flying.values(), which), self.state.ledger
+        self.fleet.end(action, outcome == "done")
+        if outcome == "done" and action.operation is Operation.TERMINATE:
+            self.wanted.discard(action.vm)
+        ledger.probed(ledger.records[action.id], Outcome(outcome), self.now)
+        self.commit()
+
+    @precondition(lambda self: self.fleet.flying)
+    @rule(outcome=st.sampled_from(["done", "failed"]))
+    def results(self, outcome):
+        for _ in range(len(self.fleet.flying)):
+            self.result(0, outcome)
+
+    @precondition(lambda self: self.actions)
+    @rule(which=picks, verb=st.sampled_from(["approve", "approve", "cancel", "cancel_plan"]))
+    def operate(self, which, verb):
+        record = pick(self.actions, which)
+        getattr(self.state, verb)(record.action.id if verb == "cancel" else record.plan, self.now)
+        self.commit()
+
+    @rule(seconds=st.sampled_from([1, 4, 40]))
+    def wait(self, seconds):
+        self.now += seconds
+        self.state.tick(self.now)
+        self.commit()
+
+    def settle(self, rounds=5):
+        """Let every action succeed, and time pass. There is an end to them."""
+        first = self.state.ledger.next_id
+        self.prompt = True
+        if self.choices is not None:
+            self.admit(len(self.choices))
+        for _ in range(rounds):
+            while self.fleet.flying:
+                self.result(0, "done")
+                assert self.state.ledger.next_id < first + 6 * len(VMS), "it never settles"
+            self.wait(40)
+
+    def check_the_end(self):
+        pass
+
+    def teardown(self):
+        """Once all is released, nothing is left."""
+        if sys.exc_info()[0] is not None or not hasattr(self, "mirror"):
+            return
+        self.check_the_end()
+        self.release(list(VMS))
+        self.pause(False)
+        self.results("failed")
+        self.settle()
+        assert (self.fleet.homes, self.state.inventory.vms, self.actions) == ({}, {}, [])
+        self.check_books(self.state)
