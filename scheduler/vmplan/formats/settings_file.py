@@ -1,5 +1,6 @@
 """The service's settings file."""
 
+import ipaddress
 from enum import StrEnum
 from pathlib import Path
 from typing import Any
@@ -13,8 +14,10 @@ from vmplan.formats.document import read_document
 from vmplan.formats.scenario import PolicyName
 from vmplan.formats.structure import converter, structure
 from vmplan.plan.limits import Limits
+from vmplan.planners.rebalance_settings import Rebalancing
 from vmplan.planners.window import Window
 from vmplan.stores.location import DEFAULT_LEASE, is_postgres
+from vmplan.tenants.queues import Queue, Quota, Tree
 
 
 class LogLevel(StrEnum):
@@ -32,12 +35,41 @@ class DriverTable:
 
 
 @attrs.frozen(kw_only=True)
-class ServiceSettings:
-    """Each field after `log` is the argument of `Controller.open` that has its name."""
+class MetricsTable:
+    port: int
+    """Zero takes a free one."""
+    address: str = "127.0.0.1"
+
+    def __attrs_post_init__(self) -> None:
+        if values.integer(self.port, "port", least=0) > 65535:
+            raise InputError(f"port must be at most 65535, not {self.port}")
+        try:
+            ipaddress.ip_address(self.address)
+        except ValueError:
+            shown = values.shown(self.address)
+            raise InputError(f"address must be an IP address, not {shown}") from None
+
+
+@attrs.frozen(kw_only=True)
+class Sharing:
+    """Queues and quotas. Where one of the two is None, the stored ones stay."""
+
+    queues: list[Queue] | None = None
+    quotas: list[Quota] | None = None
+
+    def __attrs_post_init__(self) -> None:
+        if self.queues is not None:
+            Tree(self.queues, self.quotas or ())
+
+
+@attrs.frozen(kw_only=True)
+class ServiceSettings(Sharing):
+    """Each field after `metrics`, and each of `Sharing`, is that argument of `Controller.open`."""
 
     database: str = attrs.field(repr=False)
     driver: DriverTable = attrs.field(repr=False)
     log: LogLevel = LogLevel.INFO
+    metrics: MetricsTable | None = None
     policy: PolicyName = PolicyName.SPREAD
     tick: float = 1
     standby: bool = False
@@ -46,15 +78,17 @@ class ServiceSettings:
     limits: Limits = attrs.Factory(Limits)
     window: Window = attrs.Factory(Window)
     tuning: Tuning = attrs.Factory(Tuning)
+    rebalancing: Rebalancing = attrs.Factory(Rebalancing)
 
     def __attrs_post_init__(self) -> None:
+        super().__attrs_post_init__()
         values.number(self.tick, "tick", positive=True)
         values.number(self.lease, "lease", positive=True)
         if self.database in ("", ":memory:"):
             raise InputError("database must be a file or a URL, which the console can reach too")
 
     def options(self) -> dict[str, Any]:
-        own = "database", "driver", "log"
+        own = "database", "driver", "log", "metrics"
         return {k: v for k, v in attrs.asdict(self, recurse=False).items() if k not in own}
 
 

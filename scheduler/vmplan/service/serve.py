@@ -10,6 +10,7 @@ import logging
 import signal
 from collections.abc import AsyncIterator
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import anyio
 
@@ -18,8 +19,12 @@ from vmplan.errors import Closed, DatabaseInUse, StoreError, VmplanError, at
 from vmplan.formats.settings_file import ServiceSettings, read_settings
 from vmplan.runtime.controller import Controller
 from vmplan.runtime.driver import Driver, check_driver
+from vmplan.runtime.engine import need_prometheus
 from vmplan.service.logs import log_events, logging_at
 from vmplan.service.watching import Gate, keep_watching
+
+if TYPE_CHECKING:
+    from vmplan.service.endpoints import Endpoints
 
 log = logging.getLogger("vmplan")
 
@@ -28,13 +33,13 @@ _SIGNALS = signal.SIGTERM, signal.SIGINT
 
 async def check(path: Path) -> None:
     """Raise what a start would raise for these settings. The database is not opened."""
-    async with _driver(read_settings(path), path):
+    async with _driver(_settings(path), path):
         pass
 
 
 async def serve(path: Path) -> None:
     """Run until SIGTERM or SIGINT. A second signal ends the process at once."""
-    settings = read_settings(path)
+    settings = _settings(path)
     loop = asyncio.get_running_loop()
     with logging_at(settings.log):
         # One plain cancellation, so that a driver can await its own clean-up.
@@ -55,6 +60,24 @@ async def serve(path: Path) -> None:
         log.info("stopped; the next start adopts what is still in flight")
 
 
+def _settings(path: Path) -> ServiceSettings:
+    settings = read_settings(path)
+    if settings.metrics is not None:
+        with at(path):
+            need_prometheus()
+    return settings
+
+
+def _endpoints(
+    settings: ServiceSettings,
+) -> contextlib.AbstractAsyncContextManager["Endpoints | None"]:
+    if settings.metrics is None:
+        return contextlib.nullcontext()
+    from vmplan.service.endpoints import listening
+
+    return listening(settings.metrics)
+
+
 @contextlib.asynccontextmanager
 async def _driver(settings: ServiceSettings, path: Path) -> AsyncIterator[Driver]:
     async with contextlib.AsyncExitStack() as stack:
@@ -67,11 +90,15 @@ async def _driver(settings: ServiceSettings, path: Path) -> AsyncIterator[Driver
 
 
 async def _run(settings: ServiceSettings, path: Path) -> None:
-    async with _driver(settings, path) as driver:
+    async with _endpoints(settings) as endpoints, _driver(settings, path) as driver:
         if settings.standby:
             log.info("standing by until the database is free")
         gate = Gate(driver)
-        async with Controller.open(settings.database, gate, **settings.options()) as controller:
+        options = settings.options()
+        options["metrics"] = endpoints and endpoints.registry
+        async with Controller.open(settings.database, gate, **options) as controller:
+            if endpoints is not None:
+                endpoints.engine = controller._engine
             counts = controller.status().counts
             log.info(
                 "running with the %s driver; hosts: %d, actions in flight: %d",
