@@ -43,6 +43,8 @@ class Limits:
     probe_timeout: float = 30
     history: int = 100_000
     """How many finished actions the history keeps."""
+    backlog: int = 500_000
+    """How many open actions and waiting VMs there may be before more are refused."""
 
     def __attrs_post_init__(self) -> None:
         checked: dict[str, object] = {}
@@ -66,7 +68,8 @@ class Limits:
             values.name(cluster, "an entry of manual")
             for cluster in values.listed(self.manual, "manual")
         )
-        checked["history"] = values.integer(self.history, "history", least=1)
+        for key in ("history", "backlog"):
+            checked[key] = values.integer(getattr(self, key), key, least=1)
         for key, value in checked.items():
             object.__setattr__(self, key, value)
 

@@ -28,7 +28,7 @@ class Front:
         """Merge a plan into the running ones. Returns once that is committed."""
         values.instance(plan, Plan, "plan")
         return await self._writer.call(
-            lambda state, now: state.submit(plan, now), len(plan.actions)
+            lambda state, now: state.hand_in(plan, now), len(plan.actions)
         )
 
     async def report(self, action_id: int, outcome: Outcome, detail: str = "") -> bool:

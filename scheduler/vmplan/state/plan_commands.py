@@ -15,7 +15,7 @@ from vmplan.values import some
 
 def _apply(state: State, now: float, arguments: Arguments) -> Answer:
     actions = arguments.each("actions", lambda fields: Action(**fields))
-    receipt = state.submit(Plan(actions, optimizes=arguments["optimizes"]), now)
+    receipt = state.hand_in(Plan(actions, optimizes=arguments["optimizes"]), now)
     ids = [action.id for action in receipt.accepted]
     message = f"{len(ids)} accepted, {len(receipt.refused)} refused"
     if receipt.plan is not None:

@@ -92,6 +92,11 @@ class State:
         judge = admit if self.tenants.applications else admission
         return merge(self.ledger, plan, now, judge, manual=manual)
 
+    def hand_in(self, plan: Plan, now: float) -> Receipt:
+        """Submit a caller's plan. Our own planners' are not held to the backlog."""
+        self._check_backlog(len(plan.actions), "actions")
+        return self.submit(plan, now)
+
     def approve(self, plan_id: int, now: float) -> bool:
         """Start a proposed plan. False if it has started or ended already."""
         plan = self._plan(plan_id)
@@ -139,7 +144,8 @@ class State:
         check_clusters(self.elsewhere, (host.cluster for host in hosts))
         self.inventory.add_hosts(hosts)
 
-    def request(self, vms: Iterable[VM], now: float) -> None:
+    def request(self, vms: Sequence[VM], now: float) -> None:
+        self._check_backlog(len({vm.id for vm in vms if vm.id not in self.inventory.vms}), "VMs")
         if self.inventory.request(vms, now):
             self.cadence.requested(len(self.inventory.unseen), now)
 
@@ -269,6 +275,17 @@ class State:
 
     def chain(self, vm_id: str) -> list[ActionRecord]:
         return [self.ledger.records[action_id] for action_id in self.ledger.chains.get(vm_id, ())]
+
+    def _check_backlog(self, count: int, what: str) -> None:
+        waiting, limit = (
+            len(self.ledger.records) + len(self.inventory.waiting),
+            self.ledger.limits.backlog,
+        )
+        if count and waiting + count > limit:
+            raise InputError(
+                f"the backlog has {waiting:,} open actions and waiting VMs, and {count:,} more {what} "
+                f"would pass its limit of {limit:,}; try again later, or raise Limits.backlog"
+            )
 
     def _watch_slots(self, now: float) -> None:
         """Start a cycle when a host gets stuck, or a slot comes free while one is."""
