@@ -283,8 +283,8 @@ class State:
         )
         if count and waiting + count > limit:
             raise InputError(
-                f"the backlog has {waiting:,} open actions and waiting VMs, and {count:,} more {what} "
-                f"would pass its limit of {limit:,}; try again later, or raise Limits.backlog"
+                f"the backlog has {waiting:,} open actions and waiting VMs, and {count:,} more "
+                f"{what} would pass its limit of {limit:,}; try later, or raise Limits.backlog"
             )
 
     def _watch_slots(self, now: float) -> None:
