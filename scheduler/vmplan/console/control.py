@@ -43,8 +43,8 @@ def controlling(request: Callable[..., Request]) -> click.Command:
             else:
                 answer = asyncio.run(send(visitor, kind, arguments, wait))
         except InputError as error:
-            # A fault that is not the database's lies in the plan file, if there is one.
-            if "file" in given and not str(error).startswith(f"{visitor.name}:"):
+            # A fault that is not the database's lies in the file, if there is one.
+            if given.get("file") and not str(error).startswith(f"{visitor.name}:"):
                 raise InputError(f"{given['file']}: {error}") from None
             raise
         (print_json if as_json else tell)(answer)

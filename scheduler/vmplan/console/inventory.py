@@ -17,7 +17,7 @@ T = TypeVar("T")
 Command = Callable[..., Request]
 
 
-def _amount(text: str) -> float:
+def amount(text: str) -> float:
     try:
         number = float(text)
     except ValueError:
@@ -25,7 +25,7 @@ def _amount(text: str) -> float:
     return int(number) if number.is_integer() else number
 
 
-def _pairs(
+def pairs(
     flag: str, name: str, read: Callable[[str], object], **more: Any
 ) -> Callable[[Command], Command]:
     """An option that may be repeated, as a mapping."""
@@ -55,9 +55,9 @@ def _described(command: Command) -> Command:
                 type=click.Path(path_type=Path, readable=False),
                 help="Read them from TOML, JSON or CSV instead.",
             ),
-            click.option("--cpu", type=_amount, metavar="CORES"),
-            click.option("--memory", type=_amount, metavar="MIB"),
-            _pairs("--resource", "resources", _amount, metavar="NAME=AMOUNT", help="Any other."),
+            click.option("--cpu", type=amount, metavar="CORES"),
+            click.option("--memory", type=amount, metavar="MIB"),
+            pairs("--resource", "resources", amount, metavar="NAME=AMOUNT", help="Any other."),
             click.option("--cluster", metavar="CLUSTER"),
         ]
     ):
@@ -93,8 +93,8 @@ def _gather(
 
 @controlling
 @_described
-@_pairs("--label", "labels", str, metavar="KEY=VALUE")
-@_pairs("--overcommit", "overcommit", _amount, metavar="NAME=FACTOR")
+@pairs("--label", "labels", str, metavar="KEY=VALUE")
+@pairs("--overcommit", "overcommit", amount, metavar="NAME=FACTOR")
 def add_hosts(**given: Any) -> Request:
     """Add hosts, or describe known ones anew."""
     return "add_hosts", {"hosts": list(map(attrs.asdict, _gather(Host, read_hosts, **given)))}
@@ -104,10 +104,12 @@ def add_hosts(**given: Any) -> Request:
 @_described
 @click.option("--priority", type=int, help="Higher is placed first.")
 @click.option("--pin", metavar="HOST", help="The only host that it may run on.")
-@_pairs("--requires", "requires", str, metavar="KEY=VALUE", help="A label that its host must have.")
+@pairs("--requires", "requires", str, metavar="KEY=VALUE", help="A label that its host must have.")
 @click.option("--beside", multiple=True, metavar="VM", help="A VM whose host it must share.")
 @click.option("--conflicts", multiple=True, metavar="GLOB", help="VMs that never share its host.")
 @click.option("--image", metavar="IMAGE")
+@click.option("--application", metavar="APPLICATION")
+@click.option("--task-group", metavar="NAME", help="The part of its gang that it is in.")
 def request(**given: Any) -> Request:
     """Ask for VMs to be placed and started."""
     return "request", {"vms": list(map(attrs.asdict, _gather(VM, read_vms, **given)))}

@@ -7,16 +7,17 @@ import attrs
 import click
 from rich.text import Text
 
+from vmplan.cluster.host import HostUsage
 from vmplan.console import host_view
 from vmplan.console.control import Request, controlling, tell, wait_option
 from vmplan.console.names import natural
 from vmplan.console.output import (
     UNCUT,
     console,
-    heading,
     in_shard,
     json_option,
     print_json,
+    print_listing,
     print_table,
     seconds,
 )
@@ -47,26 +48,22 @@ def hosts(
         with at(visitor.name):
             _detail(replicas, host, as_json)
         return
-    found = {
-        shard: [
+
+    def wanted(replica: Replica) -> list[HostUsage]:
+        books = replica.state.inventory.hosts
+        return [
             book.usage()
-            for _, book in sorted(
-                replica.state.inventory.hosts.items(), key=lambda h: natural(h[0])
-            )
+            for book in map(books.__getitem__, sorted(books, key=natural))
             if cluster in (None, book.host.cluster) and state in (None, book.standing.state)
         ]
-        for shard, replica in replicas.items()
-    }
-    if as_json:
-        print_json([in_shard(shard, usage) for shard, usages in found.items() for usage in usages])
-    else:
-        for shard, usages in found.items():
-            if usages and len(found) > 1:
-                console().print(heading(shard))
-            print_table(host_view.host_table(usages, replicas[shard].state) if usages else [])
-    if not any(found.values()):
-        where = f" in cluster {cluster!r}" * (cluster is not None)
-        click.echo(f"no {f'{state} ' if state else ''}hosts{where}", err=True)
+
+    print_listing(
+        replicas,
+        wanted,
+        lambda found, replica: host_view.host_table(found, replica.state),
+        f"no {f'{state} ' if state else ''}hosts" + f" in cluster {cluster!r}" * bool(cluster),
+        as_json,
+    )
 
 
 def _detail(replicas: dict[str | None, Replica], host: str, as_json: bool) -> None:

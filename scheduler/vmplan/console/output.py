@@ -2,8 +2,8 @@
 
 import json
 import os
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar
 
 import attrs
 import click
@@ -12,6 +12,9 @@ from rich.text import Text
 
 from vmplan import values
 from vmplan.console.layout import Row, fitted
+
+S = TypeVar("S")
+T = TypeVar("T")
 
 UNCUT = 10_000
 """A width for pipes at which no line is cut, so that `grep` finds everything."""
@@ -46,11 +49,31 @@ def print_json(value: object) -> None:
     click.echo(json.dumps(value, default=attrs.asdict, allow_nan=False))
 
 
-def print_table(rows: Sequence[Row], indent: str = "") -> None:
+def print_table(rows: Sequence[Row]) -> None:
     out = console(pipe_width=UNCUT)
-    lines = fitted(rows, out.width - len(indent), out.options.ascii_only)
+    lines = fitted(rows, out.width, out.options.ascii_only)
     if lines:
-        out.print(Text("\n").join(Text(indent) + line for line in lines), soft_wrap=True)
+        out.print(Text("\n").join(lines), soft_wrap=True)
+
+
+def print_listing(
+    shards: Mapping[str | None, S],
+    find: Callable[[S], Sequence[T]],
+    table: Callable[[Sequence[T], S], Sequence[Row]],
+    nothing: str,
+    as_json: bool,
+) -> None:
+    """What is found in each shard: as tables under their headings, or as one JSON list."""
+    found = {shard: find(source) for shard, source in shards.items()}
+    if as_json:
+        print_json([in_shard(shard, item) for shard, items in found.items() for item in items])
+    for shard, items in found.items():
+        if items and not as_json:
+            if len(found) > 1:
+                console().print(heading(shard))
+            print_table(table(items, shards[shard]))
+    if not any(found.values()):
+        click.echo(nothing, err=True)
 
 
 def heading(shard: str | None) -> Text:

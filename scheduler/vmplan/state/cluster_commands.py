@@ -88,10 +88,14 @@ def _decommission(state: State, now: float, arguments: Arguments) -> Answer:
 
 
 def _configure(state: State, now: float, arguments: Arguments) -> Answer:
-    queues = arguments.each("queues", lambda fields: Queue(**fields))
-    quotas = arguments.each("quotas", lambda fields: Quota(**fields))
+    queues = quotas = None
+    if arguments["queues"] is not None:
+        queues = arguments.each("queues", lambda fields: Queue(**fields))
+    if arguments["quotas"] is not None:
+        quotas = arguments.each("quotas", lambda fields: Quota(**fields))
     tenancy.configure(state, queues, quotas)
-    return _done(f"queues: {len(queues):,}, quotas: {len(quotas):,}")
+    tree = state.tenants.tree
+    return _done(f"queues: {len(tree.given):,}, quotas: {len(tree.quotas):,}")
 
 
 def _add_applications(state: State, now: float, arguments: Arguments) -> Answer:

@@ -1,0 +1,142 @@
+"""The commands that show and change queues, quotas and applications."""
+
+import asyncio
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import attrs
+import click
+
+from vmplan.console import tenant_view
+from vmplan.console.control import Request, controlling
+from vmplan.console.inventory import amount, pairs
+from vmplan.console.output import console, json_option, print_listing
+from vmplan.console.remote import Replica, db_option, replicas_of
+from vmplan.formats.tenants_file import read_applications, read_sharing
+from vmplan.state import tenancy
+from vmplan.stores.visitor import Visitor
+from vmplan.tenants.application import EXPIRED, FINISHED, Application, ApplicationState, Gang
+from vmplan.tenants.queues import lineage, queue_name
+
+_FILE = click.Path(path_type=Path, readable=False)
+
+
+@click.command()
+@db_option
+@json_option
+def queues(visitor: Visitor, as_json: bool) -> None:
+    """Show the tree of queues, with what each uses and may use."""
+    plain = console().options.ascii_only
+    print_listing(
+        asyncio.run(replicas_of(visitor)),
+        lambda replica: tenancy.queues(replica.state) if replica.state.places else [],
+        lambda found, replica: tenant_view.queue_table(found, plain),
+        "no queues",
+        as_json,
+    )
+
+
+@click.command()
+@click.argument("name", required=False, metavar="[USER|GROUP]")
+@db_option
+@json_option
+def usage(name: str | None, visitor: Visitor, as_json: bool) -> None:
+    """Show what users and groups use, against their limits."""
+    plain = console().options.ascii_only
+    print_listing(
+        asyncio.run(replicas_of(visitor)),
+        lambda replica: [s for s in tenancy.subjects(replica.state) if name in (None, s.name)],
+        lambda found, replica: tenant_view.usage_table(found, plain),
+        f"no user or group{f' {name!r}' * (name is not None)} has a quota or an application",
+        as_json,
+    )
+
+
+@click.command()
+@click.argument("application", required=False)
+@db_option
+@click.option("--user", help="Only this user's.")
+@click.option("--queue", help="Only those in or below this queue.")
+@click.option(
+    "--state",
+    type=click.Choice([str(s) for s in ApplicationState if s is not EXPIRED], case_sensitive=False),
+)
+@json_option
+def applications(
+    application: str | None,
+    visitor: Visitor,
+    user: str | None,
+    queue: str | None,
+    state: str | None,
+    as_json: bool,
+) -> None:
+    """List the applications, oldest first. A finished one shows by its name or by --state."""
+    queue = None if queue is None else queue_name(queue)
+
+    def wanted(replica: Replica) -> list[tenancy.ApplicationStatus]:
+        return [
+            each
+            for each in tenancy.applications(replica.state)
+            if application in (None, each.application.id)
+            and user in (None, each.application.user)
+            and queue in (None, *lineage(each.application.queue))
+            and (each.state == state if state else application or each.state not in FINISHED)
+        ]
+
+    narrowed = application or user or queue or state
+    print_listing(
+        asyncio.run(replicas_of(visitor)),
+        wanted,
+        lambda found, replica: tenant_view.application_table(found, replica.now),
+        "no application matches" if narrowed else "no unfinished applications",
+        as_json,
+    )
+
+
+@controlling
+@click.argument("file", type=_FILE)
+def configure(file: Path) -> Request:
+    """Replace the queues, the quotas or both, from TOML or JSON.
+
+    What the file leaves out stays: `quotas = []` removes the quotas.
+    """
+    sharing = read_sharing(file)
+    parts: dict[str, Sequence[Any] | None] = {"queues": sharing.queues, "quotas": sharing.quotas}
+    return "configure", {
+        key: None if part is None else list(map(attrs.asdict, part)) for key, part in parts.items()
+    }
+
+
+@controlling
+@click.argument("name", required=False, metavar="[ID]")
+@click.option("--file", type=_FILE, help="Read applications from TOML or JSON instead.")
+@click.option("--user", metavar="USER")
+@click.option("--group", "groups", multiple=True, metavar="GROUP", help="One of its user's groups.")
+@click.option("--queue", metavar="QUEUE")
+@click.option("--gang", "count", type=int, metavar="COUNT", help="VMs that start all or none.")
+@pairs("--member", "resources", amount, metavar="NAME=AMOUNT", help="The size of each of those.")
+@click.option("--timeout", type=amount, metavar="SECONDS", help="For the gang to find room.")
+@click.option("--hard", is_flag=True, default=None, help="Fail if it does not.")
+def add_application(name: str | None, file: Path | None, **flags: Any) -> Request:
+    """Add an application, for which VMs can then be requested."""
+    given = {key: value for key, value in flags.items() if value not in (None, (), {})}
+    if (name is None) == (file is None) or (file is not None and given):
+        raise click.UsageError("give an ID and its flags, or else --file alone")
+    if file is not None:
+        added = read_applications(file)
+    else:
+        gang = {k: given.pop(k) for k in ("count", "resources", "timeout", "hard") if k in given}
+        if gang and not {"count", "resources"} <= gang.keys():
+            raise click.UsageError(
+                "a gang needs --gang and --member, as in --gang 3 --member cpu=2"
+            )
+        added = [Application(name or "", gang=Gang(**gang) if gang else None, **given)]
+    return "add_applications", {"applications": list(map(attrs.asdict, added))}
+
+
+@controlling
+@click.argument("application")
+def remove_application(application: str) -> Request:
+    """Terminate an application's VMs, and forget it."""
+    return "remove_application", {"application": application}

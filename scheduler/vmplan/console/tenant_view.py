@@ -1,0 +1,92 @@
+"""Queues, users, groups and applications as tables."""
+
+from collections.abc import Iterator, Sequence
+
+from rich.text import Text
+
+from vmplan.cluster.resources import describe, shape_of
+from vmplan.console.layout import Row, bar, table
+from vmplan.state.tenancy import ApplicationStatus, Usage
+from vmplan.tenants.queues import ROOT, lineage
+from vmplan.values import span
+
+_BAR = 10
+_STYLES = {"running": "green", "completed": "dim", "failing": "red", "failed": "red"}
+
+
+def queue_table(queues: Sequence[Usage], ascii_only: bool) -> list[Row]:
+    rows: list[Row] = []
+    for queue in queues:
+        name = "  " * (len(lineage(queue.name)) - 1) + queue.name
+        for index, (resource, *cells) in enumerate(_resources(queue, ascii_only)):
+            head = (Text(name, "bold"), _applications(queue)) if index == 0 else ("", "")
+            guarantee = _amount(queue.guarantee.get(str(resource)))
+            rows.append((*head, resource, *cells[:2], guarantee, *cells[2:]))
+    return table(
+        ("queue", "apps", "resource", "assumed", "pending", "guarantee", "maximum", ""), rows
+    )
+
+
+def usage_table(subjects: Sequence[Usage], ascii_only: bool) -> list[Row]:
+    rows: list[Row] = []
+    for subject in subjects:
+        name = Text.assemble(f"{subject.kind} ", (subject.name, "bold"))
+        head = name, "" if subject.queue == ROOT else subject.queue, _applications(subject)
+        for index, cells in enumerate(_resources(subject, ascii_only)):
+            rows.append((*(head if index == 0 else ("", "", "")), *cells))
+    within = "in queue" * any(subject.queue != ROOT for subject in subjects)
+    return table(("who", within, "apps", "resource", "assumed", "pending", "limit", ""), rows)
+
+
+def application_table(applications: Sequence[ApplicationStatus], now: float) -> list[Row]:
+    rows: list[Row] = [
+        (
+            Text(each.application.id, "bold"),
+            each.application.user or "-",
+            each.application.queue,
+            Text(each.state, _STYLES.get(each.state, "yellow")),
+            span(now - each.added_at),
+            f"{len(each.vms):,}",
+            "; ".join(_standing(each, now)),
+        )
+        for each in applications
+    ]
+    return table(("application", "user", "queue", "state", "age", "VMs", "resources"), rows)
+
+
+def _standing(status: ApplicationStatus, now: float) -> Iterator[str]:
+    places = status.placeholders
+    if status.detail:
+        yield status.detail
+    if places["pending"]:
+        until = f", {span(status.gang_until - now)} left" if status.gang_until else ""
+        yield f"gang lacks {places['pending']:,} of {places['pending'] + places['held']:,}{until}"
+    for verb, amounts in ("has", status.usage.assumed), ("awaits", status.usage.pending):
+        if amounts:
+            yield f"{verb} {describe(shape_of(amounts))}"
+    if places["held"] and not places["pending"]:
+        yield f"unused places in its gang: {places['held']:,}"
+
+
+def _resources(usage: Usage, ascii_only: bool) -> list[Row]:
+    """For each resource: its name, assumed, pending, the limit, and a bar against that."""
+    rows: list[Row] = []
+    for name in sorted({*usage.assumed, *usage.pending, *usage.guarantee, *usage.maximum}):
+        used, pending, most = usage.assumed[name], usage.pending[name], usage.maximum.get(name)
+        gauge = Text()
+        if most is not None:
+            style = "red" if used > most else "yellow" if used == most else "green"
+            gauge = bar([(used, style)], most, _BAR, ascii_only).append(
+                " over" * (used > most), style
+            )
+        rows.append((name, _amount(used), _amount(pending or None), _amount(most), gauge))
+    return rows or [("",) * 5]
+
+
+def _amount(amount: float | None) -> str:
+    return "" if amount is None else f"{amount:,}"
+
+
+def _applications(usage: Usage) -> Text:
+    count, most = usage.applications, usage.max_applications
+    return Text(f"{count:,}" + f"/{most:,}" * bool(most), "yellow" if 0 < most <= count else "")
