@@ -1,0 +1,34 @@
+"""The cost of a dispatch pass, on the pure state, while actions wait on saturated hosts."""
+
+import statistics
+import time
+from collections import defaultdict, deque
+
+from benchmarks.durable import IN_FLIGHT
+from benchmarks.trial import Figures, require
+from benchmarks.workload import deploys
+from vmplan import Limits, Outcome, Plan
+from vmplan.state.mirror import Mirror
+from vmplan.state.state import Settings
+
+
+def passes(waiting: int, hosts: int, count: int) -> Figures:
+    """Each pass follows 30 completions. They are timed too, since they wake what it looks at."""
+    # With a cap on the cluster, a pass could stop there and never meet a saturated host.
+    mirror = Mirror(defaultdict(list), 0, Settings(Limits(per_host=1, per_cluster=None)))
+    state, made, costs = mirror.state, hosts + waiting, []
+    state.submit(Plan(deploys(range(made), hosts)), 0)
+    flying = deque(state.advance(0))
+    require(len(flying) == hosts, "not every host is saturated")
+    for _ in range(count):
+        mirror.drain()
+        ended = [flying.popleft() for _ in range(IN_FLIGHT)]
+        began = time.perf_counter()
+        for action in ended:
+            state.ledger.report(action.id, Outcome.DONE, 0)
+        sent = state.advance(0)
+        costs.append(time.perf_counter() - began)
+        require(len(sent) == IN_FLIGHT, f"a pass sent {len(sent)} actions")
+        flying += sent
+        state.submit(Plan(deploys(range(made, made := made + IN_FLIGHT), hosts)), 0)
+    return {"cost": statistics.median(costs) * 1e6}

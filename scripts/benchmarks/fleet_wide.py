@@ -1,0 +1,71 @@
+"""A whole fleet through a `Controller` on SQLite, with its default settings."""
+
+import asyncio
+import time
+
+from benchmarks.trial import Figures, require, resident
+from benchmarks.workload import Instant, fleet
+from vmplan import Controller
+
+DATABASE = "state.db"
+_BEAT = 0.005
+
+
+class Pulse:
+    """A task of the embedder's that wants the event loop every 5 ms, and notes how late it is."""
+
+    async def __aenter__(self) -> "Pulse":
+        self.longest = 0.0
+        self._stopped = False
+        self._task = asyncio.create_task(self._beat())
+        await asyncio.sleep(0)
+        return self
+
+    async def __aexit__(self, *error: object) -> None:
+        self._stopped = True
+        await self._task
+
+    async def _beat(self) -> None:
+        while not self._stopped:
+            due = time.perf_counter() + _BEAT
+            await asyncio.sleep(_BEAT)
+            self.longest = max(self.longest, time.perf_counter() - due)
+
+
+async def to_running(count: int) -> Figures:
+    """From one `request` of every VM until the last is committed as running."""
+    hosts, vms = fleet(count)
+    async with Controller.open(DATABASE, Instant()) as controller:
+        await controller.add_hosts(hosts)
+        async with Pulse() as pulse:
+            began = time.perf_counter()
+            await controller.request(vms)
+            await controller.idle()
+            seconds = time.perf_counter() - began
+        running = controller.status().counts["vms_running"]
+    require(running == count, f"{running} of {count} VMs run")
+    return {"seconds": seconds, "memory": resident(peak=True), "stall": pulse.longest * 1000}
+
+
+async def to_backlog(count: int) -> Figures:
+    """Leave a database in which every VM has a deploy that is yet to be sent."""
+    hosts, vms = fleet(count)
+    async with Controller.open(DATABASE, Instant()) as controller:
+        await controller.add_hosts(hosts)
+        await controller.pause()
+        await controller.request(vms)
+        async with asyncio.timeout(600):
+            while controller.status().counts["vms_starting"] < count:
+                await asyncio.sleep(0.2)
+        await controller.tick()  # The status may be ahead of the disk by one commit.
+    return {}
+
+
+async def restart(count: int, spawned_at: float) -> Figures:
+    """From before this process existed until its controller has finished a tick."""
+    async with Controller.open(DATABASE, Instant()) as controller:
+        await controller.tick()
+        seconds = time.time() - spawned_at
+        known = len(controller.vms())
+    require(known == count, f"{known} of {count} VMs were read")
+    return {"seconds": seconds}

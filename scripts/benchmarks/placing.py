@@ -1,0 +1,61 @@
+"""One cycle's choices for a whole fleet, in CPU time, and a bare loop over the same columns."""
+
+import time
+from collections import Counter, defaultdict
+
+import numpy as np
+
+from benchmarks.trial import Figures, require
+from benchmarks.workload import fleet
+from vmplan import VM, Host, Window
+from vmplan.planners.placement import Placement
+from vmplan.state import cycle
+from vmplan.state.state import Settings, State
+
+
+def planner(count: int, mix: str) -> Figures:
+    """From taking the view to the last choice. Admitting and committing them is not in it."""
+    hosts, vms = fleet(count, mix)
+    state = State(Settings(window=Window()))
+    state.add_hosts(hosts)
+    state.request(vms, 0)
+    began = time.process_time()
+    choices = Placement().choices(cycle.begin(state, 0), 0)
+    placed = {choice.record.vm.id: choice.host for choice in choices}
+    seconds = time.process_time() - began
+    check(hosts, vms, placed)
+    return {"rate": count / seconds}
+
+
+def bare(count: int, mix: str) -> Figures:
+    """For each VM: mask the hosts that have room, and take the emptiest. It knows no rules."""
+    hosts, vms = fleet(count, mix)
+    began = time.process_time()
+    cores, memory = (np.array([h.resources[r] for h in hosts], float) for r in ("cpu", "memory"))
+    free_cores, free_memory, placed = cores.copy(), memory.copy(), {}
+    for vm in vms:
+        needs_cores, needs_memory = vm.resources["cpu"], vm.resources["memory"]
+        fits = (free_cores >= needs_cores) & (free_memory >= needs_memory)
+        row = np.where(fits, free_cores / cores + free_memory / memory, -1).argmax()
+        if fits[row]:
+            free_cores[row] -= needs_cores
+            free_memory[row] -= needs_memory
+            placed[vm.id] = hosts[row].id
+    seconds = time.process_time() - began
+    check(hosts, vms, placed)
+    return {"rate": count / seconds}
+
+
+def check(hosts: list[Host], vms: list[VM], placed: dict[str, str | None]) -> None:
+    """Every VM has a host, no host is overfull, and every group is kept."""
+    by_id, used, places = {host.id: host for host in hosts}, Counter(), defaultdict(list)
+    for vm in vms:
+        require(host := by_id.get(placed.get(vm.id)), f"{vm.id} has no host")
+        for name, amount in vm.resources.items():
+            used[host.id, name] += amount
+            require(used[host.id, name] <= host.resources[name], f"{host.id} is overfull")
+        for group in vm.groups:
+            places[group].append(host.labels[group.by] if group.by else host.id)
+    for group, taken in places.items():
+        wanted = len(taken) if group.keep == "apart" else 1
+        require(len(set(taken)) == wanted, f"group {group.name} is broken")

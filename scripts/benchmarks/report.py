@@ -1,0 +1,100 @@
+"""The result as a Markdown table or as JSON. A target is judged on the median."""
+
+import importlib.metadata
+import os
+import platform
+import sqlite3
+import statistics
+import tempfile
+import time
+from pathlib import Path
+
+import attrs
+
+_PACKAGES = "vmplan", "aiosqlite", "anyio", "numpy", "huey", "dbos", "procrastinate"
+
+
+@attrs.frozen
+class Line:
+    """A figure from each run. The bounds are on its ratio to `others`, if any, or else on it."""
+
+    work: str
+    unit: str
+    figures: list[float]
+    beside: str = ""
+    others: list[float] = attrs.Factory(list)
+    least: float | None = attrs.field(default=None, kw_only=True)
+    most: float | None = attrs.field(default=None, kw_only=True)
+
+    @property
+    def ratios(self) -> list[float]:
+        """Run by run, so that a slow spell of the machine falls on both sides."""
+        return [figure / other for figure, other in zip(self.figures, self.others, strict=False)]
+
+    @property
+    def met(self) -> bool:
+        judged = statistics.median(self.ratios or self.figures)
+        return judged <= self.most if self.least is None else judged >= self.least
+
+    def data(self, *, judged: bool) -> dict[str, object]:
+        return {**attrs.asdict(self), "ratios": self.ratios, "met": self.met if judged else None}
+
+    def cells(self, *, judged: bool) -> list[str]:
+        bound = f"at most {self.most:g}" if self.least is None else f"at least {self.least:g}"
+        return [
+            self.work,
+            spread(self.figures, self.unit),
+            self.beside and f"{self.beside}: {spread(self.others, self.unit)}",
+            spread(self.ratios),
+            bound if self.others else f"{bound} {self.unit}",
+            ("yes" if self.met else "**no**") if judged else "not judged",
+        ]
+
+
+def spread(figures: list[float], unit: str = "") -> str:
+    if not figures:
+        return ""
+    middle = f"{_rounded(statistics.median(figures))} {unit}".strip()
+    ends = f" ({_rounded(min(figures))} to {_rounded(max(figures))})"
+    return middle + ends * (len(figures) > 1)
+
+
+def _rounded(figure: float) -> str:
+    figure = float(f"{figure:.3g}")
+    return f"{figure:,.{0 if figure >= 100 else 1 if figure >= 10 else 2}f}"
+
+
+def table_row(cells: list[str]) -> str:
+    return f"| {' | '.join(cells)} |"
+
+
+HEAD = table_row(["Work", "vmplan", "Beside", "Ratio", "Target", "Met"]) + "\n" + "|---" * 6 + "|"
+
+
+def machine() -> str:
+    """What the figures depend on. The load tells whether the machine was idle."""
+    models = (
+        line.partition(":")[2].strip()
+        for line in Path("/proc/cpuinfo").read_text().splitlines()
+        if line.startswith("model name")
+    )
+    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / 2**30
+    installed = {d.name.lower(): d.version for d in importlib.metadata.distributions()}
+    versions = ", ".join(f"{name} {installed[name]}" for name in _PACKAGES if name in installed)
+    return (
+        f"{len(os.sched_getaffinity(0))} cores of {next(models, platform.machine())}, "
+        f"{memory:.0f} GiB, {_sync_seconds() * 1000:.2f} ms for a synced write, "
+        f"load {os.getloadavg()[0]:.1f} at the start.\n"
+        f"Python {platform.python_version()}, SQLite {sqlite3.sqlite_version}, {versions}."
+    )
+
+
+def _sync_seconds() -> float:
+    costs = []
+    with tempfile.TemporaryFile(buffering=0) as file:
+        for _ in range(25):
+            began = time.perf_counter()
+            file.write(bytes(4096))
+            os.fsync(file.fileno())
+            costs.append(time.perf_counter() - began)
+    return statistics.median(costs)

@@ -1,0 +1,55 @@
+"""The made-up actions, hosts and VMs of the trials: the same on every run."""
+
+import random
+
+from vmplan import VM, Action, Group, Host, Outcome
+
+VMS_PER_HOST = 10
+_HOSTS_PER_RACK = 20
+_GROUP_SIZE = 5
+_SHAPES = [(cpu, cpu * gib * 1024) for cpu in (1, 2, 4, 8, 16) for gib in (1, 2, 4, 8)]
+
+
+class Instant:
+    """A driver whose actions take no time."""
+
+    def __init__(self) -> None:
+        self.applied = 0
+
+    async def apply(self, action: Action) -> Outcome:
+        self.applied += 1
+        return Outcome.DONE
+
+
+def deploys(numbers: range, hosts: int = 100) -> list[Action]:
+    return [Action.deploy(f"vm{i:07}", host=f"h{i % hosts}") for i in numbers]
+
+
+def fleet(count: int, mix: str = "shapes") -> tuple[list[Host], list[VM]]:
+    """Empty hosts of three sizes, and `count` VMs that fill about two thirds of them.
+
+    `mix` is "shapes" for 20 sizes, "distinct" for no two alike, or "groups" for the 20 sizes with
+    a fifth of the VMs in groups.
+    """
+    chance = random.Random(0)
+    cores = chance.choices((64, 96, 128), k=count // VMS_PER_HOST)
+    racks = max(len(cores) // _HOSTS_PER_RACK, _GROUP_SIZE)
+    hosts = [
+        Host(f"h{i}", {"cpu": cpu, "memory": cpu * 4096}, labels={"rack": f"r{i % racks}"})
+        for i, cpu in enumerate(cores)
+    ]
+    if mix == "distinct":
+        sizes = [(1 + n % 12, 512 + n // 12) for n in chance.sample(range(12 * 48_000), count)]
+    else:
+        sizes = chance.choices(_SHAPES, k=count)
+    groups = {i: [_group(n // _GROUP_SIZE)] for n, i in enumerate(range(0, count, 5))}
+    groups = groups if mix == "groups" else {}
+    return hosts, [
+        VM(f"vm{i}", {"cpu": cpu, "memory": memory}, groups=groups.get(i, ()))
+        for i, (cpu, memory) in enumerate(sizes)
+    ]
+
+
+def _group(number: int) -> Group:
+    keep, by = [("apart", None), ("apart", "rack"), ("together", "rack")][number % 3]
+    return Group(f"g{number}", keep, by=by)

@@ -1,0 +1,103 @@
+"""The benchmarks still run on today's code, at a tiny size, and judge their figures rightly."""
+
+import asyncio
+import json
+import sys
+import time
+from pathlib import Path
+
+import attrs
+import pytest
+
+from vmplan import VM, Group, Host
+
+sys.path.append(str(Path(__file__).parents[1] / "scripts"))
+
+from benchmarks import dispatch, durable, fleet_wide, placing, rows, workload
+from benchmarks.report import Line
+from benchmarks.trial import TrialFailed, python, trial
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the benchmarks read /proc")
+
+
+@pytest.fixture(autouse=True)
+def _empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def test_the_command_runs_a_row_in_processes_and_gives_no_verdict_on_a_quick_run(tmp_path):
+    result = json.loads(python("-m", "benchmarks", "limit", "--quick", "--json", folder=tmp_path))
+    (line,) = result["lines"]
+    assert (line["row"], line["least"], line["met"], result["failed"]) == ("limit", 0.25, None, [])
+    assert line["ratios"] == [line["figures"][0] / line["others"][0]]
+
+
+def test_a_trial_that_fails_gives_its_error_and_no_figure():
+    with pytest.raises(TrialFailed, match="not enough"):
+        trial("trial.require", False, "not enough")
+
+
+def test_trials_take_turns_in_alternating_directions():
+    clock = iter(range(6))
+    results = rows.Bench(runs=3).interleave(*[lambda: {"at": next(clock)}] * 2)
+    assert results == [{"at": [0, 3, 4]}, {"at": [1, 2, 5]}]
+
+
+def test_a_target_is_judged_on_the_median_of_each_runs_ratio():
+    line = Line("Work", "s", [1, 30, 8], "a peer", [10, 10, 4], least=2)
+    assert line.cells(judged=True) == [
+        "Work",
+        "8.00 s (1.00 to 30.0)",
+        "a peer: 10.0 s (4.00 to 10.0)",
+        "2.00 (0.10 to 3.00)",
+        "at least 2",
+        "yes",
+    ]
+    assert not attrs.evolve(line, least=2.1).met
+    assert [Line("Work", "s", [1, 3, 9], most=most).met for most in (2, 3)] == [False, True]
+
+
+def test_the_vms_are_of_the_mix_that_is_named():
+    def sizes(mix):
+        return {tuple(vm.resources.values()) for vm in workload.fleet(500, mix)[1]}
+
+    assert (len(sizes("shapes")), len(sizes("distinct"))) == (20, 500)
+    assert sum(bool(vm.groups) for vm in workload.fleet(500, "groups")[1]) == 100
+
+
+@pytest.mark.parametrize(
+    ("placed", "fault"),
+    [({"a": "h0"}, "b has no host"), ({"a": "h1", "b": "h1"}, "overfull"), (None, "broken")],
+)
+def test_a_wrong_placement_gives_no_figure(placed, fault):
+    hosts = [Host("h0", {"cpu": 2}), Host("h1", {"cpu": 1})]
+    vms = [VM(name, {"cpu": 1}, groups=[Group.apart("g")]) for name in "ab"]
+    with pytest.raises(TrialFailed, match=fault):
+        placing.check(hosts, vms, placed or {"a": "h0", "b": "h0"})
+
+
+def test_the_pure_trials_pass_their_own_checks():
+    assert placing.planner(500, "groups").keys() == placing.bare(500, "distinct").keys() == {"rate"}
+    assert dispatch.passes(200, 40, 5).keys() == {"cost"}
+
+
+@pytest.mark.real_time
+async def test_the_long_run_is_sampled_at_each_tenth():
+    assert len(await durable.endurance(100)) == 30
+
+
+@pytest.mark.real_time
+@pytest.mark.parametrize("fill", [fleet_wide.to_running, fleet_wide.to_backlog])
+async def test_a_restart_is_measured_only_on_a_database_that_holds_the_fleet(fill):
+    with pytest.raises(TrialFailed, match="0 of 100 VMs"):
+        await fleet_wide.restart(100, 0)
+    await fill(100)
+    assert (await fleet_wide.restart(100, 0)).keys() == {"seconds"}
+
+
+@pytest.mark.real_time
+async def test_the_pulse_notices_a_stall_at_the_very_end():
+    async with fleet_wide.Pulse() as pulse:
+        await asyncio.sleep(0)
+        time.sleep(0.05)
+    assert pulse.longest > 0.04  # A slow machine only makes it longer.
