@@ -1,0 +1,113 @@
+"""A cloud and its VMs, drawn small and tight, so that they contend for room, slots and quota."""
+
+from random import Random
+from typing import Any
+
+from vmplan.cluster.group import Group
+from vmplan.cluster.host import Host
+from vmplan.cluster.tuning import Tuning
+from vmplan.cluster.vm import VM
+from vmplan.plan.limits import Limits
+from vmplan.planners.rebalance_settings import Rebalancing
+from vmplan.planners.window import Window
+from vmplan.tenants.application import Application, Gang
+from vmplan.tenants.queues import Queue, Quota
+
+TIMEOUT = 12.0
+_SIZES = [{"cpu": cpu, "memory": 1024 * gib} for cpu, gib in ((1, 1), (2, 2), (2, 4), (4, 3))]
+_USERS = "ann", "bob"
+
+
+class Cloud:
+    def __init__(self, dice: Random) -> None:
+        self._dice = dice
+        split = dice.random() < 0.2
+        self.hosts = {
+            f"h{n}": Host(
+                f"h{n}",
+                {"cpu": dice.choice((4, 6, 8)), "memory": 1024 * dice.choice((6, 8))},
+                labels={"rack": f"r{n % 3}"},
+                cluster="east" if split and n % 2 else "default",
+            )
+            for n in range(dice.randint(2, 5))
+        }
+        self.clusters = sorted({host.cluster for host in self.hosts.values()})
+        steering = dice.choice(("asked", "asked", "approved", "automatic"))
+        self.limits = Limits(
+            per_host=dice.choice((1, 1, 2, None)),
+            per_cluster=dice.choice((2, 3, 30)),
+            migrations_in=dice.choice((1, None)),
+            migrations_out=dice.choice((1, None)),
+            timeout=TIMEOUT,
+            patience=3,
+            probe_timeout=4,
+            manual=self.clusters if steering == "approved" else (),
+            approval_timeout=10,
+        )
+        self.settings: dict[str, Any] = {
+            "limits": self.limits,
+            "window": Window(count=3, age=dice.choice((0, 1)), retry=20),
+            "policy": dice.choice(("spread", "pack")),
+            "tuning": Tuning(attempts=3, strikes=2, rest=10, reserve_for=20, stuck_after=3),
+            "rebalancing": Rebalancing(
+                mode="automatic" if steering == "automatic" else "manual", interval=20
+            ),
+            "tick": dice.choice((2, 4)),
+        }
+        self.queues: list[Queue] = []
+        self.quotas: list[Quota] = []
+        if dice.random() < 0.5:
+            self._draw_tenants()
+        self._ruled = dice.choice((0, 0.4, 0.8))
+        self.vms: dict[str, VM] = {}
+        self.applications: dict[str, Application] = {}
+
+    def vm(self, **fields: Any) -> VM:
+        dice = self._dice
+        family = dice.choice(("web", "db"))
+        fields.setdefault("resources", dice.choice(_SIZES))
+        if dice.random() < self._ruled:
+            fields |= self._rule(family)
+        vm = VM(f"{family}.{len(self.vms)}", priority=dice.choice((0, 0, 5)), **fields)
+        self.vms[vm.id] = vm
+        return vm
+
+    def application(self) -> tuple[Application, list[VM]]:
+        dice = self._dice
+        name, count, size = f"app{len(self.applications)}", dice.randint(1, 3), dice.choice(_SIZES)
+        gang = Gang(count=count, resources=size, timeout=20, hard=dice.random() < 0.5)
+        self.applications[name] = application = Application(
+            name,
+            user=dice.choice(_USERS),
+            # The guaranteed queue comes late, when there is something to preempt.
+            queue="prod" if dice.random() < len(self.vms) / 12 else "batch",
+            gang=gang if dice.random() < 0.3 else None,
+        )
+        return application, [self.vm(resources=size, application=name) for _ in range(count)]
+
+    def _draw_tenants(self) -> None:
+        dice = self._dice
+        self.queues = [
+            Queue("prod", guarantee={"cpu": 8}, preempt=True, preempt_after=2),
+            Queue("batch", maximum={"cpu": dice.choice((8, 40))}),
+        ]
+        cpu, applications = dice.choice((6, 12)), dice.choice((0, 2))
+        self.quotas = [Quota(user=_USERS[0], resources={"cpu": cpu}, applications=applications)]
+
+    def _rule(self, family: str) -> dict[str, Any]:
+        dice, hosts = self._dice, list(self.hosts)
+        rules: list[dict[str, Any]] = [
+            {"pin": dice.choice(hosts)},
+            {"hosts": dice.sample(hosts, 2)},
+            {"requires": {"rack": dice.sample(("r0", "r1", "r2"), 2)}},
+            {"cluster": dice.choice(self.clusters)},
+            {"conflicts": [f"{family}.*"]},
+            {"conflicts": [f"{family}.*"], "soft": ["conflicts"]},
+            {"groups": [Group.apart("racks", by="rack")]},
+            {"groups": [Group.apart("pairs", limit=2)]},
+            {"movable": False},
+        ]
+        if self.vms:
+            other = dice.choice(list(self.vms))
+            rules += [{"beside": [other]}, {"replaces": [other]}]
+        return dice.choice(rules)

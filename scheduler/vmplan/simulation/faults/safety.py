@@ -1,0 +1,162 @@
+"""What must hold at every step, judged from the fleet and from the rows on disk.
+
+Nothing here calls the scheduler's rules or reads its books: only what users described, and what is
+really on each host. Only the start of a job takes up room, so that is when room is checked.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from fnmatch import fnmatchcase
+
+from vmplan.cluster.vm import VM
+from vmplan.plan.action import Action, Operation
+from vmplan.simulation.faults.cloud import TIMEOUT, Cloud
+from vmplan.simulation.faults.disk import Disk
+from vmplan.simulation.faults.fleet import Fleet
+from vmplan.simulation.faults.weather import Fault, Weather
+from vmplan.state.tables import ACTIONS
+
+Presence = Sequence[tuple[str, str]]
+
+
+class Safety:
+    def __init__(self, cloud: Cloud, disk: Disk, fleet: Fleet, weather: Weather) -> None:
+        self.released: set[str] = set()
+        """The VMs that a user has tried to release."""
+        self.promises: dict[str, tuple[str, Callable[[], object]]] = {}
+        """By subject: the last thing that was acknowledged, and whether the disk still has it."""
+        self._cloud = cloud
+        self._disk = disk
+        self._fleet = fleet
+        self._weather = weather
+        self._meanings: dict[int, tuple[object, ...]] = {}
+        disk.after_commit = self._committed
+        fleet.on_call = lambda action: self._judge(action, self._unfounded(action))
+        fleet.on_start = lambda action: self._judge(action, self._unsafe(action))
+
+    def promise(self, subject: str, what: str, kept: Callable[[], object]) -> None:
+        self.promises[subject] = what, kept
+        if not kept():
+            self._weather.fail(f"acknowledged but lost: {what}")
+
+    def _judge(self, action: Action, faults: Iterator[str]) -> None:
+        for fault in faults:
+            self._weather.fail(f"{action}: {fault}")
+
+    def _committed(self) -> None:
+        for what, kept in self.promises.values():
+            if not kept():
+                self._weather.fail(f"acknowledged but lost: {what}")
+        for row in self._disk.rows(ACTIONS):
+            meaning = row["operation"], row["vm"], row["host"], row["source"]
+            if self._meanings.setdefault(row["id"], meaning) != meaning:
+                self._weather.fail(f"the ID #{row['id']} is used again for something else")
+
+    def _unfounded(self, action: Action) -> Iterator[str]:
+        meaning = action.operation, action.vm, action.host, action.source
+        if self._disk.row(ACTIONS, action.id).get("state") not in ("applying", "timeout"):
+            yield "it is not on disk as sent"
+        elif self._meanings[action.id] != meaning:
+            yield "its ID is used again for something else"
+
+    def _unsafe(self, action: Action) -> Iterator[str]:
+        fleet, cloud, vm = self._fleet, self._cloud, self._cloud.vms[action.vm]
+        yield from self._unfounded(action)
+        if action.id in fleet.jobs:
+            yield "it is sent again, although it took effect"
+        for other in fleet.busy.values():
+            if other.vm == vm.id:
+                yield f"its VM is still busy with {other}"
+        deploys = action.operation is Operation.DEPLOY
+        if (home := fleet.homes.get(vm.id)) != (None if deploys else action.source or action.host):
+            yield f"its VM is on {home or 'no host'}"
+        if action.operation is Operation.TERMINATE and vm.id not in self.released:
+            self._weather.tally["preemption"] += 1
+            if vm.application is None:
+                yield "its VM is wanted, and no queue can preempt it"
+        present = fleet.presence()
+        if deploys or action.source:
+            yield from objections(cloud, vm, action.host, present)
+        if deploys:
+            yield from over_limits(cloud, vm, present)
+        yield from self._over_caps(action)
+
+    def _over_caps(self, action: Action) -> Iterator[str]:
+        limits, hosts = self._cloud.limits, self._cloud.hosts
+        held = [action, *(a for a in self._fleet.busy.values() if not self._timed_out(a))]
+        cluster = hosts[action.host].cluster
+        uses = [(cluster, limits.per_cluster, sum(hosts[a.host].cluster == cluster for a in held))]
+        for host in filter(None, (action.host, action.source)):
+            moves = [a for a in held if a.source]
+            uses += [
+                (host, limits.per_host, sum(host in (a.host, a.source) for a in held)),
+                (f"moves to {host}", limits.migrations_in, sum(a.host == host for a in moves)),
+                (f"moves off {host}", limits.migrations_out, sum(a.source == host for a in moves)),
+            ]
+        # One that timed out in a hung driver holds no slot when at last it starts.
+        for what, cap, used in () if self._timed_out(action) else uses:
+            if cap is not None and used > cap:
+                yield f"{used} actions run at once, over the cap of {cap} on {what}"
+
+    def _timed_out(self, action: Action) -> bool:
+        row = self._disk.row(ACTIONS, action.id)
+        if row.get("state") != "timeout":
+            return False
+        overdue: bool = row["changed_at"] >= row["sent_at"] + TIMEOUT
+        return overdue or Fault.CLOCK_BACK in self._weather.tally
+
+
+def objections(cloud: Cloud, vm: VM, name: str, present: Presence) -> Iterator[str]:
+    """Why a VM may not join those on a host: room, its rules about hosts, and keeping apart."""
+    host = cloud.hosts[name]
+    others = [(cloud.vms[other], cloud.hosts[at]) for other, at in present if other != vm.id]
+    neighbours = [other for other, at in others if at is host]
+    for resource, capacity in host.resources.items():
+        if (used := sum(each.resources[resource] for each in (vm, *neighbours))) > capacity:
+            yield f"{name} is over capacity, with {used:g} of {capacity:g} {resource}"
+    if (
+        vm.pin not in (None, name)
+        or vm.cluster not in (None, host.cluster)
+        or (vm.hosts is not None and name not in vm.hosts)
+        or any(host.labels[label] not in wanted for label, wanted in (vm.requires or {}).items())
+    ):
+        yield f"a hard rule keeps {vm.id} off {name}"
+    for other in neighbours:
+        if _shuns(vm, other) or _shuns(other, vm):
+            yield f"a hard rule keeps {vm.id} apart from {other.id}"
+    for group in vm.groups:
+        near = (
+            (o for o, at in others if at.labels[group.by] == host.labels[group.by])
+            if group.by
+            else neighbours
+        )
+        if len({other.id for other in near if group in other.groups}) >= group.limit:
+            yield f"a hard rule keeps {vm.id} apart from the group {group.name}"
+
+
+def over_limits(cloud: Cloud, vm: VM, present: Presence) -> Iterator[str]:
+    """The quotas and the queues' maxima that one more VM would exceed."""
+    if vm.application is None:
+        return
+    own = cloud.applications[vm.application]
+    vms = [cloud.vms[name] for name in sorted({vm.id, *(name for name, _ in present)})]
+    owned = [(each, cloud.applications[each.application]) for each in vms if each.application]
+    limits = [
+        (f"user {q.user}", q.resources, q.applications, [v for v, a in owned if a.user == q.user])
+        for q in cloud.quotas
+        if q.user == own.user
+    ] + [
+        (f"queue {q.name}", q.maximum, q.applications, [v for v, a in owned if a.queue == q.name])
+        for q in cloud.queues
+        if q.name == own.queue
+    ]
+    for whose, resources, applications, members in limits:
+        for resource, most in resources.items():
+            if (used := sum(each.resources[resource] for each in members)) > most:
+                yield f"{whose} is over its quota, with {used:g} of {most:g} {resource}"
+        if 0 < applications < len({each.application for each in members}):
+            yield f"{whose} is over its quota of {applications} applications"
+
+
+def _shuns(vm: VM, other: VM) -> bool:
+    patterns = [*vm.replaces, *(() if "conflicts" in vm.soft else vm.conflicts)]
+    return any(fnmatchcase(other.id, pattern) for pattern in patterns)

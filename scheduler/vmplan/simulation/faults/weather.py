@@ -1,0 +1,133 @@
+"""What every part of one run shares: its random numbers, its faults, its trace and its verdict.
+
+Each seed switches on its own subset of the faults, since a run that has them all rarely gets far
+enough for any one of them to matter.
+"""
+
+import asyncio
+import random
+import traceback
+from collections import Counter
+from collections.abc import Coroutine
+from enum import StrEnum
+from typing import Any
+
+from vmplan.simulation.clock import now
+
+_EPOCH = 10_000.0
+_MOST_READINGS = 20_000
+
+
+class Fault(StrEnum):
+    CRASH_BEFORE_COMMIT = "crash before a commit"
+    CRASH_AFTER_COMMIT = "crash after a commit"
+    CRASH = "crash at any moment"
+    RESTART = "clean restart"
+    COMMIT_LOST = "failed commit that did not land"
+    COMMIT_LANDED = "failed commit that landed"
+    COMMIT_SLOW = "slow commit"
+    READ_FAILED = "failed read"
+    CUT_OFF = "owner cut off from the store"
+    REPORT_LOST = "lost report"
+    REPORT_LATE = "late report"
+    REPORT_REPEATED = "repeated report"
+    HANG_BEFORE = "driver hangs before the effect"
+    HANG_AFTER = "driver hangs after the effect"
+    THROW_BEFORE = "driver throws before the effect"
+    THROW_AFTER = "driver throws after the effect"
+    JOB_FAILED = "operation fails"
+    JOB_SLOW = "operation outlasts its deadline"
+    PROBE_FAILED = "failing probe"
+    PROBE_LATE = "late probe"
+    HOST_LOST = "host lost"
+    CLOCK_FORWARD = "clock jumps forward"
+    CLOCK_BACK = "clock jumps back"
+
+
+_CHANCES = {
+    Fault.CRASH_BEFORE_COMMIT: 0.015,
+    Fault.CRASH_AFTER_COMMIT: 0.015,
+    Fault.COMMIT_LOST: 0.03,
+    Fault.COMMIT_LANDED: 0.04,
+    Fault.COMMIT_SLOW: 0.06,
+    Fault.READ_FAILED: 0.03,
+    Fault.REPORT_LOST: 0.3,
+    Fault.REPORT_LATE: 0.3,
+    Fault.REPORT_REPEATED: 0.3,
+    Fault.PROBE_FAILED: 0.3,
+    Fault.PROBE_LATE: 0.3,
+}
+"""At each opportunity. The others have `_CHANCE`."""
+_CHANCE = 0.1
+
+
+class Weather:
+    def __init__(self, seed: int) -> None:
+        self.random = dice = random.Random(seed)
+        self.chances = {
+            fault: _CHANCES.get(fault, _CHANCE) * dice.choice((0, 0, 0, 1, 1, 2)) for fault in Fault
+        }
+        self.tally: Counter[str] = Counter()
+        """How often each fault struck, and each other thing of note happened."""
+        self.trace: list[tuple[float, str]] = []
+        self.verdict: asyncio.Future[str | None] = asyncio.get_running_loop().create_future()
+        self.skew = _EPOCH
+        """How far the controllers' clock is ahead of the fleet's."""
+        self._readings = 0
+        self._tasks: dict[asyncio.Task[None], None] = {}
+
+    def clock(self) -> float:
+        self._readings += 1
+        if self._readings == _MOST_READINGS:
+            self.fail("the controller spins")
+        return self.skew + asyncio.get_running_loop().time()
+
+    def strikes(self, fault: Fault, where: object = "") -> bool:
+        if self.random.random() >= self.chances.get(fault, 0):
+            return False
+        self.tally[fault.value] += 1
+        self.note(f"FAULT {fault} {where}".rstrip())
+        return True
+
+    def clear(self) -> None:
+        self.note("the faults stop")
+        self.chances = {}
+
+    def maybe(self, chance: float) -> bool:
+        return self.random.random() < chance
+
+    async def pause(self, least: float, most: float) -> None:
+        await asyncio.sleep(self.random.uniform(least, most))
+
+    def note(self, text: str) -> None:
+        if not self.verdict.done():
+            self.trace.append((now(), text))
+
+    def fail(self, why: str) -> None:
+        """End the run. It is no exception, since the controller survives what a driver raises."""
+        if not self.verdict.done():
+            self.note(f"BROKEN {why}")
+            self.verdict.set_result(why)
+
+    def spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        """Start a task whose exception fails the run."""
+        self._tasks[task := asyncio.create_task(work)] = None
+        task.add_done_callback(self._ended)
+        return task
+
+    async def stop(self) -> None:
+        while self._tasks:
+            for task in self._tasks:
+                task.cancel()
+            await asyncio.wait(self._tasks)
+
+    def _ended(self, task: asyncio.Task[None]) -> None:
+        del self._tasks[task]
+        if not task.cancelled() and (error := task.exception()):
+            self.raised(error)
+
+    def raised(self, error: BaseException) -> None:
+        self.note("".join(traceback.format_exception(error)).rstrip())
+        while isinstance(error, BaseExceptionGroup):
+            error = error.exceptions[0]
+        self.fail(f"unexpected {error!r}")
