@@ -69,3 +69,8 @@ def test_a_drain_completes_if_some_order_of_moves_would(policy, seeds):
     possible = [case for case in map(crowded, seeds) if fewest_moves(*case, most=2) is not None]
     assert len(possible) > 10
     assert [case for case in possible if not drains(*case, policy)] == []
+
+
+@pytest.mark.parametrize("seed", [87, 192, 215])
+def test_bystanders_make_way_for_all_at_once_where_making_way_for_each_fails(seed):
+    assert drains(*crowded(seed), "spread")
