@@ -56,7 +56,7 @@ def where(controller, name):
 
 def homes(controller):
     """Each known VM's host, or None."""
-    return {name: controller.explain(name).host for name in controller.vms()}
+    return {name: controller.explain(name).host for name in sorted(controller.vms())}
 
 
 def kinds(controller, name):

@@ -32,7 +32,7 @@ class Hosts:
 
 
 def running(controller):
-    return [name for name in controller.vms() if where(controller, name)[0] == "running"]
+    return [name for name in sorted(controller.vms()) if where(controller, name)[0] == "running"]
 
 
 @pytest.mark.case("R4")
