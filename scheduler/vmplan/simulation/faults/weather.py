@@ -51,11 +51,11 @@ _CHANCES = {
     Fault.COMMIT_LANDED: 0.04,
     Fault.COMMIT_SLOW: 0.06,
     Fault.READ_FAILED: 0.03,
-    Fault.REPORT_LOST: 0.3,
-    Fault.REPORT_LATE: 0.3,
-    Fault.REPORT_REPEATED: 0.3,
-    Fault.PROBE_FAILED: 0.3,
-    Fault.PROBE_LATE: 0.3,
+    Fault.REPORT_LOST: 0.25,
+    Fault.REPORT_LATE: 0.25,
+    Fault.REPORT_REPEATED: 0.25,
+    Fault.PROBE_FAILED: 0.25,
+    Fault.PROBE_LATE: 0.25,
 }
 """At each opportunity. The others have `_CHANCE`."""
 _CHANCE = 0.1
@@ -65,7 +65,7 @@ class Weather:
     def __init__(self, seed: int) -> None:
         self.random = dice = random.Random(seed)
         self.chances = {
-            fault: _CHANCES.get(fault, _CHANCE) * dice.choice((0, 0, 0, 1, 1, 2)) for fault in Fault
+            fault: _CHANCES.get(fault, _CHANCE) * dice.choice((0, 0, 0, 1, 1, 3)) for fault in Fault
         }
         self.tally: Counter[str] = Counter()
         """How often each fault struck, and each other thing of note happened."""
