@@ -113,7 +113,7 @@ class Workload:
         return bool(answer["ok"])
 
     def _say(self, kind: str, what: object) -> None:
-        self.weather.tally[kind] += 1
+        self.weather.tally["end of a pause" if kind == "resume" else kind] += 1
         self.weather.note(f"user: {kind} {what}")
 
     async def _request(self) -> None:
