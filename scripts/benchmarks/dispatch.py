@@ -23,11 +23,11 @@ def passes(waiting: int, hosts: int, count: int) -> Figures:
     for _ in range(count):
         mirror.drain()
         ended = [flying.popleft() for _ in range(IN_FLIGHT)]
-        began = time.perf_counter()
+        began = time.process_time()
         for action in ended:
             state.ledger.report(action.id, Outcome.DONE, 0)
         sent = state.advance(0)
-        costs.append(time.perf_counter() - began)
+        costs.append(time.process_time() - began)
         require(len(sent) == IN_FLIGHT, f"a pass sent {len(sent)} actions")
         flying += sent
         state.submit(Plan(deploys(range(made, made := made + IN_FLIGHT), hosts)), 0)
