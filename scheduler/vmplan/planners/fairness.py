@@ -5,7 +5,7 @@ path to the last request can have changed, so each step costs the logarithm of t
 """
 
 import heapq
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
@@ -46,13 +46,25 @@ class _Queue:
         self.maximum = {**maximum, **units(queue.maximum)}
         self.measure = self.maximum | {k: v for k, v in units(queue.guarantee).items() if v}
         """What its usage is a share of."""
-        self.turns: list[tuple[_Rank, _Queue | _Application]] = []
+        self.turns: list[tuple[_Rank, int, _Queue | _Application]] = []
+        self._priorities: Counter[int] = Counter()
+
+    def push(self, child: "_Queue | _Application") -> None:
+        self._priorities[priority := child.priority()] += 1
+        heapq.heappush(self.turns, (child.rank(self), priority, child))
+
+    def pop(self) -> "_Queue | _Application":
+        _, priority, child = heapq.heappop(self.turns)
+        self._priorities[priority] -= 1
+        if not self._priorities[priority]:
+            del self._priorities[priority]
+        return child
 
     def priority(self) -> int:
         if self.queue.priority_fence:
             return self.queue.priority
-        children = self.turns[:1] if self.queue.by_priority else self.turns
-        return self.queue.priority + max(child.priority() for _, child in children)
+        highest = self.turns[0][1] if self.queue.by_priority else max(self._priorities)
+        return self.queue.priority + highest
 
     def rank(self, parent: "_Queue") -> _Rank:
         share = _share(self.account, self.measure)
@@ -75,9 +87,9 @@ class Fairness:
                     account = view.accounts[Key("queue", queue)]
                     nodes[queue] = _Queue(view.tree.queue(queue), account, maximum)
                 maximum = nodes[queue].maximum
-            _enter(nodes[tenant.application.queue], _Application(tenant, requests))
+            nodes[tenant.application.queue].push(_Application(tenant, requests))
         for queue in sorted(nodes.keys() - {ROOT}, key=lambda name: -name.count(".")):
-            _enter(nodes[lineage(queue)[1]], nodes[queue])
+            nodes[lineage(queue)[1]].push(nodes[queue])
         self._root = nodes.get(ROOT)
         self._path: list[_Queue] = []
         self._first: _Application | None = None
@@ -93,9 +105,8 @@ class Fairness:
         last = turns.popleft()
         if charged or not turns or turns[0].priority != last.priority:
             for node in reversed(self._path):
-                _, child = heapq.heappop(node.turns)
-                if child.turns:
-                    _enter(node, child)
+                if (child := node.pop()).turns:
+                    node.push(child)
             self._descend()
 
     def _descend(self) -> None:
@@ -103,12 +114,8 @@ class Fairness:
         self._path = []
         while isinstance(node, _Queue):
             self._path.append(node)
-            node = node.turns[0][1] if node.turns else None
+            node = node.turns[0][2] if node.turns else None
         self._first = node
-
-
-def _enter(parent: _Queue, child: _Queue | _Application) -> None:
-    heapq.heappush(parent.turns, (child.rank(parent), child))
 
 
 def _share(account: Account, measure: Mapping[str, float]) -> float:

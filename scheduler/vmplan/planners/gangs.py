@@ -6,7 +6,7 @@ fit the empty hosts.
 """
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 import numpy as np
 
@@ -17,8 +17,8 @@ from vmplan.cluster.view import View
 from vmplan.planners.choice import Choice, Holding
 from vmplan.planners.chooser import Chooser, allowed
 from vmplan.planners.policy import Veto
-from vmplan.tenants.application import TaskGroup, member_of
-from vmplan.tenants.tenant import Tenant, exceeds, task_group_of
+from vmplan.tenants.application import MAX_GANG, Gang, TaskGroup, member_of
+from vmplan.tenants.tenant import Tenant
 from vmplan.tenants.view import TenantView
 
 
@@ -52,94 +52,110 @@ class Gangs:
     def __init__(self, view: TenantView, chooser: Chooser) -> None:
         self._view = view
         self._chooser = chooser
-        self._partial = {n for n, t in view.tenants.items() if not t.whole and _held(t)}
+        self._gathering = {name for name, t in view.tenants.items() if t.held and not t.whole}
+        self._hopeless: set[Gang | None] = set()
+        """The gangs that found no room on the hosts, and so never will in this cycle."""
 
     def hold(self, tenant: Tenant) -> Choice | None:
-        """Place the placeholders that wait, largest first."""
-        view, name = self._view, tenant.application.id
-        pending = [i for i, placeholder in tenant.placeholders.items() if placeholder.pending]
-        pending.sort(
-            key=lambda i: sorted(tenant.size(tenant.placeholders[i].task_group)), reverse=True
-        )
-        if not tenant.whole and never_fits(view, tenant):
+        """Place the placeholders that wait."""
+        view, name, gang = self._view, tenant.application.id, tenant.application.gang
+        fresh = not (tenant.whole or tenant.held)
+        if fresh and gang in self._hopeless:
             return None
-        records = {group: stand_in(found) for group, found in tenant.task_groups.items()}
-        taken = Counter((p.task_group, p.host) for p in tenant.placeholders.values() if p.host)
-        rows: dict[int, int] = {}
-        held: Shape = ()
-        full = set()
+        pending: dict[str, list[int]] = {}
+        for index, placeholder in tenant.placeholders.items():
+            if placeholder.pending:
+                pending.setdefault(placeholder.task_group, []).append(index)
+        limited = view.objection(tenant, total(tenant.size(g) * len(pending[g]) for g in pending))
+        all_or_none = fresh and bool(self._gathering)
+        if limited and (
+            all_or_none or all(view.objection(tenant, tenant.size(g)) for g in pending)
+        ):
+            return None
         with view.trial() as keep:
-            for index in pending:
-                if (group := tenant.placeholders[index].task_group) in full:
-                    continue
-                record, most = records[group], tenant.task_groups[group].per_host
-                crowded = [
-                    h or "" for (g, h), n in taken.items() if most and g == group and n >= most
-                ]
-                size = total([held, record.shape])
-                row = (
-                    None
-                    if view.objection(tenant, size)
-                    else self._best(record, ~view.hosts.only(crowded))
-                )
-                if row is None:
-                    full.add(group)
-                    continue
-                view.arrive(record, row)
-                taken[group, view.hosts.ids[row]] += 1
-                rows[index], held = row, size
-            incomplete = bool(full) and not tenant.whole
-            if not rows or (incomplete and self._partial and name not in self._partial):
+            possible = tenant.whole or not never_fits(view, tenant)
+            hosts = self._find_room(tenant, pending) if possible else {}
+            incomplete = len(hosts) < tenant.wanted and not tenant.whole
+            if not hosts or (incomplete and all_or_none):
+                self._hopeless.update([gang] * (fresh and not limited))
                 return None
             keep()
-        (self._partial.add if incomplete else self._partial.discard)(name)
-        view.charge(tenant, held)
-        hosts = {index: view.hosts.ids[row] for index, row in rows.items()}
+        (self._gathering.add if incomplete else self._gathering.discard)(name)
+        view.charge(tenant, total(tenant.size(tenant.placeholders[i].task_group) for i in hosts))
+        record = stand_in(tenant.task_groups[next(iter(pending))])
         return Choice(record, holding=Holding(name, tenant.order, hosts))
 
     def swaps(self, tenant: Tenant, records: list[VMRecord]) -> Iterator[Choice]:
-        """Give each VM that has one a placeholder, on that one's host if its rules allow."""
+        """A choice for each VM that has a placeholder; one without a host if it may go nowhere."""
         view, hosts = self._view, self._view.hosts
+        idle: dict[str | None, dict[int, list[int]]] = {}
+        for index, placeholder in tenant.placeholders.items():
+            if placeholder.idle:
+                rows = idle.setdefault(placeholder.task_group, {})
+                rows.setdefault(hosts.rows[placeholder.host or ""], []).append(index)
+        masks = {group: hosts.only(hosts.ids[row] for row in rows) for group, rows in idle.items()}
         for record in records:
-            if not (idle := self.idle(tenant, record)):
+            if not (rows := idle.get(group := tenant.task_group_for(record), {})):
                 continue
-            checks = list(view.checks(record))
-            legal = allowed(checks, hosts.open)
-            row = self._choose(record, legal & hosts.only(idle))
-            if (
-                row is None
-                and (row := self._choose(record, legal & hosts.fits(record.shape))) is None
-            ):
+            if (row := self._swap_host(record, masks[group])) is None:
+                yield Choice(record)
                 continue
-            index = idle.get(hosts.ids[row], next(iter(idle.values())))
-            if hosts.ids[row] in idle:
+            home = row if row in rows else self._least_useful(record, rows)
+            index = rows[home].pop()
+            if not rows[home]:
+                del rows[home]
+                masks[group][home] = False
+            if home == row:
                 hosts.hold(row, record.shape, -1)
             view.arrive(record, row)
-            tenant.placeholders[index] = tenant.placeholders[index]._replace(taker=record.vm.id)
             yield Choice(record, hosts.ids[row], placeholder=index)
 
-    def idle(self, tenant: Tenant, record: VMRecord) -> dict[str, int]:
-        """The placeholders that a VM could take, one for each host."""
-        group = task_group_of(record.vm, tenant.task_groups)
-        if group is None or not tenant.placeholders or exceeds(record.shape, tenant.size(group)):
-            return {}
-        found = tenant.placeholders.items()
-        return {p.host or "": index for index, p in found if p.idle and p.task_group == group}
+    def _find_room(self, tenant: Tenant, pending: dict[str, list[int]]) -> dict[int, str]:
+        """The task group with the fewest hosts to choose from goes first, and then the largest."""
+        view, hosts = self._view, self._view.hosts
+        records = {group: stand_in(tenant.task_groups[group]) for group in pending}
+        legal = {group: allowed(view.checks(r), hosts.open).copy() for group, r in records.items()}
+        found: dict[int, str] = {}
+        held: Shape = ()
+        for group in sorted(
+            pending, key=lambda g: (-legal[g].sum(), records[g].shape), reverse=True
+        ):
+            record, mask = records[group], legal[group]
+            most = tenant.task_groups[group].per_host or MAX_GANG
+            crowd = Counter(p.host for p in tenant.placeholders.values() if p.task_group == group)
+            mask &= ~hosts.only(host for host, count in crowd.items() if host and count >= most)
+            for index in pending[group]:
+                if view.objection(tenant, size := total([held, record.shape])):
+                    break
+                if (row := self._choose(record, mask & hosts.fits(record.shape))) is None:
+                    break
+                view.arrive(record, row)
+                found[index], held = hosts.ids[row], size
+                crowd[hosts.ids[row]] += 1
+                mask[row] = crowd[hosts.ids[row]] < most
+        return found
 
-    def _best(self, record: VMRecord, mask: Mask) -> int | None:
-        view = self._view
-        return self._choose(
-            record, allowed(view.checks(record), mask & view.hosts.fits(record.shape))
-        )
+    def _swap_host(self, record: VMRecord, held: Mask) -> int | None:
+        """A placeholder's own host, unless rules, failures or lost capacity speak against it."""
+        hosts, sound = self._view.hosts, self._chooser.sound
+        legal = allowed(self._view.checks(record), hosts.open)
+        in_place = legal & held & hosts.fits(tuple((name, 0) for name, _ in record.shape))
+        elsewhere = legal & hosts.fits(record.shape)
+        trusted = ~hosts.only(record.failed_on) & (True if sound is None else sound)
+        for mask in in_place & trusted, elsewhere & trusted, in_place, elsewhere:
+            if (row := self._choose(record, mask)) is not None:
+                return row
+        return None
+
+    def _least_useful(self, record: VMRecord, rows: Collection[int]) -> int:
+        """A VM that goes elsewhere gives up the placeholder where it failed, if there is one."""
+        failed = (self._view.hosts.rows.get(host, -1) for host in record.failed_on)
+        return next((row for row in failed if row in rows), next(iter(rows)))
 
     def _choose(self, record: VMRecord, mask: Mask) -> int | None:
+        if not mask.any():
+            return None
         try:
-            return (
-                self._chooser.best(record, mask, self._view.checks(record)) if mask.any() else None
-            )
+            return self._chooser.best(record, mask, self._view.checks(record))
         except Veto:
             return None
-
-
-def _held(tenant: Tenant) -> bool:
-    return any(placeholder.host for placeholder in tenant.placeholders.values())

@@ -1,38 +1,31 @@
-"""Victims for a request whose queue is short of its guarantee. All or nothing.
+"""Room for a request that may evict others, on a host and under its queues' maxima. All or nothing.
 
 A victim is migrated if that is enough and there is room. Otherwise it is stopped, and waits again.
-No victim takes its queue below a guarantee, so no two queues can preempt each other in turn.
+Nobody is evicted for room that is on its way, nor for room that an earlier request is waiting for.
 """
 
-from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable
 
-import attrs
 import numpy as np
 
+from vmplan.cluster.columns import Floats, Mask
 from vmplan.cluster.record import Errand, VMRecord
-from vmplan.cluster.tagging import BESIDE
 from vmplan.planners import policy
 from vmplan.planners.choice import Choice, Move
 from vmplan.planners.chooser import Chooser, allowed
 from vmplan.planners.moves import Mover
-from vmplan.tenants.accounts import Account, Key
-from vmplan.tenants.queues import ROOT, lineage, units
+from vmplan.planners.victims import GRADES, Need, Place, Pool, Victims
+from vmplan.tenants.accounts import Account, Charge, Key, post
+from vmplan.tenants.queues import lineage
 from vmplan.tenants.tenant import Tenant
 from vmplan.tenants.view import TenantView
 
 PAUSE = 15.0
 """Between two cycles that search in vain."""
 _HOSTS = 64
-_FAILURES = 20
-
-
-@attrs.frozen
-class _Need:
-    record: VMRecord
-    path: tuple[str, ...]
-    full: list[Account]
-    """The queues whose maximum it would exceed."""
+"""How many of the most promising hosts a search tries."""
+_PLANS = 8
+"""How many of those that can be cleared it compares."""
 
 
 class Preemption:
@@ -40,206 +33,154 @@ class Preemption:
         self._view = view
         self._chooser = chooser
         self._mover = mover
+        self._victims = Victims(view, chooser.now)
         self._hopeless: set[object] = set()
-        self._residents: list[VMRecord] | None = None
-        self._leaving: dict[str, Counter[str]] = {queue: Counter() for queue in view.tree.queues}
+        self._debt = {name: np.minimum(free, 0) for name, free in view.hosts.free.items()}
+        """What each host has promised beyond its capacity. Reservations are no promise."""
+        self._leaving: dict[str, Floats] = {}
 
     def attempt(self, tenant: Tenant, record: VMRecord) -> Choice | None:
         """Nothing unless the VM lacks room on the hosts, or under its queues' maxima."""
-        view, vm, now = self._view, record.vm, self._chooser.now
-        setting = view.tree.preemption(leaf := tenant.application.queue)
+        view, vm, leaf = self._view, record.vm, tenant.application.queue
+        setting = view.tree.preemption(leaf)
         if setting is None or not setting.preempt or not vm.preempts or record.preempted:
             return None
-        full = [a for a in tenant.accounts if a.objection(record.shape, False)]
-        if any(a.key.kind != "queue" for a in full) or view.objection(tenant, ()):
-            return None
-        if not full and allowed(view.checks(record), view.hosts.fits(record.shape)).any():
-            return None
-        if (due := max(record.requested_at + setting.preempt_after, view.preempt_at)) > now:
+        due = max(record.requested_at + setting.preempt_after, view.preempt_at)
+        if due > self._chooser.now:
             view.wake_at = min(view.wake_at, due)
             return None
         kind = (leaf, record.shape, vm.priority, vm.cluster) if view.plain(record) else vm.id
-        if kind in self._hopeless or len(self._hopeless) >= _FAILURES:
+        if kind in self._hopeless or view.objection(tenant, ()):
             return None
-        if (choice := self._search(_Need(record, lineage(leaf), full))) is None:
+        full = [a.key for a in tenant.accounts if a.objection(record.shape, False)]
+        if any(key.kind != "queue" for key in full):
+            return None
+        legal = allowed(view.checks(record), view.hosts.fits(record.shape, view.hosts.usable))
+        if not legal.any() or (not full and (legal & view.hosts.fits(record.shape)).any()):
+            return None
+        need = Need(record, lineage(leaf), tuple(key.name for key in full))
+        if (pool := self._victims.pool(need)) is None:
             self._hopeless.add(kind)
-            view.preempted_in_vain = True
-        return choice
-
-    def _search(self, need: _Need) -> Choice | None:
-        view, hosts, record = self._view, self._view.hosts, need.record
-        if not (candidates := list(self._candidates(need))):
             return None
-        by_host: dict[str, list[VMRecord]] = {}
-        for victim in candidates:
-            by_host.setdefault(victim.host or "", []).append(victim)
-        mask = hosts.fits(record.shape, hosts.usable) & (
-            hosts.only(by_host) | hosts.fits(record.shape)
-        )
-        mask = allowed(view.checks(record), mask)
         try:
-            mask = policy.filtered(self._chooser.filters, record.vm, hosts, mask)
+            legal = policy.filtered(self._chooser.filters, vm, view.hosts, legal)
+            if self._awaits_room(need, legal):
+                return None
+            choice = self._search(need, pool, legal)
         except policy.Veto:
             return None
-        rows = np.flatnonzero(mask)
-        plans = []
-        for row in rows[np.argsort(hosts.shortfall(record.shape)[rows], kind="stable")][
-            :_HOSTS
-        ].tolist():
-            local = by_host.get(hosts.ids[row], [])
+        if choice is None:
+            self._hopeless.add(kind)
+        return choice
+
+    def _awaits_room(self, need: Need, legal: Mask) -> bool:
+        """Whether a request fits once what is leaving has gone. If so, that is spoken for."""
+        hosts, shape, leaving = self._view.hosts, need.record.shape, self._departures()
+        soon = legal & hosts.fits(
+            shape, {name: self._room(name) + leaving[name] for name, _ in shape}
+        )
+        accounts = self._accounts(need.path)
+        if not soon.any() or any(a.objection(shape, False, a.leaving) for a in accounts):
+            return False
+        for name, amount in shape:
+            leaving[name][soon.argmax()] -= amount
+        post(accounts, Charge(leaving=shape), -1)
+        return True
+
+    def _search(self, need: Need, pool: Pool, legal: Mask) -> Choice | None:
+        view, record, victims = self._view, need.record, self._victims
+        over = self._over_maxima(need)
+        if over and (chosen := victims.choose(need, over, pool.anywhere)) is None:
+            view.preempted_in_vain = True
+            return None
+        if over and chosen and (roomy := legal & view.hosts.fits(record.shape)).any():
+            row = self._chooser.best(record, roomy, view.checks(record))
+            return self._evict(need, row, chosen)
+        # A host that owes room to an arrival is looked at again once its departures are over.
+        owing = [(self._debt[name] < 0) & (self._leaving[name] > 0) for name, _ in record.shape]
+        settling = legal & np.any(owing, axis=0)
+        plans: list[tuple[tuple[int, int], int, list[VMRecord]]] = []
+        for row, bound in self._promising(need, pool, legal & ~settling):
+            if plans and (len(plans) == _PLANS or min(plans, key=_cost)[0] <= bound):
+                break
+            host, local = view.hosts.ids[row], pool.local[row]
+            lack = over | {Place(r, host): n - self._room(r).item(row) for r, n in record.shape}
             # In the usual order a small victim can use up what the guarantee had to spare.
             for order in local, sorted(local, key=lambda victim: victim.shape, reverse=True):
-                if victims := self._victims(need, row, order, candidates):
-                    unwilling = sum(not victim.vm.preemptible for victim in victims)
-                    plans.append((unwilling, len(victims), row, victims))
+                if chosen := victims.choose(need, lack, order, pool.anywhere if over else ()):
+                    plans.append(((max(map(victims.grade, chosen)), len(chosen)), row, chosen))
                     break
-        return self._evict(need, *min(plans, key=lambda plan: plan[:3])[2:]) if plans else None
-
-    def _candidates(self, need: _Need) -> Iterator[VMRecord]:
-        """The VMs that the laws allow as victims, in the order in which they go."""
-        view, tree, vm = self._view, self._view.tree, need.record.vm
-        fences = {a.key.name for a in need.full}
-        fence = next((q for q in need.path if q in fences or tree.queues[q].preemption_fence), ROOT)
-        priority, asked = tree.priority(need.path[0], vm.priority), dict(need.record.shape)
-        lawful = {
-            leaf: self._may_take_from(need, leaf, fence)
-            for leaf in set(view.leaves.values()) & tree.queues.keys()
-        }
-        for other in self._ordered():
-            leaf = view.leaves[other.vm.application or ""]
-            if (
-                lawful.get(leaf)
-                and other.vm.id not in view.busy
-                and any(name in asked for name, _ in other.shape)
-                and tree.priority(leaf, other.vm.priority) <= priority
-            ):
-                yield other
-
-    def _may_take_from(self, need: _Need, leaf: str, fence: str) -> bool:
-        tree, theirs = self._view.tree, lineage(leaf)
-        setting = tree.preemption(leaf)
-        if leaf == need.path[0] or fence not in theirs or (setting and not setting.preempt):
-            return False
-        # Below the queue that both share, the request must stay within a guarantee, and within all.
-        short = [
-            self._used(queue, name) + amount <= guarantee[name]
-            for queue in need.path
-            if queue not in theirs and (guarantee := units(tree.queues[queue].guarantee))
-            for name, amount in need.record.shape
-            if name in guarantee
-        ]
-        return _pinned(need.record) or (bool(short) and all(short))
-
-    def _victims(
-        self, need: _Need, row: int, local: Sequence[VMRecord], anywhere: Sequence[VMRecord]
-    ) -> list[VMRecord] | None:
-        chosen: list[VMRecord] = []
-        lack = self._lack(need, row, chosen)
-        for victim in (*local, *(anywhere if need.full else ())):
-            if not any(lack):
-                break
-            more = [*chosen, victim]
-            lawful = victim not in chosen and self._keeps_guarantees(need, more)
-            if lawful and (less := self._lack(need, row, more)) != lack:
-                chosen, lack = more, less
-        if any(lack):
+        if not plans:
+            view.preempted_in_vain |= not settling.any()
             return None
-        for victim in reversed(chosen[:-1]):
-            if not any(self._lack(need, row, rest := [v for v in chosen if v is not victim])):
-                chosen = rest
-        return chosen
+        return self._evict(need, *min(plans, key=_cost)[1:])
 
-    def _lack(self, need: _Need, row: int | None, victims: Sequence[VMRecord]) -> list[float]:
-        """What is still missing on a host, and under each maximum, once some VMs are gone."""
-        hosts, lack = self._view.hosts, []
+    def _promising(self, need: Need, pool: Pool, mask: Mask) -> list[tuple[int, tuple[int, int]]]:
+        """The hosts that victims could clear, by the least grade and number that it would take."""
+        lacks = {name: amount - self._room(name) for name, amount in need.record.shape}
+        enough = [np.all([frees[r] >= lacks[r] for r in lacks], axis=0) for frees in pool.frees]
+        grade = len(GRADES) - np.sum(enough, axis=0)
+        count = np.max([np.ceil(lacks[name] / pool.largest[name]) for name in lacks], axis=0)
+        rows = np.flatnonzero(mask & enough[-1] & (count > 0))
+        rows = rows[np.lexsort((pool.first[rows], count[rows], grade[rows]))[:_HOSTS]]
+        return [(row, (grade.item(row), int(count.item(row)))) for row in rows.tolist()]
+
+    def _room(self, resource: str) -> Floats:
+        """A reservation keeps what is free, but nobody is evicted to fill it."""
+        return np.maximum(self._view.hosts.free[resource], self._debt[resource])
+
+    def _over_maxima(self, need: Need) -> dict[Place, float]:
+        """What its own victims must free under each maximum: enough whichever others go first."""
+        over: dict[Place, float] = {}
+        for account in self._accounts(need.full):
+            for name, amount in need.record.shape:
+                if name in account.maximum:
+                    excess = account.assumed[name] + amount - account.maximum[name]
+                    lack = max(min(amount, excess), excess - account.leaving[name])
+                    over[Place(name, queue=account.key.name)] = lack
+        return over
+
+    def _evict(self, need: Need, row: int, victims: list[VMRecord]) -> Choice:
+        view, over = self._view, self._over_maxima(need)
         for name, amount in need.record.shape:
-            if row is not None:
-                freed = _sum(name, (v for v in victims if v.host == hosts.ids[row]))
-                lack.append(max(0, amount - hosts.free[name].item(row) - freed))
-            for account in (a for a in need.full if name in a.maximum):
-                freed = _sum(name, (v for v in victims if account.key.name in self._path(v)))
-                lack.append(max(0, account.assumed[name] + amount - account.maximum[name] - freed))
-        return lack
-
-    def _keeps_guarantees(self, need: _Need, victims: Sequence[VMRecord]) -> bool:
-        """Whether the last victim's queues keep their guarantees, with all the victims gone."""
-        last = victims[-1]
-        return (_pinned(need.record) and last.host == need.record.vm.pin) or all(
-            self._used(queue, name) - _sum(name, (v for v in victims if queue in self._path(v)))
-            >= least
-            for queue in self._path(last)
-            if queue not in need.path
-            for name, least in units(self._view.tree.queues[queue].guarantee).items()
-            if name in dict(last.shape)
-        )
-
-    def _evict(self, need: _Need, row: int, victims: list[VMRecord]) -> Choice:
-        view = self._view
+            self._debt[name][row] = min(0, self._room(name).item(row) - amount)
         view.arrive(need.record, row)
+        # A migration frees nothing under a maximum.
+        stopped = list(self._victims.choose(need, over, victims) or ()) if over else []
+        view.busy.update(victim.vm.id for victim in stopped)
         moves: list[Move] = []
-        stopped = list(victims)
         for victim in victims:
-            rest = [other for other in stopped if other is not victim]
-            if victim.vm.id in view.busy:  # It went in an earlier victim's convoy.
-                stopped = rest
-            elif not any(self._lack(need, None, rest)) and (found := self._mover.move(victim)):
-                moves, stopped = moves + found, rest
-        stopped = [victim for victim in stopped if victim.vm.id not in view.busy]
+            # One that is busy is stopped, or has gone in an earlier victim's convoy.
+            if victim.vm.id not in view.busy and (found := self._mover.move(victim)):
+                moves += found
+            elif victim.vm.id not in view.busy:
+                stopped.append(victim)
+                view.busy.add(victim.vm.id)
         for victim in stopped:
-            view.busy.add(victim.vm.id)
-            self._mark(victim)
-        moves += [Move(victim, None) for victim in stopped]
+            path = lineage(view.leaves[victim.vm.application or ""])
+            post(self._accounts(path), Charge(leaving=victim.shape), +1)
+            moves.append(Move(victim, None))
+        self._count_departures(move.record for move in moves)
         return Choice(need.record, view.hosts.ids[row], tuple(moves), Errand.PREEMPT)
 
-    def _ordered(self) -> list[VMRecord]:
-        """Willing before unwilling, an application's first VM last, and otherwise newest first."""
-        if self._residents is None:
-            view, leaders = self._view, dict[str | None, str]()
-            owned = [r for r in view.vms.values() if r.vm.application and r.host is not None]
-            for record in sorted(owned, key=lambda record: record.order):
-                leaders.setdefault(record.vm.application, record.vm.id)
-                if record.released or record.errand is Errand.PREEMPT:
-                    self._mark(record)
-            self._residents = sorted(
-                (r for r in owned if r.home and not self._spared(r)),
-                key=lambda r: (
-                    not r.vm.preemptible,
-                    leaders[r.vm.application] == r.vm.id,
-                    -r.order,
-                ),
-            )
-        return self._residents
+    def _departures(self) -> dict[str, Floats]:
+        """The room on each host that actions under way will free, and that is not spoken for."""
+        if not self._leaving:
+            view = self._view
+            self._leaving = {name: np.zeros(len(view.hosts.ids)) for name in view.hosts.free}
+            busy = (view.vms[vm] for vm in view.busy if vm in view.vms)
+            self._count_departures(r for r in busy if r.home and (r.released or r.errand))
+        return self._leaving
 
-    def _spared(self, record: VMRecord) -> bool:
-        """Pinned, leaving already, failing its actions, or with followers that it would strand."""
-        view = self._view
-        return bool(
-            _pinned(record)
-            or record.released
-            or record.errand is Errand.PREEMPT
-            or record.retry_at > self._chooser.now
-            or view.hosts.standings[view.hosts.rows[record.host or ""]].lost
-            or view.census.wearers((BESIDE[True], record.vm.id))
-        )
+    def _count_departures(self, records: Iterable[VMRecord]) -> None:
+        for record in records:
+            for name, amount in record.shape:
+                if name in self._leaving:
+                    self._leaving[name][self._view.hosts.rows[record.host or ""]] += amount
 
-    def _mark(self, victim: VMRecord) -> None:
-        for queue in self._path(victim):
-            self._leaving.setdefault(queue, Counter()).update(dict(victim.shape))
-
-    def _used(self, queue: str, resource: str) -> int:
-        self._ordered()
-        return (
-            self._view.accounts[Key("queue", queue)].assumed[resource]
-            - self._leaving[queue][resource]
-        )
-
-    def _path(self, record: VMRecord) -> tuple[str, ...]:
-        return lineage(self._view.leaves[record.vm.application or ""])
+    def _accounts(self, queues: Iterable[str]) -> list[Account]:
+        return [self._view.accounts[Key("queue", queue)] for queue in queues]
 
 
-def _pinned(record: VMRecord) -> bool:
-    return record.vm.pin is not None and "pin" not in record.vm.soft
-
-
-def _sum(resource: str, records: Iterable[VMRecord]) -> int:
-    return sum(amount for record in records for name, amount in record.shape if name == resource)
+def _cost(plan: tuple[tuple[int, int], int, list[VMRecord]]) -> tuple[int, int]:
+    return plan[0]

@@ -4,6 +4,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 
 from vmplan.cluster.record import VMRecord
+from vmplan.cluster.resources import Shape
 from vmplan.planners.choice import Choice
 from vmplan.planners.chooser import Chooser
 from vmplan.planners.fairness import Fairness, Turn
@@ -11,6 +12,7 @@ from vmplan.planners.gangs import Gangs
 from vmplan.planners.moves import Mover
 from vmplan.planners.preemption import Preemption
 from vmplan.planners.reservations import UNRESERVED
+from vmplan.tenants.tenant import Tenant
 from vmplan.tenants.view import TenantView
 
 
@@ -20,23 +22,27 @@ class Sharing:
         self._gangs = Gangs(view, chooser)
         self._preemption = Preemption(view, chooser, mover) if view.tree.preempts else None
         self._charges = 0
+        self._requests: dict[str, list[VMRecord]] = {}
+        self._over: set[tuple[Tenant, Shape]] = set()
+        """What a limit has refused. Within a cycle usage only grows, so that stands."""
 
     def swaps(self, due: dict[str, VMRecord]) -> Iterator[Choice]:
         """Start the VMs that have a placeholder. Takes from `due` all that are not to compete."""
-        view = self._view
-        members: dict[str, list[VMRecord]] = {}
-        for record in [record for record in due.values() if record.vm.application]:
-            if (tenant := view.tenant(record)) is None or not tenant.whole:
-                del due[record.vm.id]
-            elif tenant.placeholders:
-                members.setdefault(tenant.application.id, []).append(record)
-        for name, records in members.items():
-            records.sort(key=lambda record: (-record.vm.priority, record.order))
-            for choice in self._gangs.swaps(view.tenants[name], records):
-                del due[choice.record.vm.id]
-                yield choice
-            for record in records:
-                if self._gangs.idle(view.tenants[name], record):
+        for record in due.values():
+            if record.vm.application is not None:
+                self._requests.setdefault(record.vm.application, []).append(record)
+        for name, records in self._requests.items():
+            if (tenant := self._view.tenants.get(name)) is None or not tenant.whole:
+                for record in records:
+                    del due[record.vm.id]
+                continue
+            if tenant.held:
+                records.sort(key=lambda record: (-record.vm.priority, record.order))
+                for choice in self._gangs.swaps(tenant, records):
+                    del due[choice.record.vm.id]
+                    yield from [choice] * (choice.host is not None)
+            for record in () if self._preemption else records:
+                if record.reserved is None and self._over_limit(tenant, record):
                     due.pop(record.vm.id, None)
 
     def turns(self, order: list[VMRecord]) -> Iterator[VMRecord | Choice]:
@@ -44,21 +50,22 @@ class Sharing:
 
         The rest, and those with a reservation, are merged in by priority and then by age.
         """
-        view, others = self._view, deque[VMRecord]()
+        view, unqueued = self._view, []
         turns: dict[str, list[Turn]] = {}
         for name, tenant in view.tenants.items():
-            if any(placeholder.pending for placeholder in tenant.placeholders.values()):
-                waiting = (r.vm.priority for r in view.waiting if r.vm.application == name)
-                turns[name] = [Turn(tenant, None, max(waiting, default=0))]
+            if tenant.wanted:
+                priorities = (record.vm.priority for record in self._requests.get(name, ()))
+                turns[name] = [Turn(tenant, None, max(priorities, default=0))]
         for record in order:
             if record.reserved or (owner := view.tenant(record)) is None:
-                others.append(record)
+                unqueued.append(record)
             else:
                 turn = Turn(owner, record, record.vm.priority)
                 turns.setdefault(owner.application.id, []).append(turn)
+        others = deque(sorted(unqueued, key=lambda record: -self._priority(record)))
         fairness = Fairness(view, turns)
         while (first := fairness.peek()) is not None:
-            while others and _before(others[0], first):
+            while others and self._before(others[0], first):
                 yield others.popleft()
             charges = self._charges
             if first.record is not None:
@@ -71,27 +78,32 @@ class Sharing:
 
     def place(self, record: VMRecord, place: Callable[[VMRecord], Choice | None]) -> Choice | None:
         """Let a VM be placed if its limits allow, or else preempt for it."""
-        view = self._view
-        if (tenant := view.tenant(record)) is None:
+        if (tenant := self._view.tenant(record)) is None:
             return place(record)
-        if not view.objection(tenant, record.shape):
-            choice = self._preempt(record) or place(record)
-        else:
-            unreserved = Choice(record, note=UNRESERVED) if record.reserved else None
-            choice = self._preempt(record) or unreserved
+        choice = self._preemption.attempt(tenant, record) if self._preemption else None
+        if choice is None and not self._over_limit(tenant, record):
+            choice = place(record)
+        elif choice is None and record.reserved is not None:
+            choice = Choice(record, note=UNRESERVED)
         if choice is not None and choice.host is not None:
-            view.charge(tenant, record.shape)
+            self._view.charge(tenant, record.shape)
             self._charges += 1
         return choice
 
-    def _preempt(self, record: VMRecord) -> Choice | None:
-        tenant = self._view.tenant(record)
-        return self._preemption.attempt(tenant, record) if self._preemption and tenant else None
+    def _over_limit(self, tenant: Tenant, record: VMRecord) -> bool:
+        if (key := (tenant, record.shape)) not in self._over and self._view.objection(*key):
+            self._over.add(key)
+        return key in self._over
 
+    def _priority(self, record: VMRecord) -> int:
+        if (tenant := self._view.tenant(record)) is None:
+            return record.vm.priority
+        return self._view.tree.priority(tenant.application.queue, record.vm.priority)
 
-def _before(record: VMRecord, turn: Turn) -> bool:
-    since = turn.record.requested_at if turn.record else turn.tenant.added_at
-    order = turn.record.order if turn.record else 0
-    if record.vm.priority != turn.priority:
-        return record.vm.priority > turn.priority
-    return record.reserved is not None or (record.requested_at, record.order) < (since, order)
+    def _before(self, record: VMRecord, turn: Turn) -> bool:
+        theirs = self._view.tree.priority(turn.tenant.application.queue, turn.priority)
+        if (priority := self._priority(record)) != theirs:
+            return priority > theirs
+        since = turn.record.requested_at if turn.record else turn.tenant.added_at
+        order = turn.record.order if turn.record else 0
+        return record.reserved is not None or (record.requested_at, record.order) < (since, order)

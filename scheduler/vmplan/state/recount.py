@@ -6,13 +6,14 @@ It shares no arithmetic with the bookkeeping, which changes them step by step.
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 
-from vmplan.cluster.record import ARRIVALS, VMState
+from vmplan.cluster.record import ARRIVALS, Errand, VMState
 from vmplan.cluster.resources import describe
 from vmplan.plan.action import Operation
 from vmplan.plan.states import LIVE, TIMEOUT, UNSETTLED, ActionState
 from vmplan.state.state import State
 
 _Sums = defaultdict[tuple[object, str], Counter[str]]
+_KINDS = "pending", "assumed", "allocated", "leaving"
 
 
 def mismatches(state: State) -> list[str]:
@@ -56,7 +57,7 @@ def _books(state: State) -> Iterator[str]:
     for host, book in state.inventory.hosts.items():
         kept |= {(f"host {host}", key): getattr(book, key) for key in ("allocated", "claimed")}
     for key, account in state.tenants.accounts.open.items():
-        kept |= {(key, k): getattr(account, k) for k in ("pending", "assumed", "allocated")}
+        kept |= {(key, k): getattr(account, k) for k in _KINDS}
         kept[key, "running"] = Counter(applications=1000 * account.running)
     for (whose, what), amounts in kept.items():
         if amounts != (summed := sums[whose, what]):
@@ -72,6 +73,8 @@ def _sums(state: State) -> _Sums:
     for vm in vms.values():
         size, owner = dict(vm.shape), tenants.of(vm.vm)
         kinds = ["pending"] * (vm.state is VMState.WAITING) + ["assumed"] * (vm.host is not None)
+        if vm.host is not None and (vm.released or vm.errand is Errand.PREEMPT):
+            kinds.append("leaving")
         if vm.home is not None:
             sums[f"host {vm.home}", "allocated"].update(size)
             kinds.append("allocated")

@@ -63,6 +63,7 @@ def add_application(state: State, application: Application, now: float) -> None:
     """One that has finished starts anew."""
     known = state.tenants.check(application)
     if known is not None and known.state not in FINISHED:
+        state.progress.renew(known, now)
         return
     if known is not None:
         state.progress.expire(known)

@@ -42,13 +42,17 @@ class Account:
         self.assumed: Counter[str] = Counter()
         """What is allocated, and what is decided but not yet confirmed."""
         self.allocated: Counter[str] = Counter()
+        self.leaving: Counter[str] = Counter()
+        """The part of `assumed` that is released or preempted, and not yet gone."""
         self.running = 0
         self.members = 0
         """How many known applications are counted here, running or not."""
 
     def copy(self) -> "Account":
+        """For a planner, which must not read `allocated`."""
         twin = copy.copy(self)
         twin.pending, twin.assumed = self.pending.copy(), self.assumed.copy()
+        twin.leaving = self.leaving.copy()
         return twin
 
     def objection(
@@ -73,6 +77,7 @@ class Charge(NamedTuple):
     pending: Shape = ()
     assumed: Shape = ()
     allocated: Shape = ()
+    leaving: Shape = ()
 
 
 def post(accounts: Iterable[Account], charge: Charge, sign: int) -> None:
@@ -83,6 +88,8 @@ def post(accounts: Iterable[Account], charge: Charge, sign: int) -> None:
             account.assumed[name] += sign * amount
         for name, amount in charge.allocated:
             account.allocated[name] += sign * amount
+        for name, amount in charge.leaving:
+            account.leaving[name] += sign * amount
 
 
 def objection(accounts: Iterable[Account], shape: Shape, entering: bool) -> str:

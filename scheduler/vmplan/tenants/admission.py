@@ -1,11 +1,12 @@
 """Whether an application's limits admit a deploy, whoever planned it."""
 
-from collections import Counter
-
 from vmplan.cluster.inventory import Inventory
+from vmplan.cluster.record import Errand, VMRecord
+from vmplan.cluster.resources import total
 from vmplan.plan.action import Action, Operation
 from vmplan.plan.ledger import Ledger
 from vmplan.plan.submission import Reason, Refusal
+from vmplan.tenants.accounts import Account
 from vmplan.tenants.application import FINISHED
 from vmplan.tenants.books import Tenants
 
@@ -23,16 +24,28 @@ def over_limit(
         return Refusal(action, Reason.WRONG_STATE, f"application {name} is {tenant.state}")
     if not tenant.whole:
         return Refusal(action, Reason.QUOTA, f"the gang of application {name} has no room yet")
-    if any(placeholder.taker == action.vm for placeholder in tenant.placeholders.values()):
+    # A placeholder that has a host is charged already.
+    index = tenant.placeholder_for(record, action.host)
+    if index is not None and tenant.placeholders[index].host is not None:
         return None
     # What the deploy waits to see terminated does not count against it.
     earlier = (ledger.records[i].action for i in after if i in ledger.records)
     ending = [inventory.vms[a.vm] for a in earlier if a.operation is Operation.TERMINATE]
     for account in tenant.accounts:
-        freed: Counter[str] = Counter()
-        for other in ending:
-            if (owner := tenants.of(other.vm)) is not None and account in owner.accounts:
-                freed.update(dict(other.shape))
-        if why := account.objection(record.shape, not tenant.tracked, freed):
+        gone = [r for r in ending if (owner := tenants.of(r.vm)) and account in owner.accounts]
+        if why := account.objection(
+            record.shape, not tenant.tracked, _freed(account, record, gone)
+        ):
             return Refusal(action, Reason.QUOTA, why)
     return None
+
+
+def _freed(account: Account, record: VMRecord, gone: list[VMRecord]) -> dict[str, int]:
+    """A VM that is no larger than its victims adds nothing, so all that leaves counts for it.
+
+    Otherwise each preemption in progress would make the next one evict for both.
+    """
+    freed = dict(total(other.shape for other in gone))
+    if gone and all(other.errand is Errand.PREEMPT for other in gone):
+        freed |= {r: account.leaving[r] for r, need in record.shape if freed.get(r, 0) >= need}
+    return freed

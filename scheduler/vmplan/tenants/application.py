@@ -140,6 +140,7 @@ TRANSITIONS: dict[tuple[ApplicationState, ApplicationState], str] = {
     (ACCEPTED, RESUMING): "its soft gang timed out",
     (RESUMING, ACCEPTED): "its placeholders are gone",
     (ACCEPTED, FAILING): "its hard gang timed out",
+    (RUNNING, FAILING): "its hard gang lost a host before any VM started, and timed out",
     (FAILING, FAILED): "its placeholders are gone",
     (COMPLETED, EXPIRED): "3 days have passed, or it is removed",
     (FAILED, EXPIRED): "3 days have passed, or it is removed",

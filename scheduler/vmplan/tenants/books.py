@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from vmplan.cluster.inventory import Inventory
-from vmplan.cluster.record import RESIDENT, VMRecord, VMState
+from vmplan.cluster.record import RESIDENT, Errand, VMRecord, VMState
 from vmplan.cluster.resources import Shape, describe, total
 from vmplan.cluster.vm import VM
 from vmplan.errors import InputError, at
@@ -36,17 +36,16 @@ class Tenants:
         self.changed: set[str] = set()
         """Those to write at the next commit."""
         self.journal: list[ApplicationChange] = []
-        self._inventory = inventory
         self.gangs: set[str] = set()
         """Those that have placeholders."""
+        self._inventory = inventory
         self._last_order = 0
         inventory.watcher = self
 
     @property
     def wants_room(self) -> bool:
         """Whether some placeholder waits for a host."""
-        gangs = (self.applications[name] for name in self.gangs)
-        return any(p.pending for tenant in gangs for p in tenant.placeholders.values())
+        return any(self.applications[name].wanted for name in self.gangs)
 
     def get(self, application: str) -> Tenant:
         if application not in self.applications:
@@ -81,6 +80,8 @@ class Tenants:
                 if known.application != application:
                     raise InputError(f"it is known already, as {known.application}")
                 return known
+            if known is not None and known.placed:
+                raise InputError(f"it is {known.state}, but has VMs on hosts; remove it first")
             _check_leaf(self.tree, application.queue)
             if application.gang is not None:
                 self._check_gang(Tenant(application=application, order=0, added_at=0))
@@ -112,8 +113,8 @@ class Tenants:
         self.applications[tenant.application.id] = tenant
         self._last_order = max(self._last_order, tenant.order)
         self._open_accounts(tenant)
-        for placeholder in tenant.placeholders.values():
-            self._book(tenant, placeholder, +1)
+        for index in tenant.placeholders:
+            self._book(tenant, index, +1)
             self.gangs.add(tenant.application.id)
         self.touch(tenant, stored=True)
 
@@ -156,57 +157,76 @@ class Tenants:
     def set_placeholder(self, tenant: Tenant, index: int, placeholder: Placeholder | None) -> None:
         """Change a placeholder, or with None end it."""
         old = tenant.placeholders[index]
-        self._book(tenant, old, -1)
+        self._book(tenant, index, -1)
         if placeholder is None:
             del tenant.placeholders[index]
             if not tenant.placeholders:
                 self.gangs.discard(tenant.application.id)
         else:
             tenant.placeholders[index] = placeholder
-            self._book(tenant, placeholder, +1)
+            self._book(tenant, index, +1)
         if placeholder is not None and placeholder.host is not None:
             self.track(tenant, True)
-        else:
+        # Room has come free, or a VM that waits may take the placeholder.
+        if placeholder is None or placeholder.host != old.host:
             self._inventory.openings += 1
         self.touch(tenant, stored=True)
 
     def end_swap(self, tenant: Tenant, vm: str, confirmed: bool) -> None:
         """A VM that did not start gives its placeholder back, unless the gang's time is over."""
-        for index, placeholder in list(tenant.placeholders.items()):
-            if placeholder.taker == vm:
-                ends = confirmed or tenant.gang_until is None
-                back = Placeholder(placeholder.task_group, placeholder.host)
-                self.set_placeholder(tenant, index, None if ends else back)
-                tenant.replaced += confirmed
-                tenant.timed_out += ends and not confirmed
+        if (index := tenant.takers.get(vm)) is None:
+            return
+        placeholder, ends = tenant.placeholders[index], confirmed or tenant.gang_until is None
+        back = Placeholder(placeholder.task_group, placeholder.host)
+        self.set_placeholder(tenant, index, None if ends else back)
+        tenant.replaced += confirmed
+        tenant.timed_out += ends and not confirmed
 
     def vm_changed(self, old: VMRecord | None, new: VMRecord | None) -> None:
-        for record, sign in (old, -1), (new, +1):
-            if record is not None and (tenant := self.of(record.vm)) is not None:
-                post(tenant.accounts, _charge(record), sign)
-                tenant.placed += sign * (record.host is not None)
-                (tenant.vms.add if sign > 0 else tenant.vms.remove)(record.vm.id)
-                if record.state is VMState.WAITING:
-                    (tenant.waiting.add if sign > 0 else tenant.waiting.remove)(record.vm.id)
-                if sign > 0 and record.host is not None:
-                    self.track(tenant, True)
-                self.touch(tenant, stored=False)
-        state = new and new.state
-        if old and old.state is VMState.STARTING is not state and (tenant := self.of(old.vm)):
-            self.end_swap(tenant, old.vm.id, state in RESIDENT)
+        record = new or old
+        assert record is not None
+        tenant = self.applications[record.vm.application or ""]
+        if old is not None:
+            _count(tenant, old, -1)
+        if new is not None:
+            _count(tenant, new, +1)
+        confirmed = new is not None and new.state in RESIDENT
+        self.touch(tenant, stored=confirmed and not tenant.started)
+        tenant.started |= confirmed
+        if new is not None and new.host is not None:
+            self.track(tenant, True)
+            if old is not None and old.host is None:
+                self._begin_swap(tenant, new, new.host)
+        if new is None or new.state is not VMState.STARTING:
+            self.end_swap(tenant, record.vm.id, confirmed)
 
     def host_closed(self, host: str) -> None:
         """Placeholders on a host that takes no VMs hold nothing of use, and are placed again."""
         for tenant in (self.applications[name] for name in sorted(self.gangs)):
-            for index, placeholder in list(tenant.placeholders.items()):
+            for index, placeholder in list(tenant.placeholders.items()) if tenant.held else ():
                 if placeholder.host == host:
                     self.set_placeholder(tenant, index, placeholder._replace(host=None))
 
-    def _book(self, tenant: Tenant, placeholder: Placeholder, sign: int) -> None:
-        charge, room = tenant.charge(placeholder)
+    def _begin_swap(self, tenant: Tenant, record: VMRecord, host: str) -> None:
+        """However a member came by its host, it takes a placeholder, so none is left over."""
+        index = tenant.placeholder_for(record, host)
+        if index is not None and (free := tenant.placeholders[index]).taker is None:
+            taken = free._replace(
+                taker=record.vm.id, taken=record.shape, in_place=free.host == host
+            )
+            self.set_placeholder(tenant, index, taken)
+
+    def _book(self, tenant: Tenant, index: int, sign: int) -> None:
+        charge, room = tenant.charge(placeholder := tenant.placeholders[index])
         post(tenant.accounts, charge, sign)
+        tenant.wanted += sign * placeholder.pending
         if placeholder.host is not None:
+            tenant.held += sign
             self._inventory.hold(placeholder.host, room, sign)
+        if placeholder.taker is not None and sign > 0:
+            tenant.takers[placeholder.taker] = index
+        elif placeholder.taker is not None:
+            del tenant.takers[placeholder.taker]
 
     def _open_accounts(self, tenant: Tenant) -> None:
         application = tenant.application
@@ -239,7 +259,19 @@ def _check_leaf(tree: Tree, queue: str) -> None:
         raise InputError(f"queue {queue} is not a leaf: it holds {some(below)}")
 
 
+def _count(tenant: Tenant, record: VMRecord, sign: int) -> None:
+    post(tenant.accounts, _charge(record), sign)
+    tenant.placed += sign * (record.host is not None)
+    (tenant.vms.add if sign > 0 else tenant.vms.remove)(record.vm.id)
+    if record.state is VMState.WAITING:
+        (tenant.waiting.add if sign > 0 else tenant.waiting.remove)(record.vm.id)
+
+
 def _charge(record: VMRecord) -> Charge:
     if record.host is None:
         return Charge(pending=record.shape * (record.state is VMState.WAITING))
-    return Charge(assumed=record.shape, allocated=record.shape * (record.state in RESIDENT))
+    return Charge(
+        assumed=record.shape,
+        allocated=record.shape * (record.state in RESIDENT),
+        leaving=record.shape * (record.released or record.errand is Errand.PREEMPT),
+    )

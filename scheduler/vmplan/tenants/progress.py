@@ -4,7 +4,7 @@ It looks at each application that a batch has touched, once the batch is over. S
 middle of a swap or of a release is taken for the application's end.
 """
 
-from collections.abc import Callable
+from collections.abc import Container
 
 from vmplan.cluster.inventory import Inventory
 from vmplan.cluster.lifecycle import Lifecycle
@@ -13,7 +13,7 @@ from vmplan.plan.deadlines import Deadlines
 from vmplan.tenants import application as states
 from vmplan.tenants.application import ACCEPTED, COMPLETING, FINISHED, NEW, RUNNING
 from vmplan.tenants.books import ApplicationChange, Tenants
-from vmplan.tenants.tenant import Placeholder, Tenant, exceeds, task_group_of
+from vmplan.tenants.tenant import Tenant, exceeds, task_group_of
 from vmplan.values import span
 
 LINGER = 30.0
@@ -43,6 +43,12 @@ class Progress:
         self.deadlines.clear(tenant.application.id)
         self._tenants.forget(tenant)
 
+    def renew(self, tenant: Tenant, now: float) -> None:
+        """An application that is added again has its full time for the request that follows."""
+        if tenant.deadline is not None:
+            tenant.deadline = now + LINGER
+            self._tenants.touch(tenant, stored=True)
+
     def _settle(self, tenant: Tenant, now: float) -> None:
         name = tenant.application.id
         if tenant.state is NEW and (tenant.vms or tenant.placeholders):
@@ -68,41 +74,41 @@ class Progress:
     def _follow_gang(self, tenant: Tenant, now: float) -> None:
         if tenant.gang_until is None:
             return
-        placeholders = tenant.placeholders.values()
-        # A VM that was adopted, and so runs already, has made the wait for room pointless.
-        if not tenant.whole and (tenant.placed or not any(p.pending for p in placeholders)):
-            tenant.whole = True
-            self._enter(tenant, RUNNING)
+        # Until a member is on its way, a gang that loses a host waits for room again.
+        whole = tenant.started or bool(tenant.placed) or not tenant.wanted
+        if whole != tenant.whole:
+            tenant.whole = whole
+            self._tenants.changed.add(tenant.application.id)
             self._inventory.openings += 1
-        if tenant.whole:
+        if whole and tenant.state is ACCEPTED:
+            self._enter(tenant, RUNNING)
+        if whole and len(tenant.takers) < len(tenant.placeholders):
             waiting = (self._inventory.vms[vm] for vm in tenant.waiting)
             sizes = {(task_group_of(r.vm, tenant.task_groups), r.shape) for r in waiting}
-            outgrown = {name for name, shape in sizes if name and exceeds(shape, tenant.size(name))}
-            self._give_up(tenant, lambda placeholder: placeholder.task_group in outgrown)
-        if now >= tenant.gang_until or tenant.removed or not placeholders:
+            if outgrown := {g for g, shape in sizes if g and exceeds(shape, tenant.size(g))}:
+                self._give_up(tenant, outgrown)
+        if now >= tenant.gang_until or tenant.removed or not tenant.placeholders:
             self._end_gang(tenant, now)
 
     def _end_gang(self, tenant: Tenant, now: float) -> None:
         gang = tenant.application.gang
         assert gang is not None
-        placed = sum(p.host is not None for p in tenant.placeholders.values())
-        why = f"its gang had room for {placed} of {len(tenant.placeholders)}"
+        why = f"its gang had room for {tenant.held} of {len(tenant.placeholders)}"
         why += f" after {span(gang.timeout)}"
         incomplete = not (tenant.whole or tenant.removed)
-        if incomplete:
-            self._enter(tenant, states.FAILING if gang.hard else states.RESUMING, detail=why)
-        self._give_up(tenant, lambda _: True)
+        if incomplete and gang.hard:
+            self._enter(tenant, states.FAILING, detail=why)
+        elif incomplete and tenant.state is ACCEPTED:
+            self._enter(tenant, states.RESUMING, detail=why)
+        self._give_up(tenant, tenant.task_groups)
         tenant.whole, tenant.gang_until = True, None
         self._tenants.changed.add(tenant.application.id)
-        if incomplete and gang.hard:
+        if tenant.state is states.FAILING:
             self._enter(tenant, states.FAILED, now + KEPT, why)
-        elif incomplete:
+        elif tenant.state is states.RESUMING:
             self._enter(tenant, ACCEPTED, now + LINGER, why)
 
     def _follow_vms(self, tenant: Tenant, now: float) -> None:
-        if tenant.placed and not tenant.started:
-            tenant.started = True
-            self._tenants.changed.add(tenant.application.id)
         over = tenant.removed or (tenant.deadline is not None and now >= tenant.deadline)
         if tenant.state is ACCEPTED and tenant.deadline is not None and (tenant.vms or over):
             tenant.deadline = None
@@ -117,7 +123,7 @@ class Progress:
             self._enter(tenant, COMPLETING, now + LINGER)
             over = tenant.removed
         if tenant.state is COMPLETING and over:
-            self._give_up(tenant, lambda _: True)
+            self._give_up(tenant, tenant.task_groups)
             tenant.gang_until = None
             self._enter(tenant, states.COMPLETED, now + KEPT)
 
@@ -127,10 +133,10 @@ class Progress:
             record = self._inventory.vms[vm]
             self._lifecycle.follow(record._replace(state=VMState.PARKED, detail=why))
 
-    def _give_up(self, tenant: Tenant, which: Callable[[Placeholder], bool]) -> None:
-        """Release some of the placeholders that no VM is taking."""
+    def _give_up(self, tenant: Tenant, task_groups: Container[str]) -> None:
+        """Release the placeholders of some task groups, but for those that a VM is taking."""
         for index, placeholder in list(tenant.placeholders.items()):
-            if placeholder.taker is None and which(placeholder):
+            if placeholder.taker is None and placeholder.task_group in task_groups:
                 self._tenants.set_placeholder(tenant, index, None)
                 tenant.timed_out += 1
 

@@ -1,5 +1,6 @@
 """Queues and quotas as users describe them, and the tree that they make. A `Tree` is consistent."""
 
+import functools
 from collections import Counter
 from collections.abc import Iterable, Mapping
 
@@ -28,6 +29,7 @@ def queue_name(value: object, what: str = "queue") -> str:
     return name
 
 
+@functools.lru_cache(maxsize=MAX_QUEUES)
 def lineage(name: str) -> tuple[str, ...]:
     """A queue and its ancestors, up to the root."""
     parts = [] if name == ROOT else name.split(".")
@@ -154,9 +156,10 @@ class Tree:
                 return EVERYONE
         return None
 
-    def priority(self, leaf: str, priority: int) -> int:
-        """A request's priority as the root sees it."""
-        for queue in map(self.queue, lineage(leaf)[:-1]):
+    def priority(self, leaf: str, priority: int, above: str = ROOT) -> int:
+        """A request's priority as the root, or another queue above its own, sees it."""
+        path = lineage(leaf)
+        for queue in map(self.queue, path[: path.index(above)]):
             priority = queue.priority + (0 if queue.priority_fence else priority)
         return max(-values.MAX_NUMBER, min(priority, values.MAX_NUMBER))
 

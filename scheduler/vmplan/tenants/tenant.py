@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import attrs
 
+from vmplan.cluster.record import VMRecord
 from vmplan.cluster.resources import Shape, shape_of
 from vmplan.cluster.vm import VM
 from vmplan.tenants.accounts import Account, Charge
@@ -48,34 +49,57 @@ class Tenant:
     tracked: bool = False
     """Whether it counts as a running application against the limits."""
     whole: bool = True
-    """Whether its VMs may start: its gang has had room, or is given up."""
+    """Whether its VMs may start: its gang has room, has begun to start, or is given up."""
     started: bool = False
-    """Whether a VM of it has had a host."""
+    """Whether a VM of it has been confirmed on a host."""
     removed: bool = False
     gang_until: float | None = None
     placeholders: dict[int, Placeholder] = attrs.Factory(dict)
     replaced: int = 0
     timed_out: int = 0
 
-    # The rest is not stored: it follows from the VMs.
+    # The rest is not stored: it follows from the VMs and the placeholders.
     accounts: tuple[Account, ...] = ()
     vms: set[str] = attrs.Factory(set)
     waiting: set[str] = attrs.Factory(set)
     placed: int = 0
+    held: int = 0
+    """How many of its placeholders have a host."""
+    wanted: int = 0
+    """How many wait for one."""
+    takers: dict[str, int] = attrs.Factory(dict)
+    """The VMs that are being swapped in, with their placeholders."""
     task_groups: dict[str, TaskGroup] = attrs.Factory(
         lambda self: task_groups(self.application.gang), takes_self=True
     )
 
     @property
     def holds(self) -> bool:
-        return bool(self.placed) or any(p.host for p in self.placeholders.values())
+        return bool(self.placed or self.held)
 
     @property
     def pends(self) -> bool:
-        return bool(self.waiting) or any(p.pending for p in self.placeholders.values())
+        return bool(self.waiting or self.wanted)
 
     def size(self, task_group: str) -> Shape:
         return shape_of(self.task_groups[task_group].resources)
+
+    def task_group_for(self, record: VMRecord) -> str | None:
+        """The task group whose placeholders a VM can take: its own, unless it is larger."""
+        group = task_group_of(record.vm, self.task_groups)
+        return None if group is None or exceeds(record.shape, self.size(group)) else group
+
+    def placeholder_for(self, record: VMRecord, host: str) -> int | None:
+        """The placeholder that a VM is taking, or else the nearest that it could take."""
+        if record.vm.id in self.takers or len(self.takers) == len(self.placeholders):
+            return self.takers.get(record.vm.id)
+        group = self.task_group_for(record)
+        free = {
+            p.host: index
+            for index, p in self.placeholders.items()
+            if p.taker is None and p.task_group == group
+        }
+        return free.get(host, next((free[h] for h in free if h is not None), free.get(None)))
 
     def charge(self, placeholder: Placeholder) -> tuple[Charge, Shape]:
         """What a placeholder counts for in the accounts, and on its host."""

@@ -17,7 +17,7 @@ from vmplan.tenants.tenant import Tenant
 class TenantView(View):
     tree: Tree
     tenants: dict[str, Tenant]
-    """Those that have something waiting. Their sets of VMs are not copied, and not to be read."""
+    """Those that have something waiting. Their VMs and takers are not copied: do not read them."""
     accounts: dict[Key, Account]
     leaves: dict[str, str]
     """Each application's queue, if there is preemption."""
