@@ -2,9 +2,9 @@
 
 import pytest
 
-from tests.runtime.small_cloud import host, until, vm, where
-from tests.tenants.farm import farm, member, members, memory, named, used
-from vmplan import Limits, Queue
+from tests.runtime.small_cloud import host, now, until, vm, where
+from tests.tenants.farm import farm, gang, member, members, memory, named, used
+from vmplan import Application, Limits, Queue
 from vmplan.testing import FakeDriver, MemoryStore
 
 
@@ -83,6 +83,42 @@ async def test_a_reservation_yields_to_a_queue_of_higher_priority():
         await c.request([member("b.0", 2)])
         await c.idle()
         assert where(c, "b.0") == ("running", "h1")
+
+
+@pytest.mark.parametrize("queues", [[Queue("a"), Queue("b")], [Queue("default", order="fair")]])
+async def test_a_backlogs_reservations_yield_to_a_smaller_share(queues):
+    running = {"h1": members("a", 2)}
+    async with farm(FakeDriver(), {"h1": 2}, "ab", running=running, queues=queues) as c:
+        await c.request([member("a.more")])
+        await until(5)
+        assert c.host("h1").reserved_for == ["a.more"]
+        await c.request([member("b.0")])
+        await c.release(["a.0"])
+        await c.idle()
+        assert where(c, "b.0") == ("running", "h1")
+
+
+async def test_a_reservation_holds_against_an_older_application_in_its_leaf():
+    async with farm(FakeDriver(), {"h1": 2}, "ab", running={"h1": members("a", 2)}) as c:
+        await c.request([member("b.big", 2)])
+        await until(5)
+        await c.request([member("a.more")])
+        for name in "a.0", "a.1":
+            await c.release([name])
+            await c.idle()
+        assert where(c, "b.big") == ("running", "h1")
+
+
+async def test_a_gang_is_not_starved_by_younger_reservations():
+    async with farm(FakeDriver(), {"h1": 2}, running={"h1": [vm("x"), vm("y")]}) as c:
+        await c.add_application(gang("g", 2, 1))
+        await c.add_application(Application("late"))
+        await c.request(members("late", 3))
+        for name in "xy":
+            await until(now() + 5)
+            await c.release([name])
+        await c.idle()
+        assert used(c, application="g") == 2
 
 
 async def test_what_cannot_fit_is_skipped():

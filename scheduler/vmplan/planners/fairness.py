@@ -2,6 +2,9 @@
 
 Shares change with every placement, so the order is worked out one request at a time. Only the
 path to the last request can have changed, so each step costs the logarithm of the tenants.
+
+A reservation holds only against the requests after its own. It moves that up within a fifo leaf,
+but never past a smaller share: a backlog reserves every host, and would keep all that comes free.
 """
 
 import heapq
@@ -16,6 +19,7 @@ from vmplan.tenants.tenant import Tenant
 from vmplan.tenants.view import TenantView
 
 _Rank = tuple[float | str, ...]
+_AHEAD = 2**62
 
 
 class Turn(NamedTuple):
@@ -23,6 +27,10 @@ class Turn(NamedTuple):
     record: VMRecord | None
     """None for the placeholders of its gang."""
     priority: int
+
+    @property
+    def reserved(self) -> bool:
+        return self.record is not None and self.record.reserved is not None
 
 
 class _Application:
@@ -34,9 +42,13 @@ class _Application:
         return self.turns[0].priority
 
     def rank(self, parent: "_Queue") -> _Rank:
-        order, fair = self.tenant.order, parent.queue.order == "fair"
-        share = _share(self.tenant.accounts[0], parent.measure) if fair else order
-        return *parent.ordered(self.priority(), share), order
+        order, first = self.tenant.order, self.turns[0]
+        if parent.queue.order == "fair":
+            share = _share(self.tenant.accounts[0], parent.measure)
+            return *parent.ordered(first.priority, share), not first.reserved, order
+        # A gang cannot reserve, so it moves up with any younger application that has.
+        early = first.reserved or (first.record is None and order < parent.youngest_reserver)
+        return parent.ordered(first.priority, order - _AHEAD * early)
 
 
 class _Queue:
@@ -47,6 +59,7 @@ class _Queue:
         self.measure = self.maximum | {k: v for k, v in units(queue.guarantee).items() if v}
         """What its usage is a share of."""
         self.turns: list[tuple[_Rank, int, _Queue | _Application]] = []
+        self.youngest_reserver = 0
         self._priorities: Counter[int] = Counter()
 
     def push(self, child: "_Queue | _Application") -> None:
@@ -87,6 +100,11 @@ class Fairness:
                     account = view.accounts[Key("queue", queue)]
                     nodes[queue] = _Queue(view.tree.queue(queue), account, maximum)
                 maximum = nodes[queue].maximum
+            if any(turn.reserved for turn in requests):
+                leaf = nodes[tenant.application.queue]
+                leaf.youngest_reserver = max(leaf.youngest_reserver, tenant.order)
+        for name, requests in turns.items():
+            tenant = view.tenants[name]
             nodes[tenant.application.queue].push(_Application(tenant, requests))
         for queue in sorted(nodes.keys() - {ROOT}, key=lambda name: -name.count(".")):
             nodes[lineage(queue)[1]].push(nodes[queue])
@@ -103,7 +121,8 @@ class Fairness:
         assert self._first is not None
         turns = self._first.turns
         last = turns.popleft()
-        if charged or not turns or turns[0].priority != last.priority:
+        ordinary = last.record is not None and not last.reserved
+        if charged or not (turns and ordinary and turns[0].priority == last.priority):
             for node in reversed(self._path):
                 if (child := node.pop()).turns:
                     node.push(child)

@@ -48,21 +48,20 @@ class Sharing:
     def turns(self, order: list[VMRecord]) -> Iterator[VMRecord | Choice]:
         """The requests of `order`, those of applications in the order of their queues.
 
-        The rest, and those with a reservation, are merged in by priority and then by age.
+        The rest are merged in by priority and then by age.
         """
-        view, unqueued = self._view, []
+        view, others = self._view, deque[VMRecord]()
         turns: dict[str, list[Turn]] = {}
         for name, tenant in view.tenants.items():
             if tenant.wanted:
                 priorities = (record.vm.priority for record in self._requests.get(name, ()))
                 turns[name] = [Turn(tenant, None, max(priorities, default=0))]
         for record in order:
-            if record.reserved or (owner := view.tenant(record)) is None:
-                unqueued.append(record)
+            if (owner := view.tenant(record)) is None:
+                others.append(record)
             else:
                 turn = Turn(owner, record, record.vm.priority)
                 turns.setdefault(owner.application.id, []).append(turn)
-        others = deque(sorted(unqueued, key=lambda record: -self._priority(record)))
         fairness = Fairness(view, turns)
         while (first := fairness.peek()) is not None:
             while others and self._before(others[0], first):
@@ -95,15 +94,12 @@ class Sharing:
             self._over.add(key)
         return key in self._over
 
-    def _priority(self, record: VMRecord) -> int:
-        if (tenant := self._view.tenant(record)) is None:
-            return record.vm.priority
-        return self._view.tree.priority(tenant.application.queue, record.vm.priority)
-
     def _before(self, record: VMRecord, turn: Turn) -> bool:
         theirs = self._view.tree.priority(turn.tenant.application.queue, turn.priority)
-        if (priority := self._priority(record)) != theirs:
-            return priority > theirs
+        if record.vm.priority != theirs:
+            return record.vm.priority > theirs
+        if (record.reserved is not None) != turn.reserved:
+            return not turn.reserved
         since = turn.record.requested_at if turn.record else turn.tenant.added_at
         order = turn.record.order if turn.record else 0
-        return record.reserved is not None or (record.requested_at, record.order) < (since, order)
+        return (record.requested_at, record.order) < (since, order)
