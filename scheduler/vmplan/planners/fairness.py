@@ -82,7 +82,12 @@ class _Queue:
     def rank(self, parent: "_Queue") -> _Rank:
         share = _share(self.account, self.measure)
         pending = _largest(self.account.pending, parent.maximum)
-        return *parent.ordered(self.priority(), share), -pending, self.queue.name
+        return (
+            *parent.ordered(self.priority(), share),
+            -pending,
+            not self.queue.guarantee,
+            self.queue.name,
+        )
 
     def ordered(self, priority: int, share: float) -> tuple[float, float]:
         return (-priority, share) if self.queue.by_priority else (share, -priority)
