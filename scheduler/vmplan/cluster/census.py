@@ -6,9 +6,11 @@ not in it, and costs nothing.
 """
 
 import copy
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from enum import IntEnum
 from typing import Generic, NamedTuple, TypeVar
+
+from vmplan.cluster.spare import Spare
 
 K = TypeVar("K")
 V = TypeVar("V")
@@ -88,11 +90,20 @@ class Census:
         """Of each VM in `tags`."""
         self._wearers = _Shelves[Tag, bool]()
         self._counts = [_Shelves[Tag, int]() for _ in Layer]
+        self._spare_tags, self._spare_routes = Spare(self.tags), Spare(self.routes)
+        self._moved: Callable[[str], None] = self._spare_routes.touch
 
-    def copy(self) -> "Census":
-        """A census that a planner may change, on any thread."""
+    def copy(self, *, recycled: bool = False) -> "Census":
+        """A census in which a planner may move VMs, on any thread.
+
+        A `recycled` one is cheap, and is good only until the next such is made.
+        """
         twin = copy.copy(self)
-        twin.tags, twin.routes = self.tags.copy(), self.routes.copy()
+        if recycled:
+            twin.tags, twin.routes = self._spare_tags.lend(), self._spare_routes.lend()
+        else:
+            twin.tags, twin.routes = self.tags.copy(), self.routes.copy()
+        twin._moved = (self._spare_routes.spoiled if recycled else set()).add
         twin._wearers = self._wearers.copy()
         twin._counts = [layer.copy() for layer in self._counts]
         return twin
@@ -121,18 +132,23 @@ class Census:
         """Give a VM one more tag. `route` counts only for its first."""
         if vm not in self.wearers(tag):
             self.tags[vm] = (*self.tags.get(vm, ()), tag)
+            self._spare_tags.touch(vm)
+            self._moved(vm)
             self._wearers.put(tag, vm, True)
             self._count(tag, NOWHERE, self.routes.setdefault(vm, route))
 
     def shed(self, vm: str, tag: Tag) -> None:
         self._count(tag, self.routes[vm], NOWHERE)
         self._wearers.put(tag, vm, False)
+        self._spare_tags.touch(vm)
+        self._moved(vm)
         self.tags[vm] = tuple(other for other in self.tags[vm] if other != tag)
         if not self.tags[vm]:
             del self.tags[vm], self.routes[vm]
 
     def move(self, vm: str, route: Route) -> None:
         old, self.routes[vm] = self.routes[vm], route
+        self._moved(vm)
         for tag in self.tags[vm]:
             self._count(tag, old, route)
 

@@ -15,6 +15,7 @@ from vmplan.cluster.host import Host, HostBook
 from vmplan.cluster.record import VMRecord, VMState
 from vmplan.cluster.resources import Shape, shape_of
 from vmplan.cluster.rules import Rules
+from vmplan.cluster.spare import Spare
 from vmplan.cluster.standing import Hold, HostChange, HostState
 from vmplan.cluster.tagging import Tagging, bound_to
 from vmplan.cluster.view import View
@@ -83,6 +84,7 @@ class Inventory:
         self.census = self.tagging.census
         self._arrivals: dict[str, dict[int, tuple[str, bool]]] = {}
         """Each VM's claims by action: the host, and whether the action was sent."""
+        self._spare_vms = Spare(self.vms)
         self._last_order = 0
         self._resources: set[str] = set()
         self._columns: Columns | None = None
@@ -106,9 +108,13 @@ class Inventory:
     def rules(self) -> Rules:
         return Rules(self.columns(), self.census, self.vms)
 
-    def view(self, kind: type[View] = View) -> View:
-        """A copy that a planner may use up, on any thread."""
-        view = kind(self.columns().copy(), self.census.copy(), self.vms.copy())
+    def view(self, kind: type[View] = View, *, recycled: bool = False) -> View:
+        """A copy that a planner may use up, on any thread.
+
+        A `recycled` one is cheap, and is good only until the next such is made.
+        """
+        vms = self._spare_vms.lend() if recycled else self.vms.copy()
+        view = kind(self.columns().copy(), self.census.copy(recycled=recycled), vms)
         view.waiting = list(self.waiting.values())
         view.reserving = [self.vms[vm] for vm in sorted(self.reserving)]
         view.draining, view.failing = sorted(self.draining), sorted(self.failing)
@@ -290,6 +296,7 @@ class Inventory:
     def _file(self, old: VMRecord | None, new: VMRecord | None) -> None:
         """Bring every index from one record of a VM to the next."""
         vm = (new or old).vm  # type: ignore[union-attr]
+        self._spare_vms.touch(vm.id)
         described = old is None or new is None or old.vm is not new.vm
         if old is not None:
             self.counts[old.state] -= 1

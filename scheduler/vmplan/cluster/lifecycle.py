@@ -13,6 +13,7 @@ from vmplan.cluster import admission
 from vmplan.cluster.health import Health
 from vmplan.cluster.inventory import Inventory
 from vmplan.cluster.record import ARRIVALS, EFFECTS, HOSTLESS, RESIDENT, Errand, VMRecord, VMState
+from vmplan.cluster.tagging import GROUP
 from vmplan.cluster.tuning import Tuning
 from vmplan.plan.action import Action, Operation
 from vmplan.plan.deadlines import Deadlines
@@ -84,10 +85,22 @@ class Lifecycle:
         elif record.state in FINAL:
             self.follow((self._success if record.state is DONE else self._setback)(vm, record))
             # Its rivals, its followers and its host's drain may all have waited for this.
-            inventory.openings += action.vm in inventory.census.tags or bool(inventory.draining)
+            inventory.openings += self._awaited(record)
             # A cycle passes over a VM that has an action, whatever the operation.
             if action.vm in inventory.vms:
                 inventory.doubt(action.vm, company=record.state is not DONE or bool(action.source))
+
+    def _awaited(self, record: ActionRecord) -> bool:
+        inventory, action = self._inventory, record.action
+        tags = inventory.census.tags.get(action.vm, ())
+        if inventory.draining or not tags:
+            return bool(inventory.draining)
+        # A VM that only keeps apart from others has, by starting, made way for none of them.
+        started = action.operation is Operation.DEPLOY and record.state is DONE
+        apart = all(group.keep == "apart" for group in inventory.vms[action.vm].vm.groups)
+        return bool(inventory.in_breach) or not (
+            started and apart and all(t[0] == GROUP for t in tags)
+        )
 
     def book(self, record: ActionRecord) -> None:
         """Bring an action's claim in line with its state."""

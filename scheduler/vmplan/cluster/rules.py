@@ -166,16 +166,17 @@ class Rules:
     def _apart(self, vm: VM, moment: Moment) -> Iterator[Check]:
         layer = moment.value
         worn = [tag[1] for tag in self.census.tags[vm.id] if tag[0] == MATCHED]
-        for hard, kind in CONFLICTS.items():
+        for hard, kind in CONFLICTS.items() if worn or vm.conflicts else ():
             own = vm.conflicts if hard == ("conflicts" not in vm.soft) else ()
             tags = [(MATCHED, p) for p in own] + [(kind, p) for p in worn]
             yield from self._shunning("conflicts", hard, vm, tags, layer, "it conflicts with {}")
         for group in vm.groups:
             if group.keep == "apart":
                 yield self._spread(vm, group, layer)
-        tags = [(REPLACES, pattern) for pattern in worn]
-        yield from self._shunning("replaced", True, vm, tags, layer, "it is replaced by {}")
-        if moment is not Moment.STAY:  # Where both are already, it is the replaced VM that moves.
+        if tags := [(REPLACES, pattern) for pattern in worn]:
+            yield from self._shunning("replaced", True, vm, tags, layer, "it is replaced by {}")
+        # Where both are already, it is the replaced VM that moves.
+        if vm.replaces and moment is not Moment.STAY:
             tags = [(MATCHED, pattern) for pattern in vm.replaces]
             yield from self._shunning("replaces", True, vm, tags, layer, "it replaces {}")
 

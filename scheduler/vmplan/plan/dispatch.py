@@ -55,6 +55,8 @@ class Dispatcher:
         self._migrations: dict[str, OrderedDict[int, tuple[Action, float]]] = {}
         """Each host's READY migrations and since when, oldest first."""
         self._freed: dict[str, None] = {}
+        self._stirred: set[Cap] = set()
+        """The caps that may be in use, so that finding them need not visit every host."""
         self.keepers: dict[int, Action] = {}
 
     def add(self, action: Action, now: float, turn: float = 0) -> None:
@@ -62,6 +64,7 @@ class Dispatcher:
         lane = self._lanes.get(_key(action))
         if lane is None:
             lane = self._lanes[_key(action)] = _Lane(self._caps.of(action))
+            self._stirred.update(lane.caps)
         lane.actions[action.id] = action
         for cap in lane.caps:
             cap.wanted += 1
@@ -89,13 +92,16 @@ class Dispatcher:
         lane = self._lanes.get((cluster, host, None))
         return list(lane.actions.values()) if lane else []
 
-    def busy_hosts(self) -> Iterator[Cap]:
+    def busy_hosts(self) -> list[Cap]:
         """The hosts whose slots some action holds or awaits."""
-        return (c for c in self._caps if (c.holders or c.wanted) and c.scope is Scope.HOST)
+        busy = [c for c in self._stirred if (c.holders or c.wanted) and c.scope is Scope.HOST]
+        self._stirred = set(busy)
+        return busy
 
     def occupy(self, action: Action) -> None:
         for cap in self._caps.of(action):
             cap.holders[action.id] = action
+            self._stirred.add(cap)
 
     def vacate(self, action: Action) -> None:
         caps = self._caps.of(action)

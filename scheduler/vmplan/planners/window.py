@@ -37,13 +37,11 @@ class Cadence:
         """Until then no cycle makes a long search for moves, since the last one ran out."""
         self.preempt_at = -math.inf
         """Likewise for victims, since the last search found none."""
-        self._requested_at = -math.inf
         self._refusals = 0
         self._refused = False
 
     def requested(self, unseen: int, now: float) -> None:
         """Take note of a new request, which makes `unseen` that no cycle has looked at."""
-        self._requested_at = now
         self.by(now + self._window.age)
         self.urgent |= unseen >= self._window.count
 
@@ -63,10 +61,10 @@ class Cadence:
     def left_waiting(self, now: float) -> None:
         self.by(now + self._window.retry)
 
-    def await_age(self, age: float) -> None:
-        """Have a cycle see the newest request at some age, unless the last one did."""
-        if self._requested_at + age > self.began_at:
-            self.by(self._requested_at + age)
+    def see(self, time: float) -> None:
+        """Have a cycle begin at some time, unless the last one began no earlier."""
+        if time > self.began_at:
+            self.by(time)
 
     def searched(self, now: float) -> None:
         self.search_at = now + self._window.retry

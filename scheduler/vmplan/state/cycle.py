@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from vmplan.cluster.record import ARRIVALS, Errand, VMRecord, VMState
+from vmplan.cluster.rules import Moment
 from vmplan.cluster.view import View
 from vmplan.plan.action import Action
 from vmplan.plan.slots import Scope
@@ -16,19 +17,23 @@ from vmplan.planners.choice import Choice, Holding, Move
 from vmplan.planners.preemption import PAUSE
 from vmplan.planners.reservations import duration
 from vmplan.state.state import State
+from vmplan.tenants.tenant import Tenant
 from vmplan.tenants.view import TenantView
 
+_FEW_DOUBTS = 16
+"""So many VMs are held against their rules on the spot, which mostly spares the cycle a view."""
 
-def view_of(state: State, now: float, kind: type[View] = View) -> View:
+
+def view_of(state: State, now: float, kind: type[View] = View, *, recycled: bool = False) -> View:
     """The inventory's view, with what the ledger knows of open actions and slots."""
-    view, ledger = state.inventory.view(kind), state.ledger
+    view, ledger = state.inventory.view(kind, recycled=recycled), state.ledger
     view.busy = set(ledger.chains)
     limits, rows = state.settings.limits, view.hosts.rows
     view.share[:] = 1 / (limits.per_host or float("inf"))
     for host in limits.hosts.keys() & rows.keys():
         view.share[rows[host]] = 1 / (limits.hosts[host] or float("inf"))
-    for cap in ledger.dispatcher.busy_hosts():
-        view.queue[rows[cap.name]] = (len(cap.holders) + cap.wanted) / cap.limit
+    busy = ledger.dispatcher.busy_hosts()
+    view.queue[[rows[c.name] for c in busy]] = [(len(c.holders) + c.wanted) / c.limit for c in busy]
     view.delay = view.queue / (1 + view.queue)
     view.stuck = state.stalls(now).hosts
     return view
@@ -42,12 +47,18 @@ def begin(state: State, now: float) -> View | None:
     cadence.begin(now)
     inventory.unseen.clear()
     inventory.doubted = set()
+    if len(doubted) <= _FEW_DOUBTS:
+        doubted = {vm for vm in doubted if _at_fault(state, vm)}
     restless = state.restless(now)
-    if not (inventory.waiting or doubted or restless or state.evacuating or state.tenants.hungry):
+    tenants = state.tenants
+    barred = {name for name in tenants.hungry if _barred(state, tenants.applications[name])}
+    hopeful = len(inventory.waiting) - sum(len(tenants.applications[n].waiting) for n in barred)
+    if not (hopeful or doubted or restless or state.evacuating or tenants.hungry - barred):
         return None
-    view = view_of(state, now, TenantView if state.tenants.hungry else View)
+    # Cycles never overlap, so each can have what the last one used.
+    view = view_of(state, now, TenantView if tenants.hungry else View, recycled=True)
     if isinstance(view, TenantView):
-        view.fill(state.tenants)
+        view.fill(tenants, barred)
         view.preempt_at = cadence.preempt_at
     view.doubted, view.restless = sorted(doubted), restless
     for cluster in {action.cluster for action in restless}:
@@ -58,12 +69,32 @@ def begin(state: State, now: float) -> View | None:
     return view
 
 
+def _barred(state: State, tenant: Tenant) -> bool:
+    """Whether limits refuse all that an application waits for, and no cycle can change that."""
+    if state.tenants.tree.preempts or tenant.placeholders:
+        return False
+    records = [state.inventory.vms[vm] for vm in tenant.waiting]
+    shapes = {record.shape for record in records}
+    reserving = any(record.reserved for record in records)
+    return not reserving and all(state.tenants.objection(tenant, shape) for shape in shapes)
+
+
+def _at_fault(state: State, vm: str) -> bool:
+    """Whether a VM breaks a rule where it is, or is on record as breaking one."""
+    record = state.inventory.vms.get(vm)
+    if record is None or record.home is None:
+        return False
+    broken = state.inventory.rules().broken(record, record.home, Moment.STAY)
+    return bool(record.breach or next(broken, None))
+
+
 def end(state: State, view: View | None, now: float) -> None:
     cadence, inventory = state.cadence, state.inventory
     if inventory.waiting or state.evacuating or inventory.in_breach or state.tenants.hungry:
         cadence.left_waiting(now)
     if inventory.waiting:
-        cadence.await_age(state.settings.tuning.reserve_after)
+        newest = max(record.requested_at for record in inventory.waiting.values())
+        cadence.see(newest + state.settings.tuning.reserve_after)
     if view is not None and view.effort <= 0 and cadence.search_at <= cadence.began_at:
         cadence.searched(now)
     if isinstance(view, TenantView):

@@ -1,6 +1,7 @@
 """A planner's private copy of the applications that wait, and of their accounts."""
 
 import math
+from collections.abc import Set
 
 import attrs
 
@@ -27,9 +28,10 @@ class TenantView(View):
     wake_at = math.inf
     """When a request that may preempt next has its chance."""
 
-    def fill(self, books: Tenants) -> None:
+    def fill(self, books: Tenants, barred: Set[str]) -> None:
+        """The applications that are `barred` get no turn."""
         self.tree, self.tenants, self.accounts, self.leaves = books.tree, {}, {}, {}
-        for name in sorted(books.hungry):
+        for name in sorted(books.hungry - barred):
             if (tenant := books.applications[name]).state not in FINISHED:
                 accounts = tuple(self._own(account) for account in tenant.accounts)
                 placeholders = tenant.placeholders.copy()
