@@ -7,8 +7,9 @@ from pathlib import Path
 import pytest
 
 from tests.console.cloud import ask
+from tests.stores.postgres_rig import Database
 from tests.stores.raw_sql import sql
-from vmplan import VM, Action, Controller, Executor, Host, Plan
+from vmplan import VM, Action, Controller, Executor, Host, Plan, preview_drain
 from vmplan.console import maintenance
 from vmplan.testing import FakeDriver
 
@@ -30,6 +31,10 @@ async def fleet(db, driver=None, *more):
         await controller.add_hosts([Host(h, {"cpu": 8}) for h in ("h10", "h1", "h2")])
         await controller.adopt([VM("a", {"cpu": 2}), VM("b", {"cpu": 2}), *more], host="h1")
         yield controller
+
+
+def tell(*arguments):
+    return ask(*arguments, "--wait", 100)
 
 
 async def until(condition):
@@ -69,20 +74,20 @@ async def test_one_host_shows_its_books_and_what_happens_to_each_vm(db):
 )
 async def test_an_unknown_host_is_bad_input(db, command):
     async with fleet(db):
-        result = await ask(*command.split(), "h9")
+        result = await (ask if command == "hosts" else tell)(*command.split(), "h9")
     assert (result.exit_code, "unknown host 'h9'" in result.stderr) == (2, True)
 
 
 async def test_a_host_goes_out_of_service_and_comes_back(db):
     async with fleet(db) as controller:
-        assert (await ask("cordon", "h1")).stdout == "h1 is cordoned; VMs on it: 2\n"
-        assert (await ask("undrain", "h1")).stdout == "h1 is active\n"
-        refused = await ask("decommission", "h1")
+        assert (await tell("cordon", "h1")).stdout == "h1 is cordoned; VMs on it: 2\n"
+        assert (await tell("undrain", "h1")).stdout == "h1 is active\n"
+        refused = await tell("decommission", "h1")
         assert (refused.exit_code, "h1 still has a, b" in refused.stderr) == (2, True)
-        assert (await ask("fence", "h1")).stdout == "h1 is fenced; taken off it: a, b\n"
+        assert (await tell("fence", "h1")).stdout == "h1 is fenced; taken off it: a, b\n"
         await controller.idle()
         home = controller.explain("a").host
-        assert (await ask("decommission", home, "--fenced")).exit_code == 0
+        assert (await tell("decommission", home, "--fenced")).exit_code == 0
         await controller.idle()
         assert controller.explain("a").host not in (None, "h1", home)
 
@@ -113,7 +118,7 @@ async def test_an_executor_has_no_drain_to_preview(db):
 
 async def test_following_ends_with_0_once_the_host_is_empty(db):
     async with fleet(db) as controller:
-        result = await ask("drain", "h1", "--follow", "--wait", 100)
+        result = await tell("drain", "h1", "--follow")
         assert controller.host("h1").vms == []
     assert result.exit_code == 0
     assert result.stdout.splitlines()[-1] == "2 of 2 VMs have left h1; done"
@@ -121,7 +126,7 @@ async def test_following_ends_with_0_once_the_host_is_empty(db):
 
 async def test_following_ends_with_1_and_names_the_blockers_once_only_they_are_left(db):
     async with fleet(db, None, PINNED):
-        result = await ask("drain", "h1", "--follow", "--json", "--wait", 100)
+        result = await tell("drain", "h1", "--follow", "--json")
     last = json.loads(result.stdout.splitlines()[-1])
     assert (result.exit_code, last["progress"], last["left"]) == (1, "blocked", 1)
     assert [blocker["vm"] for blocker in last["blockers"]] == [PINNED.id]
@@ -134,7 +139,7 @@ async def test_following_waits_for_room_that_is_about_to_come_free(db, monkeypat
         await controller.cordon("h10")
         await controller.adopt([VM("old", {"cpu": 8})], host="h2")
         await controller.release(["old"])
-        following = asyncio.create_task(ask("drain", "h1", "--follow", "--wait", 100))
+        following = asyncio.create_task(tell("drain", "h1", "--follow"))
         await until(lambda: len(looks) > 1 or following.done())
         driver.finish("old")
         assert (await following).exit_code == 0
@@ -145,7 +150,7 @@ async def test_following_ends_with_1_when_nobody_drains_any_more(db, end, monkey
     driver, live = FakeDriver(None), maintenance._live_replica
     monkeypatch.setattr(maintenance, "_live_replica", lambda visitor, wait: live(visitor, 0.01))
     async with fleet(db, driver) as controller:
-        following = asyncio.create_task(ask("drain", "h1", "--follow", "--wait", 100))
+        following = asyncio.create_task(tell("drain", "h1", "--follow"))
         await until(lambda: driver.sent)
         if end == "called off":
             await controller.undrain("h1")
@@ -169,3 +174,22 @@ async def test_every_json_field_is_documented(db):
         json.loads((await ask(*command, "--json")).stdout, object_hook=fields.update)
     page = (Path(__file__).parents[2] / "docs" / "console.md").read_text("utf-8")
     assert fields - set(re.findall(r"`(\w+)`", page.partition("## JSON")[2])) == {"cpu"}
+
+
+@pytest.mark.postgres
+async def test_hosts_and_previews_know_their_shard(monkeypatch):
+    monkeypatch.setenv("VMPLAN_DB", url := Database.empty().url)
+    async with (
+        Controller.open(url, FakeDriver(), lease=1000) as plain,
+        Controller.open(url, FakeDriver(), lease=1000, shard="west") as west,
+    ):
+        for controller, name in (plain, "p"), (west, "w"):
+            await controller.add_hosts([Host(name + i, {"cpu": 1}, cluster=name) for i in "12"])
+            await controller.adopt([VM("a", {"cpu": 1})], host=f"{name}1")
+            assert (await preview_drain(controller, f"{name}1")).moves[0].host == f"{name}2"
+        listed = json.loads((await ask("hosts", "--json")).stdout)
+        assert [host["shard"] for host in listed] == ["default", "default", "west", "west"]
+        assert json.loads((await ask("hosts", "w2", "--json")).stdout)["shard"] == "west"
+        assert "shard west\nqueue" in (await ask("queues")).stdout
+        assert (await ask("drain", "w1", "--dry-run")).exit_code == 2
+        assert (await tell("drain", "w1", "--follow", "--shard", "west")).exit_code == 0

@@ -54,8 +54,8 @@ async def test_the_views_show_usage_against_limits():
         "root       1     cpu       16       8",
         "  ci       1     cpu       16       8                   32       █████░░░░░",
         "                 memory    0                            131,072  ░░░░░░░░░░",
-        "    ci.a   1     cpu       16       8        8          24       ██████░░░░",
-        "    ci.b   0/10  cpu       0                 8",
+        "    a      1     cpu       16       8        8          24       ██████░░░░",
+        "    b      0/10  cpu       0                 8",
         "  default  0",
     ]
     assert await lines("usage") == [
