@@ -90,9 +90,12 @@ def test_the_table_of_transitions_is_the_codes():
     assert {(old, new): why for old, new, why in rows} == TRANSITIONS
 
 
-@pytest.mark.parametrize("settings", [vmplan.Limits, vmplan.Window])
-def test_every_setting_is_documented_with_its_default(settings):
-    table = section(page("files.md"), settings.__name__)
+@pytest.mark.parametrize(
+    ("settings", "name"),
+    [(vmplan.Limits, "files.md"), (vmplan.Window, "files.md"), (vmplan.Tuning, "rules.md")],
+)
+def test_every_setting_is_documented_with_its_default(settings, name):
+    table = section(page(name), settings.__name__)
     documented = {
         name: ast.literal_eval(default)
         for names, default in re.findall(r"^\| (`.*?`) \| `(.*?)` \|", table, re.M)

@@ -12,7 +12,7 @@ from vmplan.cluster.columns import Mask
 from vmplan.cluster.record import VMRecord
 from vmplan.cluster.rules import RIVALRIES, Blame, Check, Moment
 from vmplan.cluster.standing import Hold
-from vmplan.cluster.tagging import BESIDE, GROUP
+from vmplan.cluster.tagging import BESIDE, GROUP, MATCHED
 from vmplan.cluster.tuning import Tuning
 from vmplan.cluster.view import View
 from vmplan.planners.choice import Move
@@ -24,6 +24,8 @@ Convoy = Sequence[VMRecord]
 
 _LEAST_BACKTRACKS = 50
 _HOSTS_TO_CLEAR = 8
+_MOST_BYSTANDERS = 16
+_TIES_A_STEP = 200
 
 
 def immobile(view: View, record: VMRecord, tuning: Tuning, now: float) -> str:
@@ -103,6 +105,7 @@ class Mover:
 
     def targets(self, record: VMRecord) -> tuple[Mask, list[Check]]:
         """The hosts that a VM may move to now, and its rules."""
+        self._charge(record)
         checks = checks_of(self._view, record)
         return self._admitted(record, allowed(checks, self._view.hosts.fits(record.shape))), checks
 
@@ -178,7 +181,8 @@ class Mover:
                 if check is None and not lack:
                     keep()
                     return moves
-                if not depth and (check is None or check.kind != "replaces"):
+                replaced = check is not None and check.kind == "replaces"
+                if not replaced and (not depth or len(moves) >= _MOST_BYSTANDERS):
                     return None
                 for other in [view.vms[rival]] if rival else self._bystanders(row, lack):
                     view.effort -= bool(depth)
@@ -187,6 +191,13 @@ class Mover:
                         break
                 else:
                     return None
+
+    def _charge(self, record: VMRecord) -> None:
+        """Asking the rules of a VM that is tied to thousands of others counts as many steps."""
+        census, vm = self._view.census, record.vm
+        named = [(MATCHED, pattern) for pattern in (*vm.conflicts, *vm.replaces)]
+        tags = [tag for tag in census.tags.get(vm.id, ()) if tag[0] != MATCHED] + named
+        self._view.effort -= sum(len(census.wearers(tag)) for tag in tags) // _TIES_A_STEP
 
     def _move_aside(
         self, other: VMRecord, record: VMRecord, row: int, depth: int
@@ -206,6 +217,7 @@ class Mover:
     ) -> tuple[Check | None, str | None, dict[str, float]]:
         """What keeps a VM from the host that it has claimed, once some moves are done."""
         view = self._view
+        self._charge(record)
         with view.trial():
             for move in moves:
                 view.depart(move.record)

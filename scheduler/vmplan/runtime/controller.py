@@ -247,7 +247,7 @@ class Controller(Front):
 
     def vms(self) -> list[str]:
         """The IDs of all known VMs, with a host or without."""
-        return list(self._writer.state.inventory.vms)
+        return sorted(self._writer.state.inventory.vms)
 
     def vm(self, vm: str) -> VM | None:
         """A known VM as it was described."""
