@@ -182,10 +182,11 @@ class Lifecycle:
     def _setback(self, vm: VMRecord, record: ActionRecord) -> VMRecord:
         action, now = record.action, record.changed_at
         stopping = vm.errand is Errand.PREEMPT and not vm.released
-        # A victim that is off already is not left there, unless an operator wants it so.
-        if not _evicted(vm) or self._deliberate:
-            vm = vm._replace(errand=Errand.NONE)
         arrival, terminate = action.operation in ARRIVALS, action.operation is Operation.TERMINATE
+        # A victim that is off already, or may be since its poweroff timed out, is not left there
+        # unless an operator wants it so.
+        if not (_evicted(vm) or (stopping and terminate)) or self._deliberate:
+            vm = vm._replace(errand=Errand.NONE)
         if stopping and record.state is not CANCELLED and action.operation is Operation.POWEROFF:
             return vm._replace(retry_at=now + self._retry)  # No planner tries the same at once.
         if not (arrival or (terminate and (vm.released or _evicted(vm)))):

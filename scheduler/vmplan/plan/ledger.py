@@ -63,6 +63,8 @@ class Ledger:
         self.recent: OrderedDict[int, ActionRecord] = OrderedDict()
         self.last: dict[str, ActionRecord] = {}
         """The latest of `recent` for each VM."""
+        self.last_sent: dict[str, ActionRecord] = {}
+        """Likewise, of those that may have reached a host."""
         self.plans = Plans()
         self.caps = Caps(limits)
         self.journal: list[ActionRecord] = []
@@ -189,10 +191,13 @@ class Ledger:
 
     def remember(self, record: ActionRecord) -> None:
         self.recent[record.action.id] = self.last[record.action.vm] = record
+        if record.sends:
+            self.last_sent[record.action.vm] = record
         if len(self.recent) > min(RECENT, self.limits.history):
             _, oldest = self.recent.popitem(last=False)
-            if self.last[oldest.action.vm] is oldest:
-                del self.last[oldest.action.vm]
+            for latest in self.last, self.last_sent:
+                if latest.get(oldest.action.vm) is oldest:
+                    del latest[oldest.action.vm]
 
     def _members(self, plan: PlanRecord) -> list[ActionRecord]:
         return [record for record in self.records.values() if record.plan == plan.id]

@@ -71,7 +71,7 @@ class Board:
             if not immobile(view, record, chooser.tuning, now)
             and not _cooling(record, settings.cooldown, now)
         ]
-        self._leaders = {leader for record in residents for leader in record.vm.beside}
+        self._leaders = {v for record in residents for v in record.vm.beside if v in view.vms}
         self.positions = {record.vm.id: index for index, record in enumerate(self.records)}
         self.where = self._rows_of(self.records)
         self._homes: list[int] = self.where.tolist()

@@ -75,6 +75,10 @@ class DriverCalls:
         """Whether `apply` is yet to return. Until it has, the action may still take effect."""
         return action_id in self._applying
 
+    def settled(self, ledger: Ledger) -> list[ActionRecord]:
+        """What we have sent and not heard the end of, because that commit seemed to fail."""
+        return [ledger.recent[action_id] for action_id in self._sends if action_id in ledger.recent]
+
     def follow(self, ledger: Ledger, sent: list[Action], journal: Iterable[ActionRecord]) -> None:
         """Act on a commit: send what it marked as sent, and probe what it put in doubt."""
         for record in journal:

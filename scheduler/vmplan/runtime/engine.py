@@ -29,7 +29,6 @@ from vmplan.runtime.rebalancer import Rebalancer
 from vmplan.runtime.writer import Commit, Writer
 from vmplan.state.state import Settings, State
 from vmplan.state.tables import Owner
-from vmplan.stores.lease import Lease, Leased
 from vmplan.stores.location import DEFAULT_LEASE, store_at
 from vmplan.stores.memory import MemoryStore
 from vmplan.stores.store import Store
@@ -91,7 +90,7 @@ class Engine:
         self.store = store
         self.owner = owner
         self.writer = writer
-        self.lease = store.lease if isinstance(store, Leased) else Lease()
+        self.lease = writer.lease
         self.lease.on_lapse = self._lapsed
         self.calls = DriverCalls(setup.driver, writer, owner.epoch, self.lease)
         self.followers = Followers(writer)
@@ -115,7 +114,8 @@ class Engine:
     def committed(self, state: State, commit: Commit) -> None:
         if commit.sent or not self.writer.closed:
             self._make_up_for_delay(state.settings.limits, commit)
-            self.calls.follow(state.ledger, commit.sent, commit.journal.actions)
+            missed = self.calls.settled(state.ledger) if commit.reloaded else []
+            self.calls.follow(state.ledger, commit.sent, missed + commit.journal.actions)
         if commit.ticked:
             self.rebalancer.consider(state, commit.journal.time)
             self.calls.probe(state.ledger, commit.journal.time)

@@ -23,6 +23,7 @@ from vmplan.state.events import Journal
 from vmplan.state.mirror import Mirror
 from vmplan.state.state import Settings, State
 from vmplan.state.tables import HEARTBEAT, Changes
+from vmplan.stores.lease import Lease, Leased
 from vmplan.stores.store import Outdated, Store
 
 log = logging.getLogger("vmplan")
@@ -72,6 +73,7 @@ class Writer:
         self.clock = clock
         self.closed = False
         self.committed_at = clock()
+        self.lease = store.lease if isinstance(store, Leased) else Lease()
         self._store = store
         self._settings = settings
         self._mirror: Mirror | None = None
@@ -198,7 +200,9 @@ class Writer:
 
         bulky = sum(job.size for job in batch) + commands.size(pending) > _BULK
         sent, journal, changes = await asyncio.to_thread(apply) if bulky else apply()
-        if changes or (ticked and abs(now - self.committed_at) >= HEARTBEAT):
+        # Without the lease the state may be outdated, so even "no change" must be checked.
+        unsure = not self.lease.held and any(job.done for job in batch)
+        if changes or unsure or (ticked and abs(now - self.committed_at) >= HEARTBEAT):
             await self._store.commit(changes, now)
             self.committed_at = now
             if self._trouble:

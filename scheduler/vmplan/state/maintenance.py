@@ -66,7 +66,8 @@ def undrain(state: State, host: str, now: float) -> None:
     """End a cordon, a drain, a fence or a rest. Migrations in flight are followed to their end."""
     inventory = state.inventory
     book = inventory.book(host)
-    if book.standing.hold == Hold.FENCED and book.residents:
+    # A migration into it may yet turn out to have ended before the host went down.
+    if book.standing.hold == Hold.FENCED and (book.residents or _touching(state, host)):
         raise InputError(_unsettled(state, host))
     drained = host in inventory.draining
     inventory.restand(host, hold=Hold.NONE, evacuees=0)

@@ -130,12 +130,12 @@ def update(state: State, vms: Sequence[VM], now: float) -> None:
 
 
 def _speaks_of(state: State, vm: str, look: Look) -> bool:
-    record, last = state.inventory.vms.get(vm), state.ledger.last.get(vm)
+    record, last = state.inventory.vms.get(vm), state.ledger.last_sent.get(vm)
     if record is not None and record.home is not None and record.requested_at > look.began_at:
         return False
     chain = state.chain(vm)
     unstarted = record is not None and record.state is VMState.STARTING and not chain[0].sends
-    settled = last is None or not last.sends or last.changed_at < look.began_at
+    settled = last is None or last.changed_at < look.began_at
     return (not chain or unstarted) and settled
 
 

@@ -1,0 +1,54 @@
+"""The quick set. `scripts/fault-sim` runs many more seeds."""
+
+import os
+import subprocess
+import sys
+from collections import Counter
+from pathlib import Path
+
+import pytest
+
+from vmplan import Operation
+from vmplan.simulation.faults.run import run_seed
+from vmplan.simulation.faults.weather import Fault
+
+SCRIPT = Path(__file__).parents[3] / "scripts" / "fault-sim"
+QUICK = 50
+
+
+def script(*arguments, hash_seed=0):
+    return subprocess.run(
+        [sys.executable, SCRIPT, *map(str, arguments)],
+        env={**os.environ, "PYTHONHASHSEED": str(hash_seed)},
+        capture_output=True,
+        text=True,
+    )
+
+
+def test_the_quick_set_passes_and_meets_every_kind_of_fault_and_of_work():
+    work = "request release drain undrain cordon fence sync rebalance plan application"
+    kinds = {*Fault, *Operation, *work.split(), "console command", "owner deposed"}
+    tally = Counter()
+    # Any change to the scheduler deals the faults anew, so a rare one may need a few more seeds.
+    for seed in range(20 * QUICK):
+        run = run_seed(seed)
+        assert run.failure is None, str(run)
+        tally += run.tally
+        if seed + 1 >= QUICK and kinds <= tally.keys():
+            return
+    pytest.fail(f"never happened: {kinds - tally.keys()}")
+
+
+def test_a_seed_replays_exactly_in_another_process_and_under_another_hash_seed():
+    run = max(map(run_seed, range(4)), key=lambda run: len(run.trace))
+    replayed = script("--seed", run.seed, hash_seed=4711)
+    assert (replayed.returncode, replayed.stdout) == (0, f"{run}\n")
+    assert "fleet starts #" in replayed.stdout
+
+
+def test_the_script_runs_a_range_of_seeds_on_a_pool():
+    done = script("--first", 7, "--count", 3, "--jobs", 1)
+    assert done.returncode == 0, done.stdout
+    deploys = sum(run_seed(seed).tally["deploy"] for seed in (7, 8, 9))
+    assert f" {deploys}  deploy\n" in done.stdout
+    assert "3 of 3 seeds passed" in done.stdout
