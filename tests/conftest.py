@@ -48,6 +48,17 @@ def _plain_environment(monkeypatch):
     monkeypatch.setenv("TERM", "xterm")
 
 
+@pytest.fixture(autouse=True)
+def _no_planner_fails(caplog):
+    """The controller outlives a planner's fault, so a test would not notice one."""
+    yield
+    failed = [
+        r for r in caplog.get_records("call") if str(r.msg).startswith("a planner has failed")
+    ]
+    if failed:
+        raise failed[0].exc_info[1]
+
+
 def pytest_collection_modifyitems(config, items):
     if (rule := config.getoption("rule")) is not None:
         items[:] = [i for i in items if any(rule in mark.args for mark in i.iter_markers("rule"))]

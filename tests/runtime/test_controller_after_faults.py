@@ -17,6 +17,7 @@ from vmplan import (
     Queue,
     StoreError,
 )
+from vmplan.planners.placement import Placement
 from vmplan.stores.lease import Lease
 from vmplan.testing import FakeDriver, MemoryStore
 
@@ -117,3 +118,36 @@ async def test_a_victim_whose_poweroff_ends_after_its_deadline_is_not_left_off()
         await c.release(["urgent"])
         await asyncio.sleep(100)
         assert where(c, "victim") == ("running", "h1")
+
+
+async def test_a_fault_in_a_planner_is_shown_and_stops_no_action(monkeypatch, caplog):
+    def broken(self, view, now):
+        yield 1 / 0
+
+    async with cloud(FakeDriver(5), {"h1": 8}) as c:
+        await c.request([vm("a"), vm("b")])
+        await settle()
+        with monkeypatch.context() as patch:
+            patch.setattr(Placement, "choices", broken)
+            await c.request([vm("c")])
+            assert (await c.wait_for("b")).state == "running"
+            assert "ZeroDivisionError" in c.status().alerts["scheduler"]
+        assert (await c.wait_for("c")).state == "running"
+        assert c.status().alerts == {}
+    assert caplog.text.count("a planner has failed") == 1
+    caplog.clear()
+
+
+async def test_an_old_look_loses_no_vm_whose_deploy_has_dropped_out_of_memory():
+    async with cloud(FakeDriver(), {"h1": 8}, limits=Limits(history=2)) as c:
+        await asyncio.sleep(10)
+        await c.pause()
+        await c.request([vm(name) for name in "abcd"])
+        await asyncio.sleep(10)
+        await c.resume()  # The look is taken now, and shows no VM.
+        await c.idle()
+        await c.sync([host("h1")], running={}, age=5)
+        assert c.vms() == list("abcd")
+        await asyncio.sleep(10)
+        await c.sync([host("h1")], running={}, age=5)
+        assert c.vms() == []

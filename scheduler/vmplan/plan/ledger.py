@@ -5,6 +5,7 @@ plans' tallies and the journal in step. A settled action is pruned at once: it l
 plan's tally and in the history.
 """
 
+import math
 from collections import OrderedDict
 from typing import Protocol
 
@@ -198,6 +199,12 @@ class Ledger:
             for latest in self.last, self.last_sent:
                 if latest.get(oldest.action.vm) is oldest:
                     del latest[oldest.action.vm]
+
+    @property
+    def forgotten_at(self) -> float:
+        """No action that has dropped out of `recent` ended later than this."""
+        full = len(self.recent) >= min(RECENT, self.limits.history)
+        return next(iter(self.recent.values())).changed_at if full else -math.inf
 
     def _members(self, plan: PlanRecord) -> list[ActionRecord]:
         return [record for record in self.records.values() if record.plan == plan.id]

@@ -5,18 +5,22 @@ writer a few at a time. So the first VMs start while the last are planned, and d
 """
 
 import asyncio
+import logging
 import math
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 
 import anyio
 
+from vmplan import values
 from vmplan.errors import Closed, StoreError
 from vmplan.planners.choice import Choice
 from vmplan.planners.placement import Placement
 from vmplan.runtime.writer import Writer
 from vmplan.state import cycle
 from vmplan.state.state import State
+
+log = logging.getLogger("vmplan")
 
 _CHUNK = 400
 _CHUNK_SECONDS = 0.05
@@ -32,6 +36,7 @@ class Cycles:
         self._writer = writer
         self._placement = placement
         self._self_timed = self_timed
+        self._fault = ""
         self._due_at = math.inf
         self._sooner = anyio.Event()
         self._ended = anyio.Event()
@@ -80,11 +85,7 @@ class Cycles:
             # Through the writer, so that the view holds no host whose commit may yet fail.
             if view := await writer.call(cycle.begin):
                 choices = self._placement.choices(view, began := writer.clock())
-                loop, more = asyncio.get_running_loop(), True
-                while more:
-                    chunk, more = await loop.run_in_executor(thread, _take, choices, loop.time)
-                    if chunk:
-                        await self._admit(chunk)
+                await self._carry_out(choices, thread)
                 self.timed(writer.clock() - began)
         finally:
             self.running = False
@@ -92,6 +93,24 @@ class Cycles:
             writer.post(lambda state, now: cycle.end(state, view, now))
             self._ended.set()
             self._ended = anyio.Event()
+
+    async def _carry_out(self, choices: Iterator[Choice], thread: ThreadPoolExecutor) -> None:
+        """A planner works on a copy, so a fault in it need not stop what is being executed."""
+        loop, more, fault = asyncio.get_running_loop(), True, ""
+        try:
+            while more:
+                chunk, more = await loop.run_in_executor(thread, _take, choices, loop.time)
+                if chunk:
+                    await self._admit(chunk)
+        except (Closed, StoreError):
+            raise
+        except Exception as error:
+            fault = f"a cycle failed on a fault of vmplan's own: {values.fault(error)}"
+            if fault != self._fault:
+                log.exception("a planner has failed; dispatch goes on")
+        if fault != self._fault:
+            self._fault = fault
+            self._writer.post(lambda state, now: state.alert("scheduler", fault))
 
     async def _admit(self, chunk: list[Choice]) -> None:
         await self._writer.call(lambda state, now: cycle.admit(state, chunk, now))

@@ -135,7 +135,7 @@ def _speaks_of(state: State, vm: str, look: Look) -> bool:
         return False
     chain = state.chain(vm)
     unstarted = record is not None and record.state is VMState.STARTING and not chain[0].sends
-    settled = last is None or last.changed_at < look.began_at
+    settled = (last.changed_at if last else state.ledger.forgotten_at) < look.began_at
     return (not chain or unstarted) and settled
 
 
