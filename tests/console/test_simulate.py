@@ -104,6 +104,14 @@ def test_each_queue_gets_a_picture_of_its_share_as_tall_as_it_is_large(tmp_path)
     assert "At full height, a share of 50%" in printed
 
 
+def test_two_teams_that_contend_each_hold_their_guarantee():
+    run = json.loads(vmplan("simulate", EXAMPLES / "two-teams.toml", "--json").stdout)["runs"]
+    a, b = (queue["usage"]["cpu"] for queue in run["vmplan"]["queues"])
+    assert run["vmplan"]["never_started"] == 0
+    assert (a[15], b[15]) == (max(a[-10:]), max(b[-10:])) == (96, 0)
+    assert (a[35], b[35]) == (32, 64)
+
+
 def test_a_comparison_that_the_model_cannot_play_is_refused():
     result = vmplan("simulate", EXAMPLES / "maintenance.toml", "--compare")
     assert (result.exit_code, result.stdout) == (2, "")
