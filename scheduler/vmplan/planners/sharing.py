@@ -20,7 +20,8 @@ class Sharing:
     def __init__(self, view: TenantView, chooser: Chooser, mover: Mover) -> None:
         self._view = view
         self._gangs = Gangs(view, chooser)
-        self._preemption = Preemption(view, chooser, mover) if view.tree.preempts else None
+        preempts = view.tree.preempts and view.tenants
+        self._preemption = Preemption(view, chooser, mover) if preempts else None
         self._charges = 0
         self._requests: dict[str, list[VMRecord]] = {}
         self._over: set[tuple[Tenant, Shape]] = set()
