@@ -9,7 +9,7 @@ import re
 import reprlib
 from collections.abc import Callable, Iterable, Mapping
 from enum import StrEnum
-from typing import Any, TypeVar, cast
+from typing import Any, Protocol, TypeVar, cast
 
 import attrs
 
@@ -17,6 +17,14 @@ from vmplan.errors import InputError
 
 T = TypeVar("T")
 E = TypeVar("E", bound=StrEnum)
+
+
+class _Named(Protocol):
+    @property
+    def id(self) -> str: ...
+
+
+N = TypeVar("N", bound=_Named)
 
 MAX_NAME = 255
 MAX_REMARK = 500
@@ -140,6 +148,16 @@ def list_of(value: Iterable[object], kind: type[T], what: str) -> tuple[T, ...]:
         for index, item in enumerate(given):
             instance(item, kind, f"{what}[{index}]")
     return cast("tuple[T, ...]", given)
+
+
+def distinct(items: Iterable[N], what: str) -> list[N]:
+    """Each once. It is an error for two that differ to have one ID."""
+    seen: dict[str, N] = {}
+    for item in items:
+        first = seen.setdefault(item.id, item)
+        if first is not item and first != item:
+            raise InputError(f"{what} {item.id} is given twice, in two different ways")
+    return list(seen.values())
 
 
 def mapping(value: object, what: str, check: Callable[[object, str], T]) -> dict[str, T]:

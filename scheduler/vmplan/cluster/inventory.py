@@ -1,46 +1,26 @@
-"""The known hosts and VMs, and the books between them.
+"""The known VMs, and the books between them and the hosts.
 
-Every VM changes through `put`, every claim through `claim` and every host's standing through
-`restand`, so the books always equal the sum of the VMs and the actions. A call that raises has
-changed nothing.
+Every VM changes through `put`, and every claim through `claim`, so the books always equal the sum
+of the VMs and the actions. A call that raises has changed nothing.
 """
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any, Protocol, TypeVar
+from collections.abc import Iterable, Sequence
+from typing import Protocol
 
 from vmplan.cluster.census import Route
-from vmplan.cluster.columns import Columns
-from vmplan.cluster.host import Host, HostBook
+from vmplan.cluster.host import HostBook
 from vmplan.cluster.record import VMRecord, VMState
 from vmplan.cluster.resources import Shape, shape_of
+from vmplan.cluster.roster import Roster, mark
 from vmplan.cluster.rules import Rules
 from vmplan.cluster.spare import Spare
-from vmplan.cluster.standing import Hold, HostChange, HostState
 from vmplan.cluster.tagging import Tagging, bound_to
 from vmplan.cluster.view import View
 from vmplan.cluster.vm import VM, bound_to_hosts, unruled
 from vmplan.errors import InputError
 from vmplan.plan.action import Action
-
-MAX_RESOURCE_NAMES = 256
-"""Each is a column over all hosts."""
-
-
-class _Named(Protocol):
-    @property
-    def id(self) -> str: ...
-
-
-T = TypeVar("T", bound=_Named)
-
-_ASPECTS: dict[str, Callable[[Host], object]] = {
-    "capacity": lambda host: (host.resources, host.overcommit),
-    "labels": lambda host: host.labels,
-    "cluster": lambda host: host.cluster,
-    "occupied": lambda host: host.occupied,
-    "images": lambda host: host.images,
-}
+from vmplan.values import distinct
 
 
 class Watcher(Protocol):
@@ -54,10 +34,10 @@ class Watcher(Protocol):
     def host_closed(self, host: str) -> None: ...
 
 
-class Inventory:
+class Inventory(Roster):
     def __init__(self) -> None:
+        super().__init__()
         self.watcher: Watcher | None = None
-        self.hosts: dict[str, HostBook] = {}
         self.vms: dict[str, VMRecord] = {}
         self.waiting: dict[str, VMRecord] = {}
         self.unseen: set[str] = set()
@@ -66,44 +46,16 @@ class Inventory:
         """The VMs that may have come to break a rule since the last cycle began."""
         self.in_breach: set[str] = set()
         self.reserving: set[str] = set()
-        self.draining: set[str] = set()
-        """The hosts whose VMs are to move away."""
-        self.fenced: set[str] = set()
-        self.failing: set[str] = set()
-        """The hosts on which the last arrival failed."""
         self.counts: Counter[VMState] = Counter()
-        self.decommissioned = 0
-        self.openings = 0
-        """Grows whenever capacity comes free, or a rule may have eased."""
         self.journal: list[VMRecord] = []
         """Every change of a VM's state or host since the last commit."""
-        self.host_journal: list[HostChange] = []
         self.changed_vms: set[str] = set()
-        self.changed_hosts: set[str] = set()
         self.tagging = Tagging(self.vms.keys(), self._route)
         self.census = self.tagging.census
         self._arrivals: dict[str, dict[int, tuple[str, bool]]] = {}
         """Each VM's claims by action: the host, and whether the action was sent."""
         self._spare_vms = Spare(self.vms)
         self._last_order = 0
-        self._resources: set[str] = set()
-        self._columns: Columns | None = None
-        self._outdated: set[str] = set()
-
-    def book(self, host: str) -> HostBook:
-        if host not in self.hosts:
-            raise InputError(f"unknown host {host!r}")
-        return self.hosts[host]
-
-    def columns(self) -> Columns:
-        """The hosts as they are now, for reading."""
-        if self._columns is None:
-            self._columns = Columns(self.hosts.values())
-        else:
-            for host in self._outdated:
-                self._columns.refresh(self.hosts[host])
-        self._outdated.clear()
-        return self._columns
 
     def rules(self) -> Rules:
         return Rules(self.columns(), self.census, self.vms)
@@ -119,56 +71,6 @@ class Inventory:
         view.reserving = [self.vms[vm] for vm in sorted(self.reserving)]
         view.draining, view.failing = sorted(self.draining), sorted(self.failing)
         return view
-
-    def add_hosts(self, hosts: Iterable[Host]) -> None:
-        """Add hosts, or describe known ones anew. Their VMs, claims and standing stay."""
-        hosts = self.check_hosts(hosts)
-        self._resources.update(*(host.resources for host in hosts))
-        for host in hosts:
-            if (book := self.hosts.get(host.id)) is None:
-                self.hosts[host.id] = HostBook(host)
-                self._columns = None
-                self._host_changed(host.id, "added")
-            elif book.host != host:
-                self._describe(book, host)
-
-    def check_hosts(self, hosts: Iterable[Host]) -> list[Host]:
-        hosts = distinct(hosts, "host")
-        names = self._resources.union(*(host.resources for host in hosts))
-        if len(names) > MAX_RESOURCE_NAMES:
-            raise InputError(
-                f"the hosts would have {len(names):,} different resources; "
-                f"the limit is {MAX_RESOURCE_NAMES}"
-            )
-        return hosts
-
-    def restand(self, host: str, **changes: Any) -> None:
-        """Change fields of a host's standing."""
-        book = self.hosts[host]
-        old, new = book.standing, book.standing._replace(**changes)
-        if new == old:
-            return
-        book.standing = new
-        _mark(self.draining, host, new.hold == Hold.DRAINED)
-        _mark(self.fenced, host, new.hold == Hold.FENCED)
-        _mark(self.failing, host, new.failures > 0)
-        self.changed_hosts.add(host)
-        self._outdated.add(host)
-        if new.closed != old.closed:
-            self._host_changed(host, "schedulability", new.closed)
-        if new.closed:
-            self._close(host)
-
-    def remove_host(self, host: str) -> None:
-        """Forget a host that holds nothing."""
-        self._close(host)
-        for members in self.draining, self.fenced, self.failing, self._outdated:
-            members.discard(host)
-        del self.hosts[host]
-        self._columns = None
-        self.decommissioned += 1
-        self.changed_hosts.add(host)
-        self.host_journal.append(HostChange(host, HostState.DECOMMISSIONED, "removed"))
 
     def match(self, vms: Iterable[VM]) -> list[tuple[VM, VMRecord | None]]:
         """Each VM once, with its record if it is known. It is an error to contradict a record."""
@@ -271,27 +173,9 @@ class Inventory:
         if self.watcher is not None:
             self.watcher.host_closed(host)
 
-    def _describe(self, book: HostBook, host: Host) -> None:
-        changes = [name for name, aspect in _ASPECTS.items() if aspect(book.host) != aspect(host)]
-        book.describe(host)
-        self._outdated.add(host.id)
-        for change in changes:
-            self._host_changed(host.id, change)
-        if "images" in changes:
-            self.restand(host.id, fetched=())
-        if {"capacity", "labels", "cluster"}.intersection(changes):
-            self._columns = None
-            for vm in book.residents:
-                self.doubt(vm, company=False)
-
-    def _host_changed(
-        self, host: str, change: str, detail: str = "", vm: str | None = None
-    ) -> None:
-        state = self.hosts[host].standing.state
-        self.host_journal.append(HostChange(host, state, change, detail, vm))
-        if vm is None:
-            self.changed_hosts.add(host)
-        self.openings += change != "reserved"
+    def _altered(self, book: HostBook) -> None:
+        for vm in book.residents:
+            self.doubt(vm, company=False)
 
     def _file(self, old: VMRecord | None, new: VMRecord | None) -> None:
         """Bring every index from one record of a VM to the next."""
@@ -322,7 +206,7 @@ class Inventory:
         if (old and old.reserved) != (new and new.reserved):
             self._reserve(old, new)
         if (old and old.breach) or (new and new.breach):
-            _mark(self.in_breach, vm.id, bool(new and new.breach))
+            mark(self.in_breach, vm.id, bool(new and new.breach))
         if vm.application is not None and self.watcher is not None:
             self.watcher.vm_changed(old, new)
 
@@ -369,16 +253,3 @@ class Inventory:
         if known is not None and known.vm != vm:
             raise InputError(f"VM {vm.id} is known already, as {known.vm}; release it first")
         return known
-
-
-def _mark(members: set[str], name: str, member: bool) -> None:
-    (members.add if member else members.discard)(name)
-
-
-def distinct(items: Iterable[T], what: str) -> list[T]:
-    seen: dict[str, T] = {}
-    for item in items:
-        first = seen.setdefault(item.id, item)
-        if first is not item and first != item:
-            raise InputError(f"{what} {item.id} is given twice, in two different ways")
-    return list(seen.values())

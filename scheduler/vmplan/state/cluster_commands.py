@@ -2,7 +2,6 @@
 
 from vmplan import values
 from vmplan.cluster.host import Host
-from vmplan.cluster.inventory import distinct
 from vmplan.errors import InputError
 from vmplan.state import maintenance, tenancy
 from vmplan.state.arguments import Answer, Arguments, Command
@@ -10,7 +9,7 @@ from vmplan.state.rows import vm_from
 from vmplan.state.state import State
 from vmplan.state.tenant_rows import application_from
 from vmplan.tenants.queues import Queue, Quota
-from vmplan.values import some
+from vmplan.values import distinct, some
 
 
 def _done(message: str) -> Answer:

@@ -35,25 +35,26 @@ def view_of(state: State, now: float, kind: type[View] = View, *, recycled: bool
     busy = ledger.dispatcher.busy_hosts()
     view.queue[[rows[c.name] for c in busy]] = [(len(c.holders) + c.wanted) / c.limit for c in busy]
     view.delay = view.queue / (1 + view.queue)
-    view.stuck = state.stalls(now).hosts
+    view.stuck = state.triggers.stalls(now).hosts
     return view
 
 
 def begin(state: State, now: float) -> View | None:
     """A view for a planner to use up on any thread. None if there is nothing to decide."""
     inventory, cadence = state.inventory, state.cadence
-    state.take_note(now)
+    state.progress.settle(now)
+    state.triggers.take_note(now)
     doubted = inventory.doubted | inventory.in_breach if cadence.stirred else inventory.doubted
     cadence.begin(now)
     inventory.unseen.clear()
     inventory.doubted = set()
     if len(doubted) <= _FEW_DOUBTS:
         doubted = {vm for vm in doubted if _at_fault(state, vm)}
-    restless = state.restless(now)
+    restless = state.triggers.restless(now)
     tenants = state.tenants
     barred = {name for name in tenants.hungry if _barred(state, tenants.applications[name])}
     hopeful = len(inventory.waiting) - sum(len(tenants.applications[n].waiting) for n in barred)
-    if not (hopeful or doubted or restless or state.evacuating or tenants.hungry - barred):
+    if not (hopeful or doubted or restless or state.triggers.evacuating or tenants.hungry - barred):
         return None
     # Cycles never overlap, so each can have what the last one used.
     view = view_of(state, now, TenantView if tenants.hungry else View, recycled=True)
@@ -90,7 +91,12 @@ def _at_fault(state: State, vm: str) -> bool:
 
 def end(state: State, view: View | None, now: float) -> None:
     cadence, inventory = state.cadence, state.inventory
-    if inventory.waiting or state.evacuating or inventory.in_breach or state.tenants.hungry:
+    if (
+        inventory.waiting
+        or state.triggers.evacuating
+        or inventory.in_breach
+        or state.tenants.hungry
+    ):
         cadence.left_waiting(now)
     if inventory.waiting:
         newest = max(record.requested_at for record in inventory.waiting.values())

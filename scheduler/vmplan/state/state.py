@@ -8,11 +8,10 @@ from collections.abc import Iterable, Sequence
 import attrs
 
 from vmplan.cluster.admission import Admission, locate
-from vmplan.cluster.health import suspect
 from vmplan.cluster.host import Host
 from vmplan.cluster.inventory import Inventory
 from vmplan.cluster.lifecycle import Lifecycle
-from vmplan.cluster.record import HOSTLESS, Errand, VMRecord, VMState
+from vmplan.cluster.record import HOSTLESS, VMRecord, VMState
 from vmplan.cluster.tuning import Tuning
 from vmplan.cluster.vm import VM
 from vmplan.errors import InputError
@@ -21,11 +20,10 @@ from vmplan.plan.ledger import Ledger
 from vmplan.plan.limits import Limits
 from vmplan.plan.merge import merge
 from vmplan.plan.plans import PlanRecord, PlanState
-from vmplan.plan.slots import Scope
-from vmplan.plan.states import APPLYING, LIVE, READY, UNSENT, UNSETTLED, ActionRecord
+from vmplan.plan.states import APPLYING, READY, UNSENT, UNSETTLED, ActionRecord
 from vmplan.plan.submission import Plan, Receipt, Refusal
 from vmplan.planners.rebalance_settings import Rebalancing
-from vmplan.planners.stalls import Stalls, stalls
+from vmplan.planners.triggers import Triggers
 from vmplan.planners.window import Cadence, Window
 from vmplan.state.shards import check_clusters
 from vmplan.state.tables import Row
@@ -33,11 +31,6 @@ from vmplan.tenants.admission import over_limit
 from vmplan.tenants.books import Tenants
 from vmplan.tenants.progress import Progress
 from vmplan.tenants.turns import Turns
-
-_REVIEW_DELAY = 1.0
-"""How long a VM that may break a rule can wait for a cycle to look at it."""
-_PACKING_PATIENCE = 6
-"""How much longer a packed host may be stuck, since a deploy that leaves it may open another."""
 
 
 @attrs.frozen
@@ -65,6 +58,15 @@ class State:
         self.lifecycle.turns = Turns(self.tenants, self.inventory)
         self.cadence = Cadence(window)
         self.ledger = Ledger(settings.limits, self.lifecycle if self.places else None)
+        self.triggers = Triggers(
+            self.cadence,
+            self.ledger,
+            self.inventory,
+            self.lifecycle,
+            self.tenants,
+            settings.tuning,
+            settings.policy == "pack",
+        )
         self.paused_clusters: set[str] = set()
         self.alerts: dict[str, str] = {}
         """What back ends have to tell the operator, by their names."""
@@ -74,8 +76,6 @@ class State:
         """The operators' commands that were run since the last commit."""
         self.to_rebalance: set[str] = set()
         """The clusters that a console has asked the owner to rebalance."""
-        self._openings = 0
-        self._stuck: set[str] = set()
 
     def submit(self, plan: Plan, now: float) -> Receipt:
         if not self.places:
@@ -218,43 +218,11 @@ class State:
         sent = self.ledger.dispatch(now)
         while self._terminate(now):
             sent += self.ledger.dispatch(now)
-        self.take_note(now)
-        self._watch_slots(now)
+        self.progress.settle(now)
+        self.triggers.take_note(now)
+        self.triggers.watch_slots(now)
         self.cadence.by(min(self.lifecycle.next_at(), self.progress.deadlines.first()))
         return sent
-
-    def take_note(self, now: float) -> None:
-        """Bring a cycle forward if something has happened that it could make use of."""
-        inventory, cadence = self.inventory, self.cadence
-        self.progress.settle(now)
-        retries = bool(list(self.lifecycle.retries.due(now)))
-        if retries or inventory.openings != self._openings:
-            self._openings, cadence.stirred = inventory.openings, True
-            waited = len(inventory.waiting) > len(inventory.unseen) or self.tenants.wants_room
-            cadence.urgent |= waited or self.evacuating or (retries and bool(inventory.waiting))
-        if inventory.doubted or (cadence.stirred and inventory.in_breach):
-            cadence.by(now + _REVIEW_DELAY)
-
-    def stalls(self, now: float) -> Stalls:
-        factor = _PACKING_PATIENCE if self.settings.policy == "pack" else 1
-        return stalls(self.ledger, self.settings.tuning.stuck_after * factor, now)
-
-    def restless(self, now: float) -> list[Action]:
-        """The deploys that we placed, and that wait for a host that is stuck or keeps failing."""
-        books, tuning = self.inventory.hosts, self.settings.tuning
-        failing = {h for h in self.inventory.failing if suspect(books[h].standing, tuning, now)}
-        return [
-            action
-            for host in sorted(failing.union(self.stalls(now).hosts))
-            for action in self.ledger.dispatcher.queued(books[host].host.cluster, host)
-            if self.inventory.vms[action.vm].errand is Errand.PLACE
-            and not self.ledger.records[action.id].sends
-        ]
-
-    @property
-    def evacuating(self) -> bool:
-        """Whether a drained host still has VMs."""
-        return any(self.inventory.hosts[host].residents for host in self.inventory.draining)
 
     @property
     def in_motion(self) -> bool:
@@ -286,18 +254,6 @@ class State:
                 f"the backlog has {waiting:,} open actions and waiting VMs, and {count:,} more "
                 f"{what} would pass its limit of {limit:,}; try later, or raise Limits.backlog"
             )
-
-    def _watch_slots(self, now: float) -> None:
-        """Start a cycle when a host gets stuck, or a slot comes free while one is."""
-        ledger = self.ledger
-        stuck: set[str] = set()
-        if any(cap.wanted and cap.admits(0) for cap in ledger.caps.clusters) and not ledger.paused:
-            found = self.stalls(now)
-            stuck = {host for host in found.hosts if ledger.caps.get(Scope.HOST, host).wanted}
-            self.cadence.by(found.next_at)
-        if stuck - self._stuck or (stuck and any(r.state not in LIVE for r in ledger.journal)):
-            self.cadence.urgent = True
-        self._stuck = stuck
 
     def _adopts(self, record: VMRecord, host: str) -> bool:
         """Whether it is news that a known VM runs on a host. It is an error if it cannot."""

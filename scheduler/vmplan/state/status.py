@@ -118,7 +118,7 @@ def status_of(state: State, owner: Owner, now: float, queued: Iterable[str] = ()
     open_plans = ledger.plans.open.values()
     closed = [host for host, book in inventory.hosts.items() if book.standing.closed]
     closed.sort(key=lambda h: (not (h in inventory.draining and inventory.hosts[h].vms), h))
-    view = view_of(state, now) if inventory.waiting or state.evacuating else None
+    view = view_of(state, now) if inventory.waiting or state.triggers.evacuating else None
     vms = inventory.vms
     parked = (vm for vm in vms.values() if vm.state is VMState.PARKED)
     return Status(

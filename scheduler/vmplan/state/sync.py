@@ -11,7 +11,6 @@ import attrs
 
 from vmplan import values
 from vmplan.cluster.host import Host
-from vmplan.cluster.inventory import distinct
 from vmplan.cluster.record import ARRIVALS, Errand, VMState
 from vmplan.cluster.resources import shape_of
 from vmplan.cluster.standing import Hold
@@ -20,6 +19,7 @@ from vmplan.errors import InputError
 from vmplan.plan.states import UNSENT
 from vmplan.state.maintenance import turn_away
 from vmplan.state.state import State
+from vmplan.values import distinct
 
 
 @attrs.frozen(kw_only=True)

@@ -1,0 +1,142 @@
+"""The known hosts: their descriptions, their standing, and their columns.
+
+Every change of a host goes through here, and so makes an event and reaches the columns.
+"""
+
+import abc
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from vmplan.cluster.columns import Columns
+from vmplan.cluster.host import Host, HostBook
+from vmplan.cluster.standing import Hold, HostChange, HostState
+from vmplan.errors import InputError
+from vmplan.values import distinct
+
+MAX_RESOURCE_NAMES = 256
+"""Each is a column over all hosts."""
+
+
+_ASPECTS: dict[str, Callable[[Host], object]] = {
+    "capacity": lambda host: (host.resources, host.overcommit),
+    "labels": lambda host: host.labels,
+    "cluster": lambda host: host.cluster,
+    "occupied": lambda host: host.occupied,
+    "images": lambda host: host.images,
+}
+
+
+class Roster(abc.ABC):
+    def __init__(self) -> None:
+        self.hosts: dict[str, HostBook] = {}
+        self.draining: set[str] = set()
+        """The hosts whose VMs are to move away."""
+        self.fenced: set[str] = set()
+        self.failing: set[str] = set()
+        """The hosts on which the last arrival failed."""
+        self.decommissioned = 0
+        self.openings = 0
+        """Grows whenever capacity comes free, or a rule may have eased."""
+        self.host_journal: list[HostChange] = []
+        self.changed_hosts: set[str] = set()
+        self._resources: set[str] = set()
+        self._columns: Columns | None = None
+        self._outdated: set[str] = set()
+
+    def book(self, host: str) -> HostBook:
+        if host not in self.hosts:
+            raise InputError(f"unknown host {host!r}")
+        return self.hosts[host]
+
+    def columns(self) -> Columns:
+        """The hosts as they are now, for reading."""
+        if self._columns is None:
+            self._columns = Columns(self.hosts.values())
+        else:
+            for host in self._outdated:
+                self._columns.refresh(self.hosts[host])
+        self._outdated.clear()
+        return self._columns
+
+    def add_hosts(self, hosts: Iterable[Host]) -> None:
+        """Add hosts, or describe known ones anew. Their VMs, claims and standing stay."""
+        hosts = self._checked(hosts)
+        self._resources.update(*(host.resources for host in hosts))
+        for host in hosts:
+            if (book := self.hosts.get(host.id)) is None:
+                self.hosts[host.id] = HostBook(host)
+                self._columns = None
+                self._host_changed(host.id, "added")
+            elif book.host != host:
+                self._describe(book, host)
+
+    def restand(self, host: str, **changes: Any) -> None:
+        """Change fields of a host's standing."""
+        book = self.hosts[host]
+        old, new = book.standing, book.standing._replace(**changes)
+        if new == old:
+            return
+        book.standing = new
+        mark(self.draining, host, new.hold == Hold.DRAINED)
+        mark(self.fenced, host, new.hold == Hold.FENCED)
+        mark(self.failing, host, new.failures > 0)
+        self.changed_hosts.add(host)
+        self._outdated.add(host)
+        if new.closed != old.closed:
+            self._host_changed(host, "schedulability", new.closed)
+        if new.closed:
+            self._close(host)
+
+    def remove_host(self, host: str) -> None:
+        """Forget a host that holds nothing."""
+        self._close(host)
+        for members in self.draining, self.fenced, self.failing, self._outdated:
+            members.discard(host)
+        del self.hosts[host]
+        self._columns = None
+        self.decommissioned += 1
+        self.changed_hosts.add(host)
+        self.host_journal.append(HostChange(host, HostState.DECOMMISSIONED, "removed"))
+
+    @abc.abstractmethod
+    def _close(self, host: str) -> None:
+        """Let go of the room that is held on a host which takes no more VMs."""
+
+    @abc.abstractmethod
+    def _altered(self, book: HostBook) -> None:
+        """Hear that a host may suit its VMs no longer."""
+
+    def _checked(self, hosts: Iterable[Host]) -> list[Host]:
+        hosts = distinct(hosts, "host")
+        names = self._resources.union(*(host.resources for host in hosts))
+        if len(names) > MAX_RESOURCE_NAMES:
+            raise InputError(
+                f"the hosts would have {len(names):,} different resources; "
+                f"the limit is {MAX_RESOURCE_NAMES}"
+            )
+        return hosts
+
+    def _describe(self, book: HostBook, host: Host) -> None:
+        changes = [name for name, aspect in _ASPECTS.items() if aspect(book.host) != aspect(host)]
+        book.describe(host)
+        self._outdated.add(host.id)
+        for change in changes:
+            self._host_changed(host.id, change)
+        if "images" in changes:
+            self.restand(host.id, fetched=())
+        if {"capacity", "labels", "cluster"}.intersection(changes):
+            self._columns = None
+            self._altered(book)
+
+    def _host_changed(
+        self, host: str, change: str, detail: str = "", vm: str | None = None
+    ) -> None:
+        state = self.hosts[host].standing.state
+        self.host_journal.append(HostChange(host, state, change, detail, vm))
+        if vm is None:
+            self.changed_hosts.add(host)
+        self.openings += change != "reserved"
+
+
+def mark(members: set[str], name: str, member: bool) -> None:
+    (members.add if member else members.discard)(name)
