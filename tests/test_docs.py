@@ -84,6 +84,15 @@ def test_every_json_field_of_the_console_is_documented(tmp_path):
     assert fields - documented - set(vmplan.ActionState) == set()
 
 
+def test_every_promise_names_tests_that_exist():
+    text = page("guarantees.md")
+    rows = dict(re.findall(r"^\| (\d+) \| (.*) \|$", section(text, "The tests"), re.M))
+    assert list(rows) == re.findall(r"^(\d+)\. ", text, re.M)
+    code = "".join(path.read_text("utf-8") for path in (ROOT / "tests").rglob("test_*.py"))
+    defined = {*re.findall(r"def test_(\w+)", code), *re.findall(r"^(Test\w+) =", code, re.M)}
+    assert set(re.findall(r"`(\w+)`", " ".join(rows.values()))) - defined == set()
+
+
 def test_the_table_of_transitions_is_the_codes():
     table = section(page("architecture.md"), "An action's states")
     rows = re.findall(r"^\| ([a-z]+) \| ([a-z]+) \| (.*) \|$", table, re.M)
