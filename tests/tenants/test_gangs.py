@@ -222,6 +222,15 @@ async def test_a_member_leaves_a_placeholder_whose_host_has_shrunk():
         assert (where(c, "g.0"), books(c, "h1")) == (("running", "h2"), (0, 0))
 
 
+async def test_placeholders_are_seen_by_the_planner_after_the_hosts_change():
+    async with farm(FakeDriver(), {"h1": 4}, [gang("g", 1, 4)]) as c:
+        await c.idle()
+        await c.add_hosts([host("h2", 4)])
+        await c.request([vm("other", 4)])
+        await settle()
+        assert where(c, "other") == ("running", "h2")
+
+
 async def test_only_one_gang_gathers_room_at_a_time():
     blockers = {f"h{i}": [vm(f"x{i}", 4)] for i in range(3)}
     async with farm(FakeDriver(), dict.fromkeys(blockers, 4), running=blockers) as c:

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.runtime.small_cloud import books, now, sent, settle, until, vm, where
+from tests.runtime.small_cloud import books, host, now, sent, settle, until, vm, where
 from tests.tenants.farm import farm, member, members, memory, named, used
 from vmplan import VM, Application, Host, Limits, Queue, Quota
 from vmplan.testing import FakeDriver, MemoryStore
@@ -208,6 +208,26 @@ async def test_a_victim_is_migrated_where_there_is_room():
         ]
 
 
+async def test_another_victim_is_taken_when_one_cannot_be_stopped():
+    driver = FakeDriver(5, failing={"a.1": "it hangs"})
+    async with contest(driver, {"h1": members("a", 2)}) as c:
+        await c.request([member("b.0")])
+        assert ((await c.wait_for("b.0")).state, where(c, "a.1")[0]) == ("running", "running")
+        assert named(driver, "terminate") == ["a.0"]
+
+
+@pytest.mark.parametrize("how", ["release", "cordon", "failure"])
+async def test_victims_that_are_still_untouched_are_spared_when_the_deploy_falls(how):
+    driver = FakeDriver(5, failing={"a.1": "it hangs"} if how == "failure" else {})
+    async with contest(driver, {"h1": members("a", 2)}) as c:
+        await c.request([member("b.0", 2)])
+        await until(31)
+        if how != "failure":
+            await (c.release(["b.0"]) if how == "release" else c.cordon("h1"))
+        await until(80)
+        assert (named(driver, "poweroff"), where(c, "a.0")) == (["a.1"], ("running", "h1"))
+
+
 async def test_a_victim_whose_terminate_fails_is_not_left_off():
     driver = FakeDriver(None)
     async with contest(driver, {"h1": [member("a.0")]}) as c:
@@ -219,6 +239,21 @@ async def test_a_victim_whose_terminate_fails_is_not_left_off():
         driver.finish("a.0", error="busy")
         await until(100)
         assert (where(c, "a.0")[0], where(c, "b.0")[0]) == ("waiting", "running")
+
+
+@pytest.mark.parametrize("paused", [False, True])
+async def test_a_victim_whose_host_is_fenced_waits_again(paused):
+    driver = FakeDriver(5)
+    async with contest(driver, {"h1": [member("a.0")]}) as c:
+        await c.request([member("b.0")])
+        await until(31)
+        await (c.pause if paused else c.resume)()
+        await until(36)
+        await c.fence("h1")
+        await c.resume()
+        await c.add_hosts([host("h2")])
+        await until(100)
+        assert [where(c, name) for name in ("a.0", "b.0")] == [("running", "h2")] * 2
 
 
 @pytest.mark.parametrize("stop", [10, 32, 37, 42])

@@ -48,7 +48,7 @@ class Columns:
         ]
         self._memos: dict[Hashable, Any] = {}
         for book in ordered:
-            if book.vms or book.occupied or book.standing.closed:
+            if book.vms or book.claimed or book.occupied or book.standing.closed:
                 self.refresh(book)
 
     def refresh(self, book: HostBook) -> None:

@@ -142,7 +142,7 @@ class Lifecycle:
 
     def requeue(self, vm: VMRecord, why: str) -> None:
         """Take a VM that has stopped for certain off its host. One that was off is parked."""
-        state = VMState.PARKED if vm.state is VMState.OFF else VMState.WAITING
+        state = VMState.PARKED if vm.state is VMState.OFF and not _evicted(vm) else VMState.WAITING
         self.follow(
             vm._replace(
                 state=state, host=None, retry_at=0, detail=why, breach="", errand=Errand.NONE
@@ -192,7 +192,9 @@ class Lifecycle:
         if not (arrival or (terminate and (vm.released or _evicted(vm)))):
             return vm
         if action.operation is Operation.DEPLOY:
-            vm = vm._replace(state=VMState.WAITING, host=None)
+            # A preemption whose deploy was never sent has not succeeded, and may be tried again.
+            preempted = vm.preempted and record.state is not CANCELLED
+            vm = vm._replace(state=VMState.WAITING, host=None, preempted=preempted)
         detail = f"{action} ended in {record.state}: {record.detail}"
         if record.state is CANCELLED:
             delay = self._retry if self._deliberate else 0

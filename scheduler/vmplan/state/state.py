@@ -29,6 +29,7 @@ from vmplan.state.shards import check_clusters
 from vmplan.state.tables import Row
 from vmplan.tenants.admission import over_limit
 from vmplan.tenants.books import Tenants
+from vmplan.tenants.evictions import spare_victims
 from vmplan.tenants.progress import Progress
 from vmplan.tenants.turns import Turns
 
@@ -214,6 +215,8 @@ class State:
         self._drop_resends(now)
         self.lifecycle.health.wake(now)
         self.clear_fenced(now)
+        if self.tenants.applications:
+            spare_victims(self.inventory, self.ledger, now)
         self._terminate(now)
         sent = self.ledger.dispatch(now)
         while self._terminate(now):

@@ -1,0 +1,339 @@
+"""Whatever happens, every total is the sum of its parts, and we break no limit and no law.
+
+The machine drives the pure state as the writer would. It knows where VMs really are from the
+actions sent and the results given.
+"""
+
+import contextlib
+import sys
+from collections import Counter
+
+from hypothesis import HealthCheck, settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
+
+from tests.tenants.totals import kept, limits, milli, path, payers, totals
+from tests.tenants.world import APPLICATIONS, HOSTS, QUOTAS, TREES, VMS
+from vmplan import Action, Host, InputError, Limits, Outcome, Plan, Tuning, Window
+from vmplan.planners.placement import Placement
+from vmplan.state import cycle, maintenance, tenancy
+from vmplan.state.explain import explain
+from vmplan.state.mirror import Mirror
+from vmplan.state.recount import mismatches
+from vmplan.state.state import Settings
+from vmplan.state.tables import HISTORY, LIVE_TABLES
+
+MOST_CYCLES = 12
+
+picks = st.integers(0, 23)
+hosts = st.sampled_from(HOSTS)
+owners = st.sampled_from(list(APPLICATIONS))
+vm_ids = st.lists(st.sampled_from(list(VMS)), min_size=1, max_size=3)
+
+
+def pick(items, index):
+    items = list(items)
+    return items[index % len(items)]
+
+
+def total(names):
+    return sum((milli(VMS[name].resources) for name in names), Counter())
+
+
+class Tenancy(RuleBasedStateMachine):
+    @initialize(
+        queues=st.sampled_from(TREES),
+        quotas=st.sampled_from(QUOTAS),
+        prompt=st.sampled_from([True, True, False]),
+        per_host=st.sampled_from([1, None]),
+        order=st.permutations(list(APPLICATIONS)),
+    )
+    def start(self, queues, quotas, prompt, per_host, order):
+        tuning = Tuning(attempts=2, stuck_after=3)
+        self.settings = Settings(Limits(per_host=per_host, timeout=30), Window(retry=8), tuning)
+        self.placement, self.prompt = Placement(tuning=tuning), True
+        self.tables = {table: {} for table in (*LIVE_TABLES, HISTORY)}
+        self.now, self.homes, self.flying = 0, {}, {}
+        self.queues, self.quotas = [], []
+        self.mirror, self.choices = self.rebuilt(), None
+        self.configure(queues, quotas)
+        for host in HOSTS:
+            self.describe_host(host, 5)
+        for owner in order[:2]:
+            self.submit_application(owner, 4)
+            self.finish_all()
+        self.prompt = prompt
+        for owner in order[2:4]:
+            self.submit_application(owner, 3)
+
+    @property
+    def state(self):
+        return self.mirror.state
+
+    def rebuilt(self):
+        rows = {table: sorted(rows.values()) for table, rows in self.tables.items()}
+        return Mirror(rows, self.now, self.settings)
+
+    def commit(self):
+        """End the batch, and run the cycles that are due at once. They must come to an end."""
+        for _ in range(MOST_CYCLES):
+            for action in self.state.advance(self.now):
+                self.send(action)
+            changes = self.mirror.drain()
+            for table, keys in changes.delete.items():
+                for key in keys:
+                    self.tables[table].pop(key, None)
+            for table, rows in changes.put.items():
+                self.tables[table].update((row[0], row) for row in rows)
+            cadence = self.state.cadence
+            if self.choices is not None or not (cadence.urgent or cadence.due_at <= self.now):
+                return
+            self.view = cycle.begin(self.state, self.now)
+            self.choices = list(self.placement.choices(self.view, self.now)) if self.view else []
+            if self.prompt or not self.choices:
+                self.take_choices(len(self.choices), fresh=True)
+        raise AssertionError("the cycles spin")
+
+    def take_choices(self, count, fresh):
+        state = self.state
+        before = totals(state, self.homes) if self.choices else None
+        refused, state.cadence.refused = state.cadence.refused, lambda: refusals.append(refused())
+        refusals, first = [], state.ledger.next_id
+        cycle.admit(state, self.choices[:count], self.now)
+        del state.cadence.refused
+        assert not (fresh and refusals), f"a fresh view gave a wrong choice: {self.choices}"
+        if self.choices:
+            self.check_growth(before)
+        if fresh:
+            self.check_victims(first)
+        self.choices = self.choices[count:] or None
+        if self.choices is None:
+            cycle.end(state, self.view, self.now)
+
+    def check_growth(self, before):
+        """What has grown is within its limit, once the victims are gone."""
+        state, after = self.state, totals(self.state, self.homes)
+        changed = {key for (key, kind), sums in after.items() if sums != before.get((key, kind))}
+        for key in (key for key in changed if isinstance(key, tuple)):
+            resources, applications = limits(key, self.queues, self.quotas)
+            leaving = total(self.charged(key, self.leaving()))
+            most = {"assumed": resources, "running": {"applications": applications or 99}}
+            for kind, bounds in most.items():
+                for name, bound in bounds.items():
+                    old, new = (sums.get((key, kind), {}).get(name, 0) for sums in (before, after))
+                    victims = any(state.inventory.vms[vm].errand for vm in self.leaving())
+                    assert new <= old or new - leaving[name] * victims <= bound, (key, name)
+
+    def check_victims(self, first):
+        """No new victim is pinned, and only a pinned request takes a queue below its guarantee."""
+        state = self.state
+        new = [r.action for r in state.ledger.records.values() if r.action.id >= first]
+        for deploy in (a for a in new if a.operation == "deploy" and not VMS[a.vm].pin):
+            ours = path(APPLICATIONS[deploy.vm[0]].queue) if deploy.after else []
+            for victim in (a for a in new if a.id in deploy.after and a.operation == "terminate"):
+                vm = VMS[victim.vm]
+                theirs = path(APPLICATIONS[vm.application].queue)
+                assert (vm.pin, theirs[0] != ours[0]) == (None, True)
+                assert vm.priority <= VMS[deploy.vm].priority
+                pinned = any(VMS[a.vm].pin for a in new)
+                for queue in (q for q in self.queues if q.name in set(theirs) - set(ours)):
+                    key = "queue", queue.name, "root"
+                    left = Counter(totals(state, self.homes)[key, "assumed"])
+                    left -= total(self.charged(key, self.leaving()))
+                    assert pinned or not milli(queue.guarantee) - left
+
+    def leaving(self):
+        vms = self.state.inventory.vms.items()
+        return [name for name, r in vms if r.host and (r.released or r.errand == "preempt")]
+
+    def charged(self, key, names):
+        tenants = self.state.tenants.applications
+        return [name for name in names if name[0] in tenants and key in payers(tenants[name[0]])]
+
+    def send(self, action):
+        home = None if action.operation == "deploy" else action.source or action.host
+        assert self.homes.get(action.vm) == home, f"{action} does not suit where its VM is"
+        self.flying[action.id] = action
+        if action.operation not in ("deploy", "migrate"):
+            return
+        arriving = [a for a in self.flying.values() if a.operation in ("deploy", "migrate")]
+        there = [vm for vm, host in self.homes.items() if host == action.host]
+        there += [a.vm for a in arriving if a.host == action.host]
+        assert not total(there) - milli(self.state.inventory.hosts[action.host].host.resources)
+        tenant = self.state.tenants.applications.get(action.vm[0])
+        if action.operation == "deploy" and tenant and not self.lowered:
+            real = [*self.homes, *(a.vm for a in arriving if a.operation == "deploy")]
+            for key in payers(tenant):
+                resources, _ = limits(key, self.queues, self.quotas)
+                used = total(self.charged(key, real))
+                assert all(used[name] <= most for name, most in resources.items()), (action, key)
+
+    @rule()
+    def restart(self):
+        old, self.mirror, self.choices = self.state, self.rebuilt(), None
+        assert kept(self.state) == kept(old)
+        assert tenancy.applications(self.state) == tenancy.applications(old)
+        self.commit()
+
+    @precondition(lambda self: self.choices is not None)
+    @rule(count=st.sampled_from([1, 99]))
+    def admit(self, count):
+        self.take_choices(count, fresh=False)
+        self.commit()
+
+    @rule(queues=st.sampled_from(TREES), quotas=st.sampled_from(QUOTAS))
+    def configure(self, queues, quotas):
+        tenancy.configure(self.state, queues, quotas)
+        self.queues, self.quotas, self.lowered = queues, quotas, bool(self.queues)
+        self.commit()
+
+    @rule(host=hosts, memory=st.sampled_from([3, 5, 8]))
+    def describe_host(self, host, memory):
+        self.state.add_hosts([Host(host, {"cpu": 1.5, "memory": memory})])
+        self.commit()
+
+    @rule(owner=owners, count=st.integers(0, 4))
+    def submit_application(self, owner, count):
+        with contextlib.suppress(InputError):  # It is being removed, or a VM is being released.
+            tenancy.add_application(self.state, APPLICATIONS[owner], self.now)
+            self.state.request([VMS[f"{owner}{i}"] for i in range(count)], self.now)
+        self.commit()
+
+    @rule(owner=owners)
+    def remove_application(self, owner):
+        tenancy.remove_application(self.state, owner, self.now)
+        self.commit()
+
+    @rule(names=vm_ids, verb=st.sampled_from(["request", "release", "release", "retry"]))
+    def ask(self, names, verb):
+        if verb == "request":
+            with contextlib.suppress(InputError):
+                self.state.request([VMS[name] for name in names], self.now)
+        elif verb == "release":
+            self.state.release(names, self.now)
+        else:
+            self.state.retry(names)
+        self.commit()
+
+    @precondition(lambda self: self.state.inventory.waiting and self.state.inventory.hosts)
+    @rule(which=picks, where=picks, adopt=st.booleans())
+    def place_from_outside(self, which, where, adopt):
+        state = self.state
+        name, host = pick(state.inventory.waiting, which), pick(state.inventory.hosts, where)
+        if not adopt:
+            before = totals(state, self.homes)
+            state.submit(Plan([Action.deploy(name, host=host)]), self.now)
+            self.check_growth(before)
+        elif host not in state.inventory.fenced:
+            state.adopt([VMS[name]], host, self.now)
+            self.homes[name], self.lowered = host, True
+        self.commit()
+
+    @rule(host=hosts, verb=st.sampled_from(["cordon", "drain", "undrain", "undrain"]))
+    def maintain(self, host, verb):
+        with contextlib.suppress(InputError):
+            getattr(maintenance, verb)(self.state, host, self.now)
+        self.commit()
+
+    @rule(host=hosts, remove=st.booleans())
+    def lose_host(self, host, remove):
+        if host not in self.state.inventory.hosts:
+            return
+        for action in [a for a in self.flying.values() if host in (a.host, a.source)]:
+            if action.source:
+                self.end(action, "failed")
+            else:
+                del self.flying[action.id]
+        maintenance.fence(self.state, host, self.now)
+        if remove:
+            maintenance.decommission(self.state, host, True, self.now)
+        self.homes = {vm: home for vm, home in self.homes.items() if home != host}
+        self.commit()
+
+    @precondition(lambda self: self.state.ledger.records)
+    @rule(which=picks)
+    def cancel(self, which):
+        self.state.cancel(pick(self.state.ledger.records, which), self.now)
+        self.commit()
+
+    def end(self, action, outcome):
+        del self.flying[action.id]
+        if outcome == "done" and action.operation == "terminate":
+            del self.homes[action.vm]
+        elif outcome == "done":
+            self.homes[action.vm] = action.host
+        ledger = self.state.ledger
+        ledger.probed(ledger.records[action.id], Outcome(outcome), self.now)
+
+    @precondition(lambda self: self.flying)
+    @rule(which=picks, outcome=st.sampled_from(["done", "done", "failed", "absent"]))
+    def result(self, which, outcome):
+        self.end(pick(self.flying.values(), which), outcome)
+        self.commit()
+
+    @precondition(lambda self: self.flying)
+    @rule()
+    def finish_all(self):
+        for _ in range(200):
+            if not self.flying:
+                return
+            self.result(0, "done")
+        raise AssertionError("the actions never end")
+
+    @rule(seconds=st.sampled_from([3, 3, 16, 40]))
+    def wait(self, seconds):
+        self.now += seconds
+        self.state.tick(self.now)
+        self.commit()
+
+    @invariant()
+    def every_total_is_the_sum_of_its_parts(self):
+        sums = totals(self.state, self.homes)
+        assert kept(self.state) == sums
+        columns = self.state.inventory.columns()
+        for host, book in self.state.inventory.hosts.items():
+            assert columns.free["memory"][columns.rows[host]] == book.free("memory")
+        self.check_tracking(sums)
+
+    def check_tracking(self, sums):
+        """An application counts as running while it holds, and at most while it awaits."""
+        for name, tenant in self.state.tenants.applications.items():
+            key = "application", name, "root"
+            holds, awaits = (key, "assumed") in sums, (key, "pending") in sums
+            resumed = tenant.state == "accepted" and tenant.detail
+            assert holds <= tenant.tracked <= bool(holds or awaits or resumed)
+            if tenant.state in ("completed", "failed"):
+                assert (holds, awaits) == (False, False)
+            assert tenant.whole or not any(vm[0] == name for vm in self.homes)
+        for name in list(self.state.inventory.waiting)[-1:]:
+            assert explain(self.state, name, self.now).reasons
+
+    def teardown(self):
+        """Left alone it comes to rest, and once all is released nothing is left."""
+        if sys.exc_info()[0] is not None or not hasattr(self, "mirror"):
+            return
+        assert mismatches(self.state) == []
+        self.prompt = True
+        self.restart()
+        marks = []
+        for _ in range(8):
+            self.finish_all()
+            self.wait(20)
+            marks.append(self.state.ledger.next_id)
+        assert marks[-1] == marks[-2], "the actions never end"
+        self.ask(list(VMS), "release")
+        for _ in range(3):
+            self.finish_all()
+            self.wait(60)
+        assert (self.homes, self.state.inventory.vms, kept(self.state)) == ({}, {}, {})
+        for owner in APPLICATIONS:
+            self.remove_application(owner)
+        assert (self.state.tenants.applications, self.state.tenants.accounts.open) == ({}, {})
+
+
+TestTenancy = Tenancy.TestCase
+TestTenancy.settings = settings(
+    max_examples=settings().max_examples // 10,
+    stateful_step_count=30,
+    suppress_health_check=list(HealthCheck),
+)

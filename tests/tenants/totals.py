@@ -1,0 +1,97 @@
+"""Every total, worked out from the VMs and the placeholders with arithmetic of the tests' own."""
+
+from collections import Counter, defaultdict
+
+
+def milli(resources):
+    return Counter({name: round(amount * 1000) for name, amount in resources.items()})
+
+
+def add(sums, size):
+    for name, amount in size.items():
+        sums[name] += amount
+
+
+def pruned(sums):
+    return {
+        key: {name: amount for name, amount in amounts.items() if amount}
+        for key, amounts in sums.items()
+        if any(amounts.values())
+    }
+
+
+def path(queue):
+    parts = queue.split(".")
+    return [*(".".join(parts[:n]) for n in range(len(parts), 0, -1)), "root"]
+
+
+def payers(tenant):
+    """The keys of the accounts that an application is counted in."""
+    application = tenant.application
+    keys = [("application", application.id, "root")]
+    for queue in path(application.queue):
+        keys += [("queue", queue, "root"), ("user", application.user, queue)]
+        keys += [("group", tenant.group, queue)] * (tenant.group is not None)
+    return keys
+
+
+def size_of(tenant, placeholder):
+    gang = tenant.application.gang
+    named = [group for group in gang.task_groups if group.name == placeholder.task_group]
+    return milli((named[0] if named else gang).resources)
+
+
+def totals(state, homes):
+    """Amounts by (account or host, kind). `homes` says where VMs really are."""
+    sums = defaultdict(lambda: defaultdict(int))
+    vms, tenants = state.inventory.vms, state.tenants.applications
+    targets = {}
+    for action in (record.action for record in state.ledger.records.values()):
+        if action.operation in ("deploy", "migrate"):
+            targets[action.vm] = action.host
+            add(sums[action.host, "claimed"], milli(vms[action.vm].vm.resources))
+    for name, record in vms.items():
+        size = milli(record.vm.resources)
+        if name in homes:
+            add(sums[homes[name], "allocated"], size)
+            kinds = "allocated", "assumed"
+        else:
+            kinds = ["assumed"] if name in targets else ["pending"] * (record.state != "parked")
+        for key in payers(tenants[record.vm.application]) if record.vm.application else ():
+            for kind in kinds:
+                add(sums[key, kind], size)
+    for tenant in tenants.values():
+        for placeholder in tenant.placeholders.values():
+            whole = rest = size_of(tenant, placeholder)
+            if (taker := placeholder.taker) is not None:
+                assert taker in targets.keys() - homes.keys()
+                rest = whole - milli(vms[taker].vm.resources)
+            if (host := placeholder.host) is not None:
+                add(sums[host, "claimed"], rest if targets.get(taker) == host else whole)
+            for key in payers(tenant) if host or not taker else ():
+                add(sums[key, "assumed" if host else "pending"], rest)
+        for key in payers(tenant):
+            sums[key, "running"]["applications"] += tenant.tracked
+    return pruned(sums)
+
+
+def kept(state):
+    """The books, in the same form."""
+    found = {}
+    for host, book in state.inventory.hosts.items():
+        found[host, "allocated"], found[host, "claimed"] = book.allocated, book.claimed
+    for key, account in state.tenants.accounts.open.items():
+        found |= {(key, k): getattr(account, k) for k in ("pending", "assumed", "allocated")}
+        found[key, "running"] = {"applications": account.running}
+    return pruned(found)
+
+
+def limits(key, queues, quotas):
+    """An account's most resources, and its most applications."""
+    kind, name, within = key
+    found = [(q.maximum, q.applications) for q in queues if (kind, name) == ("queue", q.name)]
+    for wanted in [name, "*"] if kind == "user" else [name] * (kind == "group"):
+        fitting = [q for q in quotas if q.queue == within and getattr(q, kind) == wanted]
+        found += [(quota.resources, quota.applications) for quota in fitting]
+    resources, applications = found[0] if found else ({}, 0)
+    return milli(resources), applications
