@@ -5,19 +5,19 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from vmplan.planners.packing import pack
+from vmplan.planners.packing import pack, pack_sparingly
 
 HUAWEI = Path(__file__).parents[3] / "shared" / "data" / "huawei"
 BOUNDS = {1: 696, 2: 664, 3: 761, 4: 727, 5: 987}
 
 
-def packed(free, shapes, counts, in_use=()):
+def packed(free, shapes, counts, in_use=(), method=pack):
     """The hosts of each kind, after a check that they hold their VMs and the input is intact."""
     free, shapes = np.array(free, dtype=float), np.array(shapes, dtype=float)
     used, counts = np.isin(np.arange(len(free)), in_use), np.array(counts)
     for column in (free, shapes, used, counts):
         column.flags.writeable = False
-    rows = pack(free, used, shapes, counts)
+    rows = method(free, used, shapes, counts)
     room = np.maximum(free, 0)
     for shape, count, hosts in zip(shapes, counts, rows, strict=True):
         assert len(hosts) <= count
@@ -56,6 +56,18 @@ def test_opposite_shapes_share_hosts():
     assert len(hosts_of(packed([[10, 10]] * 40, [[4, 1], [1, 4]], [40, 40]))) == 20
 
 
+def test_the_largest_empty_host_is_kept_for_what_fits_nowhere_else():
+    free = [[64]] + [[16]] * 19
+    assert hosts_of(packed(free, [[8]], [8])) == {0}
+    assert 0 not in hosts_of(packed(free, [[8]], [8], method=pack_sparingly))
+    small, large = packed(free, [[8], [32]], [4, 1], method=pack_sparingly)
+    assert (len(small), large) == (4, [0])
+
+
+def test_a_batch_that_takes_much_of_the_room_is_spared_no_host():
+    assert 0 in hosts_of(packed([[64]] + [[16]] * 19, [[8]], [16], method=pack_sparingly))
+
+
 def test_without_hosts_nothing_is_placed():
     assert packed(np.zeros((0, 1)), [[1]], [3]) == [[]]
 
@@ -86,6 +98,7 @@ def test_any_batch_fits_its_hosts_and_leaves_out_only_what_has_no_room(data, res
 def test_a_huawei_sequence_is_packed_whole_within_a_percent_of_the_bound(sequence, bound):
     nodes = np.loadtxt(HUAWEI / "PM_res.csv", delimiter=",", skiprows=1)
     vms = np.loadtxt(HUAWEI / f"VM_data_C{sequence}.csv", delimiter=",", skiprows=1, usecols=(0, 1))
-    rows = packed(nodes[:, :2] + nodes[:, 2:], *np.unique(vms, axis=0, return_counts=True))
+    kinds = np.unique(vms, axis=0, return_counts=True)
+    rows = packed(nodes[:, :2] + nodes[:, 2:], *kinds, method=pack_sparingly)
     assert sum(map(len, rows)) == len(vms)
     assert len(hosts_of(rows)) <= bound * 1.01

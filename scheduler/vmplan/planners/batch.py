@@ -10,7 +10,7 @@ import numpy as np
 from vmplan.cluster.record import VMRecord
 from vmplan.cluster.resources import Shape
 from vmplan.planners.chooser import Chooser
-from vmplan.planners.packing import pack
+from vmplan.planners.packing import pack_sparingly
 
 
 def suggestions(
@@ -36,7 +36,10 @@ def suggestions(
     names = sorted({name for shape in kinds for name, _ in shape})
     free = np.stack([hosts.free[name] * usable for name in names], axis=1)
     shapes = np.array([[dict(shape).get(name, 0) for name in names] for shape in kinds], np.float64)
-    rows = pack(free, hosts.vms > 0, shapes, np.array([len(vms) for vms in kinds.values()]))
+    counts = np.array([len(vms) for vms in kinds.values()])
+    # A gang's placeholder shows only as room that is taken.
+    in_use = np.any([hosts.vms > 0, *(hosts.free[n] < hosts.usable[n] for n in names)], axis=0)
+    rows = pack_sparingly(free, in_use, shapes, counts)
     if any(len(found) < len(vms) for found, vms in zip(rows, kinds.values(), strict=True)):
         return {}
     pairs = zip(kinds.values(), rows, strict=True)

@@ -14,6 +14,37 @@ from vmplan.planners.packing_patterns import Ints, patterns
 _FEW = 8
 """A batch up to this size is worth more than best fit only if that leaves a VM out."""
 _BEST_FIT_KINDS = 1000
+_SPARED = 20
+"""One empty host in so many is kept for last."""
+_LARGE_BATCH = 0.25
+"""The share of the room from which a batch leaves too few others to come to spare hosts for."""
+
+
+def pack_sparingly(free: Floats, in_use: Mask, shapes: Floats, counts: Ints) -> list[list[int]]:
+    """As `pack`, but the largest empty hosts take only the VMs that find no room elsewhere.
+
+    Fewest hosts means largest hosts, so batch after batch would leave none for a late, large VM.
+    """
+    room = np.maximum(free, 0)
+    whole = np.maximum(room.sum(axis=0), 1)
+    empty = np.flatnonzero(~in_use & room.any(axis=1))
+    large = ((shapes * counts[:, None]).sum(axis=0) > whole * _LARGE_BATCH).any()
+    if large or len(empty) < _SPARED:
+        return pack(free, in_use, shapes, counts)
+    by_size = empty[np.argsort((room[empty] / whole).sum(axis=1), kind="stable")]
+    others = room.copy()
+    others[by_size[-(len(empty) // _SPARED) :]] = 0
+    rows = pack(others, in_use, shapes, counts)
+    if not (left := counts - np.array([len(found) for found in rows], dtype=np.int64)).any():
+        return rows
+    used = in_use.copy()
+    for shape, found in zip(shapes, rows, strict=True):
+        np.subtract.at(room, found, shape)
+        used[found] = True
+    more = pack(room, used, shapes, left)
+    if sum(map(len, more)) < left.sum():
+        return pack(free, in_use, shapes, counts)
+    return [first + second for first, second in zip(rows, more, strict=True)]
 
 
 def pack(free: Floats, in_use: Mask, shapes: Floats, counts: Ints) -> list[list[int]]:
