@@ -65,7 +65,7 @@ def test_max_host_limits_what_one_plan_sends_to_a_host():
 def test_a_rank_counts_the_vms_placed_so_far_and_a_tie_goes_to_the_higher_id(rank, expected):
     hosts = [host(9, 10, PRIORITY=2), host(10, 8, vms=[50], PRIORITY=1)]
     placed = Placed(hosts, [vm(n) for n in range(4)], {"host_rank": rank})
-    assert list(placed.hosts.values()) == expected
+    assert [placed.hosts[n] for n in range(4)] == expected
 
 
 def test_a_vms_own_rank_wins_and_one_that_cannot_be_read_gives_way_to_the_default():
@@ -191,3 +191,9 @@ def test_the_independent_check_catches_a_plan_that_puts_all_on_one_host(vms, poo
     found = faults(text, plan)
     assert found
     assert all(fault in text for text in found)
+
+
+def test_hosts_take_turns_within_a_priority_so_that_a_busy_one_holds_up_no_other():
+    vms = [vm(n, user={"USER_PRIORITY": int(n < 2)}) for n in range(6)]
+    only = {n: [n // 4] for n in range(6)}
+    assert list(Placed([host(0), host(1)], vms, only=only).hosts) == [0, 1, 2, 4, 3, 5]

@@ -7,7 +7,6 @@ order, is safe. All that is weighed or used up is a resource, which the planner 
 
 import functools
 import re
-from collections import Counter
 from collections.abc import Iterator
 
 from vmplan import values
@@ -19,7 +18,7 @@ from vmplan.cluster.vm import MAX_RULES, VM
 from vmplan.drivers.opennebula.books import Books
 from vmplan.drivers.opennebula.demand import Demand, demand_of
 from vmplan.drivers.opennebula.drs import DRS, read_drs
-from vmplan.drivers.opennebula.plan_xml import Answer, Decision, Message
+from vmplan.drivers.opennebula.plan_xml import Answer, Decision, Message, in_turns
 from vmplan.drivers.opennebula.rank_conf import RankConf
 from vmplan.drivers.opennebula.records import POWEROFF, OneHost, OneVM
 from vmplan.drivers.opennebula.request import IDs, Request
@@ -58,16 +57,7 @@ def optimize(request: Request, cluster: int) -> Answer:
         messages.append(Message("INFO", int(move.vm), text))
     if preview.note:
         messages.append(Message("INFO", None, f"In cluster {cluster}, {preview.note}"))
-    return Answer(_in_turns(decisions), messages)
-
-
-def _in_turns(decisions: list[Decision]) -> list[Decision]:
-    """Each host's first arrival, then each one's second: oned stops at the first busy host."""
-    arrivals, turns = Counter[int](), {}
-    for decision in decisions:
-        turns[decision.vm] = arrivals[decision.host]
-        arrivals[decision.host] += 1
-    return sorted(decisions, key=lambda decision: turns[decision.vm])
+    return Answer(in_turns(decisions), messages)
 
 
 class _Model:

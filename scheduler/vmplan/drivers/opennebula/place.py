@@ -3,6 +3,8 @@
 Every VM that oned offered is in the plan or has an ERROR that says why not.
 """
 
+import itertools
+
 import numpy as np
 
 from vmplan.cluster.columns import Floats, HostColumns, Mask
@@ -11,7 +13,7 @@ from vmplan.cluster.tuning import Tuning
 from vmplan.cluster.vm import VM
 from vmplan.drivers.opennebula.books import Books
 from vmplan.drivers.opennebula.demand import Party
-from vmplan.drivers.opennebula.plan_xml import Answer, Decision, Message
+from vmplan.drivers.opennebula.plan_xml import Answer, Decision, Message, in_turns
 from vmplan.drivers.opennebula.problem import NOW, Problem
 from vmplan.drivers.opennebula.rank_conf import RankConf
 from vmplan.drivers.opennebula.request import Request
@@ -25,7 +27,9 @@ _TUNING = Tuning(reserve_for=0)
 
 def place(request: Request, conf: RankConf) -> Answer:
     problem = Problem(request, conf)
-    decisions = _Round(problem, request, conf).run()
+    chosen = _Round(problem, request, conf).run()
+    levels = itertools.groupby(chosen, lambda d: problem.inventory.vms[str(d.vm)].vm.priority)
+    decisions = [decision for _, level in levels for decision in in_turns(level)]
     warnings = [Message("WARN", None, text) for text in conf.warnings]
     return Answer(decisions, warnings + problem.messages)
 

@@ -1,5 +1,6 @@
 """A scheduler driver's answer to oned: PLAN XML for stdout, and log lines for stderr."""
 
+import itertools
 from collections.abc import Iterable, Mapping
 from typing import Literal, NamedTuple
 
@@ -38,6 +39,15 @@ class Message:
 class Answer(NamedTuple):
     decisions: list[Decision]
     messages: list[Message]
+
+
+def in_turns(decisions: Iterable[Decision]) -> list[Decision]:
+    """Each host's first arrival, then each one's second: oned stops at the first busy host."""
+    queues: dict[int, list[Decision]] = {}
+    for decision in decisions:
+        queues.setdefault(decision.host, []).append(decision)
+    turns = itertools.zip_longest(*queues.values())
+    return [decision for turn in turns for decision in turn if decision is not None]
 
 
 def plan_xml(decisions: Iterable[Decision], plan_id: int = PLACEMENT) -> str:
