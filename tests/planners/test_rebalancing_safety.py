@@ -10,6 +10,7 @@ from vmplan.planners.rebalancing import rebalance
 from vmplan.state.state import Settings, State
 
 SEEDS = [0, 30]
+TIED_VMS_MOVE_TWICE = [237, 390, 657, 1006, 1080, 1949]
 STATES = 300
 
 
@@ -137,9 +138,9 @@ def test_every_order_that_the_dependencies_allow_keeps_capacity_and_hard_rules(f
     assert dependent
 
 
-@pytest.mark.parametrize("first", SEEDS)
-def test_a_plan_is_admitted_and_done_whole_and_a_second_run_moves_nothing(first):
-    for seed in range(first, first + 30):
+@pytest.mark.parametrize("seeds", [range(30), range(30, 60), TIED_VMS_MOVE_TWICE])
+def test_a_plan_is_admitted_and_done_whole_and_a_second_run_moves_nothing(seeds):
+    for seed in seeds:
         state, plan = random_case(seed)
         preview, apart = plan(), parted(state.inventory)
         assert set(execute(state, preview.plan, random.Random(seed))) <= {"done"}, seed

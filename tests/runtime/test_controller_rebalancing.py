@@ -4,7 +4,7 @@ import threading
 import pytest
 
 from tests.runtime.small_cloud import cloud, sent, settle, until, vm
-from vmplan import Controller, Host, InputError, Limits, PlanState, Rebalancing
+from vmplan import Application, Controller, Gang, Host, InputError, Limits, PlanState, Rebalancing
 from vmplan.testing import FakeDriver
 
 HOSTS = {"h1": 8, "h2": 8}
@@ -156,3 +156,28 @@ async def test_deploys_go_on_while_it_plans_and_a_move_whose_room_they_took_is_r
         deployed.set()
         receipt = (await run).receipt
         assert (len(receipt.accepted), [r.reason for r in receipt.refused]) == (1, ["no_room"])
+
+
+async def hold_on_h1(controller, size):
+    gang = Gang(count=1, resources={"memory": size})
+    await controller.add_application(Application("gang", user="ann", gang=gang))
+    await settle()
+    assert controller.host("h1").free == {"memory": 6}
+
+
+@pytest.mark.parametrize("beside_it", [[], [vm("a", 1)]])
+async def test_pack_fills_a_host_with_a_placeholder_and_does_not_try_to_empty_it(beside_it):
+    async with cloud(FakeDriver(), HOSTS, rebalancing=Rebalancing(goal="pack")) as controller:
+        await hold_on_h1(controller, 2)
+        await controller.adopt(beside_it, host="h1")
+        await controller.adopt([vm("b", 4)], host="h2")
+        moves = (await controller.rebalance("default")).preview.moves
+        assert [(move.vm, move.host) for move in moves] == [("b", "h1")]
+
+
+async def test_a_batch_counts_a_host_with_a_placeholder_as_in_use():
+    async with cloud(FakeDriver(), {"h1": 12, "h2": 4}, policy="pack") as controller:
+        await hold_on_h1(controller, 6)
+        await controller.request([vm("a", 2), vm("b", 2)])
+        await controller.idle()
+        assert controller.host("h1").vms == ["a", "b"]

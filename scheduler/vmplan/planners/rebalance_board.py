@@ -77,7 +77,9 @@ class Board:
         self._homes: list[int] = self.where.tolist()
         self.plain = np.array([view.plain(record) for record in self.records], dtype=np.bool_)
         self.tied = np.array([any(bound_to(r.vm, view.census)) for r in self.records], dtype=bool)
-        """Whether a rule keeps each with others. Admission lets such a VM move once in a plan."""
+        """Whether a rule keeps each with others. Admission judges that by where a plan ends."""
+        self.aims: dict[int, int] = {}
+        """VMs that may go to one host only."""
 
         # Every resource that a VM asks for, so that one which no host has keeps it in place.
         names = sorted({*hosts.free, *(name for r in self.records for name, _ in r.shape)})
@@ -87,6 +89,7 @@ class Board:
         self.held = np.zeros_like(self.free)
         """The part of what `free` lacks that is only reserved."""
         self.capacity = self._columns(hosts.capacity, names)
+        self._usable = self._columns(hosts.usable, names)
 
         self.used = self.capacity - self.free
         self.draw, self._full = self.need, self.capacity
@@ -108,6 +111,16 @@ class Board:
             free = self._columns(self.view.hosts.free, self._names)
             self.held, self.free = self.free - free, free
             yield
+
+    def in_use(self) -> Mask:
+        """The hosts that have a VM, a claim or a gang's placeholder."""
+        return np.asarray((self.free + self.held < self._usable).any(axis=0))
+
+    def can_be_emptied(self, row: int) -> bool:
+        """Whether all its VMs may move, and it has no placeholder or reservation."""
+        here = self.where == row
+        left = self._usable[:, row] - self.free[:, row] - self.need[:, here].sum(axis=1)
+        return bool(np.count_nonzero(here) == self.view.hosts.vms[row] and (left <= 0).all())
 
     def units(self, row: int) -> list[Unit]:
         """What can leave a host."""
@@ -166,6 +179,8 @@ class Board:
         mask[home] = False
         if self.independent and any(self._homes[index] != home for index in unit):
             return np.zeros_like(mask)
+        for index in self.aims.keys() & unit if self.aims else ():
+            mask &= np.arange(len(mask)) == self.aims[index]
         if not all(self.plain[index] for index in unit):
             with self._lifted(unit) as ruled:
                 checks = [check for record in ruled for check in self.view.checks(record)]

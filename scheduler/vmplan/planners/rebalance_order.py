@@ -37,8 +37,9 @@ def shorten(board: Board) -> list[Step]:
 
 def ordered(board: Board, steps: list[Step]) -> tuple[list[Step], list[Move]]:
     """The steps that can be admitted, and their moves, each after those that it needs."""
-    order = _Order(board)
-    with _bound_for(board, {index: step for step in steps for index in step.unit}):
+    ends = {index: step for step in steps for index in step.unit}
+    order = _Order(board, ends)
+    with _bound_for(board, ends):
         kept = [step for step in steps if order.add(step)]
     return kept, order.moves
 
@@ -46,21 +47,25 @@ def ordered(board: Board, steps: list[Step]) -> tuple[list[Step], list[Move]]:
 @contextlib.contextmanager
 def _bound_for(board: Board, ends: dict[int, Step]) -> Iterator[None]:
     """A trial that judges ties by where the plan leaves the VMs, as admission does."""
-    view = board.view
-    with view.trial():
+    with board.view.trial():
         for index, step in ends.items():
-            if board.tied[index]:
-                route = view.census.routes[vm := board.records[index].vm.id]
-                view.reroute(vm, route._replace(final=(view.hosts.ids[step.target],)))
+            _bind(board, index, step.target)
         yield
 
 
+def _bind(board: Board, index: int, end: int) -> None:
+    if board.tied[index]:
+        view = board.view
+        route = view.census.routes[vm := board.records[index].vm.id]
+        view.reroute(vm, route._replace(final=(view.hosts.ids[end],)))
+
+
 def _admissible(board: Board, steps: list[Step]) -> list[Step]:
-    """The steps before the first in which a tied VM moves again."""
+    """All the steps, or if admission would refuse one, those before a tied VM moves again."""
     moved: set[int] = set()
     for count, step in enumerate(steps):
         if any(index in moved and board.tied[index] for index in step.unit):
-            return steps[:count]
+            return steps if ordered(board, steps)[0] == steps else steps[:count]
         moved.update(step.unit)
     return steps
 
@@ -99,8 +104,10 @@ def _detour(board: Board, pending: dict[int, Step], detoured: set[int]) -> bool:
 class _Order:
     """Books each step's arrivals, and none of its departures."""
 
-    def __init__(self, board: Board) -> None:
+    def __init__(self, board: Board, ends: dict[int, Step]) -> None:
         self.moves: list[Move] = []
+        self._ends = {index: step.target for index, step in ends.items()}
+        """Each VM's last host, until it first gets there."""
         self._board = board
         self._free = board.free.copy()
         self._where = board.where.copy()
@@ -120,11 +127,12 @@ class _Order:
         source, host = view.hosts.ids[step.source], view.hosts.ids[step.target]
         records = [board.records[index] for index in step.unit]
         with view.trial() as keep:
-            for record in records:
+            for index, record in zip(step.unit, records, strict=True):
                 if (rivals := self._for_rules(record, step.target)) is None:
                     return False
                 after.update(rivals)
                 view.arrive(record, step.target)
+                _bind(board, index, self._ends.get(index, step.target))
             if after and board.independent:
                 return False
             keep()
@@ -134,6 +142,8 @@ class _Order:
             self._last[index] = position = len(self.moves)
             self._movers.append(index)
             self._where[index] = step.target
+            if self._ends.get(index) == step.target:
+                del self._ends[index]
             self._free[:, step.target] -= board.need[:, index]
             self._departures[step.source].append(position)
             for group in record.vm.groups:

@@ -39,8 +39,7 @@ def _sweep(board: Board, patience: int) -> bool:
     keep = (_unit(board) * (2 * board.capacity - board.free)).sum(axis=0)
     making_room = patience > 0
     for row in np.argsort(keep, kind="stable").tolist():
-        movable = 0 < np.count_nonzero(board.where == row) == hosts.vms[row] <= board.budget
-        if movable and board.open[row] and not board.held[:, row].any():
+        if board.open[row] and 0 < hosts.vms[row] <= board.budget and board.can_be_emptied(row):
             patience -= not _empty(board, row, keep, making_room)
             if making_room and not patience:
                 break
@@ -60,7 +59,7 @@ def _mend(board: Board, unit: Unit, reason: str) -> bool:
 
 def _empty(board: Board, row: int, keep: Floats, making_room: bool) -> bool:
     hosts, count = board.view.hosts, len(board.steps)
-    others = board.open & (hosts.vms > 0)
+    others = board.open & board.in_use()
     others[row] = False
     units, why = board.units(row), f"empties {hosts.ids[row]}"
     need = board.total(board.need, units)

@@ -7,6 +7,8 @@ on the result moves nothing, unless a budget cut the first one short.
 
 from collections.abc import Mapping
 
+import numpy as np
+
 from vmplan.cluster.columns import Columns
 from vmplan.cluster.resources import Shape
 from vmplan.cluster.view import View
@@ -14,9 +16,9 @@ from vmplan.errors import InputError
 from vmplan.plan.limits import Limits
 from vmplan.planners.chooser import Chooser
 from vmplan.planners.placement import Placement
-from vmplan.planners.rebalance_board import Board
+from vmplan.planners.rebalance_board import Board, Step
 from vmplan.planners.rebalance_order import ordered, shorten
-from vmplan.planners.rebalance_preview import HostLoad, Preview, rounds
+from vmplan.planners.rebalance_preview import HostLoad, Move, Preview, rounds
 from vmplan.planners.rebalance_search import empty_hosts, mend
 from vmplan.planners.rebalance_settings import Rebalancing
 from vmplan.planners.rebalance_spread import even_out
@@ -25,6 +27,7 @@ from vmplan.values import some
 MIGRATION_SECONDS = 30.0
 """What a migration is taken to last until some have been seen."""
 
+_ATTEMPTS = 3
 _PASSES = 50
 """Soft rules that contradict each other could keep a VM moving for ever."""
 
@@ -58,15 +61,8 @@ def rebalance(
     chooser = Chooser(view, placement.policy, placement.filters, placement.tuning, now)
     board = Board(chooser, cluster, settings, usage or {}, independent=independent)
     with board.reservations_held():
-        if not obstacle:
-            _search(board, goal, settings.tolerance)
-        if board.budget <= 0 and not obstacle:
-            obstacle = f"the budget of migrations, {settings.budget}, is used up"
-        wanted = board.where.copy()
-        steps, moves = ordered(board, shorten(board))
-    where, load, vms = board.outcome(steps)
-    if (where != wanted).any():
-        obstacle = "some moves cannot be part of the same plan; rebalance again after it"
+        steps, moves, note = ([], [], obstacle) if obstacle else _solve(board, goal, settings)
+    _, load, vms = board.outcome(steps)
     hosts = [
         HostLoad(
             host=view.hosts.ids[row],
@@ -84,8 +80,27 @@ def rebalance(
         hosts=hosts,
         moves=moves,
         seconds=rounds(cluster, moves, limits or Limits()) * migration_seconds,
-        note=obstacle,
+        note=note,
     )
+
+
+def _solve(board: Board, goal: str, settings: Rebalancing) -> tuple[list[Step], list[Move], str]:
+    """The steps, their moves, and a note if there is more to do. The board ends as it began."""
+    for _ in range(_ATTEMPTS):
+        if board.aims:
+            _search(board, goal, settings.tolerance)
+            board.aims = {}
+        _search(board, goal, settings.tolerance)
+        wanted, spent = board.where.copy(), board.budget <= 0
+        steps, moves = ordered(board, shorten(board))
+        if (board.outcome(steps)[0] == wanted).all():
+            note = f"the budget of migrations, {settings.budget}, is used up"
+            return steps, moves, note * spent
+        # A plan can seldom take tied VMs through a host on their way, so send them straight.
+        board.aims = {index: wanted.item(index) for index in np.flatnonzero(board.tied).tolist()}
+        if not board.aims:
+            break
+    return steps, moves, "some moves cannot be part of the same plan; rebalance again after it"
 
 
 def _search(board: Board, goal: str, tolerance: float) -> None:
