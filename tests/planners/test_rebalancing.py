@@ -205,3 +205,15 @@ def test_a_cluster_without_vms_resources_or_open_hosts_needs_no_moves(goal, load
 def test_bad_settings_are_refused(settings, message):
     with pytest.raises(InputError, match=message):
         Rebalancing(**settings)
+
+
+def test_packing_equal_hosts_spends_no_budget_on_a_host_that_is_emptied_next():
+    inventory = cluster(h1=[vm("a")], h2=[vm("b")], h3=[vm("c")])
+    assert moves(plan(inventory, {"goal": "pack", "budget": 2})) == [("c", "h1"), ("b", "h1")]
+
+
+def test_a_move_that_stands_for_several_steps_gives_the_reason_for_leaving():
+    hosts = {"h1": [vm("a", 1), vm("b", 6)], "h2": [vm("c", 3), vm("d", 4)]}
+    preview = plan(cluster(**hosts, h3=[vm("e", 2)], h4=[vm("f", 4)]), {"goal": "pack"})
+    reasons = {move.vm: move.reason for move in preview.moves}
+    assert reasons == {"e": "empties h3", "a": "empties h1", "b": "empties h1"}

@@ -25,7 +25,13 @@ def shorten(board: Board) -> list[Step]:
     if len(last) == count:
         return found
     admissible = _admissible(board, found)
-    pending = {index: step for index, step in last.items() if step.target != board.where[index]}
+    # A VM leaves its own host for the reason of its first step.
+    reasons = {index: step.reason for step in reversed(found) for index in step.unit}
+    pending = {
+        index: step._replace(reason=reasons[index])
+        for index, step in last.items()
+        if step.target != board.where[index]
+    }
     with _bound_for(board, pending):
         shorter = _straight(board, pending)
         steps = list(board.steps)

@@ -35,8 +35,9 @@ def empty_hosts(board: Board) -> None:
 def _sweep(board: Board, patience: int) -> bool:
     """Try each host. Others make room, which is dear, until that has failed `patience` times."""
     hosts, count = board.view.hosts, len(board.steps)
-    # Hosts are filled from the other end of the order in which they are emptied.
-    keep = (_unit(board) * (2 * board.capacity - board.free)).sum(axis=0)
+    # Hosts are filled from the other end of the order in which they are emptied, equal ones too.
+    worth = (_unit(board) * (2 * board.capacity - board.free)).sum(axis=0)
+    keep = -np.argsort(np.argsort(-worth, kind="stable")).astype(np.float64)
     making_room = patience > 0
     for row in np.argsort(keep, kind="stable").tolist():
         if board.open[row] and 0 < hosts.vms[row] <= board.budget and board.can_be_emptied(row):
