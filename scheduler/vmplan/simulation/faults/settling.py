@@ -79,6 +79,22 @@ def _abandoned(world: Workload, vm: VM) -> bool:
     return gang is not None and gang.hard and state == "failed"
 
 
+def _crowded_out(world: Workload, vm: VM) -> bool:
+    """Whether its user runs all the applications allowed. One that has run counts as it waits."""
+    if vm.application is None:
+        return False
+    applications = world.cloud.applications
+    user = applications[vm.application].user
+    begun = [
+        row["id"]
+        for row in world.disk.rows(APPLICATIONS)
+        if row["id"] != vm.application
+        and (other := applications[row["id"]]).user == user
+        and (row["state"] == "running" or (row["state"] == "accepted" and other.gang))
+    ]
+    return any(q.user == user and 0 < q.applications <= len(begun) for q in world.cloud.quotas)
+
+
 def _must_leave(world: Workload, row: Cells) -> bool:
     """Whether it is on a drained host, and free to move by itself."""
     vm, vms = world.cloud.vms[row["id"]], world.cloud.vms.values()
@@ -94,7 +110,9 @@ def _room(world: Workload, name: str, rows: dict[str, Cells]) -> str | None:
     """A host that a VM has no reason not to go to."""
     cloud, homes = world.cloud, world.fleet.homes
     vm, present = cloud.vms[name], world.fleet.presence()
-    if name not in homes and (_abandoned(world, vm) or any(over_limits(cloud, vm, present))):
+    if name not in homes and (
+        _abandoned(world, vm) or _crowded_out(world, vm) or any(over_limits(cloud, vm, present))
+    ):
         return None
     reserved = {row["reserved"] for other, row in rows.items() if other != name}
     for host in cloud.hosts:
