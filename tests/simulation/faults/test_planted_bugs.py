@@ -14,6 +14,7 @@ from vmplan.cluster.rules import Rules
 from vmplan.plan.ledger import Ledger
 from vmplan.plan.slots import Cap
 from vmplan.plan.states import APPLYING, TIMEOUT
+from vmplan.planners.chooser import Chooser
 from vmplan.runtime.driver import DriverCalls
 from vmplan.simulation.faults import owners
 from vmplan.simulation.faults.run import run_seed
@@ -115,3 +116,8 @@ def test_ignoring_quotas_is_caught(monkeypatch):
 def test_never_probing_is_caught_when_the_faults_stop(monkeypatch):
     monkeypatch.setattr(DriverCalls, "probe", lambda *_: None)
     assert caught("it does not settle: #.* is still timeout")
+
+
+def test_a_planners_exception_is_caught_although_the_controller_outlives_it(monkeypatch):
+    monkeypatch.setattr(Chooser, "best", lambda *_: 1 / 0)
+    assert caught("unexpected ZeroDivisionError")

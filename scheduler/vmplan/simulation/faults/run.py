@@ -1,8 +1,10 @@
 """One seed, from an empty store to a verdict. The same seed gives the same trace."""
 
 import asyncio
+import contextlib
 import logging
 from collections import Counter
+from collections.abc import Iterator
 
 import attrs
 
@@ -27,13 +29,27 @@ class Run:
 
 
 def run_seed(seed: int) -> Run:
-    # The controller would rightly complain of every fault.
+    return run_virtual(_run(seed))
+
+
+@contextlib.contextmanager
+def _listening(weather: Weather) -> Iterator[None]:
+    """Drop the controller's complaints of our faults, but fail on any that it logs of its own."""
+
+    def hear(record: logging.LogRecord) -> bool:
+        if record.exc_info and (error := record.exc_info[1]):
+            weather.raised(error)
+        return False
+
     log = logging.getLogger("vmplan")
-    disabled, log.disabled = log.disabled, True
+    level = log.level
+    log.setLevel(logging.ERROR)
+    log.addFilter(hear)
     try:
-        return run_virtual(_run(seed))
+        yield
     finally:
-        log.disabled = disabled
+        log.removeFilter(hear)
+        log.setLevel(level)
 
 
 async def _run(seed: int) -> Run:
@@ -50,10 +66,10 @@ async def _run(seed: int) -> Run:
         if not weather.verdict.done():
             weather.verdict.set_result(None)
 
-    weather.spawn(world.owners.supervise())
-    weather.spawn(story())
-    failure = await weather.verdict
-    run = Run(seed, failure, weather.trace, weather.tally.copy())
-    world.owners.kill()
-    await weather.stop()
+    with _listening(weather):
+        weather.spawn(world.owners.supervise())
+        weather.spawn(story())
+        run = Run(seed, await weather.verdict, weather.trace, weather.tally.copy())
+        world.owners.kill()
+        await weather.stop()
     return run

@@ -169,6 +169,10 @@ class Workload:
         async with self._turns[host]:
             await self._hold("fence", host)
             await self.weather.pause(3, 10)
+            # A fence says that nothing can start there, and a hung driver still might.
+            for row in self.disk.rows(ACTIONS):
+                if host in (row["host"], row["source"]) and row["id"] not in self.fleet.jobs:
+                    await self._command("resolve", action=row["id"], outcome=Outcome.FAILED)
             self.weather.note(f"{host} is back, empty")
             self.fleet.down.remove(host)
             while not await self._hold("undrain", host):
