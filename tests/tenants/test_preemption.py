@@ -178,6 +178,17 @@ async def test_nobody_is_evicted_for_room_that_is_on_its_way():
         assert sent(driver) == ["terminate a.0 h1", "deploy b.0 h1", "deploy b.1 h1"]
 
 
+async def test_a_request_that_only_awaits_room_is_not_its_queues_to_spare():
+    queues = [ON, queue("a"), queue("b", 2), queue("c", 2)]
+    running = {"h1": [member("a.0", 3), member("a.1")], "h2": [member("b.old")]}
+    driver = FakeDriver(slow={"a.0": 100})
+    async with contest(driver, running, queues) as c:
+        await c.release(["a.0"])
+        await c.request([member("b.0", 3, priority=1), member("c.0", hosts=["h2"])])
+        await until(90)
+        assert named(driver, "poweroff") == []
+
+
 async def test_victims_make_room_under_a_shared_maximum_all_at_once():
     queues = [ON, queue("p", 0, 6), queue("p.a"), queue("p.b", 3), queue("c")]
     running = {f"h{i}": [member(f"a.{i}"), member(f"c.{i}")] for i in range(6)}

@@ -84,7 +84,7 @@ class Preemption:
             return False
         for name, amount in shape:
             leaving[name][soon.argmax()] -= amount
-        post(accounts, Charge(leaving=shape), -1)
+        self._victims.expect(need)
         return True
 
     def _search(self, need: Need, pool: Pool, legal: Mask) -> Choice | None:

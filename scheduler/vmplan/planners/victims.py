@@ -81,6 +81,14 @@ class Victims:
         self._ordered: list[VMRecord] | None = None
         self._leaders: set[str] = set()
         self._pools: dict[object, Pool] = {}
+        self._expected: Counter[Place] = Counter()
+
+    def expect(self, need: Need) -> None:
+        """Count a request that awaits room against its queues, but not as theirs to spare."""
+        for queue in need.path:
+            for name, amount in need.record.shape:
+                self._view.accounts[Key("queue", queue)].leaving[name] -= amount
+                self._expected[Place(name, queue=queue)] += amount
 
     def pool(self, need: Need) -> Pool | None:
         """None if no queue has anything to give, which is cheap to learn."""
@@ -174,7 +182,8 @@ class Victims:
     def _spares(self, need: Need, gives: Mapping[Place, int], freed: Mapping[Place, int]) -> bool:
         """Whether a victim's queues keep their guarantees once it is gone, after some others."""
         return pin_of(need.record) is not None or all(
-            freed.get(place, 0) + amount <= self._surplus(place.queue, place.resource)
+            freed.get(place, 0) + amount + self._expected[place]
+            <= self._surplus(place.queue, place.resource)
             for place, amount in gives.items()
             if place.queue is not None and place.queue not in need.path
         )
