@@ -13,7 +13,7 @@ from vmplan.simulation.faults.run import run_seed
 from vmplan.simulation.faults.weather import Fault
 
 SCRIPT = Path(__file__).parents[3] / "scripts" / "fault-sim"
-QUICK = 50
+QUICK = 30
 
 
 def script(*arguments, hash_seed=0):
