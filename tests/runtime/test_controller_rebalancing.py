@@ -181,3 +181,15 @@ async def test_a_batch_counts_a_host_with_a_placeholder_as_in_use():
         await controller.request([vm("a", 2), vm("b", 2)])
         await controller.idle()
         assert controller.host("h1").vms == ["a", "b"]
+
+
+async def test_the_timer_outlives_a_fault_of_the_planner(monkeypatch, caplog):
+    driver, settings = FakeDriver(), Rebalancing(mode="automatic", interval=100)
+    async with cloud(driver, HOSTS, running=FOUR, rebalancing=settings):
+        with monkeypatch.context() as patch:
+            patch.setattr("vmplan.state.rebalancing.rebalance", lambda *_, **__: 1 / 0)
+            await until(150)
+        assert (sent(driver), caplog.text.count("a planner has failed")) == ([], 1)
+        await until(250)
+        assert sent(driver) == ["migrate a h2", "migrate b h2"]
+    caplog.clear()

@@ -69,7 +69,7 @@ class Rebalancer:
                 taken = timed and cluster in state.ledger.plans.open
                 return receipt if taken else state.submit(plan, now)
 
-            return Rebalanced(preview, await writer.call(submit))
+            return Rebalanced(preview, await writer.call(submit, len(plan.actions)))
 
     def consider(self, state: State, now: float) -> None:
         """Learn from a committed tick which clusters are due, or were asked for by a console."""
@@ -89,14 +89,15 @@ class Rebalancer:
             self._stirred = anyio.Event()
             while self._wanted:
                 timed = self._wanted.pop(cluster := next(iter(self._wanted)))
-                if timed and self._occupied(cluster):
-                    continue
                 try:
-                    await self.rebalance(cluster, dry_run=False, timed=timed)
+                    if not (timed and self._occupied(cluster)):
+                        await self.rebalance(cluster, dry_run=False, timed=timed)
                 except Closed:
                     return
                 except (InputError, StoreError) as error:
                     log.warning("cluster %s was not rebalanced: %s", cluster, error)
+                except Exception:
+                    log.exception("a planner has failed; dispatch goes on")
 
     def _occupied(self, cluster: str) -> bool:
         state = self._writer.state
