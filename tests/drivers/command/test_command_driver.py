@@ -3,13 +3,25 @@ import contextlib
 import json
 import re
 import shutil
+import subprocess
 from pathlib import Path
+from unittest import mock
 
 import attrs
 import pytest
 
 from tests.service.process import until
-from vmplan import VM, Action, ActionFailed, Controller, Host, InputError, Outcome, VmplanError
+from vmplan import (
+    VM,
+    Action,
+    ActionFailed,
+    Controller,
+    Host,
+    InputError,
+    Outcome,
+    StoreError,
+    VmplanError,
+)
 from vmplan.drivers.command import open_driver
 from vmplan.formats.settings_file import read_settings
 from vmplan.testing import DriverConformance
@@ -151,6 +163,59 @@ async def test_a_program_is_told_the_size_and_is_ended_when_its_action_is_failed
         await appears(tmp_path / "ended")
         watch.cancel()
     assert (tmp_path / "size").read_text() == "12345678\n"
+
+
+@contextlib.asynccontextmanager
+async def watching(opened, controller=None):
+    watch = asyncio.create_task(opened.watch(controller))
+    await asyncio.sleep(0)
+    try:
+        yield
+    finally:
+        watch.cancel()
+
+
+def alive(pid):
+    found = subprocess.run(["ps", "-o", "stat=", "-p", pid.strip()], capture_output=True)
+    return found.stdout.strip()[:1] not in (b"", b"Z")
+
+
+async def test_a_program_that_is_being_ended_is_never_found_absent(driver, tmp_path):
+    program = f"trap 'touch asked' TERM; {HELD}"
+    async with driver(program, "echo absent") as opened, watching(opened):
+        call = asyncio.create_task(opened.apply(DEPLOY))
+        pid = await appears(tmp_path / "pid")
+        call.cancel()
+        await asyncio.to_thread(until, lambda: (tmp_path / "asked").exists() or call.done())
+        # On a slow machine its five seconds of grace may be over.
+        assert await opened.probe(DEPLOY) is Outcome.RUNNING or not alive(pid)
+        (tmp_path / "go").touch()
+        await asyncio.wait([call])
+        assert await opened.probe(DEPLOY) is Outcome.ABSENT
+
+
+@pytest.mark.skipif(not shutil.which("timeout"), reason="it needs timeout(1)")
+async def test_a_program_under_timeout_is_ended_too(tmp_path):
+    settings = {"apply": ["timeout", "200", "sh", "-c", HELD]}
+    async with open_driver(settings, tmp_path) as opened, watching(opened):
+        call = asyncio.create_task(opened.apply(DEPLOY))
+        pid = await appears(tmp_path / "pid")
+        call.cancel()
+        await asyncio.wait([call])
+    until(lambda: not alive(pid))
+
+
+async def test_a_program_does_not_outlive_a_keeper_that_was_killed(driver, tmp_path):
+    async with driver("echo $$ >pid; kill -9 $PPID; sleep 200", "echo absent") as opened:
+        assert await verdict(opened.apply(DEPLOY)) == "failed: sh was killed"
+    until(lambda: not alive((tmp_path / "pid").read_text()))
+
+
+async def test_a_send_during_an_outage_of_the_database_waits_and_is_not_left_unknown(driver):
+    controller = mock.Mock(**{"vm.side_effect": [StoreError("away"), VM("web", {"cpu": 2})]})
+    opening = driver('[ "$1" = 2 ]', arguments=["{resources.cpu}"])
+    async with opening as opened, watching(opened, controller):
+        assert await opened.apply(DEPLOY) is Outcome.DONE
 
 
 @pytest.mark.parametrize(

@@ -18,8 +18,9 @@ import anyio
 import attrs
 
 from vmplan import values
+from vmplan.cluster.vm import VM
 from vmplan.drivers.command.program import Program, Result
-from vmplan.errors import ActionFailed, InputError, VmplanError, at
+from vmplan.errors import ActionFailed, InputError, StoreError, VmplanError, at
 from vmplan.formats.structure import structure
 from vmplan.plan.action import Action, Outcome
 from vmplan.runtime.controller import Controller
@@ -30,6 +31,7 @@ _ACCEPTED = 75
 _CUT_OFF = 124
 """From here up, a status is that of timeout(1), of a shell whose child was killed, or of ssh."""
 _NEVER_RAN = 126, 127
+_OUTAGE_POLL = 0.1
 
 
 class Unclear(VmplanError):
@@ -73,7 +75,7 @@ class CommandDriver:
             self._watching = False
 
     async def apply(self, action: Action) -> Outcome:
-        path = self._path(action)
+        path, facts = self._path(action), await self._facts(action)
         try:
             self._spool.mkdir(mode=0o700, parents=True, exist_ok=True)
             record = open(path, "a+b", opener=_private)  # noqa: SIM115
@@ -84,7 +86,7 @@ class CommandDriver:
                 return Outcome.RUNNING
             record.truncate(0)
             try:
-                result = await self._apply.run(self._facts(action), record, spare=self._stopping)
+                result = await self._apply.run(facts, record, spare=self._stopping)
             finally:
                 if not self._stopping():
                     path.unlink(missing_ok=True)
@@ -105,7 +107,7 @@ class CommandDriver:
         return await (self._ask(action) if result.status is None else self._judge(action, result))
 
     def _stopping(self) -> bool:
-        """Otherwise a call is cancelled because its action was settled, and must not go on."""
+        """Otherwise a cancelled call must not go on: its action is settled, or the lease is out."""
         return not self._watching
 
     async def _judge(self, action: Action, result: Result) -> Outcome:
@@ -135,7 +137,7 @@ class CommandDriver:
     async def _ask(self, action: Action) -> Outcome:
         if self._probe is None:
             return Outcome.UNKNOWN
-        facts = self._facts(action)
+        facts = await self._facts(action)
         with tempfile.TemporaryFile() as record:
             try:
                 result = await self._probe.run(facts, record, spare=lambda: False)
@@ -152,8 +154,16 @@ class CommandDriver:
             raise ActionFailed(why.strip())
         return found
 
-    def _facts(self, action: Action) -> dict[str, Any]:
-        vm = self._controller.vm(action.vm) if self._controller else None
+    async def _described(self, action: Action) -> VM | None:
+        """This sits out an outage of the database: to raise would leave the outcome unknown."""
+        while True:
+            try:
+                return self._controller.vm(action.vm) if self._controller else None
+            except StoreError:
+                await anyio.sleep(_OUTAGE_POLL)
+
+    async def _facts(self, action: Action) -> dict[str, Any]:
+        vm = await self._described(action)
         return {
             "id": action.id,
             "operation": action.operation,

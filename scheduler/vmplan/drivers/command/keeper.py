@@ -4,6 +4,7 @@ It outlives the service, so a program neither loses its output pipes at a restar
 It is run by its path, with the program as its arguments, and imports nothing of vmplan.
 """
 
+import contextlib
 import json
 import os
 import select
@@ -16,11 +17,13 @@ KEPT = 4096
 _GRACE = 5
 _PIPE = 2**20
 
+_children: list[int] = []
+
 
 def main(arguments: list[str]) -> dict[str, object]:
     # SIGTERM goes to the whole group. Whatever survives it is killed a little later.
-    signal.signal(signal.SIGALRM, lambda *_: os.killpg(0, signal.SIGKILL))
-    signal.signal(signal.SIGTERM, lambda *_: signal.alarm(_GRACE))
+    signal.signal(signal.SIGALRM, _kill)
+    signal.signal(signal.SIGTERM, _terminate)
     woken, wake = os.pipe()
     os.set_blocking(wake, False)
     signal.set_wakeup_fd(wake)
@@ -29,6 +32,7 @@ def main(arguments: list[str]) -> dict[str, object]:
         child = subprocess.Popen(arguments, stdout=subprocess.PIPE, stderr=subprocess.PIPE)
     except OSError as error:
         return {"status": 127, "stdout": "", "stderr": f"cannot be started: {error.strerror}"}
+    _children.append(child.pid)
     assert child.stdout is not None
     assert child.stderr is not None
     tails = {child.stdout.fileno(): b"", child.stderr.fileno(): b""}
@@ -46,6 +50,23 @@ def main(arguments: list[str]) -> dict[str, object]:
     return {"status": status, "stdout": stdout, "stderr": stderr}
 
 
+def _terminate(*_: object) -> None:
+    signal.alarm(_GRACE)
+    _pass_on(signal.SIGTERM)
+
+
+def _kill(*_: object) -> None:
+    _pass_on(signal.SIGKILL)
+    os.killpg(0, signal.SIGKILL)
+
+
+def _pass_on(number: int) -> None:
+    """To a program that has left our process group for one of its own, as timeout(1) does."""
+    for pid in _children:
+        with contextlib.suppress(OSError):
+            os.killpg(pid, number)
+
+
 def _text(tail: bytes) -> str:
     # A line that was cut may have lost the word by which its secret would be known.
     if len(tail) > KEPT:
@@ -56,4 +77,4 @@ def _text(tail: bytes) -> str:
 if __name__ == "__main__":
     print(json.dumps(main(sys.argv[1:])), flush=True)
     if signal.alarm(0):
-        os.killpg(0, signal.SIGKILL)
+        _kill()

@@ -3,6 +3,7 @@
 No shell is involved. A value fills its place in one argument, and is never read again.
 """
 
+import asyncio
 import contextlib
 import json
 import os
@@ -84,7 +85,8 @@ class Program:
     ) -> Result:
         """Run to the end, which is written to `record`. `ActionFailed` means that it never began.
 
-        A cancellation ends the program and its process group, unless `spare` says otherwise.
+        A cancellation ends the program and its process group, and waits for that, unless `spare`
+        says otherwise.
         """
         command = [sys.executable, "-IS", _KEEPER, self._path, *self._filled(facts)]
         try:
@@ -101,12 +103,14 @@ class Program:
                 )
         except (OSError, ValueError) as error:
             raise ActionFailed(f"{self.name} cannot be started: {error}") from None
+        ended = detached(lambda: _outlast(keeper))
         try:
-            await detached(keeper.wait)
+            await asyncio.wait([ended])
         finally:
             if keeper.returncode is None and not spare():
-                with contextlib.suppress(ProcessLookupError):
-                    os.killpg(keeper.pid, signal.SIGTERM)
+                _signal_group(keeper, signal.SIGTERM)
+                # Until it is gone it can take effect, so its action must not be found absent.
+                await asyncio.wait([ended])
         return Result.read(record)
 
     def _filled(self, facts: Mapping[str, Any]) -> list[str]:
@@ -127,3 +131,14 @@ class Program:
                     f'put "--" before {pattern} in its arguments'
                 )
         return filled
+
+
+def _outlast(keeper: subprocess.Popen[bytes]) -> None:
+    # With its keeper killed, a program would go on while its action counts as ended.
+    if keeper.wait() < 0:
+        _signal_group(keeper, signal.SIGKILL)
+
+
+def _signal_group(keeper: subprocess.Popen[bytes], number: int) -> None:
+    with contextlib.suppress(ProcessLookupError, PermissionError):
+        os.killpg(keeper.pid, number)
