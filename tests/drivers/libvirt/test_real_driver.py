@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import threading
 
 import attrs
 import pytest
@@ -58,6 +59,56 @@ async def test_each_action_leaves_the_domain_as_it_says_even_when_sent_twice(hos
         for action, *expected in steps:
             await do(opened, action, action)
             assert [host.domains() for host in hosts] == expected
+
+
+@pytest.mark.parametrize("host", ["h1", "h2"])
+async def test_a_preempted_domain_is_deployed_again_whatever_was_last_seen(hosts, driver, host):
+    async with driver() as opened:
+        await do(opened, Action.deploy("a", host="h1"))
+        await opened._links["h1"].look()
+        await do(opened, Action.poweroff("a", host="h1"), Action.terminate("a", host="h1"))
+        await do(opened, Action.deploy("a", host=host))
+    assert {each.id: each.domains() for each in hosts} == {
+        "h1": {},
+        "h2": {},
+        host: {"a": "running"},
+    }
+
+
+async def test_a_terminate_spares_another_hosts_domain_of_the_same_name(hosts, driver):
+    h1, h2 = hosts
+    h2.ready().defineXML(GUEST.format(f"<name>a</name>{UUID}", ""))
+    async with driver() as opened:
+        await opened._links["h2"].look()
+        await do(opened, Action.deploy("a", host="h1"), Action.terminate("a", host="h1"))
+    assert (h1.domains(), h2.domains()) == ({}, {"a": "off"})
+
+
+async def test_a_start_that_was_given_up_but_is_still_open_bars_another(hosts, driver, monkeypatch):
+    from vmplan.drivers.libvirt import calls
+
+    create, entered, go = calls.create, threading.Event(), threading.Event()
+
+    def slow_at_first(*arguments):
+        monkeypatch.setattr(calls, "create", create)
+        entered.set()
+        go.wait()
+        create(*arguments)
+
+    monkeypatch.setattr(calls, "create", slow_at_first)
+    async with driver() as opened:
+        first = asyncio.create_task(do(opened, Action.deploy("a", host="h1")))
+        await asyncio.to_thread(until, entered.is_set)
+        first.cancel()
+        await asyncio.wait([first])
+        try:
+            with pytest.raises(ActionFailed, match="h1 is still starting it"):
+                await do(opened, Action.deploy("a", host="h2"))
+        finally:
+            go.set()
+            await asyncio.wait(opened._changes)
+        await do(opened, Action.terminate("a", host="h1"), Action.deploy("a", host="h2"))
+    assert [host.domains() for host in hosts] == [{}, {"a": "running"}]
 
 
 async def test_a_failed_deploy_gives_libvirts_reason_and_leaves_nothing(hosts, driver):

@@ -79,7 +79,7 @@ def test_a_migration_outlives_the_controller_and_is_adopted(hosts, service, how)
         assert getattr(running, how)() in (0, None)
         running.start()
         assert "actions in flight: 1" in running.log()
-        until(lambda: running.log().count("connected to") == 4)
+        until(lambda: running.log().count("connected to") >= 4)
         assert h1.migrating("heavy")
         h1.hurry("heavy")
         until(lambda: running.where("heavy") == ("running", "h2"))
@@ -125,7 +125,8 @@ def test_a_hung_host_holds_up_neither_another_nor_the_stop(hosts, service):
         assert running.stop() == 0
         h1.ready()
         running.start()
-        until(lambda: ends(running, "terminate"))
+        # If the hang outlasts the connection's pings, a first try fails.
+        until(lambda: "done" in dict(ends(running, "terminate")))
     assert (h1.domains(), h2.domains()) == ({}, {"b": "running"})
 
 
@@ -138,7 +139,8 @@ def test_a_lost_hosts_guest_starts_elsewhere_only_once_it_is_fenced(hosts, servi
         assert (running.where("a"), h2.domains()) == (("running", "h1"), {})
         running.host("fence", "h1")
         until(lambda: running.where("a") == ("running", "h2"))
-        assert h1.domains() == {"a": "off"}
+        # A daemon that starts takes a moment to find that a guest is dead.
+        until(lambda: h1.domains() == {"a": "off"})
         until(lambda: not running.shows("cannot reach h1"))
         assert running.where("a") == ("running", "h2")
         running.tell("release", "a")

@@ -17,7 +17,9 @@ def open_driver(settings: Mapping[str, Any], folder: Path) -> AbstractAsyncConte
     given = structure(settings, Settings)
     definitions = Definitions(folder / given.domains)
     if importlib.util.find_spec("libvirt") is None:
-        raise VmplanError("the libvirt driver needs libvirt-python: pip install 'vmplan[libvirt]'")
+        raise VmplanError(
+            "this driver needs libvirt-python; in vmplan's checkout: pip install '.[libvirt]'"
+        )
     from vmplan.drivers.libvirt.driver import LibvirtDriver
 
     return aclosing(LibvirtDriver(given, definitions))

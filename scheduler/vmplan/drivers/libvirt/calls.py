@@ -103,6 +103,13 @@ def undefine(connection: Any, name: str) -> None:
         handle.undefine()
 
 
+def undefine_leftover(connection: Any, name: str, uuid: str) -> None:
+    """Neither a copy that runs, nor another domain that only has the same name."""
+    found = find(connection, name)
+    if found is not None and found.uuid == uuid and not found.active:
+        undefine(connection, name)
+
+
 def migrate(connection: Any, domain: Domain, target: HostSettings, settings: Settings) -> None:
     """Peer to peer: the source's daemon sees it through, whatever becomes of this process."""
     names = ["peer2peer", "persist_dest", "undefine_source"]

@@ -57,8 +57,6 @@ class LibvirtDriver:
             if action.operation is Operation.MIGRATE:
                 return await self._migrate(action, link, domain)
             if (found := sightings.outcome(action, domain)) is not Outcome.ABSENT:
-                if found is Outcome.DONE and action.operation is Operation.TERMINATE:
-                    await self._undefine(action, link)
                 return found
             if domain is None or action.operation is Operation.DEPLOY:
                 await self._deploy(action, link)
@@ -137,15 +135,15 @@ class LibvirtDriver:
         if (now := await link.ask(calls.find, action.vm)) and now.active:
             await self._change(action, link, calls.destroy, action.vm)
         if action.operation is Operation.TERMINATE:
-            await self._undefine(action, link)
+            await self._undefine(action, link, domain.uuid)
 
-    async def _undefine(self, action: Action, link: Link) -> None:
+    async def _undefine(self, action: Action, link: Link, uuid: str) -> None:
         # A definition left elsewhere, as on a host that was fenced, would bring the VM back.
         for other in self._links.values():
-            stale = other.last and not other.trouble and other.last.domains.get(action.vm)
-            if other is not link and stale and not stale.active:
+            seen = other.last and not other.trouble and action.vm in other.last.domains
+            if other is not link and seen:
                 with contextlib.suppress(HostError):
-                    await other.ask(calls.undefine, action.vm)
+                    await other.ask(calls.undefine_leftover, action.vm, uuid)
         await self._change(action, link, calls.undefine, action.vm)
 
     @contextlib.asynccontextmanager
@@ -160,9 +158,17 @@ class LibvirtDriver:
             try:
                 yield
             finally:
-                self._links[action.host].started[action.vm] = uuid, anyio.current_time()
+                self._note_return(action, uuid)
         finally:
             del self._starting[uuid]
+
+    def _note_return(self, action: Action, uuid: str) -> None:
+        """A start counts as open until its call has returned, which a cancellation precedes."""
+        for change, action_id in self._changes.items():
+            if action_id == action.id and not change.done():
+                change.add_done_callback(lambda _: self._note_return(action, uuid))
+                return
+        self._links[action.host].started[action.vm] = uuid, asyncio.get_running_loop().time()
 
     async def _change(
         self, action: Action, link: Link, call: Callable[..., None], *arguments: object

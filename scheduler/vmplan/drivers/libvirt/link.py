@@ -45,7 +45,8 @@ class Link:
         self.trouble: str | None = None
         """Why the latest look failed, if it did."""
         self.started: dict[str, tuple[str, float]] = {}
-        """By name, the UUID and time of each domain sent here that no look has accounted for."""
+        """By name, each domain sent here that no look has accounted for: its UUID, and when the
+        call returned. That is infinity while the call is open."""
         self._timeout = timeout
         self._questions: dict[asyncio.Future[Any], float] = {}
         self._connection: Any = None

@@ -1,10 +1,12 @@
 """Whether another host runs a domain. libvirt never asks, and two copies ruin a shared disk.
 
-A host that answers is believed. One that does not is taken to run what it ran when it was last
-seen, and what it was told to start since, until it is fenced. It holds up no other domain.
+A host that answers is believed, unless a call that starts the domain is still open there. One that
+does not is taken to run what it ran when it was last seen, and what it was told to start since,
+until it is fenced. It holds up no other domain.
 """
 
 import asyncio
+import math
 from collections.abc import Callable, Iterable
 
 import anyio
@@ -26,6 +28,9 @@ async def refuse_rivals(
 
 
 async def _rival(link: Link, name: str, uuid: str, fenced: Callable[[str], bool]) -> str | None:
+    for other, (its, returned_at) in link.started.items():
+        if returned_at == math.inf and (name == other or uuid == its) and not fenced(link.id):
+            return f"{link.id} is still starting it"
     known = [(other, sent[0]) for other, sent in link.started.items()]
     known += [(d.name, d.uuid) for d in link.last.domains.values() if d.active] if link.last else []
     suspect = any(name == other or uuid == its for other, its in known) and not fenced(link.id)
