@@ -1,8 +1,10 @@
 import re
 
+import attrs
 import pytest
 
 from vmplan import VM, Group, Host, InputError
+from vmplan.formats.entries import HostEntry, VMEntry
 from vmplan.formats.inventory_file import read_hosts, read_vms
 
 HOSTS = [
@@ -74,6 +76,19 @@ def test_entries_take_counts_columns_and_every_field_of_a_vm(tmp_path):
     ]
 
 
+def test_a_csv_file_can_hold_lists_flags_and_required_labels(tmp_path):
+    text = 'id,cpu,beside,movable,requires.rack\na,1,"b, c",no,r1\nb,1,,,'
+    assert read_vms(saved(tmp_path, "vms.csv", text)) == [
+        VM("a", {"cpu": 1}, beside=["b", "c"], movable=False, requires={"rack": "r1"}),
+        VM("b", {"cpu": 1}),
+    ]
+
+
+@pytest.mark.parametrize(("kind", "entry"), [(Host, HostEntry), (VM, VMEntry)])
+def test_an_entry_has_every_field_of_what_it_describes(kind, entry):
+    assert attrs.fields_dict(kind).keys() <= attrs.fields_dict(entry).keys()
+
+
 @pytest.mark.parametrize(
     ("name", "text", "why"),
     [
@@ -81,7 +96,7 @@ def test_entries_take_counts_columns_and_every_field_of_a_vm(tmp_path):
         ("v.csv", "id,cpu\na,1\na,2", "line 3: the ID 'a' is taken already"),
         ("v.csv", "id,cpu\na,", "line 2: column 'cpu': the cell is blank"),
         ("v.csv", "id,cpu,owner\na,1,me", "line 2: column 'owner': 'me' is not a plain number"),
-        ("v.csv", "id,cpu,beside\na,1,b", "line 1: 'beside' cannot be a column"),
+        ("v.csv", "id,cpu,groups\na,1,b", "line 1: 'groups' cannot be a column"),
         ("v.json", '{"hosts": []}', "it has no vms"),
         ("v.json", '{"vms": [{"resources": {"cpu": 1}}]}', "vms[0]: the key 'id' is missing"),
         ("v.json", '{"vms": [{"id": "a", "pinn": 1}]}', "vms[0]: unknown key 'pinn'; did you mean"),
