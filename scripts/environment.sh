@@ -26,4 +26,21 @@ prepare() {
         cp "$root/pyproject.toml" "$stamp"
     fi
     PATH=$venv/bin:$PATH
+    # Or each process that a test starts would compile all of vmplan anew.
+    unset PYTHONDONTWRITEBYTECODE
+}
+
+# Install the Debian packages that are missing among those named. Those present stay as they are.
+install_debian() {
+    local apt=(env DEBIAN_FRONTEND=noninteractive apt-get -qq -o DPkg::Lock::Timeout=300
+        -o Acquire::Retries=3)
+    [ "$(id -u)" = 0 ] || apt=(sudo "${apt[@]}")
+    if ! command -v apt-get >/dev/null || ! command -v "${apt[0]}" >/dev/null; then
+        echo "Install these Debian packages, or their like, and run this again: $*" >&2
+        return 1
+    fi
+    echo "Installing $* ..." >&2
+    # One source that fails need not be the one that has them. If it is, the next line says so.
+    "${apt[@]}" update >&2 || true
+    "${apt[@]}" install --yes --no-install-recommends --no-upgrade --no-remove "$@" >&2
 }
