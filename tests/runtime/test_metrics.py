@@ -152,7 +152,7 @@ async def test_something_else_than_a_registry_and_a_missing_extra_are_named(monk
     with pytest.raises(InputError, match=r"must be a prometheus_client\.CollectorRegistry"):
         await Executor.open(":memory:", FakeDriver(), metrics=True).__aenter__()
     monkeypatch.setitem(sys.modules, "prometheus_client", None)
-    with pytest.raises(InputError, match=r"pip install 'vmplan\[metrics\]'"):
+    with pytest.raises(InputError, match=r"pip install '\.\[metrics\]'"):
         await Executor.open(":memory:", FakeDriver(), metrics=True).__aenter__()
 
 

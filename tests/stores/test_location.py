@@ -38,6 +38,7 @@ def test_a_url_is_named_without_its_password(reach, url, name):
         f"postgresql://me:{SECRET}%zz@db/cloud",
         f"postgresql://me:{SECRET}%ff@db/cloud",
         f"postgresql://me:{SECRET}/cloud",
+        f"postgresql://me:{SECRET}@db..invalid/cloud",
         f"postgresql://me:{SECRET}@[::1/cloud",
         f"postgresql://me:{SECRET}@db/cloud?colour=red",
         f"postgresql://db?password={SECRET}@a",
@@ -58,5 +59,5 @@ def test_a_bad_url_is_refused_without_being_repeated(reach, location):
 
 def test_a_url_without_the_extra_says_what_to_install(monkeypatch):
     monkeypatch.setitem(sys.modules, "psycopg", None)
-    with pytest.raises(InputError, match=r"pip install 'vmplan\[postgres\]'"):
+    with pytest.raises(InputError, match=r"checkout: pip install '\.\[postgres\]'"):
         store_at("postgresql://db/cloud")

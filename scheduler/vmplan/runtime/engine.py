@@ -18,7 +18,7 @@ import anyio
 import attrs
 
 from vmplan import values
-from vmplan.errors import DatabaseInUse, InputError, StoreError
+from vmplan.errors import Closed, DatabaseInUse, InputError, StoreError
 from vmplan.plan.action import Outcome
 from vmplan.plan.limits import Limits
 from vmplan.planners.placement import Placement
@@ -81,7 +81,9 @@ class Setup:
 
 def need_prometheus() -> None:
     if importlib.util.find_spec("prometheus_client") is None:
-        raise InputError("metrics need prometheus-client: pip install 'vmplan[metrics]'")
+        raise InputError(
+            "metrics need prometheus-client; in vmplan's checkout: pip install '.[metrics]'"
+        )
 
 
 class Engine:
@@ -126,6 +128,16 @@ class Engine:
 
     def stuck(self, error: StoreError) -> None:
         self.followers.fail(error)
+
+    async def ended(self) -> DatabaseInUse | Closed:
+        """Wait until it is deposed or has stopped, which ends every wait. An outage is sat out."""
+        while True:
+            try:
+                await self.followers.until(self, lambda state: None)
+            except (DatabaseInUse, Closed) as error:
+                return error
+            except StoreError:
+                await anyio.sleep(_STANDBY_POLL)
 
     def _lapsed(self) -> None:
         self.calls.withdraw()

@@ -29,7 +29,9 @@ def is_postgres(location: Location, shard: str | None = None) -> bool:
         try:
             importlib.import_module("psycopg")
         except ImportError:
-            raise InputError("PostgreSQL needs psycopg: pip install 'vmplan[postgres]'") from None
+            raise InputError(
+                "PostgreSQL needs psycopg; in vmplan's checkout: pip install '.[postgres]'"
+            ) from None
         return True
     if scheme := _SCHEME.search(text):
         raise InputError(

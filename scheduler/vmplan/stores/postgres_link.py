@@ -49,6 +49,9 @@ class Address:
     def __init__(self, url: str) -> None:
         try:
             given = {key: str(value) for key, value in conninfo_to_dict(url).items()}
+            for name in given.get("host", "").split(","):
+                if not name.startswith(("/", "@")):
+                    name.encode("idna")  # As a look-up would, whose error psycopg lets through.
         except (psycopg.Error, ValueError):
             given = None  # The error quotes the URL, so it must not become a context.
         user, host, port, database = (
