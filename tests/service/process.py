@@ -21,11 +21,12 @@ def until(condition, seconds=90):
 
 
 class Service:
-    def __init__(self, folder, driver, **settings):
+    def __init__(self, folder, driver, database="state.db", **settings):
         self.folder = folder
+        self.database = database if "://" in database else folder / database
         self.config = folder / "vmplan.json"
         self.config.write_text(
-            json.dumps({"database": "state.db", "tick": 0.05, "driver": driver, **settings})
+            json.dumps({"database": database, "tick": 0.05, "driver": driver, **settings})
         )
         self.process = None
 
@@ -62,19 +63,19 @@ class Service:
         return path.read_text() if path.exists() else ""
 
     def ask(self, *arguments):
-        return json.loads(vmplan(*arguments, "--db", self.folder / "state.db", "--json").stdout)
+        return json.loads(vmplan(*arguments, "--db", self.database, "--json").stdout)
 
     def tell(self, *arguments):
-        result = vmplan(*arguments, "--db", self.folder / "state.db", "--wait", 90)
+        result = vmplan(*arguments, "--db", self.database, "--wait", 90)
         assert result.exit_code == 0, result.output
 
     def host(self, kind, host):
         """Cordon, drain, undrain or fence it."""
-        answer = asyncio.run(send(Visitor(self.folder / "state.db"), kind, {"host": host}, 90))
+        answer = asyncio.run(send(Visitor(self.database), kind, {"host": host}, 90))
         assert answer["ok"], answer
 
     def where(self, vm):
-        result = vmplan("explain", vm, "--db", self.folder / "state.db", "--json")
+        result = vmplan("explain", vm, "--db", self.database, "--json")
         found = json.loads(result.stdout or "{}")
         return found.get("state"), found.get("host")
 

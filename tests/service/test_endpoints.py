@@ -26,24 +26,22 @@ def get(port, path):
         return answer.status, answer.read().decode()
 
 
-def test_a_standby_is_alive_but_not_ready_until_it_takes_over(tmp_path):
-    settings = {"standby": True, "metrics": {"port": 0}}
+@pytest.mark.real_time
+async def test_a_standby_is_alive_but_not_ready_until_it_takes_over(tmp_path):
     queues = [{"name": "ci", "maximum": {"cpu": 3}}]
-    with Service(tmp_path, DRIVER) as first:
-        second = Service(tmp_path, DRIVER, queues=queues, **settings).start("standing by")
-        try:
-            port = int(re.search(r"metrics on 127\.0\.0\.1, port (\d+)", second.log())[1])
+    standby = Service(tmp_path, DRIVER, queues=queues, standby=True, metrics={"port": 0})
+    with contextlib.ExitStack() as running:
+        async with Controller.open(tmp_path / "state.db", FakeDriver(), tick=None):
+            running.push(standby.start("standing by"))
+            port = int(re.search(r"metrics on 127\.0\.0\.1, port (\d+)", standby.log())[1])
             until(lambda: get(port, "/healthz") == (200, "ok\n"))
             assert get(port, "/readyz") == (503, "it does not own the database\n")
             assert "vmplan_ready 0.0" in get(port, "/metrics")[1]
             assert get(port, "/")[0] == 404
-            assert first.stop() == 0
-            until(lambda: get(port, "/readyz")[0] == 200)
-            line = 'vmplan_queue_maximum{queue="ci",resource="cpu"} 3.0'
-            until(lambda: line in get(port, "/metrics")[1])
-            assert second.stop() == 0
-        finally:
-            second.kill()
+        until(lambda: get(port, "/readyz")[0] == 200)
+        line = 'vmplan_queue_maximum{queue="ci",resource="cpu"} 3.0'
+        until(lambda: line in get(port, "/metrics")[1])
+        assert standby.stop() == 0
 
 
 @pytest.mark.real_time
@@ -77,7 +75,7 @@ def test_a_port_in_use_is_named_before_the_database_is_taken(tmp_path):
     [
         ("[metrics]\nport = 70000", "metrics: port must be at most 65535"),
         ('[metrics]\nport = 1\naddress = ""', "metrics: address must be an IP address"),
-        ("[metrics]\nport = 1", "metrics need prometheus-client: pip install 'vmplan[metrics]'"),
+        ("[metrics]\nport = 1", "metrics need prometheus-client; in vmplan's checkout: pip"),
         ('[[queues]]\nname = "a"\n[[queues]]\nname = "a"', "queue a is given twice"),
         ('[rebalancing]\nmode = "often"', "rebalancing"),
     ],

@@ -12,6 +12,7 @@ import pytest
 
 from tests.console.cloud import vmplan
 from tests.service.process import Service, until
+from tests.stores.postgres_rig import Database
 from tests.test_docs import blocks, page, section
 from vmplan.drivers.libvirt.settings import HostSettings, Settings
 from vmplan.formats.inventory_file import read_vms
@@ -67,6 +68,34 @@ def test_a_stop_leaves_a_program_running_and_a_standby_takes_its_result(tmp_path
     sent = json.loads((tmp_path / "runs").read_text())
     assert sent["resources"] == {"cpu": 2}
     assert sent.keys() == json.loads(blocks(page("command-driver.md"), "json")[0][0]).keys()
+
+
+@pytest.mark.postgres
+@pytest.mark.timeout(300)
+def test_on_postgresql_a_standby_takes_over_from_a_killed_service_and_exits_if_deposed(tmp_path):
+    program = "cat >>runs; until [ -e go ]; do sleep 0.02; done"
+    driver = {"name": "command", "apply": ["sh", "-c", program]}
+    postgres = Database.empty()
+    first, second = (
+        Service(tmp_path, driver, postgres.url, standby=True, lease=1000) for _ in "12"
+    )
+    with contextlib.ExitStack() as running:
+        running.callback((tmp_path / "go").touch)
+        running.enter_context(first)
+        first.tell("add-hosts", "h1", "--cpu", 4)
+        first.tell("request", "web", "--cpu", 2)
+        until((tmp_path / "runs").exists)
+        running.push(second.start("whose lease"))
+        first.kill()
+        postgres.end_leases()
+        until(lambda: "actions in flight: 1" in second.log())
+        (tmp_path / "go").touch()
+        until(lambda: second.where("web") == ("running", "h1"))
+        postgres.sql("UPDATE owner SET epoch = epoch + 1")
+        assert second.process.wait(90) == 1
+    assert json.loads((tmp_path / "runs").read_text())["epoch"] == 1
+    assert second.log().endswith("another process has taken it over\n")
+    assert postgres.password not in second.log()
 
 
 def test_a_second_service_is_refused_and_one_that_is_deposed_exits(tmp_path):

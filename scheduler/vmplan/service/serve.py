@@ -15,11 +15,11 @@ from typing import TYPE_CHECKING
 import anyio
 
 from vmplan.drivers.backend import find_driver
-from vmplan.errors import Closed, DatabaseInUse, StoreError, VmplanError, at
+from vmplan.errors import at
 from vmplan.formats.settings_file import ServiceSettings, read_settings
 from vmplan.runtime.controller import Controller
 from vmplan.runtime.driver import Driver, check_driver
-from vmplan.runtime.engine import need_prometheus
+from vmplan.runtime.engine import Engine, need_prometheus
 from vmplan.service.logs import log_events, logging_at
 from vmplan.service.watching import Gate, keep_watching
 
@@ -29,6 +29,14 @@ if TYPE_CHECKING:
 log = logging.getLogger("vmplan")
 
 _SIGNALS = signal.SIGTERM, signal.SIGINT
+
+
+class _Served(Controller):
+    """The service sees a little more than an embedder does: the lease, and the end."""
+
+    @property
+    def engine(self) -> Engine:
+        return self._engine
 
 
 async def check(path: Path) -> None:
@@ -96,9 +104,9 @@ async def _run(settings: ServiceSettings, path: Path) -> None:
         gate = Gate(driver)
         options = settings.options()
         options["metrics"] = endpoints and endpoints.registry
-        async with Controller.open(settings.database, gate, **options) as controller:
+        async with _Served.open(settings.database, gate, **options) as controller:
             if endpoints is not None:
-                endpoints.engine = controller._engine
+                endpoints.engine = controller.engine
             counts = controller.status().counts
             log.info(
                 "running with the %s driver; hosts: %d, actions in flight: %d",
@@ -110,17 +118,6 @@ async def _run(settings: ServiceSettings, path: Path) -> None:
             async with anyio.create_task_group() as tasks:
                 tasks.start_soon(keep_watching, driver, controller, gate, name="vmplan watch")
                 tasks.start_soon(log_events, events, name="vmplan log")
-                end = await _end_of(controller)
+                end = await controller.engine.ended()
                 tasks.cancel_scope.cancel()
         raise end
-
-
-async def _end_of(controller: Controller) -> VmplanError:
-    """Wait until it is deposed or has stopped, which ends every wait. An outage is sat out."""
-    while True:
-        try:
-            await controller._engine.followers.until("no VM", lambda state: None)
-        except (DatabaseInUse, Closed) as error:
-            return error
-        except StoreError:
-            await anyio.sleep(1)
