@@ -61,7 +61,11 @@ class Rules:
         self.hosts = hosts
         self.census = census
         self.vms = vms
-        self.attributes = Attributes(hosts, self._hosts_of)
+
+    @property
+    def attributes(self) -> Attributes:
+        # Not kept: that cycle would hold each view's columns until a full garbage collection.
+        return Attributes(self.hosts, self._hosts_of)
 
     def checks(self, record: VMRecord, moment: Moment = Moment.PLAN) -> Iterator[Check]:
         """A VM's rules, those that no other VM can change coming first."""
