@@ -2,7 +2,6 @@
 
 import gc
 import importlib
-import importlib.util
 import io
 import sys
 
@@ -22,12 +21,7 @@ _MODULES = {
     "opennebula": "opennebula",
     "simulate": "simulate demo",
 }
-_HOMES = {
-    name: module
-    for module, names in _MODULES.items()
-    for name in names.split()
-    if importlib.util.find_spec(f"vmplan.console.{module}")
-}
+_HOMES = {name: module for module, names in _MODULES.items() for name in names.split()}
 
 
 class _Commands(click.Group):
