@@ -10,6 +10,7 @@ import logging
 import threading
 from collections import deque
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Protocol, TypeVar
 
 import anyio
@@ -79,8 +80,9 @@ class Writer:
         self._mirror: Mirror | None = None
         self._jobs: deque[_Job] = deque()
         self._work = anyio.Event()
-        self._applying = threading.RLock()
-        """Held while a thread changes the state. A reader on the event loop waits that out."""
+        self._at_rest = threading.Event()
+        """Clear while a thread has the state. A reader on the event loop waits that out."""
+        self._at_rest.set()
         self._ticked = True
         self._pause = 0.0
         self._reloaded = self._outdated = False
@@ -90,8 +92,7 @@ class Writer:
     @property
     def state(self) -> State:
         """The state, for reading. It may be ahead of the disk by the commit in hand."""
-        with self._applying:
-            pass
+        self._at_rest.wait()
         if self._mirror is None:
             raise StoreError(self._trouble or "the writer has stopped")
         return self._mirror.state
@@ -186,20 +187,19 @@ class Writer:
         state, now = mirror.state, self.clock()
 
         def apply() -> tuple[list[Action], Journal, Changes]:
-            with self._applying:
-                for job in batch:
-                    try:
-                        job.result, job.error = job.step(state, now), None
-                    except InputError as error:
-                        job.error = error
-                commands.consume(state, now, pending)
-                if ticked:
-                    state.tick(now)
-                sent = [] if self.closed else state.advance(now)
-                return sent, Journal.of(state, now), mirror.drain()
+            for job in batch:
+                try:
+                    job.result, job.error = job.step(state, now), None
+                except InputError as error:
+                    job.error = error
+            commands.consume(state, now, pending)
+            if ticked:
+                state.tick(now)
+            sent = [] if self.closed else state.advance(now)
+            return sent, Journal.of(state, now), mirror.drain()
 
         bulky = sum(job.size for job in batch) + commands.size(pending) > _BULK
-        sent, journal, changes = await asyncio.to_thread(apply) if bulky else apply()
+        sent, journal, changes = await self._on_a_thread(apply) if bulky else apply()
         # Without the lease the state may be outdated, so even "no change" must be checked.
         unsure = not self.lease.held and any(job.done for job in batch)
         if changes or unsure or (ticked and abs(now - self.committed_at) >= HEARTBEAT):
@@ -214,6 +214,21 @@ class Writer:
         for job in batch:
             if job.done is not None:
                 job.done.set()
+
+    async def _on_a_thread(self, work: Callable[[], T]) -> T:
+        def run() -> T:
+            try:
+                return work()
+            finally:
+                self._at_rest.set()
+
+        self._at_rest.clear()
+        try:
+            # Not the loop's pool: a reader must not wait behind threads that wait for the loop.
+            with ThreadPoolExecutor(1, thread_name_prefix="vmplan-batch") as thread:
+                return await asyncio.get_running_loop().run_in_executor(thread, run)
+        finally:
+            self._at_rest.set()
 
     async def _recover(self, error: StoreError) -> None:
         self._mirror, self._reloaded = None, True
