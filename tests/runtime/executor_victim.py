@@ -5,37 +5,41 @@ acknowledgement. Once it has made one, it stops at its `count`th passing of `pla
 """
 
 import asyncio
+import functools
+import os
+import sqlite3
 import sys
 from pathlib import Path
 
-import aiosqlite
-
 from vmplan import Action, Executor, Limits, Outcome, Plan
+from vmplan.stores import sqlite_file
 
 
 class Trap:
     def __init__(self, place, count):
         self.place, self.count, self.armed = place, count, False
 
-    def passing(self, place):
+    def passing(self, place, meanwhile=lambda: None):
         if self.armed and place == self.place:
             self.count -= 1
             if self.count == 0:
                 print("stopped", flush=True)
+                meanwhile()
                 sys.stdin.read()
-                sys.exit("the parent went away")
+                os._exit(1)  # The parent went away.
 
     def set_around_commits(self):
-        commit = aiosqlite.Connection.commit
-
-        async def trapped(connection):
+        def trapped(connection, sql, *parameters):
+            execute = functools.partial(sqlite3.Connection.execute, connection, sql, *parameters)
+            if sql != "COMMIT":
+                return execute()
             self.passing("in-transaction")
-            # While the loop is stopped SQLite's thread commits, in a race with the kill.
-            asyncio.get_running_loop().call_soon(self.passing, "during-commit")
-            await commit(connection)
+            self.passing("during-commit", execute)  # In a race with the kill.
+            cursor = execute()
             self.passing("after-commit")
+            return cursor
 
-        aiosqlite.Connection.commit = trapped
+        sqlite_file._Connection.execute = trapped
 
 
 class FileDriver:
