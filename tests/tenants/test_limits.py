@@ -6,6 +6,7 @@ import pytest
 from tests.runtime.small_cloud import now, settle, until, vm, where
 from tests.tenants.farm import farm, gang, member, members, memory, named, standing, used
 from vmplan import Action, Application, InputError, Plan, Queue, Quota
+from vmplan.state.tables import COMMANDS, Changes
 from vmplan.testing import FakeDriver, MemoryStore
 
 
@@ -166,3 +167,33 @@ async def test_limits_change_on_a_running_controller_and_outlast_it():
     async with farm(driver, store=store, quotas=[]) as c:
         await c.idle()
         assert used(c, user="a") == 4
+
+
+async def queue_command(store, kind, **arguments):
+    await store.acquire(0)
+    await store.commit(Changes(put={COMMANDS: [(1, kind, json.dumps(arguments), 0, None)]}), 0)
+    await store.release()
+
+
+async def test_an_open_whose_queues_are_refused_sends_nothing():
+    driver, store = FakeDriver(), MemoryStore()
+    async with farm(driver, {"h1": 8}, store=store, queues=[Queue("p")]) as c:
+        await c.add_application(Application("a", queue="p"))
+        await c.pause()
+        await c.request([member("a.0")])
+        await until(10)
+    await queue_command(store, "resume", cluster=None)
+    with pytest.raises(InputError, match="application a is not finished"):
+        async with farm(driver, store=store, queues=[]):
+            pass
+    assert driver.sent == []
+    async with farm(driver, store=store) as c:
+        await c.idle()
+    assert named(driver, "deploy") == ["a.0"]
+
+
+async def test_the_queues_of_an_open_hold_for_the_commands_that_awaited_it():
+    store = MemoryStore()
+    await queue_command(store, "add_applications", applications=[{"id": "a", "queue": "p"}])
+    async with farm(FakeDriver(), store=store, queues=[Queue("p")]) as c:
+        assert c.application("a").application.queue == "p"

@@ -22,6 +22,7 @@ from vmplan.state import maintenance, sync, tenancy
 from vmplan.state.maintenance import DrainStatus
 from vmplan.state.state import Settings, State
 from vmplan.state.tenancy import ApplicationStatus, Usage
+from vmplan.stores.location import DEFAULT_LEASE
 from vmplan.tenants.accounts import key_of
 from vmplan.tenants.application import Application
 from vmplan.tenants.queues import Queue, Quota, Tree
@@ -50,7 +51,7 @@ class Controller(Front):
         quotas: Iterable[Quota] | None = None,
         tick: float | None = 1.0,
         standby: bool = False,
-        lease: float = 10,
+        lease: float = DEFAULT_LEASE,
         shard: str | None = None,
         clock: Clock | None = None,
         metrics: "CollectorRegistry | None" = None,
@@ -58,13 +59,18 @@ class Controller(Front):
         """As `Executor.open`, with the settings of the cycle.
 
         `policy` is "spread", "pack" or a scorer. Scorers and filters run on another thread.
-        `queues` and `quotas` replace the stored ones, which stay if they are not given.
+        `queues` and `quotas` replace the stored ones, which stay if they are not given. That comes
+        first: before anything is sent, and before the commands that were queued meanwhile.
         """
         tuning = values.instance(Tuning() if tuning is None else tuning, Tuning, "tuning")
         rebalancing = Rebalancing() if rebalancing is None else rebalancing
         filters = values.listed(filters, "filters")
         queues = None if queues is None else Tree(queues).given
         quotas = None if quotas is None else values.list_of(quotas, Quota, "quotas")
+
+        def configure(state: State, now: float) -> None:
+            tenancy.configure(state, queues, quotas)
+
         setup = Setup(
             database=database,
             driver=driver,
@@ -77,6 +83,7 @@ class Controller(Front):
                 rebalancing=values.instance(rebalancing, Rebalancing, "rebalancing"),
             ),
             placement=Placement(policy, filters, tuning),
+            first_step=None if queues is None and quotas is None else configure,
             tick=tick,
             standby=standby,
             lease=lease,
@@ -85,10 +92,7 @@ class Controller(Front):
             metrics=metrics,
         )
         async with running(setup) as engine:
-            controller = cls(engine)
-            if queues is not None or quotas is not None:
-                await controller.configure(queues=queues, quotas=quotas)
-            yield controller
+            yield cls(engine)
 
     async def add_hosts(self, hosts: Iterable[Host]) -> None:
         """Add hosts. A known ID takes the new description, and keeps its VMs and claims."""

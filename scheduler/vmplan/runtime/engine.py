@@ -26,7 +26,7 @@ from vmplan.runtime.cycles import Cycles
 from vmplan.runtime.driver import Driver, DriverCalls, check_driver
 from vmplan.runtime.followers import Followers
 from vmplan.runtime.rebalancer import Rebalancer
-from vmplan.runtime.writer import Commit, Writer
+from vmplan.runtime.writer import Commit, Step, Writer
 from vmplan.state.state import Settings, State
 from vmplan.state.tables import Owner
 from vmplan.stores.location import DEFAULT_LEASE, store_at
@@ -54,6 +54,8 @@ class Setup:
     driver: Driver
     settings: Settings
     placement: Placement = attrs.Factory(Placement)
+    first_step: Step[None] | None = None
+    """Runs before any command, cycle or dispatch. Running it twice must be harmless."""
     tick: float | None
     standby: bool
     lease: float = DEFAULT_LEASE
@@ -216,6 +218,10 @@ async def _own(setup: Setup, starting: anyio.CancelScope, started: asyncio.Futur
 async def _serve(setup: Setup, engine: Engine, started: asyncio.Future[Engine]) -> None:
     writer = engine.writer
     try:
+        if setup.first_step is not None:
+            # Tried now, so that its refusal ends the start; posted, so that it outlasts a reload.
+            setup.first_step(writer.state, writer.clock())
+            writer.post(setup.first_step)
         # The first batch is a tick: it takes queued commands, and probes what was in flight.
         if failure := await writer.write(engine):
             raise failure
