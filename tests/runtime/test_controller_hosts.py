@@ -188,3 +188,18 @@ async def test_every_change_of_a_host_is_an_event_and_no_change_is_none():
             ("schedulability", "draining", None),
             ("removed", "decommissioned", None),
         ]
+
+
+async def test_hosts_and_vms_that_were_stored_alike_share_no_dictionary():
+    store, twins = MemoryStore(), [vm(name, requires={"rack": "r1"}) for name in "ab"]
+    hosts = [host(name, labels={"rack": "r1"}) for name in ("h1", "h2")]
+    async with cloud(FakeDriver(), store=store) as c:
+        await c.add_hosts(hosts)
+        await c.adopt(twins, host="h1")
+    async with cloud(FakeDriver(), store=store) as c:
+        c.host("h1").host.labels["rack"] = "r2"
+        c.vm("a").resources["memory"] = 2
+        c.vm("a").requires["rack"] = ("r2",)
+        assert (c.host("h2").host, c.vm("b")) == (hosts[1], twins[1])
+    async with cloud(FakeDriver(), store=store) as c:
+        assert (c.host("h1").host, c.vm("a")) == (hosts[0], twins[0])

@@ -28,6 +28,7 @@ _OPERATIONS = {operation.value: operation for operation in Operation}
 _STATES = {state.value: state for state in ActionState}
 _VM_STATES = {state.value: state for state in VMState}
 _ERRANDS = {errand.value: errand for errand in Errand}
+_VM_FIELDS = list(attrs.fields_dict(VM))
 _trusted_host = values.unchecked(Host)
 _trusted_vm = values.unchecked(VM)
 
@@ -44,10 +45,11 @@ def reading() -> Iterator[None]:
 # A cloud has few kinds of VM, and each needs checking only once.
 @functools.lru_cache(maxsize=1024)
 def _kind(resources: str, priority: int, cluster: str | None, options: str | None) -> Any:
-    """The fields of a VM but its ID, and its shape."""
+    """A VM's shape, and its fields but the ID: each dictionary apart, since it must be copied."""
     fields = {"resources": json.loads(resources), "priority": priority, "cluster": cluster}
     vm = vm_from({"id": "of a row", **fields, **json.loads(options or "{}")})
-    return attrs.astuple(vm, recurse=False)[1:], shape_of(vm.resources)
+    cells, at = attrs.astuple(vm, recurse=False), _VM_FIELDS.index("requires")
+    return shape_of(vm.resources), vm.resources, cells[2:at], vm.requires, cells[at + 1 :]
 
 
 @functools.lru_cache(maxsize=1024)
@@ -132,7 +134,9 @@ def host_record(row: Row) -> tuple[Host, dict[str, Any]]:
     standing = {} if standing_text == "{}" else json.loads(standing_text)
     if "fetched" in standing:
         standing["fetched"] = tuple(standing["fetched"])
-    return _trusted_host(values.name(host_id, "a host's id"), *_model(cluster, *texts)), standing
+    # Callers get to see a host's dictionaries, so no two hosts share one.
+    fields = [cell.copy() if type(cell) is dict else cell for cell in _model(cluster, *texts)]
+    return _trusted_host(values.name(host_id, "a host's id"), *fields), standing
 
 
 @functools.lru_cache(maxsize=1024)
@@ -184,9 +188,10 @@ def vm_record(row: Row) -> VMRecord:
         failures, failed_on, retry_at, detail, veto, options, errand,
         reserved, reserved_until, lapses, moved_at, breach, preempted,
     ) = row  # fmt: skip
-    fields, shape = _kind(resources, priority, cluster, options)
+    shape, amounts, before, requires, after = _kind(resources, priority, cluster, options)
+    vm_id = values.name(vm_id, "a VM's id")
     return VMRecord(
-        _trusted_vm(values.name(vm_id, "a VM's id"), *fields),
+        _trusted_vm(vm_id, amounts.copy(), *before, requires and requires.copy(), *after),
         shape,
         _VM_STATES[state],
         host,
