@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from vmplan.cluster.columns import HostColumns
 from vmplan.cluster.group import Group
-from vmplan.cluster.host import Host, HostUsage
+from vmplan.cluster.host import Host
 from vmplan.cluster.record import VMState
 from vmplan.cluster.standing import HostState
 from vmplan.cluster.tuning import Tuning
@@ -26,12 +26,9 @@ from vmplan.tenants.queues import Queue, Quota
 
 if TYPE_CHECKING:
     from vmplan.console.status_view import StatusView
-    from vmplan.planners.rebalance_preview import Preview
     from vmplan.runtime.controller import Controller
     from vmplan.runtime.driver import Driver
     from vmplan.runtime.executor import Executor
-    from vmplan.runtime.rebalancer import Rebalanced
-    from vmplan.runtime.stream import EventStream
     from vmplan.simulation.preview import preview_drain
     from vmplan.state.events import Event
     from vmplan.state.explain import Explanation
@@ -40,12 +37,9 @@ else:
     # Loaded on first use: no embedder pays for rich, and no console command for the runtime.
     _LAZY = {
         "StatusView": "console.status_view",
-        "Preview": "planners.rebalance_preview",
         "Controller": "runtime.controller",
         "Driver": "runtime.driver",
         "Executor": "runtime.executor",
-        "Rebalanced": "runtime.rebalancer",
-        "EventStream": "runtime.stream",
         "preview_drain": "simulation.preview",
         "Event": "state.events",
         "Explanation": "state.explain",
@@ -74,7 +68,6 @@ __all__ = [
     "DatabaseInUse",
     "Driver",
     "Event",
-    "EventStream",
     "Executor",
     "Explanation",
     "Gang",
@@ -82,18 +75,15 @@ __all__ = [
     "Host",
     "HostColumns",
     "HostState",
-    "HostUsage",
     "InputError",
     "Limits",
     "Operation",
     "Outcome",
     "Plan",
     "PlanState",
-    "Preview",
     "Queue",
     "Quota",
     "Reason",
-    "Rebalanced",
     "Rebalancing",
     "Receipt",
     "Refusal",
