@@ -106,3 +106,29 @@ def test_an_entry_has_every_field_of_what_it_describes(kind, entry):
 def test_a_bad_file_is_refused_with_its_place_and_cause(tmp_path, name, text, why):
     with pytest.raises(InputError, match=re.escape(f"{name}: {why}")):
         read_vms(saved(tmp_path, name, text))
+
+
+@pytest.mark.parametrize(("read", "prefix"), [(read_hosts, "label"), (read_vms, "requires")])
+def test_words_in_an_unknown_column_bring_the_way_to_name_a_label(tmp_path, read, prefix):
+    with pytest.raises(InputError, match=rf"(?s)line 2: column 'rack'.*call it {prefix}\.KEY"):
+        read(saved(tmp_path, "a.csv", "id,cpu,rack\na,1,r1\n"))
+    with pytest.raises(InputError, match=r"column 'cpu': 'many' is not a plain number$"):
+        read(saved(tmp_path, "a.csv", "id,cpu,gpu\na,many,1\n"))
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "fault"),
+    [
+        ("a.toml", "[[vms]]\nid = " + "9" * 5000, "it holds a number with thousands of digits"),
+        ("a.json", '{"vms": ' + "9" * 5000 + "}", "it holds a number with thousands of digits"),
+        ("a.toml", "[[vms]]\nresources = {}\nid = 0x" + "f" * 5000, "more than 255 digits"),
+        ("a.toml", "[[vms]]\nresources = {}\nid = 2025-03-14", "not the date or time 2025-03-14"),
+        ("a.csv", "id," + "x" * 5000 + "\na,b\n", "a name has 255 characters at most"),
+    ],
+    ids=["toml", "json", "hex", "date", "title"],
+)
+def test_an_odd_value_is_refused_briefly_and_in_the_users_words(tmp_path, name, text, fault):
+    with pytest.raises(InputError) as caught:
+        read_vms(saved(tmp_path, name, text))
+    assert str(caught.value).endswith(fault)
+    assert len(str(caught.value).replace(str(tmp_path), "")) < 150

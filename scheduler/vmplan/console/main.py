@@ -37,6 +37,14 @@ class _Commands(click.Group):
         command: click.Command = getattr(module, cmd_name.replace("-", "_"))
         return command
 
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        """Wraps each summary, where click would cut it at the edge of the screen."""
+        commands = {name: self.get_command(ctx, name) for name in _HOMES}
+        with formatter.section("Commands"):
+            formatter.write_dl(
+                [(name, c.get_short_help_str(sys.maxsize)) for name, c in commands.items() if c]
+            )
+
     def invoke(self, ctx: click.Context) -> object:
         try:
             return super().invoke(ctx)

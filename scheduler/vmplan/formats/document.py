@@ -54,6 +54,9 @@ def read_document(path: Path) -> dict[str, Any]:
             place = f"line {error.lineno}, column {error.colno}"
             raise InputError(f"{place}: not valid JSON: {error.msg}") from None
         except ValueError as error:
+            if "int_max_str_digits" in str(error):
+                # Python's own words are advice for programmers.
+                raise InputError("it holds a number with thousands of digits") from None
             kind = "JSON" if is_json else "TOML" if suffix == ".toml" else "TOML, nor JSON"
             raise InputError(f"not valid {kind}: {error}") from None
         if not isinstance(data, dict):

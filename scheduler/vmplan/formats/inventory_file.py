@@ -49,7 +49,11 @@ def _read(
                 yield from (described(entry, row, name) for name in roll.ids(entry, row, where))
 
     if path.suffix.lower() in (".csv", ".tsv"):
-        return list(each(_from_header(path, kind), key))
+        table = _from_header(path, kind)
+        try:
+            return list(each(table, key))
+        except InputError as error:
+            raise InputError(f"{error}{_guess(str(error), table, kind)}") from None
     data = read_document(path)
     with at(path):
         tables = getattr(structure(data, _File), key)
@@ -57,6 +61,15 @@ def _read(
         if not found:
             raise InputError(f"it has no {key}; in TOML, each is a [[{key}]]")
         return found
+
+
+def _guess(fault: str, entry: dict[str, Any], kind: type[Entry]) -> str:
+    """What to add to a fault in a column that only its unknown title made a resource."""
+    guessed = (name for name, value in entry["resources"].items() if "default" in value)
+    if not any(f"column {name!r}: " in fault for name in guessed):
+        return ""
+    prefix = "label" if kind is HostEntry else "requires"
+    return f"\n  such a column is read as a resource; for a label, call it {prefix}.KEY"
 
 
 def _from_header(path: Path, kind: type[Entry]) -> dict[str, Any]:

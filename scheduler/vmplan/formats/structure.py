@@ -4,6 +4,7 @@ Keys may be in any letter case, and spaces around a name do not count. Nothing i
 conversions are a whole number where a name belongs (VM 42), and `unlimited` where a cap does.
 """
 
+import datetime
 import difflib
 import typing
 from collections.abc import Callable, Collection, Iterator, Mapping
@@ -59,8 +60,16 @@ def _faults(error: BaseException, path: str) -> Iterator[str]:
 
 def _expect(value: Any, kinds: type | tuple[type, ...], what: str) -> Any:
     if not isinstance(value, kinds) or (isinstance(value, bool) and kinds is not bool):
-        raise InputError(f"must be {what}, not {values.shown(value)}")
+        dated = isinstance(value, (datetime.date, datetime.time))
+        found = f"the date or time {value}" if dated else values.shown(value)
+        raise InputError(f"must be {what}, not {found}")
     return value
+
+
+def _text(value: Any, _: object) -> str:
+    if isinstance(_expect(value, (str, int), "text"), int) and abs(value) >= 10**values.MAX_NAME:
+        raise InputError(f"must be text, not a number of more than {values.MAX_NAME} digits")
+    return str(value).strip()
 
 
 def _whole(value: Any, _: object) -> int:
@@ -70,7 +79,8 @@ def _whole(value: Any, _: object) -> int:
 
 
 def _cap(value: Any, _: object) -> int | None:
-    return None if value is None or str(value).lower() == "unlimited" else _whole(value, int)
+    unlimited = value is None or (isinstance(value, str) and value.lower() == "unlimited")
+    return None if unlimited else _whole(value, int)
 
 
 def _alternatives(value: Any, _: object) -> list[str]:
@@ -115,7 +125,7 @@ def _generic(*origins: object) -> Callable[[Any], bool]:
     return lambda kind: typing.get_origin(kind) in origins
 
 
-converter.register_structure_hook(str, lambda v, _: str(_expect(v, (str, int), "text")).strip())
+converter.register_structure_hook(str, _text)
 converter.register_structure_hook(int, _whole)
 converter.register_structure_hook(float, lambda v, _: _expect(v, (int, float), "a number"))
 converter.register_structure_hook(bool, lambda v, _: _expect(v, bool, "true or false"))

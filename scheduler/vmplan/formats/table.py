@@ -64,7 +64,7 @@ class Row:
             raise InputError(f"{values.shown(text)} is not a plain number{hint}")
         if len(set(readings.values())) > 1:
             raise InputError(
-                f"{text!r} is ambiguous; beside csv in the scenario, set "
+                f"{text!r} is ambiguous; write it plainly, or beside csv in a TOML entry, set "
                 + " or ".join(f'decimal = "{mark}" for {n:g}' for mark, n in readings.items())
             )
         return readings.popitem()[1]
@@ -133,6 +133,9 @@ def find_header(text: str, columns: Collection[str]) -> tuple[str, int, list[str
     keys = [_key(cell) for cell in cells]
     with at(f"line {line}"):
         for column in columns:
+            if len(column) > values.MAX_NAME:
+                shown = values.shown(column)
+                raise InputError(f"column {shown}: a name has {values.MAX_NAME} characters at most")
             if _key(column) not in keys:
                 raise unknown("column", column, [cell[:40] for cell in cells[:30] if cell])
             if keys.count(_key(column)) > 1:
