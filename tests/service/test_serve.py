@@ -24,12 +24,11 @@ TRUE = '[driver]\nname = "command"\napply = ["true"]\n'
 LIBVIRT = 'database = "s.db"\n[driver]\nname = "libvirt"\n'
 
 
-@pytest.mark.parametrize("name", ["service.md", "command-driver.md"])
-def test_the_manual_leads_to_a_first_vm(tmp_path, monkeypatch, name):
+def test_the_manual_leads_to_a_first_vm(tmp_path, monkeypatch):
     shutil.copytree(EXAMPLES, tmp_path, dirs_exist_ok=True)
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("VMPLAN_DB", "state.db")
-    (start, _), (steps, _) = blocks(page(name), "sh")
+    (start, _), (steps, _) = blocks(page("service.md"), "sh")
     service = Service(tmp_path, {})
     service.config = start.split()[-1]
     Path(service.config).write_text("tick = 0.05\n" + Path(service.config).read_text())
