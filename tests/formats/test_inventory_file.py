@@ -92,7 +92,7 @@ def test_an_entry_has_every_field_of_what_it_describes(kind, entry):
 @pytest.mark.parametrize(
     ("name", "text", "why"),
     [
-        ("v.csv", "name,cpu\na,1", "line 1: unknown column 'id'"),
+        ("v.csv", "name,cpu\na,1", "line 1: the header has no column 'id'; it has name, cpu"),
         ("v.csv", "id,cpu\na,1\na,2", "line 3: the ID 'a' is taken already"),
         ("v.csv", "id,cpu\na,", "line 2: column 'cpu': the cell is blank"),
         ("v.csv", "id,cpu,owner\na,1,me", "line 2: column 'owner': 'me' is not a plain number"),

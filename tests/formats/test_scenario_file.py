@@ -270,3 +270,8 @@ def test_a_total_is_never_taken_for_a_vm(tmp_path):
     assert len(read(tmp_path, text, "name\na\nb\nTotal (2 VMs)\n").guests) == 2
     with pytest.raises(InputError, match="line 3: it looks like a total"):
         read(tmp_path, text, "name\na\nSubtotal\nb\n")
+
+
+def test_a_spreadsheet_given_as_the_scenario_is_told_where_it_belongs():
+    with pytest.raises(InputError, match="a scenario is TOML; write one that names this file"):
+        read_scenario(EXAMPLES / "inventory-hosts.csv")

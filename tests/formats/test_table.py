@@ -43,7 +43,7 @@ def test_a_spreadsheets_unicode_text_is_read(tmp_path):
     [
         ("", "it is empty"),
         ("Host name,RAM\n", "no rows under the header in line 1"),
-        ("Title\nHost name;RAM GB\nh1;2", "line 2: unknown column 'RAM'; "),
+        ("Title\nHost name;RAM GB\nh1;2", "line 2: the header has no column 'RAM'; "),
         ("Hostnam,RAM\nh1,2", "did you mean 'Hostnam'?"),
         ("Host name,RAM,ram\nh1,2,3", "line 1: two columns are called 'RAM'"),
         ('Host name,RAM\n"a\nb",1\nh1,1,5', "line 4: 3 cells under a header of 2"),

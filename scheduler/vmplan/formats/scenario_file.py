@@ -91,6 +91,11 @@ class _ScenarioFile:
 
 
 def read_scenario(path: Path) -> Scenario:
+    if path.suffix.lower() in (".csv", ".tsv"):
+        raise InputError(
+            f"{path}: a scenario is TOML; write one that names this file as the csv of its "
+            "[[hosts]] or [[vms]]"
+        )
     data = read_document(path)
     with at(path):
         file = structure(data, _ScenarioFile)

@@ -5,6 +5,7 @@ settles the delimiter and passes over any title above it.
 """
 
 import csv
+import difflib
 import io
 import itertools
 import re
@@ -18,7 +19,6 @@ import attrs
 from vmplan import values
 from vmplan.errors import InputError, at
 from vmplan.formats.document import read_text
-from vmplan.formats.structure import unknown
 
 MAX_ROWS = 100_000
 MAX_TITLE_ROWS = 20
@@ -137,7 +137,10 @@ def find_header(text: str, columns: Collection[str]) -> tuple[str, int, list[str
                 shown = values.shown(column)
                 raise InputError(f"column {shown}: a name has {values.MAX_NAME} characters at most")
             if _key(column) not in keys:
-                raise unknown("column", column, [cell[:40] for cell in cells[:30] if cell])
+                titles = [cell[:40] for cell in cells[:30] if cell]
+                close = difflib.get_close_matches(column, titles, 1)
+                hint = f"did you mean {close[0]!r}?" if close else f"it has {', '.join(titles)}"
+                raise InputError(f"the header has no column {values.shown(column)}; {hint}")
             if keys.count(_key(column)) > 1:
                 raise InputError(f"two columns are called {values.shown(column)}; rename one")
     return delimiter, line, keys
