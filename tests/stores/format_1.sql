@@ -21,10 +21,10 @@ CREATE TABLE actions (
     detail TEXT NOT NULL,
     keeps INTEGER NOT NULL
 );
-INSERT INTO "actions" VALUES(1,1,'migrate','db','w2','w1','west',0,NULL,NULL,'waiting',1.79821473312520122532e+09,1.79821473312520122532e+09,NULL,0,NULL,'',0);
-INSERT INTO "actions" VALUES(2,2,'terminate','slow','h1',NULL,'default',0,NULL,NULL,'applying',1.798214733132750988e+09,1.798214733132750988e+09,1.798214733132750988e+09,1,1.79821503313275098795e+09,'',0);
-INSERT INTO "actions" VALUES(3,2,'terminate','next','h1',NULL,'default',0,NULL,NULL,'ready',1.798214733132750988e+09,1.798214733132750988e+09,NULL,0,NULL,'',0);
-INSERT INTO "actions" VALUES(5,2,'poweroff','lost','h3',NULL,'default',0,NULL,NULL,'timeout',1.798214733132750988e+09,1.79821482317334294318e+09,1.798214733132750988e+09,1,NULL,'no result by its deadline',0);
+INSERT INTO "actions" VALUES(1,1,'migrate','db','w2','w1','west',0,NULL,NULL,'waiting',1.79821786026598453523e+09,1.79821786026598453523e+09,NULL,0,NULL,'',0);
+INSERT INTO "actions" VALUES(2,2,'terminate','slow','h1',NULL,'default',0,NULL,NULL,'applying',1.79821786026801609995e+09,1.79821786026801609995e+09,1.79821786026801609995e+09,1,1.7982181602680160999e+09,'',0);
+INSERT INTO "actions" VALUES(3,2,'terminate','next','h1',NULL,'default',0,NULL,NULL,'ready',1.79821786026801609995e+09,1.79821786026801609995e+09,NULL,0,NULL,'',0);
+INSERT INTO "actions" VALUES(5,2,'poweroff','lost','h3',NULL,'default',0,NULL,NULL,'timeout',1.79821786026801609995e+09,1.79821795027482986446e+09,1.79821786026801609995e+09,1,NULL,'no result by its deadline',0);
 CREATE TABLE applications (
     id TEXT PRIMARY KEY,
     description TEXT NOT NULL,
@@ -41,8 +41,8 @@ CREATE TABLE commands (
     queued_at REAL NOT NULL,
     answer TEXT
 );
-INSERT INTO "commands" VALUES(1,'pause','{}',1.79821482357336926457e+09,'{"ok":true,"message":"dispatch is paused in cluster west; actions in flight go on"}');
-INSERT INTO "commands" VALUES(2,'cancel','{"action":3}',1.79821482371914625163e+09,NULL);
+INSERT INTO "commands" VALUES(1,'pause','{}',1.79821795041598606109e+09,'{"ok":true,"message":"dispatch is paused in cluster west; actions in flight go on"}');
+INSERT INTO "commands" VALUES(2,'cancel','{"action":3}',1.79821795050398063661e+09,NULL);
 CREATE TABLE history (
     entry INTEGER PRIMARY KEY,
     id INTEGER NOT NULL,
@@ -63,8 +63,8 @@ CREATE TABLE history (
     deadline REAL,
     detail TEXT NOT NULL
 );
-INSERT INTO "history" VALUES(1,4,2,'terminate','bad','h2',NULL,'default',0,NULL,NULL,'error',1.798214733132750988e+09,1.79821473315777826309e+09,1.798214733132750988e+09,1,NULL,'disk is [bold]corrupt');
-INSERT INTO "history" VALUES(2,5,2,'poweroff','lost','h3',NULL,'default',0,NULL,NULL,'timeout',1.798214733132750988e+09,1.79821482317334294318e+09,1.798214733132750988e+09,1,NULL,'no result by its deadline');
+INSERT INTO "history" VALUES(1,4,2,'terminate','bad','h2',NULL,'default',0,NULL,NULL,'error',1.79821786026801609995e+09,1.79821786027252435687e+09,1.79821786026801609995e+09,1,NULL,'disk is [bold]corrupt');
+INSERT INTO "history" VALUES(2,5,2,'poweroff','lost','h3',NULL,'default',0,NULL,NULL,'timeout',1.79821786026801609995e+09,1.79821795027482986446e+09,1.79821786026801609995e+09,1,NULL,'no result by its deadline');
 CREATE TABLE hosts (
     id TEXT PRIMARY KEY,
     cluster TEXT NOT NULL,
@@ -86,7 +86,7 @@ CREATE TABLE owner (
     process TEXT NOT NULL,
     seen_at REAL NOT NULL
 );
-INSERT INTO "owner" VALUES(1,1,'pid 100 on controller',1.79821482358419442175e+09);
+INSERT INTO "owner" VALUES(1,1,'pid 100 on controller',1.7982179504327812195e+09);
 CREATE TABLE plans (
     id INTEGER PRIMARY KEY,
     optimizes TEXT,
@@ -95,8 +95,8 @@ CREATE TABLE plans (
     ended_at REAL,
     tally TEXT NOT NULL
 );
-INSERT INTO "plans" VALUES(1,'west',1.79821473312520122532e+09,1.79821833312520122528e+09,NULL,'{"waiting":1}');
-INSERT INTO "plans" VALUES(2,NULL,1.798214733132750988e+09,NULL,NULL,'{"ready":1,"applying":1,"error":1,"timeout":1}');
+INSERT INTO "plans" VALUES(1,'west',1.79821786026598453523e+09,1.79822146026598453523e+09,NULL,'{"waiting":1}');
+INSERT INTO "plans" VALUES(2,NULL,1.79821786026801609995e+09,NULL,NULL,'{"ready":1,"applying":1,"error":1,"timeout":1}');
 CREATE TABLE settings (
     name TEXT PRIMARY KEY,
     value TEXT NOT NULL
@@ -133,12 +133,12 @@ CREATE TABLE vms (
     breach TEXT NOT NULL,
     preempted INTEGER NOT NULL
 ) WITHOUT ROWID;
-INSERT INTO "vms" VALUES('bad','{"cpu":1}',0,NULL,'running','h2',1.79821473310895895954e+09,4,0,0,NULL,0.0,'','',NULL,'',NULL,0.0,0,NULL,'',0);
-INSERT INTO "vms" VALUES('db','{"cpu":1}',0,NULL,'running','w1',1.79821473308088064201e+09,1,0,0,NULL,0.0,'','',NULL,'',NULL,0.0,0,NULL,'',0);
-INSERT INTO "vms" VALUES('huge','{"cpu":10}',0,NULL,'waiting',NULL,1.79821473312046313281e+09,6,0,0,NULL,0.0,'','',NULL,'',NULL,0.0,0,NULL,'',0);
-INSERT INTO "vms" VALUES('lost','{"cpu":1}',0,NULL,'running','h3',1.79821473311207509038e+09,5,0,0,NULL,0.0,'','',NULL,'',NULL,0.0,0,NULL,'',0);
-INSERT INTO "vms" VALUES('next','{"cpu":1}',0,NULL,'running','h1',1.79821473309043765071e+09,3,0,0,NULL,0.0,'','',NULL,'',NULL,0.0,0,NULL,'',0);
-INSERT INTO "vms" VALUES('slow','{"cpu":1}',0,NULL,'running','h1',1.79821473308400702471e+09,2,0,0,NULL,0.0,'','',NULL,'',NULL,0.0,0,NULL,'',0);
+INSERT INTO "vms" VALUES('bad','{"cpu":1}',0,NULL,'running','h2',1.79821786026226234441e+09,4,0,0,NULL,0.0,'','',NULL,'',NULL,0.0,0,NULL,'',0);
+INSERT INTO "vms" VALUES('db','{"cpu":1}',0,NULL,'running','w1',1.79821786025736188893e+09,1,0,0,NULL,0.0,'','',NULL,'',NULL,0.0,0,NULL,'',0);
+INSERT INTO "vms" VALUES('huge','{"cpu":10}',0,NULL,'waiting',NULL,1.79821786026452541348e+09,6,0,0,NULL,0.0,'','',NULL,'',NULL,0.0,0,NULL,'',0);
+INSERT INTO "vms" VALUES('lost','{"cpu":1}',0,NULL,'running','h3',1.79821786026334619517e+09,5,0,0,NULL,0.0,'','',NULL,'',NULL,0.0,0,NULL,'',0);
+INSERT INTO "vms" VALUES('next','{"cpu":1}',0,NULL,'running','h1',1.79821786026007533068e+09,3,0,0,NULL,0.0,'','',NULL,'',NULL,0.0,0,NULL,'',0);
+INSERT INTO "vms" VALUES('slow','{"cpu":1}',0,NULL,'running','h1',1.79821786025891852374e+09,2,0,0,NULL,0.0,'','',NULL,'',NULL,0.0,0,NULL,'',0);
 CREATE UNIQUE INDEX one_action_in_flight_per_vm ON actions (vm)
     WHERE state = 'applying' OR state = 'timeout';
 DELETE FROM "sqlite_sequence";

@@ -7,7 +7,7 @@ import sqlite3
 import pytest
 
 from tests.console.cloud import ask
-from tests.stores.format_1 import TEXT
+from tests.stores.format_1 import APPLICATION, HOSTS, PINNED, RULED_TEXT, TEXT
 from tests.stores.raw_sql import sql
 from tests.stores.sample_rows import owning
 from vmplan import Controller, Outcome
@@ -18,9 +18,9 @@ pytestmark = pytest.mark.real_time
 
 
 @pytest.fixture
-def old(tmp_path):
+def old(tmp_path, request):
     with contextlib.closing(sqlite3.connect(tmp_path / "old.db")) as db:
-        db.executescript(TEXT.read_text(encoding="utf-8"))
+        db.executescript(getattr(request, "param", TEXT).read_text(encoding="utf-8"))
     return tmp_path / "old.db"
 
 
@@ -29,6 +29,7 @@ def columns(path):
     return {name: sql(path, f"PRAGMA table_info({name})") for (name,) in tables}
 
 
+@pytest.mark.parametrize("old", [TEXT, RULED_TEXT], indirect=True, ids=["plain", "ruled"])
 async def test_an_upgrade_keeps_every_cell_and_ends_in_the_schema_of_a_new_database(old, tmp_path):
     queries = [
         f"SELECT {', '.join(f'[{column[1]}]' for column in found)} FROM {table}"
@@ -77,3 +78,22 @@ async def test_a_controller_takes_up_all_that_was_left(old, location):
             1,
         ]
         assert c.host("w2").allocated["cpu"] == 1
+
+
+@pytest.mark.parametrize("old", [RULED_TEXT], indirect=True, ids=["ruled"])
+async def test_rules_drains_reservations_and_tenants_come_back_as_they_were(old, location):
+    async with owning(SqliteStore(old)):
+        pass
+    assert (await ask("copy", old, location)).exit_code == 0
+    async with Controller.open(location, FakeDriver(None), clock=lambda: 1000) as c:
+        assert [c.host(host.id).host for host in HOSTS] == HOSTS
+        assert c.vm("pinned") == PINNED
+        assert [breach.vm for breach in c.status().breaches] == ["pinned"]
+        assert c.drain_status("h1").progress == "blocked"
+        assert c.host("h2").reserved_for == ["big"]
+        gang = c.application("ci")
+        assert (gang.application, gang.state, gang.group) == (APPLICATION, "running", "dev")
+        assert (gang.placeholders["held"], gang.placeholders["swapping"]) == (1, 1)
+        assert (c.usage(user="u1"), c.account(group="dev").maximum) == ({"cpu": 4}, {"cpu": 5})
+        assert c.account(queue="teams.a").guarantee == {"cpu": 2}
+    assert (await ask("check", "--db", location)).exit_code == 0
