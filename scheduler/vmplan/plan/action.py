@@ -91,7 +91,8 @@ class Action(_Stamped):
     def _check(self) -> None:
         values.name(self.host, "host")
         values.name(self.cluster, "cluster")
-        object.__setattr__(self, "priority", values.integer(self.priority, "priority"))
+        if (priority := values.integer(self.priority, "priority")) is not self.priority:
+            object.__setattr__(self, "priority", priority)
         values.integer(self.id, "id", least=0)
         if self.name is not None:
             values.name(self.name, "name")

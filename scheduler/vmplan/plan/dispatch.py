@@ -107,7 +107,7 @@ class Dispatcher:
         caps = self._caps.of(action)
         for cap in caps:
             del cap.holders[action.id]
-            if cap.scope is Scope.HOST and cap.name in self._migrations:
+            if cap.name in self._migrations and cap.scope is Scope.HOST:
                 self._freed[cap.name] = None
         self._wake(caps)
 
@@ -125,15 +125,10 @@ class Dispatcher:
             turn = (_, _, action_id), ticket, lane = heapq.heappop(self._turns)
             if ticket != lane.ticket:
                 continue
-            cluster = lane.caps[0]
-            for cap in lane.caps:
-                if not cap.admits(action_id):
-                    heapq.heappush(self._parked.setdefault(cap, {}).setdefault(cluster, []), turn)
-                    if cap is not cluster:
-                        self._wake(lane.caps)
-                    break
-            else:
+            if (cap := self._park(turn)) is None:
                 yield lane.actions[action_id]
+            elif cap is not lane.caps[0]:
+                self._wake(lane.caps)
 
     def starving(self, now: float) -> list[Action]:
         """The migrations that should `keep` a slot that has come free since the last pass.
@@ -176,7 +171,10 @@ class Dispatcher:
         while lane.ranks and lane.ranks[0][-1] not in lane.actions:
             heapq.heappop(lane.ranks)
         if lane.ranks:
-            self._enter(lane)
+            # It is usually blocked by the action that has just left it, and so needs no turn.
+            lane.ticket = next(self._tickets)
+            if not self._park(turn := (lane.ranks[0], lane.ticket, lane)):
+                heapq.heappush(self._turns, turn)
         else:
             lane.ticket = 0
             del self._lanes[_key(action)]
@@ -191,9 +189,18 @@ class Dispatcher:
         lane.ticket = next(self._tickets)
         heapq.heappush(self._turns, (lane.ranks[0], lane.ticket, lane))
 
+    def _park(self, turn: _Turn) -> Cap | None:
+        """Park a lane on the first cap that blocks it, if any does."""
+        (_, _, action_id), _, lane = turn
+        for cap in lane.caps:
+            if not cap.admits(action_id):
+                heapq.heappush(self._parked.setdefault(cap, {}).setdefault(lane.caps[0], []), turn)
+                return cap
+        return None
+
     def _wake(self, caps: tuple[Cap, ...]) -> None:
         for cap in caps:
-            if cap not in self._parked:
+            if cap not in self._parked or len(cap.holders) >= cap.limit:
                 continue
             for parked in self._parked[cap].values():
                 while parked and parked[0][1] != parked[0][2].ticket:

@@ -74,6 +74,7 @@ class Ledger:
         """The actions to write at the next commit."""
         self.dispatcher = Dispatcher(self.caps, limits.patience, self.changed.add)
         self._guard = guard
+        self._most_recent = min(RECENT, limits.history)
         self._dependants: dict[int, list[int]] = {}
         self._deadlines: Deadlines[int] = Deadlines()
 
@@ -194,7 +195,7 @@ class Ledger:
         self.recent[record.action.id] = self.last[record.action.vm] = record
         if record.sends:
             self.last_sent[record.action.vm] = record
-        if len(self.recent) > min(RECENT, self.limits.history):
+        if len(self.recent) > self._most_recent:
             _, oldest = self.recent.popitem(last=False)
             for latest in self.last, self.last_sent:
                 if latest.get(oldest.action.vm) is oldest:
@@ -203,7 +204,7 @@ class Ledger:
     @property
     def forgotten_at(self) -> float:
         """No action that has dropped out of `recent` ended later than this."""
-        full = len(self.recent) >= min(RECENT, self.limits.history)
+        full = len(self.recent) >= self._most_recent
         return next(iter(self.recent.values())).changed_at if full else -math.inf
 
     def _members(self, plan: PlanRecord) -> list[ActionRecord]:

@@ -6,7 +6,7 @@ frees however the process ends. Should that lock be defeated, the epoch still fe
 
 import contextlib
 import functools
-import itertools
+import math
 import os
 import sqlite3
 from collections.abc import Iterator
@@ -23,6 +23,8 @@ from vmplan.stores.store import this_process
 
 _LOCK_TIMEOUT = 0.25
 """Long enough to outlast a console that is testing the lock."""
+_NULL = math.nan
+"""SQLite stores NaN as NULL, and Python binds it five times as fast as None."""
 _ROWS = 32
 """In one statement. Each statement gives up the interpreter's lock, and may wait to get it back."""
 
@@ -115,7 +117,8 @@ class SqliteStore:
                     db.execute(_delete(table, len(some)), some)
             for table, rows in changes.put.items():
                 for some in _pieces(rows):
-                    db.execute(_upsert(table, len(some)), [*itertools.chain.from_iterable(some)])
+                    cells = [_NULL if cell is None else cell for row in some for cell in row]
+                    db.execute(_upsert(table, len(some)), cells)
             for table, last in changes.trim.items():
                 db.execute(queries.delete(table, "<= ?"), (last,))
             db.execute("COMMIT")

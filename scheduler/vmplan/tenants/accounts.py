@@ -2,7 +2,7 @@
 
 import copy
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from vmplan import values
@@ -90,6 +90,14 @@ def post(accounts: Iterable[Account], charge: Charge, sign: int) -> None:
             account.allocated[name] += sign * amount
         for name, amount in charge.leaving:
             account.leaving[name] += sign * amount
+
+
+def repost(accounts: Sequence[Account], old: Charge, new: Charge) -> None:
+    """Replace one charge by another, touching only the parts that differ."""
+    for charge, other, sign in (old, new, -1), (new, old, +1):
+        parts = [part * (part != same) for part, same in zip(charge, other, strict=True)]
+        if any(parts):
+            post(accounts, Charge(*parts), sign)
 
 
 def objection(accounts: Iterable[Account], shape: Shape, entering: bool) -> str:

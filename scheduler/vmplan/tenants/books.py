@@ -11,7 +11,7 @@ from vmplan.cluster.record import RESIDENT, Errand, VMRecord, VMState
 from vmplan.cluster.resources import Shape, describe, total
 from vmplan.cluster.vm import VM
 from vmplan.errors import InputError, at
-from vmplan.tenants.accounts import Accounts, Charge, objection, post
+from vmplan.tenants.accounts import Accounts, Charge, objection, post, repost
 from vmplan.tenants.application import FINISHED, Application, ApplicationState
 from vmplan.tenants.queues import Tree, lineage, units
 from vmplan.tenants.tenant import Placeholder, Tenant
@@ -186,6 +186,9 @@ class Tenants:
         record = new or old
         assert record is not None
         tenant = self.applications[record.vm.application or ""]
+        repost(
+            tenant.accounts, _charge(old) if old else Charge(), _charge(new) if new else Charge()
+        )
         if old is not None:
             _count(tenant, old, -1)
         if new is not None:
@@ -260,7 +263,6 @@ def _check_leaf(tree: Tree, queue: str) -> None:
 
 
 def _count(tenant: Tenant, record: VMRecord, sign: int) -> None:
-    post(tenant.accounts, _charge(record), sign)
     tenant.placed += sign * (record.host is not None)
     (tenant.vms.add if sign > 0 else tenant.vms.remove)(record.vm.id)
     if record.state is VMState.WAITING:
