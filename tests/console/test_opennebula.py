@@ -19,9 +19,9 @@ ONE_ACTION = """<?xml version="1.0" encoding="UTF-8"?>
   <ID>-1</ID>
   <ACTION>
     <VM_ID>1</VM_ID>
+    <OPERATION>deploy</OPERATION>
     <HOST_ID>3</HOST_ID>
     <DS_ID>100</DS_ID>
-    <OPERATION>deploy</OPERATION>
     <NIC>
       <NIC_ID>0</NIC_ID>
       <NETWORK_ID>5</NETWORK_ID>
@@ -68,7 +68,7 @@ def test_what_a_vms_owner_typed_cannot_pass_for_another_vms_message():
 def test_a_bad_request_gives_no_plan():
     result = run("place", stdin=REQUEST[:800])
     assert (result.exit_code, result.stdout) == (2, "")
-    assert result.stderr.startswith("Error: stdin: line 1, column ")
+    assert result.stderr.startswith("Error: stdin: byte ")
 
 
 def test_the_installed_script_answers_from_any_directory(tmp_path):

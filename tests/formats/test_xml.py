@@ -9,7 +9,7 @@ POOLS = "<R><A><X>1</X><X>2</X></A><EMPTY/><B><Y>é</Y></B></R>"
 
 
 def read(source, depth=2):
-    return [(parent, e.tag, e.text) for parent, e in xml.records(source, "R", depth=depth)]
+    return [(parent, e.tag, e.text) for parent, e, _ in xml.records(source, "R", depth=depth)]
 
 
 @pytest.mark.parametrize("piece", [1, 2, 7, 1000])
@@ -47,7 +47,6 @@ def test_records_come_before_the_input_ends():
         (b'\n<!DOCTYPE R [<!ENTITY x "y">]><R>&x;</R>', "line 2: a DOCTYPE is not accepted"),
         ("<!DOCTYPE R><R/>".encode("utf-16"), "a DOCTYPE is not accepted"),
         (b"<!--" + b" " * 400_000 + b"--><!DOCTYPE R><R/>", "a DOCTYPE is not accepted"),
-        (b"<R>" + b"<A>" * 32 + b"</A>" * 32 + b"<B/></R>", "nested more than 32 deep"),
     ],
     ids=lambda value: ascii(value)[:30],
 )
@@ -56,23 +55,64 @@ def test_bad_xml_is_refused_with_its_cause(reader, source, message):
         reader(source)
 
 
+def nested(levels):
+    return b"<A>" * levels + b"</A>" * levels
+
+
 def test_nesting_up_to_the_limit_is_read():
-    source = "<R>" + "<A>" * 31 + "</A>" * 31 + "</R>"
-    assert len(read(source)) == len(xml.document(source, "R")) == 1
+    assert len(xml.document(nested(32), "A")) == 1
+    assert [record.fault for record in xml.records(nested(32), "A", depth=0)] == [""]
+    with pytest.raises(InputError, match="nested more than 32 deep"):
+        xml.document(b"<R>" + nested(32) + b"<B/></R>", "R")
+
+
+@pytest.mark.parametrize("piece", [1, 3, 2**17])
+def test_a_record_ends_at_its_own_end_tag_alone(monkeypatch, piece):
+    monkeypatch.setattr(xml, "PIECE", piece)
+    decoys = "<![CDATA[</X>]]]><!--</X>--><?pi </X>?><X/><X a='>'><XY/></X >"
+    found = list(xml.records(f"<R><!--<X>--><X>{decoys}</X><X/></R>", "R"))
+    assert [(r.element.text, len(r.element), r.fault) for r in found] == [
+        ("</X>]", 2, ""),
+        (None, 0, ""),
+    ]
+
+
+@pytest.mark.parametrize("name", ["PRICE_€", "TEAM:OWNER", "A:B:C", "\U0001f600"])
+def test_a_name_in_a_record_is_taken_as_it_is_written(name):
+    source = f"<R><X><{name} p:q='1'><![CDATA[<€>]]></{name}><{name}/></X></R>"
+    ((_, element, fault),) = xml.records(source, "R")
+    assert ([(e.tag, e.text) for e in element], fault) == ([(name, "<€>"), (name, None)], "")
 
 
 @pytest.mark.parametrize(
-    ("unit", "message"),
+    ("inside", "fault"),
     [
-        (b"<A>", "nested more than 32 deep"),
-        (b"text", "one record is larger than the limit of 1 MiB"),
-        (b"<A>" + b" " * 100 + b"</A>", "it is larger than the limit of 2 MiB"),
+        (b"<A></B>", "not valid XML: mismatched tag"),
+        (b"a < b", "not valid XML: not well-formed (invalid token)"),
+        (b"\x01\xff", "not valid XML: not well-formed (invalid token)"),
+        (b"&x;", "not valid XML: undefined entity"),
+        (b'<!DOCTYPE X [<!ENTITY x "y">]>&x;', "not valid XML: not well-formed (invalid token)"),
+        (nested(32), "it is nested more than 32 deep"),
+        (b"x" * 2**20, "it is larger than the limit of 1 MiB"),
     ],
+    ids=lambda value: ascii(value)[:20],
 )
-def test_endless_input_is_refused(monkeypatch, unit, message):
-    monkeypatch.setattr(xml, "MAX_BYTES", 2 * 2**20)
+def test_a_fault_in_a_record_spoils_no_other(monkeypatch, inside, fault):
     monkeypatch.setattr(xml, "MAX_RECORD_BYTES", 2**20)
-    with pytest.raises(InputError, match=message):
+    source = b"<R><X><ID>1</ID><T>%b</T></X><X><ID>2</ID></X></R>" % inside
+    found = [(r.element.findtext("ID"), r.fault) for r in xml.records(source, "R")]
+    assert found == [("1", fault), ("2", "")]
+
+
+def test_a_record_with_no_end_is_refused():
+    with pytest.raises(InputError, match="byte 8: not valid XML: the element 'X' never ends"):
+        read(b"<R><X/><X><![CDATA[</X></R>", depth=1)
+
+
+@pytest.mark.parametrize("unit", [b"<A>", b"text", b"<![CDATA[", b"<A>" + b" " * 100 + b"</A>"])
+def test_endless_input_is_refused(monkeypatch, unit):
+    monkeypatch.setattr(xml, "MAX_BYTES", 2**18)
+    with pytest.raises(InputError, match="it is larger than the limit of 262,144 bytes"):
         read(itertools.chain([b"<R>"], itertools.repeat(unit * 1000)), depth=1)
 
 

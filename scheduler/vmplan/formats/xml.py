@@ -1,13 +1,18 @@
 """XML read as a stream, within stated limits.
 
-A document type declaration is refused, so no entity is ever defined, expanded or fetched. Memory
-holds one record and one piece of input, however long the document is.
+A document type declaration is refused, so no entity is ever defined, expanded or fetched.
+
+`document` reads all or nothing. `records` cuts a long document into its records and parses each
+alone, so a fault inside one spoils no other, and memory holds little more than one record.
 """
 
+import codecs
 import contextlib
+import functools
 import itertools
 import re
 from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 from xml.etree.ElementTree import Element, ParseError, TreeBuilder, XMLParser
 from xml.parsers import expat
 
@@ -25,34 +30,72 @@ Source = str | bytes | Iterable[bytes]
 _WHOLE = re.compile(r"[+-]?[0-9]{1,20}")
 _DECIMAL = re.compile(r"[+-]?(?:[0-9]{1,20}(?:\.[0-9]*)?|\.[0-9]+)(?:[eE][+-]?[0-9]{1,2})?")
 
+# Inside these three, `<` starts no tag.
+_OPAQUE = rb"<!\[CDATA\[[^\]]*+(?:\](?!\]>)[^\]]*+)*\]\]>|<!--.*?-->|<\?.*?\?>"
+_ANY_NAME = rb"[^\s<>/!?]++"
+_TAG = re.compile(rb"<(/?)(%b)[^<>\"']*+(?:(?:\"[^<\"]*+\"|'[^<']*+')[^<>\"']*+)*>" % _ANY_NAME)
+_OPAQUE_OR_TAG = re.compile(_OPAQUE + b"|" + _TAG.pattern, re.DOTALL)
+_PLAIN_NAME = re.compile(rb"[A-Za-z_][A-Za-z0-9_]*")
+
+
+class Record(NamedTuple):
+    parent: str
+    element: Element
+    """With a `fault`, it holds only what came before that."""
+    fault: str
+
 
 def document(source: Source, root: str, *, limit: int = MAX_RECORD_BYTES) -> Element:
     """A whole document of at most `limit` bytes, whose root must be called `root`."""
-    tree = _Tree(root, limit, decoded=isinstance(source, str))
-    for piece in _pieces(source):
-        tree.feed(piece)
-    top = tree.close()
-    _check_depth(top, 1)
-    return top
+    encoding = "utf-8" if isinstance(source, str) else None
+    # The fast parser cannot refuse a declaration, so another reads up to the root before it.
+    outline, tree, size = _Outline(root, encoding), _Tree(encoding), 0
+    with _explained():
+        for piece in _pieces(source):
+            if (size := size + len(piece)) > limit:
+                raise _too_large(limit)
+            if outline.in_prolog:
+                outline.feed(piece)
+            tree.feed(piece)
+        if not size:
+            raise InputError("it is empty")
+        if outline.in_prolog:
+            outline.feed(b"", last=True)
+        return tree.close()
 
 
-def records(source: Source, root: str, *, depth: int = 1) -> Iterator[tuple[str, Element]]:
-    """Each element that is `depth` levels under the root, with its parent's name, in order.
+def records(source: Source, root: str, *, depth: int = 1) -> Iterator[Record]:
+    """Each element that is `depth` levels under the root, in order. At 0 that is the root itself.
 
-    A fault may come to light after some records were given out: act on none before the last.
+    Names within a record are taken as they are written, with no namespaces. A fault between
+    records, or a record with no end, raises `InputError`, perhaps after some were given out: act
+    on none before the last.
     """
-    tree = _Tree(root, MAX_BYTES, decoded=isinstance(source, str))
-    held = 0
-    for piece in _pieces(source):
-        tree.feed(piece)
-        held += len(piece)
-        for top in tree.holder:
-            for record in _take(top, 1, depth, growing=True):
-                held = 0
-                yield record
-        if held > MAX_RECORD_BYTES:
-            raise InputError(f"one record is larger than the limit of {_size(MAX_RECORD_BYTES)}")
-    yield from _take(tree.close(), 1, depth, growing=False)
+    pieces = _pieces(source)
+    first = next(pieces)
+    pieces = itertools.chain([first], pieces)
+    if wide := first.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        pieces = (part.encode() for part in codecs.iterdecode(pieces, "utf-16"))
+    cutter = _Cutter(pieces)
+    outline = _Outline(root, "utf-8" if wide or isinstance(source, str) else None)
+    parents = [""]
+    with _explained():
+        while (tag := cutter.next_tag(_ANY_NAME)) is not None:
+            outline.feed(cutter.cut(tag.start))
+            name = tag.name.decode(outline.encoding or "utf-8", "replace")
+            if tag.nesting >= 0 and len(parents) > depth:
+                if depth == 0:
+                    outline.feed(b"<%b/>" % tag.name)
+                raw = cutter.cut(cutter.end_of(tag))
+                outline.pass_over(raw)
+                yield Record(parents[-1], *_read_record(raw, name, outline.encoding))
+            else:
+                outline.feed(cutter.cut(cutter.position))
+                if tag.nesting > 0:
+                    parents.append(name)
+                elif tag.nesting < 0 and len(parents) > 1:
+                    parents.pop()
+        outline.feed(cutter.rest(), last=True)
 
 
 def text(element: Element, path: str, default: str = "") -> str:
@@ -84,32 +127,52 @@ def _matched(pattern: re.Pattern[str], found: str, path: str, kind: str) -> str:
     return found
 
 
+class _Outline:
+    """A parser that builds nothing. It checks the root's name, and refuses a DOCTYPE."""
+
+    def __init__(self, root: str, encoding: str | None) -> None:
+        self.encoding = encoding
+        self.in_prolog = True
+        self._root = root
+        self._parser = expat.ParserCreate(encoding)
+        self._parser.XmlDeclHandler = self._note_encoding
+        self._parser.StartDoctypeDeclHandler = self._refuse_doctype
+        self._parser.StartElementHandler = self._check_root
+        # Expat 2.6 may put off a long token, which would let another parser get ahead.
+        if hasattr(self._parser, "SetReparseDeferralEnabled"):
+            self._parser.SetReparseDeferralEnabled(False)
+
+    def feed(self, piece: bytes, *, last: bool = False) -> None:
+        self._parser.Parse(piece, last)
+
+    def pass_over(self, raw: bytes) -> None:
+        """Feed blanks in place of `raw`, so that a later fault keeps its line and column."""
+        self.feed(b"\n" * raw.count(b"\n") + b" " * (len(raw) - raw.rfind(b"\n") - 1))
+
+    def _note_encoding(self, _version: str, encoding: str | None, _standalone: int) -> None:
+        self.encoding = self.encoding or encoding
+
+    def _refuse_doctype(self, *_: object) -> None:
+        line = self._parser.CurrentLineNumber
+        raise InputError(f"line {line}: a DOCTYPE is not accepted, nor are its entities; delete it")
+
+    def _check_root(self, name: str, _: object) -> None:
+        if name != self._root:
+            raise InputError(f"the root element must be {self._root}, not {values.shown(name)}")
+        self.in_prolog = False
+        self._parser.StartElementHandler = None
+
+
 class _Tree:
     """A tree that grows in C, with no Python call for each element, and can be seen meanwhile."""
 
-    def __init__(self, root: str, limit: int, *, decoded: bool) -> None:
-        encoding = "utf-8" if decoded else None
+    def __init__(self, encoding: str | None) -> None:
         builder = TreeBuilder()
         self.holder = builder.start("holder", {})
         self._parser = XMLParser(target=builder, encoding=encoding)
-        self._root, self._limit, self._read = root, limit, 0
-        # The fast parser cannot refuse a declaration, so another reads up to the root before it.
-        self._scout = expat.ParserCreate(encoding)
-        self._scout.StartDoctypeDeclHandler = self._refuse_doctype
-        self._scout.StartElementHandler = self._check_root
-        self._in_prolog = True
-        # Expat 2.6 may put off a long token, which would let the fast parser get ahead.
-        if hasattr(self._scout, "SetReparseDeferralEnabled"):
-            self._scout.SetReparseDeferralEnabled(False)
 
     def feed(self, piece: bytes) -> None:
-        self._read += len(piece)
-        if self._read > self._limit:
-            raise InputError(f"it is larger than the limit of {_size(self._limit)}")
-        with _explained():
-            if self._in_prolog:
-                self._scout.Parse(piece)
-            self._parser.feed(piece)
+        self._parser.feed(piece)
         # Only the open elements can go on nesting, so this stops an endless descent at once.
         node = self.holder
         for _ in range(MAX_DEPTH + 1):
@@ -119,23 +182,120 @@ class _Tree:
         raise _too_deep()
 
     def close(self) -> Element:
-        if not self._read:
-            raise InputError("it is empty")
-        with _explained():
-            if self._in_prolog:
-                self._scout.Parse(b"", True)
-            self._parser.close()
+        self._parser.close()
+        _check_depth(self.holder[0])
         return self.holder[0]
 
-    def _refuse_doctype(self, *_: object) -> None:
-        line = self._scout.CurrentLineNumber
-        raise InputError(f"line {line}: a DOCTYPE is not accepted, nor are its entities; delete it")
 
-    def _check_root(self, name: str, _: object) -> None:
-        if name != self._root:
-            raise InputError(f"the root element must be {self._root}, not {values.shown(name)}")
-        self._in_prolog = False
-        self._scout.StartElementHandler = None
+class _Tag(NamedTuple):
+    name: bytes
+    start: int
+    nesting: int
+    """1 if it opens an element, -1 if it closes one, and 0 if it does both."""
+
+
+class _Cutter:
+    """Finds tags in a stream without parsing it. Positions count from the last cut."""
+
+    def __init__(self, pieces: Iterator[bytes]) -> None:
+        self.position = 0
+        self._pieces, self._held, self._read = pieces, bytearray(), 0
+
+    def next_tag(self, name: bytes) -> _Tag | None:
+        """Go past the next tag whose name matches a pattern. None at the end of the stream."""
+        others = _all_but(name)
+        while True:
+            while passed := others.match(self._held, self.position):
+                self.position = passed.end()
+            if found := _TAG.match(self._held, self.position):
+                # The stream may have stopped just after a tag of another name.
+                if re.fullmatch(name, found[2]):
+                    self.position = found.end()
+                    nesting = -1 if found[1] else int(not found[0].endswith(b"/>"))
+                    return _Tag(bytes(found[2]), found.start(), nesting)
+                self.position = found.end()
+            elif not self._read_more():
+                return None
+
+    def end_of(self, tag: _Tag) -> int:
+        """Go to the end of the element that `tag` began."""
+        name, level = re.escape(tag.name), tag.nesting
+        while level:
+            if (inner := self.next_tag(name)) is None:
+                shown = values.shown(tag.name.decode(errors="replace"))
+                offset = self._read - len(self._held) + 1
+                raise InputError(f"byte {offset:,}: not valid XML: the element {shown} never ends")
+            level += inner.nesting
+        return self.position
+
+    def cut(self, end: int) -> bytes:
+        front = bytes(self._held[:end])
+        del self._held[:end]
+        self.position -= end
+        return front
+
+    def rest(self) -> bytes:
+        if not self._read:
+            raise InputError("it is empty")
+        return self.cut(len(self._held))
+
+    def _read_more(self) -> bool:
+        """Double what is not yet passed, or a long token would be searched again and again."""
+        before, wanted = self._read, len(self._held) - self.position
+        for piece in self._pieces:
+            self._held += piece
+            self._read += len(piece)
+            if self._read > MAX_BYTES:
+                raise _too_large(MAX_BYTES)
+            if self._read - before > wanted:
+                break
+        return self._read > before
+
+
+@functools.lru_cache(64)
+def _all_but(name: bytes) -> re.Pattern[bytes]:
+    """Matches text, and any finished markup that is not a tag whose name matches `name`."""
+    other_tag = rb"<(?!!\[CDATA\[|!--|\?|/?%b[\s/>])[^<]*+(?=<)" % name
+    return re.compile(rb"(?:%b|%b|[^<]++){1,1000}" % (other_tag, _OPAQUE), re.DOTALL)
+
+
+def _read_record(raw: bytes, name: str, encoding: str | None) -> tuple[Element, str]:
+    if len(raw) > MAX_RECORD_BYTES:
+        return _parse(raw[:PIECE], name, encoding)[0], str(_too_large(MAX_RECORD_BYTES))
+    element, fault = _parse(raw, name, encoding)
+    if not fault:
+        return element, ""
+    # Expat knows only the names of XML's 4th edition, and takes a colon for a namespace. Other
+    # parsers allow more, so try again with a stand-in for each unusual name.
+    stand_ins: dict[bytes, bytes] = {}
+
+    def plain(found: re.Match[bytes]) -> bytes:
+        if (tag := found[2]) is None:
+            return found[0]
+        if not _PLAIN_NAME.fullmatch(tag):
+            tag = stand_ins.setdefault(tag, b"_.%d" % len(stand_ins))
+        return b"<%b%b%b>" % (found[1], tag, b"/" if found[0].endswith(b"/>") else b"")
+
+    element, fault = _parse(_OPAQUE_OR_TAG.sub(plain, raw), name, encoding)
+    names = {
+        new.decode(): old.decode(encoding or "utf-8", "replace") for old, new in stand_ins.items()
+    }
+    for inner in element.iter():
+        inner.tag = names.get(inner.tag, inner.tag)
+    return element, fault
+
+
+def _parse(raw: bytes, name: str, encoding: str | None) -> tuple[Element, str]:
+    tree = _Tree(encoding)
+    try:
+        for start in range(0, len(raw), PIECE):
+            tree.feed(raw[start : start + PIECE])
+        return tree.close(), ""
+    except ParseError as error:
+        fault = f"not valid XML: {expat.ErrorString(error.code)}"
+    except InputError as error:
+        fault = str(error)
+    return next(iter(tree.holder), Element(name)), fault
 
 
 @contextlib.contextmanager
@@ -168,22 +328,8 @@ def _pieces(source: Source) -> Iterator[bytes]:
     yield bytes(pending)
 
 
-def _take(node: Element, level: int, depth: int, *, growing: bool) -> Iterator[tuple[str, Element]]:
-    """Cut the finished records out of the tree. While it grows, a last child may be unfinished."""
-    finished = node[:-1] if growing else node[:]
-    del node[: len(finished)]
-    for child in finished:
-        if level == depth:
-            _check_depth(child, level + 1)
-            yield node.tag, child
-        else:
-            yield from _take(child, level + 1, depth, growing=False)
-    if level < depth and len(node):
-        yield from _take(node[0], level + 1, depth, growing=True)
-
-
-def _check_depth(element: Element, level: int) -> None:
-    parents = list(filter(len, [element]))
+def _check_depth(element: Element) -> None:
+    parents, level = list(filter(len, [element])), 1
     while parents:
         level += 1
         if level > MAX_DEPTH:
@@ -195,5 +341,6 @@ def _too_deep() -> InputError:
     return InputError(f"it is nested more than {MAX_DEPTH} deep")
 
 
-def _size(limit: int) -> str:
-    return f"{limit // 2**20:,} MiB" if limit % 2**20 == 0 else f"{limit:,} bytes"
+def _too_large(limit: int) -> InputError:
+    size = f"{limit // 2**20:,} MiB" if limit % 2**20 == 0 else f"{limit:,} bytes"
+    return InputError(f"it is larger than the limit of {size}")

@@ -41,16 +41,34 @@ def test_a_request_reads_the_same_in_base64_or_not(data, monkeypatch):
         (base64.b64encode(SMALL)[:401], "or it is cut short"),
         (base64.b64encode(SMALL[:300]), "not valid XML"),
         (b"<PLAN/>", "the root element must be SCHEDULER_DRIVER_ACTION"),
-        (SMALL.replace(b"<ID>7</ID><NAME>", b"<ID>0</ID><NAME>"), "HOST_POOL has the ID 0 twice"),
-        (SMALL.replace(b">800<", b">many<"), "HOST 0: MAX_CPU must be a whole number"),
-        (SMALL.replace(b"<VM><ID>1</ID>", b"<VM>"), "a VM: ID is missing"),
-        (SMALL.replace(b"<ID>7</ID></H", b"<ID>x</ID></H"), "VM 1: HOSTS must be a list of IDs"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_a_bad_request_is_refused_with_its_cause(data, message):
     with pytest.raises(InputError, match=message):
         read(data)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        (b"<ID>7</ID><NAME>", b"<ID>0</ID><NAME>", "host 0 is set aside: two records have its ID"),
+        (b">800<", b">many<", "host 0 is set aside: MAX_CPU must be a whole number, not 'many'"),
+        (b"<CPU_USAGE>0</CPU_USAGE>", b"", "host 0 is set aside: CPU_USAGE is missing"),
+        (b"<VM><ID>1</ID>", b"<VM>", "VM record 1 of its pool is set aside: ID is missing"),
+        (b"<TYPE>1</TYPE>", b"<TYPE>", "datastore 100 is set aside: not valid XML: mismatched tag"),
+    ],
+)
+def test_a_bad_record_is_named_with_its_cause(old, new, message):
+    found = read(SMALL.replace(old, new, 1))
+    assert found.faults() == [message]
+    assert 2 in found.vms
+
+
+def test_a_vm_whose_candidates_cannot_be_read_is_set_aside():
+    found = read(SMALL.replace(b"<ID>7</ID></H", b"<ID>x</ID></H", 1))
+    assert list(found.candidates) == [2]
+    assert "REQUIREMENTS for it cannot be read: HOSTS must be a list of IDs" in found.unreadable[1]
 
 
 def test_a_vm_that_cannot_be_read_is_set_aside():

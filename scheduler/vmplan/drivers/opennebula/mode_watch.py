@@ -15,12 +15,13 @@ import anyio
 from vmplan import values
 from vmplan.cluster.host import Host
 from vmplan.cluster.vm import VM
+from vmplan.drivers.opennebula.fields import read_id
 from vmplan.drivers.opennebula.mode_describe import describe_host, describe_vm
 from vmplan.drivers.opennebula.mode_driver import Sender
 from vmplan.drivers.opennebula.mode_offers import Offer, Offers
 from vmplan.drivers.opennebula.mode_outcome import Sighting, read_sighting
 from vmplan.drivers.opennebula.pools import read_group
-from vmplan.drivers.opennebula.records import PENDING, OneHost, read_host, read_id
+from vmplan.drivers.opennebula.records import PENDING, OneHost, read_host
 from vmplan.drivers.opennebula.rpc import NoAnswer, NotServed, Refused
 from vmplan.drivers.opennebula.translate import Membership, memberships
 from vmplan.errors import InputError

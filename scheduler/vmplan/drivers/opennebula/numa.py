@@ -10,6 +10,7 @@ from typing import NamedTuple
 from xml.etree.ElementTree import Element
 
 from vmplan import values
+from vmplan.drivers.opennebula.fields import typed
 from vmplan.errors import InputError
 from vmplan.formats import xml
 
@@ -60,7 +61,7 @@ class Topology(NamedTuple):
 
 
 def read_nodes(share: Element) -> Nodes:
-    sharing = xml.integer(share, "VMS_THREAD", 1)
+    sharing = typed(share, "VMS_THREAD", 1)
     nodes = [_node(node, sharing) for node in _few(share.findall("NUMA_NODES/NODE"))]
     return tuple(sorted({node.id: node for node in nodes}.values()))
 
@@ -73,7 +74,7 @@ def read_topology(template: Element) -> Topology | None:
     sizes = tuple((_count(node, "TOTAL_CPUS"), _count(node, "MEMORY")) for node in nodes)
     return Topology(
         policy=xml.text(topology, "PIN_POLICY", "NONE").upper(),
-        affinity=xml.integer(topology, "NODE_AFFINITY", -1),
+        affinity=typed(topology, "NODE_AFFINITY", -1),
         page=_count(topology, "HUGEPAGE_SIZE") * 1024,
         threads=_count(topology, "THREADS"),
         nodes=sizes,
@@ -156,15 +157,15 @@ def _take(cores: tuple[Core, ...], cpus: int, threads: int, whole: bool) -> tupl
 
 def _node(element: Element, sharing: int) -> Node:
     node_id = xml.integer(element, "NODE_ID")
-    cores = sorted(element.findall("CORE"), key=lambda core: xml.integer(core, "ID", 0))
+    cores = sorted(element.findall("CORE"), key=lambda core: typed(core, "ID"))
     nearest = xml.text(element, "MEMORY/DISTANCE").split()
     return Node(
         id=node_id,
         cores=tuple(_core(core, sharing) for core in cores),
         width=len({thread for thread, _ in _holders(cores[0])}) if cores else 0,
-        memory=xml.integer(element, "MEMORY/TOTAL", 0) - xml.integer(element, "MEMORY/USAGE", 0),
+        memory=typed(element, "MEMORY/TOTAL") - typed(element, "MEMORY/USAGE"),
         pages=tuple(
-            (size, xml.integer(page, "PAGES", 0) - xml.integer(page, "USAGE", 0))
+            (size, typed(page, "PAGES") - typed(page, "USAGE"))
             for page in element.findall("HUGEPAGE")
             if (size := _count(page, "SIZE"))
         ),
@@ -188,7 +189,7 @@ def _holders(core: Element) -> list[tuple[str, str]]:
 
 
 def _count(element: Element, path: str) -> int:
-    return values.integer(xml.integer(element, path, 0), f"{element.tag} {path}", least=0)
+    return values.integer(typed(element, path), f"{element.tag} {path}", least=0)
 
 
 def _few(nodes: list[Element]) -> list[Element]:

@@ -22,7 +22,13 @@ from vmplan.drivers.opennebula.plan_xml import Answer, Decision, Message, in_tur
 from vmplan.drivers.opennebula.rank_conf import RankConf
 from vmplan.drivers.opennebula.records import POWEROFF, OneHost, OneVM
 from vmplan.drivers.opennebula.request import IDs, Request
-from vmplan.drivers.opennebula.translate import NO_GROUP, host_of, memberships, resources_of
+from vmplan.drivers.opennebula.translate import (
+    NO_GROUP,
+    bounded,
+    host_of,
+    memberships,
+    resources_of,
+)
 from vmplan.errors import InputError, at
 from vmplan.plan.action import Operation
 from vmplan.planners.placement import Placement
@@ -122,8 +128,7 @@ class _Model:
             made[other] = VM(f"{other} on {host.id}", {"vms": 1}, groups=rules, movable=False)
         # Which node or device a second arrival would find depends on whether the first has come.
         room = {"hardware": 1} | {
-            f"datastore {store}": max(host.local_free.get(store, host.free_disk) - 1, 0)
-            for store in self._local
+            f"datastore {store}": bounded(host.space(store).free - 1) for store in self._local
         }
         for name in room:
             room[name] += int(sum(vm.resources.get(name, 0) for vm in made.values()))
@@ -161,7 +166,7 @@ class _Model:
         if candidates is None or not candidates.hosts or vm.datastore not in candidates.datastores:
             return False
         # `place` is about to move one that is flagged for resched.
-        if vm.resched or vm.blocked or vm.id in self._bound:
+        if vm.resched or vm.blocked or vm.id in self._bound or vm.id in self._request.unreadable:
             return False
         # Whether oned would migrate a running VM with a PCI device is in oned.conf, out of sight.
         return vm.state == POWEROFF or (vm.running and not vm.devices)

@@ -3,6 +3,7 @@
 A plan cannot name a device. oned takes the first that suits, by address, so this does the same.
 """
 
+import contextlib
 from typing import NamedTuple
 from xml.etree.ElementTree import Element
 
@@ -28,9 +29,14 @@ Wishes = tuple[Device, ...]
 
 
 def read_devices(share: Element) -> Devices:
-    free = [d for d in share.iterfind("PCI_DEVICES/PCI") if xml.integer(d, "VMID", -1) == -1]
+    free = [d for d in share.iterfind("PCI_DEVICES/PCI") if xml.text(d, "VMID", "-1") == "-1"]
     free.sort(key=lambda device: xml.text(device, "ADDRESS"))
-    return tuple(map(_device, free))
+    devices = []
+    for element in free:
+        # A device that a probe described badly is given to no VM, and the host takes others.
+        with contextlib.suppress(InputError):
+            devices.append(_device(element))
+    return tuple(devices)
 
 
 def read_wishes(template: Element) -> Wishes:

@@ -56,9 +56,9 @@ def plan_xml(decisions: Iterable[Decision], plan_id: int = PLACEMENT) -> str:
         lines += [
             "  <ACTION>",
             f"    <VM_ID>{decision.vm:d}</VM_ID>",
+            f"    <OPERATION>{decision.operation}</OPERATION>",
             f"    <HOST_ID>{decision.host:d}</HOST_ID>",
             f"    <DS_ID>{decision.datastore:d}</DS_ID>",
-            f"    <OPERATION>{decision.operation}</OPERATION>",
         ]
         for nic, network in sorted(decision.networks.items()):
             lines += [

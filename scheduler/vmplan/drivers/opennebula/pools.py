@@ -5,11 +5,13 @@ from xml.etree.ElementTree import Element
 
 import attrs
 
-from vmplan.drivers.opennebula.records import figure, read_attributes, read_id, read_ids
-from vmplan.errors import at
+from vmplan import values
+from vmplan.drivers.opennebula.fields import leading, read_attributes, read_id, read_ids, typed
+from vmplan.errors import InputError
 from vmplan.formats import xml
 
 _SYSTEM, _ENABLED = 1, 0
+_POLICIES = ("", "NONE", "AFFINED", "ANTI_AFFINED")
 
 
 @attrs.frozen(kw_only=True, eq=False)
@@ -40,6 +42,8 @@ class Role:
     only_hosts: frozenset[int]
     """Empty allows any."""
     never_hosts: frozenset[int]
+    fault: str
+    """Why a rule of its own cannot be read. None of its VMs is then placed or moved."""
 
 
 @attrs.frozen(kw_only=True, eq=False)
@@ -52,60 +56,89 @@ class VMGroup:
 
 
 def read_datastore(element: Element) -> Datastore:
-    datastore_id = read_id(element)
-    with at(f"DATASTORE {datastore_id}"):
-        total, used, free = (figure(element, f"{kind}_MB") for kind in ("TOTAL", "USED", "FREE"))
-        shared = xml.text(element, "TEMPLATE/SHARED", "YES").upper() == "YES"
-        kind = xml.integer(element, "TYPE"), xml.integer(element, "STATE", _ENABLED)
-        monitored = any((total, used, free))
-        # A limit is typed by hand, and one that oned cannot read is none.
-        if (limit := xml.text(element, "TEMPLATE/LIMIT_MB")).isdecimal() and len(limit) < 16:
-            free = min(free, int(limit) - used)
-        return Datastore(
-            id=datastore_id,
-            runs_vms=kind == (_SYSTEM, _ENABLED) and (monitored or not shared),
-            shared=shared,
-            clusters=read_ids(element, "CLUSTERS"),
-            free=free,
-            attributes=read_attributes(element, ["TEMPLATE"]),
-        )
+    total, used, free = (
+        xml.integer(element, f"{kind}_MB", 0) for kind in ("TOTAL", "USED", "FREE")
+    )
+    shared = xml.text(element, "TEMPLATE/SHARED", "YES").upper() == "YES"
+    kind = xml.integer(element, "TYPE"), xml.integer(element, "STATE", _ENABLED)
+    monitored = any((total, used, free))
+    # A limit is typed by hand, and one that oned cannot read is none.
+    if (limit := leading(xml.text(element, "TEMPLATE/LIMIT_MB"))) is not None:
+        free = min(free, limit - used)
+    return Datastore(
+        id=read_id(element),
+        runs_vms=kind == (_SYSTEM, _ENABLED) and (monitored or not shared),
+        shared=shared,
+        clusters=read_ids(element, "CLUSTERS"),
+        free=free,
+        attributes=read_attributes(element, ["TEMPLATE"]),
+    )
 
 
 def read_network(element: Element) -> Network:
-    network_id = read_id(element)
-    with at(f"VNET {network_id}"):
-        size = sum(xml.integer(ar, "SIZE", 0) for ar in element.iterfind("AR_POOL/AR"))
-        return Network(
-            id=network_id,
-            clusters=read_ids(element, "CLUSTERS"),
-            free=size - figure(element, "USED_LEASES"),
-            attributes=read_attributes(element, ["TEMPLATE"]),
-        )
+    size = sum(typed(ar, "SIZE") for ar in element.iterfind("AR_POOL/AR"))
+    return Network(
+        id=read_id(element),
+        clusters=read_ids(element, "CLUSTERS"),
+        free=size - xml.integer(element, "USED_LEASES", 0),
+        attributes=read_attributes(element, ["TEMPLATE"]),
+    )
 
 
 def read_group(element: Element) -> VMGroup:
-    group_id = read_id(element)
-    with at(f"VM_GROUP {group_id}"):
-        roles = tuple(
-            Role(
-                name=xml.text(role, "NAME"),
-                policy=xml.text(role, "POLICY").upper(),
-                vms=read_ids(role, "VMS"),
-                only_hosts=read_ids(role, "HOST_AFFINED"),
-                never_hosts=read_ids(role, "HOST_ANTI_AFFINED"),
-            )
-            for role in element.iterfind("ROLES/ROLE")
-        )
-        return VMGroup(
-            id=group_id,
-            roles=roles,
-            affined=_rules(element, "AFFINED"),
-            anti_affined=_rules(element, "ANTI_AFFINED"),
-        )
-
-
-def _rules(element: Element, kind: str) -> tuple[frozenset[str], ...]:
-    return tuple(
-        frozenset(name.strip() for name in (rule.text or "").split(","))
-        for rule in element.iterfind(f"TEMPLATE/{kind}")
+    roles = tuple(map(_role, element.iterfind("ROLES/ROLE")))
+    names = {role.name for role in roles}
+    if len(names) < len(roles):
+        raise InputError("two of its roles have one name")
+    return VMGroup(
+        id=read_id(element),
+        roles=roles,
+        affined=_rules(element, "AFFINED", names),
+        anti_affined=_rules(element, "ANTI_AFFINED", names),
     )
+
+
+def _role(element: Element) -> Role:
+    """oned stores a rule as it was typed, and passes over what it cannot read.
+
+    That is safe where it only narrows the choice of hosts. Anywhere else it would let a VM go where
+    its owner forbade, so it is the role's `fault`.
+    """
+    policy = xml.text(element, "POLICY")
+    only, unread_only = _hosts(element, "HOST_AFFINED")
+    never, unread_never = _hosts(element, "HOST_ANTI_AFFINED")
+    fault = ""
+    if policy.upper() not in _POLICIES:
+        fault = f"POLICY must be AFFINED, ANTI_AFFINED or NONE, not {values.shown(policy)}"
+    elif unread_only and not only:
+        fault = f"HOST_AFFINED must list host IDs, not {values.shown(unread_only[0])}"
+    elif unread_never:
+        fault = f"HOST_ANTI_AFFINED must list host IDs, not {values.shown(unread_never[0])}"
+    return Role(
+        name=xml.text(element, "NAME"),
+        policy=policy.upper(),
+        vms=read_ids(element, "VMS"),
+        only_hosts=only,
+        never_hosts=never,
+        fault=fault,
+    )
+
+
+def _hosts(role: Element, path: str) -> tuple[frozenset[int], list[str]]:
+    """The IDs that oned finds in a list, and the items that are more or less than an ID."""
+    items = _items(xml.text(role, path))
+    ids = frozenset(host for host in map(leading, items) if host is not None)
+    return ids, [item for item in items if not (item.isascii() and item.isdecimal())]
+
+
+def _rules(element: Element, kind: str, roles: set[str]) -> tuple[frozenset[str], ...]:
+    rules = [frozenset(_items(rule.text or "")) for rule in element.iterfind(f"TEMPLATE/{kind}")]
+    if unknown := frozenset[str]().union(*rules) - roles:
+        raise InputError(
+            f"{kind} names {values.shown(min(unknown))}, which is not one of its roles"
+        )
+    return tuple(rules)
+
+
+def _items(text: str) -> list[str]:
+    return [item.strip() for item in text.split(",") if item.strip()]

@@ -51,10 +51,12 @@ class Problem:
         self.messages.append(Message("ERROR", vm, f"Cannot dispatch VM: {why}"))
 
     def _demands(self, conf: RankConf) -> Iterator[Demand]:
-        for vm_id, candidates in sorted(self._request.candidates.items()):
-            if vm_id in self._request.unreadable:
-                self.refuse(vm_id, self._request.unreadable[vm_id])
-            vm = self._request.vms.get(vm_id)
+        request = self._request
+        for vm_id in sorted(request.candidates.keys() | request.candidates.unreadable.keys()):
+            if vm_id in request.unreadable:
+                self.refuse(vm_id, request.unreadable[vm_id])
+                continue
+            vm, candidates = request.vms.get(vm_id), request.candidates[vm_id]
             # Where a list is empty, oned has refused the VM and given a better reason than ours.
             lists = candidates.hosts, candidates.datastores, *candidates.networks.values()
             if vm is not None and vm.wants_host and all(lists):

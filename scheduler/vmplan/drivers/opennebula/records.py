@@ -1,17 +1,20 @@
 """oned's HOST and VM records, as much of them as placement needs, in oned's own units.
 
 CPU is in hundredths of a core, a host's memory in KiB, a VM's in MiB, and disks in MiB. A record
-keeps no XML. What a VM's owner can type freely, such as USER_PRIORITY, is kept as text.
+keeps no XML. What a VM's owner can type freely, such as USER_PRIORITY, is kept as text. A reader
+raises `InputError` with the cause alone; the `Pool` names the record.
 """
 
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
+from typing import NamedTuple
 from xml.etree.ElementTree import Element
 
 import attrs
 
 from vmplan import values
 from vmplan.drivers.opennebula import numa, pci
-from vmplan.errors import InputError, at
+from vmplan.drivers.opennebula.fields import read_attributes, read_id, read_ids, section, typed
+from vmplan.errors import InputError
 from vmplan.formats import xml
 
 MAX_AUTO_NICS = 128
@@ -19,6 +22,7 @@ MAX_AUTO_NICS = 128
 PENDING, ACTIVE, SUSPENDED, POWEROFF = 1, 3, 5, 8
 """Of a VM's states."""
 
+_RESIDENT = (ACTIVE, SUSPENDED, POWEROFF)
 _HOST_MONITORED = (1, 2)
 _LCM_RUNNING, _LCM_UNKNOWN = 3, 16
 _GAUGES = {
@@ -30,6 +34,12 @@ _UNDEPLOY_OR_STOP = (5, 6, 9)
 _HOST_SECTIONS = frozenset(
     {"TEMPLATE", "HOST_SHARE", "DATASTORES", "MONITORING", "CAPACITY", "SYSTEM", "CLUSTER_TEMPLATE"}
 )
+
+
+class Space(NamedTuple):
+    free: int
+    used: int
+    total: int
 
 
 @attrs.frozen(kw_only=True, eq=False)
@@ -45,9 +55,9 @@ class OneHost:
     mem_usage: int
     running_vms: int
     vms: frozenset[int]
-    free_disk: int
-    """For a local datastore that has no figure of its own in `local_free`."""
-    local_free: Mapping[int, int]
+    disk: Space
+    """For a local datastore that has no figures of its own in `local`."""
+    local: Mapping[int, Space]
     devices: pci.Devices
     """The free ones."""
     nodes: numa.Nodes
@@ -57,6 +67,10 @@ class OneHost:
     @property
     def usable(self) -> bool:
         return self.state in _HOST_MONITORED
+
+    def space(self, datastore: int) -> Space:
+        """What this host has of a datastore that is not shared."""
+        return self.local.get(datastore, self.disk)
 
 
 @attrs.frozen(kw_only=True, eq=False)
@@ -87,7 +101,9 @@ class OneVM:
     terms: tuple[str, ...]
     """What oned reads to list its candidates: its owner, its group and its requirements."""
     blocked: bool
-    """Its owner has asked that no optimisation move it."""
+    """Its owner has asked, with ONEDRS_BLOCKED, that no optimisation move it."""
+    group: int | None
+    """The VM group that its own template names."""
     usage: Mapping[str, tuple[float, float]]
     """As monitored and as forecast: `cpu_usage`, and `disk` and `net` in bytes a second."""
 
@@ -98,7 +114,7 @@ class OneVM:
     @property
     def resident(self) -> bool:
         """Whether it holds capacity on `host`."""
-        return self.host is not None and self.state in (ACTIVE, SUSPENDED, POWEROFF)
+        return self.host is not None and self.state in _RESIDENT
 
     @property
     def movable(self) -> bool:
@@ -111,123 +127,104 @@ class OneVM:
 
 
 def read_host(element: Element) -> OneHost:
-    host_id = read_id(element)
-    with at(f"HOST {host_id}"):
-        share = element.find("HOST_SHARE")
-        if share is None:
-            raise InputError("HOST_SHARE is missing")
-        return OneHost(
-            id=host_id,
-            name=xml.text(element, "NAME"),
-            state=xml.integer(element, "STATE"),
-            cluster_id=xml.integer(element, "CLUSTER_ID", 0),
-            cluster=xml.text(element, "CLUSTER"),
-            max_cpu=figure(share, "MAX_CPU"),
-            cpu_usage=figure(share, "CPU_USAGE"),
-            max_mem=figure(share, "MAX_MEM"),
-            mem_usage=figure(share, "MEM_USAGE"),
-            running_vms=figure(share, "RUNNING_VMS"),
-            vms=read_ids(element, "VMS"),
-            free_disk=figure(share, "DATASTORES/FREE_DISK"),
-            local_free={
-                read_id(local): figure(local, "FREE_MB")
-                for local in share.iterfind("DATASTORES/DS")
-            },
-            devices=pci.read_devices(share),
-            nodes=numa.read_nodes(share),
-            attributes=read_attributes(element, _HOST_SECTIONS),
-        )
+    share = element.find("HOST_SHARE")
+    if share is None:
+        raise InputError("HOST_SHARE is missing")
+    disks = section(share, "DATASTORES")
+    return OneHost(
+        id=read_id(element),
+        name=xml.text(element, "NAME"),
+        state=xml.integer(element, "STATE"),
+        cluster_id=xml.integer(element, "CLUSTER_ID", 0),
+        cluster=xml.text(element, "CLUSTER"),
+        max_cpu=xml.integer(share, "MAX_CPU"),
+        cpu_usage=xml.integer(share, "CPU_USAGE"),
+        max_mem=xml.integer(share, "MAX_MEM"),
+        mem_usage=xml.integer(share, "MEM_USAGE"),
+        running_vms=xml.integer(share, "RUNNING_VMS", 0),
+        vms=read_ids(element, "VMS"),
+        disk=Space(*(typed(disks, f"{kind}_DISK") for kind in ("FREE", "USED", "MAX"))),
+        local=_local_space(disks),
+        devices=pci.read_devices(share),
+        nodes=numa.read_nodes(share),
+        attributes=read_attributes(element, _HOST_SECTIONS),
+    )
 
 
 def read_vm(element: Element) -> OneVM:
-    vm_id = read_id(element)
-    with at(f"VM {vm_id}"):
-        template, user = _section(element, "TEMPLATE"), _section(element, "USER_TEMPLATE")
-        history = max(
-            _section(element, "HISTORY_RECORDS"),
-            key=lambda record: xml.integer(record, "SEQ", 0),
-            default=Element("HISTORY"),
+    template, user = section(element, "TEMPLATE"), section(element, "USER_TEMPLATE")
+    history = _history(element)
+    host, datastore = xml.integer(history, "HID", -1), xml.integer(history, "DS_ID", -1)
+    system_disk, image_disks = _disks(template)
+    nics = _auto_nics(template)
+    group = typed(template, "VMGROUP/VMGROUP_ID", -1)
+    cpu = values.number(xml.number(template, "CPU", 0), "CPU")
+    return OneVM(
+        id=read_id(element),
+        name=xml.text(element, "NAME"),
+        state=xml.integer(element, "STATE"),
+        lcm_state=xml.integer(element, "LCM_STATE", 0),
+        resched=xml.integer(element, "RESCHED", 0) == 1,
+        host=host if host >= 0 else None,
+        datastore=datastore if datastore >= 0 else None,
+        resumes=xml.integer(history, "ACTION", 0) in _UNDEPLOY_OR_STOP,
+        # oned drops what is finer than a hundredth; 0.29 * 100 is a hair under 29.
+        cpu=int(cpu * 100 + 1e-6),
+        memory=int(values.number(xml.number(template, "MEMORY", 0), "MEMORY")),
+        system_disk=system_disk,
+        image_disks=image_disks,
+        auto_nics={xml.integer(nic, "NIC_ID"): xml.text(nic, "SCHED_RANK") for nic in nics},
+        devices=pci.read_wishes(template),
+        topology=numa.read_topology(template),
+        requirement=xml.text(user, "SCHED_REQUIREMENTS"),
+        rank=xml.text(user, "SCHED_RANK") or xml.text(user, "RANK"),
+        datastore_rank=xml.text(user, "SCHED_DS_RANK"),
+        priority=xml.text(user, "USER_PRIORITY"),
+        terms=(
+            xml.text(element, "UID"),
+            xml.text(element, "GID"),
+            xml.text(user, "SCHED_REQUIREMENTS"),
+            xml.text(user, "SCHED_DS_REQUIREMENTS"),
+            *(xml.text(nic, "SCHED_REQUIREMENTS") for nic in nics),
+        ),
+        blocked=any(
+            flag.tag.upper() == "ONEDRS_BLOCKED" and xml.text(flag, ".").upper() == "YES"
+            for flag in user
+        ),
+        group=group if group >= 0 else None,
+        usage=_usage(section(element, "MONITORING")),
+    )
+
+
+def last_host(element: Element) -> int | None:
+    """For a VM that cannot be read whole: the host on which it holds capacity, if any.
+
+    Raises `InputError` if not even that can be told.
+    """
+    if xml.integer(element, "STATE") not in _RESIDENT:
+        return None
+    return xml.integer(_history(element), "HID")
+
+
+def _history(element: Element) -> Element:
+    return max(
+        section(element, "HISTORY_RECORDS"),
+        key=lambda record: xml.integer(record, "SEQ", 0),
+        default=Element("HISTORY"),
+    )
+
+
+def _local_space(disks: Element) -> dict[int, Space]:
+    return {
+        typed(local, "ID", -1): Space(
+            *(typed(local, f"{kind}_MB") for kind in ("FREE", "USED", "TOTAL"))
         )
-        host, datastore = xml.integer(history, "HID", -1), xml.integer(history, "DS_ID", -1)
-        system_disk, image_disks = _disks(template)
-        nics = _auto_nics(template)
-        cpu = values.number(xml.number(template, "CPU", 0), "CPU")
-        return OneVM(
-            id=vm_id,
-            name=xml.text(element, "NAME"),
-            state=xml.integer(element, "STATE"),
-            lcm_state=xml.integer(element, "LCM_STATE", 0),
-            resched=xml.integer(element, "RESCHED", 0) == 1,
-            host=host if host >= 0 else None,
-            datastore=datastore if datastore >= 0 else None,
-            resumes=xml.integer(history, "ACTION", 0) in _UNDEPLOY_OR_STOP,
-            # oned drops what is finer than a hundredth; 0.29 * 100 is a hair under 29.
-            cpu=int(cpu * 100 + 1e-6),
-            memory=_size(template, "MEMORY"),
-            system_disk=system_disk,
-            image_disks=image_disks,
-            auto_nics={xml.integer(nic, "NIC_ID"): xml.text(nic, "SCHED_RANK") for nic in nics},
-            devices=pci.read_wishes(template),
-            topology=numa.read_topology(template),
-            requirement=xml.text(user, "SCHED_REQUIREMENTS"),
-            rank=xml.text(user, "SCHED_RANK") or xml.text(user, "RANK"),
-            datastore_rank=xml.text(user, "SCHED_DS_RANK"),
-            priority=xml.text(user, "USER_PRIORITY"),
-            terms=(
-                xml.text(element, "UID"),
-                xml.text(element, "GID"),
-                xml.text(user, "SCHED_REQUIREMENTS"),
-                xml.text(user, "SCHED_DS_REQUIREMENTS"),
-                *(xml.text(nic, "SCHED_REQUIREMENTS") for nic in nics),
-            ),
-            blocked=xml.text(user, "ONEDRS_BLOCKED").upper() == "YES",
-            usage=_usage(_section(element, "MONITORING")),
-        )
+        for local in disks.iterfind("DS")
+    }
 
 
-def read_id(element: Element) -> int:
-    with at(f"a {element.tag}"):
-        return values.integer(xml.integer(element, "ID"), "ID", least=0)
-
-
-def read_ids(element: Element, path: str) -> frozenset[int]:
-    """A list of IDs, as `<ID>` children or as text with commas."""
-    text = ids_text(element, path)
-    try:
-        return frozenset(map(int, text.replace(",", " ").split()))
-    except ValueError:
-        raise InputError(f"{path} must be a list of IDs, not {values.shown(text)}") from None
-
-
-def ids_text(element: Element, path: str) -> str:
-    found = _section(element, path)
-    return ",".join([child.text or "" for child in found]) or found.text or ""
-
-
-def read_attributes(element: Element, sections: Collection[str]) -> dict[str, str]:
-    """The plain values of a record and of its `sections`. Of two with one name, the first wins."""
-    found: dict[str, str] = {}
-    for child in element:
-        if child.tag in sections and len(child):
-            found = read_attributes(child, sections) | found
-        elif not len(child):
-            found.setdefault(child.tag, child.text or "")
-    return found
-
-
-def figure(element: Element, path: str) -> int:
-    """One of oned's own sums, which a reservation or a miscount can make negative."""
-    return values.integer(xml.integer(element, path, 0), path)
-
-
-def _size(element: Element, path: str) -> int:
-    # oned keeps a size as it was typed, and reads "512.0" as 512.
-    return int(values.number(xml.number(element, path, 0), path))
-
-
-def _section(element: Element, path: str) -> Element:
-    found = element.find(path)
-    return Element(path) if found is None else found
+def _size(disk: Element, path: str) -> int:
+    return values.integer(typed(disk, path), f"DISK {path}", least=0)
 
 
 def _usage(monitoring: Element) -> dict[str, tuple[float, float]]:
@@ -263,4 +260,4 @@ def _disks(template: Element) -> tuple[int, dict[int, int]]:
         elif target == "SELF" and size:
             datastore = xml.integer(disk, "DATASTORE_ID")
             images[datastore] = images.get(datastore, 0) + size
-    return system, images
+    return values.integer(system, "the size of its disks"), images

@@ -1,18 +1,20 @@
 """The request that oned hands to a scheduler driver: SCHEDULER_DRIVER_ACTION, in base64.
 
-One VM that cannot be read is set aside with its reason, so that it holds up no other. Any other
-fault refuses the whole request.
+A record that cannot be read is set aside with its reason, and holds up no other. Only a fault
+between records refuses the whole request.
 """
 
 import binascii
 import functools
 import itertools
 from collections.abc import Iterable, Iterator, Mapping
-from typing import IO, Protocol, TypeVar
+from typing import IO, Any
 from xml.etree.ElementTree import Element
 
 import attrs
 
+from vmplan.drivers.opennebula.fields import ids_text, read_attributes, read_id, read_ids
+from vmplan.drivers.opennebula.pool import Pool
 from vmplan.drivers.opennebula.pools import (
     Datastore,
     Network,
@@ -21,21 +23,10 @@ from vmplan.drivers.opennebula.pools import (
     read_group,
     read_network,
 )
-from vmplan.drivers.opennebula.records import (
-    OneHost,
-    OneVM,
-    ids_text,
-    read_attributes,
-    read_host,
-    read_id,
-    read_ids,
-    read_vm,
-)
-from vmplan.errors import InputError, at
+from vmplan.drivers.opennebula.records import OneHost, OneVM, read_host, read_vm
+from vmplan.drivers.opennebula.translate import held_by_groups
+from vmplan.errors import InputError
 from vmplan.formats import xml
-
-MAX_RECORDS = 200_000
-"""Of each kind."""
 
 _JOINT = ",".ljust(len("</ID><ID>"))
 
@@ -61,25 +52,25 @@ class Cluster:
     """Its template's ONE_DRS."""
 
 
-@attrs.frozen(eq=False)
 class Request:
-    vms: dict[int, OneVM] = attrs.Factory(dict)
-    hosts: dict[int, OneHost] = attrs.Factory(dict)
-    datastores: dict[int, Datastore] = attrs.Factory(dict)
-    networks: dict[int, Network] = attrs.Factory(dict)
-    groups: dict[int, VMGroup] = attrs.Factory(dict)
-    clusters: dict[int, Cluster] = attrs.Factory(dict)
-    candidates: dict[int, Candidates] = attrs.Factory(dict)
-    unreadable: dict[int, str] = attrs.Factory(dict)
-    """Why each VM that was set aside cannot be read."""
+    def __init__(self) -> None:
+        self.vms: Pool[OneVM] = Pool("VM", read_vm)
+        self.hosts: Pool[OneHost] = Pool("host", read_host)
+        self.datastores: Pool[Datastore] = Pool("datastore", read_datastore)
+        self.networks: Pool[Network] = Pool("network", read_network)
+        self.groups: Pool[VMGroup] = Pool("VM group", read_group)
+        self.clusters: Pool[Cluster] = Pool("cluster", _cluster)
+        read = functools.partial(_candidates, lists=_Lists())
+        self.candidates: Pool[Candidates] = Pool("REQUIREMENTS entry", read)
+        self.unreadable: dict[int, str] = {}
+        """Why each VM must be neither placed nor moved: its record, its list of candidates or a
+        rule of its group cannot be read. In the last two cases it is still in `vms`."""
 
-
-class _Record(Protocol):
-    @property
-    def id(self) -> int: ...
-
-
-R = TypeVar("R", bound=_Record)
+    def faults(self) -> list[str]:
+        """A message for each record that was set aside, but for those in `unreadable`."""
+        others = self.hosts, self.datastores, self.networks, self.groups, self.clusters
+        faults = [fault for pool in others for fault in pool.faults()]
+        return faults + self.vms.nameless + self.candidates.nameless
 
 
 def decoded(stream: IO[bytes]) -> Iterator[bytes]:
@@ -96,43 +87,24 @@ def decoded(stream: IO[bytes]) -> Iterator[bytes]:
 
 
 def read_request(source: xml.Source) -> Request:
-    request, lists = Request(), _Lists()
-    for pool, element in xml.records(source, "SCHEDULER_DRIVER_ACTION", depth=2):
-        match pool, element.tag:
-            case "VM_POOL", "VM":
-                _add_vm(request, element)
-            case "HOST_POOL", "HOST":
-                _add(request.hosts, read_host(element), pool)
-            case "DATASTORE_POOL", "DATASTORE":
-                _add(request.datastores, read_datastore(element), pool)
-            case "VNET_POOL", "VNET":
-                _add(request.networks, read_network(element), pool)
-            case "VM_GROUP_POOL", "VM_GROUP":
-                _add(request.groups, read_group(element), pool)
-            case "CLUSTER_POOL", "CLUSTER":
-                _add(request.clusters, _cluster(element), pool)
-            case "REQUIREMENTS", "VM":
-                _add(request.candidates, _candidates(element, lists), pool)
+    request = Request()
+    pools: dict[tuple[str, str], Pool[Any]] = {
+        ("VM_POOL", "VM"): request.vms,
+        ("HOST_POOL", "HOST"): request.hosts,
+        ("DATASTORE_POOL", "DATASTORE"): request.datastores,
+        ("VNET_POOL", "VNET"): request.networks,
+        ("VM_GROUP_POOL", "VM_GROUP"): request.groups,
+        ("CLUSTER_POOL", "CLUSTER"): request.clusters,
+        ("REQUIREMENTS", "VM"): request.candidates,
+    }
+    for record in xml.records(source, "SCHEDULER_DRIVER_ACTION", depth=2):
+        if (pool := pools.get((record.parent, record.element.tag))) is not None:
+            pool.add(record)
+    request.unreadable |= held_by_groups(request.groups, request.vms.values())
+    for vm, why in request.candidates.unreadable.items():
+        request.unreadable[vm] = f"oned's REQUIREMENTS for it cannot be read: {why}"
+    request.unreadable |= request.vms.unreadable
     return request
-
-
-def _add(pool: dict[int, R], record: R, name: str) -> None:
-    if pool.setdefault(record.id, record) is not record:
-        raise InputError(f"{name} has the ID {record.id} twice")
-    if len(pool) > MAX_RECORDS:
-        raise InputError(f"{name} has more than the limit of {MAX_RECORDS:,} records")
-
-
-def _add_vm(request: Request, element: Element) -> None:
-    try:
-        vm = read_vm(element)
-    except InputError as error:
-        vm_id = read_id(element)
-        request.unreadable[vm_id] = str(error).removeprefix(f"VM {vm_id}: ")
-        if len(request.unreadable) > MAX_RECORDS:
-            raise
-    else:
-        _add(request.vms, vm, "VM_POOL")
 
 
 class _Lists:
@@ -151,14 +123,12 @@ class _Lists:
 
 
 def _candidates(element: Element, lists: _Lists) -> Candidates:
-    vm_id = read_id(element)
-    with at(f"REQUIREMENTS of VM {vm_id}"):
-        return Candidates(
-            id=vm_id,
-            hosts=lists.read(element, "HOSTS"),
-            datastores=lists.read(element, "DATASTORES"),
-            networks={read_id(nic): lists.read(nic, "VNETS") for nic in element.findall("NIC")},
-        )
+    return Candidates(
+        id=read_id(element),
+        hosts=lists.read(element, "HOSTS"),
+        datastores=lists.read(element, "DATASTORES"),
+        networks={read_id(nic): lists.read(nic, "VNETS") for nic in element.findall("NIC")},
+    )
 
 
 def _cluster(element: Element) -> Cluster:

@@ -96,7 +96,7 @@ class Storage:
         if self._datastores[datastore].shared:
             return self._free[datastore]
         if datastore not in self._local:
-            free = [host.local_free.get(datastore, host.free_disk) for host in self._hosts]
+            free = [host.space(datastore).free for host in self._hosts]
             self._local[datastore] = np.array(free, dtype=np.float64)
         return self._local[datastore]
 

@@ -9,8 +9,11 @@ from collections.abc import Iterable, Iterator, Mapping
 
 import attrs
 
+from vmplan import values
 from vmplan.cluster.group import Group
 from vmplan.cluster.host import Host
+from vmplan.drivers.opennebula.fields import leading
+from vmplan.drivers.opennebula.pool import Pool
 from vmplan.drivers.opennebula.pools import Role, VMGroup
 from vmplan.drivers.opennebula.records import OneHost, OneVM
 
@@ -38,17 +41,21 @@ NO_GROUP = Membership()
 def host_of(host: OneHost, known: Iterable[OneVM] = ()) -> Host:
     """All that oned counts as used is `occupied`, but for the VMs that the caller will adopt."""
     known = list(known)
-    cpu = max(host.max_cpu, 0)
-    used_cpu = host.cpu_usage - sum(vm.cpu for vm in known)
+    free_cpu = host.max_cpu - host.cpu_usage + sum(vm.cpu for vm in known)
     # What is free is rounded down, so a VM fits here exactly when it does for oned.
-    memory = max(host.max_mem // 1024, 0)
     free_memory = (host.max_mem - host.mem_usage) // 1024 + sum(vm.memory for vm in known)
+    cpu, memory = bounded(host.max_cpu), bounded(host.max_mem // 1024)
     return Host(
         str(host.id),
         {"cpu": cpu / 100, "memory": memory},
         cluster=str(host.cluster_id),
-        occupied={"cpu": max(used_cpu, 0) / 100, "memory": max(memory - free_memory, 0)},
+        occupied={"cpu": bounded(cpu - free_cpu) / 100, "memory": bounded(memory - free_memory)},
     )
+
+
+def bounded(amount: int) -> int:
+    """One of oned's sums, which may be negative or fill 64 bits, as an amount of ours."""
+    return min(max(amount, 0), values.MAX_NUMBER)
 
 
 def resources_of(vm: OneVM) -> dict[str, float]:
@@ -66,6 +73,27 @@ def memberships(groups: Iterable[VMGroup]) -> dict[int, Membership]:
             member = Membership(together.get(role.name), rules, role.only_hosts, role.never_hosts)
             found.update(dict.fromkeys(role.vms, member))
     return found
+
+
+def held_by_groups(groups: Pool[VMGroup], vms: Iterable[OneVM]) -> dict[int, str]:
+    """Why each VM must be neither placed nor moved: a rule that binds it cannot be read."""
+    held: dict[int, str] = {}
+    for group in groups.values():
+        for role in group.roles:
+            if role.fault:
+                why = f"in role {values.shown(role.name)} of VM group {group.id}, {role.fault}"
+                held |= dict.fromkeys(role.vms, why)
+    # A bad group may have lost its list of members, so each VM's own word counts too.
+    for group_id, remains in groups.remains.items():
+        for members in remains.iterfind("ROLES/ROLE/VMS"):
+            ids = map(leading, (members.text or "").split(","))
+            held |= {vm: groups.fault(group_id) for vm in ids if vm is not None}
+    for vm in vms:
+        if vm.group in groups.unreadable:
+            held[vm.id] = groups.fault(vm.group)
+        elif vm.group is not None and vm.group not in groups and groups.nameless:
+            held[vm.id] = f"its VM group {vm.group} is missing; {groups.nameless[0]}"
+    return held
 
 
 def _together(group: VMGroup) -> Iterator[tuple[str, Group]]:
