@@ -7,6 +7,7 @@ import importlib
 from typing import TYPE_CHECKING
 
 from vmplan.cluster.columns import HostColumns
+from vmplan.cluster.facts import Facts, Unmanaged
 from vmplan.cluster.group import Group
 from vmplan.cluster.host import Host
 from vmplan.cluster.record import VMState
@@ -33,6 +34,7 @@ if TYPE_CHECKING:
     from vmplan.state.events import Event
     from vmplan.state.explain import Explanation
     from vmplan.state.status import Status
+    from vmplan.state.sync import Synced
 else:
     # Loaded on first use: no embedder pays for rich, and no console command for the runtime.
     _LAZY = {
@@ -44,6 +46,7 @@ else:
         "Event": "state.events",
         "Explanation": "state.explain",
         "Status": "state.status",
+        "Synced": "state.sync",
     }
 
     def __getattr__(name):
@@ -70,6 +73,7 @@ __all__ = [
     "Event",
     "Executor",
     "Explanation",
+    "Facts",
     "Gang",
     "Group",
     "Host",
@@ -90,8 +94,10 @@ __all__ = [
     "Status",
     "StatusView",
     "StoreError",
+    "Synced",
     "TaskGroup",
     "Tuning",
+    "Unmanaged",
     "VMState",
     "VmplanError",
     "Window",

@@ -2,6 +2,10 @@
 
 import contextlib
 from collections.abc import Iterator
+from typing import Literal, get_args
+
+Culprit = Literal["host", "vm", "nobody"]
+"""Who may be at fault when an action fails."""
 
 
 class VmplanError(Exception):
@@ -25,7 +29,24 @@ class Closed(VmplanError):
 
 
 class ActionFailed(Exception):
-    """Raised by a driver: the action definitely failed, and left the VM as it was."""
+    """Raised by a driver: the action definitely failed, and left the VM as it was.
+
+    By default the failure counts against both the host and the VM. With `blame="vm"` the host is
+    not at fault. With `blame="nobody"` the cause will pass, as a full quota does, so the VM is
+    tried again for as long as it takes.
+    """
+
+    blame: Culprit = "host"
+
+    def __init__(self, *args: object, blame: Culprit = "host") -> None:
+        super().__init__(*args)
+        self.blame = check_blame(blame)
+
+
+def check_blame(blame: Culprit) -> Culprit:
+    if blame not in get_args(Culprit):
+        raise InputError(f"blame must be one of {', '.join(get_args(Culprit))}, not {blame!r}")
+    return blame
 
 
 @contextlib.contextmanager

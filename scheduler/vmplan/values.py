@@ -4,6 +4,7 @@ Whatever passes is safe to store, to compare and to print on one line of a termi
 """
 
 import functools
+import json
 import numbers
 import re
 import reprlib
@@ -29,6 +30,9 @@ N = TypeVar("N", bound=_Named)
 MAX_NAME = 255
 MAX_REMARK = 500
 MAX_NUMBER = 10**12
+MAX_DATA = 2**20
+"""Bytes of compact JSON."""
+MAX_DATA_DEPTH = 64
 
 _URL_LOGIN = re.compile(r"(?<=://)[^/\s]+@")
 _CREDENTIAL = re.compile(
@@ -111,6 +115,11 @@ def instance(value: object, kind: type[T], what: str) -> T:
     return value
 
 
+def of_type(kind: type) -> Callable[[object, "attrs.Attribute[Any]", object], object]:
+    """`instance` as an attrs validator."""
+    return lambda _, field, value: instance(value, kind, field.name)
+
+
 def listed(value: Iterable[T], what: str) -> tuple[T, ...]:
     """A list. A bare string is refused, because it would read as a list of letters."""
     if type(value) is tuple:
@@ -167,6 +176,38 @@ def mapping(value: object, what: str, check: Callable[[object, str], T]) -> dict
     return {name(k, f"a key of {what}"): check(v, f"{what}.{k}") for k, v in value.items()}
 
 
+def json_data(value: object, what: str) -> Any:
+    """A private copy of JSON data, as it reads back from the database. No error quotes it."""
+    _check_json(value, what, 0, MAX_DATA)
+    try:
+        text = json.dumps(value, separators=(",", ":"), ensure_ascii=False, allow_nan=False)
+    except ValueError:
+        raise InputError(f"{what} has a number that JSON cannot hold") from None
+    if len(text.encode(errors="surrogatepass")) > MAX_DATA:
+        raise InputError(f"{what} is too large; the limit is 1 MiB of JSON")
+    return json.loads(json.dumps(value))
+
+
+def _check_json(value: object, what: str, depth: int, room: int) -> int:
+    """Returns what is left of `room` at most, so that huge data is refused after a short walk."""
+    room -= 1 + (len(value) if isinstance(value, str) else 0)
+    if room < 0:
+        raise InputError(f"{what.partition('[')[0]} is too large; the limit is 1 MiB of JSON")
+    if value is None or isinstance(value, (str, int, float)):
+        return room
+    if not isinstance(value, (dict, list, tuple)):
+        raise InputError(f"{what} must be JSON data, not a {type(value).__name__}")
+    if depth >= MAX_DATA_DEPTH:
+        raise InputError(f"{what.partition('[')[0]} is nested more than {MAX_DATA_DEPTH} deep")
+    for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+        if isinstance(value, dict):
+            if not isinstance(key, str):
+                raise InputError(f"{what} has a key that is not a string: {shown(key)}")
+            room -= len(key)
+        room = _check_json(item, f"{what}[{key!r:.40}]", depth + 1, room)
+    return room
+
+
 def unchecked(kind: type[T]) -> Callable[..., T]:
     """A constructor of a frozen attrs class that checks nothing, for values that were checked.
 
@@ -198,7 +239,12 @@ def remark(text: object) -> str:
     line = _CREDENTIAL.sub(r"\1***", _URL_LOGIN.sub("***@", line))
     if len(line) > MAX_REMARK:
         line = line[: MAX_REMARK - 3] + "..."
-    return line if line.isprintable() else "".join(c if c.isprintable() else "?" for c in line)
+    return printable(line)
+
+
+def printable(text: str) -> str:
+    """Text that every database takes and no terminal obeys: "?" stands for the other characters."""
+    return text if text.isprintable() else "".join(c if c.isprintable() else "?" for c in text)
 
 
 def some(texts: Iterable[str], most: int = 3) -> str:

@@ -16,7 +16,6 @@ from vmplan.cluster.record import ARRIVALS, EFFECTS, HOSTLESS, VMRecord, VMState
 from vmplan.cluster.resources import Shape, describe
 from vmplan.cluster.rules import Moment, Rules
 from vmplan.cluster.tagging import bound_to
-from vmplan.cluster.vm import bound_to_hosts
 from vmplan.errors import InputError
 from vmplan.plan.action import Action, Operation
 from vmplan.plan.ledger import Ledger
@@ -193,11 +192,10 @@ def _vacated(action: Action) -> str | None:
 
 def _unruled(inventory: Inventory, action: Action, record: VMRecord) -> bool:
     """Whether it is plain, without asking the rules, that none of them can object."""
-    vm = record.vm
     return not (
-        vm.id in inventory.census.tags
-        or bound_to_hosts(vm)
-        or vm.cluster not in (None, action.cluster)
+        action.vm in inventory.census.tags
+        or record.confined
+        or record.cluster not in (None, action.cluster)
         or inventory.hosts[action.host].standing.closed
     )
 

@@ -11,7 +11,7 @@ from collections.abc import Collection, Mapping
 import attrs
 
 from vmplan import values
-from vmplan.cluster.resources import Shape, amounts_of, checked, shape_of
+from vmplan.cluster.resources import Shape, amounts_of, checked, shape_of, total
 from vmplan.cluster.standing import Hold, HostState, Standing
 from vmplan.errors import InputError
 from vmplan.plan.action import DEFAULT_CLUSTER, Action
@@ -81,6 +81,8 @@ class HostUsage:
     vms: list[str]
     """The VMs that are confirmed there."""
     reserved_for: list[str]
+    unmanaged: dict[str, str]
+    """The other VMs that the last inventory showed there, each with why. They count as occupied."""
 
 
 _Items = tuple[tuple[str, float], ...]
@@ -116,6 +118,10 @@ class HostBook:
         self.host = host
         parts = (tuple(part.items()) for part in (host.resources, host.overcommit, host.occupied))
         self.capacity, self.occupied, self.usable = _room(*parts)
+        if strays := self.standing.strays:
+            taken = Counter(dict(total(stray.shape for stray in strays)))
+            self.occupied, self.usable = self.occupied + taken, self.usable.copy()
+            self.usable.subtract(taken)
 
     def free(self, name: str) -> int:
         return self.usable[name] - self.allocated[name] - self.claimed[name]
@@ -149,4 +155,5 @@ class HostBook:
             free=amounts_of((name, self.free(name)) for name in names),
             vms=sorted(self.residents),
             reserved_for=sorted(self.reservations),
+            unmanaged={stray.vm: stray.reason for stray in self.standing.strays},
         )

@@ -9,9 +9,10 @@ from collections.abc import Iterable, Sequence
 from typing import Protocol
 
 from vmplan.cluster.census import Route
+from vmplan.cluster.facts import Facts, booked_size
 from vmplan.cluster.host import HostBook
 from vmplan.cluster.record import VMRecord, VMState
-from vmplan.cluster.resources import Shape, shape_of
+from vmplan.cluster.resources import Shape
 from vmplan.cluster.roster import Roster, mark
 from vmplan.cluster.rules import Rules
 from vmplan.cluster.spare import Spare
@@ -50,6 +51,8 @@ class Inventory(Roster):
         self.journal: list[VMRecord] = []
         """Every change of a VM's state or host since the last commit."""
         self.changed_vms: set[str] = set()
+        self.changed_data: set[str] = set()
+        """The VMs whose data or facts have changed. Those are large, and so are written apart."""
         self.tagging = Tagging(self.vms.keys(), self._route)
         self.census = self.tagging.census
         self._arrivals: dict[str, dict[int, tuple[str, bool]]] = {}
@@ -94,7 +97,8 @@ class Inventory(Roster):
     def adopt(self, vms: Iterable[VM], host: str, now: float) -> None:
         """Record VMs, each new or without a host, that run on a known host already."""
         for vm in vms:
-            self.enter(vm, VMState.RUNNING, host, now)
+            known = self.vms.get(vm.id)
+            self.enter(vm, VMState.RUNNING, host, now, known and known.facts)
 
     def load(self, records: Iterable[VMRecord]) -> list[VMRecord]:
         """Take in at once the stored VMs that merely run, before any other. Returns the rest."""
@@ -115,8 +119,17 @@ class Inventory(Roster):
         self._last_order = max((record.order for record in vms.values()), default=0)
         return rest
 
-    def enter(self, vm: VM, state: VMState, host: str | None, now: float) -> None:
-        self.put(VMRecord(vm, shape_of(vm.resources), state, host, now, self._last_order + 1))
+    def enter(
+        self,
+        vm: VM,
+        state: VMState,
+        host: str | None,
+        now: float,
+        facts: Facts | None = None,
+        seen_at: float = 0,
+    ) -> None:
+        size, order = booked_size(vm, facts), self._last_order + 1
+        self.put(VMRecord(vm, size, state, host, now, order, seen_at=seen_at, facts=facts))
         if host is not None:
             self.doubt(vm.id)
 
@@ -197,8 +210,13 @@ class Inventory(Roster):
             self.counts[new.state] += 1
             if described:
                 self.tagging.enter(vm)
+        resized = old is not None and new is not None and old.shape != new.shape
+        if resized:
+            self._resize_claims(old, new)  # type: ignore[arg-type]
+        if (described or old.facts is not new.facts) and _data(old) != _data(new):  # type: ignore[union-attr]
+            self.changed_data.add(vm.id)
         was, now = old and old.home, new and new.home
-        if was != now or described:
+        if was != now or described or resized:
             self._house(old, -1)
             self._house(new, +1)
             self.openings += was is not None
@@ -218,6 +236,14 @@ class Inventory(Roster):
                 book.residents[record.vm.id] = None
             else:
                 del book.residents[record.vm.id]
+
+    def _resize_claims(self, old: VMRecord, new: VMRecord) -> None:
+        for host, sent in self._arrivals.get(new.vm.id, {}).values():
+            book = self.hosts[host]
+            for shape, sign in (old.shape, -1), (new.shape, +1):
+                self._post(book, book.claimed, shape, sign)
+                if sent:
+                    book.arriving.update({name: sign * units for name, units in shape})
 
     def _reserve(self, old: VMRecord | None, new: VMRecord | None) -> None:
         if old is not None and old.reserved is not None:
@@ -251,5 +277,13 @@ class Inventory(Roster):
         if known is not None and known.released:
             raise InputError(f"VM {vm.id} is being released; wait until it is gone")
         if known is not None and known.vm != vm:
-            raise InputError(f"VM {vm.id} is known already, as {known.vm}; release it first")
+            other = "with other data" if repr(known.vm) == repr(vm) else f"as {known.vm}"
+            raise InputError(
+                f"VM {vm.id} is known already, {other}; a request cannot change it. "
+                "`Controller.update` describes it anew and leaves it running"
+            )
         return known
+
+
+def _data(record: VMRecord | None) -> tuple[object, Facts | None]:
+    return (None, None) if record is None else (record.vm.data, record.facts)

@@ -142,12 +142,10 @@ class Lifecycle:
 
     def requeue(self, vm: VMRecord, why: str) -> None:
         """Take a VM that has stopped for certain off its host. One that was off is parked."""
+        assert vm.host is not None
         state = VMState.PARKED if vm.state is VMState.OFF and not _evicted(vm) else VMState.WAITING
-        self.follow(
-            vm._replace(
-                state=state, host=None, retry_at=0, detail=why, breach="", errand=Errand.NONE
-            )
-        )
+        vm = vm._replace(last_cluster=self._inventory.hosts[vm.host].host.cluster, host=None)
+        self.follow(vm._replace(state=state, retry_at=0, detail=why, breach="", errand=Errand.NONE))
 
     def _success(self, vm: VMRecord, record: ActionRecord) -> VMRecord:
         action, now = record.action, record.changed_at
@@ -157,7 +155,8 @@ class Lifecycle:
         evicted = vm.errand is Errand.PREEMPT and not vm.released
         if evicted and action.operation is Operation.TERMINATE:
             why = f"it was preempted from {action.host}"
-            return VMRecord(vm.vm, vm.shape, VMState.WAITING, None, now, vm.order, detail=why)
+            fresh = VMRecord(vm.vm, vm.shape, VMState.WAITING, None, now, vm.order, detail=why)
+            return fresh._replace(facts=vm.facts, facts_at=vm.facts_at)
         return VMRecord(
             vm.vm,
             vm.shape,
@@ -169,6 +168,9 @@ class Lifecycle:
             Errand.PREEMPT if evicted else Errand.NONE,
             moved_at=now if action.source else vm.moved_at,
             breach=vm.breach,
+            seen_at=vm.seen_at,
+            facts=vm.facts,
+            facts_at=vm.facts_at,
         )
 
     def _forgive(self, host: str) -> None:
@@ -204,9 +206,13 @@ class Lifecycle:
                 if vm.retry_at > now + delay
                 else vm._replace(retry_at=now + delay, detail=detail)
             )
+        if record.blame == "nobody":
+            # No attempt is counted, so it is the time that it has waited which doubles.
+            delay = min(self._retry, max(1, now - vm.requested_at))
+            return vm._replace(retry_at=now + delay, detail=detail)
         delay = min(self._retry, 2 ** min(vm.failures, 40))
         vm = vm._replace(failures=vm.failures + 1, retry_at=now + delay, detail=detail)
-        if arrival:
+        if arrival and record.blame == "host":
             self.health.failed(action.host, record.detail, now)
             vm = vm._replace(failed_on=(*vm.failed_on, action.host)[-_AVOIDED:])
         if vm.state is VMState.WAITING and vm.failures >= self._tuning.attempts:

@@ -3,8 +3,9 @@
 from enum import StrEnum
 from typing import NamedTuple
 
+from vmplan.cluster.facts import Facts
 from vmplan.cluster.resources import Shape
-from vmplan.cluster.vm import VM
+from vmplan.cluster.vm import VM, bound_to_hosts
 from vmplan.plan.action import Operation
 
 
@@ -55,6 +56,7 @@ class VMRecord(NamedTuple):
 
     vm: VM
     shape: Shape
+    """Its size in the books."""
     state: VMState
     host: str | None
     requested_at: float
@@ -83,8 +85,27 @@ class VMRecord(NamedTuple):
     """The rule that it breaks where it is, as of the last cycle."""
     preempted: bool = False
     """Whether others were preempted for it, which happens once for each wait."""
+    last_cluster: str | None = None
+    """The cluster of the host that it has lost, until it runs again. Its disks are there."""
+    seen_at: float = 0
+    """When an inventory last changed its state or host. None that began earlier undoes that."""
+    facts: Facts | None = None
+    facts_at: float = 0
+    """As of when its facts are."""
 
     @property
     def home(self) -> str | None:
         """The host that it is confirmed on."""
         return self.host if self.state in RESIDENT else None
+
+    @property
+    def cluster(self) -> str | None:
+        """The only cluster that it may start in; None is any."""
+        return self.vm.cluster or self.last_cluster
+
+    @property
+    def confined(self) -> bool:
+        """Whether its rules or its facts keep it off some hosts, whatever other VMs do."""
+        if (facts := self.facts) is not None and (facts.hosts is not None or facts.immovable):
+            return True
+        return bound_to_hosts(self.vm)

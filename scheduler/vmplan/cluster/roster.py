@@ -4,17 +4,22 @@ Every change of a host goes through here, and so makes an event and reaches the 
 """
 
 import abc
-from collections.abc import Callable, Iterable
+import math
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
+
+import attrs
 
 from vmplan.cluster.columns import Columns
 from vmplan.cluster.host import Host, HostBook
 from vmplan.cluster.standing import Hold, HostChange, HostState
 from vmplan.errors import InputError
-from vmplan.values import distinct
+from vmplan.values import distinct, some
 
 MAX_RESOURCE_NAMES = 256
 """Each is a column over all hosts."""
+MAX_RETIRED = 10_000
+"""How many decommissioned hosts are remembered."""
 
 
 _ASPECTS: dict[str, Callable[[Host], object]] = {
@@ -34,7 +39,11 @@ class Roster(abc.ABC):
         self.fenced: set[str] = set()
         self.failing: set[str] = set()
         """The hosts on which the last arrival failed."""
+        self.with_strays: set[str] = set()
         self.decommissioned = 0
+        self.retired: dict[str, float] = {}
+        """When each of the latest decommissioned hosts went, oldest first."""
+        self.changed_retired: set[str] = set()
         self.openings = 0
         """Grows whenever capacity comes free, or a rule may have eased."""
         self.host_journal: list[HostChange] = []
@@ -58,17 +67,37 @@ class Roster(abc.ABC):
         self._outdated.clear()
         return self._columns
 
-    def add_hosts(self, hosts: Iterable[Host]) -> None:
-        """Add hosts, or describe known ones anew. Their VMs, claims and standing stay."""
-        hosts = self._checked(hosts)
+    def add_hosts(self, hosts: Iterable[Host], as_of: float = math.inf) -> None:
+        """Add hosts, or describe known ones anew. Their VMs, claims and standing stay.
+
+        So does what `occupy` said, unless a description that is newer says something else.
+        """
+        hosts = distinct(hosts, "host")
+        self.check_resources(hosts)
         self._resources.update(*(host.resources for host in hosts))
         for host in hosts:
             if (book := self.hosts.get(host.id)) is None:
                 self.hosts[host.id] = HostBook(host)
                 self._columns = None
                 self._host_changed(host.id, "added")
+                if self.retired.pop(host.id, None) is not None:
+                    self.changed_retired.add(host.id)
             elif book.host != host:
-                self._describe(book, host)
+                self._describe(book, self._keep_occupied(book, host, as_of))
+
+    def occupy(self, host: str, resources: Mapping[str, float], now: float) -> None:
+        book = self.book(host)
+        self._describe(book, attrs.evolve(book.host, occupied=resources))
+        self.restand(host, occupied_at=now)
+
+    def take_running_copy(self, vm: str) -> str | None:
+        """Drop a stray that is a running copy of a VM, to book the VM there. Returns its host."""
+        for host in sorted(self.with_strays - self.fenced):
+            strays = self.hosts[host].standing.strays
+            if any(s.vm == vm and s.listed == "running" and s.alerts for s in strays):
+                self.restand(host, strays=tuple(s for s in strays if s.vm != vm))
+                return host
+        return None
 
     def restand(self, host: str, **changes: Any) -> None:
         """Change fields of a host's standing."""
@@ -82,19 +111,28 @@ class Roster(abc.ABC):
         mark(self.failing, host, new.failures > 0)
         self.changed_hosts.add(host)
         self._outdated.add(host)
+        if new.strays != old.strays:
+            mark(self.with_strays, host, bool(new.strays))
+            book.describe(book.host)
+            self._host_changed(host, "occupied", some(stray.vm for stray in new.strays))
         if new.closed != old.closed:
             self._host_changed(host, "schedulability", new.closed)
         if new.closed:
             self._close(host)
 
-    def remove_host(self, host: str) -> None:
+    def remove_host(self, host: str, now: float) -> None:
         """Forget a host that holds nothing."""
         self._close(host)
-        for members in self.draining, self.fenced, self.failing, self._outdated:
+        for members in self.draining, self.fenced, self.failing, self.with_strays, self._outdated:
             members.discard(host)
         del self.hosts[host]
         self._columns = None
         self.decommissioned += 1
+        self.retired[host] = now
+        self.changed_retired.add(host)
+        if len(self.retired) > MAX_RETIRED:
+            del self.retired[oldest := next(iter(self.retired))]
+            self.changed_retired.add(oldest)
         self.changed_hosts.add(host)
         self.host_journal.append(HostChange(host, HostState.DECOMMISSIONED, "removed"))
 
@@ -106,15 +144,22 @@ class Roster(abc.ABC):
     def _altered(self, book: HostBook) -> None:
         """Hear that a host may suit its VMs no longer."""
 
-    def _checked(self, hosts: Iterable[Host]) -> list[Host]:
-        hosts = distinct(hosts, "host")
+    def check_resources(self, hosts: Iterable[Host]) -> None:
         names = self._resources.union(*(host.resources for host in hosts))
         if len(names) > MAX_RESOURCE_NAMES:
             raise InputError(
                 f"the hosts would have {len(names):,} different resources; "
                 f"the limit is {MAX_RESOURCE_NAMES}"
             )
-        return hosts
+
+    def _keep_occupied(self, book: HostBook, host: Host, as_of: float) -> Host:
+        if (occupied_at := book.standing.occupied_at) is None:
+            return host
+        if host.occupied and as_of > occupied_at:
+            self.restand(host.id, occupied_at=None)
+            return host
+        kept = {name: n for name, n in book.host.occupied.items() if name in host.resources}
+        return attrs.evolve(host, occupied=kept)
 
     def _describe(self, book: HostBook, host: Host) -> None:
         changes = [name for name, aspect in _ASPECTS.items() if aspect(book.host) != aspect(host)]

@@ -7,7 +7,7 @@ migrations end at once.
 """
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from enum import Enum
 from typing import NamedTuple
 
@@ -21,7 +21,7 @@ from vmplan.cluster.group import Group
 from vmplan.cluster.record import VMRecord
 from vmplan.cluster.tagging import BESIDE, CONFLICTS, GROUP, MATCHED, REPLACES
 from vmplan.cluster.vm import VM
-from vmplan.values import some
+from vmplan.values import printable, some
 
 RIVALRIES = frozenset({"conflicts", "apart", "replaced", "replaces"})
 """The kinds of check that a rival's departure satisfies."""
@@ -72,6 +72,7 @@ class Rules:
         vm, hosts = record.vm, self.hosts
         yield from self._of_hosts(vm, moment)
         if moment is not Moment.STAY:
+            yield from self._of_its_state(record)
             yield Check("draining", True, hosts.open, self._closed)
         if vm.id in self.census.tags:
             yield from self._together(record, moment)
@@ -106,14 +107,35 @@ class Rules:
             unknown = ", which is not a known host" * (vm.pin not in hosts.rows)
             yield check("pin", hosts.only([vm.pin]), f"it is pinned to {vm.pin}{unknown}")
         if (listed := vm.hosts) is not None:
-            allows = hosts.memo(("hosts", tuple(listed)), lambda: hosts.only(listed))
-            yield check("hosts", allows, f"its hosts are {some(listed) or 'none'}")
+            yield check("hosts", self._listed(listed), f"its hosts are {some(listed) or 'none'}")
         for label, wanted in (vm.requires or {}).items():
             text = f"it requires the label {label}={' or '.join(wanted)}"
             yield check("requires", hosts.having(label, tuple(wanted)), text)
         if vm.requirement is not None:
             allows = self._satisfied(vm.requirement, moment)
-            yield check("requirement", allows, f"it requires {' '.join(vm.requirement.split())}")
+            text = printable(" ".join(vm.requirement.split()))
+            yield check("requirement", allows, f"it requires {text}")
+
+    def _of_its_state(self, record: VMRecord) -> Iterator[Check]:
+        """Where a VM can go without leaving its disks and the like behind."""
+        hosts, facts = self.hosts, record.facts
+
+        def check(kind: str, allows: Mask, text: str) -> Check:
+            return Check(kind, True, allows, lambda row: Blame(text))
+
+        if (cluster := record.last_cluster) is not None and record.vm.cluster is None:
+            text = f"it stays in cluster {cluster}, where it ran"
+            yield check("cluster", hosts.having(None, (cluster,)), text)
+        if facts is None:
+            return
+        if facts.immovable and record.home is not None:
+            yield check("immobile", hosts.only(()), facts.immovable)
+        if (listed := facts.hosts) is not None:
+            text = facts.reason or f"its back end allows it only on {some(listed) or 'no host'}"
+            yield check("back end", self._listed(listed), text)
+
+    def _listed(self, listed: Collection[str]) -> Mask:
+        return self.hosts.memo(("hosts", tuple(listed)), lambda: self.hosts.only(listed))
 
     def _satisfied(self, text: str, moment: Moment) -> Mask:
         requirement, size = expressions.requirement(text), len(self.hosts.ids)

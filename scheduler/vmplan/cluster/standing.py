@@ -1,7 +1,9 @@
 """Whether a host takes new VMs. There is no readiness flag: ill health shows as draining."""
 
 from enum import StrEnum
-from typing import NamedTuple
+from typing import Literal, NamedTuple
+
+from vmplan.cluster.resources import Shape
 
 
 class HostState(StrEnum):
@@ -18,6 +20,23 @@ class Hold(StrEnum):
     CORDONED = "cordoned"
     DRAINED = "being drained"
     FENCED = "fenced"
+
+
+class Stray(NamedTuple):
+    """A VM that an inventory shows on a host where the books do not have it.
+
+    It may be a second copy, one that was set aside, or one that vmplan is not to manage. It takes
+    room, and the host is not empty while it is there.
+    """
+
+    vm: str
+    shape: Shape
+    listed: Literal["running", "off", "unmanaged"]
+    """The part of an inventory that has to speak of the host again before it is dropped."""
+    reason: str
+    alerts: bool
+    seen_at: float
+    """When an inventory first showed it. None that began earlier drops it."""
 
 
 class Standing(NamedTuple):
@@ -42,6 +61,11 @@ class Standing(NamedTuple):
     fetched: tuple[str, ...] = ()
     """The images that it has booted, beyond those of its description."""
     unreserved_until: float = 0
+    fenced_at: float | None = None
+    """When it was last fenced. What an older inventory saw on it is gone."""
+    occupied_at: float | None = None
+    """When `occupy` set what its description has as occupied."""
+    strays: tuple[Stray, ...] = ()
 
     @property
     def closed(self) -> str:

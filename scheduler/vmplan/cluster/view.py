@@ -13,7 +13,6 @@ from vmplan.cluster.census import Census, Route
 from vmplan.cluster.columns import Columns, Mask
 from vmplan.cluster.record import VMRecord
 from vmplan.cluster.rules import Rules
-from vmplan.cluster.vm import bound_to_hosts
 from vmplan.plan.action import Action
 
 EFFORT = 5_000
@@ -51,7 +50,7 @@ class View(Rules):
 
     def plain(self, record: VMRecord) -> bool:
         """Whether only its size and its cluster limit where a VM may go."""
-        return record.vm.id not in self.census.tags and not bound_to_hosts(record.vm)
+        return record.vm.id not in self.census.tags and not record.confined
 
     def residents(self, host: str) -> list[VMRecord]:
         """The VMs that were confirmed on a host when the view was taken."""

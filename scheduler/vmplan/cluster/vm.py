@@ -59,6 +59,8 @@ class VM:
     """Whether others may be preempted for it, where its queue allows that."""
     preemptible: bool = attrs.field(default=True, kw_only=True)
     """False makes it the last resort of a preemption."""
+    data: Any = attrs.field(default=None, kw_only=True, repr=False, hash=False)
+    """Any JSON, which a driver gets in `action.spec`. It is stored, and never shown."""
 
     def __attrs_post_init__(self) -> None:
         values.name(self.id, "a VM's id")
@@ -69,6 +71,8 @@ class VM:
             resources = checked(self.resources)
             if not any(resources.values()):
                 raise InputError("it asks for no resources")
+            if self.data is not None:
+                object.__setattr__(self, "data", values.json_data(self.data, "data"))
             if not all(map(operator.is_, _options(self), _DEFAULTS)):
                 for key, value in _checked_options(self).items():
                     object.__setattr__(self, key, value)
@@ -84,13 +88,13 @@ class VM:
         return f"VM({self.id!r}, {self.resources!r}{rest})"
 
 
-_OPTIONS = MappingProxyType({field.name: field.default for field in attrs.fields(VM)[4:]})
+_OPTIONS = MappingProxyType({field.name: field.default for field in attrs.fields(VM)[4:-1]})
 _options = operator.attrgetter(*_OPTIONS)
 _DEFAULTS = tuple(_OPTIONS.values())
 
 
 def options_of(vm: VM) -> dict[str, Any]:
-    """Its fields from `pin` on that are not at their default."""
+    """Its fields from `pin` on, but for `data`, that are not at their default."""
     if (given := _options(vm)) == _DEFAULTS:
         return {}
     return {key: v for key, v in zip(_OPTIONS, given, strict=True) if v != _OPTIONS[key]}

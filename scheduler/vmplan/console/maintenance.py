@@ -26,6 +26,7 @@ from vmplan.errors import StoreError, VmplanError, at
 from vmplan.plan.states import APPLYING, READY
 from vmplan.simulation.preview import DrainPreview, forecast, is_paused
 from vmplan.state.maintenance import DrainStatus, drain_status
+from vmplan.state.rows import shown_fields
 from vmplan.stores.visitor import Snapshot, Visitor
 
 _LOOK_EVERY = 0.5
@@ -72,7 +73,7 @@ def _detail(replicas: dict[str | None, Replica], host: str, as_json: bool) -> No
     usage = state.inventory.book(host).usage()
     drain = drain_status(state, host, replicas[shard].now)
     if as_json:
-        print_json(in_shard(shard, {**attrs.asdict(usage), "drain": drain}))
+        print_json(in_shard(shard, {**shown_fields(usage), "drain": drain}))
         return
     out = console(pipe_width=UNCUT)
     out.print(*host_view.host_summary(usage, drain), "", sep="\n")

@@ -5,13 +5,13 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
-import attrs
 import click
 from rich.console import Console
 from rich.text import Text
 
 from vmplan import values
 from vmplan.console.layout import Row, fitted
+from vmplan.state.rows import shown_fields
 
 S = TypeVar("S")
 T = TypeVar("T")
@@ -46,7 +46,7 @@ def console(*, stderr: bool = False, pipe_width: int = 120) -> Console:
 
 def print_json(value: object) -> None:
     """One line of JSON, from attrs objects and plain data."""
-    click.echo(json.dumps(value, default=attrs.asdict, allow_nan=False))
+    click.echo(json.dumps(value, default=shown_fields, allow_nan=False))
 
 
 def print_table(rows: Sequence[Row]) -> None:
@@ -84,4 +84,4 @@ def in_shard(shard: str | None, value: Any) -> Any:
     """An object for JSON, with its shard if the database has any."""
     if shard is None:
         return value
-    return {"shard": shard, **(value if isinstance(value, dict) else attrs.asdict(value))}
+    return {"shard": shard, **(value if isinstance(value, dict) else shown_fields(value))}

@@ -4,12 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from enum import StrEnum
-from typing import TypedDict, Unpack
+from typing import TYPE_CHECKING, Any, TypedDict, Unpack
 
 import attrs
 
 from vmplan import values
 from vmplan.errors import InputError
+
+if TYPE_CHECKING:
+    from vmplan.cluster.facts import Facts
+    from vmplan.cluster.vm import VM
 
 DEFAULT_CLUSTER = "default"
 
@@ -38,6 +42,7 @@ class Options(TypedDict, total=False):
     priority: int
     name: str | None
     after: Iterable[str | int]
+    data: Any
 
 
 def _operation(value: Operation | str) -> Operation:
@@ -48,19 +53,8 @@ def _after(value: Iterable[str | int]) -> tuple[str | int, ...]:
     return values.listed(value, "after")
 
 
-class _Stamped:
-    """The epoch is the sender's and no part of the action: it is not compared, stored or shown."""
-
-    __slots__ = ("_epoch",)
-
-    @property
-    def epoch(self) -> int:
-        """The epoch of the owner that has handed this to a driver; until then, zero."""
-        return getattr(self, "_epoch", 0)
-
-
 @attrs.frozen
-class Action(_Stamped):
+class Action:
     """One operation on one VM. Make one with `Action.deploy`, `Action.migrate` and so on."""
 
     operation: Operation = attrs.field(converter=_operation)
@@ -80,6 +74,16 @@ class Action(_Stamped):
     """
     id: int = attrs.field(default=0, kw_only=True)
     """Zero until the action is accepted."""
+    data: Any = attrs.field(default=None, kw_only=True, repr=False, eq=False)
+    """Any JSON, for the driver. It is stored until the action is settled, and never shown."""
+
+    # The rest are filled in only on the copy that a driver is handed.
+    epoch: int = attrs.field(default=0, kw_only=True, repr=False, eq=False)
+    """The epoch of the owner that sends it."""
+    spec: VM | None = attrs.field(default=None, kw_only=True, repr=False, eq=False)
+    """Its VM's description, with the VM's data. None under an `Executor`."""
+    facts: Facts | None = attrs.field(default=None, kw_only=True, repr=False, eq=False)
+    """What the back end has recorded of its VM, if anything."""
 
     def __attrs_post_init__(self) -> None:
         values.name(self.vm, "vm")
@@ -96,6 +100,8 @@ class Action(_Stamped):
         values.integer(self.id, "id", least=0)
         if self.name is not None:
             values.name(self.name, "name")
+        if self.data is not None:
+            object.__setattr__(self, "data", values.json_data(self.data, "data"))
         for earlier in self.after:
             if type(earlier) is int:
                 values.integer(earlier, "an entry of after", least=1)
@@ -133,10 +139,6 @@ class Action(_Stamped):
         return cls(Operation.RESUME, vm, host, **options)
 
 
-def stamp(action: Action, epoch: int) -> None:
-    object.__setattr__(action, "_epoch", epoch)
-
-
 _trusted = values.unchecked(Action)
 
 
@@ -144,8 +146,24 @@ def numbered(action: Action, action_id: int, after: tuple[int, ...]) -> Action:
     """An action as it is accepted."""
     a = action
     return _trusted(
-        a.operation, a.vm, a.host, a.source, a.cluster, a.priority, a.name, after, action_id
-    )
+        a.operation, a.vm, a.host, a.source, a.cluster, a.priority, a.name, after, action_id,
+        a.data, 0, None, None,
+    )  # fmt: skip
+
+
+def carrying(
+    action: Action, data: Any, epoch: int = 0, spec: VM | None = None, facts: Facts | None = None
+) -> Action:
+    """An equal action that carries other data."""
+    a = action
+    return _trusted(
+        a.operation, a.vm, a.host, a.source, a.cluster, a.priority, a.name, a.after, a.id,
+        data, epoch, spec, facts,
+    )  # fmt: skip
+
+
+def without_data(action: Action) -> Action:
+    return action if action.data is None else carrying(action, None)
 
 
 def route(action: Action) -> str:

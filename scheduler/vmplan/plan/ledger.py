@@ -11,6 +11,7 @@ from typing import Protocol
 
 import attrs
 
+from vmplan.errors import Culprit
 from vmplan.plan.action import Action, Outcome, numbered
 from vmplan.plan.deadlines import Deadlines
 from vmplan.plan.dispatch import Dispatcher
@@ -84,7 +85,7 @@ class Ledger:
         self.next_id += 1
         held = plan.expires_at is not None or any(i in self.records for i in after)
         state = WAITING if held else READY
-        record = record_of(action, plan.id, state, now, now, None, 0, None, "")
+        record = record_of(action, plan.id, state, now, now, None, 0, None, "", "host")
         self._track(record)
         self._enter(record)
         self._note(None, record)
@@ -118,7 +119,14 @@ class Ledger:
                 sent.append(action)
         return sent
 
-    def report(self, action_id: int, outcome: Outcome, now: float, detail: str = "") -> bool:
+    def report(
+        self,
+        action_id: int,
+        outcome: Outcome,
+        now: float,
+        detail: str = "",
+        blame: Culprit = "host",
+    ) -> bool:
         """Take word of an action that was sent. False if it changes nothing."""
         record = self.records.get(action_id)
         if record is None or not record.sends:
@@ -127,7 +135,7 @@ class Ledger:
         if outcome is Outcome.DONE:
             self._end(record, DONE, now, detail)
         elif outcome is Outcome.FAILED:
-            self._end(record, ERROR, now, detail or "failed, with no reason given")
+            self._end(record, ERROR, now, detail or "failed, with no reason given", blame)
         elif outcome is Outcome.ABSENT:
             self._end(record, ERROR, now, detail or "it never took effect")
         elif outcome is Outcome.RUNNING and record.state is APPLYING:
@@ -140,7 +148,14 @@ class Ledger:
             return False
         return True
 
-    def probed(self, asked: ActionRecord, outcome: Outcome, now: float, detail: str = "") -> None:
+    def probed(
+        self,
+        asked: ActionRecord,
+        outcome: Outcome,
+        now: float,
+        detail: str = "",
+        blame: Culprit = "host",
+    ) -> None:
         """Take a probe's answer. Unlike a report, it can send again and extends no deadline."""
         record = self.records.get(asked.action.id)
         if record is None:
@@ -149,7 +164,8 @@ class Ledger:
         if outcome is Outcome.DONE:
             self.report(action_id, outcome, now)
         elif outcome is Outcome.FAILED:
-            self.report(action_id, outcome, now, "; ".join(filter(None, [detail, record.detail])))
+            detail = "; ".join(filter(None, [detail, record.detail]))
+            self.report(action_id, outcome, now, detail, blame)
         elif record.sends != asked.sends or record.state is READY:
             return
         elif outcome is Outcome.ABSENT and record.state is TIMEOUT:
@@ -210,9 +226,16 @@ class Ledger:
     def _members(self, plan: PlanRecord) -> list[ActionRecord]:
         return [record for record in self.records.values() if record.plan == plan.id]
 
-    def _end(self, record: ActionRecord, state: ActionState, now: float, why: str) -> list[int]:
+    def _end(
+        self,
+        record: ActionRecord,
+        state: ActionState,
+        now: float,
+        why: str,
+        blame: Culprit = "host",
+    ) -> list[int]:
         """End an action, and free or cancel its dependants. Returns those cancelled."""
-        self._move(record, record.moved(state, now, why))
+        self._move(record, record.moved(state, now, why, None, blame))
         dependants = self._dependants.pop(record.action.id, [])
         cancelled = []
         for action_id in dependants:

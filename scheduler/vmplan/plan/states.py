@@ -5,7 +5,8 @@ from enum import StrEnum
 import attrs
 
 from vmplan import values
-from vmplan.plan.action import Action
+from vmplan.errors import Culprit
+from vmplan.plan.action import Action, without_data
 
 
 class ActionState(StrEnum):
@@ -59,15 +60,33 @@ class ActionRecord:
     deadline: float | None = None
     detail: str = ""
     """Why it failed, was cancelled or is in doubt."""
+    blame: Culprit = attrs.field(default="host", repr=False, eq=False)
+    """Whom the driver blamed for a failure. It acts at once, and so is not stored."""
 
     def moved(
-        self, state: ActionState, now: float, detail: str = "", deadline: float | None = None
+        self,
+        state: ActionState,
+        now: float,
+        detail: str = "",
+        deadline: float | None = None,
+        blame: Culprit = "host",
     ) -> "ActionRecord":
         if (self.state, state) not in TRANSITIONS:
             raise AssertionError(f"{self.action} cannot go from {self.state} to {state}")
         sent_at, sends = (now, self.sends + 1) if state is APPLYING else (self.sent_at, self.sends)
+        # Thousands of settled actions stay in memory, and no driver needs their data again.
+        action = without_data(self.action) if state in FINAL else self.action
         return record_of(
-            self.action, self.plan, state, self.submitted_at, now, sent_at, sends, deadline, detail
+            action,
+            self.plan,
+            state,
+            self.submitted_at,
+            now,
+            sent_at,
+            sends,
+            deadline,
+            detail,
+            blame,
         )
 
 

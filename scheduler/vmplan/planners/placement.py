@@ -80,7 +80,7 @@ class _Placer:
         else:
             order = sorted(due.values(), key=lambda r: (-r.vm.priority, r.order))
         for record in order if self._packs else ():
-            self._batches.setdefault((record.vm.priority, record.vm.cluster), []).append(record)
+            self._batches.setdefault((record.vm.priority, record.cluster), []).append(record)
         queue, tried = deque[VMRecord](), set[str]()
         for turn in sharing.turns(order) if sharing else order:
             if isinstance(turn, Choice):
@@ -127,11 +127,11 @@ class _Placer:
 
     def _place(self, record: VMRecord) -> Choice | None:
         view, hosts, vm = self._view, self._view.hosts, record.vm
-        kind, plain = (record.shape, vm.cluster), view.plain(record)
+        kind, plain = (record.shape, record.cluster), view.plain(record)
         hopeless = kind in self._hopeless and not (vm.replaces or record.reserved or record.veto)
         if hopeless and ((plain and self._hopeless[kind]) or not self._reservations.due(record)):
             return None
-        checks = [] if plain and vm.cluster is None else list(view.checks(record))
+        checks = [] if plain and record.cluster is None else list(view.checks(record))
         legal = allowed(checks, hosts.open) if checks else hosts.open
         mask = hosts.fits(record.shape)
         mask &= legal
@@ -155,9 +155,9 @@ class _Placer:
     def _best(self, record: VMRecord, mask: Mask, checks: list[Check]) -> int:
         view, vm = self._view, record.vm
         if self._packs and not record.reserved:
-            if batch := self._batches.pop((vm.priority, vm.cluster), None):
+            if batch := self._batches.pop((vm.priority, record.cluster), None):
                 due = (other for other in batch if other.vm.id in self._due)
-                self._suggested |= suggestions(self._chooser, due, vm.cluster)
+                self._suggested |= suggestions(self._chooser, due, record.cluster)
             if (row := self._suggested.pop(vm.id, None)) is not None and mask[row]:
                 return row
         if record.reserved is not None and mask[view.hosts.rows[record.reserved]]:

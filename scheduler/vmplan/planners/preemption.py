@@ -49,7 +49,7 @@ class Preemption:
         if due > self._chooser.now:
             view.wake_at = min(view.wake_at, due)
             return None
-        kind = (leaf, record.shape, vm.priority, vm.cluster) if view.plain(record) else vm.id
+        kind = (leaf, record.shape, vm.priority, record.cluster) if view.plain(record) else vm.id
         if kind in self._hopeless or view.objection(tenant, ()):
             return None
         full = [a.key for a in tenant.accounts if a.objection(record.shape, False)]

@@ -68,7 +68,8 @@ class Board:
         self.records = [
             record
             for record in residents
-            if not immobile(view, record, chooser.tuning, now)
+            if _may_rebalance(record)
+            and not immobile(view, record, chooser.tuning, now)
             and not _cooling(record, settings.cooldown, now)
         ]
         self._leaders = {v for record in residents for v in record.vm.beside if v in view.vms}
@@ -320,6 +321,11 @@ class Board:
 def _amounts(table: Floats, unit: Unit) -> list[float]:
     column = table[:, unit[0]] if len(unit) == 1 else table[:, unit].sum(axis=1)
     return list(column.tolist())
+
+
+def _may_rebalance(record: VMRecord) -> bool:
+    """A VM that is off loads no host, and moving it may part it from what is stored there."""
+    return record.state is VMState.RUNNING and (record.facts is None or record.facts.rebalance)
 
 
 def _cooling(record: VMRecord, cooldown: float | None, now: float) -> bool:

@@ -16,7 +16,7 @@ def relocations(chooser: Chooser) -> Iterator[Choice]:
     for action in sorted(view.restless, key=lambda action: (-action.priority, action.id)):
         record, old = view.vms[action.vm], hosts.rows[action.host]
         failing = chooser.sound is not None and not chooser.sound[old]
-        kind = record.shape, record.vm.cluster, failing
+        kind = record.shape, record.cluster, failing
         if kind in hopeless or not (failing or view.spare[action.cluster] >= 1):
             continue
         with view.reservations_held(record.vm.priority), view.trial() as keep:

@@ -5,6 +5,7 @@ from collections.abc import AsyncIterator, Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Self
 
 from vmplan import values
+from vmplan.cluster.facts import Facts, Unmanaged
 from vmplan.cluster.host import Host, HostUsage
 from vmplan.cluster.tuning import Tuning
 from vmplan.cluster.vm import VM
@@ -18,9 +19,11 @@ from vmplan.runtime.engine import Clock, Database, Setup, running
 from vmplan.runtime.followers import EVERY_COMMIT
 from vmplan.runtime.front import Front
 from vmplan.runtime.rebalancer import Rebalanced
-from vmplan.state import maintenance, sync, tenancy
+from vmplan.state import describing, maintenance, tenancy
+from vmplan.state.look import Look
 from vmplan.state.maintenance import DrainStatus
 from vmplan.state.state import Settings, State
+from vmplan.state.sync import Synced, sync
 from vmplan.state.tenancy import ApplicationStatus, Usage
 from vmplan.stores.location import DEFAULT_LEASE
 from vmplan.tenants.accounts import key_of
@@ -81,6 +84,7 @@ class Controller(Front):
                 policy if isinstance(policy, str) else "custom",
                 filtered=bool(filters),
                 rebalancing=values.instance(rebalancing, Rebalancing, "rebalancing"),
+                no_fence=values.remark(getattr(driver, "no_fence", None) or ""),
             ),
             placement=Placement(policy, filters, tuning),
             first_step=None if queues is None and quotas is None else configure,
@@ -130,7 +134,16 @@ class Controller(Front):
     async def update(self, vms: Iterable[VM]) -> None:
         """Describe known VMs anew. One that comes to break a hard rule is migrated."""
         checked = values.list_of(vms, VM, "vms")
-        await self._writer.call(lambda state, now: sync.update(state, checked, now), len(checked))
+        await self._writer.call(
+            lambda state, now: describing.update(state, checked, now), len(checked)
+        )
+
+    async def record_facts(self, facts: Mapping[str, Facts]) -> None:
+        """Store what the back end knows of VMs, by their IDs. Unknown IDs are passed over."""
+        checked = describing.checked_facts(facts)
+        await self._writer.call(
+            lambda state, now: describing.record_facts(state, checked, now), len(checked)
+        )
 
     async def sync(
         self,
@@ -140,24 +153,34 @@ class Controller(Front):
         off: Mapping[str, Iterable[VM]] | None = None,
         unreachable: Mapping[str, str] | None = None,
         disabled: Mapping[str, str] | None = None,
+        unmanaged: Mapping[str, Iterable[Unmanaged]] | None = None,
+        facts: Mapping[str, Facts] | None = None,
+        readmit: bool = True,
         age: float = 60,
-    ) -> None:
-        """Take in a full inventory, gathered within the last `age` seconds.
+    ) -> Synced:
+        """Take in an inventory, gathered within the last `age` seconds. It undoes nothing newer.
 
         A host that is missing, unreachable or disabled takes no VMs until a later inventory says
-        otherwise. With `running`, the books follow what is on each host that can be reached,
-        except for VMs that we have acted on within `age`.
+        otherwise. `running`, `off` and `unmanaged` speak of the hosts that are their keys. An odd
+        host or VM is set aside. Without `readmit`, a decommissioned host stays out.
         """
         began_at = self._writer.clock() - values.number(age, "age")
-        look = sync.Look.of(hosts, running, off, unreachable, disabled, began_at)
-        size = len(look.hosts) + len(look.vms or ())
-        await self._writer.call(lambda state, now: sync.sync(state, look, now), size)
+        look = Look.of(
+            hosts,
+            began_at,
+            running=running,
+            off=off,
+            unreachable=unreachable,
+            disabled=disabled,
+            unmanaged=unmanaged,
+            facts=facts,
+            readmit=readmit,
+        )
+        return await self._writer.call(lambda state, now: sync(state, look, now), look.size)
 
     async def occupy(self, host: str, resources: Mapping[str, float]) -> None:
         """Say how much of a host is in use, in all, by load that someone else manages."""
-        await self._on_host(
-            lambda state, name, now: maintenance.occupy(state, name, resources), host
-        )
+        await self._on_host(lambda s, name, now: s.inventory.occupy(name, resources, now), host)
 
     async def cordon(self, host: str) -> None:
         """Place no new VMs on a host."""
@@ -257,6 +280,11 @@ class Controller(Front):
         """A known VM as it was described."""
         record = self._writer.state.inventory.vms.get(values.name(vm, "vm"))
         return record and record.vm
+
+    def facts(self, vm: str) -> Facts | None:
+        """What the back end has recorded of a VM, if anything."""
+        record = self._writer.state.inventory.vms.get(values.name(vm, "vm"))
+        return record and record.facts
 
     def host(self, host: str) -> HostUsage:
         """One host's capacity, and how much of it is allocated, claimed and free."""

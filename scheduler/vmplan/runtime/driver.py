@@ -7,17 +7,20 @@ driver can await its own clean-up.
 
 import asyncio
 import contextlib
+import copy
 import functools
 import inspect
 import logging
 import math
 from collections import Counter
 from collections.abc import Awaitable, Callable, Coroutine, Iterable
-from typing import Protocol
+from typing import NamedTuple, Protocol, TypeVar
 
 from vmplan import values
-from vmplan.errors import ActionFailed, InputError
-from vmplan.plan.action import Action, Outcome, stamp
+from vmplan.cluster.facts import Facts
+from vmplan.cluster.vm import VM
+from vmplan.errors import ActionFailed, Culprit, InputError
+from vmplan.plan.action import Action, Outcome, carrying
 from vmplan.plan.ledger import Ledger
 from vmplan.plan.states import DONE, FINAL, TIMEOUT, ActionRecord
 from vmplan.runtime.writer import Writer
@@ -25,6 +28,8 @@ from vmplan.state.state import State
 from vmplan.stores.lease import Lease
 
 log = logging.getLogger("vmplan")
+
+T = TypeVar("T", VM, Facts)
 
 _PAUSES = (0, 0.5, 2, 8, 0)
 """Seconds until the probe, after each send whose `apply` raised. The action keeps its slots
@@ -34,7 +39,11 @@ MAX_SENDS = len(_PAUSES)
 _MOST_LATE_PROBES = 30
 _SLOWEST_PROBE = 60.0
 
-_Answer = tuple[Outcome, str]
+
+class _Answer(NamedTuple):
+    outcome: Outcome
+    detail: str = ""
+    blame: Culprit = "host"
 
 
 class Driver(Protocol):
@@ -42,6 +51,7 @@ class Driver(Protocol):
 
     It may also have `async def probe(self, action) -> Outcome`, which says what became of an
     action: DONE, FAILED, RUNNING, ABSENT or UNKNOWN. Without it, every probe is UNKNOWN.
+    One that cannot restart the VMs of a fenced host says why in the attribute `no_fence`.
     """
 
     async def apply(self, action: Action, /) -> Outcome:
@@ -79,8 +89,9 @@ class DriverCalls:
         """What we have sent and not heard the end of, because that commit seemed to fail."""
         return [ledger.recent[action_id] for action_id in self._sends if action_id in ledger.recent]
 
-    def follow(self, ledger: Ledger, sent: list[Action], journal: Iterable[ActionRecord]) -> None:
+    def follow(self, state: State, sent: list[Action], journal: Iterable[ActionRecord]) -> None:
         """Act on a commit: send what it marked as sent, and probe what it put in doubt."""
+        ledger = state.ledger
         for record in journal:
             if record.state in FINAL:
                 action_id = record.action.id
@@ -92,15 +103,16 @@ class DriverCalls:
                     asyncio.get_running_loop().call_later(grace, self._dismiss, action_id)
         for action in sent:
             self._sends[action.id] += 1
-            self._applying[action.id] = _start(self._apply(action))
+            self._applying[action.id] = _start(self._apply(self._hand_over(state, action)))
         doubts, self._doubts = self._doubts, []
         for action_id in doubts:
             if action_id in ledger.unsettled:
                 pause = _PAUSES[min(self._sends[action_id], MAX_SENDS) - 1]
-                self._start_probe(ledger, ledger.records[action_id], pause)
+                self._start_probe(state, ledger.records[action_id], pause)
 
-    def probe(self, ledger: Ledger, now: float) -> None:
+    def probe(self, state: State, now: float) -> None:
         """Probe the unsettled actions that are due."""
+        ledger = state.ledger
         # One UNKNOWN from a driver without a probe is all that there is to hear.
         least = ledger.limits.probe_interval if hasattr(self._driver, "probe") else math.inf
         for action_id in ledger.unsettled:
@@ -108,7 +120,7 @@ class DriverCalls:
                 record = ledger.records[action_id]
                 # Unknown outcomes can pile up, so the older one is, the less often we ask.
                 slack = (now - record.changed_at) / 10 if record.state is TIMEOUT else 0
-                if self._start_probe(ledger, record):
+                if self._start_probe(state, record):
                     self._next_probe[action_id] = now + max(least, min(slack, _SLOWEST_PROBE))
 
     def withdraw(self) -> None:
@@ -133,30 +145,39 @@ class DriverCalls:
             self._dismissed.add(action_id)
             self._applying[action_id].cancel()
 
-    def _start_probe(self, ledger: Ledger, record: ActionRecord, pause: float = 0) -> bool:
+    def _hand_over(self, state: State, action: Action) -> Action:
+        """The action as a driver gets it. What the driver does to its data stays with it."""
+        data = None if action.data is None else copy.deepcopy(action.data)
+        if (record := state.inventory.vms.get(action.vm)) is None:
+            return carrying(action, data, self._epoch)
+        facts = record.facts and _with_own_data(record.facts)
+        return carrying(action, data, self._epoch, _with_own_data(record.vm), facts)
+
+    def _start_probe(self, state: State, record: ActionRecord, pause: float = 0) -> bool:
         action_id = record.action.id
         applying = action_id in self._applying
         if action_id in self._probing or (applying and record.state is not TIMEOUT):
             return False
         # What ABSENT means is fixed now: by the time of the answer, a later send may be running.
-        absent = Outcome.ABSENT, ""
+        absent = _Answer(Outcome.ABSENT)
         if applying:
-            absent = Outcome.UNKNOWN, ""
+            absent = _Answer(Outcome.UNKNOWN)
         elif self._sends[action_id] >= MAX_SENDS:
-            absent = Outcome.FAILED, f"it took no effect in {MAX_SENDS} sends"
-        timeout = ledger.limits.probe_timeout
-        self._probing[action_id] = _start(self._probe(record, absent, pause, timeout))
+            absent = _Answer(Outcome.FAILED, f"it took no effect in {MAX_SENDS} sends")
+        action, timeout = self._hand_over(state, record.action), state.ledger.limits.probe_timeout
+        self._probing[action_id] = _start(self._probe(action, record, absent, pause, timeout))
         return True
 
     async def _apply(self, action: Action) -> None:
-        stamp(action, self._epoch)
         apply = self._driver.apply if self._lease.held else self._apply_later
-        outcome, detail = await _ask(apply, action, "apply")
+        outcome, detail, blame = await _ask(apply, action, "apply")
         del self._applying[action.id]
         dismissed = action.id in self._dismissed
         self._dismissed.discard(action.id)
         if outcome in (Outcome.DONE, Outcome.FAILED):
-            self._writer.post(lambda state, now: report(state, action.id, outcome, now, detail))
+            self._writer.post(
+                lambda state, now: report(state, action.id, outcome, now, detail, blame)
+            )
         elif outcome is not Outcome.RUNNING and not dismissed:
             doubt = detail or f"apply returned {outcome}"
             self._writer.post(functools.partial(self._doubt, action, doubt))
@@ -173,26 +194,33 @@ class DriverCalls:
             state.ledger.report(action.id, Outcome.UNKNOWN, now, why)
 
     async def _probe(
-        self, record: ActionRecord, absent: _Answer, pause: float, timeout: float
+        self, action: Action, record: ActionRecord, absent: _Answer, pause: float, timeout: float
     ) -> None:
-        action = record.action
-        outcome, detail = Outcome.UNKNOWN, ""
+        outcome, detail, blame = _Answer(Outcome.UNKNOWN)
         if (probe := getattr(self._driver, "probe", None)) is not None:
-            stamp(action, self._epoch)
             await asyncio.sleep(pause)
             turn = self._late_probes if record.state is TIMEOUT else contextlib.nullcontext()
             async with turn, asyncio.timeout(timeout) as limit:
-                outcome, detail = await _ask(probe, action, "probe")
+                outcome, detail, blame = await _ask(probe, action, "probe")
             if limit.expired() and outcome is Outcome.UNKNOWN:
                 detail = f"probe gave no answer in {timeout:g}s"
         del self._probing[action.id]
         if outcome is Outcome.ABSENT:
-            outcome, detail = absent
+            outcome, detail, blame = absent
         if outcome is not Outcome.UNKNOWN or not self._writer.closed:
-            self._writer.post(lambda state, now: state.ledger.probed(record, outcome, now, detail))
+            self._writer.post(
+                lambda state, now: state.ledger.probed(record, outcome, now, detail, blame)
+            )
 
 
-def report(state: State, action_id: int, outcome: Outcome, now: float, detail: str = "") -> bool:
+def report(
+    state: State,
+    action_id: int,
+    outcome: Outcome,
+    now: float,
+    detail: str = "",
+    blame: Culprit = "host",
+) -> bool:
     """Give the ledger a result. One that contradicts the result that stands is logged."""
     settled = state.ledger.recent.get(action_id)
     if settled and outcome is (Outcome.FAILED if settled.state is DONE else Outcome.DONE):
@@ -202,7 +230,15 @@ def report(state: State, action_id: int, outcome: Outcome, now: float, detail: s
             settled.state,
             outcome,
         )
-    return state.ledger.report(action_id, outcome, now, detail)
+    return state.ledger.report(action_id, outcome, now, detail, blame)
+
+
+def _with_own_data(holder: T) -> T:
+    if holder.data is None:
+        return holder
+    twin = copy.copy(holder)
+    object.__setattr__(twin, "data", copy.deepcopy(holder.data))
+    return twin
 
 
 def _start(call: Coroutine[None, None, None]) -> asyncio.Task[None]:
@@ -214,11 +250,11 @@ async def _ask(call: Callable[[Action], Awaitable[object]], action: Action, what
     try:
         answer = await call(action)
     except ActionFailed as failure:
-        return Outcome.FAILED, values.fault(failure).partition(": ")[2]
+        return _Answer(Outcome.FAILED, values.fault(failure).partition(": ")[2], failure.blame)
     except (KeyboardInterrupt, GeneratorExit):
         raise
     except BaseException as error:  # A cancellation too, whoever's it is: the task ends here.
-        return Outcome.UNKNOWN, values.remark(f"{what} raised {values.fault(error)}")
+        return _Answer(Outcome.UNKNOWN, values.remark(f"{what} raised {values.fault(error)}"))
     if isinstance(answer, Outcome):
-        return answer, ""
-    return Outcome.UNKNOWN, f"{what} returned {type(answer).__name__}, not an Outcome"
+        return _Answer(answer)
+    return _Answer(Outcome.UNKNOWN, f"{what} returned {type(answer).__name__}, not an Outcome")

@@ -119,10 +119,10 @@ class Engine:
         if commit.sent or not self.writer.closed:
             self._make_up_for_delay(state.settings.limits, commit)
             missed = self.calls.settled(state.ledger) if commit.reloaded else []
-            self.calls.follow(state.ledger, commit.sent, missed + commit.journal.actions)
+            self.calls.follow(state, commit.sent, missed + commit.journal.actions)
         if commit.ticked:
             self.rebalancer.consider(state, commit.journal.time)
-            self.calls.probe(state.ledger, commit.journal.time)
+            self.calls.probe(state, commit.journal.time)
         self.cycles.consider(state)
         self.followers.committed(state, commit)
         if self._metrics is not None:

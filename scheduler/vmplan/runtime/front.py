@@ -4,6 +4,7 @@ import anyio
 import attrs
 
 from vmplan import values
+from vmplan.errors import Culprit, check_blame
 from vmplan.plan.action import Outcome
 from vmplan.plan.states import ActionRecord, ActionState
 from vmplan.plan.submission import Plan, Receipt
@@ -31,19 +32,22 @@ class Front:
             lambda state, now: state.hand_in(plan, now), len(plan.actions)
         )
 
-    async def report(self, action_id: int, outcome: Outcome, detail: str = "") -> bool:
-        """Tell the result of an action; RUNNING restarts its deadline.
+    async def report(
+        self, action_id: int, outcome: Outcome, detail: str = "", *, blame: Culprit = "host"
+    ) -> bool:
+        """Tell the result of an action; RUNNING restarts its deadline. `blame` is `ActionFailed`'s.
 
         Returns whether that changed anything. A repeated or late report does no harm.
         """
         action_id = values.integer(action_id, "action_id")
         outcome = values.member(Outcome, outcome, "outcome")
         detail = values.remark(values.instance(detail, str, "detail"))
+        check_blame(blame)
 
         def step(state: State, now: float) -> bool:
             if outcome is Outcome.ABSENT and self._engine.calls.applying(action_id):
                 return False
-            return report(state, action_id, outcome, now, detail)
+            return report(state, action_id, outcome, now, detail, blame)
 
         return await self._writer.call(step)
 

@@ -24,6 +24,7 @@ from vmplan.plan.states import APPLYING, DONE, ERROR, FINAL, LIVE, READY, Action
 from vmplan.runtime.writer import Commit, Writer
 from vmplan.state import tenancy
 from vmplan.state.state import State
+from vmplan.state.status import alerts_of
 from vmplan.stores.lease import Lease
 from vmplan.tenants.accounts import Key
 from vmplan.tenants.queues import ROOT, lineage
@@ -53,7 +54,7 @@ _READINGS = {
     _DECOMMISSIONED: "Hosts that were decommissioned",
     "vms": "Known VMs",
     "longest_wait_seconds": "The age of the oldest request that has no host",
-    "alerts": "Back ends that are in trouble",
+    "alerts": "Back ends and hosts that are in trouble",
     "queue_assumed": "What a queue has or was promised",
     "queue_pending": "What a queue waits for",
     "queue_guarantee": "A queue's guarantee",
@@ -223,7 +224,7 @@ def _cluster(state: State, now: float) -> Iterator[_Sample]:
             yield "vms", {"state": str(each)}, inventory.counts[each]
     oldest = min((vm.requested_at for vm in inventory.waiting.values()), default=now)
     yield "longest_wait_seconds", {}, max(0, now - oldest)
-    yield "alerts", {}, len(state.alerts)
+    yield "alerts", {}, len(alerts_of(state))
 
 
 def _queues(state: State) -> Iterator[_Sample]:

@@ -26,6 +26,7 @@ class Gate:
     def __init__(self, driver: Driver) -> None:
         self._driver = driver
         self.opened = anyio.Event()
+        self.no_fence = getattr(driver, "no_fence", "")
         if hasattr(driver, "probe"):
             self.probe = self._probe
 

@@ -7,15 +7,13 @@ owner runs, the console tries each on its own copy of the state first, to catch 
 import json
 from typing import Any
 
-import attrs
-
 from vmplan import values
 from vmplan.errors import InputError
 from vmplan.plan.submission import Plan
 from vmplan.state import cluster_commands, plan_commands, rebalancing
 from vmplan.state.arguments import Answer as Answer
 from vmplan.state.arguments import Arguments, Command
-from vmplan.state.rows import dump
+from vmplan.state.rows import dump, shown_fields
 from vmplan.state.state import State
 from vmplan.state.tables import Row
 
@@ -31,7 +29,8 @@ _COMMANDS: dict[str, Command] = {
 
 
 def plan_arguments(plan: Plan) -> dict[str, Any]:
-    return {"actions": [attrs.asdict(a) for a in plan.actions], "optimizes": plan.optimizes}
+    actions = [{**shown_fields(action), "data": action.data} for action in plan.actions]
+    return {"actions": actions, "optimizes": plan.optimizes}
 
 
 def execute(state: State, now: float, kind: str, arguments: dict[str, Any]) -> Answer:

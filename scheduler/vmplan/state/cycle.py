@@ -3,6 +3,7 @@
 The world moves on while a planner works, so each choice is checked again like any outside plan.
 """
 
+import operator
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -20,6 +21,7 @@ from vmplan.state.state import State
 from vmplan.tenants.tenant import Tenant
 from vmplan.tenants.view import TenantView
 
+_minded = operator.attrgetter("vm", "state", "host", "facts")
 _FEW_DOUBTS = 16
 """So many VMs are held against their rules on the spot, which mostly spares the cycle a view."""
 
@@ -137,7 +139,7 @@ def _current(state: State, seen: VMRecord) -> VMRecord | None:
     record = state.inventory.vms.get(seen.vm.id)
     if record is None or record is seen:
         return record
-    same = (record.vm, record.state, record.host) == (seen.vm, seen.state, seen.host)
+    same = _minded(record) == _minded(seen)
     return record if same and record.retry_at <= seen.retry_at else None
 
 

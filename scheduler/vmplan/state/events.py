@@ -7,7 +7,7 @@ import attrs
 
 from vmplan.cluster.record import VMRecord
 from vmplan.cluster.standing import HostChange
-from vmplan.plan.action import Action
+from vmplan.plan.action import Action, without_data
 from vmplan.plan.plans import PlanState
 from vmplan.plan.states import ActionRecord
 from vmplan.state.state import State
@@ -75,7 +75,7 @@ class Journal:
                 vm=action.vm,
                 host=action.host,
                 plan=record.plan,
-                action=action,
+                action=without_data(action),
                 detail=record.detail,
             )
         for vm in self.vms:

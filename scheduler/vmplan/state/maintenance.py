@@ -1,6 +1,5 @@
 """Taking hosts out of service and back, and how far a drain has come. Asking twice is harmless."""
 
-from collections.abc import Mapping
 from typing import Literal
 
 import attrs
@@ -53,7 +52,8 @@ def cordon(state: State, host: str, now: float) -> None:
 def drain(state: State, host: str, now: float) -> None:
     book = state.inventory.book(host)
     if book.standing.hold in (Hold.NONE, Hold.CORDONED):
-        state.inventory.restand(host, hold=Hold.DRAINED, evacuees=len(book.residents))
+        evacuees = len(book.residents) + len(book.standing.strays)
+        state.inventory.restand(host, hold=Hold.DRAINED, evacuees=evacuees)
         _drop_proposals(state, host, now)
         turn_away(state, host, now)
         state.cadence.search_at = 0
@@ -110,7 +110,9 @@ def fence(state: State, host: str, now: float) -> None:
     Its migrations may have left the VM alive on the other host, so they await their results.
     """
     state.inventory.book(host)
-    state.inventory.restand(host, hold=Hold.FENCED, evacuees=0)
+    if why := state.settings.no_fence:
+        raise InputError(f"{host} cannot be fenced: {why}")
+    state.inventory.restand(host, hold=Hold.FENCED, evacuees=0, fenced_at=now, strays=())
     _drop_proposals(state, host, now)
     why = f"{host} was fenced"
     for record in _touching(state, host):
@@ -129,9 +131,11 @@ def decommission(state: State, host: str, fenced: bool, now: float) -> None:
         return
     sent = [r.action for r in _touching(state, host) if r.state in UNSETTLED]
     if not (fenced or book.standing.hold == Hold.FENCED):
-        if vms := sorted({*book.residents, *(action.vm for action in sent)}):
+        strays = (stray.vm for stray in book.standing.strays)
+        if vms := sorted({*book.residents, *strays, *(action.vm for action in sent)}):
             raise InputError(
-                f"{host} still has {some(vms)}; drain it, or confirm that it is fenced"
+                f"{host} still has {some(vms)}; drain it. If it is powered off, confirm that it is "
+                "fenced, which starts its VMs anew on other hosts"
             )
     elif any(action.source for action in sent):
         raise InputError(_unsettled(state, host))
@@ -139,12 +143,8 @@ def decommission(state: State, host: str, fenced: bool, now: float) -> None:
         fence(state, host, now)
     for record in _touching(state, host):
         state.ledger.cancel(record.action.id, now, f"{host} was decommissioned")
-    state.inventory.remove_host(host)
+    state.inventory.remove_host(host, now)
     state.inventory.openings += 1  # A cycle that is under way may have chosen it.
-
-
-def occupy(state: State, host: str, resources: Mapping[str, float]) -> None:
-    state.add_hosts([attrs.evolve(state.inventory.book(host).host, occupied=resources)])
 
 
 def turn_away(state: State, host: str, now: float) -> None:
@@ -173,16 +173,19 @@ def drain_status(state: State, host: str, now: float, view: View | None = None) 
         if causes and (record.veto or _CURABLE.isdisjoint(cause.kind for cause in causes)):
             blockers.append(Blocker(vm=vm, reason=causes[0].message))
     moves = [r.action for vm in book.residents for r in state.chain(vm) if r.action.source == host]
+    strays = book.standing.strays
+    left = book.vms + len(strays)
     progress: Literal["none", "moving", "blocked", "done"] = "none"
     if drained:
         stuck = len(names) == len(idle) and len(blockers) == len(idle[:_MOST_BLOCKERS])
-        progress = "done" if not book.vms else "blocked" if stuck else "moving"
+        progress = "done" if not left else "blocked" if stuck else "moving"
+        blockers += [Blocker(vm=s.vm, reason=s.reason) for s in strays[:_MOST_BLOCKERS]]
     return DrainStatus(
         host=host,
         reason=book.standing.closed,
         progress=progress,
-        total=max(book.standing.evacuees, book.vms),
-        left=book.vms,
+        total=max(book.standing.evacuees, left),
+        left=left,
         moves=sorted(moves, key=lambda action: action.id),
         blockers=blockers,
     )

@@ -26,7 +26,9 @@ from vmplan.state.tables import (
     HISTORY,
     HOSTS,
     PLANS,
+    RETIRED_HOSTS,
     SETTINGS,
+    VM_DATA,
     VMS,
     Changes,
     Row,
@@ -67,11 +69,18 @@ class Mirror:
             ACTIONS,
             ledger.changed,
             ledger.records,
-            lambda record: (*rows.action_row(record), int(record.action.id in keepers)),
+            lambda record: rows.open_action_row(record, record.action.id in keepers),
         )
         _mirror(changes, PLANS, ledger.plans.changed, ledger.plans.records, rows.plan_row)
         _mirror(changes, HOSTS, inventory.changed_hosts, inventory.hosts, rows.host_row)
         _mirror(changes, VMS, inventory.changed_vms, inventory.vms, rows.vm_row)
+        _mirror(changes, VM_DATA, inventory.changed_data, inventory.vms, rows.vm_data_row)
+        retired = {
+            h: (h, at)
+            for h in inventory.changed_retired
+            if (at := inventory.retired.get(h)) is not None
+        }
+        _mirror(changes, RETIRED_HOSTS, inventory.changed_retired, retired, tuple)
         tenants = self.state.tenants
         _mirror(
             changes, APPLICATIONS, tenants.changed, tenants.applications, tenant_rows.tenant_row
@@ -125,6 +134,8 @@ class Mirror:
         ledger.plans.changed.clear()
         inventory.changed_hosts.clear()
         inventory.changed_vms.clear()
+        inventory.changed_data.clear()
+        inventory.changed_retired.clear()
 
     def _stored_settings(self) -> Settings:
         if (stored := self._written.get("settings")) is None:
@@ -137,6 +148,7 @@ class Mirror:
             stored["policy"],
             filtered=stored["filtered"],
             rebalancing=Rebalancing(**stored["rebalancing"]),
+            no_fence=stored.get("no_fence", ""),
         )
 
     def _load(self, stored: Rows, now: float) -> None:
@@ -155,13 +167,14 @@ class Mirror:
         for row in stored[HISTORY]:
             if (ended := rows.action_record(row[1:])).state in FINAL:
                 ledger.remember(ended)
-        records = [rows.action_record(row) for row in stored[ACTIONS]]
+        open_actions = [rows.open_action_record(row) for row in stored[ACTIONS]]
+        records = [record for record, _ in open_actions]
         for record in records:
             if record.plan not in ledger.plans.records or record.action.id >= ledger.next_id:
                 raise LookupError(f"the plan of {record.action}, or the counter of IDs, is lost")
         ledger.load(records, now)
-        for record, row in zip(records, stored[ACTIONS], strict=True):
-            if row[-1]:
+        for record, keeps in open_actions:
+            if keeps:
                 ledger.dispatcher.keep(record.action)
             if state.places:
                 state.lifecycle.book(record)
@@ -171,6 +184,7 @@ class Mirror:
         hosts = [rows.host_record(row) for row in stored[HOSTS]]
         inventory.add_hosts(host for host, _ in hosts)
         inventory.decommissioned = self._written.get("decommissioned", 0)
+        inventory.retired = dict(sorted(stored[RETIRED_HOSTS], key=lambda row: row[1]))
         for host, standing in hosts:
             if standing:
                 inventory.restand(host.id, **standing)
@@ -180,7 +194,8 @@ class Mirror:
             self.state.tenants.configure(tenant_rows.tree_from(tenancy))
         for row in stored[APPLICATIONS]:
             self.state.tenants.load(tenant_rows.tenant_record(row))
-        others = inventory.load(map(rows.vm_record, stored[VMS]))
+        data = {row[0]: row for row in stored[VM_DATA]}
+        others = inventory.load(rows.vm_record(row, data.get(row[0])) for row in stored[VMS])
         for vm in sorted(others, key=lambda vm: vm.order):
             lifecycle.follow(vm)
         # What the last run doubted is not stored.
@@ -201,15 +216,15 @@ def _mirror(
     table: Table,
     keys: Iterable[K],
     records: Mapping[K, R],
-    to_row: Callable[[R], Row],
+    to_row: Callable[[R], Row | None],
 ) -> None:
     put: list[Row] = []
     delete: list[Any] = []
     for key in sorted(keys):
-        if (record := records.get(key)) is None:
+        if (record := records.get(key)) is None or (row := to_row(record)) is None:
             delete.append(key)
         else:
-            put.append(to_row(record))
+            put.append(row)
     if put:
         changes.put[table] = put
     if delete:

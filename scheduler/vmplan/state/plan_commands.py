@@ -1,7 +1,5 @@
 """The console's commands on plans and actions."""
 
-import attrs
-
 from vmplan import values
 from vmplan.errors import InputError
 from vmplan.plan.action import Action, Outcome
@@ -9,6 +7,7 @@ from vmplan.plan.plans import PlanState
 from vmplan.plan.states import TIMEOUT, UNSETTLED
 from vmplan.plan.submission import Plan
 from vmplan.state.arguments import Answer, Arguments, Command
+from vmplan.state.rows import shown_fields
 from vmplan.state.state import State
 from vmplan.values import some
 
@@ -27,7 +26,7 @@ def _apply(state: State, now: float, arguments: Arguments) -> Answer:
         "message": message,
         "plan": receipt.plan,
         "accepted": ids,
-        "refused": [attrs.asdict(refusal) for refusal in receipt.refused],
+        "refused": [shown_fields(refusal) for refusal in receipt.refused],
     }
 
 

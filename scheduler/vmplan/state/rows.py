@@ -10,11 +10,12 @@ from typing import Any
 import attrs
 
 from vmplan import values
+from vmplan.cluster.facts import Facts, booked_size
 from vmplan.cluster.group import Group
 from vmplan.cluster.host import Host, HostBook
 from vmplan.cluster.record import Errand, VMRecord, VMState
 from vmplan.cluster.resources import shape_of
-from vmplan.cluster.standing import Standing
+from vmplan.cluster.standing import Standing, Stray
 from vmplan.cluster.vm import VM, options_of
 from vmplan.errors import InputError
 from vmplan.plan.action import Action, Operation
@@ -23,6 +24,12 @@ from vmplan.plan.states import ActionRecord, ActionState, record_of
 from vmplan.state.tables import Row
 
 dump = json.JSONEncoder(separators=(",", ":"), default=attrs.asdict).encode
+
+
+def shown_fields(value: Any) -> dict[str, Any]:
+    """An attrs object as plain data for people to see: without the fields that its repr hides."""
+    return attrs.asdict(value, filter=lambda field, _: bool(field.repr))
+
 
 _OPERATIONS = {operation.value: operation for operation in Operation}
 _STATES = {state.value: state for state in ActionState}
@@ -45,11 +52,11 @@ def reading() -> Iterator[None]:
 # A cloud has few kinds of VM, and each needs checking only once.
 @functools.lru_cache(maxsize=1024)
 def _kind(resources: str, priority: int, cluster: str | None, options: str | None) -> Any:
-    """A VM's shape, and its fields but the ID: each dictionary apart, since it must be copied."""
+    """A VM's shape, and its fields but ID and data. Each dictionary is apart, to be copied."""
     fields = {"resources": json.loads(resources), "priority": priority, "cluster": cluster}
     vm = vm_from({"id": "of a row", **fields, **json.loads(options or "{}")})
     cells, at = attrs.astuple(vm, recurse=False), _VM_FIELDS.index("requires")
-    return shape_of(vm.resources), vm.resources, cells[2:at], vm.requires, cells[at + 1 :]
+    return shape_of(vm.resources), vm.resources, cells[2:at], vm.requires, cells[at + 1 : -1]
 
 
 @functools.lru_cache(maxsize=1024)
@@ -76,11 +83,28 @@ def action_row(record: ActionRecord) -> Row:
         record.sent_at,
         record.sends,
         record.deadline,
-        record.detail,
+        values.printable(record.detail),
     )
 
 
-def action_record(row: Row) -> ActionRecord:
+def open_action_row(record: ActionRecord, keeps: bool) -> Row:
+    return *action_row(record), int(keeps), _dump_data(record.action.data)
+
+
+def open_action_record(row: Row) -> tuple[ActionRecord, bool]:
+    """An action that is not settled, and whether its hosts keep their slots for it."""
+    return action_record(row, _load_data(row[-1])), bool(row[-2])
+
+
+def _dump_data(data: object) -> str | None:
+    return None if data is None else dump(data)
+
+
+def _load_data(text: str | None) -> Any:
+    return None if text is None else json.loads(text)
+
+
+def action_record(row: Row, data: object = None) -> ActionRecord:
     action_id, plan, operation, vm, host, source, cluster, priority, name, follows = row[:10]
     state, submitted_at, changed_at, sent_at, sends, deadline, detail = row[10:17]
     action = Action(
@@ -93,10 +117,10 @@ def action_record(row: Row) -> ActionRecord:
         name=name,
         after=json.loads(follows) if follows else (),
         id=action_id,
+        data=data,
     )
-    return record_of(
-        action, plan, _STATES[state], submitted_at, changed_at, sent_at, sends, deadline, detail
-    )
+    times = submitted_at, changed_at, sent_at
+    return record_of(action, plan, _STATES[state], *times, sends, deadline, detail, "host")
 
 
 def history_records(entries: Iterable[Row]) -> list[ActionRecord]:
@@ -134,6 +158,10 @@ def host_record(row: Row) -> tuple[Host, dict[str, Any]]:
     standing = {} if standing_text == "{}" else json.loads(standing_text)
     if "fetched" in standing:
         standing["fetched"] = tuple(standing["fetched"])
+    if "strays" in standing:
+        standing["strays"] = tuple(
+            Stray(vm, tuple(map(tuple, shape)), *rest) for vm, shape, *rest in standing["strays"]
+        )
     # Callers get to see a host's dictionaries, so no two hosts share one.
     fields = [cell.copy() if type(cell) is dict else cell for cell in _model(cluster, *texts)]
     return _trusted_host(values.name(host_id, "a host's id"), *fields), standing
@@ -169,30 +197,44 @@ def vm_row(record: VMRecord) -> Row:
         record.failures,
         dump(record.failed_on) if record.failed_on else None,
         record.retry_at,
-        record.detail,
-        record.veto,
+        values.printable(record.detail),
+        values.printable(record.veto),
         dump(options) if (options := options_of(vm)) else None,
         str(record.errand),
         record.reserved,
         record.reserved_until,
         record.lapses,
         record.moved_at,
-        record.breach,
+        values.printable(record.breach),
         int(record.preempted),
+        record.last_cluster,
+        record.seen_at,
     )
 
 
-def vm_record(row: Row) -> VMRecord:
+def vm_data_row(record: VMRecord) -> Row | None:
+    """None for a VM that has neither data nor facts."""
+    if record.vm.data is None and record.facts is None:
+        return None
+    return record.vm.id, _dump_data(record.vm.data), _dump_data(record.facts), record.facts_at
+
+
+def vm_record(row: Row, data_row: Row | None = None) -> VMRecord:
     (
         vm_id, resources, priority, cluster, state, host, requested_at, order, released,
         failures, failed_on, retry_at, detail, veto, options, errand,
-        reserved, reserved_until, lapses, moved_at, breach, preempted,
+        reserved, reserved_until, lapses, moved_at, breach, preempted, last_cluster, seen_at,
     ) = row  # fmt: skip
     shape, amounts, before, requires, after = _kind(resources, priority, cluster, options)
     vm_id = values.name(vm_id, "a VM's id")
+    data, facts, facts_at = None, None, 0
+    if data_row is not None:
+        data, facts_at = _load_data(data_row[1]), data_row[3]
+        facts = None if data_row[2] is None else Facts(**json.loads(data_row[2]))
+    vm = _trusted_vm(vm_id, amounts.copy(), *before, requires and requires.copy(), *after, data)
     return VMRecord(
-        _trusted_vm(vm_id, amounts.copy(), *before, requires and requires.copy(), *after),
-        shape,
+        vm,
+        shape if facts is None else booked_size(vm, facts),
         _VM_STATES[state],
         host,
         requested_at,
@@ -202,12 +244,16 @@ def vm_record(row: Row) -> VMRecord:
         failures,
         tuple(json.loads(failed_on)) if failed_on else (),
         retry_at,
-        detail,
-        veto,
+        detail and values.printable(detail),
+        veto and values.printable(veto),
         reserved,
         reserved_until,
         lapses,
         moved_at,
-        breach,
+        breach and values.printable(breach),
         bool(preempted),
+        last_cluster,
+        seen_at,
+        facts,
+        facts_at,
     )

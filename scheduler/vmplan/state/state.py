@@ -3,6 +3,7 @@
 A step that raises `InputError` has changed nothing. An executor alone leaves the inventory empty.
 """
 
+import math
 from collections.abc import Iterable, Sequence
 
 import attrs
@@ -45,6 +46,8 @@ class Settings:
     filtered: bool = False
     """Whether the owner has filters, which no other process can run."""
     rebalancing: Rebalancing = attrs.Factory(Rebalancing)
+    no_fence: str = ""
+    """Why the driver cannot restart the VMs of a fenced host, if so."""
 
 
 class State:
@@ -141,9 +144,9 @@ class State:
         if text:
             self.alerts[source] = text
 
-    def add_hosts(self, hosts: Sequence[Host]) -> None:
+    def add_hosts(self, hosts: Sequence[Host], as_of: float = math.inf) -> None:
         check_clusters(self.elsewhere, (host.cluster for host in hosts))
-        self.inventory.add_hosts(hosts)
+        self.inventory.add_hosts(hosts, as_of)
 
     def request(self, vms: Sequence[VM], now: float) -> None:
         self._check_backlog(len({vm.id for vm in vms if vm.id not in self.inventory.vms}), "VMs")
@@ -191,7 +194,10 @@ class State:
                 self.cadence.urgent = self.cadence.stirred = True
 
     def clear_fenced(self, now: float) -> None:
-        """Queue again the VMs of fenced hosts. One that was off waits for an operator's word."""
+        """Queue again the VMs of fenced hosts. One that was off waits for an operator's word.
+
+        One that is known to run on another host too is not started a third time.
+        """
         inventory = self.inventory
         for host in sorted(inventory.fenced):
             for vm_id in list(inventory.hosts[host].residents):
@@ -200,9 +206,12 @@ class State:
                 if vm_id not in self.ledger.chains:
                     record = inventory.vms[vm_id]
                     inventory.doubt(vm_id)
-                    self.lifecycle.requeue(
-                        record, f"it was {record.state} on {host}, which was fenced"
-                    )
+                    if other_host := inventory.take_running_copy(vm_id):
+                        found = record._replace(state=VMState.RUNNING, host=other_host, seen_at=now)
+                        self.lifecycle.follow(found)
+                    else:
+                        why = f"it was {record.state} on {host}, which was fenced"
+                        self.lifecycle.requeue(record, why)
 
     def tick(self, now: float) -> None:
         self.ledger.expire(now)

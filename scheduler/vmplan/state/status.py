@@ -21,6 +21,7 @@ from vmplan.state.explain import in_doubt, why_unplaced, why_unsent
 from vmplan.state.maintenance import DrainStatus, drain_status
 from vmplan.state.state import State
 from vmplan.state.tables import Owner
+from vmplan.values import some
 
 SHOWN = 50
 
@@ -97,7 +98,7 @@ class Status:
     parked: list[Trouble]
     breaches: list[Trouble]
     alerts: dict[str, str]
-    """What back ends have to say, by their names."""
+    """What back ends have to say, by their names, and what inventories show amiss on hosts."""
     queued: list[str]
     """The console's commands that the owner is yet to take. The owner itself never sees any."""
 
@@ -184,9 +185,17 @@ def status_of(state: State, owner: Owner, now: float, queued: Iterable[str] = ()
             Trouble(vm=vm, host=vms[vm].host, reason=vms[vm].breach)
             for vm in heapq.nsmallest(SHOWN, inventory.in_breach)
         ],
-        alerts=dict(state.alerts),
+        alerts=alerts_of(state),
         queued=list(queued),
     )
+
+
+def alerts_of(state: State) -> dict[str, str]:
+    alerts, hosts = dict(state.alerts), state.inventory.hosts
+    for host in sorted(state.inventory.with_strays):
+        if odd := [f"{s.vm} ({s.reason})" for s in hosts[host].standing.strays if s.alerts]:
+            alerts[f"VMs on {host}"] = some(odd)
+    return alerts
 
 
 def _limit(cap: Cap) -> int | None:

@@ -1,152 +1,317 @@
-"""Taking in what a back end sees, without forgetting work in flight.
+"""Taking in what a back end sees, trusting it no further than it goes.
 
-A look at real hosts takes time, so it may be older than what the books know. It says nothing of a
-VM that has an open action, or whose last one ended after the look began.
+An inventory may be late, partial or contradictory:
+
+- It takes time to gather, so it undoes nothing that happened after it began: an action, a fence, a
+  decommission, an `occupy`, or what a newer inventory showed.
+- It speaks only of the hosts that it lists VMs for. Nothing is forgotten on the others.
+- A host or a VM that makes no sense is set aside, and the rest is taken in. A VM that is set aside,
+  and each further copy of a VM, stays on its host as a *stray*, which takes room.
 """
 
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from typing import Literal, NamedTuple, TypeVar
 
 import attrs
 
-from vmplan import values
+from vmplan.cluster.facts import booked_size
 from vmplan.cluster.host import Host
-from vmplan.cluster.record import ARRIVALS, Errand, VMState
+from vmplan.cluster.record import VMRecord, VMState
 from vmplan.cluster.resources import shape_of
-from vmplan.cluster.standing import Hold
+from vmplan.cluster.standing import Hold, Stray
 from vmplan.cluster.vm import VM
 from vmplan.errors import InputError
-from vmplan.plan.states import UNSENT
+from vmplan.state.describing import record_facts
+from vmplan.state.look import Look
 from vmplan.state.maintenance import turn_away
 from vmplan.state.state import State
-from vmplan.values import distinct
+from vmplan.values import some
+
+T = TypeVar("T", Host, VM)
+
+_ALERT = "inventory"
+_RETIRED = "it was decommissioned"
 
 
 @attrs.frozen(kw_only=True)
-class Look:
-    hosts: Sequence[Host]
-    unreachable: Mapping[str, str]
-    disabled: Mapping[str, str]
-    vms: Sequence[tuple[VM, VMState, str]] | None
-    """Each with its state and its host. None if the look was at hosts alone."""
-    began_at: float
+class Synced:
+    """What one `sync` did. The lists hold IDs."""
 
-    @classmethod
-    def of(
-        cls,
-        hosts: Iterable[Host],
-        running: object,
-        off: object,
-        unreachable: object,
-        disabled: object,
-        began_at: float,
-    ) -> "Look":
-        """From a caller's arguments, checked."""
-        vms = [
-            (vm, state, host)
-            for state, given in ((VMState.RUNNING, running), (VMState.OFF, off))
-            for host, found in values.mapping({} if given is None else given, state, _vms).items()
-            for vm in found
-        ]
-        if off is not None and running is None:
-            raise InputError("off needs running too, or every running VM would seem to be gone")
-        return cls(
-            hosts=values.list_of(hosts, Host, "hosts"),
-            unreachable=values.mapping(unreachable or {}, "unreachable", _why),
-            disabled=values.mapping(disabled or {}, "disabled", _why),
-            vms=None if running is None else vms,
-            began_at=began_at,
+    hosts_added: list[str] = attrs.Factory(list)
+    hosts_changed: list[str] = attrs.Factory(list)
+    """Those that were described anew, or were lost, disabled or found again."""
+    hosts_set_aside: dict[str, str] = attrs.Factory(dict)
+    """The hosts that were not taken in, each with why."""
+    added: list[str] = attrs.Factory(list)
+    changed: list[str] = attrs.Factory(list)
+    """The known VMs whose state, host or facts it changed."""
+    forgotten: list[str] = attrs.Factory(list)
+    set_aside: dict[str, str] = attrs.Factory(dict)
+    """The VMs, or further copies of VMs, that were not taken in, each with why."""
+
+
+class _Sighting(NamedTuple):
+    vm: VM
+    state: VMState
+    host: str
+
+
+def sync(state: State, look: Look, now: float) -> Synced:
+    result = Synced()
+    _sync_hosts(state, look, now, result)
+    vms = _VMSync(state, look, now, result)
+    vms.run()
+    # A stray raises an alert on its host. These have no host to do so.
+    odd = [f"host {h} ({why})" for h, why in result.hosts_set_aside.items() if why != _RETIRED]
+    odd += [f"VM {vm} ({result.set_aside[vm]})" for vm in vms.homeless]
+    state.alert(_ALERT, f"set aside: {some(odd)}" if odd else "")
+    return result
+
+
+def _sync_hosts(state: State, look: Look, now: float, result: Synced) -> None:
+    inventory, aside = state.inventory, result.hosts_set_aside
+    before = {host: book.host for host, book in inventory.hosts.items()}
+    listed: dict[str, Host] = {}
+    for host in look.hosts:
+        retired_at = inventory.retired.get(host.id)
+        if retired_at is not None and (look.began_at <= retired_at or not look.readmit):
+            aside[host.id] = _RETIRED
+        elif (first := listed.setdefault(host.id, host)) is not host and first != host:
+            aside[host.id] = "it is given twice, in two different ways"
+    sound = [host for host in listed.values() if host.id not in aside]
+    aside |= _all_but_the_odd(sound, lambda hosts: state.add_hosts(hosts, look.began_at))
+
+    for name, book in inventory.hosts.items():
+        lost = "" if name in listed else "missing from the inventory"
+        if name in look.unreachable:
+            lost = f"unreachable: {look.unreachable[name]}".removesuffix(": ")
+        disabled = (look.disabled[name] or "disabled") if name in look.disabled else ""
+        news = (lost, disabled) != (book.standing.lost, book.standing.disabled)
+        if news:
+            inventory.restand(name, lost=lost, disabled=disabled)
+            if lost or disabled:
+                turn_away(state, name, now)
+        if name not in before:
+            result.hosts_added.append(name)
+        elif news or (book.host is not before[name] and book.host != before[name]):
+            result.hosts_changed.append(name)
+
+
+def _all_but_the_odd(items: Sequence[T], take: Callable[[Sequence[T]], None]) -> dict[str, str]:
+    """Take all at once, or failing that each by itself. Returns why some were refused."""
+    try:
+        take(items)
+    except InputError:
+        refused = {}
+        for item in items:
+            try:
+                take([item])
+            except InputError as error:
+                refused[item.id] = str(error).removeprefix(f"VM {item.id}: ")
+        return refused
+    return {}
+
+
+class _VMSync:
+    """The VMs of one inventory, once its hosts are taken in."""
+
+    def __init__(self, state: State, look: Look, now: float, result: Synced) -> None:
+        self._state, self._look, self._now, self._result = state, look, now, result
+        self._inventory = state.inventory
+        self._strays: defaultdict[str, dict[str, Stray]] = defaultdict(dict)
+        self._visited: dict[str, set[str | None]] | None = None
+        self._named: set[str] = set()
+        """The VMs that it shows anywhere, which are therefore not gone."""
+        self.homeless: list[str] = []
+        """The VMs that it shows on a host that is not known."""
+
+    def run(self) -> None:
+        inventory, look, result = self._inventory, self._look, self._result
+        new: dict[str, list[_Sighting]] = {}
+        for vm_id, sightings in self._sightings().items():
+            record = inventory.vms.get(vm_id)
+            if not self._speaks_of(vm_id):
+                self._note_copies(record, sightings)
+            elif record is None:
+                new[vm_id] = sorted(sightings, key=_rank)
+            else:
+                self._follow(record, sightings)
+        self._enter(new)
+        self._forget_missing()
+        self._replace_strays()
+        moved = set(result.changed)
+        result.changed.extend(
+            vm for vm in record_facts(self._state, look.facts, look.began_at) if vm not in moved
         )
 
+    def _sightings(self) -> dict[str, list[_Sighting]]:
+        """Each VM's copies, one for each host, on the hosts where a VM can be booked."""
+        found: dict[str, list[_Sighting]] = {}
+        for state, by_host in (VMState.RUNNING, self._look.running), (VMState.OFF, self._look.off):
+            for host, vms in by_host.items():
+                book = self._inventory.hosts.get(host)
+                if book is None:
+                    self._on_unknown_host(host, vms)
+                elif self._outdated(host):
+                    continue
+                elif book.standing.hold == Hold.FENCED:
+                    # One that is off there is a leftover, and what is unreachable is hearsay.
+                    if state is VMState.RUNNING and not book.standing.lost:
+                        for vm in vms:
+                            self._stray(_Sighting(vm, state, host), "it runs on a fenced host")
+                else:
+                    for vm in vms:
+                        copies = found.setdefault(vm.id, [])
+                        if not any(copy.host == host for copy in copies):
+                            copies.append(_Sighting(vm, state, host))
+        self._named.update(found)
+        return found
 
-def _why(value: object, what: str) -> str:
-    return values.remark(values.instance(value, str, what))
+    def _on_unknown_host(self, host: str, vms: Sequence[VM]) -> None:
+        retired = host in self._inventory.retired
+        why = "was decommissioned" if retired else "is not among the hosts"
+        for vm in vms:
+            self._result.set_aside[vm.id] = f"it is on {host}, which {why}"
+            if not retired:
+                self._named.add(vm.id)
+                self.homeless.append(vm.id)
 
+    def _outdated(self, host: str) -> bool:
+        """Whether a host was fenced after the inventory began."""
+        fenced_at = self._inventory.hosts[host].standing.fenced_at
+        return fenced_at is not None and self._look.began_at <= fenced_at
 
-def _vms(value: Any, what: str) -> tuple[VM, ...]:
-    return values.list_of(value, VM, what)
+    def _lists_all(self, listed: str, host: str) -> bool:
+        """Whether a VM that it does not show on a host is certainly not there."""
+        lost = self._inventory.hosts[host].standing.lost
+        return self._look.lists_all(listed, host) and not lost and not self._outdated(host)
 
+    def _speaks_of(self, vm: str) -> bool:
+        """Whether nothing is under way for a VM, and nothing has happened to it since."""
+        ledger, began_at = self._state.ledger, self._look.began_at
+        record, last = self._inventory.vms.get(vm), ledger.last_sent.get(vm)
+        if record is not None:
+            if record.home is not None and max(record.seen_at, record.requested_at) > began_at:
+                return False
+            if vm in ledger.chains and (
+                record.state is not VMState.STARTING or self._state.chain(vm)[0].sends
+            ):
+                return False
+        return (last.changed_at if last else ledger.forgotten_at) < began_at
 
-def sync(state: State, look: Look, now: float) -> None:
-    inventory = state.inventory
-    listed = {host.id for host in look.hosts}
-    fenced = inventory.fenced
-    seen: dict[str, tuple[VM, VMState, str]] = {}
-    for vm, found, host in look.vms or ():
-        if host not in listed:
-            raise InputError(f"VM {vm.id} is on {host}, which is not among the hosts")
-        known = inventory.vms.get(vm.id)
-        # A fenced host's copy is a leftover. Of two copies, the one that the books know counts.
-        if host not in fenced and (vm.id not in seen or (known and known.host == host)):
-            seen[vm.id] = vm, found, host
-    inventory.check_vms([vm for vm, _, _ in seen.values() if vm.id not in inventory.vms])
-    state.add_hosts(look.hosts)
+    def _follow(self, record: VMRecord, sightings: list[_Sighting]) -> None:
+        """Book a known VM where its best copy is: one that runs, or else the one in the books."""
+        state, home, vm_id = self._state, record.home, record.vm.id
+        best, *copies = sorted(sightings, key=lambda seen: _rank(seen, home))
+        if home is not None and all(seen.host != home for seen in sightings):
+            booked = _Sighting(record.vm, record.state, home)
+            if not self._lists_all(record.state, home):
+                if record.state is VMState.RUNNING and best.state is VMState.OFF:
+                    best, copies = booked, [best, *copies]
+                elif not self._inventory.hosts[home].standing.lost:
+                    why = f"it was found on {best.host}, and no inventory has shown it gone here"
+                    self._stray(booked, why, alerts=False)
+        self._further_copies(best.state, best.host, copies)
+        for deploy in state.chain(vm_id)[:1]:
+            state.ledger.cancel(deploy.action.id, self._now, f"its VM was found on {best.host}")
+        record = self._inventory.vms[vm_id]
+        if (record.state, record.host) != (best.state, best.host):
+            record = record._replace(state=best.state, host=best.host, last_cluster=None)
+            state.lifecycle.follow(record._replace(failures=0, detail="", seen_at=self._now))
+            self._inventory.doubt(vm_id)
+            self._result.changed.append(vm_id)
 
-    for host, book in inventory.hosts.items():
-        lost = "" if host in listed else "missing from the inventory"
-        if host in look.unreachable:
-            lost = f"unreachable: {look.unreachable[host]}".removesuffix(": ")
-        disabled = (look.disabled[host] or "disabled") if host in look.disabled else ""
-        if (lost, disabled) != (book.standing.lost, book.standing.disabled):
-            inventory.restand(host, lost=lost, disabled=disabled)
-            if lost or disabled:
-                turn_away(state, host, now)
-    if look.vms is None:
-        return
-    for vm, found, host in seen.values():
-        if _speaks_of(state, vm.id, look):
-            _see(state, vm, found, host, now)
-    for book in inventory.hosts.values():
-        if not book.standing.lost and book.standing.hold != Hold.FENCED:
-            for name in [vm for vm in book.residents if vm not in seen]:
-                if _speaks_of(state, name, look):
+    def _enter(self, new: dict[str, list[_Sighting]]) -> None:
+        look = self._look
+
+        def enter(vms: Sequence[VM]) -> None:
+            self._inventory.check_vms(vms)
+            for vm in vms:
+                best, *copies = new[vm.id]
+                facts = look.facts.get(vm.id)
+                self._inventory.enter(vm, best.state, best.host, self._now, facts, self._now)
+                self._further_copies(best.state, best.host, copies)
+                self._result.added.append(vm.id)
+
+        for vm_id, why in _all_but_the_odd([seen[0].vm for seen in new.values()], enter).items():
+            for seen in new[vm_id]:
+                self._stray(seen, why)
+
+    def _note_copies(self, record: VMRecord | None, sightings: list[_Sighting]) -> None:
+        """Of a VM that the books know better, note the copies that no action accounts for."""
+        for seen in sightings:
+            if record is not None and seen.host == record.host:
+                continue
+            strays = self._inventory.hosts[seen.host].standing.strays
+            if known := next((stray for stray in strays if stray.vm == seen.vm.id), None):
+                self._strays[seen.host][known.vm] = known
+            elif record is not None and record.host is not None:
+                # Alone, it may be where the VM was before a newer inventory found it.
+                outdated = len(sightings) == 1 and record.seen_at > self._look.began_at
+                if not outdated and seen.host not in self._visits(record.vm.id):
+                    self._further_copies(record.state, record.host, [seen])
+
+    def _visits(self, vm: str) -> set[str | None]:
+        """The hosts that actions have taken a VM to or from since the inventory began."""
+        if self._visited is None:
+            self._visited = {}
+            for record in reversed(self._state.ledger.recent.values()):
+                if record.changed_at < self._look.began_at:
+                    break
+                if record.sends:
+                    action = record.action
+                    self._visited.setdefault(action.vm, set()).update((action.host, action.source))
+        sent = [record.action for record in self._state.chain(vm) if record.sends]
+        return self._visited.get(vm, set()).union(*((a.host, a.source) for a in sent))
+
+    def _further_copies(self, state: VMState, host: str, copies: list[_Sighting]) -> None:
+        for seen in copies:
+            why = f"a second copy, {seen.state} on {seen.host}; it is booked as {state} on {host}"
+            self._stray(seen, why)
+
+    def _stray(self, seen: _Sighting, why: str, *, alerts: bool = True) -> None:
+        vm = seen.vm
+        size = booked_size(vm, self._look.facts.get(vm.id))
+        listed: Literal["running", "off"] = "running" if seen.state is VMState.RUNNING else "off"
+        self._strays[seen.host][vm.id] = Stray(vm.id, size, listed, why, alerts, self._now)
+        if alerts:
+            self._result.set_aside[vm.id] = why
+
+    def _forget_missing(self) -> None:
+        inventory, look = self._inventory, self._look
+        for unmanaged in (look.unmanaged or {}).values():
+            self._named.update(vm.id for vm in unmanaged)
+        for host in look.running:
+            if host not in inventory.hosts or host in inventory.fenced:
+                continue
+            for vm in [vm for vm in inventory.hosts[host].residents if vm not in self._named]:
+                record = inventory.vms[vm]
+                if self._lists_all(record.state, host) and self._speaks_of(vm):
                     detail = "it is missing from the inventory"
-                    gone = inventory.vms[name]._replace(state=VMState.GONE, detail=detail)
-                    state.lifecycle.follow(gone)
+                    self._state.lifecycle.follow(record._replace(state=VMState.GONE, detail=detail))
+                    self._result.forgotten.append(vm)
+
+    def _replace_strays(self) -> None:
+        inventory, look = self._inventory, self._look
+        for host, found in (look.unmanaged or {}).items():
+            if host in inventory.hosts and not self._outdated(host):
+                for vm in found:
+                    why = vm.reason or "vmplan does not manage it"
+                    size = shape_of(vm.resources)
+                    stray = Stray(vm.id, size, "unmanaged", why, not vm.excluded, self._now)
+                    self._strays[host][vm.id] = stray
+        for host in sorted({*self._strays, *inventory.with_strays}):
+            book, strays = inventory.hosts[host], self._strays[host]
+            for old in book.standing.strays:
+                if old.vm in strays:
+                    strays[old.vm] = strays[old.vm]._replace(seen_at=old.seen_at)
+                elif old.seen_at > look.began_at or not self._lists_all(old.listed, host):
+                    strays[old.vm] = old
+            # One that is booked there has its room already.
+            kept = (strays[vm] for vm in sorted(strays) if vm not in book.residents)
+            inventory.restand(host, strays=tuple(kept))
 
 
-def update(state: State, vms: Sequence[VM], now: float) -> None:
-    """Describe known VMs anew. An unknown or released one is passed over."""
-    inventory = state.inventory
-    changed = []
-    for vm in distinct(vms, "VM"):
-        record = inventory.vms.get(vm.id)
-        if record is None or record.released or record.vm == vm:
-            continue
-        if (vm.application, vm.task_group) != (record.vm.application, record.vm.task_group):
-            raise InputError(f"VM {vm.id} cannot change its application or its task_group")
-        arrivals = [r for r in state.chain(vm.id) if r.action.operation in ARRIVALS]
-        ours = record.errand is not Errand.NONE and all(r.state in UNSENT for r in arrivals)
-        if arrivals and not ours and shape_of(vm.resources) != record.shape:
-            raise InputError(f"VM {vm.id} cannot change its size during {arrivals[0].action}")
-        changed.append((vm, arrivals if ours else []))
-    inventory.tagging.check([vm for vm, _ in changed])
-    for vm, arrivals in changed:
-        for other in arrivals:
-            state.ledger.cancel(other.action.id, now, "its VM was described anew")
-        state.lifecycle.follow(inventory.vms[vm.id]._replace(vm=vm, shape=shape_of(vm.resources)))
-        inventory.doubt(vm.id)
-        inventory.openings += 1
-
-
-def _speaks_of(state: State, vm: str, look: Look) -> bool:
-    record, last = state.inventory.vms.get(vm), state.ledger.last_sent.get(vm)
-    if record is not None and record.home is not None and record.requested_at > look.began_at:
-        return False
-    chain = state.chain(vm)
-    unstarted = record is not None and record.state is VMState.STARTING and not chain[0].sends
-    settled = (last.changed_at if last else state.ledger.forgotten_at) < look.began_at
-    return (not chain or unstarted) and settled
-
-
-def _see(state: State, vm: VM, found: VMState, host: str, now: float) -> None:
-    inventory = state.inventory
-    if vm.id in inventory.vms:
-        for other in state.chain(vm.id)[:1]:
-            state.ledger.cancel(other.action.id, now, f"its VM was found on {host}")
-        record = inventory.vms[vm.id]
-        if (record.state, record.host) != (found, host):
-            state.lifecycle.follow(record._replace(state=found, host=host, failures=0, detail=""))
-            inventory.doubt(vm.id)
-    else:
-        inventory.enter(vm, found, host, now)
+def _rank(seen: _Sighting, home: str | None = None) -> tuple[bool, bool, str]:
+    return seen.state is not VMState.RUNNING, seen.host != home, seen.host

@@ -34,21 +34,23 @@ _ACTION = (
 
 SETTINGS = _table("settings", "name value")
 PLANS = _table("plans", "id optimizes created_at expires_at ended_at tally")
-ACTIONS = _table("actions", f"{_ACTION} keeps")
+ACTIONS = _table("actions", f"{_ACTION} keeps data")
 HISTORY = _table("history", f"entry {_ACTION}")
 HOSTS = _table("hosts", "id cluster resources overcommit labels occupied images standing")
 VMS = _table(
     "vms",
     "id resources priority cluster state host requested_at position released "
     "failures failed_on retry_at detail veto options errand reserved reserved_until lapses "
-    "moved_at breach preempted",
+    "moved_at breach preempted last_cluster seen_at",
 )
+VM_DATA = _table("vm_data", "id data facts facts_at")
+RETIRED_HOSTS = _table("retired_hosts", "id retired_at")
 APPLICATIONS = _table(
     "applications", "id description position added_at state progress placeholders"
 )
 COMMANDS = _table("commands", "id kind arguments queued_at answer")
 
-LIVE_TABLES = (SETTINGS, PLANS, ACTIONS, HOSTS, VMS, APPLICATIONS)
+LIVE_TABLES = (SETTINGS, PLANS, ACTIONS, HOSTS, RETIRED_HOSTS, VMS, VM_DATA, APPLICATIONS)
 """What is loaded whole at a start."""
 
 Rows = Mapping[Table, Sequence[Row]]

@@ -127,4 +127,22 @@ CREATE TABLE commands (
 );
 """
 
-MIGRATIONS = [_FORMAT_1]
+_FORMAT_2 = """
+ALTER TABLE actions ADD COLUMN data TEXT;
+ALTER TABLE vms ADD COLUMN last_cluster TEXT;
+ALTER TABLE vms ADD COLUMN seen_at REAL NOT NULL DEFAULT 0;
+
+CREATE TABLE vm_data (
+    id TEXT PRIMARY KEY,
+    data TEXT,
+    facts TEXT,
+    facts_at REAL NOT NULL
+);
+
+CREATE TABLE retired_hosts (
+    id TEXT PRIMARY KEY,
+    retired_at REAL NOT NULL
+) WITHOUT ROWID;
+"""
+
+MIGRATIONS = [_FORMAT_1, _FORMAT_2]

@@ -202,6 +202,10 @@ class Tenants:
                 self._begin_swap(tenant, new, new.host)
         if new is None or new.state is not VMState.STARTING:
             self.end_swap(tenant, record.vm.id, confirmed)
+        elif old is not None and old.shape != new.shape:
+            for index, placeholder in list(tenant.placeholders.items()):
+                if placeholder.taker == new.vm.id:
+                    self.set_placeholder(tenant, index, placeholder._replace(taken=new.shape))
 
     def host_closed(self, host: str) -> None:
         """Placeholders on a host that takes no VMs hold nothing of use, and are placed again."""
