@@ -6,7 +6,6 @@ Whatever passes is safe to store, to compare and to print on one line of a termi
 import functools
 import json
 import numbers
-import re
 import reprlib
 from collections.abc import Callable, Iterable, Mapping
 from enum import StrEnum
@@ -14,6 +13,7 @@ from typing import Any, Protocol, TypeVar, cast
 
 import attrs
 
+from vmplan import credentials
 from vmplan.errors import InputError
 
 T = TypeVar("T")
@@ -33,17 +33,6 @@ MAX_NUMBER = 10**12
 MAX_DATA = 2**20
 """Bytes of compact JSON."""
 MAX_DATA_DEPTH = 64
-
-_URL_LOGIN = re.compile(r"(?<=://)[^/\s]+@")
-_CREDENTIAL = re.compile(
-    r"""(?ix)
-    (   (?: password | passwd | secret | token | (?: api | access | secret | private ) [-_]? key
-            | authorization ) ["']? \s* [=:] \s*
-    |   -- (?: password | passwd | secret | token | api-key ) (?: ["'], )? \s+
-    )
-    (?: "[^"]*" | '[^']*' | (?: (?: bearer | basic ) \s+ )? [^\s&,;]+ )
-    """
-)
 
 
 def shown(value: object) -> str:
@@ -235,8 +224,11 @@ def unchecked(kind: type[T]) -> Callable[..., T]:
 
 def remark(text: object) -> str:
     """Free text from a driver or a plug-in, as one bounded line with credentials blanked."""
-    line = " ".join(str(text)[: 8 * MAX_REMARK].split())
-    line = _CREDENTIAL.sub(r"\1***", _URL_LOGIN.sub("***@", line))
+    whole = str(text)
+    words = whole[: 8 * MAX_REMARK].split()
+    if len(whole) > 8 * MAX_REMARK and len(words) > 1:
+        words[-1] = "..."  # Cut in two, a credential might not be recognised.
+    line = credentials.blanked(" ".join(words))
     if len(line) > MAX_REMARK:
         line = line[: MAX_REMARK - 3] + "..."
     return printable(line)

@@ -6,7 +6,7 @@ import os
 import sys
 from collections.abc import Iterator
 
-from vmplan import values
+from vmplan import credentials, values
 from vmplan.cluster.record import VMState
 from vmplan.plan.states import ActionState
 from vmplan.runtime.stream import EventStream
@@ -35,7 +35,9 @@ class _Lines(logging.Formatter):
             head = f"<{_SYSLOG.get(record.levelno, 3)}>"
         else:
             head = f"{self.formatTime(record, '%Y-%m-%dT%H:%M:%S%z')} {record.levelname.lower()} "
-        return "\n".join(head + values.remark(line) for line in super().format(record).split("\n"))
+        # As a whole first, because a private key has many lines.
+        lines = credentials.blanked(super().format(record)).split("\n")
+        return "\n".join(head + values.remark(line) for line in lines)
 
 
 @contextlib.contextmanager

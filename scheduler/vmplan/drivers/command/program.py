@@ -19,7 +19,7 @@ from typing import IO, Any
 
 import attrs
 
-from vmplan import values
+from vmplan import credentials, values
 from vmplan.drivers.threads import detached
 from vmplan.errors import ActionFailed, InputError
 from vmplan.formats.structure import unknown
@@ -48,7 +48,8 @@ class Result:
 
     def lines(self) -> list[str]:
         """The output, with credentials blanked."""
-        return list(filter(None, map(values.remark, f"{self.stdout}\n{self.stderr}".split("\n"))))
+        output = credentials.blanked(f"{self.stdout}\n{self.stderr}")  # A key has many lines.
+        return list(filter(None, map(values.remark, output.split("\n"))))
 
     def __str__(self) -> str:
         if self.status is None:

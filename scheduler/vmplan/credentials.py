@@ -1,0 +1,115 @@
+"""Finds the credentials in free text, by the forms in which programs commonly print them.
+
+The cost is linear in the text: a repetition that could be tried from many places is bounded.
+"""
+
+import functools
+import re
+
+BLANK = "***"
+
+_SHORT_NAME = r"(?: pass | pwd | auth | sig | psk )"
+_NAME = rf"""(?:
+    pass (?: word | wd | phrase ) | secret | token | credentials? | authorization | cookie
+    | signature | session [-_]? id | secret [-_]? id
+    | (?: api | access | secret | private | account | auth | client | encryption | license
+        | master | shared | signing | subscription ) [-_]? key (?: [-_] data )?
+    | (?<= [-_.] ) {_SHORT_NAME}
+)"""
+"""How the name of a credential ends, as in `OS_PASSWORD` or `accessToken`."""
+
+_QUOTE = r"""\\{0,7} ["']"""
+_VALUE = r"""(?P<secret>
+    (?P<escaped> \\{1,7} ["'] ) .*? (?: (?<! \\ ) (?P=escaped) | $ )    # JSON inside a string
+    | b? " (?: [^"\\\n] | \\. )*+ "?
+    | b? ' (?: [^'\\\n] | \\. )*+ '?
+    | \{ [^}\n]{0,200} \} | \( [^)\n]{0,200} \) | \[ [^]\n]{0,200} \]
+    # A separator ends a bare value only if a space or another setting follows it.
+    | (?: [^\s&,;] | [&,;] (?! \s | $ | \\? ["']? \w [\w .-]{0,40} \\? ["']? [=:] ) )++
+)"""
+_NOT_PROSE = r"""(?! (?:
+    a | an | the | no | not | is | was | has | must | cannot | can't | could | does | and | or
+    | none | null | true | false | empty | missing | required | invalid | expired | unknown | bad
+    | wrong | incorrect | denied | refused | rejected | failed | error | unable | permission
+    | authentication | access | connection | timeout | timed | too | try | please | option
+) [.,:;)]? (?: \s | $ ) )"""
+"""What follows the name in a sentence, as in "invalid token: expired"."""
+
+_NEXT_WORD = rf"(?: {_QUOTE} , [ ]? | [ ]{{1,8}} )"
+"""Between two words of a command, be it a line or a printed list."""
+_SCHEMES = r"(?: bearer | basic | token | negotiate | ntlm | digest | oauth | aws4-[\w-]{1,20} )"
+_PARAMETER = r"""[\w.-]{1,80} = (?: \\?" [^"\n]{0,1000} " | [^\s,;"']*+ )"""
+
+_SHORT_FLAGS = {
+    r"ipmitool": "P|k",
+    r"sshpass|fence_\w{1,30}|ipmipower|racadm|mongo(?:sh)?|(?:docker|podman)\W{1,4}login": "p",
+    r"mysql(?:dump|admin)?|mariadb": "p",
+    r"curl": "u|U|-user|-proxy-user",
+    r"smbclient|rpcclient": "U",
+    r"redis-cli": "a",
+    r"ldap(?:search|add|modify|whoami)": "w",
+    r"secret-set-value": "-base64",
+    r"ceph|rbd": "-key",
+}
+"""Flags that carry a password for some programs, and a port or the like for others."""
+
+_FORMS = [
+    # A PEM block, which may have been cut short.
+    r"""-----BEGIN [ A-Z0-9]{0,30} PRIVATE [ ] KEY [ A-Z]{0,10} -----
+        (?P<secret> (?s: .*? ) (?= -----END | \Z ) )""",
+    # The login in a URL. Its password may hold a slash, but digits before one are a port.
+    r""":// (?P<secret> (?: [^/\s:@\[]*+ : (?! \d*+ / ) [^\s@]{0,200} )?+ (?= @ ) [^/\s]*
+        | [^/\s]+ ) @""",
+    r"(?<= \w ) : (?P<secret> \S{1,200}? ) @ (?: tcp | unix ) \(",
+    r"[?&] key = (?P<secret> [^\s&\"']+ )",
+    # Headers whose value has several words.
+    rf"""(?i: (?: authorization | cookie ) (?: {_QUOTE} )? [ ]? [=:] [ ]{{0,8}} (?P<secret>
+        (?: {_SCHEMES} [ ] )? {_PARAMETER} (?: [,;] [ ]? {_PARAMETER} )*+
+        | {_SCHEMES} [ ]{{1,8}} [^\s,;"']+ ) )""",
+    # A scheme alone counts if what follows is no plain word.
+    r"""\b (?: [Bb]earer | Basic (?= [ ] [\w+/=]{8} ) ) [ ]
+        (?! [A-Z]? [a-z-]{1,19} (?: [^\w+/=.~-] | \.? (?: \s | $ ) ) | realm= | error= )
+        (?P<secret> [\w+/=.~-]+ )""",
+    # Settings, in a query, an environment, a connection string, JSON, YAML or an XML attribute.
+    rf"""(?i: (?: {_NAME} | \b {_SHORT_NAME} (?= = [^/] | {_QUOTE} ) )
+        (?: {_QUOTE} )? [ ]{{0,8}} (?: => | = | :(?!:) (?! [ ]{{1,8}}+ (?! {_NOT_PROSE} ) ) )
+        [ ]{{0,8}} {_VALUE} )""",
+    rf"(?i: < [\w:-]{{0,40}}? {_NAME} > (?: <!\[CDATA\[ )?+ (?P<secret> [^<]+? ) (?: \]\]> )? </ )",
+    rf"""(?i: (?<! [\w-] ) - [\w-]{{0,40}}? {_NAME} {_NEXT_WORD}
+        (?! (?: {_QUOTE} )? - ) {_NOT_PROSE} {_VALUE} )""",
+    *(
+        rf"""\b (?: {programs} ) [\s"'\\] [^\n|]{{0,400}}? (?<! [\w-] ) - (?: {flags} )
+            (?: {_NEXT_WORD} | = )?+ (?! (?: {_QUOTE} )? - ) {_VALUE}"""
+        for programs, flags in _SHORT_FLAGS.items()
+    ),
+    r"""(?<! [\w-] ) (?P<secret>
+        eyJ [\w-]{8,}+ \. [\w-]++ \. [\w.-]*+                           # JSON Web Token
+        | gAAAAA [\w=-]{40,}                                            # OpenStack
+        | AQ [A-Za-z0-9+/]{36} ==                                       # Ceph
+        | (?: AKIA | ASIA ) [A-Z0-9]{16} \b                             # AWS
+        | AIza [\w-]{35} | ya29 \. [\w.-]{20,}                          # Google
+        | gh[pousr]_ [A-Za-z0-9]{30,} | github_pat_ \w{30,} | glpat- [\w-]{20,}
+        | xox[abeprs]- [\w-]{10,}                                       # Slack
+        | hv[sbr] \. [\w-]{20,}                                         # Vault
+        | sk- (?: [a-z0-9]{1,8} - ){0,2} [A-Za-z0-9_]{20} [\w-]* | [sr]k_live_ \w{16,}
+        | \$ (?: [156y] | 2[aby] ) \$ [\w./$=]{20,}                     # A password's hash
+    )""",
+]
+
+
+@functools.cache
+def _patterns() -> list[re.Pattern[str]]:
+    """Compiled at the first use, which most commands never come to."""
+    return [re.compile(form, re.VERBOSE | re.MULTILINE) for form in _FORMS]
+
+
+def blanked(text: str) -> str:
+    """The text with `***` in the place of each credential."""
+    for pattern in _patterns():
+        text = pattern.sub(_blank, text)
+    return text
+
+
+def _blank(match: re.Match[str]) -> str:
+    start, end = match.span("secret")
+    return match.string[match.start() : start] + BLANK + match.string[end : match.end()]
