@@ -215,6 +215,24 @@ async def test_a_result_that_came_while_the_disk_failed_counts_once_it_is_back(u
 
 
 @pytest.mark.rule(18)
+async def test_a_call_fails_promptly_behind_more_unsaved_results_than_a_batch_holds(monkeypatch):
+    monkeypatch.setattr("vmplan.runtime.writer._MAX_BATCH", 2)
+    driver, disk = FakeDriver(None), Disk()
+    async with executor_on(driver, disk) as executor:
+        await executor.submit(deploys(**{vm: vm for vm in "abcde"}))
+        disk.full = True
+        await finish(driver, *"abcde")
+        await asyncio.sleep(5)
+        with pytest.raises(StoreError, match="full"):
+            await asyncio.wait_for(executor.submit(deploys(f="f")), 1.1)
+        with pytest.raises(StoreError, match="full"):
+            await asyncio.wait_for(executor.idle(), 31)
+        disk.full = False
+        await executor.idle()
+        assert await endings(executor) == dict.fromkeys("abcde", "done")
+
+
+@pytest.mark.rule(18)
 async def test_while_the_disk_cannot_be_read_nothing_is_told_from_stale_memory():
     disk = Disk()
     async with executor_on(Accepting(), disk) as executor:

@@ -155,6 +155,7 @@ class Writer:
     async def write(self, listener: Listener) -> StoreError | None:
         """Take one batch to the disk. Returns why not, if it failed."""
         batch = [self._jobs.popleft() for _ in range(min(len(self._jobs), _MAX_BATCH))]
+        left_behind = len(self._jobs)
         ticked, self._ticked = self._ticked and not self.closed, False
         failure = None
         with anyio.CancelScope(shield=True):
@@ -169,6 +170,8 @@ class Writer:
             except StoreError as error:
                 failure = error
                 await self._recover(error)
+                # Results are kept and fill the next batch too, so a call behind them fails now.
+                batch += [self._jobs.popleft() for _ in range(left_behind)]
                 self._jobs.extendleft(reversed(_refuse(batch, error)))
                 if isinstance(error, DatabaseInUse) or self.clock() - self._trouble_since > OUTAGE:
                     listener.stuck(error)
