@@ -248,3 +248,15 @@ async def test_a_wrong_password_is_refused_at_once_and_shown_nowhere(postgres, c
         async with Executor.open(url, FakeDriver(), standby=standby):
             pass
     assert "hunter2" not in f"{caught.value} {caught.value.__context__} {caplog.text}"
+
+
+async def test_requests_that_were_given_up_leave_no_session_waiting_in_the_server(postgres):
+    waiting = "SELECT 1 FROM pg_stat_activity WHERE wait_event_type = 'Lock'"
+    async with owning(store := store_at(postgres.url, lease=LONG)):
+        with postgres.connect() as blocker:
+            blocker.execute("BEGIN; UPDATE owner SET seen_at = 1")
+            for _ in range(3):
+                with pytest.raises(StoreError):
+                    await store._writing.select("UPDATE owner SET seen_at = 2", timeout=0.2)
+            await until(lambda: not postgres.sql(waiting))
+        assert postgres.sql("SELECT seen_at FROM owner") == [(1,)]

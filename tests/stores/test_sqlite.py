@@ -202,3 +202,15 @@ async def test_only_their_owner_can_read_new_files(path):
     async with owning(SqliteStore(path)):
         modes = {file.name: file.stat().st_mode & 0o777 for file in path.parent.iterdir()}
     assert modes == {f"state.db{suffix}": 0o600 for suffix in ("", "-wal", "-shm", "-lock")}
+
+
+async def test_the_log_shrinks_once_a_long_reader_has_gone(path):
+    log = path.with_name("state.db-wal")
+    async with owning(store := SqliteStore(path)):
+        with contextlib.closing(sqlite3.connect(path, isolation_level=None)) as reader:
+            reader.executescript("BEGIN; SELECT * FROM settings")
+            await store.commit(Changes(put={SETTINGS: [("a", "x" * 10**7)]}), 1)
+            assert log.stat().st_size > 10**7
+        for heartbeat in 2, 3:
+            await store.commit(Changes(), heartbeat)
+        assert log.stat().st_size <= 8 << 20

@@ -1,7 +1,8 @@
 """One connection to PostgreSQL, which never hangs and is made anew after any failure.
 
 Each request is one message of the simple protocol. The server starts on it only when all of it has
-come, so a client that stops half way holds no lock.
+come, so a client that stops half way holds no lock. The server is told each request's time limit,
+and to watch for a dead peer: it would not notice that we have hung up, and sessions would pile up.
 """
 
 import asyncio
@@ -22,6 +23,8 @@ from vmplan.errors import InputError, StoreError
 from vmplan.state.tables import Row
 
 TIMEOUT = 30.0
+_SERVERS_SHARE = 0.9
+"""Of a request's time limit. The server gives up first, so it is done before we try again."""
 
 _DEFAULTS = {"connect_timeout": "5", "application_name": "vmplan"}
 _SESSION = """
@@ -29,6 +32,10 @@ SELECT current_setting('server_encoding'),
     set_config('search_path', ?, false),
     set_config('idle_in_transaction_session_timeout', ?, false),
     set_config('default_transaction_isolation', 'read committed', false),
+    set_config('tcp_keepalives_idle', '30', false),
+    set_config('tcp_keepalives_interval', '10', false),
+    set_config('tcp_keepalives_count', '3', false),
+    set_config('tcp_user_timeout', '60000', false),
     set_config('extra_float_digits', '3', false),
     CASE current_setting('synchronous_commit')
         WHEN 'off' THEN set_config('synchronous_commit', 'on', false) END
@@ -77,7 +84,7 @@ class Link:
         """The server ends a transaction that we leave open for `idle` seconds."""
         self._address = address
         self._name = name
-        self._session = f'"{schema}"', str(min(int(idle * 1000) + 1, 2**31 - 1))
+        self._session = f'"{schema}"', str(_milliseconds(idle))
         self._connection: _Connection | None = None
         self._in_transaction = False
 
@@ -140,6 +147,7 @@ class Link:
 
     async def _ask(self, sql: str, parameters: tuple[object, ...], timeout: float) -> list[Row]:
         if (connection := self._connection) is not None:
+            sql = f"SET statement_timeout = {_milliseconds(timeout * _SERVERS_SHARE)}; {sql}"
             # Cancelled, psycopg would wait on the very server that hangs. So it has a task of its
             # own, which is ended by cutting the line.
             query = asyncio.create_task(_fetch(connection, sql, parameters), name="vmplan query")
@@ -160,6 +168,11 @@ class Link:
         refusal = Refusal(f"{self._name}: {cause}")
         refusal.code = error.sqlstate or ""
         return refusal
+
+
+def _milliseconds(seconds: float) -> int:
+    """As the server's timeouts take them: zero would mean none."""
+    return min(int(seconds * 1000) + 1, 2**31 - 1)
 
 
 async def _fetch(connection: _Connection, sql: str, parameters: tuple[object, ...]) -> list[Row]:

@@ -23,6 +23,8 @@ from vmplan.stores.store import this_process
 
 _LOCK_TIMEOUT = 0.25
 """Long enough to outlast a console that is testing the lock."""
+_WAL_BYTES = 8 << 20
+"""What the log is cut back to when it starts over: twice its size between two checkpoints."""
 _NULL = math.nan
 """SQLite stores NaN as NULL, and Python binds it five times as fast as None."""
 _ROWS = 32
@@ -63,7 +65,10 @@ class SqliteStore:
                         raise DatabaseInUse(f"{self.name}: in use by {holder}") from None
                     raise
                 db = self._db = await held.enter_async_context(file.connect("rw"))
-                await db.executescript("PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL")
+                await db.executescript(
+                    "PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL;"
+                    f"PRAGMA journal_size_limit = {_WAL_BYTES}"
+                )
                 await self._migrate()
                 async with transaction(db, "BEGIN IMMEDIATE"):
                     bump = "UPDATE owner SET epoch = max(epoch, ?) + 1, process = ?, seen_at = ?"
