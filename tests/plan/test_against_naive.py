@@ -202,7 +202,7 @@ class Lockstep(RuleBasedStateMachine):
         self.write(self.mirror.drain())
 
         # Rule 10 leaves a choice between migrations of one age, so that choice is taken over.
-        keepers = {key for key, row in self.tables[ACTIONS].items() if row[-1]}
+        keepers = {key for key, row in self.tables[ACTIONS].items() if row[-2]}
         assert must | (kept - set(sent)) <= keepers <= may | kept
         for key in keepers - kept:
             assert naive.may_keep(naive.entries[key])

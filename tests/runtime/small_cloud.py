@@ -2,8 +2,10 @@
 
 import asyncio
 import contextlib
+from concurrent.futures import ThreadPoolExecutor
 
 from vmplan import VM, Controller, Host, StoreError
+from vmplan.simulation.preview import forecast
 from vmplan.testing import MemoryStore
 
 
@@ -37,6 +39,13 @@ async def cloud(driver, hosts=None, *, running=None, store=":memory:", **setting
         for name, vms in (running or {}).items():
             await c.adopt(vms, host=name)
         yield c
+
+
+async def previewed(controller, name):
+    """`preview_drain` needs a real thread, and the virtual clock has none."""
+    stored = await controller._engine.store.load()
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(forecast, stored, [], name, now()).result()
 
 
 def sent(driver):

@@ -87,7 +87,7 @@ async def test_an_old_look_does_not_lose_a_vm_whose_next_action_was_called_off()
         await c.pause()
         receipt = await c.submit(Plan([Action.poweroff("a", host="h1")]))
         await c.cancel(receipt.accepted[0].id)
-        await c.sync([host("h1", 8), host("h2", 2)], running={}, age=5)
+        await c.sync([host("h1", 8), host("h2", 2)], running={"h1": []}, age=5)
         assert where(c, "a") == ("running", "h1")
 
 
@@ -146,8 +146,8 @@ async def test_an_old_look_loses_no_vm_whose_deploy_has_dropped_out_of_memory():
         await asyncio.sleep(10)
         await c.resume()  # The look is taken now, and shows no VM.
         await c.idle()
-        await c.sync([host("h1")], running={}, age=5)
+        await c.sync([host("h1")], running={"h1": []}, age=5)
         assert c.vms() == list("abcd")
         await asyncio.sleep(10)
-        await c.sync([host("h1")], running={}, age=5)
+        await c.sync([host("h1")], running={"h1": []}, age=5)
         assert c.vms() == []

@@ -131,7 +131,8 @@ async def test_a_sync_follows_what_others_did_and_forgets_no_work_in_flight():
     async with cloud(driver, TWO, running=running) as c:
         await c.submit(Plan([Action.migrate("moving", source="h1", host="h2")]))
         await until(100)
-        await c.sync(BOTH, running={"h2": [vm("moved"), vm("new")]}, off={"h1": [vm("stopped")]})
+        seen = {"h1": [], "h2": [vm("moved"), vm("new")]}
+        await c.sync(BOTH, running=seen, off={"h1": [vm("stopped")]})
         assert homes(c) == {"moving": "h1", "moved": "h2", "stopped": "h1", "new": "h2"}
         assert (books(c, "h1"), books(c, "h2"), where(c, "stopped")[0]) == ((5, 0), (2, 4), "off")
 
@@ -143,9 +144,9 @@ async def test_a_look_that_may_be_older_than_an_action_does_not_undo_it():
         await c.release(["ended"])
         await c.request([vm("new", pin="h2")])
         await until(110)
-        await c.sync(BOTH, running={"h1": [vm("moved"), vm("ended")]}, age=30)
+        await c.sync(BOTH, running={"h1": [vm("moved"), vm("ended")], "h2": []}, age=30)
         assert homes(c) == {"moved": "h2", "new": "h2"}
-        await c.sync(BOTH, running={"h1": [vm("moved")]}, age=5)
+        await c.sync(BOTH, running={"h1": [vm("moved")], "h2": []}, age=5)
         assert homes(c) == {"moved": "h1"}
 
 
@@ -153,7 +154,7 @@ async def test_an_unreachable_host_keeps_its_vms_and_takes_no_more_until_it_is_b
     driver, store = FakeDriver(), MemoryStore()
     async with cloud(driver, TWO, running={"h1": [vm("a")]}, store=store) as c:
         await until(100)
-        await c.sync(BOTH, running={}, unreachable={"h1": "no route"})
+        await c.sync(BOTH, running={"h1": []}, unreachable={"h1": "no route"})
     async with cloud(driver, store=store) as c:
         await c.request([vm("b", pin="h1")])
         await c.idle()

@@ -248,7 +248,7 @@ def test_a_malformed_rule_is_refused_with_its_position(rules, message):
         vm("a", **rules)
 
 
-@pytest.mark.parametrize("how", ["request", "update", "adopt", "sync"])
+@pytest.mark.parametrize("how", ["request", "update", "adopt"])
 @pytest.mark.parametrize(
     ("rules", "message"),
     [
@@ -263,10 +263,7 @@ async def test_a_vm_that_contradicts_a_known_one_is_refused_with_its_whole_call(
     async with cloud(FakeDriver(), THREE, running={"h1": known}) as c:
         await c.adopt([vm("good"), vm("c")] * (how == "update"), host="h2")
         before, vms = [c.vm(name) for name in c.vms()], [vm("good", 2), vm("c", **rules)]
-        calls = {
-            "adopt": lambda vms: c.adopt(vms, host="h2"),
-            "sync": lambda vms: c.sync([host("h2")], running={"h2": vms}),
-        }
+        calls = {"adopt": lambda vms: c.adopt(vms, host="h2")}
         with pytest.raises(InputError, match=re.escape(message)):
             await (calls.get(how) or getattr(c, how))(vms)
         assert ([c.vm(name) for name in c.vms()], c.status().draining) == (before, [])

@@ -12,9 +12,10 @@ from tests.state import rule_checker
 from tests.state.books_audit import HOSTS
 from tests.state.books_steps import Steps, host_ids, pick, picks
 from tests.state.fleet_model import VMS
-from vmplan import Group, InputError, VMState
-from vmplan.state import cycle, maintenance, sync
+from vmplan import Group, InputError
+from vmplan.state import cycle, describing, maintenance, sync
 from vmplan.state.explain import explain
+from vmplan.state.look import Look
 
 RULES = [
     {},
@@ -91,7 +92,7 @@ class Rules(Steps):
     def update(self, name, paint):
         if name not in self.released:
             self.fleet.vms[name] = ruled(name, pick(self.palette, paint))
-            sync.update(self.state, [self.fleet.vms[name]], self.now)
+            describing.update(self.state, [self.fleet.vms[name]], self.now)
             self.commit()
 
     @precondition(lambda self: self.fleet.hosts)
@@ -160,13 +161,12 @@ class Rules(Steps):
             del fleet.homes[name := pick(idle, which)]
             self.wanted.discard(name)
         seen = fleet.final(fleet.flying.values()) if which % 2 else fleet.homes
-        vms = [
-            (fleet.vms[n], VMState.OFF if records[n].state == "off" else VMState.RUNNING, host)
-            for n, host in seen.items()
-            if host != away
-        ]
         hosts = [host for host in fleet.hosts.values() if host.id != away]
-        look = sync.Look(hosts=hosts, unreachable={}, disabled={}, vms=vms, began_at=self.now)
+        running, off = {host.id: [] for host in hosts}, {host.id: [] for host in hosts}
+        for name, host in seen.items():
+            if host != away:
+                (off if records[name].state == "off" else running)[host].append(fleet.vms[name])
+        look = Look.of(hosts, self.now, running=running, off=off)
         sync.sync(self.state, look, self.now)
         fleet.lost = {away} & fleet.hosts.keys()
         self.commit()

@@ -165,7 +165,7 @@ async def test_a_failed_application_whose_vm_turns_up_is_not_replaced_under_it()
         await c.request([member("g.0")])
         await until(61)
         await c.sync([host("h1", 1)], running={"h1": [member("g.0")]})
-        with pytest.raises(InputError, match="it is failed, but has VMs on hosts; remove it first"):
+        with pytest.raises(InputError, match=r"failed, but has VMs on hosts; .* would terminate"):
             await c.add_application(gang("g", 1, 1))
         await c.remove_application("g")
         await c.idle()

@@ -279,8 +279,8 @@ class Inventory(Roster):
         if known is not None and known.vm != vm:
             other = "with other data" if repr(known.vm) == repr(vm) else f"as {known.vm}"
             raise InputError(
-                f"VM {vm.id} is known already, {other}; a request cannot change it. "
-                "`Controller.update` describes it anew and leaves it running"
+                f"VM {vm.id} is known already, {other}; "
+                "`Controller.update` changes a known VM without stopping it"
             )
         return known
 

@@ -31,6 +31,7 @@ def host_table(hosts: Sequence[HostUsage], state: State) -> list[Row]:
     for usage in hosts:
         arriving = state.inventory.hosts[usage.host.id].vms - len(usage.vms)
         reserved = f"reserved for {some(usage.reserved_for)}" * bool(usage.reserved_for)
+        unmanaged = f"also has {some(usage.unmanaged)}, unmanaged" if usage.unmanaged else ""
         rows.append(
             (
                 Text(usage.host.id, "bold"),
@@ -38,7 +39,7 @@ def host_table(hosts: Sequence[HostUsage], state: State) -> list[Row]:
                 _state(usage),
                 f"{len(usage.vms):,}" + f"+{arriving:,}" * bool(arriving),
                 *(_load(usage, name) for name in names),
-                usage.reason or reserved,
+                usage.reason or reserved or unmanaged,
             )
         )
     noted = any(row[-1] for row in rows)
@@ -87,6 +88,9 @@ def vm_table(state: State, drain: DrainStatus) -> list[Row]:
         doing += [f"{action.source} -> {action.host}" for action in routes]
         note = ", ".join(doing) or blocked.get(vm) or record.breach
         rows.append((Text(vm, "bold"), record.state, describe(record.shape), note))
+    for stray in inventory.hosts[host].standing.strays:
+        style = "bold red" if stray.alerts else "bold"
+        rows.append((Text(stray.vm, style), "unmanaged", describe(stray.shape), stray.reason))
     return table(("vm", "state", "size", ""), rows) if rows else [["no VMs"]]
 
 

@@ -1,5 +1,6 @@
 """The commands that add hosts, and that request and release VMs."""
 
+import json
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
@@ -23,6 +24,18 @@ def amount(text: str) -> float:
     except ValueError:
         raise click.BadParameter(f"{values.shown(text)} is not a plain number") from None
     return int(number) if number.is_integer() else number
+
+
+def _json(context: click.Context, option: object, text: str | None) -> Any:
+    """The error does not quote it, as click's own would: it may hold secrets."""
+    try:
+        return None if text is None else json.loads(text)
+    except json.JSONDecodeError as error:
+        raise click.BadParameter(
+            f"not valid JSON at character {error.pos + 1}: {error.msg}"
+        ) from None
+    except (ValueError, RecursionError):
+        raise click.BadParameter("it is nested too deep, or a number is too long") from None
 
 
 def pairs(
@@ -73,6 +86,8 @@ def _gather(
     **flags: Any,
 ) -> list[Any]:
     given = {key: value for key, value in flags.items() if value not in (None, (), {})}
+    if flags.get("data") is not None:
+        given["data"] = flags["data"]
     if path is not None:
         if ids or given:
             raise click.UsageError("with --file, the file says everything; give no ID or size")
@@ -110,6 +125,7 @@ def add_hosts(**given: Any) -> Request:
 @click.option("--image", metavar="IMAGE")
 @click.option("--application", metavar="APPLICATION")
 @click.option("--task-group", metavar="NAME", help="The part of its gang that it is in.")
+@click.option("--data", metavar="JSON", callback=_json, help="Anything that its driver needs.")
 def request(**given: Any) -> Request:
     """Ask for VMs to be placed and started."""
     return "request", {"vms": list(map(attrs.asdict, _gather(VM, read_vms, **given)))}

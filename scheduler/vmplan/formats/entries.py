@@ -115,6 +115,14 @@ class VMEntry(Entry):
     task_group: Text | None = None
     preemptible: Flag | None = None
     preempts: Flag | None = None
+    data: Any = None
+    """Any JSON. With a CSV file, a value in its outermost table may name a column."""
+
+    def __attrs_post_init__(self) -> None:
+        if self.csv is not None and isinstance(self.data, dict):
+            with at("data"):
+                object.__setattr__(self, "data", mapping.with_columns(self.data))
+        super().__attrs_post_init__()
 
     def described(self, row: Row, vm: str) -> VM:
         texts = "cluster", "pin", "requirement", "rank", "image", "application", "task_group"
@@ -126,6 +134,7 @@ class VMEntry(Entry):
             movable=mapping.flag(self.movable, row),
             preemptible=mapping.flag(self.preemptible, row),
             preempts=mapping.flag(self.preempts, row),
+            data=mapping.data(self.data, row),
             **{key: mapping.text(getattr(self, key), row) for key in texts},
             **{key: mapping.texts(getattr(self, key), row) for key in lists},
         )

@@ -80,6 +80,9 @@ def _from_header(path: Path, kind: type[Entry]) -> dict[str, Any]:
         header = next(cells for line, cells in records(text, delimiter) if line == start)
         fields = {k: v for k, v in attrs.fields_dict(kind).items() if k not in ("csv", "decimal")}
         tables = [key for key, field in fields.items() if isinstance(field.default, attrs.Factory)]  # type: ignore[arg-type]
+        # Alone, "data" is the name of a resource, such as a data disk.
+        if fields.pop("data", None):
+            tables.append("data")
         entry: dict[str, Any] = {"csv": path.name, "resources": {}}
         for title in filter(None, header):
             key, dot, name = (part.strip() for part in title.partition("."))

@@ -12,7 +12,7 @@ import attrs
 from vmplan import values
 from vmplan.errors import InputError, at
 from vmplan.formats.scenario import DAY, HORIZON, Span
-from vmplan.formats.structure import converter
+from vmplan.formats.structure import converter, structure
 from vmplan.formats.table import Row
 
 _SERIAL_DAYS = 36_526, 73_051
@@ -80,6 +80,26 @@ def text(value: Text | None, row: Row) -> str | None:
     if isinstance(value, TextColumn):
         return row.cells[value.column] or value.default
     return value
+
+
+def with_columns(table: dict[str, Any]) -> dict[str, Any]:
+    """A table of any JSON, in which the values that name a column are to be read as text."""
+    if "column" in table:
+        raise InputError('a column goes under a key, as in data = { name = { column = "..." } }')
+    return {
+        key: structure(cell, TextColumn) if isinstance(cell, dict) and "column" in cell else cell
+        for key, cell in table.items()
+    }
+
+
+def data(value: Any, row: Row) -> Any:
+    if not isinstance(value, dict):
+        return value
+    return {
+        key: text(cell, row) if isinstance(cell, TextColumn) else cell
+        for key, cell in value.items()
+        if not isinstance(cell, TextColumn) or text(cell, row) is not None
+    }
 
 
 def texts(value: Texts | None, row: Row) -> tuple[str, ...] | None:

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 from xml.etree.ElementTree import Element
 
 import attrs
@@ -33,6 +34,7 @@ class _ActionEntry:
     name: str | None = None
     after: list[str] = attrs.Factory(list)
     """Names and VMs alone. A number here is a VM's, as it is under `vm`."""
+    data: Any = None
 
 
 @attrs.frozen

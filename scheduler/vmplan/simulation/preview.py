@@ -142,13 +142,14 @@ def forecast(
                 await controller.resume()
                 notes.append("dispatch is paused, so the times count from `vmplan resume`")
             await _settle(engine, fleet, host)
-            moves, empty = fleet.moves_for(host), not state.inventory.hosts[host].vms
+            moves, blockers = fleet.moves_for(host), list(_blockers(state, host, now + clock.now()))
+            empty = not blockers
             return DrainPreview(
                 host=host,
                 ok=empty,
                 seconds=clock.now() if empty else max((move.end for move in moves), default=0),
                 moves=moves,
-                blockers=list(_blockers(state, host, now + clock.now())),
+                blockers=blockers,
                 notes=notes,
             )
 
@@ -268,3 +269,5 @@ def _blockers(state: State, host: str, now: float) -> Iterator[Blocker]:
         else:
             reason = "a host has room for it, but a filter or the scorer rejects that host"
         yield Blocker(vm=vm, reason=reason)
+    for stray in state.inventory.hosts[host].standing.strays:
+        yield Blocker(vm=stray.vm, reason=stray.reason)

@@ -52,7 +52,7 @@ def _host(state: State, arguments: Arguments) -> str:
 
 def _standing(state: State, host: str) -> Answer:
     book = state.inventory.hosts[host]
-    vms = f"; VMs on it: {book.vms:,}" * bool(book.standing.closed)
+    vms = f"; VMs on it: {book.vms + len(book.standing.strays):,}" * bool(book.standing.closed)
     return _done(f"{host} is {book.standing.closed or 'active'}{vms}")
 
 

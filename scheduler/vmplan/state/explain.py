@@ -8,6 +8,7 @@ from vmplan.cluster.record import VMRecord, VMState
 from vmplan.cluster.rules import Moment
 from vmplan.cluster.view import View
 from vmplan.errors import InputError
+from vmplan.plan.action import Operation
 from vmplan.plan.slots import Cap, Scope
 from vmplan.plan.states import APPLYING, TIMEOUT, UNSENT, WAITING, ActionRecord
 from vmplan.planners.diagnosis import Cause, no_host, no_move
@@ -119,7 +120,7 @@ def why_unplaced(
     """Why a VM has no host, the main cause first."""
     if record.state is VMState.PARKED:
         after = f" after {record.failures} failures" * bool(record.failures)
-        advice = "`vmplan retry` queues it again, and `vmplan release` drops it"
+        advice = "`vmplan retry` queues it again; `vmplan release` forgets it and its data for good"
         if (tenant := state.tenants.of(record.vm)) and tenant.state in FINISHED:
             advice = "add the application anew, and request its VMs again"
         return [Cause("parked", f"parked{after}: {record.detail}"), Cause("parked", advice)]
@@ -148,11 +149,14 @@ def holding(record: ActionRecord, now: float) -> str:
 def _progress(record: ActionRecord, reasons: list[Cause], now: float) -> list[str]:
     action, age = record.action, span(now - record.changed_at)
     if record.state is TIMEOUT:
-        return [
+        lines = [
             f"outcome unknown: {action} timed out {age} ago",
             record.detail,
             f"a late result, a probe or `vmplan resolve {action.id} done|failed` settles it",
         ]
+        if action.operation is Operation.DEPLOY:
+            lines.append("`failed` starts the VM again, so it runs twice if this one did start")
+        return lines
     if record.deadline is not None:
         deadline = f"it times out in {span(record.deadline - now)}"
         if record.detail:

@@ -81,7 +81,10 @@ class Tenants:
                     raise InputError(f"it is known already, as {known.application}")
                 return known
             if known is not None and known.placed:
-                raise InputError(f"it is {known.state}, but has VMs on hosts; remove it first")
+                raise InputError(
+                    f"it is {known.state}, but has VMs on hosts; "
+                    "removing it first would terminate them"
+                )
             _check_leaf(self.tree, application.queue)
             if application.gang is not None:
                 self._check_gang(Tenant(application=application, order=0, added_at=0))

@@ -7,6 +7,7 @@ from contextlib import AbstractAsyncContextManager
 import anyio
 import attrs
 
+from vmplan.cluster.vm import VM
 from vmplan.errors import ActionFailed
 from vmplan.plan.action import Action, Operation, Outcome
 from vmplan.runtime.driver import Driver
@@ -36,6 +37,10 @@ class DriverConformance:
         """A new driver. Within one test, all of them reach the same infrastructure."""
         raise NotImplementedError("a subclass of DriverConformance must write open_driver")
 
+    def describe(self, vm: str) -> VM | None:
+        """What the driver gets as `action.spec` for `vm` or `broken_vm`."""
+        return None
+
     async def test_an_action_that_was_never_sent_is_absent(self) -> None:
         async with self.open_driver() as driver:
             found = await _probe(driver, self._action(Operation.DEPLOY))
@@ -47,7 +52,8 @@ class DriverConformance:
         if {Operation.POWEROFF, Operation.RESUME} <= self.operations:
             steps += [self._action(Operation.POWEROFF), self._action(Operation.RESUME)]
         if Operation.MIGRATE in self.operations:
-            steps.append(Action(Operation.MIGRATE, self.vm, second, source=first, id=next(_ids)))
+            migrate = Action.migrate(self.vm, source=first, host=second)
+            steps.append(attrs.evolve(migrate, id=next(_ids), spec=self.describe(self.vm)))
         steps.append(attrs.evolve(self._action(Operation.TERMINATE), host=steps[-1].host))
         async with self.open_driver() as driver:
             for action in steps:
@@ -81,14 +87,15 @@ class DriverConformance:
                 await self._terminate(driver)
 
     async def test_a_definite_failure_is_told_as_one(self) -> None:
-        deploy = attrs.evolve(self._action(Operation.DEPLOY), vm=self.broken_vm)
+        deploy = self._action(Operation.DEPLOY, self.broken_vm)
         async with self.open_driver() as driver:
             _expect(await self._run(driver, deploy), str(deploy), Outcome.FAILED)
             found = await _probe(driver, deploy)
         _expect(found, f"the probe of the failed {deploy}", Outcome.FAILED, Outcome.ABSENT)
 
-    def _action(self, operation: Operation) -> Action:
-        return Action(operation, self.vm, self.hosts[0], id=next(_ids))
+    def _action(self, operation: Operation, vm: str | None = None) -> Action:
+        vm = vm or self.vm
+        return Action(operation, vm, self.hosts[0], id=next(_ids), spec=self.describe(vm))
 
     async def _terminate(self, driver: Driver) -> None:
         terminate = self._action(Operation.TERMINATE)

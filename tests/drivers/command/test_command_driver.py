@@ -5,7 +5,6 @@ import re
 import shutil
 import subprocess
 from pathlib import Path
-from unittest import mock
 
 import attrs
 import pytest
@@ -19,7 +18,6 @@ from vmplan import (
     Host,
     InputError,
     Outcome,
-    StoreError,
     VmplanError,
 )
 from vmplan.drivers.command import open_driver
@@ -211,11 +209,33 @@ async def test_a_program_does_not_outlive_a_keeper_that_was_killed(driver, tmp_p
     until(lambda: not alive((tmp_path / "pid").read_text()))
 
 
-async def test_a_send_during_an_outage_of_the_database_waits_and_is_not_left_unknown(driver):
-    controller = mock.Mock(**{"vm.side_effect": [StoreError("away"), VM("web", {"cpu": 2})]})
-    opening = driver('[ "$1" = 2 ]', arguments=["{resources.cpu}"])
-    async with opening as opened, watching(opened, controller):
-        assert await opened.apply(DEPLOY) is Outcome.DONE
+async def test_both_programs_get_the_description_and_the_data_with_no_controller(driver, tmp_path):
+    spec = VM("web", {"cpu": 2}, image="debian", data={"template": "t-13"})
+    action = attrs.evolve(DEPLOY, spec=spec, data=[1, "é"])
+    async with driver("cat >applied", "cat >probed; echo done") as opened:
+        assert await opened.apply(action) is await opened.probe(action) is Outcome.DONE
+    for name in "applied", "probed":
+        told = json.loads((tmp_path / name).read_text())
+        assert (told["data"], told["image"], told["resources"]) == ([1, "é"], "debian", {"cpu": 2})
+        assert VM(**told["spec"]) == spec
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        ["sh", "-c", "touch {vm}"],
+        ["timeout", "9", "/bin/sh", "-ec", "--", 'touch "{vm}"'],
+        ["./ssh", "{host}", "touch", "{vm}"],
+    ],
+)
+async def test_a_name_does_not_become_code_where_a_shell_reads_it(tmp_path, command):
+    (tmp_path / "ssh").write_text('#!/bin/sh\nshift; exec sh -c "$*"')
+    (tmp_path / "ssh").chmod(0o700)
+    async with open_driver({"apply": command}, tmp_path) as opened:
+        told = await verdict(opened.apply(attrs.evolve(DEPLOY, vm="$(touch oops)")))
+        assert await opened.apply(attrs.evolve(DEPLOY, vm="web-1.example")) is Outcome.DONE
+    assert told.startswith("failed: a shell would read '$(touch oops)' as code")
+    assert {path.name for path in tmp_path.iterdir()} == {"ssh", "spool", "web-1.example"}
 
 
 @pytest.mark.parametrize(

@@ -46,9 +46,9 @@ def caught(reason):
 def test_sending_before_the_commit_is_caught_with_a_seed_that_replays_it(after, monkeypatch):
     calls, follow = [], DriverCalls.follow
     after(DriverCalls, "__init__", lambda self, *_: calls.append(self))
-    after(State, "advance", lambda state, sent, now: follow(calls[-1], state.ledger, sent, []))
+    after(State, "advance", lambda state, sent, now: follow(calls[-1], state, sent, []))
     monkeypatch.setattr(
-        DriverCalls, "follow", lambda self, ledger, sent, journal: follow(self, ledger, [], journal)
+        DriverCalls, "follow", lambda self, state, sent, journal: follow(self, state, [], journal)
     )
     run = caught("it is not on disk as sent")
     assert run

@@ -18,9 +18,8 @@ import anyio
 import attrs
 
 from vmplan import values
-from vmplan.cluster.vm import VM
 from vmplan.drivers.command.program import Program, Result
-from vmplan.errors import ActionFailed, InputError, StoreError, VmplanError, at
+from vmplan.errors import ActionFailed, InputError, VmplanError, at
 from vmplan.formats.structure import structure
 from vmplan.plan.action import Action, Outcome
 from vmplan.runtime.controller import Controller
@@ -31,7 +30,6 @@ _ACCEPTED = 75
 _CUT_OFF = 124
 """From here up, a status is that of timeout(1), of a shell whose child was killed, or of ssh."""
 _NEVER_RAN = 126, 127
-_OUTAGE_POLL = 0.1
 
 
 class Unclear(VmplanError):
@@ -64,18 +62,17 @@ class CommandDriver:
         self._apply = apply
         self._probe = probe
         self._spool = spool
-        self._controller: Controller | None = None
         self._watching = False
 
     async def watch(self, controller: Controller) -> None:
-        self._controller, self._watching = controller, True
+        self._watching = True
         try:
             await anyio.sleep_forever()
         finally:
             self._watching = False
 
     async def apply(self, action: Action) -> Outcome:
-        path, facts = self._path(action), await self._facts(action)
+        path = self._path(action)
         try:
             self._spool.mkdir(mode=0o700, parents=True, exist_ok=True)
             record = open(path, "a+b", opener=_private)  # noqa: SIM115
@@ -86,7 +83,7 @@ class CommandDriver:
                 return Outcome.RUNNING
             record.truncate(0)
             try:
-                result = await self._apply.run(facts, record, spare=self._stopping)
+                result = await self._apply.run(_message(action), record, spare=self._stopping)
             finally:
                 if not self._stopping():
                     path.unlink(missing_ok=True)
@@ -137,10 +134,9 @@ class CommandDriver:
     async def _ask(self, action: Action) -> Outcome:
         if self._probe is None:
             return Outcome.UNKNOWN
-        facts = await self._facts(action)
         with tempfile.TemporaryFile() as record:
             try:
-                result = await self._probe.run(facts, record, spare=lambda: False)
+                result = await self._probe.run(_message(action), record, spare=lambda: False)
             except ActionFailed as error:  # It is the probe that failed, and not the action.
                 raise Unclear(str(error)) from None
         word, _, why = result.stdout.strip().rpartition("\n")[2].partition(":")
@@ -154,31 +150,27 @@ class CommandDriver:
             raise ActionFailed(why.strip())
         return found
 
-    async def _described(self, action: Action) -> VM | None:
-        """This sits out an outage of the database: to raise would leave the outcome unknown."""
-        while True:
-            try:
-                return self._controller.vm(action.vm) if self._controller else None
-            except StoreError:
-                await anyio.sleep(_OUTAGE_POLL)
-
-    async def _facts(self, action: Action) -> dict[str, Any]:
-        vm = await self._described(action)
-        return {
-            "id": action.id,
-            "operation": action.operation,
-            "vm": action.vm,
-            "host": action.host,
-            "source": action.source,
-            "cluster": action.cluster,
-            "epoch": action.epoch,
-            "image": vm.image if vm else None,
-            "resources": dict(vm.resources) if vm else {},
-        }
-
     def _path(self, action: Action) -> Path:
         # An ID is unique within one database only, and a VM's name may not suit a file.
         return self._spool / f"{action.id}-{hashlib.sha256(str(action).encode()).hexdigest()[:16]}"
+
+
+def _message(action: Action) -> dict[str, Any]:
+    """What a program is told of an action."""
+    vm = action.spec
+    return {
+        "id": action.id,
+        "operation": action.operation,
+        "vm": action.vm,
+        "host": action.host,
+        "source": action.source,
+        "cluster": action.cluster,
+        "epoch": action.epoch,
+        "image": vm.image if vm else None,
+        "resources": dict(vm.resources) if vm else {},
+        "data": action.data,
+        "spec": attrs.asdict(vm) if vm else None,
+    }
 
 
 def _private(path: str, flags: int) -> int:

@@ -1,6 +1,7 @@
 """One of the operator's programs: its argument list, how it is started, and what it left.
 
-No shell is involved. A value fills its place in one argument, and is never read again.
+No shell is involved. A value fills its place in one argument, and is never read again. Where the
+operator's own command hands an argument to a shell, only plain values may fill it.
 """
 
 import asyncio
@@ -13,7 +14,7 @@ import signal
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import IO, Any
 
@@ -29,6 +30,10 @@ _FIELDS = "id", "operation", "vm", "host", "source", "cluster", "epoch", "image"
 _PLACE = re.compile(r"\{\{|\}\}|\{(\w[\w.-]*)\}")
 _RESOURCE = "resources."
 _SHOWN = 350
+_SHELLS = frozenset({"sh", "ash", "bash", "dash", "ksh", "zsh", "su", "runuser"})
+_RUN_TEXT = re.compile(r"-[a-z]*c[a-z]*|--command")
+_PLAIN = re.compile(r"[\w@%+=:,./-]*")
+"""What means nothing to a shell, however it is quoted."""
 
 
 @attrs.frozen
@@ -79,20 +84,21 @@ class Program:
         self.name = Path(program).name
         self._path = os.path.abspath(found)
         self._arguments = arguments[1:]
+        self._for_a_shell = {index - 1 for index in _shell_text(arguments)}
         self._folder = folder
 
     async def run(
-        self, facts: Mapping[str, Any], record: IO[bytes], *, spare: Callable[[], bool]
+        self, message: Mapping[str, Any], record: IO[bytes], *, spare: Callable[[], bool]
     ) -> Result:
         """Run to the end, which is written to `record`. `ActionFailed` means that it never began.
 
         A cancellation ends the program and its process group, and waits for that, unless `spare`
         says otherwise.
         """
-        command = [sys.executable, "-IS", _KEEPER, self._path, *self._filled(facts)]
+        command = [sys.executable, "-IS", _KEEPER, self._path, *self._filled(message)]
         try:
             with tempfile.TemporaryFile() as stdin:
-                stdin.write(json.dumps(facts).encode() + b"\n")
+                stdin.write(json.dumps(message).encode() + b"\n")
                 stdin.seek(0)
                 keeper = subprocess.Popen(
                     command,
@@ -114,16 +120,23 @@ class Program:
                 await asyncio.wait([ended])
         return Result.read(record)
 
-    def _filled(self, facts: Mapping[str, Any]) -> list[str]:
+    def _filled(self, message: Mapping[str, Any]) -> list[str]:
         def fill(place: re.Match[str]) -> str:
             if (name := place[1]) is None:
                 return place[0][0]
             if name in _FIELDS:
-                return "" if facts[name] is None else str(facts[name])
-            return f"{facts['resources'].get(name.removeprefix(_RESOURCE), 0):.15g}"
+                return "" if message[name] is None else str(message[name])
+            return f"{message['resources'].get(name.removeprefix(_RESOURCE), 0):.15g}"
 
         filled: list[str] = []
         for index, pattern in enumerate(self._arguments):
+            for place in _PLACE.finditer(pattern) if index in self._for_a_shell else ():
+                if place[1] and not _PLAIN.fullmatch(value := fill(place)):
+                    raise ActionFailed(
+                        f"a shell would read {value!r} as code in the place of {place[0]}; "
+                        "pass it as an argument after the script, or pass the JSON on",
+                        blame="host" if place[1] in ("host", "cluster") else "vm",
+                    )
             filled.append(argument := _PLACE.sub(fill, pattern))
             made_option = argument.startswith("-") and not pattern.startswith("-")
             if made_option and "--" not in self._arguments[:index]:
@@ -132,6 +145,19 @@ class Program:
                     f'put "--" before {pattern} in its arguments'
                 )
         return filled
+
+
+def _shell_text(arguments: list[str]) -> Iterator[int]:
+    """The positions of the arguments that a shell reads: the script after -c, and all of ssh's."""
+    in_shell = False
+    for index, argument in enumerate(arguments):
+        name = argument.rpartition("/")[2]
+        if name == "ssh":
+            yield from range(index + 1, len(arguments))
+        elif in_shell and _RUN_TEXT.fullmatch(argument):
+            rest = range(index + 1, len(arguments))
+            yield from [later for later in rest if not arguments[later].startswith("-")][:1]
+        in_shell |= name in _SHELLS
 
 
 def _outlast(keeper: subprocess.Popen[bytes]) -> None:

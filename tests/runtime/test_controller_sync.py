@@ -1,0 +1,257 @@
+"""Inventories that are late, partial or contradictory."""
+
+import pytest
+
+from tests.runtime.small_cloud import (
+    books,
+    cloud,
+    homes,
+    host,
+    previewed,
+    sent,
+    settle,
+    until,
+    vm,
+    where,
+)
+from vmplan import (
+    Action,
+    Application,
+    Facts,
+    Group,
+    Host,
+    InputError,
+    Plan,
+    Synced,
+    Unmanaged,
+)
+from vmplan.testing import FakeDriver, MemoryStore
+
+TWO = {"h1": 8, "h2": 8}
+BOTH = [host("h1"), host("h2")]
+EMPTY = {"h1": [], "h2": []}
+
+
+async def test_it_returns_what_it_changed_and_nothing_the_second_time():
+    running = {"h1": [vm("moved"), vm("ended"), vm("same")]}
+    async with cloud(FakeDriver(), TWO, running=running) as c:
+        hosts = [host("h1"), host("h2", 16), host("h3")]
+        seen = {"h1": [vm("same")], "h2": [vm("moved"), vm("new")]}
+        await until(100)
+        assert await c.sync(hosts, running=seen) == Synced(
+            hosts_added=["h3"],
+            hosts_changed=["h2"],
+            added=["new"],
+            changed=["moved"],
+            forgotten=["ended"],
+        )
+        await until(200)
+        assert await c.sync(hosts, running=seen) == Synced()
+
+
+@pytest.mark.parametrize(
+    ("told", "forgotten"),
+    [
+        ({}, []),
+        ({"running": {}}, []),
+        ({"off": EMPTY}, []),
+        ({"running": {"h2": []}, "off": EMPTY}, []),
+        ({"running": EMPTY, "off": EMPTY, "unreachable": {"h1": "down"}}, []),
+        ({"running": EMPTY}, ["on"]),
+        ({"running": EMPTY, "off": {"h2": []}}, ["on"]),
+        ({"running": EMPTY, "off": EMPTY}, ["on", "off"]),
+    ],
+)
+async def test_it_forgets_a_vm_only_where_it_was_told_of_all_such_vms(told, forgotten):
+    async with cloud(FakeDriver(), TWO, running={"h1": [vm("on"), vm("off")]}) as c:
+        await c.wait(await c.submit(Plan([Action.poweroff("off", host="h1")])))
+        await until(100)
+        assert (await c.sync(BOTH, **told)).forgotten == forgotten
+        assert set(c.vms()) == {"on", "off"} - set(forgotten)
+
+
+async def test_a_vm_found_elsewhere_keeps_its_room_until_its_old_host_is_looked_at():
+    async with cloud(FakeDriver(), TWO, running={"h1": [vm("a", 8)]}) as c:
+        await until(100)
+        await c.sync(BOTH, running={"h2": [vm("a", 8)]})
+        assert (homes(c), c.host("h1").free, c.status().alerts) == ({"a": "h2"}, {"memory": 0}, {})
+        await until(200)
+        await c.sync(BOTH, running={"h1": []})
+        assert (homes(c), c.host("h1").free) == ({"a": "h2"}, {"memory": 8})
+
+
+async def test_an_inventory_from_before_a_fence_does_not_put_its_vms_back_after_a_restart():
+    driver, store = FakeDriver(), MemoryStore()
+    async with cloud(driver, TWO, running={"h1": [vm("a")]}, store=store) as c:
+        await until(100)
+        await c.pause()
+        await c.fence("h1")
+        await c.undrain("h1")
+    async with cloud(driver, store=store) as c:
+        await until(110)
+        assert await c.sync(BOTH, running={"h1": [vm("a")], "h2": []}) == Synced()
+        await c.resume()
+        await c.idle()
+        assert sent(driver) == ["deploy a h1"]
+
+
+async def test_a_decommissioned_host_comes_back_only_by_a_newer_word():
+    store = MemoryStore()
+    async with cloud(FakeDriver(), TWO, store=store) as c:
+        await c.decommission("h1")
+    async with cloud(FakeDriver(), store=store) as c:
+        await until(10)
+        late = await c.sync(BOTH, running={"h1": [vm("a")]})
+        await until(100)
+        kept_out = await c.sync(BOTH, readmit=False)
+        assert late.hosts_set_aside == kept_out.hosts_set_aside == {"h1": "it was decommissioned"}
+        assert (c.vms(), c.status().counts["hosts"], c.status().alerts) == ([], 1, {})
+        assert (await c.sync(BOTH)).hosts_added == ["h1"]
+        await c.decommission("h1")
+        await c.add_hosts(BOTH)
+        assert await c.sync(BOTH, readmit=False) == Synced()
+
+
+async def test_only_a_newer_figure_replaces_what_occupy_said():
+    store, busy = MemoryStore(), [host("h1", occupied={"memory": 1})]
+    async with cloud(FakeDriver(), {"h1": 8}, store=store) as c:
+        await c.occupy("h1", {"memory": 6})
+    async with cloud(FakeDriver(), store=store) as c:
+        await c.sync(busy)
+        await until(100)
+        await c.sync([host("h1", 16)])
+        await c.add_hosts([host("h1", 16)])
+        assert c.host("h1").free == {"memory": 10}
+        await c.sync(busy)
+        assert c.host("h1").free == {"memory": 7}
+        await c.sync([host("h1")])
+        assert c.host("h1").free == {"memory": 8}
+
+
+async def test_an_older_inventory_does_not_undo_a_newer_one():
+    async with cloud(FakeDriver(), TWO, running={"h1": [vm("a")]}) as c:
+        await until(100)
+        await c.sync(BOTH, running={"h1": [vm("b")], "h2": [vm("a"), vm("b")]}, age=1)
+        await until(101)
+        assert await c.sync(BOTH, running={"h1": [vm("a")], "h2": []}, age=20) == Synced()
+        assert (homes(c), list(c.host("h2").unmanaged)) == ({"a": "h2", "b": "h1"}, ["b"])
+
+
+async def test_a_vm_on_two_hosts_counts_on_both_and_alerts_until_one_copy_is_gone():
+    driver, store, twice = FakeDriver(), MemoryStore(), vm("twice", 8)
+    async with cloud(driver, TWO, running={"h2": [twice]}, store=store) as c:
+        told = await c.sync(BOTH, running={"h1": [twice], "h2": [twice]})
+    async with cloud(driver, store=store) as c:
+        await c.request([vm("new")])
+        await c.idle()
+        why = "a second copy, running on h1; it is booked as running on h2"
+        assert (told.set_aside, driver.sent) == ({"twice": why}, [])
+        assert c.status().alerts == {"VMs on h1": f"twice ({why})"}
+        await until(100)
+        await c.sync(BOTH, running={"h1": [], "h2": [twice]})
+        await settle()
+        assert (sent(driver), c.status().alerts) == (["deploy new h1"], {})
+
+
+async def test_the_copy_that_runs_is_the_one_in_the_books():
+    async with cloud(FakeDriver(), TWO, running={"h1": [vm("a")]}) as c:
+        await until(100)
+        await c.sync(BOTH, running={"h1": [], "h2": [vm("a")]}, off={"h1": [vm("a")]})
+        assert (where(c, "a"), list(c.host("h1").unmanaged)) == (("running", "h2"), ["a"])
+
+
+async def test_a_migration_is_no_second_copy():
+    driver = FakeDriver(10)
+    async with cloud(driver, TWO, running={"h1": [vm("a")]}) as c:
+        await until(100)
+        await c.drain("h1")
+        for moment in 105, 115:
+            await until(moment)
+            assert await c.sync(BOTH, running={"h1": [vm("a")], "h2": [vm("a")]}) == Synced()
+        assert (c.status().alerts, c.drain_status("h1").progress) == ({}, "done")
+
+
+async def test_a_fence_starts_no_third_copy_of_a_vm_that_runs_twice():
+    driver = FakeDriver()
+    async with cloud(driver, TWO, running={"h1": [vm("a")]}) as c:
+        await c.sync(BOTH, running={"h1": [vm("a")], "h2": [vm("a")]})
+        await c.fence("h1")
+        await c.idle()
+        assert (homes(c), driver.sent, c.host("h2").free) == ({"a": "h2"}, [], {"memory": 7})
+
+
+async def test_a_vm_that_runs_on_a_fenced_host_raises_an_alert():
+    async with cloud(FakeDriver(), TWO, running={"h1": [vm("a")]}) as c:
+        await c.fence("h1")
+        await until(100)
+        await c.sync(BOTH, running={"h1": [vm("a")], "h2": [vm("a")]})
+        assert homes(c) == {"a": "h2"}
+        assert c.status().alerts == {"VMs on h1": "a (it runs on a fenced host)"}
+
+
+@pytest.mark.parametrize(
+    ("odd", "why"),
+    [
+        ({"application": "nobody"}, "unknown application"),
+        ({"application": "done"}, "application done is completed"),
+        ({"groups": [Group.apart("g", limit=2)]}, "other members say that group g keeps apart"),
+        ({"replaces": ["b"]}, "makes a cycle"),
+    ],
+)
+async def test_an_odd_vm_is_set_aside_with_its_room_and_voids_nothing_else(odd, why):
+    known = vm("b", replaces=["odd"], groups=[Group.apart("g")])
+    async with cloud(FakeDriver(), TWO, running={"h1": [known]}) as c:
+        await c.add_application(Application("done", user="ann"))
+        await c.adopt([vm("last", application="done")], host="h1")
+        await c.release(["last"])
+        await until(100)
+        seen = {"h2": [vm("before"), vm("odd", 4, **odd), vm("after")]}
+        told = await c.sync(BOTH, running=seen, unreachable={"h1": "down"})
+        assert (told.added, list(told.set_aside)) == (["before", "after"], ["odd"])
+        assert why in told.set_aside["odd"]
+        assert why in c.status().alerts["VMs on h2"]
+        assert (c.host("h1").state, c.host("h2").free) == ("draining", {"memory": 2})
+
+
+async def test_an_odd_host_is_set_aside_and_a_vm_seen_on_an_unknown_one_is_not_forgotten():
+    wide = [Host(f"w{n}", {f"r{n}.{i}": 1 for i in range(60)}) for n in range(5)]
+    async with cloud(FakeDriver(), TWO, running={"h1": [vm("a")]}) as c:
+        await until(100)
+        hosts = [*BOTH, host("h2", 4), *wide]
+        told = await c.sync(hosts, running={"h1": [], "h2": [vm("b")], "h9": [vm("a")]})
+        assert (list(told.hosts_set_aside), list(told.set_aside)) == (["h2", "w4"], ["a"])
+        assert (homes(c), c.host("h2").capacity) == ({"a": "h1", "b": "h2"}, {"memory": 8})
+        assert "VM a (it is on h9, which is not among the hosts)" in c.status().alerts["inventory"]
+
+
+async def test_a_host_with_an_unmanaged_vm_is_not_drained_and_cannot_be_decommissioned():
+    router = Unmanaged("router", {"memory": 2}, reason="it is excluded", excluded=True)
+    async with cloud(FakeDriver(), TWO, running={"h1": [vm("a")]}) as c:
+        await c.sync(BOTH, unmanaged={"h1": [router]})
+        preview = await previewed(c, "h1")
+        await c.drain("h1")
+        await until(100)
+        await c.sync(BOTH, running={"h1": [], "h2": [vm("a")]})
+        drain = c.drain_status("h1")
+        assert (drain.progress, drain.left, drain.total, preview.ok) == ("blocked", 1, 2, False)
+        assert drain.blockers == preview.blockers
+        assert [(b.vm, b.reason) for b in drain.blockers] == [("router", "it is excluded")]
+        assert (c.host("h1").occupied, c.status().alerts) == ({"memory": 2}, {})
+        with pytest.raises(InputError, match="h1 still has router"):
+            await c.decommission("h1")
+        await c.sync(BOTH, running={"h1": []}, unmanaged={})
+        assert c.drain_status("h1").progress == "done"
+
+
+async def test_facts_of_an_earlier_vm_of_that_name_or_of_an_older_look_are_passed_over():
+    small, large = Facts(resources={"memory": 2}), Facts(resources={"memory": 4})
+    async with cloud(FakeDriver(), TWO) as c:
+        await c.sync(BOTH, running={"h2": [vm("found")]}, facts={"found": large})
+        await c.request([vm("a", pin="h1")])
+        await until(10)
+        await c.sync(BOTH, facts={"a": large})
+        assert (c.facts("a"), books(c, "h2")) == (None, (4, 0))
+        await until(100)
+        assert (await c.sync(BOTH, facts={"a": small}, age=1)).changed == ["a"]
+        await c.sync(BOTH, facts={"a": large}, age=20)
+        assert c.facts("a") == small
