@@ -290,6 +290,10 @@ class Controller(Front):
         """One host's capacity, and how much of it is allocated, claimed and free."""
         return self._writer.state.inventory.book(values.name(host, "host")).usage()
 
+    def decommissioned(self) -> set[str]:
+        """The hosts that a `sync` without `readmit` leaves out."""
+        return set(self._writer.state.inventory.retired)
+
     async def idle(self) -> None:
         """Wait until nothing is READY or APPLYING, and a fresh cycle finds nothing to start."""
         followers, cycles = self._engine.followers, self._engine.cycles
