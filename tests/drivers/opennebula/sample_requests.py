@@ -130,7 +130,13 @@ def group(id, *roles, **rules):
     return {"ID": id, "ROLES": {"ROLE": numbered}, "TEMPLATE": rules}
 
 
-def request(hosts, vms, *, datastores=None, networks=(), groups=(), only=None, nics=None, drs=None):
+def request(hosts, vms, **more):
+    return render("SCHEDULER_DRIVER_ACTION", pools_of(hosts, vms, **more))
+
+
+def pools_of(
+    hosts, vms, *, datastores=None, networks=(), groups=(), only=None, nics=None, drs=None
+):
     """A VM may have anything but its own host, unless `only` gives its hosts or `nics` its nets.
 
     With `drs`, the settings of cluster 0, it is a request to optimize, which offers every VM.
@@ -150,7 +156,7 @@ def request(hosts, vms, *, datastores=None, networks=(), groups=(), only=None, n
                 "NIC": [{"ID": nic, "VNETS": {"ID": ids}} for nic, ids in enumerate(wishes)],
             }
             entries.append(entry if own is None else {**entry, "NIC": []})
-    pools = {
+    return {
         "VM_POOL": {"VM": list(vms)},
         "HOST_POOL": {"HOST": list(hosts)},
         "DATASTORE_POOL": {"DATASTORE": list(datastores)},
@@ -159,4 +165,3 @@ def request(hosts, vms, *, datastores=None, networks=(), groups=(), only=None, n
         "CLUSTER_POOL": {} if drs is None else {"CLUSTER": {"ID": 0, "TEMPLATE": {"ONE_DRS": drs}}},
         "REQUIREMENTS": {"VM": entries},
     }
-    return render("SCHEDULER_DRIVER_ACTION", pools)

@@ -179,3 +179,25 @@ def test_vms_thread_lets_a_thread_take_several_cpus():
     share = nodes(1, cores=1) | {"VMS_THREAD": 2}
     vms = [pinned(n, 2, policy="SHARED") for n in range(3)]
     assert list(Placed([host(0, share=share)], vms).hosts) == [0, 1]
+
+
+def own_space(**free):
+    sizes = [{"ID": name[2:], "FREE_MB": size} for name, size in free.items()]
+    return {"DATASTORES": {"DS": sizes}}
+
+
+@pytest.mark.parametrize(("rank", "chosen"), [("FREE_MB", [101, 102]), ("- FREE_MB", [102, 101])])
+def test_each_host_ranks_local_datastores_by_its_own_figures(rank, chosen):
+    shares = own_space(ds101=9000, ds102=2000), own_space(ds101=2000, ds102=9000)
+    hosts = [host(n, share=share) for n, share in enumerate(shares)]
+    stores = [datastore(101, 0, SHARED="NO"), datastore(102, 0, SHARED="NO"), datastore(103, 5000)]
+    vms = [vm(n, DISK=scratch(100)) for n in range(2)]
+    placed = Placed(hosts, vms, {"datastore_rank": rank}, datastores=stores, only={0: [0], 1: [1]})
+    assert [placed.datastores[n] for n in range(2)] == chosen
+
+
+def test_the_rank_of_a_local_datastore_counts_the_disks_placed_so_far():
+    hosts = [host(0, share=own_space(ds101=9000, ds102=8500))]
+    stores = [datastore(n, 0, SHARED="NO") for n in (101, 102)]
+    placed = Placed(hosts, [vm(n, DISK=scratch(1000)) for n in range(4)], datastores=stores)
+    assert list(placed.datastores.values()) == [101, 102, 101, 102]

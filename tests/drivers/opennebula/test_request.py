@@ -3,7 +3,15 @@ import io
 
 import pytest
 
-from tests.drivers.opennebula.sample_requests import auto, datastore, host, request, scratch, vm
+from tests.drivers.opennebula.sample_requests import (
+    auto,
+    datastore,
+    host,
+    pinned,
+    request,
+    scratch,
+    vm,
+)
 from vmplan import InputError
 from vmplan.drivers.opennebula.request import decoded, read_request
 from vmplan.formats import xml
@@ -128,3 +136,17 @@ def test_long_lists_of_ids_are_read_whole_and_an_error_keeps_its_column(piece, m
     assert (found.candidates[1].hosts, found.hosts[0].vms) == (tuple(range(300)), set(range(50)))
     with pytest.raises(InputError, match=f"column {len(data) + 1}:"):
         read(data + b"<")
+
+
+def test_a_number_that_was_typed_is_the_one_that_its_text_starts_with():
+    disks = [scratch("512.0"), scratch("10 GB"), scratch("big")]
+    vms = [pinned(1, 2, HUGEPAGE_SIZE="2M", NODE_AFFINITY="any"), vm(2, DISK=disks)]
+    found = read_request(request([], vms, datastores=[datastore(0, 1000, LIMIT_MB="600MB")]))
+    assert (found.vms[1].topology.page, found.vms[1].topology.affinity) == (2048, -1)
+    assert (found.vms[2].system_disk, found.datastores[0].free) == (522, 100)
+
+
+def test_onedrs_blocked_counts_in_any_letter_case_and_among_others_of_its_name():
+    flags = [{"onedrs_blocked": "yes"}, {"ONEDRS_BLOCKED": ["NO", "YES"]}, {"ONEDRS_BLOCKED": "NO"}]
+    found = read_request(request([], [vm(n, user=flag) for n, flag in enumerate(flags)]))
+    assert [one.blocked for one in found.vms.values()] == [True, True, False]

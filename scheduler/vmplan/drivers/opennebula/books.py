@@ -91,6 +91,7 @@ class _Neighbours:
 
     def __init__(self, hosts: Sequence[OneHost], figures: Figures) -> None:
         self._size, self._figures = len(hosts), figures
+        self._untouched = np.ones(len(hosts), dtype=np.bool_)
         self._planned: dict[str, list[int]] = defaultdict(list)
         self._present: dict[str, list[int]] = defaultdict(list)
         for row, host in enumerate(hosts):
@@ -104,7 +105,9 @@ class _Neighbours:
                 try:
                     requirement = expressions.requirement(demand.vm.requirement)
                 except InputError:
-                    continue  # oned could read it, and its verdict stands.
+                    # oned could read it, and its verdict stands where this plan changes nothing.
+                    allowed &= self._untouched
+                    continue
                 before = self._test(requirement, self._present)
                 allowed &= ~before | self._test(requirement, self._present, self._planned)
         return allowed
@@ -113,6 +116,7 @@ class _Neighbours:
         return "this plan brings a VM that SCHED_REQUIREMENTS rules out"
 
     def take(self, party: Party, row: int) -> None:
+        self._untouched[row] = False
         for demand in party:
             self._planned[str(demand.vm.id)].append(row)
 

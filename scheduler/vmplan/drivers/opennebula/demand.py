@@ -1,6 +1,7 @@
 """What one waiting VM asks for, with its owner's choices checked and rank.conf's defaults in."""
 
 import math
+import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple, Protocol
 
@@ -13,6 +14,8 @@ from vmplan.drivers.opennebula.rank_conf import RankConf
 from vmplan.drivers.opennebula.records import OneVM
 from vmplan.drivers.opennebula.request import Candidates, IDs
 from vmplan.errors import InputError
+
+_LEADING_NUMBER = re.compile(r"[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]+)?")
 
 
 class NIC(NamedTuple):
@@ -89,10 +92,8 @@ def demand_of(
 
 
 def _priority(text: str, warn: Callable[[str], None]) -> float:
-    try:
-        if math.isfinite(priority := float(text or 0)):
-            return priority
-    except ValueError:
-        pass
+    found = _LEADING_NUMBER.match(text or "0")
+    if found and math.isfinite(priority := float(found[0])):
+        return priority
     warn(f"USER_PRIORITY is ignored: {values.shown(text)} is not a number")
     return 0

@@ -8,12 +8,16 @@ from vmplan.cluster import expressions
 from vmplan.cluster.columns import Floats
 from vmplan.cluster.expressions import Attribute
 
+_NUMBER_WIDTH = 100
+"""A rank reads only the number that a text starts with, and a column is as wide as its widest."""
+
 
 class Figures:
     def __init__(self, records: Iterable[Mapping[str, str]]) -> None:
         self._records = list(records)
         self._names = frozenset[str]().union(*self._records)
         self._given: dict[str, Attribute] = {}
+        self._numbers: dict[str, Floats] = {}
         self._changes: dict[str, Floats] = {}
 
     def given(self, name: str) -> Attribute | None:
@@ -33,10 +37,12 @@ class Figures:
         return expressions.rank(rank).score(self._current, len(self._records))
 
     def _current(self, name: str) -> Attribute | None:
-        given = self.given(name)
-        if given is None or name not in self._changes:
-            return given
-        return Attribute.of_numbers(given.numbers + self._changes[name])
+        if name not in self._names:
+            return None
+        if name not in self._numbers:
+            starts = [record.get(name, "")[:_NUMBER_WIDTH] for record in self._records]
+            self._numbers[name] = Attribute.of_texts(starts).numbers
+        return Attribute.of_numbers(self._numbers[name] + self._changes.get(name, 0))
 
 
 class Ranking(Figures):

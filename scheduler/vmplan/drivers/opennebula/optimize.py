@@ -7,6 +7,7 @@ order, is safe. All that is weighed or used up is a resource, which the planner 
 
 import functools
 import re
+from collections import Counter
 from collections.abc import Iterator
 
 from vmplan import values
@@ -30,11 +31,15 @@ from vmplan.drivers.opennebula.translate import (
     resources_of,
 )
 from vmplan.errors import InputError, at
+from vmplan.formats import xml
 from vmplan.plan.action import Operation
 from vmplan.planners.placement import Placement
 from vmplan.planners.rebalance_preview import Preview
 from vmplan.planners.rebalance_settings import Rebalancing
 from vmplan.planners.rebalancing import rebalance
+
+MAX_LOCAL = 50
+"""Each local datastore that is in use is a resource, and a host has a limited number of those."""
 
 _TRAFFIC = ("disk", "net")
 """A host has no known capacity for these, so its load is its share of the cluster's."""
@@ -45,17 +50,24 @@ _CONF = RankConf()
 
 
 def optimize(request: Request, cluster: int) -> Answer:
+    if cluster in request.clusters.unreadable:
+        raise InputError(request.clusters.fault(cluster))
     if cluster not in request.clusters:
         listed = values.some(map(str, sorted(request.clusters))) or "none"
         raise InputError(f"the request has no cluster {cluster}; it has {listed}")
     with at(f"ONE_DRS of cluster {cluster}"):
         drs = read_drs(request.clusters[cluster].drs)
     messages = [Message("WARN", None, f"In ONE_DRS, {text}") for text in drs.warnings]
+    messages += [Message("WARN", None, text) for text in request.faults()]
     messages += [Message("WARN", vm, f"It stays: {why}") for vm, why in request.unreadable.items()]
     hosts = [host for host in request.hosts.values() if host.usable and host.cluster_id == cluster]
     if not hosts:
         return Answer([], messages)
     model = _Model(request, hosts, drs)
+    if model.uncounted:
+        listed = values.some(map(str, sorted(model.uncounted)))
+        text = f"VMs on datastores {listed} stay: the limit is {MAX_LOCAL} local ones in a cluster"
+        messages.append(Message("WARN", None, text))
     preview = model.rebalance(str(cluster))
     decisions = [model.decision(int(move.vm), int(move.host)) for move in preview.moves]
     for move in preview.moves:
@@ -70,14 +82,16 @@ class _Model:
     def __init__(self, request: Request, hosts: list[OneHost], drs: DRS) -> None:
         self._request, self._drs = request, drs
         self._hosts = {host.id: host for host in hosts}
-        self._members = memberships(request.groups.values())
+        self._members = memberships(request.groups.values(), request.vms.values())
         self._names = functools.cache(self._name_hosts)
         self._demands: dict[str, Demand] = {}
         """Of the VMs that may move."""
 
         vms = [vm for vm in request.vms.values() if vm.resident and vm.host in self._hosts]
         local = {store.id for store in request.datastores.values() if not store.shared}
-        self._local = local.intersection(vm.datastore for vm in vms)
+        in_use = Counter(vm.datastore for vm in vms if vm.datastore in local)
+        self._local = local.intersection(store for store, _ in in_use.most_common(MAX_LOCAL))
+        self.uncounted = local.intersection(in_use) - self._local
         self._bound = set(self._bound_by_rules(vms))
         self._traffic = {name: sum(self._usage(vm, name) for vm in vms) for name in _TRAFFIC}
         residents: dict[int | None, list[OneVM]] = {host: [] for host in self._hosts}
@@ -111,9 +125,19 @@ class _Model:
     def _bound_by_rules(self, vms: list[OneVM]) -> Iterator[int]:
         """The VMs that stay because the planner cannot be told a rule that concerns them."""
         # oned judged CURRENT_VMS by where the VMs are now.
-        for vm in vms:
-            for named in _NEIGHBOUR.findall(vm.requirement):
-                yield from (vm.id, int(named))
+        requirements = {vm.id: vm.requirement for vm in vms} | {
+            vm: xml.text(remains, "USER_TEMPLATE/SCHED_REQUIREMENTS")
+            for vm, remains in self._request.vms.remains.items()
+        }
+        for vm, requirement in requirements.items():
+            for named in _NEIGHBOUR.findall(requirement):
+                yield from (vm, int(named))
+        # The planner would not see a member whose host is left out or set aside.
+        homes = self._request.homes(self._members)
+        split = {self._members[vm].together for vm in homes if homes[vm] not in self._hosts}
+        for vm, member in self._members.items():
+            if member.together is not None and member.together in split:
+                yield vm
         for group in self._request.groups.values():
             members = [member for role in group.roles for member in role.vms]
             if any(len(self._rules(member)) > MAX_RULES for member in members):
@@ -121,8 +145,8 @@ class _Model:
 
     def _enter(self, host: OneHost, residents: list[OneVM]) -> None:
         made = {vm.id: self._vm(vm) for vm in residents}
-        # A locked VM is on its host's list alone, and one that migrates is on two. Each holds its
-        # host against `pack` and against its rivals, while its size is in `occupied`.
+        # A locked or unreadable VM is on its host's list alone, and one that migrates is on two.
+        # Each holds its host against `pack` and against its rivals; its size is in `occupied`.
         for other in sorted(host.vms - made.keys()):
             rules = self._rules(other)[:MAX_RULES]
             made[other] = VM(f"{other} on {host.id}", {"vms": 1}, groups=rules, movable=False)
@@ -131,12 +155,17 @@ class _Model:
             f"datastore {store}": bounded(host.space(store).free - 1) for store in self._local
         }
         for name in room:
-            room[name] += int(sum(vm.resources.get(name, 0) for vm in made.values()))
+            held = sum(vm.resources.get(name, 0) for vm in made.values())
+            room[name] = bounded(room[name] + int(held))
         base = host_of(host, residents)
         measured = {"cpu_usage": base.resources["cpu"], "disk": _PLENTY, "net": _PLENTY}
         resources = {**base.resources, **measured, **room, "vms": _PLENTY}
+        # With no record there is no monitoring, so such a VM is taken to use all that it asks for.
+        occupied = dict(base.occupied)
+        if "cpu_usage" in self._drs.weights:
+            occupied["cpu_usage"] = occupied.get("cpu", 0)
         self._inventory.add_hosts(
-            [Host(base.id, resources, cluster=base.cluster, occupied=base.occupied)]
+            [Host(base.id, resources, cluster=base.cluster, occupied=occupied)]
         )
         self._inventory.adopt(made.values(), base.id, 0)
 
@@ -165,8 +194,10 @@ class _Model:
         candidates = self._request.candidates.get(vm.id)
         if candidates is None or not candidates.hosts or vm.datastore not in candidates.datastores:
             return False
+        if vm.id in self._bound or vm.id in self._request.unreadable:
+            return False
         # `place` is about to move one that is flagged for resched.
-        if vm.resched or vm.blocked or vm.id in self._bound or vm.id in self._request.unreadable:
+        if vm.resched or vm.blocked or vm.datastore in self.uncounted:
             return False
         # Whether oned would migrate a running VM with a PCI device is in oned.conf, out of sight.
         return vm.state == POWEROFF or (vm.running and not vm.devices)

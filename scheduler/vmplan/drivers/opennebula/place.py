@@ -30,7 +30,7 @@ def place(request: Request, conf: RankConf) -> Answer:
     chosen = _Round(problem, request, conf).run()
     levels = itertools.groupby(chosen, lambda d: problem.inventory.vms[str(d.vm)].vm.priority)
     decisions = [decision for _, level in levels for decision in in_turns(level)]
-    warnings = [Message("WARN", None, text) for text in conf.warnings]
+    warnings = [Message("WARN", None, text) for text in (*conf.warnings, *request.faults())]
     return Answer(decisions, warnings + problem.messages)
 
 

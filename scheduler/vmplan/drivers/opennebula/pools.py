@@ -44,6 +44,8 @@ class Role:
     never_hosts: frozenset[int]
     fault: str
     """Why a rule of its own cannot be read. None of its VMs is then placed or moved."""
+    ignored: tuple[str, ...]
+    """The items of HOST_AFFINED that are not IDs."""
 
 
 @attrs.frozen(kw_only=True, eq=False)
@@ -121,6 +123,7 @@ def _role(element: Element) -> Role:
         only_hosts=only,
         never_hosts=never,
         fault=fault,
+        ignored=tuple(unread_only),
     )
 
 

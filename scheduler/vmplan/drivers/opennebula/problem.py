@@ -4,6 +4,7 @@ A VM that is to move waits there like a new one, while its present use stays in 
 """
 
 import functools
+import itertools
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
@@ -13,7 +14,7 @@ from vmplan.cluster.vm import MAX_RULES, VM
 from vmplan.drivers.opennebula.demand import Demand, Party, demand_of
 from vmplan.drivers.opennebula.plan_xml import Message
 from vmplan.drivers.opennebula.rank_conf import RankConf
-from vmplan.drivers.opennebula.request import IDs, Request
+from vmplan.drivers.opennebula.request import UNKNOWN_HOST, IDs, Request
 from vmplan.drivers.opennebula.translate import NO_GROUP, host_of, memberships, resources_of
 from vmplan.errors import InputError
 
@@ -29,8 +30,8 @@ class Problem:
         self.parties: dict[str, Party] = {}
         self._request = request
         self._usable = {host.id: str(host.id) for host in request.hosts.values() if host.usable}
-        self._members = memberships(request.groups.values())
-        self._homes = self._find_homes()
+        self._members = memberships(request.groups.values(), request.vms.values())
+        self._homes = request.homes(self._members)
         self._names = functools.cache(self._name_hosts)
 
         self.inventory.add_hosts(host_of(request.hosts[host]) for host in self._usable)
@@ -48,29 +49,43 @@ class Problem:
         self.inventory.request(sorted(vms, key=lambda vm: int(vm.id)), NOW)
 
     def refuse(self, vm: int, why: str) -> None:
+        """Also name what was set aside and might have suited it, since that may be the cause."""
+        if vm not in self._request.unreadable:
+            why = "; ".join([why, *itertools.islice(self._lost_candidates(vm), 2)])
         self.messages.append(Message("ERROR", vm, f"Cannot dispatch VM: {why}"))
+
+    def _lost_candidates(self, vm: int) -> Iterator[str]:
+        request = self._request
+        candidates = request.candidates[vm]
+        images = request.vms[vm].image_disks if vm in request.vms else {}
+        for pool, lists in (
+            (request.hosts, [candidates.hosts]),
+            (request.datastores, [candidates.datastores, images]),
+            (request.networks, candidates.networks.values()),
+        ):
+            yield from (pool.fault(n) for n in pool.unreadable if any(n in ids for ids in lists))
 
     def _demands(self, conf: RankConf) -> Iterator[Demand]:
         request = self._request
-        for vm_id in sorted(request.candidates.keys() | request.candidates.unreadable.keys()):
+        offered = request.candidates.keys() | request.candidates.unreadable.keys()
+        for vm_id in sorted(request.vms.unreadable.keys() - offered):
+            self._warn(vm_id, request.vms.fault(vm_id))
+        for vm_id in sorted(offered):
             if vm_id in request.unreadable:
                 self.refuse(vm_id, request.unreadable[vm_id])
                 continue
             vm, candidates = request.vms.get(vm_id), request.candidates[vm_id]
             # Where a list is empty, oned has refused the VM and given a better reason than ours.
             lists = candidates.hosts, candidates.datastores, *candidates.networks.values()
-            if vm is not None and vm.wants_host and all(lists):
+            if not all(lists):
+                continue
+            if vm is None:
+                self.refuse(vm_id, "oned's request has no readable record of it")
+            elif vm.wants_host:
                 yield demand_of(vm, candidates, conf, functools.partial(self._warn, vm_id))
 
     def _warn(self, vm: int, text: str) -> None:
         self.messages.append(Message("WARN", vm, text))
-
-    def _find_homes(self) -> dict[int, int]:
-        """Where the groups' members are. One that could not be read is still on its host's list."""
-        request = self._request
-        homes = {vm: host.id for host in request.hosts.values() for vm in host.vms}
-        homes |= {v.id: v.host for v in request.vms.values() if v.resident and v.host is not None}
-        return {vm: host for vm, host in homes.items() if vm in self._members}
 
     def _anchor(self) -> None:
         """Mark the hosts of members that others must avoid. Their size is in `occupied`."""
@@ -115,6 +130,14 @@ class Problem:
             if not hosts:
                 self.refuse(vm.id, "its role's host affinity allows none of its hosts")
                 return None
+        if within == {UNKNOWN_HOST}:
+            lost = min(
+                other
+                for other, host in self._homes.items()
+                if host == UNKNOWN_HOST and self._members[other].together == member.together
+            )
+            self.refuse(vm.id, f"it must be with VM {lost}, whose record cannot be read")
+            return None
         if within is not None and not (hosts := tuple(sorted(within.intersection(hosts)))):
             self.refuse(vm.id, "it must be with its affined group, on a host that it cannot go to")
             return None

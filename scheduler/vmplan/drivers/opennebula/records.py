@@ -155,6 +155,9 @@ def read_vm(element: Element) -> OneVM:
     template, user = section(element, "TEMPLATE"), section(element, "USER_TEMPLATE")
     history = _history(element)
     host, datastore = xml.integer(history, "HID", -1), xml.integer(history, "DS_ID", -1)
+    state = xml.integer(element, "STATE")
+    if state in _RESIDENT and host < 0:
+        raise InputError("it has been deployed, but its history names no host")
     system_disk, image_disks = _disks(template)
     nics = _auto_nics(template)
     group = typed(template, "VMGROUP/VMGROUP_ID", -1)
@@ -162,7 +165,7 @@ def read_vm(element: Element) -> OneVM:
     return OneVM(
         id=read_id(element),
         name=xml.text(element, "NAME"),
-        state=xml.integer(element, "STATE"),
+        state=state,
         lcm_state=xml.integer(element, "LCM_STATE", 0),
         resched=xml.integer(element, "RESCHED", 0) == 1,
         host=host if host >= 0 else None,

@@ -5,6 +5,7 @@ between records refuses the whole request.
 """
 
 import binascii
+import contextlib
 import functools
 import itertools
 from collections.abc import Iterable, Iterator, Mapping
@@ -13,6 +14,7 @@ from xml.etree.ElementTree import Element
 
 import attrs
 
+from vmplan import values
 from vmplan.drivers.opennebula.fields import ids_text, read_attributes, read_id, read_ids
 from vmplan.drivers.opennebula.pool import Pool
 from vmplan.drivers.opennebula.pools import (
@@ -23,10 +25,12 @@ from vmplan.drivers.opennebula.pools import (
     read_group,
     read_network,
 )
-from vmplan.drivers.opennebula.records import OneHost, OneVM, read_host, read_vm
+from vmplan.drivers.opennebula.records import OneHost, OneVM, last_host, read_host, read_vm
 from vmplan.drivers.opennebula.translate import held_by_groups
 from vmplan.errors import InputError
 from vmplan.formats import xml
+
+UNKNOWN_HOST = -1
 
 _JOINT = ",".ljust(len("</ID><ID>"))
 
@@ -67,10 +71,37 @@ class Request:
         rule of its group cannot be read. In the last two cases it is still in `vms`."""
 
     def faults(self) -> list[str]:
-        """A message for each record that was set aside, but for those in `unreadable`."""
+        """A message for each thing that was set aside, apart from the VMs in `unreadable`."""
         others = self.hosts, self.datastores, self.networks, self.groups, self.clusters
         faults = [fault for pool in others for fault in pool.faults()]
+        faults += [
+            f"in role {values.shown(role.name)} of VM group {group.id}, "
+            f"HOST_AFFINED has {values.shown(role.ignored[0])}, which is not a host ID"
+            for group in self.groups.values()
+            for role in group.roles
+            if role.ignored and not role.fault
+        ]
         return faults + self.vms.nameless + self.candidates.nameless
+
+    def homes(self, vms: Iterable[int]) -> dict[int, int]:
+        """The host of each of these VMs that has one, or may have: then it is `UNKNOWN_HOST`."""
+        listed = {vm: host.id for host in self.hosts.values() for vm in host.vms}
+        homes = {vm: self._home(vm, listed.get(vm)) for vm in vms}
+        return {vm: host for vm, host in homes.items() if host is not None}
+
+    def _home(self, vm: int, listed: int | None) -> int | None:
+        if vm in self.vms:
+            return self.vms[vm].host if self.vms[vm].resident else listed
+        if listed is not None:
+            return listed
+        # Its host may be one that oned left out, such as a disabled one.
+        if vm in self.vms.remains:
+            with contextlib.suppress(InputError):
+                return last_host(self.vms.remains[vm])
+        elif not self.vms.nameless:
+            return None
+        # oned lists candidates for a VM that has no host, or is about to leave it.
+        return None if vm in self.candidates else UNKNOWN_HOST
 
 
 def decoded(stream: IO[bytes]) -> Iterator[bytes]:

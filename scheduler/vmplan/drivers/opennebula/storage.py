@@ -1,7 +1,7 @@
 """The book of datastores: which system datastore a VM gets on each host, and what that leaves.
 
-A shared datastore has one figure of free space, and a local one has each host's. As in rank, a
-disk must leave some of it free.
+A shared datastore has one set of figures. A local one has each host's own, for its room and for
+its rank, so hosts may differ in which they prefer. As in rank, a disk must leave some space free.
 """
 
 from collections import defaultdict
@@ -12,7 +12,7 @@ import numpy as np
 from vmplan import values
 from vmplan.cluster.columns import Floats, Ints, Mask
 from vmplan.drivers.opennebula.demand import Demand, Party
-from vmplan.drivers.opennebula.figures import Ranking
+from vmplan.drivers.opennebula.figures import Figures, Ranking
 from vmplan.drivers.opennebula.pools import Datastore
 from vmplan.drivers.opennebula.records import OneHost
 
@@ -27,6 +27,9 @@ class Storage:
         self._clusters = np.array([host.cluster_id for host in hosts])
         self._reach: dict[int, Mask] = {}
         self._local: dict[int, Floats] = {}
+        self._local_figures: dict[int, Figures] = {}
+        ranked = sorted(self._ranking.rows)
+        self._tie = {datastore: n / len(ranked) for n, datastore in enumerate(ranked)}
         self._asked: Party | None = None
         """The party of `_choices`, until something is taken."""
         self._choices: list[Ints] = []
@@ -56,6 +59,7 @@ class Storage:
                 self._ranking.change(self._ranking.rows[datastore], FREE_MB=-size, USED_MB=size)
             else:
                 self._local[datastore][row] -= size
+                self._figures(datastore).change(row, FREE_MB=-size, USED_MB=size)
             for image, size in demand.image_disks.items():
                 self._free[image] -= size
         return datastores
@@ -68,25 +72,55 @@ class Storage:
         choices = []
         for demand in party:
             chosen = np.full(len(self._hosts), _NONE, dtype=np.int64)
-            for datastore in self._best_first(demand):
-                size = self._size(demand, datastore)
-                fits = self._reached(datastore) & (chosen == _NONE)
-                if size or not self._datastores[datastore].shared:
-                    fits &= size < self._room(datastore) - spent.get(datastore, 0.0)
-                chosen[fits] = datastore
-                if demand is not party[-1]:
-                    spent[datastore] = spent.get(datastore, 0.0) + fits * float(size)
-                if chosen.min(initial=0) != _NONE:
+            best = np.full(len(self._hosts), -np.inf)
+            for highest, datastore, score in self._best_first(demand):
+                if highest < best.min(initial=np.inf):
                     break
+                size = self._size(demand, datastore)
+                better = self._reached(datastore) & (score > best)
+                if size or not self._datastores[datastore].shared:
+                    better &= size < self._room(datastore) - spent.get(datastore, 0.0)
+                chosen[better] = datastore
+                np.copyto(best, score, where=better)
+            if demand is not party[-1]:
+                for datastore in set(chosen.tolist()) - {_NONE}:
+                    size = float(self._size(demand, datastore))
+                    spent[datastore] = spent.get(datastore, 0.0) + (chosen == datastore) * size
             choices.append(chosen)
         self._asked, self._choices = party, choices
         return choices
 
-    def _best_first(self, demand: Demand) -> list[int]:
-        ranked = self._ranking.best_first(demand.datastores, demand.datastore_rank)
-        if demand.vm.resumes:  # Its disks are on one of them already.
-            ranked.sort(key=lambda datastore: datastore != demand.vm.datastore)
-        return ranked
+    def _best_first(self, demand: Demand) -> list[tuple[float, int, Floats | float]]:
+        """For each of its datastores: the highest rank on any host, the ID, and each host's rank.
+
+        A fraction gives a tie to the higher ID, as rank does.
+        """
+        rank, rows = demand.datastore_rank, self._ranking.rows
+        known = [datastore for datastore in demand.datastores if datastore in rows]
+        if len(known) == 1:
+            return [(0.0, known[0], 0.0)]
+        shared = self._ranking.scores(rank).tolist()
+        found: list[tuple[float, int, Floats | float]] = []
+        for datastore in known:
+            if demand.vm.resumes and datastore == demand.vm.datastore:  # Its disks are there.
+                found.append((np.inf, datastore, np.inf))
+            elif self._datastores[datastore].shared:
+                score = shared[rows[datastore]] + self._tie[datastore]
+                found.append((score, datastore, score))
+            else:
+                scores = self._figures(datastore).scores(rank) + self._tie[datastore]
+                found.append((scores.max(initial=-np.inf), datastore, scores))
+        return sorted(found, key=lambda entry: entry[0], reverse=True)
+
+    def _figures(self, datastore: int) -> Figures:
+        """A local datastore as each host has it. Its own record gives no space at all."""
+        if datastore not in self._local_figures:
+            attributes = self._datastores[datastore].attributes
+            self._local_figures[datastore] = Figures(
+                {**attributes, "FREE_MB": str(free), "USED_MB": str(used), "TOTAL_MB": str(total)}
+                for free, used, total in (host.space(datastore) for host in self._hosts)
+            )
+        return self._local_figures[datastore]
 
     def _size(self, demand: Demand, datastore: int) -> float:
         stays = (demand.migrates or demand.vm.resumes) and datastore == demand.vm.datastore

@@ -62,8 +62,9 @@ def resources_of(vm: OneVM) -> dict[str, float]:
     return {"cpu": vm.cpu / 100, "memory": vm.memory}
 
 
-def memberships(groups: Iterable[VMGroup]) -> dict[int, Membership]:
-    """By VM."""
+def memberships(groups: Iterable[VMGroup], vms: Iterable[OneVM] = ()) -> dict[int, Membership]:
+    """By VM. If two groups list one of `vms`, it is in the one that its own template names."""
+    named = {vm.id: vm.group for vm in vms}
     found: dict[int, Membership] = {}
     for group in groups:
         together = dict(_together(group))
@@ -71,7 +72,9 @@ def memberships(groups: Iterable[VMGroup]) -> dict[int, Membership]:
         for role in group.roles:
             rules = tuple(dict.fromkeys(apart[role.name]))
             member = Membership(together.get(role.name), rules, role.only_hosts, role.never_hosts)
-            found.update(dict.fromkeys(role.vms, member))
+            for vm in role.vms:
+                if vm not in found or named.get(vm) == group.id:
+                    found[vm] = member
     return found
 
 
