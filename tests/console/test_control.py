@@ -42,6 +42,18 @@ async def test_apply_hands_a_plan_to_a_running_executor(db, plan):
     assert [action.vm for action in driver.sent] == ["a", "b"]
 
 
+async def test_an_actions_data_reaches_the_driver_and_no_output(db, tmp_path):
+    entry = {"operation": "deploy", "vm": "a", "host": "h1", "data": {"Key": " hunter2 "}}
+    (file := tmp_path / "plan.json").write_text(json.dumps({"actions": [entry]}))
+    async with Executor.open(db, driver := FakeDriver(None), tick=0.02) as executor:
+        lines = [f"apply {file}", f"apply {file}", "status", "actions", "explain a"]
+        told = [(await ask(*line.split(), "--json")).stdout for line in lines]
+        await heard(executor)
+    assert driver.sent[0].data == entry["data"]
+    assert json.loads(told[1])["refused"][0]["action"]["vm"] == "a"
+    assert not [text for text in told if "hunter2" in text or not text]
+
+
 async def test_apply_lists_what_was_refused_and_the_rest_goes_ahead(db, plan):
     async with cloud(db) as (controller, driver):
         result = await ask("apply", plan("poweroff slow h1", "terminate bad h2"))

@@ -29,7 +29,9 @@ async def test_flags_describe_hosts_and_vms_and_a_parked_vm_can_be_retried(tmp_p
         await tell("retry web")
         assert controller.explain("web").state == "running"
         await tell("release web")
-    assert [action.operation for action in driver.sent] == ["deploy", "deploy", "terminate"]
+        await tell('request db --cpu 1 --data {"disks":[1,2]}')
+    assert [action.operation for action in driver.sent[:3]] == ["deploy", "deploy", "terminate"]
+    assert driver.sent[3].spec.data == {"disks": [1, 2]}
 
 
 @pytest.mark.parametrize(
@@ -41,6 +43,7 @@ async def test_flags_describe_hosts_and_vms_and_a_parked_vm_can_be_retried(tmp_p
         ("request web --memory 4G", "'4G' is not a plain number"),
         ("request web --cpu nan", "VM web: resources.cpu must be a number"),
         ("request web --cpu 1 --resource cpu=2", "cpu is given twice"),
+        ("request web --cpu 1 --data {key:1}", "not valid JSON at character 2"),
         ("add-hosts h1 --cpu 1 --label rack", "'rack' must be KEY=VALUE"),
         ("add-hosts h1 --cpu 1 --label a=1 --label a=2", "'a' is given twice"),
     ],

@@ -132,3 +132,18 @@ def test_an_odd_value_is_refused_briefly_and_in_the_users_words(tmp_path, name, 
         read_vms(saved(tmp_path, name, text))
     assert str(caught.value).endswith(fault)
     assert len(str(caught.value).replace(str(tmp_path), "")) < 150
+
+
+def test_data_is_read_as_it_is_written_or_from_columns(tmp_path):
+    csv = saved(tmp_path, "v.csv", "id,cpu,data,Data.template\na,1,50,t-13\nb,1,,\n")
+    assert read_vms(csv) == [
+        VM("a", {"cpu": 1, "data": 50}, data={"template": "t-13"}),
+        VM("b", {"cpu": 1, "data": 0}, data={}),
+    ]
+    entry = '[[vms]]\nid = "a"\nresources = { cpu = 1 }\n'
+    plain = saved(tmp_path, "v.toml", entry + 'data = { Key = [" x ", 1], column = true }')
+    assert read_vms(plain)[0].data == {"Key": [" x ", 1], "column": True}
+    mixed = entry + 'csv = "v.csv"\ndata = { n = 1, from = { column = "id" } }'
+    assert read_vms(saved(tmp_path, "v.toml", mixed))[1].data == {"n": 1, "from": "b"}
+    with pytest.raises(InputError, match=r"vms\[0\].*data\['on'\] must be JSON data, not a date"):
+        read_vms(saved(tmp_path, "v.toml", entry + "data = { on = 2026-01-01 }"))

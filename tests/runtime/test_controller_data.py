@@ -282,6 +282,19 @@ async def test_a_failure_counts_only_against_those_whom_the_driver_blames(
         assert len(sends) == 8 if state == "parked" else 8 < len(sends) < 16
 
 
+async def test_vms_that_a_blameless_host_refuses_go_elsewhere_and_do_not_set_it_aside():
+    class Driver:
+        async def apply(self, action):
+            if action.host == "h1":
+                raise ActionFailed("no", blame="host" if action.vm == "a" else "nobody")
+            return Outcome.DONE
+
+    async with cloud(Driver(), {"h1": 64, "h2": 8}, running={"h2": [vm("old", 3)]}) as c:
+        await c.request(vm(name) for name in "abcde")
+        await until(10)
+        assert (set(homes(c).values()), c.host("h1").state) == ({"h2"}, "active")
+
+
 async def test_a_fence_is_refused_whole_where_the_driver_cannot_restart_vms():
     driver = FakeDriver()
     driver.no_fence = "the cloud recovers them itself"

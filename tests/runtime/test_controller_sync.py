@@ -106,7 +106,8 @@ async def test_a_decommissioned_host_comes_back_only_by_a_newer_word():
         kept_out = await c.sync(BOTH, readmit=False)
         assert late.hosts_set_aside == kept_out.hosts_set_aside == {"h1": "it was decommissioned"}
         assert (c.vms(), c.status().counts["hosts"], c.status().alerts) == ([], 1, {})
-        assert (await c.sync(BOTH)).hosts_added == ["h1"]
+        assert c.decommissioned() == {"h1"}
+        assert ((await c.sync(BOTH)).hosts_added, c.decommissioned()) == (["h1"], set())
         await c.decommission("h1")
         await c.add_hosts(BOTH)
         assert await c.sync(BOTH, readmit=False) == Synced()
@@ -255,3 +256,14 @@ async def test_facts_of_an_earlier_vm_of_that_name_or_of_an_older_look_are_passe
         assert (await c.sync(BOTH, facts={"a": small}, age=1)).changed == ["a"]
         await c.sync(BOTH, facts={"a": large}, age=20)
         assert c.facts("a") == small
+
+
+async def test_facts_from_before_a_migration_ended_are_passed_over():
+    on_h1 = {"a": Facts(hosts=["h1"])}
+    async with cloud(FakeDriver(10), TWO, running={"h1": [vm("a")]}) as c:
+        await until(100)
+        await c.drain("h1")
+        for moment in 105, 115:
+            await until(moment)
+            await c.sync(BOTH, facts=on_h1, age=8)
+        assert (homes(c), c.facts("a")) == ({"a": "h2"}, None)

@@ -62,6 +62,9 @@ class Health:
         # On trial, only a failure since its rest counts.
         if standing.resting_until or (standing.rests and not standing.failed_at):
             return False
+        # A VM avoids a host that has refused it even where the driver did not blame that host.
+        if standing.strikes >= standing.failures:
+            return False
         self._inventory.restand(host, strikes=standing.strikes + 1)
         if standing.strikes + 1 < self._tuning.strikes:
             return False

@@ -206,6 +206,8 @@ class Lifecycle:
                 if vm.retry_at > now + delay
                 else vm._replace(retry_at=now + delay, detail=detail)
             )
+        if arrival:
+            vm = vm._replace(failed_on=(*vm.failed_on, action.host)[-_AVOIDED:])
         if record.blame == "nobody":
             # No attempt is counted, so it is the time that it has waited which doubles.
             delay = min(self._retry, max(1, now - vm.requested_at))
@@ -214,7 +216,6 @@ class Lifecycle:
         vm = vm._replace(failures=vm.failures + 1, retry_at=now + delay, detail=detail)
         if arrival and record.blame == "host":
             self.health.failed(action.host, record.detail, now)
-            vm = vm._replace(failed_on=(*vm.failed_on, action.host)[-_AVOIDED:])
         if vm.state is VMState.WAITING and vm.failures >= self._tuning.attempts:
             vm = vm._replace(state=VMState.PARKED)
         return vm

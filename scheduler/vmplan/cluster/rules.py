@@ -132,7 +132,7 @@ class Rules:
             yield check("immobile", hosts.only(()), facts.immovable)
         if (listed := facts.hosts) is not None:
             text = facts.reason or f"its back end allows it only on {some(listed) or 'no host'}"
-            yield check("back end", self._listed(listed), text)
+            yield check("facts", self._listed(listed), text)
 
     def _listed(self, listed: Collection[str]) -> Mask:
         return self.hosts.memo(("hosts", tuple(listed)), lambda: self.hosts.only(listed))

@@ -141,8 +141,9 @@ class _VMSync:
         self._forget_missing()
         self._replace_strays()
         moved = set(result.changed)
+        facts = {vm: found for vm, found in look.facts.items() if self._untouched(vm)}
         result.changed.extend(
-            vm for vm in record_facts(self._state, look.facts, look.began_at) if vm not in moved
+            vm for vm in record_facts(self._state, facts, look.began_at) if vm not in moved
         )
 
     def _sightings(self) -> dict[str, list[_Sighting]]:
@@ -189,16 +190,21 @@ class _VMSync:
 
     def _speaks_of(self, vm: str) -> bool:
         """Whether nothing is under way for a VM, and nothing has happened to it since."""
-        ledger, began_at = self._state.ledger, self._look.began_at
-        record, last = self._inventory.vms.get(vm), ledger.last_sent.get(vm)
-        if record is not None:
+        began_at = self._look.began_at
+        if (record := self._inventory.vms.get(vm)) is not None:
             if record.home is not None and max(record.seen_at, record.requested_at) > began_at:
                 return False
-            if vm in ledger.chains and (
-                record.state is not VMState.STARTING or self._state.chain(vm)[0].sends
-            ):
+            if vm in self._state.ledger.chains and record.state is not VMState.STARTING:
                 return False
-        return (last.changed_at if last else ledger.forgotten_at) < began_at
+        return self._untouched(vm)
+
+    def _untouched(self, vm: str) -> bool:
+        """Whether no driver has had a hand on a VM since the inventory began."""
+        ledger = self._state.ledger
+        if vm in ledger.chains and self._state.chain(vm)[0].sends:
+            return False
+        last = ledger.last_sent.get(vm)
+        return (last.changed_at if last else ledger.forgotten_at) < self._look.began_at
 
     def _follow(self, record: VMRecord, sightings: list[_Sighting]) -> None:
         """Book a known VM where its best copy is: one that runs, or else the one in the books."""
