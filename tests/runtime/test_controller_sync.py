@@ -145,9 +145,9 @@ async def test_a_vm_on_two_hosts_counts_on_both_and_alerts_until_one_copy_is_gon
     async with cloud(driver, store=store) as c:
         await c.request([vm("new")])
         await c.idle()
-        why = "a second copy, running on h1; it is booked as running on h2"
+        why = "a second copy, running on h1"
         assert (told.set_aside, driver.sent) == ({"twice": why}, [])
-        assert c.status().alerts == {"VMs on h1": f"twice ({why})"}
+        assert c.status().alerts == {"VMs on h1": f"twice ({why}; it is booked on h2)"}
         await until(100)
         await c.sync(BOTH, running={"h1": [], "h2": [twice]})
         await settle()
@@ -181,13 +181,35 @@ async def test_a_fence_starts_no_third_copy_of_a_vm_that_runs_twice():
         assert (homes(c), driver.sent, c.host("h2").free) == ({"a": "h2"}, [], {"memory": 7})
 
 
+async def test_a_vm_is_neither_started_nor_moved_while_a_stray_of_its_name_runs():
+    driver, store = FakeDriver(), MemoryStore()
+    seen = {"h1": [vm("twice")], "h2": [vm("twice"), vm("orphan", application="team")]}
+    router = {"h2": [Unmanaged("router", {}, excluded=True)]}
+    async with cloud(driver, TWO, store=store) as c:
+        await c.sync(BOTH, running=seen, unmanaged=router)
+        with pytest.raises(InputError, match="'orphan' is on h2, but is not managed: unknown app"):
+            c.explain("orphan")
+        await c.request([vm("orphan"), vm("router")])
+    async with cloud(driver, store=store) as c:
+        await c.drain("h1")
+        await until(100)
+        for name in "twice", "orphan", "router":
+            assert "a VM of that name is on h2" in str(c.explain(name))
+        assert (driver.sent, c.drain_status("h1").progress) == ([], "blocked")
+        await c.sync(BOTH, running={"h1": [vm("twice")], "h2": [vm("orphan")]}, unmanaged={})
+        await c.idle()
+        assert sorted(sent(driver)) == ["deploy router h2", "migrate twice h2"]
+
+
 async def test_a_vm_that_runs_on_a_fenced_host_raises_an_alert():
     async with cloud(FakeDriver(), TWO, running={"h1": [vm("a")]}) as c:
         await c.fence("h1")
         await until(100)
         await c.sync(BOTH, running={"h1": [vm("a")], "h2": [vm("a")]})
         assert homes(c) == {"a": "h2"}
-        assert c.status().alerts == {"VMs on h1": "a (it runs on a fenced host)"}
+        assert c.status().alerts == {
+            "VMs on h1": "a (it runs on a fenced host; it is booked on h2)"
+        }
 
 
 @pytest.mark.parametrize(

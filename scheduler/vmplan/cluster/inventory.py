@@ -106,7 +106,8 @@ class Inventory(Roster):
         for record in records:
             vm, host = record.vm, record.host
             eventful = record.released or record.detail or record.breach or record.errand
-            if record.state is not VMState.RUNNING or host is None or eventful or not unruled(vm):
+            ruled = not unruled(vm) or vm.id in self.strays
+            if record.state is not VMState.RUNNING or host is None or eventful or ruled:
                 rest.append(record)
                 continue
             vms[vm.id], book = record, hosts[host]
@@ -139,6 +140,8 @@ class Inventory(Roster):
         old = self.vms.get(vm_id)
         if record.reserved is not None and state is not VMState.WAITING:
             record = record._replace(reserved=None, reserved_until=0)
+        if record.twin or vm_id in self.strays:
+            record = record._replace(twin=self.twin_of(vm_id))
         self.changed_vms.add(vm_id)
         self._last_order = max(self._last_order, record.order)
         if state is VMState.WAITING:
@@ -185,6 +188,11 @@ class Inventory(Roster):
             self.put(self.vms[vm]._replace(reserved=None, reserved_until=0))
         if self.watcher is not None:
             self.watcher.host_closed(host)
+
+    def _strayed(self, vm: str) -> None:
+        if (record := self.vms.get(vm)) is not None and record.twin != self.twin_of(vm):
+            self.put(record)
+            self.openings += 1
 
     def _altered(self, book: HostBook) -> None:
         for vm in book.residents:

@@ -92,6 +92,11 @@ class VMRecord(NamedTuple):
     facts: Facts | None = None
     facts_at: float = 0
     """As of when its facts are."""
+    twin: str = ""
+    """Where a stray of its name may run, in words. Until that is gone, it goes to no host.
+
+    It is not stored: the inventory derives it from the hosts.
+    """
 
     @property
     def home(self) -> str | None:
@@ -105,7 +110,7 @@ class VMRecord(NamedTuple):
 
     @property
     def confined(self) -> bool:
-        """Whether its rules or its facts keep it off some hosts, whatever other VMs do."""
+        """Whether its rules, its facts or a twin keep it off some hosts, whatever other VMs do."""
         if (facts := self.facts) is not None and (facts.hosts is not None or facts.immovable):
             return True
-        return bound_to_hosts(self.vm)
+        return bool(self.twin) or bound_to_hosts(self.vm)

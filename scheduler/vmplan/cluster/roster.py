@@ -12,7 +12,7 @@ import attrs
 
 from vmplan.cluster.columns import Columns
 from vmplan.cluster.host import Host, HostBook
-from vmplan.cluster.standing import Hold, HostChange, HostState
+from vmplan.cluster.standing import Hold, HostChange, HostState, Standing, Stray
 from vmplan.errors import InputError
 from vmplan.values import distinct, some
 
@@ -40,6 +40,8 @@ class Roster(abc.ABC):
         self.failing: set[str] = set()
         """The hosts on which the last arrival failed."""
         self.with_strays: set[str] = set()
+        self.strays: dict[str, dict[str, Stray]] = {}
+        """The hosts' strays, by VM and then by host."""
         self.decommissioned = 0
         self.retired: dict[str, float] = {}
         """When each of the latest decommissioned hosts went, oldest first."""
@@ -92,12 +94,25 @@ class Roster(abc.ABC):
 
     def take_running_copy(self, vm: str) -> str | None:
         """Drop a stray that is a running copy of a VM, to book the VM there. Returns its host."""
-        for host in sorted(self.with_strays - self.fenced):
-            strays = self.hosts[host].standing.strays
-            if any(s.vm == vm and s.listed == "running" and s.alerts for s in strays):
-                self.restand(host, strays=tuple(s for s in strays if s.vm != vm))
+        for host, stray in self._live_strays(vm):
+            if stray.runs:
+                others = (s for s in self.hosts[host].standing.strays if s.vm != vm)
+                self.restand(host, strays=tuple(others))
                 return host
         return None
+
+    def twin_of(self, vm: str) -> str:
+        """Where a stray may run under a VM's name, if anywhere."""
+        for host, stray in self._live_strays(vm):
+            if stray.runs or stray.listed == "unmanaged":
+                return f"a VM of that name is on {host} ({stray.reason})"
+        return ""
+
+    def unknown_vm(self, vm: str) -> str:
+        """The error for an ID that is no VM's, or only a stray's."""
+        for host, stray in sorted(self.strays.get(vm, {}).items()):
+            return f"VM {vm!r} is on {host}, but is not managed: {stray.reason}"
+        return f"unknown VM {vm!r}"
 
     def restand(self, host: str, **changes: Any) -> None:
         """Change fields of a host's standing."""
@@ -111,6 +126,8 @@ class Roster(abc.ABC):
         mark(self.failing, host, new.failures > 0)
         self.changed_hosts.add(host)
         self._outdated.add(host)
+        if old.strays or new.strays:
+            self._index_strays(host, old, new)
         if new.strays != old.strays:
             mark(self.with_strays, host, bool(new.strays))
             book.describe(book.host)
@@ -123,6 +140,7 @@ class Roster(abc.ABC):
     def remove_host(self, host: str, now: float) -> None:
         """Forget a host that holds nothing."""
         self._close(host)
+        self._index_strays(host, self.hosts[host].standing, Standing())
         for members in self.draining, self.fenced, self.failing, self.with_strays, self._outdated:
             members.discard(host)
         del self.hosts[host]
@@ -143,6 +161,28 @@ class Roster(abc.ABC):
     @abc.abstractmethod
     def _altered(self, book: HostBook) -> None:
         """Hear that a host may suit its VMs no longer."""
+
+    @abc.abstractmethod
+    def _strayed(self, vm: str) -> None:
+        """Hear that the strays of a name have changed."""
+
+    def _index_strays(self, host: str, old: Standing, new: Standing) -> None:
+        if old.strays is new.strays and old.hold == new.hold:
+            return
+        for stray in old.strays:
+            del self.strays[stray.vm][host]
+            if not self.strays[stray.vm]:
+                del self.strays[stray.vm]
+        for stray in new.strays:
+            self.strays.setdefault(stray.vm, {})[host] = stray
+        for vm in dict.fromkeys(stray.vm for stray in (*old.strays, *new.strays)):
+            self._strayed(vm)
+
+    def _live_strays(self, vm: str) -> list[tuple[str, Stray]]:
+        """On a fenced host, the operator's word counts for more than an inventory's."""
+        return sorted(
+            item for item in self.strays.get(vm, {}).items() if item[0] not in self.fenced
+        )
 
     def check_resources(self, hosts: Iterable[Host]) -> None:
         names = self._resources.union(*(host.resources for host in hosts))

@@ -117,7 +117,7 @@ class Rules:
             yield check("requirement", allows, f"it requires {text}")
 
     def _of_its_state(self, record: VMRecord) -> Iterator[Check]:
-        """Where a VM can go without leaving its disks and the like behind."""
+        """Where a VM can go without leaving its disks and the like behind, or running twice."""
         hosts, facts = self.hosts, record.facts
 
         def check(kind: str, allows: Mask, text: str) -> Check:
@@ -126,6 +126,8 @@ class Rules:
         if (cluster := record.last_cluster) is not None and record.vm.cluster is None:
             text = f"it stays in cluster {cluster}, where it ran"
             yield check("cluster", hosts.having(None, (cluster,)), text)
+        if record.twin:
+            yield check("twin", hosts.only(()), record.twin)
         if facts is None:
             return
         if facts.immovable and record.home is not None:

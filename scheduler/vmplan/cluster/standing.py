@@ -38,6 +38,11 @@ class Stray(NamedTuple):
     seen_at: float
     """When an inventory first showed it. None that began earlier drops it."""
 
+    @property
+    def runs(self) -> bool:
+        """Whether it was seen running. One with no alert only keeps the room of a VM that left."""
+        return self.listed == "running" and self.alerts
+
 
 class Standing(NamedTuple):
     """All that is known of a host beyond its description."""

@@ -31,7 +31,7 @@ def host_table(hosts: Sequence[HostUsage], state: State) -> list[Row]:
     for usage in hosts:
         arriving = state.inventory.hosts[usage.host.id].vms - len(usage.vms)
         reserved = f"reserved for {some(usage.reserved_for)}" * bool(usage.reserved_for)
-        unmanaged = f"also has {some(usage.unmanaged)}, unmanaged" if usage.unmanaged else ""
+        unmanaged = f"unmanaged: {some(usage.unmanaged)}" if usage.unmanaged else ""
         rows.append(
             (
                 Text(usage.host.id, "bold"),

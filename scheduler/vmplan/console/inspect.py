@@ -179,7 +179,7 @@ def explain(vm: str, visitor: Visitor, as_json: bool) -> None:
 
 
 def _known_vms(state: State) -> set[str]:
-    return {*state.inventory.vms, *state.ledger.chains, *state.ledger.last}
+    return {*state.inventory.vms, *state.inventory.strays, *state.ledger.chains, *state.ledger.last}
 
 
 @_listing("open", [state for state in ActionState if state not in FINAL])

@@ -39,6 +39,8 @@ def immobile(view: View, record: VMRecord, tuning: Tuning, now: float) -> str:
         return "it is marked as not movable"
     if record.facts is not None and record.facts.immovable:
         return record.facts.immovable
+    if record.twin:
+        return record.twin
     if standing.lost or standing.hold == Hold.FENCED:
         return f"{record.home} is {standing.closed}"
     if record.failures >= tuning.attempts:

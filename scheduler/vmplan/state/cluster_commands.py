@@ -32,7 +32,7 @@ def _request(state: State, now: float, arguments: Arguments) -> Answer:
 def _vms(state: State, arguments: Arguments) -> tuple[str, ...]:
     names = values.names(arguments["vms"], "vms")
     if unknown := [name for name in names if name not in state.inventory.vms]:
-        raise InputError(f"unknown VM {some(map(repr, unknown))}")
+        raise InputError(some(map(state.inventory.unknown_vm, unknown)))
     return names
 
 

@@ -21,7 +21,7 @@ from vmplan.state.state import State
 from vmplan.tenants.tenant import Tenant
 from vmplan.tenants.view import TenantView
 
-_minded = operator.attrgetter("vm", "state", "host", "facts")
+_minded = operator.attrgetter("vm", "state", "host", "facts", "twin")
 _FEW_DOUBTS = 16
 """So many VMs are held against their rules on the spot, which mostly spares the cycle a view."""
 

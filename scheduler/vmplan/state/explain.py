@@ -45,7 +45,10 @@ class Explanation:
 def explain(state: State, vm_id: str, now: float) -> Explanation:
     found = _look_up(state, vm_id, now)
     if not (found.actions or found.last or vm_id in state.inventory.vms):
-        raise InputError(f"unknown VM {vm_id!r}: it has no request and no recent action")
+        unheard_of = (
+            "" if vm_id in state.inventory.strays else ": it has no request and no recent action"
+        )
+        raise InputError(state.inventory.unknown_vm(vm_id) + unheard_of)
     return found
 
 
@@ -199,6 +202,8 @@ def _troubles(state: State, record: VMRecord, now: float) -> Iterator[Cause]:
         yield from [Cause("history", record.detail)] * bool(record.detail)
         return
     must_move = host in inventory.draining
+    if record.twin and not must_move:
+        yield Cause("twin", record.twin)
     for check, blame in inventory.rules().broken(record, host, Moment.STAY):
         text = f"it breaks a {'hard' if check.hard else 'soft'} rule: {blame.text}"
         yield Cause("breach", text, host=host, vm=blame.rival)

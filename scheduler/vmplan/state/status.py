@@ -11,6 +11,7 @@ from collections.abc import Iterable
 import attrs
 
 from vmplan.cluster.record import VMState
+from vmplan.cluster.standing import Stray
 from vmplan.cluster.view import View
 from vmplan.plan.action import Action
 from vmplan.plan.plans import PlanRecord, PlanState
@@ -191,9 +192,14 @@ def status_of(state: State, owner: Owner, now: float, queued: Iterable[str] = ()
 
 
 def alerts_of(state: State) -> dict[str, str]:
-    alerts, hosts = dict(state.alerts), state.inventory.hosts
+    alerts, hosts, vms = dict(state.alerts), state.inventory.hosts, state.inventory.vms
+
+    def worded(stray: Stray) -> str:
+        home = vms[stray.vm].home if stray.vm in vms else None
+        return f"{stray.vm} ({stray.reason}" + (f"; it is booked on {home})" if home else ")")
+
     for host in sorted(state.inventory.with_strays):
-        if odd := [f"{s.vm} ({s.reason})" for s in hosts[host].standing.strays if s.alerts]:
+        if odd := [worded(s) for s in hosts[host].standing.strays if s.alerts]:
             alerts[f"VMs on {host}"] = some(odd)
     return alerts
 

@@ -218,7 +218,7 @@ class _VMSync:
                 elif not self._inventory.hosts[home].standing.lost:
                     why = f"it was found on {best.host}, and no inventory has shown it gone here"
                     self._stray(booked, why, alerts=False)
-        self._further_copies(best.state, best.host, copies)
+        self._further_copies(copies)
         for deploy in state.chain(vm_id)[:1]:
             state.ledger.cancel(deploy.action.id, self._now, f"its VM was found on {best.host}")
         record = self._inventory.vms[vm_id]
@@ -237,7 +237,7 @@ class _VMSync:
                 best, *copies = new[vm.id]
                 facts = look.facts.get(vm.id)
                 self._inventory.enter(vm, best.state, best.host, self._now, facts, self._now)
-                self._further_copies(best.state, best.host, copies)
+                self._further_copies(copies)
                 self._result.added.append(vm.id)
 
         for vm_id, why in _all_but_the_odd([seen[0].vm for seen in new.values()], enter).items():
@@ -256,7 +256,7 @@ class _VMSync:
                 # Alone, it may be where the VM was before a newer inventory found it.
                 outdated = len(sightings) == 1 and record.seen_at > self._look.began_at
                 if not outdated and seen.host not in self._visits(record.vm.id):
-                    self._further_copies(record.state, record.host, [seen])
+                    self._further_copies([seen])
 
     def _visits(self, vm: str) -> set[str | None]:
         """The hosts that actions have taken a VM to or from since the inventory began."""
@@ -271,10 +271,9 @@ class _VMSync:
         sent = [record.action for record in self._state.chain(vm) if record.sends]
         return self._visited.get(vm, set()).union(*((a.host, a.source) for a in sent))
 
-    def _further_copies(self, state: VMState, host: str, copies: list[_Sighting]) -> None:
+    def _further_copies(self, copies: list[_Sighting]) -> None:
         for seen in copies:
-            why = f"a second copy, {seen.state} on {seen.host}; it is booked as {state} on {host}"
-            self._stray(seen, why)
+            self._stray(seen, f"a second copy, {seen.state} on {seen.host}")
 
     def _stray(self, seen: _Sighting, why: str, *, alerts: bool = True) -> None:
         vm = seen.vm
