@@ -294,6 +294,10 @@ class Controller(Front):
         """The hosts that a `sync` without `readmit` leaves out."""
         return set(self._writer.state.inventory.retired)
 
+    def hosts(self) -> list[HostUsage]:
+        """The same for every host, in the order of their IDs."""
+        return [book.usage() for _, book in sorted(self._writer.state.inventory.hosts.items())]
+
     async def idle(self) -> None:
         """Wait until nothing is READY or APPLYING, and a fresh cycle finds nothing to start."""
         followers, cycles = self._engine.followers, self._engine.cycles
