@@ -41,8 +41,16 @@ STATES = {
     "BOOT_POWEROFF": (3, 20),
     "BOOT_FAILURE": (3, 36),
     "PROLOG_MIGRATE_POWEROFF": (3, 43),
+    "PROLOG_MIGRATE_UNKNOWN": (3, 60),
 }
-MONITORED, DISABLED, OFFLINE = 2, 4, 8
+MONITORED, ERROR, DISABLED, OFFLINE = 2, 3, 4, 8
+PINNED = (
+    "<TOPOLOGY><PIN_POLICY>CORE</PIN_POLICY><SOCKETS>1</SOCKETS></TOPOLOGY>"
+    "<NUMA_NODE><TOTAL_CPUS>1</TOTAL_CPUS><MEMORY>1048576</MEMORY></NUMA_NODE>"
+)
+GPU = "<PCI><VENDOR>10de</VENDOR></PCI>"
+FILESYSTEM = "<DISK><TYPE>FILESYSTEM</TYPE></DISK>"
+"""Parts of a VM's template that limit how it can be migrated."""
 
 
 def tag(name, *parts, **children):
@@ -98,11 +106,12 @@ class Machine:
     def xml(self, whole=False):
         nics = (tag("NIC", NIC_ID=n, NETWORK_MODE="auto") for n in range(self.nics))
         disk = tag("DISK", TYPE="fs", SIZE=self.disk) * bool(self.disk)
+        group = tag("VMGROUP", ROLE=self.role, VMGROUP_ID=0) * bool(self.role)
         user = {"SCHED_REQUIREMENTS": self.requirement, **self.user}
         history = self.history if whole else self.history[-1:]
         return tag(
             "VM",
-            tag("TEMPLATE", *nics, disk, self.template, CPU=self.cpu, MEMORY=1024),
+            tag("TEMPLATE", *nics, disk, group, self.template, CPU=self.cpu, MEMORY=1024),
             tag("USER_TEMPLATE", **{key: escape(text) for key, text in user.items()}),
             tag("HISTORY_RECORDS", *(tag("HISTORY", **record) for record in history)),
             tag("LOCK", LOCKED=1) * self.locked,
@@ -124,7 +133,10 @@ class LoopbackOned:
         self.place.write_text(place_script(self.spool))
         self.hosts = dict.fromkeys(range(hosts), MONITORED)
         self.cpu = cpu
+        self.clusters = collections.defaultdict(int)
+        """By host."""
         self.datastores = {100: 10**6}
+        self.shared = True
         self.leases = {}
         self.policies = {}
         """The roles of the one VM group."""
@@ -134,6 +146,10 @@ class LoopbackOned:
         self.calls = []
         self.faults = collections.defaultdict(list)
         """By method, what happens to its next calls: "drop", "lose", "hang", or a raw answer."""
+        self.refusals = {}
+        """By method, the `Refusal` that every call gets."""
+        self.spoiled = {}
+        """By a record's kind and ID, what becomes of its XML wherever it is served."""
         self.down = False
         self.stderr = ""
         self._ids = itertools.count()
@@ -176,6 +192,14 @@ class LoopbackOned:
             vm.arrive(on, 100)
         return vm
 
+    def kill(self, host):
+        """As oned does when a host falls silent. Returns the VMs that ran there."""
+        self.hosts[host] = ERROR
+        lost = [vm for vm in self.vms.values() if vm.host == host and vm.state == "RUNNING"]
+        for vm in lost:
+            vm.state, vm.resched = "UNKNOWN", False
+        return lost
+
     def sent(self, method):
         return [arguments for name, arguments in self.calls if name == method]
 
@@ -194,9 +218,10 @@ class LoopbackOned:
                     )
         if not matched:
             return
+        involved = [vm for vm in self.vms.values() if vm.id in matched or vm.role]
         request = tag(
             "SCHEDULER_DRIVER_ACTION",
-            tag("VM_POOL", *(v.xml() for v in self.vms.values() if v.id in matched or v.role)),
+            tag("VM_POOL", *(self._served("VM", vm.id, vm.xml()) for vm in involved)),
             tag("HOST_POOL", *map(self._host, sorted(set().union(*matched.values())))),
             tag("DATASTORE_POOL", *map(self._datastore, self.datastores)),
             tag("VNET_POOL", *map(self._network, self.leases)),
@@ -207,6 +232,8 @@ class LoopbackOned:
         done = subprocess.run(["sh", self.place], input=stdin, capture_output=True, text=True)
         assert (done.returncode, done.stdout) == (0, "<PLAN><ID>-1</ID></PLAN>\n")
         self.stderr += done.stderr
+        for vm, text in re.findall(r"^ERROR: (\d+) (.*)", done.stderr, re.M):
+            self.vms[int(vm)].user["SCHED_MESSAGE"] = f"{len(self.calls)}: {text}"
 
     def answer(self, method, session, *arguments):
         """The result list, as oned gives it."""
@@ -220,6 +247,8 @@ class LoopbackOned:
             if session != SESSION:
                 raise Refusal("User couldn't be authenticated, aborting call.", 256)
             self.calls.append((name, arguments))
+            if name in self.refusals:
+                raise self.refusals[name]
             return [True, handler(*arguments), 0]
         except Refusal as refusal:
             return [False, f"[{method}] {refusal.text}", refusal.code, refusal.about, -1]
@@ -255,8 +284,11 @@ class LoopbackOned:
             raise Refusal(f"User [0] : VM is locked. [{vm_id}].", 512)
         return self.vms[vm_id]
 
+    def _served(self, kind, number, text):
+        return self.spoiled.get((kind, number), str)(text)
+
     def _seen(self, vm, whole):
-        text = vm.xml(whole)
+        text = self._served("VM", vm.id, vm.xml(whole))
         if vm.steps and not vm.held:
             step = vm.steps.pop(0)
             vm.state = step if isinstance(step, str) else step()
@@ -288,25 +320,36 @@ class LoopbackOned:
 
     def _host(self, host):
         tenants = self._tenants(host)
+        cores = (tag("CORE", ID=n, CPUS=f"{n}:-1", DEDICATED="NO") for n in range(2))
+        memory = tag("MEMORY", TOTAL=2**28, USAGE=0, DISTANCE=0)
+        gpu = tag("PCI", VENDOR="10de", DEVICE="1", CLASS="0302", SHORT_ADDRESS="01:00.0", VMID=-1)
         share = tag(
             "HOST_SHARE",
+            tag("NUMA_NODES", tag("NODE", *cores, memory, NODE_ID=0)),
+            tag("PCI_DEVICES", gpu),
+            tag("DATASTORES", FREE_DISK=10**6),
             MAX_CPU=self.cpu * 100,
             CPU_USAGE=self._usage(host),
             MAX_MEM=2**28,
             MEM_USAGE=2**20 * len(tenants),
             RUNNING_VMS=len(tenants),
         )
-        facts = {"ID": host, "NAME": f"node{host}", "STATE": self.hosts[host], "CLUSTER_ID": 0}
-        return tag("HOST", share, ids("VMS", [vm.id for vm in tenants]), **facts)
+        facts = {"ID": host, "NAME": f"node{host}", "STATE": self.hosts[host]}
+        vms = ids("VMS", [vm.id for vm in tenants])
+        text = tag("HOST", share, vms, **facts, CLUSTER_ID=self.clusters[host])
+        return self._served("HOST", host, text)
 
     def _datastore(self, datastore):
         sizes = {"TOTAL_MB": 10**7, "FREE_MB": self.datastores[datastore]}
-        return tag("DATASTORE", ids("CLUSTERS", [0]), ID=datastore, TYPE=1, STATE=0, **sizes)
+        parts = ids("CLUSTERS", [0, 1]), tag("TEMPLATE", SHARED="YES" if self.shared else "NO")
+        text = tag("DATASTORE", *parts, ID=datastore, TYPE=1, STATE=0, **sizes)
+        return self._served("DATASTORE", datastore, text)
 
     def _network(self, network):
         used = sum(list(vm.networks.values()).count(network) for vm in self.vms.values())
         size = tag("AR_POOL", tag("AR", SIZE=self.leases[network]))
-        return tag("VNET", ids("CLUSTERS", [0]), size, ID=network, USED_LEASES=used)
+        text = tag("VNET", ids("CLUSTERS", [0]), size, ID=network, USED_LEASES=used)
+        return self._served("VNET", network, text)
 
     def _candidates(self, vm, hosts):
         nics = [tag("NIC", ids("VNETS", self.leases), ID=n) for n in range(vm.nics)]
@@ -329,7 +372,7 @@ class LoopbackOned:
             return tag("ROLE", NAME=name, POLICY=self.policies[name], VMS=vms)
 
         group = tag("VM_GROUP", tag("ROLES", *map(role, self.policies)), ID=0)
-        return tag("VM_GROUP_POOL", group * bool(self.policies))
+        return tag("VM_GROUP_POOL", self._served("VM_GROUP", 0, group) if self.policies else "")
 
     def _vmpool_infoset(self, listed, extended):
         assert extended
@@ -365,6 +408,10 @@ class LoopbackOned:
         source, state, store = vm.host, vm.state, vm.history[-1]["DS_ID"]
         if state not in ("RUNNING", "POWEROFF", "UNKNOWN"):
             raise Refusal(f"Migrate action is not available for state {state}")
+        if live and (PINNED in vm.template or FILESYSTEM in vm.template):
+            raise Refusal("This VM cannot be live-migrated")
+        if GPU in vm.template and not kind and state != "POWEROFF":
+            raise Refusal(f"Cannot migrate VM [{vm_id}], use poweroff or poweroff-hard")
         if host == source:
             raise Refusal(f"VM is already running on host [{host}] and datastore [{store}]")
         if enforce:
@@ -379,7 +426,12 @@ class LoopbackOned:
         # oned answers before its life-cycle thread has changed the state.
         vm.arrive(host, store)
         vm.resched = False
-        vm.steps = ["PROLOG_MIGRATE_POWEROFF" if state == "POWEROFF" else "MIGRATE", end]
+        vm.steps = ["MIGRATE" if state == "RUNNING" else f"PROLOG_MIGRATE_{state}", end]
+        return vm_id
+
+    def _vm_update(self, vm_id, template, merge):
+        vm, given = self._unlocked(vm_id), dict(re.findall(r'(\w+)="(.*?)"', template))
+        vm.user = vm.user | given if merge else given
         return vm_id
 
     def _vm_action(self, verb, vm_id):
@@ -388,8 +440,8 @@ class LoopbackOned:
             "poweroff": (["RUNNING"], ["SHUTDOWN_POWEROFF", "POWEROFF"]),
             "resume": (["POWEROFF"], ["BOOT_POWEROFF", "RUNNING"]),
             "terminate": (["RUNNING", "POWEROFF", "BOOT_FAILURE"], ["SHUTDOWN", "EPILOG", "DONE"]),
-            "resched": (["RUNNING", "POWEROFF"], []),
-            "unresched": (["RUNNING", "POWEROFF"], []),
+            "resched": (["RUNNING", "POWEROFF", "UNKNOWN"], []),
+            "unresched": (["RUNNING", "POWEROFF", "UNKNOWN"], []),
         }
         if verb not in ways:
             raise Refusal(f'Action "{verb}" is not supported')

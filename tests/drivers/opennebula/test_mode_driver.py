@@ -8,8 +8,16 @@ from pathlib import Path
 import attrs
 import pytest
 
-from tests.drivers.opennebula.loopback_oned import DISABLED, LoopbackOned, answer
-from vmplan import Action, ActionFailed, InputError, Outcome, VmplanError
+from tests.drivers.opennebula.loopback_oned import (
+    DISABLED,
+    FILESYSTEM,
+    GPU,
+    PINNED,
+    LoopbackOned,
+    Refusal,
+    answer,
+)
+from vmplan import VM, Action, ActionFailed, InputError, Outcome, VmplanError
 from vmplan.drivers.backend import find_driver
 from vmplan.drivers.opennebula import mode_driver, mode_spool
 from vmplan.drivers.opennebula.backend import Settings, open_driver
@@ -115,9 +123,10 @@ async def test_a_deploy_that_oned_has_not_allowed_is_never_sent(oned, monkeypatc
     oned.schedule()
     change(oned, vm)
     async with driving(oned) as driver:
-        with pytest.raises(ActionFailed, match=why):
+        with pytest.raises(ActionFailed, match=why) as raised:
             await driver.apply(DEPLOY)
     assert oned.sent("vm.deploy") == []
+    assert raised.value.blame != "host"
 
 
 async def test_a_deploy_waits_for_a_list_that_is_yet_to_come(oned):
@@ -134,8 +143,39 @@ async def test_oneds_refusal_is_the_failures_text(oned):
     oned.create(cpu=64)
     oned.schedule()
     async with driving(oned) as driver:
-        with pytest.raises(ActionFailed, match="Not enough CPU: 6400/800"):
+        with pytest.raises(ActionFailed, match="Not enough CPU: 6400/800") as raised:
             await driver.apply(DEPLOY)
+    assert raised.value.blame == "nobody"
+
+
+@pytest.mark.parametrize("action", [DEPLOY, MIGRATE])
+@pytest.mark.parametrize(
+    ("methods", "refusal", "blame"),
+    [
+        (["vm.deploy", "vm.migrate"], Refusal("limit of 2 reached for VMS quota", 512), "nobody"),
+        (["vm.deploy", "vm.action"], Refusal("oned cluster in election mode", 8192), "nobody"),
+        (["vm.info"], Refusal("no leader found", 8192), "nobody"),
+        (["host.info"], Refusal("zone disabled", 8192), "nobody"),
+        (["vm.deploy", "vm.migrate"], Refusal("No free VNC ports available"), "nobody"),
+        (["vm.deploy", "vm.migrate"], Refusal("shareable disks are not supported"), "vm"),
+    ],
+)
+async def test_a_refusal_never_blames_the_host(oned, action, methods, refusal, blame):
+    vm = oned.create(on=action.source and 0)
+    oned.schedule()
+    oned.refusals = dict.fromkeys(methods, refusal)
+    async with driving(oned) as driver:
+        with pytest.raises(ActionFailed, match=refusal.text) as raised:
+            await driver.apply(action)
+    assert (raised.value.blame, vm.resched) == (blame, False)
+
+
+async def test_a_vm_whose_template_cannot_be_read_can_still_be_terminated(oned):
+    oned.create(on=0, cpu="many")
+    async with driving(oned) as driver:
+        with pytest.raises(ActionFailed, match="cannot be read: CPU must be a number"):
+            await driver.apply(MIGRATE)
+        assert await finish(driver, Action.terminate("0", host="0")) is Outcome.DONE
 
 
 async def test_a_refusal_that_an_earlier_send_caused_is_no_failure(oned):
@@ -191,16 +231,46 @@ async def test_a_migration_asks_oned_for_its_list_first(oned, state, setting, li
         ({"allowed": [0, 2]}, "oned does not allow it on host 1; it allows 2"),
         ({"allowed": [0, 2], "resched": True}, "oned does not allow it on host 1"),
         ({"allowed": [0]}, "No host meets SCHED_REQUIREMENTS"),
-        ({"locked": True}, "VM is locked"),
+        ({"locked": True}, "it is locked in oned"),
+        ({"template": PINNED}, "no pinned VM live"),
+        ({"template": GPU}, "has PCI devices"),
+        ({"template": FILESYSTEM}, "FILESYSTEM disk"),
         ({"state": "UNKNOWN"}, "once its host is surely down"),
     ],
 )
 async def test_a_forbidden_migration_is_not_sent_and_leaves_the_flag_as_it_was(oned, facts, why):
     vm = oned.create(on=0, **facts)
+    oned.schedule()
     async with driving(oned) as driver:
-        with pytest.raises(ActionFailed, match=why):
+        with pytest.raises(ActionFailed, match=why) as raised:
             await driver.apply(MIGRATE)
     assert (oned.sent("vm.migrate"), vm.resched) == ([], "resched" in facts)
+    assert raised.value.blame == "nobody"
+
+
+async def test_a_resched_that_was_called_off_moves_nothing(oned):
+    oned.create(on=0)
+    planned = attrs.evolve(MIGRATE, spec=VM("0", {"cpu": 1}, hosts=["1", "2"]))
+    async with driving(oned) as driver:
+        with pytest.raises(ActionFailed, match="no longer flagged"):
+            await driver.apply(planned)
+    assert oned.sent("vm.action") == oned.sent("vm.migrate") == []
+
+
+@pytest.mark.parametrize("flagged", [False, True])
+async def test_a_vm_whose_host_falls_silent_meanwhile_is_not_booted_twice(oned, flagged):
+    vm = oned.create(on=0, resched=flagged)
+    host_info = oned._host_info
+
+    def fall_silent(*arguments):
+        oned.kill(0)
+        return host_info(*arguments)
+
+    oned._host_info = fall_silent
+    async with driving(oned) as driver:
+        with pytest.raises(ActionFailed, match="may still run"):
+            await driver.apply(MIGRATE)
+    assert (oned.sent("vm.migrate"), vm.resched) == ([], False)
 
 
 async def test_a_stop_while_a_migration_waits_for_its_list_lowers_the_flag(oned):

@@ -62,11 +62,24 @@ def test_state_and_history_decide(action, now, outcome):
 def test_an_earlier_failure_is_not_taken_for_this_migrations():
     before = sighting("RUNNING", 0, 1, 0, error="old")
     assert judge(MIGRATE, before, before)[0] == "absent"
-    outcome, why = judge(MIGRATE, sighting("RUNNING", 0, 1, 0, 1, 0, error="old"), before)
-    assert (outcome, why) == (
+    assert judge(MIGRATE, sighting("RUNNING", 0, 1, 0, 1, 0, error="old"), before) == (
         "failed",
         "it is back on host 0: oned gives no error; see the VM's log",
+        "host",
     )
+
+
+@pytest.mark.parametrize(
+    ("now", "blame"),
+    [
+        (sighting("BOOT_FAILURE", 1), "host"),
+        (sighting("BOOT_FAILURE", 2), "vm"),
+        (sighting("RUNNING", 2), "vm"),
+        (None, "vm"),
+    ],
+)
+def test_a_host_is_blamed_only_for_a_vm_that_failed_on_it(now, blame):
+    assert judge(DEPLOY, now).blame == blame
 
 
 @recorded

@@ -1,65 +1,19 @@
 import asyncio
-import contextlib
 import logging
 
 import pytest
 
-from tests.drivers.opennebula.loopback_oned import DISABLED, MONITORED, SESSION, LoopbackOned
-from vmplan import Controller, Window
-from vmplan.drivers.opennebula import mode_driver, mode_watch
-from vmplan.drivers.opennebula.backend import open_driver
+from tests.drivers.opennebula.controlled import alerts, controlling, looks, quick_oned, runs, until
+from tests.drivers.opennebula.loopback_oned import DISABLED, MONITORED, SESSION, Refusal, answer
+from vmplan import Action, Host, Plan, Tuning
+from vmplan.drivers.opennebula import mode_calls, mode_survey
 
 pytestmark = pytest.mark.real_time
 
 
 @pytest.fixture
 def oned(tmp_path, monkeypatch):
-    monkeypatch.setenv("ONE_LOCATION", str(tmp_path))
-    monkeypatch.setattr(mode_watch, "_GLANCE", 0.02)
-    monkeypatch.setattr(mode_driver, "_QUICK_LOOKS", (0, 0, 0))
-    monkeypatch.setattr(mode_driver, "SLOWEST_START", 600)
-    return LoopbackOned(tmp_path)
-
-
-@contextlib.asynccontextmanager
-async def controlling(oned, interval=0.05):
-    folder = oned.spool.parent
-    window = Window(count=1, retry=0.1)
-    async with (
-        oned.serving() as settings,
-        open_driver(settings | {"interval": interval}, folder) as driver,
-        Controller.open(folder / "state.db", driver, window=window, tick=0.05) as controller,
-    ):
-        watch = asyncio.create_task(driver.watch(controller))
-        try:
-            yield controller
-        finally:
-            watch.cancel()
-            with contextlib.suppress(asyncio.CancelledError):
-                await watch
-
-
-async def until(condition):
-    async with asyncio.timeout(90):
-        while not condition():
-            await asyncio.sleep(0.02)
-
-
-async def looks(oned, count=2):
-    """Wait for a whole look that began after this call, and for what it found to be taken in."""
-    before = len(oned.sent("hostpool.info"))
-    await until(lambda: len(oned.sent("hostpool.info")) >= before + count)
-
-
-def runs(controller, *vms):
-    return all(
-        controller.vm(str(vm.id)) and controller.explain(str(vm.id)).state == "running"
-        for vm in vms
-    )
-
-
-def alerts(controller):
-    return str(controller.status().alerts)
+    return quick_oned(tmp_path, monkeypatch)
 
 
 async def test_vms_start_on_their_own_lists_while_another_boots_slowly(oned):
@@ -78,7 +32,7 @@ async def test_vms_start_on_their_own_lists_while_another_boots_slowly(oned):
 
 
 async def test_the_inventory_is_read_in_pages_and_follows_oned(oned, monkeypatch):
-    monkeypatch.setattr(mode_watch, "PAGE", 2)
+    monkeypatch.setattr(mode_survey, "PAGE", 2)
     vms = [oned.create(on=0, cpu=0.5) for _ in range(5)]
     oned.create(on=1, state="POWEROFF")
     async with controlling(oned) as controller:
@@ -88,19 +42,6 @@ async def test_the_inventory_is_read_in_pages_and_follows_oned(oned, monkeypatch
         vms[0].state, vms[1].cpu = "DONE", 2
         await until(lambda: controller.host("0").allocated["cpu"] == 3.5)
     assert [listed for listed, _ in oned.sent("vmpool.infoset")[:3]] == ["0,1", "2,3", "4,5"]
-
-
-async def test_a_vm_that_cannot_be_seen_or_read_keeps_its_room_and_holds_up_no_other(oned):
-    oned.hidden = {oned.create(on=0, cpu=3).id}
-    oned.create(on=0, cpu=2, template="<PCI><VENDOR>nvidia</VENDOR></PCI>")
-    new = oned.create(user={"SCHED_RANK": "((", "USER_PRIORITY": "nan"})
-    oned.schedule()
-    async with controlling(oned) as controller:
-        await until(lambda: runs(controller, new))
-        assert controller.host("0").occupied["cpu"] == 5
-        await until(
-            lambda: "does not show it to this account (also held up: 1)" in alerts(controller)
-        )
 
 
 async def test_rank_and_vm_groups_hold(oned):
@@ -123,7 +64,7 @@ async def test_rank_and_vm_groups_hold(oned):
 )
 async def test_the_owner_of_a_vm_that_cannot_start_is_told_why(oned, facts, why):
     oned.leases = {4: 0}
-    vm = oned.create(**facts)
+    vm = oned.create(**facts, user={"LABELS": "mine"})
     oned.schedule()
     async with controlling(oned) as controller:
         await until((oned.spool / "messages").exists)
@@ -133,7 +74,54 @@ async def test_the_owner_of_a_vm_that_cannot_start_is_told_why(oned, facts, why)
         assert why in oned.stderr
         oned.leases, oned.cpu = {4: 1}, 64
         oned.schedule()
+        await until(lambda: runs(controller, vm) and not vm.user["SCHED_MESSAGE"])
+    assert vm.user["LABELS"] == "mine"
+
+
+async def test_only_an_outdated_message_about_placement_is_cleared(oned):
+    old = "Mon: Cannot dispatch VM: no room"
+    vms = [
+        oned.create(on=0, user={"SCHED_MESSAGE": old}),
+        oned.create(on=0, user={"SCHED_MESSAGE": "Mon: Optimize: no host"}),
+        oned.create(on=0, user={"SCHED_MESSAGE": old}, resched=True),
+        oned.create(on=0, user={"SCHED_MESSAGE": old}, locked=True),
+    ]
+    async with controlling(oned):
+        await looks(oned, 3)
+    assert [bool(vm.user["SCHED_MESSAGE"]) for vm in vms] == [False, True, True, True]
+    assert len(oned.sent("vm.update")) == 1
+
+
+@pytest.mark.parametrize(
+    "refusal", [Refusal("limit of 1 reached for VMS quota", 512), Refusal("election mode", 8192)]
+)
+async def test_a_passing_refusal_parks_nothing_and_blames_no_host(oned, refusal):
+    vm = oned.create()
+    oned.refusals["vm.deploy"] = refusal
+    oned.schedule()
+    async with controlling(oned, tuning=Tuning(attempts=1, strikes=1)) as controller:
+        await until(lambda: len(oned.sent("vm.deploy")) >= 3)
+        oned.refusals.clear()
         await until(lambda: runs(controller, vm))
+        assert controller.status().draining == []
+
+
+async def test_a_vm_over_its_quota_in_one_cluster_starts_in_another(oned):
+    oned.hosts, oned.clusters[2] = dict.fromkeys(range(20), MONITORED), 1
+    oned.create(on=2, cpu=6)
+    vm, deploy = oned.create(), oned._vm_deploy
+
+    def within_quota(vm_id, host, *rest):
+        if oned.clusters[host] == 0:
+            raise Refusal("limit of 0 reached for VMS quota in cluster 0", 512)
+        return deploy(vm_id, host, *rest)
+
+    oned._vm_deploy = within_quota
+    oned.schedule()
+    async with controlling(oned) as controller:
+        await until(lambda: runs(controller, vm))
+    assert vm.host == 2
+    assert len(oned.sent("vm.deploy")) < 10
 
 
 async def test_a_vm_that_stopped_waiting_while_the_service_was_down_is_withdrawn(oned):
@@ -169,6 +157,10 @@ async def test_a_migration_by_someone_else_counts_on_both_hosts(oned):
     async with controlling(oned) as controller:
         await looks(oned)
         assert [controller.host(host).free["cpu"] for host in "012"] == [7, 7, 8]
+        await controller.drain("0")
+        assert "migrating to host 1" in controller.drain_status("0").blockers[0].reason
+        vm.held = False
+        await until(lambda: controller.drain_status("0").progress == "done")
 
 
 async def test_a_vm_that_fails_to_boot_keeps_its_host_until_it_is_recovered(oned):
@@ -192,11 +184,14 @@ async def test_a_drain_moves_each_vm_only_to_where_oned_allows(oned):
         oned.create(on=0, locked=True),
     )
     oned.hosts[0] = DISABLED
-    async with controlling(oned) as controller:
+    async with controlling(oned, retry=600, tuning=Tuning(strikes=1)) as controller:
         await until(lambda: runs(controller, picky))
         await controller.drain("0")
         await until(lambda: controller.explain("1").host == "2")
-        await until(lambda: controller.vm("2").hosts == ("0",))
+        await until(lambda: controller.facts("2").hosts == () and not bound.resched)
+        assert "No host meets SCHED_REQUIREMENTS" in controller.facts("2").reason
+        assert "onevm unlock" in str(controller.drain_status("0").blockers)
+        assert controller.host("1").state == "active"
         locked.state = "DONE"
         await until(lambda: controller.host("0").vms == ["2"])
     assert [call[:2] for call in oned.sent("vm.migrate")] == [(picky.id, 2)]
@@ -213,21 +208,67 @@ async def test_a_resched_ends_with_its_migration(oned, broken):
         await until(lambda: controller.vm("0").hosts is None)
         await controller.idle()
         assert controller.explain("0").host == str(vm.host) == ("0" if broken else "2")
-    # A failed one may be tried again until a look has seen that its flag is down.
-    assert broken or len(oned.sent("vm.migrate")) == 1
+    assert len(oned.sent("vm.migrate")) == 1
 
 
-async def test_only_resched_takes_a_vm_off_a_host_that_is_out_of_touch(oned):
-    vm = oned.create(on=0, state="UNKNOWN")
-    oned.hosts[0] = 3
+async def test_rebalancing_leaves_a_blocked_vm_alone_and_a_drain_moves_it(oned):
+    blocked = [oned.create(on=0, cpu=2, user={"ONEDRS_BLOCKED": "yes"}) for _ in range(3)]
+    free = oned.create(on=0, cpu=2)
     async with controlling(oned) as controller:
-        await until(lambda: controller.vm("0"))
-        await controller.drain("0")
+        await until(lambda: runs(controller, free))
+        await controller.rebalance("0")
+        await until(lambda: controller.explain("3").host != "0")
         await controller.idle()
-        assert await controller.history() == []
-        vm.resched = True
-        oned.schedule()
-        await until(lambda: controller.explain("0").host != "0")
+        assert [vm.host for vm in blocked] == [0, 0, 0]
+        await controller.drain("0")
+        await until(lambda: controller.drain_status("0").progress == "done")
+
+
+async def test_a_new_vm_is_blocked_before_any_look_has_seen_it_run(oned):
+    vms = [oned.create(cpu=2, allowed=[0], user={"ONEDRS_BLOCKED": "YES"}) for _ in range(3)]
+    oned.schedule()
+    async with controlling(oned, interval=600) as controller:
+        await until(lambda: runs(controller, *vms))
+        assert not any(controller.facts(str(vm.id)).rebalance for vm in vms)
+
+
+async def test_a_flag_that_a_killed_service_left_up_is_not_taken_for_a_wish(oned, monkeypatch):
+    vm = oned.create(on=0, allowed=[0, 2])
+    schedule, oned.schedule = oned.schedule, lambda: None
+    with monkeypatch.context() as killed:
+        killed.setattr(mode_calls.Flags, "lower", lambda flags, vm: asyncio.sleep(0))
+        async with controlling(oned) as controller:
+            await until(lambda: runs(controller, vm))
+            await controller.submit(Plan([Action.migrate("0", source="0", host="1")]))
+            await until(lambda: vm.resched)
+    schedule()
+    async with controlling(oned) as controller:
+        await until(lambda: not vm.resched)
+        await looks(oned)
+        await controller.idle()
+    assert oned.sent("vm.migrate") == []
+
+
+async def test_a_flag_that_could_not_be_lowered_at_once_is_lowered_later(oned):
+    vm = oned.create(on=0, allowed=[0, 2])
+    oned.faults["vm.action"] = [None, answer(False, "election mode", 8192)]
+    async with controlling(oned) as controller:
+        await until(lambda: runs(controller, vm))
+        await controller.submit(Plan([Action.migrate("0", source="0", host="1")]))
+        await until(lambda: ("unresched", 0) in oned.sent("vm.action"))
+        await looks(oned)
+        await controller.idle()
+    assert (oned.sent("vm.migrate"), vm.resched) == ([], False)
+
+
+async def test_a_decommissioned_host_stays_out_until_it_is_added(oned):
+    async with controlling(oned) as controller:
+        await until(controller.hosts)
+        await controller.decommission("1")
+        await looks(oned)
+        assert [usage.host.id for usage in controller.hosts()] == ["0", "2"]
+        await controller.add_hosts([Host("1", {"cpu": 1})])
+        await until(lambda: controller.host("1").capacity["cpu"] == 8)
 
 
 async def test_a_disabled_host_takes_no_vms_until_it_is_enabled(oned):

@@ -41,6 +41,12 @@ class Settings:
 
 
 class OpenNebulaDriver:
+    no_fence = (
+        "oned keeps a dead host's VMs, and vmplan restarts those that are flagged there. "
+        "Once the host is surely powered off, run `onevm resched` on each, or let oned's "
+        "host_error hook do that"
+    )
+
     def __init__(self, sender: Sender, interval: float) -> None:
         self._sender, self._interval = sender, interval
 

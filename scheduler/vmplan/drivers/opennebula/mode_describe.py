@@ -5,14 +5,21 @@ A label is a host's name or a number, so nothing secret in a host's template rea
 
 import contextlib
 import re
-from collections.abc import Collection, Iterable
+from collections import Counter
+from collections.abc import Collection, Iterable, Mapping
 
 import attrs
 
 from vmplan import values
+from vmplan.cluster.facts import Facts
+from vmplan.cluster.group import Group
 from vmplan.cluster.host import Host
 from vmplan.cluster.vm import VM
-from vmplan.drivers.opennebula.records import OneHost, OneVM
+from vmplan.drivers.opennebula.mode_lessons import Lesson
+from vmplan.drivers.opennebula.mode_mobility import why_immovable, why_stranded
+from vmplan.drivers.opennebula.mode_offers import Offer, Offers
+from vmplan.drivers.opennebula.mode_outcome import Sighting
+from vmplan.drivers.opennebula.records import PENDING, OneHost, OneVM
 from vmplan.drivers.opennebula.translate import Membership, host_of, resources_of
 from vmplan.errors import InputError
 
@@ -34,23 +41,111 @@ def describe_host(host: OneHost, known: Iterable[OneVM]) -> Host:
     return attrs.evolve(host_of(host, known), labels=labels)
 
 
-def describe_vm(
-    vm: OneVM,
-    member: Membership | None,
-    *,
-    hosts: Collection[str] | None = None,
-    cluster: str | None = None,
-    movable: bool = True,
+class Cloud:
+    """The VMs of one look, each described for the controller or set aside."""
+
+    def __init__(
+        self,
+        offers: Offers,
+        hosts: Mapping[int, OneHost],
+        members: Mapping[int, Membership],
+        held: Mapping[int, str],
+        *,
+        live: bool,
+    ) -> None:
+        """`held` says why some VMs must be neither placed nor moved."""
+        self._offers, self._hosts, self._held, self._live = offers, hosts, held, live
+        self.members = members
+        self.seen: dict[int, Sighting] = {}
+        self.waiting: dict[int, VM] = {}
+        self.residents: dict[int, VM] = {}
+        self.facts: dict[str, Facts] = {}
+        self.unreadable: dict[int, str] = {}
+        self.troubles: dict[int, str] = {}
+        """Why each readable VM is held up, where the controller would not show that by itself."""
+        self.held_back: set[int] = set()
+
+    def add(self, seen: Sighting, lesson: Lesson | None) -> None:
+        vm = seen.vm
+        self.seen[vm.id] = seen
+        if not (vm.resident or vm.state == PENDING):
+            return
+        if seen.fault:
+            self.unreadable[vm.id] = seen.fault
+            return
+        held = self._held.get(vm.id, "")
+        if vm.wants_host:
+            held = held or self._offers.request.unreadable.get(vm.id, "")
+        offer = self._offers.of(vm) if vm.wants_host and not held else None
+        if vm.wants_host and (why := held or (offer and offer.lack)):
+            self.troubles[vm.id] = why
+        try:
+            if vm.resident:
+                self._add_resident(seen, offer, lesson, held)
+            elif offer is not None:
+                hosts = _narrowed(offer.hosts, lesson)
+                self.waiting[vm.id] = _describe_vm(vm, self.members.get(vm.id), hosts)
+                if vm.blocked:  # It must hold from the moment that the VM runs.
+                    self.facts[str(vm.id)] = Facts(rebalance=False)
+        except InputError as error:
+            self.unreadable[vm.id] = str(error).removeprefix(f"VM {vm.id}: ")
+
+    def hold_back(self, vm: int) -> None:
+        """Leave a VM's description and facts in the controller as they are."""
+        self.held_back.add(vm)
+        self.facts.pop(str(vm), None)
+        self.troubles.pop(vm, None)
+
+    def _add_resident(
+        self, seen: Sighting, offer: Offer | None, lesson: Lesson | None, held: str
+    ) -> None:
+        vm, request = seen.vm, self._offers.request
+        # A list leaves out the host that the VM is on, so the controller moves it.
+        wished = _narrowed(offer.hosts, lesson) if offer is not None and offer.hosts else None
+        cluster = self._other_cluster(vm, wished) if wished else None
+        self.residents[vm.id] = _describe_vm(vm, self.members.get(vm.id), wished, cluster)
+        why = held or why_immovable(seen, live=self._live) or why_stranded(seen, request.datastores)
+        if not why and vm.resched and not wished:
+            said = f": {seen.message}" if seen.message else " yet"
+            why = offer.lack if offer else f"oned lists no other host for it{said}"
+        if why and vm.resched and (seen.message or offer):
+            self.troubles[vm.id] = f"it is flagged `resched`, but cannot move: {why}"
+        facts = Facts(immovable=why, rebalance=not vm.blocked)
+        if lesson is not None and not wished:
+            facts = attrs.evolve(facts, hosts=lesson.hosts, reason=lesson.why)
+        self.facts[str(vm.id)] = facts
+
+    def _other_cluster(self, vm: OneVM, hosts: Collection[str]) -> str | None:
+        """A planner keeps a VM in its cluster. If oned lists no host there, name another."""
+        listed = self._offers.request.hosts
+        clusters = Counter(listed[int(host)].cluster_id for host in hosts)
+        home = None if vm.host is None else self._hosts.get(vm.host)
+        if home is not None and home.cluster_id in clusters:
+            return None
+        return str(clusters.most_common(1)[0][0])
+
+
+def _narrowed(hosts: tuple[str, ...], lesson: Lesson | None) -> tuple[str, ...]:
+    """Those of a fresh list that oned has not refused since, unless it has refused them all."""
+    if lesson is None:
+        return hosts
+    return tuple(filter(set(lesson.hosts).__contains__, hosts)) or hosts
+
+
+def groups_of(member: Membership | None) -> list[Group]:
+    return [*member.apart, *filter(None, [member.together])] if member else []
+
+
+def _describe_vm(
+    vm: OneVM, member: Membership | None, hosts: Collection[str] | None, cluster: str | None = None
 ) -> VM:
-    member = member or Membership()
     described = VM(
         str(vm.id),
         resources_of(vm),
         priority=_priority(vm.priority),
         cluster=cluster,
         hosts=hosts,
-        groups=[*member.apart, *filter(None, [member.together])],
-        movable=movable,
+        groups=groups_of(member),
     )
     # As in oned's own scheduler, a rank that cannot be read is passed over.
     with contextlib.suppress(InputError):

@@ -3,24 +3,30 @@
 oned lists hosts only for a VM that is pending or flagged `resched`, so a migration first raises
 that flag to ask. Sending twice is safe: oned refuses what the VM's state no longer allows, and the
 outcome is read from the VM either way.
+
+A host is blamed only for a VM that was seen to fail on it. What stops an action before that is
+nobody's fault, unless oned finds the VM itself unfit.
 """
 
-import asyncio
 import contextlib
 import math
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterator
 from typing import NamedTuple
 
 import anyio
+import attrs
 
 from vmplan import values
+from vmplan.drivers.opennebula.mode_calls import Changes, Flags
+from vmplan.drivers.opennebula.mode_lessons import Lessons
+from vmplan.drivers.opennebula.mode_mobility import way_to_move, why_immovable, why_stranded
 from vmplan.drivers.opennebula.mode_offers import Offer, Offers
 from vmplan.drivers.opennebula.mode_outcome import Sighting, Verdict, judge, read_sighting
 from vmplan.drivers.opennebula.mode_spool import Spool
 from vmplan.drivers.opennebula.rank_conf import RankConf
-from vmplan.drivers.opennebula.records import PENDING, POWEROFF, OneVM, read_host
+from vmplan.drivers.opennebula.records import PENDING, read_host
 from vmplan.drivers.opennebula.request import Request
-from vmplan.drivers.opennebula.rpc import MISSING, NoAnswer, Oned, Refused
+from vmplan.drivers.opennebula.rpc import FORBIDDEN, MISSING, NoAnswer, Oned, Refused, Unreadable
 from vmplan.errors import ActionFailed, InputError, VmplanError
 from vmplan.plan.action import Action, Operation, Outcome
 
@@ -31,9 +37,7 @@ SLOWEST_START = 15.0
 
 _QUICK_LOOKS = (0.2, 0.4)
 """Pauses between the first looks at a VM that was sent. Then the probes take over."""
-_LESSON_LASTS = 600.0
 _NO_REQUEST = Request()
-_UNFENCED = "it is UNKNOWN in oned: once its host is surely down, use `onevm resched`"
 
 _Call = tuple[int | str, ...]
 
@@ -45,25 +49,18 @@ class _Sent(NamedTuple):
     at: float
 
 
-class Lesson(NamedTuple):
-    """The hosts that oned allowed a VM, when it would not allow the one that was planned."""
-
-    home: int | None
-    hosts: tuple[str, ...]
-    until: float
-
-
 class Sender:
     def __init__(self, oned: Oned, spool: Spool, conf: RankConf, *, live: bool) -> None:
         self.oned, self.spool, self.live = oned, spool, live
-        self.lessons: dict[int, Lesson] = {}
+        self.lessons = Lessons()
         self.news = 0
         """Counts what calls for a look at oned before the next is due."""
         self._conf = conf
         self._offers = Offers(_NO_REQUEST, conf)
         self._sent: dict[int, _Sent] = {}
         self._busy_until: dict[int, float] = {}
-        self._changes: dict[asyncio.Task[str], int] = {}
+        self._changes = Changes(oned)
+        self.flags = Flags(self._changes)
 
     async def offers(self) -> Offers:
         """The same object until oned sends another request, or this one grows too old."""
@@ -76,11 +73,7 @@ class Sender:
         vm = _number(action.vm, "VM")
         self._busy_until[vm] = math.inf
         try:
-            seen = await self._sight(vm)
-            verdict = judge(action, seen)
-            if seen is not None and verdict[0] is Outcome.ABSENT:
-                verdict = await self._send(action, seen)
-            return self._conclude(vm, verdict)
+            return self._conclude(action, await self._attempt(vm, action))
         except BaseException as error:
             self.news += isinstance(error, ActionFailed)
             if vm not in self._sent:
@@ -91,9 +84,15 @@ class Sender:
 
     async def probe(self, action: Action, /) -> Outcome:
         vm = _number(action.vm, "VM")
-        if vm in self._changes.values():
+        if self._changes.under_way(vm):
             return Outcome.UNKNOWN
-        return self._conclude(vm, await self._verdict(action))
+        return self._conclude(action, await self._verdict(action))
+
+    def as_wished(self, seen: Sighting) -> Sighting:
+        """The VM with its `resched` flag only if someone else has raised that."""
+        if seen.vm.resched and seen.vm.id in self.flags.ours:
+            return attrs.evolve(seen, vm=attrs.evolve(seen.vm, resched=False))
+        return seen
 
     def busy_since(self, moment: float) -> set[int]:
         """The VMs of which a look that began then may show our own work half done, or our flag."""
@@ -101,38 +100,50 @@ class Sender:
         return set(self._busy_until)
 
     async def aclose(self) -> None:
-        """A call that has begun gets its answer, so that the next start sees what it did."""
-        with anyio.CancelScope(shield=True):
-            if self._changes:
-                await asyncio.wait(list(self._changes))
+        await self._changes.aclose()
 
-    async def _send(self, action: Action, seen: Sighting) -> Verdict:
-        vm = seen.vm.id
+    async def _attempt(self, vm: int, action: Action) -> Verdict:
         try:
-            if action.operation is Operation.DEPLOY:
-                await self._start(action, seen, "vm.deploy", await self._deploy(action, seen))
-            elif action.operation is Operation.MIGRATE:
-                async with self._asking(seen):
-                    await self._start(action, seen, "vm.migrate", await self._migrate(action, seen))
-            else:
-                await self._start(action, seen, "vm.action", (action.operation.value, vm))
+            seen = await self._sight(vm)
+        except (Refused, Unreadable) as error:
+            return Verdict(Outcome.FAILED, str(error), "nobody")
+        verdict = judge(action, seen)
+        if seen is None or verdict.outcome is not Outcome.ABSENT:
+            return verdict
+        try:
+            await self._send(action, seen)
         except Refused as refusal:
             # A wrong state and a lack of room differ only in the text, and the wrong state may be
             # the work of an earlier send.
-            verdict = judge(action, await self._sight(vm))
-            return (Outcome.FAILED, str(refusal)) if verdict[0] is Outcome.ABSENT else verdict
+            with contextlib.suppress(Refused, Unreadable):
+                verdict = judge(action, await self._sight(vm))
+            if verdict.outcome is not Outcome.ABSENT:
+                return verdict
+            return Verdict(Outcome.FAILED, str(refusal), "nobody" if refusal.passing else "vm")
         with contextlib.suppress(VmplanError):  # It was accepted, and a probe will show the fault.
             for pause in _QUICK_LOOKS:
                 await anyio.sleep(pause)
-                if (verdict := await self._verdict(action))[0] is not Outcome.RUNNING:
+                if (verdict := await self._verdict(action)).outcome is not Outcome.RUNNING:
                     return verdict
-        return Outcome.RUNNING, ""
+        return Verdict(Outcome.RUNNING)
+
+    async def _send(self, action: Action, seen: Sighting) -> None:
+        if action.operation is Operation.DEPLOY:
+            await self._check_host(action.host)
+            await self._deploy(action, seen)
+        elif action.operation is Operation.MIGRATE:
+            self._check_vm(action, seen)
+            await self._check_host(action.host)
+            async with self._asking(self.as_wished(seen)):
+                await self._migrate(action, seen)
+        else:
+            await self._start(action, seen, "vm.action", (action.operation.value, seen.vm.id))
 
     async def _start(self, action: Action, seen: Sighting, method: str, call: _Call) -> None:
         vm = seen.vm.id
         self._sent[vm] = _Sent(action.id, seen, False, anyio.current_time())
         try:
-            await self._change(vm, method, *call)
+            await self._changes.make(vm, method, *call)
         except NoAnswer:
             self._sent[vm] = _Sent(action.id, seen, False, anyio.current_time())
             raise
@@ -141,143 +152,177 @@ class Sender:
             raise
         self._sent[vm] = _Sent(action.id, seen, True, anyio.current_time())
 
-    async def _deploy(self, action: Action, seen: Sighting) -> _Call:
-        await self._check_host(action.host)
-        offers, offer = await self._offer(action, seen)
+    async def _deploy(self, action: Action, seen: Sighting) -> None:
+        offers, offer, seen = await self._offer(action, seen)
         decision = offers.take(offer, action.host)
         self.news += bool(seen.vm.devices or seen.vm.topology)  # Others may have counted on them.
         nics = "\n".join(
             f'NIC=[NIC_ID="{nic}", NETWORK_MODE="auto", NETWORK_ID="{network}"]'
             for nic, network in sorted(decision.networks.items())
         )
-        return decision.vm, decision.host, True, decision.datastore, nics
+        call = decision.vm, decision.host, True, decision.datastore, nics
+        with self._noting_quota(offers, offer, decision.host):
+            await self._start(action, seen, "vm.deploy", call)
 
-    async def _migrate(self, action: Action, seen: Sighting) -> _Call:
-        vm = seen.vm
-        await self._check_host(action.host)
-        try:
-            offers, offer = await self._offer(action, seen)
-        except ActionFailed:
-            self.lessons[vm.id] = Lesson(vm.host, (), anyio.current_time() + PATIENCE)
-            raise
+    async def _migrate(self, action: Action, seen: Sighting) -> None:
+        offers, offer, seen = await self._offer(action, seen)
+        if why := why_stranded(seen, offers.request.datastores) or offer.lack:
+            self.lessons.unlisted(seen.vm, why)
+            raise _not_now(why)
         if action.host not in offer.hosts:
-            self.lessons[vm.id] = Lesson(vm.host, offer.hosts, anyio.current_time() + _LESSON_LASTS)
-        decision = offers.take(offer, action.host)
-        live = self.live and vm.state != POWEROFF
-        return decision.vm, decision.host, live, True, decision.datastore, 0
+            self.lessons.listed(seen.vm, offer.hosts)
+        decision, way = offers.take(offer, action.host), way_to_move(seen, live=self.live)
+        call = decision.vm, decision.host, way.live, True, decision.datastore, way.cold_mode
+        with self._noting_quota(offers, offer, decision.host):
+            await self._start(action, seen, "vm.migrate", call)
+
+    @contextlib.contextmanager
+    def _noting_quota(self, offers: Offers, offer: Offer, target: int) -> Iterator[None]:
+        """A quota holds for a whole cluster, so have the next plan try another."""
+        try:
+            yield
+        except Refused as refusal:
+            if refusal.code == FORBIDDEN:
+                hosts = offers.request.hosts
+                cluster = hosts[target].cluster_id
+                others = [host for host in offer.hosts if hosts[int(host)].cluster_id != cluster]
+                self.lessons.over_quota(offer.demand.vm, others, str(refusal))
+            raise
 
     @contextlib.asynccontextmanager
     async def _asking(self, seen: Sighting) -> AsyncIterator[None]:
         """Raise the VM's flag, and lower it again unless a migration began, which lowers it."""
-        vm, ours = seen.vm.id, not seen.vm.resched
-        if ours and seen.silent:
-            raise ActionFailed(_UNFENCED)
+        vm = seen.vm.id
+        if seen.vm.resched:
+            yield
+            return
         try:
-            if ours or (await self.offers()).of(seen.vm) is None:
-                await self._change(vm, "vm.action", "resched", vm)
+            await self.flags.hoist(vm)
             yield
         except BaseException:
-            if ours:
-                with anyio.CancelScope(shield=True), contextlib.suppress(VmplanError):
-                    await self._change(vm, "vm.action", "unresched", vm)
+            # If this fails too, the flag stays ours, and a later look lowers it.
+            with anyio.CancelScope(shield=True), contextlib.suppress(VmplanError):
+                await self.flags.lower(vm)
             raise
 
-    async def _offer(self, action: Action, first: Sighting) -> tuple[Offers, Offer]:
-        """Wait for oned's list for the VM as it is now."""
+    async def _offer(self, action: Action, first: Sighting) -> tuple[Offers, Offer, Sighting]:
+        """Wait for oned's list for the VM as it is now, and return that VM too."""
         seen, began = first, anyio.current_time()
+        if action.operation is Operation.MIGRATE:  # Its host may have fallen silent meanwhile.
+            seen = await self._sight_again(first)
         while True:
-            if action.operation is Operation.DEPLOY and seen.vm.state != PENDING:
-                raise ActionFailed(f"VM {action.vm} is not pending in oned")
-            if action.operation is Operation.MIGRATE and seen.silent and not first.vm.resched:
-                raise ActionFailed(_UNFENCED)
+            self._check_vm(action, seen)
             offers = await self.offers()
+            if fault := offers.request.unreadable.get(seen.vm.id):
+                self.lessons.unlisted(seen.vm, fault)
+                raise _not_now(fault)
             if (offer := offers.of(seen.vm)) is not None:
-                return offers, offer
+                return offers, offer, seen
+            why, waited = "", anyio.current_time() - began
             if seen.message not in ("", first.message):
-                raise ActionFailed(f"oned lists no host for it: {seen.message}")
-            if (waited := anyio.current_time() - began) >= PATIENCE:
+                why = f"oned lists no host for it: {seen.message}"
+            elif waited >= PATIENCE:
                 hint = self.spool.fault or f"does its `place` write into {self.spool.folder}?"
-                raise ActionFailed(f"oned listed no hosts for it in {PATIENCE:g}s: {hint}")
+                why = f"oned listed no hosts for it in {PATIENCE:g}s: {hint}"
+            if why:
+                self.lessons.unlisted(seen.vm, why)
+                raise _not_now(why)
             await anyio.sleep(min(max(waited / 4, 0.05), 1))
-            now = await self._sight(seen.vm.id)
-            if now is None or now.moves != first.moves:
-                raise Refused(f"VM {action.vm} was moved by someone else", 0)
-            seen = now
+            seen = await self._sight_again(seen)
+
+    async def _sight_again(self, before: Sighting) -> Sighting:
+        try:
+            now = await self._sight(before.vm.id)
+        except Unreadable as error:
+            raise _not_now(str(error)) from None
+        if now is None or now.moves != before.moves:
+            raise Refused(f"VM {before.vm.id} was moved by someone else", 0)
+        return now
+
+    def _check_vm(self, action: Action, seen: Sighting) -> None:
+        """Refuse a deploy or a migration that no longer suits the VM."""
+        seen = self.as_wished(seen)
+        if action.operation is Operation.MIGRATE:
+            if why := why_immovable(seen, live=self.live):
+                raise _not_now(why)
+            if _for_resched(action) and not seen.vm.resched:
+                raise _not_now("it is no longer flagged `resched` in oned")
+        elif seen.fault:
+            raise _not_now(f"its record in oned cannot be read: {seen.fault}")
+        elif seen.vm.state != PENDING:
+            raise _not_now(f"VM {action.vm} is not pending in oned")
 
     async def _check_host(self, host: str) -> None:
         """oned would accept a host that was disabled since it was listed."""
-        element = await self.oned.document("HOST", "host.info", _number(host, "host"), False)
-        if not read_host(element).usable:
-            raise ActionFailed(f"host {host} takes no VMs in oned")
-
-    async def _change(self, vm: int, method: str, *arguments: int | str) -> None:
-        """A call that is never broken off, or nobody could say whether it will take effect."""
-        earlier = [task for task, other in self._changes.items() if other == vm]
-
-        async def call() -> str:
-            if earlier:  # A flag must not be lowered before it is raised.
-                await asyncio.wait(earlier)
-            return await self.oned.call(method, *arguments)
-
-        task = asyncio.create_task(call(), name="vmplan oned call")
-        self._changes[task] = vm
-        task.add_done_callback(self._changed)
-        await asyncio.wait([task])
-        task.result()
-
-    def _changed(self, task: asyncio.Task[str]) -> None:
-        del self._changes[task]
-        if not task.cancelled():
-            task.exception()  # Whoever made the call may be gone.
+        try:
+            element = await self.oned.document("HOST", "host.info", _number(host, "host"), False)
+            usable = read_host(element).usable
+        except (InputError, Unreadable) as error:
+            raise _not_now(f"the record of host {host} cannot be read: {error}") from None
+        if not usable:
+            raise _not_now(f"host {host} takes no VMs in oned")
 
     async def _sight(self, vm: int) -> Sighting | None:
+        """None if oned has no such VM. Any other refusal is raised: it says nothing of the VM."""
         try:
             return read_sighting(await self.oned.document("VM", "vm.info", vm, False))
         except Refused as refusal:
             if refusal.code == MISSING:
                 return None
-            # Not being allowed to look is no verdict on an action.
-            raise VmplanError(str(refusal)) from None
+            raise
         except InputError as error:
-            raise VmplanError(f"oned's record cannot be read: {error}") from None
+            raise Unreadable(f"oned's record cannot be read: {error}") from None
 
     async def _verdict(self, action: Action) -> Verdict:
         vm = int(action.vm)
         sent, asked_at = self._sent.get(vm), anyio.current_time()
         now = await self._sight(vm)
         if sent is None or sent.action != action.id:
-            return judge(action, now)
+            verdict = judge(action, now)
+            # An earlier run was ended while it waited for the list, and left its flag up.
+            asked = action.operation is Operation.MIGRATE and not _for_resched(action)
+            if asked and verdict.outcome is Outcome.ABSENT and now is not None and now.vm.resched:
+                self.flags.ours.add(vm)
+            return verdict
         verdict = judge(action, now, sent.before)
-        if verdict[0] is not Outcome.ABSENT or now is None:
+        if verdict.outcome is not Outcome.ABSENT or now is None:
             return verdict
         if not sent.answered:  # A busy oned may still hold the call.
-            return (Outcome.UNKNOWN, "") if asked_at - sent.at < self.oned.timeout else verdict
+            return Verdict(Outcome.UNKNOWN) if asked_at - sent.at < self.oned.timeout else verdict
         if asked_at - sent.at < SLOWEST_START:
-            return Outcome.RUNNING, ""
+            return Verdict(Outcome.RUNNING)
         cause = now.error if now.error != sent.before.error else "see the VM's log"
-        return Outcome.FAILED, f"oned accepted it, but the VM is as it was: {cause}"
+        return Verdict(Outcome.FAILED, f"oned accepted it, but the VM is as it was: {cause}")
 
-    def _conclude(self, vm: int, verdict: Verdict) -> Outcome:
-        outcome, why = verdict
+    def _conclude(self, action: Action, verdict: Verdict) -> Outcome:
+        vm, outcome = int(action.vm), verdict.outcome
         if outcome in (Outcome.RUNNING, Outcome.UNKNOWN):
             return outcome
         self._sent.pop(vm, None)
         self._busy_until[vm] = anyio.current_time()
         self._offers.settle(vm, arrived=outcome is Outcome.DONE)
+        if outcome is Outcome.DONE and action.operation is Operation.MIGRATE:
+            self.flags.ours.discard(vm)
+        if action.operation in (Operation.POWEROFF, Operation.RESUME):
+            self.news += 1  # That may change whether it can be migrated.
         if outcome is Outcome.FAILED:
             self.news += 1
-            raise ActionFailed(why)
+            raise ActionFailed(verdict.why, blame=verdict.blame)
         return outcome
 
-    def can_move(self, vm: OneVM) -> bool:
-        """oned moves no running VM with PCI devices, and a pinned one only by saving it."""
-        pinned = vm.topology is not None and vm.topology.policy != "NONE"
-        return vm.movable and (vm.state == POWEROFF or not (vm.devices or (pinned and self.live)))
+
+def _for_resched(action: Action) -> bool:
+    """Whether it was planned for someone else's flag: only then do `hosts` omit the VM's own."""
+    spec = action.spec
+    return spec is not None and spec.hosts is not None and action.source not in spec.hosts
+
+
+def _not_now(why: str) -> ActionFailed:
+    return ActionFailed(why, blame="nobody")
 
 
 def _number(text: str, what: str) -> int:
     if not (text.isascii() and text.isdecimal() and str(int(text)) == text and int(text) < 2**31):
-        raise ActionFailed(
-            f"{what} {values.shown(text)} is not one of oned's IDs, which are numbers"
-        )
+        why = f"{what} {values.shown(text)} is not one of oned's IDs, which are numbers"
+        raise ActionFailed(why, blame="vm")
     return int(text)

@@ -73,9 +73,10 @@ class Offers:
         if host not in offer.hosts:
             among = self._among(demand) & np.array([name == host for name in self._names])
             if among.any():
-                raise ActionFailed(self._lack(demand, among))
+                raise ActionFailed(self._lack(demand, among), blame="nobody")
             allowed = values.some(offer.hosts) or "none"
-            raise ActionFailed(f"oned does not allow it on host {host}; it allows {allowed}")
+            why = f"oned does not allow it on host {host}; it allows {allowed}"
+            raise ActionFailed(why, blame="nobody")
         if demand.vm.id not in self._taken:
             (self._taken[demand.vm.id],) = self._books.take([demand], self._rows[int(host)])
         return self._taken[demand.vm.id]

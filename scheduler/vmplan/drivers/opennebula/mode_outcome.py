@@ -4,11 +4,13 @@ oned only says that it accepted a call. A failed live migration ends in RUNNING 
 shows only as history that leads back to the source.
 """
 
+from typing import Literal, NamedTuple
 from xml.etree.ElementTree import Element
 
 import attrs
 
 from vmplan.drivers.opennebula.records import ACTIVE, POWEROFF, SUSPENDED, OneVM, read_vm
+from vmplan.errors import InputError
 from vmplan.formats import xml
 from vmplan.plan.action import Action, Operation, Outcome
 
@@ -41,7 +43,12 @@ _FAILURES = {
     61: "PROLOG_MIGRATE_UNKNOWN_FAILURE",
 }
 
-Verdict = tuple[Outcome, str]
+
+class Verdict(NamedTuple):
+    outcome: Outcome
+    why: str = ""
+    blame: Literal["host", "vm", "nobody"] = "vm"
+    """For a failure. The host is blamed only if the VM was seen to fail on it."""
 
 
 @attrs.frozen(kw_only=True)
@@ -54,9 +61,12 @@ class Sighting:
     leaving: bool
     """The record before the last is open. It shows only where the whole history was read."""
     locked: bool
+    mounts_filesystem: bool
     error: str
     message: str
     """What oned's scheduler last said of it."""
+    fault: str = ""
+    """Why its templates cannot be read. Then only its state and its history hold."""
 
     @property
     def failure(self) -> str:
@@ -79,15 +89,26 @@ class Sighting:
 
 
 def read_sighting(element: Element) -> Sighting:
+    """A fault in the VM's templates does not hide where it is, or what became of an action."""
+    try:
+        vm, fault = read_vm(element), ""
+    except InputError as error:
+        bare = Element(element.tag)
+        bare.extend(child for child in element if child.tag not in ("TEMPLATE", "USER_TEMPLATE"))
+        vm, fault = read_vm(bare), str(error)
     history = {xml.integer(h, "SEQ", 0): h for h in element.iterfind("HISTORY_RECORDS/HISTORY")}
     moves = max(history, default=-1) + 1
     return Sighting(
-        vm=read_vm(element),
+        vm=vm,
         moves=moves,
         leaving=moves - 2 in history and not xml.integer(history[moves - 2], "ETIME", 0),
         locked=xml.integer(element, "LOCK/LOCKED", 0) > 0,
+        mounts_filesystem=any(
+            xml.text(disk, "TYPE") == "FILESYSTEM" for disk in element.iterfind("TEMPLATE/DISK")
+        ),
         error=xml.text(element, "USER_TEMPLATE/ERROR"),
         message=xml.text(element, "USER_TEMPLATE/SCHED_MESSAGE"),
+        fault=fault,
     )
 
 
@@ -98,50 +119,50 @@ def judge(action: Action, now: Sighting | None, before: Sighting | None = None) 
     """
     if now is None or now.vm.state == _DONE:
         if action.operation is Operation.TERMINATE:
-            return Outcome.DONE, ""
-        return Outcome.FAILED, f"VM {action.vm} {'was terminated' if now else 'is not in oned'}"
+            return Verdict(Outcome.DONE)
+        gone = "was terminated" if now else "is not in oned"
+        return Verdict(Outcome.FAILED, f"VM {action.vm} {gone}")
     if action.operation in (Operation.DEPLOY, Operation.MIGRATE):
         return _arrival(action, now, before)
     if now.vm.lcm_state in _UNDER_WAY[action.operation]:
-        return Outcome.RUNNING, ""
+        return Verdict(Outcome.RUNNING)
     if action.operation is Operation.TERMINATE:
         # A VM that is stuck can be terminated, so only a new failure is this action's.
         stuck = now.failure and before is not None and now.failure != before.failure
-        return _stuck(now) if stuck else (Outcome.ABSENT, "")
+        return _stuck(action, now) if stuck else Verdict(Outcome.ABSENT)
     if now.failure:
-        return _stuck(now)
+        return _stuck(action, now)
     if not now.vm.resident or str(now.vm.host) != action.host:
         return _elsewhere(now)
     if action.operation is Operation.POWEROFF:
-        return Outcome.DONE if now.off else Outcome.ABSENT, ""
-    return Outcome.ABSENT if now.off else Outcome.DONE, ""
+        return Verdict(Outcome.DONE if now.off else Outcome.ABSENT)
+    return Verdict(Outcome.ABSENT if now.off else Outcome.DONE)
 
 
 def _arrival(action: Action, now: Sighting, before: Sighting | None) -> Verdict:
     where = str(now.vm.host) if now.vm.resident else None
     if now.failure:
-        return _stuck(now)
+        return _stuck(action, now)
     if where == action.host:
         starting = now.vm.state == ACTIVE and now.vm.lcm_state in _STARTING
-        return Outcome.RUNNING if starting or now.migrating else Outcome.DONE, ""
+        return Verdict(Outcome.RUNNING if starting or now.migrating else Outcome.DONE)
     if where != action.source:
         return _elsewhere(now)
     if before is None or now.moves == before.moves:
-        return Outcome.ABSENT, ""
+        return Verdict(Outcome.ABSENT)
     if where is None:
-        return Outcome.FAILED, f"oned took it off host {action.host} again"
+        return Verdict(Outcome.FAILED, f"oned took it off host {action.host} again", "host")
     # An old ERROR stays on a VM until someone clears it.
     cause = now.error if now.error != before.error else "oned gives no error; see the VM's log"
-    return Outcome.FAILED, f"it is back on host {where}: {cause}"
+    return Verdict(Outcome.FAILED, f"it is back on host {where}: {cause}", "host")
 
 
-def _stuck(now: Sighting) -> Verdict:
+def _stuck(action: Action, now: Sighting) -> Verdict:
     cause = f": {now.error}" if now.error else ""
-    return Outcome.FAILED, f"{now.failure} on host {now.vm.host}, for `onevm recover`{cause}"
+    why = f"{now.failure} on host {now.vm.host}, for `onevm recover`{cause}"
+    return Verdict(Outcome.FAILED, why, "host" if str(now.vm.host) == action.host else "vm")
 
 
 def _elsewhere(now: Sighting) -> Verdict:
-    return (
-        Outcome.FAILED,
-        f"oned has it on {f'host {now.vm.host}' if now.vm.resident else 'no host'}",
-    )
+    where = f"host {now.vm.host}" if now.vm.resident else "no host"
+    return Verdict(Outcome.FAILED, f"oned has it on {where}")

@@ -2,47 +2,44 @@
 
 oned is the record: a VM waits here only while it is pending there with a list of hosts. A whole
 look reads each host and the VMs on it. Between two of those, a new request from oned costs only a
-look at the VMs that it names. VMs are paged by ID, since offsets skip one whenever another ends.
+look at the VMs that it names.
 """
 
 import contextlib
 import math
-from collections import defaultdict
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 
 import anyio
 
 from vmplan import values
-from vmplan.cluster.host import Host
 from vmplan.cluster.vm import VM
-from vmplan.drivers.opennebula.fields import read_id
-from vmplan.drivers.opennebula.mode_describe import describe_host, describe_vm
+from vmplan.drivers.opennebula import mode_survey
+from vmplan.drivers.opennebula.mode_describe import Cloud
 from vmplan.drivers.opennebula.mode_driver import Sender
-from vmplan.drivers.opennebula.mode_offers import Offer, Offers
-from vmplan.drivers.opennebula.mode_outcome import Sighting, read_sighting
+from vmplan.drivers.opennebula.mode_inventory import Inventory, numbers, vms_listed
+from vmplan.drivers.opennebula.mode_messages import MOST_TOLD, Messages
+from vmplan.drivers.opennebula.mode_offers import Offers
+from vmplan.drivers.opennebula.pool import Pool
 from vmplan.drivers.opennebula.pools import read_group
-from vmplan.drivers.opennebula.records import PENDING, OneHost, read_host
+from vmplan.drivers.opennebula.records import PENDING, read_host
 from vmplan.drivers.opennebula.rpc import NoAnswer, NotServed, Refused
-from vmplan.drivers.opennebula.translate import Membership, memberships
+from vmplan.drivers.opennebula.translate import Membership, held_by_groups, memberships
 from vmplan.errors import InputError
 from vmplan.runtime.controller import Controller
-
-PAGE = 200
 
 _GLANCE = 0.1
 """How often the spool is looked at."""
 _RETRY = 2.0
-_MOST_TOLD = 200
-"""How many waiting VMs are told why. oned writes each to its database."""
-_HOST_STATES = {0: "not monitored yet", 4: "disabled", 7: "disabled", 8: "offline"}
 
 
 class Watch:
     def __init__(self, sender: Sender, controller: Controller, interval: float) -> None:
         self._sender, self._controller, self._interval = sender, controller, interval
-        self._hosts: dict[int, OneHost] = {}
+        self._messages = Messages(sender.oned, sender.spool)
+        self._hosts = Pool("host", read_host)
+        self._groups = Pool("VM group", read_group)
         self._members: dict[int, Membership] = {}
-        self._unreadable: dict[int, str] = {}
+        self._troubles: dict[int, str] = {}
         self._alerts: dict[str, str] = {}
 
     async def run(self) -> None:
@@ -50,8 +47,7 @@ class Watch:
         offers, news, well = await sender.offers(), sender.news, False
         while True:
             began, latest = anyio.current_time(), await sender.offers()
-            # A new host is in a request before it is in a whole look.
-            strange = latest is not offers and not latest.request.hosts.keys() <= self._hosts.keys()
+            strange = latest is not offers and self._outdated_by(latest)
             whole = began >= due or (well and (strange or sender.news != news))
             if whole or (well and latest is not offers):
                 offers, news = latest, sender.news
@@ -62,150 +58,156 @@ class Watch:
             # However large the cloud, oned spends at most half of its time on our looks.
             await anyio.sleep(max(_GLANCE, (anyio.current_time() - began) * well))
 
+    def _outdated_by(self, offers: Offers) -> bool:
+        """Whether a request has a host that is new, or a pending VM that had a host."""
+        request = offers.request
+        pending = {vm.id for vm in request.vms.values() if vm.state == PENDING}
+        recreated = any(not host.vms.isdisjoint(pending) for host in self._hosts.values())
+        return recreated or not request.hosts.keys() <= self._hosts.keys()
+
     async def _try_look(self, offers: Offers, *, whole: bool) -> bool:
         try:
             await self._look(offers, whole=whole)
         except (NotServed, NoAnswer, Refused, InputError) as error:
             # With no host open nothing is sent, so an outage costs no VM one of its attempts.
-            lost = dict.fromkeys(map(str, self._hosts), "oned cannot be asked")
-            await self._controller.sync([], unreachable=lost)
+            hosts = (usage.host.id for usage in self._controller.hosts())
+            await self._controller.sync(
+                [], unreachable=dict.fromkeys(hosts, "oned cannot be asked")
+            )
             await self._alert("oned", str(error))
             return False
         await self._alert("oned", "")
         return True
 
     async def _look(self, offers: Offers, *, whole: bool) -> None:
-        began = anyio.current_time()
-        wanted = set(offers.request.candidates)
+        began, sender, request = anyio.current_time(), self._sender, offers.request
+        listed = request.candidates.keys() | request.candidates.unreadable.keys()
+        wanted, misled = set(listed), set(sender.lessons.misled)
         if whole:
-            await self._read_hosts()
-            wanted = wanted.union(*(host.vms for host in self._hosts.values()))
-        seen = await self._read_vms(wanted)
+            self._hosts = await mode_survey.read_hosts(sender.oned)
+            self._groups = await mode_survey.read_groups(sender.oned)
+            self._members = memberships(self._groups.values())
+            wanted.update(*vms_listed(self._hosts).values())
+        present = set(wanted)
+        if whole:  # These may be on a host whose list cannot be read, or has lost them.
+            wanted.update(numbers(self._controller.vms()), self._members, sender.flags.ours)
+        found = await mode_survey.read_vms(sender.oned, wanted)
+        cloud = await self._describe(found, offers, began)
+        if whole:
+            busy = sender.busy_since(began)
+            inventory = Inventory(
+                self._controller, self._hosts, cloud, lambda vm: vm in busy or self._acts(vm)
+            )
+            await inventory.sync(lambda: anyio.current_time() - began)
+        refused = await self._hand_over(cloud, began)
+        await self._record_facts(cloud, [*cloud.waiting, *(() if whole else cloud.residents)])
+        if whole and (misled := misled - cloud.held_back):
+            sender.lessons.misled -= misled
+            await self._controller.retry(map(str, misled))
+        troubles = {vm: why for vm, why in cloud.unreadable.items() if vm in present}
+        troubles |= cloud.troubles | refused
+        await self._report(offers, troubles, whole=whole)
+        if whole:
+            self._tell(cloud, {vm: why for vm, why in troubles.items() if vm in listed})
+            await self._tidy(found, began)
+
+    async def _describe(self, found: mode_survey.Sightings, offers: Offers, began: float) -> Cloud:
+        sender = self._sender
+        held = held_by_groups(self._groups, (seen.vm for seen in found.seen.values()))
         members = self._members | offers.members
-        waiting, residents, troubles = [], {}, {}
-        for count, (vm, sighting) in enumerate(seen.items(), 1):
-            if not count % PAGE:
+        cloud = Cloud(offers, self._hosts, members, held, live=sender.live)
+        cloud.unreadable |= found.faults
+        for count, (vm, seen) in enumerate(found.seen.items(), 1):
+            if not count % mode_survey.PAGE:
                 await anyio.sleep(0)
-            offer = offers.of(sighting.vm) if sighting.vm.wants_host else None
-            if offer is not None and offer.lack:
-                troubles[vm] = offer.lack
-            try:
-                if sighting.vm.resident and sighting.vm.host in self._hosts:
-                    home = self._hosts[sighting.vm.host]
-                    residents[vm] = self._resident(sighting, home, members.get(vm), offer)
-                elif sighting.vm.state == PENDING and offer is not None:
-                    waiting.append(describe_vm(sighting.vm, members.get(vm), hosts=offer.hosts))
-            except InputError as error:
-                self._unreadable[vm] = str(error).removeprefix(f"VM {vm}: ")
-        if whole:
-            await self._sync(residents, seen, began)
-        await self._hand_over(waiting, residents.values(), began)
-        troubles |= offers.request.unreadable | self._unreadable
-        await self._alert("VMs", _summary(troubles))
-        if whole:
-            listed = offers.request.candidates
-            self._tell(waiting, {vm: why for vm, why in troubles.items() if vm in listed})
-
-    async def _read_hosts(self) -> None:
-        oned = self._sender.oned
-        hosts = await oned.document("HOST_POOL", "hostpool.info")
-        groups = await oned.document("VM_GROUP_POOL", "vmgrouppool.info", -2, -1, -1)
-        found = await anyio.to_thread.run_sync(lambda: [read_host(host) for host in hosts])
-        self._members = memberships(map(read_group, groups))
-        self._hosts, self._unreadable = {host.id: host for host in found}, {}
-
-    async def _read_vms(self, wanted: Collection[int]) -> dict[int, Sighting]:
-        ids, seen = sorted(wanted), {}
-        for start in range(0, len(ids), PAGE):
-            page = ids[start : start + PAGE]
-            listed = ",".join(map(str, page))
-            faults = dict.fromkeys(page, "oned does not show it to this account")
-            pool = await self._sender.oned.document("VM_POOL", "vmpool.infoset", listed, True)
-            for element in pool:
-                vm = read_id(element)
-                try:
-                    seen[vm] = read_sighting(element)
-                    faults.pop(vm, None)
-                except InputError as error:
-                    faults[vm] = str(error).removeprefix(f"VM {vm}: ")
-            self._unreadable |= faults
-        return dict(sorted(seen.items()))
-
-    def _resident(
-        self, sighting: Sighting, home: OneHost, member: Membership | None, offer: Offer | None
-    ) -> VM:
-        vm, sender = sighting.vm, self._sender
-        movable = sender.can_move(vm) and not (
-            sighting.locked or (sighting.silent and not vm.resched)
-        )
-        if offer is not None and offer.hosts:  # `resched`: these leave out the host that it is on.
-            return describe_vm(vm, member, hosts=offer.hosts, movable=movable)
-        lesson = sender.lessons.get(vm.id)
-        if lesson is not None and lesson.home == vm.host and lesson.until > anyio.current_time():
-            return describe_vm(vm, member, hosts=(str(vm.host), *lesson.hosts), movable=movable)
-        # Its datastore and networks are known to reach its own cluster.
-        return describe_vm(vm, member, cluster=str(home.cluster_id), movable=movable)
-
-    async def _sync(
-        self, vms: Mapping[int, VM], seen: Mapping[int, Sighting], began: float
-    ) -> None:
-        running: dict[str, list[VM]] = {str(host): [] for host in self._hosts}
-        off: dict[str, list[VM]] = defaultdict(list)
-        for vm, described in vms.items():
-            (off if seen[vm].off else running)[str(seen[vm].vm.host)].append(described)
-        hosts: list[Host] = []
-        busy = self._sender.busy_since(began)
-        for host in self._hosts.values():
-            # What we cannot account for stays occupied, such as the source of another's migration.
-            there = (seen[vm].vm for vm in host.vms if vm in seen and vm not in self._unreadable)
-            ours = [vm for vm in there if vm.host == host.id or vm.id in busy or self._acts(vm.id)]
-            hosts.append(describe_host(host, ours))
-        # None is unreachable: oned still knows its VMs, and can move them away.
-        closed = {
-            str(host.id): f"{_HOST_STATES.get(host.state, 'in error')} in OpenNebula"
-            for host in self._hosts.values()
-            if not host.usable
-        }
-        now = anyio.current_time()
-        await self._controller.sync(
-            hosts, running=running, off=off, disabled=closed, age=now - began
-        )
-        lessons = self._sender.lessons
-        for vm in [vm for vm, lesson in lessons.items() if lesson.until < now]:
-            del lessons[vm]
+            cloud.add(sender.as_wished(seen), sender.lessons.of(seen.vm))
+            # What our own action does to a VM, its flag included, is no news about that VM.
+            unsettled = seen.vm.resched or not seen.vm.movable
+            if seen.vm.resident and unsettled and self._in_flight(vm):
+                cloud.hold_back(vm)
+        for vm in sender.busy_since(began):
+            cloud.hold_back(vm)
+        return cloud
 
     def _acts(self, vm: int) -> bool:
         return bool(self._controller.vm(str(vm)) and self._controller.explain(str(vm)).actions)
 
-    async def _hand_over(self, waiting: list[VM], residents: Iterable[VM], began: float) -> None:
+    def _in_flight(self, vm: int) -> bool:
+        known = self._controller.vm(str(vm)) is not None
+        return known and any(record.sends for record in self._controller.explain(str(vm)).actions)
+
+    async def _hand_over(self, cloud: Cloud, began: float) -> dict[int, str]:
+        """Returns why the controller would not take some VMs."""
         controller = self._controller
-        busy = set(map(str, self._sender.busy_since(began)))
-        described = {vm.id: vm for vm in (*waiting, *residents) if vm.id not in busy}
+        busy = set(map(str, cloud.held_back | self._sender.busy_since(began)))
+        described = {
+            vm.id: vm
+            for vm in (*cloud.waiting.values(), *cloud.residents.values())
+            if vm.id not in busy
+        }
         if gone := [vm for vm in controller.vms() if vm not in described and vm not in busy]:
             await controller.withdraw(gone)
-        if changed := [vm for vm in described.values() if controller.vm(vm.id) not in (None, vm)]:
-            await controller.update(changed)
-        if new := [vm for vm in waiting if vm.id in described and controller.vm(vm.id) is None]:
-            await controller.request(new)
+        changed = [vm for vm in described.values() if controller.vm(vm.id) not in (None, vm)]
+        refused = await _all_but_the_odd(controller.update, changed)
+        waiting = (vm for vm in cloud.waiting.values() if vm.id in described)
+        new = [vm for vm in waiting if controller.vm(vm.id) is None]
+        return refused | await _all_but_the_odd(controller.request, new)
 
-    def _tell(self, waiting: list[VM], troubles: Mapping[int, str]) -> None:
+    async def _record_facts(self, cloud: Cloud, vms: Iterable[int]) -> None:
+        """For those VMs whose facts no inventory has brought."""
+        if facts := {vm: cloud.facts[vm] for vm in map(str, vms) if vm in cloud.facts}:
+            await self._controller.record_facts(facts)
+
+    async def _report(self, offers: Offers, troubles: dict[int, str], *, whole: bool) -> None:
+        if whole:
+            listed = offers.request.candidates
+            self._troubles = {vm: why for vm, why in troubles.items() if vm not in listed}
+        await self._alert("VMs", _summary(self._troubles | troubles))
+        faults = [*self._hosts.faults(), *self._groups.faults(), *offers.request.faults()]
+        await self._alert("records", values.some(dict.fromkeys(faults)))
+
+    def _tell(self, cloud: Cloud, troubles: Mapping[int, str]) -> None:
         """Give owners the reason where they look for it, in their VM's SCHED_MESSAGE."""
-        reasons = {str(vm): why for vm, why in sorted(troubles.items())[:_MOST_TOLD]}
-        for vm in waiting[: _MOST_TOLD - len(reasons)]:
-            if vm.id not in reasons and self._controller.vm(vm.id) is not None:
-                found = self._controller.explain(vm.id)
+        reasons = dict(troubles)
+        for vm in list(cloud.waiting)[:MOST_TOLD]:
+            if vm not in reasons and self._controller.vm(str(vm)) is not None:
+                found = self._controller.explain(str(vm))
                 if not found.actions and any(cause.kind != "turn" for cause in found.reasons):
-                    reasons[vm.id] = found.summary
-        # Placement does not depend on it, and a spool that is unfit shows when it is read.
-        with contextlib.suppress(OSError):
-            self._sender.spool.tell(
-                {vm: f"Cannot dispatch VM: {why}" for vm, why in reasons.items()}
-            )
+                    reasons[vm] = found.summary
+        self._messages.tell(reasons)
+
+    async def _tidy(self, found: mode_survey.Sightings, began: float) -> None:
+        """Take from oned what we have left there: flags that no action needs, and old messages."""
+        flags = self._sender.flags
+        for vm in sorted(flags.ours):
+            if vm in self._sender.busy_since(began) or self._in_flight(vm):
+                continue
+            if vm in found.seen and not found.seen[vm].vm.resched:
+                flags.ours.discard(vm)
+            else:
+                with contextlib.suppress(Refused):
+                    await flags.lower(vm)
+        await self._messages.clear_outdated(found.seen.values())
 
     async def _alert(self, topic: str, text: str) -> None:
         if self._alerts.get(topic) != text:
             await self._controller.alert(f"OpenNebula {topic}", text or None)
             self._alerts[topic] = text
+
+
+async def _all_but_the_odd(
+    take: Callable[[Sequence[VM]], Awaitable[None]], vms: Sequence[VM]
+) -> dict[int, str]:
+    """Hand over all at once, or failing that by halves. Returns why some were refused."""
+    try:
+        if vms:
+            await take(vms)
+    except InputError as error:
+        if len(vms) == 1:
+            return {int(vms[0].id): str(error)}
+        half = len(vms) // 2
+        return await _all_but_the_odd(take, vms[:half]) | await _all_but_the_odd(take, vms[half:])
+    return {}
 
 
 def _summary(troubles: Mapping[int, str]) -> str:

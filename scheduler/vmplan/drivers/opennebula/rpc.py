@@ -6,23 +6,40 @@ are kept nowhere else: no message or `repr` holds them.
 
 import asyncio
 import os
+import re
 import ssl
 import xmlrpc.client
+from collections.abc import Callable
 from pathlib import Path
+from typing import TypeVar
 from urllib.parse import urlsplit
 from xml.etree.ElementTree import Element
 
 import anyio
 
 from vmplan import values
+from vmplan.drivers.opennebula.pool import Pool, read_pool, read_record
 from vmplan.errors import InputError, VmplanError
 from vmplan.formats import xml
+
+R = TypeVar("R")
 
 MAX_ANSWER = 128 * 2**20
 MISSING = 1024
 """oned's code for an object that does not exist."""
 
+FORBIDDEN = 512
+"""Its code for a quota that is used up, a lock, and a missing right."""
+
 _UNAUTHENTICATED = 256
+_ACTION = 2048
+"""The code of a wrong state, a lack of room and an unfit template: only the text tells which."""
+_PASSING_TEXTS = re.compile(
+    "does not fit in|Cannot get IP/MAC lease|VNC port|Host is offline|not available for state"
+)
+_CONTROLS = bytes(set(range(32)) - set(b"\t\n\r"))
+_WITHOUT_CONTROLS = bytes.maketrans(_CONTROLS, b"?" * len(_CONTROLS))
+"""XML allows none of these, so one in a single record would spoil the whole answer."""
 _MOST_CONNECTIONS = 8
 """oned serves 15 at once as shipped, and its users need some."""
 _MAX_CREDENTIALS = 2**16
@@ -38,10 +55,25 @@ class NoAnswer(VmplanError):
     """The call went out, and nothing readable came back. It may yet take effect."""
 
 
+class Unreadable(NoAnswer):
+    """oned answered, but too much, or with something that cannot be read."""
+
+
 class Refused(VmplanError):
     def __init__(self, message: str, code: int) -> None:
         super().__init__(message)
         self.code = code
+
+    @property
+    def passing(self) -> bool:
+        """Whether the same call may succeed later, with nothing changed in the VM's template.
+
+        That goes for a quota, a lock, a right, an election and a disabled zone, which have codes
+        other than that of a refused action. A negative code is an XML-RPC fault.
+        """
+        if self.code == _ACTION:
+            return _PASSING_TEXTS.search(str(self)) is not None
+        return self.code >= 0
 
 
 class Oned:
@@ -81,7 +113,7 @@ class Oned:
                 succeeded, text, code = await anyio.to_thread.run_sync(_read_answer, pieces)
         except InputError as error:
             why = _blanked(str(error), session)
-            raise NoAnswer(f"{self._name}: the answer to {method} is unreadable: {why}") from None
+            raise self._unreadable(method, why) from None
         if succeeded:
             return text
         if code == _UNAUTHENTICATED:
@@ -89,16 +121,29 @@ class Oned:
         raise Refused(_blanked(text, session), code)
 
     async def document(self, root: str, method: str, *arguments: int | str) -> Element:
-        """The XML that `one.METHOD` answers."""
+        """The one record that `one.METHOD` answers."""
+        return await self._read(lambda text: read_record(text, root), method, *arguments)
+
+    async def pool(
+        self,
+        root: str,
+        kind: str,
+        read: Callable[[Element], R],
+        method: str,
+        *arguments: int | str,
+    ) -> Pool[R]:
+        """The records that `one.METHOD` answers, each read or set aside by itself."""
+        return await self._read(lambda text: read_pool(text, root, kind, read), method, *arguments)
+
+    async def _read(self, read: Callable[[str], R], method: str, *arguments: int | str) -> R:
         text = await self.call(method, *arguments)
-
-        def read() -> Element:
-            return xml.document(text, root, limit=MAX_ANSWER)
-
         try:
-            return read() if len(text) <= _SMALL else await anyio.to_thread.run_sync(read)
+            return read(text) if len(text) <= _SMALL else await anyio.to_thread.run_sync(read, text)
         except InputError as error:
-            raise NoAnswer(f"{self._name}: the answer to {method} is unreadable: {error}") from None
+            raise self._unreadable(method, str(error)) from None
+
+    def _unreadable(self, method: str, why: str) -> Unreadable:
+        return Unreadable(f"{self._name}: the answer to {method} is unreadable: {why}")
 
     def _session(self) -> str:
         try:
@@ -132,7 +177,7 @@ class Oned:
 async def _read_body(reader: asyncio.StreamReader) -> list[bytes]:
     status = (await reader.readuntil(b"\r\n\r\n")).partition(b"\r\n")[0].decode("latin-1")
     if status.split()[1:2] != ["200"]:
-        raise InputError(f"it begins {values.shown(status)}")
+        raise ConnectionError(f"the reply begins {values.shown(status)}")
     pieces, size = [], 0
     while piece := await reader.read(xml.PIECE):
         pieces.append(piece)
@@ -143,7 +188,8 @@ async def _read_body(reader: asyncio.StreamReader) -> list[bytes]:
 
 def _read_answer(pieces: list[bytes]) -> tuple[bool, str, int]:
     """Whether the call succeeded; its value, or else why not; and oned's code or the fault's."""
-    answer = xml.document(pieces, "methodResponse", limit=MAX_ANSWER)
+    legal = (piece.translate(_WITHOUT_CONTROLS) for piece in pieces)
+    answer = xml.document(legal, "methodResponse", limit=MAX_ANSWER)
     fault = {xml.text(m, "name"): m for m in answer.iterfind("fault/value/struct/member")}
     if fault.keys() >= {"faultCode", "faultString"}:
         code = xml.integer(fault["faultCode"], "value/*")
@@ -161,6 +207,8 @@ def _blanked(text: str, session: str) -> str:
 
 
 def _why(error: Exception) -> str:
+    if type(error) is ConnectionError:
+        return str(error)
     if isinstance(error, EOFError):
         return "it closed the connection"
     if (
