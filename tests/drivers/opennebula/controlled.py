@@ -7,6 +7,7 @@ from tests.drivers.opennebula.loopback_oned import LoopbackOned
 from vmplan import Controller, Window
 from vmplan.drivers.opennebula import mode_driver, mode_watch
 from vmplan.drivers.opennebula.backend import open_driver
+from vmplan.planners import triggers
 
 
 def quick_oned(folder, monkeypatch, **settings):
@@ -14,6 +15,7 @@ def quick_oned(folder, monkeypatch, **settings):
     monkeypatch.setattr(mode_watch, "_GLANCE", 0.02)
     monkeypatch.setattr(mode_driver, "_QUICK_LOOKS", (0, 0, 0))
     monkeypatch.setattr(mode_driver, "SLOWEST_START", 600)
+    monkeypatch.setattr(triggers, "_REVIEW_DELAY", 0.02)
     return LoopbackOned(folder, **settings)
 
 

@@ -10,6 +10,7 @@ import re
 import pytest
 
 from tests.drivers.opennebula.controlled import alerts, controlling, looks, quick_oned, runs, until
+from vmplan import Action, Plan
 from vmplan.drivers.opennebula import rpc
 
 pytestmark = pytest.mark.real_time
@@ -128,6 +129,18 @@ async def test_a_vm_that_makes_its_page_too_large_spoils_no_other(oned, monkeypa
     async with controlling(oned) as controller:
         await until(lambda: runs(controller, *vms) and "larger than" in alerts(controller))
         assert controller.host("0").free["cpu"] == 3
+
+
+async def test_a_description_that_the_controller_refuses_holds_up_no_other(oned):
+    resized = oned.create(on=0)
+    async with controlling(oned) as controller:
+        await until(lambda: runs(controller, resized))
+        await controller.pause()
+        await controller.submit(Plan([Action.migrate("0", source="0", host="1")]))
+        resized.cpu = 2
+        oned.create()
+        oned.schedule()
+        await until(lambda: controller.vm("1") and "cannot change its size" in alerts(controller))
 
 
 async def test_an_unreadable_host_takes_no_vms_and_its_own_can_leave(oned):

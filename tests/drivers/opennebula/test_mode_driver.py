@@ -8,15 +8,8 @@ from pathlib import Path
 import attrs
 import pytest
 
-from tests.drivers.opennebula.loopback_oned import (
-    DISABLED,
-    FILESYSTEM,
-    GPU,
-    PINNED,
-    LoopbackOned,
-    Refusal,
-    answer,
-)
+from tests.drivers.opennebula.loopback_oned import DISABLED, LoopbackOned, Refusal, answer
+from tests.drivers.opennebula.loopback_vm import FILESYSTEM, GPU, PINNED
 from vmplan import VM, Action, ActionFailed, InputError, Outcome, VmplanError
 from vmplan.drivers.backend import find_driver
 from vmplan.drivers.opennebula import mode_driver, mode_spool

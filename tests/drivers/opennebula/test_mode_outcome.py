@@ -2,7 +2,8 @@ import xmlrpc.client
 
 import pytest
 
-from tests.drivers.opennebula.loopback_oned import RECORDED, Machine, recorded
+from tests.drivers.opennebula.loopback_oned import RECORDED, recorded
+from tests.drivers.opennebula.loopback_vm import Machine
 from vmplan import Action
 from vmplan.drivers.opennebula.mode_outcome import judge, read_sighting
 from vmplan.formats import xml

@@ -1,7 +1,7 @@
 import pytest
 
 from tests.drivers.opennebula.controlled import alerts, controlling, looks, quick_oned, runs, until
-from tests.drivers.opennebula.loopback_oned import FILESYSTEM, GPU, PINNED
+from tests.drivers.opennebula.loopback_vm import FILESYSTEM, GPU, PINNED
 from vmplan import InputError
 
 pytestmark = pytest.mark.real_time
@@ -85,6 +85,19 @@ async def test_a_vm_is_not_parted_from_its_files_on_the_dead_host(oned):
         await until(lambda: "local datastore 100 of host 0" in alerts(controller))
         await controller.idle()
     assert oned.sent("vm.migrate") == []
+
+
+async def test_a_drain_takes_a_stopped_vms_local_files_only_from_a_host_that_is_up(oned):
+    oned.shared = False
+    stranded, sound = oned.create(on=0, state="POWEROFF"), oned.create(on=1, state="POWEROFF")
+    oned.kill(0)
+    async with controlling(oned) as controller:
+        await until(lambda: len(controller.vms()) == 2)
+        await controller.drain("0")
+        await controller.drain("1")
+        await until(lambda: sound.host == 2)
+        await until(lambda: "local datastore" in str(controller.drain_status("0").blockers))
+    assert stranded.host == 0
 
 
 async def test_a_fence_is_refused_with_what_to_do_and_hides_nothing(oned):

@@ -104,7 +104,9 @@ class Cloud:
         wished = _narrowed(offer.hosts, lesson) if offer is not None and offer.hosts else None
         cluster = self._other_cluster(vm, wished) if wished else None
         self.residents[vm.id] = _describe_vm(vm, self.members.get(vm.id), wished, cluster)
-        why = held or why_immovable(seen, live=self._live) or why_stranded(seen, request.datastores)
+        why = held or why_immovable(seen, live=self._live)
+        if not why and seen.silent:
+            why = why_stranded(seen, request.datastores)
         if not why and vm.resched and not wished:
             said = f": {seen.message}" if seen.message else " yet"
             why = offer.lack if offer else f"oned lists no other host for it{said}"

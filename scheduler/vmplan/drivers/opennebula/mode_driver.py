@@ -24,7 +24,7 @@ from vmplan.drivers.opennebula.mode_offers import Offer, Offers
 from vmplan.drivers.opennebula.mode_outcome import Sighting, Verdict, judge, read_sighting
 from vmplan.drivers.opennebula.mode_spool import Spool
 from vmplan.drivers.opennebula.rank_conf import RankConf
-from vmplan.drivers.opennebula.records import PENDING, read_host
+from vmplan.drivers.opennebula.records import PENDING, OneHost, read_host
 from vmplan.drivers.opennebula.request import Request
 from vmplan.drivers.opennebula.rpc import FORBIDDEN, MISSING, NoAnswer, Oned, Refused, Unreadable
 from vmplan.errors import ActionFailed, InputError, VmplanError
@@ -38,6 +38,8 @@ SLOWEST_START = 15.0
 _QUICK_LOOKS = (0.2, 0.4)
 """Pauses between the first looks at a VM that was sent. Then the probes take over."""
 _NO_REQUEST = Request()
+_HOST_DOWN = (3, 8)
+"""Of a host's states: ERROR and OFFLINE."""
 
 _Call = tuple[int | str, ...]
 
@@ -166,7 +168,7 @@ class Sender:
 
     async def _migrate(self, action: Action, seen: Sighting) -> None:
         offers, offer, seen = await self._offer(action, seen)
-        if why := why_stranded(seen, offers.request.datastores) or offer.lack:
+        if why := await self._why_stranded(seen, offers) or offer.lack:
             self.lessons.unlisted(seen.vm, why)
             raise _not_now(why)
         if action.host not in offer.hosts:
@@ -252,15 +254,25 @@ class Sender:
         elif seen.vm.state != PENDING:
             raise _not_now(f"VM {action.vm} is not pending in oned")
 
+    async def _why_stranded(self, seen: Sighting, offers: Offers) -> str:
+        why = why_stranded(seen, offers.request.datastores)
+        if not why or seen.silent:
+            return why
+        # A VM that is off stays so when its host dies, and only the host's record tells.
+        down = seen.off and (await self._host(str(seen.vm.host))).state in _HOST_DOWN
+        return why if down else ""
+
     async def _check_host(self, host: str) -> None:
         """oned would accept a host that was disabled since it was listed."""
+        if not (await self._host(host)).usable:
+            raise _not_now(f"host {host} takes no VMs in oned")
+
+    async def _host(self, host: str) -> OneHost:
+        number = _number(host, "host")
         try:
-            element = await self.oned.document("HOST", "host.info", _number(host, "host"), False)
-            usable = read_host(element).usable
+            return read_host(await self.oned.document("HOST", "host.info", number, False))
         except (InputError, Unreadable) as error:
             raise _not_now(f"the record of host {host} cannot be read: {error}") from None
-        if not usable:
-            raise _not_now(f"host {host} takes no VMs in oned")
 
     async def _sight(self, vm: int) -> Sighting | None:
         """None if oned has no such VM. Any other refusal is raised: it says nothing of the VM."""

@@ -48,14 +48,14 @@ def why_immovable(seen: Sighting, *, live: bool) -> str:
 
 
 def why_stranded(seen: Sighting, datastores: Mapping[int, Datastore]) -> str:
-    """oned would record an UNKNOWN VM on its new host, and copy none of its files there."""
+    """For a VM whose host is down. oned would move its record, and none of its files."""
     vm = seen.vm
     datastore = None if vm.datastore is None else datastores.get(vm.datastore)
-    if not seen.silent or datastore is None or datastore.shared:
+    if datastore is None or datastore.shared:
         return ""
     return (
-        f"it is UNKNOWN in oned, and its files are in local datastore {datastore.id} "
-        f"of host {vm.host}: bring that host back"
+        f"its files are in local datastore {datastore.id} of host {vm.host}, which is out of "
+        "touch: bring that host back"
     )
 
 
