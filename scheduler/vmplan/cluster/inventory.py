@@ -200,7 +200,9 @@ class Inventory(Roster):
 
     def _file(self, old: VMRecord | None, new: VMRecord | None) -> None:
         """Bring every index from one record of a VM to the next."""
-        vm = (new or old).vm  # type: ignore[union-attr]
+        record = new or old
+        assert record is not None
+        vm = record.vm
         self._spare_vms.touch(vm.id)
         described = old is None or new is None or old.vm is not new.vm
         if old is not None:
@@ -218,11 +220,15 @@ class Inventory(Roster):
             self.counts[new.state] += 1
             if described:
                 self.tagging.enter(vm)
-        resized = old is not None and new is not None and old.shape != new.shape
-        if resized:
-            self._resize_claims(old, new)  # type: ignore[arg-type]
-        if (described or old.facts is not new.facts) and _data(old) != _data(new):  # type: ignore[union-attr]
-            self.changed_data.add(vm.id)
+        resized = False
+        if old is None or new is None:
+            if vm.data is not None or record.facts is not None:
+                self.changed_data.add(vm.id)
+        elif described or old.facts is not new.facts:
+            if old.vm.data is not vm.data or old.facts is not new.facts:
+                self.changed_data.add(vm.id)
+            if resized := old.shape != new.shape:
+                self._resize_claims(old, new)
         was, now = old and old.home, new and new.home
         if was != now or described or resized:
             self._house(old, -1)
@@ -291,7 +297,3 @@ class Inventory(Roster):
                 "`Controller.update` changes a known VM without stopping it"
             )
         return known
-
-
-def _data(record: VMRecord | None) -> tuple[object, Facts | None]:
-    return (None, None) if record is None else (record.vm.data, record.facts)

@@ -46,11 +46,11 @@ class Options(TypedDict, total=False):
 
 
 def _operation(value: Operation | str) -> Operation:
-    return values.member(Operation, value, "operation")
+    return value if type(value) is Operation else values.member(Operation, value, "operation")
 
 
 def _after(value: Iterable[str | int]) -> tuple[str | int, ...]:
-    return values.listed(value, "after")
+    return value if type(value) is tuple else values.listed(value, "after")
 
 
 @attrs.frozen
@@ -94,10 +94,13 @@ class Action:
 
     def _check(self) -> None:
         values.name(self.host, "host")
-        values.name(self.cluster, "cluster")
-        if (priority := values.integer(self.priority, "priority")) is not self.priority:
-            object.__setattr__(self, "priority", priority)
-        values.integer(self.id, "id", least=0)
+        # Most actions leave these at their defaults, which need no check.
+        if self.cluster is not DEFAULT_CLUSTER:
+            values.name(self.cluster, "cluster")
+        if type(self.priority) is not int or self.priority:
+            object.__setattr__(self, "priority", values.integer(self.priority, "priority"))
+        if type(self.id) is not int or self.id:
+            values.integer(self.id, "id", least=0)
         if self.name is not None:
             values.name(self.name, "name")
         if self.data is not None:

@@ -83,7 +83,7 @@ class Ledger:
         """Give an action its ID and add it to a plan. Each of `after` is live or done."""
         action = numbered(action, self.next_id, tuple(after))
         self.next_id += 1
-        held = plan.expires_at is not None or any(i in self.records for i in after)
+        held = plan.expires_at is not None or not self.records.keys().isdisjoint(after)
         state = WAITING if held else READY
         record = record_of(action, plan.id, state, now, now, None, 0, None, "", "host")
         self._track(record)

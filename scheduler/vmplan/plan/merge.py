@@ -35,8 +35,11 @@ def merge(
     accepted: dict[int, Action] = {}
     refused: dict[int, Refusal] = {}
     for index, action, follows in in_order(plan):
-        after = [earlier for earlier in action.after if isinstance(earlier, int)]
-        refusal = _busy(ledger, action, first_id) or _doomed(ledger, action, after)
+        after: list[int] = []
+        refusal = _busy(ledger, action, first_id)
+        if action.after:
+            after = [earlier for earlier in action.after if isinstance(earlier, int)]
+            refusal = refusal or _doomed(ledger, action, after)
         for earlier in follows:
             if earlier in accepted:
                 after.append(accepted[earlier].id)

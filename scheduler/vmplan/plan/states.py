@@ -75,7 +75,9 @@ class ActionRecord:
             raise AssertionError(f"{self.action} cannot go from {self.state} to {state}")
         sent_at, sends = (now, self.sends + 1) if state is APPLYING else (self.sent_at, self.sends)
         # Thousands of settled actions stay in memory, and no driver needs their data again.
-        action = without_data(self.action) if state in FINAL else self.action
+        action = self.action
+        if action.data is not None and state in FINAL:
+            action = without_data(action)
         return record_of(
             action,
             self.plan,

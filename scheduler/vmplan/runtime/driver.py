@@ -46,6 +46,9 @@ class _Answer(NamedTuple):
     blame: Culprit = "host"
 
 
+_PLAIN_ANSWERS = {outcome: _Answer(outcome) for outcome in Outcome}
+
+
 class Driver(Protocol):
     """Does actions on real infrastructure.
 
@@ -256,5 +259,5 @@ async def _ask(call: Callable[[Action], Awaitable[object]], action: Action, what
     except BaseException as error:  # A cancellation too, whoever's it is: the task ends here.
         return _Answer(Outcome.UNKNOWN, values.remark(f"{what} raised {values.fault(error)}"))
     if isinstance(answer, Outcome):
-        return _Answer(answer)
+        return _PLAIN_ANSWERS[answer]
     return _Answer(Outcome.UNKNOWN, f"{what} returned {type(answer).__name__}, not an Outcome")

@@ -94,12 +94,14 @@ class Followers:
                 submission = self._submissions[receipt] = _Submission(len(receipt.accepted))
                 self._submission_of.update((action.id, submission) for action in receipt.accepted)
         for record in journal.actions:
-            self._note(record)
+            if record.state not in LIVE:
+                self._note(record)
         if commit.reloaded:
             self._touched.update(self._waiters)
             for action_id in list(self._submission_of):
                 ledger = state.ledger
-                if found := ledger.records.get(action_id) or ledger.recent.get(action_id):
+                found = ledger.records.get(action_id) or ledger.recent.get(action_id)
+                if found is not None and found.state not in LIVE:
                     self._note(found)
         if self._streams:
             events = list(journal.events())
@@ -129,9 +131,8 @@ class Followers:
                 waiter.done.set()
 
     def _note(self, record: ActionRecord) -> None:
-        if record.state not in LIVE and (
-            submission := self._submission_of.pop(record.action.id, None)
-        ):
+        """Take note of an action that has ended."""
+        if submission := self._submission_of.pop(record.action.id, None):
             submission.ended[record.action.id] = record
             submission.unfinished -= 1
             self._touched.add(submission)

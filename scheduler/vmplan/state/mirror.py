@@ -4,6 +4,7 @@ Claims, slots and queues are never stored. They follow from the VMs and the acti
 cannot disagree with them.
 """
 
+import functools
 import json
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeVar
@@ -69,7 +70,7 @@ class Mirror:
             ACTIONS,
             ledger.changed,
             ledger.records,
-            lambda record: rows.open_action_row(record, record.action.id in keepers),
+            functools.partial(rows.open_action_row, keepers),
         )
         _mirror(changes, PLANS, ledger.plans.changed, ledger.plans.records, rows.plan_row)
         _mirror(changes, HOSTS, inventory.changed_hosts, inventory.hosts, rows.host_row)

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import json
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 from typing import Any
 
 import attrs
@@ -83,12 +83,13 @@ def action_row(record: ActionRecord) -> Row:
         record.sent_at,
         record.sends,
         record.deadline,
-        values.printable(record.detail),
+        record.detail and values.printable(record.detail),
     )
 
 
-def open_action_row(record: ActionRecord, keeps: bool) -> Row:
-    return *action_row(record), int(keeps), _dump_data(record.action.data)
+def open_action_row(keepers: Container[int], record: ActionRecord) -> Row:
+    keeps, data = record.action.id in keepers, record.action.data
+    return action_row(record) + (int(keeps), None if data is None else dump(data))  # noqa: RUF005
 
 
 def open_action_record(row: Row) -> tuple[ActionRecord, bool]:
@@ -197,15 +198,15 @@ def vm_row(record: VMRecord) -> Row:
         record.failures,
         dump(record.failed_on) if record.failed_on else None,
         record.retry_at,
-        values.printable(record.detail),
-        values.printable(record.veto),
+        record.detail and values.printable(record.detail),
+        record.veto and values.printable(record.veto),
         dump(options) if (options := options_of(vm)) else None,
         str(record.errand),
         record.reserved,
         record.reserved_until,
         record.lapses,
         record.moved_at,
-        values.printable(record.breach),
+        record.breach and values.printable(record.breach),
         int(record.preempted),
         record.last_cluster,
         record.seen_at,
