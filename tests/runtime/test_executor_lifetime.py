@@ -21,6 +21,7 @@ from tests.runtime.executor_rig import (
     executor_on,
     finish,
     hang,
+    now,
     settle,
     standing,
     vms,
@@ -48,6 +49,58 @@ async def test_leaving_does_not_wait_for_a_probe_that_hangs():
         await executor.submit(deploys(a="h1"))
         await asyncio.sleep(2)
     assert vms(driver.probed) == ["a"]
+
+
+class Stubborn(Scripted):
+    """Its calls ignore cancellation until `over`, and its probes are honest."""
+
+    def __init__(self):
+        super().__init__(applies=self.persist, probes=self.look)
+        self.over, self.done = asyncio.Event(), set()
+
+    async def persist(self, action):
+        while not self.over.is_set():
+            with contextlib.suppress(asyncio.CancelledError):
+                await self.over.wait()
+        self.done.add(action.id)
+        return Outcome.DONE
+
+    async def look(self, action):
+        return Outcome.DONE if action.id in self.done else Outcome.ABSENT
+
+
+@pytest.mark.rule(16)
+@pytest.mark.parametrize("full_for", [0, 100])
+async def test_an_apply_that_ignores_cancellation_is_left_behind_and_not_sent_again(full_for):
+    driver, disk = Stubborn(), Disk()
+    async with executor_on(driver, disk, probe_timeout=5) as executor:
+        await executor.submit(deploys(a="h1"))
+        await settle()
+        disk.full = True
+        asyncio.get_running_loop().call_later(full_for, setattr, disk, "full", False)
+    assert max(5, full_for) <= now() < max(5, full_for) + 2
+    for _ in "before its deadline", "after it":
+        async with executor_on(driver, disk) as executor:
+            assert not await executor.report(1, Outcome.ABSENT)
+            await asyncio.sleep(1000)
+            assert standing(said := executor.explain("a")) == "unknown"
+            assert "ignored a cancellation" in said.actions[0].detail
+    async with executor_on(driver, disk) as executor:
+        driver.over.set()
+        await asyncio.sleep(100)
+        assert await endings(executor) == {"a": "done"}
+    assert vms(driver.sent) == ["a"]
+
+
+async def test_a_probe_that_ignores_cancellation_does_not_keep_the_database():
+    stubborn, store = Stubborn(), MemoryStore()
+    async with executor_on(Scripted(probes=stubborn.persist), store) as executor:
+        await executor.submit(deploys(a="h1"))
+        await asyncio.sleep(2)
+    async with executor_on(driver := Scripted(probes=Outcome.ABSENT), store):
+        await settle()
+        assert vms(driver.sent) == ["a"]
+    stubborn.over.set()
 
 
 async def test_leaving_finishes_the_commit_in_hand_saves_results_and_refuses_queued_calls():

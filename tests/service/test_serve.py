@@ -5,6 +5,8 @@ import shlex
 import shutil
 import signal
 import sqlite3
+import subprocess
+import sys
 from pathlib import Path
 
 import attrs
@@ -95,6 +97,28 @@ def test_on_postgresql_a_standby_takes_over_from_a_killed_service_and_exits_if_d
     assert json.loads((tmp_path / "runs").read_text())["epoch"] == 1
     assert second.log().endswith("another process has taken it over\n")
     assert postgres.password not in second.log()
+
+
+def test_a_watch_that_ignores_cancellation_keeps_neither_the_database_nor_the_process(tmp_path):
+    script = """if True:
+        import asyncio, contextlib, pathlib, signal
+        from vmplan.service import serve
+        from vmplan.testing import FakeDriver
+
+        class Stubborn(FakeDriver):
+            async def watch(self, controller):
+                signal.raise_signal(signal.SIGTERM)
+                while True:
+                    with contextlib.suppress(BaseException):
+                        await asyncio.sleep(1)
+
+        serve.find_driver = lambda name: lambda *_: contextlib.nullcontext(Stubborn())
+        asyncio.run(serve.serve(pathlib.Path("vmplan.json")))
+    """
+    Service(tmp_path, {"name": "stubborn"}, limits={"probe_timeout": 0.05})
+    done = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True)
+    assert (done.returncode, b"the driver ignores cancellation" in done.stderr) == (1, True)
+    assert not (tmp_path / "state.db-wal").exists(), "the database was closed first"
 
 
 def test_a_second_service_is_refused_and_one_that_is_deposed_exits(tmp_path):

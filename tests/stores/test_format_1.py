@@ -2,59 +2,155 @@
 
 import asyncio
 import contextlib
+import signal
 import sqlite3
+import subprocess
+import sys
 
 import pytest
 
 from tests.console.cloud import ask
 from tests.stores.format_1 import APPLICATION, HOSTS, PINNED, RULED_TEXT, TEXT
+from tests.stores.postgres_rig import Database
 from tests.stores.raw_sql import sql
 from tests.stores.sample_rows import owning
-from vmplan import Controller, Outcome
-from vmplan.stores.sqlite import SqliteStore
+from vmplan import Controller, InputError, Outcome, StoreError
+from vmplan.state.tables import HISTORY, SETTINGS
+from vmplan.stores import postgres_schema, schema
+from vmplan.stores.location import is_postgres, store_at
+from vmplan.stores.visitor import Visitor
 from vmplan.testing import FakeDriver
 
 pytestmark = pytest.mark.real_time
 
+both = pytest.mark.parametrize("old", [TEXT, RULED_TEXT], indirect=True, ids=["plain", "ruled"])
+
 
 @pytest.fixture
-def old(tmp_path, request):
-    with contextlib.closing(sqlite3.connect(tmp_path / "old.db")) as db:
+def old(location, request):
+    """A database of format 1, of each kind."""
+    path = ":memory:" if is_postgres(location) else location
+    with contextlib.closing(sqlite3.connect(path)) as db:
         db.executescript(getattr(request, "param", TEXT).read_text(encoding="utf-8"))
-    return tmp_path / "old.db"
+        if is_postgres(location):
+            into_postgres(db)
+    return location
 
 
-def columns(path):
-    tables = sql(path, "SELECT name FROM sqlite_master WHERE type = 'table' ORDER BY 1")
-    return {name: sql(path, f"PRAGMA table_info({name})") for (name,) in tables}
+def into_postgres(db):
+    with Database("postgres").connect() as server:
+        server.execute(f"{postgres_schema.REGISTRY}; CREATE SCHEMA vmplan_default")
+        server.execute(postgres_schema.translated(schema.MIGRATIONS[0]))
+        server.execute("ALTER TABLE owner ADD serial bigint NOT NULL DEFAULT 0; DELETE FROM owner")
+        server.execute("INSERT INTO vmplan.shards (name, format) VALUES ('default', 1)")
+        tables = "SELECT name FROM sqlite_master WHERE type = 'table' AND name NOT LIKE 'sqlite%'"
+        for (table,) in db.execute(tables):
+            for row in db.execute(f"SELECT * FROM {table}"):
+                server.execute(f"INSERT INTO {table} VALUES ({','.join(['%s'] * len(row))})", row)
 
 
-@pytest.mark.parametrize("old", [TEXT, RULED_TEXT], indirect=True, ids=["plain", "ruled"])
-async def test_an_upgrade_keeps_every_cell_and_ends_in_the_schema_of_a_new_database(old, tmp_path):
-    queries = [
-        f"SELECT {', '.join(f'[{column[1]}]' for column in found)} FROM {table}"
-        for table, found in columns(old).items()
-        if table != "owner"
-    ]
-    before = [sql(old, query) for query in queries]
-    for path in old, tmp_path / "new.db":
-        async with owning(SqliteStore(path)):
-            pass
-    assert [sql(old, query) for query in queries] == before
-    assert columns(old) == columns(tmp_path / "new.db")
+def layout(location):
+    """Every table, column and index."""
+    if not is_postgres(location):
+        return sql(location, "SELECT name, sql FROM sqlite_master ORDER BY 1")
+    return Database("postgres").sql(
+        "SELECT concat_ws(' ', table_name, column_name, ordinal_position, data_type, is_nullable,"
+        " collation_name, column_default) FROM information_schema.columns"
+        " WHERE table_schema = 'vmplan_default'"
+        " UNION SELECT indexdef FROM pg_indexes WHERE schemaname = 'vmplan_default' ORDER BY 1"
+    )
 
 
-async def test_a_controller_takes_up_all_that_was_left(old, location):
-    ((stopped_at,),) = sql(old, "SELECT seen_at FROM owner")
-    async with owning(SqliteStore(old)):
+async def found_in(location):
+    snapshot = await Visitor(location).snapshot(whole=True)
+    return snapshot.format, snapshot.rows
+
+
+async def upgrade(location):
+    async with owning(store_at(location)):
         pass
-    assert (await ask("copy", old, location)).exit_code == 0
+
+
+@both
+async def test_an_upgrade_keeps_every_cell_and_ends_in_the_schema_of_a_new_database(old, tmp_path):
+    first, rows = await found_in(old)
+    await upgrade(old)
+    assert (first, await found_in(old)) == (1, (len(schema.MIGRATIONS), rows))
+    upgraded = layout(old)
+    await upgrade(new := Database.empty().url if is_postgres(old) else tmp_path / "new.db")
+    assert upgraded == layout(new)
+
+
+async def test_an_upgrade_that_fails_leaves_format_1_as_it_was(old, monkeypatch):
+    before = layout(old), await found_in(old)
+    with monkeypatch.context() as patch:
+        patch.setattr(schema, "MIGRATIONS", [*schema.MIGRATIONS, "SELECT broken"])
+        with pytest.raises(StoreError, match="broken"):
+            await upgrade(old)
+    assert (layout(old), await found_in(old)) == before
+
+
+@pytest.mark.parametrize("location", ["sqlite"], indirect=True)
+async def test_an_upgrade_that_is_killed_leaves_format_1_as_it_was(old):
+    script = """if True:
+        import asyncio, os, sqlite3, sys
+        from vmplan.stores.sqlite import SqliteStore
+
+        def connect(*arguments, connect=sqlite3.connect, **keywords):
+            db = connect(*arguments, **keywords)
+            db.set_trace_callback(lambda sql: "user_version =" in sql and os.kill(os.getpid(), 9))
+            return db
+
+        sqlite3.connect = connect
+        asyncio.run(SqliteStore(sys.argv[1]).acquire(0))
+    """
+    before = layout(old), await found_in(old)
+    assert subprocess.run([sys.executable, "-c", script, old]).returncode == -signal.SIGKILL
+    assert (layout(old), await found_in(old)) == before
+
+
+async def test_the_console_reads_and_queues_without_upgrading(old):
+    before = layout(old)
+    for command, expected in [
+        (["status"], "NOT RUNNING"),
+        (["check"], "ended actions 2; format 1"),
+        (["history"], "corrupt"),
+        (["request", "new", "--cpu", 1], "queued for its next start"),
+    ]:
+        result = await ask(*command, "--db", old)
+        assert (result.exit_code, expected in result.output) == (0, True), result.output
+    assert layout(old) == before
+    *_, (_, _, arguments, _, _) = await Visitor(old).commands()
+    assert "data" not in arguments, "an owner of format 1 would refuse it"
+
+
+async def test_a_backup_keeps_format_1_so_that_an_upgrade_can_be_undone(old, tmp_path):
+    backup = tmp_path / "backup.db"
+    assert (await ask("backup", backup, "--db", old)).exit_code == 0
+    (found, saved), (_, rows) = await found_in(backup), await found_in(old)
+    assert (found, saved | {SETTINGS: []}) == (1, rows | {SETTINGS: []})
+    assert ("paused", "true") in saved[SETTINGS]
+
+
+async def test_a_copy_is_whole_and_retires_its_source_for_older_versions_too(old, tmp_path):
+    _, rows = await found_in(old)
+    assert (await ask("copy", old, tmp_path / "copy.db")).exit_code == 0
+    assert rows[HISTORY]
+    assert await found_in(tmp_path / "copy.db") == (len(schema.MIGRATIONS), rows)
+    assert (await found_in(old))[0] > 1
+    with pytest.raises(InputError, match="it was copied to"):
+        async with Controller.open(old, FakeDriver()):
+            pass
+
+
+async def test_a_controller_takes_up_all_that_was_left(old):
+    stopped_at = (await Visitor(old).snapshot()).owner.seen_at
 
     class Driver(FakeDriver):
         async def probe(self, action):
             return Outcome.DONE
 
-    async with Controller.open(location, driver := Driver(), clock=lambda: stopped_at) as c:
+    async with Controller.open(old, driver := Driver(), clock=lambda: stopped_at) as c:
         while c.status().counts["unknown"] or c.status().counts["actions_applying"]:
             await asyncio.sleep(0.01)
         await c.resume("west")
@@ -81,11 +177,8 @@ async def test_a_controller_takes_up_all_that_was_left(old, location):
 
 
 @pytest.mark.parametrize("old", [RULED_TEXT], indirect=True, ids=["ruled"])
-async def test_rules_drains_reservations_and_tenants_come_back_as_they_were(old, location):
-    async with owning(SqliteStore(old)):
-        pass
-    assert (await ask("copy", old, location)).exit_code == 0
-    async with Controller.open(location, FakeDriver(None), clock=lambda: 1000) as c:
+async def test_rules_drains_reservations_and_tenants_come_back_as_they_were(old):
+    async with Controller.open(old, FakeDriver(None), clock=lambda: 1000) as c:
         assert [c.host(host.id).host for host in HOSTS] == HOSTS
         assert c.vm("pinned") == PINNED
         assert [breach.vm for breach in c.status().breaches] == ["pinned"]
@@ -96,4 +189,4 @@ async def test_rules_drains_reservations_and_tenants_come_back_as_they_were(old,
         assert (gang.placeholders["held"], gang.placeholders["swapping"]) == (1, 1)
         assert (c.usage(user="u1"), c.account(group="dev").maximum) == ({"cpu": 4}, {"cpu": 5})
         assert c.account(queue="teams.a").guarantee == {"cpu": 2}
-    assert (await ask("check", "--db", location)).exit_code == 0
+    assert (await ask("check", "--db", old)).exit_code == 0

@@ -9,6 +9,7 @@ from vmplan import Action, DatabaseInUse, Executor, InputError, Plan, StoreError
 from vmplan.state.tables import ACTIONS, HISTORY, LIVE_TABLES, SETTINGS, Changes, HistoryQuery
 from vmplan.stores import schema
 from vmplan.stores.location import store_at
+from vmplan.stores.postgres_schema import CLOCK
 from vmplan.stores.visitor import Visitor
 from vmplan.testing import FakeDriver
 
@@ -203,8 +204,7 @@ async def test_an_older_format_is_upgraded_whole_or_not_at_all(postgres, monkeyp
     with pytest.raises(StoreError, match="broken"):
         await create(postgres.url)
     monkeypatch.setattr(schema, "MIGRATIONS", [*known, upgrade])
-    with pytest.raises(InputError, match="it has the older format"):
-        await Visitor(postgres.url).snapshot()
+    assert (await Visitor(postgres.url).snapshot()).format == len(known)
     await create(postgres.url)
     assert postgres.sql("SELECT format FROM vmplan.shards") == [(len(known) + 1,)]
     assert postgres.sql("SELECT actions.id, vm, epoch FROM actions, owner") == [(1, "a", 2)]
@@ -260,3 +260,26 @@ async def test_requests_that_were_given_up_leave_no_session_waiting_in_the_serve
                     await store._writing.select("UPDATE owner SET seen_at = 2", timeout=0.2)
             await until(lambda: not postgres.sql(waiting))
         assert postgres.sql("SELECT seen_at FROM owner") == [(1,)]
+
+
+async def test_a_server_clock_stepped_back_does_not_lengthen_a_dead_owners_lease(postgres):
+    await create(postgres.url)
+    postgres.sql(
+        f"UPDATE owner SET lease = 0.2; UPDATE vmplan.shards SET leased_until = {CLOCK} + 3600"
+    )
+    with pytest.raises(DatabaseInUse, match=r"has 0\.2s to run"):
+        await create(postgres.url)
+    await until(lambda: postgres.sql(f"SELECT 1 FROM vmplan.shards WHERE leased_until < {CLOCK}"))
+    await create(postgres.url)
+
+
+@pytest.mark.rule(17)
+async def test_a_server_clock_stepped_forward_does_not_end_a_lease_that_a_standby_saw(postgres):
+    standby = store_at(postgres.url)
+    async with owning(store_at(postgres.url, lease=LONG)):
+        for _ in "before the step", "after it":
+            with pytest.raises(DatabaseInUse, match="whose lease has"):
+                await standby.acquire(0)
+            postgres.sql("UPDATE vmplan.shards SET leased_until = leased_until - 3600")
+    async with owning(standby) as owner:
+        assert owner.epoch == 2

@@ -5,6 +5,8 @@ import itertools
 import json
 import os
 import shlex
+import shutil
+from unittest.mock import ANY
 
 import pytest
 
@@ -13,8 +15,8 @@ from tests.stores.format_1 import populated
 from tests.stores.raw_sql import sql
 from tests.test_docs import blocks, page
 from vmplan import Action, Executor, InputError, Plan, StoreError
-from vmplan.state.tables import ACTIONS, HISTORY
-from vmplan.stores.sqlite import SqliteStore
+from vmplan.state.tables import ACTIONS, COMMANDS, HISTORY
+from vmplan.stores import schema
 from vmplan.stores.visitor import Visitor
 from vmplan.testing import FakeDriver
 
@@ -31,21 +33,24 @@ def source(tmp_path):
 
 
 def test_a_copy_and_a_copy_back_hold_every_row_under_higher_epochs(source, location, tmp_path):
+    before = whole(source)
     result = vmplan("copy", source, location)
     assert "hosts 5, VMs 6, open actions 4, ended actions 2" in result.output
-    assert vmplan("copy", location, tmp_path / "back.db").exit_code == 0
-    copies = [whole(database) for database in (source, location, tmp_path / "back.db")]
-    assert copies[0].rows == copies[1].rows == copies[2].rows
-    assert [copy.owner.epoch for copy in copies] == [1, 2, 3]
     assert asyncio.run(Visitor(location).enqueue("pause", "{}", 0)) == 3
+    there = whole(location)
+    assert vmplan("copy", location, tmp_path / "back.db").exit_code == 0
+    back = whole(tmp_path / "back.db")
+    assert back.rows == there.rows == {**before.rows, COMMANDS: [*before.rows[COMMANDS], ANY]}
+    assert [copy.owner.epoch for copy in (before, there, back)] == [1, 2, 3]
 
 
-def test_a_copy_never_replaces_or_merges(source, location):
+def test_a_copy_never_replaces_or_merges_and_then_leaves_its_source_alone(source, location):
+    other = shutil.copy(source, source.with_name("other.db"))
     vmplan("copy", source, location)
-    before = whole(location).rows
-    result = vmplan("copy", source, location)
+    before = whole(location).rows, other.read_bytes()
+    result = vmplan("copy", other, location)
     assert (result.exit_code, "it is not empty" in result.output) == (2, True)
-    assert whole(location).rows == before
+    assert (whole(location).rows, other.read_bytes()) == before
 
 
 async def test_a_database_in_use_is_neither_copied_nor_copied_into(location, tmp_path):
@@ -86,6 +91,7 @@ async def test_a_backup_under_load_is_of_one_moment_and_private(location, tmp_pa
         working.cancel()
     assert {file.stat().st_mode & 0o777 for file in folder.iterdir()} == {0o600}
     async with Executor.open(folder / "c", FakeDriver()) as restored:
+        await restored.resume()
         await restored.idle()
         assert len(await restored.history(limit=10**6)) == len(ids)
 
@@ -102,12 +108,11 @@ def test_a_backup_to_a_bad_place_changes_nothing(source, name, message):
 
 
 def test_a_backup_that_fails_leaves_no_file(source, tmp_path, monkeypatch):
-    async def fail(*_):
-        raise StoreError("the disk is full")
-
     (folder := tmp_path / "backups").mkdir()
-    monkeypatch.setattr(SqliteStore, "commit", fail)
-    assert vmplan("backup", folder / "today.db", "--db", source).exit_code == 1
+    upgrade = schema.upgrade
+    monkeypatch.setattr(schema, "upgrade", lambda *a: f"PRAGMA max_page_count = 5; {upgrade(*a)}")
+    result = vmplan("backup", folder / "today.db", "--db", source)
+    assert (result.exit_code, "disk is full" in result.output) == (1, True)
     assert os.listdir(folder) == []
 
 

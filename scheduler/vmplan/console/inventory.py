@@ -13,6 +13,7 @@ from vmplan.cluster.host import Host
 from vmplan.cluster.vm import VM
 from vmplan.console.control import Request, controlling
 from vmplan.formats.inventory_file import read_hosts, read_vms
+from vmplan.state.commands import fields_of
 
 T = TypeVar("T")
 Command = Callable[..., Request]
@@ -128,7 +129,7 @@ def add_hosts(**given: Any) -> Request:
 @click.option("--data", metavar="JSON", callback=_json, help="Anything that its driver needs.")
 def request(**given: Any) -> Request:
     """Ask for VMs to be placed and started."""
-    return "request", {"vms": list(map(attrs.asdict, _gather(VM, read_vms, **given)))}
+    return "request", {"vms": list(map(fields_of, _gather(VM, read_vms, **given)))}
 
 
 @controlling

@@ -17,7 +17,7 @@ _MODULES = {
     "tenancy": "queues applications usage configure add-application remove-application",
     "rebalance": "rebalance",
     "run": "run",
-    "upkeep": "backup copy check",
+    "upkeep": "backup copy restore check",
     "opennebula": "opennebula",
     "simulate": "simulate demo",
 }

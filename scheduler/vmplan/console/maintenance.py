@@ -137,7 +137,7 @@ def drain(
 
 
 def _preview(snapshot: Snapshot, host: str, migration_time: float | None = None) -> DrainPreview:
-    return forecast(snapshot.rows, snapshot.commands, host, time.time(), migration_time)
+    return forecast(snapshot.rows, snapshot.commands, host, snapshot.now, migration_time)
 
 
 def _tell_preview(preview: DrainPreview) -> None:

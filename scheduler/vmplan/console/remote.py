@@ -12,7 +12,7 @@ import click
 
 from vmplan.console.names import expanded
 from vmplan.errors import InputError, at
-from vmplan.state import commands
+from vmplan.state import commands, lineage
 from vmplan.state.commands import Answer
 from vmplan.state.mirror import Mirror
 from vmplan.state.rows import dump
@@ -61,9 +61,10 @@ class Replica:
 
 async def replicate(visitor: Visitor) -> Replica:
     snapshot = await visitor.snapshot()
-    now = time.time()
     with at(visitor.name):
-        return Replica(Mirror(snapshot.rows, now).state, snapshot, now)
+        state = Mirror(snapshot.rows, snapshot.now).state
+        state.alert("retired", lineage.refusal(snapshot.rows))
+    return Replica(state, snapshot, snapshot.now)
 
 
 async def replicas_of(visitor: Visitor) -> dict[str | None, Replica]:
@@ -95,6 +96,7 @@ async def rehearse(visitor: Visitor, kind: str, arguments: dict[str, Any]) -> An
 
 async def send(visitor: Visitor, kind: str, arguments: dict[str, Any], wait: float) -> Answer:
     """Have the owner run a command. `queued` in the answer means that it has yet to."""
+    await visitor.check_usable()
     alive = await visitor.owned()
     # An owner that is keeping up judges a command itself, and sooner than a rehearsal would.
     if not alive or await visitor.commands():

@@ -1,4 +1,4 @@
-"""The commands that look after a database: `backup`, `copy` and `check`."""
+"""The commands that look after a database: `backup`, `copy`, `restore` and `check`."""
 
 import asyncio
 import time
@@ -9,12 +9,15 @@ import click
 from vmplan.console.output import json_option, print_json
 from vmplan.console.remote import db_option
 from vmplan.errors import InputError, at
+from vmplan.state import lineage
 from vmplan.state.mirror import Mirror
 from vmplan.state.recount import mismatches
 from vmplan.state.tables import ACTIONS, HISTORY, HOSTS, VMS, Rows
-from vmplan.stores import transfer
+from vmplan.stores import schema, transfer
 from vmplan.stores.location import is_postgres
 from vmplan.stores.visitor import Visitor
+
+_RESTORED = "it starts paused; compare it with the hosts, then run `vmplan resume`"
 
 
 @click.command()
@@ -23,7 +26,7 @@ from vmplan.stores.visitor import Visitor
 def backup(file: str, visitor: Visitor) -> None:
     """Save the database as a new SQLite file, while its controller runs.
 
-    To restore it, start a controller on the file, or `copy` it into PostgreSQL.
+    To restore it, start a controller on the file, or `copy` it into PostgreSQL. It starts paused.
     """
     if is_postgres(file):
         raise InputError("a backup is a file; `vmplan copy` writes to PostgreSQL")
@@ -36,13 +39,30 @@ def backup(file: str, visitor: Visitor) -> None:
 @click.argument("target")
 @click.option("--shard", metavar="NAME", help="The shard, on whichever side is PostgreSQL.")
 def copy(source: str, target: str, shard: str | None) -> None:
-    """Copy a stopped database into an unused one: from SQLite to PostgreSQL, or back."""
+    """Copy a stopped database into an unused one: from SQLite to PostgreSQL, or back.
+
+    No controller starts on the source afterwards, unless it is a backup.
+    """
     from_server, to_server = is_postgres(source), is_postgres(target)
     visitor = Visitor(source, shard if from_server or not to_server else None)
     shard = shard if to_server else None
     snapshot = asyncio.run(transfer.copy(visitor, target, shard, time.time()))
     click.echo(f"copied to {Visitor(target, shard).name}: {_contents(snapshot.rows)}")
-    click.echo(f"start no controller on {visitor.name} again: two would act on the same hosts")
+    if lineage.starts_paused(snapshot.rows):
+        click.echo(_RESTORED)
+    else:
+        click.echo(f"{visitor.name} is retired: no controller starts on it again")
+
+
+@click.command()
+@db_option
+def restore(visitor: Visitor) -> None:
+    """Put an outdated database back in use: it starts paused, and reuses no ID.
+
+    It is for the source of a `copy` that is given up, and for what other tools have restored.
+    """
+    asyncio.run(transfer.restore(visitor))
+    click.echo(f"{visitor.name}: {_RESTORED}")
 
 
 @click.command()
@@ -67,15 +87,18 @@ async def _examine(visitor: Visitor) -> tuple[list[str], str]:
     try:
         if found := await visitor.damage():
             return [damaged + line for line in found], ""
-        stored = (await visitor.snapshot(whole=True)).rows
+        snapshot = await visitor.snapshot(whole=True)
         with at(visitor.name):
-            state = Mirror(stored, time.time()).state
+            state = Mirror(snapshot.rows, snapshot.now).state
+            notes = [_contents(snapshot.rows), lineage.refusal(snapshot.rows)]
     except InputError as error:
         # To be given something that is no database of ours is bad input, and not a finding.
         if not str(error).startswith(damaged):
             raise
         return [str(error)], ""
-    return [damaged + line for line in mismatches(state)], _contents(stored)
+    if snapshot.format < len(schema.MIGRATIONS):
+        notes.append(f"format {snapshot.format}, which a start of this version upgrades")
+    return [damaged + line for line in mismatches(state)], "; ".join(filter(None, notes))
 
 
 def _contents(stored: Rows) -> str:

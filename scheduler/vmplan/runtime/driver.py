@@ -38,6 +38,9 @@ MAX_SENDS = len(_PAUSES)
 """How often one run sends an action that keeps turning out absent."""
 _MOST_LATE_PROBES = 30
 _SLOWEST_PROBE = 60.0
+_ABANDONED = "its apply ignored a cancellation, and may take effect until that process has ended"
+CALL_TASK = "vmplan driver call"
+"""The name of each call's task."""
 
 
 class _Answer(NamedTuple):
@@ -88,6 +91,10 @@ class DriverCalls:
         """Whether `apply` is yet to return. Until it has, the action may still take effect."""
         return action_id in self._applying
 
+    @property
+    def any_applying(self) -> bool:
+        return bool(self._applying)
+
     def settled(self, ledger: Ledger) -> list[ActionRecord]:
         """What we have sent and not heard the end of, because that commit seemed to fail."""
         return [ledger.recent[action_id] for action_id in self._sends if action_id in ledger.recent]
@@ -133,15 +140,18 @@ class DriverCalls:
             if inspect.getcoroutinestate(task.get_coro()) != inspect.CORO_CREATED:  # type: ignore[arg-type]
                 self._dismiss(action_id)
 
-    async def aclose(self) -> None:
-        """Cancel the calls that are open, and wait for them."""
+    async def aclose(self, patience: float) -> None:
+        """Cancel the calls that are open, and abandon any that outlasts `patience` seconds."""
         await asyncio.sleep(0)  # What the last commit marked as sent does reach the driver.
         for action_id in self._applying:
             self._dismiss(action_id)
         for task in self._probing.values():
             task.cancel()
         if tasks := [*self._applying.values(), *self._probing.values()]:
-            await asyncio.wait(tasks)
+            await asyncio.wait(tasks, timeout=patience)
+        for action_id in self._applying:
+            log.error("apply of #%d has ignored its cancellation, and is left running", action_id)
+            self._writer.post(functools.partial(_abandon, action_id))
 
     def _dismiss(self, action_id: int) -> None:
         if action_id in self._applying and action_id not in self._dismissed:
@@ -165,6 +175,8 @@ class DriverCalls:
         absent = _Answer(Outcome.ABSENT)
         if applying:
             absent = _Answer(Outcome.UNKNOWN)
+        elif action_id in state.abandoned:
+            absent = _Answer(Outcome.UNKNOWN, _ABANDONED)
         elif self._sends[action_id] >= MAX_SENDS:
             absent = _Answer(Outcome.FAILED, f"it took no effect in {MAX_SENDS} sends")
         action, timeout = self._hand_over(state, record.action), state.ledger.limits.probe_timeout
@@ -244,9 +256,14 @@ def _with_own_data(holder: T) -> T:
     return twin
 
 
+def _abandon(action_id: int, state: State, now: float) -> None:
+    state.abandoned.add(action_id)
+    state.ledger.report(action_id, Outcome.UNKNOWN, now, _ABANDONED)
+
+
 def _start(call: Coroutine[None, None, None]) -> asyncio.Task[None]:
     # Not create_task: an eager task factory would run the call before it is on the books.
-    return asyncio.Task(call, loop=asyncio.get_running_loop(), name="vmplan driver call")
+    return asyncio.Task(call, loop=asyncio.get_running_loop(), name=CALL_TASK)
 
 
 async def _ask(call: Callable[[Action], Awaitable[object]], action: Action, what: str) -> _Answer:

@@ -10,7 +10,6 @@ import functools
 import importlib.util
 import logging
 import os
-import time
 from collections.abc import AsyncIterator, Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -26,9 +25,11 @@ from vmplan.runtime.cycles import Cycles
 from vmplan.runtime.driver import Driver, DriverCalls, check_driver
 from vmplan.runtime.followers import Followers
 from vmplan.runtime.rebalancer import Rebalancer
+from vmplan.runtime.takeover import first_rows
 from vmplan.runtime.writer import Commit, Step, Writer
 from vmplan.state.state import Settings, State
 from vmplan.state.tables import Owner
+from vmplan.stores.clock import SteadyClock
 from vmplan.stores.location import DEFAULT_LEASE, store_at
 from vmplan.stores.memory import MemoryStore
 from vmplan.stores.store import Store
@@ -44,6 +45,7 @@ Database = str | os.PathLike[str] | Store
 Clock = Callable[[], float]
 
 _STANDBY_POLL = 0.2
+_RETRY = 1.0
 _NO_DELAY = 0.1
 _SHORTEST_LEASE = 0.1
 
@@ -196,13 +198,15 @@ async def _join(task: asyncio.Task[None]) -> None:
 
 
 async def _own(setup: Setup, starting: anyio.CancelScope, started: asyncio.Future[Engine]) -> None:
-    clock = setup.clock or _steady_clock()
+    clock = setup.clock or SteadyClock()
     store = _store(setup)
     with starting:
         owner = await _acquire(store, clock, setup.standby)
         try:
             writer = Writer(store, setup.settings, clock)
-            await writer.load()
+            await writer.load(await first_rows(store, clock))
+            if why := writer.state.why_paused:
+                log.warning("%s: dispatch is paused: %s", store.name, why)
             engine = Engine(setup, store, owner, writer)
             with engine.measured():
                 await _serve(setup, engine, started)
@@ -238,10 +242,21 @@ async def _serve(setup: Setup, engine: Engine, started: asyncio.Future[Engine]) 
         writer.close()
         try:
             with anyio.CancelScope(shield=True):
-                await engine.calls.aclose()
-                await writer.finish(engine)
+                await _leave(engine)
         finally:
             engine.followers.close()
+
+
+async def _leave(engine: Engine) -> None:
+    """End the driver's calls, and save what the next owner has to know."""
+    await engine.calls.aclose(engine.setup.settings.limits.probe_timeout)
+    while failure := await engine.writer.finish(engine):
+        # Until it is on disk which calls are still open, a successor could send them again.
+        ours = engine.lease.held and not isinstance(failure, DatabaseInUse)
+        if not (ours and engine.calls.any_applying):
+            log.error("the last results were not saved; the next start probes for them")
+            return
+        await anyio.sleep(_RETRY)
 
 
 def _store(setup: Setup) -> Store:
@@ -274,13 +289,6 @@ async def _acquire(store: Store, clock: Clock, standby: bool) -> Owner:
                 log.warning("the standby goes on trying: %s", error)
             trouble = str(error)
         await anyio.sleep(_STANDBY_POLL)
-
-
-def _steady_clock() -> Clock:
-    """Wall time at the start, and monotonic from there: a stepped clock times nothing out."""
-    loop = asyncio.get_running_loop()
-    origin = time.time() - loop.time()
-    return lambda: origin + loop.time()
 
 
 async def _beat(writer: Writer, interval: float) -> None:

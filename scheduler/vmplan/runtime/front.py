@@ -45,7 +45,8 @@ class Front:
         check_blame(blame)
 
         def step(state: State, now: float) -> bool:
-            if outcome is Outcome.ABSENT and self._engine.calls.applying(action_id):
+            still_open = self._engine.calls.applying(action_id) or action_id in state.abandoned
+            if outcome is Outcome.ABSENT and still_open:
                 return False
             return report(state, action_id, outcome, now, detail, blame)
 

@@ -7,6 +7,7 @@ the store again, so memory equals disk whether or not the write landed.
 
 import asyncio
 import logging
+import math
 import threading
 from collections import deque
 from collections.abc import Callable
@@ -23,7 +24,8 @@ from vmplan.state import commands
 from vmplan.state.events import Journal
 from vmplan.state.mirror import Mirror
 from vmplan.state.state import Settings, State
-from vmplan.state.tables import HEARTBEAT, Changes
+from vmplan.state.tables import HEARTBEAT, SETTINGS, Changes, Rows
+from vmplan.stores.clock import SteadyClock
 from vmplan.stores.lease import Lease, Leased
 from vmplan.stores.store import Outdated, Store
 
@@ -38,6 +40,8 @@ _MAX_BATCH = 1000
 _BULK = 1000
 """A batch about this many VMs, hosts or actions is applied on a thread, to spare the event loop."""
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.02, 1.0
+_STAMP_INTERVAL = 1.0
+"""A commit also stores the clock's stamp, if the last one is this old."""
 
 
 @attrs.frozen
@@ -88,6 +92,7 @@ class Writer:
         self._reloaded = self._outdated = False
         self._trouble = ""
         self._trouble_since = 0.0
+        self._stamped_at = -math.inf
 
     @property
     def state(self) -> State:
@@ -126,8 +131,7 @@ class Writer:
         self.closed = True
         self._work.set()
 
-    async def load(self) -> Mirror:
-        rows = await self._store.load()
+    async def load(self, rows: Rows) -> Mirror:
         with at(self._store.name):
             self._mirror = await asyncio.to_thread(Mirror, rows, self.clock(), self._settings)
         self._outdated = False
@@ -143,14 +147,14 @@ class Writer:
             if self._pause:
                 await anyio.sleep(self._pause)
 
-    async def finish(self, listener: Listener) -> None:
-        """Refuse the calls that still wait, and save the results that drivers have given."""
+    async def finish(self, listener: Listener) -> StoreError | None:
+        """Refuse the calls that still wait, and save the drivers' results. Returns why not."""
         closed = Closed(f"{self._store.name} was closed before the call was taken")
         self._jobs = deque(_refuse(list(self._jobs), closed))
         while self._jobs:
-            if await self.write(listener):
-                log.error("the last results were not saved; the next start probes for them")
-                return
+            if failure := await self.write(listener):
+                return failure
+        return None
 
     async def write(self, listener: Listener) -> StoreError | None:
         """Take one batch to the disk. Returns why not, if it failed."""
@@ -206,17 +210,24 @@ class Writer:
         # Without the lease the state may be outdated, so even "no change" must be checked.
         unsure = not self.lease.held and any(job.done for job in batch)
         if changes or unsure or (ticked and abs(now - self.committed_at) >= HEARTBEAT):
-            await self._store.commit(changes, now)
-            self.committed_at = now
-            if self._trouble:
-                log.warning("%s can be written again", self._store.name)
-                self._trouble = ""
+            await self._save(changes, now)
         commit = Commit(journal, sent, [job.result for job in batch], ticked, self._reloaded)
         self._pause, self._reloaded = 0.0, False
         listener.committed(state, commit)
         for job in batch:
             if job.done is not None:
                 job.done.set()
+
+    async def _save(self, changes: Changes, now: float) -> None:
+        stamped_at = self._stamped_at
+        if now - stamped_at >= _STAMP_INTERVAL and isinstance(self.clock, SteadyClock):
+            changes.put.setdefault(SETTINGS, []).append(self.clock.stamp(self.lease.server_time()))
+            stamped_at = now
+        await self._store.commit(changes, now)
+        self.committed_at, self._stamped_at = now, stamped_at
+        if self._trouble:
+            log.warning("%s can be written again", self._store.name)
+            self._trouble = ""
 
     async def _on_a_thread(self, work: Callable[[], T]) -> T:
         def run() -> T:
@@ -248,7 +259,7 @@ class Writer:
 
     async def _reload(self) -> Mirror:
         try:
-            return await self.load()
+            return await self.load(await self._store.load())
         except InputError as error:
             raise StoreError(str(error)) from None
 

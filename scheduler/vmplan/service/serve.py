@@ -7,6 +7,7 @@ adopt. So does a kill, but for the commit.
 import asyncio
 import contextlib
 import logging
+import os
 import signal
 from collections.abc import AsyncIterator
 from pathlib import Path
@@ -18,10 +19,10 @@ from vmplan.drivers.backend import find_driver
 from vmplan.errors import at
 from vmplan.formats.settings_file import ServiceSettings, read_settings
 from vmplan.runtime.controller import Controller
-from vmplan.runtime.driver import Driver, check_driver
+from vmplan.runtime.driver import CALL_TASK, Driver, check_driver
 from vmplan.runtime.engine import Engine, need_prometheus
 from vmplan.service.logs import log_events, logging_at
-from vmplan.service.watching import Gate, keep_watching
+from vmplan.service.watching import WATCH_TASK, Gate, watching
 
 if TYPE_CHECKING:
     from vmplan.service.endpoints import Endpoints
@@ -63,6 +64,11 @@ async def serve(path: Path) -> None:
         for number in _SIGNALS:
             loop.add_signal_handler(number, stop, number)
         await asyncio.wait([task])
+        if any(left.get_name() in (CALL_TASK, WATCH_TASK) for left in asyncio.all_tasks()):
+            # asyncio would wait for them for ever.
+            fault = None if task.cancelled() else task.exception()
+            log.error("ending at once, because the driver ignores cancellation", exc_info=fault)
+            os._exit(1)
         if not task.cancelled():
             task.result()
         log.info("stopped; the next start adopts what is still in flight")
@@ -115,8 +121,11 @@ async def _run(settings: ServiceSettings, path: Path) -> None:
                 counts["actions_applying"],
             )
             events = controller.events()
-            async with anyio.create_task_group() as tasks:
-                tasks.start_soon(keep_watching, driver, controller, gate, name="vmplan watch")
+            patience = controller.engine.setup.settings.limits.probe_timeout
+            async with (
+                watching(driver, controller, gate, patience),
+                anyio.create_task_group() as tasks,
+            ):
                 tasks.start_soon(log_events, events, name="vmplan log")
                 end = await controller.engine.ended()
                 tasks.cancel_scope.cancel()

@@ -1,7 +1,9 @@
 """A driver's `watch`, kept running. No fault of a back end stops the service."""
 
+import asyncio
 import contextlib
 import logging
+from collections.abc import AsyncIterator
 
 import anyio
 
@@ -14,6 +16,7 @@ from vmplan.runtime.driver import Driver
 
 log = logging.getLogger("vmplan")
 
+WATCH_TASK = "vmplan watch"
 _SOURCE = "driver"
 _LONGEST_PAUSE = 30.0
 _SOUND_AFTER = 30.0
@@ -38,6 +41,25 @@ class Gate:
         await self.opened.wait()
         found: Outcome = await self._driver.probe(action)  # type: ignore[attr-defined]
         return found
+
+
+@contextlib.asynccontextmanager
+async def watching(
+    driver: Driver, controller: Controller, gate: Gate, patience: float
+) -> AsyncIterator[None]:
+    """Watch for the length of a block. Unlike a task group, it waits only so long for the end."""
+    scope = anyio.CancelScope()
+
+    async def watch() -> None:
+        with scope:
+            await keep_watching(driver, controller, gate)
+
+    task = asyncio.create_task(watch(), name=WATCH_TASK)
+    try:
+        yield
+    finally:
+        scope.cancel()
+        await asyncio.wait([task], timeout=patience)
 
 
 async def keep_watching(driver: Driver, controller: Controller, gate: Gate) -> None:

@@ -8,7 +8,9 @@ import json
 from typing import Any
 
 from vmplan import values
+from vmplan.cluster.vm import VM
 from vmplan.errors import InputError
+from vmplan.plan.action import Action
 from vmplan.plan.submission import Plan
 from vmplan.state import cluster_commands, plan_commands, rebalancing
 from vmplan.state.arguments import Answer as Answer
@@ -29,8 +31,15 @@ _COMMANDS: dict[str, Command] = {
 
 
 def plan_arguments(plan: Plan) -> dict[str, Any]:
-    actions = [{**shown_fields(action), "data": action.data} for action in plan.actions]
-    return {"actions": actions, "optimizes": plan.optimizes}
+    return {"actions": list(map(fields_of, plan.actions)), "optimizes": plan.optimizes}
+
+
+def fields_of(given: Action | VM) -> dict[str, Any]:
+    """As an argument. `data` is there only if it is set, so an owner that has none can obey."""
+    fields = shown_fields(given)
+    if given.data is not None:
+        fields["data"] = given.data
+    return fields
 
 
 def execute(state: State, now: float, kind: str, arguments: dict[str, Any]) -> Answer:

@@ -109,7 +109,9 @@ def why_unsent(state: State, record: ActionRecord, now: float) -> list[Cause]:
             causes.append(Cause("dependency", f"follows {some(map(str, unmet))}", vm=unmet[0].vm))
         return causes
     cluster, *hosts = ledger.caps.of(action)
-    causes += [Cause("paused", "dispatch is paused")] * ledger.paused
+    if ledger.paused:
+        why = f": {state.why_paused}" if state.why_paused else ""
+        causes.append(Cause("paused", f"dispatch is paused{why}"))
     causes += [Cause("paused", f"cluster {cluster.name} is paused")] * cluster.paused
     causes += [_held(state, cap, now) for cap in hosts if not cap.admits(action.id)]
     if len(cluster.holders) >= cluster.limit:

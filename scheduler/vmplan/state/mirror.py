@@ -114,6 +114,8 @@ class Mirror:
             "next_action": state.ledger.next_id,
             "next_plan": state.ledger.plans.next_id,
             "paused": state.ledger.paused,
+            "why_paused": state.why_paused,
+            "abandoned": sorted(i for i in state.abandoned if i in state.ledger.records),
             "paused_clusters": sorted(state.paused_clusters),
             "decommissioned": state.inventory.decommissioned,
             "alerts": dict(state.alerts),
@@ -161,6 +163,8 @@ class Mirror:
         ledger.next_id = written.get("next_action", 1)
         ledger.plans.next_id = written.get("next_plan", 1)
         ledger.paused = written.get("paused", False)
+        state.why_paused = written.get("why_paused", "") if ledger.paused else ""
+        state.abandoned = set(written.get("abandoned", ()))
         for cluster in written.get("paused_clusters", ()):
             state.pause(cluster)
         for row in stored[PLANS]:

@@ -72,6 +72,10 @@ class State:
             settings.policy == "pack",
         )
         self.paused_clusters: set[str] = set()
+        self.why_paused = ""
+        """Why all dispatch is paused, if no operator asked for it."""
+        self.abandoned: set[int] = set()
+        """The actions whose `apply` an owner left running. ABSENT is not believed of them."""
         self.alerts: dict[str, str] = {}
         """What back ends have to tell the operator, by their names."""
         self.elsewhere: Sequence[Row] = ()
@@ -134,7 +138,7 @@ class State:
     def resume(self, cluster: str | None) -> None:
         """End one cluster's pause, or with None every pause."""
         if cluster is None:
-            self.ledger.paused = False
+            self.ledger.paused, self.why_paused = False, ""
         for name in sorted(self.paused_clusters) if cluster is None else [cluster]:
             self.paused_clusters.discard(name)
             self.ledger.dispatcher.pause(name, False)

@@ -198,6 +198,8 @@ def alerts_of(state: State) -> dict[str, str]:
         home = vms[stray.vm].home if stray.vm in vms else None
         return f"{stray.vm} ({stray.reason}" + (f"; it is booked on {home})" if home else ")")
 
+    if state.why_paused:
+        alerts["paused"] = state.why_paused
     for host in sorted(state.inventory.with_strays):
         if odd := [worded(s) for s in hosts[host].standing.strays if s.alerts]:
             alerts[f"VMs on {host}"] = some(odd)

@@ -3,6 +3,7 @@
 A row is a tuple in the order of `columns`, and its first cell is its key.
 """
 
+import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -55,6 +56,11 @@ LIVE_TABLES = (SETTINGS, PLANS, ACTIONS, HOSTS, RETIRED_HOSTS, VMS, VM_DATA, APP
 
 Rows = Mapping[Table, Sequence[Row]]
 """The live tables and the end of the history, each in the order of its keys."""
+
+
+def setting(stored: Rows, name: str) -> Any:
+    """The value of a row of the settings. None if there is no such row."""
+    return next((json.loads(text) for key, text in stored[SETTINGS] if key == name), None)
 
 
 @attrs.define

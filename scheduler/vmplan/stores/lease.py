@@ -31,12 +31,20 @@ class Lease:
         self.on_lapse: Callable[[], None] = lambda: None
         """Called when it runs out, and again if it is then lost."""
         self._until = math.inf
+        self._server_ahead: float | None = None
         self._timer: asyncio.TimerHandle | None = None
         self._extended = asyncio.Event()
 
     @property
     def held(self) -> bool:
         return self.clock() < self._until
+
+    def server_time(self) -> float | None:
+        """What the database's own clock reads, if it has one."""
+        return None if self._server_ahead is None else self.clock() + self._server_ahead
+
+    def note_server_time(self, reading: float) -> None:
+        self._server_ahead = reading - self.clock()
 
     async def regained(self) -> None:
         while not self.held:

@@ -8,6 +8,7 @@ read in its place, and a database that has gone back in time is noticed.
 import asyncio
 import contextlib
 import logging
+import math
 
 import anyio
 
@@ -31,6 +32,8 @@ _MIGRATION_TIMEOUT = 3600.0
 _CHARACTERS_A_SECOND = 500_000
 """What a slow server takes in. A large commit gets that much longer."""
 _LOCKED = "55P03"
+_FORMAT_WITH_LEASE = 2
+"""From this format on, the owner's row holds the length of its lease."""
 _CLAIMING = HOSTS, ACTIONS
 
 
@@ -49,6 +52,8 @@ class PostgresStore:
         self._readers = anyio.Lock()
         self._renewer: asyncio.Task[None] | None = None
         self._epoch = self._serial = 0
+        self._seen_lease = 0, -math.inf
+        """Another owner's epoch, and until when we have seen it leased, by our own clock."""
         self._clusters: set[str] = set()
         self._elsewhere: set[str] = set()
 
@@ -59,6 +64,7 @@ class PostgresStore:
         try:
             if not await link.select(sql.HAS_REGISTRY):
                 await link.select(sql.REGISTRY)
+            await self._check_lease_ended()
             async with link.transaction():
                 await self._migrate(await self._lock_ended_lease())
                 asked_at = await self._take(process, now)
@@ -101,7 +107,7 @@ class PostgresStore:
         if not (moved := await link.select(move_on, self._epoch)):
             raise self._deposed()
         async with link.snapshot():
-            rows = await queries.read_rows(link.select)
+            rows = await queries.Reader(link.select).rows()
             clusters = await link.select("SELECT cluster, shard FROM vmplan.clusters ORDER BY 1")
         self._serial = moved[0][0]
         self._clusters = {cluster for cluster, shard in clusters if shard == self._shard}
@@ -135,12 +141,12 @@ class PostgresStore:
 
     async def commands(self) -> list[Row]:
         self._check_owned()
-        return await queries.read_commands(self._writing.select)
+        return await queries.Reader(self._writing.select).commands()
 
     async def history(self, query: HistoryQuery) -> list[Row]:
         async with self._readers:
             try:
-                return await queries.read_history(self._reading.select, query)
+                return await queries.Reader(self._reading.select).history(query)
             finally:
                 if self._renewer is None:
                     self._reading.close()
@@ -155,6 +161,36 @@ class PostgresStore:
         self.lease.lose()
         return DatabaseInUse(f"{self.name}: another process has taken it over")
 
+    async def _check_lease_ended(self) -> None:
+        """Raise `DatabaseInUse` while a lease runs, even if the server's clock has been stepped."""
+        link, asked_at = self._writing, self.lease.clock()
+        found = await link.select(
+            f"SELECT format, epoch, process, leased_until - {sql.CLOCK} FROM vmplan.shards"
+            " WHERE name = ? AND leased_until > 0",
+            self._shard,
+        )
+        if not found:
+            return
+        ((found_format, epoch, process, left),) = found
+        if check_not_newer(self.name, found_format) >= _FORMAT_WITH_LEASE:
+            ((length,),) = await link.select("SELECT coalesce(max(lease), 0) FROM owner")
+            if 0 < length < left:
+                # It was stepped back. No owner counts on more than a lease's length from now.
+                left = length
+                await link.select(
+                    f"UPDATE vmplan.shards SET leased_until = least(leased_until, {sql.CLOCK} + ?)"
+                    " WHERE name = ? AND epoch = ?",
+                    *(length, self._shard, epoch),
+                )
+        # A step forward would end it early, so a standby also sits out what it has seen before.
+        seen_epoch, seen_until = self._seen_lease
+        until = max(asked_at + left, seen_until if epoch == seen_epoch else -math.inf)
+        self._seen_lease = epoch, until
+        if until > asked_at:
+            raise DatabaseInUse(
+                f"{self.name}: in use by {process}, whose lease has {until - asked_at:.1f}s to run"
+            )
+
     async def _lock_ended_lease(self) -> int:
         """Returns the shard's format. A lease that runs is not locked: that would stop renewals."""
         ended = await self._writing.select(
@@ -164,14 +200,9 @@ class PostgresStore:
             " FOR UPDATE",
             *(self._shard, self._shard),
         )
-        if ended:
-            return check_not_newer(self.name, ended[0][0])
-        holder = f"SELECT process, leased_until - {sql.CLOCK} FROM vmplan.shards WHERE name = ?"
-        ((process, left),) = await self._writing.select(holder, self._shard)
-        await self._writing.select("ROLLBACK")
-        raise DatabaseInUse(
-            f"{self.name}: in use by {process}, whose lease has {max(left, 0):.1f}s to run"
-        )
+        if not ended:
+            raise DatabaseInUse(f"{self.name}: in use; another process has just leased it")
+        return check_not_newer(self.name, ended[0][0])
 
     async def _migrate(self, found: int) -> None:
         link = self._writing
@@ -179,6 +210,8 @@ class PostgresStore:
         if not found:
             steps.insert(0, f'CREATE SCHEMA "{sql.schema_of(self._shard)}"')
             steps.append("ALTER TABLE owner ADD serial bigint NOT NULL DEFAULT 0")
+        if found < _FORMAT_WITH_LEASE:
+            steps.append("ALTER TABLE owner ADD lease float8 NOT NULL DEFAULT 0")
         if steps:
             await link.select(";".join(steps), timeout=_MIGRATION_TIMEOUT)
         try:
@@ -191,12 +224,14 @@ class PostgresStore:
         """Begin a new epoch and its lease. Returns when that was asked for."""
         link = self._writing
         await queries.read_owner(link.select, self.name)
+        step = 1 + await queries.epochs_to_skip(link.select, self.name)
         # This waits for a commit that the last owner has under way, and fences any later one.
-        ((self._epoch, self._serial),) = await link.select(
-            "UPDATE owner SET epoch = greatest(epoch, ?) + 1, process = ?, seen_at = ?"
-            " RETURNING epoch, serial",
-            *(self._after, process, now),
+        ((self._epoch, self._serial, server_time),) = await link.select(
+            "UPDATE owner SET epoch = greatest(epoch, ?) + ?, process = ?, seen_at = ?, lease = ?"
+            f" RETURNING epoch, serial, {sql.CLOCK}",
+            *(self._after, step, process, now, self.lease.seconds),
         )
+        self.lease.note_server_time(server_time)
         self._clusters = set()
         used = " UNION ".join(f"SELECT cluster FROM {table.name}" for table in _CLAIMING)
         asked_at = self.lease.clock()
@@ -219,7 +254,7 @@ class PostgresStore:
             try:
                 renewed = await self._renewing.select(
                     f"UPDATE vmplan.shards SET leased_until = {sql.CLOCK} + ?"
-                    " WHERE name = ? AND epoch = ? RETURNING 1",
+                    f" WHERE name = ? AND epoch = ? RETURNING {sql.CLOCK}",
                     *(lease.seconds, self._shard, self._epoch),
                     # While there is time left, a line that hangs is worth trading for a new one.
                     # After that, a URL's later hosts must get their turn.
@@ -233,6 +268,7 @@ class PostgresStore:
             if not renewed:
                 lease.lose()
             elif not lease.lost:
+                lease.note_server_time(renewed[0][0])
                 lapsed = not lease.held
                 lease.extend(asked_at)
                 if lapsed and lease.held:

@@ -8,8 +8,8 @@ from vmplan.state.shards import ELSEWHERE
 from vmplan.state.tables import Rows
 from vmplan.stores import postgres_schema as sql
 from vmplan.stores.postgres_link import Address, Link
-from vmplan.stores.queries import Select
-from vmplan.stores.store import check_current
+from vmplan.stores.queries import Reader, Select
+from vmplan.stores.store import check_not_newer
 
 
 class PostgresSite:
@@ -24,9 +24,13 @@ class PostgresSite:
             return list(await self._formats(link))
 
     @contextlib.asynccontextmanager
-    async def reading(self) -> AsyncIterator[Select]:
-        async with self._visit() as (link, _), link.snapshot():
-            yield link.select
+    async def reading(self) -> AsyncIterator[Reader]:
+        async with self._visit() as (link, shard), link.snapshot():
+            # Asked within the snapshot, because an owner may be upgrading it.
+            yield Reader(link.select, (await self._formats(link))[shard])
+
+    async def server_time(self, select: Select) -> float:
+        return float((await select(f"SELECT {sql.CLOCK}"))[0][0])
 
     async def neighbours(self, select: Select) -> Rows:
         others = "SELECT cluster, shard FROM vmplan.clusters WHERE ? || shard <> current_schema()"
@@ -77,6 +81,6 @@ class PostgresSite:
             if len(formats) > 1:
                 raise InputError(f"{self.name}: choose a shard with --shard: {', '.join(formats)}")
             ((shard, found),) = formats.items()
-            check_current(self.name, found)
+            check_not_newer(self.name, found)
             await link.use(sql.schema_of(shard))
             yield link, shard

@@ -1,10 +1,24 @@
 """The SQL that SQLite and PostgreSQL both take. Names are quoted, and `?` marks a parameter."""
 
+import time
 from typing import Protocol
 
-from vmplan.errors import InputError
+import attrs
+
+from vmplan.errors import InputError, at
 from vmplan.plan.ledger import RECENT
-from vmplan.state.tables import COMMANDS, HISTORY, LIVE_TABLES, HistoryQuery, Row, Rows, Table
+from vmplan.state import lineage
+from vmplan.state.tables import (
+    COMMANDS,
+    HISTORY,
+    LIVE_TABLES,
+    SETTINGS,
+    HistoryQuery,
+    Row,
+    Rows,
+    Table,
+)
+from vmplan.stores import schema
 
 ALL_TABLES = (*LIVE_TABLES, HISTORY, COMMANDS)
 
@@ -31,30 +45,48 @@ def delete(table: Table, condition: str) -> str:
     return f"DELETE FROM {quoted(table.name)} WHERE {quoted(table.columns[0])} {condition}"
 
 
-def _all_of(table: Table) -> str:
-    # SQLite would take a quoted name that stands alone for a string, if the column were lost.
-    columns = ", ".join(f"t.{quoted(column)}" for column in table.columns)
-    return f"SELECT {columns} FROM {quoted(table.name)} t"
+@attrs.frozen
+class Reader:
+    """Reads the tables as today's format has them, also from a database of an older one."""
+
+    select: Select
+    format: int = attrs.Factory(lambda: len(schema.MIGRATIONS))
+
+    async def table(self, table: Table) -> list[Row]:
+        return await self._read(table, "ORDER BY 1")
+
+    async def rows(self) -> Rows:
+        """What a start loads."""
+        rows = {table: await self.table(table) for table in LIVE_TABLES}
+        return {**rows, HISTORY: (await self.history(HistoryQuery(limit=RECENT)))[::-1]}
+
+    async def history(self, query: HistoryQuery) -> list[Row]:
+        filters = query.filters()
+        where = " AND ".join(f"? IN ({', '.join(columns)})" for columns, _ in filters) or "TRUE"
+        clauses = f"WHERE {where} ORDER BY entry DESC LIMIT ?"
+        return await self._read(HISTORY, clauses, *(wanted for _, wanted in filters), query.limit)
+
+    async def commands(self) -> list[Row]:
+        return await self._read(COMMANDS, "WHERE answer IS NULL ORDER BY id")
+
+    async def _read(self, table: Table, clauses: str, *parameters: object) -> list[Row]:
+        # SQLite would take a quoted name that stands alone for a string, if the column were lost.
+        cells = {column: f"t.{quoted(column)}" for column in table.columns}
+        if self.format < len(schema.MIGRATIONS):
+            if not (present := schema.columns(self.format, table.name)):
+                return []
+            defaults = schema.columns(len(schema.MIGRATIONS), table.name)
+            cells |= {column: defaults[column] for column in cells if column not in present}
+        sql = f"SELECT {', '.join(cells.values())} FROM {quoted(table.name)} t {clauses}"
+        return await self.select(sql, *parameters)
 
 
-async def read_table(select: Select, table: Table) -> list[Row]:
-    return await select(f"{_all_of(table)} ORDER BY 1")
-
-
-async def read_rows(select: Select) -> Rows:
-    rows = {table: await read_table(select, table) for table in LIVE_TABLES}
-    return {**rows, HISTORY: (await read_history(select, HistoryQuery(limit=RECENT)))[::-1]}
-
-
-async def read_history(select: Select, query: HistoryQuery) -> list[Row]:
-    filters = query.filters()
-    where = " AND ".join(f"? IN ({', '.join(columns)})" for columns, _ in filters) or "TRUE"
-    sql = f"{_all_of(HISTORY)} WHERE {where} ORDER BY entry DESC LIMIT ?"
-    return await select(sql, *(wanted for _, wanted in filters), query.limit)
-
-
-async def read_commands(select: Select) -> list[Row]:
-    return await select(f"{_all_of(COMMANDS)} WHERE answer IS NULL ORDER BY id")
+async def epochs_to_skip(select: Select, database: str) -> int:
+    """Zero, unless this is the first start after a restore."""
+    settings = await Reader(select).table(SETTINGS)
+    with at(database):
+        stale = lineage.staleness({SETTINGS: settings})
+    return stale.skip(time.time()) if stale and not stale.refusal else 0
 
 
 async def read_owner(select: Select, database: str) -> Row:

@@ -1,7 +1,12 @@
 """The SQLite schema. A database's format is the number of migrations that it has had.
 
-A released migration never changes: a new format is a new entry.
+A released migration never changes: a new format is a new entry. It only adds tables, and columns
+with defaults, so that a console can read an older format as if it had been upgraded.
 """
+
+import contextlib
+import functools
+import sqlite3
 
 APPLICATION_ID = int.from_bytes(b"VMPL")
 
@@ -146,3 +151,20 @@ CREATE TABLE retired_hosts (
 """
 
 MIGRATIONS = [_FORMAT_1, _FORMAT_2]
+
+
+def upgrade(found: int, wanted: int) -> str:
+    """The script that takes a SQLite file from one format to another, in one transaction."""
+    return (
+        f"BEGIN IMMEDIATE; {';'.join(MIGRATIONS[found:wanted])};"
+        f"PRAGMA application_id = {APPLICATION_ID}; PRAGMA user_version = {wanted}; COMMIT"
+    )
+
+
+@functools.cache
+def columns(format_number: int, table: str) -> dict[str, str]:
+    """A table's columns in some format, each with its default in SQL. Empty if it has no table."""
+    with contextlib.closing(sqlite3.connect(":memory:")) as db:
+        db.executescript(";".join(MIGRATIONS[:format_number]))
+        found = "SELECT name, coalesce(dflt_value, 'NULL') FROM pragma_table_info(?)"
+        return dict(db.execute(found, [table]))

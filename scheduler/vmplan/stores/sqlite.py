@@ -39,6 +39,7 @@ class SqliteStore:
         self._file = SqliteFile(path)
         self.name = self._file.name
         self._held = contextlib.AsyncExitStack()
+        self._reader = queries.Reader(self._select)
         self._owned = False
         self._turn = anyio.Lock(fast_acquire=True)
         """Keeps a reader of the history out of the writer's open transaction."""
@@ -71,8 +72,9 @@ class SqliteStore:
                 )
                 await self._migrate()
                 async with transaction(db, "BEGIN IMMEDIATE"):
-                    bump = "UPDATE owner SET epoch = max(epoch, ?) + 1, process = ?, seen_at = ?"
-                    await select(db, bump, self._after, process, now)
+                    step = 1 + await queries.epochs_to_skip(self._select, self.name)
+                    bump = "UPDATE owner SET epoch = max(epoch, ?) + ?, process = ?, seen_at = ?"
+                    await select(db, bump, self._after, step, process, now)
                     ((self._epoch,),) = await select(db, "SELECT epoch FROM owner")
                 self._identity = file.path.stat()
                 self._held, self._owned = held.pop_all(), True
@@ -86,7 +88,7 @@ class SqliteStore:
     async def load(self) -> Rows:
         with self._file.errors():
             async with self._turn, transaction(self._db):
-                return await queries.read_rows(self._select)
+                return await self._reader.rows()
 
     async def commit(self, changes: Changes, now: float) -> None:
         if not self._owned:
@@ -98,12 +100,12 @@ class SqliteStore:
     async def commands(self) -> list[Row]:
         with self._file.errors(StoreError):
             async with self._turn:
-                return await queries.read_commands(self._select)
+                return await self._reader.commands()
 
     async def history(self, query: HistoryQuery) -> list[Row]:
         with self._file.errors():
             async with self._readers, self._turn:
-                return await queries.read_history(self._select, query)
+                return await self._reader.history(query)
 
     def _write(self, changes: Changes, now: float, db: sqlite3.Connection) -> None:
         # SQLite would go on writing to a deleted file, and lose it all at the close.
@@ -151,12 +153,8 @@ class SqliteStore:
         return "another process"
 
     async def _migrate(self) -> None:
-        if pending := schema.MIGRATIONS[await self._file.format(self._db) :]:
-            await self._db.executescript(
-                f"BEGIN IMMEDIATE; {';'.join(pending)};"
-                f"PRAGMA application_id = {schema.APPLICATION_ID};"
-                f"PRAGMA user_version = {len(schema.MIGRATIONS)}; COMMIT"
-            )
+        if (found := await self._file.format(self._db)) < len(schema.MIGRATIONS):
+            await self._db.executescript(schema.upgrade(found, len(schema.MIGRATIONS)))
 
 
 def _pieces(rows: list[Any]) -> Iterator[list[Any]]:

@@ -8,9 +8,8 @@ from collections.abc import AsyncIterator
 
 from vmplan.errors import InputError
 from vmplan.state.tables import Rows
-from vmplan.stores.queries import Select
+from vmplan.stores.queries import Reader, Select
 from vmplan.stores.sqlite_file import SqliteFile, is_busy, select, transaction
-from vmplan.stores.store import check_current
 
 
 class SqliteSite:
@@ -21,17 +20,20 @@ class SqliteSite:
     async def shards(self) -> list[str]:
         return []
 
-    def reading(self) -> contextlib.AbstractAsyncContextManager[Select]:
+    def reading(self) -> contextlib.AbstractAsyncContextManager[Reader]:
         return self._visit("ro")
 
     async def neighbours(self, select: Select) -> Rows:
         return {}
 
+    async def server_time(self, select: Select) -> None:
+        return None
+
     async def enqueue(self, kind: str, arguments: str, now: float) -> int:
-        async with self._visit("rw") as select:
+        async with self._visit("rw") as reader:
             sql = "INSERT INTO commands (kind, arguments, queued_at) VALUES (?, ?, ?)"
-            await select(sql, kind, arguments, now)
-            return int((await select("SELECT last_insert_rowid()"))[0][0])
+            await reader.select(sql, kind, arguments, now)
+            return int((await reader.select("SELECT last_insert_rowid()"))[0][0])
 
     async def owned(self) -> bool:
         with self._file.errors():
@@ -47,19 +49,20 @@ class SqliteSite:
             return False
 
     async def damage(self) -> list[str]:
-        async with self._visit("ro") as select:
-            return [line for (line,) in await select("PRAGMA integrity_check(20)") if line != "ok"]
+        async with self._visit("ro") as reader:
+            found = await reader.select("PRAGMA integrity_check(20)")
+            return [line for (line,) in found if line != "ok"]
 
     @contextlib.asynccontextmanager
-    async def _visit(self, mode: str) -> AsyncIterator[Select]:
+    async def _visit(self, mode: str) -> AsyncIterator[Reader]:
         file = self._file
         with file.errors():
             if not file.exists():
                 raise InputError(f"{self.name}: no such database")
+            begin = "BEGIN" if mode == "ro" else "BEGIN IMMEDIATE"
             async with file.connect(mode) as db:
-                found = await file.format(db)
-                if not found:
+                if not await file.format(db):
                     raise InputError(f"{self.name}: not a vmplan database; it is empty")
-                check_current(self.name, found)
-                async with transaction(db, "BEGIN" if mode == "ro" else "BEGIN IMMEDIATE"):
-                    yield functools.partial(select, db)
+                async with transaction(db, begin):
+                    # Asked again, because an owner may have upgraded it in between.
+                    yield Reader(functools.partial(select, db), await file.format(db))

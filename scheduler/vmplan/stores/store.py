@@ -44,19 +44,10 @@ def this_process() -> str:
 
 
 def check_not_newer(database: str, found: int) -> int:
-    """A format that an owner can use, or upgrade."""
+    """A format that this version can read and upgrade."""
     if found > len(schema.MIGRATIONS):
         raise InputError(
             f"{database}: a newer vmplan wrote it (format {found}; "
             f"this one reads up to {len(schema.MIGRATIONS)}); upgrade vmplan"
         )
     return found
-
-
-def check_current(database: str, found: int) -> None:
-    """A format that a visitor can read."""
-    if check_not_newer(database, found) < len(schema.MIGRATIONS):
-        raise InputError(
-            f"{database}: it has the older format {found}; "
-            "a controller of this version upgrades it when it starts"
-        )

@@ -1,16 +1,24 @@
-"""All of one database, as of one moment, written into another of either kind.
+"""All of one database, as of one moment, written into another; and the marks that this leaves.
 
-The copy is one transaction, and its epoch is above the original's.
+Of two databases with the same past, only one may go on sending: see `state/lineage.py`.
 """
 
+import contextlib
 import os
+import sqlite3
 import tempfile
+from collections.abc import AsyncIterator
 from pathlib import Path
 
-from vmplan.errors import DatabaseInUse, InputError, StoreError, at
+import attrs
+
+from vmplan.errors import DatabaseInUse, InputError, StoreError, VmplanError, at
+from vmplan.state import lineage
 from vmplan.state.mirror import Mirror
-from vmplan.state.tables import HISTORY, LIVE_TABLES, SETTINGS, Changes
-from vmplan.stores.location import Location, store_at
+from vmplan.state.tables import HISTORY, LIVE_TABLES, SETTINGS, Changes, Owner, Table
+from vmplan.stores import queries, schema
+from vmplan.stores.location import Location, is_postgres, store_at
+from vmplan.stores.store import Store
 from vmplan.stores.visitor import Snapshot, Visitor
 
 
@@ -22,56 +30,120 @@ async def back_up(source: Visitor, file: Path, now: float) -> Snapshot:
             raise InputError(f"{taken}: it exists; a backup needs a new name")
     if not file.parent.is_dir():
         raise InputError(f"{file}: the folder {file.parent} does not exist")
-    snapshot = await _read(source, now)
+    snapshot = await _read(source)
     try:
         with tempfile.TemporaryDirectory(prefix=".vmplan-backup-", dir=file.parent) as folder:
             draft = Path(folder, file.name)
-            await _write(snapshot, draft, None)
-            # Closing folds the log into the file, and says nothing if the disk is too full for it.
-            if os.path.exists(f"{draft}-wal"):
-                raise StoreError(f"{file}: it could not be finished; is the disk full?")
+            _write_file(snapshot, lineage.restored(snapshot.rows, snapshot.commands, now), draft)
             _publish(draft, file)
-    except OSError as error:
-        raise StoreError(f"{file}: {error.strerror}") from None
+    except (OSError, sqlite3.Error) as error:
+        raise StoreError(f"{file}: {getattr(error, 'strerror', error)}") from None
     return snapshot
 
 
 async def copy(source: Visitor, target: Location, shard: str | None, now: float) -> Snapshot:
-    """Fill an unused database from one that has no owner."""
-    snapshot = await _read(source, now)
-    # One that was stopping may have committed after the snapshot began, and let go before it ended.
-    again = await source.snapshot()
-    if snapshot.owner.alive or again.owner != snapshot.owner:
-        raise DatabaseInUse(f"{source.name}: in use by {again.owner.process}; stop it first")
-    await _write(snapshot, target, shard)
+    """Fill an unused database from one that has no owner, and retire that one.
+
+    A backup is left as it is, since whatever starts from it starts paused.
+    """
+    await source.check_usable()
+    snapshot = await _read(source)
+    _check_stopped(source, snapshot)
+    store = store_at(target, shard, after=snapshot.owner.epoch)
+    async with _owning(store, snapshot):
+        if await _used(store):
+            raise InputError(f"{store.name}: it is not empty; a copy never replaces or merges")
+        if lineage.starts_paused(snapshot.rows):
+            await _fill(store, snapshot)
+            return snapshot
+        # A path must still say where the copy is when it is read in another folder.
+        where = store.name if is_postgres(target) else os.path.abspath(target)
+        return await _move(source, snapshot, store, lineage.Stale(now, where))
+
+
+async def restore(source: Visitor) -> None:
+    """Have a database start as a restored backup does, even if it is the source of a copy."""
+    snapshot = await source.snapshot()
+    _check_stopped(source, snapshot)
+    async with _owning(store := await source.store(), snapshot):
+        seen_at = snapshot.owner.seen_at
+        changes = lineage.restored(await store.load(), await store.commands(), seen_at)
+        await store.commit(changes, seen_at)
+
+
+async def _move(source: Visitor, before: Snapshot, target: Store, mark: lineage.Stale) -> Snapshot:
+    """Retire the source first: if we are killed in between, neither sends, and not both."""
+    seen_at = before.owner.seen_at
+    async with _owning(store := await source.store(), before) as owner:
+        if owner.epoch != before.owner.epoch + 1:
+            raise DatabaseInUse(f"{source.name}: a controller was started meanwhile; stop it first")
+        await store.commit(Changes(put={SETTINGS: [mark.row]}), seen_at)
+        try:
+            # Read again: an owner that was stopping may have committed, or a console.
+            snapshot = await source.snapshot(whole=True)
+            settings = [row for row in snapshot.rows[SETTINGS] if row != mark.row]
+            snapshot = attrs.evolve(snapshot, rows={**snapshot.rows, SETTINGS: settings})
+            await _fill(target, snapshot)
+        except VmplanError:
+            # A commit that seems to have failed may have landed.
+            if not await _used(target):
+                await store.commit(Changes(delete={SETTINGS: [lineage.MARK]}), seen_at)
+            raise
     return snapshot
 
 
-async def _read(source: Visitor, now: float) -> Snapshot:
+async def _read(source: Visitor) -> Snapshot:
     snapshot = await source.snapshot(whole=True)
     with at(source.name):
-        Mirror(snapshot.rows, now)
+        Mirror(snapshot.rows, snapshot.now)
     return snapshot
 
 
-async def _write(snapshot: Snapshot, target: Location, shard: str | None) -> None:
-    store = store_at(target, shard, after=snapshot.owner.epoch)
-    await store.acquire(snapshot.owner.seen_at)
+def _check_stopped(source: Visitor, snapshot: Snapshot) -> None:
+    if snapshot.owner.alive:
+        raise DatabaseInUse(f"{source.name}: in use by {snapshot.owner.process}; stop it first")
+
+
+@contextlib.asynccontextmanager
+async def _owning(store: Store, snapshot: Snapshot) -> AsyncIterator[Owner]:
+    owner = await store.acquire(snapshot.owner.seen_at)
     try:
-        found = await store.load()
-        # A controller that was started and given nothing to do leaves its settings, and no more.
-        used = [
-            table for table in (*LIVE_TABLES, HISTORY) if table is not SETTINGS and found[table]
-        ]
-        if used or await store.commands():
-            raise InputError(f"{store.name}: it is not empty; a copy never replaces or merges")
-        changes = Changes(
-            delete={SETTINGS: [row[0] for row in found[SETTINGS]]},
-            put={table: list(rows) for table, rows in snapshot.rows.items()},
-        )
-        await store.commit(changes, snapshot.owner.seen_at)
+        yield owner
     finally:
         await store.release()
+
+
+async def _used(store: Store) -> bool:
+    # A controller that was started and given nothing to do leaves its settings, and no more.
+    found = await store.load()
+    tables = [table for table in (*LIVE_TABLES, HISTORY) if table is not SETTINGS]
+    return any(found[table] for table in tables) or bool(await store.commands())
+
+
+async def _fill(store: Store, snapshot: Snapshot) -> None:
+    changes = Changes(
+        delete={SETTINGS: [name for name, _ in (await store.load())[SETTINGS]]},
+        put={table: list(rows) for table, rows in snapshot.rows.items()},
+    )
+    await store.commit(changes, snapshot.owner.seen_at)
+
+
+def _write_file(snapshot: Snapshot, marks: Changes, file: Path) -> None:
+    """In the source's own format, so that the version which wrote that can still open it."""
+    file.touch(0o600)
+    owner = snapshot.owner
+    with contextlib.closing(sqlite3.connect(file)) as db, db:
+        db.executescript(schema.upgrade(0, snapshot.format))
+        db.execute(
+            "UPDATE owner SET epoch = ?, process = ?, seen_at = ?",
+            (owner.epoch, owner.process, owner.seen_at),
+        )
+        for table, rows in [*snapshot.rows.items(), *marks.put.items()]:
+            # Migrations add their columns at the end.
+            if width := len(schema.columns(snapshot.format, table.name)):
+                known = Table(table.name, table.columns[:width])
+                sql = queries.upsert(known, f"VALUES ({', '.join('?' * width)})")
+                db.executemany(sql, (row[:width] for row in rows))
 
 
 def _publish(draft: Path, file: Path) -> None:

@@ -1,0 +1,52 @@
+"""What a new owner puts right before it builds its state: a restore, and a stepped clock."""
+
+import logging
+import time
+from collections.abc import Callable
+
+from vmplan import values
+from vmplan.errors import InputError, at
+from vmplan.state import lineage, times
+from vmplan.state.tables import SETTINGS, Changes, Rows
+from vmplan.stores.clock import STAMP, SteadyClock, stored_time
+from vmplan.stores.lease import Leased
+from vmplan.stores.store import Store
+
+log = logging.getLogger("vmplan")
+
+_LEAST_STEP = 1.0
+"""Seconds by which two clocks may differ before the stored times are moved."""
+
+
+async def first_rows(store: Store, clock: Callable[[], float]) -> Rows:
+    """The rows to start from. What had to change in them is committed."""
+    stored, changes = await store.load(), Changes()
+    with at(store.name):
+        if why := lineage.refusal(stored):
+            raise InputError(why)
+        if stale := lineage.staleness(stored):
+            changes.delete[SETTINGS] = [lineage.MARK]
+            changes.put[SETTINGS] = lineage.skipped_ids(stored, stale.skip(time.time()))
+        if isinstance(clock, SteadyClock):
+            _follow_clock(store, stored, clock, changes)
+        elif any(name == STAMP for name, _ in stored[SETTINGS]):
+            # An embedder's own clock is taken at its word, and the stamp would go out of date.
+            changes.delete.setdefault(SETTINGS, []).append(STAMP)
+    if not changes:
+        return stored
+    await store.commit(changes, clock())
+    return await store.load()
+
+
+def _follow_clock(store: Store, stored: Rows, clock: SteadyClock, changes: Changes) -> None:
+    """If our clock differs from the last owner's, move the stored times onto ours."""
+    server_time = store.lease.server_time() if isinstance(store, Leased) else None
+    now, theirs = clock(), stored_time(stored, server_time)
+    if theirs is None or abs(step := now - theirs) < _LEAST_STEP:
+        return
+    log.warning(
+        "%s: the clock is %s %s the last owner's; the stored times are moved to match",
+        *(store.name, values.span(abs(step)), "ahead of" if step > 0 else "behind"),
+    )
+    changes.put |= times.shifted(stored, step, now)
+    changes.put.setdefault(SETTINGS, []).append(clock.stamp(server_time))

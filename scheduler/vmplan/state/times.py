@@ -1,0 +1,45 @@
+"""Moves the stored times onto another clock, so that each keeps its distance from now.
+
+A time is known by its name: a column, or a key in a column of `_DOCUMENTS`, that is `deadline` or
+ends in `_at` or `_until`. Zero and null mean "never", and stay.
+"""
+
+import json
+from typing import Any
+
+from vmplan.cluster.standing import Stray
+from vmplan.state.rows import dump, reading
+from vmplan.state.tables import HISTORY, LIVE_TABLES, Row, Rows, Table
+
+_DOCUMENTS = "standing", "progress"
+"""The JSON columns that hold times. No key in them is a user's."""
+
+
+def shifted(stored: Rows, seconds: float, now: float) -> dict[Table, list[Row]]:
+    """The rows that change. The history is a record, so only entries from the future move."""
+    changed_at = HISTORY.columns.index("changed_at")
+    moved = {}
+    with reading():
+        candidates = {table: stored[table] for table in LIVE_TABLES}
+        candidates[HISTORY] = [row for row in stored[HISTORY] if row[changed_at] > now]
+        for table, rows in candidates.items():
+            changed = [new for row in rows if (new := _row(table.columns, row, seconds)) != row]
+            if changed:
+                moved[table] = changed
+    return moved
+
+
+def _row(names: tuple[str, ...], row: Row, seconds: float) -> Row:
+    return tuple(_cell(name, cell, seconds) for name, cell in zip(names, row, strict=True))
+
+
+def _cell(name: str, cell: Any, seconds: float) -> Any:
+    if not cell:
+        return cell
+    if name in _DOCUMENTS:
+        return dump({key: _cell(key, value, seconds) for key, value in json.loads(cell).items()})
+    if name == "strays":
+        return [_row(Stray._fields, stray, seconds) for stray in cell]
+    if name == "deadline" or name.endswith(("_at", "_until")):
+        return cell + seconds
+    return cell

@@ -1,0 +1,66 @@
+"""The controller's time, which goes on steadily when the wall clock is stepped.
+
+An owner starts at the wall clock's time, and counts monotonically from there. With its commits it
+stores a *stamp*: its own time, beside what other clocks read at that moment. A console, or the next
+owner, asks the best of those clocks how much time has passed since.
+"""
+
+import asyncio
+import functools
+import time
+from pathlib import Path
+
+from vmplan.state.rows import dump, reading
+from vmplan.state.tables import Row, Rows, setting
+from vmplan.stores.lease import uptime
+
+STAMP = "clock"
+"""The name of its row among the settings."""
+
+
+class SteadyClock:
+    """Wall time at the start, and monotonic from there."""
+
+    def __init__(self) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._origin = time.time() - self._loop.time()
+
+    def __call__(self) -> float:
+        return self._origin + self._loop.time()
+
+    def stamp(self, server_time: float | None) -> Row:
+        return STAMP, dump({"time": self(), "clocks": _readings(server_time)})
+
+
+def stored_time(stored: Rows, server_time: float | None) -> float | None:
+    """What the last owner's clock reads now. None if it left no stamp."""
+    with reading():
+        if (stamp := setting(stored, STAMP)) is None:
+            return None
+        readings = _readings(server_time)
+        best = next(name for name in readings if name in stamp["clocks"] or name == "wall")
+        return float(stamp["time"] + max(0, readings[best] - stamp["clocks"][best]))
+
+
+def _readings(server_time: float | None) -> dict[str, float]:
+    """By clock, the most reliable first. Uptime cannot be stepped, but ends with its boot."""
+    readings = {}
+    if boot := _this_boot():
+        readings[f"uptime {boot}"] = uptime()
+    if server_time is not None:
+        readings["server"] = server_time
+    readings["wall"] = time.time()
+    return readings
+
+
+@functools.cache
+def _this_boot() -> str:
+    """A name that is the same for all who read the same uptime. Empty if there is none."""
+    offsets = Path("/proc/self/timens_offsets")  # A container may have an uptime of its own.
+    try:
+        words = [Path("/proc/sys/kernel/random/boot_id").read_text().strip()]
+        if offsets.exists():
+            words += offsets.read_text().split()
+    except OSError:
+        return ""
+    return " ".join(words)
