@@ -178,6 +178,9 @@ async def test_a_fence_starts_no_third_copy_of_a_vm_that_runs_twice():
         await c.sync(BOTH, running={"h1": [vm("a")], "h2": [vm("a")]})
         await c.fence("h1")
         await c.idle()
+        await until(100)
+        assert (homes(c), driver.sent) == ({"a": None}, [])
+        await c.sync(BOTH, running={"h2": [vm("a")]})
         assert (homes(c), driver.sent, c.host("h2").free) == ({"a": "h2"}, [], {"memory": 7})
 
 

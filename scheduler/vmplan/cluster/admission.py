@@ -59,7 +59,10 @@ class _Pairs:
 class Admission:
     """Judges the actions of one submission, in their order."""
 
-    def __init__(self, inventory: Inventory, ledger: Ledger, plan: Plan) -> None:
+    def __init__(
+        self, inventory: Inventory, ledger: Ledger, plan: Plan, *, rebalancing: bool = False
+    ) -> None:
+        self._rebalancing = rebalancing
         self._inventory = inventory
         self._ledger = ledger
         self._ends = {
@@ -77,6 +80,8 @@ class Admission:
             return Refusal(action, Reason.UNKNOWN_VM, "the VM was never requested, or is gone")
         if record.released and action.operation is not Operation.TERMINATE:
             return Refusal(action, Reason.WRONG_STATE, "the VM is being released")
+        if self._rebalancing and not record.may_rebalance:
+            return Refusal(action, Reason.WRONG_STATE, "the VM has stopped, or is exempt by now")
         state, host = self._projected.get(action.vm, (record.state, record.host))
         refusal = _misfit(action, state, host)
         if refusal is None and action.operation in ARRIVALS:

@@ -98,7 +98,8 @@ class Inventory(Roster):
         """Record VMs, each new or without a host, that run on a known host already."""
         for vm in vms:
             known = self.vms.get(vm.id)
-            self.enter(vm, VMState.RUNNING, host, now, known and known.facts)
+            facts, facts_at = (known.facts, known.facts_at) if known else (None, 0)
+            self.enter(vm, VMState.RUNNING, host, now, facts=facts, facts_at=facts_at)
 
     def load(self, records: Iterable[VMRecord]) -> list[VMRecord]:
         """Take in at once the stored VMs that merely run, before any other. Returns the rest."""
@@ -126,11 +127,17 @@ class Inventory(Roster):
         state: VMState,
         host: str | None,
         now: float,
+        *,
         facts: Facts | None = None,
+        facts_at: float = 0,
         seen_at: float = 0,
     ) -> None:
         size, order = booked_size(vm, facts), self._last_order + 1
-        self.put(VMRecord(vm, size, state, host, now, order, seen_at=seen_at, facts=facts))
+        self.put(
+            VMRecord(
+                vm, size, state, host, now, order, seen_at=seen_at, facts=facts, facts_at=facts_at
+            )
+        )
         if host is not None:
             self.doubt(vm.id)
 
@@ -141,7 +148,7 @@ class Inventory(Roster):
         if record.reserved is not None and state is not VMState.WAITING:
             record = record._replace(reserved=None, reserved_until=0)
         if record.twin or vm_id in self.strays:
-            record = record._replace(twin=self.twin_of(vm_id))
+            record = record._replace(twin=self.twin_of(vm_id, placed=bool(record.home)))
         self.changed_vms.add(vm_id)
         self._last_order = max(self._last_order, record.order)
         if state is VMState.WAITING:
@@ -152,6 +159,10 @@ class Inventory(Roster):
         self._file(old, None if state is VMState.GONE else record)
         if old is None or old.state is not state or old.host != record.host:
             self.journal.append(record)
+        if vm_id in self.strays and (home := record.home) in self.strays[vm_id]:
+            # It is booked there now, and is not to be counted twice.
+            strays = self.hosts[home].standing.strays
+            self.restand(home, strays=tuple(stray for stray in strays if stray.vm != vm_id))
 
     def claim(self, action: Action, sent: bool | None) -> None:
         """Book an arrival's claim as unsent or sent, or with None end it."""
@@ -190,7 +201,8 @@ class Inventory(Roster):
             self.watcher.host_closed(host)
 
     def _strayed(self, vm: str) -> None:
-        if (record := self.vms.get(vm)) is not None and record.twin != self.twin_of(vm):
+        record = self.vms.get(vm)
+        if record is not None and record.twin != self.twin_of(vm, placed=bool(record.home)):
             self.put(record)
             self.openings += 1
 

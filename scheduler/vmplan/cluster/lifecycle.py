@@ -140,11 +140,12 @@ class Lifecycle:
         state = VMState.WAITING if vm.state is VMState.PARKED else vm.state
         self.follow(vm._replace(state=state, failures=0, retry_at=0))
 
-    def requeue(self, vm: VMRecord, why: str) -> None:
+    def requeue(self, vm: VMRecord, why: str, now: float) -> None:
         """Take a VM that has stopped for certain off its host. One that was off is parked."""
         assert vm.host is not None
         state = VMState.PARKED if vm.state is VMState.OFF and not _evicted(vm) else VMState.WAITING
-        vm = vm._replace(last_cluster=self._inventory.hosts[vm.host].host.cluster, host=None)
+        cluster = self._inventory.hosts[vm.host].host.cluster
+        vm = vm._replace(last_cluster=cluster, host=None, seen_at=now)
         self.follow(vm._replace(state=state, retry_at=0, detail=why, breach="", errand=Errand.NONE))
 
     def _success(self, vm: VMRecord, record: ActionRecord) -> VMRecord:

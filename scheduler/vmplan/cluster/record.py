@@ -88,7 +88,7 @@ class VMRecord(NamedTuple):
     last_cluster: str | None = None
     """The cluster of the host that it has lost, until it runs again. Its disks are there."""
     seen_at: float = 0
-    """When an inventory last changed its state or host. None that began earlier undoes that."""
+    """When an inventory or a fence last changed its state or host. No older one undoes that."""
     facts: Facts | None = None
     facts_at: float = 0
     """As of when its facts are."""
@@ -107,6 +107,11 @@ class VMRecord(NamedTuple):
     def cluster(self) -> str | None:
         """The only cluster that it may start in; None is any."""
         return self.vm.cluster or self.last_cluster
+
+    @property
+    def may_rebalance(self) -> bool:
+        """A VM that is off loads no host, and moving it may part it from what is stored there."""
+        return self.state is VMState.RUNNING and (self.facts is None or self.facts.rebalance)
 
     @property
     def confined(self) -> bool:

@@ -82,8 +82,9 @@ class Roster(abc.ABC):
                 self.hosts[host.id] = HostBook(host)
                 self._columns = None
                 self._host_changed(host.id, "added")
-                if self.retired.pop(host.id, None) is not None:
+                if (retired_at := self.retired.pop(host.id, None)) is not None:
                     self.changed_retired.add(host.id)
+                    self.restand(host.id, fenced_at=retired_at)
             elif book.host != host:
                 self._describe(book, self._keep_occupied(book, host, as_of))
 
@@ -92,19 +93,16 @@ class Roster(abc.ABC):
         self._describe(book, attrs.evolve(book.host, occupied=resources))
         self.restand(host, occupied_at=now)
 
-    def take_running_copy(self, vm: str) -> str | None:
-        """Drop a stray that is a running copy of a VM, to book the VM there. Returns its host."""
-        for host, stray in self._live_strays(vm):
-            if stray.runs:
-                others = (s for s in self.hosts[host].standing.strays if s.vm != vm)
-                self.restand(host, strays=tuple(others))
-                return host
-        return None
+    def twin_of(self, vm: str, *, placed: bool) -> str:
+        """Where a stray may run under a VM's name, if anywhere.
 
-    def twin_of(self, vm: str) -> str:
-        """Where a stray may run under a VM's name, if anywhere."""
-        for host, stray in self._live_strays(vm):
-            if stray.runs or stray.listed == "unmanaged":
+        A host that the VM seems to have left counts only once the VM is `placed` nowhere else.
+        """
+        for host, stray in sorted(self.strays.get(vm, {}).items()):
+            # On a fenced host, the operator's word counts for more than an inventory's.
+            if host in self.fenced or stray.listed == "off":
+                continue
+            if stray.alerts or stray.listed == "unmanaged" or not placed:
                 return f"a VM of that name is on {host} ({stray.reason})"
         return ""
 
@@ -177,12 +175,6 @@ class Roster(abc.ABC):
             self.strays.setdefault(stray.vm, {})[host] = stray
         for vm in dict.fromkeys(stray.vm for stray in (*old.strays, *new.strays)):
             self._strayed(vm)
-
-    def _live_strays(self, vm: str) -> list[tuple[str, Stray]]:
-        """On a fenced host, the operator's word counts for more than an inventory's."""
-        return sorted(
-            item for item in self.strays.get(vm, {}).items() if item[0] not in self.fenced
-        )
 
     def check_resources(self, hosts: Iterable[Host]) -> None:
         names = self._resources.union(*(host.resources for host in hosts))

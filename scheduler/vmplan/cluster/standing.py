@@ -38,11 +38,6 @@ class Stray(NamedTuple):
     seen_at: float
     """When an inventory first showed it. None that began earlier drops it."""
 
-    @property
-    def runs(self) -> bool:
-        """Whether it was seen running. One with no alert only keeps the room of a VM that left."""
-        return self.listed == "running" and self.alerts
-
 
 class Standing(NamedTuple):
     """All that is known of a host beyond its description."""
@@ -67,7 +62,7 @@ class Standing(NamedTuple):
     """The images that it has booted, beyond those of its description."""
     unreserved_until: float = 0
     fenced_at: float | None = None
-    """When it was last fenced. What an older inventory saw on it is gone."""
+    """When it was last fenced or decommissioned. What an older inventory saw on it is gone."""
     occupied_at: float | None = None
     """When `occupy` set what its description has as occupied."""
     strays: tuple[Stray, ...] = ()

@@ -57,4 +57,5 @@ async def _run(
     if dry_run or not (preview.moves or earlier):
         message = "dry run: nothing was changed" if dry_run else "nothing was changed"
         return preview, {"ok": True, "queued": False, "message": message}
-    return preview, await send(visitor, "apply", commands.plan_arguments(preview.plan), wait)
+    arguments = {**commands.plan_arguments(preview.plan), "rebalancing": True}
+    return preview, await send(visitor, "apply", arguments, wait)

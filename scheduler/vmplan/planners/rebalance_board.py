@@ -68,7 +68,7 @@ class Board:
         self.records = [
             record
             for record in residents
-            if _may_rebalance(record)
+            if record.may_rebalance
             and not immobile(view, record, chooser.tuning, now)
             and not _cooling(record, settings.cooldown, now)
         ]
@@ -321,11 +321,6 @@ class Board:
 def _amounts(table: Floats, unit: Unit) -> list[float]:
     column = table[:, unit[0]] if len(unit) == 1 else table[:, unit].sum(axis=1)
     return list(column.tolist())
-
-
-def _may_rebalance(record: VMRecord) -> bool:
-    """A VM that is off loads no host, and moving it may part it from what is stored there."""
-    return record.state is VMState.RUNNING and (record.facts is None or record.facts.rebalance)
 
 
 def _cooling(record: VMRecord, cooldown: float | None, now: float) -> bool:

@@ -156,18 +156,19 @@ class Controller(Front):
         unmanaged: Mapping[str, Iterable[Unmanaged]] | None = None,
         facts: Mapping[str, Facts] | None = None,
         readmit: bool = True,
-        age: float = 60,
+        age: float | None = None,
     ) -> Synced:
         """Take in an inventory, gathered within the last `age` seconds. It undoes nothing newer.
 
         A host that is missing, unreachable or disabled takes no VMs until a later inventory says
         otherwise. `running`, `off` and `unmanaged` speak of the hosts that are their keys. An odd
-        host or VM is set aside. Without `readmit`, a decommissioned host stays out.
+        host or VM is set aside. Without `readmit`, a decommissioned host stays out. Without `age`,
+        it may be a minute old, but is newer than the inventories before it.
         """
-        began_at = self._writer.clock() - values.number(age, "age")
         look = Look.of(
             hosts,
-            began_at,
+            self._writer.clock(),
+            age=age,
             running=running,
             off=off,
             unreachable=unreachable,

@@ -67,7 +67,7 @@ class Rebalancer:
             def submit(state: State, now: float) -> Receipt:
                 # The timer never replaces a proposal that an operator may be reading.
                 taken = timed and cluster in state.ledger.plans.open
-                return receipt if taken else state.submit(plan, now)
+                return receipt if taken else state.submit(plan, now, rebalancing=True)
 
             return Rebalanced(preview, await writer.call(submit, len(plan.actions)))
 

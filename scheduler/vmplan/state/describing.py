@@ -39,17 +39,14 @@ def checked_facts(facts: Mapping[str, Facts] | None) -> dict[str, Facts]:
 
 
 def record_facts(state: State, found: Mapping[str, Facts], as_of: float) -> list[str]:
-    """Store the facts of known VMs, unless newer ones are there. Returns the VMs that changed.
+    """Store the facts of known VMs. Returns the VMs that changed.
 
     A claim follows its VM's size, and an unsent action is held against the facts before it goes.
     """
     changed = []
     for vm_id, facts in found.items():
         record = state.inventory.vms.get(vm_id)
-        if record is None or record.facts == facts or (record.facts and record.facts_at > as_of):
-            continue
-        # Facts from before its request are those of an earlier VM that had the same ID.
-        if record.seen_at or record.requested_at <= as_of:
+        if record is not None and record.facts != facts:
             _store(state, record._replace(facts=facts, facts_at=as_of))
             changed.append(vm_id)
     return changed

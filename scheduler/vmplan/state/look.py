@@ -13,6 +13,8 @@ from vmplan.state.describing import checked_facts
 
 T = TypeVar("T")
 
+_UNTOLD_AGE = 60.0
+
 
 @attrs.frozen(kw_only=True)
 class Look:
@@ -25,13 +27,17 @@ class Look:
     facts: Mapping[str, Facts]
     readmit: bool
     began_at: float
+    """At the earliest."""
+    dated: bool
+    """Whether the caller has told its age. If not, it is newer than the inventories before it."""
 
     @classmethod
     def of(
         cls,
         hosts: Iterable[Host],
-        began_at: float,
+        now: float,
         *,
+        age: object = 0,
         running: object = None,
         off: object = None,
         unmanaged: object = None,
@@ -50,7 +56,8 @@ class Look:
             disabled=values.mapping(disabled or {}, "disabled", _why),
             facts=checked_facts(facts),
             readmit=values.instance(readmit, bool, "readmit"),
-            began_at=began_at,
+            began_at=now - (_UNTOLD_AGE if age is None else values.number(age, "age")),
+            dated=age is not None,
         )
 
     @property

@@ -18,6 +18,7 @@ from vmplan.plan.states import FINAL, LIVE
 from vmplan.planners.rebalance_settings import Rebalancing
 from vmplan.planners.window import Window
 from vmplan.state import rows, tenant_rows
+from vmplan.state.recency import Recency
 from vmplan.state.shards import ELSEWHERE
 from vmplan.state.state import Settings, State
 from vmplan.state.tables import (
@@ -120,6 +121,8 @@ class Mirror:
             "decommissioned": state.inventory.decommissioned,
             "alerts": dict(state.alerts),
         }
+        if state.recency.newest is not None:
+            current |= {"inventory_at": state.recency.newest, "listed_at": state.recency.behind}
         if current != self._written:
             changes.put[SETTINGS] = [
                 (name, rows.dump(value))
@@ -159,6 +162,7 @@ class Mirror:
         ledger = state.ledger
         self._load_inventory(stored)
         state.alerts = dict(written.get("alerts", {}))
+        state.recency = Recency(written.get("inventory_at"), written.get("listed_at", {}))
         state.elsewhere = stored.get(ELSEWHERE, ())
         ledger.next_id = written.get("next_action", 1)
         ledger.plans.next_id = written.get("next_plan", 1)

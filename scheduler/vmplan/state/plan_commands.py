@@ -14,7 +14,8 @@ from vmplan.values import some
 
 def _apply(state: State, now: float, arguments: Arguments) -> Answer:
     actions = arguments.each("actions", lambda fields: Action(**fields))
-    receipt = state.hand_in(Plan(actions, optimizes=arguments["optimizes"]), now)
+    plan = Plan(actions, optimizes=arguments["optimizes"])
+    receipt = state.hand_in(plan, now, rebalancing=bool(arguments.get("rebalancing")))
     ids = [action.id for action in receipt.accepted]
     message = f"{len(ids)} accepted, {len(receipt.refused)} refused"
     if receipt.plan is not None:

@@ -26,6 +26,7 @@ from vmplan.plan.submission import Plan, Receipt, Refusal
 from vmplan.planners.rebalance_settings import Rebalancing
 from vmplan.planners.triggers import Triggers
 from vmplan.planners.window import Cadence, Window
+from vmplan.state.recency import Recency
 from vmplan.state.shards import check_clusters
 from vmplan.state.tables import Row
 from vmplan.tenants.admission import over_limit
@@ -78,6 +79,7 @@ class State:
         """The actions whose `apply` an owner left running. ABSENT is not believed of them."""
         self.alerts: dict[str, str] = {}
         """What back ends have to tell the operator, by their names."""
+        self.recency = Recency()
         self.elsewhere: Sequence[Row] = ()
         """The clusters that other shards own."""
         self.answered: list[Row] = []
@@ -85,12 +87,12 @@ class State:
         self.to_rebalance: set[str] = set()
         """The clusters that a console has asked the owner to rebalance."""
 
-    def submit(self, plan: Plan, now: float) -> Receipt:
+    def submit(self, plan: Plan, now: float, *, rebalancing: bool = False) -> Receipt:
         if not self.places:
             check_clusters(self.elsewhere, (action.cluster for action in plan.actions))
             return merge(self.ledger, plan, now)
         plan = locate(self.inventory, plan)
-        admission = Admission(self.inventory, self.ledger, plan)
+        admission = Admission(self.inventory, self.ledger, plan, rebalancing=rebalancing)
 
         def admit(action: Action, after: list[int]) -> Refusal | None:
             refusal = over_limit(self.tenants, self.inventory, self.ledger, action, after)
@@ -100,10 +102,10 @@ class State:
         judge = admit if self.tenants.applications else admission
         return merge(self.ledger, plan, now, judge, manual=manual)
 
-    def hand_in(self, plan: Plan, now: float) -> Receipt:
+    def hand_in(self, plan: Plan, now: float, *, rebalancing: bool = False) -> Receipt:
         """Submit a caller's plan. Our own planners' are not held to the backlog."""
         self._check_backlog(len(plan.actions), "actions")
-        return self.submit(plan, now)
+        return self.submit(plan, now, rebalancing=rebalancing)
 
     def approve(self, plan_id: int, now: float) -> bool:
         """Start a proposed plan. False if it has started or ended already."""
@@ -198,10 +200,7 @@ class State:
                 self.cadence.urgent = self.cadence.stirred = True
 
     def clear_fenced(self, now: float) -> None:
-        """Queue again the VMs of fenced hosts. One that was off waits for an operator's word.
-
-        One that is known to run on another host too is not started a third time.
-        """
+        """Queue again the VMs of fenced hosts. One that was off waits for an operator's word."""
         inventory = self.inventory
         for host in sorted(inventory.fenced):
             for vm_id in list(inventory.hosts[host].residents):
@@ -210,12 +209,8 @@ class State:
                 if vm_id not in self.ledger.chains:
                     record = inventory.vms[vm_id]
                     inventory.doubt(vm_id)
-                    if other_host := inventory.take_running_copy(vm_id):
-                        found = record._replace(state=VMState.RUNNING, host=other_host, seen_at=now)
-                        self.lifecycle.follow(found)
-                    else:
-                        why = f"it was {record.state} on {host}, which was fenced"
-                        self.lifecycle.requeue(record, why)
+                    why = f"it was {record.state} on {host}, which was fenced"
+                    self.lifecycle.requeue(record, why, now)
 
     def tick(self, now: float) -> None:
         self.ledger.expire(now)

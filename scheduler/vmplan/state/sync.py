@@ -3,21 +3,22 @@
 An inventory may be late, partial or contradictory:
 
 - It takes time to gather, so it undoes nothing that happened after it began: an action, a fence, a
-  decommission, an `occupy`, or what a newer inventory showed.
+  decommission, an `occupy`, or what a newer inventory showed, even if that changed nothing.
 - It speaks only of the hosts that it lists VMs for. Nothing is forgotten on the others.
 - A host or a VM that makes no sense is set aside, and the rest is taken in. A VM that is set aside,
   and each further copy of a VM, stays on its host as a *stray*, which takes room.
 """
 
-from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Literal, NamedTuple, TypeVar
 
 import attrs
 
 from vmplan.cluster.facts import booked_size
+from vmplan.cluster.group import terms
 from vmplan.cluster.host import Host
-from vmplan.cluster.record import VMRecord, VMState
+from vmplan.cluster.record import Errand, VMRecord, VMState
 from vmplan.cluster.resources import shape_of
 from vmplan.cluster.standing import Hold, Stray
 from vmplan.cluster.vm import VM
@@ -32,6 +33,7 @@ T = TypeVar("T", Host, VM)
 
 _ALERT = "inventory"
 _RETIRED = "it was decommissioned"
+_MISSING = "missing from the inventory"
 
 
 @attrs.frozen(kw_only=True)
@@ -59,13 +61,18 @@ class _Sighting(NamedTuple):
 
 def sync(state: State, look: Look, now: float) -> Synced:
     result = Synced()
-    _sync_hosts(state, look, now, result)
+    overtaken = look.dated and state.recency.overtakes(look.began_at, now)
+    if not overtaken:
+        _sync_hosts(state, look, now, result)
     vms = _VMSync(state, look, now, result)
     vms.run()
-    # A stray raises an alert on its host. These have no host to do so.
-    odd = [f"host {h} ({why})" for h, why in result.hosts_set_aside.items() if why != _RETIRED]
-    odd += [f"VM {vm} ({result.set_aside[vm]})" for vm in vms.homeless]
-    state.alert(_ALERT, f"set aside: {some(odd)}" if odd else "")
+    listed = {*look.running, *look.off, *(look.unmanaged or ())}
+    state.recency = state.recency.after(look.began_at, now, state.inventory.hosts, listed)
+    if not overtaken:
+        # A stray raises an alert on its host. These have no host to do so.
+        odd = [f"host {h} ({why})" for h, why in result.hosts_set_aside.items() if why != _RETIRED]
+        odd += [f"VM {vm} ({result.set_aside[vm]})" for vm in vms.homeless]
+        state.alert(_ALERT, f"set aside: {some(odd)}" if odd else "")
     return result
 
 
@@ -80,10 +87,12 @@ def _sync_hosts(state: State, look: Look, now: float, result: Synced) -> None:
         elif (first := listed.setdefault(host.id, host)) is not host and first != host:
             aside[host.id] = "it is given twice, in two different ways"
     sound = [host for host in listed.values() if host.id not in aside]
-    aside |= _all_but_the_odd(sound, lambda hosts: state.add_hosts(hosts, look.began_at))
+    aside |= _all_but_the_odd(
+        sound, lambda hosts: state.add_hosts(hosts, look.began_at), lambda host: host.resources
+    )
 
     for name, book in inventory.hosts.items():
-        lost = "" if name in listed else "missing from the inventory"
+        lost = "" if name in listed else _MISSING
         if name in look.unreachable:
             lost = f"unreachable: {look.unreachable[name]}".removesuffix(": ")
         disabled = (look.disabled[name] or "disabled") if name in look.disabled else ""
@@ -98,13 +107,20 @@ def _sync_hosts(state: State, look: Look, now: float, result: Synced) -> None:
             result.hosts_changed.append(name)
 
 
-def _all_but_the_odd(items: Sequence[T], take: Callable[[Sequence[T]], None]) -> dict[str, str]:
-    """Take all at once, or failing that each by itself. Returns why some were refused."""
+def _all_but_the_odd(
+    items: Sequence[T],
+    take: Callable[[Sequence[T]], None],
+    traits: Callable[[T], Iterable[Hashable]],
+) -> dict[str, str]:
+    """Take all at once, or failing that each by itself. Returns why some were refused.
+
+    Of two that exclude each other the first is taken, so those with the rarest traits come last.
+    """
     try:
         take(items)
     except InputError:
-        refused = {}
-        for item in items:
+        refused, counts = {}, Counter(trait for item in items for trait in traits(item))
+        for item in sorted(items, key=lambda item: sum(1 / counts[t] for t in traits(item))):
             try:
                 take([item])
             except InputError as error:
@@ -141,7 +157,7 @@ class _VMSync:
         self._forget_missing()
         self._replace_strays()
         moved = set(result.changed)
-        facts = {vm: found for vm, found in look.facts.items() if self._untouched(vm)}
+        facts = {vm: found for vm, found in look.facts.items() if self._takes_facts(vm)}
         result.changed.extend(
             vm for vm in record_facts(self._state, facts, look.began_at) if vm not in moved
         )
@@ -155,7 +171,7 @@ class _VMSync:
                 if book is None:
                     self._on_unknown_host(host, vms)
                 elif self._outdated(host):
-                    continue
+                    self._named.update(vm.id for vm in vms)
                 elif book.standing.hold == Hold.FENCED:
                     # One that is off there is a leftover, and what is unreachable is hearsay.
                     if state is VMState.RUNNING and not book.standing.lost:
@@ -179,9 +195,11 @@ class _VMSync:
                 self.homeless.append(vm.id)
 
     def _outdated(self, host: str) -> bool:
-        """Whether a host was fenced after the inventory began."""
-        fenced_at = self._inventory.hosts[host].standing.fenced_at
-        return fenced_at is not None and self._look.began_at <= fenced_at
+        """Whether a host was fenced, or its VMs were listed anew, after the inventory began."""
+        look, fenced_at = self._look, self._inventory.hosts[host].standing.fenced_at
+        if fenced_at is not None and look.began_at <= fenced_at:
+            return True
+        return look.dated and self._state.recency.overtakes(look.began_at, self._now, host)
 
     def _lists_all(self, listed: str, host: str) -> bool:
         """Whether a VM that it does not show on a host is certainly not there."""
@@ -189,12 +207,11 @@ class _VMSync:
         return self._look.lists_all(listed, host) and not lost and not self._outdated(host)
 
     def _speaks_of(self, vm: str) -> bool:
-        """Whether nothing is under way for a VM, and nothing has happened to it since."""
-        began_at = self._look.began_at
+        """Whether nothing has happened to a VM since the inventory began, or is happening."""
         if (record := self._inventory.vms.get(vm)) is not None:
-            if record.home is not None and max(record.seen_at, record.requested_at) > began_at:
-                return False
-            if vm in self._state.ledger.chains and record.state is not VMState.STARTING:
+            # One that is adopted was seen then. One that is requested may have run before.
+            changed_at = max(record.seen_at, record.requested_at) if record.home else record.seen_at
+            if changed_at > self._look.began_at:
                 return False
         return self._untouched(vm)
 
@@ -206,41 +223,78 @@ class _VMSync:
         last = ledger.last_sent.get(vm)
         return (last.changed_at if last else ledger.forgotten_at) < self._look.began_at
 
+    def _takes_facts(self, vm: str) -> bool:
+        record, began_at = self._inventory.vms.get(vm), self._look.began_at
+        if record is None or (record.facts and record.facts_at > began_at):
+            return False
+        # Facts from before its request are those of an earlier VM that had the same ID.
+        if record.requested_at > began_at and not record.seen_at:
+            return False
+        return self._untouched(vm) and not (record.home and self._outdated(record.home))
+
     def _follow(self, record: VMRecord, sightings: list[_Sighting]) -> None:
         """Book a known VM where its best copy is: one that runs, or else the one in the books."""
-        state, home, vm_id = self._state, record.home, record.vm.id
-        best, *copies = sorted(sightings, key=lambda seen: _rank(seen, home))
-        if home is not None and all(seen.host != home for seen in sightings):
-            booked = _Sighting(record.vm, record.state, home)
-            if not self._lists_all(record.state, home):
-                if record.state is VMState.RUNNING and best.state is VMState.OFF:
-                    best, copies = booked, [best, *copies]
-                elif not self._inventory.hosts[home].standing.lost:
-                    why = f"it was found on {best.host}, and no inventory has shown it gone here"
-                    self._stray(booked, why, alerts=False)
+        state, vm_id = self._state, record.vm.id
+        everywhere = [*sightings, *self._unseen_at_home(record, sightings)]
+        best, *copies = sorted(everywhere, key=lambda seen: _rank(seen, record.home))
         self._further_copies(copies)
-        for deploy in state.chain(vm_id)[:1]:
-            state.ledger.cancel(deploy.action.id, self._now, f"its VM was found on {best.host}")
-        record = self._inventory.vms[vm_id]
         if (record.state, record.host) != (best.state, best.host):
+            why = f"its VM was found {best.state} on {best.host}"
+            for unsent in reversed(state.chain(vm_id)):
+                state.ledger.cancel(unsent.action.id, self._now, why)
+            # What was under way for it, or had failed, is over.
+            record = self._inventory.vms[vm_id]._replace(errand=Errand.NONE, failures=0, detail="")
             record = record._replace(state=best.state, host=best.host, last_cluster=None)
-            state.lifecycle.follow(record._replace(failures=0, detail="", seen_at=self._now))
+            state.lifecycle.follow(record._replace(seen_at=self._now))
             self._inventory.doubt(vm_id)
             self._result.changed.append(vm_id)
 
+    def _unseen_at_home(self, record: VMRecord, sightings: list[_Sighting]) -> list[_Sighting]:
+        """The copy in the books of a VM that is seen only elsewhere, if that is no sign of a move.
+
+        One that has moved, as far as can be told, keeps its room until it is shown to be gone.
+        """
+        home = record.home
+        if home is None or any(seen.host == home for seen in sightings):
+            return []
+        if self._lists_all(record.state, home):
+            return []
+        booked = _Sighting(record.vm, record.state, home)
+        only_off = all(seen.state is VMState.OFF for seen in sightings)
+        if (
+            self._outdated(home)
+            or any(self._known_stray(seen) for seen in sightings)
+            or (record.state is VMState.RUNNING and only_off)
+        ):
+            return [booked]
+        # A host that the back end has dropped, or answers for while it is down, shows no more.
+        dropped = self._inventory.hosts[home].standing.lost == _MISSING
+        if not (dropped or self._look.lists_all(record.state, home)):
+            found = min(sightings, key=_rank).host
+            why = f"it was found on {found}, and no inventory has shown it gone here"
+            self._stray(booked, why, alerts=False)
+        return []
+
+    def _known_stray(self, seen: _Sighting) -> Stray | None:
+        return self._inventory.strays.get(seen.vm.id, {}).get(seen.host)
+
     def _enter(self, new: dict[str, list[_Sighting]]) -> None:
-        look = self._look
+        inventory, look, now = self._inventory, self._look, self._now
 
         def enter(vms: Sequence[VM]) -> None:
-            self._inventory.check_vms(vms)
+            inventory.check_vms(vms)
             for vm in vms:
                 best, *copies = new[vm.id]
-                facts = look.facts.get(vm.id)
-                self._inventory.enter(vm, best.state, best.host, self._now, facts, self._now)
+                facts, at = look.facts.get(vm.id), look.began_at
+                inventory.enter(
+                    vm, best.state, best.host, now, facts=facts, facts_at=at, seen_at=now
+                )
                 self._further_copies(copies)
                 self._result.added.append(vm.id)
 
-        for vm_id, why in _all_but_the_odd([seen[0].vm for seen in new.values()], enter).items():
+        vms = [seen[0].vm for seen in new.values()]
+        refused = _all_but_the_odd(vms, enter, lambda vm: [(g.name, terms(g)) for g in vm.groups])
+        for vm_id, why in refused.items():
             for seen in new[vm_id]:
                 self._stray(seen, why)
 
@@ -249,13 +303,12 @@ class _VMSync:
         for seen in sightings:
             if record is not None and seen.host == record.host:
                 continue
-            strays = self._inventory.hosts[seen.host].standing.strays
-            if known := next((stray for stray in strays if stray.vm == seen.vm.id), None):
+            if known := self._known_stray(seen):
                 self._strays[seen.host][known.vm] = known
-            elif record is not None and record.host is not None:
+            elif record is not None and seen.host not in self._visits(record.vm.id):
                 # Alone, it may be where the VM was before a newer inventory found it.
                 outdated = len(sightings) == 1 and record.seen_at > self._look.began_at
-                if not outdated and seen.host not in self._visits(record.vm.id):
+                if not (outdated and record.home):
                     self._further_copies([seen])
 
     def _visits(self, vm: str) -> set[str | None]:
@@ -292,8 +345,9 @@ class _VMSync:
                 continue
             for vm in [vm for vm in inventory.hosts[host].residents if vm not in self._named]:
                 record = inventory.vms[vm]
-                if self._lists_all(record.state, host) and self._speaks_of(vm):
-                    detail = "it is missing from the inventory"
+                gone = self._lists_all(record.state, host) and self._speaks_of(vm)
+                if gone and vm not in self._state.ledger.chains:
+                    detail = f"it is {_MISSING}"
                     self._state.lifecycle.follow(record._replace(state=VMState.GONE, detail=detail))
                     self._result.forgotten.append(vm)
 
