@@ -1,8 +1,11 @@
 """A cloud and its VMs, drawn small and tight, so that they contend for room, slots and quota."""
 
+from collections import defaultdict
+from collections.abc import Mapping
 from random import Random
 from typing import Any
 
+from vmplan.cluster.facts import Facts
 from vmplan.cluster.group import Group
 from vmplan.cluster.host import Host
 from vmplan.cluster.tuning import Tuning
@@ -14,8 +17,15 @@ from vmplan.tenants.application import Application, Gang
 from vmplan.tenants.queues import Queue, Quota
 
 TIMEOUT = 12.0
+OUTSIDE = "step"
+"""How the names of outside plans' actions begin. Only those have data."""
 _SIZES = [{"cpu": cpu, "memory": 1024 * gib} for cpu, gib in ((1, 1), (2, 2), (2, 4), (4, 3))]
 _USERS = "ann", "bob"
+
+
+def data_of(name: str | None) -> object:
+    """The data that goes with a VM's ID or an action's name, so that a mix-up shows."""
+    return None if name is None else {"of": name, "disks": [f"{name}.qcow2"]}
 
 
 class Cloud:
@@ -61,6 +71,16 @@ class Cloud:
         self._ruled = dice.choice((0, 0.4, 0.8))
         self.vms: dict[str, VM] = {}
         self.applications: dict[str, Application] = {}
+        self.released: set[str] = set()
+        """The VMs that a user has tried to release."""
+        self.unmanaged: set[str] = set()
+        self.facts: dict[str, list[Facts | None]] = defaultdict(lambda: [None])
+        """Each VM's facts by revision. Their data names the revision."""
+        self.occupied: dict[str, dict[str, float]] = {}
+        """What the operator last said to `occupy`."""
+        self.retired: set[str] = set()
+        """The hosts that the operator is decommissioning, or has yet to add again."""
+        self.ever_retired: set[str] = set()
 
     def vm(self, **fields: Any) -> VM:
         dice = self._dice
@@ -68,9 +88,34 @@ class Cloud:
         fields.setdefault("resources", dice.choice(_SIZES))
         if dice.random() < self._ruled:
             fields |= self._rule(family)
-        vm = VM(f"{family}.{len(self.vms)}", priority=dice.choice((0, 0, 5)), **fields)
-        self.vms[vm.id] = vm
+        name = f"{family}.{len(self.vms)}"
+        data = dice.choice((None, data_of(name)))
+        self.vms[name] = vm = VM(name, priority=dice.choice((0, 0, 5)), data=data, **fields)
         return vm
+
+    def unmanaged_vm(self) -> str:
+        self.unmanaged.add(name := f"theirs.{len(self.vms)}")
+        self.vms[name] = VM(name, self._dice.choice(_SIZES))
+        return name
+
+    def redefine(self, vm: str) -> Facts:
+        """Give a VM new facts. It never shrinks, so whoever lags behind sees more room."""
+        dice, revisions = self._dice, self.facts[vm]
+        cpu = self.size(vm, revisions[-1])["cpu"]
+        # A larger member would leave its gang's placeholders, and its quota, unchecked.
+        grows = self.vms[vm].application is None and dice.random() < 0.5
+        facts = Facts(
+            data={"of": vm, "revision": len(revisions)},
+            resources={"cpu": cpu + grows},
+            hosts=dice.choice((None, dice.sample(list(self.hosts), dice.randint(1, 2)))),
+            immovable=dice.choice(("", "", "", "it has a device of its host")),
+            rebalance=dice.random() < 0.7,
+        )
+        revisions.append(facts)
+        return facts
+
+    def size(self, vm: str, facts: Facts | None = None) -> Mapping[str, float]:
+        return {**self.vms[vm].resources, **(facts.resources if facts else {})}
 
     def application(self) -> tuple[Application, list[VM]]:
         dice = self._dice

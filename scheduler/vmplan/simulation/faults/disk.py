@@ -37,7 +37,7 @@ class Disk(MemoryStore):
         super().__init__()
         self.holder: Link | None = None
         self.leased_until = 0.0
-        self.after_commit: Callable[[], None] = lambda: None
+        self.after_commit: list[Callable[[], None]] = []
         self._weather = weather
         self._answers: dict[int, asyncio.Future[Cells]] = {}
 
@@ -59,6 +59,10 @@ class Disk(MemoryStore):
         found: Cells = json.loads(self.row(HOSTS, host).get("standing", "{}"))
         return found
 
+    def occupied(self, host: str) -> Cells:
+        found: Cells = json.loads(self.row(HOSTS, host).get("occupied", "{}"))
+        return found
+
     def command(self, kind: str, arguments: Cells) -> asyncio.Future[Cells]:
         """Queue a command as the console does."""
         key = len(self._answers) + 1
@@ -75,7 +79,8 @@ class Disk(MemoryStore):
                 self._weather.fail(f"command {key} ran twice")
             else:
                 self._answers[key].set_result(json.loads(answer))
-        self.after_commit()
+        for check in self.after_commit:
+            check()
 
 
 class Link:

@@ -1,17 +1,23 @@
 """What really runs where. It outlives every controller, and knows nothing of their books.
 
 It does whatever it is told: it refuses neither a repeated action nor a deposed owner's, so the
-controller alone must keep it safe.
+controller alone must keep it safe. Only a job on a guest that has changed by itself can misfire.
 """
 
 import asyncio
+from collections import defaultdict
 from collections.abc import Callable
+from typing import Literal
 
 import attrs
 
 from vmplan.plan.action import Action, Operation, Outcome
 from vmplan.simulation.faults.cloud import TIMEOUT
 from vmplan.simulation.faults.weather import Fault, Weather
+
+Power = Literal["running", "off"]
+Place = tuple[str, str]
+"""A VM and a host."""
 
 
 @attrs.define(eq=False)
@@ -23,31 +29,63 @@ class Job:
 
 class Fleet:
     def __init__(self, weather: Weather) -> None:
-        self.homes: dict[str, str] = {}
-        self.off: set[str] = set()
+        self.guests: dict[Place, Power] = {}
+        self.past: dict[Place, list[Power | None]] = defaultdict(lambda: [None])
+        """All that each place has held, oldest first. None is no guest."""
+        self.strayed: set[str] = set()
+        """The VMs that have come to a host, or left one, by no action of a controller."""
         self.down: set[str] = set()
         self.jobs: dict[int, Job] = {}
         self.busy: dict[int, Action] = {}
         """The jobs that have not ended."""
         self.on_call: Callable[[Action], None] = lambda action: None
+        self.on_hand_over: Callable[[Action], None] = lambda action: None
         self.on_start: Callable[[Action], None] = lambda action: None
+        self.misfires: Callable[[Action], bool] = lambda action: False
         self._weather = weather
 
-    def presence(self) -> list[tuple[str, str]]:
+    @property
+    def homes(self) -> dict[str, str]:
+        """Each VM's host, or one of them if it has several."""
+        return dict(self.guests.keys())
+
+    def hosts_of(self, vm: str) -> dict[str, Power]:
+        return {host: power for (name, host), power in self.guests.items() if name == vm}
+
+    def arrivals(self) -> list[Place]:
+        return [
+            (a.vm, a.host)
+            for a in self.busy.values()
+            if a.source or a.operation is Operation.DEPLOY
+        ]
+
+    def presence(self) -> list[Place]:
         """Each VM with each host on which it takes up room."""
-        arriving = (a for a in self.busy.values() if a.source or a.operation is Operation.DEPLOY)
-        return [*self.homes.items(), *((action.vm, action.host) for action in arriving)]
+        return [*self.guests, *self.arrivals()]
 
     def reaches(self, action: Action) -> bool:
         return self.down.isdisjoint((action.host, action.source))
+
+    def put(self, vm: str, host: str, power: Power | None) -> None:
+        """Have a guest run or be off on a host, or with None take it away."""
+        self.past[vm, host].append(power)
+        if power is None:
+            del self.guests[vm, host]
+        else:
+            self.guests[vm, host] = power
 
     def start(self, action: Action) -> Job:
         weather = self._weather
         weather.note(f"fleet starts {action}")
         weather.tally[action.operation.value] += 1
+        misfires = self.misfires(action)
         self.on_start(action)
         self.jobs[action.id] = job = Job(action)
         self.busy[action.id] = action
+        if misfires:
+            weather.tally["job on a guest that has changed"] += 1
+            self._end(job, Outcome.FAILED)
+            return job
         seconds = weather.random.choice((0, 1, 4)) * weather.random.random()
         if weather.strikes(Fault.JOB_SLOW, action):
             seconds += TIMEOUT * weather.random.uniform(1, 2.5)
@@ -61,9 +99,8 @@ class Fleet:
         for action in list(self.busy.values()):
             if not self.reaches(action):
                 self._end(self.jobs[action.id], Outcome.FAILED)
-        for vm in [vm for vm, home in self.homes.items() if home == host]:
-            del self.homes[vm]
-            self.off.discard(vm)
+        for vm in [vm for vm, at in self.guests if at == host]:
+            self.put(vm, host, None)
 
     def _end(self, job: Job, outcome: Outcome) -> None:
         action = job.action
@@ -74,10 +111,11 @@ class Fleet:
         job.ended.set()
         if outcome is not Outcome.DONE:
             return
-        self.homes[action.vm] = action.host
-        if action.operation is Operation.POWEROFF:
-            self.off.add(action.vm)
-        elif action.operation is not Operation.MIGRATE:
-            self.off.discard(action.vm)
-        if action.operation is Operation.TERMINATE:
-            del self.homes[action.vm]
+        if action.source is not None:
+            self.put(action.vm, action.host, self.guests[action.vm, action.source])
+            self.put(action.vm, action.source, None)
+        elif action.operation is Operation.TERMINATE:
+            self.put(action.vm, action.host, None)
+        else:
+            stops = action.operation is Operation.POWEROFF
+            self.put(action.vm, action.host, "off" if stops else "running")

@@ -2,26 +2,26 @@
 
 Nothing here calls the scheduler's rules or reads its books: only what users described, and what is
 really on each host. Only the start of a job takes up room, so that is when room is checked.
+What only an inventory can tell is left to `beliefs` and `sending`.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from fnmatch import fnmatchcase
 
+from vmplan.cluster.host import Host
 from vmplan.cluster.vm import VM
 from vmplan.plan.action import Action, Operation
 from vmplan.simulation.faults.cloud import TIMEOUT, Cloud
 from vmplan.simulation.faults.disk import Disk
 from vmplan.simulation.faults.fleet import Fleet
 from vmplan.simulation.faults.weather import Fault, Weather
-from vmplan.state.tables import ACTIONS
+from vmplan.state.tables import ACTIONS, VMS
 
 Presence = Sequence[tuple[str, str]]
 
 
 class Safety:
     def __init__(self, cloud: Cloud, disk: Disk, fleet: Fleet, weather: Weather) -> None:
-        self.released: set[str] = set()
-        """The VMs that a user has tried to release."""
         self.promises: dict[str, tuple[str, Callable[[], object]]] = {}
         """By subject: the last thing that was acknowledged, and whether the disk still has it."""
         self._cloud = cloud
@@ -29,7 +29,8 @@ class Safety:
         self._fleet = fleet
         self._weather = weather
         self._meanings: dict[int, tuple[object, ...]] = {}
-        disk.after_commit = self._committed
+        disk.after_commit.append(self._committed)
+        fleet.misfires = self._misfires
         fleet.on_call = lambda action: self._judge(action, self._unfounded(action))
         fleet.on_start = lambda action: self._judge(action, self._unsafe(action))
 
@@ -58,6 +59,16 @@ class Safety:
         elif self._meanings[action.id] != meaning:
             yield "its ID is used again for something else"
 
+    def _misfires(self, action: Action) -> bool:
+        """Whether a guest that has changed by itself is not where and as the action expects it."""
+        hosts = self._fleet.hosts_of(action.vm)
+        origin, booked = action.source or action.host, self._disk.row(VMS, action.vm).get("state")
+        if action.vm not in self._fleet.strayed:
+            return hosts.get(origin, booked) != booked
+        if action.operation is Operation.DEPLOY:
+            return bool(hosts)
+        return hosts.get(origin) != booked or (action.source is not None and action.host in hosts)
+
     def _unsafe(self, action: Action) -> Iterator[str]:
         fleet, cloud, vm = self._fleet, self._cloud, self._cloud.vms[action.vm]
         yield from self._unfounded(action)
@@ -67,14 +78,17 @@ class Safety:
             if other.vm == vm.id:
                 yield f"its VM is still busy with {other}"
         deploys = action.operation is Operation.DEPLOY
-        if (home := fleet.homes.get(vm.id)) != (None if deploys else action.source or action.host):
+        home, expected = fleet.homes.get(vm.id), None if deploys else action.source or action.host
+        if home != expected and vm.id not in fleet.strayed:
             yield f"its VM is on {home or 'no host'}"
-        if action.operation is Operation.TERMINATE and vm.id not in self.released:
+        if action.operation is Operation.TERMINATE and vm.id not in cloud.released:
             self._weather.tally["preemption"] += 1
             if vm.application is None:
                 yield "its VM is wanted, and no queue can preempt it"
-        present = fleet.presence()
+        present = [place for place in fleet.presence() if place[0] not in fleet.strayed]
         if deploys or action.source:
+            others = [other for other, at in present if at == action.host and other != vm.id]
+            yield from crowding(cloud.hosts[action.host], list(map(cloud.size, [vm.id, *others])))
             yield from objections(cloud, vm, action.host, present)
         if deploys:
             yield from over_limits(cloud, vm, present)
@@ -105,14 +119,17 @@ class Safety:
         return overdue or Fault.CLOCK_BACK in self._weather.tally
 
 
+def crowding(host: Host, sizes: Sequence[Mapping[str, float]]) -> Iterator[str]:
+    for resource, capacity in host.resources.items():
+        if (used := sum(size.get(resource, 0) for size in sizes)) > capacity:
+            yield f"{host.id} is over capacity, with {used:g} of {capacity:g} {resource}"
+
+
 def objections(cloud: Cloud, vm: VM, name: str, present: Presence) -> Iterator[str]:
-    """Why a VM may not join those on a host: room, its rules about hosts, and keeping apart."""
+    """Why a VM may not join those on a host: its rules about hosts, and keeping apart."""
     host = cloud.hosts[name]
     others = [(cloud.vms[other], cloud.hosts[at]) for other, at in present if other != vm.id]
     neighbours = [other for other, at in others if at is host]
-    for resource, capacity in host.resources.items():
-        if (used := sum(each.resources[resource] for each in (vm, *neighbours))) > capacity:
-            yield f"{name} is over capacity, with {used:g} of {capacity:g} {resource}"
     if (
         vm.pin not in (None, name)
         or vm.cluster not in (None, host.cluster)

@@ -42,6 +42,23 @@ class Fault(StrEnum):
     HOST_LOST = "host lost"
     CLOCK_FORWARD = "clock jumps forward"
     CLOCK_BACK = "clock jumps back"
+    REFUSAL = "refusal that is not the host's fault"
+    INVENTORY_LATE = "late inventory"
+    INVENTORY_SLOW = "inventory that is read while VMs move"
+    HOSTS_LEFT_OUT = "inventory without some hosts' VMs"
+    OFF_LEFT_OUT = "inventory without stopped VMs"
+    HOST_SILENT = "live host that does not answer an inventory"
+    HOST_GIVEN_TWICE = "host given twice"
+    VM_LISTED_TWICE = "VM listed on a second host"
+    VM_ON_UNKNOWN_HOST = "VM listed on an unknown host"
+    GUEST_SWITCHED = "guest stops or starts"
+    GUEST_APPEARS = "guest appears"
+    GUEST_VANISHES = "guest vanishes"
+    GUEST_MOVES = "guest moves"
+    GUEST_COPIED = "guest starts on a second host"
+    GUEST_REDEFINED = "guest's facts change"
+    ORPHAN = "guest of a finished application"
+    UNMANAGED = "unmanaged guest"
 
 
 _CHANCES = {
@@ -56,6 +73,16 @@ _CHANCES = {
     Fault.REPORT_REPEATED: 0.25,
     Fault.PROBE_FAILED: 0.25,
     Fault.PROBE_LATE: 0.25,
+    Fault.INVENTORY_LATE: 0.25,
+    Fault.INVENTORY_SLOW: 0.25,
+    Fault.HOSTS_LEFT_OUT: 0.25,
+    Fault.OFF_LEFT_OUT: 0.2,
+    Fault.HOST_SILENT: 0.05,
+    Fault.VM_LISTED_TWICE: 0.03,
+    Fault.GUEST_APPEARS: 0.05,
+    Fault.GUEST_VANISHES: 0.05,
+    Fault.ORPHAN: 0.03,
+    Fault.UNMANAGED: 0.03,
 }
 """At each opportunity. The others have `_CHANCE`."""
 _CHANCE = 0.1

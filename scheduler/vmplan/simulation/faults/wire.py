@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Awaitable, Callable
 
-from vmplan.errors import ActionFailed
+from vmplan.errors import ActionFailed, Culprit
 from vmplan.plan.action import Action, Outcome
 from vmplan.simulation.faults.cloud import TIMEOUT
 from vmplan.simulation.faults.disk import Link
@@ -11,6 +11,8 @@ from vmplan.simulation.faults.fleet import Fleet, Job
 from vmplan.simulation.faults.weather import Fault, Weather
 
 Report = Callable[[int, Outcome], Awaitable[None]]
+
+REFUSALS: dict[Culprit, str] = {"vm": "its image is corrupt", "nobody": "there is an election"}
 
 
 class Wire:
@@ -24,6 +26,10 @@ class Wire:
         weather = self._weather
         self._check_alive()
         self._fleet.on_call(action)
+        self._receive(action)
+        if weather.strikes(Fault.REFUSAL, action):
+            blame, why = weather.random.choice(list(REFUSALS.items()))
+            raise ActionFailed(why, blame=blame)
         if weather.strikes(Fault.HANG_BEFORE, action):
             await self._hang()
         if not self._fleet.reaches(action) or weather.strikes(Fault.THROW_BEFORE, action):
@@ -48,6 +54,7 @@ class Wire:
     async def probe(self, action: Action) -> Outcome:
         weather = self._weather
         self._check_alive()
+        self._receive(action)
         if weather.strikes(Fault.PROBE_FAILED, action):
             if weather.maybe(0.3):
                 await self._hang()
@@ -62,6 +69,13 @@ class Wire:
         if weather.strikes(Fault.PROBE_LATE, action):
             await weather.pause(0, 5)
         return outcome
+
+    def _receive(self, action: Action) -> None:
+        """Have the action checked, and then scribble on its data, as a careless driver might."""
+        self._fleet.on_hand_over(action)
+        for holder in action, action.spec, action.facts:
+            if data := getattr(holder, "data", None):
+                data["of"] = "the driver"
 
     async def _announce(self, job: Job) -> None:
         """The fleet's own reports, which go to whoever is the owner by then."""

@@ -10,21 +10,24 @@ from collections import defaultdict
 from collections.abc import Callable, Coroutine
 from typing import Any
 
+import attrs
+
 from vmplan.cluster.standing import Hold
-from vmplan.cluster.vm import VM
 from vmplan.errors import InputError
 from vmplan.plan.action import Action, Outcome
 from vmplan.plan.submission import Plan
-from vmplan.runtime.controller import Controller
-from vmplan.simulation.clock import now
-from vmplan.simulation.faults.cloud import Cloud
+from vmplan.simulation.faults.beliefs import Beliefs
+from vmplan.simulation.faults.cloud import OUTSIDE, Cloud, data_of
 from vmplan.simulation.faults.disk import LEASE, Disk
 from vmplan.simulation.faults.fleet import Fleet
+from vmplan.simulation.faults.guests import Guests
+from vmplan.simulation.faults.inventories import Inventories
 from vmplan.simulation.faults.owners import Owners, Unanswered
 from vmplan.simulation.faults.safety import Safety
+from vmplan.simulation.faults.sending import Sending
 from vmplan.simulation.faults.weather import Fault, Weather
 from vmplan.state.commands import plan_arguments
-from vmplan.state.tables import ACTIONS, HISTORY, PLANS, VMS
+from vmplan.state.tables import ACTIONS, HISTORY, HOSTS, PLANS, VMS
 
 _LENGTHS = 3, 3, 5, 5, 8, 18
 """How many things users do. Most faults need few, and a short trace is easier to read."""
@@ -33,6 +36,7 @@ _HOLDS = {
     "drain": (Hold.DRAINED,),
     "fence": (Hold.FENCED,),
 }
+_LOADS: tuple[dict[str, float], ...] = {}, {"cpu": 1}, {"cpu": 3}
 
 Errand = Callable[[], Coroutine[Any, Any, None]]
 
@@ -45,12 +49,18 @@ class Workload:
         self.fleet = fleet = Fleet(weather)
         self.owners = Owners(cloud, disk, fleet, weather)
         self.safety = Safety(cloud, disk, fleet, weather)
+        self.beliefs = beliefs = Beliefs(cloud, disk, fleet, weather)
+        self.sending = sending = Sending(cloud, disk, fleet, beliefs, weather)
+        disk.after_commit += [beliefs.committed, sending.committed]
+        fleet.on_hand_over = sending.handed_over
+        self.guests = Guests(cloud, disk, fleet, weather)
+        self.inventories = Inventories(
+            cloud, disk, fleet, self.guests, self.owners, beliefs, self.safety, weather
+        )
         self.wanted: list[str] = []
-        self.stopped: set[str] = set()
-        """The VMs that an operator may have left powered off."""
         self._dice = weather.random
         self._turns: dict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
-        self._looks = 0
+        self._errands: list[asyncio.Task[None]] = []
 
     async def run(self) -> None:
         """Return once the faults have stopped and every call has its answer."""
@@ -62,19 +72,25 @@ class Workload:
         await self.owners.insist(lambda c: c.add_hosts(cloud.hosts.values()))
         await self.owners.insist(lambda c: c.configure(queues=cloud.queues, quotas=cloud.quotas))
         menu: list[Errand] = [self._request] * 4 + [self._release, self._plan, self._maintain] * 2
-        menu += [self._sync, self._sync, self._rebalance, self._meddle, self._meddle, self._pause]
-        errands = [weather.spawn(self._request()) for _ in range(2)]
+        menu += [self.inventories.take, self._meddle] * 2
+        menu += [self._rebalance, self._pause, self._retire, self._occupy, self._record_facts]
+        errands = self._errands
+        errands += [weather.spawn(self._request()) for _ in range(2)]
+        if every := self._dice.choice((0, 2, 5)):
+            errands.append(weather.spawn(self._poll(every)))
         for _ in range(self._dice.choice(_LENGTHS)):
             await asyncio.sleep(self._dice.choice((0.1, 2, 8)) * self._dice.random())
             errands.append(weather.spawn(self._dice.choice(menu)()))
             self._upset()
-            up = [host for host in cloud.hosts if host not in self.fleet.down]
+            self.guests.stir()
+            up = [h for h in cloud.hosts if h not in self.fleet.down and h not in cloud.retired]
             if len(up) > 1 and weather.strikes(Fault.HOST_LOST, host := self._dice.choice(up)):
                 self.fleet.lose(host)
                 errands.append(weather.spawn(self._recover(host)))
         await weather.pause(0, 10)
         weather.clear()
         await asyncio.wait(errands)
+        self.safety.promises.pop("reach", None)
         # Without the VMs, which would mend whatever is wrong with the books.
         await self.owners.insist(lambda c: c.sync(cloud.hosts.values()))
 
@@ -88,7 +104,7 @@ class Workload:
             elif weather.strikes(Fault.CUT_OFF):
                 process.link.cut(dice.uniform(0.5, 3) * LEASE)
         # A look's age means nothing on a clock that jumps meanwhile.
-        if not self._looks:
+        if not self.inventories.under_way:
             if weather.strikes(Fault.CLOCK_FORWARD, leap := dice.choice((5, 30, 3600))):
                 weather.skew += leap
             elif weather.strikes(Fault.CLOCK_BACK, leap := dice.choice((5, 30))):
@@ -135,7 +151,7 @@ class Workload:
         if self.wanted:
             vm = self.wanted.pop(self._dice.randrange(len(self.wanted)))
             del self.safety.promises[vm]
-            self.safety.released.add(vm)
+            self.cloud.released.add(vm)
             await self.ask("release", [vm], vms=[vm])
             self._promise_vm(vm, released=True)
 
@@ -143,7 +159,9 @@ class Workload:
         self.safety.promise(
             vm,
             f"the {'release' if released else 'request'} of {vm}",
-            lambda: self.disk.row(VMS, vm).get("released", True) == released,
+            lambda: (
+                self.disk.row(VMS, vm).get("released", True) == released or vm in self.fleet.strayed
+            ),
         )
 
     async def _hold(self, kind: str, host: str) -> bool:
@@ -167,6 +185,9 @@ class Workload:
     async def _recover(self, host: str) -> None:
         await self.weather.pause(3, 10)
         async with self._turns[host]:
+            if self.weather.maybe(0.3) and await self._decommission(host, fenced=True):
+                await self._add_again(host)
+                return
             await self._hold("fence", host)
             await self.weather.pause(3, 10)
             # A fence says that nothing can start there, and a hung driver still might.
@@ -178,26 +199,71 @@ class Workload:
             while not await self._hold("undrain", host):
                 await self.weather.pause(3, 10)
 
-    async def _sync(self) -> None:
-        fleet, began = self.fleet, now()
-        running: dict[str, list[VM]] = {h: [] for h in self.cloud.hosts if h not in fleet.down}
-        off: dict[str, list[VM]] = {host: [] for host in running}
-        for vm, host in fleet.homes.items():
-            (off if vm in fleet.off else running)[host].append(self.cloud.vms[vm])
-        unreachable = dict.fromkeys(sorted(fleet.down), "no answer")
-        self._say("sync", fleet.homes)
+    async def _retire(self) -> None:
+        """Drain a host and decommission it, unless it proves not to be empty."""
+        host = self._dice.choice(list(self.cloud.hosts))
+        async with self._turns[host]:
+            await self._hold("drain", host)
+            await self.weather.pause(0, 10)
+            if host not in self.fleet.down and await self._decommission(host, fenced=False):
+                # Whatever no inventory has shown goes down with it.
+                self.fleet.lose(host)
+                await self._add_again(host)
+            else:
+                await self._hold("undrain", host)
 
-        async def tell(controller: Controller) -> None:
-            self.weather.note(f"the sync of {began:.3f} arrives")
-            hosts, age = self.cloud.hosts.values(), now() - began + 0.01
-            await controller.sync(hosts, running=running, off=off, unreachable=unreachable, age=age)
+    async def _decommission(self, host: str, *, fenced: bool) -> bool:
+        self._say("decommission", host)
+        self.cloud.retired.add(host)
+        self.cloud.ever_retired.add(host)
+        for subject in host, f"load on {host}":
+            self.safety.promises.pop(subject, None)
+        try:
+            await self.owners.insist(lambda c: c.decommission(host, fenced=fenced))
+        except InputError as error:
+            self.weather.note(f"decommission is refused: {error}")
+            self.cloud.retired.remove(host)
+            return False
+        self.cloud.occupied.pop(host, None)
+        self.safety.promise(host, f"decommission {host}", lambda: not self.disk.row(HOSTS, host))
+        return True
 
-        self._looks += 1
-        await self.weather.pause(0, 5)
-        # An application that has finished refuses the VMs that the look still shows.
-        with contextlib.suppress(Unanswered, InputError):
-            await self.owners.call(tell)
-        self._looks -= 1
+    async def _add_again(self, host: str) -> None:
+        await self.weather.pause(3, 15)
+        self.weather.note(f"{host} is added again, empty")
+        del self.safety.promises[host]
+        self.fleet.down.remove(host)
+        await self.owners.insist(lambda c: c.add_hosts([self.cloud.hosts[host]]))
+        self.cloud.retired.remove(host)
+
+    async def _occupy(self) -> None:
+        host = self._dice.choice(list(self.cloud.hosts))
+        load = self._dice.choice(_LOADS)
+        async with self._turns[host]:
+            self._say("occupy", f"{host} {load}")
+            self.safety.promises.pop(subject := f"load on {host}", None)
+            self.cloud.occupied[host] = load
+            await self.owners.insist(lambda controller: controller.occupy(host, load))
+            self.safety.promise(subject, f"occupy {host}", lambda: self.disk.occupied(host) == load)
+
+    async def _record_facts(self) -> None:
+        if known := self.disk.keys(VMS):
+            facts = self.cloud.redefine(vm := self._dice.choice(known))
+            self._say("facts", f"{vm} {facts}")
+            # One try only: by a second, they may no longer be the newest.
+            try:
+                await self.owners.call(lambda controller: controller.record_facts({vm: facts}))
+            except Unanswered:
+                return
+            if vm not in self.fleet.strayed and self.sending.revision(vm) in range(
+                facts.data["revision"]
+            ):
+                self.weather.fail(f"acknowledged but lost: the facts of {vm}")
+
+    async def _poll(self, every: float) -> None:
+        while self.weather.chances:
+            self._errands.append(self.weather.spawn(self.inventories.take()))
+            await self.weather.pause(0.5 * every, 1.5 * every)
 
     async def _rebalance(self) -> None:
         cluster = self._dice.choice(self.cloud.clusters)
@@ -216,19 +282,26 @@ class Workload:
             after = [action.vm for action in actions[-1:] if self.weather.maybe(0.5)]
             if home is None:
                 actions.append(Action.deploy(vm, host=target, after=after))
-            elif vm in self.fleet.off:
+            elif self.fleet.guests[vm, home] == "off":
                 actions.append(Action.resume(vm, host=home, after=after))
             elif self.weather.maybe(0.7):
                 actions.append(Action.migrate(vm, source=home, host=target, after=after))
             else:
-                self.stopped.add(vm)
+                self.guests.stopped.add(vm)
                 actions += [Action.poweroff(vm, host=home), Action.resume(vm, host=home)]
-        plan = Plan(actions)
+        names = (f"{OUTSIDE}{index}-{len(self.weather.trace)}" for index in range(len(actions)))
+        plan = Plan(
+            [
+                attrs.evolve(action, name=name, data=data_of(name))
+                for action, name in zip(actions, names, strict=True)
+            ]
+        )
         self._say("plan", "; ".join(map(str, actions)))
         if self.weather.maybe(0.25):
             await self._command("apply", **plan_arguments(plan))
             return
-        with contextlib.suppress(Unanswered):
+        # It is an error to name a host that is decommissioned.
+        with contextlib.suppress(Unanswered, InputError):
             receipt = await self.owners.call(lambda controller: controller.submit(plan))
             known = {*self.disk.keys(ACTIONS), *(row["id"] for row in self.disk.rows(HISTORY))}
             for action in receipt.accepted:
@@ -240,7 +313,7 @@ class Workload:
             row = self._dice.choice(rows)
             job = self.fleet.jobs.get(row["id"])
             if job is None:
-                self.stopped.add(row["vm"])
+                self.guests.stopped.add(row["vm"])
                 await self.ask("cancel", row["id"], action=row["id"])
             elif job.outcome is not Outcome.RUNNING:
                 self._say("resolve", row["id"])
