@@ -50,6 +50,7 @@ SECRETS = [
     "password=not,S3CRET kept",
     "kept password='cut S3CRET",
     "IPMI_PASS=S3CRET kept",
+    "pass=/S3CRET kept",
     "ONE_AUTH=oneadmin:S3CRET kept",
     "auth=('admin', 'S3CRET') kept",
     "Server=db;Pwd={a;S3CRET};kept=1",
@@ -83,6 +84,8 @@ def test_a_credential_goes_and_its_surroundings_stay(text):
     [
         "invalid token: expired",
         "secret: not found",
+        "VM token: running on h1",
+        "web-auth: disk full",
         "Secret not found: no secret with matching uuid",
         "password authentication failed for user admin",
         "Permission denied (publickey,password).",

@@ -9,12 +9,13 @@ import re
 BLANK = "***"
 
 _SHORT_NAME = r"(?: pass | pwd | auth | sig | psk )"
+"""These also end ordinary names, such as a VM's, so they count in fewer places."""
 _NAME = rf"""(?:
     pass (?: word | wd | phrase ) | secret | token | credentials? | authorization | cookie
     | signature | session [-_]? id | secret [-_]? id
     | (?: api | access | secret | private | account | auth | client | encryption | license
         | master | shared | signing | subscription ) [-_]? key (?: [-_] data )?
-    | (?<= [-_.] ) {_SHORT_NAME}
+    | (?<= _ ) {_SHORT_NAME}
 )"""
 """How the name of a credential ends, as in `OS_PASSWORD` or `accessToken`."""
 
@@ -32,8 +33,9 @@ _NOT_PROSE = r"""(?! (?:
     | none | null | true | false | empty | missing | required | invalid | expired | unknown | bad
     | wrong | incorrect | denied | refused | rejected | failed | error | unable | permission
     | authentication | access | connection | timeout | timed | too | try | please | option
+    | waiting | ready | applying | done | cancelled | starting | running | off | parked | gone
 ) [.,:;)]? (?: \s | $ ) )"""
-"""What follows the name in a sentence, as in "invalid token: expired"."""
+"""What follows the name in a sentence, as in "invalid token: expired" or "VM token: running"."""
 
 _NEXT_WORD = rf"(?: {_QUOTE} , [ ]? | [ ]{{1,8}} )"
 """Between two words of a command, be it a line or a printed list."""
@@ -71,11 +73,11 @@ _FORMS = [
         (?! [A-Z]? [a-z-]{1,19} (?: [^\w+/=.~-] | \.? (?: \s | $ ) ) | realm= | error= )
         (?P<secret> [\w+/=.~-]+ )""",
     # Settings, in a query, an environment, a connection string, JSON, YAML or an XML attribute.
-    rf"""(?i: (?: {_NAME} | \b {_SHORT_NAME} (?= = [^/] | {_QUOTE} ) )
+    rf"""(?i: (?: {_NAME} | \b (?! pwd=/ ) {_SHORT_NAME} (?= = | {_QUOTE} ) )
         (?: {_QUOTE} )? [ ]{{0,8}} (?: => | = | :(?!:) (?! [ ]{{1,8}}+ (?! {_NOT_PROSE} ) ) )
         [ ]{{0,8}} {_VALUE} )""",
     rf"(?i: < [\w:-]{{0,40}}? {_NAME} > (?: <!\[CDATA\[ )?+ (?P<secret> [^<]+? ) (?: \]\]> )? </ )",
-    rf"""(?i: (?<! [\w-] ) - [\w-]{{0,40}}? {_NAME} {_NEXT_WORD}
+    rf"""(?i: (?<! [\w-] ) - [\w-]{{0,40}}? (?: {_NAME} | (?<= - ) {_SHORT_NAME} ) {_NEXT_WORD}
         (?! (?: {_QUOTE} )? - ) {_NOT_PROSE} {_VALUE} )""",
     *(
         rf"""\b (?: {programs} ) [\s"'\\] [^\n|]{{0,400}}? (?<! [\w-] ) - (?: {flags} )
