@@ -1,9 +1,12 @@
+import contextlib
 import tempfile
 from pathlib import Path
 
 import pytest
 
 from tests.drivers.libvirt import daemons
+from tests.drivers.libvirt.guests import Guests
+from tests.service.process import Service
 
 
 @pytest.fixture(scope="session")
@@ -30,3 +33,14 @@ def hosts(_daemons, tmp_path):
     ballast = _daemons[0].folder.parent / "ballast"
     (tmp_path / "domains/heavy.xml").write_text(daemons.HEAVY_GUEST.format(ballast))
     return _daemons
+
+
+@pytest.fixture
+def guests(hosts):
+    with contextlib.closing(Guests(hosts)) as made:
+        yield made
+
+
+@pytest.fixture
+def service(hosts, tmp_path):
+    return lambda **more: Service(tmp_path, {"name": "libvirt", **daemons.settings(hosts, **more)})

@@ -5,6 +5,7 @@ Under root the daemons run as `nobody`. They need nothing of the checkout, or of
 
 import contextlib
 import ctypes
+import functools
 import os
 import pwd
 import shutil
@@ -33,8 +34,18 @@ HEAVY_GUEST = """<domain type='qemu' xmlns:qemu='http://libvirt.org/schemas/doma
 </domain>
 """
 """Its memory is filled from a file, so that at 1 MiB/s its migration lasts until it is hurried."""
+LOCAL = "/proc/self/cwd/local"
+"""One path that is another folder on each host: a daemon and its guests work in the host's own."""
 _QEMU = "libvirt/connection-driver/libvirt_driver_qemu.so"
 _SUBREAPER = 36
+
+
+def hand_over(top):
+    """Give a file or a folder to the daemons' user."""
+    if os.getuid() == 0:
+        user = pwd.getpwnam("nobody")
+        for path in (top, *top.rglob("*")):
+            os.chown(path, user.pw_uid, user.pw_gid, follow_symlinks=False)
 
 
 class Daemon:
@@ -44,7 +55,7 @@ class Daemon:
         self.uri = f"qemu+unix:///session?socket={folder}/run/libvirt/libvirt-sock"
         self.process = None
         self._connection = None
-        for part in ("run", "cfg/libvirt", "drivers"):
+        for part in ("run", "cfg/libvirt", "drivers", "local"):
             (folder / part).mkdir(parents=True)
         (folder / "cfg/libvirt/libvirtd.conf").write_text(
             f'host_uuid="{uuid.uuid4()}"\nlisten_tls=0\nlisten_tcp=0\nauth_unix_rw="none"\n'
@@ -57,14 +68,13 @@ class Daemon:
             p for lib in ("lib/*", "lib64", "lib") for p in Path("/usr").glob(f"{lib}/{_QEMU}")
         )
         (folder / "drivers" / driver.name).symlink_to(driver)
-        self._as_user = ["setpriv", "--no-new-privs"]
+        self.as_user = ["setpriv", "--no-new-privs"]
         if os.getuid() == 0:
             user = pwd.getpwnam("nobody")
-            self._as_user += [f"--reuid={user.pw_uid}", f"--regid={user.pw_gid}", "--clear-groups"]
-            self._as_user += ["--inh-caps=-all", "--bounding-set=-all"]
-            for path in (folder, *folder.rglob("*")):
-                os.chown(path, user.pw_uid, user.pw_gid, follow_symlinks=False)
-            check = [*self._as_user, "test", "!", "-r", "/dev/kvm", "-a", "!", "-w", "/dev/kvm"]
+            self.as_user += [f"--reuid={user.pw_uid}", f"--regid={user.pw_gid}", "--clear-groups"]
+            self.as_user += ["--inh-caps=-all", "--bounding-set=-all"]
+            hand_over(folder)
+            check = [*self.as_user, "test", "!", "-r", "/dev/kvm", "-a", "!", "-w", "/dev/kvm"]
             subprocess.run(check, check=True, cwd="/")
 
     def settings(self):
@@ -77,11 +87,11 @@ class Daemon:
         environment |= {
             "HOME": str(self.folder),
             "LIBVIRT_DRIVER_DIR": str(self.folder / "drivers"),
-            "PATH": "/usr/sbin:/usr/bin:/sbin:/bin",
+            "PATH": f"{self.folder.parent}/bin:/usr/sbin:/usr/bin:/sbin:/bin",
         }
         with (self.folder / "daemon.log").open("ab") as log:
             self.process = subprocess.Popen(
-                [*self._as_user, "libvirtd"],
+                [*self.as_user, "libvirtd"],
                 env=environment,
                 cwd=self.folder,
                 stdin=subprocess.DEVNULL,
@@ -155,22 +165,35 @@ class Daemon:
 
     def ticks(self, name):
         """The BIOS's count of timer interrupts, which moves only while the guest runs."""
+        return int.from_bytes(self.peek(name, 0x46C, 4), "little")
+
+    def peek(self, name, address, size):
         import libvirt
 
         domain = self.ready().lookupByName(name)
-        return int.from_bytes(domain.memoryPeek(0x46C, 4, libvirt.VIR_MEMORY_PHYSICAL), "little")
+        return domain.memoryPeek(address, size, libvirt.VIR_MEMORY_PHYSICAL)
 
     def clear(self):
         import libvirt
 
+        flags = libvirt.VIR_DOMAIN_UNDEFINE_MANAGED_SAVE | libvirt.VIR_DOMAIN_UNDEFINE_KEEP_NVRAM
+        flags |= libvirt.VIR_DOMAIN_UNDEFINE_SNAPSHOTS_METADATA
+
         def cleared():
             for domain in self.ready().listAllDomains():
-                for step in (domain.undefine, domain.destroy):
+                for step in (domain.destroy, functools.partial(domain.undefineFlags, flags)):
                     with contextlib.suppress(libvirt.libvirtError):
                         step()
             return not self.domains()
 
         until(cleared)
+        for path in (self.folder / "local").iterdir():
+            path.unlink()
+
+
+def settings(hosts, **more):
+    hosts = [host.settings() for host in hosts]
+    return {"hosts": hosts, "interval": 0.2, "timeout": 60, "shutdown_timeout": 0, **more}
 
 
 @contextlib.contextmanager
@@ -184,7 +207,8 @@ def two_hosts(folder):
             for children in Path("/proc/self/task").glob("*/children"):
                 with contextlib.suppress(OSError):
                     for pid in children.read_text().split():
-                        if "(qemu-system" in Path(f"/proc/{pid}/stat").read_text():
+                        stat = Path(f"/proc/{pid}/stat").read_text()
+                        if "(qemu-system" in stat or "(swtpm)" in stat:
                             os.waitpid(int(pid), os.WNOHANG)
 
     reaper = threading.Thread(target=reap, daemon=True)
@@ -192,6 +216,11 @@ def two_hosts(folder):
     folder.chmod(0o755)
     (folder / "ballast").write_bytes(b"\1" * 100 * 2**20)
     (folder / "ballast").chmod(0o644)
+    (folder / "bin").mkdir()
+    emulator = folder / "bin/qemu-system-x86_64"
+    emulator.write_text(f'#!/bin/sh\ncd "$HOME"\nexec {shutil.which(emulator.name)} "$@"\n')
+    for path in (emulator.parent, emulator):
+        path.chmod(0o755)
     daemons = [Daemon(name, folder / name) for name in ("h1", "h2")]
     try:
         for daemon in daemons:

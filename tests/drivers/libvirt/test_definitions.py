@@ -3,15 +3,15 @@ from xml.etree.ElementTree import fromstring
 
 import pytest
 
-from vmplan import InputError
-from vmplan.drivers.libvirt.definitions import Definitions
+from vmplan import VM, Action, InputError, Operation
+from vmplan.drivers.libvirt.definitions import Definitions, complete, with_persistent_tpm
 
 BODY = "<memory unit='GiB'>2</memory><vcpu>4</vcpu>"
 
 
 def read(folder, text, vm="web", encoding="utf-8"):
     (folder / f"{vm}.xml").write_text(text, encoding=encoding)
-    return Definitions(folder).read(vm)
+    return Definitions(folder).read(Action.deploy(vm, host="h1"))[0]
 
 
 def test_a_missing_name_and_uuid_come_from_the_id_and_stay_text(tmp_path):
@@ -30,7 +30,7 @@ def test_the_uuid_of_an_id_never_changes(tmp_path):
 def test_a_file_reads_alike_however_it_was_saved(tmp_path, encoding):
     text = f"\r\n<?xml version='1.0' encoding='utf-16'?>\r\n<domain><uuid> {'AB' * 16} </uuid>"
     found = read(tmp_path, text + "<memory>1024</memory></domain>", encoding=encoding)
-    assert (found.uuid, found.resources) == ("abababab-abab-abab-abab-abababababab", {"memory": 1})
+    assert (found.uuid, found.resources["memory"]) == ("abababab-abab-abab-abab-abababababab", 1)
 
 
 @pytest.mark.parametrize(
@@ -40,6 +40,8 @@ def test_a_file_reads_alike_however_it_was_saved(tmp_path, encoding):
         ("<domain><uuid>7</uuid></domain>", "its <uuid> is not one"),
         ("<domain><uuid/><uuid/></domain>", "it has <uuid> twice"),
         ("<domain><memory>lots</memory></domain>", "memory must be a whole number"),
+        ("<domain><memory unit='x'>1</memory></domain>", "its <memory> has an unknown unit"),
+        ("<domain><vcpu current='-1'>2</vcpu></domain>", "vcpu's current must be a whole"),
         ("<network/>", "the root element must be domain"),
         ("<domain>", "line 1, column 9: not valid XML"),
         ("<!DOCTYPE d [<!ENTITY e 'x'>]><domain/>", "line 1: a DOCTYPE"),
@@ -55,4 +57,65 @@ def test_an_id_names_no_file_outside_the_folder(tmp_path):
     (tmp_path / "domains").mkdir()
     (tmp_path / "web.xml").write_text("<domain/>")
     with pytest.raises(InputError, match="cannot hold '/'"):
-        Definitions(tmp_path / "domains").read("../web")
+        Definitions(tmp_path / "domains").read(Action.deploy("../web", host="h1"))
+
+
+CELLS = "<cpu><numa><cell memory='1' unit='GiB'/><cell memory='524288'/></numa></cpu>"
+DIMM = "<devices><memory model='dimm'><target><size unit='M'>256</size></target></memory></devices>"
+VCPUS = "<vcpus><vcpu enabled='yes'/><vcpu enabled='no'/><vcpu enabled='yes'/></vcpus>"
+
+
+@pytest.mark.parametrize(
+    ("body", "cpu", "memory"),
+    [
+        ("<memory>2049</memory>", 1, 3),
+        ("<memory unit='GB'>1</memory><vcpu current='4'>16</vcpu>", 4, 954),
+        ("<memory unit='g'>2</memory><currentMemory>1024</currentMemory>", 1, 2048),
+        (f"<maxMemory unit='T'>1</maxMemory><memory unit='G'>2</memory>{DIMM}", 1, 2048),
+        (f"<vcpu>3</vcpu>{VCPUS}{CELLS}", 2, 1536),
+        (f"<memory>1</memory>{CELLS}{DIMM}", 1, 1792),
+    ],
+)
+def test_the_size_is_read_in_each_of_its_forms(body, cpu, memory):
+    assert complete(f"<domain>{body}</domain>", "a").resources == {"cpu": cpu, "memory": memory}
+
+
+def test_each_interface_has_one_mac_on_every_attempt():
+    def macs(vm):
+        given = "<interface><mac address='52:54:00:00:00:01'/></interface>"
+        text = (
+            f"<domain><devices><interface/>{given}<interface><mac/></interface></devices></domain>"
+        )
+        return [mac.get("address") for mac in fromstring(complete(text, vm).xml).iter("mac")]
+
+    assert macs("a") == macs("a")
+    assert macs("a")[1] == "52:54:00:00:00:01"
+    assert len({*macs("a"), *macs("b")}) == 5
+    assert all(re.fullmatch(r"52(:[0-9a-f]{2}){5}", mac) for mac in macs("a"))
+
+
+def test_an_actions_data_goes_before_the_vms_and_that_before_the_file(tmp_path):
+    def cpus(spec=None, data=None):
+        vm = VM("web", {"cpu": 9}, data=spec)
+        action = Action(Operation.DEPLOY, "web", "h1", spec=vm, data=data)
+        return Definitions(tmp_path).read(action)[0].resources["cpu"]
+
+    one, two, three = (f"<domain><vcpu>{n}</vcpu></domain>" for n in (1, 2, 3))
+    (tmp_path / "web.xml").write_text(one)
+    assert cpus({"owner": "ci"}) == 1
+    assert cpus({"xml": two}) == 2
+    assert cpus({"xml": two}, {"xml": three}) == 3
+    with pytest.raises(InputError, match="the VM's data: its xml must be a string"):
+        cpus({"xml": 7})
+
+
+def test_a_password_stays_in_the_definition_and_out_of_messages():
+    found = complete("<domain><devices><graphics passwd='hunter2'/></devices></domain>", "a")
+    assert "hunter2" in found.xml
+    assert "hunter2" not in repr(found) + found.blanked("QEMU did not like hunter2")
+
+
+def test_an_older_libvirt_is_asked_in_the_definition_to_keep_the_tpm():
+    text = "<domain><devices><tpm><backend type='emulator'/></tpm></devices></domain>"
+    assert fromstring(with_persistent_tpm(text)).find(".//backend").get("persistent_state") == "yes"
+    assert with_persistent_tpm("<domain  />") == "<domain  />"

@@ -6,9 +6,10 @@ import contextlib
 import anyio
 import pytest
 
+from tests.drivers.libvirt.samples import domain
 from vmplan import VM, Controller
-from vmplan.drivers.libvirt.settings import HostSettings
-from vmplan.drivers.libvirt.sightings import Domain, Look, Phase
+from vmplan.drivers.libvirt.settings import HostSettings, Settings
+from vmplan.drivers.libvirt.sightings import Look
 from vmplan.testing import FakeDriver
 
 pytestmark = pytest.mark.libvirt
@@ -21,13 +22,14 @@ class SlowLink:
 
     def __init__(self, name, seconds):
         self.id, self.seconds = name, seconds
-        self.settings = HostSettings(id=name, uri="test:///")
+        self.settings = HostSettings(id=name, uri=f"test:///{name}")
         self.last = self.trouble = None
+        self.stirred = asyncio.Event()
         self.cpus = {}
 
     async def look(self):
         domains = {
-            name: Domain(name=name, uuid=name, phase=Phase.RUNNING, resources={"cpu": cpus})
+            name: domain(name, resources={"cpu": cpus}, definition=None, fault="none is needed")
             for name, cpus in self.cpus.items()
         }
         look = Look(anyio.current_time(), {"cpu": 8}, domains)
@@ -42,7 +44,9 @@ async def watched():
     h1, h2 = SlowLink("h1", 0.1), SlowLink("h2", 9)
     h1.cpus["web"] = 1
     async with Controller.open(":memory:", FakeDriver()) as controller:
-        task = asyncio.create_task(Discovery({"h1": h1, "h2": h2}, controller, 1).run())
+        settings = Settings(hosts=[h1.settings, h2.settings], interval=1)
+        discovery = Discovery({"h1": h1, "h2": h2}, controller, settings, archive=None)
+        task = asyncio.create_task(discovery.run())
         await anyio.sleep(21)
         await controller.update([WEB])
         yield controller, h1, h2
@@ -63,4 +67,4 @@ async def test_a_domain_enlarged_by_hand_is_booked_at_its_new_size():
     async with watched() as (controller, h1, _):
         h1.cpus["web"] = 3
         await anyio.sleep(30)
-        assert controller.vm("web") == VM("web", {"cpu": 3}, conflicts=["db"])
+        assert (controller.vm("web"), controller.host("h1").allocated) == (WEB, {"cpu": 3})

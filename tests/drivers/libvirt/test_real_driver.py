@@ -7,7 +7,7 @@ import threading
 import attrs
 import pytest
 
-from tests.drivers.libvirt.daemons import GUEST
+from tests.drivers.libvirt.daemons import GUEST, settings
 from tests.service.process import until
 from vmplan import VM, Action, ActionFailed, Controller, Outcome, VmplanError
 from vmplan.drivers.libvirt import open_driver
@@ -21,11 +21,7 @@ _ids = itertools.count(1)
 
 @pytest.fixture
 def driver(hosts, tmp_path):
-    def opened(**more):
-        settings = {"hosts": [host.settings() for host in hosts], "shutdown_timeout": 0}
-        return open_driver({**settings, "timeout": 60, "interval": 0.2, **more}, tmp_path)
-
-    return opened
+    return lambda **more: open_driver(settings(hosts, **more), tmp_path)
 
 
 def numbered(action):

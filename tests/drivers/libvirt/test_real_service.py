@@ -7,22 +7,12 @@ from pathlib import Path
 
 import pytest
 
-from tests.drivers.libvirt.daemons import GUEST
+from tests.drivers.libvirt.daemons import GUEST, settings
 from tests.service.process import Service, until
 from vmplan import VM, Controller
 from vmplan.drivers.libvirt import open_driver
 
 pytestmark = [pytest.mark.libvirt, pytest.mark.real_time, pytest.mark.timeout(300)]
-
-
-def settings(hosts, **more):
-    hosts = [host.settings() for host in hosts]
-    return {"hosts": hosts, "interval": 0.2, "timeout": 60, "shutdown_timeout": 0, **more}
-
-
-@pytest.fixture
-def service(hosts, tmp_path):
-    return lambda **more: Service(tmp_path, {"name": "libvirt", **settings(hosts, **more)})
 
 
 def deploy(service, vm, host, memory=32):
@@ -157,11 +147,11 @@ def test_the_copy_on_a_host_that_was_fenced_in_error_is_paused_and_shown(hosts, 
         running.host("fence", "h1")
         until(lambda: running.where("a") == ("running", "h2"))
         h1.ready()
-        until(lambda: running.shows("a runs on h2; destroy its copy on h1, now paused"))
+        until(lambda: running.shows("a runs on h2, so its copy on h1 is paused"))
         assert (h1.domains(), h2.domains()) == ({"a": "paused"}, {"a": "running"})
         assert running.where("a") == ("running", "h2")
         h1.clear()
-        until(lambda: not running.shows("destroy its copy"))
+        until(lambda: not running.shows("its copy on h1"))
 
 
 def test_the_example_domain_runs_on_a_real_host_and_on_the_test_hypervisor(hosts, tmp_path):

@@ -1,25 +1,39 @@
-"""The libvirt driver. Only `link` and `calls` import libvirt-python."""
+"""The libvirt driver. Only `link` and `calls` import libvirt-python.
+
+`definitions` and `storage` read XML, `mobility` decides from it where a domain can go, and `census`
+turns looks at the hosts into an inventory. `discovery` and `driver` act on what those say.
+"""
 
 import importlib.util
+import logging
+import os
 from collections.abc import Mapping
 from contextlib import AbstractAsyncContextManager, aclosing
 from pathlib import Path
 from typing import Any
 
+from vmplan.drivers.libvirt.archive import Archive
 from vmplan.drivers.libvirt.definitions import Definitions
-from vmplan.drivers.libvirt.settings import Settings
+from vmplan.drivers.libvirt.settings import MigrationFlag, Settings
 from vmplan.errors import VmplanError
 from vmplan.formats.structure import structure
 from vmplan.runtime.driver import Driver
+
+log = logging.getLogger("vmplan")
 
 
 def open_driver(settings: Mapping[str, Any], folder: Path) -> AbstractAsyncContextManager[Driver]:
     given = structure(settings, Settings)
     definitions = Definitions(folder / given.domains)
+    # Under systemd the settings' folder is not the service's to write in.
+    state = os.environ.get("STATE_DIRECTORY", "").partition(":")[0]
+    archive = folder / (given.archive or Path(state, "archive"))
+    if MigrationFlag.NON_SHARED_DISK in given.migration_flags:
+        log.warning("non_shared_disk has no effect; name the domains in `copy_disks`")
     if importlib.util.find_spec("libvirt") is None:
         raise VmplanError(
             "this driver needs libvirt-python; in vmplan's checkout: pip install '.[libvirt]'"
         )
     from vmplan.drivers.libvirt.driver import LibvirtDriver
 
-    return aclosing(LibvirtDriver(given, definitions))
+    return aclosing(LibvirtDriver(given, definitions, Archive(archive)))

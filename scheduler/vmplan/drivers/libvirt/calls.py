@@ -6,13 +6,18 @@ Dropping the last reference to one of libvirt's objects is a blocking call too, 
 import contextlib
 import functools
 import operator
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
+import attrs
 import libvirt
 
+from vmplan import values
+from vmplan.drivers.libvirt import definitions, storage
 from vmplan.drivers.libvirt.settings import HostSettings, Settings
-from vmplan.drivers.libvirt.sightings import Domain, Look, Phase
+from vmplan.drivers.libvirt.sightings import Domain, Extra, Look, Phase
+from vmplan.drivers.libvirt.storage import Pool
+from vmplan.errors import InputError
 
 _PAUSES = {
     libvirt.VIR_DOMAIN_PAUSED_STARTING_UP: Phase.STARTING,
@@ -25,22 +30,46 @@ _PHASES = {
     libvirt.VIR_DOMAIN_SHUTDOWN: Phase.STOPPING,
     libvirt.VIR_DOMAIN_CRASHED: Phase.PAUSED,
 }
+_EXTRAS = {
+    Extra.SAVE: libvirt.VIR_CONNECT_LIST_DOMAINS_MANAGEDSAVE,
+    Extra.SNAPSHOTS: libvirt.VIR_CONNECT_LIST_DOMAINS_HAS_SNAPSHOT,
+    Extra.CHECKPOINTS: libvirt.VIR_CONNECT_LIST_DOMAINS_HAS_CHECKPOINT,
+}
+_AUTOSTART = libvirt.VIR_CONNECT_LIST_DOMAINS_AUTOSTART
+_PERSISTENT = libvirt.VIR_CONNECT_LIST_DOMAINS_PERSISTENT
+_DISCARDS = {
+    Extra.SAVE: libvirt.VIR_DOMAIN_UNDEFINE_MANAGED_SAVE,
+    Extra.SNAPSHOTS: libvirt.VIR_DOMAIN_UNDEFINE_SNAPSHOTS_METADATA,
+    Extra.CHECKPOINTS: libvirt.VIR_DOMAIN_UNDEFINE_CHECKPOINTS_METADATA,
+}
+_KEEP_TPM = 64
+"""VIR_DOMAIN_UNDEFINE_KEEP_TPM, which is missing where the bindings were built before 8.9."""
+_DEFINITION = libvirt.VIR_DOMAIN_XML_SECURE | libvirt.VIR_DOMAIN_XML_INACTIVE
+
 _GONE = libvirt.VIR_ERR_NO_DOMAIN
 _WRONG_STATE = libvirt.VIR_ERR_OPERATION_INVALID
 _NO_FLAG = libvirt.VIR_ERR_INVALID_ARG
 
 
-def look(connection: Any, began: float) -> Look:
+def look(connection: Any, began: float, only: str | None = None) -> Look:
+    """At a whole host, or at its storage and one domain."""
     _, memory, cpus, *_ = connection.getInfo()
+    handles = [h for h in connection.listAllDomains() if only in (None, h.name())]
+    # One question for all domains, in place of one for each.
+    marked: dict[int, set[str]] = {}
+    for flag in (_PERSISTENT, _AUTOSTART, *_EXTRAS.values()):
+        marked[flag] = set()
+        with _unless(_NO_FLAG):
+            marked[flag] = {handle.name() for handle in connection.listAllDomains(flag)}
     domains = {}
-    for handle in connection.listAllDomains():
+    for handle in handles:
         with _unless(_GONE):
-            domains[handle.name()] = _seen(handle)
-    return Look(began, {"cpu": cpus, "memory": memory}, domains)
+            domains[handle.name()] = _described(handle, marked)
+    return Look(began, {"cpu": cpus, "memory": memory}, domains, _pools(connection))
 
 
 def find(connection: Any, name: str, uuid: str | None = None) -> Domain | None:
-    """The domain with this UUID, or else with this name."""
+    """The domain with this UUID, or else with this name. It comes without its definition."""
     if uuid is not None:
         with _unless(_GONE):
             return _seen(connection.lookupByUUIDString(uuid))
@@ -54,20 +83,56 @@ def find_with_job(connection: Any, name: str) -> Domain | None:
         handle, busy = connection.lookupByName(name), False
         with _unless(_WRONG_STATE, libvirt.VIR_ERR_NO_SUPPORT):
             busy = handle.jobInfo()[0] != libvirt.VIR_DOMAIN_JOB_NONE
-        return _seen(handle, busy)
+        return attrs.evolve(_seen(handle), busy=busy)
     return None
 
 
-def create(connection: Any, xml: str) -> None:
-    """Start first and define after, so that a start that fails leaves nothing behind."""
-    connection.createXML(xml)
+def export(connection: Any, domain: Domain) -> tuple[str, dict[str, str]]:
+    """Its definition, and those of its snapshots and checkpoints. Parents sort before children."""
+    handle = connection.lookupByName(domain.name)
+    others = {}
+    if Extra.SNAPSHOTS in domain.extras:
+        found = handle.listAllSnapshots(libvirt.VIR_DOMAIN_SNAPSHOT_LIST_TOPOLOGICAL)
+        for index, each in enumerate(found, 1):
+            text = each.getXMLDesc(libvirt.VIR_DOMAIN_SNAPSHOT_XML_SECURE)
+            others[f"snapshot-{index:04}"] = text
+    if Extra.CHECKPOINTS in domain.extras:
+        found = handle.listAllCheckpoints(libvirt.VIR_DOMAIN_CHECKPOINT_LIST_TOPOLOGICAL)
+        for index, each in enumerate(found, 1):
+            text = each.getXMLDesc(libvirt.VIR_DOMAIN_CHECKPOINT_XML_SECURE)
+            others[f"checkpoint-{index:04}"] = text
+    return handle.XMLDesc(_DEFINITION), others
+
+
+def disk_sizes(connection: Any, name: str, devices: Sequence[str]) -> dict[str, int]:
+    """It raises for a disk that the host cannot open."""
+    handle = connection.lookupByName(name)
+    return {device: handle.blockInfo(device)[0] for device in devices}
+
+
+def create(connection: Any, name: str, xml: str) -> None:
+    """Define first, because libvirt deletes the TPM of a transient domain that fails to start."""
+    new = find(connection, name) is None
+    handle = connection.defineXML(xml)
+    try:
+        handle.create()
+    except libvirt.libvirtError:
+        if new:
+            undefine_leftover(connection, name, handle.UUIDString())
+        raise
+
+
+def define(connection: Any, xml: str) -> None:
     connection.defineXML(xml)
 
 
 def keep(connection: Any, name: str) -> None:
-    """Define a transient domain, which would vanish when it stops."""
-    flags = libvirt.VIR_DOMAIN_XML_SECURE | libvirt.VIR_DOMAIN_XML_INACTIVE
-    connection.defineXML(connection.lookupByName(name).XMLDesc(flags))
+    """Define a transient domain, which would vanish with its TPM when it stops."""
+    connection.defineXML(connection.lookupByName(name).XMLDesc(_DEFINITION))
+
+
+def set_autostart(connection: Any, name: str, autostart: bool) -> None:
+    connection.lookupByName(name).setAutostart(int(autostart))
 
 
 def start(connection: Any, name: str) -> None:
@@ -87,55 +152,104 @@ def destroy(connection: Any, name: str) -> None:
         connection.lookupByName(name).destroy()
 
 
-def undefine(connection: Any, name: str) -> None:
-    """Disks and NVRAM stay."""
-    flags = libvirt.VIR_DOMAIN_UNDEFINE_MANAGED_SAVE
-    flags |= libvirt.VIR_DOMAIN_UNDEFINE_SNAPSHOTS_METADATA
-    rarer = (
-        libvirt.VIR_DOMAIN_UNDEFINE_CHECKPOINTS_METADATA | libvirt.VIR_DOMAIN_UNDEFINE_KEEP_NVRAM
-    )
+def undefine(connection: Any, name: str, discard: Collection[str] = ()) -> None:
+    """Disks, NVRAM and the TPM stay. libvirt refuses to drop an extra that is not named."""
+    flags = sum(flag for extra, flag in _DISCARDS.items() if extra in discard)
+    keep_nvram = libvirt.VIR_DOMAIN_UNDEFINE_KEEP_NVRAM
     with _unless(_GONE):
         handle = connection.lookupByName(name)
-        for known in (flags | rarer, flags):  # Not every hypervisor knows every flag.
-            with _unless(_NO_FLAG):
-                handle.undefineFlags(known)
-                return
-        handle.undefine()
+        with _unless(_NO_FLAG):
+            handle.undefineFlags(flags | keep_nvram | _KEEP_TPM)
+            return
+        # Before libvirt 8.9, only the definition can ask for its TPM to be kept.
+        text = handle.XMLDesc(_DEFINITION)
+        if (keeping := definitions.with_persistent_tpm(text)) != text:
+            handle = connection.defineXML(keeping)
+        with _unless(_NO_FLAG):
+            handle.undefineFlags(flags | keep_nvram)
+            return
+        handle.undefineFlags(flags)  # This hypervisor has no NVRAM.
 
 
-def undefine_leftover(connection: Any, name: str, uuid: str) -> None:
+def undefine_leftover(connection: Any, name: str, uuid: str, discard: Collection[str] = ()) -> None:
     """Neither a copy that runs, nor another domain that only has the same name."""
     found = find(connection, name)
     if found is not None and found.uuid == uuid and not found.active:
-        undefine(connection, name)
+        undefine(connection, name, discard)
 
 
-def migrate(connection: Any, domain: Domain, target: HostSettings, settings: Settings) -> None:
-    """Peer to peer: the source's daemon sees it through, whatever becomes of this process."""
-    names = ["peer2peer", "persist_dest", "undefine_source"]
-    names += ["live", *settings.migration_flags] if domain.active else ["offline"]
+def migrate(
+    connection: Any,
+    name: str,
+    target: HostSettings,
+    settings: Settings,
+    disks: Sequence[str],
+    undefine_source: bool,
+) -> None:
+    """Live and peer to peer: the source's daemon sees it through, whatever becomes of us."""
+    names = ["live", "peer2peer", "persist_dest", *settings.live_flags]
+    given: dict[str, object] = {
+        "migrate_uri": target.migrate_uri,
+        "bandwidth": settings.migration_bandwidth,
+    }
+    if undefine_source:
+        names.append("undefine_source")
+    if disks:
+        names.append("non_shared_disk")
+        given["migrate_disks"] = list(disks)
+        if target.migrate_uri and target.migrate_uri.startswith("unix:"):
+            given["disks_uri"] = f"{target.migrate_uri}-disks"  # libvirt picks no socket itself.
     flags = functools.reduce(
-        operator.or_, (getattr(libvirt, f"VIR_MIGRATE_{name.upper()}") for name in names)
+        operator.or_, (getattr(libvirt, f"VIR_MIGRATE_{flag.upper()}") for flag in names)
     )
-    given = {"migrate_uri": target.migrate_uri, "bandwidth": settings.migration_bandwidth}
     parameters = {key: value for key, value in given.items() if value is not None}
-    handle = connection.lookupByName(domain.name)
-    handle.migrateToURI3(target.peer_uri or target.uri, parameters, flags)
+    connection.lookupByName(name).migrateToURI3(target.peer_uri or target.uri, parameters, flags)
 
 
-def _seen(handle: Any, busy: bool = False) -> Domain:
-    _, kibibytes, _, cpus, _ = handle.info()
-    persistent = bool(handle.isPersistent())
+def _seen(handle: Any) -> Domain:
     state, reason = handle.state()
     paused = state == libvirt.VIR_DOMAIN_PAUSED
+    off = state == libvirt.VIR_DOMAIN_SHUTOFF
     return Domain(
         name=handle.name(),
         uuid=handle.UUIDString(),
         phase=_PAUSES.get(reason, Phase.PAUSED) if paused else _PHASES.get(state, Phase.RUNNING),
-        resources={"cpu": cpus, "memory": -(-kibibytes // 1024)},
-        persistent=persistent,
-        busy=busy,
+        destroyed=off and reason == libvirt.VIR_DOMAIN_SHUTOFF_DESTROYED,
     )
+
+
+def _described(handle: Any, marked: Mapping[int, Collection[str]]) -> Domain:
+    name = handle.name()
+    domain = attrs.evolve(
+        _seen(handle),
+        persistent=name in marked[_PERSISTENT],
+        autostart=name in marked[_AUTOSTART],
+        extras=tuple(extra.value for extra, flag in _EXTRAS.items() if name in marked[flag]),
+    )
+    try:
+        definition = definitions.parse(handle.XMLDesc(_DEFINITION))
+        live = definitions.parse(handle.XMLDesc()) if domain.active else None
+    except (InputError, UnicodeError, libvirt.libvirtError) as error:
+        # This one domain must not hide the others. If it or the host has gone, `info` raises too.
+        _, kibibytes, _, cpus, _ = handle.info()
+        resources = {"cpu": cpus, "memory": -(-kibibytes // 1024)}
+        return attrs.evolve(domain, resources=resources, fault=values.remark(error))
+    # It may take the size in its definition at any moment, by a power cycle.
+    size = {k: max(v, live.resources[k]) if live else v for k, v in definition.resources.items()}
+    parts = live.parts if live else ()
+    return attrs.evolve(domain, resources=size, definition=definition, live_parts=parts)
+
+
+def _pools(connection: Any) -> tuple[Pool, ...]:
+    """A pool that cannot be read shares nothing, and a host need not have a storage driver."""
+    handles, pools = [], []
+    with contextlib.suppress(libvirt.libvirtError):
+        handles = connection.listAllStoragePools(libvirt.VIR_CONNECT_LIST_STORAGE_POOLS_ACTIVE)
+    for handle in handles:
+        with contextlib.suppress(libvirt.libvirtError, InputError):
+            pools.append(storage.read_pool(handle.XMLDesc()))
+    connection.getLibVersion()  # It raises if the errors meant that the host has gone.
+    return tuple(pools)
 
 
 @contextlib.contextmanager

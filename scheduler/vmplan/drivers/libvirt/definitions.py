@@ -1,8 +1,9 @@
-"""The folder of domain XML files. The VM `web` is `web.xml`, and its domain is called `web`.
+"""Domain XML: what it says of a domain's size and state, and the folder of files to deploy from.
 
-A file that has no name or no UUID is given one. Each is read afresh for every deploy.
+A definition can hold passwords, so its text is never shown.
 """
 
+import hashlib
 import os
 import uuid
 from collections.abc import Mapping
@@ -12,9 +13,11 @@ from xml.etree.ElementTree import Element, SubElement, tostring
 import attrs
 
 from vmplan import values
+from vmplan.drivers.libvirt.storage import Part, parts_of
 from vmplan.errors import InputError, at
 from vmplan.formats import xml
 from vmplan.formats.document import read_text
+from vmplan.plan.action import Action
 
 MAX_BYTES = 2**20
 
@@ -29,33 +32,92 @@ _BYTES = {"b": 1, "byte": 1, "bytes": 1} | {
 
 @attrs.frozen
 class Definition:
-    path: Path
     xml: str = attrs.field(repr=False)
     uuid: str
     resources: Mapping[str, float]
+    parts: tuple[Part, ...]
+    secrets: tuple[str, ...] = attrs.field(default=(), repr=False)
+
+    def blanked(self, message: str) -> str:
+        """A message of libvirt's, without the passwords that it may quote."""
+        for secret in self.secrets:
+            message = message.replace(secret, "***")
+        return message
+
+
+def parse(text: str) -> Definition:
+    """A definition that is complete, as libvirt gives them out."""
+    return _definition(text, xml.document(text, "domain", limit=MAX_BYTES))
+
+
+def complete(text: str, vm: str) -> Definition:
+    """A user's definition, given the name, UUID and MAC addresses that it leaves out.
+
+    They follow from the VM's ID, so that every attempt on every host has the same.
+    """
+    domain = xml.document(text.lstrip(), "domain", limit=MAX_BYTES)
+    for tag, default in ("name", vm), ("uuid", str(uuid.uuid5(_NAMESPACE, vm))):
+        if len(found := domain.findall(tag)) > 1:
+            raise InputError(f"it has <{tag}> twice")
+        element = found[0] if found else SubElement(domain, tag)
+        element.text = xml.text(element, ".", default)
+    if (name := xml.text(domain, "name")) != vm:
+        raise InputError(f"its <name> must be {vm!r}, not {values.shown(name)}")
+    for index, interface in enumerate(domain.iterfind("devices/interface")):
+        mac = interface.find("mac")
+        if mac is None:
+            mac = SubElement(interface, "mac")
+        if not mac.get("address"):
+            # 52 marks it as locally administered. The other 40 bits make a clash unlikely.
+            digest = hashlib.sha256(f"{_uuid(domain)} {index}".encode()).digest()
+            mac.set("address", f"52:{digest[:5].hex(':')}")
+    return _definition(tostring(domain, "unicode"), domain)
+
+
+def with_persistent_tpm(text: str) -> str:
+    """The same definition, but libvirt keeps its TPM's state when it is undefined."""
+    domain = xml.document(text, "domain")
+    backends = domain.findall("devices/tpm/backend[@type='emulator']")
+    for backend in backends:
+        backend.set("persistent_state", "yes")
+    return tostring(domain, "unicode") if backends else text
 
 
 class Definitions:
+    """Where the definition of a VM that has never run comes from."""
+
     def __init__(self, folder: Path) -> None:
         if not os.path.isdir(folder):
             raise InputError(f"domains: {folder} is not a folder")
         self._folder = folder
 
-    def read(self, vm: str) -> Definition:
+    def read(self, action: Action) -> tuple[Definition, str]:
+        """The definition in the action's data, the VM's data or its file; and which it was."""
+        vm = action.vm
+        given = {
+            "the action's data": action.data,
+            "the VM's data": action.spec and action.spec.data,
+        }
+        for place, data in given.items():
+            if isinstance(data, Mapping) and "xml" in data:
+                with at(place):
+                    if not isinstance(data["xml"], str):
+                        raise InputError("its xml must be a string")
+                    return complete(data["xml"], vm), place
         if os.sep in vm:
             raise InputError(f"a domain's name cannot hold {os.sep!r}")
         path = self._folder / f"{vm}.xml"
-        text = read_text(path).lstrip()
+        text = read_text(path)
         with at(path):
-            domain = xml.document(text, "domain", limit=MAX_BYTES)
-            for tag, default in ("name", vm), ("uuid", str(uuid.uuid5(_NAMESPACE, vm))):
-                if len(found := domain.findall(tag)) > 1:
-                    raise InputError(f"it has <{tag}> twice")
-                element = found[0] if found else SubElement(domain, tag)
-                element.text = xml.text(element, ".", default)
-            if (name := xml.text(domain, "name")) != vm:
-                raise InputError(f"its <name> must be {vm!r}, not {values.shown(name)}")
-            return Definition(path, tostring(domain, "unicode"), _uuid(domain), _size(domain))
+            return complete(text, vm), str(path)
+
+
+def _definition(text: str, domain: Element) -> Definition:
+    size = {"cpu": _cpus(domain), "memory": -(-_memory(domain) // 2**20)}
+    secrets = [graphics.get("passwd") for graphics in domain.iterfind("devices/graphics")]
+    secrets += [cookie.text for cookie in domain.iter("cookie")]
+    secrets += [source.get("query") for source in domain.iter("source")]
+    return Definition(text, _uuid(domain), size, parts_of(domain), tuple(filter(None, secrets)))
 
 
 def _uuid(domain: Element) -> str:
@@ -66,12 +128,37 @@ def _uuid(domain: Element) -> str:
         raise InputError(f"its <uuid> is not one: {values.shown(text)}") from None
 
 
-def _size(domain: Element) -> dict[str, float]:
-    """What it asks for, as far as that is plain. Whether it is valid is for libvirt to say."""
-    size: dict[str, float] = {}
-    vcpu, memory = domain.find("vcpu"), domain.find("memory")
-    if vcpu is not None and "current" not in vcpu.attrib:
-        size["cpu"] = xml.integer(domain, "vcpu")
-    if memory is not None and (unit := _BYTES.get(memory.get("unit", "KiB").lower())):
-        size["memory"] = -(-xml.integer(domain, "memory") * unit // 2**20)
-    return size
+def _cpus(domain: Element) -> int:
+    """The vCPUs that are plugged in."""
+    if enabled := domain.findall("vcpus/vcpu[@enabled='yes']"):
+        return len(enabled)
+    vcpu = domain.find("vcpu[@current]")
+    if vcpu is not None:
+        return _whole(vcpu.get("current"), "vcpu's current")
+    return _whole(xml.text(domain, "vcpu", "1"), "vcpu")
+
+
+def _memory(domain: Element) -> int:
+    """The bytes that a guest can take: with an empty balloon, and nothing more plugged in.
+
+    As in libvirt, NUMA cells and memory devices together take the place of <memory>.
+    """
+    if cells := domain.findall("cpu/numa/cell"):
+        amounts = [(cell, cell.get("memory")) for cell in cells]
+        amounts += [(size, size.text) for size in domain.iterfind("devices/memory/target/size")]
+    else:
+        amounts = [(memory, memory.text) for memory in domain.findall("memory")[:1]]
+    total = 0
+    for element, amount in amounts:
+        unit = element.get("unit") or "KiB"
+        if unit.lower() not in _BYTES:
+            raise InputError(f"its <{element.tag}> has an unknown unit: {values.shown(unit)}")
+        total += _whole(amount, "memory") * _BYTES[unit.lower()]
+    return total
+
+
+def _whole(text: str | None, what: str) -> int:
+    digits = (text or "").strip().removeprefix("+")
+    if not (digits.isascii() and digits.isdigit() and len(digits) <= 20):
+        raise InputError(f"{what} must be a whole number, not {values.shown(text or '')}")
+    return int(digits)

@@ -1,20 +1,28 @@
-"""Keeps the controller's inventory in step with the hosts.
+"""Keeps the controller's inventory, and its facts about each domain, in step with the hosts.
 
 Each host is looked at by a task of its own, and each sync takes the latest look of every host, so
 a hung host delays no other.
 """
 
+import asyncio
 import contextlib
+import functools
 import logging
 from collections.abc import Mapping
 
 import anyio
 import attrs
 
+from vmplan.cluster.facts import Facts
+from vmplan.cluster.record import VMState
 from vmplan.drivers.libvirt import calls
-from vmplan.drivers.libvirt.census import Books, Census, census
-from vmplan.drivers.libvirt.link import HostError, Link
+from vmplan.drivers.libvirt.archive import Archive
+from vmplan.drivers.libvirt.census import Books, Census
+from vmplan.drivers.libvirt.link import HostError, Link, last_looks
+from vmplan.drivers.libvirt.mobility import Fleet, Stored
+from vmplan.drivers.libvirt.settings import Settings
 from vmplan.drivers.libvirt.sightings import Domain, Look, Phase
+from vmplan.drivers.threads import detached
 from vmplan.errors import InputError
 from vmplan.runtime.controller import Controller
 
@@ -22,14 +30,25 @@ log = logging.getLogger("vmplan")
 
 _FIRST_LOOKS = 2.0
 """Seconds that the first sync waits for every host, so that a restart closes none to new VMs."""
+_LEAST_PAUSE = 0.5
+"""Seconds between two looks at a host, and between two syncs, however much happens."""
+_END = "`virsh destroy` cuts the power of"
 
 
 class Discovery:
-    def __init__(self, links: Mapping[str, Link], controller: Controller, interval: float) -> None:
+    def __init__(
+        self,
+        links: Mapping[str, Link],
+        controller: Controller,
+        settings: Settings,
+        archive: Archive,
+    ) -> None:
         self._links = links
         self._controller = controller
-        self._interval = interval
-        self._news = anyio.Event()
+        self._settings = settings
+        self._archive = archive
+        self._news = asyncio.Event()
+        self._synced = asyncio.Event()
         self._told: dict[str, Look] = {}
         self._missed: dict[tuple[str, str], float] = {}
         """When each domain was first found gone from a host, until all have been searched."""
@@ -39,73 +58,119 @@ class Discovery:
         async with anyio.create_task_group() as tasks:
             for link in self._links.values():
                 tasks.start_soon(self._follow, link, name=f"vmplan looks at {link.id}")
+            tasks.start_soon(self._keep_archiving, name="vmplan archives definitions")
             with anyio.move_on_after(_FIRST_LOOKS):
                 while not all(link.last or link.trouble for link in self._links.values()):
-                    await self._await_news()
+                    await self._news.wait()
+                    self._news.clear()
             while True:
+                self._news.clear()
                 await self._sync()
-                with anyio.move_on_after(self._interval):
-                    await self._await_news()
+                self._synced.set()
+                await self._pause(self._news)
 
-    async def _await_news(self) -> None:
-        await self._news.wait()
-        self._news = anyio.Event()
+    async def _pause(self, cut_short: asyncio.Event) -> None:
+        with anyio.move_on_after(self._settings.interval):
+            await anyio.sleep(_LEAST_PAUSE)
+            await cut_short.wait()
 
     async def _follow(self, link: Link) -> None:
         while True:
-            before = link.trouble, link.last is None
+            trouble, last = link.trouble, link.last
+            link.stirred.clear()
             await link.look()
-            if before != (link.trouble, link.last is None):
+            if (trouble, last is None) != (link.trouble, link.last is None):
                 self._news.set()
                 if link.trouble:
                     log.warning("cannot reach %s", link.trouble)
                 else:
                     log.info("connected to %s", link.id)
-            await anyio.sleep(self._interval)
+            elif last and link.last and last.domains != link.last.domains:
+                self._news.set()
+            await self._pause(link.stirred)
 
     async def _sync(self) -> None:
         links, now = self._links, anyio.current_time()
         looks = {id_: link.last for id_, link in links.items() if link.last and not link.trouble}
         oldest = min((look.began for look in looks.values()), default=now)
         books = self._books()
-        found = census(self._with_the_missed(looks, books, oldest, now), books)
+        census = Census(self._with_the_missed(looks, books, oldest, now), books, self._settings)
         down = {
             id_: link.trouble or "it has not answered yet"
             for id_, link in links.items()
-            if id_ not in looks
+            if id_ not in looks and id_ not in books.decommissioned
         }
-        await self._controller.sync(
-            [links[host].settings.host(look.capacity) for host, look in looks.items()],
-            running=found.running,
-            off=found.off,
+        facts = self._facts(census, books)
+        synced = await self._controller.sync(
+            [links[host].settings.host(looks[host].capacity) for host in census.running],
+            running=census.running,
+            off=census.off,
+            unmanaged=census.unmanaged,
+            facts=facts,
             unreachable=down,
-            age=now - oldest,
+            readmit=False,
+            age=anyio.current_time() - oldest,
         )
-        await self._grow(found, books)
-        troubles = [link.trouble for link in links.values() if link.trouble]
-        await self._alert("libvirt", [f"cannot reach {trouble}" for trouble in troubles])
-        twins = [await self._part(copies, books) for copies in found.twins]
-        await self._alert("libvirt domains", [*filter(None, twins), *found.unusable])
+        if synced.forgotten or any(vm not in facts for vm in synced.changed):
+            self._news.set()  # What we say of a domain depends on the books, which have changed.
+        troubles = [links[host].trouble for host in down]
+        await self._alert("libvirt", [f"cannot reach {each}" for each in troubles if each])
+        warnings = []
+        for copies in census.copies:
+            await self._disarm(copies, books)
+            warnings.append(await self._part(copies, books))
+        await self._alert("libvirt domains", list(filter(None, warnings)))
 
     def _books(self) -> Books:
+        controller = self._controller
         homes, fenced = {}, set()
         for host in self._links:
-            with contextlib.suppress(InputError):  # It was never reached.
-                usage = self._controller.host(host)
+            with contextlib.suppress(InputError):  # It was never reached, or was decommissioned.
+                usage = controller.host(host)
                 homes.update(dict.fromkeys(usage.vms, host))
                 if usage.fenced:
                     fenced.add(host)
-        return Books(self._controller.vm, homes, fenced)
+        stored = {vm: Stored.of(controller.facts(vm)) for vm in controller.vms()}
+        lost = [vm for vm in stored if stored[vm] and vm not in homes]
+        return Books(
+            stored=stored,
+            homes=homes,
+            parked={vm for vm in lost if controller.explain(vm).state is VMState.PARKED},
+            fenced=fenced,
+            decommissioned=controller.decommissioned(),
+        )
 
-    async def _grow(self, found: Census, books: Books) -> None:
-        """Book the domains that were enlarged by hand. A sync leaves a known VM's size alone."""
-        for host, vms in (*found.running.items(), *found.off.items()):
-            for seen in vms:
-                if books.homes.get(seen.id) == host and (vm := books.vm(seen.id)):
-                    size = {k: max(v, seen.resources.get(k, 0)) for k, v in vm.resources.items()}
-                    if size != vm.resources:
-                        with contextlib.suppress(InputError):  # Not while it migrates.
-                            await self._controller.update([attrs.evolve(vm, resources=size)])
+    def _facts(self, census: Census, books: Books) -> dict[str, Facts]:
+        """Those of a known VM come only from the host that it is booked on.
+
+        A copy that is arriving elsewhere may not have its autostart yet.
+        """
+        fleet, facts = Fleet(self._settings, last_looks(self._links)), {}
+        for vm, (host, domain) in census.found.items():
+            if vm not in books.stored or books.homes.get(vm) == host:
+                facts[vm] = fleet.facts(host, domain, books.stored.get(vm))
+        for vm, stored in books.stored.items():
+            if stored and vm not in census.found:
+                facts[vm] = fleet.restart_facts(vm, stored)
+        return facts
+
+    async def _keep_archiving(self) -> None:
+        """Each definition is archived ahead, since a VM with no host is released by no action."""
+        archived: dict[str, str] = {}
+        while True:
+            self._synced.clear()
+            stored = {vm: Stored.of(self._controller.facts(vm)) for vm in self._controller.vms()}
+            current = {vm: each.xml for vm, each in stored.items() if each and each.xml}
+            archived = {vm: xml for vm, xml in archived.items() if current.get(vm) == xml}
+            faults = []
+            try:
+                for vm in sorted(current.keys() - archived.keys()):
+                    await detached(functools.partial(self._archive.keep, vm, current[vm]))
+                    archived[vm] = current[vm]
+            except InputError as error:
+                faults.append(f"{vm}: {error}")
+            await self._alert("libvirt archive", faults)
+            await self._synced.wait()
 
     def _with_the_missed(
         self, looks: Mapping[str, Look], books: Books, oldest: float, now: float
@@ -126,8 +191,25 @@ class Discovery:
             self._told[host] = attrs.evolve(look, domains={**look.domains, **kept})
         return {host: self._told[host] for host in looks}
 
+    async def _disarm(self, copies: Mapping[str, Domain], books: Books) -> None:
+        """Take the autostart off leftovers, which would run beside the VM after a reboot."""
+        for host, copy in copies.items():
+            home = books.homes.get(copy.name, host)
+            if copy.active or not copy.autostart or home == host or home not in copies:
+                continue
+            with contextlib.suppress(HostError):
+                own = await self._links[home].ask(calls.find, copy.name, copy.uuid)
+                if own is not None and own.phase is Phase.RUNNING:
+                    await self._links[host].ask(calls.set_autostart, copy.name, False)
+                    log.warning(
+                        "%s runs on %s; its autostart on %s is off now", copy.name, home, host
+                    )
+
     async def _part(self, copies: Mapping[str, Domain], books: Books) -> str | None:
         """Pause the copies of a domain that run beside the one on record. Returns the warning."""
+        copies = {h: d for h, d in copies.items() if d.active and d.phase is not Phase.MOVING}
+        if len(copies) < 2:
+            return None
         homes = [host for host, domain in copies.items() if books.homes.get(domain.name) == host]
         home = homes[0] if len(homes) == 1 else next(iter(copies))
         name, uuid = copies[home].name, copies[home].uuid
@@ -145,14 +227,16 @@ class Discovery:
                 if stray is None or stray.phase not in (Phase.RUNNING, Phase.PAUSED):
                     continue
                 if len(homes) != 1:
-                    warnings.append(f"{name} runs on both {home} and {host}; destroy one copy")
+                    warnings.append(f"{name} runs on both {home} and {host}; {_END} one copy")
                     continue
                 if stray.phase is Phase.RUNNING:
                     await self._links[host].ask(calls.suspend, stray.name)
             except HostError as error:
                 warnings.append(f"{name} may run on both {home} and {host}: {error}")
             else:
-                warnings.append(f"{name} runs on {home}; destroy its copy on {host}, now paused")
+                warnings.append(
+                    f"{name} runs on {home}, so its copy on {host} is paused; {_END} it"
+                )
         return "; ".join(warnings)
 
     async def _alert(self, source: str, lines: list[str]) -> None:

@@ -5,11 +5,13 @@ overdue is asked no more until that returns, so a hung one holds a bounded numbe
 """
 
 import asyncio
+import contextlib
 import functools
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
+import attrs
 import libvirt
 
 from vmplan import values
@@ -23,6 +25,13 @@ T = TypeVar("T")
 
 _KEEPALIVE = 5, 6
 """Seconds between pings, and how many may go unanswered before the connection is dropped."""
+_BAD_XML = libvirt.VIR_ERR_XML_ERROR, libvirt.VIR_ERR_XML_DETAIL
+_PARSER = libvirt.VIR_FROM_DOMAIN
+_EVENTS = (
+    libvirt.VIR_DOMAIN_EVENT_ID_LIFECYCLE,
+    libvirt.VIR_DOMAIN_EVENT_ID_DEVICE_ADDED,
+    libvirt.VIR_DOMAIN_EVENT_ID_DEVICE_REMOVED,
+)
 
 
 class HostError(VmplanError):
@@ -37,6 +46,10 @@ class Refused(HostError):
     """The daemon answered with an error."""
 
 
+class Invalid(Refused):
+    """The daemon found fault with a definition, as any other would."""
+
+
 class Link:
     def __init__(self, settings: HostSettings, timeout: float) -> None:
         self.id = settings.id
@@ -47,6 +60,10 @@ class Link:
         self.started: dict[str, tuple[str, float]] = {}
         """By name, each domain sent here that no look has accounted for: its UUID, and when the
         call returned. That is infinity while the call is open."""
+        self.stirred = asyncio.Event()
+        """Set when the host tells of a change to a domain. Not every change is told."""
+        self._loop = asyncio.get_running_loop()
+        self._callbacks: list[int] = []
         self._timeout = timeout
         self._questions: dict[asyncio.Future[Any], float] = {}
         self._connection: Any = None
@@ -82,9 +99,16 @@ class Link:
             began = self.last.began
             self.started = {name: sent for name, sent in self.started.items() if sent[1] >= began}
 
+    async def look_again(self, name: str, *, at_all: bool = False) -> Look:
+        """The last look, brought up to date on the host's storage and on one domain, or on all."""
+        last = None if at_all else self.last
+        look = await self.ask(calls.look, self._loop.time(), name if last else None)
+        others = {k: v for k, v in last.domains.items() if k != name} if last else {}
+        return attrs.evolve(look, domains={**others, **look.domains})
+
     def close(self) -> None:
         """The connection ends with the last call that uses it."""
-        detached(functools.partial(setattr, self, "_connection", None))
+        detached(self._disconnect)
 
     def _call(self, call: Callable[..., T], arguments: tuple[object, ...]) -> T:
         connection = None
@@ -93,7 +117,9 @@ class Link:
             return call(connection, *arguments)
         except libvirt.libvirtError as error:
             why = values.remark(f"{self.id}: {error}")
-        kind = Refused if connection is not None and connection.isAlive() else Unreachable
+            invalid = error.get_error_code() in _BAD_XML or error.get_error_domain() == _PARSER
+            refusal = Invalid if invalid else Refused
+        kind = refusal if connection is not None and connection.isAlive() else Unreachable
         # Raised out here and without the connection, so that its traceback holds nothing of
         # libvirt's for the event loop's thread to drop.
         del connection
@@ -102,7 +128,7 @@ class Link:
     def _connect(self) -> Any:
         with self._connecting:
             if self._connection is None or not self._connection.isAlive():
-                self._connection = None
+                self._disconnect()
                 connection = libvirt.open(self.settings.uri)
                 try:
                     connection.setKeepAlive(*_KEEPALIVE)
@@ -110,7 +136,26 @@ class Link:
                     if error.get_error_code() != libvirt.VIR_ERR_NO_SUPPORT:
                         raise
                 self._connection = connection
+                with contextlib.suppress(libvirt.libvirtError):  # The next look finds it anyway.
+                    for event in _EVENTS:
+                        callback = connection.domainEventRegisterAny(None, event, self._stir, None)
+                        self._callbacks.append(callback)
             return self._connection
+
+    def _disconnect(self) -> None:
+        connection, self._connection = self._connection, None
+        callbacks, self._callbacks = self._callbacks, []
+        for callback in callbacks:  # Each holds the connection open.
+            with contextlib.suppress(libvirt.libvirtError):
+                connection.domainEventDeregisterAny(callback)
+
+    def _stir(self, *_: object) -> None:
+        with contextlib.suppress(RuntimeError):  # The loop is closed.
+            self._loop.call_soon_threadsafe(self.stirred.set)
+
+
+def last_looks(links: Mapping[str, Link]) -> dict[str, Look]:
+    return {host: link.last for host, link in links.items() if link.last}
 
 
 @functools.cache

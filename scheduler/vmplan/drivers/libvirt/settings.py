@@ -1,13 +1,15 @@
 """The libvirt driver's settings. A `Settings` that exists is valid."""
 
+import posixpath
 from collections.abc import Mapping
 from enum import StrEnum
 
 import attrs
 
 from vmplan import values
+from vmplan.cluster.globs import glob
 from vmplan.cluster.host import Host
-from vmplan.errors import InputError
+from vmplan.errors import InputError, at
 from vmplan.plan.action import DEFAULT_CLUSTER
 
 
@@ -17,6 +19,7 @@ class MigrationFlag(StrEnum):
     AUTO_CONVERGE = "auto_converge"
     COMPRESSED = "compressed"
     NON_SHARED_DISK = "non_shared_disk"
+    """Accepted, but never passed on: `copy_disks` chooses the domains."""
     TLS = "tls"
     TUNNELLED = "tunnelled"
 
@@ -28,6 +31,8 @@ class HostSettings:
     peer_uri: str | None = attrs.field(default=None, repr=False)
     """How the other hosts' daemons reach this one, if not by `uri`."""
     migrate_uri: str | None = None
+    shared: list[str] = attrs.Factory(list)
+    """Paths that it shares with the other hosts that list them."""
     cluster: str = DEFAULT_CLUSTER
     labels: dict[str, str] = attrs.Factory(dict)
     resources: dict[str, float] = attrs.Factory(dict)
@@ -40,6 +45,7 @@ class HostSettings:
             uri = getattr(self, key)
             if uri is not None and not (":" in uri and uri.isprintable()):
                 raise InputError(f"{key} must be a URI, with its scheme")
+        _check_paths(self.shared)
         self.host({"cpu": 1, "memory": 1})
 
     def host(self, capacity: Mapping[str, float]) -> Host:
@@ -57,6 +63,10 @@ class HostSettings:
 class Settings:
     hosts: list[HostSettings]
     domains: str = "domains"
+    archive: str | None = None
+    shared: list[str] = attrs.Factory(list)
+    copy_disks: list[str] = attrs.Factory(list)
+    exclude: list[str] = attrs.Factory(list)
     interval: float = 5
     timeout: float = 10
     shutdown_timeout: float = 60
@@ -69,6 +79,13 @@ class Settings:
         values.number(self.shutdown_timeout, "shutdown_timeout")
         if self.migration_bandwidth is not None:
             values.integer(self.migration_bandwidth, "migration_bandwidth", least=1)
+        _check_paths(self.shared)
+        for key in ("copy_disks", "exclude"):
+            for index, pattern in enumerate(getattr(self, key)):
+                with at(f"{key}[{index}]"):
+                    glob(pattern)
+        if self.copy_disks and MigrationFlag.TUNNELLED in self.migration_flags:
+            raise InputError("copy_disks: libvirt cannot copy disks in a tunnelled migration")
         if not self.hosts:
             raise InputError("hosts: there must be at least one")
         for key in ("id", "uri"):
@@ -76,3 +93,19 @@ class Settings:
             for index, host in enumerate(self.hosts):
                 if (other := first.setdefault(getattr(host, key), index)) != index:
                     raise InputError(f"hosts[{index}] has the same {key} as hosts[{other}]")
+
+    @property
+    def live_flags(self) -> list[MigrationFlag]:
+        return [flag for flag in self.migration_flags if flag is not MigrationFlag.NON_SHARED_DISK]
+
+    def copies_disks(self, domain: str) -> bool:
+        return any(glob(pattern).matches(domain) for pattern in self.copy_disks)
+
+    def excludes(self, domain: str) -> bool:
+        return any(glob(pattern).matches(domain) for pattern in self.exclude)
+
+
+def _check_paths(shared: list[str]) -> None:
+    for index, path in enumerate(shared):
+        if not posixpath.isabs(path):
+            raise InputError(f"shared[{index}] must be an absolute path, not {values.shown(path)}")

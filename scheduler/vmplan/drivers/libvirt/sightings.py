@@ -4,10 +4,12 @@ Nothing here remembers what was sent. So a probe is as good after a restart as b
 """
 
 from collections.abc import Mapping
-from enum import Enum, auto
+from enum import Enum, StrEnum, auto
 
 import attrs
 
+from vmplan.drivers.libvirt.definitions import Definition
+from vmplan.drivers.libvirt.storage import Part, Pool
 from vmplan.errors import ActionFailed
 from vmplan.plan.action import Action, Operation, Outcome
 
@@ -22,15 +24,35 @@ class Phase(Enum):
     STOPPING = auto()
 
 
+class Extra(StrEnum):
+    """State that a daemon keeps beside a definition, and that no migration takes along."""
+
+    SAVE = "managed save"
+    SNAPSHOTS = "snapshots"
+    CHECKPOINTS = "checkpoints"
+
+
 @attrs.frozen(kw_only=True)
 class Domain:
     name: str
     uuid: str
     phase: Phase
-    resources: Mapping[str, float]
-    persistent: bool = True
+    destroyed: bool = False
+    """It is off, and did not shut down."""
     busy: bool = False
-    """It has a job, such as a migration. A look at a whole host does not ask."""
+    """It has a job, such as a migration. Only the probe of a migration asks."""
+
+    # The rest is known only from a `Look`.
+    resources: Mapping[str, float] = attrs.Factory(dict)
+    persistent: bool = True
+    autostart: bool = False
+    extras: tuple[str, ...] = ()
+    definition: Definition | None = None
+    """The one that its next start would use."""
+    fault: str = ""
+    """Why there is no definition."""
+    live_parts: tuple[Part, ...] = ()
+    """What it runs with. That includes hot-plugged disks, and backing files."""
 
     @property
     def active(self) -> bool:
@@ -42,6 +64,7 @@ class Look:
     began: float
     capacity: Mapping[str, float]
     domains: Mapping[str, Domain]
+    pools: tuple[Pool, ...] = ()
 
 
 def outcome(action: Action, domain: Domain | None) -> Outcome:

@@ -1,0 +1,175 @@
+"""Where a domain keeps its state, and which storage a host shares with others."""
+
+import posixpath
+from collections.abc import Iterator
+from enum import Enum, auto
+from xml.etree.ElementTree import Element
+
+import attrs
+
+from vmplan.formats import xml
+
+USUAL_NVRAM = "/var/lib/libvirt/qemu/nvram"
+USUAL_TPM = "/var/lib/libvirt/swtpm"
+"""Where libvirt keeps these when a definition does not say."""
+
+_QEMU_ARGUMENTS = "{*}commandline/{*}arg"
+_QEMU_DISK_OPTIONS = {"drive", "blockdev", "hda", "hdb", "hdc", "hdd", "cdrom", "pflash"}
+_NETWORK_POOLS = {"netfs", "gluster", "rbd", "iscsi", "iscsi-direct", "sheepdog", "vstorage"}
+
+
+class Kind(Enum):
+    DISK = auto()
+    """A writable disk, which a live migration can copy."""
+    NVRAM = auto()
+    TPM = auto()
+    """QEMU sends both of these along with a running guest's memory."""
+    FIXED = auto()
+    """No migration takes it along."""
+
+
+@attrs.frozen
+class Part:
+    """A file, volume or device that a domain reaches through its host. A network disk is none."""
+
+    what: str
+    kind: Kind
+    path: str = ""
+    pool: str = ""
+    """With a pool, `path` is the volume's name. With neither, it can never be shared."""
+    device: str = ""
+    """The disk's name in the guest, such as vda."""
+
+    def __str__(self) -> str:
+        if self.path in ("", USUAL_NVRAM, USUAL_TPM):
+            return self.what
+        return f"{self.what} ({posixpath.join(self.pool, self.path)})"
+
+
+@attrs.frozen
+class Store:
+    """Shared storage as one host sees it. Hosts that have equal stores see the same bytes."""
+
+    source: str
+    """What serves it; empty for a path that the settings call shared."""
+    path: str = ""
+    pool: str = ""
+    target: str = ""
+    """An iSCSI target. All of a host's targets have their devices in one folder."""
+
+    def holds(self, part: Part) -> bool:
+        if part.pool:
+            return part.pool == self.pool
+        if self.target and f"-iscsi-{self.target}-lun-" not in part.path:
+            return False
+        return is_under(part.path, self.path)
+
+
+@attrs.frozen
+class Pool:
+    """An active storage pool of a host."""
+
+    name: str
+    path: str
+    source: str = ""
+    """The server and export of a network pool; empty for any other."""
+    target: str = ""
+
+
+def is_under(path: str, folder: str) -> bool:
+    if not (posixpath.isabs(path) and posixpath.isabs(folder)):
+        return False
+    return f"{posixpath.normpath(path)}/".startswith(posixpath.normpath(folder).rstrip("/") + "/")
+
+
+def stores_of(pools: list[Pool], shared: list[str]) -> set[Store]:
+    """A host's shared storage: its network pools, the `shared` paths, and the pools under those."""
+    stores = {Store("", posixpath.normpath(path)) for path in shared}
+    for pool in pools:
+        if pool.source:
+            # Hosts may give one export different names, or mount it in different places.
+            stores.add(Store(pool.source, path=pool.path, target=pool.target))
+            stores.add(Store(pool.source, pool=pool.name))
+        elif any(is_under(pool.path, path) for path in shared):
+            stores.add(Store(pool.path, pool=pool.name))
+    return stores
+
+
+def read_pool(text: str) -> Pool:
+    pool = xml.document(text, "pool")
+    name, path = xml.text(pool, "name"), xml.text(pool, "target/path")
+    kind = pool.get("type", "")
+    if kind not in _NETWORK_POOLS:
+        return Pool(name, path)
+    servers = sorted(host.get("name", "") for host in pool.iterfind("source/host"))
+    target = _attribute(pool, "source/device", "path")
+    export = [target, xml.text(pool, "source/name"), _attribute(pool, "source/dir", "path")]
+    return Pool(name, path, " ".join(filter(None, [kind, *servers, *export])), target)
+
+
+def parts_of(domain: Element) -> tuple[Part, ...]:
+    return (*_disks(domain), *_firmware(domain), *_others(domain))
+
+
+def _disks(domain: Element) -> Iterator[Part]:
+    for disk in domain.iterfind("devices/disk"):
+        device = _attribute(disk, "target", "dev")
+        private = disk.find("readonly") is None and disk.find("shareable") is None
+        copyable = private and disk.get("device", "disk") == "disk"
+        yield from _source(disk, f"disk {device}", Kind.DISK if copyable else Kind.FIXED, device)
+        for layer in (*disk.iter("backingStore"), *disk.iter("dataStore")):
+            yield from _source(layer, f"backing file of {device}", Kind.FIXED)
+
+
+def _source(holder: Element, what: str, kind: Kind, device: str = "") -> Iterator[Part]:
+    source, form = holder.find("source"), holder.get("type", "file")
+    if source is None or form == "network":
+        return
+    if form == "volume":
+        if pool := source.get("pool"):
+            yield Part(what, kind, source.get("volume", ""), pool, device)
+    elif form not in ("file", "block", "dir"):
+        yield Part(what, Kind.FIXED)
+    elif path := source.get("file") or source.get("dev") or source.get("dir"):
+        yield Part(what, kind, path, device=device)
+
+
+def _firmware(domain: Element) -> Iterator[Part]:
+    nvram = domain.find("os/nvram")
+    flash = _attribute(domain, "os/loader", "type") == "pflash"
+    uefi = flash or _attribute(domain, "os", "firmware") == "efi"
+    if nvram is not None and nvram.find("source") is not None:
+        yield from _source(nvram, "NVRAM", Kind.NVRAM)
+    elif nvram is not None or (uefi and _attribute(domain, "os/loader", "stateless") != "yes"):
+        yield Part("NVRAM", Kind.NVRAM, xml.text(domain, "os/nvram", USUAL_NVRAM))
+    if flash and _attribute(domain, "os/loader", "readonly") == "no":
+        yield Part("writable firmware", Kind.FIXED, xml.text(domain, "os/loader"))
+    for backend in domain.iterfind("devices/tpm/backend"):
+        if backend.get("type") == "emulator":
+            yield Part("TPM", Kind.TPM, _attribute(backend, "source", "path") or USUAL_TPM)
+        else:
+            yield Part("TPM device", Kind.FIXED)
+
+
+def _others(domain: Element) -> Iterator[Part]:
+    for tag in ("kernel", "initrd", "dtb"):
+        if path := xml.text(domain, f"os/{tag}"):
+            yield Part(tag, Kind.FIXED, path)
+    for source in domain.iterfind("devices/filesystem/source"):
+        if "usage" not in source.attrib:  # That one is in memory.
+            yield Part("file system", Kind.FIXED, source.get("dir") or source.get("file", ""))
+    for element in domain.iterfind("devices/memory/source/path"):
+        yield Part("persistent memory", Kind.FIXED, xml.text(element, "."))
+    for source in domain.iterfind("devices/hostdev/source"):
+        if source.get("protocol") != "iscsi":
+            yield Part("host device", Kind.FIXED)
+    if domain.find("devices/interface[@type='hostdev']") is not None:
+        yield Part("host network device", Kind.FIXED)
+    options = {argument.get("value", "") for argument in domain.iterfind(_QEMU_ARGUMENTS)}
+    if any(option[:1] == "-" and option.lstrip("-") in _QEMU_DISK_OPTIONS for option in options):
+        yield Part("disk on QEMU's command line", Kind.FIXED)
+
+
+def _attribute(element: Element, path: str, name: str) -> str:
+    found = element.find(path)
+    return "" if found is None else found.get(name, "")

@@ -1,0 +1,182 @@
+"""The driver under a controller, on libvirt's test hypervisor, which runs nothing."""
+
+import asyncio
+import contextlib
+from pathlib import Path
+
+import anyio
+import attrs
+import pytest
+
+from vmplan import VM, Action, ActionFailed, Controller, Host, Plan
+from vmplan.drivers.libvirt import open_driver
+
+pytestmark = [pytest.mark.libvirt, pytest.mark.real_time]
+
+TPM = "<tpm><backend type='emulator'/></tpm>"
+
+
+def xml(name, memory=64, devices="", more=""):
+    size = f"<memory unit='MiB'>{memory}</memory><vcpu>1</vcpu><os><type>hvm</type></os>"
+    return (
+        f"<domain type='test'><name>{name}</name>{size}{more}<devices>{devices}</devices></domain>"
+    )
+
+
+async def until(condition):
+    with anyio.fail_after(90):
+        while not condition():
+            await asyncio.sleep(0.02)
+
+
+@attrs.frozen
+class Trial:
+    controller: Controller
+    driver: object
+
+    def connection(self, host):
+        """The driver's own, since each connection to a test hypervisor has a host to itself."""
+        return self.driver._links[host]._connect()
+
+    def names(self, host):
+        return sorted(domain.name() for domain in self.connection(host).listAllDomains())
+
+    async def last(self, vm):
+        await until(lambda: self.controller.explain(vm).last)
+        return self.controller.explain(vm).last
+
+
+@pytest.fixture
+def trial(tmp_path):
+    @contextlib.asynccontextmanager
+    async def opened(*domains, h2=(), **more):
+        (tmp_path / "domains").mkdir(exist_ok=True)
+        hosts = []
+        for host, given in ("h1", domains), ("h2", h2):
+            (node := tmp_path / f"{host}.node").write_text(f"<node>{''.join(given)}</node>")
+            hosts.append({"id": host, "uri": f"test://{node}", "resources": {"memory": 2048}})
+        async with (
+            open_driver({"hosts": hosts, "interval": 0.05, **more}, tmp_path) as driver,
+            Controller.open(tmp_path / "state.db", driver, tick=0.02) as controller,
+            asyncio.TaskGroup() as tasks,
+        ):
+            watch = tasks.create_task(driver.watch(controller))
+            await until(lambda: controller.status().counts["hosts"])
+            yield Trial(controller, driver)
+            watch.cancel()
+
+    return opened
+
+
+async def test_guests_that_are_larger_than_their_requests_say_do_not_overfill_a_host(trial):
+    async with trial() as t:
+        vms = [VM(name, {"cpu": 1}, data={"xml": xml(name, 1500)}) for name in "abc"]
+        await t.controller.request(vms)
+        await until(lambda: t.controller.status().counts["vms_running"] == 2)
+        await t.controller.idle()
+        assert [len(t.names(host)) for host in ("h1", "h2")] == [1, 1]
+        assert t.controller.host("h1").allocated == {"cpu": 1, "memory": 1500}
+
+
+async def test_bad_definitions_are_no_fault_of_the_host_and_hold_up_no_other(trial):
+    async with trial() as t:
+        texts = {"torn": "<domain", "odd": xml("odd", devices="<disk/>"), "good": xml("good")}
+        await t.controller.request(VM(k, {"cpu": 1}, data={"xml": v}) for k, v in texts.items())
+        ends = {name: await t.last(name) for name in texts}
+        assert [end.state for end in ends.values()] == ["error", "error", "done"]
+        assert ends["torn"].blame == ends["odd"].blame == "vm"
+
+
+async def test_a_domain_that_cannot_be_read_blocks_only_itself(trial):
+    deep = "<metadata><x:a xmlns:x='urn:x'>" + "<b>" * 40 + "</b>" * 40 + "</x:a></metadata>"
+    async with trial(xml("deep", more=deep), xml("plain")) as t:
+        for domain in t.connection("h1").listAllDomains():
+            domain.destroy()
+        await until(lambda: t.controller.status().counts["vms_off"] == 2)
+        await t.controller.drain("h1")
+        await until(lambda: t.controller.drain_status("h1").progress == "blocked")
+        [blocker] = t.controller.drain_status("h1").blockers
+        assert "nested more than 32 deep" in blocker.reason
+        assert (t.names("h1"), t.names("h2")) == (["deep"], ["plain"])
+
+
+async def test_the_driver_looks_again_just_before_a_move_or_a_restart(trial):
+    async with trial(xml("a", devices=TPM)) as t:
+        facts = t.controller.facts("a")
+        assert facts.hosts is None
+        t.connection("h1").lookupByName("a").destroy()
+        for action in Action.migrate("a", source="h1", host="h2"), Action.deploy("a", host="h2"):
+            with pytest.raises(ActionFailed, match="its TPM is local to h1"):
+                await t.driver.apply(attrs.evolve(action, facts=facts))
+        assert t.names("h2") == []
+
+
+async def test_a_move_that_was_cut_off_is_finished_by_its_probe(trial):
+    async with trial(xml("a")) as t:
+        domain = t.connection("h1").lookupByName("a")
+        domain.destroy()
+        domain.setAutostart(1)
+        await until(lambda: t.controller.facts("a").data["autostart"])
+        move = attrs.evolve(
+            Action.migrate("a", source="h1", host="h2"), facts=t.controller.facts("a")
+        )
+        arrived = t.connection("h2").defineXML(domain.XMLDesc())
+        assert await t.driver.probe(move) == "absent"
+        domain.undefine()
+        assert await t.driver.probe(move) == "done"
+        assert arrived.autostart()
+
+
+async def test_only_a_guest_that_did_not_shut_down_is_recorded_as_forced(trial):
+    async with trial(xml("willing"), xml("paused")) as t:
+        t.connection("h1").lookupByName("paused").suspend()
+        await t.controller.submit(Plan([Action.poweroff(n, host="h1") for n in t.names("h1")]))
+        assert (await t.last("willing")).detail == ""
+        assert (await t.last("paused")).detail.startswith("forced off")
+
+
+async def test_a_release_changes_nothing_while_the_definition_cannot_be_kept(trial, tmp_path):
+    (tmp_path / "archive").touch()
+    async with trial(xml("a")) as t:
+        await t.controller.release(["a"])
+        assert "cannot be kept" in (await t.last("a")).detail
+        assert t.connection("h1").lookupByName("a").isActive()
+        (tmp_path / "archive").unlink()
+        await until(lambda: t.controller.vm("a") is None)
+        folder = Path((await t.controller.history())[0].detail.split(" in ")[-1])
+        assert "<name>a</name>" in (folder / "domain.xml").read_text()
+
+
+async def test_the_definition_of_a_vm_that_is_released_without_a_host_is_kept(trial, tmp_path):
+    async with trial(xml("a", devices=TPM)) as t:
+        await until(lambda: list(tmp_path.glob("archive/a.*/domain.xml")))
+        await t.controller.fence("h1")
+        await t.controller.release(["a"])
+        await until(lambda: t.controller.vm("a") is None)
+    [path] = tmp_path.glob("archive/a.*/domain.xml")
+    assert "<tpm" in path.read_text()
+
+
+async def test_a_decommissioned_host_stays_out_over_a_restart_until_it_is_added(trial):
+    async with trial() as t:
+        await t.controller.decommission("h2")
+    async with trial(xml("a"), h2=[xml("b")]) as t:
+        await until(lambda: t.controller.vm("a"))
+        assert (t.controller.status().counts["hosts"], t.controller.vms()) == (1, ["a"])
+        await t.controller.add_hosts([Host("h2", {"cpu": 1})])
+        await until(lambda: t.controller.vm("b"))
+
+
+async def test_a_vm_that_is_excluded_later_is_let_go_but_keeps_its_room(trial):
+    async with trial(xml("a")) as t:
+        assert t.controller.vms() == ["a"]
+    async with trial(xml("a"), exclude=["a"]) as t:
+        await until(lambda: list(t.controller.host("h1").unmanaged) == ["a"])
+        assert (t.controller.vms(), t.controller.host("h1").occupied["memory"]) == ([], 64)
+        assert t.names("h1") == ["a"]
+
+
+async def test_a_change_that_libvirt_announces_is_followed_without_waiting_for_a_look(trial):
+    async with trial(xml("a"), interval=10_000) as t:
+        t.connection("h1").defineXML(xml("b", 128))
+        await until(lambda: t.controller.host("h1").allocated["memory"] == 192)
