@@ -157,8 +157,10 @@ class Trial:
         draw = random.Random(seed)
         pools = cloud(draw, optimizing)
         self.pools, self.before = pools, render("SCHEDULER_DRIVER_ACTION", pools)
-        self.pool = draw.choice([name for name, pool in pools.items() if pool])
+        self.pool = draw.choice(["VM_POOL", *(name for name, pool in pools.items() if pool)])
         ((tag, records),) = pools[self.pool].items()
+        if self.pool == "VM_POOL" and draw.random() < 0.5:  # Others depend most on these.
+            records = [one for one in records if one["ID"] in RUNNING]
         record = draw.choice(records) if isinstance(records, list) else records
         self.id = record["ID"]
         bad, self.kind = corrupt(draw, tag, record)
@@ -187,7 +189,7 @@ class Trial:
 
     def check(self, answer, plan_id):
         lines = [str(message) for message in answer.messages]
-        assert not any("\n" in line for line in lines)
+        assert all(line.isascii() and line.isprintable() for line in lines)
         if self.kind == "broken":
             said = "set aside|not valid XML|nested more|larger than|two records"
             assert re.search(said, "\n".join(lines))

@@ -32,8 +32,10 @@ class Message:
     text: str
 
     def __str__(self) -> str:
-        # On one line whatever a VM's owner typed, or it could pass for another VM's message.
-        return f"{self.level}: {'' if self.vm is None else f'{self.vm} '}{values.remark(self.text)}"
+        # On one line whatever a VM's owner typed, or it could pass for another VM's message. And in
+        # ASCII, because oned's Ruby driver decodes each line in its own locale, which may be C.
+        text = values.remark(self.text).encode("ascii", "backslashreplace").decode()
+        return f"{self.level}: {'' if self.vm is None else f'{self.vm} '}{text}"
 
 
 class Answer(NamedTuple):

@@ -64,7 +64,8 @@ class Request:
         self.networks: Pool[Network] = Pool("network", read_network)
         self.groups: Pool[VMGroup] = Pool("VM group", read_group)
         self.clusters: Pool[Cluster] = Pool("cluster", _cluster)
-        read = functools.partial(_candidates, lists=_Lists())
+        self.lists = _Lists()
+        read = functools.partial(_candidates, lists=self.lists)
         self.candidates: Pool[Candidates] = Pool("REQUIREMENTS entry", read)
         self.unreadable: dict[int, str] = {}
         """Why each VM must be neither placed nor moved: its record, its list of candidates or a
@@ -131,6 +132,7 @@ def read_request(source: xml.Source) -> Request:
     for record in xml.records(source, "SCHEDULER_DRIVER_ACTION", depth=2):
         if (pool := pools.get((record.parent, record.element.tag))) is not None:
             pool.add(record)
+    request.lists.forget()
     request.unreadable |= held_by_groups(request.groups, request.vms.values())
     for vm, why in request.candidates.unreadable.items():
         request.unreadable[vm] = f"oned's REQUIREMENTS for it cannot be read: {why}"
@@ -151,6 +153,10 @@ class _Lists:
             ids = sorted(read_ids(element, path))
             self._known[key] = tuple(map(self._ids.setdefault, ids, ids))
         return self._known[key]
+
+    def forget(self) -> None:
+        """Free the texts, which can be most of the request's size."""
+        self._known.clear()
 
 
 def _candidates(element: Element, lists: _Lists) -> Candidates:
