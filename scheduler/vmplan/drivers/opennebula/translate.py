@@ -3,6 +3,7 @@
 An ID is oned's number as text, and so is a cluster. `cpu` is in cores and `memory` in MiB.
 """
 
+import contextlib
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
@@ -12,10 +13,11 @@ import attrs
 from vmplan import values
 from vmplan.cluster.group import Group
 from vmplan.cluster.host import Host
-from vmplan.drivers.opennebula.fields import leading
+from vmplan.drivers.opennebula.fields import read_ids
 from vmplan.drivers.opennebula.pool import Pool
 from vmplan.drivers.opennebula.pools import Role, VMGroup
 from vmplan.drivers.opennebula.records import OneHost, OneVM
+from vmplan.errors import InputError
 
 _PLAIN_NAME = re.compile(r"[A-Za-z0-9_.-]{1,60}")
 
@@ -88,9 +90,9 @@ def held_by_groups(groups: Pool[VMGroup], vms: Iterable[OneVM]) -> dict[int, str
                 held |= dict.fromkeys(role.vms, why)
     # A bad group may have lost its list of members, so each VM's own word counts too.
     for group_id, remains in groups.remains.items():
-        for members in remains.iterfind("ROLES/ROLE/VMS"):
-            ids = map(leading, (members.text or "").split(","))
-            held |= {vm: groups.fault(group_id) for vm in ids if vm is not None}
+        for role_remains in remains.iterfind("ROLES/ROLE"):
+            with contextlib.suppress(InputError):
+                held |= dict.fromkeys(read_ids(role_remains, "VMS"), groups.fault(group_id))
     for vm in vms:
         if vm.group in groups.unreadable:
             held[vm.id] = groups.fault(vm.group)
