@@ -40,6 +40,11 @@ def test_a_leftover_definition_is_not_counted_but_a_second_copy_that_runs_is(
     assert listed(count([domain(phase=h1)], [domain(phase=h2)], home)) == expected
 
 
+def test_a_paused_copy_takes_room_and_does_not_stand_in_for_a_vm_that_is_out_of_sight():
+    census = count([], [domain(phase="paused")], "out of sight")
+    assert (listed(census), strays(census)) == ([], {"h2": ["a"]})
+
+
 def test_a_parked_vm_is_back_when_the_host_that_it_was_off_on_is():
     copies = [domain(phase="off")], [domain(phase="off")]
     assert listed(count(*copies, parked={"a"})) == ["h1"]

@@ -114,6 +114,16 @@ def test_what_is_only_plugged_in_or_only_defined_holds_a_migration_back():
     assert reach(attrs.evolve(tpm, live_parts=())) == NONE
 
 
+def test_the_backing_files_that_a_domain_ran_with_still_hold_it_when_it_is_off():
+    disk = file_disk("/vms/a.img")
+    running = domain(devices=disk, live_parts=domain(devices=RBD.format(BACKING)).live_parts)
+    fleet = fleet_of(running, shared=["/vms"])
+    before = Stored.of(fleet.facts("h1", running))
+    assert fleet.restart_facts("a", before).hosts == ("h1",)
+    assert "/base.img" in fleet.facts("h1", domain(phase="off", devices=disk), before).immovable
+    assert fleet.facts("h1", domain(phase="off", devices=file_disk("/vms/b")), before).hosts is None
+
+
 def test_only_the_local_disks_of_a_chosen_domain_are_copied_and_only_while_it_runs():
     disks = file_disk("/a.img") + file_disk("/vms/b.img", "hdb") + RBD.format("")
     guest, chosen = domain(devices=disks), {"copy_disks": ["a*"], "shared": ["/vms"]}
@@ -130,6 +140,8 @@ def test_a_copy_overwrites_neither_another_domains_disk_nor_shared_storage():
     guest = domain(devices=disk)
     assert reach(guest, others={"h2": [domain("b", devices=disk)]}, copy_disks=["a"])[0] == "h3"
     assert reach(guest, {"h3": [nfs()]}, copy_disks=["a"])[0] == "h2"
+    uefi = "<os><nvram>/vars.fd</nvram></os>"
+    assert reach(domain(body=uefi), others={"h2": [domain("b", body=uefi)]})[0] == "h3"
 
 
 def test_a_host_with_a_namesake_or_with_old_saved_memory_is_avoided():

@@ -85,8 +85,9 @@ def test_a_drain_moves_each_guest_whole_or_names_it_in_the_preview(guests, fleet
 
 
 def test_a_rebalancing_moves_only_whole_guests_and_copies_no_disk(guests, fleet, state):
-    fleet.tell("rebalance", "default")
+    planned = fleet.ask("rebalance", "default", "--wait", 90)["accepted"]
     moved = {"network", "uefi", "tpm", "saved"} if state == "running" else set()
+    assert len(planned) == len(moved)
     assert_homes(guests, fleet, state, moved)
     guests.assert_whole()
 

@@ -8,7 +8,7 @@ import anyio
 import attrs
 import pytest
 
-from vmplan import VM, Action, ActionFailed, Controller, Host, Plan
+from vmplan import VM, Action, ActionFailed, Application, Controller, Host, Plan, Queue
 from vmplan.drivers.libvirt import open_driver
 
 pytestmark = [pytest.mark.libvirt, pytest.mark.real_time]
@@ -49,7 +49,7 @@ class Trial:
 @pytest.fixture
 def trial(tmp_path):
     @contextlib.asynccontextmanager
-    async def opened(*domains, h2=(), **more):
+    async def opened(*domains, h2=(), queues=None, **more):
         (tmp_path / "domains").mkdir(exist_ok=True)
         hosts = []
         for host, given in ("h1", domains), ("h2", h2):
@@ -57,7 +57,7 @@ def trial(tmp_path):
             hosts.append({"id": host, "uri": f"test://{node}", "resources": {"memory": 2048}})
         async with (
             open_driver({"hosts": hosts, "interval": 0.05, **more}, tmp_path) as driver,
-            Controller.open(tmp_path / "state.db", driver, tick=0.02) as controller,
+            Controller.open(tmp_path / "state.db", driver, tick=0.02, queues=queues) as controller,
             asyncio.TaskGroup() as tasks,
         ):
             watch = tasks.create_task(driver.watch(controller))
@@ -155,6 +155,26 @@ async def test_the_definition_of_a_vm_that_is_released_without_a_host_is_kept(tr
         await until(lambda: t.controller.vm("a") is None)
     [path] = tmp_path.glob("archive/a.*/domain.xml")
     assert "<tpm" in path.read_text()
+
+
+async def test_a_preempted_vm_starts_again_only_where_its_tpm_is_and_as_it_last_was(trial):
+    urgent = Queue("prod", guarantee={"memory": 2048}, preempt=True, preempt_after=0)
+    async with trial(queues=[urgent, Queue("batch")]) as t:
+        for queue in "prod", "batch":
+            await t.controller.add_application(Application(queue, queue=queue))
+        await t.controller.cordon("h2")
+        size, texts = {"cpu": 1, "memory": 2048}, {"a": xml("a", 2048, TPM), "b": xml("b", 2048)}
+        await t.controller.request([VM("a", size, application="batch", data={"xml": texts["a"]})])
+        await t.controller.wait_for("a")
+        t.connection("h1").lookupByName("a").setAutostart(1)
+        await t.controller.request([VM("b", size, application="prod", data={"xml": texts["b"]})])
+        await until(lambda: t.controller.explain("b").state == "running")
+        await t.controller.undrain("h2")
+        await t.controller.idle()
+        assert "its TPM is local to h1" in str(t.controller.explain("a"))
+        await t.controller.release(["b"])
+        await until(lambda: t.controller.explain("a").state == "running")
+        assert (t.names("h1"), t.connection("h1").lookupByName("a").autostart()) == (["a"], 1)
 
 
 async def test_a_decommissioned_host_stays_out_over_a_restart_until_it_is_added(trial):

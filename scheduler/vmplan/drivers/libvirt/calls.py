@@ -165,6 +165,8 @@ def undefine(connection: Any, name: str, discard: Collection[str] = ()) -> None:
         text = handle.XMLDesc(_DEFINITION)
         if (keeping := definitions.with_persistent_tpm(text)) != text:
             handle = connection.defineXML(keeping)
+            if "persistent_state=" not in handle.XMLDesc(_DEFINITION):
+                raise libvirt.libvirtError("before 7.0, libvirt deletes a TPM with its domain")
         with _unless(_NO_FLAG):
             handle.undefineFlags(flags | keep_nvram)
             return

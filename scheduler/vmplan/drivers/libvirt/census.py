@@ -73,9 +73,12 @@ class Census:
             if uuid is not None and domain.uuid != uuid:
                 if domain.active or host in self._in_sight:
                     self._leave(host, domain, "another domain has its name; rename one of them")
-            elif host == home or (domain.active and domain.phase is not Phase.MOVING):
+            elif host == home or domain.phase is Phase.RUNNING:
                 listed = self.running if domain.active else self.off
                 listed[host].append(VM(name, domain.resources))
+            elif domain.phase is Phase.PAUSED:
+                # As a second copy it would become the VM when that one's host is lost.
+                self._leave(host, domain, "a copy that is paused")
 
     def _choose(self, name: str, copies: Mapping[str, Domain]) -> str | None:
         """The host whose copy is the VM: one that is active, or else the one on record."""

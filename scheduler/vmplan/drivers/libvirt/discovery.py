@@ -32,6 +32,8 @@ _FIRST_LOOKS = 2.0
 """Seconds that the first sync waits for every host, so that a restart closes none to new VMs."""
 _LEAST_PAUSE = 0.5
 """Seconds between two looks at a host, and between two syncs, however much happens."""
+_STRIDE = 100
+"""After so many domains, the executor gets a turn."""
 _END = "`virsh destroy` cuts the power of"
 
 
@@ -100,7 +102,7 @@ class Discovery:
             for id_, link in links.items()
             if id_ not in looks and id_ not in books.decommissioned
         }
-        facts = self._facts(census, books)
+        facts = await self._facts(census, books)
         synced = await self._controller.sync(
             [links[host].settings.host(looks[host].capacity) for host in census.running],
             running=census.running,
@@ -140,13 +142,15 @@ class Discovery:
             decommissioned=controller.decommissioned(),
         )
 
-    def _facts(self, census: Census, books: Books) -> dict[str, Facts]:
+    async def _facts(self, census: Census, books: Books) -> dict[str, Facts]:
         """Those of a known VM come only from the host that it is booked on.
 
         A copy that is arriving elsewhere may not have its autostart yet.
         """
         fleet, facts = Fleet(self._settings, last_looks(self._links)), {}
-        for vm, (host, domain) in census.found.items():
+        for count, (vm, (host, domain)) in enumerate(census.found.items(), 1):
+            if count % _STRIDE == 0:
+                await anyio.sleep(0)
             if vm not in books.stored or books.homes.get(vm) == host:
                 facts[vm] = fleet.facts(host, domain, books.stored.get(vm))
         for vm, stored in books.stored.items():

@@ -93,7 +93,10 @@ class LibvirtDriver:
             found = await self.probe(action)
             if found is Outcome.ABSENT:
                 blame: Culprit = "vm" if isinstance(refusal, Invalid) else "host"
-                raise ActionFailed(str(refusal), blame=blame) from None
+                why = str(refusal)
+                if domain is not None and domain.definition is not None:
+                    why = domain.definition.blanked(why)
+                raise ActionFailed(why, blame=blame) from None
             if found is Outcome.UNKNOWN:
                 raise
             return found
@@ -194,8 +197,9 @@ class LibvirtDriver:
         if found is not Outcome.ABSENT or domain is None:
             return found
         fleet = self._fleet({source.id: look, target.id: ahead})
-        await self._record(action, fleet.facts(source.id, domain, Stored.of(action.facts)))
-        if why := obstacle(fleet.move_ties(source.id, domain), target.id):
+        stored = fleet.stored(source.id, domain, Stored.of(action.facts))
+        await self._record(action, fleet.facts(source.id, domain, stored))
+        if why := obstacle(fleet.move_ties(domain, stored), target.id):
             raise ActionFailed(why, blame="nobody")
         assert domain.definition is not None
         leftover = ahead.domains.get(action.vm)
@@ -214,7 +218,7 @@ class LibvirtDriver:
                     if leftover is None and still_there:
                         await target.ask(calls.undefine_leftover, action.vm, domain.uuid)
                 raise
-        await self._settle_in(action, fleet.stored(source.id, domain))
+        await self._settle_in(action, stored)
         return Outcome.DONE
 
     async def _move_live(
@@ -285,7 +289,8 @@ class LibvirtDriver:
                     await self._keep(action, *await other.ask(calls.export, copy))
                     await other.ask(calls.undefine_leftover, action.vm, copy.uuid, copy.extras)
         await self._change(action, link, calls.undefine, action.vm, domain.extras)
-        await self._note_undefined(action, self._fleet({link.id: look}).stored(link.id, domain))
+        stored = self._fleet({link.id: look}).stored(link.id, domain, Stored.of(action.facts))
+        await self._note_undefined(action, stored)
         if Extra.SAVE in domain.extras:
             notes.append("forced off: its managed save was discarded")
         await self._done(action, [*notes, f"its definition is kept in {folder}"])

@@ -15,7 +15,15 @@ from vmplan.cluster.facts import Facts
 from vmplan.drivers.libvirt import definitions
 from vmplan.drivers.libvirt.settings import Settings
 from vmplan.drivers.libvirt.sightings import Domain, Look, Phase
-from vmplan.drivers.libvirt.storage import USUAL_NVRAM, Kind, Part, Pool, Store, stores_of
+from vmplan.drivers.libvirt.storage import (
+    USUAL_NVRAM,
+    USUAL_TPM,
+    Kind,
+    Part,
+    Pool,
+    Store,
+    stores_of,
+)
 from vmplan.errors import InputError
 
 
@@ -31,6 +39,8 @@ class Stored:
     autostart: bool = False
     extras: tuple[str, ...] = ()
     """As for a `Domain`."""
+    backing: tuple[str, ...] = ()
+    """The backing files that it last ran with."""
     stores: frozenset[Store] = frozenset()
     """The shared storage that it used there."""
     fault: str = ""
@@ -43,13 +53,16 @@ class Stored:
         if facts is None or facts.data is None:
             return None
         data: dict[str, Any] = dict(facts.data)
-        data["extras"] = tuple(data["extras"])
+        data["extras"], data["backing"] = tuple(data["extras"]), tuple(data["backing"])
         data["stores"] = frozenset(Store(*store) for store in data["stores"])
         return cls(**data)
 
+    def backing_parts(self) -> list[Part]:
+        return [Part("backing file", Kind.BACKING, path) for path in self.backing]
+
     def data(self) -> dict[str, Any]:
         stores = sorted(list(attrs.astuple(store)) for store in self.stores)
-        return attrs.asdict(self, recurse=False) | {"extras": list(self.extras), "stores": stores}
+        return attrs.asdict(self, recurse=False) | {"stores": stores}
 
 
 @attrs.frozen
@@ -78,16 +91,18 @@ class Fleet:
             for store in self._stores[host]:
                 self._sharers[store].add(host)
 
-    def move_ties(self, host: str, domain: Domain) -> list[Tie]:
+    def move_ties(self, domain: Domain, stored: Stored) -> list[Tie]:
+        host = stored.host
         if domain.definition is None:
             return [Tie({host}, f"its definition cannot be read: {domain.fault}")]
         ties = [Tie({host}, f"its {extra} cannot leave {host}") for extra in domain.extras]
         copied = self.copied(host, domain)
-        for part in dict.fromkeys((*domain.definition.parts, *domain.live_parts)):
-            if part in copied:
-                ties += self._overwrites(host, domain, part)
-            elif not _sent_with_memory(part, domain):
+        in_use = domain.live_parts if domain.active else stored.backing_parts()
+        for part in dict.fromkeys((*domain.definition.parts, *in_use)):
+            if part not in copied and not _sent_with_memory(part, domain):
                 ties.append(self._tie(part, host, self._stores[host], self._advice(part, domain)))
+            elif part.path not in (USUAL_NVRAM, USUAL_TPM) and not self.shares(host, part):
+                ties += self._overwrites(host, domain, part)
         return [*ties, *self._namesakes(domain.name, domain.uuid, host)]
 
     def restart_ties(self, name: str, stored: Stored) -> list[Tie]:
@@ -99,7 +114,8 @@ class Fleet:
             # A path may have been added to `shared` since the host was lost.
             shared = self._shared.get(host, self._settings.shared)
             stores = stored.stores | stores_of(self._pools(host), shared)
-            ties += [self._tie(part, host, stores) for part in definitions.parse(stored.xml).parts]
+            parts = *definitions.parse(stored.xml).parts, *stored.backing_parts()
+            ties += [self._tie(part, host, stores) for part in parts]
         if host in self._looks and not stored.undefined and any(len(t.hosts) == 1 for t in ties):
             # It was reinstalled, or the domain had moved on: what is there is blank or stale.
             there = self._looks[host].domains.get(name)
@@ -119,25 +135,29 @@ class Fleet:
 
     def stored(self, host: str, domain: Domain, before: Stored | None = None) -> Stored:
         definition = domain.definition
-        parts = definition.parts if definition else ()
-        older = before.xml if before and before.uuid == domain.uuid else ""
+        if before is not None and before.uuid != domain.uuid:
+            before = None
+        backing = _backing(domain, before)
+        parts = [*(definition.parts if definition else ()), *backing]
         return Stored(
             uuid=domain.uuid,
             host=host,
-            xml=definition.xml if definition else older,
+            xml=definition.xml if definition else before.xml if before else "",
             resources=dict(domain.resources),
             autostart=domain.autostart,
             extras=domain.extras,
+            backing=tuple(part.path for part in backing),
             stores=frozenset(s for s in self._stores[host] if any(map(s.holds, parts))),
             fault=domain.fault,
         )
 
     def facts(self, host: str, domain: Domain, before: Stored | None = None) -> Facts:
         """Of a domain on a host that answers."""
-        hosts, why = self._allowed(self.move_ties(host, domain))
+        stored = self.stored(host, domain, before)
+        hosts, why = self._allowed(self.move_ties(domain, stored))
         try:
             return Facts(
-                data=self.stored(host, domain, before).data(),
+                data=stored.data(),
                 resources=domain.resources,
                 hosts=hosts,
                 reason=why,
@@ -186,16 +206,16 @@ class Fleet:
                 why = f"{other} has an old copy of it, with its {domain.extras[0]}"
                 yield Tie(self._hosts - {other}, why)
 
-    def _overwrites(self, host: str, domain: Domain, disk: Part) -> Iterator[Tie]:
-        for other, user in self._by_path.get((disk.pool, disk.path), ()):
+    def _overwrites(self, host: str, domain: Domain, part: Part) -> Iterator[Tie]:
+        """A migration writes a local part to the same path on the target, whatever is there."""
+        for other, user in self._by_path.get((part.pool, part.path), ()):
             if other != host and user.uuid != domain.uuid:
-                why = f"a copy of its {disk} would overwrite that of {user.name} on {other}"
+                why = f"its {part} would overwrite that of {user.name} on {other}"
                 yield Tie(self._hosts - {other}, why)
-        if others := {other for other in self._hosts if self.shares(other, disk)}:
-            why = (
-                f"its {disk} is local to {host}, but on {values.some(sorted(others))} it is shared"
-            )
-            yield Tie(self._hosts - others, why)
+        for store, others in self._sharers.items():
+            if others and store.holds(part):
+                why = f"its {part} is local to {host}, but shared on {values.some(sorted(others))}"
+                yield Tie(self._hosts - others, why)
 
     def _pools(self, host: str) -> list[Pool]:
         return list(self._looks[host].pools) if host in self._looks else []
@@ -217,6 +237,14 @@ class Fleet:
                 for key in {(part.pool, part.path) for part in (*defined, *domain.live_parts)}:
                     index[key].append((host, domain))
         return index
+
+
+def _backing(domain: Domain, before: Stored | None) -> list[Part]:
+    """Those of a domain that is off are the ones that it last ran with, if its disks still are."""
+    if domain.active or domain.definition is None or before is None or not before.backing:
+        return [part for part in domain.live_parts if part.kind is Kind.BACKING and not part.pool]
+    disks = {part for part in definitions.parse(before.xml).parts if part.device}
+    return before.backing_parts() if disks.issubset(domain.definition.parts) else []
 
 
 def _sent_with_memory(part: Part, domain: Domain) -> bool:

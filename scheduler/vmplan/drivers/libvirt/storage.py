@@ -24,8 +24,10 @@ class Kind(Enum):
     NVRAM = auto()
     TPM = auto()
     """QEMU sends both of these along with a running guest's memory."""
+    BACKING = auto()
+    """Unless a definition lists it, libvirt shows it only while the domain runs."""
     FIXED = auto()
-    """No migration takes it along."""
+    """Anything else. No migration takes it along, nor a backing file."""
 
 
 @attrs.frozen
@@ -118,7 +120,7 @@ def _disks(domain: Element) -> Iterator[Part]:
         copyable = private and disk.get("device", "disk") == "disk"
         yield from _source(disk, f"disk {device}", Kind.DISK if copyable else Kind.FIXED, device)
         for layer in (*disk.iter("backingStore"), *disk.iter("dataStore")):
-            yield from _source(layer, f"backing file of {device}", Kind.FIXED)
+            yield from _source(layer, f"backing file of {device}", Kind.BACKING)
 
 
 def _source(holder: Element, what: str, kind: Kind, device: str = "") -> Iterator[Part]:
