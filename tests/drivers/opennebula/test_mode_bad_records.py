@@ -79,7 +79,8 @@ async def test_one_corrupt_record_holds_up_no_other_vm_and_forgets_none(oned, se
         # A host that has never shown its ID is unknown, and so takes no VMs.
         for vm in (vm for vm in old if known or vm.role or vm.host in books):
             host = books[vm.host]
-            assert str(vm.id) in (host.vms if known else [*host.vms, *host.unmanaged]), vm.id
+            blocks = not known and {str(vm.id), "unlisted"} & host.unmanaged.keys()
+            assert str(vm.id) in host.vms or blocks, vm.id
         assert new[0].host != 0
         assert oned.sent("vm.migrate") == []
         oned.spoiled.clear()
@@ -153,6 +154,18 @@ async def test_an_unreadable_host_takes_no_vms_and_its_own_can_leave(oned):
         await controller.drain("0")
         await until(lambda: controller.drain_status("0").progress == "done")
     assert (new.host, resident.host != 0) == (1, True)
+
+
+async def test_a_host_whose_list_of_vms_cannot_be_read_is_not_called_drained(oned):
+    oned.spoiled["HOST", 0] = replacing("<VMS><ID>0", "<VMS><ID>first")
+    oned.create(on=0)
+    async with controlling(oned) as controller:
+        await until(controller.hosts)
+        await controller.drain("0")
+        assert controller.drain_status("0").progress == "blocked"
+        oned.spoiled.clear()
+        await until(lambda: controller.drain_status("0").progress == "done")
+    assert oned.vms[0].host != 0
 
 
 async def test_a_group_with_an_unreadable_rule_holds_its_own_vms_and_tells_their_owner(oned):

@@ -22,14 +22,20 @@ from vmplan.formats import xml
 from vmplan.runtime.controller import Controller
 
 _HOST_STATES = {0: "not monitored yet", 4: "disabled", 7: "disabled", 8: "offline"}
+_UNLISTED = Unmanaged(
+    "unlisted", {}, reason="the host's list of VMs cannot be read, so it may have more"
+)
+"""Keeps a drain from seeming done."""
 
 
 def vms_listed(hosts: Pool[OneHost]) -> dict[int, Collection[int]]:
     """Each host's own list of its VMs, wherever that much of its record can be read."""
     listed: dict[int, Collection[int]] = {host.id: host.vms for host in hosts.values()}
     for host, remains in hosts.remains.items():
-        with contextlib.suppress(InputError):
-            listed[host] = read_ids(remains, "VMS")
+        # A record that breaks off may do so within its list, which then ends the remains.
+        if remains.find("VMS") is not None and remains[-1].tag != "VMS":
+            with contextlib.suppress(InputError):
+                listed[host] = read_ids(remains, "VMS")
     return listed
 
 
@@ -60,7 +66,7 @@ class Inventory:
         named = {*map(str, self._pool.unreadable), *homes.values()}
         named.update(host for host, book in self._books.items() if book.vms)
         for name in sorted(named - self._running.keys()):
-            self._add_unread_host(name, listed.get(_number(name), ()))
+            self._add_unread_host(name, listed.get(_number(name)))
         for vm, home in homes.items():
             (self._off if cloud.seen[vm].off else self._running)[home].append(cloud.residents[vm])
         # No host is unreachable: oned still knows its VMs, and can move them away.
@@ -96,7 +102,7 @@ class Inventory:
         if not host.usable:
             self._disabled[name] = f"{_HOST_STATES.get(host.state, 'in error')} in OpenNebula"
 
-    def _add_unread_host(self, name: str, listed: Collection[int]) -> None:
+    def _add_unread_host(self, name: str, listed: Collection[int] | None) -> None:
         """It takes no VMs. Those that it has are followed by their own records, and can leave."""
         pool, number, book = self._pool, _number(name), self._books.get(name)
         self._open(name)
@@ -107,8 +113,10 @@ class Inventory:
             self._disabled[name] = "not listed by OpenNebula"
         # oned deletes no host that has VMs, so what was booked on a deleted one is gone.
         if number in pool.unreadable or pool.nameless:
-            there = {*listed, *_residents(book)}
+            there = {*(listed or ()), *_residents(book)}
             self._keep_room(name, sorted(there & self._cloud.unreadable.keys()), {})
+            if listed is None:
+                self._unmanaged[name].append(_UNLISTED)
 
     def _open(self, name: str) -> None:
         self._running[name], self._off[name], self._unmanaged[name] = [], [], []
