@@ -33,8 +33,8 @@ if TYPE_CHECKING:
     from vmplan.simulation.preview import preview_drain
     from vmplan.state.events import Event
     from vmplan.state.explain import Explanation
+    from vmplan.state.look import Synced
     from vmplan.state.status import Status
-    from vmplan.state.sync import Synced
 else:
     # Loaded on first use: no embedder pays for rich, and no console command for the runtime.
     _LAZY = {
@@ -46,7 +46,7 @@ else:
         "Event": "state.events",
         "Explanation": "state.explain",
         "Status": "state.status",
-        "Synced": "state.sync",
+        "Synced": "state.look",
     }
 
     def __getattr__(name):

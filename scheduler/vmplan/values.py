@@ -4,6 +4,7 @@ Whatever passes is safe to store, to compare and to print on one line of a termi
 """
 
 import functools
+import itertools
 import json
 import numbers
 import reprlib
@@ -35,10 +36,20 @@ MAX_DATA = 2**20
 MAX_DATA_DEPTH = 64
 
 
+class _Brief(reprlib.Repr):
+    def repr_dict(self, x: dict[Any, Any], level: int) -> str:
+        """Only the keys, since a dictionary that is given for a `VM` may hold its data."""
+        keys = [f"{self.repr1(key, level - 1)}: ..." for key in itertools.islice(x, self.maxdict)]
+        return "{" + ", ".join(keys + ["..."] * (len(x) > len(keys))) + "}"
+
+
+_brief = _Brief().repr
+
+
 def shown(value: object) -> str:
     """A value as an error message quotes it: escaped, and short whatever its size."""
     try:
-        return reprlib.repr(value)
+        return _brief(value)
     except ValueError:
         # Python refuses to print an integer of thousands of digits.
         return f"<{type(value).__name__} too large to show>"

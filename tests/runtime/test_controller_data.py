@@ -5,6 +5,7 @@ import logging
 
 import pytest
 
+from tests.console.cloud import ask
 from tests.runtime.small_cloud import (
     FailingStore,
     books,
@@ -24,6 +25,7 @@ from vmplan import (
     Action,
     ActionFailed,
     Application,
+    Controller,
     Executor,
     Facts,
     Gang,
@@ -134,6 +136,18 @@ async def test_data_reaches_no_log_event_error_or_json(caplog, capsys):
     print_json(shown)
     assert {event.action.data for event in events if event.action} == {None}
     assert "hunter2" not in f"{shown} {events} {refusal.value} {caplog.text} {capsys.readouterr()}"
+
+
+@pytest.mark.real_time
+async def test_data_reaches_no_debug_log_of_the_databases_library(caplog, tmp_path):
+    caplog.set_level(logging.DEBUG)
+    async with Controller.open(tmp_path / "db", FakeDriver()) as c:
+        await c.request([vm("a", data="hunter2")])
+        with pytest.raises(InputError, match="must be of type VM") as refusal:
+            await c.request([{"id": "a", "data": "hunter2"}])
+    queued = await ask("request", "b", "--cpu", 1, "--data", '"hunter2"', "--db", tmp_path / "db")
+    assert (queued.exit_code, "aiosqlite" in caplog.text) == (0, True)
+    assert "hunter2" not in f"{caplog.text} {refusal.value}"
 
 
 @pytest.mark.parametrize(

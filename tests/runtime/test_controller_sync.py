@@ -7,6 +7,7 @@ from tests.runtime.small_cloud import (
     cloud,
     homes,
     host,
+    kinds,
     previewed,
     sent,
     settle,
@@ -68,6 +69,76 @@ async def test_it_forgets_a_vm_only_where_it_was_told_of_all_such_vms(told, forg
         await until(100)
         assert (await c.sync(BOTH, **told)).forgotten == forgotten
         assert set(c.vms()) == {"on", "off"} - set(forgotten)
+
+
+@pytest.mark.parametrize("how", ["is found", "is not there", "is fenced"])
+async def test_a_vm_with_data_is_kept_while_it_may_be_on_a_silent_host(how):
+    driver, store, web = FakeDriver(), MemoryStore(), vm("web", data="irreplaceable")
+    async with cloud(driver, TWO, running={"h1": [web, vm("bare")]}, store=store) as c:
+        await until(100)
+        told = await c.sync(BOTH, running={"h1": []}, off={"h1": []}, unreachable={"h2": "silent"})
+        assert (told.changed, told.forgotten, books(c, "h1")) == (["web"], ["bare"], (0, 0))
+    async with cloud(driver, store=store) as c:
+        await c.request([web])
+        await until(200)
+        await c.sync(BOTH, running={"h1": []}, off={"h1": []})
+        assert c.explain("web").summary == "parked: it is missing from h1, and may be on h2"
+        if how == "is fenced":
+            await c.fence("h2")
+        await c.sync(
+            BOTH,
+            running={"h2": [vm("web")] * (how == "is found")} if how != "is fenced" else {"h1": []},
+        )
+        await c.idle()
+        assert (c.vm("web"), driver.sent) == (web if how == "is found" else None, [])
+
+
+async def test_a_vm_with_data_that_may_only_have_stopped_is_booked_as_off():
+    async with cloud(FakeDriver(), TWO, running={"h1": [vm("web", data=1)]}) as c:
+        await until(100)
+        await c.sync(BOTH, running=EMPTY)
+        assert (where(c, "web"), books(c, "h1")) == (("off", "h1"), (1, 0))
+        await until(200)
+        assert (await c.sync(BOTH, running=EMPTY, off=EMPTY)).forgotten == ["web"]
+
+
+@pytest.mark.parametrize("decommissioned", [False, True])
+async def test_a_vm_that_runs_on_an_unknown_host_is_not_started_again(decommissioned):
+    driver, store = FakeDriver(), MemoryStore()
+    async with cloud(driver, {**TWO, "h9": 8} if decommissioned else TWO, store=store) as c:
+        await c.adopt([vm("a")], host="h1")
+        await c.decommission("h9")
+        await until(100)
+        await c.sync(BOTH, running={**EMPTY, "h9": [vm("a")]})
+        assert "VM a (it is on h9" in c.status().alerts["inventory"]
+    async with cloud(driver, store=store) as c:
+        await c.fence("h1")
+        await until(200)
+        assert (driver.sent, kinds(c, "a")[0]) == ([], "twin")
+        await c.sync(BOTH, running=EMPTY)
+        await c.idle()
+        assert sent(driver) == ["deploy a h2"]
+
+
+async def test_a_vm_that_comes_to_be_excluded_is_let_go_and_left_as_it_is():
+    async with cloud(driver := FakeDriver(), TWO, running={"h1": [vm("router")]}) as c:
+        await c.pause()
+        await c.drain("h1")
+        await until(100)
+        router = Unmanaged("router", {"memory": 1}, excluded=True)
+        assert (await c.sync(BOTH, unmanaged={"h1": [router]})).forgotten == ["router"]
+        await c.resume()
+        await c.idle()
+        assert (driver.sent, c.host("h1").free, c.drain_status("h1").left) == ([], {"memory": 7}, 1)
+
+
+async def test_no_vm_is_migrated_onto_a_stopped_copy_of_itself():
+    async with cloud(driver := FakeDriver(), TWO, running={"h1": [vm("a")]}) as c:
+        await c.sync(BOTH, running={"h1": [vm("a")]}, off={"h2": [vm("a")]})
+        await c.drain("h1")
+        await c.idle()
+        assert "a stopped copy of it is on h2" in c.drain_status("h1").blockers[0].reason
+        assert driver.sent == []
 
 
 async def test_a_vm_found_elsewhere_keeps_its_room_until_its_old_host_is_looked_at():

@@ -107,7 +107,7 @@ class Inventory(Roster):
         for record in records:
             vm, host = record.vm, record.host
             eventful = record.released or record.detail or record.breach or record.errand
-            ruled = not unruled(vm) or vm.id in self.strays
+            ruled = not unruled(vm) or vm.id in self.strays or vm.id in self.astray
             if record.state is not VMState.RUNNING or host is None or eventful or ruled:
                 rest.append(record)
                 continue
@@ -147,8 +147,10 @@ class Inventory(Roster):
         old = self.vms.get(vm_id)
         if record.reserved is not None and state is not VMState.WAITING:
             record = record._replace(reserved=None, reserved_until=0)
-        if record.twin or vm_id in self.strays:
-            record = record._replace(twin=self.twin_of(vm_id, placed=bool(record.home)))
+        if record.missing_at is not None and state is not VMState.PARKED:
+            record = record._replace(missing_at=None)
+        if record.twin or record.copies or vm_id in self.strays or vm_id in self.astray:
+            record = self._with_strays(record)
         self.changed_vms.add(vm_id)
         self._last_order = max(self._last_order, record.order)
         if state is VMState.WAITING:
@@ -202,9 +204,15 @@ class Inventory(Roster):
 
     def _strayed(self, vm: str) -> None:
         record = self.vms.get(vm)
-        if record is not None and record.twin != self.twin_of(vm, placed=bool(record.home)):
+        if record is not None and record != self._with_strays(record):
             self.put(record)
             self.openings += 1
+
+    def _with_strays(self, record: VMRecord) -> VMRecord:
+        vm, strays = record.vm.id, self.strays.get(record.vm.id, {})
+        stopped = sorted(host for host, s in strays.items() if s.listed == "off" and s.alerts)
+        twin = self.twin_of(vm, placed=bool(record.home))
+        return record._replace(twin=twin, copies=tuple(stopped))
 
     def _altered(self, book: HostBook) -> None:
         for vm in book.residents:

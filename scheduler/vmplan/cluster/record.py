@@ -92,10 +92,14 @@ class VMRecord(NamedTuple):
     facts: Facts | None = None
     facts_at: float = 0
     """As of when its facts are."""
+    missing_at: float | None = None
+    """When the inventory began that missed it on its host, if it is parked for that."""
+    copies: tuple[str, ...] = ()
+    """The hosts that have a stopped copy of it, which a migration would run into."""
     twin: str = ""
     """Where a stray of its name may run, in words. Until that is gone, it goes to no host.
 
-    It is not stored: the inventory derives it from the hosts.
+    Neither this nor `copies` is stored: the inventory derives them from the hosts.
     """
 
     @property
@@ -115,7 +119,7 @@ class VMRecord(NamedTuple):
 
     @property
     def confined(self) -> bool:
-        """Whether its rules, its facts or a twin keep it off some hosts, whatever other VMs do."""
+        """Whether its rules, facts or strays keep it off some hosts, whatever other VMs do."""
         if (facts := self.facts) is not None and (facts.hosts is not None or facts.immovable):
             return True
-        return bool(self.twin) or bound_to_hosts(self.vm)
+        return bool(self.twin or self.copies) or bound_to_hosts(self.vm)

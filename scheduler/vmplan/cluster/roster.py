@@ -42,6 +42,8 @@ class Roster(abc.ABC):
         self.with_strays: set[str] = set()
         self.strays: dict[str, dict[str, Stray]] = {}
         """The hosts' strays, by VM and then by host."""
+        self.astray: Mapping[str, str] = {}
+        """The VMs that the last inventory showed running on a host that is not known, with it."""
         self.decommissioned = 0
         self.retired: dict[str, float] = {}
         """When each of the latest decommissioned hosts went, oldest first."""
@@ -104,7 +106,14 @@ class Roster(abc.ABC):
                 continue
             if stray.alerts or stray.listed == "unmanaged" or not placed:
                 return f"a VM of that name is on {host} ({stray.reason})"
+        if vm in self.astray:
+            return f"a VM of that name runs on {self.astray[vm]}, which is not a known host"
         return ""
+
+    def set_astray(self, hosts: Mapping[str, str]) -> None:
+        before, self.astray = self.astray, hosts
+        for vm in {**before, **hosts}:
+            self._strayed(vm)
 
     def unknown_vm(self, vm: str) -> str:
         """The error for an ID that is no VM's, or only a stray's."""

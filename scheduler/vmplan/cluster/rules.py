@@ -128,6 +128,9 @@ class Rules:
             yield check("cluster", hosts.having(None, (cluster,)), text)
         if record.twin:
             yield check("twin", hosts.only(()), record.twin)
+        if record.copies and record.home is not None:
+            text = f"a stopped copy of it is on {some(record.copies)}"
+            yield check("twin", ~hosts.only(record.copies), text)
         if facts is None:
             return
         if facts.immovable and record.home is not None:

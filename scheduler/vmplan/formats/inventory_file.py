@@ -68,8 +68,8 @@ def _guess(fault: str, entry: dict[str, Any], kind: type[Entry]) -> str:
     guessed = (name for name, value in entry["resources"].items() if "default" in value)
     if not any(f"column {name!r}: " in fault for name in guessed):
         return ""
-    prefix = "label" if kind is HostEntry else "requires"
-    return f"\n  such a column is read as a resource; for a label, call it {prefix}.KEY"
+    names = "label.KEY" if kind is HostEntry else "requires.KEY, and for the driver, data.KEY"
+    return f"\n  such a column is read as a resource; for a label, call it {names}"
 
 
 def _from_header(path: Path, kind: type[Entry]) -> dict[str, Any]:

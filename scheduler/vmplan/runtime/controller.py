@@ -20,10 +20,10 @@ from vmplan.runtime.followers import EVERY_COMMIT
 from vmplan.runtime.front import Front
 from vmplan.runtime.rebalancer import Rebalanced
 from vmplan.state import describing, maintenance, tenancy
-from vmplan.state.look import Look
+from vmplan.state.look import Look, Synced
 from vmplan.state.maintenance import DrainStatus
 from vmplan.state.state import Settings, State
-from vmplan.state.sync import Synced, sync
+from vmplan.state.sync import sync
 from vmplan.state.tenancy import ApplicationStatus, Usage
 from vmplan.stores.location import DEFAULT_LEASE
 from vmplan.tenants.accounts import key_of

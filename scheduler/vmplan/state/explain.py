@@ -44,11 +44,10 @@ class Explanation:
 
 def explain(state: State, vm_id: str, now: float) -> Explanation:
     found = _look_up(state, vm_id, now)
+    if vm_id in state.inventory.strays and vm_id not in state.inventory.vms:
+        raise InputError(state.inventory.unknown_vm(vm_id))
     if not (found.actions or found.last or vm_id in state.inventory.vms):
-        unheard_of = (
-            "" if vm_id in state.inventory.strays else ": it has no request and no recent action"
-        )
-        raise InputError(state.inventory.unknown_vm(vm_id) + unheard_of)
+        raise InputError(f"unknown VM {vm_id!r}: it has no request and no recent action")
     return found
 
 
@@ -126,6 +125,8 @@ def why_unplaced(
     if record.state is VMState.PARKED:
         after = f" after {record.failures} failures" * bool(record.failures)
         advice = "`vmplan retry` queues it again; `vmplan release` forgets it and its data for good"
+        if record.missing_at is not None:
+            advice += ". If it runs unseen, `retry` starts it a second time"
         if (tenant := state.tenants.of(record.vm)) and tenant.state in FINISHED:
             advice = "add the application anew, and request its VMs again"
         return [Cause("parked", f"parked{after}: {record.detail}"), Cause("parked", advice)]

@@ -1,6 +1,7 @@
-"""An inventory as a back end hands it in, checked for its form but not yet for its sense."""
+"""An inventory as a back end hands it in, checked only for its form; and what came of it."""
 
-from collections.abc import Iterable, Mapping
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import attrs
@@ -9,9 +10,13 @@ from vmplan import values
 from vmplan.cluster.facts import Facts, Unmanaged
 from vmplan.cluster.host import Host
 from vmplan.cluster.vm import VM
+from vmplan.errors import InputError
 from vmplan.state.describing import checked_facts
 
 T = TypeVar("T")
+N = TypeVar("N", Host, VM)
+
+MISSING = "missing from the inventory"
 
 _UNTOLD_AGE = 60.0
 
@@ -70,6 +75,45 @@ class Look:
             return self.unmanaged is not None and (host in self.unmanaged or host in self.running)
         # One that was off may have been started.
         return host in self.running and (listed == "running" or host in self.off)
+
+
+@attrs.frozen(kw_only=True)
+class Synced:
+    """What one `sync` did. The lists hold IDs."""
+
+    hosts_added: list[str] = attrs.Factory(list)
+    hosts_changed: list[str] = attrs.Factory(list)
+    """Those that were described anew, or were lost, disabled or found again."""
+    hosts_set_aside: dict[str, str] = attrs.Factory(dict)
+    """The hosts that were not taken in, each with why."""
+    added: list[str] = attrs.Factory(list)
+    changed: list[str] = attrs.Factory(list)
+    """The known VMs whose state, host or facts it changed."""
+    forgotten: list[str] = attrs.Factory(list)
+    set_aside: dict[str, str] = attrs.Factory(dict)
+    """The VMs, or further copies of VMs, that were not taken in, each with why."""
+
+
+def all_but_the_odd(
+    items: Sequence[N],
+    take: Callable[[Sequence[N]], None],
+    traits: Callable[[N], Iterable[Hashable]],
+) -> dict[str, str]:
+    """Take all at once, or failing that each by itself. Returns why some were refused.
+
+    Of two that exclude each other the first is taken, so those with the rarest traits come last.
+    """
+    try:
+        take(items)
+    except InputError:
+        refused, counts = {}, Counter(trait for item in items for trait in traits(item))
+        for item in sorted(items, key=lambda item: sum(1 / counts[t] for t in traits(item))):
+            try:
+                take([item])
+            except InputError as error:
+                refused[item.id] = str(error).removeprefix(f"VM {item.id}: ")
+        return refused
+    return {}
 
 
 def _by_host(given: object, kind: type[T], what: str) -> dict[str, tuple[T, ...]]:

@@ -123,6 +123,8 @@ class Mirror:
         }
         if state.recency.newest is not None:
             current |= {"inventory_at": state.recency.newest, "listed_at": state.recency.behind}
+        if state.inventory.astray or "astray" in self._written:
+            current["astray"] = state.inventory.astray
         if current != self._written:
             changes.put[SETTINGS] = [
                 (name, rows.dump(value))
@@ -193,6 +195,7 @@ class Mirror:
         hosts = [rows.host_record(row) for row in stored[HOSTS]]
         inventory.add_hosts(host for host, _ in hosts)
         inventory.decommissioned = self._written.get("decommissioned", 0)
+        inventory.astray = self._written.get("astray", {})
         inventory.retired = dict(sorted(stored[RETIRED_HOSTS], key=lambda row: row[1]))
         for host, standing in hosts:
             if standing:

@@ -22,6 +22,11 @@ class Recency(NamedTuple):
         # A time in the future says only that the clock has been set back.
         return latest is not None and began_at + SLACK < latest <= now
 
+    def has_listed(self, host: str, since: float) -> bool:
+        """Whether an inventory that began no earlier than some time has listed a host's VMs."""
+        latest = self.behind.get(host, self.newest)
+        return latest is not None and latest >= since
+
     def after(
         self, began_at: float, now: float, hosts: Iterable[str], listed: Container[str]
     ) -> "Recency":

@@ -210,6 +210,7 @@ def vm_row(record: VMRecord) -> Row:
         int(record.preempted),
         record.last_cluster,
         record.seen_at,
+        record.missing_at,
     )
 
 
@@ -225,6 +226,7 @@ def vm_record(row: Row, data_row: Row | None = None) -> VMRecord:
         vm_id, resources, priority, cluster, state, host, requested_at, order, released,
         failures, failed_on, retry_at, detail, veto, options, errand,
         reserved, reserved_until, lapses, moved_at, breach, preempted, last_cluster, seen_at,
+        missing_at,
     ) = row  # fmt: skip
     shape, amounts, before, requires, after = _kind(resources, priority, cluster, options)
     vm_id = values.name(vm_id, "a VM's id")
@@ -257,4 +259,5 @@ def vm_record(row: Row, data_row: Row | None = None) -> VMRecord:
         seen_at,
         facts,
         facts_at,
+        missing_at,
     )

@@ -42,7 +42,7 @@ VMS = _table(
     "vms",
     "id resources priority cluster state host requested_at position released "
     "failures failed_on retry_at detail veto options errand reserved reserved_until lapses "
-    "moved_at breach preempted last_cluster seen_at",
+    "moved_at breach preempted last_cluster seen_at missing_at",
 )
 VM_DATA = _table("vm_data", "id data facts facts_at")
 RETIRED_HOSTS = _table("retired_hosts", "id retired_at")
@@ -68,7 +68,8 @@ class Changes:
     """One transaction: first the deletions, then the rows to put, in their order."""
 
     delete: dict[Table, list[Any]] = attrs.Factory(dict)
-    put: dict[Table, list[Row]] = attrs.Factory(dict)
+    put: dict[Table, list[Row]] = attrs.field(factory=dict, repr=False)
+    """Not in the repr, which aiosqlite logs: rows hold users' data."""
     trim: dict[Table, int] = attrs.Factory(dict)
     """Delete the rows with keys up to this one."""
 

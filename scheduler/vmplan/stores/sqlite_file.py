@@ -159,5 +159,12 @@ def is_busy(error: sqlite3.Error) -> bool:
     return error.sqlite_errorcode & 0xFF == sqlite3.SQLITE_BUSY
 
 
+class _Unlogged(tuple[object, ...]):
+    """Parameters that aiosqlite's debug log does not show. A command's hold users' data."""
+
+    def __repr__(self) -> str:
+        return "(...)"
+
+
 async def select(db: aiosqlite.Connection, sql: str, /, *parameters: object) -> list[Row]:
-    return cast("list[Row]", await db.execute_fetchall(sql, parameters))
+    return cast("list[Row]", await db.execute_fetchall(sql, _Unlogged(parameters)))

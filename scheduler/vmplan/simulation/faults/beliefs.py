@@ -26,7 +26,7 @@ class Beliefs:
         self.alerting: set[Place] = set()
         """The strays that raise an alert."""
         self.unlisted: set[Place] = set()
-        """The guests that were off on a host whose stopped VMs an inventory left out."""
+        """The places where an inventory left open whether a guest is off or absent."""
         self.lost_in: dict[str, str] = {}
         """The cluster of each VM that has lost its host, until it is on another."""
         self.stirred: dict[str | Place, float] = defaultdict(lambda: -math.inf)
@@ -99,7 +99,7 @@ class Beliefs:
     def _judge(self, place: Place, fault: str) -> None:
         past, belief = self._fleet.past[place], self.guests.get(place)
         for moment in range(self._since[place], len(past)):
-            hidden = belief is None and past[moment] == "off" and place in self.unlisted
+            hidden = "running" not in (belief, past[moment]) and place in self.unlisted
             if past[moment] == belief or hidden:
                 self._since[place] = moment
                 return

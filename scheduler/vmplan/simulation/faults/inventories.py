@@ -25,8 +25,8 @@ from vmplan.simulation.faults.guests import Guests
 from vmplan.simulation.faults.owners import Owners, Unanswered
 from vmplan.simulation.faults.safety import Safety
 from vmplan.simulation.faults.weather import Fault, Weather
+from vmplan.state.look import Synced
 from vmplan.state.recency import SLACK
-from vmplan.state.sync import Synced
 from vmplan.state.tables import HOSTS
 
 _NOWHERE = "h404"
@@ -128,6 +128,8 @@ class Inventories:
             if with_off or power == "running":
                 inventory.moments[place] = len(fleet.past[place]) - 1
             if power is None:
+                if not with_off and len(fleet.past[place]) > 1:
+                    self._beliefs.unlisted.add(place)
                 continue
             if name in cloud.unmanaged:
                 unmanaged.append(Unmanaged(name, vm.resources))

@@ -1,0 +1,339 @@
+"""The VMs' part of a `sync`: which copy of each is booked, which are strays, and which are gone."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Literal, NamedTuple
+
+from vmplan.cluster.facts import booked_size
+from vmplan.cluster.group import terms
+from vmplan.cluster.record import Errand, VMRecord, VMState
+from vmplan.cluster.resources import shape_of
+from vmplan.cluster.standing import Hold, Stray
+from vmplan.cluster.vm import VM
+from vmplan.state.describing import record_facts
+from vmplan.state.look import MISSING, Look, Synced, all_but_the_odd
+from vmplan.state.recency import Recency
+from vmplan.state.state import State
+from vmplan.values import some
+
+
+class _Sighting(NamedTuple):
+    vm: VM
+    state: VMState
+    host: str
+
+
+class VMSync:
+    """The VMs of one inventory, once its hosts are taken in."""
+
+    def __init__(
+        self, state: State, look: Look, recency: Recency, now: float, result: Synced
+    ) -> None:
+        """`recency` counts this inventory too, which the state's does not yet."""
+        self._recency = recency
+        self._state, self._look, self._now, self._result = state, look, now, result
+        self._inventory = state.inventory
+        self._strays: defaultdict[str, dict[str, Stray]] = defaultdict(dict)
+        self._visited: dict[str, set[str | None]] | None = None
+        self._unlisted: dict[tuple[str | None, float], list[str]] = {}
+        self._named: set[str] = set()
+        """The VMs that it shows anywhere, which are therefore not gone."""
+        self.homeless: list[str] = []
+        """The VMs that it shows on a host that is not known."""
+        self.astray: dict[str, str] = {}
+        """Those of them that run, each with that host."""
+
+    def run(self) -> None:
+        inventory, look, result = self._inventory, self._look, self._result
+        new: dict[str, list[_Sighting]] = {}
+        for vm_id, sightings in self._sightings().items():
+            record = inventory.vms.get(vm_id)
+            if not self._speaks_of(vm_id):
+                self._note_copies(record, sightings)
+            elif record is None:
+                new[vm_id] = sorted(sightings, key=_rank)
+            else:
+                self._follow(record, sightings)
+        self._enter(new)
+        self._take_unmanaged()
+        self._follow_missing()
+        self._replace_strays()
+        moved = set(result.changed)
+        facts = {vm: found for vm, found in look.facts.items() if self._takes_facts(vm)}
+        result.changed.extend(
+            vm for vm in record_facts(self._state, facts, look.began_at) if vm not in moved
+        )
+
+    def _sightings(self) -> dict[str, list[_Sighting]]:
+        """Each VM's copies, one for each host, on the hosts where a VM can be booked."""
+        found: dict[str, list[_Sighting]] = {}
+        for state, by_host in (VMState.RUNNING, self._look.running), (VMState.OFF, self._look.off):
+            for host, vms in by_host.items():
+                book = self._inventory.hosts.get(host)
+                if book is None:
+                    self._on_unknown_host(host, [vm.id for vm in vms], state)
+                elif self._outdated(host):
+                    self._named.update(vm.id for vm in vms)
+                elif book.standing.hold == Hold.FENCED:
+                    # One that is off there is a leftover, and what is unreachable is hearsay.
+                    if state is VMState.RUNNING and not book.standing.lost:
+                        for vm in vms:
+                            self._stray(_Sighting(vm, state, host), "it runs on a fenced host")
+                else:
+                    for vm in vms:
+                        copies = found.setdefault(vm.id, [])
+                        if not any(copy.host == host for copy in copies):
+                            copies.append(_Sighting(vm, state, host))
+        self._named.update(found)
+        return found
+
+    def _on_unknown_host(self, host: str, vms: Sequence[str], state: VMState | None) -> None:
+        retired_at, look = self._inventory.retired.get(host), self._look
+        why = "is not among the hosts" if retired_at is None else "was decommissioned"
+        for vm in vms:
+            self._result.set_aside[vm] = f"it is on {host}, which {why}"
+            runs = state is VMState.RUNNING
+            if retired_at is not None:
+                # Such a host is none of our business, unless it still runs one of our VMs.
+                news = look.began_at > retired_at and host not in look.unreachable
+                if not (runs and news and vm in self._inventory.vms):
+                    continue
+            self._named.add(vm)
+            self.homeless.append(vm)
+            if runs:
+                self.astray[vm] = host
+
+    def _outdated(self, host: str) -> bool:
+        """Whether a host was fenced, or its VMs were listed anew, after the inventory began."""
+        look, fenced_at = self._look, self._inventory.hosts[host].standing.fenced_at
+        if fenced_at is not None and look.began_at <= fenced_at:
+            return True
+        return look.dated and self._state.recency.overtakes(look.began_at, self._now, host)
+
+    def _lists_all(self, listed: str, host: str) -> bool:
+        """Whether a VM that it does not show on a host is certainly not there."""
+        lost = self._inventory.hosts[host].standing.lost
+        return self._look.lists_all(listed, host) and not lost and not self._outdated(host)
+
+    def _speaks_of(self, vm: str) -> bool:
+        """Whether nothing has happened to a VM since the inventory began, or is happening."""
+        if (record := self._inventory.vms.get(vm)) is not None:
+            # One that is adopted was seen then. One that is requested may have run before.
+            changed_at = max(record.seen_at, record.requested_at) if record.home else record.seen_at
+            if changed_at > self._look.began_at:
+                return False
+        return self._untouched(vm)
+
+    def _untouched(self, vm: str) -> bool:
+        """Whether no driver has had a hand on a VM since the inventory began."""
+        ledger = self._state.ledger
+        if vm in ledger.chains and self._state.chain(vm)[0].sends:
+            return False
+        last = ledger.last_sent.get(vm)
+        return (last.changed_at if last else ledger.forgotten_at) < self._look.began_at
+
+    def _takes_facts(self, vm: str) -> bool:
+        record, began_at = self._inventory.vms.get(vm), self._look.began_at
+        if record is None or (record.facts and record.facts_at > began_at):
+            return False
+        # Facts from before its request are those of an earlier VM that had the same ID.
+        if record.requested_at > began_at and not record.seen_at:
+            return False
+        return self._untouched(vm) and not (record.home and self._outdated(record.home))
+
+    def _follow(self, record: VMRecord, sightings: list[_Sighting]) -> None:
+        """Book a known VM where its best copy is: one that runs, or else the one in the books."""
+        state, vm_id = self._state, record.vm.id
+        everywhere = [*sightings, *self._unseen_at_home(record, sightings)]
+        best, *copies = sorted(everywhere, key=lambda seen: _rank(seen, record.home))
+        self._further_copies(copies)
+        if (record.state, record.host) != (best.state, best.host):
+            why = f"its VM was found {best.state} on {best.host}"
+            for unsent in reversed(state.chain(vm_id)):
+                state.ledger.cancel(unsent.action.id, self._now, why)
+            # What was under way for it, or had failed, is over.
+            record = self._inventory.vms[vm_id]._replace(errand=Errand.NONE, failures=0, detail="")
+            record = record._replace(state=best.state, host=best.host, last_cluster=None)
+            self._change(record._replace(seen_at=self._now))
+
+    def _unseen_at_home(self, record: VMRecord, sightings: list[_Sighting]) -> list[_Sighting]:
+        """The copy in the books of a VM that is seen only elsewhere, if that is no sign of a move.
+
+        One that has moved, as far as can be told, keeps its room until it is shown to be gone.
+        """
+        home = record.home
+        if home is None or any(seen.host == home for seen in sightings):
+            return []
+        if self._lists_all(record.state, home):
+            return []
+        booked = _Sighting(record.vm, record.state, home)
+        only_off = all(seen.state is VMState.OFF for seen in sightings)
+        if (
+            self._outdated(home)
+            or any(self._known_stray(seen) for seen in sightings)
+            or (record.state is VMState.RUNNING and only_off)
+        ):
+            return [booked]
+        # A host that the back end has dropped, or answers for while it is down, shows no more.
+        dropped = self._inventory.hosts[home].standing.lost == MISSING
+        if not (dropped or self._look.lists_all(record.state, home)):
+            found = min(sightings, key=_rank).host
+            why = f"it was found on {found}, and no inventory has shown it gone here"
+            self._stray(booked, why, alerts=False)
+        return []
+
+    def _known_stray(self, seen: _Sighting) -> Stray | None:
+        return self._inventory.strays.get(seen.vm.id, {}).get(seen.host)
+
+    def _enter(self, new: dict[str, list[_Sighting]]) -> None:
+        inventory, look, now = self._inventory, self._look, self._now
+
+        def enter(vms: Sequence[VM]) -> None:
+            inventory.check_vms(vms)
+            for vm in vms:
+                best, *copies = new[vm.id]
+                facts, at = look.facts.get(vm.id), look.began_at
+                inventory.enter(
+                    vm, best.state, best.host, now, facts=facts, facts_at=at, seen_at=now
+                )
+                self._further_copies(copies)
+                self._result.added.append(vm.id)
+
+        vms = [seen[0].vm for seen in new.values()]
+        refused = all_but_the_odd(vms, enter, lambda vm: [(g.name, terms(g)) for g in vm.groups])
+        for vm_id, why in refused.items():
+            for seen in new[vm_id]:
+                self._stray(seen, why)
+
+    def _note_copies(self, record: VMRecord | None, sightings: list[_Sighting]) -> None:
+        """Of a VM that the books know better, note the copies that no action accounts for."""
+        for seen in sightings:
+            if record is not None and seen.host == record.host:
+                continue
+            if known := self._known_stray(seen):
+                self._strays[seen.host][known.vm] = known
+            elif record is not None and seen.host not in self._visits(record.vm.id):
+                # Alone, it may be where the VM was before a newer inventory found it.
+                outdated = len(sightings) == 1 and record.seen_at > self._look.began_at
+                if not (outdated and record.home):
+                    self._further_copies([seen])
+
+    def _visits(self, vm: str) -> set[str | None]:
+        """The hosts that actions have taken a VM to or from since the inventory began."""
+        if self._visited is None:
+            self._visited = {}
+            for record in reversed(self._state.ledger.recent.values()):
+                if record.changed_at < self._look.began_at:
+                    break
+                if record.sends:
+                    action = record.action
+                    self._visited.setdefault(action.vm, set()).update((action.host, action.source))
+        sent = [record.action for record in self._state.chain(vm) if record.sends]
+        return self._visited.get(vm, set()).union(*((a.host, a.source) for a in sent))
+
+    def _further_copies(self, copies: list[_Sighting]) -> None:
+        for seen in copies:
+            self._stray(seen, f"a second copy, {seen.state} on {seen.host}")
+
+    def _stray(self, seen: _Sighting, why: str, *, alerts: bool = True) -> None:
+        vm = seen.vm
+        size = booked_size(vm, self._look.facts.get(vm.id))
+        listed: Literal["running", "off"] = "running" if seen.state is VMState.RUNNING else "off"
+        self._strays[seen.host][vm.id] = Stray(vm.id, size, listed, why, alerts, self._now)
+        if alerts:
+            self._result.set_aside[vm.id] = why
+
+    def _take_unmanaged(self) -> None:
+        inventory = self._inventory
+        for host, found in (self._look.unmanaged or {}).items():
+            self._named.update(vm.id for vm in found)
+            if host not in inventory.hosts:
+                self._on_unknown_host(host, [vm.id for vm in found if not vm.excluded], None)
+            elif not self._outdated(host):
+                for vm in found:
+                    why, size = vm.reason or "its back end says so", shape_of(vm.resources)
+                    stray = Stray(vm.id, size, "unmanaged", why, not vm.excluded, self._now)
+                    self._strays[host][vm.id] = stray
+                    if vm.excluded and vm.id in inventory.hosts[host].residents:
+                        self._let_go(vm.id)
+
+    def _let_go(self, vm: str) -> None:
+        """Drop from the books a VM that its back end now excludes, and leave it as it is."""
+        if self._speaks_of(vm):
+            for unsent in reversed(self._state.chain(vm)):
+                self._state.ledger.cancel(unsent.action.id, self._now, "its VM is now excluded")
+            self._forget(self._inventory.vms[vm], "it is no longer managed")
+
+    def _follow_missing(self) -> None:
+        inventory = self._inventory
+        parked = inventory.vms.values() if inventory.counts[VMState.PARKED] else ()
+        for record in [record for record in parked if record.missing_at is not None]:
+            if record.vm.id not in self._named and not self._hideouts(record):
+                self._forget(record, f"it is {MISSING}")
+        for host in self._look.running:
+            if host not in inventory.hosts or host in inventory.fenced:
+                continue
+            for vm in [vm for vm in inventory.hosts[host].residents if vm not in self._named]:
+                record = inventory.vms[vm]
+                gone = self._lists_all(record.state, host) and self._speaks_of(vm)
+                if gone and vm not in self._state.ledger.chains:
+                    self._miss(record, host)
+
+    def _miss(self, record: VMRecord, host: str) -> None:
+        """A VM is not as the books have it on its host, and is not seen on another."""
+        irreplaceable = record.vm.data is not None or record.facts is not None
+        changed = record._replace(errand=Errand.NONE, failures=0, seen_at=self._now)
+        cluster = self._inventory.hosts[host].host.cluster
+        missing = changed._replace(last_cluster=cluster, missing_at=self._look.began_at)
+        if record.released or not (irreplaceable or record.twin):
+            self._forget(record, f"it is {MISSING}")
+        elif irreplaceable and host not in self._look.off:
+            why = "it does not run, and the inventory does not say which VMs are off"
+            self._change(changed._replace(state=VMState.OFF, detail=why))
+        elif hideouts := self._hideouts(missing):
+            why = f"it is missing from {host}, and may be on {some(hideouts)}"
+            missing = missing._replace(host=None, breach="", failed_on=(), detail=why)
+            self._change(missing._replace(state=VMState.PARKED))
+        else:
+            self._forget(record, f"it is {MISSING}")
+
+    def _hideouts(self, record: VMRecord) -> list[str]:
+        """The hosts that a missing VM may have gone to: those of its cluster that are unlisted."""
+        inventory, since = self._inventory, record.missing_at
+        assert since is not None
+        key = record.last_cluster, since
+        if key not in self._unlisted:
+            self._unlisted[key] = sorted(
+                host
+                for host, book in inventory.hosts.items()
+                if book.host.cluster == record.last_cluster
+                and not self._recency.has_listed(host, since)
+                and host not in inventory.fenced
+            )
+        return self._unlisted[key]
+
+    def _change(self, record: VMRecord) -> None:
+        self._state.lifecycle.follow(record)
+        self._inventory.doubt(record.vm.id)
+        self._result.changed.append(record.vm.id)
+
+    def _forget(self, record: VMRecord, why: str) -> None:
+        self._state.lifecycle.follow(record._replace(state=VMState.GONE, detail=why))
+        self._result.forgotten.append(record.vm.id)
+
+    def _replace_strays(self) -> None:
+        inventory, look = self._inventory, self._look
+        for host in sorted({*self._strays, *inventory.with_strays}):
+            book, strays = inventory.hosts[host], self._strays[host]
+            for old in book.standing.strays:
+                if old.vm in strays:
+                    strays[old.vm] = strays[old.vm]._replace(seen_at=old.seen_at)
+                elif old.seen_at > look.began_at or not self._lists_all(old.listed, host):
+                    strays[old.vm] = old
+            # One that is booked there has its room already.
+            kept = (strays[vm] for vm in sorted(strays) if vm not in book.residents)
+            inventory.restand(host, strays=tuple(kept))
+
+
+def _rank(seen: _Sighting, home: str | None = None) -> tuple[bool, bool, str]:
+    return seen.state is not VMState.RUNNING, seen.host != home, seen.host
