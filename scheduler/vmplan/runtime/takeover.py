@@ -48,5 +48,6 @@ def _follow_clock(store: Store, stored: Rows, clock: SteadyClock, changes: Chang
         "%s: the clock is %s %s the last owner's; the stored times are moved to match",
         *(store.name, values.span(abs(step)), "ahead of" if step > 0 else "behind"),
     )
-    changes.put |= times.shifted(stored, step, now)
+    for table, rows in times.shifted(stored, step, now).items():
+        changes.put.setdefault(table, []).extend(rows)
     changes.put.setdefault(SETTINGS, []).append(clock.stamp(server_time))
