@@ -118,6 +118,7 @@ async def test_a_vm_that_the_hook_recreates_is_placed_at_once(oned):
     vm = oned.create(on=0)
     async with controlling(oned, interval=600) as controller:
         await until(lambda: runs(controller, vm))
+        del oned.hosts[2]  # It cannot be hiding there.
         oned.kill(0)
         vm.state = "PENDING"
         oned.schedule()

@@ -63,8 +63,7 @@ class Inventory:
         homes = {vm: str(cloud.seen[vm].vm.host) for vm in cloud.residents}
         for host in self._pool.values():
             self._add_host(host)
-        named = {*map(str, self._pool.unreadable), *homes.values()}
-        named.update(host for host, book in self._books.items() if book.vms)
+        named = {*map(str, self._pool.unreadable), *homes.values(), *self._books}
         for name in sorted(named - self._running.keys()):
             self._add_unread_host(name, listed.get(_number(name)))
         for vm, home in homes.items():
