@@ -13,6 +13,7 @@ from tests.runtime.small_cloud import (
     homes,
     host,
     kinds,
+    now,
     previewed,
     sent,
     settle,
@@ -307,6 +308,22 @@ async def test_vms_that_a_blameless_host_refuses_go_elsewhere_and_do_not_set_it_
         await c.request(vm(name) for name in "abcde")
         await until(10)
         assert (set(homes(c).values()), c.host("h1").state) == ({"h2"}, "active")
+
+
+async def test_a_passing_refusal_delays_the_move_of_an_old_vm_by_a_second():
+    class Driver:
+        async def apply(self, action):
+            times.append(round(now()))
+            if len(times) < 3:
+                raise ActionFailed("no leader", blame="nobody")
+            return Outcome.DONE
+
+    times = []
+    async with cloud(Driver(), TWO, running={"h1": [vm("a")]}) as c:
+        await until(1000)
+        await c.drain("h1")
+        await until(1100)
+    assert times == [1000, 1001, 1003]
 
 
 async def test_a_fence_is_refused_whole_where_the_driver_cannot_restart_vms():

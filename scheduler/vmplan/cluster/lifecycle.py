@@ -210,8 +210,8 @@ class Lifecycle:
         if arrival:
             vm = vm._replace(failed_on=(*vm.failed_on, action.host)[-_AVOIDED:])
         if record.blame == "nobody":
-            # No attempt is counted, so it is the time that it has waited which doubles.
-            delay = min(self._retry, max(1, now - vm.requested_at))
+            # No attempt is counted, so the pause doubles with the hosts that have refused it.
+            delay = min(self._retry, 2 ** (len(vm.failed_on) - 1)) if arrival else self._retry
             return vm._replace(retry_at=now + delay, detail=detail)
         delay = min(self._retry, 2 ** min(vm.failures, 40))
         vm = vm._replace(failures=vm.failures + 1, retry_at=now + delay, detail=detail)
