@@ -5,11 +5,15 @@ No seed is pinned, since any change to the scheduler deals the faults anew.
 
 import re
 
+import attrs
 import pytest
 
 from vmplan import Controller, Outcome
+from vmplan.cluster.host import HostBook
 from vmplan.cluster.inventory import Inventory
 from vmplan.cluster.lifecycle import Lifecycle
+from vmplan.cluster.record import VMRecord
+from vmplan.cluster.roster import Roster
 from vmplan.cluster.rules import Rules
 from vmplan.plan.ledger import Ledger
 from vmplan.plan.slots import Cap
@@ -17,7 +21,13 @@ from vmplan.plan.states import APPLYING, TIMEOUT
 from vmplan.planners.chooser import Chooser
 from vmplan.runtime.driver import DriverCalls
 from vmplan.simulation.faults import owners
+from vmplan.simulation.faults.cloud import Cloud
 from vmplan.simulation.faults.run import run_seed
+from vmplan.simulation.faults.weather import Fault
+from vmplan.simulation.faults.workload import Workload
+from vmplan.state import describing, rows, sync
+from vmplan.state.look import Look
+from vmplan.state.recency import Recency
 from vmplan.state.state import State
 from vmplan.tenants.accounts import Account
 
@@ -36,6 +46,21 @@ def after(monkeypatch):
         monkeypatch.setattr(kind, name, planted)
 
     return plant
+
+
+@pytest.fixture
+def storm(after):
+    """Have only some faults strike, and often, and users do only what the bug needs to show."""
+
+    def choose(*faults, work="request", poll_every=2):
+        def steer(world, _, weather):
+            weather.chances = dict.fromkeys(faults, 0.5)
+            world.menu = [getattr(world, f"_{errand}") for errand in work.split()]
+            world.poll_every = poll_every
+
+        after(Workload, "__init__", steer)
+
+    return choose
 
 
 def caught(reason):
@@ -103,12 +128,14 @@ def test_one_action_too_many_for_a_cap_is_caught(monkeypatch):
     assert caught("over the cap")
 
 
-def test_forgetting_the_rules_that_keep_vms_apart_is_caught(monkeypatch):
+def test_forgetting_the_rules_that_keep_vms_apart_is_caught(monkeypatch, storm):
+    storm(poll_every=0)
     monkeypatch.setattr(Rules, "_apart", lambda *_: iter(()))
     assert caught("a hard rule keeps .* apart")
 
 
-def test_ignoring_quotas_is_caught(monkeypatch):
+def test_ignoring_quotas_is_caught(monkeypatch, storm):
+    storm(poll_every=0)
     monkeypatch.setattr(Account, "objection", lambda *_, **__: "")
     assert caught("is over its quota")
 
@@ -121,3 +148,123 @@ def test_never_probing_is_caught_when_the_faults_stop(monkeypatch):
 def test_a_planners_exception_is_caught_although_the_controller_outlives_it(monkeypatch):
     monkeypatch.setattr(Chooser, "best", lambda *_: 1 / 0)
     assert caught("unexpected ZeroDivisionError")
+
+
+def test_an_inventory_that_undoes_a_fence_is_caught(after, storm):
+    def forget_when(state, *_):
+        for host in state.inventory.fenced:
+            state.inventory.restand(host, fenced_at=None)
+
+    after(State, "clear_fenced", forget_when)
+    storm(Fault.HOST_LOST, Fault.INVENTORY_LATE, work="sync", poll_every=0)
+    assert caught("the books undo something.* but was absent")
+
+
+def test_an_inventory_that_undoes_a_decommission_is_caught(after, storm):
+    after(Roster, "remove_host", lambda roster, *_: roster.retired.clear())
+    storm(Fault.INVENTORY_LATE, work="retire")
+    assert caught("acknowledged but lost: decommission")
+
+
+def test_an_inventory_that_undoes_an_occupy_is_caught(monkeypatch, storm):
+    monkeypatch.setattr(Roster, "_keep_occupied", lambda roster, book, host, as_of: host)
+    storm(Fault.INVENTORY_LATE, work="occupy")
+    assert caught("acknowledged but lost: occupy")
+
+
+def test_an_inventory_that_undoes_an_action_is_caught(monkeypatch, storm):
+    monkeypatch.setattr(sync._VMSync, "_untouched", lambda self, vm: not self._state.chain(vm))
+    storm(Fault.INVENTORY_LATE, work="request release")
+    assert caught("the books undo something|acknowledged but lost: the re")
+
+
+def test_an_inventory_that_undoes_a_newer_one_is_caught(monkeypatch, storm):
+    monkeypatch.setattr(Recency, "overtakes", lambda *_: False)
+    storm(Fault.INVENTORY_LATE, Fault.GUEST_VANISHES, Fault.HOST_SILENT, work="sync")
+    assert caught("the books undo something|acknowledged but lost: which hosts answered")
+
+
+def test_forgetting_what_an_inventory_leaves_out_is_caught(monkeypatch, storm):
+    monkeypatch.setattr(Look, "lists_all", lambda look, listed, host: host in look.running)
+    storm(Fault.OFF_LEFT_OUT, Fault.GUEST_SWITCHED)
+    assert caught("is absent on h., but was off")
+
+
+def test_passing_over_an_inventorys_news_is_caught(monkeypatch, storm):
+    monkeypatch.setattr(sync._VMSync, "_forget_missing", lambda _: None)
+    storm(Fault.GUEST_VANISHES)
+    assert caught("an inventory's news is not taken in")
+
+
+def test_one_orphan_that_voids_an_inventory_is_caught(monkeypatch, storm):
+    monkeypatch.setattr(sync, "_all_but_the_odd", lambda items, take, _: take(items) or {})
+    storm(Fault.ORPHAN)
+    assert caught("unexpected InputError.*application")
+
+
+def test_strays_that_take_no_room_are_caught(after, storm):
+    after(HostBook, "describe", lambda book, *_: setattr(book, "usable", book.capacity))
+    storm(Fault.UNMANAGED, Fault.ORPHAN)
+    assert caught("is over capacity.* as the controller has been told")
+
+
+def test_a_second_copy_without_an_alert_is_caught(monkeypatch, storm):
+    def quietly(self, copies):
+        for seen in copies:
+            self._stray(seen, "a second copy", alerts=False)
+
+    monkeypatch.setattr(sync._VMSync, "_further_copies", quietly)
+    storm(Fault.GUEST_COPIED)
+    assert caught("was shown on two hosts, and sync does not say so")
+
+
+def test_moving_a_vm_whose_second_copy_runs_is_caught(monkeypatch, storm):
+    monkeypatch.setattr(Roster, "twin_of", lambda *_, **__: "")
+    storm(Fault.GUEST_COPIED, work="maintain plan")
+    assert caught("a second copy is known to run")
+
+
+def test_losing_data_at_a_restart_is_caught(monkeypatch, storm):
+    monkeypatch.setattr(rows, "_load_data", lambda text: None)
+    storm(Fault.CRASH)
+    assert caught("the driver gets the wrong spec")
+
+
+def test_ignoring_facts_is_caught(monkeypatch, storm):
+    monkeypatch.setattr(Rules, "_of_its_state", lambda *_: iter(()))
+    storm(work="record_facts plan", poll_every=0)
+    assert caught("its facts keep it off")
+
+
+def test_booking_the_described_size_in_place_of_the_real_one_is_caught(monkeypatch, storm):
+    size = describing.booked_size
+    monkeypatch.setattr(describing, "booked_size", lambda vm, facts: size(vm, None))
+    storm(work="record_facts", poll_every=0)
+    assert caught("its books say|as the controller has been told")
+
+
+def test_restarting_a_fenced_vm_in_another_cluster_is_caught(after, storm):
+    def forget_where(lifecycle, _, record, *__):
+        if waiting := lifecycle._inventory.vms.get(record.vm.id):
+            lifecycle.follow(waiting._replace(last_cluster=None))
+
+    def split(cloud, *_):
+        cloud.hosts = {name: attrs.evolve(h, cluster=name) for name, h in cloud.hosts.items()}
+
+    after(Lifecycle, "requeue", forget_where)
+    after(Cloud, "__init__", split)
+    storm(Fault.HOST_LOST, poll_every=0)
+    assert caught("it leaves cluster")
+
+
+def test_blaming_a_host_for_a_passing_refusal_is_caught(monkeypatch, storm):
+    report = Ledger.report
+    monkeypatch.setattr(Ledger, "report", lambda *arguments: report(*arguments[:5]))
+    storm(Fault.REFUSAL)
+    assert caught("is blamed for a refusal")
+
+
+def test_rebalancing_a_vm_that_is_off_is_caught(monkeypatch, storm):
+    monkeypatch.setattr(VMRecord, "may_rebalance", True)
+    storm(Fault.GUEST_SWITCHED, Fault.GUEST_APPEARS, work="rebalance")
+    assert caught("a rebalancing moves a VM that is off")

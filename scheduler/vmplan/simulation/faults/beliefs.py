@@ -60,7 +60,9 @@ class Beliefs:
         for place in {**guests, **self.guests}:
             if guests.get(place) != self.guests.get(place):
                 self.stirred[place] = now()
-                self._judge(place, "something newer is undone, or something untold is assumed")
+                # An inventory without stopped VMs shows only that one has ceased to run.
+                hidden = guests.get(place) == "running" and place in self.unlisted
+                self._judge(place, "the books undo something, or assume it", hidden=hidden)
         for vm, old in self._rows.items():
             self._follow(vm, old, rows.get(vm), booked.get(vm))
         self.stirred.update((vm, now()) for vm in rows if vm not in self._rows)
@@ -96,11 +98,10 @@ class Beliefs:
             if row["sends"]:
                 self._acting += [vm, (vm, row["host"]), (vm, row["source"])]
 
-    def _judge(self, place: Place, fault: str) -> None:
+    def _judge(self, place: Place, fault: str, *, hidden: bool = False) -> None:
         past, belief = self._fleet.past[place], self.guests.get(place)
         for moment in range(self._since[place], len(past)):
-            hidden = "running" not in (belief, past[moment]) and place in self.unlisted
-            if past[moment] == belief or hidden:
+            if past[moment] == belief or (hidden and "running" not in (belief, past[moment])):
                 self._since[place] = moment
                 return
         truth = ", then ".join(power or "absent" for power in past[self._since[place] :])
@@ -114,8 +115,8 @@ class Beliefs:
         if home is not None and loses and old["errand"] != "preempt":
             self.lost_in.setdefault(vm, self._clusters[home])
             self._owed.add(vm)
-        if new is None and vm in self._owed and vm not in self._cloud.released and not loses:
-            self._weather.fail(f"{vm} lost its host, and is forgotten without having run again")
+        if new is None and vm not in self._cloud.released and (home is None or vm in self._owed):
+            self._weather.fail(f"{vm} is forgotten while it waits for a host")
         if new is None or new["released"] or (vm, self.booked.get(vm)) in self._fleet.guests:
             self._owed.discard(vm)
             self.lost_in.pop(vm, None)

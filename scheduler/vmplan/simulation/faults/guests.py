@@ -13,8 +13,8 @@ class Guests:
     def __init__(self, cloud: Cloud, disk: Disk, fleet: Fleet, weather: Weather) -> None:
         self.changed = False
         """Whether anything has happened that only an inventory can tell."""
-        self.stopped: set[str] = set()
-        """The VMs that their owner or an operator may have left powered off."""
+        self.switched: set[str] = set()
+        """The VMs that their owner has stopped or started."""
         self._cloud = cloud
         self._disk = disk
         self._fleet = fleet
@@ -74,7 +74,7 @@ class Guests:
 
     def _switch(self, vm: str, host: str) -> None:
         if vm not in self._cloud.unmanaged:
-            self.stopped.add(vm)
+            self.switched.add(vm)
             self._fleet.put(vm, host, "running" if self._fleet.guests[vm, host] == "off" else "off")
 
     def _move(self, vm: str, host: str) -> None:

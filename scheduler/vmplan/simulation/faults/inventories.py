@@ -139,8 +139,8 @@ class Inventories:
                     inventory.facts.setdefault(name, facts)
             else:
                 self._beliefs.unlisted.add(place)
-                fleet.strayed.add(name)
-                self._guests.changed = True
+                if name in self._guests.switched:
+                    fleet.strayed.add(name)
         inventory.running[host], inventory.unmanaged[host] = running, unmanaged
         if with_off:
             inventory.off[host] = off

@@ -100,7 +100,7 @@ def _amiss(world: Workload) -> Iterator[str]:
     for name, row in rows.items():
         if (home := homes.get(name)) != row["host"] or len(fleet.hosts_of(name)) > 1:
             yield f"{name} is on {list(fleet.hosts_of(name))}, but stored as on {row['host']}"
-        if row["state"] == "off" and name not in world.guests.stopped:
+        if row["state"] == "off" and name not in world.stopped | world.guests.switched:
             yield f"{name} is left powered off"
         newest = len(world.cloud.facts[name]) - 1
         if world.guests.changed and home and world.sending.revision(name) != newest:

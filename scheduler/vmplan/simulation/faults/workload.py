@@ -5,7 +5,6 @@ resolve an action only as it really ended. What is acknowledged to them becomes 
 """
 
 import asyncio
-import contextlib
 from collections import defaultdict
 from collections.abc import Callable, Coroutine
 from typing import Any
@@ -58,6 +57,13 @@ class Workload:
             cloud, disk, fleet, self.guests, self.owners, beliefs, self.safety, weather
         )
         self.wanted: list[str] = []
+        self.stopped: set[str] = set()
+        """The VMs that an operator may have left powered off."""
+        self.menu: list[Errand] = [self._request] * 4
+        self.menu += [self._release, self._plan, self._maintain, self._meddle, self._sync] * 2
+        self.menu += [self._rebalance, self._pause, self._retire, self._occupy, self._record_facts]
+        self.poll_every = weather.random.choice((0, 2, 5))
+        """Seconds between inventories; with 0 they come only now and then."""
         self._dice = weather.random
         self._turns: dict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
         self._errands: list[asyncio.Task[None]] = []
@@ -71,16 +77,13 @@ class Workload:
         weather.note(f"{cloud.settings['policy']}; {cloud.limits}; {cloud.quotas}")
         await self.owners.insist(lambda c: c.add_hosts(cloud.hosts.values()))
         await self.owners.insist(lambda c: c.configure(queues=cloud.queues, quotas=cloud.quotas))
-        menu: list[Errand] = [self._request] * 4 + [self._release, self._plan, self._maintain] * 2
-        menu += [self.inventories.take, self._meddle] * 2
-        menu += [self._rebalance, self._pause, self._retire, self._occupy, self._record_facts]
         errands = self._errands
         errands += [weather.spawn(self._request()) for _ in range(2)]
-        if every := self._dice.choice((0, 2, 5)):
-            errands.append(weather.spawn(self._poll(every)))
+        if self.poll_every:
+            errands.append(weather.spawn(self._poll()))
         for _ in range(self._dice.choice(_LENGTHS)):
             await asyncio.sleep(self._dice.choice((0.1, 2, 8)) * self._dice.random())
-            errands.append(weather.spawn(self._dice.choice(menu)()))
+            errands.append(weather.spawn(self._dice.choice(self.menu)()))
             self._upset()
             self.guests.stir()
             up = [h for h in cloud.hosts if h not in self.fleet.down and h not in cloud.retired]
@@ -255,15 +258,19 @@ class Workload:
                 await self.owners.call(lambda controller: controller.record_facts({vm: facts}))
             except Unanswered:
                 return
-            if vm not in self.fleet.strayed and self.sending.revision(vm) in range(
-                facts.data["revision"]
-            ):
+            stored = self.sending.revision(vm)
+            # One that was forgotten meanwhile has none, even if it is found again.
+            kept = stored is None or stored >= facts.data["revision"]
+            if not kept and vm not in self.fleet.strayed:
                 self.weather.fail(f"acknowledged but lost: the facts of {vm}")
 
-    async def _poll(self, every: float) -> None:
+    async def _sync(self) -> None:
+        await self.inventories.take()
+
+    async def _poll(self) -> None:
         while self.weather.chances:
-            self._errands.append(self.weather.spawn(self.inventories.take()))
-            await self.weather.pause(0.5 * every, 1.5 * every)
+            self._errands.append(self.weather.spawn(self._sync()))
+            await self.weather.pause(0.5 * self.poll_every, 1.5 * self.poll_every)
 
     async def _rebalance(self) -> None:
         cluster = self._dice.choice(self.cloud.clusters)
@@ -287,7 +294,7 @@ class Workload:
             elif self.weather.maybe(0.7):
                 actions.append(Action.migrate(vm, source=home, host=target, after=after))
             else:
-                self.guests.stopped.add(vm)
+                self.stopped.add(vm)
                 actions += [Action.poweroff(vm, host=home), Action.resume(vm, host=home)]
         names = (f"{OUTSIDE}{index}-{len(self.weather.trace)}" for index in range(len(actions)))
         plan = Plan(
@@ -300,20 +307,25 @@ class Workload:
         if self.weather.maybe(0.25):
             await self._command("apply", **plan_arguments(plan))
             return
-        # It is an error to name a host that is decommissioned.
-        with contextlib.suppress(Unanswered, InputError):
+        try:
             receipt = await self.owners.call(lambda controller: controller.submit(plan))
-            known = {*self.disk.keys(ACTIONS), *(row["id"] for row in self.disk.rows(HISTORY))}
-            for action in receipt.accepted:
-                if action.id not in known:
-                    self.weather.fail(f"acknowledged but lost: {action}")
+        except Unanswered:
+            return
+        except InputError as error:
+            if not any(f"unknown host {host!r}" in str(error) for host in self.cloud.ever_retired):
+                raise
+            return
+        known = {*self.disk.keys(ACTIONS), *(row["id"] for row in self.disk.rows(HISTORY))}
+        for action in receipt.accepted:
+            if action.id not in known:
+                self.weather.fail(f"acknowledged but lost: {action}")
 
     async def _meddle(self) -> None:
         if rows := self.disk.rows(ACTIONS):
             row = self._dice.choice(rows)
             job = self.fleet.jobs.get(row["id"])
             if job is None:
-                self.guests.stopped.add(row["vm"])
+                self.stopped.add(row["vm"])
                 await self.ask("cancel", row["id"], action=row["id"])
             elif job.outcome is not Outcome.RUNNING:
                 self._say("resolve", row["id"])
