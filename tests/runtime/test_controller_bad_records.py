@@ -53,10 +53,10 @@ class Inventory:
         self.odd_vms, self.strays = {"odd"}, {host: odd.resources["memory"]}
 
     def take_out(self, name):
-        for vms in *self.running.values(), *self.off.values():
-            for vm in [vm for vm in vms if vm.id == name]:
-                vms.remove(vm)
-                return vm
+        lists = *self.running.values(), *self.off.values()
+        ((vms, vm),) = ((vms, vm) for vms in lists for vm in vms if vm.id == name)
+        vms.remove(vm)
+        return vm
 
     def is_known(self, name):
         return any(vm.id == name for vms in self.known.values() for vm in vms)

@@ -89,12 +89,20 @@ async def test_a_vm_that_is_seen_on_each_of_two_hosts_in_turn_raises_an_alert_th
         assert (homes(c), alerts) == ({"a": "h2"}, ["VMs on h1"] * 3)
 
 
-async def test_a_vm_found_elsewhere_keeps_its_room_on_a_host_that_did_not_answer():
+@pytest.mark.parametrize("silent", [{"unreachable": {"h1": "no answer"}}, {"hosts": BOTH[1:]}])
+async def test_a_vm_found_elsewhere_keeps_its_room_on_a_host_that_did_not_answer(silent):
     async with cloud(FakeDriver(), TWO, running={"h1": [A]}) as c:
         await until(100)
-        await c.sync(BOTH, running={"h2": [A]}, unreachable={"h1": "no answer"})
+        await c.sync(**{"hosts": BOTH, **silent}, running={"h2": [A]})
         await c.sync(BOTH)
         assert (homes(c), c.host("h1").free) == ({"a": "h2"}, {"memory": 7})
+
+
+async def test_an_alert_names_a_second_copy_however_many_other_strays_its_host_has():
+    orphans = [vm(f"{n}", application="nobody") for n in range(5)]
+    async with cloud(FakeDriver(), TWO, running={"h1": [A]}) as c:
+        await c.sync(BOTH, running={"h1": [A], "h2": [*orphans, A]})
+        assert c.status().alerts["VMs on h2"].startswith("a (a second copy")
 
 
 async def test_the_room_that_a_vm_left_is_not_counted_twice_when_it_moves_back():

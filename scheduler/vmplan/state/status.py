@@ -201,7 +201,9 @@ def alerts_of(state: State) -> dict[str, str]:
     if state.why_paused:
         alerts["paused"] = state.why_paused
     for host in sorted(state.inventory.with_strays):
-        if odd := [worded(s) for s in hosts[host].standing.strays if s.alerts]:
+        # Only a few are named, and a copy of a known VM is the most urgent.
+        strays = sorted(hosts[host].standing.strays, key=lambda stray: stray.vm not in vms)
+        if odd := [worded(stray) for stray in strays if stray.alerts]:
             alerts[f"VMs on {host}"] = some(odd)
     return alerts
 

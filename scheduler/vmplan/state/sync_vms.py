@@ -174,9 +174,8 @@ class VMSync:
             or (record.state is VMState.RUNNING and only_off)
         ):
             return [booked]
-        # A host that the back end has dropped, or answers for while it is down, shows no more.
-        dropped = self._inventory.hosts[home].standing.lost == MISSING
-        if not (dropped or self._look.lists_all(record.state, home)):
+        # A back end that answers for a host while it is down will show no more of it.
+        if not self._look.lists_all(record.state, home):
             found = min(sightings, key=_rank).host
             why = f"it was found on {found}, and no inventory has shown it gone here"
             self._stray(booked, why, alerts=False)

@@ -25,10 +25,11 @@ from vmplan.simulation.faults.cloud import Cloud
 from vmplan.simulation.faults.run import run_seed
 from vmplan.simulation.faults.weather import Fault
 from vmplan.simulation.faults.workload import Workload
-from vmplan.state import describing, rows, sync
+from vmplan.state import describing, rows, sync_vms
 from vmplan.state.look import Look
 from vmplan.state.recency import Recency
 from vmplan.state.state import State
+from vmplan.state.sync_vms import VMSync
 from vmplan.tenants.accounts import Account
 
 
@@ -173,7 +174,7 @@ def test_an_inventory_that_undoes_an_occupy_is_caught(monkeypatch, storm):
 
 
 def test_an_inventory_that_undoes_an_action_is_caught(monkeypatch, storm):
-    monkeypatch.setattr(sync._VMSync, "_untouched", lambda self, vm: not self._state.chain(vm))
+    monkeypatch.setattr(VMSync, "_untouched", lambda self, vm: not self._state.chain(vm))
     storm(Fault.INVENTORY_LATE, work="request release")
     assert caught("the books undo something|acknowledged but lost: the re")
 
@@ -191,13 +192,13 @@ def test_forgetting_what_an_inventory_leaves_out_is_caught(monkeypatch, storm):
 
 
 def test_passing_over_an_inventorys_news_is_caught(monkeypatch, storm):
-    monkeypatch.setattr(sync._VMSync, "_forget_missing", lambda _: None)
+    monkeypatch.setattr(VMSync, "_follow_missing", lambda _: None)
     storm(Fault.GUEST_VANISHES)
     assert caught("an inventory's news is not taken in")
 
 
 def test_one_orphan_that_voids_an_inventory_is_caught(monkeypatch, storm):
-    monkeypatch.setattr(sync, "_all_but_the_odd", lambda items, take, _: take(items) or {})
+    monkeypatch.setattr(sync_vms, "all_but_the_odd", lambda items, take, _: take(items) or {})
     storm(Fault.ORPHAN)
     assert caught("unexpected InputError.*application")
 
@@ -213,7 +214,7 @@ def test_a_second_copy_without_an_alert_is_caught(monkeypatch, storm):
         for seen in copies:
             self._stray(seen, "a second copy", alerts=False)
 
-    monkeypatch.setattr(sync._VMSync, "_further_copies", quietly)
+    monkeypatch.setattr(VMSync, "_further_copies", quietly)
     storm(Fault.GUEST_COPIED)
     assert caught("was shown on two hosts, and sync does not say so")
 
@@ -268,3 +269,9 @@ def test_rebalancing_a_vm_that_is_off_is_caught(monkeypatch, storm):
     monkeypatch.setattr(VMRecord, "may_rebalance", True)
     storm(Fault.GUEST_SWITCHED, Fault.GUEST_APPEARS, work="rebalance")
     assert caught("a rebalancing moves a VM that is off")
+
+
+def test_forgetting_a_vms_data_while_a_host_is_silent_is_caught(monkeypatch, storm):
+    monkeypatch.setattr(VMSync, "_hideouts", lambda *_: [])
+    storm(Fault.GUEST_MOVES, Fault.HOSTS_LEFT_OUT)
+    assert caught("is forgotten with its data")

@@ -27,6 +27,10 @@ class Beliefs:
         """The strays that raise an alert."""
         self.unlisted: set[Place] = set()
         """The places where an inventory left open whether a guest is off or absent."""
+        self.listed: dict[str, float] = defaultdict(lambda: -math.inf)
+        """When the newest inventory began that was handed in with each host's VMs."""
+        self.last_shown: dict[str, float] = defaultdict(lambda: -math.inf)
+        """When the last inventory began that read each VM, before it first strayed."""
         self.lost_in: dict[str, str] = {}
         """The cluster of each VM that has lost its host, until it is on another."""
         self.stirred: dict[str | Place, float] = defaultdict(lambda: -math.inf)
@@ -108,6 +112,14 @@ class Beliefs:
         vm, host = place
         self._weather.fail(f"{fault}: {vm} is {belief or 'absent'} on {host}, but was {truth}")
 
+    def _check_search(self, vm: str, cluster: str) -> None:
+        """A VM with data is not given up while it is on a host that nobody has looked at."""
+        if self._cloud.vms[vm].data is None:
+            return
+        for host in self._fleet.hosts_of(vm).keys() - self._closed:
+            if self._clusters[host] == cluster and self.listed[host] < self.last_shown[vm]:
+                self._weather.fail(f"{vm} is forgotten with its data, and is on the silent {host}")
+
     def _follow(self, vm: str, old: Cells, new: Cells | None, home: str | None) -> None:
         if new is None or (old["state"], old["host"]) != (new["state"], new["host"]):
             self.stirred[vm] = now()
@@ -115,8 +127,10 @@ class Beliefs:
         if home is not None and loses and old["errand"] != "preempt":
             self.lost_in.setdefault(vm, self._clusters[home])
             self._owed.add(vm)
-        if new is None and vm not in self._cloud.released and (home is None or vm in self._owed):
-            self._weather.fail(f"{vm} is forgotten while it waits for a host")
+        if new is None and vm not in self._cloud.released:
+            if vm in self._owed or (home is None and old["missing_at"] is None):
+                self._weather.fail(f"{vm} is forgotten while it waits for a host")
+            self._check_search(vm, old["last_cluster"] if home is None else self._clusters[home])
         if new is None or new["released"] or (vm, self.booked.get(vm)) in self._fleet.guests:
             self._owed.discard(vm)
             self.lost_in.pop(vm, None)

@@ -131,6 +131,8 @@ class Inventories:
                 if not with_off and len(fleet.past[place]) > 1:
                     self._beliefs.unlisted.add(place)
                 continue
+            if name not in fleet.strayed and power == "running":
+                self._beliefs.last_shown[name] = inventory.began
             if name in cloud.unmanaged:
                 unmanaged.append(Unmanaged(name, vm.resources))
             elif power == "running" or with_off:
@@ -168,6 +170,8 @@ class Inventories:
             self._weather.tally["inventory that a newer one has overtaken"] += 1
         for subject in None, *inventory.running, *inventory.unreachable:
             self._newest[subject] = max(self._newest[subject], inventory.began)
+        for host in inventory.running:
+            self._beliefs.listed[host] = max(self._beliefs.listed[host], inventory.began)
         parts: dict[str, Any] = attrs.asdict(inventory, recurse=False)
         del parts["began"], parts["moments"]
         return await controller.sync(**parts, age=now() - inventory.began + 0.001)
