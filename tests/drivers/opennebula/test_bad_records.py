@@ -1,7 +1,7 @@
 """One record of a request is corrupted at a time, and must hold up no VM that does not need it.
 
 Each plan is checked against the request as it was before, so what is set aside must be set aside
-safely. `VMPLAN_TEST_SEEDS=20000` runs more seeds.
+safely. For more seeds, set `VMPLAN_TEST_SEEDS=6000` and give pytest `--timeout 0`.
 """
 
 import base64
