@@ -29,8 +29,8 @@ class Beliefs:
         """The places where an inventory left open whether a guest is off or absent."""
         self.listed: dict[str, float] = defaultdict(lambda: -math.inf)
         """When the newest inventory began that was handed in with each host's VMs."""
-        self.last_shown: dict[str, float] = defaultdict(lambda: -math.inf)
-        """When the last inventory began that read each VM, before it first strayed."""
+        self.missable_at: dict[str, float] = {}
+        """When the first inventory began that may have missed each VM that has strayed."""
         self.lost_in: dict[str, str] = {}
         """The cluster of each VM that has lost its host, until it is on another."""
         self.stirred: dict[str | Place, float] = defaultdict(lambda: -math.inf)
@@ -116,8 +116,9 @@ class Beliefs:
         """A VM with data is not given up while it is on a host that nobody has looked at."""
         if self._cloud.vms[vm].data is None:
             return
-        for host in self._fleet.hosts_of(vm).keys() - self._closed:
-            if self._clusters[host] == cluster and self.listed[host] < self.last_shown[vm]:
+        since = self.missable_at.get(vm, math.inf)
+        for host in sorted(self._fleet.hosts_of(vm).keys() - self._closed):
+            if self._clusters[host] == cluster and self.listed[host] < since:
                 self._weather.fail(f"{vm} is forgotten with its data, and is on the silent {host}")
 
     def _follow(self, vm: str, old: Cells, new: Cells | None, home: str | None) -> None:

@@ -12,7 +12,7 @@ from vmplan.state.tables import APPLICATIONS, HOSTS
 class Guests:
     def __init__(self, cloud: Cloud, disk: Disk, fleet: Fleet, weather: Weather) -> None:
         self.changed = False
-        """Whether anything has happened that only an inventory can tell."""
+        """Whether anything has happened, or been said, that only a true inventory can put right."""
         self.switched: set[str] = set()
         """The VMs that their owner has stopped or started."""
         self._cloud = cloud

@@ -131,8 +131,6 @@ class Inventories:
                 if not with_off and len(fleet.past[place]) > 1:
                     self._beliefs.unlisted.add(place)
                 continue
-            if name not in fleet.strayed and power == "running":
-                self._beliefs.last_shown[name] = inventory.began
             if name in cloud.unmanaged:
                 unmanaged.append(Unmanaged(name, vm.resources))
             elif power == "running" or with_off:
@@ -143,6 +141,8 @@ class Inventories:
                 self._beliefs.unlisted.add(place)
                 if name in self._guests.switched:
                     fleet.strayed.add(name)
+        for name in fleet.strayed:
+            self._beliefs.missable_at.setdefault(name, inventory.began)
         inventory.running[host], inventory.unmanaged[host] = running, unmanaged
         if with_off:
             inventory.off[host] = off
@@ -159,6 +159,7 @@ class Inventories:
             # A VM that has several copies would be believed to have lost this one.
             if (vm := dice.choice(vms)).id not in self._fleet.strayed:
                 vms.remove(vm)
+                self._guests.changed = True
                 inventory.running[_NOWHERE] = [vm]
                 inventory.moments.pop((vm.id, host_id), None)
 
