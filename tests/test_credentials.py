@@ -25,6 +25,12 @@ COMMANDS = [
     "tool --client-secret=S3CRET kept",
     "tool -password S3CRET kept",
     "tool --pass S3CRET kept",
+    "curl -sfu admin:S3CRET kept",
+    "curl --cert client.pem:S3CRET -u admin:S3CRET kept",
+    "govc vm.power -u root:S3CRET@vc kept",
+    "virsh secret-set-value 6a085 S3CRET== kept",
+    "virsh set-user-password --encrypted web root S3CRET kept",
+    "ipmitool user set password 2 S3CRET kept",
 ]
 SECRETS = [
     "https://admin:ab/S3CRET@kept/x",
@@ -64,6 +70,20 @@ SECRETS = [
     "<adminPassword>S3CRET</adminPassword> kept",
     f"{PEM} kept",
     f"kept {PEM[:-34]}",
+    f"{PEM[36:]} kept",
+    f"kept {PEM}",
+    r'{"url":"https:\/\/bob:S3CRET@kept\/i"}',
+    r"https://h/x?sv=1\u0026sig=S3CRET kept",
+    "--data-urlencode 'password=ab S3CRET' kept",
+    '{"password":\n    "S3CRET", "kept": 1}',
+    '{"name":"DB_PASSWORD","value":"S3CRET","kept":1}',
+    '{"adminPass": "S3CRET", "kept": 1}',
+    "| adminPass    | S3CRET |\n| name | kept |",
+    "file=rbd:pool/img:id=libvirt:key=S3CRET== kept",
+    "-object secret,id=s0,data=S3CRET,format=kept",
+    "ALTER ROLE vm WITH PASSWORD 'a S3CRET' kept",
+    '{"ticket":"PVE:root@pam:65A1::S3CRET","kept":1}',
+    "\x1b[31mpassword\x1b[0m=\x1b[1mS3CRET\x1b[0m kept",
     "got eyJhbGciOiJIUzI1.eyJzdWIi.S3CRET kept",
     *(f"got {shape}S3CRET{'x' * 40} kept" for shape in ("ghp_", "glpat-", "gAAAAA", "$6$", "hvs.")),
     f"got AQS3CRET{'x' * 30}== kept",
@@ -84,6 +104,13 @@ def test_a_credential_goes_and_its_surroundings_stay(text):
     [
         "invalid token: expired",
         "secret: not found",
+        "line 4: OS_PASSWORD: unbound variable",
+        "Access denied (using password: YES)",
+        "Failed to validate token: token has expired",
+        'Get "https://h/token": dial tcp: no such host',
+        "argument --os-password: expected one argument",
+        "Unexpected token: } at line 1",
+        "curl --user-agent probe --cert-type PEM",
         "VM token: running on h1",
         "web-auth: disk full",
         "Secret not found: no secret with matching uuid",
@@ -116,7 +143,11 @@ def test_a_credential_that_straddles_the_end_of_what_is_read_is_not_shown_in_par
 
 
 @pytest.mark.parametrize(
-    "piece", ["a", " ", "\\", "-", "://a:", "a:", "token=(", "<token>", "eyJ", "cookie:a=", "curl "]
+    "piece",
+    [
+        *("a", " ", "\\", "-", "://a:", "a:", "token=(", "<token>", "eyJ", "cookie:a=", "curl "),
+        *("secret,", "| token ", "'token=a "),
+    ],
 )
 def test_long_repetitive_text_is_got_through(piece):
     """At a quadratic cost, this would outlast the suite's time limit."""

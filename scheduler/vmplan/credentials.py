@@ -8,14 +8,14 @@ import re
 
 BLANK = "***"
 
-_SHORT_NAME = r"(?: pass | pwd | auth | sig | psk )"
+_SHORT_NAME = r"(?: pass | pwd | auth | sig | psk | ticket )"
 """These also end ordinary names, such as a VM's, so they count in fewer places."""
 _NAME = rf"""(?:
     pass (?: word | wd | phrase ) | secret | token | credentials? | authorization | cookie
     | signature | session [-_]? id | secret [-_]? id
     | (?: api | access | secret | private | account | auth | client | encryption | license
         | master | shared | signing | subscription ) [-_]? key (?: [-_] data )?
-    | (?<= _ ) {_SHORT_NAME}
+    | (?<= _ ) {_SHORT_NAME} | (?-i: (?<= [a-z] ) Pass )
 )"""
 """How the name of a credential ends, as in `OS_PASSWORD` or `accessToken`."""
 
@@ -30,10 +30,11 @@ _VALUE = r"""(?P<secret>
 )"""
 _NOT_PROSE = r"""(?! (?:
     a | an | the | no | not | is | was | has | must | cannot | can't | could | does | and | or
-    | none | null | true | false | empty | missing | required | invalid | expired | unknown | bad
+    | none | null | true | false | empty | missing | require[ds] | invalid | expired | unknown | bad
     | wrong | incorrect | denied | refused | rejected | failed | error | unable | permission
     | authentication | access | connection | timeout | timed | too | try | please | option
     | waiting | ready | applying | done | cancelled | starting | running | off | parked | gone
+    | yes | unbound | parameter | expected | unexpected | token | dial | []})<] | '\W'
 ) [.,:;)]? (?: \s | $ ) )"""
 """What follows the name in a sentence, as in "invalid token: expired" or "VM token: running"."""
 
@@ -43,27 +44,45 @@ _SCHEMES = r"(?: bearer | basic | token | negotiate | ntlm | digest | oauth | aw
 _PARAMETER = r"""[\w.-]{1,80} = (?: \\?" [^"\n]{0,1000} " | [^\s,;"']*+ )"""
 
 _SHORT_FLAGS = {
-    r"ipmitool": "P|k",
+    r"ipmitool": "P k",
     r"sshpass|fence_\w{1,30}|ipmipower|racadm|mongo(?:sh)?|(?:docker|podman)\W{1,4}login": "p",
     r"mysql(?:dump|admin)?|mariadb": "p",
-    r"curl": "u|U|-user|-proxy-user",
+    r"curl": "[fgikLsSv]{0,8}u|-user U|-proxy-user E|-cert",
+    r"govc": "u",
+    r"iscsiadm": "v|-value",
     r"smbclient|rpcclient": "U",
     r"redis-cli": "a",
     r"ldap(?:search|add|modify|whoami)": "w",
     r"secret-set-value": "-base64",
     r"ceph|rbd": "-key",
 }
-"""Flags that carry a password for some programs, and a port or the like for others."""
+"""Flags that carry a password for some programs, and a port or the like for others. A space parts
+those that one command can have together."""
+
+_POSITIONS = {"secret-set-value": 1, "set-user-password": 2, "user set password": 1}
+"""Commands that take a password as a plain argument, and how many come before it."""
+_GAP = rf"(?: {_NEXT_WORD} (?: {_QUOTE} )? )"
+_OPTIONS = rf"(?: {_GAP} -- [\w-]{{1,20}}+ ){{0,4}}+"
+_IN_QUERY = r"(?<= \\u0026 )"
+"""After an `&` that JSON has escaped."""
 
 _FORMS = [
     # A PEM block, which may have been cut short.
     r"""-----BEGIN [ A-Z0-9]{0,30} PRIVATE [ ] KEY [ A-Z]{0,10} -----
         (?P<secret> (?s: .*? ) (?= -----END | \Z ) )""",
+    # One whose start is cut off.
+    r"""\A (?P<secret> (?s: .*? )
+        (?<! \*\*\* ) -----END [ A-Z0-9]{0,30} PRIVATE [ ] KEY [ A-Z]{0,10} ----- )""",
     # The login in a URL. Its password may hold a slash, but digits before one are a port.
-    r""":// (?P<secret> (?: [^/\s:@\[]*+ : (?! \d*+ / ) [^\s@]{0,200} )?+ (?= @ ) [^/\s]*
-        | [^/\s]+ ) @""",
+    r""": (?: \\{0,7} / ){2} (?P<secret>
+        (?: [^/\s:@\[]*+ : (?! \d*+ \\*+ / ) [^\s@]{0,200} )?+ (?= @ ) [^/\s]* | [^/\s]+ ) @""",
     r"(?<= \w ) : (?P<secret> \S{1,200}? ) @ (?: tcp | unix ) \(",
-    r"[?&] key = (?P<secret> [^\s&\"']+ )",
+    rf"(?: [?&:] | {_IN_QUERY} ) key = (?P<secret> [^\s&\"']+ )",
+    # QEMU's secret objects, and SQL.
+    rf"\b secret (?: {_QUOTE} )? , \S{{0,200}}? \b data (?: {_QUOTE} )? [=:] {_VALUE}",
+    rf"(?i: \b (?: password | identified [ ] by ) [ ] E? (?= ' ) {_VALUE} )",
+    # A row of a table.
+    rf"(?i: \| [ ] [\w-]{{0,40}}? {_NAME} [ ]++ \| [ ]++ (?P<secret> \S++ (?: [ ] [^\s|]++ )*+ ) )",
     # Headers whose value has several words.
     rf"""(?i: (?: authorization | cookie ) (?: {_QUOTE} )? [ ]? [=:] [ ]{{0,8}} (?P<secret>
         (?: {_SCHEMES} [ ] )? {_PARAMETER} (?: [,;] [ ]? {_PARAMETER} )*+
@@ -72,8 +91,16 @@ _FORMS = [
     r"""\b (?: [Bb]earer | Basic (?= [ ] [\w+/=]{8} ) ) [ ]
         (?! [A-Z]? [a-z-]{1,19} (?: [^\w+/=.~-] | \.? (?: \s | $ ) ) | realm= | error= )
         (?P<secret> [\w+/=.~-]+ )""",
+    # A setting that is quoted as a whole, so that its value may have spaces.
+    rf"""(?i: (?P<quote> ["'] ) [\w.-]{{0,40}}? {_NAME} = (?! {_QUOTE} )
+        (?P<secret> [^\s&"']{{1,200}}+ [ ] (?: (?! (?P=quote) ) . ){{1,200}}+ ) (?P=quote) )""",
+    # A value on the next line, or in a field of its own beside the name's.
+    rf"""(?i: {_NAME} (?: {_QUOTE} [ ]? : (?= [ \r]{{0,8}} \n )
+            | (?: {_QUOTE} )? ,? \s{{0,80}}+ (?<! \w ) (?: {_QUOTE} )? value
+            (?: {_QUOTE} )? [ ]? [=:] )
+        \s{{0,80}}+ {_NOT_PROSE} {_VALUE} )""",
     # Settings, in a query, an environment, a connection string, JSON, YAML or an XML attribute.
-    rf"""(?i: (?: {_NAME} | \b (?! pwd=/ ) {_SHORT_NAME} (?= = | {_QUOTE} ) )
+    rf"""(?i: (?: {_NAME} | (?: \b | {_IN_QUERY} ) (?! pwd=/ ) {_SHORT_NAME} (?= = | {_QUOTE} ) )
         (?: {_QUOTE} )? [ ]{{0,8}} (?: => | = | :(?!:) (?! [ ]{{1,8}}+ (?! {_NOT_PROSE} ) ) )
         [ ]{{0,8}} {_VALUE} )""",
     rf"(?i: < [\w:-]{{0,40}}? {_NAME} > (?: <!\[CDATA\[ )?+ (?P<secret> [^<]+? ) (?: \]\]> )? </ )",
@@ -82,7 +109,13 @@ _FORMS = [
     *(
         rf"""\b (?: {programs} ) [\s"'\\] [^\n|]{{0,400}}? (?<! [\w-] ) - (?: {flags} )
             (?: {_NEXT_WORD} | = )?+ (?! (?: {_QUOTE} )? - ) {_VALUE}"""
-        for programs, flags in _SHORT_FLAGS.items()
+        for programs, all_flags in _SHORT_FLAGS.items()
+        for flags in all_flags.split()
+    ),
+    *(
+        rf"""\b {command.replace(" ", _GAP)} (?: {_OPTIONS} {_GAP} [^\s"'\\]{{1,200}}+ ){{{before}}}
+            {_OPTIONS} {_NEXT_WORD} {_NOT_PROSE} {_VALUE}"""
+        for command, before in _POSITIONS.items()
     ),
     r"""(?<! [\w-] ) (?P<secret>
         eyJ [\w-]{8,}+ \. [\w-]++ \. [\w.-]*+                           # JSON Web Token
@@ -106,7 +139,8 @@ def _patterns() -> list[re.Pattern[str]]:
 
 
 def blanked(text: str) -> str:
-    """The text with `***` in the place of each credential."""
+    """The text with `***` in the place of each credential, and without a terminal's colours."""
+    text = re.sub(r"\x1b\[[0-9;]*+[mK]", "", text)
     for pattern in _patterns():
         text = pattern.sub(_blank, text)
     return text

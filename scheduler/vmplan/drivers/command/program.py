@@ -53,7 +53,8 @@ class Result:
 
     def lines(self) -> list[str]:
         """The output, with credentials blanked."""
-        output = credentials.blanked(f"{self.stdout}\n{self.stderr}")  # A key has many lines.
+        # Before it is split, since a key has many lines.
+        output = "\n".join(map(credentials.blanked, (self.stdout, self.stderr)))
         return list(filter(None, map(values.remark, output.split("\n"))))
 
     def __str__(self) -> str:
