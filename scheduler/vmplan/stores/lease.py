@@ -51,8 +51,11 @@ class Lease:
             await self._extended.wait()
 
     def extend(self, asked_at: float) -> None:
-        until = asked_at + self.seconds * TRUSTED
-        if until <= self.clock():  # The answer came too late to be of use.
+        length = self.seconds * TRUSTED
+        until = asked_at + length
+        # Once it has run out, a slow answer must leave time for the next one. Otherwise calls
+        # would start, only to be cancelled.
+        if until - self.clock() <= (0 if self.held else length / 2):
             self._until = min(self._until, until)
             return
         self.end()

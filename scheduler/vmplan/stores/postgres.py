@@ -264,7 +264,7 @@ class PostgresStore:
                 log.debug("the lease was not renewed: %s", error)
                 pause = min(period, _RETRY)
                 continue
-            pause = period
+            pause = asked_at + period - lease.clock()
             if not renewed:
                 lease.lose()
             elif not lease.lost:
