@@ -1,6 +1,6 @@
 import pytest
 
-from tests.console.cloud import ask, vmplan
+from tests.console.cloud import ask, cloud, vmplan
 from vmplan import VM, Controller, Host, Tuning
 from vmplan.testing import FakeDriver
 
@@ -32,6 +32,35 @@ async def test_flags_describe_hosts_and_vms_and_a_parked_vm_can_be_retried(tmp_p
         await tell('request db --cpu 1 --data {"disks":[1,2]}')
     assert [action.operation for action in driver.sent[:3]] == ["deploy", "deploy", "terminate"]
     assert driver.sent[3].spec.data == {"disks": [1, 2]}
+
+
+@pytest.mark.real_time
+async def test_adopt_books_vms_where_they_run_and_sends_nothing(tmp_path):
+    async def adopt(line):
+        result = await ask("adopt", *line.split(), "--db", tmp_path / "db", "--wait", 90)
+        return result.exit_code, result.output
+
+    async with cloud(tmp_path / "db") as (controller, driver):
+        sent = list(driver.sent)
+        await controller.fence("w2")
+        for line, status, why in [
+            ("next slow --host h2", 1, "wait for the result of #2 terminate slow"),
+            ("next new --host h2", 2, "new"),
+            ("next --host h9", 2, "h9"),
+            ("next --host w2", 2, "w2 is fenced"),
+            ("new next --cpu 3 --host h2", 2, "VM next is known already"),
+        ]:
+            found, output = await adopt(line)
+            assert (found, why in output) == (status, True), output
+        assert controller.host("h2").vms == ["bad"]
+        assert await adopt("next huge --host h2") == (0, "adopted on h2: next, huge\n")
+        assert (await adopt("new bad --cpu 1 --host h2"))[0] == 0
+        for vm in "next", "huge", "new":
+            found = controller.explain(vm)
+            assert (found.state, found.host, found.actions) == ("running", "h2", [])
+        assert [controller.host(h).allocated["cpu"] for h in ("h1", "h2")] == [1, 13]
+    assert driver.sent == sent
+    assert (await ask("check", "--db", tmp_path / "db")).exit_code == 0
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""The commands that add hosts, and that request and release VMs."""
+"""The commands that add hosts, and that request, adopt and release VMs."""
 
 import json
 from collections.abc import Callable, Sequence
@@ -58,25 +58,56 @@ def pairs(
     return click.option(flag, name, multiple=True, callback=collect, **more)
 
 
-def _described(command: Command) -> Command:
-    """What hosts and VMs share: IDs and sizes, or else a file."""
-    for option in reversed(
-        [
-            click.argument("ids", nargs=-1, metavar="[ID]..."),
-            click.option(
-                "--file",
-                "path",
-                type=click.Path(path_type=Path, readable=False),
-                help="Read them from TOML, JSON or CSV instead.",
-            ),
-            click.option("--cpu", type=amount, metavar="CORES"),
-            click.option("--memory", type=amount, metavar="MIB"),
-            pairs("--resource", "resources", amount, metavar="NAME=AMOUNT", help="Any other."),
-            click.option("--cluster", metavar="CLUSTER"),
-        ]
-    ):
-        command = option(command)
-    return command
+def _options(*options: Callable[[Command], Command]) -> Callable[[Command], Command]:
+    """Several options as one decorator."""
+
+    def add(command: Command) -> Command:
+        for option in reversed(options):
+            command = option(command)
+        return command
+
+    return add
+
+
+_described = _options(
+    click.argument("ids", nargs=-1, metavar="[ID]..."),
+    click.option(
+        "--file",
+        "path",
+        type=click.Path(path_type=Path, readable=False),
+        help="Read them from TOML, JSON or CSV instead.",
+    ),
+    click.option("--cpu", type=amount, metavar="CORES"),
+    click.option("--memory", type=amount, metavar="MIB"),
+    pairs("--resource", "resources", amount, metavar="NAME=AMOUNT", help="Any other."),
+    click.option("--cluster", metavar="CLUSTER"),
+)
+"""What hosts and VMs share: IDs and sizes, or else a file."""
+
+_vm_options = _options(
+    click.option("--priority", type=int, help="Higher is placed first."),
+    click.option("--pin", metavar="HOST", help="The only host that it may run on."),
+    pairs(
+        "--requires", "requires", str, metavar="KEY=VALUE", help="A label that its host must have."
+    ),
+    click.option("--beside", multiple=True, metavar="VM", help="A VM whose host it must share."),
+    click.option(
+        "--conflicts", multiple=True, metavar="GLOB", help="VMs that never share its host."
+    ),
+    click.option("--image", metavar="IMAGE"),
+    click.option("--application", metavar="APPLICATION"),
+    click.option("--task-group", metavar="NAME", help="The part of its gang that it is in."),
+    click.option("--data", metavar="JSON", callback=_json, help="Anything that its driver needs."),
+)
+
+
+def _given(flags: dict[str, Any]) -> dict[str, Any]:
+    """The flags that were used. Of `data`, an empty object is a value too."""
+    return {
+        key: value
+        for key, value in flags.items()
+        if value is not None and (key == "data" or value not in ((), {}))
+    }
 
 
 def _gather(
@@ -86,9 +117,7 @@ def _gather(
     path: Path | None,
     **flags: Any,
 ) -> list[Any]:
-    given = {key: value for key, value in flags.items() if value not in (None, (), {})}
-    if flags.get("data") is not None:
-        given["data"] = flags["data"]
+    given = _given(flags)
     if path is not None:
         if ids or given:
             raise click.UsageError("with --file, the file says everything; give no ID or size")
@@ -118,18 +147,26 @@ def add_hosts(**given: Any) -> Request:
 
 @controlling
 @_described
-@click.option("--priority", type=int, help="Higher is placed first.")
-@click.option("--pin", metavar="HOST", help="The only host that it may run on.")
-@pairs("--requires", "requires", str, metavar="KEY=VALUE", help="A label that its host must have.")
-@click.option("--beside", multiple=True, metavar="VM", help="A VM whose host it must share.")
-@click.option("--conflicts", multiple=True, metavar="GLOB", help="VMs that never share its host.")
-@click.option("--image", metavar="IMAGE")
-@click.option("--application", metavar="APPLICATION")
-@click.option("--task-group", metavar="NAME", help="The part of its gang that it is in.")
-@click.option("--data", metavar="JSON", callback=_json, help="Anything that its driver needs.")
+@_vm_options
 def request(**given: Any) -> Request:
     """Ask for VMs to be placed and started."""
     return "request", {"vms": list(map(fields_of, _gather(VM, read_vms, **given)))}
+
+
+@controlling
+@click.option("--host", required=True, metavar="HOST", help="Where they run.")
+@_described
+@_vm_options
+def adopt(host: str, ids: tuple[str, ...], **flags: Any) -> Request:
+    """Book VMs as running on a host, and cancel their unsent actions. Nothing is sent.
+
+    A known VM needs only its ID. Describe a new one as for `request`.
+    """
+    if ids and not _given(flags):
+        names = [values.name(vm, "a VM's id") for vm in dict.fromkeys(ids)]
+        return "adopt", {"host": host, "vms": names, "described": []}
+    described = list(map(fields_of, _gather(VM, read_vms, ids, **flags)))
+    return "adopt", {"host": host, "vms": [], "described": described}
 
 
 @controlling

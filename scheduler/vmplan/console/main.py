@@ -12,7 +12,7 @@ from vmplan.errors import InputError, VmplanError
 _MODULES = {
     "inspect": "status explain actions history",
     "control": "apply pause resume cancel approve resolve",
-    "inventory": "add-hosts request release retry",
+    "inventory": "add-hosts request adopt release retry",
     "maintenance": "hosts cordon drain undrain fence decommission",
     "tenancy": "queues applications usage configure add-application remove-application",
     "rebalance": "rebalance",

@@ -2,7 +2,9 @@
 
 from vmplan import values
 from vmplan.cluster.host import Host
+from vmplan.cluster.record import VMState
 from vmplan.errors import InputError
+from vmplan.plan.states import UNSETTLED
 from vmplan.state import maintenance, tenancy
 from vmplan.state.arguments import Answer, Arguments, Command
 from vmplan.state.rows import vm_from
@@ -48,6 +50,23 @@ def _retry(state: State, now: float, arguments: Arguments) -> Answer:
 
 def _host(state: State, arguments: Arguments) -> str:
     return state.inventory.book(values.name(arguments["host"], "host")).host.id
+
+
+def _adopt(state: State, now: float, arguments: Arguments) -> Answer:
+    """`vms` are the IDs of known VMs, and `described` are whole VMs, known or not."""
+    inventory, host = state.inventory, _host(state, arguments)
+    if host in inventory.fenced:
+        raise InputError(f"{host} is fenced, so its VMs are started elsewhere; undrain it first")
+    described = inventory.match(arguments.each("described", vm_from))
+    known = [*_vms(state, arguments), *(vm.id for vm, record in described if record)]
+    new = [vm for vm, record in described if not record]
+    if busy := [r.action for vm in known for r in state.chain(vm) if r.state in UNSETTLED]:
+        why = f"wait for the result of {some(map(str, busy))}, or `resolve` it"
+        return {"ok": False, "message": f"nothing is adopted while an action is in flight: {why}"}
+    state.adopt(new, host, now)
+    for vm_id in known:
+        state.rebook(vm_id, VMState.RUNNING, host, f"its VM was adopted on {host}", now)
+    return _done(f"adopted on {host}: {some([*known, *(vm.id for vm in new)])}")
 
 
 def _standing(state: State, host: str) -> Answer:
@@ -116,6 +135,7 @@ def _remove_application(state: State, now: float, arguments: Arguments) -> Answe
 COMMANDS: dict[str, Command] = {
     "add_hosts": _add_hosts,
     "request": _request,
+    "adopt": _adopt,
     "release": _release,
     "retry": _retry,
     "configure": _configure,

@@ -12,7 +12,7 @@ from vmplan.cluster.admission import Admission, locate
 from vmplan.cluster.host import Host
 from vmplan.cluster.inventory import Inventory
 from vmplan.cluster.lifecycle import Lifecycle
-from vmplan.cluster.record import HOSTLESS, VMRecord, VMState
+from vmplan.cluster.record import HOSTLESS, Errand, VMRecord, VMState
 from vmplan.cluster.tuning import Tuning
 from vmplan.cluster.vm import VM
 from vmplan.errors import InputError
@@ -77,6 +77,8 @@ class State:
         """Why all dispatch is paused, if no operator asked for it."""
         self.abandoned: set[int] = set()
         """The actions whose `apply` an owner left running. ABSENT is not believed of them."""
+        self.restored_below = 0
+        """Actions with lower IDs come from a backup, so each is probed before it is sent."""
         self.alerts: dict[str, str] = {}
         """What back ends have to tell the operator, by their names."""
         self.recency = Recency()
@@ -169,6 +171,17 @@ class State:
             for other in self.chain(vm.id)[:1]:
                 self.ledger.cancel(other.action.id, now, f"its VM was adopted on {host}")
         inventory.adopt(new, host, now)
+
+    def rebook(self, vm_id: str, state: VMState, host: str, why: str, now: float) -> None:
+        """Book a known VM, with no action in flight, as it was found. Cancel its unsent actions."""
+        record = self.inventory.vms[vm_id]
+        for unsent in reversed(self.chain(vm_id)):
+            self.ledger.cancel(unsent.action.id, now, why)
+        # What was under way for it, or had failed, is over.
+        record = self.inventory.vms.get(vm_id, record)
+        record = record._replace(errand=Errand.NONE, failures=0, detail="", last_cluster=None)
+        self.lifecycle.follow(record._replace(state=state, host=host, seen_at=now))
+        self.inventory.doubt(vm_id)
 
     def release(self, vm_ids: Iterable[str], now: float) -> None:
         for vm_id in vm_ids:

@@ -149,12 +149,8 @@ class VMSync:
         self._further_copies(copies)
         if (record.state, record.host) != (best.state, best.host):
             why = f"its VM was found {best.state} on {best.host}"
-            for unsent in reversed(state.chain(vm_id)):
-                state.ledger.cancel(unsent.action.id, self._now, why)
-            # What was under way for it, or had failed, is over.
-            record = self._inventory.vms[vm_id]._replace(errand=Errand.NONE, failures=0, detail="")
-            record = record._replace(state=best.state, host=best.host, last_cluster=None)
-            self._change(record._replace(seen_at=self._now))
+            state.rebook(vm_id, best.state, best.host, why, self._now)
+            self._result.changed.append(vm_id)
 
     def _unseen_at_home(self, record: VMRecord, sightings: list[_Sighting]) -> list[_Sighting]:
         """The copy in the books of a VM that is seen only elsewhere, if that is no sign of a move.
