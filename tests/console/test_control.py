@@ -4,7 +4,9 @@ import pytest
 
 from tests.console.cloud import ask, cloud
 from tests.stores.raw_sql import sql
-from vmplan import VM, Action, Controller, Executor, Host, Limits, Plan
+from vmplan import VM, Action, Controller, Executor, Host, InputError, Limits, Plan
+from vmplan.console.remote import send
+from vmplan.stores.visitor import Visitor
 from vmplan.testing import FakeDriver
 
 pytestmark = pytest.mark.real_time
@@ -198,6 +200,23 @@ async def test_a_controller_that_does_not_tick_leaves_the_command_queued(db):
         assert (result.exit_code, "stays queued" in result.stdout) == (1, True)
         await controller.tick()
         assert controller.status().paused
+
+
+async def test_commands_can_be_withdrawn_from_a_stalled_controller(db):
+    async with cloud(db, tick=None) as (controller, _):
+        await ask("pause", "--wait", 0.01)
+        result = await ask("cancel", "--queued", "--wait", 0.01)
+        assert (result.exit_code, "are withdrawn" in result.stdout) == (0, True)
+        sql(db, "UPDATE owner SET seen_at = seen_at - 600")
+        assert "SILENT for 10m" in (await ask("explain", "huge")).stdout
+        await controller.tick()
+        assert not controller.status().paused
+
+
+async def test_a_field_that_the_controller_is_too_old_for_is_named(db):
+    async with Controller.open(db, FakeDriver(), tick=0.02):
+        with pytest.raises(InputError, match="too old to know 'hue'; upgrade it"):
+            await send(Visitor(db), "request", {"vms": [{"id": "a", "hue": 1}]}, 90)
 
 
 @pytest.mark.parametrize(

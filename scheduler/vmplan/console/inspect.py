@@ -31,7 +31,7 @@ from vmplan.console.output import (
     seconds,
 )
 from vmplan.console.remote import Replica, db_option, find, replicas_of, replicate
-from vmplan.console.status_view import StatusView
+from vmplan.console.status_view import SILENCE, StatusView
 from vmplan.errors import StoreError, at
 from vmplan.plan.states import FINAL, LIVE, UNSENT, ActionRecord, ActionState
 from vmplan.state import rows
@@ -172,6 +172,9 @@ def explain(vm: str, visitor: Visitor, as_json: bool) -> None:
         found = explanation(replica.state, vm, replica.now)
     if not replica.snapshot.owner.alive:
         found = attrs.evolve(found, causes=[*found.causes, "no controller is running"])
+    elif (silent := replica.now - replica.snapshot.owner.seen_at) > SILENCE:
+        cause = f"the controller is running, but SILENT for {values.span(silent)}"
+        found = attrs.evolve(found, causes=[*found.causes, cause])
     if as_json:
         print_json(in_shard(shard, found))
     else:

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import re
 import time
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, TypeVar
@@ -112,7 +113,17 @@ async def send(visitor: Visitor, kind: str, arguments: dict[str, Any], wait: flo
             await anyio.sleep(_POLL)
         answer: Answer = json.loads(text)
         if "error" in answer:
-            raise InputError(answer["error"])
+            raise InputError(_in_plain_words(answer["error"]))
         return {**answer, "queued": False}
+    if kind == commands.WITHDRAW:  # The owner sees it before it runs any command ahead of it.
+        message = "the queued commands are withdrawn, except any that the controller had begun"
+        return {"ok": True, "queued": True, "message": f"no answer in {wait:g}s; {message}"}
     message = f"no answer in {wait:g}s; the command stays queued, unless you `cancel --queued`"
     return {"ok": False, "queued": True, "message": message}
+
+
+def _in_plain_words(error: str) -> str:
+    """An owner tells of a field that is newer than itself in Python's words."""
+    if field := re.search(r"\(\) got an unexpected keyword argument ('\w+')", error):
+        return f"the running controller is too old to know {field[1]}; upgrade it first"
+    return error

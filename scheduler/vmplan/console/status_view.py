@@ -29,7 +29,7 @@ STYLES = {
 _BAR = 12
 _ENDED_PLANS = 2
 _LONGEST_RULE = 100
-_SILENCE = 3 * HEARTBEAT
+SILENCE = 3 * HEARTBEAT
 
 
 @attrs.define
@@ -70,7 +70,7 @@ class StatusView:
         silent = status.time - owner.seen_at
         if not owner.alive:
             state = f"NOT RUNNING, last heard {span(silent)} ago", "bold red"
-        elif silent > _SILENCE:
+        elif silent > SILENCE:
             state = f"running, but SILENT for {span(silent)}", "bold yellow"
         else:
             state = "running", "bold green"
