@@ -127,6 +127,7 @@ async def test_the_console_reads_and_queues_without_upgrading(old):
 async def test_a_backup_keeps_format_1_so_that_an_upgrade_can_be_undone(old, tmp_path):
     backup = tmp_path / "backup.db"
     assert (await ask("backup", backup, "--db", old)).exit_code == 0
+    assert (await ask("restore", "--db", backup)).exit_code == 0
     (found, saved), (_, rows) = await found_in(backup), await found_in(old)
     assert (found, saved | {SETTINGS: []}) == (1, rows | {SETTINGS: []})
     assert ("paused", "true") in saved[SETTINGS]

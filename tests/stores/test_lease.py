@@ -56,13 +56,22 @@ async def test_sending_stops_before_the_lease_ends_and_goes_on_when_it_is_renewe
 
 async def test_a_renewal_that_was_slow_to_be_answered_counts_from_when_it_was_asked():
     lease = Lease(10, now)
-    await asyncio.sleep(9.5)
     lease.extend(0)
-    assert not lease.held
+    await asyncio.sleep(8.5)
     lease.extend(1)
+    await asyncio.sleep(1.4)
     assert lease.held
-    await asyncio.sleep(0.6)
+    await asyncio.sleep(0.2)
     assert not lease.held
+
+
+async def test_a_lease_that_ran_out_is_not_regained_for_just_a_moment():
+    lease = Lease(10, now)
+    lease.extend(0)
+    await asyncio.sleep(100)
+    for asked_at, held in (90, False), (92, False), (96, True):
+        lease.extend(asked_at)
+        assert lease.held == held
 
 
 async def test_an_open_apply_is_cancelled_before_the_lease_ends_and_sent_again_after(caplog):
@@ -72,6 +81,7 @@ async def test_an_open_apply_is_cancelled_before_the_lease_ends_and_sent_again_a
         await executor.submit(deploy("a"))
         await asyncio.sleep(55.5)
         assert "the lease ran out" in caplog.text
+        assert "#1 deploy a on a: its apply is cancelled" in caplog.text
         store.lease.extend(now())
         await executor.idle()
     assert driver.effects == [("a", 65)]

@@ -1,12 +1,17 @@
 """Of two databases with the same past, only one goes on sending."""
 
+import shutil
+import subprocess
+import sys
 import time
+import types
 
 import pytest
 
 from tests.console.cloud import ask
 from tests.runtime.executor_rig import deploys, vms
 from vmplan import Executor, InputError, StoreError
+from vmplan.service.watching import Gate
 from vmplan.state.lineage import Stale
 from vmplan.stores.sqlite import SqliteStore
 from vmplan.stores.visitor import Visitor
@@ -48,7 +53,8 @@ async def test_the_source_of_a_copy_says_where_it_went_until_it_is_restored(loca
     ]:
         result = await ask(*command)
         assert (result.exit_code, "it was copied to" in result.output) == (status, True), command
-    assert (await ask("restore", "--db", location)).exit_code == 0
+    result = await ask("restore", "--db", location)
+    assert (result.exit_code, f"its copy, {copy}, can still send" in result.output) == (0, True)
     assert rising(first, second, await work(location, "c", restored=True))
 
 
@@ -97,3 +103,72 @@ async def test_a_database_in_use_is_not_restored(tmp_path):
 @pytest.mark.parametrize("now", [0, 1e10])
 def test_a_wrong_clock_neither_spares_the_skip_nor_uses_up_the_ids(now):
     assert Stale(since=1.8e9).skip(now) == 1_000_000
+
+
+async def backed_up_before_sending(tmp_path, driver):
+    """In the backup, `a` and `b` are unsent. The original then deploys `a`."""
+    async with Executor.open(tmp_path / "db", driver) as executor:
+        await executor.pause()
+        await executor.submit(deploys(a="h1", b="h2"))
+        await ask("backup", tmp_path / "backup", "--db", tmp_path / "db")
+        await executor.cancel(2)
+        await executor.resume()
+        await executor.idle()
+    return tmp_path / "backup"
+
+
+async def test_an_action_from_a_backup_is_sent_only_if_a_probe_finds_it_absent(tmp_path):
+    backup = await backed_up_before_sending(tmp_path, driver := FakeDriver())
+    async with Executor.open(backup, driver):
+        pass  # The second start knows it too.
+    async with Executor.open(backup, driver, tick=None) as executor:
+        await executor.submit(deploys(c="h3"))
+        await executor.resume()
+        await executor.idle()
+        ended = {(r.action.vm, r.state, r.sends) for r in await executor.history()}
+    assert sorted(vms(driver.sent)) == ["a", "b", "c"]
+    assert ended == {("a", "done", 1), ("b", "done", 2), ("c", "done", 1)}
+
+
+@pytest.mark.parametrize("blind_probe", [False, True])
+async def test_a_driver_that_cannot_probe_is_sent_the_actions_from_a_backup(tmp_path, blind_probe):
+    backup = await backed_up_before_sending(tmp_path, fake := FakeDriver())
+    more = {"probe": fake.probe, "can_probe": False} if blind_probe else {}
+    gate = Gate(types.SimpleNamespace(apply=fake.apply, **more))
+    gate.opened.set()
+    async with Executor.open(backup, gate) as executor:
+        await executor.resume()
+        await executor.idle()
+    assert vms(fake.sent) == ["a", "a", "b"]
+
+
+async def test_a_backup_beside_a_crashed_owners_log_is_refused_untouched(tmp_path):
+    live, crashed, backup = tmp_path / "live", tmp_path / "crashed", tmp_path / "backup"
+    live.mkdir()
+    async with Executor.open(live / "db", FakeDriver()):
+        await ask("backup", backup, "--db", live / "db")
+        subprocess.run(["cp", "-r", live, crashed], check=True)
+    assert (await ask("check", "--db", crashed / "db")).exit_code == 0, "its own log is welcome"
+    assert (await ask("restore", "--db", backup)).exit_code == 0
+    shutil.copy(backup, crashed / "db")
+    before = {file: file.read_bytes() for file in crashed.iterdir()}
+    with pytest.raises(InputError, match="db-wal is the log of the database that this file repl"):
+        await work(crashed / "db", "a")
+    for command in "status", "check", "pause", "restore":
+        result = await ask(command, "--db", crashed / "db")
+        assert (result.exit_code, "move that log" in result.output) == (2, True)
+    assert {file: file.read_bytes() for file in crashed.iterdir()} == before
+    (crashed / "db-wal").unlink()
+    await work(crashed / "db", "a", restored=True)
+
+
+async def test_the_look_at_the_header_leaves_an_owner_in_this_process_its_locks(tmp_path):
+    """Without them, another process that closes the database would remove the log."""
+    visit = (
+        "import sqlite3, sys; db = sqlite3.connect(sys.argv[1]);"
+        "db.execute('PRAGMA user_version'); db.close()"
+    )
+    async with Executor.open(tmp_path / "db", FakeDriver()):
+        await Visitor(tmp_path / "db").commands()
+        subprocess.run([sys.executable, "-IS", "-c", visit, tmp_path / "db"], check=True)
+        assert (tmp_path / "db-wal").exists()

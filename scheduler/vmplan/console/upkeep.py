@@ -61,8 +61,13 @@ def restore(visitor: Visitor) -> None:
 
     It is for the source of a `copy` that is given up, and for what other tools have restored.
     """
-    asyncio.run(transfer.restore(visitor))
+    copied_to = asyncio.run(transfer.restore(visitor))
     click.echo(f"{visitor.name}: {_RESTORED}")
+    if copied_to:
+        click.echo(
+            f"its copy, {copied_to}, can still send to the same hosts: before you resume, stop its "
+            "controllers and drop it, which loses what it has recorded since"
+        )
 
 
 @click.command()

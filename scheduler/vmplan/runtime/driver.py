@@ -57,6 +57,7 @@ class Driver(Protocol):
 
     It may also have `async def probe(self, action) -> Outcome`, which says what became of an
     action: DONE, FAILED, RUNNING, ABSENT or UNKNOWN. Without it, every probe is UNKNOWN.
+    One whose probe knows only of its own calls, and cannot ask a host, sets `can_probe = False`.
     One that cannot restart the VMs of a fenced host says why in the attribute `no_fence`.
     """
 
@@ -71,13 +72,18 @@ def check_driver(driver: object) -> None:
         )
 
 
+def can_probe(driver: Driver) -> bool:
+    return getattr(driver, "can_probe", hasattr(driver, "probe"))
+
+
 class DriverCalls:
     def __init__(self, driver: Driver, writer: Writer, epoch: int, lease: Lease) -> None:
         self._driver = driver
         self._writer = writer
         self._epoch = epoch
         self._lease = lease
-        self._applying: dict[int, asyncio.Task[None]] = {}
+        self._can_probe = can_probe(driver)
+        self._applying: dict[int, tuple[Action, asyncio.Task[None]]] = {}
         self._probing: dict[int, asyncio.Task[None]] = {}
         self._dismissed: set[int] = set()
         """The actions whose `apply` we have cancelled."""
@@ -112,8 +118,18 @@ class DriverCalls:
                     grace = ledger.limits.probe_timeout if record.state is DONE else 0
                     asyncio.get_running_loop().call_later(grace, self._dismiss, action_id)
         for action in sent:
-            self._sends[action.id] += 1
-            self._applying[action.id] = _start(self._apply(self._hand_over(state, action)))
+            if (
+                action.id < state.restored_below
+                and self._can_probe
+                and action.id not in self._sends
+            ):
+                # It may have been done since the backup. If it is absent, it comes here again.
+                self._sends[action.id] = 0
+                self._start_probe(state, ledger.records[action.id])
+            else:
+                self._sends[action.id] += 1
+                call = _start(self._apply(self._hand_over(state, action)))
+                self._applying[action.id] = action, call
         doubts, self._doubts = self._doubts, []
         for action_id in doubts:
             if action_id in ledger.unsettled:
@@ -135,10 +151,12 @@ class DriverCalls:
 
     def withdraw(self) -> None:
         """Cancel the open `apply` calls, before another owner can find their actions absent."""
-        for action_id, task in self._applying.items():
+        for action, task in self._applying.values():
             # One that has yet to start looks at the lease when it does.
-            if inspect.getcoroutinestate(task.get_coro()) != inspect.CORO_CREATED:  # type: ignore[arg-type]
-                self._dismiss(action_id)
+            started = inspect.getcoroutinestate(task.get_coro()) != inspect.CORO_CREATED  # type: ignore[arg-type]
+            if started and action.id not in self._dismissed:
+                log.warning("%s: its apply is cancelled, because the lease has ended", action)
+                self._dismiss(action.id)
 
     async def aclose(self, patience: float) -> None:
         """Cancel the calls that are open, and abandon any that outlasts `patience` seconds."""
@@ -147,7 +165,7 @@ class DriverCalls:
             self._dismiss(action_id)
         for task in self._probing.values():
             task.cancel()
-        if tasks := [*self._applying.values(), *self._probing.values()]:
+        if tasks := [*(task for _, task in self._applying.values()), *self._probing.values()]:
             await asyncio.wait(tasks, timeout=patience)
         for action_id in self._applying:
             log.error("apply of #%d has ignored its cancellation, and is left running", action_id)
@@ -156,7 +174,8 @@ class DriverCalls:
     def _dismiss(self, action_id: int) -> None:
         if action_id in self._applying and action_id not in self._dismissed:
             self._dismissed.add(action_id)
-            self._applying[action_id].cancel()
+            _, task = self._applying[action_id]
+            task.cancel()
 
     def _hand_over(self, state: State, action: Action) -> Action:
         """The action as a driver gets it. What the driver does to its data stays with it."""

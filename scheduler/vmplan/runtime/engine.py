@@ -144,13 +144,13 @@ class Engine:
                 await anyio.sleep(_STANDBY_POLL)
 
     def _lapsed(self) -> None:
-        self.calls.withdraw()
         if self.lease.lost:
             self.writer.tick()  # Its batch fails, which tells everyone who waits.
         else:
             log.warning(
                 "%s: the lease ran out; nothing is sent until it is renewed", self.store.name
             )
+        self.calls.withdraw()
 
     def _make_up_for_delay(self, limits: Limits, commit: Commit) -> None:
         """Restart the deadlines that a slow commit has eaten into before their actions went."""

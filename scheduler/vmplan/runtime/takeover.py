@@ -26,7 +26,7 @@ async def first_rows(store: Store, clock: Callable[[], float]) -> Rows:
             raise InputError(why)
         if stale := lineage.staleness(stored):
             changes.delete[SETTINGS] = [lineage.MARK]
-            changes.put[SETTINGS] = lineage.skipped_ids(stored, stale.skip(time.time()))
+            changes.put[SETTINGS] = lineage.first_start(stored, stale.skip(time.time()))
         if isinstance(clock, SteadyClock):
             _follow_clock(store, stored, clock, changes)
         elif any(name == STAMP for name, _ in stored[SETTINGS]):

@@ -12,7 +12,7 @@ from vmplan.drivers.backend import Watcher
 from vmplan.errors import VmplanError
 from vmplan.plan.action import Action, Outcome
 from vmplan.runtime.controller import Controller
-from vmplan.runtime.driver import Driver
+from vmplan.runtime.driver import Driver, can_probe
 
 log = logging.getLogger("vmplan")
 
@@ -30,6 +30,7 @@ class Gate:
         self._driver = driver
         self.opened = anyio.Event()
         self.no_fence = getattr(driver, "no_fence", "")
+        self.can_probe = can_probe(driver)
         if hasattr(driver, "probe"):
             self.probe = self._probe
 

@@ -78,10 +78,13 @@ def restored(stored: Rows, queued: list[Row], since: float) -> Changes:
     return Changes(put={SETTINGS: settings, COMMANDS: resumes})
 
 
-def skipped_ids(stored: Rows, skip: int) -> list[Row]:
-    """The counters of actions and plans, moved on."""
+def first_start(stored: Rows, skip: int) -> list[Row]:
+    """The settings after a restore: the counters moved on, and which actions are from before."""
     with reading():
-        return [
-            (name, dump((setting(stored, name) or 1) + skip))
-            for name in ("next_action", "next_plan")
-        ]
+        action, plan = (setting(stored, name) or 1 for name in ("next_action", "next_plan"))
+        settings = {
+            "next_action": action + skip,
+            "next_plan": plan + skip,
+            "restored_below": action,
+        }
+    return [(name, dump(value)) for name, value in settings.items()]

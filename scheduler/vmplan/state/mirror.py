@@ -170,6 +170,7 @@ class Mirror:
         ledger.plans.next_id = written.get("next_plan", 1)
         ledger.paused = written.get("paused", False)
         state.why_paused = written.get("why_paused", "") if ledger.paused else ""
+        state.restored_below = written.get("restored_below", 0)
         state.abandoned = set(written.get("abandoned", ()))
         for cluster in written.get("paused_clusters", ()):
             state.pause(cluster)

@@ -38,6 +38,8 @@ class SqliteStore:
         self._after = after
         self._file = SqliteFile(path)
         self.name = self._file.name
+        self.converts = True
+        """Whether `acquire` brings the file to today's format and to WAL mode."""
         self._held = contextlib.AsyncExitStack()
         self._reader = queries.Reader(self._select)
         self._owned = False
@@ -67,10 +69,11 @@ class SqliteStore:
                     raise
                 db = self._db = await held.enter_async_context(file.connect("rw"))
                 await db.executescript(
-                    "PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL;"
-                    f"PRAGMA journal_size_limit = {_WAL_BYTES}"
+                    f"PRAGMA synchronous = FULL; PRAGMA journal_size_limit = {_WAL_BYTES}"
                 )
-                await self._migrate()
+                if self.converts:
+                    await db.executescript("PRAGMA journal_mode = WAL")
+                    await self._migrate()
                 async with transaction(db, "BEGIN IMMEDIATE"):
                     step = 1 + await queries.epochs_to_skip(self._select, self.name)
                     bump = "UPDATE owner SET epoch = max(epoch, ?) + ?, process = ?, seen_at = ?"
@@ -142,10 +145,10 @@ class SqliteStore:
         if not file.path.parent.is_dir():
             raise InputError(f"{self.name}: the folder {file.path.parent} does not exist")
         if file.exists():
+            await file.check_log()
             # A writer would fold someone else's log into their file. Where there is no log, a
             # reader would leave one behind, and could not undo a first start that was killed.
-            logged = os.path.exists(f"{file.path}-wal")
-            async with file.connect("ro" if logged else "rw") as db:
+            async with file.connect("ro" if file.log_path.exists() else "rw") as db:
                 if await file.format(db):
                     read = functools.partial(select, db)
                     _, process, _ = await queries.read_owner(read, self.name)

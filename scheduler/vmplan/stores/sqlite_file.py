@@ -22,6 +22,8 @@ from vmplan.stores import schema
 from vmplan.stores.store import check_not_newer
 
 BUSY_TIMEOUT = 10.0
+_MODE_BYTES, _ROLLBACK_MODE = slice(18, 20), b"\1\1"
+"""Where the file's header has its journal mode, and what is there if that is not WAL."""
 
 
 class _Connection(sqlite3.Connection):
@@ -50,6 +52,8 @@ class SqliteFile:
             raise InputError(f"{self.name!r} is not a path for a database")
         self.path = Path(os.path.realpath(self.name))
         self.lock_path = self.path.with_name(self.path.name + "-lock")
+        self.log_path = self.path.with_name(self.path.name + "-wal")
+        self._checked: os.stat_result | None = None
 
     @contextlib.contextmanager
     def errors(self, unsound: type[VmplanError] = InputError) -> Iterator[None]:
@@ -111,6 +115,33 @@ class SqliteFile:
         if self.path.exists() and not self.path.is_file():
             raise InputError(f"{self.name}: not a vmplan database, nor a regular file")
         return self.path.exists()
+
+    async def check_log(self) -> None:
+        """Refuse a backup that lies beside another database's log, which SQLite would play into it.
+
+        A database that has a log of its own is in WAL mode, and a backup is not.
+        """
+        try:
+            found, logged = self.path.stat(), self.log_path.stat().st_size > 0
+        except FileNotFoundError:
+            return
+        if not logged or (self._checked and os.path.samestat(self._checked, found)):
+            return
+        if await asyncio.to_thread(self._lacks_wal_mode):
+            raise InputError(
+                f"{self.name}: {self.log_path} is the log of the database that this file replaced, "
+                f"and would damage it; move that log and {self.path}-shm to another folder"
+            )
+        self._checked = found
+
+    def _lacks_wal_mode(self) -> bool:
+        """SQLite reads the header for us: a `close` of our own would drop the process's locks."""
+        uri = f"{self.path.as_uri()}?immutable=1"  # This ignores the log.
+        try:
+            with contextlib.closing(sqlite3.connect(uri, uri=True)) as db:
+                return db.serialize()[_MODE_BYTES] == _ROLLBACK_MODE
+        except sqlite3.Error:  # Halfway through a checkpoint, it makes no sense without its log.
+            return False
 
     async def format(self, db: aiosqlite.Connection) -> int:
         """The format of one of our databases, or zero for an empty file."""

@@ -59,6 +59,7 @@ class SqliteSite:
         with file.errors():
             if not file.exists():
                 raise InputError(f"{self.name}: no such database")
+            await file.check_log()
             begin = "BEGIN" if mode == "ro" else "BEGIN IMMEDIATE"
             async with file.connect(mode) as db:
                 if not await file.format(db):

@@ -18,6 +18,7 @@ from vmplan.state.mirror import Mirror
 from vmplan.state.tables import HISTORY, LIVE_TABLES, SETTINGS, Changes, Owner, Table
 from vmplan.stores import queries, schema
 from vmplan.stores.location import Location, is_postgres, store_at
+from vmplan.stores.sqlite import SqliteStore
 from vmplan.stores.store import Store
 from vmplan.stores.visitor import Snapshot, Visitor
 
@@ -61,14 +62,19 @@ async def copy(source: Visitor, target: Location, shard: str | None, now: float)
         return await _move(source, snapshot, store, lineage.Stale(now, where))
 
 
-async def restore(source: Visitor) -> None:
-    """Have a database start as a restored backup does, even if it is the source of a copy."""
+async def restore(source: Visitor) -> str | None:
+    """Have a database start as a restored backup does. Returns where it was copied to, if so."""
     snapshot = await source.snapshot()
     _check_stopped(source, snapshot)
-    async with _owning(store := await source.store(), snapshot):
-        seen_at = snapshot.owner.seen_at
-        changes = lineage.restored(await store.load(), await store.commands(), seen_at)
-        await store.commit(changes, seen_at)
+    store = await source.store()
+    if isinstance(store, SqliteStore):
+        store.converts = False  # A backup is the way back to the version that made it.
+    async with _owning(store, snapshot):
+        seen_at, current = snapshot.owner.seen_at, await source.snapshot()
+        await store.commit(lineage.restored(current.rows, current.commands, seen_at), seen_at)
+    with at(source.name):
+        mark = lineage.staleness(current.rows)
+    return mark.copied_to if mark else None
 
 
 async def _move(source: Visitor, before: Snapshot, target: Store, mark: lineage.Stale) -> Snapshot:

@@ -251,3 +251,8 @@ async def test_a_name_does_not_become_code_where_a_shell_reads_it(tmp_path, comm
 async def test_bad_settings_are_refused_with_their_key(tmp_path, settings, why):
     with pytest.raises(InputError, match=re.escape(why)):
         await contextlib.AsyncExitStack().enter_async_context(open_driver(settings, tmp_path))
+
+
+async def test_it_can_probe_only_with_a_probe_program(driver):
+    async with driver("true") as blind, driver("true", "echo done") as seeing:
+        assert (blind.can_probe, seeing.can_probe) == (False, True)

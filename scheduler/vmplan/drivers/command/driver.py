@@ -61,6 +61,7 @@ class CommandDriver:
     def __init__(self, apply: Program, probe: Program | None, spool: Path) -> None:
         self._apply = apply
         self._probe = probe
+        self.can_probe = probe is not None
         self._spool = spool
         self._watching = False
 
