@@ -45,7 +45,7 @@ async def test_adopt_books_vms_where_they_run_and_sends_nothing(tmp_path):
         await controller.fence("w2")
         for line, status, why in [
             ("next slow --host h2", 1, "wait for the result of #2 terminate slow"),
-            ("next new --host h2", 2, "new"),
+            ("next new --host h2", 2, "describe a new VM as for `request`"),
             ("next --host h9", 2, "h9"),
             ("next --host w2", 2, "w2 is fenced"),
             ("new next --cpu 3 --host h2", 2, "VM next is known already"),

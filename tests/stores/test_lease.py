@@ -8,6 +8,7 @@ from vmplan import Action, DatabaseInUse, Executor, Outcome, Plan
 from vmplan.simulation.clock import now
 from vmplan.stores.lease import Lease
 from vmplan.stores.memory import MemoryStore
+from vmplan.stores.postgres import PostgresStore
 from vmplan.testing import FakeDriver
 
 
@@ -72,6 +73,23 @@ async def test_a_lease_that_ran_out_is_not_regained_for_just_a_moment():
     for asked_at, held in (90, False), (92, False), (96, True):
         lease.extend(asked_at)
         assert lease.held == held
+
+
+async def test_a_slow_renewal_is_followed_by_the_next_at_once(monkeypatch):
+    store, lapses, delays = PostgresStore("postgresql:///unused", None, 10), [], [3.9, 3.9]
+    store.lease = Lease(10, now)
+    store.lease.on_lapse = lambda: lapses.append(now())
+
+    async def select(*arguments, timeout):
+        await asyncio.sleep(delays.pop(0) if delays else 0)
+        return [(now(),)]
+
+    monkeypatch.setattr(store._renewing, "select", select)
+    store.lease.extend(0)
+    renewer = asyncio.create_task(store._keep_renewing())
+    await asyncio.sleep(60)
+    renewer.cancel()
+    assert (lapses, store.lease.held) == ([], True)
 
 
 async def test_an_open_apply_is_cancelled_before_the_lease_ends_and_sent_again_after(caplog):

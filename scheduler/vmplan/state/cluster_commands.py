@@ -58,7 +58,10 @@ def _adopt(state: State, now: float, arguments: Arguments) -> Answer:
     if host in inventory.fenced:
         raise InputError(f"{host} is fenced, so its VMs are started elsewhere; undrain it first")
     described = inventory.match(arguments.each("described", vm_from))
-    known = [*_vms(state, arguments), *(vm.id for vm, record in described if record)]
+    try:
+        known = [*_vms(state, arguments), *(vm.id for vm, record in described if record)]
+    except InputError as error:
+        raise InputError(f"{error}; describe a new VM as for `request`") from None
     new = [vm for vm, record in described if not record]
     if busy := [r.action for vm in known for r in state.chain(vm) if r.state in UNSETTLED]:
         why = f"wait for the result of {some(map(str, busy))}, or `resolve` it"
