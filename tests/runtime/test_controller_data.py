@@ -228,10 +228,13 @@ async def test_a_vm_restarts_only_where_its_state_is(policy):
     async with cloud(driver, THREE, running=running, policy=policy) as c:
         local = Facts(hosts=["h1"], reason="its disk is on h1", immovable="no")
         await c.record_facts({"local": local, "shared": Facts(hosts=["h1", "h3"], data="<xml>")})
+        await until(100)
         await c.fence("h1")
         await c.idle()
+        [wait] = c.status().waits
+        assert round(wait.since) == 100
+        assert wait.reason == "no host can take it: its disk is on h1; h1 is fenced"
         assert (sent(driver), driver.sent[0].facts.data) == (["deploy shared h3"], "<xml>")
-        assert "its disk is on h1" in str(c.explain("local"))
         await c.undrain("h1")
         await c.idle()
         assert (homes(c)["local"], c.facts("local")) == ("h1", local)

@@ -282,7 +282,7 @@ async def test_a_vm_that_runs_on_a_fenced_host_raises_an_alert():
         await c.sync(BOTH, running={"h1": [vm("a")], "h2": [vm("a")]})
         assert homes(c) == {"a": "h2"}
         assert c.status().alerts == {
-            "VMs on h1": "a (it runs on a fenced host; it is booked on h2)"
+            "VMs on h1": "a (it was found running after the fence; it is booked on h2)"
         }
 
 

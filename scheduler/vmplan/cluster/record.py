@@ -108,6 +108,11 @@ class VMRecord(NamedTuple):
         return self.host if self.state in RESIDENT else None
 
     @property
+    def waiting_since(self) -> float:
+        """Of a VM with no host: when it was requested, or when it lost its host."""
+        return max(self.requested_at, self.seen_at)
+
+    @property
     def cluster(self) -> str | None:
         """The only cluster that it may start in; None is any."""
         return self.vm.cluster or self.last_cluster

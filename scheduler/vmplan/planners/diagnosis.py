@@ -94,7 +94,7 @@ class _Diagnosis:
                 causes.append(found)
         counted = [_counted(cause, count) for cause in causes] + extra
         if not left.any():
-            return [attrs.evolve(causes[-1], hosts=0, message=_refusal(causes[-1])), *counted]
+            return [attrs.evolve(causes[-1], hosts=0, message=_refusal(causes)), *counted]
         if not (roomy := left & hosts.fits(shape)).any():
             return [*_no_room(hosts, shape, left, count), *counted]
         with view.reservations_held(record.vm.priority, record.vm.id):
@@ -128,8 +128,10 @@ def _one_host(members: list[VMRecord]) -> bool:
     return len(members) > 1 and not any(g.keep == "together" and g.by for g in groups)
 
 
-def _refusal(cause: Cause) -> str:
-    return f"no host can take it: {cause.message}"
+def _refusal(causes: list[Cause]) -> str:
+    """The nearest miss. What its back end says comes too, since no rule of the user's shows it."""
+    told = [cause for cause in causes[:-1] if cause.kind == "facts"]
+    return f"no host can take it: {'; '.join(c.message for c in [*told, causes[-1]])}"
 
 
 def _counted(cause: Cause, count: int) -> Cause:

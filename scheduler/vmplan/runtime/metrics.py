@@ -222,7 +222,7 @@ def _cluster(state: State, now: float) -> Iterator[_Sample]:
     for each in VMState:
         if each is not VMState.GONE:
             yield "vms", {"state": str(each)}, inventory.counts[each]
-    oldest = min((vm.requested_at for vm in inventory.waiting.values()), default=now)
+    oldest = min((vm.waiting_since for vm in inventory.waiting.values()), default=now)
     yield "longest_wait_seconds", {}, max(0, now - oldest)
     yield "alerts", {}, len(alerts_of(state))
 

@@ -239,7 +239,7 @@ def _waits(state: State, now: float, view: View | None) -> list[Wait]:
         Wait(
             vm=vm.vm.id,
             action=None,
-            since=vm.requested_at,
+            since=vm.waiting_since,
             reason=why_unplaced(state, vm, now, view)[0].message,
         )
         for vm in heapq.nsmallest(SHOWN, state.inventory.waiting.values(), key=lambda vm: vm.order)

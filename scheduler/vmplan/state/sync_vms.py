@@ -78,7 +78,9 @@ class VMSync:
                     # One that is off there is a leftover, and what is unreachable is hearsay.
                     if state is VMState.RUNNING and not book.standing.lost:
                         for vm in vms:
-                            self._stray(_Sighting(vm, state, host), "it runs on a fenced host")
+                            self._stray(
+                                _Sighting(vm, state, host), "it was found running after the fence"
+                            )
                 else:
                     for vm in vms:
                         copies = found.setdefault(vm.id, [])
