@@ -63,6 +63,19 @@ async def test_adopt_books_vms_where_they_run_and_sends_nothing(tmp_path):
     assert (await ask("check", "--db", tmp_path / "db")).exit_code == 0
 
 
+@pytest.mark.real_time
+async def test_a_decommissioned_host_is_let_back_in_by_its_id_alone(tmp_path):
+    hosts = [Host("h1", {"cpu": 8})]
+    async with Controller.open(tmp_path / "db", FakeDriver(), tick=0.02) as controller:
+        await controller.add_hosts(hosts)
+        await controller.decommission("h1")
+        typo = await ask("add-hosts", "h1", "h2", "--db", tmp_path / "db", "--wait", 90)
+        assert (typo.exit_code, controller.decommissioned()) == (2, {"h1"})
+        assert "give --cpu, --memory or --resource for h2" in typo.stderr
+        await ask("add-hosts", "h1", "--db", tmp_path / "db", "--wait", 90)
+        assert (await controller.sync(hosts, readmit=False)).hosts_added == ["h1"]
+
+
 @pytest.mark.parametrize(
     ("line", "why"),
     [

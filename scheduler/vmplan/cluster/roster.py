@@ -90,6 +90,11 @@ class Roster(abc.ABC):
             elif book.host != host:
                 self._describe(book, self._keep_occupied(book, host, as_of))
 
+    def readmit(self, host: str) -> None:
+        """Let inventories add a decommissioned host again."""
+        del self.retired[host]
+        self.changed_retired.add(host)
+
     def occupy(self, host: str, resources: Mapping[str, float], now: float) -> None:
         book = self.book(host)
         self._describe(book, attrs.evolve(book.host, occupied=resources))

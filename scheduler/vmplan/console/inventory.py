@@ -140,9 +140,15 @@ def _gather(
 @_described
 @pairs("--label", "labels", str, metavar="KEY=VALUE")
 @pairs("--overcommit", "overcommit", amount, metavar="NAME=FACTOR")
-def add_hosts(**given: Any) -> Request:
-    """Add hosts, or describe known ones anew."""
-    return "add_hosts", {"hosts": list(map(attrs.asdict, _gather(Host, read_hosts, **given)))}
+def add_hosts(ids: tuple[str, ...], **flags: Any) -> Request:
+    """Add hosts, or describe known ones anew.
+
+    With only its ID, a decommissioned host comes back with the driver's next inventory.
+    """
+    if ids and not _given(flags) and not Path(ids[0]).is_file():
+        return "readmit", {"hosts": [values.name(host, "a host's id") for host in ids]}
+    hosts = _gather(Host, read_hosts, ids, **flags)
+    return "add_hosts", {"hosts": list(map(attrs.asdict, hosts))}
 
 
 @controlling

@@ -26,9 +26,24 @@ def _add_hosts(state: State, now: float, arguments: Arguments) -> Answer:
     return _done(f"{new:,} added, {len(hosts) - new:,} known already: {some(h.id for h in hosts)}")
 
 
+def _readmit(state: State, now: float, arguments: Arguments) -> Answer:
+    hosts = values.names(arguments["hosts"], "hosts")
+    if others := [host for host in hosts if host not in state.inventory.retired]:
+        raise InputError(
+            f"give --cpu, --memory or --resource for {some(others)}; "
+            "only a decommissioned host needs none"
+        )
+    for host in hosts:
+        state.inventory.readmit(host)
+    return _done(f"the next inventory may add {some(hosts)} again")
+
+
 def _request(state: State, now: float, arguments: Arguments) -> Answer:
-    state.request(vms := arguments.each("vms", vm_from), now)
-    return _done(f"requested {some(vm.id for vm in vms)}")
+    vms = arguments.each("vms", vm_from)
+    known = [vm.id for vm in vms if vm.id in state.inventory.vms]
+    state.request(vms, now)
+    text = f"requested {some(vm.id for vm in vms)}"
+    return _done(f"{text}; known already, and left as it is: {some(known)}" if known else text)
 
 
 def _vms(state: State, arguments: Arguments) -> tuple[str, ...]:
@@ -137,6 +152,7 @@ def _remove_application(state: State, now: float, arguments: Arguments) -> Answe
 
 COMMANDS: dict[str, Command] = {
     "add_hosts": _add_hosts,
+    "readmit": _readmit,
     "request": _request,
     "adopt": _adopt,
     "release": _release,
