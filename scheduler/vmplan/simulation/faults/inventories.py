@@ -186,8 +186,10 @@ class Inventories:
             return
         hosts = [host for host in self._cloud.hosts if beliefs.quiet(host, began)]
         heard = [host for host in hosts if self._newest[host] == inventory.began]
+        # A VM that it shows on a host of which it cannot speak is not taken to have gone.
+        elusive = {vm for vm, host in inventory.places() if host not in heard}
         for (vm, host), moment in inventory.moments.items():
-            if host in heard and self._is_news(inventory, vm, host):
+            if host in heard and self._is_news(inventory, vm, host, elusive=vm in elusive):
                 beliefs.told((vm, host), moment)
         copies = Counter(vm for vm, host in inventory.places() if host in heard)
         for vm in (vm for vm, count in copies.items() if count > 1 and beliefs.quiet(vm, began)):
@@ -211,13 +213,11 @@ class Inventories:
 
         self._safety.promise("reach", f"which hosts answered at {inventory.began:.3f}", kept)
 
-    def _is_news(self, inventory: Inventory, vm: str, host: str) -> bool:
+    def _is_news(self, inventory: Inventory, vm: str, host: str, *, elusive: bool) -> bool:
         """Whether nothing has happened that the controller might take for newer."""
         beliefs, began = self._beliefs, inventory.began - 0.002
-        if vm in (astray.id for astray in inventory.running.get(_NOWHERE, ())):
-            return False
         # That a VM has gone is no news while it has an action, even one that is not sent.
         gone = self._fleet.past[vm, host][inventory.moments[vm, host]] is None
-        if gone and not beliefs.quiet((vm, PLANNED), began):
+        if gone and (elusive or not beliefs.quiet((vm, PLANNED), began)):
             return False
         return beliefs.quiet(vm, began) and beliefs.quiet((vm, host), began)
