@@ -5,7 +5,7 @@ really on each host. Only the start of a job takes up room, so that is when room
 What only an inventory can tell is left to `beliefs` and `sending`.
 """
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence, Set
 from fnmatch import fnmatchcase
 
 from vmplan.cluster.host import Host
@@ -91,7 +91,8 @@ class Safety:
             yield from crowding(cloud.hosts[action.host], list(map(cloud.size, [vm.id, *others])))
             yield from objections(cloud, vm, action.host, present)
         if deploys:
-            yield from over_limits(cloud, vm, present)
+            found = {cloud.vms[name].application for name in fleet.strayed}
+            yield from over_limits(cloud, vm, present, found)
         yield from self._over_caps(action)
 
     def _over_caps(self, action: Action) -> Iterator[str]:
@@ -150,8 +151,13 @@ def objections(cloud: Cloud, vm: VM, name: str, present: Presence) -> Iterator[s
             yield f"a hard rule keeps {vm.id} apart from the group {group.name}"
 
 
-def over_limits(cloud: Cloud, vm: VM, present: Presence) -> Iterator[str]:
-    """The quotas and the queues' maxima that one more VM would exceed."""
+def over_limits(
+    cloud: Cloud, vm: VM, present: Presence, found: Set[str | None] = frozenset()
+) -> Iterator[str]:
+    """The quotas and the queues' maxima that one more VM would exceed.
+
+    The applications in `found` may run because an inventory found a VM, which no limit can refuse.
+    """
     if vm.application is None:
         return
     own = cloud.applications[vm.application]
@@ -170,7 +176,7 @@ def over_limits(cloud: Cloud, vm: VM, present: Presence) -> Iterator[str]:
         for resource, most in resources.items():
             if (used := sum(each.resources[resource] for each in members)) > most:
                 yield f"{whose} is over its quota, with {used:g} of {most:g} {resource}"
-        if 0 < applications < len({each.application for each in members}):
+        if 0 < applications < len({each.application for each in members} - found):
             yield f"{whose} is over its quota of {applications} applications"
 
 
