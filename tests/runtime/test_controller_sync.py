@@ -110,6 +110,7 @@ async def test_a_vm_that_runs_on_an_unknown_host_is_not_started_again(decommissi
         await c.decommission("h9")
         await until(100)
         await c.sync(BOTH, running={**EMPTY, "h9": [vm("a")]})
+        await c.sync(BOTH)
         assert "VM a (it is on h9" in c.status().alerts["inventory"]
     async with cloud(driver, store=store) as c:
         await c.fence("h1")

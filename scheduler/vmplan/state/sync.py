@@ -36,7 +36,9 @@ def sync(state: State, look: Look, now: float) -> Synced:
             state.inventory.set_astray(vms.astray)
         # A stray raises an alert on its host. These have no host to do so.
         odd = [f"host {h} ({why})" for h, why in result.hosts_set_aside.items() if why != _RETIRED]
-        odd += [f"VM {vm} ({result.set_aside[vm]})" for vm in vms.homeless]
+        homeless = {vm: f"it is on {host}" for vm, host in state.inventory.astray.items()}
+        homeless |= {vm: result.set_aside[vm] for vm in vms.homeless}
+        odd += [f"VM {vm} ({why})" for vm, why in homeless.items()]
         state.alert(_ALERT, f"set aside: {some(odd)}" if odd else "")
     return result
 
