@@ -329,6 +329,24 @@ async def test_a_passing_refusal_delays_the_move_of_an_old_vm_by_a_second():
     assert times == [1000, 1001, 1003]
 
 
+async def test_a_vm_that_is_refused_for_a_quota_holds_no_room_against_others():
+    class Driver:
+        async def apply(self, action):
+            if action.vm == "over":
+                raise ActionFailed("quota", blame="nobody")
+            return Outcome.DONE
+
+    async with cloud(Driver(), {"h1": 8}) as c:
+        await c.request([vm("over", 8)])
+        for moment, name in (10, "first"), (100, "second"):
+            await until(moment)
+            await c.request([vm(name)])
+            await settle()
+            assert where(c, name) == ("running", "h1")
+        await until(3700)
+        assert c.host("h1").reserved_for == ["over"]
+
+
 async def test_a_fence_is_refused_whole_where_the_driver_cannot_restart_vms():
     driver = FakeDriver()
     driver.no_fence = "the cloud recovers them itself"
@@ -336,6 +354,8 @@ async def test_a_fence_is_refused_whole_where_the_driver_cannot_restart_vms():
         for call in c.fence("h1"), c.decommission("h1", fenced=True):
             with pytest.raises(InputError, match="h1 cannot be fenced: the cloud recovers them"):
                 await call
+        with pytest.raises(InputError, match=r"still has a; drain it\. It cannot be fenced"):
+            await c.decommission("h1")
         assert (homes(c), c.host("h1").state) == ({"a": "h1"}, "active")
 
 

@@ -138,7 +138,7 @@ class Lifecycle:
     def again(self, vm: VMRecord) -> None:
         """Forget a VM's failures, so that it is tried at once."""
         state = VMState.WAITING if vm.state is VMState.PARKED else vm.state
-        self.follow(vm._replace(state=state, failures=0, retry_at=0))
+        self.follow(vm._replace(state=state, failures=0, retry_at=0, refused_at=None))
 
     def requeue(self, vm: VMRecord, why: str, now: float) -> None:
         """Take a VM that has stopped for certain off its host. One that was off is parked."""
@@ -209,6 +209,8 @@ class Lifecycle:
             )
         if arrival:
             vm = vm._replace(failed_on=(*vm.failed_on, action.host)[-_AVOIDED:])
+        if action.operation is Operation.DEPLOY:
+            vm = vm._replace(refused_at=now if record.blame == "nobody" else None)
         if record.blame == "nobody":
             # No attempt is counted, so the pause doubles with the hosts that have refused it.
             delay = min(self._retry, 2 ** (len(vm.failed_on) - 1)) if arrival else self._retry

@@ -94,6 +94,8 @@ class VMRecord(NamedTuple):
     """As of when its facts are."""
     missing_at: float | None = None
     """When the inventory began that missed it on its host, if it is parked for that."""
+    refused_at: float | None = None
+    """When its last deploy failed, if that was nobody's fault."""
     copies: tuple[str, ...] = ()
     """The hosts that have a stopped copy of it, which a migration would run into."""
     twin: str = ""

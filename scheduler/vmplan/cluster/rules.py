@@ -107,7 +107,10 @@ class Rules:
             unknown = ", which is not a known host" * (vm.pin not in hosts.rows)
             yield check("pin", hosts.only([vm.pin]), f"it is pinned to {vm.pin}{unknown}")
         if (listed := vm.hosts) is not None:
-            yield check("hosts", self._listed(listed), f"its hosts are {some(listed) or 'none'}")
+            text = f"its hosts are {some(listed) or 'none'}"
+            if listed and not any(host in hosts.rows for host in listed):
+                text += ", and no such host is known"
+            yield check("hosts", self._listed(listed), text)
         for label, wanted in (vm.requires or {}).items():
             text = f"it requires the label {label}={' or '.join(wanted)}"
             yield check("requires", hosts.having(label, tuple(wanted)), text)

@@ -17,6 +17,7 @@ from vmplan.planners.chooser import Chooser, preferring
 from vmplan.planners.policy import Veto, filtered
 
 _MOST_DOUBLINGS = 10
+_AFTER_REFUSAL = 3600
 UNRESERVED = {"reserved": None, "reserved_until": 0}
 
 
@@ -45,6 +46,10 @@ class Reservations:
     def due(self, record: VMRecord) -> bool:
         """Whether a VM has a reservation, or has waited long enough for one."""
         tuning = self._chooser.tuning
+        # Room is no use to a VM that is refused, as for a quota. But in time that may pass.
+        refused_at = record.refused_at
+        if refused_at is not None and self._chooser.now < refused_at + _AFTER_REFUSAL:
+            return False
         old = self._chooser.now >= record.requested_at + tuning.reserve_after
         ready = old or record.vm.pin is not None
         return record.reserved is not None or (ready and tuning.reserve_for > 0)

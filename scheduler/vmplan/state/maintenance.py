@@ -133,10 +133,13 @@ def decommission(state: State, host: str, fenced: bool, now: float) -> None:
     if not (fenced or book.standing.hold == Hold.FENCED):
         strays = (stray.vm for stray in book.standing.strays)
         if vms := sorted({*book.residents, *strays, *(action.vm for action in sent)}):
-            raise InputError(
-                f"{host} still has {some(vms)}; drain it. If it is powered off, confirm that it is "
-                "fenced, which starts its VMs anew on other hosts"
+            otherwise = (
+                "If it is powered off, confirm that it is fenced, "
+                "which starts its VMs anew on other hosts"
             )
+            if why := state.settings.no_fence:
+                otherwise = f"It cannot be fenced: {why}"
+            raise InputError(f"{host} still has {some(vms)}; drain it. {otherwise}")
     elif any(action.source for action in sent):
         raise InputError(_unsettled(state, host))
     if book.residents or sent:

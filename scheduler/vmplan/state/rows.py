@@ -211,6 +211,7 @@ def vm_row(record: VMRecord) -> Row:
         record.last_cluster,
         record.seen_at,
         record.missing_at,
+        record.refused_at,
     )
 
 
@@ -226,7 +227,7 @@ def vm_record(row: Row, data_row: Row | None = None) -> VMRecord:
         vm_id, resources, priority, cluster, state, host, requested_at, order, released,
         failures, failed_on, retry_at, detail, veto, options, errand,
         reserved, reserved_until, lapses, moved_at, breach, preempted, last_cluster, seen_at,
-        missing_at,
+        missing_at, refused_at,
     ) = row  # fmt: skip
     shape, amounts, before, requires, after = _kind(resources, priority, cluster, options)
     vm_id = values.name(vm_id, "a VM's id")
@@ -260,4 +261,5 @@ def vm_record(row: Row, data_row: Row | None = None) -> VMRecord:
         facts,
         facts_at,
         missing_at,
+        refused_at,
     )
