@@ -2,6 +2,7 @@
 
 import json
 import logging
+from unittest import mock
 
 import pytest
 
@@ -345,6 +346,14 @@ async def test_a_vm_that_is_refused_for_a_quota_holds_no_room_against_others():
             assert where(c, name) == ("running", "h1")
         await until(3700)
         assert c.host("h1").reserved_for == ["over"]
+
+
+async def test_a_mock_for_a_driver_can_be_fenced():
+    driver = mock.AsyncMock(**{"apply.return_value": Outcome.DONE})
+    async with cloud(driver, TWO, running={"h1": [vm("a")]}) as c:
+        await c.fence("h1")
+        await c.idle()
+        assert homes(c) == {"a": "h2"}
 
 
 async def test_a_fence_is_refused_whole_where_the_driver_cannot_restart_vms():

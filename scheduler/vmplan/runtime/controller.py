@@ -14,7 +14,7 @@ from vmplan.planners.placement import Placement
 from vmplan.planners.policy import Filter, Policy
 from vmplan.planners.rebalance_settings import Rebalancing
 from vmplan.planners.window import Window
-from vmplan.runtime.driver import Driver
+from vmplan.runtime.driver import Driver, why_no_fence
 from vmplan.runtime.engine import Clock, Database, Setup, running
 from vmplan.runtime.followers import EVERY_COMMIT
 from vmplan.runtime.front import Front
@@ -84,7 +84,7 @@ class Controller(Front):
                 policy if isinstance(policy, str) else "custom",
                 filtered=bool(filters),
                 rebalancing=values.instance(rebalancing, Rebalancing, "rebalancing"),
-                no_fence=values.remark(getattr(driver, "no_fence", None) or ""),
+                no_fence=why_no_fence(driver),
             ),
             placement=Placement(policy, filters, tuning),
             first_step=None if queues is None and quotas is None else configure,

@@ -72,6 +72,14 @@ def check_driver(driver: object) -> None:
         )
 
 
+def why_no_fence(driver: Driver) -> str:
+    """Only text or True counts, since a test's mock has every attribute."""
+    why = getattr(driver, "no_fence", "")
+    if why is True:
+        return "its driver does not allow that"
+    return values.remark(why) if isinstance(why, str) else ""
+
+
 def can_probe(driver: Driver) -> bool:
     return getattr(driver, "can_probe", hasattr(driver, "probe"))
 
