@@ -63,11 +63,12 @@ class Daemon:
         (folder / "cfg/libvirt/qemu.conf").write_text(
             'stdio_handler="file"\nsecurity_driver="none"\nmax_core=0\n'
         )
-        # With this driver alone, the daemon touches no network and no storage pool.
+        # With these drivers alone, the daemon touches no network.
         driver = next(
             p for lib in ("lib/*", "lib64", "lib") for p in Path("/usr").glob(f"{lib}/{_QEMU}")
         )
-        (folder / "drivers" / driver.name).symlink_to(driver)
+        for each in driver, driver.with_name("libvirt_driver_storage.so"):
+            (folder / "drivers" / each.name).symlink_to(each)
         self.as_user = ["setpriv", "--no-new-privs"]
         if os.getuid() == 0:
             user = pwd.getpwnam("nobody")
@@ -115,6 +116,10 @@ class Daemon:
             self._connection = until(connect)
             self._connection.getCapabilities()
         return self._connection
+
+    def add_pool(self, path=LOCAL):
+        target = f"<name>{Path(path).name}</name><target><path>{path}</path></target>"
+        return self.ready().storagePoolCreateXML(f"<pool type='dir'>{target}</pool>")
 
     def freeze(self):
         self.process.send_signal(signal.SIGSTOP)
@@ -187,6 +192,8 @@ class Daemon:
             return not self.domains()
 
         until(cleared)
+        for pool in self.ready().listAllStoragePools():
+            pool.destroy()
         for path in (self.folder / "local").iterdir():
             path.unlink()
 

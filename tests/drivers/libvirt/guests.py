@@ -61,6 +61,9 @@ class Guests:
     def copied(self):
         """It has a network disk as well, which must not be copied onto itself."""
         domain = self.local("copied")
+        (self.hosts[1].folder / "local/copied.img").unlink()
+        for host in self.hosts:
+            host.add_pool()
         (path := self.folder / "data.img").write_bytes(bytes(2**20))
         self.attach(domain, self.network_disk(path, "hdb"))
         return domain
@@ -90,6 +93,15 @@ class Guests:
         domain.snapshotCreateXML("<domainsnapshot><name>monday</name></domainsnapshot>")
         self.expected["snapshot"]["snapshots"] = checksum(b"monday")
         return domain
+
+    def overlay(self, name, base):
+        """Its disk is in the shared folder, and has nothing but a backing file, in `base`."""
+        image = self.folder / f"{name}.qcow2"
+        self._boot_disk(name, Path(str(base).replace(LOCAL, f"{self.hosts[0].folder}/local"), name))
+        command = ["qemu-img", "create", "-qu", "-f", "qcow2", "-F", "raw", "-b", f"{base}/{name}"]
+        subprocess.run([*command, image, "1M"], check=True)
+        hand_over(image)
+        return self._define(name, file_disk(image, form="qcow2"))
 
     def uefi(self):
         """Its NVRAM has a variable of its own."""

@@ -12,11 +12,12 @@ def domain(name="a", phase="running", body="", *, devices="", owner=None, **more
     definition = complete(f"<domain>{body}<devices>{devices}</devices></domain>", owner or name)
     fields = {"definition": definition, "resources": {"cpu": 1}}
     fields["live_parts"] = () if phase == "off" else definition.parts
+    fields["backing"] = {} if phase == "off" else definition.links
     return Domain(name=name, uuid=definition.uuid, phase=Phase[phase.upper()], **fields | more)
 
 
-def look(*domains, pools=()):
-    return Look(0, {"cpu": 8}, {each.name: each for each in domains}, tuple(pools))
+def look(*domains, pools=(), volumes=None):
+    return Look(0, {"cpu": 8}, {each.name: each for each in domains}, tuple(pools), volumes or {})
 
 
 def settings(**more):

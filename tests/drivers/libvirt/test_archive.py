@@ -2,6 +2,7 @@ import pytest
 
 from vmplan import InputError
 from vmplan.drivers.libvirt.archive import Archive
+from vmplan.drivers.libvirt.old_copies import OldCopies
 
 
 def test_every_version_is_kept_once_and_only_its_owner_can_read_it(tmp_path):
@@ -13,7 +14,24 @@ def test_every_version_is_kept_once_and_only_its_owner_can_read_it(tmp_path):
     assert not any(path.stat().st_mode & 0o077 for path in tmp_path.rglob("*"))
 
 
+def test_marks_follow_the_domain_and_are_left_alone_by_a_call_without_them(tmp_path):
+    archive = Archive(tmp_path)
+    folder = archive.keep("a", "one", marks={"autostart": "", "current-snapshot": "wednesday"})
+    archive.keep("a", "one", marks={"autostart": None, "current-snapshot": "monday"})
+    archive.keep("a", "one")
+    found = {path.name: path.read_text() for path in folder.iterdir()}
+    assert found == {"domain.xml": "one", "current-snapshot": "monday"}
+
+
 def test_a_folder_that_cannot_be_made_is_named(tmp_path):
     (tmp_path / "archive").touch()
     with pytest.raises(InputError, match=r"cannot be kept in .*archive: File exists"):
         Archive(tmp_path / "archive").keep("a", "one")
+
+
+@pytest.mark.real_time
+@pytest.mark.parametrize("text", ["[{", "[1]", '[{"host": "h1"}]'])
+async def test_a_damaged_list_of_old_copies_is_not_taken_for_an_empty_one(tmp_path, text):
+    (tmp_path / "old-copies.json").write_text(text)
+    with pytest.raises(InputError, match=r"old-copies\.json is damaged"):
+        await OldCopies(Archive(tmp_path)).load()

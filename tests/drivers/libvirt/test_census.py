@@ -68,10 +68,26 @@ def test_a_domain_that_cannot_be_a_vm_takes_room_and_hides_no_other():
     assert [name.split()[0] for name in strays(census)["h1"]] == ["x?y", "b"]
 
 
-def test_an_excluded_domain_counts_only_while_it_runs():
+def test_an_excluded_domain_takes_room_only_while_it_runs():
     census = count([domain("r1"), domain("r2", "off")], [], exclude=["r?"])
-    assert (listed(census), strays(census)) == ([], {"h1": ["r1"]})
-    assert census.unmanaged["h1"][0].excluded
+    assert (listed(census), strays(census)) == ([], {"h1": ["r1", "r2"]})
+    found = [(vm.excluded, vm.resources) for vm in census.unmanaged["h1"]]
+    assert found == [(True, {"cpu": 1}), (True, {})]
+
+
+@pytest.mark.parametrize(
+    ("h1", "h2", "home", "vms"),
+    [("b", "a", "h1", ["b"]), ("a", "b", "h1", ["a"]), ("b", "b", "out of sight", [])],
+)
+def test_one_uuid_is_one_vm_whatever_its_copies_are_called(h1, h2, home, vms):
+    census = count([domain(h1, "off", owner="a")], [domain(h2, "off", owner="a")], home)
+    assert list(census.found) == vms
+    assert "with the same UUID" in census.unmanaged["h2"][0].reason
+
+
+def test_a_running_copy_under_another_name_does_not_take_the_place_of_the_vm():
+    census = count([domain(phase="off")], [domain("b", owner="a")], "h1")
+    assert (list(census.found), strays(census)) == (["a"], {"h2": ["b"]})
 
 
 def test_a_decommissioned_host_is_left_out():

@@ -8,6 +8,7 @@ import pytest
 
 from tests.drivers.libvirt.samples import domain
 from vmplan import VM, Controller
+from vmplan.drivers.libvirt.archive import Archive
 from vmplan.drivers.libvirt.settings import HostSettings, Settings
 from vmplan.drivers.libvirt.sightings import Look
 from vmplan.testing import FakeDriver
@@ -25,7 +26,7 @@ class SlowLink:
         self.settings = HostSettings(id=name, uri=f"test:///{name}")
         self.last = self.trouble = None
         self.stirred = asyncio.Event()
-        self.cpus = {}
+        self.cpus, self.wanted = {}, ()
 
     async def look(self):
         domains = {
@@ -38,14 +39,15 @@ class SlowLink:
 
 
 @contextlib.asynccontextmanager
-async def watched():
+async def watched(folder):
     from vmplan.drivers.libvirt.discovery import Discovery
+    from vmplan.drivers.libvirt.site import Site
 
     h1, h2 = SlowLink("h1", 0.1), SlowLink("h2", 9)
     h1.cpus["web"] = 1
     async with Controller.open(":memory:", FakeDriver()) as controller:
         settings = Settings(hosts=[h1.settings, h2.settings], interval=1)
-        discovery = Discovery({"h1": h1, "h2": h2}, controller, settings, archive=None)
+        discovery = Discovery(Site(settings, {"h1": h1, "h2": h2}, Archive(folder)), controller)
         task = asyncio.create_task(discovery.run())
         await anyio.sleep(21)
         await controller.update([WEB])
@@ -53,8 +55,8 @@ async def watched():
         task.cancel()
 
 
-async def test_a_domain_moved_by_hand_between_two_looks_keeps_its_rules():
-    async with watched() as (controller, h1, h2):
+async def test_a_domain_moved_by_hand_between_two_looks_keeps_its_rules(tmp_path):
+    async with watched(tmp_path) as (controller, h1, h2):
         h1.cpus, h2.cpus = {}, h1.cpus
         await anyio.sleep(60)
         assert (controller.vm("web"), controller.explain("web").host) == (WEB, "h2")
@@ -63,8 +65,8 @@ async def test_a_domain_moved_by_hand_between_two_looks_keeps_its_rules():
         assert controller.vm("web") is None
 
 
-async def test_a_domain_enlarged_by_hand_is_booked_at_its_new_size():
-    async with watched() as (controller, h1, _):
+async def test_a_domain_enlarged_by_hand_is_booked_at_its_new_size(tmp_path):
+    async with watched(tmp_path) as (controller, h1, _):
         h1.cpus["web"] = 3
         await anyio.sleep(30)
         assert (controller.vm("web"), controller.host("h1").allocated) == (WEB, {"cpu": 3})

@@ -6,8 +6,11 @@ import pytest
 from tests.drivers.libvirt.guests import file_disk
 from tests.drivers.libvirt.samples import HOSTS, domain, look, settings
 from vmplan import InputError
-from vmplan.drivers.libvirt.mobility import Fleet, Stored
+from vmplan.drivers.libvirt.images import Volume
+from vmplan.drivers.libvirt.mobility import Fleet
+from vmplan.drivers.libvirt.old_copies import OldCopy
 from vmplan.drivers.libvirt.storage import read_pool
+from vmplan.drivers.libvirt.stored import Refusal, Stored
 
 RBD = "<disk type='network'><source protocol='rbd' name='p/a'/>{}</disk>"
 BACKING = "<backingStore type='file'><source file='/base.img'/></backingStore>"
@@ -114,14 +117,32 @@ def test_what_is_only_plugged_in_or_only_defined_holds_a_migration_back():
     assert reach(attrs.evolve(tpm, live_parts=())) == NONE
 
 
-def test_the_backing_files_that_a_domain_ran_with_still_hold_it_when_it_is_off():
-    disk = file_disk("/vms/a.img")
-    running = domain(devices=disk, live_parts=domain(devices=RBD.format(BACKING)).live_parts)
-    fleet = fleet_of(running, shared=["/vms"])
-    before = Stored.of(fleet.facts("h1", running))
-    assert fleet.restart_facts("a", before).hosts == ("h1",)
-    assert "/base.img" in fleet.facts("h1", domain(phase="off", devices=disk), before).immovable
-    assert fleet.facts("h1", domain(phase="off", devices=file_disk("/vms/b")), before).hosts is None
+def test_a_stopped_domain_is_held_by_its_backing_chain_or_by_not_knowing_it():
+    disk = file_disk("/vms/a.img", form="qcow2")
+    fleet = Fleet(settings(shared=["/vms"]), {})
+
+    def why(backing, before=None, disk=disk):
+        facts = fleet.facts("h1", domain(phase="off", devices=disk, backing=backing), before)
+        assert fleet.restart_facts("a", Stored.of(facts)).hosts == facts.hosts
+        return facts.immovable
+
+    assert "cannot tell whether /vms/a.img has a backing file" in why({})
+    assert "cannot tell whether /vms/b has" in why({"/vms/a.img": "/vms/b"})
+    assert "(/c) is local" in why({"/vms/a.img": "/vms/b", "/vms/b": "/c", "/c": ""})
+    assert why({"/vms/a.img": "/vms/b", "/vms/b": "/vms/a.img"}) == ""
+    assert why({}, disk=disk.replace("</disk>", "<backingStore/></disk>")) == ""
+
+    live = domain(devices=disk.replace("</disk>", f"{BACKING}</disk>"))
+    ran = fleet.stored("h1", domain(devices=disk, live_parts=live.live_parts, backing=live.backing))
+    assert "/base.img" in why({}, ran)
+    assert why({"/vms/a.img": ""}, ran) == why({}, ran, file_disk("/vms/other")) == ""
+
+
+def test_a_disk_that_is_only_plugged_in_decides_where_a_domain_restarts():
+    for path, hosts in ("/a.img", NONE), ("/vms/a.img", ANY):
+        disk = file_disk(path)
+        guest = domain(live_parts=domain(devices=disk).live_parts, plugged=(disk,))
+        assert reach(guest, shared=["/vms"]) == hosts
 
 
 def test_only_the_local_disks_of_a_chosen_domain_are_copied_and_only_while_it_runs():
@@ -130,24 +151,66 @@ def test_only_the_local_disks_of_a_chosen_domain_are_copied_and_only_while_it_ru
     fleet = fleet_of(guest, **chosen)
     assert [part.device for part in fleet.copied("h1", guest)] == ["hda"]
     assert not fleet.facts("h1", guest).rebalance
-    assert reach(guest, **chosen) == LIVE
+    assert reach(guest, {host: [pool("dir", path="/")] for host in HOSTS}, **chosen) == LIVE
     assert reach(domain(phase="off", devices=disks), **chosen) == NONE
     assert reach(guest, copy_disks=["b"], migration_flags=["non_shared_disk"]) == NONE
 
 
 def test_a_copy_overwrites_neither_another_domains_disk_nor_shared_storage():
-    disk = file_disk("/vms/disk.img")
-    guest = domain(devices=disk)
-    assert reach(guest, others={"h2": [domain("b", devices=disk)]}, copy_disks=["a"])[0] == "h3"
-    assert reach(guest, {"h3": [nfs()]}, copy_disks=["a"])[0] == "h2"
+    disk = file_disk("/vms/a")
+    guest, pools = domain(devices=disk), {host: [pool("dir")] for host in HOSTS}
+    overlay = domain("b", "off", backing={"/b.qcow2": "/vms/a"})
+    for user in domain("b", devices=disk), domain("b", devices=VOLUME), overlay:
+        assert reach(guest, pools, {"h2": [user]}, copy_disks=["a"])[0] == "h3"
+    assert reach(guest, pools | {"h3": [nfs()]}, copy_disks=["a"])[0] == "h2"
+    assert reach(guest, pools | {"h3": []}, copy_disks=["a"])[0] == "h2"
     uefi = "<os><nvram>/vars.fd</nvram></os>"
     assert reach(domain(body=uefi), others={"h2": [domain("b", body=uefi)]})[0] == "h3"
 
 
-def test_a_host_with_a_namesake_or_with_old_saved_memory_is_avoided():
+OWN = OldCopy(domain().uuid, written="1")
+UNTOLD = domain("b", "off", devices=file_disk("/b", form="qcow2"))
+
+
+@pytest.mark.parametrize(
+    ("volume", "old", "others", "harmless"),
+    [
+        (Volume(exists=False), None, [], True),
+        (Volume(blank=True), None, [], True),
+        (Volume(written="1"), OWN, [], True),
+        (None, OWN, [], False),
+        (Volume(written="1"), None, [], False),
+        (Volume(written="2"), OWN, [], False),
+        (Volume(), attrs.evolve(OWN, written=""), [], False),
+        (Volume(written="1"), attrs.evolve(OWN, uuid="another"), [], False),
+        (Volume(written="1"), attrs.evolve(OWN, lent=True), [], False),
+        (Volume(written="1"), OWN, [UNTOLD], False),
+    ],
+)
+def test_a_copy_goes_only_where_nothing_can_be_lost(volume, old, others, harmless):
+    looks = {"h2": look(*others, pools=[pool("dir")], volumes={"/vms/a": volume})}
+    fleet = Fleet(settings(copy_disks=["a"]), looks, {("h2", "/vms/a"): old} if old else {})
+    facts = fleet.facts("h1", domain(devices=file_disk("/vms/a")))
+    assert (facts.hosts is None, "/vms/a" in facts.reason) == (harmless, not harmless)
+
+
+def test_a_host_with_a_namesake_or_a_stopped_copy_is_avoided():
     stale = domain(phase="off", extras=("managed save",))
-    assert reach(domain(), others={"h2": [stale], "h3": [domain(phase="off")]}) == ("h3", "h3")
+    assert reach(domain(), others={"h2": [stale], "h3": [domain(phase="off")]}) == ("", "h3")
     assert reach(domain(), others={"h3": [domain(phase="off", owner="b")]}) == ("h2", "h2")
+
+
+def test_a_refusal_stands_until_the_domain_or_a_host_changes():
+    guest = domain()
+    fleet = fleet_of(guest)
+    refusals = {"h2": Refusal("no such network", fleet.basis("h1", guest, "h2"))}
+    before = attrs.evolve(fleet.stored("h1", guest), refusals=refusals)
+    facts = fleet.facts("h1", guest, before)
+    assert (facts.hosts, facts.reason) == (("h1", "h3"), "no such network")
+    assert fleet_of(guest, {"h3": [nfs()]}).facts("h1", guest, Stored.of(facts)) == facts
+    assert fleet_of(guest, {"h2": [nfs()]}).facts("h1", guest, before).hosts is None
+    for changed in domain(phase="off"), domain(body="<title>new</title>"):
+        assert fleet.facts("h1", changed, before).hosts is None
 
 
 def test_local_state_is_not_trusted_on_a_host_that_has_lost_the_domain():

@@ -130,7 +130,7 @@ def test_a_lost_hosts_guest_starts_elsewhere_only_once_it_is_fenced(hosts, servi
         running.host("fence", "h1")
         until(lambda: running.where("a") == ("running", "h2"))
         # A daemon that starts takes a moment to find that a guest is dead.
-        until(lambda: h1.domains() == {"a": "off"})
+        until(lambda: h1.domains() == {})
         until(lambda: not running.shows("cannot reach h1"))
         assert running.where("a") == ("running", "h2")
         running.tell("release", "a")

@@ -111,8 +111,7 @@ def test_after_a_fence_a_guest_starts_with_its_state_or_waits_for_it(guests, fle
         assert fleet.where(name) == ("waiting", None)
         assert cause in json.dumps(fleet.ask("explain", name))
 
-    until(lambda: not h1.ready().lookupByName("network").autostart())
-    until(lambda: set(h1.domains().values()) == {"off"})
+    until(lambda: h1.domains() == dict.fromkeys(waiting, "off"))
     fleet.host("undrain", "h1")
     until(lambda: all(fleet.where(name) == ("running", "h1") for name in waiting), 240)
     guests.assert_whole()
@@ -123,17 +122,27 @@ def test_a_released_guest_can_be_defined_again_with_all_its_state(guests, fleet,
 
     h1, _ = guests.hosts
     fleet.tell("release", *KINDS)
-    until(lambda: len(fleet.ask("history")) == len(KINDS), 240)
+    if state == "off":
+        until(lambda: "its managed save would be lost" in json.dumps(fleet.ask("history")), 240)
+        h1.ready().lookupByName("saved").managedSaveRemove()
+        fleet.tell("retry", "saved")
+
+    def done():
+        return [record for record in fleet.ask("history") if record["state"] == "done"]
+
+    until(lambda: len(done()) == len(KINDS), 240)
     fleet.stop()
     assert h1.domains() == {}
-    for record in fleet.ask("history"):
+    for record in done():
         name, detail = record["action"]["vm"], record["detail"]
-        assert record["state"] == "done"
-        assert ("forced off" in detail) == (state == "running" or name == "saved")
+        assert ("forced off" in detail) == (state == "running")
         folder = Path(re.search(r"its definition is kept in (.*)", detail)[1])
         domain = h1.ready().defineXML((folder / "domain.xml").read_text())
         for path in sorted(folder.glob("snapshot-*.xml")):
             domain.snapshotCreateXML(path.read_text(), libvirt.VIR_DOMAIN_SNAPSHOT_CREATE_REDEFINE)
+        assert (folder / "autostart").exists() == (name == "network")
+        if name == "snapshot":
+            assert (folder / "current-snapshot").read_text() == "monday"
     del guests.expected["saved"]["memory"]
     guests.assert_whole()
 

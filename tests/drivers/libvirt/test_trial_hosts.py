@@ -8,8 +8,10 @@ import anyio
 import attrs
 import pytest
 
+from tests.drivers.libvirt.guests import file_disk
 from vmplan import VM, Action, ActionFailed, Application, Controller, Host, Plan, Queue
 from vmplan.drivers.libvirt import open_driver
+from vmplan.drivers.libvirt.old_copies import OldCopy
 
 pytestmark = [pytest.mark.libvirt, pytest.mark.real_time]
 
@@ -36,7 +38,7 @@ class Trial:
 
     def connection(self, host):
         """The driver's own, since each connection to a test hypervisor has a host to itself."""
-        return self.driver._links[host]._connect()
+        return self.driver._site.links[host]._connect()
 
     def names(self, host):
         return sorted(domain.name() for domain in self.connection(host).listAllDomains())
@@ -200,3 +202,62 @@ async def test_a_change_that_libvirt_announces_is_followed_without_waiting_for_a
     async with trial(xml("a"), interval=10_000) as t:
         t.connection("h1").defineXML(xml("b", 128))
         await until(lambda: t.controller.host("h1").allocated["memory"] == 192)
+
+
+UUID = "<uuid>11111111-2222-3333-4444-555555555555</uuid>"
+
+
+async def test_a_new_vm_cannot_have_the_uuid_of_one_that_is_off(trial):
+    async with trial(xml("a", more=UUID)) as t:
+        t.connection("h1").lookupByName("a").destroy()
+        clone = VM("clone", {"cpu": 1}, pin="h2", data={"xml": xml("clone", more=UUID)})
+        await t.controller.request([clone])
+        assert "has the UUID of the VM a" in (await t.last("clone")).detail
+        assert t.names("h2") == []
+
+
+async def test_a_stopped_copy_is_shown_until_it_is_certain_which_is_the_vm(trial):
+    async with trial(xml("a", more=UUID)) as t:
+        own = t.connection("h1").lookupByName("a")
+        own.destroy()
+        t.connection("h2").defineXML(own.XMLDesc())
+        await until(lambda: "h2 has a stopped copy" in str(t.controller.status().alerts))
+        assert t.names("h2") == ["a"]
+        own.create()
+        await until(lambda: t.names("h2") == [])
+
+
+async def test_a_leftover_that_has_snapshots_stays_and_cannot_autostart(trial):
+    async with trial(xml("a", more=UUID)) as t:
+        copy = t.connection("h2").defineXML(xml("a", more=UUID))
+        copy.snapshotCreateXML("<domainsnapshot/>")
+        copy.setAutostart(1)
+        await until(lambda: "stays for its snapshots" in str(t.controller.status().alerts))
+        await until(lambda: not copy.autostart())
+
+
+async def test_a_renamed_guest_is_one_vm_though_a_copy_has_its_old_name(trial):
+    async with trial(xml("a", more=UUID)) as t:
+        own = t.connection("h1").lookupByName("a")
+        own.destroy()
+        t.connection("h2").defineXML(own.XMLDesc())
+        own.rename("b")
+        await until(lambda: t.controller.vms() == ["b"])
+        await until(lambda: "a stopped copy of b" in str(t.controller.status().alerts))
+
+
+async def test_an_old_copy_that_another_guest_has_used_is_no_longer_a_spare(trial):
+    async with trial() as t:
+        old_copies = t.driver._site.old_copies
+        await old_copies.change({("h2", "/a.img"): OldCopy("its UUID", written="1")})
+        t.connection("h2").defineXML(xml("b", devices=file_disk("/a.img")))
+        await until(lambda: old_copies.known["h2", "/a.img"].lent)
+
+
+async def test_an_excluded_domain_that_is_off_blocks_a_drain_and_takes_no_room(trial):
+    async with trial(xml("a"), exclude=["a"]) as t:
+        t.connection("h1").lookupByName("a").destroy()
+        await until(lambda: not t.controller.host("h1").occupied)
+        await t.controller.drain("h1")
+        [blocker] = t.controller.drain_status("h1").blockers
+        assert "it is off there" in blocker.reason

@@ -1,7 +1,8 @@
-"""The libvirt driver. Only `link` and `calls` import libvirt-python.
+"""The libvirt driver. Only `link`, `calls` and `pools` import libvirt-python.
 
-`definitions` and `storage` read XML, `mobility` decides from it where a domain can go, and `census`
-turns looks at the hosts into an inventory. `discovery` and `driver` act on what those say.
+`definitions`, `storage`, `images` and `hotplug` read XML, `mobility` decides from it where a domain
+can go, and `census` turns looks at the hosts into an inventory. `discovery` with `leftovers`, and
+`driver` with `migration`, act on what those say, through one `site`.
 """
 
 import importlib.util

@@ -13,10 +13,10 @@ import attrs
 import libvirt
 
 from vmplan import values
-from vmplan.drivers.libvirt import definitions, storage
+from vmplan.drivers.libvirt import definitions, hotplug
+from vmplan.drivers.libvirt.pools import Pools
 from vmplan.drivers.libvirt.settings import HostSettings, Settings
 from vmplan.drivers.libvirt.sightings import Domain, Extra, Look, Phase
-from vmplan.drivers.libvirt.storage import Pool
 from vmplan.errors import InputError
 
 _PAUSES = {
@@ -44,15 +44,23 @@ _DISCARDS = {
 }
 _KEEP_TPM = 64
 """VIR_DOMAIN_UNDEFINE_KEEP_TPM, which is missing where the bindings were built before 8.9."""
-_DEFINITION = libvirt.VIR_DOMAIN_XML_SECURE | libvirt.VIR_DOMAIN_XML_INACTIVE
+_LIVE = libvirt.VIR_DOMAIN_XML_SECURE
+_DEFINITION = _LIVE | libvirt.VIR_DOMAIN_XML_INACTIVE
 
 _GONE = libvirt.VIR_ERR_NO_DOMAIN
 _WRONG_STATE = libvirt.VIR_ERR_OPERATION_INVALID
 _NO_FLAG = libvirt.VIR_ERR_INVALID_ARG
 
 
-def look(connection: Any, began: float, only: str | None = None) -> Look:
-    """At a whole host, or at its storage and one domain."""
+def look(
+    connection: Any,
+    began: float,
+    only: str | None,
+    wanted: Collection[str],
+    recent: Collection[str],
+) -> Look:
+    """At a whole host or one domain, and at the `wanted` locations. `recent` is as for `Pools`."""
+    pools = Pools(connection, recent)
     _, memory, cpus, *_ = connection.getInfo()
     handles = [h for h in connection.listAllDomains() if only in (None, h.name())]
     # One question for all domains, in place of one for each.
@@ -64,8 +72,12 @@ def look(connection: Any, began: float, only: str | None = None) -> Look:
     domains = {}
     for handle in handles:
         with _unless(_GONE):
-            domains[handle.name()] = _described(handle, marked)
-    return Look(began, {"cpu": cpus, "memory": memory}, domains, _pools(connection))
+            domains[handle.name()] = _described(handle, marked, pools)
+    for location in wanted:
+        pools.volume(location)
+    connection.getLibVersion()  # It raises if the pools' errors meant that the host has gone.
+    capacity = {"cpu": cpus, "memory": memory}
+    return Look(began, capacity, domains, tuple(pools.handles), pools.volumes)
 
 
 def find(connection: Any, name: str, uuid: str | None = None) -> Domain | None:
@@ -104,18 +116,31 @@ def export(connection: Any, domain: Domain) -> tuple[str, dict[str, str]]:
     return handle.XMLDesc(_DEFINITION), others
 
 
+def current_snapshot(connection: Any, domain: Domain) -> str | None:
+    if Extra.SNAPSHOTS in domain.extras:
+        with _unless(libvirt.VIR_ERR_NO_DOMAIN_SNAPSHOT):
+            return str(connection.lookupByName(domain.name).snapshotCurrent().getName())
+    return None
+
+
 def disk_sizes(connection: Any, name: str, devices: Sequence[str]) -> dict[str, int]:
     """It raises for a disk that the host cannot open."""
     handle = connection.lookupByName(name)
     return {device: handle.blockInfo(device)[0] for device in devices}
 
 
-def create(connection: Any, name: str, xml: str) -> None:
-    """Define first, because libvirt deletes the TPM of a transient domain that fails to start."""
+def create(connection: Any, name: str, xml: str, running_xml: str) -> None:
+    """Define first, because libvirt deletes the TPM of a transient domain that fails to start.
+
+    `running_xml` holds until the guest next stops.
+    """
     new = find(connection, name) is None
     handle = connection.defineXML(xml)
     try:
-        handle.create()
+        if running_xml == xml:
+            handle.create()
+        else:
+            connection.createXML(running_xml)
     except libvirt.libvirtError:
         if new:
             undefine_leftover(connection, name, handle.UUIDString())
@@ -220,7 +245,7 @@ def _seen(handle: Any) -> Domain:
     )
 
 
-def _described(handle: Any, marked: Mapping[int, Collection[str]]) -> Domain:
+def _described(handle: Any, marked: Mapping[int, Collection[str]], pools: Pools) -> Domain:
     name = handle.name()
     domain = attrs.evolve(
         _seen(handle),
@@ -230,7 +255,9 @@ def _described(handle: Any, marked: Mapping[int, Collection[str]]) -> Domain:
     )
     try:
         definition = definitions.parse(handle.XMLDesc(_DEFINITION))
-        live = definitions.parse(handle.XMLDesc()) if domain.active else None
+        live = definitions.parse(handle.XMLDesc(_LIVE)) if domain.active else None
+        plugged = hotplug.extract(live.xml, live.devices - definition.devices) if live else ()
+        definition.with_devices(plugged)  # Together they may be too large.
     except (InputError, UnicodeError, libvirt.libvirtError) as error:
         # This one domain must not hide the others. If it or the host has gone, `info` raises too.
         _, kibibytes, _, cpus, _ = handle.info()
@@ -238,20 +265,16 @@ def _described(handle: Any, marked: Mapping[int, Collection[str]]) -> Domain:
         return attrs.evolve(domain, resources=resources, fault=values.remark(error))
     # It may take the size in its definition at any moment, by a power cycle.
     size = {k: max(v, live.resources[k]) if live else v for k, v in definition.resources.items()}
-    parts = live.parts if live else ()
-    return attrs.evolve(domain, resources=size, definition=definition, live_parts=parts)
-
-
-def _pools(connection: Any) -> tuple[Pool, ...]:
-    """A pool that cannot be read shares nothing, and a host need not have a storage driver."""
-    handles, pools = [], []
-    with contextlib.suppress(libvirt.libvirtError):
-        handles = connection.listAllStoragePools(libvirt.VIR_CONNECT_LIST_STORAGE_POOLS_ACTIVE)
-    for handle in handles:
-        with contextlib.suppress(libvirt.libvirtError, InputError):
-            pools.append(storage.read_pool(handle.XMLDesc()))
-    connection.getLibVersion()  # It raises if the errors meant that the host has gone.
-    return tuple(pools)
+    in_use = live.links if live else {}
+    backing = pools.backing(image for image in definition.open_ends if image not in in_use)
+    return attrs.evolve(
+        domain,
+        resources=size,
+        definition=definition,
+        live_parts=live.parts if live else (),
+        plugged=plugged,
+        backing={**backing, **in_use},
+    )
 
 
 @contextlib.contextmanager

@@ -8,9 +8,9 @@ import attrs
 from vmplan import values
 from vmplan.cluster.facts import Unmanaged
 from vmplan.cluster.vm import VM
-from vmplan.drivers.libvirt.mobility import Stored
 from vmplan.drivers.libvirt.settings import Settings
 from vmplan.drivers.libvirt.sightings import Domain, Look, Phase
+from vmplan.drivers.libvirt.stored import Stored
 from vmplan.errors import InputError
 
 _RANKS = {Phase.OFF: 0, Phase.MOVING: 1}
@@ -46,22 +46,45 @@ class Census:
         by_uuid: dict[str, dict[str, Domain]] = defaultdict(dict)
         for host, look in looks.items():
             for domain in look.domains.values():
-                excluded = settings.excludes(domain.name)
-                if not excluded:
+                if not settings.excludes(domain.name):
                     by_uuid[domain.uuid][host] = domain
-                if host in books.decommissioned:
-                    continue
-                if excluded:
+        owners = {stored.uuid: vm for vm, stored in books.stored.items() if stored}
+        # One that was renamed may be on record under its old name too, without a host.
+        owners |= {s.uuid: vm for vm, s in books.stored.items() if s and vm in books.homes}
+        for host in hosts:
+            for domain in looks[host].domains.values():
+                if settings.excludes(domain.name):
                     if domain.active:
                         why = "it runs there, and the settings exclude it"
                         self._leave(host, domain, why, excluded=True)
-                elif why := _unfit(domain):
+                    elif host in self._in_sight:
+                        why = "it is off there, and the settings exclude it (move it by hand)"
+                        self._leave(host, attrs.evolve(domain, resources={}), why, excluded=True)
+                    continue
+                owner = owners.get(domain.uuid)
+                name = self._name_of(by_uuid[domain.uuid], owner)
+                booked = books.homes.get(domain.name) == host
+                if why := _unfit(domain):
                     self._leave(host, domain, why)
-                else:
+                elif booked or name in (None, domain.name) or (domain.active and owner is None):
                     by_name[domain.name][host] = domain
+                elif domain.active:
+                    self._leave(host, domain, f"it is a copy of {name}, with the same UUID")
+                elif host in self._in_sight:
+                    why = f"it is a stopped copy of {name}, with the same UUID"
+                    self._leave(host, attrs.evolve(domain, resources={}), why)
         self.copies.extend(copies for copies in by_uuid.values() if len(copies) > 1)
         for name, copies in by_name.items():
             self._count(name, copies)
+
+    def _name_of(self, copies: Mapping[str, Domain], owner: str | None) -> str | None:
+        """The one VM that a UUID can be, whatever its copies are called. `owner` is on record."""
+        home = self._books.homes.get(owner or "")
+        if owner is not None and home not in self._in_sight:
+            return owner
+        hosts = sorted(self._in_sight.intersection(copies))
+        best = max(hosts, key=lambda host: (host == home, copies[host].active), default=None)
+        return None if best is None else copies[best].name
 
     def _count(self, name: str, copies: Mapping[str, Domain]) -> None:
         stored = self._books.stored.get(name)
@@ -104,7 +127,8 @@ class Census:
         name = domain.name
         # Under a VM's ID, it would keep that VM in the books, and bar it from starting or moving.
         # That is wanted only of a namesake that runs.
-        if _unfit(domain) or not domain.active or (excluded and name in self._books.homes):
+        clashes = name in self._books.homes if excluded else not domain.active
+        if clashes or _bad_name(name) or (not excluded and _unfit(domain)):
             name = f"{values.printable(name)[:200]} ({domain.uuid})"
         self.unmanaged[host].append(
             Unmanaged(name, domain.resources, reason=why, excluded=excluded)
@@ -113,8 +137,13 @@ class Census:
 
 def _unfit(domain: Domain) -> str:
     """Why a domain cannot be a VM; empty if it can."""
+    no_size = "" if any(domain.resources.values()) else f"{domain.name} has no size"
+    return _bad_name(domain.name) or no_size
+
+
+def _bad_name(name: str) -> str:
     try:
-        values.name(domain.name, "its name")
+        values.name(name, "its name")
     except InputError as error:
         return str(error)
-    return "" if any(domain.resources.values()) else f"{domain.name} has no size"
+    return ""

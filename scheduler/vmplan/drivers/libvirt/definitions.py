@@ -6,13 +6,14 @@ A definition can hold passwords, so its text is never shown.
 import hashlib
 import os
 import uuid
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from xml.etree.ElementTree import Element, SubElement, tostring
 
 import attrs
 
 from vmplan import values
+from vmplan.drivers.libvirt import hotplug, images
 from vmplan.drivers.libvirt.storage import Part, parts_of
 from vmplan.errors import InputError, at
 from vmplan.formats import xml
@@ -36,7 +37,14 @@ class Definition:
     uuid: str
     resources: Mapping[str, float]
     parts: tuple[Part, ...]
-    secrets: tuple[str, ...] = attrs.field(default=(), repr=False)
+    secrets: tuple[str, ...] = attrs.field(repr=False)
+    devices: frozenset[hotplug.Identity]
+    links: Mapping[str, str]
+    open_ends: tuple[str, ...]
+    """Both as in `images`."""
+
+    def with_devices(self, plugged: Collection[str]) -> "Definition":
+        return parse(hotplug.plug(self.xml, plugged)) if plugged else self
 
     def blanked(self, message: str) -> str:
         """A message of libvirt's, without the passwords that it may quote."""
@@ -117,7 +125,16 @@ def _definition(text: str, domain: Element) -> Definition:
     secrets = [graphics.get("passwd") for graphics in domain.iterfind("devices/graphics")]
     secrets += [cookie.text for cookie in domain.iter("cookie")]
     secrets += [source.get("query") for source in domain.iter("source")]
-    return Definition(text, _uuid(domain), size, parts_of(domain), tuple(filter(None, secrets)))
+    return Definition(
+        xml=text,
+        uuid=_uuid(domain),
+        resources=size,
+        parts=parts_of(domain),
+        secrets=tuple(filter(None, secrets)),
+        devices=hotplug.identities(domain),
+        links=images.links(domain),
+        open_ends=images.open_ends(domain),
+    )
 
 
 def _uuid(domain: Element) -> str:

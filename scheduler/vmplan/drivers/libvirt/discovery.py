@@ -15,13 +15,14 @@ import attrs
 
 from vmplan.cluster.facts import Facts
 from vmplan.cluster.record import VMState
-from vmplan.drivers.libvirt import calls
-from vmplan.drivers.libvirt.archive import Archive
+from vmplan.drivers.libvirt import calls, leftovers
+from vmplan.drivers.libvirt.archive import autostart_mark
 from vmplan.drivers.libvirt.census import Books, Census
-from vmplan.drivers.libvirt.link import HostError, Link, last_looks
-from vmplan.drivers.libvirt.mobility import Fleet, Stored
-from vmplan.drivers.libvirt.settings import Settings
+from vmplan.drivers.libvirt.link import HostError, Link
+from vmplan.drivers.libvirt.mobility import Fleet
 from vmplan.drivers.libvirt.sightings import Domain, Look, Phase
+from vmplan.drivers.libvirt.site import Site
+from vmplan.drivers.libvirt.stored import Stored
 from vmplan.drivers.threads import detached
 from vmplan.errors import InputError
 from vmplan.runtime.controller import Controller
@@ -38,19 +39,15 @@ _END = "`virsh destroy` cuts the power of"
 
 
 class Discovery:
-    def __init__(
-        self,
-        links: Mapping[str, Link],
-        controller: Controller,
-        settings: Settings,
-        archive: Archive,
-    ) -> None:
-        self._links = links
+    def __init__(self, site: Site, controller: Controller) -> None:
+        self._site = site
+        self._links = site.links
         self._controller = controller
-        self._settings = settings
-        self._archive = archive
+        self._settings = site.settings
         self._news = asyncio.Event()
         self._synced = asyncio.Event()
+        self._counted: asyncio.Queue[tuple[Census, Books]] = asyncio.Queue(1)
+        """The latest census, unless its leftovers are being cleared already."""
         self._told: dict[str, Look] = {}
         self._missed: dict[tuple[str, str], float] = {}
         """When each domain was first found gone from a host, until all have been searched."""
@@ -61,6 +58,7 @@ class Discovery:
             for link in self._links.values():
                 tasks.start_soon(self._follow, link, name=f"vmplan looks at {link.id}")
             tasks.start_soon(self._keep_archiving, name="vmplan archives definitions")
+            tasks.start_soon(self._keep_clearing, name="vmplan clears leftovers")
             with anyio.move_on_after(_FIRST_LOOKS):
                 while not all(link.last or link.trouble for link in self._links.values()):
                     await self._news.wait()
@@ -87,7 +85,7 @@ class Discovery:
                     log.warning("cannot reach %s", link.trouble)
                 else:
                     log.info("connected to %s", link.id)
-            elif last and link.last and last.domains != link.last.domains:
+            elif last and link.last and attrs.evolve(last, began=link.last.began) != link.last:
                 self._news.set()
             await self._pause(link.stirred)
 
@@ -102,7 +100,9 @@ class Discovery:
             for id_, link in links.items()
             if id_ not in looks and id_ not in books.decommissioned
         }
-        facts = await self._facts(census, books)
+        fleet = self._site.fleet({})
+        self._ask_about_targets(census, fleet)
+        facts = await self._facts(census, books, fleet)
         synced = await self._controller.sync(
             [links[host].settings.host(looks[host].capacity) for host in census.running],
             running=census.running,
@@ -117,10 +117,10 @@ class Discovery:
             self._news.set()  # What we say of a domain depends on the books, which have changed.
         troubles = [links[host].trouble for host in down]
         await self._alert("libvirt", [f"cannot reach {each}" for each in troubles if each])
-        warnings = []
-        for copies in census.copies:
-            await self._disarm(copies, books)
-            warnings.append(await self._part(copies, books))
+        if self._counted.full():
+            self._counted.get_nowait()
+        self._counted.put_nowait((census, books))
+        warnings = [await self._part(copies, books) for copies in census.copies]
         await self._alert("libvirt domains", list(filter(None, warnings)))
 
     def _books(self) -> Books:
@@ -142,12 +142,25 @@ class Discovery:
             decommissioned=controller.decommissioned(),
         )
 
-    async def _facts(self, census: Census, books: Books) -> dict[str, Facts]:
+    def _ask_about_targets(self, census: Census, fleet: Fleet) -> None:
+        """Have each host's looks say what it has where another's disks would be copied to."""
+        copied = {
+            (host, disk.location)
+            for host, domain in census.found.values()
+            for disk in fleet.copied(host, domain)
+        }
+        for link in self._links.values():
+            wanted = {location for host, location in copied if host != link.id}
+            if not wanted.issubset(link.wanted):
+                link.stirred.set()
+            link.wanted = wanted
+
+    async def _facts(self, census: Census, books: Books, fleet: Fleet) -> dict[str, Facts]:
         """Those of a known VM come only from the host that it is booked on.
 
         A copy that is arriving elsewhere may not have its autostart yet.
         """
-        fleet, facts = Fleet(self._settings, last_looks(self._links)), {}
+        facts = {}
         for count, (vm, (host, domain)) in enumerate(census.found.items(), 1):
             if count % _STRIDE == 0:
                 await anyio.sleep(0)
@@ -160,21 +173,50 @@ class Discovery:
 
     async def _keep_archiving(self) -> None:
         """Each definition is archived ahead, since a VM with no host is released by no action."""
-        archived: dict[str, str] = {}
+        archived: dict[str, tuple[str, bool]] = {}
         while True:
             self._synced.clear()
             stored = {vm: Stored.of(self._controller.facts(vm)) for vm in self._controller.vms()}
-            current = {vm: each.xml for vm, each in stored.items() if each and each.xml}
-            archived = {vm: xml for vm, xml in archived.items() if current.get(vm) == xml}
+            current = {vm: (s.xml, s.autostart) for vm, s in stored.items() if s and s.xml}
+            archived = {vm: kept for vm, kept in archived.items() if current.get(vm) == kept}
             faults = []
             try:
                 for vm in sorted(current.keys() - archived.keys()):
-                    await detached(functools.partial(self._archive.keep, vm, current[vm]))
+                    xml, autostart = current[vm]
+                    keep = self._site.archive.keep
+                    await detached(
+                        functools.partial(keep, vm, xml, marks=autostart_mark(autostart))
+                    )
                     archived[vm] = current[vm]
             except InputError as error:
                 faults.append(f"{vm}: {error}")
             await self._alert("libvirt archive", faults)
             await self._synced.wait()
+
+    async def _keep_clearing(self) -> None:
+        """Apart from the syncs, which a host that hangs meanwhile must not hold up."""
+        while True:
+            census, books = await self._counted.get()
+            warnings = await leftovers.clear(self._site, census.copies, books)
+            try:
+                await self._note_lent_copies()
+            except InputError as error:
+                warnings.append(str(error))
+            warnings += await detached(self._site.archive.alerts)
+            await self._alert("libvirt leftovers", warnings)
+
+    async def _note_lent_copies(self) -> None:
+        """An old copy that another domain has used may be all that a released guest has."""
+        old_copies = self._site.old_copies
+        await old_copies.load()
+        fleet = self._site.fleet({})
+        lent = {
+            place: attrs.evolve(copy, lent=True)
+            for place, copy in old_copies.known.items()
+            if not copy.lent and fleet.other_user(place, copy.uuid)
+        }
+        if lent:
+            await old_copies.change(lent)
 
     def _with_the_missed(
         self, looks: Mapping[str, Look], books: Books, oldest: float, now: float
@@ -194,20 +236,6 @@ class Discovery:
                     kept[name], self._missed[host, name] = domain, since
             self._told[host] = attrs.evolve(look, domains={**look.domains, **kept})
         return {host: self._told[host] for host in looks}
-
-    async def _disarm(self, copies: Mapping[str, Domain], books: Books) -> None:
-        """Take the autostart off leftovers, which would run beside the VM after a reboot."""
-        for host, copy in copies.items():
-            home = books.homes.get(copy.name, host)
-            if copy.active or not copy.autostart or home == host or home not in copies:
-                continue
-            with contextlib.suppress(HostError):
-                own = await self._links[home].ask(calls.find, copy.name, copy.uuid)
-                if own is not None and own.phase is Phase.RUNNING:
-                    await self._links[host].ask(calls.set_autostart, copy.name, False)
-                    log.warning(
-                        "%s runs on %s; its autostart on %s is off now", copy.name, home, host
-                    )
 
     async def _part(self, copies: Mapping[str, Domain], books: Books) -> str | None:
         """Pause the copies of a domain that run beside the one on record. Returns the warning."""

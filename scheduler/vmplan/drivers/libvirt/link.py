@@ -7,8 +7,10 @@ overdue is asked no more until that returns, so a hung one holds a bounded numbe
 import asyncio
 import contextlib
 import functools
+import math
 import threading
-from collections.abc import Callable, Mapping
+import uuid
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, TypeVar
 
 import attrs
@@ -31,7 +33,23 @@ _EVENTS = (
     libvirt.VIR_DOMAIN_EVENT_ID_LIFECYCLE,
     libvirt.VIR_DOMAIN_EVENT_ID_DEVICE_ADDED,
     libvirt.VIR_DOMAIN_EVENT_ID_DEVICE_REMOVED,
+    libvirt.VIR_DOMAIN_EVENT_ID_METADATA_CHANGE,
+    libvirt.VIR_DOMAIN_EVENT_ID_TUNABLE,
+    libvirt.VIR_DOMAIN_EVENT_ID_DISK_CHANGE,
+    libvirt.VIR_DOMAIN_EVENT_ID_TRAY_CHANGE,
+    libvirt.VIR_DOMAIN_EVENT_ID_BLOCK_JOB_2,
 )
+_LASTING = (
+    libvirt.VIR_ERR_ARGUMENT_UNSUPPORTED,
+    libvirt.VIR_ERR_CONFIG_UNSUPPORTED,
+    libvirt.VIR_ERR_CPU_INCOMPATIBLE,
+    libvirt.VIR_ERR_NO_NETWORK,
+    libvirt.VIR_ERR_NO_STORAGE_POOL,
+    libvirt.VIR_ERR_NO_SUPPORT,
+    libvirt.VIR_ERR_OPERATION_UNSUPPORTED,
+)
+_REFRESH = 60.0
+"""Seconds between two refreshes of a pool, unless a new location or an action calls for one."""
 
 
 class HostError(VmplanError):
@@ -50,6 +68,14 @@ class Invalid(Refused):
     """The daemon found fault with a definition, as any other would."""
 
 
+class Lasting(Refused):
+    """The same call would be refused again."""
+
+
+class Unsafe(Lasting):
+    """The source would refuse this migration to any host."""
+
+
 class Link:
     def __init__(self, settings: HostSettings, timeout: float) -> None:
         self.id = settings.id
@@ -60,6 +86,8 @@ class Link:
         self.started: dict[str, tuple[str, float]] = {}
         """By name, each domain sent here that no look has accounted for: its UUID, and when the
         call returned. That is infinity while the call is open."""
+        self.wanted: Collection[str] = ()
+        """The locations that each look asks about."""
         self.stirred = asyncio.Event()
         """Set when the host tells of a change to a domain. Not every change is told."""
         self._loop = asyncio.get_running_loop()
@@ -67,6 +95,8 @@ class Link:
         self._timeout = timeout
         self._questions: dict[asyncio.Future[Any], float] = {}
         self._connection: Any = None
+        self._connection_id = ""
+        self._refreshed_at = -math.inf
         self._connecting = threading.Lock()
 
     def silence(self) -> float:
@@ -90,8 +120,11 @@ class Link:
         return detached(functools.partial(self._call, call, arguments))
 
     async def look(self) -> None:
+        recent = {at for at, volume in self.last.volumes.items() if volume} if self.last else set()
+        if self._loop.time() - self._refreshed_at > _REFRESH:
+            self._refreshed_at, recent = self._loop.time(), set()
         try:
-            self.last = await self.ask(calls.look, asyncio.get_running_loop().time())
+            self.last = await self._look(None, self.wanted, recent)
         except HostError as error:
             self.trouble = str(error)
         else:
@@ -99,12 +132,20 @@ class Link:
             began = self.last.began
             self.started = {name: sent for name, sent in self.started.items() if sent[1] >= began}
 
-    async def look_again(self, name: str, *, at_all: bool = False) -> Look:
-        """The last look, brought up to date on the host's storage and on one domain, or on all."""
+    async def look_again(
+        self, name: str, wanted: Collection[str] = (), *, at_all: bool = False
+    ) -> Look:
+        """The last look, brought up to date on some locations, and on one domain or on all."""
         last = None if at_all else self.last
-        look = await self.ask(calls.look, self._loop.time(), name if last else None)
+        look = await self._look(name if last else None, wanted, ())
         others = {k: v for k, v in last.domains.items() if k != name} if last else {}
         return attrs.evolve(look, domains={**others, **look.domains})
+
+    async def _look(
+        self, only: str | None, wanted: Collection[str], recent: Collection[str]
+    ) -> Look:
+        look = await self.ask(calls.look, self._loop.time(), only, wanted, recent)
+        return attrs.evolve(look, connection=self._connection_id)
 
     def close(self) -> None:
         """The connection ends with the last call that uses it."""
@@ -117,8 +158,7 @@ class Link:
             return call(connection, *arguments)
         except libvirt.libvirtError as error:
             why = values.remark(f"{self.id}: {error}")
-            invalid = error.get_error_code() in _BAD_XML or error.get_error_domain() == _PARSER
-            refusal = Invalid if invalid else Refused
+            refusal = _refusal(error.get_error_code(), error.get_error_domain())
         kind = refusal if connection is not None and connection.isAlive() else Unreachable
         # Raised out here and without the connection, so that its traceback holds nothing of
         # libvirt's for the event loop's thread to drop.
@@ -135,9 +175,9 @@ class Link:
                 except libvirt.libvirtError as error:
                     if error.get_error_code() != libvirt.VIR_ERR_NO_SUPPORT:
                         raise
-                self._connection = connection
-                with contextlib.suppress(libvirt.libvirtError):  # The next look finds it anyway.
-                    for event in _EVENTS:
+                self._connection, self._connection_id = connection, uuid.uuid4().hex
+                for event in _EVENTS:
+                    with contextlib.suppress(libvirt.libvirtError):  # A look finds it anyway.
                         callback = connection.domainEventRegisterAny(None, event, self._stir, None)
                         self._callbacks.append(callback)
             return self._connection
@@ -152,6 +192,14 @@ class Link:
     def _stir(self, *_: object) -> None:
         with contextlib.suppress(RuntimeError):  # The loop is closed.
             self._loop.call_soon_threadsafe(self.stirred.set)
+
+
+def _refusal(code: int, origin: int) -> type[Refused]:
+    if code in _BAD_XML or origin == _PARSER:
+        return Invalid
+    if code == libvirt.VIR_ERR_MIGRATE_UNSAFE:
+        return Unsafe
+    return Lasting if code in _LASTING else Refused
 
 
 def last_looks(links: Mapping[str, Link]) -> dict[str, Look]:

@@ -9,6 +9,7 @@ from enum import Enum, StrEnum, auto
 import attrs
 
 from vmplan.drivers.libvirt.definitions import Definition
+from vmplan.drivers.libvirt.images import Volume
 from vmplan.drivers.libvirt.storage import Part, Pool
 from vmplan.errors import ActionFailed
 from vmplan.plan.action import Action, Operation, Outcome
@@ -53,6 +54,10 @@ class Domain:
     """Why there is no definition."""
     live_parts: tuple[Part, ...] = ()
     """What it runs with. That includes hot-plugged disks, and backing files."""
+    plugged: tuple[str, ...] = attrs.field(default=(), repr=False)
+    """The XML of the devices that it runs with, and that its definition lacks."""
+    backing: Mapping[str, str] = attrs.Factory(dict)
+    """The next file under each of its images, where libvirt can tell; see `images.links`."""
 
     @property
     def active(self) -> bool:
@@ -65,6 +70,10 @@ class Look:
     capacity: Mapping[str, float]
     domains: Mapping[str, Domain]
     pools: tuple[Pool, ...] = ()
+    volumes: Mapping[str, Volume | None] = attrs.Factory(dict)
+    """By each location that was asked about. None where libvirt cannot tell."""
+    connection: str = ""
+    """It changes when the daemon or the service restarts."""
 
 
 def outcome(action: Action, domain: Domain | None) -> Outcome:

@@ -42,10 +42,14 @@ class Part:
     device: str = ""
     """The disk's name in the guest, such as vda."""
 
+    @property
+    def location(self) -> str:
+        return posixpath.join(self.pool, self.path)
+
     def __str__(self) -> str:
         if self.path in ("", USUAL_NVRAM, USUAL_TPM):
             return self.what
-        return f"{self.what} ({posixpath.join(self.pool, self.path)})"
+        return f"{self.what} ({self.location})"
 
 
 @attrs.frozen
@@ -104,8 +108,8 @@ def read_pool(text: str) -> Pool:
     if kind not in _NETWORK_POOLS:
         return Pool(name, path)
     servers = sorted(host.get("name", "") for host in pool.iterfind("source/host"))
-    target = _attribute(pool, "source/device", "path")
-    export = [target, xml.text(pool, "source/name"), _attribute(pool, "source/dir", "path")]
+    target = attribute(pool, "source/device", "path")
+    export = [target, xml.text(pool, "source/name"), attribute(pool, "source/dir", "path")]
     return Pool(name, path, " ".join(filter(None, [kind, *servers, *export])), target)
 
 
@@ -115,7 +119,7 @@ def parts_of(domain: Element) -> tuple[Part, ...]:
 
 def _disks(domain: Element) -> Iterator[Part]:
     for disk in domain.iterfind("devices/disk"):
-        device = _attribute(disk, "target", "dev")
+        device = attribute(disk, "target", "dev")
         private = disk.find("readonly") is None and disk.find("shareable") is None
         copyable = private and disk.get("device", "disk") == "disk"
         yield from _source(disk, f"disk {device}", Kind.DISK if copyable else Kind.FIXED, device)
@@ -138,17 +142,17 @@ def _source(holder: Element, what: str, kind: Kind, device: str = "") -> Iterato
 
 def _firmware(domain: Element) -> Iterator[Part]:
     nvram = domain.find("os/nvram")
-    flash = _attribute(domain, "os/loader", "type") == "pflash"
-    uefi = flash or _attribute(domain, "os", "firmware") == "efi"
+    flash = attribute(domain, "os/loader", "type") == "pflash"
+    uefi = flash or attribute(domain, "os", "firmware") == "efi"
     if nvram is not None and nvram.find("source") is not None:
         yield from _source(nvram, "NVRAM", Kind.NVRAM)
-    elif nvram is not None or (uefi and _attribute(domain, "os/loader", "stateless") != "yes"):
+    elif nvram is not None or (uefi and attribute(domain, "os/loader", "stateless") != "yes"):
         yield Part("NVRAM", Kind.NVRAM, xml.text(domain, "os/nvram", USUAL_NVRAM))
-    if flash and _attribute(domain, "os/loader", "readonly") == "no":
+    if flash and attribute(domain, "os/loader", "readonly") == "no":
         yield Part("writable firmware", Kind.FIXED, xml.text(domain, "os/loader"))
     for backend in domain.iterfind("devices/tpm/backend"):
         if backend.get("type") == "emulator":
-            yield Part("TPM", Kind.TPM, _attribute(backend, "source", "path") or USUAL_TPM)
+            yield Part("TPM", Kind.TPM, attribute(backend, "source", "path") or USUAL_TPM)
         else:
             yield Part("TPM device", Kind.FIXED)
 
@@ -172,6 +176,6 @@ def _others(domain: Element) -> Iterator[Part]:
         yield Part("disk on QEMU's command line", Kind.FIXED)
 
 
-def _attribute(element: Element, path: str, name: str) -> str:
+def attribute(element: Element, path: str, name: str) -> str:
     found = element.find(path)
     return "" if found is None else found.get(name, "")

@@ -1,0 +1,63 @@
+"""The blocking calls to a daemon's storage pools. A host need not have a storage driver."""
+
+import contextlib
+import posixpath
+from collections.abc import Collection, Iterable
+from typing import Any
+
+import libvirt
+
+from vmplan.drivers.libvirt import images, storage
+from vmplan.drivers.libvirt.images import Volume
+from vmplan.errors import InputError
+
+
+class Pools:
+    """A host's active pools, for the length of one look. One that cannot be read is left out.
+
+    A pool knows its files only as of its last refresh, which reads them all. So it is refreshed at
+    most once, and not for the locations in `recent`.
+    """
+
+    def __init__(self, connection: Any, recent: Collection[str]) -> None:
+        self.handles: dict[storage.Pool, Any] = {}
+        self.volumes: dict[str, Volume | None] = {}
+        """By each location that was asked about. None where libvirt cannot tell."""
+        self._recent = recent
+        self._refreshed: set[storage.Pool] = set()
+        found = []
+        with contextlib.suppress(libvirt.libvirtError):
+            found = connection.listAllStoragePools(libvirt.VIR_CONNECT_LIST_STORAGE_POOLS_ACTIVE)
+        for handle in found:
+            with contextlib.suppress(libvirt.libvirtError, InputError):
+                self.handles[storage.read_pool(handle.XMLDesc())] = handle
+
+    def volume(self, location: str) -> Volume | None:
+        if location not in self.volumes:
+            self.volumes[location] = None
+            if pool := images.pool_of(location, self.handles):
+                with contextlib.suppress(libvirt.libvirtError, InputError, UnicodeError):
+                    self.volumes[location] = self._read(pool, location)
+        return self.volumes[location]
+
+    def backing(self, ends: Iterable[str]) -> dict[str, str]:
+        """The chains under some images, as far as the pools show them."""
+        found: dict[str, str] = {}
+        for image in ends:
+            while image and image not in found and (volume := self.volume(image)):
+                found |= volume.backing
+                image = found.get(image, "")
+        return found
+
+    def _read(self, pool: storage.Pool, location: str) -> Volume:
+        handle = self.handles[pool]
+        if location not in self._recent and pool not in self._refreshed:
+            handle.refresh()
+            self._refreshed.add(pool)
+        try:
+            text = handle.storageVolLookupByName(posixpath.basename(location)).XMLDesc()
+        except libvirt.libvirtError as error:
+            if error.get_error_code() != libvirt.VIR_ERR_NO_STORAGE_VOL:
+                raise
+            return Volume(exists=False)
+        return images.read_volume(text, location)
