@@ -2,6 +2,7 @@
 
 import json
 import re
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -29,8 +30,8 @@ def test_a_copy_spares_a_file_on_the_target_and_the_preview_says_so(guests, serv
         until(lambda: blocked(running, f"would overwrite {LOCAL}/local.img on h2"))
         theirs.unlink()
         until(lambda: not preview(running)["blockers"])
-        # The pool does not list this one until it is refreshed.
         h2.ready().storagePoolLookupByName("local").refresh()
+        # The pool does not list this one until it is refreshed again.
         theirs.write_bytes(content)
         hand_over(theirs)
         running.host("drain", "h1")
@@ -43,7 +44,11 @@ def test_a_copy_spares_a_file_on_the_target_and_the_preview_says_so(guests, serv
 
 def test_an_old_copy_is_named_and_may_be_overwritten_but_not_deployed_on(guests, service):
     h1, h2 = guests.hosts
-    text = guests.copied().XMLDesc()
+    text = guests.copied().XMLDesc().replace("type='raw'", "type='qcow2'", 1)
+    raw = (image := h1.folder / "local/copied.img").rename(guests.folder / "raw")
+    subprocess.run(["qemu-img", "convert", "-f", "raw", "-O", "qcow2", raw, image], check=True)
+    hand_over(image)
+    h1.ready().defineXML(text)
     guests.boot("copied")
     with service(copy_disks=["copied"]) as running:
         adopted(running, "running", "copied")
@@ -61,7 +66,7 @@ def test_an_old_copy_is_named_and_may_be_overwritten_but_not_deployed_on(guests,
         until(lambda: "is an old copy" in running.ask("history")[0]["detail"])
         assert h2.domains() == {}
         restored = h2.folder / "local/copied.img"
-        restored.write_bytes((h1.folder / "local/copied.img").read_bytes())
+        restored.write_bytes(image.read_bytes())
         running.tell("retry", "copied")
         until(lambda: running.where("copied") == ("running", "h2"))
     guests.assert_whole()
@@ -83,6 +88,7 @@ def test_a_copy_that_was_aborted_does_not_stand_in_the_way_of_the_next(guests, s
         until(lambda: running.ask("history"))
         running.host("drain", "h1")
         until(lambda: h1.migrating("copied"))
+        assert [record["state"] for record in running.ask("history")] == ["error"]
 
 
 def test_a_guest_that_was_never_seen_running_does_not_leave_its_backing_file(guests, service):

@@ -2,6 +2,7 @@
 
 import json
 import re
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -9,6 +10,7 @@ import pytest
 from tests.console.cloud import vmplan
 from tests.drivers.libvirt.guests import file_disk
 from tests.service.process import until
+from tests.test_docs import blocks, page, section
 
 pytestmark = [pytest.mark.libvirt, pytest.mark.real_time, pytest.mark.timeout(600)]
 
@@ -118,8 +120,7 @@ def test_after_a_fence_a_guest_starts_with_its_state_or_waits_for_it(guests, fle
 
 
 def test_a_released_guest_can_be_defined_again_with_all_its_state(guests, fleet, state):
-    import libvirt
-
+    [(steps, _)] = blocks(section(page("libvirt.md"), "Getting a released domain back"), "sh")
     h1, _ = guests.hosts
     fleet.tell("release", *KINDS)
     if state == "off":
@@ -137,12 +138,10 @@ def test_a_released_guest_can_be_defined_again_with_all_its_state(guests, fleet,
         name, detail = record["action"]["vm"], record["detail"]
         assert ("forced off" in detail) == (state == "running")
         folder = Path(re.search(r"its definition is kept in (.*)", detail)[1])
-        domain = h1.ready().defineXML((folder / "domain.xml").read_text())
-        for path in sorted(folder.glob("snapshot-*.xml")):
-            domain.snapshotCreateXML(path.read_text(), libvirt.VIR_DOMAIN_SNAPSHOT_CREATE_REDEFINE)
-        assert (folder / "autostart").exists() == (name == "network")
-        if name == "snapshot":
-            assert (folder / "current-snapshot").read_text() == "monday"
+        script = f"URI='{h1.uri}'\n{steps.replace(' web', f' {name}')}"
+        subprocess.run(["sh", "-ec", script], cwd=folder, check=True)
+        assert h1.ready().lookupByName(name).autostart() == (name == "network")
+    assert h1.ready().lookupByName("snapshot").snapshotCurrent().getName() == "monday"
     del guests.expected["saved"]["memory"]
     guests.assert_whole()
 

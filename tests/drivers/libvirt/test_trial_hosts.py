@@ -257,7 +257,7 @@ async def test_an_old_copy_that_another_guest_has_used_is_no_longer_a_spare(tria
 async def test_an_excluded_domain_that_is_off_blocks_a_drain_and_takes_no_room(trial):
     async with trial(xml("a"), exclude=["a"]) as t:
         t.connection("h1").lookupByName("a").destroy()
-        await until(lambda: not t.controller.host("h1").occupied)
+        await until(lambda: not t.controller.host("h1").occupied.get("memory"))
         await t.controller.drain("h1")
         [blocker] = t.controller.drain_status("h1").blockers
         assert "it is off there" in blocker.reason
