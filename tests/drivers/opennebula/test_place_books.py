@@ -201,3 +201,18 @@ def test_the_rank_of_a_local_datastore_counts_the_disks_placed_so_far():
     stores = [datastore(n, 0, SHARED="NO") for n in (101, 102)]
     placed = Placed(hosts, [vm(n, DISK=scratch(1000)) for n in range(4)], datastores=stores)
     assert list(placed.datastores.values()) == [101, 102, 101, 102]
+
+
+@pytest.mark.parametrize("rank", ["- USED_CPU", "FREE_CPU", "- USED_MEMORY", "FREE_MEMORY"])
+def test_a_host_with_no_monitoring_figures_is_ranked_by_what_its_vms_ask_for(rank):
+    idle = {"USED_CPU": 0, "FREE_CPU": 800, "USED_MEMORY": 0, "FREE_MEMORY": 2**24}
+    hosts = [host(0) | {"MONITORING": {"CAPACITY": idle}}, host(1) | {"MONITORING": {}}]
+    vms = [vm(n, user={"SCHED_RANK": rank}) for n in range(4)]
+    assert Placed(hosts, vms).hosts == {0: 1, 1: 0, 2: 1, 3: 0}
+
+
+@pytest.mark.parametrize(("free", "named"), [(9000, True), (3000, False)])
+def test_limit_mb_is_named_only_if_it_is_what_stops_a_vm(free, named):
+    stores = [datastore(100, free, LIMIT_MB=1500)]
+    error = Placed([host(0)], [vm(1, DISK=scratch(4000))], datastores=stores).errors[1]
+    assert ("the LIMIT_MB of 100 leaves 1,000 MB" in error) == named

@@ -40,6 +40,8 @@ def optimized(*records, drs=BY_CPU, **pools):
     ("rule", "why"),
     [
         ({"HOST_AFFINED": "node1"}, "HOST_AFFINED must list host IDs, not 'node1'"),
+        ({"HOST_AFFINED": "0, node1"}, "HOST_AFFINED must list host IDs, not 'node1'"),
+        ({"HOST_AFFINED": "0-1"}, "HOST_AFFINED must list host IDs, not '0-1'"),
         ({"HOST_ANTI_AFFINED": "5,0-3"}, "HOST_ANTI_AFFINED must list host IDs, not '0-3'"),
         ({"POLICY": "APART"}, "POLICY must be AFFINED, ANTI_AFFINED or NONE, not 'APART'"),
     ],
@@ -55,11 +57,9 @@ def test_a_rule_that_cannot_be_read_holds_only_the_vms_of_its_role(rule, why):
     assert f"WARN: 1 It stays: in role 'web' of VM group 3, {why}" in said
 
 
-def test_a_word_among_affined_hosts_only_narrows_the_choice():
-    groups = [group(3, role("web", [1], HOST_AFFINED="0, node1"))]
-    hosts, said = placed([host(0), host(1)], [vm(1)], groups=groups)
-    assert hosts == {1: 0}
-    assert "VM group 3, HOST_AFFINED has 'node1', which is not a host ID" in said
+def test_half_a_host_affinity_takes_no_vm_off_a_host_that_its_owner_listed():
+    groups = [group(3, role("web", [1], HOST_AFFINED="1 0"))]
+    assert optimized([host(0, used=1, vms=[1]), host(1)], [vm(1, on=0)], groups=groups)[0] == {}
 
 
 def test_a_bad_group_holds_the_vms_that_it_lists_and_those_that_name_it():

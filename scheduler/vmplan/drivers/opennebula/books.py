@@ -31,12 +31,12 @@ class Books:
     def __init__(self, request: Request, hosts: Sequence[OneHost], conf: RankConf) -> None:
         """Of `request`, only the datastores and networks are read."""
         self._hosts = hosts
-        self._figures = Figures(host.attributes for host in hosts)
-        self._storage = Storage(request.datastores, hosts)
+        self._figures = Figures(_allocated_use(host) | dict(host.attributes) for host in hosts)
+        self.storage = Storage(request.datastores, hosts)
         self._leases = Leases(request.networks, hosts, different=conf.different_vnets)
         self._hardware = Hardware(hosts)
-        self._neighbours = _Neighbours(hosts, self._figures)
-        self._books: list[Book] = [self._neighbours, self._hardware, self._storage, self._leases]
+        self._neighbours = _Neighbours(hosts)
+        self._books: list[Book] = [self._neighbours, self._hardware, self.storage, self._leases]
         self._tie = np.argsort(np.argsort([host.id for host in hosts])) / max(len(hosts), 1)
 
     def allows(self, party: Party) -> Mask:
@@ -65,7 +65,7 @@ class Books:
 
     def take(self, party: Party, row: int) -> list[Decision]:
         """Put a party on a host that is allowed."""
-        datastores, networks = self._storage.take(party, row), self._leases.take(party, row)
+        datastores, networks = self.storage.take(party, row), self._leases.take(party, row)
         self._hardware.take(party, row)
         self._neighbours.take(party, row)
         cpu, memory = sum(d.vm.cpu for d in party), sum(d.vm.memory for d in party) * 1024
@@ -86,11 +86,21 @@ class Books:
         ]
 
 
+def _allocated_use(host: OneHost) -> dict[str, str]:
+    """Stands in for the monitoring figures that a host lacks."""
+    return {
+        "USED_CPU": str(host.cpu_usage),
+        "FREE_CPU": str(host.max_cpu - host.cpu_usage),
+        "USED_MEMORY": str(host.mem_usage),
+        "FREE_MEMORY": str(host.max_mem - host.mem_usage),
+    }
+
+
 class _Neighbours:
     """oned has judged each requirement, but the plan itself can turn one on CURRENT_VMS false."""
 
-    def __init__(self, hosts: Sequence[OneHost], figures: Figures) -> None:
-        self._size, self._figures = len(hosts), figures
+    def __init__(self, hosts: Sequence[OneHost]) -> None:
+        self._size, self._figures = len(hosts), Figures(host.attributes for host in hosts)
         self._untouched = np.ones(len(hosts), dtype=np.bool_)
         self._planned: dict[str, list[int]] = defaultdict(list)
         self._present: dict[str, list[int]] = defaultdict(list)

@@ -23,6 +23,8 @@ class Datastore:
     clusters: frozenset[int]
     free: int
     """In MiB, within LIMIT_MB. The space of one that is not shared is each host's own."""
+    withheld: int
+    """What more would be free without LIMIT_MB."""
     attributes: Mapping[str, str]
 
 
@@ -44,8 +46,6 @@ class Role:
     never_hosts: frozenset[int]
     fault: str
     """Why a rule of its own cannot be read. None of its VMs is then placed or moved."""
-    ignored: tuple[str, ...]
-    """The items of HOST_AFFINED that are not IDs."""
 
 
 @attrs.frozen(kw_only=True, eq=False)
@@ -65,14 +65,15 @@ def read_datastore(element: Element) -> Datastore:
     kind = xml.integer(element, "TYPE"), xml.integer(element, "STATE", _ENABLED)
     monitored = any((total, used, free))
     # A limit is typed by hand, and one that oned cannot read is none.
-    if (limit := leading(xml.text(element, "TEMPLATE/LIMIT_MB"))) is not None:
-        free = min(free, limit - used)
+    limit = leading(xml.text(element, "TEMPLATE/LIMIT_MB"))
+    allowed = free if limit is None else min(free, limit - used)
     return Datastore(
         id=read_id(element),
         runs_vms=kind == (_SYSTEM, _ENABLED) and (monitored or not shared),
         shared=shared,
         clusters=read_ids(element, "CLUSTERS"),
-        free=free,
+        free=allowed,
+        withheld=free - allowed,
         attributes=read_attributes(element, ["TEMPLATE"]),
     )
 
@@ -103,8 +104,8 @@ def read_group(element: Element) -> VMGroup:
 def _role(element: Element) -> Role:
     """oned stores a rule as it was typed, and passes over what it cannot read.
 
-    That is safe where it only narrows the choice of hosts. Anywhere else it would let a VM go where
-    its owner forbade, so it is the role's `fault`.
+    Half a rule would send a VM where its owner forbade, or take it off a host that the owner
+    listed, so that is the role's `fault`.
     """
     policy = xml.text(element, "POLICY")
     only, unread_only = _hosts(element, "HOST_AFFINED")
@@ -112,7 +113,7 @@ def _role(element: Element) -> Role:
     fault = ""
     if policy.upper() not in _POLICIES:
         fault = f"POLICY must be AFFINED, ANTI_AFFINED or NONE, not {values.shown(policy)}"
-    elif unread_only and not only:
+    elif unread_only:
         fault = f"HOST_AFFINED must list host IDs, not {values.shown(unread_only[0])}"
     elif unread_never:
         fault = f"HOST_ANTI_AFFINED must list host IDs, not {values.shown(unread_never[0])}"
@@ -123,12 +124,11 @@ def _role(element: Element) -> Role:
         only_hosts=only,
         never_hosts=never,
         fault=fault,
-        ignored=tuple(unread_only),
     )
 
 
 def _hosts(role: Element, path: str) -> tuple[frozenset[int], list[str]]:
-    """The IDs that oned finds in a list, and the items that are more or less than an ID."""
+    """The IDs in a list, and the items that are more or less than an ID."""
     items = _items(xml.text(role, path))
     ids = frozenset(host for host in map(leading, items) if host is not None)
     return ids, [item for item in items if not (item.isascii() and item.isdecimal())]

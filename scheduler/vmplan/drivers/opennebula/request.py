@@ -75,13 +75,6 @@ class Request:
         """A message for each thing that was set aside, apart from the VMs in `unreadable`."""
         others = self.hosts, self.datastores, self.networks, self.groups, self.clusters
         faults = [fault for pool in others for fault in pool.faults()]
-        faults += [
-            f"in role {values.shown(role.name)} of VM group {group.id}, "
-            f"HOST_AFFINED has {values.shown(role.ignored[0])}, which is not a host ID"
-            for group in self.groups.values()
-            for role in group.roles
-            if role.ignored and not role.fault
-        ]
         return faults + self.vms.nameless + self.candidates.nameless
 
     def homes(self, vms: Iterable[int]) -> dict[int, int]:

@@ -6,6 +6,7 @@ its rank, so hosts may differ in which they prefer. As in rank, a disk must leav
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -19,9 +20,19 @@ from vmplan.drivers.opennebula.records import OneHost
 _NONE = -1
 
 
+class Use(NamedTuple):
+    """Space that a VM takes in one datastore."""
+
+    datastore: int
+    host: int | None
+    """Whose space it is, if the datastore is a local system datastore."""
+    size: float
+
+
 class Storage:
     def __init__(self, datastores: Mapping[int, Datastore], hosts: Sequence[OneHost]) -> None:
         self._datastores, self._hosts = datastores, hosts
+        self._rows = {host.id: row for row, host in enumerate(hosts)}
         self._ranking = Ranking({d.id: d.attributes for d in datastores.values() if d.runs_vms})
         self._free: dict[int, float] = {d.id: d.free for d in datastores.values()}
         self._clusters = np.array([host.cluster_id for host in hosts])
@@ -42,27 +53,61 @@ class Storage:
 
     def lack(self, party: Party) -> str:
         if full := self._full_images(party):
-            return f"image datastore {full[0]} has too little space"
+            image, size = next(iter(full.items()))
+            return f"image datastore {image} has too little space{self._limit([image], size)}"
         size = sum(demand.system_disk for demand in party)
         ids = sorted({datastore for demand in party for datastore in demand.datastores})
         listed = values.some(map(str, ids))
-        return f"no system datastore ({listed}) is in the cluster and has {size:,} MB to spare"
+        shared = [n for n in ids if n in self._ranking.rows and self._datastores[n].shared]
+        return (
+            f"no system datastore ({listed}) is in the cluster and has {size:,} MB to spare"
+            + self._limit(shared, size)
+        )
 
     def take(self, party: Party, row: int) -> list[int]:
         """Each VM's system datastore, on a host that is allowed."""
         datastores = [int(chosen[row]) for chosen in self._choose(party)]
-        self._asked = None
         for demand, datastore in zip(party, datastores, strict=True):
-            size = self._size(demand, datastore)
-            if self._datastores[datastore].shared:
-                self._free[datastore] -= size
-                self._ranking.change(self._ranking.rows[datastore], FREE_MB=-size, USED_MB=size)
-            else:
-                self._local[datastore][row] -= size
-                self._figures(datastore).change(row, FREE_MB=-size, USED_MB=size)
-            for image, size in demand.image_disks.items():
-                self._free[image] -= size
+            for use in self.uses(demand, datastore, self._hosts[row].id):
+                self.spend(use)
         return datastores
+
+    def uses(self, demand: Demand, datastore: int, host: int) -> list[Use]:
+        """What a VM takes if it gets this system datastore and this host."""
+        owner = None if self._datastores[datastore].shared else host
+        uses = [Use(datastore, owner, self._size(demand, datastore))]
+        uses += [Use(image, None, size) for image, size in demand.image_disks.items()]
+        return [use for use in uses if use.size]
+
+    def free(self, use: Use) -> float | None:
+        """What is left where `use` is. None if that datastore or host is not in this book."""
+        if use.datastore not in self._datastores:
+            return None
+        if use.host is None:
+            return self._free[use.datastore]
+        row = self._rows.get(use.host)
+        return None if row is None else float(self._local_room(use.datastore)[row])
+
+    def spend(self, use: Use) -> None:
+        if self.free(use) is None:
+            return
+        datastore, host, size = use
+        self._asked = None
+        if host is not None:
+            self._local_room(datastore)[self._rows[host]] -= size
+            self._figures(datastore).change(self._rows[host], FREE_MB=-size, USED_MB=size)
+            return
+        self._free[datastore] -= size
+        if datastore in self._ranking.rows:
+            self._ranking.change(self._ranking.rows[datastore], FREE_MB=-size, USED_MB=size)
+
+    def _limit(self, datastores: Sequence[int], size: float) -> str:
+        """Names a datastore that would have the space but for its LIMIT_MB."""
+        for datastore in filter(self._free.__contains__, datastores):
+            free = self._free[datastore]
+            if free <= size < free + self._datastores[datastore].withheld:
+                return f": the LIMIT_MB of {datastore} leaves {max(0, int(free)):,} MB"
+        return ""
 
     def _choose(self, party: Party) -> list[Ints]:
         """For each VM, the datastore that it would get on each host."""
@@ -129,6 +174,9 @@ class Storage:
     def _room(self, datastore: int) -> Floats | float:
         if self._datastores[datastore].shared:
             return self._free[datastore]
+        return self._local_room(datastore)
+
+    def _local_room(self, datastore: int) -> Floats:
         if datastore not in self._local:
             free = [host.space(datastore).free for host in self._hosts]
             self._local[datastore] = np.array(free, dtype=np.float64)
@@ -140,9 +188,9 @@ class Storage:
             self._reach[datastore] = np.isin(self._clusters, clusters)
         return self._reach[datastore]
 
-    def _full_images(self, party: Party) -> list[int]:
-        sizes: dict[int, int] = defaultdict(int)
+    def _full_images(self, party: Party) -> dict[int, float]:
+        sizes: dict[int, float] = defaultdict(int)
         for demand in party:
             for image, size in demand.image_disks.items():
                 sizes[image] += size
-        return [image for image, size in sizes.items() if size >= self._free.get(image, 0)]
+        return {image: size for image, size in sizes.items() if size >= self._free.get(image, 0)}
