@@ -129,7 +129,7 @@ class LoopbackOned:
             "SCHEDULER_DRIVER_ACTION",
             tag("VM_POOL", *(self._served("VM", vm.id, vm.xml()) for vm in involved)),
             tag("HOST_POOL", *map(self._host, sorted(set().union(*matched.values())))),
-            tag("DATASTORE_POOL", *map(self._datastore, self.datastores)),
+            self._datastorepool_info(),
             tag("VNET_POOL", *map(self._network, self.leases)),
             self._vmgrouppool_info(-2, -1, -1),
             tag("REQUIREMENTS", *(self._candidates(self.vms[v], h) for v, h in matched.items())),
@@ -265,6 +265,9 @@ class LoopbackOned:
 
     def _hostpool_info(self):
         return tag("HOST_POOL", *map(self._host, reversed(self.hosts)))
+
+    def _datastorepool_info(self):
+        return tag("DATASTORE_POOL", *map(self._datastore, self.datastores))
 
     def _host_info(self, host, decrypt):
         if host not in self.hosts:

@@ -176,6 +176,31 @@ async def test_a_group_with_an_unreadable_rule_holds_its_own_vms_and_tells_their
         await until(lambda: runs(controller, other) and (oned.spool / "messages").exists())
         oned.schedule()
         assert "POLICY must be" in member.user["SCHED_MESSAGE"]
+        assert "POLICY must be" in controller.explain("0").summary
         oned.policies = {"db": "ANTI_AFFINED"}
         oned.schedule()
         await until(lambda: runs(controller, member))
+
+
+async def test_a_broken_role_raises_an_alert_and_moves_nothing_though_all_its_vms_run(oned):
+    oned.policies = {"db": "ANTI_AFFINED"}
+    oned.create(on=0, role="db")
+    oned.spoiled["VM_GROUP", 0] = replacing("<VMS>", "<HOST_AFFINED>1 0</HOST_AFFINED><VMS>")
+    async with controlling(oned) as controller:
+        await until(lambda: "in role 'db' of VM group 0, HOST_AFFINED must" in alerts(controller))
+        assert "HOST_AFFINED" in controller.facts("0").immovable
+        oned.spoiled.clear()
+        await until(lambda: not controller.status().alerts)
+
+
+async def test_a_pending_vm_that_cannot_be_read_is_explained_and_never_sent(oned):
+    vm = oned.create(cpu="1,5")
+    oned.schedule()
+    async with controlling(oned) as controller:
+        await until(lambda: controller.vm("0"))
+        await until(lambda: "CPU must be a number" in controller.explain("0").summary)
+        vm.cpu = 2
+        oned.schedule()
+        await until(lambda: runs(controller, vm))
+        assert controller.host(str(vm.host)).free["cpu"] == 6
+        assert await controller.history(state="error") == []

@@ -14,6 +14,8 @@ from vmplan import VM, Action, ActionFailed, InputError, Outcome, VmplanError
 from vmplan.drivers.backend import find_driver
 from vmplan.drivers.opennebula import mode_driver, mode_spool
 from vmplan.drivers.opennebula.backend import Settings, open_driver
+from vmplan.drivers.opennebula.mode_calls import Changes, Flags
+from vmplan.drivers.opennebula.rpc import Oned
 from vmplan.formats.settings_file import read_settings
 from vmplan.testing import DriverConformance
 
@@ -225,7 +227,7 @@ async def test_a_migration_asks_oned_for_its_list_first(oned, state, setting, li
         ({"allowed": [0, 2], "resched": True}, "oned does not allow it on host 1"),
         ({"allowed": [0]}, "No host meets SCHED_REQUIREMENTS"),
         ({"locked": True}, "it is locked in oned"),
-        ({"template": PINNED}, "no pinned VM live"),
+        ({"template": PINNED}, "no NUMA-pinned VM live"),
         ({"template": GPU}, "has PCI devices"),
         ({"template": FILESYSTEM}, "FILESYSTEM disk"),
         ({"state": "UNKNOWN"}, "once its host is surely down"),
@@ -336,3 +338,12 @@ async def test_the_manuals_settings_open_the_driver_and_name_every_key(oned):
         assert await finish(opened, DEPLOY) is Outcome.DONE
     table = page.partition("## Settings")[2].partition("\n## ")[0]
     assert re.findall(r"^\| `(\w+)`", table, re.M) == list(attrs.fields_dict(Settings))
+
+
+async def test_a_flag_that_is_raised_while_it_is_being_lowered_stays_ours(oned):
+    vm = oned.create(on=0)
+    async with oned.serving() as served:
+        flags = Flags(Changes(Oned(served["endpoint"], oned.auth, 600)))
+        await flags.hoist(0)
+        await asyncio.gather(flags.lower(0), flags.hoist(0))
+    assert (vm.resched, flags.ours) == (True, {0})

@@ -31,9 +31,11 @@ async def test_only_resched_takes_a_vm_off_a_host_that_is_out_of_touch(oned):
         await controller.idle()
         assert await controller.history() == []
         assert "`onevm resched`" in controller.drain_status("0").blockers[0].reason
+        await until(lambda: "VM 0 on host 0" in alerts(controller))
+        assert "make sure that it is powered off and then run `onevm resched`" in alerts(controller)
         vm.resched = True
         oned.schedule()
-        await until(lambda: recovered(controller, vm))
+        await until(lambda: recovered(controller, vm) and not controller.status().alerts)
 
 
 async def test_vms_that_cannot_move_live_are_recovered_cold(oned):
@@ -93,6 +95,7 @@ async def test_a_drain_takes_a_stopped_vms_local_files_only_from_a_host_that_is_
     oned.kill(0)
     async with controlling(oned) as controller:
         await until(lambda: len(controller.vms()) == 2)
+        assert "local datastore" in controller.facts("0").immovable
         await controller.drain("0")
         await controller.drain("1")
         await until(lambda: sound.host == 2)

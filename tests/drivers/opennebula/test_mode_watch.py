@@ -72,6 +72,7 @@ async def test_the_owner_of_a_vm_that_cannot_start_is_told_why(oned, facts, why)
         oned.schedule()
         assert oned.stderr.startswith("ERROR: 0 Cannot dispatch VM: ")
         assert why in oned.stderr
+        assert why in controller.explain("0").summary
         oned.leases, oned.cpu = {4: 1}, 64
         oned.schedule()
         await until(lambda: runs(controller, vm) and not vm.user["SCHED_MESSAGE"])
@@ -104,6 +105,32 @@ async def test_a_passing_refusal_parks_nothing_and_blames_no_host(oned, refusal)
         oned.refusals.clear()
         await until(lambda: runs(controller, vm))
         assert controller.status().draining == []
+
+
+async def test_an_owner_is_told_of_a_quota_even_when_room_runs_out_too(oned):
+    def told():
+        messages = oned.spool / "messages"
+        return messages.read_text() if messages.exists() else ""
+
+    oned.create(cpu=8, allowed=[1])
+    oned.refusals["vm.deploy"] = Refusal("limit of 2 reached for CPU quota.", 512)
+    oned.schedule()
+    async with controlling(oned, retry=600):
+        await until(told)
+        failure = "the last try, on host 1, failed: limit of 2 reached for CPU quota. "
+        assert told() == f"ERROR: 0 Cannot dispatch VM: {failure}It will be tried again\n"
+        oned.create(on=1)
+        await until(lambda: f"{failure}Also, no host has room" in told())
+
+
+async def test_a_rank_or_priority_that_is_ignored_is_logged_once(oned, caplog):
+    oned.create(cpu=64, user={"SCHED_RANK": "((", "USER_PRIORITY": "high"})
+    async with controlling(oned):
+        for _ in range(2):
+            oned.schedule()
+            await looks(oned)
+    for setting in "SCHED_RANK", "USER_PRIORITY":
+        assert caplog.text.count(f"VM 0: {setting} is ignored") == 1
 
 
 async def test_a_vm_over_its_quota_in_one_cluster_starts_in_another(oned):
@@ -267,7 +294,9 @@ async def test_a_decommissioned_host_stays_out_until_it_is_added(oned):
         await controller.decommission("1")
         await looks(oned)
         assert [usage.host.id for usage in controller.hosts()] == ["0", "2"]
+        await until(lambda: "healthy in oned: host 1" in alerts(controller))
         await controller.add_hosts([Host("1", {"cpu": 1})])
+        await until(lambda: not controller.status().alerts)
         await until(lambda: controller.host("1").capacity["cpu"] == 8)
 
 

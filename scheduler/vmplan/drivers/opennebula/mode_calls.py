@@ -52,10 +52,12 @@ class Flags:
         self._changes = changes
         self.ours: set[int] = set()
         """The VMs whose flag we have raised, and have not seen go down."""
+        self._lowering: set[int] = set()
 
     async def hoist(self, vm: int) -> None:
         was_ours = vm in self.ours
         self.ours.add(vm)
+        self._lowering.discard(vm)
         try:
             await self._changes.make(vm, "vm.action", "resched", vm)
         except (Refused, NotServed):
@@ -66,5 +68,8 @@ class Flags:
     async def lower(self, vm: int) -> None:
         """Only if it is ours."""
         if vm in self.ours:
+            self._lowering.add(vm)
             await self._changes.make(vm, "vm.action", "unresched", vm)
-        self.ours.discard(vm)
+            if vm in self._lowering:  # Or else we have raised it again meanwhile.
+                self._lowering.remove(vm)
+                self.ours.discard(vm)

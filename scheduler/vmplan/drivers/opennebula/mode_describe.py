@@ -5,8 +5,8 @@ A label is a host's name or a number, so nothing secret in a host's template rea
 
 import contextlib
 import re
-from collections import Counter
-from collections.abc import Collection, Iterable, Mapping
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 import attrs
 
@@ -19,8 +19,9 @@ from vmplan.drivers.opennebula.mode_lessons import Lesson
 from vmplan.drivers.opennebula.mode_mobility import why_immovable, why_stranded
 from vmplan.drivers.opennebula.mode_offers import Offer, Offers
 from vmplan.drivers.opennebula.mode_outcome import Sighting
+from vmplan.drivers.opennebula.pools import Datastore
 from vmplan.drivers.opennebula.records import PENDING, OneHost, OneVM
-from vmplan.drivers.opennebula.translate import Membership, host_of, resources_of
+from vmplan.drivers.opennebula.translate import NO_GROUP, Membership, host_of, resources_of
 from vmplan.errors import InputError
 
 _FIGURE = re.compile(r"-?[0-9]{1,12}(\.[0-9]{1,12})?")
@@ -28,6 +29,9 @@ _NO_LABEL = re.compile(
     r"(FREE|USED|MAX|RUNNING)_.*|.*(_USAGE|STATE|PASS.*|SECRET.*|TOKEN.*|KEY.*)|TIMESTAMP|ID|.{256,}"
 )
 """The controller has its own, fresher figures of use, which a label would hide."""
+_FLAGGED = "it is flagged `resched`, but cannot move: "
+_TOKEN_SIZE = {"cpu": 0.01}
+"""For a VM that is set aside, whose own size may be what cannot be read."""
 
 
 def describe_host(host: OneHost, known: Iterable[OneVM]) -> Host:
@@ -48,6 +52,7 @@ class Cloud:
         self,
         offers: Offers,
         hosts: Mapping[int, OneHost],
+        datastores: Mapping[int, Datastore],
         members: Mapping[int, Membership],
         held: Mapping[int, str],
         *,
@@ -55,6 +60,7 @@ class Cloud:
     ) -> None:
         """`held` says why some VMs must be neither placed nor moved."""
         self._offers, self._hosts, self._held, self._live = offers, hosts, held, live
+        self._datastores = {**offers.request.datastores, **datastores}
         self.members = members
         self.seen: dict[int, Sighting] = {}
         self.waiting: dict[int, VM] = {}
@@ -72,6 +78,7 @@ class Cloud:
             return
         if seen.fault:
             self.unreadable[vm.id] = seen.fault
+            self._add_set_aside(vm, f"its record in oned cannot be read: {seen.fault}")
             return
         held = self._held.get(vm.id, "")
         if vm.wants_host:
@@ -83,12 +90,25 @@ class Cloud:
             if vm.resident:
                 self._add_resident(seen, offer, lesson, held)
             elif offer is not None:
-                hosts = _narrowed(offer.hosts, lesson)
-                self.waiting[vm.id] = _describe_vm(vm, self.members.get(vm.id), hosts)
-                if vm.blocked:  # It must hold from the moment that the VM runs.
-                    self.facts[str(vm.id)] = Facts(rebalance=False)
+                self._add_waiting(vm, offer, lesson)
+            elif held:
+                self._add_set_aside(vm, held)
         except InputError as error:
             self.unreadable[vm.id] = str(error).removeprefix(f"VM {vm.id}: ")
+            self._add_set_aside(vm, self.unreadable[vm.id])
+
+    def note_tied(self) -> None:
+        """Once all VMs are added, say why flagged VMs wait for their affined group."""
+        circles: dict[tuple[Group, int | None], list[int]] = defaultdict(list)
+        for vm in self.residents:
+            if group := self.members.get(vm, NO_GROUP).together:
+                circles[group, self.seen[vm].vm.host].append(vm)
+        for circle in circles.values():
+            flagged = [vm for vm in circle if self.seen[vm].vm.resched]
+            if flagged and self.held_back.isdisjoint(circle) and (why := self._why_tied(circle)):
+                for vm in flagged:
+                    if not self.facts[str(vm)].immovable:
+                        self.troubles[vm] = _FLAGGED + why
 
     def hold_back(self, vm: int) -> None:
         """Leave a VM's description and facts in the controller as they are."""
@@ -96,22 +116,49 @@ class Cloud:
         self.facts.pop(str(vm), None)
         self.troubles.pop(vm, None)
 
+    def _why_tied(self, circle: Sequence[int]) -> str:
+        for vm in circle:
+            facts = self.facts[str(vm)]
+            if why := facts.immovable or (facts.reason if facts.hosts == () else ""):
+                return f"its affined VM {vm} must move with it, and cannot: {why}"
+        lists = [set(hosts) for vm in circle if (hosts := self.residents[vm].hosts) is not None]
+        if lists and not set.intersection(*lists):
+            return f"oned allows the affined VMs {values.some(map(str, circle))} no common host"
+        return ""
+
+    def _add_waiting(self, vm: OneVM, offer: Offer, lesson: Lesson | None) -> None:
+        hosts = _narrowed(offer.hosts, lesson)
+        self.waiting[vm.id] = _describe_vm(vm, self.members.get(vm.id), hosts or None)
+        # ONEDRS_BLOCKED must hold from the moment that the VM runs.
+        self.facts[str(vm.id)] = Facts(
+            hosts=None if hosts else (), reason=offer.lack, rebalance=not vm.blocked
+        )
+
+    def _add_set_aside(self, vm: OneVM, why: str) -> None:
+        """A pending VM that oned has listed waits with no hosts, so that `explain` can say why."""
+        listed = self._offers.request.candidates
+        if vm.state == PENDING and (vm.id in listed or vm.id in listed.unreadable):
+            self.waiting[vm.id] = VM(str(vm.id), _TOKEN_SIZE)
+            self.facts[str(vm.id)] = Facts(hosts=(), reason=why)
+
     def _add_resident(
         self, seen: Sighting, offer: Offer | None, lesson: Lesson | None, held: str
     ) -> None:
-        vm, request = seen.vm, self._offers.request
+        vm = seen.vm
+        home = None if vm.host is None else self._hosts.get(vm.host)
         # A list leaves out the host that the VM is on, so the controller moves it.
         wished = _narrowed(offer.hosts, lesson) if offer is not None and offer.hosts else None
         cluster = self._other_cluster(vm, wished) if wished else None
         self.residents[vm.id] = _describe_vm(vm, self.members.get(vm.id), wished, cluster)
         why = held or why_immovable(seen, live=self._live)
-        if not why and seen.silent:
-            why = why_stranded(seen, request.datastores)
+        # A VM that is off stays so when its host dies, and only the host's record tells.
+        if not why and (seen.silent or (seen.off and home is not None and home.down)):
+            why = why_stranded(seen, self._datastores)
         if not why and vm.resched and not wished:
             said = f": {seen.message}" if seen.message else " yet"
             why = offer.lack if offer else f"oned lists no other host for it{said}"
         if why and vm.resched and (seen.message or offer):
-            self.troubles[vm.id] = f"it is flagged `resched`, but cannot move: {why}"
+            self.troubles[vm.id] = _FLAGGED + why
         facts = Facts(immovable=why, rebalance=not vm.blocked)
         if lesson is not None and not wished:
             facts = attrs.evolve(facts, hosts=lesson.hosts, reason=lesson.why)

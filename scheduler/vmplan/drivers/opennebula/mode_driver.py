@@ -10,18 +10,22 @@ nobody's fault, unless oned finds the VM itself unfit.
 
 import contextlib
 import math
-from collections.abc import AsyncIterator, Iterator
+import weakref
+from collections.abc import AsyncIterator, Iterator, Sequence
 from typing import NamedTuple
 
 import anyio
 import attrs
 
 from vmplan import values
+from vmplan.cluster.group import Group
+from vmplan.drivers.opennebula.mode_affinity import affined_group, check_target, companions
 from vmplan.drivers.opennebula.mode_calls import Changes, Flags
 from vmplan.drivers.opennebula.mode_lessons import Lessons
 from vmplan.drivers.opennebula.mode_mobility import way_to_move, why_immovable, why_stranded
 from vmplan.drivers.opennebula.mode_offers import Offer, Offers
 from vmplan.drivers.opennebula.mode_outcome import Sighting, Verdict, judge, read_sighting
+from vmplan.drivers.opennebula.mode_space import Charges
 from vmplan.drivers.opennebula.mode_spool import Spool
 from vmplan.drivers.opennebula.rank_conf import RankConf
 from vmplan.drivers.opennebula.records import PENDING, OneHost, read_host
@@ -38,8 +42,6 @@ SLOWEST_START = 15.0
 _QUICK_LOOKS = (0.2, 0.4)
 """Pauses between the first looks at a VM that was sent. Then the probes take over."""
 _NO_REQUEST = Request()
-_HOST_DOWN = (3, 8)
-"""Of a host's states: ERROR and OFFLINE."""
 
 _Call = tuple[int | str, ...]
 
@@ -58,7 +60,11 @@ class Sender:
         self.news = 0
         """Counts what calls for a look at oned before the next is due."""
         self._conf = conf
-        self._offers = Offers(_NO_REQUEST, conf)
+        self.charges = Charges(spool.folder / "space")
+        self._offers = Offers(_NO_REQUEST, conf, self.charges)
+        self._turns = weakref.WeakValueDictionary[Group, anyio.Lock]()
+        self._asked_along: set[int] = set()
+        """The VMs that are flagged for another VM's action."""
         self._sent: dict[int, _Sent] = {}
         self._busy_until: dict[int, float] = {}
         self._changes = Changes(oned)
@@ -68,18 +74,20 @@ class Sender:
         """The same object until oned sends another request, or this one grows too old."""
         request = await self.spool.latest() or _NO_REQUEST
         if request is not self._offers.request:
-            self._offers = Offers(request, self._conf, self._offers)
+            self._offers = Offers(request, self._conf, self.charges, self._offers)
         return self._offers
 
     async def apply(self, action: Action, /) -> Outcome:
         vm = _number(action.vm, "VM")
         self._busy_until[vm] = math.inf
         try:
-            return self._conclude(action, await self._attempt(vm, action))
+            async with self._turn(action):
+                return self._conclude(action, await self._attempt(vm, action))
         except BaseException as error:
             self.news += isinstance(error, ActionFailed)
             if vm not in self._sent:
                 self._offers.settle(vm, arrived=False)
+                self.charges.settle(vm, written=False)
             raise
         finally:
             self._busy_until[vm] = anyio.current_time()
@@ -99,10 +107,17 @@ class Sender:
     def busy_since(self, moment: float) -> set[int]:
         """The VMs of which a look that began then may show our own work half done, or our flag."""
         self._busy_until = {vm: at for vm, at in self._busy_until.items() if at >= moment}
-        return set(self._busy_until)
+        return self._busy_until.keys() | self._asked_along
 
     async def aclose(self) -> None:
         await self._changes.aclose()
+        self.charges.save()
+
+    def _turn(self, action: Action) -> contextlib.AbstractAsyncContextManager[None]:
+        """Affined VMs raise each other's flags, so their migrations are sent one at a time."""
+        if (group := affined_group(action)) is None:
+            return contextlib.nullcontext()
+        return self._turns.setdefault(group, anyio.Lock())
 
     async def _attempt(self, vm: int, action: Action) -> Verdict:
         try:
@@ -136,8 +151,9 @@ class Sender:
         elif action.operation is Operation.MIGRATE:
             self._check_vm(action, seen)
             await self._check_host(action.host)
+            along = await companions(self.oned, action)
             async with self._asking(self.as_wished(seen)):
-                await self._migrate(action, seen)
+                await self._migrate(action, seen, await self._lists_of(along, action))
         else:
             await self._start(action, seen, "vm.action", (action.operation.value, seen.vm.id))
 
@@ -166,11 +182,36 @@ class Sender:
         with self._noting_quota(offers, offer, decision.host):
             await self._start(action, seen, "vm.deploy", call)
 
-    async def _migrate(self, action: Action, seen: Sighting) -> None:
-        offers, offer, seen = await self._offer(action, seen)
-        if why := await self._why_stranded(seen, offers) or offer.lack:
-            self.lessons.unlisted(seen.vm, why)
-            raise _not_now(why)
+    async def _lists_of(self, along: Sequence[Sighting], action: Action) -> list[Offer]:
+        """Ask oned about the VMs that must follow, and leave their flags as they were."""
+        moves = [
+            Action.migrate(str(s.vm.id), source=str(s.vm.host), host=action.host) for s in along
+        ]
+        asked = {seen.vm.id for seen in along if not self.as_wished(seen).vm.resched}
+        self._asked_along |= asked
+        try:
+            for move, seen in zip(moves, along, strict=True):
+                with _naming(move):
+                    self._check_vm(move, seen)
+            for move in moves:
+                if int(move.vm) in asked:
+                    with _naming(move):
+                        await self.flags.hoist(int(move.vm))
+            party = []
+            for move, seen in zip(moves, along, strict=True):
+                with _naming(move):
+                    party.append((await self._offer_to_move(move, seen))[1])
+            return party
+        finally:
+            for vm in sorted(asked):
+                await self._lower(vm)
+                self._busy_until[vm] = max(self._busy_until.get(vm, 0), anyio.current_time())
+            self._asked_along -= asked
+
+    async def _migrate(self, action: Action, seen: Sighting, along: Sequence[Offer]) -> None:
+        offers, offer, seen = await self._offer_to_move(action, seen)
+        if along:
+            check_target(action.host, [offer, *along], offers, self.lessons)
         if action.host not in offer.hosts:
             self.lessons.listed(seen.vm, offer.hosts)
         decision, way = offers.take(offer, action.host), way_to_move(seen, live=self.live)
@@ -202,10 +243,25 @@ class Sender:
             await self.flags.hoist(vm)
             yield
         except BaseException:
-            # If this fails too, the flag stays ours, and a later look lowers it.
-            with anyio.CancelScope(shield=True), contextlib.suppress(VmplanError):
-                await self.flags.lower(vm)
+            await self._lower(vm)
             raise
+
+    async def _lower(self, vm: int) -> None:
+        """If this fails, the flag stays ours, and a later look lowers it."""
+        with anyio.CancelScope(shield=True), contextlib.suppress(VmplanError):
+            await self.flags.lower(vm)
+
+    async def _offer_to_move(
+        self, action: Action, seen: Sighting
+    ) -> tuple[Offers, Offer, Sighting]:
+        """The same as `_offer`, but a VM that no host can take is refused."""
+        while True:
+            offers, offer, seen = await self._offer(action, seen)
+            if why := await self._why_stranded(seen, offers) or offer.lack:
+                self.lessons.unlisted(seen.vm, why)
+                raise _not_now(why)
+            if offers is self._offers:  # Room must be taken from the latest books.
+                return offers, offer, seen
 
     async def _offer(self, action: Action, first: Sighting) -> tuple[Offers, Offer, Sighting]:
         """Wait for oned's list for the VM as it is now, and return that VM too."""
@@ -259,7 +315,7 @@ class Sender:
         if not why or seen.silent:
             return why
         # A VM that is off stays so when its host dies, and only the host's record tells.
-        down = seen.off and (await self._host(str(seen.vm.host))).state in _HOST_DOWN
+        down = seen.off and (await self._host(str(seen.vm.host))).down
         return why if down else ""
 
     async def _check_host(self, host: str) -> None:
@@ -291,10 +347,12 @@ class Sender:
         now = await self._sight(vm)
         if sent is None or sent.action != action.id:
             verdict = judge(action, now)
-            # An earlier run was ended while it waited for the list, and left its flag up.
+            # An earlier run was ended while it waited for the list, and left its flags up.
             asked = action.operation is Operation.MIGRATE and not _for_resched(action)
             if asked and verdict.outcome is Outcome.ABSENT and now is not None and now.vm.resched:
                 self.flags.ours.add(vm)
+                along = await companions(self.oned, action)
+                self.flags.ours.update(s.vm.id for s in along if s.vm.resched and not s.silent)
             return verdict
         verdict = judge(action, now, sent.before)
         if verdict.outcome is not Outcome.ABSENT or now is None:
@@ -310,8 +368,11 @@ class Sender:
         vm, outcome = int(action.vm), verdict.outcome
         if outcome in (Outcome.RUNNING, Outcome.UNKNOWN):
             return outcome
-        self._sent.pop(vm, None)
+        sent = self._sent.pop(vm, None)
         self._busy_until[vm] = anyio.current_time()
+        # A VM that failed on its new host keeps its disks there.
+        failed_there = sent is not None and outcome is Outcome.FAILED
+        self.charges.settle(vm, written=outcome is Outcome.DONE or failed_there)
         self._offers.settle(vm, arrived=outcome is Outcome.DONE)
         if outcome is Outcome.DONE and action.operation is Operation.MIGRATE:
             self.flags.ours.discard(vm)
@@ -327,6 +388,15 @@ def _for_resched(action: Action) -> bool:
     """Whether it was planned for someone else's flag: only then do `hosts` omit the VM's own."""
     spec = action.spec
     return spec is not None and spec.hosts is not None and action.source not in spec.hosts
+
+
+@contextlib.contextmanager
+def _naming(move: Action) -> Iterator[None]:
+    """Turn what stops a companion into the reason why the first VM stays."""
+    try:
+        yield
+    except (ActionFailed, Refused) as error:
+        raise _not_now(f"its affined VM {move.vm} must move with it, and cannot: {error}") from None
 
 
 def _not_now(why: str) -> ActionFailed:

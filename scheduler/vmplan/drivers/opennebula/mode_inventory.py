@@ -56,7 +56,7 @@ class Inventory:
         self._off: dict[str, list[VM]] = {}
         self._unmanaged: dict[str, list[Unmanaged]] = {}
         self._disabled: dict[str, str] = {}
-        self._facts = dict(cloud.facts)
+        self._facts = {vm: facts for vm, facts in cloud.facts.items() if int(vm) in cloud.residents}
 
     async def sync(self, age: Callable[[], float]) -> None:
         cloud, listed = self._cloud, vms_listed(self._pool)
@@ -67,7 +67,9 @@ class Inventory:
         for name in sorted(named - self._running.keys()):
             self._add_unread_host(name, listed.get(_number(name)))
         for vm, home in homes.items():
-            (self._off if cloud.seen[vm].off else self._running)[home].append(cloud.residents[vm])
+            kept = self._controller.vm(str(vm)) if vm in cloud.held_back else None
+            listing = self._off if cloud.seen[vm].off else self._running
+            listing[home].append(kept or cloud.residents[vm])
         # No host is unreachable: oned still knows its VMs, and can move them away.
         await self._controller.sync(
             self._hosts,

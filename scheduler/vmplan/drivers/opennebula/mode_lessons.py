@@ -33,9 +33,10 @@ class Lessons:
             return None
         return lesson
 
-    def listed(self, vm: OneVM, hosts: tuple[str, ...]) -> None:
-        """oned allows it these hosts, and not the one that was planned."""
-        self._learn(vm, hosts, f"oned allows it only on {values.some(hosts)}", _LIST_LASTS)
+    def listed(self, vm: OneVM, hosts: tuple[str, ...], why: str = "") -> None:
+        """oned allows it these hosts, and the plan has failed for not knowing that."""
+        why = why or f"oned allows it only on {values.some(hosts)}"
+        self._learn(vm, hosts, why, _LIST_LASTS)
         self.misled.add(vm.id)
 
     def unlisted(self, vm: OneVM, why: str) -> None:

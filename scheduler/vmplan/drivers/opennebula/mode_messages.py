@@ -4,12 +4,14 @@ oned clears the message only when it takes a plan with that VM in it, and the re
 """
 
 import contextlib
+import re
 from collections import Counter
 from collections.abc import Iterable, Mapping
 
 from vmplan.drivers.opennebula.mode_outcome import Sighting
 from vmplan.drivers.opennebula.mode_spool import Spool
 from vmplan.drivers.opennebula.rpc import Oned, Refused
+from vmplan.state.explain import Explanation
 
 MOST_TOLD = 200
 """How many VMs are told why they wait. oned writes each to its database."""
@@ -19,6 +21,24 @@ _MOST_CLEARED = 50
 _PREFIX = "Cannot dispatch VM: "
 """oned's own messages about placement have it too."""
 _MERGE = 1
+_FAILURE = re.compile(r" on ([0-9]+) ended in error: (?:\[one\.[\w.]+\] )?(.*)")
+"""The host and the cause in the controller's note of a VM's last deploy."""
+_ABOUT_THE_PAST = ("backoff", "history", "parked", "turn")
+
+
+def why_it_waits(found: Explanation, trouble: str) -> str:
+    """For the VM's owner: why its last deploy failed, and what stops it now. Empty if nothing."""
+    past = [cause for cause in found.reasons if cause.kind in _ABOUT_THE_PAST]
+    now = trouble or next((c.message for c in found.reasons if c not in past), "")
+    failure = _FAILURE.search(past[0].message) if past else None
+    if failure is None:
+        return now or (found.summary if found.state == "parked" else "")
+    host, cause = failure[1], failure[2].rstrip(".")
+    if found.state == "parked":
+        then = "It is not tried again until an administrator runs `vmplan retry`"
+    else:
+        then = f"Also, {now}" if now and now != cause else "It will be tried again"
+    return f"the last try, on host {host}, failed: {cause}. {then}"
 
 
 class Messages:

@@ -41,7 +41,7 @@ def why_immovable(seen: Sighting, *, live: bool) -> str:
     if vm.devices:
         return "oned moves no running VM that has PCI devices: power it off first"
     if live and vm.topology is not None and vm.topology.policy != "NONE":
-        return "oned moves no pinned VM live: power it off first, or set `live = false`"
+        return "oned moves no NUMA-pinned VM live: power it off first, or set `live = false`"
     if live and seen.mounts_filesystem:
         return "oned moves no VM with a FILESYSTEM disk live: power it off first"
     return ""

@@ -5,6 +5,8 @@ changed since has none. The controller counts CPU and memory; all else is in the
 """
 
 import functools
+import logging
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -13,12 +15,16 @@ from vmplan import values
 from vmplan.cluster.columns import Mask
 from vmplan.drivers.opennebula.books import Books
 from vmplan.drivers.opennebula.demand import Demand, demand_of
+from vmplan.drivers.opennebula.mode_space import Charges
 from vmplan.drivers.opennebula.plan_xml import Decision
 from vmplan.drivers.opennebula.rank_conf import RankConf
 from vmplan.drivers.opennebula.records import OneVM
 from vmplan.drivers.opennebula.request import IDs, Request
+from vmplan.drivers.opennebula.storage import Use
 from vmplan.drivers.opennebula.translate import Membership, memberships
 from vmplan.errors import ActionFailed
+
+log = logging.getLogger("vmplan")
 
 
 class Offer(NamedTuple):
@@ -30,13 +36,16 @@ class Offer(NamedTuple):
 
 
 class Offers:
-    def __init__(self, request: Request, conf: RankConf, last: "Offers | None" = None) -> None:
+    def __init__(
+        self, request: Request, conf: RankConf, charges: Charges, last: "Offers | None" = None
+    ) -> None:
         """oned may have written `request` before it heard of what was taken from `last`."""
         self.request = request
         self.members = memberships(request.groups.values())
         self._taken: dict[int, Decision] = {}
         self._landed: dict[int, Decision] = {}
-        self._conf = conf
+        self._conf, self._charges = conf, charges
+        self._warned: set[tuple[int, str]] = set()
         hosts = [host for _, host in sorted(request.hosts.items()) if host.usable]
         self._rows = {host.id: row for row, host in enumerate(hosts)}
         self._names = [str(host.id) for host in hosts]
@@ -44,12 +53,8 @@ class Offers:
         # Most VMs have one of a few lists, and then share one tuple of names.
         self._listed = functools.lru_cache(1024)(self._mask)
         self._named = functools.lru_cache(1024)(self._name)
-        for vm, decision in (last._landed | last._taken if last else {}).items():
-            offer = self.of(request.vms[vm]) if vm in request.vms else None
-            if offer is not None and str(decision.host) in offer.hosts:
-                self.take(offer, str(decision.host))
-                if last and vm not in last._taken:
-                    del self._taken[vm]
+        if last is not None:
+            self._carry_over(last)
 
     def of(self, vm: OneVM) -> Offer | None:
         """`vm` is as oned has it now. None if oned has not judged that."""
@@ -60,12 +65,20 @@ class Offers:
         lists = candidates.hosts, candidates.datastores, *candidates.networks.values()
         if _facts(judged) != _facts(vm) or not all(lists):
             return None
-        demand = demand_of(vm, candidates, self._conf, lambda warning: None)
+        demand = demand_of(vm, candidates, self._conf, functools.partial(self._warn, vm.id))
         if (decision := self._taken.get(vm.id)) is not None:
             return Offer(demand, (str(decision.host),), "")
         among = self._among(demand)
         hosts = self._named((among & self._books.allows([demand])).tobytes())
         return Offer(demand, hosts, "" if hosts else self._lack(demand, among))
+
+    def for_all(self, party: Sequence[Offer]) -> tuple[str, ...]:
+        """The hosts that can take all these VMs at once."""
+        demands = [offer.demand for offer in party]
+        mask = self._books.allows(demands)
+        for demand in demands:
+            mask &= self._among(demand)
+        return self._name(mask.tobytes())
 
     def take(self, offer: Offer, host: str) -> Decision:
         """Enter a VM in the books, once. Raises `ActionFailed` if the host is not on offer."""
@@ -78,13 +91,36 @@ class Offers:
             why = f"oned does not allow it on host {host}; it allows {allowed}"
             raise ActionFailed(why, blame="nobody")
         if demand.vm.id not in self._taken:
-            (self._taken[demand.vm.id],) = self._books.take([demand], self._rows[int(host)])
+            self._charges.add(demand.vm.id, self._enter(demand, int(host)), self._books.storage)
         return self._taken[demand.vm.id]
 
     def settle(self, vm: int, *, arrived: bool) -> None:
         """Its action has ended. What it took comes free with the next request, if it failed."""
         if (decision := self._taken.pop(vm, None)) is not None and arrived:
             self._landed[vm] = decision
+
+    def _carry_over(self, last: "Offers") -> None:
+        """Enter what we have taken that this request may not show."""
+        self._warned = {(vm, text) for vm, text in last._warned if vm in self.request.vms}
+        self._charges.review(self._books.storage)
+        counted: set[tuple[int, Use]] = set()
+        for vm, decision in (last._landed | last._taken).items():
+            offer = self.of(self.request.vms[vm]) if vm in self.request.vms else None
+            if offer is not None and str(decision.host) in offer.hosts:
+                counted.update((vm, use) for use in self._enter(offer.demand, decision.host))
+                if vm not in last._taken:
+                    del self._taken[vm]
+        self._charges.spend(self._books.storage, counted)
+
+    def _enter(self, demand: Demand, host: int) -> list[Use]:
+        (decision,) = self._books.take([demand], self._rows[host])
+        self._taken[demand.vm.id] = decision
+        return self._books.storage.uses(demand, decision.datastore, host)
+
+    def _warn(self, vm: int, text: str) -> None:
+        if (vm, text) not in self._warned:
+            self._warned.add((vm, text))
+            log.warning("VM %s: %s", vm, values.remark(text))
 
     def _among(self, demand: Demand) -> Mask:
         member = self.members.get(demand.vm.id, Membership())

@@ -1,4 +1,4 @@
-"""Reading oned's hosts, VM groups and VMs. A record that cannot be read spoils no other.
+"""Reading oned's hosts, VM groups, datastores and VMs. A bad record spoils no other.
 
 VMs are paged by ID, since offsets skip one whenever another ends.
 """
@@ -9,9 +9,9 @@ import attrs
 
 from vmplan.drivers.opennebula.mode_outcome import Sighting, read_sighting
 from vmplan.drivers.opennebula.pool import Pool
-from vmplan.drivers.opennebula.pools import VMGroup, read_group
+from vmplan.drivers.opennebula.pools import Datastore, VMGroup, read_datastore, read_group
 from vmplan.drivers.opennebula.records import OneHost, read_host
-from vmplan.drivers.opennebula.rpc import Oned, Unreadable
+from vmplan.drivers.opennebula.rpc import Oned, Refused, Unreadable
 
 PAGE = 200
 
@@ -36,6 +36,14 @@ async def read_groups(oned: Oned) -> Pool[VMGroup]:
         groups = Pool("VM group", read_group)
         groups.nameless.append(str(error))
         return groups
+
+
+async def read_datastores(oned: Oned) -> dict[int, Datastore]:
+    """Empty if oned will not give them. A migration checks its own datastore anyway."""
+    try:
+        return await oned.pool("DATASTORE_POOL", "datastore", read_datastore, "datastorepool.info")
+    except (Refused, Unreadable):
+        return {}
 
 
 async def read_vms(oned: Oned, wanted: Collection[int]) -> Sightings:

@@ -24,6 +24,7 @@ PENDING, ACTIVE, SUSPENDED, POWEROFF = 1, 3, 5, 8
 
 _RESIDENT = (ACTIVE, SUSPENDED, POWEROFF)
 _HOST_MONITORED = (1, 2)
+_HOST_DOWN = (3, 8)
 _LCM_RUNNING, _LCM_UNKNOWN = 3, 16
 _GAUGES = {
     "cpu_usage": ("CPU",),
@@ -67,6 +68,11 @@ class OneHost:
     @property
     def usable(self) -> bool:
         return self.state in _HOST_MONITORED
+
+    @property
+    def down(self) -> bool:
+        """Whether it is in error or offline."""
+        return self.state in _HOST_DOWN
 
     def space(self, datastore: int) -> Space:
         """What this host has of a datastore that is not shared."""

@@ -14,7 +14,6 @@ from xml.etree.ElementTree import Element
 
 import attrs
 
-from vmplan import values
 from vmplan.drivers.opennebula.fields import ids_text, read_attributes, read_id, read_ids
 from vmplan.drivers.opennebula.pool import Pool
 from vmplan.drivers.opennebula.pools import (

@@ -80,14 +80,22 @@ def memberships(groups: Iterable[VMGroup], vms: Iterable[OneVM] = ()) -> dict[in
     return found
 
 
+def broken_roles(groups: Iterable[VMGroup]) -> Iterator[tuple[Role, str]]:
+    """Each role with a rule that cannot be read, and a message that names it and the cause."""
+    for group in groups:
+        for role in group.roles:
+            if role.fault:
+                yield (
+                    role,
+                    f"in role {values.shown(role.name)} of VM group {group.id}, {role.fault}",
+                )
+
+
 def held_by_groups(groups: Pool[VMGroup], vms: Iterable[OneVM]) -> dict[int, str]:
     """Why each VM must be neither placed nor moved: a rule that binds it cannot be read."""
     held: dict[int, str] = {}
-    for group in groups.values():
-        for role in group.roles:
-            if role.fault:
-                why = f"in role {values.shown(role.name)} of VM group {group.id}, {role.fault}"
-                held |= dict.fromkeys(role.vms, why)
+    for role, why in broken_roles(groups.values()):
+        held |= dict.fromkeys(role.vms, why)
     # A bad group may have lost its list of members, so each VM's own word counts too.
     for group_id, remains in groups.remains.items():
         for role_remains in remains.iterfind("ROLES/ROLE"):
