@@ -4,7 +4,7 @@ import pytest
 from tests.drivers.opennebula.controlled import quick_oned
 from tests.drivers.opennebula.loopback_oned import Refusal
 from tests.drivers.opennebula.test_mode_driver import DEPLOY, MIGRATE, driving, finish
-from vmplan import ActionFailed, Outcome
+from vmplan import VM, ActionFailed, Group, Outcome
 from vmplan.drivers.opennebula import mode_space
 
 pytestmark = pytest.mark.real_time
@@ -79,3 +79,20 @@ async def test_migrations_count_against_their_targets_local_space(oned):
         with pytest.raises(ActionFailed, match=r"600,000 MB to spare \(host 1\)"):
             await driver.apply(attrs.evolve(MIGRATE, vm="1"))
         assert await finish(driver, attrs.evolve(MIGRATE, vm="1", host="2")) is Outcome.DONE
+
+
+async def test_space_is_kept_for_an_affined_vm_that_has_yet_to_follow(oned):
+    oned.shared, oned.policies = False, {"x": "AFFINED"}
+    for role in "x", "x", "":
+        oned.create(on=0, disk=400_000, role=role)
+    group = Group.together("0 (affined to x)")
+    first, follower = (
+        attrs.evolve(MIGRATE, vm=vm, spec=VM(vm, {"cpu": 1}, groups=[group])) for vm in "01"
+    )
+    async with driving(oned) as driver:
+        assert await finish(driver, first) is Outcome.DONE
+        with pytest.raises(ActionFailed, match="400,000 MB to spare"):
+            await driver.apply(attrs.evolve(MIGRATE, vm="2"))
+        assert await finish(driver, follower) is Outcome.DONE
+        with pytest.raises(ActionFailed, match="400,000 MB to spare"):
+            await driver.apply(attrs.evolve(MIGRATE, vm="2"))

@@ -215,6 +215,7 @@ class Sender:
         if action.host not in offer.hosts:
             self.lessons.listed(seen.vm, offer.hosts)
         decision, way = offers.take(offer, action.host), way_to_move(seen, live=self.live)
+        offers.keep(along, decision)
         call = decision.vm, decision.host, way.live, True, decision.datastore, way.cold_mode
         with self._noting_quota(offers, offer, decision.host):
             await self._start(action, seen, "vm.migrate", call)

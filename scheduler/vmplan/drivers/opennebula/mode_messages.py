@@ -34,10 +34,12 @@ def why_it_waits(found: Explanation, trouble: str) -> str:
     if failure is None:
         return now or (found.summary if found.state == "parked" else "")
     host, cause = failure[1], failure[2].rstrip(".")
+    if now and now.startswith(cause.partition(" (host")[0]):  # It would be said twice.
+        return now
     if found.state == "parked":
         then = "It is not tried again until an administrator runs `vmplan retry`"
     else:
-        then = f"Also, {now}" if now and now != cause else "It will be tried again"
+        then = f"Also, {now}" if now else "It will be tried again"
     return f"the last try, on host {host}, failed: {cause}. {then}"
 
 

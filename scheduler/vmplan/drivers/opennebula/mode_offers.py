@@ -9,6 +9,7 @@ import logging
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import anyio
 import numpy as np
 
 from vmplan import values
@@ -26,6 +27,9 @@ from vmplan.errors import ActionFailed
 
 log = logging.getLogger("vmplan")
 
+_KEPT_FOR = 3600.0
+"""How long room is kept for an affined VM whose own migration never comes."""
+
 
 class Offer(NamedTuple):
     demand: Demand
@@ -33,6 +37,15 @@ class Offer(NamedTuple):
     """Those that oned allows, and that have the disk space, leases and devices for it."""
     lack: str
     """Why there are none."""
+
+
+class _Kept(NamedTuple):
+    """Room that is kept for a VM on the host to which its affined `leader` has been sent."""
+
+    leader: int
+    host: int
+    uses: list[Use]
+    until: float
 
 
 class Offers:
@@ -44,6 +57,7 @@ class Offers:
         self.members = memberships(request.groups.values())
         self._taken: dict[int, Decision] = {}
         self._landed: dict[int, Decision] = {}
+        self._kept: dict[int, _Kept] = {}
         self._conf, self._charges = conf, charges
         self._warned: set[tuple[int, str]] = set()
         hosts = [host for _, host in sorted(request.hosts.items()) if host.usable]
@@ -90,26 +104,50 @@ class Offers:
             allowed = values.some(offer.hosts) or "none"
             why = f"oned does not allow it on host {host}; it allows {allowed}"
             raise ActionFailed(why, blame="nobody")
-        if demand.vm.id not in self._taken:
-            self._charges.add(demand.vm.id, self._enter(demand, int(host)), self._books.storage)
-        return self._taken[demand.vm.id]
+        vm, kept = demand.vm.id, self._kept.pop(demand.vm.id, None)
+        if vm not in self._taken:
+            self._charges.add(vm, self._enter(demand, int(host)), self._books.storage)
+        elif kept is not None:
+            self._charges.add(vm, kept.uses, self._books.storage)
+        return self._taken[vm]
+
+    def keep(self, followers: Sequence[Offer], leader: Decision) -> None:
+        """Keep room for the VMs that `for_all` allowed, or others could take it before they go."""
+        until = anyio.current_time() + _KEPT_FOR
+        for demand in (offer.demand for offer in followers):
+            if demand.vm.id not in self._taken:
+                uses = self._enter(demand, leader.host)
+                self._kept[demand.vm.id] = _Kept(leader.vm, leader.host, uses, until)
 
     def settle(self, vm: int, *, arrived: bool) -> None:
         """Its action has ended. What it took comes free with the next request, if it failed."""
         if (decision := self._taken.pop(vm, None)) is not None and arrived:
             self._landed[vm] = decision
+        for other, kept in list(self._kept.items()):
+            if other == vm or (kept.leader == vm and not arrived):
+                del self._kept[other]
+                self._taken.pop(other, None)
 
     def _carry_over(self, last: "Offers") -> None:
         """Enter what we have taken that this request may not show."""
         self._warned = {(vm, text) for vm, text in last._warned if vm in self.request.vms}
         self._charges.review(self._books.storage)
         counted: set[tuple[int, Use]] = set()
-        for vm, decision in (last._landed | last._taken).items():
+        now = anyio.current_time()
+        self._kept = {vm: kept for vm, kept in last._kept.items() if kept.until > now}
+        hosts = {
+            vm: d.host for vm, d in (last._landed | last._taken).items() if vm not in last._kept
+        }
+        hosts |= {vm: kept.host for vm, kept in self._kept.items()}
+        for vm, host in hosts.items():
             offer = self.of(self.request.vms[vm]) if vm in self.request.vms else None
-            if offer is not None and str(decision.host) in offer.hosts:
-                counted.update((vm, use) for use in self._enter(offer.demand, decision.host))
-                if vm not in last._taken:
+            if offer is not None and str(host) in offer.hosts:
+                counted.update((vm, use) for use in self._enter(offer.demand, host))
+                if vm not in last._taken and vm not in self._kept:
                     del self._taken[vm]
+            elif vm in self._kept:
+                for use in self._kept[vm].uses:
+                    self._books.storage.spend(use)
         self._charges.spend(self._books.storage, counted)
 
     def _enter(self, demand: Demand, host: int) -> list[Use]:
