@@ -127,7 +127,8 @@ def test_a_restart_has_a_disk_that_was_attached_live_or_waits_for_it(guests, ser
         until(lambda: h1.domains() == {"near": "off"})
         running.host("undrain", "h1")
         until(lambda: running.where("near") == ("running", "h1"))
-        assert running.ask("status")["alerts"] == {}
+        until(lambda: running.ask("status")["alerts"] == {})
+        assert "Domain not found" not in running.log()
     for name, host in ("far", h2), ("near", h1):
         domain = host.ready().lookupByName(name)
         assert f"{name}.data" in domain.XMLDesc()

@@ -49,6 +49,8 @@ async def _clear(site: Site, name: str, home: Link, link: Link, copy: Domain, bo
     own, stored = await home.ask(calls.find, name, copy.uuid), books.stored.get(name)
     if own is None or stored is None or (stored.host, stored.uuid) != (home.id, copy.uuid):
         return ""
+    if await link.ask(calls.find, copy.name, copy.uuid) is None:
+        return ""  # The look that showed it is older than its removal.
     if own.phase is not Phase.RUNNING and link.id not in stored.left:
         return "start the right one, or `virsh undefine --keep-nvram --keep-tpm` the other"
     if copy.autostart:
