@@ -77,7 +77,7 @@ class Roster(abc.ABC):
         So does what `occupy` said, unless a description that is newer says something else.
         """
         hosts = distinct(hosts, "host")
-        self.check_resources(hosts)
+        self._check_resources(hosts)
         self._resources.update(*(host.resources for host in hosts))
         for host in hosts:
             if (book := self.hosts.get(host.id)) is None:
@@ -190,7 +190,7 @@ class Roster(abc.ABC):
         for vm in dict.fromkeys(stray.vm for stray in (*old.strays, *new.strays)):
             self._strayed(vm)
 
-    def check_resources(self, hosts: Iterable[Host]) -> None:
+    def _check_resources(self, hosts: Iterable[Host]) -> None:
         names = self._resources.union(*(host.resources for host in hosts))
         if len(names) > MAX_RESOURCE_NAMES:
             raise InputError(
