@@ -36,6 +36,7 @@ from vmplan import (
     Outcome,
     Plan,
     Reason,
+    Unmanaged,
 )
 from vmplan.console.output import print_json
 from vmplan.state.recount import mismatches
@@ -354,6 +355,16 @@ async def test_a_mock_for_a_driver_can_be_fenced():
         await c.fence("h1")
         await c.idle()
         assert homes(c) == {"a": "h2"}
+
+
+async def test_a_fence_that_is_refused_does_not_decommission_a_host_with_only_a_stray():
+    driver = FakeDriver()
+    driver.no_fence = "the cloud recovers them itself"
+    async with cloud(driver, TWO) as c:
+        await c.sync(map(host, TWO), unmanaged={"h1": [Unmanaged("unreadable", {})]})
+        with pytest.raises(InputError, match="h1 cannot be fenced"):
+            await c.decommission("h1", fenced=True)
+        assert list(c.host("h1").unmanaged) == ["unreadable"]
 
 
 async def test_a_fence_is_refused_whole_where_the_driver_cannot_restart_vms():

@@ -142,7 +142,7 @@ def decommission(state: State, host: str, fenced: bool, now: float) -> None:
             raise InputError(f"{host} still has {some(vms)}; drain it. {otherwise}")
     elif any(action.source for action in sent):
         raise InputError(_unsettled(state, host))
-    if book.residents or sent:
+    if book.residents or book.standing.strays or sent:
         fence(state, host, now)
     for record in _touching(state, host):
         state.ledger.cancel(record.action.id, now, f"{host} was decommissioned")
