@@ -10,18 +10,18 @@ from vmplan.cluster.columns import HostColumns
 from vmplan.cluster.facts import Facts, Unmanaged
 from vmplan.cluster.group import Group
 from vmplan.cluster.host import Host
+from vmplan.cluster.host_status import HostState
 from vmplan.cluster.record import VMState
-from vmplan.cluster.standing import HostState
 from vmplan.cluster.tuning import Tuning
 from vmplan.cluster.vm import VM
+from vmplan.cluster.wakeups import Window
 from vmplan.errors import ActionFailed, Closed, DatabaseInUse, InputError, StoreError, VmplanError
 from vmplan.plan.action import Action, Operation, Outcome
 from vmplan.plan.limits import Limits
 from vmplan.plan.plans import PlanState
 from vmplan.plan.states import ActionRecord, ActionState
 from vmplan.plan.submission import Plan, Reason, Receipt, Refusal
-from vmplan.planners.rebalance_settings import Rebalancing
-from vmplan.planners.window import Window
+from vmplan.planners.rebalance.settings import Rebalancing
 from vmplan.tenants.application import Application, ApplicationState, Gang, TaskGroup
 from vmplan.tenants.queues import Queue, Quota
 
@@ -31,10 +31,10 @@ if TYPE_CHECKING:
     from vmplan.runtime.driver import Driver
     from vmplan.runtime.executor import Executor
     from vmplan.simulation.preview import preview_drain
-    from vmplan.state.events import Event
-    from vmplan.state.explain import Explanation
-    from vmplan.state.look import Synced
-    from vmplan.state.status import Status
+    from vmplan.state.queries.events import Event
+    from vmplan.state.queries.explain import Explanation
+    from vmplan.state.queries.status import Status
+    from vmplan.state.sync.report import Synced
 else:
     # Loaded on first use: no embedder pays for rich, and no console command for the runtime.
     _LAZY = {
@@ -43,10 +43,10 @@ else:
         "Driver": "runtime.driver",
         "Executor": "runtime.executor",
         "preview_drain": "simulation.preview",
-        "Event": "state.events",
-        "Explanation": "state.explain",
-        "Status": "state.status",
-        "Synced": "state.look",
+        "Event": "state.queries.events",
+        "Explanation": "state.queries.explain",
+        "Status": "state.queries.status",
+        "Synced": "state.sync.report",
     }
 
     def __getattr__(name):

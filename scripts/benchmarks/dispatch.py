@@ -8,7 +8,7 @@ from benchmarks.durable import IN_FLIGHT
 from benchmarks.trial import Figures, require
 from benchmarks.workload import deploys
 from vmplan import Limits, Outcome, Plan
-from vmplan.state.mirror import Mirror
+from vmplan.state.persistence.mirror import Mirror
 from vmplan.state.state import Settings
 
 
@@ -21,7 +21,7 @@ def passes(waiting: int, hosts: int, count: int) -> Figures:
     flying = deque(state.advance(0))
     require(len(flying) == hosts, "not every host is saturated")
     for _ in range(count):
-        mirror.drain()
+        mirror.flush()
         ended = [flying.popleft() for _ in range(IN_FLIGHT)]
         began = time.process_time()
         for action in ended:

@@ -8,7 +8,7 @@ import numpy as np
 from benchmarks.trial import Figures, require
 from benchmarks.workload import fleet
 from vmplan import VM, Host, Window
-from vmplan.planners.placement import Placement
+from vmplan.planners.planner import Planner
 from vmplan.state import cycle
 from vmplan.state.state import Settings, State
 
@@ -20,7 +20,7 @@ def planner(count: int, mix: str) -> Figures:
     state.add_hosts(hosts)
     state.request(vms, 0)
     began = time.process_time()
-    choices = Placement().choices(cycle.begin(state, 0), 0)
+    choices = Planner().choices(cycle.begin(state, 0), 0)
     placed = {choice.record.vm.id: choice.host for choice in choices}
     seconds = time.process_time() - began
     check(hosts, vms, placed)

@@ -9,8 +9,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from vmplan.cluster import grammar
-from vmplan.cluster.expressions import MAX_SCORE, Attribute, rank, requirement
+from vmplan.cluster.rules import grammar
+from vmplan.cluster.rules.expressions import MAX_SCORE, Attribute, rank, requirement
 from vmplan.errors import InputError
 
 RECORDED = Path(__file__).parents[3] / "shared" / "opennebula"
@@ -247,8 +247,8 @@ SUMS = st.recursive(
 def test_a_requirement_agrees_with_a_test_of_each_host(condition):
     text, holds = condition
     assert requirement(text).test(COLUMNS.get, len(ROWS)).tolist() == list(map(holds, ROWS))
-    doubted = requirement(text).test(COLUMNS.get, len(ROWS), unknown=["B"])
-    for row in itertools.compress(ROWS, ~doubted):
+    to_recheck = requirement(text).test(COLUMNS.get, len(ROWS), unknown=["B"])
+    for row in itertools.compress(ROWS, ~to_recheck):
         assert not any(holds({**row, "B": value}) for value in [None, *range(-2, 4)])
 
 

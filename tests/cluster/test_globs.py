@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from vmplan.cluster.globs import MAX_PATTERN, escape, glob, wildcard
+from vmplan.cluster.rules.globs import MAX_PATTERN, escape, glob, wildcard
 from vmplan.errors import InputError
 
 

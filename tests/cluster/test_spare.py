@@ -1,7 +1,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from vmplan.cluster.spare import Spare
+from vmplan.cluster.snapshot_cache import SnapshotCache
 
 STEPS = st.tuples(st.sampled_from(["set", "drop", "spoil", "lend"]), st.sampled_from("abcdef"))
 
@@ -9,7 +9,7 @@ STEPS = st.tuples(st.sampled_from(["set", "drop", "spoil", "lend"]), st.sampled_
 @given(st.lists(STEPS, max_size=40))
 def test_a_loan_equals_the_source_and_stays_as_it_is_until_the_next(steps):
     source = dict.fromkeys("abc", -1)
-    spare = Spare(source)
+    spare = SnapshotCache(source)
     loan, expected = spare.lend(), dict(source)
     for number, (step, key) in enumerate([*steps, ("lend", "")]):
         if step == "lend":

@@ -6,7 +6,7 @@ from tests.console.cloud import ask, cloud
 from tests.stores.raw_sql import sql
 from vmplan import VM, Action, Controller, Executor, Host, InputError, Limits, Plan
 from vmplan.console.remote import send
-from vmplan.stores.visitor import Visitor
+from vmplan.stores.client import DatabaseClient
 from vmplan.testing import FakeDriver
 
 pytestmark = pytest.mark.real_time
@@ -216,7 +216,7 @@ async def test_commands_can_be_withdrawn_from_a_stalled_controller(db):
 async def test_a_field_that_the_controller_is_too_old_for_is_named(db):
     async with Controller.open(db, FakeDriver(), tick=0.02):
         with pytest.raises(InputError, match="too old to know 'hue'; upgrade it"):
-            await send(Visitor(db), "request", {"vms": [{"id": "a", "hue": 1}]}, 90)
+            await send(DatabaseClient(db), "request", {"vms": [{"id": "a", "hue": 1}]}, 90)
 
 
 @pytest.mark.parametrize(

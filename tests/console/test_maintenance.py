@@ -148,7 +148,7 @@ async def test_following_waits_for_room_that_is_about_to_come_free(db, monkeypat
 @pytest.mark.parametrize("end", ["called off", "no controller is running"])
 async def test_following_ends_with_1_when_nobody_drains_any_more(db, end, monkeypatch):
     driver, live = FakeDriver(None), maintenance._live_replica
-    monkeypatch.setattr(maintenance, "_live_replica", lambda visitor, wait: live(visitor, 0.01))
+    monkeypatch.setattr(maintenance, "_live_replica", lambda client, wait: live(client, 0.01))
     async with fleet(db, driver) as controller:
         following = asyncio.create_task(tell("drain", "h1", "--follow"))
         await until(lambda: driver.sent)

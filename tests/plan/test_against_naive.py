@@ -15,9 +15,9 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, ru
 
 from tests.plan.naive_executor import LIVE, NaiveExecutor
 from vmplan import Action, Limits, Outcome, Plan
-from vmplan.state.mirror import Mirror
+from vmplan.state.persistence.mirror import Mirror
+from vmplan.state.persistence.tables import ACTIONS, HISTORY, LIVE_TABLES
 from vmplan.state.state import Settings
-from vmplan.state.tables import ACTIONS, HISTORY, LIVE_TABLES
 
 HOSTS = ["h1", "h2", "h3", "h4"]
 CLUSTERS = ["east", "west"]
@@ -199,7 +199,7 @@ class Lockstep(RuleBasedStateMachine):
 
         sent = [action.id for action in self.state.advance(self.now)]
         self.sent += [self.state.ledger.records[action_id] for action_id in sent]
-        self.write(self.mirror.drain())
+        self.write(self.mirror.flush())
 
         # Rule 10 leaves a choice between migrations of one age, so that choice is taken over.
         keepers = {key for key, row in self.tables[ACTIONS].items() if row[-2]}
@@ -261,7 +261,7 @@ class Lockstep(RuleBasedStateMachine):
     def the_rows_rebuild_what_is_in_memory(self):
         mirror = self.rebuilt()
         assert snapshot(mirror.state) == snapshot(self.state)
-        assert not mirror.drain()
+        assert not mirror.flush()
 
     def teardown(self):
         if not hasattr(self, "naive") or sys.exception():

@@ -5,9 +5,9 @@ import sys
 import pytest
 
 from vmplan import Action, Limits, Outcome, Plan
-from vmplan.state.mirror import Mirror
+from vmplan.state.persistence.mirror import Mirror
+from vmplan.state.persistence.tables import HISTORY, LIVE_TABLES
 from vmplan.state.state import Settings
-from vmplan.state.tables import HISTORY, LIVE_TABLES
 
 pytestmark = pytest.mark.rule(12)
 
@@ -53,7 +53,7 @@ def cost_of_twenty_completions(limits, action, waiting):
     state = mirror.state
     state.submit(Plan(map(action, range(waiting))), 0)
     sent = state.advance(0)
-    mirror.drain()
+    mirror.flush()
 
     def complete():
         for now in range(20):
@@ -61,7 +61,7 @@ def cost_of_twenty_completions(limits, action, waiting):
             state.submit(Plan([Action.deploy(f"new{now}", host="h", priority=-1)]), now)
             state.tick(now)
             sent.extend(state.advance(now))
-            mirror.drain()
+            mirror.flush()
 
     return lines_run(complete)
 

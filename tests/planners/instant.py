@@ -2,7 +2,7 @@
 
 from tests.runtime.small_cloud import host
 from vmplan import Limits, Outcome, Window
-from vmplan.planners.placement import Placement
+from vmplan.planners.planner import Planner
 from vmplan.state import cycle
 from vmplan.state.state import Settings, State
 
@@ -20,8 +20,8 @@ def run(state, policy="spread"):
     """Run cycles until one starts nothing. Returns the actions that were sent."""
     sent = []
     for _ in range(20):
-        if view := cycle.begin(state, 0):
-            cycle.admit(state, list(Placement(policy).choices(view, 0)), 0)
+        if snapshot := cycle.begin(state, 0):
+            cycle.admit(state, list(Planner(policy).choices(snapshot, 0)), 0)
         count = len(sent)
         while actions := state.advance(0):
             sent += actions

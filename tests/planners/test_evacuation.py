@@ -24,13 +24,13 @@ def crowded(seed):
     return hosts, running
 
 
-def legal(hosts, vms, homes, mover, target):
+def legal(hosts, vms, homes, search, target):
     there = [other for other in vms if homes[other.id] == target]
     return (
-        mover.movable
-        and target not in ("h0", homes[mover.id])
-        and sum(other.resources["memory"] for other in [*there, mover]) <= hosts[target]
-        and not any(o.id in mover.conflicts or mover.id in o.conflicts for o in there)
+        search.movable
+        and target not in ("h0", homes[search.id])
+        and sum(other.resources["memory"] for other in [*there, search]) <= hosts[target]
+        and not any(o.id in search.conflicts or search.id in o.conflicts for o in there)
     )
 
 
@@ -43,9 +43,9 @@ def fewest_moves(hosts, running, most):
         if not (left := list(now.values()).count("h0")):
             return moves
         movers = [vm for vm in vms if moves + left + (now[vm.id] != "h0") <= limit]
-        for mover in movers:
-            for target in [host for host in hosts if legal(hosts, vms, now, mover, host)]:
-                if (key := tuple((after := now | {mover.id: target}).values())) not in seen:
+        for search in movers:
+            for target in [host for host in hosts if legal(hosts, vms, now, search, host)]:
+                if (key := tuple((after := now | {search.id: target}).values())) not in seen:
                     seen.add(key)
                     queue.append((after, moves + 1))
     return None

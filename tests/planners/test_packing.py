@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from vmplan.planners.packing import pack, pack_sparingly
+from vmplan.planners.placement.packing import pack, pack_sparingly
 
 HUAWEI = Path(__file__).parents[3] / "shared" / "data" / "huawei"
 BOUNDS = {1: 696, 2: 664, 3: 761, 4: 727, 5: 987}

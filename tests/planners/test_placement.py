@@ -6,7 +6,7 @@ import pytest
 
 from vmplan import VM, Host, Tuning, Window
 from vmplan.planners.diagnosis import no_host
-from vmplan.planners.placement import Placement
+from vmplan.planners.planner import Planner
 from vmplan.state.state import Settings, State
 
 THREE = [Host(f"h{i}", {"cpu": 4, "memory": 4, "disk": 4}) for i in (3, 2, 1)]
@@ -26,7 +26,7 @@ def inventory_of(hosts, vms, **running):
 
 
 def choose(inventory, *settings):
-    return list(Placement(*settings).choices(inventory.view(), 0))
+    return list(Planner(*settings).choices(inventory.snapshot(), 0))
 
 
 def hosts_chosen(inventory, *settings):
@@ -162,5 +162,5 @@ def test_a_filter_that_rejects_every_host_is_named():
 )
 def test_the_diagnosis_names_the_nearest_host_and_each_shortfall(vm, expected):
     inventory = inventory_of(THREE, [vm], h1=[VM("old", {"memory": 3})])
-    causes = no_host(inventory.view(), inventory.vms["v"], Tuning(), 0)
+    causes = no_host(inventory.snapshot(), inventory.vms["v"], Tuning(), 0)
     assert [cause.message for cause in causes] == expected

@@ -2,8 +2,8 @@ import pytest
 
 from vmplan import VM, Group, Host, InputError, Limits, Rebalancing
 from vmplan.cluster.inventory import Inventory
-from vmplan.planners.placement import Placement
-from vmplan.planners.rebalancing import rebalance
+from vmplan.planners.planner import Planner
+from vmplan.planners.rebalance.planner import rebalance
 
 
 def vm(name, size=1, **options):
@@ -23,7 +23,7 @@ def cluster(size=10, **running):
 
 
 def plan(inventory, settings=None, **options):
-    return rebalance(inventory.view(), "default", Rebalancing(**settings or {}), **options)
+    return rebalance(inventory.snapshot(), "default", Rebalancing(**settings or {}), **options)
 
 
 def moves(preview):
@@ -91,7 +91,7 @@ def test_packing_moves_a_bystander_and_the_arrival_follows_it():
 
 def test_the_goal_follows_the_policy():
     inventory = cluster(h1=some("a", 2), h2=some("b", 1))
-    assert moves(plan(inventory, placement=Placement("pack"))) == [("b0", "h1")]
+    assert moves(plan(inventory, planner=Planner("pack"))) == [("b0", "h1")]
 
 
 @pytest.mark.parametrize("goal", ["spread", "pack"])
@@ -142,7 +142,7 @@ def test_a_vm_stays_while_it_cools_down():
 def test_nothing_moves_to_a_cordoned_host_another_cluster_or_reserved_room():
     inventory = cluster(h1=some("a", 4, 2), h2=[], h3=[])
     inventory.add_hosts([Host("far", {"memory": 10}, cluster="west")])
-    inventory.restand("h2", hold="cordoned")
+    inventory.set_status("h2", hold="cordoned")
     inventory.request([vm("awaited", 8)], 0)
     inventory.put(inventory.vms["awaited"]._replace(reserved="h3", reserved_until=100))
     preview = plan(inventory)
@@ -150,8 +150,8 @@ def test_nothing_moves_to_a_cordoned_host_another_cluster_or_reserved_room():
 
 
 def test_the_embedders_filters_hold():
-    placement = Placement(filters=(lambda vm, hosts: [host != "h2" for host in hosts.ids],))
-    assert loads(plan(cluster(h1=some("a", 6), h2=[], h3=[]), placement=placement)) == [30, 0, 30]
+    planner = Planner(filters=(lambda vm, hosts: [host != "h2" for host in hosts.ids],))
+    assert loads(plan(cluster(h1=some("a", 6), h2=[], h3=[]), planner=planner)) == [30, 0, 30]
 
 
 def test_usage_moves_the_busy_vm_and_the_allocation_stands_in_where_none_is_reported():
@@ -173,7 +173,7 @@ def test_packing_by_usage_overloads_no_overcommitted_host():
 
 def test_an_unknown_cluster_and_weights_that_no_host_has_are_refused():
     with pytest.raises(InputError, match="unknown cluster 'east'; known clusters: default"):
-        rebalance(cluster(h1=[]).view(), "east", Rebalancing())
+        rebalance(cluster(h1=[]).snapshot(), "east", Rebalancing())
     with pytest.raises(InputError, match="has a resource of the weights: memroy"):
         plan(cluster(h1=[]), {"weights": {"memroy": 1}})
 
@@ -183,7 +183,7 @@ def test_an_unknown_cluster_and_weights_that_no_host_has_are_refused():
 def test_a_cluster_without_vms_resources_or_open_hosts_needs_no_moves(goal, load):
     bare, closed = Inventory(), cluster(h1=some("a", 3))
     bare.add_hosts([Host("h1", {}), Host("h2", {})])
-    closed.restand("h1", hold="cordoned")
+    closed.set_status("h1", hold="cordoned")
     for inventory in bare, closed, cluster(h1=[], h2=[]):
         assert plan(inventory, {"goal": goal, "load": load}).moves == []
 

@@ -6,7 +6,7 @@ from collections import Counter
 import pytest
 
 from vmplan import VM, Group, Host, Limits, Outcome, Rebalancing, Window
-from vmplan.planners.rebalancing import rebalance
+from vmplan.planners.rebalance.planner import rebalance
 from vmplan.state.state import Settings, State
 
 SEEDS = [0, 30]
@@ -53,14 +53,14 @@ def random_case(seed):
         state.adopt([vm], min(draw.choice(hosts).id, draw.choice(hosts).id), 0)
         usage[vm.id] = (("cpu", draw.randint(0, 1000 * vm.resources["cpu"])),)
     if draw.random() < 0.2:
-        state.inventory.restand(hosts[-1].id, hold="cordoned")
+        state.inventory.set_status(hosts[-1].id, hold="cordoned")
     settings = Rebalancing(
         goal=draw.choice(["spread", "pack"]),
         tolerance=draw.choice([0, 0.1]),
         load=draw.choice(["allocation", "usage"]),
         weights=draw.choice([None, {"cpu": 1}]),
     )
-    return state, lambda: rebalance(state.inventory.view(), "default", settings, usage=usage)
+    return state, lambda: rebalance(state.inventory.snapshot(), "default", settings, usage=usage)
 
 
 def check_arrival(inventory, places, name, target):
@@ -68,7 +68,7 @@ def check_arrival(inventory, places, name, target):
     vms = {name: record.vm for name, record in inventory.vms.items()}
     vm, book = vms[name], inventory.hosts[target]
     assert vm.movable
-    assert not book.standing.closed
+    assert not book.status.unschedulable
     assert not vm.requires or book.host.labels["rack"] == "r0"
     there = [vms[other] for other, hosts in places.items() if target in hosts]
     used = sum((Counter(other.resources) for other in there), Counter())

@@ -1,6 +1,6 @@
 from vmplan import VM, Host, Window
-from vmplan.cluster.rules import Rules
-from vmplan.planners.placement import Placement
+from vmplan.cluster.rules.ruleset import Rules
+from vmplan.planners.planner import Planner
 from vmplan.state import cycle, maintenance
 from vmplan.state.state import Settings, State
 
@@ -14,6 +14,6 @@ def test_a_search_asks_seldom_the_rules_of_a_vm_that_is_tied_to_thousands(monkey
     maintenance.drain(state, "h0", 0)
     asked, checks = [], Rules.checks
     monkeypatch.setattr(Rules, "checks", lambda s, r, *m: asked.append(r.vm.id) or checks(s, r, *m))
-    choices = list(Placement().choices(cycle.begin(state, 0), 0))
+    choices = list(Planner().choices(cycle.begin(state, 0), 0))
     assert not any(choice.moves for choice in choices)
     assert 0 < asked.count("a") < 600

@@ -17,7 +17,7 @@ from vmplan import (
     Queue,
     StoreError,
 )
-from vmplan.planners.placement import Placement
+from vmplan.planners.planner import Planner
 from vmplan.stores.lease import Lease
 from vmplan.testing import FakeDriver, MemoryStore
 
@@ -121,14 +121,14 @@ async def test_a_victim_whose_poweroff_ends_after_its_deadline_is_not_left_off()
 
 
 async def test_a_fault_in_a_planner_is_shown_and_stops_no_action(monkeypatch, caplog):
-    def broken(self, view, now):
+    def broken(self, snapshot, now):
         yield 1 / 0
 
     async with cloud(FakeDriver(5), {"h1": 8}) as c:
         await c.request([vm("a"), vm("b")])
         await settle()
         with monkeypatch.context() as patch:
-            patch.setattr(Placement, "choices", broken)
+            patch.setattr(Planner, "choices", broken)
             await c.request([vm("c")])
             assert (await c.wait_for("b")).state == "running"
             assert "ZeroDivisionError" in c.status().alerts["scheduler"]

@@ -9,7 +9,7 @@ import pytest
 
 from tests.runtime.small_cloud import cloud
 from vmplan import VM, Application, Group, Host
-from vmplan.cluster.roster import MAX_RESOURCE_NAMES
+from vmplan.cluster.host_registry import MAX_RESOURCE_NAMES
 from vmplan.testing import FakeDriver
 
 SEEDS = 6

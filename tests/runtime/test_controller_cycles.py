@@ -19,7 +19,7 @@ from tests.runtime.small_cloud import (
     where,
 )
 from vmplan import Action, Closed, Limits, Plan, StoreError, Window
-from vmplan.planners.placement import Placement
+from vmplan.planners.planner import Planner
 from vmplan.testing import FakeDriver
 
 either_timer = pytest.mark.parametrize("tick", [1.0, None])
@@ -28,14 +28,14 @@ either_timer = pytest.mark.parametrize("tick", [1.0, None])
 @pytest.fixture
 def cycles(monkeypatch):
     """The time of each cycle, even of one that has nothing to ask a filter about."""
-    times, choices = [], Placement.choices
+    times, choices = [], Planner.choices
 
-    def counted(self, view, now):
+    def counted(self, snapshot, now):
         times.append(now)
         assert len(times) < 1000, "the controller spins"
-        return choices(self, view, now)
+        return choices(self, snapshot, now)
 
-    monkeypatch.setattr(Placement, "choices", counted)
+    monkeypatch.setattr(Planner, "choices", counted)
     return times
 
 

@@ -39,8 +39,8 @@ from vmplan import (
     Unmanaged,
 )
 from vmplan.console.output import print_json
-from vmplan.state.recount import mismatches
-from vmplan.state.tables import VM_DATA
+from vmplan.state.persistence.tables import VM_DATA
+from vmplan.state.queries.recount import mismatches
 from vmplan.testing import FakeDriver, MemoryStore
 
 TWO = {"h1": 8, "h2": 8}

@@ -5,7 +5,7 @@ import pytest
 from tests.planners import instant
 from tests.runtime.small_cloud import books, cloud, homes, host, sent, settle, until, vm, where
 from vmplan import Action, InputError, Plan
-from vmplan.planners.placement import Placement
+from vmplan.planners.planner import Planner
 from vmplan.state import cycle, maintenance
 from vmplan.testing import FakeDriver, MemoryStore
 
@@ -119,7 +119,7 @@ async def test_a_host_that_has_vms_is_decommissioned_only_if_it_is_fenced():
 def test_a_vm_whose_host_is_removed_while_a_cycle_chooses_it_is_planned_again_at_once():
     state = instant.state_of(TWO, [])
     state.request([vm("a")], 0)
-    choices = list(Placement().choices(cycle.begin(state, 0), 0))
+    choices = list(Planner().choices(cycle.begin(state, 0), 0))
     maintenance.decommission(state, choices[0].host, False, 0)
     cycle.admit(state, choices, 0)
     assert (state.advance(0), state.cadence.urgent) == ([], True)

@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 
 from vmplan import Executor
-from vmplan.state.tables import ACTIONS
-from vmplan.stores.visitor import Visitor
+from vmplan.state.persistence.tables import ACTIONS
+from vmplan.stores.client import DatabaseClient
 from vmplan.testing import FakeDriver
 
 VICTIM = Path(__file__).with_name("executor_victim.py")
@@ -45,7 +45,7 @@ async def test_no_acknowledged_action_is_lost_and_none_runs_twice(tmp_path):
         heard, status = live(tmp_path, life, place, dice.randint(1, 5))
         acknowledged += heard
         assert status == -signal.SIGKILL
-        assert (await Visitor(tmp_path / "db").snapshot()).rows[ACTIONS], "killed mid-plan"
+        assert (await DatabaseClient(tmp_path / "db").snapshot()).rows[ACTIONS], "killed mid-plan"
     heard, status = live(tmp_path, "last", "nowhere", 0)
     acknowledged += heard
     assert status == 0

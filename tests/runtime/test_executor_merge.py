@@ -167,10 +167,10 @@ async def test_of_many_submissions_for_one_vm_at_the_same_moment_one_is_accepted
 async def test_an_optimisation_plan_starts_by_itself_apart_from_the_placement_plan():
     driver = FakeDriver(None)
     async with executor_on(driver) as executor:
-        placement = await executor.submit(deploys(a="h1"))
+        planner = await executor.submit(deploys(a="h1"))
         optimisation = await executor.submit(moves("b"))
         await settle()
-    assert optimisation.plan != placement.plan
+    assert optimisation.plan != planner.plan
     assert vms(driver.sent) == ["a", "b"]
 
 

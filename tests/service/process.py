@@ -9,7 +9,7 @@ import time
 
 from tests.console.cloud import vmplan
 from vmplan.console.remote import send
-from vmplan.stores.visitor import Visitor
+from vmplan.stores.client import DatabaseClient
 
 
 def until(condition, seconds=90):
@@ -71,7 +71,7 @@ class Service:
 
     def host(self, kind, host):
         """Cordon, drain, undrain or fence it."""
-        answer = asyncio.run(send(Visitor(self.database), kind, {"host": host}, 90))
+        answer = asyncio.run(send(DatabaseClient(self.database), kind, {"host": host}, 90))
         assert answer["ok"], answer
 
     def where(self, vm):

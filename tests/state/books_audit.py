@@ -9,9 +9,9 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant
 from tests.state import rule_checker
 from tests.state.fleet_model import ARRIVALS, RESOURCES, capacity, total
 from vmplan import Operation, Tuning, Window
-from vmplan.cluster.census import Layer
-from vmplan.cluster.tagging import BESIDE, CONFLICTS, GROUP, MATCHED, REPLACES
-from vmplan.state.mirror import Mirror
+from vmplan.cluster.rules.affinity_index import Layer
+from vmplan.cluster.rules.terms import BESIDE, CONFLICTS, GROUP, MATCHED, REPLACES
+from vmplan.state.persistence.mirror import Mirror
 
 HOSTS = ["h0", "h1", "h2", "h3"]
 WINDOW = Window(count=2, age=3, retry=8)
@@ -100,8 +100,9 @@ class Audit(RuleBasedStateMachine):
         cadence, name = self.state.cadence, record.vm.id
         if self.choices is None and not cadence.urgent and record.retry_at <= self.now:
             for host, book in self.state.inventory.hosts.items():
-                held = book.standing.resting_until or set(book.reservations) - {name}
-                if not held and self.welcome(name, host):
+                held = book.status.resting_until or set(book.reservations) - {name}
+                at_home = record.last_cluster in (None, book.host.cluster)
+                if at_home and not held and self.welcome(name, host):
                     soon = max(record.requested_at + WINDOW.age, self.now + 1)
                     assert cadence.due_at <= soon, f"{name} could go to {host}"
 
@@ -124,23 +125,23 @@ class Audit(RuleBasedStateMachine):
 
     @invariant()
     def the_census_equals_a_recount(self):
-        census, fleet = self.state.inventory.census, self.fleet
+        affinity, fleet = self.state.inventory.affinity, self.fleet
         known = [fleet.vms[name] for name in self.state.inventory.vms]
-        wearers = defaultdict(set)
+        members = defaultdict(set)
         for vm in known:
             for pattern in (*vm.conflicts, *vm.replaces, *vm.beside):
                 for other in (o for o in known if fnmatchcase(o.id, pattern)):
-                    wearers[MATCHED, pattern].add(other.id)
-            for tag in (
+                    members[MATCHED, pattern].add(other.id)
+            for term in (
                 *((CONFLICTS["conflicts" not in vm.soft], pattern) for pattern in vm.conflicts),
                 *((BESIDE["beside" not in vm.soft], leader) for leader in vm.beside),
                 *((REPLACES, pattern) for pattern in vm.replaces),
                 *((GROUP, group.name) for group in vm.groups),
                 *((GROUP, group.name, group.domain) for group in vm.groups if group.domain),
             ):
-                wearers[tag].add(vm.id)
-        assert {(t, n) for n in census.tags for t in census.tags[n]} == {
-            (tag, name) for tag in wearers for name in wearers[tag]
+                members[term].add(vm.id)
+        assert {(t, n) for n in affinity.terms for t in affinity.terms[n]} == {
+            (term, name) for term in members for name in members[term]
         }
         final = fleet.final(record.action for record in self.actions)
         layers = {
@@ -149,10 +150,12 @@ class Audit(RuleBasedStateMachine):
             Layer.FINAL: final.items(),
             Layer.STAYING: [(n, host) for n, host in final.items() if n in fleet.on(host)],
         }
-        for tag, names in wearers.items():
-            assert set(census.wearers(tag)) == names
+        for term, names in members.items():
+            assert set(affinity.members(term)) == names
             for layer, pairs in layers.items():
-                assert census.others(tag, layer, "") == Counter(h for n, h in pairs if n in names)
+                assert affinity.others(term, layer, "") == Counter(
+                    h for n, h in pairs if n in names
+                )
 
     @invariant()
     def the_rows_give_back_what_is_in_memory(self):
@@ -161,10 +164,10 @@ class Audit(RuleBasedStateMachine):
         assert twin.inventory.vms == self.state.inventory.vms
         assert twin.ledger.records == self.state.ledger.records
         assert twin.ledger.next_id == self.state.ledger.next_id
-        assert twin.inventory.census.routes == self.state.inventory.census.routes
+        assert twin.inventory.affinity.routes == self.state.inventory.affinity.routes
         assert twin.inventory.hosts.keys() == self.fleet.hosts.keys()
         for host, book in twin.inventory.hosts.items():
-            assert book.standing == self.state.inventory.hosts[host].standing
+            assert book.status == self.state.inventory.hosts[host].status
             assert book.reservations == self.state.inventory.hosts[host].reservations
             assert book.host == self.fleet.hosts[host]
             assert book.dependent == self.state.inventory.hosts[host].dependent

@@ -14,10 +14,10 @@ from hypothesis.stateful import precondition, rule
 from tests.state.books_audit import HOSTS, TUNING, WINDOW, Audit
 from tests.state.fleet_model import ARRIVALS, VMS, Fleet
 from vmplan import Action, Host, InputError, Limits, Operation, Outcome, Plan
-from vmplan.planners.placement import Placement
+from vmplan.planners.planner import Planner
 from vmplan.state import cycle
+from vmplan.state.persistence.tables import HISTORY, LIVE_TABLES
 from vmplan.state.state import Settings
-from vmplan.state.tables import HISTORY, LIVE_TABLES
 
 picks = st.integers(0, 23)
 host_ids = st.sampled_from(HOSTS)
@@ -39,7 +39,7 @@ class Steps(Audit):
         self.prompt = prompt
         limits = Limits(per_host=per_host, timeout=10, manual=["default"], approval_timeout=30)
         self.settings = Settings(limits, WINDOW, TUNING, policy)
-        self.placement = Placement(policy, tuning=TUNING)
+        self.planner = Planner(policy, tuning=TUNING)
         self.tables = {table: {} for table in (*LIVE_TABLES, HISTORY)}
         self.now, self.fleet = 0, Fleet()
         self.wanted, self.released = set(), set()
@@ -51,7 +51,7 @@ class Steps(Audit):
         for action in self.state.advance(self.now):
             assert action.vm not in self.released or action.operation is Operation.TERMINATE
             self.fleet.send(action, [record.action for record in self.actions])
-        changes = self.mirror.drain()
+        changes = self.mirror.flush()
         for table, keys in changes.delete.items():
             for key in keys:
                 self.tables[table].pop(key, None)
@@ -147,8 +147,8 @@ class Steps(Audit):
         self.commit()
 
     def begin_cycle(self):
-        view = cycle.begin(self.state, self.now)
-        self.choices = list(self.placement.choices(view, self.now)) if view else []
+        snapshot = cycle.begin(self.state, self.now)
+        self.choices = list(self.planner.choices(snapshot, self.now)) if snapshot else []
         if self.prompt or not self.choices:
             self.admit(len(self.choices), fresh=True)
 

@@ -13,9 +13,10 @@ from tests.state.books_audit import HOSTS
 from tests.state.books_steps import Steps, host_ids, pick, picks
 from tests.state.fleet_model import VMS
 from vmplan import Group, InputError
-from vmplan.state import cycle, describing, maintenance, sync
-from vmplan.state.explain import explain
-from vmplan.state.look import Look
+from vmplan.state import cycle, describing, maintenance
+from vmplan.state.queries.explain import explain
+from vmplan.state.sync import hosts as sync
+from vmplan.state.sync.report import InventoryReport
 
 RULES = [
     {},
@@ -166,7 +167,7 @@ class Rules(Steps):
         for name, host in seen.items():
             if host != away:
                 (off if records[name].state == "off" else running)[host].append(fleet.vms[name])
-        look = Look.of(hosts, self.now, running=running, off=off)
+        look = InventoryReport.of(hosts, self.now, running=running, off=off)
         sync.sync(self.state, look, self.now)
         fleet.lost = {away} & fleet.hosts.keys()
         self.commit()
@@ -182,10 +183,10 @@ class Rules(Steps):
         self.settle(rounds=6)
         assert not self.actions
         self.state.cadence.stirred = True
-        view = cycle.begin(self.state, self.now)
-        for choice in self.placement.choices(view, self.now) if view else ():
+        snapshot = cycle.begin(self.state, self.now)
+        for choice in self.planner.choices(snapshot, self.now) if snapshot else ():
             assert (choice.host, choice.moves) == (None, ())
-        cycle.end(self.state, view, self.now)
+        cycle.end(self.state, snapshot, self.now)
         fleet, inventory = self.fleet, self.state.inventory
         for name, record in inventory.vms.items():
             kinds = [reason.kind for reason in explain(self.state, name, self.now).reasons]
@@ -198,7 +199,7 @@ class Rules(Steps):
             assert not broken or (record.breach and "breach" in kinds)
             if (broken or fleet.holds.get(home) == "drain") and self.free_to_go(record):
                 for other in fleet.hosts.values():
-                    resting = inventory.hosts[other.id].standing.resting_until
+                    resting = inventory.hosts[other.id].status.resting_until
                     if other is not host and other.cluster == host.cluster and not resting:
                         assert not self.welcome(name, other.id), f"{name} could go to {other.id}"
         for host in inventory.draining:

@@ -14,7 +14,7 @@ import sys
 from pathlib import Path
 
 from vmplan import Action, DatabaseInUse, Executor, Limits, Outcome, Plan, StoreError
-from vmplan.state.tables import ACTIONS
+from vmplan.state.persistence.tables import ACTIONS
 from vmplan.stores.location import store_at
 
 LIMITS = Limits(per_host=2, probe_interval=0.05)

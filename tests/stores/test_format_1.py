@@ -15,10 +15,10 @@ from tests.stores.postgres_rig import Database
 from tests.stores.raw_sql import sql
 from tests.stores.sample_rows import owning
 from vmplan import Controller, InputError, Outcome, StoreError
-from vmplan.state.tables import HISTORY, SETTINGS
+from vmplan.state.persistence.tables import HISTORY, SETTINGS
 from vmplan.stores import postgres_schema, schema
+from vmplan.stores.client import DatabaseClient
 from vmplan.stores.location import is_postgres, store_at
-from vmplan.stores.visitor import Visitor
 from vmplan.testing import FakeDriver
 
 pytestmark = pytest.mark.real_time
@@ -62,7 +62,7 @@ def layout(location):
 
 
 async def found_in(location):
-    snapshot = await Visitor(location).snapshot(whole=True)
+    snapshot = await DatabaseClient(location).snapshot(whole=True)
     return snapshot.format, snapshot.rows
 
 
@@ -120,7 +120,7 @@ async def test_the_console_reads_and_queues_without_upgrading(old):
         result = await ask(*command, "--db", old)
         assert (result.exit_code, expected in result.output) == (0, True), result.output
     assert layout(old) == before
-    *_, (_, _, arguments, _, _) = await Visitor(old).commands()
+    *_, (_, _, arguments, _, _) = await DatabaseClient(old).commands()
     assert "data" not in arguments, "an owner of format 1 would refuse it"
 
 
@@ -145,7 +145,7 @@ async def test_a_copy_is_whole_and_retires_its_source_for_older_versions_too(old
 
 
 async def test_a_controller_takes_up_all_that_was_left(old):
-    stopped_at = (await Visitor(old).snapshot()).owner.seen_at
+    stopped_at = (await DatabaseClient(old).snapshot()).owner.seen_at
 
     class Driver(FakeDriver):
         async def probe(self, action):

@@ -12,9 +12,9 @@ from tests.console.cloud import ask
 from tests.runtime.executor_rig import deploys, vms
 from vmplan import Executor, InputError, StoreError
 from vmplan.service.watching import Gate
-from vmplan.state.lineage import Stale
+from vmplan.state.persistence.lineage import Stale
+from vmplan.stores.client import DatabaseClient
 from vmplan.stores.sqlite import SqliteStore
-from vmplan.stores.visitor import Visitor
 from vmplan.testing import FakeDriver
 
 pytestmark = pytest.mark.real_time
@@ -81,7 +81,7 @@ async def test_each_restore_of_a_backup_starts_paused_and_past_all_earlier_ids(
 ):
     original, backup = tmp_path / "original.db", tmp_path / "backup.db"
     await work(original, "a")
-    await Visitor(original).enqueue("resume", '{"cluster": null}', 0)
+    await DatabaseClient(original).enqueue("resume", '{"cluster": null}', 0)
     assert (await ask("backup", backup, "--db", original)).exit_code == 0
     went_on, saved = await work(original, "b"), backup.read_bytes()
     assert "starts paused" in (await ask("copy", backup, location)).output
@@ -169,6 +169,6 @@ async def test_the_look_at_the_header_leaves_an_owner_in_this_process_its_locks(
         "db.execute('PRAGMA user_version'); db.close()"
     )
     async with Executor.open(tmp_path / "db", FakeDriver()):
-        await Visitor(tmp_path / "db").commands()
+        await DatabaseClient(tmp_path / "db").commands()
         subprocess.run([sys.executable, "-IS", "-c", visit, tmp_path / "db"], check=True)
         assert (tmp_path / "db-wal").exists()

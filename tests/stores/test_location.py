@@ -5,13 +5,13 @@ from pathlib import Path
 import pytest
 
 from vmplan import InputError
+from vmplan.stores.client import DatabaseClient
 from vmplan.stores.location import store_at
-from vmplan.stores.visitor import Visitor
 
 SECRET = "hunter2"
 
 
-@pytest.mark.parametrize("reach", [store_at, Visitor])
+@pytest.mark.parametrize("reach", [store_at, DatabaseClient])
 @pytest.mark.parametrize(
     ("url", "name"),
     [
@@ -28,7 +28,7 @@ def test_a_url_is_named_without_its_password(reach, url, name):
     assert reach(url).name == name
 
 
-@pytest.mark.parametrize("reach", [store_at, Visitor])
+@pytest.mark.parametrize("reach", [store_at, DatabaseClient])
 @pytest.mark.parametrize(
     "location",
     [

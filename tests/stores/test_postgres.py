@@ -6,11 +6,18 @@ import pytest
 from tests.stores.postgres_rig import Database, control, relayed, until
 from tests.stores.sample_rows import keys, owning, row
 from vmplan import Action, DatabaseInUse, Executor, InputError, Plan, StoreError
-from vmplan.state.tables import ACTIONS, HISTORY, LIVE_TABLES, SETTINGS, Changes, HistoryQuery
+from vmplan.state.persistence.tables import (
+    ACTIONS,
+    HISTORY,
+    LIVE_TABLES,
+    SETTINGS,
+    Changes,
+    HistoryQuery,
+)
 from vmplan.stores import schema
+from vmplan.stores.client import DatabaseClient
 from vmplan.stores.location import store_at
 from vmplan.stores.postgres_schema import CLOCK
-from vmplan.stores.visitor import Visitor
 from vmplan.testing import FakeDriver
 
 pytestmark = [pytest.mark.postgres, pytest.mark.real_time]
@@ -44,8 +51,8 @@ async def test_a_second_owner_is_told_who_the_first_is_and_need_not_wait_once_it
     async with owning(store_at(postgres.url, lease=LONG)):
         with pytest.raises(DatabaseInUse, match=f"in use by pid {os.getpid()} on .*whose lease"):
             await store_at(postgres.url).acquire(0)
-        assert await Visitor(postgres.url).owned()
-    assert not await Visitor(postgres.url).owned()
+        assert await DatabaseClient(postgres.url).owned()
+    assert not await DatabaseClient(postgres.url).owned()
     async with owning(store_at(postgres.url)) as second:
         assert second.epoch == 2
 
@@ -69,7 +76,7 @@ async def test_a_deposed_owner_writes_nothing_and_does_not_end_its_successors_le
             with pytest.raises(DatabaseInUse, match="another process has taken it over"):
                 await old.commit(setting("old"), 1)
             await old.release()
-            assert await Visitor(postgres.url).owned()
+            assert await DatabaseClient(postgres.url).owned()
             assert (await new.load())[SETTINGS] == []
 
 
@@ -204,7 +211,7 @@ async def test_an_older_format_is_upgraded_whole_or_not_at_all(postgres, monkeyp
     with pytest.raises(StoreError, match="broken"):
         await create(postgres.url)
     monkeypatch.setattr(schema, "MIGRATIONS", [*known, upgrade])
-    assert (await Visitor(postgres.url).snapshot()).format == len(known)
+    assert (await DatabaseClient(postgres.url).snapshot()).format == len(known)
     await create(postgres.url)
     assert postgres.sql("SELECT format FROM vmplan.shards") == [(len(known) + 1,)]
     assert postgres.sql("SELECT actions.id, vm, epoch FROM actions, owner") == [(1, "a", 2)]

@@ -11,7 +11,14 @@ import pytest
 from tests.stores.raw_sql import sql
 from tests.stores.sample_rows import keys, owning, row
 from vmplan import Action, DatabaseInUse, Executor, InputError, Plan, StoreError
-from vmplan.state.tables import ACTIONS, COMMANDS, HISTORY, LIVE_TABLES, SETTINGS, Changes
+from vmplan.state.persistence.tables import (
+    ACTIONS,
+    COMMANDS,
+    HISTORY,
+    LIVE_TABLES,
+    SETTINGS,
+    Changes,
+)
 from vmplan.stores import schema
 from vmplan.stores.sqlite import SqliteStore
 from vmplan.testing import FakeDriver

@@ -15,16 +15,16 @@ from tests.stores.format_1 import populated
 from tests.stores.raw_sql import sql
 from tests.test_docs import blocks, page
 from vmplan import Action, Executor, InputError, Plan, StoreError
-from vmplan.state.tables import ACTIONS, COMMANDS, HISTORY
+from vmplan.state.persistence.tables import ACTIONS, COMMANDS, HISTORY
 from vmplan.stores import schema
-from vmplan.stores.visitor import Visitor
+from vmplan.stores.client import DatabaseClient
 from vmplan.testing import FakeDriver
 
 pytestmark = pytest.mark.real_time
 
 
 def whole(database):
-    return asyncio.run(Visitor(database).snapshot(whole=True))
+    return asyncio.run(DatabaseClient(database).snapshot(whole=True))
 
 
 @pytest.fixture
@@ -36,7 +36,7 @@ def test_a_copy_and_a_copy_back_hold_every_row_under_higher_epochs(source, locat
     before = whole(source)
     result = vmplan("copy", source, location)
     assert "hosts 5, VMs 6, open actions 4, ended actions 2" in result.output
-    assert asyncio.run(Visitor(location).enqueue("pause", "{}", 0)) == 3
+    assert asyncio.run(DatabaseClient(location).enqueue("pause", "{}", 0)) == 3
     there = whole(location)
     assert vmplan("copy", location, tmp_path / "back.db").exit_code == 0
     back = whole(tmp_path / "back.db")
@@ -83,7 +83,7 @@ async def test_a_backup_under_load_is_of_one_moment_and_private(location, tmp_pa
         for name in "abc":
             least = len(acknowledged) + 1
             assert (await ask("backup", folder / name, "--db", location)).exit_code == 0
-            rows = (await Visitor(folder / name).snapshot(whole=True)).rows
+            rows = (await DatabaseClient(folder / name).snapshot(whole=True)).rows
             ids = sorted([row[0] for row in rows[ACTIONS]] + [row[1] for row in rows[HISTORY]])
             assert ids == list(range(1, len(ids) + 1))
             assert len(ids) >= least
@@ -178,14 +178,14 @@ def test_the_manuals_commands_work(postgres, tmp_path, monkeypatch):
 
 
 def test_a_watcher_sits_out_an_outage(source, monkeypatch):
-    snapshot, looks = Visitor.snapshot, iter([None, StoreError("it is away"), None])
+    snapshot, looks = DatabaseClient.snapshot, iter([None, StoreError("it is away"), None])
 
-    async def unreliable(visitor):
+    async def unreliable(client):
         if error := next(looks, InputError("enough")):
             raise error
-        return await snapshot(visitor)
+        return await snapshot(client)
 
-    monkeypatch.setattr(Visitor, "snapshot", unreliable)
+    monkeypatch.setattr(DatabaseClient, "snapshot", unreliable)
     result = vmplan("status", "--db", source, "--watch", "--interval", 0.01, "--json")
     assert len(result.stdout.splitlines()) == 2
     assert result.stderr == "it is away; trying again\nError: enough\n"

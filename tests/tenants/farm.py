@@ -4,7 +4,7 @@ import contextlib
 
 from tests.runtime.small_cloud import cloud, vm
 from vmplan import Application, Gang
-from vmplan.state.recount import mismatches
+from vmplan.state.queries.recount import mismatches
 
 
 def memory(size):

@@ -6,7 +6,7 @@ import pytest
 from tests.runtime.small_cloud import now, settle, until, vm, where
 from tests.tenants.farm import farm, gang, member, members, memory, named, standing, used
 from vmplan import Action, Application, InputError, Plan, Queue, Quota
-from vmplan.state.tables import COMMANDS, Changes
+from vmplan.state.persistence.tables import COMMANDS, Changes
 from vmplan.testing import FakeDriver, MemoryStore
 
 

@@ -15,13 +15,13 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 from tests.tenants.totals import kept, limits, milli, path, payers, totals
 from tests.tenants.world import APPLICATIONS, HOSTS, QUOTAS, TREES, VMS
 from vmplan import Action, Host, InputError, Limits, Outcome, Plan, Tuning, Window
-from vmplan.planners.placement import Placement
+from vmplan.planners.planner import Planner
 from vmplan.state import cycle, maintenance, tenancy
-from vmplan.state.explain import explain
-from vmplan.state.mirror import Mirror
-from vmplan.state.recount import mismatches
+from vmplan.state.persistence.mirror import Mirror
+from vmplan.state.persistence.tables import HISTORY, LIVE_TABLES
+from vmplan.state.queries.explain import explain
+from vmplan.state.queries.recount import mismatches
 from vmplan.state.state import Settings
-from vmplan.state.tables import HISTORY, LIVE_TABLES
 
 MOST_CYCLES = 12
 
@@ -51,7 +51,7 @@ class Tenancy(RuleBasedStateMachine):
     def start(self, queues, quotas, prompt, per_host, order):
         tuning = Tuning(attempts=2, stuck_after=3)
         self.settings = Settings(Limits(per_host=per_host, timeout=30), Window(retry=8), tuning)
-        self.placement, self.prompt = Placement(tuning=tuning), True
+        self.planner, self.prompt = Planner(tuning=tuning), True
         self.tables = {table: {} for table in (*LIVE_TABLES, HISTORY)}
         self.now, self.homes, self.flying = 0, {}, {}
         self.queues, self.quotas = [], []
@@ -79,7 +79,7 @@ class Tenancy(RuleBasedStateMachine):
         for _ in range(MOST_CYCLES):
             for action in self.state.advance(self.now):
                 self.send(action)
-            changes = self.mirror.drain()
+            changes = self.mirror.flush()
             for table, keys in changes.delete.items():
                 for key in keys:
                     self.tables[table].pop(key, None)
@@ -88,8 +88,10 @@ class Tenancy(RuleBasedStateMachine):
             cadence = self.state.cadence
             if self.choices is not None or not (cadence.urgent or cadence.due_at <= self.now):
                 return
-            self.view = cycle.begin(self.state, self.now)
-            self.choices = list(self.placement.choices(self.view, self.now)) if self.view else []
+            self.snapshot = cycle.begin(self.state, self.now)
+            self.choices = (
+                list(self.planner.choices(self.snapshot, self.now)) if self.snapshot else []
+            )
             if self.prompt or not self.choices:
                 self.take_choices(len(self.choices), fresh=True)
         raise AssertionError("the cycles spin")
@@ -108,7 +110,7 @@ class Tenancy(RuleBasedStateMachine):
             self.check_victims(first)
         self.choices = self.choices[count:] or None
         if self.choices is None:
-            cycle.end(state, self.view, self.now)
+            cycle.end(state, self.snapshot, self.now)
 
     def check_growth(self, before):
         """What has grown is within its limit, once the victims are gone."""
@@ -160,10 +162,10 @@ class Tenancy(RuleBasedStateMachine):
         there = [vm for vm, host in self.homes.items() if host == action.host]
         there += [a.vm for a in arriving if a.host == action.host]
         assert not total(there) - milli(self.state.inventory.hosts[action.host].host.resources)
-        tenant = self.state.tenants.applications.get(action.vm[0])
-        if action.operation == "deploy" and tenant and not self.lowered:
+        app = self.state.tenants.applications.get(action.vm[0])
+        if action.operation == "deploy" and app and not self.lowered:
             real = [*self.homes, *(a.vm for a in arriving if a.operation == "deploy")]
-            for key in payers(tenant):
+            for key in payers(app):
                 resources, _ = limits(key, self.queues, self.quotas)
                 used = total(self.charged(key, real))
                 assert all(used[name] <= most for name, most in resources.items()), (action, key)
@@ -297,14 +299,14 @@ class Tenancy(RuleBasedStateMachine):
 
     def check_tracking(self, sums):
         """An application counts as running while it holds, and at most while it awaits."""
-        for name, tenant in self.state.tenants.applications.items():
+        for name, app in self.state.tenants.applications.items():
             key = "application", name, "root"
             holds, awaits = (key, "assumed") in sums, (key, "pending") in sums
-            resumed = tenant.state == "accepted" and tenant.detail
-            assert holds <= tenant.tracked <= bool(holds or awaits or resumed)
-            if tenant.state in ("completed", "failed"):
+            resumed = app.state == "accepted" and app.detail
+            assert holds <= app.tracked <= bool(holds or awaits or resumed)
+            if app.state in ("completed", "failed"):
                 assert (holds, awaits) == (False, False)
-            assert tenant.whole or not any(vm[0] == name for vm in self.homes)
+            assert app.whole or not any(vm[0] == name for vm in self.homes)
         for name in list(self.state.inventory.waiting)[-1:]:
             assert explain(self.state, name, self.now).reasons
 

@@ -25,18 +25,18 @@ def path(queue):
     return [*(".".join(parts[:n]) for n in range(len(parts), 0, -1)), "root"]
 
 
-def payers(tenant):
+def payers(app):
     """The keys of the accounts that an application is counted in."""
-    application = tenant.application
+    application = app.application
     keys = [("application", application.id, "root")]
     for queue in path(application.queue):
         keys += [("queue", queue, "root"), ("user", application.user, queue)]
-        keys += [("group", tenant.group, queue)] * (tenant.group is not None)
+        keys += [("group", app.group, queue)] * (app.group is not None)
     return keys
 
 
-def size_of(tenant, placeholder):
-    gang = tenant.application.gang
+def size_of(app, placeholder):
+    gang = app.application.gang
     named = [group for group in gang.task_groups if group.name == placeholder.task_group]
     return milli((named[0] if named else gang).resources)
 
@@ -60,18 +60,18 @@ def totals(state, homes):
         for key in payers(tenants[record.vm.application]) if record.vm.application else ():
             for kind in kinds:
                 add(sums[key, kind], size)
-    for tenant in tenants.values():
-        for placeholder in tenant.placeholders.values():
-            whole = rest = size_of(tenant, placeholder)
+    for app in tenants.values():
+        for placeholder in app.placeholders.values():
+            whole = rest = size_of(app, placeholder)
             if (taker := placeholder.taker) is not None:
                 assert taker in targets.keys() - homes.keys()
                 rest = whole - milli(vms[taker].vm.resources)
             if (host := placeholder.host) is not None:
                 add(sums[host, "claimed"], rest if targets.get(taker) == host else whole)
-            for key in payers(tenant) if host or not taker else ():
+            for key in payers(app) if host or not taker else ():
                 add(sums[key, "assumed" if host else "pending"], rest)
-        for key in payers(tenant):
-            sums[key, "running"]["applications"] += tenant.tracked
+        for key in payers(app):
+            sums[key, "running"]["applications"] += app.tracked
     return pruned(sums)
 
 

@@ -10,12 +10,12 @@ from collections.abc import Iterable, Iterator
 
 import attrs
 
-from vmplan.cluster.census import Route
 from vmplan.cluster.inventory import Inventory
 from vmplan.cluster.record import ARRIVALS, EFFECTS, HOSTLESS, VMRecord, VMState
 from vmplan.cluster.resources import Shape, describe
-from vmplan.cluster.rules import Moment, Rules
-from vmplan.cluster.tagging import bound_to
+from vmplan.cluster.rules.affinity_index import Route
+from vmplan.cluster.rules.ruleset import Moment, Rules
+from vmplan.cluster.rules.terms import bound_to
 from vmplan.errors import InputError
 from vmplan.plan.action import Action, Operation
 from vmplan.plan.ledger import Ledger
@@ -68,7 +68,7 @@ class Admission:
         self._ends = {
             action.vm: action.host
             for action in plan.actions
-            if action.source is not None and action.vm in inventory.census.tags
+            if action.source is not None and action.vm in inventory.affinity.terms
         }
         """Where the plan leaves the VMs that it migrates, if they are tied to others."""
         self._projected: dict[str, tuple[VMState, str | None]] = {}
@@ -94,14 +94,14 @@ class Admission:
 
     def _arrival(self, action: Action, record: VMRecord, after: list[int]) -> Refusal | None:
         if not _unruled(self._inventory, action, record):
-            census = self._inventory.census
-            routes = self._assumed(record, after) if action.vm in census.tags else {}
-            actual = {vm: census.routes[vm] for vm in routes}
+            affinity = self._inventory.affinity
+            routes = self._assumed(record, after) if action.vm in affinity.terms else {}
+            actual = {vm: affinity.routes[vm] for vm in routes}
             for vm, route in routes.items():
-                census.move(vm, route)
+                affinity.move(vm, route)
             refusal = _forbidden(self._inventory.rules(), action, record, Moment.PLAN)
             for vm, route in actual.items():
-                census.move(vm, route)
+                affinity.move(vm, route)
             if refusal is not None:
                 return refusal
         roomy = self._inventory.hosts[action.host].holds(record.shape)
@@ -111,15 +111,15 @@ class Admission:
 
     def _assumed(self, record: VMRecord, after: list[int]) -> dict[str, Route]:
         """The routes of others once an action's dependencies are done, and the plan is merged."""
-        census = self._inventory.census
+        affinity = self._inventory.affinity
         routes = {
-            vm: census.routes[vm]._replace(final=(self._ends[vm],))
-            for vm in (bound_to(record.vm, census) if self._ends else ())
+            vm: affinity.routes[vm]._replace(final=(self._ends[vm],))
+            for vm in (bound_to(record.vm, affinity) if self._ends else ())
             if vm in self._ends
         }
         for action in self._ancestors(after):
-            if (left := _vacated(action)) and action.vm in census.tags:
-                routes[action.vm] = routes.get(action.vm, census.routes[action.vm]).past(left)
+            if (left := _vacated(action)) and action.vm in affinity.terms:
+                routes[action.vm] = routes.get(action.vm, affinity.routes[action.vm]).past(left)
         return routes
 
     def _lack(self, host: str, shape: Shape, after: list[int]) -> Counter[str]:
@@ -198,10 +198,10 @@ def _vacated(action: Action) -> str | None:
 def _unruled(inventory: Inventory, action: Action, record: VMRecord) -> bool:
     """Whether it is plain, without asking the rules, that none of them can object."""
     return not (
-        action.vm in inventory.census.tags
+        action.vm in inventory.affinity.terms
         or record.confined
         or record.cluster not in (None, action.cluster)
-        or inventory.hosts[action.host].standing.closed
+        or inventory.hosts[action.host].status.unschedulable
     )
 
 

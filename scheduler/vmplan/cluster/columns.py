@@ -27,7 +27,7 @@ class Columns:
     def __init__(self, books: Iterable[HostBook]) -> None:
         ordered = sorted(books, key=lambda book: book.host.id)
         self.hosts = [book.host for book in ordered]
-        self.standings = [book.standing for book in ordered]
+        self.statuses = [book.status for book in ordered]
         self.ids = tuple(host.id for host in self.hosts)
         self.rows = {host: row for row, host in enumerate(self.ids)}
         self.capacity = {
@@ -48,7 +48,7 @@ class Columns:
         ]
         self._memos: dict[Hashable, Any] = {}
         for book in ordered:
-            if book.vms or book.claimed or book.occupied or book.standing.closed:
+            if book.vms or book.claimed or book.occupied or book.status.unschedulable:
                 self.refresh(book)
 
     def refresh(self, book: HostBook) -> None:
@@ -58,8 +58,8 @@ class Columns:
             if name in self.free:
                 self.usable[name][row] = book.usable[name]
                 self.free[name][row] = book.free(name)
-        self.hosts[row], self.standings[row] = book.host, book.standing
-        self.open[row] = not book.standing.closed
+        self.hosts[row], self.statuses[row] = book.host, book.status
+        self.open[row] = not book.status.unschedulable
         self.vms[row] = book.vms
         self._weigh(row)
 
@@ -69,7 +69,7 @@ class Columns:
         twin.free = {name: column.copy() for name, column in self.free.items()}
         twin.usable = {name: column.copy() for name, column in self.usable.items()}
         twin.load, twin.vms, twin.open = self.load.copy(), self.vms.copy(), self.open.copy()
-        twin.hosts, twin.standings = self.hosts.copy(), self.standings.copy()
+        twin.hosts, twin.statuses = self.hosts.copy(), self.statuses.copy()
         return twin
 
     def take(self, row: int, shape: Shape, sign: int = 1) -> None:

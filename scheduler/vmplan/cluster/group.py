@@ -63,6 +63,6 @@ class Group:
         return cls(name, "apart", by=by, limit=limit, domain=domain, hard=hard)
 
 
-def terms(group: Group) -> tuple[object, ...]:
+def group_settings(group: Group) -> tuple[object, ...]:
     """What all members of one group must agree on."""
     return group.keep, group.by, group.limit, group.domain is None, group.hard

@@ -11,8 +11,8 @@ from collections.abc import Collection, Mapping
 import attrs
 
 from vmplan import values
+from vmplan.cluster.host_status import Hold, HostState, HostStatus
 from vmplan.cluster.resources import Shape, amounts_of, checked, shape_of, total
-from vmplan.cluster.standing import Hold, HostState, Standing
 from vmplan.errors import InputError
 from vmplan.plan.action import DEFAULT_CLUSTER, Action
 
@@ -111,14 +111,14 @@ class HostBook:
         """How many residents and claims it has."""
         self.residents: dict[str, None] = {}
         self.reservations: dict[str, None] = {}
-        self.standing = Standing()
+        self.status = HostStatus()
         self.describe(host)
 
     def describe(self, host: Host) -> None:
         self.host = host
         parts = (tuple(part.items()) for part in (host.resources, host.overcommit, host.occupied))
         self.capacity, self.occupied, self.usable = _room(*parts)
-        if strays := self.standing.strays:
+        if strays := self.status.strays:
             taken = Counter(dict(total(stray.shape for stray in strays)))
             self.occupied, self.usable = self.occupied + taken, self.usable.copy()
             self.usable.subtract(taken)
@@ -145,9 +145,9 @@ class HostBook:
         names = sorted({*self.capacity, *+self.allocated, *+self.claimed})
         return HostUsage(
             host=self.host,
-            state=self.standing.state,
-            reason=self.standing.closed,
-            fenced=self.standing.hold == Hold.FENCED,
+            state=self.status.state,
+            reason=self.status.unschedulable,
+            fenced=self.status.hold == Hold.FENCED,
             capacity=amounts_of((name, self.capacity[name]) for name in names),
             occupied=amounts_of((name, self.occupied[name]) for name in names),
             allocated=amounts_of((name, self.allocated[name]) for name in names),
@@ -155,5 +155,5 @@ class HostBook:
             free=amounts_of((name, self.free(name)) for name in names),
             vms=sorted(self.residents),
             reserved_for=sorted(self.reservations),
-            unmanaged={stray.vm: stray.reason for stray in self.standing.strays},
+            unmanaged={stray.vm: stray.reason for stray in self.status.strays},
         )

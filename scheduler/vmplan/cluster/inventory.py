@@ -8,16 +8,16 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Protocol
 
-from vmplan.cluster.census import Route
 from vmplan.cluster.facts import Facts, booked_size
 from vmplan.cluster.host import HostBook
+from vmplan.cluster.host_registry import HostRegistry, mark
 from vmplan.cluster.record import VMRecord, VMState
 from vmplan.cluster.resources import Shape
-from vmplan.cluster.roster import Roster, mark
-from vmplan.cluster.rules import Rules
-from vmplan.cluster.spare import Spare
-from vmplan.cluster.tagging import Tagging, bound_to
-from vmplan.cluster.view import View
+from vmplan.cluster.rules.affinity_index import Route
+from vmplan.cluster.rules.ruleset import Rules
+from vmplan.cluster.rules.terms import TermMatcher, bound_to
+from vmplan.cluster.snapshot import Snapshot
+from vmplan.cluster.snapshot_cache import SnapshotCache
 from vmplan.cluster.vm import VM, bound_to_hosts, unruled
 from vmplan.errors import InputError
 from vmplan.plan.action import Action
@@ -35,7 +35,7 @@ class Watcher(Protocol):
     def host_closed(self, host: str) -> None: ...
 
 
-class Inventory(Roster):
+class Inventory(HostRegistry):
     def __init__(self) -> None:
         super().__init__()
         self.watcher: Watcher | None = None
@@ -43,7 +43,7 @@ class Inventory(Roster):
         self.waiting: dict[str, VMRecord] = {}
         self.unseen: set[str] = set()
         """The waiting VMs that were requested since the last cycle began."""
-        self.doubted: set[str] = set()
+        self.to_recheck: set[str] = set()
         """The VMs that may have come to break a rule since the last cycle began."""
         self.in_breach: set[str] = set()
         self.reserving: set[str] = set()
@@ -53,27 +53,27 @@ class Inventory(Roster):
         self.changed_vms: set[str] = set()
         self.changed_data: set[str] = set()
         """The VMs whose data or facts have changed. Those are large, and so are written apart."""
-        self.tagging = Tagging(self.vms.keys(), self._route)
-        self.census = self.tagging.census
+        self.matcher = TermMatcher(self.vms.keys(), self._route)
+        self.affinity = self.matcher.affinity
         self._arrivals: dict[str, dict[int, tuple[str, bool]]] = {}
         """Each VM's claims by action: the host, and whether the action was sent."""
-        self._spare_vms = Spare(self.vms)
+        self._vms_cache = SnapshotCache(self.vms)
         self._last_order = 0
 
     def rules(self) -> Rules:
-        return Rules(self.columns(), self.census, self.vms)
+        return Rules(self.columns(), self.affinity, self.vms)
 
-    def view(self, kind: type[View] = View, *, recycled: bool = False) -> View:
+    def snapshot(self, kind: type[Snapshot] = Snapshot, *, recycled: bool = False) -> Snapshot:
         """A copy that a planner may use up, on any thread.
 
         A `recycled` one is cheap, and is good only until the next such is made.
         """
-        vms = self._spare_vms.lend() if recycled else self.vms.copy()
-        view = kind(self.columns().copy(), self.census.copy(recycled=recycled), vms)
-        view.waiting = list(self.waiting.values())
-        view.reserving = [self.vms[vm] for vm in sorted(self.reserving)]
-        view.draining, view.failing = sorted(self.draining), sorted(self.failing)
-        return view
+        vms = self._vms_cache.lend() if recycled else self.vms.copy()
+        snapshot = kind(self.columns().copy(), self.affinity.copy(recycled=recycled), vms)
+        snapshot.waiting = list(self.waiting.values())
+        snapshot.reserving = [self.vms[vm] for vm in sorted(self.reserving)]
+        snapshot.draining, snapshot.failing = sorted(self.draining), sorted(self.failing)
+        return snapshot
 
     def match(self, vms: Iterable[VM]) -> list[tuple[VM, VMRecord | None]]:
         """Each VM once, with its record if it is known. It is an error to contradict a record."""
@@ -90,7 +90,7 @@ class Inventory(Roster):
 
     def check_vms(self, vms: Sequence[VM]) -> None:
         """Refuse VMs that contradict the known ones, or whose application does not take them."""
-        self.tagging.check(vms)
+        self.matcher.check(vms)
         if self.watcher is not None:
             self.watcher.check_vms(vms)
 
@@ -139,7 +139,7 @@ class Inventory(Roster):
             )
         )
         if host is not None:
-            self.doubt(vm.id)
+            self.recheck(vm.id)
 
     def put(self, record: VMRecord) -> None:
         """Store a VM's new record. A VM that is GONE is forgotten."""
@@ -163,8 +163,8 @@ class Inventory(Roster):
             self.journal.append(record)
         if vm_id in self.strays and (home := record.home) in self.strays[vm_id]:
             # It is booked there now, and is not to be counted twice.
-            strays = self.hosts[home].standing.strays
-            self.restand(home, strays=tuple(stray for stray in strays if stray.vm != vm_id))
+            strays = self.hosts[home].status.strays
+            self.set_status(home, strays=tuple(stray for stray in strays if stray.vm != vm_id))
 
     def claim(self, action: Action, sent: bool | None) -> None:
         """Book an arrival's claim as unsent or sent, or with None end it."""
@@ -188,13 +188,13 @@ class Inventory(Roster):
             self.hosts[host].claimed[name] += sign * units
         self._outdated.add(host)
 
-    def doubt(self, vm_id: str, *, company: bool = True) -> None:
+    def recheck(self, vm_id: str, *, company: bool = True) -> None:
         """Have the next cycle look whether a VM, and those tied to it, keep their rules."""
         vm = self.vms[vm_id].vm
-        if vm_id in self.census.tags or vm.cluster or bound_to_hosts(vm):
-            self.doubted.add(vm_id)
+        if vm_id in self.affinity.terms or vm.cluster or bound_to_hosts(vm):
+            self.to_recheck.add(vm_id)
             if company:
-                self.doubted.update(bound_to(vm, self.census))
+                self.to_recheck.update(bound_to(vm, self.affinity))
 
     def _close(self, host: str) -> None:
         for vm in list(self.hosts[host].reservations):
@@ -216,30 +216,30 @@ class Inventory(Roster):
 
     def _altered(self, book: HostBook) -> None:
         for vm in book.residents:
-            self.doubt(vm, company=False)
+            self.recheck(vm, company=False)
 
     def _file(self, old: VMRecord | None, new: VMRecord | None) -> None:
         """Bring every index from one record of a VM to the next."""
         record = new or old
         assert record is not None
         vm = record.vm
-        self._spare_vms.touch(vm.id)
+        self._vms_cache.touch(vm.id)
         described = old is None or new is None or old.vm is not new.vm
         if old is not None:
             self.counts[old.state] -= 1
             if described:
-                if vm.id in self.census.tags:
-                    self.doubted.update(bound_to(old.vm, self.census))
+                if vm.id in self.affinity.terms:
+                    self.to_recheck.update(bound_to(old.vm, self.affinity))
                     self.openings += 1
-                self.tagging.leave(old.vm)
+                self.matcher.leave(old.vm)
         if new is None:
             del self.vms[vm.id]
-            self.doubted.discard(vm.id)
+            self.to_recheck.discard(vm.id)
         else:
             self.vms[vm.id] = new
             self.counts[new.state] += 1
             if described:
-                self.tagging.enter(vm)
+                self.matcher.enter(vm)
         resized = False
         if old is None or new is None:
             if vm.data is not None or record.facts is not None:
@@ -303,8 +303,8 @@ class Inventory(Roster):
         return Route(planned, tuple(host for host, there in stops if there), planned[-1:])
 
     def _reroute(self, vm_id: str) -> None:
-        if vm_id in self.census.tags:
-            self.census.move(vm_id, self._route(vm_id))
+        if vm_id in self.affinity.terms:
+            self.affinity.move(vm_id, self._route(vm_id))
 
     def _known(self, vm: VM) -> VMRecord | None:
         known = self.vms.get(vm.id)

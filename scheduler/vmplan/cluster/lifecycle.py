@@ -13,7 +13,7 @@ from vmplan.cluster import admission
 from vmplan.cluster.health import Health
 from vmplan.cluster.inventory import Inventory
 from vmplan.cluster.record import ARRIVALS, EFFECTS, HOSTLESS, RESIDENT, Errand, VMRecord, VMState
-from vmplan.cluster.tagging import GROUP
+from vmplan.cluster.rules.terms import GROUP
 from vmplan.cluster.tuning import Tuning
 from vmplan.plan.action import Action, Operation
 from vmplan.plan.deadlines import Deadlines
@@ -22,7 +22,7 @@ from vmplan.plan.states import CANCELLED, DONE, FINAL, READY, UNSETTLED, ActionR
 _AVOIDED = 16
 
 
-class Turns(Protocol):
+class RoundRobin(Protocol):
     """The order of dispatch among READY actions of one priority."""
 
     def take(self, action: Action) -> float: ...
@@ -41,7 +41,7 @@ class Lifecycle:
         """When each released VM is to be terminated."""
         self.retries: Deadlines[str] = Deadlines()
         """When each VM's backoff or reservation ends."""
-        self.turns: Turns | None = None
+        self.round_robin: RoundRobin | None = None
         self.errand = Errand.NONE
         """Why the plan that is being merged was made."""
 
@@ -62,12 +62,12 @@ class Lifecycle:
         return admission.stale(self._inventory, action)
 
     def turn(self, action: Action) -> float:
-        return self.turns.take(action) if self.turns else 0
+        return self.round_robin.take(action) if self.round_robin else 0
 
     def observe(self, old: ActionState | None, record: ActionRecord) -> None:
         action, inventory = record.action, self._inventory
-        if old is READY and self.turns:
-            self.turns.leave(action, record.state in UNSETTLED)
+        if old is READY and self.round_robin:
+            self.round_robin.leave(action, record.state in UNSETTLED)
         vm = inventory.vms.get(action.vm)
         if vm is None:  # A terminate, cancelled because the released VM never started.
             return
@@ -77,29 +77,31 @@ class Lifecycle:
             if errand is Errand.PREEMPT and action.operation in ARRIVALS:
                 errand = Errand.REPLACE
             if action.operation is Operation.DEPLOY:
-                self.follow(
+                self.update(
                     vm._replace(state=VMState.STARTING, host=action.host, veto="", errand=errand)
                 )
             elif errand is not vm.errand:
-                self.follow(vm._replace(errand=errand))
+                self.update(vm._replace(errand=errand))
         elif record.state in FINAL:
-            self.follow((self._success if record.state is DONE else self._setback)(vm, record))
+            self.update((self._success if record.state is DONE else self._setback)(vm, record))
             # Its rivals, its followers and its host's drain may all have waited for this.
             inventory.openings += self._awaited(record)
             # A cycle passes over a VM that has an action, whatever the operation.
             if action.vm in inventory.vms:
-                inventory.doubt(action.vm, company=record.state is not DONE or bool(action.source))
+                inventory.recheck(
+                    action.vm, company=record.state is not DONE or bool(action.source)
+                )
 
     def _awaited(self, record: ActionRecord) -> bool:
         inventory, action = self._inventory, record.action
-        tags = inventory.census.tags.get(action.vm, ())
-        if inventory.draining or not tags:
+        terms = inventory.affinity.terms.get(action.vm, ())
+        if inventory.draining or not terms:
             return bool(inventory.draining)
         # A VM that only keeps apart from others has, by starting, made way for none of them.
         started = action.operation is Operation.DEPLOY and record.state is DONE
         apart = all(group.keep == "apart" for group in inventory.vms[action.vm].vm.groups)
         return bool(inventory.in_breach) or not (
-            started and apart and all(t[0] == GROUP for t in tags)
+            started and apart and all(t[0] == GROUP for t in terms)
         )
 
     def book(self, record: ActionRecord) -> None:
@@ -117,7 +119,7 @@ class Lifecycle:
         self._inventory.claim(action, None if final else state in UNSETTLED)
         self._inventory.openings += final and state is not DONE
 
-    def follow(self, vm: VMRecord) -> None:
+    def update(self, vm: VMRecord) -> None:
         """Store a VM's new record, and note when it next needs attention."""
         if vm.released and vm.state in HOSTLESS:
             vm = vm._replace(state=VMState.GONE)
@@ -138,7 +140,7 @@ class Lifecycle:
     def again(self, vm: VMRecord) -> None:
         """Forget a VM's failures, so that it is tried at once."""
         state = VMState.WAITING if vm.state is VMState.PARKED else vm.state
-        self.follow(vm._replace(state=state, failures=0, retry_at=0, refused_at=None))
+        self.update(vm._replace(state=state, failures=0, retry_at=0, refused_at=None))
 
     def requeue(self, vm: VMRecord, why: str, now: float) -> None:
         """Take a VM that has stopped for certain off its host. One that was off is parked."""
@@ -146,7 +148,7 @@ class Lifecycle:
         state = VMState.PARKED if vm.state is VMState.OFF and not _evicted(vm) else VMState.WAITING
         cluster = self._inventory.hosts[vm.host].host.cluster
         vm = vm._replace(last_cluster=cluster, host=None, seen_at=now)
-        self.follow(vm._replace(state=state, retry_at=0, detail=why, breach="", errand=Errand.NONE))
+        self.update(vm._replace(state=state, retry_at=0, detail=why, breach="", errand=Errand.NONE))
 
     def _success(self, vm: VMRecord, record: ActionRecord) -> VMRecord:
         action, now = record.action, record.changed_at
@@ -180,7 +182,7 @@ class Lifecycle:
             for vm in list(self._inventory.vms.values()):
                 if vm.state is VMState.PARKED and host in vm.failed_on:
                     rest = tuple(other for other in vm.failed_on if other != host)
-                    self.follow(vm._replace(state=VMState.WAITING, failed_on=rest))
+                    self.update(vm._replace(state=VMState.WAITING, failed_on=rest))
 
     def _setback(self, vm: VMRecord, record: ActionRecord) -> VMRecord:
         action, now = record.action, record.changed_at

@@ -8,10 +8,10 @@ from typing import Any
 import attrs
 
 from vmplan import values
-from vmplan.cluster import expressions
-from vmplan.cluster.globs import glob
 from vmplan.cluster.group import Group
 from vmplan.cluster.resources import checked
+from vmplan.cluster.rules import expressions
+from vmplan.cluster.rules.globs import glob
 from vmplan.errors import InputError, at
 
 MAX_RULES = 1_000

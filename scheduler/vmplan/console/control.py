@@ -13,8 +13,8 @@ from vmplan.console.remote import db_option, rehearse, replicate, send
 from vmplan.errors import InputError
 from vmplan.formats.plan_file import read_plan
 from vmplan.plan.action import Action
-from vmplan.state.commands import WITHDRAW, Answer, plan_arguments
-from vmplan.stores.visitor import Visitor
+from vmplan.state.commands.queue import WITHDRAW, Answer, plan_arguments
+from vmplan.stores.client import DatabaseClient
 
 _REFUSALS_SHOWN = 20
 
@@ -34,17 +34,19 @@ def controlling(request: Callable[..., Request]) -> click.Command:
     @wait_option
     @json_option
     @functools.wraps(request)
-    def command(visitor: Visitor, dry_run: bool, wait: float, as_json: bool, **given: Any) -> None:
+    def command(
+        client: DatabaseClient, dry_run: bool, wait: float, as_json: bool, **given: Any
+    ) -> None:
         kind, arguments = request(**given)
         try:
             if dry_run:
-                answer = asyncio.run(rehearse(visitor, kind, arguments))
+                answer = asyncio.run(rehearse(client, kind, arguments))
                 answer |= {"queued": False, "message": f"dry run: {answer['message']}"}
             else:
-                answer = asyncio.run(send(visitor, kind, arguments, wait))
+                answer = asyncio.run(send(client, kind, arguments, wait))
         except InputError as error:
             # A fault that is not the database's lies in the file, if there is one.
-            if given.get("file") and not str(error).startswith(f"{visitor.name}:"):
+            if given.get("file") and not str(error).startswith(f"{client.name}:"):
                 raise InputError(f"{given['file']}: {error}") from None
             raise
         (print_json if as_json else tell)(answer)
@@ -74,8 +76,8 @@ def _action_id(text: str) -> int:
 @click.argument("file", metavar="PLAN", type=click.Path(path_type=Path, readable=False))
 def apply(file: Path) -> Request:
     """Hand a plan file, in JSON, TOML or OpenNebula's PLAN XML, to the controller."""
-    visitor = click.get_current_context().params["visitor"]
-    known = functools.cache(lambda: asyncio.run(replicate(visitor)).state.inventory.vms)
+    client = click.get_current_context().params["client"]
+    known = functools.cache(lambda: asyncio.run(replicate(client)).state.inventory.vms)
 
     def locate(vm: str) -> str | None:
         return known()[vm].host if vm in known() else None

@@ -88,7 +88,7 @@ def vm_table(state: State, drain: DrainStatus) -> list[Row]:
         doing += [f"{action.source} -> {action.host}" for action in routes]
         note = ", ".join(doing) or blocked.get(vm) or record.breach
         rows.append((Text(vm, "bold"), record.state, describe(record.shape), note))
-    for stray in inventory.hosts[host].standing.strays:
+    for stray in inventory.hosts[host].status.strays:
         style = "bold red" if stray.alerts else "bold"
         rows.append((Text(stray.vm, style), "unmanaged", describe(stray.shape), stray.reason))
     return table(("vm", "state", "size", ""), rows) if rows else [["no VMs"]]

@@ -34,20 +34,20 @@ from vmplan.console.remote import Replica, db_option, find, replicas_of, replica
 from vmplan.console.status_view import SILENCE, StatusView
 from vmplan.errors import StoreError, at
 from vmplan.plan.states import FINAL, LIVE, UNSENT, ActionRecord, ActionState
-from vmplan.state import rows
-from vmplan.state.commands import waiting
-from vmplan.state.explain import explain as explanation
-from vmplan.state.explain import why_unsent
+from vmplan.state.commands.queue import waiting
+from vmplan.state.persistence import rows
+from vmplan.state.persistence.tables import HistoryQuery
+from vmplan.state.queries.explain import explain as explanation
+from vmplan.state.queries.explain import why_unsent
+from vmplan.state.queries.status import Status, status_of
 from vmplan.state.state import State
-from vmplan.state.status import Status, status_of
-from vmplan.state.tables import HistoryQuery
-from vmplan.stores.visitor import Visitor
+from vmplan.stores.client import DatabaseClient
 
 Statuses = dict[str | None, Status]
 """By shard. A file has none."""
 Listed = tuple[list[ActionRecord], Callable[[], list[Row]], int]
 """The actions to show, what makes their table, and how many were found."""
-Lister = Callable[[Visitor, HistoryQuery], Listed]
+Lister = Callable[[DatabaseClient, HistoryQuery], Listed]
 
 
 def _listing(kind: str, states: Iterable[ActionState]) -> Callable[[Lister], click.Command]:
@@ -66,9 +66,11 @@ def _listing(kind: str, states: Iterable[ActionState]) -> Callable[[Lister], cli
         @click.option("--limit", "-n", type=int, default=50, show_default=True)
         @json_option
         @functools.wraps(lister)
-        def command(visitor: Visitor, as_json: bool, state: str | None, **filters: Any) -> None:
+        def command(
+            client: DatabaseClient, as_json: bool, state: str | None, **filters: Any
+        ) -> None:
             query = HistoryQuery(state=state and words[state], **filters)
-            found = {each.shard: lister(each, query) for each in asyncio.run(visitor.shards())}
+            found = {each.shard: lister(each, query) for each in asyncio.run(client.shards())}
             if as_json:
                 print_json(
                     [in_shard(s, r) for s, (records, _, _) in found.items() for r in records]
@@ -90,12 +92,12 @@ def _listing(kind: str, states: Iterable[ActionState]) -> Callable[[Lister], cli
 @click.option("--watch", "-w", is_flag=True, help="Keep it up to date until Ctrl-C.")
 @click.option("--interval", type=seconds, default=1.0, help="Seconds between updates. [default: 1]")
 @json_option
-def status(visitor: Visitor, watch: bool, interval: float, as_json: bool) -> None:
+def status(client: DatabaseClient, watch: bool, interval: float, as_json: bool) -> None:
     """Show the controller, its plans, its slots and what waits."""
     out = console(pipe_width=UNCUT)
 
     async def show() -> None:
-        updates = _statuses(visitor, interval if watch else None)
+        updates = _statuses(client, interval if watch else None)
         if watch and out.is_interactive and not as_json:
             first = _screen(await anext(updates), out.height)
             with Live(first, console=out, screen=True, auto_refresh=False) as live:
@@ -140,13 +142,13 @@ def _status(replica: Replica) -> Status:
 
 
 async def _statuses(
-    visitor: Visitor, interval: float | None
+    client: DatabaseClient, interval: float | None
 ) -> AsyncIterator[Statuses | StoreError]:
     """A watcher that has once reached the database sits out its outages."""
     for look in itertools.count():
         began = time.monotonic()
         try:
-            replicas = await replicas_of(visitor)
+            replicas = await replicas_of(client)
         except StoreError as error:
             if not look:
                 raise
@@ -163,10 +165,10 @@ async def _statuses(
 @click.argument("vm")
 @db_option
 @json_option
-def explain(vm: str, visitor: Visitor, as_json: bool) -> None:
+def explain(vm: str, client: DatabaseClient, as_json: bool) -> None:
     """Say where a VM stands, and why it waits."""
-    replicas = asyncio.run(replicas_of(visitor))
-    with at(visitor.name):
+    replicas = asyncio.run(replicas_of(client))
+    with at(client.name):
         shard, vm = find(replicas, vm, "VM", _known_vms)
         replica = replicas[shard]
         found = explanation(replica.state, vm, replica.now)
@@ -186,9 +188,9 @@ def _known_vms(state: State) -> set[str]:
 
 
 @_listing("open", [state for state in ActionState if state not in FINAL])
-def actions(visitor: Visitor, query: HistoryQuery) -> Listed:
+def actions(client: DatabaseClient, query: HistoryQuery) -> Listed:
     """List the open actions, oldest first."""
-    replica = asyncio.run(replicate(visitor))
+    replica = asyncio.run(replicate(client))
     state, now = replica.state, replica.now
     matches = [
         record
@@ -206,11 +208,11 @@ def actions(visitor: Visitor, query: HistoryQuery) -> Listed:
 
 
 @_listing("ended", [state for state in ActionState if state not in LIVE])
-def history(visitor: Visitor, query: HistoryQuery) -> Listed:
+def history(client: DatabaseClient, query: HistoryQuery) -> Listed:
     """List the actions that have ended, newest first."""
     one_more = attrs.evolve(query, limit=min(query.limit + 1, values.MAX_NUMBER))
-    entries = asyncio.run(visitor.history(one_more))
-    with at(visitor.name):
+    entries = asyncio.run(client.history(one_more))
+    with at(client.name):
         records = rows.history_records(entries[: query.limit])
     return records, lambda: listing.ended_actions(records, time.time()), len(entries)
 

@@ -13,7 +13,7 @@ from vmplan.cluster.host import Host
 from vmplan.cluster.vm import VM
 from vmplan.console.control import Request, controlling
 from vmplan.formats.inventory_file import read_hosts, read_vms
-from vmplan.state.commands import fields_of
+from vmplan.state.commands.queue import fields_of
 
 T = TypeVar("T")
 Command = Callable[..., Request]

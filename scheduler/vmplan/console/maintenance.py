@@ -26,8 +26,8 @@ from vmplan.errors import StoreError, VmplanError, at
 from vmplan.plan.states import APPLYING, READY
 from vmplan.simulation.preview import DrainPreview, forecast, is_paused
 from vmplan.state.maintenance import DrainStatus, drain_status
-from vmplan.state.rows import shown_fields
-from vmplan.stores.visitor import Snapshot, Visitor
+from vmplan.state.persistence.rows import shown_fields
+from vmplan.stores.client import DatabaseClient, StoredState
 
 _LOOK_EVERY = 0.5
 
@@ -39,14 +39,14 @@ _LOOK_EVERY = 0.5
 @click.option("--state", type=click.Choice(["active", "draining"], case_sensitive=False))
 @json_option
 def hosts(
-    host: str | None, visitor: Visitor, cluster: str | None, state: str | None, as_json: bool
+    host: str | None, client: DatabaseClient, cluster: str | None, state: str | None, as_json: bool
 ) -> None:
     """List the hosts with their load, or show one in detail."""
     if host is not None and (cluster or state):
         raise click.UsageError("--cluster and --state are for the list; leave out HOST")
-    replicas = asyncio.run(replicas_of(visitor))
+    replicas = asyncio.run(replicas_of(client))
     if host is not None:
-        with at(visitor.name):
+        with at(client.name):
             _detail(replicas, host, as_json)
         return
 
@@ -55,7 +55,7 @@ def hosts(
         return [
             book.usage()
             for book in map(books.__getitem__, sorted(books, key=natural))
-            if cluster in (None, book.host.cluster) and state in (None, book.standing.state)
+            if cluster in (None, book.host.cluster) and state in (None, book.status.state)
         ]
 
     print_listing(
@@ -104,7 +104,7 @@ def cordon(host: str) -> Request:
 @json_option
 def drain(
     host: str,
-    visitor: Visitor,
+    client: DatabaseClient,
     dry_run: bool,
     migration_time: float | None,
     follow: bool,
@@ -121,22 +121,22 @@ def drain(
     if migration_time is not None and not dry_run:
         raise click.UsageError("--migration-time is for --dry-run")
     if dry_run:
-        snapshot = asyncio.run(visitor.snapshot())
-        with at(visitor.name):
+        snapshot = asyncio.run(client.snapshot())
+        with at(client.name):
             preview = _preview(snapshot, host, migration_time)
         (print_json if as_json else _tell_preview)(preview)
         ok = preview.ok
     else:
-        answer = asyncio.run(send(visitor, "drain", {"host": host}, wait))
+        answer = asyncio.run(send(client, "drain", {"host": host}, wait))
         ok = answer["ok"] and not (follow and answer["queued"])
         if ok and follow:
-            ok = _follow(visitor, host, wait, as_json)
+            ok = _follow(client, host, wait, as_json)
         else:
             (print_json if as_json else tell)(answer)
     click.get_current_context().exit(0 if ok else 1)
 
 
-def _preview(snapshot: Snapshot, host: str, migration_time: float | None = None) -> DrainPreview:
+def _preview(snapshot: StoredState, host: str, migration_time: float | None = None) -> DrainPreview:
     return forecast(snapshot.rows, snapshot.commands, host, snapshot.now, migration_time)
 
 
@@ -150,13 +150,13 @@ def _tell_preview(preview: DrainPreview) -> None:
     )
 
 
-def _follow(visitor: Visitor, host: str, wait: float, as_json: bool) -> bool:
+def _follow(client: DatabaseClient, host: str, wait: float, as_json: bool) -> bool:
     """Tell each change of a drain, until it can go no further. Returns whether it is complete."""
     out, told = console(pipe_width=UNCUT), None
     named: set[str] = set()
     while True:
         began = time.monotonic()
-        replica = _live_replica(visitor, wait)
+        replica = _live_replica(client, wait)
         if host not in replica.state.inventory.draining:
             raise VmplanError(f"the drain of {host} was called off")
         drain = _judged(replica, drain_status(replica.state, host, replica.now))
@@ -186,12 +186,12 @@ def _judged(replica: Replica, drain: DrainStatus) -> DrainStatus:
     return attrs.evolve(drain, progress="blocked" if stuck else "moving", blockers=preview.blockers)
 
 
-def _live_replica(visitor: Visitor, wait: float) -> Replica:
+def _live_replica(client: DatabaseClient, wait: float) -> Replica:
     """Sit out a restart or a failover, for `wait` seconds."""
     give_up = time.monotonic() + wait
     while True:
         try:
-            if (replica := asyncio.run(replicate(visitor))).snapshot.owner.alive:
+            if (replica := asyncio.run(replicate(client))).snapshot.owner.alive:
                 return replica
             raise StoreError("no controller is running; the drain goes on at its next start")
         except StoreError:

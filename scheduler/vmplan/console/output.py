@@ -11,7 +11,7 @@ from rich.text import Text
 
 from vmplan import values
 from vmplan.console.layout import Row, fitted
-from vmplan.state.rows import shown_fields
+from vmplan.state.persistence.rows import shown_fields
 
 S = TypeVar("S")
 T = TypeVar("T")

@@ -10,12 +10,12 @@ from vmplan.console.output import console, json_option, print_json
 from vmplan.console.rebalance_view import PreviewView
 from vmplan.console.remote import db_option, replicate, send
 from vmplan.errors import InputError
-from vmplan.planners.placement import Placement
-from vmplan.planners.rebalance_preview import Preview
-from vmplan.state import commands
-from vmplan.state.commands import Answer
+from vmplan.planners.planner import Planner
+from vmplan.planners.rebalance.preview import Preview
+from vmplan.state.commands import queue as commands
+from vmplan.state.commands.queue import Answer
 from vmplan.state.rebalancing import prepare
-from vmplan.stores.visitor import Visitor
+from vmplan.stores.client import DatabaseClient
 
 
 @click.command()
@@ -24,9 +24,11 @@ from vmplan.stores.visitor import Visitor
 @click.option("--dry-run", is_flag=True, help="Show the preview, and change nothing.")
 @wait_option
 @json_option
-def rebalance(cluster: str, visitor: Visitor, dry_run: bool, wait: float, as_json: bool) -> None:
+def rebalance(
+    cluster: str, client: DatabaseClient, dry_run: bool, wait: float, as_json: bool
+) -> None:
     """Even out or pack a cluster's load, and mend its broken rules."""
-    preview, answer = asyncio.run(_run(visitor, values.name(cluster, "cluster"), dry_run, wait))
+    preview, answer = asyncio.run(_run(client, values.name(cluster, "cluster"), dry_run, wait))
     if as_json:
         print_json({"plan": None, "accepted": [], "refused": [], **answer, "preview": preview})
     else:
@@ -37,9 +39,9 @@ def rebalance(cluster: str, visitor: Visitor, dry_run: bool, wait: float, as_jso
 
 
 async def _run(
-    visitor: Visitor, cluster: str, dry_run: bool, wait: float
+    client: DatabaseClient, cluster: str, dry_run: bool, wait: float
 ) -> tuple[Preview | None, Answer]:
-    replica = await replicate(visitor)
+    replica = await replicate(client)
     state, settings = replica.state, replica.state.settings
     if not state.places:
         raise InputError("rebalance needs a Controller; an Executor knows no hosts or VMs")
@@ -48,9 +50,9 @@ async def _run(
         if dry_run:
             lacking = "its filters" if settings.filtered else "the usage reports"
             raise InputError(f"there is no dry run here, since only the controller has {lacking}")
-        return None, await send(visitor, "rebalance", {"cluster": cluster}, wait)
-    placement = Placement("pack" if settings.policy == "pack" else "spread", (), settings.tuning)
-    preview = prepare(state, cluster, replica.now, placement, {})()
+        return None, await send(client, "rebalance", {"cluster": cluster}, wait)
+    planner = Planner("pack" if settings.policy == "pack" else "spread", (), settings.tuning)
+    preview = prepare(state, cluster, replica.now, planner, {})()
     earlier = state.ledger.plans.open.get(cluster)
     if earlier is not None and earlier.expires_at is None:
         return preview, {"ok": False, "queued": False, "message": "try again when it has ended"}
@@ -58,4 +60,4 @@ async def _run(
         message = "dry run: nothing was changed" if dry_run else "nothing was changed"
         return preview, {"ok": True, "queued": False, "message": message}
     arguments = {**commands.plan_arguments(preview.plan), "rebalancing": True}
-    return preview, await send(visitor, "apply", arguments, wait)
+    return preview, await send(client, "apply", arguments, wait)

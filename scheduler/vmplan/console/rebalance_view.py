@@ -6,7 +6,7 @@ from rich.console import Console, ConsoleOptions, RenderResult
 from rich.text import Text
 
 from vmplan.console.layout import Row, bar, fitted
-from vmplan.planners.rebalance_preview import HostLoad, Move, Preview
+from vmplan.planners.rebalance.preview import HostLoad, Move, Preview
 from vmplan.values import some, span
 
 _BAR = 16

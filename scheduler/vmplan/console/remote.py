@@ -13,12 +13,13 @@ import click
 
 from vmplan.console.names import expanded
 from vmplan.errors import InputError, at
-from vmplan.state import commands, lineage
-from vmplan.state.commands import Answer
-from vmplan.state.mirror import Mirror
-from vmplan.state.rows import dump
+from vmplan.state.commands import queue as commands
+from vmplan.state.commands.queue import Answer
+from vmplan.state.persistence import lineage
+from vmplan.state.persistence.mirror import Mirror
+from vmplan.state.persistence.rows import dump
 from vmplan.state.state import State
-from vmplan.stores.visitor import Snapshot, Visitor
+from vmplan.stores.client import DatabaseClient, StoredState
 
 _POLL = 0.05
 _SHARD = "vmplan.shard"
@@ -27,7 +28,7 @@ Command = TypeVar("Command", bound=Callable[..., Any])
 
 
 def db_option(command: Command) -> Command:
-    """Add `--db` and `--shard`, which reach the command as one argument, `visitor`."""
+    """Add `--db` and `--shard`, which reach the command as one argument, `client`."""
     shard = click.option(
         "--shard",
         metavar="NAME",
@@ -40,12 +41,12 @@ def db_option(command: Command) -> Command:
     )
     db = click.option(
         "--db",
-        "visitor",
+        "client",
         required=True,
         metavar="DB",
         envvar="VMPLAN_DB",
         show_envvar=True,
-        callback=lambda context, option, database: Visitor(database, context.meta[_SHARD]),
+        callback=lambda context, option, database: DatabaseClient(database, context.meta[_SHARD]),
         help="The controller's database: a SQLite path or a postgresql:// URL.",
     )
     return db(shard(command))
@@ -56,21 +57,21 @@ class Replica:
     """A private copy of the controller's state, as last committed."""
 
     state: State
-    snapshot: Snapshot
+    snapshot: StoredState
     now: float
 
 
-async def replicate(visitor: Visitor) -> Replica:
-    snapshot = await visitor.snapshot()
-    with at(visitor.name):
+async def replicate(client: DatabaseClient) -> Replica:
+    snapshot = await client.snapshot()
+    with at(client.name):
         state = Mirror(snapshot.rows, snapshot.now).state
         state.alert("retired", lineage.refusal(snapshot.rows))
     return Replica(state, snapshot, snapshot.now)
 
 
-async def replicas_of(visitor: Visitor) -> dict[str | None, Replica]:
+async def replicas_of(client: DatabaseClient) -> dict[str | None, Replica]:
     """By shard. A file has none."""
-    return {each.shard: await replicate(each) for each in await visitor.shards()}
+    return {each.shard: await replicate(each) for each in await client.shards()}
 
 
 def find(
@@ -88,28 +89,28 @@ def find(
     return next(iter(homes or replicas)), name
 
 
-async def rehearse(visitor: Visitor, kind: str, arguments: dict[str, Any]) -> Answer:
+async def rehearse(client: DatabaseClient, kind: str, arguments: dict[str, Any]) -> Answer:
     """What a command would do, after those that are queued."""
-    replica = await replicate(visitor)
+    replica = await replicate(client)
     commands.consume(replica.state, replica.now, replica.snapshot.commands)
     return commands.execute(replica.state, replica.now, kind, arguments)
 
 
-async def send(visitor: Visitor, kind: str, arguments: dict[str, Any], wait: float) -> Answer:
+async def send(client: DatabaseClient, kind: str, arguments: dict[str, Any], wait: float) -> Answer:
     """Have the owner run a command. `queued` in the answer means that it has yet to."""
-    await visitor.check_usable()
-    alive = await visitor.owned()
+    await client.check_usable()
+    alive = await client.owned()
     # An owner that is keeping up judges a command itself, and sooner than a rehearsal would.
-    if not alive or await visitor.commands():
-        expected = await rehearse(visitor, kind, arguments)
+    if not alive or await client.commands():
+        expected = await rehearse(client, kind, arguments)
         if not expected["ok"] and not expected.get("accepted"):
             return {**expected, "queued": False}
-    command_id = await visitor.enqueue(kind, dump(arguments), time.time())
+    command_id = await client.enqueue(kind, dump(arguments), time.time())
     if not alive:
         message = "no controller is running; queued for its next start, before it sends anything"
         return {**expected, "queued": True, "message": f"{message}: {expected['message']}"}
     with anyio.move_on_after(wait):
-        while (text := await visitor.answer(command_id)) is None:
+        while (text := await client.answer(command_id)) is None:
             await anyio.sleep(_POLL)
         answer: Answer = json.loads(text)
         if "error" in answer:

@@ -22,7 +22,7 @@ from vmplan.formats.scenario_file import read_scenario
 from vmplan.simulation import run
 from vmplan.simulation.baseline import check_modelled
 from vmplan.simulation.figures import figures_of
-from vmplan.state.status import Status
+from vmplan.state.queries.status import Status
 from vmplan.values import span
 
 DEMO = Path(run.__file__).with_name("demo.toml")

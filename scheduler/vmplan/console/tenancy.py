@@ -15,7 +15,7 @@ from vmplan.console.output import console, json_option, print_listing
 from vmplan.console.remote import Replica, db_option, replicas_of
 from vmplan.formats.tenants_file import read_applications, read_sharing
 from vmplan.state import tenancy
-from vmplan.stores.visitor import Visitor
+from vmplan.stores.client import DatabaseClient
 from vmplan.tenants.application import EXPIRED, FINISHED, Application, ApplicationState, Gang
 from vmplan.tenants.queues import lineage, queue_name
 
@@ -25,11 +25,11 @@ _FILE = click.Path(path_type=Path, readable=False)
 @click.command()
 @db_option
 @json_option
-def queues(visitor: Visitor, as_json: bool) -> None:
+def queues(client: DatabaseClient, as_json: bool) -> None:
     """Show the tree of queues, with what each uses and may use."""
     plain = console().options.ascii_only
     print_listing(
-        asyncio.run(replicas_of(visitor)),
+        asyncio.run(replicas_of(client)),
         lambda replica: tenancy.queues(replica.state) if replica.state.places else [],
         lambda found, replica: tenant_view.queue_table(found, plain),
         "no queues",
@@ -41,11 +41,11 @@ def queues(visitor: Visitor, as_json: bool) -> None:
 @click.argument("name", required=False, metavar="[USER|GROUP]")
 @db_option
 @json_option
-def usage(name: str | None, visitor: Visitor, as_json: bool) -> None:
+def usage(name: str | None, client: DatabaseClient, as_json: bool) -> None:
     """Show what users and groups use, against their limits."""
     plain = console().options.ascii_only
     print_listing(
-        asyncio.run(replicas_of(visitor)),
+        asyncio.run(replicas_of(client)),
         lambda replica: [s for s in tenancy.subjects(replica.state) if name in (None, s.name)],
         lambda found, replica: tenant_view.usage_table(found, plain),
         f"no user or group{f' {name!r}' * (name is not None)} has a quota or an application",
@@ -65,7 +65,7 @@ def usage(name: str | None, visitor: Visitor, as_json: bool) -> None:
 @json_option
 def applications(
     application: str | None,
-    visitor: Visitor,
+    client: DatabaseClient,
     user: str | None,
     queue: str | None,
     state: str | None,
@@ -86,7 +86,7 @@ def applications(
 
     narrowed = application or user or queue or state
     print_listing(
-        asyncio.run(replicas_of(visitor)),
+        asyncio.run(replicas_of(client)),
         wanted,
         lambda found, replica: tenant_view.application_table(found, replica.now),
         "no application matches" if narrowed else "no unfinished applications",

@@ -9,13 +9,13 @@ import click
 from vmplan.console.output import json_option, print_json
 from vmplan.console.remote import db_option
 from vmplan.errors import InputError, at
-from vmplan.state import lineage
-from vmplan.state.mirror import Mirror
-from vmplan.state.recount import mismatches
-from vmplan.state.tables import ACTIONS, HISTORY, HOSTS, VMS, Rows
+from vmplan.state.persistence import lineage
+from vmplan.state.persistence.mirror import Mirror
+from vmplan.state.persistence.tables import ACTIONS, HISTORY, HOSTS, VMS, Rows
+from vmplan.state.queries.recount import mismatches
 from vmplan.stores import schema, transfer
+from vmplan.stores.client import DatabaseClient
 from vmplan.stores.location import is_postgres
-from vmplan.stores.visitor import Visitor
 
 _RESTORED = "it starts paused; compare it with the hosts, then run `vmplan resume`"
 
@@ -23,14 +23,14 @@ _RESTORED = "it starts paused; compare it with the hosts, then run `vmplan resum
 @click.command()
 @click.argument("file")
 @db_option
-def backup(file: str, visitor: Visitor) -> None:
+def backup(file: str, client: DatabaseClient) -> None:
     """Save the database as a new SQLite file, while its controller runs.
 
     To restore it, start a controller on the file, or `copy` it into PostgreSQL. It starts paused.
     """
     if is_postgres(file):
         raise InputError("a backup is a file; `vmplan copy` writes to PostgreSQL")
-    snapshot = asyncio.run(transfer.back_up(visitor, Path(file), time.time()))
+    snapshot = asyncio.run(transfer.back_up(client, Path(file), time.time()))
     click.echo(f"saved in {file}: {_contents(snapshot.rows)}")
 
 
@@ -44,25 +44,25 @@ def copy(source: str, target: str, shard: str | None) -> None:
     No controller starts on the source afterwards, unless it is a backup.
     """
     from_server, to_server = is_postgres(source), is_postgres(target)
-    visitor = Visitor(source, shard if from_server or not to_server else None)
+    client = DatabaseClient(source, shard if from_server or not to_server else None)
     shard = shard if to_server else None
-    snapshot = asyncio.run(transfer.copy(visitor, target, shard, time.time()))
-    click.echo(f"copied to {Visitor(target, shard).name}: {_contents(snapshot.rows)}")
+    snapshot = asyncio.run(transfer.copy(client, target, shard, time.time()))
+    click.echo(f"copied to {DatabaseClient(target, shard).name}: {_contents(snapshot.rows)}")
     if lineage.starts_paused(snapshot.rows):
         click.echo(_RESTORED)
     else:
-        click.echo(f"{visitor.name} is retired: no controller starts on it again")
+        click.echo(f"{client.name} is retired: no controller starts on it again")
 
 
 @click.command()
 @db_option
-def restore(visitor: Visitor) -> None:
+def restore(client: DatabaseClient) -> None:
     """Put an outdated database back in use: it starts paused, and reuses no ID.
 
     It is for the source of a `copy` that is given up, and for what other tools have restored.
     """
-    copied_to = asyncio.run(transfer.restore(visitor))
-    click.echo(f"{visitor.name}: {_RESTORED}")
+    copied_to = asyncio.run(transfer.restore(client))
+    click.echo(f"{client.name}: {_RESTORED}")
     if copied_to:
         click.echo(
             f"its copy, {copied_to}, can still send to the same hosts: before you resume, stop its "
@@ -73,10 +73,10 @@ def restore(visitor: Visitor) -> None:
 @click.command()
 @db_option
 @json_option
-def check(visitor: Visitor, as_json: bool) -> None:
+def check(client: DatabaseClient, as_json: bool) -> None:
     """Look for damage in the database. It changes nothing, and the controller may run."""
     sound = True
-    for shard in asyncio.run(visitor.shards()):
+    for shard in asyncio.run(client.shards()):
         problems, contents = asyncio.run(_examine(shard))
         sound &= not problems
         if as_json:
@@ -86,14 +86,14 @@ def check(visitor: Visitor, as_json: bool) -> None:
     click.get_current_context().exit(0 if sound else 1)
 
 
-async def _examine(visitor: Visitor) -> tuple[list[str], str]:
+async def _examine(client: DatabaseClient) -> tuple[list[str], str]:
     """The problems, and a summary of what is there."""
-    damaged = f"{visitor.name}: it is damaged: "
+    damaged = f"{client.name}: it is damaged: "
     try:
-        if found := await visitor.damage():
+        if found := await client.damage():
             return [damaged + line for line in found], ""
-        snapshot = await visitor.snapshot(whole=True)
-        with at(visitor.name):
+        snapshot = await client.snapshot(whole=True)
+        with at(client.name):
             state = Mirror(snapshot.rows, snapshot.now).state
             notes = [_contents(snapshot.rows), lineage.refusal(snapshot.rows)]
     except InputError as error:

@@ -5,8 +5,8 @@ from typing import Any
 
 import attrs
 
-from vmplan.cluster.globs import glob
 from vmplan.cluster.host import Host
+from vmplan.cluster.rules.globs import glob
 from vmplan.errors import InputError, at
 from vmplan.formats.entries import check_known
 from vmplan.formats.mapping import Words

@@ -11,6 +11,7 @@ from vmplan.cluster.host import Host
 from vmplan.cluster.inventory import Inventory
 from vmplan.cluster.tuning import Tuning
 from vmplan.cluster.vm import VM
+from vmplan.cluster.wakeups import Window
 from vmplan.errors import InputError, at
 from vmplan.formats import mapping
 from vmplan.formats.document import read_document
@@ -38,8 +39,7 @@ from vmplan.formats.scenario_events import EventEntry, events_of
 from vmplan.formats.structure import structure
 from vmplan.formats.table import Row
 from vmplan.plan.limits import Limits
-from vmplan.planners.rebalance_settings import Rebalancing
-from vmplan.planners.window import Window
+from vmplan.planners.rebalance.settings import Rebalancing
 from vmplan.tenants.application import Application
 from vmplan.tenants.books import Tenants
 from vmplan.tenants.queues import Queue, Quota, Tree
@@ -194,7 +194,7 @@ def _guests(
                 with at("beside"):
                     check_known("VM", leader, roll.places)
     with at("vms"):
-        Inventory().tagging.check([guest.vm for guest in guests])
+        Inventory().matcher.check([guest.vm for guest in guests])
     return guests
 
 

@@ -9,13 +9,13 @@ import attrs
 
 from vmplan import values
 from vmplan.cluster.tuning import Tuning
+from vmplan.cluster.wakeups import Window
 from vmplan.errors import InputError, at
 from vmplan.formats.document import read_document
 from vmplan.formats.scenario import PolicyName
 from vmplan.formats.structure import converter, structure
 from vmplan.plan.limits import Limits
-from vmplan.planners.rebalance_settings import Rebalancing
-from vmplan.planners.window import Window
+from vmplan.planners.rebalance.settings import Rebalancing
 from vmplan.stores.location import DEFAULT_LEASE, is_postgres
 from vmplan.tenants.queues import Queue, Quota, Tree
 
@@ -51,7 +51,7 @@ class MetricsTable:
 
 
 @attrs.frozen(kw_only=True)
-class Sharing:
+class TenantScheduler:
     """Queues and quotas. Where one of the two is None, the stored ones stay."""
 
     queues: list[Queue] | None = None
@@ -63,7 +63,7 @@ class Sharing:
 
 
 @attrs.frozen(kw_only=True)
-class ServiceSettings(Sharing):
+class ServiceSettings(TenantScheduler):
     """Each field after `metrics`, and each of `Sharing`, is that argument of `Controller.open`."""
 
     database: str = attrs.field(repr=False)

@@ -6,7 +6,7 @@ import attrs
 
 from vmplan.errors import InputError, at
 from vmplan.formats.document import read_document
-from vmplan.formats.settings_file import Sharing, read_settings
+from vmplan.formats.settings_file import TenantScheduler, read_settings
 from vmplan.formats.structure import structure
 from vmplan.tenants.application import Application
 
@@ -16,14 +16,14 @@ class _Applications:
     applications: list[Application]
 
 
-def read_sharing(path: Path) -> Sharing:
+def read_sharing(path: Path) -> TenantScheduler:
     """From a file of their own, or from the service's settings."""
     data = read_document(path)
     if "database" in (key.strip().lower() for key in data):
-        sharing: Sharing = read_settings(path)
+        sharing: TenantScheduler = read_settings(path)
     else:
         with at(path):
-            sharing = structure(data, Sharing)
+            sharing = structure(data, TenantScheduler)
     if sharing.queues is None and sharing.quotas is None:
         raise InputError(f"{path}: it has neither queues nor quotas")
     return sharing

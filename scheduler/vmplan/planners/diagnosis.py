@@ -11,15 +11,15 @@ import numpy as np
 from vmplan.cluster.columns import Columns, Mask
 from vmplan.cluster.record import VMRecord
 from vmplan.cluster.resources import Shape, amounts_of, describe, plain, total
-from vmplan.cluster.tagging import MATCHED
+from vmplan.cluster.rules.terms import MATCHED
+from vmplan.cluster.snapshot import Snapshot
 from vmplan.cluster.tuning import Tuning
-from vmplan.cluster.view import View
-from vmplan.planners.moves import checks_of, convoy, immobile
+from vmplan.planners.moves.search import checks_of, immobile, move_group
 from vmplan.values import some, span
 
 
 @attrs.frozen
-class Cause:
+class WaitReason:
     """One reason why a VM waits."""
 
     kind: str
@@ -33,56 +33,58 @@ class Cause:
     lacks: Mapping[str, float] = attrs.field(factory=dict, kw_only=True, hash=False)
 
 
-def no_host(view: View, record: VMRecord, tuning: Tuning, now: float) -> list[Cause]:
+def no_host(snapshot: Snapshot, record: VMRecord, tuning: Tuning, now: float) -> list[WaitReason]:
     """The main cause and then the others; nothing if some host would take the VM."""
-    return _Diagnosis(view, tuning, now).causes(record, record.shape)
+    return _Diagnosis(snapshot, tuning, now).causes(record, record.shape)
 
 
-def no_move(view: View, record: VMRecord, tuning: Tuning, now: float) -> list[Cause]:
+def no_move(snapshot: Snapshot, record: VMRecord, tuning: Tuning, now: float) -> list[WaitReason]:
     """The same for a VM that is to leave its host, with all that must go with it."""
-    return _Diagnosis(view, tuning, now).blockers(record)
+    return _Diagnosis(snapshot, tuning, now).blockers(record)
 
 
 @attrs.frozen
 class _Diagnosis:
-    view: View
+    snapshot: Snapshot
     tuning: Tuning
     now: float
 
-    def blockers(self, record: VMRecord, deep: bool = True) -> list[Cause]:
-        view = self.view
-        drained = record.host in view.draining
-        wanted = {r.vm.id for r in view.residents(record.host or "")} if drained else ()
-        members = convoy(view, record, wanted)
+    def blockers(self, record: VMRecord, deep: bool = True) -> list[WaitReason]:
+        snapshot = self.snapshot
+        drained = record.host in snapshot.draining
+        wanted = {r.vm.id for r in snapshot.residents(record.host or "")} if drained else ()
+        members = move_group(snapshot, record, wanted)
         together = total(m.shape for m in members) if _one_host(members) else None
-        with view.trial():
-            view.lift(members)
+        with snapshot.trial():
+            snapshot.lift(members)
             for member in members:
-                why = immobile(view, member, self.tuning, self.now)
+                why = immobile(snapshot, member, self.tuning, self.now)
                 causes = (
-                    [Cause("immobile", why)] if why else self.causes(member, member.shape, deep)
+                    [WaitReason("immobile", why)]
+                    if why
+                    else self.causes(member, member.shape, deep)
                 )
                 if causes and member is not record:
                     text = f"{member.vm.id} must move with it, and cannot: {causes[0].message}"
-                    return [Cause("convoy", text, vm=member.vm.id), *causes[1:]]
+                    return [WaitReason("convoy", text, vm=member.vm.id), *causes[1:]]
                 if causes:
                     return causes
             if together and (causes := self.causes(record, together, deep)):
                 others = some(member.vm.id for member in members[1:])
                 return [
-                    Cause("convoy", f"it moves with {others}; {causes[0].message}"),
+                    WaitReason("convoy", f"it moves with {others}; {causes[0].message}"),
                     *causes[1:],
                 ]
-        return [Cause("veto", record.veto)] * bool(drained and record.veto)
+        return [WaitReason("veto", record.veto)] * bool(drained and record.veto)
 
-    def causes(self, record: VMRecord, shape: Shape, deep: bool = True) -> list[Cause]:
-        view, hosts = self.view, self.view.hosts
+    def causes(self, record: VMRecord, shape: Shape, deep: bool = True) -> list[WaitReason]:
+        snapshot, hosts = self.snapshot, self.snapshot.hosts
         left = ~hosts.only([record.home or ""])
         if not (count := int(left.sum())):
-            return [Cause("no_hosts", f"there are no {'other ' * bool(record.home)}hosts")]
+            return [WaitReason("no_hosts", f"there are no {'other ' * bool(record.home)}hosts")]
         causes, extra = [], []
         short = hosts.shortfall(shape)
-        for check in checks_of(view, record):
+        for check in checks_of(snapshot, record):
             if check.hard and (out := left & ~check.allows).any():
                 left = left & check.allows
                 row = int(np.where(out, short, np.inf).argmin())
@@ -90,37 +92,39 @@ class _Diagnosis:
                 if check.kind == "replaces" and rival and deep:
                     text += ", which has to move first"
                     extra = self._stuck(record, hosts.ids[row])
-                found = Cause(check.kind, text, hosts=int(out.sum()), host=hosts.ids[row], vm=rival)
+                found = WaitReason(
+                    check.kind, text, hosts=int(out.sum()), host=hosts.ids[row], vm=rival
+                )
                 causes.append(found)
         counted = [_counted(cause, count) for cause in causes] + extra
         if not left.any():
             return [attrs.evolve(causes[-1], hosts=0, message=_refusal(causes)), *counted]
         if not (roomy := left & hosts.fits(shape)).any():
             return [*_no_room(hosts, shape, left, count), *counted]
-        with view.reservations_held(record.vm.priority, record.vm.id):
+        with snapshot.reservations_held(record.vm.priority, record.vm.id):
             if record.home is not None or (roomy & hosts.fits(shape)).any():
                 return []
         return [self._reserved(roomy), *counted]
 
-    def _stuck(self, replacer: VMRecord, host: str) -> list[Cause]:
+    def _stuck(self, replacer: VMRecord, host: str) -> list[WaitReason]:
         """Why one of the VMs that it replaces stays on a host."""
-        targets = [self.view.census.wearers((MATCHED, p)) for p in replacer.vm.replaces]
-        for rival in self.view.residents(host):
+        targets = [self.snapshot.affinity.members((MATCHED, p)) for p in replacer.vm.replaces]
+        for rival in self.snapshot.residents(host):
             vm = rival.vm.id
             if any(vm in each for each in targets) and (causes := self.blockers(rival, deep=False)):
-                return [Cause("replaces", f"{vm} cannot move: {causes[0].message}", vm=vm)]
+                return [WaitReason("replaces", f"{vm} cannot move: {causes[0].message}", vm=vm)]
         return []
 
-    def _reserved(self, roomy: Mask) -> Cause:
-        rows = self.view.hosts.rows
-        holder = next(r for r in self.view.reserving if roomy[rows[r.reserved or ""]])
+    def _reserved(self, roomy: Mask) -> WaitReason:
+        rows = self.snapshot.hosts.rows
+        holder = next(r for r in self.snapshot.reserving if roomy[rows[r.reserved or ""]])
         text = (
             f"the room on {holder.reserved} is reserved for {holder.vm.id}, "
             f"for another {span(holder.reserved_until - self.now)} at most"
         )
         count = int(roomy.sum())
         text += f"; the other hosts with room, {count - 1}, are reserved too" * (count > 1)
-        return Cause("reservation", text, hosts=count, host=holder.reserved, vm=holder.vm.id)
+        return WaitReason("reservation", text, hosts=count, host=holder.reserved, vm=holder.vm.id)
 
 
 def _one_host(members: list[VMRecord]) -> bool:
@@ -128,26 +132,26 @@ def _one_host(members: list[VMRecord]) -> bool:
     return len(members) > 1 and not any(g.keep == "together" and g.by for g in groups)
 
 
-def _refusal(causes: list[Cause]) -> str:
+def _refusal(causes: list[WaitReason]) -> str:
     """The nearest miss. What its back end says comes too, since no rule of the user's shows it."""
     told = [cause for cause in causes[:-1] if cause.kind == "facts"]
     return f"no host can take it: {'; '.join(c.message for c in [*told, causes[-1]])}"
 
 
-def _counted(cause: Cause, count: int) -> Cause:
+def _counted(cause: WaitReason, count: int) -> WaitReason:
     return attrs.evolve(cause, message=f"{cause.hosts:,} of {count:,} hosts: {cause.message}")
 
 
-def _no_room(hosts: Columns, shape: Shape, legal: Mask, count: int) -> Iterator[Cause]:
+def _no_room(hosts: Columns, shape: Shape, legal: Mask, count: int) -> Iterator[WaitReason]:
     for name, _ in shape:
         if name not in hosts.capacity:
             known = ", ".join(sorted(hosts.capacity)) or "none"
-            yield Cause("resource", f"no host has the resource {name!r}", hosts=count)
-            yield Cause("resource", f"the hosts' resources are: {known}")
+            yield WaitReason("resource", f"no host has the resource {name!r}", hosts=count)
+            yield WaitReason("resource", f"the hosts' resources are: {known}")
             return
     row = int(np.where(legal, hosts.shortfall(shape), np.inf).argmin())
     lacks = [(n, int(lack)) for n, units in shape if (lack := units - hosts.free[n].item(row)) > 0]
-    yield Cause(
+    yield WaitReason(
         "room",
         f"no host has room; the nearest, {hosts.ids[row]}, lacks {describe(lacks)}",
         hosts=int(legal.sum()),
@@ -158,6 +162,6 @@ def _no_room(hosts: Columns, shape: Shape, legal: Mask, count: int) -> Iterator[
         if short := int((legal & (hosts.free[name] < units)).sum()):
             line = f"needs {plain(units)} {name}: too little is free on {short} of {count} hosts"
             largest = hosts.usable[name][legal].max().item()
-            yield Cause(
+            yield WaitReason(
                 "resource", line + f", and the largest has {plain(largest)}" * (largest < units)
             )

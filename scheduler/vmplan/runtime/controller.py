@@ -9,21 +9,21 @@ from vmplan.cluster.facts import Facts, Unmanaged
 from vmplan.cluster.host import Host, HostUsage
 from vmplan.cluster.tuning import Tuning
 from vmplan.cluster.vm import VM
+from vmplan.cluster.wakeups import Window
 from vmplan.plan.limits import Limits
-from vmplan.planners.placement import Placement
+from vmplan.planners.planner import Planner
 from vmplan.planners.policy import Filter, Policy
-from vmplan.planners.rebalance_settings import Rebalancing
-from vmplan.planners.window import Window
+from vmplan.planners.rebalance.settings import Rebalancing
+from vmplan.runtime.client import BaseClient
 from vmplan.runtime.driver import Driver, why_no_fence
 from vmplan.runtime.engine import Clock, Database, Setup, running
-from vmplan.runtime.followers import EVERY_COMMIT
-from vmplan.runtime.front import Front
 from vmplan.runtime.rebalancer import Rebalanced
+from vmplan.runtime.subscribers import EVERY_COMMIT
 from vmplan.state import describing, maintenance, tenancy
-from vmplan.state.look import Look, Synced
 from vmplan.state.maintenance import DrainStatus
 from vmplan.state.state import Settings, State
-from vmplan.state.sync import sync
+from vmplan.state.sync.hosts import sync
+from vmplan.state.sync.report import InventoryReport, Synced
 from vmplan.state.tenancy import ApplicationStatus, Usage
 from vmplan.stores.location import DEFAULT_LEASE
 from vmplan.tenants.accounts import key_of
@@ -34,7 +34,7 @@ if TYPE_CHECKING:
     from prometheus_client import CollectorRegistry
 
 
-class Controller(Front):
+class Controller(BaseClient):
     """Places requested VMs on hosts, and executes the plans. Asking twice is harmless."""
 
     @classmethod
@@ -86,7 +86,7 @@ class Controller(Front):
                 rebalancing=values.instance(rebalancing, Rebalancing, "rebalancing"),
                 no_fence=why_no_fence(driver),
             ),
-            placement=Placement(policy, filters, tuning),
+            planner=Planner(policy, filters, tuning),
             first_step=None if queues is None and quotas is None else configure,
             tick=tick,
             standby=standby,
@@ -165,7 +165,7 @@ class Controller(Front):
         host or VM is set aside. Without `readmit`, a decommissioned host stays out. Without `age`,
         it may be a minute old, but is newer than the inventories before it.
         """
-        look = Look.of(
+        report = InventoryReport.of(
             hosts,
             self._writer.clock(),
             age=age,
@@ -177,7 +177,7 @@ class Controller(Front):
             facts=facts,
             readmit=readmit,
         )
-        return await self._writer.call(lambda state, now: sync(state, look, now), look.size)
+        return await self._writer.call(lambda state, now: sync(state, report, now), report.size)
 
     async def occupy(self, host: str, resources: Mapping[str, float]) -> None:
         """Say how much of a host is in use, in all, by load that someone else manages."""
@@ -301,7 +301,7 @@ class Controller(Front):
 
     async def idle(self) -> None:
         """Wait until nothing is READY or APPLYING, and a fresh cycle finds nothing to start."""
-        followers, cycles = self._engine.followers, self._engine.cycles
+        subscribers, cycles = self._engine.subscribers, self._engine.cycles
 
         def force_cycle(state: State, now: float) -> int | None:
             state.cadence.urgent = True
@@ -316,7 +316,7 @@ class Controller(Front):
         # Requests that came meanwhile do not sit out their window either.
         while True:
             before = await self._writer.call(force_cycle)
-            after, unseen = await followers.until(EVERY_COMMIT, quiet)
+            after, unseen = await subscribers.until(EVERY_COMMIT, quiet)
             if before == after and not unseen:
                 return
 

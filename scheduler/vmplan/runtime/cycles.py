@@ -14,8 +14,8 @@ import anyio
 
 from vmplan import values
 from vmplan.errors import Closed, StoreError
-from vmplan.planners.choice import Choice
-from vmplan.planners.placement import Placement
+from vmplan.planners.planner import Planner
+from vmplan.planners.proposal import Choice
 from vmplan.runtime.writer import Writer
 from vmplan.state import cycle
 from vmplan.state.state import State
@@ -29,12 +29,12 @@ _AT_ONCE = -math.inf
 
 
 class Cycles:
-    def __init__(self, writer: Writer, placement: Placement, *, self_timed: bool) -> None:
+    def __init__(self, writer: Writer, planner: Planner, *, self_timed: bool) -> None:
         self.running = False
         self.timed: Callable[[float], None] = lambda seconds: None
         """Hears how long each cycle took that had something to decide."""
         self._writer = writer
-        self._placement = placement
+        self._planner = planner
         self._self_timed = self_timed
         self._fault = ""
         self._due_at = math.inf
@@ -79,18 +79,18 @@ class Cycles:
                 return
 
     async def _cycle(self, thread: ThreadPoolExecutor) -> None:
-        writer, view = self._writer, None
+        writer, snapshot = self._writer, None
         self.running = True
         try:
             # Through the writer, so that the view holds no host whose commit may yet fail.
-            if view := await writer.call(cycle.begin):
-                choices = self._placement.choices(view, began := writer.clock())
+            if snapshot := await writer.call(cycle.begin):
+                choices = self._planner.choices(snapshot, began := writer.clock())
                 await self._carry_out(choices, thread)
                 self.timed(writer.clock() - began)
         finally:
             self.running = False
             # Its batch is also where those who wait for quiet look again.
-            writer.post(lambda state, now: cycle.end(state, view, now))
+            writer.post(lambda state, now: cycle.end(state, snapshot, now))
             self._ended.set()
             self._ended = anyio.Event()
 

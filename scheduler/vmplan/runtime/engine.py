@@ -20,15 +20,15 @@ from vmplan import values
 from vmplan.errors import Closed, DatabaseInUse, InputError, StoreError
 from vmplan.plan.action import Outcome
 from vmplan.plan.limits import Limits
-from vmplan.planners.placement import Placement
+from vmplan.planners.planner import Planner
 from vmplan.runtime.cycles import Cycles
 from vmplan.runtime.driver import Driver, DriverCalls, check_driver
-from vmplan.runtime.followers import Followers
 from vmplan.runtime.rebalancer import Rebalancer
+from vmplan.runtime.subscribers import Subscribers
 from vmplan.runtime.takeover import first_rows
 from vmplan.runtime.writer import Commit, Step, Writer
+from vmplan.state.persistence.tables import Owner
 from vmplan.state.state import Settings, State
-from vmplan.state.tables import Owner
 from vmplan.stores.clock import SteadyClock
 from vmplan.stores.location import DEFAULT_LEASE, store_at
 from vmplan.stores.memory import MemoryStore
@@ -55,7 +55,7 @@ class Setup:
     database: Database = attrs.field(repr=False)
     driver: Driver
     settings: Settings
-    placement: Placement = attrs.Factory(Placement)
+    planner: Planner = attrs.Factory(Planner)
     first_step: Step[None] | None = None
     """Runs before any command, cycle or dispatch. Running it twice must be harmless."""
     tick: float | None
@@ -99,9 +99,9 @@ class Engine:
         self.lease = writer.lease
         self.lease.on_lapse = self._lapsed
         self.calls = DriverCalls(setup.driver, writer, owner.epoch, self.lease)
-        self.followers = Followers(writer)
-        self.cycles = Cycles(writer, setup.placement, self_timed=setup.tick is not None)
-        self.rebalancer = Rebalancer(writer, setup.placement)
+        self.subscribers = Subscribers(writer)
+        self.cycles = Cycles(writer, setup.planner, self_timed=setup.tick is not None)
+        self.rebalancer = Rebalancer(writer, setup.planner)
         self._metrics: Metrics | None = None
 
     @contextlib.contextmanager
@@ -126,18 +126,18 @@ class Engine:
             self.rebalancer.consider(state, commit.journal.time)
             self.calls.probe(state, commit.journal.time)
         self.cycles.consider(state)
-        self.followers.committed(state, commit)
+        self.subscribers.committed(state, commit)
         if self._metrics is not None:
             self._metrics.committed(state, commit)
 
     def stuck(self, error: StoreError) -> None:
-        self.followers.fail(error)
+        self.subscribers.fail(error)
 
     async def ended(self) -> DatabaseInUse | Closed:
         """Wait until it is deposed or has stopped, which ends every wait. An outage is sat out."""
         while True:
             try:
-                await self.followers.until(self, lambda state: None)
+                await self.subscribers.until(self, lambda state: None)
             except (DatabaseInUse, Closed) as error:
                 return error
             except StoreError:
@@ -244,7 +244,7 @@ async def _serve(setup: Setup, engine: Engine, started: asyncio.Future[Engine]) 
             with anyio.CancelScope(shield=True):
                 await _leave(engine)
         finally:
-            engine.followers.close()
+            engine.subscribers.close()
 
 
 async def _leave(engine: Engine) -> None:

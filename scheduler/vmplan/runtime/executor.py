@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING, Self
 
 from vmplan import values
 from vmplan.plan.limits import Limits
+from vmplan.runtime.client import BaseClient
 from vmplan.runtime.driver import Driver
 from vmplan.runtime.engine import Clock, Database, Setup, running
-from vmplan.runtime.followers import EVERY_COMMIT
-from vmplan.runtime.front import Front
+from vmplan.runtime.subscribers import EVERY_COMMIT
 from vmplan.state.state import Settings
 from vmplan.stores.location import DEFAULT_LEASE
 
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from prometheus_client import CollectorRegistry
 
 
-class Executor(Front):
+class Executor(BaseClient):
     """Merges plans and sends their actions to a driver, durably and under caps."""
 
     @classmethod
@@ -60,6 +60,6 @@ class Executor(Front):
 
     async def idle(self) -> None:
         """Wait until no action is WAITING, READY or APPLYING."""
-        await self._engine.followers.until(
+        await self._engine.subscribers.until(
             EVERY_COMMIT, lambda state: not state.ledger.plans.open or None
         )

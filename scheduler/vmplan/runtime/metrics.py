@@ -23,8 +23,8 @@ from vmplan.plan.slots import Scope
 from vmplan.plan.states import APPLYING, DONE, ERROR, FINAL, LIVE, READY, ActionState
 from vmplan.runtime.writer import Commit, Writer
 from vmplan.state import tenancy
+from vmplan.state.queries.status import alerts_of
 from vmplan.state.state import State
-from vmplan.state.status import alerts_of
 from vmplan.stores.lease import Lease
 from vmplan.tenants.accounts import Key
 from vmplan.tenants.queues import ROOT, lineage
@@ -217,7 +217,7 @@ def _dispatch(state: State) -> Iterator[_Sample]:
 def _cluster(state: State, now: float) -> Iterator[_Sample]:
     inventory = state.inventory
     yield "hosts_active", {}, len(inventory.hosts)
-    yield "hosts_draining", {}, sum(bool(b.standing.closed) for b in inventory.hosts.values())
+    yield "hosts_draining", {}, sum(bool(b.status.unschedulable) for b in inventory.hosts.values())
     yield _DECOMMISSIONED, {}, inventory.decommissioned
     for each in VMState:
         if each is not VMState.GONE:

@@ -15,8 +15,8 @@ from vmplan import values
 from vmplan.cluster.resources import SCALE, Shape
 from vmplan.errors import Closed, InputError, StoreError
 from vmplan.plan.submission import Receipt
-from vmplan.planners.placement import Placement
-from vmplan.planners.rebalance_preview import Preview
+from vmplan.planners.planner import Planner
+from vmplan.planners.rebalance.preview import Preview
 from vmplan.runtime.writer import Writer
 from vmplan.state.rebalancing import prepare
 from vmplan.state.state import State
@@ -32,9 +32,9 @@ class Rebalanced:
 
 
 class Rebalancer:
-    def __init__(self, writer: Writer, placement: Placement) -> None:
+    def __init__(self, writer: Writer, planner: Planner) -> None:
         self._writer = writer
-        self._placement = placement
+        self._planner = planner
         self._usage: dict[str, Shape] = {}
         self._turn = anyio.Lock()
         self._due_at = writer.clock() + writer.state.settings.rebalancing.interval
@@ -55,7 +55,7 @@ class Rebalancer:
         async with self._turn:
             planning = await writer.call(
                 lambda state, now: prepare(
-                    state, cluster, now, self._placement, self._usage, timed=timed
+                    state, cluster, now, self._planner, self._usage, timed=timed
                 )
             )
             loop = asyncio.get_running_loop()

@@ -6,7 +6,7 @@ from typing import Self
 
 import anyio
 
-from vmplan.state.events import Event
+from vmplan.state.queries.events import Event
 
 
 class EventStream:

@@ -6,8 +6,8 @@ from collections.abc import Callable
 
 from vmplan import values
 from vmplan.errors import InputError, at
-from vmplan.state import lineage, times
-from vmplan.state.tables import SETTINGS, Changes, Rows
+from vmplan.state.persistence import lineage, times
+from vmplan.state.persistence.tables import SETTINGS, Changes, Rows
 from vmplan.stores.clock import STAMP, SteadyClock, stored_time
 from vmplan.stores.lease import Leased
 from vmplan.stores.store import Store

@@ -20,11 +20,11 @@ import attrs
 from vmplan import values
 from vmplan.errors import Closed, DatabaseInUse, InputError, StoreError, at
 from vmplan.plan.action import Action
-from vmplan.state import commands
-from vmplan.state.events import Journal
-from vmplan.state.mirror import Mirror
+from vmplan.state.commands import queue as commands
+from vmplan.state.persistence.mirror import Mirror
+from vmplan.state.persistence.tables import HEARTBEAT, SETTINGS, Changes, Rows
+from vmplan.state.queries.events import Journal
 from vmplan.state.state import Settings, State
-from vmplan.state.tables import HEARTBEAT, SETTINGS, Changes, Rows
 from vmplan.stores.clock import SteadyClock
 from vmplan.stores.lease import Lease, Leased
 from vmplan.stores.store import Outdated, Store
@@ -203,7 +203,7 @@ class Writer:
             if ticked:
                 state.tick(now)
             sent = [] if self.closed else state.advance(now)
-            return sent, Journal.of(state, now), mirror.drain()
+            return sent, Journal.of(state, now), mirror.flush()
 
         bulky = sum(job.size for job in batch) + commands.size(pending) > _BULK
         sent, journal, changes = await self._on_a_thread(apply) if bulky else apply()

@@ -19,7 +19,7 @@ from vmplan.errors import VmplanError
 from vmplan.formats.settings_file import MetricsTable
 from vmplan.runtime.engine import Engine
 from vmplan.runtime.metrics import on_loop
-from vmplan.state.tables import HEARTBEAT
+from vmplan.state.persistence.tables import HEARTBEAT
 
 log = logging.getLogger("vmplan")
 

@@ -10,7 +10,7 @@ from vmplan import credentials, values
 from vmplan.cluster.record import VMState
 from vmplan.plan.states import ActionState
 from vmplan.runtime.stream import EventStream
-from vmplan.state.events import Event
+from vmplan.state.queries.events import Event
 
 log = logging.getLogger("vmplan")
 

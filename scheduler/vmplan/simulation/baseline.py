@@ -17,19 +17,19 @@ from anyio.abc import TaskGroup
 
 from vmplan.cluster.inventory import Inventory
 from vmplan.cluster.record import VMState
-from vmplan.cluster.rules import Moment
+from vmplan.cluster.rules.ruleset import Moment
 from vmplan.cluster.tuning import Tuning
 from vmplan.cluster.vm import VM
+from vmplan.cluster.wakeups import Cadence
 from vmplan.errors import ActionFailed, InputError
 from vmplan.formats.scenario import Scenario
 from vmplan.plan.action import Action
 from vmplan.plan.slots import Caps
-from vmplan.planners.diagnosis import Cause, no_host
-from vmplan.planners.window import Cadence
+from vmplan.planners.diagnosis import WaitReason, no_host
 from vmplan.simulation.clock import next_beat, now
-from vmplan.simulation.controlled import placement_of
+from vmplan.simulation.controlled import planner_of
 from vmplan.simulation.fleet import Fleet
-from vmplan.state.explain import Explanation
+from vmplan.state.queries.explain import Explanation
 
 _WINDOW_TIMER = 5
 """How often oned looks at its window and its retry time. It has no setting for this."""
@@ -103,11 +103,11 @@ class Baseline:
             summary = f"its deploy on {record.host} is under way"
             for check, blame in self._inventory.rules().broken(record, record.host, Moment.STAY):
                 text = f"it breaks a {'hard' if check.hard else 'soft'} rule: {blame.text}"
-                causes.append(Cause("breach", text))
+                causes.append(WaitReason("breach", text))
         elif record.state is VMState.PARKED:
             summary = f"parked after {self._fleet.attempts[vm]} failures"
         else:
-            causes = no_host(self._inventory.view(), record, Tuning(), now())
+            causes = no_host(self._inventory.snapshot(), record, Tuning(), now())
             summary = causes[0].message if causes else "waits for a plan"
         return Explanation(
             vm=vm, state=record.state, host=record.host, summary=summary, reasons=causes
@@ -147,10 +147,10 @@ class Baseline:
             self._dispatch()
 
     def _plan(self) -> Iterator[Action]:
-        view, given = self._inventory.view(), Counter[int]()
-        hosts = view.hosts
-        placement = attrs.evolve(placement_of(self._scenario), tuning=Tuning(reserve_for=0))
-        for record, host, *_ in placement.choices(view, now()):
+        snapshot, given = self._inventory.snapshot(), Counter[int]()
+        hosts = snapshot.hosts
+        planner = attrs.evolve(planner_of(self._scenario), tuning=Tuning(reserve_for=0))
+        for record, host, *_ in planner.choices(snapshot, now()):
             assert host is not None  # Only an embedder's filter or scorer gives no host.
             row = self._rows[host]
             given[row] += 1

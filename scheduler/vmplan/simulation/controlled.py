@@ -11,14 +11,14 @@ from collections.abc import AsyncIterator
 import anyio
 
 from vmplan.formats.scenario import HORIZON, PolicyName, Scenario
-from vmplan.planners.placement import Placement
+from vmplan.planners.planner import Planner
 from vmplan.runtime.controller import Controller
 from vmplan.simulation.clock import next_beat, now
 from vmplan.simulation.fleet import Fleet, Job
 
 
-def placement_of(scenario: Scenario) -> Placement:
-    return Placement("pack" if scenario.policy is PolicyName.PACK else "spread")
+def planner_of(scenario: Scenario) -> Planner:
+    return Planner("pack" if scenario.policy is PolicyName.PACK else "spread")
 
 
 @contextlib.asynccontextmanager
@@ -32,7 +32,7 @@ async def controlled(scenario: Scenario, fleet: Fleet) -> AsyncIterator[Controll
         rebalancing=scenario.rebalancing,
         queues=scenario.queues,
         quotas=scenario.quotas,
-        policy=placement_of(scenario).policy,
+        policy=planner_of(scenario).policy,
         # Not None, which would also round the window up to a tick.
         tick=2 * HORIZON,
         clock=asyncio.get_running_loop().time,

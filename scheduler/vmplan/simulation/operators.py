@@ -12,8 +12,8 @@ from collections.abc import Awaitable, Callable
 import attrs
 from anyio.abc import TaskStatus
 
+from vmplan.cluster.host_status import HostStatus
 from vmplan.cluster.record import VMState
-from vmplan.cluster.standing import Standing
 from vmplan.cluster.vm import VM, bound_to_hosts
 from vmplan.errors import InputError
 from vmplan.formats.scenario import Event, Scenario, Verb
@@ -22,12 +22,12 @@ from vmplan.plan.submission import Plan
 from vmplan.runtime.controller import Controller
 from vmplan.simulation.clock import RESOLUTION, lull, now
 from vmplan.simulation.fleet import Fleet
-from vmplan.state.explain import Explanation
 from vmplan.state.maintenance import Blocker
+from vmplan.state.queries.explain import Explanation
 from vmplan.tenants.application import Application
 from vmplan.values import MAX_NUMBER
 
-_SET_ASIDE = Standing(resting_until=1).closed
+_SET_ASIDE = HostStatus(resting_until=1).unschedulable
 """How the reason for a host that is set aside begins."""
 
 

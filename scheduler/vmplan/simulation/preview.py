@@ -18,22 +18,22 @@ from vmplan.errors import InputError
 from vmplan.plan.action import Action, Operation, Outcome
 from vmplan.plan.states import APPLYING, DONE
 from vmplan.planners.diagnosis import no_move
-from vmplan.planners.placement import Placement
+from vmplan.planners.planner import Planner
 from vmplan.runtime.controller import Controller
 from vmplan.runtime.engine import Engine, Setup, running
-from vmplan.runtime.followers import EVERY_COMMIT
+from vmplan.runtime.subscribers import EVERY_COMMIT
 from vmplan.simulation import clock
-from vmplan.state.cycle import view_of
-from vmplan.state.explain import explain
+from vmplan.state.cycle import snapshot_of
 from vmplan.state.maintenance import Blocker
-from vmplan.state.mirror import Mirror
+from vmplan.state.persistence.mirror import Mirror
+from vmplan.state.persistence.tables import COMMANDS, HISTORY, LIVE_TABLES, Changes, Row, Rows
+from vmplan.state.queries.explain import explain
 from vmplan.state.state import Settings, State
-from vmplan.state.tables import COMMANDS, HISTORY, LIVE_TABLES, Changes, Row, Rows
+from vmplan.stores.client import DatabaseClient
 from vmplan.stores.location import is_postgres
 from vmplan.stores.memory import MemoryStore
 from vmplan.stores.postgres_schema import DEFAULT_SHARD
 from vmplan.stores.store import Store
-from vmplan.stores.visitor import Visitor
 
 GUESS = 60.0
 """The seconds allowed for an operation that has no history."""
@@ -86,11 +86,11 @@ async def preview_drain(
         stored, queued = await engine.store.load(), await engine.store.commands()
     else:
         shard = setup.shard or (DEFAULT_SHARD if is_postgres(setup.database) else None)
-        snapshot = await Visitor(setup.database, shard).snapshot()
+        snapshot = await DatabaseClient(setup.database, shard).snapshot()
         stored, queued = snapshot.rows, snapshot.commands
     now = engine.writer.clock()
     return await asyncio.to_thread(
-        forecast, stored, queued, host, now, migration_time, setup.placement
+        forecast, stored, queued, host, now, migration_time, setup.planner
     )
 
 
@@ -100,7 +100,7 @@ def forecast(
     host: str,
     now: float,
     seconds: float | None = None,
-    placement: Placement | None = None,
+    planner: Planner | None = None,
 ) -> DrainPreview:
     """Drain a host in a copy of the rows, after the queued commands. It runs a loop of its own.
 
@@ -114,11 +114,9 @@ def forecast(
         raise InputError("drain needs a Controller; an Executor knows no hosts or VMs")
     fleet = _Fleet(state, now, seconds)
     notes = [fleet.basis]
-    if placement is None:
+    if planner is None:
         notes += _out_of_reach(settings)
-        placement = Placement(
-            "pack" if settings.policy == "pack" else "spread", (), settings.tuning
-        )
+        planner = Planner("pack" if settings.policy == "pack" else "spread", (), settings.tuning)
 
     async def run() -> DrainPreview:
         store = MemoryStore()
@@ -130,7 +128,7 @@ def forecast(
             database=store,
             driver=fleet,
             settings=settings,
-            placement=placement,
+            planner=planner,
             tick=_TICK,
             standby=False,
             clock=lambda: now + clock.now(),
@@ -244,7 +242,7 @@ async def _settle(engine: Engine, fleet: _Fleet, host: str) -> None:
         for action_id in fleet.under_way:
             race.start_soon(fleet.finish, action_id, controller)
         race.start_soon(to_rest)
-        await engine.followers.until(
+        await engine.subscribers.until(
             EVERY_COMMIT, lambda state: not state.inventory.hosts[host].vms or None
         )
         race.cancel_scope.cancel()
@@ -259,15 +257,15 @@ def _next_chance(state: State, host: str, now: float) -> float:
 
 
 def _blockers(state: State, host: str, now: float) -> Iterator[Blocker]:
-    view, tuning = view_of(state, now), state.settings.tuning
+    snapshot, tuning = snapshot_of(state, now), state.settings.tuning
     arriving = (r.action.vm for r in state.ledger.records.values() if r.action.host == host)
     for vm in sorted({*state.inventory.hosts[host].residents, *arriving}):
         if vm in state.ledger.chains:
             reason = explain(state, vm, now).summary
-        elif causes := no_move(view, state.inventory.vms[vm], tuning, now):
+        elif causes := no_move(snapshot, state.inventory.vms[vm], tuning, now):
             reason = causes[0].message
         else:
             reason = "a host has room for it, but a filter or the scorer rejects that host"
         yield Blocker(vm=vm, reason=reason)
-    for stray in state.inventory.hosts[host].standing.strays:
+    for stray in state.inventory.hosts[host].status.strays:
         yield Blocker(vm=stray.vm, reason=stray.reason)

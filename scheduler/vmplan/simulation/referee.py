@@ -7,9 +7,9 @@ both. A VM counts on a host from the start of its arrival to the end of its depa
 
 from collections import Counter, defaultdict
 
-from vmplan.cluster.globs import glob
 from vmplan.cluster.group import Group
 from vmplan.cluster.host import Host
+from vmplan.cluster.rules.globs import glob
 from vmplan.cluster.vm import VM
 from vmplan.formats.scenario import Scenario
 

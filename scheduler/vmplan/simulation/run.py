@@ -19,7 +19,7 @@ from vmplan.simulation.controlled import controlled
 from vmplan.simulation.fleet import Fleet, Job
 from vmplan.simulation.operators import Logbook, Operators
 from vmplan.simulation.users import Fate, Interruption, Progress, Scheduler, Users
-from vmplan.state.status import Status
+from vmplan.state.queries.status import Status
 
 Rules = Callable[[Scenario, Fleet], AbstractAsyncContextManager[Scheduler]]
 

@@ -27,7 +27,7 @@ from vmplan.simulation.clock import RESOLUTION, now
 from vmplan.simulation.draws import Draws
 from vmplan.simulation.fleet import Fleet, Job
 from vmplan.simulation.operators import Operators
-from vmplan.state.explain import Explanation
+from vmplan.state.queries.explain import Explanation
 
 _LONGEST_REST = 64
 """How many times its first rest a host can be set aside for."""

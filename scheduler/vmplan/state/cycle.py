@@ -8,78 +8,92 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from vmplan.cluster.record import ARRIVALS, Errand, VMRecord, VMState
-from vmplan.cluster.rules import Moment
-from vmplan.cluster.view import View
+from vmplan.cluster.rules.ruleset import Moment
+from vmplan.cluster.snapshot import Snapshot
 from vmplan.plan.action import Action
 from vmplan.plan.slots import Scope
 from vmplan.plan.states import LIVE, READY
 from vmplan.plan.submission import Plan
-from vmplan.planners.choice import Choice, Holding, Move
-from vmplan.planners.preemption import PAUSE
-from vmplan.planners.reservations import duration
+from vmplan.planners.placement.reservations import duration
+from vmplan.planners.proposal import Choice, Holding, Move
+from vmplan.planners.tenancy.preemption import PAUSE
 from vmplan.state.state import State
-from vmplan.tenants.tenant import Tenant
-from vmplan.tenants.view import TenantView
+from vmplan.tenants.record import ApplicationRecord
+from vmplan.tenants.snapshot import TenantSnapshot
 
 _minded = operator.attrgetter("vm", "state", "host", "facts", "twin")
 _FEW_DOUBTS = 16
 """So many VMs are held against their rules on the spot, which mostly spares the cycle a view."""
 
 
-def view_of(state: State, now: float, kind: type[View] = View, *, recycled: bool = False) -> View:
+def snapshot_of(
+    state: State, now: float, kind: type[Snapshot] = Snapshot, *, recycled: bool = False
+) -> Snapshot:
     """The inventory's view, with what the ledger knows of open actions and slots."""
-    view, ledger = state.inventory.view(kind, recycled=recycled), state.ledger
-    view.busy = set(ledger.chains)
-    limits, rows = state.settings.limits, view.hosts.rows
-    view.share[:] = 1 / (limits.per_host or float("inf"))
+    snapshot, ledger = state.inventory.snapshot(kind, recycled=recycled), state.ledger
+    snapshot.busy = set(ledger.chains)
+    limits, rows = state.settings.limits, snapshot.hosts.rows
+    snapshot.share[:] = 1 / (limits.per_host or float("inf"))
     for host in limits.hosts.keys() & rows.keys():
-        view.share[rows[host]] = 1 / (limits.hosts[host] or float("inf"))
+        snapshot.share[rows[host]] = 1 / (limits.hosts[host] or float("inf"))
     busy = ledger.dispatcher.busy_hosts()
-    view.queue[[rows[c.name] for c in busy]] = [(len(c.holders) + c.wanted) / c.limit for c in busy]
-    view.delay = view.queue / (1 + view.queue)
-    view.stuck = state.triggers.stalls(now).hosts
-    return view
+    snapshot.queue[[rows[c.name] for c in busy]] = [
+        (len(c.holders) + c.wanted) / c.limit for c in busy
+    ]
+    snapshot.delay = snapshot.queue / (1 + snapshot.queue)
+    snapshot.stuck = state.triggers.stalls(now).hosts
+    return snapshot
 
 
-def begin(state: State, now: float) -> View | None:
+def begin(state: State, now: float) -> Snapshot | None:
     """A view for a planner to use up on any thread. None if there is nothing to decide."""
     inventory, cadence = state.inventory, state.cadence
     state.progress.settle(now)
     state.triggers.take_note(now)
-    doubted = inventory.doubted | inventory.in_breach if cadence.stirred else inventory.doubted
+    to_recheck = (
+        inventory.to_recheck | inventory.in_breach if cadence.stirred else inventory.to_recheck
+    )
     cadence.begin(now)
     inventory.unseen.clear()
-    inventory.doubted = set()
-    if len(doubted) <= _FEW_DOUBTS:
-        doubted = {vm for vm in doubted if _at_fault(state, vm)}
-    restless = state.triggers.restless(now)
+    inventory.to_recheck = set()
+    if len(to_recheck) <= _FEW_DOUBTS:
+        to_recheck = {vm for vm in to_recheck if _at_fault(state, vm)}
+    stuck_deploys = state.triggers.stuck_deploys(now)
     tenants = state.tenants
     barred = {name for name in tenants.hungry if _barred(state, tenants.applications[name])}
     hopeful = len(inventory.waiting) - sum(len(tenants.applications[n].waiting) for n in barred)
-    if not (hopeful or doubted or restless or state.triggers.evacuating or tenants.hungry - barred):
+    if not (
+        hopeful
+        or to_recheck
+        or stuck_deploys
+        or state.triggers.evacuating
+        or tenants.hungry - barred
+    ):
         return None
     # Cycles never overlap, so each can have what the last one used.
-    view = view_of(state, now, TenantView if tenants.hungry else View, recycled=True)
-    if isinstance(view, TenantView):
-        view.fill(tenants, barred)
-        view.preempt_at = cadence.preempt_at
-    view.doubted, view.restless = sorted(doubted), restless
-    for cluster in {action.cluster for action in restless}:
+    snapshot = snapshot_of(
+        state, now, TenantSnapshot if tenants.hungry else Snapshot, recycled=True
+    )
+    if isinstance(snapshot, TenantSnapshot):
+        snapshot.fill(tenants, barred)
+        snapshot.preempt_at = cadence.preempt_at
+    snapshot.to_recheck, snapshot.stuck_deploys = sorted(to_recheck), stuck_deploys
+    for cluster in {action.cluster for action in stuck_deploys}:
         cap = state.ledger.caps.get(Scope.CLUSTER, cluster)
-        view.spare[cluster] = 0 if cap.paused else cap.limit - len(cap.holders)
+        snapshot.spare[cluster] = 0 if cap.paused else cap.limit - len(cap.holders)
     if now < cadence.search_at:
-        view.effort = 0
-    return view
+        snapshot.effort = 0
+    return snapshot
 
 
-def _barred(state: State, tenant: Tenant) -> bool:
+def _barred(state: State, app: ApplicationRecord) -> bool:
     """Whether limits refuse all that an application waits for, and no cycle can change that."""
-    if state.tenants.tree.preempts or tenant.placeholders:
+    if state.tenants.tree.preempts or app.placeholders:
         return False
-    records = [state.inventory.vms[vm] for vm in tenant.waiting]
+    records = [state.inventory.vms[vm] for vm in app.waiting]
     shapes = {record.shape for record in records}
     reserving = any(record.reserved for record in records)
-    return not reserving and all(state.tenants.objection(tenant, shape) for shape in shapes)
+    return not reserving and all(state.tenants.objection(app, shape) for shape in shapes)
 
 
 def _at_fault(state: State, vm: str) -> bool:
@@ -91,7 +105,7 @@ def _at_fault(state: State, vm: str) -> bool:
     return bool(record.breach or next(broken, None))
 
 
-def end(state: State, view: View | None, now: float) -> None:
+def end(state: State, snapshot: Snapshot | None, now: float) -> None:
     cadence, inventory = state.cadence, state.inventory
     if (
         inventory.waiting
@@ -103,12 +117,12 @@ def end(state: State, view: View | None, now: float) -> None:
     if inventory.waiting:
         newest = max(record.requested_at for record in inventory.waiting.values())
         cadence.see(newest + state.settings.tuning.reserve_after)
-    if view is not None and view.effort <= 0 and cadence.search_at <= cadence.began_at:
+    if snapshot is not None and snapshot.effort <= 0 and cadence.search_at <= cadence.began_at:
         cadence.searched(now)
-    if isinstance(view, TenantView):
-        if view.preempted_in_vain:
-            cadence.preempt_at = view.wake_at = now + PAUSE
-        cadence.by(view.wake_at)
+    if isinstance(snapshot, TenantSnapshot):
+        if snapshot.preempted_in_vain:
+            cadence.preempt_at = snapshot.wake_at = now + PAUSE
+        cadence.by(snapshot.wake_at)
 
 
 def admit(state: State, choices: Iterable[Choice], now: float) -> None:
@@ -146,42 +160,42 @@ def _current(state: State, seen: VMRecord) -> VMRecord | None:
 def _note(state: State, record: VMRecord, note: Mapping[str, Any], now: float) -> None:
     inventory, noted = state.inventory, record._replace(**note)
     book = inventory.hosts.get(noted.reserved or "")
-    if noted == record or (noted.reserved and (book is None or book.standing.closed)):
+    if noted == record or (noted.reserved and (book is None or book.status.unschedulable)):
         return
     if noted.lapses > record.lapses and record.reserved is not None:
         until = now + duration(state.settings.tuning, record)
-        inventory.restand(record.reserved, unreserved_until=until)
-    state.lifecycle.follow(noted)
+        inventory.set_status(record.reserved, unreserved_until=until)
+    state.lifecycle.update(noted)
 
 
 def _hold(state: State, holding: Holding) -> None:
     tenants = state.tenants
-    tenant = tenants.applications.get(holding.application)
-    if tenant is None or tenant.order != holding.order:
+    app = tenants.applications.get(holding.application)
+    if app is None or app.order != holding.order:
         return
     for index, host in holding.hosts.items():
-        placeholder, book = tenant.placeholders.get(index), state.inventory.hosts.get(host)
+        placeholder, book = app.placeholders.get(index), state.inventory.hosts.get(host)
         if placeholder is not None and placeholder.pending:
-            size = tenant.size(placeholder.task_group)
-            closed = book is None or book.standing.closed or book.short_to_claim(size)
-            if closed or tenants.objection(tenant, size):
+            size = app.size(placeholder.task_group)
+            closed = book is None or book.status.unschedulable or book.short_to_claim(size)
+            if closed or tenants.objection(app, size):
                 state.cadence.refused()
             else:
-                tenants.set_placeholder(tenant, index, placeholder._replace(host=host))
+                tenants.set_placeholder(app, index, placeholder._replace(host=host))
 
 
 def _swaps(state: State, choice: Choice) -> bool:
     """Hand a VM its placeholder's room, if it has one. False if that is no longer there."""
     vm = choice.record.vm
-    if choice.placeholder is None or (tenant := state.tenants.of(vm)) is None:
+    if choice.placeholder is None or (app := state.tenants.of(vm)) is None:
         return True
-    placeholder = tenant.placeholders.get(choice.placeholder)
+    placeholder = app.placeholders.get(choice.placeholder)
     if placeholder is None or not placeholder.idle:
         state.cadence.refused()
         return False
     in_place = placeholder.host == choice.host
     taken = placeholder._replace(taker=vm.id, taken=choice.record.shape, in_place=in_place)
-    state.tenants.set_placeholder(tenant, choice.placeholder, taken)
+    state.tenants.set_placeholder(app, choice.placeholder, taken)
     return True
 
 
@@ -246,7 +260,7 @@ def _submit(state: State, actions: list[Action], errand: Errand, now: float) -> 
         state.cadence.refused()
         for refusal in receipt.refused:
             record = state.inventory.vms.get(refusal.action.vm)
-            if record and record.host is None and (tenant := state.tenants.of(record.vm)):
-                state.tenants.end_swap(tenant, record.vm.id, confirmed=False)
+            if record and record.host is None and (app := state.tenants.of(record.vm)):
+                state.tenants.end_swap(app, record.vm.id, confirmed=False)
         for action in receipt.accepted if errand else ():
             state.ledger.cancel(action.id, now, f"it went with {receipt.refused[0]}")

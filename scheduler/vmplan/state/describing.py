@@ -26,7 +26,7 @@ def update(state: State, vms: Sequence[VM], now: float) -> None:
         if arrivals and not ours and booked_size(vm, record.facts) != record.shape:
             raise InputError(f"VM {vm.id} cannot change its size during {arrivals[0].action}")
         changed.append((vm, arrivals if ours else []))
-    inventory.tagging.check([vm for vm, _ in changed])
+    inventory.matcher.check([vm for vm, _ in changed])
     for vm, arrivals in changed:
         for other in arrivals:
             state.ledger.cancel(other.action.id, now, "its VM was described anew")
@@ -53,6 +53,6 @@ def record_facts(state: State, found: Mapping[str, Facts], as_of: float) -> list
 
 
 def _store(state: State, record: VMRecord) -> None:
-    state.lifecycle.follow(record._replace(shape=booked_size(record.vm, record.facts)))
-    state.inventory.doubt(record.vm.id)
+    state.lifecycle.update(record._replace(shape=booked_size(record.vm, record.facts)))
+    state.inventory.recheck(record.vm.id)
     state.inventory.openings += 1

@@ -4,17 +4,17 @@ from typing import Literal
 
 import attrs
 
+from vmplan.cluster.host_status import Hold
 from vmplan.cluster.record import ARRIVALS, Errand
-from vmplan.cluster.rules import RIVALRIES
-from vmplan.cluster.standing import Hold
-from vmplan.cluster.tagging import ties
-from vmplan.cluster.view import View
+from vmplan.cluster.rules.ruleset import RIVALRIES
+from vmplan.cluster.rules.terms import ties
+from vmplan.cluster.snapshot import Snapshot
 from vmplan.errors import InputError
 from vmplan.plan.action import Action, Operation, Outcome
 from vmplan.plan.plans import PlanState
 from vmplan.plan.states import TIMEOUT, UNSENT, UNSETTLED, ActionRecord
 from vmplan.planners.diagnosis import no_move
-from vmplan.state.cycle import view_of
+from vmplan.state.cycle import snapshot_of
 from vmplan.state.state import State
 from vmplan.values import some
 
@@ -44,22 +44,22 @@ class DrainStatus:
 
 
 def cordon(state: State, host: str, now: float) -> None:
-    if not state.inventory.book(host).standing.hold:
-        state.inventory.restand(host, hold=Hold.CORDONED)
-        turn_away(state, host, now)
+    if not state.inventory.book(host).status.hold:
+        state.inventory.set_status(host, hold=Hold.CORDONED)
+        cancel_arrivals(state, host, now)
 
 
 def drain(state: State, host: str, now: float) -> None:
     book = state.inventory.book(host)
-    if book.standing.hold in (Hold.NONE, Hold.CORDONED):
-        evacuees = len(book.residents) + len(book.standing.strays)
-        state.inventory.restand(host, hold=Hold.DRAINED, evacuees=evacuees)
+    if book.status.hold in (Hold.NONE, Hold.CORDONED):
+        evacuees = len(book.residents) + len(book.status.strays)
+        state.inventory.set_status(host, hold=Hold.DRAINED, evacuees=evacuees)
         _drop_proposals(state, host, now)
-        turn_away(state, host, now)
+        cancel_arrivals(state, host, now)
         state.cadence.search_at = 0
         for record in [state.inventory.vms[vm] for vm in book.residents]:
             if record.veto:
-                state.lifecycle.follow(record._replace(veto=""))
+                state.lifecycle.update(record._replace(veto=""))
 
 
 def undrain(state: State, host: str, now: float) -> None:
@@ -67,10 +67,10 @@ def undrain(state: State, host: str, now: float) -> None:
     inventory = state.inventory
     book = inventory.book(host)
     # A migration into it may yet turn out to have ended before the host went down.
-    if book.standing.hold == Hold.FENCED and (book.residents or _touching(state, host)):
+    if book.status.hold == Hold.FENCED and (book.residents or _touching(state, host)):
         raise InputError(_unsettled(state, host))
     drained = host in inventory.draining
-    inventory.restand(host, hold=Hold.NONE, evacuees=0)
+    inventory.set_status(host, hold=Hold.NONE, evacuees=0)
     state.lifecycle.health.pardon(host)
     for action in _needless(state) if drained else ():
         state.ledger.cancel(action.id, now, f"the drain of {host} was called off")
@@ -93,9 +93,9 @@ def _needless(state: State) -> list[Action]:
     def follows(action: Action) -> bool:
         return any(
             hosts.places(by)[hosts.rows[end]] != hosts.places(by)[hosts.rows[action.source or ""]]
-            for other, by in ties(inventory.vms[action.vm].vm, inventory.census)
+            for other, by in ties(inventory.vms[action.vm].vm, inventory.affinity)
             if other not in moves
-            for end in inventory.census.routes[other].final
+            for end in inventory.affinity.routes[other].final
         )
 
     while needed := [vm for vm, action in moves.items() if follows(action)]:
@@ -112,7 +112,7 @@ def fence(state: State, host: str, now: float) -> None:
     state.inventory.book(host)
     if why := state.settings.no_fence:
         raise InputError(f"{host} cannot be fenced: {why}")
-    state.inventory.restand(host, hold=Hold.FENCED, evacuees=0, fenced_at=now, strays=())
+    state.inventory.set_status(host, hold=Hold.FENCED, evacuees=0, fenced_at=now, strays=())
     _drop_proposals(state, host, now)
     why = f"{host} was fenced"
     for record in _touching(state, host):
@@ -130,8 +130,8 @@ def decommission(state: State, host: str, fenced: bool, now: float) -> None:
     if (book := state.inventory.hosts.get(host)) is None:
         return
     sent = [r.action for r in _touching(state, host) if r.state in UNSETTLED]
-    if not (fenced or book.standing.hold == Hold.FENCED):
-        strays = (stray.vm for stray in book.standing.strays)
+    if not (fenced or book.status.hold == Hold.FENCED):
+        strays = (stray.vm for stray in book.status.strays)
         if vms := sorted({*book.residents, *strays, *(action.vm for action in sent)}):
             otherwise = (
                 "If it is powered off, confirm that it is fenced, "
@@ -142,7 +142,7 @@ def decommission(state: State, host: str, fenced: bool, now: float) -> None:
             raise InputError(f"{host} still has {some(vms)}; drain it. {otherwise}")
     elif any(action.source for action in sent):
         raise InputError(_unsettled(state, host))
-    if book.residents or book.standing.strays or sent:
+    if book.residents or book.status.strays or sent:
         fence(state, host, now)
     for record in _touching(state, host):
         state.ledger.cancel(record.action.id, now, f"{host} was decommissioned")
@@ -150,15 +150,19 @@ def decommission(state: State, host: str, fenced: bool, now: float) -> None:
     state.inventory.openings += 1  # A cycle that is under way may have chosen it.
 
 
-def turn_away(state: State, host: str, now: float) -> None:
+def cancel_arrivals(state: State, host: str, now: float) -> None:
     """Cancel the unsent arrivals at a host that is closed, so that they need not await a slot."""
     book = state.inventory.hosts[host]
     for record in _touching(state, host) if book.vms > len(book.residents) else ():
         if record.action.host == host and record.action.operation in ARRIVALS:
-            state.ledger.cancel(record.action.id, now, f"stale: {host} is {book.standing.closed}")
+            state.ledger.cancel(
+                record.action.id, now, f"stale: {host} is {book.status.unschedulable}"
+            )
 
 
-def drain_status(state: State, host: str, now: float, view: View | None = None) -> DrainStatus:
+def drain_status(
+    state: State, host: str, now: float, snapshot: Snapshot | None = None
+) -> DrainStatus:
     book, ledger = state.inventory.book(host), state.ledger
     drained = host in state.inventory.draining
     names = set(book.residents) if drained else set()
@@ -170,13 +174,13 @@ def drain_status(state: State, host: str, now: float, view: View | None = None) 
         if vm in ledger.chains:
             blockers.append(Blocker(vm=vm, reason=_halted(state, vm)))
             continue
-        view = view or view_of(state, now)
-        causes = no_move(view, record := state.inventory.vms[vm], state.settings.tuning, now)
+        snapshot = snapshot or snapshot_of(state, now)
+        causes = no_move(snapshot, record := state.inventory.vms[vm], state.settings.tuning, now)
         # Others may yet make way for it, until a cycle has found that they cannot.
         if causes and (record.veto or _CURABLE.isdisjoint(cause.kind for cause in causes)):
             blockers.append(Blocker(vm=vm, reason=causes[0].message))
     moves = [r.action for vm in book.residents for r in state.chain(vm) if r.action.source == host]
-    strays = book.standing.strays
+    strays = book.status.strays
     left = book.vms + len(strays)
     progress: Literal["none", "moving", "blocked", "done"] = "none"
     if drained:
@@ -185,9 +189,9 @@ def drain_status(state: State, host: str, now: float, view: View | None = None) 
         blockers += [Blocker(vm=s.vm, reason=s.reason) for s in strays[:_MOST_BLOCKERS]]
     return DrainStatus(
         host=host,
-        reason=book.standing.closed,
+        reason=book.status.unschedulable,
         progress=progress,
-        total=max(book.standing.evacuees, left),
+        total=max(book.status.evacuees, left),
         left=left,
         moves=sorted(moves, key=lambda action: action.id),
         blockers=blockers,
@@ -206,7 +210,7 @@ def _halted(state: State, vm: str) -> str:
 
 def _drop_proposals(state: State, host: str, now: float) -> None:
     """A plan that awaits approval would keep the host's VMs busy, and is out of date anyway."""
-    why = f"{host} is {state.inventory.hosts[host].standing.closed}"
+    why = f"{host} is {state.inventory.hosts[host].status.unschedulable}"
     for plan_id in sorted({record.plan for record in _touching(state, host)}):
         plan = state.ledger.plans.records[plan_id]
         if plan.state is PlanState.PROPOSED:

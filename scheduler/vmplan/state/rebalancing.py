@@ -7,18 +7,18 @@ from collections.abc import Callable, Mapping
 import attrs
 
 from vmplan import values
-from vmplan.cluster.census import Route
 from vmplan.cluster.record import ARRIVALS
 from vmplan.cluster.resources import Shape
-from vmplan.cluster.view import View
+from vmplan.cluster.rules.affinity_index import Route
+from vmplan.cluster.snapshot import Snapshot
 from vmplan.plan.ledger import Ledger
 from vmplan.plan.plans import PlanState
 from vmplan.plan.states import DONE
-from vmplan.planners.placement import Placement
-from vmplan.planners.rebalance_preview import Preview
-from vmplan.planners.rebalancing import MIGRATION_SECONDS, check_cluster, rebalance
-from vmplan.state.arguments import Answer, Arguments, Command
-from vmplan.state.cycle import view_of
+from vmplan.planners.planner import Planner
+from vmplan.planners.rebalance.planner import MIGRATION_SECONDS, check_cluster, rebalance
+from vmplan.planners.rebalance.preview import Preview
+from vmplan.state.commands.arguments import Answer, Arguments, Command
+from vmplan.state.cycle import snapshot_of
 from vmplan.state.state import State
 
 
@@ -26,26 +26,26 @@ def prepare(
     state: State,
     cluster: str,
     now: float,
-    placement: Placement,
+    planner: Planner,
     usage: Mapping[str, Shape],
     *,
     timed: bool = False,
 ) -> Callable[[], Preview]:
     """The planning, to be called later. It shares nothing with the state."""
-    settings, view = state.settings.rebalancing, view_of(state, now)
+    settings, snapshot = state.settings.rebalancing, snapshot_of(state, now)
     if timed and settings.cooldown is None:
         settings = attrs.evolve(settings, cooldown=min(2 * settings.interval, values.MAX_NUMBER))
     obstacle = ""
     if (plan := state.ledger.plans.open.get(cluster)) and plan.state is PlanState.PROPOSED:
-        _without(view, state.ledger, plan.id)
+        _without(snapshot, state.ledger, plan.id)
     elif plan:
         obstacle = f"optimisation plan {plan.id} is still being applied"
     return functools.partial(
         rebalance,
-        view,
+        snapshot,
         cluster,
         settings,
-        placement=placement,
+        planner=planner,
         now=now,
         usage=dict(usage),
         limits=state.settings.limits,
@@ -54,16 +54,16 @@ def prepare(
     )
 
 
-def _without(view: View, ledger: Ledger, plan: int) -> None:
+def _without(snapshot: Snapshot, ledger: Ledger, plan: int) -> None:
     """Take back the claims of a proposal, which the new plan is going to replace."""
     for action in (record.action for record in ledger.records.values() if record.plan == plan):
-        record = view.vms[action.vm]
-        view.busy.discard(action.vm)
+        record = snapshot.vms[action.vm]
+        snapshot.busy.discard(action.vm)
         if action.operation in ARRIVALS:
-            view.hosts.take(view.hosts.rows[action.host], record.shape, -1)
-        if action.vm in view.census.tags:
+            snapshot.hosts.take(snapshot.hosts.rows[action.host], record.shape, -1)
+        if action.vm in snapshot.affinity.terms:
             home = (record.home,) if record.home else ()
-            view.reroute(action.vm, Route(home, home, home))
+            snapshot.reroute(action.vm, Route(home, home, home))
 
 
 def _migration_seconds(ledger: Ledger) -> float:

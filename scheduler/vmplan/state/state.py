@@ -15,6 +15,7 @@ from vmplan.cluster.lifecycle import Lifecycle
 from vmplan.cluster.record import HOSTLESS, Errand, VMRecord, VMState
 from vmplan.cluster.tuning import Tuning
 from vmplan.cluster.vm import VM
+from vmplan.cluster.wakeups import Cadence, Window
 from vmplan.errors import InputError
 from vmplan.plan.action import Action, Operation
 from vmplan.plan.ledger import Ledger
@@ -23,17 +24,16 @@ from vmplan.plan.merge import merge
 from vmplan.plan.plans import PlanRecord, PlanState
 from vmplan.plan.states import APPLYING, READY, UNSENT, UNSETTLED, ActionRecord
 from vmplan.plan.submission import Plan, Receipt, Refusal
-from vmplan.planners.rebalance_settings import Rebalancing
-from vmplan.planners.triggers import Triggers
-from vmplan.planners.window import Cadence, Window
-from vmplan.state.recency import Recency
-from vmplan.state.shards import check_clusters
-from vmplan.state.tables import Row
+from vmplan.planners.rebalance.settings import Rebalancing
+from vmplan.state.persistence.shards import check_clusters
+from vmplan.state.persistence.tables import Row
+from vmplan.state.sync.recency import Recency
+from vmplan.state.triggers import Triggers
 from vmplan.tenants.admission import over_limit
 from vmplan.tenants.books import Tenants
 from vmplan.tenants.evictions import spare_victims
 from vmplan.tenants.progress import Progress
-from vmplan.tenants.turns import Turns
+from vmplan.tenants.round_robin import RoundRobin
 
 
 @attrs.frozen
@@ -60,7 +60,7 @@ class State:
         self.lifecycle = Lifecycle(self.inventory, window.retry, settings.tuning)
         self.tenants = Tenants(self.inventory)
         self.progress = Progress(self.tenants, self.inventory, self.lifecycle)
-        self.lifecycle.turns = Turns(self.tenants, self.inventory)
+        self.lifecycle.round_robin = RoundRobin(self.tenants, self.inventory)
         self.cadence = Cadence(window)
         self.ledger = Ledger(settings.limits, self.lifecycle if self.places else None)
         self.triggers = Triggers(
@@ -180,15 +180,15 @@ class State:
         # What was under way for it, or had failed, is over.
         record = self.inventory.vms.get(vm_id, record)
         record = record._replace(errand=Errand.NONE, failures=0, detail="", last_cluster=None)
-        self.lifecycle.follow(record._replace(state=state, host=host, seen_at=now))
-        self.inventory.doubt(vm_id)
+        self.lifecycle.update(record._replace(state=state, host=host, seen_at=now))
+        self.inventory.recheck(vm_id)
 
     def release(self, vm_ids: Iterable[str], now: float) -> None:
         for vm_id in vm_ids:
             record = self.inventory.vms.get(vm_id)
             if record is None or record.released:
                 continue
-            self.lifecycle.follow(record._replace(released=True, failures=0, retry_at=0))
+            self.lifecycle.update(record._replace(released=True, failures=0, retry_at=0))
             for other in reversed(self.chain(vm_id)):
                 # An approved terminate keeps its place in its plan; a release awaits no approval.
                 proposed = self.ledger.plans.records[other.plan].state is PlanState.PROPOSED
@@ -196,7 +196,7 @@ class State:
                     self.ledger.cancel(other.action.id, now, "its VM was released")
             # A terminate that fell with the rest of its chain is no reason to wait.
             if record := self.inventory.vms.get(vm_id):
-                self.lifecycle.follow(record._replace(retry_at=0))
+                self.lifecycle.update(record._replace(retry_at=0))
 
     def withdraw(self, vm_ids: Iterable[str], now: float) -> None:
         """Release those of some VMs that no driver has heard of, or that are parked."""
@@ -221,7 +221,7 @@ class State:
                     self.ledger.cancel(other.action.id, now, f"{host} was fenced")
                 if vm_id not in self.ledger.chains:
                     record = inventory.vms[vm_id]
-                    inventory.doubt(vm_id)
+                    inventory.recheck(vm_id)
                     why = f"it was {record.state} on {host}, which was fenced"
                     self.lifecycle.requeue(record, why, now)
 

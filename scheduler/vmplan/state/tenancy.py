@@ -11,7 +11,7 @@ from vmplan.state.state import State
 from vmplan.tenants.accounts import Account, Key
 from vmplan.tenants.application import FINISHED, Application, ApplicationState
 from vmplan.tenants.queues import EVERYONE, ROOT, Queue, Quota, Tree, lineage
-from vmplan.tenants.tenant import Tenant
+from vmplan.tenants.record import ApplicationRecord
 
 
 @attrs.frozen(kw_only=True)
@@ -73,10 +73,10 @@ def add_application(state: State, application: Application, now: float) -> None:
 
 def remove_application(state: State, application: str, now: float) -> None:
     """Release its VMs, and forget it once they are gone. An unknown one is passed over."""
-    if (tenant := state.tenants.applications.get(application)) is not None:
-        tenant.removed = True
-        state.tenants.touch(tenant, stored=True)
-        state.release(sorted(tenant.vms), now)
+    if (app := state.tenants.applications.get(application)) is not None:
+        app.removed = True
+        state.tenants.touch(app, stored=True)
+        state.release(sorted(app.vms), now)
 
 
 def usage_of(state: State, key: Key) -> Usage:
@@ -108,29 +108,29 @@ def subjects(state: State) -> list[Usage]:
 
 def applications(state: State) -> list[ApplicationStatus]:
     """Oldest first."""
-    tenants = sorted(state.tenants.applications.values(), key=lambda tenant: tenant.order)
-    return [application_status(state, tenant) for tenant in tenants]
+    tenants = sorted(state.tenants.applications.values(), key=lambda app: app.order)
+    return [application_status(state, app) for app in tenants]
 
 
-def application_status(state: State, tenant: Tenant) -> ApplicationStatus:
-    placeholders = tenant.placeholders.values()
+def application_status(state: State, app: ApplicationRecord) -> ApplicationStatus:
+    placeholders = app.placeholders.values()
     return ApplicationStatus(
-        application=tenant.application,
-        state=tenant.state,
-        detail=tenant.detail,
-        added_at=tenant.added_at,
-        group=tenant.group,
-        tracked=tenant.tracked,
-        usage=_usage(state, tenant.accounts[0]),
-        vms=sorted(tenant.vms),
+        application=app.application,
+        state=app.state,
+        detail=app.detail,
+        added_at=app.added_at,
+        group=app.group,
+        tracked=app.tracked,
+        usage=_usage(state, app.accounts[0]),
+        vms=sorted(app.vms),
         placeholders={
             "pending": sum(placeholder.pending for placeholder in placeholders),
             "held": sum(placeholder.idle for placeholder in placeholders),
             "swapping": sum(placeholder.taker is not None for placeholder in placeholders),
-            "replaced": tenant.replaced,
-            "timed_out": tenant.timed_out,
+            "replaced": app.replaced,
+            "timed_out": app.timed_out,
         },
-        gang_until=tenant.gang_until,
+        gang_until=app.gang_until,
     )
 
 

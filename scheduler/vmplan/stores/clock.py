@@ -10,8 +10,8 @@ import functools
 import time
 from pathlib import Path
 
-from vmplan.state.rows import dump, reading
-from vmplan.state.tables import Row, Rows, setting
+from vmplan.state.persistence.rows import dump, reading
+from vmplan.state.persistence.tables import Row, Rows, setting
 from vmplan.stores.lease import uptime
 
 STAMP = "clock"

@@ -6,7 +6,7 @@ from typing import Any
 
 from vmplan.errors import DatabaseInUse, StoreError
 from vmplan.plan.ledger import RECENT
-from vmplan.state.tables import (
+from vmplan.state.persistence.tables import (
     COMMANDS,
     HISTORY,
     LIVE_TABLES,

@@ -13,8 +13,8 @@ import math
 import anyio
 
 from vmplan.errors import DatabaseInUse, InputError, StoreError
-from vmplan.state.shards import ELSEWHERE
-from vmplan.state.tables import ACTIONS, HOSTS, Changes, HistoryQuery, Owner, Row, Rows
+from vmplan.state.persistence.shards import ELSEWHERE
+from vmplan.state.persistence.tables import ACTIONS, HOSTS, Changes, HistoryQuery, Owner, Row, Rows
 from vmplan.stores import postgres_schema as sql
 from vmplan.stores import queries, schema
 from vmplan.stores.lease import Lease

@@ -20,7 +20,7 @@ from psycopg.conninfo import conninfo_to_dict, make_conninfo
 
 from vmplan import values
 from vmplan.errors import InputError, StoreError
-from vmplan.state.tables import Row
+from vmplan.state.persistence.tables import Row
 
 TIMEOUT = 30.0
 _SERVERS_SHARE = 0.9

@@ -9,7 +9,7 @@ import math
 import re
 from collections.abc import Iterable
 
-from vmplan.state.tables import Changes, Row
+from vmplan.state.persistence.tables import Changes, Row
 from vmplan.stores import queries
 
 DEFAULT_SHARD = "default"

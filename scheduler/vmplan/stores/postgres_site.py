@@ -4,8 +4,8 @@ import contextlib
 from collections.abc import AsyncIterator
 
 from vmplan.errors import InputError
-from vmplan.state.shards import ELSEWHERE
-from vmplan.state.tables import Rows
+from vmplan.state.persistence.shards import ELSEWHERE
+from vmplan.state.persistence.tables import Rows
 from vmplan.stores import postgres_schema as sql
 from vmplan.stores.postgres_link import Address, Link
 from vmplan.stores.queries import Reader, Select

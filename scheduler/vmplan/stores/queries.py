@@ -7,8 +7,8 @@ import attrs
 
 from vmplan.errors import InputError, at
 from vmplan.plan.ledger import RECENT
-from vmplan.state import lineage
-from vmplan.state.tables import (
+from vmplan.state.persistence import lineage
+from vmplan.state.persistence.tables import (
     COMMANDS,
     HISTORY,
     LIVE_TABLES,

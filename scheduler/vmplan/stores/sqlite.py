@@ -16,7 +16,7 @@ import aiosqlite
 import anyio
 
 from vmplan.errors import DatabaseInUse, InputError, StoreError
-from vmplan.state.tables import Changes, HistoryQuery, Owner, Row, Rows, Table
+from vmplan.state.persistence.tables import Changes, HistoryQuery, Owner, Row, Rows, Table
 from vmplan.stores import queries, schema
 from vmplan.stores.sqlite_file import SqliteFile, is_busy, on_its_thread, select, transaction
 from vmplan.stores.store import this_process

@@ -17,7 +17,7 @@ import aiosqlite
 import anyio
 
 from vmplan.errors import InputError, StoreError, VmplanError
-from vmplan.state.tables import Row
+from vmplan.state.persistence.tables import Row
 from vmplan.stores import schema
 from vmplan.stores.store import check_not_newer
 

@@ -7,7 +7,7 @@ import sqlite3
 from collections.abc import AsyncIterator
 
 from vmplan.errors import InputError
-from vmplan.state.tables import Rows
+from vmplan.state.persistence.tables import Rows
 from vmplan.stores.queries import Reader, Select
 from vmplan.stores.sqlite_file import SqliteFile, is_busy, select, transaction
 

@@ -5,7 +5,7 @@ import socket
 from typing import Protocol, runtime_checkable
 
 from vmplan.errors import InputError, StoreError
-from vmplan.state.tables import Changes, HistoryQuery, Owner, Row, Rows
+from vmplan.state.persistence.tables import Changes, HistoryQuery, Owner, Row, Rows
 from vmplan.stores import schema
 
 

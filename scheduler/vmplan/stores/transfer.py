@@ -13,17 +13,17 @@ from pathlib import Path
 import attrs
 
 from vmplan.errors import DatabaseInUse, InputError, StoreError, VmplanError, at
-from vmplan.state import lineage
-from vmplan.state.mirror import Mirror
-from vmplan.state.tables import HISTORY, LIVE_TABLES, SETTINGS, Changes, Owner, Table
+from vmplan.state.persistence import lineage
+from vmplan.state.persistence.mirror import Mirror
+from vmplan.state.persistence.tables import HISTORY, LIVE_TABLES, SETTINGS, Changes, Owner, Table
 from vmplan.stores import queries, schema
+from vmplan.stores.client import DatabaseClient, StoredState
 from vmplan.stores.location import Location, is_postgres, store_at
 from vmplan.stores.sqlite import SqliteStore
 from vmplan.stores.store import Store
-from vmplan.stores.visitor import Snapshot, Visitor
 
 
-async def back_up(source: Visitor, file: Path, now: float) -> Snapshot:
+async def back_up(source: DatabaseClient, file: Path, now: float) -> StoredState:
     """Write a new SQLite file, while the source's owner goes on. It appears whole or not at all."""
     # SQLite would play a log that another database has left into the backup.
     for taken in file, f"{file}-wal":
@@ -42,7 +42,9 @@ async def back_up(source: Visitor, file: Path, now: float) -> Snapshot:
     return snapshot
 
 
-async def copy(source: Visitor, target: Location, shard: str | None, now: float) -> Snapshot:
+async def copy(
+    source: DatabaseClient, target: Location, shard: str | None, now: float
+) -> StoredState:
     """Fill an unused database from one that has no owner, and retire that one.
 
     A backup is left as it is, since whatever starts from it starts paused.
@@ -62,7 +64,7 @@ async def copy(source: Visitor, target: Location, shard: str | None, now: float)
         return await _move(source, snapshot, store, lineage.Stale(now, where))
 
 
-async def restore(source: Visitor) -> str | None:
+async def restore(source: DatabaseClient) -> str | None:
     """Have a database start as a restored backup does. Returns where it was copied to, if so."""
     snapshot = await source.snapshot()
     _check_stopped(source, snapshot)
@@ -77,7 +79,9 @@ async def restore(source: Visitor) -> str | None:
     return mark.copied_to if mark else None
 
 
-async def _move(source: Visitor, before: Snapshot, target: Store, mark: lineage.Stale) -> Snapshot:
+async def _move(
+    source: DatabaseClient, before: StoredState, target: Store, mark: lineage.Stale
+) -> StoredState:
     """Retire the source first: if we are killed in between, neither sends, and not both."""
     seen_at = before.owner.seen_at
     async with _owning(store := await source.store(), before) as owner:
@@ -98,20 +102,20 @@ async def _move(source: Visitor, before: Snapshot, target: Store, mark: lineage.
     return snapshot
 
 
-async def _read(source: Visitor) -> Snapshot:
+async def _read(source: DatabaseClient) -> StoredState:
     snapshot = await source.snapshot(whole=True)
     with at(source.name):
         Mirror(snapshot.rows, snapshot.now)
     return snapshot
 
 
-def _check_stopped(source: Visitor, snapshot: Snapshot) -> None:
+def _check_stopped(source: DatabaseClient, snapshot: StoredState) -> None:
     if snapshot.owner.alive:
         raise DatabaseInUse(f"{source.name}: in use by {snapshot.owner.process}; stop it first")
 
 
 @contextlib.asynccontextmanager
-async def _owning(store: Store, snapshot: Snapshot) -> AsyncIterator[Owner]:
+async def _owning(store: Store, snapshot: StoredState) -> AsyncIterator[Owner]:
     owner = await store.acquire(snapshot.owner.seen_at)
     try:
         yield owner
@@ -126,7 +130,7 @@ async def _used(store: Store) -> bool:
     return any(found[table] for table in tables) or bool(await store.commands())
 
 
-async def _fill(store: Store, snapshot: Snapshot) -> None:
+async def _fill(store: Store, snapshot: StoredState) -> None:
     changes = Changes(
         delete={SETTINGS: [name for name, _ in (await store.load())[SETTINGS]]},
         put={table: list(rows) for table, rows in snapshot.rows.items()},
@@ -134,7 +138,7 @@ async def _fill(store: Store, snapshot: Snapshot) -> None:
     await store.commit(changes, snapshot.owner.seen_at)
 
 
-def _write_file(snapshot: Snapshot, marks: Changes, file: Path) -> None:
+def _write_file(snapshot: StoredState, marks: Changes, file: Path) -> None:
     """In the source's own format, so that the version which wrote that can still open it."""
     file.touch(0o600)
     owner = snapshot.owner

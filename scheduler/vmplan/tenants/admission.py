@@ -17,25 +17,23 @@ def over_limit(
     record = inventory.vms.get(action.vm)
     if action.operation is not Operation.DEPLOY or record is None or record.host is not None:
         return None
-    if (tenant := tenants.of(record.vm)) is None:
+    if (app := tenants.of(record.vm)) is None:
         return None
-    name = tenant.application.id
-    if tenant.state in FINISHED:
-        return Refusal(action, Reason.WRONG_STATE, f"application {name} is {tenant.state}")
-    if not tenant.whole:
+    name = app.application.id
+    if app.state in FINISHED:
+        return Refusal(action, Reason.WRONG_STATE, f"application {name} is {app.state}")
+    if not app.whole:
         return Refusal(action, Reason.QUOTA, f"the gang of application {name} has no room yet")
     # A placeholder that has a host is charged already.
-    index = tenant.placeholder_for(record, action.host)
-    if index is not None and tenant.placeholders[index].host is not None:
+    index = app.placeholder_for(record, action.host)
+    if index is not None and app.placeholders[index].host is not None:
         return None
     # What the deploy waits to see terminated does not count against it.
     earlier = (ledger.records[i].action for i in after if i in ledger.records)
     ending = [inventory.vms[a.vm] for a in earlier if a.operation is Operation.TERMINATE]
-    for account in tenant.accounts:
+    for account in app.accounts:
         gone = [r for r in ending if (owner := tenants.of(r.vm)) and account in owner.accounts]
-        if why := account.objection(
-            record.shape, not tenant.tracked, _freed(account, record, gone)
-        ):
+        if why := account.objection(record.shape, not app.tracked, _freed(account, record, gone)):
             return Refusal(action, Reason.QUOTA, why)
     return None
 

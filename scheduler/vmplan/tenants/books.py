@@ -14,7 +14,7 @@ from vmplan.errors import InputError, at
 from vmplan.tenants.accounts import Accounts, Charge, objection, post, repost
 from vmplan.tenants.application import FINISHED, Application, ApplicationState
 from vmplan.tenants.queues import Tree, lineage, units
-from vmplan.tenants.tenant import Placeholder, Tenant
+from vmplan.tenants.record import ApplicationRecord, Placeholder
 from vmplan.values import some
 
 
@@ -28,7 +28,7 @@ class Tenants:
     def __init__(self, inventory: Inventory) -> None:
         self.tree = Tree()
         self.accounts = Accounts(self.tree)
-        self.applications: dict[str, Tenant] = {}
+        self.applications: dict[str, ApplicationRecord] = {}
         self.hungry: set[str] = set()
         """The applications with a VM or a placeholder that waits for a host."""
         self.touched: set[str] = set()
@@ -47,30 +47,30 @@ class Tenants:
         """Whether some placeholder waits for a host."""
         return any(self.applications[name].wanted for name in self.gangs)
 
-    def get(self, application: str) -> Tenant:
+    def get(self, application: str) -> ApplicationRecord:
         if application not in self.applications:
             raise InputError(f"unknown application {application!r}")
         return self.applications[application]
 
-    def of(self, vm: VM) -> Tenant | None:
+    def of(self, vm: VM) -> ApplicationRecord | None:
         return None if vm.application is None else self.applications[vm.application]
 
     def configure(self, tree: Tree) -> None:
         """Replace the queues and quotas. What runs stays, even past a lower limit."""
-        for tenant in self.applications.values():
-            if tenant.state not in FINISHED:
-                with at(f"application {tenant.application.id} is not finished"):
-                    _check_leaf(tree, tenant.application.queue)
+        for app in self.applications.values():
+            if app.state not in FINISHED:
+                with at(f"application {app.application.id} is not finished"):
+                    _check_leaf(tree, app.application.queue)
         self.tree, self.accounts = tree, Accounts(tree)
-        for tenant in self.applications.values():
-            self._open_accounts(tenant)
-            for vm in tenant.vms:
-                post(tenant.accounts, _charge(self._inventory.vms[vm]), +1)
-            for placeholder in tenant.placeholders.values():
-                post(tenant.accounts, tenant.charge(placeholder)[0], +1)
+        for app in self.applications.values():
+            self._open_accounts(app)
+            for vm in app.vms:
+                post(app.accounts, _charge(self._inventory.vms[vm]), +1)
+            for placeholder in app.placeholders.values():
+                post(app.accounts, app.charge(placeholder)[0], +1)
         self._inventory.openings += 1
 
-    def check(self, application: Application) -> Tenant | None:
+    def check(self, application: Application) -> ApplicationRecord | None:
         """Refuse an application that cannot be admitted. Returns the record of its ID, if any."""
         known = self.applications.get(application.id)
         with at(f"application {application.id}"):
@@ -87,171 +87,171 @@ class Tenants:
                 )
             _check_leaf(self.tree, application.queue)
             if application.gang is not None:
-                self._check_gang(Tenant(application=application, order=0, added_at=0))
+                self._check_gang(ApplicationRecord(application=application, order=0, added_at=0))
         return known
 
     def check_vms(self, vms: Iterable[VM]) -> None:
         for vm in (vm for vm in vms if vm.application is not None):
             with at(f"VM {vm.id}"):
-                tenant = self.get(vm.application or "")
-                if tenant.removed or tenant.state in FINISHED:
-                    state = "being removed" if tenant.removed else tenant.state
+                app = self.get(vm.application or "")
+                if app.removed or app.state in FINISHED:
+                    state = "being removed" if app.removed else app.state
                     raise InputError(f"application {vm.application} is {state}; add it anew")
-                if vm.task_group is not None and vm.task_group not in tenant.task_groups:
-                    known = some(tenant.task_groups, 10) or "none"
+                if vm.task_group is not None and vm.task_group not in app.task_groups:
+                    known = some(app.task_groups, 10) or "none"
                     raise InputError(f"unknown task_group {vm.task_group!r}; its gang has {known}")
 
-    def add(self, application: Application, now: float) -> Tenant:
-        tenant = Tenant(application=application, order=self._last_order + 1, added_at=now)
+    def add(self, application: Application, now: float) -> ApplicationRecord:
+        app = ApplicationRecord(application=application, order=self._last_order + 1, added_at=now)
         if application.gang is not None:
-            tenant.whole, tenant.gang_until = False, now + application.gang.timeout
-            names = [g.name for g in tenant.task_groups.values() for _ in range(g.count)]
-            tenant.placeholders = dict(enumerate(map(Placeholder, names)))
-        self.load(tenant)
-        self.journal.append(ApplicationChange(application.id, tenant.state))
-        return tenant
+            app.whole, app.gang_until = False, now + application.gang.timeout
+            names = [g.name for g in app.task_groups.values() for _ in range(g.count)]
+            app.placeholders = dict(enumerate(map(Placeholder, names)))
+        self.load(app)
+        self.journal.append(ApplicationChange(application.id, app.state))
+        return app
 
-    def load(self, tenant: Tenant) -> None:
+    def load(self, app: ApplicationRecord) -> None:
         """Take in a record, before its VMs."""
-        self.applications[tenant.application.id] = tenant
-        self._last_order = max(self._last_order, tenant.order)
-        self._open_accounts(tenant)
-        for index in tenant.placeholders:
-            self._book(tenant, index, +1)
-            self.gangs.add(tenant.application.id)
-        self.touch(tenant, stored=True)
+        self.applications[app.application.id] = app
+        self._last_order = max(self._last_order, app.order)
+        self._open_accounts(app)
+        for index in app.placeholders:
+            self._book(app, index, +1)
+            self.gangs.add(app.application.id)
+        self.touch(app, stored=True)
 
-    def forget(self, tenant: Tenant) -> None:
+    def forget(self, app: ApplicationRecord) -> None:
         """Drop an application that has no VMs and no placeholders."""
-        self.accounts.leave(tenant.accounts)
-        del self.applications[name := tenant.application.id]
+        self.accounts.leave(app.accounts)
+        del self.applications[name := app.application.id]
         for names in self.hungry, self.touched, self.gangs:
             names.discard(name)
         self.changed.add(name)
 
-    def track(self, tenant: Tenant, tracked: bool) -> None:
+    def track(self, app: ApplicationRecord, tracked: bool) -> None:
         """Count an application as running, or cease to. It leaves only with empty books."""
-        if tracked == tenant.tracked:
+        if tracked == app.tracked:
             return
-        tenant.tracked = tracked
-        self.changed.add(tenant.application.id)
-        for account in tenant.accounts:
+        app.tracked = tracked
+        self.changed.add(app.application.id)
+        for account in app.accounts:
             account.running += 1 if tracked else -1
         if not tracked:
-            self.accounts.leave(tenant.accounts)
-            self._open_accounts(tenant)
+            self.accounts.leave(app.accounts)
+            self._open_accounts(app)
             self._inventory.openings += 1
 
-    def touch(self, tenant: Tenant, *, stored: bool) -> None:
-        self.touched.add(name := tenant.application.id)
+    def touch(self, app: ApplicationRecord, *, stored: bool) -> None:
+        self.touched.add(name := app.application.id)
         self.hungry.add(name)
         if stored:
             self.changed.add(name)
 
     def priority(self, vm: VM) -> int:
         """The priority of a VM's actions."""
-        tenant = self.of(vm)
-        return self.tree.priority(tenant.application.queue, vm.priority) if tenant else vm.priority
+        app = self.of(vm)
+        return self.tree.priority(app.application.queue, vm.priority) if app else vm.priority
 
-    def objection(self, tenant: Tenant, shape: Shape) -> str:
+    def objection(self, app: ApplicationRecord, shape: Shape) -> str:
         """Why a limit keeps an application from taking more; empty if none does."""
-        return objection(tenant.accounts, shape, not tenant.tracked)
+        return objection(app.accounts, shape, not app.tracked)
 
-    def set_placeholder(self, tenant: Tenant, index: int, placeholder: Placeholder | None) -> None:
+    def set_placeholder(
+        self, app: ApplicationRecord, index: int, placeholder: Placeholder | None
+    ) -> None:
         """Change a placeholder, or with None end it."""
-        old = tenant.placeholders[index]
-        self._book(tenant, index, -1)
+        old = app.placeholders[index]
+        self._book(app, index, -1)
         if placeholder is None:
-            del tenant.placeholders[index]
-            if not tenant.placeholders:
-                self.gangs.discard(tenant.application.id)
+            del app.placeholders[index]
+            if not app.placeholders:
+                self.gangs.discard(app.application.id)
         else:
-            tenant.placeholders[index] = placeholder
-            self._book(tenant, index, +1)
+            app.placeholders[index] = placeholder
+            self._book(app, index, +1)
         if placeholder is not None and placeholder.host is not None:
-            self.track(tenant, True)
+            self.track(app, True)
         # Room has come free, or a VM that waits may take the placeholder.
         if placeholder is None or placeholder.host != old.host:
             self._inventory.openings += 1
-        self.touch(tenant, stored=True)
+        self.touch(app, stored=True)
 
-    def end_swap(self, tenant: Tenant, vm: str, confirmed: bool) -> None:
+    def end_swap(self, app: ApplicationRecord, vm: str, confirmed: bool) -> None:
         """A VM that did not start gives its placeholder back, unless the gang's time is over."""
-        if (index := tenant.takers.get(vm)) is None:
+        if (index := app.takers.get(vm)) is None:
             return
-        placeholder, ends = tenant.placeholders[index], confirmed or tenant.gang_until is None
+        placeholder, ends = app.placeholders[index], confirmed or app.gang_until is None
         back = Placeholder(placeholder.task_group, placeholder.host)
-        self.set_placeholder(tenant, index, None if ends else back)
-        tenant.replaced += confirmed
-        tenant.timed_out += ends and not confirmed
+        self.set_placeholder(app, index, None if ends else back)
+        app.replaced += confirmed
+        app.timed_out += ends and not confirmed
 
     def vm_changed(self, old: VMRecord | None, new: VMRecord | None) -> None:
         record = new or old
         assert record is not None
-        tenant = self.applications[record.vm.application or ""]
-        repost(
-            tenant.accounts, _charge(old) if old else Charge(), _charge(new) if new else Charge()
-        )
+        app = self.applications[record.vm.application or ""]
+        repost(app.accounts, _charge(old) if old else Charge(), _charge(new) if new else Charge())
         if old is not None:
-            _count(tenant, old, -1)
+            _count(app, old, -1)
         if new is not None:
-            _count(tenant, new, +1)
+            _count(app, new, +1)
         confirmed = new is not None and new.state in RESIDENT
-        self.touch(tenant, stored=confirmed and not tenant.started)
-        tenant.started |= confirmed
+        self.touch(app, stored=confirmed and not app.started)
+        app.started |= confirmed
         if new is not None and new.host is not None:
-            self.track(tenant, True)
+            self.track(app, True)
             if old is not None and old.host is None:
-                self._begin_swap(tenant, new, new.host)
+                self._begin_swap(app, new, new.host)
         if new is None or new.state is not VMState.STARTING:
-            self.end_swap(tenant, record.vm.id, confirmed)
+            self.end_swap(app, record.vm.id, confirmed)
         elif old is not None and old.shape != new.shape:
-            for index, placeholder in list(tenant.placeholders.items()):
+            for index, placeholder in list(app.placeholders.items()):
                 if placeholder.taker == new.vm.id:
-                    self.set_placeholder(tenant, index, placeholder._replace(taken=new.shape))
+                    self.set_placeholder(app, index, placeholder._replace(taken=new.shape))
 
     def host_closed(self, host: str) -> None:
         """Placeholders on a host that takes no VMs hold nothing of use, and are placed again."""
-        for tenant in (self.applications[name] for name in sorted(self.gangs)):
-            for index, placeholder in list(tenant.placeholders.items()) if tenant.held else ():
+        for app in (self.applications[name] for name in sorted(self.gangs)):
+            for index, placeholder in list(app.placeholders.items()) if app.held else ():
                 if placeholder.host == host:
-                    self.set_placeholder(tenant, index, placeholder._replace(host=None))
+                    self.set_placeholder(app, index, placeholder._replace(host=None))
 
-    def _begin_swap(self, tenant: Tenant, record: VMRecord, host: str) -> None:
+    def _begin_swap(self, app: ApplicationRecord, record: VMRecord, host: str) -> None:
         """However a member came by its host, it takes a placeholder, so none is left over."""
-        index = tenant.placeholder_for(record, host)
-        if index is not None and (free := tenant.placeholders[index]).taker is None:
+        index = app.placeholder_for(record, host)
+        if index is not None and (free := app.placeholders[index]).taker is None:
             taken = free._replace(
                 taker=record.vm.id, taken=record.shape, in_place=free.host == host
             )
-            self.set_placeholder(tenant, index, taken)
+            self.set_placeholder(app, index, taken)
 
-    def _book(self, tenant: Tenant, index: int, sign: int) -> None:
-        charge, room = tenant.charge(placeholder := tenant.placeholders[index])
-        post(tenant.accounts, charge, sign)
-        tenant.wanted += sign * placeholder.pending
+    def _book(self, app: ApplicationRecord, index: int, sign: int) -> None:
+        charge, room = app.charge(placeholder := app.placeholders[index])
+        post(app.accounts, charge, sign)
+        app.wanted += sign * placeholder.pending
         if placeholder.host is not None:
-            tenant.held += sign
+            app.held += sign
             self._inventory.hold(placeholder.host, room, sign)
         if placeholder.taker is not None and sign > 0:
-            tenant.takers[placeholder.taker] = index
+            app.takers[placeholder.taker] = index
         elif placeholder.taker is not None:
-            del tenant.takers[placeholder.taker]
+            del app.takers[placeholder.taker]
 
-    def _open_accounts(self, tenant: Tenant) -> None:
-        application = tenant.application
-        if not tenant.tracked:
-            tenant.group = self.tree.group_of(application.groups, application.queue)
-        tenant.accounts = self.accounts.join(application, tenant.group)
-        for account in tenant.accounts:
-            account.running += tenant.tracked
+    def _open_accounts(self, app: ApplicationRecord) -> None:
+        application = app.application
+        if not app.tracked:
+            app.group = self.tree.group_of(application.groups, application.queue)
+        app.accounts = self.accounts.join(application, app.group)
+        for account in app.accounts:
+            account.running += app.tracked
 
-    def _check_gang(self, tenant: Tenant) -> None:
-        leaf = self.tree.queue(tenant.application.queue)
+    def _check_gang(self, app: ApplicationRecord) -> None:
+        leaf = self.tree.queue(app.application.queue)
         if leaf.order != "fifo":
             raise InputError(f"a gang needs a fifo queue, and queue {leaf.name} is {leaf.order}")
-        groups = tenant.task_groups.values()
-        size = total(tenant.size(group.name) for group in groups for _ in range(group.count))
+        groups = app.task_groups.values()
+        size = total(app.size(group.name) for group in groups for _ in range(group.count))
         for queue in map(self.tree.queue, lineage(leaf.name)):
             for name, need in size:
                 if need > (most := units(queue.maximum).get(name, need)):
@@ -269,11 +269,11 @@ def _check_leaf(tree: Tree, queue: str) -> None:
         raise InputError(f"queue {queue} is not a leaf: it holds {some(below)}")
 
 
-def _count(tenant: Tenant, record: VMRecord, sign: int) -> None:
-    tenant.placed += sign * (record.host is not None)
-    (tenant.vms.add if sign > 0 else tenant.vms.remove)(record.vm.id)
+def _count(app: ApplicationRecord, record: VMRecord, sign: int) -> None:
+    app.placed += sign * (record.host is not None)
+    (app.vms.add if sign > 0 else app.vms.remove)(record.vm.id)
     if record.state is VMState.WAITING:
-        (tenant.waiting.add if sign > 0 else tenant.waiting.remove)(record.vm.id)
+        (app.waiting.add if sign > 0 else app.waiting.remove)(record.vm.id)
 
 
 def _charge(record: VMRecord) -> Charge:

@@ -13,7 +13,7 @@ from vmplan.plan.deadlines import Deadlines
 from vmplan.tenants import application as states
 from vmplan.tenants.application import ACCEPTED, COMPLETING, FINISHED, NEW, RUNNING
 from vmplan.tenants.books import ApplicationChange, Tenants
-from vmplan.tenants.tenant import Tenant, exceeds, task_group_of
+from vmplan.tenants.record import ApplicationRecord, exceeds, task_group_of
 from vmplan.values import span
 
 LINGER = 30.0
@@ -35,120 +35,116 @@ class Progress:
             self._settle(tenants.applications[name], now)
         tenants.touched.clear()
 
-    def expire(self, tenant: Tenant) -> None:
+    def expire(self, app: ApplicationRecord) -> None:
         """Forget a finished application, and the VMs that it left parked."""
-        for vm in sorted(tenant.vms):
-            self._lifecycle.follow(self._inventory.vms[vm]._replace(released=True))
-        self._enter(tenant, states.EXPIRED)
-        self.deadlines.clear(tenant.application.id)
-        self._tenants.forget(tenant)
+        for vm in sorted(app.vms):
+            self._lifecycle.update(self._inventory.vms[vm]._replace(released=True))
+        self._enter(app, states.EXPIRED)
+        self.deadlines.clear(app.application.id)
+        self._tenants.forget(app)
 
-    def renew(self, tenant: Tenant, now: float) -> None:
+    def renew(self, app: ApplicationRecord, now: float) -> None:
         """An application that is added again has its full time for the request that follows."""
-        if tenant.deadline is not None:
-            tenant.deadline = now + LINGER
-            self._tenants.touch(tenant, stored=True)
+        if app.deadline is not None:
+            app.deadline = now + LINGER
+            self._tenants.touch(app, stored=True)
 
-    def _settle(self, tenant: Tenant, now: float) -> None:
-        name = tenant.application.id
-        if tenant.state is NEW and (tenant.vms or tenant.placeholders):
-            self._enter(tenant, ACCEPTED)
-        self._follow_gang(tenant, now)
-        if tenant.state not in FINISHED:
-            self._follow_vms(tenant, now)
-        if tenant.state in FINISHED:
-            self._park(tenant)
+    def _settle(self, app: ApplicationRecord, now: float) -> None:
+        name = app.application.id
+        if app.state is NEW and (app.vms or app.placeholders):
+            self._enter(app, ACCEPTED)
+        self._follow_gang(app, now)
+        if app.state not in FINISHED:
+            self._follow_vms(app, now)
+        if app.state in FINISHED:
+            self._park(app)
         # Its placeholders reaching zero says nothing: it runs for as long as it holds or awaits.
-        resumed = tenant.state is ACCEPTED and tenant.deadline is not None
-        self._tenants.track(tenant, tenant.holds or (tenant.tracked and (tenant.pends or resumed)))
-        if not tenant.pends:
+        resumed = app.state is ACCEPTED and app.deadline is not None
+        self._tenants.track(app, app.holds or (app.tracked and (app.pends or resumed)))
+        if not app.pends:
             self._tenants.hungry.discard(name)
-        due = tenant.removed or now >= (tenant.deadline or 0)
-        if tenant.state in FINISHED and due and not tenant.placed:
-            self.expire(tenant)
-        elif times := [
-            t for t in (tenant.deadline, tenant.gang_until) if t is not None and t > now
-        ]:
+        due = app.removed or now >= (app.deadline or 0)
+        if app.state in FINISHED and due and not app.placed:
+            self.expire(app)
+        elif times := [t for t in (app.deadline, app.gang_until) if t is not None and t > now]:
             self.deadlines.set(name, min(times))
 
-    def _follow_gang(self, tenant: Tenant, now: float) -> None:
-        if tenant.gang_until is None:
+    def _follow_gang(self, app: ApplicationRecord, now: float) -> None:
+        if app.gang_until is None:
             return
         # Until a member is on its way, a gang that loses a host waits for room again.
-        whole = tenant.started or bool(tenant.placed) or not tenant.wanted
-        if whole != tenant.whole:
-            tenant.whole = whole
-            self._tenants.changed.add(tenant.application.id)
+        whole = app.started or bool(app.placed) or not app.wanted
+        if whole != app.whole:
+            app.whole = whole
+            self._tenants.changed.add(app.application.id)
             self._inventory.openings += 1
-        if whole and tenant.state is ACCEPTED:
-            self._enter(tenant, RUNNING)
-        if whole and len(tenant.takers) < len(tenant.placeholders):
-            waiting = (self._inventory.vms[vm] for vm in tenant.waiting)
-            sizes = {(task_group_of(r.vm, tenant.task_groups), r.shape) for r in waiting}
-            if outgrown := {g for g, shape in sizes if g and exceeds(shape, tenant.size(g))}:
-                self._give_up(tenant, outgrown)
-        if now >= tenant.gang_until or tenant.removed or not tenant.placeholders:
-            self._end_gang(tenant, now)
+        if whole and app.state is ACCEPTED:
+            self._enter(app, RUNNING)
+        if whole and len(app.takers) < len(app.placeholders):
+            waiting = (self._inventory.vms[vm] for vm in app.waiting)
+            sizes = {(task_group_of(r.vm, app.task_groups), r.shape) for r in waiting}
+            if outgrown := {g for g, shape in sizes if g and exceeds(shape, app.size(g))}:
+                self._give_up(app, outgrown)
+        if now >= app.gang_until or app.removed or not app.placeholders:
+            self._end_gang(app, now)
 
-    def _end_gang(self, tenant: Tenant, now: float) -> None:
-        gang = tenant.application.gang
+    def _end_gang(self, app: ApplicationRecord, now: float) -> None:
+        gang = app.application.gang
         assert gang is not None
-        why = f"its gang had room for {tenant.held} of {len(tenant.placeholders)}"
+        why = f"its gang had room for {app.held} of {len(app.placeholders)}"
         why += f" after {span(gang.timeout)}"
-        incomplete = not (tenant.whole or tenant.removed)
+        incomplete = not (app.whole or app.removed)
         if incomplete and gang.hard:
-            self._enter(tenant, states.FAILING, detail=why)
-        elif incomplete and tenant.state is ACCEPTED:
-            self._enter(tenant, states.RESUMING, detail=why)
-        self._give_up(tenant, tenant.task_groups)
-        tenant.whole, tenant.gang_until = True, None
-        self._tenants.changed.add(tenant.application.id)
-        if tenant.state is states.FAILING:
-            self._enter(tenant, states.FAILED, now + KEPT, why)
-        elif tenant.state is states.RESUMING:
-            self._enter(tenant, ACCEPTED, now + LINGER, why)
+            self._enter(app, states.FAILING, detail=why)
+        elif incomplete and app.state is ACCEPTED:
+            self._enter(app, states.RESUMING, detail=why)
+        self._give_up(app, app.task_groups)
+        app.whole, app.gang_until = True, None
+        self._tenants.changed.add(app.application.id)
+        if app.state is states.FAILING:
+            self._enter(app, states.FAILED, now + KEPT, why)
+        elif app.state is states.RESUMING:
+            self._enter(app, ACCEPTED, now + LINGER, why)
 
-    def _follow_vms(self, tenant: Tenant, now: float) -> None:
-        over = tenant.removed or (tenant.deadline is not None and now >= tenant.deadline)
-        if tenant.state is ACCEPTED and tenant.deadline is not None and (tenant.vms or over):
-            tenant.deadline = None
-            self._tenants.changed.add(tenant.application.id)
-        if (tenant.state is ACCEPTED and tenant.placed) or (
-            tenant.state is COMPLETING and tenant.vms
-        ):
-            self._enter(tenant, RUNNING)
-        awaited = (tenant.placeholders and not tenant.started) or tenant.deadline is not None
-        open_ = tenant.state in (ACCEPTED, RUNNING) or (tenant.state is NEW and tenant.removed)
-        if open_ and not (tenant.vms or awaited):
-            self._enter(tenant, COMPLETING, now + LINGER)
-            over = tenant.removed
-        if tenant.state is COMPLETING and over:
-            self._give_up(tenant, tenant.task_groups)
-            tenant.gang_until = None
-            self._enter(tenant, states.COMPLETED, now + KEPT)
+    def _follow_vms(self, app: ApplicationRecord, now: float) -> None:
+        over = app.removed or (app.deadline is not None and now >= app.deadline)
+        if app.state is ACCEPTED and app.deadline is not None and (app.vms or over):
+            app.deadline = None
+            self._tenants.changed.add(app.application.id)
+        if (app.state is ACCEPTED and app.placed) or (app.state is COMPLETING and app.vms):
+            self._enter(app, RUNNING)
+        awaited = (app.placeholders and not app.started) or app.deadline is not None
+        open_ = app.state in (ACCEPTED, RUNNING) or (app.state is NEW and app.removed)
+        if open_ and not (app.vms or awaited):
+            self._enter(app, COMPLETING, now + LINGER)
+            over = app.removed
+        if app.state is COMPLETING and over:
+            self._give_up(app, app.task_groups)
+            app.gang_until = None
+            self._enter(app, states.COMPLETED, now + KEPT)
 
-    def _park(self, tenant: Tenant) -> None:
-        why = f"application {tenant.application.id} is {tenant.state}: {tenant.detail}"
-        for vm in sorted(tenant.waiting):
+    def _park(self, app: ApplicationRecord) -> None:
+        why = f"application {app.application.id} is {app.state}: {app.detail}"
+        for vm in sorted(app.waiting):
             record = self._inventory.vms[vm]
-            self._lifecycle.follow(record._replace(state=VMState.PARKED, detail=why))
+            self._lifecycle.update(record._replace(state=VMState.PARKED, detail=why))
 
-    def _give_up(self, tenant: Tenant, task_groups: Container[str]) -> None:
+    def _give_up(self, app: ApplicationRecord, task_groups: Container[str]) -> None:
         """Release the placeholders of some task groups, but for those that a VM is taking."""
-        for index, placeholder in list(tenant.placeholders.items()):
+        for index, placeholder in list(app.placeholders.items()):
             if placeholder.taker is None and placeholder.task_group in task_groups:
-                self._tenants.set_placeholder(tenant, index, None)
-                tenant.timed_out += 1
+                self._tenants.set_placeholder(app, index, None)
+                app.timed_out += 1
 
     def _enter(
         self,
-        tenant: Tenant,
+        app: ApplicationRecord,
         state: states.ApplicationState,
         deadline: float | None = None,
         detail: str = "",
     ) -> None:
-        if (tenant.state, state) not in states.TRANSITIONS:
-            raise AssertionError(f"{tenant.application} cannot go from {tenant.state} to {state}")
-        tenant.state, tenant.deadline, tenant.detail = state, deadline, detail
-        self._tenants.changed.add(tenant.application.id)
-        self._tenants.journal.append(ApplicationChange(tenant.application.id, state, detail))
+        if (app.state, state) not in states.TRANSITIONS:
+            raise AssertionError(f"{app.application} cannot go from {app.state} to {state}")
+        app.state, app.deadline, app.detail = state, deadline, detail
+        self._tenants.changed.add(app.application.id)
+        self._tenants.journal.append(ApplicationChange(app.application.id, state, detail))

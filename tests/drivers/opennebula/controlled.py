@@ -7,7 +7,7 @@ from tests.drivers.opennebula.loopback_oned import LoopbackOned
 from vmplan import Controller, Window
 from vmplan.drivers.opennebula import mode_driver, mode_watch
 from vmplan.drivers.opennebula.backend import open_driver
-from vmplan.planners import triggers
+from vmplan.state import triggers
 
 
 def quick_oned(folder, monkeypatch, **settings):

@@ -9,7 +9,7 @@ from vmplan.simulation.faults.disk import LEASE, Disk, Link
 from vmplan.simulation.faults.fleet import Fleet
 from vmplan.simulation.faults.weather import Fault, Weather
 from vmplan.simulation.faults.wire import Wire
-from vmplan.state.tables import SETTINGS, Changes
+from vmplan.state.persistence.tables import SETTINGS, Changes
 
 CHANGE = Changes(put={SETTINGS: [("name", "1")]})
 

@@ -10,26 +10,28 @@ import pytest
 
 from vmplan import Controller, Outcome
 from vmplan.cluster.host import HostBook
+from vmplan.cluster.host_registry import HostRegistry
 from vmplan.cluster.inventory import Inventory
 from vmplan.cluster.lifecycle import Lifecycle
 from vmplan.cluster.record import VMRecord
-from vmplan.cluster.roster import Roster
-from vmplan.cluster.rules import Rules
+from vmplan.cluster.rules.ruleset import Rules
 from vmplan.plan.ledger import Ledger
 from vmplan.plan.slots import Cap
 from vmplan.plan.states import APPLYING, TIMEOUT
-from vmplan.planners.chooser import Chooser
+from vmplan.planners.scorer import HostScorer
 from vmplan.runtime.driver import DriverCalls
 from vmplan.simulation.faults import owners
 from vmplan.simulation.faults.cloud import Cloud
 from vmplan.simulation.faults.run import run_seed
 from vmplan.simulation.faults.weather import Fault
 from vmplan.simulation.faults.workload import Workload
-from vmplan.state import describing, rows, sync_vms
-from vmplan.state.look import Look
-from vmplan.state.recency import Recency
+from vmplan.state import describing
+from vmplan.state.persistence import rows
 from vmplan.state.state import State
-from vmplan.state.sync_vms import VMSync
+from vmplan.state.sync import vms as sync_vms
+from vmplan.state.sync.recency import Recency
+from vmplan.state.sync.report import InventoryReport
+from vmplan.state.sync.vms import VMSync
 from vmplan.tenants.accounts import Account
 
 
@@ -147,14 +149,14 @@ def test_never_probing_is_caught_when_the_faults_stop(monkeypatch):
 
 
 def test_a_planners_exception_is_caught_although_the_controller_outlives_it(monkeypatch):
-    monkeypatch.setattr(Chooser, "best", lambda *_: 1 / 0)
+    monkeypatch.setattr(HostScorer, "best", lambda *_: 1 / 0)
     assert caught("unexpected ZeroDivisionError")
 
 
 def test_an_inventory_that_undoes_a_fence_is_caught(after, storm):
     def forget_when(state, *_):
         for host in state.inventory.fenced:
-            state.inventory.restand(host, fenced_at=None)
+            state.inventory.set_status(host, fenced_at=None)
 
     after(State, "clear_fenced", forget_when)
     storm(Fault.HOST_LOST, Fault.INVENTORY_LATE, work="sync", poll_every=0)
@@ -162,13 +164,13 @@ def test_an_inventory_that_undoes_a_fence_is_caught(after, storm):
 
 
 def test_an_inventory_that_undoes_a_decommission_is_caught(after, storm):
-    after(Roster, "remove_host", lambda roster, *_: roster.retired.clear())
+    after(HostRegistry, "remove_host", lambda roster, *_: roster.retired.clear())
     storm(Fault.INVENTORY_LATE, work="retire")
     assert caught("acknowledged but lost: decommission")
 
 
 def test_an_inventory_that_undoes_an_occupy_is_caught(monkeypatch, storm):
-    monkeypatch.setattr(Roster, "_keep_occupied", lambda roster, book, host, as_of: host)
+    monkeypatch.setattr(HostRegistry, "_keep_occupied", lambda roster, book, host, as_of: host)
     storm(Fault.INVENTORY_LATE, work="occupy")
     assert caught("acknowledged but lost: occupy")
 
@@ -186,7 +188,9 @@ def test_an_inventory_that_undoes_a_newer_one_is_caught(monkeypatch, storm):
 
 
 def test_forgetting_what_an_inventory_leaves_out_is_caught(monkeypatch, storm):
-    monkeypatch.setattr(Look, "lists_all", lambda look, listed, host: host in look.running)
+    monkeypatch.setattr(
+        InventoryReport, "lists_all", lambda look, listed, host: host in look.running
+    )
     storm(Fault.OFF_LEFT_OUT, Fault.GUEST_SWITCHED)
     assert caught("is absent on h., but was off")
 
@@ -220,7 +224,7 @@ def test_a_second_copy_without_an_alert_is_caught(monkeypatch, storm):
 
 
 def test_moving_a_vm_whose_second_copy_runs_is_caught(monkeypatch, storm):
-    monkeypatch.setattr(Roster, "twin_of", lambda *_, **__: "")
+    monkeypatch.setattr(HostRegistry, "twin_of", lambda *_, **__: "")
     storm(Fault.GUEST_COPIED, work="maintain plan")
     assert caught("a second copy is known to run")
 
@@ -247,7 +251,7 @@ def test_booking_the_described_size_in_place_of_the_real_one_is_caught(monkeypat
 def test_restarting_a_fenced_vm_in_another_cluster_is_caught(after, storm):
     def forget_where(lifecycle, _, record, *__):
         if waiting := lifecycle._inventory.vms.get(record.vm.id):
-            lifecycle.follow(waiting._replace(last_cluster=None))
+            lifecycle.update(waiting._replace(last_cluster=None))
 
     def split(cloud, *_):
         cloud.hosts = {name: attrs.evolve(h, cluster=name) for name, h in cloud.hosts.items()}

@@ -7,8 +7,8 @@ from enum import StrEnum
 import attrs
 
 from vmplan import values
-from vmplan.cluster.globs import glob
 from vmplan.cluster.host import Host
+from vmplan.cluster.rules.globs import glob
 from vmplan.errors import InputError, at
 from vmplan.plan.action import DEFAULT_CLUSTER
 

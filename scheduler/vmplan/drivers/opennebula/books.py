@@ -9,9 +9,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from vmplan import values
-from vmplan.cluster import expressions
 from vmplan.cluster.columns import Floats, Mask
-from vmplan.cluster.expressions import Attribute
+from vmplan.cluster.rules import expressions
+from vmplan.cluster.rules.expressions import Attribute
 from vmplan.drivers.opennebula.demand import Book, Demand, Party
 from vmplan.drivers.opennebula.figures import Figures
 from vmplan.drivers.opennebula.hardware import Hardware

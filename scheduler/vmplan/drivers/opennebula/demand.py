@@ -8,8 +8,8 @@ from typing import NamedTuple, Protocol
 import attrs
 
 from vmplan import values
-from vmplan.cluster import expressions
 from vmplan.cluster.columns import Mask
+from vmplan.cluster.rules import expressions
 from vmplan.drivers.opennebula.rank_conf import RankConf
 from vmplan.drivers.opennebula.records import OneVM
 from vmplan.drivers.opennebula.request import Candidates, IDs

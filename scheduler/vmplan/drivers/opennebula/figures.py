@@ -4,9 +4,9 @@ from collections.abc import Iterable, Mapping
 
 import numpy as np
 
-from vmplan.cluster import expressions
 from vmplan.cluster.columns import Floats
-from vmplan.cluster.expressions import Attribute
+from vmplan.cluster.rules import expressions
+from vmplan.cluster.rules.expressions import Attribute
 
 _NUMBER_WIDTH = 100
 """A rank reads only the number that a text starts with, and a column is as wide as its widest."""

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Mapping
 from vmplan.drivers.opennebula.mode_outcome import Sighting
 from vmplan.drivers.opennebula.mode_spool import Spool
 from vmplan.drivers.opennebula.rpc import Oned, Refused
-from vmplan.state.explain import Explanation
+from vmplan.state.queries.explain import Explanation
 
 MOST_TOLD = 200
 """How many VMs are told why they wait. oned writes each to its database."""

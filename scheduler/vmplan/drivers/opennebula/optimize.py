@@ -33,10 +33,10 @@ from vmplan.drivers.opennebula.translate import (
 from vmplan.errors import InputError, at
 from vmplan.formats import xml
 from vmplan.plan.action import Operation
-from vmplan.planners.placement import Placement
-from vmplan.planners.rebalance_preview import Preview
-from vmplan.planners.rebalance_settings import Rebalancing
-from vmplan.planners.rebalancing import rebalance
+from vmplan.planners.planner import Planner
+from vmplan.planners.rebalance.planner import rebalance
+from vmplan.planners.rebalance.preview import Preview
+from vmplan.planners.rebalance.settings import Rebalancing
 
 MAX_LOCAL = 50
 """Each local datastore that is in use is a resource, and a host has a limited number of those."""
@@ -102,8 +102,8 @@ class _Model:
             self._enter(host, residents[host.id])
 
     def rebalance(self, cluster: str) -> Preview:
-        view, weights = self._inventory.view(), self._drs.weights
-        books = Books(self._request, [self._hosts[int(host)] for host in view.hosts.ids], _CONF)
+        snapshot, weights = self._inventory.snapshot(), self._drs.weights
+        books = Books(self._request, [self._hosts[int(host)] for host in snapshot.hosts.ids], _CONF)
 
         def suits(vm: VM, _: HostColumns) -> Mask:
             return books.allows([self._demands[vm.id]])
@@ -116,8 +116,8 @@ class _Model:
             budget=self._drs.budget,
             tolerance=Rebalancing().tolerance * scale,
         )
-        placement = Placement(filters=(suits,))
-        return rebalance(view, cluster, settings, placement=placement, independent=True)
+        planner = Planner(filters=(suits,))
+        return rebalance(snapshot, cluster, settings, planner=planner, independent=True)
 
     def decision(self, vm: int, host: int) -> Decision:
         return Decision(Operation.MIGRATE, vm, host, self._demands[str(vm)].datastores[0])

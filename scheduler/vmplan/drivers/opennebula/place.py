@@ -17,9 +17,9 @@ from vmplan.drivers.opennebula.plan_xml import Answer, Decision, Message, in_tur
 from vmplan.drivers.opennebula.problem import NOW, Problem
 from vmplan.drivers.opennebula.rank_conf import RankConf
 from vmplan.drivers.opennebula.request import Request
-from vmplan.planners.chooser import allowed
 from vmplan.planners.diagnosis import no_host
-from vmplan.planners.placement import Placement
+from vmplan.planners.planner import Planner
+from vmplan.planners.scorer import allowed
 
 # A reservation would not outlive this process.
 _TUNING = Tuning(reserve_for=0)
@@ -39,8 +39,8 @@ class _Round:
 
     def __init__(self, problem: Problem, request: Request, conf: RankConf) -> None:
         self._problem, self._limit = problem, conf.max_host
-        self._view = problem.inventory.view()
-        ids = self._view.hosts.ids
+        self._snapshot = problem.inventory.snapshot()
+        ids = self._snapshot.hosts.ids
         self._books = Books(request, [request.hosts[int(host)] for host in ids], conf)
         self._sent = np.zeros(len(ids), dtype=np.int64)
         self._seats: dict[int, Decision] = {}
@@ -50,11 +50,11 @@ class _Round:
     def run(self) -> list[Decision]:
         problem, decisions = self._problem, []
         waiting = dict.fromkeys(problem.demands)
-        placement = Placement(self._score, (self._filter,), _TUNING)
-        for choice in placement.choices(self._view, NOW):
+        planner = Planner(self._score, (self._filter,), _TUNING)
+        for choice in planner.choices(self._snapshot, NOW):
             if choice.host is None:
                 continue
-            vm, row = choice.record.vm.id, self._view.hosts.rows[choice.host]
+            vm, row = choice.record.vm.id, self._snapshot.hosts.rows[choice.host]
             del waiting[vm]
             if int(vm) not in self._seats:
                 self._seats.update((d.vm, d) for d in self._books.take(problem.parties[vm], row))
@@ -74,7 +74,7 @@ class _Round:
 
     def _filter(self, vm: VM, _: HostColumns) -> Mask | bool:
         if (seat := self._seats.get(int(vm.id))) is not None:
-            return self._view.hosts.only([str(seat.host)])
+            return self._snapshot.hosts.only([str(seat.host)])
         party = self._problem.parties[vm.id]
         if self._choosers.setdefault(party[0].vm.id, vm.id) != vm.id:
             return False
@@ -94,18 +94,18 @@ class _Round:
 
     def _room(self, party: Party) -> Mask:
         """The hosts that the planner allows every member, with room for them all."""
-        records = [self._view.vms[str(demand.vm.id)] for demand in party]
-        mask = self._view.hosts.fits(total(record.shape for record in records))
+        records = [self._snapshot.vms[str(demand.vm.id)] for demand in party]
+        mask = self._snapshot.hosts.fits(total(record.shape for record in records))
         for record in records:
-            mask = allowed(self._view.checks(record), mask)
+            mask = allowed(self._snapshot.checks(record), mask)
         return mask
 
     def _why(self, party: Party) -> str:
-        records = [self._view.vms[str(demand.vm.id)] for demand in party]
+        records = [self._snapshot.vms[str(demand.vm.id)] for demand in party]
         lead = f"with its affined group of {len(party):,}, " * (len(party) > 1)
         if not (room := self._room(party)).any():
             if len(party) == 1:
-                return no_host(self._view, records[0], _TUNING, NOW)[0].message
+                return no_host(self._snapshot, records[0], _TUNING, NOW)[0].message
             size = describe(total(record.shape for record in records))
             return f"{lead}it needs {size} on one host that suits them all"
         causes = self._books.refusals(party, room)

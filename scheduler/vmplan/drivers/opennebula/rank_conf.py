@@ -8,7 +8,7 @@ from pathlib import Path
 import attrs
 
 from vmplan import values
-from vmplan.cluster import expressions
+from vmplan.cluster.rules import expressions
 from vmplan.errors import InputError, at
 from vmplan.formats.document import read_text
 

@@ -12,7 +12,7 @@ from vmplan.simulation.faults.cloud import Cloud
 from vmplan.simulation.faults.disk import Cells, Disk
 from vmplan.simulation.faults.fleet import Fleet, Place, Power
 from vmplan.simulation.faults.weather import Weather
-from vmplan.state.tables import ACTIONS, HOSTS, VMS
+from vmplan.state.persistence.tables import ACTIONS, HOSTS, VMS
 
 PLANNED = "planned"
 """With a VM's ID, a subject that is stirred by any of its actions, sent or not."""

@@ -10,9 +10,9 @@ from vmplan.cluster.group import Group
 from vmplan.cluster.host import Host
 from vmplan.cluster.tuning import Tuning
 from vmplan.cluster.vm import VM
+from vmplan.cluster.wakeups import Window
 from vmplan.plan.limits import Limits
-from vmplan.planners.rebalance_settings import Rebalancing
-from vmplan.planners.window import Window
+from vmplan.planners.rebalance.settings import Rebalancing
 from vmplan.tenants.application import Application, Gang
 from vmplan.tenants.queues import Queue, Quota
 

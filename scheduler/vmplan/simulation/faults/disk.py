@@ -11,8 +11,8 @@ from typing import Any
 from vmplan.errors import DatabaseInUse, StoreError
 from vmplan.simulation.clock import now
 from vmplan.simulation.faults.weather import Fault, Weather
-from vmplan.state.rows import dump
-from vmplan.state.tables import (
+from vmplan.state.persistence.rows import dump
+from vmplan.state.persistence.tables import (
     ACTIONS,
     COMMANDS,
     HISTORY,

@@ -6,7 +6,7 @@ from vmplan.simulation.faults.cloud import Cloud
 from vmplan.simulation.faults.disk import Disk
 from vmplan.simulation.faults.fleet import Fleet, Place
 from vmplan.simulation.faults.weather import Fault, Weather
-from vmplan.state.tables import APPLICATIONS, HOSTS
+from vmplan.state.persistence.tables import APPLICATIONS, HOSTS
 
 
 class Guests:

@@ -25,9 +25,9 @@ from vmplan.simulation.faults.guests import Guests
 from vmplan.simulation.faults.owners import Owners, Unanswered
 from vmplan.simulation.faults.safety import Safety
 from vmplan.simulation.faults.weather import Fault, Weather
-from vmplan.state.look import Synced
-from vmplan.state.recency import SLACK
-from vmplan.state.tables import HOSTS
+from vmplan.state.persistence.tables import HOSTS
+from vmplan.state.sync.recency import SLACK
+from vmplan.state.sync.report import Synced
 
 _NOWHERE = "h404"
 

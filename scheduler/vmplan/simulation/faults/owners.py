@@ -18,8 +18,8 @@ from vmplan.simulation.faults.disk import LEASE, Disk, Link
 from vmplan.simulation.faults.fleet import Fleet
 from vmplan.simulation.faults.weather import Weather
 from vmplan.simulation.faults.wire import Wire
-from vmplan.state.recount import mismatches
-from vmplan.state.tables import ACTIONS
+from vmplan.state.persistence.tables import ACTIONS
+from vmplan.state.queries.recount import mismatches
 
 T = TypeVar("T")
 

@@ -15,7 +15,7 @@ from vmplan.simulation.faults.cloud import TIMEOUT, Cloud
 from vmplan.simulation.faults.disk import Disk
 from vmplan.simulation.faults.fleet import Fleet
 from vmplan.simulation.faults.weather import Fault, Weather
-from vmplan.state.tables import ACTIONS, VMS
+from vmplan.state.persistence.tables import ACTIONS, VMS
 
 Presence = Sequence[tuple[str, str]]
 

@@ -15,7 +15,7 @@ from vmplan.simulation.faults.fleet import Fleet
 from vmplan.simulation.faults.safety import crowding
 from vmplan.simulation.faults.weather import Weather
 from vmplan.simulation.faults.wire import REFUSALS
-from vmplan.state.tables import ACTIONS, HOSTS, PLANS, VM_DATA, VMS
+from vmplan.state.persistence.tables import ACTIONS, HOSTS, PLANS, VM_DATA, VMS
 
 
 class Sending:

@@ -8,14 +8,14 @@ import asyncio
 from collections.abc import Iterator, Mapping
 
 from vmplan.cluster.facts import Facts
-from vmplan.cluster.standing import Hold
+from vmplan.cluster.host_status import Hold
 from vmplan.cluster.vm import VM
 from vmplan.runtime.controller import Controller
 from vmplan.simulation.clock import now
 from vmplan.simulation.faults.disk import Cells
 from vmplan.simulation.faults.safety import crowding, objections, over_limits
 from vmplan.simulation.faults.workload import Workload
-from vmplan.state.tables import ACTIONS, APPLICATIONS, SETTINGS, VMS
+from vmplan.state.persistence.tables import ACTIONS, APPLICATIONS, SETTINGS, VMS
 
 PATIENCE = 600.0
 

@@ -11,7 +11,7 @@ from typing import Any
 
 import attrs
 
-from vmplan.cluster.standing import Hold
+from vmplan.cluster.host_status import Hold
 from vmplan.errors import InputError
 from vmplan.plan.action import Action, Outcome
 from vmplan.plan.submission import Plan
@@ -25,8 +25,8 @@ from vmplan.simulation.faults.owners import Owners, Unanswered
 from vmplan.simulation.faults.safety import Safety
 from vmplan.simulation.faults.sending import Sending
 from vmplan.simulation.faults.weather import Fault, Weather
-from vmplan.state.commands import plan_arguments
-from vmplan.state.tables import ACTIONS, HISTORY, HOSTS, PLANS, VMS
+from vmplan.state.commands.queue import plan_arguments
+from vmplan.state.persistence.tables import ACTIONS, HISTORY, HOSTS, PLANS, VMS
 
 _LENGTHS = 3, 3, 5, 5, 8, 18
 """How many things users do. Most faults need few, and a short trace is easier to read."""

@@ -1,0 +1,233 @@
+"""The known hosts: their descriptions, their standing, and their columns.
+
+Every change of a host goes through here, and so makes an event and reaches the columns.
+"""
+
+import abc
+import math
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import attrs
+
+from vmplan.cluster.columns import Columns
+from vmplan.cluster.host import Host, HostBook
+from vmplan.cluster.host_status import Hold, HostChange, HostState, HostStatus, Stray
+from vmplan.errors import InputError
+from vmplan.values import distinct, some
+
+MAX_RESOURCE_NAMES = 256
+"""Each is a column over all hosts."""
+MAX_RETIRED = 10_000
+"""How many decommissioned hosts are remembered."""
+
+
+_ASPECTS: dict[str, Callable[[Host], object]] = {
+    "capacity": lambda host: (host.resources, host.overcommit),
+    "labels": lambda host: host.labels,
+    "cluster": lambda host: host.cluster,
+    "occupied": lambda host: host.occupied,
+    "images": lambda host: host.images,
+}
+
+
+class HostRegistry(abc.ABC):
+    def __init__(self) -> None:
+        self.hosts: dict[str, HostBook] = {}
+        self.draining: set[str] = set()
+        """The hosts whose VMs are to move away."""
+        self.fenced: set[str] = set()
+        self.failing: set[str] = set()
+        """The hosts on which the last arrival failed."""
+        self.with_strays: set[str] = set()
+        self.strays: dict[str, dict[str, Stray]] = {}
+        """The hosts' strays, by VM and then by host."""
+        self.astray: Mapping[str, str] = {}
+        """The VMs that the last inventory showed running on a host that is not known, with it."""
+        self.decommissioned = 0
+        self.retired: dict[str, float] = {}
+        """When each of the latest decommissioned hosts went, oldest first."""
+        self.changed_retired: set[str] = set()
+        self.openings = 0
+        """Grows whenever capacity comes free, or a rule may have eased."""
+        self.host_journal: list[HostChange] = []
+        self.changed_hosts: set[str] = set()
+        self._resources: set[str] = set()
+        self._columns: Columns | None = None
+        self._outdated: set[str] = set()
+
+    def book(self, host: str) -> HostBook:
+        if host not in self.hosts:
+            raise InputError(f"unknown host {host!r}")
+        return self.hosts[host]
+
+    def columns(self) -> Columns:
+        """The hosts as they are now, for reading."""
+        if self._columns is None:
+            self._columns = Columns(self.hosts.values())
+        else:
+            for host in self._outdated:
+                self._columns.refresh(self.hosts[host])
+        self._outdated.clear()
+        return self._columns
+
+    def add_hosts(self, hosts: Iterable[Host], as_of: float = math.inf) -> None:
+        """Add hosts, or describe known ones anew. Their VMs, claims and standing stay.
+
+        So does what `occupy` said, unless a description that is newer says something else.
+        """
+        hosts = distinct(hosts, "host")
+        self._check_resources(hosts)
+        self._resources.update(*(host.resources for host in hosts))
+        for host in hosts:
+            if (book := self.hosts.get(host.id)) is None:
+                self.hosts[host.id] = HostBook(host)
+                self._columns = None
+                self._host_changed(host.id, "added")
+                if (retired_at := self.retired.pop(host.id, None)) is not None:
+                    self.changed_retired.add(host.id)
+                    self.set_status(host.id, fenced_at=retired_at)
+            elif book.host != host:
+                self._describe(book, self._keep_occupied(book, host, as_of))
+
+    def readmit(self, host: str) -> None:
+        """Let inventories add a decommissioned host again."""
+        del self.retired[host]
+        self.changed_retired.add(host)
+
+    def occupy(self, host: str, resources: Mapping[str, float], now: float) -> None:
+        book = self.book(host)
+        self._describe(book, attrs.evolve(book.host, occupied=resources))
+        self.set_status(host, occupied_at=now)
+
+    def twin_of(self, vm: str, *, placed: bool) -> str:
+        """Where a stray may run under a VM's name, if anywhere.
+
+        A host that the VM seems to have left counts only once the VM is `placed` nowhere else.
+        """
+        for host, stray in sorted(self.strays.get(vm, {}).items()):
+            # On a fenced host, the operator's word counts for more than an inventory's.
+            if host in self.fenced or stray.listed == "off":
+                continue
+            if stray.alerts or stray.listed == "unmanaged" or not placed:
+                return f"a VM of that name is on {host} ({stray.reason})"
+        if vm in self.astray:
+            return f"a VM of that name runs on {self.astray[vm]}, which is not a known host"
+        return ""
+
+    def set_astray(self, hosts: Mapping[str, str]) -> None:
+        before, self.astray = self.astray, hosts
+        for vm in {**before, **hosts}:
+            self._strayed(vm)
+
+    def unknown_vm(self, vm: str) -> str:
+        """The error for an ID that is no VM's, or only a stray's."""
+        for host, stray in sorted(self.strays.get(vm, {}).items()):
+            return f"VM {vm!r} is on {host}, but is not managed: {stray.reason}"
+        return f"unknown VM {vm!r}"
+
+    def set_status(self, host: str, **changes: Any) -> None:
+        """Change fields of a host's standing."""
+        book = self.hosts[host]
+        old, new = book.status, book.status._replace(**changes)
+        if new == old:
+            return
+        book.status = new
+        mark(self.draining, host, new.hold == Hold.DRAINED)
+        mark(self.fenced, host, new.hold == Hold.FENCED)
+        mark(self.failing, host, new.failures > 0)
+        self.changed_hosts.add(host)
+        self._outdated.add(host)
+        if old.strays or new.strays:
+            self._index_strays(host, old, new)
+        if new.strays != old.strays:
+            mark(self.with_strays, host, bool(new.strays))
+            book.describe(book.host)
+            self._host_changed(host, "occupied", some(stray.vm for stray in new.strays))
+        if new.unschedulable != old.unschedulable:
+            self._host_changed(host, "schedulability", new.unschedulable)
+        if new.unschedulable:
+            self._close(host)
+
+    def remove_host(self, host: str, now: float) -> None:
+        """Forget a host that holds nothing."""
+        self._close(host)
+        self._index_strays(host, self.hosts[host].status, HostStatus())
+        for members in self.draining, self.fenced, self.failing, self.with_strays, self._outdated:
+            members.discard(host)
+        del self.hosts[host]
+        self._columns = None
+        self.decommissioned += 1
+        self.retired[host] = now
+        self.changed_retired.add(host)
+        if len(self.retired) > MAX_RETIRED:
+            del self.retired[oldest := next(iter(self.retired))]
+            self.changed_retired.add(oldest)
+        self.changed_hosts.add(host)
+        self.host_journal.append(HostChange(host, HostState.DECOMMISSIONED, "removed"))
+
+    @abc.abstractmethod
+    def _close(self, host: str) -> None:
+        """Let go of the room that is held on a host which takes no more VMs."""
+
+    @abc.abstractmethod
+    def _altered(self, book: HostBook) -> None:
+        """Hear that a host may suit its VMs no longer."""
+
+    @abc.abstractmethod
+    def _strayed(self, vm: str) -> None:
+        """Hear that the strays of a name have changed."""
+
+    def _index_strays(self, host: str, old: HostStatus, new: HostStatus) -> None:
+        if old.strays is new.strays and old.hold == new.hold:
+            return
+        for stray in old.strays:
+            del self.strays[stray.vm][host]
+            if not self.strays[stray.vm]:
+                del self.strays[stray.vm]
+        for stray in new.strays:
+            self.strays.setdefault(stray.vm, {})[host] = stray
+        for vm in dict.fromkeys(stray.vm for stray in (*old.strays, *new.strays)):
+            self._strayed(vm)
+
+    def _check_resources(self, hosts: Iterable[Host]) -> None:
+        names = self._resources.union(*(host.resources for host in hosts))
+        if len(names) > MAX_RESOURCE_NAMES:
+            raise InputError(
+                f"the hosts would have {len(names):,} different resources; "
+                f"the limit is {MAX_RESOURCE_NAMES}"
+            )
+
+    def _keep_occupied(self, book: HostBook, host: Host, as_of: float) -> Host:
+        if (occupied_at := book.status.occupied_at) is None:
+            return host
+        if host.occupied and as_of > occupied_at:
+            self.set_status(host.id, occupied_at=None)
+            return host
+        kept = {name: n for name, n in book.host.occupied.items() if name in host.resources}
+        return attrs.evolve(host, occupied=kept)
+
+    def _describe(self, book: HostBook, host: Host) -> None:
+        changes = [name for name, aspect in _ASPECTS.items() if aspect(book.host) != aspect(host)]
+        book.describe(host)
+        self._outdated.add(host.id)
+        for change in changes:
+            self._host_changed(host.id, change)
+        if "images" in changes:
+            self.set_status(host.id, fetched=())
+        if {"capacity", "labels", "cluster"}.intersection(changes):
+            self._columns = None
+            self._altered(book)
+
+    def _host_changed(
+        self, host: str, change: str, detail: str = "", vm: str | None = None
+    ) -> None:
+        state = self.hosts[host].status.state
+        self.host_journal.append(HostChange(host, state, change, detail, vm))
+        if vm is None:
+            self.changed_hosts.add(host)
+        self.openings += change != "reserved"
+
+
+def mark(members: set[str], name: str, member: bool) -> None:
+    (members.add if member else members.discard)(name)

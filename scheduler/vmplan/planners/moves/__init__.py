@@ -1,0 +1,1 @@
+"""Migrations of VMs that may not stay where they are."""

@@ -1,0 +1,1 @@
+"""Hosts for waiting VMs."""

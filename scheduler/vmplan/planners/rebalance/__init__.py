@@ -1,0 +1,1 @@
+"""Optional migrations that even out or pack a cluster."""

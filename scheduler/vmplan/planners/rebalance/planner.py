@@ -1,0 +1,118 @@
+"""Moves that mend a cluster's broken rules and then even out or pack its load.
+
+The search makes one move at a time, each valid after those before it, and stops only where no
+move helps. What helps depends on where the VMs are and not on how they got there, so a second run
+on the result moves nothing, unless a budget cut the first one short.
+"""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from vmplan.cluster.columns import Columns
+from vmplan.cluster.resources import Shape
+from vmplan.cluster.snapshot import Snapshot
+from vmplan.errors import InputError
+from vmplan.plan.limits import Limits
+from vmplan.planners.planner import Planner
+from vmplan.planners.rebalance.model import RebalanceModel, Step
+from vmplan.planners.rebalance.order import ordered, shorten
+from vmplan.planners.rebalance.preview import HostLoad, Move, Preview, rounds
+from vmplan.planners.rebalance.search import empty_hosts, repair
+from vmplan.planners.rebalance.settings import Rebalancing
+from vmplan.planners.rebalance.spread import even_out
+from vmplan.planners.scorer import HostScorer
+from vmplan.values import some
+
+MIGRATION_SECONDS = 30.0
+"""What a migration is taken to last until some have been seen."""
+
+_ATTEMPTS = 3
+_PASSES = 50
+"""Soft rules that contradict each other could keep a VM moving for ever."""
+
+
+def check_cluster(hosts: Columns, cluster: str) -> None:
+    if cluster not in (known := {host.cluster for host in hosts.hosts}):
+        listed = some(sorted(known), 10) or "none"
+        raise InputError(f"unknown cluster {cluster!r}; known clusters: {listed}")
+
+
+def rebalance(
+    snapshot: Snapshot,
+    cluster: str,
+    settings: Rebalancing,
+    *,
+    planner: Planner | None = None,
+    now: float = 0,
+    usage: Mapping[str, Shape] | None = None,
+    limits: Limits | None = None,
+    migration_seconds: float = MIGRATION_SECONDS,
+    obstacle: str = "",
+    independent: bool = False,
+) -> Preview:
+    """Plan for one cluster, using up the view. With an obstacle it only measures the loads.
+
+    `independent` is for an executor that knows no dependencies: no move then follows another.
+    """
+    check_cluster(snapshot.hosts, cluster)
+    planner = planner or Planner()
+    goal = settings.goal or ("pack" if planner.policy == "pack" else "spread")
+    scorer = HostScorer(snapshot, planner.policy, planner.filters, planner.tuning, now)
+    model = RebalanceModel(scorer, cluster, settings, usage or {}, independent=independent)
+    with model.reservations_held():
+        steps, moves, note = ([], [], obstacle) if obstacle else _solve(model, goal, settings)
+    _, load, vms = model.outcome(steps)
+    hosts = [
+        HostLoad(
+            host=snapshot.hosts.ids[row],
+            before=round(model.load.item(row), 6),
+            after=round(load.item(row), 6),
+            vms_before=snapshot.hosts.vms.item(row),
+            vms_after=vms.item(row),
+            draining=not model.open[row],
+        )
+        for row in model.rows
+    ]
+    return Preview(
+        cluster=cluster,
+        goal=goal,
+        hosts=hosts,
+        moves=moves,
+        seconds=rounds(cluster, moves, limits or Limits()) * migration_seconds,
+        note=note,
+    )
+
+
+def _solve(
+    model: RebalanceModel, goal: str, settings: Rebalancing
+) -> tuple[list[Step], list[Move], str]:
+    """The steps, their moves, and a note if there is more to do. The board ends as it began."""
+    for _ in range(_ATTEMPTS):
+        if model.aims:
+            _search(model, goal, settings.tolerance)
+            model.aims = {}
+        _search(model, goal, settings.tolerance)
+        wanted, spent = model.where.copy(), model.budget <= 0
+        steps, moves = ordered(model, shorten(model))
+        if (model.outcome(steps)[0] == wanted).all():
+            note = f"the budget of migrations, {settings.budget}, is used up"
+            return steps, moves, note * spent
+        # A plan can seldom take tied VMs through a host on their way, so send them straight.
+        model.aims = {index: wanted.item(index) for index in np.flatnonzero(model.tied).tolist()}
+        if not model.aims:
+            break
+    return steps, moves, "some moves cannot be part of the same plan; rebalance again after it"
+
+
+def _search(model: RebalanceModel, goal: str, tolerance: float) -> None:
+    repair(model)
+    for _ in range(_PASSES):
+        if goal == "pack":
+            empty_hosts(model)
+        else:
+            even_out(model, tolerance)
+        count = len(model.steps)
+        repair(model)
+        if len(model.steps) == count:
+            return

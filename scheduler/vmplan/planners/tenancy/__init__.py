@@ -1,0 +1,1 @@
+"""What applications add to placement: fair order, limits, gangs and preemption."""

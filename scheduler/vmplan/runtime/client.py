@@ -1,0 +1,132 @@
+"""What `Executor` and `Controller` share: each call checks its arguments and hands on one step."""
+
+import anyio
+import attrs
+
+from vmplan import values
+from vmplan.errors import Culprit, check_blame
+from vmplan.plan.action import Outcome
+from vmplan.plan.states import ActionRecord, ActionState
+from vmplan.plan.submission import Plan, Receipt
+from vmplan.runtime.driver import report
+from vmplan.runtime.engine import Engine
+from vmplan.runtime.stream import EventStream
+from vmplan.state.persistence import rows
+from vmplan.state.persistence.tables import HistoryQuery
+from vmplan.state.queries.explain import Explanation, at_rest, explain
+from vmplan.state.queries.status import Status, status_of
+from vmplan.state.state import State
+
+_CYCLE_WAIT = 0.5
+
+
+class BaseClient:
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self._writer = engine.writer
+
+    async def submit(self, plan: Plan) -> Receipt:
+        """Merge a plan into the running ones. Returns once that is committed."""
+        values.instance(plan, Plan, "plan")
+        return await self._writer.call(
+            lambda state, now: state.hand_in(plan, now), len(plan.actions)
+        )
+
+    async def report(
+        self, action_id: int, outcome: Outcome, detail: str = "", *, blame: Culprit = "host"
+    ) -> bool:
+        """Tell the result of an action; RUNNING restarts its deadline. `blame` is `ActionFailed`'s.
+
+        Returns whether that changed anything. A repeated or late report does no harm.
+        """
+        action_id = values.integer(action_id, "action_id")
+        outcome = values.member(Outcome, outcome, "outcome")
+        detail = values.remark(values.instance(detail, str, "detail"))
+        check_blame(blame)
+
+        def step(state: State, now: float) -> bool:
+            still_open = self._engine.calls.applying(action_id) or action_id in state.abandoned
+            if outcome is Outcome.ABSENT and still_open:
+                return False
+            return report(state, action_id, outcome, now, detail, blame)
+
+        return await self._writer.call(step)
+
+    async def tick(self) -> None:
+        """One beat: operators' commands, deadlines, probes, a cycle if one is due, dispatch.
+
+        It starts probes without waiting for them, and waits half a second at most for a cycle.
+        """
+        self._writer.tick()
+        if await self._writer.call(lambda state, now: state.places):
+            with anyio.move_on_after(_CYCLE_WAIT):
+                await self._engine.cycles.catch_up()
+
+    async def approve(self, plan_id: int) -> bool:
+        """Start an optimisation plan that awaits approval. False if it does not."""
+        plan_id = values.integer(plan_id, "plan_id")
+        return await self._writer.call(lambda state, now: state.approve(plan_id, now))
+
+    async def cancel(self, action_id: int) -> list[int]:
+        """Cancel an action, unless it was sent, and its dependants. Returns the IDs cancelled."""
+        action_id = values.integer(action_id, "action_id")
+        return await self._writer.call(lambda state, now: state.cancel(action_id, now))
+
+    async def cancel_plan(self, plan_id: int) -> list[int]:
+        """Cancel a plan's unsent actions. Those in flight are followed to their end."""
+        plan_id = values.integer(plan_id, "plan_id")
+        return await self._writer.call(lambda state, now: state.cancel_plan(plan_id, now))
+
+    async def pause(self, cluster: str | None = None) -> None:
+        """Send nothing more, in one cluster or in all, until `resume`. It outlasts a restart."""
+        cluster = None if cluster is None else values.name(cluster, "cluster")
+        await self._writer.call(lambda state, now: state.pause(cluster))
+
+    async def resume(self, cluster: str | None = None) -> None:
+        """End one cluster's pause, or every pause."""
+        cluster = None if cluster is None else values.name(cluster, "cluster")
+        await self._writer.call(lambda state, now: state.resume(cluster))
+
+    async def wait(self, receipt: Receipt) -> list[ActionRecord]:
+        """Wait until each accepted action of a submission has ended, and return how."""
+        return await self._engine.subscribers.results(values.instance(receipt, Receipt, "receipt"))
+
+    async def wait_for(self, vm: str) -> Explanation:
+        """Wait until nothing more is to happen to a VM, or its outcome is unknown after a timeout.
+
+        The answer says which.
+        """
+        vm = values.name(vm, "vm")
+        return await self._engine.subscribers.until(
+            vm, lambda state: at_rest(state, vm, self._writer.clock())
+        )
+
+    def events(self, buffer: int = 10_000) -> EventStream:
+        """The changes of state from now on. Past `buffer` unread events, the oldest are dropped."""
+        return self._engine.subscribers.stream(values.integer(buffer, "buffer", least=1))
+
+    def explain(self, vm: str) -> Explanation:
+        """Where a VM stands, and why it waits."""
+        return explain(self._writer.state, values.name(vm, "vm"), self._writer.clock())
+
+    def status(self) -> Status:
+        """One look at everything. `StatusView` draws it."""
+        writer = self._writer
+        owner = attrs.evolve(
+            self._engine.owner, alive=not writer.closed, seen_at=writer.committed_at
+        )
+        return status_of(writer.state, owner, writer.clock())
+
+    async def history(
+        self,
+        *,
+        vm: str | None = None,
+        host: str | None = None,
+        plan: int | None = None,
+        state: ActionState | None = None,
+        limit: int = 100,
+    ) -> list[ActionRecord]:
+        """Actions that have ended, newest first. One that timed out appears again when settled."""
+        self._writer.check_open()
+        query = HistoryQuery(vm=vm, host=host, plan=plan, state=state, limit=limit)
+        return rows.history_records(await self._engine.store.history(query))

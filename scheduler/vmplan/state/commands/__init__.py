@@ -1,0 +1,1 @@
+"""The changes of state that callers and operators can ask for."""

@@ -1,0 +1,1 @@
+"""The state as rows of tables, and back."""

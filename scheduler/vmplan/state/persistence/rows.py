@@ -1,0 +1,265 @@
+"""Records as rows, and back. What is written and read again is equal."""
+
+import contextlib
+import functools
+import json
+from collections import Counter
+from collections.abc import Container, Iterable, Iterator, Mapping
+from typing import Any
+
+import attrs
+
+from vmplan import values
+from vmplan.cluster.facts import Facts, booked_size
+from vmplan.cluster.group import Group
+from vmplan.cluster.host import Host, HostBook
+from vmplan.cluster.host_status import HostStatus, Stray
+from vmplan.cluster.record import Errand, VMRecord, VMState
+from vmplan.cluster.resources import shape_of
+from vmplan.cluster.vm import VM, options_of
+from vmplan.errors import InputError
+from vmplan.plan.action import Action, Operation
+from vmplan.plan.plans import PlanRecord
+from vmplan.plan.states import ActionRecord, ActionState, record_of
+from vmplan.state.persistence.tables import Row
+
+dump = json.JSONEncoder(separators=(",", ":"), default=attrs.asdict).encode
+
+
+def shown_fields(value: Any) -> dict[str, Any]:
+    """An attrs object as plain data for people to see: without the fields that its repr hides."""
+    return attrs.asdict(value, filter=lambda field, _: bool(field.repr))
+
+
+_OPERATIONS = {operation.value: operation for operation in Operation}
+_STATES = {state.value: state for state in ActionState}
+_VM_STATES = {state.value: state for state in VMState}
+_ERRANDS = {errand.value: errand for errand in Errand}
+_VM_FIELDS = list(attrs.fields_dict(VM))
+_trusted_host = values.unchecked(Host)
+_trusted_vm = values.unchecked(VM)
+
+
+@contextlib.contextmanager
+def reading() -> Iterator[None]:
+    """Tell of rows that make no sense as damage to the database."""
+    try:
+        yield
+    except (ValueError, LookupError, TypeError, AttributeError) as error:
+        raise InputError(f"it is damaged: {error!r}") from error
+
+
+# A cloud has few kinds of VM, and each needs checking only once.
+@functools.lru_cache(maxsize=1024)
+def _kind(resources: str, priority: int, cluster: str | None, options: str | None) -> Any:
+    """A VM's shape, and its fields but ID and data. Each dictionary is apart, to be copied."""
+    fields = {"resources": json.loads(resources), "priority": priority, "cluster": cluster}
+    vm = vm_from({"id": "of a row", **fields, **json.loads(options or "{}")})
+    cells, at = attrs.astuple(vm, recurse=False), _VM_FIELDS.index("requires")
+    return shape_of(vm.resources), vm.resources, cells[2:at], vm.requires, cells[at + 1 : -1]
+
+
+@functools.lru_cache(maxsize=1024)
+def _dump_resources(items: tuple[tuple[str, float], ...]) -> str:
+    return dump(dict(items))
+
+
+def action_row(record: ActionRecord) -> Row:
+    action = record.action
+    return (
+        action.id,
+        record.plan,
+        str(action.operation),
+        action.vm,
+        action.host,
+        action.source,
+        action.cluster,
+        action.priority,
+        action.name,
+        dump(action.after) if action.after else None,
+        str(record.state),
+        record.submitted_at,
+        record.changed_at,
+        record.sent_at,
+        record.sends,
+        record.deadline,
+        record.detail and values.printable(record.detail),
+    )
+
+
+def open_action_row(keepers: Container[int], record: ActionRecord) -> Row:
+    keeps, data = record.action.id in keepers, record.action.data
+    return action_row(record) + (int(keeps), None if data is None else dump(data))  # noqa: RUF005
+
+
+def open_action_record(row: Row) -> tuple[ActionRecord, bool]:
+    """An action that is not settled, and whether its hosts keep their slots for it."""
+    return action_record(row, _load_data(row[-1])), bool(row[-2])
+
+
+def _dump_data(data: object) -> str | None:
+    return None if data is None else dump(data)
+
+
+def _load_data(text: str | None) -> Any:
+    return None if text is None else json.loads(text)
+
+
+def action_record(row: Row, data: object = None) -> ActionRecord:
+    action_id, plan, operation, vm, host, source, cluster, priority, name, follows = row[:10]
+    state, submitted_at, changed_at, sent_at, sends, deadline, detail = row[10:17]
+    action = Action(
+        _OPERATIONS[operation],
+        vm,
+        host,
+        source=source,
+        cluster=cluster,
+        priority=priority,
+        name=name,
+        after=json.loads(follows) if follows else (),
+        id=action_id,
+        data=data,
+    )
+    times = submitted_at, changed_at, sent_at
+    return record_of(action, plan, _STATES[state], *times, sends, deadline, detail, "host")
+
+
+def history_records(entries: Iterable[Row]) -> list[ActionRecord]:
+    with reading():
+        return [action_record(row[1:]) for row in entries]
+
+
+def plan_row(plan: PlanRecord) -> Row:
+    tally = dump({state: count for state, count in plan.tally.items() if count})
+    return plan.id, plan.optimizes, plan.created_at, plan.expires_at, plan.ended_at, tally
+
+
+def plan_record(row: Row) -> PlanRecord:
+    plan_id, optimizes, created_at, expires_at, ended_at, tally = row
+    return PlanRecord(
+        id=plan_id,
+        optimizes=optimizes,
+        created_at=created_at,
+        expires_at=expires_at,
+        ended_at=ended_at,
+        tally=Counter({_STATES[state]: count for state, count in json.loads(tally).items()}),
+    )
+
+
+def host_row(book: HostBook) -> Row:
+    host, usual = book.host, HostStatus._field_defaults
+    status = {key: v for key, v in book.status._asdict().items() if v != usual[key]}
+    parts = host.resources, host.overcommit, host.labels, host.occupied, host.images, status
+    return host.id, host.cluster, *map(dump, parts)
+
+
+def host_record(row: Row) -> tuple[Host, dict[str, Any]]:
+    """A host, and the fields of its standing that are not at their default."""
+    host_id, cluster, *texts, status_text = row
+    status = {} if status_text == "{}" else json.loads(status_text)
+    if "fetched" in status:
+        status["fetched"] = tuple(status["fetched"])
+    if "strays" in status:
+        status["strays"] = tuple(
+            Stray(vm, tuple(map(tuple, shape)), *rest) for vm, shape, *rest in status["strays"]
+        )
+    # Callers get to see a host's dictionaries, so no two hosts share one.
+    fields = [cell.copy() if type(cell) is dict else cell for cell in _model(cluster, *texts)]
+    return _trusted_host(values.name(host_id, "a host's id"), *fields), status
+
+
+@functools.lru_cache(maxsize=1024)
+def _model(cluster: str, *texts: str) -> Any:
+    """The fields of a host but its ID."""
+    keys = "resources", "overcommit", "labels", "occupied", "images"
+    fields = dict(zip(keys, map(json.loads, texts), strict=True))
+    return attrs.astuple(Host("of a row", cluster=cluster, **fields), recurse=False)[1:]
+
+
+def vm_from(fields: Mapping[str, Any]) -> VM:
+    """A VM from its fields as plain data."""
+    if groups := fields.get("groups"):
+        fields = {**fields, "groups": [Group(**group) for group in groups]}
+    return VM(**fields)
+
+
+def vm_row(record: VMRecord) -> Row:
+    vm = record.vm
+    return (
+        vm.id,
+        _dump_resources(tuple(vm.resources.items())),
+        vm.priority,
+        vm.cluster,
+        str(record.state),
+        record.host,
+        record.requested_at,
+        record.order,
+        int(record.released),
+        record.failures,
+        dump(record.failed_on) if record.failed_on else None,
+        record.retry_at,
+        record.detail and values.printable(record.detail),
+        record.veto and values.printable(record.veto),
+        dump(options) if (options := options_of(vm)) else None,
+        str(record.errand),
+        record.reserved,
+        record.reserved_until,
+        record.lapses,
+        record.moved_at,
+        record.breach and values.printable(record.breach),
+        int(record.preempted),
+        record.last_cluster,
+        record.seen_at,
+        record.missing_at,
+        record.refused_at,
+    )
+
+
+def vm_data_row(record: VMRecord) -> Row | None:
+    """None for a VM that has neither data nor facts."""
+    if record.vm.data is None and record.facts is None:
+        return None
+    return record.vm.id, _dump_data(record.vm.data), _dump_data(record.facts), record.facts_at
+
+
+def vm_record(row: Row, data_row: Row | None = None) -> VMRecord:
+    (
+        vm_id, resources, priority, cluster, state, host, requested_at, order, released,
+        failures, failed_on, retry_at, detail, veto, options, errand,
+        reserved, reserved_until, lapses, moved_at, breach, preempted, last_cluster, seen_at,
+        missing_at, refused_at,
+    ) = row  # fmt: skip
+    shape, amounts, before, requires, after = _kind(resources, priority, cluster, options)
+    vm_id = values.name(vm_id, "a VM's id")
+    data, facts, facts_at = None, None, 0
+    if data_row is not None:
+        data, facts_at = _load_data(data_row[1]), data_row[3]
+        facts = None if data_row[2] is None else Facts(**json.loads(data_row[2]))
+    vm = _trusted_vm(vm_id, amounts.copy(), *before, requires and requires.copy(), *after, data)
+    return VMRecord(
+        vm,
+        shape if facts is None else booked_size(vm, facts),
+        _VM_STATES[state],
+        host,
+        requested_at,
+        order,
+        bool(released),
+        _ERRANDS[errand],
+        failures,
+        tuple(json.loads(failed_on)) if failed_on else (),
+        retry_at,
+        detail and values.printable(detail),
+        veto and values.printable(veto),
+        reserved,
+        reserved_until,
+        lapses,
+        moved_at,
+        breach and values.printable(breach),
+        bool(preempted),
+        last_cluster,
+        seen_at,
+        facts,
+        facts_at,
+        missing_at,
+        refused_at,
+    )

@@ -1,0 +1,100 @@
+"""The books worked out anew from the VMs, the actions and the placeholders, to check those kept.
+
+It shares no arithmetic with the bookkeeping, which changes them step by step.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+
+from vmplan.cluster.record import ARRIVALS, Errand, VMState
+from vmplan.cluster.resources import describe
+from vmplan.plan.action import Operation
+from vmplan.plan.states import LIVE, TIMEOUT, UNSETTLED, ActionState
+from vmplan.state.state import State
+
+_Sums = defaultdict[tuple[object, str], Counter[str]]
+_KINDS = "pending", "assumed", "allocated", "leaving"
+
+
+def mismatches(state: State) -> list[str]:
+    """Each place where the state contradicts itself, in words."""
+    return [*_plans(state), *(_vms(state) if state.places else ()), *_books(state)]
+
+
+def _plans(state: State) -> Iterator[str]:
+    ledger = state.ledger
+    found = Counter((record.plan, record.state) for record in ledger.records.values())
+    for plan in ledger.plans.records.values():
+        for kind in (s for s in ActionState if s in LIVE or s is TIMEOUT):
+            if plan.tally[kind] != (count := found[plan.id, kind]):
+                yield f"plan {plan.id} counts {plan.tally[kind]} actions as {kind}, but has {count}"
+    for vm in ledger.chains:
+        if len(sent := [r.action for r in state.chain(vm) if r.state in UNSETTLED]) > 1:
+            yield f"VM {vm} has two actions in flight: {sent[0]} and {sent[1]}"
+
+
+def _vms(state: State) -> Iterator[str]:
+    for name, record in state.inventory.vms.items():
+        deploys = [r.action for r in state.chain(name) if r.action.operation is Operation.DEPLOY]
+        if record.state is VMState.STARTING and [a.host for a in deploys] != [record.host]:
+            yield f"VM {name} is starting on {record.host}, but has no deploy there"
+        elif record.state is not VMState.STARTING and deploys:
+            yield f"VM {name} is {record.state}, but has the open action {deploys[0]}"
+        if (record.host is None) != (record.state in (VMState.WAITING, VMState.PARKED)):
+            yield f"VM {name} is {record.state}, but its host is {record.host}"
+    for name, app in state.tenants.applications.items():
+        if app.holds and not app.tracked:
+            yield f"application {name} holds resources, but does not count as running"
+        for taker in filter(None, (p.taker for p in app.placeholders.values())):
+            vm = state.inventory.vms.get(taker)
+            if vm is None or vm.state is not VMState.STARTING:
+                yield f"application {name} is swapping in {taker}, which is not starting"
+
+
+def _books(state: State) -> Iterator[str]:
+    sums = _sums(state)
+    kept: dict[tuple[object, str], Counter[str]] = {}
+    for host, book in state.inventory.hosts.items():
+        kept |= {(f"host {host}", key): getattr(book, key) for key in ("allocated", "claimed")}
+    for key, account in state.tenants.accounts.open.items():
+        kept |= {(key, k): getattr(account, k) for k in _KINDS}
+        kept[key, "running"] = Counter(applications=1000 * account.running)
+    for (whose, what), amounts in kept.items():
+        if amounts != (summed := sums[whose, what]):
+            yield f"{whose} has {_worded(amounts)} {what}, but the sum is {_worded(summed)}"
+
+
+def _sums(state: State) -> _Sums:
+    sums: _Sums = defaultdict(Counter)
+    vms, tenants = state.inventory.vms, state.tenants
+    for record in state.ledger.records.values() if state.places else ():
+        if record.action.operation in ARRIVALS:
+            sums[f"host {record.action.host}", "claimed"].update(dict(vms[record.action.vm].shape))
+    for vm in vms.values():
+        size, owner = dict(vm.shape), tenants.of(vm.vm)
+        kinds = ["pending"] * (vm.state is VMState.WAITING) + ["assumed"] * (vm.host is not None)
+        if vm.host is not None and (vm.released or vm.errand is Errand.PREEMPT):
+            kinds.append("leaving")
+        if vm.home is not None:
+            sums[f"host {vm.home}", "allocated"].update(size)
+            kinds.append("allocated")
+        for account in owner.accounts if owner else ():
+            for kind in kinds:
+                sums[account.key, kind].update(size)
+    for app in tenants.applications.values():
+        for account in app.accounts:
+            sums[account.key, "running"]["applications"] += 1000 * app.tracked
+        for placeholder in app.placeholders.values():
+            whole = Counter(dict(app.size(placeholder.task_group)))
+            taker = vms.get(placeholder.taker or "")
+            rest = whole - Counter(dict(taker.shape)) if taker else whole
+            if placeholder.host is not None:
+                shared = taker is not None and taker.host == placeholder.host
+                sums[f"host {placeholder.host}", "claimed"].update(rest if shared else whole)
+            for account in app.accounts if placeholder.host or not taker else ():
+                sums[account.key, "assumed" if placeholder.host else "pending"].update(rest)
+    return sums
+
+
+def _worded(amounts: Counter[str]) -> str:
+    return describe(sorted(item for item in amounts.items() if item[1])) or "nothing"

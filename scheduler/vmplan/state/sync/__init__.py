@@ -1,0 +1,1 @@
+"""Taking in a back end's inventory."""
