@@ -7,6 +7,7 @@ import pytest
 from tests.planners.instant import homes, run, state_of
 from tests.runtime.small_cloud import vm
 from vmplan.state import maintenance
+from vmplan.state.queries.drain import drain_status
 
 
 def crowded(seed):
@@ -59,7 +60,7 @@ def drains(hosts, running, policy):
     for action in run(state, policy):
         assert legal(hosts, vms.values(), now, vms[action.vm], action.host)
         now[action.vm] = action.host
-    progress = maintenance.drain_status(state, "h0", 0).progress
+    progress = drain_status(state, "h0", 0).progress
     assert progress == ("blocked" if "h0" in now.values() else "done")
     return progress == "done"
 

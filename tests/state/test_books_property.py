@@ -14,6 +14,7 @@ from tests.state.books_steps import Steps, host_ids, pick, picks
 from tests.state.fleet_model import VMS
 from vmplan import Group, InputError
 from vmplan.state import cycle, describing, maintenance
+from vmplan.state.queries.drain import drain_status
 from vmplan.state.queries.explain import explain
 from vmplan.state.sync import hosts as sync
 from vmplan.state.sync.report import InventoryReport
@@ -203,7 +204,7 @@ class Rules(Steps):
                     if other is not host and other.cluster == host.cluster and not resting:
                         assert not self.welcome(name, other.id), f"{name} could go to {other.id}"
         for host in inventory.draining:
-            assert maintenance.drain_status(self.state, host, self.now).progress != "moving"
+            assert drain_status(self.state, host, self.now).progress != "moving"
 
     def free_to_go(self, record):
         tired = record.failures >= self.settings.tuning.attempts

@@ -11,7 +11,7 @@ from vmplan.cluster.resources import describe
 from vmplan.console.layout import Row, bar, table
 from vmplan.console.names import natural
 from vmplan.console.status_view import STYLES
-from vmplan.state.maintenance import Blocker, DrainStatus
+from vmplan.state.queries.drain import Blocker, DrainStatus
 from vmplan.state.state import State
 from vmplan.values import some, span
 

@@ -25,8 +25,8 @@ from vmplan.console.remote import Replica, db_option, find, replicas_of, replica
 from vmplan.errors import StoreError, VmplanError, at
 from vmplan.plan.states import APPLYING, READY
 from vmplan.simulation.preview import DrainPreview, forecast, is_paused
-from vmplan.state.maintenance import DrainStatus, drain_status
 from vmplan.state.persistence.rows import shown_fields
+from vmplan.state.queries.drain import DrainStatus, drain_status
 from vmplan.stores.client import DatabaseClient, StoredState
 
 _LOOK_EVERY = 0.5

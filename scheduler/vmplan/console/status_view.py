@@ -10,8 +10,8 @@ from vmplan.console.layout import Row, bar, fitted
 from vmplan.plan.action import route
 from vmplan.plan.plans import PlanState
 from vmplan.plan.states import ActionRecord
-from vmplan.state.maintenance import DrainStatus
 from vmplan.state.persistence.tables import HEARTBEAT
+from vmplan.state.queries.drain import DrainStatus
 from vmplan.state.queries.explain import holding
 from vmplan.state.queries.status import ClusterStatus, PlanStatus, SaturatedHost, Status, Trouble
 from vmplan.values import some, span

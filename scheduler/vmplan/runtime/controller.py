@@ -20,7 +20,7 @@ from vmplan.runtime.engine import Clock, Database, Setup, running
 from vmplan.runtime.rebalancer import Rebalanced
 from vmplan.runtime.subscribers import EVERY_COMMIT
 from vmplan.state import describing, maintenance, tenancy
-from vmplan.state.maintenance import DrainStatus
+from vmplan.state.queries.drain import DrainStatus, drain_status
 from vmplan.state.state import Settings, State
 from vmplan.state.sync.hosts import sync
 from vmplan.state.sync.report import InventoryReport, Synced
@@ -271,7 +271,7 @@ class Controller(BaseClient):
     def drain_status(self, host: str) -> DrainStatus:
         """How far a host's drain has come, and what blocks it."""
         writer = self._writer
-        return maintenance.drain_status(writer.state, values.name(host, "host"), writer.clock())
+        return drain_status(writer.state, values.name(host, "host"), writer.clock())
 
     def vms(self) -> list[str]:
         """The IDs of all known VMs, with a host or without."""

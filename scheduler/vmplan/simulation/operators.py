@@ -22,7 +22,7 @@ from vmplan.plan.submission import Plan
 from vmplan.runtime.controller import Controller
 from vmplan.simulation.clock import RESOLUTION, lull, now
 from vmplan.simulation.fleet import Fleet
-from vmplan.state.maintenance import Blocker
+from vmplan.state.queries.drain import Blocker
 from vmplan.state.queries.explain import Explanation
 from vmplan.tenants.application import Application
 from vmplan.values import MAX_NUMBER

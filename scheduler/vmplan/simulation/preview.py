@@ -24,9 +24,9 @@ from vmplan.runtime.engine import Engine, Setup, running
 from vmplan.runtime.subscribers import EVERY_COMMIT
 from vmplan.simulation import clock
 from vmplan.state.cycle import snapshot_of
-from vmplan.state.maintenance import Blocker
 from vmplan.state.persistence.mirror import Mirror
 from vmplan.state.persistence.tables import COMMANDS, HISTORY, LIVE_TABLES, Changes, Row, Rows
+from vmplan.state.queries.drain import Blocker
 from vmplan.state.queries.explain import explain
 from vmplan.state.state import Settings, State
 from vmplan.stores.client import DatabaseClient

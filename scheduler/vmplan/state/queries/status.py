@@ -18,8 +18,8 @@ from vmplan.plan.plans import PlanRecord, PlanState
 from vmplan.plan.slots import Cap, Scope
 from vmplan.plan.states import ERROR, UNSENT, ActionRecord, ActionState
 from vmplan.state.cycle import snapshot_of
-from vmplan.state.maintenance import DrainStatus, drain_status
 from vmplan.state.persistence.tables import Owner
+from vmplan.state.queries.drain import DrainStatus, drain_status
 from vmplan.state.queries.explain import in_doubt, why_unplaced, why_unsent
 from vmplan.state.state import State
 from vmplan.values import some
