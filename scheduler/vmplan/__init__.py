@@ -12,9 +12,8 @@ from vmplan.cluster.group import Group
 from vmplan.cluster.host import Host
 from vmplan.cluster.host_status import HostState
 from vmplan.cluster.record import VMState
-from vmplan.cluster.tuning import Tuning
+from vmplan.cluster.tuning import Tuning, Window
 from vmplan.cluster.vm import VM
-from vmplan.cluster.wakeups import Window
 from vmplan.errors import ActionFailed, Closed, DatabaseInUse, InputError, StoreError, VmplanError
 from vmplan.plan.action import Action, Operation, Outcome
 from vmplan.plan.limits import Limits

@@ -7,6 +7,7 @@ its record. Until then a host that keeps failing is merely the last choice.
 
 from collections.abc import Iterator
 
+from vmplan.backoff import backoff
 from vmplan.cluster.host_status import HostStatus
 from vmplan.cluster.inventory import Inventory
 from vmplan.cluster.record import VMRecord
@@ -14,7 +15,7 @@ from vmplan.cluster.tuning import Tuning
 from vmplan.plan.deadlines import Deadlines
 
 _IMAGES = 64
-_MOST_DOUBLINGS = 6
+_MAX_REST_FACTOR = 64
 
 
 def suspect(status: HostStatus, tuning: Tuning, now: float) -> bool:
@@ -68,7 +69,8 @@ class Health:
         self._inventory.set_status(host, strikes=status.strikes + 1)
         if status.strikes + 1 < self._tuning.strikes:
             return False
-        until = now + self._tuning.rest * 2 ** min(status.rests, _MOST_DOUBLINGS)
+        rest = self._tuning.rest
+        until = now + backoff(status.rests, first=rest, longest=rest * _MAX_REST_FACTOR)
         self._inventory.set_status(host, rests=status.rests + 1, resting_until=until)
         self.rests.set(host, until)
         return True

@@ -9,6 +9,7 @@ import contextlib
 from collections.abc import Iterator
 from typing import Protocol
 
+from vmplan.backoff import backoff
 from vmplan.cluster import admission
 from vmplan.cluster.health import Health
 from vmplan.cluster.inventory import Inventory
@@ -215,9 +216,9 @@ class Lifecycle:
             vm = vm._replace(refused_at=now if record.blame == "nobody" else None)
         if record.blame == "nobody":
             # No attempt is counted, so the pause doubles with the hosts that have refused it.
-            delay = min(self._retry, 2 ** (len(vm.failed_on) - 1)) if arrival else self._retry
+            delay = backoff(len(vm.failed_on) - 1, longest=self._retry) if arrival else self._retry
             return vm._replace(retry_at=now + delay, detail=detail)
-        delay = min(self._retry, 2 ** min(vm.failures, 40))
+        delay = backoff(vm.failures, longest=self._retry)
         vm = vm._replace(failures=vm.failures + 1, retry_at=now + delay, detail=detail)
         if arrival and record.blame == "host":
             self.health.failed(action.host, record.detail, now)

@@ -2,26 +2,9 @@
 
 import math
 
-import attrs
-
-from vmplan import values
+from vmplan.cluster.tuning import Window
 
 _QUICK_REPLANS = 5
-
-
-@attrs.frozen(kw_only=True)
-class Window:
-    """A cycle starts once `count` new requests wait, or the oldest of them is `age` seconds old."""
-
-    count: int = 100
-    age: float = 0
-    retry: float = 60
-    """The longest that a waiting VM goes without another try."""
-
-    def __attrs_post_init__(self) -> None:
-        object.__setattr__(self, "count", values.integer(self.count, "count", least=1))
-        object.__setattr__(self, "age", values.number(self.age, "age"))
-        object.__setattr__(self, "retry", values.number(self.retry, "retry", positive=True))
 
 
 class Cadence:

@@ -7,9 +7,8 @@ import attrs
 
 from vmplan import values
 from vmplan.cluster.host import Host
-from vmplan.cluster.tuning import Tuning
+from vmplan.cluster.tuning import Tuning, Window
 from vmplan.cluster.vm import VM
-from vmplan.cluster.wakeups import Window
 from vmplan.errors import InputError
 from vmplan.plan.limits import Limits
 from vmplan.planners.rebalance.settings import Rebalancing

@@ -9,9 +9,8 @@ import attrs
 from vmplan import values
 from vmplan.cluster.host import Host
 from vmplan.cluster.inventory import Inventory
-from vmplan.cluster.tuning import Tuning
+from vmplan.cluster.tuning import Tuning, Window
 from vmplan.cluster.vm import VM
-from vmplan.cluster.wakeups import Window
 from vmplan.errors import InputError, at
 from vmplan.formats import mapping
 from vmplan.formats.document import read_document

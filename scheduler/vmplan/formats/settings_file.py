@@ -8,8 +8,7 @@ from typing import Any
 import attrs
 
 from vmplan import values
-from vmplan.cluster.tuning import Tuning
-from vmplan.cluster.wakeups import Window
+from vmplan.cluster.tuning import Tuning, Window
 from vmplan.errors import InputError, at
 from vmplan.formats.document import read_document
 from vmplan.formats.scenario import PolicyName

@@ -7,9 +7,8 @@ from typing import TYPE_CHECKING, Self
 from vmplan import values
 from vmplan.cluster.facts import Facts, Unmanaged
 from vmplan.cluster.host import Host, HostUsage
-from vmplan.cluster.tuning import Tuning
+from vmplan.cluster.tuning import Tuning, Window
 from vmplan.cluster.vm import VM
-from vmplan.cluster.wakeups import Window
 from vmplan.plan.limits import Limits
 from vmplan.planners.planner import Planner
 from vmplan.planners.policy import Filter, Policy

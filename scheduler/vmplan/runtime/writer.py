@@ -18,6 +18,7 @@ import anyio
 import attrs
 
 from vmplan import values
+from vmplan.backoff import backoff
 from vmplan.errors import Closed, DatabaseInUse, InputError, StoreError, at
 from vmplan.plan.action import Action
 from vmplan.state.commands import queue as commands
@@ -88,7 +89,7 @@ class Writer:
         """Clear while a thread has the state. A reader on the event loop waits that out."""
         self._at_rest.set()
         self._ticked = True
-        self._pause = 0.0
+        self._failed_commits = 0
         self._reloaded = self._outdated = False
         self._trouble = ""
         self._trouble_since = 0.0
@@ -144,8 +145,9 @@ class Writer:
                 return
             self._work = anyio.Event()
             await self.write(listener)
-            if self._pause:
-                await anyio.sleep(self._pause)
+            if self._failed_commits:
+                retries = self._failed_commits - 1
+                await anyio.sleep(backoff(retries, first=_FIRST_PAUSE, longest=_LONGEST_PAUSE))
 
     async def finish(self, listener: Listener) -> StoreError | None:
         """Refuse the calls that still wait, and save the drivers' results. Returns why not."""
@@ -212,7 +214,7 @@ class Writer:
         if changes or unsure or (ticked and abs(now - self.committed_at) >= HEARTBEAT):
             await self._save(changes, now)
         commit = Commit(journal, sent, [job.result for job in batch], ticked, self._reloaded)
-        self._pause, self._reloaded = 0.0, False
+        self._failed_commits, self._reloaded = 0, False
         listener.committed(state, commit)
         for job in batch:
             if job.done is not None:
@@ -251,7 +253,7 @@ class Writer:
         if self._trouble != (trouble := values.remark(error)):
             log.error("a commit failed, and nothing in it was sent: %s", trouble)
         self._trouble = trouble
-        self._pause = min(self._pause * 2 or _FIRST_PAUSE, _LONGEST_PAUSE)
+        self._failed_commits += 1
         try:
             await self._reload()
         except StoreError:

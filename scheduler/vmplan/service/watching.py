@@ -8,6 +8,7 @@ from collections.abc import AsyncIterator
 import anyio
 
 from vmplan import values
+from vmplan.backoff import backoff
 from vmplan.drivers.backend import Watcher
 from vmplan.errors import VmplanError
 from vmplan.plan.action import Action, Outcome
@@ -67,12 +68,12 @@ async def keep_watching(driver: Driver, controller: Controller, gate: Gate) -> N
     gate.opened.set()  # Those who wait run only once `watch` has come to an await.
     if not isinstance(driver, Watcher):
         return
-    pause, shown = 0.0, None
+    retries, shown = 0, None
 
     async def recover(after: float) -> None:
-        nonlocal pause, shown
+        nonlocal retries, shown
         await anyio.sleep(after)
-        pause, shown = 0, None
+        retries, shown = 0, None
         with contextlib.suppress(VmplanError):
             await controller.alert(_SOURCE, None)
 
@@ -91,7 +92,8 @@ async def keep_watching(driver: Driver, controller: Controller, gate: Gate) -> N
         text = values.remark(fault) if isinstance(fault, VmplanError) else values.fault(fault)
         if text != shown:
             log.error("the driver's watch failed: %s", text, exc_info=None if expected else fault)
-        pause, shown = min(2 * pause or 1, _LONGEST_PAUSE), text
+        pause = backoff(retries, longest=_LONGEST_PAUSE)
+        retries, shown = retries + 1, text
         with contextlib.suppress(VmplanError):
             await controller.alert(_SOURCE, text)
         await anyio.sleep(pause)

@@ -13,9 +13,9 @@ from vmplan.cluster.host import Host
 from vmplan.cluster.inventory import Inventory
 from vmplan.cluster.lifecycle import Lifecycle
 from vmplan.cluster.record import HOSTLESS, Errand, VMRecord, VMState
-from vmplan.cluster.tuning import Tuning
+from vmplan.cluster.tuning import Tuning, Window
 from vmplan.cluster.vm import VM
-from vmplan.cluster.wakeups import Cadence, Window
+from vmplan.cluster.wakeups import Cadence
 from vmplan.errors import InputError
 from vmplan.plan.action import Action, Operation
 from vmplan.plan.ledger import Ledger

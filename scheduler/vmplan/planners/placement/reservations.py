@@ -10,20 +10,22 @@ from typing import Any
 
 import numpy as np
 
+from vmplan.backoff import backoff
 from vmplan.cluster.columns import Mask
 from vmplan.cluster.record import VMRecord
 from vmplan.cluster.tuning import Tuning
 from vmplan.planners.policy import Veto, filtered
 from vmplan.planners.scorer import HostScorer, preferring
 
-_MOST_DOUBLINGS = 10
+_MAX_DURATION_FACTOR = 1024
 _AFTER_REFUSAL = 3600
 UNRESERVED = {"reserved": None, "reserved_until": 0}
 
 
 def duration(tuning: Tuning, record: VMRecord) -> float:
     """How long a VM's reservation lasts. It grows, so that it outlasts long-lived VMs at last."""
-    return tuning.reserve_for * 2.0 ** min(record.lapses, _MOST_DOUBLINGS)
+    first = tuning.reserve_for
+    return backoff(record.lapses, first=first, longest=first * _MAX_DURATION_FACTOR)
 
 
 class Reservations:

@@ -8,9 +8,8 @@ from typing import Any
 from vmplan.cluster.facts import Facts
 from vmplan.cluster.group import Group
 from vmplan.cluster.host import Host
-from vmplan.cluster.tuning import Tuning
+from vmplan.cluster.tuning import Tuning, Window
 from vmplan.cluster.vm import VM
-from vmplan.cluster.wakeups import Window
 from vmplan.plan.limits import Limits
 from vmplan.planners.rebalance.settings import Rebalancing
 from vmplan.tenants.application import Application, Gang

@@ -11,8 +11,7 @@ from typing import Any, TypeVar
 
 import attrs
 
-from vmplan.cluster.tuning import Tuning
-from vmplan.cluster.wakeups import Window
+from vmplan.cluster.tuning import Tuning, Window
 from vmplan.errors import InputError
 from vmplan.plan.limits import Limits
 from vmplan.plan.states import FINAL, LIVE
