@@ -11,12 +11,12 @@ from typing import Literal
 
 import attrs
 
+from tests.faults.cloud import TIMEOUT
+from tests.faults.injector import Fault, FaultInjector
 from vmplan.plan.action import Action, Operation, Outcome
-from vmplan.simulation.faults.cloud import TIMEOUT
-from vmplan.simulation.faults.weather import Fault, Weather
 
 Power = Literal["running", "off"]
-Place = tuple[str, str]
+Placement = tuple[str, str]
 """A VM and a host."""
 
 
@@ -28,11 +28,11 @@ class Job:
 
 
 class Fleet:
-    def __init__(self, weather: Weather) -> None:
-        self.guests: dict[Place, Power] = {}
-        self.past: dict[Place, list[Power | None]] = defaultdict(lambda: [None])
+    def __init__(self, injector: FaultInjector) -> None:
+        self.guests: dict[Placement, Power] = {}
+        self.timeline: dict[Placement, list[Power | None]] = defaultdict(lambda: [None])
         """All that each place has held, oldest first. None is no guest."""
-        self.strayed: set[str] = set()
+        self.drifted: set[str] = set()
         """The VMs that have come to a host, or left one, by no action of a controller."""
         self.down: set[str] = set()
         self.jobs: dict[int, Job] = {}
@@ -42,7 +42,7 @@ class Fleet:
         self.on_hand_over: Callable[[Action], None] = lambda action: None
         self.on_start: Callable[[Action], None] = lambda action: None
         self.misfires: Callable[[Action], bool] = lambda action: False
-        self._weather = weather
+        self._injector = injector
 
     @property
     def homes(self) -> dict[str, str]:
@@ -52,14 +52,14 @@ class Fleet:
     def hosts_of(self, vm: str) -> dict[str, Power]:
         return {host: power for (name, host), power in self.guests.items() if name == vm}
 
-    def arrivals(self) -> list[Place]:
+    def arrivals(self) -> list[Placement]:
         return [
             (a.vm, a.host)
             for a in self.busy.values()
             if a.source or a.operation is Operation.DEPLOY
         ]
 
-    def presence(self) -> list[Place]:
+    def presence(self) -> list[Placement]:
         """Each VM with each host on which it takes up room."""
         return [*self.guests, *self.arrivals()]
 
@@ -68,28 +68,28 @@ class Fleet:
 
     def put(self, vm: str, host: str, power: Power | None) -> None:
         """Have a guest run or be off on a host, or with None take it away."""
-        self.past[vm, host].append(power)
+        self.timeline[vm, host].append(power)
         if power is None:
             del self.guests[vm, host]
         else:
             self.guests[vm, host] = power
 
     def start(self, action: Action) -> Job:
-        weather = self._weather
-        weather.note(f"fleet starts {action}")
-        weather.tally[action.operation.value] += 1
+        injector = self._injector
+        injector.log(f"fleet starts {action}")
+        injector.counts[action.operation.value] += 1
         misfires = self.misfires(action)
         self.on_start(action)
         self.jobs[action.id] = job = Job(action)
         self.busy[action.id] = action
         if misfires:
-            weather.tally["job on a guest that has changed"] += 1
+            injector.counts["job on a guest that has changed"] += 1
             self._end(job, Outcome.FAILED)
             return job
-        seconds = weather.random.choice((0, 1, 4)) * weather.random.random()
-        if weather.strikes(Fault.JOB_SLOW, action):
-            seconds += TIMEOUT * weather.random.uniform(1, 2.5)
-        outcome = Outcome.FAILED if weather.strikes(Fault.JOB_FAILED, action) else Outcome.DONE
+        seconds = injector.rng.choice((0, 1, 4)) * injector.rng.random()
+        if injector.inject(Fault.JOB_SLOW, action):
+            seconds += TIMEOUT * injector.rng.uniform(1, 2.5)
+        outcome = Outcome.FAILED if injector.inject(Fault.JOB_FAILED, action) else Outcome.DONE
         asyncio.get_running_loop().call_later(seconds, self._end, job, outcome)
         return job
 
@@ -106,7 +106,7 @@ class Fleet:
         action = job.action
         if self.busy.pop(action.id, None) is None:
             return
-        self._weather.note(f"fleet ends {action}: {outcome}")
+        self._injector.log(f"fleet ends {action}: {outcome}")
         job.outcome = outcome
         job.ended.set()
         if outcome is not Outcome.DONE:

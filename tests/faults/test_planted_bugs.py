@@ -8,6 +8,11 @@ import re
 import attrs
 import pytest
 
+from tests.faults import supervisor
+from tests.faults.cloud import Cloud
+from tests.faults.injector import Fault
+from tests.faults.run import run_seed
+from tests.faults.workload import Workload
 from vmplan import Controller, Outcome
 from vmplan.cluster.host import HostBook
 from vmplan.cluster.host_registry import HostRegistry
@@ -20,11 +25,6 @@ from vmplan.plan.slots import Cap
 from vmplan.plan.states import APPLYING, TIMEOUT
 from vmplan.planners.scorer import HostScorer
 from vmplan.runtime.driver import DriverCalls
-from vmplan.simulation.faults import owners
-from vmplan.simulation.faults.cloud import Cloud
-from vmplan.simulation.faults.run import run_seed
-from vmplan.simulation.faults.weather import Fault
-from vmplan.simulation.faults.workload import Workload
 from vmplan.state import describing
 from vmplan.state.persistence import rows
 from vmplan.state.state import State
@@ -52,13 +52,13 @@ def after(monkeypatch):
 
 
 @pytest.fixture
-def storm(after):
+def focus(after):
     """Have only some faults strike, and often, and users do only what the bug needs to show."""
 
     def choose(*faults, work="request", poll_every=2):
-        def steer(world, _, weather):
-            weather.chances = dict.fromkeys(faults, 0.5)
-            world.menu = [getattr(world, f"_{errand}") for errand in work.split()]
+        def steer(world, _, injector):
+            injector.chances = dict.fromkeys(faults, 0.5)
+            world.activities = [getattr(world, f"_{activity}") for activity in work.split()]
             world.poll_every = poll_every
 
         after(Workload, "__init__", steer)
@@ -103,7 +103,7 @@ def test_freeing_a_claim_at_timeout_is_caught(after):
 
 
 def test_booking_no_claims_is_caught_by_the_fleet_even_without_the_recount(monkeypatch):
-    monkeypatch.setattr(owners, "mismatches", lambda state: [])
+    monkeypatch.setattr(supervisor, "mismatches", lambda state: [])
     monkeypatch.setattr(Inventory, "claim", lambda *_: None)
     assert caught("is over capacity")
 
@@ -131,14 +131,14 @@ def test_one_action_too_many_for_a_cap_is_caught(monkeypatch):
     assert caught("over the cap")
 
 
-def test_forgetting_the_rules_that_keep_vms_apart_is_caught(monkeypatch, storm):
-    storm(poll_every=0)
+def test_forgetting_the_rules_that_keep_vms_apart_is_caught(monkeypatch, focus):
+    focus(poll_every=0)
     monkeypatch.setattr(Rules, "_apart", lambda *_: iter(()))
     assert caught("a hard rule keeps .* apart")
 
 
-def test_ignoring_quotas_is_caught(monkeypatch, storm):
-    storm(poll_every=0)
+def test_ignoring_quotas_is_caught(monkeypatch, focus):
+    focus(poll_every=0)
     monkeypatch.setattr(Account, "objection", lambda *_, **__: "")
     assert caught("is over its quota")
 
@@ -153,102 +153,102 @@ def test_a_planners_exception_is_caught_although_the_controller_outlives_it(monk
     assert caught("unexpected ZeroDivisionError")
 
 
-def test_an_inventory_that_undoes_a_fence_is_caught(after, storm):
+def test_an_inventory_that_undoes_a_fence_is_caught(after, focus):
     def forget_when(state, *_):
         for host in state.inventory.fenced:
             state.inventory.set_status(host, fenced_at=None)
 
     after(State, "clear_fenced", forget_when)
-    storm(Fault.HOST_LOST, Fault.INVENTORY_LATE, work="sync", poll_every=0)
+    focus(Fault.HOST_LOST, Fault.INVENTORY_LATE, work="sync", poll_every=0)
     assert caught("the books undo something.* but was absent")
 
 
-def test_an_inventory_that_undoes_a_decommission_is_caught(after, storm):
+def test_an_inventory_that_undoes_a_decommission_is_caught(after, focus):
     after(HostRegistry, "remove_host", lambda roster, *_: roster.retired.clear())
-    storm(Fault.INVENTORY_LATE, work="retire")
+    focus(Fault.INVENTORY_LATE, work="retire")
     assert caught("acknowledged but lost: decommission")
 
 
-def test_an_inventory_that_undoes_an_occupy_is_caught(monkeypatch, storm):
+def test_an_inventory_that_undoes_an_occupy_is_caught(monkeypatch, focus):
     monkeypatch.setattr(HostRegistry, "_keep_occupied", lambda roster, book, host, as_of: host)
-    storm(Fault.INVENTORY_LATE, work="occupy")
+    focus(Fault.INVENTORY_LATE, work="occupy")
     assert caught("acknowledged but lost: occupy")
 
 
-def test_an_inventory_that_undoes_an_action_is_caught(monkeypatch, storm):
+def test_an_inventory_that_undoes_an_action_is_caught(monkeypatch, focus):
     monkeypatch.setattr(VMSync, "_untouched", lambda self, vm: not self._state.chain(vm))
-    storm(Fault.INVENTORY_LATE, work="request release")
+    focus(Fault.INVENTORY_LATE, work="request release")
     assert caught("the books undo something|acknowledged but lost: the re")
 
 
-def test_an_inventory_that_undoes_a_newer_one_is_caught(monkeypatch, storm):
+def test_an_inventory_that_undoes_a_newer_one_is_caught(monkeypatch, focus):
     monkeypatch.setattr(Recency, "overtakes", lambda *_: False)
-    storm(Fault.INVENTORY_LATE, Fault.GUEST_VANISHES, Fault.HOST_SILENT, work="sync")
+    focus(Fault.INVENTORY_LATE, Fault.GUEST_VANISHES, Fault.HOST_SILENT, work="sync")
     assert caught("the books undo something|acknowledged but lost: which hosts answered")
 
 
-def test_forgetting_what_an_inventory_leaves_out_is_caught(monkeypatch, storm):
+def test_forgetting_what_an_inventory_leaves_out_is_caught(monkeypatch, focus):
     monkeypatch.setattr(
         InventoryReport, "lists_all", lambda look, listed, host: host in look.running
     )
-    storm(Fault.OFF_LEFT_OUT, Fault.GUEST_SWITCHED)
+    focus(Fault.OFF_LEFT_OUT, Fault.GUEST_SWITCHED)
     assert caught("is absent on h., but was off")
 
 
-def test_passing_over_an_inventorys_news_is_caught(monkeypatch, storm):
+def test_passing_over_an_inventorys_news_is_caught(monkeypatch, focus):
     monkeypatch.setattr(VMSync, "_follow_missing", lambda _: None)
-    storm(Fault.GUEST_VANISHES)
+    focus(Fault.GUEST_VANISHES)
     assert caught("an inventory's news is not taken in")
 
 
-def test_one_orphan_that_voids_an_inventory_is_caught(monkeypatch, storm):
+def test_one_orphan_that_voids_an_inventory_is_caught(monkeypatch, focus):
     monkeypatch.setattr(sync_vms, "all_but_the_odd", lambda items, take, _: take(items) or {})
-    storm(Fault.ORPHAN)
+    focus(Fault.ORPHAN)
     assert caught("unexpected InputError.*application")
 
 
-def test_strays_that_take_no_room_are_caught(after, storm):
+def test_strays_that_take_no_room_are_caught(after, focus):
     after(HostBook, "describe", lambda book, *_: setattr(book, "usable", book.capacity))
-    storm(Fault.UNMANAGED, Fault.ORPHAN)
+    focus(Fault.UNMANAGED, Fault.ORPHAN)
     assert caught("is over capacity.* as the controller has been told")
 
 
-def test_a_second_copy_without_an_alert_is_caught(monkeypatch, storm):
+def test_a_second_copy_without_an_alert_is_caught(monkeypatch, focus):
     def quietly(self, copies):
         for seen in copies:
             self._stray(seen, "a second copy", alerts=False)
 
     monkeypatch.setattr(VMSync, "_further_copies", quietly)
-    storm(Fault.GUEST_COPIED)
+    focus(Fault.GUEST_COPIED)
     assert caught("was shown on two hosts, and sync does not say so")
 
 
-def test_moving_a_vm_whose_second_copy_runs_is_caught(monkeypatch, storm):
+def test_moving_a_vm_whose_second_copy_runs_is_caught(monkeypatch, focus):
     monkeypatch.setattr(HostRegistry, "twin_of", lambda *_, **__: "")
-    storm(Fault.GUEST_COPIED, work="maintain plan")
+    focus(Fault.GUEST_COPIED, work="maintain plan")
     assert caught("a second copy is known to run")
 
 
-def test_losing_data_at_a_restart_is_caught(monkeypatch, storm):
+def test_losing_data_at_a_restart_is_caught(monkeypatch, focus):
     monkeypatch.setattr(rows, "_load_data", lambda text: None)
-    storm(Fault.CRASH)
+    focus(Fault.CRASH)
     assert caught("the driver gets the wrong spec")
 
 
-def test_ignoring_facts_is_caught(monkeypatch, storm):
+def test_ignoring_facts_is_caught(monkeypatch, focus):
     monkeypatch.setattr(Rules, "_of_its_state", lambda *_: iter(()))
-    storm(work="record_facts plan", poll_every=0)
+    focus(work="record_facts plan", poll_every=0)
     assert caught("its facts keep it off")
 
 
-def test_booking_the_described_size_in_place_of_the_real_one_is_caught(monkeypatch, storm):
+def test_booking_the_described_size_in_place_of_the_real_one_is_caught(monkeypatch, focus):
     size = describing.booked_size
     monkeypatch.setattr(describing, "booked_size", lambda vm, facts: size(vm, None))
-    storm(work="record_facts", poll_every=0)
+    focus(work="record_facts", poll_every=0)
     assert caught("its books say|as the controller has been told")
 
 
-def test_restarting_a_fenced_vm_in_another_cluster_is_caught(after, storm):
+def test_restarting_a_fenced_vm_in_another_cluster_is_caught(after, focus):
     def forget_where(lifecycle, _, record, *__):
         if waiting := lifecycle._inventory.vms.get(record.vm.id):
             lifecycle.update(waiting._replace(last_cluster=None))
@@ -258,24 +258,24 @@ def test_restarting_a_fenced_vm_in_another_cluster_is_caught(after, storm):
 
     after(Lifecycle, "requeue", forget_where)
     after(Cloud, "__init__", split)
-    storm(Fault.HOST_LOST, poll_every=0)
+    focus(Fault.HOST_LOST, poll_every=0)
     assert caught("it leaves cluster")
 
 
-def test_blaming_a_host_for_a_passing_refusal_is_caught(monkeypatch, storm):
+def test_blaming_a_host_for_a_passing_refusal_is_caught(monkeypatch, focus):
     report = Ledger.report
     monkeypatch.setattr(Ledger, "report", lambda *arguments: report(*arguments[:5]))
-    storm(Fault.REFUSAL)
+    focus(Fault.REFUSAL)
     assert caught("is blamed for a refusal")
 
 
-def test_rebalancing_a_vm_that_is_off_is_caught(monkeypatch, storm):
+def test_rebalancing_a_vm_that_is_off_is_caught(monkeypatch, focus):
     monkeypatch.setattr(VMRecord, "may_rebalance", True)
-    storm(Fault.GUEST_SWITCHED, Fault.GUEST_APPEARS, work="rebalance")
+    focus(Fault.GUEST_SWITCHED, Fault.GUEST_APPEARS, work="rebalance")
     assert caught("a rebalancing moves a VM that is off")
 
 
-def test_forgetting_a_vms_data_while_a_host_is_silent_is_caught(monkeypatch, storm):
+def test_forgetting_a_vms_data_while_a_host_is_silent_is_caught(monkeypatch, focus):
     monkeypatch.setattr(VMSync, "_hideouts", lambda *_: [])
-    storm(Fault.GUEST_MOVES, Fault.HOSTS_LEFT_OUT)
+    focus(Fault.GUEST_MOVES, Fault.HOSTS_LEFT_OUT)
     assert caught("is forgotten with its data")

@@ -15,7 +15,7 @@ from typing import Any
 from vmplan.simulation.clock import now
 
 _EPOCH = 10_000.0
-_MOST_READINGS = 20_000
+_MAX_CLOCK_READS = 20_000
 
 
 class Fault(StrEnum):
@@ -85,55 +85,56 @@ _CHANCES = {
     Fault.UNMANAGED: 0.03,
 }
 """At each opportunity. The others have `_CHANCE`."""
-_CHANCE = 0.1
+_DEFAULT_CHANCE = 0.1
 
 
-class Weather:
+class FaultInjector:
     def __init__(self, seed: int) -> None:
-        self.random = dice = random.Random(seed)
+        self.rng = rng = random.Random(seed)
         self.chances = {
-            fault: _CHANCES.get(fault, _CHANCE) * dice.choice((0, 0, 0, 1, 1, 3)) for fault in Fault
+            fault: _CHANCES.get(fault, _DEFAULT_CHANCE) * rng.choice((0, 0, 0, 1, 1, 3))
+            for fault in Fault
         }
-        self.tally: Counter[str] = Counter()
+        self.counts: Counter[str] = Counter()
         """How often each fault struck, and each other thing of note happened."""
         self.trace: list[tuple[float, str]] = []
         self.verdict: asyncio.Future[str | None] = asyncio.get_running_loop().create_future()
         self.skew = _EPOCH
         """How far the controllers' clock is ahead of the fleet's."""
-        self._readings = 0
+        self._clock_reads = 0
         self._tasks: dict[asyncio.Task[None], None] = {}
 
     def clock(self) -> float:
-        self._readings += 1
-        if self._readings == _MOST_READINGS:
+        self._clock_reads += 1
+        if self._clock_reads == _MAX_CLOCK_READS:
             self.fail("the controller spins")
         return self.skew + asyncio.get_running_loop().time()
 
-    def strikes(self, fault: Fault, where: object = "") -> bool:
-        if self.random.random() >= self.chances.get(fault, 0):
+    def inject(self, fault: Fault, where: object = "") -> bool:
+        if self.rng.random() >= self.chances.get(fault, 0):
             return False
-        self.tally[fault.value] += 1
-        self.note(f"FAULT {fault} {where}".rstrip())
+        self.counts[fault.value] += 1
+        self.log(f"FAULT {fault} {where}".rstrip())
         return True
 
-    def clear(self) -> None:
-        self.note("the faults stop")
+    def stop_faults(self) -> None:
+        self.log("the faults stop")
         self.chances = {}
 
     def maybe(self, chance: float) -> bool:
-        return self.random.random() < chance
+        return self.rng.random() < chance
 
-    async def pause(self, least: float, most: float) -> None:
-        await asyncio.sleep(self.random.uniform(least, most))
+    async def sleep(self, least: float, most: float) -> None:
+        await asyncio.sleep(self.rng.uniform(least, most))
 
-    def note(self, text: str) -> None:
+    def log(self, text: str) -> None:
         if not self.verdict.done():
             self.trace.append((now(), text))
 
     def fail(self, why: str) -> None:
         """End the run. It is no exception, since the controller survives what a driver raises."""
         if not self.verdict.done():
-            self.note(f"BROKEN {why}")
+            self.log(f"BROKEN {why}")
             self.verdict.set_result(why)
 
     def spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
@@ -154,7 +155,7 @@ class Weather:
             self.raised(error)
 
     def raised(self, error: BaseException) -> None:
-        self.note("".join(traceback.format_exception(error)).rstrip())
+        self.log("".join(traceback.format_exception(error)).rstrip())
         while isinstance(error, BaseExceptionGroup):
             error = error.exceptions[0]
         self.fail(f"unexpected {error!r}")

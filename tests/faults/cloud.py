@@ -28,46 +28,46 @@ def data_of(name: str | None) -> object:
 
 
 class Cloud:
-    def __init__(self, dice: Random) -> None:
-        self._dice = dice
-        split = dice.random() < 0.2
+    def __init__(self, rng: Random) -> None:
+        self._rng = rng
+        split = rng.random() < 0.2
         self.hosts = {
             f"h{n}": Host(
                 f"h{n}",
-                {"cpu": dice.choice((4, 6, 8)), "memory": 1024 * dice.choice((6, 8))},
+                {"cpu": rng.choice((4, 6, 8)), "memory": 1024 * rng.choice((6, 8))},
                 labels={"rack": f"r{n % 3}"},
                 cluster="east" if split and n % 2 else "default",
             )
-            for n in range(dice.randint(2, 5))
+            for n in range(rng.randint(2, 5))
         }
         self.clusters = sorted({host.cluster for host in self.hosts.values()})
-        steering = dice.choice(("asked", "asked", "approved", "automatic"))
+        rebalance_mode = rng.choice(("asked", "asked", "approved", "automatic"))
         self.limits = Limits(
-            per_host=dice.choice((1, 1, 2, None)),
-            per_cluster=dice.choice((2, 3, 30)),
-            migrations_in=dice.choice((1, None)),
-            migrations_out=dice.choice((1, None)),
+            per_host=rng.choice((1, 1, 2, None)),
+            per_cluster=rng.choice((2, 3, 30)),
+            migrations_in=rng.choice((1, None)),
+            migrations_out=rng.choice((1, None)),
             timeout=TIMEOUT,
             patience=3,
             probe_timeout=4,
-            manual=self.clusters if steering == "approved" else (),
+            manual=self.clusters if rebalance_mode == "approved" else (),
             approval_timeout=10,
         )
         self.settings: dict[str, Any] = {
             "limits": self.limits,
-            "window": Window(count=3, age=dice.choice((0, 1)), retry=20),
-            "policy": dice.choice(("spread", "pack")),
+            "window": Window(count=3, age=rng.choice((0, 1)), retry=20),
+            "policy": rng.choice(("spread", "pack")),
             "tuning": Tuning(attempts=3, strikes=2, rest=10, reserve_for=20, stuck_after=3),
             "rebalancing": Rebalancing(
-                mode="automatic" if steering == "automatic" else "manual", interval=20
+                mode="automatic" if rebalance_mode == "automatic" else "manual", interval=20
             ),
-            "tick": dice.choice((2, 4)),
+            "tick": rng.choice((2, 4)),
         }
         self.queues: list[Queue] = []
         self.quotas: list[Quota] = []
-        if dice.random() < 0.5:
+        if rng.random() < 0.5:
             self._draw_tenants()
-        self._ruled = dice.choice((0, 0.4, 0.8))
+        self._rule_chance = rng.choice((0, 0.4, 0.8))
         self.vms: dict[str, VM] = {}
         self.applications: dict[str, Application] = {}
         self.released: set[str] = set()
@@ -82,33 +82,33 @@ class Cloud:
         self.ever_retired: set[str] = set()
 
     def vm(self, **fields: Any) -> VM:
-        dice = self._dice
-        family = dice.choice(("web", "db"))
-        fields.setdefault("resources", dice.choice(_SIZES))
-        if dice.random() < self._ruled:
+        rng = self._rng
+        family = rng.choice(("web", "db"))
+        fields.setdefault("resources", rng.choice(_SIZES))
+        if rng.random() < self._rule_chance:
             fields |= self._rule(family)
         name = f"{family}.{len(self.vms)}"
-        data = dice.choice((None, data_of(name)))
-        self.vms[name] = vm = VM(name, priority=dice.choice((0, 0, 5)), data=data, **fields)
+        data = rng.choice((None, data_of(name)))
+        self.vms[name] = vm = VM(name, priority=rng.choice((0, 0, 5)), data=data, **fields)
         return vm
 
     def unmanaged_vm(self) -> str:
         self.unmanaged.add(name := f"theirs.{len(self.vms)}")
-        self.vms[name] = VM(name, self._dice.choice(_SIZES))
+        self.vms[name] = VM(name, self._rng.choice(_SIZES))
         return name
 
     def redefine(self, vm: str) -> Facts:
         """Give a VM new facts. It never shrinks, so whoever lags behind sees more room."""
-        dice, revisions = self._dice, self.facts[vm]
+        rng, revisions = self._rng, self.facts[vm]
         cpu = self.size(vm, revisions[-1])["cpu"]
         # A larger member would leave its gang's placeholders, and its quota, unchecked.
-        grows = self.vms[vm].application is None and dice.random() < 0.5
+        grows = self.vms[vm].application is None and rng.random() < 0.5
         facts = Facts(
             data={"of": vm, "revision": len(revisions)},
             resources={"cpu": cpu + grows},
-            hosts=dice.choice((None, dice.sample(list(self.hosts), dice.randint(1, 2)))),
-            immovable=dice.choice(("", "", "", "it has a device of its host")),
-            rebalance=dice.random() < 0.7,
+            hosts=rng.choice((None, rng.sample(list(self.hosts), rng.randint(1, 2)))),
+            immovable=rng.choice(("", "", "", "it has a device of its host")),
+            rebalance=rng.random() < 0.7,
         )
         revisions.append(facts)
         return facts
@@ -117,34 +117,34 @@ class Cloud:
         return {**self.vms[vm].resources, **(facts.resources if facts else {})}
 
     def application(self) -> tuple[Application, list[VM]]:
-        dice = self._dice
-        name, count, size = f"app{len(self.applications)}", dice.randint(1, 3), dice.choice(_SIZES)
-        gang = Gang(count=count, resources=size, timeout=20, hard=dice.random() < 0.5)
+        rng = self._rng
+        name, count, size = f"app{len(self.applications)}", rng.randint(1, 3), rng.choice(_SIZES)
+        gang = Gang(count=count, resources=size, timeout=20, hard=rng.random() < 0.5)
         self.applications[name] = application = Application(
             name,
-            user=dice.choice(_USERS),
+            user=rng.choice(_USERS),
             # The guaranteed queue comes late, when there is something to preempt.
-            queue="prod" if dice.random() < len(self.vms) / 12 else "batch",
-            gang=gang if dice.random() < 0.3 else None,
+            queue="prod" if rng.random() < len(self.vms) / 12 else "batch",
+            gang=gang if rng.random() < 0.3 else None,
         )
         return application, [self.vm(resources=size, application=name) for _ in range(count)]
 
     def _draw_tenants(self) -> None:
-        dice = self._dice
+        rng = self._rng
         self.queues = [
             Queue("prod", guarantee={"cpu": 8}, preempt=True, preempt_after=2),
-            Queue("batch", maximum={"cpu": dice.choice((8, 40))}),
+            Queue("batch", maximum={"cpu": rng.choice((8, 40))}),
         ]
-        cpu, applications = dice.choice((6, 12)), dice.choice((0, 2))
+        cpu, applications = rng.choice((6, 12)), rng.choice((0, 2))
         self.quotas = [Quota(user=_USERS[0], resources={"cpu": cpu}, applications=applications)]
 
     def _rule(self, family: str) -> dict[str, Any]:
-        dice, hosts = self._dice, list(self.hosts)
+        rng, hosts = self._rng, list(self.hosts)
         rules: list[dict[str, Any]] = [
-            {"pin": dice.choice(hosts)},
-            {"hosts": dice.sample(hosts, 2)},
-            {"requires": {"rack": dice.sample(("r0", "r1", "r2"), 2)}},
-            {"cluster": dice.choice(self.clusters)},
+            {"pin": rng.choice(hosts)},
+            {"hosts": rng.sample(hosts, 2)},
+            {"requires": {"rack": rng.sample(("r0", "r1", "r2"), 2)}},
+            {"cluster": rng.choice(self.clusters)},
             {"conflicts": [f"{family}.*"]},
             {"conflicts": [f"{family}.*"], "soft": ["conflicts"]},
             {"groups": [Group.apart("racks", by="rack")]},
@@ -152,6 +152,6 @@ class Cloud:
             {"movable": False},
         ]
         if self.vms:
-            other = dice.choice(list(self.vms))
+            other = rng.choice(list(self.vms))
             rules += [{"beside": [other]}, {"replaces": [other]}]
-        return dice.choice(rules)
+        return rng.choice(rules)

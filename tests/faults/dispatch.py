@@ -6,27 +6,32 @@ These checks run at the commit that marks an action as sent, since later news ca
 import json
 from collections.abc import Iterator
 
+from tests.faults.cloud import OUTSIDE, Cloud, data_of
+from tests.faults.driver import REFUSALS
+from tests.faults.fleet import Fleet
+from tests.faults.history import HistoryChecker
+from tests.faults.injector import FaultInjector
+from tests.faults.safety import crowding
+from tests.faults.store import Columns, Database
 from vmplan.cluster.facts import Facts
 from vmplan.plan.action import Action
-from vmplan.simulation.faults.beliefs import Beliefs
-from vmplan.simulation.faults.cloud import OUTSIDE, Cloud, data_of
-from vmplan.simulation.faults.disk import Cells, Disk
-from vmplan.simulation.faults.fleet import Fleet
-from vmplan.simulation.faults.safety import crowding
-from vmplan.simulation.faults.weather import Weather
-from vmplan.simulation.faults.wire import REFUSALS
 from vmplan.state.persistence.tables import ACTIONS, HOSTS, PLANS, VM_DATA, VMS
 
 
-class Sending:
+class DispatchChecker:
     def __init__(
-        self, cloud: Cloud, disk: Disk, fleet: Fleet, beliefs: Beliefs, weather: Weather
+        self,
+        cloud: Cloud,
+        db: Database,
+        fleet: Fleet,
+        history: HistoryChecker,
+        injector: FaultInjector,
     ) -> None:
         self._cloud = cloud
-        self._disk = disk
+        self._db = db
         self._fleet = fleet
-        self._beliefs = beliefs
-        self._weather = weather
+        self._history = history
+        self._injector = injector
         self._revisions: dict[str, int] = {}
         """Which of its facts each known VM has on disk; 0 is none."""
         self._exempt: set[str] = set()
@@ -41,15 +46,15 @@ class Sending:
 
     def committed(self) -> None:
         for fault in *self._follow_facts(), *self._wrong_blame():
-            self._weather.fail(fault)
-        for row in self._disk.rows(ACTIONS):
-            faults = list(self._ill_planned(row))
+            self._injector.fail(fault)
+        for row in self._db.rows(ACTIONS):
+            faults = list(self._planning_violations(row))
             if row["sends"] > self._sends.get(row["id"], 0):
                 self._first_sent_with.setdefault(row["id"], self._revisions[row["vm"]])
-                faults += self._ill_sent(row)
+                faults += self._sending_violations(row)
             self._sends[row["id"]] = row["sends"]
             for fault in faults:
-                self._weather.fail(f"#{row['id']} {row['operation']} {row['vm']}: {fault}")
+                self._injector.fail(f"#{row['id']} {row['operation']} {row['vm']}: {fault}")
         self._exempt = {vm for vm in self._revisions if not self._facts(vm).rebalance}
 
     def handed_over(self, action: Action) -> None:
@@ -63,64 +68,64 @@ class Sending:
             or revision < self._first_sent_with.get(action.id, 0),
         }
         for part in filter(wrong.get, wrong):
-            self._weather.fail(f"{action}: the driver gets the wrong {part}")
+            self._injector.fail(f"{action}: the driver gets the wrong {part}")
 
     def _facts(self, vm: str) -> Facts:
         return self._cloud.facts[vm][self._revisions.get(vm, 0)] or Facts()
 
     def _follow_facts(self) -> Iterator[str]:
         before, self._revisions = self._revisions, {}
-        for vm in self._disk.keys(VMS):
-            text = self._disk.row(VM_DATA, vm).get("facts")
+        for vm in self._db.keys(VMS):
+            text = self._db.row(VM_DATA, vm).get("facts")
             self._revisions[vm] = revision = json.loads(text)["data"]["revision"] if text else 0
             if revision < before.get(vm, 0):
                 yield f"newer facts of {vm} are undone"
 
     def _wrong_blame(self) -> Iterator[str]:
-        for host in self._disk.keys(HOSTS):
-            if self._disk.standing(host).get("error") in REFUSALS.values():
+        for host in self._db.keys(HOSTS):
+            if self._db.host_status(host).get("error") in REFUSALS.values():
                 yield f"{host} is blamed for a refusal that was not its fault"
-        for row in self._disk.rows(VMS):
+        for row in self._db.rows(VMS):
             counted = row["failures"] > self._failures.get(row["id"], 0)
             if counted and row["detail"].endswith(REFUSALS["nobody"]):
                 yield f"a passing refusal counts against {row['id']}"
             self._failures[row["id"]] = row["failures"]
 
-    def _ill_planned(self, row: Cells) -> Iterator[str]:
-        if row["source"] and self._disk.row(PLANS, row["plan"])["optimizes"]:
-            if self._disk.row(VMS, row["vm"])["state"] == "off":
+    def _planning_violations(self, row: Columns) -> Iterator[str]:
+        if row["source"] and self._db.row(PLANS, row["plan"])["optimizes"]:
+            if self._db.row(VMS, row["vm"])["state"] == "off":
                 yield "a rebalancing moves a VM that is off"
             # Facts that come later leave an accepted move alone.
             exempt = row["vm"] in self._exempt and not self._facts(row["vm"]).rebalance
             if exempt and row["id"] not in self._sends:
                 yield "a rebalancing moves a VM that its facts exempt"
 
-    def _ill_sent(self, row: Cells) -> Iterator[str]:
+    def _sending_violations(self, row: Columns) -> Iterator[str]:
         vm, host, deploys = row["vm"], row["host"], row["operation"] == "deploy"
         if not (deploys or row["source"]):
             return
-        cloud, fleet, beliefs, facts = self._cloud, self._fleet, self._beliefs, self._facts(vm)
+        cloud, fleet, history, facts = self._cloud, self._fleet, self._history, self._facts(vm)
         if facts.hosts is not None and host not in facts.hosts:
             yield f"its facts keep it off {host}"
         if facts.immovable and not deploys:
             yield "its facts say that it cannot be migrated"
-        cluster = cloud.vms[vm].cluster or beliefs.lost_in.get(vm)
+        cluster = cloud.vms[vm].cluster or history.lost_in.get(vm)
         if deploys and cluster not in (None, row["cluster"]):
             yield f"it leaves cluster {cluster}, which it names or lost its host in"
         for at, power in fleet.hosts_of(vm).items():
-            known = power == beliefs.guests.get((vm, at)) == "running"
+            known = power == history.guests.get((vm, at)) == "running"
             if known and deploys:
                 yield f"it is started twice, although it is known to run on {at}"
-            elif known and (vm, at) in beliefs.alerting:
+            elif known and (vm, at) in history.alerting:
                 yield f"it is moved, although a second copy is known to run on {at}"
         # Only the VMs that are booked have facts. A stray is at least as large as described.
-        sizes = [cloud.size(vm, facts), self._disk.occupied(host)]
+        sizes = [cloud.size(vm, facts), self._db.occupied(host)]
         for other, at in fleet.presence():
             if at != host or other == vm:
                 continue
-            if beliefs.booked.get(other) == host or other not in fleet.strayed:
+            if history.booked.get(other) == host or other not in fleet.drifted:
                 sizes.append(cloud.size(other, self._facts(other)))
-            elif (other, host) in beliefs.guests:
+            elif (other, host) in history.guests:
                 sizes.append(cloud.size(other))
         for fault in crowding(cloud.hosts[host], sizes):
             yield f"{fault}, as the controller has been told"

@@ -8,11 +8,11 @@ from pathlib import Path
 
 import pytest
 
+from tests.faults.injector import Fault
+from tests.faults.run import run_seed
 from vmplan import Operation
-from vmplan.simulation.faults.run import run_seed
-from vmplan.simulation.faults.weather import Fault
 
-SCRIPT = Path(__file__).parents[3] / "scripts" / "fault-sim"
+SCRIPT = Path(__file__).parents[2] / "scripts" / "fault-sim"
 QUICK = 30
 
 
@@ -29,15 +29,15 @@ def test_the_quick_set_passes_and_meets_every_kind_of_fault_and_of_work():
     work = "request release drain undrain cordon fence sync rebalance plan application"
     work += " decommission occupy facts"
     kinds = {*Fault, *Operation, *work.split(), "console command", "owner deposed"}
-    tally = Counter()
+    counts = Counter()
     # Any change to the scheduler deals the faults anew, so a rare one may need a few more seeds.
     for seed in range(20 * QUICK):
         run = run_seed(seed)
         assert run.failure is None, str(run)
-        tally += run.tally
-        if seed + 1 >= QUICK and kinds <= tally.keys():
+        counts += run.counts
+        if seed + 1 >= QUICK and kinds <= counts.keys():
             return
-    pytest.fail(f"never happened: {kinds - tally.keys()}")
+    pytest.fail(f"never happened: {kinds - counts.keys()}")
 
 
 def test_a_seed_replays_exactly_in_another_process_and_under_another_hash_seed():
@@ -50,6 +50,6 @@ def test_a_seed_replays_exactly_in_another_process_and_under_another_hash_seed()
 def test_the_script_runs_a_range_of_seeds_on_a_pool():
     done = script("--first", 7, "--count", 3, "--jobs", 1)
     assert done.returncode == 0, done.stdout
-    deploys = sum(run_seed(seed).tally["deploy"] for seed in (7, 8, 9))
+    deploys = sum(run_seed(seed).counts["deploy"] for seed in (7, 8, 9))
     assert f" {deploys}  deploy\n" in done.stdout
     assert "3 of 3 seeds passed" in done.stdout

@@ -12,19 +12,19 @@ from typing import Any
 
 import attrs
 
+from tests.faults.cloud import Cloud
+from tests.faults.drift import Drift
+from tests.faults.fleet import Fleet, Placement
+from tests.faults.history import PLANNED, HistoryChecker
+from tests.faults.injector import Fault, FaultInjector
+from tests.faults.safety import SafetyChecker
+from tests.faults.store import Database
+from tests.faults.supervisor import Supervisor, Unanswered
 from vmplan.cluster.facts import Facts, Unmanaged
 from vmplan.cluster.host import Host
 from vmplan.cluster.vm import VM
 from vmplan.runtime.controller import Controller
 from vmplan.simulation.clock import now
-from vmplan.simulation.faults.beliefs import PLANNED, Beliefs
-from vmplan.simulation.faults.cloud import Cloud
-from vmplan.simulation.faults.disk import Disk
-from vmplan.simulation.faults.fleet import Fleet, Place
-from vmplan.simulation.faults.guests import Guests
-from vmplan.simulation.faults.owners import Owners, Unanswered
-from vmplan.simulation.faults.safety import Safety
-from vmplan.simulation.faults.weather import Fault, Weather
 from vmplan.state.persistence.tables import HOSTS
 from vmplan.state.sync.recency import SLACK
 from vmplan.state.sync.report import Synced
@@ -42,82 +42,82 @@ class Inventory:
     unreachable: dict[str, str] = attrs.Factory(dict)
     facts: dict[str, Facts] = attrs.Factory(dict)
     readmit: bool = True
-    moments: dict[Place, int] = attrs.Factory(dict)
+    moments: dict[Placement, int] = attrs.Factory(dict)
     """The places that it shows beyond doubt, each with the moment of its past that it saw."""
 
-    def places(self) -> list[Place]:
+    def places(self) -> list[Placement]:
         parts = self.running, self.off
         return [(vm.id, host) for part in parts for host, vms in part.items() for vm in vms]
 
 
 @attrs.define(eq=False)
-class Inventories:
+class InventoryPoller:
     _cloud: Cloud
-    _disk: Disk
+    _db: Database
     _fleet: Fleet
-    _guests: Guests
-    _owners: Owners
-    _beliefs: Beliefs
-    _safety: Safety
-    _weather: Weather
-    under_way: int = 0
+    _drift: Drift
+    _supervisor: Supervisor
+    _history: HistoryChecker
+    _safety: SafetyChecker
+    _injector: FaultInjector
+    in_flight: int = 0
     _last_began: float = 0
     _gathering: asyncio.Lock = attrs.Factory(asyncio.Lock)
     _newest: dict[str | None, float] = attrs.Factory(lambda: defaultdict(lambda: -math.inf))
     """When the newest inventory that was handed in began, and the newest that tried each host."""
 
     async def take(self) -> None:
-        weather = self._weather
-        self.under_way += 1
+        injector = self._injector
+        self.in_flight += 1
         async with self._gathering:
             # The controller cannot tell which is the newer of two that begin closer together.
             await asyncio.sleep(self._last_began + 1.1 * SLACK - now())
-            weather.tally["sync"] += 1
+            injector.counts["sync"] += 1
             self._last_began = now()
             inventory = await self._gather()
-            self._contradict(inventory)
-        if weather.strikes(Fault.INVENTORY_LATE):
-            await weather.pause(0, 40)
-        elif weather.chances:
-            await weather.pause(0, 2)
+            self._add_contradictions(inventory)
+        if injector.inject(Fault.INVENTORY_LATE):
+            await injector.sleep(0, 40)
+        elif injector.chances:
+            await injector.sleep(0, 2)
         with contextlib.suppress(Unanswered):
-            self._acknowledged(
-                inventory, await self._owners.call(lambda c: self._tell(c, inventory))
+            self._check_acknowledged(
+                inventory, await self._supervisor.call(lambda c: self._deliver(c, inventory))
             )
-        self.under_way -= 1
+        self.in_flight -= 1
 
     async def _gather(self) -> Inventory:
-        cloud, weather = self._cloud, self._weather
-        inventory = Inventory(began=now(), readmit=weather.maybe(0.5))
-        partial, slow = weather.strikes(Fault.HOSTS_LEFT_OUT), weather.strikes(Fault.INVENTORY_SLOW)
-        with_off, with_load = not weather.strikes(Fault.OFF_LEFT_OUT), weather.maybe(0.5)
+        cloud, injector = self._cloud, self._injector
+        inventory = Inventory(began=now(), readmit=injector.maybe(0.5))
+        partial, slow = injector.inject(Fault.HOSTS_LEFT_OUT), injector.inject(Fault.INVENTORY_SLOW)
+        with_off, with_load = not injector.inject(Fault.OFF_LEFT_OUT), injector.maybe(0.5)
         for name, host in cloud.hosts.items():
             if name in cloud.retired and inventory.readmit:
                 continue
             load = cloud.occupied.get(name) if with_load else None
             inventory.hosts.append(attrs.evolve(host, occupied=load) if load else host)
-            if name in self._fleet.down or weather.strikes(Fault.HOST_SILENT, name):
+            if name in self._fleet.down or injector.inject(Fault.HOST_SILENT, name):
                 inventory.unreachable[name] = "no answer"
-            elif not (partial and weather.maybe(0.5)):
+            elif not (partial and injector.maybe(0.5)):
                 self._read(inventory, name, with_off)
                 if slow:
-                    await weather.pause(0, 2)
-        weather.note(f"inventory of {inventory.began:.3f}: {inventory.places()}")
+                    await injector.sleep(0, 2)
+        injector.log(f"inventory of {inventory.began:.3f}: {inventory.places()}")
         return inventory
 
     def _read(self, inventory: Inventory, host: str, with_off: bool) -> None:
-        cloud, fleet, weather = self._cloud, self._fleet, self._weather
+        cloud, fleet, injector = self._cloud, self._fleet, self._injector
         # To the controller, a VM that is listed wrongly is one that was there for a moment.
-        idle = [vm for vm, _ in self._guests.idle() if (vm, host) not in fleet.guests]
-        phantom = weather.random.choice(idle) if idle else None
-        if phantom and weather.strikes(Fault.VM_LISTED_TWICE, (phantom, host)):
-            self._guests.add(phantom, host)
+        idle = [vm for vm, _ in self._drift.idle() if (vm, host) not in fleet.guests]
+        phantom = injector.rng.choice(idle) if idle else None
+        if phantom and injector.inject(Fault.VM_LISTED_TWICE, (phantom, host)):
+            self._drift.add(phantom, host)
             self._list(inventory, host, with_off)
-            self._guests.remove(phantom, host)
+            self._drift.remove(phantom, host)
         else:
             self._list(inventory, host, with_off)
         for vm, target in fleet.arrivals():
-            if target == host and weather.maybe(0.5):
+            if target == host and injector.maybe(0.5):
                 inventory.running[host].append(cloud.vms[vm])
 
     def _list(self, inventory: Inventory, host: str, with_off: bool) -> None:
@@ -126,10 +126,10 @@ class Inventories:
         for name, vm in cloud.vms.items():
             power = fleet.guests.get(place := (name, host))
             if with_off or power == "running":
-                inventory.moments[place] = len(fleet.past[place]) - 1
+                inventory.moments[place] = len(fleet.timeline[place]) - 1
             if power is None:
-                if not with_off and len(fleet.past[place]) > 1:
-                    self._beliefs.unlisted.add(place)
+                if not with_off and len(fleet.timeline[place]) > 1:
+                    self._history.unlisted.add(place)
                 continue
             if name in cloud.unmanaged:
                 unmanaged.append(Unmanaged(name, vm.resources))
@@ -138,61 +138,63 @@ class Inventories:
                 if facts := cloud.facts[name][-1]:
                     inventory.facts.setdefault(name, facts)
             else:
-                self._beliefs.unlisted.add(place)
-                if name in self._guests.switched:
-                    fleet.strayed.add(name)
-        for name in fleet.strayed:
-            self._beliefs.missable_at.setdefault(name, inventory.began)
+                self._history.unlisted.add(place)
+                if name in self._drift.switched:
+                    fleet.drifted.add(name)
+        for name in fleet.drifted:
+            self._history.missable_at.setdefault(name, inventory.began)
         inventory.running[host], inventory.unmanaged[host] = running, unmanaged
         if with_off:
             inventory.off[host] = off
 
-    def _contradict(self, inventory: Inventory) -> None:
-        weather, dice = self._weather, self._weather.random
-        if inventory.hosts and weather.strikes(Fault.HOST_GIVEN_TWICE):
-            host = dice.choice(inventory.hosts)
+    def _add_contradictions(self, inventory: Inventory) -> None:
+        injector, rng = self._injector, self._injector.rng
+        if inventory.hosts and injector.inject(Fault.HOST_GIVEN_TWICE):
+            host = rng.choice(inventory.hosts)
             larger = attrs.evolve(host, resources={r: 2 * n for r, n in host.resources.items()})
-            inventory.hosts.insert(dice.randint(0, len(inventory.hosts)), larger)
+            inventory.hosts.insert(rng.randint(0, len(inventory.hosts)), larger)
         hosts = [host for host, vms in inventory.running.items() if vms]
-        if hosts and weather.strikes(Fault.VM_ON_UNKNOWN_HOST):
-            vms = inventory.running[host_id := dice.choice(hosts)]
+        if hosts and injector.inject(Fault.VM_ON_UNKNOWN_HOST):
+            vms = inventory.running[host_id := rng.choice(hosts)]
             # A VM that has several copies would be believed to have lost this one.
-            if (vm := dice.choice(vms)).id not in self._fleet.strayed:
+            if (vm := rng.choice(vms)).id not in self._fleet.drifted:
                 vms.remove(vm)
-                self._guests.changed = True
+                self._drift.changed = True
                 inventory.running[_NOWHERE] = [vm]
                 inventory.moments.pop((vm.id, host_id), None)
 
-    async def _tell(self, controller: Controller, inventory: Inventory) -> Synced:
-        self._weather.note(f"the inventory of {inventory.began:.3f} arrives")
+    async def _deliver(self, controller: Controller, inventory: Inventory) -> Synced:
+        self._injector.log(f"the inventory of {inventory.began:.3f} arrives")
         if inventory.began > self._newest[None]:
             self._safety.promises.pop("reach", None)
         else:
-            self._weather.tally["inventory that a newer one has overtaken"] += 1
+            self._injector.counts["inventory that a newer one has overtaken"] += 1
         for subject in None, *inventory.running, *inventory.unreachable:
             self._newest[subject] = max(self._newest[subject], inventory.began)
         for host in inventory.running:
-            self._beliefs.listed[host] = max(self._beliefs.listed[host], inventory.began)
+            self._history.listed[host] = max(self._history.listed[host], inventory.began)
         parts: dict[str, Any] = attrs.asdict(inventory, recurse=False)
         del parts["began"], parts["moments"]
         return await controller.sync(**parts, age=now() - inventory.began + 0.001)
 
-    def _acknowledged(self, inventory: Inventory, synced: Synced) -> None:
+    def _check_acknowledged(self, inventory: Inventory, synced: Synced) -> None:
         """Hold the controller to all that it had no reason to doubt."""
-        beliefs, fail, began = self._beliefs, self._weather.fail, inventory.began - 0.002
-        self._weather.note(f"the inventory of {inventory.began:.3f} is taken in: {synced}")
+        history, fail, began = self._history, self._injector.fail, inventory.began - 0.002
+        self._injector.log(f"the inventory of {inventory.began:.3f} is taken in: {synced}")
         # After a step back, it takes what happened before for newer than the inventory.
-        if Fault.CLOCK_BACK in self._weather.tally:
+        if Fault.CLOCK_BACK in self._injector.counts:
             return
-        hosts = [host for host in self._cloud.hosts if beliefs.quiet(host, began)]
+        hosts = [host for host in self._cloud.hosts if history.unchanged(host, began)]
         heard = [host for host in hosts if self._newest[host] == inventory.began]
         # A VM that it shows on a host of which it cannot speak is not taken to have gone.
         elusive = {vm for vm, host in inventory.places() if host not in heard}
         for (vm, host), moment in inventory.moments.items():
             if host in heard and self._is_news(inventory, vm, host, elusive=vm in elusive):
-                beliefs.told((vm, host), moment)
+                history.acknowledge((vm, host), moment)
         copies = Counter(vm for vm, host in inventory.places() if host in heard)
-        for vm in (vm for vm, count in copies.items() if count > 1 and beliefs.quiet(vm, began)):
+        for vm in (
+            vm for vm, count in copies.items() if count > 1 and history.unchanged(vm, began)
+        ):
             if vm not in synced.set_aside:
                 fail(f"{vm} was shown on two hosts, and sync does not say so")
         if self._newest[None] != inventory.began:
@@ -206,18 +208,18 @@ class Inventories:
 
         def kept() -> bool:
             return all(
-                bool(self._disk.standing(host).get("lost")) == (host in inventory.unreachable)
+                bool(self._db.host_status(host).get("lost")) == (host in inventory.unreachable)
                 for host in hosts
-                if self._disk.row(HOSTS, host) and host not in self._cloud.ever_retired
+                if self._db.row(HOSTS, host) and host not in self._cloud.ever_retired
             )
 
         self._safety.promise("reach", f"which hosts answered at {inventory.began:.3f}", kept)
 
     def _is_news(self, inventory: Inventory, vm: str, host: str, *, elusive: bool) -> bool:
         """Whether nothing has happened that the controller might take for newer."""
-        beliefs, began = self._beliefs, inventory.began - 0.002
+        history, began = self._history, inventory.began - 0.002
         # That a VM has gone is no news while it has an action, even one that is not sent.
-        gone = self._fleet.past[vm, host][inventory.moments[vm, host]] is None
-        if gone and (elusive or not beliefs.quiet((vm, PLANNED), began)):
+        gone = self._fleet.timeline[vm, host][inventory.moments[vm, host]] is None
+        if gone and (elusive or not history.unchanged((vm, PLANNED), began)):
             return False
-        return beliefs.quiet(vm, began) and beliefs.quiet((vm, host), began)
+        return history.unchanged(vm, began) and history.unchanged((vm, host), began)

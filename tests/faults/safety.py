@@ -8,70 +8,70 @@ What only an inventory can tell is left to `beliefs` and `sending`.
 from collections.abc import Callable, Iterator, Mapping, Sequence, Set
 from fnmatch import fnmatchcase
 
+from tests.faults.cloud import TIMEOUT, Cloud
+from tests.faults.fleet import Fleet
+from tests.faults.injector import Fault, FaultInjector
+from tests.faults.store import Database
 from vmplan.cluster.host import Host
 from vmplan.cluster.vm import VM
 from vmplan.plan.action import Action, Operation
-from vmplan.simulation.faults.cloud import TIMEOUT, Cloud
-from vmplan.simulation.faults.disk import Disk
-from vmplan.simulation.faults.fleet import Fleet
-from vmplan.simulation.faults.weather import Fault, Weather
 from vmplan.state.persistence.tables import ACTIONS, VMS
 
 Presence = Sequence[tuple[str, str]]
 
 
-class Safety:
-    def __init__(self, cloud: Cloud, disk: Disk, fleet: Fleet, weather: Weather) -> None:
+class SafetyChecker:
+    def __init__(self, cloud: Cloud, db: Database, fleet: Fleet, injector: FaultInjector) -> None:
         self.promises: dict[str, tuple[str, Callable[[], object]]] = {}
         """By subject: the last thing that was acknowledged, and whether the disk still has it."""
         self._cloud = cloud
-        self._disk = disk
+        self._db = db
         self._fleet = fleet
-        self._weather = weather
-        self._meanings: dict[int, tuple[object, ...]] = {}
-        disk.after_commit.append(self._committed)
+        self._injector = injector
+        self._identities: dict[int, tuple[object, ...]] = {}
+        db.after_commit.append(self._committed)
         fleet.misfires = self._misfires
-        fleet.on_call = lambda action: self._judge(action, self._unfounded(action))
-        fleet.on_start = lambda action: self._judge(action, self._unsafe(action))
+        fleet.on_call = lambda action: self._judge(action, self._not_committed(action))
+        fleet.on_start = lambda action: self._judge(action, self._violations(action))
 
     def promise(self, subject: str, what: str, kept: Callable[[], object]) -> None:
         self.promises[subject] = what, kept
         if not kept():
-            self._weather.fail(f"acknowledged but lost: {what}")
+            self._injector.fail(f"acknowledged but lost: {what}")
 
     def _judge(self, action: Action, faults: Iterator[str]) -> None:
         for fault in faults:
-            self._weather.fail(f"{action}: {fault}")
+            self._injector.fail(f"{action}: {fault}")
 
     def _committed(self) -> None:
         for what, kept in self.promises.values():
             if not kept():
-                self._weather.fail(f"acknowledged but lost: {what}")
-        for row in self._disk.rows(ACTIONS):
-            meaning = row["operation"], row["vm"], row["host"], row["source"]
-            if self._meanings.setdefault(row["id"], meaning) != meaning:
-                self._weather.fail(f"the ID #{row['id']} is used again for something else")
+                self._injector.fail(f"acknowledged but lost: {what}")
+        for row in self._db.rows(ACTIONS):
+            identity = row["operation"], row["vm"], row["host"], row["source"]
+            if self._identities.setdefault(row["id"], identity) != identity:
+                self._injector.fail(f"the ID #{row['id']} is used again for something else")
 
-    def _unfounded(self, action: Action) -> Iterator[str]:
-        meaning = action.operation, action.vm, action.host, action.source
-        if self._disk.row(ACTIONS, action.id).get("state") not in ("applying", "timeout"):
+    def _not_committed(self, action: Action) -> Iterator[str]:
+        identity = action.operation, action.vm, action.host, action.source
+        if self._db.row(ACTIONS, action.id).get("state") not in ("applying", "timeout"):
             yield "it is not on disk as sent"
-        elif self._meanings[action.id] != meaning:
+        elif self._identities[action.id] != identity:
             yield "its ID is used again for something else"
 
     def _misfires(self, action: Action) -> bool:
         """Whether a guest that has changed by itself is not where and as the action expects it."""
         hosts = self._fleet.hosts_of(action.vm)
-        origin, booked = action.source or action.host, self._disk.row(VMS, action.vm).get("state")
-        if action.vm not in self._fleet.strayed:
+        origin, booked = action.source or action.host, self._db.row(VMS, action.vm).get("state")
+        if action.vm not in self._fleet.drifted:
             return hosts.get(origin, booked) != booked
         if action.operation is Operation.DEPLOY:
             return bool(hosts)
         return hosts.get(origin) != booked or (action.source is not None and action.host in hosts)
 
-    def _unsafe(self, action: Action) -> Iterator[str]:
+    def _violations(self, action: Action) -> Iterator[str]:
         fleet, cloud, vm = self._fleet, self._cloud, self._cloud.vms[action.vm]
-        yield from self._unfounded(action)
+        yield from self._not_committed(action)
         if action.id in fleet.jobs:
             yield "it is sent again, although it took effect"
         for other in fleet.busy.values():
@@ -79,19 +79,19 @@ class Safety:
                 yield f"its VM is still busy with {other}"
         deploys = action.operation is Operation.DEPLOY
         home, expected = fleet.homes.get(vm.id), None if deploys else action.source or action.host
-        if home != expected and vm.id not in fleet.strayed:
+        if home != expected and vm.id not in fleet.drifted:
             yield f"its VM is on {home or 'no host'}"
         if action.operation is Operation.TERMINATE and vm.id not in cloud.released:
-            self._weather.tally["preemption"] += 1
+            self._injector.counts["preemption"] += 1
             if vm.application is None:
                 yield "its VM is wanted, and no queue can preempt it"
-        present = [place for place in fleet.presence() if place[0] not in fleet.strayed]
+        present = [place for place in fleet.presence() if place[0] not in fleet.drifted]
         if deploys or action.source:
             others = [other for other, at in present if at == action.host and other != vm.id]
             yield from crowding(cloud.hosts[action.host], list(map(cloud.size, [vm.id, *others])))
             yield from objections(cloud, vm, action.host, present)
         if deploys:
-            found = {cloud.vms[name].application for name in fleet.strayed}
+            found = {cloud.vms[name].application for name in fleet.drifted}
             yield from over_limits(cloud, vm, present, found)
         yield from self._over_caps(action)
 
@@ -113,11 +113,11 @@ class Safety:
                 yield f"{used} actions run at once, over the cap of {cap} on {what}"
 
     def _timed_out(self, action: Action) -> bool:
-        row = self._disk.row(ACTIONS, action.id)
+        row = self._db.row(ACTIONS, action.id)
         if row.get("state") != "timeout":
             return False
         overdue: bool = row["changed_at"] >= row["sent_at"] + TIMEOUT
-        return overdue or Fault.CLOCK_BACK in self._weather.tally
+        return overdue or Fault.CLOCK_BACK in self._injector.counts
 
 
 def crowding(host: Host, sizes: Sequence[Mapping[str, float]]) -> Iterator[str]:

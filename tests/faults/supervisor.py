@@ -10,14 +10,14 @@ from typing import TypeVar
 
 import attrs
 
+from tests.faults.cloud import Cloud
+from tests.faults.driver import FaultyDriver
+from tests.faults.fleet import Fleet
+from tests.faults.injector import FaultInjector
+from tests.faults.store import LEASE, Database, FaultyStore
 from vmplan.errors import Closed, StoreError
 from vmplan.plan.action import Outcome
 from vmplan.runtime.controller import Controller
-from vmplan.simulation.faults.cloud import Cloud
-from vmplan.simulation.faults.disk import LEASE, Disk, Link
-from vmplan.simulation.faults.fleet import Fleet
-from vmplan.simulation.faults.weather import Weather
-from vmplan.simulation.faults.wire import Wire
 from vmplan.state.persistence.tables import ACTIONS
 from vmplan.state.queries.recount import mismatches
 
@@ -31,87 +31,87 @@ class Unanswered(Exception):
 @attrs.define(eq=False)
 class Process:
     number: int
-    link: Link
+    store: FaultyStore
     task: asyncio.Task[None] = attrs.field(init=False)
 
 
-class Owners:
-    def __init__(self, cloud: Cloud, disk: Disk, fleet: Fleet, weather: Weather) -> None:
+class Supervisor:
+    def __init__(self, cloud: Cloud, db: Database, fleet: Fleet, injector: FaultInjector) -> None:
         self.serving: dict[Process, Controller] = {}
         self._all: list[Process] = []
         self._cloud = cloud
-        self._disk = disk
+        self._db = db
         self._fleet = fleet
-        self._weather = weather
+        self._injector = injector
 
     async def supervise(self) -> None:
         while True:
-            if self._disk.free:
+            if self._db.free:
                 for old in self.serving:
-                    self._weather.tally["owner deposed"] += 1
+                    self._injector.counts["owner deposed"] += 1
                     asyncio.get_running_loop().call_later(4 * LEASE, old.task.cancel)
                 self._all.append(
-                    process := Process(len(self._all) + 1, Link(self._disk, self._weather))
+                    process := Process(len(self._all) + 1, FaultyStore(self._db, self._injector))
                 )
-                process.task = self._weather.spawn(self._live(process))
-            await self._weather.pause(0.1, LEASE)
+                process.task = self._injector.spawn(self._live(process))
+            await self._injector.sleep(0.1, LEASE)
 
     def kill(self) -> None:
         for process in self._all:
-            process.link.dead = True
+            process.store.dead = True
 
     async def call(self, call: Callable[[Controller], Awaitable[T]]) -> T:
         """One try, on any process that takes calls."""
         if not self.serving:
             raise Unanswered
-        process = self._weather.random.choice(list(self.serving))
+        process = self._injector.rng.choice(list(self.serving))
         try:
             return await call(self.serving[process])
         except (StoreError, Closed):
             raise Unanswered from None
         finally:
-            if process.link.dead and not self._weather.verdict.done():
+            if process.store.dead and not self._injector.verdict.done():
                 raise Unanswered
 
-    async def insist(self, call: Callable[[Controller], Awaitable[T]]) -> T:
+    async def call_until_answered(self, call: Callable[[Controller], Awaitable[T]]) -> T:
         while True:
             try:
                 return await self.call(call)
             except Unanswered:
-                await self._weather.pause(0.5, 3)
+                await self._injector.sleep(0.5, 3)
 
     async def _report(self, action_id: int, outcome: Outcome) -> None:
-        self._weather.note(f"report of #{action_id}: {outcome}")
+        self._injector.log(f"report of #{action_id}: {outcome}")
         with contextlib.suppress(Unanswered):
             await self.call(lambda controller: controller.report(action_id, outcome))
-            if outcome is not Outcome.RUNNING and self._disk.row(ACTIONS, action_id):
-                self._weather.fail(f"acknowledged but lost: the result of #{action_id}")
+            if outcome is not Outcome.RUNNING and self._db.row(ACTIONS, action_id):
+                self._injector.fail(f"acknowledged but lost: the result of #{action_id}")
 
     async def _live(self, process: Process) -> None:
-        weather, link = self._weather, process.link
+        injector, store = self._injector, process.store
 
         def crashed() -> None:
             self.serving.pop(process, None)
             process.task.cancel()
 
-        link.on_crash = crashed
-        weather.note(f"process {process.number} starts")
-        wire = Wire(self._fleet, link, weather, self._report)
-        opening = Controller.open(link, wire, clock=weather.clock, **self._cloud.settings)
+        store.on_crash = crashed
+        injector.log(f"process {process.number} starts")
+        driver = FaultyDriver(self._fleet, store, injector, self._report)
+        opening = Controller.open(store, driver, clock=injector.clock, **self._cloud.settings)
         # A start fails if its first read or commit does.
         with contextlib.suppress(StoreError):
             async with opening as controller:
-                link.before_commit = lambda: self._recount(controller)
+                store.before_commit = lambda: self._recount(controller)
                 self.serving[process] = controller
                 try:
                     await _until_closed(controller)
                 finally:
                     self.serving.pop(process, None)
-                    weather.note(f"process {process.number} ends")
+                    injector.log(f"process {process.number} ends")
 
     def _recount(self, controller: Controller) -> None:
         for mismatch in mismatches(controller._writer.state):
-            self._weather.fail(f"the books do not add up: {mismatch}")
+            self._injector.fail(f"the books do not add up: {mismatch}")
 
 
 async def _until_closed(controller: Controller) -> None:

@@ -8,10 +8,10 @@ from collections.abc import Iterator
 
 import attrs
 
+from tests.faults.injector import FaultInjector
+from tests.faults.liveness import SETTLE_TIMEOUT, settle
+from tests.faults.workload import Workload
 from vmplan.simulation.clock import run_virtual
-from vmplan.simulation.faults.settling import PATIENCE, settle
-from vmplan.simulation.faults.weather import Weather
-from vmplan.simulation.faults.workload import Workload
 
 
 @attrs.frozen
@@ -19,7 +19,7 @@ class Run:
     seed: int
     failure: str | None
     trace: list[tuple[float, str]] = attrs.field(repr=False)
-    tally: Counter[str] = attrs.field(repr=False)
+    counts: Counter[str] = attrs.field(repr=False)
 
     def __str__(self) -> str:
         lines = [f"{time:9.3f}  {text}" for time, text in self.trace]
@@ -33,43 +33,45 @@ def run_seed(seed: int) -> Run:
 
 
 @contextlib.contextmanager
-def _listening(weather: Weather) -> Iterator[None]:
+def _capture_errors(injector: FaultInjector) -> Iterator[None]:
     """Drop the controller's complaints of our faults, but fail on any that it logs of its own."""
 
-    def hear(record: logging.LogRecord) -> bool:
+    def capture(record: logging.LogRecord) -> bool:
         if record.exc_info and (error := record.exc_info[1]):
-            weather.raised(error)
+            injector.raised(error)
         return False
 
     log = logging.getLogger("vmplan")
     level = log.level
     log.setLevel(logging.ERROR)
-    log.addFilter(hear)
+    log.addFilter(capture)
     try:
         yield
     finally:
-        log.removeFilter(hear)
+        log.removeFilter(capture)
         log.setLevel(level)
 
 
 async def _run(seed: int) -> Run:
-    loop, weather = asyncio.get_running_loop(), Weather(seed)
-    world = Workload(weather)
+    loop, injector = asyncio.get_running_loop(), FaultInjector(seed)
+    world = Workload(injector)
     loop.set_exception_handler(
-        lambda _, context: weather.raised(context.get("exception") or Exception(context["message"]))
+        lambda _, context: injector.raised(
+            context.get("exception") or Exception(context["message"])
+        )
     )
-    loop.call_later(3 * PATIENCE, weather.fail, "it does not settle: a call never returns")
+    loop.call_later(3 * SETTLE_TIMEOUT, injector.fail, "it does not settle: a call never returns")
 
-    async def story() -> None:
+    async def scenario() -> None:
         await world.run()
         await settle(world)
-        if not weather.verdict.done():
-            weather.verdict.set_result(None)
+        if not injector.verdict.done():
+            injector.verdict.set_result(None)
 
-    with _listening(weather):
-        weather.spawn(world.owners.supervise())
-        weather.spawn(story())
-        run = Run(seed, await weather.verdict, weather.trace, weather.tally.copy())
-        world.owners.kill()
-        await weather.stop()
+    with _capture_errors(injector):
+        injector.spawn(world.supervisor.supervise())
+        injector.spawn(scenario())
+        run = Run(seed, await injector.verdict, injector.trace, injector.counts.copy())
+        world.supervisor.kill()
+        await injector.stop()
     return run

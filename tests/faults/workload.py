@@ -1,0 +1,358 @@
+"""What users and operators do, and the faults that strike from outside.
+
+They are reasonable: they repeat a call until it is answered, fence only a host that is down, and
+resolve an action only as it really ended. What is acknowledged to them becomes a promise.
+"""
+
+import asyncio
+from collections import defaultdict
+from collections.abc import Callable, Coroutine
+from typing import Any
+
+import attrs
+
+from tests.faults.cloud import OUTSIDE, Cloud, data_of
+from tests.faults.dispatch import DispatchChecker
+from tests.faults.drift import Drift
+from tests.faults.fleet import Fleet
+from tests.faults.history import HistoryChecker
+from tests.faults.injector import Fault, FaultInjector
+from tests.faults.poller import InventoryPoller
+from tests.faults.safety import SafetyChecker
+from tests.faults.store import LEASE, Database
+from tests.faults.supervisor import Supervisor, Unanswered
+from vmplan.cluster.host_status import Hold
+from vmplan.errors import InputError
+from vmplan.plan.action import Action, Outcome
+from vmplan.plan.submission import Plan
+from vmplan.state.commands.queue import plan_arguments
+from vmplan.state.persistence.tables import ACTIONS, HISTORY, HOSTS, PLANS, VMS
+
+_STEP_COUNTS = 3, 3, 5, 5, 8, 18
+"""How many things users do. Most faults need few, and a short trace is easier to read."""
+_HOLDS = {
+    "cordon": (Hold.CORDONED, Hold.DRAINED),
+    "drain": (Hold.DRAINED,),
+    "fence": (Hold.FENCED,),
+}
+_LOADS: tuple[dict[str, float], ...] = {}, {"cpu": 1}, {"cpu": 3}
+
+Activity = Callable[[], Coroutine[Any, Any, None]]
+
+
+class Workload:
+    def __init__(self, injector: FaultInjector) -> None:
+        self.injector = injector
+        self.cloud = cloud = Cloud(injector.rng)
+        self.db = db = Database(injector)
+        self.fleet = fleet = Fleet(injector)
+        self.supervisor = Supervisor(cloud, db, fleet, injector)
+        self.safety = SafetyChecker(cloud, db, fleet, injector)
+        self.history = history = HistoryChecker(cloud, db, fleet, injector)
+        self.dispatch = dispatch = DispatchChecker(cloud, db, fleet, history, injector)
+        db.after_commit += [history.committed, dispatch.committed]
+        fleet.on_hand_over = dispatch.handed_over
+        self.drift = Drift(cloud, db, fleet, injector)
+        self.poller = InventoryPoller(
+            cloud, db, fleet, self.drift, self.supervisor, history, self.safety, injector
+        )
+        self.wanted: list[str] = []
+        self.stopped: set[str] = set()
+        """The VMs that an operator may have left powered off."""
+        self.activities: list[Activity] = [self._request] * 4
+        self.activities += [
+            self._release,
+            self._plan,
+            self._maintain,
+            self._cancel_or_resolve,
+            self._sync,
+        ] * 2
+        self.activities += [
+            self._rebalance,
+            self._pause,
+            self._retire,
+            self._occupy,
+            self._record_facts,
+        ]
+        self.poll_every = injector.rng.choice((0, 2, 5))
+        """Seconds between inventories; with 0 they come only now and then."""
+        self._rng = injector.rng
+        self._host_locks: dict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
+        self._tasks: list[asyncio.Task[None]] = []
+
+    async def run(self) -> None:
+        """Return once the faults have stopped and every call has its answer."""
+        injector, cloud = self.injector, self.cloud
+        injector.log(
+            f"hosts: {[(h.id, h.cluster, *h.resources.values()) for h in cloud.hosts.values()]}"
+        )
+        injector.log(f"{cloud.settings['policy']}; {cloud.limits}; {cloud.quotas}")
+        await self.supervisor.call_until_answered(lambda c: c.add_hosts(cloud.hosts.values()))
+        await self.supervisor.call_until_answered(
+            lambda c: c.configure(queues=cloud.queues, quotas=cloud.quotas)
+        )
+        tasks = self._tasks
+        tasks += [injector.spawn(self._request()) for _ in range(2)]
+        if self.poll_every:
+            tasks.append(injector.spawn(self._poll()))
+        for _ in range(self._rng.choice(_STEP_COUNTS)):
+            await asyncio.sleep(self._rng.choice((0.1, 2, 8)) * self._rng.random())
+            tasks.append(injector.spawn(self._rng.choice(self.activities)()))
+            self._inject_process_faults()
+            self.drift.step()
+            up = [h for h in cloud.hosts if h not in self.fleet.down and h not in cloud.retired]
+            if len(up) > 1 and injector.inject(Fault.HOST_LOST, host := self._rng.choice(up)):
+                self.fleet.lose(host)
+                tasks.append(injector.spawn(self._recover(host)))
+        await injector.sleep(0, 10)
+        injector.stop_faults()
+        await asyncio.wait(tasks)
+        self.safety.promises.pop("reach", None)
+        # Without the VMs, which would mend whatever is wrong with the books.
+        await self.supervisor.call_until_answered(lambda c: c.sync(cloud.hosts.values()))
+
+    def _inject_process_faults(self) -> None:
+        injector, rng = self.injector, self._rng
+        for process in list(self.supervisor.serving)[-1:]:
+            if injector.inject(Fault.CRASH):
+                process.store.crash()
+            elif injector.inject(Fault.RESTART):
+                process.task.cancel()
+            elif injector.inject(Fault.CUT_OFF):
+                process.store.partition(rng.uniform(0.5, 3) * LEASE)
+        # A look's age means nothing on a clock that jumps meanwhile.
+        if not self.poller.in_flight:
+            if injector.inject(Fault.CLOCK_FORWARD, leap := rng.choice((5, 30, 3600))):
+                injector.skew += leap
+            elif injector.inject(Fault.CLOCK_BACK, leap := rng.choice((5, 30))):
+                injector.skew -= leap
+
+    async def ask(self, kind: str, argument: Any, **arguments: Any) -> bool:
+        """Have something done, by a call or from the console. False if it is refused."""
+        self._log_call(kind, argument)
+        if self.injector.maybe(0.25):
+            return await self._command(kind, **arguments)
+        try:
+            await self.supervisor.call_until_answered(
+                lambda controller: getattr(controller, kind)(argument)
+            )
+        except InputError as error:
+            self.injector.log(f"{kind} is refused: {error}")
+            return False
+        return True
+
+    async def _command(self, kind: str, **arguments: Any) -> bool:
+        self.injector.counts["console command"] += 1
+        answer = await self.db.command(kind, arguments)
+        self.injector.log(f"console {kind}: {answer.get('message') or answer.get('error')}")
+        return bool(answer["ok"])
+
+    def _log_call(self, kind: str, what: object) -> None:
+        self.injector.counts["end of a pause" if kind == "resume" else kind] += 1
+        self.injector.log(f"user: {kind} {what}")
+
+    async def _request(self) -> None:
+        if self.cloud.queues and self.injector.maybe(0.8):
+            application, vms = self.cloud.application()
+            self._log_call("application", application)
+            try:
+                await self.supervisor.call_until_answered(
+                    lambda controller: controller.add_application(application)
+                )
+            except InputError:  # Its gang is over a limit.
+                return
+        else:
+            vms = [self.cloud.vm() for _ in range(self._rng.randint(1, 3))]
+        if await self.ask("request", vms, vms=vms):
+            for vm in vms:
+                self.wanted.append(vm.id)
+                self._promise_vm(vm.id, released=False)
+
+    async def _release(self) -> None:
+        if self.wanted:
+            vm = self.wanted.pop(self._rng.randrange(len(self.wanted)))
+            del self.safety.promises[vm]
+            self.cloud.released.add(vm)
+            await self.ask("release", [vm], vms=[vm])
+            self._promise_vm(vm, released=True)
+
+    def _promise_vm(self, vm: str, *, released: bool) -> None:
+        self.safety.promise(
+            vm,
+            f"the {'release' if released else 'request'} of {vm}",
+            lambda: (
+                self.db.row(VMS, vm).get("released", True) == released or vm in self.fleet.drifted
+            ),
+        )
+
+    async def _hold(self, kind: str, host: str) -> bool:
+        self.safety.promises.pop(host, None)
+        if done := await self.ask(kind, host, host=host):
+            holds = _HOLDS.get(kind, (None,))
+            self.safety.promise(
+                host, f"{kind} {host}", lambda: self.db.host_status(host).get("hold") in holds
+            )
+        return done
+
+    async def _maintain(self) -> None:
+        host = self._rng.choice(list(self.cloud.hosts))
+        async with self._host_locks[host]:
+            await self._hold(self._rng.choice(("drain", "drain", "cordon")), host)
+        if self.injector.maybe(0.7):
+            await self.injector.sleep(0, 15)
+            async with self._host_locks[host]:
+                await self._hold("undrain", host)
+
+    async def _recover(self, host: str) -> None:
+        await self.injector.sleep(3, 10)
+        async with self._host_locks[host]:
+            if self.injector.maybe(0.3) and await self._decommission(host, fenced=True):
+                await self._add_again(host)
+                return
+            await self._hold("fence", host)
+            await self.injector.sleep(3, 10)
+            # A fence says that nothing can start there, and a hung driver still might.
+            for row in self.db.rows(ACTIONS):
+                if host in (row["host"], row["source"]) and row["id"] not in self.fleet.jobs:
+                    await self._command("resolve", action=row["id"], outcome=Outcome.FAILED)
+            self.injector.log(f"{host} is back, empty")
+            self.fleet.down.remove(host)
+            while not await self._hold("undrain", host):
+                await self.injector.sleep(3, 10)
+
+    async def _retire(self) -> None:
+        """Drain a host and decommission it, unless it proves not to be empty."""
+        host = self._rng.choice(list(self.cloud.hosts))
+        async with self._host_locks[host]:
+            await self._hold("drain", host)
+            await self.injector.sleep(0, 10)
+            if host not in self.fleet.down and await self._decommission(host, fenced=False):
+                # Whatever no inventory has shown goes down with it.
+                self.fleet.lose(host)
+                await self._add_again(host)
+            else:
+                await self._hold("undrain", host)
+
+    async def _decommission(self, host: str, *, fenced: bool) -> bool:
+        self._log_call("decommission", host)
+        self.cloud.retired.add(host)
+        self.cloud.ever_retired.add(host)
+        for subject in host, f"load on {host}":
+            self.safety.promises.pop(subject, None)
+        try:
+            await self.supervisor.call_until_answered(lambda c: c.decommission(host, fenced=fenced))
+        except InputError as error:
+            self.injector.log(f"decommission is refused: {error}")
+            self.cloud.retired.remove(host)
+            return False
+        self.cloud.occupied.pop(host, None)
+        self.safety.promise(host, f"decommission {host}", lambda: not self.db.row(HOSTS, host))
+        return True
+
+    async def _add_again(self, host: str) -> None:
+        await self.injector.sleep(3, 15)
+        self.injector.log(f"{host} is added again, empty")
+        del self.safety.promises[host]
+        self.fleet.down.remove(host)
+        await self.supervisor.call_until_answered(lambda c: c.add_hosts([self.cloud.hosts[host]]))
+        self.cloud.retired.remove(host)
+
+    async def _occupy(self) -> None:
+        host = self._rng.choice(list(self.cloud.hosts))
+        load = self._rng.choice(_LOADS)
+        async with self._host_locks[host]:
+            self._log_call("occupy", f"{host} {load}")
+            self.safety.promises.pop(subject := f"load on {host}", None)
+            self.cloud.occupied[host] = load
+            await self.supervisor.call_until_answered(
+                lambda controller: controller.occupy(host, load)
+            )
+            self.safety.promise(subject, f"occupy {host}", lambda: self.db.occupied(host) == load)
+
+    async def _record_facts(self) -> None:
+        if known := self.db.keys(VMS):
+            facts = self.cloud.redefine(vm := self._rng.choice(known))
+            self._log_call("facts", f"{vm} {facts}")
+            # One try only: by a second, they may no longer be the newest.
+            try:
+                await self.supervisor.call(lambda controller: controller.record_facts({vm: facts}))
+            except Unanswered:
+                return
+            stored = self.dispatch.revision(vm)
+            # One that was forgotten meanwhile has none, even if it is found again.
+            kept = stored is None or stored >= facts.data["revision"]
+            if not kept and vm not in self.fleet.drifted:
+                self.injector.fail(f"acknowledged but lost: the facts of {vm}")
+
+    async def _sync(self) -> None:
+        await self.poller.take()
+
+    async def _poll(self) -> None:
+        while self.injector.chances:
+            self._tasks.append(self.injector.spawn(self._sync()))
+            await self.injector.sleep(0.5 * self.poll_every, 1.5 * self.poll_every)
+
+    async def _rebalance(self) -> None:
+        cluster = self._rng.choice(self.cloud.clusters)
+        await self.ask("rebalance", cluster, cluster=cluster)
+        for plan in self.db.rows(PLANS):
+            if plan["expires_at"] and not plan["ended_at"] and self.injector.maybe(0.7):
+                await self.ask("approve", plan["id"], plan=plan["id"])
+
+    async def _plan(self) -> None:
+        """An outside plan, made without a thought for room or rules."""
+        rng, homes = self._rng, self.fleet.homes
+        actions: list[Action] = []
+        for vm in rng.sample(list(self.cloud.vms), min(3, len(self.cloud.vms))):
+            home = homes.get(vm)
+            target = rng.choice([host for host in self.cloud.hosts if host != home])
+            after = [action.vm for action in actions[-1:] if self.injector.maybe(0.5)]
+            if home is None:
+                actions.append(Action.deploy(vm, host=target, after=after))
+            elif self.fleet.guests[vm, home] == "off":
+                actions.append(Action.resume(vm, host=home, after=after))
+            elif self.injector.maybe(0.7):
+                actions.append(Action.migrate(vm, source=home, host=target, after=after))
+            else:
+                self.stopped.add(vm)
+                actions += [Action.poweroff(vm, host=home), Action.resume(vm, host=home)]
+        names = (f"{OUTSIDE}{index}-{len(self.injector.trace)}" for index in range(len(actions)))
+        plan = Plan(
+            [
+                attrs.evolve(action, name=name, data=data_of(name))
+                for action, name in zip(actions, names, strict=True)
+            ]
+        )
+        self._log_call("plan", "; ".join(map(str, actions)))
+        if self.injector.maybe(0.25):
+            await self._command("apply", **plan_arguments(plan))
+            return
+        try:
+            receipt = await self.supervisor.call(lambda controller: controller.submit(plan))
+        except Unanswered:
+            return
+        except InputError as error:
+            if not any(f"unknown host {host!r}" in str(error) for host in self.cloud.ever_retired):
+                raise
+            return
+        known = {*self.db.keys(ACTIONS), *(row["id"] for row in self.db.rows(HISTORY))}
+        for action in receipt.accepted:
+            if action.id not in known:
+                self.injector.fail(f"acknowledged but lost: {action}")
+
+    async def _cancel_or_resolve(self) -> None:
+        if rows := self.db.rows(ACTIONS):
+            row = self._rng.choice(rows)
+            job = self.fleet.jobs.get(row["id"])
+            if job is None:
+                self.stopped.add(row["vm"])
+                await self.ask("cancel", row["id"], action=row["id"])
+            elif job.outcome is not Outcome.RUNNING:
+                self._log_call("resolve", row["id"])
+                await self._command("resolve", action=row["id"], outcome=job.outcome)
+
+    async def _pause(self) -> None:
+        cluster = self._rng.choice([None, *self.cloud.clusters])
+        await self.ask("pause", cluster, cluster=cluster)
+        await self.injector.sleep(0, 8)
+        await self.ask("resume", None, cluster=None)
