@@ -7,11 +7,11 @@ import attrs
 import click
 
 from vmplan.console.opennebula_relay import relay
-from vmplan.drivers.opennebula import place as placing
-from vmplan.drivers.opennebula.folder import default_folder, write_folder
-from vmplan.drivers.opennebula.plan_xml import PLACEMENT, Answer, plan_xml
-from vmplan.drivers.opennebula.rank_conf import find_conf
-from vmplan.drivers.opennebula.request import Request, decoded, read_request
+from vmplan.drivers.opennebula.model.rank_conf import find_conf
+from vmplan.drivers.opennebula.model.request import Request, decoded, read_request
+from vmplan.drivers.opennebula.plugin import place as placing
+from vmplan.drivers.opennebula.plugin.folder import default_folder, write_folder
+from vmplan.drivers.opennebula.plugin.plan_xml import PLACEMENT, Answer, plan_xml
 from vmplan.errors import InputError, at
 
 max_host_option = click.option(
@@ -52,7 +52,7 @@ def place(max_host: int | None, config: Path | None) -> None:
 def optimize(cluster: int) -> None:
     """Read oned's request on stdin, and write migrations for the cluster of that ID on stdout."""
     # Imported here, because oned starts `place` for every cycle.
-    from vmplan.drivers.opennebula import optimize as optimizing
+    from vmplan.drivers.opennebula.plugin import optimize as optimizing
 
     _reply(optimizing.optimize(_request(), cluster), cluster)
 

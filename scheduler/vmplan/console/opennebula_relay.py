@@ -4,8 +4,8 @@ from pathlib import Path
 
 import click
 
-from vmplan.drivers.opennebula.folder import default_folder, write_scripts
-from vmplan.drivers.opennebula.mode_spool import place_script
+from vmplan.drivers.opennebula.controller.spool import place_script
+from vmplan.drivers.opennebula.plugin.folder import default_folder, write_scripts
 from vmplan.errors import VmplanError
 
 _PATH = click.Path(path_type=Path, readable=False)

@@ -1,1 +1,1 @@
-"""OpenNebula: its scheduler-driver protocol, and control over XML-RPC."""
+"""OpenNebula support: a scheduler plug-in for oned, and a controller that drives oned."""

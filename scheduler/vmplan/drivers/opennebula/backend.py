@@ -9,11 +9,11 @@ from typing import Any
 import attrs
 
 from vmplan import values
-from vmplan.drivers.opennebula.mode_driver import Sender
-from vmplan.drivers.opennebula.mode_spool import Spool
-from vmplan.drivers.opennebula.mode_watch import Watch
-from vmplan.drivers.opennebula.rank_conf import find_conf
-from vmplan.drivers.opennebula.rpc import Oned
+from vmplan.drivers.opennebula.controller.rpc import Oned
+from vmplan.drivers.opennebula.controller.sender import Sender
+from vmplan.drivers.opennebula.controller.spool import Spool
+from vmplan.drivers.opennebula.controller.watch import Watch
+from vmplan.drivers.opennebula.model.rank_conf import find_conf
 from vmplan.errors import at
 from vmplan.formats.structure import structure
 from vmplan.plan.action import Action, Outcome

@@ -1,0 +1,1 @@
+"""Controller mode: `vmplan run` watches oned and drives it over XML-RPC."""

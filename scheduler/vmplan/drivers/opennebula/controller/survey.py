@@ -1,0 +1,73 @@
+"""Reading oned's hosts, VM groups, datastores and VMs. A bad record spoils no other.
+
+VMs are paged by ID, since offsets skip one whenever another ends.
+"""
+
+from collections.abc import Collection, Sequence
+
+import attrs
+
+from vmplan.drivers.opennebula.controller.outcome import Sighting, read_sighting
+from vmplan.drivers.opennebula.controller.rpc import Oned, Refused, Unreadable
+from vmplan.drivers.opennebula.model.pool import Pool
+from vmplan.drivers.opennebula.model.pools import Datastore, VMGroup, read_datastore, read_group
+from vmplan.drivers.opennebula.model.records import OneHost, read_host
+
+PAGE = 200
+
+
+@attrs.frozen
+class Sightings:
+    seen: dict[int, Sighting] = attrs.Factory(dict)
+    faults: dict[int, str] = attrs.Factory(dict)
+    """Why each VM that was asked for is not in `seen`."""
+
+
+async def read_hosts(oned: Oned) -> Pool[OneHost]:
+    return await oned.pool("HOST_POOL", "host", read_host, "hostpool.info")
+
+
+async def read_groups(oned: Oned) -> Pool[VMGroup]:
+    try:
+        return await oned.pool(
+            "VM_GROUP_POOL", "VM group", read_group, "vmgrouppool.info", -2, -1, -1
+        )
+    except Unreadable as error:  # This holds up only the VMs that are in a group.
+        groups = Pool("VM group", read_group)
+        groups.nameless.append(str(error))
+        return groups
+
+
+async def read_datastores(oned: Oned) -> dict[int, Datastore]:
+    """Empty if oned will not give them. A migration checks its own datastore anyway."""
+    try:
+        return await oned.pool("DATASTORE_POOL", "datastore", read_datastore, "datastorepool.info")
+    except (Refused, Unreadable):
+        return {}
+
+
+async def read_vms(oned: Oned, wanted: Collection[int]) -> Sightings:
+    ids, found = sorted(wanted), Sightings()
+    for start in range(0, len(ids), PAGE):
+        await _read_page(oned, ids[start : start + PAGE], found)
+    return found
+
+
+async def _read_page(oned: Oned, page: Sequence[int], found: Sightings) -> None:
+    listed = ",".join(map(str, page))
+    try:
+        pool = await oned.pool("VM_POOL", "VM", read_sighting, "vmpool.infoset", listed, True)
+    except Unreadable as error:
+        # One VM can make a whole page too large, so halve it until that VM is alone.
+        if len(page) == 1:
+            found.faults[page[0]] = str(error)
+        else:
+            await _read_page(oned, page[: len(page) // 2], found)
+            await _read_page(oned, page[len(page) // 2 :], found)
+        return
+    absent = pool.nameless[0] if pool.nameless else "oned does not show it to this account"
+    for vm in page:
+        if vm in pool:
+            found.seen[vm] = pool[vm]
+        else:
+            found.faults[vm] = pool.unreadable.get(vm, absent)

@@ -1,0 +1,1 @@
+"""oned's records, their parsers, and the resource accounting that both modes share."""

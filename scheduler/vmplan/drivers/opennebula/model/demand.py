@@ -1,0 +1,99 @@
+"""What one waiting VM asks for, with its owner's choices checked and rank.conf's defaults in."""
+
+import math
+import re
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple, Protocol
+
+import attrs
+
+from vmplan import values
+from vmplan.cluster.columns import Mask
+from vmplan.cluster.rules import expressions
+from vmplan.drivers.opennebula.model.rank_conf import RankConf
+from vmplan.drivers.opennebula.model.records import OneVM
+from vmplan.drivers.opennebula.model.request import Candidates, IDs
+from vmplan.errors import InputError
+
+_LEADING_NUMBER = re.compile(r"[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]+)?")
+
+
+class NIC(NamedTuple):
+    id: int
+    networks: IDs
+    rank: str
+
+
+@attrs.frozen(kw_only=True, eq=False)
+class Demand:
+    vm: OneVM
+    migrates: bool
+    priority: float
+    hosts: IDs
+    rank: str
+    datastores: IDs
+    datastore_rank: str
+    system_disk: float
+    image_disks: Mapping[int, int]
+    nics: tuple[NIC, ...]
+
+
+Party = Sequence[Demand]
+"""VMs that go to one host all together or not at all. Most are a party of one."""
+
+
+class Book(Protocol):
+    """An account of something that VMs use up, beside the CPU and memory that the planner counts.
+
+    A mask has a cell for each of the planner's hosts.
+    """
+
+    def allows(self, party: Party) -> Mask | bool: ...
+
+    def lack(self, party: Party) -> str:
+        """What is wrong with a host that it does not allow."""
+
+
+def demand_of(
+    vm: OneVM, candidates: Candidates, conf: RankConf, warn: Callable[[str], None]
+) -> Demand:
+    def checked(rank: str, default: str, what: str) -> str:
+        try:
+            return expressions.rank(rank).text or default
+        except InputError as error:
+            warn(f"{what} is ignored: {error}")
+            return default
+
+    migrates = vm.resident
+    # A VM that has run before has its images' copies and its leases.
+    is_new = not (migrates or vm.resumes)
+    return Demand(
+        vm=vm,
+        migrates=migrates,
+        priority=_priority(vm.priority, warn),
+        hosts=candidates.hosts,
+        rank=checked(vm.rank, conf.host_rank, "SCHED_RANK"),
+        datastores=(vm.datastore,)
+        if migrates and vm.datastore is not None
+        else candidates.datastores,
+        datastore_rank=checked(vm.datastore_rank, conf.datastore_rank, "SCHED_DS_RANK"),
+        system_disk=vm.system_disk + int(vm.memory * conf.memory_scale),
+        image_disks=vm.image_disks if is_new else {},
+        nics=tuple(
+            NIC(
+                nic,
+                candidates.networks.get(nic, ()),
+                checked(rank, conf.network_rank, f"SCHED_RANK of NIC {nic}"),
+            )
+            for nic, rank in sorted(vm.auto_nics.items())
+            if is_new
+        ),
+    )
+
+
+def _priority(text: str, warn: Callable[[str], None]) -> float:
+    found = _LEADING_NUMBER.match(text or "0")
+    if found and math.isfinite(priority := float(found[0])):
+        return priority
+    warn(f"USER_PRIORITY is ignored: {values.shown(text)} is not a number")
+    return 0

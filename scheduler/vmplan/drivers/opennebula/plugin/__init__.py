@@ -1,0 +1,1 @@
+"""The scheduler plug-in: the `place` and `optimize` commands that oned runs."""
