@@ -115,11 +115,6 @@ def instance(value: object, kind: type[T], what: str) -> T:
     return value
 
 
-def of_type(kind: type) -> Callable[[object, "attrs.Attribute[Any]", object], object]:
-    """`instance` as an attrs validator."""
-    return lambda _, field, value: instance(value, kind, field.name)
-
-
 def listed(value: Iterable[T], what: str) -> tuple[T, ...]:
     """A list. A bare string is refused, because it would read as a list of letters."""
     if type(value) is tuple:

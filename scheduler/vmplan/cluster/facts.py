@@ -1,65 +1,53 @@
 """What a back end finds out about VMs, as opposed to what users say of them."""
 
-from collections.abc import Collection, Mapping
-from typing import Any
+from typing import Annotated
 
 import attrs
 
-from vmplan import values
-from vmplan.cluster.resources import Shape, checked, shape_of
-from vmplan.cluster.vm import MAX_HOSTS, VM
+from vmplan import fields, values
+from vmplan.cluster.resources import Resources, Shape, shape_of
+from vmplan.cluster.vm import VM, HostIds
+from vmplan.fields import Json, Label
 
 
-def _data(value: object) -> Any:
-    return values.json_data(value, "data")
+def _remark(value: object, what: str) -> str:
+    return values.remark(values.instance(value, str, what))
 
 
-def _hosts(value: Collection[str] | None) -> tuple[str, ...] | None:
-    return None if value is None else values.names(value, "hosts", MAX_HOSTS)
+_Reason = Annotated[str, _remark, Label("a reason")]
 
 
-def _text(value: str) -> str:
-    return values.remark(values.instance(value, str, "a reason"))
-
-
-def _id(value: str) -> str:
-    return values.name(value, "an unmanaged VM's id")
-
-
-_FLAG = values.of_type(bool)
-
-
-@attrs.frozen(kw_only=True)
+@attrs.frozen(kw_only=True, field_transformer=fields.checked())
 class Facts:
     """What the back end knows of one VM. It is stored, and outlasts `update` and a host's loss."""
 
-    data: Any = attrs.field(default=None, converter=_data, repr=False, hash=False)
+    data: Json = attrs.field(default=None, repr=False, hash=False)
     """Any JSON, such as the VM's definition. A driver gets it back, and it is never shown."""
-    resources: Mapping[str, float] = attrs.field(factory=dict, converter=checked, hash=False)
-    """Its real amounts, which are booked in place of the described ones."""
-    hosts: Collection[str] | None = attrs.field(default=None, converter=_hosts)
+    resources: Resources = attrs.field(factory=dict, hash=False)
+    """The VM's real size, which is booked in place of the described amounts."""
+    hosts: HostIds | None = None
     """The only hosts that it can move to or restart on. None is any. It may stay where it is."""
-    reason: str = attrs.field(default="", converter=_text)
-    """Why only those, such as "its disk is on h1"."""
-    immovable: str = attrs.field(default="", converter=_text)
-    """Why it cannot be migrated at all, if so."""
-    rebalance: bool = attrs.field(default=True, validator=_FLAG)
+    reason: _Reason = ""
+    """Why the VM is limited to `hosts`, such as "its disk is on h1"."""
+    immovable: _Reason = ""
+    """Why the VM cannot be migrated at all. Empty if it can."""
+    rebalance: bool = True
     """False keeps rebalancing off it. Drains still move it."""
 
 
-@attrs.frozen
+@attrs.frozen(field_transformer=fields.checked())
 class Unmanaged:
     """A VM on a host that vmplan is not to manage. It takes room, and blocks the host's drain."""
 
-    id: str = attrs.field(converter=_id)
-    resources: Mapping[str, float] = attrs.field(converter=checked, hash=False)
-    reason: str = attrs.field(default="", converter=_text, kw_only=True)
-    excluded: bool = attrs.field(default=False, validator=_FLAG, kw_only=True)
-    """True if the operator wants it so. Otherwise it raises an alert."""
+    id: Annotated[str, Label("an unmanaged VM's id")]
+    resources: Resources = attrs.field(hash=False)
+    reason: _Reason = attrs.field(default="", kw_only=True)
+    excluded: bool = attrs.field(default=False, kw_only=True)
+    """True if the operator excluded it on purpose. Otherwise it raises an alert."""
 
 
 def booked_size(vm: VM, facts: Facts | None) -> Shape:
-    """The described size, corrected by the facts. No VM is booked as nothing."""
+    """The described size, corrected by the facts unless they would make it zero."""
     if facts is None or not facts.resources:
         return shape_of(vm.resources)
     return shape_of({**vm.resources, **facts.resources}) or shape_of(vm.resources)

@@ -7,61 +7,53 @@ or a smaller capacity is a fact to record, not a request to refuse.
 import functools
 from collections import Counter
 from collections.abc import Collection, Mapping
+from functools import partial
+from typing import Annotated
 
 import attrs
 
-from vmplan import values
+from vmplan import fields, values
 from vmplan.cluster.host_status import Hold, HostState, HostStatus
-from vmplan.cluster.resources import Shape, amounts_of, checked, shape_of, total
+from vmplan.cluster.resources import Resources, Shape, amounts_of, shape_of, total
 from vmplan.errors import InputError
+from vmplan.fields import Label, PositiveFloat
 from vmplan.plan.action import DEFAULT_CLUSTER, Action
 
 MAX_IMAGES = 10_000
-
-
-def _ratio(value: object, what: str) -> float:
-    return values.number(value, what, positive=True)
 
 
 def _label(value: object, what: str) -> str:
     return "" if value == "" else values.name(value, what)
 
 
-@attrs.frozen
+_Labels = Mapping[str, Annotated[str, _label]]
+_Images = Annotated[Collection[str], partial(values.names, most=MAX_IMAGES)]
+
+
+@attrs.frozen(field_transformer=fields.checked("host {self.id}"))
 class Host:
-    id: str
-    resources: Mapping[str, float] = attrs.field(hash=False)
-    labels: Mapping[str, str] = attrs.field(factory=dict, kw_only=True, hash=False)
+    id: Annotated[str, Label("a host's id")]
+    resources: Resources = attrs.field(hash=False)
+    labels: _Labels = attrs.field(factory=dict, kw_only=True, hash=False)
     cluster: str = attrs.field(default=DEFAULT_CLUSTER, kw_only=True)
-    overcommit: Mapping[str, float] = attrs.field(factory=dict, kw_only=True, hash=False)
+    overcommit: Mapping[str, PositiveFloat] = attrs.field(factory=dict, kw_only=True, hash=False)
     """By what factor each resource may be promised: 4 lets 32 cores hold VMs of 128."""
-    occupied: Mapping[str, float] = attrs.field(factory=dict, kw_only=True, hash=False)
+    occupied: Resources = attrs.field(factory=dict, kw_only=True, hash=False)
     """What is in use by load that someone else manages."""
-    images: Collection[str] = attrs.field(default=(), kw_only=True)
+    images: _Images = attrs.field(default=(), kw_only=True)
     """The images in its cache."""
 
     def __attrs_post_init__(self) -> None:
-        values.name(self.id, "a host's id")
         try:
-            values.name(self.cluster, "cluster")
-            resources = checked(self.resources)
-            labels = values.mapping(self.labels, "labels", _label)
-            overcommit = values.mapping(self.overcommit, "overcommit", _ratio)
-            occupied = checked(self.occupied, "occupied")
-            images = values.names(self.images, "images", MAX_IMAGES)
-            if strange := sorted(occupied.keys() - resources.keys()):
-                raise InputError(f"occupied.{strange[0]} is not one of its resources")
-            for name, ratio in overcommit.items():
-                if name not in resources:
+            if self.occupied and (unknown := self.occupied.keys() - self.resources.keys()):
+                raise InputError(f"occupied.{min(unknown)} is not one of its resources")
+            for name, ratio in self.overcommit.items():
+                if name not in self.resources:
                     raise InputError(f"overcommit.{name} is not one of its resources")
-                values.number(resources[name] * ratio, f"resources.{name} times its overcommit")
-        except InputError as error:
+                promised = self.resources[name] * ratio
+                values.number(promised, f"resources.{name} times its overcommit")
+        except InputError as error:  # Faster than `errors.at`.
             raise InputError(f"host {self.id}: {error}") from None
-        object.__setattr__(self, "resources", resources)
-        object.__setattr__(self, "labels", labels)
-        object.__setattr__(self, "overcommit", overcommit)
-        object.__setattr__(self, "occupied", occupied)
-        object.__setattr__(self, "images", images)
 
 
 @attrs.frozen(kw_only=True)

@@ -5,6 +5,7 @@ The books count whole thousandths, so that sums of fractional cores are exact an
 
 import functools
 from collections.abc import Iterable, Mapping
+from typing import Annotated
 
 from vmplan import values
 from vmplan.errors import InputError
@@ -24,6 +25,9 @@ def checked(resources: object, what: str = "resources") -> dict[str, float]:
         if amount and not round(amount * SCALE):
             raise InputError(f"{what}.{name} is {amount:g}; the smallest is {1 / SCALE:g}")
     return amounts
+
+
+Resources = Annotated[Mapping[str, float], checked]
 
 
 def shape_of(amounts: Mapping[str, float]) -> Shape:

@@ -1,86 +1,139 @@
-"""A VM as users describe it. A `VM` that exists has well-formed rules."""
+"""A VM as users describe it. Its fields are checked when it is made.
+
+The database, queued commands, inventory files and scenarios all take a VM's fields from this class.
+"""
 
 import operator
-from collections.abc import Collection, Mapping
-from types import MappingProxyType
-from typing import Any
+from collections.abc import Callable, Collection, Mapping
+from functools import partial
+from typing import Annotated, Any
 
 import attrs
 
-from vmplan import values
+from vmplan import fields, values
 from vmplan.cluster.group import Group
 from vmplan.cluster.resources import checked
 from vmplan.cluster.rules import expressions
 from vmplan.cluster.rules.globs import glob
 from vmplan.errors import InputError, at
+from vmplan.fields import Json, Label
 
-MAX_RULES = 1_000
+MAX_RULES = fields.MAX_ENTRIES
 """Entries in each of a VM's lists but `hosts`."""
 MAX_HOSTS = 100_000
 MAY_BE_SOFT = ("pin", "hosts", "requires", "requirement", "beside", "conflicts")
 
 
-@attrs.frozen
+def _size(value: object, what: str) -> dict[str, float]:
+    amounts = checked(value, what)
+    if not any(amounts.values()):
+        raise InputError("it asks for no resources")
+    return amounts
+
+
+def _label_values(value: Any, what: str) -> tuple[str, ...]:
+    found = values.names([value] if isinstance(value, str) else value, what, MAX_RULES)
+    if not found:
+        raise InputError(f"{what} names no value")
+    return found
+
+
+def _required_labels(value: object, what: str) -> dict[str, tuple[str, ...]] | None:
+    return values.mapping(value, what, _label_values) or None
+
+
+def _expression(parse: Callable[[str], object], value: Any, what: str) -> object:
+    with at(what):
+        parse(values.instance(value, str, "it"))
+    return value
+
+
+def _patterns(value: Any, what: str) -> tuple[str, ...]:
+    patterns = values.names(value, what, MAX_RULES)
+    for index, pattern in enumerate(patterns):
+        with at(f"{what}[{index}]"):
+            glob(pattern)
+    return patterns
+
+
+def _groups(value: Any, what: str) -> tuple[Group, ...]:
+    groups = values.list_of(value, Group, what)
+    if len(values.names([group.name for group in groups], what, MAX_RULES)) < len(groups):
+        raise InputError(f"{what} names a group twice")
+    return groups
+
+
+def _soft_rules(value: Any, what: str) -> tuple[str, ...]:
+    rules = values.names(value, what)
+    for index, rule in enumerate(rules):
+        if rule not in MAY_BE_SOFT:
+            known = ", ".join(MAY_BE_SOFT)
+            raise InputError(f"{what}[{index}] must be one of {known}, not {values.shown(rule)}")
+    return rules
+
+
+Size = Annotated[Mapping[str, float], _size]
+HostIds = Annotated[Collection[str], partial(values.names, most=MAX_HOSTS)]
+RequiredLabels = Annotated[Mapping[str, str | Collection[str]], _required_labels]
+Requirement = Annotated[str, partial(_expression, expressions.requirement)]
+Rank = Annotated[str, partial(_expression, expressions.rank)]
+Patterns = Annotated[Collection[str], _patterns]
+
+
+@attrs.frozen(field_transformer=fields.checked("VM {self.id}"))
 class VM:
-    id: str
-    resources: Mapping[str, float] = attrs.field(hash=False)
+    id: Annotated[str, Label("a VM's id")]
+    resources: Size = attrs.field(hash=False)
     priority: int = attrs.field(default=0, kw_only=True)
     """Higher is placed, and sent, first."""
     cluster: str | None = attrs.field(default=None, kw_only=True)
     """The only cluster that it may run in; None is any."""
     pin: str | None = attrs.field(default=None, kw_only=True)
     """The only host that it may run on."""
-    hosts: Collection[str] | None = attrs.field(default=None, kw_only=True)
+    hosts: HostIds | None = attrs.field(default=None, kw_only=True)
     """The only hosts that it may run on; None is any."""
-    requires: Mapping[str, str | Collection[str]] | None = attrs.field(
-        default=None, kw_only=True, hash=False
-    )
+    requires: RequiredLabels | None = attrs.field(default=None, kw_only=True, hash=False)
     """Labels that its host must have, each with one value or with alternatives."""
-    requirement: str | None = attrs.field(default=None, kw_only=True)
+    requirement: Requirement | None = attrs.field(default=None, kw_only=True)
     """An expression that its host must satisfy."""
-    rank: str | None = attrs.field(default=None, kw_only=True)
+    rank: Rank | None = attrs.field(default=None, kw_only=True)
     """An expression by which it prefers hosts, highest first. The policy breaks ties."""
     beside: Collection[str] = attrs.field(default=(), kw_only=True)
     """VMs whose host it must share."""
-    conflicts: Collection[str] = attrs.field(default=(), kw_only=True)
+    conflicts: Patterns = attrs.field(default=(), kw_only=True)
     """Patterns of VMs that never share its host."""
-    replaces: Collection[str] = attrs.field(default=(), kw_only=True)
+    replaces: Patterns = attrs.field(default=(), kw_only=True)
     """Patterns of VMs that must move off the host that it is given."""
-    groups: Collection[Group] = attrs.field(default=(), kw_only=True)
-    soft: Collection[str] = attrs.field(default=(), kw_only=True)
-    """Those of its rules that yield when no host satisfies them, by their fields' names."""
+    groups: Annotated[Collection[Group], _groups] = attrs.field(default=(), kw_only=True)
+    soft: Annotated[Collection[str], _soft_rules] = attrs.field(default=(), kw_only=True)
+    """The names of the rules above that are dropped when no host satisfies them."""
     image: str | None = attrs.field(default=None, kw_only=True)
     movable: bool = attrs.field(default=True, kw_only=True)
     """Whether a planner may migrate it."""
     application: str | None = attrs.field(default=None, kw_only=True)
     task_group: str | None = attrs.field(default=None, kw_only=True)
-    """The part of its application's gang whose placeholder it takes."""
+    """The task group, in its application's gang, whose placeholder it replaces."""
     preempts: bool = attrs.field(default=True, kw_only=True)
     """Whether others may be preempted for it, where its queue allows that."""
     preemptible: bool = attrs.field(default=True, kw_only=True)
     """False makes it the last resort of a preemption."""
-    data: Any = attrs.field(default=None, kw_only=True, repr=False, hash=False)
+    data: Json = attrs.field(default=None, kw_only=True, repr=False, hash=False)
     """Any JSON, which a driver gets in `action.spec`. It is stored, and never shown."""
 
     def __attrs_post_init__(self) -> None:
-        values.name(self.id, "a VM's id")
-        try:
-            priority = values.integer(self.priority, "priority")
-            if self.cluster is not None:
-                values.name(self.cluster, "cluster")
-            resources = checked(self.resources)
-            if not any(resources.values()):
-                raise InputError("it asks for no resources")
-            if self.data is not None:
-                object.__setattr__(self, "data", values.json_data(self.data, "data"))
-            if not all(map(operator.is_, _options(self), _DEFAULTS)):
-                for key, value in _checked_options(self).items():
-                    object.__setattr__(self, key, value)
-                _refuse_contradictions(self)
-        except InputError as error:
-            raise InputError(f"VM {self.id}: {error}") from None
-        object.__setattr__(self, "priority", priority)
-        object.__setattr__(self, "resources", resources)
+        if self.task_group is not None and self.application is None:
+            raise InputError(f"VM {self.id}: it has a task_group but no application")
+        for leader in self.beside:
+            with at(f"VM {self.id}"):
+                self._check_beside(leader)
+
+    def _check_beside(self, leader: str) -> None:
+        if leader == self.id:
+            raise InputError("beside names the VM itself")
+        for key, patterns in ("conflicts", self.conflicts), ("replaces", self.replaces):
+            for index, pattern in enumerate(patterns):
+                if glob(pattern).matches(leader):
+                    raise InputError(f"it is beside {leader}, which {key}[{index}] matches")
 
     def __repr__(self) -> str:
         given = {"priority": self.priority or None, "cluster": self.cluster, **options_of(self)}
@@ -88,13 +141,17 @@ class VM:
         return f"VM({self.id!r}, {self.resources!r}{rest})"
 
 
-_OPTIONS = MappingProxyType({field.name: field.default for field in attrs.fields(VM)[4:-1]})
+_OPTIONS = {
+    field.name: field.default
+    for field in attrs.fields(VM)
+    if field.name not in ("id", "resources", "priority", "cluster", "data")
+}
 _options = operator.attrgetter(*_OPTIONS)
 _DEFAULTS = tuple(_OPTIONS.values())
 
 
 def options_of(vm: VM) -> dict[str, Any]:
-    """Its fields from `pin` on, but for `data`, that are not at their default."""
+    """The fields that have no column of their own in the database, and are not at their default."""
     if (given := _options(vm)) == _DEFAULTS:
         return {}
     return {key: v for key, v in zip(_OPTIONS, given, strict=True) if v != _OPTIONS[key]}
@@ -109,54 +166,3 @@ def unruled(vm: VM) -> bool:
     """Whether it says nothing of where it may be, and belongs to no application."""
     ties = vm.groups or vm.conflicts or vm.beside or vm.replaces
     return not (ties or vm.cluster or vm.application or bound_to_hosts(vm))
-
-
-def _alternatives(value: Any, what: str) -> tuple[str, ...]:
-    found = values.names([value] if isinstance(value, str) else value, what, MAX_RULES)
-    if not found:
-        raise InputError(f"{what} names no value")
-    return found
-
-
-def _checked_options(vm: VM) -> dict[str, object]:
-    found: dict[str, object] = {}
-    for key in "pin", "image", "application", "task_group":
-        if (text := getattr(vm, key)) is not None:
-            values.name(text, key)
-    for key in "movable", "preempts", "preemptible":
-        values.instance(getattr(vm, key), bool, key)
-    if vm.hosts is not None:
-        found["hosts"] = values.names(vm.hosts, "hosts", MAX_HOSTS)
-    if vm.requires is not None:
-        found["requires"] = values.mapping(vm.requires, "requires", _alternatives) or None
-    for key, parse in ("requirement", expressions.requirement), ("rank", expressions.rank):
-        if (text := getattr(vm, key)) is not None:
-            with at(key):
-                parse(values.instance(text, str, "it"))
-    found["beside"] = values.names(vm.beside, "beside", MAX_RULES)
-    for key in "conflicts", "replaces":
-        found[key] = patterns = values.names(getattr(vm, key), key, MAX_RULES)
-        for index, pattern in enumerate(patterns):
-            with at(f"{key}[{index}]"):
-                glob(pattern)
-    found["groups"] = groups = values.list_of(vm.groups, Group, "groups")
-    if len(values.names([group.name for group in groups], "groups", MAX_RULES)) < len(groups):
-        raise InputError("groups names a group twice")
-    found["soft"] = soft = values.names(vm.soft, "soft")
-    for index, rule in enumerate(soft):
-        if rule not in MAY_BE_SOFT:
-            known = ", ".join(MAY_BE_SOFT)
-            raise InputError(f"soft[{index}] must be one of {known}, not {values.shown(rule)}")
-    return found
-
-
-def _refuse_contradictions(vm: VM) -> None:
-    if vm.task_group is not None and vm.application is None:
-        raise InputError("it has a task_group but no application")
-    for leader in vm.beside:
-        if leader == vm.id:
-            raise InputError("beside names the VM itself")
-        for key, patterns in ("conflicts", vm.conflicts), ("replaces", vm.replaces):
-            for index, pattern in enumerate(patterns):
-                if glob(pattern).matches(leader):
-                    raise InputError(f"it is beside {leader}, which {key}[{index}] matches")

@@ -88,7 +88,8 @@ def _alternatives(value: Any, _: object) -> list[str]:
 
 
 def _class_hook(kind: Any) -> Hook:
-    fields = {field.name: field for field in attrs.fields(attrs.resolve_types(kind)) if field.init}
+    attrs.resolve_types(kind, include_extras=False)
+    fields = {field.name: field for field in attrs.fields(kind) if field.init}
     required = [name for name, field in fields.items() if field.default is attrs.NOTHING]
     build = make_dict_structure_fn(kind, converter)
 

@@ -1,6 +1,6 @@
-"""A plan as it is handed in, and the answer to it.
+"""A plan as it is submitted, and the receipt for it.
 
-A `Plan` that exists has an order: every name in it is known, and no dependency is circular.
+Making a `Plan` sorts its actions, and so refuses unknown names and circular dependencies.
 """
 
 import heapq
@@ -41,19 +41,19 @@ class Plan:
     def __attrs_post_init__(self) -> None:
         if self.optimizes is not None:
             cluster = values.name(self.optimizes, "optimizes")
-            object.__setattr__(self, "actions", tuple(_within(cluster, self.actions)))
-        needs = _resolve(self.actions)
+            object.__setattr__(self, "actions", tuple(_in_cluster(cluster, self.actions)))
+        needs = _dependencies(self.actions)
         object.__setattr__(self, "_needs", needs)
         object.__setattr__(self, "_order", _sort(self.actions, needs))
 
 
 def in_order(plan: Plan) -> Iterator[tuple[int, Action, Iterable[int]]]:
-    """Each position, its action and the positions that it follows, those coming first."""
+    """Each action's index, the action, and the indexes that it depends on; dependencies first."""
     for index in plan._order:
         yield index, plan.actions[index], plan._needs.get(index, ())
 
 
-def _within(cluster: str, actions: Iterable[Action]) -> Iterator[Action]:
+def _in_cluster(cluster: str, actions: Iterable[Action]) -> Iterator[Action]:
     for index, action in enumerate(actions):
         if action.cluster not in (cluster, DEFAULT_CLUSTER):
             raise InputError(
@@ -63,7 +63,8 @@ def _within(cluster: str, actions: Iterable[Action]) -> Iterator[Action]:
         yield action if action.cluster == cluster else attrs.evolve(action, cluster=cluster)
 
 
-def _resolve(actions: tuple[Action, ...]) -> dict[int, list[int]]:
+def _dependencies(actions: tuple[Action, ...]) -> dict[int, list[int]]:
+    """By index: the previous action of the same VM, and those that `after` names."""
     needs: dict[int, list[int]] = {}
     last_of_vm: dict[str, int] = {}
     named: dict[str, int] = {}
@@ -90,7 +91,7 @@ def _resolve(actions: tuple[Action, ...]) -> dict[int, list[int]]:
 
 
 def _sort(actions: tuple[Action, ...], needs: dict[int, list[int]]) -> Iterable[int]:
-    """The given order, changed no more than the dependencies demand."""
+    """A topological order that stays as close to the given one as it can."""
     if all(max(earlier) < index for index, earlier in needs.items()):
         return range(len(actions))
     unmet = {index: set(earlier) for index, earlier in needs.items()}
@@ -119,7 +120,9 @@ def _cycle(actions: tuple[Action, ...], unmet: dict[int, set[int]]) -> str:
         path[index] = len(path)
         index = min(unmet[index])
     steps = [f"actions[{i}] ({actions[i]})" for i in list(path)[path[index] :][:7]]
-    return " after ".join([*steps[:6], *["..."] * (len(steps) > 6), f"actions[{index}]"])
+    if len(steps) > 6:
+        steps[6] = "..."
+    return " after ".join([*steps, f"actions[{index}]"])
 
 
 class Reason(StrEnum):

@@ -1,46 +1,32 @@
 """An application as users describe it, and its states. `TRANSITIONS` holds every change."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from enum import StrEnum
+from typing import Annotated
 
 import attrs
 
-from vmplan import values
-from vmplan.cluster.resources import checked
-from vmplan.cluster.vm import MAX_RULES, VM
+from vmplan import fields
+from vmplan.cluster.resources import Resources
+from vmplan.cluster.vm import VM, RequiredLabels, Size
 from vmplan.errors import InputError, at
-from vmplan.tenants.queues import DEFAULT_QUEUE, EVERYONE, queue_name
+from vmplan.fields import Label, NonNegativeInt, PositiveFloat, PositiveInt
+from vmplan.tenants.queues import DEFAULT_QUEUE, EVERYONE, QueueName
 
 MAX_GANG = 1_000
 
 
-@attrs.frozen
+@attrs.frozen(field_transformer=fields.checked("task group {self.name}"))
 class TaskGroup:
-    """The members of a gang that have one size."""
+    """The members of a gang that have the same size."""
 
-    name: str
-    count: int
-    resources: Mapping[str, float] = attrs.field(hash=False)
+    name: Annotated[str, Label("a task group's name")]
+    count: PositiveInt
+    resources: Size = attrs.field(hash=False)
     cluster: str | None = attrs.field(default=None, kw_only=True)
-    requires: Mapping[str, str | Collection[str]] | None = attrs.field(
-        default=None, kw_only=True, hash=False
-    )
-    per_host: int | None = attrs.field(default=None, kw_only=True)
+    requires: RequiredLabels | None = attrs.field(default=None, kw_only=True, hash=False)
+    per_host: PositiveInt | None = attrs.field(default=None, kw_only=True)
     """How many of its placeholders may share a host."""
-
-    def __attrs_post_init__(self) -> None:
-        values.name(self.name, "a task group's name")
-        try:
-            member = member_of(self)
-        except InputError as error:
-            raise InputError("task group" + str(error).removeprefix("VM")) from None
-        with at(f"task group {self.name}"):
-            object.__setattr__(self, "count", values.integer(self.count, "count", least=1))
-            if self.per_host is not None:
-                most = values.integer(self.per_host, "per_host", least=1)
-                object.__setattr__(self, "per_host", most)
-        object.__setattr__(self, "resources", member.resources)
-        object.__setattr__(self, "requires", member.requires)
 
 
 def member_of(group: TaskGroup) -> VM:
@@ -48,32 +34,23 @@ def member_of(group: TaskGroup) -> VM:
     return VM(group.name, group.resources, cluster=group.cluster, requires=group.requires)
 
 
-@attrs.frozen(kw_only=True)
+@attrs.frozen(kw_only=True, field_transformer=fields.checked("gang"))
 class Gang:
-    """Room that an application needs whole before any of its VMs starts.
+    """Room that must all be reserved for an application before any of its VMs starts.
 
     Give `count` and `resources` if its members have one size, or else `task_groups`.
     """
 
-    count: int = 0
-    resources: Mapping[str, float] = attrs.field(factory=dict, hash=False)
+    count: NonNegativeInt = 0
+    resources: Resources = attrs.field(factory=dict, hash=False)
     task_groups: Collection[TaskGroup] = ()
-    timeout: float = 900
-    """From its submission."""
+    timeout: PositiveFloat = 900
+    """Seconds from the application's submission until the gang must have all its room."""
     hard: bool = False
-    """If it is not whole by then, the application fails. Otherwise its VMs start as they can."""
+    """At the timeout, a hard gang fails its application. A soft one lets the VMs start singly."""
 
     def __attrs_post_init__(self) -> None:
         with at("gang"):
-            found = {
-                "count": values.integer(self.count, "count", least=0),
-                "resources": checked(self.resources),
-                "task_groups": values.list_of(self.task_groups, TaskGroup, "task_groups"),
-                "timeout": values.number(self.timeout, "timeout", positive=True),
-                "hard": values.instance(self.hard, bool, "hard"),
-            }
-            for key, value in found.items():
-                object.__setattr__(self, key, value)
             if bool(self.task_groups) == bool(self.count or self.resources):
                 raise InputError("give either count and resources, or task_groups")
             groups = task_groups(self)
@@ -90,28 +67,22 @@ def task_groups(gang: Gang | None) -> dict[str, TaskGroup]:
     return {group.name: group for group in groups}
 
 
-@attrs.frozen
+@attrs.frozen(field_transformer=fields.checked("application {self.id}"))
 class Application:
     """A set of VMs with one owner and one queue."""
 
-    id: str
+    id: Annotated[str, Label("an application's id")]
     user: str | None = attrs.field(default=None, kw_only=True)
     groups: Collection[str] = attrs.field(default=(), kw_only=True)
     """The groups that its user belongs to."""
-    queue: str = attrs.field(default=DEFAULT_QUEUE, kw_only=True)
+    queue: QueueName = attrs.field(default=DEFAULT_QUEUE, kw_only=True)
     gang: Gang | None = attrs.field(default=None, kw_only=True)
 
     def __attrs_post_init__(self) -> None:
-        values.name(self.id, "an application's id")
-        with at(f"application {self.id}"):
-            if self.user is not None:
-                values.name(self.user, "user")
-            object.__setattr__(self, "groups", values.names(self.groups, "groups", MAX_RULES))
-            object.__setattr__(self, "queue", queue_name(self.queue))
-            if EVERYONE in (self.user, *self.groups):
-                raise InputError(f"{EVERYONE} stands for everyone, and only in a quota")
-            if self.gang is not None:
-                values.instance(self.gang, Gang, "gang")
+        if EVERYONE in (self.user, *self.groups):
+            raise InputError(
+                f"application {self.id}: {EVERYONE} stands for everyone, and only in a quota"
+            )
 
 
 class ApplicationState(StrEnum):
@@ -124,7 +95,7 @@ class ApplicationState(StrEnum):
     FAILING = "failing"
     FAILED = "failed"
     EXPIRED = "expired"
-    """It is forgotten."""
+    """The application is deleted."""
 
 
 NEW, ACCEPTED, RUNNING, COMPLETING, COMPLETED, RESUMING, FAILING, FAILED, EXPIRED = ApplicationState

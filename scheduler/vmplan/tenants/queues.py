@@ -1,14 +1,16 @@
-"""Queues and quotas as users describe them, and the tree that they make. A `Tree` is consistent."""
+"""Queues and quotas as users describe them, and the tree that they make."""
 
 import functools
 from collections import Counter
 from collections.abc import Iterable, Mapping
+from typing import Annotated
 
 import attrs
 
-from vmplan import values
-from vmplan.cluster.resources import SCALE, checked, plain
+from vmplan import fields, values
+from vmplan.cluster.resources import SCALE, Resources, checked, plain
 from vmplan.errors import InputError, at
+from vmplan.fields import Label, NonNegativeInt, either
 
 ROOT = "root"
 DEFAULT_QUEUE = "default"
@@ -19,7 +21,7 @@ MAX_QUOTAS = 100_000
 
 
 def queue_name(value: object, what: str = "queue") -> str:
-    """A dotted path. The root's name may be left off its front, and is."""
+    """Check a dotted path, and return it without a leading "root."."""
     name = values.name(value, what).removeprefix(f"{ROOT}.")
     parts = name.split(".")
     if name != ROOT and not all(part.strip() == part and part not in ("", ROOT) for part in parts):
@@ -37,55 +39,49 @@ def lineage(name: str) -> tuple[str, ...]:
 
 
 def units(amounts: Mapping[str, float]) -> dict[str, int]:
-    """Amounts as the books count them. A zero stays, since as a limit it forbids."""
+    """Amounts in thousandths. Unlike a shape, this keeps zeros: a limit of zero forbids."""
     return {name: round(amount * SCALE) for name, amount in amounts.items()}
 
 
-@attrs.frozen
+def _maximum(value: object, what: str) -> dict[str, float]:
+    """A maximum of nothing but zeros is no limit."""
+    amounts = checked(value, what)
+    return amounts if any(amounts.values()) else {}
+
+
+QueueName = Annotated[str, queue_name]
+_Maximum = Annotated[Mapping[str, float], _maximum]
+
+
+@attrs.frozen(field_transformer=fields.checked("queue {self.name}"))
 class Queue:
-    name: str
+    name: Annotated[QueueName, Label("a queue's name")]
     """A dotted path, such as "ci.team-a". Its parents need not be listed."""
-    guarantee: Mapping[str, float] = attrs.field(factory=dict, kw_only=True, hash=False)
+    guarantee: Resources = attrs.field(factory=dict, kw_only=True, hash=False)
     """Its share, which steers the order and preemption. It holds no capacity idle."""
-    maximum: Mapping[str, float] = attrs.field(factory=dict, kw_only=True, hash=False)
-    applications: int = attrs.field(default=0, kw_only=True)
+    maximum: _Maximum = attrs.field(factory=dict, kw_only=True, hash=False)
+    applications: NonNegativeInt = attrs.field(default=0, kw_only=True)
     """How many applications may run in it. Zero is any number."""
-    order: str = attrs.field(default="fifo", kw_only=True)
-    """Of a leaf's applications: "fifo", oldest first, or "fair", smallest usage first."""
+    order: Annotated[str, either("fifo", "fair")] = attrs.field(default="fifo", kw_only=True)
+    """The order of a leaf's applications: oldest first, or (fair) smallest usage first."""
     by_priority: bool = attrs.field(default=True, kw_only=True)
     """False demotes priority to a tie-break among its children or applications."""
     priority: int = attrs.field(default=0, kw_only=True)
     """Added to the priority of its requests, as its parent sees them."""
     priority_fence: bool = attrs.field(default=False, kw_only=True)
-    """Its parent sees only `priority`."""
+    """The parent sees only the queue's `priority`, not those of its requests."""
     preempt: bool | None = attrs.field(default=None, kw_only=True)
-    """True: its requests may preempt. False: nor are its VMs preempted. None: as its parent."""
+    """True: it may preempt. False: it neither preempts nor is preempted. None: as its parent."""
     preempt_after: float = attrs.field(default=30, kw_only=True)
     """Where `preempt` is true: how long a request waits first."""
     preemption_fence: bool = attrs.field(default=False, kw_only=True)
-    """Its requests preempt only inside it."""
-
-    def __attrs_post_init__(self) -> None:
-        found: dict[str, object] = {"name": queue_name(self.name, "a queue's name")}
-        with at(f"queue {found['name']}"):
-            found["guarantee"] = checked(self.guarantee, "guarantee")
-            maximum = checked(self.maximum, "maximum")
-            found["maximum"] = maximum if any(maximum.values()) else {}
-            found["applications"] = values.integer(self.applications, "applications", least=0)
-            found["priority"] = values.integer(self.priority, "priority")
-            found["preempt_after"] = values.number(self.preempt_after, "preempt_after")
-            found["order"] = values.name(self.order, "order").strip().lower()
-            if found["order"] not in ("fifo", "fair"):
-                raise InputError(f"order must be fifo or fair, not {values.shown(self.order)}")
-            for key in "by_priority", "priority_fence", "preemption_fence":
-                values.instance(getattr(self, key), bool, key)
-            if self.preempt is not None:
-                values.instance(self.preempt, bool, "preempt")
-        for key, value in found.items():
-            object.__setattr__(self, key, value)
+    """Its requests preempt only VMs of this queue and its descendants."""
 
 
-@attrs.frozen(kw_only=True)
+@attrs.frozen(
+    kw_only=True,
+    field_transformer=fields.checked("the quota of {self.subject[0]} {self.subject[1]}"),
+)
 class Quota:
     """A limit on one user or group, within a queue or in all.
 
@@ -93,23 +89,16 @@ class Quota:
     for the applications that are in no named group there.
     """
 
-    user: str | None = None
-    group: str | None = None
-    queue: str = ROOT
-    resources: Mapping[str, float] = attrs.field(factory=dict, hash=False)
-    applications: int = 0
+    user: Annotated[str | None, Label("a quota's user")] = None
+    group: Annotated[str | None, Label("a quota's group")] = None
+    queue: QueueName = ROOT
+    resources: Resources = attrs.field(factory=dict, hash=False)
+    applications: NonNegativeInt = 0
     """How many applications may run. Zero is any number."""
 
     def __attrs_post_init__(self) -> None:
         if (self.user is None) == (self.group is None):
             raise InputError("a quota is for a user or for a group: give one of the two")
-        kind, name = self.subject
-        values.name(name, f"a quota's {kind}")
-        with at(f"the quota of {kind} {name}"):
-            object.__setattr__(self, "queue", queue_name(self.queue))
-            object.__setattr__(self, "resources", checked(self.resources))
-            count = values.integer(self.applications, "applications", least=0)
-            object.__setattr__(self, "applications", count)
 
     @property
     def subject(self) -> tuple[str, str]:
@@ -136,10 +125,10 @@ class Tree:
         self._quotas: dict[tuple[str, str, str], Quota] = {}
         self._groups: dict[str, list[str]] = {}
         for quota in self.quotas:
-            self._file(quota)
+            self._add_quota(quota)
 
     def queue(self, name: str) -> Queue:
-        """A queue, or a blank one for a finished application whose own has been removed."""
+        """The named queue. A finished application may name a removed one, and gets a default."""
         return self.queues.get(name) or Queue(name)
 
     def quota(self, kind: str, name: str, queue: str) -> Quota | None:
@@ -147,7 +136,7 @@ class Tree:
         return named or (self._quotas.get((kind, EVERYONE, queue)) if kind == "user" else None)
 
     def group_of(self, groups: Iterable[str], leaf: str) -> str | None:
-        """The one group that an application is charged to: the first with a quota, leaf first."""
+        """The group an application is charged to: the first with a quota, from the leaf up."""
         for queue in lineage(leaf):
             limited = self._groups.get(queue, ())
             if found := next((group for group in limited if group in groups), None):
@@ -164,10 +153,10 @@ class Tree:
         return max(-values.MAX_NUMBER, min(priority, values.MAX_NUMBER))
 
     def preemption(self, leaf: str) -> Queue | None:
-        """The nearest queue that says whether there is preemption."""
+        """The nearest queue, from the leaf up, that sets `preempt`."""
         return next((q for q in map(self.queue, lineage(leaf)) if q.preempt is not None), None)
 
-    def _file(self, quota: Quota) -> None:
+    def _add_quota(self, quota: Quota) -> None:
         kind, name = quota.subject
         with at(f"the quota of {kind} {name}"):
             if quota.queue not in self.queues:
@@ -178,12 +167,16 @@ class Tree:
             self._groups.setdefault(quota.queue, []).append(name)
 
     def _check(self, name: str, above: Mapping[str, Queue], capped: Queue | None) -> Counter[str]:
-        """Hold a subtree against the nearest limits above it. Returns what it is guaranteed."""
+        """Check a subtree against its ancestors' limits, and return its total guarantee.
+
+        `above` has the nearest ancestor with a maximum of each resource, and `capped` is the
+        nearest that limits applications.
+        """
         queue = self.queues[name]
         maximum, guarantee = units(queue.maximum), units(queue.guarantee)
         bounds = {**above, **dict.fromkeys(maximum, queue)}
         with at(f"queue {name}"):
-            _within("its maximum of", maximum, above)
+            _check_within("its maximum of", maximum, above)
             if capped and queue.applications > capped.applications:
                 raise InputError(
                     f"it allows {queue.applications} applications, "
@@ -193,8 +186,8 @@ class Tree:
         for child in self.children[name]:
             below += self._check(child, bounds, queue if queue.applications else capped)
         with at(f"queue {name}"):
-            _within("its guarantee of", guarantee, bounds)
-            _within("its children's summed guarantee of", below, bounds)
+            _check_within("its guarantee of", guarantee, bounds)
+            _check_within("its children's summed guarantee of", below, bounds)
             for resource, amount in guarantee.items():
                 if below[resource] > amount:
                     raise InputError(
@@ -204,7 +197,7 @@ class Tree:
         return below | Counter(guarantee)
 
 
-def _within(what: str, amounts: Mapping[str, int], bounds: Mapping[str, Queue]) -> None:
+def _check_within(what: str, amounts: Mapping[str, int], bounds: Mapping[str, Queue]) -> None:
     for resource, amount in amounts.items():
         if resource in bounds and amount > (most := units(bounds[resource].maximum)[resource]):
             raise InputError(

@@ -5,11 +5,12 @@ A row is a tuple in the order of `columns`, and its first cell is its key.
 
 import json
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Annotated, Any
 
 import attrs
 
-from vmplan import values
+from vmplan import fields, values
+from vmplan.fields import PositiveInt
 from vmplan.plan.states import ActionState
 
 Row = tuple[Any, ...]
@@ -88,23 +89,17 @@ class Owner:
     seen_at: float
 
 
-@attrs.frozen(kw_only=True)
+def _state(value: object, what: str) -> str:
+    return str(values.member(ActionState, value, what))
+
+
+@attrs.frozen(kw_only=True, field_transformer=fields.checked())
 class HistoryQuery:
     vm: str | None = None
     host: str | None = None
     plan: int | None = None
-    state: str | None = None
-    limit: int = 100
-
-    def __attrs_post_init__(self) -> None:
-        for key, name in ("vm", self.vm), ("host", self.host):
-            if name is not None:
-                values.name(name, key)
-        if self.plan is not None:
-            object.__setattr__(self, "plan", values.integer(self.plan, "plan"))
-        if self.state is not None:
-            object.__setattr__(self, "state", str(values.member(ActionState, self.state, "state")))
-        object.__setattr__(self, "limit", values.integer(self.limit, "limit", least=1))
+    state: Annotated[str, _state] | None = None
+    limit: PositiveInt = 100
 
     def filters(self) -> list[tuple[tuple[str, ...], str | int]]:
         """Columns of the history, each set with the value that one of them must hold."""
