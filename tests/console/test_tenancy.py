@@ -8,7 +8,7 @@ import pytest
 from tests.console.cloud import ask
 from tests.test_docs import blocks, page, section
 from vmplan import VM, Application, Controller, Host, Queue, Quota
-from vmplan.formats.tenants_file import read_sharing
+from vmplan.formats.tenants_file import read_tenancy
 from vmplan.testing import FakeDriver
 
 pytestmark = pytest.mark.real_time
@@ -144,7 +144,7 @@ async def test_flags_that_do_not_go_together_are_refused(flags):
 def test_the_manuals_file_reads_alike_when_windows_saves_it():
     ((text, _),) = blocks(page("console.md"), "toml")
     Path("t.toml").write_text(text, "utf-8-sig", newline="\r\n")
-    sharing = read_sharing(Path("t.toml"))
+    sharing = read_tenancy(Path("t.toml"))
     maximum = {"cpu": 24, "memory": 98304}
     assert sharing.queues == [Queue("ci.a", guarantee={"cpu": 8}, maximum=maximum)]
     assert sharing.quotas == [Quota(user="*", resources={"cpu": 16}, applications=4)]

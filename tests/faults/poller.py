@@ -26,8 +26,8 @@ from vmplan.cluster.vm import VM
 from vmplan.runtime.controller import Controller
 from vmplan.simulation.clock import now
 from vmplan.state.persistence.tables import HOSTS
-from vmplan.state.sync.recency import SLACK
 from vmplan.state.sync.report import Synced
+from vmplan.state.sync.watermarks import SLACK
 
 _NOWHERE = "h404"
 

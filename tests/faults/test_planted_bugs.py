@@ -29,9 +29,9 @@ from vmplan.state import describing
 from vmplan.state.persistence import rows
 from vmplan.state.state import State
 from vmplan.state.sync import vms as sync_vms
-from vmplan.state.sync.recency import Recency
 from vmplan.state.sync.report import InventoryReport
 from vmplan.state.sync.vms import VMSync
+from vmplan.state.sync.watermarks import Watermarks
 from vmplan.tenants.accounts import Account
 
 
@@ -182,7 +182,7 @@ def test_an_inventory_that_undoes_an_action_is_caught(monkeypatch, focus):
 
 
 def test_an_inventory_that_undoes_a_newer_one_is_caught(monkeypatch, focus):
-    monkeypatch.setattr(Recency, "overtakes", lambda *_: False)
+    monkeypatch.setattr(Watermarks, "supersedes", lambda *_: False)
     focus(Fault.INVENTORY_LATE, Fault.GUEST_VANISHES, Fault.HOST_SILENT, work="sync")
     assert caught("the books undo something|acknowledged but lost: which hosts answered")
 
@@ -202,7 +202,7 @@ def test_passing_over_an_inventorys_news_is_caught(monkeypatch, focus):
 
 
 def test_one_orphan_that_voids_an_inventory_is_caught(monkeypatch, focus):
-    monkeypatch.setattr(sync_vms, "all_but_the_odd", lambda items, take, _: take(items) or {})
+    monkeypatch.setattr(sync_vms, "accept_valid", lambda items, take, _: take(items) or {})
     focus(Fault.ORPHAN)
     assert caught("unexpected InputError.*application")
 
@@ -276,6 +276,6 @@ def test_rebalancing_a_vm_that_is_off_is_caught(monkeypatch, focus):
 
 
 def test_forgetting_a_vms_data_while_a_host_is_silent_is_caught(monkeypatch, focus):
-    monkeypatch.setattr(VMSync, "_hideouts", lambda *_: [])
+    monkeypatch.setattr(VMSync, "_possible_hosts", lambda *_: [])
     focus(Fault.GUEST_MOVES, Fault.HOSTS_LEFT_OUT)
     assert caught("is forgotten with its data")

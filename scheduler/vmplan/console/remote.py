@@ -15,7 +15,7 @@ from vmplan.console.names import expanded
 from vmplan.errors import InputError, at
 from vmplan.state.commands import queue as commands
 from vmplan.state.commands.queue import Answer
-from vmplan.state.persistence import lineage
+from vmplan.state.persistence import staleness
 from vmplan.state.persistence.mirror import Mirror
 from vmplan.state.persistence.rows import dump
 from vmplan.state.state import State
@@ -65,7 +65,7 @@ async def replicate(client: DatabaseClient) -> Replica:
     snapshot = await client.snapshot()
     with at(client.name):
         state = Mirror(snapshot.rows, snapshot.now).state
-        state.alert("retired", lineage.refusal(snapshot.rows))
+        state.alert("retired", staleness.refusal(snapshot.rows))
     return Replica(state, snapshot, snapshot.now)
 
 

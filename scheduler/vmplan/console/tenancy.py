@@ -13,11 +13,11 @@ from vmplan.console.control import Request, controlling
 from vmplan.console.inventory import amount, pairs
 from vmplan.console.output import console, json_option, print_listing
 from vmplan.console.remote import Replica, db_option, replicas_of
-from vmplan.formats.tenants_file import read_applications, read_sharing
+from vmplan.formats.tenants_file import read_applications, read_tenancy
 from vmplan.state import tenancy
 from vmplan.stores.client import DatabaseClient
 from vmplan.tenants.application import EXPIRED, FINISHED, Application, ApplicationState, Gang
-from vmplan.tenants.queues import lineage, queue_name
+from vmplan.tenants.queues import ancestry, queue_name
 
 _FILE = click.Path(path_type=Path, readable=False)
 
@@ -80,7 +80,7 @@ def applications(
             for each in tenancy.applications(replica.state)
             if application in (None, each.application.id)
             and user in (None, each.application.user)
-            and queue in (None, *lineage(each.application.queue))
+            and queue in (None, *ancestry(each.application.queue))
             and (each.state == state if state else application or each.state not in FINISHED)
         ]
 
@@ -101,7 +101,7 @@ def configure(file: Path) -> Request:
 
     What the file leaves out stays: `quotas = []` removes the quotas.
     """
-    sharing = read_sharing(file)
+    sharing = read_tenancy(file)
     parts: dict[str, Sequence[Any] | None] = {"queues": sharing.queues, "quotas": sharing.quotas}
     return "configure", {
         key: None if part is None else list(map(attrs.asdict, part)) for key, part in parts.items()

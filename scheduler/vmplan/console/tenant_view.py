@@ -7,7 +7,7 @@ from rich.text import Text
 from vmplan.cluster.resources import describe, shape_of
 from vmplan.console.layout import Row, bar, table
 from vmplan.state.tenancy import ApplicationStatus, Usage
-from vmplan.tenants.queues import ROOT, lineage
+from vmplan.tenants.queues import ROOT, ancestry
 from vmplan.values import span
 
 _BAR = 10
@@ -17,7 +17,7 @@ _STYLES = {"running": "green", "completed": "dim", "failing": "red", "failed": "
 def queue_table(queues: Sequence[Usage], ascii_only: bool) -> list[Row]:
     rows: list[Row] = []
     for queue in queues:
-        name = "  " * (len(lineage(queue.name)) - 1) + queue.name.rpartition(".")[2]
+        name = "  " * (len(ancestry(queue.name)) - 1) + queue.name.rpartition(".")[2]
         for index, (resource, *cells) in enumerate(_resources(queue, ascii_only)):
             head = (Text(name, "bold"), _applications(queue)) if index == 0 else ("", "")
             guarantee = _amount(queue.guarantee.get(str(resource)))

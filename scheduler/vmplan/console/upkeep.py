@@ -9,7 +9,7 @@ import click
 from vmplan.console.output import json_option, print_json
 from vmplan.console.remote import db_option
 from vmplan.errors import InputError, at
-from vmplan.state.persistence import lineage
+from vmplan.state.persistence import staleness
 from vmplan.state.persistence.mirror import Mirror
 from vmplan.state.persistence.tables import ACTIONS, HISTORY, HOSTS, VMS, Rows
 from vmplan.state.queries.recount import mismatches
@@ -48,7 +48,7 @@ def copy(source: str, target: str, shard: str | None) -> None:
     shard = shard if to_server else None
     snapshot = asyncio.run(transfer.copy(client, target, shard, time.time()))
     click.echo(f"copied to {DatabaseClient(target, shard).name}: {_contents(snapshot.rows)}")
-    if lineage.starts_paused(snapshot.rows):
+    if staleness.starts_paused(snapshot.rows):
         click.echo(_RESTORED)
     else:
         click.echo(f"{client.name} is retired: no controller starts on it again")
@@ -90,12 +90,12 @@ async def _examine(client: DatabaseClient) -> tuple[list[str], str]:
     """The problems, and a summary of what is there."""
     damaged = f"{client.name}: it is damaged: "
     try:
-        if found := await client.damage():
+        if found := await client.integrity_errors():
             return [damaged + line for line in found], ""
         snapshot = await client.snapshot(whole=True)
         with at(client.name):
             state = Mirror(snapshot.rows, snapshot.now).state
-            notes = [_contents(snapshot.rows), lineage.refusal(snapshot.rows)]
+            notes = [_contents(snapshot.rows), staleness.refusal(snapshot.rows)]
     except InputError as error:
         # To be given something that is no database of ours is bad input, and not a finding.
         if not str(error).startswith(damaged):

@@ -15,8 +15,8 @@ from vmplan.cluster.group import Group
 from vmplan.cluster.host import Host
 from vmplan.cluster.vm import VM
 from vmplan.errors import InputError, at
-from vmplan.formats import mapping
-from vmplan.formats.mapping import Flag, Number, Text, TextColumn, Texts
+from vmplan.formats import cells
+from vmplan.formats.cells import Flag, Number, Text, TextColumn, Texts
 from vmplan.formats.structure import unknown
 from vmplan.formats.table import Row, read_table
 from vmplan.tenants.application import Application, Gang
@@ -39,7 +39,7 @@ class Rows:
     def __attrs_post_init__(self) -> None:
         if self.decimal not in (None, ".", ","):
             raise InputError(f'decimal must be "." or ",", not {values.shown(self.decimal)}')
-        column = next(mapping.columns_of(self), None)
+        column = next(cells.columns_of(self), None)
         if self.csv is None and column is not None:
             raise InputError(f"it reads the column {values.shown(column)}, but names no csv file")
         if self.csv is not None and column is None:
@@ -52,7 +52,7 @@ class Entry(Rows):
     cluster: Text | None = None
 
     def amounts(self, row: Row) -> dict[str, float]:
-        return {name: mapping.amount(value, row) for name, value in self.resources.items()}
+        return {name: cells.amount(value, row) for name, value in self.resources.items()}
 
 
 @attrs.frozen(kw_only=True)
@@ -64,11 +64,11 @@ class HostEntry(Entry):
 
     def described(self, row: Row, host: str) -> Host:
         options = _given(
-            cluster=mapping.text(self.cluster, row),
-            labels=_filled({k: mapping.text(v, row) for k, v in self.labels.items()}),
-            overcommit=_filled({k: mapping.number(v, row) for k, v in self.overcommit.items()}),
-            occupied=_filled({k: mapping.number(v, row) for k, v in self.occupied.items()}),
-            images=mapping.texts(self.images, row),
+            cluster=cells.text(self.cluster, row),
+            labels=_filled({k: cells.text(v, row) for k, v in self.labels.items()}),
+            overcommit=_filled({k: cells.number(v, row) for k, v in self.overcommit.items()}),
+            occupied=_filled({k: cells.number(v, row) for k, v in self.occupied.items()}),
+            images=cells.texts(self.images, row),
         )
         return Host(host, self.amounts(row), **options)
 
@@ -84,14 +84,14 @@ class _GroupEntry:
 
     def described(self, row: Row) -> Group | None:
         """None for a row whose cell names no group."""
-        if (name := mapping.text(self.name, row)) is None:
+        if (name := cells.text(self.name, row)) is None:
             return None
         options = _given(
-            keep=mapping.text(self.keep, row),
-            by=mapping.text(self.by, row),
-            limit=mapping.whole(self.limit, row, "limit"),
-            domain=mapping.text(self.domain, row),
-            hard=mapping.flag(self.hard, row),
+            keep=cells.text(self.keep, row),
+            by=cells.text(self.by, row),
+            limit=cells.whole(self.limit, row, "limit"),
+            domain=cells.text(self.domain, row),
+            hard=cells.flag(self.hard, row),
         )
         return Group(name, **options)
 
@@ -121,22 +121,22 @@ class VMEntry(Entry):
     def __attrs_post_init__(self) -> None:
         if self.csv is not None and isinstance(self.data, dict):
             with at("data"):
-                object.__setattr__(self, "data", mapping.with_columns(self.data))
+                object.__setattr__(self, "data", cells.with_columns(self.data))
         super().__attrs_post_init__()
 
     def described(self, row: Row, vm: str) -> VM:
         texts = "cluster", "pin", "requirement", "rank", "image", "application", "task_group"
         lists = "hosts", "beside", "conflicts", "replaces", "soft"
         options = _given(
-            priority=mapping.whole(self.priority, row, "priority"),
-            requires=_filled({k: mapping.texts(v, row) for k, v in self.requires.items()}) or None,
+            priority=cells.whole(self.priority, row, "priority"),
+            requires=_filled({k: cells.texts(v, row) for k, v in self.requires.items()}) or None,
             groups=[g for entry in self.groups or () if (g := entry.described(row))] or None,
-            movable=mapping.flag(self.movable, row),
-            preemptible=mapping.flag(self.preemptible, row),
-            preempts=mapping.flag(self.preempts, row),
-            data=mapping.data(self.data, row),
-            **{key: mapping.text(getattr(self, key), row) for key in texts},
-            **{key: mapping.texts(getattr(self, key), row) for key in lists},
+            movable=cells.flag(self.movable, row),
+            preemptible=cells.flag(self.preemptible, row),
+            preempts=cells.flag(self.preempts, row),
+            data=cells.data(self.data, row),
+            **{key: cells.text(getattr(self, key), row) for key in texts},
+            **{key: cells.texts(getattr(self, key), row) for key in lists},
         )
         return VM(vm, self.amounts(row), **options)
 
@@ -150,14 +150,14 @@ class ApplicationEntry(Rows):
 
     def described(self, row: Row, application: str) -> Application:
         options = _given(
-            user=mapping.text(self.user, row),
-            groups=mapping.texts(self.groups, row),
-            queue=mapping.text(self.queue, row),
+            user=cells.text(self.user, row),
+            groups=cells.texts(self.groups, row),
+            queue=cells.text(self.queue, row),
         )
         return Application(application, gang=self.gang, **options)
 
 
-class Roll:
+class EntryExpander:
     """The entries of one kind in one file: their rows, and IDs that are distinct and few."""
 
     def __init__(self, what: str, most: int, folder: Path) -> None:
@@ -174,12 +174,12 @@ class Roll:
             return [(place, _NO_ROW)]
         path = self._folder / entry.csv
         with at(place):
-            rows = read_table(path, dict.fromkeys(mapping.columns_of(entry)), entry.decimal)
+            rows = read_table(path, dict.fromkeys(cells.columns_of(entry)), entry.decimal)
         return [(f"{place}: {path}: line {row.line}", row) for row in rows]
 
     def ids(self, entry: Rows, row: Row, place: str) -> list[str]:
-        given = mapping.text(entry.id, row)
-        count = mapping.whole(entry.count, row, "count", least=0)
+        given = cells.text(entry.id, row)
+        count = cells.whole(entry.count, row, "count", least=0)
         if given is None and isinstance(entry.id, TextColumn):
             raise InputError(f"column {entry.id.column!r}: the cell is blank, and so is no ID")
         wanted = 1 if count is None else count

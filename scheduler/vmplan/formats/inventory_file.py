@@ -13,7 +13,7 @@ from vmplan.cluster.host import Host
 from vmplan.cluster.vm import VM
 from vmplan.errors import InputError, at
 from vmplan.formats.document import read_document, read_text
-from vmplan.formats.entries import MAX_HOSTS, MAX_VMS, Entry, HostEntry, Roll, VMEntry
+from vmplan.formats.entries import MAX_HOSTS, MAX_VMS, Entry, EntryExpander, HostEntry, VMEntry
 from vmplan.formats.structure import structure
 from vmplan.formats.table import Row, find_header, records
 
@@ -28,25 +28,30 @@ class _File:
 
 
 def read_hosts(path: Path) -> list[Host]:
-    roll = Roll("host", MAX_HOSTS, path.parent)
-    return _read(path, "hosts", HostEntry, HostEntry.described, roll)
+    expander = EntryExpander("host", MAX_HOSTS, path.parent)
+    return _read(path, "hosts", HostEntry, HostEntry.described, expander)
 
 
 def read_vms(path: Path) -> list[VM]:
-    return _read(path, "vms", VMEntry, VMEntry.described, Roll("VM", MAX_VMS, path.parent))
+    return _read(path, "vms", VMEntry, VMEntry.described, EntryExpander("VM", MAX_VMS, path.parent))
 
 
 def _read(
-    path: Path, key: str, kind: type[E], described: Callable[[E, Row, str], T], roll: Roll
+    path: Path,
+    key: str,
+    kind: type[E],
+    described: Callable[[E, Row, str], T],
+    expander: EntryExpander,
 ) -> list[T]:
     def each(table: dict[str, Any], place: str) -> Iterator[T]:
         with at(place):
             entry = structure(table, kind)
             if entry.id is None:
                 raise InputError("the key 'id' is missing")
-        for where, row in roll.rows(entry, place):
+        for where, row in expander.rows(entry, place):
             with at(where):
-                yield from (described(entry, row, name) for name in roll.ids(entry, row, where))
+                for name in expander.ids(entry, row, where):
+                    yield described(entry, row, name)
 
     if path.suffix.lower() in (".csv", ".tsv"):
         table = _from_header(path, kind)

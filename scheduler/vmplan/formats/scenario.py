@@ -72,7 +72,7 @@ class Verb(StrEnum):
 
 
 @attrs.frozen(kw_only=True)
-class Event:
+class ScenarioEvent:
     at: float
     do: Verb
     hosts: tuple[str, ...]
@@ -102,7 +102,7 @@ class Scenario:
     failure_rates: Mapping[str, float]
     """Of the hosts that may fail a VM's arrival."""
     guests: tuple[Guest, ...]
-    events: tuple[Event, ...]
+    events: tuple[ScenarioEvent, ...]
     """In the order in which they happen."""
     queues: tuple[Queue, ...]
     quotas: tuple[Quota, ...]

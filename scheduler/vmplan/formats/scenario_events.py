@@ -8,9 +8,9 @@ import attrs
 from vmplan.cluster.host import Host
 from vmplan.cluster.rules.globs import glob
 from vmplan.errors import InputError, at
+from vmplan.formats.cells import Words
 from vmplan.formats.entries import check_known
-from vmplan.formats.mapping import Words
-from vmplan.formats.scenario import HORIZON, Event, Verb, within
+from vmplan.formats.scenario import HORIZON, ScenarioEvent, Verb, within
 
 MAX_EVENTS = 1_000
 
@@ -52,7 +52,7 @@ class EventEntry:
 
 def events_of(
     entries: Sequence[EventEntry], hosts: Mapping[str, Host], vms: Collection[str]
-) -> Iterator[Event]:
+) -> Iterator[ScenarioEvent]:
     """In the order of time, and then of the file."""
     if len(entries) > MAX_EVENTS:
         raise InputError(f"events: that is more than the limit of {MAX_EVENTS:,}")
@@ -64,7 +64,7 @@ def events_of(
             if changes := {key: new for key in _MERGED if (new := getattr(entry, key))}:
                 changed = [_changed(current[host], changes) for host in named]
                 current.update((host.id, host) for host in changed)
-            yield Event(
+            yield ScenarioEvent(
                 at=entry.at,
                 do=entry.do,
                 hosts=named,

@@ -12,18 +12,18 @@ from vmplan.cluster.inventory import Inventory
 from vmplan.cluster.tuning import Tuning, Window
 from vmplan.cluster.vm import VM
 from vmplan.errors import InputError, at
-from vmplan.formats import mapping
+from vmplan.formats import cells
+from vmplan.formats.cells import Number, NumberColumn, Seconds, Text
 from vmplan.formats.document import read_document
 from vmplan.formats.entries import (
     MAX_HOSTS,
     MAX_VMS,
     ApplicationEntry,
+    EntryExpander,
     HostEntry,
-    Roll,
     VMEntry,
     check_known,
 )
-from vmplan.formats.mapping import Number, NumberColumn, Seconds, Text
 from vmplan.formats.scenario import (
     DAY,
     HORIZON,
@@ -150,23 +150,23 @@ def _baseline(file: _ScenarioFile) -> BaselineSettings:
 
 def _hosts(entries: list[_HostEntry], folder: Path) -> Iterator[tuple[Host, float]]:
     """Each with its failure rate."""
-    roll = Roll("host", MAX_HOSTS, folder)
+    expander = EntryExpander("host", MAX_HOSTS, folder)
     for index, entry in enumerate(entries):
-        for place, row in roll.rows(entry, f"hosts[{index}]"):
+        for place, row in expander.rows(entry, f"hosts[{index}]"):
             with at(place):
                 rate = _share(entry, row, "failure_rate", 0)
-                for host in roll.ids(entry, row, place):
+                for host in expander.ids(entry, row, place):
                     yield entry.described(row, host), rate
 
 
 def _applications(
     entries: list[ApplicationEntry], folder: Path, tenants: Tenants
 ) -> Iterator[Application]:
-    roll = Roll("application", MAX_APPLICATIONS, folder)
+    expander = EntryExpander("application", MAX_APPLICATIONS, folder)
     for index, entry in enumerate(entries):
-        for place, row in roll.rows(entry, f"applications[{index}]"):
+        for place, row in expander.rows(entry, f"applications[{index}]"):
             with at(place):
-                for name in roll.ids(entry, row, place):
+                for name in expander.ids(entry, row, place):
                     tenants.check(application := entry.described(row, name))
                     tenants.add(application, 0)
                     yield application
@@ -179,36 +179,40 @@ def _guests(
     clusters: Collection[str],
     tenants: Tenants,
 ) -> list[Guest]:
-    roll = Roll("VM", MAX_VMS, folder)
+    expander = EntryExpander("VM", MAX_VMS, folder)
     guests = [
         guest
         for index, entry in enumerate(entries)
-        for guest in _of_entry(entry, f"vms[{index}]", roll, hosts, clusters)
+        for guest in _of_entry(entry, f"vms[{index}]", expander, hosts, clusters)
     ]
     for guest in guests:
-        with at(roll.places[guest.vm.id]):
+        with at(expander.places[guest.vm.id]):
             check_known("application", guest.vm.application, tenants.applications)
             tenants.check_vms([guest.vm])
             for leader in guest.vm.beside:
                 with at("beside"):
-                    check_known("VM", leader, roll.places)
+                    check_known("VM", leader, expander.places)
     with at("vms"):
         Inventory().matcher.check([guest.vm for guest in guests])
     return guests
 
 
 def _of_entry(
-    entry: _VMEntry, name: str, roll: Roll, hosts: Collection[str], clusters: Collection[str]
+    entry: _VMEntry,
+    name: str,
+    expander: EntryExpander,
+    hosts: Collection[str],
+    clusters: Collection[str],
 ) -> Iterator[Guest]:
     with at(name):
         gap = 0 if entry.rate is None else 1 / within(entry.rate, "rate", 1e-6, 10**6)
         if entry.download is None and entry.download_share is not None:
             raise InputError("download_share needs download, the seconds it takes")
-    rows = roll.rows(entry, name)
+    rows = expander.rows(entry, name)
     arrived = 0
     for (place, row), start in zip(rows, _starts(entry, rows), strict=True):
         with at(place):
-            if not (ids := roll.ids(entry, row, place)):
+            if not (ids := expander.ids(entry, row, place)):
                 continue
             guest = _guest(entry, row, first := entry.described(row, ids[0]), start)
             for host in guest.host, first.pin, *(first.hosts or ()):
@@ -228,13 +232,13 @@ def _of_entry(
 
 def _guest(entry: _VMEntry, row: Row, vm: VM, start: Span) -> Guest:
     def span(key: str, most: float = DAY) -> Span | None:
-        found = mapping.seconds(getattr(entry, key), row)
+        found = cells.seconds(getattr(entry, key), row)
         return found and Span(within(found.low, key, 0, most), within(found.high, key, 0, most))
 
     copying = min(_HANDOVER + vm.resources.get("memory", 0) / _MIB_A_SECOND, DAY)
     return Guest(
         vm=vm,
-        host=mapping.text(entry.host, row),
+        host=cells.text(entry.host, row),
         at=Span(values.number(start.low, "at"), values.number(start.high, "at")),
         boot=span("boot") or _BOOT,
         download=span("download") or _NO_TIME,
@@ -247,7 +251,7 @@ def _guest(entry: _VMEntry, row: Row, vm: VM, start: Span) -> Guest:
 
 
 def _share(entry: _HostEntry | _VMEntry, row: Row, key: str, default: float) -> float:
-    found = mapping.number(getattr(entry, key), row)
+    found = cells.number(getattr(entry, key), row)
     return default if found is None else within(found, key, 0, 1)
 
 
@@ -258,9 +262,9 @@ def _starts(entry: _VMEntry, rows: list[tuple[str, Row]]) -> list[Span]:
     requested = []
     for place, row in rows:
         with at(place):
-            if mapping.text(entry.host, row) is None:
+            if cells.text(entry.host, row) is None:
                 requested.append((place, row))
     times = dict(
-        zip((row.line for _, row in requested), mapping.times(entry.at, requested), strict=True)
+        zip((row.line for _, row in requested), cells.times(entry.at, requested), strict=True)
     )
     return [Span(time := times.get(row.line) or 0, time) for _, row in rows]

@@ -50,7 +50,7 @@ class MetricsTable:
 
 
 @attrs.frozen(kw_only=True)
-class TenantScheduler:
+class TenancySettings:
     """Queues and quotas. Where one of the two is None, the stored ones stay."""
 
     queues: list[Queue] | None = None
@@ -62,7 +62,7 @@ class TenantScheduler:
 
 
 @attrs.frozen(kw_only=True)
-class ServiceSettings(TenantScheduler):
+class ServiceSettings(TenancySettings):
     """Each field after `metrics`, and each of `Sharing`, is that argument of `Controller.open`."""
 
     database: str = attrs.field(repr=False)

@@ -6,7 +6,7 @@ import attrs
 
 from vmplan.errors import InputError, at
 from vmplan.formats.document import read_document
-from vmplan.formats.settings_file import TenantScheduler, read_settings
+from vmplan.formats.settings_file import TenancySettings, read_settings
 from vmplan.formats.structure import structure
 from vmplan.tenants.application import Application
 
@@ -16,17 +16,17 @@ class _Applications:
     applications: list[Application]
 
 
-def read_sharing(path: Path) -> TenantScheduler:
+def read_tenancy(path: Path) -> TenancySettings:
     """From a file of their own, or from the service's settings."""
     data = read_document(path)
     if "database" in (key.strip().lower() for key in data):
-        sharing: TenantScheduler = read_settings(path)
+        tenancy: TenancySettings = read_settings(path)
     else:
         with at(path):
-            sharing = structure(data, TenantScheduler)
-    if sharing.queues is None and sharing.quotas is None:
+            tenancy = structure(data, TenancySettings)
+    if tenancy.queues is None and tenancy.quotas is None:
         raise InputError(f"{path}: it has neither queues nor quotas")
-    return sharing
+    return tenancy
 
 
 def read_applications(path: Path) -> list[Application]:

@@ -27,7 +27,7 @@ from vmplan.state.queries.status import alerts_of
 from vmplan.state.state import State
 from vmplan.stores.lease import Lease
 from vmplan.tenants.accounts import Key
-from vmplan.tenants.queues import ROOT, lineage
+from vmplan.tenants.queues import ROOT, ancestry
 
 T = TypeVar("T")
 _Sample = tuple[str, Mapping[str, str], float]
@@ -232,7 +232,7 @@ def _queues(state: State) -> Iterator[_Sample]:
     if not (tenants.tree.given or tenants.applications):
         return
     # A queue counts its children, so leaving out the deepest loses no usage.
-    names = heapq.nsmallest(MOST_NAMES, tenants.tree.queues, key=lambda n: (len(lineage(n)), n))
+    names = heapq.nsmallest(MOST_NAMES, tenants.tree.queues, key=lambda n: (len(ancestry(n)), n))
     usages = {name: tenancy.usage_of(state, Key("queue", name)) for name in names}
     known = {*usages[ROOT].assumed, *usages[ROOT].pending}
     known.update(*({*usage.guarantee, *usage.maximum} for usage in usages.values()))

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from vmplan import values
 from vmplan.errors import InputError, at
-from vmplan.state.persistence import lineage, times
+from vmplan.state.persistence import staleness, times
 from vmplan.state.persistence.tables import SETTINGS, Changes, Rows
 from vmplan.stores.clock import STAMP, SteadyClock, stored_time
 from vmplan.stores.lease import Leased
@@ -22,11 +22,11 @@ async def first_rows(store: Store, clock: Callable[[], float]) -> Rows:
     """The rows to start from. What had to change in them is committed."""
     stored, changes = await store.load(), Changes()
     with at(store.name):
-        if why := lineage.refusal(stored):
+        if why := staleness.refusal(stored):
             raise InputError(why)
-        if stale := lineage.staleness(stored):
-            changes.delete[SETTINGS] = [lineage.MARK]
-            changes.put[SETTINGS] = lineage.first_start(stored, stale.skip(time.time()))
+        if stale := staleness.mark_of(stored):
+            changes.delete[SETTINGS] = [staleness.MARK]
+            changes.put[SETTINGS] = staleness.first_start(stored, stale.skip(time.time()))
         if isinstance(clock, SteadyClock):
             _follow_clock(store, stored, clock, changes)
         elif any(name == STAMP for name, _ in stored[SETTINGS]):

@@ -16,7 +16,7 @@ from vmplan.cluster.host_status import HostStatus
 from vmplan.cluster.record import VMState
 from vmplan.cluster.vm import VM, bound_to_hosts
 from vmplan.errors import InputError
-from vmplan.formats.scenario import Event, Scenario, Verb
+from vmplan.formats.scenario import Scenario, ScenarioEvent, Verb
 from vmplan.plan.action import Action, Operation
 from vmplan.plan.submission import Plan
 from vmplan.runtime.controller import Controller
@@ -147,13 +147,13 @@ class Operators:
                 ]
         return self._logbook
 
-    async def _noting_refusal(self, event: Event, call: Awaitable[None]) -> None:
+    async def _noting_refusal(self, event: ScenarioEvent, call: Awaitable[None]) -> None:
         try:
             await call
         except InputError as error:
             self._logbook.refused.append(Refusal(at=event.at, do=event.do, reason=str(error)))
 
-    async def _on_host(self, event: Event, host: str) -> None:
+    async def _on_host(self, event: ScenarioEvent, host: str) -> None:
         controller, fleet, closed = self._controller, self._fleet, self._fleet.referee.closed
         if host in self._gone:
             raise InputError(f"{host} was decommissioned")
@@ -184,7 +184,7 @@ class Operators:
                 closed.add(host)
                 self._gone.add(host)
 
-    async def _on_vm(self, event: Event, vm: str) -> None:
+    async def _on_vm(self, event: ScenarioEvent, vm: str) -> None:
         if event.failure_rate is not None:
             self._fleet.vm_failure_rates[vm] = event.failure_rate
         elif event.do is Verb.RETRY:

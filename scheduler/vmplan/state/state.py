@@ -27,7 +27,7 @@ from vmplan.plan.submission import Plan, Receipt, Refusal
 from vmplan.planners.rebalance.settings import Rebalancing
 from vmplan.state.persistence.shards import check_clusters
 from vmplan.state.persistence.tables import Row
-from vmplan.state.sync.recency import Recency
+from vmplan.state.sync.watermarks import Watermarks
 from vmplan.state.triggers import Triggers
 from vmplan.tenants.admission import over_limit
 from vmplan.tenants.books import Tenants
@@ -81,7 +81,7 @@ class State:
         """Actions with lower IDs come from a backup, so each is probed before it is sent."""
         self.alerts: dict[str, str] = {}
         """What back ends have to tell the operator, by their names."""
-        self.recency = Recency()
+        self.watermarks = Watermarks()
         self.elsewhere: Sequence[Row] = ()
         """The clusters that other shards own."""
         self.answered: list[Row] = []

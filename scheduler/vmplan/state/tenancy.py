@@ -10,7 +10,7 @@ from vmplan.errors import InputError
 from vmplan.state.state import State
 from vmplan.tenants.accounts import Account, Key
 from vmplan.tenants.application import FINISHED, Application, ApplicationState
-from vmplan.tenants.queues import EVERYONE, ROOT, Queue, Quota, Tree, lineage
+from vmplan.tenants.queues import EVERYONE, ROOT, Queue, Quota, Tree, ancestry
 from vmplan.tenants.record import ApplicationRecord
 
 
@@ -90,7 +90,7 @@ def usage_of(state: State, key: Key) -> Usage:
 
 def queues(state: State) -> list[Usage]:
     """The tree, each queue before its children."""
-    names = sorted(state.tenants.tree.queues, key=lambda name: lineage(name)[::-1])
+    names = sorted(state.tenants.tree.queues, key=lambda name: ancestry(name)[::-1])
     return [usage_of(state, Key("queue", name)) for name in names]
 
 
@@ -140,7 +140,7 @@ def _usage(state: State, account: Account) -> Usage:
     return Usage(
         kind=key.kind,
         name=key.name,
-        queue=key.queue if queue is None else (*lineage(key.name), "")[1],
+        queue=key.queue if queue is None else (*ancestry(key.name), "")[1],
         pending=_amounts(account.pending),
         allocating=_amounts(account.assumed - account.allocated),
         allocated=_amounts(account.allocated),

@@ -18,7 +18,7 @@ from vmplan.state.persistence.tables import ACTIONS, HOSTS, Changes, HistoryQuer
 from vmplan.stores import postgres_schema as sql
 from vmplan.stores import queries, schema
 from vmplan.stores.lease import Lease
-from vmplan.stores.postgres_link import TIMEOUT, Address, Link, Refusal
+from vmplan.stores.postgres_connection import TIMEOUT, Address, PostgresConnection, ServerError
 from vmplan.stores.store import Outdated, check_not_newer, this_process
 
 log = logging.getLogger("vmplan")
@@ -34,7 +34,7 @@ _CHARACTERS_A_SECOND = 500_000
 _LOCKED = "55P03"
 _FORMAT_WITH_LEASE = 2
 """From this format on, the owner's row holds the length of its lease."""
-_CLAIMING = HOSTS, ACTIONS
+_CLUSTER_TABLES = HOSTS, ACTIONS
 
 
 class PostgresStore:
@@ -47,7 +47,8 @@ class PostgresStore:
         idle = max(lease, _LEAST_IDLE)
         # Three lines, so that neither a long commit nor a reader holds up a renewal.
         self._writing, self._renewing, self._reading = (
-            Link(address, self.name, sql.schema_of(self._shard), idle) for _ in range(3)
+            PostgresConnection(address, self.name, sql.schema_of(self._shard), idle)
+            for _ in range(3)
         )
         self._readers = anyio.Lock()
         self._renewer: asyncio.Task[None] | None = None
@@ -60,17 +61,17 @@ class PostgresStore:
     async def acquire(self, now: float) -> Owner:
         if self._renewer is not None:
             raise DatabaseInUse(f"{self.name}: in use by this process")
-        link, process = self._writing, this_process()
+        db, process = self._writing, this_process()
         try:
-            if not await link.select(sql.HAS_REGISTRY):
-                await link.select(sql.REGISTRY)
+            if not await db.select(sql.HAS_REGISTRY):
+                await db.select(sql.REGISTRY)
             await self._check_lease_ended()
-            async with link.transaction():
+            async with db.transaction():
                 await self._migrate(await self._lock_ended_lease())
                 asked_at = await self._take(process, now)
         except BaseException as error:
-            link.close()
-            if isinstance(error, Refusal) and error.code == _LOCKED:
+            db.close()
+            if isinstance(error, ServerError) and error.code == _LOCKED:
                 raise DatabaseInUse(f"{self.name}: in use; another process holds a lock") from None
             raise
         self.lease.lost = False
@@ -102,13 +103,13 @@ class PostgresStore:
 
     async def load(self) -> Rows:
         self._check_owned()
-        link = self._writing
+        db = self._writing
         move_on = "UPDATE owner SET serial = serial + 1 WHERE epoch = ? RETURNING serial"
-        if not (moved := await link.select(move_on, self._epoch)):
+        if not (moved := await db.select(move_on, self._epoch)):
             raise self._deposed()
-        async with link.snapshot():
-            rows = await queries.Reader(link.select).rows()
-            clusters = await link.select("SELECT cluster, shard FROM vmplan.clusters ORDER BY 1")
+        async with db.snapshot():
+            rows = await queries.Reader(db.select).rows()
+            clusters = await db.select("SELECT cluster, shard FROM vmplan.clusters ORDER BY 1")
         self._serial = moved[0][0]
         self._clusters = {cluster for cluster, shard in clusters if shard == self._shard}
         elsewhere = [row for row in clusters if row[1] != self._shard]
@@ -118,7 +119,7 @@ class PostgresStore:
     async def commit(self, changes: Changes, now: float) -> None:
         self._check_owned()
         claim: set[str] = set()
-        for table in _CLAIMING:
+        for table in _CLUSTER_TABLES:
             cell = table.columns.index("cluster")
             claim.update(row[cell] for row in changes.put.get(table, ()))
         claim -= self._clusters
@@ -130,7 +131,7 @@ class PostgresStore:
                 *(self._shard, self._epoch, self._serial, now, payload),
                 timeout=TIMEOUT + len(payload) // _CHARACTERS_A_SECOND,
             )
-        except Refusal as refusal:
+        except ServerError as refusal:
             if refusal.code == sql.DEPOSED:
                 raise self._deposed() from None
             if refusal.code == sql.CLUSTER_TAKEN and claim.isdisjoint(self._elsewhere):
@@ -163,8 +164,8 @@ class PostgresStore:
 
     async def _check_lease_ended(self) -> None:
         """Raise `DatabaseInUse` while a lease runs, even if the server's clock has been stepped."""
-        link, asked_at = self._writing, self.lease.clock()
-        found = await link.select(
+        db, asked_at = self._writing, self.lease.clock()
+        found = await db.select(
             f"SELECT format, epoch, process, leased_until - {sql.CLOCK} FROM vmplan.shards"
             " WHERE name = ? AND leased_until > 0",
             self._shard,
@@ -173,11 +174,11 @@ class PostgresStore:
             return
         ((found_format, epoch, process, left),) = found
         if check_not_newer(self.name, found_format) >= _FORMAT_WITH_LEASE:
-            ((length,),) = await link.select("SELECT coalesce(max(lease), 0) FROM owner")
+            ((length,),) = await db.select("SELECT coalesce(max(lease), 0) FROM owner")
             if 0 < length < left:
                 # It was stepped back. No owner counts on more than a lease's length from now.
                 left = length
-                await link.select(
+                await db.select(
                     f"UPDATE vmplan.shards SET leased_until = least(leased_until, {sql.CLOCK} + ?)"
                     " WHERE name = ? AND epoch = ?",
                     *(length, self._shard, epoch),
@@ -205,7 +206,7 @@ class PostgresStore:
         return check_not_newer(self.name, ended[0][0])
 
     async def _migrate(self, found: int) -> None:
-        link = self._writing
+        db = self._writing
         steps = [sql.translated(migration) for migration in schema.MIGRATIONS[found:]]
         if not found:
             steps.insert(0, f'CREATE SCHEMA "{sql.schema_of(self._shard)}"')
@@ -213,29 +214,29 @@ class PostgresStore:
         if found < _FORMAT_WITH_LEASE:
             steps.append("ALTER TABLE owner ADD lease float8 NOT NULL DEFAULT 0")
         if steps:
-            await link.select(";".join(steps), timeout=_MIGRATION_TIMEOUT)
+            await db.select(";".join(steps), timeout=_MIGRATION_TIMEOUT)
         try:
-            await link.select(sql.commit_function(await link.select(sql.COLUMN_TYPES)))
+            await db.select(sql.commit_function(await db.select(sql.COLUMN_TYPES)))
         except KeyError as lost:
             column = ".".join(lost.args[0])
             raise InputError(f"{self.name}: it is damaged: {column} is lost") from None
 
     async def _take(self, process: str, now: float) -> float:
         """Begin a new epoch and its lease. Returns when that was asked for."""
-        link = self._writing
-        await queries.read_owner(link.select, self.name)
-        step = 1 + await queries.epochs_to_skip(link.select, self.name)
+        db = self._writing
+        await queries.read_owner(db.select, self.name)
+        step = 1 + await queries.epochs_to_skip(db.select, self.name)
         # This waits for a commit that the last owner has under way, and fences any later one.
-        ((self._epoch, self._serial, server_time),) = await link.select(
+        ((self._epoch, self._serial, server_time),) = await db.select(
             "UPDATE owner SET epoch = greatest(epoch, ?) + ?, process = ?, seen_at = ?, lease = ?"
             f" RETURNING epoch, serial, {sql.CLOCK}",
             *(self._after, step, process, now, self.lease.seconds),
         )
         self.lease.note_server_time(server_time)
         self._clusters = set()
-        used = " UNION ".join(f"SELECT cluster FROM {table.name}" for table in _CLAIMING)
+        used = " UNION ".join(f"SELECT cluster FROM {table.name}" for table in _CLUSTER_TABLES)
         asked_at = self.lease.clock()
-        await link.select(
+        await db.select(
             f"DELETE FROM vmplan.clusters WHERE shard = ? AND cluster NOT IN ({used});"
             " UPDATE vmplan.shards SET format = ?, epoch = ?, process = ?,"
             f" leased_until = {sql.CLOCK} + ? WHERE name = ?",

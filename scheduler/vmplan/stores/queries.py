@@ -7,7 +7,7 @@ import attrs
 
 from vmplan.errors import InputError, at
 from vmplan.plan.ledger import RECENT
-from vmplan.state.persistence import lineage
+from vmplan.state.persistence import staleness
 from vmplan.state.persistence.tables import (
     COMMANDS,
     HISTORY,
@@ -85,7 +85,7 @@ async def epochs_to_skip(select: Select, database: str) -> int:
     """Zero, unless this is the first start after a restore."""
     settings = await Reader(select).table(SETTINGS)
     with at(database):
-        stale = lineage.staleness({SETTINGS: settings})
+        stale = staleness.mark_of({SETTINGS: settings})
     return stale.skip(time.time()) if stale and not stale.refusal else 0
 
 

@@ -18,7 +18,7 @@ import anyio
 from vmplan.errors import DatabaseInUse, InputError, StoreError
 from vmplan.state.persistence.tables import Changes, HistoryQuery, Owner, Row, Rows, Table
 from vmplan.stores import queries, schema
-from vmplan.stores.sqlite_file import SqliteFile, is_busy, on_its_thread, select, transaction
+from vmplan.stores.sqlite_file import SqliteFile, is_busy, on_connection_thread, select, transaction
 from vmplan.stores.store import this_process
 
 _LOCK_TIMEOUT = 0.25
@@ -38,12 +38,12 @@ class SqliteStore:
         self._after = after
         self._file = SqliteFile(path)
         self.name = self._file.name
-        self.converts = True
+        self.upgrades = True
         """Whether `acquire` brings the file to today's format and to WAL mode."""
         self._held = contextlib.AsyncExitStack()
         self._reader = queries.Reader(self._select)
         self._owned = False
-        self._turn = anyio.Lock(fast_acquire=True)
+        self._connection_lock = anyio.Lock(fast_acquire=True)
         """Keeps a reader of the history out of the writer's open transaction."""
         self._readers = anyio.Lock()
         """Lets one reader at most stand before the writer."""
@@ -71,7 +71,7 @@ class SqliteStore:
                 await db.executescript(
                     f"PRAGMA synchronous = FULL; PRAGMA journal_size_limit = {_WAL_BYTES}"
                 )
-                if self.converts:
+                if self.upgrades:
                     await db.executescript("PRAGMA journal_mode = WAL")
                     await self._migrate()
                 async with transaction(db, "BEGIN IMMEDIATE"):
@@ -85,29 +85,29 @@ class SqliteStore:
 
     async def release(self) -> None:
         self._owned = False
-        async with self._turn:
+        async with self._connection_lock:
             await self._held.aclose()
 
     async def load(self) -> Rows:
         with self._file.errors():
-            async with self._turn, transaction(self._db):
+            async with self._connection_lock, transaction(self._db):
                 return await self._reader.rows()
 
     async def commit(self, changes: Changes, now: float) -> None:
         if not self._owned:
             raise StoreError(f"{self.name} is not open")
         with self._file.errors(StoreError):
-            async with self._turn:
-                await on_its_thread(self._db, functools.partial(self._write, changes, now))
+            async with self._connection_lock:
+                await on_connection_thread(self._db, functools.partial(self._write, changes, now))
 
     async def commands(self) -> list[Row]:
         with self._file.errors(StoreError):
-            async with self._turn:
+            async with self._connection_lock:
                 return await self._reader.commands()
 
     async def history(self, query: HistoryQuery) -> list[Row]:
         with self._file.errors():
-            async with self._readers, self._turn:
+            async with self._readers, self._connection_lock:
                 return await self._reader.history(query)
 
     def _write(self, changes: Changes, now: float, db: sqlite3.Connection) -> None:
@@ -123,12 +123,12 @@ class SqliteStore:
             if not db.execute(fence, (now, self._epoch)).rowcount:
                 raise DatabaseInUse(f"{self.name}: another process has taken it over")
             for table, keys in changes.delete.items():
-                for some in _pieces(keys):
-                    db.execute(_delete(table, len(some)), some)
+                for chunk in _chunks(keys):
+                    db.execute(_delete(table, len(chunk)), chunk)
             for table, rows in changes.put.items():
-                for some in _pieces(rows):
-                    cells = [_NULL if cell is None else cell for row in some for cell in row]
-                    db.execute(_upsert(table, len(some)), cells)
+                for chunk in _chunks(rows):
+                    cells = [_NULL if cell is None else cell for row in chunk for cell in row]
+                    db.execute(_upsert(table, len(chunk)), cells)
             for table, last in changes.trim.items():
                 db.execute(queries.delete(table, "<= ?"), (last,))
             db.execute("COMMIT")
@@ -160,7 +160,7 @@ class SqliteStore:
             await self._db.executescript(schema.upgrade(found, len(schema.MIGRATIONS)))
 
 
-def _pieces(rows: list[Any]) -> Iterator[list[Any]]:
+def _chunks(rows: list[Any]) -> Iterator[list[Any]]:
     return (rows[start : start + _ROWS] for start in range(0, len(rows), _ROWS))
 
 

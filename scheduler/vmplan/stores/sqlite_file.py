@@ -38,7 +38,7 @@ class _Connection(sqlite3.Connection):
         return self.cursor()
 
 
-async def on_its_thread(
+async def on_connection_thread(
     db: aiosqlite.Connection, work: Callable[[sqlite3.Connection], None]
 ) -> None:
     """Do several statements in one trip to a connection's thread, which costs more than each."""
@@ -68,10 +68,10 @@ class SqliteFile:
                 raise unsound(f"{self.name}: it is damaged: {error}") from None
             cause = getattr(error, "strerror", None) or error
             if code in (sqlite3.SQLITE_CANTOPEN, sqlite3.SQLITE_READONLY):
-                cause = self._forbidden() or cause
+                cause = self._permission_problem() or cause
             raise StoreError(f"{self.name}: {cause}") from error
 
-    def _forbidden(self) -> str | None:
+    def _permission_problem(self) -> str | None:
         files = [f"{self.path}{ending}" for ending in ("", "-lock", "-wal", "-shm")]
         for mode, verb in (os.R_OK, "read"), (os.W_OK, "write"):
             for path in [*files, str(self.path.parent)]:

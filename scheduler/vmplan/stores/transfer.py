@@ -1,6 +1,6 @@
 """All of one database, as of one moment, written into another; and the marks that this leaves.
 
-Of two databases with the same past, only one may go on sending: see `state/lineage.py`.
+Of two databases with the same past, only one may go on sending: see `staleness`.
 """
 
 import contextlib
@@ -13,7 +13,7 @@ from pathlib import Path
 import attrs
 
 from vmplan.errors import DatabaseInUse, InputError, StoreError, VmplanError, at
-from vmplan.state.persistence import lineage
+from vmplan.state.persistence import staleness
 from vmplan.state.persistence.mirror import Mirror
 from vmplan.state.persistence.tables import HISTORY, LIVE_TABLES, SETTINGS, Changes, Owner, Table
 from vmplan.stores import queries, schema
@@ -35,7 +35,7 @@ async def back_up(source: DatabaseClient, file: Path, now: float) -> StoredState
     try:
         with tempfile.TemporaryDirectory(prefix=".vmplan-backup-", dir=file.parent) as folder:
             draft = Path(folder, file.name)
-            _write_file(snapshot, lineage.restored(snapshot.rows, snapshot.commands, now), draft)
+            _write_file(snapshot, staleness.restored(snapshot.rows, snapshot.commands, now), draft)
             _publish(draft, file)
     except (OSError, sqlite3.Error) as error:
         raise StoreError(f"{file}: {getattr(error, 'strerror', error)}") from None
@@ -56,12 +56,12 @@ async def copy(
     async with _owning(store, snapshot):
         if await _used(store):
             raise InputError(f"{store.name}: it is not empty; a copy never replaces or merges")
-        if lineage.starts_paused(snapshot.rows):
+        if staleness.starts_paused(snapshot.rows):
             await _fill(store, snapshot)
             return snapshot
         # A path must still say where the copy is when it is read in another folder.
         where = store.name if is_postgres(target) else os.path.abspath(target)
-        return await _move(source, snapshot, store, lineage.Stale(now, where))
+        return await _move(source, snapshot, store, staleness.StaleMark(now, where))
 
 
 async def restore(source: DatabaseClient) -> str | None:
@@ -70,17 +70,17 @@ async def restore(source: DatabaseClient) -> str | None:
     _check_stopped(source, snapshot)
     store = await source.store()
     if isinstance(store, SqliteStore):
-        store.converts = False  # A backup is the way back to the version that made it.
+        store.upgrades = False  # A backup is the way back to the version that made it.
     async with _owning(store, snapshot):
         seen_at, current = snapshot.owner.seen_at, await source.snapshot()
-        await store.commit(lineage.restored(current.rows, current.commands, seen_at), seen_at)
+        await store.commit(staleness.restored(current.rows, current.commands, seen_at), seen_at)
     with at(source.name):
-        mark = lineage.staleness(current.rows)
+        mark = staleness.mark_of(current.rows)
     return mark.copied_to if mark else None
 
 
 async def _move(
-    source: DatabaseClient, before: StoredState, target: Store, mark: lineage.Stale
+    source: DatabaseClient, before: StoredState, target: Store, mark: staleness.StaleMark
 ) -> StoredState:
     """Retire the source first: if we are killed in between, neither sends, and not both."""
     seen_at = before.owner.seen_at
@@ -97,7 +97,7 @@ async def _move(
         except VmplanError:
             # A commit that seems to have failed may have landed.
             if not await _used(target):
-                await store.commit(Changes(delete={SETTINGS: [lineage.MARK]}), seen_at)
+                await store.commit(Changes(delete={SETTINGS: [staleness.MARK]}), seen_at)
             raise
     return snapshot
 

@@ -9,7 +9,7 @@ from vmplan import values
 from vmplan.cluster.resources import Shape, plain
 from vmplan.errors import InputError
 from vmplan.tenants.application import Application
-from vmplan.tenants.queues import ROOT, Tree, lineage, queue_name, units
+from vmplan.tenants.queues import ROOT, Tree, ancestry, queue_name, units
 
 
 class Key(NamedTuple):
@@ -128,7 +128,7 @@ class Accounts:
     def join(self, application: Application, group: str | None) -> tuple[Account, ...]:
         """The accounts of an application: its own, and then those of each level, leaf first."""
         keys = [Key("application", application.id)]
-        for queue in lineage(application.queue):
+        for queue in ancestry(application.queue):
             keys.append(Key("queue", queue))
             for kind, name in ("user", application.user), ("group", group):
                 keys += [Key(kind, name, queue)] if name is not None else []

@@ -13,7 +13,7 @@ from vmplan.cluster.vm import VM
 from vmplan.errors import InputError, at
 from vmplan.tenants.accounts import Accounts, Charge, objection, post, repost
 from vmplan.tenants.application import FINISHED, Application, ApplicationState
-from vmplan.tenants.queues import Tree, lineage, units
+from vmplan.tenants.queues import Tree, ancestry, units
 from vmplan.tenants.record import ApplicationRecord, Placeholder
 from vmplan.values import some
 
@@ -252,7 +252,7 @@ class Tenants:
             raise InputError(f"a gang needs a fifo queue, and queue {leaf.name} is {leaf.order}")
         groups = app.task_groups.values()
         size = total(app.size(group.name) for group in groups for _ in range(group.count))
-        for queue in map(self.tree.queue, lineage(leaf.name)):
+        for queue in map(self.tree.queue, ancestry(leaf.name)):
             for name, need in size:
                 if need > (most := units(queue.maximum).get(name, need)):
                     raise InputError(

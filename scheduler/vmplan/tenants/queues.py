@@ -32,7 +32,7 @@ def queue_name(value: object, what: str = "queue") -> str:
 
 
 @functools.lru_cache(maxsize=MAX_QUEUES)
-def lineage(name: str) -> tuple[str, ...]:
+def ancestry(name: str) -> tuple[str, ...]:
     """A queue and its ancestors, up to the root."""
     parts = [] if name == ROOT else name.split(".")
     return (*(".".join(parts[:depth]) for depth in range(len(parts), 0, -1)), ROOT)
@@ -115,11 +115,11 @@ class Tree:
         for queue in self.given:
             if self.queues.setdefault(queue.name, queue) is not queue:
                 raise InputError(f"queue {queue.name} is given twice")
-        for name in {a for leaf in [DEFAULT_QUEUE, *self.queues] for a in lineage(leaf)}:
+        for name in {a for leaf in [DEFAULT_QUEUE, *self.queues] for a in ancestry(leaf)}:
             self.queues.setdefault(name, Queue(name))
         self.children: dict[str, list[str]] = {name: [] for name in self.queues}
         for name in sorted(self.queues.keys() - {ROOT}):
-            self.children[lineage(name)[1]].append(name)
+            self.children[ancestry(name)[1]].append(name)
         self._check(ROOT, {}, None)
         self.preempts = any(queue.preempt for queue in self.given)
         self._quotas: dict[tuple[str, str, str], Quota] = {}
@@ -137,7 +137,7 @@ class Tree:
 
     def group_of(self, groups: Iterable[str], leaf: str) -> str | None:
         """The group an application is charged to: the first with a quota, from the leaf up."""
-        for queue in lineage(leaf):
+        for queue in ancestry(leaf):
             limited = self._groups.get(queue, ())
             if found := next((group for group in limited if group in groups), None):
                 return found
@@ -147,14 +147,14 @@ class Tree:
 
     def priority(self, leaf: str, priority: int, above: str = ROOT) -> int:
         """A request's priority as the root, or another queue above its own, sees it."""
-        path = lineage(leaf)
+        path = ancestry(leaf)
         for queue in map(self.queue, path[: path.index(above)]):
             priority = queue.priority + (0 if queue.priority_fence else priority)
         return max(-values.MAX_NUMBER, min(priority, values.MAX_NUMBER))
 
     def preemption(self, leaf: str) -> Queue | None:
         """The nearest queue, from the leaf up, that sets `preempt`."""
-        return next((q for q in map(self.queue, lineage(leaf)) if q.preempt is not None), None)
+        return next((q for q in map(self.queue, ancestry(leaf)) if q.preempt is not None), None)
 
     def _add_quota(self, quota: Quota) -> None:
         kind, name = quota.subject

@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from vmplan.cluster.record import VMRecord
 from vmplan.tenants.accounts import Account, Key
-from vmplan.tenants.queues import ROOT, Queue, lineage, units
+from vmplan.tenants.queues import ROOT, Queue, ancestry, units
 from vmplan.tenants.record import ApplicationRecord
 from vmplan.tenants.snapshot import TenantSnapshot
 
@@ -100,7 +100,7 @@ class Fairness:
         nodes: dict[str, _Queue] = {}
         for name, requests in asks.items():
             app, maximum = snapshot.tenants[name], capacity
-            for queue in reversed(lineage(app.application.queue)):
+            for queue in reversed(ancestry(app.application.queue)):
                 if queue not in nodes:
                     account = snapshot.accounts[Key("queue", queue)]
                     nodes[queue] = _Queue(snapshot.tree.queue(queue), account, maximum)
@@ -112,7 +112,7 @@ class Fairness:
             app = snapshot.tenants[name]
             nodes[app.application.queue].push(_Application(app, requests))
         for queue in sorted(nodes.keys() - {ROOT}, key=lambda name: -name.count(".")):
-            nodes[lineage(queue)[1]].push(nodes[queue])
+            nodes[ancestry(queue)[1]].push(nodes[queue])
         self._root = nodes.get(ROOT)
         self._path: list[_Queue] = []
         self._first: _Application | None = None

@@ -16,7 +16,7 @@ from vmplan.planners.proposal import Choice, Move
 from vmplan.planners.scorer import HostScorer, allowed
 from vmplan.planners.tenancy.victims import GRADES, Need, Place, Pool, Victims
 from vmplan.tenants.accounts import Account, Charge, Key, post
-from vmplan.tenants.queues import lineage
+from vmplan.tenants.queues import ancestry
 from vmplan.tenants.record import ApplicationRecord
 from vmplan.tenants.snapshot import TenantSnapshot
 
@@ -64,7 +64,7 @@ class Preemption:
         )
         if not legal.any() or (not full and (legal & snapshot.hosts.fits(record.shape)).any()):
             return None
-        need = Need(record, lineage(leaf), tuple(key.name for key in full))
+        need = Need(record, ancestry(leaf), tuple(key.name for key in full))
         if (pool := self._victims.pool(need)) is None:
             self._hopeless.add(kind)
             return None
@@ -163,7 +163,7 @@ class Preemption:
                 stopped.append(victim)
                 snapshot.busy.add(victim.vm.id)
         for victim in stopped:
-            path = lineage(snapshot.leaves[victim.vm.application or ""])
+            path = ancestry(snapshot.leaves[victim.vm.application or ""])
             post(self._accounts(path), Charge(leaving=victim.shape), +1)
             moves.append(Move(victim, None))
         self._count_departures(move.record for move in moves)

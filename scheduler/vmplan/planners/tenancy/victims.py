@@ -16,7 +16,7 @@ from vmplan.cluster.record import VMRecord
 from vmplan.cluster.resources import Shape
 from vmplan.cluster.rules.terms import BESIDE
 from vmplan.tenants.accounts import Key
-from vmplan.tenants.queues import ROOT, lineage, units
+from vmplan.tenants.queues import ROOT, ancestry, units
 from vmplan.tenants.snapshot import TenantSnapshot
 
 ORDINARY, LEADER, UNWILLING = GRADES = range(3)
@@ -133,7 +133,7 @@ class Victims:
 
     def gives(self, victim: VMRecord) -> dict[Place, int]:
         """What stopping a VM frees."""
-        path = lineage(self._snapshot.leaves[victim.vm.application or ""])
+        path = ancestry(self._snapshot.leaves[victim.vm.application or ""])
         gives = {Place(name, queue=queue): n for queue in path for name, n in victim.shape}
         return gives | {Place(name, host=victim.host): n for name, n in victim.shape}
 
@@ -147,7 +147,7 @@ class Victims:
         queues, names = self._snapshot.tree.queues, [name for name, _ in need.record.shape]
         fence = next((q for q in need.path if q in need.full or queues[q].preemption_fence), ROOT)
         for leaf in self._leaves:
-            if leaf == need.path[0] or fence not in (theirs := lineage(leaf)):
+            if leaf == need.path[0] or fence not in (theirs := ancestry(leaf)):
                 continue
             ours = [queue for queue in need.path if queue not in theirs]
             short = [

@@ -35,7 +35,7 @@ from vmplan.state.persistence.tables import (
     Table,
 )
 from vmplan.state.state import Settings, State
-from vmplan.state.sync.recency import Recency
+from vmplan.state.sync.watermarks import Watermarks
 
 KEPT_ANSWERS = 100
 
@@ -124,8 +124,11 @@ class Mirror:
             "decommissioned": state.inventory.decommissioned,
             "alerts": dict(state.alerts),
         }
-        if state.recency.newest is not None:
-            current |= {"inventory_at": state.recency.newest, "listed_at": state.recency.behind}
+        if state.watermarks.newest is not None:
+            current |= {
+                "inventory_at": state.watermarks.newest,
+                "listed_at": state.watermarks.behind,
+            }
         if state.inventory.astray or "astray" in self._written:
             current["astray"] = state.inventory.astray
         if current != self._written:
@@ -167,7 +170,7 @@ class Mirror:
         ledger = state.ledger
         self._load_inventory(stored)
         state.alerts = dict(written.get("alerts", {}))
-        state.recency = Recency(written.get("inventory_at"), written.get("listed_at", {}))
+        state.watermarks = Watermarks(written.get("inventory_at"), written.get("listed_at", {}))
         state.elsewhere = stored.get(ELSEWHERE, ())
         ledger.next_id = written.get("next_action", 1)
         ledger.plans.next_id = written.get("next_plan", 1)

@@ -13,7 +13,7 @@ An inventory may be late, partial or contradictory:
 from vmplan.cluster.host import Host
 from vmplan.state.maintenance import cancel_arrivals
 from vmplan.state.state import State
-from vmplan.state.sync.report import MISSING, InventoryReport, Synced, all_but_the_odd
+from vmplan.state.sync.report import MISSING, InventoryReport, Synced, accept_valid
 from vmplan.state.sync.vms import VMSync
 from vmplan.values import some
 
@@ -23,14 +23,14 @@ _RETIRED = "it was decommissioned"
 
 def sync(state: State, report: InventoryReport, now: float) -> Synced:
     result = Synced()
-    overtaken = report.dated and state.recency.overtakes(report.began_at, now)
+    overtaken = report.dated and state.watermarks.supersedes(report.began_at, now)
     if not overtaken:
         _sync_hosts(state, report, now, result)
     listed = {*report.running, *report.off, *(report.unmanaged or ())}
-    recency = state.recency.after(report.began_at, now, state.inventory.hosts, listed)
-    vms = VMSync(state, report, recency, now, result)
+    watermarks = state.watermarks.after(report.began_at, now, state.inventory.hosts, listed)
+    vms = VMSync(state, report, watermarks, now, result)
     vms.run()
-    state.recency = recency
+    state.watermarks = watermarks
     if not overtaken:
         if report.running:
             state.inventory.set_astray(vms.astray)
@@ -54,7 +54,7 @@ def _sync_hosts(state: State, report: InventoryReport, now: float, result: Synce
         elif (first := listed.setdefault(host.id, host)) is not host and first != host:
             aside[host.id] = "it is given twice, in two different ways"
     sound = [host for host in listed.values() if host.id not in aside]
-    aside |= all_but_the_odd(
+    aside |= accept_valid(
         sound, lambda hosts: state.add_hosts(hosts, report.began_at), lambda host: host.resources
     )
 

@@ -94,7 +94,7 @@ class Synced:
     """The VMs, or further copies of VMs, that were not taken in, each with why."""
 
 
-def all_but_the_odd(
+def accept_valid(
     items: Sequence[N],
     take: Callable[[Sequence[N]], None],
     traits: Callable[[N], Iterable[Hashable]],

@@ -12,8 +12,8 @@ from vmplan.cluster.resources import shape_of
 from vmplan.cluster.vm import VM
 from vmplan.state.describing import record_facts
 from vmplan.state.state import State
-from vmplan.state.sync.recency import Recency
-from vmplan.state.sync.report import MISSING, InventoryReport, Synced, all_but_the_odd
+from vmplan.state.sync.report import MISSING, InventoryReport, Synced, accept_valid
+from vmplan.state.sync.watermarks import Watermarks
 from vmplan.values import some
 
 
@@ -27,10 +27,15 @@ class VMSync:
     """The VMs of one inventory, once its hosts are taken in."""
 
     def __init__(
-        self, state: State, report: InventoryReport, recency: Recency, now: float, result: Synced
+        self,
+        state: State,
+        report: InventoryReport,
+        watermarks: Watermarks,
+        now: float,
+        result: Synced,
     ) -> None:
         """`recency` counts this inventory too, which the state's does not yet."""
-        self._recency = recency
+        self._watermarks = watermarks
         self._state, self._report, self._now, self._result = state, report, now, result
         self._inventory = state.inventory
         self._strays: defaultdict[str, dict[str, Stray]] = defaultdict(dict)
@@ -114,7 +119,7 @@ class VMSync:
         report, fenced_at = self._report, self._inventory.hosts[host].status.fenced_at
         if fenced_at is not None and report.began_at <= fenced_at:
             return True
-        return report.dated and self._state.recency.overtakes(report.began_at, self._now, host)
+        return report.dated and self._state.watermarks.supersedes(report.began_at, self._now, host)
 
     def _lists_all(self, listed: str, host: str) -> bool:
         """Whether a VM that it does not show on a host is certainly not there."""
@@ -203,7 +208,7 @@ class VMSync:
                 self._result.added.append(vm.id)
 
         vms = [seen[0].vm for seen in new.values()]
-        refused = all_but_the_odd(
+        refused = accept_valid(
             vms, enter, lambda vm: [(g.name, group_settings(g)) for g in vm.groups]
         )
         for vm_id, why in refused.items():
@@ -273,7 +278,7 @@ class VMSync:
         inventory = self._inventory
         parked = inventory.vms.values() if inventory.counts[VMState.PARKED] else ()
         for record in [record for record in parked if record.missing_at is not None]:
-            if record.vm.id not in self._named and not self._hideouts(record):
+            if record.vm.id not in self._named and not self._possible_hosts(record):
                 self._forget(record, f"it is {MISSING}")
         for host in self._report.running:
             if host not in inventory.hosts or host in inventory.fenced:
@@ -295,14 +300,14 @@ class VMSync:
         elif irreplaceable and host not in self._report.off:
             why = "it does not run, and the inventory does not say which VMs are off"
             self._change(changed._replace(state=VMState.OFF, detail=why))
-        elif hideouts := self._hideouts(missing):
-            why = f"it is missing from {host}, and may be on {some(hideouts)}"
+        elif possible := self._possible_hosts(missing):
+            why = f"it is missing from {host}, and may be on {some(possible)}"
             missing = missing._replace(host=None, breach="", failed_on=(), detail=why)
             self._change(missing._replace(state=VMState.PARKED))
         else:
             self._forget(record, f"it is {MISSING}")
 
-    def _hideouts(self, record: VMRecord) -> list[str]:
+    def _possible_hosts(self, record: VMRecord) -> list[str]:
         """The hosts that a missing VM may have gone to: those of its cluster that are unlisted."""
         inventory, since = self._inventory, record.missing_at
         assert since is not None
@@ -312,7 +317,7 @@ class VMSync:
                 host
                 for host, book in inventory.hosts.items()
                 if book.host.cluster == record.last_cluster
-                and not self._recency.has_listed(host, since)
+                and not self._watermarks.has_listed(host, since)
                 and host not in inventory.fenced
             )
         return self._unlisted[key]

@@ -12,7 +12,7 @@ from tests.console.cloud import ask
 from tests.runtime.executor_rig import deploys, vms
 from vmplan import Executor, InputError, StoreError
 from vmplan.service.watching import Gate
-from vmplan.state.persistence.lineage import Stale
+from vmplan.state.persistence.staleness import StaleMark
 from vmplan.stores.client import DatabaseClient
 from vmplan.stores.sqlite import SqliteStore
 from vmplan.testing import FakeDriver
@@ -102,7 +102,7 @@ async def test_a_database_in_use_is_not_restored(tmp_path):
 
 @pytest.mark.parametrize("now", [0, 1e10])
 def test_a_wrong_clock_neither_spares_the_skip_nor_uses_up_the_ids(now):
-    assert Stale(since=1.8e9).skip(now) == 1_000_000
+    assert StaleMark(since=1.8e9).skip(now) == 1_000_000
 
 
 async def backed_up_before_sending(tmp_path, driver):

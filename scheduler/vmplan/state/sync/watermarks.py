@@ -10,13 +10,13 @@ SLACK = 1.0
 """An age is only so exact. Inventories that began within this many seconds count as they arrive."""
 
 
-class Recency(NamedTuple):
+class Watermarks(NamedTuple):
     newest: float | None = None
     """When the newest inventory began."""
     behind: Mapping[str, float | None] = {}
     """For each host whose VMs that one did not list, when the newest began that did."""
 
-    def overtakes(self, began_at: float, now: float, host: str | None = None) -> bool:
+    def supersedes(self, began_at: float, now: float, host: str | None = None) -> bool:
         """Whether an inventory that began later has been taken in, or has listed a host's VMs."""
         latest = self.newest if host is None else self.behind.get(host, self.newest)
         # A time in the future says only that the clock has been set back.
@@ -29,7 +29,7 @@ class Recency(NamedTuple):
 
     def after(
         self, began_at: float, now: float, hosts: Iterable[str], listed: Container[str]
-    ) -> "Recency":
+    ) -> "Watermarks":
         """With one more inventory, which lists the VMs of some of the hosts."""
 
         def later(time: float | None) -> float:
@@ -42,4 +42,4 @@ class Recency(NamedTuple):
                 time = later(time)
             if time != newest:
                 behind[host] = time
-        return Recency(newest, behind)
+        return Watermarks(newest, behind)

@@ -7,12 +7,12 @@ from vmplan.errors import InputError
 from vmplan.state.persistence.shards import ELSEWHERE
 from vmplan.state.persistence.tables import Rows
 from vmplan.stores import postgres_schema as sql
-from vmplan.stores.postgres_link import Address, Link
+from vmplan.stores.postgres_connection import Address, PostgresConnection
 from vmplan.stores.queries import Reader, Select
 from vmplan.stores.store import check_not_newer
 
 
-class PostgresSite:
+class PostgresBackend:
     def __init__(self, url: str, shard: str | None) -> None:
         """Without a shard's name, it is the only one that there is."""
         self._address = Address(url)
@@ -20,28 +20,28 @@ class PostgresSite:
         self.name = self._address.name + (f", shard {shard}" if shard else "")
 
     async def shards(self) -> list[str]:
-        with contextlib.closing(self._link()) as link:
-            return list(await self._formats(link))
+        with contextlib.closing(self._new_connection()) as db:
+            return list(await self._formats(db))
 
     @contextlib.asynccontextmanager
     async def reading(self) -> AsyncIterator[Reader]:
-        async with self._visit() as (link, shard), link.snapshot():
+        async with self._session() as (db, shard), db.snapshot():
             # Asked within the snapshot, because an owner may be upgrading it.
-            yield Reader(link.select, (await self._formats(link))[shard])
+            yield Reader(db.select, (await self._formats(db))[shard])
 
     async def server_time(self, select: Select) -> float:
         return float((await select(f"SELECT {sql.CLOCK}"))[0][0])
 
-    async def neighbours(self, select: Select) -> Rows:
+    async def other_shards(self, select: Select) -> Rows:
         others = "SELECT cluster, shard FROM vmplan.clusters WHERE ? || shard <> current_schema()"
         rows = await select(others, sql.schema_of(""))
         return {ELSEWHERE: rows} if rows else {}
 
     async def enqueue(self, kind: str, arguments: str, now: float) -> int:
-        async with self._visit() as (link, shard):
+        async with self._session() as (db, shard):
             # One at a time, so that commands appear in the order of their IDs. The newest is never
             # trimmed, so no ID comes twice.
-            ((command_id,),) = await link.select(
+            ((command_id,),) = await db.select(
                 "SELECT pg_advisory_xact_lock(hashtext(?));"
                 " INSERT INTO commands (id, kind, arguments, queued_at)"
                 " SELECT coalesce(max(id), 0) + 1, ?, ?, ? FROM commands RETURNING id",
@@ -50,22 +50,22 @@ class PostgresSite:
             return int(command_id)
 
     async def owned(self) -> bool:
-        async with self._visit() as (link, shard):
+        async with self._session() as (db, shard):
             leased = f"SELECT 1 FROM vmplan.shards WHERE name = ? AND leased_until > {sql.CLOCK}"
-            return bool(await link.select(leased, shard))
+            return bool(await db.select(leased, shard))
 
-    async def damage(self) -> list[str]:
+    async def integrity_errors(self) -> list[str]:
         """None that reading every row would not show: the pages are the server's to check."""
         return []
 
-    def _link(self) -> Link:
-        return Link(self._address, self.name, "vmplan")
+    def _new_connection(self) -> PostgresConnection:
+        return PostgresConnection(self._address, self.name, "vmplan")
 
-    async def _formats(self, link: Link) -> dict[str, int]:
+    async def _formats(self, db: PostgresConnection) -> dict[str, int]:
         """The shards that are meant, with their formats."""
         formats: dict[str, int] = {}
-        if await link.select(sql.HAS_REGISTRY):
-            formats = dict(await link.select("SELECT name, format FROM vmplan.shards ORDER BY 1"))
+        if await db.select(sql.HAS_REGISTRY):
+            formats = dict(await db.select("SELECT name, format FROM vmplan.shards ORDER BY 1"))
         if not formats:
             raise InputError(f"{self.name}: not a vmplan database; no controller has used it")
         if self._shard is None:
@@ -75,12 +75,12 @@ class PostgresSite:
         return {self._shard: formats[self._shard]}
 
     @contextlib.asynccontextmanager
-    async def _visit(self) -> AsyncIterator[tuple[Link, str]]:
-        with contextlib.closing(self._link()) as link:
-            formats = await self._formats(link)
+    async def _session(self) -> AsyncIterator[tuple[PostgresConnection, str]]:
+        with contextlib.closing(self._new_connection()) as db:
+            formats = await self._formats(db)
             if len(formats) > 1:
                 raise InputError(f"{self.name}: choose a shard with --shard: {', '.join(formats)}")
             ((shard, found),) = formats.items()
             check_not_newer(self.name, found)
-            await link.use(sql.schema_of(shard))
-            yield link, shard
+            await db.use(sql.schema_of(shard))
+            yield db, shard

@@ -44,7 +44,7 @@ SELECT current_setting('server_encoding'),
 _Connection = psycopg.AsyncConnection[Row]
 
 
-class Refusal(StoreError):
+class ServerError(StoreError):
     """The server answered with an error, and so undid the transaction."""
 
     code = ""
@@ -79,7 +79,7 @@ class Address:
         self.name = f"postgresql://{f'{user}@' * bool(user)}{place}/{database}{query}"
 
 
-class Link:
+class PostgresConnection:
     def __init__(self, address: Address, name: str, schema: str, idle: float = TIMEOUT) -> None:
         """The server ends a transaction that we leave open for `idle` seconds."""
         self._address = address
@@ -93,7 +93,7 @@ class Link:
         try:
             if not self._in_transaction and not self._usable():
                 await self._connect(timeout)
-            return await self._ask(sql, parameters, timeout)
+            return await self._query(sql, parameters, timeout)
         except BaseException as error:
             self.close()
             if isinstance(error, psycopg.Error):
@@ -141,11 +141,11 @@ class Link:
                 autocommit=True,
                 cursor_factory=psycopg.AsyncClientCursor,
             )
-        ((encoding, *_),) = await self._ask(_SESSION, self._session, timeout)
+        ((encoding, *_),) = await self._query(_SESSION, self._session, timeout)
         if encoding not in ("UTF8", "SQL_ASCII"):
             raise InputError(f"{self._name}: its encoding is {encoding}, and vmplan needs UTF8")
 
-    async def _ask(self, sql: str, parameters: tuple[object, ...], timeout: float) -> list[Row]:
+    async def _query(self, sql: str, parameters: tuple[object, ...], timeout: float) -> list[Row]:
         if (connection := self._connection) is not None:
             sql = f"SET statement_timeout = {_milliseconds(timeout * _SERVERS_SHARE)}; {sql}"
             # Cancelled, psycopg would wait on the very server that hangs. So it has a task of its
@@ -158,14 +158,14 @@ class Link:
             finally:
                 if not query.done():
                     self._connection = None
-                    await _cut(connection, query)
+                    await _abort(connection, query)
         raise StoreError(f"{self._name}: no answer in {timeout:.3g}s")
 
     def _translated(self, error: psycopg.Error) -> StoreError:
         cause = values.remark(error.diag.message_primary or error)
         if error.diag.severity_nonlocalized != "ERROR":
             return StoreError(f"{self._name}: {cause}")
-        refusal = Refusal(f"{self._name}: {cause}")
+        refusal = ServerError(f"{self._name}: {cause}")
         refusal.code = error.sqlstate or ""
         return refusal
 
@@ -186,7 +186,7 @@ async def _fetch(connection: _Connection, sql: str, parameters: tuple[object, ..
     return await cursor.fetchall() if cursor.description else []
 
 
-async def _cut(connection: _Connection, query: asyncio.Task[list[Row]]) -> None:
+async def _abort(connection: _Connection, query: asyncio.Task[list[Row]]) -> None:
     def finish(_: object) -> None:
         if not query.cancelled():
             query.exception()

@@ -12,7 +12,7 @@ from vmplan.stores.queries import Reader, Select
 from vmplan.stores.sqlite_file import SqliteFile, is_busy, select, transaction
 
 
-class SqliteSite:
+class SqliteBackend:
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self._file = SqliteFile(path)
         self.name = self._file.name
@@ -21,16 +21,16 @@ class SqliteSite:
         return []
 
     def reading(self) -> contextlib.AbstractAsyncContextManager[Reader]:
-        return self._visit("ro")
+        return self._session("ro")
 
-    async def neighbours(self, select: Select) -> Rows:
+    async def other_shards(self, select: Select) -> Rows:
         return {}
 
     async def server_time(self, select: Select) -> None:
         return None
 
     async def enqueue(self, kind: str, arguments: str, now: float) -> int:
-        async with self._visit("rw") as reader:
+        async with self._session("rw") as reader:
             sql = "INSERT INTO commands (kind, arguments, queued_at) VALUES (?, ?, ?)"
             await reader.select(sql, kind, arguments, now)
             return int((await reader.select("SELECT last_insert_rowid()"))[0][0])
@@ -48,13 +48,13 @@ class SqliteSite:
                     raise
             return False
 
-    async def damage(self) -> list[str]:
-        async with self._visit("ro") as reader:
+    async def integrity_errors(self) -> list[str]:
+        async with self._session("ro") as reader:
             found = await reader.select("PRAGMA integrity_check(20)")
             return [line for (line,) in found if line != "ok"]
 
     @contextlib.asynccontextmanager
-    async def _visit(self, mode: str) -> AsyncIterator[Reader]:
+    async def _session(self, mode: str) -> AsyncIterator[Reader]:
         file = self._file
         with file.errors():
             if not file.exists():

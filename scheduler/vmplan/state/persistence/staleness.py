@@ -24,7 +24,7 @@ _WHY_PAUSED = (
 
 
 @attrs.frozen
-class Stale:
+class StaleMark:
     since: float
     """When it was last current, by the wall clock."""
     copied_to: str | None = None
@@ -50,27 +50,27 @@ class Stale:
         return _LEAST_SKIP + (int(age * _SKIP_A_SECOND) if 0 < age < _LONGEST_AGE else 0)
 
 
-def staleness(stored: Rows) -> Stale | None:
+def mark_of(stored: Rows) -> StaleMark | None:
     with reading():
         if (fields := setting(stored, MARK)) is None:
             return None
-        return Stale(float(fields["since"]), fields["copied_to"])
+        return StaleMark(float(fields["since"]), fields["copied_to"])
 
 
 def starts_paused(stored: Rows) -> bool:
     """Whether it is restored and unused. A version that knows no marks may have resumed it."""
-    return staleness(stored) is not None and bool(setting(stored, "paused"))
+    return mark_of(stored) is not None and bool(setting(stored, "paused"))
 
 
 def refusal(stored: Rows) -> str:
     """Why no controller may start on a database; empty if one may."""
-    stale = staleness(stored)
+    stale = mark_of(stored)
     return stale.refusal if stale else ""
 
 
 def restored(stored: Rows, queued: list[Row], since: float) -> Changes:
     """What makes a database start as a restored one. `since` counts if it has no mark yet."""
-    mark = Stale(earlier.since if (earlier := staleness(stored)) else since)
+    mark = StaleMark(earlier.since if (earlier := mark_of(stored)) else since)
     settings = [mark.row, ("paused", dump(True)), ("why_paused", dump(_WHY_PAUSED))]
     # A `resume` that was queued back then must not end this pause.
     answer = dump({"ok": False, "message": "the command is older than the restore"})
