@@ -10,6 +10,8 @@ from benchmarks.workload import fleet
 from vmplan import VM, Host, Window
 from vmplan.planners.planner import Planner
 from vmplan.state import cycle
+from vmplan.state.commands.hosts import AddHosts
+from vmplan.state.commands.vms import Request
 from vmplan.state.state import Settings, State
 
 
@@ -17,8 +19,8 @@ def planner(count: int, mix: str) -> Figures:
     """From taking the view to the last choice. Admitting and committing them is not in it."""
     hosts, vms = fleet(count, mix)
     state = State(Settings(window=Window()))
-    state.add_hosts(hosts)
-    state.request(vms, 0)
+    AddHosts(hosts).run(state, 0)
+    Request(vms).run(state, 0)
     began = time.process_time()
     choices = Planner().choices(cycle.begin(state, 0), 0)
     placed = {choice.record.vm.id: choice.host for choice in choices}

@@ -25,7 +25,8 @@ from vmplan.plan.slots import Cap
 from vmplan.plan.states import APPLYING, TIMEOUT
 from vmplan.planners.scorer import HostScorer
 from vmplan.runtime.driver import DriverCalls
-from vmplan.state import describing
+from vmplan.state.commands import vms as vm_commands
+from vmplan.state.commands.vms import Request
 from vmplan.state.persistence import rows
 from vmplan.state.state import State
 from vmplan.state.sync import vms as sync_vms
@@ -120,7 +121,7 @@ def test_sending_again_after_a_restart_without_a_probe_is_caught(after):
 
 def test_answering_a_call_before_its_commit_is_caught(monkeypatch):
     async def request(controller, vms):
-        controller._writer.post(lambda state, now: state.request(vms, now))
+        controller._writer.post(lambda state, now: Request(vms).run(state, now))
 
     monkeypatch.setattr(Controller, "request", request)
     assert caught("acknowledged but lost: the request")
@@ -242,8 +243,8 @@ def test_ignoring_facts_is_caught(monkeypatch, focus):
 
 
 def test_booking_the_described_size_in_place_of_the_real_one_is_caught(monkeypatch, focus):
-    size = describing.booked_size
-    monkeypatch.setattr(describing, "booked_size", lambda vm, facts: size(vm, None))
+    size = vm_commands.booked_size
+    monkeypatch.setattr(vm_commands, "booked_size", lambda vm, facts: size(vm, None))
     focus(work="record_facts", poll_every=0)
     assert caught("its books say|as the controller has been told")
 

@@ -15,6 +15,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, ru
 
 from tests.plan.naive_executor import LIVE, NaiveExecutor
 from vmplan import Action, Limits, Outcome, Plan
+from vmplan.state.commands.plans import Approve, Cancel, CancelPlan, Pause, Resume
 from vmplan.state.persistence.mirror import Mirror
 from vmplan.state.persistence.tables import ACTIONS, HISTORY, LIVE_TABLES
 from vmplan.state.state import Settings
@@ -134,26 +135,26 @@ class Lockstep(RuleBasedStateMachine):
         entry, before = self.pick("waiting", "ready"), self.naive.having("cancelled")
         self.naive.cancel(entry)
         expected = [e.id for e in self.naive.having("cancelled") if e not in before]
-        assert sorted(self.state.cancel(entry.id, self.now)) == expected
+        assert sorted(Cancel(entry.id).run(self.state, self.now)) == expected
 
     def cancel_plan(self):
         plan = self.pick("waiting").plan
-        self.state.cancel_plan(plan.id, self.now)
+        CancelPlan(plan.id).run(self.state, self.now)
         self.naive.cancel(*plan.entries)
 
     def approve(self):
         plan = self.pick("waiting").plan
-        self.state.approve(plan.id, self.now)
+        Approve(plan.id).run(self.state, self.now)
         self.naive.approve(plan)
 
     def pause(self):
         cluster = self.random.choice([None, *CLUSTERS, *CLUSTERS])
-        self.state.pause(cluster)
+        Pause(cluster).run(self.state, self.now)
         self.naive.pause(cluster)
 
     def resume(self):
         cluster = self.random.choice([None, *CLUSTERS])
-        self.state.resume(cluster)
+        Resume(cluster).run(self.state, self.now)
         self.naive.resume(cluster)
 
     def tick(self):
@@ -266,7 +267,7 @@ class Lockstep(RuleBasedStateMachine):
     def teardown(self):
         if not hasattr(self, "naive") or sys.exception():
             return
-        self.state.resume(None)
+        Resume(None).run(self.state, self.now)
         self.naive.resume(None)
         self.naive.now += self.settings.limits.approval_timeout
         self.tick()

@@ -4,15 +4,17 @@ from tests.runtime.small_cloud import host
 from vmplan import Limits, Outcome, Window
 from vmplan.planners.planner import Planner
 from vmplan.state import cycle
+from vmplan.state.commands.hosts import AddHosts
+from vmplan.state.commands.vms import Adopt
 from vmplan.state.state import Settings, State
 
 
 def state_of(hosts, running):
     """`hosts` maps IDs to sizes, and `running` holds pairs of a VM and its host."""
     state = State(Settings(Limits(), Window()))
-    state.add_hosts([host(name, size) for name, size in hosts.items()])
+    AddHosts([host(name, size) for name, size in hosts.items()]).run(state, 0)
     for vm, name in running:
-        state.adopt([vm], name, 0)
+        Adopt(name, (), [vm], trust_books=True).run(state, 0)
     return state
 
 

@@ -6,7 +6,7 @@ import pytest
 
 from tests.planners.instant import homes, run, state_of
 from tests.runtime.small_cloud import vm
-from vmplan.state import maintenance
+from vmplan.state.commands.hosts import Drain
 from vmplan.state.queries.drain import drain_status
 
 
@@ -56,7 +56,7 @@ def drains(hosts, running, policy):
     """Whether h0 is emptied. Every move must be legal when it is made."""
     state = state_of(hosts, running)
     vms, now = {vm.id: vm for vm, _ in running}, homes(state)
-    maintenance.drain(state, "h0", 0)
+    Drain("h0").run(state, 0)
     for action in run(state, policy):
         assert legal(hosts, vms.values(), now, vms[action.vm], action.host)
         now[action.vm] = action.host

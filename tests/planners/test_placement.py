@@ -7,6 +7,7 @@ import pytest
 from vmplan import VM, Host, Tuning, Window
 from vmplan.planners.diagnosis import no_host
 from vmplan.planners.planner import Planner
+from vmplan.state.commands.vms import Adopt, Request
 from vmplan.state.state import Settings, State
 
 THREE = [Host(f"h{i}", {"cpu": 4, "memory": 4, "disk": 4}) for i in (3, 2, 1)]
@@ -20,8 +21,8 @@ def inventory_of(hosts, vms, **running):
     state = State(Settings(window=Window()))
     state.inventory.add_hosts(hosts)
     for host, residents in running.items():
-        state.adopt(residents, host, 0)
-    state.request(vms, 0)
+        Adopt(host, (), residents, trust_books=True).run(state, 0)
+    Request(vms).run(state, 0)
     return state.inventory
 
 

@@ -7,6 +7,8 @@ import pytest
 
 from vmplan import VM, Group, Host, Limits, Outcome, Rebalancing, Window
 from vmplan.planners.rebalance.planner import rebalance
+from vmplan.state.commands.hosts import AddHosts
+from vmplan.state.commands.vms import Adopt
 from vmplan.state.state import Settings, State
 
 SEEDS = [0, 30]
@@ -45,12 +47,14 @@ def random_case(seed):
         Host(f"h{i}", {"cpu": draw.choice([8, 12]), "memory": 14}, labels={"rack": f"r{i % 2}"})
         for i in range(draw.randint(2, 6))
     ]
-    state.add_hosts(hosts)
+    AddHosts(hosts).run(state, 0)
     usage, ruled = {}, draw.random() < 0.7
     for number in range(draw.randint(2, 3 * len(hosts) + 2)):
         vm = random_vm(draw, number, list(usage))
         vm = vm if ruled else VM(vm.id, vm.resources)
-        state.adopt([vm], min(draw.choice(hosts).id, draw.choice(hosts).id), 0)
+        Adopt(min(draw.choice(hosts).id, draw.choice(hosts).id), (), [vm], trust_books=True).run(
+            state, 0
+        )
         usage[vm.id] = (("cpu", draw.randint(0, 1000 * vm.resources["cpu"])),)
     if draw.random() < 0.2:
         state.inventory.set_status(hosts[-1].id, hold="cordoned")

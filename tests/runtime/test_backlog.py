@@ -5,7 +5,7 @@ import pytest
 
 from tests.runtime.small_cloud import cloud, vm
 from vmplan import Action, Executor, InputError, Limits, Plan
-from vmplan.state.state import State
+from vmplan.state.commands.vms import Request
 from vmplan.testing import FakeDriver
 
 
@@ -32,16 +32,16 @@ async def test_a_plan_past_the_backlog_is_refused_whole():
 
 @pytest.mark.real_time
 async def test_a_large_call_leaves_the_loop_running_and_no_reader_sees_half_of_it(monkeypatch):
-    loop, request = asyncio.get_running_loop(), State.request
+    loop, run = asyncio.get_running_loop(), Request.run
     halfway, go_on = asyncio.Event(), threading.Event()
 
-    def in_halves(state, vms, now):
-        request(state, vms[:1000], now)
+    def in_halves(command, state, now):
+        run(Request(command.vms[:1000]), state, now)
         loop.call_soon_threadsafe(halfway.set)
         assert go_on.wait(60), "the loop was blocked"
-        request(state, vms[1000:], now)
+        run(Request(command.vms[1000:]), state, now)
 
-    monkeypatch.setattr(State, "request", in_halves)
+    monkeypatch.setattr(Request, "run", in_halves)
     async with cloud(FakeDriver()) as controller:
         call = asyncio.create_task(controller.request([vm(f"v{i}") for i in range(2000)]))
         await halfway.wait()

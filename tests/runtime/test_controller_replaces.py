@@ -7,6 +7,7 @@ import pytest
 from tests.planners import instant
 from tests.runtime.small_cloud import cloud, homes, sent, settle, until, vm
 from vmplan import InputError
+from vmplan.state.commands.vms import Request
 from vmplan.testing import FakeDriver, MemoryStore
 
 TWO = {"h1": 8, "h2": 8}
@@ -30,7 +31,7 @@ def test_that_is_so_in_a_thousand_shuffled_runs():
         h0, h1 = hosts = dice.sample(["x", "y"], 2)
         running = dice.sample([(vm(a), h0), (vm(b), h1), (vm(c, beside=[b]), h1)], 3)
         state = instant.state_of(dict.fromkeys(dice.sample(hosts, 2), 8), running)
-        state.request([vm(k, replaces=[a])], 0)
+        Request([vm(k, replaces=[a])]).run(state, 0)
         assert [(action.vm, action.host) for action in instant.run(state)] == [(a, h1), (k, h0)]
 
 

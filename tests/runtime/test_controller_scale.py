@@ -6,6 +6,7 @@ import pytest
 
 from tests.runtime.small_cloud import cloud, host, vm, where
 from vmplan import VM, Action, ActionFailed, Host, InputError, Outcome, Plan, Window
+from vmplan.state.commands.vms import Adopt
 from vmplan.state.state import Settings, State
 from vmplan.testing import FakeDriver, MemoryStore
 
@@ -66,7 +67,7 @@ def test_admitting_a_dependent_action_looks_at_a_few_others(shape):
     state, looks = State(Settings(window=Window())), []
     state.inventory.add_hosts(host(name, size) for name, size in hosts.items())
     for name, vms in running.items():
-        state.adopt(vms, name, 0)
+        Adopt(name, (), vms, trust_books=True).run(state, 0)
 
     class Counted(dict):
         def get(self, key):

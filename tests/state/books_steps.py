@@ -16,6 +16,9 @@ from tests.state.fleet_model import ARRIVALS, VMS, Fleet
 from vmplan import Action, Host, InputError, Limits, Operation, Outcome, Plan
 from vmplan.planners.planner import Planner
 from vmplan.state import cycle
+from vmplan.state.commands.base import ConsoleCommand
+from vmplan.state.commands.plans import Pause, Resume
+from vmplan.state.commands.vms import Adopt, Release, Request
 from vmplan.state.persistence.tables import HISTORY, LIVE_TABLES
 from vmplan.state.state import Settings
 
@@ -94,7 +97,7 @@ class Steps(Audit):
     @rule(names=vm_ids)
     def request(self, names):
         try:
-            self.state.request([self.fleet.vms[name] for name in names], self.now)
+            Request([self.fleet.vms[name] for name in names]).run(self.state, self.now)
             self.wanted.update(names)
         except InputError:
             assert self.released.intersection(names)
@@ -107,7 +110,9 @@ class Steps(Audit):
         elsewhere = {name for other in self.fleet.hosts for name in self.fleet.on(other)}
         elsewhere -= set(self.fleet.on(host))
         try:
-            self.state.adopt([self.fleet.vms[name] for name in names], host, self.now)
+            Adopt(host, (), [self.fleet.vms[name] for name in names], trust_books=True).run(
+                self.state, self.now
+            )
         except InputError:
             assert (elsewhere | self.released).intersection(names)
         else:
@@ -136,12 +141,13 @@ class Steps(Audit):
 
     @rule(paused=st.booleans())
     def pause(self, paused):
-        (self.state.pause if paused else self.state.resume)(None)
+        command = Pause(None) if paused else Resume(None)
+        command.run(self.state, self.now)
         self.commit()
 
     @rule(names=vm_ids)
     def release(self, names):
-        self.state.release(names, self.now)
+        Release(names).run(self.state, self.now)
         self.wanted.difference_update(names)
         self.released.update(names)
         self.commit()
@@ -238,7 +244,8 @@ class Steps(Audit):
     @rule(which=picks, verb=st.sampled_from(["approve", "approve", "cancel", "cancel_plan"]))
     def operate(self, which, verb):
         record = pick(self.actions, which)
-        getattr(self.state, verb)(record.action.id if verb == "cancel" else record.plan, self.now)
+        target = record.action.id if verb == "cancel" else record.plan
+        ConsoleCommand.by_kind[verb](target).run(self.state, self.now)
         self.commit()
 
     @rule(seconds=st.sampled_from([1, 4, 40]))

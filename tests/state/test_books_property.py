@@ -13,7 +13,10 @@ from tests.state.books_audit import HOSTS
 from tests.state.books_steps import Steps, host_ids, pick, picks
 from tests.state.fleet_model import VMS
 from vmplan import Group, InputError
-from vmplan.state import cycle, describing, maintenance
+from vmplan.state import cycle
+from vmplan.state.commands.base import ConsoleCommand
+from vmplan.state.commands.hosts import Decommission, Fence, Undrain
+from vmplan.state.commands.vms import Update
 from vmplan.state.queries.drain import drain_status
 from vmplan.state.queries.explain import explain
 from vmplan.state.sync import hosts as sync
@@ -94,14 +97,14 @@ class Rules(Steps):
     def update(self, name, paint):
         if name not in self.released:
             self.fleet.vms[name] = ruled(name, pick(self.palette, paint))
-            describing.update(self.state, [self.fleet.vms[name]], self.now)
+            Update([self.fleet.vms[name]]).run(self.state, self.now)
             self.commit()
 
     @precondition(lambda self: self.fleet.hosts)
     @rule(which=picks, verb=st.sampled_from(["drain", "drain", "cordon"]))
     def close(self, which, verb):
         host = pick(self.fleet.hosts, which)
-        getattr(maintenance, verb)(self.state, host, self.now)
+        ConsoleCommand.by_kind[verb](host).run(self.state, self.now)
         if self.fleet.holds.get(host) in (None, "cordon"):
             self.fleet.holds[host] = verb
         self.commit()
@@ -112,7 +115,7 @@ class Rules(Steps):
         host, fleet = pick(self.fleet.holds, which), self.fleet
         before = self.united() & rule_checker.united(fleet.vms, fleet.hosts, fleet.homes)
         try:
-            maintenance.undrain(self.state, host, self.now)
+            Undrain(host).run(self.state, self.now)
             del fleet.holds[host]
         except InputError:
             assert fleet.holds[host] == "fenced"
@@ -131,9 +134,9 @@ class Rules(Steps):
         touching = [a for a in fleet.flying.values() if host in (a.host, a.source)]
         try:
             if verb == "fence":
-                maintenance.fence(self.state, host, self.now)
+                Fence(host).run(self.state, self.now)
             else:
-                maintenance.decommission(self.state, host, verb == "remove", self.now)
+                Decommission(host, verb == "remove").run(self.state, self.now)
         except InputError:
             assert any(a.source for a in touching) or (verb != "remove" and fleet.on(host))
         else:

@@ -16,9 +16,15 @@ from tests.tenants.totals import kept, limits, milli, path, payers, totals
 from tests.tenants.world import APPLICATIONS, HOSTS, QUOTAS, TREES, VMS
 from vmplan import Action, Host, InputError, Limits, Outcome, Plan, Tuning, Window
 from vmplan.planners.planner import Planner
-from vmplan.state import cycle, maintenance, tenancy
+from vmplan.state import cycle
+from vmplan.state.commands.base import ConsoleCommand
+from vmplan.state.commands.hosts import AddHosts, Decommission, Fence
+from vmplan.state.commands.plans import Cancel
+from vmplan.state.commands.tenants import AddApplications, Configure, RemoveApplication
+from vmplan.state.commands.vms import Adopt, Release, Request, Retry
 from vmplan.state.persistence.mirror import Mirror
 from vmplan.state.persistence.tables import HISTORY, LIVE_TABLES
+from vmplan.state.queries import tenancy
 from vmplan.state.queries.explain import explain
 from vmplan.state.queries.recount import mismatches
 from vmplan.state.state import Settings
@@ -185,36 +191,36 @@ class Tenancy(RuleBasedStateMachine):
 
     @rule(queues=st.sampled_from(TREES), quotas=st.sampled_from(QUOTAS))
     def configure(self, queues, quotas):
-        tenancy.configure(self.state, queues, quotas)
+        Configure(queues, quotas).run(self.state, self.now)
         self.queues, self.quotas, self.lowered = queues, quotas, bool(self.queues)
         self.commit()
 
     @rule(host=hosts, memory=st.sampled_from([3, 5, 8]))
     def describe_host(self, host, memory):
-        self.state.add_hosts([Host(host, {"cpu": 1.5, "memory": memory})])
+        AddHosts([Host(host, {"cpu": 1.5, "memory": memory})]).run(self.state, self.now)
         self.commit()
 
     @rule(owner=owners, count=st.integers(0, 4))
     def submit_application(self, owner, count):
         with contextlib.suppress(InputError):  # It is being removed, or a VM is being released.
-            tenancy.add_application(self.state, APPLICATIONS[owner], self.now)
-            self.state.request([VMS[f"{owner}{i}"] for i in range(count)], self.now)
+            AddApplications([APPLICATIONS[owner]]).run(self.state, self.now)
+            Request([VMS[f"{owner}{i}"] for i in range(count)]).run(self.state, self.now)
         self.commit()
 
     @rule(owner=owners)
     def remove_application(self, owner):
-        tenancy.remove_application(self.state, owner, self.now)
+        RemoveApplication(owner).run(self.state, self.now)
         self.commit()
 
     @rule(names=vm_ids, verb=st.sampled_from(["request", "release", "release", "retry"]))
     def ask(self, names, verb):
         if verb == "request":
             with contextlib.suppress(InputError):
-                self.state.request([VMS[name] for name in names], self.now)
+                Request([VMS[name] for name in names]).run(self.state, self.now)
         elif verb == "release":
-            self.state.release(names, self.now)
+            Release(names).run(self.state, self.now)
         else:
-            self.state.retry(names)
+            Retry(names).run(self.state, self.now)
         self.commit()
 
     @precondition(lambda self: self.state.inventory.waiting and self.state.inventory.hosts)
@@ -227,14 +233,14 @@ class Tenancy(RuleBasedStateMachine):
             state.submit(Plan([Action.deploy(name, host=host)]), self.now)
             self.check_growth(before)
         elif host not in state.inventory.fenced:
-            state.adopt([VMS[name]], host, self.now)
+            Adopt(host, (), [VMS[name]], trust_books=True).run(state, self.now)
             self.homes[name], self.lowered = host, True
         self.commit()
 
     @rule(host=hosts, verb=st.sampled_from(["cordon", "drain", "undrain", "undrain"]))
     def maintain(self, host, verb):
         with contextlib.suppress(InputError):
-            getattr(maintenance, verb)(self.state, host, self.now)
+            ConsoleCommand.by_kind[verb](host).run(self.state, self.now)
         self.commit()
 
     @rule(host=hosts, remove=st.booleans())
@@ -246,16 +252,16 @@ class Tenancy(RuleBasedStateMachine):
                 self.end(action, "failed")
             else:
                 del self.flying[action.id]
-        maintenance.fence(self.state, host, self.now)
+        Fence(host).run(self.state, self.now)
         if remove:
-            maintenance.decommission(self.state, host, True, self.now)
+            Decommission(host, True).run(self.state, self.now)
         self.homes = {vm: home for vm, home in self.homes.items() if home != host}
         self.commit()
 
     @precondition(lambda self: self.state.ledger.records)
     @rule(which=picks)
     def cancel(self, which):
-        self.state.cancel(pick(self.state.ledger.records, which), self.now)
+        Cancel(pick(self.state.ledger.records, which)).run(self.state, self.now)
         self.commit()
 
     def end(self, action, outcome):

@@ -14,6 +14,7 @@ import click
 from vmplan.console.names import expanded
 from vmplan.errors import InputError, at
 from vmplan.state.commands import queue as commands
+from vmplan.state.commands.alerts import set_alert
 from vmplan.state.commands.queue import Answer
 from vmplan.state.persistence import staleness
 from vmplan.state.persistence.mirror import Mirror
@@ -65,7 +66,7 @@ async def replicate(client: DatabaseClient) -> Replica:
     snapshot = await client.snapshot()
     with at(client.name):
         state = Mirror(snapshot.rows, snapshot.now).state
-        state.alert("retired", staleness.refusal(snapshot.rows))
+        set_alert(state, "retired", staleness.refusal(snapshot.rows))
     return Replica(state, snapshot, snapshot.now)
 
 

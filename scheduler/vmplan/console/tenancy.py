@@ -14,7 +14,7 @@ from vmplan.console.inventory import amount, pairs
 from vmplan.console.output import console, json_option, print_listing
 from vmplan.console.remote import Replica, db_option, replicas_of
 from vmplan.formats.tenants_file import read_applications, read_tenancy
-from vmplan.state import tenancy
+from vmplan.state.queries import tenancy
 from vmplan.stores.client import DatabaseClient
 from vmplan.tenants.application import EXPIRED, FINISHED, Application, ApplicationState, Gang
 from vmplan.tenants.queues import ancestry, queue_name

@@ -6,7 +6,7 @@ from rich.text import Text
 
 from vmplan.cluster.resources import describe, shape_of
 from vmplan.console.layout import Row, bar, table
-from vmplan.state.tenancy import ApplicationStatus, Usage
+from vmplan.state.queries.tenancy import ApplicationStatus, Usage
 from vmplan.tenants.queues import ROOT, ancestry
 from vmplan.values import span
 

@@ -11,6 +11,7 @@ from vmplan.plan.submission import Plan, Receipt
 from vmplan.runtime.driver import report
 from vmplan.runtime.engine import Engine
 from vmplan.runtime.stream import EventStream
+from vmplan.state.commands.plans import Approve, Cancel, CancelPlan, Pause, Resume, Submit
 from vmplan.state.persistence import rows
 from vmplan.state.persistence.tables import HistoryQuery
 from vmplan.state.queries.explain import Explanation, at_rest, explain
@@ -24,13 +25,11 @@ class BaseClient:
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
         self._writer = engine.writer
+        self._execute = engine.writer.execute
 
     async def submit(self, plan: Plan) -> Receipt:
         """Merge a plan into the running ones. Returns once that is committed."""
-        values.instance(plan, Plan, "plan")
-        return await self._writer.call(
-            lambda state, now: state.hand_in(plan, now), len(plan.actions)
-        )
+        return await self._execute(Submit(plan))
 
     async def report(
         self, action_id: int, outcome: Outcome, detail: str = "", *, blame: Culprit = "host"
@@ -64,28 +63,23 @@ class BaseClient:
 
     async def approve(self, plan_id: int) -> bool:
         """Start an optimisation plan that awaits approval. False if it does not."""
-        plan_id = values.integer(plan_id, "plan_id")
-        return await self._writer.call(lambda state, now: state.approve(plan_id, now))
+        return await self._execute(Approve(plan_id))
 
     async def cancel(self, action_id: int) -> list[int]:
         """Cancel an action, unless it was sent, and its dependants. Returns the IDs cancelled."""
-        action_id = values.integer(action_id, "action_id")
-        return await self._writer.call(lambda state, now: state.cancel(action_id, now))
+        return await self._execute(Cancel(action_id))
 
     async def cancel_plan(self, plan_id: int) -> list[int]:
         """Cancel a plan's unsent actions. Those in flight are followed to their end."""
-        plan_id = values.integer(plan_id, "plan_id")
-        return await self._writer.call(lambda state, now: state.cancel_plan(plan_id, now))
+        return await self._execute(CancelPlan(plan_id))
 
     async def pause(self, cluster: str | None = None) -> None:
         """Send nothing more, in one cluster or in all, until `resume`. It outlasts a restart."""
-        cluster = None if cluster is None else values.name(cluster, "cluster")
-        await self._writer.call(lambda state, now: state.pause(cluster))
+        await self._execute(Pause(cluster))
 
     async def resume(self, cluster: str | None = None) -> None:
         """End one cluster's pause, or every pause."""
-        cluster = None if cluster is None else values.name(cluster, "cluster")
-        await self._writer.call(lambda state, now: state.resume(cluster))
+        await self._execute(Resume(cluster))
 
     async def wait(self, receipt: Receipt) -> list[ActionRecord]:
         """Wait until each accepted action of a submission has ended, and return how."""

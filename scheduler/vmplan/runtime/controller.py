@@ -1,7 +1,7 @@
 """The scheduler's cycle and the executor together."""
 
 import contextlib
-from collections.abc import AsyncIterator, Callable, Iterable, Mapping
+from collections.abc import AsyncIterator, Iterable, Mapping
 from typing import TYPE_CHECKING, Self
 
 from vmplan import values
@@ -18,12 +18,16 @@ from vmplan.runtime.driver import Driver, why_no_fence
 from vmplan.runtime.engine import Clock, Database, Setup, running
 from vmplan.runtime.rebalancer import Rebalanced
 from vmplan.runtime.subscribers import EVERY_COMMIT
-from vmplan.state import describing, maintenance, tenancy
+from vmplan.state.commands.alerts import Alert
+from vmplan.state.commands.hosts import AddHosts, Cordon, Decommission, Drain, Fence, Undrain
+from vmplan.state.commands.inventory import Occupy, Sync
+from vmplan.state.commands.tenants import AddApplications, Configure, RemoveApplication
+from vmplan.state.commands.vms import Adopt, RecordFacts, Release, Request, Retry, Update, Withdraw
+from vmplan.state.queries import tenancy
 from vmplan.state.queries.drain import DrainStatus, drain_status
+from vmplan.state.queries.tenancy import ApplicationStatus, Usage
 from vmplan.state.state import Settings, State
-from vmplan.state.sync.hosts import sync
 from vmplan.state.sync.report import InventoryReport, Synced
-from vmplan.state.tenancy import ApplicationStatus, Usage
 from vmplan.stores.location import DEFAULT_LEASE
 from vmplan.tenants.accounts import key_of
 from vmplan.tenants.application import Application
@@ -68,11 +72,7 @@ class Controller(BaseClient):
         rebalancing = Rebalancing() if rebalancing is None else rebalancing
         filters = values.listed(filters, "filters")
         queues = None if queues is None else Tree(queues).given
-        quotas = None if quotas is None else values.list_of(quotas, Quota, "quotas")
-
-        def configure(state: State, now: float) -> None:
-            tenancy.configure(state, queues, quotas)
-
+        configure = Configure(queues, quotas)
         setup = Setup(
             database=database,
             driver=driver,
@@ -86,7 +86,7 @@ class Controller(BaseClient):
                 no_fence=why_no_fence(driver),
             ),
             planner=Planner(policy, filters, tuning),
-            first_step=None if queues is None and quotas is None else configure,
+            first_step=None if queues is None and quotas is None else configure.run,
             tick=tick,
             standby=standby,
             lease=lease,
@@ -99,50 +99,38 @@ class Controller(BaseClient):
 
     async def add_hosts(self, hosts: Iterable[Host]) -> None:
         """Add hosts. A known ID takes the new description, and keeps its VMs and claims."""
-        checked = values.list_of(hosts, Host, "hosts")
-        await self._writer.call(lambda state, now: state.add_hosts(checked), len(checked))
+        await self._execute(AddHosts(hosts))
 
     async def adopt(self, vms: Iterable[VM], *, host: str) -> None:
         """Record VMs that already run on a host, even past its capacity. Nothing is sent.
 
         An unsent deploy of such a VM is cancelled. One that was sent is followed to its end.
         """
-        checked, host = values.list_of(vms, VM, "vms"), values.name(host, "host")
-        await self._writer.call(lambda state, now: state.adopt(checked, host, now), len(checked))
+        await self._execute(Adopt(host, (), vms, trust_books=True))
 
     async def request(self, vms: Iterable[VM]) -> None:
         """Ask for VMs to be placed and started. Returns once the request is committed."""
-        checked = values.list_of(vms, VM, "vms")
-        await self._writer.call(lambda state, now: state.request(checked, now), len(checked))
+        await self._execute(Request(vms))
 
     async def release(self, vms: Iterable[str]) -> None:
         """Terminate VMs, or withdraw those that were not sent yet. Unknown IDs are passed over."""
-        ids = values.names(vms, "vms")
-        await self._writer.call(lambda state, now: state.release(ids, now), len(ids))
+        await self._execute(Release(vms))
 
     async def withdraw(self, vms: Iterable[str]) -> None:
         """Release only those of some VMs that have no host and were not sent to one."""
-        ids = values.names(vms, "vms")
-        await self._writer.call(lambda state, now: state.withdraw(ids, now), len(ids))
+        await self._execute(Withdraw(vms))
 
     async def retry(self, vms: Iterable[str]) -> None:
         """Forget the failures of VMs that are parked or backing off, and try them at once."""
-        ids = values.names(vms, "vms")
-        await self._writer.call(lambda state, now: state.retry(ids), len(ids))
+        await self._execute(Retry(vms))
 
     async def update(self, vms: Iterable[VM]) -> None:
         """Describe known VMs anew. One that comes to break a hard rule is migrated."""
-        checked = values.list_of(vms, VM, "vms")
-        await self._writer.call(
-            lambda state, now: describing.update(state, checked, now), len(checked)
-        )
+        await self._execute(Update(vms))
 
     async def record_facts(self, facts: Mapping[str, Facts]) -> None:
         """Store what the back end knows of VMs, by their IDs. Unknown IDs are passed over."""
-        checked = describing.checked_facts(facts)
-        await self._writer.call(
-            lambda state, now: describing.record_facts(state, checked, now), len(checked)
-        )
+        await self._execute(RecordFacts(facts))
 
     async def sync(
         self,
@@ -176,34 +164,31 @@ class Controller(BaseClient):
             facts=facts,
             readmit=readmit,
         )
-        return await self._writer.call(lambda state, now: sync(state, report, now), report.size)
+        return await self._execute(Sync(report))
 
     async def occupy(self, host: str, resources: Mapping[str, float]) -> None:
         """Say how much of a host is in use, in all, by load that someone else manages."""
-        await self._on_host(lambda s, name, now: s.inventory.occupy(name, resources, now), host)
+        await self._execute(Occupy(host, resources))
 
     async def cordon(self, host: str) -> None:
         """Place no new VMs on a host."""
-        await self._on_host(maintenance.cordon, host)
+        await self._execute(Cordon(host))
 
     async def drain(self, host: str) -> None:
         """Cordon a host and move its VMs away. Returns at once; `drain_status` follows it."""
-        await self._on_host(maintenance.drain, host)
+        await self._execute(Drain(host))
 
     async def undrain(self, host: str) -> None:
         """Put a host back in service, and call off the unsent moves of its drain."""
-        await self._on_host(maintenance.undrain, host)
+        await self._execute(Undrain(host))
 
     async def fence(self, host: str) -> None:
         """Confirm that a host runs nothing and cannot start to. Its VMs are placed again."""
-        await self._on_host(maintenance.fence, host)
+        await self._execute(Fence(host))
 
     async def decommission(self, host: str, *, fenced: bool = False) -> None:
         """Forget a host. If it still has VMs that is refused, unless it is fenced."""
-        values.instance(fenced, bool, "fenced")
-        await self._on_host(
-            lambda s, name, now: maintenance.decommission(s, name, fenced, now), host
-        )
+        await self._execute(Decommission(host, fenced))
 
     async def rebalance(self, cluster: str = "default", *, dry_run: bool = False) -> Rebalanced:
         """Plan moves that mend broken rules and even out or pack a cluster, and submit them."""
@@ -221,19 +206,15 @@ class Controller(BaseClient):
         self, *, queues: Iterable[Queue] | None = None, quotas: Iterable[Quota] | None = None
     ) -> None:
         """Replace the queues, the quotas or both. What runs stays, even past a lower limit."""
-        queues = None if queues is None else values.listed(queues, "queues")
-        quotas = None if quotas is None else values.listed(quotas, "quotas")
-        await self._writer.call(lambda state, now: tenancy.configure(state, queues, quotas))
+        await self._execute(Configure(queues, quotas))
 
     async def add_application(self, application: Application) -> None:
         """Admit an application, so that VMs can name it. One that has finished starts anew."""
-        values.instance(application, Application, "application")
-        await self._writer.call(lambda state, now: tenancy.add_application(state, application, now))
+        await self._execute(AddApplications([application]))
 
     async def remove_application(self, application: str) -> None:
         """Release an application's VMs and placeholders, and forget it once they are gone."""
-        name = values.name(application, "application")
-        await self._writer.call(lambda state, now: tenancy.remove_application(state, name, now))
+        await self._execute(RemoveApplication(application))
 
     def application(self, application: str) -> ApplicationStatus:
         state = self._writer.state
@@ -264,8 +245,7 @@ class Controller(BaseClient):
 
     async def alert(self, source: str, text: str | None) -> None:
         """Show a back end's trouble in the status, until it is called again with None."""
-        source, remark = values.name(source, "source"), values.remark(text or "")
-        await self._writer.call(lambda state, now: state.alert(source, remark))
+        await self._execute(Alert(source, text))
 
     def drain_status(self, host: str) -> DrainStatus:
         """How far a host's drain has come, and what blocks it."""
@@ -318,7 +298,3 @@ class Controller(BaseClient):
             after, unseen = await subscribers.until(EVERY_COMMIT, quiet)
             if before == after and not unseen:
                 return
-
-    async def _on_host(self, step: Callable[[State, str, float], None], host: str) -> None:
-        host = values.name(host, "host")
-        await self._writer.call(lambda state, now: step(state, host, now))

@@ -18,6 +18,7 @@ from vmplan.planners.planner import Planner
 from vmplan.planners.proposal import Choice
 from vmplan.runtime.writer import Writer
 from vmplan.state import cycle
+from vmplan.state.commands.alerts import set_alert
 from vmplan.state.state import State
 
 log = logging.getLogger("vmplan")
@@ -110,7 +111,7 @@ class Cycles:
                 log.exception("a planner has failed; dispatch goes on")
         if fault != self._fault:
             self._fault = fault
-            self._writer.post(lambda state, now: state.alert("scheduler", fault))
+            self._writer.post(lambda state, now: set_alert(state, "scheduler", fault))
 
     async def _admit(self, chunk: list[Choice]) -> None:
         await self._writer.call(lambda state, now: cycle.admit(state, chunk, now))

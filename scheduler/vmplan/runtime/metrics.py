@@ -22,7 +22,7 @@ from vmplan.plan.action import Operation
 from vmplan.plan.slots import Scope
 from vmplan.plan.states import APPLYING, DONE, ERROR, FINAL, LIVE, READY, ActionState
 from vmplan.runtime.writer import Commit, Writer
-from vmplan.state import tenancy
+from vmplan.state.queries import tenancy
 from vmplan.state.queries.status import alerts_of
 from vmplan.state.state import State
 from vmplan.stores.lease import Lease

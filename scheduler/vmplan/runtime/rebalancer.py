@@ -18,6 +18,7 @@ from vmplan.plan.submission import Receipt
 from vmplan.planners.planner import Planner
 from vmplan.planners.rebalance.preview import Preview
 from vmplan.runtime.writer import Writer
+from vmplan.state.commands.plans import Submit
 from vmplan.state.rebalancing import prepare
 from vmplan.state.state import State
 
@@ -69,7 +70,7 @@ class Rebalancer:
                 taken = timed and cluster in state.ledger.plans.open
                 return receipt if taken else state.submit(plan, now, rebalancing=True)
 
-            return Rebalanced(preview, await writer.call(submit, len(plan.actions)))
+            return Rebalanced(preview, await writer.call(submit, Submit(plan).size))
 
     def consider(self, state: State, now: float) -> None:
         """Learn from a committed tick which clusters are due, or were asked for by a console."""

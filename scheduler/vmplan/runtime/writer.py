@@ -22,6 +22,7 @@ from vmplan.backoff import backoff
 from vmplan.errors import Closed, DatabaseInUse, InputError, StoreError, at
 from vmplan.plan.action import Action
 from vmplan.state.commands import queue as commands
+from vmplan.state.commands.base import Command
 from vmplan.state.persistence.mirror import Mirror
 from vmplan.state.persistence.tables import HEARTBEAT, SETTINGS, Changes, Rows
 from vmplan.state.queries.events import Journal
@@ -69,7 +70,7 @@ class _Job:
     step: Step[Any]
     done: anyio.Event | None = None
     """None if nobody waits. Such a step carries a fact, and so outlives a failed commit."""
-    size: int = 0
+    size: Callable[[State], int] | None = None
     result: Any = None
     error: Exception | None = None
 
@@ -103,8 +104,12 @@ class Writer:
             raise StoreError(self._trouble or "the writer has stopped")
         return self._mirror.state
 
-    async def call(self, step: Step[T], size: int = 0) -> T:
-        """Run a step about `size` things, and return its result once that is committed."""
+    async def execute(self, command: Command[T]) -> T:
+        """Run a command, and return its result once that is committed."""
+        return await self.call(command.run, command.size)
+
+    async def call(self, step: Step[T], size: Callable[[State], int] | None = None) -> T:
+        """As `execute`, for a step of the runtime's own. `size` is as `Command.size`."""
         self.check_open()
         job = _Job(step, done := anyio.Event(), size)
         self._jobs.append(job)
@@ -207,7 +212,7 @@ class Writer:
             sent = [] if self.closed else state.advance(now)
             return sent, Journal.of(state, now), mirror.flush()
 
-        bulky = sum(job.size for job in batch) + commands.size(pending) > _BULK
+        bulky = sum(job.size(state) for job in batch if job.size) + commands.size(pending) > _BULK
         sent, journal, changes = await self._on_a_thread(apply) if bulky else apply()
         # Without the lease the state may be outdated, so even "no change" must be checked.
         unsure = not self.lease.held and any(job.done for job in batch)

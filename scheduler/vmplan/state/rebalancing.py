@@ -15,9 +15,8 @@ from vmplan.plan.ledger import Ledger
 from vmplan.plan.plans import PlanState
 from vmplan.plan.states import DONE
 from vmplan.planners.planner import Planner
-from vmplan.planners.rebalance.planner import MIGRATION_SECONDS, check_cluster, rebalance
+from vmplan.planners.rebalance.planner import MIGRATION_SECONDS, rebalance
 from vmplan.planners.rebalance.preview import Preview
-from vmplan.state.commands.arguments import Answer, Arguments, Command
 from vmplan.state.cycle import snapshot_of
 from vmplan.state.state import State
 
@@ -73,14 +72,3 @@ def _migration_seconds(ledger: Ledger) -> float:
         if record.action.source and record.state is DONE and record.sent_at is not None
     ]
     return statistics.median(spans) if spans else MIGRATION_SECONDS
-
-
-def _ask(state: State, now: float, arguments: Arguments) -> Answer:
-    """For a console that cannot plan, because it lacks the usage reports or the filters."""
-    cluster = values.name(arguments["cluster"], "cluster")
-    check_cluster(state.inventory.columns(), cluster)
-    state.to_rebalance.add(cluster)
-    return {"ok": True, "message": f"the controller rebalances {cluster}; see `vmplan status`"}
-
-
-COMMANDS: dict[str, Command] = {"rebalance": _ask}

@@ -3,26 +3,22 @@
 A step that raises `InputError` has changed nothing. An executor alone leaves the inventory empty.
 """
 
-import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 import attrs
 
 from vmplan.cluster.admission import Admission, locate
-from vmplan.cluster.host import Host
 from vmplan.cluster.inventory import Inventory
 from vmplan.cluster.lifecycle import Lifecycle
-from vmplan.cluster.record import HOSTLESS, Errand, VMRecord, VMState
+from vmplan.cluster.record import Errand, VMState
 from vmplan.cluster.tuning import Tuning, Window
-from vmplan.cluster.vm import VM
 from vmplan.cluster.wakeups import Cadence
 from vmplan.errors import InputError
 from vmplan.plan.action import Action, Operation
 from vmplan.plan.ledger import Ledger
 from vmplan.plan.limits import Limits
 from vmplan.plan.merge import merge
-from vmplan.plan.plans import PlanRecord, PlanState
-from vmplan.plan.states import APPLYING, READY, UNSENT, UNSETTLED, ActionRecord
+from vmplan.plan.states import APPLYING, READY, ActionRecord
 from vmplan.plan.submission import Plan, Receipt, Refusal
 from vmplan.planners.rebalance.settings import Rebalancing
 from vmplan.state.persistence.shards import check_clusters
@@ -106,71 +102,8 @@ class State:
 
     def hand_in(self, plan: Plan, now: float, *, rebalancing: bool = False) -> Receipt:
         """Submit a caller's plan. Our own planners' are not held to the backlog."""
-        self._check_backlog(len(plan.actions), "actions")
+        self.check_backlog(len(plan.actions), "actions")
         return self.submit(plan, now, rebalancing=rebalancing)
-
-    def approve(self, plan_id: int, now: float) -> bool:
-        """Start a proposed plan. False if it has started or ended already."""
-        plan = self._plan(plan_id)
-        self.ledger.expire_plans(now)
-        if plan is None or plan.state is not PlanState.PROPOSED:
-            return False
-        self.ledger.approve(plan, now)
-        return True
-
-    def check_action(self, action_id: int) -> None:
-        if not 0 < action_id < self.ledger.next_id:
-            raise InputError(f"there is no action #{action_id}")
-
-    def cancel(self, action_id: int, now: float) -> list[int]:
-        self.check_action(action_id)
-        with self.lifecycle.deliberately():
-            return self.ledger.cancel(action_id, now, "cancelled on request")
-
-    def cancel_plan(self, plan_id: int, now: float) -> list[int]:
-        plan = self._plan(plan_id)
-        with self.lifecycle.deliberately():
-            return self.ledger.cancel_plan(plan, now, "its plan was cancelled") if plan else []
-
-    def pause(self, cluster: str | None) -> None:
-        if cluster is None:
-            self.ledger.paused = True
-        else:
-            self.paused_clusters.add(cluster)
-            self.ledger.dispatcher.pause(cluster, True)
-
-    def resume(self, cluster: str | None) -> None:
-        """End one cluster's pause, or with None every pause."""
-        if cluster is None:
-            self.ledger.paused, self.why_paused = False, ""
-        for name in sorted(self.paused_clusters) if cluster is None else [cluster]:
-            self.paused_clusters.discard(name)
-            self.ledger.dispatcher.pause(name, False)
-
-    def alert(self, source: str, text: str) -> None:
-        self.alerts.pop(source, None)
-        if text:
-            self.alerts[source] = text
-
-    def add_hosts(self, hosts: Sequence[Host], as_of: float = math.inf) -> None:
-        check_clusters(self.elsewhere, (host.cluster for host in hosts))
-        self.inventory.add_hosts(hosts, as_of)
-
-    def request(self, vms: Sequence[VM], now: float) -> None:
-        self._check_backlog(len({vm.id for vm in vms if vm.id not in self.inventory.vms}), "VMs")
-        if self.inventory.request(vms, now):
-            self.cadence.requested(len(self.inventory.unseen), now)
-
-    def adopt(self, vms: Iterable[VM], host: str, now: float) -> None:
-        """Record VMs that run on a host already, and call off their unsent deploys."""
-        inventory = self.inventory
-        inventory.book(host)
-        new = [vm for vm, known in inventory.match(vms) if not known or self._adopts(known, host)]
-        inventory.check_vms(new)
-        for vm in new:
-            for other in self.chain(vm.id)[:1]:
-                self.ledger.cancel(other.action.id, now, f"its VM was adopted on {host}")
-        inventory.adopt(new, host, now)
 
     def rebook(self, vm_id: str, state: VMState, host: str, why: str, now: float) -> None:
         """Book a known VM, with no action in flight, as it was found. Cancel its unsent actions."""
@@ -182,35 +115,6 @@ class State:
         record = record._replace(errand=Errand.NONE, failures=0, detail="", last_cluster=None)
         self.lifecycle.update(record._replace(state=state, host=host, seen_at=now))
         self.inventory.recheck(vm_id)
-
-    def release(self, vm_ids: Iterable[str], now: float) -> None:
-        for vm_id in vm_ids:
-            record = self.inventory.vms.get(vm_id)
-            if record is None or record.released:
-                continue
-            self.lifecycle.update(record._replace(released=True, failures=0, retry_at=0))
-            for other in reversed(self.chain(vm_id)):
-                # An approved terminate keeps its place in its plan; a release awaits no approval.
-                proposed = self.ledger.plans.records[other.plan].state is PlanState.PROPOSED
-                if proposed or other.action.operation is not Operation.TERMINATE:
-                    self.ledger.cancel(other.action.id, now, "its VM was released")
-            # A terminate that fell with the rest of its chain is no reason to wait.
-            if record := self.inventory.vms.get(vm_id):
-                self.lifecycle.update(record._replace(retry_at=0))
-
-    def withdraw(self, vm_ids: Iterable[str], now: float) -> None:
-        """Release those of some VMs that no driver has heard of, or that are parked."""
-        known = (record for vm in vm_ids if (record := self.inventory.vms.get(vm)))
-        unsent = [
-            r.vm.id for r in known if not (r.home or any(a.sends for a in self.chain(r.vm.id)))
-        ]
-        self.release(unsent, now)
-
-    def retry(self, vm_ids: Iterable[str]) -> None:
-        for vm_id in vm_ids:
-            if record := self.inventory.vms.get(vm_id):
-                self.lifecycle.again(record)
-                self.cadence.urgent = self.cadence.stirred = True
 
     def clear_fenced(self, now: float) -> None:
         """Queue again the VMs of fenced hosts. One that was off waits for an operator's word."""
@@ -268,7 +172,7 @@ class State:
     def chain(self, vm_id: str) -> list[ActionRecord]:
         return [self.ledger.records[action_id] for action_id in self.ledger.chains.get(vm_id, ())]
 
-    def _check_backlog(self, count: int, what: str) -> None:
+    def check_backlog(self, count: int, what: str) -> None:
         waiting, limit = (
             len(self.ledger.records) + len(self.inventory.waiting),
             self.ledger.limits.backlog,
@@ -278,18 +182,6 @@ class State:
                 f"the backlog has {waiting:,} open actions and waiting VMs, and {count:,} more "
                 f"{what} would pass its limit of {limit:,}; try later, or raise Limits.backlog"
             )
-
-    def _adopts(self, record: VMRecord, host: str) -> bool:
-        """Whether it is news that a known VM runs on a host. It is an error if it cannot."""
-        first = next(iter(self.chain(record.vm.id)), None)
-        unsent = first is not None and first.state in UNSENT
-        if record.state in HOSTLESS or (record.state is VMState.STARTING and unsent):
-            return True
-        # An inventory can show a VM on its target before its action's result comes in.
-        arriving = first is not None and first.state in UNSETTLED and first.action.host == host
-        if record.host != host and not arriving:
-            raise InputError(f"VM {record.vm.id} is {record.state} on {record.host}, not on {host}")
-        return False
 
     def _drop_resends(self, now: float) -> None:
         """Cancel what a release had to leave in flight, once a probe has found it absent."""
@@ -309,8 +201,3 @@ class State:
                 )
                 started |= bool(self.submit(Plan([action]), now).accepted)
         return started
-
-    def _plan(self, plan_id: int) -> PlanRecord | None:
-        if not 0 < plan_id < self.ledger.plans.next_id:
-            raise InputError(f"there is no plan {plan_id}")
-        return self.ledger.plans.records.get(plan_id)

@@ -12,23 +12,16 @@ from vmplan.cluster.vm import VM
 from vmplan.errors import InputError
 from vmplan.plan.action import Action
 from vmplan.plan.submission import Plan
-from vmplan.state import rebalancing
-from vmplan.state.commands import cluster_commands, plan_commands
-from vmplan.state.commands.arguments import Answer as Answer
-from vmplan.state.commands.arguments import Arguments, Command
+from vmplan.state.commands import hosts, plans, tenants, vms  # noqa: F401
+from vmplan.state.commands.base import Answer as Answer
+from vmplan.state.commands.base import ConsoleCommand
+from vmplan.state.persistence.codec import decode
 from vmplan.state.persistence.rows import dump, shown_fields
 from vmplan.state.persistence.tables import Row
 from vmplan.state.state import State
 
 WITHDRAW = "withdraw"
 """The command that undoes those queued before it. As a command it cannot race with the owner."""
-
-_COMMANDS: dict[str, Command] = {
-    **plan_commands.COMMANDS,
-    **cluster_commands.COMMANDS,
-    **rebalancing.COMMANDS,
-    WITHDRAW: lambda *_: {"ok": True, "message": "the queued commands are withdrawn"},
-}
 
 
 def plan_arguments(plan: Plan) -> dict[str, Any]:
@@ -45,11 +38,18 @@ def fields_of(given: Action | VM) -> dict[str, Any]:
 
 def execute(state: State, now: float, kind: str, arguments: dict[str, Any]) -> Answer:
     """Run one command. Bad input raises `InputError`."""
-    if kind not in _COMMANDS:
+    if kind == WITHDRAW:
+        return {"ok": True, "message": "the queued commands are withdrawn"}
+    if kind not in ConsoleCommand.by_kind:
         raise InputError(f"this version has no command {values.shown(kind)}")
-    if kind in cluster_commands.COMMANDS and not state.places:
+    if ConsoleCommand.by_kind[kind].needs_controller and not state.places:
         raise InputError(f"{kind} needs a Controller; an Executor knows no hosts or VMs")
-    return _COMMANDS[kind](state, now, Arguments(arguments))
+    if kind == "apply":
+        plan = {key: value for key, value in arguments.items() if key != "rebalancing"}
+        arguments = {"plan": plan, "rebalancing": arguments.get("rebalancing", False)}
+    command = decode(arguments, ConsoleCommand.by_kind[kind])
+    command.check_names(state)
+    return command.answer(state, command.run(state, now))
 
 
 def consume(state: State, now: float, pending: list[Row]) -> None:

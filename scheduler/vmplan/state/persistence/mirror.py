@@ -16,6 +16,7 @@ from vmplan.errors import InputError
 from vmplan.plan.limits import Limits
 from vmplan.plan.states import FINAL, LIVE
 from vmplan.planners.rebalance.settings import Rebalancing
+from vmplan.state.commands.plans import Pause
 from vmplan.state.persistence import rows, tenant_rows
 from vmplan.state.persistence.shards import ELSEWHERE
 from vmplan.state.persistence.tables import (
@@ -179,7 +180,7 @@ class Mirror:
         state.restored_below = written.get("restored_below", 0)
         state.abandoned = set(written.get("abandoned", ()))
         for cluster in written.get("paused_clusters", ()):
-            state.pause(cluster)
+            Pause(cluster).run(state, now)
         for row in stored[PLANS]:
             ledger.plans.load(rows.plan_record(row))
         for row in stored[HISTORY]:

@@ -11,7 +11,8 @@ An inventory may be late, partial or contradictory:
 """
 
 from vmplan.cluster.host import Host
-from vmplan.state.maintenance import cancel_arrivals
+from vmplan.state.commands.alerts import set_alert
+from vmplan.state.commands.hosts import add_hosts, cancel_arrivals
 from vmplan.state.state import State
 from vmplan.state.sync.report import MISSING, InventoryReport, Synced, accept_valid
 from vmplan.state.sync.vms import VMSync
@@ -39,7 +40,7 @@ def sync(state: State, report: InventoryReport, now: float) -> Synced:
         homeless = {vm: f"it is on {host}" for vm, host in state.inventory.astray.items()}
         homeless |= {vm: result.set_aside[vm] for vm in vms.homeless}
         odd += [f"VM {vm} ({why})" for vm, why in homeless.items()]
-        state.alert(_ALERT, f"set aside: {some(odd)}" if odd else "")
+        set_alert(state, _ALERT, f"set aside: {some(odd)}" if odd else "")
     return result
 
 
@@ -55,7 +56,7 @@ def _sync_hosts(state: State, report: InventoryReport, now: float, result: Synce
             aside[host.id] = "it is given twice, in two different ways"
     sound = [host for host in listed.values() if host.id not in aside]
     aside |= accept_valid(
-        sound, lambda hosts: state.add_hosts(hosts, report.began_at), lambda host: host.resources
+        sound, lambda hosts: add_hosts(state, hosts, report.began_at), lambda host: host.resources
     )
 
     for name, book in inventory.hosts.items():

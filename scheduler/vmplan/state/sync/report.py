@@ -11,7 +11,7 @@ from vmplan.cluster.facts import Facts, Unmanaged
 from vmplan.cluster.host import Host
 from vmplan.cluster.vm import VM
 from vmplan.errors import InputError
-from vmplan.state.describing import checked_facts
+from vmplan.state.commands.vms import checked_facts
 
 T = TypeVar("T")
 N = TypeVar("N", Host, VM)

@@ -10,7 +10,7 @@ from vmplan.cluster.host_status import Hold, Stray
 from vmplan.cluster.record import Errand, VMRecord, VMState
 from vmplan.cluster.resources import shape_of
 from vmplan.cluster.vm import VM
-from vmplan.state.describing import record_facts
+from vmplan.state.commands.vms import record_facts
 from vmplan.state.state import State
 from vmplan.state.sync.report import MISSING, InventoryReport, Synced, accept_valid
 from vmplan.state.sync.watermarks import Watermarks

@@ -1,7 +1,7 @@
-"""The steps on applications, queues and quotas, and their figures as plain data."""
+"""The figures of applications, queues, users and groups, as plain data."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 
 import attrs
 
@@ -9,8 +9,8 @@ from vmplan.cluster.resources import amounts_of
 from vmplan.errors import InputError
 from vmplan.state.state import State
 from vmplan.tenants.accounts import Account, Key
-from vmplan.tenants.application import FINISHED, Application, ApplicationState
-from vmplan.tenants.queues import EVERYONE, ROOT, Queue, Quota, Tree, ancestry
+from vmplan.tenants.application import Application, ApplicationState
+from vmplan.tenants.queues import EVERYONE, ROOT, ancestry
 from vmplan.tenants.record import ApplicationRecord
 
 
@@ -49,34 +49,6 @@ class ApplicationStatus:
     placeholders: Mapping[str, int]
     """How many are pending, held and swapping, and how many were replaced and timed_out."""
     gang_until: float | None
-
-
-def configure(state: State, queues: Iterable[Queue] | None, quotas: Iterable[Quota] | None) -> None:
-    """Replace the queues, the quotas or both."""
-    tree = state.tenants.tree
-    state.tenants.configure(
-        Tree(tree.given if queues is None else queues, tree.quotas if quotas is None else quotas)
-    )
-
-
-def add_application(state: State, application: Application, now: float) -> None:
-    """One that has finished starts anew."""
-    known = state.tenants.check(application)
-    if known is not None and known.state not in FINISHED:
-        state.progress.renew(known, now)
-        return
-    if known is not None:
-        state.progress.expire(known)
-    state.tenants.add(application, now)
-    state.cadence.urgent |= application.gang is not None
-
-
-def remove_application(state: State, application: str, now: float) -> None:
-    """Release its VMs, and forget it once they are gone. An unknown one is passed over."""
-    if (app := state.tenants.applications.get(application)) is not None:
-        app.removed = True
-        state.tenants.touch(app, stored=True)
-        state.release(sorted(app.vms), now)
 
 
 def usage_of(state: State, key: Key) -> Usage:

@@ -1,0 +1,29 @@
+"""Alerts: what back ends, and parts of vmplan, have to tell the operator in the status."""
+
+import attrs
+
+from vmplan import values
+from vmplan.state.commands.base import Command, is_name
+from vmplan.state.state import State
+
+
+def _text(text: str | None) -> str:
+    return values.remark(text or "")
+
+
+@attrs.frozen
+class Alert(Command[None]):
+    """Replace a source's alert. An empty text, or None, clears the alert."""
+
+    source: str = attrs.field(validator=is_name)
+    text: str = attrs.field(converter=_text)
+
+    def run(self, state: State, now: float) -> None:
+        set_alert(state, self.source, self.text)
+
+
+def set_alert(state: State, source: str, text: str) -> None:
+    """As `Alert`, for a text of vmplan's own, which needs no blanking or shortening."""
+    state.alerts.pop(source, None)
+    if text:
+        state.alerts[source] = text

@@ -1,0 +1,66 @@
+"""What every command is: checked arguments, a size, and one method that changes the state."""
+
+import abc
+from typing import Any, ClassVar, Generic, TypeVar
+
+import attrs
+
+from vmplan import values
+from vmplan.state.state import State
+
+R = TypeVar("R")
+
+Answer = dict[str, Any]
+"""The console's JSON: `message` for the operator, and `ok`, which is false if not all was done."""
+
+
+class Command(abc.ABC, Generic[R]):
+    """One change of state. Each subclass is a frozen attrs class that validates its arguments."""
+
+    @abc.abstractmethod
+    def run(self, state: State, now: float) -> R:
+        """Make the change. A command that raises `InputError` has changed nothing."""
+
+    def size(self, state: State) -> int:
+        """About how many VMs, hosts or actions `run` touches. Large batches run on a thread."""
+        return 1
+
+
+class ConsoleCommand(Command[R]):
+    """A command that the console can send to the owner, through the commands table.
+
+    `kind` and the names of the fields are stored, and other versions of vmplan read them, so they
+    never change. A field is left out while it has its default, so a new field needs a default.
+    """
+
+    kind: ClassVar[str]
+    needs_controller: ClassVar[bool] = True
+    by_kind: ClassVar[dict[str, type["ConsoleCommand[Any]"]]] = {}
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        if "kind" in vars(cls):
+            ConsoleCommand.by_kind[cls.kind] = cls
+
+    def check_names(self, state: State) -> None:
+        """Refuse an unknown name that `run` would pass over. Only the console asks for this.
+
+        From an operator such a name is a typing mistake. From a program it is a harmless repeat.
+        """
+
+    @abc.abstractmethod
+    def answer(self, state: State, result: R) -> Answer:
+        """Tell the operator what `run` has just returned."""
+
+
+def done(message: str, **details: object) -> Answer:
+    return {"ok": True, "message": message, **details}
+
+
+def not_done(message: str) -> Answer:
+    return {"ok": False, "message": message}
+
+
+def is_name(command: object, field: "attrs.Attribute[Any]", value: object) -> None:
+    """`values.name` as an attrs validator."""
+    values.name(value, field.name)

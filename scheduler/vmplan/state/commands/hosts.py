@@ -1,0 +1,289 @@
+"""Commands that add hosts, and take them out of service and back. Asking twice is harmless."""
+
+import math
+from collections.abc import Iterable, Sequence
+
+import attrs
+
+from vmplan import values
+from vmplan.cluster.host import Host
+from vmplan.cluster.host_status import Hold
+from vmplan.cluster.record import ARRIVALS, Errand
+from vmplan.cluster.rules.terms import ties
+from vmplan.errors import InputError
+from vmplan.plan.action import Action, Operation, Outcome
+from vmplan.plan.plans import PlanState
+from vmplan.plan.states import UNSENT, UNSETTLED, ActionRecord
+from vmplan.state.commands.base import Answer, ConsoleCommand, R, done, is_name
+from vmplan.state.persistence.shards import check_clusters
+from vmplan.state.state import State
+from vmplan.values import some
+
+
+def _hosts(hosts: Iterable[Host]) -> tuple[Host, ...]:
+    return values.list_of(hosts, Host, "hosts")
+
+
+def _host_ids(hosts: Iterable[str]) -> tuple[str, ...]:
+    return values.names(hosts, "hosts")
+
+
+@attrs.frozen
+class AddHosts(ConsoleCommand[int]):
+    """Add hosts, or describe known hosts anew. Returns how many are new."""
+
+    kind = "add_hosts"
+    hosts: tuple[Host, ...] = attrs.field(converter=_hosts)
+
+    def run(self, state: State, now: float) -> int:
+        known = len(state.inventory.hosts)
+        add_hosts(state, self.hosts)
+        return len(state.inventory.hosts) - known
+
+    def size(self, state: State) -> int:
+        return sum(_host_size(state, host.id) for host in self.hosts)
+
+    def answer(self, state: State, new: int) -> Answer:
+        names = some(host.id for host in self.hosts)
+        return done(f"{new:,} added, {len(self.hosts) - new:,} known already: {names}")
+
+
+@attrs.frozen
+class Readmit(ConsoleCommand[None]):
+    """Let the next inventory add decommissioned hosts again."""
+
+    kind = "readmit"
+    hosts: tuple[str, ...] = attrs.field(converter=_host_ids)
+
+    def run(self, state: State, now: float) -> None:
+        if others := [host for host in self.hosts if host not in state.inventory.retired]:
+            raise InputError(
+                f"give --cpu, --memory or --resource for {some(others)}; "
+                "only a decommissioned host needs none"
+            )
+        for host in self.hosts:
+            state.inventory.readmit(host)
+
+    def size(self, state: State) -> int:
+        return len(self.hosts)
+
+    def answer(self, state: State, result: None) -> Answer:
+        return done(f"the next inventory may add {some(self.hosts)} again")
+
+
+@attrs.frozen
+class _HostCommand(ConsoleCommand[R]):
+    """A command on one host, which may touch every VM on that host or on its way there."""
+
+    host: str = attrs.field(validator=is_name)
+
+    def size(self, state: State) -> int:
+        return _host_size(state, self.host)
+
+    def check_names(self, state: State) -> None:
+        state.inventory.book(self.host)
+
+    def answer(self, state: State, result: R) -> Answer:
+        book = state.inventory.hosts[self.host]
+        if not book.status.unschedulable:
+            return done(f"{self.host} is active")
+        vms = book.vms + len(book.status.strays)
+        return done(f"{self.host} is {book.status.unschedulable}; VMs on it: {vms:,}")
+
+
+@attrs.frozen
+class Cordon(_HostCommand[None]):
+    """Place no new VMs on a host."""
+
+    kind = "cordon"
+
+    def run(self, state: State, now: float) -> None:
+        if not state.inventory.book(self.host).status.hold:
+            state.inventory.set_status(self.host, hold=Hold.CORDONED)
+            cancel_arrivals(state, self.host, now)
+
+
+@attrs.frozen
+class Drain(_HostCommand[None]):
+    """Cordon a host, and have the scheduling cycles move its VMs away."""
+
+    kind = "drain"
+
+    def run(self, state: State, now: float) -> None:
+        host = self.host
+        book = state.inventory.book(host)
+        if book.status.hold not in (Hold.NONE, Hold.CORDONED):
+            return
+        evacuees = len(book.residents) + len(book.status.strays)
+        state.inventory.set_status(host, hold=Hold.DRAINED, evacuees=evacuees)
+        _drop_proposals(state, host, now)
+        cancel_arrivals(state, host, now)
+        state.cadence.search_at = 0
+        for record in [state.inventory.vms[vm] for vm in book.residents]:
+            if record.veto:
+                state.lifecycle.update(record._replace(veto=""))
+
+
+@attrs.frozen
+class Undrain(_HostCommand[None]):
+    """End a cordon, a drain, a fence or a rest. Migrations in flight are followed to their end."""
+
+    kind = "undrain"
+
+    def run(self, state: State, now: float) -> None:
+        host, inventory = self.host, state.inventory
+        book = inventory.book(host)
+        # A migration to a fenced host may yet turn out to have ended before the host went down.
+        if book.status.hold == Hold.FENCED and (book.residents or _touching(state, host)):
+            raise _migrations_unsettled(state, host)
+        was_draining = host in inventory.draining
+        inventory.set_status(host, hold=Hold.NONE, evacuees=0)
+        state.lifecycle.health.pardon(host)
+        if was_draining:
+            for action in _needless_moves(state):
+                state.ledger.cancel(action.id, now, f"the drain of {host} was called off")
+
+
+@attrs.frozen
+class Fence(_HostCommand[list[str]]):
+    """Record that a host is down for certain, so that its VMs may start elsewhere.
+
+    Returns the VMs that were taken off the host. A migrating VM may be alive on its other host, so
+    it stays until the migration has a result.
+    """
+
+    kind = "fence"
+
+    def run(self, state: State, now: float) -> list[str]:
+        host = self.host
+        book = state.inventory.book(host)
+        if why := state.settings.no_fence:
+            raise InputError(f"{host} cannot be fenced: {why}")
+        residents = list(book.residents)
+        state.inventory.set_status(host, hold=Hold.FENCED, evacuees=0, fenced_at=now, strays=())
+        _drop_proposals(state, host, now)
+        why = f"{host} was fenced"
+        for record in _touching(state, host):
+            action = record.action
+            if record.state in UNSENT:
+                state.ledger.cancel(action.id, now, why)
+            elif action.source is None:
+                ends = action.operation is Operation.TERMINATE
+                state.ledger.report(action.id, Outcome.DONE if ends else Outcome.FAILED, now, why)
+        state.clear_fenced(now)
+        return [vm for vm in residents if vm not in book.residents]
+
+    def answer(self, state: State, freed: list[str]) -> Answer:
+        message = f"{self.host} is fenced"
+        if freed:
+            message += f"; taken off it: {some(freed)}"
+        if migrating := state.inventory.hosts[self.host].residents:
+            message += f"; mid-migration: {some(migrating)}"
+        return done(message)
+
+
+@attrs.frozen
+class Decommission(_HostCommand[None]):
+    """Forget a host. A host that has VMs must be fenced. An unknown host is passed over."""
+
+    kind = "decommission"
+    fenced: bool = attrs.field(validator=values.of_type(bool))
+
+    def run(self, state: State, now: float) -> None:
+        host = self.host
+        if (book := state.inventory.hosts.get(host)) is None:
+            return
+        sent = [r.action for r in _touching(state, host) if r.state in UNSETTLED]
+        if not (self.fenced or book.status.hold == Hold.FENCED):
+            strays = (stray.vm for stray in book.status.strays)
+            if vms := sorted({*book.residents, *strays, *(action.vm for action in sent)}):
+                otherwise = (
+                    "If it is powered off, confirm that it is fenced, "
+                    "which starts its VMs anew on other hosts"
+                )
+                if why := state.settings.no_fence:
+                    otherwise = f"It cannot be fenced: {why}"
+                raise InputError(f"{host} still has {some(vms)}; drain it. {otherwise}")
+        elif any(action.source for action in sent):
+            raise _migrations_unsettled(state, host)
+        if book.residents or book.status.strays or sent:
+            Fence(host).run(state, now)
+        for record in _touching(state, host):
+            state.ledger.cancel(record.action.id, now, f"{host} was decommissioned")
+        state.inventory.remove_host(host, now)
+        state.inventory.openings += 1  # A cycle that is under way may have chosen it.
+
+    def answer(self, state: State, result: None) -> Answer:
+        return done(f"{self.host} is decommissioned")
+
+
+def add_hosts(state: State, hosts: Sequence[Host], as_of: float = math.inf) -> None:
+    """Store hosts as they were at `as_of`, unless another shard owns one of their clusters."""
+    check_clusters(state.elsewhere, (host.cluster for host in hosts))
+    state.inventory.add_hosts(hosts, as_of)
+
+
+def cancel_arrivals(state: State, host: str, now: float) -> None:
+    """Cancel the unsent arrivals at an unschedulable host, so that they need not await a slot."""
+    book = state.inventory.hosts[host]
+    if book.vms <= len(book.residents):
+        return
+    why = f"stale: {host} is {book.status.unschedulable}"
+    for record in _touching(state, host):
+        if record.action.host == host and record.action.operation in ARRIVALS:
+            state.ledger.cancel(record.action.id, now, why)
+
+
+def _host_size(state: State, host: str) -> int:
+    book = state.inventory.hosts.get(host)
+    return 1 if book is None else 1 + book.vms + len(book.status.strays)
+
+
+def _needless_moves(state: State) -> list[Action]:
+    """The unsent drain moves that no drain needs any more, such as those that only made room.
+
+    A move is needed if it leaves a draining host, or follows a VM that its own VM must stay with.
+    Another drain that relied on one of these moves plans it again.
+    """
+    inventory, hosts = state.inventory, state.inventory.columns()
+    moves = {
+        r.action.vm: r.action
+        for r in state.ledger.records.values()
+        if r.state in UNSENT
+        and r.action.source not in (None, *inventory.draining)
+        and inventory.vms[r.action.vm].errand is Errand.DRAIN
+    }
+
+    def follows(action: Action) -> bool:
+        return any(
+            hosts.places(by)[hosts.rows[end]] != hosts.places(by)[hosts.rows[action.source or ""]]
+            for other, by in ties(inventory.vms[action.vm].vm, inventory.affinity)
+            if other not in moves
+            for end in inventory.affinity.routes[other].final
+        )
+
+    while needed := [vm for vm, action in moves.items() if follows(action)]:
+        for vm in needed:
+            del moves[vm]
+    return list(moves.values())
+
+
+def _drop_proposals(state: State, host: str, now: float) -> None:
+    """Cancel the unapproved plans that touch a host. They are stale, and keep its VMs busy."""
+    why = f"{host} is {state.inventory.hosts[host].status.unschedulable}"
+    for plan_id in sorted({record.plan for record in _touching(state, host)}):
+        plan = state.ledger.plans.records[plan_id]
+        if plan.state is PlanState.PROPOSED:
+            state.ledger.cancel_plan(plan, now, why)
+
+
+def _touching(state: State, host: str) -> list[ActionRecord]:
+    records = state.ledger.records.values()
+    return [record for record in records if host in (record.action.host, record.action.source)]
+
+
+def _migrations_unsettled(state: State, host: str) -> InputError:
+    moves = some(str(r.action) for r in _touching(state, host) if r.action.source)
+    return InputError(
+        f"{host} cannot be let go until there is a result for {moves}; see `vmplan resolve`"
+    )

@@ -1,0 +1,36 @@
+"""Commands by which a back end reports what it sees."""
+
+from collections.abc import Mapping
+
+import attrs
+
+from vmplan.state.commands.base import Command, is_name
+from vmplan.state.state import State
+from vmplan.state.sync.hosts import sync
+from vmplan.state.sync.report import InventoryReport, Synced
+
+
+@attrs.frozen
+class Sync(Command[Synced]):
+    """Take in a back end's inventory."""
+
+    report: InventoryReport
+
+    def run(self, state: State, now: float) -> Synced:
+        return sync(state, self.report, now)
+
+    def size(self, state: State) -> int:
+        # What a report leaves out counts too: such a host is lost, and such a VM may be gone.
+        return max(self.report.size, len(state.inventory.hosts) + len(state.inventory.vms))
+
+
+@attrs.frozen
+class Occupy(Command[None]):
+    """Record how much of a host is used by load that someone else manages."""
+
+    host: str = attrs.field(validator=is_name)
+    resources: Mapping[str, float]
+    """Checked by `run`, against the resources that the host has."""
+
+    def run(self, state: State, now: float) -> None:
+        state.inventory.occupy(self.host, self.resources, now)

@@ -1,0 +1,263 @@
+"""Commands on plans, actions and dispatch. An `Executor` takes these as a `Controller` does."""
+
+import attrs
+
+from vmplan import values
+from vmplan.errors import InputError
+from vmplan.plan.action import Action, Outcome
+from vmplan.plan.plans import PlanRecord, PlanState
+from vmplan.plan.states import LIVE, TIMEOUT, UNSETTLED
+from vmplan.plan.submission import Plan, Receipt
+from vmplan.planners.rebalance.planner import check_cluster
+from vmplan.state.commands.base import Answer, ConsoleCommand, R, done, is_name, not_done
+from vmplan.state.persistence.rows import shown_fields
+from vmplan.state.state import State
+from vmplan.values import some
+
+
+def _plan_id(plan: int) -> int:
+    return values.integer(plan, "plan_id")
+
+
+def _action_id(action: int) -> int:
+    return values.integer(action, "action_id")
+
+
+class _ExecutorCommand(ConsoleCommand[R]):
+    needs_controller = False
+
+
+@attrs.frozen
+class Submit(_ExecutorCommand[Receipt]):
+    """Merge a caller's plan into the running plans."""
+
+    kind = "apply"
+    plan: Plan = attrs.field(validator=values.of_type(Plan))
+    rebalancing: bool = attrs.field(default=False, validator=values.of_type(bool))
+    """Whether the plan comes from `vmplan rebalance`."""
+
+    def run(self, state: State, now: float) -> Receipt:
+        return state.hand_in(self.plan, now, rebalancing=self.rebalancing)
+
+    def size(self, state: State) -> int:
+        # An optimisation plan replaces its cluster's proposed plan.
+        replaced = state.ledger.plans.open.get(self.plan.optimizes) if self.plan.optimizes else None
+        return len(self.plan.actions) + (_plan_size(state, replaced.id) if replaced else 0)
+
+    def answer(self, state: State, receipt: Receipt) -> Answer:
+        ids = [action.id for action in receipt.accepted]
+        message = f"{len(ids)} accepted, {len(receipt.refused)} refused"
+        if receipt.plan is not None:
+            message += f"; {_numbered(ids)} joined plan {receipt.plan}"
+            if state.ledger.plans.records[receipt.plan].state is PlanState.PROPOSED:
+                message += f", which waits for `vmplan approve {receipt.plan}`"
+        return {
+            "ok": not receipt.refused,
+            "message": message,
+            "plan": receipt.plan,
+            "accepted": ids,
+            "refused": [shown_fields(refusal) for refusal in receipt.refused],
+        }
+
+
+@attrs.frozen
+class _PlanCommand(_ExecutorCommand[R]):
+    plan: int = attrs.field(converter=_plan_id)
+
+    def size(self, state: State) -> int:
+        return _plan_size(state, self.plan)
+
+    def _record(self, state: State) -> PlanRecord | None:
+        """None for a plan that ended too long ago to be remembered."""
+        if not 0 < self.plan < state.ledger.plans.next_id:
+            raise InputError(f"there is no plan {self.plan}")
+        return state.ledger.plans.records.get(self.plan)
+
+
+@attrs.frozen
+class Approve(_PlanCommand[bool]):
+    """Start a proposed plan. Returns False if the plan has started or ended already."""
+
+    kind = "approve"
+
+    def run(self, state: State, now: float) -> bool:
+        plan = self._record(state)
+        state.ledger.expire_plans(now)
+        if plan is None or plan.state is not PlanState.PROPOSED:
+            return False
+        state.ledger.approve(plan, now)
+        return True
+
+    def answer(self, state: State, approved: bool) -> Answer:
+        if approved:
+            return done(f"plan {self.plan} is approved")
+        plan = self._record(state)
+        found = f"its state is {plan.state}" if plan else "it ended long ago"
+        return not_done(f"plan {self.plan} awaits no approval: {found}")
+
+
+@attrs.frozen
+class CancelPlan(_PlanCommand[list[int]]):
+    """Cancel a plan's unsent actions. Returns the IDs of the cancelled actions."""
+
+    kind = "cancel_plan"
+
+    def run(self, state: State, now: float) -> list[int]:
+        plan = self._record(state)
+        with state.lifecycle.deliberately():
+            return state.ledger.cancel_plan(plan, now, "its plan was cancelled") if plan else []
+
+    def answer(self, state: State, cancelled: list[int]) -> Answer:
+        if cancelled:
+            return _cancelled(cancelled)
+        return not_done(f"plan {self.plan} has no unsent actions")
+
+
+@attrs.frozen
+class _ActionCommand(_ExecutorCommand[R]):
+    action: int = attrs.field(converter=_action_id)
+
+    def size(self, state: State) -> int:
+        # The rest of the action's plan may depend on it.
+        record = state.ledger.records.get(self.action)
+        return 1 if record is None else _plan_size(state, record.plan)
+
+    def _check_exists(self, state: State) -> None:
+        if not 0 < self.action < state.ledger.next_id:
+            raise InputError(f"there is no action #{self.action}")
+
+    def _describe(self, state: State) -> str:
+        record = state.ledger.records.get(self.action) or state.ledger.recent.get(self.action)
+        if record is None:
+            return f"#{self.action} ended long ago"
+        hint = "; use resolve" if record.state is TIMEOUT else ""
+        return f"the state of {record.action} is {record.state}{hint}"
+
+
+@attrs.frozen
+class Cancel(_ActionCommand[list[int]]):
+    """Cancel an unsent action and its dependants. Returns the IDs of the cancelled actions."""
+
+    kind = "cancel"
+
+    def run(self, state: State, now: float) -> list[int]:
+        self._check_exists(state)
+        with state.lifecycle.deliberately():
+            return state.ledger.cancel(self.action, now, "cancelled on request")
+
+    def answer(self, state: State, cancelled: list[int]) -> Answer:
+        if cancelled:
+            return _cancelled(cancelled)
+        return not_done(f"only an unsent action can be cancelled; {self._describe(state)}")
+
+
+def _final_outcome(given: Outcome | str) -> Outcome:
+    outcome = values.member(Outcome, given, "outcome")
+    if outcome not in (Outcome.DONE, Outcome.FAILED):
+        raise InputError(f"outcome must be done or failed, not {outcome}")
+    return outcome
+
+
+@attrs.frozen
+class Resolve(_ActionCommand[Action | None]):
+    """Settle an action on an operator's word. Returns it, or None unless it awaited a result."""
+
+    kind = "resolve"
+    outcome: Outcome = attrs.field(converter=_final_outcome)
+
+    def run(self, state: State, now: float) -> Action | None:
+        self._check_exists(state)
+        record = state.ledger.records.get(self.action)
+        if record is None or record.state not in UNSETTLED:
+            return None
+        state.ledger.report(self.action, self.outcome, now, "resolved by an operator")
+        return record.action
+
+    def answer(self, state: State, resolved: Action | None) -> Answer:
+        if resolved:
+            return done(f"{resolved} is resolved as {self.outcome}")
+        return not_done(
+            "not resolved: only an action that was sent and has no result can be; "
+            + self._describe(state)
+        )
+
+
+@attrs.frozen
+class _DispatchCommand(_ExecutorCommand[None]):
+    cluster: str | None = attrs.field(validator=attrs.validators.optional(is_name))
+    """None stands for all clusters."""
+
+    def check_names(self, state: State) -> None:
+        if self.cluster is not None and self.cluster not in (known := state.clusters()):
+            listed = some(sorted(known), 10) or "none"
+            raise InputError(f"unknown cluster {self.cluster!r}; known clusters: {listed}")
+
+    @property
+    def _where(self) -> str:
+        return f" in cluster {self.cluster}" if self.cluster else ""
+
+
+@attrs.frozen
+class Pause(_DispatchCommand):
+    """Send no more actions, in one cluster or in all."""
+
+    kind = "pause"
+
+    def run(self, state: State, now: float) -> None:
+        if self.cluster is None:
+            state.ledger.paused = True
+        else:
+            state.paused_clusters.add(self.cluster)
+            state.ledger.dispatcher.pause(self.cluster, True)
+
+    def answer(self, state: State, result: None) -> Answer:
+        return done(f"dispatch is paused{self._where}; actions in flight go on")
+
+
+@attrs.frozen
+class Resume(_DispatchCommand):
+    """End one cluster's pause, or every pause."""
+
+    kind = "resume"
+
+    def run(self, state: State, now: float) -> None:
+        if self.cluster is None:
+            state.ledger.paused, state.why_paused = False, ""
+        clusters = sorted(state.paused_clusters) if self.cluster is None else [self.cluster]
+        for cluster in clusters:
+            state.paused_clusters.discard(cluster)
+            state.ledger.dispatcher.pause(cluster, False)
+
+    def answer(self, state: State, result: None) -> Answer:
+        if state.ledger.paused:
+            return not_done("all dispatch is paused; resume without naming a cluster")
+        return done(f"dispatch goes on{self._where}")
+
+
+@attrs.frozen
+class Rebalance(ConsoleCommand[None]):
+    """Ask the owner to rebalance a cluster, for a console that lacks its filters or usage data."""
+
+    kind = "rebalance"
+    cluster: str = attrs.field(validator=is_name)
+
+    def run(self, state: State, now: float) -> None:
+        check_cluster(state.inventory.columns(), self.cluster)
+        state.to_rebalance.add(self.cluster)
+
+    def answer(self, state: State, result: None) -> Answer:
+        return done(f"the controller rebalances {self.cluster}; see `vmplan status`")
+
+
+def _plan_size(state: State, plan_id: int) -> int:
+    """How many open actions a plan has."""
+    plan = state.ledger.plans.records.get(plan_id)
+    return 1 if plan is None else sum(plan.tally[action_state] for action_state in LIVE)
+
+
+def _numbered(action_ids: list[int]) -> str:
+    return some(f"#{action_id}" for action_id in action_ids)
+
+
+def _cancelled(action_ids: list[int]) -> Answer:
+    return done(f"cancelled {_numbered(action_ids)}", cancelled=action_ids)

@@ -1,0 +1,111 @@
+"""Commands on queues, quotas and applications."""
+
+from collections.abc import Iterable
+
+import attrs
+
+from vmplan import values
+from vmplan.state.commands.base import Answer, ConsoleCommand, done, is_name
+from vmplan.state.commands.vms import Release
+from vmplan.state.state import State
+from vmplan.tenants.application import FINISHED, Application, task_groups
+from vmplan.tenants.queues import Queue, Quota, Tree
+from vmplan.values import some
+
+
+def _queues(queues: Iterable[Queue] | None) -> tuple[Queue, ...] | None:
+    return None if queues is None else values.list_of(queues, Queue, "queues")
+
+
+def _quotas(quotas: Iterable[Quota] | None) -> tuple[Quota, ...] | None:
+    return None if quotas is None else values.list_of(quotas, Quota, "quotas")
+
+
+def _applications(applications: Iterable[Application]) -> tuple[Application, ...]:
+    return tuple(values.instance(each, Application, "application") for each in applications)
+
+
+@attrs.frozen
+class Configure(ConsoleCommand[None]):
+    """Replace the queues, the quotas or both. None keeps the present ones."""
+
+    kind = "configure"
+    queues: tuple[Queue, ...] | None = attrs.field(converter=_queues)
+    quotas: tuple[Quota, ...] | None = attrs.field(converter=_quotas)
+
+    def run(self, state: State, now: float) -> None:
+        tree = state.tenants.tree
+        queues = tree.given if self.queues is None else self.queues
+        quotas = tree.quotas if self.quotas is None else self.quotas
+        state.tenants.configure(Tree(queues, quotas))
+
+    def size(self, state: State) -> int:
+        # Every application's usage is counted again under the new tree.
+        recounted = sum(_application_size(state, name) for name in state.tenants.applications)
+        return len(self.queues or ()) + len(self.quotas or ()) + recounted
+
+    def answer(self, state: State, result: None) -> Answer:
+        tree = state.tenants.tree
+        return done(f"queues: {len(tree.given):,}, quotas: {len(tree.quotas):,}")
+
+
+@attrs.frozen
+class AddApplications(ConsoleCommand[list[str]]):
+    """Admit all of the applications or none, and return their IDs. A finished one starts anew."""
+
+    kind = "add_applications"
+    applications: tuple[Application, ...] = attrs.field(converter=_applications)
+
+    def run(self, state: State, now: float) -> list[str]:
+        applications = values.distinct(self.applications, "application")
+        records = [state.tenants.check(application) for application in applications]
+        for application, known in zip(applications, records, strict=True):
+            if known is not None and known.state not in FINISHED:
+                state.progress.renew(known, now)
+                continue
+            if known is not None:
+                state.progress.expire(known)
+            state.tenants.add(application, now)
+            state.cadence.urgent |= application.gang is not None
+        return [application.id for application in applications]
+
+    def size(self, state: State) -> int:
+        gangs = (task_groups(application.gang) for application in self.applications)
+        return len(self.applications) + sum(g.count for gang in gangs for g in gang.values())
+
+    def answer(self, state: State, added: list[str]) -> Answer:
+        return done(f"added {some(added)}")
+
+
+@attrs.frozen
+class RemoveApplication(ConsoleCommand[int]):
+    """Release an application's VMs, and forget it once they are gone. Returns how many it had.
+
+    An unknown application is passed over.
+    """
+
+    kind = "remove_application"
+    application: str = attrs.field(validator=is_name)
+
+    def run(self, state: State, now: float) -> int:
+        if (app := state.tenants.applications.get(self.application)) is None:
+            return 0
+        app.removed = True
+        state.tenants.touch(app, stored=True)
+        vms = tuple(sorted(app.vms))
+        Release(vms).run(state, now)
+        return len(vms)
+
+    def size(self, state: State) -> int:
+        return _application_size(state, self.application)
+
+    def check_names(self, state: State) -> None:
+        state.tenants.get(self.application)
+
+    def answer(self, state: State, released: int) -> Answer:
+        return done(f"{self.application} is removed; VMs released: {released:,}")
+
+
+def _application_size(state: State, application: str) -> int:
+    app = state.tenants.applications.get(application)
+    return 1 if app is None else 1 + len(app.vms) + len(app.placeholders)

@@ -1,0 +1,276 @@
+"""Commands that request, adopt, describe and release VMs. Asking twice is harmless."""
+
+from collections.abc import Iterable, Mapping
+
+import attrs
+
+from vmplan import values
+from vmplan.cluster.facts import Facts, booked_size
+from vmplan.cluster.record import ARRIVALS, HOSTLESS, Errand, VMRecord, VMState
+from vmplan.cluster.vm import VM
+from vmplan.errors import InputError
+from vmplan.plan.action import Action, Operation
+from vmplan.plan.plans import PlanState
+from vmplan.plan.states import UNSENT, UNSETTLED
+from vmplan.state.commands.base import Answer, Command, ConsoleCommand, done, is_name, not_done
+from vmplan.state.state import State
+from vmplan.values import some
+
+
+def _vms(vms: Iterable[VM]) -> tuple[VM, ...]:
+    return values.list_of(vms, VM, "vms")
+
+
+def _vm_ids(vms: Iterable[str]) -> tuple[str, ...]:
+    return values.names(vms, "vms")
+
+
+@attrs.frozen
+class Request(ConsoleCommand[list[str]]):
+    """Queue VMs for placement. Returns those that were known already."""
+
+    kind = "request"
+    vms: tuple[VM, ...] = attrs.field(converter=_vms)
+
+    def run(self, state: State, now: float) -> list[str]:
+        inventory = state.inventory
+        known = [vm.id for vm in self.vms if vm.id in inventory.vms]
+        state.check_backlog(len({vm.id for vm in self.vms}.difference(known)), "VMs")
+        if inventory.request(self.vms, now):
+            state.cadence.requested(len(inventory.unseen), now)
+        return known
+
+    def size(self, state: State) -> int:
+        return len(self.vms)
+
+    def answer(self, state: State, known: list[str]) -> Answer:
+        message = f"requested {some(vm.id for vm in self.vms)}"
+        if known:
+            message += f"; known already, and left as it is: {some(known)}"
+        return done(message)
+
+
+@attrs.frozen
+class Adopted:
+    vms: list[str]
+    in_flight: list[Action]
+    """The actions whose results must come first. If there are any, nothing was adopted."""
+
+
+@attrs.frozen
+class Adopt(ConsoleCommand[Adopted]):
+    """Book VMs as running on a host, and cancel the unsent actions that this makes pointless."""
+
+    kind = "adopt"
+    host: str = attrs.field(validator=is_name)
+    vms: tuple[str, ...] = attrs.field(converter=_vm_ids)
+    """Known VMs, by their IDs."""
+    described: tuple[VM, ...] = attrs.field(converter=_vms)
+    """VMs in full, known or not."""
+    trust_books: bool = attrs.field(default=False, validator=values.of_type(bool))
+    """Which side is right about a VM that is booked on a host already.
+
+    A program's view may be stale, so the books win, and a contradiction is an error. An operator
+    has looked at the host, and so overrules the books.
+    """
+
+    def run(self, state: State, now: float) -> Adopted:
+        host, inventory = self.host, state.inventory
+        inventory.book(host)
+        if not self.trust_books and host in inventory.fenced:
+            raise InputError(
+                f"{host} is fenced, so its VMs are started elsewhere; undrain it first"
+            )
+        described = inventory.match(self.described)
+        if unknown := _unknown_vms(state, self.vms):
+            raise InputError(f"{unknown}; describe a new VM as for `request`")
+        if self.trust_books:
+            new = [vm for vm, record in described if not record or self._is_news(state, record)]
+            rebooked = []
+        else:
+            new = [vm for vm, record in described if not record]
+            rebooked = [*self.vms, *(vm.id for vm, record in described if record)]
+        in_flight = [r.action for vm in rebooked for r in state.chain(vm) if r.state in UNSETTLED]
+        if in_flight:
+            return Adopted([], in_flight)
+        inventory.check_vms(new)
+        why = f"its VM was adopted on {host}"
+        for vm in new:
+            if chain := state.chain(vm.id):
+                state.ledger.cancel(chain[0].action.id, now, why)
+        inventory.adopt(new, host, now)
+        for vm_id in rebooked:
+            state.rebook(vm_id, VMState.RUNNING, host, why, now)
+        return Adopted([*rebooked, *(vm.id for vm in new)], [])
+
+    def _is_news(self, state: State, record: VMRecord) -> bool:
+        """Whether the books have yet to put a known VM on a host. Another host is an error."""
+        host = self.host
+        first = next(iter(state.chain(record.vm.id)), None)
+        unsent = first is not None and first.state in UNSENT
+        if record.state in HOSTLESS or (record.state is VMState.STARTING and unsent):
+            return True
+        # An inventory can show a VM on its target before its action's result comes in.
+        arriving = first is not None and first.state in UNSETTLED and first.action.host == host
+        if record.host != host and not arriving:
+            raise InputError(f"VM {record.vm.id} is {record.state} on {record.host}, not on {host}")
+        return False
+
+    def size(self, state: State) -> int:
+        return len(self.vms) + len(self.described)
+
+    def answer(self, state: State, adopted: Adopted) -> Answer:
+        if adopted.in_flight:
+            return not_done(
+                "nothing is adopted while an action is in flight: "
+                f"wait for the result of {some(map(str, adopted.in_flight))}, or `resolve` it"
+            )
+        return done(f"adopted on {self.host}: {some(adopted.vms)}")
+
+
+@attrs.frozen
+class _KnownVMsCommand(ConsoleCommand[None]):
+    """A command on VMs that are given by their IDs. `run` passes over an unknown ID."""
+
+    vms: tuple[str, ...] = attrs.field(converter=_vm_ids)
+
+    def size(self, state: State) -> int:
+        return len(self.vms)
+
+    def check_names(self, state: State) -> None:
+        if unknown := _unknown_vms(state, self.vms):
+            raise InputError(unknown)
+
+
+@attrs.frozen
+class Release(_KnownVMsCommand):
+    """Have VMs terminated, or forgotten if no driver has heard of them."""
+
+    kind = "release"
+
+    def run(self, state: State, now: float) -> None:
+        for vm_id in self.vms:
+            record = state.inventory.vms.get(vm_id)
+            if record is None or record.released:
+                continue
+            state.lifecycle.update(record._replace(released=True, failures=0, retry_at=0))
+            for other in reversed(state.chain(vm_id)):
+                # An approved terminate keeps its place in its plan; a release awaits no approval.
+                proposed = state.ledger.plans.records[other.plan].state is PlanState.PROPOSED
+                if proposed or other.action.operation is not Operation.TERMINATE:
+                    state.ledger.cancel(other.action.id, now, "its VM was released")
+            # If a terminate was cancelled with the rest of the chain, the next need not back off.
+            if record := state.inventory.vms.get(vm_id):
+                state.lifecycle.update(record._replace(retry_at=0))
+
+    def answer(self, state: State, result: None) -> Answer:
+        return done(f"released {some(self.vms)}")
+
+
+@attrs.frozen
+class Retry(_KnownVMsCommand):
+    """Forget the failures of VMs that are parked or backing off, and try the VMs at once."""
+
+    kind = "retry"
+
+    def run(self, state: State, now: float) -> None:
+        for vm_id in self.vms:
+            if record := state.inventory.vms.get(vm_id):
+                state.lifecycle.again(record)
+                state.cadence.urgent = state.cadence.stirred = True
+
+    def answer(self, state: State, result: None) -> Answer:
+        return done(f"trying {some(self.vms)} again")
+
+
+@attrs.frozen
+class Withdraw(Command[None]):
+    """Release only those of the VMs that have no host, and no action that was sent."""
+
+    vms: tuple[str, ...] = attrs.field(converter=_vm_ids)
+
+    def run(self, state: State, now: float) -> None:
+        known = (record for vm in self.vms if (record := state.inventory.vms.get(vm)))
+        unsent = tuple(
+            record.vm.id
+            for record in known
+            if not (record.home or any(action.sends for action in state.chain(record.vm.id)))
+        )
+        Release(unsent).run(state, now)
+
+    def size(self, state: State) -> int:
+        return len(self.vms)
+
+
+@attrs.frozen
+class Update(Command[None]):
+    """Describe known VMs anew. An unknown or released VM is passed over."""
+
+    vms: tuple[VM, ...] = attrs.field(converter=_vms)
+
+    def run(self, state: State, now: float) -> None:
+        inventory = state.inventory
+        changed = []
+        for vm in values.distinct(self.vms, "VM"):
+            record = inventory.vms.get(vm.id)
+            if record is None or record.released or record.vm == vm:
+                continue
+            if (vm.application, vm.task_group) != (record.vm.application, record.vm.task_group):
+                raise InputError(f"VM {vm.id} cannot change its application or its task_group")
+            arrivals = [r for r in state.chain(vm.id) if r.action.operation in ARRIVALS]
+            ours = record.errand is not Errand.NONE and all(r.state in UNSENT for r in arrivals)
+            if arrivals and not ours and booked_size(vm, record.facts) != record.shape:
+                raise InputError(f"VM {vm.id} cannot change its size during {arrivals[0].action}")
+            changed.append((vm, arrivals if ours else []))
+        inventory.matcher.check([vm for vm, _ in changed])
+        for vm, arrivals in changed:
+            for other in arrivals:
+                state.ledger.cancel(other.action.id, now, "its VM was described anew")
+            _store(state, inventory.vms[vm.id]._replace(vm=vm))
+
+    def size(self, state: State) -> int:
+        return len(self.vms)
+
+
+def checked_facts(facts: Mapping[str, Facts] | None) -> dict[str, Facts]:
+    given = {} if facts is None else facts
+    return values.mapping(given, "facts", lambda value, what: values.instance(value, Facts, what))
+
+
+@attrs.frozen
+class RecordFacts(Command[list[str]]):
+    """Store what the back end knows of VMs. Returns the VMs whose facts changed."""
+
+    facts: Mapping[str, Facts] = attrs.field(converter=checked_facts)
+
+    def run(self, state: State, now: float) -> list[str]:
+        return record_facts(state, self.facts, now)
+
+    def size(self, state: State) -> int:
+        return len(self.facts)
+
+
+def record_facts(state: State, found: Mapping[str, Facts], as_of: float) -> list[str]:
+    """Store the facts of known VMs, as they were at `as_of`. Returns the VMs that changed.
+
+    No action is cancelled: a claim follows its VM's size, and is checked again before sending.
+    """
+    changed = []
+    for vm_id, facts in found.items():
+        record = state.inventory.vms.get(vm_id)
+        if record is not None and record.facts != facts:
+            _store(state, record._replace(facts=facts, facts_at=as_of))
+            changed.append(vm_id)
+    return changed
+
+
+def _store(state: State, record: VMRecord) -> None:
+    state.lifecycle.update(record._replace(shape=booked_size(record.vm, record.facts)))
+    state.inventory.recheck(record.vm.id)
+    state.inventory.openings += 1
+
+
+def _unknown_vms(state: State, vm_ids: Iterable[str]) -> str:
+    """The error message for those of the IDs that name no VM. Empty if all are known."""
+    inventory = state.inventory
+    return some(inventory.unknown_vm(vm) for vm in vm_ids if vm not in inventory.vms)

@@ -1,0 +1,49 @@
+"""Stored JSON as attrs objects. Each class checks its own fields, so nothing is converted here."""
+
+import typing
+from collections.abc import Collection
+from typing import Any, TypeVar
+
+import attrs
+import cattrs
+from cattrs.cols import list_structure_factory
+
+from vmplan.cluster.facts import Facts
+from vmplan.cluster.vm import VM
+from vmplan.errors import InputError
+from vmplan.plan.action import Action
+
+T = TypeVar("T")
+
+
+def decode(data: object, kind: type[T]) -> T:
+    """Raises `InputError`, which gives the cause and the path, such as `vms[2].groups[0]`."""
+    try:
+        return _converter.structure(data, kind)
+    except cattrs.BaseValidationError as error:
+        first, *_ = cattrs.transform_error(error, "", _cause)
+        cause, _, path = first.rpartition(" @ ")
+        raise InputError(f"{path.lstrip('.')}: {cause}" if path else cause) from None
+
+
+def _cause(error: BaseException, kind: object) -> str:
+    if isinstance(error, cattrs.ForbiddenExtraKeysError):
+        return f"this version knows no field {min(error.extra_fields)!r}"
+    return "it is missing" if isinstance(error, KeyError) else str(error)
+
+
+def _is_collection(kind: Any) -> bool:
+    return getattr(kind, "__origin__", None) is Collection
+
+
+def _is_plain(kind: Any) -> bool:
+    """Whether a type has no attrs class in it."""
+    return not attrs.has(kind) and all(map(_is_plain, typing.get_args(kind)))
+
+
+attrs.resolve_types(Action, localns={"VM": VM, "Facts": Facts})
+_converter = cattrs.Converter(forbid_extra_keys=True)
+_converter.register_structure_hook_factory(
+    _is_collection, lambda kind: list_structure_factory(kind, _converter)
+)
+_converter.register_structure_hook_func(_is_plain, lambda value, _: value)
