@@ -126,6 +126,6 @@ async def send(client: DatabaseClient, kind: str, arguments: dict[str, Any], wai
 
 def _in_plain_words(error: str) -> str:
     """An owner tells of a field that is newer than itself in Python's words."""
-    if field := re.search(r"\(\) got an unexpected keyword argument ('\w+')", error):
+    if field := re.search(r"(?:unexpected keyword argument|knows no field) ('\w+')", error):
         return f"the running controller is too old to know {field[1]}; upgrade it first"
     return error

@@ -21,7 +21,9 @@ def decode(data: object, kind: type[T]) -> T:
     try:
         return _converter.structure(data, kind)
     except cattrs.BaseValidationError as error:
-        first, *_ = cattrs.transform_error(error, "", _cause)
+        # A field of a newer version may be the reason for the other faults, so it is told first.
+        faults = error.subgroup(cattrs.ForbiddenExtraKeysError) or error
+        first, *_ = cattrs.transform_error(faults, "", _cause)
         cause, _, path = first.rpartition(" @ ")
         raise InputError(f"{path.lstrip('.')}: {cause}" if path else cause) from None
 
