@@ -2,8 +2,8 @@
 
 import attrs
 
-from vmplan import values
-from vmplan.state.commands.base import Command, is_name
+from vmplan import fields, values
+from vmplan.state.commands.base import Command
 from vmplan.state.state import State
 
 
@@ -11,11 +11,11 @@ def _text(text: str | None) -> str:
     return values.remark(text or "")
 
 
-@attrs.frozen
+@attrs.frozen(field_transformer=fields.checked())
 class Alert(Command[None]):
     """Replace a source's alert. An empty text, or None, clears the alert."""
 
-    source: str = attrs.field(validator=is_name)
+    source: str
     text: str = attrs.field(converter=_text)
 
     def run(self, state: State, now: float) -> None:

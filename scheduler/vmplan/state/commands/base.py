@@ -3,9 +3,6 @@
 import abc
 from typing import Any, ClassVar, Generic, TypeVar
 
-import attrs
-
-from vmplan import values
 from vmplan.state.state import State
 
 R = TypeVar("R")
@@ -59,8 +56,3 @@ def done(message: str, **details: object) -> Answer:
 
 def not_done(message: str) -> Answer:
     return {"ok": False, "message": message}
-
-
-def is_name(command: object, field: "attrs.Attribute[Any]", value: object) -> None:
-    """`values.name` as an attrs validator."""
-    values.name(value, field.name)

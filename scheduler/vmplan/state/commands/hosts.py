@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 
 import attrs
 
-from vmplan import values
+from vmplan import fields, values
 from vmplan.cluster.host import Host
 from vmplan.cluster.host_status import Hold
 from vmplan.cluster.record import ARRIVALS, Errand
@@ -14,7 +14,7 @@ from vmplan.errors import InputError
 from vmplan.plan.action import Action, Operation, Outcome
 from vmplan.plan.plans import PlanState
 from vmplan.plan.states import UNSENT, UNSETTLED, ActionRecord
-from vmplan.state.commands.base import Answer, ConsoleCommand, R, done, is_name
+from vmplan.state.commands.base import Answer, ConsoleCommand, R, done
 from vmplan.state.persistence.shards import check_clusters
 from vmplan.state.state import State
 from vmplan.values import some
@@ -71,11 +71,11 @@ class Readmit(ConsoleCommand[None]):
         return done(f"the next inventory may add {some(self.hosts)} again")
 
 
-@attrs.frozen
+@attrs.frozen(field_transformer=fields.checked())
 class _HostCommand(ConsoleCommand[R]):
     """A command on one host, which may touch every VM on that host or on its way there."""
 
-    host: str = attrs.field(validator=is_name)
+    host: str
 
     def size(self, state: State) -> int:
         return _host_size(state, self.host)
@@ -182,12 +182,12 @@ class Fence(_HostCommand[list[str]]):
         return done(message)
 
 
-@attrs.frozen
+@attrs.frozen(field_transformer=fields.checked())
 class Decommission(_HostCommand[None]):
     """Forget a host. A host that has VMs must be fenced. An unknown host is passed over."""
 
     kind = "decommission"
-    fenced: bool = attrs.field(validator=values.of_type(bool))
+    fenced: bool
 
     def run(self, state: State, now: float) -> None:
         host = self.host

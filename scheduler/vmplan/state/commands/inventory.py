@@ -1,10 +1,14 @@
 """Commands by which a back end reports what it sees."""
 
 from collections.abc import Mapping
+from typing import Annotated
 
 import attrs
 
-from vmplan.state.commands.base import Command, is_name
+from vmplan import fields
+from vmplan.cluster.resources import checked
+from vmplan.fields import Label
+from vmplan.state.commands.base import Command
 from vmplan.state.state import State
 from vmplan.state.sync.hosts import sync
 from vmplan.state.sync.report import InventoryReport, Synced
@@ -24,13 +28,12 @@ class Sync(Command[Synced]):
         return max(self.report.size, len(state.inventory.hosts) + len(state.inventory.vms))
 
 
-@attrs.frozen
+@attrs.frozen(field_transformer=fields.checked("host {self.host}"))
 class Occupy(Command[None]):
     """Record how much of a host is used by load that someone else manages."""
 
-    host: str = attrs.field(validator=is_name)
-    resources: Mapping[str, float]
-    """Checked by `run`, against the resources that the host has."""
+    host: Annotated[str, Label("host")]
+    occupied: Annotated[Mapping[str, float], checked]
 
     def run(self, state: State, now: float) -> None:
-        state.inventory.occupy(self.host, self.resources, now)
+        state.inventory.occupy(self.host, self.occupied, now)

@@ -1,39 +1,34 @@
 """Commands on plans, actions and dispatch. An `Executor` takes these as a `Controller` does."""
 
+from typing import Annotated
+
 import attrs
 
-from vmplan import values
+from vmplan import fields, values
 from vmplan.errors import InputError
+from vmplan.fields import Label
 from vmplan.plan.action import Action, Outcome
 from vmplan.plan.plans import PlanRecord, PlanState
 from vmplan.plan.states import LIVE, TIMEOUT, UNSETTLED
 from vmplan.plan.submission import Plan, Receipt
 from vmplan.planners.rebalance.planner import check_cluster
-from vmplan.state.commands.base import Answer, ConsoleCommand, R, done, is_name, not_done
+from vmplan.state.commands.base import Answer, ConsoleCommand, R, done, not_done
 from vmplan.state.persistence.rows import shown_fields
 from vmplan.state.state import State
 from vmplan.values import some
-
-
-def _plan_id(plan: int) -> int:
-    return values.integer(plan, "plan_id")
-
-
-def _action_id(action: int) -> int:
-    return values.integer(action, "action_id")
 
 
 class _ExecutorCommand(ConsoleCommand[R]):
     needs_controller = False
 
 
-@attrs.frozen
+@attrs.frozen(field_transformer=fields.checked())
 class Submit(_ExecutorCommand[Receipt]):
     """Merge a caller's plan into the running plans."""
 
     kind = "apply"
-    plan: Plan = attrs.field(validator=values.of_type(Plan))
-    rebalancing: bool = attrs.field(default=False, validator=values.of_type(bool))
+    plan: Plan
+    rebalancing: bool = False
     """Whether the plan comes from `vmplan rebalance`."""
 
     def run(self, state: State, now: float) -> Receipt:
@@ -60,9 +55,9 @@ class Submit(_ExecutorCommand[Receipt]):
         }
 
 
-@attrs.frozen
+@attrs.frozen(field_transformer=fields.checked())
 class _PlanCommand(_ExecutorCommand[R]):
-    plan: int = attrs.field(converter=_plan_id)
+    plan: Annotated[int, Label("plan_id")]
 
     def size(self, state: State) -> int:
         return _plan_size(state, self.plan)
@@ -113,9 +108,9 @@ class CancelPlan(_PlanCommand[list[int]]):
         return not_done(f"plan {self.plan} has no unsent actions")
 
 
-@attrs.frozen
+@attrs.frozen(field_transformer=fields.checked())
 class _ActionCommand(_ExecutorCommand[R]):
-    action: int = attrs.field(converter=_action_id)
+    action: Annotated[int, Label("action_id")]
 
     def size(self, state: State) -> int:
         # The rest of the action's plan may depend on it.
@@ -182,9 +177,9 @@ class Resolve(_ActionCommand[Action | None]):
         )
 
 
-@attrs.frozen
+@attrs.frozen(field_transformer=fields.checked())
 class _DispatchCommand(_ExecutorCommand[None]):
-    cluster: str | None = attrs.field(validator=attrs.validators.optional(is_name))
+    cluster: str | None
     """None stands for all clusters."""
 
     def check_names(self, state: State) -> None:
@@ -234,12 +229,12 @@ class Resume(_DispatchCommand):
         return done(f"dispatch goes on{self._where}")
 
 
-@attrs.frozen
+@attrs.frozen(field_transformer=fields.checked())
 class Rebalance(ConsoleCommand[None]):
     """Ask the owner to rebalance a cluster, for a console that lacks its filters or usage data."""
 
     kind = "rebalance"
-    cluster: str = attrs.field(validator=is_name)
+    cluster: str
 
     def run(self, state: State, now: float) -> None:
         check_cluster(state.inventory.columns(), self.cluster)

@@ -4,8 +4,8 @@ from collections.abc import Iterable
 
 import attrs
 
-from vmplan import values
-from vmplan.state.commands.base import Answer, ConsoleCommand, done, is_name
+from vmplan import fields, values
+from vmplan.state.commands.base import Answer, ConsoleCommand, done
 from vmplan.state.commands.vms import Release
 from vmplan.state.state import State
 from vmplan.tenants.application import FINISHED, Application, task_groups
@@ -77,7 +77,7 @@ class AddApplications(ConsoleCommand[list[str]]):
         return done(f"added {some(added)}")
 
 
-@attrs.frozen
+@attrs.frozen(field_transformer=fields.checked())
 class RemoveApplication(ConsoleCommand[int]):
     """Release an application's VMs, and forget it once they are gone. Returns how many it had.
 
@@ -85,7 +85,7 @@ class RemoveApplication(ConsoleCommand[int]):
     """
 
     kind = "remove_application"
-    application: str = attrs.field(validator=is_name)
+    application: str
 
     def run(self, state: State, now: float) -> int:
         if (app := state.tenants.applications.get(self.application)) is None:

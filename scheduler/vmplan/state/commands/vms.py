@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 
 import attrs
 
-from vmplan import values
+from vmplan import fields, values
 from vmplan.cluster.facts import Facts, booked_size
 from vmplan.cluster.record import ARRIVALS, HOSTLESS, Errand, VMRecord, VMState
 from vmplan.cluster.vm import VM
@@ -12,7 +12,7 @@ from vmplan.errors import InputError
 from vmplan.plan.action import Action, Operation
 from vmplan.plan.plans import PlanState
 from vmplan.plan.states import UNSENT, UNSETTLED
-from vmplan.state.commands.base import Answer, Command, ConsoleCommand, done, is_name, not_done
+from vmplan.state.commands.base import Answer, Command, ConsoleCommand, done, not_done
 from vmplan.state.state import State
 from vmplan.values import some
 
@@ -57,17 +57,17 @@ class Adopted:
     """The actions whose results must come first. If there are any, nothing was adopted."""
 
 
-@attrs.frozen
+@attrs.frozen(field_transformer=fields.checked())
 class Adopt(ConsoleCommand[Adopted]):
     """Book VMs as running on a host, and cancel the unsent actions that this makes pointless."""
 
     kind = "adopt"
-    host: str = attrs.field(validator=is_name)
+    host: str
     vms: tuple[str, ...] = attrs.field(converter=_vm_ids)
     """Known VMs, by their IDs."""
     described: tuple[VM, ...] = attrs.field(converter=_vms)
     """VMs in full, known or not."""
-    trust_books: bool = attrs.field(default=False, validator=values.of_type(bool))
+    trust_books: bool = False
     """Which side is right about a VM that is booked on a host already.
 
     A program's view may be stale, so the books win, and a contradiction is an error. An operator
