@@ -1,10 +1,8 @@
 import re
 
-import attrs
 import pytest
 
 from vmplan import VM, Group, Host, InputError
-from vmplan.formats.entries import HostEntry, VMEntry
 from vmplan.formats.inventory_file import read_hosts, read_vms
 
 HOSTS = [
@@ -82,11 +80,6 @@ def test_a_csv_file_can_hold_lists_flags_and_required_labels(tmp_path):
         VM("a", {"cpu": 1}, beside=["b", "c"], movable=False, requires={"rack": "r1"}),
         VM("b", {"cpu": 1}),
     ]
-
-
-@pytest.mark.parametrize(("kind", "entry"), [(Host, HostEntry), (VM, VMEntry)])
-def test_an_entry_has_every_field_of_what_it_describes(kind, entry):
-    assert attrs.fields_dict(kind).keys() <= attrs.fields_dict(entry).keys()
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
-"""Values of a scenario that may be written in place, or as `{ column = ... }` of a CSV file.
+"""An entry's values, each written in place or as `{ column = ... }`, a reference to a CSV column.
 
-A blank cell is a key left out, unless the column has a default. A resource cannot be left out.
+The readers here take such a value and a row. A blank cell reads as None, like a key that is left
+out, unless the column has a default. A resource's cell must not be blank.
 """
 
 import re
@@ -22,10 +23,10 @@ _FLAGS |= {"false": False, "no": False, "n": False, "0": False}
 
 
 class Words(tuple[str, ...]):
-    """A list of names, or one alone."""
+    """A list of names. A file may give a single name without brackets."""
 
 
-class _Names(Words):
+class _ColumnNames(Words):
     """One column, or several to be summed."""
 
 
@@ -37,7 +38,7 @@ class TextColumn:
 
 @attrs.frozen
 class NumberColumn:
-    column: _Names
+    column: _ColumnNames
     scale: float | None = None
     default: float | None = None
     """What a blank cell holds, before scaling."""
@@ -83,7 +84,7 @@ def text(value: Text | None, row: Row) -> str | None:
 
 
 def with_columns(table: dict[str, Any]) -> dict[str, Any]:
-    """A table of any JSON, in which the values that name a column are to be read as text."""
+    """A VM's `data`, with each top-level `{ column = ... }` turned into a `TextColumn`."""
     if "column" in table:
         raise InputError('a column goes under a key, as in data = { name = { column = "..." } }')
     return {
@@ -103,7 +104,7 @@ def data(value: Any, row: Row) -> Any:
 
 
 def texts(value: Texts | None, row: Row) -> tuple[str, ...] | None:
-    """In a cell, commas, semicolons or line breaks part the names."""
+    """A list of names. Within a cell they are separated by commas, semicolons or line breaks."""
     if not isinstance(value, TextColumn):
         return value
     parts = (part.strip() for part in re.split(r"[,;\n]", text(value, row) or ""))
@@ -134,7 +135,7 @@ def number(value: Number | None, row: Row) -> float | None:
 
 
 def amount(value: Number, row: Row) -> float:
-    """A number that must be there."""
+    """Like `number`, but a blank cell is an error."""
     if not isinstance(value, NumberColumn):
         return value
     total = 0.0
@@ -158,9 +159,9 @@ def seconds(value: Seconds | None, row: Row) -> Span | None:
 
 
 def times(value: NumberColumn, rows: list[tuple[str, Row]]) -> list[float | None]:
-    """A column of moments, as seconds into the run. Each row comes with its place.
+    """A column of times, as seconds into the run. Each row comes with its place for messages.
 
-    Dates count from the earliest of them, and so do numbers too large to be anything but dates.
+    Dates count from the earliest one. So do numbers that are large enough to be Unix timestamps.
     """
     name = value.column[0]
     found: list[float | None] = []
@@ -194,10 +195,10 @@ def _words(value: Any, _: object) -> Words:
     return Words([converter.structure(value, str)])
 
 
-def _names(value: Any, _: object) -> _Names:
+def _column_names(value: Any, _: object) -> _ColumnNames:
     if not (names := _words(value, Words)):
         raise InputError("must name a column")
-    return _Names(names)
+    return _ColumnNames(names)
 
 
 def _span(value: Any, _: object) -> Span:
@@ -210,6 +211,7 @@ def _span(value: Any, _: object) -> Span:
 
 
 def _register(plain: type, column: type) -> None:
+    """Structure `plain | column`: a table is a column reference, and anything else is plain."""
     converter.register_structure_hook_func(
         lambda kind: kind in (plain | column, plain | column | None),
         lambda value, _: converter.structure(value, column if isinstance(value, dict) else plain),
@@ -217,7 +219,7 @@ def _register(plain: type, column: type) -> None:
 
 
 converter.register_structure_hook(Words, _words)
-converter.register_structure_hook(_Names, _names)
+converter.register_structure_hook(_ColumnNames, _column_names)
 converter.register_structure_hook(Span, _span)
 _register(str, TextColumn)
 _register(Words, TextColumn)

@@ -1,4 +1,4 @@
-"""Users' files as text, and JSON or TOML text as plain data, within stated limits."""
+"""Reads users' files as text, and parses JSON or TOML, with limits on size and nesting."""
 
 import json
 import re
@@ -37,7 +37,7 @@ def read_text(path: Path) -> str:
 
 
 def read_document(path: Path) -> dict[str, Any]:
-    """A file of JSON or of TOML, by its ending or else by its first character."""
+    """Parse a JSON or TOML file. The extension says which, or else the first character does."""
     text = read_text(path).replace("\r\n", "\n").replace("\r", "\n")
     suffix = path.suffix.lower()
     is_json = suffix == ".json" or (suffix != ".toml" and text.lstrip().startswith("{"))

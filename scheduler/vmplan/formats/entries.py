@@ -1,16 +1,19 @@
-"""Hosts, VMs and applications as files describe them, in the words of their classes.
+"""Entries of a file that describe hosts, VMs or applications.
 
-One entry stands for one of them, for a count of them, or for every row of a CSV file.
+An entry describes one object, `count` identical ones, or one for every row of a CSV file. Its keys
+are derived from the fields of `Host`, `VM` or `Application`, so a new field needs no change here.
 """
 
+import typing
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import attrs
 
-from vmplan import values
+from vmplan import fields, values
 from vmplan.cluster.group import Group
 from vmplan.cluster.host import Host
 from vmplan.cluster.vm import VM
@@ -19,17 +22,78 @@ from vmplan.formats import cells
 from vmplan.formats.cells import Flag, Number, Text, TextColumn, Texts
 from vmplan.formats.structure import unknown
 from vmplan.formats.table import Row, read_table
-from vmplan.tenants.application import Application, Gang
+from vmplan.tenants.application import Application
 
 MAX_HOSTS = 20_000
 MAX_VMS = 100_000
 
 _NO_ROW = Row(0, {}, ",", None)
 
+_Read = Callable[[Any, Row], Any]
+"""Takes what an entry has under a key, and a row. Returns the field's value, or None if blank."""
+
+
+def _key_for(name: str, annotation: Any) -> tuple[Any, _Read]:
+    """The type that a file may give for a field, and how to read the field's value from that."""
+    annotation = fields.without_none(annotation)
+    if annotation is str:
+        return Text, cells.text
+    if annotation is bool:
+        return Flag, cells.flag
+    if annotation is int:
+        return Number, partial(cells.whole, what=name)
+    if annotation is float:
+        return Number, cells.number
+    if annotation in (Collection[str], str | Collection[str]):
+        return Texts, cells.texts
+    if annotation == Collection[Group]:
+        return list[_GroupEntry], _read_groups
+    if typing.get_origin(annotation) is Mapping:
+        kind, read = _key_for(name, typing.get_args(annotation)[1])
+        return dict[str, kind], partial(_read_mapping, read)  # type: ignore[valid-type]
+    return annotation, lambda value, _: value  # It cannot come from a column.
+
+
+def _read_mapping(read: _Read, given: Mapping[str, Any], row: Row) -> dict[str, Any]:
+    return {key: found for key, value in given.items() if (found := read(value, row)) is not None}
+
+
+def _read_groups(entries: list["_GroupEntry"], row: Row) -> list[Group]:
+    return [
+        Group(name, **_read_fields(entry, row))
+        for entry in entries
+        if (name := cells.text(entry.name, row)) is not None
+    ]
+
+
+def _keys_from(described: type) -> fields.Transformer:
+    """Give an entry class an optional key for each field of `described` that it lacks."""
+
+    def key(field: "attrs.Attribute[Any]") -> "attrs.Attribute[Any]":
+        kind, read = _key_for(field.name, field.type)
+        return field.evolve(
+            type=kind | None, default=None, kw_only=True, converter=None, metadata={"read": read}
+        )
+
+    return lambda _, declared: [
+        *declared,
+        *(key(f) for f in attrs.fields(described) if all(f.name != d.name for d in declared)),
+    ]
+
+
+def _read_fields(entry: Any, row: Row) -> dict[str, Any]:
+    """Constructor arguments from the keys that `_keys_from` added, without the blank ones."""
+    found = {
+        field.name: field.metadata["read"](given, row)
+        for field in attrs.fields(type(entry))
+        if field.metadata and (given := getattr(entry, field.name)) is not None
+    }
+    return {name: value for name, value in found.items() if value is not None}
+
 
 @attrs.frozen(kw_only=True)
-class Rows:
-    """What every entry has: the keys that say how many it stands for, and their IDs."""
+class Entry:
+    """The keys that say how many objects an entry describes, and their IDs."""
 
     csv: str | None = None
     decimal: str | None = None
@@ -47,74 +111,27 @@ class Rows:
 
 
 @attrs.frozen(kw_only=True)
-class Entry(Rows):
+class SizedEntry(Entry):
     resources: dict[str, Number]
-    cluster: Text | None = None
 
     def amounts(self, row: Row) -> dict[str, float]:
         return {name: cells.amount(value, row) for name, value in self.resources.items()}
 
 
-@attrs.frozen(kw_only=True)
-class HostEntry(Entry):
-    labels: dict[str, Text] = attrs.Factory(dict)
-    overcommit: dict[str, Number] = attrs.Factory(dict)
-    occupied: dict[str, Number] = attrs.Factory(dict)
-    images: Texts | None = None
-
-    def described(self, row: Row, host: str) -> Host:
-        options = _given(
-            cluster=cells.text(self.cluster, row),
-            labels=_filled({k: cells.text(v, row) for k, v in self.labels.items()}),
-            overcommit=_filled({k: cells.number(v, row) for k, v in self.overcommit.items()}),
-            occupied=_filled({k: cells.number(v, row) for k, v in self.occupied.items()}),
-            images=cells.texts(self.images, row),
-        )
-        return Host(host, self.amounts(row), **options)
+@attrs.frozen(kw_only=True, field_transformer=_keys_from(Host))
+class HostEntry(SizedEntry):
+    def build(self, row: Row, host: str) -> Host:
+        return Host(host, self.amounts(row), **_read_fields(self, row))
 
 
-@attrs.frozen(kw_only=True)
+@attrs.frozen(kw_only=True, field_transformer=_keys_from(Group))
 class _GroupEntry:
     name: Text
-    keep: Text | None = None
-    by: Text | None = None
-    limit: Number | None = None
-    domain: Text | None = None
-    hard: Flag | None = None
-
-    def described(self, row: Row) -> Group | None:
-        """None for a row whose cell names no group."""
-        if (name := cells.text(self.name, row)) is None:
-            return None
-        options = _given(
-            keep=cells.text(self.keep, row),
-            by=cells.text(self.by, row),
-            limit=cells.whole(self.limit, row, "limit"),
-            domain=cells.text(self.domain, row),
-            hard=cells.flag(self.hard, row),
-        )
-        return Group(name, **options)
+    """A row whose cell is blank is in no such group."""
 
 
-@attrs.frozen(kw_only=True)
-class VMEntry(Entry):
-    priority: Number | None = None
-    pin: Text | None = None
-    hosts: Texts | None = None
-    requires: dict[str, Texts] = attrs.Factory(dict)
-    requirement: Text | None = None
-    rank: Text | None = None
-    beside: Texts | None = None
-    conflicts: Texts | None = None
-    replaces: Texts | None = None
-    groups: list[_GroupEntry] | None = None
-    soft: Texts | None = None
-    image: Text | None = None
-    movable: Flag | None = None
-    application: Text | None = None
-    task_group: Text | None = None
-    preemptible: Flag | None = None
-    preempts: Flag | None = None
+@attrs.frozen(kw_only=True, field_transformer=_keys_from(VM))
+class VMEntry(SizedEntry):
     data: Any = None
     """Any JSON. With a CSV file, a value in its outermost table may name a column."""
 
@@ -124,52 +141,29 @@ class VMEntry(Entry):
                 object.__setattr__(self, "data", cells.with_columns(self.data))
         super().__attrs_post_init__()
 
-    def described(self, row: Row, vm: str) -> VM:
-        texts = "cluster", "pin", "requirement", "rank", "image", "application", "task_group"
-        lists = "hosts", "beside", "conflicts", "replaces", "soft"
-        options = _given(
-            priority=cells.whole(self.priority, row, "priority"),
-            requires=_filled({k: cells.texts(v, row) for k, v in self.requires.items()}) or None,
-            groups=[g for entry in self.groups or () if (g := entry.described(row))] or None,
-            movable=cells.flag(self.movable, row),
-            preemptible=cells.flag(self.preemptible, row),
-            preempts=cells.flag(self.preempts, row),
-            data=cells.data(self.data, row),
-            **{key: cells.text(getattr(self, key), row) for key in texts},
-            **{key: cells.texts(getattr(self, key), row) for key in lists},
-        )
-        return VM(vm, self.amounts(row), **options)
+    def build(self, row: Row, vm: str) -> VM:
+        return VM(vm, self.amounts(row), data=cells.data(self.data, row), **_read_fields(self, row))
 
 
-@attrs.frozen(kw_only=True)
-class ApplicationEntry(Rows):
-    user: Text | None = None
-    groups: Texts | None = None
-    queue: Text | None = None
-    gang: Gang | None = None
-
-    def described(self, row: Row, application: str) -> Application:
-        options = _given(
-            user=cells.text(self.user, row),
-            groups=cells.texts(self.groups, row),
-            queue=cells.text(self.queue, row),
-        )
-        return Application(application, gang=self.gang, **options)
+@attrs.frozen(kw_only=True, field_transformer=_keys_from(Application))
+class ApplicationEntry(Entry):
+    def build(self, row: Row, application: str) -> Application:
+        return Application(application, **_read_fields(self, row))
 
 
 class EntryExpander:
-    """The entries of one kind in one file: their rows, and IDs that are distinct and few."""
+    """Expands a file's entries of one kind into rows and IDs, which must be unique and bounded."""
 
     def __init__(self, what: str, most: int, folder: Path) -> None:
         self.places: dict[str, str] = {}
-        """Where each ID was given."""
+        """Where in the file each ID was given."""
         self._what = what
         self._most = most
         self._folder = folder
         self._numbers: Counter[str] = Counter()
 
-    def rows(self, entry: Rows, place: str) -> list[tuple[str, Row]]:
-        """Each row with its place. An entry without a file is one row."""
+    def rows(self, entry: Entry, place: str) -> list[tuple[str, Row]]:
+        """Each row with its place for messages. An entry without a CSV file has one empty row."""
         if entry.csv is None:
             return [(place, _NO_ROW)]
         path = self._folder / entry.csv
@@ -177,7 +171,8 @@ class EntryExpander:
             rows = read_table(path, dict.fromkeys(cells.columns_of(entry)), entry.decimal)
         return [(f"{place}: {path}: line {row.line}", row) for row in rows]
 
-    def ids(self, entry: Rows, row: Row, place: str) -> list[str]:
+    def ids(self, entry: Entry, row: Row, place: str) -> list[str]:
+        """The IDs of a row's objects. An ID that several would share is numbered: web-1, web-2."""
         given = cells.text(entry.id, row)
         count = cells.whole(entry.count, row, "count", least=0)
         if given is None and isinstance(entry.id, TextColumn):
@@ -205,11 +200,3 @@ def check_known(what: str, name: str | None, known: Collection[str]) -> None:
     if len(known) > 10 or not known:
         raise InputError(f"unknown {what} {values.shown(name)}")
     raise unknown(what, name, known)
-
-
-def _filled(cells: dict[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in cells.items() if value is not None}
-
-
-def _given(**options: Any) -> dict[str, Any]:
-    return _filled(options)

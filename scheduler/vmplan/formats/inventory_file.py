@@ -1,8 +1,9 @@
-"""Files of hosts, or of VMs. An entry reads as it does in a scenario, its CSV columns included.
+"""Files of hosts or of VMs. Their entries are the same as a scenario's, CSV columns included.
 
 A CSV file may also stand alone. Its header then says what each column is.
 """
 
+import typing
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, TypeVar
@@ -12,13 +13,14 @@ import attrs
 from vmplan.cluster.host import Host
 from vmplan.cluster.vm import VM
 from vmplan.errors import InputError, at
+from vmplan.fields import without_none
 from vmplan.formats.document import read_document, read_text
-from vmplan.formats.entries import MAX_HOSTS, MAX_VMS, Entry, EntryExpander, HostEntry, VMEntry
+from vmplan.formats.entries import MAX_HOSTS, MAX_VMS, EntryExpander, HostEntry, SizedEntry, VMEntry
 from vmplan.formats.structure import structure
 from vmplan.formats.table import Row, find_header, records
 
 T = TypeVar("T")
-E = TypeVar("E", bound=Entry)
+E = TypeVar("E", bound=SizedEntry)
 
 
 @attrs.frozen
@@ -29,18 +31,18 @@ class _File:
 
 def read_hosts(path: Path) -> list[Host]:
     expander = EntryExpander("host", MAX_HOSTS, path.parent)
-    return _read(path, "hosts", HostEntry, HostEntry.described, expander)
+    return _read(path, "hosts", HostEntry, HostEntry.build, expander)
 
 
 def read_vms(path: Path) -> list[VM]:
-    return _read(path, "vms", VMEntry, VMEntry.described, EntryExpander("VM", MAX_VMS, path.parent))
+    return _read(path, "vms", VMEntry, VMEntry.build, EntryExpander("VM", MAX_VMS, path.parent))
 
 
 def _read(
     path: Path,
     key: str,
     kind: type[E],
-    described: Callable[[E, Row, str], T],
+    build: Callable[[E, Row, str], T],
     expander: EntryExpander,
 ) -> list[T]:
     def each(table: dict[str, Any], place: str) -> Iterator[T]:
@@ -51,14 +53,14 @@ def _read(
         for where, row in expander.rows(entry, place):
             with at(where):
                 for name in expander.ids(entry, row, where):
-                    yield described(entry, row, name)
+                    yield build(entry, row, name)
 
     if path.suffix.lower() in (".csv", ".tsv"):
         table = _from_header(path, kind)
         try:
             return list(each(table, key))
         except InputError as error:
-            raise InputError(f"{error}{_guess(str(error), table, kind)}") from None
+            raise InputError(f"{error}{_hint(str(error), table, kind)}") from None
     data = read_document(path)
     with at(path):
         tables = getattr(structure(data, _File), key)
@@ -68,8 +70,8 @@ def _read(
         return found
 
 
-def _guess(fault: str, entry: dict[str, Any], kind: type[Entry]) -> str:
-    """What to add to a fault in a column that only its unknown title made a resource."""
+def _hint(fault: str, entry: dict[str, Any], kind: type[SizedEntry]) -> str:
+    """Advice for an error in a column that was read as a resource because its title is unknown."""
     guessed = (name for name, value in entry["resources"].items() if "default" in value)
     if not any(f"column {name!r}: " in fault for name in guessed):
         return ""
@@ -77,14 +79,15 @@ def _guess(fault: str, entry: dict[str, Any], kind: type[Entry]) -> str:
     return f"\n  such a column is read as a resource; for a label, call it {names}"
 
 
-def _from_header(path: Path, kind: type[Entry]) -> dict[str, Any]:
-    """The entry that reads every column: as a key, as `table.name`, or else as a resource."""
+def _from_header(path: Path, kind: type[SizedEntry]) -> dict[str, Any]:
+    """An entry for a lone CSV file. Each title is a field, a `field.key`, or else a resource."""
     text = read_text(path)
     with at(path):
         delimiter, start, _ = find_header(text, ["id"])
         header = next(cells for line, cells in records(text, delimiter) if line == start)
         fields = {k: v for k, v in attrs.fields_dict(kind).items() if k not in ("csv", "decimal")}
-        tables = [key for key, field in fields.items() if isinstance(field.default, attrs.Factory)]  # type: ignore[arg-type]
+        mappings = (k for k, v in fields.items() if typing.get_origin(without_none(v.type)) is dict)
+        tables = [key for key in mappings if key != "resources"]
         # Alone, "data" is the name of a resource, such as a data disk.
         if fields.pop("data", None):
             tables.append("data")
@@ -99,7 +102,7 @@ def _from_header(path: Path, kind: type[Entry]) -> dict[str, Any]:
             elif key in fields:
                 raise InputError(f"line {start}: {title!r} cannot be a column; use TOML or JSON")
             else:
-                # A blank is none of it, but for the two that everything has.
+                # A blank cell counts as zero, except for cpu and memory, which must be given.
                 usual = title.lower() in ("cpu", "memory")
                 resource = {title.lower(): column} if usual else {title: {**column, "default": 0}}
                 entry["resources"] |= resource

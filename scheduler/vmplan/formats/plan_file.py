@@ -20,7 +20,7 @@ _XML_FIELDS = ("ID", "VM_ID", "OPERATION", "HOST_ID", "DS_ID", "NIC", "STATE", "
 _XML_DONE = 2
 
 Locate = Callable[[str], str | None]
-"""The host that a VM is on, if that is known."""
+"""Takes a VM's ID, and returns its host if that is known."""
 
 
 @attrs.frozen
@@ -33,7 +33,7 @@ class _ActionEntry:
     priority: int = 0
     name: str | None = None
     after: list[str] = attrs.Factory(list)
-    """Names and VMs alone. A number here is a VM's, as it is under `vm`."""
+    """Names of actions, or VMs. A number is a VM's ID, and never an action's."""
     data: Any = None
 
 
@@ -44,7 +44,7 @@ class _PlanFile:
 
 
 def read_plan(path: Path, locate: Locate = lambda vm: None) -> Plan:
-    """PLAN XML does not say where a migration starts, so for that `locate` is asked."""
+    """Read a plan. PLAN XML omits a migration's source, which `locate` supplies."""
     if _is_xml(path):
         text = read_text(path)
         with at(path):

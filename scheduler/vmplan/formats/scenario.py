@@ -1,4 +1,4 @@
-"""What a simulation is asked to play. It holds no drawn value, so one scenario suits any seed."""
+"""A simulation's input. It holds no random values, so one scenario can run with any seed."""
 
 from collections.abc import Mapping
 from enum import StrEnum
@@ -45,7 +45,7 @@ class Guest:
 
     vm: VM
     host: str | None
-    """Where it runs already. Such a VM is adopted, and never requested."""
+    """Set for a VM that runs from the start, which is adopted rather than requested."""
     at: Span
     boot: Span
     download: Span
@@ -57,7 +57,7 @@ class Guest:
 
 
 class Verb(StrEnum):
-    """What an event does. Most are the methods of `Controller` that have their names."""
+    """What an event does. Most call the `Controller` method of the same name."""
 
     CORDON = "cordon"
     DRAIN = "drain"
@@ -79,13 +79,13 @@ class ScenarioEvent:
     vms: tuple[str, ...]
     clusters: tuple[str, ...]
     described: tuple[Host, ...]
-    """The hosts whose description it changes, as it leaves them."""
+    """The new descriptions of the hosts that the event changes."""
     failure_rate: float | None
 
 
 @attrs.frozen(kw_only=True)
 class BaselineSettings:
-    """What OpenNebula has and we lack: MANAGER_TIMER of oned.conf, and MAX_HOST of rank.conf."""
+    """The OpenNebula baseline's settings: oned.conf's MANAGER_TIMER and rank.conf's MAX_HOST."""
 
     timer: float = 15
     max_host: int | None = 1
@@ -100,7 +100,7 @@ class BaselineSettings:
 class Scenario:
     hosts: tuple[Host, ...]
     failure_rates: Mapping[str, float]
-    """Of the hosts that may fail a VM's arrival."""
+    """By host: the probability that a VM's deploy or migration to it fails."""
     guests: tuple[Guest, ...]
     events: tuple[ScenarioEvent, ...]
     """In the order in which they happen."""

@@ -17,6 +17,7 @@ MAX_EVENTS = 1_000
 _TARGETS = {Verb.RETRY: "vms", Verb.POWEROFF: "vms", Verb.RESUME: "vms", Verb.REBALANCE: "clusters"}
 """What each verb acts on, unless it is hosts."""
 _MERGED = "resources", "labels", "overcommit", "occupied"
+"""The fields of a host into which `change` merges its values."""
 
 
 @attrs.frozen(kw_only=True)
@@ -39,11 +40,11 @@ class EventEntry:
         changes: Sequence[str] = ()
         if self.do is Verb.CHANGE:
             target = "hosts" if self.vms is None or self.hosts is not None else "vms"
-            changes = ["failure_rate", *_MERGED * (target == "hosts")]
+            changes = ["failure_rate", *_MERGED] if target == "hosts" else ["failure_rate"]
         if not getattr(self, target):
             raise InputError(f"{self.do} needs {target}")
-        if strange := [key for key in given if key not in (target, *changes)]:
-            raise InputError(f"{self.do} of {target} takes no {strange[0]}")
+        if extra := [key for key in given if key not in (target, *changes)]:
+            raise InputError(f"{self.do} of {target} takes no {extra[0]}")
         if changes and given == [target]:
             raise InputError(f"change needs one of {', '.join(changes)}")
         if self.failure_rate is not None:
@@ -53,7 +54,7 @@ class EventEntry:
 def events_of(
     entries: Sequence[EventEntry], hosts: Mapping[str, Host], vms: Collection[str]
 ) -> Iterator[ScenarioEvent]:
-    """In the order of time, and then of the file."""
+    """The events, sorted by time. Those at the same time keep the file's order."""
     if len(entries) > MAX_EVENTS:
         raise InputError(f"events: that is more than the limit of {MAX_EVENTS:,}")
     current, clusters = dict(hosts), dict.fromkeys(host.cluster for host in hosts.values())
@@ -81,7 +82,7 @@ def _changed(host: Host, changes: Mapping[str, Any]) -> Host:
 
 
 def _matches(what: str, patterns: Sequence[str], known: Collection[str]) -> tuple[str, ...]:
-    """An ID stands for itself, whatever characters it has."""
+    """The known IDs that match. An exact ID matches itself even if it looks like a pattern."""
     found: list[str] = []
     for pattern in patterns:
         matched = [pattern] if pattern in known else list(filter(glob(pattern).matches, known))

@@ -1,4 +1,4 @@
-"""Scenario files. Whatever is wrong with one is found here, before anything runs."""
+"""Scenario files. Every error in a scenario is found here, before anything runs."""
 
 from collections.abc import Collection, Iterator
 from pathlib import Path
@@ -45,9 +45,9 @@ from vmplan.tenants.queues import Queue, Quota, Tree
 
 MAX_APPLICATIONS = 20_000
 
-_BOOT = Span(10, 10)
+_DEFAULT_BOOT = Span(10, 10)
 _NO_TIME = Span(0, 0)
-_HANDOVER = 2
+_SWITCHOVER_SECONDS = 2
 _MIB_A_SECOND = 1024
 """By default a migration copies the VM's memory once, over a link of about 10 Gbit/s."""
 
@@ -109,13 +109,13 @@ def read_scenario(path: Path) -> Scenario:
         for cluster in file.limits.clusters:
             with at("limits.clusters"):
                 check_known("cluster", cluster, clusters)
-        # Empty books, to ask what a controller would refuse.
+        # Empty records, used only to find what a controller would refuse.
         tenants = Tenants(Inventory())
         tenants.configure(Tree(file.queues, file.quotas))
         applications = tuple(_applications(file.applications, path.parent, tenants))
         guests = tuple(_guests(file.vms, path.parent, hosts, clusters, tenants))
-        eventful = file.events or file.rebalancing.mode != "manual"
-        if not eventful and all(guest.host is not None for guest in guests):
+        has_events = file.events or file.rebalancing.mode != "manual"
+        if not has_events and all(guest.host is not None for guest in guests):
             raise InputError(
                 "vms: there must be at least one that is not on a host already, or else an event"
             )
@@ -144,19 +144,19 @@ def _baseline(file: _ScenarioFile) -> BaselineSettings:
         settings = structure(file.baseline, BaselineSettings)
     if any(key.lower() == "max_host" for key in file.baseline):
         return settings
-    # With fewer VMs for a host in each plan than it has slots, the baseline could not use them.
+    # By default the baseline may plan as many VMs for a host as the host has slots.
     return attrs.evolve(settings, max_host=file.limits.per_host)
 
 
 def _hosts(entries: list[_HostEntry], folder: Path) -> Iterator[tuple[Host, float]]:
-    """Each with its failure rate."""
+    """Each host with its failure rate."""
     expander = EntryExpander("host", MAX_HOSTS, folder)
     for index, entry in enumerate(entries):
         for place, row in expander.rows(entry, f"hosts[{index}]"):
             with at(place):
-                rate = _share(entry, row, "failure_rate", 0)
+                rate = _fraction(entry, row, "failure_rate", 0)
                 for host in expander.ids(entry, row, place):
-                    yield entry.described(row, host), rate
+                    yield entry.build(row, host), rate
 
 
 def _applications(
@@ -167,7 +167,7 @@ def _applications(
         for place, row in expander.rows(entry, f"applications[{index}]"):
             with at(place):
                 for name in expander.ids(entry, row, place):
-                    tenants.check(application := entry.described(row, name))
+                    tenants.check(application := entry.build(row, name))
                     tenants.add(application, 0)
                     yield application
 
@@ -183,7 +183,7 @@ def _guests(
     guests = [
         guest
         for index, entry in enumerate(entries)
-        for guest in _of_entry(entry, f"vms[{index}]", expander, hosts, clusters)
+        for guest in _guests_of_entry(entry, f"vms[{index}]", expander, hosts, clusters)
     ]
     for guest in guests:
         with at(expander.places[guest.vm.id]):
@@ -197,7 +197,7 @@ def _guests(
     return guests
 
 
-def _of_entry(
+def _guests_of_entry(
     entry: _VMEntry,
     name: str,
     expander: EntryExpander,
@@ -214,13 +214,14 @@ def _of_entry(
         with at(place):
             if not (ids := expander.ids(entry, row, place)):
                 continue
-            guest = _guest(entry, row, first := entry.described(row, ids[0]), start)
+            guest = _guest(entry, row, first := entry.build(row, ids[0]), start)
             for host in guest.host, first.pin, *(first.hosts or ()):
                 check_known("host", host, hosts)
             check_known("cluster", first.cluster, clusters)
             for vm_id in ids:
                 arrival = Span(start.low + arrived * gap, start.high + arrived * gap)
-                arrived += guest.host is None
+                if guest.host is None:
+                    arrived += 1
                 if guest.host is None and not arrival.high < HORIZON:
                     raise InputError(
                         f"{vm_id} arrives {arrival.high:,.0f} s after the start; "
@@ -235,27 +236,28 @@ def _guest(entry: _VMEntry, row: Row, vm: VM, start: Span) -> Guest:
         found = cells.seconds(getattr(entry, key), row)
         return found and Span(within(found.low, key, 0, most), within(found.high, key, 0, most))
 
-    copying = min(_HANDOVER + vm.resources.get("memory", 0) / _MIB_A_SECOND, DAY)
+    copying = min(_SWITCHOVER_SECONDS + vm.resources.get("memory", 0) / _MIB_A_SECOND, DAY)
     return Guest(
         vm=vm,
         host=cells.text(entry.host, row),
         at=Span(values.number(start.low, "at"), values.number(start.high, "at")),
-        boot=span("boot") or _BOOT,
+        boot=span("boot") or _DEFAULT_BOOT,
         download=span("download") or _NO_TIME,
-        download_share=_share(entry, row, "download_share", 1),
-        failure_rate=_share(entry, row, "failure_rate", 0),
+        download_share=_fraction(entry, row, "download_share", 1),
+        failure_rate=_fraction(entry, row, "failure_rate", 0),
         lifetime=span("lifetime", values.MAX_NUMBER),
         shutdown=span("shutdown") or _NO_TIME,
         migration=span("migration") or Span(copying, copying),
     )
 
 
-def _share(entry: _HostEntry | _VMEntry, row: Row, key: str, default: float) -> float:
+def _fraction(entry: _HostEntry | _VMEntry, row: Row, key: str, default: float) -> float:
     found = cells.number(getattr(entry, key), row)
     return default if found is None else within(found, key, 0, 1)
 
 
 def _starts(entry: _VMEntry, rows: list[tuple[str, Row]]) -> list[Span]:
+    """When the first VM of each row is requested."""
     if not isinstance(entry.at, NumberColumn):
         return [entry.at or _NO_TIME] * len(rows)
     # A VM that runs already is never requested, so its date must not become the start of time.

@@ -30,13 +30,13 @@ class LogLevel(StrEnum):
 class DriverTable:
     name: str
     settings: dict[str, Any]
-    """The other keys, which only that driver can judge."""
+    """The table's other keys, which the driver checks itself."""
 
 
 @attrs.frozen(kw_only=True)
 class MetricsTable:
     port: int
-    """Zero takes a free one."""
+    """Zero picks a free port."""
     address: str = "127.0.0.1"
 
     def __attrs_post_init__(self) -> None:
@@ -51,7 +51,7 @@ class MetricsTable:
 
 @attrs.frozen(kw_only=True)
 class TenancySettings:
-    """Queues and quotas. Where one of the two is None, the stored ones stay."""
+    """Queues and quotas. None keeps those that are stored in the database."""
 
     queues: list[Queue] | None = None
     quotas: list[Quota] | None = None
@@ -63,7 +63,7 @@ class TenancySettings:
 
 @attrs.frozen(kw_only=True)
 class ServiceSettings(TenancySettings):
-    """Each field after `metrics`, and each of `Sharing`, is that argument of `Controller.open`."""
+    """The fields from `policy` on, and the inherited ones, are arguments of `Controller.open`."""
 
     database: str = attrs.field(repr=False)
     driver: DriverTable = attrs.field(repr=False)

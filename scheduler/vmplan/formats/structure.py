@@ -1,4 +1,4 @@
-"""Plain data as attrs objects. A fault is named by its path, such as `actions[3].host`.
+"""Builds attrs objects from parsed files with cattrs. Errors give a path, as `actions[3].host`.
 
 Keys may be in any letter case, and spaces around a name do not count. Nothing is guessed: the only
 conversions are a whole number where a name belongs (VM 42), and `unlimited` where a cap does.
@@ -22,7 +22,7 @@ from vmplan.errors import InputError
 T = TypeVar("T")
 Hook = Callable[[Any, Any], Any]
 
-_MOST_FAULTS = 5
+_MAX_ERRORS = 5
 
 converter = cattrs.Converter()
 
@@ -31,20 +31,20 @@ def structure(data: object, kind: type[T]) -> T:
     try:
         return converter.structure(data, kind)
     except (InputError, cattrs.BaseValidationError) as error:
-        faults = list(_faults(error, ""))
-    if (more := len(faults) - _MOST_FAULTS) > 0:
-        faults[_MOST_FAULTS:] = [f"and {more} more"]
-    raise InputError("\n  ".join(faults))
+        messages = list(_messages(error, ""))
+    if (more := len(messages) - _MAX_ERRORS) > 0:
+        messages[_MAX_ERRORS:] = [f"and {more} more"]
+    raise InputError("\n  ".join(messages))
 
 
 def unknown(what: str, word: str, known: Collection[str]) -> InputError:
-    """The error for a word that is not one of those known, with the likeliest one meant."""
+    """The error for an unknown word. It suggests the closest known word, or lists them all."""
     close = difflib.get_close_matches(word[: values.MAX_NAME], known, 1)
     hint = f"did you mean {close[0]!r}?" if close else f"expected one of {', '.join(known)}"
     return InputError(f"unknown {what} {values.shown(word)}; {hint}")
 
 
-def _faults(error: BaseException, path: str) -> Iterator[str]:
+def _messages(error: BaseException, path: str) -> Iterator[str]:
     if not isinstance(error, BaseExceptionGroup):
         yield f"{path.lstrip('.')}: {error}" if path else str(error)
         return
@@ -55,7 +55,7 @@ def _faults(error: BaseException, path: str) -> Iterator[str]:
                 step = f".{note.name}"
             elif isinstance(note, cattrs.IterableValidationNote):
                 step = f"[{note.index}]" if isinstance(note.index, int) else f".{note.index}"
-        yield from _faults(inner, path + step)
+        yield from _messages(inner, path + step)
 
 
 def _expect(value: Any, kinds: type | tuple[type, ...], what: str) -> Any:

@@ -1,7 +1,7 @@
-"""CSV as people and spreadsheets save it. A cell is read in one way only, or it is refused.
+"""Reads CSV as people and spreadsheets save it. An ambiguous cell is refused, not guessed at.
 
 The caller says which columns it needs. The header is the first row that has them all, which also
-settles the delimiter and passes over any title above it.
+settles the delimiter. Any title above the header is skipped.
 """
 
 import csv
@@ -43,7 +43,7 @@ _NUMBERS = {
 class Row:
     line: int
     cells: Mapping[str, str]
-    """By the names that the caller asked for, without surrounding space."""
+    """The stripped cells, by the column names that the caller asked for."""
     delimiter: str
     decimal: str | None
 
@@ -56,7 +56,7 @@ class Row:
             for mark in self.decimal or ".,"
             if len(text) <= _LONGEST_NUMBER and _NUMBERS[mark].fullmatch(text)
         }
-        # Where commas part the cells, a point is a decimal point.
+        # Where commas separate the cells, a point is a decimal point.
         if self.delimiter == "," and "," not in text and "." in readings:
             return readings["."]
         if not readings:
@@ -70,7 +70,7 @@ class Row:
         return readings.popitem()[1]
 
     def timestamp(self, column: str) -> float | None:
-        """An ISO 8601 time as seconds since the epoch, UTC unless it says; None for other text."""
+        """An ISO 8601 cell as a Unix timestamp, in UTC by default. None if it is not a date."""
         text = self.cells[column]
         if not _DATE.match(text[:_LONGEST_NUMBER]):
             return None
@@ -83,7 +83,7 @@ class Row:
 
 
 def read_table(path: Path, columns: Collection[str], decimal: str | None = None) -> list[Row]:
-    """The rows under the header, less empty rows, comments, repeats of the header and a total."""
+    """The data rows. Empty rows, comments, repeated headers and a final total are skipped."""
     text = read_text(path)
     with at(path):
         delimiter, start, header = find_header(text, columns)
@@ -118,13 +118,14 @@ def read_table(path: Path, columns: Collection[str], decimal: str | None = None)
 
 
 def find_header(text: str, columns: Collection[str]) -> tuple[str, int, list[str]]:
-    """The delimiter, the header's line and its keys."""
-    declared = _SEP_LINE.match(text)
+    """Returns the delimiter, the header's line number, and its normalised titles."""
+    declared = _SEP_LINE.match(text)  # Excel's "sep=;" line.
+    skipped = 1 if declared else 0
     wanted = {_key(column) for column in columns}
     candidates = []
     for delimiter in declared[1] if declared else _DELIMITERS:
         found_rows = records(text, delimiter, strict=False)
-        for line, cells in itertools.islice(found_rows, bool(declared), MAX_TITLE_ROWS + 1):
+        for line, cells in itertools.islice(found_rows, skipped, MAX_TITLE_ROWS + 1):
             found = len(wanted.intersection(map(_key, cells)))
             candidates.append(((found, sum(map(bool, cells))), delimiter, line, cells))
     if not candidates:

@@ -17,7 +17,7 @@ class _Applications:
 
 
 def read_tenancy(path: Path) -> TenancySettings:
-    """From a file of their own, or from the service's settings."""
+    """Queues and quotas, from a file of their own or from the service's settings file."""
     data = read_document(path)
     if "database" in (key.strip().lower() for key in data):
         tenancy: TenancySettings = read_settings(path)

@@ -1,4 +1,4 @@
-"""XML read as a stream, within stated limits.
+"""Reads XML as a stream, with limits on size and nesting.
 
 A document type declaration is refused, so no entity is ever defined, expanded or fetched.
 
@@ -41,26 +41,27 @@ _PLAIN_NAME = re.compile(rb"[A-Za-z_][A-Za-z0-9_]*")
 class Record(NamedTuple):
     parent: str
     element: Element
-    """With a `fault`, it holds only what came before that."""
+    """If the record is malformed, only what came before the error."""
     fault: str
+    """Why the record is malformed. Empty if it is not."""
 
 
 def document(source: Source, root: str, *, limit: int = MAX_RECORD_BYTES) -> Element:
     """A whole document of at most `limit` bytes, whose root must be called `root`."""
     encoding = "utf-8" if isinstance(source, str) else None
-    # The fast parser cannot refuse a declaration, so another reads up to the root before it.
-    outline, tree, size = _Outline(root, encoding), _Tree(encoding), 0
-    with _explained():
+    # ElementTree cannot refuse a DOCTYPE, so a second parser checks the prolog first.
+    validator, tree, size = _Validator(root, encoding), _Tree(encoding), 0
+    with _as_input_errors():
         for piece in _pieces(source):
             if (size := size + len(piece)) > limit:
                 raise _too_large(limit)
-            if outline.in_prolog:
-                outline.feed(piece)
+            if validator.in_prolog:
+                validator.feed(piece)
             tree.feed(piece)
         if not size:
             raise InputError("it is empty")
-        if outline.in_prolog:
-            outline.feed(b"", last=True)
+        if validator.in_prolog:
+            validator.feed(b"", last=True)
         return tree.close()
 
 
@@ -68,34 +69,34 @@ def records(source: Source, root: str, *, depth: int = 1) -> Iterator[Record]:
     """Each element that is `depth` levels under the root, in order. At 0 that is the root itself.
 
     Names within a record are taken as they are written, with no namespaces. A fault between
-    records, or a record with no end, raises `InputError`, perhaps after some were given out: act
-    on none before the last.
+    records, or a record with no end, raises `InputError`, perhaps after some were yielded. So read
+    all the records before acting on any.
     """
     pieces = _pieces(source)
     first = next(pieces)
     pieces = itertools.chain([first], pieces)
     if wide := first.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         pieces = (part.encode() for part in codecs.iterdecode(pieces, "utf-16"))
-    cutter = _Cutter(pieces)
-    outline = _Outline(root, "utf-8" if wide or isinstance(source, str) else None)
+    scanner = _Scanner(pieces)
+    validator = _Validator(root, "utf-8" if wide or isinstance(source, str) else None)
     parents = [""]
-    with _explained():
-        while (tag := cutter.next_tag(_ANY_NAME)) is not None:
-            outline.feed(cutter.cut(tag.start))
-            name = tag.name.decode(outline.encoding or "utf-8", "replace")
+    with _as_input_errors():
+        while (tag := scanner.next_tag(_ANY_NAME)) is not None:
+            validator.feed(scanner.cut(tag.start))
+            name = tag.name.decode(validator.encoding or "utf-8", "replace")
             if tag.nesting >= 0 and len(parents) > depth:
                 if depth == 0:
-                    outline.feed(b"<%b/>" % tag.name)
-                raw = cutter.cut(cutter.end_of(tag))
-                outline.pass_over(raw)
-                yield Record(parents[-1], *_read_record(raw, name, outline.encoding))
+                    validator.feed(b"<%b/>" % tag.name)
+                raw = scanner.cut(scanner.end_of(tag))
+                validator.skip(raw)
+                yield Record(parents[-1], *_read_record(raw, name, validator.encoding))
             else:
-                outline.feed(cutter.cut(cutter.position))
+                validator.feed(scanner.cut(scanner.position))
                 if tag.nesting > 0:
                     parents.append(name)
                 elif tag.nesting < 0 and len(parents) > 1:
                     parents.pop()
-        outline.feed(cutter.rest(), last=True)
+        validator.feed(scanner.rest(), last=True)
 
 
 def text(element: Element, path: str, default: str = "") -> str:
@@ -127,7 +128,7 @@ def _matched(pattern: re.Pattern[str], found: str, path: str, kind: str) -> str:
     return found
 
 
-class _Outline:
+class _Validator:
     """A parser that builds nothing. It checks the root's name, and refuses a DOCTYPE."""
 
     def __init__(self, root: str, encoding: str | None) -> None:
@@ -145,7 +146,7 @@ class _Outline:
     def feed(self, piece: bytes, *, last: bool = False) -> None:
         self._parser.Parse(piece, last)
 
-    def pass_over(self, raw: bytes) -> None:
+    def skip(self, raw: bytes) -> None:
         """Feed blanks in place of `raw`, so that a later fault keeps its line and column."""
         self.feed(b"\n" * raw.count(b"\n") + b" " * (len(raw) - raw.rfind(b"\n") - 1))
 
@@ -164,7 +165,7 @@ class _Outline:
 
 
 class _Tree:
-    """A tree that grows in C, with no Python call for each element, and can be seen meanwhile."""
+    """ElementTree's C parser, with access to the partial tree while it is being fed."""
 
     def __init__(self, encoding: str | None) -> None:
         builder = TreeBuilder()
@@ -194,7 +195,7 @@ class _Tag(NamedTuple):
     """1 if it opens an element, -1 if it closes one, and 0 if it does both."""
 
 
-class _Cutter:
+class _Scanner:
     """Finds tags in a stream without parsing it. Positions count from the last cut."""
 
     def __init__(self, pieces: Iterator[bytes]) -> None:
@@ -202,7 +203,7 @@ class _Cutter:
         self._pieces, self._held, self._read = pieces, bytearray(), 0
 
     def next_tag(self, name: bytes) -> _Tag | None:
-        """Go past the next tag whose name matches a pattern. None at the end of the stream."""
+        """Advance past the next tag whose name matches a pattern. None at the end of the stream."""
         others = _all_but(name)
         while True:
             while passed := others.match(self._held, self.position):
@@ -218,7 +219,7 @@ class _Cutter:
                 return None
 
     def end_of(self, tag: _Tag) -> int:
-        """Go to the end of the element that `tag` began."""
+        """Advance to the end of the element that `tag` opened, and return that position."""
         name, level = re.escape(tag.name), tag.nesting
         while level:
             if (inner := self.next_tag(name)) is None:
@@ -240,7 +241,7 @@ class _Cutter:
         return self.cut(len(self._held))
 
     def _read_more(self) -> bool:
-        """Double what is not yet passed, or a long token would be searched again and again."""
+        """Read enough to double the unscanned bytes, so that a long token takes linear time."""
         before, wanted = self._read, len(self._held) - self.position
         for piece in self._pieces:
             self._held += piece
@@ -266,19 +267,19 @@ def _read_record(raw: bytes, name: str, encoding: str | None) -> tuple[Element, 
     if not fault:
         return element, ""
     # Expat knows only the names of XML's 4th edition, and takes a colon for a namespace. Other
-    # parsers allow more, so try again with a stand-in for each unusual name.
-    stand_ins: dict[bytes, bytes] = {}
+    # parsers allow more, so try again with an alias for each unusual name.
+    aliases: dict[bytes, bytes] = {}
 
     def plain(found: re.Match[bytes]) -> bytes:
         if (tag := found[2]) is None:
             return found[0]
         if not _PLAIN_NAME.fullmatch(tag):
-            tag = stand_ins.setdefault(tag, b"_.%d" % len(stand_ins))
+            tag = aliases.setdefault(tag, b"_.%d" % len(aliases))
         return b"<%b%b%b>" % (found[1], tag, b"/" if found[0].endswith(b"/>") else b"")
 
     element, fault = _parse(_OPAQUE_OR_TAG.sub(plain, raw), name, encoding)
     names = {
-        new.decode(): old.decode(encoding or "utf-8", "replace") for old, new in stand_ins.items()
+        new.decode(): old.decode(encoding or "utf-8", "replace") for old, new in aliases.items()
     }
     for inner in element.iter():
         inner.tag = names.get(inner.tag, inner.tag)
@@ -299,7 +300,7 @@ def _parse(raw: bytes, name: str, encoding: str | None) -> tuple[Element, str]:
 
 
 @contextlib.contextmanager
-def _explained() -> Iterator[None]:
+def _as_input_errors() -> Iterator[None]:
     try:
         yield
     except InputError:
@@ -315,7 +316,7 @@ def _explained() -> Iterator[None]:
 
 
 def _pieces(source: Source) -> Iterator[bytes]:
-    """Pieces of one size: short ones would make the parser read a long token again and again."""
+    """Re-chunk the input to about `PIECE` bytes. Small chunks make expat rescan long tokens."""
     if isinstance(source, str):
         source = source.encode(errors="surrogatepass")
     pending = bytearray()
