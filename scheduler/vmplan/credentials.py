@@ -1,4 +1,4 @@
-"""Finds the credentials in free text, by the forms in which programs commonly print them.
+"""Redacts the credentials in free text, by the forms in which programs commonly print them.
 
 The cost is linear in the text: a repetition that could be tried from many places is bounded.
 """
@@ -39,7 +39,7 @@ _NOT_PROSE = r"""(?! (?:
 """What follows the name in a sentence, as in "invalid token: expired" or "VM token: running"."""
 
 _NEXT_WORD = rf"(?: {_QUOTE} , [ ]? | [ ]{{1,8}} )"
-"""Between two words of a command, be it a line or a printed list."""
+"""The separator between two words of a command, written as a line or printed as a list."""
 _SCHEMES = r"(?: bearer | basic | token | negotiate | ntlm | digest | oauth | aws4-[\w-]{1,20} )"
 _PARAMETER = r"""[\w.-]{1,80} = (?: \\?" [^"\n]{0,1000} " | [^\s,;"']*+ )"""
 
@@ -56,8 +56,8 @@ _SHORT_FLAGS = {
     r"secret-set-value": "-base64",
     r"ceph|rbd": "-key",
 }
-"""Flags that carry a password for some programs, and a port or the like for others. A space parts
-those that one command can have together."""
+"""Flags that carry a password for some programs, and a port or the like for others. A space
+separates flags that one command can have together."""
 
 _POSITIONS = {"secret-set-value": 1, "set-user-password": 2, "user set password": 1}
 """Commands that take a password as a plain argument, and how many come before it."""
@@ -70,7 +70,7 @@ _FORMS = [
     # A PEM block, which may have been cut short.
     r"""-----BEGIN [ A-Z0-9]{0,30} PRIVATE [ ] KEY [ A-Z]{0,10} -----
         (?P<secret> (?s: .*? ) (?= -----END | \Z ) )""",
-    # One whose start is cut off.
+    # A PEM block whose start is cut off.
     r"""\A (?P<secret> (?s: .*? )
         (?<! \*\*\* ) -----END [ A-Z0-9]{0,30} PRIVATE [ ] KEY [ A-Z]{0,10} ----- )""",
     # The login in a URL. Its password may hold a slash, but digits before one are a port.
@@ -134,7 +134,7 @@ _FORMS = [
 
 @functools.cache
 def _patterns() -> list[re.Pattern[str]]:
-    """Compiled at the first use, which most commands never come to."""
+    """Compiled on first use, since most commands never need them."""
     return [re.compile(form, re.VERBOSE | re.MULTILINE) for form in _FORMS]
 
 

@@ -17,7 +17,7 @@ class InputError(VmplanError, ValueError):
 
 
 class StoreError(VmplanError):
-    """The database could not be read or written. Nothing that the call held was sent."""
+    """The database could not be read or written. None of the call's actions was sent."""
 
 
 class DatabaseInUse(StoreError):
@@ -25,15 +25,15 @@ class DatabaseInUse(StoreError):
 
 
 class Closed(VmplanError):
-    """The executor or controller was used after its block was left."""
+    """The executor or controller was used after its `async with` block ended."""
 
 
 class ActionFailed(Exception):
     """Raised by a driver: the action definitely failed, and left the VM as it was.
 
     By default the failure counts against both the host and the VM. With `blame="vm"` the host is
-    not at fault. With `blame="nobody"` the cause will pass, as a full quota does, so the VM is
-    tried again for as long as it takes.
+    not at fault. With `blame="nobody"` the cause is transient, such as a full quota, so the VM is
+    retried without limit.
     """
 
     blame: Culprit = "host"

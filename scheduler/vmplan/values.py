@@ -1,6 +1,7 @@
-"""Checks on the plain values that users hand in: names, numbers, lists and free text.
+"""Checks on the plain values that users pass in, and helpers that put values into messages.
 
-Whatever passes is safe to store, to compare and to print on one line of a terminal.
+A check takes a value and `what`, its name in messages. It raises `InputError`, or returns a value
+that is safe to store, to compare and to print on one line of a terminal.
 """
 
 import functools
@@ -40,7 +41,9 @@ class _Brief(reprlib.Repr):
     def repr_dict(self, x: dict[Any, Any], level: int) -> str:
         """Only the keys, since a dictionary that is given for a `VM` may hold its data."""
         keys = [f"{self.repr1(key, level - 1)}: ..." for key in itertools.islice(x, self.maxdict)]
-        return "{" + ", ".join(keys + ["..."] * (len(x) > len(keys))) + "}"
+        if len(x) > len(keys):
+            keys.append("...")
+        return "{" + ", ".join(keys) + "}"
 
 
 _brief = _Brief().repr
@@ -109,7 +112,7 @@ def member(kind: type[E], value: object, what: str) -> E:
 
 
 def instance(value: object, kind: type[T], what: str) -> T:
-    """An object of one of our own classes."""
+    """An instance of `kind`."""
     if not isinstance(value, kind):
         raise InputError(f"{what} must be of type {kind.__name__}, not {shown(value)}")
     return value
@@ -125,13 +128,14 @@ def listed(value: Iterable[T], what: str) -> tuple[T, ...]:
 
 
 def names(value: Iterable[object], what: str, most: int = MAX_NUMBER) -> tuple[str, ...]:
-    """A list of IDs, each once."""
+    """A list of IDs, without repeats."""
     given = listed(value, what)
     if len(given) > most:
         raise InputError(f"{what} has {len(given):,} entries; the limit is {most:,}")
     try:
         return _names(given)
     except (InputError, TypeError):
+        # Check each entry alone, to name the one at fault.
         return tuple(name(v, f"{what}[{i}]") for i, v in enumerate(given))
 
 
@@ -139,8 +143,8 @@ def names(value: Iterable[object], what: str, most: int = MAX_NUMBER) -> tuple[s
 @functools.lru_cache(maxsize=64)
 def _names(given: tuple[object, ...]) -> tuple[str, ...]:
     texts = cast("tuple[str, ...]", given)
-    sound = "".join(texts).isprintable() and all(map(str.strip, texts))
-    if not sound or max(map(len, texts), default=0) > MAX_NAME:
+    valid = "".join(texts).isprintable() and all(map(str.strip, texts))
+    if not valid or max(map(len, texts), default=0) > MAX_NAME:
         raise InputError("one of them is no name")
     return tuple(dict.fromkeys(texts))
 
@@ -155,7 +159,7 @@ def list_of(value: Iterable[object], kind: type[T], what: str) -> tuple[T, ...]:
 
 
 def distinct(items: Iterable[N], what: str) -> list[N]:
-    """Each once. It is an error for two that differ to have one ID."""
+    """The items without repeats. Two different items with the same ID are an error."""
     seen: dict[str, N] = {}
     for item in items:
         first = seen.setdefault(item.id, item)
@@ -184,7 +188,7 @@ def json_data(value: object, what: str) -> Any:
 
 
 def _check_json(value: object, what: str, depth: int, room: int) -> int:
-    """Returns what is left of `room` at most, so that huge data is refused after a short walk."""
+    """Check types and depth. Returns `room` less a lower bound of the size, to stop early."""
     room -= 1 + (len(value) if isinstance(value, str) else 0)
     if room < 0:
         raise InputError(f"{what.partition('[')[0]} is too large; the limit is 1 MiB of JSON")
@@ -241,14 +245,15 @@ def remark(text: object) -> str:
 
 
 def printable(text: str) -> str:
-    """Text that every database takes and no terminal obeys: "?" stands for the other characters."""
+    """Replace unprintable characters with "?", so that databases and terminals take the text."""
     return text if text.isprintable() else "".join(c if c.isprintable() else "?" for c in text)
 
 
 def some(texts: Iterable[str], most: int = 3) -> str:
     """The first few of a list, and how many more there are."""
     items = list(texts)
-    return ", ".join(items[:most]) + f" and {len(items) - most:,} more" * (len(items) > most)
+    first = ", ".join(items[:most])
+    return f"{first} and {len(items) - most:,} more" if len(items) > most else first
 
 
 def span(seconds: float) -> str:
@@ -264,7 +269,7 @@ def span(seconds: float) -> str:
 
 
 def fault(error: BaseException) -> str:
-    """Someone else's exception as a remark, even if it cannot print itself."""
+    """A driver's or a plug-in's exception as a `remark`, even if its `__str__` fails."""
     try:
         text = str(error)
     except Exception:

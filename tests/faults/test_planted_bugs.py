@@ -197,7 +197,7 @@ def test_forgetting_what_an_inventory_leaves_out_is_caught(monkeypatch, focus):
 
 
 def test_passing_over_an_inventorys_news_is_caught(monkeypatch, focus):
-    monkeypatch.setattr(VMSync, "_follow_missing", lambda _: None)
+    monkeypatch.setattr(VMSync, "_handle_missing", lambda _: None)
     focus(Fault.GUEST_VANISHES)
     assert caught("an inventory's news is not taken in")
 
@@ -219,7 +219,7 @@ def test_a_second_copy_without_an_alert_is_caught(monkeypatch, focus):
         for seen in copies:
             self._stray(seen, "a second copy", alerts=False)
 
-    monkeypatch.setattr(VMSync, "_further_copies", quietly)
+    monkeypatch.setattr(VMSync, "_add_extra_copies", quietly)
     focus(Fault.GUEST_COPIED)
     assert caught("was shown on two hosts, and sync does not say so")
 

@@ -1,4 +1,4 @@
-"""A host as users describe it, and the book of what it holds.
+"""A host as users describe it, and the accounting of its resources.
 
 Free capacity is capacity less occupied, allocated and claimed. It may be negative: an adopted VM
 or a smaller capacity is a fact to record, not a request to refuse.
@@ -58,12 +58,12 @@ class Host:
 
 @attrs.frozen(kw_only=True)
 class HostUsage:
-    """A host's books at one moment. `capacity` includes overcommit."""
+    """A host's resource accounting at one moment. `capacity` includes overcommit."""
 
     host: Host
     state: HostState
     reason: str
-    """Why it is draining."""
+    """Why the host is draining."""
     fenced: bool
     capacity: Mapping[str, float]
     occupied: Mapping[str, float]
@@ -71,10 +71,10 @@ class HostUsage:
     claimed: Mapping[str, float]
     free: Mapping[str, float]
     vms: list[str]
-    """The VMs that are confirmed there."""
+    """The VMs that are confirmed to be on the host."""
     reserved_for: list[str]
     unmanaged: dict[str, str]
-    """The other VMs that the last inventory showed there, each with why. They count as occupied."""
+    """The host's other VMs in the last inventory, each with a reason. They count as occupied."""
 
 
 _Items = tuple[tuple[str, float], ...]
@@ -82,7 +82,7 @@ _Items = tuple[tuple[str, float], ...]
 
 @functools.lru_cache(maxsize=1024)
 def _room(resources: _Items, overcommit: _Items, occupied: _Items) -> tuple[Counter[str], ...]:
-    """Capacity, what others occupy and the difference. Hosts that are alike share them."""
+    """Capacity, occupied and usable amounts. Identical hosts share them, so never change them."""
     ratios = dict(overcommit)
     promised = {name: amount * ratios.get(name, 1) for name, amount in resources}
     capacity = Counter({name: units for name, units in shape_of(promised) if units})
@@ -92,15 +92,17 @@ def _room(resources: _Items, overcommit: _Items, occupied: _Items) -> tuple[Coun
 
 
 class HostBook:
+    """A host's resources in thousandths. VMs on it are `allocated`; planned ones are `claimed`."""
+
     def __init__(self, host: Host) -> None:
         self.allocated: Counter[str] = Counter()
         self.claimed: Counter[str] = Counter()
         self.arriving: Counter[str] = Counter()
         """The part of `claimed` whose action was sent, and so may be in use already."""
         self.dependent: dict[int, Action] = {}
-        """The claims' actions that follow others, which may be what makes their room."""
+        """Claiming actions that wait for other actions, which may free the room they need."""
         self.vms = 0
-        """How many residents and claims it has."""
+        """The number of residents plus the number of claims."""
         self.residents: dict[str, None] = {}
         self.reservations: dict[str, None] = {}
         self.status = HostStatus()
@@ -122,11 +124,11 @@ class HostBook:
         return all(units <= self.free(name) for name, units in shape)
 
     def short_to_claim(self, shape: Shape) -> Counter[str]:
-        """What a new claim lacks, if nothing leaves."""
+        """The shortfall for a new claim, if no VM leaves."""
         return +Counter({name: units - self.free(name) for name, units in shape})
 
     def short_to_send(self, shape: Shape) -> Shape:
-        """What a claim lacks right now, counting only what is here or on its way."""
+        """The shortfall for sending a claim now, counting only VMs that are here or in flight."""
         return tuple(
             (name, lack)
             for name, units in shape

@@ -1,6 +1,6 @@
 """Amounts of named resources.
 
-The books count whole thousandths, so that sums of fractional cores are exact and return to zero.
+Accounting uses integer thousandths, so that sums of fractional cores are exact and return to zero.
 """
 
 import functools
@@ -18,6 +18,7 @@ Shape = tuple[tuple[str, int], ...]
 
 
 def checked(resources: object, what: str = "resources") -> dict[str, float]:
+    """A checked copy of a mapping from resources to amounts."""
     amounts = values.mapping(resources, what, values.number)
     if len(amounts) > MAX_RESOURCES:
         raise InputError(f"{what} has {len(amounts)} names; the limit is {MAX_RESOURCES}")
@@ -48,7 +49,7 @@ def total(shapes: Iterable[Shape]) -> Shape:
 
 
 def plain(units: float) -> float:
-    """Thousandths as users write them."""
+    """Convert thousandths back to the amount that users write."""
     return units / SCALE if units % SCALE else int(units // SCALE)
 
 

@@ -35,15 +35,16 @@ class Endpoints(socketserver.ThreadingTCPServer):
         self._loop = asyncio.get_running_loop()
         ProcessCollector(registry=self.registry)
         ready = Gauge("vmplan_ready", "1 if it is the owner, and can act", registry=self.registry)
-        ready.set_function(lambda: not self.unready())
+        ready.set_function(lambda: not self.readiness_problem())
         self.address_family = socket.AF_INET6 if ":" in table.address else socket.AF_INET
         super().__init__((table.address, table.port), _Handler)
 
-    def stuck(self) -> str:
+    def liveness_problem(self) -> str:
+        """Why the service is not alive, or empty."""
         return "" if on_loop(self._loop, lambda: True) else "the event loop is stuck"
 
-    def unready(self) -> str:
-        """Why it is not at work; empty if it is. It reads only single values, from any thread."""
+    def readiness_problem(self) -> str:
+        """Why the service is not ready, or empty. Reads only single values, so is thread-safe."""
         if (engine := self.engine) is None or engine.writer.closed:
             return "it does not own the database"
         if not engine.lease.held:
@@ -62,15 +63,18 @@ class _Handler(MetricsHandler):
     timeout = 30
 
     def do_GET(self) -> None:
-        checks = {"/healthz": self.server.stuck, "/readyz": self.server.unready}
+        checks = {
+            "/healthz": self.server.liveness_problem,
+            "/readyz": self.server.readiness_problem,
+        }
         path = self.path.partition("?")[0]
         if path == "/metrics":
             self.registry = self.server.registry
             super().do_GET()
         elif path not in checks:
             self._answer(HTTPStatus.NOT_FOUND, "there are /metrics, /healthz and /readyz")
-        elif trouble := checks[path]():
-            self._answer(HTTPStatus.SERVICE_UNAVAILABLE, trouble)
+        elif problem := checks[path]():
+            self._answer(HTTPStatus.SERVICE_UNAVAILABLE, problem)
         else:
             self._answer(HTTPStatus.OK, "ok")
 

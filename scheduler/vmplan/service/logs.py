@@ -23,8 +23,8 @@ _ACTION_LEVELS: dict[str, int] = {
 _SYSLOG = {logging.DEBUG: 7, logging.INFO: 6, logging.WARNING: 4}
 
 
-class _Lines(logging.Formatter):
-    """Blanks credentials, whoever logs them. The journal adds the time itself."""
+class _Formatter(logging.Formatter):
+    """Redacts credentials in every record. For systemd's journal, it leaves out the time."""
 
     def __init__(self, journal: bool) -> None:
         super().__init__()
@@ -35,7 +35,7 @@ class _Lines(logging.Formatter):
             head = f"<{_SYSLOG.get(record.levelno, 3)}>"
         else:
             head = f"{self.formatTime(record, '%Y-%m-%dT%H:%M:%S%z')} {record.levelname.lower()} "
-        # As a whole first, because a private key has many lines.
+        # Redact before splitting, because a private key spans many lines.
         lines = credentials.blanked(super().format(record)).split("\n")
         return "\n".join(head + values.remark(line) for line in lines)
 
@@ -43,7 +43,7 @@ class _Lines(logging.Formatter):
 @contextlib.contextmanager
 def logging_at(level: str) -> Iterator[None]:
     handler = logging.StreamHandler(sys.stderr)
-    handler.setFormatter(_Lines(_in_journal()))
+    handler.setFormatter(_Formatter(_in_journal()))
     before = log.level
     log.setLevel(level.upper())
     logging.root.addHandler(handler)
@@ -84,7 +84,7 @@ def _subject(event: Event) -> str:
 
 
 def _in_journal() -> bool:
-    """The variable is inherited, so it counts only if it names our own standard error."""
+    """Whether stderr goes to systemd's journal. JOURNAL_STREAM is inherited, so it must match."""
     try:
         stream = os.fstat(sys.stderr.fileno())
     except (OSError, ValueError):

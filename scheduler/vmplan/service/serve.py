@@ -1,7 +1,7 @@
 """The service, from its settings file to its stop.
 
-A stop finishes the commit in hand and leaves the hosts' operations running, for the next start to
-adopt. So does a kill, but for the commit.
+A stop finishes the current commit. Operations in flight keep running on the hosts, after a stop or
+a kill, and the next start adopts them.
 """
 
 import asyncio
@@ -32,8 +32,8 @@ log = logging.getLogger("vmplan")
 _SIGNALS = signal.SIGTERM, signal.SIGINT
 
 
-class _Served(Controller):
-    """The service sees a little more than an embedder does: the lease, and the end."""
+class _ServiceController(Controller):
+    """Exposes the engine, from which the service reads the lease and learns of a shutdown."""
 
     @property
     def engine(self) -> Engine:
@@ -65,7 +65,7 @@ async def serve(path: Path) -> None:
             loop.add_signal_handler(number, stop, number)
         await asyncio.wait([task])
         if any(left.get_name() in (CALL_TASK, WATCH_TASK) for left in asyncio.all_tasks()):
-            # asyncio would wait for them for ever.
+            # asyncio would wait for these tasks for ever.
             fault = None if task.cancelled() else task.exception()
             log.error("ending at once, because the driver ignores cancellation", exc_info=fault)
             os._exit(1)
@@ -110,7 +110,7 @@ async def _run(settings: ServiceSettings, path: Path) -> None:
         gate = Gate(driver)
         options = settings.options()
         options["metrics"] = endpoints and endpoints.registry
-        async with _Served.open(settings.database, gate, **options) as controller:
+        async with _ServiceController.open(settings.database, gate, **options) as controller:
             if endpoints is not None:
                 endpoints.engine = controller.engine
             counts = controller.status().counts
@@ -121,9 +121,9 @@ async def _run(settings: ServiceSettings, path: Path) -> None:
                 counts["actions_applying"],
             )
             events = controller.events()
-            patience = controller.engine.setup.settings.limits.probe_timeout
+            timeout = controller.engine.setup.settings.limits.probe_timeout
             async with (
-                watching(driver, controller, gate, patience),
+                watching(driver, controller, gate, timeout),
                 anyio.create_task_group() as tasks,
             ):
                 tasks.start_soon(log_events, events, name="vmplan log")

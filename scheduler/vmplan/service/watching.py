@@ -1,4 +1,4 @@
-"""A driver's `watch`, kept running. No fault of a back end stops the service."""
+"""Runs a driver's `watch`, and restarts it after an error, so no back end stops the service."""
 
 import asyncio
 import contextlib
@@ -20,12 +20,12 @@ log = logging.getLogger("vmplan")
 WATCH_TASK = "vmplan watch"
 _SOURCE = "driver"
 _LONGEST_PAUSE = 30.0
-_SOUND_AFTER = 30.0
-"""Seconds that `watch` must last before its last fault counts as over."""
+_HEALTHY_AFTER = 30.0
+"""Seconds that a restarted `watch` must run before its alert and its backoff are cleared."""
 
 
 class Gate:
-    """Holds a driver's calls until `opened`: a controller sends before it is handed out."""
+    """Delays a driver's calls until `opened`, since a controller sends before `watch` starts."""
 
     def __init__(self, driver: Driver) -> None:
         self._driver = driver
@@ -47,9 +47,9 @@ class Gate:
 
 @contextlib.asynccontextmanager
 async def watching(
-    driver: Driver, controller: Controller, gate: Gate, patience: float
+    driver: Driver, controller: Controller, gate: Gate, timeout: float
 ) -> AsyncIterator[None]:
-    """Watch for the length of a block. Unlike a task group, it waits only so long for the end."""
+    """Run `watch` during a block. Unlike a task group, wait at most `timeout` for it to stop."""
     scope = anyio.CancelScope()
 
     async def watch() -> None:
@@ -61,43 +61,43 @@ async def watching(
         yield
     finally:
         scope.cancel()
-        await asyncio.wait([task], timeout=patience)
+        await asyncio.wait([task], timeout=timeout)
 
 
 async def keep_watching(driver: Driver, controller: Controller, gate: Gate) -> None:
-    gate.opened.set()  # Those who wait run only once `watch` has come to an await.
+    gate.opened.set()  # The delayed calls run only once `watch` reaches an await.
     if not isinstance(driver, Watcher):
         return
-    retries, shown = 0, None
+    retries, last_error = 0, None
 
     async def recover(after: float) -> None:
-        nonlocal retries, shown
+        nonlocal retries, last_error
         await anyio.sleep(after)
-        retries, shown = 0, None
+        retries, last_error = 0, None
         with contextlib.suppress(VmplanError):
             await controller.alert(_SOURCE, None)
 
     while True:
         fault = None
         async with anyio.create_task_group() as tasks:
-            tasks.start_soon(recover, _SOUND_AFTER if shown else 0)
+            tasks.start_soon(recover, _HEALTHY_AFTER if last_error else 0)
             try:
                 await driver.watch(controller)
             except Exception as error:
-                fault = _first(error)
+                fault = _first_leaf(error)
             tasks.cancel_scope.cancel()
         if fault is None:
             return
         expected = isinstance(fault, (VmplanError, OSError))
         text = values.remark(fault) if isinstance(fault, VmplanError) else values.fault(fault)
-        if text != shown:
+        if text != last_error:
             log.error("the driver's watch failed: %s", text, exc_info=None if expected else fault)
         pause = backoff(retries, longest=_LONGEST_PAUSE)
-        retries, shown = retries + 1, text
+        retries, last_error = retries + 1, text
         with contextlib.suppress(VmplanError):
             await controller.alert(_SOURCE, text)
         await anyio.sleep(pause)
 
 
-def _first(error: BaseException) -> BaseException:
-    return _first(error.exceptions[0]) if isinstance(error, BaseExceptionGroup) else error
+def _first_leaf(error: BaseException) -> BaseException:
+    return _first_leaf(error.exceptions[0]) if isinstance(error, BaseExceptionGroup) else error

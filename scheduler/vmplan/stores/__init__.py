@@ -1,1 +1,1 @@
-"""Where the tables live: SQLite, PostgreSQL, or memory."""
+"""Storage for the state's tables: SQLite, PostgreSQL, or memory."""

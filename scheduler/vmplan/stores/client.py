@@ -1,6 +1,7 @@
-"""A database as another process sees it, whether its owner is alive or not.
+"""Access to a database from a process that does not own it, such as the console.
 
-A visitor reads in read-only transactions, and writes nothing but rows of the command table.
+A client works whether or not the owner is alive. It reads in read-only transactions, and writes
+only to the commands table.
 """
 
 import contextlib
@@ -26,15 +27,15 @@ class StoredState:
     rows: Rows
     owner: Owner
     commands: list[Row]
-    """Those that have no answer yet."""
+    """The queued commands that have no answer yet."""
     now: float
-    """By the owner's clock, which all the stored times go by."""
+    """The time on the owner's clock, which all the stored times are measured by."""
     format: int
-    """The database's own. The rows are in today's, whatever that is."""
+    """The database's schema version. `rows` are always in the latest format."""
 
 
 class _Backend(Protocol):
-    """What differs between the kinds of database."""
+    """The part of a client that differs between SQLite and PostgreSQL."""
 
     name: str
 
@@ -72,11 +73,11 @@ class DatabaseClient:
         return [DatabaseClient(self._location, shard) for shard in names] or [self]
 
     async def store(self) -> Store:
-        """The same database, or its only shard, for one who is to own it."""
+        """A store on the same database, or its only shard, for a caller that will own it."""
         return store_at(self._location, (await self.shards())[0].shard)
 
     async def snapshot(self, *, whole: bool = False) -> StoredState:
-        """What a start would load; or, `whole`, with all of the history and the commands."""
+        """The rows that a controller loads. `whole` adds the full history and all commands."""
         async with self._backend.reading() as reader:
             epoch, process, seen_at = await queries.read_owner(reader.select, self.name)
             owner = Owner(epoch=epoch, process=process, seen_at=seen_at, alive=await self.owned())
@@ -100,7 +101,7 @@ class DatabaseClient:
             return await reader.commands()
 
     async def check_usable(self) -> None:
-        """Refuse the source of a copy, where no controller will start again."""
+        """Refuse a database that `vmplan copy` has retired, since no controller will run on it."""
         async with self._backend.reading() as reader:
             settings = await reader.table(SETTINGS)
         with at(self.name):
@@ -120,5 +121,5 @@ class DatabaseClient:
         return await self._backend.owned()
 
     async def integrity_errors(self) -> list[str]:
-        """What the database's own check of its pages and indexes finds."""
+        """The problems that the database's own check of its pages and indexes finds."""
         return await self._backend.integrity_errors()

@@ -1,8 +1,9 @@
-"""The controller's time, which goes on steadily when the wall clock is stepped.
+"""The controller's clock, which keeps a steady pace when the wall clock is stepped.
 
-An owner starts at the wall clock's time, and counts monotonically from there. With its commits it
-stores a *stamp*: its own time, beside what other clocks read at that moment. A console, or the next
-owner, asks the best of those clocks how much time has passed since.
+The process that owns the database starts at the wall clock's time, and counts monotonically from
+there. With its commits it stores a *stamp*: its own time, and the readings of the machine's uptime,
+the database server's clock and the wall clock. A console, or the next owner, uses the most reliable
+of those to tell how much time has passed since.
 """
 
 import asyncio
@@ -15,7 +16,7 @@ from vmplan.state.persistence.tables import Row, Rows, setting
 from vmplan.stores.lease import uptime
 
 STAMP = "clock"
-"""The name of its row among the settings."""
+"""The name of the stamp's row in the settings table."""
 
 
 class SteadyClock:
@@ -43,7 +44,7 @@ def stored_time(stored: Rows, server_time: float | None) -> float | None:
 
 
 def _readings(server_time: float | None) -> dict[str, float]:
-    """By clock, the most reliable first. Uptime cannot be stepped, but ends with its boot."""
+    """Each clock's reading, most reliable first. Uptime is steady, but only within one boot."""
     readings = {}
     if boot := _this_boot():
         readings[f"uptime {boot}"] = uptime()
@@ -55,7 +56,7 @@ def _readings(server_time: float | None) -> dict[str, float]:
 
 @functools.cache
 def _this_boot() -> str:
-    """A name that is the same for all who read the same uptime. Empty if there is none."""
+    """An ID shared by all processes that read the same uptime. Empty if the system has none."""
     offsets = Path("/proc/self/timens_offsets")  # A container may have an uptime of its own.
     try:
         words = [Path("/proc/sys/kernel/random/boot_id").read_text().strip()]

@@ -1,7 +1,8 @@
-"""An owner's own view of its lease. It always ends before the database's does.
+"""The owner's view of its lease on the database, which expires before the server's view.
 
-The database counts a lease from when it hears the request. The owner counts from before it asked,
-and trusts only part of the length, so the two clocks need agree in pace alone, and that roughly.
+The server counts a lease from when it receives the request. The owner counts from before it sent
+the request, and trusts only part of the length. So the two clocks need not show the same time: they
+only have to run at roughly the same rate.
 """
 
 import asyncio
@@ -12,8 +13,9 @@ from collections.abc import Callable
 from typing import Protocol, runtime_checkable
 
 TRUSTED = 0.9
+"""The fraction of a lease's length that the owner relies on."""
 
-# Unlike the loop's clock, this one goes on while the machine is suspended.
+# Unlike the loop's clock, this one keeps counting while the machine is suspended.
 uptime: Callable[[], float] = (
     functools.partial(time.clock_gettime, time.CLOCK_BOOTTIME)
     if hasattr(time, "CLOCK_BOOTTIME")
@@ -22,14 +24,14 @@ uptime: Callable[[], float] = (
 
 
 class Lease:
-    """Until it is first extended it has no end, which suits a store that a lock guards."""
+    """A lease that was never extended does not expire, which suits a store guarded by a lock."""
 
     def __init__(self, seconds: float = math.inf, clock: Callable[[], float] = uptime) -> None:
         self.seconds = seconds
         self.clock = clock
         self.lost = False
         self.on_lapse: Callable[[], None] = lambda: None
-        """Called when it runs out, and again if it is then lost."""
+        """Called when the lease expires, and again if another process then takes over."""
         self._until = math.inf
         self._server_ahead: float | None = None
         self._timer: asyncio.TimerHandle | None = None
@@ -53,14 +55,14 @@ class Lease:
     def extend(self, asked_at: float) -> None:
         length = self.seconds * TRUSTED
         until = asked_at + length
-        # Once it has run out, a slow answer must leave time for the next one. Otherwise calls
-        # would start, only to be cancelled.
+        # After an expiry, a late renewal counts only if it leaves time for the next renewal.
+        # Otherwise driver calls would start, only to be cancelled.
         if until - self.clock() <= (0 if self.held else length / 2):
             self._until = min(self._until, until)
             return
         self.end()
         self._until = until
-        # A timer and not a task: in a process that was stopped, it runs before any sleeper wakes.
+        # Unlike a task, a timer fires before any sleeping task wakes in a resumed process.
         self._timer = asyncio.get_running_loop().call_later(self._until - self.clock(), self._lapse)
         self._extended.set()
         self._extended = asyncio.Event()
@@ -83,6 +85,6 @@ class Lease:
 
 @runtime_checkable
 class Leased(Protocol):
-    """A store that is owned for a time, and not for as long as a process lives."""
+    """A store that is owned under a lease, rather than for as long as a process lives."""
 
     lease: Lease

@@ -1,4 +1,4 @@
-"""Which store a path or a URL names. No message here repeats a URL, which may hold a password."""
+"""Picks the store for a path or a URL. No message repeats a URL, which may hold a password."""
 
 import importlib
 import os
@@ -18,7 +18,7 @@ _MANGLED = re.compile(r"(?i)\bpostgres(ql)?:|\bpassword\s*=")
 
 
 def is_postgres(location: Location, shard: str | None = None) -> bool:
-    """Whether this is a PostgreSQL URL. If not, it is a path; anything else is refused."""
+    """True for a PostgreSQL URL, and False for a path. Anything else raises `InputError`."""
     if shard is not None and not _SHARD.fullmatch(values.instance(shard, str, "shard")):
         raise InputError(
             "a shard's name has up to 40 lower-case letters, digits, - and _, "
@@ -50,7 +50,7 @@ def is_postgres(location: Location, shard: str | None = None) -> bool:
 def store_at(
     location: Location, shard: str | None = None, lease: float = DEFAULT_LEASE, after: int = 0
 ) -> Store:
-    """The store, whose next epoch will be above `after`."""
+    """The store at a location. Its next owner's epoch will be above `after`."""
     if not is_postgres(location, shard):
         return SqliteStore(location, after)
     from vmplan.stores.postgres import PostgresStore

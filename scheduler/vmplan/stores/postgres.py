@@ -1,8 +1,9 @@
-"""The store that outlives a machine: one shard of a PostgreSQL database, owned under a lease.
+"""The PostgreSQL store: one shard of a database, owned under a lease.
 
-The lease says who may send, and the epoch who may commit. A commit also names its serial number,
-which every load moves on: so one that was given up for lost cannot land behind the state that was
-read in its place, and a database that has gone back in time is noticed.
+The lease says who may send actions, and the epoch is the fencing token that says who may commit.
+Each commit must also match a serial number, which every commit and every load increments. So a
+commit that timed out cannot land after the state was reloaded, and a database that has gone back in
+time is noticed.
 """
 
 import asyncio
@@ -27,11 +28,11 @@ _RENEWALS = 5
 """How many times a lease is renewed within its length."""
 _RETRY = 0.2
 _RELEASE_TIMEOUT = 5.0
-_LEAST_IDLE = 2.0
+_MIN_IDLE = 2.0
 _MIGRATION_TIMEOUT = 3600.0
 _CHARACTERS_A_SECOND = 500_000
-"""What a slow server takes in. A large commit gets that much longer."""
-_LOCKED = "55P03"
+"""A slow server's throughput, by which a large commit's timeout is extended."""
+_LOCK_NOT_AVAILABLE = "55P03"
 _FORMAT_WITH_LEASE = 2
 """From this format on, the owner's row holds the length of its lease."""
 _CLUSTER_TABLES = HOSTS, ACTIONS
@@ -44,8 +45,8 @@ class PostgresStore:
         self.lease = Lease(lease)
         self._shard = shard or sql.DEFAULT_SHARD
         self._after = after
-        idle = max(lease, _LEAST_IDLE)
-        # Three lines, so that neither a long commit nor a reader holds up a renewal.
+        idle = max(lease, _MIN_IDLE)
+        # Three connections, so that neither a long commit nor a reader holds up a renewal.
         self._writing, self._renewing, self._reading = (
             PostgresConnection(address, self.name, sql.schema_of(self._shard), idle)
             for _ in range(3)
@@ -54,7 +55,7 @@ class PostgresStore:
         self._renewer: asyncio.Task[None] | None = None
         self._epoch = self._serial = 0
         self._seen_lease = 0, -math.inf
-        """Another owner's epoch, and until when we have seen it leased, by our own clock."""
+        """Another owner's epoch, and the latest end of its lease that we saw, by our clock."""
         self._clusters: set[str] = set()
         self._elsewhere: set[str] = set()
 
@@ -68,10 +69,10 @@ class PostgresStore:
             await self._check_lease_ended()
             async with db.transaction():
                 await self._migrate(await self._lock_ended_lease())
-                asked_at = await self._take(process, now)
+                asked_at = await self._take_over(process, now)
         except BaseException as error:
             db.close()
-            if isinstance(error, ServerError) and error.code == _LOCKED:
+            if isinstance(error, ServerError) and error.code == _LOCK_NOT_AVAILABLE:
                 raise DatabaseInUse(f"{self.name}: in use; another process holds a lock") from None
             raise
         self.lease.lost = False
@@ -88,7 +89,7 @@ class PostgresStore:
             await asyncio.wait([renewer])
             self.lease.end()
             with contextlib.suppress(StoreError):  # Then the lease runs out by itself.
-                # The epoch goes too, or a renewal that is still on its way would undo this.
+                # Clear the epoch too, or a renewal still in flight would undo the release.
                 await self._writing.select(
                     "UPDATE vmplan.shards SET leased_until = 0, epoch = 0"
                     " WHERE name = ? AND epoch = ?",
@@ -104,8 +105,8 @@ class PostgresStore:
     async def load(self) -> Rows:
         self._check_owned()
         db = self._writing
-        move_on = "UPDATE owner SET serial = serial + 1 WHERE epoch = ? RETURNING serial"
-        if not (moved := await db.select(move_on, self._epoch)):
+        increment = "UPDATE owner SET serial = serial + 1 WHERE epoch = ? RETURNING serial"
+        if not (moved := await db.select(increment, self._epoch)):
             raise self._deposed()
         async with db.snapshot():
             rows = await queries.Reader(db.select).rows()
@@ -123,7 +124,7 @@ class PostgresStore:
             cell = table.columns.index("cluster")
             claim.update(row[cell] for row in changes.put.get(table, ()))
         claim -= self._clusters
-        # In one order, so that two shards that want the same clusters cannot deadlock.
+        # Sorted, so that two shards that want the same clusters cannot deadlock.
         payload = sql.payload(changes, sorted(claim))
         try:
             await self._writing.select(
@@ -131,12 +132,12 @@ class PostgresStore:
                 *(self._shard, self._epoch, self._serial, now, payload),
                 timeout=TIMEOUT + len(payload) // _CHARACTERS_A_SECOND,
             )
-        except ServerError as refusal:
-            if refusal.code == sql.DEPOSED:
+        except ServerError as error:
+            if error.code == sql.DEPOSED:
                 raise self._deposed() from None
-            if refusal.code == sql.CLUSTER_TAKEN and claim.isdisjoint(self._elsewhere):
-                raise Outdated(str(refusal)) from None
-            raise StoreError(str(refusal)) from None
+            if error.code == sql.CLUSTER_TAKEN and claim.isdisjoint(self._elsewhere):
+                raise Outdated(str(error)) from None
+            raise StoreError(str(error)) from None
         self._serial += 1
         self._clusters |= claim
 
@@ -176,14 +177,14 @@ class PostgresStore:
         if check_not_newer(self.name, found_format) >= _FORMAT_WITH_LEASE:
             ((length,),) = await db.select("SELECT coalesce(max(lease), 0) FROM owner")
             if 0 < length < left:
-                # It was stepped back. No owner counts on more than a lease's length from now.
+                # The clock was stepped back. No owner relies on more than one length from now.
                 left = length
                 await db.select(
                     f"UPDATE vmplan.shards SET leased_until = least(leased_until, {sql.CLOCK} + ?)"
                     " WHERE name = ? AND epoch = ?",
                     *(length, self._shard, epoch),
                 )
-        # A step forward would end it early, so a standby also sits out what it has seen before.
+        # A clock stepped forward would end the lease early, so also wait for the end seen before.
         seen_epoch, seen_until = self._seen_lease
         until = max(asked_at + left, seen_until if epoch == seen_epoch else -math.inf)
         self._seen_lease = epoch, until
@@ -193,7 +194,7 @@ class PostgresStore:
             )
 
     async def _lock_ended_lease(self) -> int:
-        """Returns the shard's format. A lease that runs is not locked: that would stop renewals."""
+        """Lock the shard and return its format. Locking a live lease would block its renewals."""
         ended = await self._writing.select(
             "SET LOCAL lock_timeout = '5s';"
             " INSERT INTO vmplan.shards (name) VALUES (?) ON CONFLICT DO NOTHING;"
@@ -221,8 +222,8 @@ class PostgresStore:
             column = ".".join(lost.args[0])
             raise InputError(f"{self.name}: it is damaged: {column} is lost") from None
 
-    async def _take(self, process: str, now: float) -> float:
-        """Begin a new epoch and its lease. Returns when that was asked for."""
+    async def _take_over(self, process: str, now: float) -> float:
+        """Begin a new epoch and its lease. Returns the time at which the lease was requested."""
         db = self._writing
         await queries.read_owner(db.select, self.name)
         step = 1 + await queries.epochs_to_skip(db.select, self.name)
@@ -246,7 +247,7 @@ class PostgresStore:
         return asked_at
 
     async def _keep_renewing(self) -> None:
-        """A lease that has run out can be renewed too, as long as nobody has taken the shard."""
+        """Renew the lease until another process takes the shard, even after the lease expires."""
         lease = self.lease
         pause = period = lease.seconds / _RENEWALS
         while not lease.lost:
@@ -257,8 +258,8 @@ class PostgresStore:
                     f"UPDATE vmplan.shards SET leased_until = {sql.CLOCK} + ?"
                     f" WHERE name = ? AND epoch = ? RETURNING {sql.CLOCK}",
                     *(lease.seconds, self._shard, self._epoch),
-                    # While there is time left, a line that hangs is worth trading for a new one.
-                    # After that, a URL's later hosts must get their turn.
+                    # While the lease lasts, replace a hung connection quickly. After it expires,
+                    # allow time to try every host in the URL.
                     timeout=2 * period if lease.held else TIMEOUT / 2,
                 )
             except (StoreError, InputError) as error:

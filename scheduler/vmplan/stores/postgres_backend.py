@@ -1,4 +1,4 @@
-"""A shard of a PostgreSQL database, as a visitor reaches it."""
+"""`DatabaseClient`'s back end for a shard of a PostgreSQL database."""
 
 import contextlib
 from collections.abc import AsyncIterator
@@ -14,7 +14,7 @@ from vmplan.stores.store import check_not_newer
 
 class PostgresBackend:
     def __init__(self, url: str, shard: str | None) -> None:
-        """Without a shard's name, it is the only one that there is."""
+        """With no `shard`, the client uses the database's only shard."""
         self._address = Address(url)
         self._shard = shard
         self.name = self._address.name + (f", shard {shard}" if shard else "")
@@ -26,7 +26,7 @@ class PostgresBackend:
     @contextlib.asynccontextmanager
     async def reading(self) -> AsyncIterator[Reader]:
         async with self._session() as (db, shard), db.snapshot():
-            # Asked within the snapshot, because an owner may be upgrading it.
+            # Read the format inside the snapshot: an owner may be upgrading the shard.
             yield Reader(db.select, (await self._formats(db))[shard])
 
     async def server_time(self, select: Select) -> float:
@@ -39,8 +39,8 @@ class PostgresBackend:
 
     async def enqueue(self, kind: str, arguments: str, now: float) -> int:
         async with self._session() as (db, shard):
-            # One at a time, so that commands appear in the order of their IDs. The newest is never
-            # trimmed, so no ID comes twice.
+            # The lock makes commands appear in the order of their IDs. The newest command is never
+            # trimmed, so no ID is used twice.
             ((command_id,),) = await db.select(
                 "SELECT pg_advisory_xact_lock(hashtext(?));"
                 " INSERT INTO commands (id, kind, arguments, queued_at)"
@@ -55,14 +55,14 @@ class PostgresBackend:
             return bool(await db.select(leased, shard))
 
     async def integrity_errors(self) -> list[str]:
-        """None that reading every row would not show: the pages are the server's to check."""
+        """The server checks its own pages, and reading the rows reveals any other damage."""
         return []
 
     def _new_connection(self) -> PostgresConnection:
         return PostgresConnection(self._address, self.name, "vmplan")
 
     async def _formats(self, db: PostgresConnection) -> dict[str, int]:
-        """The shards that are meant, with their formats."""
+        """The format of the chosen shard, or of every shard if none was chosen."""
         formats: dict[str, int] = {}
         if await db.select(sql.HAS_REGISTRY):
             formats = dict(await db.select("SELECT name, format FROM vmplan.shards ORDER BY 1"))

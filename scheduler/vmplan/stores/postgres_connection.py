@@ -1,8 +1,8 @@
-"""One connection to PostgreSQL, which never hangs and is made anew after any failure.
+"""One connection to PostgreSQL, with a timeout on every request. It reconnects after any failure.
 
-Each request is one message of the simple protocol. The server starts on it only when all of it has
-come, so a client that stops half way holds no lock. The server is told each request's time limit,
-and to watch for a dead peer: it would not notice that we have hung up, and sessions would pile up.
+Each request is one message of the simple protocol. The server starts only once it has the whole
+message, so a client that stops half way holds no lock. The server gets a statement timeout and TCP
+keepalives too. Without them it would not notice that we have hung up, and sessions would pile up.
 """
 
 import asyncio
@@ -24,7 +24,7 @@ from vmplan.state.persistence.tables import Row
 
 TIMEOUT = 30.0
 _SERVERS_SHARE = 0.9
-"""Of a request's time limit. The server gives up first, so it is done before we try again."""
+"""The server's fraction of a request's timeout, so that it has given up before we retry."""
 
 _DEFAULTS = {"connect_timeout": "5", "application_name": "vmplan"}
 _SESSION = """
@@ -45,22 +45,23 @@ _Connection = psycopg.AsyncConnection[Row]
 
 
 class ServerError(StoreError):
-    """The server answered with an error, and so undid the transaction."""
+    """The server answered with an error, and so rolled the transaction back."""
 
     code = ""
+    """The SQLSTATE."""
 
 
 class Address:
-    """A URL taken apart. `name` is all that a message may show of it."""
+    """A parsed URL. Messages may show only `name`, which has no password."""
 
     def __init__(self, url: str) -> None:
         try:
             given = {key: str(value) for key, value in conninfo_to_dict(url).items()}
             for name in given.get("host", "").split(","):
                 if not name.startswith(("/", "@")):
-                    name.encode("idna")  # As a look-up would, whose error psycopg lets through.
+                    name.encode("idna")  # Fail here: psycopg does not catch this error.
         except (psycopg.Error, ValueError):
-            given = None  # The error quotes the URL, so it must not become a context.
+            given = None  # The error quotes the URL, so it must not be chained.
         user, host, port, database = (
             (given or {}).get(key, "") for key in ("user", "host", "port", "dbname")
         )
@@ -75,8 +76,11 @@ class Address:
         servers = itertools.zip_longest(host.split(","), port.split(","), fillvalue="")
         place, query = ",".join(f"{h}:{p}" if p else h for h, p in servers), ""
         if host.startswith("/"):
-            place, query = "", f"?host={host}{f'&port={port}' * bool(port)}"
-        self.name = f"postgresql://{f'{user}@' * bool(user)}{place}/{database}{query}"
+            place, query = "", f"?host={host}"
+            if port:
+                query += f"&port={port}"
+        login = f"{user}@" if user else ""
+        self.name = f"postgresql://{login}{place}/{database}{query}"
 
 
 class PostgresConnection:
@@ -89,7 +93,7 @@ class PostgresConnection:
         self._in_transaction = False
 
     async def select(self, sql: str, /, *parameters: object, timeout: float = TIMEOUT) -> list[Row]:
-        """The rows of the last statement. Outside `transaction`, the statements make one."""
+        """Run statements, atomically if outside `transaction`. Returns the last one's rows."""
         try:
             if not self._in_transaction and not self._usable():
                 await self._connect(timeout)
@@ -128,7 +132,7 @@ class PostgresConnection:
     def _usable(self) -> bool:
         if self._connection is None:
             return False
-        # A server that speaks unasked is saying goodbye. Hearing that now saves a failed commit.
+        # A readable idle socket means that the server is closing it. Reconnect before a commit.
         with selectors.PollSelector() as selector:
             selector.register(self._connection.fileno(), selectors.EVENT_READ)
             return not selector.select(0)
@@ -148,8 +152,8 @@ class PostgresConnection:
     async def _query(self, sql: str, parameters: tuple[object, ...], timeout: float) -> list[Row]:
         if (connection := self._connection) is not None:
             sql = f"SET statement_timeout = {_milliseconds(timeout * _SERVERS_SHARE)}; {sql}"
-            # Cancelled, psycopg would wait on the very server that hangs. So it has a task of its
-            # own, which is ended by cutting the line.
+            # On cancellation psycopg would wait for the hung server. So the query runs in its own
+            # task, which is ended by shutting down the socket.
             query = asyncio.create_task(_fetch(connection, sql, parameters), name="vmplan query")
             try:
                 await asyncio.wait([query], timeout=timeout)
@@ -165,13 +169,13 @@ class PostgresConnection:
         cause = values.remark(error.diag.message_primary or error)
         if error.diag.severity_nonlocalized != "ERROR":
             return StoreError(f"{self._name}: {cause}")
-        refusal = ServerError(f"{self._name}: {cause}")
-        refusal.code = error.sqlstate or ""
-        return refusal
+        failure = ServerError(f"{self._name}: {cause}")
+        failure.code = error.sqlstate or ""
+        return failure
 
 
 def _milliseconds(seconds: float) -> int:
-    """As the server's timeouts take them: zero would mean none."""
+    """A value for one of the server's timeouts. Never zero, which would turn the timeout off."""
     return min(int(seconds * 1000) + 1, 2**31 - 1)
 
 
@@ -195,8 +199,8 @@ async def _abort(connection: _Connection, query: asyncio.Task[list[Row]]) -> Non
     query.add_done_callback(finish)
     with (
         contextlib.suppress(OSError, psycopg.Error),
-        socket.socket(fileno=os.dup(connection.fileno())) as line,
+        socket.socket(fileno=os.dup(connection.fileno())) as duplicate,
     ):
-        line.shutdown(socket.SHUT_RDWR)
+        duplicate.shutdown(socket.SHUT_RDWR)
     with anyio.CancelScope(shield=True):
         await asyncio.wait([query])

@@ -1,4 +1,4 @@
-"""PostgreSQL's tables, derived from the one schema, and the function that commits to them.
+"""PostgreSQL's tables, derived from SQLite's schema, and the function that commits to them.
 
 Each shard has all the tables, in a schema of its own. The schema `vmplan` lists the shards, with
 their leases and their clusters.
@@ -15,7 +15,7 @@ from vmplan.stores import queries
 DEFAULT_SHARD = "default"
 CLOCK = "extract(epoch FROM clock_timestamp())::float8"
 DEPOSED, OUT_OF_STEP, CLUSTER_TAKEN = "VM001", "VM002", "VM003"
-"""The error codes of a commit."""
+"""The SQLSTATEs that `commit_changes` raises."""
 
 HAS_REGISTRY = "SELECT 1 FROM pg_tables WHERE schemaname = 'vmplan' AND tablename = 'shards'"
 REGISTRY = """
@@ -43,7 +43,7 @@ _TYPES = {"INTEGER": "bigint", "REAL": "float8", "TEXT": 'text COLLATE "C"'}
 _COLUMN = re.compile(rf'"?(\w+)"?\s+({"|".join(_TYPES)})\b')
 _SQLITE_ONLY = re.compile(r"\b(WITHOUT ROWID|AUTOINCREMENT)\b")
 
-# Plans are kept for the session, and one made while a table was empty would go on scanning it.
+# No sequential scans: a query plan made while a table was empty is cached for the whole session.
 _COMMIT = """
 CREATE OR REPLACE FUNCTION commit_changes(
     _shard text, _epoch bigint, _serial bigint, _now float8, _changes jsonb
@@ -79,6 +79,7 @@ def schema_of(shard: str) -> str:
 
 
 def translated(migration: str) -> str:
+    """A SQLite migration in PostgreSQL's dialect."""
     plain = _SQLITE_ONLY.sub("", migration)
     return _COLUMN.sub(lambda column: f'"{column[1]}" {_TYPES[column[2]]}', plain)
 
@@ -112,6 +113,7 @@ def _cell(index: int, kind: str) -> str:
 
 
 def payload(changes: Changes, claim: list[str]) -> str:
+    """The JSON for `commit_changes`. `claim` has the clusters that are new to this shard."""
     parts: dict[str, object] = {"claim": claim} if claim else {}
     parts |= {f"delete {table.name}": keys for table, keys in changes.delete.items()}
     parts |= {f"trim {table.name}": [last] for table, last in changes.trim.items()}

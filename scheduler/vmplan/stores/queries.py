@@ -47,7 +47,7 @@ def delete(table: Table, condition: str) -> str:
 
 @attrs.frozen
 class Reader:
-    """Reads the tables as today's format has them, also from a database of an older one."""
+    """Reads the tables in the latest format. An older database's missing columns get defaults."""
 
     select: Select
     format: int = attrs.Factory(lambda: len(schema.MIGRATIONS))
@@ -56,7 +56,7 @@ class Reader:
         return await self._read(table, "ORDER BY 1")
 
     async def rows(self) -> Rows:
-        """What a start loads."""
+        """The rows that a controller loads when it starts."""
         rows = {table: await self.table(table) for table in LIVE_TABLES}
         return {**rows, HISTORY: (await self.history(HistoryQuery(limit=RECENT)))[::-1]}
 
@@ -70,7 +70,7 @@ class Reader:
         return await self._read(COMMANDS, "WHERE answer IS NULL ORDER BY id")
 
     async def _read(self, table: Table, clauses: str, *parameters: object) -> list[Row]:
-        # SQLite would take a quoted name that stands alone for a string, if the column were lost.
+        # Qualified, because SQLite reads the bare quoted name of a missing column as a string.
         cells = {column: f"t.{quoted(column)}" for column in table.columns}
         if self.format < len(schema.MIGRATIONS):
             if not (present := schema.columns(self.format, table.name)):
@@ -90,7 +90,7 @@ async def epochs_to_skip(select: Select, database: str) -> int:
 
 
 async def read_owner(select: Select, database: str) -> Row:
-    """The epoch, the process, and when it was last heard."""
+    """The owner's epoch, its process, and the time of its last commit."""
     for row in await select("SELECT epoch, process, seen_at FROM owner"):
         return row
     raise InputError(f"{database}: it is damaged: its owner's row is lost")

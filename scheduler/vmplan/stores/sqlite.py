@@ -1,4 +1,4 @@
-"""The durable store: SQLite in WAL mode with full sync, and one owner at a time.
+"""The SQLite store: WAL mode with full sync, and one owner at a time.
 
 The owner holds an exclusive SQLite lock on an empty file beside the database, which the system
 frees however the process ends. Should that lock be defeated, the epoch still fences the old owner.
@@ -24,11 +24,11 @@ from vmplan.stores.store import this_process
 _LOCK_TIMEOUT = 0.25
 """Long enough to outlast a console that is testing the lock."""
 _WAL_BYTES = 8 << 20
-"""What the log is cut back to when it starts over: twice its size between two checkpoints."""
+"""The size that the WAL is truncated to on a reset: twice what it grows between checkpoints."""
 _NULL = math.nan
 """SQLite stores NaN as NULL, and Python binds it five times as fast as None."""
-_ROWS = 32
-"""In one statement. Each statement gives up the interpreter's lock, and may wait to get it back."""
+_ROWS_PER_STATEMENT = 32
+"""Rows in one statement. Each statement releases the GIL, and may have to wait to get it back."""
 
 
 class SqliteStore:
@@ -39,20 +39,20 @@ class SqliteStore:
         self._file = SqliteFile(path)
         self.name = self._file.name
         self.upgrades = True
-        """Whether `acquire` brings the file to today's format and to WAL mode."""
+        """Whether `acquire` migrates the file to the latest format, and to WAL mode."""
         self._held = contextlib.AsyncExitStack()
         self._reader = queries.Reader(self._select)
         self._owned = False
         self._connection_lock = anyio.Lock(fast_acquire=True)
         """Keeps a reader of the history out of the writer's open transaction."""
         self._readers = anyio.Lock()
-        """Lets one reader at most stand before the writer."""
+        """Lets at most one reader queue ahead of the writer."""
 
     async def acquire(self, now: float) -> Owner:
         file = self._file
         process = this_process()
         with file.errors():
-            holder = await self._inspect()
+            holder = await self._check_file()
             async with contextlib.AsyncExitStack() as held:
                 for path in file.path, file.lock_path:
                     # Closing a file that exists would drop this process's locks on it.
@@ -133,21 +133,22 @@ class SqliteStore:
                 db.execute(queries.delete(table, "<= ?"), (last,))
             db.execute("COMMIT")
         finally:
-            # Left open, the transaction would ride along with the next commit.
+            # Left open, a failed transaction would become part of the next commit.
             db.rollback()
 
     async def _select(self, sql: str, /, *parameters: object) -> list[Row]:
         return await select(self._db, sql, *parameters)
 
-    async def _inspect(self) -> str:
+    async def _check_file(self) -> str:
         """Refuse a file that we must not touch. Returns who owned it last."""
         file = self._file
         if not file.path.parent.is_dir():
             raise InputError(f"{self.name}: the folder {file.path.parent} does not exist")
         if file.exists():
             await file.check_log()
-            # A writer would fold someone else's log into their file. Where there is no log, a
-            # reader would leave one behind, and could not undo a first start that was killed.
+            # With a WAL, open read-only, so as not to checkpoint a file that may not be ours. With
+            # none, a read-only connection would leave one behind, and could not roll back a first
+            # start that was killed.
             async with file.connect("ro" if file.log_path.exists() else "rw") as db:
                 if await file.format(db):
                     read = functools.partial(select, db)
@@ -161,18 +162,22 @@ class SqliteStore:
 
 
 def _chunks(rows: list[Any]) -> Iterator[list[Any]]:
-    return (rows[start : start + _ROWS] for start in range(0, len(rows), _ROWS))
+    return (
+        rows[start : start + _ROWS_PER_STATEMENT]
+        for start in range(0, len(rows), _ROWS_PER_STATEMENT)
+    )
 
 
-def _marks(count: int) -> str:
+def _placeholders(count: int) -> str:
     return f"({', '.join('?' * count)})"
 
 
 @functools.cache
 def _upsert(table: Table, count: int) -> str:
-    return queries.upsert(table, f"VALUES {', '.join([_marks(len(table.columns))] * count)}")
+    rows = [_placeholders(len(table.columns))] * count
+    return queries.upsert(table, f"VALUES {', '.join(rows)}")
 
 
 @functools.cache
 def _delete(table: Table, count: int) -> str:
-    return queries.delete(table, f"IN {_marks(count)}")
+    return queries.delete(table, f"IN {_placeholders(count)}")

@@ -1,4 +1,4 @@
-"""A SQLite file, as a visitor reaches it."""
+"""`DatabaseClient`'s back end for a SQLite file."""
 
 import contextlib
 import functools
@@ -65,5 +65,5 @@ class SqliteBackend:
                 if not await file.format(db):
                     raise InputError(f"{self.name}: not a vmplan database; it is empty")
                 async with transaction(db, begin):
-                    # Asked again, because an owner may have upgraded it in between.
+                    # Read the format again: an owner may have upgraded the file meanwhile.
                     yield Reader(functools.partial(select, db), await file.format(db))

@@ -1,4 +1,4 @@
-"""A SQLite file that is known to be ours: what its owner and its visitors both do with it.
+"""Opening and checking a SQLite file. The owner's store and the clients share this.
 
 A file that is not ours, or is of a newer format, is refused before anything is written.
 """
@@ -41,7 +41,7 @@ class _Connection(sqlite3.Connection):
 async def on_connection_thread(
     db: aiosqlite.Connection, work: Callable[[sqlite3.Connection], None]
 ) -> None:
-    """Do several statements in one trip to a connection's thread, which costs more than each."""
+    """Run several statements in one trip to the connection's thread, since trips are slow."""
     await db.executescript(work)
 
 
@@ -56,16 +56,16 @@ class SqliteFile:
         self._checked: os.stat_result | None = None
 
     @contextlib.contextmanager
-    def errors(self, unsound: type[VmplanError] = InputError) -> Iterator[None]:
-        """Turn SQLite's and the system's errors into ours: `unsound` for a file that is no good."""
+    def errors(self, bad_file: type[VmplanError] = InputError) -> Iterator[None]:
+        """Translate SQLite and OS errors. A corrupt or foreign file raises `bad_file`."""
         try:
             yield
         except (sqlite3.Error, OSError) as error:
             code = getattr(error, "sqlite_errorcode", 0) & 0xFF
             if code == sqlite3.SQLITE_NOTADB:
-                raise unsound(f"{self.name}: not a vmplan database") from None
+                raise bad_file(f"{self.name}: not a vmplan database") from None
             if code == sqlite3.SQLITE_CORRUPT:
-                raise unsound(f"{self.name}: it is damaged: {error}") from None
+                raise bad_file(f"{self.name}: it is damaged: {error}") from None
             cause = getattr(error, "strerror", None) or error
             if code in (sqlite3.SQLITE_CANTOPEN, sqlite3.SQLITE_READONLY):
                 cause = self._permission_problem() or cause
@@ -117,9 +117,9 @@ class SqliteFile:
         return self.path.exists()
 
     async def check_log(self) -> None:
-        """Refuse a backup that lies beside another database's log, which SQLite would play into it.
+        """Refuse a backup that lies beside another database's WAL, which SQLite would replay.
 
-        A database that has a log of its own is in WAL mode, and a backup is not.
+        A database that has a WAL of its own is in WAL mode, and a backup is not.
         """
         try:
             found, logged = self.path.stat(), self.log_path.stat().st_size > 0
@@ -135,12 +135,12 @@ class SqliteFile:
         self._checked = found
 
     def _lacks_wal_mode(self) -> bool:
-        """SQLite reads the header for us: a `close` of our own would drop the process's locks."""
+        """Read the header through SQLite: closing the file ourselves would drop our locks."""
         uri = f"{self.path.as_uri()}?immutable=1"  # This ignores the log.
         try:
             with contextlib.closing(sqlite3.connect(uri, uri=True)) as db:
                 return db.serialize()[_MODE_BYTES] == _ROLLBACK_MODE
-        except sqlite3.Error:  # Halfway through a checkpoint, it makes no sense without its log.
+        except sqlite3.Error:  # During a checkpoint, the file is unreadable without its WAL.
             return False
 
     async def format(self, db: aiosqlite.Connection) -> int:
@@ -180,7 +180,7 @@ async def transaction(db: aiosqlite.Connection, begin: str = "BEGIN") -> AsyncIt
         yield
         await db.commit()
     except BaseException:
-        # Left open, the transaction would ride along with the next commit.
+        # Left open, a failed transaction would become part of the next commit.
         with anyio.CancelScope(shield=True):
             await db.rollback()
         raise
@@ -191,7 +191,7 @@ def is_busy(error: sqlite3.Error) -> bool:
 
 
 class _Unlogged(tuple[object, ...]):
-    """Parameters that aiosqlite's debug log does not show. A command's hold users' data."""
+    """Parameters that aiosqlite's debug log does not show. They may hold users' data."""
 
     def __repr__(self) -> str:
         return "(...)"

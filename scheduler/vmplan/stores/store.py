@@ -1,4 +1,4 @@
-"""What the writer needs of a database. A store knows tables and rows, and nothing of VMs."""
+"""The interface to a database. A store knows tables and rows, and nothing of VMs."""
 
 import os
 import socket
@@ -10,7 +10,7 @@ from vmplan.stores import schema
 
 
 class Outdated(StoreError):
-    """A commit was undone, for a reason that the state would have seen if it were loaded anew."""
+    """A commit was rolled back because the state in memory is out of date. Reload and retry."""
 
 
 @runtime_checkable
@@ -18,7 +18,7 @@ class Store(Protocol):
     """Every method raises `StoreError` when the database fails."""
 
     name: str
-    """For messages: it holds no secret."""
+    """The name that messages use. It contains no secret."""
 
     async def acquire(self, now: float) -> Owner:
         """Become the only owner under a new epoch, or raise `DatabaseInUse`."""
@@ -30,7 +30,7 @@ class Store(Protocol):
         """The live tables and the end of the history, as of one moment."""
 
     async def commit(self, changes: Changes, now: float) -> None:
-        """Write all of it durably or none of it, and only while the epoch is still ours."""
+        """Write the changes atomically and durably, unless another process has taken over."""
 
     async def commands(self) -> list[Row]:
         """The operators' commands that have no answer yet, oldest first."""
@@ -44,7 +44,7 @@ def this_process() -> str:
 
 
 def check_not_newer(database: str, found: int) -> int:
-    """A format that this version can read and upgrade."""
+    """Return the format `found`, or refuse it if it is newer than this version can read."""
     if found > len(schema.MIGRATIONS):
         raise InputError(
             f"{database}: a newer vmplan wrote it (format {found}; "

@@ -1,6 +1,7 @@
-"""All of one database, as of one moment, written into another; and the marks that this leaves.
+"""Backing up, copying and restoring a whole database.
 
-Of two databases with the same past, only one may go on sending: see `staleness`.
+Of two databases with the same past, only one may go on sending actions. The other is marked as
+stale: see `vmplan.state.persistence.staleness`.
 """
 
 import contextlib
@@ -24,8 +25,8 @@ from vmplan.stores.store import Store
 
 
 async def back_up(source: DatabaseClient, file: Path, now: float) -> StoredState:
-    """Write a new SQLite file, while the source's owner goes on. It appears whole or not at all."""
-    # SQLite would play a log that another database has left into the backup.
+    """Back up to a new SQLite file, atomically, while the source's owner keeps running."""
+    # SQLite would replay a WAL that another database has left into the backup.
     for taken in file, f"{file}-wal":
         if os.path.lexists(taken):
             raise InputError(f"{taken}: it exists; a backup needs a new name")
@@ -45,9 +46,9 @@ async def back_up(source: DatabaseClient, file: Path, now: float) -> StoredState
 async def copy(
     source: DatabaseClient, target: Location, shard: str | None, now: float
 ) -> StoredState:
-    """Fill an unused database from one that has no owner, and retire that one.
+    """Copy a database that has no owner into an unused one, and retire the source.
 
-    A backup is left as it is, since whatever starts from it starts paused.
+    A source that is a backup is not retired, since any controller that uses it starts paused.
     """
     await source.check_usable()
     snapshot = await _read(source)
@@ -65,7 +66,7 @@ async def copy(
 
 
 async def restore(source: DatabaseClient) -> str | None:
-    """Have a database start as a restored backup does. Returns where it was copied to, if so."""
+    """Mark a database as restored, to start paused. Returns where it was copied to, if anywhere."""
     snapshot = await source.snapshot()
     _check_stopped(source, snapshot)
     store = await source.store()
@@ -82,14 +83,14 @@ async def restore(source: DatabaseClient) -> str | None:
 async def _move(
     source: DatabaseClient, before: StoredState, target: Store, mark: staleness.StaleMark
 ) -> StoredState:
-    """Retire the source first: if we are killed in between, neither sends, and not both."""
+    """Retire the source first: after a crash in between, neither database sends actions."""
     seen_at = before.owner.seen_at
     async with _owning(store := await source.store(), before) as owner:
         if owner.epoch != before.owner.epoch + 1:
             raise DatabaseInUse(f"{source.name}: a controller was started meanwhile; stop it first")
         await store.commit(Changes(put={SETTINGS: [mark.row]}), seen_at)
         try:
-            # Read again: an owner that was stopping may have committed, or a console.
+            # Read again: a stopping owner, or a console, may have written meanwhile.
             snapshot = await source.snapshot(whole=True)
             settings = [row for row in snapshot.rows[SETTINGS] if row != mark.row]
             snapshot = attrs.evolve(snapshot, rows={**snapshot.rows, SETTINGS: settings})
@@ -103,6 +104,7 @@ async def _move(
 
 
 async def _read(source: DatabaseClient) -> StoredState:
+    """The whole database. Loading it into a `Mirror` refuses one that is damaged."""
     snapshot = await source.snapshot(whole=True)
     with at(source.name):
         Mirror(snapshot.rows, snapshot.now)
@@ -139,7 +141,7 @@ async def _fill(store: Store, snapshot: StoredState) -> None:
 
 
 def _write_file(snapshot: StoredState, marks: Changes, file: Path) -> None:
-    """In the source's own format, so that the version which wrote that can still open it."""
+    """Keep the source's format, so that the version of vmplan that wrote it can open the file."""
     file.touch(0o600)
     owner = snapshot.owner
     with contextlib.closing(sqlite3.connect(file)) as db, db:
@@ -157,7 +159,7 @@ def _write_file(snapshot: StoredState, marks: Changes, file: Path) -> None:
 
 
 def _publish(draft: Path, file: Path) -> None:
-    # Taking the name first means that the rename replaces nobody's file but ours.
+    # Create the file exclusively first, so that the rename cannot replace someone else's.
     file.touch(0o600, exist_ok=False)
     draft.replace(file)
     folder = os.open(file.parent, os.O_RDONLY)

@@ -1,4 +1,4 @@
-"""For the tests of embedders and driver authors. It needs no test framework."""
+"""Test helpers for programs that embed vmplan, and for drivers. They need no test framework."""
 
 from vmplan.stores.memory import MemoryStore
 from vmplan.testing.conformance import DriverConformance

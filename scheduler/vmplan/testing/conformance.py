@@ -29,7 +29,7 @@ class DriverConformance:
     broken_vm = "broken"
     """A VM whose deploy is sure to fail."""
     operations: frozenset[Operation] = frozenset(Operation)
-    """Those that the driver supports; deploy and terminate at least."""
+    """The operations that the driver supports: deploy and terminate at least."""
     timeout: float = 60
     poll: float = 0.05
 

@@ -1,7 +1,7 @@
-"""A driver that moves nothing, and behaves as real infrastructure does.
+"""An in-memory driver that behaves as real infrastructure does.
 
-An operation goes on when its caller is cancelled. So one `FakeDriver` can outlive an executor, and
-answer the probes of the next.
+An operation keeps running when its caller is cancelled. So one `FakeDriver` can outlive an
+executor, and answer the probes of the next.
 """
 
 import asyncio

@@ -35,12 +35,13 @@ class Attributes:
         resource = next((r for r in sorted(hosts.capacity) if r.upper() == rest), None)
         if resource is None or measure not in ("MAX", "FREE", "USED"):
             return None
-        capacity, free = hosts.capacity[resource], hosts.free[resource]
-        column = capacity if measure == "MAX" else free if measure == "FREE" else capacity - free
+        column = hosts.free[resource] if measure == "FREE" else hosts.capacity[resource]
+        if measure == "USED":
+            column = column - hosts.free[resource]
         return Attribute.of_numbers(column * _UNITS.get(resource, 1) / SCALE)
 
     def changing(self, names: frozenset[str]) -> frozenset[str]:
-        """Those of some attributes that change as VMs come and go."""
+        """The attributes among `names` that change as VMs come and go."""
         return self._hosts.memo(
             ("changing", names),
             lambda: frozenset(
@@ -55,6 +56,7 @@ class Attributes:
         return self._hosts.only(self._host_of(vm))
 
     def _fixed(self, name: str) -> Attribute | None:
+        """An attribute that no placement changes: a label, or the host's ID or cluster."""
         hosts = self._hosts.hosts
         labels = self._hosts.memo("labels", lambda: sorted({k for h in hosts for k in h.labels}))
         if keys := [key for key in labels if key.upper() == name]:

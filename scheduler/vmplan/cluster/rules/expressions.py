@@ -1,7 +1,6 @@
 """OpenNebula's requirement and rank expressions, evaluated over all hosts at once.
 
-An expression that was read can be evaluated on any hosts: that raises nothing and warns of
-nothing, and its result is a new array.
+Once an expression has been parsed, evaluating it never raises or warns, and returns a new array.
 """
 
 import functools
@@ -30,7 +29,7 @@ Mask = NDArray[np.bool_]
 # Scores lie within this of zero, so that sums and differences of them stay finite.
 MAX_SCORE = 2.0**53
 
-_KEPT_PATTERNS = 256
+_MAX_CACHED_PATTERNS = 256
 _LEADING_WHOLE = re.compile(r"\s*[-+]?[0-9]+")
 _LEADING_NUMBER = re.compile(r"\s*[-+]?(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][-+]?[0-9]+)?")
 _OPERATIONS: dict[str, np.ufunc] = {
@@ -52,7 +51,7 @@ _OPERATIONS: dict[str, np.ufunc] = {
 
 @attrs.frozen(eq=False)
 class Attribute:
-    """One attribute over all hosts. It remembers what it derives, so its columns must not change.
+    """One attribute over all hosts. It caches derived arrays, so its columns must not change.
 
     `numbers` is NaN where there is no number. `texts` is None for a purely numeric attribute.
     `has` is set for a list, and finds the hosts whose list has exactly that member.
@@ -85,7 +84,7 @@ class Attribute:
         return cls(np.full(size, np.nan), None, np.ones(size, dtype=np.bool_), has)
 
     def compare(self, comparison: Comparison) -> Mask:
-        """Where a comparison holds. None does where the attribute is missing, not even `!=`."""
+        """The hosts where a comparison holds. On a missing attribute even `!=` is false."""
         operator, text = comparison.operator, comparison.text
         if not text:
             # In OpenNebula nothing equals "", and nothing differs from it.
@@ -110,7 +109,7 @@ class Attribute:
 
     @functools.cached_property
     def _distinct(self) -> tuple[list[str], NDArray[np.intp]]:
-        """The different texts, and each host's place among them."""
+        """The distinct texts, and each host's index into them."""
         if self.texts is not None:
             texts, places = np.unique(self.texts, return_inverse=True)
             return texts.tolist(), places
@@ -120,7 +119,7 @@ class Attribute:
     def _matching(self, pattern: str, matches: Callable[[str], bool]) -> Mask:
         found = self._matched.get(pattern)
         if found is None:
-            if len(self._matched) >= _KEPT_PATTERNS:
+            if len(self._matched) >= _MAX_CACHED_PATTERNS:
                 self._matched.clear()
             texts, places = self._distinct
             found = np.fromiter(map(matches, texts), np.bool_, len(texts))[places]
@@ -128,7 +127,7 @@ class Attribute:
         return found
 
 
-# Is given a name in upper case, and returns None if no host has that attribute.
+# Takes an attribute's name in upper case. Returns None if no host has that attribute.
 Lookup = Callable[[str], Attribute | None]
 
 
@@ -151,10 +150,10 @@ class Requirement:
     _steps: tuple[Comparison | str, ...] = attrs.field(eq=False, repr=False)
 
     def test(self, lookup: Lookup, size: int, unknown: Collection[str] = ()) -> Mask:
-        """Which of `size` hosts meet it.
+        """Which of `size` hosts meet the requirement.
 
-        A comparison on an `unknown` attribute counts as whatever helps the whole to hold, so
-        False means that the host fails whatever those attributes are.
+        A comparison on an `unknown` attribute is assumed to favour the host, so False
+        means that the host fails whatever those attributes are.
         """
         known = {name: lookup(name) for name in self.names if name not in unknown}
         stack: list[Mask] = []
@@ -185,7 +184,7 @@ class Rank:
     def score(self, lookup: Lookup, size: int) -> NDArray[np.float64]:
         """A whole number for each of `size` hosts; the highest is the best.
 
-        A host where it has no finite value, as after a division by zero, gets `-MAX_SCORE`.
+        A host whose rank is not finite, as after a division by zero, gets `-MAX_SCORE`.
         """
         # Single precision and a dropped fraction are OpenNebula's, and decide which hosts tie.
         with np.errstate(all="ignore"):
@@ -210,14 +209,14 @@ def _terms(attribute: Attribute | None) -> NDArray[np.float32] | np.float32:
     """An attribute as a rank counts it: zero where there is no number."""
     if attribute is None:
         return np.float32(0)
-    group_settings = attribute.numbers.astype(np.float32)
-    group_settings[np.isnan(group_settings)] = 0
-    return group_settings
+    terms = attribute.numbers.astype(np.float32)
+    terms[np.isnan(terms)] = 0
+    return terms
 
 
 @functools.lru_cache(maxsize=1024)
 def requirement(text: str) -> Requirement:
-    """Read a requirement, such as `FREE_CPU > 50 & HYPERVISOR = "kvm"`. A blank one holds."""
+    """Parse a requirement, such as `FREE_CPU > 50 & HYPERVISOR = "kvm"`. A blank one holds."""
     try:
         steps = read_requirement(text)
     except InputError as error:
@@ -227,7 +226,7 @@ def requirement(text: str) -> Requirement:
 
 @functools.lru_cache(maxsize=1024)
 def rank(text: str) -> Rank:
-    """Read a rank, such as `- RUNNING_VMS`. A blank one is zero."""
+    """Parse a rank, such as `- RUNNING_VMS`. A blank one is zero."""
     try:
         steps = read_rank(text)
     except InputError as error:

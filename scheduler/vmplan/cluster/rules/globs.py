@@ -17,7 +17,7 @@ MAX_PATTERN = 4 * MAX_NAME
 # Compiling a range visits each character in it.
 MAX_RANGE = 1024
 
-# A pattern is read into pieces: this one, or a regular expression for exactly one character.
+# A pattern is parsed into pieces. Each is a star, or a regular expression for one character.
 _STAR = "*"
 _NOTHING = "(?!)"
 _SPECIAL = re.compile(r"[*?\[\\]")
@@ -43,7 +43,7 @@ _NAMED_CLASSES = {
 class Glob:
     """A pattern for whole names. Each match starts with `prefix` and ends with `suffix`.
 
-    If it is `literal`, both are the one name that it matches.
+    A `literal` pattern has no wildcard, and both are the one name that it matches.
     """
 
     text: str
@@ -60,7 +60,7 @@ def escape(name: str) -> str:
 
 @functools.lru_cache(maxsize=16384)
 def glob(text: str) -> Glob:
-    """Read a placement rule's pattern, in which `*` and `?` never match a slash."""
+    """Parse a placement rule's pattern, in which `*` and `?` never match a slash."""
     try:
         return _glob(text)
     except InputError as error:
@@ -104,6 +104,8 @@ def _character(text: str, i: int) -> tuple[str, int]:
 
 
 def _go_class(text: str, start: int) -> tuple[str, int]:
+    """Translate Go's `[...]` at `start`. Returns a regular expression, and where it ends."""
+
     def bound(i: int) -> tuple[str, int]:
         if i == len(text):
             raise InputError(f"the [ at position {start + 1} is never closed")
@@ -115,7 +117,7 @@ def _go_class(text: str, start: int) -> tuple[str, int]:
 
     negated = text.startswith("^", start + 1)
     members = ""
-    i = start + 1 + negated
+    i = start + (2 if negated else 1)
     while not (members and text.startswith("]", i)):
         low, end = bound(i)
         high, end = bound(end + 1) if text.startswith("-", end) else (low, end)
@@ -129,8 +131,8 @@ def _go_class(text: str, start: int) -> tuple[str, int]:
 def wildcard(text: str) -> Callable[[str], bool]:
     """The test that `fnmatch` makes with no flags, where a slash is like any other character.
 
-    It knows no malformed pattern: an unclosed `[` is itself, and other nonsense matches nothing.
-    Only one that is past a limit is refused.
+    No pattern is malformed: an unclosed `[` matches itself, and other nonsense matches nothing.
+    Only a pattern that exceeds a size limit is refused.
     """
     if not _SPECIAL.search(text):
         return text.__eq__
@@ -152,10 +154,10 @@ def wildcard(text: str) -> Callable[[str], bool]:
 
 
 def _c_class(text: str, start: int) -> tuple[str, int]:
-    """A class that is known to be closed."""
+    """Translate `fnmatch`'s `[...]` at `start`, which is known to be closed."""
     negated = text.startswith(("!", "^"), start + 1)
     members = ""
-    i = first = start + 1 + negated
+    i = first = start + (2 if negated else 1)
     while text[i] != "]" or i == first:
         if named := _NAMED_CLASS.match(text, i):
             if (kind := named[0][2:-2]) not in _NAMED_CLASSES:

@@ -21,11 +21,11 @@ MAX_NESTING = 32
 NOT = "not"
 NEGATE = "negate"
 
-# How tightly each operator binds; equals go from left to right. These are OpenNebula's, odd as
+# Precedence; operators of equal rank go from left to right. These are OpenNebula's, odd as
 # they are: `&` binds no tighter than `|`, and a sign no tighter than a subtraction.
 _LOGIC = {"&": 1, "|": 1}
 _ARITHMETIC = {"+": 1, "-": 1, "*": 2, "/": 2}
-_BINDING = {"(": 0, NOT: 1, NEGATE: 1, **_LOGIC, **_ARITHMETIC}
+_PRECEDENCE = {"(": 0, NOT: 1, NEGATE: 1, **_LOGIC, **_ARITHMETIC}
 
 _EQUALITIES = ("=", "!=", "@>")
 _ORDERINGS = ("<", ">", "<=", ">=")
@@ -38,22 +38,23 @@ _TOKEN = re.compile(
       (?P=quote)
     | " (?P<quoted> [^"]*+ ) "
     | (?P<symbol> !\s*+= | @\s*+> | [<>]= | [-+*/()!&|=<>] )
-    | (?P<stray> \S )
+    | (?P<invalid> \S )
     """
 )
 
 
 @attrs.frozen
 class Comparison:
-    """An attribute held against a number, or against a pattern if there is `matches`."""
+    """Compares an attribute with a number, or with a pattern if `matches` is set."""
 
     name: str
     operator: str
-    # Under an odd number of `!`: the whole expression is helped by its being false.
     negated: bool
+    """Whether the comparison is under an odd number of `!`."""
     text: str
     number: float = 0.0
     whole: bool = False
+    """Whether the number was written as an integer."""
     matches: Callable[[str], bool] | None = attrs.field(default=None, eq=False, repr=False)
 
 
@@ -92,9 +93,9 @@ def _tokens(text: str) -> Iterator[_Token]:
         found = match[kind]
         if kind == "symbol":
             kind = found = "".join(found.split())
-        elif kind == "stray" and found == '"':
+        elif kind == "invalid" and found == '"':
             raise InputError(f'the " at position {position} is never closed')
-        elif kind == "stray":
+        elif kind == "invalid":
             raise InputError(
                 f"the {shown(found)} at position {position} can stand only inside double quotes"
             )
@@ -121,12 +122,13 @@ def _postfix(
     infix: Mapping[str, int],
     prefix: Mapping[str, str],
 ) -> tuple[T | str, ...]:
+    """The shunting-yard algorithm. `operand` parses one operand from the tokens."""
     steps: list[T | str] = []
     pending: list[str] = []
     opened: list[int] = []
 
-    def flush(binding: int) -> None:
-        while pending and _BINDING[pending[-1]] >= binding:
+    def flush(precedence: int) -> None:
+        while pending and _PRECEDENCE[pending[-1]] >= precedence:
             steps.append(pending.pop())
 
     token = next(tokens)

@@ -1,4 +1,4 @@
-"""Which VMs each pattern in use matches, found without trying every pair.
+"""Matches VMs' IDs against the patterns in their rules, indexed by each pattern's prefix.
 
 Only a pattern that starts with a wildcard is tried on every name.
 """
@@ -14,7 +14,7 @@ from vmplan.errors import InputError
 
 
 class Patterns:
-    """The patterns in use, each counted as often as it is added."""
+    """A reference-counted set of patterns."""
 
     def __init__(self) -> None:
         self._uses: Counter[str] = Counter()
@@ -25,7 +25,7 @@ class Patterns:
         return bool(self._uses)
 
     def add(self, pattern: str) -> bool:
-        """True if it was not in use."""
+        """Returns whether this is the first use of the pattern."""
         self._uses[pattern] += 1
         if new := self._uses[pattern] == 1:
             prefix = glob(pattern).prefix
@@ -34,7 +34,7 @@ class Patterns:
         return new
 
     def remove(self, pattern: str) -> bool:
-        """True if it is in use no more."""
+        """Returns whether that was the last use of the pattern."""
         self._uses[pattern] -= 1
         if gone := not self._uses[pattern]:
             prefix = glob(pattern).prefix
@@ -55,7 +55,7 @@ class Patterns:
 
 
 def matched(pattern: str, names: Sequence[str]) -> Iterator[str]:
-    """Those of some sorted names that a pattern matches."""
+    """The `names` that a pattern matches. They must be sorted."""
     found = glob(pattern)
     for index in range(bisect.bisect_left(names, found.prefix), len(names)):
         if not names[index].startswith(found.prefix):
@@ -67,7 +67,7 @@ def matched(pattern: str, names: Sequence[str]) -> Iterator[str]:
 
 
 def refuse_cycles(new: Sequence[VM], known: Mapping[str, VM]) -> None:
-    """Refuse new VMs that, with the known replacers, would replace each other in a circle."""
+    """Refuse new VMs whose `replaces` rules form a cycle, alone or with the known VMs."""
     replacers = {**known, **{vm.id: vm for vm in new if vm.replaces}}
     names = sorted(replacers)
 
@@ -85,11 +85,12 @@ def refuse_cycles(new: Sequence[VM], known: Mapping[str, VM]) -> None:
             if not target:
                 cleared.add(path.popitem()[0])
             elif target in path:
-                circle = list(itertools.dropwhile(target.__ne__, path))
-                steps = [*circle[:6], *["..."] * (len(circle) > 6), target]
+                cycle = list(itertools.dropwhile(target.__ne__, path))
+                if len(cycle) > 6:
+                    cycle[6:] = ["..."]
                 raise InputError(
                     f"VM {target}: replaces[{used[target]}] makes a cycle: "
-                    + " replaces ".join(steps)
+                    + " replaces ".join([*cycle, target])
                 )
             elif target not in cleared:
                 path[target] = targets(target)

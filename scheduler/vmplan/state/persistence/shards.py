@@ -1,4 +1,7 @@
-"""A cluster belongs to the first shard that uses it. The store keeps that true; here it is told."""
+"""A cluster belongs to the first shard that uses it.
+
+The store enforces that at each commit. The check here refuses a call early, with a clear message.
+"""
 
 from collections.abc import Iterable
 

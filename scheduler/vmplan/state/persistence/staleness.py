@@ -1,7 +1,8 @@
-"""A database that another has outrun: a backup, or the source of a copy.
+"""The mark on a stale database: a backup, or the source of a copy.
 
-It knows nothing of what the other has done since. So the source of a copy refuses to start, and a
-restored database starts paused, past any action ID, plan ID or epoch that the other can have used.
+A stale database knows nothing of what its live counterpart has done since. So no controller starts
+on the source of a copy. A restored backup starts paused, and skips every action ID, plan ID and
+epoch that the live database can have used.
 """
 
 import attrs
@@ -10,13 +11,13 @@ from vmplan.state.persistence.rows import dump, reading
 from vmplan.state.persistence.tables import COMMANDS, SETTINGS, Changes, Row, Rows, setting
 
 MARK = "stale"
-"""The name of its row among the settings. The first start after a restore removes it."""
+"""The mark's row in the settings table. The first start after a restore removes it."""
 
-_LEAST_SKIP = 1_000_000
+_MIN_SKIP = 1_000_000
 _SKIP_A_SECOND = 1000
-"""Growing with time, the skip also clears an earlier restore of the same backup."""
+"""The skip grows with time, to pass the IDs of an earlier restore of the same backup."""
 _LONGEST_AGE = 10 * 365 * 86400
-"""A greater age is put down to a wrong clock. It would use up the IDs."""
+"""A greater age is taken to be a wrong clock, and ignored, since it would use up the IDs."""
 _WHY_PAUSED = (
     "the database was restored from an earlier state; "
     "compare it with the hosts, then run `vmplan resume`"
@@ -26,9 +27,9 @@ _WHY_PAUSED = (
 @attrs.frozen
 class StaleMark:
     since: float
-    """When it was last current, by the wall clock."""
+    """When the database was last up to date, by the wall clock."""
     copied_to: str | None = None
-    """Where the work went on. None for a backup, or once an operator has restored it."""
+    """Where the live database is. None for a backup, or once an operator has restored it."""
 
     @property
     def row(self) -> Row:
@@ -36,7 +37,7 @@ class StaleMark:
 
     @property
     def refusal(self) -> str:
-        """Why nobody may use it; empty if they may."""
+        """Why no controller may use the database. Empty if one may."""
         if self.copied_to is None:
             return ""
         return (
@@ -45,9 +46,9 @@ class StaleMark:
         )
 
     def skip(self, now: float) -> int:
-        """How many IDs and epochs a start passes over."""
+        """How many IDs and epochs the first start after a restore skips."""
         age = now - self.since
-        return _LEAST_SKIP + (int(age * _SKIP_A_SECOND) if 0 < age < _LONGEST_AGE else 0)
+        return _MIN_SKIP + (int(age * _SKIP_A_SECOND) if 0 < age < _LONGEST_AGE else 0)
 
 
 def mark_of(stored: Rows) -> StaleMark | None:
@@ -58,7 +59,7 @@ def mark_of(stored: Rows) -> StaleMark | None:
 
 
 def starts_paused(stored: Rows) -> bool:
-    """Whether it is restored and unused. A version that knows no marks may have resumed it."""
+    """Whether a database is restored and unused. An older vmplan may have resumed it since."""
     return mark_of(stored) is not None and bool(setting(stored, "paused"))
 
 
@@ -69,17 +70,17 @@ def refusal(stored: Rows) -> str:
 
 
 def restored(stored: Rows, queued: list[Row], since: float) -> Changes:
-    """What makes a database start as a restored one. `since` counts if it has no mark yet."""
+    """The changes that mark a database as restored. An existing mark keeps its own `since`."""
     mark = StaleMark(earlier.since if (earlier := mark_of(stored)) else since)
     settings = [mark.row, ("paused", dump(True)), ("why_paused", dump(_WHY_PAUSED))]
-    # A `resume` that was queued back then must not end this pause.
+    # A `resume` that was queued before the backup must not end this pause.
     answer = dump({"ok": False, "message": "the command is older than the restore"})
     resumes = [(*row[:-1], answer) for row in queued if row[1] == "resume"]
     return Changes(put={SETTINGS: settings, COMMANDS: resumes})
 
 
 def first_start(stored: Rows, skip: int) -> list[Row]:
-    """The settings after a restore: the counters moved on, and which actions are from before."""
+    """Settings for the first start after a restore: the ID counters, before and after the skip."""
     with reading():
         action, plan = (setting(stored, name) or 1 for name in ("next_action", "next_plan"))
         settings = {

@@ -1,8 +1,8 @@
-"""Moves the stored times onto another clock, so that each keeps its distance from now.
+"""Shifts the stored times when a new owner's clock differs, so that deadlines keep their length.
 
-A time is known by its name: a column, or a key in a column of `_DOCUMENTS`, that is `deadline` or
-ends in `_at` or `_until`; or a setting that ends in `_at`, which may also be a table of times.
-Zero and null mean "never", and stay.
+A time is recognised by its name. That of a column, or of a key in one of `_JSON_COLUMNS`, is
+`deadline` or ends in `_at` or `_until`. That of a setting ends in `_at`, and its value may also be
+a mapping of times. Zero and null mean "never", and stay.
 """
 
 import functools
@@ -13,12 +13,12 @@ from vmplan.cluster.host_status import Stray
 from vmplan.state.persistence.rows import dump, reading
 from vmplan.state.persistence.tables import HISTORY, LIVE_TABLES, SETTINGS, Row, Rows, Table
 
-_DOCUMENTS = "standing", "progress"
-"""The JSON columns that hold times. No key in them is a user's."""
+_JSON_COLUMNS = "standing", "progress"
+"""The JSON columns that hold times. Users choose none of their keys."""
 
 
 def shifted(stored: Rows, seconds: float, now: float) -> dict[Table, list[Row]]:
-    """The rows that change. The history is a record, so only entries from the future move."""
+    """The rows that change when shifted. History entries move only if they lie in the future."""
     changed_at = HISTORY.columns.index("changed_at")
     moved = {}
     with reading():
@@ -48,7 +48,7 @@ def _row(names: tuple[str, ...], row: Row, seconds: float) -> Row:
 def _cell(name: str, cell: Any, seconds: float) -> Any:
     if not cell:
         return cell
-    if name in _DOCUMENTS:
+    if name in _JSON_COLUMNS:
         return dump({key: _cell(key, value, seconds) for key, value in json.loads(cell).items()})
     if name == "strays":
         return [_row(Stray._fields, stray, seconds) for stray in cell]

@@ -1,1 +1,1 @@
-"""Taking in a back end's inventory."""
+"""`sync`: reconciles the recorded hosts and VMs with an inventory that a back end reports."""

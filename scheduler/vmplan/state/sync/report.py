@@ -1,4 +1,4 @@
-"""An inventory as a back end hands it in, checked only for its form; and what came of it."""
+"""The input and the result of `sync`. The input is checked here only for its types."""
 
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
@@ -18,7 +18,8 @@ N = TypeVar("N", Host, VM)
 
 MISSING = "missing from the inventory"
 
-_UNTOLD_AGE = 60.0
+_ASSUMED_AGE = 60.0
+"""How old an inventory may be when the caller does not give its age."""
 
 
 @attrs.frozen(kw_only=True)
@@ -32,9 +33,9 @@ class InventoryReport:
     facts: Mapping[str, Facts]
     readmit: bool
     began_at: float
-    """At the earliest."""
+    """The earliest time at which the back end can have begun to gather the inventory."""
     dated: bool
-    """Whether the caller has told its age. If not, it is newer than the inventories before it."""
+    """Whether the caller gave an age. An undated inventory counts as newer than earlier ones."""
 
     @classmethod
     def of(
@@ -51,17 +52,17 @@ class InventoryReport:
         facts: Mapping[str, Facts] | None = None,
         readmit: bool = True,
     ) -> "InventoryReport":
-        """From a caller's arguments, checked."""
+        """Check the arguments of `Controller.sync`, and build the report."""
         return cls(
             hosts=values.list_of(hosts, Host, "hosts"),
             running=_by_host(running, VM, "running"),
             off=_by_host(off, VM, "off"),
             unmanaged=None if unmanaged is None else _by_host(unmanaged, Unmanaged, "unmanaged"),
-            unreachable=values.mapping(unreachable or {}, "unreachable", _why),
-            disabled=values.mapping(disabled or {}, "disabled", _why),
+            unreachable=values.mapping(unreachable or {}, "unreachable", _reason),
+            disabled=values.mapping(disabled or {}, "disabled", _reason),
             facts=checked_facts(facts),
             readmit=values.instance(readmit, bool, "readmit"),
-            began_at=now - (_UNTOLD_AGE if age is None else values.number(age, "age")),
+            began_at=now - (_ASSUMED_AGE if age is None else values.number(age, "age")),
             dated=age is not None,
         )
 
@@ -70,10 +71,10 @@ class InventoryReport:
         return len(self.hosts) + sum(map(len, [*self.running.values(), *self.off.values()]))
 
     def lists_all(self, listed: str, host: str) -> bool:
-        """Whether it would show a running, off or unmanaged VM that was still on a host."""
+        """Whether the report has all of a host's VMs of one kind: running, off or unmanaged."""
         if listed == "unmanaged":
             return self.unmanaged is not None and (host in self.unmanaged or host in self.running)
-        # One that was off may have been started.
+        # A VM that was off may have been started, so the running ones must be listed too.
         return host in self.running and (listed == "running" or host in self.off)
 
 
@@ -83,15 +84,15 @@ class Synced:
 
     hosts_added: list[str] = attrs.Factory(list)
     hosts_changed: list[str] = attrs.Factory(list)
-    """Those that were described anew, or were lost, disabled or found again."""
+    """The hosts whose description changed, or that were lost, disabled or found again."""
     hosts_set_aside: dict[str, str] = attrs.Factory(dict)
-    """The hosts that were not taken in, each with why."""
+    """The hosts that were not accepted, each with the reason."""
     added: list[str] = attrs.Factory(list)
     changed: list[str] = attrs.Factory(list)
-    """The known VMs whose state, host or facts it changed."""
+    """The known VMs whose state, host or facts changed."""
     forgotten: list[str] = attrs.Factory(list)
     set_aside: dict[str, str] = attrs.Factory(dict)
-    """The VMs, or further copies of VMs, that were not taken in, each with why."""
+    """The VMs, or extra copies of VMs, that were not accepted, each with the reason."""
 
 
 def accept_valid(
@@ -99,9 +100,10 @@ def accept_valid(
     take: Callable[[Sequence[N]], None],
     traits: Callable[[N], Iterable[Hashable]],
 ) -> dict[str, str]:
-    """Take all at once, or failing that each by itself. Returns why some were refused.
+    """Pass all the items to `take`, or if it refuses, one at a time. Returns the errors by ID.
 
-    Of two that exclude each other the first is taken, so those with the rarest traits come last.
+    Of two items that conflict, the first wins. So the items with the rarest `traits`, which are the
+    likeliest to be mistakes, are tried last.
     """
     try:
         take(items)
@@ -123,5 +125,5 @@ def _by_host(given: object, kind: type[T], what: str) -> dict[str, tuple[T, ...]
     return values.mapping({} if given is None else given, what, each)
 
 
-def _why(value: object, what: str) -> str:
+def _reason(value: object, what: str) -> str:
     return values.remark(values.instance(value, str, what))

@@ -1,4 +1,4 @@
-"""The VMs' part of a `sync`: which copy of each is booked, which are strays, and which are gone."""
+"""`sync`'s reconciliation of VMs: which copy of each is recorded, and which are strays or gone."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -24,7 +24,7 @@ class _Observation(NamedTuple):
 
 
 class VMSync:
-    """The VMs of one inventory, once its hosts are taken in."""
+    """Reconciles the VMs of one inventory, after its hosts have been accepted."""
 
     def __init__(
         self,
@@ -34,43 +34,43 @@ class VMSync:
         now: float,
         result: Synced,
     ) -> None:
-        """`recency` counts this inventory too, which the state's does not yet."""
+        """`watermarks` already include this inventory, unlike `state.watermarks`."""
         self._watermarks = watermarks
         self._state, self._report, self._now, self._result = state, report, now, result
         self._inventory = state.inventory
         self._strays: defaultdict[str, dict[str, Stray]] = defaultdict(dict)
-        self._visited: dict[str, set[str | None]] | None = None
+        self._action_hosts: dict[str, set[str | None]] | None = None
         self._unlisted: dict[tuple[str | None, float], list[str]] = {}
-        self._named: set[str] = set()
-        """The VMs that it shows anywhere, which are therefore not gone."""
+        self._present: set[str] = set()
+        """The VMs that the inventory shows anywhere, which are therefore not gone."""
         self.homeless: list[str] = []
-        """The VMs that it shows on a host that is not known."""
+        """The VMs that the inventory shows on an unknown host."""
         self.astray: dict[str, str] = {}
-        """Those of them that run, each with that host."""
+        """The running VMs among `homeless`, each with its unknown host."""
 
     def run(self) -> None:
         inventory, report, result = self._inventory, self._report, self._result
         new: dict[str, list[_Observation]] = {}
         for vm_id, observations in self._observations().items():
             record = inventory.vms.get(vm_id)
-            if not self._speaks_of(vm_id):
-                self._note_copies(record, observations)
+            if not self._is_current(vm_id):
+                self._record_unexplained_copies(record, observations)
             elif record is None:
-                new[vm_id] = sorted(observations, key=_rank)
+                new[vm_id] = sorted(observations, key=_preference)
             else:
-                self._follow(record, observations)
-        self._enter(new)
-        self._take_unmanaged()
-        self._follow_missing()
+                self._update_known(record, observations)
+        self._adopt_new(new)
+        self._record_unmanaged()
+        self._handle_missing()
         self._replace_strays()
         moved = set(result.changed)
-        facts = {vm: found for vm, found in report.facts.items() if self._takes_facts(vm)}
+        facts = {vm: found for vm, found in report.facts.items() if self._accepts_facts(vm)}
         result.changed.extend(
             vm for vm in record_facts(self._state, facts, report.began_at) if vm not in moved
         )
 
     def _observations(self) -> dict[str, list[_Observation]]:
-        """Each VM's copies, one for each host, on the hosts where a VM can be booked."""
+        """Each VM's copies, at most one a host. Unknown, outdated and fenced hosts are left out."""
         found: dict[str, list[_Observation]] = {}
         for state, by_host in (
             (VMState.RUNNING, self._report.running),
@@ -81,12 +81,12 @@ class VMSync:
                 if book is None:
                     self._on_unknown_host(host, [vm.id for vm in vms], state)
                 elif self._outdated(host):
-                    self._named.update(vm.id for vm in vms)
+                    self._present.update(vm.id for vm in vms)
                 elif book.status.hold == Hold.FENCED:
-                    # One that is off there is a leftover, and what is unreachable is hearsay.
+                    # Only a running VM matters here, and an unreachable host's list may be old.
                     if state is VMState.RUNNING and not book.status.lost:
                         for vm in vms:
-                            self._stray(
+                            self._add_stray(
                                 _Observation(vm, state, host),
                                 "it was found running after the fence",
                             )
@@ -95,7 +95,7 @@ class VMSync:
                         copies = found.setdefault(vm.id, [])
                         if not any(copy.host == host for copy in copies):
                             copies.append(_Observation(vm, state, host))
-        self._named.update(found)
+        self._present.update(found)
         return found
 
     def _on_unknown_host(self, host: str, vms: Sequence[str], state: VMState | None) -> None:
@@ -105,45 +105,45 @@ class VMSync:
             self._result.set_aside[vm] = f"it is on {host}, which {why}"
             runs = state is VMState.RUNNING
             if retired_at is not None:
-                # Such a host is none of our business, unless it still runs one of our VMs.
-                news = report.began_at > retired_at and host not in report.unreachable
-                if not (runs and news and vm in self._inventory.vms):
+                # A decommissioned host is ignored, unless it still runs one of our VMs.
+                is_recent = report.began_at > retired_at and host not in report.unreachable
+                if not (runs and is_recent and vm in self._inventory.vms):
                     continue
-            self._named.add(vm)
+            self._present.add(vm)
             self.homeless.append(vm)
             if runs:
                 self.astray[vm] = host
 
     def _outdated(self, host: str) -> bool:
-        """Whether a host was fenced, or its VMs were listed anew, after the inventory began."""
+        """Whether a host was fenced, or its VMs were listed again, after the inventory began."""
         report, fenced_at = self._report, self._inventory.hosts[host].status.fenced_at
         if fenced_at is not None and report.began_at <= fenced_at:
             return True
         return report.dated and self._state.watermarks.supersedes(report.began_at, self._now, host)
 
     def _lists_all(self, listed: str, host: str) -> bool:
-        """Whether a VM that it does not show on a host is certainly not there."""
+        """Whether a VM that the inventory omits from a host is certainly not there."""
         lost = self._inventory.hosts[host].status.lost
         return self._report.lists_all(listed, host) and not lost and not self._outdated(host)
 
-    def _speaks_of(self, vm: str) -> bool:
-        """Whether nothing has happened to a VM since the inventory began, or is happening."""
+    def _is_current(self, vm: str) -> bool:
+        """Whether the inventory is up to date about a VM: the VM has not changed meanwhile."""
         if (record := self._inventory.vms.get(vm)) is not None:
-            # One that is adopted was seen then. One that is requested may have run before.
+            # An adopted VM was seen at `requested_at`. An unplaced one may have run before then.
             changed_at = max(record.seen_at, record.requested_at) if record.home else record.seen_at
             if changed_at > self._report.began_at:
                 return False
         return self._untouched(vm)
 
     def _untouched(self, vm: str) -> bool:
-        """Whether no driver has had a hand on a VM since the inventory began."""
+        """Whether no action on a VM has been in flight since the inventory began."""
         ledger = self._state.ledger
         if vm in ledger.chains and self._state.chain(vm)[0].sends:
             return False
         last = ledger.last_sent.get(vm)
         return (last.changed_at if last else ledger.forgotten_at) < self._report.began_at
 
-    def _takes_facts(self, vm: str) -> bool:
+    def _accepts_facts(self, vm: str) -> bool:
         record, began_at = self._inventory.vms.get(vm), self._report.began_at
         if record is None or (record.facts and record.facts_at > began_at):
             return False
@@ -152,23 +152,23 @@ class VMSync:
             return False
         return self._untouched(vm) and not (record.home and self._outdated(record.home))
 
-    def _follow(self, record: VMRecord, observations: list[_Observation]) -> None:
-        """Book a known VM where its best copy is: one that runs, or else the one in the books."""
+    def _update_known(self, record: VMRecord, observations: list[_Observation]) -> None:
+        """Record a known VM at its best copy: a running one, or else the one already recorded."""
         state, vm_id = self._state, record.vm.id
-        everywhere = [*observations, *self._unseen_at_home(record, observations)]
-        best, *copies = sorted(everywhere, key=lambda seen: _rank(seen, record.home))
-        self._further_copies(copies)
+        everywhere = [*observations, *self._recorded_copy(record, observations)]
+        best, *copies = sorted(everywhere, key=lambda seen: _preference(seen, record.home))
+        self._add_extra_copies(copies)
         if (record.state, record.host) != (best.state, best.host):
             why = f"its VM was found {best.state} on {best.host}"
             state.rebook(vm_id, best.state, best.host, why, self._now)
             self._result.changed.append(vm_id)
 
-    def _unseen_at_home(
+    def _recorded_copy(
         self, record: VMRecord, observations: list[_Observation]
     ) -> list[_Observation]:
-        """The copy in the books of a VM that is seen only elsewhere, if that is no sign of a move.
+        """For a VM that is seen only on other hosts: its recorded copy, unless it has moved.
 
-        One that has moved, as far as can be told, keeps its room until it is shown to be gone.
+        A VM that seems to have moved keeps its old room, as a stray, until it is shown to be gone.
         """
         home = record.home
         if home is None or any(seen.host == home for seen in observations):
@@ -183,17 +183,17 @@ class VMSync:
             or (record.state is VMState.RUNNING and only_off)
         ):
             return [booked]
-        # A back end that answers for a host while it is down will show no more of it.
+        # No stray if the back end listed the host while it was down: no later list will differ.
         if not self._report.lists_all(record.state, home):
-            found = min(observations, key=_rank).host
+            found = min(observations, key=_preference).host
             why = f"it was found on {found}, and no inventory has shown it gone here"
-            self._stray(booked, why, alerts=False)
+            self._add_stray(booked, why, alerts=False)
         return []
 
     def _known_stray(self, seen: _Observation) -> Stray | None:
         return self._inventory.strays.get(seen.vm.id, {}).get(seen.host)
 
-    def _enter(self, new: dict[str, list[_Observation]]) -> None:
+    def _adopt_new(self, new: dict[str, list[_Observation]]) -> None:
         inventory, report, now = self._inventory, self._report, self._now
 
         def enter(vms: Sequence[VM]) -> None:
@@ -204,7 +204,7 @@ class VMSync:
                 inventory.enter(
                     vm, best.state, best.host, now, facts=facts, facts_at=at, seen_at=now
                 )
-                self._further_copies(copies)
+                self._add_extra_copies(copies)
                 self._result.added.append(vm.id)
 
         vms = [seen[0].vm for seen in new.values()]
@@ -213,39 +213,43 @@ class VMSync:
         )
         for vm_id, why in refused.items():
             for seen in new[vm_id]:
-                self._stray(seen, why)
+                self._add_stray(seen, why)
 
-    def _note_copies(self, record: VMRecord | None, observations: list[_Observation]) -> None:
-        """Of a VM that the books know better, note the copies that no action accounts for."""
+    def _record_unexplained_copies(
+        self, record: VMRecord | None, observations: list[_Observation]
+    ) -> None:
+        """For a VM that changed during the inventory, record the copies that no action explains."""
         for seen in observations:
             if record is not None and seen.host == record.host:
                 continue
             if known := self._known_stray(seen):
                 self._strays[seen.host][known.vm] = known
-            elif record is not None and seen.host not in self._visits(record.vm.id):
-                # Alone, it may be where the VM was before a newer inventory found it.
+            elif record is not None and seen.host not in self._hosts_of_actions(record.vm.id):
+                # A single copy may just be where the VM was before a newer inventory found it.
                 outdated = len(observations) == 1 and record.seen_at > self._report.began_at
                 if not (outdated and record.home):
-                    self._further_copies([seen])
+                    self._add_extra_copies([seen])
 
-    def _visits(self, vm: str) -> set[str | None]:
+    def _hosts_of_actions(self, vm: str) -> set[str | None]:
         """The hosts that actions have taken a VM to or from since the inventory began."""
-        if self._visited is None:
-            self._visited = {}
+        if self._action_hosts is None:
+            self._action_hosts = {}
             for record in reversed(self._state.ledger.recent.values()):
                 if record.changed_at < self._report.began_at:
                     break
                 if record.sends:
                     action = record.action
-                    self._visited.setdefault(action.vm, set()).update((action.host, action.source))
+                    self._action_hosts.setdefault(action.vm, set()).update(
+                        (action.host, action.source)
+                    )
         sent = [record.action for record in self._state.chain(vm) if record.sends]
-        return self._visited.get(vm, set()).union(*((a.host, a.source) for a in sent))
+        return self._action_hosts.get(vm, set()).union(*((a.host, a.source) for a in sent))
 
-    def _further_copies(self, copies: list[_Observation]) -> None:
+    def _add_extra_copies(self, copies: list[_Observation]) -> None:
         for seen in copies:
-            self._stray(seen, f"a second copy, {seen.state} on {seen.host}")
+            self._add_stray(seen, f"a second copy, {seen.state} on {seen.host}")
 
-    def _stray(self, seen: _Observation, why: str, *, alerts: bool = True) -> None:
+    def _add_stray(self, seen: _Observation, why: str, *, alerts: bool = True) -> None:
         vm = seen.vm
         size = booked_size(vm, self._report.facts.get(vm.id))
         listed: Literal["running", "off"] = "running" if seen.state is VMState.RUNNING else "off"
@@ -253,10 +257,10 @@ class VMSync:
         if alerts:
             self._result.set_aside[vm.id] = why
 
-    def _take_unmanaged(self) -> None:
+    def _record_unmanaged(self) -> None:
         inventory = self._inventory
         for host, found in (self._report.unmanaged or {}).items():
-            self._named.update(vm.id for vm in found)
+            self._present.update(vm.id for vm in found)
             if host not in inventory.hosts:
                 self._on_unknown_host(host, [vm.id for vm in found if not vm.excluded], None)
             elif not self._outdated(host):
@@ -265,32 +269,32 @@ class VMSync:
                     stray = Stray(vm.id, size, "unmanaged", why, not vm.excluded, self._now)
                     self._strays[host][vm.id] = stray
                     if vm.excluded and vm.id in inventory.hosts[host].residents:
-                        self._let_go(vm.id)
+                        self._stop_managing(vm.id)
 
-    def _let_go(self, vm: str) -> None:
-        """Drop from the books a VM that its back end now excludes, and leave it as it is."""
-        if self._speaks_of(vm):
+    def _stop_managing(self, vm: str) -> None:
+        """Forget a VM that its back end now excludes. The VM itself is left untouched."""
+        if self._is_current(vm):
             for unsent in reversed(self._state.chain(vm)):
                 self._state.ledger.cancel(unsent.action.id, self._now, "its VM is now excluded")
             self._forget(self._inventory.vms[vm], "it is no longer managed")
 
-    def _follow_missing(self) -> None:
+    def _handle_missing(self) -> None:
         inventory = self._inventory
         parked = inventory.vms.values() if inventory.counts[VMState.PARKED] else ()
         for record in [record for record in parked if record.missing_at is not None]:
-            if record.vm.id not in self._named and not self._possible_hosts(record):
+            if record.vm.id not in self._present and not self._possible_hosts(record):
                 self._forget(record, f"it is {MISSING}")
         for host in self._report.running:
             if host not in inventory.hosts or host in inventory.fenced:
                 continue
-            for vm in [vm for vm in inventory.hosts[host].residents if vm not in self._named]:
+            for vm in [vm for vm in inventory.hosts[host].residents if vm not in self._present]:
                 record = inventory.vms[vm]
-                gone = self._lists_all(record.state, host) and self._speaks_of(vm)
+                gone = self._lists_all(record.state, host) and self._is_current(vm)
                 if gone and vm not in self._state.ledger.chains:
-                    self._miss(record, host)
+                    self._mark_missing(record, host)
 
-    def _miss(self, record: VMRecord, host: str) -> None:
-        """A VM is not as the books have it on its host, and is not seen on another."""
+    def _mark_missing(self, record: VMRecord, host: str) -> None:
+        """Handle a VM that is missing from its recorded host, and is seen on no other."""
         irreplaceable = record.vm.data is not None or record.facts is not None
         changed = record._replace(errand=Errand.NONE, failures=0, seen_at=self._now)
         cluster = self._inventory.hosts[host].host.cluster
@@ -308,7 +312,7 @@ class VMSync:
             self._forget(record, f"it is {MISSING}")
 
     def _possible_hosts(self, record: VMRecord) -> list[str]:
-        """The hosts that a missing VM may have gone to: those of its cluster that are unlisted."""
+        """Where a missing VM may be: its cluster's hosts that no inventory has listed since."""
         inventory, since = self._inventory, record.missing_at
         assert since is not None
         key = record.last_cluster, since
@@ -340,10 +344,11 @@ class VMSync:
                     strays[old.vm] = strays[old.vm]._replace(seen_at=old.seen_at)
                 elif old.seen_at > report.began_at or not self._lists_all(old.listed, host):
                     strays[old.vm] = old
-            # One that is booked there has its room already.
+            # A VM that is recorded on this host has its room already.
             kept = (strays[vm] for vm in sorted(strays) if vm not in book.residents)
             inventory.set_status(host, strays=tuple(kept))
 
 
-def _rank(seen: _Observation, home: str | None = None) -> tuple[bool, bool, str]:
+def _preference(seen: _Observation, home: str | None = None) -> tuple[bool, bool, str]:
+    """Sorts a VM's copies: running ones first, and then the one on its recorded host."""
     return seen.state is not VMState.RUNNING, seen.host != home, seen.host
