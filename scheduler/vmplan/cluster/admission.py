@@ -14,7 +14,7 @@ from vmplan.cluster.inventory import Inventory
 from vmplan.cluster.record import ARRIVALS, EFFECTS, HOSTLESS, VMRecord, VMState
 from vmplan.cluster.resources import Shape, describe
 from vmplan.cluster.rules.affinity_index import Route
-from vmplan.cluster.rules.ruleset import Moment, Rules
+from vmplan.cluster.rules.rule import Moment
 from vmplan.cluster.rules.terms import bound_to
 from vmplan.errors import InputError
 from vmplan.plan.action import Action, Operation
@@ -23,8 +23,6 @@ from vmplan.plan.submission import Plan, Reason, Refusal
 
 MAX_ANCESTORS = 1000
 """How many indirect dependencies of an arrival are searched for departures that make its room."""
-
-_REASONS = {"cluster": Reason.WRONG_HOST, "draining": Reason.HOST_DRAINING}
 
 
 def locate(inventory: Inventory, plan: Plan) -> Plan:
@@ -93,17 +91,14 @@ class Admission:
         return refusal
 
     def _arrival(self, action: Action, record: VMRecord, after: list[int]) -> Refusal | None:
-        if not _unruled(self._inventory, action, record):
-            affinity = self._inventory.affinity
-            routes = self._assumed(record, after) if action.vm in affinity.terms else {}
-            actual = {vm: affinity.routes[vm] for vm in routes}
-            for vm, route in routes.items():
-                affinity.move(vm, route)
-            refusal = _forbidden(self._inventory.rules(), action, record, Moment.PLAN)
-            for vm, route in actual.items():
-                affinity.move(vm, route)
-            if refusal is not None:
-                return refusal
+        affinity = self._inventory.affinity
+        assumed = self._assumed(record, after) if action.vm in affinity.terms else {}
+        actual = {vm: affinity.move(vm, route) for vm, route in assumed.items()}
+        refusal = _forbidden(self._inventory, action, record, Moment.PLAN)
+        for vm, route in actual.items():
+            affinity.move(vm, route)
+        if refusal is not None:
+            return refusal
         roomy = self._inventory.hosts[action.host].holds(record.shape)
         if not roomy and (lack := self._lack(action.host, record.shape, after)):
             return Refusal(action, Reason.NO_ROOM, f"{action.host} lacks {describe(lack.items())}")
@@ -182,9 +177,7 @@ def stale(inventory: Inventory, action: Action) -> str | None:
         return refusal.message
     if action.operation not in ARRIVALS:
         return None
-    if not _unruled(inventory, action, record) and (
-        refusal := _forbidden(inventory.rules(), action, record, Moment.SEND)
-    ):
+    if refusal := _forbidden(inventory, action, record, Moment.SEND):
         return refusal.message
     if lack := book.short_to_send(record.shape):
         return f"{action.host} now lacks {describe(lack)}"
@@ -195,19 +188,17 @@ def _vacated(action: Action) -> str | None:
     return action.host if action.operation is Operation.TERMINATE else action.source
 
 
-def _unruled(inventory: Inventory, action: Action, record: VMRecord) -> bool:
-    """Whether it is plain, without asking the rules, that none of them can object."""
-    return not (
-        action.vm in inventory.affinity.terms
-        or record.confined
-        or record.cluster not in (None, action.cluster)
-        or inventory.hosts[action.host].status.unschedulable
-    )
-
-
-def _forbidden(rules: Rules, action: Action, record: VMRecord, moment: Moment) -> Refusal | None:
+def _forbidden(
+    inventory: Inventory, action: Action, record: VMRecord, moment: Moment
+) -> Refusal | None:
+    """The refusal of the first hard rule that an arrival breaks."""
+    rules = inventory.rules()
+    schedulable = not inventory.hosts[action.host].status.unschedulable
+    if schedulable and record.cluster in (None, action.cluster) and rules.plain(record):
+        return None
     if found := rules.forbids(record, action.host, moment):
-        return Refusal(action, _REASONS.get(found[0].kind, Reason.RULE), found[1].text)
+        check, blame = found
+        return Refusal(action, check.rule.refusal, blame.text)
     return None
 
 

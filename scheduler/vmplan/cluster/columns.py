@@ -39,7 +39,7 @@ class Columns:
         self.free = {name: column.copy() for name, column in self.capacity.items()}
         self.load = np.zeros(len(ordered))
         self.vms = np.zeros(len(ordered), dtype=np.int64)
-        self.open = np.ones(len(ordered), dtype=np.bool_)
+        self.schedulable = np.ones(len(ordered), dtype=np.bool_)
         """The hosts that take new VMs."""
         self._loaded = [
             [(name, book.capacity[name]) for name in _LOAD_RESOURCES if name in book.capacity]
@@ -59,7 +59,7 @@ class Columns:
                 self.usable[name][row] = book.usable[name]
                 self.free[name][row] = book.free(name)
         self.hosts[row], self.statuses[row] = book.host, book.status
-        self.open[row] = not book.status.unschedulable
+        self.schedulable[row] = not book.status.unschedulable
         self.vms[row] = book.vms
         self._weigh(row)
 
@@ -68,7 +68,11 @@ class Columns:
         twin = copy.copy(self)
         twin.free = {name: column.copy() for name, column in self.free.items()}
         twin.usable = {name: column.copy() for name, column in self.usable.items()}
-        twin.load, twin.vms, twin.open = self.load.copy(), self.vms.copy(), self.open.copy()
+        twin.load, twin.vms, twin.schedulable = (
+            self.load.copy(),
+            self.vms.copy(),
+            self.schedulable.copy(),
+        )
         twin.hosts, twin.statuses = self.hosts.copy(), self.statuses.copy()
         return twin
 
@@ -103,6 +107,16 @@ class Columns:
         mask, rows = np.zeros(len(self.ids), dtype=np.bool_), self.rows
         mask[[rows[host] for host in hosts if host in rows]] = True
         return mask
+
+    def listed(self, hosts: tuple[str, ...]) -> Mask:
+        """As `only`, for a long list that many VMs share. The mask is read-only."""
+        return self.memo(("listed", hosts), lambda: self.only(hosts))
+
+    def ids_of(self, mask: Mask) -> list[str]:
+        return [self.ids[row] for row in np.flatnonzero(mask).tolist()]
+
+    def in_cluster(self, cluster: str) -> Mask:
+        return self.having(None, (cluster,))
 
     def memo(self, key: Hashable, make: Callable[[], T]) -> T:
         """Something that depends only on the hosts' IDs, capacities, labels and clusters."""
@@ -142,19 +156,11 @@ class Columns:
             return self.memo("rows", lambda: np.arange(len(self.ids)))
         return self.memo(("places", by), lambda: np.unique(self.text(by), return_inverse=True)[1])
 
-    def placed(self, by: str | None) -> Mask:
-        """The hosts that have a label."""
+    def labelled(self, by: str | None) -> Mask:
+        """The hosts that have a label. With None, all hosts."""
         return self.memo(
-            ("placed", by), lambda: ~self.only(()) if by is None else self.text(by) != ""
+            ("labelled", by), lambda: ~self.only(()) if by is None else self.text(by) != ""
         )
-
-    def count(self, counts: Mapping[str, int], by: str | None) -> Floats:
-        """For each host, the sum of some hosts' counts over its place."""
-        places, size = self.places(by), len(counts)
-        rows = np.fromiter(map(self.rows.__getitem__, counts), np.int64, size)
-        weights = np.fromiter(counts.values(), np.float64, size)
-        sums = np.bincount(places[rows], weights, len(places)).astype(np.float64, copy=False)
-        return sums if by is None else sums[places]
 
     def _weigh(self, row: int) -> None:
         if resources := self._loaded[row]:

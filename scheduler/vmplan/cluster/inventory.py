@@ -14,11 +14,11 @@ from vmplan.cluster.host_registry import HostRegistry, mark
 from vmplan.cluster.record import VMRecord, VMState
 from vmplan.cluster.resources import Shape
 from vmplan.cluster.rules.affinity_index import Route
-from vmplan.cluster.rules.ruleset import Rules
-from vmplan.cluster.rules.terms import TermMatcher, bound_to
+from vmplan.cluster.rules.ruleset import RuleSet
+from vmplan.cluster.rules.terms import TermMatcher, bound_to, declares_terms
 from vmplan.cluster.snapshot import Snapshot
 from vmplan.cluster.snapshot_cache import SnapshotCache
-from vmplan.cluster.vm import VM, bound_to_hosts, unruled
+from vmplan.cluster.vm import VM
 from vmplan.errors import InputError
 from vmplan.plan.action import Action
 from vmplan.values import distinct
@@ -60,8 +60,8 @@ class Inventory(HostRegistry):
         self._vms_cache = SnapshotCache(self.vms)
         self._last_order = 0
 
-    def rules(self) -> Rules:
-        return Rules(self.columns(), self.affinity, self.vms)
+    def rules(self) -> RuleSet:
+        return RuleSet(self.columns, self.affinity, self.vms)
 
     def snapshot(self, kind: type[Snapshot] = Snapshot, *, recycled: bool = False) -> Snapshot:
         """A copy that a planner may use up, on any thread.
@@ -107,8 +107,10 @@ class Inventory(HostRegistry):
         for record in records:
             vm, host = record.vm, record.host
             eventful = record.released or record.detail or record.breach or record.errand
-            ruled = not unruled(vm) or vm.id in self.strays or vm.id in self.astray
-            if record.state is not VMState.RUNNING or host is None or eventful or ruled:
+            indexed = (
+                declares_terms(vm) or vm.application or vm.id in self.strays or vm.id in self.astray
+            )
+            if record.state is not VMState.RUNNING or host is None or eventful or indexed:
                 rest.append(record)
                 continue
             vms[vm.id], book = record, hosts[host]
@@ -190,11 +192,11 @@ class Inventory(HostRegistry):
 
     def recheck(self, vm_id: str, *, company: bool = True) -> None:
         """Have the next cycle look whether a VM, and those tied to it, keep their rules."""
-        vm = self.vms[vm_id].vm
-        if vm_id in self.affinity.terms or vm.cluster or bound_to_hosts(vm):
+        record = self.vms[vm_id]
+        if self.rules().may_be_evicted(record):
             self.to_recheck.add(vm_id)
             if company:
-                self.to_recheck.update(bound_to(vm, self.affinity))
+                self.to_recheck.update(bound_to(record.vm, self.affinity))
 
     def _close(self, host: str) -> None:
         for vm in list(self.hosts[host].reservations):

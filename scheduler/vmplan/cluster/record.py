@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from vmplan.cluster.facts import Facts
 from vmplan.cluster.resources import Shape
-from vmplan.cluster.vm import VM, bound_to_hosts
+from vmplan.cluster.vm import VM
 from vmplan.plan.action import Operation
 
 
@@ -123,10 +123,3 @@ class VMRecord(NamedTuple):
     def may_rebalance(self) -> bool:
         """A VM that is off loads no host, and moving it may part it from what is stored there."""
         return self.state is VMState.RUNNING and (self.facts is None or self.facts.rebalance)
-
-    @property
-    def confined(self) -> bool:
-        """Whether its rules, facts or strays keep it off some hosts, whatever other VMs do."""
-        if (facts := self.facts) is not None and (facts.hosts is not None or facts.immovable):
-            return True
-        return bool(self.twin or self.copies) or bound_to_hosts(self.vm)

@@ -12,17 +12,17 @@ import numpy as np
 from vmplan.cluster.columns import Columns, Mask
 from vmplan.cluster.record import VMRecord
 from vmplan.cluster.rules.affinity_index import AffinityIndex, Route
-from vmplan.cluster.rules.ruleset import Rules
+from vmplan.cluster.rules.ruleset import RuleSet
 from vmplan.plan.action import Action
 
 EFFORT = 5_000
 
 
-class Snapshot(Rules):
+class Snapshot(RuleSet):
     def __init__(
         self, hosts: Columns, affinity: AffinityIndex, vms: Mapping[str, VMRecord]
     ) -> None:
-        super().__init__(hosts, affinity, vms)
+        super().__init__(lambda: hosts, affinity, vms)
         self.waiting: list[VMRecord] = []
         self.reserving: list[VMRecord] = []
         self.draining: list[str] = []
@@ -49,10 +49,6 @@ class Snapshot(Rules):
         self._trials = 0
         self._residents: dict[str, list[VMRecord]] | None = None
         self._warm: dict[str, Mask] = {}
-
-    def plain(self, record: VMRecord) -> bool:
-        """Whether only its size and its cluster limit where a VM may go."""
-        return record.vm.id not in self.affinity.terms and not record.confined
 
     def residents(self, host: str) -> list[VMRecord]:
         """The VMs that were confirmed on a host when the view was taken."""

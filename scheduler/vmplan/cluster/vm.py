@@ -157,12 +157,3 @@ def options_of(vm: VM) -> dict[str, Any]:
     return {key: v for key, v in zip(_OPTIONS, given, strict=True) if v != _OPTIONS[key]}
 
 
-def bound_to_hosts(vm: VM) -> bool:
-    """Whether it has a rule about hosts. The census knows who has rules about other VMs."""
-    return bool(vm.pin or vm.requires or vm.requirement) or vm.hosts is not None
-
-
-def unruled(vm: VM) -> bool:
-    """Whether it says nothing of where it may be, and belongs to no application."""
-    ties = vm.groups or vm.conflicts or vm.beside or vm.replaces
-    return not (ties or vm.cluster or vm.application or bound_to_hosts(vm))

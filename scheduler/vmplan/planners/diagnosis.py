@@ -89,11 +89,11 @@ class _Diagnosis:
                 left = left & check.allows
                 row = int(np.where(out, short, np.inf).argmin())
                 text, rival = check.blame(row)
-                if check.kind == "replaces" and rival and deep:
+                if check.rule.kind == "replaces" and rival and deep:
                     text += ", which has to move first"
                     extra = self._stuck(record, hosts.ids[row])
                 found = WaitReason(
-                    check.kind, text, hosts=int(out.sum()), host=hosts.ids[row], vm=rival
+                    check.rule.kind, text, hosts=int(out.sum()), host=hosts.ids[row], vm=rival
                 )
                 causes.append(found)
         counted = [_counted(cause, count) for cause in causes] + extra

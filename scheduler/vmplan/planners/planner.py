@@ -14,7 +14,8 @@ from vmplan.cluster.columns import Mask
 from vmplan.cluster.record import Errand, VMRecord
 from vmplan.cluster.resources import Shape
 from vmplan.cluster.rules.affinity_index import Layer
-from vmplan.cluster.rules.ruleset import Check
+from vmplan.cluster.rules.rule import Check
+from vmplan.cluster.rules.ruleset import allowed
 from vmplan.cluster.rules.terms import BESIDE, GROUP
 from vmplan.cluster.snapshot import Snapshot
 from vmplan.cluster.tuning import Tuning
@@ -26,7 +27,7 @@ from vmplan.planners.placement.relocation import relocations
 from vmplan.planners.placement.reservations import UNRESERVED, Reservations
 from vmplan.planners.policy import Filter, Policy, Veto
 from vmplan.planners.proposal import Choice
-from vmplan.planners.scorer import HostScorer, allowed
+from vmplan.planners.scorer import HostScorer
 from vmplan.planners.tenancy.scheduler import TenantScheduler
 from vmplan.tenants.snapshot import TenantSnapshot
 
@@ -122,7 +123,9 @@ class _Placer:
             group.name: group.by
             for group in record.vm.groups
             if group.keep == "together"
-            and not self._snapshot.affinity.others((GROUP, group.name), Layer.FINAL, record.vm.id)
+            and not self._snapshot.affinity.has_others(
+                (GROUP, group.name), Layer.FINAL, record.vm.id
+            )
         }
 
     def _place(self, record: VMRecord) -> Choice | None:
@@ -132,7 +135,7 @@ class _Placer:
         if hopeless and ((plain and self._hopeless[kind]) or not self._reservations.due(record)):
             return None
         checks = [] if plain and record.cluster is None else list(snapshot.checks(record))
-        legal = allowed(checks, hosts.open) if checks else hosts.open
+        legal = allowed(checks, hosts.schedulable) if checks else hosts.schedulable
         mask = hosts.fits(record.shape)
         mask &= legal
         try:
@@ -176,10 +179,12 @@ class _Placer:
     def _replacing(self, record: VMRecord, mask: Mask, checks: list[Check]) -> Choice | None:
         """Take a host off which others must move, if it is the best and they all can."""
         hosts = self._snapshot.hosts
-        rest = [check for check in checks if check.kind != "replaces"]
+        rest = [check for check in checks if check.rule.kind != "replaces"]
         if len(rest) == len(checks):
             return None
-        free_of_rivals = allowed((c for c in checks if c.kind == "replaces"), hosts.open)
+        free_of_rivals = allowed(
+            (c for c in checks if c.rule.kind == "replaces"), hosts.schedulable
+        )
         contested = allowed(rest, hosts.fits(record.shape, hosts.usable)) & ~free_of_rivals
         for _ in range(_HOSTS_TO_CLEAR):
             if not contested.any() or mask[row := self._best(record, mask | contested, rest)]:

@@ -14,7 +14,7 @@ from vmplan.cluster.health import suspect
 from vmplan.cluster.record import VMRecord
 from vmplan.cluster.resources import total
 from vmplan.cluster.rules import expressions
-from vmplan.cluster.rules.ruleset import Check
+from vmplan.cluster.rules.rule import Check
 from vmplan.cluster.snapshot import Snapshot
 from vmplan.cluster.tuning import Tuning
 from vmplan.planners.policy import Filter, Policy, ask, filtered
@@ -81,14 +81,6 @@ class HostScorer:
         room = np.where(mask, np.floor(np.min(shares, axis=0)), 0)
         places = hosts.places(by)
         return _highest(mask, np.minimum(np.bincount(places, room)[places], count))
-
-
-def allowed(checks: Iterable[Check], mask: Mask) -> Mask:
-    """The hosts of `mask` that every hard check allows."""
-    for check in checks:
-        if check.hard:
-            mask = mask & check.allows
-    return mask
 
 
 def preferring(mask: Mask, liked: Mask) -> Mask:

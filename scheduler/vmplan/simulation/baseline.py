@@ -17,7 +17,7 @@ from anyio.abc import TaskGroup
 
 from vmplan.cluster.inventory import Inventory
 from vmplan.cluster.record import VMState
-from vmplan.cluster.rules.ruleset import Moment
+from vmplan.cluster.rules.rule import Moment
 from vmplan.cluster.tuning import Tuning
 from vmplan.cluster.vm import VM
 from vmplan.cluster.wakeups import Cadence

@@ -14,7 +14,7 @@ from anyio.abc import TaskStatus
 
 from vmplan.cluster.host_status import HostStatus
 from vmplan.cluster.record import VMState
-from vmplan.cluster.vm import VM, bound_to_hosts
+from vmplan.cluster.vm import VM
 from vmplan.errors import InputError
 from vmplan.formats.scenario import Scenario, ScenarioEvent, Verb
 from vmplan.plan.action import Action, Operation
@@ -140,7 +140,7 @@ class Operators:
             self._abandon_drain(drained)
         for guest in self._scenario.guests:
             vm, host = guest.vm.id, self._fleet.homes.get(guest.vm.id)
-            if host is not None and _has_rules(guest.vm):
+            if host is not None:
                 found = (cause for cause in explain(vm).reasons if cause.kind == "breach")
                 self._logbook.breaches += [
                     BrokenRule(vm=vm, host=host, reason=cause.message) for cause in found
@@ -219,7 +219,3 @@ class Operators:
             self._logbook.set_aside.append(self._rests[host])
         elif not resting and host in self._rests:
             self._rests.pop(host).until = round(now(), 3)
-
-
-def _has_rules(vm: VM) -> bool:
-    return bool(vm.cluster or vm.groups or vm.beside or vm.conflicts) or bound_to_hosts(vm)

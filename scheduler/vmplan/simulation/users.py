@@ -261,6 +261,6 @@ def _could_fit(scenario: Scenario) -> set[str]:
     fitting = {
         (shape, cluster)
         for shape, cluster in set(needs.values())
-        if (empty.fits(shape) & (cluster is None or empty.having(None, (cluster,)))).any()
+        if (empty.fits(shape) & (cluster is None or empty.in_cluster(cluster))).any()
     }
     return {vm for vm, need in needs.items() if need in fitting}

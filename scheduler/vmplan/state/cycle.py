@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from vmplan.cluster.record import ARRIVALS, Errand, VMRecord, VMState
-from vmplan.cluster.rules.ruleset import Moment
+from vmplan.cluster.rules.rule import Moment
 from vmplan.cluster.snapshot import Snapshot
 from vmplan.plan.action import Action
 from vmplan.plan.slots import Scope

@@ -54,7 +54,7 @@ class TermMatcher:
             bisect.insort(self._names, vm.id)
             for pattern in self._patterns.matching(vm.id):
                 affinity.add(vm.id, (MATCHED, pattern), self._route(vm.id))
-        if not (vm.groups or vm.conflicts or vm.beside or vm.replaces):
+        if not declares_terms(vm):
             return
         for term in _declared(vm):
             affinity.add(vm.id, term, self._route(vm.id))
@@ -84,6 +84,11 @@ class TermMatcher:
         for group in vm.groups:
             if not affinity.members((GROUP, group.name)):
                 del self._groups[group.name]
+
+
+def declares_terms(vm: VM) -> bool:
+    """Whether a VM has an affinity rule of its own. Other VMs' patterns may match it anyway."""
+    return bool(vm.groups or vm.conflicts or vm.beside or vm.replaces)
 
 
 def bound_to(vm: VM, affinity: AffinityIndex) -> Iterator[str]:

@@ -9,7 +9,8 @@ import heapq
 from collections.abc import Callable, Iterator
 
 from vmplan.cluster.record import Errand, VMRecord
-from vmplan.cluster.rules.ruleset import RIVALRIES, Moment
+from vmplan.cluster.rules.rule import Moment
+from vmplan.cluster.rules.ruleset import RIVALRIES
 from vmplan.cluster.snapshot import Snapshot
 from vmplan.planners.moves.reshuffle import reshuffle
 from vmplan.planners.moves.search import MigrationSearch, MoveGroup, move_group
@@ -105,7 +106,7 @@ def repairs(snapshot: Snapshot, search: MigrationSearch) -> Iterator[Choice]:
             snapshot.broken(record, record.home, Moment.STAY), key=lambda b: not b[0].hard
         )
         # Its rivals break the rule too, and each has its turn by age, whichever was doubted.
-        if rivals := {b.rival for c, b in broken if c.kind in RIVALRIES and b.rival} - seen:
+        if rivals := {b.rival for c, b in broken if c.rule.kind in RIVALRIES and b.rival} - seen:
             seen |= rivals
             for other in entry, *((-snapshot.vms[vm].order, vm) for vm in rivals):
                 heapq.heappush(queue, other)
@@ -115,7 +116,7 @@ def repairs(snapshot: Snapshot, search: MigrationSearch) -> Iterator[Choice]:
             yield Choice(record, note={"breach": breach})
         if not broken or not broken[0][0].hard:
             continue
-        if moves := _repair(snapshot, search, record, broken[0][0].kind):
+        if moves := _repair(snapshot, search, record, broken[0][0].rule.kind):
             yield Choice(record, moves=tuple(moves), errand=Errand.MEND)
 
 

@@ -25,7 +25,7 @@ def reshuffle(
     """Moves for all of some convoys, after the fewest moves of others. Call it within a trial."""
     hosts = snapshot.hosts
     need = total(member.shape for members in groups for member in members)
-    if not need or any(np.maximum(hosts.free[n], 0)[hosts.open].sum() < u for n, u in need):
+    if not need or any(np.maximum(hosts.free[n], 0)[hosts.schedulable].sum() < u for n, u in need):
         return None
     return _Search(snapshot, search, groups).shortest()
 
@@ -37,7 +37,7 @@ class _Search:
         self._snapshot, self._migrations, self._groups = snapshot, search, groups
         hosts, first = snapshot.hosts, groups[0][0]
         cluster = hosts.hosts[hosts.rows[first.host or ""]].cluster
-        rows = np.flatnonzero(hosts.open & hosts.having(None, (cluster,)))
+        rows = np.flatnonzero(hosts.schedulable & hosts.in_cluster(cluster))
         nearest = rows[np.argsort(hosts.shortfall(first.shape)[rows], kind="stable")][:_HOSTS]
         self._among = hosts.only(hosts.ids[row] for row in nearest)
         self._bystanders = [

@@ -11,13 +11,15 @@ import numpy as np
 from vmplan.cluster.columns import Mask
 from vmplan.cluster.host_status import Hold
 from vmplan.cluster.record import VMRecord
-from vmplan.cluster.rules.ruleset import RIVALRIES, Blame, Check, Moment
+from vmplan.cluster.rules.arrival_rules import InLastCluster
+from vmplan.cluster.rules.rule import Check, Moment
+from vmplan.cluster.rules.ruleset import RIVALRIES, allowed
 from vmplan.cluster.rules.terms import BESIDE, GROUP, MATCHED
 from vmplan.cluster.snapshot import Snapshot
 from vmplan.cluster.tuning import Tuning
 from vmplan.planners.policy import Veto, filtered
 from vmplan.planners.proposal import Move
-from vmplan.planners.scorer import HostScorer, allowed
+from vmplan.planners.scorer import HostScorer
 from vmplan.values import remark, span
 
 MoveGroup = Sequence[VMRecord]
@@ -55,10 +57,8 @@ def checks_of(snapshot: Snapshot, record: VMRecord) -> list[Check]:
     checks = list(snapshot.checks(record))
     if record.home is not None and record.vm.cluster is None:
         cluster = snapshot.hosts.hosts[snapshot.hosts.rows[record.home]].cluster
-        blame = Blame(f"it stays in cluster {cluster}")
-        checks.insert(
-            0, Check("cluster", True, snapshot.hosts.having(None, (cluster,)), lambda _: blame)
-        )
+        allows = snapshot.hosts.in_cluster(cluster)
+        checks.insert(0, InLastCluster().check(allows, f"it stays in cluster {cluster}"))
     return checks
 
 
@@ -118,7 +118,9 @@ class MigrationSearch:
     def prospects(self, record: VMRecord) -> Mask:
         """The hosts that it may move to once other VMs have left them."""
         hosts = self._snapshot.hosts
-        firm = [check for check in checks_of(self._snapshot, record) if check.kind not in RIVALRIES]
+        firm = [
+            check for check in checks_of(self._snapshot, record) if check.rule.kind not in RIVALRIES
+        ]
         return self._admitted(record, allowed(firm, hosts.fits(record.shape, hosts.usable)))
 
     def move(
@@ -191,7 +193,7 @@ class MigrationSearch:
                 if check is None and not lack:
                     keep()
                     return moves
-                replaced = check is not None and check.kind == "replaces"
+                replaced = check is not None and check.rule.kind == "replaces"
                 if not replaced and (not depth or len(moves) >= _MOST_BYSTANDERS):
                     return None
                 for other in [snapshot.vms[rival]] if rival else self._bystanders(row, lack):
@@ -217,7 +219,7 @@ class MigrationSearch:
         with snapshot.trial() as keep:
             moves = self.move(other, tight=bool(depth), depth=max(0, depth - 1))
             broken = snapshot.broken(record, snapshot.hosts.ids[row], Moment.PLAN) if moves else ()
-            if any(check.hard and check.kind in ("beside", "together") for check, _ in broken):
+            if any(check.hard and check.rule.kind in ("beside", "together") for check, _ in broken):
                 return None
             keep()
         return moves
@@ -232,7 +234,7 @@ class MigrationSearch:
             for move in moves:
                 snapshot.depart(move.record)
             for check, blame in snapshot.broken(record, snapshot.hosts.ids[row], Moment.PLAN):
-                if check.hard and check.kind in RIVALRIES:
+                if check.hard and check.rule.kind in RIVALRIES:
                     return check, blame.rival, {}
             free = {name: snapshot.hosts.free[name].item(row) for name, _ in record.shape}
         return None, None, {name: -units for name, units in free.items() if units < 0}
@@ -255,7 +257,7 @@ class MigrationSearch:
         snapshot, hosts = self._snapshot, self._snapshot.hosts
         mask = self.prospects(record)
         if not mask.any() or any(
-            np.maximum(hosts.free[name], 0)[hosts.open].sum() < units
+            np.maximum(hosts.free[name], 0)[hosts.schedulable].sum() < units
             for name, units in record.shape
         ):
             return None

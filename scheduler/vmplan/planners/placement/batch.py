@@ -21,7 +21,7 @@ def suggestions(
     Nothing if some would be left out, since who waits is then a matter of age and not of shape.
     """
     snapshot, hosts = scorer.snapshot, scorer.snapshot.hosts
-    usable = hosts.open if cluster is None else hosts.open & hosts.having(None, (cluster,))
+    usable = hosts.schedulable if cluster is None else hosts.schedulable & hosts.in_cluster(cluster)
     for liked in scorer.sound, scorer.moving:
         usable = usable if liked is None else usable & liked
     kinds: dict[Shape, list[str]] = {}

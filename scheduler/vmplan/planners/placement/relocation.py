@@ -4,9 +4,10 @@ from collections.abc import Iterator
 
 from vmplan.cluster.record import VMRecord
 from vmplan.cluster.rules.affinity_index import NOWHERE
+from vmplan.cluster.rules.ruleset import allowed
 from vmplan.planners.policy import Veto
 from vmplan.planners.proposal import Choice
-from vmplan.planners.scorer import HostScorer, allowed
+from vmplan.planners.scorer import HostScorer
 
 
 def relocations(scorer: HostScorer) -> Iterator[Choice]:
@@ -20,7 +21,7 @@ def relocations(scorer: HostScorer) -> Iterator[Choice]:
         if kind in hopeless or not (failing or snapshot.spare[action.cluster] >= 1):
             continue
         with snapshot.reservations_held(record.vm.priority), snapshot.trial() as keep:
-            mask = hosts.fits(record.shape) & hosts.open
+            mask = hosts.fits(record.shape) & hosts.schedulable
             if scorer.sound is not None:
                 mask &= scorer.sound
             if not failing:

@@ -15,7 +15,7 @@ from vmplan.cluster.columns import Floats, Ints, Mask
 from vmplan.cluster.record import VMRecord, VMState
 from vmplan.cluster.resources import SCALE, Shape
 from vmplan.cluster.rules.affinity_index import Route
-from vmplan.cluster.rules.ruleset import Moment
+from vmplan.cluster.rules.rule import Moment
 from vmplan.cluster.rules.terms import bound_to
 from vmplan.errors import InputError
 from vmplan.planners.moves.search import immobile, move_group
@@ -56,9 +56,9 @@ class RebalanceModel:
         """Whether a VM moves once at most, and holds the host that it leaves against others."""
         self.budget = math.inf if settings.budget is None else settings.budget
         """The migrations that are left."""
-        inside = hosts.having(None, (cluster,))
+        inside = hosts.in_cluster(cluster)
         self.rows: list[int] = np.flatnonzero(inside).tolist()
-        self.open: Mask = inside & hosts.open
+        self.open: Mask = inside & hosts.schedulable
         self._filters = scorer.filters
         self._sound = self.open if scorer.sound is None else self.open & scorer.sound
         self._vms = snapshot.vms = dict(snapshot.vms)
@@ -189,14 +189,14 @@ class RebalanceModel:
                 checks = [check for record in ruled for check in self.snapshot.checks(record)]
             for check in checks:
                 # A leader's soft followers show only here, and not among its faults.
-                if check.hard or (soft and check.kind == "beside" and check.allows[home]):
+                if check.hard or (soft and check.rule.kind == "beside" and check.allows[home]):
                     mask &= check.allows
             if soft and not all(check.hard for check in checks):
                 faults = self.faults(unit)
                 mask &= faults <= faults[home]
         for record in (self.records[index] for index in unit):
             if record.vm.cluster is not None:
-                mask &= self.snapshot.hosts.having(None, (record.vm.cluster,))
+                mask &= self.snapshot.hosts.in_cluster(record.vm.cluster)
             try:
                 mask = filtered(self._filters, record.vm, self.snapshot.hosts, mask)
             except Veto:

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from vmplan.cluster.record import VMRecord
-from vmplan.cluster.rules.ruleset import Moment
+from vmplan.cluster.rules.rule import Moment
 from vmplan.planners.rebalance.model import RebalanceModel, Step
 from vmplan.planners.rebalance.preview import Move
 

@@ -3,7 +3,7 @@
 import numpy as np
 
 from vmplan.cluster.columns import Floats, Mask
-from vmplan.cluster.rules.ruleset import Moment
+from vmplan.cluster.rules.rule import Moment
 from vmplan.planners.rebalance.model import RebalanceModel, Unit
 
 _PATIENCE = 24

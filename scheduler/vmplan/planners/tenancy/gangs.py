@@ -13,10 +13,11 @@ import numpy as np
 from vmplan.cluster.columns import Mask
 from vmplan.cluster.record import VMRecord, VMState
 from vmplan.cluster.resources import Shape, shape_of, total
+from vmplan.cluster.rules.ruleset import allowed
 from vmplan.cluster.snapshot import Snapshot
 from vmplan.planners.policy import Veto
 from vmplan.planners.proposal import Choice, Holding
-from vmplan.planners.scorer import HostScorer, allowed
+from vmplan.planners.scorer import HostScorer
 from vmplan.tenants.application import MAX_GANG, Gang, TaskGroup, member_of
 from vmplan.tenants.record import ApplicationRecord
 from vmplan.tenants.snapshot import TenantSnapshot
@@ -40,7 +41,7 @@ def never_fits(snapshot: Snapshot, app: ApplicationRecord) -> str:
         if room < count:
             return f"even when empty, the hosts hold only {room} of its {count} {name}"
     for resource, need in total(app.size(p.task_group) for p in app.placeholders.values()):
-        if need > hosts.usable[resource][hosts.open].sum():
+        if need > hosts.usable[resource][hosts.schedulable].sum():
             return f"even when empty, the hosts have too little {resource}"
         for account in app.accounts:
             if need > account.maximum.get(resource, need):
@@ -113,7 +114,8 @@ class Gangs:
         snapshot, hosts = self._snapshot, self._snapshot.hosts
         records = {group: stand_in(app.task_groups[group]) for group in pending}
         legal = {
-            group: allowed(snapshot.checks(r), hosts.open).copy() for group, r in records.items()
+            group: allowed(snapshot.checks(r), hosts.schedulable).copy()
+            for group, r in records.items()
         }
         found: dict[int, str] = {}
         held: Shape = ()
@@ -138,7 +140,7 @@ class Gangs:
     def _swap_host(self, record: VMRecord, held: Mask) -> int | None:
         """A placeholder's own host, unless rules, failures or lost capacity speak against it."""
         hosts, sound = self._snapshot.hosts, self._scorer.sound
-        legal = allowed(self._snapshot.checks(record), hosts.open)
+        legal = allowed(self._snapshot.checks(record), hosts.schedulable)
         in_place = legal & held & hosts.fits(tuple((name, 0) for name, _ in record.shape))
         elsewhere = legal & hosts.fits(record.shape)
         trusted = ~hosts.only(record.failed_on) & (True if sound is None else sound)

@@ -10,10 +10,11 @@ import numpy as np
 
 from vmplan.cluster.columns import Floats, Mask
 from vmplan.cluster.record import Errand, VMRecord
+from vmplan.cluster.rules.ruleset import allowed
 from vmplan.planners import policy
 from vmplan.planners.moves.search import MigrationSearch
 from vmplan.planners.proposal import Choice, Move
-from vmplan.planners.scorer import HostScorer, allowed
+from vmplan.planners.scorer import HostScorer
 from vmplan.planners.tenancy.victims import GRADES, Need, Place, Pool, Victims
 from vmplan.tenants.accounts import Account, Charge, Key, post
 from vmplan.tenants.queues import ancestry

@@ -218,9 +218,9 @@ class Mirror:
         others = inventory.load(rows.vm_record(row, data.get(row[0])) for row in stored[VMS])
         for vm in sorted(others, key=lambda vm: vm.order):
             lifecycle.update(vm)
-        # What the last run doubted is not stored.
-        for vm in others:
-            inventory.recheck(vm.vm.id, company=False)
+        # Which VMs the last run had yet to recheck is not stored.
+        ruled = filter(inventory.rules().may_be_evicted, inventory.vms.values())
+        inventory.to_recheck.update(record.vm.id for record in ruled)
         self.state.cadence.urgent = bool(inventory.waiting) or self.state.tenants.wants_room
 
 

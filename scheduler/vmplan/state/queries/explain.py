@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import attrs
 
 from vmplan.cluster.record import VMRecord, VMState
-from vmplan.cluster.rules.ruleset import Moment
+from vmplan.cluster.rules.rule import Moment
 from vmplan.cluster.snapshot import Snapshot
 from vmplan.errors import InputError
 from vmplan.plan.action import Operation

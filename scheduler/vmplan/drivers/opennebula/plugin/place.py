@@ -9,6 +9,7 @@ import numpy as np
 
 from vmplan.cluster.columns import Floats, HostColumns, Mask
 from vmplan.cluster.resources import describe, total
+from vmplan.cluster.rules.ruleset import allowed
 from vmplan.cluster.tuning import Tuning
 from vmplan.cluster.vm import VM
 from vmplan.drivers.opennebula.model.books import Books, Decision
@@ -19,7 +20,6 @@ from vmplan.drivers.opennebula.plugin.plan_xml import Answer, Message, in_turns
 from vmplan.drivers.opennebula.plugin.problem import NOW, Problem
 from vmplan.planners.diagnosis import no_host
 from vmplan.planners.planner import Planner
-from vmplan.planners.scorer import allowed
 
 # A reservation would not outlive this process.
 _TUNING = Tuning(reserve_for=0)

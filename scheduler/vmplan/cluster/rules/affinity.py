@@ -1,0 +1,89 @@
+"""The rules that keep VMs together.
+
+No two migrations end at the same instant, so these rules judge by where the open actions will
+leave each VM.
+"""
+
+from collections.abc import Iterator
+
+from vmplan.cluster.columns import Columns
+from vmplan.cluster.group import Group
+from vmplan.cluster.record import VMRecord
+from vmplan.cluster.rules.affinity_index import NOWHERE, Layer
+from vmplan.cluster.rules.rule import Blame, Check, Context, Moment, Rule
+from vmplan.cluster.rules.terms import BESIDE, GROUP
+
+
+class Beside(Rule):
+    """A follower shares its leader's host, and a leader does not leave its followers."""
+
+    kind = "beside"
+
+    def applies(self, context: Context, record: VMRecord) -> bool:
+        return record.vm.id in context.affinity.terms
+
+    def checks(self, context: Context, record: VMRecord, moment: Moment) -> Iterator[Check]:
+        routes = context.affinity.routes
+        for leader in record.vm.beside:
+            route = routes.get(leader, NOWHERE)
+            if route.planned and not route.final:
+                continue  # The leader is moving together with this VM.
+            where = f"is on {route.final[0]}" if route.final else "has no host"
+            blame = Blame(f"it must be beside {leader}, which {where}", leader)
+            yield self._only(context.hosts, route.final, blame, self.is_hard(record))
+        if moment is Moment.STAY or record.home is None:
+            return
+        for hard, kind in BESIDE.items():
+            for follower in context.affinity.members((kind, record.vm.id)):
+                route = routes[follower]
+                if route.final and record.home in route.present:
+                    blame = Blame(f"{follower}, on {route.final[0]}, must be beside it", follower)
+                    yield self._only(context.hosts, route.final, blame, hard)
+
+    def _only(self, hosts: Columns, allowed: tuple[str, ...], blame: Blame, hard: bool) -> Check:
+        return self.check(hosts.only(allowed), lambda row: blame, hard=hard)
+
+
+class KeepTogether(Rule):
+    """A member goes where most of its group is, but never leaves other members behind."""
+
+    kind = "together"
+
+    def applies(self, context: Context, record: VMRecord) -> bool:
+        return bool(record.vm.groups)
+
+    def checks(self, context: Context, record: VMRecord, moment: Moment) -> Iterator[Check]:
+        leaving = None if moment is Moment.STAY else record.home
+        for group in record.vm.groups:
+            if group.keep == "together":
+                yield self._check(context, record.vm.id, group, leaving)
+
+    def _check(self, context: Context, vm: str, group: Group, leaving: str | None) -> Check:
+        hosts, affinity, term = context.hosts, context.affinity, (GROUP, group.name)
+        allows = hosts.labelled(group.by)
+        if affinity.has_others(term, Layer.FINAL, vm):
+            counts = affinity.count_others(term, Layer.FINAL, vm, hosts, group.by)
+            home = None if leaving is None else hosts.rows[leaving]
+            if home is not None and allows[home] and counts[home]:
+                allows = hosts.places(group.by) == hosts.places(group.by)[home]
+            elif most := counts[allows].max(initial=0):
+                allows = allows & (counts == most)
+
+        def blame(row: int) -> Blame:
+            if not hosts.labelled(group.by)[row]:
+                return unlabelled(hosts, group, row)
+            other, host = min(affinity.others_on(term, Layer.FINAL, vm, hosts.ids_of(allows)))
+            return member_in_the_way(hosts, group, other, host)
+
+        return self.check(allows, blame, hard=group.hard)
+
+
+def unlabelled(hosts: Columns, group: Group, row: int) -> Blame:
+    return Blame(f"{group}, and {hosts.ids[row]} has no label {group.by}")
+
+
+def member_in_the_way(hosts: Columns, group: Group, member: str, host: str) -> Blame:
+    text = f"{group}, and {member} is on {host}"
+    if group.by is not None:
+        text += f" in {group.by} {hosts.text(group.by)[hosts.rows[host]]}"
+    return Blame(text, member)

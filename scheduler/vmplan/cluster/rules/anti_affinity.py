@@ -1,0 +1,132 @@
+"""The rules that keep VMs apart. They hold at every instant: a migrating VM is on both hosts."""
+
+from collections.abc import Collection, Iterator
+
+import numpy as np
+
+from vmplan.cluster.columns import Floats
+from vmplan.cluster.group import Group
+from vmplan.cluster.record import VMRecord
+from vmplan.cluster.rules.affinity import member_in_the_way, unlabelled
+from vmplan.cluster.rules.affinity_index import Layer, Term
+from vmplan.cluster.rules.rule import Blame, Check, Context, EasedBy, Moment, Rule
+from vmplan.cluster.rules.terms import CONFLICTS, GROUP, MATCHED, REPLACES
+
+
+class _PatternRule(Rule):
+    """Keeps a VM off the hosts of other VMs that have certain terms."""
+
+    eased_by = EasedBy.DEPARTURE
+    words: str
+
+    def applies(self, context: Context, record: VMRecord) -> bool:
+        return record.vm.id in context.affinity.terms
+
+    def _avoid(
+        self, context: Context, vm: str, terms: list[Term], layer: Layer, hard: bool = True
+    ) -> Iterator[Check]:
+        affinity, hosts = context.affinity, context.hosts
+        terms = [term for term in terms if affinity.has_others(term, layer, vm)]
+
+        def blame(row: int) -> Blame:
+            here = [hosts.ids[row]]
+            rival, host = min(
+                found for t in terms for found in affinity.others_on(t, layer, vm, here)
+            )
+            return Blame(f"{self.words} {rival} on {host}", rival)
+
+        if terms:
+            rivals = sum(affinity.count_others(term, layer, vm, hosts) for term in terms)
+            yield self.check(np.equal(rivals, 0), blame, hard=hard)
+
+
+class Conflicts(_PatternRule):
+    """It binds both sides: the VM that names a pattern, and the VMs that the pattern matches."""
+
+    kind = "conflicts"
+    words = "it conflicts with"
+
+    def checks(self, context: Context, record: VMRecord, moment: Moment) -> Iterator[Check]:
+        vm, matching = record.vm, _patterns_matching(context, record)
+        for hard, kind in CONFLICTS.items():
+            terms: list[Term] = [(kind, pattern) for pattern in matching]
+            if hard == self.is_hard(record):
+                terms += [(MATCHED, pattern) for pattern in vm.conflicts]
+            if terms:
+                yield from self._avoid(context, vm.id, terms, moment.value, hard)
+
+
+class Replaced(_PatternRule):
+    kind = "replaced"
+    words = "it is replaced by"
+
+    def checks(self, context: Context, record: VMRecord, moment: Moment) -> Iterator[Check]:
+        if patterns := _patterns_matching(context, record):
+            terms: list[Term] = [(REPLACES, pattern) for pattern in patterns]
+            yield from self._avoid(context, record.vm.id, terms, moment.value)
+
+
+class Replaces(_PatternRule):
+    """A host that fails only this rule is taken all the same, once the replaced VMs have moved."""
+
+    kind = "replaces"
+    words = "it replaces"
+    evicts = False  # Where both VMs are on one host already, the replaced VM is the one to move.
+
+    def applies(self, context: Context, record: VMRecord) -> bool:
+        return bool(record.vm.replaces)
+
+    def checks(self, context: Context, record: VMRecord, moment: Moment) -> Iterator[Check]:
+        terms: list[Term] = [(MATCHED, pattern) for pattern in record.vm.replaces]
+        yield from self._avoid(context, record.vm.id, terms, moment.value)
+
+
+class KeepApart(Rule):
+    kind = "apart"
+    eased_by = EasedBy.DEPARTURE
+
+    def applies(self, context: Context, record: VMRecord) -> bool:
+        return bool(record.vm.groups)
+
+    def checks(self, context: Context, record: VMRecord, moment: Moment) -> Iterator[Check]:
+        for group in record.vm.groups:
+            if group.keep == "apart":
+                yield self._check(context, record.vm.id, group, moment.value)
+
+    def _check(self, context: Context, vm: str, group: Group, layer: Layer) -> Check:
+        affinity, hosts, term = context.affinity, context.hosts, (GROUP, group.name)
+        counts = affinity.count_others(term, layer, vm, hosts, group.by)
+        if group.by is not None and group.limit > 1:
+            _count_migrating_once(context, counts, vm, term, layer, group.by)
+        same_domain: Collection[str] = ()
+        if group.domain is not None:
+            same_domain = affinity.members((*term, group.domain))
+            counts -= affinity.count_others((*term, group.domain), layer, vm, hosts, group.by)
+
+        def blame(row: int) -> Blame:
+            if not hosts.labelled(group.by)[row]:
+                return unlabelled(hosts, group, row)
+            places = hosts.places(group.by)
+            near = affinity.others_on(term, layer, vm, hosts.ids_of(places == places[row]))
+            rival, host = min(found for found in near if found[0] not in same_domain)
+            return member_in_the_way(hosts, group, rival, host)
+
+        allows = np.less(counts, group.limit)
+        if group.by is not None:
+            allows &= hosts.labelled(group.by)
+        return self.check(allows, blame, hard=group.hard)
+
+
+def _patterns_matching(context: Context, record: VMRecord) -> list[str]:
+    return [term[1] for term in context.affinity.terms[record.vm.id] if term[0] == MATCHED]
+
+
+def _count_migrating_once(
+    context: Context, counts: Floats, vm: str, term: Term, layer: Layer, by: str
+) -> None:
+    """A member that migrates within a place is on two of its hosts, but is only one member."""
+    affinity, places, rows = context.affinity, context.hosts.places(by), context.hosts.rows
+    for member in (affinity.migrating & affinity.members(term).keys()) - {vm}:
+        visited = [places[rows[host]] for host in affinity.routes[member].layers[layer]]
+        for place in set(visited):
+            counts[places == place] -= visited.count(place) - 1

@@ -1,0 +1,108 @@
+"""What a placement rule is. To add one, subclass `Rule` and list it in `ruleset.RULES`."""
+
+import abc
+import functools
+from collections.abc import Callable, Iterator, Mapping
+from enum import Enum, auto
+from typing import ClassVar, NamedTuple
+
+from vmplan.cluster.columns import Columns, Mask
+from vmplan.cluster.record import VMRecord
+from vmplan.cluster.rules.affinity_index import AffinityIndex, Layer
+from vmplan.cluster.rules.attributes import Attributes
+from vmplan.plan.submission import Reason
+
+
+class Moment(Enum):
+    """When a rule is asked. That decides where the other VMs count as being."""
+
+    PLAN = Layer.PLANNED
+    """An action is being planned or admitted."""
+    SEND = Layer.PRESENT
+    """An action is about to be sent."""
+    STAY = Layer.STAYING
+    """A VM is checked on the host where it already is."""
+
+
+class EasedBy(Enum):
+    """What can make a rule allow a host that it refuses now."""
+
+    DESCRIPTION = auto()
+    """Only a change to the VM itself, or to the host's description or schedulability."""
+    DEPARTURE = auto()
+    """Also the departure of a rival VM, so a planner may try to move the rival away."""
+    ANYTHING = auto()
+    """Also other things, such as an arrival. A VM that it holds back is tried in every cycle."""
+
+
+class Blame(NamedTuple):
+    """Why a rule refuses a host."""
+
+    text: str
+    rival: str | None = None
+    """The VM that is in the way."""
+
+
+class Check(NamedTuple):
+    """One rule's verdict on every host, for one VM."""
+
+    rule: "Rule"
+    hard: bool
+    allows: Mask
+    """Read-only: it may be shared with other checks."""
+    blame: Callable[[int], Blame]
+    """Takes the row of a host that is not allowed."""
+    eased_by: EasedBy
+
+
+class Context:
+    """What a rule may look at."""
+
+    def __init__(
+        self, columns: Callable[[], Columns], affinity: AffinityIndex, vms: Mapping[str, VMRecord]
+    ) -> None:
+        self._columns = columns
+        self.affinity = affinity
+        self.vms = vms
+
+    @functools.cached_property
+    def hosts(self) -> Columns:
+        # Fetched on first use, since live columns need refreshing and most VMs have no rules.
+        return self._columns()
+
+    @property
+    def attributes(self) -> Attributes:
+        # Not cached: the reference cycle would keep the columns until a full garbage collection.
+        return Attributes(self.hosts, self._hosts_of)
+
+    def _hosts_of(self, vm: str) -> list[str]:
+        record = self.vms.get(vm)
+        return [record.host] if record and record.host else []
+
+
+class Rule(abc.ABC):
+    kind: ClassVar[str]
+    """Its name in `explain`, and in `VM.soft` if it can be soft."""
+    eased_by: ClassVar[EasedBy] = EasedBy.ANYTHING
+    evicts: ClassVar[bool] = True
+    """Whether a VM must also leave a host that the rule refuses, and not only keep off it."""
+    refusal: ClassVar[Reason] = Reason.RULE
+    """The reason given for a submitted action that breaks it."""
+
+    @abc.abstractmethod
+    def applies(self, context: Context, record: VMRecord) -> bool:
+        """False if the rule allows this VM on every host. Asked often, so keep it quick."""
+
+    @abc.abstractmethod
+    def checks(self, context: Context, record: VMRecord, moment: Moment) -> Iterator[Check]:
+        """Its verdicts on a VM that it applies to."""
+
+    def check(
+        self, allows: Mask, blame: str | Callable[[int], Blame], *, hard: bool = True
+    ) -> Check:
+        """Make a verdict. `blame` is one text for all refused hosts, or a function of the row."""
+        explain = (lambda row: Blame(blame)) if isinstance(blame, str) else blame
+        return Check(self, hard, allows, explain, self.eased_by)
+
+    def is_hard(self, record: VMRecord) -> bool:
+        return self.kind not in record.vm.soft
