@@ -19,7 +19,8 @@ from vmplan.cluster.host_registry import HostRegistry
 from vmplan.cluster.inventory import Inventory
 from vmplan.cluster.lifecycle import Lifecycle
 from vmplan.cluster.record import VMRecord
-from vmplan.cluster.rules.ruleset import Rules
+from vmplan.cluster.rules.anti_affinity import Conflicts, KeepApart
+from vmplan.cluster.rules.arrival_rules import BackendHosts
 from vmplan.plan.ledger import Ledger
 from vmplan.plan.slots import Cap
 from vmplan.plan.states import APPLYING, TIMEOUT
@@ -134,7 +135,8 @@ def test_one_action_too_many_for_a_cap_is_caught(monkeypatch):
 
 def test_forgetting_the_rules_that_keep_vms_apart_is_caught(monkeypatch, focus):
     focus(poll_every=0)
-    monkeypatch.setattr(Rules, "_apart", lambda *_: iter(()))
+    for rule in Conflicts, KeepApart:
+        monkeypatch.setattr(rule, "applies", lambda *_: False)
     assert caught("a hard rule keeps .* apart")
 
 
@@ -237,7 +239,7 @@ def test_losing_data_at_a_restart_is_caught(monkeypatch, focus):
 
 
 def test_ignoring_facts_is_caught(monkeypatch, focus):
-    monkeypatch.setattr(Rules, "_of_its_state", lambda *_: iter(()))
+    monkeypatch.setattr(BackendHosts, "applies", lambda *_: False)
     focus(work="record_facts plan", poll_every=0)
     assert caught("its facts keep it off")
 

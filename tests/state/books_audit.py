@@ -124,10 +124,10 @@ class Audit(RuleBasedStateMachine):
         )
 
     @invariant()
-    def the_census_equals_a_recount(self):
+    def the_affinity_index_equals_a_recount(self):
         affinity, fleet = self.state.inventory.affinity, self.fleet
         known = [fleet.vms[name] for name in self.state.inventory.vms]
-        members = defaultdict(set)
+        members, columns = defaultdict(set), self.state.inventory.columns()
         for vm in known:
             for pattern in (*vm.conflicts, *vm.replaces, *vm.beside):
                 for other in (o for o in known if fnmatchcase(o.id, pattern)):
@@ -153,9 +153,9 @@ class Audit(RuleBasedStateMachine):
         for term, names in members.items():
             assert set(affinity.members(term)) == names
             for layer, pairs in layers.items():
-                assert affinity.others(term, layer, "") == Counter(
-                    h for n, h in pairs if n in names
-                )
+                counts = Counter(h for n, h in pairs if n in names)
+                found = affinity.count_others(term, layer, "", columns)
+                assert found.tolist() == [counts[host] for host in columns.ids]
 
     @invariant()
     def the_rows_give_back_what_is_in_memory(self):

@@ -155,5 +155,3 @@ def options_of(vm: VM) -> dict[str, Any]:
     if (given := _options(vm)) == _DEFAULTS:
         return {}
     return {key: v for key, v in zip(_OPTIONS, given, strict=True) if v != _OPTIONS[key]}
-
-

@@ -14,7 +14,6 @@ from anyio.abc import TaskStatus
 
 from vmplan.cluster.host_status import HostStatus
 from vmplan.cluster.record import VMState
-from vmplan.cluster.vm import VM
 from vmplan.errors import InputError
 from vmplan.formats.scenario import Scenario, ScenarioEvent, Verb
 from vmplan.plan.action import Action, Operation
