@@ -1,4 +1,4 @@
-"""The commands that OpenNebula's oned runs, and the one that installs them."""
+"""The commands that OpenNebula's oned runs, and those that install them."""
 
 import sys
 from pathlib import Path
@@ -6,13 +6,14 @@ from pathlib import Path
 import attrs
 import click
 
-from vmplan.console.opennebula_relay import relay
 from vmplan.drivers.opennebula.model.rank_conf import find_conf
 from vmplan.drivers.opennebula.model.request import Request, decoded, read_request
 from vmplan.drivers.opennebula.plugin import place as placing
-from vmplan.drivers.opennebula.plugin.folder import default_folder, write_folder
+from vmplan.drivers.opennebula.plugin.folder import default_folder, write_folder, write_scripts
 from vmplan.drivers.opennebula.plugin.plan_xml import PLACEMENT, Answer, plan_xml
-from vmplan.errors import InputError, at
+from vmplan.errors import InputError, VmplanError, at
+
+_PATH = click.Path(path_type=Path, readable=False)
 
 max_host_option = click.option(
     "--max-host",
@@ -22,7 +23,7 @@ max_host_option = click.option(
 )
 config_option = click.option(
     "--config",
-    type=click.Path(path_type=Path, readable=False),
+    type=_PATH,
     metavar="FILE",
     help="The rank.conf to read. [default: OpenNebula's]",
 )
@@ -31,9 +32,6 @@ config_option = click.option(
 @click.group()
 def opennebula() -> None:
     """Be OpenNebula's scheduler."""
-
-
-opennebula.add_command(relay)
 
 
 @opennebula.command()
@@ -51,14 +49,14 @@ def place(max_host: int | None, config: Path | None) -> None:
 @click.argument("cluster", type=click.IntRange(0))
 def optimize(cluster: int) -> None:
     """Read oned's request on stdin, and write migrations for the cluster of that ID on stdout."""
-    # Imported here, because oned starts `place` for every cycle.
+    # Imported here to keep the start of `place` fast, since oned runs that in every cycle.
     from vmplan.drivers.opennebula.plugin import optimize as optimizing
 
     _reply(optimizing.optimize(_request(), cluster), cluster)
 
 
 @opennebula.command()
-@click.argument("folder", type=click.Path(path_type=Path, readable=False), required=False)
+@click.argument("folder", type=_PATH, required=False)
 @max_host_option
 @config_option
 def install(folder: Path | None, max_host: int | None, config: Path | None) -> None:
@@ -72,6 +70,31 @@ def install(folder: Path | None, max_host: int | None, config: Path | None) -> N
     click.echo(f"wrote place and optimize in {folder}")
     flags = f"`-p {folder.name}` or `-o {folder.name}` or both"
     click.echo(f"in oned.conf, put {flags} in SCHED_MAD's ARGUMENTS, and restart oned")
+
+
+@opennebula.command()
+@click.argument("folder", type=_PATH, required=False)
+@click.option(
+    "--spool",
+    type=_PATH,
+    required=True,
+    metavar="DIR",
+    help="The driver's `spool` in `vmplan run`.",
+)
+def relay(folder: Path | None, spool: Path) -> None:
+    """As install, with a `place` that leaves oned's requests to `vmplan run`."""
+    # Imported here for the same reason as in `optimize`.
+    from vmplan.drivers.opennebula.controller.spool import place_script
+
+    folder, spool = (folder or default_folder()).absolute(), spool.absolute()
+    try:
+        # A request holds whole VM templates, and whoever can write a request chooses the hosts.
+        spool.mkdir(mode=0o750, parents=True, exist_ok=True)
+    except OSError as error:
+        raise VmplanError(f"{spool}: cannot be made: {error.strerror}") from None
+    write_scripts(folder, {"place": place_script(spool)})
+    click.echo(f"wrote place in {folder}; it leaves oned's requests in {spool}")
+    click.echo(f"in oned.conf, put `-p {folder.name}` in SCHED_MAD's ARGUMENTS, and restart oned")
 
 
 def _reply(answer: Answer, plan_id: int) -> None:

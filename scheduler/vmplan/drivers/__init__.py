@@ -1,1 +1,1 @@
-"""The back ends that `vmplan run` can drive."""
+"""The drivers that `vmplan run` can load."""

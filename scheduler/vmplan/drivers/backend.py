@@ -1,6 +1,6 @@
-"""The contract between `vmplan run` and a back end, and how one is found by its name.
+"""The interface between `vmplan run` and a driver package, and the lookup of a driver by name.
 
-A package offers a back end as an entry point in the group `vmplan.drivers`. Only the one that the
+A package offers a driver as an entry point in the group `vmplan.drivers`. Only the driver that the
 settings name is imported.
 """
 
@@ -20,15 +20,16 @@ GROUP = "vmplan.drivers"
 
 
 class OpenDriver(Protocol):
-    """What an entry point names."""
+    """The callable that an entry point refers to."""
 
     def __call__(
         self, settings: Mapping[str, Any], folder: Path, /
     ) -> AbstractAsyncContextManager[Driver]:
-        """`settings` is the table `[driver]` less its `name`. Paths are relative to `folder`.
+        """`settings` is the `[driver]` table without `name`. Paths are relative to `folder`.
 
-        Entering raises `InputError` for bad settings. It must change nothing, and succeed while
-        the back end is down: the service does not own the database yet, and may be a standby.
+        Entering the context raises `InputError` for bad settings. Entering must have no side
+        effects, and must succeed while the back end is down: the service does not own the database
+        yet, and may be a standby.
         """
 
 
@@ -37,11 +38,11 @@ class Watcher(Protocol):
     """A driver that also keeps the controller's hosts and VMs in step with the back end."""
 
     async def watch(self, controller: Controller, /) -> None:
-        """Runs from when the service owns the database until it is cancelled.
+        """Run from the moment the service owns the database until cancelled.
 
-        What it raises is logged and shown in `vmplan status`, and it is called again after a
-        pause. No action is sent or probed until it has run to its first `await`, and at a stop
-        it is cancelled before the open calls are.
+        An exception is logged and shown in `vmplan status`, and `watch` is called again after a
+        pause. No action is sent or probed until `watch` reaches its first `await`. At shutdown,
+        `watch` is cancelled before any `apply` or `probe` in flight.
         """
 
 

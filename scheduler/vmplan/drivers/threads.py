@@ -1,7 +1,7 @@
-"""Blocking calls that may never return.
+"""Running blocking calls that may never return.
 
-Each has a daemon thread of its own. In a pool, the calls to one hung host would take the threads of
-all the others, and the interpreter would wait for them at its exit.
+Each call gets its own daemon thread. With a thread pool, the calls to one hung host would use up
+the threads that other hosts need, and the interpreter would wait for those calls at exit.
 """
 
 import asyncio
@@ -14,10 +14,10 @@ T = TypeVar("T")
 
 
 def detached(call: Callable[[], T]) -> asyncio.Future[T]:
-    """Start a call. It goes on to its end, whatever becomes of the future and of the loop."""
+    """Start `call`. The thread runs on even if the future is cancelled or the loop closes."""
     loop = asyncio.get_running_loop()
     future: asyncio.Future[T] = loop.create_future()
-    # An error that comes after everyone has stopped waiting is no news.
+    # Retrieve the exception, so that asyncio does not log it when nobody awaits the future.
     future.add_done_callback(lambda _: future.cancelled() or future.exception())
 
     def deliver(setter: Callable[..., None], value: object) -> None:

@@ -20,7 +20,7 @@ from tests.drivers.opennebula.sample_requests import (
     vm,
 )
 from vmplan import Operation
-from vmplan.drivers.opennebula.model.books import Decision
+from vmplan.drivers.opennebula.model.tracker import Decision
 from vmplan.drivers.opennebula.plugin.plan_xml import plan_xml
 
 

@@ -13,7 +13,7 @@ from vmplan.drivers.opennebula.controller.lessons import Lessons
 from vmplan.drivers.opennebula.controller.offers import Offer, Offers
 from vmplan.drivers.opennebula.controller.outcome import Sighting
 from vmplan.drivers.opennebula.controller.rpc import Oned
-from vmplan.drivers.opennebula.model.translate import memberships
+from vmplan.drivers.opennebula.model.vm_groups import memberships
 from vmplan.errors import ActionFailed
 from vmplan.plan.action import Action, Operation
 

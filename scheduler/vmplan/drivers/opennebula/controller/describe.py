@@ -19,9 +19,9 @@ from vmplan.drivers.opennebula.controller.lessons import Lesson
 from vmplan.drivers.opennebula.controller.mobility import why_immovable, why_stranded
 from vmplan.drivers.opennebula.controller.offers import Offer, Offers
 from vmplan.drivers.opennebula.controller.outcome import Sighting
-from vmplan.drivers.opennebula.model.pools import Datastore
-from vmplan.drivers.opennebula.model.records import PENDING, OneHost, OneVM
-from vmplan.drivers.opennebula.model.translate import NO_GROUP, Membership, host_of, resources_of
+from vmplan.drivers.opennebula.model.records import PENDING, Datastore, OneHost, OneVM
+from vmplan.drivers.opennebula.model.translate import host_of, resources_of
+from vmplan.drivers.opennebula.model.vm_groups import NO_GROUP, Membership
 from vmplan.errors import InputError
 
 _FIGURE = re.compile(r"-?[0-9]{1,12}(\.[0-9]{1,12})?")

@@ -14,7 +14,7 @@ from vmplan.cluster.host import Host, HostUsage
 from vmplan.cluster.vm import VM
 from vmplan.drivers.opennebula.controller.describe import Cloud, describe_host, groups_of
 from vmplan.drivers.opennebula.model.fields import read_ids
-from vmplan.drivers.opennebula.model.pool import Pool
+from vmplan.drivers.opennebula.model.pool import RecordPool
 from vmplan.drivers.opennebula.model.records import OneHost, OneVM
 from vmplan.drivers.opennebula.model.translate import resources_of
 from vmplan.errors import InputError
@@ -28,14 +28,14 @@ _UNLISTED = Unmanaged(
 """Keeps a drain from seeming done."""
 
 
-def vms_listed(hosts: Pool[OneHost]) -> dict[int, Collection[int]]:
+def vms_listed(hosts: RecordPool[OneHost]) -> dict[int, Collection[int]]:
     """Each host's own list of its VMs, wherever that much of its record can be read."""
     listed: dict[int, Collection[int]] = {host.id: host.vms for host in hosts.values()}
-    for host, remains in hosts.remains.items():
+    for host, partial_xml in hosts.partial_xml.items():
         # A record that breaks off may do so within its list, which then ends the remains.
-        if remains.find("VMS") is not None and remains[-1].tag != "VMS":
+        if partial_xml.find("VMS") is not None and partial_xml[-1].tag != "VMS":
             with contextlib.suppress(InputError):
-                listed[host] = read_ids(remains, "VMS")
+                listed[host] = read_ids(partial_xml, "VMS")
     return listed
 
 
@@ -43,7 +43,7 @@ class Inventory:
     def __init__(
         self,
         controller: Controller,
-        hosts: Pool[OneHost],
+        hosts: RecordPool[OneHost],
         cloud: Cloud,
         acted_on: Callable[[int], bool],
     ) -> None:
@@ -113,7 +113,7 @@ class Inventory:
         else:
             self._disabled[name] = "not listed by OpenNebula"
         # oned deletes no host that has VMs, so what was booked on a deleted one is gone.
-        if number in pool.unreadable or pool.nameless:
+        if number in pool.unreadable or pool.unidentified:
             there = {*(listed or ()), *_residents(book)}
             self._keep_room(name, sorted(there & self._cloud.unreadable.keys()), {})
             if listed is None:
@@ -124,7 +124,7 @@ class Inventory:
 
     def _cluster(self, host: int) -> str:
         with contextlib.suppress(KeyError, InputError):
-            return str(xml.integer(self._pool.remains[host], "CLUSTER_ID"))
+            return str(xml.integer(self._pool.partial_xml[host], "CLUSTER_ID"))
         return "unknown"
 
     def _keep_room(

@@ -4,8 +4,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from vmplan.drivers.opennebula.controller.outcome import Sighting
-from vmplan.drivers.opennebula.model.pools import Datastore
-from vmplan.drivers.opennebula.model.records import POWEROFF, SUSPENDED
+from vmplan.drivers.opennebula.model.records import POWEROFF, SUSPENDED, Datastore
 
 MAY_STILL_RUN = (
     "it is UNKNOWN in oned and may still run: once its host is surely down, use `onevm resched`"

@@ -15,13 +15,13 @@ import numpy as np
 from vmplan import values
 from vmplan.cluster.columns import Mask
 from vmplan.drivers.opennebula.controller.space import Charges
-from vmplan.drivers.opennebula.model.books import Books, Decision
 from vmplan.drivers.opennebula.model.demand import Demand, demand_of
 from vmplan.drivers.opennebula.model.rank_conf import RankConf
 from vmplan.drivers.opennebula.model.records import OneVM
 from vmplan.drivers.opennebula.model.request import IDs, Request
-from vmplan.drivers.opennebula.model.storage import Use
-from vmplan.drivers.opennebula.model.translate import Membership, memberships
+from vmplan.drivers.opennebula.model.storage import DiskUse
+from vmplan.drivers.opennebula.model.tracker import Decision, ResourceTracker
+from vmplan.drivers.opennebula.model.vm_groups import NO_GROUP, memberships
 from vmplan.errors import ActionFailed
 
 log = logging.getLogger("vmplan")
@@ -43,7 +43,7 @@ class _Kept(NamedTuple):
 
     leader: int
     host: int
-    uses: list[Use]
+    uses: list[DiskUse]
     until: float
 
 
@@ -62,7 +62,7 @@ class Offers:
         hosts = [host for _, host in sorted(request.hosts.items()) if host.usable]
         self._rows = {host.id: row for row, host in enumerate(hosts)}
         self._names = [str(host.id) for host in hosts]
-        self._books = Books(request, hosts, conf)
+        self._books = ResourceTracker(request, hosts, conf)
         # Most VMs have one of a few lists, and then share one tuple of names.
         self._listed = functools.lru_cache(1024)(self._mask)
         self._named = functools.lru_cache(1024)(self._name)
@@ -131,7 +131,7 @@ class Offers:
         """Enter what we have taken that this request may not show."""
         self._warned = {(vm, text) for vm, text in last._warned if vm in self.request.vms}
         self._charges.review(self._books.storage)
-        counted: set[tuple[int, Use]] = set()
+        counted: set[tuple[int, DiskUse]] = set()
         now = anyio.current_time()
         self._kept = {vm: kept for vm, kept in last._kept.items() if kept.until > now}
         hosts = {
@@ -149,8 +149,8 @@ class Offers:
                     self._books.storage.spend(use)
         self._charges.spend(self._books.storage, counted)
 
-    def _enter(self, demand: Demand, host: int) -> list[Use]:
-        (decision,) = self._books.take([demand], self._rows[host])
+    def _enter(self, demand: Demand, host: int) -> list[DiskUse]:
+        (decision,) = self._books.claim([demand], self._rows[host])
         self._taken[demand.vm.id] = decision
         return self._books.storage.uses(demand, decision.datastore, host)
 
@@ -160,9 +160,7 @@ class Offers:
             log.warning("VM %s: %s", vm, values.remark(text))
 
     def _among(self, demand: Demand) -> Mask:
-        member = self.members.get(demand.vm.id, Membership())
-        confined = member.only_hosts or member.never_hosts
-        return self._listed(tuple(member.allowed(demand.hosts)) if confined else demand.hosts)
+        return self._listed(self.members.get(demand.vm.id, NO_GROUP).allowed(demand.hosts))
 
     def _lack(self, demand: Demand, among: Mask) -> str:
         causes = "; ".join(self._books.refusals([demand], among))
@@ -178,4 +176,4 @@ class Offers:
 
 
 def _facts(vm: OneVM) -> tuple[object, ...]:
-    return vm.terms, vm.resident, vm.host, vm.cpu, vm.memory
+    return vm.match_inputs, vm.resident, vm.host, vm.cpu, vm.memory

@@ -18,7 +18,7 @@ from xml.etree.ElementTree import Element
 import anyio
 
 from vmplan import values
-from vmplan.drivers.opennebula.model.pool import Pool, read_pool, read_record
+from vmplan.drivers.opennebula.model.pool import RecordPool, read_pool, read_record
 from vmplan.errors import InputError, VmplanError
 from vmplan.formats import xml
 
@@ -131,7 +131,7 @@ class Oned:
         read: Callable[[Element], R],
         method: str,
         *arguments: int | str,
-    ) -> Pool[R]:
+    ) -> RecordPool[R]:
         """The records that `one.METHOD` answers, each read or set aside by itself."""
         return await self._read(lambda text: read_pool(text, root, kind, read), method, *arguments)
 

@@ -16,7 +16,7 @@ from pathlib import Path
 
 import attrs
 
-from vmplan.drivers.opennebula.model.storage import Storage, Use
+from vmplan.drivers.opennebula.model.storage import DiskUse, StorageTracker
 from vmplan.errors import InputError
 from vmplan.formats.structure import structure
 
@@ -42,8 +42,8 @@ class _Charge:
     """What was free by the first request after its action ended."""
 
     @property
-    def use(self) -> Use:
-        return Use(self.datastore, self.host, self.size)
+    def use(self) -> DiskUse:
+        return DiskUse(self.datastore, self.host, self.size)
 
     def end(self) -> None:
         self.ended = True
@@ -59,7 +59,7 @@ class Charges:
         self._charges: list[_Charge] = []
         self._loaded = self._unsaved = False
 
-    def add(self, vm: int, uses: Iterable[Use], storage: Storage) -> None:
+    def add(self, vm: int, uses: Iterable[DiskUse], storage: StorageTracker) -> None:
         """Note what a VM has just taken from `storage`."""
         until = time.time() + _LONGEST_ACTION
         for use in uses:
@@ -75,7 +75,7 @@ class Charges:
                 self._charges.remove(charge)
             self._unsaved = True
 
-    def review(self, storage: Storage) -> None:
+    def review(self, storage: StorageTracker) -> None:
         """Drop the charges that a new request's figures cover. Nothing is taken from it yet."""
         if not self._loaded:
             self._load()
@@ -90,7 +90,7 @@ class Charges:
             kept.append(charge)
         self._charges = kept
 
-    def spend(self, storage: Storage, counted: Collection[tuple[int, Use]]) -> None:
+    def spend(self, storage: StorageTracker, counted: Collection[tuple[int, DiskUse]]) -> None:
         """Take every charge from `storage`, but for those that it has `counted`, by VM."""
         for charge in self._charges:
             if (charge.vm, charge.use) not in counted:

@@ -9,9 +9,9 @@ import attrs
 
 from vmplan.drivers.opennebula.controller.outcome import Sighting, read_sighting
 from vmplan.drivers.opennebula.controller.rpc import Oned, Refused, Unreadable
-from vmplan.drivers.opennebula.model.pool import Pool
-from vmplan.drivers.opennebula.model.pools import Datastore, VMGroup, read_datastore, read_group
-from vmplan.drivers.opennebula.model.records import OneHost, read_host
+from vmplan.drivers.opennebula.model.pool import RecordPool
+from vmplan.drivers.opennebula.model.records import Datastore, OneHost, read_datastore, read_host
+from vmplan.drivers.opennebula.model.vm_groups import VMGroup, read_group
 
 PAGE = 200
 
@@ -23,18 +23,18 @@ class Sightings:
     """Why each VM that was asked for is not in `seen`."""
 
 
-async def read_hosts(oned: Oned) -> Pool[OneHost]:
+async def read_hosts(oned: Oned) -> RecordPool[OneHost]:
     return await oned.pool("HOST_POOL", "host", read_host, "hostpool.info")
 
 
-async def read_groups(oned: Oned) -> Pool[VMGroup]:
+async def read_groups(oned: Oned) -> RecordPool[VMGroup]:
     try:
         return await oned.pool(
             "VM_GROUP_POOL", "VM group", read_group, "vmgrouppool.info", -2, -1, -1
         )
     except Unreadable as error:  # This holds up only the VMs that are in a group.
-        groups = Pool("VM group", read_group)
-        groups.nameless.append(str(error))
+        groups = RecordPool("VM group", read_group)
+        groups.unidentified.append(str(error))
         return groups
 
 
@@ -65,7 +65,7 @@ async def _read_page(oned: Oned, page: Sequence[int], found: Sightings) -> None:
             await _read_page(oned, page[: len(page) // 2], found)
             await _read_page(oned, page[len(page) // 2 :], found)
         return
-    absent = pool.nameless[0] if pool.nameless else "oned does not show it to this account"
+    absent = pool.unidentified[0] if pool.unidentified else "oned does not show it to this account"
     for vm in page:
         if vm in pool:
             found.seen[vm] = pool[vm]

@@ -22,15 +22,15 @@ from vmplan.drivers.opennebula.controller.messages import MOST_TOLD, Messages, w
 from vmplan.drivers.opennebula.controller.offers import Offers
 from vmplan.drivers.opennebula.controller.rpc import NoAnswer, NotServed, Refused
 from vmplan.drivers.opennebula.controller.sender import Sender
-from vmplan.drivers.opennebula.model.pool import Pool
-from vmplan.drivers.opennebula.model.pools import Datastore, read_group
-from vmplan.drivers.opennebula.model.records import PENDING, read_host
-from vmplan.drivers.opennebula.model.translate import (
+from vmplan.drivers.opennebula.model.pool import RecordPool
+from vmplan.drivers.opennebula.model.records import PENDING, Datastore, read_host
+from vmplan.drivers.opennebula.model.vm_groups import (
     NO_GROUP,
     Membership,
+    blocked_by_groups,
     broken_roles,
-    held_by_groups,
     memberships,
+    read_group,
 )
 from vmplan.errors import InputError
 from vmplan.runtime.controller import Controller
@@ -45,8 +45,8 @@ class Watch:
     def __init__(self, sender: Sender, controller: Controller, interval: float) -> None:
         self._sender, self._controller, self._interval = sender, controller, interval
         self._messages = Messages(sender.oned, sender.spool)
-        self._hosts = Pool("host", read_host)
-        self._groups = Pool("VM group", read_group)
+        self._hosts = RecordPool("host", read_host)
+        self._groups = RecordPool("VM group", read_group)
         self._datastores: dict[int, Datastore] = {}
         """Read only while a host that has VMs is down."""
         self._members: dict[int, Membership] = {}
@@ -138,7 +138,7 @@ class Watch:
 
     async def _describe(self, found: survey.Sightings, offers: Offers, began: float) -> Cloud:
         sender = self._sender
-        held = held_by_groups(self._groups, (seen.vm for seen in found.seen.values()))
+        held = blocked_by_groups(self._groups, (seen.vm for seen in found.seen.values()))
         members = self._members | offers.members
         cloud = Cloud(offers, self._hosts, self._datastores, members, held, live=sender.live)
         cloud.unreadable |= found.faults

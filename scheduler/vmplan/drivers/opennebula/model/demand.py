@@ -1,14 +1,13 @@
-"""What one waiting VM asks for, with its owner's choices checked and rank.conf's defaults in."""
+"""What a VM that needs a host asks for, with its ranks checked and rank.conf's defaults applied."""
 
 import math
 import re
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import attrs
 
 from vmplan import values
-from vmplan.cluster.columns import Mask
 from vmplan.cluster.rules import expressions
 from vmplan.drivers.opennebula.model.rank_conf import RankConf
 from vmplan.drivers.opennebula.model.records import OneVM
@@ -38,20 +37,8 @@ class Demand:
     nics: tuple[NIC, ...]
 
 
-Party = Sequence[Demand]
-"""VMs that go to one host all together or not at all. Most are a party of one."""
-
-
-class Book(Protocol):
-    """An account of something that VMs use up, beside the CPU and memory that the planner counts.
-
-    A mask has a cell for each of the planner's hosts.
-    """
-
-    def allows(self, party: Party) -> Mask | bool: ...
-
-    def lack(self, party: Party) -> str:
-        """What is wrong with a host that it does not allow."""
+AffinityGroup = Sequence[Demand]
+"""VMs that must go to one host together or not at all. A VM without affinity is a group of one."""
 
 
 def demand_of(
@@ -65,7 +52,7 @@ def demand_of(
             return default
 
     migrates = vm.resident
-    # A VM that has run before has its images' copies and its leases.
+    # A VM that has run before already has its image clones and its leases.
     is_new = not (migrates or vm.resumes)
     return Demand(
         vm=vm,

@@ -1,8 +1,8 @@
-"""The numbers and lists in oned's records, read as oned reads them.
+"""Parsing the numbers and lists in oned's records the way oned does.
 
-oned writes some fields itself, and anything but a number there is a fault of the record. Others it
-keeps as a person or a probe gave them, and reads with C++ streams, which take the number at the
-start of the text and ignore the rest.
+Some fields are written by oned itself, so anything but a number there makes the record invalid.
+Other fields hold whatever a user or a monitoring probe supplied. oned reads those with C++ streams,
+which take the number at the start of the text and ignore the rest.
 """
 
 import re
@@ -18,15 +18,15 @@ MAX_ID = 2**31 - 1
 _LEADING = re.compile(r"\s*([+-]?)0*([0-9]{1,20})")
 
 
-def leading(text: str) -> int | None:
+def leading_int(text: str) -> int | None:
     """The whole number that a text starts with: 512 for `512.0` and for `512MB`."""
     found = _LEADING.match(text)
     return int(found[1] + found[2]) if found else None
 
 
-def typed(element: Element, path: str, default: int = 0) -> int:
-    """A number that a person or a probe gave. One that cannot be read is as if absent."""
-    number = leading(xml.text(element, path))
+def lenient_int(element: Element, path: str, default: int = 0) -> int:
+    """A number that a user or a probe supplied. Returns `default` if missing or unreadable."""
+    number = leading_int(xml.text(element, path))
     return default if number is None else number
 
 
@@ -54,7 +54,11 @@ def ids_text(element: Element, path: str) -> str:
 
 
 def read_attributes(element: Element, sections: Collection[str]) -> dict[str, str]:
-    """The plain values of a record and of its `sections`. Of two with one name, the first wins."""
+    """The leaf values of a record and of its `sections`.
+
+    If a name repeats at one level, the first value wins. A section's value overrides the record's
+    own.
+    """
     found: dict[str, str] = {}
     for child in element:
         if child.tag in sections and len(child):

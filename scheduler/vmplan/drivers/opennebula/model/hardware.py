@@ -1,6 +1,7 @@
-"""The book of each host's PCI devices and NUMA nodes.
+"""Tracks each host's free PCI devices and NUMA nodes.
 
-Hosts that are in the same state share one verdict, and a verdict is worked out once.
+Many hosts have identical free hardware, so each distinct state gets an index, and whether a request
+fits is computed once for each state.
 """
 
 from collections.abc import Sequence
@@ -10,60 +11,66 @@ from numpy.typing import NDArray
 
 from vmplan.cluster.columns import Mask
 from vmplan.drivers.opennebula.model import numa, pci
-from vmplan.drivers.opennebula.model.demand import Party
+from vmplan.drivers.opennebula.model.demand import AffinityGroup
 from vmplan.drivers.opennebula.model.records import OneHost
 
-_KEPT_WISHES = 500
+_MAX_CACHED = 500
 _UNKNOWN = -1
 
 _State = tuple[pci.Devices, numa.Nodes]
-_Wishes = tuple[tuple[pci.Wishes, numa.Topology | None], ...]
+_Requests = tuple[tuple[pci.Requests, numa.Topology | None], ...]
 
 
-class Hardware:
+class HardwareTracker:
     def __init__(self, hosts: Sequence[OneHost]) -> None:
         self._states: list[_State] = []
-        self._numbers: dict[_State, int] = {}
-        self._of_host = np.array([self._number((h.devices, h.nodes)) for h in hosts], dtype=np.intp)
-        self._verdicts: dict[_Wishes, NDArray[np.int8]] = {}
+        self._indexes: dict[_State, int] = {}
+        self._host_states = np.array(
+            [self._index((h.devices, h.nodes)) for h in hosts], dtype=np.intp
+        )
+        self._fit_cache: dict[_Requests, NDArray[np.int8]] = {}
 
-    def allows(self, party: Party) -> Mask | bool:
-        if not (wishes := _wishes(party)):
+    def allows(self, group: AffinityGroup) -> Mask | bool:
+        if not (requests := _requests(group)):
             return True
-        if len(self._verdicts) > _KEPT_WISHES:
-            self._verdicts.clear()
-        known = self._verdicts.get(wishes, np.empty(0, dtype=np.int8))
+        if len(self._fit_cache) > _MAX_CACHED:
+            self._fit_cache.clear()
+        known = self._fit_cache.get(requests, np.empty(0, dtype=np.int8))
         new = np.full(len(self._states) - len(known), _UNKNOWN, dtype=np.int8)
-        verdicts = self._verdicts[wishes] = np.concatenate([known, new])
-        for number in set(self._of_host[verdicts[self._of_host] == _UNKNOWN].tolist()):
-            verdicts[number] = _after(self._states[number], wishes) is not None
-        return verdicts[self._of_host].astype(np.bool_)
+        fits = self._fit_cache[requests] = np.concatenate([known, new])
+        for index in set(self._host_states[fits[self._host_states] == _UNKNOWN].tolist()):
+            fits[index] = _state_after(self._states[index], requests) is not None
+        return fits[self._host_states].astype(np.bool_)
 
-    def lack(self, party: Party) -> str:
-        wanted = ["PCI devices"] * any(demand.vm.devices for demand in party)
-        wanted += ["NUMA cores, memory or huge pages"] * any(d.vm.topology for d in party)
+    def shortage(self, group: AffinityGroup) -> str:
+        wanted = []
+        if any(demand.vm.devices for demand in group):
+            wanted.append("PCI devices")
+        if any(demand.vm.topology for demand in group):
+            wanted.append("NUMA cores, memory or huge pages")
         return f"too few {', or '.join(wanted)} are free"
 
-    def take(self, party: Party, row: int) -> None:
-        if wishes := _wishes(party):
-            state = _after(self._states[self._of_host[row]], wishes)
+    def claim(self, group: AffinityGroup, row: int) -> None:
+        if requests := _requests(group):
+            state = _state_after(self._states[self._host_states[row]], requests)
             assert state is not None
-            self._of_host[row] = self._number(state)
+            self._host_states[row] = self._index(state)
 
-    def _number(self, state: _State) -> int:
-        number = self._numbers.setdefault(state, len(self._states))
-        if number == len(self._states):
+    def _index(self, state: _State) -> int:
+        index = self._indexes.setdefault(state, len(self._states))
+        if index == len(self._states):
             self._states.append(state)
-        return number
+        return index
 
 
-def _wishes(party: Party) -> _Wishes:
-    return tuple((d.vm.devices, d.vm.topology) for d in party if d.vm.devices or d.vm.topology)
+def _requests(group: AffinityGroup) -> _Requests:
+    return tuple((d.vm.devices, d.vm.topology) for d in group if d.vm.devices or d.vm.topology)
 
 
-def _after(state: _State, wishes: _Wishes) -> _State | None:
+def _state_after(state: _State, requests: _Requests) -> _State | None:
+    """A host's free hardware after it grants the requests, or None if they do not fit."""
     devices, nodes = state
-    for wanted, topology in wishes:
+    for wanted, topology in requests:
         if (taken := pci.choose(devices, wanted)) is None:
             return None
         if (left := numa.allocate(nodes, topology, {device.node for device in taken})) is None:

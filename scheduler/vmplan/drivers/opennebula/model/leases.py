@@ -1,7 +1,7 @@
-"""The book of leases: which network each automatic NIC gets in each cluster.
+"""Tracks free network leases, and chooses the network of each automatic NIC.
 
-NICs take their best network in turn, and an earlier one gives way if a later one has no other. So
-a VM is refused only when there is no assignment at all.
+Each NIC in order takes its best network, but gives way if a later NIC has no other choice. So a VM
+is rejected only when no assignment exists.
 """
 
 from collections import Counter
@@ -11,45 +11,47 @@ import numpy as np
 
 from vmplan import values
 from vmplan.cluster.columns import Mask
-from vmplan.drivers.opennebula.model.demand import Party
-from vmplan.drivers.opennebula.model.figures import Ranking
-from vmplan.drivers.opennebula.model.pools import Network
-from vmplan.drivers.opennebula.model.records import OneHost
+from vmplan.drivers.opennebula.model.attribute_table import Ranking
+from vmplan.drivers.opennebula.model.demand import AffinityGroup
+from vmplan.drivers.opennebula.model.records import Network, OneHost
 
 Assignment = dict[int, int]
-"""The network of each NIC."""
+"""Network ID by NIC ID."""
 
 
-class Leases:
+class LeaseTracker:
     def __init__(
         self, networks: Mapping[int, Network], hosts: Sequence[OneHost], *, different: bool
     ) -> None:
         self._networks, self._hosts, self._different = networks, hosts, different
         self._ranking = Ranking({n.id: n.attributes for n in networks.values()})
         self._free = {n.id: n.free for n in networks.values()}
-        clusters, self._places = np.unique([h.cluster_id for h in hosts], return_inverse=True)
+        clusters, self._cluster_of_row = np.unique(
+            [h.cluster_id for h in hosts], return_inverse=True
+        )
         self._clusters: list[int] = clusters.tolist()
 
-    def allows(self, party: Party) -> Mask | bool:
-        if not any(demand.nics for demand in party):
+    def allows(self, group: AffinityGroup) -> Mask | bool:
+        if not any(demand.nics for demand in group):
             return True
-        ranked = self._ranked(party)
+        ranked = self._ranked(group)
         able = [self._assign(ranked, cluster) is not None for cluster in self._clusters]
-        return np.array(able, dtype=np.bool_)[self._places]
+        return np.array(able, dtype=np.bool_)[self._cluster_of_row]
 
-    def lack(self, party: Party) -> str:
-        ids = sorted({n for demand in party for nic in demand.nics for n in nic.networks})
-        count = sum(len(demand.nics) for demand in party)
-        apart = self._different and any(len(demand.nics) > 1 for demand in party)
+    def shortage(self, group: AffinityGroup) -> str:
+        ids = sorted({n for demand in group for nic in demand.nics for n in nic.networks})
+        count = sum(len(demand.nics) for demand in group)
+        apart = self._different and any(len(demand.nics) > 1 for demand in group)
         wanted = "a lease" if count == 1 else f"{count} leases"
-        wanted += ", each NIC of a VM in a different one," * apart
+        if apart:
+            wanted += ", each NIC of a VM in a different one,"
         return f"its networks ({values.some(map(str, ids))}) cannot give {wanted} in the cluster"
 
-    def take(self, party: Party, row: int) -> list[Assignment]:
-        """Each VM's networks, on a host that is allowed."""
-        if not any(demand.nics for demand in party):
-            return [{} for _ in party]
-        assignments = self._assign(self._ranked(party), self._hosts[row].cluster_id)
+    def claim(self, group: AffinityGroup, row: int) -> list[Assignment]:
+        """Claim leases on a host that `allows` has accepted. Returns each VM's networks."""
+        if not any(demand.nics for demand in group):
+            return [{} for _ in group]
+        assignments = self._assign(self._ranked(group), self._hosts[row].cluster_id)
         assert assignments is not None
         for assignment in assignments:
             for network in assignment.values():
@@ -57,9 +59,9 @@ class Leases:
                 self._ranking.change(self._ranking.rows[network], USED_LEASES=1)
         return assignments
 
-    def _ranked(self, party: Party) -> list[dict[int, list[int]]]:
+    def _ranked(self, group: AffinityGroup) -> list[dict[int, list[int]]]:
         best_first = self._ranking.best_first
-        return [{nic.id: best_first(nic.networks, nic.rank) for nic in d.nics} for d in party]
+        return [{nic.id: best_first(nic.networks, nic.rank) for nic in d.nics} for d in group]
 
     def _assign(self, ranked: list[dict[int, list[int]]], cluster: int) -> list[Assignment] | None:
         spent: Counter[int] = Counter()
@@ -71,32 +73,32 @@ class Leases:
             return min(free, 1) if self._different else free
 
         assignments = []
-        for wishes in ranked:
-            seats: dict[int, list[int]] = {}
-            if not all(_seat(nic, wishes, room, seats, set()) for nic in wishes):
+        for preferences in ranked:
+            nics_on: dict[int, list[int]] = {}
+            if not all(_augment(nic, preferences, room, nics_on, set()) for nic in preferences):
                 return None
-            assignments.append({nic: network for network in seats for nic in seats[network]})
+            assignments.append({nic: network for network in nics_on for nic in nics_on[network]})
             spent.update(assignments[-1].values())
         return assignments
 
 
-def _seat(
+def _augment(
     nic: int,
-    wishes: Mapping[int, list[int]],
+    preferences: Mapping[int, list[int]],
     room: Callable[[int], int],
-    seats: dict[int, list[int]],
+    nics_on: dict[int, list[int]],
     tried: set[int],
 ) -> bool:
-    """Give a NIC a network, moving others if need be: one step of a bipartite matching."""
-    for network in wishes[nic]:
-        if len(seats.get(network, ())) < room(network):
-            seats.setdefault(network, []).append(nic)
+    """Assign a network to a NIC, moving other NICs if needed: a bipartite matching step."""
+    for network in preferences[nic]:
+        if len(nics_on.get(network, ())) < room(network):
+            nics_on.setdefault(network, []).append(nic)
             return True
-    for network in wishes[nic]:
+    for network in preferences[nic]:
         if network not in tried:
             tried.add(network)
-            for place, other in enumerate(seats.get(network, ())):
-                if _seat(other, wishes, room, seats, tried):
-                    seats[network][place] = nic
+            for place, other in enumerate(nics_on.get(network, ())):
+                if _augment(other, preferences, room, nics_on, tried):
+                    nics_on[network][place] = nic
                     return True
     return False

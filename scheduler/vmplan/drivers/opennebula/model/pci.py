@@ -1,6 +1,6 @@
-"""PCI devices: what a host has free, what a VM wishes for, and which of them it would get.
+"""PCI devices: which are free on a host, which a VM requests, and which the VM would get.
 
-A plan cannot name a device. oned takes the first that suits, by address, so this does the same.
+A plan cannot name a device. oned takes the first match in address order, and so does `choose`.
 """
 
 import contextlib
@@ -15,17 +15,21 @@ _CODES = ("VENDOR", "DEVICE", "CLASS")
 
 
 class Device(NamedTuple):
-    """In a wish, a code of None matches any; with no code at all, the address must match."""
+    """A host's device, or a request for one.
+
+    A request matches by `short_address` if it has one, or else by `codes`, where None matches
+    anything.
+    """
 
     short_address: str
     codes: tuple[int | None, ...]
     address: str = ""
     node: str = ""
-    """The NUMA node that it is attached to."""
+    """The NUMA node to which the device is attached."""
 
 
 Devices = tuple[Device, ...]
-Wishes = tuple[Device, ...]
+Requests = tuple[Device, ...]
 
 
 def read_devices(share: Element) -> Devices:
@@ -33,31 +37,34 @@ def read_devices(share: Element) -> Devices:
     free.sort(key=lambda device: xml.text(device, "ADDRESS"))
     devices = []
     for element in free:
-        # A device that a probe described badly is given to no VM, and the host takes others.
+        # Skip a device that the probe described badly. The rest of the host stays usable.
         with contextlib.suppress(InputError):
             devices.append(_device(element))
     return tuple(devices)
 
 
-def read_wishes(template: Element) -> Wishes:
-    """Those for an address come first. One that has codes too was filled in by a past host."""
+def read_requests(template: Element) -> Requests:
+    """A VM's PCI requests, with requests by address first.
+
+    If a request has both codes and an address, the address is left over from an earlier host.
+    """
     by_address, by_codes = [], []
-    for wish in template.findall("PCI"):
-        if any(code is not None for code in _codes(wish)):
-            by_codes.append(Device("", _codes(wish)))
-        elif address := xml.text(wish, "SHORT_ADDRESS"):
+    for request in template.findall("PCI"):
+        if any(code is not None for code in _codes(request)):
+            by_codes.append(Device("", _codes(request)))
+        elif address := xml.text(request, "SHORT_ADDRESS"):
             by_address.append(Device(address, ()))
         else:
             raise InputError("a PCI needs a SHORT_ADDRESS, a VENDOR, a DEVICE or a CLASS")
     return (*by_address, *by_codes)
 
 
-def choose(free: Devices, wishes: Wishes) -> set[Device] | None:
-    """The devices that a VM would get, or None if a wish cannot be met."""
+def choose(free: Devices, requests: Requests) -> set[Device] | None:
+    """The devices that a VM would get, or None if a request cannot be met."""
     taken: set[Device] = set()
-    for wish in wishes:
+    for request in requests:
         device = next(
-            (device for device in free if device not in taken and _suits(device, wish)), None
+            (device for device in free if device not in taken and _matches(device, request)), None
         )
         if device is None:
             return None
@@ -70,10 +77,12 @@ def _device(element: Element) -> Device:
     return Device(xml.text(element, "SHORT_ADDRESS"), _codes(element), address, node)
 
 
-def _suits(device: Device, wish: Device) -> bool:
-    if wish.short_address:
-        return wish.short_address == device.short_address
-    return all(asked in (None, code) for asked, code in zip(wish.codes, device.codes, strict=True))
+def _matches(device: Device, request: Device) -> bool:
+    if request.short_address:
+        return request.short_address == device.short_address
+    return all(
+        asked in (None, code) for asked, code in zip(request.codes, device.codes, strict=True)
+    )
 
 
 def _codes(element: Element) -> tuple[int | None, ...]:

@@ -1,4 +1,4 @@
-"""One of oned's pools, read record by record. A bad record is set aside, and spoils no other."""
+"""One of oned's pools, parsed record by record so that a bad record affects no other."""
 
 from collections.abc import Callable, Iterator
 from typing import TypeVar
@@ -13,18 +13,18 @@ MAX_RECORDS = 200_000
 R = TypeVar("R")
 
 
-class Pool(dict[int, R]):
+class RecordPool(dict[int, R]):
     """The records that could be read, by ID."""
 
     def __init__(self, kind: str, read: Callable[[Element], R]) -> None:
-        """`kind` is what a message calls a record. `read` raises `InputError` for a bad one."""
+        """`kind` names a record in messages. `read` raises `InputError` for a bad record."""
         self.kind, self._read = kind, read
         self.unreadable: dict[int, str] = {}
-        """Why each record was set aside."""
-        self.remains: dict[int, Element] = {}
-        """As much of each of those as could be parsed."""
-        self.nameless: list[str] = []
-        """A message for each record that was set aside without even an ID."""
+        """By ID, why each bad record was set aside."""
+        self.partial_xml: dict[int, Element] = {}
+        """By ID, as much of each bad record's XML as could be parsed."""
+        self.unidentified: list[str] = []
+        """A message for each bad record whose ID could not be read either."""
         self._count = 0
 
     def add(self, record: xml.Record) -> None:
@@ -35,7 +35,7 @@ class Pool(dict[int, R]):
             record_id = read_id(record.element)
         except InputError as error:
             place = f"{self.kind} record {self._count:,} of its pool"
-            self.nameless.append(f"{place} is set aside: {record.fault or error}")
+            self.unidentified.append(f"{place} is set aside: {record.fault or error}")
             return
         fault = record.fault
         if record_id in self or record_id in self.unreadable:
@@ -47,28 +47,30 @@ class Pool(dict[int, R]):
             except InputError as error:
                 fault = str(error)
         self.pop(record_id, None)
-        self.unreadable[record_id], self.remains[record_id] = fault, record.element
+        self.unreadable[record_id], self.partial_xml[record_id] = fault, record.element
 
     def fault(self, record_id: int) -> str:
-        """Names a record that was set aside, and the cause."""
+        """A message that names a bad record and the cause."""
         return f"{self.kind} {record_id} is set aside: {self.unreadable[record_id]}"
 
     def faults(self) -> Iterator[str]:
         """A message for every record that was set aside."""
         yield from map(self.fault, self.unreadable)
-        yield from self.nameless
+        yield from self.unidentified
 
 
-def read_pool(source: xml.Source, root: str, kind: str, read: Callable[[Element], R]) -> Pool[R]:
-    """A document that is one pool. Raises `InputError` only for a fault outside its records."""
-    pool = Pool(kind, read)
+def read_pool(
+    source: xml.Source, root: str, kind: str, read: Callable[[Element], R]
+) -> RecordPool[R]:
+    """Parse a document that holds a pool. Raises `InputError` only for errors outside records."""
+    pool = RecordPool(kind, read)
     for record in xml.records(source, root):
         pool.add(record)
     return pool
 
 
 def read_record(source: xml.Source, root: str) -> Element:
-    """A document that is one record. Raises `InputError` if it cannot be parsed."""
+    """Parse a document that holds a single record, or raise `InputError`."""
     (record,) = xml.records(source, root, depth=0)
     if record.fault:
         raise InputError(record.fault)

@@ -1,4 +1,4 @@
-"""rank.conf, the settings of OpenNebula's rank scheduler, read where and as rank reads it."""
+"""Reads rank.conf, the settings of OpenNebula's rank scheduler, with that scheduler's rules."""
 
 import os
 import re
@@ -14,7 +14,7 @@ from vmplan.formats.document import read_text
 
 MAX_SETTINGS = 1_000
 
-# What each POLICY ranks by, in the order of their numbers. None stands for the setting's RANK.
+# The rank expression of each POLICY number. None means the setting's own RANK.
 _POLICIES = {
     "DEFAULT_SCHED": ("RUNNING_VMS", "- RUNNING_VMS", "FREE_CPU", None, "PRIORITY"),
     "DEFAULT_DS_SCHED": ("- FREE_MB", "FREE_MB", None, "PRIORITY"),
@@ -40,7 +40,7 @@ class RankConf:
     """The defaults are those of the file that OpenNebula ships."""
 
     max_host: int = 1
-    """How many VMs one plan may send to a host. Zero is any number."""
+    """How many VMs one plan may send to a host. Zero means no limit."""
     host_rank: str = "- RUNNING_VMS"
     datastore_rank: str = "FREE_MB"
     network_rank: str = "- USED_LEASES"
@@ -51,7 +51,7 @@ class RankConf:
 
 
 def find_conf(path: Path | None = None) -> RankConf:
-    """A given file; or else OpenNebula's own, or the shipped settings if it has none."""
+    """Read `path`, or else OpenNebula's own rank.conf. Without either, return the defaults."""
     if path is None:
         location = os.environ.get("ONE_LOCATION")
         path = Path(f"{location}/etc" if location else "/etc/one", "schedulers", "rank.conf")
@@ -60,13 +60,13 @@ def find_conf(path: Path | None = None) -> RankConf:
         except FileNotFoundError:
             return RankConf()
         except OSError:
-            pass  # Reading it gives the cause.
+            pass  # `read_conf` reports the error.
     return read_conf(path)
 
 
 def read_conf(path: Path) -> RankConf:
     scanner = _Scanner(read_text(path))
-    # Where the file has no MAX_HOST, rank has no limit.
+    # The rank scheduler has no limit if the file leaves out MAX_HOST.
     conf, seen, warnings = RankConf(max_host=0), set(), []
     with at(path):
         for line, name, value in scanner.settings():
@@ -88,7 +88,7 @@ def _setting(name: str, value: Value) -> str | float:
     if not isinstance(value, str):
         raise InputError(f"{name} takes one value, without brackets")
     if name == "MAX_HOST":
-        return _whole(value, name)
+        return _whole_number(value, name)
     if name == "DIFFERENT_VNETS":
         if value.upper() not in ("YES", "NO"):
             raise InputError(f"{name} must be YES or NO, not {values.shown(value)}")
@@ -101,7 +101,7 @@ def _setting(name: str, value: Value) -> str | float:
 def _rank(policies: tuple[str | None, ...], value: Value) -> str:
     if not isinstance(value, dict) or "POLICY" not in value:
         raise InputError("it must have a POLICY in brackets, such as [ POLICY = 1 ]")
-    if (policy := _whole(value["POLICY"], "POLICY")) >= len(policies):
+    if (policy := _whole_number(value["POLICY"], "POLICY")) >= len(policies):
         raise InputError(f"POLICY must be from 0 to {len(policies) - 1}, not {policy}")
     rank = policies[policy] or value.get("RANK")
     if rank is None:
@@ -109,7 +109,7 @@ def _rank(policies: tuple[str | None, ...], value: Value) -> str:
     return expressions.rank(rank).text
 
 
-def _whole(value: str, name: str) -> int:
+def _whole_number(value: str, name: str) -> int:
     if not re.fullmatch(r"[0-9]{1,9}", value):
         raise InputError(f"{name} must be a whole number, zero or more, not {values.shown(value)}")
     return int(value)
@@ -120,52 +120,54 @@ class _Scanner:
 
     def __init__(self, text: str) -> None:
         self._text = text.replace("\r\n", "\n").replace("\r", "\n")
-        self._at = self._pairs = 0
+        self._pos = self._pairs = 0
 
     def settings(self) -> Iterator[tuple[int, str, Value]]:
         line, counted = 1, 0
-        while self._next():
-            line, counted = line + self._text.count("\n", counted, self._at), self._at
+        while self._peek():
+            line, counted = line + self._text.count("\n", counted, self._pos), self._pos
             name = self._name()
-            yield line, name, self._vector() if self._skip("[") else self._value()
+            yield line, name, self._vector() if self._accept("[") else self._value()
 
     def _vector(self) -> dict[str, str]:
         vector: dict[str, str] = {}
-        while self._next() != "]":
+        while self._peek() != "]":
             name = self._name("NAME = value, or ]")
             vector.setdefault(name, self._value())
-            if self._next() != "]" and not self._skip(","):
+            if self._peek() != "]" and not self._accept(","):
                 raise self._expected("a comma or ]")
-        self._skip("]")
+        self._accept("]")
         return vector
 
     def _name(self, wanted: str = "NAME = value") -> str:
-        if (match := _NAME.match(self._text, self._at)) is None:
+        if (match := _NAME.match(self._text, self._pos)) is None:
             raise self._expected(wanted)
         if self._pairs == MAX_SETTINGS:
             raise InputError(f"it has more than the limit of {MAX_SETTINGS:,} settings")
-        self._at, self._pairs = match.end(), self._pairs + 1
+        self._pos, self._pairs = match.end(), self._pairs + 1
         return match[1].upper()
 
     def _value(self) -> str:
-        match = _VALUE.match(self._text, self._at)
+        match = _VALUE.match(self._text, self._pos)
         assert match is not None
-        self._at = match.end()
+        self._pos = match.end()
         return match[2] if match[1] is None else match[1].replace('\\"', '"').strip()
 
-    def _next(self) -> str:
-        gap = _GAP.match(self._text, self._at)
+    def _peek(self) -> str:
+        """Skip spaces and comments, and return the next character without consuming it."""
+        gap = _GAP.match(self._text, self._pos)
         assert gap is not None
-        self._at = gap.end()
-        return self._text[self._at : self._at + 1]
+        self._pos = gap.end()
+        return self._text[self._pos : self._pos + 1]
 
-    def _skip(self, mark: str) -> bool:
-        found = self._text.startswith(mark, self._at)
-        self._at += found
-        return found
+    def _accept(self, mark: str) -> bool:
+        if not self._text.startswith(mark, self._pos):
+            return False
+        self._pos += len(mark)
+        return True
 
     def _expected(self, wanted: str) -> InputError:
-        line = self._text.count("\n", 0, self._at) + 1
-        rest = self._text[self._at : self._at + 80].partition("\n")[0]
+        line = self._text.count("\n", 0, self._pos) + 1
+        rest = self._text[self._pos : self._pos + 80].partition("\n")[0]
         found = values.shown(rest) if rest else "the end"
         return InputError(f"line {line}: expected {wanted}, not {found}")

@@ -1,8 +1,8 @@
-"""oned's HOST and VM records, as much of them as placement needs, in oned's own units.
+"""oned's HOST, VM, DATASTORE and VNET records: the fields that placement needs, in oned's units.
 
-CPU is in hundredths of a core, a host's memory in KiB, a VM's in MiB, and disks in MiB. A record
-keeps no XML. What a VM's owner can type freely, such as USER_PRIORITY, is kept as text. A reader
-raises `InputError` with the cause alone; the `Pool` names the record.
+CPU is in hundredths of a core, a host's memory in KiB, a VM's memory in MiB, and disks in MiB.
+Free-form user input, such as USER_PRIORITY, is kept as text. The readers raise `InputError` with
+only the cause, and `RecordPool` adds which record it was.
 """
 
 from collections.abc import Mapping
@@ -14,11 +14,12 @@ import attrs
 from vmplan import values
 from vmplan.drivers.opennebula.model import numa, pci
 from vmplan.drivers.opennebula.model.fields import (
+    leading_int,
+    lenient_int,
     read_attributes,
     read_id,
     read_ids,
     section,
-    typed,
 )
 from vmplan.errors import InputError
 from vmplan.formats import xml
@@ -26,7 +27,7 @@ from vmplan.formats import xml
 MAX_AUTO_NICS = 128
 
 PENDING, ACTIVE, SUSPENDED, POWEROFF = 1, 3, 5, 8
-"""Of a VM's states."""
+"""Values of a VM's STATE."""
 
 _RESIDENT = (ACTIVE, SUSPENDED, POWEROFF)
 _HOST_MONITORED = (1, 2)
@@ -37,6 +38,7 @@ _GAUGES = {
     "disk": ("DISKRDBYTES_BW", "DISKWRBYTES_BW"),
     "net": ("NETRX_BW", "NETTX_BW"),
 }
+_SYSTEM_DATASTORE, _ENABLED = 1, 0
 _UNDEPLOY_OR_STOP = (5, 6, 9)
 _HOST_SECTIONS = frozenset(
     {"TEMPLATE", "HOST_SHARE", "DATASTORES", "MONITORING", "CAPACITY", "SYSTEM", "CLUSTER_TEMPLATE"}
@@ -63,13 +65,13 @@ class OneHost:
     running_vms: int
     vms: frozenset[int]
     disk: Space
-    """For a local datastore that has no figures of its own in `local`."""
+    """The fallback for a local datastore that has no entry in `local`."""
     local: Mapping[int, Space]
     devices: pci.Devices
-    """The free ones."""
+    """Only the free PCI devices."""
     nodes: numa.Nodes
     attributes: Mapping[str, str]
-    """What an expression can name."""
+    """The values that requirement and rank expressions can refer to."""
 
     @property
     def usable(self) -> bool:
@@ -77,11 +79,11 @@ class OneHost:
 
     @property
     def down(self) -> bool:
-        """Whether it is in error or offline."""
+        """Whether the host is in error or offline."""
         return self.state in _HOST_DOWN
 
     def space(self, datastore: int) -> Space:
-        """What this host has of a datastore that is not shared."""
+        """This host's space in a datastore that is not shared."""
         return self.local.get(datastore, self.disk)
 
 
@@ -93,31 +95,31 @@ class OneVM:
     lcm_state: int
     resched: bool
     host: int | None
-    """Of its latest history record, which it may have left since. So is `datastore`."""
+    """This and `datastore` come from the latest history record. The VM may have left since."""
     datastore: int | None
     resumes: bool
-    """It was stopped or undeployed, so its disks and leases exist already."""
+    """The VM was stopped or undeployed, so its disks and leases already exist."""
     cpu: int
     memory: int
     system_disk: int
     image_disks: Mapping[int, int]
-    """What it adds to each image datastore."""
+    """By image datastore, the space that deploying the VM takes there."""
     auto_nics: Mapping[int, str]
-    """The rank of each NIC whose network is the scheduler's to choose."""
-    devices: pci.Wishes
+    """By NIC ID, the SCHED_RANK of each NIC whose network the scheduler chooses."""
+    devices: pci.Requests
     topology: numa.Topology | None
     requirement: str
     rank: str
     datastore_rank: str
     priority: str
-    terms: tuple[str, ...]
-    """What oned reads to list its candidates: its owner, its group and its requirements."""
+    match_inputs: tuple[str, ...]
+    """The fields from which oned computes the VM's candidates: owner, group and requirements."""
     blocked: bool
-    """Its owner has asked, with ONEDRS_BLOCKED, that no optimisation move it."""
+    """ONEDRS_BLOCKED is set, so no optimisation may move the VM."""
     group: int | None
-    """The VM group that its own template names."""
+    """The VM group that the VM's template names."""
     usage: Mapping[str, tuple[float, float]]
-    """As monitored and as forecast: `cpu_usage`, and `disk` and `net` in bytes a second."""
+    """Pairs of monitored and forecast use: `cpu_usage`, and `disk` and `net` in bytes/s."""
 
     @property
     def running(self) -> bool:
@@ -125,7 +127,7 @@ class OneVM:
 
     @property
     def resident(self) -> bool:
-        """Whether it holds capacity on `host`."""
+        """Whether the VM holds capacity on `host`."""
         return self.host is not None and self.state in _RESIDENT
 
     @property
@@ -136,6 +138,28 @@ class OneVM:
     @property
     def wants_host(self) -> bool:
         return self.state == PENDING or (self.resched and self.movable)
+
+
+@attrs.frozen(kw_only=True, eq=False)
+class Datastore:
+    id: int
+    runs_vms: bool
+    """Whether this is an enabled system datastore, and monitored if it is shared."""
+    shared: bool
+    clusters: frozenset[int]
+    free: int
+    """In MiB, within LIMIT_MB. For a datastore that is not shared, see `OneHost.space`."""
+    withheld: int
+    """How much more would be free without LIMIT_MB."""
+    attributes: Mapping[str, str]
+
+
+@attrs.frozen(kw_only=True, eq=False)
+class Network:
+    id: int
+    clusters: frozenset[int]
+    free: int
+    attributes: Mapping[str, str]
 
 
 def read_host(element: Element) -> OneHost:
@@ -155,7 +179,7 @@ def read_host(element: Element) -> OneHost:
         mem_usage=xml.integer(share, "MEM_USAGE"),
         running_vms=xml.integer(share, "RUNNING_VMS", 0),
         vms=read_ids(element, "VMS"),
-        disk=Space(*(typed(disks, f"{kind}_DISK") for kind in ("FREE", "USED", "MAX"))),
+        disk=Space(*(lenient_int(disks, f"{kind}_DISK") for kind in ("FREE", "USED", "MAX"))),
         local=_local_space(disks),
         devices=pci.read_devices(share),
         nodes=numa.read_nodes(share),
@@ -172,7 +196,7 @@ def read_vm(element: Element) -> OneVM:
         raise InputError("it has been deployed, but its history names no host")
     system_disk, image_disks = _disks(template)
     nics = _auto_nics(template)
-    group = typed(template, "VMGROUP/VMGROUP_ID", -1)
+    group = lenient_int(template, "VMGROUP/VMGROUP_ID", -1)
     cpu = values.number(xml.number(template, "CPU", 0), "CPU")
     return OneVM(
         id=read_id(element),
@@ -183,19 +207,19 @@ def read_vm(element: Element) -> OneVM:
         host=host if host >= 0 else None,
         datastore=datastore if datastore >= 0 else None,
         resumes=xml.integer(history, "ACTION", 0) in _UNDEPLOY_OR_STOP,
-        # oned drops what is finer than a hundredth; 0.29 * 100 is a hair under 29.
+        # oned truncates to hundredths. The epsilon is needed because 0.29 * 100 < 29 in floats.
         cpu=int(cpu * 100 + 1e-6),
         memory=int(values.number(xml.number(template, "MEMORY", 0), "MEMORY")),
         system_disk=system_disk,
         image_disks=image_disks,
         auto_nics={xml.integer(nic, "NIC_ID"): xml.text(nic, "SCHED_RANK") for nic in nics},
-        devices=pci.read_wishes(template),
+        devices=pci.read_requests(template),
         topology=numa.read_topology(template),
         requirement=xml.text(user, "SCHED_REQUIREMENTS"),
         rank=xml.text(user, "SCHED_RANK") or xml.text(user, "RANK"),
         datastore_rank=xml.text(user, "SCHED_DS_RANK"),
         priority=xml.text(user, "USER_PRIORITY"),
-        terms=(
+        match_inputs=(
             xml.text(element, "UID"),
             xml.text(element, "GID"),
             xml.text(user, "SCHED_REQUIREMENTS"),
@@ -211,10 +235,41 @@ def read_vm(element: Element) -> OneVM:
     )
 
 
-def last_host(element: Element) -> int | None:
-    """For a VM that cannot be read whole: the host on which it holds capacity, if any.
+def read_datastore(element: Element) -> Datastore:
+    total, used, free = (
+        xml.integer(element, f"{kind}_MB", 0) for kind in ("TOTAL", "USED", "FREE")
+    )
+    shared = xml.text(element, "TEMPLATE/SHARED", "YES").upper() == "YES"
+    kind = xml.integer(element, "TYPE"), xml.integer(element, "STATE", _ENABLED)
+    monitored = any((total, used, free))
+    # LIMIT_MB is user input, and oned ignores a limit that it cannot read.
+    limit = leading_int(xml.text(element, "TEMPLATE/LIMIT_MB"))
+    allowed = free if limit is None else min(free, limit - used)
+    return Datastore(
+        id=read_id(element),
+        runs_vms=kind == (_SYSTEM_DATASTORE, _ENABLED) and (monitored or not shared),
+        shared=shared,
+        clusters=read_ids(element, "CLUSTERS"),
+        free=allowed,
+        withheld=free - allowed,
+        attributes=read_attributes(element, ["TEMPLATE"]),
+    )
 
-    Raises `InputError` if not even that can be told.
+
+def read_network(element: Element) -> Network:
+    size = sum(lenient_int(ar, "SIZE") for ar in element.iterfind("AR_POOL/AR"))
+    return Network(
+        id=read_id(element),
+        clusters=read_ids(element, "CLUSTERS"),
+        free=size - xml.integer(element, "USED_LEASES", 0),
+        attributes=read_attributes(element, ["TEMPLATE"]),
+    )
+
+
+def last_host(element: Element) -> int | None:
+    """The host on which a VM holds capacity, if any, read from an otherwise invalid record.
+
+    Raises `InputError` if the state or the history is invalid too.
     """
     if xml.integer(element, "STATE") not in _RESIDENT:
         return None
@@ -231,28 +286,30 @@ def _history(element: Element) -> Element:
 
 def _local_space(disks: Element) -> dict[int, Space]:
     return {
-        typed(local, "ID", -1): Space(
-            *(typed(local, f"{kind}_MB") for kind in ("FREE", "USED", "TOTAL"))
+        lenient_int(local, "ID", -1): Space(
+            *(lenient_int(local, f"{kind}_MB") for kind in ("FREE", "USED", "TOTAL"))
         )
         for local in disks.iterfind("DS")
     }
 
 
 def _size(disk: Element, path: str) -> int:
-    return values.integer(typed(disk, path), f"DISK {path}", least=0)
+    return values.integer(lenient_int(disk, path), f"DISK {path}", least=0)
 
 
 def _usage(monitoring: Element) -> dict[str, tuple[float, float]]:
     def gauge(name: str) -> float:
-        # A probe's bad figure must not keep a VM from being placed.
+        # A bad monitoring value must not keep a VM from being placed.
         try:
             return values.number(xml.number(monitoring, name, 0), name)
         except InputError:
             return 0
 
+    if not len(monitoring):
+        return {}
     return {
         kind: (sum(map(gauge, names)), sum(gauge(f"{name}_FORECAST") for name in names))
-        for kind, names in (_GAUGES.items() if len(monitoring) else ())
+        for kind, names in _GAUGES.items()
     }
 
 

@@ -1,4 +1,4 @@
-"""A cluster's ONE_DRS settings. What it leaves out is as in the one_drs.conf that is shipped."""
+"""A cluster's ONE_DRS settings, with the defaults of the one_drs.conf that OpenNebula ships."""
 
 import re
 from collections.abc import Mapping
@@ -26,10 +26,10 @@ _NUMBER = re.compile(r"[0-9]{1,12}(\.[0-9]+)?")
 class DRS:
     goal: str
     weights: Mapping[str, float]
-    """By resource. Each is above zero, and they add up to one."""
+    """By resource. All are positive, and they add up to one."""
     budget: int | None
     predictive: float
-    """The forecast's part in a VM's usage."""
+    """The weight of the forecast in a VM's usage, from 0 to 1."""
     warnings: list[str]
 
 
@@ -38,8 +38,8 @@ def read_drs(template: Mapping[str, str]) -> DRS:
     if (goal := _GOALS.get(given.get("POLICY", "balance").lower())) is None:
         raise InputError(f"POLICY must be balance or pack, not {values.shown(given['POLICY'])}")
     weights = {resource: _number(given, name) for name, resource in _WEIGHTS.items()}
-    whole = sum(weights.values())
-    weights = {name: part / whole for name, part in weights.items() if part} or {"cpu_usage": 1}
+    total = sum(weights.values())
+    weights = {name: part / total for name, part in weights.items() if part} or {"cpu_usage": 1}
     limits = [int(_number(given, name)) for name in _THRESHOLDS if given.get(name, "-1") != "-1"]
     warnings = [f"{values.shown(name)} is not a setting" for name in given if name not in _KNOWN]
     if given.get(_STORAGE, "0") != "0":

@@ -1,12 +1,12 @@
-"""The driver's folder among oned's remotes: a small script for each thing that oned may ask."""
+"""Writes the driver's folder among oned's remotes: one shell script for each scheduler action."""
 
 import os
 import shlex
 import sys
-import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from vmplan.drivers.files import replace_file
 from vmplan.errors import InputError, VmplanError
 
 _HEAD = "#!/bin/sh\n# Written by `vmplan opennebula`.\n"
@@ -18,8 +18,8 @@ def default_folder() -> Path:
 
 
 def write_folder(folder: Path, scripts: Mapping[str, Sequence[str]]) -> None:
-    """Write a script that runs each subcommand, with its options."""
-    # oned's PATH is not the operator's, and -P keeps its directory off the import path.
+    """Write one script for each subcommand in `scripts`, which maps a name to its options."""
+    # oned has its own PATH, hence the full path. -P keeps oned's directory off the import path.
     command = [sys.executable, "-P", "-m", "vmplan", "opennebula"]
     write_scripts(
         folder,
@@ -28,14 +28,14 @@ def write_folder(folder: Path, scripts: Mapping[str, Sequence[str]]) -> None:
 
 
 def write_scripts(folder: Path, scripts: Mapping[str, str]) -> None:
-    """Write shell scripts, by name. Another driver's is never replaced."""
+    """Write shell scripts by name. Refuses to replace a script that vmplan did not write."""
     try:
         for name in scripts:
             if os.path.lexists(folder / name) and not _is_ours(folder / name):
                 raise InputError(f"{folder / name} belongs to another driver; choose a new folder")
         folder.mkdir(parents=True, exist_ok=True)
         for name, body in scripts.items():
-            _replace(folder / name, _HEAD + body)
+            replace_file(folder / name, os.fsencode(_HEAD + body), mode=0o755)
     except OSError as error:
         raise VmplanError(f"{folder}: cannot be written: {error.strerror}") from None
 
@@ -45,12 +45,3 @@ def _is_ours(path: Path) -> bool:
         return False
     with path.open("rb") as file:
         return file.read(len(_HEAD)) == _HEAD.encode()
-
-
-def _replace(path: Path, text: str) -> None:
-    """All at once, since oned may run it at any moment."""
-    with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
-        draft = Path(scratch, path.name)
-        draft.write_bytes(os.fsencode(text))
-        draft.chmod(0o755)
-        draft.replace(path)

@@ -1,8 +1,9 @@
-"""oned's `optimize`: one cluster of a request as an inventory, and our rebalancing of it.
+"""oned's `optimize` action: builds an inventory of one cluster, and rebalances it.
 
-oned starts a plan's migrations without waiting for earlier ones, goes on after one has failed, and
-checks neither CPU nor memory. So no move here counts on another: any part of the plan, in any
-order, is safe. All that is weighed or used up is a resource, which the planner then counts.
+oned starts a plan's migrations without waiting for earlier ones, continues after a failure, and
+checks neither CPU nor memory. So no move may depend on another: any subset of the plan must be safe
+in any order. Load metrics, local disk space and hardware are all modelled as resources, so that the
+planner counts them.
 """
 
 import functools
@@ -16,20 +17,15 @@ from vmplan.cluster.group import Group
 from vmplan.cluster.host import Host
 from vmplan.cluster.inventory import Inventory
 from vmplan.cluster.vm import MAX_RULES, VM
-from vmplan.drivers.opennebula.model.books import Books, Decision
 from vmplan.drivers.opennebula.model.demand import Demand, demand_of
 from vmplan.drivers.opennebula.model.rank_conf import RankConf
 from vmplan.drivers.opennebula.model.records import POWEROFF, OneHost, OneVM
 from vmplan.drivers.opennebula.model.request import IDs, Request
-from vmplan.drivers.opennebula.model.translate import (
-    NO_GROUP,
-    bounded,
-    host_of,
-    memberships,
-    resources_of,
-)
+from vmplan.drivers.opennebula.model.tracker import Decision, ResourceTracker
+from vmplan.drivers.opennebula.model.translate import bounded, host_of, resources_of
+from vmplan.drivers.opennebula.model.vm_groups import NO_GROUP, memberships
 from vmplan.drivers.opennebula.plugin.drs import DRS, read_drs
-from vmplan.drivers.opennebula.plugin.plan_xml import Answer, Message, in_turns
+from vmplan.drivers.opennebula.plugin.plan_xml import Answer, Message, round_robin
 from vmplan.errors import InputError, at
 from vmplan.formats import xml
 from vmplan.plan.action import Operation
@@ -39,14 +35,14 @@ from vmplan.planners.rebalance.preview import Preview
 from vmplan.planners.rebalance.settings import Rebalancing
 
 MAX_LOCAL = 50
-"""Each local datastore that is in use is a resource, and a host has a limited number of those."""
+"""Each local datastore in use becomes a resource, and a host can have only so many resources."""
 
 _TRAFFIC = ("disk", "net")
-"""A host has no known capacity for these, so its load is its share of the cluster's."""
-_PLENTY = 10**9
-_NEIGHBOUR = re.compile(r"CURRENT_VMS\W*+([0-9]{1,10})", re.IGNORECASE)
+"""Hosts have no known capacity for these, so a host's load is its share of the cluster's total."""
+_UNLIMITED = 10**9
+_CURRENT_VMS = re.compile(r"CURRENT_VMS\W*+([0-9]{1,10})", re.IGNORECASE)
 _CONF = RankConf()
-"""Its ranks choose nothing here, where every VM keeps its datastore and its networks."""
+"""The ranks do not matter here, because every VM keeps its datastore and its networks."""
 
 
 def optimize(request: Request, cluster: int) -> Answer:
@@ -63,7 +59,7 @@ def optimize(request: Request, cluster: int) -> Answer:
     hosts = [host for host in request.hosts.values() if host.usable and host.cluster_id == cluster]
     if not hosts:
         return Answer([], messages)
-    model = _Model(request, hosts, drs)
+    model = _ClusterModel(request, hosts, drs)
     if model.uncounted:
         listed = values.some(map(str, sorted(model.uncounted)))
         text = f"VMs on datastores {listed} stay: the limit is {MAX_LOCAL} local ones in a cluster"
@@ -75,40 +71,42 @@ def optimize(request: Request, cluster: int) -> Answer:
         messages.append(Message("INFO", int(move.vm), text))
     if preview.note:
         messages.append(Message("INFO", None, f"In cluster {cluster}, {preview.note}"))
-    return Answer(in_turns(decisions), messages)
+    return Answer(round_robin(decisions), messages)
 
 
-class _Model:
+class _ClusterModel:
     def __init__(self, request: Request, hosts: list[OneHost], drs: DRS) -> None:
         self._request, self._drs = request, drs
         self._hosts = {host.id: host for host in hosts}
         self._members = memberships(request.groups.values(), request.vms.values())
         self._names = functools.cache(self._name_hosts)
         self._demands: dict[str, Demand] = {}
-        """Of the VMs that may move."""
+        """Only for the VMs that may move."""
 
         vms = [vm for vm in request.vms.values() if vm.resident and vm.host in self._hosts]
         local = {store.id for store in request.datastores.values() if not store.shared}
         in_use = Counter(vm.datastore for vm in vms if vm.datastore in local)
         self._local = local.intersection(store for store, _ in in_use.most_common(MAX_LOCAL))
         self.uncounted = local.intersection(in_use) - self._local
-        self._bound = set(self._bound_by_rules(vms))
+        self._pinned = set(self._pinned_by_rules(vms))
         self._traffic = {name: sum(self._usage(vm, name) for vm in vms) for name in _TRAFFIC}
         residents: dict[int | None, list[OneVM]] = {host: [] for host in self._hosts}
         for vm in vms:
             residents[vm.host].append(vm)
         self._inventory = Inventory()
         for host in hosts:
-            self._enter(host, residents[host.id])
+            self._add_host(host, residents[host.id])
 
     def rebalance(self, cluster: str) -> Preview:
         snapshot, weights = self._inventory.snapshot(), self._drs.weights
-        books = Books(self._request, [self._hosts[int(host)] for host in snapshot.hosts.ids], _CONF)
+        tracker = ResourceTracker(
+            self._request, [self._hosts[int(host)] for host in snapshot.hosts.ids], _CONF
+        )
 
-        def suits(vm: VM, _: HostColumns) -> Mask:
-            return books.allows([self._demands[vm.id]])
+        def feasible(vm: VM, _: HostColumns) -> Mask:
+            return tracker.allows([self._demands[vm.id]])
 
-        # Ten points of the whole cluster's traffic would hide any difference between many hosts.
+        # A host's share of the traffic shrinks as the cluster grows, so the tolerance must too.
         scale = sum(w / len(self._hosts) if name in _TRAFFIC else w for name, w in weights.items())
         settings = Rebalancing(
             goal=self._drs.goal,
@@ -116,65 +114,69 @@ class _Model:
             budget=self._drs.budget,
             tolerance=Rebalancing().tolerance * scale,
         )
-        planner = Planner(filters=(suits,))
+        planner = Planner(filters=(feasible,))
         return rebalance(snapshot, cluster, settings, planner=planner, independent=True)
 
     def decision(self, vm: int, host: int) -> Decision:
         return Decision(Operation.MIGRATE, vm, host, self._demands[str(vm)].datastores[0])
 
-    def _bound_by_rules(self, vms: list[OneVM]) -> Iterator[int]:
-        """The VMs that stay because the planner cannot be told a rule that concerns them."""
-        # oned judged CURRENT_VMS by where the VMs are now.
+    def _pinned_by_rules(self, vms: list[OneVM]) -> Iterator[int]:
+        """The VMs that must stay because a rule on them cannot be expressed to the planner."""
+        # oned evaluated CURRENT_VMS against the present placement, so neither VM may move.
         requirements = {vm.id: vm.requirement for vm in vms} | {
-            vm: xml.text(remains, "USER_TEMPLATE/SCHED_REQUIREMENTS")
-            for vm, remains in self._request.vms.remains.items()
+            vm: xml.text(partial_xml, "USER_TEMPLATE/SCHED_REQUIREMENTS")
+            for vm, partial_xml in self._request.vms.partial_xml.items()
         }
         for vm, requirement in requirements.items():
-            for named in _NEIGHBOUR.findall(requirement):
+            for named in _CURRENT_VMS.findall(requirement):
                 yield from (vm, int(named))
-        # The planner would not see a member whose host is left out or set aside.
-        homes = self._request.homes(self._members)
-        split = {self._members[vm].together for vm in homes if homes[vm] not in self._hosts}
+        # The planner cannot see a group member whose host is missing or unreadable.
+        current_hosts = self._request.current_hosts(self._members)
+        split = {
+            self._members[vm].together
+            for vm in current_hosts
+            if current_hosts[vm] not in self._hosts
+        }
         for vm, member in self._members.items():
             if member.together is not None and member.together in split:
                 yield vm
         for group in self._request.groups.values():
             members = [member for role in group.roles for member in role.vms]
-            if any(len(self._rules(member)) > MAX_RULES for member in members):
+            if any(len(self._groups(member)) > MAX_RULES for member in members):
                 yield from members
 
-    def _enter(self, host: OneHost, residents: list[OneVM]) -> None:
-        made = {vm.id: self._vm(vm) for vm in residents}
-        # A locked or unreadable VM is on its host's list alone, and one that migrates is on two.
-        # Each holds its host against `pack` and against its rivals; its size is in `occupied`.
-        for other in sorted(host.vms - made.keys()):
-            rules = self._rules(other)[:MAX_RULES]
-            made[other] = VM(f"{other} on {host.id}", {"vms": 1}, groups=rules, movable=False)
-        # Which node or device a second arrival would find depends on whether the first has come.
+    def _add_host(self, host: OneHost, residents: list[OneVM]) -> None:
+        vms = {vm.id: self._vm(vm) for vm in residents}
+        # A locked or unreadable VM appears only in its host's list, and a migrating VM in two.
+        # Add a placeholder, so that `pack` and anti-affinity see it. Its size is in `occupied`.
+        for other in sorted(host.vms - vms.keys()):
+            rules = self._groups(other)[:MAX_RULES]
+            vms[other] = VM(f"{other} on {host.id}", {"vms": 1}, groups=rules, movable=False)
+        # Allow one incoming VM with PCI or NUMA needs: a second one would depend on the order.
         room = {"hardware": 1} | {
             f"datastore {store}": bounded(host.space(store).free - 1) for store in self._local
         }
         for name in room:
-            held = sum(vm.resources.get(name, 0) for vm in made.values())
+            held = sum(vm.resources.get(name, 0) for vm in vms.values())
             room[name] = bounded(room[name] + int(held))
         base = host_of(host, residents)
-        measured = {"cpu_usage": base.resources["cpu"], "disk": _PLENTY, "net": _PLENTY}
-        resources = {**base.resources, **measured, **room, "vms": _PLENTY}
-        # With no record there is no monitoring, so such a VM is taken to use all that it asks for.
+        measured = {"cpu_usage": base.resources["cpu"], "disk": _UNLIMITED, "net": _UNLIMITED}
+        resources = {**base.resources, **measured, **room, "vms": _UNLIMITED}
+        # A VM without a record has no monitoring data, so assume that it uses all it requests.
         occupied = dict(base.occupied)
         if "cpu_usage" in self._drs.weights:
             occupied["cpu_usage"] = occupied.get("cpu", 0)
         self._inventory.add_hosts(
             [Host(base.id, resources, cluster=base.cluster, occupied=occupied)]
         )
-        self._inventory.adopt(made.values(), base.id, 0)
+        self._inventory.adopt(vms.values(), base.id, 0)
 
     def _vm(self, vm: OneVM) -> VM:
         resources = resources_of(vm) | {"vms": 1}
         for name in self._drs.weights.keys() & vm.usage.keys():
             used = self._usage(vm, name)
             if name in _TRAFFIC:
-                resources[name] = int(_PLENTY * used / (self._traffic[name] or 1))
+                resources[name] = int(_UNLIMITED * used / (self._traffic[name] or 1))
             else:
                 resources[name] = round(used / 100, 3)
         if vm.datastore in self._local:
@@ -182,33 +184,30 @@ class _Model:
         if vm.devices or vm.topology:
             resources["hardware"] = 1
         if not self._may_move(vm):
-            return VM(str(vm.id), resources, groups=self._rules(vm.id)[:MAX_RULES], movable=False)
+            return VM(str(vm.id), resources, groups=self._groups(vm.id)[:MAX_RULES], movable=False)
         demand = demand_of(vm, self._request.candidates[vm.id], _CONF, lambda _: None)
         self._demands[str(vm.id)] = demand
-        hosts, member = demand.hosts, self._members.get(vm.id, NO_GROUP)
-        if member.only_hosts or member.never_hosts:
-            hosts = tuple(member.allowed(hosts))
-        return VM(str(vm.id), resources, hosts=self._names(hosts), groups=self._rules(vm.id))
+        hosts = self._members.get(vm.id, NO_GROUP).allowed(demand.hosts)
+        return VM(str(vm.id), resources, hosts=self._names(hosts), groups=self._groups(vm.id))
 
     def _may_move(self, vm: OneVM) -> bool:
         candidates = self._request.candidates.get(vm.id)
         if candidates is None or not candidates.hosts or vm.datastore not in candidates.datastores:
             return False
-        if vm.id in self._bound or vm.id in self._request.unreadable:
+        if vm.id in self._pinned or vm.id in self._request.unreadable:
             return False
-        # `place` is about to move one that is flagged for resched.
+        # A VM that is flagged `resched` is left to `place`.
         if vm.resched or vm.blocked or vm.datastore in self.uncounted:
             return False
-        # Whether oned would migrate a running VM with a PCI device is in oned.conf, out of sight.
+        # Only oned.conf says whether a running VM with PCI devices can migrate, so assume not.
         return vm.state == POWEROFF or (vm.running and not vm.devices)
 
     def _usage(self, vm: OneVM, name: str) -> float:
         now, forecast = vm.usage.get(name, (0, 0)) if vm.running else (0, 0)
         return now + (forecast - now) * self._drs.predictive if forecast else now
 
-    def _rules(self, vm: int) -> tuple[Group, ...]:
-        member = self._members.get(vm, NO_GROUP)
-        return (*filter(None, [member.together]), *member.apart)
+    def _groups(self, vm: int) -> tuple[Group, ...]:
+        return self._members.get(vm, NO_GROUP).groups
 
     def _name_hosts(self, hosts: IDs) -> tuple[str, ...] | None:
         names = tuple(str(host) for host in hosts if host in self._hosts)

@@ -1,6 +1,6 @@
-"""oned's `place`: our planner chooses each host, with the books as its filter and its scorer.
+"""oned's `place` action: vmplan's planner chooses hosts, filtered and scored by the tracker.
 
-Every VM that oned offered is in the plan or has an ERROR that says why not.
+Every VM that oned offered ends up in the plan, or gets an ERROR message that says why not.
 """
 
 import itertools
@@ -12,40 +12,40 @@ from vmplan.cluster.resources import describe, total
 from vmplan.cluster.rules.ruleset import allowed
 from vmplan.cluster.tuning import Tuning
 from vmplan.cluster.vm import VM
-from vmplan.drivers.opennebula.model.books import Books, Decision
-from vmplan.drivers.opennebula.model.demand import Party
+from vmplan.drivers.opennebula.model.demand import AffinityGroup
 from vmplan.drivers.opennebula.model.rank_conf import RankConf
 from vmplan.drivers.opennebula.model.request import Request
-from vmplan.drivers.opennebula.plugin.plan_xml import Answer, Message, in_turns
-from vmplan.drivers.opennebula.plugin.problem import NOW, Problem
+from vmplan.drivers.opennebula.model.tracker import Decision, ResourceTracker
+from vmplan.drivers.opennebula.plugin.plan_xml import Answer, Message, round_robin
+from vmplan.drivers.opennebula.plugin.problem import NOW, PlacementProblem
 from vmplan.planners.diagnosis import no_host
 from vmplan.planners.planner import Planner
 
-# A reservation would not outlive this process.
+# Reserving capacity is pointless: this process ends after one plan.
 _TUNING = Tuning(reserve_for=0)
 
 
 def place(request: Request, conf: RankConf) -> Answer:
-    problem = Problem(request, conf)
+    problem = PlacementProblem(request, conf)
     chosen = _Round(problem, request, conf).run()
     levels = itertools.groupby(chosen, lambda d: problem.inventory.vms[str(d.vm)].vm.priority)
-    decisions = [decision for _, level in levels for decision in in_turns(level)]
+    decisions = [decision for _, level in levels for decision in round_robin(level)]
     warnings = [Message("WARN", None, text) for text in (*conf.warnings, *request.faults())]
     return Answer(decisions, warnings + problem.messages)
 
 
 class _Round:
-    """The first VM of a party that the planner takes up chooses, and takes, for all of it."""
+    """One planner run. The first VM of an affinity group chooses the host for all its members."""
 
-    def __init__(self, problem: Problem, request: Request, conf: RankConf) -> None:
+    def __init__(self, problem: PlacementProblem, request: Request, conf: RankConf) -> None:
         self._problem, self._limit = problem, conf.max_host
         self._snapshot = problem.inventory.snapshot()
         ids = self._snapshot.hosts.ids
-        self._books = Books(request, [request.hosts[int(host)] for host in ids], conf)
+        self._tracker = ResourceTracker(request, [request.hosts[int(host)] for host in ids], conf)
         self._sent = np.zeros(len(ids), dtype=np.int64)
-        self._seats: dict[int, Decision] = {}
-        self._choosers: dict[int, str] = {}
-        """Which VM chose, or failed to, for each party."""
+        self._claims: dict[int, Decision] = {}
+        self._leaders: dict[int, str] = {}
+        """By each group's first VM, the member that chose the host or failed to find one."""
 
     def run(self) -> list[Decision]:
         problem, decisions = self._problem, []
@@ -56,35 +56,35 @@ class _Round:
                 continue
             vm, row = choice.record.vm.id, self._snapshot.hosts.rows[choice.host]
             del waiting[vm]
-            if int(vm) not in self._seats:
-                self._seats.update((d.vm, d) for d in self._books.take(problem.parties[vm], row))
+            if int(vm) not in self._claims:
+                self._claims.update((d.vm, d) for d in self._tracker.claim(problem.groups[vm], row))
             if self._limit and self._sent[row] >= self._limit:
                 why = f"it follows its affined group in the next round; {self._at_limit()}"
                 problem.refuse(int(vm), why)
             else:
                 self._sent[row] += 1
-                decisions.append(self._seats[int(vm)])
+                decisions.append(self._claims[int(vm)])
         reasons: dict[int, str] = {}
         for vm in waiting:
-            party = problem.parties[vm]
-            if (key := party[0].vm.id) not in reasons:
-                reasons[key] = self._why(party)
+            group = problem.groups[vm]
+            if (key := group[0].vm.id) not in reasons:
+                reasons[key] = self._why_unplaced(group)
             problem.refuse(int(vm), reasons[key])
         return decisions
 
     def _filter(self, vm: VM, _: HostColumns) -> Mask | bool:
-        if (seat := self._seats.get(int(vm.id))) is not None:
-            return self._snapshot.hosts.only([str(seat.host)])
-        party = self._problem.parties[vm.id]
-        if self._choosers.setdefault(party[0].vm.id, vm.id) != vm.id:
+        if (claim := self._claims.get(int(vm.id))) is not None:
+            return self._snapshot.hosts.only([str(claim.host)])
+        group = self._problem.groups[vm.id]
+        if self._leaders.setdefault(group[0].vm.id, vm.id) != vm.id:
             return False
         mask = self._under_limit()
-        if len(party) > 1:
-            mask &= self._room(party)
-        return mask & self._books.allows(party) if mask.any() else False
+        if len(group) > 1:
+            mask &= self._room(group)
+        return mask & self._tracker.allows(group) if mask.any() else False
 
     def _score(self, vm: VM, _: HostColumns) -> Floats:
-        return self._books.scores(self._problem.demands[vm.id])
+        return self._tracker.scores(self._problem.demands[vm.id])
 
     def _under_limit(self) -> Mask:
         return self._sent < (self._limit or np.inf)
@@ -92,23 +92,23 @@ class _Round:
     def _at_limit(self) -> str:
         return f"MAX_HOST allows a host {self._limit:,} in each round"
 
-    def _room(self, party: Party) -> Mask:
-        """The hosts that the planner allows every member, with room for them all."""
-        records = [self._snapshot.vms[str(demand.vm.id)] for demand in party]
+    def _room(self, group: AffinityGroup) -> Mask:
+        """The hosts that the planner allows for every member, and that have room for them all."""
+        records = [self._snapshot.vms[str(demand.vm.id)] for demand in group]
         mask = self._snapshot.hosts.fits(total(record.shape for record in records))
         for record in records:
             mask = allowed(self._snapshot.checks(record), mask)
         return mask
 
-    def _why(self, party: Party) -> str:
-        records = [self._snapshot.vms[str(demand.vm.id)] for demand in party]
-        lead = f"with its affined group of {len(party):,}, " * (len(party) > 1)
-        if not (room := self._room(party)).any():
-            if len(party) == 1:
+    def _why_unplaced(self, group: AffinityGroup) -> str:
+        records = [self._snapshot.vms[str(demand.vm.id)] for demand in group]
+        prefix = f"with its affined group of {len(group):,}, " if len(group) > 1 else ""
+        if not (room := self._room(group)).any():
+            if len(group) == 1:
                 return no_host(self._snapshot, records[0], _TUNING, NOW)[0].message
             size = describe(total(record.shape for record in records))
-            return f"{lead}it needs {size} on one host that suits them all"
-        causes = self._books.refusals(party, room)
-        if (full := room & self._books.allows(party) & ~self._under_limit()).any():
-            causes.insert(0, f"{self._at_limit()} {self._books.on_hosts(full)}")
-        return lead + ("; ".join(causes) or "no host suited it when its turn came")
+            return f"{prefix}it needs {size} on one host that suits them all"
+        causes = self._tracker.refusals(group, room)
+        if (full := room & self._tracker.allows(group) & ~self._under_limit()).any():
+            causes.insert(0, f"{self._at_limit()} {self._tracker.on_hosts(full)}")
+        return prefix + ("; ".join(causes) or "no host suited it when its turn came")

@@ -7,23 +7,23 @@ from typing import Literal, NamedTuple
 import attrs
 
 from vmplan import values
-from vmplan.drivers.opennebula.model.books import Decision
+from vmplan.drivers.opennebula.model.tracker import Decision
 
 PLACEMENT = -1
-"""The ID of the placement plan. An optimisation plan has its cluster's."""
+"""The ID of the placement plan. An optimisation plan has the ID of its cluster."""
 
 
 @attrs.frozen
 class Message:
-    """oned logs it, and makes a VM's last ERROR that VM's SCHED_MESSAGE."""
+    """A log line for oned, which also copies a VM's last ERROR into the VM's SCHED_MESSAGE."""
 
     level: Literal["ERROR", "WARN", "INFO"]
     vm: int | None
     text: str
 
     def __str__(self) -> str:
-        # On one line whatever a VM's owner typed, or it could pass for another VM's message. And in
-        # ASCII, because oned's Ruby driver decodes each line in its own locale, which may be C.
+        # One line, or text from a VM's owner could pass for a message about another VM. ASCII,
+        # because oned's Ruby driver decodes each line in its own locale, which may be C.
         text = values.remark(self.text).encode("ascii", "backslashreplace").decode()
         return f"{self.level}: {'' if self.vm is None else f'{self.vm} '}{text}"
 
@@ -33,13 +33,13 @@ class Answer(NamedTuple):
     messages: list[Message]
 
 
-def in_turns(decisions: Iterable[Decision]) -> list[Decision]:
-    """Each host's first arrival, then each one's second: oned stops at the first busy host."""
+def round_robin(decisions: Iterable[Decision]) -> list[Decision]:
+    """Order decisions round-robin by target host, because oned stops at the first busy host."""
     queues: dict[int, list[Decision]] = {}
     for decision in decisions:
         queues.setdefault(decision.host, []).append(decision)
-    turns = itertools.zip_longest(*queues.values())
-    return [decision for turn in turns for decision in turn if decision is not None]
+    rounds = itertools.zip_longest(*queues.values())
+    return [decision for round_ in rounds for decision in round_ if decision is not None]
 
 
 def plan_xml(decisions: Iterable[Decision], plan_id: int = PLACEMENT) -> str:

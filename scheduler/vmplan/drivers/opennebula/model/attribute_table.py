@@ -1,4 +1,4 @@
-"""The attributes of one pool as columns for expressions, kept up to date as a plan grows."""
+"""Record attributes as columns for rank expressions, updated as VMs are added to a plan."""
 
 from collections.abc import Iterable, Mapping
 
@@ -9,10 +9,10 @@ from vmplan.cluster.rules import expressions
 from vmplan.cluster.rules.expressions import Attribute
 
 _NUMBER_WIDTH = 100
-"""A rank reads only the number that a text starts with, and a column is as wide as its widest."""
+"""Texts are cut to this length to keep columns small. A rank reads only their leading number."""
 
 
-class Figures:
+class AttributeTable:
     def __init__(self, records: Iterable[Mapping[str, str]]) -> None:
         self._records = list(records)
         self._names = frozenset[str]().union(*self._records)
@@ -21,7 +21,7 @@ class Figures:
         self._changes: dict[str, Floats] = {}
 
     def given(self, name: str) -> Attribute | None:
-        """An attribute as oned sent it."""
+        """The attribute as oned sent it, without this plan's changes."""
         if name in self._names and name not in self._given:
             self._given[name] = Attribute.of_texts([record.get(name) for record in self._records])
         return self._given.get(name)
@@ -33,7 +33,7 @@ class Figures:
             self._changes[name][row] += amount
 
     def scores(self, rank: str) -> Floats:
-        """A whole number for each record, counting every change so far."""
+        """Evaluate a rank expression for every record, including this plan's changes."""
         return expressions.rank(rank).score(self._current, len(self._records))
 
     def _current(self, name: str) -> Attribute | None:
@@ -45,15 +45,15 @@ class Figures:
         return Attribute.of_numbers(self._numbers[name] + self._changes.get(name, 0))
 
 
-class Ranking(Figures):
-    """The figures of datastores or networks, which are chosen by ID from a VM's candidates."""
+class Ranking(AttributeTable):
+    """An attribute table of datastores or networks, which can be sorted by rank."""
 
     def __init__(self, records: Mapping[int, Mapping[str, str]]) -> None:
         super().__init__(records.values())
         self.rows = {record: row for row, record in enumerate(records)}
 
     def best_first(self, ids: Iterable[int], rank: str) -> list[int]:
-        """Those that are known. A tie goes to the higher ID, as it does in rank."""
+        """Sort IDs by rank, dropping unknown ones. Ties go to the higher ID, as in OpenNebula."""
         known = [record for record in ids if record in self.rows]
         if len(known) > 1:
             scores = self.scores(rank).tolist()
