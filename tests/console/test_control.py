@@ -5,7 +5,8 @@ import pytest
 from tests.console.cloud import ask, cloud
 from tests.stores.raw_sql import sql
 from vmplan import VM, Action, Controller, Executor, Host, InputError, Limits, Plan
-from vmplan.console.remote import send
+from vmplan.console.sending import send
+from vmplan.state.commands.vms import Request
 from vmplan.stores.client import DatabaseClient
 from vmplan.testing import FakeDriver
 
@@ -213,10 +214,11 @@ async def test_commands_can_be_withdrawn_from_a_stalled_controller(db):
         assert not controller.status().paused
 
 
-async def test_a_field_that_the_controller_is_too_old_for_is_named(db):
+async def test_a_field_that_the_controller_is_too_old_for_is_named(db, monkeypatch):
+    monkeypatch.setattr(Request, "to_arguments", lambda _: {"vms": [{"id": "a", "hue": 1}]})
     async with Controller.open(db, FakeDriver(), tick=0.02):
         with pytest.raises(InputError, match="too old to know 'hue'; upgrade it"):
-            await send(DatabaseClient(db), "request", {"vms": [{"id": "a", "hue": 1}]}, 90)
+            await send(DatabaseClient(db), Request([]), 90)
 
 
 @pytest.mark.parametrize(

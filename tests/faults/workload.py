@@ -25,7 +25,7 @@ from vmplan.cluster.host_status import Hold
 from vmplan.errors import InputError
 from vmplan.plan.action import Action, Outcome
 from vmplan.plan.submission import Plan
-from vmplan.state.commands.queue import plan_arguments
+from vmplan.state.commands.plans import Submit
 from vmplan.state.persistence.tables import ACTIONS, HISTORY, HOSTS, PLANS, VMS
 
 _STEP_COUNTS = 3, 3, 5, 5, 8, 18
@@ -325,7 +325,7 @@ class Workload:
         )
         self._log_call("plan", "; ".join(map(str, actions)))
         if self.injector.maybe(0.25):
-            await self._command("apply", **plan_arguments(plan))
+            await self._command("apply", **Submit(plan).to_arguments())
             return
         try:
             receipt = await self.supervisor.call(lambda controller: controller.submit(plan))

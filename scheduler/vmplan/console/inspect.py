@@ -34,8 +34,8 @@ from vmplan.console.remote import Replica, db_option, find, replicas_of, replica
 from vmplan.console.status_view import SILENCE, StatusView
 from vmplan.errors import StoreError, at
 from vmplan.plan.states import FINAL, LIVE, UNSENT, ActionRecord, ActionState
-from vmplan.state.commands.queue import waiting
 from vmplan.state.persistence import rows
+from vmplan.state.persistence.command_rows import summaries
 from vmplan.state.persistence.tables import HistoryQuery
 from vmplan.state.queries.explain import explain as explanation
 from vmplan.state.queries.explain import why_unsent
@@ -138,7 +138,7 @@ def _outage(error: StoreError) -> Text:
 
 def _status(replica: Replica) -> Status:
     snapshot = replica.snapshot
-    return status_of(replica.state, snapshot.owner, replica.now, waiting(snapshot.commands))
+    return status_of(replica.state, snapshot.owner, replica.now, summaries(snapshot.commands))
 
 
 async def _statuses(

@@ -5,18 +5,18 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
-import attrs
 import click
 
 from vmplan import values
 from vmplan.cluster.host import Host
 from vmplan.cluster.vm import VM
-from vmplan.console.control import Request, controlling
+from vmplan.console.control import controlling
 from vmplan.formats.inventory_file import read_hosts, read_vms
-from vmplan.state.commands.queue import fields_of
+from vmplan.state.commands.hosts import AddHosts, Readmit
+from vmplan.state.commands.vms import Adopt, Release, Request, Retry
 
 T = TypeVar("T")
-Command = Callable[..., Request]
+Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 
 
 def amount(text: str) -> float:
@@ -28,7 +28,7 @@ def amount(text: str) -> float:
 
 
 def _json(context: click.Context, option: object, text: str | None) -> Any:
-    """The error does not quote it, as click's own would: it may hold secrets."""
+    """Parse `--data`. The errors never quote the text, as click's would: it may hold secrets."""
     try:
         return None if text is None else json.loads(text)
     except json.JSONDecodeError as error:
@@ -39,10 +39,8 @@ def _json(context: click.Context, option: object, text: str | None) -> Any:
         raise click.BadParameter("it is nested too deep, or a number is too long") from None
 
 
-def pairs(
-    flag: str, name: str, read: Callable[[str], object], **more: Any
-) -> Callable[[Command], Command]:
-    """An option that may be repeated, as a mapping."""
+def pairs(flag: str, name: str, read: Callable[[str], object], **more: Any) -> Decorator:
+    """A repeatable KEY=VALUE option, which reaches the command as one mapping."""
 
     def collect(context: click.Context, option: object, given: Sequence[str]) -> dict[str, object]:
         found = {}
@@ -58,10 +56,10 @@ def pairs(
     return click.option(flag, name, multiple=True, callback=collect, **more)
 
 
-def _options(*options: Callable[[Command], Command]) -> Callable[[Command], Command]:
+def _options(*options: Decorator) -> Decorator:
     """Several options as one decorator."""
 
-    def add(command: Command) -> Command:
+    def add(command: Callable[..., Any]) -> Callable[..., Any]:
         for option in reversed(options):
             command = option(command)
         return command
@@ -82,7 +80,7 @@ _described = _options(
     pairs("--resource", "resources", amount, metavar="NAME=AMOUNT", help="Any other."),
     click.option("--cluster", metavar="CLUSTER"),
 )
-"""What hosts and VMs share: IDs and sizes, or else a file."""
+"""The options that hosts and VMs share: IDs and sizes, or else a file."""
 
 _vm_options = _options(
     click.option("--priority", type=int, help="Higher is placed first."),
@@ -110,13 +108,18 @@ def _given(flags: dict[str, Any]) -> dict[str, Any]:
     }
 
 
+def _vm_ids(given: Sequence[str]) -> list[str]:
+    return [values.name(vm, "a VM's id") for vm in given]
+
+
 def _gather(
     kind: Callable[..., T],
     read: Callable[[Path], list[T]],
     ids: Sequence[str],
     path: Path | None,
     **flags: Any,
-) -> list[Any]:
+) -> list[T]:
+    """The hosts or VMs that the command line describes, by flags or in a file."""
     given = _given(flags)
     if path is not None:
         if ids or given:
@@ -140,15 +143,14 @@ def _gather(
 @_described
 @pairs("--label", "labels", str, metavar="KEY=VALUE")
 @pairs("--overcommit", "overcommit", amount, metavar="NAME=FACTOR")
-def add_hosts(ids: tuple[str, ...], **flags: Any) -> Request:
+def add_hosts(ids: tuple[str, ...], **flags: Any) -> AddHosts | Readmit:
     """Add hosts, or describe known ones anew.
 
     With only its ID, a decommissioned host comes back with the driver's next inventory.
     """
     if ids and not _given(flags) and not Path(ids[0]).is_file():
-        return "readmit", {"hosts": [values.name(host, "a host's id") for host in ids]}
-    hosts = _gather(Host, read_hosts, ids, **flags)
-    return "add_hosts", {"hosts": list(map(attrs.asdict, hosts))}
+        return Readmit(values.name(host, "a host's id") for host in ids)
+    return AddHosts(_gather(Host, read_hosts, ids, **flags))
 
 
 @controlling
@@ -156,34 +158,32 @@ def add_hosts(ids: tuple[str, ...], **flags: Any) -> Request:
 @_vm_options
 def request(**given: Any) -> Request:
     """Ask for VMs to be placed and started."""
-    return "request", {"vms": list(map(fields_of, _gather(VM, read_vms, **given)))}
+    return Request(_gather(VM, read_vms, **given))
 
 
 @controlling
 @click.option("--host", required=True, metavar="HOST", help="Where they run.")
 @_described
 @_vm_options
-def adopt(host: str, ids: tuple[str, ...], **flags: Any) -> Request:
+def adopt(host: str, ids: tuple[str, ...], **flags: Any) -> Adopt:
     """Book VMs as running on a host, and cancel their unsent actions. Nothing is sent.
 
     A known VM needs only its ID. Describe a new one as for `request`.
     """
     if ids and not _given(flags):
-        names = [values.name(vm, "a VM's id") for vm in dict.fromkeys(ids)]
-        return "adopt", {"host": host, "vms": names, "described": []}
-    described = list(map(fields_of, _gather(VM, read_vms, ids, **flags)))
-    return "adopt", {"host": host, "vms": [], "described": described}
+        return Adopt(host, vms=_vm_ids(ids), described=())
+    return Adopt(host, vms=(), described=_gather(VM, read_vms, ids, **flags))
 
 
 @controlling
 @click.argument("vms", nargs=-1, required=True, metavar="VM...")
-def release(vms: tuple[str, ...]) -> Request:
+def release(vms: tuple[str, ...]) -> Release:
     """Terminate VMs, or withdraw those that still wait."""
-    return "release", {"vms": [values.name(vm, "a VM's id") for vm in vms]}
+    return Release(_vm_ids(vms))
 
 
 @controlling
 @click.argument("vms", nargs=-1, required=True, metavar="VM...")
-def retry(vms: tuple[str, ...]) -> Request:
+def retry(vms: tuple[str, ...]) -> Retry:
     """Try parked VMs again."""
-    return "retry", {"vms": [values.name(vm, "a VM's id") for vm in vms]}
+    return Retry(_vm_ids(vms))

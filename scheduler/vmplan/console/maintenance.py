@@ -9,7 +9,7 @@ from rich.text import Text
 
 from vmplan.cluster.host import HostUsage
 from vmplan.console import host_view
-from vmplan.console.control import Request, controlling, tell, wait_option
+from vmplan.console.control import controlling, tell, wait_option
 from vmplan.console.names import natural
 from vmplan.console.output import (
     UNCUT,
@@ -21,10 +21,12 @@ from vmplan.console.output import (
     print_table,
     seconds,
 )
-from vmplan.console.remote import Replica, db_option, find, replicas_of, replicate, send
+from vmplan.console.remote import Replica, db_option, find, replicas_of, replicate
+from vmplan.console.sending import send
 from vmplan.errors import StoreError, VmplanError, at
 from vmplan.plan.states import APPLYING, READY
 from vmplan.simulation.preview import DrainPreview, forecast, is_paused
+from vmplan.state.commands.hosts import Cordon, Decommission, Drain, Fence, Undrain
 from vmplan.state.persistence.rows import shown_fields
 from vmplan.state.queries.drain import DrainStatus, drain_status
 from vmplan.stores.client import DatabaseClient, StoredState
@@ -84,9 +86,9 @@ def _detail(replicas: dict[str | None, Replica], host: str, as_json: bool) -> No
 
 @controlling
 @click.argument("host")
-def cordon(host: str) -> Request:
+def cordon(host: str) -> Cordon:
     """Place no new VMs on a host. Those that it has stay."""
-    return "cordon", {"host": host}
+    return Cordon(host)
 
 
 @click.command()
@@ -127,7 +129,7 @@ def drain(
         (print_json if as_json else _tell_preview)(preview)
         ok = preview.ok
     else:
-        answer = asyncio.run(send(client, "drain", {"host": host}, wait))
+        answer = asyncio.run(send(client, Drain(host), wait))
         ok = answer["ok"] and not (follow and answer["queued"])
         if ok and follow:
             ok = _follow(client, host, wait, as_json)
@@ -202,24 +204,24 @@ def _live_replica(client: DatabaseClient, wait: float) -> Replica:
 
 @controlling
 @click.argument("host")
-def undrain(host: str) -> Request:
+def undrain(host: str) -> Undrain:
     """Put a host back in service, and call off its unsent moves."""
-    return "undrain", {"host": host}
+    return Undrain(host)
 
 
 @controlling
 @click.argument("host")
-def fence(host: str) -> Request:
+def fence(host: str) -> Fence:
     """Confirm that a host is down, so that its VMs start elsewhere.
 
     Cut its power or its storage first. If it still runs its VMs, each of them will run twice.
     """
-    return "fence", {"host": host}
+    return Fence(host)
 
 
 @controlling
 @click.argument("host")
 @click.option("--fenced", is_flag=True, help="It is down for certain: start its VMs elsewhere.")
-def decommission(host: str, fenced: bool) -> Request:
+def decommission(host: str, fenced: bool) -> Decommission:
     """Forget a host that is empty, or fenced."""
-    return "decommission", {"host": host, "fenced": fenced}
+    return Decommission(host, fenced)

@@ -8,12 +8,14 @@ from vmplan import values
 from vmplan.console.control import tell, wait_option
 from vmplan.console.output import console, json_option, print_json
 from vmplan.console.rebalance_view import PreviewView
-from vmplan.console.remote import db_option, replicate, send
+from vmplan.console.remote import db_option, replicate
+from vmplan.console.sending import send
 from vmplan.errors import InputError
 from vmplan.planners.planner import Planner
 from vmplan.planners.rebalance.preview import Preview
-from vmplan.state.commands import queue as commands
-from vmplan.state.commands.queue import Answer
+from vmplan.state.commands.base import Answer
+from vmplan.state.commands.plans import Rebalance, Submit
+from vmplan.state.commands.queue import run_pending
 from vmplan.state.rebalancing import prepare
 from vmplan.stores.client import DatabaseClient
 
@@ -45,12 +47,12 @@ async def _run(
     state, settings = replica.state, replica.state.settings
     if not state.places:
         raise InputError("rebalance needs a Controller; an Executor knows no hosts or VMs")
-    commands.consume(state, replica.now, replica.snapshot.commands)
+    run_pending(state, replica.now, replica.snapshot.commands)
     if settings.filtered or settings.rebalancing.load == "usage":
         if dry_run:
             lacking = "its filters" if settings.filtered else "the usage reports"
             raise InputError(f"there is no dry run here, since only the controller has {lacking}")
-        return None, await send(client, "rebalance", {"cluster": cluster}, wait)
+        return None, await send(client, Rebalance(cluster), wait)
     planner = Planner("pack" if settings.policy == "pack" else "spread", (), settings.tuning)
     preview = prepare(state, cluster, replica.now, planner, {})()
     earlier = state.ledger.plans.open.get(cluster)
@@ -59,5 +61,4 @@ async def _run(
     if dry_run or not (preview.moves or earlier):
         message = "dry run: nothing was changed" if dry_run else "nothing was changed"
         return preview, {"ok": True, "queued": False, "message": message}
-    arguments = {**commands.plan_arguments(preview.plan), "rebalancing": True}
-    return preview, await send(client, "apply", arguments, wait)
+    return preview, await send(client, Submit(preview.plan, rebalancing=True), wait)

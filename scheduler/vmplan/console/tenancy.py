@@ -1,19 +1,18 @@
 """The commands that show and change queues, quotas and applications."""
 
 import asyncio
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import attrs
 import click
 
 from vmplan.console import tenant_view
-from vmplan.console.control import Request, controlling
+from vmplan.console.control import controlling
 from vmplan.console.inventory import amount, pairs
 from vmplan.console.output import console, json_option, print_listing
 from vmplan.console.remote import Replica, db_option, replicas_of
 from vmplan.formats.tenants_file import read_applications, read_tenancy
+from vmplan.state.commands.tenants import AddApplications, Configure, RemoveApplication
 from vmplan.state.queries import tenancy
 from vmplan.stores.client import DatabaseClient
 from vmplan.tenants.application import EXPIRED, FINISHED, Application, ApplicationState, Gang
@@ -43,12 +42,13 @@ def queues(client: DatabaseClient, as_json: bool) -> None:
 @json_option
 def usage(name: str | None, client: DatabaseClient, as_json: bool) -> None:
     """Show what users and groups use, against their limits."""
+    named = "" if name is None else f" {name!r}"
     plain = console().options.ascii_only
     print_listing(
         asyncio.run(replicas_of(client)),
         lambda replica: [s for s in tenancy.subjects(replica.state) if name in (None, s.name)],
         lambda found, replica: tenant_view.usage_table(found, plain),
-        f"no user or group{f' {name!r}' * (name is not None)} has a quota or an application",
+        f"no user or group{named} has a quota or an application",
         as_json,
     )
 
@@ -96,16 +96,13 @@ def applications(
 
 @controlling
 @click.argument("file", type=_FILE)
-def configure(file: Path) -> Request:
+def configure(file: Path) -> Configure:
     """Replace the queues, the quotas or both, from TOML or JSON.
 
     What the file leaves out stays: `quotas = []` removes the quotas.
     """
-    sharing = read_tenancy(file)
-    parts: dict[str, Sequence[Any] | None] = {"queues": sharing.queues, "quotas": sharing.quotas}
-    return "configure", {
-        key: None if part is None else list(map(attrs.asdict, part)) for key, part in parts.items()
-    }
+    given = read_tenancy(file)
+    return Configure(given.queues, given.quotas)
 
 
 @controlling
@@ -118,7 +115,7 @@ def configure(file: Path) -> Request:
 @pairs("--member", "resources", amount, metavar="NAME=AMOUNT", help="The size of each of those.")
 @click.option("--timeout", type=amount, metavar="SECONDS", help="For the gang to find room.")
 @click.option("--hard", is_flag=True, default=None, help="Fail if it does not.")
-def add_application(name: str | None, file: Path | None, **flags: Any) -> Request:
+def add_application(name: str | None, file: Path | None, **flags: Any) -> AddApplications:
     """Add an application, for which VMs can then be requested."""
     given = {key: value for key, value in flags.items() if value not in (None, (), {})}
     if (name is None) == (file is None) or (file is not None and given):
@@ -132,11 +129,11 @@ def add_application(name: str | None, file: Path | None, **flags: Any) -> Reques
                 "a gang needs --gang and --member, as in --gang 3 --member cpu=2"
             )
         added = [Application(name or "", gang=Gang(**gang) if gang else None, **given)]
-    return "add_applications", {"applications": list(map(attrs.asdict, added))}
+    return AddApplications(added)
 
 
 @controlling
 @click.argument("application")
-def remove_application(application: str) -> Request:
+def remove_application(application: str) -> RemoveApplication:
     """Terminate an application's VMs, and forget it."""
-    return "remove_application", {"application": application}
+    return RemoveApplication(application)

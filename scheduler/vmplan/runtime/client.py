@@ -4,19 +4,18 @@ import anyio
 import attrs
 
 from vmplan import values
-from vmplan.errors import Culprit, check_blame
+from vmplan.errors import Culprit
 from vmplan.plan.action import Outcome
 from vmplan.plan.states import ActionRecord, ActionState
 from vmplan.plan.submission import Plan, Receipt
-from vmplan.runtime.driver import report
 from vmplan.runtime.engine import Engine
+from vmplan.runtime.reports import Report
 from vmplan.runtime.stream import EventStream
 from vmplan.state.commands.plans import Approve, Cancel, CancelPlan, Pause, Resume, Submit
 from vmplan.state.persistence import rows
 from vmplan.state.persistence.tables import HistoryQuery
 from vmplan.state.queries.explain import Explanation, at_rest, explain
 from vmplan.state.queries.status import Status, status_of
-from vmplan.state.state import State
 
 _CYCLE_WAIT = 0.5
 
@@ -38,18 +37,8 @@ class BaseClient:
 
         Returns whether that changed anything. A repeated or late report does no harm.
         """
-        action_id = values.integer(action_id, "action_id")
-        outcome = values.member(Outcome, outcome, "outcome")
-        detail = values.remark(values.instance(detail, str, "detail"))
-        check_blame(blame)
-
-        def step(state: State, now: float) -> bool:
-            still_open = self._engine.calls.applying(action_id) or action_id in state.abandoned
-            if outcome is Outcome.ABSENT and still_open:
-                return False
-            return report(state, action_id, outcome, now, detail, blame)
-
-        return await self._writer.call(step)
+        is_applying = self._engine.calls.applying
+        return await self._execute(Report(action_id, outcome, detail, blame, is_applying))
 
     async def tick(self) -> None:
         """One beat: operators' commands, deadlines, probes, a cycle if one is due, dispatch.

@@ -23,6 +23,7 @@ from vmplan.errors import ActionFailed, Culprit, InputError
 from vmplan.plan.action import Action, Outcome, carrying
 from vmplan.plan.ledger import Ledger
 from vmplan.plan.states import DONE, FINAL, TIMEOUT, ActionRecord
+from vmplan.runtime.reports import record_outcome
 from vmplan.runtime.writer import Writer
 from vmplan.state.state import State
 from vmplan.stores.lease import Lease
@@ -218,7 +219,7 @@ class DriverCalls:
         self._dismissed.discard(action.id)
         if outcome in (Outcome.DONE, Outcome.FAILED):
             self._writer.post(
-                lambda state, now: report(state, action.id, outcome, now, detail, blame)
+                lambda state, now: record_outcome(state, action.id, outcome, now, detail, blame)
             )
         elif outcome is not Outcome.RUNNING and not dismissed:
             doubt = detail or f"apply returned {outcome}"
@@ -253,26 +254,6 @@ class DriverCalls:
             self._writer.post(
                 lambda state, now: state.ledger.probed(record, outcome, now, detail, blame)
             )
-
-
-def report(
-    state: State,
-    action_id: int,
-    outcome: Outcome,
-    now: float,
-    detail: str = "",
-    blame: Culprit = "host",
-) -> bool:
-    """Give the ledger a result. One that contradicts the result that stands is logged."""
-    settled = state.ledger.recent.get(action_id)
-    if settled and outcome is (Outcome.FAILED if settled.state is DONE else Outcome.DONE):
-        log.error(
-            "%s was settled as %s, but is now said to be %s: look at its host",
-            settled.action,
-            settled.state,
-            outcome,
-        )
-    return state.ledger.report(action_id, outcome, now, detail, blame)
 
 
 def _with_own_data(holder: T) -> T:

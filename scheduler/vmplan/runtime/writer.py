@@ -21,8 +21,8 @@ from vmplan import values
 from vmplan.backoff import backoff
 from vmplan.errors import Closed, DatabaseInUse, InputError, StoreError, at
 from vmplan.plan.action import Action
-from vmplan.state.commands import queue as commands
 from vmplan.state.commands.base import Command
+from vmplan.state.commands.queue import pending_size, run_pending
 from vmplan.state.persistence.mirror import Mirror
 from vmplan.state.persistence.tables import HEARTBEAT, SETTINGS, Changes, Rows
 from vmplan.state.queries.events import Journal
@@ -206,14 +206,15 @@ class Writer:
                     job.result, job.error = job.step(state, now), None
                 except InputError as error:
                     job.error = error
-            commands.consume(state, now, pending)
+            run_pending(state, now, pending)
             if ticked:
                 state.tick(now)
             sent = [] if self.closed else state.advance(now)
             return sent, Journal.of(state, now), mirror.flush()
 
-        bulky = sum(job.size(state) for job in batch if job.size) + commands.size(pending) > _BULK
-        sent, journal, changes = await self._on_a_thread(apply) if bulky else apply()
+        size = sum(job.size(state) for job in batch if job.size)
+        large = size + pending_size(state, pending, _BULK) > _BULK
+        sent, journal, changes = await self._on_a_thread(apply) if large else apply()
         # Without the lease the state may be outdated, so even "no change" must be checked.
         unsure = not self.lease.held and any(job.done for job in batch)
         if changes or unsure or (ticked and abs(now - self.committed_at) >= HEARTBEAT):

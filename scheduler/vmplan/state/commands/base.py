@@ -1,8 +1,11 @@
 """What every command is: checked arguments, a size, and one method that changes the state."""
 
 import abc
-from typing import Any, ClassVar, Generic, TypeVar
+from typing import Any, ClassVar, Generic, Self, TypeVar
 
+import attrs
+
+from vmplan.state.persistence.codec import decode, encode
 from vmplan.state.state import State
 
 R = TypeVar("R")
@@ -23,6 +26,7 @@ class Command(abc.ABC, Generic[R]):
         return 1
 
 
+@attrs.frozen
 class ConsoleCommand(Command[R]):
     """A command that the console can send to the owner, through the commands table.
 
@@ -38,6 +42,18 @@ class ConsoleCommand(Command[R]):
         super().__init_subclass__()
         if "kind" in vars(cls):
             ConsoleCommand.by_kind[cls.kind] = cls
+
+    def to_arguments(self) -> dict[str, Any]:
+        """The JSON object that is stored with `kind`."""
+        arguments = encode(self)
+        for field in attrs.fields(type(self)):
+            if getattr(self, field.name) == field.default:
+                del arguments[field.name]
+        return arguments
+
+    @classmethod
+    def from_arguments(cls, arguments: dict[str, Any]) -> Self:
+        return decode(arguments, cls)
 
     def check_names(self, state: State) -> None:
         """Refuse an unknown name that `run` would pass over. Only the console asks for this.

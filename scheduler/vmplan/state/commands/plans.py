@@ -1,6 +1,6 @@
 """Commands on plans, actions and dispatch. An `Executor` takes these as a `Controller` does."""
 
-from typing import Annotated
+from typing import Annotated, Any, Self
 
 import attrs
 
@@ -13,6 +13,7 @@ from vmplan.plan.states import LIVE, TIMEOUT, UNSETTLED
 from vmplan.plan.submission import Plan, Receipt
 from vmplan.planners.rebalance.planner import check_cluster
 from vmplan.state.commands.base import Answer, ConsoleCommand, R, done, not_done
+from vmplan.state.persistence.codec import decode
 from vmplan.state.persistence.rows import shown_fields
 from vmplan.state.state import State
 from vmplan.values import some
@@ -38,6 +39,16 @@ class Submit(_ExecutorCommand[Receipt]):
         # An optimisation plan replaces its cluster's proposed plan.
         replaced = state.ledger.plans.open.get(self.plan.optimizes) if self.plan.optimizes else None
         return len(self.plan.actions) + (_plan_size(state, replaced.id) if replaced else 0)
+
+    def to_arguments(self) -> dict[str, Any]:
+        # The plan's fields are stored beside `rebalancing`, not under a key of their own.
+        arguments = super().to_arguments()
+        return {**arguments.pop("plan"), **arguments}
+
+    @classmethod
+    def from_arguments(cls, arguments: dict[str, Any]) -> Self:
+        plan = {key: value for key, value in arguments.items() if key != "rebalancing"}
+        return cls(decode(plan, Plan), arguments.get("rebalancing", False))
 
     def answer(self, state: State, receipt: Receipt) -> Answer:
         ids = [action.id for action in receipt.accepted]

@@ -77,7 +77,7 @@ class Adopt(ConsoleCommand[Adopted]):
     def run(self, state: State, now: float) -> Adopted:
         host, inventory = self.host, state.inventory
         inventory.book(host)
-        if not self.trust_books and host in inventory.fenced:
+        if host in inventory.fenced:
             raise InputError(
                 f"{host} is fenced, so its VMs are started elsewhere; undrain it first"
             )

@@ -1,4 +1,8 @@
-"""Stored JSON as attrs objects. Each class checks its own fields, so nothing is converted here."""
+"""Attrs objects as the JSON that the database holds, and back.
+
+Each class checks its own fields, so decoding only builds the nested objects. Users' files, which
+are read more leniently, go through `vmplan.formats.structure`.
+"""
 
 import typing
 from collections.abc import Collection
@@ -14,6 +18,13 @@ from vmplan.errors import InputError
 from vmplan.plan.action import Action
 
 T = TypeVar("T")
+
+
+def encode(value: attrs.AttrsInstance) -> dict[str, Any]:
+    """A field that the repr hides, such as `data`, is left out unless set: 0.1.0 lacks it."""
+    return attrs.asdict(
+        value, filter=lambda field, cell: bool(field.repr) or (field.init and cell != field.default)
+    )
 
 
 def decode(data: object, kind: type[T]) -> T:

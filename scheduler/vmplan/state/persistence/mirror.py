@@ -11,13 +11,10 @@ from typing import Any, TypeVar
 
 import attrs
 
-from vmplan.cluster.tuning import Tuning, Window
 from vmplan.errors import InputError
-from vmplan.plan.limits import Limits
 from vmplan.plan.states import FINAL, LIVE
-from vmplan.planners.rebalance.settings import Rebalancing
-from vmplan.state.commands.plans import Pause
 from vmplan.state.persistence import rows, tenant_rows
+from vmplan.state.persistence.codec import decode
 from vmplan.state.persistence.shards import ELSEWHERE
 from vmplan.state.persistence.tables import (
     ACTIONS,
@@ -51,7 +48,7 @@ class Mirror:
             _check_role(stored, settings)
         with rows.reading():
             self._written = {name: json.loads(value) for name, value in stored[SETTINGS]}
-            self.state = State(settings or self._stored_settings())
+            self.state = State(settings or decode(self._written.get("settings", {}), Settings))
             self._load(stored, now)
         if settings is not None:
             self.state.alerts.clear()  # A back end that is still in trouble says so again.
@@ -152,20 +149,6 @@ class Mirror:
         inventory.changed_data.clear()
         inventory.changed_retired.clear()
 
-    def _stored_settings(self) -> Settings:
-        if (stored := self._written.get("settings")) is None:
-            return Settings()
-        window = stored["window"] and Window(**stored["window"])
-        return Settings(
-            Limits(**stored["limits"]),
-            window,
-            Tuning(**stored["tuning"]),
-            stored["policy"],
-            filtered=stored["filtered"],
-            rebalancing=Rebalancing(**stored["rebalancing"]),
-            no_fence=stored.get("no_fence", ""),
-        )
-
     def _load(self, stored: Rows, now: float) -> None:
         state, written = self.state, self._written
         ledger = state.ledger
@@ -180,7 +163,8 @@ class Mirror:
         state.restored_below = written.get("restored_below", 0)
         state.abandoned = set(written.get("abandoned", ()))
         for cluster in written.get("paused_clusters", ()):
-            Pause(cluster).run(state, now)
+            state.paused_clusters.add(cluster)
+            ledger.dispatcher.pause(cluster, True)
         for row in stored[PLANS]:
             ledger.plans.load(rows.plan_record(row))
         for row in stored[HISTORY]:
@@ -211,7 +195,7 @@ class Mirror:
             if "resting_until" in status:
                 lifecycle.health.rests.set(host.id, status["resting_until"])
         if tenancy := self._written.get("tenancy"):
-            self.state.tenants.configure(tenant_rows.tree_from(tenancy))
+            self.state.tenants.configure(tenant_rows.queue_tree(tenancy))
         for row in stored[APPLICATIONS]:
             self.state.tenants.load(tenant_rows.application_record(row))
         data = {row[0]: row for row in stored[VM_DATA]}

@@ -4,14 +4,13 @@ import contextlib
 import functools
 import json
 from collections import Counter
-from collections.abc import Container, Iterable, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator
 from typing import Any
 
 import attrs
 
 from vmplan import values
 from vmplan.cluster.facts import Facts, booked_size
-from vmplan.cluster.group import Group
 from vmplan.cluster.host import Host, HostBook
 from vmplan.cluster.host_status import HostStatus, Stray
 from vmplan.cluster.record import Errand, VMRecord, VMState
@@ -21,6 +20,7 @@ from vmplan.errors import InputError
 from vmplan.plan.action import Action, Operation
 from vmplan.plan.plans import PlanRecord
 from vmplan.plan.states import ActionRecord, ActionState, record_of
+from vmplan.state.persistence.codec import decode
 from vmplan.state.persistence.tables import Row
 
 dump = json.JSONEncoder(separators=(",", ":"), default=attrs.asdict).encode
@@ -54,7 +54,7 @@ def reading() -> Iterator[None]:
 def _kind(resources: str, priority: int, cluster: str | None, options: str | None) -> Any:
     """A VM's shape, and its fields but ID and data. Each dictionary is apart, to be copied."""
     fields = {"resources": json.loads(resources), "priority": priority, "cluster": cluster}
-    vm = vm_from({"id": "of a row", **fields, **json.loads(options or "{}")})
+    vm = decode({"id": "of a row", **fields, **json.loads(options or "{}")}, VM)
     cells, at = attrs.astuple(vm, recurse=False), _VM_FIELDS.index("requires")
     return shape_of(vm.resources), vm.resources, cells[2:at], vm.requires, cells[at + 1 : -1]
 
@@ -174,13 +174,6 @@ def _model(cluster: str, *texts: str) -> Any:
     keys = "resources", "overcommit", "labels", "occupied", "images"
     fields = dict(zip(keys, map(json.loads, texts), strict=True))
     return attrs.astuple(Host("of a row", cluster=cluster, **fields), recurse=False)[1:]
-
-
-def vm_from(fields: Mapping[str, Any]) -> VM:
-    """A VM from its fields as plain data."""
-    if groups := fields.get("groups"):
-        fields = {**fields, "groups": [Group(**group) for group in groups]}
-    return VM(**fields)
 
 
 def vm_row(record: VMRecord) -> Row:

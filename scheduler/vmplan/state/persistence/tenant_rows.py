@@ -4,9 +4,10 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
+from vmplan.state.persistence.codec import decode
 from vmplan.state.persistence.rows import dump
 from vmplan.state.persistence.tables import Row
-from vmplan.tenants.application import Application, ApplicationState, Gang, TaskGroup
+from vmplan.tenants.application import Application, ApplicationState
 from vmplan.tenants.queues import Queue, Quota, Tree
 from vmplan.tenants.record import ApplicationRecord, Placeholder
 
@@ -14,21 +15,15 @@ _PROGRESS = (
     *("detail", "deadline", "group", "tracked", "whole", "started", "removed"),
     *("gang_until", "replaced", "timed_out"),
 )
-
-
-def application_from(fields: Mapping[str, Any]) -> Application:
-    if gang := fields.get("gang"):
-        groups = [TaskGroup(**group) for group in gang.get("task_groups", ())]
-        fields = {**fields, "gang": Gang(**{**gang, "task_groups": groups})}
-    return Application(**fields)
+"""The fields of an `ApplicationRecord` that are stored together, as one JSON object."""
 
 
 def tree_text(tree: Tree) -> str:
     return dump({"queues": tree.given, "quotas": tree.quotas})
 
 
-def tree_from(data: Mapping[str, Any]) -> Tree:
-    return Tree([Queue(**q) for q in data["queues"]], [Quota(**q) for q in data["quotas"]])
+def queue_tree(stored: Mapping[str, Any]) -> Tree:
+    return Tree(decode(stored["queues"], list[Queue]), decode(stored["quotas"], list[Quota]))
 
 
 def application_row(app: ApplicationRecord) -> Row:
@@ -46,7 +41,7 @@ def application_row(app: ApplicationRecord) -> Row:
 def application_record(row: Row) -> ApplicationRecord:
     _, description, order, added_at, state, progress, placeholders = row
     return ApplicationRecord(
-        application=application_from(json.loads(description)),
+        application=decode(json.loads(description), Application),
         order=order,
         added_at=added_at,
         state=ApplicationState(state),

@@ -1,0 +1,56 @@
+"""The results of actions, as drivers return them and as callers report them."""
+
+import logging
+from collections.abc import Callable
+from functools import partial
+from typing import Annotated
+
+import attrs
+
+from vmplan import fields, values
+from vmplan.errors import Culprit, check_blame
+from vmplan.plan.action import Outcome
+from vmplan.plan.states import DONE
+from vmplan.state.commands.base import Command
+from vmplan.state.state import State
+
+log = logging.getLogger("vmplan")
+
+
+def _detail(detail: object, what: str) -> str:
+    return values.remark(values.instance(detail, str, what))
+
+
+@attrs.frozen(field_transformer=fields.checked())
+class Report(Command[bool]):
+    """A caller's report on an action. Returns whether it changed anything.
+
+    Unlike the other commands it needs the runtime, which alone knows the open `apply` calls.
+    """
+
+    action_id: int
+    outcome: Annotated[Outcome, partial(values.member, Outcome)]
+    detail: Annotated[str, _detail]
+    blame: Annotated[Culprit, lambda blame, _: check_blame(blame)]
+    is_applying: Annotated[Callable[[int], bool], lambda function, _: function]
+
+    def run(self, state: State, now: float) -> bool:
+        may_take_effect = self.is_applying(self.action_id) or self.action_id in state.abandoned
+        if self.outcome is Outcome.ABSENT and may_take_effect:
+            return False
+        return record_outcome(state, self.action_id, self.outcome, now, self.detail, self.blame)
+
+
+def record_outcome(
+    state: State, action_id: int, outcome: Outcome, now: float, detail: str, blame: Culprit
+) -> bool:
+    """Give the ledger a result, and log an error if the action was settled the other way."""
+    settled = state.ledger.recent.get(action_id)
+    if settled and outcome is (Outcome.FAILED if settled.state is DONE else Outcome.DONE):
+        log.error(
+            "%s was settled as %s, but is now said to be %s: look at its host",
+            settled.action,
+            settled.state,
+            outcome,
+        )
+    return state.ledger.report(action_id, outcome, now, detail, blame)
