@@ -39,6 +39,7 @@ class Plan:
     _order: Iterable[int] = attrs.field(init=False, eq=False, repr=False)
 
     def __attrs_post_init__(self) -> None:
+        # These derive from several fields, and a converter sees only the fields before its own.
         if self.optimizes is not None:
             cluster = values.name(self.optimizes, "optimizes")
             object.__setattr__(self, "actions", tuple(_in_cluster(cluster, self.actions)))
