@@ -172,7 +172,11 @@ def mapping(value: object, what: str, check: Callable[[object, str], T]) -> dict
     """A private copy of a mapping from names to checked values."""
     if not isinstance(value, (dict, Mapping)):
         raise InputError(f"{what} must be a mapping, not {shown(value)}")
-    return {name(k, f"a key of {what}"): check(v, f"{what}.{k}") for k, v in value.items()}
+    a_key, copy = f"a key of {what}", {}
+    for key, item in value.items():
+        name(key, a_key)
+        copy[key] = check(item, f"{what}.{key}")
+    return copy
 
 
 def json_data(value: object, what: str) -> Any:
