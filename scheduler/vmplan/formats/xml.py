@@ -77,7 +77,7 @@ def records(source: Source, root: str, *, depth: int = 1) -> Iterator[Record]:
     pieces = itertools.chain([first], pieces)
     if wide := first.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         pieces = (part.encode() for part in codecs.iterdecode(pieces, "utf-16"))
-    scanner = _Scanner(pieces)
+    scanner = _TagScanner(pieces)
     validator = _Validator(root, "utf-8" if wide or isinstance(source, str) else None)
     parents = [""]
     with _as_input_errors():
@@ -195,7 +195,7 @@ class _Tag(NamedTuple):
     """1 if it opens an element, -1 if it closes one, and 0 if it does both."""
 
 
-class _Scanner:
+class _TagScanner:
     """Finds tags in a stream without parsing it. Positions count from the last cut."""
 
     def __init__(self, pieces: Iterator[bytes]) -> None:
