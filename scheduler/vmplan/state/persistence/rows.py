@@ -35,7 +35,7 @@ _OPERATIONS = {operation.value: operation for operation in Operation}
 _STATES = {state.value: state for state in ActionState}
 _VM_STATES = {state.value: state for state in VMState}
 _ERRANDS = {errand.value: errand for errand in Errand}
-_VM_FIELDS = list(attrs.fields_dict(VM))
+_VM_DATA = list(attrs.fields_dict(VM)).index("data")
 _trusted_host = values.unchecked(Host)
 _trusted_vm = values.unchecked(VM)
 
@@ -52,11 +52,11 @@ def reading() -> Iterator[None]:
 # A cloud has few kinds of VM, and each needs checking only once.
 @functools.lru_cache(maxsize=1024)
 def _kind(resources: str, priority: int, cluster: str | None, options: str | None) -> Any:
-    """A VM's shape, and its fields but ID and data. Each dictionary is apart, to be copied."""
+    """A VM's shape, its fields in order, and the indexes of those that are dictionaries."""
     fields = {"resources": json.loads(resources), "priority": priority, "cluster": cluster}
     vm = decode({"id": "of a row", **fields, **json.loads(options or "{}")}, VM)
-    cells, at = attrs.astuple(vm, recurse=False), _VM_FIELDS.index("requires")
-    return shape_of(vm.resources), vm.resources, cells[2:at], vm.requires, cells[at + 1 : -1]
+    cells = list(attrs.astuple(vm, recurse=False))
+    return shape_of(vm.resources), cells, [i for i, cell in enumerate(cells) if type(cell) is dict]
 
 
 @functools.lru_cache(maxsize=1024)
@@ -222,13 +222,17 @@ def vm_record(row: Row, data_row: Row | None = None) -> VMRecord:
         reserved, reserved_until, lapses, moved_at, breach, preempted, last_cluster, seen_at,
         missing_at, refused_at,
     ) = row  # fmt: skip
-    shape, amounts, before, requires, after = _kind(resources, priority, cluster, options)
+    shape, template, dictionaries = _kind(resources, priority, cluster, options)
     vm_id = values.name(vm_id, "a VM's id")
     data, facts, facts_at = None, None, 0
     if data_row is not None:
         data, facts_at = _load_data(data_row[1]), data_row[3]
         facts = None if data_row[2] is None else Facts(**json.loads(data_row[2]))
-    vm = _trusted_vm(vm_id, amounts.copy(), *before, requires and requires.copy(), *after, data)
+    cells = template.copy()
+    cells[0], cells[_VM_DATA] = vm_id, data
+    for index in dictionaries:  # Callers get to see them, so no two VMs share one.
+        cells[index] = cells[index].copy()
+    vm = _trusted_vm(*cells)
     return VMRecord(
         vm,
         shape if facts is None else booked_size(vm, facts),
