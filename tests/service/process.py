@@ -8,7 +8,8 @@ import sys
 import time
 
 from tests.console.cloud import vmplan
-from vmplan.console.remote import send
+from vmplan.console.sending import send
+from vmplan.state.commands.base import ConsoleCommand
 from vmplan.stores.client import DatabaseClient
 
 
@@ -71,7 +72,8 @@ class Service:
 
     def host(self, kind, host):
         """Cordon, drain, undrain or fence it."""
-        answer = asyncio.run(send(DatabaseClient(self.database), kind, {"host": host}, 90))
+        command = ConsoleCommand.by_kind[kind](host)
+        answer = asyncio.run(send(DatabaseClient(self.database), command, 90))
         assert answer["ok"], answer
 
     def where(self, vm):
