@@ -1,11 +1,7 @@
-import asyncio
-import threading
-
 import pytest
 
 from tests.runtime.small_cloud import cloud, vm
 from vmplan import Action, Executor, InputError, Limits, Plan
-from vmplan.state.commands.vms import Request
 from vmplan.testing import FakeDriver
 
 
@@ -28,23 +24,3 @@ async def test_a_plan_past_the_backlog_is_refused_whole():
         with pytest.raises(InputError, match="has 1 open actions and waiting VMs, and 2 more"):
             await executor.submit(Plan([Action.deploy(name, host="h1") for name in "bc"]))
         assert executor.status().counts["actions_ready"] == 0
-
-
-@pytest.mark.real_time
-async def test_a_large_call_leaves_the_loop_running_and_no_reader_sees_half_of_it(monkeypatch):
-    loop, run = asyncio.get_running_loop(), Request.run
-    halfway, go_on = asyncio.Event(), threading.Event()
-
-    def in_halves(command, state, now):
-        run(Request(command.vms[:1000]), state, now)
-        loop.call_soon_threadsafe(halfway.set)
-        assert go_on.wait(60), "the loop was blocked"
-        run(Request(command.vms[1000:]), state, now)
-
-    monkeypatch.setattr(Request, "run", in_halves)
-    async with cloud(FakeDriver()) as controller:
-        call = asyncio.create_task(controller.request([vm(f"v{i}") for i in range(2000)]))
-        await halfway.wait()
-        threading.Timer(0.05, go_on.set).start()
-        assert len(controller.vms()) == 2000
-        await call

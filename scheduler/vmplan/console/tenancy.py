@@ -46,7 +46,9 @@ def usage(name: str | None, client: DatabaseClient, as_json: bool) -> None:
     plain = console().options.ascii_only
     print_listing(
         asyncio.run(replicas_of(client)),
-        lambda replica: [s for s in tenancy.subjects(replica.state) if name in (None, s.name)],
+        lambda replica: [
+            s for s in tenancy.users_and_groups(replica.state) if name in (None, s.name)
+        ],
         lambda found, replica: tenant_view.usage_table(found, plain),
         f"no user or group{named} has a quota or an application",
         as_json,

@@ -1,4 +1,4 @@
-"""What `Executor` and `Controller` share: each call checks its arguments and hands on one step."""
+"""What `Executor` and `Controller` share: a call that changes the state runs one command."""
 
 import anyio
 import attrs
@@ -33,15 +33,16 @@ class BaseClient:
     async def report(
         self, action_id: int, outcome: Outcome, detail: str = "", *, blame: Culprit = "host"
     ) -> bool:
-        """Tell the result of an action; RUNNING restarts its deadline. `blame` is `ActionFailed`'s.
+        """Report the result of an action. RUNNING restarts its deadline.
 
-        Returns whether that changed anything. A repeated or late report does no harm.
+        `blame` is as for `ActionFailed`. Returns whether anything changed: a repeated or late
+        report does no harm.
         """
         is_applying = self._engine.calls.applying
         return await self._execute(Report(action_id, outcome, detail, blame, is_applying))
 
     async def tick(self) -> None:
-        """One beat: operators' commands, deadlines, probes, a cycle if one is due, dispatch.
+        """Run one tick: operators' commands, deadlines, probes, a cycle if one is due, dispatch.
 
         It starts probes without waiting for them, and waits half a second at most for a cycle.
         """
@@ -51,7 +52,7 @@ class BaseClient:
                 await self._engine.cycles.catch_up()
 
     async def approve(self, plan_id: int) -> bool:
-        """Start an optimisation plan that awaits approval. False if it does not."""
+        """Start an optimisation plan that awaits approval. False if it awaits none."""
         return await self._execute(Approve(plan_id))
 
     async def cancel(self, action_id: int) -> list[int]:
@@ -77,7 +78,7 @@ class BaseClient:
     async def wait_for(self, vm: str) -> Explanation:
         """Wait until nothing more is to happen to a VM, or its outcome is unknown after a timeout.
 
-        The answer says which.
+        The explanation says which.
         """
         vm = values.name(vm, "vm")
         return await self._engine.subscribers.until(
@@ -93,7 +94,7 @@ class BaseClient:
         return explain(self._writer.state, values.name(vm, "vm"), self._writer.clock())
 
     def status(self) -> Status:
-        """One look at everything. `StatusView` draws it."""
+        """A summary of the whole state. `StatusView` draws it."""
         writer = self._writer
         owner = attrs.evolve(
             self._engine.owner, alive=not writer.closed, seen_at=writer.committed_at
@@ -109,7 +110,7 @@ class BaseClient:
         state: ActionState | None = None,
         limit: int = 100,
     ) -> list[ActionRecord]:
-        """Actions that have ended, newest first. One that timed out appears again when settled."""
+        """Actions that have ended, newest first. A timeout is listed again once it is settled."""
         self._writer.check_open()
         query = HistoryQuery(vm=vm, host=host, plan=plan, state=state, limit=limit)
         return rows.history_records(await self._engine.store.history(query))

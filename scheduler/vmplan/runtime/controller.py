@@ -38,7 +38,7 @@ if TYPE_CHECKING:
 
 
 class Controller(BaseClient):
-    """Places requested VMs on hosts, and executes the plans. Asking twice is harmless."""
+    """Places requested VMs on hosts, and executes the plans. Repeating a call is harmless."""
 
     @classmethod
     @contextlib.asynccontextmanager
@@ -65,8 +65,8 @@ class Controller(BaseClient):
         """As `Executor.open`, with the settings of the cycle.
 
         `policy` is "spread", "pack" or a scorer. Scorers and filters run on another thread.
-        `queues` and `quotas` replace the stored ones, which stay if they are not given. That comes
-        first: before anything is sent, and before the commands that were queued meanwhile.
+        `queues` and `quotas` replace the stored ones, which stay if they are not given. They are
+        replaced before anything is sent, and before any queued command runs.
         """
         tuning = values.instance(Tuning() if tuning is None else tuning, Tuning, "tuning")
         rebalancing = Rebalancing() if rebalancing is None else rebalancing
@@ -104,7 +104,7 @@ class Controller(BaseClient):
     async def adopt(self, vms: Iterable[VM], *, host: str) -> None:
         """Record VMs that already run on a host, even past its capacity. Nothing is sent.
 
-        An unsent deploy of such a VM is cancelled. One that was sent is followed to its end.
+        An unsent deploy of such a VM is cancelled. A sent deploy is followed to its end.
         """
         await self._execute(Adopt(host, (), vms, trust_books=True))
 
@@ -125,7 +125,7 @@ class Controller(BaseClient):
         await self._execute(Retry(vms))
 
     async def update(self, vms: Iterable[VM]) -> None:
-        """Describe known VMs anew. One that comes to break a hard rule is migrated."""
+        """Describe known VMs anew. A VM that then breaks a hard rule is migrated."""
         await self._execute(Update(vms))
 
     async def record_facts(self, facts: Mapping[str, Facts]) -> None:
@@ -148,9 +148,9 @@ class Controller(BaseClient):
         """Take in an inventory, gathered within the last `age` seconds. It undoes nothing newer.
 
         A host that is missing, unreachable or disabled takes no VMs until a later inventory says
-        otherwise. `running`, `off` and `unmanaged` speak of the hosts that are their keys. An odd
-        host or VM is set aside. Without `readmit`, a decommissioned host stays out. Without `age`,
-        it may be a minute old, but is newer than the inventories before it.
+        otherwise. `running`, `off` and `unmanaged` cover only the hosts that are their keys. An
+        invalid host or VM is set aside. Without `readmit`, a decommissioned host stays out. Without
+        `age`, the inventory counts as up to a minute old, but as newer than the ones before it.
         """
         report = InventoryReport.of(
             hosts,
@@ -187,20 +187,18 @@ class Controller(BaseClient):
         await self._execute(Fence(host))
 
     async def decommission(self, host: str, *, fenced: bool = False) -> None:
-        """Forget a host. If it still has VMs that is refused, unless it is fenced."""
+        """Forget a host. A host that still has VMs is refused, unless it is fenced."""
         await self._execute(Decommission(host, fenced))
 
     async def rebalance(self, cluster: str = "default", *, dry_run: bool = False) -> Rebalanced:
-        """Plan moves that mend broken rules and even out or pack a cluster, and submit them."""
-        cluster, dry_run = (
-            values.name(cluster, "cluster"),
-            values.instance(dry_run, bool, "dry_run"),
-        )
+        """Plan moves that repair broken rules and even out or pack a cluster, and submit them."""
+        values.name(cluster, "cluster")
+        values.instance(dry_run, bool, "dry_run")
         return await self._engine.rebalancer.rebalance(cluster, dry_run=dry_run)
 
     async def report_usage(self, usage: Mapping[str, Mapping[str, float]]) -> None:
-        """Say what VMs really use, by their IDs. It is kept in memory, for rebalancing."""
-        self._engine.rebalancer.report_usage(usage)
+        """Say what VMs really use, by their IDs. Only rebalancing uses it, and it is not stored."""
+        await self._engine.rebalancer.report_usage(usage)
 
     async def configure(
         self, *, queues: Iterable[Queue] | None = None, quotas: Iterable[Quota] | None = None
@@ -209,7 +207,7 @@ class Controller(BaseClient):
         await self._execute(Configure(queues, quotas))
 
     async def add_application(self, application: Application) -> None:
-        """Admit an application, so that VMs can name it. One that has finished starts anew."""
+        """Admit an application, so that VMs can name it. A finished application starts anew."""
         await self._execute(AddApplications([application]))
 
     async def remove_application(self, application: str) -> None:
@@ -218,8 +216,8 @@ class Controller(BaseClient):
 
     def application(self, application: str) -> ApplicationStatus:
         state = self._writer.state
-        tenant = state.tenants.get(values.name(application, "application"))
-        return tenancy.application_status(state, tenant)
+        record = state.tenants.get(values.name(application, "application"))
+        return tenancy.application_status(state, record)
 
     def account(
         self,
@@ -275,7 +273,7 @@ class Controller(BaseClient):
         return set(self._writer.state.inventory.retired)
 
     def hosts(self) -> list[HostUsage]:
-        """The same for every host, in the order of their IDs."""
+        """What `host` returns, for every host in the order of their IDs."""
         return [book.usage() for _, book in sorted(self._writer.state.inventory.hosts.items())]
 
     async def idle(self) -> None:
@@ -292,7 +290,7 @@ class Controller(BaseClient):
             return state.ledger.next_id, bool(state.inventory.unseen)
 
         # Only a cycle that began at rest, and added no action, shows that nothing is left to start.
-        # Requests that came meanwhile do not sit out their window either.
+        # Requests that came meanwhile do not wait for their window either.
         while True:
             before = await self._writer.call(force_cycle)
             after, unseen = await subscribers.until(EVERY_COMMIT, quiet)

@@ -1,8 +1,8 @@
 """Calls to the driver. Whatever a driver does, the writer gets an outcome and nothing else.
 
-Calls start only between commits, so a driver never hears of an intent that is not durable, and
-`apply` only under the lease. Each is a plain asyncio task and is cancelled once at most, so a
-driver can await its own clean-up.
+Calls start only between commits, so a driver never hears of an action that is not durable. `apply`
+is called only while the lease is held. Each call is a plain asyncio task that is cancelled once at
+most, so a driver can await its own clean-up.
 """
 
 import asyncio
@@ -32,25 +32,25 @@ log = logging.getLogger("vmplan")
 
 T = TypeVar("T", VM, Facts)
 
-_PAUSES = (0, 0.5, 2, 8, 0)
-"""Seconds until the probe, after each send whose `apply` raised. The action keeps its slots
-meanwhile, so a short outage does not use up the sends of the whole queue."""
-MAX_SENDS = len(_PAUSES)
-"""How often one run sends an action that keeps turning out absent."""
-_MOST_LATE_PROBES = 30
-_SLOWEST_PROBE = 60.0
+_PROBE_DELAYS = (0, 0.5, 2, 8, 0)
+"""Seconds until the probe after the first, second, ... send whose `apply` raised. The action keeps
+its slots meanwhile, so a short outage does not use up the sends of every queued action."""
+MAX_SENDS = len(_PROBE_DELAYS)
+"""How many times one owner sends an action whose probe keeps answering ABSENT."""
+_MAX_TIMEOUT_PROBES = 30
+_MAX_PROBE_INTERVAL = 60.0
 _ABANDONED = "its apply ignored a cancellation, and may take effect until that process has ended"
 CALL_TASK = "vmplan driver call"
 """The name of each call's task."""
 
 
-class _Answer(NamedTuple):
+class _Reply(NamedTuple):
     outcome: Outcome
     detail: str = ""
     blame: Culprit = "host"
 
 
-_PLAIN_ANSWERS = {outcome: _Answer(outcome) for outcome in Outcome}
+_PLAIN_REPLIES = {outcome: _Reply(outcome) for outcome in Outcome}
 
 
 class Driver(Protocol):
@@ -58,8 +58,8 @@ class Driver(Protocol):
 
     It may also have `async def probe(self, action) -> Outcome`, which says what became of an
     action: DONE, FAILED, RUNNING, ABSENT or UNKNOWN. Without it, every probe is UNKNOWN.
-    One whose probe knows only of its own calls, and cannot ask a host, sets `can_probe = False`.
-    One that cannot restart the VMs of a fenced host says why in the attribute `no_fence`.
+    A driver whose probe knows only its own calls, and cannot ask a host, sets `can_probe = False`.
+    A driver that cannot restart the VMs of a fenced host says why in the attribute `no_fence`.
     """
 
     async def apply(self, action: Action, /) -> Outcome:
@@ -74,7 +74,7 @@ def check_driver(driver: object) -> None:
 
 
 def why_no_fence(driver: Driver) -> str:
-    """Only text or True counts, since a test's mock has every attribute."""
+    """The driver's `no_fence`. Only text or True counts, since a mock has every attribute."""
     why = getattr(driver, "no_fence", "")
     if why is True:
         return "its driver does not allow that"
@@ -86,6 +86,8 @@ def can_probe(driver: Driver) -> bool:
 
 
 class DriverCalls:
+    """The open `apply` and `probe` calls, by action ID, and when each action is next probed."""
+
     def __init__(self, driver: Driver, writer: Writer, epoch: int, lease: Lease) -> None:
         self._driver = driver
         self._writer = writer
@@ -94,16 +96,17 @@ class DriverCalls:
         self._can_probe = can_probe(driver)
         self._applying: dict[int, tuple[Action, asyncio.Task[None]]] = {}
         self._probing: dict[int, asyncio.Task[None]] = {}
-        self._dismissed: set[int] = set()
+        self._cancelled: set[int] = set()
         """The actions whose `apply` we have cancelled."""
         self._next_probe: dict[int, float] = {}
         self._sends: Counter[int] = Counter()
-        self._doubts: list[int] = []
+        self._to_probe: list[int] = []
+        """The actions whose `apply` gave no result, to be probed after the next commit."""
         # The caps bound the actions in flight, but nothing bounds those that have timed out.
-        self._late_probes = asyncio.Semaphore(_MOST_LATE_PROBES)
+        self._timeout_probes = asyncio.Semaphore(_MAX_TIMEOUT_PROBES)
 
     def applying(self, action_id: int) -> bool:
-        """Whether `apply` is yet to return. Until it has, the action may still take effect."""
+        """Whether `apply` has yet to return. Until then, the action may still take effect."""
         return action_id in self._applying
 
     @property
@@ -111,11 +114,11 @@ class DriverCalls:
         return bool(self._applying)
 
     def settled(self, ledger: Ledger) -> list[ActionRecord]:
-        """What we have sent and not heard the end of, because that commit seemed to fail."""
+        """The sent actions that were settled by a commit that landed but seemed to fail."""
         return [ledger.recent[action_id] for action_id in self._sends if action_id in ledger.recent]
 
     def follow(self, state: State, sent: list[Action], journal: Iterable[ActionRecord]) -> None:
-        """Act on a commit: send what it marked as sent, and probe what it put in doubt."""
+        """After a commit, send the actions that it marked as sent, and probe the unknown ones."""
         ledger = state.ledger
         for record in journal:
             if record.state in FINAL:
@@ -123,55 +126,57 @@ class DriverCalls:
                 self._next_probe.pop(action_id, None)
                 self._sends.pop(action_id, None)
                 if action_id in self._applying:
-                    # After a failure the call must not go on to succeed; after success it may tidy.
+                    # A failed action must not go on to succeed. A done one gets time to clean up.
                     grace = ledger.limits.probe_timeout if record.state is DONE else 0
-                    asyncio.get_running_loop().call_later(grace, self._dismiss, action_id)
+                    asyncio.get_running_loop().call_later(grace, self._cancel_apply, action_id)
         for action in sent:
             if (
                 action.id < state.restored_below
                 and self._can_probe
                 and action.id not in self._sends
             ):
-                # It may have been done since the backup. If it is absent, it comes here again.
+                # The action may have run since the backup. If it is absent, it is dispatched again.
                 self._sends[action.id] = 0
                 self._start_probe(state, ledger.records[action.id])
             else:
                 self._sends[action.id] += 1
-                call = _start(self._apply(self._hand_over(state, action)))
+                call = _start(self._apply(self._for_driver(state, action)))
                 self._applying[action.id] = action, call
-        doubts, self._doubts = self._doubts, []
-        for action_id in doubts:
+        to_probe, self._to_probe = self._to_probe, []
+        for action_id in to_probe:
             if action_id in ledger.unsettled:
-                pause = _PAUSES[min(self._sends[action_id], MAX_SENDS) - 1]
+                pause = _PROBE_DELAYS[min(self._sends[action_id], MAX_SENDS) - 1]
                 self._start_probe(state, ledger.records[action_id], pause)
 
     def probe(self, state: State, now: float) -> None:
         """Probe the unsettled actions that are due."""
         ledger = state.ledger
-        # One UNKNOWN from a driver without a probe is all that there is to hear.
-        least = ledger.limits.probe_interval if hasattr(self._driver, "probe") else math.inf
+        # Without a probe the answer is always UNKNOWN, so asking once is enough.
+        interval = ledger.limits.probe_interval if hasattr(self._driver, "probe") else math.inf
         for action_id in ledger.unsettled:
             if self._next_probe.get(action_id, now) <= now:
                 record = ledger.records[action_id]
-                # Unknown outcomes can pile up, so the older one is, the less often we ask.
-                slack = (now - record.changed_at) / 10 if record.state is TIMEOUT else 0
+                # Timed-out actions can pile up, so the older ones are probed less often.
+                stretched = (now - record.changed_at) / 10 if record.state is TIMEOUT else 0
                 if self._start_probe(state, record):
-                    self._next_probe[action_id] = now + max(least, min(slack, _SLOWEST_PROBE))
+                    self._next_probe[action_id] = now + max(
+                        interval, min(stretched, _MAX_PROBE_INTERVAL)
+                    )
 
-    def withdraw(self) -> None:
+    def cancel_applies(self) -> None:
         """Cancel the open `apply` calls, before another owner can find their actions absent."""
         for action, task in self._applying.values():
-            # One that has yet to start looks at the lease when it does.
+            # A task that has not started yet checks the lease when it starts.
             started = inspect.getcoroutinestate(task.get_coro()) != inspect.CORO_CREATED  # type: ignore[arg-type]
-            if started and action.id not in self._dismissed:
+            if started and action.id not in self._cancelled:
                 log.warning("%s: its apply is cancelled, because the lease has ended", action)
-                self._dismiss(action.id)
+                self._cancel_apply(action.id)
 
     async def aclose(self, patience: float) -> None:
         """Cancel the calls that are open, and abandon any that outlasts `patience` seconds."""
-        await asyncio.sleep(0)  # What the last commit marked as sent does reach the driver.
+        await asyncio.sleep(0)  # Let the last commit's sends reach the driver.
         for action_id in self._applying:
-            self._dismiss(action_id)
+            self._cancel_apply(action_id)
         for task in self._probing.values():
             task.cancel()
         if tasks := [*(task for _, task in self._applying.values()), *self._probing.values()]:
@@ -180,14 +185,14 @@ class DriverCalls:
             log.error("apply of #%d has ignored its cancellation, and is left running", action_id)
             self._writer.post(functools.partial(_abandon, action_id))
 
-    def _dismiss(self, action_id: int) -> None:
-        if action_id in self._applying and action_id not in self._dismissed:
-            self._dismissed.add(action_id)
+    def _cancel_apply(self, action_id: int) -> None:
+        if action_id in self._applying and action_id not in self._cancelled:
+            self._cancelled.add(action_id)
             _, task = self._applying[action_id]
             task.cancel()
 
-    def _hand_over(self, state: State, action: Action) -> Action:
-        """The action as a driver gets it. What the driver does to its data stays with it."""
+    def _for_driver(self, state: State, action: Action) -> Action:
+        """The action as a driver gets it, with copies of all data, which the driver may change."""
         data = None if action.data is None else copy.deepcopy(action.data)
         if (record := state.inventory.vms.get(action.vm)) is None:
             return carrying(action, data, self._epoch)
@@ -199,52 +204,52 @@ class DriverCalls:
         applying = action_id in self._applying
         if action_id in self._probing or (applying and record.state is not TIMEOUT):
             return False
-        # What ABSENT means is fixed now: by the time of the answer, a later send may be running.
-        absent = _Answer(Outcome.ABSENT)
+        # Decide now what ABSENT will mean: by the time of the reply, a later send may be running.
+        absent = _Reply(Outcome.ABSENT)
         if applying:
-            absent = _Answer(Outcome.UNKNOWN)
+            absent = _Reply(Outcome.UNKNOWN)
         elif action_id in state.abandoned:
-            absent = _Answer(Outcome.UNKNOWN, _ABANDONED)
+            absent = _Reply(Outcome.UNKNOWN, _ABANDONED)
         elif self._sends[action_id] >= MAX_SENDS:
-            absent = _Answer(Outcome.FAILED, f"it took no effect in {MAX_SENDS} sends")
-        action, timeout = self._hand_over(state, record.action), state.ledger.limits.probe_timeout
+            absent = _Reply(Outcome.FAILED, f"it took no effect in {MAX_SENDS} sends")
+        action, timeout = self._for_driver(state, record.action), state.ledger.limits.probe_timeout
         self._probing[action_id] = _start(self._probe(action, record, absent, pause, timeout))
         return True
 
     async def _apply(self, action: Action) -> None:
-        apply = self._driver.apply if self._lease.held else self._apply_later
-        outcome, detail, blame = await _ask(apply, action, "apply")
+        apply = self._driver.apply if self._lease.held else self._apply_once_leased
+        outcome, detail, blame = await _call_driver(apply, action, "apply")
         del self._applying[action.id]
-        dismissed = action.id in self._dismissed
-        self._dismissed.discard(action.id)
+        cancelled = action.id in self._cancelled
+        self._cancelled.discard(action.id)
         if outcome in (Outcome.DONE, Outcome.FAILED):
             self._writer.post(
                 lambda state, now: record_outcome(state, action.id, outcome, now, detail, blame)
             )
-        elif outcome is not Outcome.RUNNING and not dismissed:
-            doubt = detail or f"apply returned {outcome}"
-            self._writer.post(functools.partial(self._doubt, action, doubt))
+        elif outcome is not Outcome.RUNNING and not cancelled:
+            why = detail or f"apply returned {outcome}"
+            self._writer.post(functools.partial(self._mark_unknown, action, why))
 
-    async def _apply_later(self, action: Action) -> Outcome:
+    async def _apply_once_leased(self, action: Action) -> Outcome:
         await self._lease.regained()
         return await self._driver.apply(action)
 
-    def _doubt(self, action: Action, why: str, state: State, now: float) -> None:
-        # When the whole loop shuts down it cancels every call, which is no news.
+    def _mark_unknown(self, action: Action, why: str, state: State, now: float) -> None:
+        # A loop that shuts down cancels every call, which is not worth a warning.
         if not self._writer.closed:
             log.warning("the outcome of %s is unknown: %s", action, why)
-            self._doubts.append(action.id)
+            self._to_probe.append(action.id)
             state.ledger.report(action.id, Outcome.UNKNOWN, now, why)
 
     async def _probe(
-        self, action: Action, record: ActionRecord, absent: _Answer, pause: float, timeout: float
+        self, action: Action, record: ActionRecord, absent: _Reply, pause: float, timeout: float
     ) -> None:
-        outcome, detail, blame = _Answer(Outcome.UNKNOWN)
+        outcome, detail, blame = _Reply(Outcome.UNKNOWN)
         if (probe := getattr(self._driver, "probe", None)) is not None:
             await asyncio.sleep(pause)
-            turn = self._late_probes if record.state is TIMEOUT else contextlib.nullcontext()
-            async with turn, asyncio.timeout(timeout) as limit:
-                outcome, detail, blame = await _ask(probe, action, "probe")
+            slot = self._timeout_probes if record.state is TIMEOUT else contextlib.nullcontext()
+            async with slot, asyncio.timeout(timeout) as limit:
+                outcome, detail, blame = await _call_driver(probe, action, "probe")
             if limit.expired() and outcome is Outcome.UNKNOWN:
                 detail = f"probe gave no answer in {timeout:g}s"
         del self._probing[action.id]
@@ -270,19 +275,21 @@ def _abandon(action_id: int, state: State, now: float) -> None:
 
 
 def _start(call: Coroutine[None, None, None]) -> asyncio.Task[None]:
-    # Not create_task: an eager task factory would run the call before it is on the books.
+    # Not create_task: an eager task factory would run the call before it is registered.
     return asyncio.Task(call, loop=asyncio.get_running_loop(), name=CALL_TASK)
 
 
-async def _ask(call: Callable[[Action], Awaitable[object]], action: Action, what: str) -> _Answer:
+async def _call_driver(
+    call: Callable[[Action], Awaitable[object]], action: Action, what: str
+) -> _Reply:
     try:
         answer = await call(action)
     except ActionFailed as failure:
-        return _Answer(Outcome.FAILED, values.fault(failure).partition(": ")[2], failure.blame)
+        return _Reply(Outcome.FAILED, values.fault(failure).partition(": ")[2], failure.blame)
     except (KeyboardInterrupt, GeneratorExit):
         raise
-    except BaseException as error:  # A cancellation too, whoever's it is: the task ends here.
-        return _Answer(Outcome.UNKNOWN, values.remark(f"{what} raised {values.fault(error)}"))
+    except BaseException as error:  # Cancellations too: the task is about to end anyway.
+        return _Reply(Outcome.UNKNOWN, values.remark(f"{what} raised {values.fault(error)}"))
     if isinstance(answer, Outcome):
-        return _PLAIN_ANSWERS[answer]
-    return _Answer(Outcome.UNKNOWN, f"{what} returned {type(answer).__name__}, not an Outcome")
+        return _PLAIN_REPLIES[answer]
+    return _Reply(Outcome.UNKNOWN, f"{what} returned {type(answer).__name__}, not an Outcome")

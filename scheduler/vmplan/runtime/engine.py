@@ -1,6 +1,6 @@
-"""The tasks behind an executor or a controller, from taking the database to letting it go.
+"""The tasks behind an executor or a controller, from acquiring the database to releasing it.
 
-They all live under one task of their own, so a cancellation of the host's task never lands inside
+They all live under one task of their own, so that cancelling the embedder's task never interrupts
 a transaction.
 """
 
@@ -45,13 +45,15 @@ Database = str | os.PathLike[str] | Store
 Clock = Callable[[], float]
 
 _STANDBY_POLL = 0.2
-_RETRY = 1.0
-_NO_DELAY = 0.1
+_SAVE_RETRY = 1.0
+_NEGLIGIBLE_DELAY = 0.1
 _SHORTEST_LEASE = 0.1
 
 
 @attrs.frozen(kw_only=True)
 class Setup:
+    """The arguments of `open`, checked."""
+
     database: Database = attrs.field(repr=False)
     driver: Driver
     settings: Settings
@@ -91,13 +93,15 @@ def need_prometheus() -> None:
 
 
 class Engine:
+    """The parts of a running owner. As the writer's listener, it tells them of each commit."""
+
     def __init__(self, setup: Setup, store: Store, owner: Owner, writer: Writer) -> None:
         self.setup = setup
         self.store = store
         self.owner = owner
         self.writer = writer
         self.lease = writer.lease
-        self.lease.on_lapse = self._lapsed
+        self.lease.on_lapse = self._lease_lapsed
         self.calls = DriverCalls(setup.driver, writer, owner.epoch, self.lease)
         self.subscribers = Subscribers(writer)
         self.cycles = Cycles(writer, setup.planner, self_timed=setup.tick is not None)
@@ -105,7 +109,7 @@ class Engine:
         self._metrics: Metrics | None = None
 
     @contextlib.contextmanager
-    def measured(self) -> Iterator[None]:
+    def metrics_registered(self) -> Iterator[None]:
         """Keep the metrics in the embedder's registry, if there is one."""
         if self.setup.metrics is None:
             yield
@@ -119,22 +123,22 @@ class Engine:
 
     def committed(self, state: State, commit: Commit) -> None:
         if commit.sent or not self.writer.closed:
-            self._make_up_for_delay(state.settings.limits, commit)
+            self._extend_deadlines(state.settings.limits, commit)
             missed = self.calls.settled(state.ledger) if commit.reloaded else []
             self.calls.follow(state, commit.sent, missed + commit.journal.actions)
         if commit.ticked:
-            self.rebalancer.consider(state, commit.journal.time)
+            self.rebalancer.queue_due(state, commit.journal.time)
             self.calls.probe(state, commit.journal.time)
         self.cycles.consider(state)
         self.subscribers.committed(state, commit)
         if self._metrics is not None:
             self._metrics.committed(state, commit)
 
-    def stuck(self, error: StoreError) -> None:
+    def store_failed(self, error: StoreError) -> None:
         self.subscribers.fail(error)
 
     async def ended(self) -> DatabaseInUse | Closed:
-        """Wait until it is deposed or has stopped, which ends every wait. An outage is sat out."""
+        """Wait until the engine stops or loses the database, and return why. Outages are ignored."""
         while True:
             try:
                 await self.subscribers.until(self, lambda state: None)
@@ -143,20 +147,20 @@ class Engine:
             except StoreError:
                 await anyio.sleep(_STANDBY_POLL)
 
-    def _lapsed(self) -> None:
+    def _lease_lapsed(self) -> None:
         if self.lease.lost:
-            self.writer.tick()  # Its batch fails, which tells everyone who waits.
+            self.writer.tick()  # That batch will fail, which wakes every waiter.
         else:
             log.warning(
                 "%s: the lease ran out; nothing is sent until it is renewed", self.store.name
             )
-        self.calls.withdraw()
+        self.calls.cancel_applies()
 
-    def _make_up_for_delay(self, limits: Limits, commit: Commit) -> None:
-        """Restart the deadlines that a slow commit has eaten into before their actions went."""
+    def _extend_deadlines(self, limits: Limits, commit: Commit) -> None:
+        """After a slow commit, restart the deadlines of the actions that are only now sent."""
         delay = self.writer.clock() - commit.journal.time
         for action in commit.sent:
-            if delay > max(_NO_DELAY, limits.timeout_of(action.operation) / 100):
+            if delay > max(_NEGLIGIBLE_DELAY, limits.timeout_of(action.operation) / 100):
                 self.writer.post(functools.partial(_restart_deadline, action.id))
 
 
@@ -166,10 +170,13 @@ def _restart_deadline(action_id: int, state: State, now: float) -> None:
 
 @contextlib.asynccontextmanager
 async def running(setup: Setup) -> AsyncIterator[Engine]:
-    """No scope stays open in the caller's task, so one task may enter this and another leave."""
+    """Run an engine for the length of a block.
+
+    No cancel scope stays open in the caller's task, so one task may enter and another leave.
+    """
     started: asyncio.Future[Engine] = asyncio.get_running_loop().create_future()
     starting = anyio.CancelScope()
-    task = asyncio.create_task(_own(setup, starting, started), name="vmplan writer")
+    task = asyncio.create_task(_run_as_owner(setup, starting, started), name="vmplan writer")
     try:
         either: list[asyncio.Future[Any]] = [started, task]
         await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
@@ -197,9 +204,11 @@ async def _join(task: asyncio.Task[None]) -> None:
         raise cancelled
 
 
-async def _own(setup: Setup, starting: anyio.CancelScope, started: asyncio.Future[Engine]) -> None:
+async def _run_as_owner(
+    setup: Setup, starting: anyio.CancelScope, started: asyncio.Future[Engine]
+) -> None:
     clock = setup.clock or SteadyClock()
-    store = _store(setup)
+    store = _store_for(setup)
     with starting:
         owner = await _acquire(store, clock, setup.standby)
         try:
@@ -208,7 +217,7 @@ async def _own(setup: Setup, starting: anyio.CancelScope, started: asyncio.Futur
             if why := writer.state.why_paused:
                 log.warning("%s: dispatch is paused: %s", store.name, why)
             engine = Engine(setup, store, owner, writer)
-            with engine.measured():
+            with engine.metrics_registered():
                 await _serve(setup, engine, started)
         except Exception:
             if started.done():
@@ -223,7 +232,7 @@ async def _serve(setup: Setup, engine: Engine, started: asyncio.Future[Engine]) 
     writer = engine.writer
     try:
         if setup.first_step is not None:
-            # Tried now, so that its refusal ends the start; posted, so that it outlasts a reload.
+            # Run now, so that bad input fails the start. Posted too, so that a reload keeps it.
             setup.first_step(writer.state, writer.clock())
             writer.post(setup.first_step)
         # The first batch is a tick: it takes queued commands, and probes what was in flight.
@@ -234,7 +243,7 @@ async def _serve(setup: Setup, engine: Engine, started: asyncio.Future[Engine]) 
                 tasks.start_soon(engine.cycles.run, name="vmplan cycles")
                 tasks.start_soon(engine.rebalancer.run, name="vmplan rebalancing")
             if setup.tick is not None:
-                tasks.start_soon(_beat, writer, setup.tick, name="vmplan timer")
+                tasks.start_soon(_tick_every, writer, setup.tick, name="vmplan timer")
             started.set_result(engine)
             await writer.run(engine)
             tasks.cancel_scope.cancel()
@@ -242,24 +251,24 @@ async def _serve(setup: Setup, engine: Engine, started: asyncio.Future[Engine]) 
         writer.close()
         try:
             with anyio.CancelScope(shield=True):
-                await _leave(engine)
+                await _shut_down(engine)
         finally:
             engine.subscribers.close()
 
 
-async def _leave(engine: Engine) -> None:
+async def _shut_down(engine: Engine) -> None:
     """End the driver's calls, and save what the next owner has to know."""
     await engine.calls.aclose(engine.setup.settings.limits.probe_timeout)
     while failure := await engine.writer.finish(engine):
-        # Until it is on disk which calls are still open, a successor could send them again.
-        ours = engine.lease.held and not isinstance(failure, DatabaseInUse)
-        if not (ours and engine.calls.any_applying):
+        # Until the abandoned calls are on disk, the next owner could send their actions again.
+        still_owner = engine.lease.held and not isinstance(failure, DatabaseInUse)
+        if not (still_owner and engine.calls.any_applying):
             log.error("the last results were not saved; the next start probes for them")
             return
-        await anyio.sleep(_RETRY)
+        await anyio.sleep(_SAVE_RETRY)
 
 
-def _store(setup: Setup) -> Store:
+def _store_for(setup: Setup) -> Store:
     database = setup.database
     if not isinstance(database, (Store, str, os.PathLike)):
         raise InputError(f"database must be a path or a URL, not {type(database).__name__}")
@@ -271,27 +280,27 @@ def _store(setup: Setup) -> Store:
 
 
 async def _acquire(store: Store, clock: Clock, standby: bool) -> Owner:
-    """A standby that has once reached the database also sits out its outages."""
-    trouble = None
+    """Become the owner. A standby that has reached the database once also waits out outages."""
+    reached, last_outage = False, ""
     while True:
         try:
             return await store.acquire(clock())
         except DatabaseInUse as error:
             if not standby:
                 raise
-            if trouble != "":
+            if not reached or last_outage:
                 log.info("standing by: %s", error)
-            trouble = ""
+            reached, last_outage = True, ""
         except StoreError as error:
-            if trouble is None:
+            if not reached:
                 raise
-            if trouble != str(error):
+            if last_outage != str(error):
                 log.warning("the standby goes on trying: %s", error)
-            trouble = str(error)
+            last_outage = str(error)
         await anyio.sleep(_STANDBY_POLL)
 
 
-async def _beat(writer: Writer, interval: float) -> None:
+async def _tick_every(writer: Writer, interval: float) -> None:
     while True:
         await anyio.sleep(interval)
         writer.tick()

@@ -1,4 +1,4 @@
-"""The executor alone, for those who bring their own plans."""
+"""The executor alone, for embedders who make their own plans."""
 
 import contextlib
 from collections.abc import AsyncIterator
@@ -35,7 +35,7 @@ class Executor(BaseClient):
         clock: Clock | None = None,
         metrics: "CollectorRegistry | None" = None,
     ) -> AsyncIterator[Self]:
-        """Own a database, take up what its last owner left in flight, and run until the block ends.
+        """Own a database, follow its last owner's actions in flight, and run until the block ends.
 
         `database` is a SQLite path, a postgresql:// URL, or ":memory:". `tick` is the timer's
         period in seconds; with None, call `tick()` yourself. With `standby`, wait for another owner

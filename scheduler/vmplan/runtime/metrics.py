@@ -1,16 +1,15 @@
-"""An owner's figures for Prometheus. This module is loaded only if a registry is given.
+"""An owner's Prometheus metrics. This module is loaded only if a registry is given.
 
 Counts and times come from commits. Gauges are read from the state when they are scraped, and always
 on the event loop's thread, so they cost nothing in between and never see half a step.
 """
 
 import asyncio
-import concurrent.futures
 import contextlib
 import heapq
 import math
 import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Coroutine, Iterable, Iterator, Mapping
 from typing import TypeVar
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, Metric
@@ -33,15 +32,15 @@ T = TypeVar("T")
 _Sample = tuple[str, Mapping[str, str], float]
 
 MOST_NAMES = 200
-"""Of clusters, and of queues. No label names a VM, a host, a user or an application."""
+"""The most clusters, and the most queues, that get a series. VMs, hosts and users get none."""
 MOST_RESOURCES = 8
 PATIENCE = 5.0
-"""How long another thread waits for the event loop."""
+"""Seconds that another thread waits for the event loop, and for a large batch to end."""
 
-_SLOW = (0.01, 0.1, 0.5, 1, 2.5, 5, 10, 20, 30, 60, 120, 300, 600, 1800, 3600)
-_QUICK = (0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30)
+_SLOW_BUCKETS = (0.01, 0.1, 0.5, 1, 2.5, 5, 10, 20, 30, 60, 120, 300, 600, 1800, 3600)
+_QUICK_BUCKETS = (0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30)
 _DECOMMISSIONED = "hosts_decommissioned"
-_READINGS = {
+_GAUGES = {
     "lease_held": "1 while this owner may send actions",
     "last_commit_timestamp_seconds": "When it last committed; a tick does every 5 s",
     "paused": "1 while all dispatch is paused",
@@ -63,20 +62,12 @@ _READINGS = {
 }
 
 
-def on_loop(loop: asyncio.AbstractEventLoop, read: Callable[[], T]) -> T | None:
-    """From another thread, call a function on a loop. None if the loop is stuck or closed."""
-    answer: concurrent.futures.Future[T] = concurrent.futures.Future()
-
-    def call() -> None:
-        if answer.set_running_or_notify_cancel():
-            try:
-                answer.set_result(read())
-            except Exception as error:
-                answer.set_exception(error)
-
+def on_loop(loop: asyncio.AbstractEventLoop, work: Coroutine[None, None, T]) -> T | None:
+    """From another thread, run a coroutine on a loop. None on a timeout or a closed loop."""
     try:
-        loop.call_soon_threadsafe(call)
+        answer = asyncio.run_coroutine_threadsafe(work, loop)
     except RuntimeError:
+        work.close()
         return None
     try:
         return answer.result(PATIENCE)
@@ -90,17 +81,19 @@ class Metrics:
         self._writer = writer
         self._lease = lease
         self._loop, self._thread = asyncio.get_running_loop(), threading.get_ident()
-        self._take_up(writer.state)
+        self._load_waits(writer.state)
         self._ended = Counter(
             "vmplan_actions", "Actions that ended", ["operation", "outcome"], registry=None
         )
         self._waits = _histogram("action_wait", "From ready to sent", "operation")
         self._times = _histogram("action_duration", "From sent to done or failed", "operation")
         self._requests = _histogram("request_wait", "From a VM's request to its running")
-        self._cycles = _histogram("cycle_duration", "One cycle", buckets=_QUICK)
-        self._tallies = [self._ended, self._waits, self._times]
-        self._tallies += [self._requests, self._cycles] * writer.state.places
-        # Made now, so that a rate sees the first of each, and so that a commit looks up no label.
+        self._cycles = _histogram("cycle_duration", "One cycle", buckets=_QUICK_BUCKETS)
+        self._collectors = [self._ended, self._waits, self._times]
+        if writer.state.places:
+            self._collectors += [self._requests, self._cycles]
+        # Every series exists from the start, so that `rate` sees its first increase, and so that a
+        # commit looks up no label.
         self._count = {
             (operation, state): self._ended.labels(operation, state).inc
             for operation in Operation
@@ -144,33 +137,40 @@ class Metrics:
                 if since is not None and vm.state is VMState.RUNNING:
                     self._requests.observe(max(0, commit.journal.time - since))
         if commit.reloaded:
-            self._take_up(state)
+            self._load_waits(state)
 
-    def _take_up(self, state: State) -> None:
-        """Learn what waits from a state that was loaded."""
+    def _load_waits(self, state: State) -> None:
+        """Find the start of each wait in a state that was just loaded."""
         records, vms = state.ledger.records, state.inventory.vms
         self._ready_at = {i: r.changed_at for i, r in records.items() if r.state is READY}
         # Only a first start counts: a VM that is placed again keeps the time of its old request.
         self._unstarted = {i: vm.requested_at for i, vm in vms.items() if vm.home is None}
 
     def describe(self) -> Iterator[Metric]:
-        for tally in self._tallies:
-            yield from tally.describe()
-        yield from map(_family, _READINGS)
+        for collector in self._collectors:
+            yield from collector.describe()
+        yield from map(_family, _GAUGES)
 
     def collect(self) -> Iterator[Metric]:
-        here = threading.get_ident() == self._thread
-        readings = self._read() if here else on_loop(self._loop, self._read) or []
-        readings.append(("lease_held", {}, self._lease.held))
-        readings.append(("last_commit_timestamp_seconds", {}, self._writer.committed_at))
+        if threading.get_ident() != self._thread:
+            samples = on_loop(self._loop, self._read_after_batch()) or []
+        else:
+            # Waiting here for a large batch would block the loop.
+            samples = self._read() if self._writer.readable else []
+        samples.append(("lease_held", {}, self._lease.held))
+        samples.append(("last_commit_timestamp_seconds", {}, self._writer.committed_at))
         families: dict[str, Metric] = {}
-        for name, labels, value in readings:
+        for name, labels, value in samples:
             family = families[name] = families.get(name) or _family(name)
-            suffix = "_total" * (family.type == "counter")
+            suffix = "_total" if family.type == "counter" else ""
             family.add_sample(family.name + suffix, dict(labels), float(value))
         yield from families.values()
-        for tally in self._tallies:
-            yield from tally.collect()
+        for collector in self._collectors:
+            yield from collector.collect()
+
+    async def _read_after_batch(self) -> list[_Sample]:
+        await self._writer.until_readable()
+        return self._read()
 
     def _read(self) -> list[_Sample]:
         try:
@@ -189,13 +189,15 @@ def check_registry(registry: object) -> CollectorRegistry:
     return registry
 
 
-def _histogram(name: str, text: str, *labels: str, buckets: Iterable[float] = _SLOW) -> Histogram:
+def _histogram(
+    name: str, text: str, *labels: str, buckets: Iterable[float] = _SLOW_BUCKETS
+) -> Histogram:
     return Histogram(f"vmplan_{name}_seconds", text, labels, registry=None, buckets=[*buckets])
 
 
 def _family(name: str) -> Metric:
     kind = "counter" if name == _DECOMMISSIONED else "gauge"
-    return Metric(f"vmplan_{name}", _READINGS[name], kind)
+    return Metric(f"vmplan_{name}", _GAUGES[name], kind)
 
 
 def _dispatch(state: State) -> Iterator[_Sample]:

@@ -37,14 +37,15 @@ class Rebalancer:
         self._writer = writer
         self._planner = planner
         self._usage: dict[str, Shape] = {}
-        self._turn = anyio.Lock()
+        self._one_at_a_time = anyio.Lock()
         self._due_at = writer.clock() + writer.state.settings.rebalancing.interval
-        self._wanted: dict[str, bool] = {}
-        """The clusters that await a run, each with whether it is the timer that wants it."""
-        self._stirred = anyio.Event()
+        self._queued: dict[str, bool] = {}
+        """The clusters that await a run: True if the timer queued it, False if a console did."""
+        self._wakeup = anyio.Event()
 
-    def report_usage(self, usage: Mapping[str, Mapping[str, float]]) -> None:
+    async def report_usage(self, usage: Mapping[str, Mapping[str, float]]) -> None:
         self._writer.check_open()
+        await self._writer.until_readable()
         known = self._writer.state.inventory.vms
         reports = values.mapping(usage, "usage", _amounts)
         self._usage.update((vm, shape) for vm, shape in reports.items() if vm in known)
@@ -53,7 +54,7 @@ class Rebalancer:
 
     async def rebalance(self, cluster: str, *, dry_run: bool, timed: bool = False) -> Rebalanced:
         writer, receipt = self._writer, Receipt(accepted=[], refused=[], plan=None)
-        async with self._turn:
+        async with self._one_at_a_time:
             planning = await writer.call(
                 lambda state, now: prepare(
                     state, cluster, now, self._planner, self._usage, timed=timed
@@ -72,26 +73,27 @@ class Rebalancer:
 
             return Rebalanced(preview, await writer.call(submit, Submit(plan).size))
 
-    def consider(self, state: State, now: float) -> None:
-        """Learn from a committed tick which clusters are due, or were asked for by a console."""
+    def queue_due(self, state: State, now: float) -> None:
+        """After a committed tick, queue the clusters that are due or that a console asked for."""
         settings = state.settings.rebalancing
         if settings.mode != "manual" and now >= self._due_at:
             self._due_at = now + settings.interval
             for cluster in sorted({book.host.cluster for book in state.inventory.hosts.values()}):
-                self._wanted.setdefault(cluster, True)
-        self._wanted.update(dict.fromkeys(sorted(state.to_rebalance), False))
+                self._queued.setdefault(cluster, True)
+        self._queued.update(dict.fromkeys(sorted(state.to_rebalance), False))
         state.to_rebalance.clear()
-        if self._wanted:
-            self._stirred.set()
+        if self._queued:
+            self._wakeup.set()
 
     async def run(self) -> None:
         while True:
-            await self._stirred.wait()
-            self._stirred = anyio.Event()
-            while self._wanted:
-                timed = self._wanted.pop(cluster := next(iter(self._wanted)))
+            await self._wakeup.wait()
+            self._wakeup = anyio.Event()
+            while self._queued:
+                cluster = next(iter(self._queued))
+                timed = self._queued.pop(cluster)
                 try:
-                    if not (timed and self._occupied(cluster)):
+                    if not (timed and await self._is_busy(cluster)):
                         await self.rebalance(cluster, dry_run=False, timed=timed)
                 except Closed:
                     return
@@ -100,13 +102,15 @@ class Rebalancer:
                 except Exception:
                     log.exception("a planner has failed; dispatch goes on")
 
-    def _occupied(self, cluster: str) -> bool:
+    async def _is_busy(self, cluster: str) -> bool:
+        """Whether a cluster is paused, or has an open optimisation plan."""
+        await self._writer.until_readable()
         state = self._writer.state
         paused = state.ledger.paused or cluster in state.paused_clusters
         return paused or cluster in state.ledger.plans.open
 
 
 def _amounts(value: object, what: str) -> Shape:
-    # Unlike a size, a report keeps its zeros: an idle VM is not one that nothing is known of.
+    # Unlike a size, a report keeps its zeros: a usage of zero differs from an unknown usage.
     amounts = values.mapping(value, what, values.number)
     return tuple((name, round(amount * SCALE)) for name, amount in amounts.items())

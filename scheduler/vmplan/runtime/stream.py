@@ -10,7 +10,7 @@ from vmplan.state.queries.events import Event
 
 
 class EventStream:
-    """Iterate with `async for`. It ends when it, or its executor, is closed."""
+    """Iterate with `async for`. The iteration ends once the stream or its owner is closed."""
 
     def __init__(self, buffer: int, awaited: set["EventStream"]) -> None:
         self.missed = 0
@@ -43,6 +43,7 @@ class EventStream:
 
 
 def feed(stream: EventStream, events: Sequence[Event]) -> None:
+    """Append events. This is no method, because `EventStream` is public."""
     if events and not stream._closed:
         expected = len(stream._events) + len(events)
         stream._events.extend(events)

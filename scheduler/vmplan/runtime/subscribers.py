@@ -1,6 +1,6 @@
-"""Those who wait on the state, or listen to it. They see only what is committed.
+"""Waits on the state, and event streams. Both see only what is committed.
 
-A waiter is looked at when a commit touches its subject, so many waiters cost a commit nothing.
+A waiter is checked only when a commit touches its subject, so idle waiters cost nothing.
 """
 
 import weakref
@@ -20,6 +20,7 @@ from vmplan.state.state import State
 T = TypeVar("T")
 
 EVERY_COMMIT = None
+"""The subject that every commit touches."""
 
 
 @attrs.define(eq=False)
@@ -27,6 +28,7 @@ class _Waiter:
     check: Callable[[State], Any]
     done: anyio.Event = attrs.Factory(anyio.Event)
     armed: bool = False
+    """Whether the steps that were queued before the wait began have run."""
     result: Any = None
     error: StoreError | None = None
 
@@ -42,7 +44,7 @@ class Subscribers:
         self._writer = writer
         self._streams: weakref.WeakSet[EventStream] = weakref.WeakSet()
         self._awaited: set[EventStream] = set()
-        """A stream that nobody holds is dropped, but it may be all that holds its reader's task."""
+        """Strong references to the streams being awaited: nothing else may keep their tasks alive."""
         self._waiters: dict[Hashable, dict[_Waiter, None]] = {}
         self._touched: set[Hashable] = set()
         self._submissions = weakref.WeakKeyDictionary[Receipt, _Submission]()
@@ -54,7 +56,10 @@ class Subscribers:
         return stream
 
     async def until(self, subject: Hashable, check: Callable[[State], T | None]) -> T:
-        """The first answer of `check` that is not None. A VM's ID is a subject."""
+        """Wait until `check` returns something other than None, and return that.
+
+        `subject` is a VM's ID, a submission, or `EVERY_COMMIT`.
+        """
         self._writer.check_open()
         waiter = _Waiter(check)
         waiters = self._waiters.setdefault(subject, {})
@@ -64,7 +69,7 @@ class Subscribers:
             waiter.armed = True
             self._touched.add(subject)
 
-        # The first look goes through the writer, behind whatever the caller has asked of it.
+        # The first check goes through the writer, so that it follows the caller's earlier commands.
         self._writer.post(arm)
         try:
             await waiter.done.wait()
@@ -95,14 +100,14 @@ class Subscribers:
                 self._submission_of.update((action.id, submission) for action in receipt.accepted)
         for record in journal.actions:
             if record.state not in LIVE:
-                self._note(record)
+                self._action_ended(record)
         if commit.reloaded:
             self._touched.update(self._waiters)
             for action_id in list(self._submission_of):
                 ledger = state.ledger
                 found = ledger.records.get(action_id) or ledger.recent.get(action_id)
                 if found is not None and found.state not in LIVE:
-                    self._note(found)
+                    self._action_ended(found)
         if self._streams:
             events = list(journal.events())
             for stream in self._streams:
@@ -130,8 +135,7 @@ class Subscribers:
                 waiter.error = error
                 waiter.done.set()
 
-    def _note(self, record: ActionRecord) -> None:
-        """Take note of an action that has ended."""
+    def _action_ended(self, record: ActionRecord) -> None:
         if submission := self._submission_of.pop(record.action.id, None):
             submission.ended[record.action.id] = record
             submission.unfinished -= 1

@@ -1,4 +1,4 @@
-"""What a new owner puts right before it builds its state: a restore, and a stepped clock."""
+"""How a new owner adjusts the stored rows before it loads them: after a restore or a clock step."""
 
 import logging
 import time
@@ -19,7 +19,7 @@ _LEAST_STEP = 1.0
 
 
 async def first_rows(store: Store, clock: Callable[[], float]) -> Rows:
-    """The rows to start from. What had to change in them is committed."""
+    """Load the rows to start from, after committing any adjustments."""
     stored, changes = await store.load(), Changes()
     with at(store.name):
         if why := staleness.refusal(stored):
@@ -30,7 +30,7 @@ async def first_rows(store: Store, clock: Callable[[], float]) -> Rows:
         if isinstance(clock, SteadyClock):
             _follow_clock(store, stored, clock, changes)
         elif any(name == STAMP for name, _ in stored[SETTINGS]):
-            # An embedder's own clock is taken at its word, and the stamp would go out of date.
+            # An embedder's own clock is trusted as it is, and the stamp would go out of date.
             changes.delete.setdefault(SETTINGS, []).append(STAMP)
     if not changes:
         return stored
@@ -41,12 +41,14 @@ async def first_rows(store: Store, clock: Callable[[], float]) -> Rows:
 def _follow_clock(store: Store, stored: Rows, clock: SteadyClock, changes: Changes) -> None:
     """If our clock differs from the last owner's, move the stored times onto ours."""
     server_time = store.lease.server_time() if isinstance(store, Leased) else None
-    now, theirs = clock(), stored_time(stored, server_time)
-    if theirs is None or abs(step := now - theirs) < _LEAST_STEP:
+    now, last_owners_now = clock(), stored_time(stored, server_time)
+    if last_owners_now is None or abs(step := now - last_owners_now) < _LEAST_STEP:
         return
     log.warning(
         "%s: the clock is %s %s the last owner's; the stored times are moved to match",
-        *(store.name, values.span(abs(step)), "ahead of" if step > 0 else "behind"),
+        store.name,
+        values.span(abs(step)),
+        "ahead of" if step > 0 else "behind",
     )
     for table, rows in times.shifted(stored, step, now).items():
         changes.put.setdefault(table, []).extend(rows)

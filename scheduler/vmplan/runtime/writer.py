@@ -1,8 +1,9 @@
 """The one task that changes the state and touches transactions.
 
-It applies a batch of steps, commits the changed rows at once, and only then lets anyone hear of
-it. What arrives during a commit is the next batch. After a failed commit the state is read from
-the store again, so memory equals disk whether or not the write landed.
+A *step* is a function that changes the state: a command's `run`, or one of the runtime's own. The
+writer runs a batch of steps, commits the changed rows in one transaction, and only then tells the
+callers and the listener. Steps that arrive during a commit form the next batch. After a failed
+commit the state is loaded again, so memory equals disk whether or not the write landed.
 """
 
 import asyncio
@@ -37,13 +38,13 @@ T = TypeVar("T")
 Step = Callable[[State, float], T]
 
 OUTAGE = 30.0
-"""After commits have failed for this long, those who wait on the state are told."""
+"""After commits have failed for this many seconds, every wait on the state fails too."""
 _MAX_BATCH = 1000
-_BULK = 1000
-"""A batch about this many VMs, hosts or actions is applied on a thread, to spare the event loop."""
+_LARGE_BATCH = 1000
+"""A batch that touches more VMs, hosts or actions than this runs on a thread, not on the loop."""
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.02, 1.0
 _STAMP_INTERVAL = 1.0
-"""A commit also stores the clock's stamp, if the last one is this old."""
+"""A commit also stores the clock's stamp if the stored stamp is this many seconds old."""
 
 
 @attrs.frozen
@@ -55,21 +56,21 @@ class Commit:
     results: list[object]
     ticked: bool
     reloaded: bool
-    """The state was read anew since the last commit, so it may hold changes that nobody heard."""
+    """The state was reloaded since the last commit, so it may hold changes that no journal told."""
 
 
 class Listener(Protocol):
     def committed(self, state: State, commit: Commit) -> None: ...
 
-    def stuck(self, error: StoreError) -> None:
-        """Commits keep failing, and no end to that is in sight."""
+    def store_failed(self, error: StoreError) -> None:
+        """Commits have failed for `OUTAGE` seconds, or another process owns the database."""
 
 
 @attrs.define(eq=False)
 class _Job:
     step: Step[Any]
     done: anyio.Event | None = None
-    """None if nobody waits. Such a step carries a fact, and so outlives a failed commit."""
+    """None for a posted step, which no caller waits for."""
     size: Callable[[State], int] | None = None
     result: Any = None
     error: Exception | None = None
@@ -85,24 +86,37 @@ class Writer:
         self._settings = settings
         self._mirror: Mirror | None = None
         self._jobs: deque[_Job] = deque()
-        self._work = anyio.Event()
-        self._at_rest = threading.Event()
-        """Clear while a thread has the state. A reader on the event loop waits that out."""
-        self._at_rest.set()
+        self._has_work = anyio.Event()
+        self._readable = threading.Event()
+        """Clear while a large batch is changing the state on its thread."""
+        self._readable.set()
+        self._thread_ended = anyio.Event()
         self._ticked = True
         self._failed_commits = 0
         self._reloaded = self._outdated = False
-        self._trouble = ""
-        self._trouble_since = 0.0
+        self._last_failure = ""
+        self._failing_since = 0.0
         self._stamped_at = -math.inf
 
     @property
     def state(self) -> State:
-        """The state, for reading. It may be ahead of the disk by the commit in hand."""
-        self._at_rest.wait()
+        """The state, for reading. It may be ahead of the disk by the commit in progress.
+
+        This blocks while a large batch runs, so vmplan's own tasks first await `until_readable`.
+        """
+        self._readable.wait()
         if self._mirror is None:
-            raise StoreError(self._trouble or "the writer has stopped")
+            raise StoreError(self._last_failure or "the writer has stopped")
         return self._mirror.state
+
+    @property
+    def readable(self) -> bool:
+        return self._readable.is_set()
+
+    async def until_readable(self) -> None:
+        """Wait out a large batch. From then until the caller's next await, `state` cannot block."""
+        while not self.readable:
+            await self._thread_ended.wait()
 
     async def execute(self, command: Command[T]) -> T:
         """Run a command, and return its result once that is committed."""
@@ -113,7 +127,7 @@ class Writer:
         self.check_open()
         job = _Job(step, done := anyio.Event(), size)
         self._jobs.append(job)
-        self._work.set()
+        self._has_work.set()
         await done.wait()
         if job.error is not None:
             raise job.error
@@ -121,13 +135,14 @@ class Writer:
         return result
 
     def post(self, step: Step[object]) -> None:
+        """Queue a step that records a fact. After a failed commit the step runs again."""
         self._jobs.append(_Job(step))
-        self._work.set()
+        self._has_work.set()
 
     def tick(self) -> None:
-        """Have a batch run as a tick, even an empty one."""
+        """Make the next batch a tick, which also runs queued commands and expires deadlines."""
         self._ticked = True
-        self._work.set()
+        self._has_work.set()
 
     def check_open(self) -> None:
         if self.closed:
@@ -135,7 +150,7 @@ class Writer:
 
     def close(self) -> None:
         self.closed = True
-        self._work.set()
+        self._has_work.set()
 
     async def load(self, rows: Rows) -> Mirror:
         with at(self._store.name):
@@ -145,26 +160,26 @@ class Writer:
 
     async def run(self, listener: Listener) -> None:
         while True:
-            await self._work.wait()
+            await self._has_work.wait()
             if self.closed:
                 return
-            self._work = anyio.Event()
+            self._has_work = anyio.Event()
             await self.write(listener)
             if self._failed_commits:
                 retries = self._failed_commits - 1
                 await anyio.sleep(backoff(retries, first=_FIRST_PAUSE, longest=_LONGEST_PAUSE))
 
     async def finish(self, listener: Listener) -> StoreError | None:
-        """Refuse the calls that still wait, and save the drivers' results. Returns why not."""
+        """Fail the calls that still wait, and commit the posted steps. Returns any failure."""
         closed = Closed(f"{self._store.name} was closed before the call was taken")
-        self._jobs = deque(_refuse(list(self._jobs), closed))
+        self._jobs = deque(_fail_calls(list(self._jobs), closed))
         while self._jobs:
             if failure := await self.write(listener):
                 return failure
         return None
 
     async def write(self, listener: Listener) -> StoreError | None:
-        """Take one batch to the disk. Returns why not, if it failed."""
+        """Run and commit one batch. Returns the failure, if there is one."""
         batch = [self._jobs.popleft() for _ in range(min(len(self._jobs), _MAX_BATCH))]
         left_behind = len(self._jobs)
         ticked, self._ticked = self._ticked and not self.closed, False
@@ -173,26 +188,26 @@ class Writer:
             try:
                 await self._commit(batch, ticked, listener)
             except Outdated:
-                # Run again on a fresh state, the step at fault is refused and the others go ahead.
+                # On a reloaded state the conflicting step is refused, and the others go ahead.
                 self._outdated = self._reloaded = True
                 self._ticked |= ticked
                 self._jobs.extendleft(reversed(batch))
-                self._work.set()
+                self._has_work.set()
             except StoreError as error:
                 failure = error
                 await self._recover(error)
-                # Results are kept and fill the next batch too, so a call behind them fails now.
+                # The posted steps may fill every later batch, so the calls behind them fail now.
                 batch += [self._jobs.popleft() for _ in range(left_behind)]
-                self._jobs.extendleft(reversed(_refuse(batch, error)))
-                if isinstance(error, DatabaseInUse) or self.clock() - self._trouble_since > OUTAGE:
-                    listener.stuck(error)
+                self._jobs.extendleft(reversed(_fail_calls(batch, error)))
+                if isinstance(error, DatabaseInUse) or self.clock() - self._failing_since > OUTAGE:
+                    listener.store_failed(error)
             except BaseException:
-                _refuse(batch, Closed(f"{self._store.name} was closed during the call"))
+                _fail_calls(batch, Closed(f"{self._store.name} was closed during the call"))
                 self._mirror = None
                 raise
-        # A failed commit may have landed, and only another batch tells those who wait on it.
+        # A failed commit may have landed. Only another batch would tell the waiters so.
         if self._jobs or failure:
-            self._work.set()
+            self._has_work.set()
         return failure
 
     async def _commit(self, batch: list[_Job], ticked: bool, listener: Listener) -> None:
@@ -213,9 +228,9 @@ class Writer:
             return sent, Journal.of(state, now), mirror.flush()
 
         size = sum(job.size(state) for job in batch if job.size)
-        large = size + pending_size(state, pending, _BULK) > _BULK
-        sent, journal, changes = await self._on_a_thread(apply) if large else apply()
-        # Without the lease the state may be outdated, so even "no change" must be checked.
+        large = size + pending_size(state, pending, _LARGE_BATCH) > _LARGE_BATCH
+        sent, journal, changes = await self._run_on_thread(apply) if large else apply()
+        # Without the lease the state may be stale, so the store must confirm even "no change".
         unsure = not self.lease.held and any(job.done for job in batch)
         if changes or unsure or (ticked and abs(now - self.committed_at) >= HEARTBEAT):
             await self._save(changes, now)
@@ -233,32 +248,35 @@ class Writer:
             stamped_at = now
         await self._store.commit(changes, now)
         self.committed_at, self._stamped_at = now, stamped_at
-        if self._trouble:
+        if self._last_failure:
             log.warning("%s can be written again", self._store.name)
-            self._trouble = ""
+            self._last_failure = ""
 
-    async def _on_a_thread(self, work: Callable[[], T]) -> T:
+    async def _run_on_thread(self, work: Callable[[], T]) -> T:
         def run() -> T:
             try:
                 return work()
             finally:
-                self._at_rest.set()
+                self._readable.set()
 
-        self._at_rest.clear()
+        self._readable.clear()
+        self._thread_ended = anyio.Event()
         try:
-            # Not the loop's pool: a reader must not wait behind threads that wait for the loop.
+            # The loop's own pool could deadlock: a reader blocks the loop until this work ends,
+            # and all of the pool's threads may be waiting for the loop.
             with ThreadPoolExecutor(1, thread_name_prefix="vmplan-batch") as thread:
                 return await asyncio.get_running_loop().run_in_executor(thread, run)
         finally:
-            self._at_rest.set()
+            self._readable.set()
+            self._thread_ended.set()
 
     async def _recover(self, error: StoreError) -> None:
         self._mirror, self._reloaded = None, True
-        if not self._trouble:
-            self._trouble_since = self.clock()
-        if self._trouble != (trouble := values.remark(error)):
-            log.error("a commit failed, and nothing in it was sent: %s", trouble)
-        self._trouble = trouble
+        if not self._last_failure:
+            self._failing_since = self.clock()
+        if self._last_failure != (text := values.remark(error)):
+            log.error("a commit failed, and nothing in it was sent: %s", text)
+        self._last_failure = text
         self._failed_commits += 1
         try:
             await self._reload()
@@ -272,8 +290,8 @@ class Writer:
             raise StoreError(str(error)) from None
 
 
-def _refuse(jobs: list[_Job], error: Exception) -> list[_Job]:
-    """Fail the jobs that callers wait on. Returns the others."""
+def _fail_calls(jobs: list[_Job], error: Exception) -> list[_Job]:
+    """Fail the jobs that callers wait for. Returns the posted jobs."""
     for job in jobs:
         if job.done is not None:
             job.error = type(error)(*error.args)

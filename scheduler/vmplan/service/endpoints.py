@@ -41,7 +41,7 @@ class Endpoints(socketserver.ThreadingTCPServer):
 
     def liveness_problem(self) -> str:
         """Why the service is not alive, or empty."""
-        return "" if on_loop(self._loop, lambda: True) else "the event loop is stuck"
+        return "" if on_loop(self._loop, asyncio.sleep(0, True)) else "the event loop is stuck"
 
     def readiness_problem(self) -> str:
         """Why the service is not ready, or empty. Reads only single values, so is thread-safe."""

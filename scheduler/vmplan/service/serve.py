@@ -113,6 +113,7 @@ async def _run(settings: ServiceSettings, path: Path) -> None:
         async with _ServiceController.open(settings.database, gate, **options) as controller:
             if endpoints is not None:
                 endpoints.engine = controller.engine
+            await controller.engine.writer.until_readable()
             counts = controller.status().counts
             log.info(
                 "running with the %s driver; hosts: %d, actions in flight: %d",

@@ -21,7 +21,7 @@ T = TypeVar("T")
 
 
 def encode(value: attrs.AttrsInstance) -> dict[str, Any]:
-    """A field that the repr hides, such as `data`, is left out unless set: 0.1.0 lacks it."""
+    """A field that the repr hides is left out unless set: an older owner knows no `data`."""
     return attrs.asdict(
         value, filter=lambda field, cell: bool(field.repr) or (field.init and cell != field.default)
     )

@@ -21,7 +21,7 @@ class Usage:
     kind: str
     name: str
     queue: str
-    """A user's or a group's: the queue within which it is counted. A queue's: its parent."""
+    """For a user or a group, the queue within which it is counted. For a queue, its parent."""
     pending: Mapping[str, float]
     allocating: Mapping[str, float]
     allocated: Mapping[str, float]
@@ -30,7 +30,7 @@ class Usage:
     guarantee: Mapping[str, float]
     maximum: Mapping[str, float]
     applications: int
-    """How many count as running."""
+    """How many applications count as running."""
     max_applications: int
 
 
@@ -41,9 +41,9 @@ class ApplicationStatus:
     detail: str
     added_at: float
     group: str | None
-    """The group that it is charged to."""
+    """The group that the application is charged to."""
     tracked: bool
-    """Whether it counts as running against the limits."""
+    """Whether the application counts as running against the limits."""
     usage: Usage
     vms: list[str]
     placeholders: Mapping[str, int]
@@ -61,13 +61,13 @@ def usage_of(state: State, key: Key) -> Usage:
 
 
 def queues(state: State) -> list[Usage]:
-    """The tree, each queue before its children."""
+    """Every queue, each before its children."""
     names = sorted(state.tenants.tree.queues, key=lambda name: ancestry(name)[::-1])
     return [usage_of(state, Key("queue", name)) for name in names]
 
 
-def subjects(state: State) -> list[Usage]:
-    """Each user and group in all, and in each queue where it has a quota."""
+def users_and_groups(state: State) -> list[Usage]:
+    """The total of each user and group, and its usage in each queue where it has a quota."""
     tenants = state.tenants
     keys = {Key(*quota.subject, quota.queue) for quota in tenants.tree.quotas}
     keys |= {
@@ -79,9 +79,9 @@ def subjects(state: State) -> list[Usage]:
 
 
 def applications(state: State) -> list[ApplicationStatus]:
-    """Oldest first."""
-    tenants = sorted(state.tenants.applications.values(), key=lambda app: app.order)
-    return [application_status(state, app) for app in tenants]
+    """Every application, oldest first."""
+    records = sorted(state.tenants.applications.values(), key=lambda app: app.order)
+    return [application_status(state, app) for app in records]
 
 
 def application_status(state: State, app: ApplicationRecord) -> ApplicationStatus:

@@ -1,0 +1,225 @@
+"""Each command, by both fronts: as a call on the controller, and through the commands table."""
+
+import contextlib
+import json
+
+import pytest
+
+from tests.runtime.small_cloud import host, settle, vm
+from vmplan import (
+    Action,
+    Application,
+    Controller,
+    Gang,
+    Group,
+    InputError,
+    Limits,
+    Outcome,
+    Plan,
+    Queue,
+    Quota,
+    TaskGroup,
+)
+from vmplan.state.commands.base import ConsoleCommand
+from vmplan.state.commands.hosts import (
+    AddHosts,
+    Cordon,
+    Decommission,
+    Drain,
+    Fence,
+    Readmit,
+    Undrain,
+)
+from vmplan.state.commands.plans import (
+    Approve,
+    Cancel,
+    CancelPlan,
+    Pause,
+    Rebalance,
+    Resolve,
+    Resume,
+    Submit,
+)
+from vmplan.state.commands.queue import WithdrawQueued
+from vmplan.state.commands.tenants import AddApplications, Configure, RemoveApplication
+from vmplan.state.commands.vms import Adopt, Release, Request, Retry
+from vmplan.state.persistence.rows import dump
+from vmplan.state.persistence.tables import COMMANDS, Changes
+from vmplan.testing import FakeDriver, MemoryStore
+
+HOST = host("h9", labels={"rack": "r1"}, overcommit={"memory": 2}, images=["debian"])
+RULED = vm(" new ", groups=[Group.apart("g")], requires={"rack": ["1", "2"]}, data={" Key": [0]})
+PLAN = Plan([Action.poweroff("c", host="h2", name="off", data={"force": False})])
+GANG = Application("job", gang=Gang(task_groups=[TaskGroup("w", 2, {"memory": 1})]))
+QUEUES, QUOTAS = [Queue("ci", maximum={"memory": 4})], [Quota(user="*", applications=3)]
+
+# A command, the kind and the keys under which every version stores it, and the same call in Python.
+CASES = [
+    (AddHosts([HOST]), "add_hosts hosts", lambda c: c.add_hosts([HOST])),
+    (Readmit(["gone"]), "readmit hosts", None),
+    (Cordon("h1"), "cordon host", lambda c: c.cordon("h1")),
+    (Drain("h2"), "drain host", lambda c: c.drain("h2")),
+    (Undrain("closed"), "undrain host", lambda c: c.undrain("closed")),
+    (Fence("h1"), "fence host", lambda c: c.fence("h1")),
+    (Decommission("closed", False), "decommission host fenced", lambda c: c.decommission("closed")),
+    (Request([RULED]), "request vms", lambda c: c.request([RULED])),
+    (
+        Adopt("h2", [], [RULED]),
+        "adopt host vms described",
+        lambda c: c.adopt([RULED], host="h2"),
+    ),
+    (Release(["a", "c"]), "release vms", lambda c: c.release(["a", "c"])),
+    (Retry(["bad"]), "retry vms", lambda c: c.retry(["bad"])),
+    (
+        Configure(QUEUES, QUOTAS),
+        "configure queues quotas",
+        lambda c: c.configure(queues=QUEUES, quotas=QUOTAS),
+    ),
+    (Configure(None, QUOTAS), "configure queues quotas", lambda c: c.configure(quotas=QUOTAS)),
+    (AddApplications([GANG]), "add_applications applications", lambda c: c.add_application(GANG)),
+    (
+        RemoveApplication("app"),
+        "remove_application application",
+        lambda c: c.remove_application("app"),
+    ),
+    (Submit(PLAN), "apply actions optimizes", lambda c: c.submit(PLAN)),
+    (Submit(PLAN, rebalancing=True), "apply actions optimizes rebalancing", None),
+    (Approve(3), "approve plan", lambda c: c.approve(3)),
+    (CancelPlan(3), "cancel_plan plan", lambda c: c.cancel_plan(3)),
+    (Cancel(3), "cancel action", lambda c: c.cancel(3)),
+    (
+        Resolve(2, "done"),
+        "resolve action outcome",
+        lambda c: c.report(2, Outcome.DONE, "resolved by an operator"),
+    ),
+    (Pause(None), "pause cluster", lambda c: c.pause()),
+    (Resume("west"), "resume cluster", lambda c: c.resume("west")),
+    (Rebalance("default"), "rebalance cluster", None),
+    (WithdrawQueued(), "withdraw", None),
+]
+
+
+@contextlib.asynccontextmanager
+async def busy_cloud():
+    """#1 has failed, #2 is in flight, and #3 awaits approval in plan 3. The clock stands still."""
+    store, driver = MemoryStore(), FakeDriver(None, slow={"bad": 0}, failing={"bad": "no disk"})
+    hosts = dict.fromkeys(["h1", "h2", "closed", "gone"], 8)
+    running = {"h1": [vm("a"), vm("b")], "h2": [vm("c"), vm("bad")]}
+    limits = Limits(manual=["default"])
+    async with Controller.open(store, driver, limits=limits, tick=None, clock=lambda: 100) as c:
+        await c.add_hosts(host(name, size) for name, size in hosts.items())
+        for name, vms in running.items():
+            await c.adopt(vms, host=name)
+        await c.add_application(Application("app"))
+        await c.cordon("closed")
+        await c.decommission("gone")
+        await c.pause("west")
+        await c.release(["bad"])
+        await settle()
+        await c.submit(Plan([Action.poweroff("a", host="h1")]))
+        await c.submit(Plan([Action.migrate("b", source="h1", host="h2")], optimizes="default"))
+        yield c, store
+
+
+async def through_the_table(controller, store, command):
+    """Queue a command as the console does, and return the controller's answer."""
+    row = 1, command.kind, dump(command.to_arguments()), 0, None
+    await store.commit(Changes(put={COMMANDS: [row]}), 0)
+    await controller.tick()
+    return json.loads(store._tables[COMMANDS][1][-1])
+
+
+async def stored(controller, store):
+    await controller.tick()
+    await settle()
+    return await store.load()
+
+
+def test_every_command_of_the_console_has_a_case():
+    assert {type(command) for command, _, _ in CASES} == set(ConsoleCommand.by_kind.values())
+
+
+@pytest.mark.parametrize(
+    ("command", "form"), [pytest.param(c, form, id=c.kind) for c, form, _ in CASES]
+)
+def test_a_command_is_stored_under_its_fixed_names_and_reads_back_equal(command, form):
+    arguments = json.loads(dump(command.to_arguments()))
+    assert [command.kind, *arguments] == form.split()
+    decoded = ConsoleCommand.by_kind[command.kind].from_arguments(arguments)
+    # Equality leaves out an action's data.
+    assert (decoded, dump(decoded.to_arguments())) == (command, dump(arguments))
+
+
+@pytest.mark.parametrize(
+    ("command", "call"), [pytest.param(c, call, id=c.kind) for c, _, call in CASES if call]
+)
+async def test_a_command_has_the_same_effect_by_both_fronts(command, call):
+    async with busy_cloud() as (controller, store):
+        before = await stored(controller, store)
+        await call(controller)
+        by_call = await stored(controller, store)
+    async with busy_cloud() as (controller, store):
+        await stored(controller, store)
+        assert (await through_the_table(controller, store, command))["ok"]
+        by_table = await stored(controller, store)
+    assert by_table == by_call != before
+
+
+@pytest.mark.parametrize(
+    ("command", "call", "error"),
+    [
+        (Release(["a", "x"]), lambda c: c.release(["x"]), "unknown VM 'x'"),
+        (Retry(["x"]), lambda c: c.retry(["x"]), "unknown VM 'x'"),
+        (Decommission("x", False), lambda c: c.decommission("x"), "unknown host 'x'"),
+        (RemoveApplication("x"), lambda c: c.remove_application("x"), "unknown application 'x'"),
+        (Resume("x"), lambda c: c.resume("x"), "unknown cluster 'x'"),
+    ],
+)
+async def test_the_console_reports_an_unknown_name_that_python_passes_over(command, call, error):
+    async with busy_cloud() as (controller, store):
+        before = await stored(controller, store)
+        await call(controller)
+        assert error in (await through_the_table(controller, store, command))["error"]
+        assert await stored(controller, store) == before
+
+
+async def test_only_an_operator_overrules_the_books_about_where_a_vm_is():
+    async with busy_cloud() as (controller, store):
+        with pytest.raises(InputError, match="VM c is running on h2, not on h1"):
+            await controller.adopt([vm("c")], host="h1")
+        await through_the_table(controller, store, Adopt("h1", [], [vm("c")]))
+        assert controller.explain("c").host == "h1"
+
+
+async def test_neither_front_adopts_a_vm_on_a_fenced_host_which_would_start_it_twice():
+    async with busy_cloud() as (controller, store):
+        await controller.fence("closed")
+        with pytest.raises(InputError, match="closed is fenced"):
+            await controller.adopt([vm("new")], host="closed")
+        answer = await through_the_table(controller, store, Adopt("closed", [], [vm("new")]))
+        assert "closed is fenced" in answer["error"]
+        assert controller.vm("new") is None
+
+
+def test_an_owner_that_knows_no_data_is_sent_none_unless_there_is_some():
+    plain, ruled = Request([vm("a"), RULED]).to_arguments()["vms"]
+    assert ("data" in plain, ruled["data"]) == (False, RULED.data)
+    (action,) = Submit(Plan([Action.deploy("a", host="h1")])).to_arguments()["actions"]
+    assert action.keys().isdisjoint({"data", "spec", "facts", "epoch"})
+
+
+@pytest.mark.parametrize(
+    ("vms", "error"),
+    [
+        ([{"id": "a"}], "vms[0].resources: it is missing"),
+        ([{"id": "a", "resources": {"cpu": -1}}], "vms[0]: VM a: resources.cpu must be zero or"),
+        (
+            [{"id": "a", "resources": {"cpu": 1}, "groups": [{"name": "g", "hue": 1}]}],
+            "vms[0].groups[0]: this version knows no field 'hue'",
+        ),
+    ],
+)
+def test_arguments_that_cannot_be_read_are_named_by_their_path(vms, error):
+    with pytest.raises(InputError) as raised:
+        Request.from_arguments({"vms": vms})
+    assert str(raised.value).startswith(error)
