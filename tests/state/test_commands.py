@@ -178,8 +178,8 @@ async def test_a_command_has_the_same_effect_by_both_fronts(command, call):
 async def test_the_console_reports_an_unknown_name_that_python_passes_over(command, call, error):
     async with busy_cloud() as (controller, store):
         before = await stored(controller, store)
-        await call(controller)
         assert error in (await through_the_table(controller, store, command))["error"]
+        await call(controller)
         assert await stored(controller, store) == before
 
 
@@ -211,6 +211,9 @@ def test_an_owner_that_knows_no_data_is_sent_none_unless_there_is_some():
 @pytest.mark.parametrize(
     ("vms", "error"),
     [
+        ([{"id": 7, "resources": {"cpu": 1}}], "vms[0]: a VM's id must be a string, not 7"),
+        ([{"id": "a", "resources": {"cpu": 1}, "priority": 1.5}], "vms[0]: VM a: priority must be"),
+        ([{"id": "a", "resources": {"cpu": 1}, "movable": "no"}], "vms[0]: VM a: movable must be"),
         ([{"id": "a"}], "vms[0].resources: it is missing"),
         ([{"id": "a", "resources": {"cpu": -1}}], "vms[0]: VM a: resources.cpu must be zero or"),
         (

@@ -138,7 +138,7 @@ class Engine:
         self.subscribers.fail(error)
 
     async def ended(self) -> DatabaseInUse | Closed:
-        """Wait until the engine stops or loses the database, and return why. Outages are ignored."""
+        """Wait, through any outage, until the engine stops or loses the database. Returns why."""
         while True:
             try:
                 await self.subscribers.until(self, lambda state: None)

@@ -44,7 +44,7 @@ class Subscribers:
         self._writer = writer
         self._streams: weakref.WeakSet[EventStream] = weakref.WeakSet()
         self._awaited: set[EventStream] = set()
-        """Strong references to the streams being awaited: nothing else may keep their tasks alive."""
+        """The streams being awaited, held strongly: their tasks may have no other reference."""
         self._waiters: dict[Hashable, dict[_Waiter, None]] = {}
         self._touched: set[Hashable] = set()
         self._submissions = weakref.WeakKeyDictionary[Receipt, _Submission]()

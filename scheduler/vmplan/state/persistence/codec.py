@@ -6,6 +6,7 @@ are read more leniently, go through `vmplan.formats.structure`.
 
 import typing
 from collections.abc import Collection
+from enum import Enum
 from typing import Any, TypeVar
 
 import attrs
@@ -45,6 +46,10 @@ def _cause(error: BaseException, kind: object) -> str:
     return "it is missing" if isinstance(error, KeyError) else str(error)
 
 
+def _unchanged(value: object, kind: object) -> Any:
+    return value
+
+
 def _is_collection(kind: Any) -> bool:
     return getattr(kind, "__origin__", None) is Collection
 
@@ -59,4 +64,7 @@ _converter = cattrs.Converter(forbid_extra_keys=True)
 _converter.register_structure_hook_factory(
     _is_collection, lambda kind: list_structure_factory(kind, _converter)
 )
-_converter.register_structure_hook_func(_is_plain, lambda value, _: value)
+_converter.register_structure_hook_func(_is_plain, _unchanged)
+# cattrs's own hooks for these take precedence, and would turn 1.5 into 1, or None into "None".
+for _scalar in str, int, float, Enum:
+    _converter.register_structure_hook(_scalar, _unchanged)
