@@ -1,4 +1,4 @@
-"""The back end `opennebula`: `vmplan run` as oned's scheduler and plan manager."""
+"""The entry point of the driver `opennebula`: `vmplan run` as oned's scheduler and plan manager."""
 
 import contextlib
 import os
@@ -8,11 +8,11 @@ from typing import Any
 
 import attrs
 
-from vmplan import values
+from vmplan import fields
 from vmplan.drivers.opennebula.controller.rpc import Oned
 from vmplan.drivers.opennebula.controller.sender import Sender
 from vmplan.drivers.opennebula.controller.spool import Spool
-from vmplan.drivers.opennebula.controller.watch import Watch
+from vmplan.drivers.opennebula.controller.watch import OnedWatcher
 from vmplan.drivers.opennebula.model.rank_conf import find_conf
 from vmplan.errors import at
 from vmplan.formats.structure import structure
@@ -24,20 +24,17 @@ def _environment(name: str, default: str) -> Any:
     return attrs.Factory(lambda: os.environ.get(name) or default)
 
 
-@attrs.frozen(kw_only=True)
-class Settings:
+@attrs.frozen(kw_only=True, field_transformer=fields.checked())
+class OpenNebulaSettings:
     spool: str
-    endpoint: str = _environment("ONE_XMLRPC", "http://localhost:2633/RPC2")
+    # `Oned` checks the URL. The usual check could quote it, with a password, in its message.
+    endpoint: str = attrs.field(
+        default=_environment("ONE_XMLRPC", "http://localhost:2633/RPC2"), converter=str
+    )
     auth: str = _environment("ONE_AUTH", "~/.one/one_auth")
-    timeout: float = 30
-    interval: float = 10
+    timeout: fields.PositiveFloat = 30
+    interval: fields.PositiveFloat = 10
     live: bool = True
-
-    def __attrs_post_init__(self) -> None:
-        values.number(self.timeout, "timeout", positive=True)
-        values.number(self.interval, "interval", positive=True)
-        values.name(self.spool, "spool")
-        values.name(self.auth, "auth")
 
 
 class OpenNebulaDriver:
@@ -57,14 +54,14 @@ class OpenNebulaDriver:
         return await self._sender.probe(action)
 
     async def watch(self, controller: Controller, /) -> None:
-        await Watch(self._sender, controller, self._interval).run()
+        await OnedWatcher(self._sender, controller, self._interval).run()
 
 
 @contextlib.asynccontextmanager
 async def open_driver(
     settings: Mapping[str, Any], folder: Path, /
 ) -> AsyncIterator[OpenNebulaDriver]:
-    given = structure(settings, Settings)
+    given = structure(settings, OpenNebulaSettings)
     with at("endpoint"):
         oned = Oned(given.endpoint, folder / os.path.expanduser(given.auth), given.timeout)
     sender = Sender(oned, Spool(folder / given.spool), find_conf(), live=given.live)

@@ -12,9 +12,9 @@ from vmplan.state import triggers
 
 def quick_oned(folder, monkeypatch, **settings):
     monkeypatch.setenv("ONE_LOCATION", str(folder))
-    monkeypatch.setattr(watch, "_GLANCE", 0.02)
-    monkeypatch.setattr(sender, "_QUICK_LOOKS", (0, 0, 0))
-    monkeypatch.setattr(sender, "SLOWEST_START", 600)
+    monkeypatch.setattr(watch, "_SPOOL_INTERVAL", 0.02)
+    monkeypatch.setattr(sender, "_QUICK_POLLS", (0, 0, 0))
+    monkeypatch.setattr(sender, "START_TIMEOUT", 600)
     monkeypatch.setattr(triggers, "_REVIEW_DELAY", 0.02)
     return LoopbackOned(folder, **settings)
 

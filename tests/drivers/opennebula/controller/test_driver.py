@@ -17,9 +17,9 @@ from tests.drivers.opennebula.controller.loopback_oned import (
 from tests.drivers.opennebula.controller.loopback_vm import FILESYSTEM, GPU, PINNED
 from vmplan import VM, Action, ActionFailed, InputError, Outcome, VmplanError
 from vmplan.drivers.backend import find_driver
-from vmplan.drivers.opennebula.backend import Settings, open_driver
+from vmplan.drivers.opennebula.backend import OpenNebulaSettings, open_driver
 from vmplan.drivers.opennebula.controller import sender, spool
-from vmplan.drivers.opennebula.controller.calls import Changes, Flags
+from vmplan.drivers.opennebula.controller.mutations import Mutations, ReschedFlags
 from vmplan.drivers.opennebula.controller.rpc import Oned
 from vmplan.formats.settings_file import read_settings
 from vmplan.testing import DriverConformance
@@ -33,8 +33,8 @@ MIGRATE = attrs.evolve(Action.migrate("0", source="0", host="1"), id=2)
 @pytest.fixture
 def oned(tmp_path, monkeypatch):
     monkeypatch.setenv("ONE_LOCATION", str(tmp_path))
-    monkeypatch.setattr(sender, "SLOWEST_START", 600)
-    monkeypatch.setattr(sender, "_QUICK_LOOKS", (0, 0))
+    monkeypatch.setattr(sender, "START_TIMEOUT", 600)
+    monkeypatch.setattr(sender, "_QUICK_POLLS", (0, 0))
     return LoopbackOned(tmp_path)
 
 
@@ -118,7 +118,7 @@ def _age(oned, vm):
     ],
 )
 async def test_a_deploy_that_oned_has_not_allowed_is_never_sent(oned, monkeypatch, change, why):
-    monkeypatch.setattr(sender, "PATIENCE", 0)
+    monkeypatch.setattr(sender, "CANDIDATES_TIMEOUT", 0)
     vm = oned.create(allowed=[0, 2] if "allows" in why else None)
     oned.schedule()
     change(oned, vm)
@@ -293,7 +293,7 @@ async def test_a_migration_that_returns_to_running_on_its_source_has_failed(oned
 
 
 async def test_an_accepted_call_that_leaves_no_trace_has_failed(oned, monkeypatch):
-    monkeypatch.setattr(sender, "SLOWEST_START", 0)
+    monkeypatch.setattr(sender, "START_TIMEOUT", 0)
     oned.create(on=0, held=True)
     async with driving(oned) as driver:
         with pytest.raises(ActionFailed, match="accepted it, but the VM is as it was"):
@@ -327,7 +327,7 @@ async def test_bad_settings_are_refused_by_name(oned, settings, why):
 def test_the_defaults_come_from_opennebulas_own_variables(monkeypatch):
     monkeypatch.setenv("ONE_AUTH", "secrets/one")
     monkeypatch.setenv("ONE_XMLRPC", "https://front.invalid/RPC2")
-    found = Settings(spool="spool")
+    found = OpenNebulaSettings(spool="spool")
     assert (found.auth, found.endpoint) == ("secrets/one", "https://front.invalid/RPC2")
 
 
@@ -342,13 +342,13 @@ async def test_the_manuals_settings_open_the_driver_and_name_every_key(oned):
     async with driving(oned, **driver.settings) as opened:
         assert await finish(opened, DEPLOY) is Outcome.DONE
     table = page.partition("## Settings")[2].partition("\n## ")[0]
-    assert re.findall(r"^\| `(\w+)`", table, re.M) == list(attrs.fields_dict(Settings))
+    assert re.findall(r"^\| `(\w+)`", table, re.M) == list(attrs.fields_dict(OpenNebulaSettings))
 
 
 async def test_a_flag_that_is_raised_while_it_is_being_lowered_stays_ours(oned):
     vm = oned.create(on=0)
     async with oned.serving() as served:
-        flags = Flags(Changes(Oned(served["endpoint"], oned.auth, 600)))
-        await flags.hoist(0)
-        await asyncio.gather(flags.lower(0), flags.hoist(0))
+        flags = ReschedFlags(Mutations(Oned(served["endpoint"], oned.auth, 600)))
+        await flags.mark(0)
+        await asyncio.gather(flags.clear(0), flags.mark(0))
     assert (vm.resched, flags.ours) == (True, {0})

@@ -16,7 +16,7 @@ from tests.drivers.opennebula.controller.loopback_oned import (
     recorded,
 )
 from vmplan.drivers.opennebula.controller import rpc
-from vmplan.drivers.opennebula.controller.rpc import NoAnswer, NotServed, Oned, Refused
+from vmplan.drivers.opennebula.controller.rpc import CallRefused, NoAnswer, NotServed, Oned
 from vmplan.errors import InputError
 
 pytestmark = pytest.mark.real_time
@@ -32,9 +32,9 @@ async def connected(folder, timeout=60):
 
 async def test_a_refusal_and_a_fault_keep_their_text_and_code(tmp_path):
     async with connected(tmp_path) as (_, oned):
-        with pytest.raises(Refused, match=r"Error getting virtual machine \[7\]") as missing:
+        with pytest.raises(CallRefused, match=r"Error getting virtual machine \[7\]") as missing:
             await oned.call("vm.info", 7, False)
-        with pytest.raises(Refused, match=r"^Method 'one\.vm\.dance' not defined$") as fault:
+        with pytest.raises(CallRefused, match=r"^Method 'one\.vm\.dance' not defined$") as fault:
             await oned.call("vm.dance")
     assert (missing.value.code, fault.value.code) == (rpc.MISSING, -506)
 
@@ -70,7 +70,7 @@ async def test_bad_credentials_are_named_but_not_shown_and_can_be_mended(tmp_pat
 async def test_a_server_that_repeats_the_password_does_not_get_it_into_a_message(tmp_path):
     async with connected(tmp_path) as (server, oned):
         server.faults["vm.info"] = [answer(False, f"what is {SESSION}?", 2048)]
-        with pytest.raises(Refused, match=r"what is oneadmin:\*\*\*\?"):
+        with pytest.raises(CallRefused, match=r"what is oneadmin:\*\*\*\?"):
             await oned.call("vm.info", 0, False)
 
 
@@ -164,7 +164,7 @@ async def test_every_recorded_answer_is_read_as_the_standard_library_reads_it(tm
                 succeeded, value, code = False, fault.faultString, fault.faultCode
             try:
                 found = True, await oned.call("vm.info"), 0
-            except Refused as refusal:
+            except CallRefused as refusal:
                 found = False, str(refusal), refusal.code
             except NotServed:
                 found = False, value, 256

@@ -19,7 +19,7 @@ from tests.drivers.opennebula.controller.loopback_oned import (
     answer,
 )
 from vmplan import Action, Host, Plan, Tuning
-from vmplan.drivers.opennebula.controller import calls, survey
+from vmplan.drivers.opennebula.controller import mutations, queries
 
 pytestmark = pytest.mark.real_time
 
@@ -45,7 +45,7 @@ async def test_vms_start_on_their_own_lists_while_another_boots_slowly(oned):
 
 
 async def test_the_inventory_is_read_in_pages_and_follows_oned(oned, monkeypatch):
-    monkeypatch.setattr(survey, "PAGE", 2)
+    monkeypatch.setattr(queries, "PAGE", 2)
     vms = [oned.create(on=0, cpu=0.5) for _ in range(5)]
     oned.create(on=1, state="POWEROFF")
     async with controlling(oned) as controller:
@@ -276,7 +276,7 @@ async def test_a_flag_that_a_killed_service_left_up_is_not_taken_for_a_wish(oned
     vm = oned.create(on=0, allowed=[0, 2])
     schedule, oned.schedule = oned.schedule, lambda: None
     with monkeypatch.context() as killed:
-        killed.setattr(calls.Flags, "lower", lambda flags, vm: asyncio.sleep(0))
+        killed.setattr(mutations.ReschedFlags, "clear", lambda flags, vm: asyncio.sleep(0))
         async with controlling(oned) as controller:
             await until(lambda: runs(controller, vm))
             await controller.submit(Plan([Action.migrate("0", source="0", host="1")]))

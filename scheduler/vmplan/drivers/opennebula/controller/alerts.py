@@ -1,23 +1,25 @@
-"""The words of the alerts that a look at oned raises. Each is empty if all is well."""
+"""The texts of the alerts that a poll of oned can raise. Each is empty if nothing is wrong."""
 
 from collections.abc import Collection, Iterable, Mapping
 
 from vmplan import values
-from vmplan.drivers.opennebula.controller.outcome import Sighting
+from vmplan.drivers.opennebula.controller.outcome import Observation
 from vmplan.drivers.opennebula.model.records import OneHost
 
 
-def held_up(troubles: Mapping[int, str]) -> str:
-    if not troubles:
+def held_up(problems: Mapping[int, str]) -> str:
+    if not problems:
         return ""
-    first, *others = sorted(troubles)
-    also = f" (also held up: {values.some(map(str, others))})" * bool(others)
-    return f"VM {first}: {troubles[first]}{also}"
+    first, *others = sorted(problems)
+    also = f" (also held up: {values.some(map(str, others))})" if others else ""
+    return f"VM {first}: {problems[first]}{also}"
 
 
-def silent_vms(sightings: Iterable[Sighting]) -> str:
-    """The UNKNOWN VMs that nobody has flagged yet."""
-    vms = [seen.vm for seen in sightings if seen.silent and not seen.vm.resched]
+def unknown_vms(observations: Iterable[Observation]) -> str:
+    """The alert for UNKNOWN VMs that nobody has flagged `resched` yet."""
+    vms = [
+        observed.vm for observed in observations if observed.unreachable and not observed.vm.resched
+    ]
     if not vms:
         return ""
     hosts = _listed("host", {vm.host for vm in vms if vm.host is not None})
@@ -39,4 +41,5 @@ def healthy_again(hosts: Mapping[int, OneHost], decommissioned: Collection[int])
 
 
 def _listed(kind: str, ids: Collection[int]) -> str:
-    return f"{kind}{'s' * (len(ids) > 1)} {values.some(map(str, sorted(ids)))}"
+    noun = f"{kind}s" if len(ids) > 1 else kind
+    return f"{noun} {values.some(map(str, sorted(ids)))}"

@@ -1,6 +1,7 @@
-"""oned's hosts and VMs as the controller keeps them.
+"""Converts oned's hosts and VMs into the controller's `Host`, `VM` and `Facts`.
 
-A label is a host's name or a number, so nothing secret in a host's template reaches the database.
+Only a host's name and its numeric attributes become labels, so no secret in a host's template
+reaches the database.
 """
 
 import contextlib
@@ -15,38 +16,38 @@ from vmplan.cluster.facts import Facts
 from vmplan.cluster.group import Group
 from vmplan.cluster.host import Host
 from vmplan.cluster.vm import VM
-from vmplan.drivers.opennebula.controller.lessons import Lesson
+from vmplan.drivers.opennebula.controller.candidate_cache import CachedCandidates
 from vmplan.drivers.opennebula.controller.mobility import why_immovable, why_stranded
 from vmplan.drivers.opennebula.controller.offers import Offer, Offers
-from vmplan.drivers.opennebula.controller.outcome import Sighting
+from vmplan.drivers.opennebula.controller.outcome import Observation
 from vmplan.drivers.opennebula.model.records import PENDING, Datastore, OneHost, OneVM
 from vmplan.drivers.opennebula.model.translate import host_of, resources_of
 from vmplan.drivers.opennebula.model.vm_groups import NO_GROUP, Membership
 from vmplan.errors import InputError
 
-_FIGURE = re.compile(r"-?[0-9]{1,12}(\.[0-9]{1,12})?")
+_NUMBER = re.compile(r"-?[0-9]{1,12}(\.[0-9]{1,12})?")
 _NO_LABEL = re.compile(
     r"(FREE|USED|MAX|RUNNING)_.*|.*(_USAGE|STATE|PASS.*|SECRET.*|TOKEN.*|KEY.*)|TIMESTAMP|ID|.{256,}"
 )
-"""The controller has its own, fresher figures of use, which a label would hide."""
+"""Secrets, and usage attributes that would shadow the controller's own, fresher values."""
 _FLAGGED = "it is flagged `resched`, but cannot move: "
-_TOKEN_SIZE = {"cpu": 0.01}
-"""For a VM that is set aside, whose own size may be what cannot be read."""
+_PLACEHOLDER_SIZE = {"cpu": 0.01}
+"""The size given to a pending VM that is set aside, since its real size may be unreadable."""
 
 
 def describe_host(host: OneHost, known: Iterable[OneVM]) -> Host:
-    """With what a SCHED_RANK can name as labels."""
+    """The host, labelled with the attributes that a SCHED_RANK can refer to."""
     labels = {
         name: text
         for name, text in host.attributes.items()
-        if _FIGURE.fullmatch(text) and not _NO_LABEL.fullmatch(name)
+        if _NUMBER.fullmatch(text) and not _NO_LABEL.fullmatch(name)
     }
     labels["NAME"] = values.remark(host.name)[: values.MAX_NAME]
     return attrs.evolve(host_of(host, known), labels=labels)
 
 
-class Cloud:
-    """The VMs of one look, each described for the controller or set aside."""
+class CloudView:
+    """The VMs that one poll found, each either described for the controller or set aside."""
 
     def __init__(
         self,
@@ -54,118 +55,124 @@ class Cloud:
         hosts: Mapping[int, OneHost],
         datastores: Mapping[int, Datastore],
         members: Mapping[int, Membership],
-        held: Mapping[int, str],
+        blocked: Mapping[int, str],
         *,
         live: bool,
     ) -> None:
-        """`held` says why some VMs must be neither placed nor moved."""
-        self._offers, self._hosts, self._held, self._live = offers, hosts, held, live
+        """`blocked` gives the VMs that must be neither placed nor moved, and why."""
+        self._offers, self._hosts, self._blocked, self._live = offers, hosts, blocked, live
         self._datastores = {**offers.request.datastores, **datastores}
         self.members = members
-        self.seen: dict[int, Sighting] = {}
+        self.observed: dict[int, Observation] = {}
         self.waiting: dict[int, VM] = {}
         self.residents: dict[int, VM] = {}
         self.facts: dict[str, Facts] = {}
         self.unreadable: dict[int, str] = {}
-        self.troubles: dict[int, str] = {}
-        """Why each readable VM is held up, where the controller would not show that by itself."""
-        self.held_back: set[int] = set()
+        self.problems: dict[int, str] = {}
+        """Why each readable VM is stuck, where the controller could not tell by itself."""
+        self.skipped: set[int] = set()
 
-    def add(self, seen: Sighting, lesson: Lesson | None) -> None:
-        vm = seen.vm
-        self.seen[vm.id] = seen
+    def add(self, observed: Observation, cached: CachedCandidates | None) -> None:
+        vm = observed.vm
+        self.observed[vm.id] = observed
         if not (vm.resident or vm.state == PENDING):
             return
-        if seen.fault:
-            self.unreadable[vm.id] = seen.fault
-            self._add_set_aside(vm, f"its record in oned cannot be read: {seen.fault}")
+        if observed.fault:
+            self.unreadable[vm.id] = observed.fault
+            self._add_set_aside(vm, f"its record in oned cannot be read: {observed.fault}")
             return
-        held = self._held.get(vm.id, "")
+        blocked_by = self._blocked.get(vm.id, "")
+        offer = None
         if vm.wants_host:
-            held = held or self._offers.request.unreadable.get(vm.id, "")
-        offer = self._offers.of(vm) if vm.wants_host and not held else None
-        if vm.wants_host and (why := held or (offer and offer.lack)):
-            self.troubles[vm.id] = why
+            blocked_by = blocked_by or self._offers.request.unreadable.get(vm.id, "")
+            offer = None if blocked_by else self._offers.of(vm)
+            why = offer.shortage if offer else blocked_by
+            if why:
+                self.problems[vm.id] = why
         try:
             if vm.resident:
-                self._add_resident(seen, offer, lesson, held)
+                self._add_resident(observed, offer, cached, blocked_by)
             elif offer is not None:
-                self._add_waiting(vm, offer, lesson)
-            elif held:
-                self._add_set_aside(vm, held)
+                self._add_waiting(vm, offer, cached)
+            elif blocked_by:
+                self._add_set_aside(vm, blocked_by)
         except InputError as error:
             self.unreadable[vm.id] = str(error).removeprefix(f"VM {vm.id}: ")
             self._add_set_aside(vm, self.unreadable[vm.id])
 
-    def note_tied(self) -> None:
-        """Once all VMs are added, say why flagged VMs wait for their affined group."""
-        circles: dict[tuple[Group, int | None], list[int]] = defaultdict(list)
+    def note_stuck_groups(self) -> None:
+        """Once all VMs are added, record why flagged VMs wait for their affinity group."""
+        colocated: dict[tuple[Group, int | None], list[int]] = defaultdict(list)
         for vm in self.residents:
             if group := self.members.get(vm, NO_GROUP).together:
-                circles[group, self.seen[vm].vm.host].append(vm)
-        for circle in circles.values():
-            flagged = [vm for vm in circle if self.seen[vm].vm.resched]
-            if flagged and self.held_back.isdisjoint(circle) and (why := self._why_tied(circle)):
+                colocated[group, self.observed[vm].vm.host].append(vm)
+        for vms in colocated.values():
+            flagged = [vm for vm in vms if self.observed[vm].vm.resched]
+            if flagged and self.skipped.isdisjoint(vms) and (why := self._why_group_stuck(vms)):
                 for vm in flagged:
                     if not self.facts[str(vm)].immovable:
-                        self.troubles[vm] = _FLAGGED + why
+                        self.problems[vm] = _FLAGGED + why
 
-    def hold_back(self, vm: int) -> None:
-        """Leave a VM's description and facts in the controller as they are."""
-        self.held_back.add(vm)
+    def skip(self, vm: int) -> None:
+        """Keep this poll from changing a VM's description and facts in the controller."""
+        self.skipped.add(vm)
         self.facts.pop(str(vm), None)
-        self.troubles.pop(vm, None)
+        self.problems.pop(vm, None)
 
-    def _why_tied(self, circle: Sequence[int]) -> str:
-        for vm in circle:
+    def _why_group_stuck(self, vms: Sequence[int]) -> str:
+        for vm in vms:
             facts = self.facts[str(vm)]
             if why := facts.immovable or (facts.reason if facts.hosts == () else ""):
                 return f"its affined VM {vm} must move with it, and cannot: {why}"
-        lists = [set(hosts) for vm in circle if (hosts := self.residents[vm].hosts) is not None]
+        lists = [set(hosts) for vm in vms if (hosts := self.residents[vm].hosts) is not None]
         if lists and not set.intersection(*lists):
-            return f"oned allows the affined VMs {values.some(map(str, circle))} no common host"
+            return f"oned allows the affined VMs {values.some(map(str, vms))} no common host"
         return ""
 
-    def _add_waiting(self, vm: OneVM, offer: Offer, lesson: Lesson | None) -> None:
-        hosts = _narrowed(offer.hosts, lesson)
+    def _add_waiting(self, vm: OneVM, offer: Offer, cached: CachedCandidates | None) -> None:
+        hosts = _narrowed(offer.hosts, cached)
         self.waiting[vm.id] = _describe_vm(vm, self.members.get(vm.id), hosts or None)
-        # ONEDRS_BLOCKED must hold from the moment that the VM runs.
+        # Set `rebalance` already, since ONEDRS_BLOCKED must apply as soon as the VM runs.
         self.facts[str(vm.id)] = Facts(
-            hosts=None if hosts else (), reason=offer.lack, rebalance=not vm.blocked
+            hosts=None if hosts else (), reason=offer.shortage, rebalance=not vm.blocked
         )
 
     def _add_set_aside(self, vm: OneVM, why: str) -> None:
-        """A pending VM that oned has listed waits with no hosts, so that `explain` can say why."""
-        listed = self._offers.request.candidates
-        if vm.state == PENDING and (vm.id in listed or vm.id in listed.unreadable):
-            self.waiting[vm.id] = VM(str(vm.id), _TOKEN_SIZE)
+        """Enter a pending VM with no allowed hosts, so that `explain` can say why it waits."""
+        candidates = self._offers.request.candidates
+        if vm.state == PENDING and (vm.id in candidates or vm.id in candidates.unreadable):
+            self.waiting[vm.id] = VM(str(vm.id), _PLACEHOLDER_SIZE)
             self.facts[str(vm.id)] = Facts(hosts=(), reason=why)
 
     def _add_resident(
-        self, seen: Sighting, offer: Offer | None, lesson: Lesson | None, held: str
+        self,
+        observed: Observation,
+        offer: Offer | None,
+        cached: CachedCandidates | None,
+        blocked_by: str,
     ) -> None:
-        vm = seen.vm
+        vm = observed.vm
         home = None if vm.host is None else self._hosts.get(vm.host)
-        # A list leaves out the host that the VM is on, so the controller moves it.
-        wished = _narrowed(offer.hosts, lesson) if offer is not None and offer.hosts else None
-        cluster = self._other_cluster(vm, wished) if wished else None
-        self.residents[vm.id] = _describe_vm(vm, self.members.get(vm.id), wished, cluster)
-        why = held or why_immovable(seen, live=self._live)
-        # A VM that is off stays so when its host dies, and only the host's record tells.
-        if not why and (seen.silent or (seen.off and home is not None and home.down)):
-            why = why_stranded(seen, self._datastores)
-        if not why and vm.resched and not wished:
-            said = f": {seen.message}" if seen.message else " yet"
-            why = offer.lack if offer else f"oned lists no other host for it{said}"
-        if why and vm.resched and (seen.message or offer):
-            self.troubles[vm.id] = _FLAGGED + why
+        # oned's candidates omit the VM's current host, which makes the controller move the VM.
+        candidates = _narrowed(offer.hosts, cached) if offer is not None and offer.hosts else None
+        cluster = self._other_cluster(vm, candidates) if candidates else None
+        self.residents[vm.id] = _describe_vm(vm, self.members.get(vm.id), candidates, cluster)
+        why = blocked_by or why_immovable(observed, live=self._live)
+        # A powered-off VM does not become UNKNOWN when its host dies, so check the host too.
+        if not why and (observed.unreachable or (observed.off and home is not None and home.down)):
+            why = why_stranded(observed, self._datastores)
+        if not why and vm.resched and not candidates:
+            detail = f": {observed.message}" if observed.message else " yet"
+            why = offer.shortage if offer else f"oned lists no other host for it{detail}"
+        if why and vm.resched and (observed.message or offer):
+            self.problems[vm.id] = _FLAGGED + why
         facts = Facts(immovable=why, rebalance=not vm.blocked)
-        if lesson is not None and not wished:
-            facts = attrs.evolve(facts, hosts=lesson.hosts, reason=lesson.why)
+        if cached is not None and not candidates:
+            facts = attrs.evolve(facts, hosts=cached.hosts, reason=cached.why)
         self.facts[str(vm.id)] = facts
 
     def _other_cluster(self, vm: OneVM, hosts: Collection[str]) -> str | None:
-        """A planner keeps a VM in its cluster. If oned lists no host there, name another."""
+        """The cluster to move the VM to, if its own has no candidate. Planners never pick one."""
         listed = self._offers.request.hosts
         clusters = Counter(listed[int(host)].cluster_id for host in hosts)
         home = None if vm.host is None else self._hosts.get(vm.host)
@@ -174,15 +181,18 @@ class Cloud:
         return str(clusters.most_common(1)[0][0])
 
 
-def _narrowed(hosts: tuple[str, ...], lesson: Lesson | None) -> tuple[str, ...]:
-    """Those of a fresh list that oned has not refused since, unless it has refused them all."""
-    if lesson is None:
+def _narrowed(hosts: tuple[str, ...], cached: CachedCandidates | None) -> tuple[str, ...]:
+    """Narrow fresh candidates by the cached ones, unless that would leave none."""
+    if cached is None:
         return hosts
-    return tuple(filter(set(lesson.hosts).__contains__, hosts)) or hosts
+    allowed = set(cached.hosts)
+    return tuple(host for host in hosts if host in allowed) or hosts
 
 
 def groups_of(member: Membership | None) -> list[Group]:
-    return [*member.apart, *filter(None, [member.together])] if member else []
+    if member is None:
+        return []
+    return [*member.apart, member.together] if member.together else list(member.apart)
 
 
 def _describe_vm(
@@ -196,7 +206,7 @@ def _describe_vm(
         hosts=hosts,
         groups=groups_of(member),
     )
-    # As in oned's own scheduler, a rank that cannot be read is passed over.
+    # As in oned's own scheduler, a rank that cannot be parsed is ignored.
     with contextlib.suppress(InputError):
         return attrs.evolve(described, rank=vm.rank) if vm.rank else described
     return described

@@ -1,31 +1,29 @@
-"""What became of an action, judged from the VM's state and history alone.
+"""Decides an action's outcome from the VM's state and history alone.
 
-oned only says that it accepted a call. A failed live migration ends in RUNNING with no error, and
-shows only as history that leads back to the source.
+oned's answer to a call says only that the call was accepted. A failed live migration ends in
+RUNNING with no error, and shows only as a history record that leads back to the source.
 """
 
-from typing import Literal, NamedTuple
+from typing import NamedTuple, assert_never
 from xml.etree.ElementTree import Element
 
 import attrs
 
 from vmplan.drivers.opennebula.model.records import ACTIVE, POWEROFF, SUSPENDED, OneVM, read_vm
-from vmplan.errors import InputError
+from vmplan.errors import Culprit, InputError
 from vmplan.formats import xml
 from vmplan.plan.action import Action, Operation, Outcome
 
 _DONE = 6
-# The rest are LCM states, by their numbers in oned's API.
+# The remaining constants are LCM states, by their numbers in oned's API.
 _UNKNOWN = 16
 _STARTING = frozenset({0, 1, 2, 9, 22, 31, 32})
 _MIGRATING = frozenset({4, 7, 8, 35, 43, 45, 60})
-_UNDER_WAY = {
-    Operation.TERMINATE: frozenset({11, 12, 23}),
-    Operation.POWEROFF: frozenset({18}),
-    Operation.RESUME: frozenset({20, 21}),
-}
+_TERMINATING = frozenset({11, 12, 23})
+_POWERING_OFF = frozenset({18})
+_RESUMING = frozenset({20, 21})
 _WHILE_OFF = frozenset({27, 28, 33, 34, 43, 45, 51, 52, 53, 54, 56, 63, 64, 65, 67, 68, 70, 71})
-"""The VM is ACTIVE because its disks or NICs are worked on, but it does not run."""
+"""The VM is ACTIVE because oned is working on its disks or NICs, but it is not running."""
 _FAILURES = {
     36: "BOOT_FAILURE",
     37: "BOOT_MIGRATE_FAILURE",
@@ -47,35 +45,35 @@ _FAILURES = {
 class Verdict(NamedTuple):
     outcome: Outcome
     why: str = ""
-    blame: Literal["host", "vm", "nobody"] = "vm"
-    """For a failure. The host is blamed only if the VM was seen to fail on it."""
+    blame: Culprit = "vm"
+    """Used only for a failure. The host is blamed only if the VM was seen to fail on it."""
 
 
 @attrs.frozen(kw_only=True)
-class Sighting:
-    """A VM as oned has it at one moment."""
+class Observation:
+    """A VM as oned reported it at one moment."""
 
     vm: OneVM
-    moves: int
-    """How many history records it has had. oned adds one before it answers a deploy or migrate."""
+    history_size: int
+    """The number of history records. oned adds one before it answers a deploy or a migrate."""
     leaving: bool
-    """The record before the last is open. It shows only where the whole history was read."""
+    """The previous history record is still open. Known only if the whole history was read."""
     locked: bool
     mounts_filesystem: bool
     error: str
     message: str
-    """What oned's scheduler last said of it."""
+    """The VM's SCHED_MESSAGE."""
     fault: str = ""
-    """Why its templates cannot be read. Then only its state and its history hold."""
+    """Why the VM's templates cannot be read. If set, only its state and history are valid."""
 
     @property
     def failure(self) -> str:
-        """The name of its state, if that is one from which only `onevm recover` leads on."""
+        """The name of the VM's failure state, which only `onevm recover` ends. Or empty."""
         return _FAILURES.get(self.vm.lcm_state, "")
 
     @property
-    def silent(self) -> bool:
-        """Its host is out of touch. To migrate it is to boot it anew, while it may still run."""
+    def unreachable(self) -> bool:
+        """The VM's host is unreachable. A migration would boot the VM while it may still run."""
         return self.vm.lcm_state == _UNKNOWN
 
     @property
@@ -88,8 +86,8 @@ class Sighting:
         return dormant or bool(self.failure)
 
 
-def read_sighting(element: Element) -> Sighting:
-    """A fault in the VM's templates does not hide where it is, or what became of an action."""
+def read_observation(element: Element) -> Observation:
+    """Parse a VM. If its templates are invalid, fall back to its state and history."""
     try:
         vm, fault = read_vm(element), ""
     except InputError as error:
@@ -97,11 +95,12 @@ def read_sighting(element: Element) -> Sighting:
         bare.extend(child for child in element if child.tag not in ("TEMPLATE", "USER_TEMPLATE"))
         vm, fault = read_vm(bare), str(error)
     history = {xml.integer(h, "SEQ", 0): h for h in element.iterfind("HISTORY_RECORDS/HISTORY")}
-    moves = max(history, default=-1) + 1
-    return Sighting(
+    history_size = max(history, default=-1) + 1
+    return Observation(
         vm=vm,
-        moves=moves,
-        leaving=moves - 2 in history and not xml.integer(history[moves - 2], "ETIME", 0),
+        history_size=history_size,
+        leaving=history_size - 2 in history
+        and not xml.integer(history[history_size - 2], "ETIME", 0),
         locked=xml.integer(element, "LOCK/LOCKED", 0) > 0,
         mounts_filesystem=any(
             xml.text(disk, "TYPE") == "FILESYSTEM" for disk in element.iterfind("TEMPLATE/DISK")
@@ -112,34 +111,51 @@ def read_sighting(element: Element) -> Sighting:
     )
 
 
-def judge(action: Action, now: Sighting | None, before: Sighting | None = None) -> Verdict:
-    """`now` is None if oned has no such VM. `before` is the VM as we sent the action, if known.
+def judge(action: Action, now: Observation | None, before: Observation | None = None) -> Verdict:
+    """`now` is None if oned has no such VM. `before` is the VM when the action was sent.
 
-    ABSENT says that no trace of the action shows yet.
+    The outcome is ABSENT if the VM shows no trace of the action yet.
     """
     if now is None or now.vm.state == _DONE:
         if action.operation is Operation.TERMINATE:
             return Verdict(Outcome.DONE)
         gone = "was terminated" if now else "is not in oned"
         return Verdict(Outcome.FAILED, f"VM {action.vm} {gone}")
-    if action.operation in (Operation.DEPLOY, Operation.MIGRATE):
-        return _arrival(action, now, before)
-    if now.vm.lcm_state in _UNDER_WAY[action.operation]:
+    match action.operation:
+        case Operation.DEPLOY | Operation.MIGRATE:
+            return _arrival(action, now, before)
+        case Operation.TERMINATE:
+            return _termination(action, now, before)
+        case Operation.POWEROFF:
+            return _power_change(action, now, _POWERING_OFF, done=now.off)
+        case Operation.RESUME:
+            return _power_change(action, now, _RESUMING, done=not now.off)
+        case _:
+            assert_never(action.operation)
+
+
+def _termination(action: Action, now: Observation, before: Observation | None) -> Verdict:
+    if now.vm.lcm_state in _TERMINATING:
         return Verdict(Outcome.RUNNING)
-    if action.operation is Operation.TERMINATE:
-        # A VM that is stuck can be terminated, so only a new failure is this action's.
-        stuck = now.failure and before is not None and now.failure != before.failure
-        return _stuck(action, now) if stuck else Verdict(Outcome.ABSENT)
+    # A VM in a failure state can be terminated, so only a new failure belongs to this action.
+    if now.failure and before is not None and now.failure != before.failure:
+        return _stuck(action, now)
+    return Verdict(Outcome.ABSENT)
+
+
+def _power_change(
+    action: Action, now: Observation, in_progress: frozenset[int], *, done: bool
+) -> Verdict:
+    if now.vm.lcm_state in in_progress:
+        return Verdict(Outcome.RUNNING)
     if now.failure:
         return _stuck(action, now)
     if not now.vm.resident or str(now.vm.host) != action.host:
         return _elsewhere(now)
-    if action.operation is Operation.POWEROFF:
-        return Verdict(Outcome.DONE if now.off else Outcome.ABSENT)
-    return Verdict(Outcome.ABSENT if now.off else Outcome.DONE)
+    return Verdict(Outcome.DONE if done else Outcome.ABSENT)
 
 
-def _arrival(action: Action, now: Sighting, before: Sighting | None) -> Verdict:
+def _arrival(action: Action, now: Observation, before: Observation | None) -> Verdict:
     where = str(now.vm.host) if now.vm.resident else None
     if now.failure:
         return _stuck(action, now)
@@ -148,7 +164,7 @@ def _arrival(action: Action, now: Sighting, before: Sighting | None) -> Verdict:
         return Verdict(Outcome.RUNNING if starting or now.migrating else Outcome.DONE)
     if where != action.source:
         return _elsewhere(now)
-    if before is None or now.moves == before.moves:
+    if before is None or now.history_size == before.history_size:
         return Verdict(Outcome.ABSENT)
     if where is None:
         return Verdict(Outcome.FAILED, f"oned took it off host {action.host} again", "host")
@@ -157,12 +173,12 @@ def _arrival(action: Action, now: Sighting, before: Sighting | None) -> Verdict:
     return Verdict(Outcome.FAILED, f"it is back on host {where}: {cause}", "host")
 
 
-def _stuck(action: Action, now: Sighting) -> Verdict:
+def _stuck(action: Action, now: Observation) -> Verdict:
     cause = f": {now.error}" if now.error else ""
     why = f"{now.failure} on host {now.vm.host}, for `onevm recover`{cause}"
     return Verdict(Outcome.FAILED, why, "host" if str(now.vm.host) == action.host else "vm")
 
 
-def _elsewhere(now: Sighting) -> Verdict:
+def _elsewhere(now: Observation) -> Verdict:
     where = f"host {now.vm.host}" if now.vm.resident else "no host"
     return Verdict(Outcome.FAILED, f"oned has it on {where}")

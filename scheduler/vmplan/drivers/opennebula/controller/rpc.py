@@ -1,7 +1,7 @@
-"""Calls to oned over XML-RPC. Each ends within the timeout, and a failure says what it left.
+"""An XML-RPC client for oned. Every call has a timeout, and errors say if it may have had effect.
 
-The credentials are read for every call, so they can be replaced while the service runs, and they
-are kept nowhere else: no message or `repr` holds them.
+The credentials are read anew for each call, so they can be replaced while the service runs. They
+are stored nowhere else, and appear in no message or `repr`.
 """
 
 import asyncio
@@ -26,53 +26,55 @@ R = TypeVar("R")
 
 MAX_ANSWER = 128 * 2**20
 MISSING = 1024
-"""oned's code for an object that does not exist."""
+"""oned's error code for an object that does not exist."""
 
 FORBIDDEN = 512
-"""Its code for a quota that is used up, a lock, and a missing right."""
+"""oned's error code for an exhausted quota, a lock or a missing permission."""
 
 _UNAUTHENTICATED = 256
 _ACTION = 2048
-"""The code of a wrong state, a lack of room and an unfit template: only the text tells which."""
-_PASSING_TEXTS = re.compile(
+"""oned's one code for a wrong state, too little capacity and a bad template. The text differs."""
+_TRANSIENT_TEXTS = re.compile(
     "does not fit in|Cannot get IP/MAC lease|VNC port|Host is offline|not available for state"
 )
 _CONTROLS = bytes(set(range(32)) - set(b"\t\n\r"))
 _WITHOUT_CONTROLS = bytes.maketrans(_CONTROLS, b"?" * len(_CONTROLS))
-"""XML allows none of these, so one in a single record would spoil the whole answer."""
-_MOST_CONNECTIONS = 8
-"""oned serves 15 at once as shipped, and its users need some."""
+"""XML forbids control characters, so one in any record would invalidate the whole answer."""
+_MAX_CONNECTIONS = 8
+"""By default oned serves 15 connections at once, and its users need some of them."""
 _MAX_CREDENTIALS = 2**16
 _SMALL = 2**16
-"""An answer of this size is parsed sooner than a thread is found for it."""
+"""Answers up to this size are parsed inline, which is faster than handing them to a thread."""
 
 
 class NotServed(VmplanError):
-    """oned could not be reached, or did not let us in. The call had no effect."""
+    """oned could not be reached, or rejected the credentials. The call had no effect."""
 
 
 class NoAnswer(VmplanError):
-    """The call went out, and nothing readable came back. It may yet take effect."""
+    """The call was sent, but no readable answer came back. The call may still take effect."""
 
 
 class Unreadable(NoAnswer):
-    """oned answered, but too much, or with something that cannot be read."""
+    """oned's answer was too large, or could not be parsed."""
 
 
-class Refused(VmplanError):
+class CallRefused(VmplanError):
+    """oned answered with an error."""
+
     def __init__(self, message: str, code: int) -> None:
         super().__init__(message)
         self.code = code
 
     @property
-    def passing(self) -> bool:
-        """Whether the same call may succeed later, with nothing changed in the VM's template.
+    def transient(self) -> bool:
+        """Whether the same call may succeed later without a change to the VM's template.
 
-        That goes for a quota, a lock, a right, an election and a disabled zone, which have codes
-        other than that of a refused action. A negative code is an XML-RPC fault.
+        Quotas, locks, permissions, leader elections and disabled zones are all transient, and have
+        codes other than `_ACTION`. A negative code is an XML-RPC fault, which is permanent.
         """
         if self.code == _ACTION:
-            return _PASSING_TEXTS.search(str(self)) is not None
+            return _TRANSIENT_TEXTS.search(str(self)) is not None
         return self.code >= 0
 
 
@@ -98,11 +100,11 @@ class Oned:
         )
         self._name = f"oned at {url.netloc}"
         self._auth = auth
-        self._turns = asyncio.Semaphore(_MOST_CONNECTIONS)
+        self._slots = asyncio.Semaphore(_MAX_CONNECTIONS)
         self.timeout = timeout
 
     async def call(self, method: str, *arguments: int | str) -> str:
-        """The value that `one.METHOD` answers, as text."""
+        """Call `one.METHOD`, and return its value as text."""
         session = self._session()
         body = xmlrpc.client.dumps((session, *arguments), f"one.{method}").encode()
         try:
@@ -118,10 +120,10 @@ class Oned:
             return text
         if code == _UNAUTHENTICATED:
             raise NotServed(f"{self._name} does not accept the credentials in {self._auth}")
-        raise Refused(_blanked(text, session), code)
+        raise CallRefused(_blanked(text, session), code)
 
     async def document(self, root: str, method: str, *arguments: int | str) -> Element:
-        """The one record that `one.METHOD` answers."""
+        """Call `one.METHOD`, and parse its value as one record."""
         return await self._read(lambda text: read_record(text, root), method, *arguments)
 
     async def pool(
@@ -132,7 +134,7 @@ class Oned:
         method: str,
         *arguments: int | str,
     ) -> RecordPool[R]:
-        """The records that `one.METHOD` answers, each read or set aside by itself."""
+        """Call `one.METHOD`, and parse its value as a pool of records."""
         return await self._read(lambda text: read_pool(text, root, kind, read), method, *arguments)
 
     async def _read(self, read: Callable[[str], R], method: str, *arguments: int | str) -> R:
@@ -160,7 +162,7 @@ class Oned:
     async def _post(self, method: str, body: bytes) -> list[bytes]:
         writer = None
         try:
-            async with asyncio.timeout(self.timeout), self._turns:
+            async with asyncio.timeout(self.timeout), self._slots:
                 reader, writer = await asyncio.open_connection(*self._address, ssl=self._tls)
                 writer.write(f"{self._head}Content-Length: {len(body)}\r\n\r\n".encode() + body)
                 return await _read_body(reader)
@@ -187,7 +189,7 @@ async def _read_body(reader: asyncio.StreamReader) -> list[bytes]:
 
 
 def _read_answer(pieces: list[bytes]) -> tuple[bool, str, int]:
-    """Whether the call succeeded; its value, or else why not; and oned's code or the fault's."""
+    """Whether the call succeeded, its value or error text, and the error code."""
     legal = (piece.translate(_WITHOUT_CONTROLS) for piece in pieces)
     answer = xml.document(legal, "methodResponse", limit=MAX_ANSWER)
     fault = {xml.text(m, "name"): m for m in answer.iterfind("fault/value/struct/member")}
@@ -202,7 +204,7 @@ def _read_answer(pieces: list[bytes]) -> tuple[bool, str, int]:
 
 
 def _blanked(text: str, session: str) -> str:
-    """What a server says may repeat what it was sent."""
+    """Remove the password from a server's message, which may quote the request."""
     return values.remark(text.replace(session.partition(":")[2] or session, "***"))
 
 
@@ -211,10 +213,8 @@ def _why(error: Exception) -> str:
         return str(error)
     if isinstance(error, EOFError):
         return "it closed the connection"
-    if (
-        isinstance(error, OSError)
-        and not isinstance(error, ssl.SSLError)
-        and (error.errno or 0) > 0
-    ):
-        return os.strerror(error.errno or 0).lower()
+    if isinstance(error, OSError) and not isinstance(error, ssl.SSLError):
+        code = error.errno or 0
+        if code > 0:
+            return os.strerror(code).lower()
     return values.fault(error)

@@ -1,39 +1,39 @@
-"""Actions as calls to oned. No deploy or migration is sent to a host that oned did not list.
+"""Carries out actions as calls to oned, and finds out how they ended.
 
-oned lists hosts only for a VM that is pending or flagged `resched`, so a migration first raises
-that flag to ask. Sending twice is safe: oned refuses what the VM's state no longer allows, and the
+A deploy or a migration goes only to a host among the candidates that oned listed for the VM. oned
+lists candidates only for a VM that is pending or flagged `resched`, so a migration first sets that
+flag. Sending twice is safe: oned refuses a call that the VM's state no longer allows, and the
 outcome is read from the VM either way.
 
-A host is blamed only for a VM that was seen to fail on it. What stops an action before that is
-nobody's fault, unless oned finds the VM itself unfit.
+A host is blamed only if the VM was seen to fail on it. An earlier failure blames nobody, unless
+oned rejects the VM itself.
 """
 
 import contextlib
 import math
 import weakref
 from collections.abc import AsyncIterator, Iterator, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, assert_never
 
 import anyio
 import attrs
 
 from vmplan import values
 from vmplan.cluster.group import Group
+from vmplan.drivers.opennebula.controller import mobility, queries
 from vmplan.drivers.opennebula.controller.affinity import affined_group, check_target, companions
-from vmplan.drivers.opennebula.controller.calls import Changes, Flags
-from vmplan.drivers.opennebula.controller.lessons import Lessons
-from vmplan.drivers.opennebula.controller.mobility import way_to_move, why_immovable, why_stranded
+from vmplan.drivers.opennebula.controller.candidate_cache import CandidateCache
+from vmplan.drivers.opennebula.controller.disk_space import DiskCharges
+from vmplan.drivers.opennebula.controller.mutations import Mutations, ReschedFlags
 from vmplan.drivers.opennebula.controller.offers import Offer, Offers
-from vmplan.drivers.opennebula.controller.outcome import Sighting, Verdict, judge, read_sighting
+from vmplan.drivers.opennebula.controller.outcome import Observation, Verdict, judge
 from vmplan.drivers.opennebula.controller.rpc import (
     FORBIDDEN,
-    MISSING,
+    CallRefused,
     NoAnswer,
     Oned,
-    Refused,
     Unreadable,
 )
-from vmplan.drivers.opennebula.controller.space import Charges
 from vmplan.drivers.opennebula.controller.spool import Spool
 from vmplan.drivers.opennebula.model.rank_conf import RankConf
 from vmplan.drivers.opennebula.model.records import PENDING, OneHost, read_host
@@ -41,13 +41,13 @@ from vmplan.drivers.opennebula.model.request import Request
 from vmplan.errors import ActionFailed, InputError, VmplanError
 from vmplan.plan.action import Action, Operation, Outcome
 
-PATIENCE = 90.0
-"""How long an action waits for its list. oned repeats a request every 60 s as shipped."""
-SLOWEST_START = 15.0
-"""An accepted call of which the VM shows no trace after this long has failed, and left none."""
+CANDIDATES_TIMEOUT = 90.0
+"""Seconds that an action waits for candidates. By default, oned repeats a request every 60 s."""
+START_TIMEOUT = 15.0
+"""An accepted call has failed if the VM shows no trace of it after this many seconds."""
 
-_QUICK_LOOKS = (0.2, 0.4)
-"""Pauses between the first looks at a VM that was sent. Then the probes take over."""
+_QUICK_POLLS = (0.2, 0.4)
+"""The pauses between the first polls of a VM after a call. After those, probes take over."""
 _NO_REQUEST = Request()
 
 _Call = tuple[int | str, ...]
@@ -55,7 +55,7 @@ _Call = tuple[int | str, ...]
 
 class _Sent(NamedTuple):
     action: int
-    before: Sighting
+    before: Observation
     answered: bool
     at: float
 
@@ -63,35 +63,36 @@ class _Sent(NamedTuple):
 class Sender:
     def __init__(self, oned: Oned, spool: Spool, conf: RankConf, *, live: bool) -> None:
         self.oned, self.spool, self.live = oned, spool, live
-        self.lessons = Lessons()
-        self.news = 0
-        """Counts what calls for a look at oned before the next is due."""
+        self.cache = CandidateCache()
+        self.needs_poll = False
+        """Set when an action's result makes a full poll of oned worthwhile before one is due."""
         self._conf = conf
-        self.charges = Charges(spool.folder / "space")
+        self.charges = DiskCharges(spool.folder / "space")
         self._offers = Offers(_NO_REQUEST, conf, self.charges)
-        self._turns = weakref.WeakValueDictionary[Group, anyio.Lock]()
-        self._asked_along: set[int] = set()
-        """The VMs that are flagged for another VM's action."""
+        self._group_locks = weakref.WeakValueDictionary[Group, anyio.Lock]()
+        self._flagged_companions: set[int] = set()
+        """The VMs that are flagged `resched` on behalf of an affined VM's migration."""
         self._sent: dict[int, _Sent] = {}
         self._busy_until: dict[int, float] = {}
-        self._changes = Changes(oned)
-        self.flags = Flags(self._changes)
+        self._mutations = Mutations(oned)
+        self.flags = ReschedFlags(self._mutations)
 
     async def offers(self) -> Offers:
-        """The same object until oned sends another request, or this one grows too old."""
+        """Returns the same object until oned sends a new request, or the last one expires."""
         request = await self.spool.latest() or _NO_REQUEST
         if request is not self._offers.request:
             self._offers = Offers(request, self._conf, self.charges, self._offers)
         return self._offers
 
     async def apply(self, action: Action, /) -> Outcome:
-        vm = _number(action.vm, "VM")
+        vm = _oned_id(action.vm, "VM")
         self._busy_until[vm] = math.inf
         try:
-            async with self._turn(action):
-                return self._conclude(action, await self._attempt(vm, action))
+            async with self._group_lock(action):
+                return self._finish(action, await self._attempt(vm, action))
         except BaseException as error:
-            self.news += isinstance(error, ActionFailed)
+            if isinstance(error, ActionFailed):
+                self.needs_poll = True
             if vm not in self._sent:
                 self._offers.settle(vm, arrived=False)
                 self.charges.settle(vm, written=False)
@@ -100,279 +101,292 @@ class Sender:
             self._busy_until[vm] = anyio.current_time()
 
     async def probe(self, action: Action, /) -> Outcome:
-        vm = _number(action.vm, "VM")
-        if self._changes.under_way(vm):
+        vm = _oned_id(action.vm, "VM")
+        if self._mutations.in_flight(vm):
             return Outcome.UNKNOWN
-        return self._conclude(action, await self._verdict(action))
+        return self._finish(action, await self._verdict(action))
 
-    def as_wished(self, seen: Sighting) -> Sighting:
-        """The VM with its `resched` flag only if someone else has raised that."""
-        if seen.vm.resched and seen.vm.id in self.flags.ours:
-            return attrs.evolve(seen, vm=attrs.evolve(seen.vm, resched=False))
-        return seen
+    def without_our_flag(self, observed: Observation) -> Observation:
+        """The observation with its `resched` flag cleared, if vmplan itself set that flag."""
+        if observed.vm.resched and observed.vm.id in self.flags.ours:
+            return attrs.evolve(observed, vm=attrs.evolve(observed.vm, resched=False))
+        return observed
 
     def busy_since(self, moment: float) -> set[int]:
-        """The VMs of which a look that began then may show our own work half done, or our flag."""
+        """The VMs that a poll begun at `moment` may have caught mid-action, or flagged by us."""
         self._busy_until = {vm: at for vm, at in self._busy_until.items() if at >= moment}
-        return self._busy_until.keys() | self._asked_along
+        return self._busy_until.keys() | self._flagged_companions
 
     async def aclose(self) -> None:
-        await self._changes.aclose()
+        await self._mutations.aclose()
         self.charges.save()
 
-    def _turn(self, action: Action) -> contextlib.AbstractAsyncContextManager[None]:
-        """Affined VMs raise each other's flags, so their migrations are sent one at a time."""
+    def _group_lock(self, action: Action) -> contextlib.AbstractAsyncContextManager[None]:
+        """Affined VMs set each other's flags, so their migrations are sent one at a time."""
         if (group := affined_group(action)) is None:
             return contextlib.nullcontext()
-        return self._turns.setdefault(group, anyio.Lock())
+        return self._group_locks.setdefault(group, anyio.Lock())
 
     async def _attempt(self, vm: int, action: Action) -> Verdict:
         try:
-            seen = await self._sight(vm)
-        except (Refused, Unreadable) as error:
+            observed = await queries.read_vm(self.oned, vm)
+        except (CallRefused, Unreadable) as error:
             return Verdict(Outcome.FAILED, str(error), "nobody")
-        verdict = judge(action, seen)
-        if seen is None or verdict.outcome is not Outcome.ABSENT:
+        verdict = judge(action, observed)
+        if observed is None or verdict.outcome is not Outcome.ABSENT:
             return verdict
         try:
-            await self._send(action, seen)
-        except Refused as refusal:
-            # A wrong state and a lack of room differ only in the text, and the wrong state may be
-            # the work of an earlier send.
-            with contextlib.suppress(Refused, Unreadable):
-                verdict = judge(action, await self._sight(vm))
+            await self._send(action, observed)
+        except CallRefused as refusal:
+            # The refusal may only mean that an earlier send of this action already changed the
+            # VM's state. The error code does not tell, so check the VM.
+            with contextlib.suppress(CallRefused, Unreadable):
+                verdict = judge(action, await queries.read_vm(self.oned, vm))
             if verdict.outcome is not Outcome.ABSENT:
                 return verdict
-            return Verdict(Outcome.FAILED, str(refusal), "nobody" if refusal.passing else "vm")
-        with contextlib.suppress(VmplanError):  # It was accepted, and a probe will show the fault.
-            for pause in _QUICK_LOOKS:
+            return Verdict(Outcome.FAILED, str(refusal), "nobody" if refusal.transient else "vm")
+        # oned accepted the call, so leave any error from here on to a later probe.
+        with contextlib.suppress(VmplanError):
+            for pause in _QUICK_POLLS:
                 await anyio.sleep(pause)
                 if (verdict := await self._verdict(action)).outcome is not Outcome.RUNNING:
                     return verdict
         return Verdict(Outcome.RUNNING)
 
-    async def _send(self, action: Action, seen: Sighting) -> None:
-        if action.operation is Operation.DEPLOY:
-            await self._check_host(action.host)
-            await self._deploy(action, seen)
-        elif action.operation is Operation.MIGRATE:
-            self._check_vm(action, seen)
-            await self._check_host(action.host)
-            along = await companions(self.oned, action)
-            async with self._asking(self.as_wished(seen)):
-                await self._migrate(action, seen, await self._lists_of(along, action))
-        else:
-            await self._start(action, seen, "vm.action", (action.operation.value, seen.vm.id))
+    async def _send(self, action: Action, observed: Observation) -> None:
+        match action.operation:
+            case Operation.DEPLOY:
+                await self._check_host(action.host)
+                await self._deploy(action, observed)
+            case Operation.MIGRATE:
+                self._check_vm(action, observed)
+                await self._check_host(action.host)
+                followers = await companions(self.oned, action)
+                async with self._flagged(self.without_our_flag(observed)):
+                    offers = await self._follower_offers(followers, action)
+                    await self._migrate(action, observed, offers)
+            case Operation.TERMINATE | Operation.POWEROFF | Operation.RESUME:
+                call = action.operation.value, observed.vm.id
+                await self._call(action, observed, "vm.action", call)
+            case _:
+                assert_never(action.operation)
 
-    async def _start(self, action: Action, seen: Sighting, method: str, call: _Call) -> None:
-        vm = seen.vm.id
-        self._sent[vm] = _Sent(action.id, seen, False, anyio.current_time())
+    async def _call(self, action: Action, observed: Observation, method: str, call: _Call) -> None:
+        vm = observed.vm.id
+
+        def note_sent(*, answered: bool) -> None:
+            self._sent[vm] = _Sent(action.id, observed, answered, anyio.current_time())
+
+        note_sent(answered=False)
         try:
-            await self._changes.make(vm, method, *call)
+            await self._mutations.call(vm, method, *call)
         except NoAnswer:
-            self._sent[vm] = _Sent(action.id, seen, False, anyio.current_time())
+            note_sent(answered=False)  # Restart the clock: oned may still run the call.
             raise
         except VmplanError:
             self._sent.pop(vm, None)
             raise
-        self._sent[vm] = _Sent(action.id, seen, True, anyio.current_time())
+        note_sent(answered=True)
 
-    async def _deploy(self, action: Action, seen: Sighting) -> None:
-        offers, offer, seen = await self._offer(action, seen)
-        decision = offers.take(offer, action.host)
-        self.news += bool(seen.vm.devices or seen.vm.topology)  # Others may have counted on them.
+    async def _deploy(self, action: Action, observed: Observation) -> None:
+        offers, offer, observed = await self._wait_for_offer(action, observed)
+        decision = offers.claim(offer, action.host)
+        if observed.vm.devices or observed.vm.topology:
+            self.needs_poll = True  # Other pending VMs may have counted on the same hardware.
         nics = "\n".join(
             f'NIC=[NIC_ID="{nic}", NETWORK_MODE="auto", NETWORK_ID="{network}"]'
             for nic, network in sorted(decision.networks.items())
         )
         call = decision.vm, decision.host, True, decision.datastore, nics
-        with self._noting_quota(offers, offer, decision.host):
-            await self._start(action, seen, "vm.deploy", call)
+        with self._avoiding_quota(offers, offer, decision.host):
+            await self._call(action, observed, "vm.deploy", call)
 
-    async def _lists_of(self, along: Sequence[Sighting], action: Action) -> list[Offer]:
-        """Ask oned about the VMs that must follow, and leave their flags as they were."""
+    async def _follower_offers(
+        self, followers: Sequence[Observation], action: Action
+    ) -> list[Offer]:
+        """Get the candidates of the VMs that must follow, and leave their flags as they were."""
         moves = [
-            Action.migrate(str(s.vm.id), source=str(s.vm.host), host=action.host) for s in along
+            Action.migrate(str(f.vm.id), source=str(f.vm.host), host=action.host) for f in followers
         ]
-        asked = {seen.vm.id for seen in along if not self.as_wished(seen).vm.resched}
-        self._asked_along |= asked
+        flagged = {each.vm.id for each in followers if not self.without_our_flag(each).vm.resched}
+        self._flagged_companions |= flagged
         try:
-            for move, seen in zip(moves, along, strict=True):
-                with _naming(move):
-                    self._check_vm(move, seen)
+            for move, observed in zip(moves, followers, strict=True):
+                with _as_companion(move):
+                    self._check_vm(move, observed)
             for move in moves:
-                if int(move.vm) in asked:
-                    with _naming(move):
-                        await self.flags.hoist(int(move.vm))
-            party = []
-            for move, seen in zip(moves, along, strict=True):
-                with _naming(move):
-                    party.append((await self._offer_to_move(move, seen))[1])
-            return party
+                if int(move.vm) in flagged:
+                    with _as_companion(move):
+                        await self.flags.mark(int(move.vm))
+            group = []
+            for move, observed in zip(moves, followers, strict=True):
+                with _as_companion(move):
+                    group.append((await self._offer_to_move(move, observed))[1])
+            return group
         finally:
-            for vm in sorted(asked):
-                await self._lower(vm)
+            for vm in sorted(flagged):
+                await self._clear_flag(vm)
                 self._busy_until[vm] = max(self._busy_until.get(vm, 0), anyio.current_time())
-            self._asked_along -= asked
+            self._flagged_companions -= flagged
 
-    async def _migrate(self, action: Action, seen: Sighting, along: Sequence[Offer]) -> None:
-        offers, offer, seen = await self._offer_to_move(action, seen)
-        if along:
-            check_target(action.host, [offer, *along], offers, self.lessons)
+    async def _migrate(
+        self, action: Action, observed: Observation, followers: Sequence[Offer]
+    ) -> None:
+        offers, offer, observed = await self._offer_to_move(action, observed)
+        if followers:
+            check_target(action.host, [offer, *followers], offers, self.cache)
         if action.host not in offer.hosts:
-            self.lessons.listed(seen.vm, offer.hosts)
-        decision, way = offers.take(offer, action.host), way_to_move(seen, live=self.live)
-        offers.keep(along, decision)
-        call = decision.vm, decision.host, way.live, True, decision.datastore, way.cold_mode
-        with self._noting_quota(offers, offer, decision.host):
-            await self._start(action, seen, "vm.migrate", call)
+            self.cache.put(observed.vm, offer.hosts)
+        decision = offers.claim(offer, action.host)
+        mode = mobility.migration_mode(observed, live=self.live)
+        offers.reserve(followers, decision)
+        call = decision.vm, decision.host, mode.live, True, decision.datastore, mode.cold_mode
+        with self._avoiding_quota(offers, offer, decision.host):
+            await self._call(action, observed, "vm.migrate", call)
 
     @contextlib.contextmanager
-    def _noting_quota(self, offers: Offers, offer: Offer, target: int) -> Iterator[None]:
-        """A quota holds for a whole cluster, so have the next plan try another."""
+    def _avoiding_quota(self, offers: Offers, offer: Offer, target: int) -> Iterator[None]:
+        """A quota applies to a whole cluster, so steer the next plan to another cluster."""
         try:
             yield
-        except Refused as refusal:
+        except CallRefused as refusal:
             if refusal.code == FORBIDDEN:
                 hosts = offers.request.hosts
                 cluster = hosts[target].cluster_id
                 others = [host for host in offer.hosts if hosts[int(host)].cluster_id != cluster]
-                self.lessons.over_quota(offer.demand.vm, others, str(refusal))
+                self.cache.over_quota(offer.demand.vm, others, str(refusal))
             raise
 
     @contextlib.asynccontextmanager
-    async def _asking(self, seen: Sighting) -> AsyncIterator[None]:
-        """Raise the VM's flag, and lower it again unless a migration began, which lowers it."""
-        vm = seen.vm.id
-        if seen.vm.resched:
+    async def _flagged(self, observed: Observation) -> AsyncIterator[None]:
+        """Set the VM's `resched` flag, and clear it on failure. A migration clears it by itself."""
+        vm = observed.vm.id
+        if observed.vm.resched:
             yield
             return
         try:
-            await self.flags.hoist(vm)
+            await self.flags.mark(vm)
             yield
         except BaseException:
-            await self._lower(vm)
+            await self._clear_flag(vm)
             raise
 
-    async def _lower(self, vm: int) -> None:
-        """If this fails, the flag stays ours, and a later look lowers it."""
+    async def _clear_flag(self, vm: int) -> None:
+        """If clearing fails, the flag stays on record as ours, and a later poll clears it."""
         with anyio.CancelScope(shield=True), contextlib.suppress(VmplanError):
-            await self.flags.lower(vm)
+            await self.flags.clear(vm)
 
     async def _offer_to_move(
-        self, action: Action, seen: Sighting
-    ) -> tuple[Offers, Offer, Sighting]:
-        """The same as `_offer`, but a VM that no host can take is refused."""
+        self, action: Action, observed: Observation
+    ) -> tuple[Offers, Offer, Observation]:
+        """Like `_wait_for_offer`, but fails the action if no host can take the VM."""
         while True:
-            offers, offer, seen = await self._offer(action, seen)
-            if why := await self._why_stranded(seen, offers) or offer.lack:
-                self.lessons.unlisted(seen.vm, why)
-                raise _not_now(why)
-            if offers is self._offers:  # Room must be taken from the latest books.
-                return offers, offer, seen
+            offers, offer, observed = await self._wait_for_offer(action, observed)
+            if why := await self._why_stranded(observed, offers) or offer.shortage:
+                self.cache.put_none(observed.vm, why)
+                raise _blameless(why)
+            if offers is self._offers:  # Claims must be made against the latest request.
+                return offers, offer, observed
 
-    async def _offer(self, action: Action, first: Sighting) -> tuple[Offers, Offer, Sighting]:
-        """Wait for oned's list for the VM as it is now, and return that VM too."""
-        seen, began = first, anyio.current_time()
-        if action.operation is Operation.MIGRATE:  # Its host may have fallen silent meanwhile.
-            seen = await self._sight_again(first)
+    async def _wait_for_offer(
+        self, action: Action, first: Observation
+    ) -> tuple[Offers, Offer, Observation]:
+        """Wait for oned to list the VM's candidates. Also returns the latest observation."""
+        observed, began = first, anyio.current_time()
+        if action.operation is Operation.MIGRATE:  # The VM may have become UNKNOWN meanwhile.
+            observed = await self._observe_again(first)
         while True:
-            self._check_vm(action, seen)
+            self._check_vm(action, observed)
             offers = await self.offers()
-            if fault := offers.request.unreadable.get(seen.vm.id):
-                self.lessons.unlisted(seen.vm, fault)
-                raise _not_now(fault)
-            if (offer := offers.of(seen.vm)) is not None:
-                return offers, offer, seen
+            if fault := offers.request.unreadable.get(observed.vm.id):
+                self.cache.put_none(observed.vm, fault)
+                raise _blameless(fault)
+            if (offer := offers.of(observed.vm)) is not None:
+                return offers, offer, observed
             why, waited = "", anyio.current_time() - began
-            if seen.message not in ("", first.message):
-                why = f"oned lists no host for it: {seen.message}"
-            elif waited >= PATIENCE:
+            if observed.message not in ("", first.message):
+                why = f"oned lists no host for it: {observed.message}"
+            elif waited >= CANDIDATES_TIMEOUT:
                 hint = self.spool.fault or f"does its `place` write into {self.spool.folder}?"
-                why = f"oned listed no hosts for it in {PATIENCE:g}s: {hint}"
+                why = f"oned listed no hosts for it in {CANDIDATES_TIMEOUT:g}s: {hint}"
             if why:
-                self.lessons.unlisted(seen.vm, why)
-                raise _not_now(why)
+                self.cache.put_none(observed.vm, why)
+                raise _blameless(why)
             await anyio.sleep(min(max(waited / 4, 0.05), 1))
-            seen = await self._sight_again(seen)
+            observed = await self._observe_again(observed)
 
-    async def _sight_again(self, before: Sighting) -> Sighting:
+    async def _observe_again(self, before: Observation) -> Observation:
         try:
-            now = await self._sight(before.vm.id)
+            now = await queries.read_vm(self.oned, before.vm.id)
         except Unreadable as error:
-            raise _not_now(str(error)) from None
-        if now is None or now.moves != before.moves:
-            raise Refused(f"VM {before.vm.id} was moved by someone else", 0)
+            raise _blameless(str(error)) from None
+        if now is None or now.history_size != before.history_size:
+            raise CallRefused(f"VM {before.vm.id} was moved by someone else", 0)
         return now
 
-    def _check_vm(self, action: Action, seen: Sighting) -> None:
-        """Refuse a deploy or a migration that no longer suits the VM."""
-        seen = self.as_wished(seen)
-        if action.operation is Operation.MIGRATE:
-            if why := why_immovable(seen, live=self.live):
-                raise _not_now(why)
-            if _for_resched(action) and not seen.vm.resched:
-                raise _not_now("it is no longer flagged `resched` in oned")
-        elif seen.fault:
-            raise _not_now(f"its record in oned cannot be read: {seen.fault}")
-        elif seen.vm.state != PENDING:
-            raise _not_now(f"VM {action.vm} is not pending in oned")
+    def _check_vm(self, action: Action, observed: Observation) -> None:
+        """Fail a deploy or a migration that the VM's state no longer allows."""
+        observed = self.without_our_flag(observed)
+        match action.operation:
+            case Operation.MIGRATE:
+                if why := mobility.why_immovable(observed, live=self.live):
+                    raise _blameless(why)
+                if _for_resched(action) and not observed.vm.resched:
+                    raise _blameless("it is no longer flagged `resched` in oned")
+            case Operation.DEPLOY:
+                if observed.fault:
+                    raise _blameless(f"its record in oned cannot be read: {observed.fault}")
+                if observed.vm.state != PENDING:
+                    raise _blameless(f"VM {action.vm} is not pending in oned")
 
-    async def _why_stranded(self, seen: Sighting, offers: Offers) -> str:
-        why = why_stranded(seen, offers.request.datastores)
-        if not why or seen.silent:
+    async def _why_stranded(self, observed: Observation, offers: Offers) -> str:
+        why = mobility.why_stranded(observed, offers.request.datastores)
+        if not why or observed.unreachable:
             return why
-        # A VM that is off stays so when its host dies, and only the host's record tells.
-        down = seen.off and (await self._host(str(seen.vm.host))).down
+        # A powered-off VM does not become UNKNOWN when its host dies, so check the host.
+        down = observed.off and (await self._host(str(observed.vm.host))).down
         return why if down else ""
 
     async def _check_host(self, host: str) -> None:
-        """oned would accept a host that was disabled since it was listed."""
+        """oned itself would accept a host that was disabled after being listed as a candidate."""
         if not (await self._host(host)).usable:
-            raise _not_now(f"host {host} takes no VMs in oned")
+            raise _blameless(f"host {host} takes no VMs in oned")
 
     async def _host(self, host: str) -> OneHost:
-        number = _number(host, "host")
+        number = _oned_id(host, "host")
         try:
             return read_host(await self.oned.document("HOST", "host.info", number, False))
         except (InputError, Unreadable) as error:
-            raise _not_now(f"the record of host {host} cannot be read: {error}") from None
-
-    async def _sight(self, vm: int) -> Sighting | None:
-        """None if oned has no such VM. Any other refusal is raised: it says nothing of the VM."""
-        try:
-            return read_sighting(await self.oned.document("VM", "vm.info", vm, False))
-        except Refused as refusal:
-            if refusal.code == MISSING:
-                return None
-            raise
-        except InputError as error:
-            raise Unreadable(f"oned's record cannot be read: {error}") from None
+            raise _blameless(f"the record of host {host} cannot be read: {error}") from None
 
     async def _verdict(self, action: Action) -> Verdict:
         vm = int(action.vm)
-        sent, asked_at = self._sent.get(vm), anyio.current_time()
-        now = await self._sight(vm)
+        sent, checked_at = self._sent.get(vm), anyio.current_time()
+        now = await queries.read_vm(self.oned, vm)
         if sent is None or sent.action != action.id:
             verdict = judge(action, now)
-            # An earlier run was ended while it waited for the list, and left its flags up.
-            asked = action.operation is Operation.MIGRATE and not _for_resched(action)
-            if asked and verdict.outcome is Outcome.ABSENT and now is not None and now.vm.resched:
-                self.flags.ours.add(vm)
-                along = await companions(self.oned, action)
-                self.flags.ours.update(s.vm.id for s in along if s.vm.resched and not s.silent)
+            if verdict.outcome is Outcome.ABSENT and now is not None and now.vm.resched:
+                await self._adopt_flags(action)
             return verdict
         verdict = judge(action, now, sent.before)
         if verdict.outcome is not Outcome.ABSENT or now is None:
             return verdict
-        if not sent.answered:  # A busy oned may still hold the call.
-            return Verdict(Outcome.UNKNOWN) if asked_at - sent.at < self.oned.timeout else verdict
-        if asked_at - sent.at < SLOWEST_START:
+        if not sent.answered:  # A busy oned may still have the call queued.
+            return Verdict(Outcome.UNKNOWN) if checked_at - sent.at < self.oned.timeout else verdict
+        if checked_at - sent.at < START_TIMEOUT:
             return Verdict(Outcome.RUNNING)
         cause = now.error if now.error != sent.before.error else "see the VM's log"
         return Verdict(Outcome.FAILED, f"oned accepted it, but the VM is as it was: {cause}")
 
-    def _conclude(self, action: Action, verdict: Verdict) -> Outcome:
+    async def _adopt_flags(self, action: Action) -> None:
+        """Take over the flags of an earlier process that died while waiting for candidates."""
+        if action.operation is Operation.MIGRATE and not _for_resched(action):
+            self.flags.ours.add(int(action.vm))
+            for follower in await companions(self.oned, action):
+                if follower.vm.resched and not follower.unreachable:
+                    self.flags.ours.add(follower.vm.id)
+
+    def _finish(self, action: Action, verdict: Verdict) -> Outcome:
         vm, outcome = int(action.vm), verdict.outcome
         if outcome in (Outcome.RUNNING, Outcome.UNKNOWN):
             return outcome
@@ -385,33 +399,34 @@ class Sender:
         if outcome is Outcome.DONE and action.operation is Operation.MIGRATE:
             self.flags.ours.discard(vm)
         if action.operation in (Operation.POWEROFF, Operation.RESUME):
-            self.news += 1  # That may change whether it can be migrated.
+            self.needs_poll = True  # The power state affects whether the VM can migrate.
         if outcome is Outcome.FAILED:
-            self.news += 1
+            self.needs_poll = True
             raise ActionFailed(verdict.why, blame=verdict.blame)
         return outcome
 
 
 def _for_resched(action: Action) -> bool:
-    """Whether it was planned for someone else's flag: only then do `hosts` omit the VM's own."""
+    """Whether someone else's flag caused the move. Only then does `hosts` omit the source."""
     spec = action.spec
     return spec is not None and spec.hosts is not None and action.source not in spec.hosts
 
 
 @contextlib.contextmanager
-def _naming(move: Action) -> Iterator[None]:
-    """Turn what stops a companion into the reason why the first VM stays."""
+def _as_companion(move: Action) -> Iterator[None]:
+    """Report a companion's failure as the reason why the first VM cannot move."""
     try:
         yield
-    except (ActionFailed, Refused) as error:
-        raise _not_now(f"its affined VM {move.vm} must move with it, and cannot: {error}") from None
+    except (ActionFailed, CallRefused) as error:
+        why = f"its affined VM {move.vm} must move with it, and cannot: {error}"
+        raise _blameless(why) from None
 
 
-def _not_now(why: str) -> ActionFailed:
+def _blameless(why: str) -> ActionFailed:
     return ActionFailed(why, blame="nobody")
 
 
-def _number(text: str, what: str) -> int:
+def _oned_id(text: str, what: str) -> int:
     if not (text.isascii() and text.isdecimal() and str(int(text)) == text and int(text) < 2**31):
         why = f"{what} {values.shown(text)} is not one of oned's IDs, which are numbers"
         raise ActionFailed(why, blame="vm")

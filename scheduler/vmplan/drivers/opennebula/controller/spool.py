@@ -1,10 +1,11 @@
-"""The folder through which oned hands over its candidate lists.
+"""The folder through which oned hands its candidate lists to vmplan.
 
-`vm.deploy` and `vm.migrate` check neither a user's ACLs nor a VM's requirements; only oned's call
-to its scheduler driver does. Our `place` stores that call and answers with an empty plan. It is
-plain shell and waits for nobody, because oned can deadlock while it writes to a slow driver.
+`vm.deploy` and `vm.migrate` check neither a user's ACLs nor a VM's requirements. oned applies those
+only when it builds a request for its scheduler driver. So a relay script, installed as `place`,
+saves that request here and answers with an empty plan. The relay is plain shell and never waits,
+because oned can deadlock while writing to a slow driver.
 
-Each request lists every VM that wants a host, so only the latest is kept.
+Each request lists every VM that needs a host, so only the latest is kept.
 """
 
 import os
@@ -16,12 +17,16 @@ from pathlib import Path
 import anyio
 
 from vmplan import values
+from vmplan.drivers.files import replace_file
 from vmplan.drivers.opennebula.model.request import Request, decoded, read_request
 from vmplan.errors import InputError
 
 MAX_AGE = 180.0
-"""For how long a request is believed. oned repeats it every 60 s as shipped, but falls silent when
-no VM matches any more, so only age can show that a permission was taken away."""
+"""Seconds for which a request is valid.
+
+By default oned repeats its request every 60 s, but sends nothing once no VM has candidates. So only
+a request's age can reveal that a permission was revoked.
+"""
 
 _PLACE = """\
 # Hands oned's request to `vmplan run`, and plans nothing.
@@ -48,25 +53,25 @@ class Spool:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.fault = ""
-        """Why the latest request cannot be had."""
+        """Why the latest request cannot be read."""
         self._request = Request()
         self._stamp: tuple[int, int] | None = None
         self._written = 0.0
         self._reading = anyio.Lock()
 
     async def latest(self) -> Request | None:
-        """The same object until oned sends another. None if there is none to believe."""
+        """The latest request, unless missing or expired. The same object until oned sends more."""
         async with self._reading:
             try:
                 with (self.folder / "request").open("rb") as file:
-                    facts = os.fstat(file.fileno())
-                    if (stamp := (facts.st_ino, facts.st_mtime_ns)) != self._stamp:
+                    stat = os.fstat(file.fileno())
+                    if (stamp := (stat.st_ino, stat.st_mtime_ns)) != self._stamp:
                         self._written = 0
                         try:
                             self._request = await anyio.to_thread.run_sync(
                                 lambda: read_request(decoded(file))
                             )
-                            self._written, self.fault = facts.st_mtime, ""
+                            self._written, self.fault = stat.st_mtime, ""
                         except InputError as error:
                             self.fault = f"oned's request in {self.folder}: {error}"
                         self._stamp = stamp
@@ -76,12 +81,11 @@ class Spool:
                 self.fault = "" if unused else f"cannot read {self.folder}: {error.strerror}"
         return self._request if abs(time.time() - self._written) <= MAX_AGE else None
 
-    def tell(self, messages: Mapping[str, str]) -> None:
-        """Leave what the next `place` makes each VM's SCHED_MESSAGE. Raises `OSError`."""
-        target, draft = self.folder / "messages", self.folder / "messages.new"
+    def write_messages(self, messages: Mapping[str, str]) -> None:
+        """Write the SCHED_MESSAGEs that the relay's next run passes on. Raises `OSError`."""
+        target = self.folder / "messages"
         if not messages:
             target.unlink(missing_ok=True)
             return
         lines = (f"ERROR: {vm} {values.remark(text)}\n" for vm, text in messages.items())
-        draft.write_text("".join(lines), encoding="ascii", errors="replace")
-        draft.replace(target)
+        replace_file(target, "".join(lines).encode("ascii", "replace"))

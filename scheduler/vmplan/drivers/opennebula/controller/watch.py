@@ -1,8 +1,8 @@
-"""The controller's hosts and VMs, kept in step with oned's.
+"""Keeps the controller's hosts and VMs in sync with oned.
 
-oned is the record: a VM waits here only while it is pending there with a list of hosts. A whole
-look reads each host and the VMs on it. Between two of those, a new request from oned costs only a
-look at the VMs that it names.
+oned is the source of truth: a VM is pending in the controller only while it is pending in oned and
+has candidates. A full poll reads every host and the VMs on it. Between full polls, a new request
+from oned triggers a partial poll of only the VMs in that request.
 """
 
 import contextlib
@@ -15,12 +15,12 @@ import attrs
 from vmplan import values
 from vmplan.cluster.facts import Facts
 from vmplan.cluster.vm import VM
-from vmplan.drivers.opennebula.controller import alerts, survey
-from vmplan.drivers.opennebula.controller.describe import Cloud
-from vmplan.drivers.opennebula.controller.inventory import Inventory, numbers, vms_listed
-from vmplan.drivers.opennebula.controller.messages import MOST_TOLD, Messages, why_it_waits
+from vmplan.drivers.opennebula.controller import alerts, queries
+from vmplan.drivers.opennebula.controller.describe import CloudView
+from vmplan.drivers.opennebula.controller.inventory import InventorySync, oned_ids, vms_listed
+from vmplan.drivers.opennebula.controller.messages import MAX_MESSAGES, Messages, why_it_waits
 from vmplan.drivers.opennebula.controller.offers import Offers
-from vmplan.drivers.opennebula.controller.rpc import NoAnswer, NotServed, Refused
+from vmplan.drivers.opennebula.controller.rpc import CallRefused, NoAnswer, NotServed
 from vmplan.drivers.opennebula.controller.sender import Sender
 from vmplan.drivers.opennebula.model.pool import RecordPool
 from vmplan.drivers.opennebula.model.records import PENDING, Datastore, read_host
@@ -35,13 +35,13 @@ from vmplan.drivers.opennebula.model.vm_groups import (
 from vmplan.errors import InputError
 from vmplan.runtime.controller import Controller
 
-_GLANCE = 0.1
-"""How often the spool is looked at."""
+_SPOOL_INTERVAL = 0.1
+"""Seconds between checks of the spool for a new request."""
 _RETRY = 2.0
 _NO_FACTS = Facts()
 
 
-class Watch:
+class OnedWatcher:
     def __init__(self, sender: Sender, controller: Controller, interval: float) -> None:
         self._sender, self._controller, self._interval = sender, controller, interval
         self._messages = Messages(sender.oned, sender.spool)
@@ -50,44 +50,48 @@ class Watch:
         self._datastores: dict[int, Datastore] = {}
         """Read only while a host that has VMs is down."""
         self._members: dict[int, Membership] = {}
-        self._troubles: dict[int, str] = {}
+        self._problems: dict[int, str] = {}
         self._alerts: dict[str, str] = {}
 
     async def run(self) -> None:
-        sender, due = self._sender, -math.inf
-        offers, news, well = await sender.offers(), sender.news, False
+        sender = self._sender
+        offers, next_full_poll, healthy = await sender.offers(), -math.inf, False
         while True:
             began, latest = anyio.current_time(), await sender.offers()
-            strange = latest is not offers and self._outdated_by(latest)
-            whole = began >= due or (well and (strange or sender.news != news))
-            if whole or (well and latest is not offers):
-                offers, news = latest, sender.news
-                well = await self._try_look(offers, whole=whole)
-                if whole or not well:
-                    due = anyio.current_time() + min(self._interval, math.inf if well else _RETRY)
+            new_request = latest is not offers
+            stale = sender.needs_poll or (new_request and self._needs_full_poll(latest))
+            full = began >= next_full_poll or (healthy and stale)
+            if full or (healthy and new_request):
+                offers, sender.needs_poll = latest, False
+                healthy = await self._try_poll(offers, full=full)
+                if not healthy:
+                    next_full_poll = anyio.current_time() + min(self._interval, _RETRY)
+                elif full:
+                    next_full_poll = anyio.current_time() + self._interval
             await self._alert("spool", sender.spool.fault)
             sender.charges.save()
-            # However large the cloud, oned spends at most half of its time on our looks.
-            await anyio.sleep(max(_GLANCE, (anyio.current_time() - began) * well))
+            # Rest as long as the poll took, so that oned spends at most half its time on polls.
+            rest = anyio.current_time() - began if healthy else 0
+            await anyio.sleep(max(_SPOOL_INTERVAL, rest))
 
-    def _outdated_by(self, offers: Offers) -> bool:
-        """Whether a request calls for a whole look.
+    def _needs_full_poll(self, offers: Offers) -> bool:
+        """Whether a request shows something that a partial poll would miss.
 
-        It does if it has a host that is new, a pending VM that had a host, or an affined VM that
-        someone else has flagged, whose companions may be missing from its lists.
+        That is a new host, a pending VM that a host still lists, or an affined VM that someone else
+        has flagged, whose companions may be missing from the request.
         """
         request = offers.request
         pending = {vm.id for vm in request.vms.values() if vm.state == PENDING}
         recreated = any(not host.vms.isdisjoint(pending) for host in self._hosts.values())
         flagged = {vm.id for vm in request.vms.values() if vm.resched} - self._sender.flags.ours
-        tied = any(offers.members.get(vm, NO_GROUP).together for vm in flagged)
-        return recreated or tied or not request.hosts.keys() <= self._hosts.keys()
+        affined = any(offers.members.get(vm, NO_GROUP).together for vm in flagged)
+        return recreated or affined or not request.hosts.keys() <= self._hosts.keys()
 
-    async def _try_look(self, offers: Offers, *, whole: bool) -> bool:
+    async def _try_poll(self, offers: Offers, *, full: bool) -> bool:
         try:
-            await self._look(offers, whole=whole)
-        except (NotServed, NoAnswer, Refused, InputError) as error:
-            # With no host open nothing is sent, so an outage costs no VM one of its attempts.
+            await self._poll(offers, full=full)
+        except (NotServed, NoAnswer, CallRefused, InputError) as error:
+            # Mark all hosts unreachable, so that nothing is sent and no VM uses up its attempts.
             hosts = (usage.host.id for usage in self._controller.hosts())
             await self._controller.sync(
                 [], unreachable=dict.fromkeys(hosts, "oned cannot be asked")
@@ -97,143 +101,154 @@ class Watch:
         await self._alert("oned", "")
         return True
 
-    async def _look(self, offers: Offers, *, whole: bool) -> None:
+    async def _poll(self, offers: Offers, *, full: bool) -> None:
         began, sender, request = anyio.current_time(), self._sender, offers.request
-        listed = request.candidates.keys() | request.candidates.unreadable.keys()
-        wanted, misled = set(listed), set(sender.lessons.misled)
-        if whole:
-            self._hosts = await survey.read_hosts(sender.oned)
-            self._groups = await survey.read_groups(sender.oned)
-            self._members = memberships(self._groups.values())
-            down = any(host.down and host.vms for host in self._hosts.values())
-            self._datastores = await survey.read_datastores(sender.oned) if down else {}
+        listed = request.offered()
+        wanted, retry_now = set(listed), set(sender.cache.retry_now)
+        if full:
+            await self._read_pools()
             wanted.update(*vms_listed(self._hosts).values())
         present = set(wanted)
-        if whole:  # These may be on a host whose list cannot be read, or has lost them.
-            wanted.update(numbers(self._controller.vms()), self._members, sender.flags.ours)
-        found = await survey.read_vms(sender.oned, wanted)
+        if full:  # Known VMs may be missing from their host's list, or the list may be unreadable.
+            wanted.update(oned_ids(self._controller.vms()), self._members, sender.flags.ours)
+        found = await queries.read_vms(sender.oned, wanted)
         cloud = await self._describe(found, offers, began)
-        if whole:
+        if full:
             busy = sender.busy_since(began)
-            inventory = Inventory(
-                self._controller, self._hosts, cloud, lambda vm: vm in busy or self._acts(vm)
+            inventory = InventorySync(
+                self._controller, self._hosts, cloud, lambda vm: vm in busy or self._has_action(vm)
             )
             await inventory.sync(lambda: anyio.current_time() - began)
-        refused = await self._hand_over(cloud, began)
-        await self._record_facts(cloud, [*cloud.waiting, *(() if whole else cloud.residents)])
+        refused = await self._sync_vms(cloud, began)
+        # In a full poll, the sync has already recorded the facts of resident VMs.
+        vms = [*cloud.waiting] if full else [*cloud.waiting, *cloud.residents]
+        await self._record_facts(cloud, vms)
         if any(self._controller.vm(str(vm)) not in (None, v) for vm, v in cloud.waiting.items()):
-            refused = await self._hand_over(cloud, began)  # See `_until_barred`.
-        if whole and (misled := misled - cloud.held_back):
-            sender.lessons.misled -= misled
-            await self._controller.retry(map(str, misled))
-        troubles = {vm: why for vm, why in cloud.unreadable.items() if vm in present}
-        troubles |= cloud.troubles | refused
-        await self._report(offers, troubles, whole=whole)
-        if whole:
-            await self._alert("UNKNOWN VMs", alerts.silent_vms(cloud.seen.values()))
-            retired = numbers(self._controller.decommissioned())
+            refused = await self._sync_vms(cloud, began)  # Undo `_without_hosts`.
+        if full and (retry_now := retry_now - cloud.skipped):
+            sender.cache.retry_now -= retry_now
+            await self._controller.retry(map(str, retry_now))
+        problems = {vm: why for vm, why in cloud.unreadable.items() if vm in present}
+        problems |= cloud.problems | refused
+        await self._report(offers, problems, full=full)
+        if full:
+            await self._alert("UNKNOWN VMs", alerts.unknown_vms(cloud.observed.values()))
+            retired = oned_ids(self._controller.decommissioned())
             await self._alert("hosts", alerts.healthy_again(self._hosts, retired))
-            self._tell(cloud, {vm: why for vm, why in troubles.items() if vm in listed})
-            await self._tidy(found, began)
+            self._publish_reasons(cloud, {vm: why for vm, why in problems.items() if vm in listed})
+            await self._clean_up(found, began)
 
-    async def _describe(self, found: survey.Sightings, offers: Offers, began: float) -> Cloud:
+    async def _read_pools(self) -> None:
+        oned = self._sender.oned
+        self._hosts = await queries.read_hosts(oned)
+        self._groups = await queries.read_groups(oned)
+        self._members = memberships(self._groups.values())
+        down = any(host.down and host.vms for host in self._hosts.values())
+        self._datastores = await queries.read_datastores(oned) if down else {}
+
+    async def _describe(
+        self, found: queries.Observations, offers: Offers, began: float
+    ) -> CloudView:
         sender = self._sender
-        held = blocked_by_groups(self._groups, (seen.vm for seen in found.seen.values()))
+        blocked = blocked_by_groups(self._groups, (each.vm for each in found.observed.values()))
         members = self._members | offers.members
-        cloud = Cloud(offers, self._hosts, self._datastores, members, held, live=sender.live)
+        cloud = CloudView(offers, self._hosts, self._datastores, members, blocked, live=sender.live)
         cloud.unreadable |= found.faults
-        for count, (vm, seen) in enumerate(found.seen.items(), 1):
-            if not count % survey.PAGE:
+        for count, (vm, observed) in enumerate(found.observed.items(), 1):
+            if not count % queries.PAGE:
                 await anyio.sleep(0)
-            cloud.add(sender.as_wished(seen), sender.lessons.of(seen.vm))
-            # What our own action does to a VM, its flag included, is no news about that VM.
-            unsettled = seen.vm.resched or not seen.vm.movable
-            if seen.vm.resident and unsettled and self._in_flight(vm):
-                cloud.hold_back(vm)
-        # After a restart, until a probe has told, the same goes for the flags of its companions.
-        asking = {members.get(vm, NO_GROUP).together for vm in cloud.held_back} - {None}
-        for vm in cloud.residents if asking else ():
-            if cloud.seen[vm].vm.resched and members.get(vm, NO_GROUP).together in asking:
-                cloud.hold_back(vm)
+            cloud.add(sender.without_our_flag(observed), sender.cache.get(observed.vm))
+            # Ignore the transient state and the flag that vmplan's own action gives a VM.
+            unsettled = observed.vm.resched or not observed.vm.movable
+            if observed.vm.resident and unsettled and self._in_flight(vm):
+                cloud.skip(vm)
+        # Likewise for its companions' flags, which after a restart are not yet known to be ours.
+        if moving := {members.get(vm, NO_GROUP).together for vm in cloud.skipped} - {None}:
+            for vm in cloud.residents:
+                if cloud.observed[vm].vm.resched and members.get(vm, NO_GROUP).together in moving:
+                    cloud.skip(vm)
         for vm in sender.busy_since(began):
-            cloud.hold_back(vm)
-        cloud.note_tied()
+            cloud.skip(vm)
+        cloud.note_stuck_groups()
         return cloud
 
-    def _circle(self, vm: int) -> list[int]:
-        """A VM, and those that are affined to it."""
+    def _affinity_group(self, vm: int) -> list[int]:
+        """The VM and all VMs that are affined to it."""
         if (group := self._members.get(vm, NO_GROUP).together) is None:
             return [vm]
         return [other for other, member in self._members.items() if member.together == group]
 
-    def _acts(self, vm: int) -> bool:
+    def _has_action(self, vm: int) -> bool:
         return bool(self._controller.vm(str(vm)) and self._controller.explain(str(vm)).actions)
 
     def _in_flight(self, vm: int) -> bool:
         known = self._controller.vm(str(vm)) is not None
         return known and any(record.sends for record in self._controller.explain(str(vm)).actions)
 
-    async def _hand_over(self, cloud: Cloud, began: float) -> dict[int, str]:
-        """Returns why the controller would not take some VMs."""
+    async def _sync_vms(self, cloud: CloudView, began: float) -> dict[int, str]:
+        """Withdraw, update and request VMs to match the poll. Returns why any were rejected."""
         controller = self._controller
-        busy = set(map(str, cloud.held_back | self._sender.busy_since(began)))
-        waiting = [self._until_barred(vm) for vm in cloud.waiting.values() if vm.id not in busy]
+        busy = set(map(str, cloud.skipped | self._sender.busy_since(began)))
+        waiting = [self._without_hosts(vm) for vm in cloud.waiting.values() if vm.id not in busy]
         described = {vm.id: vm for vm in (*waiting, *cloud.residents.values()) if vm.id not in busy}
         if gone := [vm for vm in controller.vms() if vm not in described and vm not in busy]:
             await controller.withdraw(gone)
         changed = [vm for vm in described.values() if controller.vm(vm.id) not in (None, vm)]
-        refused = await _all_but_the_odd(controller.update, changed)
+        refused = await _submit_bisecting(controller.update, changed)
         new = [vm for vm in waiting if controller.vm(vm.id) is None]
-        return refused | await _all_but_the_odd(controller.request, new)
+        return refused | await _submit_bisecting(controller.request, new)
 
-    def _until_barred(self, vm: VM) -> VM:
-        """Facts keep a VM off every host and say why, but only a known VM can have facts.
+    def _without_hosts(self, vm: VM) -> VM:
+        """Give an unplaceable VM an empty host list, until the controller has its facts.
 
-        Until the controller has them, an empty list in the description keeps it from being placed.
+        Facts are what keeps such a VM off every host and says why, but they can be recorded only
+        after the VM is requested.
         """
         known = self._controller.facts(vm.id)
         if vm.hosts is None and (known is None or known.hosts != ()):
             return attrs.evolve(vm, hosts=())
         return vm
 
-    async def _record_facts(self, cloud: Cloud, vms: Iterable[int]) -> None:
-        """For those VMs whose facts no inventory has brought."""
+    async def _record_facts(self, cloud: CloudView, vms: Iterable[int]) -> None:
+        """Record the facts of these VMs, where they differ from what the controller has."""
         found = {vm: cloud.facts[vm] for vm in map(str, vms) if vm in cloud.facts}
         known = self._controller.facts
-        if news := {vm: facts for vm, facts in found.items() if facts != (known(vm) or _NO_FACTS)}:
-            await self._controller.record_facts(news)
+        changed = {vm: facts for vm, facts in found.items() if facts != (known(vm) or _NO_FACTS)}
+        if changed:
+            await self._controller.record_facts(changed)
 
-    async def _report(self, offers: Offers, troubles: dict[int, str], *, whole: bool) -> None:
-        if whole:
+    async def _report(self, offers: Offers, problems: dict[int, str], *, full: bool) -> None:
+        if full:
             listed = offers.request.candidates
-            self._troubles = {vm: why for vm, why in troubles.items() if vm not in listed}
-        await self._alert("VMs", alerts.held_up(self._troubles | troubles))
+            self._problems = {vm: why for vm, why in problems.items() if vm not in listed}
+        await self._alert("VMs", alerts.held_up(self._problems | problems))
         faults = [*self._hosts.faults(), *self._groups.faults(), *offers.request.faults()]
         faults += [why for role, why in broken_roles(self._groups.values()) if role.vms]
         await self._alert("records", values.some(dict.fromkeys(faults)))
 
-    def _tell(self, cloud: Cloud, troubles: Mapping[int, str]) -> None:
-        """Give owners the reason where they look for it, in their VM's SCHED_MESSAGE."""
-        reasons = dict(troubles)
-        for vm in list(cloud.waiting)[:MOST_TOLD]:
+    def _publish_reasons(self, cloud: CloudView, problems: Mapping[int, str]) -> None:
+        """Put the reason why each VM waits into its SCHED_MESSAGE, where its owner can see it."""
+        reasons = dict(problems)
+        for vm in list(cloud.waiting)[:MAX_MESSAGES]:
             if self._controller.vm(str(vm)) is not None:
                 found = self._controller.explain(str(vm))
-                if not found.actions and (why := why_it_waits(found, troubles.get(vm, ""))):
+                if not found.actions and (why := why_it_waits(found, problems.get(vm, ""))):
                     reasons[vm] = why
-        self._messages.tell(reasons)
+        self._messages.publish(reasons)
 
-    async def _tidy(self, found: survey.Sightings, began: float) -> None:
-        """Take from oned what we have left there: flags that no action needs, and old messages."""
+    async def _clean_up(self, found: queries.Observations, began: float) -> None:
+        """Clean up in oned: clear the flags that no action needs, and outdated messages."""
         flags = self._sender.flags
         for vm in sorted(flags.ours):
-            if vm in self._sender.busy_since(began) or any(map(self._in_flight, self._circle(vm))):
+            group = self._affinity_group(vm)
+            if vm in self._sender.busy_since(began) or any(map(self._in_flight, group)):
                 continue
-            if vm in found.seen and not found.seen[vm].vm.resched:
+            if vm in found.observed and not found.observed[vm].vm.resched:
                 flags.ours.discard(vm)
             else:
-                with contextlib.suppress(Refused):
-                    await flags.lower(vm)
-        await self._messages.clear_outdated(found.seen.values())
+                with contextlib.suppress(CallRefused):
+                    await flags.clear(vm)
+        await self._messages.clear_outdated(found.observed.values())
 
     async def _alert(self, topic: str, text: str) -> None:
         if self._alerts.get(topic) != text:
@@ -241,16 +256,17 @@ class Watch:
             self._alerts[topic] = text
 
 
-async def _all_but_the_odd(
-    take: Callable[[Sequence[VM]], Awaitable[None]], vms: Sequence[VM]
+async def _submit_bisecting(
+    submit: Callable[[Sequence[VM]], Awaitable[None]], vms: Sequence[VM]
 ) -> dict[int, str]:
-    """Hand over all at once, or failing that by halves. Returns why some were refused."""
+    """Submit the VMs in one batch, bisecting on errors. Returns why any were rejected."""
     try:
         if vms:
-            await take(vms)
+            await submit(vms)
     except InputError as error:
         if len(vms) == 1:
             return {int(vms[0].id): str(error)}
         half = len(vms) // 2
-        return await _all_but_the_odd(take, vms[:half]) | await _all_but_the_odd(take, vms[half:])
+        rejected = await _submit_bisecting(submit, vms[:half])
+        return rejected | await _submit_bisecting(submit, vms[half:])
     return {}

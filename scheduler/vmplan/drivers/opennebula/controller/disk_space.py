@@ -1,10 +1,10 @@
-"""Disk space that our own deploys and migrations took, and that oned's figures may not show yet.
+"""Disk space that vmplan's deploys and migrations took, and that oned may not report yet.
 
-oned monitors a datastore only every few minutes, and does not say when it did. So a charge counts
-while its action runs, and then until the free figure has fallen by as much, or has changed at all
-between two later requests, or a whole monitoring period has passed.
+oned monitors a datastore only every few minutes, and does not say when. So a charge counts while
+its action runs, and afterwards until one of these happens: the reported free space falls by as
+much, it changes at all between two later requests, or a whole monitoring period passes.
 
-The charges are kept in a file, so that a restart does not promise the same space again.
+The charges are saved in a file, so that a restart does not hand out the same space twice.
 """
 
 import contextlib
@@ -16,6 +16,7 @@ from pathlib import Path
 
 import attrs
 
+from vmplan.drivers.files import replace_file
 from vmplan.drivers.opennebula.model.storage import DiskUse, StorageTracker
 from vmplan.errors import InputError
 from vmplan.formats.structure import structure
@@ -23,9 +24,9 @@ from vmplan.formats.structure import structure
 log = logging.getLogger("vmplan")
 
 SHARED_LAG, LOCAL_LAG = 360.0, 660.0
-"""A minute more than oned's MONITORING_INTERVAL_DATASTORE and monitord's SYSTEM_HOST as shipped."""
+"""A minute more than the defaults of MONITORING_INTERVAL_DATASTORE and monitord's SYSTEM_HOST."""
 _LONGEST_ACTION = 6 * 3600.0
-"""Ends the charge of an action whose outcome we never learn."""
+"""Expires the charge of an action whose outcome never becomes known."""
 
 
 @attrs.define
@@ -35,11 +36,11 @@ class _Charge:
     host: int | None
     size: float
     left: float
-    """What we expected to be free after it."""
+    """The free space that was expected after this charge."""
     until: float
     ended: bool = False
     figure: float | None = None
-    """What was free by the first request after its action ended."""
+    """The free space in the first request after the action ended."""
 
     @property
     def use(self) -> DiskUse:
@@ -49,25 +50,25 @@ class _Charge:
         self.ended = True
         self.until = time.time() + (SHARED_LAG if self.host is None else LOCAL_LAG)
 
-    def shows_in(self, free: float) -> bool:
+    def reflected_in(self, free: float) -> bool:
         return self.ended and (free <= self.left or self.figure not in (None, free))
 
 
-class Charges:
+class DiskCharges:
     def __init__(self, path: Path) -> None:
         self._path = path
         self._charges: list[_Charge] = []
         self._loaded = self._unsaved = False
 
     def add(self, vm: int, uses: Iterable[DiskUse], storage: StorageTracker) -> None:
-        """Note what a VM has just taken from `storage`."""
+        """Record the space that a VM has just claimed from `storage`."""
         until = time.time() + _LONGEST_ACTION
         for use in uses:
             self._charges.append(_Charge(vm, *use, storage.free(use) or 0, until))
             self._unsaved = True
 
     def settle(self, vm: int, *, written: bool) -> None:
-        """Its action has ended. `written` says whether its disks may have been made."""
+        """Note that a VM's action ended. `written` says whether its disks may have been created."""
         for charge in [c for c in self._charges if c.vm == vm and not c.ended]:
             if written:
                 charge.end()
@@ -76,13 +77,13 @@ class Charges:
             self._unsaved = True
 
     def review(self, storage: StorageTracker) -> None:
-        """Drop the charges that a new request's figures cover. Nothing is taken from it yet."""
+        """Drop the charges that a new request reflects. `storage` must have no claims yet."""
         if not self._loaded:
             self._load()
         now, kept = time.time(), []
         for charge in self._charges:
             free = storage.free(charge.use)
-            if charge.until <= now or (free is not None and charge.shows_in(free)):
+            if charge.until <= now or (free is not None and charge.reflected_in(free)):
                 self._unsaved = True
                 continue
             if charge.ended and free is not None:
@@ -91,7 +92,7 @@ class Charges:
         self._charges = kept
 
     def spend(self, storage: StorageTracker, counted: Collection[tuple[int, DiskUse]]) -> None:
-        """Take every charge from `storage`, but for those that it has `counted`, by VM."""
+        """Subtract every charge from `storage`, except the (VM, use) pairs in `counted`."""
         for charge in self._charges:
             if (charge.vm, charge.use) not in counted:
                 storage.spend(charge.use)
@@ -99,10 +100,9 @@ class Charges:
     def save(self) -> None:
         if not self._unsaved:
             return
-        self._unsaved, draft = False, self._path.with_suffix(".new")
+        self._unsaved = False
         try:
-            draft.write_text(json.dumps([attrs.asdict(c) for c in self._charges]), "ascii")
-            draft.replace(self._path)
+            replace_file(self._path, json.dumps([attrs.asdict(c) for c in self._charges]).encode())
         except OSError as error:
             log.warning("cannot write %s: %s", self._path, error.strerror)
 
@@ -114,5 +114,5 @@ class Charges:
         except (OSError, ValueError, RecursionError, InputError) as error:
             log.warning("%s is ignored: %s", self._path, error)
         for charge in self._charges:
-            if not charge.ended:  # It was in flight when the last run stopped.
+            if not charge.ended:  # Its action was in flight when the last process stopped.
                 charge.end()

@@ -5,7 +5,7 @@ from tests.drivers.opennebula.controller.controlled import quick_oned
 from tests.drivers.opennebula.controller.loopback_oned import Refusal
 from tests.drivers.opennebula.controller.test_driver import DEPLOY, MIGRATE, driving, finish
 from vmplan import VM, ActionFailed, Group, Outcome
-from vmplan.drivers.opennebula.controller import space
+from vmplan.drivers.opennebula.controller import disk_space
 
 pytestmark = pytest.mark.real_time
 
@@ -50,7 +50,7 @@ async def test_a_figure_that_was_monitored_anew_is_believed(oned):
 
 
 async def test_a_figure_that_never_changes_is_believed_after_a_while(oned, monkeypatch):
-    monkeypatch.setattr(space, "SHARED_LAG", -1)
+    monkeypatch.setattr(disk_space, "SHARED_LAG", -1)
     async with driving(oned) as driver:
         assert [await deploys(oned, driver, 6000) for _ in range(2)] == [True, True]
 
