@@ -219,7 +219,7 @@ def test_strays_that_take_no_room_are_caught(after, focus):
 def test_a_second_copy_without_an_alert_is_caught(monkeypatch, focus):
     def quietly(self, copies):
         for seen in copies:
-            self._stray(seen, "a second copy", alerts=False)
+            self._add_stray(seen, "a second copy", alerts=False)
 
     monkeypatch.setattr(VMSync, "_add_extra_copies", quietly)
     focus(Fault.GUEST_COPIED)
