@@ -10,7 +10,7 @@ import click
 
 from vmplan.console.output import json_option, print_json, seconds
 from vmplan.console.remote import db_option, replicate
-from vmplan.console.sending import rehearse, send
+from vmplan.console.sending import send, try_on_replica
 from vmplan.errors import InputError
 from vmplan.formats.plan_file import read_plan
 from vmplan.plan.action import Action
@@ -27,7 +27,7 @@ wait_option = click.option(
 )
 
 
-def controlling(make_command: Callable[..., ConsoleCommand[Any]]) -> click.Command:
+def sends_command(make_command: Callable[..., ConsoleCommand[Any]]) -> click.Command:
     """Turn a function that returns a `ConsoleCommand` into a click command that sends it."""
 
     @click.command()
@@ -42,7 +42,7 @@ def controlling(make_command: Callable[..., ConsoleCommand[Any]]) -> click.Comma
         command = make_command(**given)
         try:
             if dry_run:
-                answer = asyncio.run(rehearse(client, command))
+                answer = asyncio.run(try_on_replica(client, command))
                 answer |= {"queued": False, "message": f"dry run: {answer['message']}"}
             else:
                 answer = asyncio.run(send(client, command, wait))
@@ -51,13 +51,16 @@ def controlling(make_command: Callable[..., ConsoleCommand[Any]]) -> click.Comma
             if given.get("file") and not str(error).startswith(f"{client.name}:"):
                 raise InputError(f"{given['file']}: {error}") from None
             raise
-        (print_json if as_json else tell)(answer)
+        print_answer(answer, as_json)
         click.get_current_context().exit(0 if answer["ok"] else 1)
 
     return run
 
 
-def tell(answer: Answer) -> None:
+def print_answer(answer: Answer, as_json: bool) -> None:
+    if as_json:
+        print_json(answer)
+        return
     click.echo(answer["message"])
     refused = answer.get("refused", [])
     for refusal in refused[:_REFUSALS_SHOWN]:
@@ -74,7 +77,7 @@ def _action_id(text: str) -> int:
         raise click.BadParameter(f"{text!r} is not an action's ID, such as 12") from None
 
 
-@controlling
+@sends_command
 @click.argument("file", metavar="PLAN", type=click.Path(path_type=Path, readable=False))
 def apply(file: Path) -> Submit:
     """Hand a plan file, in JSON, TOML or OpenNebula's PLAN XML, to the controller."""
@@ -87,21 +90,21 @@ def apply(file: Path) -> Submit:
     return Submit(read_plan(file, locate))
 
 
-@controlling
+@sends_command
 @click.argument("cluster", required=False)
 def pause(cluster: str | None) -> Pause:
     """Stop sending actions, in one cluster or in all."""
     return Pause(cluster)
 
 
-@controlling
+@sends_command
 @click.argument("cluster", required=False)
 def resume(cluster: str | None) -> Resume:
     """End one cluster's pause, or every pause."""
     return Resume(cluster)
 
 
-@controlling
+@sends_command
 @click.argument("action", type=_action_id, required=False)
 @click.option("--plan", type=int, help="Cancel every unsent action of this plan.")
 @click.option("--queued", is_flag=True, help="Withdraw the commands that have not run yet.")
@@ -114,14 +117,14 @@ def cancel(action: int | None, plan: int | None, queued: bool) -> ConsoleCommand
     return WithdrawQueued() if plan is None else CancelPlan(plan)
 
 
-@controlling
+@sends_command
 @click.argument("plan", type=int)
 def approve(plan: int) -> Approve:
     """Start an optimisation plan that awaits approval."""
     return Approve(plan)
 
 
-@controlling
+@sends_command
 @click.argument("action", type=_action_id)
 @click.argument("outcome", type=click.Choice(["done", "failed", "error"], case_sensitive=False))
 def resolve(action: int, outcome: str) -> Resolve:

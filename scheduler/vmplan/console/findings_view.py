@@ -10,34 +10,37 @@ from rich.console import RenderableType
 from rich.padding import Padding
 from rich.text import Text
 
+from vmplan.console.layout import counted
 from vmplan.simulation.figures import Figures
 from vmplan.simulation.operators import Drain, Rest
 from vmplan.simulation.users import Interruption
 from vmplan.values import some, span
 
-_MOST_LINES = 5
+_MAX_LINES = 5
 
 
 def findings(title: str, figures: Figures) -> Iterator[RenderableType]:
     def part(heading: str, lines: Sequence[str], style: str) -> Iterator[RenderableType]:
         if lines:
             yield Text(f"\n{title}: {heading}", style)
-            yield from (Padding.indent(Text(line), 2) for line in lines[:_MOST_LINES])
-        if len(lines) > _MOST_LINES:
-            yield Text(f"  and {len(lines) - _MOST_LINES:,} more; --json lists them all")
+            yield from (Padding.indent(Text(line), 2) for line in lines[:_MAX_LINES])
+        if len(lines) > _MAX_LINES:
+            yield Text(f"  and {len(lines) - _MAX_LINES:,} more; --json lists them all")
 
-    unstarted = _grouped((fate.vm, fate.reason) for fate in figures.vms)
+    unstarted = _by_reason((fate.vm, fate.reason) for fate in figures.vms)
     yield from part(f"{counted(figures.never_started, 'VM')} never started", unstarted, "bold red")
 
     drains = sorted(figures.drains, key=lambda drain: drain.done_at is not None)
     done = sum(drain.done_at is not None for drain in drains)
     heading = f"{done:,} of {counted(len(drains), 'drain')} done"
-    yield from part(heading, list(map(_drain, drains)), "bold" + " red" * (done < len(drains)))
+    yield from part(
+        heading, list(map(_drain, drains)), "bold red" if done < len(drains) else "bold"
+    )
 
     rests: defaultdict[str, list[Rest]] = defaultdict(list)
     for rest in figures.set_aside:
         rests[rest.host].append(rest)
-    lines = [_rests(host, spells, figures.duration) for host, spells in rests.items()]
+    lines = [_rests(host, periods, figures.duration) for host, periods in rests.items()]
     yield from part(f"{counted(len(rests), 'host')} set aside", lines, "bold yellow")
 
     stopped = figures.interruptions
@@ -45,17 +48,13 @@ def findings(title: str, figures: Figures) -> Iterator[RenderableType]:
     yield from part(heading, list(_interruptions(stopped)), "bold yellow")
 
     heading = f"{counted(len({b.vm for b in figures.breaches}), 'VM')} in breach at the end"
-    yield from part(heading, _grouped((b.vm, b.reason) for b in figures.breaches), "bold yellow")
+    yield from part(heading, _by_reason((b.vm, b.reason) for b in figures.breaches), "bold yellow")
 
     lines = [f"{each.do} at {span(each.at)}: {each.reason}" for each in figures.refused]
     yield from part(counted(len(lines), "refusal"), lines, "bold red")
 
 
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
-
-
-def _grouped(reasons: Iterable[tuple[str, str | None]]) -> list[str]:
+def _by_reason(reasons: Iterable[tuple[str, str | None]]) -> list[str]:
     """A line for each reason with its VMs, the commonest first."""
     vms: defaultdict[str, list[str]] = defaultdict(list)
     for vm, reason in reasons:
@@ -68,20 +67,20 @@ def _drain(drain: Drain) -> str:
     start = f"{drain.host}, from {span(drain.at)}"
     if drain.done_at is not None:
         return f"{start}: empty after {span(drain.done_at - drain.at)}"
-    blockers = _grouped((blocker.vm, blocker.reason) for blocker in drain.blockers)
-    return "\n  ".join([f"{start}: {counted(drain.left, 'VM')} left", *blockers[:_MOST_LINES]])
+    blockers = _by_reason((blocker.vm, blocker.reason) for blocker in drain.blockers)
+    return "\n  ".join([f"{start}: {counted(drain.left, 'VM')} left", *blockers[:_MAX_LINES]])
 
 
-def _rests(host: str, spells: Sequence[Rest], end: float) -> str:
-    total = sum(max(min(spell.until or end, end) - spell.at, 0) for spell in spells)
-    times = "once" if len(spells) == 1 else f"{len(spells):,} times"
-    return f"{host}: {times} from {span(spells[0].at)} on, for {span(total)} in all"
+def _rests(host: str, periods: Sequence[Rest], end: float) -> str:
+    total = sum(max(min(rest.until or end, end) - rest.at, 0) for rest in periods)
+    times = "once" if len(periods) == 1 else f"{len(periods):,} times"
+    return f"{host}: {times} from {span(periods[0].at)} on, for {span(total)} in all"
 
 
 def _interruptions(stopped: Sequence[Interruption]) -> Iterator[str]:
     for cause, words in ("fenced", "lost with a host"), ("preempted", "preempted"):
-        ofs = [each for each in stopped if each.cause == cause]
-        if back := [(s.vm, s.running_at - s.at) for s in ofs if s.running_at is not None]:
+        affected = [each for each in stopped if each.cause == cause]
+        if back := [(s.vm, s.running_at - s.at) for s in affected if s.running_at is not None]:
             longest = span(max(seconds for _, seconds in back))
             yield f"{some(vm for vm, _ in back)}: {words}, and running again within {longest}"
-        yield from _grouped((s.vm, s.reason and f"{words}; now {s.reason}") for s in ofs)
+        yield from _by_reason((s.vm, s.reason and f"{words}; now {s.reason}") for s in affected)

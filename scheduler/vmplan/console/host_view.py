@@ -1,4 +1,4 @@
-"""Hosts as a table, one host in detail, and a drain: foreseen, or under way."""
+"""Hosts as a table, one host in detail, and a drain's preview or progress."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -8,7 +8,7 @@ from rich.text import Text
 
 from vmplan.cluster.host import HostUsage
 from vmplan.cluster.resources import describe
-from vmplan.console.layout import Row, bar, table
+from vmplan.console.layout import Row, bar, counted, table
 from vmplan.console.names import natural
 from vmplan.console.status_view import STYLES
 from vmplan.state.queries.drain import Blocker, DrainStatus
@@ -30,25 +30,25 @@ def host_table(hosts: Sequence[HostUsage], state: State) -> list[Row]:
     rows: list[Row] = []
     for usage in hosts:
         arriving = state.inventory.hosts[usage.host.id].vms - len(usage.vms)
-        reserved = f"reserved for {some(usage.reserved_for)}" * bool(usage.reserved_for)
+        reserved = f"reserved for {some(usage.reserved_for)}" if usage.reserved_for else ""
         unmanaged = f"unmanaged: {some(usage.unmanaged)}" if usage.unmanaged else ""
         rows.append(
             (
                 Text(usage.host.id, "bold"),
-                usage.host.cluster * clustered,
+                usage.host.cluster if clustered else "",
                 _state(usage),
-                f"{len(usage.vms):,}" + f"+{arriving:,}" * bool(arriving),
+                f"{len(usage.vms):,}+{arriving:,}" if arriving else f"{len(usage.vms):,}",
                 *(_load(usage, name) for name in names),
                 usage.reason or reserved or unmanaged,
             )
         )
-    noted = any(row[-1] for row in rows)
-    return table(("host", "cluster" * clustered, "state", "VMs", *names, "why" * noted), rows)
+    why = "why" if any(row[-1] for row in rows) else ""
+    return table(("host", "cluster" if clustered else "", "state", "VMs", *names, why), rows)
 
 
 def host_summary(usage: HostUsage, drain: DrainStatus) -> Iterator[Text]:
     host = usage.host
-    reason = f": {usage.reason}" * bool(usage.reason)
+    reason = f": {usage.reason}" if usage.reason else ""
     yield Text.assemble((host.id, "bold"), f" in cluster {host.cluster} is ", _state(usage), reason)
     if drain.progress != "none":
         yield drain_line(drain)
@@ -83,10 +83,7 @@ def vm_table(state: State, drain: DrainStatus) -> list[Row]:
     rows: list[Row] = []
     for vm in sorted({*inventory.hosts[host].residents, *arriving}, key=natural):
         record = inventory.vms[vm]
-        doing = [f"{r.action.operation} #{r.action.id} {r.state}" for r in state.chain(vm)[:1]]
-        routes = (r.action for r in state.chain(vm)[:1] if r.action.source)
-        doing += [f"{action.source} -> {action.host}" for action in routes]
-        note = ", ".join(doing) or blocked.get(vm) or record.breach
+        note = _next_action(state, vm) or blocked.get(vm) or record.breach
         rows.append((Text(vm, "bold"), record.state, describe(record.shape), note))
     for stray in inventory.hosts[host].status.strays:
         style = "bold red" if stray.alerts else "bold"
@@ -94,12 +91,20 @@ def vm_table(state: State, drain: DrainStatus) -> list[Row]:
     return table(("vm", "state", "size", ""), rows) if rows else [["no VMs"]]
 
 
+def _next_action(state: State, vm: str) -> str:
+    if not (chain := state.chain(vm)):
+        return ""
+    action = chain[0].action
+    text = f"{action.operation} #{action.id} {chain[0].state}"
+    return f"{text}, {action.source} -> {action.host}" if action.source else text
+
+
 def drain_line(drain: DrainStatus) -> Text:
     moves = some(f"{move.vm} to {move.host}" for move in drain.moves)
     return Text.assemble(
         f"{drain.total - drain.left:,} of {drain.total:,} VMs have left {drain.host}; ",
         (drain.progress, STYLES[drain.progress]),
-        f" {moves}" * bool(moves),
+        f" {moves}" if moves else "",
     )
 
 
@@ -115,7 +120,7 @@ def move_table(preview: "DrainPreview") -> list[Row]:
             Text(move.vm, "bold"),
             move.source,
             move.host,
-            "makes way" * (move.source != preview.host),
+            "makes way" if move.source != preview.host else "",
         )
         for move in preview.moves
     ]
@@ -124,15 +129,14 @@ def move_table(preview: "DrainPreview") -> list[Row]:
 
 def preview_verdict(preview: "DrainPreview") -> Text:
     host, moves, time = preview.host, len(preview.moves), span(preview.seconds)
-    after = f" after {moves:,} move{'s' * (moves != 1)}, in about {time}"
+    after = f" after {counted(moves, 'move')}, in about {time}"
     if preview.ok:
         idle = not (moves or preview.seconds)
         return Text(
             f"dry run: {host} " + ("has no VMs" if idle else f"would be empty{after}"), "bold"
         )
-    left = len(preview.blockers)
-    stay = f"{left:,} VM{'s' * (left != 1)} would stay on {host}"
-    return Text(f"dry run: {stay}{after * bool(moves)}", "bold red")
+    stay = f"dry run: {counted(len(preview.blockers), 'VM')} would stay on {host}"
+    return Text(stay + after if moves else stay, "bold red")
 
 
 def _state(usage: HostUsage) -> Text:

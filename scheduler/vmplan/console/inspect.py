@@ -1,6 +1,6 @@
 """The commands that only look: `status`, `explain`, `actions` and `history`.
 
-Unless one is named, they look at every shard of a database.
+They look at every shard of a database, unless `--shard` names one.
 """
 
 import asyncio
@@ -44,14 +44,14 @@ from vmplan.state.state import State
 from vmplan.stores.client import DatabaseClient
 
 Statuses = dict[str | None, Status]
-"""By shard. A file has none."""
+"""By shard. A SQLite file has no shards, so its key is None."""
 Listed = tuple[list[ActionRecord], Callable[[], list[Row]], int]
-"""The actions to show, what makes their table, and how many were found."""
+"""The actions to show, a function that makes their table, and how many actions matched."""
 Lister = Callable[[DatabaseClient, HistoryQuery], Listed]
 
 
 def _listing(kind: str, states: Iterable[ActionState]) -> Callable[[Lister], click.Command]:
-    """Make a command of a function that lists the actions which a query matches."""
+    """Turn a function that lists the actions matching a query into a click command."""
     words = {str(state): state for state in states}
     if ActionState.ERROR in words:
         words["failed"] = ActionState.ERROR
@@ -111,7 +111,9 @@ def status(client: DatabaseClient, watch: bool, interval: float, as_json: bool) 
                     for shard, found in update.items():
                         print_json(in_shard(shard, found))
                 else:
-                    out.print(_screen(update), *[""] * watch)
+                    out.print(_screen(update))
+                    if watch:
+                        out.print()
 
     try:
         asyncio.run(show())
@@ -144,7 +146,7 @@ def _status(replica: Replica) -> Status:
 async def _statuses(
     client: DatabaseClient, interval: float | None
 ) -> AsyncIterator[Statuses | StoreError]:
-    """A watcher that has once reached the database sits out its outages."""
+    """The status once, or repeatedly. After the first look, an outage is yielded, not raised."""
     for look in itertools.count():
         began = time.monotonic()
         try:
@@ -157,7 +159,7 @@ async def _statuses(
             yield {shard: _status(replica) for shard, replica in replicas.items()}
         if interval is None:
             return
-        # On a large database, a watcher leaves the controller most of the processor.
+        # On a large database, sleep long enough to leave the controller most of the processor.
         await anyio.sleep(max(interval, 2 * (time.monotonic() - began)))
 
 
@@ -179,8 +181,10 @@ def explain(vm: str, client: DatabaseClient, as_json: bool) -> None:
         found = attrs.evolve(found, causes=[*found.causes, cause])
     if as_json:
         print_json(in_shard(shard, found))
+    elif len(replicas) > 1:
+        click.echo(f"shard {shard}: {found}")
     else:
-        click.echo(f"shard {shard}: " * (len(replicas) > 1) + str(found))
+        click.echo(str(found))
 
 
 def _known_vms(state: State) -> set[str]:

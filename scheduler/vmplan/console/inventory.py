@@ -10,7 +10,7 @@ import click
 from vmplan import values
 from vmplan.cluster.host import Host
 from vmplan.cluster.vm import VM
-from vmplan.console.control import controlling
+from vmplan.console.control import sends_command
 from vmplan.formats.inventory_file import read_hosts, read_vms
 from vmplan.state.commands.hosts import AddHosts, Readmit
 from vmplan.state.commands.vms import Adopt, Release, Request, Retry
@@ -139,7 +139,7 @@ def _gather(
     return [kind(each, resources, **given) for each in dict.fromkeys(ids)]
 
 
-@controlling
+@sends_command
 @_described
 @pairs("--label", "labels", str, metavar="KEY=VALUE")
 @pairs("--overcommit", "overcommit", amount, metavar="NAME=FACTOR")
@@ -153,7 +153,7 @@ def add_hosts(ids: tuple[str, ...], **flags: Any) -> AddHosts | Readmit:
     return AddHosts(_gather(Host, read_hosts, ids, **flags))
 
 
-@controlling
+@sends_command
 @_described
 @_vm_options
 def request(**given: Any) -> Request:
@@ -161,7 +161,7 @@ def request(**given: Any) -> Request:
     return Request(_gather(VM, read_vms, **given))
 
 
-@controlling
+@sends_command
 @click.option("--host", required=True, metavar="HOST", help="Where they run.")
 @_described
 @_vm_options
@@ -175,14 +175,14 @@ def adopt(host: str, ids: tuple[str, ...], **flags: Any) -> Adopt:
     return Adopt(host, vms=(), described=_gather(VM, read_vms, ids, **flags))
 
 
-@controlling
+@sends_command
 @click.argument("vms", nargs=-1, required=True, metavar="VM...")
 def release(vms: tuple[str, ...]) -> Release:
     """Terminate VMs, or withdraw those that still wait."""
     return Release(_vm_ids(vms))
 
 
-@controlling
+@sends_command
 @click.argument("vms", nargs=-1, required=True, metavar="VM...")
 def retry(vms: tuple[str, ...]) -> Retry:
     """Try parked VMs again."""

@@ -22,12 +22,16 @@ def fitted(rows: Sequence[Row], width: int, ascii_only: bool) -> list[Text]:
     return lines
 
 
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}" if count == 1 else f"{count:,} {noun}s"
+
+
 def table(heads: Iterable[str], rows: Iterable[Row]) -> list[Row]:
     return [[Text(head, "bold") for head in heads], *rows]
 
 
 def _aligned(rows: Sequence[Row]) -> list[Text]:
-    """Pad the cells into columns, leaving out those that are empty."""
+    """Pad the cells into columns. A column that is empty in every row is left out."""
     cells = [[Text(cell) if isinstance(cell, str) else cell.copy() for cell in row] for row in rows]
     columns = [column for column in zip(*cells, strict=True) if any(column)]
     for column in columns[:-1]:
@@ -41,14 +45,13 @@ def _aligned(rows: Sequence[Row]) -> list[Text]:
 
 
 def bar(parts: Sequence[tuple[float, str]], total: float, width: int, ascii_only: bool) -> Text:
-    """A bar of styled parts, which reads without colour too. It is full only if they fill it."""
+    """A bar of (amount, style) parts. It looks full only once they reach `total`."""
     full, empty = "#." if ascii_only else "█░"
     text, reached = Text(), 0.0
     for amount, style in parts:
         reached += amount
-        if amount:
-            end = (
-                width if reached >= total else min(max(1, int(width * reached / total)), width - 1)
-            )
-            text.append(full * (end - len(text)), style)
+        if not amount:
+            continue
+        end = width if reached >= total else min(max(1, int(width * reached / total)), width - 1)
+        text.append(full * (end - len(text)), style)
     return text.append(empty * (width - len(text)), "dim")

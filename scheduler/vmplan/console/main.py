@@ -21,11 +21,12 @@ _MODULES = {
     "opennebula": "opennebula",
     "simulate": "simulate demo",
 }
+"""The commands in each module of this package, in the order of the help."""
 _HOMES = {name: module for module, names in _MODULES.items() for name in names.split()}
 
 
 class _Commands(click.Group):
-    """Loads only the command that is run, because oned starts one for every cycle."""
+    """Loads only the command that is run, because oned starts a process for every cycle."""
 
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(_HOMES)
@@ -66,8 +67,8 @@ def cli() -> None:
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")
-    # A large cloud is many objects and next to no garbage: by default, a quarter of the time goes
-    # into looking for some, and more at the exit.
+    # A large cloud is many objects and next to no garbage. At the default threshold, the collector
+    # takes a quarter of the run time, and more at the exit.
     gc.set_threshold(200_000)
     try:
         cli(prog_name="vmplan")

@@ -9,7 +9,7 @@ from rich.text import Text
 
 from vmplan.cluster.host import HostUsage
 from vmplan.console import host_view
-from vmplan.console.control import controlling, tell, wait_option
+from vmplan.console.control import print_answer, sends_command, wait_option
 from vmplan.console.names import natural
 from vmplan.console.output import (
     UNCUT,
@@ -60,11 +60,14 @@ def hosts(
             if cluster in (None, book.host.cluster) and state in (None, book.status.state)
         ]
 
+    nothing = f"no {state} hosts" if state else "no hosts"
+    if cluster:
+        nothing += f" in cluster {cluster!r}"
     print_listing(
         replicas,
         wanted,
         lambda found, replica: host_view.host_table(found, replica.state),
-        f"no {f'{state} ' if state else ''}hosts" + f" in cluster {cluster!r}" * bool(cluster),
+        nothing,
         as_json,
     )
 
@@ -84,7 +87,7 @@ def _detail(replicas: dict[str | None, Replica], host: str, as_json: bool) -> No
     print_table(host_view.vm_table(state, drain))
 
 
-@controlling
+@sends_command
 @click.argument("host")
 def cordon(host: str) -> Cordon:
     """Place no new VMs on a host. Those that it has stay."""
@@ -126,7 +129,10 @@ def drain(
         snapshot = asyncio.run(client.snapshot())
         with at(client.name):
             preview = _preview(snapshot, host, migration_time)
-        (print_json if as_json else _tell_preview)(preview)
+        if as_json:
+            print_json(preview)
+        else:
+            _print_preview(preview)
         ok = preview.ok
     else:
         answer = asyncio.run(send(client, Drain(host), wait))
@@ -134,7 +140,7 @@ def drain(
         if ok and follow:
             ok = _follow(client, host, wait, as_json)
         else:
-            (print_json if as_json else tell)(answer)
+            print_answer(answer, as_json)
     click.get_current_context().exit(0 if ok else 1)
 
 
@@ -142,7 +148,7 @@ def _preview(snapshot: StoredState, host: str, migration_time: float | None = No
     return forecast(snapshot.rows, snapshot.commands, host, snapshot.now, migration_time)
 
 
-def _tell_preview(preview: DrainPreview) -> None:
+def _print_preview(preview: DrainPreview) -> None:
     print_table(host_view.move_table(preview))
     console(pipe_width=UNCUT).print(
         *map(host_view.blocker_line, preview.blockers),
@@ -202,14 +208,14 @@ def _live_replica(client: DatabaseClient, wait: float) -> Replica:
         time.sleep(_LOOK_EVERY)
 
 
-@controlling
+@sends_command
 @click.argument("host")
 def undrain(host: str) -> Undrain:
     """Put a host back in service, and call off its unsent moves."""
     return Undrain(host)
 
 
-@controlling
+@sends_command
 @click.argument("host")
 def fence(host: str) -> Fence:
     """Confirm that a host is down, so that its VMs start elsewhere.
@@ -219,7 +225,7 @@ def fence(host: str) -> Fence:
     return Fence(host)
 
 
-@controlling
+@sends_command
 @click.argument("host")
 @click.option("--fenced", is_flag=True, help="It is down for certain: start its VMs elsewhere.")
 def decommission(host: str, fenced: bool) -> Decommission:

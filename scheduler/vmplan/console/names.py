@@ -31,7 +31,7 @@ def shortened(cell: Text | str, gap: str = _GAP) -> Text:
 
 
 def expanded(short: str, names: Iterable[str], what: str = "VM") -> str:
-    """The one name that is, begins with or was shortened to this. With none, it comes back."""
+    """The one name that equals `short`, begins with it or was shortened to it; else `short`."""
     head, _, tail = short.replace("...", _GAP).partition(_GAP)
     found = {n for n in names if n == short or (head and n.startswith(head) and n.endswith(tail))}
     if short in found or not found:

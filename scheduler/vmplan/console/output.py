@@ -23,7 +23,7 @@ json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON, 
 
 
 def seconds(text: str) -> float:
-    """The type of an option that is a duration."""
+    """The click type of a duration."""
     try:
         return values.number(float(text), "it", positive=True)
     except ValueError as error:
@@ -63,12 +63,14 @@ def print_listing(
     nothing: str,
     as_json: bool,
 ) -> None:
-    """What is found in each shard: as tables under their headings, or as one JSON list."""
+    """Print what `find` returns for each shard: as one table a shard, or as one JSON list."""
     found = {shard: find(source) for shard, source in shards.items()}
     if as_json:
         print_json([in_shard(shard, item) for shard, items in found.items() for item in items])
-    for shard, items in found.items():
-        if items and not as_json:
+    else:
+        for shard, items in found.items():
+            if not items:
+                continue
             if len(found) > 1:
                 console().print(heading(shard))
             print_table(table(items, shards[shard]))

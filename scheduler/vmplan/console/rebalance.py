@@ -5,8 +5,8 @@ import asyncio
 import click
 
 from vmplan import values
-from vmplan.console.control import tell, wait_option
-from vmplan.console.output import console, json_option, print_json
+from vmplan.console.control import print_answer, wait_option
+from vmplan.console.output import console, json_option
 from vmplan.console.rebalance_view import PreviewView
 from vmplan.console.remote import db_option, replicate
 from vmplan.console.sending import send
@@ -32,11 +32,10 @@ def rebalance(
     """Even out or pack a cluster's load, and mend its broken rules."""
     preview, answer = asyncio.run(_run(client, values.name(cluster, "cluster"), dry_run, wait))
     if as_json:
-        print_json({"plan": None, "accepted": [], "refused": [], **answer, "preview": preview})
-    else:
-        if preview is not None:
-            console().print(PreviewView(preview))
-        tell(answer)
+        answer = {"plan": None, "accepted": [], "refused": [], **answer, "preview": preview}
+    elif preview is not None:
+        console().print(PreviewView(preview))
+    print_answer(answer, as_json)
     click.get_current_context().exit(0 if answer["ok"] else 1)
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from rich.console import Console, ConsoleOptions, RenderResult
 from rich.text import Text
 
-from vmplan.console.layout import Row, bar, fitted
+from vmplan.console.layout import Row, bar, counted, fitted
 from vmplan.planners.rebalance.preview import HostLoad, Move, Preview
 from vmplan.values import some, span
 
@@ -15,7 +15,7 @@ _MOVES = 20
 
 
 class PreviewView:
-    """A `Preview` as a rich renderable. Of a large one it shows the hosts that change most."""
+    """A `Preview` as a rich renderable. Of many hosts, those that change most are shown."""
 
     def __init__(self, preview: Preview) -> None:
         self._preview = preview
@@ -34,14 +34,12 @@ class PreviewView:
         yield Text()
         if moves := preview.moves:
             waits = any(move.after for move in moves[:_MOVES])
-            rows = [_header("move", "VM", "route", "after" * waits, "why")]
+            rows = [_header("move", "VM", "route", "after" if waits else "", "why")]
             rows += [_move_row(number, move) for number, move in enumerate(moves[:_MOVES], 1)]
             yield from fitted(rows, options.max_width, plain)
             yield from _more(len(moves) - _MOVES, "moves")
             yield Text()
-            yield Text(
-                f"{len(moves):,} migration{'s' * (len(moves) > 1)}, about {span(preview.seconds)}"
-            )
+            yield Text(f"{counted(len(moves), 'migration')}, about {span(preview.seconds)}")
         if preview.note:
             yield Text(preview.note, "yellow")
 
@@ -76,7 +74,11 @@ def _host_row(host: HostLoad, width: int, plain: bool) -> Row:
 
     changed = host.vms_before != host.vms_after
     vms = f"{host.vms_before} -> {host.vms_after}" if changed else str(host.vms_before)
-    remark = "draining" if host.draining else "emptied" * (changed and not host.vms_after)
+    remark = ""
+    if host.draining:
+        remark = "draining"
+    elif changed and not host.vms_after:
+        remark = "emptied"
     return host.host, gauge(host.before, "blue"), gauge(host.after, "green"), vms, remark
 
 

@@ -1,4 +1,4 @@
-"""A controller as the console reaches it: through its database, whether it runs or not."""
+"""Reading a controller's state from its database, whether the controller runs or not."""
 
 import itertools
 from collections.abc import Callable, Collection, Mapping
@@ -16,10 +16,10 @@ from vmplan.stores.client import DatabaseClient, StoredState
 
 _SHARD = "vmplan.shard"
 
-Command = TypeVar("Command", bound=Callable[..., Any])
+F = TypeVar("F", bound=Callable[..., Any])
 
 
-def db_option(command: Command) -> Command:
+def db_option(command: F) -> F:
     """Add `--db` and `--shard`, which reach the command as one argument, `client`."""
     shard = click.option(
         "--shard",
@@ -63,7 +63,7 @@ async def replicate(client: DatabaseClient) -> Replica:
 
 
 async def replicas_of(client: DatabaseClient) -> dict[str | None, Replica]:
-    """By shard. A file has none."""
+    """A replica of each shard. A SQLite file has no shards, so its key is None."""
     return {each.shard: await replicate(each) for each in await client.shards()}
 
 
@@ -73,7 +73,7 @@ def find(
     what: str,
     names: Callable[[State], Collection[str]],
 ) -> tuple[str | None, str]:
-    """The shard that knows a name, or else the first, and the name in full."""
+    """The shard that knows a name, or else the first shard, and the name in full."""
     known = {shard: names(replica.state) for shard, replica in replicas.items()}
     name = expanded(name, itertools.chain(*known.values()), what)
     homes = [shard for shard in known if name in known[shard]]

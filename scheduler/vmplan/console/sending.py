@@ -17,7 +17,7 @@ from vmplan.stores.client import DatabaseClient
 _POLL = 0.05
 
 
-async def rehearse(client: DatabaseClient, command: ConsoleCommand[Any]) -> Answer:
+async def try_on_replica(client: DatabaseClient, command: ConsoleCommand[Any]) -> Answer:
     """What a command would do, after those that are queued."""
     replica = await replicate(client)
     run_pending(replica.state, replica.now, replica.snapshot.commands)
@@ -25,12 +25,12 @@ async def rehearse(client: DatabaseClient, command: ConsoleCommand[Any]) -> Answ
 
 
 async def send(client: DatabaseClient, command: ConsoleCommand[Any], wait: float) -> Answer:
-    """Have the owner run a command. `queued` in the answer means that it has yet to."""
+    """Have the owner run a command. `queued` in the answer means that it has not run yet."""
     await client.check_usable()
     alive = await client.owned()
-    # An owner that is keeping up judges a command itself, and sooner than a rehearsal would.
+    # Catch mistakes on a replica, unless an owner with an empty queue will answer sooner.
     if not alive or await client.commands():
-        expected = await rehearse(client, command)
+        expected = await try_on_replica(client, command)
         if not expected["ok"] and not expected.get("accepted"):
             return {**expected, "queued": False}
     command_id = await client.enqueue(command.kind, dump(command.to_arguments()), time.time())
@@ -53,7 +53,7 @@ async def send(client: DatabaseClient, command: ConsoleCommand[Any], wait: float
 
 
 def _in_plain_words(error: str) -> str:
-    """An owner tells of a field that is newer than itself in Python's words."""
+    """Reword an older owner's error about a field that it does not know."""
     if field := re.search(r"(?:unexpected keyword argument|knows no field) ('\w+')", error):
         return f"the running controller is too old to know {field[1]}; upgrade it first"
     return error

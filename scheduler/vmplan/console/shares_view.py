@@ -1,4 +1,4 @@
-"""Each queue's share of the hosts over a run, all on one scale, with its VMs that wait."""
+"""Each queue's share of the hosts over a run, all on one scale, with its waiting VMs."""
 
 import numpy as np
 from rich import box
@@ -11,9 +11,9 @@ from vmplan.simulation.figures import QueueFigures
 from vmplan.simulation.run import Run
 from vmplan.simulation.shares import Shares, levels, waits
 
-_MOST_QUEUES = 10
+_MAX_QUEUES = 10
 _LINES = 12
-"""Shared among the queues' pictures."""
+"""How many lines the charts of all queues have together."""
 _TALLEST = 4
 _COLOURS = "green", "magenta", "blue", "cyan"
 _WAITING = "VMs waiting"
@@ -23,7 +23,7 @@ class SharesView:
     def __init__(self, run: Run, queues: list[QueueFigures]) -> None:
         self._run = run
         self._shares = Shares(run)
-        largest = sorted(queues, key=lambda each: -sum(each.share))[:_MOST_QUEUES]
+        largest = sorted(queues, key=lambda each: -sum(each.share))[:_MAX_QUEUES]
         self._queues = sorted(largest, key=lambda each: each.queue)
         self._hidden = len(queues) - len(largest)
 
@@ -50,7 +50,9 @@ class SharesView:
                 yield strip.line(_WAITING, waiting[index], most_waiting, "yellow")
         yield strip.axis()
         key = f"At full height, a share of {top:.0%}"
-        yield Text(key + f"; VMs waiting: {rough(most_waiting)}" * (height > 1), "dim")
+        if height > 1:
+            key += f"; VMs waiting: {rough(most_waiting)}"
+        yield Text(key, "dim")
 
     def _table(self) -> Table:
         table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0))

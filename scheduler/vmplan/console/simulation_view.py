@@ -9,7 +9,8 @@ from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from vmplan.console.findings_view import counted, findings
+from vmplan.console.findings_view import findings
+from vmplan.console.layout import counted
 from vmplan.console.shares_view import SharesView
 from vmplan.console.timeline_view import MAX_LANES, TimelineView, seconds
 from vmplan.formats.scenario import Scenario
@@ -30,7 +31,8 @@ def simulation_view(
         parts += [Text(), _verdict(*figures.values())]
     for title, each in figures.items():
         parts += findings(title, each)
-        parts += [SharesView(titled[title], each.queues)] if each.queues else []
+        if each.queues:
+            parts.append(SharesView(titled[title], each.queues))
     if not lanes:
         parts.append(Text())
     return Group(*parts, TimelineView([host.id for host in scenario.hosts], titled, lanes))
@@ -41,9 +43,10 @@ def _heading(name: str, scenario: Scenario) -> Text:
     facts = [
         counted(len(scenario.hosts), "host"),
         f"{counted(len(scenario.guests) - adopted, 'VM')} requested",
-        *[f"{adopted:,} running already"] * bool(adopted),
-        f"seed {scenario.seed}",
     ]
+    if adopted:
+        facts.append(f"{adopted:,} running already")
+    facts.append(f"seed {scenario.seed}")
     return Text.assemble((f"Simulated: {name}", "bold"), f" ({', '.join(facts)})")
 
 
@@ -98,7 +101,8 @@ def _verdict(ours: Figures, theirs: Figures) -> Text:
         change = f"{seconds(abs(mine - other))} {'shorter' if mine < other else 'longer'}"
     else:
         ratio = max(mine, other) / min(mine, other)
-        change = f"{ratio:,.{ratio < 10:d}f} times {'shorter' if mine < other else 'longer'}"
+        decimals = 1 if ratio < 10 else 0
+        change = f"{ratio:,.{decimals}f} times {'shorter' if mine < other else 'longer'}"
     return Text.assemble(
         "Under vmplan, the simulated 95th-percentile wait is ", (change, "bold"), "."
     )

@@ -1,4 +1,4 @@
-"""The operator's screen. However large the cloud, it fits the height that it is given."""
+"""The operator's screen. It fits the given height, however large the cloud is."""
 
 from collections.abc import Iterator
 
@@ -30,6 +30,7 @@ _BAR = 12
 _ENDED_PLANS = 2
 _LONGEST_RULE = 100
 SILENCE = 3 * HEARTBEAT
+"""Seconds without a commit after which a running owner is shown as silent."""
 
 
 @attrs.define
@@ -37,8 +38,10 @@ class _Section:
     title: str
     rows: list[Row]
     total: int
-    alarm: str = ""
+    """How many entries exist, which may be more than there are rows."""
+    style: str = ""
     shown: int = 0
+    """How many of the rows fit on the screen."""
 
 
 class StatusView:
@@ -53,10 +56,10 @@ class StatusView:
         height = self._height or options.height or options.size.height - 1
         lines = [self._headline(), *self._totals()]
         sections = self._sections(plain)
-        # In a crowd, the titles of empty sections give way to the first line of the others.
+        # On a short screen, empty sections are dropped to leave room for the others' rows.
         if height < len(lines) + sum(1 + min(2, len(section.rows)) for section in sections):
             sections = [section for section in sections if section.total]
-        _share(height - len(lines) - len(sections), sections)
+        _allot_lines(height - len(lines) - len(sections), sections)
         for section in sections:
             lines.append(_title(section, min(width, _LONGEST_RULE), plain))
             rows = fitted(section.rows[: section.shown], width - 1, plain)
@@ -77,20 +80,25 @@ class StatusView:
         return Text.assemble(
             ("vmplan  ", "bold"),
             state,
-            ("  PAUSED" * status.paused, "bold yellow"),
+            ("  PAUSED" if status.paused else "", "bold yellow"),
             (f"  {owner.process}, epoch {owner.epoch}", "dim"),
         )
 
     def _totals(self) -> Iterator[Text]:
         counts = self._status.counts
-        actions = _counted(counts, "actions_", "applying", "ready", "waiting") or "none open"
-        vms = _counted(counts, "vms_", "running", "off", "starting", "waiting", "parked")
+        actions = _nonzero_counts(counts, "actions_", "applying", "ready", "waiting") or "none open"
+        vms = _nonzero_counts(counts, "vms_", "running", "off", "starting", "waiting", "parked")
         parts = [f"actions: {actions}"]
         if vms or counts["hosts"]:
-            draining = f" ({counts['hosts_draining']:,} draining)" * bool(counts["hosts_draining"])
-            parts = [f"hosts: {counts['hosts']:,}{draining}", f"VMs: {vms or 'none'}", *parts]
-        line = "   ".join(parts)
-        yield from map(Text, [line] if len(line) <= 80 else ["   ".join(parts[:-1]), parts[-1]])
+            hosts = f"hosts: {counts['hosts']:,}"
+            if draining := counts["hosts_draining"]:
+                hosts += f" ({draining:,} draining)"
+            parts = [hosts, f"VMs: {vms or 'none'}", *parts]
+        if len(line := "   ".join(parts)) <= 80:
+            yield Text(line)
+        else:
+            yield Text("   ".join(parts[:-1]))
+            yield Text(parts[-1])
         if self._status.queued:
             when = "tick" if self._status.owner.alive else "start"
             yield Text(f"queued for the next {when}: {', '.join(self._status.queued)}", "yellow")
@@ -108,8 +116,7 @@ class StatusView:
             for wait in status.waits
         ]
         alerts: list[Row] = [(Text(name, "bold"), text) for name, text in status.alerts.items()]
-        return [
-            *[_Section("Alerts", alerts, len(alerts), STYLES["error"])] * bool(alerts),
+        sections = [
             _Section(
                 "Plans",
                 [_plan(plan, now, plain) for plan in plans],
@@ -138,10 +145,13 @@ class StatusView:
                 counts["recent_failures"],
                 STYLES["error"],
             ),
-            *(section for section in self._occasional(plain) if section.total),
         ]
+        if alerts:
+            sections.insert(0, _Section("Alerts", alerts, len(alerts), STYLES["error"]))
+        return sections + [section for section in self._optional_sections(plain) if section.total]
 
-    def _occasional(self, plain: bool) -> list[_Section]:
+    def _optional_sections(self, plain: bool) -> list[_Section]:
+        """The sections that are shown only while they have entries."""
         status, counts, now = self._status, self._status.counts, self._status.time
         reservations: list[Row] = [
             (Text(r.vm, "bold"), f"holds room on {r.host} for {span(r.until - now)} more")
@@ -163,25 +173,25 @@ class StatusView:
         ]
 
 
-def _share(lines: int, sections: list[_Section]) -> None:
-    """Deal the lines out in turn, so that a long section never crowds out a short one."""
-    while lines > 0 and (hungry := [s for s in sections if s.shown < len(s.rows)]):
-        for section in hungry[:lines]:
+def _allot_lines(lines: int, sections: list[_Section]) -> None:
+    """Hand out the lines round-robin, so that a long section never crowds out a short one."""
+    while lines > 0 and (unfinished := [s for s in sections if s.shown < len(s.rows)]):
+        for section in unfinished[:lines]:
             section.shown += 1
-        lines -= len(hungry)
+        lines -= len(unfinished)
 
 
 def _title(section: _Section, width: int, plain: bool) -> Text:
     if not section.total:
         title = Text(f"{section.title}: none", "dim")
     else:
-        title = Text.assemble((section.title, f"bold {section.alarm}"))
+        title = Text.assemble((section.title, f"bold {section.style}"))
         if section.shown < section.total:
             title.append(f" ({section.shown} of {section.total:,})")
     return title + Text(" " + ("-" if plain else "─") * (width - title.cell_len - 1), "dim")
 
 
-def _counted(counts: dict[str, int], prefix: str, *words: str) -> str:
+def _nonzero_counts(counts: dict[str, int], prefix: str, *words: str) -> str:
     return ", ".join(f"{n:,} {word}" for word in words if (n := counts[prefix + word]))
 
 
@@ -189,7 +199,7 @@ def _plan(plan: PlanStatus, now: float, plain: bool) -> Row:
     actions = plan.actions
     ended = [(actions[state], STYLES[state]) for state in ("done", "error", "timeout", "cancelled")]
     total = sum(actions.values())
-    notes = [_counted(actions, "", "error", "timeout", "cancelled")]
+    notes = [_nonzero_counts(actions, "", "error", "timeout", "cancelled")]
     if plan.state is PlanState.PROPOSED and plan.expires_at is not None:
         notes.append(f"expires in {span(plan.expires_at - now)}")
     elif plan.ended_at is not None:
@@ -236,7 +246,7 @@ def _drain(drain: DrainStatus, plain: bool) -> Row:
     text = bar([(gone, "green")], drain.total, _BAR, plain) + f"  {gone:,}/{drain.total:,}  "
     text.append(drain.progress, STYLES[drain.progress])
     if blockers := drain.blockers:
-        more = f" (+{len(blockers) - 1})" * (len(blockers) > 1)
+        more = f" (+{len(blockers) - 1})" if len(blockers) > 1 else ""
         text.append(f"  {blockers[0].vm}{more} stays: {blockers[0].reason}")
     elif drain.moves:
         text.append(f"  {some(f'{move.vm} to {move.host}' for move in drain.moves)}")

@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 from vmplan.console import tenant_view
-from vmplan.console.control import controlling
+from vmplan.console.control import sends_command
 from vmplan.console.inventory import amount, pairs
 from vmplan.console.output import console, json_option, print_listing
 from vmplan.console.remote import Replica, db_option, replicas_of
@@ -96,7 +96,7 @@ def applications(
     )
 
 
-@controlling
+@sends_command
 @click.argument("file", type=_FILE)
 def configure(file: Path) -> Configure:
     """Replace the queues, the quotas or both, from TOML or JSON.
@@ -107,7 +107,7 @@ def configure(file: Path) -> Configure:
     return Configure(given.queues, given.quotas)
 
 
-@controlling
+@sends_command
 @click.argument("name", required=False, metavar="[ID]")
 @click.option("--file", type=_FILE, help="Read applications from TOML or JSON instead.")
 @click.option("--user", metavar="USER")
@@ -134,7 +134,7 @@ def add_application(name: str | None, file: Path | None, **flags: Any) -> AddApp
     return AddApplications(added)
 
 
-@controlling
+@sends_command
 @click.argument("application")
 def remove_application(application: str) -> RemoveApplication:
     """Terminate an application's VMs, and forget it."""

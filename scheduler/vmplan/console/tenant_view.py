@@ -34,7 +34,7 @@ def usage_table(subjects: Sequence[Usage], ascii_only: bool) -> list[Row]:
         head = name, "" if subject.queue == ROOT else subject.queue, _applications(subject)
         for index, cells in enumerate(_resources(subject, ascii_only)):
             rows.append((*(head if index == 0 else ("", "", "")), *cells))
-    within = "in queue" * any(subject.queue != ROOT for subject in subjects)
+    within = "in queue" if any(subject.queue != ROOT for subject in subjects) else ""
     return table(("who", within, "apps", "resource", "assumed", "pending", "limit", ""), rows)
 
 
@@ -47,14 +47,14 @@ def application_table(applications: Sequence[ApplicationStatus], now: float) -> 
             Text(each.state, _STYLES.get(each.state, "yellow")),
             span(now - each.added_at),
             f"{len(each.vms):,}",
-            "; ".join(_standing(each, now)),
+            "; ".join(_remarks(each, now)),
         )
         for each in applications
     ]
     return table(("application", "user", "queue", "state", "age", "VMs", "resources"), rows)
 
 
-def _standing(status: ApplicationStatus, now: float) -> Iterator[str]:
+def _remarks(status: ApplicationStatus, now: float) -> Iterator[str]:
     places = status.placeholders
     if status.detail:
         yield status.detail
@@ -69,16 +69,16 @@ def _standing(status: ApplicationStatus, now: float) -> Iterator[str]:
 
 
 def _resources(usage: Usage, ascii_only: bool) -> list[Row]:
-    """For each resource: its name, assumed, pending, the limit, and a bar against that."""
+    """For each resource: its name, assumed, pending, the limit, and a bar against the limit."""
     rows: list[Row] = []
     for name in sorted({*usage.assumed, *usage.pending, *usage.guarantee, *usage.maximum}):
         used, pending, most = usage.assumed[name], usage.pending[name], usage.maximum.get(name)
         gauge = Text()
         if most is not None:
             style = "red" if used > most else "yellow" if used == most else "green"
-            gauge = bar([(used, style)], most, _BAR, ascii_only).append(
-                " over" * (used > most), style
-            )
+            gauge = bar([(used, style)], most, _BAR, ascii_only)
+            if used > most:
+                gauge.append(" over", style)
         rows.append((name, _amount(used), _amount(pending or None), _amount(most), gauge))
     return rows or [("",) * 5]
 
@@ -89,4 +89,6 @@ def _amount(amount: float | None) -> str:
 
 def _applications(usage: Usage) -> Text:
     count, most = usage.applications, usage.max_applications
-    return Text(f"{count:,}" + f"/{most:,}" * bool(most), "yellow" if 0 < most <= count else "")
+    if not most:
+        return Text(f"{count:,}")
+    return Text(f"{count:,}/{most:,}", "yellow" if count >= most else "")

@@ -1,6 +1,6 @@
 """Runs over time, in a fixed number of lines however many hosts there are.
 
-All runs share one time axis and one scale, so that their pictures can be compared by eye.
+All runs share one time axis and one scale, so that their charts can be compared by eye.
 """
 
 import math
@@ -32,7 +32,7 @@ class Strip:
         self.edges = np.linspace(0, end or 1, self._width + 1)
 
     def line(self, label: str, cells: Floats, most: float, style: str, floor: bool = True) -> Text:
-        """Without a `floor`, an empty cell is blank, as in the upper lines of a tall picture."""
+        """Without a `floor`, an empty cell is blank, as in the upper lines of a tall chart."""
         text, glyphs = Text(_shortened(label, self._margin - 1)), self.glyphs
         text.align("left", self._margin)
         for level in np.ceil(cells / (most or 1) * (len(glyphs) - 1) - 1e-6).astype(int):
@@ -49,9 +49,9 @@ class TimelineView:
     """For each run: the VMs that wait, and the actions under way on each host or band of hosts."""
 
     def __init__(self, hosts: Sequence[str], runs: Mapping[str, Run], lanes: int = MAX_LANES):
-        """With no lanes, it shows the waiting VMs alone."""
+        """A lane is the line of one band of hosts. With none, only the waiting VMs are shown."""
         size = math.ceil(len(hosts) / (lanes or 1))
-        self._bands = [hosts[i : i + size] for i in range(0, len(hosts), size) if lanes]
+        self._bands = [hosts[i : i + size] for i in range(0, len(hosts), size)] if lanes else []
         self._runs = runs
         self._end = max(run.duration for run in runs.values())
 
@@ -79,12 +79,14 @@ class TimelineView:
         yield Text(key, "dim")
 
     def _lanes(self, run: Run, edges: Floats) -> list[Floats]:
+        if not self._bands:
+            return []
         lane_of = {host: lane for lane, band in enumerate(self._bands) for host in band}
-        spells: list[list[tuple[float, float]]] = [[] for _ in self._bands]
-        for job in run.jobs if self._bands else ():
+        periods: list[list[tuple[float, float]]] = [[] for _ in self._bands]
+        for job in run.jobs:
             for lane in {lane_of[host] for host in job.hosts}:
-                spells[lane].append((job.start, min(job.end, run.duration)))
-        return [levels(lane, edges) for lane in spells]
+                periods[lane].append((job.start, min(job.end, run.duration)))
+        return [levels(lane, edges) for lane in periods]
 
 
 def _shortened(label: str, width: int) -> str:
@@ -94,6 +96,7 @@ def _shortened(label: str, width: int) -> str:
 
 
 def rough(count: float) -> str:
+    """A mean count, to two figures or more."""
     return f"{count:,.0f}" if count >= 10 else f"{count:.2g}"
 
 

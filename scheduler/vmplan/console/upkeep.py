@@ -78,7 +78,8 @@ def check(client: DatabaseClient, as_json: bool) -> None:
     sound = True
     for shard in asyncio.run(client.shards()):
         problems, contents = asyncio.run(_examine(shard))
-        sound &= not problems
+        if problems:
+            sound = False
         if as_json:
             print_json({"database": shard.name, "ok": not problems, "problems": problems})
         else:
@@ -87,7 +88,7 @@ def check(client: DatabaseClient, as_json: bool) -> None:
 
 
 async def _examine(client: DatabaseClient) -> tuple[list[str], str]:
-    """The problems, and a summary of what is there."""
+    """The database's problems, and a summary of its contents."""
     damaged = f"{client.name}: it is damaged: "
     try:
         if found := await client.integrity_errors():
@@ -97,7 +98,7 @@ async def _examine(client: DatabaseClient) -> tuple[list[str], str]:
             state = Mirror(snapshot.rows, snapshot.now).state
             notes = [_contents(snapshot.rows), staleness.refusal(snapshot.rows)]
     except InputError as error:
-        # To be given something that is no database of ours is bad input, and not a finding.
+        # A file that is not a vmplan database is bad input, not a finding.
         if not str(error).startswith(damaged):
             raise
         return [str(error)], ""
