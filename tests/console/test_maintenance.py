@@ -4,6 +4,7 @@ import json
 import re
 from pathlib import Path
 
+import attrs
 import pytest
 
 from tests.console.cloud import ask
@@ -133,16 +134,36 @@ async def test_following_ends_with_1_and_names_the_blockers_once_only_they_are_l
 
 
 async def test_following_waits_for_room_that_is_about_to_come_free(db, monkeypatch):
-    driver, looks, judged = FakeDriver(slow={"old": None}), [], maintenance._judged
-    monkeypatch.setattr(maintenance, "_judged", lambda *a: looks.append(a) or judged(*a))
+    driver, looks, live = FakeDriver(slow={"old": None}), [], maintenance._live_replica
+    monkeypatch.setattr(maintenance, "_live_replica", lambda *a: looks.append(a) or live(*a))
     async with fleet(db, driver) as controller:
         await controller.cordon("h10")
         await controller.adopt([VM("old", {"cpu": 8})], host="h2")
         await controller.release(["old"])
         following = asyncio.create_task(tell("drain", "h1", "--follow"))
-        await until(lambda: len(looks) > 1 or following.done())
+        await until(lambda: len(looks) > 2 or following.done())
         driver.finish("old")
         assert (await following).exit_code == 0
+
+
+async def test_following_ends_when_only_the_embedders_filter_keeps_a_vm(db):
+    async with Controller.open(db, FakeDriver(), tick=0.02, filters=[lambda *_: False]) as c:
+        await c.add_hosts([Host("h1", {"cpu": 8}), Host("h2", {"cpu": 8})])
+        await c.adopt([VM("a", {"cpu": 1})], host="h1")
+        result = await tell("drain", "h1", "--follow")
+    assert (result.exit_code, "a stays: the filter" in result.stdout) == (1, True)
+
+
+async def test_following_reads_again_before_it_calls_a_drain_blocked(db, monkeypatch):
+    early, status = iter(["blocked"]), maintenance.drain_status
+
+    def misleading(*arguments, **options):
+        found = status(*arguments, **options)
+        return attrs.evolve(found, progress=next(early, found.progress))
+
+    monkeypatch.setattr(maintenance, "drain_status", misleading)
+    async with fleet(db):
+        assert (await tell("drain", "h1", "--follow")).exit_code == 0
 
 
 @pytest.mark.parametrize("end", ["called off", "no controller is running"])

@@ -63,7 +63,7 @@ def test_a_swap_between_full_hosts_goes_through_a_third():
         vms = [VM(f"{host}.{i}", {"cpu": cpu, "memory": 2}) for i, cpu in enumerate(cores)]
         inventory.adopt(vms, host, 0)
     inventory.put(inventory.vms["h3.0"]._replace(vm=VM("h3.0", {"cpu": 5, "memory": 2}, pin="h3")))
-    preview = plan(inventory, {"weights": {"cpu": 1}})
+    preview = plan(inventory, {"weights": {"cpu": 1}}, migration_seconds=30)
     assert moves(preview) == [("h2.0", "h3"), ("h1.0", "h2", 0), ("h2.0", "h1", 0, 1)]
     assert (loads(preview), preview.seconds) == ([50, 50, 50], 90)
 

@@ -88,7 +88,7 @@ def test_every_vm_that_stays_is_named_with_its_reason():
     assert (preview.ok, preview.seconds) == (False, 120)
     lost, fixed = preview.blockers
     assert (lost.vm, fixed.vm) == ("a", "fixed")
-    assert "outcome unknown" in lost.reason
+    assert "is unknown; see `vmplan resolve`" in lost.reason
     assert "pinned" in fixed.reason
 
 

@@ -24,12 +24,11 @@ from vmplan.console.output import (
 from vmplan.console.remote import Replica, db_option, find, replicas_of, replicate
 from vmplan.console.sending import send
 from vmplan.errors import StoreError, VmplanError, at
-from vmplan.plan.states import APPLYING, READY
 from vmplan.simulation.preview import DrainPreview, forecast, is_paused
 from vmplan.state.commands.hosts import Cordon, Decommission, Drain, Fence, Undrain
 from vmplan.state.persistence.rows import shown_fields
-from vmplan.state.queries.drain import DrainStatus, drain_status
-from vmplan.stores.client import DatabaseClient, StoredState
+from vmplan.state.queries.drain import drain_status
+from vmplan.stores.client import DatabaseClient
 
 _LOOK_EVERY = 0.5
 
@@ -128,7 +127,7 @@ def drain(
     if dry_run:
         snapshot = asyncio.run(client.snapshot())
         with at(client.name):
-            preview = _preview(snapshot, host, migration_time)
+            preview = forecast(snapshot.rows, snapshot.commands, host, snapshot.now, migration_time)
         if as_json:
             print_json(preview)
         else:
@@ -142,10 +141,6 @@ def drain(
         else:
             print_answer(answer, as_json)
     click.get_current_context().exit(0 if ok else 1)
-
-
-def _preview(snapshot: StoredState, host: str, migration_time: float | None = None) -> DrainPreview:
-    return forecast(snapshot.rows, snapshot.commands, host, snapshot.now, migration_time)
 
 
 def _print_preview(preview: DrainPreview) -> None:
@@ -162,12 +157,18 @@ def _follow(client: DatabaseClient, host: str, wait: float, as_json: bool) -> bo
     """Tell each change of a drain, until it can go no further. Returns whether it is complete."""
     out, told = console(pipe_width=UNCUT), None
     named: set[str] = set()
+    previous = "moving"
     while True:
         began = time.monotonic()
         replica = _live_replica(client, wait)
         if host not in replica.state.inventory.draining:
             raise VmplanError(f"the drain of {host} was called off")
-        drain = _judged(replica, drain_status(replica.state, host, replica.now))
+        drain = drain_status(replica.state, host, replica.now, limit=None)
+        # One read may fall between a VM's departure and the cycle that makes use of its room.
+        confirmed = drain.progress != "blocked" or previous == "blocked"
+        previous = drain.progress
+        if not confirmed:
+            drain = attrs.evolve(drain, progress="moving")
         over = drain.progress != "moving"
         blockers = [blocker for blocker in drain.blockers if over or blocker.vm not in named]
         named.update(blocker.vm for blocker in blockers)
@@ -182,16 +183,6 @@ def _follow(client: DatabaseClient, host: str, wait: float, as_json: bool) -> bo
             return drain.progress == "done"
         told = news
         time.sleep(max(_LOOK_EVERY, 2 * (time.monotonic() - began)))
-
-
-def _judged(replica: Replica, drain: DrainStatus) -> DrainStatus:
-    """One moment can mislead: a VM without room now may get some from a cycle or a departure."""
-    chains = (replica.state.chain(move.vm) for move in drain.moves)
-    if drain.progress == "done" or any(chain[0].state in (READY, APPLYING) for chain in chains):
-        return drain
-    preview = _preview(replica.snapshot, drain.host)
-    stuck = len(preview.blockers) >= drain.left
-    return attrs.evolve(drain, progress="blocked" if stuck else "moving", blockers=preview.blockers)
 
 
 def _live_replica(client: DatabaseClient, wait: float) -> Replica:

@@ -1,14 +1,13 @@
-"""What a drain would do, found by doing it: the real controller, a copy of the rows, virtual time.
+"""Preview a drain by running it: the real controller, on a copy of the rows and a virtual clock.
 
-Nothing here reaches a real driver or database. Every action is taken to succeed, in the time that
-its operation has lately taken, and no new request comes.
+Nothing here reaches a real driver or database. Every action succeeds, in the time that its
+operation has lately taken, and no new request arrives.
 """
 
 import asyncio
 import math
-import statistics
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
 import anyio
 import attrs
@@ -16,18 +15,16 @@ import attrs
 from vmplan import values
 from vmplan.errors import InputError
 from vmplan.plan.action import Action, Operation, Outcome
-from vmplan.plan.states import APPLYING, DONE
-from vmplan.planners.diagnosis import no_move
+from vmplan.plan.states import APPLYING
 from vmplan.planners.planner import Planner
 from vmplan.runtime.controller import Controller
 from vmplan.runtime.engine import Engine, Setup, running
 from vmplan.runtime.subscribers import EVERY_COMMIT
 from vmplan.simulation import clock
-from vmplan.state.cycle import snapshot_of
 from vmplan.state.persistence.mirror import Mirror
 from vmplan.state.persistence.tables import COMMANDS, HISTORY, LIVE_TABLES, Changes, Row, Rows
-from vmplan.state.queries.drain import Blocker
-from vmplan.state.queries.explain import explain
+from vmplan.state.queries.drain import Blocker, drain_verdict
+from vmplan.state.queries.durations import estimate
 from vmplan.state.state import Settings, State
 from vmplan.stores.client import DatabaseClient
 from vmplan.stores.location import is_postgres
@@ -35,11 +32,8 @@ from vmplan.stores.memory import MemoryStore
 from vmplan.stores.postgres_schema import DEFAULT_SHARD
 from vmplan.stores.store import Store
 
-GUESS = 60.0
-"""The seconds allowed for an operation that has no history."""
-_SAMPLES = 100
 _TICK = 10.0
-"""Results and cycles need no tick, so a slow one only saves the work of an idle hour."""
+"""Results and cycles need no tick, and a slow tick saves work in a drain that lasts hours."""
 
 
 @attrs.frozen(kw_only=True)
@@ -48,7 +42,7 @@ class PreviewedMove:
     source: str
     host: str
     start: float
-    """Seconds from now; below zero if it is under way."""
+    """Seconds from now; negative if the move is under way."""
     end: float
 
 
@@ -62,7 +56,7 @@ class DrainPreview:
     seconds: float
     """From now until the host is empty, or else until the last move has ended."""
     moves: list[PreviewedMove]
-    """In the order in which they start, with those of the VMs that only make way."""
+    """In the order in which they start, including the moves of VMs that only make room."""
     blockers: list[Blocker]
     """Every VM that stays."""
     notes: list[str]
@@ -72,16 +66,16 @@ class DrainPreview:
 async def preview_drain(
     controller: Controller, host: str, *, migration_time: float | None = None
 ) -> DrainPreview:
-    """Foresee a drain on a copy of a running controller, with its own scorer and filters.
+    """Preview a drain on a copy of a running controller, with that controller's scorer and filters.
 
-    It changes nothing, and works on a thread. Without `migration_time`, the history gives it.
+    Changes nothing, and works on a thread. `migration_time` defaults to the history's median.
     """
     engine = values.instance(controller, Controller, "controller")._engine
     setup, host = engine.setup, values.name(host, "host")
     if migration_time is not None:
         values.number(migration_time, "migration_time", positive=True)
     engine.writer.check_open()
-    # A database's own connection is the writer's alone.
+    # Only the writer may use the controller's database connection, so open a second one.
     if isinstance(setup.database, Store) or isinstance(engine.store, MemoryStore):
         stored, queued = await engine.store.load(), await engine.store.commands()
     else:
@@ -99,55 +93,58 @@ def forecast(
     queued: Sequence[Row],
     host: str,
     now: float,
-    seconds: float | None = None,
+    migration_time: float | None = None,
     planner: Planner | None = None,
 ) -> DrainPreview:
-    """Drain a host in a copy of the rows, after the queued commands. It runs a loop of its own.
+    """Drain a host in a copy of the rows, after the queued commands, on an event loop of its own.
 
-    `seconds` is the time of a migration. `placement` is the owner's, if it is at hand.
+    `planner` is the running controller's. Without one, the stored policy stands in.
     """
     state = Mirror(stored, now).state
-    # What the timer would rebalance hangs on reports of usage, which are not stored.
-    by_hand = attrs.evolve(state.settings.rebalancing, mode="manual")
-    settings = attrs.evolve(state.settings, rebalancing=by_hand)
+    # Timed rebalancing depends on usage reports, which are not stored.
+    rebalancing = attrs.evolve(state.settings.rebalancing, mode="manual")
+    settings = attrs.evolve(state.settings, rebalancing=rebalancing)
     if not state.places:
         raise InputError("drain needs a Controller; an Executor knows no hosts or VMs")
-    fleet = _Fleet(state, now, seconds)
-    notes = [fleet.basis]
+    driver = _PreviewDriver(state, now, migration_time)
+    notes = [driver.assumption]
     if planner is None:
-        notes += _out_of_reach(settings)
+        notes += _caveats(settings)
         planner = Planner("pack" if settings.policy == "pack" else "spread", (), settings.tuning)
 
     async def run() -> DrainPreview:
-        store = MemoryStore()
+        store, loop = MemoryStore(), asyncio.get_running_loop()
         await store.acquire(now)
         copied = {table: list(stored[table]) for table in (*LIVE_TABLES, HISTORY)}
         await store.commit(Changes(put={**copied, COMMANDS: list(queued)}), now)
         await store.release()
         setup = Setup(
             database=store,
-            driver=fleet,
+            driver=driver,
             settings=settings,
             planner=planner,
             tick=_TICK,
             standby=False,
-            clock=lambda: now + clock.now(),
+            # Not `clock.now`: rounding could hold the time just short of a timer for ever.
+            clock=lambda: now + loop.time(),
         )
         async with running(setup) as engine:
             controller, state = Controller(engine), engine.writer.state
+            driver.tick = engine.writer.tick
             await controller.drain(host)
             if is_paused(state, host):
                 await controller.resume()
                 notes.append("dispatch is paused, so the times count from `vmplan resume`")
-            await _settle(engine, fleet, host)
-            moves, blockers = fleet.moves_for(host), list(_blockers(state, host, now + clock.now()))
-            empty = not blockers
+            await _run_drain(engine, driver, host)
+            verdict = drain_verdict(state, host, engine.writer.clock())
+            moves = driver.moves_for(host)
+            empty = verdict.progress == "done"
             return DrainPreview(
                 host=host,
                 ok=empty,
                 seconds=clock.now() if empty else max((move.end for move in moves), default=0),
                 moves=moves,
-                blockers=blockers,
+                blockers=verdict.blockers,
                 notes=notes,
             )
 
@@ -158,114 +155,112 @@ def is_paused(state: State, host: str) -> bool:
     return state.ledger.paused or state.inventory.book(host).host.cluster in state.paused_clusters
 
 
-class _Fleet:
-    """The driver of the copy. It keeps the start and the end of each action."""
+class _TimedAction(NamedTuple):
+    action: Action
+    start: float
+    end: float
 
-    def __init__(self, state: State, now: float, seconds: float | None) -> None:
-        samples: defaultdict[Operation, list[float]] = defaultdict(list)
-        for record in state.ledger.recent.values():
-            if record.state is DONE and record.sent_at is not None:
-                samples[record.action.operation].append(record.changed_at - record.sent_at)
-        self._takes = {op: statistics.median(times[-_SAMPLES:]) for op, times in samples.items()}
-        if seconds is not None:
-            self._takes[Operation.MIGRATE], source = seconds, "as given"
-        elif count := len(samples[Operation.MIGRATE][-_SAMPLES:]):
-            source = f"the median of the last {count}"
+
+class _PreviewDriver:
+    """Lets each action succeed after its estimated time, and records its start and end."""
+
+    def __init__(self, state: State, now: float, migration_time: float | None) -> None:
+        self.tick: Callable[[], None] = lambda: None
+        """Makes the controller check its deadlines."""
+        self._limits = state.settings.limits
+        estimates = {operation: estimate(state.ledger, operation) for operation in Operation}
+        self._seconds = {operation: each.seconds for operation, each in estimates.items()}
+        if migration_time is not None:
+            self._seconds[Operation.MIGRATE], source = migration_time, "as given"
+        elif samples := estimates[Operation.MIGRATE].samples:
+            source = f"the median of the last {samples}"
         else:
             source = "a guess, since the history has none"
-        self.basis = (
-            f"a migration takes {values.span(self._takes.get(Operation.MIGRATE, GUESS))}: {source}"
+        self.assumption = (
+            f"a migration takes {values.span(self._seconds[Operation.MIGRATE])}: {source}"
         )
-        self.log: dict[int, tuple[Action, float, float]] = {}
+        self._log: dict[int, _TimedAction] = {}
         for record in state.ledger.records.values():
             if record.state is APPLYING:
                 start = min(0, record.changed_at - now)
-                takes = self._takes.get(record.action.operation, GUESS)
-                # One that is overdue says nothing of its end, so it is given its whole time again.
-                end = start + takes if start + takes > 0 else takes
-                self.log[record.action.id] = record.action, start, end
-        self.under_way = list(self.log)
+                seconds = self._seconds[record.action.operation]
+                # Nothing tells when an overdue action will end, so it gets its whole time again.
+                end = start + seconds if start + seconds > 0 else seconds
+                self._log[record.action.id] = _TimedAction(record.action, start, end)
+        self.inherited = list(self._log)
+        """The IDs of the actions that were in flight when the rows were copied."""
 
     async def apply(self, action: Action) -> Outcome:
-        takes = self._takes.get(action.operation, GUESS)
-        self.log[action.id] = action, clock.now(), clock.now() + takes
-        await asyncio.sleep(takes)
+        seconds = self._seconds[action.operation]
+        self._log[action.id] = _TimedAction(action, clock.now(), clock.now() + seconds)
+        if (timeout := self._limits.timeout_of(action.operation)) < seconds:
+            asyncio.get_running_loop().call_later(timeout + clock.RESOLUTION, self.tick)
+        await asyncio.sleep(seconds)
         return Outcome.DONE
 
     async def probe(self, action: Action) -> Outcome:
-        return Outcome.RUNNING if action.id in self.log else Outcome.UNKNOWN
+        return Outcome.RUNNING if action.id in self._log else Outcome.UNKNOWN
 
-    async def finish(self, action_id: int, controller: Controller) -> None:
-        await asyncio.sleep(self.log[action_id][2])
+    async def finish_inherited(self, action_id: int, controller: Controller) -> None:
+        await asyncio.sleep(self._log[action_id].end)
         await controller.report(action_id, Outcome.DONE)
 
-    def next_end(self) -> float:
-        """The seconds until the next result."""
-        waits = (end - clock.now() for _, _, end in self.log.values())
+    def until_next_result(self) -> float:
+        waits = (entry.end - clock.now() for entry in self._log.values())
         return min((wait for wait in waits if wait > clock.RESOLUTION), default=math.inf)
 
     def moves_for(self, host: str) -> list[PreviewedMove]:
-        """The migrations off a host, and all that they follow."""
-        wanted = {i for i, (action, _, _) in self.log.items() if action.source == host}
-        for action_id in sorted(self.log, reverse=True):
+        """The migrations off a host, and the migrations that those depend on."""
+        wanted = {action.id for action, _, _ in self._log.values() if action.source == host}
+        for action_id in sorted(self._log, reverse=True):
             if action_id in wanted:
-                wanted.update(map(int, self.log[action_id][0].after))
+                wanted.update(map(int, self._log[action_id].action.after))
         moves = [
             PreviewedMove(vm=action.vm, source=action.source, host=action.host, start=a, end=b)
-            for action, a, b in self.log.values()
+            for action, a, b in self._log.values()
             if action.id in wanted and action.source
         ]
         return sorted(moves, key=lambda move: move.start)
 
 
-def _out_of_reach(settings: Settings) -> Iterator[str]:
+def _caveats(settings: Settings) -> Iterator[str]:
     if settings.policy == "custom":
         yield "the controller's own scorer cannot run here, so the targets are those of `spread`"
     if settings.filtered:
         yield "the controller's own filters cannot run here, and may forbid some of these moves"
 
 
-async def _settle(engine: Engine, fleet: _Fleet, host: str) -> None:
+async def _run_drain(engine: Engine, driver: _PreviewDriver, host: str) -> None:
     """Run until the host is empty, or nothing more will happen by itself."""
     writer, controller = engine.writer, Controller(engine)
 
-    async def to_rest() -> None:
+    async def until_quiet() -> None:
         while True:
             await controller.idle()
-            wait = min(_next_chance(writer.state, host, writer.clock()), fleet.next_end())
+            wait = min(
+                _until_next_retry(writer.state, host, writer.clock()), driver.until_next_result()
+            )
             if wait == math.inf:
                 break
             await asyncio.sleep(max(wait, 1))
         race.cancel_scope.cancel()
 
     async with anyio.create_task_group() as race:
-        for action_id in fleet.under_way:
-            race.start_soon(fleet.finish, action_id, controller)
-        race.start_soon(to_rest)
+        for action_id in driver.inherited:
+            race.start_soon(driver.finish_inherited, action_id, controller)
+        race.start_soon(until_quiet)
         await engine.subscribers.until(
             EVERY_COMMIT, lambda state: not state.inventory.hosts[host].vms or None
         )
         race.cancel_scope.cancel()
 
 
-def _next_chance(state: State, host: str, now: float) -> float:
-    """The seconds until a backoff or a host's rest ends. Reservations lapse and renew for ever."""
+def _until_next_retry(state: State, host: str, now: float) -> float:
+    """The seconds until a backoff ends, or a host that is set aside is tried again.
+
+    Reservations are left out, since they may lapse and renew for ever.
+    """
     inventory, lifecycle = state.inventory, state.lifecycle
     times = [inventory.vms[vm].retry_at for vm in inventory.hosts[host].residents]
     times += lifecycle.terminations.first(), lifecycle.health.rests.first()
     return min((time - now for time in times if time > now), default=math.inf)
-
-
-def _blockers(state: State, host: str, now: float) -> Iterator[Blocker]:
-    snapshot, tuning = snapshot_of(state, now), state.settings.tuning
-    arriving = (r.action.vm for r in state.ledger.records.values() if r.action.host == host)
-    for vm in sorted({*state.inventory.hosts[host].residents, *arriving}):
-        if vm in state.ledger.chains:
-            reason = explain(state, vm, now).summary
-        elif causes := no_move(snapshot, state.inventory.vms[vm], tuning, now):
-            reason = causes[0].message
-        else:
-            reason = "a host has room for it, but a filter or the scorer rejects that host"
-        yield Blocker(vm=vm, reason=reason)
-    for stray in state.inventory.hosts[host].status.strays:
-        yield Blocker(vm=stray.vm, reason=stray.reason)

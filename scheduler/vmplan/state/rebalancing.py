@@ -1,7 +1,6 @@
 """A rebalancing as the state sees it: the work that a planner is handed, on any thread."""
 
 import functools
-import statistics
 from collections.abc import Callable, Mapping
 
 import attrs
@@ -11,13 +10,14 @@ from vmplan.cluster.record import ARRIVALS
 from vmplan.cluster.resources import Shape
 from vmplan.cluster.rules.affinity_index import Route
 from vmplan.cluster.snapshot import Snapshot
+from vmplan.plan.action import Operation
 from vmplan.plan.ledger import Ledger
 from vmplan.plan.plans import PlanState
-from vmplan.plan.states import DONE
 from vmplan.planners.planner import Planner
-from vmplan.planners.rebalance.planner import MIGRATION_SECONDS, rebalance
+from vmplan.planners.rebalance.planner import rebalance
 from vmplan.planners.rebalance.preview import Preview
 from vmplan.state.cycle import snapshot_of
+from vmplan.state.queries.durations import estimate
 from vmplan.state.state import State
 
 
@@ -48,7 +48,7 @@ def prepare(
         now=now,
         usage=dict(usage),
         limits=state.settings.limits,
-        migration_seconds=_migration_seconds(state.ledger),
+        migration_seconds=estimate(state.ledger, Operation.MIGRATE).seconds,
         obstacle=obstacle,
     )
 
@@ -63,12 +63,3 @@ def _without(snapshot: Snapshot, ledger: Ledger, plan: int) -> None:
         if action.vm in snapshot.affinity.terms:
             home = (record.home,) if record.home else ()
             snapshot.reroute(action.vm, Route(home, home, home))
-
-
-def _migration_seconds(ledger: Ledger) -> float:
-    spans = [
-        record.changed_at - record.sent_at
-        for record in ledger.recent.values()
-        if record.action.source and record.state is DONE and record.sent_at is not None
-    ]
-    return statistics.median(spans) if spans else MIGRATION_SECONDS

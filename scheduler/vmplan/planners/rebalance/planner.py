@@ -17,15 +17,12 @@ from vmplan.plan.limits import Limits
 from vmplan.planners.planner import Planner
 from vmplan.planners.rebalance.model import RebalanceModel, Step
 from vmplan.planners.rebalance.order import ordered, shorten
-from vmplan.planners.rebalance.preview import HostLoad, Move, Preview, rounds
+from vmplan.planners.rebalance.preview import HostLoad, Move, Preview, duration
 from vmplan.planners.rebalance.search import empty_hosts, repair
 from vmplan.planners.rebalance.settings import Rebalancing
 from vmplan.planners.rebalance.spread import even_out
 from vmplan.planners.scorer import HostScorer
 from vmplan.values import some
-
-MIGRATION_SECONDS = 30.0
-"""What a migration is taken to last until some have been seen."""
 
 _ATTEMPTS = 3
 _PASSES = 50
@@ -47,7 +44,7 @@ def rebalance(
     now: float = 0,
     usage: Mapping[str, Shape] | None = None,
     limits: Limits | None = None,
-    migration_seconds: float = MIGRATION_SECONDS,
+    migration_seconds: float = 0,
     obstacle: str = "",
     independent: bool = False,
 ) -> Preview:
@@ -79,7 +76,7 @@ def rebalance(
         goal=goal,
         hosts=hosts,
         moves=moves,
-        seconds=rounds(cluster, moves, limits or Limits()) * migration_seconds,
+        seconds=duration(cluster, moves, limits or Limits(), migration_seconds),
         note=note,
     )
 

@@ -1,10 +1,11 @@
 """What a rebalancing would do, for people to read and for the executor to apply."""
 
+import heapq
 from collections.abc import Sequence
 
 import attrs
 
-from vmplan.plan.action import Action, Outcome
+from vmplan.plan.action import Action, Operation, Outcome
 from vmplan.plan.ledger import Ledger
 from vmplan.plan.limits import Limits
 from vmplan.plan.merge import merge
@@ -49,16 +50,27 @@ class Preview:
         return _plan(self.cluster, self.moves)
 
 
-def rounds(cluster: str, moves: Sequence[Move], limits: Limits) -> int:
-    """How many migrations long the plan is, by a rehearsal on the executor's own dispatcher."""
+def duration(
+    cluster: str, moves: Sequence[Move], limits: Limits, migration_seconds: float
+) -> float:
+    """How many seconds the moves take, found by playing them through the executor's own ledger."""
     ledger = Ledger(attrs.evolve(limits, manual=()), None)
     merge(ledger, _plan(cluster, moves), 0)
-    count = 0
-    while sent := ledger.dispatch(0):
-        count += 1
-        for action in sent:
-            ledger.report(action.id, Outcome.DONE, 0)
-    return count
+    timeout = limits.timeout_of(Operation.MIGRATE)
+    now = 0.0
+    events: list[tuple[float, int, Outcome]] = []
+    while True:
+        for action in ledger.dispatch(now):
+            heapq.heappush(events, (now + migration_seconds, action.id, Outcome.DONE))
+            if timeout < migration_seconds:  # Its slots come free at its deadline.
+                heapq.heappush(events, (now + timeout, action.id, Outcome.UNKNOWN))
+        if not events:
+            return now
+        now = events[0][0]
+        while events and events[0][0] == now:
+            _, action_id, outcome = heapq.heappop(events)
+            ledger.report(action_id, outcome, now)
+        ledger.expire(now)
 
 
 def _plan(cluster: str, moves: Sequence[Move]) -> Plan:

@@ -1,87 +1,161 @@
-"""How far a drain has come, and which VMs block it."""
+"""How far a drain has come, and which VMs block it.
 
-from typing import Literal
+`drain_verdict` is the only judge of that. The status, `drain --follow`, the drain preview and the
+scenario simulator all report what it says.
+"""
+
+from collections.abc import Set
+from typing import Literal, NamedTuple
 
 import attrs
 
+from vmplan.cluster.record import VMRecord
 from vmplan.cluster.rules.ruleset import RIVALRIES
 from vmplan.cluster.snapshot import Snapshot
-from vmplan.plan.action import Action
+from vmplan.plan.action import Action, Operation
 from vmplan.plan.plans import PlanState
 from vmplan.plan.states import TIMEOUT
 from vmplan.planners.diagnosis import no_move
 from vmplan.state.cycle import snapshot_of
 from vmplan.state.state import State
 
-_MOST_BLOCKERS = 100
-_CURABLE = RIVALRIES | {"room", "resource"}
+Progress = Literal["none", "moving", "blocked", "done"]
+
+_MAX_BLOCKERS = 100
+_CAUSED_BY_OTHER_VMS = RIVALRIES | {"room", "resource"}
+"""The kinds of reason that go away when another VM leaves its host."""
 
 
 @attrs.frozen(kw_only=True)
 class Blocker:
+    """A VM that cannot leave a drained host at present."""
+
     vm: str
     reason: str
 
 
 @attrs.frozen(kw_only=True)
 class DrainStatus:
-    """Where a host stands that takes no new VMs."""
+    """The state of an unschedulable host, and of its drain if it has one."""
 
     host: str
     reason: str
-    progress: Literal["none", "moving", "blocked", "done"]
-    """"none" unless its VMs are to move away; "blocked" once only blockers are left."""
+    progress: Progress
+    """"none" unless the host is being drained; "blocked" once no VM will leave without help."""
     total: int
-    """How many VMs it had when the drain began."""
+    """How many VMs the host had when the drain began."""
     left: int
     moves: list[Action]
     blockers: list[Blocker]
 
 
+class Verdict(NamedTuple):
+    progress: Progress
+    blockers: list[Blocker]
+
+
 def drain_status(
-    state: State, host: str, now: float, snapshot: Snapshot | None = None
+    state: State,
+    host: str,
+    now: float,
+    snapshot: Snapshot | None = None,
+    *,
+    limit: int | None = _MAX_BLOCKERS,
 ) -> DrainStatus:
-    book, ledger = state.inventory.book(host), state.ledger
-    drained = host in state.inventory.draining
-    names = set(book.residents) if drained else set()
-    if drained and book.vms > len(names):
-        actions = (record.action for record in ledger.records.values())
-        names.update(a.vm for a in actions if host in (a.host, a.source))
-    idle = [vm for vm in sorted(names) if vm not in ledger.chains or _halted(state, vm)]
-    blockers = []
-    for vm in idle[:_MOST_BLOCKERS]:
-        if vm in ledger.chains:
-            blockers.append(Blocker(vm=vm, reason=_halted(state, vm)))
-            continue
-        snapshot = snapshot or snapshot_of(state, now)
-        causes = no_move(snapshot, record := state.inventory.vms[vm], state.settings.tuning, now)
-        # Others may yet make way for it, until a cycle has found that they cannot.
-        if causes and (record.veto or _CURABLE.isdisjoint(cause.kind for cause in causes)):
-            blockers.append(Blocker(vm=vm, reason=causes[0].message))
+    book = state.inventory.book(host)
+    verdict = Verdict("none", [])
+    if host in state.inventory.draining:
+        verdict = drain_verdict(state, host, now, snapshot, limit=limit)
     moves = [r.action for vm in book.residents for r in state.chain(vm) if r.action.source == host]
-    strays = book.status.strays
-    left = book.vms + len(strays)
-    progress: Literal["none", "moving", "blocked", "done"] = "none"
-    if drained:
-        stuck = len(names) == len(idle) and len(blockers) == len(idle[:_MOST_BLOCKERS])
-        progress = "done" if not left else "blocked" if stuck else "moving"
-        blockers += [Blocker(vm=s.vm, reason=s.reason) for s in strays[:_MOST_BLOCKERS]]
+    left = book.vms + len(book.status.strays)
     return DrainStatus(
         host=host,
         reason=book.status.unschedulable,
-        progress=progress,
+        progress=verdict.progress,
         total=max(book.status.evacuees, left),
         left=left,
         moves=sorted(moves, key=lambda action: action.id),
-        blockers=blockers,
+        blockers=verdict.blockers,
     )
 
 
-def _halted(state: State, vm: str) -> str:
-    """Why a VM's open action goes no further by itself; empty if it does."""
+def drain_verdict(
+    state: State,
+    host: str,
+    now: float,
+    snapshot: Snapshot | None = None,
+    *,
+    limit: int | None = None,
+) -> Verdict:
+    """Judge the drain of a host. Names up to `limit` VMs that cannot leave, and as many strays.
+
+    The drain is blocked if every VM that is left is a blocker, and none of them only has to wait.
+    """
+    book, ledger = state.inventory.book(host), state.ledger
+    if not (book.vms or book.status.strays):
+        return Verdict("done", [])
+    vms = set(book.residents)
+    if book.vms > len(vms):
+        vms.update(r.action.vm for r in ledger.records.values() if r.action.host == host)
+    idle = [vm for vm in sorted(vms) if vm not in ledger.chains or _why_halted(state, vm)]
+    moving = len(idle) < len(vms)
+    blockers: list[Blocker] = []
+    room_is_coming = bool(idle) and not moving and _departure_under_way(state, book.host.cluster)
+    for count, vm in enumerate(idle):
+        if moving and limit is not None and count >= limit:
+            break
+        if vm in ledger.chains:
+            blockers.append(Blocker(vm=vm, reason=_why_halted(state, vm)))
+            continue
+        snapshot = snapshot or snapshot_of(state, now)
+        record = state.inventory.vms[vm]
+        reasons = no_move(snapshot, record, state.settings.tuning, now)
+        kinds = {reason.kind for reason in reasons}
+        others_could_make_way = "veto" in kinds or not kinds.isdisjoint(_CAUSED_BY_OTHER_VMS)
+        # A veto shows that a cycle has looked for a way to move the VM, and has found none.
+        if not reasons or (others_could_make_way and not record.veto):
+            moving = True
+            continue
+        blockers.append(Blocker(vm=vm, reason=reasons[0].message))
+        if (others_could_make_way and room_is_coming) or _awaits_timer(state, record, kinds, now):
+            moving = True
+    strays = [Blocker(vm=stray.vm, reason=stray.reason) for stray in book.status.strays]
+    return Verdict("moving" if moving else "blocked", blockers[:limit] + strays[:limit])
+
+
+def _why_halted(state: State, vm: str) -> str:
+    """Why a VM's first open action needs an operator. Empty if the action goes on by itself."""
     first = state.chain(vm)[0]
     if first.state is TIMEOUT:
         return f"the outcome of {first.action} is unknown; see `vmplan resolve`"
     if state.ledger.plans.records[first.plan].state is PlanState.PROPOSED:
         return f"{first.action} is in plan {first.plan}, which awaits approval"
     return ""
+
+
+def _departure_under_way(state: State, cluster: str) -> bool:
+    """Whether some VM is about to leave a schedulable host of a cluster."""
+    for record in state.ledger.records.values():
+        action = record.action
+        if action.source or action.operation is Operation.TERMINATE:
+            book = state.inventory.hosts[action.source or action.host]
+            usable = book.host.cluster == cluster and not book.status.unschedulable
+            if usable and not _why_halted(state, action.vm):
+                return True
+    return False
+
+
+def _awaits_timer(state: State, record: VMRecord, kinds: Set[str], now: float) -> bool:
+    """Whether a VM is in a backoff, or a host that has room for it is set aside for a time."""
+    if record.retry_at > now:
+        return record.released or record.failures < state.settings.tuning.attempts
+    if "draining" not in kinds:
+        return False
+    hosts = state.inventory.hosts
+    return any(
+        book.status.resting_until
+        and not book.status._replace(resting_until=0).unschedulable
+        and book.host.cluster == hosts[record.host or ""].host.cluster
+        and not book.short_to_claim(record.shape)
+        for book in map(hosts.__getitem__, state.inventory.failing)
+    )
