@@ -71,7 +71,9 @@ def test_a_swap_between_full_hosts_goes_through_a_third():
 def test_independent_moves_follow_nothing_and_the_caps_set_the_time():
     inventory = cluster(h1=some("a", 4, 2), h2=some("b", 4, 2), h3=[], h4=[])
     assert [move.after for move in plan(inventory).moves] == [()] * 4
-    seconds = [plan(inventory, limits=Limits(per_host=cap)).seconds for cap in (1, 2)]
+    seconds = [
+        plan(inventory, migration_seconds=30, limits=Limits(per_host=cap)).seconds for cap in (1, 2)
+    ]
     assert seconds == [60, 30]
 
 

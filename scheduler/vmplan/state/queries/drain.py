@@ -49,7 +49,7 @@ class DrainStatus:
     blockers: list[Blocker]
 
 
-class Verdict(NamedTuple):
+class DrainVerdict(NamedTuple):
     progress: Progress
     blockers: list[Blocker]
 
@@ -63,7 +63,7 @@ def drain_status(
     limit: int | None = _MAX_BLOCKERS,
 ) -> DrainStatus:
     book = state.inventory.book(host)
-    verdict = Verdict("none", [])
+    verdict = DrainVerdict("none", [])
     if host in state.inventory.draining:
         verdict = drain_verdict(state, host, now, snapshot, limit=limit)
     moves = [r.action for vm in book.residents for r in state.chain(vm) if r.action.source == host]
@@ -86,14 +86,14 @@ def drain_verdict(
     snapshot: Snapshot | None = None,
     *,
     limit: int | None = None,
-) -> Verdict:
+) -> DrainVerdict:
     """Judge the drain of a host. Names up to `limit` VMs that cannot leave, and as many strays.
 
     The drain is blocked if every VM that is left is a blocker, and none of them only has to wait.
     """
     book, ledger = state.inventory.book(host), state.ledger
     if not (book.vms or book.status.strays):
-        return Verdict("done", [])
+        return DrainVerdict("done", [])
     vms = set(book.residents)
     if book.vms > len(vms):
         vms.update(r.action.vm for r in ledger.records.values() if r.action.host == host)
@@ -120,7 +120,7 @@ def drain_verdict(
         if (others_could_make_way and room_is_coming) or _awaits_timer(state, record, kinds, now):
             moving = True
     strays = [Blocker(vm=stray.vm, reason=stray.reason) for stray in book.status.strays]
-    return Verdict("moving" if moving else "blocked", blockers[:limit] + strays[:limit])
+    return DrainVerdict("moving" if moving else "blocked", blockers[:limit] + strays[:limit])
 
 
 def _why_halted(state: State, vm: str) -> str:
