@@ -7,7 +7,7 @@ import attrs
 import click
 
 from vmplan.drivers.opennebula.model.rank_conf import find_conf
-from vmplan.drivers.opennebula.model.request import Request, decoded, read_request
+from vmplan.drivers.opennebula.model.request import SchedulerRequest, decoded, read_request
 from vmplan.drivers.opennebula.plugin import place as placing
 from vmplan.drivers.opennebula.plugin.folder import default_folder, write_folder, write_scripts
 from vmplan.drivers.opennebula.plugin.plan_xml import PLACEMENT, Answer, plan_xml
@@ -102,7 +102,7 @@ def _reply(answer: Answer, plan_id: int) -> None:
     click.echo(plan_xml(answer.decisions, plan_id), nl=False)
 
 
-def _request() -> Request:
+def _request() -> SchedulerRequest:
     with at("stdin"):
         if sys.stdin is None or sys.stdin.isatty():
             raise InputError("expected oned's request, in base64 or as XML")

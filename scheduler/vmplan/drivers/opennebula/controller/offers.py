@@ -19,7 +19,7 @@ from vmplan.drivers.opennebula.controller.disk_space import DiskCharges
 from vmplan.drivers.opennebula.model.demand import Demand, demand_of
 from vmplan.drivers.opennebula.model.rank_conf import RankConf
 from vmplan.drivers.opennebula.model.records import OneVM
-from vmplan.drivers.opennebula.model.request import IDs, Request
+from vmplan.drivers.opennebula.model.request import IDs, SchedulerRequest
 from vmplan.drivers.opennebula.model.storage import DiskUse
 from vmplan.drivers.opennebula.model.tracker import Decision, ResourceTracker
 from vmplan.drivers.opennebula.model.vm_groups import NO_GROUP, memberships
@@ -50,7 +50,11 @@ class _Reserved(NamedTuple):
 
 class Offers:
     def __init__(
-        self, request: Request, conf: RankConf, charges: DiskCharges, last: "Offers | None" = None
+        self,
+        request: SchedulerRequest,
+        conf: RankConf,
+        charges: DiskCharges,
+        last: "Offers | None" = None,
     ) -> None:
         """Claims in `last` carry over, since oned may have written `request` before them."""
         self.request = request

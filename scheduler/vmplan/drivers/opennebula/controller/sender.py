@@ -37,7 +37,7 @@ from vmplan.drivers.opennebula.controller.rpc import (
 from vmplan.drivers.opennebula.controller.spool import Spool
 from vmplan.drivers.opennebula.model.rank_conf import RankConf
 from vmplan.drivers.opennebula.model.records import PENDING, OneHost, read_host
-from vmplan.drivers.opennebula.model.request import Request
+from vmplan.drivers.opennebula.model.request import SchedulerRequest
 from vmplan.errors import ActionFailed, InputError, VmplanError
 from vmplan.plan.action import Action, Operation, Outcome
 
@@ -48,7 +48,7 @@ START_TIMEOUT = 15.0
 
 _QUICK_POLLS = (0.2, 0.4)
 """The pauses between the first polls of a VM after a call. After those, probes take over."""
-_NO_REQUEST = Request()
+_NO_REQUEST = SchedulerRequest()
 
 _Call = tuple[int | str, ...]
 

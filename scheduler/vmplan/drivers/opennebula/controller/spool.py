@@ -18,7 +18,7 @@ import anyio
 
 from vmplan import values
 from vmplan.drivers.files import replace_file
-from vmplan.drivers.opennebula.model.request import Request, decoded, read_request
+from vmplan.drivers.opennebula.model.request import SchedulerRequest, decoded, read_request
 from vmplan.errors import InputError
 
 MAX_AGE = 180.0
@@ -54,12 +54,12 @@ class Spool:
         self.folder = folder
         self.fault = ""
         """Why the latest request cannot be read."""
-        self._request = Request()
+        self._request = SchedulerRequest()
         self._stamp: tuple[int, int] | None = None
         self._written = 0.0
         self._reading = anyio.Lock()
 
-    async def latest(self) -> Request | None:
+    async def latest(self) -> SchedulerRequest | None:
         """The latest request, unless missing or expired. The same object until oned sends more."""
         async with self._reading:
             try:

@@ -62,7 +62,7 @@ class Cluster:
     """The ONE_DRS section of the cluster's template."""
 
 
-class Request:
+class SchedulerRequest:
     def __init__(self) -> None:
         self.vms: RecordPool[OneVM] = RecordPool("VM", read_vm)
         self.hosts: RecordPool[OneHost] = RecordPool("host", read_host)
@@ -123,8 +123,8 @@ def decoded(stream: IO[bytes]) -> Iterator[bytes]:
     )
 
 
-def read_request(source: xml.Source) -> Request:
-    request = Request()
+def read_request(source: xml.Source) -> SchedulerRequest:
+    request = SchedulerRequest()
     pools: dict[tuple[str, str], RecordPool[Any]] = {
         ("VM_POOL", "VM"): request.vms,
         ("HOST_POOL", "HOST"): request.hosts,

@@ -22,7 +22,7 @@ from vmplan.drivers.opennebula.model.hardware import HardwareTracker
 from vmplan.drivers.opennebula.model.leases import LeaseTracker
 from vmplan.drivers.opennebula.model.rank_conf import RankConf
 from vmplan.drivers.opennebula.model.records import OneHost
-from vmplan.drivers.opennebula.model.request import Request
+from vmplan.drivers.opennebula.model.request import SchedulerRequest
 from vmplan.drivers.opennebula.model.storage import StorageTracker
 from vmplan.errors import InputError
 from vmplan.plan.action import Operation
@@ -53,7 +53,7 @@ class Tracker(Protocol):
 
 
 class ResourceTracker:
-    def __init__(self, request: Request, hosts: Sequence[OneHost], conf: RankConf) -> None:
+    def __init__(self, request: SchedulerRequest, hosts: Sequence[OneHost], conf: RankConf) -> None:
         """Only the datastores and networks of `request` are used."""
         self._hosts = hosts
         self._attributes = AttributeTable(

@@ -20,7 +20,7 @@ from vmplan.cluster.vm import MAX_RULES, VM
 from vmplan.drivers.opennebula.model.demand import Demand, demand_of
 from vmplan.drivers.opennebula.model.rank_conf import RankConf
 from vmplan.drivers.opennebula.model.records import POWEROFF, OneHost, OneVM
-from vmplan.drivers.opennebula.model.request import IDs, Request
+from vmplan.drivers.opennebula.model.request import IDs, SchedulerRequest
 from vmplan.drivers.opennebula.model.tracker import Decision, ResourceTracker
 from vmplan.drivers.opennebula.model.translate import bounded, host_of, resources_of
 from vmplan.drivers.opennebula.model.vm_groups import NO_GROUP, memberships
@@ -45,7 +45,7 @@ _CONF = RankConf()
 """The ranks do not matter here, because every VM keeps its datastore and its networks."""
 
 
-def optimize(request: Request, cluster: int) -> Answer:
+def optimize(request: SchedulerRequest, cluster: int) -> Answer:
     if cluster in request.clusters.unreadable:
         raise InputError(request.clusters.fault(cluster))
     if cluster not in request.clusters:
@@ -75,7 +75,7 @@ def optimize(request: Request, cluster: int) -> Answer:
 
 
 class _ClusterModel:
-    def __init__(self, request: Request, hosts: list[OneHost], drs: DRS) -> None:
+    def __init__(self, request: SchedulerRequest, hosts: list[OneHost], drs: DRS) -> None:
         self._request, self._drs = request, drs
         self._hosts = {host.id: host for host in hosts}
         self._members = memberships(request.groups.values(), request.vms.values())

@@ -14,7 +14,7 @@ from vmplan.cluster.tuning import Tuning
 from vmplan.cluster.vm import VM
 from vmplan.drivers.opennebula.model.demand import AffinityGroup
 from vmplan.drivers.opennebula.model.rank_conf import RankConf
-from vmplan.drivers.opennebula.model.request import Request
+from vmplan.drivers.opennebula.model.request import SchedulerRequest
 from vmplan.drivers.opennebula.model.tracker import Decision, ResourceTracker
 from vmplan.drivers.opennebula.plugin.plan_xml import Answer, Message, round_robin
 from vmplan.drivers.opennebula.plugin.problem import NOW, PlacementProblem
@@ -25,7 +25,7 @@ from vmplan.planners.planner import Planner
 _TUNING = Tuning(reserve_for=0)
 
 
-def place(request: Request, conf: RankConf) -> Answer:
+def place(request: SchedulerRequest, conf: RankConf) -> Answer:
     problem = PlacementProblem(request, conf)
     chosen = _Round(problem, request, conf).run()
     levels = itertools.groupby(chosen, lambda d: problem.inventory.vms[str(d.vm)].vm.priority)
@@ -37,7 +37,9 @@ def place(request: Request, conf: RankConf) -> Answer:
 class _Round:
     """One planner run. The first VM of an affinity group chooses the host for all its members."""
 
-    def __init__(self, problem: PlacementProblem, request: Request, conf: RankConf) -> None:
+    def __init__(
+        self, problem: PlacementProblem, request: SchedulerRequest, conf: RankConf
+    ) -> None:
         self._problem, self._limit = problem, conf.max_host
         self._snapshot = problem.inventory.snapshot()
         ids = self._snapshot.hosts.ids

@@ -14,7 +14,7 @@ from vmplan.cluster.inventory import Inventory
 from vmplan.cluster.vm import MAX_RULES, VM
 from vmplan.drivers.opennebula.model.demand import AffinityGroup, Demand, demand_of
 from vmplan.drivers.opennebula.model.rank_conf import RankConf
-from vmplan.drivers.opennebula.model.request import UNKNOWN_HOST, IDs, Request
+from vmplan.drivers.opennebula.model.request import UNKNOWN_HOST, IDs, SchedulerRequest
 from vmplan.drivers.opennebula.model.translate import host_of, resources_of
 from vmplan.drivers.opennebula.model.vm_groups import NO_GROUP, memberships
 from vmplan.drivers.opennebula.plugin.plan_xml import Message
@@ -24,7 +24,7 @@ NOW = 0.0
 
 
 class PlacementProblem:
-    def __init__(self, request: Request, conf: RankConf) -> None:
+    def __init__(self, request: SchedulerRequest, conf: RankConf) -> None:
         self.inventory = Inventory()
         self.messages: list[Message] = []
         self.demands: dict[str, Demand] = {}
