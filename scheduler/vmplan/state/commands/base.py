@@ -14,6 +14,7 @@ Answer = dict[str, Any]
 """The console's JSON: `message` for the operator, and `ok`, which is false if not all was done."""
 
 
+@attrs.frozen
 class Command(abc.ABC, Generic[R]):
     """One change of state. Each subclass is a frozen attrs class that validates its arguments."""
 
@@ -22,11 +23,14 @@ class Command(abc.ABC, Generic[R]):
         """Make the change. A command that raises `InputError` has changed nothing."""
 
     def size(self, state: State) -> int:
-        """About how many VMs, hosts or actions `run` touches. Large batches run on a thread."""
-        return 1
+        """About how many VMs, hosts or actions `run` touches. Large batches run on a thread.
+
+        By default, the entries in the command's lists. Override this if `run` reaches further.
+        """
+        arguments = attrs.astuple(self, recurse=False)
+        return sum(len(each) for each in arguments if isinstance(each, (tuple, dict))) or 1
 
 
-@attrs.frozen
 class ConsoleCommand(Command[R]):
     """A command that the console can send to the owner, through the commands table.
 

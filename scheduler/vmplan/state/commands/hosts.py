@@ -64,9 +64,6 @@ class Readmit(ConsoleCommand[None]):
         for host in self.hosts:
             state.inventory.readmit(host)
 
-    def size(self, state: State) -> int:
-        return len(self.hosts)
-
     def answer(self, state: State, result: None) -> Answer:
         return done(f"the next inventory may add {some(self.hosts)} again")
 

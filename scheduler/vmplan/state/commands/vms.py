@@ -40,9 +40,6 @@ class Request(ConsoleCommand[list[str]]):
             state.cadence.requested(len(inventory.unseen), now)
         return known
 
-    def size(self, state: State) -> int:
-        return len(self.vms)
-
     def answer(self, state: State, known: list[str]) -> Answer:
         message = f"requested {some(vm.id for vm in self.vms)}"
         if known:
@@ -116,9 +113,6 @@ class Adopt(ConsoleCommand[Adopted]):
             raise InputError(f"VM {record.vm.id} is {record.state} on {record.host}, not on {host}")
         return False
 
-    def size(self, state: State) -> int:
-        return len(self.vms) + len(self.described)
-
     def answer(self, state: State, adopted: Adopted) -> Answer:
         if adopted.in_flight:
             return not_done(
@@ -133,9 +127,6 @@ class _KnownVMsCommand(ConsoleCommand[None]):
     """A command on VMs that are given by their IDs. `run` passes over an unknown ID."""
 
     vms: tuple[str, ...] = attrs.field(converter=_vm_ids)
-
-    def size(self, state: State) -> int:
-        return len(self.vms)
 
     def check_names(self, state: State) -> None:
         if unknown := _unknown_vms(state, self.vms):
@@ -198,9 +189,6 @@ class Withdraw(Command[None]):
         )
         Release(unsent).run(state, now)
 
-    def size(self, state: State) -> int:
-        return len(self.vms)
-
 
 @attrs.frozen
 class Update(Command[None]):
@@ -228,9 +216,6 @@ class Update(Command[None]):
                 state.ledger.cancel(other.action.id, now, "its VM was described anew")
             _store(state, inventory.vms[vm.id]._replace(vm=vm))
 
-    def size(self, state: State) -> int:
-        return len(self.vms)
-
 
 def checked_facts(facts: Mapping[str, Facts] | None) -> dict[str, Facts]:
     given = {} if facts is None else facts
@@ -245,9 +230,6 @@ class RecordFacts(Command[list[str]]):
 
     def run(self, state: State, now: float) -> list[str]:
         return record_facts(state, self.facts, now)
-
-    def size(self, state: State) -> int:
-        return len(self.facts)
 
 
 def record_facts(state: State, found: Mapping[str, Facts], as_of: float) -> list[str]:
