@@ -16,7 +16,7 @@ from tests.console.cloud import vmplan
 from tests.service.process import Service, until
 from tests.stores.postgres_rig import Database
 from tests.test_docs import blocks, page, section
-from vmplan.drivers.libvirt.settings import HostSettings, Settings
+from vmplan.drivers.libvirt.settings import HostSettings, LibvirtSettings
 from vmplan.formats.inventory_file import read_vms
 from vmplan.formats.settings_file import ServiceSettings, read_settings
 from vmplan.formats.structure import structure
@@ -175,8 +175,11 @@ def test_the_manuals_files_can_be_read_and_it_names_every_setting(tmp_path):
     example = read_settings(EXAMPLES / "command.toml")
     assert read_settings(saved("command-driver.md", 0)).driver == example.driver
     for path in saved("libvirt.md", 0), EXAMPLES / "libvirt.toml":
-        assert len(structure(read_settings(path).driver.settings, Settings).hosts) == 2
-    for name, kinds in ("service.md", [ServiceSettings]), ("libvirt.md", [Settings, HostSettings]):
+        assert len(structure(read_settings(path).driver.settings, LibvirtSettings).hosts) == 2
+    for name, kinds in (
+        ("service.md", [ServiceSettings]),
+        ("libvirt.md", [LibvirtSettings, HostSettings]),
+    ):
         cells = re.findall(r"^\| (`.*?`) \|", section(page(name), "Settings"), re.M)
         fields = {field for kind in kinds for field in attrs.fields_dict(kind)}
         assert set(re.findall(r"\w+", " ".join(cells))) == fields

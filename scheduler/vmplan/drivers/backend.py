@@ -34,7 +34,7 @@ class OpenDriver(Protocol):
 
 
 @runtime_checkable
-class Watcher(Protocol):
+class WatchingDriver(Protocol):
     """A driver that also keeps the controller's hosts and VMs in step with the back end."""
 
     async def watch(self, controller: Controller, /) -> None:

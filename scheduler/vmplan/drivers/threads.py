@@ -13,7 +13,7 @@ from typing import TypeVar
 T = TypeVar("T")
 
 
-def detached(call: Callable[[], T]) -> asyncio.Future[T]:
+def run_in_thread(call: Callable[[], T]) -> asyncio.Future[T]:
     """Start `call`. The thread runs on even if the future is cancelled or the loop closes."""
     loop = asyncio.get_running_loop()
     future: asyncio.Future[T] = loop.create_future()

@@ -9,7 +9,7 @@ import anyio
 
 from vmplan import values
 from vmplan.backoff import backoff
-from vmplan.drivers.backend import Watcher
+from vmplan.drivers.backend import WatchingDriver
 from vmplan.errors import VmplanError
 from vmplan.plan.action import Action, Outcome
 from vmplan.runtime.controller import Controller
@@ -66,7 +66,7 @@ async def watching(
 
 async def keep_watching(driver: Driver, controller: Controller, gate: Gate) -> None:
     gate.opened.set()  # The delayed calls run only once `watch` reaches an await.
-    if not isinstance(driver, Watcher):
+    if not isinstance(driver, WatchingDriver):
         return
     retries, last_error = 0, None
 

@@ -203,7 +203,7 @@ async def test_a_program_under_timeout_is_ended_too(tmp_path):
     until(lambda: not alive(pid))
 
 
-async def test_a_program_does_not_outlive_a_keeper_that_was_killed(driver, tmp_path):
+async def test_a_program_does_not_outlive_a_supervisor_that_was_killed(driver, tmp_path):
     async with driver("echo $$ >pid; kill -9 $PPID; sleep 200", "echo absent") as opened:
         assert await verdict(opened.apply(DEPLOY)) == "failed: sh was killed"
     until(lambda: not alive((tmp_path / "pid").read_text()))

@@ -11,7 +11,7 @@ from tests.service.process import Service
 
 @pytest.fixture(scope="session")
 def _daemons():
-    from vmplan.drivers.libvirt.link import prepare_library
+    from vmplan.drivers.libvirt.client import prepare_library
 
     prepare_library()
     with pytest.MonkeyPatch.context() as patch:

@@ -7,8 +7,8 @@ from vmplan.drivers.libvirt.old_copies import OldCopies
 
 def test_every_version_is_kept_once_and_only_its_owner_can_read_it(tmp_path):
     archive = Archive(tmp_path / "archive")
-    first, second = archive.keep("..", "one"), archive.keep("..", "two")
-    assert archive.keep("..", "one", {"snapshot-0001": "monday"}) == first
+    first, second = archive.save("..", "one"), archive.save("..", "two")
+    assert archive.save("..", "one", {"snapshot-0001": "monday"}) == first
     assert set((tmp_path / "archive").iterdir()) == {first, second}
     assert [path.read_text() for path in sorted(first.iterdir())] == ["one", "monday"]
     assert not any(path.stat().st_mode & 0o077 for path in tmp_path.rglob("*"))
@@ -16,9 +16,9 @@ def test_every_version_is_kept_once_and_only_its_owner_can_read_it(tmp_path):
 
 def test_marks_follow_the_domain_and_are_left_alone_by_a_call_without_them(tmp_path):
     archive = Archive(tmp_path)
-    folder = archive.keep("a", "one", marks={"autostart": "", "current-snapshot": "wednesday"})
-    archive.keep("a", "one", marks={"autostart": None, "current-snapshot": "monday"})
-    archive.keep("a", "one")
+    folder = archive.save("a", "one", marks={"autostart": "", "current-snapshot": "wednesday"})
+    archive.save("a", "one", marks={"autostart": None, "current-snapshot": "monday"})
+    archive.save("a", "one")
     found = {path.name: path.read_text() for path in folder.iterdir()}
     assert found == {"domain.xml": "one", "current-snapshot": "monday"}
 
@@ -26,7 +26,7 @@ def test_marks_follow_the_domain_and_are_left_alone_by_a_call_without_them(tmp_p
 def test_a_folder_that_cannot_be_made_is_named(tmp_path):
     (tmp_path / "archive").touch()
     with pytest.raises(InputError, match=r"cannot be kept in .*archive: File exists"):
-        Archive(tmp_path / "archive").keep("a", "one")
+        Archive(tmp_path / "archive").save("a", "one")
 
 
 @pytest.mark.real_time

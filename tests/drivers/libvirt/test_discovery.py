@@ -9,8 +9,8 @@ import pytest
 from tests.drivers.libvirt.samples import domain
 from vmplan import VM, Controller
 from vmplan.drivers.libvirt.archive import Archive
-from vmplan.drivers.libvirt.settings import HostSettings, Settings
-from vmplan.drivers.libvirt.sightings import Look
+from vmplan.drivers.libvirt.observation import HostInfo
+from vmplan.drivers.libvirt.settings import HostSettings, LibvirtSettings
 from vmplan.testing import FakeDriver
 
 pytestmark = pytest.mark.libvirt
@@ -18,36 +18,38 @@ pytestmark = pytest.mark.libvirt
 WEB = VM("web", {"cpu": 1}, conflicts=["db"])
 
 
-class SlowLink:
+class SlowClient:
     """It reports the domains that it had when the look began."""
 
     def __init__(self, name, seconds):
         self.id, self.seconds = name, seconds
         self.settings = HostSettings(id=name, uri=f"test:///{name}")
-        self.last = self.trouble = None
-        self.stirred = asyncio.Event()
+        self.last = self.poll_error = None
+        self.changed = asyncio.Event()
         self.cpus, self.wanted = {}, ()
 
-    async def look(self):
+    async def poll(self):
         domains = {
             name: domain(name, resources={"cpu": cpus}, definition=None, fault="none is needed")
             for name, cpus in self.cpus.items()
         }
-        look = Look(anyio.current_time(), {"cpu": 8}, domains)
+        host_info = HostInfo(anyio.current_time(), {"cpu": 8}, domains)
         await anyio.sleep(self.seconds)
-        self.last = look
+        self.last = host_info
 
 
 @contextlib.asynccontextmanager
 async def watched(folder):
+    from vmplan.drivers.libvirt.context import DriverContext
     from vmplan.drivers.libvirt.discovery import Discovery
-    from vmplan.drivers.libvirt.site import Site
 
-    h1, h2 = SlowLink("h1", 0.1), SlowLink("h2", 9)
+    h1, h2 = SlowClient("h1", 0.1), SlowClient("h2", 9)
     h1.cpus["web"] = 1
     async with Controller.open(":memory:", FakeDriver()) as controller:
-        settings = Settings(hosts=[h1.settings, h2.settings], interval=1)
-        discovery = Discovery(Site(settings, {"h1": h1, "h2": h2}, Archive(folder)), controller)
+        settings = LibvirtSettings(hosts=[h1.settings, h2.settings], interval=1)
+        discovery = Discovery(
+            DriverContext(settings, {"h1": h1, "h2": h2}, Archive(folder)), controller
+        )
         task = asyncio.create_task(discovery.run())
         await anyio.sleep(21)
         await controller.update([WEB])
@@ -55,7 +57,7 @@ async def watched(folder):
         task.cancel()
 
 
-async def test_a_domain_moved_by_hand_between_two_looks_keeps_its_rules(tmp_path):
+async def test_a_domain_moved_by_hand_between_two_polls_keeps_its_rules(tmp_path):
     async with watched(tmp_path) as (controller, h1, h2):
         h1.cpus, h2.cpus = {}, h1.cpus
         await anyio.sleep(60)
@@ -65,7 +67,7 @@ async def test_a_domain_moved_by_hand_between_two_looks_keeps_its_rules(tmp_path
         assert controller.vm("web") is None
 
 
-async def test_a_domain_enlarged_by_hand_is_booked_at_its_new_size(tmp_path):
+async def test_a_domain_enlarged_by_hand_is_counted_at_its_new_size(tmp_path):
     async with watched(tmp_path) as (controller, h1, _):
         h1.cpus["web"] = 3
         await anyio.sleep(30)

@@ -4,13 +4,13 @@ import attrs
 import pytest
 
 from tests.drivers.libvirt.guests import file_disk
-from tests.drivers.libvirt.samples import HOSTS, domain, look, settings
+from tests.drivers.libvirt.samples import HOSTS, domain, host_info, settings
 from vmplan import InputError
 from vmplan.drivers.libvirt.images import Volume
-from vmplan.drivers.libvirt.mobility import Fleet
+from vmplan.drivers.libvirt.mobility import Mobility
 from vmplan.drivers.libvirt.old_copies import OldCopy
 from vmplan.drivers.libvirt.storage import read_pool
-from vmplan.drivers.libvirt.stored import Refusal, Stored
+from vmplan.drivers.libvirt.stored import MigrationRefusal, StoredDomain
 
 RBD = "<disk type='network'><source protocol='rbd' name='p/a'/>{}</disk>"
 BACKING = "<backingStore type='file'><source file='/base.img'/></backingStore>"
@@ -31,17 +31,19 @@ def nfs(server="nas", **more):
     return pool("netfs", f"<host name='{server}'/><dir path='/export'/>", **more)
 
 
-def fleet_of(guest, pools=None, others=None, **more):
+def mobility_of(guest, pools=None, others=None, **more):
     domains = {"h1": [guest], **(others or {})}
-    looks = {h: look(*domains.get(h, []), pools=(pools or {}).get(h, [])) for h in HOSTS}
-    return Fleet(settings(**more), looks)
+    infos = {h: host_info(*domains.get(h, []), pools=(pools or {}).get(h, [])) for h in HOSTS}
+    return Mobility(settings(**more), infos)
 
 
 def reach(guest, pools=None, others=None, **more):
     """The other hosts that it can move to, and those that it can restart on once h1 is lost."""
-    facts = fleet_of(guest, pools, others, **more).facts("h1", guest)
-    later = {h: look(*(others or {}).get(h, []), pools=(pools or {}).get(h, [])) for h in HOSTS[1:]}
-    restart = Fleet(settings(**more), later).restart_facts("a", Stored.of(facts))
+    facts = mobility_of(guest, pools, others, **more).facts("h1", guest)
+    later = {
+        h: host_info(*(others or {}).get(h, []), pools=(pools or {}).get(h, [])) for h in HOSTS[1:]
+    }
+    restart = Mobility(settings(**more), later).restart_facts("a", StoredDomain.of(facts))
     assert bool(facts.immovable) == (facts.hosts == ("h1",))
     return tuple(" ".join(h for h in each.hosts or HOSTS if h != "h1") for each in (facts, restart))
 
@@ -119,11 +121,11 @@ def test_what_is_only_plugged_in_or_only_defined_holds_a_migration_back():
 
 def test_a_stopped_domain_is_held_by_its_backing_chain_or_by_not_knowing_it():
     disk = file_disk("/vms/a.img", form="qcow2")
-    fleet = Fleet(settings(shared=["/vms"]), {})
+    mobility = Mobility(settings(shared=["/vms"]), {})
 
     def why(backing, before=None, disk=disk):
-        facts = fleet.facts("h1", domain(phase="off", devices=disk, backing=backing), before)
-        assert fleet.restart_facts("a", Stored.of(facts)).hosts == facts.hosts
+        facts = mobility.facts("h1", domain(phase="off", devices=disk, backing=backing), before)
+        assert mobility.restart_facts("a", StoredDomain.of(facts)).hosts == facts.hosts
         return facts.immovable
 
     assert "cannot tell whether /vms/a.img has a backing file" in why({})
@@ -133,7 +135,9 @@ def test_a_stopped_domain_is_held_by_its_backing_chain_or_by_not_knowing_it():
     assert why({}, disk=disk.replace("</disk>", "<backingStore/></disk>")) == ""
 
     live = domain(devices=disk.replace("</disk>", f"{BACKING}</disk>"))
-    ran = fleet.stored("h1", domain(devices=disk, live_parts=live.live_parts, backing=live.backing))
+    ran = mobility.stored(
+        "h1", domain(devices=disk, live_parts=live.live_parts, backing=live.backing)
+    )
     assert "/base.img" in why({}, ran)
     assert why({"/vms/a.img": ""}, ran) == why({}, ran, file_disk("/vms/other")) == ""
 
@@ -148,9 +152,9 @@ def test_a_disk_that_is_only_plugged_in_decides_where_a_domain_restarts():
 def test_only_the_local_disks_of_a_chosen_domain_are_copied_and_only_while_it_runs():
     disks = file_disk("/a.img") + file_disk("/vms/b.img", "hdb") + RBD.format("")
     guest, chosen = domain(devices=disks), {"copy_disks": ["a*"], "shared": ["/vms"]}
-    fleet = fleet_of(guest, **chosen)
-    assert [part.device for part in fleet.copied("h1", guest)] == ["hda"]
-    assert not fleet.facts("h1", guest).rebalance
+    mobility = mobility_of(guest, **chosen)
+    assert [part.device for part in mobility.copied("h1", guest)] == ["hda"]
+    assert not mobility.facts("h1", guest).rebalance
     assert reach(guest, {host: [pool("dir", path="/")] for host in HOSTS}, **chosen) == LIVE
     assert reach(domain(phase="off", devices=disks), **chosen) == NONE
     assert reach(guest, copy_disks=["b"], migration_flags=["non_shared_disk"]) == NONE
@@ -188,9 +192,9 @@ UNTOLD = domain("b", "off", devices=file_disk("/b", form="qcow2"))
     ],
 )
 def test_a_copy_goes_only_where_nothing_can_be_lost(volume, old, others, harmless):
-    looks = {"h2": look(*others, pools=[pool("dir")], volumes={"/vms/a": volume})}
-    fleet = Fleet(settings(copy_disks=["a"]), looks, {("h2", "/vms/a"): old} if old else {})
-    facts = fleet.facts("h1", domain(devices=file_disk("/vms/a")))
+    infos = {"h2": host_info(*others, pools=[pool("dir")], volumes={"/vms/a": volume})}
+    mobility = Mobility(settings(copy_disks=["a"]), infos, {("h2", "/vms/a"): old} if old else {})
+    facts = mobility.facts("h1", domain(devices=file_disk("/vms/a")))
     assert (facts.hosts is None, "/vms/a" in facts.reason) == (harmless, not harmless)
 
 
@@ -202,37 +206,40 @@ def test_a_host_with_a_namesake_or_a_stopped_copy_is_avoided():
 
 def test_a_refusal_stands_until_the_domain_or_a_host_changes():
     guest = domain()
-    fleet = fleet_of(guest)
-    refusals = {"h2": Refusal("no such network", fleet.basis("h1", guest, "h2"))}
-    before = attrs.evolve(fleet.stored("h1", guest), refusals=refusals)
-    facts = fleet.facts("h1", guest, before)
+    mobility = mobility_of(guest)
+    refusals = {"h2": MigrationRefusal("no such network", mobility.basis("h1", guest, "h2"))}
+    before = attrs.evolve(mobility.stored("h1", guest), refusals=refusals)
+    facts = mobility.facts("h1", guest, before)
     assert (facts.hosts, facts.reason) == (("h1", "h3"), "no such network")
-    assert fleet_of(guest, {"h3": [nfs()]}).facts("h1", guest, Stored.of(facts)) == facts
-    assert fleet_of(guest, {"h2": [nfs()]}).facts("h1", guest, before).hosts is None
+    assert mobility_of(guest, {"h3": [nfs()]}).facts("h1", guest, StoredDomain.of(facts)) == facts
+    assert mobility_of(guest, {"h2": [nfs()]}).facts("h1", guest, before).hosts is None
     for changed in domain(phase="off"), domain(body="<title>new</title>"):
-        assert fleet.facts("h1", changed, before).hosts is None
+        assert mobility.facts("h1", changed, before).hosts is None
 
 
 def test_local_state_is_not_trusted_on_a_host_that_has_lost_the_domain():
     guest = domain(devices=TPM)
-    stored, reinstalled = fleet_of(guest).stored("h1", guest), Fleet(settings(), {"h1": look()})
-    assert fleet_of(guest).restart_facts("a", stored).hosts == ("h1",)
+    stored, reinstalled = (
+        mobility_of(guest).stored("h1", guest),
+        Mobility(settings(), {"h1": host_info()}),
+    )
+    assert mobility_of(guest).restart_facts("a", stored).hosts == ("h1",)
     assert reinstalled.restart_facts("a", stored).hosts == ()
     assert reinstalled.restart_facts("a", attrs.evolve(stored, undefined=True)).hosts == ("h1",)
 
 
 def test_a_path_that_is_called_shared_after_the_loss_lets_the_domain_restart():
     guest = domain(devices=file_disk("/vms/a.img"))
-    stored = fleet_of(guest).stored("h1", guest)
-    assert Fleet(settings(shared=["/vms"]), {}).restart_facts("a", stored).hosts is None
+    stored = mobility_of(guest).stored("h1", guest)
+    assert Mobility(settings(shared=["/vms"]), {}).restart_facts("a", stored).hosts is None
 
 
 def test_a_definition_that_is_too_large_to_store_keeps_the_last_one_and_holds_its_domain():
     small, large = domain(), domain(body="<description>" + "\n" * 600_000 + "</description>")
-    fleet = fleet_of(small)
-    facts = fleet.facts("h1", large, fleet.stored("h1", small))
+    mobility = mobility_of(small)
+    facts = mobility.facts("h1", large, mobility.stored("h1", small))
     assert "too large" in facts.immovable
-    assert Stored.of(facts).xml == small.definition.xml
+    assert StoredDomain.of(facts).xml == small.definition.xml
 
 
 @pytest.mark.parametrize(

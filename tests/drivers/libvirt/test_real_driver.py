@@ -61,7 +61,7 @@ async def test_each_action_leaves_the_domain_as_it_says_even_when_sent_twice(hos
 async def test_a_preempted_domain_is_deployed_again_whatever_was_last_seen(hosts, driver, host):
     async with driver() as opened:
         await do(opened, Action.deploy("a", host="h1"))
-        await opened._site.links["h1"].look()
+        await opened._context.clients["h1"].poll()
         await do(opened, Action.poweroff("a", host="h1"), Action.terminate("a", host="h1"))
         await do(opened, Action.deploy("a", host=host))
     assert {each.id: each.domains() for each in hosts} == {
@@ -75,7 +75,7 @@ async def test_a_terminate_spares_another_hosts_domain_of_the_same_name(hosts, d
     h1, h2 = hosts
     h2.ready().defineXML(GUEST.format(f"<name>a</name>{UUID}", ""))
     async with driver() as opened:
-        await opened._site.links["h2"].look()
+        await opened._context.clients["h2"].poll()
         await do(opened, Action.deploy("a", host="h1"), Action.terminate("a", host="h1"))
     assert (h1.domains(), h2.domains()) == ({}, {"a": "off"})
 
@@ -102,7 +102,7 @@ async def test_a_start_that_was_given_up_but_is_still_open_bars_another(hosts, d
                 await do(opened, Action.deploy("a", host="h2"))
         finally:
             go.set()
-            await asyncio.wait(opened._site.changes)
+            await asyncio.wait(opened._context.changes)
         await do(opened, Action.terminate("a", host="h1"), Action.deploy("a", host="h2"))
     assert [host.domains() for host in hosts] == [{}, {"a": "running"}]
 

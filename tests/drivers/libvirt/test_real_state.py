@@ -34,7 +34,7 @@ def state(request):
 
 
 @pytest.fixture
-def fleet(guests, service, state):
+def mobility(guests, service, state):
     """A service that has adopted one guest of each kind on h1. `network` has autostart."""
     for kind in KINDS:
         getattr(guests, kind)().setAutostart(kind == "network")
@@ -76,63 +76,63 @@ def assert_homes(guests, service, state, moved):
     assert guests.host_of("network").ready().lookupByName("network").autostart()
 
 
-def test_a_drain_moves_each_guest_whole_or_names_it_in_the_preview(guests, fleet, state):
-    assert_named(preview(fleet)["blockers"], BLOCKERS[state])
-    fleet.host("drain", "h1")
-    assert_homes(guests, fleet, state, set(KINDS) - BLOCKERS[state].keys())
-    until(lambda: fleet.ask("hosts", "h1")["drain"]["progress"] == "blocked")
-    assert_named(fleet.ask("hosts", "h1")["drain"]["blockers"], BLOCKERS[state])
-    fleet.stop()
+def test_a_drain_moves_each_guest_whole_or_names_it_in_the_preview(guests, mobility, state):
+    assert_named(preview(mobility)["blockers"], BLOCKERS[state])
+    mobility.host("drain", "h1")
+    assert_homes(guests, mobility, state, set(KINDS) - BLOCKERS[state].keys())
+    until(lambda: mobility.ask("hosts", "h1")["drain"]["progress"] == "blocked")
+    assert_named(mobility.ask("hosts", "h1")["drain"]["blockers"], BLOCKERS[state])
+    mobility.stop()
     guests.assert_whole()
 
 
-def test_a_rebalancing_moves_only_whole_guests_and_copies_no_disk(guests, fleet, state):
-    planned = fleet.ask("rebalance", "default", "--wait", 90)["accepted"]
+def test_a_rebalancing_moves_only_whole_guests_and_copies_no_disk(guests, mobility, state):
+    planned = mobility.ask("rebalance", "default", "--wait", 90)["accepted"]
     moved = {"network", "uefi", "tpm", "saved"} if state == "running" else set()
     assert len(planned) == len(moved)
-    assert_homes(guests, fleet, state, moved)
+    assert_homes(guests, mobility, state, moved)
     guests.assert_whole()
 
 
-def test_after_a_fence_a_guest_starts_with_its_state_or_waits_for_it(guests, fleet, state):
+def test_after_a_fence_a_guest_starts_with_its_state_or_waits_for_it(guests, mobility, state):
     h1, h2 = guests.hosts
     waiting = LOCAL_STATE if state == "running" else BLOCKERS["off"]
     restarted = set(KINDS) - waiting.keys()
     h1.power_cut()
-    until(lambda: fleet.shows("cannot reach h1"))
-    fleet.host("fence", "h1")
+    until(lambda: mobility.shows("cannot reach h1"))
+    mobility.host("fence", "h1")
     if state == "off":
-        until(lambda: all(fleet.where(name)[0] == "parked" for name in KINDS))
-        fleet.tell("retry", *KINDS)
+        until(lambda: all(mobility.where(name)[0] == "parked" for name in KINDS))
+        mobility.tell("retry", *KINDS)
     else:
         del guests.expected["saved"]["memory"]
-    until(lambda: all(fleet.where(name) == ("running", "h2") for name in restarted))
+    until(lambda: all(mobility.where(name) == ("running", "h2") for name in restarted))
     assert h2.domains() == dict.fromkeys(restarted, "running")
     assert h2.ready().lookupByName("network").autostart()
     for name, cause in waiting.items():
-        assert fleet.where(name) == ("waiting", None)
-        assert cause in json.dumps(fleet.ask("explain", name))
+        assert mobility.where(name) == ("waiting", None)
+        assert cause in json.dumps(mobility.ask("explain", name))
 
     until(lambda: h1.domains() == dict.fromkeys(waiting, "off"))
-    fleet.host("undrain", "h1")
-    until(lambda: all(fleet.where(name) == ("running", "h1") for name in waiting), 240)
+    mobility.host("undrain", "h1")
+    until(lambda: all(mobility.where(name) == ("running", "h1") for name in waiting), 240)
     guests.assert_whole()
 
 
-def test_a_released_guest_can_be_defined_again_with_all_its_state(guests, fleet, state):
+def test_a_released_guest_can_be_defined_again_with_all_its_state(guests, mobility, state):
     [(steps, _)] = blocks(section(page("libvirt.md"), "Getting a released domain back"), "sh")
     h1, _ = guests.hosts
-    fleet.tell("release", *KINDS)
+    mobility.tell("release", *KINDS)
     if state == "off":
-        until(lambda: "its managed save would be lost" in json.dumps(fleet.ask("history")), 240)
+        until(lambda: "its managed save would be lost" in json.dumps(mobility.ask("history")), 240)
         h1.ready().lookupByName("saved").managedSaveRemove()
-        fleet.tell("retry", "saved")
+        mobility.tell("retry", "saved")
 
     def done():
-        return [record for record in fleet.ask("history") if record["state"] == "done"]
+        return [record for record in mobility.ask("history") if record["state"] == "done"]
 
     until(lambda: len(done()) == len(KINDS), 240)
-    fleet.stop()
+    mobility.stop()
     assert h1.domains() == {}
     for record in done():
         name, detail = record["action"]["vm"], record["detail"]

@@ -38,7 +38,7 @@ class Trial:
 
     def connection(self, host):
         """The driver's own, since each connection to a test hypervisor has a host to itself."""
-        return self.driver._site.links[host]._connect()
+        return self.driver._context.clients[host]._connect()
 
     def names(self, host):
         return sorted(domain.name() for domain in self.connection(host).listAllDomains())
@@ -102,7 +102,7 @@ async def test_a_domain_that_cannot_be_read_blocks_only_itself(trial):
         assert (t.names("h1"), t.names("h2")) == (["deep"], ["plain"])
 
 
-async def test_the_driver_looks_again_just_before_a_move_or_a_restart(trial):
+async def test_the_driver_polls_again_just_before_a_move_or_a_restart(trial):
     async with trial(xml("a", devices=TPM)) as t:
         facts = t.controller.facts("a")
         assert facts.hosts is None
@@ -198,7 +198,7 @@ async def test_a_vm_that_is_excluded_later_is_let_go_but_keeps_its_room(trial):
         assert t.names("h1") == ["a"]
 
 
-async def test_a_change_that_libvirt_announces_is_followed_without_waiting_for_a_look(trial):
+async def test_a_change_that_libvirt_announces_is_followed_without_waiting_for_a_poll(trial):
     async with trial(xml("a"), interval=10_000) as t:
         t.connection("h1").defineXML(xml("b", 128))
         await until(lambda: t.controller.host("h1").allocated["memory"] == 192)
@@ -248,7 +248,7 @@ async def test_a_renamed_guest_is_one_vm_though_a_copy_has_its_old_name(trial):
 
 async def test_an_old_copy_that_another_guest_has_used_is_no_longer_a_spare(trial):
     async with trial() as t:
-        old_copies = t.driver._site.old_copies
+        old_copies = t.driver._context.old_copies
         await old_copies.change({("h2", "/a.img"): OldCopy("its UUID", written="1")})
         t.connection("h2").defineXML(xml("b", devices=file_disk("/a.img")))
         await until(lambda: old_copies.known["h2", "/a.img"].lent)

@@ -1,7 +1,7 @@
-"""What the operator's programs say, as outcomes.
+"""Runs the operator's programs for actions, and turns their results into outcomes.
 
-An action whose program was started has a file in the spool until its result is told. The file is
-locked for as long as the program runs, so no process ever finds such an action absent.
+Each action whose program was started has a file in the spool until its result is reported. The file
+is locked while the program runs, so that even a restarted service never finds the action absent.
 """
 
 import contextlib
@@ -27,17 +27,18 @@ from vmplan.runtime.controller import Controller
 log = logging.getLogger("vmplan")
 
 _ACCEPTED = 75
-_CUT_OFF = 124
-"""From here up, a status is that of timeout(1), of a shell whose child was killed, or of ssh."""
+"""The exit status by which a program says that the action goes on in the background."""
+_INTERRUPTED = 124
+"""Statuses from here up come from timeout(1), ssh, or a shell whose child was killed."""
 _NEVER_RAN = 126, 127
 
 
 class Unclear(VmplanError):
-    """A program did not say what became of an action."""
+    """A program did not say what became of an action, so its outcome is unknown."""
 
 
 @attrs.frozen(kw_only=True)
-class _Settings:
+class _CommandSettings:
     apply: list[str]
     probe: list[str] | None = None
     spool: str = "spool"
@@ -45,7 +46,7 @@ class _Settings:
 
 @contextlib.asynccontextmanager
 async def open_driver(settings: Mapping[str, Any], folder: Path) -> AsyncIterator["CommandDriver"]:
-    given = structure(settings, _Settings)
+    given = structure(settings, _CommandSettings)
     with at("apply"):
         apply = Program(given.apply, folder)
     with at("probe"):
@@ -76,51 +77,61 @@ class CommandDriver:
         path = self._path(action)
         try:
             self._spool.mkdir(mode=0o700, parents=True, exist_ok=True)
-            record = open(path, "a+b", opener=_private)  # noqa: SIM115
+            result_file = open(path, "a+b", opener=_private)  # noqa: SIM115
         except OSError as error:
             raise ActionFailed(f"{self._spool} cannot be written: {error.strerror}") from None
-        with record:
-            if not _lock(record):
+        with result_file:
+            if not _try_lock(result_file):
                 return Outcome.RUNNING
-            record.truncate(0)
+            result_file.truncate(0)
             try:
-                result = await self._apply.run(_message(action), record, spare=self._stopping)
+                result = await self._apply.run(
+                    _message(action), result_file, keep_running=self._stopping
+                )
             finally:
                 if not self._stopping():
                     path.unlink(missing_ok=True)
         path.unlink(missing_ok=True)
-        return await self._judge(action, result)
+        return await self._outcome(action, result)
 
     async def probe(self, action: Action) -> Outcome:
         path = self._path(action)
         try:
-            record = path.open("rb")
+            result_file = path.open("rb")
         except FileNotFoundError:
-            return await self._ask(action)
-        with record:
-            if not _lock(record):
+            return await self._run_probe(action)
+        with result_file:
+            if not _try_lock(result_file):
                 return Outcome.RUNNING
-            result = Result.read(record)
+            result = Result.read(result_file)
         path.unlink(missing_ok=True)
-        return await (self._ask(action) if result.status is None else self._judge(action, result))
+        if result.status is None:
+            return await self._run_probe(action)
+        return await self._outcome(action, result)
 
     def _stopping(self) -> bool:
-        """Otherwise a cancelled call must not go on: its action is settled, or the lease is out."""
+        """Whether the service is shutting down, so that a cancelled program should keep running.
+
+        Any other cancellation must kill the program: its action was settled, or the lease has
+        expired.
+        """
         return not self._watching
 
-    async def _judge(self, action: Action, result: Result) -> Outcome:
-        if result.status in (0, _ACCEPTED):
-            return Outcome.RUNNING if result.status else Outcome.DONE
+    async def _outcome(self, action: Action, result: Result) -> Outcome:
+        if result.status == 0:
+            return Outcome.DONE
+        if result.status == _ACCEPTED:
+            return Outcome.RUNNING
         for line in result.lines():
             log.warning("%s: %s: %s", action, self._apply.name, line)
         why = f"{self._apply.name} {result}"
         if self._probe is None:
-            if result.status in (*range(1, _CUT_OFF), *_NEVER_RAN):
+            if result.status in (*range(1, _INTERRUPTED), *_NEVER_RAN):
                 raise ActionFailed(why)
             raise Unclear(why)
         # A script can fail after it has started the VM, which must not then be started elsewhere.
         try:
-            found = await self._ask(action)
+            found = await self._run_probe(action)
         except ActionFailed:
             found = Outcome.FAILED
         except Unclear as error:
@@ -132,13 +143,15 @@ class CommandDriver:
             raise Unclear(why)
         return found
 
-    async def _ask(self, action: Action) -> Outcome:
+    async def _run_probe(self, action: Action) -> Outcome:
         if self._probe is None:
             return Outcome.UNKNOWN
-        with tempfile.TemporaryFile() as record:
+        with tempfile.TemporaryFile() as result_file:
             try:
-                result = await self._probe.run(_message(action), record, spare=lambda: False)
-            except ActionFailed as error:  # It is the probe that failed, and not the action.
+                result = await self._probe.run(
+                    _message(action), result_file, keep_running=lambda: False
+                )
+            except ActionFailed as error:  # The probe failed to start. The action may be fine.
                 raise Unclear(str(error)) from None
         word, _, why = result.stdout.strip().rpartition("\n")[2].partition(":")
         if result.status != 0:
@@ -152,12 +165,12 @@ class CommandDriver:
         return found
 
     def _path(self, action: Action) -> Path:
-        # An ID is unique within one database only, and a VM's name may not suit a file.
+        # Add a hash, as IDs are unique only within a database. VM names may be unsafe in a path.
         return self._spool / f"{action.id}-{hashlib.sha256(str(action).encode()).hexdigest()[:16]}"
 
 
 def _message(action: Action) -> dict[str, Any]:
-    """What a program is told of an action."""
+    """The JSON that a program gets on stdin, which also fills its placeholders."""
     vm = action.spec
     return {
         "id": action.id,
@@ -178,9 +191,9 @@ def _private(path: str, flags: int) -> int:
     return os.open(path, flags, 0o600)
 
 
-def _lock(record: IO[bytes]) -> bool:
+def _try_lock(result_file: IO[bytes]) -> bool:
     try:
-        fcntl.flock(record, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        fcntl.flock(result_file, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:
         return False
     return True

@@ -1,7 +1,8 @@
-"""One of the operator's programs: its argument list, how it is started, and what it left.
+"""One of the operator's programs: its argument template, how it is run, and its result.
 
-No shell is involved. A value fills its place in one argument, and is never read again. Where the
-operator's own command hands an argument to a shell, only plain values may fill it.
+No shell is involved. A value replaces its placeholder within one argument, and is not parsed again.
+If the operator's own command passes an argument to a shell, only values without shell
+metacharacters may go into that argument.
 """
 
 import asyncio
@@ -21,39 +22,39 @@ from typing import IO, Any
 import attrs
 
 from vmplan import credentials, values
-from vmplan.drivers.threads import detached
+from vmplan.drivers.threads import run_in_thread
 from vmplan.errors import ActionFailed, InputError
 from vmplan.formats.structure import unknown
 
-_KEEPER = str(Path(__file__).with_name("keeper.py"))
+_SUPERVISOR = str(Path(__file__).with_name("supervisor.py"))
 _FIELDS = "id", "operation", "vm", "host", "source", "cluster", "epoch", "image"
-_PLACE = re.compile(r"\{\{|\}\}|\{(\w[\w.-]*)\}")
+_PLACEHOLDER = re.compile(r"\{\{|\}\}|\{(\w[\w.-]*)\}")
 _RESOURCE = "resources."
-_SHOWN = 350
+_MAX_SHOWN = 350
 _SHELLS = frozenset({"sh", "ash", "bash", "dash", "ksh", "zsh", "su", "runuser"})
-_RUN_TEXT = re.compile(r"-[a-z]*c[a-z]*|--command")
+_COMMAND_OPTION = re.compile(r"-[a-z]*c[a-z]*|--command")
 _PLAIN = re.compile(r"[\w@%+=:,./-]*")
-"""What means nothing to a shell, however it is quoted."""
+"""Characters that have no meaning to a shell, under any quoting."""
 
 
 @attrs.frozen
 class Result:
     status: int | None
-    """Below zero for a signal, and None if the keeper itself was killed."""
+    """Negative for a signal, and None if the supervisor itself was killed."""
     stdout: str = ""
     stderr: str = ""
 
     @classmethod
-    def read(cls, record: IO[bytes]) -> "Result":
-        record.seek(0)
+    def read(cls, result_file: IO[bytes]) -> "Result":
+        result_file.seek(0)
         try:
-            return cls(**json.load(record))
+            return cls(**json.load(result_file))
         except (ValueError, TypeError):
             return cls(None)
 
     def lines(self) -> list[str]:
         """The output, with credentials blanked."""
-        # Before it is split, since a key has many lines.
+        # Blank before splitting, since a private key spans many lines.
         output = "\n".join(map(credentials.blanked, (self.stdout, self.stderr)))
         return list(filter(None, map(values.remark, output.split("\n"))))
 
@@ -62,8 +63,8 @@ class Result:
             return "was killed"
         how = f"exited with {self.status}" if self.status >= 0 else f"got signal {-self.status}"
         output = " | ".join(self.lines())
-        if len(output) > _SHOWN:
-            output = f"...{output[-_SHOWN:]}"
+        if len(output) > _MAX_SHOWN:
+            output = f"...{output[-_MAX_SHOWN:]}"
         return f"{how}: {output}" if output else how
 
 
@@ -74,7 +75,7 @@ class Program:
         for argument in arguments:
             if "\0" in argument:
                 raise InputError("an argument holds a NUL character")
-            for name in filter(None, _PLACE.findall(argument)):
+            for name in filter(None, _PLACEHOLDER.findall(argument)):
                 if name not in _FIELDS and not name.startswith(_RESOURCE):
                     raise unknown("placeholder", name, [*_FIELDS, f"{_RESOURCE}memory"])
         program = arguments[0]
@@ -85,60 +86,69 @@ class Program:
         self.name = Path(program).name
         self._path = os.path.abspath(found)
         self._arguments = arguments[1:]
-        self._for_a_shell = {index - 1 for index in _shell_text(arguments)}
+        self._shell_indexes = {index - 1 for index in _shell_arguments(arguments)}
         self._folder = folder
 
     async def run(
-        self, message: Mapping[str, Any], record: IO[bytes], *, spare: Callable[[], bool]
+        self,
+        message: Mapping[str, Any],
+        result_file: IO[bytes],
+        *,
+        keep_running: Callable[[], bool],
     ) -> Result:
-        """Run to the end, which is written to `record`. `ActionFailed` means that it never began.
+        """Run the program to its end, with the supervisor writing to `result_file`.
 
-        A cancellation ends the program and its process group, and waits for that, unless `spare`
-        says otherwise.
+        `ActionFailed` means that the program never started. On cancellation, the program and its
+        process group are killed and awaited, unless `keep_running()` is true.
         """
-        command = [sys.executable, "-IS", _KEEPER, self._path, *self._filled(message)]
+        command = [sys.executable, "-IS", _SUPERVISOR, self._path, *self._filled(message)]
         try:
             with tempfile.TemporaryFile() as stdin:
                 stdin.write(json.dumps(message).encode() + b"\n")
                 stdin.seek(0)
-                keeper = subprocess.Popen(
+                supervisor = subprocess.Popen(
                     command,
                     stdin=stdin,
-                    stdout=record,
+                    stdout=result_file,
                     stderr=subprocess.DEVNULL,
                     cwd=self._folder,
                     start_new_session=True,
                 )
         except (OSError, ValueError) as error:
             raise ActionFailed(f"{self.name} cannot be started: {error}") from None
-        ended = detached(lambda: _outlast(keeper))
+        ended = run_in_thread(lambda: _wait_and_reap(supervisor))
         try:
             await asyncio.wait([ended])
         finally:
-            if keeper.returncode is None and not spare():
-                _signal_group(keeper, signal.SIGTERM)
-                # Until it is gone it can take effect, so its action must not be found absent.
+            if supervisor.returncode is None and not keep_running():
+                _signal_group(supervisor, signal.SIGTERM)
+                # The program can still take effect, so wait, or a probe could report ABSENT.
                 await asyncio.wait([ended])
-        return Result.read(record)
+        return Result.read(result_file)
 
     def _filled(self, message: Mapping[str, Any]) -> list[str]:
-        def fill(place: re.Match[str]) -> str:
-            if (name := place[1]) is None:
-                return place[0][0]
+        def fill(match: re.Match[str]) -> str:
+            if (name := match[1]) is None:
+                return match[0][0]
             if name in _FIELDS:
                 return "" if message[name] is None else str(message[name])
             return f"{message['resources'].get(name.removeprefix(_RESOURCE), 0):.15g}"
 
+        def check_shell_safe(pattern: str) -> None:
+            for match in _PLACEHOLDER.finditer(pattern):
+                if match[1] and not _PLAIN.fullmatch(value := fill(match)):
+                    raise ActionFailed(
+                        f"a shell would read {value!r} as code in the place of {match[0]}; "
+                        "pass it as an argument after the script, or pass the JSON on",
+                        blame="host" if match[1] in ("host", "cluster") else "vm",
+                    )
+
         filled: list[str] = []
         for index, pattern in enumerate(self._arguments):
-            for place in _PLACE.finditer(pattern) if index in self._for_a_shell else ():
-                if place[1] and not _PLAIN.fullmatch(value := fill(place)):
-                    raise ActionFailed(
-                        f"a shell would read {value!r} as code in the place of {place[0]}; "
-                        "pass it as an argument after the script, or pass the JSON on",
-                        blame="host" if place[1] in ("host", "cluster") else "vm",
-                    )
-            filled.append(argument := _PLACE.sub(fill, pattern))
+            if index in self._shell_indexes:
+                check_shell_safe(pattern)
+            argument = _PLACEHOLDER.sub(fill, pattern)
+            filled.append(argument)
             made_option = argument.startswith("-") and not pattern.startswith("-")
             if made_option and "--" not in self._arguments[:index]:
                 raise ActionFailed(
@@ -148,25 +158,28 @@ class Program:
         return filled
 
 
-def _shell_text(arguments: list[str]) -> Iterator[int]:
+def _shell_arguments(arguments: list[str]) -> Iterator[int]:
     """The positions of the arguments that a shell reads: the script after -c, and all of ssh's."""
     in_shell = False
     for index, argument in enumerate(arguments):
         name = argument.rpartition("/")[2]
         if name == "ssh":
             yield from range(index + 1, len(arguments))
-        elif in_shell and _RUN_TEXT.fullmatch(argument):
-            rest = range(index + 1, len(arguments))
-            yield from [later for later in rest if not arguments[later].startswith("-")][:1]
-        in_shell |= name in _SHELLS
+        elif in_shell and _COMMAND_OPTION.fullmatch(argument):
+            for later in range(index + 1, len(arguments)):
+                if not arguments[later].startswith("-"):
+                    yield later
+                    break
+        if name in _SHELLS:
+            in_shell = True
 
 
-def _outlast(keeper: subprocess.Popen[bytes]) -> None:
-    # With its keeper killed, a program would go on while its action counts as ended.
-    if keeper.wait() < 0:
-        _signal_group(keeper, signal.SIGKILL)
+def _wait_and_reap(supervisor: subprocess.Popen[bytes]) -> None:
+    # If the supervisor was killed, the program would keep running while its action counts as ended.
+    if supervisor.wait() < 0:
+        _signal_group(supervisor, signal.SIGKILL)
 
 
-def _signal_group(keeper: subprocess.Popen[bytes], number: int) -> None:
+def _signal_group(supervisor: subprocess.Popen[bytes], number: int) -> None:
     with contextlib.suppress(ProcessLookupError, PermissionError):
-        os.killpg(keeper.pid, number)
+        os.killpg(supervisor.pid, number)

@@ -1,8 +1,11 @@
-"""The libvirt driver. Only `link`, `calls` and `pools` import libvirt-python.
+"""The libvirt driver.
 
-`definitions`, `storage`, `images` and `hotplug` read XML, `mobility` decides from it where a domain
-can go, and `census` turns looks at the hosts into an inventory. `discovery` with `leftovers`, and
-`driver` with `migration`, act on what those say, through one `site`.
+- `driver` and `migration` carry out actions, and `outcome` tells how an action ended.
+- `discovery` polls the hosts, `inventory` turns the results into VMs, and `leftovers` removes
+  stale definitions. Both halves share one `DriverContext`.
+- `definitions`, `storage`, `images` and `hotplug` parse libvirt's XML, and `mobility` decides from
+  that which hosts a domain can move to.
+- Only `client`, `calls` and `pools` import libvirt-python.
 """
 
 import importlib.util
@@ -15,7 +18,7 @@ from typing import Any
 
 from vmplan.drivers.libvirt.archive import Archive
 from vmplan.drivers.libvirt.definitions import Definitions
-from vmplan.drivers.libvirt.settings import MigrationFlag, Settings
+from vmplan.drivers.libvirt.settings import LibvirtSettings, MigrationFlag
 from vmplan.errors import VmplanError
 from vmplan.formats.structure import structure
 from vmplan.runtime.driver import Driver
@@ -24,9 +27,9 @@ log = logging.getLogger("vmplan")
 
 
 def open_driver(settings: Mapping[str, Any], folder: Path) -> AbstractAsyncContextManager[Driver]:
-    given = structure(settings, Settings)
+    given = structure(settings, LibvirtSettings)
     definitions = Definitions(folder / given.domains)
-    # Under systemd the settings' folder is not the service's to write in.
+    # Under systemd the service may not write in the settings' folder.
     state = os.environ.get("STATE_DIRECTORY", "").partition(":")[0]
     archive = folder / (given.archive or Path(state, "archive"))
     if MigrationFlag.NON_SHARED_DISK in given.migration_flags:

@@ -1,13 +1,13 @@
-"""Definitions kept in files, which outlast a VM's row in the database."""
+"""An archive of domain definitions in files, which outlive a VM's row in the database."""
 
 import contextlib
 import hashlib
 import os
 import re
-import tempfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
+from vmplan.drivers.files import fsync, replace_file
 from vmplan.errors import InputError
 
 AUTOSTART = "autostart"
@@ -19,39 +19,43 @@ class Archive:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
 
-    def keep(
+    def save(
         self,
         name: str,
         xml: str,
         others: Mapping[str, str] | None = None,
         marks: Mapping[str, str | None] | None = None,
     ) -> Path:
-        """Write a definition and other XML to the disk for certain, and return their folder.
+        """Durably write a definition and related XML, and return the folder that has them.
 
-        Each is named for its content, so none is ever lost, and a repeat adds nothing. `marks` are
-        small files that say how the domain last was; None removes one.
+        Names include a checksum of the content, so no version is overwritten and a repeat adds
+        nothing. `marks` are small files that record the domain's last state. A mark of None is
+        removed.
         """
         stem = re.sub(r"^\.|[^\w.-]", "_", name, flags=re.ASCII)[:200]
         folder = self.folder / f"{stem}.{digest(xml)}"
         files = {f"{key}.{digest(text)}.xml": text for key, text in (others or {}).items()}
-        with self._failing("its definition"):
+        with self._reporting_errors("its definition"):
             self._put(folder, {"domain.xml": xml, **files, **(marks or {})})
             os.utime(folder)  # The newest folder is the latest definition, even after a revert.
         return folder
 
     def read(self, name: str) -> str:
-        """A file of the archive's own; empty if there is none."""
-        with self._failing(name), contextlib.suppress(FileNotFoundError, NotADirectoryError):
+        """Read a top-level file of the archive. Returns an empty string if it is missing."""
+        with (
+            self._reporting_errors(name),
+            contextlib.suppress(FileNotFoundError, NotADirectoryError),
+        ):
             return (self.folder / name).read_text()
         return ""
 
     def write(self, name: str, text: str) -> None:
-        with self._failing(name):
+        with self._reporting_errors(name):
             self._put(self.folder, {name: text})
 
     def add_alert(self, about: Path, text: str) -> None:
-        """An alert about a definition's folder, which stands until someone deletes its file."""
-        with self._failing("an alert"):
+        """Store an alert about a definition's folder. It lasts until its file is deleted."""
+        with self._reporting_errors("an alert"):
             self._put(self.folder / _ALERTS, {f"{about.name}.txt": text})
 
     def alerts(self) -> list[str]:
@@ -68,12 +72,12 @@ class Archive:
             if text is None:
                 (folder / name).unlink(missing_ok=True)
             else:
-                _replace(folder / name, text.encode())
+                replace_file(folder / name, text.encode(), mode=0o600, durable=True)
         for each in (folder, self.folder, self.folder.parent):
-            _flush(each)
+            fsync(each)
 
     @contextlib.contextmanager
-    def _failing(self, what: str) -> Iterator[None]:
+    def _reporting_errors(self, what: str) -> Iterator[None]:
         try:
             yield
         except OSError as error:
@@ -87,22 +91,3 @@ def autostart_mark(autostart: bool) -> dict[str, str | None]:
 
 def digest(text: str) -> str:
     return hashlib.sha256(text.encode()).hexdigest()[:16]
-
-
-def _replace(path: Path, content: bytes) -> None:
-    descriptor, name = tempfile.mkstemp(dir=path.parent, prefix=".")
-    try:
-        with open(descriptor, "wb") as file:
-            file.write(content)
-        _flush(Path(name))
-        os.replace(name, path)
-    finally:
-        Path(name).unlink(missing_ok=True)
-
-
-def _flush(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)

@@ -1,6 +1,6 @@
-"""The blocking calls to one daemon. Each takes a connection, and returns plain data.
+"""The blocking calls to one libvirt daemon. Each takes a connection, and returns plain data.
 
-Dropping the last reference to one of libvirt's objects is a blocking call too, so none leaves here.
+No libvirt object may escape from here, because dropping the last reference to one also blocks.
 """
 
 import contextlib
@@ -14,9 +14,9 @@ import libvirt
 
 from vmplan import values
 from vmplan.drivers.libvirt import definitions, hotplug
-from vmplan.drivers.libvirt.pools import Pools
-from vmplan.drivers.libvirt.settings import HostSettings, Settings
-from vmplan.drivers.libvirt.sightings import Domain, Extra, Look, Phase
+from vmplan.drivers.libvirt.observation import Domain, Extra, HostInfo, Phase
+from vmplan.drivers.libvirt.pools import PoolReader
+from vmplan.drivers.libvirt.settings import HostSettings, LibvirtSettings
 from vmplan.errors import InputError
 
 _PAUSES = {
@@ -43,7 +43,7 @@ _DISCARDS = {
     Extra.CHECKPOINTS: libvirt.VIR_DOMAIN_UNDEFINE_CHECKPOINTS_METADATA,
 }
 _KEEP_TPM = 64
-"""VIR_DOMAIN_UNDEFINE_KEEP_TPM, which is missing where the bindings were built before 8.9."""
+"""VIR_DOMAIN_UNDEFINE_KEEP_TPM, which bindings built before libvirt 8.9 lack."""
 _LIVE = libvirt.VIR_DOMAIN_XML_SECURE
 _DEFINITION = _LIVE | libvirt.VIR_DOMAIN_XML_INACTIVE
 
@@ -52,55 +52,58 @@ _WRONG_STATE = libvirt.VIR_ERR_OPERATION_INVALID
 _NO_FLAG = libvirt.VIR_ERR_INVALID_ARG
 
 
-def look(
+def host_info(
     connection: Any,
     began: float,
     only: str | None,
     wanted: Collection[str],
     recent: Collection[str],
-) -> Look:
-    """At a whole host or one domain, and at the `wanted` locations. `recent` is as for `Pools`."""
-    pools = Pools(connection, recent)
+) -> HostInfo:
+    """Describe the host with all its domains, or `only` one, and the volumes at `wanted`.
+
+    `recent` is passed on to `PoolReader`.
+    """
+    pools = PoolReader(connection, recent)
     _, memory, cpus, *_ = connection.getInfo()
     handles = [h for h in connection.listAllDomains() if only in (None, h.name())]
-    # One question for all domains, in place of one for each.
-    marked: dict[int, set[str]] = {}
+    # One call per flag, instead of one per domain.
+    flagged: dict[int, set[str]] = {}
     for flag in (_PERSISTENT, _AUTOSTART, *_EXTRAS.values()):
-        marked[flag] = set()
-        with _unless(_NO_FLAG):
-            marked[flag] = {handle.name() for handle in connection.listAllDomains(flag)}
+        flagged[flag] = set()
+        with _ignoring(_NO_FLAG):
+            flagged[flag] = {handle.name() for handle in connection.listAllDomains(flag)}
     domains = {}
     for handle in handles:
-        with _unless(_GONE):
-            domains[handle.name()] = _described(handle, marked, pools)
+        with _ignoring(_GONE):
+            domains[handle.name()] = _details(handle, flagged, pools)
     for location in wanted:
         pools.volume(location)
-    connection.getLibVersion()  # It raises if the pools' errors meant that the host has gone.
+    connection.getLibVersion()  # Raises if ignored pool errors were due to a lost connection.
     capacity = {"cpu": cpus, "memory": memory}
-    return Look(began, capacity, domains, tuple(pools.handles), pools.volumes)
+    return HostInfo(began, capacity, domains, tuple(pools.handles), pools.volumes)
 
 
 def find(connection: Any, name: str, uuid: str | None = None) -> Domain | None:
-    """The domain with this UUID, or else with this name. It comes without its definition."""
+    """The domain with this UUID, or else with this name, without its definition."""
     if uuid is not None:
-        with _unless(_GONE):
-            return _seen(connection.lookupByUUIDString(uuid))
-    with _unless(_GONE):
-        return _seen(connection.lookupByName(name))
+        with _ignoring(_GONE):
+            return _summary(connection.lookupByUUIDString(uuid))
+    with _ignoring(_GONE):
+        return _summary(connection.lookupByName(name))
     return None
 
 
 def find_with_job(connection: Any, name: str) -> Domain | None:
-    with _unless(_GONE):
+    with _ignoring(_GONE):
         handle, busy = connection.lookupByName(name), False
-        with _unless(_WRONG_STATE, libvirt.VIR_ERR_NO_SUPPORT):
+        with _ignoring(_WRONG_STATE, libvirt.VIR_ERR_NO_SUPPORT):
             busy = handle.jobInfo()[0] != libvirt.VIR_DOMAIN_JOB_NONE
-        return attrs.evolve(_seen(handle), busy=busy)
+        return attrs.evolve(_summary(handle), busy=busy)
     return None
 
 
 def export(connection: Any, domain: Domain) -> tuple[str, dict[str, str]]:
-    """Its definition, and those of its snapshots and checkpoints. Parents sort before children."""
+    """The XML of the domain, and of its snapshots and checkpoints with parents sorted first."""
     handle = connection.lookupByName(domain.name)
     others = {}
     if Extra.SNAPSHOTS in domain.extras:
@@ -118,21 +121,21 @@ def export(connection: Any, domain: Domain) -> tuple[str, dict[str, str]]:
 
 def current_snapshot(connection: Any, domain: Domain) -> str | None:
     if Extra.SNAPSHOTS in domain.extras:
-        with _unless(libvirt.VIR_ERR_NO_DOMAIN_SNAPSHOT):
+        with _ignoring(libvirt.VIR_ERR_NO_DOMAIN_SNAPSHOT):
             return str(connection.lookupByName(domain.name).snapshotCurrent().getName())
     return None
 
 
 def disk_sizes(connection: Any, name: str, devices: Sequence[str]) -> dict[str, int]:
-    """It raises for a disk that the host cannot open."""
+    """Each disk's capacity. Raises for a disk that the host cannot open."""
     handle = connection.lookupByName(name)
     return {device: handle.blockInfo(device)[0] for device in devices}
 
 
 def create(connection: Any, name: str, xml: str, running_xml: str) -> None:
-    """Define first, because libvirt deletes the TPM of a transient domain that fails to start.
+    """Define a domain from `xml`, and start it from `running_xml`, which lasts until it stops.
 
-    `running_xml` holds until the guest next stops.
+    Defining comes first, because libvirt deletes the TPM of a transient domain that fails to start.
     """
     new = find(connection, name) is None
     handle = connection.defineXML(xml)
@@ -151,8 +154,8 @@ def define(connection: Any, xml: str) -> None:
     connection.defineXML(xml)
 
 
-def keep(connection: Any, name: str) -> None:
-    """Define a transient domain, which would vanish with its TPM when it stops."""
+def make_persistent(connection: Any, name: str) -> None:
+    """Define a transient domain, which would otherwise vanish with its TPM when it stops."""
     connection.defineXML(connection.lookupByName(name).XMLDesc(_DEFINITION))
 
 
@@ -173,17 +176,20 @@ def shut_down(connection: Any, name: str) -> None:
 
 
 def destroy(connection: Any, name: str) -> None:
-    with _unless(_GONE, _WRONG_STATE):
+    with _ignoring(_GONE, _WRONG_STATE):
         connection.lookupByName(name).destroy()
 
 
 def undefine(connection: Any, name: str, discard: Collection[str] = ()) -> None:
-    """Disks, NVRAM and the TPM stay. libvirt refuses to drop an extra that is not named."""
+    """Undefine a domain, keeping its disks, NVRAM and TPM.
+
+    libvirt refuses if the domain has an `Extra` that is not named in `discard`.
+    """
     flags = sum(flag for extra, flag in _DISCARDS.items() if extra in discard)
     keep_nvram = libvirt.VIR_DOMAIN_UNDEFINE_KEEP_NVRAM
-    with _unless(_GONE):
+    with _ignoring(_GONE):
         handle = connection.lookupByName(name)
-        with _unless(_NO_FLAG):
+        with _ignoring(_NO_FLAG):
             handle.undefineFlags(flags | keep_nvram | _KEEP_TPM)
             return
         # Before libvirt 8.9, only the definition can ask for its TPM to be kept.
@@ -192,14 +198,14 @@ def undefine(connection: Any, name: str, discard: Collection[str] = ()) -> None:
             handle = connection.defineXML(keeping)
             if "persistent_state=" not in handle.XMLDesc(_DEFINITION):
                 raise libvirt.libvirtError("before 7.0, libvirt deletes a TPM with its domain")
-        with _unless(_NO_FLAG):
+        with _ignoring(_NO_FLAG):
             handle.undefineFlags(flags | keep_nvram)
             return
         handle.undefineFlags(flags)  # This hypervisor has no NVRAM.
 
 
 def undefine_leftover(connection: Any, name: str, uuid: str, discard: Collection[str] = ()) -> None:
-    """Neither a copy that runs, nor another domain that only has the same name."""
+    """Undefine the domain only if it is stopped and has this UUID."""
     found = find(connection, name)
     if found is not None and found.uuid == uuid and not found.active:
         undefine(connection, name, discard)
@@ -209,11 +215,11 @@ def migrate(
     connection: Any,
     name: str,
     target: HostSettings,
-    settings: Settings,
+    settings: LibvirtSettings,
     disks: Sequence[str],
     undefine_source: bool,
 ) -> None:
-    """Live and peer to peer: the source's daemon sees it through, whatever becomes of us."""
+    """Migrate live and peer to peer, so the source's daemon finishes even if vmplan dies."""
     names = ["live", "peer2peer", "persist_dest", *settings.live_flags]
     given: dict[str, object] = {
         "migrate_uri": target.migrate_uri,
@@ -233,7 +239,7 @@ def migrate(
     connection.lookupByName(name).migrateToURI3(target.peer_uri or target.uri, parameters, flags)
 
 
-def _seen(handle: Any) -> Domain:
+def _summary(handle: Any) -> Domain:
     state, reason = handle.state()
     paused = state == libvirt.VIR_DOMAIN_PAUSED
     off = state == libvirt.VIR_DOMAIN_SHUTOFF
@@ -245,27 +251,27 @@ def _seen(handle: Any) -> Domain:
     )
 
 
-def _described(handle: Any, marked: Mapping[int, Collection[str]], pools: Pools) -> Domain:
+def _details(handle: Any, flagged: Mapping[int, Collection[str]], pools: PoolReader) -> Domain:
     name = handle.name()
     domain = attrs.evolve(
-        _seen(handle),
-        persistent=name in marked[_PERSISTENT],
-        autostart=name in marked[_AUTOSTART],
-        extras=tuple(extra.value for extra, flag in _EXTRAS.items() if name in marked[flag]),
+        _summary(handle),
+        persistent=name in flagged[_PERSISTENT],
+        autostart=name in flagged[_AUTOSTART],
+        extras=tuple(extra.value for extra, flag in _EXTRAS.items() if name in flagged[flag]),
     )
     try:
         definition = definitions.parse(handle.XMLDesc(_DEFINITION))
         live = definitions.parse(handle.XMLDesc(_LIVE)) if domain.active else None
         plugged = hotplug.extract(live.xml, live.devices - definition.devices) if live else ()
-        definition.with_devices(plugged)  # Together they may be too large.
+        definition.with_devices(plugged)  # Raises if the combined XML is too large.
     except (InputError, UnicodeError, libvirt.libvirtError) as error:
-        # This one domain must not hide the others. If it or the host has gone, `info` raises too.
+        # One bad domain must not hide the others. If it or the host is gone, `info` raises too.
         _, kibibytes, _, cpus, _ = handle.info()
         resources = {"cpu": cpus, "memory": -(-kibibytes // 1024)}
         return attrs.evolve(domain, resources=resources, fault=values.remark(error))
-    # It may take the size in its definition at any moment, by a power cycle.
+    # Count the larger size, since a power cycle may apply the definition at any moment.
     size = {k: max(v, live.resources[k]) if live else v for k, v in definition.resources.items()}
-    in_use = live.links if live else {}
+    in_use = live.backing if live else {}
     backing = pools.backing(image for image in definition.open_ends if image not in in_use)
     return attrs.evolve(
         domain,
@@ -278,7 +284,8 @@ def _described(handle: Any, marked: Mapping[int, Collection[str]], pools: Pools)
 
 
 @contextlib.contextmanager
-def _unless(*codes: int) -> Iterator[None]:
+def _ignoring(*codes: int) -> Iterator[None]:
+    """Ignore libvirt errors that have one of these codes."""
     try:
         yield
     except libvirt.libvirtError as error:

@@ -1,4 +1,4 @@
-"""Domain XML: what it says of a domain's size and state, and the folder of files to deploy from.
+"""Parses domain XML for a domain's size and storage, and finds the XML of a new VM.
 
 A definition can hold passwords, so its text is never shown.
 """
@@ -23,7 +23,7 @@ from vmplan.plan.action import Action
 MAX_BYTES = 2**20
 
 _NAMESPACE = uuid.UUID("6f1d3c0e-5b7a-4c58-9d52-0a8e4b7c21f3")
-"""With a VM's ID it makes the UUID, so it can never change."""
+"""A domain's UUID is derived from this and the VM's ID, so this value must never change."""
 _BYTES = {"b": 1, "byte": 1, "bytes": 1} | {
     letter + ending: base**power
     for power, letter in enumerate("kmgtpe", 1)
@@ -39,29 +39,30 @@ class Definition:
     parts: tuple[Part, ...]
     secrets: tuple[str, ...] = attrs.field(repr=False)
     devices: frozenset[hotplug.Identity]
-    links: Mapping[str, str]
+    backing: Mapping[str, str]
+    """See `images.backing_links`."""
     open_ends: tuple[str, ...]
-    """Both as in `images`."""
+    """See `images.open_ends`."""
 
     def with_devices(self, plugged: Collection[str]) -> "Definition":
         return parse(hotplug.plug(self.xml, plugged)) if plugged else self
 
     def blanked(self, message: str) -> str:
-        """A message of libvirt's, without the passwords that it may quote."""
+        """A libvirt error message with this definition's passwords removed."""
         for secret in self.secrets:
             message = message.replace(secret, "***")
         return message
 
 
 def parse(text: str) -> Definition:
-    """A definition that is complete, as libvirt gives them out."""
+    """Parse a complete definition, as libvirt returns it."""
     return _definition(text, xml.document(text, "domain", limit=MAX_BYTES))
 
 
 def complete(text: str, vm: str) -> Definition:
-    """A user's definition, given the name, UUID and MAC addresses that it leaves out.
+    """Parse a user's definition, and fill in a missing name, UUID and MAC addresses.
 
-    They follow from the VM's ID, so that every attempt on every host has the same.
+    These are derived from the VM's ID, so they are the same on every attempt and on every host.
     """
     domain = xml.document(text.lstrip(), "domain", limit=MAX_BYTES)
     for tag, default in ("name", vm), ("uuid", str(uuid.uuid5(_NAMESPACE, vm))):
@@ -83,7 +84,7 @@ def complete(text: str, vm: str) -> Definition:
 
 
 def with_persistent_tpm(text: str) -> str:
-    """The same definition, but libvirt keeps its TPM's state when it is undefined."""
+    """The same definition, changed so that its TPM state survives an undefine."""
     domain = xml.document(text, "domain")
     backends = domain.findall("devices/tpm/backend[@type='emulator']")
     for backend in backends:
@@ -92,7 +93,7 @@ def with_persistent_tpm(text: str) -> str:
 
 
 class Definitions:
-    """Where the definition of a VM that has never run comes from."""
+    """Finds the definition of a VM that has never run."""
 
     def __init__(self, folder: Path) -> None:
         if not os.path.isdir(folder):
@@ -100,18 +101,18 @@ class Definitions:
         self._folder = folder
 
     def read(self, action: Action) -> tuple[Definition, str]:
-        """The definition in the action's data, the VM's data or its file; and which it was."""
+        """The first definition in the action's data, the VM's data or a file, and its origin."""
         vm = action.vm
         given = {
             "the action's data": action.data,
             "the VM's data": action.spec and action.spec.data,
         }
-        for place, data in given.items():
+        for origin, data in given.items():
             if isinstance(data, Mapping) and "xml" in data:
-                with at(place):
+                with at(origin):
                     if not isinstance(data["xml"], str):
                         raise InputError("its xml must be a string")
-                    return complete(data["xml"], vm), place
+                    return complete(data["xml"], vm), origin
         if os.sep in vm:
             raise InputError(f"a domain's name cannot hold {os.sep!r}")
         path = self._folder / f"{vm}.xml"
@@ -132,7 +133,7 @@ def _definition(text: str, domain: Element) -> Definition:
         parts=parts_of(domain),
         secrets=tuple(filter(None, secrets)),
         devices=hotplug.identities(domain),
-        links=images.links(domain),
+        backing=images.backing_links(domain),
         open_ends=images.open_ends(domain),
     )
 
@@ -151,14 +152,14 @@ def _cpus(domain: Element) -> int:
         return len(enabled)
     vcpu = domain.find("vcpu[@current]")
     if vcpu is not None:
-        return _whole(vcpu.get("current"), "vcpu's current")
-    return _whole(xml.text(domain, "vcpu", "1"), "vcpu")
+        return _whole_number(vcpu.get("current"), "vcpu's current")
+    return _whole_number(xml.text(domain, "vcpu", "1"), "vcpu")
 
 
 def _memory(domain: Element) -> int:
-    """The bytes that a guest can take: with an empty balloon, and nothing more plugged in.
+    """The bytes that a guest can use with an empty balloon, not counting future hotplug.
 
-    As in libvirt, NUMA cells and memory devices together take the place of <memory>.
+    As in libvirt, NUMA cells and memory devices together override <memory>.
     """
     if cells := domain.findall("cpu/numa/cell"):
         amounts = [(cell, cell.get("memory")) for cell in cells]
@@ -170,11 +171,11 @@ def _memory(domain: Element) -> int:
         unit = element.get("unit") or "KiB"
         if unit.lower() not in _BYTES:
             raise InputError(f"its <{element.tag}> has an unknown unit: {values.shown(unit)}")
-        total += _whole(amount, "memory") * _BYTES[unit.lower()]
+        total += _whole_number(amount, "memory") * _BYTES[unit.lower()]
     return total
 
 
-def _whole(text: str | None, what: str) -> int:
+def _whole_number(text: str | None, what: str) -> int:
     digits = (text or "").strip().removeprefix("+")
     if not (digits.isascii() and digits.isdigit() and len(digits) <= 20):
         raise InputError(f"{what} must be a whole number, not {values.shown(text or '')}")

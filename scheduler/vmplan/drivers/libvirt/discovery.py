@@ -1,7 +1,7 @@
-"""Keeps the controller's inventory, and its facts about each domain, in step with the hosts.
+"""Keeps the controller's inventory, and its facts about each domain, in sync with the hosts.
 
-Each host is looked at by a task of its own, and each sync takes the latest look of every host, so
-a hung host delays no other.
+Each host is polled by its own task, and each sync uses every host's latest result, so a hung host
+delays no other.
 """
 
 import asyncio
@@ -17,176 +17,181 @@ from vmplan.cluster.facts import Facts
 from vmplan.cluster.record import VMState
 from vmplan.drivers.libvirt import calls, leftovers
 from vmplan.drivers.libvirt.archive import autostart_mark
-from vmplan.drivers.libvirt.census import Books, Census
-from vmplan.drivers.libvirt.link import HostError, Link
-from vmplan.drivers.libvirt.mobility import Fleet
-from vmplan.drivers.libvirt.sightings import Domain, Look, Phase
-from vmplan.drivers.libvirt.site import Site
-from vmplan.drivers.libvirt.stored import Stored
-from vmplan.drivers.threads import detached
+from vmplan.drivers.libvirt.client import HostClient, HostError
+from vmplan.drivers.libvirt.context import DriverContext
+from vmplan.drivers.libvirt.inventory import DomainInventory, KnownState
+from vmplan.drivers.libvirt.mobility import Mobility
+from vmplan.drivers.libvirt.observation import Domain, HostInfo, Phase
+from vmplan.drivers.libvirt.stored import StoredDomain
+from vmplan.drivers.threads import run_in_thread
 from vmplan.errors import InputError
 from vmplan.runtime.controller import Controller
 
 log = logging.getLogger("vmplan")
 
-_FIRST_LOOKS = 2.0
-"""Seconds that the first sync waits for every host, so that a restart closes none to new VMs."""
-_LEAST_PAUSE = 0.5
-"""Seconds between two looks at a host, and between two syncs, however much happens."""
-_STRIDE = 100
-"""After so many domains, the executor gets a turn."""
-_END = "`virsh destroy` cuts the power of"
+_STARTUP_WAIT = 2.0
+"""Seconds that the first sync waits for all hosts, so that a restart marks none unreachable."""
+_MIN_PAUSE = 0.5
+"""The fewest seconds between two polls of a host, and between two syncs."""
+_YIELD_EVERY = 100
+"""Yield to the event loop after this many domains."""
+_HINT = "`virsh destroy` cuts the power of"
 
 
 class Discovery:
-    def __init__(self, site: Site, controller: Controller) -> None:
-        self._site = site
-        self._links = site.links
+    def __init__(self, context: DriverContext, controller: Controller) -> None:
+        self._context = context
+        self._clients = context.clients
         self._controller = controller
-        self._settings = site.settings
-        self._news = asyncio.Event()
+        self._settings = context.settings
+        self._changed = asyncio.Event()
         self._synced = asyncio.Event()
-        self._counted: asyncio.Queue[tuple[Census, Books]] = asyncio.Queue(1)
-        """The latest census, unless its leftovers are being cleared already."""
-        self._told: dict[str, Look] = {}
-        self._missed: dict[tuple[str, str], float] = {}
-        """When each domain was first found gone from a host, until all have been searched."""
+        self._to_clear: asyncio.Queue[tuple[DomainInventory, KnownState]] = asyncio.Queue(1)
+        """The latest inventory whose leftovers have not been cleared yet."""
+        self._reported: dict[str, HostInfo] = {}
+        """Each host's domains as last reported to the controller."""
+        self._missing_since: dict[tuple[str, str], float] = {}
+        """When each (host, domain) first went missing, until all hosts have been polled since."""
         self._alerts: dict[str, str | None] = {}
 
     async def run(self) -> None:
         async with anyio.create_task_group() as tasks:
-            for link in self._links.values():
-                tasks.start_soon(self._follow, link, name=f"vmplan looks at {link.id}")
+            for client in self._clients.values():
+                tasks.start_soon(self._keep_polling, client, name=f"vmplan polls {client.id}")
             tasks.start_soon(self._keep_archiving, name="vmplan archives definitions")
             tasks.start_soon(self._keep_clearing, name="vmplan clears leftovers")
-            with anyio.move_on_after(_FIRST_LOOKS):
-                while not all(link.last or link.trouble for link in self._links.values()):
-                    await self._news.wait()
-                    self._news.clear()
+            with anyio.move_on_after(_STARTUP_WAIT):
+                while not all(each.last or each.poll_error for each in self._clients.values()):
+                    await self._changed.wait()
+                    self._changed.clear()
             while True:
-                self._news.clear()
+                self._changed.clear()
                 await self._sync()
                 self._synced.set()
-                await self._pause(self._news)
+                await self._pause(self._changed)
 
-    async def _pause(self, cut_short: asyncio.Event) -> None:
+    async def _pause(self, wake: asyncio.Event) -> None:
         with anyio.move_on_after(self._settings.interval):
-            await anyio.sleep(_LEAST_PAUSE)
-            await cut_short.wait()
+            await anyio.sleep(_MIN_PAUSE)
+            await wake.wait()
 
-    async def _follow(self, link: Link) -> None:
+    async def _keep_polling(self, client: HostClient) -> None:
         while True:
-            trouble, last = link.trouble, link.last
-            link.stirred.clear()
-            await link.look()
-            if (trouble, last is None) != (link.trouble, link.last is None):
-                self._news.set()
-                if link.trouble:
-                    log.warning("cannot reach %s", link.trouble)
+            poll_error, last = client.poll_error, client.last
+            client.changed.clear()
+            await client.poll()
+            if (poll_error, last is None) != (client.poll_error, client.last is None):
+                self._changed.set()
+                if client.poll_error:
+                    log.warning("cannot reach %s", client.poll_error)
                 else:
-                    log.info("connected to %s", link.id)
-            elif last and link.last and attrs.evolve(last, began=link.last.began) != link.last:
-                self._news.set()
-            await self._pause(link.stirred)
+                    log.info("connected to %s", client.id)
+            elif last and (new := client.last) and attrs.evolve(last, began=new.began) != new:
+                self._changed.set()
+            await self._pause(client.changed)
 
     async def _sync(self) -> None:
-        links, now = self._links, anyio.current_time()
-        looks = {id_: link.last for id_, link in links.items() if link.last and not link.trouble}
-        oldest = min((look.began for look in looks.values()), default=now)
-        books = self._books()
-        census = Census(self._with_the_missed(looks, books, oldest, now), books, self._settings)
+        clients, now = self._clients, anyio.current_time()
+        infos = {host: c.last for host, c in clients.items() if c.last and not c.poll_error}
+        oldest = min((info.began for info in infos.values()), default=now)
+        known = self._known_state()
+        padded = self._with_recently_missing(infos, known, oldest, now)
+        inventory = DomainInventory(padded, known, self._settings)
         down = {
-            id_: link.trouble or "it has not answered yet"
-            for id_, link in links.items()
-            if id_ not in looks and id_ not in books.decommissioned
+            host: client.poll_error or "it has not answered yet"
+            for host, client in clients.items()
+            if host not in infos and host not in known.decommissioned
         }
-        fleet = self._site.fleet({})
-        self._ask_about_targets(census, fleet)
-        facts = await self._facts(census, books, fleet)
+        mobility = self._context.mobility({})
+        self._watch_copy_targets(inventory, mobility)
+        facts = await self._facts(inventory, known, mobility)
         synced = await self._controller.sync(
-            [links[host].settings.host(looks[host].capacity) for host in census.running],
-            running=census.running,
-            off=census.off,
-            unmanaged=census.unmanaged,
+            [clients[host].settings.host(infos[host].capacity) for host in inventory.running],
+            running=inventory.running,
+            off=inventory.off,
+            unmanaged=inventory.unmanaged,
             facts=facts,
             unreachable=down,
             readmit=False,
             age=anyio.current_time() - oldest,
         )
         if synced.forgotten or any(vm not in facts for vm in synced.changed):
-            self._news.set()  # What we say of a domain depends on the books, which have changed.
-        troubles = [links[host].trouble for host in down]
-        await self._alert("libvirt", [f"cannot reach {each}" for each in troubles if each])
-        if self._counted.full():
-            self._counted.get_nowait()
-        self._counted.put_nowait((census, books))
-        warnings = [await self._part(copies, books) for copies in census.copies]
+            self._changed.set()  # Facts depend on what the controller knows, so sync again.
+        errors = [clients[host].poll_error for host in down]
+        await self._alert("libvirt", [f"cannot reach {each}" for each in errors if each])
+        if self._to_clear.full():
+            self._to_clear.get_nowait()
+        self._to_clear.put_nowait((inventory, known))
+        warnings = [await self._pause_duplicates(copies, known) for copies in inventory.copies]
         await self._alert("libvirt domains", list(filter(None, warnings)))
 
-    def _books(self) -> Books:
+    def _stored_domains(self) -> dict[str, StoredDomain | None]:
+        return {vm: StoredDomain.of(self._controller.facts(vm)) for vm in self._controller.vms()}
+
+    def _known_state(self) -> KnownState:
         controller = self._controller
-        homes, fenced = {}, set()
-        for host in self._links:
-            with contextlib.suppress(InputError):  # It was never reached, or was decommissioned.
+        vm_hosts, fenced = {}, set()
+        for host in self._clients:
+            with contextlib.suppress(InputError):  # Never reached, or decommissioned.
                 usage = controller.host(host)
-                homes.update(dict.fromkeys(usage.vms, host))
+                vm_hosts.update(dict.fromkeys(usage.vms, host))
                 if usage.fenced:
                     fenced.add(host)
-        stored = {vm: Stored.of(controller.facts(vm)) for vm in controller.vms()}
-        lost = [vm for vm in stored if stored[vm] and vm not in homes]
-        return Books(
+        stored = self._stored_domains()
+        lost = [vm for vm in stored if stored[vm] and vm not in vm_hosts]
+        return KnownState(
             stored=stored,
-            homes=homes,
+            vm_hosts=vm_hosts,
             parked={vm for vm in lost if controller.explain(vm).state is VMState.PARKED},
             fenced=fenced,
             decommissioned=controller.decommissioned(),
         )
 
-    def _ask_about_targets(self, census: Census, fleet: Fleet) -> None:
-        """Have each host's looks say what it has where another's disks would be copied to."""
+    def _watch_copy_targets(self, inventory: DomainInventory, mobility: Mobility) -> None:
+        """Have each host's polls check the paths to which other hosts' disks would be copied."""
         copied = {
             (host, disk.location)
-            for host, domain in census.found.values()
-            for disk in fleet.copied(host, domain)
+            for host, domain in inventory.found.values()
+            for disk in mobility.copied(host, domain)
         }
-        for link in self._links.values():
-            wanted = {location for host, location in copied if host != link.id}
-            if not wanted.issubset(link.wanted):
-                link.stirred.set()
-            link.wanted = wanted
+        for client in self._clients.values():
+            wanted = {location for host, location in copied if host != client.id}
+            if not wanted.issubset(client.wanted):
+                client.changed.set()
+            client.wanted = wanted
 
-    async def _facts(self, census: Census, books: Books, fleet: Fleet) -> dict[str, Facts]:
-        """Those of a known VM come only from the host that it is booked on.
+    async def _facts(
+        self, inventory: DomainInventory, known: KnownState, mobility: Mobility
+    ) -> dict[str, Facts]:
+        """Each VM's facts. For a known VM, only the copy on its known host is used.
 
-        A copy that is arriving elsewhere may not have its autostart yet.
+        A copy that is still arriving on another host may not have its autostart set yet.
         """
         facts = {}
-        for count, (vm, (host, domain)) in enumerate(census.found.items(), 1):
-            if count % _STRIDE == 0:
+        for count, (vm, (host, domain)) in enumerate(inventory.found.items(), 1):
+            if count % _YIELD_EVERY == 0:
                 await anyio.sleep(0)
-            if vm not in books.stored or books.homes.get(vm) == host:
-                facts[vm] = fleet.facts(host, domain, books.stored.get(vm))
-        for vm, stored in books.stored.items():
-            if stored and vm not in census.found:
-                facts[vm] = fleet.restart_facts(vm, stored)
+            if vm not in known.stored or known.vm_hosts.get(vm) == host:
+                facts[vm] = mobility.facts(host, domain, known.stored.get(vm))
+        for vm, stored in known.stored.items():
+            if stored and vm not in inventory.found:
+                facts[vm] = mobility.restart_facts(vm, stored)
         return facts
 
     async def _keep_archiving(self) -> None:
-        """Each definition is archived ahead, since a VM with no host is released by no action."""
+        """Archive definitions in advance, since releasing a VM with no host sends no action."""
         archived: dict[str, tuple[str, bool]] = {}
         while True:
             self._synced.clear()
-            stored = {vm: Stored.of(self._controller.facts(vm)) for vm in self._controller.vms()}
+            stored = self._stored_domains()
             current = {vm: (s.xml, s.autostart) for vm, s in stored.items() if s and s.xml}
             archived = {vm: kept for vm, kept in archived.items() if current.get(vm) == kept}
             faults = []
             try:
                 for vm in sorted(current.keys() - archived.keys()):
                     xml, autostart = current[vm]
-                    keep = self._site.archive.keep
-                    await detached(
-                        functools.partial(keep, vm, xml, marks=autostart_mark(autostart))
-                    )
+                    save, marks = self._context.archive.save, autostart_mark(autostart)
+                    await run_in_thread(functools.partial(save, vm, xml, marks=marks))
                     archived[vm] = current[vm]
             except InputError as error:
                 faults.append(f"{vm}: {error}")
@@ -194,64 +199,65 @@ class Discovery:
             await self._synced.wait()
 
     async def _keep_clearing(self) -> None:
-        """Apart from the syncs, which a host that hangs meanwhile must not hold up."""
+        """Clear leftovers in a separate task, so that a hung host cannot block the syncs."""
         while True:
-            census, books = await self._counted.get()
-            warnings = await leftovers.clear(self._site, census.copies, books)
+            inventory, known = await self._to_clear.get()
+            warnings = await leftovers.clear(self._context, inventory.copies, known)
             try:
-                await self._note_lent_copies()
+                await self._mark_reused_copies()
             except InputError as error:
                 warnings.append(str(error))
-            warnings += await detached(self._site.archive.alerts)
+            warnings += await run_in_thread(self._context.archive.alerts)
             await self._alert("libvirt leftovers", warnings)
 
-    async def _note_lent_copies(self) -> None:
-        """An old copy that another domain has used may be all that a released guest has."""
-        old_copies = self._site.old_copies
+    async def _mark_reused_copies(self) -> None:
+        """Mark old copies that another domain uses. They may be a released guest's only disk."""
+        old_copies = self._context.old_copies
         await old_copies.load()
-        fleet = self._site.fleet({})
+        mobility = self._context.mobility({})
         lent = {
             place: attrs.evolve(copy, lent=True)
             for place, copy in old_copies.known.items()
-            if not copy.lent and fleet.other_user(place, copy.uuid)
+            if not copy.lent and mobility.other_user(place, copy.uuid)
         }
         if lent:
             await old_copies.change(lent)
 
-    def _with_the_missed(
-        self, looks: Mapping[str, Look], books: Books, oldest: float, now: float
-    ) -> dict[str, Look]:
-        """The looks, each with the known VMs that it has only just lost.
+    def _with_recently_missing(
+        self, infos: Mapping[str, HostInfo], known: KnownState, oldest: float, now: float
+    ) -> dict[str, HostInfo]:
+        """The poll results, with known VMs that have only just vanished added back.
 
-        One that was moved by hand can be missing from both its hosts' looks, and to forget it
-        would lose its rules. It is gone once every host has been looked at since.
+        A domain that was migrated by hand can be missing from the polls of both its hosts, and
+        forgetting the VM would lose its rules. It counts as gone once every host has been polled
+        since.
         """
-        present = {name for look in looks.values() for name in look.domains}
-        missed, self._missed = self._missed, {}
-        for host, look in looks.items():
+        present = {name for info in infos.values() for name in info.domains}
+        missed, self._missing_since = self._missing_since, {}
+        for host, info in infos.items():
             kept = {}
-            for name, domain in self._told.get(host, look).domains.items():
+            for name, domain in self._reported.get(host, info).domains.items():
                 since = missed.get((host, name), now)
-                if name not in present and since >= oldest and books.homes.get(name) == host:
-                    kept[name], self._missed[host, name] = domain, since
-            self._told[host] = attrs.evolve(look, domains={**look.domains, **kept})
-        return {host: self._told[host] for host in looks}
+                if name not in present and since >= oldest and known.vm_hosts.get(name) == host:
+                    kept[name], self._missing_since[host, name] = domain, since
+            self._reported[host] = attrs.evolve(info, domains={**info.domains, **kept})
+        return {host: self._reported[host] for host in infos}
 
-    async def _part(self, copies: Mapping[str, Domain], books: Books) -> str | None:
-        """Pause the copies of a domain that run beside the one on record. Returns the warning."""
+    async def _pause_duplicates(self, copies: Mapping[str, Domain], known: KnownState) -> str:
+        """Pause any copy of a domain that runs besides the known copy. Returns a warning."""
         copies = {h: d for h, d in copies.items() if d.active and d.phase is not Phase.MOVING}
         if len(copies) < 2:
-            return None
-        homes = [host for host, domain in copies.items() if books.homes.get(domain.name) == host]
+            return ""
+        homes = [host for host, domain in copies.items() if known.vm_hosts.get(domain.name) == host]
         home = homes[0] if len(homes) == 1 else next(iter(copies))
         name, uuid = copies[home].name, copies[home].uuid
         warnings = []
         for host in sorted(copies.keys() - {home}):
-            # The looks were not taken together, and a domain that migrates is running in both.
-            # It is there twice only if it runs at home both before and after it is seen here.
+            # Polls are not simultaneous, so a migrating domain can show as running on both hosts.
+            # It really runs twice only if it runs at home both before and after it is seen here.
             try:
                 first, stray, again = [
-                    await self._links[each].ask(calls.find, name, uuid)
+                    await self._clients[each].query(calls.find, name, uuid)
                     for each in (home, host, home)
                 ]
                 if not (first and again and first.phase is again.phase is Phase.RUNNING):
@@ -259,15 +265,15 @@ class Discovery:
                 if stray is None or stray.phase not in (Phase.RUNNING, Phase.PAUSED):
                     continue
                 if len(homes) != 1:
-                    warnings.append(f"{name} runs on both {home} and {host}; {_END} one copy")
+                    warnings.append(f"{name} runs on both {home} and {host}; {_HINT} one copy")
                     continue
                 if stray.phase is Phase.RUNNING:
-                    await self._links[host].ask(calls.suspend, stray.name)
+                    await self._clients[host].query(calls.suspend, stray.name)
             except HostError as error:
                 warnings.append(f"{name} may run on both {home} and {host}: {error}")
             else:
                 warnings.append(
-                    f"{name} runs on {home}, so its copy on {host} is paused; {_END} it"
+                    f"{name} runs on {home}, so its copy on {host} is paused; {_HINT} it"
                 )
         return "; ".join(warnings)
 

@@ -1,91 +1,85 @@
-"""Actions on libvirt hosts.
+"""Carries out actions on libvirt hosts.
 
-Each looks first, and does only what is still to do, so sending one twice is harmless. Nothing makes
-a domain active on a host before `rivals` has found that no other host runs it, and nothing brings
-one to a host before `mobility` has found, on a fresh look, that all its state will be there.
+Each action first checks the domain's state and does only what remains, so sending it twice is
+harmless. A domain is never started until `split_brain` has found that no other host runs it. It is
+never brought to a host until `mobility` has found, on fresh data, that all its state will be there.
 """
 
 import asyncio
 import contextlib
 from collections.abc import Callable
+from typing import assert_never
 
 import anyio
 import attrs
 
 from vmplan.cluster.facts import Facts
-from vmplan.drivers.libvirt import calls, definitions, migration, sightings
+from vmplan.drivers.libvirt import calls, definitions
 from vmplan.drivers.libvirt.archive import CURRENT_SNAPSHOT, Archive, autostart_mark
-from vmplan.drivers.libvirt.definitions import Definition, Definitions
-from vmplan.drivers.libvirt.discovery import Discovery
-from vmplan.drivers.libvirt.link import (
+from vmplan.drivers.libvirt.client import (
+    HostClient,
     HostError,
     Invalid,
     Lasting,
-    Link,
     Refused,
     prepare_library,
 )
+from vmplan.drivers.libvirt.context import DriverContext, before_any_change
+from vmplan.drivers.libvirt.definitions import Definition, Definitions
+from vmplan.drivers.libvirt.discovery import Discovery
+from vmplan.drivers.libvirt.migration import Migration
 from vmplan.drivers.libvirt.mobility import obstacle
-from vmplan.drivers.libvirt.settings import Settings
-from vmplan.drivers.libvirt.sightings import Domain, Extra, Look, Phase
-from vmplan.drivers.libvirt.site import Site, nothing_sent
-from vmplan.drivers.libvirt.stored import Stored
-from vmplan.drivers.threads import detached
+from vmplan.drivers.libvirt.observation import Domain, Extra, HostInfo, Phase
+from vmplan.drivers.libvirt.outcome import migration_outcome, outcome
+from vmplan.drivers.libvirt.settings import LibvirtSettings
+from vmplan.drivers.libvirt.stored import StoredDomain
+from vmplan.drivers.threads import run_in_thread
 from vmplan.errors import ActionFailed, Culprit, InputError
 from vmplan.plan.action import Action, Operation, Outcome
 from vmplan.runtime.controller import Controller
 
-_POLL = 0.5
-_CLOSING = 1.0
-"""Seconds that a stop gives the changes under way, so that they have reached their daemons."""
+_SHUTDOWN_POLL = 0.5
+_CLOSE_TIMEOUT = 1.0
+"""Seconds that shutdown waits for calls in flight, so that they reach their daemons."""
 
 
 class LibvirtDriver:
-    def __init__(self, settings: Settings, definitions: Definitions, archive: Archive) -> None:
+    def __init__(
+        self, settings: LibvirtSettings, definitions: Definitions, archive: Archive
+    ) -> None:
         prepare_library()
-        links = {host.id: Link(host, settings.timeout) for host in settings.hosts}
-        self._site = Site(settings, links, archive)
+        clients = {host.id: HostClient(host, settings.timeout) for host in settings.hosts}
+        self._context = DriverContext(settings, clients, archive)
         self._definitions = definitions
 
     async def watch(self, controller: Controller) -> None:
-        self._site.controller = controller
-        await Discovery(self._site, controller).run()
+        self._context.controller = controller
+        await Discovery(self._context, controller).run()
 
     async def aclose(self) -> None:
-        if self._site.changes:
-            await asyncio.wait(self._site.changes, timeout=_CLOSING)
-        for link in self._site.links.values():
-            link.close()
+        if self._context.changes:
+            await asyncio.wait(self._context.changes, timeout=_CLOSE_TIMEOUT)
+        for client in self._context.clients.values():
+            client.close()
 
     async def apply(self, action: Action) -> Outcome:
-        if self._site.settings.excludes(action.vm):
+        if self._context.settings.excludes(action.vm):
             raise ActionFailed(f"the settings exclude {action.vm}", blame="vm")
-        if action.vm in self._site.clearing:
+        if action.vm in self._context.clearing:
             raise ActionFailed("a leftover of it is being removed", blame="nobody")
-        with nothing_sent():
-            link = self._site.link(action.source or action.host)
-            look = await link.look_again(action.vm)
-        domain = look.domains.get(action.vm)
-        _refuse_namesake(action, link.id, domain)
+        with before_any_change():
+            client = self._context.client(action.source or action.host)
+            info = await client.refresh(action.vm)
+        domain = info.domains.get(action.vm)
+        _check_uuid(action, client.id, domain)
         try:
-            if action.operation is Operation.MIGRATE:
-                return await self._migrate(action, look)
-            if sightings.outcome(action, domain) is not Outcome.ABSENT:
-                return await self._observe(action)
-            if domain is None or action.operation is Operation.DEPLOY:
-                await self._deploy(action, link, look)
-            elif action.operation is Operation.RESUME:
-                async with self._site.alone(action, domain.uuid):
-                    await self._site.change(action, link, calls.start, action.vm)
-                await self._site.settle_in(action, None)
-            else:
-                await self._stop(action, link, look, domain)
+            return await self._carry_out(action, client, info)
         except Refused as refusal:
-            # An error does not show that nothing happened, least of all in a migration.
+            # An error does not prove that nothing happened, especially in a migration.
             found = await self.probe(action)
             if found is Outcome.ABSENT:
-                barred = isinstance(refusal, Lasting) and action.operation is Operation.MIGRATE
-                blame: Culprit = "vm" if barred or isinstance(refusal, Invalid) else "host"
+                blocked = isinstance(refusal, Lasting) and action.operation is Operation.MIGRATE
+                blame: Culprit = "vm" if blocked or isinstance(refusal, Invalid) else "host"
                 why = str(refusal)
                 if domain is not None and domain.definition is not None:
                     why = domain.definition.blanked(why)
@@ -93,131 +87,169 @@ class LibvirtDriver:
             if found is Outcome.UNKNOWN:
                 raise
             return found
+
+    async def _carry_out(self, action: Action, client: HostClient, info: HostInfo) -> Outcome:
+        if action.operation is Operation.MIGRATE:
+            return await self._migrate(action, info)
+        if outcome(action, info.domains.get(action.vm)) is not Outcome.ABSENT:
+            return await self._observe(action)
+        match action.operation:
+            case Operation.DEPLOY:
+                await self._deploy(action, client, info)
+            case Operation.RESUME:
+                await self._resume(action, client, info.domains[action.vm])
+            case Operation.POWEROFF:
+                await self._power_off(action, client, info.domains[action.vm])
+            case Operation.TERMINATE:
+                await self._terminate(action, client, info)
+            case _:
+                assert_never(action.operation)
         return Outcome.DONE
 
     async def probe(self, action: Action) -> Outcome:
-        # A call of ours that is still open may take effect just after we have looked.
-        open_call = action.id in self._site.changes.values()
+        # A call that is still open may take effect right after the check, so it is not absent.
+        open_call = action.id in self._context.changes.values()
         found = await self._observe(action)
         return Outcome.RUNNING if open_call and found is Outcome.ABSENT else found
 
     async def _observe(self, action: Action) -> Outcome:
-        """What became of an action. If it was cut off just short of its end, this ends it."""
-        link, stored = self._site.link(action.host), Stored.of(action.facts)
+        """Find an action's outcome. If it took effect, also complete any unfinished steps."""
+        client, stored = self._context.client(action.host), StoredDomain.of(action.facts)
         domain: Domain | Exception | None
         if action.source is not None:
-            source = await _sight(self._site.link(action.source), calls.find_with_job, action.vm)
-            domain = await _sight(link, calls.find, action.vm)
-            _refuse_namesake(action, link.id, domain, source)
-            found = sightings.migration_outcome(action, source, domain)
+            source_client = self._context.client(action.source)
+            source = await _try_find(source_client, calls.find_with_job, action.vm)
+            domain = await _try_find(client, calls.find, action.vm)
+            _check_uuid(action, client.id, domain, source)
+            found = migration_outcome(action, source, domain)
         else:
-            domain = await link.ask(calls.find, action.vm)
-            _refuse_namesake(action, link.id, domain)
-            found = sightings.outcome(action, domain)
+            domain = await client.query(calls.find, action.vm)
+            _check_uuid(action, client.id, domain)
+            found = outcome(action, domain)
         if found is not Outcome.DONE:
             return found
-        if action.source is not None:
-            await migration.finish(self._site, action, stored)
-        elif isinstance(domain, Domain):
-            await self._site.settle_in(action, stored)
-            if domain.destroyed and action.operation is Operation.POWEROFF:
-                await self._site.done(action, ["forced off"])
-        elif stored is not None and stored.xml:
-            folder = await self._site.keep(action, stored.xml)
-            await self._note_undefined(action, stored)
-            await self._site.done(action, [f"its definition is kept in {folder}"])
+        match action.operation:
+            case Operation.MIGRATE:
+                await Migration(self._context, action).finish(stored)
+            case Operation.DEPLOY | Operation.RESUME:
+                await self._context.finalize(action, stored)
+            case Operation.POWEROFF:
+                await self._context.finalize(action, stored)
+                if isinstance(domain, Domain) and domain.destroyed:
+                    await self._context.done(action, ["forced off"])
+            case Operation.TERMINATE:
+                if stored is not None and stored.xml:
+                    folder = await self._context.archive_definition(action, stored.xml)
+                    await self._note_undefined(action, stored)
+                    await self._context.done(action, [f"its definition is kept in {folder}"])
+            case _:
+                assert_never(action.operation)
         return found
 
-    async def _deploy(self, action: Action, link: Link, look: Look) -> None:
-        stored, there = Stored.of(action.facts), look.domains.get(action.vm)
-        with nothing_sent():
+    async def _deploy(self, action: Action, client: HostClient, info: HostInfo) -> None:
+        stored, existing = StoredDomain.of(action.facts), info.domains.get(action.vm)
+        with before_any_change():
             if stored is None:
-                definition = await self._first_definition(action, there)
+                definition = await self._first_definition(action, existing)
             else:
-                definition = await self._last_definition(action, stored, look)
+                definition = await self._last_definition(action, stored, info)
             running = definition.with_devices(stored.plugged if stored else ())
-            await self._book_size(action, definition)
-            await self._site.keep_replaced(action, there, definition)
-        async with self._site.alone(action, definition.uuid):
+            await self._record_size(action, definition)
+            if existing and existing.definition and existing.definition.xml != definition.xml:
+                # The deploy replaces this leftover definition.
+                await self._context.archive_definition(action, existing.definition.xml)
+        async with self._context.exclusive_start(action, definition.uuid):
+            arguments = action.vm, definition.xml, running.xml
             try:
-                await self._site.change(
-                    action, link, calls.create, action.vm, definition.xml, running.xml
-                )
+                await self._context.change(action, client, calls.create, *arguments)
             except Refused as refusal:
                 raise type(refusal)(running.blanked(str(refusal))) from None
-        await self._site.settle_in(action, stored)
+        await self._context.finalize(action, stored)
 
-    async def _first_definition(self, action: Action, there: Domain | None) -> Definition:
-        definition, place = await detached(lambda: self._definitions.read(action))
-        for name, asked in action.spec.resources.items() if action.spec else ():
+    async def _first_definition(self, action: Action, existing: Domain | None) -> Definition:
+        definition, origin = await run_in_thread(lambda: self._definitions.read(action))
+        requested = action.spec.resources if action.spec else {}
+        for name, asked in requested.items():
             if (needed := definition.resources.get(name, 0)) > asked:
-                raise InputError(f"{place} has {name} {needed:.15g}, but the request {asked:.15g}")
-        if there is not None and there.extras:
-            raise ActionFailed(f"{action.host} has an old copy of it, with its {there.extras[0]}")
-        if controller := self._site.controller:
+                raise InputError(f"{origin} has {name} {needed:.15g}, but the request {asked:.15g}")
+        if existing is not None and existing.extras:
+            extra = existing.extras[0]
+            raise ActionFailed(f"{action.host} has an old copy of it, with its {extra}")
+        if controller := self._context.controller:
             for vm in controller.vms():
-                if vm != action.vm and Stored.uuid_in(controller.facts(vm)) == definition.uuid:
-                    raise InputError(f"{place} has the UUID of the VM {vm}; leave <uuid> out")
+                uuid = StoredDomain.uuid_in(controller.facts(vm))
+                if vm != action.vm and uuid == definition.uuid:
+                    raise InputError(f"{origin} has the UUID of the VM {vm}; leave <uuid> out")
         await self._refuse_old_copies(action, definition)
         return definition
 
     async def _refuse_old_copies(self, action: Action, definition: Definition) -> None:
-        await self._site.old_copies.load()
-        known = self._site.old_copies.known
+        await self._context.old_copies.load()
+        known = self._context.old_copies.known
         for part in definition.parts:
             if old := known.get((action.host, part.location)):
-                look = await self._site.link(action.host).look_again(action.vm, [part.location])
-                if not old.replaced(look.volumes[part.location]):
+                info = await self._context.client(action.host).refresh(action.vm, [part.location])
+                if not old.replaced(info.volumes[part.location]):
                     raise InputError(
                         f"its {part} on {action.host} is an old copy that a move left there;"
                         " pin it to the host that has the disk, or start this copy by hand"
                     )
 
-    async def _last_definition(self, action: Action, stored: Stored, look: Look) -> Definition:
-        """The one that a VM had when it lost its host, if all its state is on the new one."""
-        fleet = self._site.fleet({action.host: look})
-        if why := obstacle(fleet.restart_ties(action.vm, stored), action.host):
-            await self._site.record(action, fleet.restart_facts(action.vm, stored))
+    async def _last_definition(
+        self, action: Action, stored: StoredDomain, info: HostInfo
+    ) -> Definition:
+        """The VM's definition from before it lost its host. Fails if state would be missing."""
+        mobility = self._context.mobility({action.host: info})
+        if why := obstacle(mobility.restart_constraints(action.vm, stored), action.host):
+            await self._context.record(action, mobility.restart_facts(action.vm, stored))
             raise ActionFailed(why, blame="nobody")
-        there = look.domains.get(action.vm)
-        if there is None or stored.host != action.host:
+        existing = info.domains.get(action.vm)
+        if existing is None or stored.host != action.host:
             return definitions.parse(stored.xml)
-        if there.definition is None:
-            raise InputError(f"its definition on {action.host} cannot be read: {there.fault}")
-        return there.definition
+        if existing.definition is None:
+            raise InputError(f"its definition on {action.host} cannot be read: {existing.fault}")
+        return existing.definition
 
-    async def _book_size(self, action: Action, definition: Definition) -> None:
-        """The host was chosen for the size in the books, which may be less than the real one."""
-        if self._site.controller is None or action.spec is None:
+    async def _record_size(self, action: Action, definition: Definition) -> None:
+        """Record the domain's real size, which may exceed the size that its host was chosen for."""
+        if self._context.controller is None or action.spec is None:
             return
         facts, size = action.facts or Facts(), definition.resources
-        booked = {**action.spec.resources, **facts.resources}
-        if grown := [name for name in size if size[name] > booked.get(name, 0)]:
-            await self._site.record(action, attrs.evolve(facts, resources=size))
-            free = self._site.controller.host(action.host).free
+        recorded = {**action.spec.resources, **facts.resources}
+        if grown := [name for name in size if size[name] > recorded.get(name, 0)]:
+            await self._context.record(action, attrs.evolve(facts, resources=size))
+            free = self._context.controller.host(action.host).free
             if short := next((name for name in grown if free.get(name, 0) < 0), None):
                 why = f"it has {short} {size[short]:.15g}, more than {action.host} has free"
                 raise ActionFailed(why, blame="nobody")
 
-    async def _migrate(self, action: Action, look: Look) -> Outcome:
-        with nothing_sent():
-            await self._site.link(action.host).ask(calls.find, action.vm)
-        found, domain = await self.probe(action), look.domains.get(action.vm)
+    async def _migrate(self, action: Action, info: HostInfo) -> Outcome:
+        with before_any_change():
+            await self._context.client(action.host).query(calls.find, action.vm)
+        found, domain = await self.probe(action), info.domains.get(action.vm)
         if found is Outcome.UNKNOWN:
             raise ActionFailed(f"{action.vm} runs on {action.host} as well")
         if found is not Outcome.ABSENT or domain is None:
             return found
-        await migration.migrate(self._site, action, look, domain)
+        await Migration(self._context, action).run(info, domain)
         return Outcome.DONE
 
-    async def _stop(self, action: Action, link: Link, look: Look, domain: Domain) -> None:
+    async def _resume(self, action: Action, client: HostClient, domain: Domain) -> None:
+        async with self._context.exclusive_start(action, domain.uuid):
+            await self._context.change(action, client, calls.start, action.vm)
+        await self._context.finalize(action, None)
+
+    async def _power_off(self, action: Action, client: HostClient, domain: Domain) -> None:
         if not domain.persistent:
-            await self._site.change(action, link, calls.keep, action.vm)
-        if action.operation is Operation.POWEROFF:
-            notes = await self._power_off(action, link, domain)
-            await self._site.settle_in(action, Stored.of(action.facts))
-            await self._site.done(action, notes)
-            return
+            await self._context.change(action, client, calls.make_persistent, action.vm)
+        notes = await self._shut_down(action, client, domain)
+        await self._context.finalize(action, StoredDomain.of(action.facts))
+        await self._context.done(action, notes)
+
+    async def _terminate(self, action: Action, client: HostClient, info: HostInfo) -> None:
+        domain = info.domains[action.vm]
+        if not domain.persistent:
+            await self._context.change(action, client, calls.make_persistent, action.vm)
         if Extra.SAVE in domain.extras:
             raise ActionFailed(
                 "its managed save would be lost: start it, or discard that memory with"
@@ -225,56 +257,67 @@ class LibvirtDriver:
                 blame="vm",
             )
         marks = autostart_mark(domain.autostart)
-        marks[CURRENT_SNAPSHOT] = await link.ask(calls.current_snapshot, domain)
-        xml, others = await link.ask(calls.export, domain)
-        folder = await self._site.keep(action, xml, others, marks)
-        notes = await self._power_off(action, link, domain)
-        # A definition left elsewhere, as on a host that was fenced, would bring the VM back.
-        for other in self._site.links.values():
-            copy = other.last.domains.get(action.vm) if other.last and not other.trouble else None
-            if other is not link and copy and copy.uuid == domain.uuid and not copy.active:
-                with contextlib.suppress(HostError):
-                    await self._site.keep(action, *await other.ask(calls.export, copy))
-                    await other.ask(calls.undefine_leftover, action.vm, copy.uuid, copy.extras)
-                    if Extra.SAVE in copy.extras:
-                        notes.append(f"an old managed save on {other.id} was discarded")
-        await self._site.change(action, link, calls.undefine, action.vm, domain.extras)
-        stored = self._site.fleet({link.id: look}).stored(link.id, domain, Stored.of(action.facts))
+        marks[CURRENT_SNAPSHOT] = await client.query(calls.current_snapshot, domain)
+        xml, others = await client.query(calls.export, domain)
+        folder = await self._context.archive_definition(action, xml, others, marks)
+        notes = await self._shut_down(action, client, domain)
+        for other in self._context.clients.values():
+            if other is not client and other.last and not other.poll_error:
+                notes += await self._undefine_copy(action, other, other.last, domain.uuid)
+        await self._context.change(action, client, calls.undefine, action.vm, domain.extras)
+        mobility = self._context.mobility({client.id: info})
+        stored = mobility.stored(client.id, domain, StoredDomain.of(action.facts))
         await self._note_undefined(action, stored)
-        await self._site.done(action, [*notes, f"its definition is kept in {folder}"])
+        await self._context.done(action, [*notes, f"its definition is kept in {folder}"])
 
-    async def _note_undefined(self, action: Action, stored: Stored) -> None:
-        """A VM that was preempted is deployed again from this."""
+    async def _undefine_copy(
+        self, action: Action, client: HostClient, info: HostInfo, uuid: str
+    ) -> list[str]:
+        """Remove a stopped copy on another host, which would bring the VM back. Returns notes."""
+        copy = info.domains.get(action.vm)
+        if copy and copy.uuid == uuid and not copy.active:
+            with contextlib.suppress(HostError):
+                xml, others = await client.query(calls.export, copy)
+                await self._context.archive_definition(action, xml, others)
+                await client.query(calls.undefine_leftover, action.vm, uuid, copy.extras)
+                if Extra.SAVE in copy.extras:
+                    return [f"an old managed save on {client.id} was discarded"]
+        return []
+
+    async def _note_undefined(self, action: Action, stored: StoredDomain) -> None:
+        """Record the removed domain, so that a preempted VM can be deployed again from it."""
         stored = attrs.evolve(stored, extras=(), undefined=True)
-        await self._site.record(action, self._site.fleet({}).restart_facts(action.vm, stored))
+        facts = self._context.mobility({}).restart_facts(action.vm, stored)
+        await self._context.record(action, facts)
 
-    async def _power_off(self, action: Action, link: Link, domain: Domain) -> list[str]:
-        """Returns a note if the guest did not shut itself down."""
-        patience, why = self._site.settings.shutdown_timeout, "it was not asked to shut down"
-        if domain.phase is Phase.RUNNING and patience:
+    async def _shut_down(self, action: Action, client: HostClient, domain: Domain) -> list[str]:
+        """Ask the guest to shut down, and force it off if need be. Returns a note if forced."""
+        timeout, why = self._context.settings.shutdown_timeout, "it was not asked to shut down"
+        if domain.phase is Phase.RUNNING and timeout:
             why = "it could not be asked to shut down"
-            with anyio.move_on_after(patience), contextlib.suppress(Refused):
-                await self._site.change(action, link, calls.shut_down, action.vm)
-                why = f"it did not shut down in {patience:g}s"
-                while (now := await link.ask(calls.find, action.vm)) and now.active:
-                    await anyio.sleep(_POLL)
-        if (now := await link.ask(calls.find, action.vm)) and now.active:
-            await self._site.change(action, link, calls.destroy, action.vm)
+            with anyio.move_on_after(timeout), contextlib.suppress(Refused):
+                await self._context.change(action, client, calls.shut_down, action.vm)
+                why = f"it did not shut down in {timeout:g}s"
+                while (now := await client.query(calls.find, action.vm)) and now.active:
+                    await anyio.sleep(_SHUTDOWN_POLL)
+        if (now := await client.query(calls.find, action.vm)) and now.active:
+            await self._context.change(action, client, calls.destroy, action.vm)
             return [f"forced off: {why}"]
         return []
 
 
-def _refuse_namesake(action: Action, host: str, found: object, own: object = None) -> None:
-    """A domain that only has the VM's name is neither acted on, nor taken for the VM."""
-    known = own if isinstance(own, Domain) else Stored.of(action.facts)
+def _check_uuid(action: Action, host: str, found: object, own: object = None) -> None:
+    """Fail the action if the domain found has the VM's name but another UUID."""
+    known = own if isinstance(own, Domain) else StoredDomain.of(action.facts)
     if isinstance(found, Domain) and known is not None and found.uuid != known.uuid:
         raise ActionFailed(f"{host} has another domain called {action.vm}", blame="vm")
 
 
-async def _sight(
-    link: Link, find: Callable[..., Domain | None], name: str
+async def _try_find(
+    client: HostClient, find: Callable[..., Domain | None], name: str
 ) -> Domain | Exception | None:
+    """The domain, None if the host does not have it, or the error if the host cannot be asked."""
     try:
-        return await link.ask(find, name)
+        return await client.query(find, name)
     except HostError as error:
         return error

@@ -1,4 +1,4 @@
-"""The devices that a domain runs with and its definition lacks, as after `attach-disk --live`."""
+"""Hot-plugged devices: those in a running domain but not in its persistent definition."""
 
 from collections.abc import Collection, Iterable
 from xml.etree.ElementTree import Element, SubElement, tostring
@@ -8,7 +8,7 @@ from vmplan.drivers.libvirt.storage import attribute
 from vmplan.formats import xml
 
 Identity = tuple[str, str]
-"""A device's place in the guest, and for a disk the image in that place."""
+"""A device's slot in the guest and, for a disk, the image in that slot."""
 
 
 def identities(domain: Element) -> frozenset[Identity]:
@@ -16,7 +16,7 @@ def identities(domain: Element) -> frozenset[Identity]:
 
 
 def extract(text: str, wanted: Collection[Identity]) -> tuple[str, ...]:
-    """The XML of some devices of a domain."""
+    """The XML of the `wanted` devices of a domain."""
     if not wanted:
         return ()
     devices = xml.document(text, "domain").iterfind("devices/*")
@@ -24,7 +24,7 @@ def extract(text: str, wanted: Collection[Identity]) -> tuple[str, ...]:
 
 
 def plug(text: str, plugged: Iterable[str]) -> str:
-    """A definition with those devices. Each takes the place of any that has its target."""
+    """Add devices to a definition. Each replaces any device that has the same slot."""
     added = xml.document(f"<devices>{''.join(plugged)}</devices>", "devices")
     if len(added) == 0:
         return text
@@ -32,12 +32,12 @@ def plug(text: str, plugged: Iterable[str]) -> str:
     devices = domain.find("devices")
     if devices is None:
         devices = SubElement(domain, "devices")
-    places = set(map(_place, added))
-    devices[:] = [device for device in devices if _place(device) not in places]
+    slots = set(map(_slot, added))
+    devices[:] = [device for device in devices if _slot(device) not in slots]
     taken = [address.attrib for address in devices.iterfind("*/address")]
     for device in added:
         address = device.find("address")
-        # The definition may have given its slot to a device that was not plugged in yet.
+        # The definition may have given this PCI address to a device that is not live yet.
         if address is not None and address.get("type") == "pci" and address.attrib in taken:
             device.remove(address)
         devices.append(device)
@@ -45,15 +45,15 @@ def plug(text: str, plugged: Iterable[str]) -> str:
 
 
 def _identity(device: Element) -> Identity | None:
-    if not (place := _place(device)):
+    if not (slot := _slot(device)):
         return None
-    # A removable medium is as the definition has it, and a transient disk's overlay is made anew.
+    # Ignore the image of removable media, and of a transient disk, whose overlay is recreated.
     fixed = device.get("device", "disk") in ("disk", "lun") and device.find("transient") is None
-    return place, images.location(device) if device.tag == "disk" and fixed else ""
+    return slot, images.location(device) if device.tag == "disk" and fixed else ""
 
 
-def _place(device: Element) -> str:
-    """Empty for a device that gives access to no storage and no network."""
+def _slot(device: Element) -> str:
+    """The device's slot, or empty for a device that involves neither storage nor a network."""
     if device.tag == "disk":
         return f"disk {attribute(device, 'target', 'dev')}"
     if device.tag == "interface":
@@ -63,7 +63,7 @@ def _place(device: Element) -> str:
     if device.tag == "controller" and device.get("type") == "scsi":
         return f"controller {device.get('index')}"
     if device.tag == "hostdev":
-        # A USB device that is given by its product has an address too while the domain runs.
+        # Prefer the product ID, since a USB device gains an address only while the domain runs.
         source = device.findall("source/product") or device.findall("source/*")
         return f"hostdev {[sorted(each.attrib.items()) for each in source]}"
     return ""

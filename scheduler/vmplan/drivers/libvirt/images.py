@@ -1,7 +1,7 @@
-"""Disk images: what a storage pool says of one, and the chain of backing files under it.
+"""Disk images: what a storage pool reports about one, and its chain of backing files.
 
-An image is named by its location: a path, or `POOL/VOLUME`. A domain's XML shows a whole chain only
-while the domain runs. At other times only a pool can tell.
+An image is identified by its location: a path, or `POOL/VOLUME`. A domain's XML shows the whole
+backing chain only while the domain runs. Otherwise only a storage pool can report the chain.
 """
 
 import posixpath
@@ -10,7 +10,7 @@ from xml.etree.ElementTree import Element
 
 import attrs
 
-from vmplan.drivers.libvirt.storage import Pool, attribute
+from vmplan.drivers.libvirt.storage import StoragePool, attribute
 from vmplan.formats import xml
 
 _FLAT = {"", "raw", "iso", "dir", "fat"}
@@ -20,15 +20,15 @@ _NETWORK = "network:"
 
 @attrs.frozen(kw_only=True)
 class Volume:
-    """What a host has at a location in one of its pools."""
+    """What a host's storage pool has at a location."""
 
     exists: bool = True
     blank: bool = False
-    """It is a file with nothing allocated."""
+    """The volume is a file with no blocks allocated."""
     written: str = ""
-    """When it was last written, if that can be told."""
+    """The modification time, or empty if unknown."""
     backing: Mapping[str, str] = attrs.Factory(dict)
-    """As much of its chain as it shows; see `links`."""
+    """As much of the backing chain as the pool shows, in the form of `backing_links`."""
 
 
 def read_volume(text: str, location: str) -> Volume:
@@ -48,16 +48,16 @@ def read_volume(text: str, location: str) -> Volume:
     )
 
 
-def pool_of(location: str, pools: Iterable[Pool]) -> Pool | None:
-    """The pool that lists a location, if anything is there."""
+def pool_of(location: str, pools: Iterable[StoragePool]) -> StoragePool | None:
+    """The pool in which a volume at this location would be listed."""
     folder = posixpath.dirname(posixpath.normpath(location))
     if posixpath.isabs(location):
         return next((pool for pool in pools if posixpath.normpath(pool.path) == folder), None)
     return next((pool for pool in pools if pool.name == folder), None)
 
 
-def links(domain: Element) -> dict[str, str]:
-    """By each image of a running domain, the next file in its chain; empty for the last."""
+def backing_links(domain: Element) -> dict[str, str]:
+    """Map each image of a running domain to its backing file, or to "" if it has none."""
     found = {}
     for disk in domain.iterfind("devices/disk"):
         below = ""
@@ -81,7 +81,7 @@ def open_ends(domain: Element) -> tuple[str, ...]:
 
 
 def follow(ends: Iterable[str], backing: Mapping[str, str]) -> tuple[dict[str, str], list[str]]:
-    """The links that lead down from some images, and the images at which the trail is lost."""
+    """Follow backing chains from `ends`. Returns the links, and the images with unknown backing."""
     known: dict[str, str] = {}
     lost = []
     for image in ends:
@@ -94,7 +94,7 @@ def follow(ends: Iterable[str], backing: Mapping[str, str]) -> tuple[dict[str, s
 
 
 def location(layer: Element) -> str:
-    """Of a <disk> or a <backingStore>; empty if it has no source."""
+    """The location of a <disk> or a <backingStore>, or empty if it has no source."""
     source = layer.find("source")
     if source is None:
         return ""

@@ -1,7 +1,8 @@
-"""Stopped copies of a VM on other hosts than its own, as on a host that comes back after a fence.
+"""Removes stopped copies of a VM from other hosts, such as a host that returns after a fence.
 
-One could start beside the VM, or later pass for it. So it is archived and undefined, once it is
-certain which copy is the VM. Its disks, NVRAM and TPM stay. Any other is shown in an alert.
+Such a leftover could be started beside the VM, or be mistaken for it later. So it is archived and
+undefined, once it is certain which copy is the VM. Its disks, NVRAM and TPM stay. A leftover that
+cannot be removed safely is named in an alert.
 """
 
 import asyncio
@@ -10,33 +11,37 @@ from collections.abc import Mapping
 
 from vmplan.drivers.libvirt import calls
 from vmplan.drivers.libvirt.archive import digest
-from vmplan.drivers.libvirt.census import Books
-from vmplan.drivers.libvirt.link import HostError, Link
-from vmplan.drivers.libvirt.sightings import Domain, Phase
-from vmplan.drivers.libvirt.site import Site
-from vmplan.drivers.libvirt.stored import Stored
-from vmplan.drivers.threads import detached
+from vmplan.drivers.libvirt.client import HostError
+from vmplan.drivers.libvirt.context import DriverContext
+from vmplan.drivers.libvirt.inventory import KnownState
+from vmplan.drivers.libvirt.observation import Domain, Phase
+from vmplan.drivers.libvirt.stored import StoredDomain
+from vmplan.drivers.threads import run_in_thread
 from vmplan.errors import InputError
 
 log = logging.getLogger("vmplan")
 
 
-async def clear(site: Site, groups: list[dict[str, Domain]], books: Books) -> list[str]:
-    """Takes the copies of each UUID, by host. Returns a warning for each leftover that stays."""
-    warnings = await asyncio.gather(*(_clear_group(site, copies, books) for copies in groups))
+async def clear(
+    context: DriverContext, groups: list[dict[str, Domain]], known: KnownState
+) -> list[str]:
+    """Takes each UUID's copies by host. Returns a warning for each leftover that stays."""
+    warnings = await asyncio.gather(*(_clear_group(context, copies, known) for copies in groups))
     return [warning for group in warnings for warning in group]
 
 
-async def _clear_group(site: Site, copies: Mapping[str, Domain], books: Books) -> list[str]:
-    home = next((h for h, copy in copies.items() if books.homes.get(copy.name) == h), None)
+async def _clear_group(
+    context: DriverContext, copies: Mapping[str, Domain], known: KnownState
+) -> list[str]:
+    home = next((h for h, copy in copies.items() if known.vm_hosts.get(copy.name) == h), None)
     if home is None:
         return []
     name, warnings = copies[home].name, []
     for host, copy in copies.items():
-        if host == home or copy.active or site.acts_on(name):
+        if host == home or copy.active or context.has_action_in_flight(name):
             continue
         try:
-            why = await _clear(site, name, site.links[home], site.links[host], copy, books)
+            why = await _clear(context, name, home, host, copy, known)
         except (HostError, InputError) as error:
             why = str(error)
         if why:
@@ -44,42 +49,46 @@ async def _clear_group(site: Site, copies: Mapping[str, Domain], books: Books) -
     return warnings
 
 
-async def _clear(site: Site, name: str, home: Link, link: Link, copy: Domain, books: Books) -> str:
-    """Returns why the copy stays, unless that is no cause for an alert."""
-    own, stored = await home.ask(calls.find, name, copy.uuid), books.stored.get(name)
-    if own is None or stored is None or (stored.host, stored.uuid) != (home.id, copy.uuid):
+async def _clear(
+    context: DriverContext, name: str, home: str, host: str, copy: Domain, known: KnownState
+) -> str:
+    """Remove one leftover if that is safe. Returns why it stays, if that deserves an alert."""
+    client, stored = context.clients[host], known.stored.get(name)
+    own = await context.clients[home].query(calls.find, name, copy.uuid)
+    if own is None or stored is None or (stored.host, stored.uuid) != (home, copy.uuid):
         return ""
-    if await link.ask(calls.find, copy.name, copy.uuid) is None:
-        return ""  # The look that showed it is older than its removal.
-    if own.phase is not Phase.RUNNING and link.id not in stored.left:
+    if await client.query(calls.find, copy.name, copy.uuid) is None:
+        return ""  # It was removed after the poll that showed it.
+    if own.phase is not Phase.RUNNING and host not in stored.left:
         return "start the right one, or `virsh undefine --keep-nvram --keep-tpm` the other"
     if copy.autostart:
-        await link.ask(calls.set_autostart, copy.name, False)
-        log.warning("%s is on %s; its autostart on %s is off now", name, home.id, link.id)
-    if link.id in books.decommissioned or copy.name != name:
-        return ""  # The first is not ours to clear, and the census shows the second.
+        await client.query(calls.set_autostart, copy.name, False)
+        log.warning("%s is on %s; its autostart on %s is off now", name, home, host)
+    if host in known.decommissioned or copy.name != name:
+        return ""  # A decommissioned host is left alone. The inventory reports a renamed copy.
     if copy.extras:
         return f"it stays for its {copy.extras[0]}, which undefining it there would discard"
-    xml, _ = await link.ask(calls.export, copy)
-    folder = await detached(lambda: site.archive.keep(name, xml))
-    if _is_news(xml, link.id, stored):
+    xml, _ = await client.query(calls.export, copy)
+    folder = await run_in_thread(lambda: context.archive.save(name, xml))
+    if _has_unknown_changes(xml, host, stored):
         text = (
-            f"{link.id} had changes to the definition of {name} that it lacks on {home.id}:"
+            f"{host} had changes to the definition of {name} that it lacks on {home}:"
             f" compare {folder / 'domain.xml'}"
         )
-        await detached(lambda: site.archive.add_alert(folder, text))
-    await detached(lambda: site.archive.keep(name, stored.xml))  # The VM's stays the newest.
+        await run_in_thread(lambda: context.archive.add_alert(folder, text))
+    # Save the VM's own definition again, so that its folder remains the newest.
+    await run_in_thread(lambda: context.archive.save(name, stored.xml))
     # No action on the VM may come between this check and the end of the call.
-    if site.acts_on(name) or site.home_of(name) != home.id:
+    if context.has_action_in_flight(name) or context.host_of(name) != home:
         return ""
-    site.clearing.add(name)
+    context.clearing.add(name)
     try:
-        await link.ask(calls.undefine_leftover, name, copy.uuid)
+        await client.query(calls.undefine_leftover, name, copy.uuid)
     finally:
-        site.clearing.discard(name)
-    log.warning("the leftover of %s on %s is undefined, and kept in %s", name, link.id, folder)
+        context.clearing.discard(name)
+    log.warning("the leftover of %s on %s is undefined, and kept in %s", name, host, folder)
     return ""
 
 
-def _is_news(xml: str, host: str, stored: Stored) -> bool:
+def _has_unknown_changes(xml: str, host: str, stored: StoredDomain) -> bool:
     return xml != stored.xml and digest(xml) != stored.left.get(host)

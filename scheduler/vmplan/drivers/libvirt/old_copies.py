@@ -1,7 +1,8 @@
-"""The out-of-date copies of disks that `copy_disks` has left on hosts.
+"""Tracks the stale disk copies that migrations with `copy_disks` leave on hosts.
 
-libvirt cannot rename one, and vmplan deletes none. So they are listed in the archive, which
-outlasts their VM: nothing is deployed on one, and only its own domain may overwrite it.
+libvirt cannot rename such a copy, and vmplan never deletes a disk. So the copies are listed in the
+archive, which outlives their VM. No VM is deployed on a listed copy, and only the copy's own domain
+may overwrite it.
 """
 
 import asyncio
@@ -12,7 +13,7 @@ import attrs
 
 from vmplan.drivers.libvirt.archive import Archive
 from vmplan.drivers.libvirt.images import Volume
-from vmplan.drivers.threads import detached
+from vmplan.drivers.threads import run_in_thread
 from vmplan.errors import InputError
 
 _FILE = "old-copies.json"
@@ -24,24 +25,24 @@ Place = tuple[str, str]
 @attrs.frozen
 class OldCopy:
     uuid: str
-    """That of its domain."""
+    """The UUID of the domain that the disk belongs to."""
     written: str = ""
-    """When it was last written, as of the time that it was left; empty if that is not known."""
+    """The file's modification time when it was left behind, or empty if unknown."""
     lent: bool = False
-    """Another domain has used it since."""
+    """Whether another domain has used the file since."""
 
     def untouched(self, volume: Volume) -> bool:
         return bool(self.written) and self.written == volume.written and not self.lent
 
     def replaced(self, volume: Volume | None) -> bool:
-        """Whether something else is certainly in its place, such as a restored backup."""
+        """Whether the file has certainly been rewritten, such as by restoring a backup."""
         return bool(volume and self.written and volume.written not in ("", self.written))
 
 
 class OldCopies:
     def __init__(self, archive: Archive) -> None:
         self.known: Mapping[Place, OldCopy] = {}
-        """As they were last read."""
+        """The list as last read from the archive."""
         self._archive = archive
         self._lock = asyncio.Lock()
 
@@ -49,9 +50,9 @@ class OldCopies:
         await self.change({})
 
     async def change(self, changes: Mapping[Place, OldCopy | None]) -> None:
-        """None takes a place off the list."""
+        """Update the list in the archive. A value of None removes an entry."""
         async with self._lock:
-            self.known = await detached(lambda: self._change(changes))
+            self.known = await run_in_thread(lambda: self._change(changes))
 
     def _change(self, changes: Mapping[Place, OldCopy | None]) -> dict[Place, OldCopy]:
         try:

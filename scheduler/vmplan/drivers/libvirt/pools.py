@@ -12,19 +12,19 @@ from vmplan.drivers.libvirt.images import Volume
 from vmplan.errors import InputError
 
 
-class Pools:
-    """A host's active pools, for the length of one look. One that cannot be read is left out.
+class PoolReader:
+    """Reads a host's active storage pools during one poll, skipping any that cannot be read.
 
-    A pool knows its files only as of its last refresh, which reads them all. So it is refreshed at
-    most once, and not for the locations in `recent`.
+    A pool knows its files only as of its last refresh, and a refresh reads every file. So each pool
+    is refreshed at most once, and not at all for the locations in `recent`.
     """
 
     def __init__(self, connection: Any, recent: Collection[str]) -> None:
-        self.handles: dict[storage.Pool, Any] = {}
+        self.handles: dict[storage.StoragePool, Any] = {}
         self.volumes: dict[str, Volume | None] = {}
-        """By each location that was asked about. None where libvirt cannot tell."""
+        """For each location that was looked up. None where libvirt cannot tell."""
         self._recent = recent
-        self._refreshed: set[storage.Pool] = set()
+        self._refreshed: set[storage.StoragePool] = set()
         found = []
         with contextlib.suppress(libvirt.libvirtError):
             found = connection.listAllStoragePools(libvirt.VIR_CONNECT_LIST_STORAGE_POOLS_ACTIVE)
@@ -41,7 +41,7 @@ class Pools:
         return self.volumes[location]
 
     def backing(self, ends: Iterable[str]) -> dict[str, str]:
-        """The chains under some images, as far as the pools show them."""
+        """The backing chains of these images, as far as the pools show them."""
         found: dict[str, str] = {}
         for image in ends:
             while image and image not in found and (volume := self.volume(image)):
@@ -49,7 +49,7 @@ class Pools:
                 image = found.get(image, "")
         return found
 
-    def _read(self, pool: storage.Pool, location: str) -> Volume:
+    def _read(self, pool: storage.StoragePool, location: str) -> Volume:
         handle = self.handles[pool]
         if location not in self._recent and pool not in self._refreshed:
             handle.refresh()

@@ -1,4 +1,4 @@
-"""The libvirt driver's settings. A `Settings` that exists is valid."""
+"""The libvirt driver's settings, which are validated on construction."""
 
 import posixpath
 from collections.abc import Mapping
@@ -14,12 +14,12 @@ from vmplan.plan.action import DEFAULT_CLUSTER
 
 
 class MigrationFlag(StrEnum):
-    """Each is libvirt's `VIR_MIGRATE_` flag of that name."""
+    """Each stands for libvirt's `VIR_MIGRATE_` flag of the same name."""
 
     AUTO_CONVERGE = "auto_converge"
     COMPRESSED = "compressed"
     NON_SHARED_DISK = "non_shared_disk"
-    """Accepted, but never passed on: `copy_disks` chooses the domains."""
+    """Accepted but ignored: `copy_disks` selects the domains whose disks are copied."""
     TLS = "tls"
     TUNNELLED = "tunnelled"
 
@@ -32,11 +32,11 @@ class HostSettings:
     """How the other hosts' daemons reach this one, if not by `uri`."""
     migrate_uri: str | None = None
     shared: list[str] = attrs.Factory(list)
-    """Paths that it shares with the other hosts that list them."""
+    """Paths that this host shares with the other hosts that list them."""
     cluster: str = DEFAULT_CLUSTER
     labels: dict[str, str] = attrs.Factory(dict)
     resources: dict[str, float] = attrs.Factory(dict)
-    """These add to, or take the place of, what the host says of itself."""
+    """These add to, or override, the capacity that the host reports."""
     overcommit: dict[str, float] = attrs.Factory(dict)
     occupied: dict[str, float] = attrs.Factory(dict)
 
@@ -46,7 +46,7 @@ class HostSettings:
             if uri is not None and not (":" in uri and uri.isprintable()):
                 raise InputError(f"{key} must be a URI, with its scheme")
         _check_paths(self.shared)
-        self.host({"cpu": 1, "memory": 1})
+        self.host({"cpu": 1, "memory": 1})  # `Host` validates the remaining fields.
 
     def host(self, capacity: Mapping[str, float]) -> Host:
         return Host(
@@ -60,7 +60,7 @@ class HostSettings:
 
 
 @attrs.frozen(kw_only=True)
-class Settings:
+class LibvirtSettings:
     hosts: list[HostSettings]
     domains: str = "domains"
     archive: str | None = None

@@ -1,4 +1,4 @@
-"""Where a domain keeps its state, and which storage a host shares with others."""
+"""The files and devices that hold a domain's state, and the storage that hosts share."""
 
 import posixpath
 from collections.abc import Iterator
@@ -11,7 +11,7 @@ from vmplan.formats import xml
 
 USUAL_NVRAM = "/var/lib/libvirt/qemu/nvram"
 USUAL_TPM = "/var/lib/libvirt/swtpm"
-"""Where libvirt keeps these when a definition does not say."""
+"""Where libvirt keeps NVRAM and TPM state if the definition gives no path."""
 
 _QEMU_ARGUMENTS = "{*}commandline/{*}arg"
 _QEMU_DISK_OPTIONS = {"drive", "blockdev", "hda", "hdb", "hdc", "hdd", "cdrom", "pflash"}
@@ -23,22 +23,22 @@ class Kind(Enum):
     """A writable disk, which a live migration can copy."""
     NVRAM = auto()
     TPM = auto()
-    """QEMU sends both of these along with a running guest's memory."""
+    """QEMU migrates NVRAM and TPM state along with a running guest's memory."""
     BACKING = auto()
-    """Unless a definition lists it, libvirt shows it only while the domain runs."""
+    """A backing file. No migration copies one."""
     FIXED = auto()
-    """Anything else. No migration takes it along, nor a backing file."""
+    """Anything else that no migration copies, such as an ISO or a host device."""
 
 
 @attrs.frozen
 class Part:
-    """A file, volume or device that a domain reaches through its host. A network disk is none."""
+    """A file, volume or device that a domain accesses through its host. Network disks are not."""
 
     what: str
     kind: Kind
     path: str = ""
     pool: str = ""
-    """With a pool, `path` is the volume's name. With neither, it can never be shared."""
+    """If set, `path` is the volume's name. A part with neither can never be shared."""
     device: str = ""
     """The disk's name in the guest, such as vda."""
 
@@ -53,15 +53,15 @@ class Part:
 
 
 @attrs.frozen
-class Store:
-    """Shared storage as one host sees it. Hosts that have equal stores see the same bytes."""
+class SharedStorage:
+    """Shared storage as one host sees it. Hosts with equal values see the same data."""
 
     source: str
-    """What serves it; empty for a path that the settings call shared."""
+    """The server and export, or empty for a path from the `shared` setting."""
     path: str = ""
     pool: str = ""
     target: str = ""
-    """An iSCSI target. All of a host's targets have their devices in one folder."""
+    """An iSCSI target, needed because the devices of all targets are in one folder."""
 
     def holds(self, part: Part) -> bool:
         if part.pool:
@@ -72,13 +72,13 @@ class Store:
 
 
 @attrs.frozen
-class Pool:
+class StoragePool:
     """An active storage pool of a host."""
 
     name: str
     path: str
     source: str = ""
-    """The server and export of a network pool; empty for any other."""
+    """The server and export of a network pool, or empty for any other pool."""
     target: str = ""
 
 
@@ -88,29 +88,29 @@ def is_under(path: str, folder: str) -> bool:
     return f"{posixpath.normpath(path)}/".startswith(posixpath.normpath(folder).rstrip("/") + "/")
 
 
-def stores_of(pools: list[Pool], shared: list[str]) -> set[Store]:
+def stores_of(pools: list[StoragePool], shared: list[str]) -> set[SharedStorage]:
     """A host's shared storage: its network pools, the `shared` paths, and the pools under those."""
-    stores = {Store("", posixpath.normpath(path)) for path in shared}
+    stores = {SharedStorage("", posixpath.normpath(path)) for path in shared}
     for pool in pools:
         if pool.source:
             # Hosts may give one export different names, or mount it in different places.
-            stores.add(Store(pool.source, path=pool.path, target=pool.target))
-            stores.add(Store(pool.source, pool=pool.name))
+            stores.add(SharedStorage(pool.source, path=pool.path, target=pool.target))
+            stores.add(SharedStorage(pool.source, pool=pool.name))
         elif any(is_under(pool.path, path) for path in shared):
-            stores.add(Store(pool.path, pool=pool.name))
+            stores.add(SharedStorage(pool.path, pool=pool.name))
     return stores
 
 
-def read_pool(text: str) -> Pool:
+def read_pool(text: str) -> StoragePool:
     pool = xml.document(text, "pool")
     name, path = xml.text(pool, "name"), xml.text(pool, "target/path")
     kind = pool.get("type", "")
     if kind not in _NETWORK_POOLS:
-        return Pool(name, path)
+        return StoragePool(name, path)
     servers = sorted(host.get("name", "") for host in pool.iterfind("source/host"))
     target = attribute(pool, "source/device", "path")
     export = [target, xml.text(pool, "source/name"), attribute(pool, "source/dir", "path")]
-    return Pool(name, path, " ".join(filter(None, [kind, *servers, *export])), target)
+    return StoragePool(name, path, " ".join(filter(None, [kind, *servers, *export])), target)
 
 
 def parts_of(domain: Element) -> tuple[Part, ...]:
@@ -162,7 +162,7 @@ def _others(domain: Element) -> Iterator[Part]:
         if path := xml.text(domain, f"os/{tag}"):
             yield Part(tag, Kind.FIXED, path)
     for source in domain.iterfind("devices/filesystem/source"):
-        if "usage" not in source.attrib:  # That one is in memory.
+        if "usage" not in source.attrib:  # `usage` marks a RAM file system.
             yield Part("file system", Kind.FIXED, source.get("dir") or source.get("file", ""))
     for element in domain.iterfind("devices/memory/source/path"):
         yield Part("persistent memory", Kind.FIXED, xml.text(element, "."))

@@ -1,4 +1,4 @@
-"""What the database keeps of a domain, as its VM's `Facts.data`."""
+"""What the database keeps about a domain, in its VM's `Facts.data`."""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple, Self
@@ -8,40 +8,40 @@ import attrs
 from vmplan.cluster.facts import Facts
 from vmplan.drivers.libvirt import definitions
 from vmplan.drivers.libvirt.definitions import Definition
-from vmplan.drivers.libvirt.storage import Store
+from vmplan.drivers.libvirt.storage import SharedStorage
 
 ANY_HOST = ""
 
 
-class Refusal(NamedTuple):
+class MigrationRefusal(NamedTuple):
     why: str
     basis: str
-    """A checksum of the domain and the hosts as they were. With another, it may be tried again."""
+    """A checksum of the domain and the hosts at the time. Once it changes, vmplan retries."""
 
 
 @attrs.frozen(kw_only=True)
-class Stored:
+class StoredDomain:
     uuid: str
     host: str
-    """Where it last was, and so where its local state is."""
+    """The domain's last host, which has its local state."""
     xml: str = attrs.field(repr=False)
     resources: Mapping[str, float]
     autostart: bool = False
     extras: tuple[str, ...] = ()
     plugged: tuple[str, ...] = attrs.field(default=(), repr=False)
-    """These three are as for a `Domain`."""
+    """`autostart`, `extras` and `plugged` are as in `Domain`."""
     backing: Mapping[str, str] = attrs.Factory(dict)
-    """The chains under its images, as libvirt last told them."""
-    stores: frozenset[Store] = frozenset()
-    """The shared storage that it used there."""
+    """The backing chains of its images, as libvirt last reported them."""
+    stores: frozenset[SharedStorage] = frozenset()
+    """The shared storage that the domain used on `host`."""
     fault: str = ""
     """Why `xml` is missing or out of date."""
     undefined: bool = False
-    """We took it off that host ourselves, as after a preemption."""
+    """vmplan itself removed the domain from `host`, as in a preemption."""
     left: Mapping[str, str] = attrs.Factory(dict)
-    """The hosts that may have a leftover of it, each with that definition's checksum."""
-    refusals: Mapping[str, Refusal] = attrs.Factory(dict)
-    """The migrations that libvirt has refused for good, by target or `ANY_HOST`."""
+    """The hosts that may have a leftover definition, each with that definition's checksum."""
+    refusals: Mapping[str, MigrationRefusal] = attrs.Factory(dict)
+    """The migrations that libvirt refused permanently, by target host or `ANY_HOST`."""
 
     @classmethod
     def of(cls, facts: Facts | None) -> Self | None:
@@ -49,13 +49,15 @@ class Stored:
             return None
         data: dict[str, Any] = dict(facts.data)
         data["extras"], data["plugged"] = tuple(data["extras"]), tuple(data["plugged"])
-        data["refusals"] = {host: Refusal(*each) for host, each in data["refusals"].items()}
-        data["stores"] = frozenset(Store(*store) for store in data["stores"])
+        data["refusals"] = {
+            host: MigrationRefusal(*each) for host, each in data["refusals"].items()
+        }
+        data["stores"] = frozenset(SharedStorage(*store) for store in data["stores"])
         return cls(**data)
 
     @staticmethod
     def uuid_in(facts: Facts | None) -> str | None:
-        """Quicker than `of`, for a search through all VMs."""
+        """Only the UUID. Faster than `of`, for a search through all VMs."""
         return None if facts is None or facts.data is None else str(facts.data["uuid"])
 
     def as_it_ran(self) -> Definition:

@@ -45,7 +45,7 @@ async def until(condition):
             await asyncio.sleep(0.02)
 
 
-async def looks(oned, count=2):
+async def polls(oned, count=2):
     """Wait for a whole look that began after this call, and for what it found to be taken in."""
     before = len(oned.sent("hostpool.info"))
     await until(lambda: len(oned.sent("hostpool.info")) >= before + count)

@@ -5,7 +5,7 @@ import pytest
 from tests.drivers.opennebula.controller.controlled import (
     alerts,
     controlling,
-    looks,
+    polls,
     quick_oned,
     runs,
     until,
@@ -98,6 +98,6 @@ async def test_a_companions_flag_that_a_killed_service_left_up_is_lowered(oned, 
     schedule()
     async with controlling(oned) as controller:
         await until(lambda: not any(vm.resched for vm in vms))
-        await looks(oned)
+        await polls(oned)
         await controller.idle()
     assert oned.sent("vm.migrate") == []

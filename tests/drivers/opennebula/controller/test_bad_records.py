@@ -12,7 +12,7 @@ import pytest
 from tests.drivers.opennebula.controller.controlled import (
     alerts,
     controlling,
-    looks,
+    polls,
     quick_oned,
     runs,
     until,
@@ -81,7 +81,7 @@ async def test_one_corrupt_record_holds_up_no_other_vm_and_forgets_none(oned, se
             await until(lambda: len(controller.vms()) == len(old))
             new, others = arrive()
         await until(lambda: runs(controller, *others))
-        await looks(oned)
+        await polls(oned)
         books = {int(usage.host.id): usage for usage in controller.hosts()}
         # A host that has never shown its ID is unknown, and so takes no VMs.
         for vm in (vm for vm in old if known or vm.role or vm.host in books):

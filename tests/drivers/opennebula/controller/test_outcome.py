@@ -15,7 +15,7 @@ POWEROFF, RESUME = Action.poweroff("0", host="1"), Action.resume("0", host="1")
 TERMINATE = Action.terminate("0", host="1")
 
 
-def sighting(state, *hosts, leaving=False, error=""):
+def observed(state, *hosts, leaving=False, error=""):
     vm = Machine(0, state, user={"ERROR": error})
     for host in hosts:
         vm.arrive(host, 100)
@@ -27,32 +27,32 @@ def sighting(state, *hosts, leaving=False, error=""):
 @pytest.mark.parametrize(
     ("action", "now", "outcome"),
     [
-        (DEPLOY, sighting("PENDING"), "absent"),
-        (DEPLOY, sighting("PENDING", 1), "absent"),
-        (DEPLOY, sighting("BOOT", 1), "running"),
-        (DEPLOY, sighting("RUNNING", 1), "done"),
-        (DEPLOY, sighting("POWEROFF", 1), "done"),
-        (DEPLOY, sighting("BOOT", 2), "failed"),
-        (DEPLOY, sighting("BOOT_FAILURE", 1), "failed"),
-        (DEPLOY, sighting("DONE", 1), "failed"),
+        (DEPLOY, observed("PENDING"), "absent"),
+        (DEPLOY, observed("PENDING", 1), "absent"),
+        (DEPLOY, observed("BOOT", 1), "running"),
+        (DEPLOY, observed("RUNNING", 1), "done"),
+        (DEPLOY, observed("POWEROFF", 1), "done"),
+        (DEPLOY, observed("BOOT", 2), "failed"),
+        (DEPLOY, observed("BOOT_FAILURE", 1), "failed"),
+        (DEPLOY, observed("DONE", 1), "failed"),
         (DEPLOY, None, "failed"),
-        (MIGRATE, sighting("RUNNING", 0), "absent"),
-        (MIGRATE, sighting("RUNNING", 0, 1, leaving=True), "running"),
-        (MIGRATE, sighting("POWEROFF", 0, 1, leaving=True), "running"),
-        (MIGRATE, sighting("MIGRATE", 0, 1), "running"),
-        (MIGRATE, sighting("RUNNING", 0, 1), "done"),
-        (MIGRATE, sighting("RUNNING", 0, 2), "failed"),
-        (MIGRATE, sighting("UNDEPLOYED", 0), "failed"),
-        (POWEROFF, sighting("RUNNING", 1), "absent"),
-        (POWEROFF, sighting("SHUTDOWN_POWEROFF", 1), "running"),
-        (POWEROFF, sighting("POWEROFF", 1), "done"),
-        (POWEROFF, sighting("RUNNING", 2), "failed"),
-        (RESUME, sighting("POWEROFF", 1), "absent"),
-        (RESUME, sighting("BOOT_POWEROFF", 1), "running"),
-        (RESUME, sighting("RUNNING", 1), "done"),
-        (TERMINATE, sighting("BOOT_FAILURE", 1), "absent"),
-        (TERMINATE, sighting("EPILOG", 1), "running"),
-        (TERMINATE, sighting("DONE", 1), "done"),
+        (MIGRATE, observed("RUNNING", 0), "absent"),
+        (MIGRATE, observed("RUNNING", 0, 1, leaving=True), "running"),
+        (MIGRATE, observed("POWEROFF", 0, 1, leaving=True), "running"),
+        (MIGRATE, observed("MIGRATE", 0, 1), "running"),
+        (MIGRATE, observed("RUNNING", 0, 1), "done"),
+        (MIGRATE, observed("RUNNING", 0, 2), "failed"),
+        (MIGRATE, observed("UNDEPLOYED", 0), "failed"),
+        (POWEROFF, observed("RUNNING", 1), "absent"),
+        (POWEROFF, observed("SHUTDOWN_POWEROFF", 1), "running"),
+        (POWEROFF, observed("POWEROFF", 1), "done"),
+        (POWEROFF, observed("RUNNING", 2), "failed"),
+        (RESUME, observed("POWEROFF", 1), "absent"),
+        (RESUME, observed("BOOT_POWEROFF", 1), "running"),
+        (RESUME, observed("RUNNING", 1), "done"),
+        (TERMINATE, observed("BOOT_FAILURE", 1), "absent"),
+        (TERMINATE, observed("EPILOG", 1), "running"),
+        (TERMINATE, observed("DONE", 1), "done"),
         (TERMINATE, None, "done"),
     ],
 )
@@ -61,9 +61,9 @@ def test_state_and_history_decide(action, now, outcome):
 
 
 def test_an_earlier_failure_is_not_taken_for_this_migrations():
-    before = sighting("RUNNING", 0, 1, 0, error="old")
+    before = observed("RUNNING", 0, 1, 0, error="old")
     assert judge(MIGRATE, before, before)[0] == "absent"
-    assert judge(MIGRATE, sighting("RUNNING", 0, 1, 0, 1, 0, error="old"), before) == (
+    assert judge(MIGRATE, observed("RUNNING", 0, 1, 0, 1, 0, error="old"), before) == (
         "failed",
         "it is back on host 0: oned gives no error; see the VM's log",
         "host",
@@ -73,9 +73,9 @@ def test_an_earlier_failure_is_not_taken_for_this_migrations():
 @pytest.mark.parametrize(
     ("now", "blame"),
     [
-        (sighting("BOOT_FAILURE", 1), "host"),
-        (sighting("BOOT_FAILURE", 2), "vm"),
-        (sighting("RUNNING", 2), "vm"),
+        (observed("BOOT_FAILURE", 1), "host"),
+        (observed("BOOT_FAILURE", 2), "vm"),
+        (observed("RUNNING", 2), "vm"),
         (None, "vm"),
     ],
 )

@@ -3,7 +3,7 @@ import pytest
 from tests.drivers.opennebula.controller.controlled import (
     alerts,
     controlling,
-    looks,
+    polls,
     quick_oned,
     runs,
     until,
@@ -145,5 +145,5 @@ async def test_a_dead_host_that_was_emptied_and_deleted_unseen_can_be_decommissi
     async with controlling(oned) as controller:
         await until(lambda: recovered(controller, recreated))
         await controller.decommission("0")
-        await looks(oned)
+        await polls(oned)
         assert (controller.vms(), len(controller.hosts())) == (["1"], 2)

@@ -57,7 +57,7 @@ async def test_credentials_are_read_however_the_file_was_saved(tmp_path, saved):
         (b"someone:open-sesame", "does not accept the credentials in .*one_auth"),
     ],
 )
-async def test_bad_credentials_are_named_but_not_shown_and_can_be_mended(tmp_path, content, why):
+async def test_bad_credentials_are_named_but_not_shown_and_can_be_fixed(tmp_path, content, why):
     async with connected(tmp_path) as (server, oned):
         server.auth.unlink() if content is None else server.auth.write_bytes(content)
         with pytest.raises(NotServed, match=why) as raised:

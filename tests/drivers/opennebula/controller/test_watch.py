@@ -6,7 +6,7 @@ import pytest
 from tests.drivers.opennebula.controller.controlled import (
     alerts,
     controlling,
-    looks,
+    polls,
     quick_oned,
     runs,
     until,
@@ -101,7 +101,7 @@ async def test_only_an_outdated_message_about_placement_is_cleared(oned):
         oned.create(on=0, user={"SCHED_MESSAGE": old}, locked=True),
     ]
     async with controlling(oned):
-        await looks(oned, 3)
+        await polls(oned, 3)
     assert [bool(vm.user["SCHED_MESSAGE"]) for vm in vms] == [False, True, True, True]
     assert len(oned.sent("vm.update")) == 1
 
@@ -141,7 +141,7 @@ async def test_a_rank_or_priority_that_is_ignored_is_logged_once(oned, caplog):
     async with controlling(oned):
         for _ in range(2):
             oned.schedule()
-            await looks(oned)
+            await polls(oned)
     for setting in "SCHED_RANK", "USER_PRIORITY":
         assert caplog.text.count(f"VM 0: {setting} is ignored") == 1
 
@@ -182,7 +182,7 @@ async def test_a_restart_adopts_a_boot_and_a_migration_in_flight(oned):
     async with controlling(oned):
         await until(lambda: oned.sent("vm.deploy") and oned.sent("vm.migrate"))
     async with controlling(oned) as controller:
-        await looks(oned)
+        await polls(oned)
         assert [controller.host(host).free["cpu"] for host in "012"] == [7, 7, 7]
         for vm in vms:
             vm.held = False
@@ -195,7 +195,7 @@ async def test_a_migration_by_someone_else_counts_on_both_hosts(oned):
     vm = oned.create(on=0, held=True)
     oned._vm_migrate(vm.id, 1, True, True, 100, 0)
     async with controlling(oned) as controller:
-        await looks(oned)
+        await polls(oned)
         assert [controller.host(host).free["cpu"] for host in "012"] == [7, 7, 8]
         await controller.drain("0")
         assert "migrating to host 1" in controller.drain_status("0").blockers[0].reason
@@ -264,7 +264,7 @@ async def test_rebalancing_leaves_a_blocked_vm_alone_and_a_drain_moves_it(oned):
         await until(lambda: controller.drain_status("0").progress == "done")
 
 
-async def test_a_new_vm_is_blocked_before_any_look_has_seen_it_run(oned):
+async def test_a_new_vm_is_blocked_before_any_poll_has_seen_it_run(oned):
     vms = [oned.create(cpu=2, allowed=[0], user={"ONEDRS_BLOCKED": "YES"}) for _ in range(3)]
     oned.schedule()
     async with controlling(oned, interval=600) as controller:
@@ -284,7 +284,7 @@ async def test_a_flag_that_a_killed_service_left_up_is_not_taken_for_a_wish(oned
     schedule()
     async with controlling(oned) as controller:
         await until(lambda: not vm.resched)
-        await looks(oned)
+        await polls(oned)
         await controller.idle()
     assert oned.sent("vm.migrate") == []
 
@@ -296,7 +296,7 @@ async def test_a_flag_that_could_not_be_lowered_at_once_is_lowered_later(oned):
         await until(lambda: runs(controller, vm))
         await controller.submit(Plan([Action.migrate("0", source="0", host="1")]))
         await until(lambda: ("unresched", 0) in oned.sent("vm.action"))
-        await looks(oned)
+        await polls(oned)
         await controller.idle()
     assert (oned.sent("vm.migrate"), vm.resched) == ([], False)
 
@@ -305,7 +305,7 @@ async def test_a_decommissioned_host_stays_out_until_it_is_added(oned):
     async with controlling(oned) as controller:
         await until(controller.hosts)
         await controller.decommission("1")
-        await looks(oned)
+        await polls(oned)
         assert [usage.host.id for usage in controller.hosts()] == ["0", "2"]
         await until(lambda: "healthy in oned: host 1" in alerts(controller))
         await controller.add_hosts([Host("1", {"cpu": 1})])

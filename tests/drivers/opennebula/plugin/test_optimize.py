@@ -130,18 +130,18 @@ def test_no_move_counts_on_the_room_that_another_leaves():
     assert Optimized(3, vms, only=chain).moves == {0: 1}
 
 
-def test_no_move_counts_on_a_rival_having_left():
+def test_no_move_counts_on_an_anti_affined_vm_having_left():
     vms = [vm(0, on=0), vm(1, on=0), vm(2, on=1)]
-    rivals = [group(0, role("db", [0, 2], "ANTI_AFFINED"))]
-    assert Optimized(3, vms, only={0: [0, 1], 1: [0], 2: [2]}, groups=rivals).moves == {2: 2}
+    apart = [group(0, role("db", [0, 2], "ANTI_AFFINED"))]
+    assert Optimized(3, vms, only={0: [0, 1], 1: [0], 2: [2]}, groups=apart).moves == {2: 2}
 
 
-def test_groups_are_kept_and_mended():
+def test_groups_are_kept_and_repaired():
     pair = [group(0, role("pair", [0, 1], "AFFINED"))]
     vms = [*crowd(2), vm(2, 2, on=0)]
     assert Optimized(2, vms, groups=pair, only={2: [0]}).moves == {0: 1, 1: 1}
-    rivals = [group(0, role("db", [0, 1, 9], "ANTI_AFFINED"))]
-    assert Optimized(3, crowd(2), PACK, groups=rivals, locked=[vm(9, on=1)]).moves == {0: 2}
+    apart = [group(0, role("db", [0, 1, 9], "ANTI_AFFINED"))]
+    assert Optimized(3, crowd(2), PACK, groups=apart, locked=[vm(9, on=1)]).moves == {0: 2}
     barred = [group(0, role("web", [0], HOST_ANTI_AFFINED="0,1"))]
     assert Optimized(3, crowd(1), groups=barred).moves == {0: 2}
 

@@ -81,7 +81,7 @@ def test_an_anti_affined_vm_avoids_running_planned_and_departing_members():
     assert "group 7 (role db) keeps apart" in placed.errors[4]
 
 
-def test_a_member_that_cannot_be_read_still_keeps_its_rivals_away():
+def test_a_member_that_cannot_be_read_still_keeps_anti_affined_vms_away():
     groups = [group(0, role("x\ty" * 200, [1, 2], "ANTI_AFFINED"))]
     vms = [vm(1, cpu="?", on=0), vm(2)]
     assert Placed([host(0, vms=[1]), host(1)], vms, PACK, groups=groups).hosts == {2: 1}

@@ -1,7 +1,7 @@
-"""The connection to one host, and what was last seen over it.
+"""The connection to one libvirt host, and the result of its latest poll.
 
-No call blocks the event loop, and hosts share no thread or lock. A host with a question that is
-overdue is asked no more until that returns, so a hung one holds a bounded number of threads.
+No call blocks the event loop, and hosts share no thread or lock. A host with an overdue query gets
+no more queries until that one returns, so a hung host ties up a bounded number of threads.
 """
 
 import asyncio
@@ -10,17 +10,17 @@ import functools
 import math
 import threading
 import uuid
-from collections.abc import Callable, Collection, Mapping
-from typing import Any, TypeVar
+from collections.abc import Callable, Collection
+from typing import Any, NamedTuple, TypeVar
 
 import attrs
 import libvirt
 
 from vmplan import values
 from vmplan.drivers.libvirt import calls
+from vmplan.drivers.libvirt.observation import HostInfo
 from vmplan.drivers.libvirt.settings import HostSettings
-from vmplan.drivers.libvirt.sightings import Look
-from vmplan.drivers.threads import detached
+from vmplan.drivers.threads import run_in_thread
 from vmplan.errors import VmplanError
 
 T = TypeVar("T")
@@ -48,8 +48,8 @@ _LASTING = (
     libvirt.VIR_ERR_NO_SUPPORT,
     libvirt.VIR_ERR_OPERATION_UNSUPPORTED,
 )
-_REFRESH = 60.0
-"""Seconds between two refreshes of a pool, unless a new location or an action calls for one."""
+_POOL_REFRESH = 60.0
+"""Seconds between refreshes of a pool, unless a new location or an action needs one sooner."""
 
 
 class HostError(VmplanError):
@@ -57,7 +57,7 @@ class HostError(VmplanError):
 
 
 class Unreachable(HostError):
-    """No answer came. What was asked may yet be done."""
+    """The host did not answer. The call may still take effect."""
 
 
 class Refused(HostError):
@@ -65,7 +65,7 @@ class Refused(HostError):
 
 
 class Invalid(Refused):
-    """The daemon found fault with a definition, as any other would."""
+    """The daemon rejected a definition, as every other host would."""
 
 
 class Lasting(Refused):
@@ -76,80 +76,87 @@ class Unsafe(Lasting):
     """The source would refuse this migration to any host."""
 
 
-class Link:
+class Start(NamedTuple):
+    """A call that starts a domain on a host, or migrates one to it."""
+
+    uuid: str
+    returned_at: float = math.inf
+    """Infinity while the call is open."""
+
+
+class HostClient:
     def __init__(self, settings: HostSettings, timeout: float) -> None:
         self.id = settings.id
         self.settings = settings
-        self.last: Look | None = None
-        self.trouble: str | None = None
-        """Why the latest look failed, if it did."""
-        self.started: dict[str, tuple[str, float]] = {}
-        """By name, each domain sent here that no look has accounted for: its UUID, and when the
-        call returned. That is infinity while the call is open."""
+        self.last: HostInfo | None = None
+        self.poll_error: str | None = None
+        """Why the latest poll failed, if it did."""
+        self.started: dict[str, Start] = {}
+        """By domain name, the starts that no later poll has covered yet."""
         self.wanted: Collection[str] = ()
-        """The locations that each look asks about."""
-        self.stirred = asyncio.Event()
-        """Set when the host tells of a change to a domain. Not every change is told."""
+        """The volume locations that each poll checks."""
+        self.changed = asyncio.Event()
+        """Set when libvirt sends an event for a domain. Not every change has an event."""
         self._loop = asyncio.get_running_loop()
         self._callbacks: list[int] = []
         self._timeout = timeout
-        self._questions: dict[asyncio.Future[Any], float] = {}
+        self._queries: dict[asyncio.Future[Any], float] = {}
         self._connection: Any = None
         self._connection_id = ""
         self._refreshed_at = -math.inf
         self._connecting = threading.Lock()
 
-    def silence(self) -> float:
-        """For how long the oldest open question has waited."""
+    def oldest_wait(self) -> float:
+        """Seconds that the oldest open query has been waiting."""
         now = asyncio.get_running_loop().time()
-        return now - next(iter(self._questions.values()), now)
+        return now - next(iter(self._queries.values()), now)
 
-    async def ask(self, call: Callable[..., T], *arguments: object) -> T:
-        """A quick call, within the timeout. Nobody learns what became of one that is late."""
-        if self.silence() < self._timeout:
+    async def query(self, call: Callable[..., T], *arguments: object) -> T:
+        """Make a quick call, within the timeout. A late result is discarded."""
+        if self.oldest_wait() < self._timeout:
             answer = self.send(call, *arguments)
-            self._questions[answer] = asyncio.get_running_loop().time()
-            answer.add_done_callback(self._questions.pop)
+            self._queries[answer] = asyncio.get_running_loop().time()
+            answer.add_done_callback(self._queries.pop)
             await asyncio.wait([answer], timeout=self._timeout)
             if answer.done():
                 return answer.result()
         raise Unreachable(f"{self.id}: no answer in {self._timeout:g}s")
 
     def send(self, call: Callable[..., T], *arguments: object) -> asyncio.Future[T]:
-        """A call that takes as long as it takes."""
-        return detached(functools.partial(self._call, call, arguments))
+        """Start a call that has no timeout."""
+        return run_in_thread(functools.partial(self._call, call, arguments))
 
-    async def look(self) -> None:
+    async def poll(self) -> None:
         recent = {at for at, volume in self.last.volumes.items() if volume} if self.last else set()
-        if self._loop.time() - self._refreshed_at > _REFRESH:
+        if self._loop.time() - self._refreshed_at > _POOL_REFRESH:
             self._refreshed_at, recent = self._loop.time(), set()
         try:
-            self.last = await self._look(None, self.wanted, recent)
+            self.last = await self._fetch(None, self.wanted, recent)
         except HostError as error:
-            self.trouble = str(error)
+            self.poll_error = str(error)
         else:
-            self.trouble = None
+            self.poll_error = None
             began = self.last.began
-            self.started = {name: sent for name, sent in self.started.items() if sent[1] >= began}
+            self.started = {vm: s for vm, s in self.started.items() if s.returned_at >= began}
 
-    async def look_again(
-        self, name: str, wanted: Collection[str] = (), *, at_all: bool = False
-    ) -> Look:
-        """The last look, brought up to date on some locations, and on one domain or on all."""
-        last = None if at_all else self.last
-        look = await self._look(name if last else None, wanted, ())
+    async def refresh(
+        self, name: str, wanted: Collection[str] = (), *, all_domains: bool = False
+    ) -> HostInfo:
+        """The last poll with fresh data for the `wanted` volumes, and for one domain or all."""
+        last = None if all_domains else self.last
+        info = await self._fetch(name if last else None, wanted, ())
         others = {k: v for k, v in last.domains.items() if k != name} if last else {}
-        return attrs.evolve(look, domains={**others, **look.domains})
+        return attrs.evolve(info, domains={**others, **info.domains})
 
-    async def _look(
+    async def _fetch(
         self, only: str | None, wanted: Collection[str], recent: Collection[str]
-    ) -> Look:
-        look = await self.ask(calls.look, self._loop.time(), only, wanted, recent)
-        return attrs.evolve(look, connection=self._connection_id)
+    ) -> HostInfo:
+        info = await self.query(calls.host_info, self._loop.time(), only, wanted, recent)
+        return attrs.evolve(info, connection=self._connection_id)
 
     def close(self) -> None:
-        """The connection ends with the last call that uses it."""
-        detached(self._disconnect)
+        """Drop the connection. It closes once the last call that uses it has returned."""
+        run_in_thread(self._disconnect)
 
     def _call(self, call: Callable[..., T], arguments: tuple[object, ...]) -> T:
         connection = None
@@ -158,10 +165,10 @@ class Link:
             return call(connection, *arguments)
         except libvirt.libvirtError as error:
             why = values.remark(f"{self.id}: {error}")
-            refusal = _refusal(error.get_error_code(), error.get_error_domain())
+            refusal = _error_type(error.get_error_code(), error.get_error_domain())
         kind = refusal if connection is not None and connection.isAlive() else Unreachable
-        # Raised out here and without the connection, so that its traceback holds nothing of
-        # libvirt's for the event loop's thread to drop.
+        # Raise outside the handler and without the connection, so that the traceback holds no
+        # libvirt object. Freeing one would block the event loop.
         del connection
         raise kind(why)
 
@@ -177,8 +184,10 @@ class Link:
                         raise
                 self._connection, self._connection_id = connection, uuid.uuid4().hex
                 for event in _EVENTS:
-                    with contextlib.suppress(libvirt.libvirtError):  # A look finds it anyway.
-                        callback = connection.domainEventRegisterAny(None, event, self._stir, None)
+                    with contextlib.suppress(libvirt.libvirtError):  # Polling is the fallback.
+                        callback = connection.domainEventRegisterAny(
+                            None, event, self._on_event, None
+                        )
                         self._callbacks.append(callback)
             return self._connection
 
@@ -189,12 +198,12 @@ class Link:
             with contextlib.suppress(libvirt.libvirtError):
                 connection.domainEventDeregisterAny(callback)
 
-    def _stir(self, *_: object) -> None:
+    def _on_event(self, *_: object) -> None:
         with contextlib.suppress(RuntimeError):  # The loop is closed.
-            self._loop.call_soon_threadsafe(self.stirred.set)
+            self._loop.call_soon_threadsafe(self.changed.set)
 
 
-def _refusal(code: int, origin: int) -> type[Refused]:
+def _error_type(code: int, origin: int) -> type[Refused]:
     if code in _BAD_XML or origin == _PARSER:
         return Invalid
     if code == libvirt.VIR_ERR_MIGRATE_UNSAFE:
@@ -202,18 +211,14 @@ def _refusal(code: int, origin: int) -> type[Refused]:
     return Lasting if code in _LASTING else Refused
 
 
-def last_looks(links: Mapping[str, Link]) -> dict[str, Look]:
-    return {host: link.last for host, link in links.items() if link.last}
-
-
 @functools.cache
 def prepare_library() -> None:
-    """Once in a process: libvirt's own event loop, which sends pings and notices a hang-up."""
+    """Start libvirt's event loop, once per process. It sends pings and detects hang-ups."""
 
-    def turn() -> None:
+    def run_events() -> None:
         while True:
             libvirt.virEventRunDefaultImpl()
 
-    libvirt.registerErrorHandler(lambda *_: None, None)  # It would print each error as well.
+    libvirt.registerErrorHandler(lambda *_: None, None)  # The default prints every error.
     libvirt.virEventRegisterDefaultImpl()
-    threading.Thread(target=turn, name="vmplan libvirt events", daemon=True).start()
+    threading.Thread(target=run_events, name="vmplan libvirt events", daemon=True).start()

@@ -1,7 +1,8 @@
 import pytest
 
 from vmplan import Action, ActionFailed
-from vmplan.drivers.libvirt.sightings import Domain, Phase, migration_outcome, outcome
+from vmplan.drivers.libvirt.observation import Domain, Phase
+from vmplan.drivers.libvirt.outcome import migration_outcome, outcome
 
 
 def seen(words):

@@ -1,7 +1,8 @@
-"""A process that runs one program, and then prints its exit status and the end of its output.
+"""A supervisor process: runs one program, then prints its exit status and the tail of its output.
 
-It outlives the service, so a program neither loses its output pipes at a restart nor ends unheard.
-It is run by its path, with the program as its arguments, and imports nothing of vmplan.
+The supervisor outlives the service, so a restart neither breaks the program's output pipes nor
+loses its result. It is run by its path with the program as its arguments, and imports nothing from
+vmplan.
 """
 
 import contextlib
@@ -12,7 +13,7 @@ import signal
 import subprocess
 import sys
 
-KEPT = 4096
+TAIL_BYTES = 4096
 """Bytes kept of each of the two output streams."""
 _GRACE = 5
 _PIPE = 2**20
@@ -38,38 +39,38 @@ def main(arguments: list[str]) -> dict[str, object]:
     tails = {child.stdout.fileno(): b"", child.stderr.fileno(): b""}
     watched = [woken, *tails]
     status = None
-    # The program's end counts, not its pipes': a daemon that it started may hold those for ever.
+    # Wait for the program to exit, not for EOF: a daemon that it started may keep the pipes open.
     while status is None:
         status = child.poll()
         for pipe in select.select(watched, [], [], None if status is None else 0)[0]:
             if not (data := os.read(pipe, _PIPE)):
                 watched.remove(pipe)
             elif pipe in tails:
-                tails[pipe] = (tails[pipe] + data)[-KEPT - 1 :]
+                tails[pipe] = (tails[pipe] + data)[-TAIL_BYTES - 1 :]
     stdout, stderr = map(_text, tails.values())
     return {"status": status, "stdout": stdout, "stderr": stderr}
 
 
 def _terminate(*_: object) -> None:
     signal.alarm(_GRACE)
-    _pass_on(signal.SIGTERM)
+    _forward(signal.SIGTERM)
 
 
 def _kill(*_: object) -> None:
-    _pass_on(signal.SIGKILL)
+    _forward(signal.SIGKILL)
     os.killpg(0, signal.SIGKILL)
 
 
-def _pass_on(number: int) -> None:
-    """To a program that has left our process group for one of its own, as timeout(1) does."""
+def _forward(number: int) -> None:
+    """Forward a signal to a program that has made its own process group, as timeout(1) does."""
     for pid in _children:
         with contextlib.suppress(OSError):
             os.killpg(pid, number)
 
 
 def _text(tail: bytes) -> str:
-    # A line that was cut may have lost the word by which its secret would be known.
-    if len(tail) > KEPT:
+    # Drop a truncated first line, which may have lost the keyword that marks a secret in it.
+    if len(tail) > TAIL_BYTES:
         tail = tail.partition(b"\n")[2] or b"(a line too long to keep)"
     return tail.decode(errors="replace")
 

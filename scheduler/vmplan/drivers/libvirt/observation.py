@@ -1,0 +1,73 @@
+"""What a poll observes: a host's capacity, storage and domains, as plain data."""
+
+from collections.abc import Mapping
+from enum import Enum, StrEnum, auto
+
+import attrs
+
+from vmplan.drivers.libvirt.definitions import Definition
+from vmplan.drivers.libvirt.images import Volume
+from vmplan.drivers.libvirt.storage import Part, StoragePool
+
+
+class Phase(Enum):
+    OFF = auto()
+    STARTING = auto()
+    RUNNING = auto()
+    PAUSED = auto()
+    MOVING = auto()
+    """Paused for a migration: either the incoming copy, or the source after the switchover."""
+    STOPPING = auto()
+
+
+class Extra(StrEnum):
+    """State that a daemon keeps beside a definition, and that no migration carries along."""
+
+    SAVE = "managed save"
+    SNAPSHOTS = "snapshots"
+    CHECKPOINTS = "checkpoints"
+
+
+@attrs.frozen(kw_only=True)
+class Domain:
+    name: str
+    uuid: str
+    phase: Phase
+    destroyed: bool = False
+    """The domain was forced off, rather than shut down."""
+    busy: bool = False
+    """The domain has a job, such as a migration. Only `calls.find_with_job` sets this."""
+
+    # Only `calls.host_info` sets the remaining fields.
+    resources: Mapping[str, float] = attrs.Factory(dict)
+    persistent: bool = True
+    autostart: bool = False
+    extras: tuple[str, ...] = ()
+    definition: Definition | None = None
+    """The persistent definition, which the next start would use."""
+    fault: str = ""
+    """Why `definition` is missing."""
+    live_parts: tuple[Part, ...] = ()
+    """What the running domain uses, including hot-plugged disks and backing files."""
+    plugged: tuple[str, ...] = attrs.field(default=(), repr=False)
+    """The XML of hot-plugged devices, which the definition lacks."""
+    backing: Mapping[str, str] = attrs.Factory(dict)
+    """Each image's backing file, where libvirt can tell. See `images.backing_links`."""
+
+    @property
+    def active(self) -> bool:
+        return self.phase is not Phase.OFF
+
+
+@attrs.frozen
+class HostInfo:
+    """The result of one poll of a host."""
+
+    began: float
+    capacity: Mapping[str, float]
+    domains: Mapping[str, Domain]
+    pools: tuple[StoragePool, ...] = ()
+    volumes: Mapping[str, Volume | None] = attrs.Factory(dict)
+    """For each location that was looked up. None where libvirt cannot tell."""
+    connection: str = ""
+    """An ID that changes when the daemon or the service restarts."""

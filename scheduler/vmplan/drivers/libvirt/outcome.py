@@ -1,0 +1,62 @@
+"""Decides an action's outcome from the observed state of its domain.
+
+Nothing here depends on remembering what was sent, so a probe works just as well after a restart.
+"""
+
+from typing import assert_never
+
+from vmplan.drivers.libvirt.observation import Domain, Phase
+from vmplan.errors import ActionFailed
+from vmplan.plan.action import Action, Operation, Outcome
+
+
+def outcome(action: Action, domain: Domain | None) -> Outcome:
+    """The outcome of an action on one host. `domain` is None if the host does not have it."""
+    if domain is None and action.operation in (Operation.POWEROFF, Operation.RESUME):
+        raise ActionFailed(f"{action.host} has no domain called {action.vm}")
+    phase = domain.phase if domain else None
+    match action.operation:
+        case Operation.DEPLOY | Operation.RESUME:
+            in_progress, done = phase is Phase.STARTING, phase not in (None, Phase.OFF)
+        case Operation.POWEROFF:
+            in_progress, done = phase is Phase.STOPPING, phase is Phase.OFF
+        case Operation.TERMINATE:
+            in_progress, done = phase is Phase.STOPPING, domain is None
+        case Operation.MIGRATE:
+            raise AssertionError("a migration involves two hosts; use migration_outcome")
+        case _:
+            assert_never(action.operation)
+    if in_progress:
+        return Outcome.RUNNING
+    return Outcome.DONE if done else Outcome.ABSENT
+
+
+def migration_outcome(
+    action: Action, source: Domain | Exception | None, target: Domain | Exception | None
+) -> Outcome:
+    """The outcome of a migration. An exception stands for a host that could not be queried.
+
+    Query the source first, so that a domain that has left the source is found on the target.
+    """
+    on_source = source if isinstance(source, Domain) else None
+    on_target = target if isinstance(target, Domain) else None
+    if on_source and on_source.busy:
+        return Outcome.RUNNING
+    if on_target and on_target.phase in (Phase.MOVING, Phase.STARTING):
+        return Outcome.RUNNING
+    source_runs = on_source is not None and on_source.phase is Phase.RUNNING
+    if on_target and on_target.active:
+        # The target runs a guest only once the source has stopped it for good.
+        return Outcome.UNKNOWN if source_runs else Outcome.DONE
+    if source_runs:
+        return Outcome.ABSENT
+    for host in (source, target):
+        if isinstance(host, Exception):
+            raise host
+    if on_source and on_source.phase is Phase.MOVING:
+        raise ActionFailed(f"{action.vm} was left paused on {action.source}")
+    if on_source:
+        return Outcome.ABSENT
+    if on_target:
+        return Outcome.DONE
+    raise ActionFailed(f"neither {action.source} nor {action.host} has {action.vm}")
