@@ -1,1 +1,1 @@
-"""The real controller under faults that one seed draws, watched from the fleet's side."""
+"""The real controller under faults that one seed draws. See docs/faults.md."""

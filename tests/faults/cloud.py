@@ -1,7 +1,7 @@
-"""A cloud and its VMs, drawn small and tight, so that they contend for room, slots and quota."""
+"""Random hosts, settings and VMs, small and tight so that VMs contend for room, slots and quota."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from random import Random
 from typing import Any
 
@@ -12,12 +12,13 @@ from vmplan.cluster.tuning import Tuning, Window
 from vmplan.cluster.vm import VM
 from vmplan.plan.limits import Limits
 from vmplan.planners.rebalance.settings import Rebalancing
+from vmplan.simulation.checker import Checker
 from vmplan.tenants.application import Application, Gang
 from vmplan.tenants.queues import Queue, Quota
 
 TIMEOUT = 12.0
 OUTSIDE = "step"
-"""How the names of outside plans' actions begin. Only those have data."""
+"""The prefix of the names of submitted plans' actions. Only those actions have data."""
 _SIZES = [{"cpu": cpu, "memory": 1024 * gib} for cpu, gib in ((1, 1), (2, 2), (2, 4), (4, 3))]
 _USERS = "ann", "bob"
 
@@ -76,7 +77,7 @@ class Cloud:
         self.facts: dict[str, list[Facts | None]] = defaultdict(lambda: [None])
         """Each VM's facts by revision. Their data names the revision."""
         self.occupied: dict[str, dict[str, float]] = {}
-        """What the operator last said to `occupy`."""
+        """What the operator last passed to `occupy`, by host."""
         self.retired: set[str] = set()
         """The hosts that the operator is decommissioning, or has yet to add again."""
         self.ever_retired: set[str] = set()
@@ -98,14 +99,15 @@ class Cloud:
         return name
 
     def redefine(self, vm: str) -> Facts:
-        """Give a VM new facts. It never shrinks, so whoever lags behind sees more room."""
+        """Give a VM new facts. The VM never shrinks, so stale facts can only show more room."""
         rng, revisions = self._rng, self.facts[vm]
         cpu = self.size(vm, revisions[-1])["cpu"]
         # A larger member would leave its gang's placeholders, and its quota, unchecked.
-        grows = self.vms[vm].application is None and rng.random() < 0.5
+        if self.vms[vm].application is None and rng.random() < 0.5:
+            cpu += 1
         facts = Facts(
             data={"of": vm, "revision": len(revisions)},
-            resources={"cpu": cpu + grows},
+            resources={"cpu": cpu},
             hosts=rng.choice((None, rng.sample(list(self.hosts), rng.randint(1, 2)))),
             immovable=rng.choice(("", "", "", "it has a device of its host")),
             rebalance=rng.random() < 0.7,
@@ -115,6 +117,13 @@ class Cloud:
 
     def size(self, vm: str, facts: Facts | None = None) -> Mapping[str, float]:
         return {**self.vms[vm].resources, **(facts.resources if facts else {})}
+
+    def checker(self, placements: Iterable[tuple[str, str]]) -> Checker:
+        """A checker that has these VMs on these hosts."""
+        checker = Checker(self.hosts.values(), self.applications.values(), self.queues, self.quotas)
+        for vm, host in placements:
+            checker.add(self.vms[vm], host)
+        return checker
 
     def application(self) -> tuple[Application, list[VM]]:
         rng = self._rng

@@ -1,4 +1,4 @@
-"""What the controller has been told must bind it when it sends, and must reach its driver.
+"""Checks that the controller obeys what it has been told when it sends, and tells its driver.
 
 These checks run at the commit that marks an action as sent, since later news cannot recall it.
 """
@@ -11,10 +11,10 @@ from tests.faults.driver import REFUSALS
 from tests.faults.fleet import Fleet
 from tests.faults.history import HistoryChecker
 from tests.faults.injector import FaultInjector
-from tests.faults.safety import crowding
 from tests.faults.store import Columns, Database
 from vmplan.cluster.facts import Facts
 from vmplan.plan.action import Action
+from vmplan.simulation.checker import Resources, capacity_violation
 from vmplan.state.persistence.tables import ACTIONS, HOSTS, PLANS, VM_DATA, VMS
 
 
@@ -33,7 +33,7 @@ class DispatchChecker:
         self._history = history
         self._injector = injector
         self._revisions: dict[str, int] = {}
-        """Which of its facts each known VM has on disk; 0 is none."""
+        """The revision of each known VM's facts in the database. 0 is no facts."""
         self._exempt: set[str] = set()
         """The VMs whose facts kept rebalancing off them as of the last commit."""
         self._failures: dict[str, int] = {}
@@ -41,7 +41,7 @@ class DispatchChecker:
         self._first_sent_with: dict[int, int] = {}
 
     def revision(self, vm: str) -> int | None:
-        """None if the VM is not known."""
+        """The stored revision of a VM's facts. None if the VM is not known."""
         return self._revisions.get(vm)
 
     def committed(self) -> None:
@@ -67,8 +67,9 @@ class DispatchChecker:
             "facts": action.facts != self._cloud.facts[action.vm][revision]
             or revision < self._first_sent_with.get(action.id, 0),
         }
-        for part in filter(wrong.get, wrong):
-            self._injector.fail(f"{action}: the driver gets the wrong {part}")
+        for part, is_wrong in wrong.items():
+            if is_wrong:
+                self._injector.fail(f"{action}: the driver gets the wrong {part}")
 
     def _facts(self, vm: str) -> Facts:
         return self._cloud.facts[vm][self._revisions.get(vm, 0)] or Facts()
@@ -119,7 +120,7 @@ class DispatchChecker:
             elif known and (vm, at) in history.alerting:
                 yield f"it is moved, although a second copy is known to run on {at}"
         # Only the VMs that are booked have facts. A stray is at least as large as described.
-        sizes = [cloud.size(vm, facts), self._db.occupied(host)]
+        sizes: list[Resources] = [self._db.occupied(host)]
         for other, at in fleet.presence():
             if at != host or other == vm:
                 continue
@@ -127,5 +128,5 @@ class DispatchChecker:
                 sizes.append(cloud.size(other, self._facts(other)))
             elif (other, host) in history.guests:
                 sizes.append(cloud.size(other))
-        for fault in crowding(cloud.hosts[host], sizes):
-            yield f"{fault}, as the controller has been told"
+        if why := capacity_violation(cloud.hosts[host], cloud.size(vm, facts), sizes):
+            yield f"{host} is over capacity: {why}, as the controller has been told"

@@ -1,4 +1,4 @@
-"""What happens to guests behind the controller's back, so that inventories have news."""
+"""Drift: guests change without the controller's doing, so that inventories have news for it."""
 
 from collections.abc import Callable
 
@@ -12,9 +12,9 @@ from vmplan.state.persistence.tables import APPLICATIONS, HOSTS
 class Drift:
     def __init__(self, cloud: Cloud, db: Database, fleet: Fleet, injector: FaultInjector) -> None:
         self.changed = False
-        """Whether anything has happened, or been said, that only a true inventory can put right."""
+        """Whether the controller may be wrong in a way that only a true inventory corrects."""
         self.switched: set[str] = set()
-        """The VMs that their owner has stopped or started."""
+        """The VMs that their user has stopped or started."""
         self._cloud = cloud
         self._db = db
         self._fleet = fleet
@@ -22,6 +22,7 @@ class Drift:
         self._rng = injector.rng
 
     def step(self) -> None:
+        """Give each kind of drift one chance to happen."""
         of_a_guest: dict[Fault, Callable[[str, str], object]] = {
             Fault.GUEST_SWITCHED: self._switch,
             Fault.GUEST_VANISHES: self.remove,
@@ -39,7 +40,7 @@ class Drift:
         }
         for fault, draw in newcomers.items():
             if (host := self.other_host(None)) and self._inject(fault, host):
-                self._injector.log(f"it is {(vm := draw())}")
+                self._injector.log(f"the guest is {(vm := draw())}")
                 self.add(vm, host)
 
     def idle(self) -> list[Placement]:
@@ -68,9 +69,10 @@ class Drift:
         self._fleet.put(vm, host, None)
 
     def _inject(self, fault: Fault, where: object) -> bool:
-        inject = self._injector.inject(fault, where)
-        self.changed |= inject
-        return inject
+        injected = self._injector.inject(fault, where)
+        if injected:
+            self.changed = True
+        return injected
 
     def _switch(self, vm: str, host: str) -> None:
         if vm not in self._cloud.unmanaged:
@@ -83,7 +85,7 @@ class Drift:
 
     def _copy(self, vm: str, host: str) -> bool:
         if target := self.other_host(vm):
-            self._injector.log(f"it is to {target}")
+            self._injector.log(f"the target is {target}")
             self.add(vm, target)
         return bool(target)
 

@@ -1,4 +1,4 @@
-"""One process's driver. It is unreliable, but it never lies, and it dies with its process."""
+"""The driver of one controller process. It hangs and throws, but never gives a false result."""
 
 import asyncio
 from collections.abc import Awaitable, Callable
@@ -73,14 +73,14 @@ class FaultyDriver:
         return outcome
 
     def _receive(self, action: Action) -> None:
-        """Have the action checked, and then scribble on its data, as a careless driver might."""
+        """Have the action checked, and then overwrite its data, as a careless driver might."""
         self._fleet.on_hand_over(action)
         for holder in action, action.spec, action.facts:
             if data := getattr(holder, "data", None):
                 data["of"] = "the driver"
 
     async def _send_reports(self, job: Job) -> None:
-        """The fleet's own reports, which go to whoever is the owner by then."""
+        """Report a job's result, as the fleet would, to whichever controller is serving by then."""
         injector, action = self._injector, job.action
         if injector.maybe(0.1):
             await injector.sleep(0, 3)

@@ -1,7 +1,7 @@
-"""What really runs where. It outlives every controller, and knows nothing of their books.
+"""The ground truth: which guest runs where. It outlives every controller, and reads no state.
 
-It does whatever it is told: it refuses neither a repeated action nor a deposed owner's, so the
-controller alone must keep it safe. Only a job on a guest that has changed by itself can misfire.
+The fleet does whatever it is told. It refuses neither a repeated action nor a deposed owner's, so
+the controller alone must keep it safe. A job can misfire only on a guest that has drifted.
 """
 
 import asyncio
@@ -31,9 +31,9 @@ class Fleet:
     def __init__(self, injector: FaultInjector) -> None:
         self.guests: dict[Placement, Power] = {}
         self.timeline: dict[Placement, list[Power | None]] = defaultdict(lambda: [None])
-        """All that each place has held, oldest first. None is no guest."""
+        """Every state that each VM has had on each host, oldest first. None is absent."""
         self.drifted: set[str] = set()
-        """The VMs that have come to a host, or left one, by no action of a controller."""
+        """The VMs that have come to a host, or left one, without an action of a controller."""
         self.down: set[str] = set()
         self.jobs: dict[int, Job] = {}
         self.busy: dict[int, Action] = {}
@@ -67,7 +67,7 @@ class Fleet:
         return self.down.isdisjoint((action.host, action.source))
 
     def put(self, vm: str, host: str, power: Power | None) -> None:
-        """Have a guest run or be off on a host, or with None take it away."""
+        """Set a guest's power state on a host. None removes the guest from it."""
         self.timeline[vm, host].append(power)
         if power is None:
             del self.guests[vm, host]
@@ -94,7 +94,7 @@ class Fleet:
         return job
 
     def lose(self, host: str) -> None:
-        """The host loses power, and comes back empty if at all."""
+        """Cut a host's power. Its jobs fail and its guests are gone."""
         self.down.add(host)
         for action in list(self.busy.values()):
             if not self.reaches(action):

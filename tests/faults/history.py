@@ -1,7 +1,8 @@
-"""What the rows on disk say of each place, held against all that the place has ever held.
+"""Checks what the database says of each VM on each host against the fleet's true timeline.
 
-The books may lag behind the fleet, since news takes time. But what they say was true once, and they
-never go back in time: not behind what they said before, nor behind what they were told.
+The database may lag behind the fleet, since news takes time. But what it says must have been true
+once, and it must never go back in time: neither behind what it said before, nor behind an inventory
+that the controller acknowledged.
 """
 
 import math
@@ -15,33 +16,33 @@ from vmplan.simulation.clock import now
 from vmplan.state.persistence.tables import ACTIONS, HOSTS, VMS
 
 PLANNED = "planned"
-"""With a VM's ID, a subject that is stirred by any of its actions, sent or not."""
+"""`(vm, PLANNED)` is a key of `changed_at` that any action of the VM touches, sent or not."""
 
 
 class HistoryChecker:
     def __init__(self, cloud: Cloud, db: Database, fleet: Fleet, injector: FaultInjector) -> None:
         self.guests: dict[Placement, Power] = {}
-        """The VMs that are booked on hosts, and the strays."""
+        """The guests that the database has on hosts, strays included."""
         self.booked: dict[str, str] = {}
         self.alerting: set[Placement] = set()
         """The strays that raise an alert."""
         self.unlisted: set[Placement] = set()
-        """The places where an inventory left open whether a guest is off or absent."""
+        """The placements for which an inventory left open whether a guest is off or absent."""
         self.listed: dict[str, float] = defaultdict(lambda: -math.inf)
-        """When the newest inventory began that was handed in with each host's VMs."""
+        """For each host, when the newest delivered inventory that lists its VMs began."""
         self.missable_at: dict[str, float] = {}
-        """When the first inventory began that may have missed each VM that has strayed."""
+        """For each drifted VM, when the first inventory that may have missed it began."""
         self.lost_in: dict[str, str] = {}
         """The cluster of each VM that has lost its host, until it is on another."""
         self.changed_at: dict[str | Placement, float] = defaultdict(lambda: -math.inf)
-        """When each VM or place last changed in the books or had an action in flight, and when
-        each host was last fenced or not there."""
+        """When each VM or placement last changed in the database or had an action in flight, and
+        when each host was last fenced or absent."""
         self._cloud = cloud
         self._db = db
         self._fleet = fleet
         self._injector = injector
         self._since: dict[Placement, int] = defaultdict(int)
-        """The earliest moment of each place's past that the books may show."""
+        """For each placement, the earliest index of its timeline that the database may show."""
         self._rows: dict[str, Columns] = {}
         self._clusters: dict[str, str] = {}
         self._unavailable: set[str] = set()
@@ -50,7 +51,7 @@ class HistoryChecker:
         """The VMs that have lost their host, and are yet to be booked where they really are."""
 
     def acknowledge(self, place: Placement, moment: int) -> None:
-        """Note that the controller has acknowledged what a place held at a moment of its past."""
+        """Record that the controller acknowledged an inventory showing this point of a timeline."""
         self._since[place] = max(self._since[place], moment)
         self._judge(place, "an inventory's news is not taken in")
 
@@ -71,7 +72,7 @@ class HistoryChecker:
             self._follow(vm, old, rows.get(vm), booked.get(vm))
         self.changed_at.update((vm, now()) for vm in rows if vm not in self._rows)
         self._rows = rows
-        # A VM that stays on two hosts is no less odd for being seen on each in turn.
+        # A VM that stays on two hosts needs its alert even if it is seen on each in turn.
         alerting = {vm for vm, _ in self.alerting}
         for vm, host in booked.items():
             if vm not in alerting and (vm in alerted or self.booked.get(vm, host) != host):
@@ -115,7 +116,7 @@ class HistoryChecker:
         self._injector.fail(f"{fault}: {vm} is {belief or 'absent'} on {host}, but was {truth}")
 
     def _check_search(self, vm: str, cluster: str) -> None:
-        """A VM with data is not given up while it is on a host that nobody has looked at."""
+        """A VM with data must not be forgotten while it is on a host that no inventory listed."""
         if self._cloud.vms[vm].data is None:
             return
         since = self.missable_at.get(vm, math.inf)

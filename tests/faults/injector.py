@@ -1,7 +1,7 @@
-"""What every part of one run shares: its random numbers, its faults, its trace and its verdict.
+"""The fault injector, which also holds a run's random numbers, trace and verdict.
 
-Each seed switches on its own subset of the faults, since a run that has them all rarely gets far
-enough for any one of them to matter.
+Each seed switches on its own subset of the faults (swarm testing), since a run that has them all
+rarely gets far enough for any one of them to matter.
 """
 
 import asyncio
@@ -84,7 +84,7 @@ _CHANCES = {
     Fault.ORPHAN: 0.03,
     Fault.UNMANAGED: 0.03,
 }
-"""At each opportunity. The others have `_CHANCE`."""
+"""The chance of a fault at each opportunity. The others have `_DEFAULT_CHANCE`."""
 _DEFAULT_CHANCE = 0.1
 
 
@@ -96,7 +96,7 @@ class FaultInjector:
             for fault in Fault
         }
         self.counts: Counter[str] = Counter()
-        """How often each fault struck, and each other thing of note happened."""
+        """How often each fault was injected, and each other notable event happened."""
         self.trace: list[tuple[float, str]] = []
         self.verdict: asyncio.Future[str | None] = asyncio.get_running_loop().create_future()
         self.skew = _EPOCH
@@ -111,6 +111,7 @@ class FaultInjector:
         return self.skew + asyncio.get_running_loop().time()
 
     def inject(self, fault: Fault, where: object = "") -> bool:
+        """Decide whether a fault happens now, and log it if so. The caller brings it about."""
         if self.rng.random() >= self.chances.get(fault, 0):
             return False
         self.counts[fault.value] += 1
@@ -132,7 +133,7 @@ class FaultInjector:
             self.trace.append((now(), text))
 
     def fail(self, why: str) -> None:
-        """End the run. It is no exception, since the controller survives what a driver raises."""
+        """Fail the run. Raising would not do, since the controller survives a driver's errors."""
         if not self.verdict.done():
             self.log(f"BROKEN {why}")
             self.verdict.set_result(why)

@@ -1,19 +1,19 @@
-"""What must come true once the faults have stopped.
+"""Liveness: what must come true once the faults have stopped.
 
-The controller is left to its own timers until nothing is amiss. Only then is a cycle forced, so a
-wake-up that it has missed is not made up for.
+The controller is left to its own timers until no problem is left. Only then is a cycle forced, so
+that a missed wake-up shows.
 """
 
 import asyncio
 from collections.abc import Iterator, Mapping
 
-from tests.faults.safety import crowding, objections, over_limits
 from tests.faults.store import Columns
 from tests.faults.workload import Workload
 from vmplan.cluster.facts import Facts
 from vmplan.cluster.host_status import Hold
 from vmplan.cluster.vm import VM
 from vmplan.runtime.controller import Controller
+from vmplan.simulation.checker import capacity_violation
 from vmplan.simulation.clock import now
 from vmplan.state.persistence.tables import ACTIONS, APPLICATIONS, SETTINGS, VMS
 
@@ -42,7 +42,7 @@ async def settle(world: Workload) -> None:
 
 
 async def _repair_drift(world: Workload) -> None:
-    """Hand in a true inventory, and do what is left to an operator."""
+    """Deliver a true inventory, and do what only an operator can do."""
     fleet, history = world.fleet, world.history
     await world.poller.take()
     for vm, host in world.drift.idle():
@@ -52,7 +52,7 @@ async def _repair_drift(world: Workload) -> None:
             if any(f"{vm} (a second copy" in text for text in alerts):
                 world.injector.log(f"the operator removes the copy of {vm} on {host}")
                 world.drift.remove(vm, host)
-    # One that was forgotten, or had a second copy, may have outlived its release.
+    # A VM that was forgotten, or had a second copy, may have outlived its release.
     if survivors := sorted(world.cloud.released & fleet.drifted & {*world.db.keys(VMS)}):
         await world.ask("release", survivors, vms=survivors)
 
@@ -64,7 +64,7 @@ def _lease_holders(world: Workload) -> list[Controller]:
 
 
 def _is_stray(world: Workload, name: str) -> bool:
-    """Whether a guest is one that the controller cannot take into its books."""
+    """Whether a guest is one that the controller cannot adopt."""
     if world.db.row(VMS, name):
         return False
     if (application := world.cloud.vms[name].application) is None:
@@ -74,7 +74,7 @@ def _is_stray(world: Workload, name: str) -> bool:
 
 
 def _facts(world: Workload, vm: str) -> Facts:
-    """The newest that the controller can have heard of. An inventory shows only guests."""
+    """The VM's facts as the controller has stored them, which may not be the newest."""
     facts = world.cloud.facts[vm][world.dispatch.revision(vm) or 0]
     return facts or Facts()
 
@@ -133,7 +133,7 @@ def _usage_mismatches(world: Workload, controller: Controller) -> Iterator[str]:
 
 
 def _abandoned(world: Workload, vm: VM) -> bool:
-    """Whether it belongs to a hard gang that has timed out."""
+    """Whether a VM belongs to a hard gang that has timed out."""
     if vm.application is None:
         return False
     gang = world.cloud.applications[vm.application].gang
@@ -142,7 +142,7 @@ def _abandoned(world: Workload, vm: VM) -> bool:
 
 
 def _at_application_quota(world: Workload, vm: VM) -> bool:
-    """Whether its user runs all the applications allowed. One that has run counts as it waits."""
+    """Whether a VM's user already has as many running applications as its quota allows."""
     if vm.application is None:
         return False
     applications = world.cloud.applications
@@ -158,7 +158,7 @@ def _at_application_quota(world: Workload, vm: VM) -> bool:
 
 
 def _must_leave(world: Workload, row: Columns) -> bool:
-    """Whether it is on a drained host, and free to move by itself."""
+    """Whether a VM is on a drained host, and is free to move alone."""
     vm, vms = world.cloud.vms[row["id"]], world.cloud.vms.values()
     return (
         world.db.host_status(row["host"]).get("hold") == Hold.DRAINED
@@ -170,28 +170,26 @@ def _must_leave(world: Workload, row: Columns) -> bool:
 
 
 def _feasible_host(world: Workload, name: str, rows: dict[str, Columns]) -> str | None:
-    """A host that a VM has no reason not to go to."""
+    """A host that the controller should have given the VM, if there is one."""
     cloud, vm, guests = world.cloud, world.cloud.vms[name], world.fleet.presence()
     present = [place for place in guests if not _is_stray(world, place[0])]
-    homes, allowed = dict(present), _facts(world, name).hosts
+    homes, allowed, checker = dict(present), _facts(world, name).hosts, cloud.checker(present)
     cluster = cloud.hosts[homes[name]].cluster if name in homes else rows[name]["last_cluster"]
     if name not in homes and (
-        _abandoned(world, vm)
-        or _at_application_quota(world, vm)
-        or any(over_limits(cloud, vm, present))
+        _abandoned(world, vm) or _at_application_quota(world, vm) or checker.quota_violation(vm)
     ):
         return None
     reserved = {row["reserved"] for other, row in rows.items() if other != name}
     for host in cloud.hosts if allowed is None else allowed:
         sizes = [_size(world, other) for other, at in guests if at == host]
-        sizes += [_size(world, name), cloud.occupied.get(host, {})]
+        sizes.append(cloud.occupied.get(host, {}))
         if (
             not world.db.host_status(host).get("hold")
             and host not in reserved
             and cluster in (None, cloud.hosts[host].cluster)
-            and not any(crowding(cloud.hosts[host], sizes))
+            and not capacity_violation(cloud.hosts[host], _size(world, name), sizes)
             and all(homes.get(leader) == host for leader in vm.beside)
-            and not any(objections(cloud, vm, host, present))
+            and not checker.rule_violation(vm, host)
         ):
             return host
     return None

@@ -1,7 +1,7 @@
-"""A back end that gathers inventories host by host, and hands them in late and in any order.
+"""A back end that gathers inventories host by host, and delivers them late and in any order.
 
-It is honest about an inventory's age, and about which hosts it has read. What the controller
-acknowledges of it becomes a promise.
+It is honest about an inventory's age, and about which hosts it has read. The controller is held to
+whatever it acknowledges.
 """
 
 import asyncio
@@ -43,7 +43,7 @@ class Inventory:
     facts: dict[str, Facts] = attrs.Factory(dict)
     readmit: bool = True
     moments: dict[Placement, int] = attrs.Factory(dict)
-    """The places that it shows beyond doubt, each with the moment of its past that it saw."""
+    """The placements that it shows for certain, each with the index in its timeline."""
 
     def places(self) -> list[Placement]:
         parts = self.running, self.off
@@ -64,7 +64,7 @@ class InventoryPoller:
     _last_began: float = 0
     _gathering: asyncio.Lock = attrs.Factory(asyncio.Lock)
     _newest: dict[str | None, float] = attrs.Factory(lambda: defaultdict(lambda: -math.inf))
-    """When the newest inventory that was handed in began, and the newest that tried each host."""
+    """When the newest delivered inventory began: under None of all, else of those of a host."""
 
     async def take(self) -> None:
         injector = self._injector
@@ -178,15 +178,15 @@ class InventoryPoller:
         return await controller.sync(**parts, age=now() - inventory.began + 0.001)
 
     def _check_acknowledged(self, inventory: Inventory, synced: Synced) -> None:
-        """Hold the controller to all that it had no reason to doubt."""
+        """Require the controller to take in all of an inventory that it had no reason to doubt."""
         history, fail, began = self._history, self._injector.fail, inventory.began - 0.002
         self._injector.log(f"the inventory of {inventory.began:.3f} is taken in: {synced}")
-        # After a step back, it takes what happened before for newer than the inventory.
+        # After the clock has stepped back, earlier events look newer than the inventory.
         if Fault.CLOCK_BACK in self._injector.counts:
             return
         hosts = [host for host in self._cloud.hosts if history.unchanged(host, began)]
         heard = [host for host in hosts if self._newest[host] == inventory.began]
-        # A VM that it shows on a host of which it cannot speak is not taken to have gone.
+        # A VM that is listed on a host whose listing is out of date does not count as gone.
         elusive = {vm for vm, host in inventory.places() if host not in heard}
         for (vm, host), moment in inventory.moments.items():
             if host in heard and self._is_news(inventory, vm, host, elusive=vm in elusive):

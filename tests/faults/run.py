@@ -34,7 +34,7 @@ def run_seed(seed: int) -> Run:
 
 @contextlib.contextmanager
 def _capture_errors(injector: FaultInjector) -> Iterator[None]:
-    """Drop the controller's complaints of our faults, but fail on any that it logs of its own."""
+    """Silence the controller's log, but fail the run on any exception that it logs."""
 
     def capture(record: logging.LogRecord) -> bool:
         if record.exc_info and (error := record.exc_info[1]):

@@ -1,6 +1,6 @@
-"""The memory store with a lease, as on PostgreSQL, and each owner's unreliable link to it.
+"""An in-memory database with a lease, as on PostgreSQL, and each process's faulty store on it.
 
-Nothing passes a link whose process is dead, so what the controller does on its way out is lost.
+The store of a crashed process lets nothing through, so the controller's clean-up is lost too.
 """
 
 import asyncio
@@ -49,7 +49,7 @@ class Database(MemoryStore):
         return list(self._tables[table])
 
     def row(self, table: Table, key: object) -> Columns:
-        """Empty if there is none."""
+        """A row by column name. Empty if there is no such row."""
         return dict(zip(table.columns, self._tables[table].get(key, ()), strict=False))
 
     def rows(self, table: Table) -> list[Columns]:
@@ -84,7 +84,7 @@ class Database(MemoryStore):
 
 
 class FaultyStore:
-    """One process's `Store`."""
+    """One process's connection to the `Database`. It implements `Store`."""
 
     name = "the simulated store"
 
@@ -146,7 +146,7 @@ class FaultyStore:
         elif injector.inject(Fault.COMMIT_LANDED):
             raise StoreError("the connection broke")
         elif injector.inject(Fault.COMMIT_SLOW):
-            # Its success may be heard only when another process has long been the owner.
+            # The acknowledgement may arrive long after another process has taken over.
             self.partition(injector.rng.choice((0.2, 0.5, 0.5, 3)) * LEASE)
             await self._wait_for_partition()
         self._check_alive()

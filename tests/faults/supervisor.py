@@ -1,6 +1,6 @@
-"""The controller's processes. A new one starts whenever the lease is free.
+"""Starts a new controller process whenever the lease is free, and routes calls to the processes.
 
-One that is deposed is not told so from outside: it goes on taking calls for a while.
+Nobody tells a deposed process that it has lost the lease, so it goes on taking calls for a while.
 """
 
 import asyncio
@@ -61,7 +61,7 @@ class Supervisor:
             process.store.dead = True
 
     async def call(self, call: Callable[[Controller], Awaitable[T]]) -> T:
-        """One try, on any process that takes calls."""
+        """Try a call once, on a random process that takes calls."""
         if not self.serving:
             raise Unanswered
         process = self._injector.rng.choice(list(self.serving))
@@ -115,7 +115,7 @@ class Supervisor:
 
 
 async def _until_closed(controller: Controller) -> None:
-    """A controller closes by itself only on a fault of its own, which leaving its block raises."""
+    """Wait until a bug closes the controller. Leaving its `async with` then raises the error."""
     with contextlib.suppress(Closed):
         async for _ in controller.events():
             pass

@@ -55,7 +55,7 @@ def after(monkeypatch):
 
 @pytest.fixture
 def focus(after):
-    """Have only some faults strike, and often, and users do only what the bug needs to show."""
+    """Inject only some faults, and often, and have users do only what the bug needs to show."""
 
     def choose(*faults, work="request", poll_every=2):
         def steer(world, _, injector):
@@ -137,7 +137,7 @@ def test_forgetting_the_rules_that_keep_vms_apart_is_caught(monkeypatch, focus):
     focus(poll_every=0)
     for rule in Conflicts, KeepApart:
         monkeypatch.setattr(rule, "applies", lambda *_: False)
-    assert caught("a hard rule keeps .* apart")
+    assert caught("a hard rule is broken: (it may not share a host|group .* keeps apart)")
 
 
 def test_ignoring_quotas_is_caught(monkeypatch, focus):

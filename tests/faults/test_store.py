@@ -1,4 +1,4 @@
-"""The simulation is only as good as its faults are true to life."""
+"""The simulated store's faults behave as real ones do."""
 
 import asyncio
 

@@ -1,7 +1,7 @@
-"""What users and operators do, and the faults that strike from outside.
+"""What users and operators do, and the faults that come from outside the controller.
 
 They are reasonable: they repeat a call until it is answered, fence only a host that is down, and
-resolve an action only as it really ended. What is acknowledged to them becomes a promise.
+resolve an action only as it really ended. Each acknowledged call must stay in the database.
 """
 
 import asyncio
@@ -108,19 +108,20 @@ class Workload:
         injector.stop_faults()
         await asyncio.wait(tasks)
         self.safety.promises.pop("reach", None)
-        # Without the VMs, which would mend whatever is wrong with the books.
+        # Without the VMs, since listing them would repair the errors that are to be found.
         await self.supervisor.call_until_answered(lambda c: c.sync(cloud.hosts.values()))
 
     def _inject_process_faults(self) -> None:
         injector, rng = self.injector, self._rng
-        for process in list(self.supervisor.serving)[-1:]:
+        if self.supervisor.serving:
+            process = list(self.supervisor.serving)[-1]
             if injector.inject(Fault.CRASH):
                 process.store.crash()
             elif injector.inject(Fault.RESTART):
                 process.task.cancel()
             elif injector.inject(Fault.CUT_OFF):
                 process.store.partition(rng.uniform(0.5, 3) * LEASE)
-        # A look's age means nothing on a clock that jumps meanwhile.
+        # An inventory's age means nothing if the clock jumps while it is on its way.
         if not self.poller.in_flight:
             if injector.inject(Fault.CLOCK_FORWARD, leap := rng.choice((5, 30, 3600))):
                 injector.skew += leap
@@ -128,7 +129,7 @@ class Workload:
                 injector.skew -= leap
 
     async def ask(self, kind: str, argument: Any, **arguments: Any) -> bool:
-        """Have something done, by a call or from the console. False if it is refused."""
+        """Run a command, by a call or through the console's queue. False if it is refused."""
         self._log_call(kind, argument)
         if self.injector.maybe(0.25):
             return await self._command(kind, **arguments)
@@ -159,7 +160,7 @@ class Workload:
                 await self.supervisor.call_until_answered(
                     lambda controller: controller.add_application(application)
                 )
-            except InputError:  # Its gang is over a limit.
+            except InputError:  # The application's gang is over a limit.
                 return
         else:
             vms = [self.cloud.vm() for _ in range(self._rng.randint(1, 3))]
@@ -273,13 +274,13 @@ class Workload:
         if known := self.db.keys(VMS):
             facts = self.cloud.redefine(vm := self._rng.choice(known))
             self._log_call("facts", f"{vm} {facts}")
-            # One try only: by a second, they may no longer be the newest.
+            # One try only: by a second try, the facts may no longer be the newest.
             try:
                 await self.supervisor.call(lambda controller: controller.record_facts({vm: facts}))
             except Unanswered:
                 return
             stored = self.dispatch.revision(vm)
-            # One that was forgotten meanwhile has none, even if it is found again.
+            # A VM that was forgotten meanwhile has no facts, even if it is found again.
             kept = stored is None or stored >= facts.data["revision"]
             if not kept and vm not in self.fleet.drifted:
                 self.injector.fail(f"acknowledged but lost: the facts of {vm}")
@@ -300,7 +301,7 @@ class Workload:
                 await self.ask("approve", plan["id"], plan=plan["id"])
 
     async def _plan(self) -> None:
-        """An outside plan, made without a thought for room or rules."""
+        """Submit a random plan, made with no regard for room or rules."""
         rng, homes = self._rng, self.fleet.homes
         actions: list[Action] = []
         for vm in rng.sample(list(self.cloud.vms), min(3, len(self.cloud.vms))):

@@ -16,18 +16,18 @@ SLOW_BOOT = (ROOT / "plans" / "scenarios" / "slow-boot.toml").read_text(encoding
 
 
 def sent(run):
-    return [fate.sent_at for fate in run.fates]
+    return [result.sent_at for result in run.results]
 
 
 def waits(run):
-    return [fate.sent_at - fate.requested_at for fate in run.fates if fate.vm != "slow"]
+    return [result.sent_at - result.requested_at for result in run.results if result.vm != "slow"]
 
 
 def test_four_vms_behind_a_slow_boot_wait_as_recorded_and_under_our_rules_do_not(scenario):
     case = scenario(SLOW_BOOT)
     theirs = simulate(case, baseline)
-    slow, *quick = theirs.fates
-    assert [fate.requested_at - slow.sent_at for fate in quick] == [5] * 4
+    slow, *quick = theirs.results
+    assert [result.requested_at - slow.sent_at for result in quick] == [5] * 4
     assert slow.running_at - slow.sent_at == 90
     assert waits(theirs) == pytest.approx([85] * 4, rel=0.1)
     assert max(waits(simulate(case))) <= case.window.age
@@ -94,8 +94,8 @@ def test_it_keeps_placement_rules_and_tells_of_a_soft_one_that_gave_way(scenario
         ]
     """)
     figures = figures_of(simulate(case, baseline))
-    assert [fate.host for fate in figures.vms[:3]] == ["host-1", "host-2", None]
-    assert [breach.vm for breach in figures.breaches] == ["picky"]
+    assert [result.host for result in figures.vms[:3]] == ["host-1", "host-2", None]
+    assert [violation.vm for violation in figures.breaches] == ["picky"]
 
 
 def test_a_terminate_waits_for_no_slot(scenario):

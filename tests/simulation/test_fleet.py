@@ -3,7 +3,7 @@ import asyncio
 import pytest
 
 from vmplan import Action, ActionFailed, Outcome
-from vmplan.simulation.fleet import Fleet
+from vmplan.simulation.fleet import SimulatedFleet
 
 CLOUD = """
 limits = { per_host = 2, per_cluster = 3, timeout = 50, hosts = { h-3 = 1 } }
@@ -20,7 +20,7 @@ vms = [
 
 @pytest.fixture
 def fleet(scenario):
-    return Fleet(scenario(CLOUD))
+    return SimulatedFleet(scenario(CLOUD))
 
 
 def deploy(vm, host):
@@ -48,13 +48,19 @@ async def start(fleet, action):
         (["h-1", "h-1"], Action.migrate("old", source="h-1", host="h-2"), "h-1 is at its cap"),
     ],
 )
-async def test_a_breach_is_seen_from_the_fleets_side(fleet, before, action, why):
+async def test_a_violation_is_seen_from_the_fleets_side(fleet, before, action, why):
     for number, host in enumerate(before, 1):
         await start(fleet, deploy(f"s-{number}", host))
-    assert fleet.breach is None
+    assert fleet.violation is None
     with pytest.raises(ActionFailed):
         await fleet.apply(action)
-    assert why in str(fleet.breach)
+    assert why in str(fleet.violation)
+
+
+async def test_an_arrival_on_an_unschedulable_host_is_a_violation(fleet):
+    fleet.unschedulable.add("h-2")
+    with pytest.raises(ActionFailed, match="the host is closed to new VMs"):
+        await fleet.apply(deploy("s-1", "h-2"))
 
 
 async def test_an_action_past_its_deadline_holds_no_slot(fleet):
@@ -86,7 +92,7 @@ async def test_a_failed_deploy_leaves_nothing_behind(fleet):
     with pytest.raises(ActionFailed, match="the boot failed"):
         await fleet.apply(deploy("bad", "h-2"))
     await fleet.apply(deploy("big-1", "h-2"))
-    assert fleet.breach is None
+    assert fleet.violation is None
 
 
 async def test_a_host_downloads_an_image_once(fleet):

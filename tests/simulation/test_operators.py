@@ -3,7 +3,7 @@
 import pytest
 
 from vmplan.simulation.figures import figures_of
-from vmplan.simulation.operators import Drain, Rest
+from vmplan.simulation.operators import DrainReport, SetAsidePeriod
 from vmplan.simulation.run import simulate
 from vmplan.simulation.users import Interruption
 
@@ -27,14 +27,14 @@ def test_a_drain_migrates_for_as_long_as_the_memory_takes_to_copy(play):
     vms = """{ id = "a", host = "h-1", resources.memory = 8192 },
              { id = "b", host = "h-1", resources.memory = 1, migration = 30 }"""
     figures = figures_of(play(vms, 'at = 5, do = "drain", hosts = "h-1"'))
-    assert figures.drains == [Drain(host="h-1", at=5, done_at=5 + (2 + 8) + 30)]
+    assert figures.drains == [DrainReport(host="h-1", at=5, done_at=5 + (2 + 8) + 30)]
     assert (figures.migrations, figures.duration, figures.wait.max) == (2, 45, None)
 
 
 def test_a_blocked_drain_ends_with_the_lifetime_that_blocks_it_or_names_its_blocker(play):
     vms = """{ id = "a", host = "h-1", resources.cpu = 4, lifetime = 9000 },
              { id = "b", host = "h-2", resources.cpu = 4 }"""
-    first, second = play(vms, 'at = 0, do = "drain", hosts = "h-*"').logbook.drains
+    first, second = play(vms, 'at = 0, do = "drain", hosts = "h-*"').findings.drains
     assert first.done_at == 9000
     assert (second.done_at, second.left, [b.vm for b in second.blockers]) == (None, 1, ["b"])
 
@@ -82,7 +82,7 @@ def test_a_relabelled_host_loses_the_vm_that_required_the_label(play):
         ("deploy", "vm-1", "h-1"),
         ("migrate", "vm-1", "h-2"),
     ]
-    assert run.logbook.breaches == []
+    assert run.findings.breaches == []
 
 
 def test_a_vm_waits_for_a_host_to_grow(play):
@@ -98,7 +98,7 @@ def test_a_parked_vm_starts_once_it_is_mended_and_retried(play):
     top = "tuning.attempts = 2\n" + TWO_HOSTS
     assert play("{ resources.cpu = 1, failure_rate = 1 }", events[0], top=top).parked == ["vm-1"]
     run = play("{ resources.cpu = 1, failure_rate = 1 }", *events, top=top)
-    assert (run.parked, run.fates[0].running_at, len(run.jobs)) == ([], 610, 3)
+    assert (run.parked, run.results[0].running_at, len(run.jobs)) == ([], 610, 3)
 
 
 def test_a_broken_host_is_set_aside_and_a_vm_that_needs_it_outwaits_its_rest(play):
@@ -108,8 +108,8 @@ def test_a_broken_host_is_set_aside_and_a_vm_that_needs_it_outwaits_its_rest(pla
         'at = 50, do = "change", hosts = "h-1", failure_rate = 0',
         top="tuning = { strikes = 1, rest = 5000 }\n" + TWO_HOSTS,
     )
-    assert run.logbook.set_aside == [Rest(host="h-1", at=21, until=5021)]
-    assert [fate.running_at for fate in run.fates] == [21, 5031]
+    assert run.findings.set_aside == [SetAsidePeriod(host="h-1", at=21, until=5021)]
+    assert [result.running_at for result in run.results] == [21, 5031]
 
 
 def test_a_vm_is_powered_off_and_resumed_and_what_cannot_be_done_is_told(play):
@@ -122,7 +122,7 @@ def test_a_vm_is_powered_off_and_resumed_and_what_cannot_be_done_is_told(play):
         'at = 50, do = "undrain", hosts = "h-2"',
     )
     assert story(run) == [("poweroff", "a", "h-1", 10, 13), ("resume", "a", "h-1", 20, 30)]
-    early, occupied, gone = run.logbook.refused
+    early, occupied, gone = run.findings.refused
     assert (early.at, early.do) == (1, "resume")
     assert occupied.reason.startswith("h-1 still has a")
     assert gone.reason == "h-2 was decommissioned"

@@ -8,8 +8,8 @@ from vmplan import Controller, Limits
 from vmplan.formats.scenario import HORIZON
 from vmplan.simulation.controlled import controlled
 from vmplan.simulation.figures import Percentiles, figures_of
-from vmplan.simulation.fleet import Breach
-from vmplan.simulation.run import RULES, simulate
+from vmplan.simulation.fleet import SafetyViolation
+from vmplan.simulation.run import SCHEDULERS, simulate
 
 ONE_HOST = "hosts = [{ resources = { cpu = 2 } }]\n"
 BUSY = """
@@ -28,7 +28,7 @@ lifetime = [50, 400]
 shutdown = [1, 4]
 """
 
-either = pytest.mark.parametrize("rules", RULES.values(), ids=RULES)
+either = pytest.mark.parametrize("rules", SCHEDULERS.values(), ids=SCHEDULERS)
 
 
 def work(run):
@@ -42,15 +42,15 @@ def work(run):
 @either
 def test_a_seed_fixes_the_run(scenario, rules):
     busy = scenario(BUSY)
-    fates = simulate(busy, rules).fates
-    assert fates == simulate(busy, rules).fates
-    assert fates != simulate(attrs.evolve(busy, seed=1), rules).fates
+    results = simulate(busy, rules).results
+    assert results == simulate(busy, rules).results
+    assert results != simulate(attrs.evolve(busy, seed=1), rules).results
 
 
 def test_both_sides_of_a_comparison_face_the_same_workload(scenario):
-    ours, theirs = (simulate(scenario(BUSY), rules) for rules in RULES.values())
-    assert [f.sent_at for f in ours.fates] != [f.sent_at for f in theirs.fates]
-    assert [f.requested_at for f in ours.fates] == [f.requested_at for f in theirs.fates]
+    ours, theirs = (simulate(scenario(BUSY), rules) for rules in SCHEDULERS.values())
+    assert [f.sent_at for f in ours.results] != [f.sent_at for f in theirs.results]
+    assert [f.requested_at for f in ours.results] == [f.requested_at for f in theirs.results]
     assert work(ours) == work(theirs)
 
 
@@ -91,7 +91,7 @@ def test_leaving_out_idle_ticks_changes_nothing(scenario):
     run = simulate(busy)
     assert figures_of(run).failures
     assert figures_of(run).timeouts
-    assert run.fates == simulate(busy, always_ticking).fates
+    assert run.results == simulate(busy, always_ticking).results
 
 
 def test_a_scheduler_that_exceeds_a_cap_is_an_error(scenario):
@@ -99,7 +99,9 @@ def test_a_scheduler_that_exceeds_a_cap_is_an_error(scenario):
         return controlled(attrs.evolve(scenario, limits=Limits(per_host=2)), fleet)
 
     two = scenario(ONE_HOST + "vms = [{ count = 2, resources = { cpu = 1 } }]")
-    with pytest.raises(Breach, match=r"deploy vm-2 on host-1 was sent, but host host-1 is at its"):
+    with pytest.raises(
+        SafetyViolation, match=r"deploy vm-2 on host-1 was sent, but host host-1 is at its"
+    ):
         simulate(two, careless)
 
 
@@ -109,9 +111,9 @@ def test_a_released_vm_makes_room(scenario, rules):
         { id = "old", host = "host-1", resources = { cpu = 2 }, lifetime = 100, shutdown = 20 },
         { id = "new", resources = { cpu = 2 }, at = 1 },
     ]"""
-    (fate,) = simulate(scenario(ONE_HOST + text), rules).fates
-    assert 120 <= fate.sent_at <= (120 if rules is controlled else 120 + 60)
-    assert (fate.vm, fate.host, fate.running_at) == ("new", "host-1", fate.sent_at + 10)
+    (result,) = simulate(scenario(ONE_HOST + text), rules).results
+    assert 120 <= result.sent_at <= (120 if rules is controlled else 120 + 60)
+    assert (result.vm, result.host, result.running_at) == ("new", "host-1", result.sent_at + 10)
 
 
 @either
@@ -153,7 +155,7 @@ def test_a_run_does_not_outlast_the_horizon(scenario, rules):
     vms = [{{ resources = {{ cpu = 1 }}, at = {HORIZON - 5} }}]"""
     run = simulate(scenario(ONE_HOST + text), rules)
     assert run.duration == HORIZON
-    assert run.fates[0].reason.endswith("(a run lasts 100 days at most)")
+    assert run.results[0].reason.endswith("(a run lasts 100 days at most)")
 
 
 @either

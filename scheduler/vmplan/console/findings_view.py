@@ -12,7 +12,7 @@ from rich.text import Text
 
 from vmplan.console.layout import counted
 from vmplan.simulation.figures import Figures
-from vmplan.simulation.operators import Drain, Rest
+from vmplan.simulation.operators import DrainReport, SetAsidePeriod
 from vmplan.simulation.users import Interruption
 from vmplan.values import some, span
 
@@ -37,7 +37,7 @@ def findings(title: str, figures: Figures) -> Iterator[RenderableType]:
         heading, list(map(_drain, drains)), "bold red" if done < len(drains) else "bold"
     )
 
-    rests: defaultdict[str, list[Rest]] = defaultdict(list)
+    rests: defaultdict[str, list[SetAsidePeriod]] = defaultdict(list)
     for rest in figures.set_aside:
         rests[rest.host].append(rest)
     lines = [_rests(host, periods, figures.duration) for host, periods in rests.items()]
@@ -63,7 +63,7 @@ def _by_reason(reasons: Iterable[tuple[str, str | None]]) -> list[str]:
     return [f"{some(vms[r])}: {r}" for r in sorted(vms, key=lambda reason: -len(vms[reason]))]
 
 
-def _drain(drain: Drain) -> str:
+def _drain(drain: DrainReport) -> str:
     start = f"{drain.host}, from {span(drain.at)}"
     if drain.done_at is not None:
         return f"{start}: empty after {span(drain.done_at - drain.at)}"
@@ -71,7 +71,7 @@ def _drain(drain: Drain) -> str:
     return "\n  ".join([f"{start}: {counted(drain.left, 'VM')} left", *blockers[:_MAX_LINES]])
 
 
-def _rests(host: str, periods: Sequence[Rest], end: float) -> str:
+def _rests(host: str, periods: Sequence[SetAsidePeriod], end: float) -> str:
     total = sum(max(min(rest.until or end, end) - rest.at, 0) for rest in periods)
     times = "once" if len(periods) == 1 else f"{len(periods):,} times"
     return f"{host}: {times} from {span(periods[0].at)} on, for {span(total)} in all"

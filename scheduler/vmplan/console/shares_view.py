@@ -9,7 +9,7 @@ from rich.text import Text
 from vmplan.console.timeline_view import Strip, rough, seconds
 from vmplan.simulation.figures import QueueFigures
 from vmplan.simulation.run import Run
-from vmplan.simulation.shares import Shares, levels, waits
+from vmplan.simulation.shares import Shares, mean_levels, wait_periods
 
 _MAX_QUEUES = 10
 _LINES = 12
@@ -36,7 +36,7 @@ class SharesView:
         strip = Strip([*names, _WAITING], self._run.duration, options)
         edges = strip.edges
         held = [shares.over_time(shares.usage(name, edges), edges) for name in names]
-        waiting = [levels(waits(shares.fates[name]), edges) for name in names]
+        waiting = [mean_levels(wait_periods(shares.results[name]), edges) for name in names]
         top, most_waiting = np.max(held), np.max(waiting)
         height = max(1, min(_LINES // len(names), _TALLEST))
         yield Text("\nvmplan: simulated share of the hosts, by queue", "bold")

@@ -44,7 +44,7 @@ def simulate(scenario_file: Path, compare: bool, seed: int | None, as_json: bool
     if compare:
         with at(f"{scenario_file}: --compare"):
             check_modelled(scenario)
-    runs = _runs(scenario, run.RULES if compare else ["vmplan"])
+    runs = _runs(scenario, run.SCHEDULERS if compare else ["vmplan"])
     if as_json:
         figures = {rules: figures_of(each) for rules, each in runs.items()}
         output.print_json({"simulated": True, "seed": scenario.seed, "runs": figures})
@@ -57,9 +57,9 @@ def simulate(scenario_file: Path, compare: bool, seed: int | None, as_json: bool
 def demo() -> None:
     """Watch a built-in scenario, with no files and no set-up."""
     scenario, console = read_scenario(DEMO), output.console()
-    runs = {name: run.simulate(scenario, rules) for name, rules in run.RULES.items()}
+    runs = {name: run.simulate(scenario, rules) for name, rules in run.SCHEDULERS.items()}
     interval = runs["vmplan"].duration / _DEMO_FRAMES
-    frames = run.film(scenario, interval)
+    frames = run.record_statuses(scenario, interval)
     if console.is_terminal and not console.is_dumb_terminal:
         _play(console, frames)
     else:
@@ -80,7 +80,9 @@ def _runs(scenario: Scenario, names: Iterable[str]) -> dict[str, run.Run]:
         runs = {}
         for name in names:
             task = bars.add_task(TITLES[name], total=requested)
-            runs[name] = run.simulate(scenario, run.RULES[name], functools.partial(advance, task))
+            runs[name] = run.simulate(
+                scenario, run.SCHEDULERS[name], functools.partial(advance, task)
+            )
         return runs
 
 

@@ -12,7 +12,7 @@ from rich.text import Text
 
 from vmplan.cluster.columns import Floats
 from vmplan.simulation.run import Run
-from vmplan.simulation.shares import levels, waits
+from vmplan.simulation.shares import mean_levels, wait_periods
 from vmplan.values import span
 
 MAX_LANES = 10
@@ -60,7 +60,9 @@ class TimelineView:
         labels = ["VMs waiting", *names] if names else list(self._runs)
         strip = Strip(labels, self._end, options)
         edges, line = strip.edges, strip.line
-        waiting = {name: levels(waits(run.fates), edges) for name, run in self._runs.items()}
+        waiting = {
+            name: mean_levels(wait_periods(run.results), edges) for name, run in self._runs.items()
+        }
         busy = {name: self._lanes(run, edges) for name, run in self._runs.items()}
         most_waiting = max(cells.max() for cells in waiting.values())
         most_busy = max((cells.max() for lanes in busy.values() for cells in lanes), default=0)
@@ -86,7 +88,7 @@ class TimelineView:
         for job in run.jobs:
             for lane in {lane_of[host] for host in job.hosts}:
                 periods[lane].append((job.start, min(job.end, run.duration)))
-        return [levels(lane, edges) for lane in periods]
+        return [mean_levels(lane, edges) for lane in periods]
 
 
 def _shortened(label: str, width: int) -> str:

@@ -26,19 +26,19 @@ from vmplan.formats.scenario import Scenario
 from vmplan.plan.action import Action
 from vmplan.plan.slots import Caps
 from vmplan.planners.diagnosis import WaitReason, no_host
-from vmplan.simulation.clock import next_beat, now
+from vmplan.simulation.clock import next_tick, now
 from vmplan.simulation.controlled import planner_of
-from vmplan.simulation.fleet import Fleet
+from vmplan.simulation.fleet import SimulatedFleet
 from vmplan.state.queries.explain import Explanation
 
 _WINDOW_TIMER = 5
-"""How often oned looks at its window and its retry time. It has no setting for this."""
+"""The seconds between oned's checks of its window and retry time. It has no setting for this."""
 _RECOVERY = 1
-"""oned leaves a failed VM to an operator. Ours has it pending again this soon, until parked."""
+"""oned leaves a failed VM to an operator. The model retries it after this many seconds."""
 
 
 def check_modelled(scenario: Scenario) -> None:
-    """Refuse what the model cannot play. To leave it out would compare two different workloads."""
+    """Refuse a scenario that the model cannot play in full, since the workloads would differ."""
     beyond = {
         "events": scenario.events,
         "rebalancing": scenario.rebalancing.mode != "manual",
@@ -53,9 +53,9 @@ def check_modelled(scenario: Scenario) -> None:
 
 @contextlib.asynccontextmanager
 async def baseline(
-    scenario: Scenario, fleet: Fleet, *, merges: bool = False
+    scenario: Scenario, fleet: SimulatedFleet, *, merges: bool = False
 ) -> AsyncIterator["Baseline"]:
-    """With `merges` it loses the first of its three rules, to show what merging alone buys."""
+    """Open the model. With `merges`, no plan is dropped, to show what merging alone gains."""
     check_modelled(scenario)
     async with anyio.create_task_group() as tasks:
         yield Baseline(scenario, fleet, tasks, merges)
@@ -63,7 +63,9 @@ async def baseline(
 
 
 class Baseline:
-    def __init__(self, scenario: Scenario, fleet: Fleet, tasks: TaskGroup, merges: bool) -> None:
+    def __init__(
+        self, scenario: Scenario, fleet: SimulatedFleet, tasks: TaskGroup, merges: bool
+    ) -> None:
         self._merges = merges
         self._scenario = scenario
         self._fleet = fleet
@@ -76,7 +78,7 @@ class Baseline:
         self._last_id = 0
         self._ready: deque[Action] = deque()
         self._applying: dict[Action, float] = {}
-        """With their deadlines."""
+        """The actions in flight, with their deadlines."""
         self._window_alarm = anyio.CancelScope()
         self._plan_started = asyncio.Event()
         self._inventory.add_hosts(scenario.hosts)
@@ -133,7 +135,7 @@ class Baseline:
             with anyio.CancelScope() as self._window_alarm:
                 if not (self._inventory.waiting or self._unseen):
                     await anyio.sleep_forever()
-                await asyncio.sleep(next_beat(_WINDOW_TIMER, due) - now())
+                await asyncio.sleep(next_tick(_WINDOW_TIMER, due) - now())
                 self._cycle()
 
     def _cycle(self) -> None:
@@ -157,7 +159,7 @@ class Baseline:
             if given[row] == self._scenario.baseline.max_host:
                 for column in hosts.free.values():
                     column[row] = 0
-            # oned books it only once it is sent, but makes no other plan before then.
+            # oned takes the room only when it sends the deploy, but plans nothing before then.
             self._set(record.vm.id, VMState.RUNNING, host)
             self._last_id += 1
             action = Action.deploy(record.vm.id, host=host, cluster=hosts.hosts[row].cluster)
@@ -168,7 +170,7 @@ class Baseline:
             if not self._plan_applies:
                 self._plan_started.clear()
                 await self._plan_started.wait()
-            await asyncio.sleep(next_beat(self._scenario.baseline.timer) - now())
+            await asyncio.sleep(next_tick(self._scenario.baseline.timer) - now())
             for action, deadline in list(self._applying.items()):
                 if deadline < now():
                     self._vacate(action)
@@ -193,7 +195,7 @@ class Baseline:
             self._set(action.vm, state, retry_at=round(now() + _RECOVERY, 6))
             self._finish(action)
             await asyncio.sleep(_RECOVERY)
-            self._pending(action.vm in self._inventory.waiting)
+            self._pending(1 if action.vm in self._inventory.waiting else 0)
         else:
             self._finish(action)
 
@@ -211,8 +213,8 @@ class Baseline:
             del cap.holders[action.id]
 
     async def _terminate(self, action: Action) -> None:
-        """A user's terminate passes the plan manager by, and so waits for no slot."""
-        with contextlib.suppress(ActionFailed):  # A breach, which the fleet has noted.
+        """A user's terminate bypasses oned's plan manager, and so waits for no slot."""
+        with contextlib.suppress(ActionFailed):  # A violation, which the fleet has recorded.
             await self._fleet.apply(action, capped=False)
             self._set(action.vm, VMState.GONE)
 

@@ -1,6 +1,6 @@
 """An event loop on a virtual clock: whenever nothing is runnable, time jumps to the next timer.
 
-Work meant for a thread runs inline and takes no time, so a run is the same every time. Threads
+Work meant for a thread runs inline and takes no time, so that every run is the same. Threads
 that the loop does not start, such as SQLite's, would be taken for idleness: use the memory store.
 """
 
@@ -13,18 +13,18 @@ from typing import Any, TypeVar
 T = TypeVar("T")
 
 RESOLUTION = 1e-6
-"""A timer this near is due. The system's nanosecond is lost in a float after 100 days."""
+"""A timer this near counts as due. asyncio's 1 ns is below a float's precision after 100 days."""
 
 
 class _JumpingSelector(selectors.DefaultSelector):
     now = 0.0
-    lull: asyncio.Event | None = None
-    """Set, in place of a jump, once nothing is runnable."""
+    idle: asyncio.Event | None = None
+    """If there is one, it is set once nothing is runnable, and time does not jump."""
 
     def select(self, timeout: float | None = None) -> list[tuple[selectors.SelectorKey, int]]:
-        if timeout != 0 and self.lull is not None:
-            self.lull.set()
-            self.lull = None
+        if timeout != 0 and self.idle is not None:
+            self.idle.set()
+            self.idle = None
         elif timeout is None:
             raise RuntimeError("every task waits, and no timer is set to wake any of them")
         else:
@@ -41,9 +41,9 @@ class VirtualLoop(asyncio.SelectorEventLoop):
     def time(self) -> float:
         return self._time.now
 
-    async def lull(self) -> None:
-        self._time.lull = self._time.lull or asyncio.Event()
-        await self._time.lull.wait()
+    async def until_idle(self) -> None:
+        self._time.idle = self._time.idle or asyncio.Event()
+        await self._time.idle.wait()
 
     def run_in_executor(
         self, executor: object, func: Callable[..., T], *args: object
@@ -63,18 +63,18 @@ def run_virtual(main: Coroutine[Any, Any, T]) -> T:
 
 
 def now() -> float:
-    """The running loop's time, without the dust that sums of floats gather."""
+    """The running loop's time, rounded so that floating-point errors do not show."""
     return round(asyncio.get_running_loop().time(), 6)
 
 
-async def lull() -> None:
-    """Let all else that happens at this instant happen first."""
+async def until_idle() -> None:
+    """Wait until everything else that is due at this instant has run."""
     loop = asyncio.get_running_loop()
     assert isinstance(loop, VirtualLoop)
-    await loop.lull()
+    await loop.until_idle()
 
 
-def next_beat(period: float, earliest: float = 0) -> float:
-    """When a timer that has run since time zero next beats, at `earliest` or later."""
-    beat = math.ceil(max(earliest - RESOLUTION, now() + 2 * RESOLUTION) / period)
-    return round(beat * period, 6)
+def next_tick(period: float, earliest: float = 0) -> float:
+    """When a periodic timer that started at time zero next fires, at `earliest` or later."""
+    tick = math.ceil(max(earliest - RESOLUTION, now() + 2 * RESOLUTION) / period)
+    return round(tick * period, 6)

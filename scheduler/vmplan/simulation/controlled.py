@@ -1,7 +1,7 @@
 """The real `Controller`, set up for a scenario on the memory store.
 
-It times its own cycles, so a tick matters only where it finds an action past its deadline, or
-rebalancing due. Those are the only ticks that it gets, and a quiet week costs nothing.
+The controller times its own cycles, so a tick matters only when an action is past its deadline or a
+rebalancing is due. It gets only those ticks, so that an idle week costs nothing to simulate.
 """
 
 import asyncio
@@ -13,8 +13,8 @@ import anyio
 from vmplan.formats.scenario import HORIZON, PolicyName, Scenario
 from vmplan.planners.planner import Planner
 from vmplan.runtime.controller import Controller
-from vmplan.simulation.clock import next_beat, now
-from vmplan.simulation.fleet import Fleet, Job
+from vmplan.simulation.clock import next_tick, now
+from vmplan.simulation.fleet import Job, SimulatedFleet
 
 
 def planner_of(scenario: Scenario) -> Planner:
@@ -22,7 +22,7 @@ def planner_of(scenario: Scenario) -> Planner:
 
 
 @contextlib.asynccontextmanager
-async def controlled(scenario: Scenario, fleet: Fleet) -> AsyncIterator[Controller]:
+async def controlled(scenario: Scenario, fleet: SimulatedFleet) -> AsyncIterator[Controller]:
     async with Controller.open(
         ":memory:",
         fleet,
@@ -33,7 +33,7 @@ async def controlled(scenario: Scenario, fleet: Fleet) -> AsyncIterator[Controll
         queues=scenario.queues,
         quotas=scenario.quotas,
         policy=planner_of(scenario).policy,
-        # Not None, which would also round the window up to a tick.
+        # Beyond any run. With None, cycles too would wait for a tick.
         tick=2 * HORIZON,
         clock=asyncio.get_running_loop().time,
     ) as controller:
@@ -47,7 +47,7 @@ async def controlled(scenario: Scenario, fleet: Fleet) -> AsyncIterator[Controll
         async with anyio.create_task_group() as tasks:
 
             async def tick_at(earliest: float) -> None:
-                await asyncio.sleep(next_beat(scenario.tick, earliest) - now())
+                await asyncio.sleep(next_tick(scenario.tick, earliest) - now())
                 await controller.tick()
 
             async def rebalance() -> None:

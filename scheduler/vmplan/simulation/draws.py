@@ -1,4 +1,4 @@
-"""Chance in a simulation. A draw depends on the seed, the VM's ID and its purpose alone.
+"""Random numbers for a scenario. Each depends only on the seed, the VM's ID and its purpose.
 
 So the order of events changes no draw, and any two schedulers face the same workload.
 """
@@ -21,13 +21,13 @@ class Draws:
         return self._seconds(guest, "boot", guest.boot)
 
     def download(self, guest: Guest) -> float:
-        """How long its image takes to reach a host that lacks it."""
-        if self._share(guest, "download_share") >= guest.download_share:
+        """How long the VM's image takes to reach a host that lacks it."""
+        if self._uniform(guest, "download_share") >= guest.download_share:
             return 0
         return self._seconds(guest, "download", guest.download)
 
     def fails(self, guest: Guest, occasion: str, rate: float) -> bool:
-        return bool(rate) and self._share(guest, occasion) < rate
+        return bool(rate) and self._uniform(guest, occasion) < rate
 
     def migration(self, guest: Guest) -> float:
         return self._seconds(guest, "migration", guest.migration)
@@ -41,8 +41,8 @@ class Draws:
     def _seconds(self, guest: Guest, purpose: str, span: Span) -> float:
         if span.low == span.high:
             return span.low
-        return span.low + (span.high - span.low) * self._share(guest, purpose)
+        return span.low + (span.high - span.low) * self._uniform(guest, purpose)
 
-    def _share(self, guest: Guest, purpose: str) -> float:
+    def _uniform(self, guest: Guest, purpose: str) -> float:
         key = f"{self.seed}\n{guest.vm.id}\n{purpose}".encode()
         return int.from_bytes(hashlib.blake2b(key, digest_size=6).digest()) / 2**48

@@ -1,4 +1,4 @@
-"""A run in figures. The fields here are those of `vmplan simulate --json`.
+"""The statistics of a run. The fields here are those of `vmplan simulate --json`.
 
 A VM that never started counts as an endless wait, so no percentile improves by leaving one out.
 """
@@ -13,10 +13,10 @@ import numpy as np
 
 from vmplan.plan.action import Operation
 from vmplan.simulation.clock import RESOLUTION
-from vmplan.simulation.operators import BrokenRule, Drain, Refusal, Rest
+from vmplan.simulation.operators import BrokenRule, DrainReport, RefusedEvent, SetAsidePeriod
 from vmplan.simulation.run import Run
 from vmplan.simulation.shares import Shares
-from vmplan.simulation.users import Fate, Interruption
+from vmplan.simulation.users import Interruption, RequestResult
 from vmplan.tenants.queues import Queue
 
 STEPS = 100
@@ -24,7 +24,7 @@ STEPS = 100
 
 @attrs.frozen
 class Percentiles:
-    """By nearest rank. None where that rank is a VM that never started, or none was asked for."""
+    """By nearest rank. None if the VM at that rank never started, or if no VM was requested."""
 
     p50: float | None
     p95: float | None
@@ -56,7 +56,7 @@ class QueueFigures:
     wait: Percentiles
     preempted: int
     usage: Mapping[str, list[float]]
-    """Of each resource, the mean in each of `STEPS` equal parts of the run."""
+    """For each resource, the mean use in each of `STEPS` equal parts of the run."""
     share: list[float]
 
 
@@ -71,36 +71,36 @@ class Figures:
     failures: int
     timeouts: int
     migrations: int
-    drains: list[Drain]
+    drains: list[DrainReport]
     parked: list[str]
-    set_aside: list[Rest]
+    set_aside: list[SetAsidePeriod]
     breaches: list[BrokenRule]
     interruptions: list[Interruption]
-    refused: list[Refusal]
+    refused: list[RefusedEvent]
     queues: list[QueueFigures]
-    vms: list[Fate]
+    vms: list[RequestResult]
 
 
 def figures_of(run: Run) -> Figures:
-    started = sum(fate.running_at is not None for fate in run.fates)
+    started = sum(result.running_at is not None for result in run.results)
     return Figures(
         duration=run.duration,
         started=started,
-        never_started=len(run.fates) - started,
-        wait=Percentiles.of(_until(fate, fate.sent_at) for fate in run.fates),
-        time_to_running=Percentiles.of(_until(fate, fate.running_at) for fate in run.fates),
+        never_started=len(run.results) - started,
+        wait=Percentiles.of(_until(result, result.sent_at) for result in run.results),
+        time_to_running=Percentiles.of(_until(result, result.running_at) for result in run.results),
         slots=_slot_use(run),
         failures=sum(job.failed for job in run.jobs),
         timeouts=sum(job.overdue(min(job.end, run.duration) - RESOLUTION) for job in run.jobs),
         migrations=sum(j.action.operation is Operation.MIGRATE and not j.failed for j in run.jobs),
-        drains=run.logbook.drains,
+        drains=run.findings.drains,
         parked=run.parked,
-        set_aside=run.logbook.set_aside,
-        breaches=run.logbook.breaches,
+        set_aside=run.findings.set_aside,
+        breaches=run.findings.breaches,
         interruptions=run.interruptions,
-        refused=run.logbook.refused,
+        refused=run.findings.refused,
         queues=list(_queues(run)),
-        vms=run.fates,
+        vms=run.results,
     )
 
 
@@ -109,23 +109,23 @@ def _queues(run: Run) -> Iterator[QueueFigures]:
     described = {queue.name: queue for queue in run.scenario.queues}
     preempted = Counter(shares.queue_of[i.vm] for i in run.interruptions if i.cause == "preempted")
     for name in shares.queues:
-        queue, fates = described.get(name) or Queue(name), shares.fates[name]
-        started, usage = sum(f.running_at is not None for f in fates), shares.usage(name, edges)
+        queue, results = described.get(name) or Queue(name), shares.results[name]
+        started, usage = sum(f.running_at is not None for f in results), shares.usage(name, edges)
         yield QueueFigures(
             queue=name,
             guarantee=queue.guarantee,
             maximum=queue.maximum,
             started=started,
-            never_started=len(fates) - started,
-            wait=Percentiles.of(_until(fate, fate.sent_at) for fate in fates),
+            never_started=len(results) - started,
+            wait=Percentiles.of(_until(result, result.sent_at) for result in results),
             preempted=preempted[name],
             usage={resource: cells.round(3).tolist() for resource, cells in usage.items()},
             share=shares.over_time(usage, edges).round(4).tolist(),
         )
 
 
-def _until(fate: Fate, moment: float | None) -> float:
-    return math.inf if moment is None or fate.running_at is None else moment - fate.requested_at
+def _until(result: RequestResult, moment: float | None) -> float:
+    return math.inf if moment is None or result.running_at is None else moment - result.requested_at
 
 
 def _slot_use(run: Run) -> SlotUse:

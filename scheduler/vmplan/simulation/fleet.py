@@ -1,7 +1,7 @@
-"""The simulated hosts: a driver that takes time, and keeps books of its own.
+"""The simulated hosts: a driver whose actions take time, and which checks each action it gets.
 
-It trusts no scheduler. An action that exceeds a cap, that does not suit its VM, or that the referee
-or an allowance objects to is a breach, and ends the run in an error.
+An action that exceeds a cap, does not suit its VM's state or fails the `Checker` is a violation,
+and ends the run in an error.
 """
 
 import asyncio
@@ -10,30 +10,30 @@ from collections.abc import Callable
 
 import attrs
 
+from vmplan.cluster.vm import VM
 from vmplan.errors import ActionFailed, VmplanError
 from vmplan.formats.scenario import Guest, Scenario
 from vmplan.plan.action import Action, Operation, Outcome
-from vmplan.simulation.allowances import Allowances
+from vmplan.simulation.checker import Checker, caps_of
 from vmplan.simulation.clock import RESOLUTION, now
 from vmplan.simulation.draws import Draws
-from vmplan.simulation.referee import Referee
 
 _ARRIVALS = Operation.DEPLOY, Operation.MIGRATE
 
 
-class Breach(VmplanError):
-    """A scheduler did what it must never do. The fault is in vmplan, not in the scenario."""
+class SafetyViolation(VmplanError):
+    """A scheduler did what it must never do. The bug is in vmplan, not in the scenario."""
 
 
 @attrs.define(kw_only=True, eq=False)
 class Job:
-    """One action as its host saw it."""
+    """One action, as the fleet carried it out."""
 
     action: Action
     start: float
     end: float
     deadline: float | None
-    """None if it took no slot."""
+    """None if the action took no slot."""
     error: str | None
 
     @property
@@ -46,50 +46,67 @@ class Job:
 
     @property
     def slot_end(self) -> float:
-        """When it gave back its slot."""
+        """When the action gave back its slot."""
         return self.start if self.deadline is None else min(self.end, self.deadline)
 
     def overdue(self, moment: float) -> bool:
         return self.deadline is not None and self.deadline < moment
 
 
-class Fleet:
+@attrs.define
+class UsagePeriod:
+    """The time from the start of a tenant's VM's deploy until the VM was gone."""
+
+    vm: VM
+    start: float
+    end: float | None = None
+
+
+class SimulatedFleet:
     def __init__(self, scenario: Scenario) -> None:
-        self.referee = Referee(scenario)
-        self.allowances = Allowances(scenario)
+        self.checker = Checker(
+            scenario.hosts, scenario.applications, scenario.queues, scenario.quotas
+        )
+        self.unschedulable: set[str] = set()
+        """The hosts that an operator has closed to new VMs."""
+        self.usage: list[UsagePeriod] = []
         self.jobs: list[Job] = []
-        self.breach: Breach | None = None
+        self.violation: SafetyViolation | None = None
         self.attempts: Counter[str] = Counter()
         """How often each VM was deployed or migrated."""
         self.homes: dict[str, str] = {}
-        """Where each VM runs, or is off."""
-        self.under_way: dict[str, Job] = {}
+        """The host of each VM that is running or off."""
+        self.in_flight: dict[str, Job] = {}
         self.vm_failure_rates = {guest.vm.id: guest.failure_rate for guest in scenario.guests}
         self.host_failure_rates = dict(scenario.failure_rates)
         self.on_start: list[Callable[[Job], None]] = []
         self.on_end: list[Callable[[Job], None]] = []
         self.on_loss: list[Callable[[str], None]] = []
-        """Hear of each VM that went down with its host."""
+        """Called for each VM that went down with its host."""
         self._limits = scenario.limits
         self._draws = Draws(scenario.seed)
         self._guests = {guest.vm.id: guest for guest in scenario.guests}
         self._off: set[str] = set()
+        self._open_usage: dict[str, UsagePeriod] = {}
         self._slots: defaultdict[str, set[Job]] = defaultdict(set)
-        self._endings: dict[Job, asyncio.Event] = {}
+        self._ended: dict[Job, asyncio.Event] = {}
         self._images = {(host.id, image): 0.0 for host in scenario.hosts for image in host.images}
+        """When each host has each image, or will have finished downloading it."""
         for guest in scenario.guests:
             if guest.host is not None:
-                self.referee.enter(guest.vm, guest.host)
-                self.allowances.take(guest.vm, 0)
-                self._settle(guest, guest.host)
+                self.checker.add(guest.vm, guest.host)
+                self._start_usage(guest.vm, 0)
+                self._set_home(guest, guest.host)
 
     async def apply(self, action: Action, *, capped: bool = True) -> Outcome:
-        """Do an action. One that is not `capped` comes from outside any plan, and takes no slot."""
-        if why := self._unfit(action) or (capped and self._over_cap(action)):
-            self.breach = self.breach or Breach(f"at {now():g} s, {action} was sent, but {why}")
+        """Carry out an action. With `capped=False` it bypasses the caps, and takes no slot."""
+        if why := self._why_invalid(action) or (capped and self._over_cap(action)):
+            self.violation = self.violation or SafetyViolation(
+                f"at {now():g} s, {action} was sent, but {why}"
+            )
             raise ActionFailed(why)
         job = self._begin(action, capped)
-        ended = self._endings[job] = asyncio.Event()
+        ended = self._ended[job] = asyncio.Event()
         asyncio.get_running_loop().call_later(job.end - job.start, self._end, job)
         await ended.wait()
         if job.error is not None:
@@ -97,13 +114,13 @@ class Fleet:
         return Outcome.DONE
 
     def lose(self, host: str) -> None:
-        """A host goes down, and with it its VMs and whatever it was doing."""
-        for job in [job for job in self.under_way.values() if host in job.hosts]:
+        """Take a host down, with its VMs and its actions in flight."""
+        for job in [job for job in self.in_flight.values() if host in job.hosts]:
             job.end = now()
             job.error = None if job.action.operation is Operation.TERMINATE else f"{host} went down"
             self._end(job)
-        for vm in list(self.referee.present[host]):
-            self._evict(vm)
+        for vm in list(self.checker.present[host]):
+            self._remove(vm)
             for listener in self.on_loss:
                 listener(vm)
         self._images = {k: at for k, at in self._images.items() if k[0] != host or at <= now()}
@@ -111,18 +128,19 @@ class Fleet:
     def _begin(self, action: Action, capped: bool) -> Job:
         guest, start, error = self._guests[action.vm], now(), None
         if action.operation in _ARRIVALS:
-            self.referee.enter(guest.vm, action.host)
+            self.checker.add(guest.vm, action.host)
             self.attempts[action.vm] += 1
             error = self._failure(action, guest)
         if action.operation is Operation.DEPLOY:
-            self.allowances.take(guest.vm, start)
+            self._start_usage(guest.vm, start)
         deadline = start + self._limits.timeout_of(action.operation) if capped else None
         end = self._finish_time(action, guest)
         job = Job(action=action, start=start, end=end, deadline=deadline, error=error)
         self.jobs.append(job)
-        self.under_way[action.vm] = job
-        for scope in self._caps(action) if capped else ():
-            self._slots[scope].add(job)
+        self.in_flight[action.vm] = job
+        if capped:
+            for scope in self._caps(action):
+                self._slots[scope].add(job)
         for listener in self.on_start:
             listener(job)
         return job
@@ -152,53 +170,71 @@ class Fleet:
                 return start + draws.shutdown(guest)
 
     def _end(self, job: Job) -> None:
-        if (ended := self._endings.pop(job, None)) is None:  # It ended early, with its host.
+        if (ended := self._ended.pop(job, None)) is None:  # The job ended early, with its host.
             return
         action, guest = job.action, self._guests[job.action.vm]
-        del self.under_way[action.vm]
+        del self.in_flight[action.vm]
         for scope in self._caps(action):
             self._slots[scope].discard(job)
         if job.failed:
             if action.operation in _ARRIVALS:
-                self.referee.leave(guest.vm, action.host)
+                self.checker.remove(guest.vm, action.host)
             if action.operation is Operation.DEPLOY:
-                self.allowances.give_back(guest.vm)
+                self._end_usage(action.vm)
         elif action.operation in _ARRIVALS:
             if action.source is not None:
-                self.referee.leave(guest.vm, action.source)
-            self._settle(guest, action.host)
+                self.checker.remove(guest.vm, action.source)
+            self._set_home(guest, action.host)
         elif action.operation is Operation.TERMINATE:
-            self._evict(action.vm)
+            self._remove(action.vm)
+        elif action.operation is Operation.POWEROFF:
+            self._off.add(action.vm)
         else:
-            self._off ^= {action.vm}
+            self._off.remove(action.vm)
         for listener in self.on_end:
             listener(job)
         ended.set()
 
-    def _settle(self, guest: Guest, host: str) -> None:
+    def _set_home(self, guest: Guest, host: str) -> None:
         self.homes[guest.vm.id] = host
         if guest.vm.image is not None:
             self._images.setdefault((host, guest.vm.image), 0)
 
-    def _evict(self, vm: str) -> None:
-        self.referee.leave(self._guests[vm].vm, self.homes.pop(vm))
-        self.allowances.give_back(self._guests[vm].vm)
+    def _remove(self, vm: str) -> None:
+        self.checker.remove(self._guests[vm].vm, self.homes.pop(vm))
+        self._end_usage(vm)
         self._off.discard(vm)
 
-    def _unfit(self, action: Action) -> str | None:
+    def _start_usage(self, vm: VM, start: float) -> None:
+        if vm.application is not None:
+            self._open_usage[vm.id] = UsagePeriod(vm, start)
+            self.usage.append(self._open_usage[vm.id])
+
+    def _end_usage(self, vm: str) -> None:
+        if period := self._open_usage.pop(vm, None):
+            period.end = now()
+
+    def _why_not_arrive(self, vm: VM, host: str) -> str | None:
+        if host in self.unschedulable:
+            return "the host is closed to new VMs"
+        return self.checker.placement_violation(vm, host)
+
+    def _why_invalid(self, action: Action) -> str | None:
         home, vm = self.homes.get(action.vm), self._guests[action.vm].vm
-        if action.vm in self.under_way:
-            return f"{self.under_way[action.vm].action} is under way"
+        if action.vm in self.in_flight:
+            return f"{self.in_flight[action.vm].action} is under way"
         if action.operation is Operation.DEPLOY:
             if home is not None:
                 return f"the VM is on {home} already"
-            return self.referee.objection(vm, action.host) or self.allowances.objection(vm)
+            return self._why_not_arrive(vm, action.host) or self.checker.quota_violation(vm)
         if home != (action.source or action.host):
             return "the VM is not there"
         if action.operation is Operation.MIGRATE:
-            return self.referee.objection(vm, action.host) if vm.movable else "it is not movable"
-        if action.operation is (Operation.POWEROFF if vm.id in self._off else Operation.RESUME):
-            return f"the VM is {'off' if vm.id in self._off else 'running'} already"
+            return self._why_not_arrive(vm, action.host) if vm.movable else "it is not movable"
+        if action.operation is Operation.POWEROFF and vm.id in self._off:
+            return "the VM is off already"
+        if action.operation is Operation.RESUME and vm.id not in self._off:
+            return "the VM is running already"
         return None
 
     def _over_cap(self, action: Action) -> str | None:
@@ -212,13 +248,4 @@ class Fleet:
         return None
 
     def _caps(self, action: Action) -> dict[str, int | None]:
-        limits, cluster = self._limits, self.referee.hosts[action.host].cluster
-        caps = {
-            f"host {action.host}": limits.hosts.get(action.host, limits.per_host),
-            f"cluster {cluster}": limits.clusters.get(cluster, limits.per_cluster),
-        }
-        if (source := action.source) is not None:
-            caps[f"host {source}"] = limits.hosts.get(source, limits.per_host)
-            caps[f"migration into {action.host}"] = limits.migrations_in
-            caps[f"migration out of {source}"] = limits.migrations_out
-        return caps
+        return caps_of(action, self.checker.hosts[action.host].cluster, self._limits)

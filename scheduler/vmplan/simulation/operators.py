@@ -1,7 +1,7 @@
-"""The simulated operators: they play a scenario's events, and keep a logbook of what they see.
+"""The simulated operators: they play a scenario's events, and record what comes of them.
 
-An event is played between two instants' worth of work, on the fleet and on the controller at once.
-So the fleet never judges an action by a fact that the controller could not have known.
+An event is played once all other work of that instant is done, and reaches the fleet and the
+controller together. So the fleet never judges an action by a fact that the controller lacked.
 """
 
 import asyncio
@@ -19,19 +19,19 @@ from vmplan.formats.scenario import Scenario, ScenarioEvent, Verb
 from vmplan.plan.action import Action, Operation
 from vmplan.plan.submission import Plan
 from vmplan.runtime.controller import Controller
-from vmplan.simulation.clock import RESOLUTION, lull, now
-from vmplan.simulation.fleet import Fleet
+from vmplan.simulation.clock import RESOLUTION, now, until_idle
+from vmplan.simulation.fleet import SimulatedFleet
 from vmplan.state.queries.drain import Blocker
 from vmplan.state.queries.explain import Explanation
 from vmplan.tenants.application import Application
 from vmplan.values import MAX_NUMBER
 
 _SET_ASIDE = HostStatus(resting_until=1).unschedulable
-"""How the reason for a host that is set aside begins."""
+"""The start of the reason that the controller gives for a host that is set aside."""
 
 
 @attrs.define(kw_only=True)
-class Drain:
+class DrainReport:
     host: str
     at: float
     done_at: float | None = None
@@ -41,8 +41,8 @@ class Drain:
 
 
 @attrs.define(kw_only=True)
-class Rest:
-    """A spell in which a host was set aside."""
+class SetAsidePeriod:
+    """A period in which a host was set aside."""
 
     host: str
     at: float
@@ -57,32 +57,34 @@ class BrokenRule:
 
 
 @attrs.frozen(kw_only=True)
-class Refusal:
+class RefusedEvent:
     at: float
     do: str
     reason: str
 
 
 @attrs.define
-class Logbook:
-    drains: list[Drain] = attrs.Factory(list)
-    set_aside: list[Rest] = attrs.Factory(list)
-    refused: list[Refusal] = attrs.Factory(list)
+class Findings:
+    """What the operators saw during a run."""
+
+    drains: list[DrainReport] = attrs.Factory(list)
+    set_aside: list[SetAsidePeriod] = attrs.Factory(list)
+    refused: list[RefusedEvent] = attrs.Factory(list)
     breaches: list[BrokenRule] = attrs.Factory(list)
 
 
 class Operators:
     _controller: Controller
 
-    def __init__(self, scenario: Scenario, fleet: Fleet) -> None:
+    def __init__(self, scenario: Scenario, fleet: SimulatedFleet) -> None:
         self.parked: dict[str, str] = {}
-        """With the reason, which a controller forgets along with a failed application."""
+        """Each parked VM with its reason, which the controller forgets if its application fails."""
         self._scenario = scenario
         self._fleet = fleet
         self._events = deque(scenario.events)
-        self._logbook = Logbook()
-        self._drains: dict[str, Drain] = {}
-        self._rests: dict[str, Rest] = {}
+        self._findings = Findings()
+        self._drains: dict[str, DrainReport] = {}
+        self._rests: dict[str, SetAsidePeriod] = {}
         self._gone: set[str] = set()
         fleet.on_end.append(lambda job: self._close_drains(*job.hosts))
 
@@ -98,8 +100,8 @@ class Operators:
     def resting(self) -> bool:
         return bool(self._rests)
 
-    async def attend(self, controller: Controller, *, task_status: TaskStatus[None]) -> None:
-        """Follow a controller's events, if anything in the scenario can go wrong."""
+    async def watch(self, controller: Controller, *, task_status: TaskStatus[None]) -> None:
+        """Watch the controller's events, unless nothing in the scenario can go wrong."""
         self._controller, scenario = controller, self._scenario
         rates = (guest.failure_rate for guest in scenario.guests)
         gangs = (application.gang for application in scenario.applications)
@@ -115,45 +117,45 @@ class Operators:
                 elif event.state != VMState.GONE:
                     self.parked.pop(event.vm, None)
             elif event.change in ("schedulability", "removed") and event.host is not None:
-                self._note_rest(event.host, _SET_ASIDE in event.detail)
+                self._track_set_aside(event.host, _SET_ASIDE in event.detail)
 
-    async def admit(self, application: Application) -> None:
+    async def add_application(self, application: Application) -> None:
         await self._controller.add_application(application)
 
     async def act(self) -> None:
-        """Play the events that are due. The targets of one event go together."""
+        """Play the events that are due. All targets of one event are handled at once."""
         while self.next_at <= now() + RESOLUTION:
-            await lull()
+            await until_idle()
             event = self._events.popleft()
             calls = [self._on_host(event, host) for host in event.hosts]
             calls += [self._on_vm(event, vm) for vm in event.vms]
             calls += [self._rebalance(cluster) for cluster in event.clusters]
             if described := [host for host in event.described if host.id not in self._gone]:
                 for host in described:
-                    self._fleet.referee.describe(host)
+                    self._fleet.checker.update_host(host)
                 calls.append(self._controller.add_hosts(described))
-            await asyncio.gather(*(self._noting_refusal(event, call) for call in calls))
+            await asyncio.gather(*(self._record_refusal(event, call) for call in calls))
 
-    def conclude(self, explain: Callable[[str], Explanation]) -> Logbook:
+    def conclude(self, explain: Callable[[str], Explanation]) -> Findings:
         for drained in list(self._drains):
             self._abandon_drain(drained)
         for guest in self._scenario.guests:
             vm, host = guest.vm.id, self._fleet.homes.get(guest.vm.id)
             if host is not None:
                 found = (cause for cause in explain(vm).reasons if cause.kind == "breach")
-                self._logbook.breaches += [
+                self._findings.breaches += [
                     BrokenRule(vm=vm, host=host, reason=cause.message) for cause in found
                 ]
-        return self._logbook
+        return self._findings
 
-    async def _noting_refusal(self, event: ScenarioEvent, call: Awaitable[None]) -> None:
+    async def _record_refusal(self, event: ScenarioEvent, call: Awaitable[None]) -> None:
         try:
             await call
         except InputError as error:
-            self._logbook.refused.append(Refusal(at=event.at, do=event.do, reason=str(error)))
+            self._findings.refused.append(RefusedEvent(at=event.at, do=event.do, reason=str(error)))
 
     async def _on_host(self, event: ScenarioEvent, host: str) -> None:
-        controller, fleet, closed = self._controller, self._fleet, self._fleet.referee.closed
+        controller, fleet, closed = self._controller, self._fleet, self._fleet.unschedulable
         if host in self._gone:
             raise InputError(f"{host} was decommissioned")
         match event.do:
@@ -165,8 +167,8 @@ class Operators:
             case Verb.DRAIN:
                 closed.add(host)
                 if host not in self._drains:
-                    self._drains[host] = Drain(host=host, at=event.at)
-                    self._logbook.drains.append(self._drains[host])
+                    self._drains[host] = DrainReport(host=host, at=event.at)
+                    self._findings.drains.append(self._drains[host])
                     self._close_drains(host)
                 await controller.drain(host)
             case Verb.UNDRAIN:
@@ -204,17 +206,18 @@ class Operators:
 
     def _close_drains(self, *hosts: str) -> None:
         for host in hosts:
-            if host in self._drains and not self._fleet.referee.present[host]:
+            if host in self._drains and not self._fleet.checker.present[host]:
                 self._drains.pop(host).done_at = round(now(), 3)
 
     def _abandon_drain(self, host: str) -> None:
+        """Record the controller's verdict on a drain that did not finish."""
         if drain := self._drains.pop(host, None):
             status = self._controller.drain_status(host)
             drain.left, drain.blockers = status.left, status.blockers
 
-    def _note_rest(self, host: str, resting: bool) -> None:
+    def _track_set_aside(self, host: str, resting: bool) -> None:
         if resting and host not in self._rests:
-            self._rests[host] = Rest(host=host, at=round(now(), 3))
-            self._logbook.set_aside.append(self._rests[host])
+            self._rests[host] = SetAsidePeriod(host=host, at=round(now(), 3))
+            self._findings.set_aside.append(self._rests[host])
         elif not resting and host in self._rests:
             self._rests.pop(host).until = round(now(), 3)

@@ -1,4 +1,4 @@
-"""One run: a scenario's users and fleet, under one scheduler, on a clock of their own.
+"""One run: a scenario's users and fleet, under one scheduler, on a virtual clock.
 
 The same scenario and seed always give the same run.
 """
@@ -12,61 +12,62 @@ import attrs
 
 from vmplan.formats.scenario import Scenario
 from vmplan.runtime.controller import Controller
-from vmplan.simulation.allowances import Stay
 from vmplan.simulation.baseline import baseline
 from vmplan.simulation.clock import run_virtual
 from vmplan.simulation.controlled import controlled
-from vmplan.simulation.fleet import Fleet, Job
-from vmplan.simulation.operators import Logbook, Operators
-from vmplan.simulation.users import Fate, Interruption, Progress, Scheduler, Users
+from vmplan.simulation.fleet import Job, SimulatedFleet, UsagePeriod
+from vmplan.simulation.operators import Findings, Operators
+from vmplan.simulation.users import Interruption, Progress, RequestResult, Scheduler, Users
 from vmplan.state.queries.status import Status
 
-Rules = Callable[[Scenario, Fleet], AbstractAsyncContextManager[Scheduler]]
+SchedulerFactory = Callable[[Scenario, SimulatedFleet], AbstractAsyncContextManager[Scheduler]]
 
-RULES: dict[str, Rules] = {"vmplan": controlled, "opennebula": baseline}
+SCHEDULERS: dict[str, SchedulerFactory] = {"vmplan": controlled, "opennebula": baseline}
 
 
 @attrs.frozen
 class Run:
     scenario: Scenario
     duration: float
-    fates: list[Fate]
+    results: list[RequestResult]
     jobs: list[Job]
-    stays: list[Stay]
+    usage: list[UsagePeriod]
     interruptions: list[Interruption]
     parked: list[str]
-    logbook: Logbook
+    findings: Findings
 
 
 def simulate(
-    scenario: Scenario, rules: Rules = controlled, progress: Progress | None = None
+    scenario: Scenario,
+    open_scheduler: SchedulerFactory = controlled,
+    progress: Progress | None = None,
 ) -> Run:
-    """Raises `Breach` if the fleet saw one."""
+    """Play a scenario. Raises `SafetyViolation` if the scheduler sends an unsafe action."""
 
     async def main() -> Run:
-        fleet = Fleet(scenario)
-        async with rules(scenario, fleet) as scheduler:
+        fleet = SimulatedFleet(scenario)
+        async with open_scheduler(scenario, fleet) as scheduler:
             run = await _play(scenario, fleet, scheduler, progress)
-        if fleet.breach is not None:
-            raise fleet.breach
+        if fleet.violation is not None:
+            raise fleet.violation
         return run
 
     return run_virtual(main())
 
 
-def film(scenario: Scenario, interval: float) -> list[Status]:
-    """The controller's status at every `interval` of a run, until it is over."""
+def record_statuses(scenario: Scenario, interval: float) -> list[Status]:
+    """Play a scenario, and return the controller's status at every `interval` of it."""
     frames: list[Status] = []
 
-    async def shoot(status: Callable[[], Status]) -> None:
+    async def record(status: Callable[[], Status]) -> None:
         while True:
             await asyncio.sleep(interval)
             frames.append(status())
 
     async def main() -> list[Status]:
-        fleet = Fleet(scenario)
+        fleet = SimulatedFleet(scenario)
         async with controlled(scenario, fleet) as controller, anyio.create_task_group() as tasks:
-            tasks.start_soon(shoot, controller.status)
+            tasks.start_soon(record, controller.status)
             run = await _play(scenario, fleet, controller, None)
             tasks.cancel_scope.cancel()
         # A run is known to be over only some time after its last event.
@@ -76,21 +77,21 @@ def film(scenario: Scenario, interval: float) -> list[Status]:
 
 
 async def _play(
-    scenario: Scenario, fleet: Fleet, scheduler: Scheduler, progress: Progress | None
+    scenario: Scenario, fleet: SimulatedFleet, scheduler: Scheduler, progress: Progress | None
 ) -> Run:
     operators = Operators(scenario, fleet)
     users = Users(scenario, fleet, operators, progress)
     async with anyio.create_task_group() as tasks:
         if isinstance(scheduler, Controller):
-            await tasks.start(operators.attend, scheduler)
+            await tasks.start(operators.watch, scheduler)
         await users.play(scheduler)
         tasks.cancel_scope.cancel()
     return Run(
         scenario,
         round(users.last_event, 3),
-        list(users.fates.values()),
+        list(users.results.values()),
         fleet.jobs,
-        fleet.allowances.stays,
+        fleet.usage,
         users.interruptions,
         users.parked,
         operators.conclude(scheduler.explain),

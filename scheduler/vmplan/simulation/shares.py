@@ -1,4 +1,4 @@
-"""What each queue's VMs held over the time of a run, by the fleet's books."""
+"""The resources that each queue's VMs held over the course of a run."""
 
 import math
 from collections import defaultdict
@@ -9,25 +9,27 @@ from numpy.typing import ArrayLike
 
 from vmplan.cluster.columns import Floats
 from vmplan.formats.scenario import Scenario
-from vmplan.simulation.allowances import Stay
+from vmplan.simulation.fleet import UsagePeriod
 from vmplan.simulation.run import Run
-from vmplan.simulation.users import Fate
+from vmplan.simulation.users import RequestResult
 
 
-def levels(spells: Iterable[tuple[float, float]], edges: Floats, weights: ArrayLike = 1) -> Floats:
-    """The weight of the spells that are open, on average, between each two edges."""
-    starts, ends = np.array(list(spells), dtype=np.float64).reshape(-1, 2).T
+def mean_levels(
+    periods: Iterable[tuple[float, float]], edges: Floats, weights: ArrayLike = 1
+) -> Floats:
+    """The mean total weight of the periods that are open, in each bin between two `edges`."""
+    starts, ends = np.array(list(periods), dtype=np.float64).reshape(-1, 2).T
     spent = [((np.clip(edge, starts, ends) - starts) * weights).sum() for edge in edges]
     return np.asarray(np.diff(spent) / np.diff(edges), dtype=np.float64)
 
 
-def waits(fates: Iterable[Fate]) -> Iterable[tuple[float, float]]:
-    """A VM that was never sent waits to the edge of any picture, wherever its own run ended."""
-    return ((f.requested_at, math.inf if f.sent_at is None else f.sent_at) for f in fates)
+def wait_periods(results: Iterable[RequestResult]) -> Iterable[tuple[float, float]]:
+    """The period that each VM waited. That of a VM that was never sent has no end."""
+    return ((f.requested_at, math.inf if f.sent_at is None else f.sent_at) for f in results)
 
 
 class Shares:
-    """A share is of the hosts as the run began, in whichever resource makes it largest."""
+    """Each queue's dominant share: its largest fraction of any resource of the initial hosts."""
 
     def __init__(self, run: Run) -> None:
         scenario = run.scenario
@@ -38,21 +40,21 @@ class Shares:
             if guest.vm.application is not None
         }
         self.queues = sorted(set(self.queue_of.values()))
-        """Those in which some VM is."""
-        self.fates: defaultdict[str | None, list[Fate]] = defaultdict(list)
-        for fate in run.fates:
-            self.fates[self.queue_of.get(fate.vm)].append(fate)
-        self._stays: defaultdict[str, list[Stay]] = defaultdict(list)
-        for stay in run.stays:
-            self._stays[self.queue_of[stay.vm.id]].append(stay)
+        """The queues that have a VM."""
+        self.results: defaultdict[str | None, list[RequestResult]] = defaultdict(list)
+        for result in run.results:
+            self.results[self.queue_of.get(result.vm)].append(result)
+        self._periods: defaultdict[str, list[UsagePeriod]] = defaultdict(list)
+        for period in run.usage:
+            self._periods[self.queue_of[period.vm.id]].append(period)
         self._capacity = _capacity(scenario)
 
     def usage(self, queue: str, edges: Floats) -> dict[str, Floats]:
-        stays = self._stays[queue]
-        spells = [(stay.start, math.inf if stay.end is None else stay.end) for stay in stays]
+        held = self._periods[queue]
+        periods = [(each.start, math.inf if each.end is None else each.end) for each in held]
         return {
-            name: levels(spells, edges, [stay.vm.resources.get(name, 0) for stay in stays])
-            for name in sorted({name for stay in stays for name in stay.vm.resources})
+            name: mean_levels(periods, edges, [each.vm.resources.get(name, 0) for each in held])
+            for name in sorted({name for each in held for name in each.vm.resources})
         }
 
     def share(self, amounts: Mapping[str, ArrayLike]) -> Floats:

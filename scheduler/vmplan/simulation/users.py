@@ -1,8 +1,8 @@
-"""The simulated users: they ask for VMs, release them, and know when a run is over.
+"""The simulated users: they request and release VMs, and decide when a run is over.
 
-A run ends once every VM has started or never can, every event is played and the fleet has come to
-rest; or when nothing has happened for longer than any scheduler sleeps; or at the horizon. So it
-always ends, whatever the scheduler does.
+A run ends once every VM has started or never can, every event is played and the fleet is idle. It
+also ends when nothing has happened for longer than any scheduler sleeps, and at the horizon. So a
+run always ends, whatever the scheduler does.
 """
 
 import asyncio
@@ -25,15 +25,15 @@ from vmplan.plan.action import Operation
 from vmplan.plan.deadlines import Deadlines
 from vmplan.simulation.clock import RESOLUTION, now
 from vmplan.simulation.draws import Draws
-from vmplan.simulation.fleet import Fleet, Job
+from vmplan.simulation.fleet import Job, SimulatedFleet
 from vmplan.simulation.operators import Operators
 from vmplan.state.queries.explain import Explanation
 
-_LONGEST_REST = 64
-"""How many times its first rest a host can be set aside for."""
+_MAX_REST_FACTOR = 64
+"""The longest time for which a host is set aside, as a multiple of the first."""
 
 Progress = Callable[[int], None]
-"""Hears how many of the requested VMs have started."""
+"""Called with the number of requested VMs that have started."""
 
 
 class Scheduler(Protocol):
@@ -45,17 +45,17 @@ class Scheduler(Protocol):
 
 
 @attrs.define(kw_only=True)
-class Fate:
+class RequestResult:
     """What became of one requested VM."""
 
     vm: str
     requested_at: float
     sent_at: float | None = None
-    """When its first deploy was sent."""
+    """When the VM's first deploy was sent."""
     running_at: float | None = None
     host: str | None = None
     reason: str | None = None
-    """Why it never started."""
+    """Why the VM never started."""
 
 
 @attrs.define(kw_only=True)
@@ -67,12 +67,16 @@ class Interruption:
     at: float
     running_at: float | None = None
     reason: str | None = None
-    """Why it never started again."""
+    """Why the VM never started again."""
 
 
 class Users:
     def __init__(
-        self, scenario: Scenario, fleet: Fleet, operators: Operators, progress: Progress | None
+        self,
+        scenario: Scenario,
+        fleet: SimulatedFleet,
+        operators: Operators,
+        progress: Progress | None,
     ) -> None:
         self.last_event = 0.0
         self.interruptions: list[Interruption] = []
@@ -83,22 +87,25 @@ class Users:
         self._progress = progress
         self._draws = Draws(scenario.seed)
         self._guests = {guest.vm.id: guest for guest in scenario.guests}
-        self.fates = {
-            guest.vm.id: Fate(vm=guest.vm.id, requested_at=round(self._draws.arrival(guest), 3))
+        self.results = {
+            guest.vm.id: RequestResult(
+                vm=guest.vm.id, requested_at=round(self._draws.arrival(guest), 3)
+            )
             for guest in scenario.guests
             if guest.host is None
         }
-        self._arrivals = sorted(self.fates.values(), key=lambda fate: fate.requested_at)[::-1]
+        self._arrivals = sorted(self.results.values(), key=lambda result: result.requested_at)[::-1]
         self._releases: Deadlines[str] = Deadlines()
         self._released: set[str] = set()
         self._applications = {application.id: application for application in scenario.applications}
         self._unreleased = Counter(g.vm.application for g in scenario.guests if g.host is not None)
         """How many VMs each application has that its user still wants."""
-        self._hopeful = _could_fit(scenario)
+        self._startable = _could_fit(scenario)
+        """The VMs that are not running, but may yet start."""
         self._interrupted: dict[str, Interruption] = {}
         self._started_count = 0
-        self._outlived = False
-        """Some VM's lifetime ends past the horizon."""
+        self._outlives_horizon = False
+        """Whether some VM's lifetime ends past the horizon."""
         gangs = [a.gang.timeout for a in scenario.applications if a.gang is not None]
         preemptions = [queue.preempt_after for queue in scenario.queues if queue.preempt]
         self._longest_hold = 2 * scenario.tuning.reserve_for + max([0, *gangs, *preemptions])
@@ -112,41 +119,45 @@ class Users:
                 self._plan_release(guest.vm.id)
 
     async def play(self, scheduler: Scheduler) -> None:
-        """Run to the end, and then give each VM that never started its reason."""
-        while not self._fleet.breach:
+        """Run to the end, and then record for each VM that never started why it did not."""
+        while not self._fleet.violation:
             self._woken.clear()
             await self._act(scheduler)
-            if (alarm := self._next_errand()) == math.inf:
-                alarm = self._last_hope()
+            if (alarm := self._next_event_at()) == math.inf:
+                alarm = self._give_up_at()
                 if alarm <= now() + RESOLUTION:
                     break
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout_at(alarm):
                     await self._woken.wait()
-        if self._fleet.breach is None:
+        if self._fleet.violation is None:
             self._conclude(scheduler)
 
     @property
-    def _expectant(self) -> bool:
-        """Whether anything is to come that the end of a lifetime could change."""
+    def _work_pending(self) -> bool:
+        """Whether a request, an event or a drain is pending, so that a release could matter."""
         operators = self._operators
-        waiting = len(self._hopeful) > len(self._hopeful & operators.parked.keys())
+        waiting = len(self._startable) > len(self._startable & operators.parked.keys())
         return bool(self._arrivals or waiting or operators.next_at < math.inf or operators.draining)
 
     def _conclude(self, scheduler: Scheduler) -> None:
         if at_horizon := now() >= HORIZON - RESOLUTION:
             self.last_event = HORIZON
-        unstarted: list[Fate | Interruption] = [*self.fates.values(), *self._interrupted.values()]
+        unstarted: list[RequestResult | Interruption] = [
+            *self.results.values(),
+            *self._interrupted.values(),
+        ]
         for each in unstarted:
             if each.running_at is None and each.reason is None:
                 try:
                     found = scheduler.explain(each.vm)
-                except InputError:  # It was forgotten, with its failed application.
+                except InputError:  # The VM was forgotten, with its failed application.
                     each.reason = self._operators.parked[each.vm]
                     continue
                 each.reason = found.summary
-                self.parked += [each.vm] * (found.state is VMState.PARKED)
-                if each.vm in self._hopeful and (at_horizon or self._outlived):
+                if found.state is VMState.PARKED:
+                    self.parked.append(each.vm)
+                if each.vm in self._startable and (at_horizon or self._outlives_horizon):
                     each.reason += f" (a run lasts {HORIZON // DAY} days at most)"
 
     async def _act(self, scheduler: Scheduler) -> None:
@@ -154,7 +165,7 @@ class Users:
             self.last_event = now()
             await self._operators.act()
         moment, arriving = now() + RESOLUTION, []
-        leaving = list(self._releases.due(moment)) if self._expectant else []
+        leaving = list(self._releases.due(moment)) if self._work_pending else []
         while self._arrivals and self._arrivals[-1].requested_at <= moment:
             arriving.append(self._guests[self._arrivals.pop().vm].vm)
         if leaving or arriving:
@@ -167,50 +178,52 @@ class Users:
             await asyncio.gather(*self._requests(scheduler, arriving))
 
     def _requests(self, scheduler: Scheduler, vms: list[VM]) -> Iterator[Awaitable[None]]:
-        """Calls for one batch. An application is added with its first VM, and anew once it ends."""
+        """The calls that request some VMs, after adding any application that is not live."""
         batches: defaultdict[str | None, list[VM]] = defaultdict(list)
         for vm in vms:
             application = self._applications.get(vm.application or "")
             if application is not None and not self._unreleased[application.id]:
-                yield self._operators.admit(application)
+                yield self._operators.add_application(application)
             self._unreleased[vm.application] += 1
             may_fail = application is not None and application.gang and application.gang.hard
             batches[vm.application if may_fail else None].append(vm)
         for name, batch in batches.items():
-            yield scheduler.request(batch) if name is None else self._venture(scheduler, batch)
+            yield scheduler.request(batch) if name is None else self._request_gang(scheduler, batch)
 
-    async def _venture(self, scheduler: Scheduler, vms: list[VM]) -> None:
-        """Ask for the VMs of an application whose hard gang may have timed out."""
+    async def _request_gang(self, scheduler: Scheduler, vms: list[VM]) -> None:
+        """Request the VMs of an application whose hard gang may have timed out."""
         try:
             await scheduler.request(vms)
         except InputError:
             for vm in vms:
-                self.fates[vm.id].reason = f"application {vm.application} had failed"
-                self._hopeful.discard(vm.id)
+                self.results[vm.id].reason = f"application {vm.application} had failed"
+                self._startable.discard(vm.id)
 
-    def _next_errand(self) -> float:
-        if not self._expectant:
+    def _next_event_at(self) -> float:
+        if not self._work_pending:
             return math.inf
-        times = [fate.requested_at for fate in self._arrivals[-1:]]
+        times = [result.requested_at for result in self._arrivals[-1:]]
         return min(*times, self._releases.first(), self._operators.next_at)
 
-    def _last_hope(self) -> float:
-        """When to give up on those who wait, unless something happens before."""
-        if self._fleet.under_way:
+    def _give_up_at(self) -> float:
+        """When to give up on the waiting VMs, unless something happens before."""
+        if self._fleet.in_flight:
             return HORIZON
         scenario, window, tuning = self._scenario, self._scenario.window, self._scenario.tuning
         sleep = 10 * (window.age + window.retry + scenario.tick + scenario.baseline.timer)
-        sleep += self._longest_hold * self._expectant
-        sleep += tuning.rest * _LONGEST_REST * (self._expectant and self._operators.resting)
+        if self._work_pending:
+            sleep += self._longest_hold
+            if self._operators.resting:
+                sleep += tuning.rest * _MAX_REST_FACTOR
         if (rebalancing := scenario.rebalancing).mode != "manual":
             sleep += 3 * rebalancing.interval + (rebalancing.cooldown or 0)
         return min(self.last_event + sleep, HORIZON)
 
     def _started(self, job: Job) -> None:
         self.last_event = now()
-        fate = self.fates.get(job.action.vm)
-        if fate is not None and fate.sent_at is None:
-            fate.sent_at = round(job.start, 3)
+        result = self.results.get(job.action.vm)
+        if result is not None and result.sent_at is None:
+            result.sent_at = round(job.start, 3)
 
     def _ended(self, job: Job) -> None:
         self.last_event = now()
@@ -220,23 +233,23 @@ class Users:
             self._interrupt(vm, "preempted")
         if operation is not Operation.DEPLOY or job.failed:
             return
-        self._hopeful.discard(vm)
+        self._startable.discard(vm)
         self._plan_release(vm)
         if vm in self._interrupted:
             self._interrupted.pop(vm).running_at = moment
             return
-        self.fates[vm].running_at, self.fates[vm].host = moment, job.action.host
+        self.results[vm].running_at, self.results[vm].host = moment, job.action.host
         self._started_count += 1
         if self._progress is not None:
             self._progress(self._started_count)
 
     def _interrupt(self, vm: str, cause: Literal["fenced", "preempted"]) -> None:
-        """Its work is lost, so its lifetime starts over with it."""
+        """Record an interruption. The VM's work is lost, so its lifetime will start over."""
         if vm not in self._released and vm not in self._interrupted:
             self._interrupted[vm] = Interruption(vm=vm, cause=cause, at=round(now(), 3))
             self.interruptions.append(self._interrupted[vm])
             self._releases.clear(vm)
-            self._hopeful.add(vm)
+            self._startable.add(vm)
 
     def _plan_release(self, vm: str) -> None:
         lifetime = self._draws.lifetime(self._guests[vm])
@@ -245,11 +258,11 @@ class Users:
         if now() + lifetime < HORIZON:
             self._releases.set(vm, now() + lifetime)
         else:
-            self._outlived = True
+            self._outlives_horizon = True
 
 
 def _could_fit(scenario: Scenario) -> set[str]:
-    """The requested VMs that some host would hold if it were empty. No run waits for the rest."""
+    """The requested VMs that some host would hold if it were empty. No run waits for others."""
     changed = (host for event in scenario.events for host in event.described)
     hosts = enumerate([*scenario.hosts, *changed])
     empty = Columns(HostBook(attrs.evolve(host, id=str(number))) for number, host in hosts)

@@ -1,11 +1,11 @@
-"""Tenants in a scenario, and the fleet's own books of their limits."""
+"""Tenants in a scenario, and the independent check of their limits."""
 
 import attrs
 import pytest
 
 from vmplan.simulation.controlled import controlled
 from vmplan.simulation.figures import figures_of
-from vmplan.simulation.fleet import Breach
+from vmplan.simulation.fleet import SafetyViolation
 from vmplan.simulation.run import simulate
 
 HOST = 'limits.per_host = "unlimited"\nhosts = [{ resources = { cpu = 8, memory = 80 } }]\n'
@@ -28,7 +28,7 @@ vms = [
 
 
 def started(run):
-    return [fate.running_at for fate in run.fates]
+    return [result.running_at for result in run.results]
 
 
 @pytest.mark.parametrize(
@@ -49,7 +49,7 @@ def test_the_controller_keeps_a_limit_and_one_that_does_not_is_caught(scenario, 
     def careless(case, fleet):
         return controlled(attrs.evolve(case, queues=case.queues[:1], quotas=()), fleet)
 
-    with pytest.raises(Breach) as error:
+    with pytest.raises(SafetyViolation) as error:
         simulate(case, careless)
     assert why in str(error.value)
 
@@ -80,7 +80,7 @@ def test_a_soft_gang_starts_as_it_can_after_its_timeout(scenario):
 
 @pytest.mark.parametrize("rate", [1e-4, 2e-6], ids=["remembered", "forgotten"])
 def test_the_vms_of_a_hard_gang_that_timed_out_say_so(scenario, rate):
-    early, late = simulate(scenario(HOST + GANG.format("true", 1e9, rate))).fates
+    early, late = simulate(scenario(HOST + GANG.format("true", 1e9, rate))).results
     assert "application g is failed: its gang had room for" in early.reason
     assert late.reason == "application g had failed"
 

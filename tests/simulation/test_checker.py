@@ -1,7 +1,7 @@
 import pytest
 
-from vmplan import VM, Group
-from vmplan.simulation.referee import Referee
+from vmplan import VM, Application, Group, Quota
+from vmplan.simulation.checker import Checker
 
 CLOUD = """
 hosts = [
@@ -41,14 +41,22 @@ def domain(name):
 def test_it_objects_to_exactly_the_hosts_that_a_hard_rule_forbids(
     scenario, residents, rules, allowed
 ):
-    referee = Referee(scenario(CLOUD))
+    checker = Checker(scenario(CLOUD).hosts)
     for number, options in enumerate(residents):
-        referee.enter(VM(f"old-{number}", {"cpu": 1}, **options), "a-1")
+        checker.add(VM(f"old-{number}", {"cpu": 1}, **options), "a-1")
     new = VM("new", {"cpu": 1}, **rules)
-    assert [host for host in referee.hosts if not referee.objection(new, host)] == allowed.split()
+    passed = [host for host in checker.hosts if not checker.placement_violation(new, host)]
+    assert passed == allowed.split()
 
 
-def test_it_objects_to_a_closed_host(scenario):
-    referee = Referee(scenario(CLOUD))
-    referee.closed.add("b")
-    assert referee.objection(VM("new", {"cpu": 1}), "b") == "the host is closed to new VMs"
+def test_a_migrating_vm_counts_once_against_a_quota_until_it_has_left_both_hosts(scenario):
+    quota = Quota(user="u", resources={"cpu": 2})
+    checker = Checker(scenario(CLOUD).hosts, [Application("app", user="u")], quotas=[quota])
+    old, small, large = (VM(f"v{n}", {"cpu": n}, application="app") for n in (0.5, 1.5, 2))
+    checker.add(old, "a-1")
+    checker.add(old, "b")
+    assert checker.quota_violation(small) is None
+    checker.remove(old, "a-1")
+    assert checker.quota_violation(large) == "user 'u' in root would pass its limit of cpu"
+    checker.remove(old, "b")
+    assert checker.quota_violation(large) is None
