@@ -42,12 +42,11 @@ class Archive:
 
     def read(self, name: str) -> str:
         """Read a top-level file of the archive. Returns an empty string if it is missing."""
-        with (
-            self._reporting_errors(name),
-            contextlib.suppress(FileNotFoundError, NotADirectoryError),
-        ):
-            return (self.folder / name).read_text()
-        return ""
+        with self._reporting_errors(name):
+            try:
+                return (self.folder / name).read_text()
+            except (FileNotFoundError, NotADirectoryError):
+                return ""
 
     def write(self, name: str, text: str) -> None:
         with self._reporting_errors(name):

@@ -49,9 +49,7 @@ class StoredDomain:
             return None
         data: dict[str, Any] = dict(facts.data)
         data["extras"], data["plugged"] = tuple(data["extras"]), tuple(data["plugged"])
-        data["refusals"] = {
-            host: MigrationRefusal(*each) for host, each in data["refusals"].items()
-        }
+        data["refusals"] = {host: MigrationRefusal(*row) for host, row in data["refusals"].items()}
         data["stores"] = frozenset(SharedStorage(*store) for store in data["stores"])
         return cls(**data)
 

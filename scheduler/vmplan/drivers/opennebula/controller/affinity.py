@@ -31,9 +31,7 @@ async def companions(oned: Oned, action: Action) -> list[Observation]:
     if (together := affined_group(action)) is None:
         return []
     members = memberships((await queries.read_groups(oned)).values())
-    others = [
-        vm for vm, member in members.items() if member.together == together and str(vm) != action.vm
-    ]
+    others = [vm for vm in members if members[vm].together == together and str(vm) != action.vm]
     placed = [s for s in (await queries.read_vms(oned, others)).observed.values() if s.vm.resident]
     if any(str(observed.vm.host) == action.host for observed in placed):
         return []

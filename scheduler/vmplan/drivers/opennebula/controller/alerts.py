@@ -17,9 +17,7 @@ def held_up(problems: Mapping[int, str]) -> str:
 
 def unknown_vms(observations: Iterable[Observation]) -> str:
     """The alert for UNKNOWN VMs that nobody has flagged `resched` yet."""
-    vms = [
-        observed.vm for observed in observations if observed.unreachable and not observed.vm.resched
-    ]
+    vms = [each.vm for each in observations if each.unreachable and not each.vm.resched]
     if not vms:
         return ""
     hosts = _listed("host", {vm.host for vm in vms if vm.host is not None})

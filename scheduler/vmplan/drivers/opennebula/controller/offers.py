@@ -136,14 +136,9 @@ class Offers:
         self._charges.review(self._tracker.storage)
         counted: set[tuple[int, DiskUse]] = set()
         now = anyio.current_time()
-        self._reserved = {
-            vm: reserved for vm, reserved in last._reserved.items() if reserved.until > now
-        }
-        hosts = {
-            vm: d.host
-            for vm, d in (last._arrived | last._claims).items()
-            if vm not in last._reserved
-        }
+        self._reserved = {vm: each for vm, each in last._reserved.items() if each.until > now}
+        decisions = last._arrived | last._claims
+        hosts = {vm: each.host for vm, each in decisions.items() if vm not in last._reserved}
         hosts |= {vm: reserved.host for vm, reserved in self._reserved.items()}
         for vm, host in hosts.items():
             offer = self.of(self.request.vms[vm]) if vm in self.request.vms else None

@@ -13,6 +13,7 @@ import shlex
 import time
 from collections.abc import Mapping
 from pathlib import Path
+from typing import IO
 
 import anyio
 
@@ -66,20 +67,21 @@ class Spool:
                 with (self.folder / "request").open("rb") as file:
                     stat = os.fstat(file.fileno())
                     if (stamp := (stat.st_ino, stat.st_mtime_ns)) != self._stamp:
-                        self._written = 0
-                        try:
-                            self._request = await anyio.to_thread.run_sync(
-                                lambda: read_request(decoded(file))
-                            )
-                            self._written, self.fault = stat.st_mtime, ""
-                        except InputError as error:
-                            self.fault = f"oned's request in {self.folder}: {error}"
+                        await self._read(file, stat.st_mtime)
                         self._stamp = stamp
             except OSError as error:
                 self._stamp, self._written = None, 0
                 unused = isinstance(error, FileNotFoundError) and os.path.isdir(self.folder)
                 self.fault = "" if unused else f"cannot read {self.folder}: {error.strerror}"
         return self._request if abs(time.time() - self._written) <= MAX_AGE else None
+
+    async def _read(self, file: IO[bytes], written: float) -> None:
+        self._written = 0
+        try:
+            self._request = await anyio.to_thread.run_sync(lambda: read_request(decoded(file)))
+            self._written, self.fault = written, ""
+        except InputError as error:
+            self.fault = f"oned's request in {self.folder}: {error}"
 
     def write_messages(self, messages: Mapping[str, str]) -> None:
         """Write the SCHED_MESSAGEs that the relay's next run passes on. Raises `OSError`."""

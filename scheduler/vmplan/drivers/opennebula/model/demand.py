@@ -54,27 +54,25 @@ def demand_of(
     migrates = vm.resident
     # A VM that has run before already has its image clones and its leases.
     is_new = not (migrates or vm.resumes)
+    datastores = candidates.datastores
+    if migrates and vm.datastore is not None:
+        datastores = (vm.datastore,)
+
+    def nic(nic_id: int) -> NIC:
+        rank = checked(vm.auto_nics[nic_id], conf.network_rank, f"SCHED_RANK of NIC {nic_id}")
+        return NIC(nic_id, candidates.networks.get(nic_id, ()), rank)
+
     return Demand(
         vm=vm,
         migrates=migrates,
         priority=_priority(vm.priority, warn),
         hosts=candidates.hosts,
         rank=checked(vm.rank, conf.host_rank, "SCHED_RANK"),
-        datastores=(vm.datastore,)
-        if migrates and vm.datastore is not None
-        else candidates.datastores,
+        datastores=datastores,
         datastore_rank=checked(vm.datastore_rank, conf.datastore_rank, "SCHED_DS_RANK"),
         system_disk=vm.system_disk + int(vm.memory * conf.memory_scale),
         image_disks=vm.image_disks if is_new else {},
-        nics=tuple(
-            NIC(
-                nic,
-                candidates.networks.get(nic, ()),
-                checked(rank, conf.network_rank, f"SCHED_RANK of NIC {nic}"),
-            )
-            for nic, rank in sorted(vm.auto_nics.items())
-            if is_new
-        ),
+        nics=tuple(map(nic, sorted(vm.auto_nics))) if is_new else (),
     )
 
 

@@ -25,9 +25,8 @@ class HardwareTracker:
     def __init__(self, hosts: Sequence[OneHost]) -> None:
         self._states: list[_State] = []
         self._indexes: dict[_State, int] = {}
-        self._host_states = np.array(
-            [self._index((h.devices, h.nodes)) for h in hosts], dtype=np.intp
-        )
+        states = [self._index((host.devices, host.nodes)) for host in hosts]
+        self._host_states = np.array(states, dtype=np.intp)
         self._fit_cache: dict[_Requests, NDArray[np.int8]] = {}
 
     def allows(self, group: AffinityGroup) -> Mask | bool:

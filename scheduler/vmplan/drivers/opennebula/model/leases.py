@@ -26,9 +26,8 @@ class LeaseTracker:
         self._networks, self._hosts, self._different = networks, hosts, different
         self._ranking = Ranking({n.id: n.attributes for n in networks.values()})
         self._free = {n.id: n.free for n in networks.values()}
-        clusters, self._cluster_of_row = np.unique(
-            [h.cluster_id for h in hosts], return_inverse=True
-        )
+        cluster_ids = [host.cluster_id for host in hosts]
+        clusters, self._cluster_of_row = np.unique(cluster_ids, return_inverse=True)
         self._clusters: list[int] = clusters.tolist()
 
     def allows(self, group: AffinityGroup) -> Mask | bool:

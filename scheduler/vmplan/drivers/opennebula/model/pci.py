@@ -63,9 +63,7 @@ def choose(free: Devices, requests: Requests) -> set[Device] | None:
     """The devices that a VM would get, or None if a request cannot be met."""
     taken: set[Device] = set()
     for request in requests:
-        device = next(
-            (device for device in free if device not in taken and _matches(device, request)), None
-        )
+        device = next((d for d in free if d not in taken and _matches(d, request)), None)
         if device is None:
             return None
         taken.add(device)
@@ -80,9 +78,8 @@ def _device(element: Element) -> Device:
 def _matches(device: Device, request: Device) -> bool:
     if request.short_address:
         return request.short_address == device.short_address
-    return all(
-        asked in (None, code) for asked, code in zip(request.codes, device.codes, strict=True)
-    )
+    pairs = zip(request.codes, device.codes, strict=True)
+    return all(asked in (None, code) for asked, code in pairs)
 
 
 def _codes(element: Element) -> tuple[int | None, ...]:

@@ -236,9 +236,7 @@ def read_vm(element: Element) -> OneVM:
 
 
 def read_datastore(element: Element) -> Datastore:
-    total, used, free = (
-        xml.integer(element, f"{kind}_MB", 0) for kind in ("TOTAL", "USED", "FREE")
-    )
+    total, used, free = (xml.integer(element, f"{k}_MB", 0) for k in ("TOTAL", "USED", "FREE"))
     shared = xml.text(element, "TEMPLATE/SHARED", "YES").upper() == "YES"
     kind = xml.integer(element, "TYPE"), xml.integer(element, "STATE", _ENABLED)
     monitored = any((total, used, free))
@@ -285,12 +283,11 @@ def _history(element: Element) -> Element:
 
 
 def _local_space(disks: Element) -> dict[int, Space]:
-    return {
-        lenient_int(local, "ID", -1): Space(
-            *(lenient_int(local, f"{kind}_MB") for kind in ("FREE", "USED", "TOTAL"))
-        )
-        for local in disks.iterfind("DS")
-    }
+    spaces = {}
+    for local in disks.iterfind("DS"):
+        sizes = (lenient_int(local, f"{kind}_MB") for kind in ("FREE", "USED", "TOTAL"))
+        spaces[lenient_int(local, "ID", -1)] = Space(*sizes)
+    return spaces
 
 
 def _size(disk: Element, path: str) -> int:

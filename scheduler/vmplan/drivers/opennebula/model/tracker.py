@@ -56,31 +56,24 @@ class ResourceTracker:
     def __init__(self, request: SchedulerRequest, hosts: Sequence[OneHost], conf: RankConf) -> None:
         """Only the datastores and networks of `request` are used."""
         self._hosts = hosts
-        self._attributes = AttributeTable(
-            _allocated_use(host) | dict(host.attributes) for host in hosts
-        )
+        self._attributes = AttributeTable(map(_host_attributes, hosts))
         self.storage = StorageTracker(request.datastores, hosts)
         self._leases = LeaseTracker(request.networks, hosts, different=conf.different_vnets)
         self._hardware = HardwareTracker(hosts)
         self._current_vms = _CurrentVMsTracker(hosts)
-        self._trackers: list[Tracker] = [
-            self._current_vms,
-            self._hardware,
-            self.storage,
-            self._leases,
-        ]
+        self._all: list[Tracker] = [self._current_vms, self._hardware, self.storage, self._leases]
         self._tie_break = np.argsort(np.argsort([host.id for host in hosts])) / max(len(hosts), 1)
 
     def allows(self, group: AffinityGroup) -> Mask:
         mask = np.ones(len(self._hosts), dtype=np.bool_)
-        for tracker in self._trackers:
+        for tracker in self._all:
             mask &= tracker.allows(group)
         return mask
 
     def refusals(self, group: AffinityGroup, among: Mask) -> list[str]:
         """Why the hosts in `among` are rejected. A host is listed only under its first reason."""
         found = []
-        for tracker in self._trackers:
+        for tracker in self._all:
             if (refused := among & np.logical_not(tracker.allows(group))).any():
                 found.append(f"{tracker.shortage(group)} {self.on_hosts(refused)}")
                 among = among & ~refused
@@ -98,34 +91,30 @@ class ResourceTracker:
 
     def claim(self, group: AffinityGroup, row: int) -> list[Decision]:
         """Claim resources for the group on a host that `allows` has accepted."""
+        host = self._hosts[row].id
         datastores, networks = self.storage.claim(group, row), self._leases.claim(group, row)
         self._hardware.claim(group, row)
         self._current_vms.claim(group, row)
         cpu, memory = sum(d.vm.cpu for d in group), sum(d.vm.memory for d in group) * 1024
         self._attributes.change(row, RUNNING_VMS=len(group), CPU_USAGE=cpu, MEM_USAGE=memory)
         # A new VM has no monitoring data yet, so assume that it uses all that it requests.
-        self._attributes.change(
-            row, USED_CPU=cpu, FREE_CPU=-cpu, USED_MEMORY=memory, FREE_MEMORY=-memory
-        )
-        return [
-            Decision(
-                Operation.MIGRATE if demand.migrates else Operation.DEPLOY,
-                demand.vm.id,
-                self._hosts[row].id,
-                datastore,
-                nics,
-            )
-            for demand, datastore, nics in zip(group, datastores, networks, strict=True)
-        ]
+        self._attributes.change(row, USED_CPU=cpu, FREE_CPU=-cpu)
+        self._attributes.change(row, USED_MEMORY=memory, FREE_MEMORY=-memory)
+        decisions = []
+        for demand, datastore, nics in zip(group, datastores, networks, strict=True):
+            operation = Operation.MIGRATE if demand.migrates else Operation.DEPLOY
+            decisions.append(Decision(operation, demand.vm.id, host, datastore, nics))
+        return decisions
 
 
-def _allocated_use(host: OneHost) -> dict[str, str]:
-    """Defaults for a host without monitoring data, derived from its allocations."""
+def _host_attributes(host: OneHost) -> dict[str, str]:
+    """A host's attributes, with its allocations standing in for missing monitoring data."""
     return {
         "USED_CPU": str(host.cpu_usage),
         "FREE_CPU": str(host.max_cpu - host.cpu_usage),
         "USED_MEMORY": str(host.mem_usage),
         "FREE_MEMORY": str(host.max_mem - host.mem_usage),
+        **host.attributes,
     }
 
 

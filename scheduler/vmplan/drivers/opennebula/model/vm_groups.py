@@ -104,10 +104,8 @@ def broken_roles(groups: Iterable[VMGroup]) -> Iterator[tuple[Role, str]]:
     for group in groups:
         for role in group.roles:
             if role.fault:
-                yield (
-                    role,
-                    f"in role {values.shown(role.name)} of VM group {group.id}, {role.fault}",
-                )
+                where = f"in role {values.shown(role.name)} of VM group {group.id}"
+                yield role, f"{where}, {role.fault}"
 
 
 def blocked_by_groups(groups: RecordPool[VMGroup], vms: Iterable[OneVM]) -> dict[int, str]:

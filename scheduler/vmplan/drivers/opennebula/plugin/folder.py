@@ -21,10 +21,8 @@ def write_folder(folder: Path, scripts: Mapping[str, Sequence[str]]) -> None:
     """Write one script for each subcommand in `scripts`, which maps a name to its options."""
     # oned has its own PATH, hence the full path. -P keeps oned's directory off the import path.
     command = [sys.executable, "-P", "-m", "vmplan", "opennebula"]
-    write_scripts(
-        folder,
-        {n: f'exec {shlex.join([*command, n, *options])} "$@"\n' for n, options in scripts.items()},
-    )
+    lines = {name: shlex.join([*command, name, *options]) for name, options in scripts.items()}
+    write_scripts(folder, {name: f'exec {line} "$@"\n' for name, line in lines.items()})
 
 
 def write_scripts(folder: Path, scripts: Mapping[str, str]) -> None:

@@ -99,9 +99,8 @@ class _ClusterModel:
 
     def rebalance(self, cluster: str) -> Preview:
         snapshot, weights = self._inventory.snapshot(), self._drs.weights
-        tracker = ResourceTracker(
-            self._request, [self._hosts[int(host)] for host in snapshot.hosts.ids], _CONF
-        )
+        hosts = [self._hosts[int(host)] for host in snapshot.hosts.ids]
+        tracker = ResourceTracker(self._request, hosts, _CONF)
 
         def feasible(vm: VM, _: HostColumns) -> Mask:
             return tracker.allows([self._demands[vm.id]])
@@ -131,12 +130,8 @@ class _ClusterModel:
             for named in _CURRENT_VMS.findall(requirement):
                 yield from (vm, int(named))
         # The planner cannot see a group member whose host is missing or unreadable.
-        current_hosts = self._request.current_hosts(self._members)
-        split = {
-            self._members[vm].together
-            for vm in current_hosts
-            if current_hosts[vm] not in self._hosts
-        }
+        placed = self._request.current_hosts(self._members).items()
+        split = {self._members[vm].together for vm, host in placed if host not in self._hosts}
         for vm, member in self._members.items():
             if member.together is not None and member.together in split:
                 yield vm

@@ -154,14 +154,9 @@ class PlacementProblem:
         groups = list(member.apart)
         if with_group and member.together:
             groups.append(member.together)
+        size, names = resources_of(vm), self._names(hosts)
         try:
-            described = VM(
-                str(vm.id),
-                resources_of(vm),
-                priority=level,
-                hosts=self._names(hosts),
-                groups=groups,
-            )
+            described = VM(str(vm.id), size, priority=level, hosts=names, groups=groups)
         except InputError as error:
             self.refuse(vm.id, str(error).removeprefix(f"VM {vm.id}: "))
             return None
