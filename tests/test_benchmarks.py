@@ -4,18 +4,14 @@ import asyncio
 import json
 import sys
 import time
-from pathlib import Path
 
 import attrs
 import pytest
 
-from vmplan import VM, Group, Host
-
-sys.path.append(str(Path(__file__).parents[1] / "scripts"))
-
-from benchmarks import dispatch, durable, fleet_wide, placing, rows, workload
+from benchmarks import backlog, dispatch, durable, fleet_wide, opennebula, placing, suites, workload
 from benchmarks.report import Line
-from benchmarks.trial import TrialFailed, python, trial
+from benchmarks.trial import Bench, TrialFailed, python, trial
+from vmplan import VM, Group, Host
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the benchmarks read /proc")
 
@@ -39,12 +35,12 @@ def test_a_trial_that_fails_gives_its_error_and_no_figure():
 
 def test_trials_take_turns_in_alternating_directions():
     clock = iter(range(6))
-    results = rows.Bench(runs=3).interleave(*[lambda: {"at": next(clock)}] * 2)
+    results = Bench(runs=3).interleave(*[lambda: {"at": next(clock)}] * 2)
     assert results == [{"at": [0, 3, 4]}, {"at": [1, 2, 5]}]
 
 
 def test_a_target_is_judged_on_the_median_of_each_runs_ratio():
-    line = Line("Work", "s", [1, 30, 8], "a peer", [10, 10, 4], least=2)
+    line = Line("Work", "s", [1.0, 30.0, 8.0], "a peer", [10.0, 10.0, 4.0], least=2)
     assert line.cells(judged=True) == [
         "Work",
         "8.00 s (1.00 to 30.0)",
@@ -55,6 +51,29 @@ def test_a_target_is_judged_on_the_median_of_each_runs_ratio():
     ]
     assert not attrs.evolve(line, least=2.1).met
     assert [Line("Work", "s", [1, 3, 9], most=most).met for most in (2, 3)] == [False, True]
+
+
+def test_a_line_without_a_target_has_no_verdict_and_shows_a_count_in_full():
+    line = Line("Hosts", "", [1135], "the bound", [0])
+    assert line.cells(judged=True) == ["Hosts", "1,135", "the bound: 0", "", "", ""]
+    assert line.data(judged=True)["met"] is None
+
+
+def test_a_row_that_needs_public_data_says_what_it_lacks(tmp_path):
+    with pytest.raises(TrialFailed, match=r"needs --data DIR, a folder with PM_res\.csv, VM_data"):
+        next(suites.wait(Bench(runs=1)))
+    (tmp_path / "PM_res.csv").touch()
+    with pytest.raises(TrialFailed, match=r"lacks VM_data_C1\.csv; docs/simulation"):
+        next(suites.wait(Bench(runs=1, data=tmp_path)))
+
+
+def test_every_vm_of_a_generated_opennebula_request_is_placed():
+    assert opennebula.place(8, 40, mixed=True)["placed"] == 40
+
+
+@pytest.mark.parametrize("obstacle", ["label", "room"])
+def test_a_fresh_request_runs_while_its_backlog_waits(obstacle):
+    assert backlog.fresh_request(20, obstacle).keys() == {"cost"}
 
 
 def test_the_vms_are_of_the_mix_that_is_named():
@@ -96,8 +115,8 @@ async def test_a_restart_is_measured_only_on_a_database_that_holds_the_fleet(fil
 
 
 @pytest.mark.real_time
-async def test_the_pulse_notices_a_stall_at_the_very_end():
-    async with fleet_wide.Pulse() as pulse:
+async def test_the_lag_monitor_notices_a_stall_at_the_very_end():
+    async with fleet_wide.LagMonitor() as lag:
         await asyncio.sleep(0)
         time.sleep(0.05)
-    assert pulse.longest > 0.04  # A slow machine only makes it longer.
+    assert lag.longest > 0.04  # A slow machine only makes it longer.

@@ -3,31 +3,49 @@
 import argparse
 import json
 import sys
+from collections.abc import Callable, Mapping
+from pathlib import Path
 
 from benchmarks import report
-from benchmarks.rows import ROWS, Bench, million
-from benchmarks.trial import TrialFailed
+from benchmarks.rows import ROWS
+from benchmarks.suites import SUITES
+from benchmarks.trial import Bench, TrialFailed
 
+_ALL = ROWS | SUITES
 _RUNS = 3
+_OTHER_RUNS = {"wait": 5, "failover": 10} | dict.fromkeys(
+    ["million", "rules", "packing", "alibaba", "balance"], 1
+)
 _QUICK = 25
 
 
+def _listing(rows: Mapping[str, Callable[..., object]]) -> str:
+    return "".join(f"  {name:12}{row.__doc__}\n" for name, row in rows.items())
+
+
+def _folder(text: str) -> Path:
+    if not Path(text).is_dir():
+        raise argparse.ArgumentTypeError(f"{text} is not a folder")
+    return Path(text).resolve()
+
+
 def _arguments() -> argparse.Namespace:
-    rows = "".join(f"  {name:10}{row.__doc__}\n" for name, row in ROWS.items())
     parser = argparse.ArgumentParser(
         prog="scripts/bench",
         description=__doc__,
-        epilog=f"rows:\n{rows}\nSimulated waits are measured by scripts/bench-wait.",
+        epilog=f"default rows:\n{_listing(ROWS)}\nonly when named:\n{_listing(SUITES)}",
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     add = parser.add_argument
-    add("rows", nargs="*", metavar="ROW", help="what to measure (default: all)")
-    add("--runs", type=int, metavar="N", help=f"default: {_RUNS}; 1 for million, or with --quick")
+    add("rows", nargs="*", metavar="ROW", help="what to measure (default: the default rows)")
+    add("--runs", type=int, metavar="N", help=f"default: {_RUNS} for most rows; 1 with --quick")
     add("--quick", action="store_true", help=f"1/{_QUICK} of each size, and no verdicts")
     add("--json", action="store_true", help="print every run's figures as JSON")
+    add("--data", type=_folder, metavar="DIR", help="the folder with the public data's files")
+    add("--output", type=_folder, metavar="DIR", help="for wait's chart and alibaba's scenario")
     arguments = parser.parse_args()
-    if unknown := [name for name in arguments.rows if name not in ROWS]:
-        parser.error(f"there is no row {unknown[0]!r}; choose from {', '.join(ROWS)}")
+    if unknown := [name for name in arguments.rows if name not in _ALL]:
+        parser.error(f"there is no row {unknown[0]!r}; choose from {', '.join(_ALL)}")
     if arguments.runs is not None and arguments.runs < 1:
         parser.error("--runs must be at least 1")
     if sys.platform != "linux":
@@ -42,9 +60,10 @@ def main() -> int:
     if not arguments.json:
         print(f"{machine}\n\n{report.HEAD}", flush=True)
     for name in dict.fromkeys(arguments.rows or ROWS):
-        runs = arguments.runs or (1 if arguments.quick or ROWS[name] is million else _RUNS)
+        runs = arguments.runs or (1 if arguments.quick else _OTHER_RUNS.get(name, _RUNS))
+        bench = Bench(runs, _QUICK if arguments.quick else 1, arguments.data, arguments.output)
         try:
-            for line in ROWS[name](Bench(runs, _QUICK if arguments.quick else 1)):
+            for line in _ALL[name](bench):
                 lines.append({"row": name, **line.data(judged=judged)})
                 if not arguments.json:
                     print(report.table_row(line.cells(judged=judged)), flush=True)

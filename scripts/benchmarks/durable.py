@@ -14,9 +14,9 @@ from vmplan import ActionState, Executor, Limits, Plan
 IN_FLIGHT = 30
 
 
-async def executor(count: int) -> Figures:
+async def executor(count: int, database: str = "state.db") -> Figures:
     driver = Instant()
-    async with Executor.open("state.db", driver, limits=Limits(per_cluster=IN_FLIGHT)) as running:
+    async with Executor.open(database, driver, limits=Limits(per_cluster=IN_FLIGHT)) as running:
         began = time.perf_counter()
         await running.submit(Plan(deploys(range(count))))
         await running.idle()
@@ -56,7 +56,7 @@ async def bare(count: int) -> Figures:
 async def endurance(count: int) -> Figures:
     """Rate, memory and database size at each tenth of a long run. The history keeps a tenth.
 
-    The next plan is in before the last has ended, so the placement plan lives throughout.
+    Each plan is submitted before the one before it has ended, so the placement plan never closes.
     """
     tenth, size = count // 10, min(count // 100, 1000)
     driver, figures = Instant(), {}

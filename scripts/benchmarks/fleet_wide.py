@@ -8,16 +8,16 @@ from benchmarks.workload import Instant, fleet
 from vmplan import Controller
 
 DATABASE = "state.db"
-_BEAT = 0.005
+_INTERVAL = 0.005
 
 
-class Pulse:
-    """A task of the embedder's that wants the event loop every 5 ms, and notes how late it is."""
+class LagMonitor:
+    """A task that asks for the event loop every 5 ms, and records its longest delay."""
 
-    async def __aenter__(self) -> "Pulse":
+    async def __aenter__(self) -> "LagMonitor":
         self.longest = 0.0
         self._stopped = False
-        self._task = asyncio.create_task(self._beat())
+        self._task = asyncio.create_task(self._sample())
         await asyncio.sleep(0)
         return self
 
@@ -25,10 +25,10 @@ class Pulse:
         self._stopped = True
         await self._task
 
-    async def _beat(self) -> None:
+    async def _sample(self) -> None:
         while not self._stopped:
-            due = time.perf_counter() + _BEAT
-            await asyncio.sleep(_BEAT)
+            due = time.perf_counter() + _INTERVAL
+            await asyncio.sleep(_INTERVAL)
             self.longest = max(self.longest, time.perf_counter() - due)
 
 
@@ -37,14 +37,14 @@ async def to_running(count: int) -> Figures:
     hosts, vms = fleet(count)
     async with Controller.open(DATABASE, Instant()) as controller:
         await controller.add_hosts(hosts)
-        async with Pulse() as pulse:
+        async with LagMonitor() as lag:
             began = time.perf_counter()
             await controller.request(vms)
             await controller.idle()
             seconds = time.perf_counter() - began
         running = controller.status().counts["vms_running"]
     require(running == count, f"{running} of {count} VMs run")
-    return {"seconds": seconds, "memory": resident(peak=True), "stall": pulse.longest * 1000}
+    return {"seconds": seconds, "memory": resident(peak=True), "stall": lag.longest * 1000}
 
 
 async def to_backlog(count: int) -> Figures:

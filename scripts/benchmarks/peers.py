@@ -12,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 from benchmarks.durable import IN_FLIGHT
 from benchmarks.trial import Figures, require
 
-_PATIENCE = 600
+_TIMEOUT = 600
 
 
 def huey(count: int, workers: int) -> Figures:
@@ -70,7 +70,7 @@ def dbos(count: int, queued: bool) -> Figures:
             DBOS.register_queue("jobs", worker_concurrency=IN_FLIGHT, polling_interval_sec=0.01)
             client = DBOSClient(system_database_engine=engine, application_name="bench")
             options = {"queue_name": "jobs", "workflow_name": "apply"}
-            # It takes a moment to notice a new queue, which is no part of the work.
+            # DBOS takes a moment to notice a new queue, which is no part of the work.
             DBOS.enqueue_workflow("jobs", apply, "first").get_result(polling_interval_sec=0.01)
             began = time.perf_counter()
             with engine.begin() as connection:
@@ -119,7 +119,7 @@ def _postgres() -> str:
 
 
 def _until(finished: Callable[[], bool]) -> None:
-    deadline = time.monotonic() + _PATIENCE
+    deadline = time.monotonic() + _TIMEOUT
     while not finished():
-        require(time.monotonic() < deadline, f"the jobs were not done within {_PATIENCE} s")
+        require(time.monotonic() < deadline, f"the jobs were not done within {_TIMEOUT} s")
         time.sleep(0.005)

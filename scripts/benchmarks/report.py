@@ -16,7 +16,11 @@ _PACKAGES = "vmplan", "aiosqlite", "anyio", "numpy", "huey", "dbos", "procrastin
 
 @attrs.frozen
 class Line:
-    """A figure from each run. The bounds are on its ratio to `others`, if any, or else on it."""
+    """One line of the table, with a figure from each run.
+
+    The target, `least` or `most`, bounds the ratio to `others` if there are any, or else the
+    figure. A line may have no target.
+    """
 
     work: str
     unit: str
@@ -29,37 +33,48 @@ class Line:
     @property
     def ratios(self) -> list[float]:
         """Run by run, so that a slow spell of the machine falls on both sides."""
-        return [figure / other for figure, other in zip(self.figures, self.others, strict=False)]
+        pairs = zip(self.figures, self.others, strict=False)
+        return [figure / other for figure, other in pairs if other]
 
     @property
-    def met(self) -> bool:
-        judged = statistics.median(self.ratios or self.figures)
-        return judged <= self.most if self.least is None else judged >= self.least
+    def met(self) -> bool | None:
+        """None if the line has no target."""
+        median = statistics.median(self.ratios or self.figures)
+        if self.least is not None:
+            return median >= self.least
+        return None if self.most is None else median <= self.most
 
     def data(self, *, judged: bool) -> dict[str, object]:
         return {**attrs.asdict(self), "ratios": self.ratios, "met": self.met if judged else None}
 
     def cells(self, *, judged: bool) -> list[str]:
+        beside = f"{self.beside}: {spread(self.others, self.unit)}" if self.beside else ""
+        cells = [self.work, spread(self.figures, self.unit), beside, spread(self.ratios)]
+        if self.met is None:
+            return [*cells, "", ""]
         bound = f"at most {self.most:g}" if self.least is None else f"at least {self.least:g}"
+        verdict = "yes" if self.met else "**no**"
         return [
-            self.work,
-            spread(self.figures, self.unit),
-            self.beside and f"{self.beside}: {spread(self.others, self.unit)}",
-            spread(self.ratios),
+            *cells,
             bound if self.others else f"{bound} {self.unit}",
-            ("yes" if self.met else "**no**") if judged else "not judged",
+            verdict if judged else "not judged",
         ]
 
 
 def spread(figures: list[float], unit: str = "") -> str:
+    """The median, and the range if there are several figures."""
     if not figures:
         return ""
-    middle = f"{_rounded(statistics.median(figures))} {unit}".strip()
-    ends = f" ({_rounded(min(figures))} to {_rounded(max(figures))})"
-    return middle + ends * (len(figures) > 1)
+    median = f"{_rounded(statistics.median(figures))} {unit}".strip()
+    if len(figures) == 1:
+        return median
+    return f"{median} ({_rounded(min(figures))} to {_rounded(max(figures))})"
 
 
 def _rounded(figure: float) -> str:
+    """A count in full, and a measurement to three digits."""
+    if isinstance(figure, int):
+        return f"{figure:,}"
     figure = float(f"{figure:.3g}")
     return f"{figure:,.{0 if figure >= 100 else 1 if figure >= 10 else 2}f}"
 

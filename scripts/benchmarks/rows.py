@@ -1,4 +1,4 @@
-"""The table's rows: which trials each runs, at what size, and its targets."""
+"""The default rows: which trials each runs, at what size, and its targets."""
 
 import functools
 import json
@@ -6,13 +6,11 @@ import statistics
 import tempfile
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator
-
-import attrs
+from collections.abc import Iterator
 
 from benchmarks.fleet_wide import DATABASE
 from benchmarks.report import Line
-from benchmarks.trial import Figures, python, require, trial
+from benchmarks.trial import Bench, Figures, deferred, python, require, trial
 from benchmarks.workload import VMS_PER_HOST
 
 _VMS = 50_000
@@ -26,35 +24,15 @@ _PEERS = (
     ("procrastinate", "4 connections", 4),
     ("procrastinate", "30 connections", 30),
 )
-"""Which setting is the faster depends on the machine, so each is run and the better one counts."""
-
-
-@attrs.frozen
-class Bench:
-    runs: int
-    shrink: int = 1
-    """What every size is divided by."""
-
-    def interleave(self, *trials: Callable[[], Figures]) -> list[dict[str, list[float]]]:
-        """Each trial's figures, run by run. They take turns, in alternating directions."""
-        results = [defaultdict(list) for _ in trials]
-        turns = list(zip(trials, results, strict=True))
-        for _ in range(self.runs):
-            for run, result in turns:
-                for name, figure in run().items():
-                    result[name].append(figure)
-            turns.reverse()
-        return [dict(result) for result in results]
-
-
-def _trial(name: str, *arguments: object, **options: object) -> Callable[[], Figures]:
-    return functools.partial(trial, name, *arguments, **options)
+"""Each peer's two settings. Which is faster depends on the machine, so the better one counts."""
 
 
 def limit(bench: Bench) -> Iterator[Line]:
     """durable no-op actions, beside a bare aiosqlite loop"""
     count = 30_000 // bench.shrink
-    ours, bare = bench.interleave(_trial("durable.executor", count), _trial("durable.bare", count))
+    ours, bare = bench.interleave(
+        deferred("durable.executor", count), deferred("durable.bare", count)
+    )
     work, beside = f"{count:,} durable no-op actions", "a bare aiosqlite loop"
     yield Line(work, "a second", ours["rate"], beside, bare["rate"], least=0.25)
 
@@ -63,9 +41,9 @@ def peers(bench: Bench) -> Iterator[Line]:
     """the same, beside huey, DBOS and procrastinate"""
     count = 2_000 // bench.shrink
     ours, *others = bench.interleave(
-        _trial("durable.executor", count),
+        deferred("durable.executor", count),
         *(
-            _trial(f"peers.{peer.lower()}", count, setting, postgres=peer != "huey")
+            deferred(f"peers.{peer.lower()}", count, setting, postgres=peer != "huey")
             for peer, _, setting in _PEERS
         ),
     )
@@ -83,7 +61,7 @@ def dispatch(bench: Bench) -> Iterator[Line]:
     """a dispatch pass with 100,000 actions waiting, beside 1,000"""
     many, count = 100_000 // bench.shrink, 1_000 // bench.shrink
     sizes = (1_000, 100), (many, 100), (many, many // 10)
-    few, *crowds = bench.interleave(*(_trial("dispatch.passes", *size, count) for size in sizes))
+    few, *crowds = bench.interleave(*(deferred("dispatch.passes", *size, count) for size in sizes))
     for (_, hosts), crowd in zip(sizes[1:], crowds, strict=True):
         work = f"A dispatch pass, {many:,} waiting on {hosts:,} hosts"
         yield Line(work, "µs", crowd["cost"], "1,000 on 100", few["cost"], most=2)
@@ -93,11 +71,11 @@ def placing(bench: Bench) -> Iterator[Line]:
     """placing 50,000 VMs on 5,000 hosts, beside a bare numpy loop"""
     count = _VMS // bench.shrink
     shapes, bare, groups, distinct, bare_distinct = bench.interleave(
-        _trial("placing.planner", count, "shapes"),
-        _trial("placing.bare", count, "shapes"),
-        _trial("placing.planner", count, "groups"),
-        _trial("placing.planner", count, "distinct"),
-        _trial("placing.bare", count, "distinct"),
+        deferred("placing.planner", count, "shapes"),
+        deferred("placing.bare", count, "shapes"),
+        deferred("placing.planner", count, "groups"),
+        deferred("placing.planner", count, "distinct"),
+        deferred("placing.bare", count, "distinct"),
     )
     for mix, ours, other, least in (
         ("20 shapes", shapes, bare, 0.5),
@@ -112,7 +90,7 @@ def running(bench: Bench) -> Iterator[Line]:
     """request to running for those VMs: time, memory and the event loop's longest stall"""
     count = _VMS // bench.shrink
     whole, tenth = bench.interleave(
-        _trial("fleet_wide.to_running", count), _trial("fleet_wide.to_running", count // 10)
+        deferred("fleet_wide.to_running", count), deferred("fleet_wide.to_running", count // 10)
     )
     work, beside = f"Request to running, {count:,} VMs", "a tenth of the VMs and hosts"
     yield Line(work, "s", whole["seconds"], beside, tenth["seconds"], most=15)
@@ -120,8 +98,20 @@ def running(bench: Bench) -> Iterator[Line]:
     yield Line("The event loop's longest stall meanwhile", "ms", whole["stall"], most=100)
 
 
+def backlog(bench: Bench) -> Iterator[Line]:
+    """a fresh request behind 20,000 VMs that fit nowhere, beside 2,000"""
+    count = 20_000 // bench.shrink
+    for obstacle, words in ("label", "need a label that no host has"), ("room", "find no room"):
+        many, few = bench.interleave(
+            deferred("backlog.fresh_request", count, obstacle),
+            deferred("backlog.fresh_request", count // 10, obstacle),
+        )
+        work = f"A fresh request behind {count:,} VMs that {words}"
+        yield Line(work, "ms", many["cost"], f"behind {count // 10:,}", few["cost"], most=2)
+
+
 def restart(bench: Bench) -> Iterator[Line]:
-    """a restart and `vmplan status` at that size, as whole processes"""
+    """a restart and `vmplan status` with 50,000 VMs, as whole processes"""
     count = _VMS // bench.shrink
     for words, fill in ("running", "to_running"), ("with unsent deploys", "to_backlog"):
         with tempfile.TemporaryDirectory(prefix="vmplan-bench.") as folder:
@@ -155,7 +145,7 @@ def _time_status(folder: str) -> Figures:
 def million(bench: Bench) -> Iterator[Line]:
     """a million actions through one executor, beside its first 100,000"""
     count = 1_000_000 // bench.shrink
-    (run,) = bench.interleave(_trial("durable.endurance", count))
+    (run,) = bench.interleave(deferred("durable.endurance", count))
     for name, unit, bound in (
         ("memory", "MiB", {"most": 1 + _FLAT}),
         ("database", "MiB", {"most": 1 + _FLAT}),
@@ -165,4 +155,7 @@ def million(bench: Bench) -> Iterator[Line]:
         yield Line(work, unit, run[f"{name} 10"], beside, run[f"{name} 1"], **bound)
 
 
-ROWS = {row.__name__: row for row in (limit, peers, dispatch, placing, running, restart, million)}
+ROWS = {
+    row.__name__: row
+    for row in (limit, peers, dispatch, placing, running, backlog, restart, million)
+}

@@ -1,10 +1,11 @@
 """One measurement in a fresh process, so that it inherits no heap, cache or thread from another.
 
 A trial is a function of this package that takes JSON arguments and returns figures by name. It
-runs in a folder that is empty, unless it is given one.
+runs in an empty folder, unless it is given another.
 """
 
 import asyncio
+import functools
 import importlib
 import inspect
 import json
@@ -12,14 +13,17 @@ import os
 import subprocess
 import sys
 import tempfile
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Callable, Sequence
 from pathlib import Path
+
+import attrs
 
 SCRIPTS = Path(__file__).resolve().parents[1]
 Figures = dict[str, float]
 
-# An installed package has its bytecode. The others would point a trial at someone's database, or
-# DBOS at its maker's servers.
+# Variables that no trial inherits. The first would stop bytecode from being cached. The others
+# could point a trial at someone's database, or DBOS at its maker's servers.
 _UNWANTED = "PYTHONDONTWRITEBYTECODE", "VMPLAN_", "DBOS", "OTEL_"
 
 
@@ -53,8 +57,43 @@ def trial(
         return json.loads(python(*command, folder=empty, under=under).splitlines()[-1])
 
 
+def deferred(name: str, *arguments: object, **options: object) -> Callable[[], Figures]:
+    """A trial for `Bench.interleave` to run."""
+    return functools.partial(trial, name, *arguments, **options)
+
+
+@attrs.frozen
+class Bench:
+    """What the command line tells a row."""
+
+    runs: int
+    shrink: int = 1
+    """What every size is divided by."""
+    data: Path | None = None
+    output: Path | None = None
+
+    def interleave(self, *trials: Callable[[], Figures]) -> list[dict[str, list[float]]]:
+        """Each trial's figures, run by run. The trials take turns, in alternating directions."""
+        results = [defaultdict(list) for _ in trials]
+        order = list(zip(trials, results, strict=True))
+        for _ in range(self.runs):
+            for run, result in order:
+                for name, figure in run().items():
+                    result[name].append(figure)
+            order.reverse()
+        return [dict(result) for result in results]
+
+    def data_with(self, *files: str) -> str:
+        """The folder of public data, which must hold these files."""
+        source = "docs/simulation.md says where the data comes from"
+        require(self.data, f"it needs --data DIR, a folder with {', '.join(files)}; {source}")
+        missing = [name for name in files if not (self.data / name).is_file()]
+        require(not missing, f"{self.data} lacks {', '.join(missing)}; {source}")
+        return str(self.data)
+
+
 def resident(*, peak: bool = False) -> float:
-    """This process's memory in MiB. `getrusage` would count that of the process that began it."""
+    """This process's memory in MiB. `getrusage` would include the parent's peak."""
     status = Path("/proc/self/status").read_text()
     return int(status.partition("VmHWM:" if peak else "VmRSS:")[2].split()[0]) / 1024
 

@@ -1,6 +1,8 @@
-"""The made-up actions, hosts and VMs of the trials: the same on every run."""
+"""The trials' actions, hosts and VMs. Those that are made up are the same on every run."""
 
+import csv
 import random
+from pathlib import Path
 
 from vmplan import VM, Action, Group, Host, Outcome
 
@@ -21,6 +23,13 @@ class Instant:
         return Outcome.DONE
 
 
+def read_csv(path: Path, shrink: int = 1) -> list[dict[str, str]]:
+    """The rows of a file of public data, or with `shrink` the first part of them."""
+    with path.open(encoding="utf-8-sig", newline="") as file:
+        rows = list(csv.DictReader(file))
+    return rows[: len(rows) // shrink]
+
+
 def deploys(numbers: range, hosts: int = 100) -> list[Action]:
     return [Action.deploy(f"vm{i:07}", host=f"h{i % hosts}") for i in numbers]
 
@@ -31,19 +40,20 @@ def fleet(count: int, mix: str = "shapes") -> tuple[list[Host], list[VM]]:
     `mix` is "shapes" for 20 sizes, "distinct" for no two alike, or "groups" for the 20 sizes with
     a fifth of the VMs in groups.
     """
-    chance = random.Random(0)
-    cores = chance.choices((64, 96, 128), k=count // VMS_PER_HOST)
+    rng = random.Random(0)
+    cores = rng.choices((64, 96, 128), k=count // VMS_PER_HOST)
     racks = max(len(cores) // _HOSTS_PER_RACK, _GROUP_SIZE)
     hosts = [
         Host(f"h{i}", {"cpu": cpu, "memory": cpu * 4096}, labels={"rack": f"r{i % racks}"})
         for i, cpu in enumerate(cores)
     ]
     if mix == "distinct":
-        sizes = [(1 + n % 12, 512 + n // 12) for n in chance.sample(range(12 * 48_000), count)]
+        sizes = [(1 + n % 12, 512 + n // 12) for n in rng.sample(range(12 * 48_000), count)]
     else:
-        sizes = chance.choices(_SHAPES, k=count)
-    groups = {i: [_group(n // _GROUP_SIZE)] for n, i in enumerate(range(0, count, 5))}
-    groups = groups if mix == "groups" else {}
+        sizes = rng.choices(_SHAPES, k=count)
+    groups = {}
+    if mix == "groups":
+        groups = {i: [_group(n // _GROUP_SIZE)] for n, i in enumerate(range(0, count, 5))}
     return hosts, [
         VM(f"vm{i}", {"cpu": cpu, "memory": memory}, groups=groups.get(i, ()))
         for i, (cpu, memory) in enumerate(sizes)

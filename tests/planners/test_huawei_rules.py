@@ -1,23 +1,23 @@
 """A production sequence with its group rules, judged by the benchmark's own checker."""
 
-import runpy
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 
+from benchmarks import huawei
+from benchmarks.workload import read_csv
+
 ROOT = Path(__file__).parents[2]
 HUAWEI = ROOT.parent / "shared" / "data" / "huawei"
-bench = SimpleNamespace(**runpy.run_path(str(ROOT / "scripts" / "bench-rules")))
 
 
 @pytest.mark.skipif(not HUAWEI.is_dir(), reason="the Huawei data set is not beside the project")
 @pytest.mark.parametrize(("sequence", "policy"), [("C4", "spread"), ("C1", "pack")])
 async def test_the_start_of_a_sequence_is_placed_without_a_breach(sequence, policy):
-    hosts = dict(list(bench.read_hosts(HUAWEI).items())[:400])
-    vms = bench.read(HUAWEI / f"VM_data_{sequence}.csv")[:500]
-    homes = await bench.place(hosts, vms, policy)
-    assert (len(homes), list(bench.breaches(hosts, vms, homes))) == (500, [])
+    hosts = dict(list(huawei.read_hosts(HUAWEI).items())[:400])
+    vms = read_csv(HUAWEI / f"VM_data_{sequence}.csv")[:500]
+    homes = await huawei.place(hosts, vms, policy)
+    assert (len(homes), list(huawei.breaches(hosts, vms, homes))) == (500, [])
 
 
 @pytest.mark.parametrize(
@@ -34,4 +34,4 @@ def test_the_checker_finds_each_kind_of_breach(strategy, size, second, breach):
     hosts = {name: {**room, "rack_id": name[0]} for name in ("a", "a2", "b")}
     row = {"flavor_vcpus": 1, "flavor_ram": size, "strategy": strategy, "group": 0}
     vms = [{**row, "domain": domain} for domain in "01"]
-    assert list(bench.breaches(hosts, vms, {0: "a", 1: second})) == [breach]
+    assert list(huawei.breaches(hosts, vms, {0: "a", 1: second})) == [breach]

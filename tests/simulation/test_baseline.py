@@ -1,11 +1,11 @@
 """The model of OpenNebula 7: each of its rules, and what was recorded on the real one."""
 
 import functools
-import runpy
 from pathlib import Path
 
 import pytest
 
+from benchmarks.waits import scenario as huawei_scenario
 from vmplan.simulation.baseline import baseline
 from vmplan.simulation.figures import figures_of
 from vmplan.simulation.run import simulate
@@ -111,7 +111,7 @@ def test_a_terminate_waits_for_no_slot(scenario):
 
 @pytest.mark.skipif(not HUAWEI.is_dir(), reason=f"the Huawei data is not in {HUAWEI}")
 def test_on_the_huawei_workload_the_95th_percentile_wait_is_50_times_lower(scenario):
-    case = scenario(runpy.run_path(str(ROOT / "scripts" / "bench-wait"))["scenario"](HUAWEI))
+    case = scenario(huawei_scenario(HUAWEI))
     ours, theirs = figures_of(simulate(case)), figures_of(simulate(case, baseline))
     assert (len(case.hosts), ours.started, theirs.started) == (1710, 4998, 4998)
     assert ours.wait.p95 * 50 <= theirs.wait.p95

@@ -1,22 +1,14 @@
-#!/usr/bin/env python3
-"""Simulated waits on the Huawei workload, from OpenNebula 7's rules to no caps at all.
+"""Simulated waits on the Huawei workload, from OpenNebula 7's rules to no caps at all."""
 
-DATA_DIR holds PM_res.csv and VM_data_C1.csv; docs/simulation.md says where they come from.
-Run it with a Python that has vmplan installed.
-"""
-
-import argparse
 import functools
 import json
 import math
-import statistics
-import sys
-import tempfile
 from pathlib import Path
 
 import attrs
 
-from vmplan import InputError, Limits
+from benchmarks.trial import Figures, require
+from vmplan import Limits
 from vmplan.formats.scenario_file import read_scenario
 from vmplan.simulation.baseline import baseline
 from vmplan.simulation.controlled import controlled
@@ -64,37 +56,16 @@ def scenario(data: Path) -> str:
     return SCENARIO.format(hosts=hosts, vms=vms)
 
 
-def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data", metavar="DATA_DIR", type=Path)
-    parser.add_argument("--seeds", type=int, default=5, help="how many seeds to run (default: 5)")
-    parser.add_argument("--chart", type=Path, metavar="FILE.svg", help="draw the result")
-    arguments = parser.parse_args()
-    if arguments.seeds < 1:
-        parser.error("--seeds must be at least 1")
-    with tempfile.TemporaryDirectory() as folder:
-        (path := Path(folder, "huawei.toml")).write_text(scenario(arguments.data), encoding="utf-8")
-        try:
-            case = read_scenario(path)
-        except InputError as error:
-            parser.error(str(error))
-
-    print(f"Simulated waits in seconds: the median of {arguments.seeds} seeds, and their range")
-    print(" " * 22 + "".join(rank.rjust(24) for rank in RANKS))
-    medians = []
-    for title, _, rules, changes in STEPS:
-        cases = (attrs.evolve(case, seed=seed, **changes) for seed in range(arguments.seeds))
-        runs = [figures_of(simulate(each, rules)) for each in cases]
-        if any(run.never_started for run in runs):
-            sys.exit(f"{title}: some VMs never started")
-        waits = [sorted(getattr(run.wait, rank) for run in runs) for rank in RANKS]
-        medians.append([statistics.median(each) for each in waits])
-        cells = (f"{statistics.median(w):.1f} ({w[0]:.1f} to {w[-1]:.1f})" for w in waits)
-        print(title.ljust(22) + "".join(cell.rjust(24) for cell in cells), flush=True)
-    if arguments.chart:
-        caption = f"{len(case.guests):,} VMs on {len(case.hosts):,} hosts"
-        arguments.chart.write_text(chart(medians, caption), encoding="utf-8")
-    return 0
+def play(data: str, step: int, seed: int, shrink: int) -> Figures:
+    """The percentiles of the wait under one of `STEPS`."""
+    (path := Path("huawei.toml")).write_text(scenario(Path(data)), encoding="utf-8")
+    case = read_scenario(path)
+    guests = case.guests[: len(case.guests) // shrink]
+    title, _, scheduler, changes = STEPS[step]
+    run = figures_of(simulate(attrs.evolve(case, seed=seed, guests=guests, **changes), scheduler))
+    require(not run.never_started, f"{title}: some VMs never started")
+    waits = {rank: float(getattr(run.wait, rank)) for rank in RANKS}
+    return {"vms": len(guests), "hosts": len(case.hosts), **waits}
 
 
 def chart(medians: list[list[float]], caption: str) -> str:
@@ -126,11 +97,7 @@ def chart(medians: list[list[float]], caption: str) -> str:
         y = top + pitch * step
         parts += [text(16, y + 12, name, bold), text(16, y + 29, note, grey)]
         for offset, seconds, (_, colour) in zip((0, 17), row, series, strict=False):
-            label = f"{seconds:.{seconds < 10:d}f} s"
+            label = f"{seconds:.1f} s" if seconds < 10 else f"{seconds:.0f} s"
             parts.append(box(left, y + offset, seconds * scale, colour))
             parts.append(text(left + seconds * scale + 6, y + offset + 12, label))
     return "\n".join([*parts, "</svg>\n"])
-
-
-if __name__ == "__main__":
-    sys.exit(main())

@@ -1,26 +1,20 @@
-#!/usr/bin/env python3
-"""Place the five Huawei sequences with their group rules, and check the result.
+"""The Huawei sequences through a controller, with each host's two NUMA nodes summed."""
 
-DATA_DIR holds PM_res.csv, topology_provider.csv and VM_data_C1.csv to VM_data_C5.csv;
-docs/simulation.md says where they come from. Run it with a Python that has vmplan installed.
-"""
-
-import argparse
-import asyncio
-import csv
-import sys
 import time
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 
+from benchmarks.trial import Figures, require
+from benchmarks.workload import read_csv
 from vmplan import VM, Action, Controller, Group, Host, Limits, Outcome
 
+SEQUENCES = "C1", "C2", "C3", "C4", "C5"
 Row = dict[str, str]
 
 
 class Recorder:
-    """A driver whose every action succeeds at once."""
+    """A driver that records each VM's host, and succeeds at once."""
 
     def __init__(self) -> None:
         self.homes: dict[int, str] = {}
@@ -30,20 +24,24 @@ class Recorder:
         return Outcome.DONE
 
 
-def read(path: Path) -> list[Row]:
-    with path.open(encoding="utf-8-sig", newline="") as file:
-        return list(csv.DictReader(file))
-
-
 def read_hosts(data: Path) -> dict[str, Row]:
-    pairs = zip(read(data / "PM_res.csv"), read(data / "topology_provider.csv"), strict=False)
+    pairs = zip(
+        read_csv(data / "PM_res.csv"), read_csv(data / "topology_provider.csv"), strict=False
+    )
     return {place["host_id"]: size | place for size, place in pairs}
 
 
-def host_of(row: Row) -> Host:
+def _capacity(row: Row) -> dict[str, int]:
     cpu, memory = (int(row[f"{name}1"]) + int(row[f"{name}2"]) for name in ("CPU", "RAM"))
-    resources = {"cpu": cpu, "memory": memory * 1024}
-    return Host(row["host_id"], resources, labels={"rack": row["rack_id"]})
+    return {"cpu": cpu, "memory": memory * 1024}
+
+
+def _size(row: Row) -> dict[str, int]:
+    return {"cpu": int(row["flavor_vcpus"]), "memory": int(row["flavor_ram"]) * 1024}
+
+
+def host_of(row: Row) -> Host:
+    return Host(row["host_id"], _capacity(row), labels={"rack": row["rack_id"]})
 
 
 def vm_of(number: int, row: Row) -> VM:
@@ -54,8 +52,7 @@ def vm_of(number: int, row: Row) -> VM:
         groups = [Group.apart(name)]
     elif row["strategy"] == "fault_domain":
         groups = [Group.apart(name, by="rack", domain=row["domain"])]
-    resources = {"cpu": int(row["flavor_vcpus"]), "memory": int(row["flavor_ram"]) * 1024}
-    return VM(str(number), resources, groups=groups)
+    return VM(str(number), _size(row), groups=groups)
 
 
 async def place(hosts: dict[str, Row], vms: list[Row], policy: str) -> dict[int, str]:
@@ -69,7 +66,7 @@ async def place(hosts: dict[str, Row], vms: list[Row], policy: str) -> dict[int,
 
 
 def breaches(hosts: dict[str, Row], vms: list[Row], homes: dict[int, str]) -> Iterator[str]:
-    """Hold a placement against the files' own rows, with no code of vmplan's."""
+    """Check a placement against the files' own rows, with no code of vmplan's."""
     for asked, offered in ("flavor_vcpus", "CPU"), ("flavor_ram", "RAM"):
         used: Counter[str] = Counter()
         for number, host in homes.items():
@@ -92,27 +89,30 @@ def breaches(hosts: dict[str, Row], vms: list[Row], homes: dict[int, str]) -> It
             yield f"{strategy} group {group} is broken"
 
 
-def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data", metavar="DATA_DIR", type=Path)
-    data, faults = parser.parse_args().data, 0
-    try:
-        hosts = read_hosts(data)
-        sequences = {f"C{n}": read(data / f"VM_data_C{n}.csv") for n in range(1, 6)}
-    except OSError as error:
-        parser.error(str(error))
-    print(f"{'':10}{'placed':>16}{'share':>9}{'hosts':>7}{'breaches':>10}{'CPU s':>7}")
-    for policy in "spread", "pack":
-        for name, vms in sequences.items():
-            start = time.process_time()
-            homes = asyncio.run(place(hosts, vms, policy))
-            seconds, found = time.process_time() - start, list(breaches(hosts, vms, homes))
-            placed, used = f"{len(homes):,} of {len(vms):,}", len(set(homes.values()))
-            figures = f"{len(homes) / len(vms):>9.2%}{used:>7,}{len(found):>10}{seconds:>7.1f}"
-            print(f"{name} {policy:7}{placed:>16}{figures}", *found[:5], sep="\n  ", flush=True)
-            faults += len(found)
-    return int(faults > 0)
+async def with_rules(data: str, sequence: str, policy: str, shrink: int) -> Figures:
+    hosts, vms = read_hosts(Path(data)), read_csv(Path(data, f"VM_data_{sequence}.csv"), shrink)
+    began = time.process_time()
+    homes = await place(hosts, vms, policy)
+    seconds = time.process_time() - began
+    found = list(breaches(hosts, vms, homes))
+    require(not found, "; ".join(found[:5]))
+    used = len(set(homes.values()))
+    return {"vms": len(vms), "placed": len(homes), "hosts": used, "seconds": seconds}
 
 
-if __name__ == "__main__":
-    sys.exit(main())
+async def packed(data: str, sequence: str, batch: int | None, shrink: int) -> Figures:
+    """Request a sequence without its groups under `pack`, `batch` VMs at a time."""
+    rows = read_csv(Path(data, "PM_res.csv"))
+    hosts = [Host(f"h{i:04}", _capacity(row)) for i, row in enumerate(rows)]
+    rows = read_csv(Path(data, f"VM_data_{sequence}.csv"), shrink)
+    vms = [VM(str(i), _size(row)) for i, row in enumerate(rows)]
+    driver, limits = Recorder(), Limits(per_host=None, per_cluster=None)
+    batch, began = batch or len(vms), time.process_time()
+    async with Controller.open(":memory:", driver, limits=limits, policy="pack") as controller:
+        await controller.add_hosts(hosts)
+        for start in range(0, len(vms), batch):
+            await controller.request(vms[start : start + batch])
+            await controller.idle()
+    seconds = time.process_time() - began
+    require(len(driver.homes) == len(vms), f"{len(driver.homes)} of {len(vms)} VMs were placed")
+    return {"hosts": len(set(driver.homes.values())), "seconds": seconds}

@@ -1,24 +1,18 @@
-#!/usr/bin/env python3
-"""Replay the Alibaba trace through `vmplan simulate`, on a modelled fleet with queues and quotas.
+"""The Alibaba trace through `vmplan simulate`, on a modelled fleet with queues and quotas."""
 
-TRACE is disaggregated_DLRM_trace.csv; docs/simulation.md says where it comes from.
-Run it with a Python that has vmplan installed.
-"""
-
-import argparse
 import csv
 import itertools
 import json
 import resource
-import subprocess
-import sys
-import tempfile
 import time
 from pathlib import Path
 
+from benchmarks.trial import Figures, python
+from benchmarks.workload import read_csv
+
 QUEUES, USERS = 4, 12
 HEADROOM = 0.97
-"""Each limit is this part of what the trace asks for at its peak, so that each one binds."""
+"""Each limit is this fraction of the trace's peak demand, so that every limit binds."""
 
 SCENARIO = """
 policy = "pack"
@@ -70,7 +64,7 @@ def write_scenario(rows: list[dict[str, str]], folder: Path) -> Path:
         # An application's roles, and a few of its releases, have limits of their own. -1 is none.
         row["group"] = "" if limit == "-1" else f"{row['app_name']}/{row['role']}/{limit}"
         start, end = float(row["scheduled_time"] or 0), row["deletion_time"]
-        row["lifetime"] = end and str(float(end) - start)
+        row["lifetime"] = str(float(end) - start) if end else ""
     _write_table(folder / "vms.csv", rows)
     _write_table(folder / "applications.csv", list({row["app_name"]: row for row in rows}.values()))
 
@@ -100,43 +94,22 @@ def _limit(rows: list[dict[str, str]], column: str) -> int:
     return round(HEADROOM * max(itertools.accumulate(amount for _, amount in sorted(steps))))
 
 
-def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("trace", metavar="TRACE", type=Path)
-    parser.add_argument("--keep", type=Path, metavar="DIR", help="only write the scenario there")
-    arguments = parser.parse_args()
-    try:
-        with arguments.trace.open(encoding="utf-8-sig", newline="") as file:
-            rows = list(csv.DictReader(file))
-    except OSError as error:
-        parser.error(str(error))
-    if arguments.keep:
-        arguments.keep.mkdir(parents=True, exist_ok=True)
-        print(write_scenario(rows, arguments.keep))
-        return 0
-
-    with tempfile.TemporaryDirectory() as folder:
-        command = ["-m", "vmplan", "simulate", write_scenario(rows, Path(folder)), "--json"]
-        start = time.perf_counter()
-        done = subprocess.run([sys.executable, *command], stdout=subprocess.PIPE)
-        elapsed = time.perf_counter() - start
-    if done.returncode:
-        return done.returncode
-    run = json.loads(done.stdout)["runs"]["vmplan"]
-    used = resource.getrusage(resource.RUSAGE_CHILDREN)
-    # macOS counts bytes, and Linux KiB.
-    memory = used.ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
-    print(f"{run['started']:,} of {len(rows):,} VMs started in {run['duration'] / 86400:.1f} days")
-    print("The fleet's checks found no limit broken")
-    print("Simulated waits in seconds:", run["wait"])
+def replay(data: str, shrink: int) -> Figures:
+    """The simulation fails, and so does this trial, if the fleet sees a limit broken."""
+    rows = read_csv(Path(data, "disaggregated_DLRM_trace.csv"), shrink)
+    scenario = write_scenario(rows, Path())
+    began = time.perf_counter()
+    output = python("-m", "vmplan", "simulate", str(scenario), "--json", folder=".")
+    seconds = time.perf_counter() - began
+    run = json.loads(output)["runs"]["vmplan"]
+    figures = {
+        "vms": len(rows),
+        "started": run["started"],
+        "seconds": seconds,
+        "memory": resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss / 1024,
+        **{rank: wait for rank, wait in run["wait"].items() if wait is not None},
+    }
     for queue in run["queues"]:
-        peak, most = max(queue["usage"]["cpu"]), queue["maximum"]["cpu"]
-        print(f"{queue['queue']}: up to {peak:,.0f} of its {most:,} cores")
-    print(
-        f"It took {elapsed:.0f} s, {used.ru_utime + used.ru_stime:.0f} s of CPU, {memory:.0f} MiB"
-    )
-    return 0
-
-
-if __name__ == "__main__":
-    sys.exit(main())
+        figures[f"peak {queue['queue']}"] = round(max(queue["usage"]["cpu"]))
+        figures[f"maximum {queue['queue']}"] = queue["maximum"]["cpu"]
+    return figures

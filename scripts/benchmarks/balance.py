@@ -1,10 +1,5 @@
-#!/usr/bin/env python3
-"""Rebalancing against an exact solver on small random clusters, and its time on a large one.
+"""Rebalancing beside scipy's exact solver on small random clusters, and its time on a large one."""
 
-Run it with a Python that has vmplan and scipy installed; scipy brings the solver, HiGHS.
-"""
-
-import argparse
 import random
 import statistics
 import time
@@ -12,26 +7,26 @@ import time
 import numpy as np
 from scipy.optimize import Bounds, LinearConstraint, milp
 
+from benchmarks.trial import Figures, require
 from vmplan.cluster.host import Host
 from vmplan.cluster.inventory import Inventory
 from vmplan.cluster.vm import VM
-from vmplan.planners.rebalance.settings import Rebalancing
 from vmplan.planners.rebalance.planner import rebalance
+from vmplan.planners.rebalance.settings import Rebalancing
 
 HOSTS = [(32, 128), (48, 128), (64, 256)]
 VMS = [(1, 2), (2, 4), (2, 8), (4, 8), (4, 16), (8, 16), (8, 32), (16, 32), (16, 64)]
-TOLERANCE = Rebalancing().tolerance
 
 
 class Cluster:
     """VMs on random hosts that have room. With `skew`, the first hosts are the likelier."""
 
     def __init__(self, seed: int, hosts: int, vms: int, *, skew: bool, scale: int = 1) -> None:
-        draw = random.Random(seed)
-        self.capacity = np.array([draw.choice(HOSTS) for _ in range(hosts)]) * scale
+        rng = random.Random(seed)
+        self.capacity = np.array([rng.choice(HOSTS) for _ in range(hosts)]) * scale
         free, sizes, self.homes = self.capacity.copy(), [], []
         while len(sizes) < vms and (free >= VMS[0]).all(axis=1).any():
-            size, home = draw.choice(VMS), int(hosts * draw.random() ** (3 if skew else 1))
+            size, home = rng.choice(VMS), int(hosts * rng.random() ** (3 if skew else 1))
             if (free[home] >= size).all():
                 free[home] -= size
                 sizes.append(size)
@@ -85,9 +80,9 @@ class Cluster:
             bounds=Bounds(0, 1),
             options={"mip_rel_gap": 0},
         )
-        if not result.success:
-            raise SystemExit(f"the solver found no optimum: {result.message}")
-        return result.fun + vms * (aim == "moves")
+        require(result.success, f"the solver found no optimum: {result.message}")
+        # The objective for moves is minus the number of VMs that stay.
+        return vms + result.fun if aim == "moves" else result.fun
 
 
 def _amounts(size: np.ndarray) -> dict[str, int]:
@@ -102,58 +97,42 @@ def _in_use(preview) -> int:
     return sum(host.vms_after > 0 for host in preview.hosts)
 
 
-def _compare(what: str, pairs: list[tuple[float, float]]) -> None:
-    ours, best = (statistics.mean(side) for side in zip(*pairs, strict=True))
-    gaps = [our - exact for our, exact in pairs]
-    equal = sum(gap < 0.01 for gap in gaps)
-    print(f"{what:<48}{ours:>7.2f}{best:>9.2f}{max(gaps):>11.2f}{equal:>8}/{len(gaps)}", flush=True)
+def _compare(name: str, pairs: list[tuple[float, float]]) -> Figures:
+    """Sum up pairs of our result and the optimum."""
+    ours, best = (statistics.fmean(side) for side in zip(*pairs, strict=True))
+    gaps = [float(our - exact) for our, exact in pairs]
+    return {
+        name: ours,
+        f"{name} optimum": round(best, 4),
+        f"{name} gap": max(0.0, round(max(gaps), 4)),
+        f"{name} optimal": sum(gap < 0.01 for gap in gaps),
+    }
 
 
-def small(count: int) -> None:
-    clusters = [Cluster(seed, 4 + seed % 2, 12 + seed % 5, skew=True) for seed in range(count)]
-    least = [cluster.optimum("spread") for cluster in clusters]
-    print(f"{count} clusters of 4 or 5 hosts and 12 to 16 VMs")
-    print(f"{'':<48}{'vmplan':>7}{'optimum':>9}{'worst gap':>11}{'optimal':>11}")
-    for tolerance in TOLERANCE, 0:
-        plans = [cluster.plan(Rebalancing(tolerance=tolerance))[0] for cluster in clusters]
-        aims = [max(tolerance, best) for best in least]
-        reached = [max(tolerance, _spread(plan)) for plan in plans]
-        over = [(r - tolerance, a - tolerance) for r, a in zip(reached, aims, strict=True)]
-        _compare(f"spread, tolerance {tolerance:g}: points over it", list(np.array(over) * 100))
-        moves = [
-            (len(plan.moves), cluster.optimum("moves", spread=spread))
-            for cluster, plan, spread in zip(clusters, plans, reached, strict=True)
-        ]
-        _compare("  moves, to end as balanced", moves)
-    clusters = [Cluster(seed, 6, 12 + seed % 5, skew=False) for seed in range(count)]
-    cases = [(cluster, cluster.plan(Rebalancing(goal="pack"))[0]) for cluster in clusters]
-    _compare("pack, on 6 hosts: hosts in use", [(_in_use(p), c.optimum("hosts")) for c, p in cases])
-    moves = [(len(p.moves), c.optimum("moves", in_use=_in_use(p))) for c, p in cases]
-    _compare("  moves, to end on as few", moves)
+def small(count: int, goal: str, tolerance: float) -> Figures:
+    """The result beside the best one, and the moves beside the fewest that end as well."""
+    results, moves = [], []
+    for seed in range(count):
+        hosts = 4 + seed % 2 if goal == "spread" else 6
+        cluster = Cluster(seed, hosts, 12 + seed % 5, skew=goal == "spread")
+        preview, _ = cluster.plan(Rebalancing(goal=goal, tolerance=tolerance))
+        if goal == "spread":
+            reached = max(tolerance, _spread(preview))
+            best = max(tolerance, cluster.optimum("spread"))
+            results.append((100 * (reached - tolerance), 100 * (best - tolerance)))
+            fewest = cluster.optimum("moves", spread=reached)
+        else:
+            results.append((_in_use(preview), cluster.optimum("hosts")))
+            fewest = cluster.optimum("moves", in_use=_in_use(preview))
+        moves.append((len(preview.moves), fewest))
+    return _compare("result", results) | _compare("moves", moves)
 
 
-def large() -> None:
-    print("\n1,000 hosts and 10,000 VMs")
-    for goal in "spread", "pack":
-        cluster = Cluster(0, 1000, 10_000, skew=goal == "spread", scale=2)
-        for rules in False, True:
-            preview, seconds = cluster.plan(Rebalancing(goal=goal), rules=rules)
-            if goal == "spread":
-                result = f"{_spread(preview, 'before'):.1%} to {_spread(preview):.1%} apart"
-            else:
-                result = f"{len(set(cluster.homes))} to {_in_use(preview)} hosts"
-            what = goal + ", every VM in a conflict" * rules
-            print(f"{what:<32}{seconds:>5.1f} s of CPU{len(preview.moves):>7} moves  {result}")
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--clusters", type=int, default=40, help="small ones (default: 40)")
-    count = parser.parse_args().clusters
-    if count > 0:
-        small(count)
-    large()
-
-
-if __name__ == "__main__":
-    main()
+def large(hosts: int, goal: str, rules: bool) -> Figures:
+    cluster = Cluster(0, hosts, 10 * hosts, skew=goal == "spread", scale=2)
+    preview, seconds = cluster.plan(Rebalancing(goal=goal), rules=rules)
+    if goal == "spread":
+        before, after = 100 * _spread(preview, "before"), 100 * _spread(preview)
+    else:
+        before, after = len(set(cluster.homes)), _in_use(preview)
+    return {"before": before, "after": after, "moves": len(preview.moves), "seconds": seconds}

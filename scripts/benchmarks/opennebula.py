@@ -1,20 +1,20 @@
-#!/usr/bin/env python3
 """The time and memory that `vmplan opennebula place --max-host 0` takes as a whole process.
 
 Requests are generated in oned's form, and sent in base64 as oned sends them. In a plain one every
 VM may go to every host. In a mixed one each VM has a list of its own, a disk and an automatic NIC,
-and a quarter are in VM groups, pinned or given a GPU. Run it with a Python that has vmplan.
+and a quarter are in VM groups, pinned or given a GPU.
 """
 
-import argparse
 import base64
 import os
 import random
-import statistics
+import resource
 import subprocess
 import sys
 import tempfile
 import time
+
+from benchmarks.trial import Figures, require
 
 OWNER = (
     "<UID>0</UID><GID>0</GID><UNAME>oneadmin</UNAME><GNAME>oneadmin</GNAME><PERMISSIONS>"
@@ -40,13 +40,13 @@ def ids(tag, numbers):
     return element(tag, *(f"<ID>{number}</ID>" for number in numbers))
 
 
-def vm(number, draw, mixed):
-    cpu, memory = draw.choice([1, 2, 4]), draw.choice([1024, 2048, 4096, 8192])
+def vm(number, rng, mixed):
+    cpu, memory = rng.choice([1, 2, 4]), rng.choice([1024, 2048, 4096, 8192])
     parts, user = [template("OS", UUID=f"{number:036}")], {}
     if mixed:
-        parts += [template("DISK", TYPE="fs", SIZE=draw.randrange(1000, 20_000))]
+        parts += [template("DISK", TYPE="fs", SIZE=rng.randrange(1000, 20_000))]
         parts += [template("NIC", NIC_ID=0, NETWORK_MODE="auto")]
-        user = {"USER_PRIORITY": draw.randrange(5), "SCHED_RANK": draw.choice(["", "FREE_CPU"])}
+        user = {"USER_PRIORITY": rng.randrange(5), "SCHED_RANK": rng.choice(["", "FREE_CPU"])}
     if mixed and number % 40 in (6, 7):
         parts += [template("TOPOLOGY", PIN_POLICY="CORE", HUGEPAGE_SIZE=2)]
         parts += [template("NUMA_NODE", TOTAL_CPUS=cpu, MEMORY=memory * 1024)]
@@ -79,15 +79,15 @@ def numa_node(node):
     return element("NODE", *cores, pages, memory, NODE_ID=node)
 
 
-def host(number, draw, mixed):
-    running, cpu, memory = draw.randrange(8), 6400, 2**28
+def host(number, rng, mixed):
+    running, cpu, memory = rng.randrange(8), 6400, 2**28
     special = mixed and number % 4 == 0
     gpus = (template("PCI", ADDRESS=a, VENDOR="10de", CLASS="0302", VMID=-1) for a in "1234")
     share = element(
         "HOST_SHARE",
         template("DATASTORES", DISK_USAGE=0, FREE_DISK=10**6, MAX_DISK=10**6, USED_DISK=0),
         element("PCI_DEVICES", *(gpus if special else ())),
-        element("NUMA_NODES", *map(numa_node, range(2 * special))),
+        element("NUMA_NODES", *map(numa_node, range(2 if special else 0))),
         CPU_USAGE=200 * running,
         MEM_USAGE=2**22 * running,
         RUNNING_VMS=running,
@@ -120,12 +120,12 @@ def group(first):
 
 
 def request(hosts, vms, mixed):
-    draw, cluster = random.Random(1), ids("CLUSTERS", [0])
-    stores, networks = range(100, 103 if mixed else 101), range(4 * mixed)
+    rng, cluster = random.Random(1), ids("CLUSTERS", [0])
+    stores, networks = range(100, 103 if mixed else 101), range(4 if mixed else 0)
     yield "<SCHEDULER_DRIVER_ACTION><VM_POOL>"
-    yield from (vm(number, draw, mixed) for number in range(vms))
+    yield from (vm(number, rng, mixed) for number in range(vms))
     yield "</VM_POOL><HOST_POOL>"
-    yield from (host(number, draw, mixed) for number in range(hosts))
+    yield from (host(number, rng, mixed) for number in range(hosts))
     yield "</HOST_POOL><DATASTORE_POOL>"
     for store in stores:
         yield element("DATASTORE", cluster, ID=store, TYPE=1, TOTAL_MB=10**9, FREE_MB=10**9)
@@ -134,17 +134,21 @@ def request(hosts, vms, mixed):
         ranges = element("AR_POOL", element("AR", SIZE=vms))
         yield element("VNET", cluster, ranges, ID=network, USED_LEASES=0)
     yield "</VNET_POOL><VM_GROUP_POOL>"
-    yield from map(group, range(0, (vms - 6) * mixed, 40))
+    if mixed:
+        yield from map(group, range(0, vms - 6, 40))
     yield "</VM_GROUP_POOL><REQUIREMENTS>"
     every, nic = ids("HOSTS", range(hosts)), element("NIC", ids("VNETS", networks), ID=0)
     for number in range(vms):
-        offered = ids("HOSTS", (h for h in range(hosts) if draw.random() < 0.9)) if mixed else every
-        yield element("VM", offered, ids("DATASTORES", stores), nic * mixed, ID=number)
+        offered = ids("HOSTS", (h for h in range(hosts) if rng.random() < 0.9)) if mixed else every
+        yield element("VM", offered, ids("DATASTORES", stores), nic if mixed else "", ID=number)
     yield "</REQUIREMENTS></SCHEDULER_DRIVER_ACTION>"
 
 
 def write(file, pieces):
-    """A piece at a time, because a child's peak memory starts from its parent's."""
+    """Write XML in base64, and return the XML's length.
+
+    It goes a piece at a time, because a child's peak memory starts from its parent's.
+    """
     rest = b""
     for piece in pieces:
         rest += piece.encode()
@@ -155,45 +159,19 @@ def write(file, pieces):
     return file.tell() * 3 / 4
 
 
-def measure(file):
-    file.seek(0)
+def place(hosts: int, vms: int, mixed: bool) -> Figures:
     command = [sys.executable, "-m", "vmplan", "opennebula", "place", "--max-host", "0"]
-    start = time.perf_counter()
-    with subprocess.Popen(
-        [*command, "--config", os.devnull], stdin=file, stdout=subprocess.PIPE
-    ) as p:
-        plan = p.stdout.read()
-        _, status, usage = os.wait4(p.pid, 0)
-    if status:
-        sys.exit("place failed")
-    wall, cpu = time.perf_counter() - start, usage.ru_utime + usage.ru_stime
-    return plan.count(b"<ACTION>"), wall, cpu, usage.ru_maxrss / 1024
-
-
-def size(text):
-    hosts, vms = map(int, text.split("x"))
-    return hosts, vms
-
-
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("sizes", nargs="*", type=size, metavar="HOSTSxVMS")
-    parser.add_argument("--runs", type=int, default=3, help="the median of this many is shown")
-    given = parser.parse_args()
-    print("| Request | Hosts | VMs | XML | Placed | Wall | CPU | Peak memory |")
-    print("|---" * 8 + "|")
-    for hosts, vms in given.sizes or [(100, 1000), (1000, 5000)]:
-        for kind in "plain", "mixed":
-            with tempfile.TemporaryFile() as file:
-                length = write(file, request(hosts, vms, kind == "mixed"))
-                runs = [measure(file) for _ in range(given.runs)]
-            placed, wall, cpu, memory = map(statistics.median, zip(*runs, strict=True))
-            print(
-                f"| {kind} | {hosts:,} | {vms:,} | {length / 1e6:.1f} MB | {placed:,.0f} "
-                f"| {wall:.1f} s | {cpu:.1f} s | {memory:.0f} MiB |",
-                flush=True,
-            )
-
-
-if __name__ == "__main__":
-    main()
+    command += ["--config", os.devnull]
+    with tempfile.TemporaryFile() as file:
+        length = write(file, request(hosts, vms, mixed))
+        file.seek(0)
+        began = time.perf_counter()
+        done = subprocess.run(command, stdin=file, stdout=subprocess.PIPE)
+        seconds = time.perf_counter() - began
+    require(done.returncode == 0, "place failed")
+    return {
+        "MB": length / 1e6,
+        "placed": done.stdout.count(b"<ACTION>"),
+        "seconds": seconds,
+        "memory": resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss / 1024,
+    }
