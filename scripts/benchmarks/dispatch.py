@@ -13,7 +13,7 @@ from vmplan.state.state import Settings
 
 
 def passes(waiting: int, hosts: int, count: int) -> Figures:
-    """Each pass follows 30 completions. They are timed too, since they wake what it looks at."""
+    """Each pass follows 30 completions, which are timed too, since they wake the pass's lanes."""
     # With a cap on the cluster, a pass could stop there and never meet a saturated host.
     mirror = Mirror(defaultdict(list), 0, Settings(Limits(per_host=1, per_cluster=None)))
     state, made, costs = mirror.state, hosts + waiting, []

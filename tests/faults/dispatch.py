@@ -11,7 +11,7 @@ from tests.faults.driver import REFUSALS
 from tests.faults.fleet import Fleet
 from tests.faults.history import HistoryChecker
 from tests.faults.injector import FaultInjector
-from tests.faults.store import Columns, Database
+from tests.faults.store import Database, RowDict
 from vmplan.cluster.facts import Facts
 from vmplan.plan.action import Action
 from vmplan.simulation.checker import Resources, capacity_violation
@@ -92,7 +92,7 @@ class DispatchChecker:
                 yield f"a passing refusal counts against {row['id']}"
             self._failures[row["id"]] = row["failures"]
 
-    def _planning_violations(self, row: Columns) -> Iterator[str]:
+    def _planning_violations(self, row: RowDict) -> Iterator[str]:
         if row["source"] and self._db.row(PLANS, row["plan"])["optimizes"]:
             if self._db.row(VMS, row["vm"])["state"] == "off":
                 yield "a rebalancing moves a VM that is off"
@@ -101,7 +101,7 @@ class DispatchChecker:
             if exempt and row["id"] not in self._sends:
                 yield "a rebalancing moves a VM that its facts exempt"
 
-    def _sending_violations(self, row: Columns) -> Iterator[str]:
+    def _sending_violations(self, row: RowDict) -> Iterator[str]:
         vm, host, deploys = row["vm"], row["host"], row["operation"] == "deploy"
         if not (deploys or row["source"]):
             return

@@ -11,7 +11,7 @@ from collections import defaultdict
 from tests.faults.cloud import Cloud
 from tests.faults.fleet import Fleet, Placement, Power
 from tests.faults.injector import FaultInjector
-from tests.faults.store import Columns, Database
+from tests.faults.store import Database, RowDict
 from vmplan.simulation.clock import now
 from vmplan.state.persistence.tables import ACTIONS, HOSTS, VMS
 
@@ -24,6 +24,7 @@ class HistoryChecker:
         self.guests: dict[Placement, Power] = {}
         """The guests that the database has on hosts, strays included."""
         self.booked: dict[str, str] = {}
+        """The host on which the database has each VM that is running or off."""
         self.alerting: set[Placement] = set()
         """The strays that raise an alert."""
         self.unlisted: set[Placement] = set()
@@ -43,9 +44,10 @@ class HistoryChecker:
         self._injector = injector
         self._since: dict[Placement, int] = defaultdict(int)
         """For each placement, the earliest index of its timeline that the database may show."""
-        self._rows: dict[str, Columns] = {}
+        self._rows: dict[str, RowDict] = {}
         self._clusters: dict[str, str] = {}
         self._unavailable: set[str] = set()
+        """The hosts that are fenced or decommissioned."""
         self._in_flight: list[str | Placement] = []
         self._awaiting_restart: set[str] = set()
         """The VMs that have lost their host, and are yet to be booked where they really are."""
@@ -53,23 +55,27 @@ class HistoryChecker:
     def acknowledge(self, place: Placement, moment: int) -> None:
         """Record that the controller acknowledged an inventory showing this point of a timeline."""
         self._since[place] = max(self._since[place], moment)
-        self._judge(place, "an inventory's news is not taken in")
+        self._check_placement(place, "an inventory's news is not taken in")
 
     def unchanged(self, subject: str | Placement, since: float) -> bool:
+        """Whether a VM, host or placement has had no change and no action since some time."""
         return self.changed_at[subject] < since and subject not in self._in_flight
 
     def committed(self) -> None:
+        """Check each change that the latest commit made."""
         rows = {row["id"]: row for row in self._db.rows(VMS)}
         guests, booked, alerted = self.guests, self.booked, {vm for vm, _ in self.alerting}
         self._read(rows)
         for place in {**guests, **self.guests}:
             if guests.get(place) != self.guests.get(place):
                 self.changed_at[place] = now()
-                # An inventory without stopped VMs shows only that one has ceased to run.
+                # An inventory without stopped VMs shows only that a VM has ceased to run.
                 hidden = guests.get(place) == "running" and place in self.unlisted
-                self._judge(place, "the books undo something, or assume it", hidden=hidden)
+                self._check_placement(
+                    place, "the books undo something, or assume it", hidden=hidden
+                )
         for vm, old in self._rows.items():
-            self._follow(vm, old, rows.get(vm), booked.get(vm))
+            self._check_vm(vm, old, rows.get(vm), booked.get(vm))
         self.changed_at.update((vm, now()) for vm in rows if vm not in self._rows)
         self._rows = rows
         # A VM that stays on two hosts needs its alert even if it is seen on each in turn.
@@ -80,7 +86,7 @@ class HistoryChecker:
                 if hosts[0] == hosts[1] and len(hosts[0]) > 1:
                     self._injector.fail(f"{vm} is on two hosts, and no alert says so")
 
-    def _read(self, rows: dict[str, Columns]) -> None:
+    def _read(self, rows: dict[str, RowDict]) -> None:
         self.guests, self.booked, self.alerting = {}, {}, set()
         hosts = {row["id"]: row["cluster"] for row in self._db.rows(HOSTS)}
         self._clusters |= hosts
@@ -103,19 +109,23 @@ class HistoryChecker:
             if row["sends"]:
                 self._in_flight += [vm, (vm, row["host"]), (vm, row["source"])]
 
-    def _judge(self, place: Placement, fault: str, *, hidden: bool = False) -> None:
-        timeline, belief = self._fleet.timeline[place], self.guests.get(place)
+    def _check_placement(self, place: Placement, fault: str, *, hidden: bool = False) -> None:
+        """Advance a placement to the first point of its timeline that matches the database.
+
+        Fails if there is none. With `hidden`, off and absent match each other.
+        """
+        timeline, stored = self._fleet.timeline[place], self.guests.get(place)
         for moment in range(self._since[place], len(timeline)):
-            if timeline[moment] == belief or (
-                hidden and "running" not in (belief, timeline[moment])
+            if timeline[moment] == stored or (
+                hidden and "running" not in (stored, timeline[moment])
             ):
                 self._since[place] = moment
                 return
         truth = ", then ".join(power or "absent" for power in timeline[self._since[place] :])
         vm, host = place
-        self._injector.fail(f"{fault}: {vm} is {belief or 'absent'} on {host}, but was {truth}")
+        self._injector.fail(f"{fault}: {vm} is {stored or 'absent'} on {host}, but was {truth}")
 
-    def _check_search(self, vm: str, cluster: str) -> None:
+    def _check_forgotten(self, vm: str, cluster: str) -> None:
         """A VM with data must not be forgotten while it is on a host that no inventory listed."""
         if self._cloud.vms[vm].data is None:
             return
@@ -124,7 +134,8 @@ class HistoryChecker:
             if self._clusters[host] == cluster and self.listed[host] < since:
                 self._injector.fail(f"{vm} is forgotten with its data, and is on the silent {host}")
 
-    def _follow(self, vm: str, old: Columns, new: Columns | None, home: str | None) -> None:
+    def _check_vm(self, vm: str, old: RowDict, new: RowDict | None, home: str | None) -> None:
+        """Check that a VM is forgotten only with reason. `home` is its host before the commit."""
         if new is None or (old["state"], old["host"]) != (new["state"], new["host"]):
             self.changed_at[vm] = now()
         loses = home in self._unavailable and self.booked.get(vm) != home
@@ -134,7 +145,7 @@ class HistoryChecker:
         if new is None and vm not in self._cloud.released:
             if vm in self._awaiting_restart or (home is None and old["missing_at"] is None):
                 self._injector.fail(f"{vm} is forgotten while it waits for a host")
-            self._check_search(vm, old["last_cluster"] if home is None else self._clusters[home])
+            self._check_forgotten(vm, old["last_cluster"] if home is None else self._clusters[home])
         if new is None or new["released"] or (vm, self.booked.get(vm)) in self._fleet.guests:
             self._awaiting_restart.discard(vm)
             self.lost_in.pop(vm, None)

@@ -7,7 +7,7 @@ that a missed wake-up shows.
 import asyncio
 from collections.abc import Iterator, Mapping
 
-from tests.faults.store import Columns
+from tests.faults.store import RowDict
 from tests.faults.workload import Workload
 from vmplan.cluster.facts import Facts
 from vmplan.cluster.host_status import Hold
@@ -157,7 +157,7 @@ def _at_application_quota(world: Workload, vm: VM) -> bool:
     return any(q.user == user and 0 < q.applications <= len(begun) for q in world.cloud.quotas)
 
 
-def _must_leave(world: Workload, row: Columns) -> bool:
+def _must_leave(world: Workload, row: RowDict) -> bool:
     """Whether a VM is on a drained host, and is free to move alone."""
     vm, vms = world.cloud.vms[row["id"]], world.cloud.vms.values()
     return (
@@ -169,7 +169,7 @@ def _must_leave(world: Workload, row: Columns) -> bool:
     )
 
 
-def _feasible_host(world: Workload, name: str, rows: dict[str, Columns]) -> str | None:
+def _feasible_host(world: Workload, name: str, rows: dict[str, RowDict]) -> str | None:
     """A host that the controller should have given the VM, if there is one."""
     cloud, vm, guests = world.cloud, world.cloud.vms[name], world.fleet.presence()
     present = [place for place in guests if not _is_stray(world, place[0])]

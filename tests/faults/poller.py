@@ -185,23 +185,21 @@ class InventoryPoller:
         if Fault.CLOCK_BACK in self._injector.counts:
             return
         hosts = [host for host in self._cloud.hosts if history.unchanged(host, began)]
-        heard = [host for host in hosts if self._newest[host] == inventory.began]
+        current = [host for host in hosts if self._newest[host] == inventory.began]
         # A VM that is listed on a host whose listing is out of date does not count as gone.
-        elusive = {vm for vm, host in inventory.places() if host not in heard}
+        elusive = {vm for vm, host in inventory.places() if host not in current}
         for (vm, host), moment in inventory.moments.items():
-            if host in heard and self._is_news(inventory, vm, host, elusive=vm in elusive):
+            if host in current and self._is_news(inventory, vm, host, elusive=vm in elusive):
                 history.acknowledge((vm, host), moment)
-        copies = Counter(vm for vm, host in inventory.places() if host in heard)
-        for vm in (
-            vm for vm, count in copies.items() if count > 1 and history.unchanged(vm, began)
-        ):
-            if vm not in synced.set_aside:
+        copies = Counter(vm for vm, host in inventory.places() if host in current)
+        for vm, count in copies.items():
+            if count > 1 and history.unchanged(vm, began) and vm not in synced.set_aside:
                 fail(f"{vm} was shown on two hosts, and sync does not say so")
         if self._newest[None] != inventory.began:
             return
-        for astray in inventory.running.get(_NOWHERE, ()):
-            if astray.id not in synced.set_aside:
-                fail(f"{astray.id} was shown on an unknown host, and sync does not say so")
+        for misplaced in inventory.running.get(_NOWHERE, ()):
+            if misplaced.id not in synced.set_aside:
+                fail(f"{misplaced.id} was shown on an unknown host, and sync does not say so")
         for host, count in Counter(host.id for host in inventory.hosts).items():
             if count > 1 and host not in synced.hosts_set_aside:
                 fail(f"{host} was given twice, and sync does not say so")
@@ -216,7 +214,7 @@ class InventoryPoller:
         self._safety.promise("reach", f"which hosts answered at {inventory.began:.3f}", kept)
 
     def _is_news(self, inventory: Inventory, vm: str, host: str, *, elusive: bool) -> bool:
-        """Whether nothing has happened that the controller might take for newer."""
+        """Whether the controller must believe a listing, since it knows of nothing newer."""
         history, began = self._history, inventory.began - 0.002
         # That a VM has gone is no news while it has an action, even one that is not sent.
         gone = self._fleet.timeline[vm, host][inventory.moments[vm, host]] is None

@@ -26,17 +26,18 @@ class SafetyChecker:
         self._identities: dict[int, tuple[object, ...]] = {}
         db.after_commit.append(self._committed)
         fleet.misfires = self._misfires
-        fleet.on_call = lambda action: self._judge(action, self._not_committed(action))
-        fleet.on_start = lambda action: self._judge(action, self._violations(action))
+        fleet.on_call = lambda action: self._fail_on(action, self._not_committed(action))
+        fleet.on_start = lambda action: self._fail_on(action, self._violations(action))
 
     def promise(self, subject: str, what: str, kept: Callable[[], object]) -> None:
+        """Require `kept()` after every commit, until the subject gets another promise."""
         self.promises[subject] = what, kept
         if not kept():
             self._injector.fail(f"acknowledged but lost: {what}")
 
-    def _judge(self, action: Action, faults: Iterator[str]) -> None:
-        for fault in faults:
-            self._injector.fail(f"{action}: {fault}")
+    def _fail_on(self, action: Action, violations: Iterator[str]) -> None:
+        for violation in violations:
+            self._injector.fail(f"{action}: {violation}")
 
     def _committed(self) -> None:
         for what, kept in self.promises.values():

@@ -29,7 +29,7 @@ from vmplan.stores.lease import Lease
 from vmplan.stores.memory import MemoryStore
 
 LEASE = 4.0
-Columns = dict[str, Any]
+RowDict = dict[str, Any]
 
 
 class Database(MemoryStore):
@@ -39,7 +39,7 @@ class Database(MemoryStore):
         self.leased_until = 0.0
         self.after_commit: list[Callable[[], None]] = []
         self._injector = injector
-        self._answers: dict[int, asyncio.Future[Columns]] = {}
+        self._answers: dict[int, asyncio.Future[RowDict]] = {}
 
     @property
     def free(self) -> bool:
@@ -48,22 +48,22 @@ class Database(MemoryStore):
     def keys(self, table: Table) -> list[Any]:
         return list(self._tables[table])
 
-    def row(self, table: Table, key: object) -> Columns:
+    def row(self, table: Table, key: object) -> RowDict:
         """A row by column name. Empty if there is no such row."""
         return dict(zip(table.columns, self._tables[table].get(key, ()), strict=False))
 
-    def rows(self, table: Table) -> list[Columns]:
+    def rows(self, table: Table) -> list[RowDict]:
         return [self.row(table, key) for key in self._tables[table]]
 
-    def host_status(self, host: str) -> Columns:
-        found: Columns = json.loads(self.row(HOSTS, host).get("standing", "{}"))
+    def host_status(self, host: str) -> RowDict:
+        found: RowDict = json.loads(self.row(HOSTS, host).get("standing", "{}"))
         return found
 
-    def occupied(self, host: str) -> Columns:
-        found: Columns = json.loads(self.row(HOSTS, host).get("occupied", "{}"))
+    def occupied(self, host: str) -> RowDict:
+        found: RowDict = json.loads(self.row(HOSTS, host).get("occupied", "{}"))
         return found
 
-    def command(self, kind: str, arguments: Columns) -> asyncio.Future[Columns]:
+    def command(self, kind: str, arguments: RowDict) -> asyncio.Future[RowDict]:
         """Queue a command as the console does."""
         key = len(self._answers) + 1
         self._tables[COMMANDS][key] = key, kind, dump(arguments), self._injector.clock(), None

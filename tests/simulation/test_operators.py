@@ -60,7 +60,7 @@ def test_a_fence_cuts_a_boot_short_and_the_hosts_vms_start_elsewhere(play):
     assert run.interruptions == [Interruption(vm="old", cause="fenced", at=20, running_at=30)]
 
 
-@pytest.mark.parametrize(("lost", "home", "stopped"), [("h-1", "h-2", 1), ("h-2", "h-1", 0)])
+@pytest.mark.parametrize(("lost", "home", "stopped"), [("h-1", "h-2", True), ("h-2", "h-1", False)])
 def test_a_migration_fails_with_either_of_its_hosts(play, lost, home, stopped):
     run = play(
         '{ host = "h-1", resources.cpu = 1, migration = 50 }',
@@ -68,7 +68,7 @@ def test_a_migration_fails_with_either_of_its_hosts(play, lost, home, stopped):
         f'at = 20, do = "fence", hosts = "{lost}"',
     )
     assert (run.jobs[0].end, run.jobs[0].error) == (20, f"{lost} went down")
-    assert [job.action.host for job in run.jobs[1:]] == [home] * stopped
+    assert [job.action.host for job in run.jobs[1:]] == ([home] if stopped else [])
     assert len(run.interruptions) == stopped
 
 

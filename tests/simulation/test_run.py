@@ -133,7 +133,7 @@ def test_a_run_ends_and_says_why_a_vm_never_started(scenario, rules, vm, reason)
     assert figures.vms[1].reason.startswith(reason)
     assert (figures.started, figures.never_started) == (1, 1)
     assert figures.failures == 8 * ("parked" in reason)
-    assert figures.parked == ["vm-2"] * ("parked" in reason)
+    assert figures.parked == (["vm-2"] if "parked" in reason else [])
     assert figures.wait == Percentiles(0, None, None, None)
     assert figures.time_to_running == Percentiles(10, None, None, None)
 

@@ -2,8 +2,8 @@
 
 import asyncio
 import time
+from collections.abc import Iterator
 
-import attrs
 import click
 from rich.text import Text
 
@@ -27,7 +27,7 @@ from vmplan.errors import StoreError, VmplanError, at
 from vmplan.simulation.preview import DrainPreview, forecast, is_paused
 from vmplan.state.commands.hosts import Cordon, Decommission, Drain, Fence, Undrain
 from vmplan.state.persistence.rows import shown_fields
-from vmplan.state.queries.drain import drain_status
+from vmplan.state.queries.drain import DrainStatus, drain_status
 from vmplan.stores.client import DatabaseClient
 
 _LOOK_EVERY = 0.5
@@ -154,34 +154,46 @@ def _print_preview(preview: DrainPreview) -> None:
 
 
 def _follow(client: DatabaseClient, host: str, wait: float, as_json: bool) -> bool:
-    """Tell each change of a drain, until it can go no further. Returns whether it is complete."""
-    out, told = console(pipe_width=UNCUT), None
+    """Print each change of a drain until it can go no further. Returns whether it is complete."""
+    out, printed = console(pipe_width=UNCUT), None
     named: set[str] = set()
-    previous = "moving"
+    for drain, paused in _poll_drain(client, host, wait):
+        over = drain.progress != "moving"
+        blockers = [blocker for blocker in drain.blockers if over or blocker.vm not in named]
+        named.update(blocker.vm for blocker in blockers)
+        summary = drain.progress, drain.left, drain.moves, len(named), paused
+        if summary == printed:
+            continue
+        printed = summary
+        if as_json:
+            print_json(drain)
+        else:
+            lines = [host_view.drain_line(drain), *map(host_view.blocker_line, blockers)]
+            if paused and not over:
+                lines.append(Text("dispatch is paused"))
+            out.print(*lines, sep="\n  ")
+    return drain.progress == "done"
+
+
+def _poll_drain(
+    client: DatabaseClient, host: str, wait: float
+) -> Iterator[tuple[DrainStatus, bool]]:
+    """A drain's status, and whether dispatch is paused, until the drain is done or blocked."""
+    was_blocked = False
     while True:
         began = time.monotonic()
         replica = _live_replica(client, wait)
         if host not in replica.state.inventory.draining:
             raise VmplanError(f"the drain of {host} was called off")
         drain = drain_status(replica.state, host, replica.now, limit=None)
-        # One read may fall between a VM's departure and the cycle that makes use of its room.
-        confirmed = drain.progress != "blocked" or previous == "blocked"
-        previous = drain.progress
-        if not confirmed:
-            drain = attrs.evolve(drain, progress="moving")
-        over = drain.progress != "moving"
-        blockers = [blocker for blocker in drain.blockers if over or blocker.vm not in named]
-        named.update(blocker.vm for blocker in blockers)
-        paused = is_paused(replica.state, host)
-        news = drain.progress, drain.left, drain.moves, len(named), paused
-        if news != told and as_json:
-            print_json(drain)
-        elif news != told:
-            lines = host_view.drain_line(drain), *map(host_view.blocker_line, blockers)
-            out.print(*lines, *["dispatch is paused"] * (paused and not over), sep="\n  ")
-        if over:
-            return drain.progress == "done"
-        told = news
+        blocked = drain.progress == "blocked"
+        # "blocked" must be read twice: one read may fall between a VM's departure and the cycle
+        # that makes use of its room.
+        if was_blocked or not blocked:
+            yield drain, is_paused(replica.state, host)
+            if drain.progress != "moving":
+                return
+        was_blocked = blocked
         time.sleep(max(_LOOK_EVERY, 2 * (time.monotonic() - began)))
 
 

@@ -84,7 +84,7 @@ class Operators:
         self._events = deque(scenario.events)
         self._findings = Findings()
         self._drains: dict[str, DrainReport] = {}
-        self._rests: dict[str, SetAsidePeriod] = {}
+        self._set_aside: dict[str, SetAsidePeriod] = {}
         self._gone: set[str] = set()
         fleet.on_end.append(lambda job: self._close_drains(*job.hosts))
 
@@ -97,8 +97,8 @@ class Operators:
         return bool(self._drains)
 
     @property
-    def resting(self) -> bool:
-        return bool(self._rests)
+    def any_host_set_aside(self) -> bool:
+        return bool(self._set_aside)
 
     async def watch(self, controller: Controller, *, task_status: TaskStatus[None]) -> None:
         """Watch the controller's events, unless nothing in the scenario can go wrong."""
@@ -137,6 +137,7 @@ class Operators:
             await asyncio.gather(*(self._record_refusal(event, call) for call in calls))
 
     def conclude(self, explain: Callable[[str], Explanation]) -> Findings:
+        """At the end of a run, add the unfinished drains and the broken rules."""
         for drained in list(self._drains):
             self._abandon_drain(drained)
         for guest in self._scenario.guests:
@@ -205,6 +206,7 @@ class Operators:
             raise InputError(str(receipt.refused[0]))
 
     def _close_drains(self, *hosts: str) -> None:
+        """Mark as done the drains of those hosts that are empty."""
         for host in hosts:
             if host in self._drains and not self._fleet.checker.present[host]:
                 self._drains.pop(host).done_at = round(now(), 3)
@@ -215,9 +217,9 @@ class Operators:
             status = self._controller.drain_status(host)
             drain.left, drain.blockers = status.left, status.blockers
 
-    def _track_set_aside(self, host: str, resting: bool) -> None:
-        if resting and host not in self._rests:
-            self._rests[host] = SetAsidePeriod(host=host, at=round(now(), 3))
-            self._findings.set_aside.append(self._rests[host])
-        elif not resting and host in self._rests:
-            self._rests.pop(host).until = round(now(), 3)
+    def _track_set_aside(self, host: str, is_set_aside: bool) -> None:
+        if is_set_aside and host not in self._set_aside:
+            self._set_aside[host] = SetAsidePeriod(host=host, at=round(now(), 3))
+            self._findings.set_aside.append(self._set_aside[host])
+        elif not is_set_aside and host in self._set_aside:
+            self._set_aside.pop(host).until = round(now(), 3)

@@ -27,6 +27,8 @@ SCHEDULERS: dict[str, SchedulerFactory] = {"vmplan": controlled, "opennebula": b
 
 @attrs.frozen
 class Run:
+    """The raw record of one run. `figures_of` sums it up."""
+
     scenario: Scenario
     duration: float
     results: list[RequestResult]

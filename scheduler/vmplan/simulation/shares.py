@@ -25,7 +25,7 @@ def mean_levels(
 
 def wait_periods(results: Iterable[RequestResult]) -> Iterable[tuple[float, float]]:
     """The period that each VM waited. That of a VM that was never sent has no end."""
-    return ((f.requested_at, math.inf if f.sent_at is None else f.sent_at) for f in results)
+    return ((r.requested_at, math.inf if r.sent_at is None else r.sent_at) for r in results)
 
 
 class Shares:
@@ -50,6 +50,7 @@ class Shares:
         self._capacity = _capacity(scenario)
 
     def usage(self, queue: str, edges: Floats) -> dict[str, Floats]:
+        """A queue's mean use of each resource, in each bin between two `edges`."""
         held = self._periods[queue]
         periods = [(each.start, math.inf if each.end is None else each.end) for each in held]
         return {
@@ -64,6 +65,7 @@ class Shares:
         return np.asarray(np.max(parts, axis=0) if parts else 0, dtype=np.float64)
 
     def over_time(self, usage: Mapping[str, Floats], edges: Floats) -> Floats:
+        """The share in each bin, which is zero throughout for a queue that used nothing."""
         return self.share(usage) + np.zeros(len(edges) - 1)
 
 

@@ -95,6 +95,7 @@ class Users:
             if guest.host is None
         }
         self._arrivals = sorted(self.results.values(), key=lambda result: result.requested_at)[::-1]
+        """The requests to come, with the next one last."""
         self._releases: Deadlines[str] = Deadlines()
         self._released: set[str] = set()
         self._applications = {application.id: application for application in scenario.applications}
@@ -137,7 +138,7 @@ class Users:
     def _work_pending(self) -> bool:
         """Whether a request, an event or a drain is pending, so that a release could matter."""
         operators = self._operators
-        waiting = len(self._startable) > len(self._startable & operators.parked.keys())
+        waiting = not self._startable <= operators.parked.keys()
         return bool(self._arrivals or waiting or operators.next_at < math.inf or operators.draining)
 
     def _conclude(self, scheduler: Scheduler) -> None:
@@ -161,6 +162,7 @@ class Users:
                     each.reason += f" (a run lasts {HORIZON // DAY} days at most)"
 
     async def _act(self, scheduler: Scheduler) -> None:
+        """Play the events, releases and requests that are due."""
         if self._operators.next_at <= now() + RESOLUTION:
             self.last_event = now()
             await self._operators.act()
@@ -188,7 +190,10 @@ class Users:
             may_fail = application is not None and application.gang and application.gang.hard
             batches[vm.application if may_fail else None].append(vm)
         for name, batch in batches.items():
-            yield scheduler.request(batch) if name is None else self._request_gang(scheduler, batch)
+            if name is None:
+                yield scheduler.request(batch)
+            else:
+                yield self._request_gang(scheduler, batch)
 
     async def _request_gang(self, scheduler: Scheduler, vms: list[VM]) -> None:
         """Request the VMs of an application whose hard gang may have timed out."""
@@ -213,7 +218,7 @@ class Users:
         sleep = 10 * (window.age + window.retry + scenario.tick + scenario.baseline.timer)
         if self._work_pending:
             sleep += self._longest_hold
-            if self._operators.resting:
+            if self._operators.any_host_set_aside:
                 sleep += tuning.rest * _MAX_REST_FACTOR
         if (rebalancing := scenario.rebalancing).mode != "manual":
             sleep += 3 * rebalancing.interval + (rebalancing.cooldown or 0)
@@ -274,6 +279,6 @@ def _could_fit(scenario: Scenario) -> set[str]:
     fitting = {
         (shape, cluster)
         for shape, cluster in set(needs.values())
-        if (empty.fits(shape) & (cluster is None or empty.in_cluster(cluster))).any()
+        if (empty.fits(shape) & (True if cluster is None else empty.in_cluster(cluster))).any()
     }
     return {vm for vm, need in needs.items() if need in fitting}

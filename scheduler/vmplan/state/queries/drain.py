@@ -19,7 +19,7 @@ from vmplan.planners.diagnosis import no_move
 from vmplan.state.cycle import snapshot_of
 from vmplan.state.state import State
 
-Progress = Literal["none", "moving", "blocked", "done"]
+DrainProgress = Literal["none", "moving", "blocked", "done"]
 
 _MAX_BLOCKERS = 100
 _CAUSED_BY_OTHER_VMS = RIVALRIES | {"room", "resource"}
@@ -40,7 +40,7 @@ class DrainStatus:
 
     host: str
     reason: str
-    progress: Progress
+    progress: DrainProgress
     """"none" unless the host is being drained; "blocked" once no VM will leave without help."""
     total: int
     """How many VMs the host had when the drain began."""
@@ -50,7 +50,7 @@ class DrainStatus:
 
 
 class DrainVerdict(NamedTuple):
-    progress: Progress
+    progress: DrainProgress
     blockers: list[Blocker]
 
 
