@@ -13,6 +13,7 @@ from vmplan.cluster.inventory import Inventory
 from vmplan.cluster.vm import VM
 from vmplan.planners.rebalance.planner import rebalance
 from vmplan.planners.rebalance.settings import Rebalancing
+from vmplan.planners.snapshot import Snapshot
 
 HOSTS = [(32, 128), (48, 128), (64, 256)]
 VMS = [(1, 2), (2, 4), (2, 8), (4, 8), (4, 16), (8, 16), (8, 32), (16, 32), (16, 64)]
@@ -41,7 +42,7 @@ class Cluster:
             vm = VM(f"app{index // 5}.{index}", _amounts(size), conflicts=conflicts)
             inventory.adopt([vm], f"h{home:04}", 0)
         start = time.process_time()
-        preview = rebalance(inventory.snapshot(), "default", settings)
+        preview = rebalance(Snapshot(inventory), "default", settings)
         return preview, time.process_time() - start
 
     def optimum(self, aim: str, *, spread: float = 1, in_use: int | None = None) -> float:

@@ -8,6 +8,8 @@ from benchmarks.durable import IN_FLIGHT
 from benchmarks.trial import Figures, require
 from benchmarks.workload import deploys
 from vmplan import Limits, Outcome, Plan
+from vmplan.state.batch import advance
+from vmplan.state.commands.plans import Submit
 from vmplan.state.persistence.mirror import Mirror
 from vmplan.state.state import Settings
 
@@ -17,8 +19,8 @@ def passes(waiting: int, hosts: int, count: int) -> Figures:
     # With a cap on the cluster, a pass could stop there and never meet a saturated host.
     mirror = Mirror(defaultdict(list), 0, Settings(Limits(per_host=1, per_cluster=None)))
     state, made, costs = mirror.state, hosts + waiting, []
-    state.submit(Plan(deploys(range(made), hosts)), 0)
-    flying = deque(state.advance(0))
+    Submit(Plan(deploys(range(made), hosts))).run(state, 0)
+    flying = deque(advance(state, 0))
     require(len(flying) == hosts, "not every host is saturated")
     for _ in range(count):
         mirror.flush()
@@ -26,9 +28,9 @@ def passes(waiting: int, hosts: int, count: int) -> Figures:
         began = time.process_time()
         for action in ended:
             state.ledger.report(action.id, Outcome.DONE, 0)
-        sent = state.advance(0)
+        sent = advance(state, 0)
         costs.append(time.process_time() - began)
         require(len(sent) == IN_FLIGHT, f"a pass sent {len(sent)} actions")
         flying += sent
-        state.submit(Plan(deploys(range(made, made := made + IN_FLIGHT), hosts)), 0)
+        Submit(Plan(deploys(range(made, made := made + IN_FLIGHT), hosts))).run(state, 0)
     return {"cost": statistics.median(costs) * 1e6}

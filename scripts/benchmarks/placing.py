@@ -9,21 +9,21 @@ from benchmarks.trial import Figures, require
 from benchmarks.workload import fleet
 from vmplan import VM, Host, Window
 from vmplan.planners.planner import Planner
-from vmplan.state import cycle
 from vmplan.state.commands.hosts import AddHosts
 from vmplan.state.commands.vms import Request
+from vmplan.state.cycle import begin_cycle
 from vmplan.state.state import Settings, State
 
 
 def planner(count: int, mix: str) -> Figures:
-    """From taking the view to the last choice. Admitting and committing them is not in it."""
+    """From taking the snapshot to the last proposal. Admitting and committing them is not in it."""
     hosts, vms = fleet(count, mix)
     state = State(Settings(window=Window()))
     AddHosts(hosts).run(state, 0)
     Request(vms).run(state, 0)
     began = time.process_time()
-    choices = Planner().choices(cycle.begin(state, 0), 0)
-    placed = {choice.record.vm.id: choice.host for choice in choices}
+    placements = Planner().placements(begin_cycle(state, 0), 0)
+    placed = {record.vm.id: host for record, host in placements}
     seconds = time.process_time() - began
     check(hosts, vms, placed)
     return {"rate": count / seconds}

@@ -25,8 +25,9 @@ from vmplan.plan.ledger import Ledger
 from vmplan.plan.slots import Cap
 from vmplan.plan.states import APPLYING, TIMEOUT
 from vmplan.planners.scorer import HostScorer
+from vmplan.runtime import writer
 from vmplan.runtime.driver import DriverCalls
-from vmplan.state.commands import vms as vm_commands
+from vmplan.state import state as state_module
 from vmplan.state.commands.vms import Request
 from vmplan.state.persistence import rows
 from vmplan.state.state import State
@@ -76,7 +77,7 @@ def caught(reason):
 def test_sending_before_the_commit_is_caught_with_a_seed_that_replays_it(after, monkeypatch):
     calls, follow = [], DriverCalls.follow
     after(DriverCalls, "__init__", lambda self, *_: calls.append(self))
-    after(State, "advance", lambda state, sent, now: follow(calls[-1], state, sent, []))
+    after(writer, "advance", lambda state, sent, now: follow(calls[-1], state, sent, []))
     monkeypatch.setattr(
         DriverCalls, "follow", lambda self, state, sent, journal: follow(self, state, [], journal)
     )
@@ -97,8 +98,8 @@ def test_reusing_an_id_after_a_restart_is_caught(after):
 
 def test_freeing_a_claim_at_timeout_is_caught(after):
     def free(lifecycle, _, record):
-        if record.state is TIMEOUT:
-            lifecycle._inventory.claim(record.action, None)
+        if record.state is TIMEOUT and record.claim:
+            lifecycle._inventory.unclaim(record.action)
 
     after(Lifecycle, "book", free)
     assert caught("the books do not add up: host .* claimed")
@@ -245,8 +246,8 @@ def test_ignoring_facts_is_caught(monkeypatch, focus):
 
 
 def test_booking_the_described_size_in_place_of_the_real_one_is_caught(monkeypatch, focus):
-    size = vm_commands.booked_size
-    monkeypatch.setattr(vm_commands, "booked_size", lambda vm, facts: size(vm, None))
+    size = state_module.booked_size
+    monkeypatch.setattr(state_module, "booked_size", lambda vm, facts: size(vm, None))
     focus(work="record_facts", poll_every=0)
     assert caught("its books say|as the controller has been told")
 
@@ -259,7 +260,7 @@ def test_restarting_a_fenced_vm_in_another_cluster_is_caught(after, focus):
     def split(cloud, *_):
         cloud.hosts = {name: attrs.evolve(h, cluster=name) for name, h in cloud.hosts.items()}
 
-    after(Lifecycle, "requeue", forget_where)
+    after(Lifecycle, "host_lost", forget_where)
     after(Cloud, "__init__", split)
     focus(Fault.HOST_LOST, poll_every=0)
     assert caught("it leaves cluster")

@@ -15,7 +15,8 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, ru
 
 from tests.plan.naive_executor import LIVE, NaiveExecutor
 from vmplan import Action, Limits, Outcome, Plan
-from vmplan.state.commands.plans import Approve, Cancel, CancelPlan, Pause, Resume
+from vmplan.state.batch import advance, tick
+from vmplan.state.commands.plans import Approve, Cancel, CancelPlan, Pause, Resume, Submit
 from vmplan.state.persistence.mirror import Mirror
 from vmplan.state.persistence.tables import ACTIONS, HISTORY, LIVE_TABLES
 from vmplan.state.state import Settings
@@ -99,7 +100,7 @@ class Lockstep(RuleBasedStateMachine):
 
     def submit(self, optimizes):
         actions, follows = random_plan(self.random, self.naive, optimizes)
-        receipt = self.state.submit(Plan(actions, optimizes=optimizes), self.now)
+        receipt = Submit(Plan(actions, optimizes=optimizes)).run(self.state, self.now)
         expected = list(zip(actions, self.naive.submit(actions, follows, optimizes), strict=True))
         assert [(a.name, a.id) for a in receipt.accepted] == [(a.name, i) for a, i in expected if i]
         assert [r.action for r in receipt.refused] == [a for a, i in expected if not i]
@@ -159,7 +160,7 @@ class Lockstep(RuleBasedStateMachine):
 
     def tick(self):
         self.naive.now += self.random.choice([1, 3, 5, 15])
-        self.state.tick(self.now)
+        tick(self.state, self.now)
         self.naive.tick()
 
     def later(self):
@@ -198,12 +199,14 @@ class Lockstep(RuleBasedStateMachine):
         must = {key for key in may if naive.must_keep(naive.entries[key])}
         kept = {entry.id for entry in ready if entry.keeps}
 
-        sent = [action.id for action in self.state.advance(self.now)]
+        sent = [action.id for action in advance(self.state, self.now)]
         self.sent += [self.state.ledger.records[action_id] for action_id in sent]
         self.write(self.mirror.flush())
 
         # Rule 10 leaves a choice between migrations of one age, so that choice is taken over.
-        keepers = {key for key, row in self.tables[ACTIONS].items() if row[-2]}
+        keepers = {
+            key for key, row in self.tables[ACTIONS].items() if row[ACTIONS.columns.index("keeps")]
+        }
         assert must | (kept - set(sent)) <= keepers <= may | kept
         for key in keepers - kept:
             assert naive.may_keep(naive.entries[key])
@@ -286,6 +289,7 @@ def snapshot(state):
         "records": ledger.records,
         "chains": ledger.chains,
         "unmet": ledger.unmet,
+        "by_host": ledger.by_host,
         "unsettled": set(ledger.unsettled),
         "recent": list(ledger.recent.values()),
         "plans": ledger.plans.records,
@@ -294,8 +298,7 @@ def snapshot(state):
         "paused": (ledger.paused, state.paused_clusters),
         "slots": {
             (cap.scope, cap.name): attrs.astuple(cap, recurse=False)
-            for cap in ledger.caps
-            if cap.holders or cap.keeper or cap.wanted or cap.paused
+            for cap in ledger.caps._caps.values()
         },
     }
 

@@ -5,6 +5,8 @@ import sys
 import pytest
 
 from vmplan import Action, Limits, Outcome, Plan
+from vmplan.state.batch import advance, tick
+from vmplan.state.commands.plans import Submit
 from vmplan.state.persistence.mirror import Mirror
 from vmplan.state.persistence.tables import HISTORY, LIVE_TABLES
 from vmplan.state.state import Settings
@@ -51,16 +53,16 @@ def lines_run(work):
 def cost_of_twenty_completions(limits, action, waiting):
     mirror = Mirror(dict.fromkeys([*LIVE_TABLES, HISTORY], ()), 0, Settings(limits))
     state = mirror.state
-    state.submit(Plan(map(action, range(waiting))), 0)
-    sent = state.advance(0)
+    Submit(Plan(map(action, range(waiting)))).run(state, 0)
+    sent = advance(state, 0)
     mirror.flush()
 
     def complete():
         for now in range(20):
             assert state.ledger.report(sent[now].id, Outcome.DONE, now)
-            state.submit(Plan([Action.deploy(f"new{now}", host="h", priority=-1)]), now)
-            state.tick(now)
-            sent.extend(state.advance(now))
+            Submit(Plan([Action.deploy(f"new{now}", host="h", priority=-1)])).run(state, now)
+            tick(state, now)
+            sent.extend(advance(state, now))
             mirror.flush()
 
     return lines_run(complete)

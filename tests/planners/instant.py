@@ -3,9 +3,11 @@
 from tests.runtime.small_cloud import host
 from vmplan import Limits, Outcome, Window
 from vmplan.planners.planner import Planner
-from vmplan.state import cycle
+from vmplan.state.apply import apply_all
+from vmplan.state.batch import advance
 from vmplan.state.commands.hosts import AddHosts
 from vmplan.state.commands.vms import Adopt
+from vmplan.state.cycle import begin_cycle
 from vmplan.state.state import Settings, State
 
 
@@ -22,10 +24,10 @@ def run(state, policy="spread"):
     """Run cycles until one starts nothing. Returns the actions that were sent."""
     sent = []
     for _ in range(20):
-        if snapshot := cycle.begin(state, 0):
-            cycle.admit(state, list(Planner(policy).choices(snapshot, 0)), 0)
+        if snapshot := begin_cycle(state, 0):
+            apply_all(state, list(Planner(policy).decide(snapshot, 0)), 0)
         count = len(sent)
-        while actions := state.advance(0):
+        while actions := advance(state, 0):
             sent += actions
             for action in actions:
                 state.ledger.report(action.id, Outcome.DONE, 0)

@@ -7,6 +7,7 @@ import pytest
 from vmplan import VM, Host, Tuning, Window
 from vmplan.planners.diagnosis import no_host
 from vmplan.planners.planner import Planner
+from vmplan.planners.snapshot import Snapshot, Work
 from vmplan.state.commands.vms import Adopt, Request
 from vmplan.state.state import Settings, State
 
@@ -27,11 +28,12 @@ def inventory_of(hosts, vms, **running):
 
 
 def choose(inventory, *settings):
-    return list(Planner(*settings).choices(inventory.snapshot(), 0))
+    snapshot = Snapshot(inventory, work=Work(list(inventory.waiting.values())))
+    return list(Planner(*settings).decide(snapshot, 0))
 
 
 def hosts_chosen(inventory, *settings):
-    return " ".join(choice.host for choice in choose(inventory, *settings))
+    return " ".join(choice.actions[0].host for choice in choose(inventory, *settings))
 
 
 @pytest.mark.parametrize("resource", ["cpu", "memory", "disk"])
@@ -56,7 +58,7 @@ def test_planning_leaves_the_books_alone():
 def test_vms_go_by_priority_then_by_age_and_one_that_fits_nowhere_holds_up_none():
     vms = [VM("z", {"cpu": 1}), VM("a", {"cpu": 1}), VM("m", {"cpu": 1}, priority=1)]
     inventory = inventory_of(THREE, [VM("huge", {"cpu": 5}, priority=9), *vms])
-    assert [choice.record.vm.id for choice in choose(inventory)] == ["m", "z", "a"]
+    assert [choice.actions[0].vm for choice in choose(inventory)] == ["m", "z", "a"]
 
 
 def test_a_size_with_no_room_in_one_cluster_is_still_placed_in_another():
@@ -128,8 +130,8 @@ def test_a_plug_in_that_raises_or_gives_rubbish_stops_that_vm_alone_and_is_named
 
     settings = (faulty,) if role == "scorer" else ("spread", (faulty,))
     first, second = choose(inventory_of(THREE, small(2)), *settings)
-    assert (first.host, second.host) == (None, "h1")
-    assert first.note["veto"].startswith(f"the {role} faulty ")
+    assert (first.record.vm.id, second.actions[0].host) == ("v0", "h1")
+    assert first.veto.startswith(f"the {role} faulty ")
 
 
 def test_a_filter_that_rejects_every_host_is_named():
@@ -137,7 +139,7 @@ def test_a_filter_that_rejects_every_host_is_named():
         return False
 
     [choice] = choose(inventory_of(THREE, small(1)), "pack", (never,))
-    assert choice.note["veto"] == "the filter never rejects every host that has room"
+    assert choice.veto == "the filter never rejects every host that has room"
 
 
 @pytest.mark.parametrize(
@@ -163,5 +165,5 @@ def test_a_filter_that_rejects_every_host_is_named():
 )
 def test_the_diagnosis_names_the_nearest_host_and_each_shortfall(vm, expected):
     inventory = inventory_of(THREE, [vm], h1=[VM("old", {"memory": 3})])
-    causes = no_host(inventory.snapshot(), inventory.vms["v"], Tuning(), 0)
+    causes = no_host(Snapshot(inventory), inventory.vms["v"], Tuning(), 0)
     assert [cause.message for cause in causes] == expected

@@ -4,6 +4,7 @@ from vmplan import VM, Group, Host, InputError, Limits, Rebalancing
 from vmplan.cluster.inventory import Inventory
 from vmplan.planners.planner import Planner
 from vmplan.planners.rebalance.planner import rebalance
+from vmplan.planners.snapshot import Snapshot
 
 
 def vm(name, size=1, **options):
@@ -23,7 +24,7 @@ def cluster(size=10, **running):
 
 
 def plan(inventory, settings=None, **options):
-    return rebalance(inventory.snapshot(), "default", Rebalancing(**settings or {}), **options)
+    return rebalance(Snapshot(inventory), "default", Rebalancing(**settings or {}), **options)
 
 
 def moves(preview):
@@ -175,7 +176,7 @@ def test_packing_by_usage_overloads_no_overcommitted_host():
 
 def test_an_unknown_cluster_and_weights_that_no_host_has_are_refused():
     with pytest.raises(InputError, match="unknown cluster 'east'; known clusters: default"):
-        rebalance(cluster(h1=[]).snapshot(), "east", Rebalancing())
+        rebalance(Snapshot(cluster(h1=[])), "east", Rebalancing())
     with pytest.raises(InputError, match="has a resource of the weights: memroy"):
         plan(cluster(h1=[]), {"weights": {"memroy": 1}})
 

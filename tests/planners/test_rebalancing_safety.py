@@ -7,7 +7,9 @@ import pytest
 
 from vmplan import VM, Group, Host, Limits, Outcome, Rebalancing, Window
 from vmplan.planners.rebalance.planner import rebalance
+from vmplan.planners.snapshot import Snapshot
 from vmplan.state.commands.hosts import AddHosts
+from vmplan.state.commands.plans import Submit
 from vmplan.state.commands.vms import Adopt
 from vmplan.state.state import Settings, State
 
@@ -64,7 +66,7 @@ def random_case(seed):
         load=draw.choice(["allocation", "usage"]),
         weights=draw.choice([None, {"cpu": 1}]),
     )
-    return state, lambda: rebalance(state.inventory.snapshot(), "default", settings, usage=usage)
+    return state, lambda: rebalance(Snapshot(state.inventory), "default", settings, usage=usage)
 
 
 def check_arrival(inventory, places, name, target):
@@ -104,7 +106,7 @@ def parted(inventory):
 def execute(state, plan, draw, failing=0.0):
     """Run a plan on the real ledger, ending its actions in a random order."""
     inventory = state.inventory
-    receipt = state.submit(plan, 0)
+    receipt = Submit(plan).run(state, 0)
     assert receipt.refused == []
     running = []
     while running := running + state.ledger.dispatch(0):

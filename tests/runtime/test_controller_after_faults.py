@@ -128,7 +128,7 @@ async def test_a_fault_in_a_planner_is_shown_and_stops_no_action(monkeypatch, ca
         await c.request([vm("a"), vm("b")])
         await settle()
         with monkeypatch.context() as patch:
-            patch.setattr(Planner, "choices", broken)
+            patch.setattr(Planner, "decide", broken)
             await c.request([vm("c")])
             assert (await c.wait_for("b")).state == "running"
             assert "ZeroDivisionError" in c.status().alerts["scheduler"]

@@ -28,14 +28,14 @@ either_timer = pytest.mark.parametrize("tick", [1.0, None])
 @pytest.fixture
 def cycles(monkeypatch):
     """The time of each cycle, even of one that has nothing to ask a filter about."""
-    times, choices = [], Planner.choices
+    times, choices = [], Planner.decide
 
     def counted(self, snapshot, now):
         times.append(now)
         assert len(times) < 1000, "the controller spins"
         return choices(self, snapshot, now)
 
-    monkeypatch.setattr(Planner, "choices", counted)
+    monkeypatch.setattr(Planner, "decide", counted)
     return times
 
 

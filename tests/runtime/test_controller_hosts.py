@@ -6,9 +6,11 @@ from tests.planners import instant
 from tests.runtime.small_cloud import books, cloud, homes, host, sent, settle, until, vm, where
 from vmplan import Action, InputError, Plan
 from vmplan.planners.planner import Planner
-from vmplan.state import cycle
+from vmplan.state.apply import apply_all
+from vmplan.state.batch import advance
 from vmplan.state.commands.hosts import Decommission
 from vmplan.state.commands.vms import Request
+from vmplan.state.cycle import begin_cycle
 from vmplan.testing import FakeDriver, MemoryStore
 
 TWO = {"h1": 8, "h2": 8}
@@ -121,10 +123,10 @@ async def test_a_host_that_has_vms_is_decommissioned_only_if_it_is_fenced():
 def test_a_vm_whose_host_is_removed_while_a_cycle_chooses_it_is_planned_again_at_once():
     state = instant.state_of(TWO, [])
     Request([vm("a")]).run(state, 0)
-    choices = list(Planner().choices(cycle.begin(state, 0), 0))
-    Decommission(choices[0].host, False).run(state, 0)
-    cycle.admit(state, choices, 0)
-    assert (state.advance(0), state.cadence.urgent) == ([], True)
+    choices = list(Planner().decide(begin_cycle(state, 0), 0))
+    Decommission(choices[0].actions[0].host, False).run(state, 0)
+    apply_all(state, choices, 0)
+    assert (advance(state, 0), state.wakeups.urgent) == ([], True)
 
 
 async def test_a_sync_follows_what_others_did_and_forgets_no_work_in_flight():

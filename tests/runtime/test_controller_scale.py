@@ -6,6 +6,7 @@ import pytest
 
 from tests.runtime.small_cloud import cloud, host, vm, where
 from vmplan import VM, Action, ActionFailed, Host, InputError, Outcome, Plan, Window
+from vmplan.state.commands.plans import Submit
 from vmplan.state.commands.vms import Adopt
 from vmplan.state.state import Settings, State
 from vmplan.testing import FakeDriver, MemoryStore
@@ -75,7 +76,7 @@ def test_admitting_a_dependent_action_looks_at_a_few_others(shape):
             return super().get(key)
 
     state.ledger.records = Counted()
-    assert state.submit(Plan(actions), 0).refused == []
+    assert Submit(Plan(actions)).run(state, 0).refused == []
     assert 200 <= len(looks) <= 4 * 200
 
 

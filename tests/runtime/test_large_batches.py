@@ -14,7 +14,6 @@ from vmplan.state.commands.hosts import Fence
 from vmplan.state.commands.vms import Request
 from vmplan.state.persistence.rows import dump
 from vmplan.state.persistence.tables import COMMANDS, Changes
-from vmplan.state.state import State
 from vmplan.testing import FakeDriver
 
 pytestmark = pytest.mark.real_time
@@ -47,14 +46,14 @@ async def queued_fence(controller):
     ],
 )
 async def test_a_short_command_that_touches_much_runs_on_a_thread(monkeypatch, call, large):
-    threads, advance = set(), State.advance
+    threads, advance = set(), writer.advance
     async with cloud(FakeDriver(None), {f"h{i}": 10 for i in range(10)}, tick=None) as controller:
         await controller.add_application(Application("app"))
         await controller.adopt([vm(f"v{i}", application="app") for i in range(10)], host="h0")
         await controller.pause()
         await controller.submit(Plan([Action.poweroff(f"v{i}", host="h0") for i in range(10)]))
         monkeypatch.setattr(
-            State, "advance", lambda *given: threads.add(threading.get_ident()) or advance(*given)
+            writer, "advance", lambda *given: threads.add(threading.get_ident()) or advance(*given)
         )
         await call(controller)
     assert bool(threads - {threading.get_ident()}) == large

@@ -72,7 +72,7 @@ class Audit(RuleBasedStateMachine):
 
     @invariant()
     def no_vm_is_lost_or_stuck(self):
-        inventory, cadence = self.state.inventory, self.state.cadence
+        inventory, wakeups = self.state.inventory, self.state.wakeups
         assert set(inventory.vms) == self.wanted | self.released
         assert nonzero(inventory.counts) == Counter(vm.state for vm in inventory.vms.values())
         for name, record in inventory.vms.items():
@@ -91,20 +91,20 @@ class Audit(RuleBasedStateMachine):
                 assert record.failures >= TUNING.attempts or "fenced" in record.detail
             else:
                 assert (record.state, record.host) == ("waiting", None)
-                due = 0 if cadence.urgent or self.choices is not None else cadence.due_at
+                due = 0 if wakeups.urgent or self.decisions is not None else wakeups.due_at
                 assert due <= self.now + WINDOW.retry or record.retry_at > self.now
                 assert record.retry_at <= self.now + WINDOW.retry
                 self.check_a_vm_that_fits_has_a_cycle_coming(record)
 
     def check_a_vm_that_fits_has_a_cycle_coming(self, record):
-        cadence, name = self.state.cadence, record.vm.id
-        if self.choices is None and not cadence.urgent and record.retry_at <= self.now:
+        wakeups, name = self.state.wakeups, record.vm.id
+        if self.decisions is None and not wakeups.urgent and record.retry_at <= self.now:
             for host, book in self.state.inventory.hosts.items():
                 held = book.status.resting_until or set(book.reservations) - {name}
                 at_home = record.last_cluster in (None, book.host.cluster)
                 if at_home and not held and self.welcome(name, host):
                     soon = max(record.requested_at + WINDOW.age, self.now + 1)
-                    assert cadence.due_at <= soon, f"{name} could go to {host}"
+                    assert wakeups.due_at <= soon, f"{name} could go to {host}"
 
     def welcome(self, name, host):
         """Whether a host has room for a VM, and no rule objects whichever actions succeed."""

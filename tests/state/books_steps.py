@@ -6,7 +6,6 @@ is built from the actions sent and the results given, and by sums of its own.
 
 import contextlib
 import sys
-from unittest import mock
 
 from hypothesis import strategies as st
 from hypothesis.stateful import precondition, rule
@@ -14,13 +13,18 @@ from hypothesis.stateful import precondition, rule
 from tests.state.books_audit import HOSTS, TUNING, WINDOW, Audit
 from tests.state.fleet_model import ARRIVALS, VMS, Fleet
 from vmplan import Action, Host, InputError, Limits, Operation, Outcome, Plan
+from vmplan.cluster.wakeups import Wake
 from vmplan.planners.planner import Planner
-from vmplan.state import cycle
+from vmplan.planners.proposal import Proposal
+from vmplan.state.apply import apply_all
+from vmplan.state.batch import advance, tick
 from vmplan.state.commands.base import ConsoleCommand
-from vmplan.state.commands.plans import Pause, Resume
+from vmplan.state.commands.plans import Pause, Resume, Submit
 from vmplan.state.commands.vms import Adopt, Release, Request
+from vmplan.state.cycle import begin_cycle
 from vmplan.state.persistence.tables import HISTORY, LIVE_TABLES
 from vmplan.state.state import Settings
+from vmplan.state.triggers import after_cycle
 
 picks = st.integers(0, 23)
 host_ids = st.sampled_from(HOSTS)
@@ -32,9 +36,9 @@ def pick(items, index):
     return items[index % len(items)]
 
 
-def arrivals(choice):
-    steps = [*choice.moves, choice]
-    return [(step.record.vm.id, step.host) for step in steps if step.host]
+def arrivals(decision):
+    actions = decision.actions if isinstance(decision, Proposal) else []
+    return [(action.vm, action.host) for action in actions if action.operation in ARRIVALS]
 
 
 class Steps(Audit):
@@ -51,7 +55,7 @@ class Steps(Audit):
 
     def commit(self):
         self.lose_fenced()
-        for action in self.state.advance(self.now):
+        for action in advance(self.state, self.now):
             assert action.vm not in self.released or action.operation is Operation.TERMINATE
             self.fleet.send(action, [record.action for record in self.actions])
         changes = self.mirror.flush()
@@ -61,7 +65,7 @@ class Steps(Audit):
         for table, rows in changes.put.items():
             self.tables[table].update((row[0], row) for row in rows)
         self.released &= {*self.fleet.homes, *(a.vm for a in self.fleet.flying.values())}
-        if self.choices is None and self.state.cadence.urgent:
+        if self.decisions is None and self.state.wakeups.urgent:
             self.nested += 1
             assert self.nested < 12, "cycles follow each other with no time between"
             self.begin_cycle()
@@ -77,7 +81,7 @@ class Steps(Audit):
 
     @rule()
     def restart(self):
-        self.mirror, self.choices = self.rebuilt(), None
+        self.mirror, self.decisions = self.rebuilt(), None
         self.commit()
 
     @rule(
@@ -135,7 +139,7 @@ class Steps(Audit):
 
     def unsent_arrivals(self):
         unsent = [r.action for r in self.actions if r.state in ("waiting", "ready")]
-        planned = [pair for choice in self.choices or () for pair in arrivals(choice)]
+        planned = [pair for decision in self.decisions or () for pair in arrivals(decision)]
         planned = [(name, host) for name, host in planned if host in self.fleet.hosts]
         return planned + [(a.vm, a.host) for a in unsent if a.operation in ARRIVALS]
 
@@ -153,27 +157,22 @@ class Steps(Audit):
         self.commit()
 
     def begin_cycle(self):
-        snapshot = cycle.begin(self.state, self.now)
-        self.choices = list(self.planner.choices(snapshot, self.now)) if snapshot else []
-        if self.prompt or not self.choices:
-            self.admit(len(self.choices), fresh=True)
+        snapshot = begin_cycle(self.state, self.now)
+        self.decisions = list(self.planner.decide(snapshot, self.now)) if snapshot else []
+        if self.prompt or not self.decisions:
+            self.admit(len(self.decisions), fresh=True)
 
-    @precondition(lambda self: self.choices is not None)
+    @precondition(lambda self: self.decisions is not None)
     @rule(count=st.sampled_from([1, len(VMS)]))
     def admit(self, count, fresh=False):
-        first, submit = self.state.ledger.next_id, self.state.submit
-
-        def checked(plan, now):
-            receipt = submit(plan, now)
-            assert not (fresh and receipt.refused), "the planner and the admission disagree"
-            return receipt
-
-        with mock.patch.object(self.state, "submit", checked):
-            cycle.admit(self.state, self.choices[:count], self.now)
+        first = self.state.ledger.next_id
+        apply_all(self.state, self.decisions[:count], self.now)
+        stale = (Wake.STALE, None) in self.state.wakeups.events
+        assert not (fresh and stale), "the planner and the applier disagree"
         self.check_new_arrivals(first)
-        self.choices = self.choices[count:] or None
-        if self.choices is None:
-            cycle.end(self.state, None, self.now)
+        self.decisions = self.decisions[count:] or None
+        if self.decisions is None:
+            after_cycle(self.state, self.now)
         self.commit()
 
     @precondition(lambda self: self.state.inventory.vms)
@@ -215,7 +214,7 @@ class Steps(Audit):
     def hand_in(self, plan, optimizes):
         first = self.state.ledger.next_id
         with contextlib.suppress(InputError):  # A host has left the cluster that it optimises.
-            self.state.submit(Plan(plan, optimizes=optimizes), self.now)
+            Submit(Plan(plan, optimizes=optimizes)).run(self.state, self.now)
         self.check_new_arrivals(first)
         self.commit()
 
@@ -251,15 +250,15 @@ class Steps(Audit):
     @rule(seconds=st.sampled_from([1, 4, 40]))
     def wait(self, seconds):
         self.now += seconds
-        self.state.tick(self.now)
+        tick(self.state, self.now)
         self.commit()
 
     def settle(self, rounds=5):
         """Let every action succeed, and time pass. There is an end to them."""
         first = self.state.ledger.next_id
         self.prompt = True
-        if self.choices is not None:
-            self.admit(len(self.choices))
+        if self.decisions is not None:
+            self.admit(len(self.decisions))
         for _ in range(rounds):
             while self.fleet.flying:
                 self.result(0, "done")

@@ -13,14 +13,17 @@ from tests.state.books_audit import HOSTS
 from tests.state.books_steps import Steps, host_ids, pick, picks
 from tests.state.fleet_model import VMS
 from vmplan import Group, InputError
-from vmplan.state import cycle
+from vmplan.cluster.wakeups import Wake
+from vmplan.planners.proposal import Proposal
 from vmplan.state.commands.base import ConsoleCommand
 from vmplan.state.commands.hosts import Decommission, Fence, Undrain
 from vmplan.state.commands.vms import Update
+from vmplan.state.cycle import begin_cycle
 from vmplan.state.queries.drain import drain_status
 from vmplan.state.queries.explain import explain
 from vmplan.state.sync import hosts as sync
 from vmplan.state.sync.report import InventoryReport
+from vmplan.state.triggers import after_cycle
 
 RULES = [
     {},
@@ -120,7 +123,7 @@ class Rules(Steps):
         except InputError:
             assert fleet.holds[host] == "fenced"
             assert self.residents(host)
-        assert before <= self.united(), "it has parted a convoy"
+        assert before <= self.united(), "it has parted a move group"
         self.commit()
 
     def united(self):
@@ -186,11 +189,11 @@ class Rules(Steps):
         self.pause(False)
         self.settle(rounds=6)
         assert not self.actions
-        self.state.cadence.stirred = True
-        snapshot = cycle.begin(self.state, self.now)
-        for choice in self.planner.choices(snapshot, self.now) if snapshot else ():
-            assert (choice.host, choice.moves) == (None, ())
-        cycle.end(self.state, snapshot, self.now)
+        self.state.wakeups.wake(Wake.SETTINGS)
+        snapshot = begin_cycle(self.state, self.now)
+        for decision in self.planner.decide(snapshot, self.now) if snapshot else ():
+            assert not isinstance(decision, Proposal)
+        after_cycle(self.state, self.now)
         fleet, inventory = self.fleet, self.state.inventory
         for name, record in inventory.vms.items():
             kinds = [reason.kind for reason in explain(self.state, name, self.now).reasons]

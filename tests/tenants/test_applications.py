@@ -8,7 +8,7 @@ from tests.console.cloud import ask
 from tests.runtime.small_cloud import cloud, host, now, settle, until, vm, where
 from tests.tenants.farm import farm, gang, member, members, memory, standing, states_of, used
 from vmplan import Application, Controller, InputError, Queue, Quota
-from vmplan.planners import planner
+from vmplan.planners.placement import placer
 from vmplan.tenants.application import TRANSITIONS
 from vmplan.tenants.progress import KEPT
 from vmplan.testing import FakeDriver, MemoryStore
@@ -174,7 +174,7 @@ async def test_a_failed_application_whose_vm_turns_up_is_not_replaced_under_it()
 
 
 async def test_someone_without_tenants_meets_none_of_it(monkeypatch):
-    monkeypatch.delattr(planner, "TenantScheduler")
+    monkeypatch.delattr(placer, "TenantScheduler")
     driver = FakeDriver(1)
     async with cloud(driver, {"h1": 4}) as c:
         events = c.events()

@@ -15,19 +15,23 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 from tests.tenants.totals import kept, limits, milli, path, payers, totals
 from tests.tenants.world import APPLICATIONS, HOSTS, QUOTAS, TREES, VMS
 from vmplan import Action, Host, InputError, Limits, Outcome, Plan, Tuning, Window
+from vmplan.cluster.wakeups import Wake
 from vmplan.planners.planner import Planner
-from vmplan.state import cycle
+from vmplan.state.apply import apply_all
+from vmplan.state.batch import advance, tick
 from vmplan.state.commands.base import ConsoleCommand
 from vmplan.state.commands.hosts import AddHosts, Decommission, Fence
-from vmplan.state.commands.plans import Cancel
+from vmplan.state.commands.plans import Cancel, Submit
 from vmplan.state.commands.tenants import AddApplications, Configure, RemoveApplication
 from vmplan.state.commands.vms import Adopt, Release, Request, Retry
+from vmplan.state.cycle import begin_cycle
 from vmplan.state.persistence.mirror import Mirror
 from vmplan.state.persistence.tables import HISTORY, LIVE_TABLES
 from vmplan.state.queries import tenancy
 from vmplan.state.queries.explain import explain
 from vmplan.state.queries.recount import mismatches
 from vmplan.state.state import Settings
+from vmplan.state.triggers import after_cycle
 
 MOST_CYCLES = 12
 
@@ -61,7 +65,7 @@ class Tenancy(RuleBasedStateMachine):
         self.tables = {table: {} for table in (*LIVE_TABLES, HISTORY)}
         self.now, self.homes, self.flying = 0, {}, {}
         self.queues, self.quotas = [], []
-        self.mirror, self.choices = self.rebuilt(), None
+        self.mirror, self.decisions = self.rebuilt(), None
         self.configure(queues, quotas)
         for host in HOSTS:
             self.describe_host(host, 5)
@@ -83,7 +87,7 @@ class Tenancy(RuleBasedStateMachine):
     def commit(self):
         """End the batch, and run the cycles that are due at once. They must come to an end."""
         for _ in range(MOST_CYCLES):
-            for action in self.state.advance(self.now):
+            for action in advance(self.state, self.now):
                 self.send(action)
             changes = self.mirror.flush()
             for table, keys in changes.delete.items():
@@ -91,32 +95,31 @@ class Tenancy(RuleBasedStateMachine):
                     self.tables[table].pop(key, None)
             for table, rows in changes.put.items():
                 self.tables[table].update((row[0], row) for row in rows)
-            cadence = self.state.cadence
-            if self.choices is not None or not (cadence.urgent or cadence.due_at <= self.now):
+            wakeups = self.state.wakeups
+            if self.decisions is not None or not (wakeups.urgent or wakeups.due_at <= self.now):
                 return
-            self.snapshot = cycle.begin(self.state, self.now)
-            self.choices = (
-                list(self.planner.choices(self.snapshot, self.now)) if self.snapshot else []
+            self.snapshot = begin_cycle(self.state, self.now)
+            self.decisions = (
+                list(self.planner.decide(self.snapshot, self.now)) if self.snapshot else []
             )
-            if self.prompt or not self.choices:
-                self.take_choices(len(self.choices), fresh=True)
+            if self.prompt or not self.decisions:
+                self.apply_decisions(len(self.decisions), fresh=True)
         raise AssertionError("the cycles spin")
 
-    def take_choices(self, count, fresh):
+    def apply_decisions(self, count, fresh):
         state = self.state
-        before = totals(state, self.homes) if self.choices else None
-        refused, state.cadence.refused = state.cadence.refused, lambda: refusals.append(refused())
-        refusals, first = [], state.ledger.next_id
-        cycle.admit(state, self.choices[:count], self.now)
-        del state.cadence.refused
-        assert not (fresh and refusals), f"a fresh view gave a wrong choice: {self.choices}"
-        if self.choices:
+        before = totals(state, self.homes) if self.decisions else None
+        first = state.ledger.next_id
+        apply_all(state, self.decisions[:count], self.now)
+        stale = (Wake.STALE, None) in state.wakeups.events
+        assert not (fresh and stale), f"a fresh snapshot gave a wrong decision: {self.decisions}"
+        if self.decisions:
             self.check_growth(before)
         if fresh:
             self.check_victims(first)
-        self.choices = self.choices[count:] or None
-        if self.choices is None:
-            cycle.end(state, self.snapshot, self.now)
+        self.decisions = self.decisions[count:] or None
+        if self.decisions is None:
+            after_cycle(state, self.now)
 
     def check_growth(self, before):
         """What has grown is within its limit, once the victims are gone."""
@@ -129,7 +132,7 @@ class Tenancy(RuleBasedStateMachine):
             for kind, bounds in most.items():
                 for name, bound in bounds.items():
                     old, new = (sums.get((key, kind), {}).get(name, 0) for sums in (before, after))
-                    victims = any(state.inventory.vms[vm].errand for vm in self.leaving())
+                    victims = any(state.inventory.vms[vm].evicting for vm in self.leaving())
                     assert new <= old or new - leaving[name] * victims <= bound, (key, name)
 
     def check_victims(self, first):
@@ -152,7 +155,7 @@ class Tenancy(RuleBasedStateMachine):
 
     def leaving(self):
         vms = self.state.inventory.vms.items()
-        return [name for name, r in vms if r.host and (r.released or r.errand == "preempt")]
+        return [name for name, r in vms if r.host and (r.released or r.evicting)]
 
     def charged(self, key, names):
         tenants = self.state.tenants.applications
@@ -178,15 +181,15 @@ class Tenancy(RuleBasedStateMachine):
 
     @rule()
     def restart(self):
-        old, self.mirror, self.choices = self.state, self.rebuilt(), None
+        old, self.mirror, self.decisions = self.state, self.rebuilt(), None
         assert kept(self.state) == kept(old)
         assert tenancy.applications(self.state) == tenancy.applications(old)
         self.commit()
 
-    @precondition(lambda self: self.choices is not None)
+    @precondition(lambda self: self.decisions is not None)
     @rule(count=st.sampled_from([1, 99]))
     def admit(self, count):
-        self.take_choices(count, fresh=False)
+        self.apply_decisions(count, fresh=False)
         self.commit()
 
     @rule(queues=st.sampled_from(TREES), quotas=st.sampled_from(QUOTAS))
@@ -230,7 +233,7 @@ class Tenancy(RuleBasedStateMachine):
         name, host = pick(state.inventory.waiting, which), pick(state.inventory.hosts, where)
         if not adopt:
             before = totals(state, self.homes)
-            state.submit(Plan([Action.deploy(name, host=host)]), self.now)
+            Submit(Plan([Action.deploy(name, host=host)])).run(state, self.now)
             self.check_growth(before)
         elif host not in state.inventory.fenced:
             Adopt(host, (), [VMS[name]], trust_books=True).run(state, self.now)
@@ -291,7 +294,7 @@ class Tenancy(RuleBasedStateMachine):
     @rule(seconds=st.sampled_from([3, 3, 16, 40]))
     def wait(self, seconds):
         self.now += seconds
-        self.state.tick(self.now)
+        tick(self.state, self.now)
         self.commit()
 
     @invariant()

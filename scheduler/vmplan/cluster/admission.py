@@ -1,24 +1,24 @@
-"""Whether an action makes sense for its VM and fits its host.
+"""Whether an action makes sense for its VM, keeps the rules and fits its host.
 
-The same rules are asked twice: when a plan is submitted, of the world as its earlier actions will
-leave it, and just before an action is sent, of the world as it is.
+This is asked twice. When a plan is applied, it is asked of the cluster as the plan's earlier
+actions will leave it. Just before an action is sent, it is asked of the cluster as it is.
 """
 
 import itertools
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 
 import attrs
 
 from vmplan.cluster.inventory import Inventory
-from vmplan.cluster.record import ARRIVALS, EFFECTS, HOSTLESS, VMRecord, VMState
+from vmplan.cluster.record import ARRIVALS, HOSTLESS, TRANSITIONS, VMRecord, VMState
 from vmplan.cluster.resources import Shape, describe
 from vmplan.cluster.rules.affinity_index import Route
 from vmplan.cluster.rules.rule import Moment
 from vmplan.cluster.rules.terms import bound_to
 from vmplan.errors import InputError
-from vmplan.plan.action import Action, Operation
-from vmplan.plan.ledger import Ledger
+from vmplan.plan.action import Action, Cause, Operation, vacates
+from vmplan.plan.states import ActionRecord, Claim
 from vmplan.plan.submission import Plan, Reason, Refusal
 
 MAX_ANCESTORS = 1000
@@ -46,23 +46,26 @@ def locate(inventory: Inventory, plan: Plan) -> Plan:
 
 
 @attrs.define
-class _Pairs:
-    """One host's arrivals, matched with the departures that they follow."""
+class _Overlap:
+    """The room on one host that is booked twice: by an arrival, and by a departure it follows."""
 
     seen: int = 0
+    """How many of the host's dependent arrivals are counted so far."""
     shared: Counter[str] = attrs.Factory(Counter)
     unspent: dict[int, Counter[str]] = attrs.Factory(dict)
+    """By departure, the part of its room that no arrival counts on."""
 
 
 class Admission:
-    """Judges the actions of one submission, in their order."""
+    """Judges the actions of one plan, in their order."""
 
     def __init__(
-        self, inventory: Inventory, ledger: Ledger, plan: Plan, *, rebalancing: bool = False
+        self, inventory: Inventory, actions: Mapping[int, ActionRecord], plan: Plan, cause: Cause
     ) -> None:
-        self._rebalancing = rebalancing
+        """`actions` is a live view of the open actions, with the plan's as they are accepted."""
         self._inventory = inventory
-        self._ledger = ledger
+        self._actions = actions
+        self._cause = cause
         self._ends = {
             action.vm: action.host
             for action in plan.actions
@@ -70,25 +73,26 @@ class Admission:
         }
         """Where the plan leaves the VMs that it migrates, if they are tied to others."""
         self._projected: dict[str, tuple[VMState, str | None]] = {}
-        self._pairs: dict[str, _Pairs] = {}
+        self._overlaps: dict[str, _Overlap] = {}
 
-    def __call__(self, action: Action, after: list[int]) -> Refusal | None:
+    def __call__(self, action: Action, after: list[int]) -> Refusal | Claim:
+        """Refuse an action, or grant its claim: the VM's size for an arrival, otherwise none."""
         record = self._inventory.vms.get(action.vm)
         if record is None:
             return Refusal(action, Reason.UNKNOWN_VM, "the VM was never requested, or is gone")
         if record.released and action.operation is not Operation.TERMINATE:
             return Refusal(action, Reason.WRONG_STATE, "the VM is being released")
-        if self._rebalancing and not record.may_rebalance:
+        if self._cause is Cause.REBALANCE and not record.may_rebalance:
             return Refusal(action, Reason.WRONG_STATE, "the VM has stopped, or is exempt by now")
         state, host = self._projected.get(action.vm, (record.state, record.host))
-        refusal = _misfit(action, state, host)
+        refusal = _unsuitable(action, state, host)
         if refusal is None and action.operation in ARRIVALS:
             refusal = self._arrival(action, record, after)
         if refusal is None:
-            self._projected[action.vm] = EFFECTS[state, action.operation], action.host
+            self._projected[action.vm] = TRANSITIONS[action.operation][state], action.host
         if refusal is not None or self._ends.get(action.vm) == action.host:
             self._ends.pop(action.vm, None)
-        return refusal
+        return refusal or (record.shape if action.operation in ARRIVALS else ())
 
     def _arrival(self, action: Action, record: VMRecord, after: list[int]) -> Refusal | None:
         affinity = self._inventory.affinity
@@ -105,7 +109,7 @@ class Admission:
         return None
 
     def _assumed(self, record: VMRecord, after: list[int]) -> dict[str, Route]:
-        """The routes of others once an action's dependencies are done, and the plan is merged."""
+        """Other VMs' routes, once the plan is merged and an action's dependencies are done."""
         affinity = self._inventory.affinity
         routes = {
             vm: affinity.routes[vm]._replace(final=(self._ends[vm],))
@@ -113,7 +117,7 @@ class Admission:
             if vm in self._ends
         }
         for action in self._ancestors(after):
-            if (left := _vacated(action)) and action.vm in affinity.terms:
+            if (left := vacates(action)) and action.vm in affinity.terms:
                 routes[action.vm] = routes.get(action.vm, affinity.routes[action.vm]).past(left)
         return routes
 
@@ -124,39 +128,36 @@ class Admission:
         if not lack or not after or next(self._leaving(host, after), None) is None:
             return lack
         # An arrival and a departure that it follows are never both there, so they count once.
-        pairs = self._pairs.setdefault(host, _Pairs())
+        overlap = self._overlaps.setdefault(host, _Overlap())
         newest = itertools.islice(
-            reversed(book.dependent.values()), len(book.dependent) - pairs.seen
+            reversed(book.dependent.values()), len(book.dependent) - overlap.seen
         )
         for arrival in reversed(list(newest)):
-            need = self._size(arrival)
+            need = Counter(dict(self._actions[arrival.id].claim))
             for departure, room in self._leaving(host, arrival.after):
-                shared = need & pairs.unspent.setdefault(departure, room)
-                pairs.unspent[departure] -= shared
-                pairs.shared += shared
+                shared = need & overlap.unspent.setdefault(departure, room)
+                overlap.unspent[departure] -= shared
+                overlap.shared += shared
                 if not (need := need - shared):
                     break
-        pairs.seen = len(book.dependent)
-        lack -= pairs.shared
+        overlap.seen = len(book.dependent)
+        lack -= overlap.shared
         for departure, room in self._leaving(host, after):
-            if not (lack := lack - pairs.unspent.get(departure, room)):
+            if not (lack := lack - overlap.unspent.get(departure, room)):
                 break
         return lack
-
-    def _size(self, action: Action) -> Counter[str]:
-        return Counter(dict(self._inventory.vms[action.vm].shape))
 
     def _leaving(self, host: str, after: Iterable[int | str]) -> Iterator[tuple[int, Counter[str]]]:
         """The departures from a host among these actions and those they follow, nearest first."""
         for action in self._ancestors(after):
-            if _vacated(action) == host:
-                yield action.id, self._size(action)
+            if vacates(action) == host:
+                yield action.id, Counter(dict(self._inventory.vms[action.vm].shape))
 
     def _ancestors(self, after: Iterable[int | str]) -> Iterator[Action]:
         ids = list(dict.fromkeys(map(int, after)))
         seen, most = set(ids), len(ids) + MAX_ANCESTORS
         for action_id in ids:
-            if (record := self._ledger.records.get(action_id)) is None:
+            if (record := self._actions.get(action_id)) is None:
                 continue
             yield (action := record.action)
             for earlier in map(int, action.after[: most - len(ids)]):
@@ -165,27 +166,24 @@ class Admission:
                     ids.append(earlier)
 
 
-def stale(inventory: Inventory, action: Action) -> str | None:
+def stale(inventory: Inventory, accepted: ActionRecord) -> str | None:
     """Why an accepted action must not be sent now, if so."""
+    action = accepted.action
     record = inventory.vms[action.vm]
     book = inventory.hosts[action.host]
     if book.host.cluster != action.cluster:
         return f"{action.host} is now in cluster {book.host.cluster}"
     if record.released and action.operation is not Operation.TERMINATE:
         return "the VM is being released"
-    if refusal := _misfit(action, record.state, record.host):
+    if refusal := _unsuitable(action, record.state, record.host):
         return refusal.message
     if action.operation not in ARRIVALS:
         return None
     if refusal := _forbidden(inventory, action, record, Moment.SEND):
         return refusal.message
-    if lack := book.short_to_send(record.shape):
+    if lack := book.short_to_send(accepted.claim):
         return f"{action.host} now lacks {describe(lack)}"
     return None
-
-
-def _vacated(action: Action) -> str | None:
-    return action.host if action.operation is Operation.TERMINATE else action.source
 
 
 def _forbidden(
@@ -202,8 +200,9 @@ def _forbidden(
     return None
 
 
-def _misfit(action: Action, state: VMState, host: str | None) -> Refusal | None:
-    if (state, action.operation) not in EFFECTS:
+def _unsuitable(action: Action, state: VMState, host: str | None) -> Refusal | None:
+    """A refusal, if the operation does not suit a VM in this state and on this host."""
+    if state not in TRANSITIONS[action.operation]:
         where = "" if state in HOSTLESS or state is VMState.GONE else f" on {host}"
         why = f"cannot {action.operation} a VM that is {state}{where}"
         return Refusal(action, Reason.WRONG_STATE, why)

@@ -12,13 +12,14 @@ from vmplan.cluster.host_status import HostStatus
 from vmplan.cluster.inventory import Inventory
 from vmplan.cluster.record import VMRecord
 from vmplan.cluster.tuning import Tuning
-from vmplan.plan.deadlines import Deadlines
+from vmplan.cluster.wakeups import Timer
 
 _IMAGES = 64
 _MAX_REST_FACTOR = 64
 
 
 def suspect(status: HostStatus, tuning: Tuning, now: float) -> bool:
+    """Whether a host has failed so often lately that it is the last choice."""
     return status.failures >= tuning.strikes and now < status.failed_at + tuning.rest
 
 
@@ -26,8 +27,6 @@ class Health:
     def __init__(self, inventory: Inventory, tuning: Tuning) -> None:
         self._inventory = inventory
         self._tuning = tuning
-        self.rests: Deadlines[str] = Deadlines()
-        """When each host that is set aside is tried again."""
 
     def failed(self, host: str, error: str, now: float) -> None:
         status = self._inventory.hosts[host].status
@@ -48,22 +47,23 @@ class Health:
             if other in inventory.failing and self._strike(other, now):
                 yield other
 
-    def wake(self, now: float) -> None:
-        """Put on trial the hosts whose rest is over: one more strike sets them aside again."""
-        for host in self.rests.due(now):
-            if host in self._inventory.hosts:
-                self._inventory.set_status(host, resting_until=0, failed_at=0)
+    def end_rest(self, host: str) -> None:
+        """Put a host on probation: one more strike sets it aside again."""
+        if host in self._inventory.hosts:
+            self._inventory.set_status(host, resting_until=0, failed_at=0)
 
     def pardon(self, host: str) -> None:
-        self.rests.clear(host)
+        """Forget a host's failures, and end its rest."""
+        self._inventory.wakeups.clear_timer(Timer.HOST_REST, host)
         self._inventory.set_status(host, failures=0, error="", strikes=0, rests=0, resting_until=0)
 
     def _strike(self, host: str, now: float) -> bool:
+        """Count a failure as the host's own fault. Returns whether that sets the host aside."""
         status = self._inventory.hosts[host].status
-        # On trial, only a failure since its rest counts.
+        # After a rest, only a new failure counts.
         if status.resting_until or (status.rests and not status.failed_at):
             return False
-        # A VM avoids a host that has refused it even where the driver did not blame that host.
+        # `failed_on` also lists hosts that the driver did not blame. Those get no strike.
         if status.strikes >= status.failures:
             return False
         self._inventory.set_status(host, strikes=status.strikes + 1)
@@ -72,5 +72,5 @@ class Health:
         rest = self._tuning.rest
         until = now + backoff(status.rests, first=rest, longest=rest * _MAX_REST_FACTOR)
         self._inventory.set_status(host, rests=status.rests + 1, resting_until=until)
-        self.rests.set(host, until)
+        self._inventory.wakeups.set_timer(Timer.HOST_REST, host, until)
         return True

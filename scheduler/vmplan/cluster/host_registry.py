@@ -1,11 +1,12 @@
-"""The known hosts: their descriptions, their standing, and their columns.
+"""The known hosts: their descriptions, their status, and their columns.
 
-Every change of a host goes through here, and so makes an event and reaches the columns.
+Every change of a host goes through here. That makes its event, wakes the scheduler and refreshes
+the columns.
 """
 
 import abc
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import attrs
@@ -13,6 +14,7 @@ import attrs
 from vmplan.cluster.columns import Columns
 from vmplan.cluster.host import Host, HostBook
 from vmplan.cluster.host_status import Hold, HostChange, HostState, HostStatus, Stray
+from vmplan.cluster.wakeups import Wake, Wakeups
 from vmplan.errors import InputError
 from vmplan.values import distinct, some
 
@@ -22,17 +24,15 @@ MAX_RETIRED = 10_000
 """How many decommissioned hosts are remembered."""
 
 
-_ASPECTS: dict[str, Callable[[Host], object]] = {
-    "capacity": lambda host: (host.resources, host.overcommit),
-    "labels": lambda host: host.labels,
-    "cluster": lambda host: host.cluster,
-    "occupied": lambda host: host.occupied,
-    "images": lambda host: host.images,
-}
+_CHANGE_NAMES = {"resources": "capacity", "overcommit": "capacity"}
+"""An event calls any other change of a `Host` by the name of the field."""
+_ROOM_ONLY = frozenset({"occupied", "images", "unreserved"})
+"""The changes that no rule reads."""
 
 
 class HostRegistry(abc.ABC):
-    def __init__(self) -> None:
+    def __init__(self, wakeups: Wakeups) -> None:
+        self.wakeups = wakeups
         self.hosts: dict[str, HostBook] = {}
         self.draining: set[str] = set()
         """The hosts whose VMs are to move away."""
@@ -48,8 +48,6 @@ class HostRegistry(abc.ABC):
         self.retired: dict[str, float] = {}
         """When each of the latest decommissioned hosts went, oldest first."""
         self.changed_retired: set[str] = set()
-        self.openings = 0
-        """Grows whenever capacity comes free, or a rule may have eased."""
         self.host_journal: list[HostChange] = []
         self.changed_hosts: set[str] = set()
         self._resources: set[str] = set()
@@ -72,9 +70,9 @@ class HostRegistry(abc.ABC):
         return self._columns
 
     def add_hosts(self, hosts: Iterable[Host], as_of: float = math.inf) -> None:
-        """Add hosts, or describe known ones anew. Their VMs, claims and standing stay.
+        """Add hosts, or describe known ones anew. Their VMs, claims and status stay.
 
-        So does what `occupy` said, unless a description that is newer says something else.
+        What `occupy` set stays too, unless a newer description gives other amounts.
         """
         hosts = distinct(hosts, "host")
         self._check_resources(hosts)
@@ -118,16 +116,16 @@ class HostRegistry(abc.ABC):
     def set_astray(self, hosts: Mapping[str, str]) -> None:
         before, self.astray = self.astray, hosts
         for vm in {**before, **hosts}:
-            self._strayed(vm)
+            self._strays_changed(vm)
 
     def unknown_vm(self, vm: str) -> str:
-        """The error for an ID that is no VM's, or only a stray's."""
+        """The error message for an ID that names no VM, or only a stray."""
         for host, stray in sorted(self.strays.get(vm, {}).items()):
             return f"VM {vm!r} is on {host}, but is not managed: {stray.reason}"
         return f"unknown VM {vm!r}"
 
     def set_status(self, host: str, **changes: Any) -> None:
-        """Change fields of a host's standing."""
+        """Change fields of a host's status."""
         book = self.hosts[host]
         old, new = book.status, book.status._replace(**changes)
         if new == old:
@@ -147,11 +145,11 @@ class HostRegistry(abc.ABC):
         if new.unschedulable != old.unschedulable:
             self._host_changed(host, "schedulability", new.unschedulable)
         if new.unschedulable:
-            self._close(host)
+            self._release_holds(host)
 
     def remove_host(self, host: str, now: float) -> None:
         """Forget a host that holds nothing."""
-        self._close(host)
+        self._release_holds(host)
         self._index_strays(host, self.hosts[host].status, HostStatus())
         for members in self.draining, self.fenced, self.failing, self.with_strays, self._outdated:
             members.discard(host)
@@ -165,18 +163,19 @@ class HostRegistry(abc.ABC):
             self.changed_retired.add(oldest)
         self.changed_hosts.add(host)
         self.host_journal.append(HostChange(host, HostState.DECOMMISSIONED, "removed"))
+        self.wakeups.wake(Wake.SETTINGS)
 
     @abc.abstractmethod
-    def _close(self, host: str) -> None:
-        """Let go of the room that is held on a host which takes no more VMs."""
+    def _release_holds(self, host: str) -> None:
+        """End the reservations and placeholders on a host that takes no more VMs."""
 
     @abc.abstractmethod
-    def _altered(self, book: HostBook) -> None:
-        """Hear that a host may suit its VMs no longer."""
+    def _host_redescribed(self, book: HostBook) -> None:
+        """Called when a host's description has changed, so that its VMs may break a rule."""
 
     @abc.abstractmethod
-    def _strayed(self, vm: str) -> None:
-        """Hear that the strays of a name have changed."""
+    def _strays_changed(self, vm: str) -> None:
+        """Called when the strays with a VM's ID have changed."""
 
     def _index_strays(self, host: str, old: HostStatus, new: HostStatus) -> None:
         if old.strays is new.strays and old.hold == new.hold:
@@ -188,7 +187,7 @@ class HostRegistry(abc.ABC):
         for stray in new.strays:
             self.strays.setdefault(stray.vm, {})[host] = stray
         for vm in dict.fromkeys(stray.vm for stray in (*old.strays, *new.strays)):
-            self._strayed(vm)
+            self._strays_changed(vm)
 
     def _check_resources(self, hosts: Iterable[Host]) -> None:
         names = self._resources.union(*(host.resources for host in hosts))
@@ -208,16 +207,17 @@ class HostRegistry(abc.ABC):
         return attrs.evolve(host, occupied=kept)
 
     def _describe(self, book: HostBook, host: Host) -> None:
-        changes = [name for name, aspect in _ASPECTS.items() if aspect(book.host) != aspect(host)]
+        changed = (n for n in attrs.fields_dict(Host) if getattr(book.host, n) != getattr(host, n))
+        changes = dict.fromkeys(_CHANGE_NAMES.get(name, name) for name in changed)
         book.describe(host)
         self._outdated.add(host.id)
         for change in changes:
             self._host_changed(host.id, change)
         if "images" in changes:
             self.set_status(host.id, fetched=())
-        if {"capacity", "labels", "cluster"}.intersection(changes):
+        if not _ROOM_ONLY.issuperset(changes):
             self._columns = None
-            self._altered(book)
+            self._host_redescribed(book)
 
     def _host_changed(
         self, host: str, change: str, detail: str = "", vm: str | None = None
@@ -226,8 +226,14 @@ class HostRegistry(abc.ABC):
         self.host_journal.append(HostChange(host, state, change, detail, vm))
         if vm is None:
             self.changed_hosts.add(host)
-        self.openings += change != "reserved"
+        if change in _ROOM_ONLY:
+            self.wakeups.wake(Wake.ROOM, host)
+        elif change != "reserved":
+            self.wakeups.wake(Wake.SETTINGS)
 
 
 def mark(members: set[str], name: str, member: bool) -> None:
-    (members.add if member else members.discard)(name)
+    if member:
+        members.add(name)
+    else:
+        members.discard(name)

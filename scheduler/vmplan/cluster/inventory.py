@@ -1,13 +1,15 @@
-"""The known VMs, and the books between them and the hosts.
+"""The known VMs, and what each host has allocated to them and promised them.
 
-Every VM changes through `put`, and every claim through `claim`, so the books always equal the sum
-of the VMs and the actions. A call that raises has changed nothing.
+Every VM changes through `put`, and every claim through `claim`. So the books always equal the sum
+of the VMs and the actions, and these two are where the scheduler is woken. A call that raises has
+changed nothing.
 """
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
+from vmplan.cluster.backlog import Backlog
 from vmplan.cluster.facts import Facts, booked_size
 from vmplan.cluster.host import HostBook
 from vmplan.cluster.host_registry import HostRegistry, mark
@@ -16,31 +18,42 @@ from vmplan.cluster.resources import Shape
 from vmplan.cluster.rules.affinity_index import Route
 from vmplan.cluster.rules.ruleset import RuleSet
 from vmplan.cluster.rules.terms import TermMatcher, bound_to, declares_terms
-from vmplan.cluster.snapshot import Snapshot
 from vmplan.cluster.snapshot_cache import SnapshotCache
+from vmplan.cluster.tuning import Window
 from vmplan.cluster.vm import VM
+from vmplan.cluster.wakeups import Wake, Wakeups
 from vmplan.errors import InputError
 from vmplan.plan.action import Action
+from vmplan.plan.states import DONE, FINAL, UNSETTLED, ActionRecord
 from vmplan.values import distinct
 
 
+class _Booked(NamedTuple):
+    """An action's claim, as it stands in the books."""
+
+    host: str
+    shape: Shape
+    sent: bool
+
+
 class Watcher(Protocol):
-    """What keeps books of its own on VMs: the tenants."""
+    """The tenants' accounts, which follow the VMs that have an application."""
 
     def check_vms(self, vms: Iterable[VM]) -> None: ...
 
     def vm_changed(self, old: VMRecord | None, new: VMRecord | None) -> None:
-        """Hear of a change to a VM that has an application."""
+        """Called for each change to a VM that has an application."""
 
     def host_closed(self, host: str) -> None: ...
 
 
 class Inventory(HostRegistry):
-    def __init__(self) -> None:
-        super().__init__()
+    def __init__(self, window: Window | None = None) -> None:
+        super().__init__(Wakeups(window or Window()))
         self.watcher: Watcher | None = None
         self.vms: dict[str, VMRecord] = {}
         self.waiting: dict[str, VMRecord] = {}
+        self.backlog = Backlog()
         self.unseen: set[str] = set()
         """The waiting VMs that were requested since the last cycle began."""
         self.to_recheck: set[str] = set()
@@ -52,28 +65,16 @@ class Inventory(HostRegistry):
         """Every change of a VM's state or host since the last commit."""
         self.changed_vms: set[str] = set()
         self.changed_data: set[str] = set()
-        """The VMs whose data or facts have changed. Those are large, and so are written apart."""
+        """The VMs whose data or facts have changed. Those are large, so they have their own row."""
         self.matcher = TermMatcher(self.vms.keys(), self._route)
         self.affinity = self.matcher.affinity
-        self._arrivals: dict[str, dict[int, tuple[str, bool]]] = {}
-        """Each VM's claims by action: the host, and whether the action was sent."""
-        self._vms_cache = SnapshotCache(self.vms)
+        self._claims: dict[str, dict[int, _Booked]] = {}
+        """By VM, and then by action."""
+        self.vms_cache = SnapshotCache(self.vms)
         self._last_order = 0
 
     def rules(self) -> RuleSet:
         return RuleSet(self.columns, self.affinity, self.vms)
-
-    def snapshot(self, kind: type[Snapshot] = Snapshot, *, recycled: bool = False) -> Snapshot:
-        """A copy that a planner may use up, on any thread.
-
-        A `recycled` one is cheap, and is good only until the next such is made.
-        """
-        vms = self._vms_cache.lend() if recycled else self.vms.copy()
-        snapshot = kind(self.columns().copy(), self.affinity.copy(recycled=recycled), vms)
-        snapshot.waiting = list(self.waiting.values())
-        snapshot.reserving = [self.vms[vm] for vm in sorted(self.reserving)]
-        snapshot.draining, snapshot.failing = sorted(self.draining), sorted(self.failing)
-        return snapshot
 
     def match(self, vms: Iterable[VM]) -> list[tuple[VM, VMRecord | None]]:
         """Each VM once, with its record if it is known. It is an error to contradict a record."""
@@ -86,6 +87,8 @@ class Inventory(HostRegistry):
         for vm in new:
             self.enter(vm, VMState.WAITING, None, now)
             self.unseen.add(vm.id)
+        if new:
+            self.wakeups.requested(len(self.unseen), now)
         return len(new)
 
     def check_vms(self, vms: Sequence[VM]) -> None:
@@ -95,18 +98,18 @@ class Inventory(HostRegistry):
             self.watcher.check_vms(vms)
 
     def adopt(self, vms: Iterable[VM], host: str, now: float) -> None:
-        """Record VMs, each new or without a host, that run on a known host already."""
+        """Book VMs as running on a known host. Each VM is new, or has no host."""
         for vm in vms:
             known = self.vms.get(vm.id)
             facts, facts_at = (known.facts, known.facts_at) if known else (None, 0)
             self.enter(vm, VMState.RUNNING, host, now, facts=facts, facts_at=facts_at)
 
     def load(self, records: Iterable[VMRecord]) -> list[VMRecord]:
-        """Take in at once the stored VMs that merely run, before any other. Returns the rest."""
+        """Book the stored VMs that simply run, without `put`. Call it first. Returns the others."""
         rest, vms, hosts = [], self.vms, self.hosts
         for record in records:
             vm, host = record.vm, record.host
-            eventful = record.released or record.detail or record.breach or record.errand
+            eventful = record.released or record.detail or record.breach or record.evicting
             indexed = (
                 declares_terms(vm) or vm.application or vm.id in self.strays or vm.id in self.astray
             )
@@ -157,58 +160,79 @@ class Inventory(HostRegistry):
         self._last_order = max(self._last_order, record.order)
         if state is VMState.WAITING:
             self.waiting[vm_id] = record
-        else:
-            self.waiting.pop(vm_id, None)
+            self.backlog.activate(vm_id)
+        elif self.waiting.pop(vm_id, None):
+            self.backlog.remove(vm_id)
             self.unseen.discard(vm_id)
-        self._file(old, None if state is VMState.GONE else record)
+        self._index(old, None if state is VMState.GONE else record)
         if old is None or old.state is not state or old.host != record.host:
             self.journal.append(record)
         if vm_id in self.strays and (home := record.home) in self.strays[vm_id]:
-            # It is booked there now, and is not to be counted twice.
+            # The stray is this VM, which is booked there now. It must not count twice.
             strays = self.hosts[home].status.strays
             self.set_status(home, strays=tuple(stray for stray in strays if stray.vm != vm_id))
 
-    def claim(self, action: Action, sent: bool | None) -> None:
-        """Book an arrival's claim as unsent or sent, or with None end it."""
-        claims = self._arrivals.setdefault(action.vm, {})
-        shape, book = self.vms[action.vm].shape, self.hosts[action.host]
-        before = claims.get(action.id)
-        if sign := (sent is not None) - (before is not None):
-            self._post(book, book.claimed, shape, sign)
-        if sign := bool(sent) - bool(before and before[1]):
-            for name, units in shape:
-                book.arriving[name] += sign * units
-        if sent is not None:
-            claims[action.id] = action.host, sent
-        elif claims.pop(action.id, None) and not claims:
-            del self._arrivals[action.vm]
+    def claim(self, record: ActionRecord) -> None:
+        """Bring the books in line with the claim of a deploy or a migration. It ends if settled."""
+        action = record.action
+        if record.state in FINAL:
+            self.unclaim(action)
+            if record.state is not DONE:
+                self._left(action.vm, action.host)
+            return
+        claims, book = self._claims.setdefault(action.vm, {}), self.hosts[action.host]
+        old = claims.get(action.id)
+        new = claims[action.id] = _Booked(action.host, record.claim, record.state in UNSETTLED)
+        if action.after:
+            book.dependent[action.id] = action
+        if old is None:
+            self._post(book, book.claimed, new.shape, +1)
+        elif old.shape != new.shape:
+            self._post(book, book.claimed, old.shape, -1)
+            self._post(book, book.claimed, new.shape, +1)
+            self._left(action.vm, action.host)
+        if old is not None and old.sent:
+            _add(book.arriving, old.shape, -1)
+        if new.sent:
+            _add(book.arriving, new.shape, +1)
+        self._reroute(action.vm)
+
+    def unclaim(self, action: Action) -> None:
+        """Take an action's claim out of the books."""
+        claims, book = self._claims[action.vm], self.hosts[action.host]
+        old = claims.pop(action.id)
+        if not claims:
+            del self._claims[action.vm]
+        book.dependent.pop(action.id, None)
+        self._post(book, book.claimed, old.shape, -1)
+        if old.sent:
+            _add(book.arriving, old.shape, -1)
         self._reroute(action.vm)
 
     def hold(self, host: str, shape: Shape, sign: int) -> None:
         """Claim room for something that is not a VM, or with a sign of -1 give it back."""
-        for name, units in shape:
-            self.hosts[host].claimed[name] += sign * units
+        _add(self.hosts[host].claimed, shape, sign)
         self._outdated.add(host)
 
     def recheck(self, vm_id: str, *, company: bool = True) -> None:
-        """Have the next cycle look whether a VM, and those tied to it, keep their rules."""
+        """Have the next cycle check a VM's rules; with `company`, also those of VMs tied to it."""
         record = self.vms[vm_id]
         if self.rules().may_be_evicted(record):
             self.to_recheck.add(vm_id)
             if company:
                 self.to_recheck.update(bound_to(record.vm, self.affinity))
 
-    def _close(self, host: str) -> None:
+    def _release_holds(self, host: str) -> None:
         for vm in list(self.hosts[host].reservations):
             self.put(self.vms[vm]._replace(reserved=None, reserved_until=0))
         if self.watcher is not None:
             self.watcher.host_closed(host)
 
-    def _strayed(self, vm: str) -> None:
+    def _strays_changed(self, vm: str) -> None:
         record = self.vms.get(vm)
         if record is not None and record != self._with_strays(record):
             self.put(record)
-            self.openings += 1
+            self.wakeups.wake(Wake.PROGRESS)
 
     def _with_strays(self, record: VMRecord) -> VMRecord:
         vm, strays = record.vm.id, self.strays.get(record.vm.id, {})
@@ -216,23 +240,27 @@ class Inventory(HostRegistry):
         twin = self.twin_of(vm, placed=bool(record.home))
         return record._replace(twin=twin, copies=tuple(stopped))
 
-    def _altered(self, book: HostBook) -> None:
+    def _host_redescribed(self, book: HostBook) -> None:
         for vm in book.residents:
             self.recheck(vm, company=False)
 
-    def _file(self, old: VMRecord | None, new: VMRecord | None) -> None:
-        """Bring every index from one record of a VM to the next."""
+    def _index(self, old: VMRecord | None, new: VMRecord | None) -> None:
+        """Update every index and account from one record of a VM to the next."""
         record = new or old
         assert record is not None
         vm = record.vm
-        self._vms_cache.touch(vm.id)
+        self.vms_cache.touch(vm.id)
         described = old is None or new is None or old.vm is not new.vm
+        resized = old is not None and new is not None and old.shape != new.shape
+        old_home, new_home = old and old.home, new and new.home
+        rehoused = described or resized or old_home != new_home
         if old is not None:
             self.counts[old.state] -= 1
+            if rehoused and (old_home or described):
+                self._left(vm.id, old_home or None)
             if described:
                 if vm.id in self.affinity.terms:
                     self.to_recheck.update(bound_to(old.vm, self.affinity))
-                    self.openings += 1
                 self.matcher.leave(old.vm)
         if new is None:
             del self.vms[vm.id]
@@ -242,20 +270,14 @@ class Inventory(HostRegistry):
             self.counts[new.state] += 1
             if described:
                 self.matcher.enter(vm)
-        resized = False
         if old is None or new is None:
             if vm.data is not None or record.facts is not None:
                 self.changed_data.add(vm.id)
-        elif described or old.facts is not new.facts:
-            if old.vm.data is not vm.data or old.facts is not new.facts:
-                self.changed_data.add(vm.id)
-            if resized := old.shape != new.shape:
-                self._resize_claims(old, new)
-        was, now = old and old.home, new and new.home
-        if was != now or described or resized:
-            self._house(old, -1)
-            self._house(new, +1)
-            self.openings += was is not None
+        elif old.vm.data is not vm.data or old.facts is not new.facts:
+            self.changed_data.add(vm.id)
+        if rehoused:
+            self._allocate(old, -1)
+            self._allocate(new, +1)
             self._reroute(vm.id)
         if (old and old.reserved) != (new and new.reserved):
             self._reserve(old, new)
@@ -264,7 +286,14 @@ class Inventory(HostRegistry):
         if vm.application is not None and self.watcher is not None:
             self.watcher.vm_changed(old, new)
 
-    def _house(self, record: VMRecord | None, sign: int) -> None:
+    def _left(self, vm_id: str, host: str | None) -> None:
+        """Wake whatever waits for a VM's room on a host, or for its absence."""
+        if host is not None:
+            self.wakeups.wake(Wake.ROOM, host)
+        for term in self.affinity.terms.get(vm_id, ()):
+            self.wakeups.wake(Wake.AFFINITY, term[1])
+
+    def _allocate(self, record: VMRecord | None, sign: int) -> None:
         if record is not None and (home := record.home) is not None:
             book = self.hosts[home]
             self._post(book, book.allocated, record.shape, sign)
@@ -272,14 +301,6 @@ class Inventory(HostRegistry):
                 book.residents[record.vm.id] = None
             else:
                 del book.residents[record.vm.id]
-
-    def _resize_claims(self, old: VMRecord, new: VMRecord) -> None:
-        for host, sent in self._arrivals.get(new.vm.id, {}).values():
-            book = self.hosts[host]
-            for shape, sign in (old.shape, -1), (new.shape, +1):
-                self._post(book, book.claimed, shape, sign)
-                if sent:
-                    book.arriving.update({name: sign * units for name, units in shape})
 
     def _reserve(self, old: VMRecord | None, new: VMRecord | None) -> None:
         if old is not None and old.reserved is not None:
@@ -292,15 +313,15 @@ class Inventory(HostRegistry):
             self._host_changed(new.reserved, "reserved", vm=new.vm.id)
 
     def _post(self, book: HostBook, account: Counter[str], shape: Shape, sign: int) -> None:
-        for name, units in shape:
-            account[name] += sign * units
+        _add(account, shape, sign)
         book.vms += sign
         self._outdated.add(book.host.id)
 
     def _route(self, vm_id: str) -> Route:
         home = self.vms[vm_id].home
-        claims = self._arrivals.get(vm_id, {}).values()
-        stops = [(home, True), *claims] if home else claims
+        stops = [(claim.host, claim.sent) for claim in self._claims.get(vm_id, {}).values()]
+        if home is not None:
+            stops.insert(0, (home, True))
         planned = tuple(host for host, _ in stops)
         return Route(planned, tuple(host for host, there in stops if there), planned[-1:])
 
@@ -319,3 +340,8 @@ class Inventory(HostRegistry):
                 "`Controller.update` changes a known VM without stopping it"
             )
         return known
+
+
+def _add(account: Counter[str], shape: Shape, sign: int) -> None:
+    for name, units in shape:
+        account[name] += sign * units

@@ -1,30 +1,36 @@
-"""What actions do to VMs and to the books: the ledger's guard when there is an inventory.
+"""What actions do to VMs and to the hosts' books. This is the ledger's `Guard`.
 
-A deploy or a migration claims its target from the moment it is accepted until it is settled, a
-timeout notwithstanding. The source stays allocated until the departure is confirmed. So capacity
-is never promised twice, and frees only on confirmation.
+A deploy or a migration claims its target from the moment it is accepted until it is settled, even
+past a timeout. The source stays allocated until the departure is confirmed. So capacity is never
+promised twice, and is freed only on confirmation.
 """
 
-import contextlib
-from collections.abc import Iterator
 from typing import Protocol
 
 from vmplan.backoff import backoff
 from vmplan.cluster import admission
 from vmplan.cluster.health import Health
 from vmplan.cluster.inventory import Inventory
-from vmplan.cluster.record import ARRIVALS, EFFECTS, HOSTLESS, RESIDENT, Errand, VMRecord, VMState
+from vmplan.cluster.record import (
+    ARRIVALS,
+    HOSTLESS,
+    RESIDENT,
+    TRANSITIONS,
+    VMEvent,
+    VMRecord,
+    VMState,
+)
 from vmplan.cluster.rules.terms import GROUP
 from vmplan.cluster.tuning import Tuning
-from vmplan.plan.action import Action, Operation
-from vmplan.plan.deadlines import Deadlines
+from vmplan.cluster.wakeups import Timer, Wake
+from vmplan.plan.action import Action, Cause, Operation
 from vmplan.plan.states import CANCELLED, DONE, FINAL, READY, UNSETTLED, ActionRecord, ActionState
 
-_AVOIDED = 16
+_MAX_FAILED_ON = 16
 
 
-class RoundRobin(Protocol):
-    """The order of dispatch among READY actions of one priority."""
+class DispatchOrder(Protocol):
+    """Orders the READY actions of one priority."""
 
     def take(self, action: Action) -> float: ...
 
@@ -32,144 +38,121 @@ class RoundRobin(Protocol):
 
 
 class Lifecycle:
-    def __init__(self, inventory: Inventory, retry: float, tuning: Tuning) -> None:
+    def __init__(self, inventory: Inventory, order: DispatchOrder, tuning: Tuning) -> None:
         self._inventory = inventory
-        self._retry = retry
+        self._wakeups = inventory.wakeups
+        self._order = order
+        self._retry = inventory.wakeups.window.retry
         self._tuning = tuning
-        self._deliberate = False
         self.health = Health(inventory, tuning)
-        self.terminations: Deadlines[str] = Deadlines()
-        """When each released VM is to be terminated."""
-        self.retries: Deadlines[str] = Deadlines()
-        """When each VM's backoff or reservation ends."""
-        self.round_robin: RoundRobin | None = None
-        self.errand = Errand.NONE
-        """Why the plan that is being merged was made."""
 
-    @contextlib.contextmanager
-    def deliberately(self) -> Iterator[None]:
-        """What an operator cancels inside is not planned again until the retry time."""
-        self._deliberate = True
-        try:
-            yield
-        finally:
-            self._deliberate = False
+    def stale(self, record: ActionRecord) -> str | None:
+        return admission.stale(self._inventory, record)
 
-    def next_at(self) -> float:
-        """When a termination, a retry or the end of a rest next falls due."""
-        return min(self.terminations.first(), self.retries.first(), self.health.rests.first())
+    def rank(self, action: Action) -> float:
+        return self._order.take(action)
 
-    def stale(self, action: Action) -> str | None:
-        return admission.stale(self._inventory, action)
-
-    def turn(self, action: Action) -> float:
-        return self.round_robin.take(action) if self.round_robin else 0
+    def book(self, record: ActionRecord) -> None:
+        if record.claim:
+            self._inventory.claim(record)
 
     def observe(self, old: ActionState | None, record: ActionRecord) -> None:
         action, inventory = record.action, self._inventory
-        if old is READY and self.round_robin:
-            self.round_robin.leave(action, record.state in UNSETTLED)
+        if old is READY:
+            self._order.leave(action, record.state in UNSETTLED)
         vm = inventory.vms.get(action.vm)
         if vm is None:  # A terminate, cancelled because the released VM never started.
             return
         self.book(record)
         if old is None:
-            errand = Errand.PREEMPT if _evicted(vm) else self.errand
-            if errand is Errand.PREEMPT and action.operation in ARRIVALS:
-                errand = Errand.REPLACE
-            if action.operation is Operation.DEPLOY:
-                self.update(
-                    vm._replace(state=VMState.STARTING, host=action.host, veto="", errand=errand)
-                )
-            elif errand is not vm.errand:
-                self.update(vm._replace(errand=errand))
+            self._accepted(vm, action)
         elif record.state in FINAL:
-            self.update((self._success if record.state is DONE else self._setback)(vm, record))
-            # Its rivals, its followers and its host's drain may all have waited for this.
-            inventory.openings += self._awaited(record)
-            # A cycle passes over a VM that has an action, whatever the operation.
+            done = record.state is DONE
+            self.update(self._succeeded(vm, record) if done else self._failed(vm, record))
+            if self._may_be_awaited(record):
+                self._wakeups.wake(Wake.PROGRESS)
+            # Cycles pass over a VM that has an action, so its rules are checked now.
             if action.vm in inventory.vms:
-                inventory.recheck(
-                    action.vm, company=record.state is not DONE or bool(action.source)
-                )
-
-    def _awaited(self, record: ActionRecord) -> bool:
-        inventory, action = self._inventory, record.action
-        terms = inventory.affinity.terms.get(action.vm, ())
-        if inventory.draining or not terms:
-            return bool(inventory.draining)
-        # A VM that only keeps apart from others has, by starting, made way for none of them.
-        started = action.operation is Operation.DEPLOY and record.state is DONE
-        apart = all(group.keep == "apart" for group in inventory.vms[action.vm].vm.groups)
-        return bool(inventory.in_breach) or not (
-            started and apart and all(t[0] == GROUP for t in terms)
-        )
-
-    def book(self, record: ActionRecord) -> None:
-        """Bring an action's claim in line with its state."""
-        action, state = record.action, record.state
-        if action.operation not in ARRIVALS:
-            return
-        final = state in FINAL
-        if action.after:
-            dependent = self._inventory.hosts[action.host].dependent
-            if final:
-                dependent.pop(action.id, None)
-            else:
-                dependent[action.id] = action
-        self._inventory.claim(action, None if final else state in UNSETTLED)
-        self._inventory.openings += final and state is not DONE
+                inventory.recheck(action.vm, company=not done or action.source is not None)
 
     def update(self, vm: VMRecord) -> None:
-        """Store a VM's new record, and note when it next needs attention."""
+        """Store a VM's new record, and set its timers to match."""
         if vm.released and vm.state in HOSTLESS:
-            vm = vm._replace(state=VMState.GONE)
+            vm = vm.after(VMEvent.FORGOTTEN)
         self._inventory.put(vm)
-        if (vm.released and vm.state in RESIDENT) or _evicted(vm):
-            self.terminations.set(vm.vm.id, vm.retry_at)
+        wakeups, vm_id = self._wakeups, vm.vm.id
+        if (vm.released and vm.state in RESIDENT) or _stopped_for_eviction(vm):
+            wakeups.set_timer(Timer.TERMINATE, vm_id, vm.retry_at)
         else:
-            self.terminations.clear(vm.vm.id)
+            wakeups.clear_timer(Timer.TERMINATE, vm_id)
+        backs_off = vm.detail and not vm.released
         if vm.reserved is not None:
-            self.retries.set(vm.vm.id, vm.reserved_until)
-        elif (
-            vm.detail and not vm.released and (vm.state is VMState.WAITING or vm.state in RESIDENT)
-        ):
-            self.retries.set(vm.vm.id, vm.retry_at)
+            wakeups.set_timer(Timer.RETRY, vm_id, vm.reserved_until)
+        elif backs_off and (vm.state is VMState.WAITING or vm.state in RESIDENT):
+            wakeups.set_timer(Timer.RETRY, vm_id, vm.retry_at)
         else:
-            self.retries.clear(vm.vm.id)
+            wakeups.clear_timer(Timer.RETRY, vm_id)
 
-    def again(self, vm: VMRecord) -> None:
-        """Forget a VM's failures, so that it is tried at once."""
-        state = VMState.WAITING if vm.state is VMState.PARKED else vm.state
-        self.update(vm._replace(state=state, failures=0, retry_at=0, refused_at=None))
+    def retry(self, vm: VMRecord) -> None:
+        """Forget a VM's failures, and try it at once."""
+        if vm.state is VMState.PARKED:
+            vm = vm.after(VMEvent.RETRIED)
+        self.update(vm._replace(failures=0, retry_at=0, refused_at=None))
+        self._wakeups.wake(Wake.RETRY)
+        self._wakeups.wake(Wake.NOW)
 
-    def requeue(self, vm: VMRecord, why: str, now: float) -> None:
-        """Take a VM that has stopped for certain off its host. One that was off is parked."""
+    def host_lost(self, vm: VMRecord, why: str, now: float) -> None:
+        """Take a VM off a host that is down for certain."""
         assert vm.host is not None
-        state = VMState.PARKED if vm.state is VMState.OFF and not _evicted(vm) else VMState.WAITING
         cluster = self._inventory.hosts[vm.host].host.cluster
-        vm = vm._replace(last_cluster=cluster, host=None, seen_at=now)
-        self.update(vm._replace(state=state, retry_at=0, detail=why, breach="", errand=Errand.NONE))
+        vm = vm.after(VMEvent.EVICTED if _stopped_for_eviction(vm) else VMEvent.HOST_LOST)
+        vm = vm._replace(host=None, last_cluster=cluster, seen_at=now, evicting=False)
+        self.update(vm._replace(retry_at=0, detail=why, breach=""))
 
-    def _success(self, vm: VMRecord, record: ActionRecord) -> VMRecord:
+    def _accepted(self, vm: VMRecord, action: Action) -> None:
+        preempts = action.cause is Cause.PREEMPT
+        if action.operation is Operation.DEPLOY:
+            preempted = vm.preempted or preempts
+            self.update(vm.after(VMEvent.PLACED, host=action.host, veto="", preempted=preempted))
+            return
+        evicting = action.source is None and (preempts or _stopped_for_eviction(vm))
+        if evicting != vm.evicting:
+            self.update(vm._replace(evicting=evicting))
+
+    def _may_be_awaited(self, record: ActionRecord) -> bool:
+        """Whether a drain, a repair or a tied VM may have waited for an action to end."""
+        inventory, action = self._inventory, record.action
+        if inventory.draining:
+            return True
+        if not (terms := inventory.affinity.terms.get(action.vm)):
+            return False
+        # The start of a VM that is only in groups that keep apart helps no other VM.
+        started = action.operation is Operation.DEPLOY and record.state is DONE
+        only_groups = all(term[0] == GROUP for term in terms)
+        apart = all(group.keep == "apart" for group in inventory.vms[action.vm].vm.groups)
+        return bool(inventory.in_breach) or not (started and only_groups and apart)
+
+    def _succeeded(self, vm: VMRecord, record: ActionRecord) -> VMRecord:
+        """The VM's record after an action's success, with its earlier failures forgotten."""
         action, now = record.action, record.changed_at
         if action.operation in ARRIVALS:
             for host in self.health.succeeded(vm, action.host, now):
-                self._forgive(host)
-        evicted = vm.errand is Errand.PREEMPT and not vm.released
-        if evicted and action.operation is Operation.TERMINATE:
+                self._retry_victims_of(host)
+        evicting = vm.evicting and not vm.released
+        if evicting and action.operation is Operation.TERMINATE:
+            state = TRANSITIONS[VMEvent.EVICTED][vm.state]
             why = f"it was preempted from {action.host}"
-            fresh = VMRecord(vm.vm, vm.shape, VMState.WAITING, None, now, vm.order, detail=why)
+            fresh = VMRecord(vm.vm, vm.shape, state, None, now, vm.order, detail=why)
             return fresh._replace(facts=vm.facts, facts_at=vm.facts_at)
         return VMRecord(
             vm.vm,
             vm.shape,
-            EFFECTS[vm.state, action.operation],
+            TRANSITIONS[action.operation][vm.state],
             action.host,
             vm.requested_at,
             vm.order,
             vm.released,
-            Errand.PREEMPT if evicted else Errand.NONE,
+            evicting,
             moved_at=now if action.source else vm.moved_at,
             breach=vm.breach,
             seen_at=vm.seen_at,
@@ -177,56 +160,60 @@ class Lifecycle:
             facts_at=vm.facts_at,
         )
 
-    def _forgive(self, host: str) -> None:
-        """A host that is proved broken has cost some VMs an attempt that was no fault of theirs."""
+    def _retry_victims_of(self, host: str) -> None:
+        """Give another attempt to the VMs that were parked after failing on a broken host."""
         if self._inventory.counts[VMState.PARKED]:
             for vm in list(self._inventory.vms.values()):
                 if vm.state is VMState.PARKED and host in vm.failed_on:
-                    rest = tuple(other for other in vm.failed_on if other != host)
-                    self.update(vm._replace(state=VMState.WAITING, failed_on=rest))
+                    others = tuple(other for other in vm.failed_on if other != host)
+                    self.update(vm.after(VMEvent.RETRIED, failed_on=others))
 
-    def _setback(self, vm: VMRecord, record: ActionRecord) -> VMRecord:
+    def _failed(self, vm: VMRecord, record: ActionRecord) -> VMRecord:
+        """The VM's record after an action failed or was cancelled."""
         action, now = record.action, record.changed_at
-        stopping = vm.errand is Errand.PREEMPT and not vm.released
-        arrival, terminate = action.operation in ARRIVALS, action.operation is Operation.TERMINATE
-        # A victim that is off already, or may be since its poweroff timed out, is not left there
-        # unless an operator wants it so.
-        if not (_evicted(vm) or (stopping and terminate)) or self._deliberate:
-            vm = vm._replace(errand=Errand.NONE)
-        if stopping and record.state is not CANCELLED and action.operation is Operation.POWEROFF:
-            return vm._replace(retry_at=now + self._retry)  # No planner tries the same at once.
-        if not (arrival or (terminate and (vm.released or _evicted(vm)))):
+        cancelled, by_operator = record.state is CANCELLED, record.blame == "operator"
+        terminate = action.operation is Operation.TERMINATE
+        victim = vm.evicting and not vm.released
+        # An eviction goes on if its victim is off, or may be off since the poweroff timed out.
+        if by_operator or not (_stopped_for_eviction(vm) or (victim and terminate)):
+            vm = vm._replace(evicting=False)
+        if victim and not cancelled and action.operation is Operation.POWEROFF:
+            return vm._replace(retry_at=now + self._retry)  # So it is not picked again at once.
+        must_end = terminate and (vm.released or _stopped_for_eviction(vm))
+        if not (action.operation in ARRIVALS or must_end):
             return vm
         if action.operation is Operation.DEPLOY:
-            # A preemption whose deploy was never sent has not succeeded, and may be tried again.
-            preempted = vm.preempted and record.state is not CANCELLED
-            vm = vm._replace(state=VMState.WAITING, host=None, preempted=preempted)
+            # A VM whose deploy was never sent may preempt again.
+            vm = vm.after(VMEvent.UNPLACED, host=None, preempted=vm.preempted and not cancelled)
         detail = f"{action} ended in {record.state}: {record.detail}"
-        if record.state is CANCELLED:
-            delay = self._retry if self._deliberate else 0
-            # A step that falls with the one before it must not cut that one's backoff short.
-            return (
-                vm
-                if vm.retry_at > now + delay
-                else vm._replace(retry_at=now + delay, detail=detail)
-            )
+        if not cancelled:
+            return self._back_off(vm._replace(detail=detail), record)
+        # What an operator has cancelled is not planned again at once.
+        retry_at = now + self._retry if by_operator else now
+        if vm.retry_at > retry_at:  # It fell with an earlier action, whose backoff stands.
+            return vm
+        return vm._replace(retry_at=retry_at, detail=detail)
+
+    def _back_off(self, vm: VMRecord, record: ActionRecord) -> VMRecord:
+        action, now = record.action, record.changed_at
+        arrival = action.operation in ARRIVALS
         if arrival:
-            vm = vm._replace(failed_on=(*vm.failed_on, action.host)[-_AVOIDED:])
+            vm = vm._replace(failed_on=(*vm.failed_on, action.host)[-_MAX_FAILED_ON:])
         if action.operation is Operation.DEPLOY:
             vm = vm._replace(refused_at=now if record.blame == "nobody" else None)
         if record.blame == "nobody":
-            # No attempt is counted, so the pause doubles with the hosts that have refused it.
+            # No attempt is counted, so the pause grows with the hosts that have refused the VM.
             delay = backoff(len(vm.failed_on) - 1, longest=self._retry) if arrival else self._retry
-            return vm._replace(retry_at=now + delay, detail=detail)
+            return vm._replace(retry_at=now + delay)
         delay = backoff(vm.failures, longest=self._retry)
-        vm = vm._replace(failures=vm.failures + 1, retry_at=now + delay, detail=detail)
+        vm = vm._replace(failures=vm.failures + 1, retry_at=now + delay)
         if arrival and record.blame == "host":
             self.health.failed(action.host, record.detail, now)
         if vm.state is VMState.WAITING and vm.failures >= self._tuning.attempts:
-            vm = vm._replace(state=VMState.PARKED)
+            return vm.after(VMEvent.GIVEN_UP)
         return vm
 
 
-def _evicted(vm: VMRecord) -> bool:
-    """Whether it was powered off by a preemption, and has yet to be taken off its host."""
-    return vm.errand is Errand.PREEMPT and vm.state is VMState.OFF
+def _stopped_for_eviction(vm: VMRecord) -> bool:
+    """Whether a preemption has powered a VM off, and has yet to take it off its host."""
+    return vm.evicting and vm.state is VMState.OFF

@@ -1,7 +1,11 @@
-"""A known VM's states, and which operation suits which state."""
+"""A known VM's record, and every way in which its state can change.
 
-from enum import StrEnum
-from typing import NamedTuple
+A VM's state changes only through `VMRecord.after`, which looks it up in `TRANSITIONS`. What causes
+a change is either an operation that succeeded, or one of the `VMEvent`s.
+"""
+
+from enum import Enum, StrEnum, auto
+from typing import Any, NamedTuple
 
 from vmplan.cluster.facts import Facts
 from vmplan.cluster.resources import Shape
@@ -21,38 +25,58 @@ class VMState(StrEnum):
     GONE = "gone"
 
 
-EFFECTS: dict[tuple[VMState, Operation], VMState] = {
-    (VMState.WAITING, Operation.DEPLOY): VMState.RUNNING,
-    (VMState.PARKED, Operation.DEPLOY): VMState.RUNNING,
-    (VMState.STARTING, Operation.DEPLOY): VMState.RUNNING,
-    (VMState.RUNNING, Operation.MIGRATE): VMState.RUNNING,
-    (VMState.RUNNING, Operation.POWEROFF): VMState.OFF,
-    (VMState.RUNNING, Operation.TERMINATE): VMState.GONE,
-    (VMState.OFF, Operation.MIGRATE): VMState.OFF,
-    (VMState.OFF, Operation.RESUME): VMState.RUNNING,
-    (VMState.OFF, Operation.TERMINATE): VMState.GONE,
-}
-"""The operations that each state allows, and the state that success leaves."""
+class VMEvent(Enum):
+    PLACED = auto()
+    """A deploy was accepted."""
+    UNPLACED = auto()
+    """Its deploy failed or was cancelled."""
+    GIVEN_UP = auto()
+    """It failed too often, or its application has finished."""
+    RETRIED = auto()
+    """An operator said so, or the host that failed it proved to be broken."""
+    HOST_LOST = auto()
+    """Its host was fenced."""
+    EVICTED = auto()
+    """A preemption took it off its host."""
+    FOUND_RUNNING = auto()
+    """An inventory or an adoption shows it running on some host."""
+    FOUND_OFF = auto()
+    MISSING = auto()
+    """An inventory does not show it, but it may be on a host that did not answer."""
+    FORGOTTEN = auto()
+    """It was released while it had no host, or an inventory shows that it is gone."""
 
-RESIDENT = frozenset({VMState.RUNNING, VMState.OFF})
-HOSTLESS = frozenset({VMState.WAITING, VMState.PARKED})
+
+WAITING, STARTING, RUNNING, OFF, PARKED, GONE = VMState
+_KNOWN = WAITING, STARTING, RUNNING, OFF, PARKED
+
+TRANSITIONS: dict[Operation | VMEvent, dict[VMState, VMState]] = {
+    # From WAITING and PARKED a deploy passes through STARTING.
+    Operation.DEPLOY: {WAITING: RUNNING, PARKED: RUNNING, STARTING: RUNNING},
+    Operation.MIGRATE: {RUNNING: RUNNING, OFF: OFF},
+    Operation.POWEROFF: {RUNNING: OFF},
+    Operation.RESUME: {OFF: RUNNING},
+    Operation.TERMINATE: {RUNNING: GONE, OFF: GONE},
+    VMEvent.PLACED: {WAITING: STARTING, PARKED: STARTING},
+    VMEvent.UNPLACED: {STARTING: WAITING},
+    VMEvent.GIVEN_UP: {WAITING: PARKED},
+    VMEvent.RETRIED: {PARKED: WAITING},
+    VMEvent.HOST_LOST: {RUNNING: WAITING, OFF: PARKED},
+    VMEvent.EVICTED: {RUNNING: WAITING, OFF: WAITING},
+    VMEvent.FOUND_RUNNING: dict.fromkeys(_KNOWN, RUNNING),
+    VMEvent.FOUND_OFF: dict.fromkeys(_KNOWN, OFF),
+    VMEvent.MISSING: {RUNNING: PARKED, OFF: PARKED},
+    VMEvent.FORGOTTEN: {WAITING: GONE, RUNNING: GONE, OFF: GONE, PARKED: GONE},
+}
+"""For each cause, the states in which it may happen and the state that it leaves."""
+
+RESIDENT = frozenset({RUNNING, OFF})
+HOSTLESS = frozenset({WAITING, PARKED})
 ARRIVALS = frozenset({Operation.DEPLOY, Operation.MIGRATE})
 
 
-class Errand(StrEnum):
-    """Why a planner of ours gave a VM its open action. Only such actions are ours to call off."""
-
-    NONE = ""
-    PLACE = "place"
-    DRAIN = "drain"
-    MEND = "mend"
-    REPLACE = "replace"
-    PREEMPT = "preempt"
-    """It is being stopped, and then waits again."""
-
-
 class VMRecord(NamedTuple):
-    """A known VM at one moment of its life. A tuple, because every step makes a new one."""
+    """A known VM at one moment of its life. A tuple, since each change makes a new one."""
 
     vm: VM
     shape: Shape
@@ -64,10 +88,11 @@ class VMRecord(NamedTuple):
     """Its place among all requests."""
     released: bool = False
     """It is to be terminated as soon as it has no other action."""
-    errand: Errand = Errand.NONE
+    evicting: bool = False
+    """A preemption is taking it off its host. It then waits for a host again."""
     failures: int = 0
     failed_on: tuple[str, ...] = ()
-    """The targets of its latest failed arrivals, which it avoids while any other has room."""
+    """The hosts where its latest arrivals failed. It avoids them while another host has room."""
     retry_at: float = 0
     """No planner gives it an action before this time."""
     detail: str = ""
@@ -88,12 +113,12 @@ class VMRecord(NamedTuple):
     last_cluster: str | None = None
     """The cluster of the host that it has lost, until it runs again. Its disks are there."""
     seen_at: float = 0
-    """When an inventory or a fence last changed its state or host. No older one undoes that."""
+    """When an inventory or a fence last changed its state or host. Older news is ignored."""
     facts: Facts | None = None
     facts_at: float = 0
-    """As of when its facts are."""
+    """When its facts were gathered."""
     missing_at: float | None = None
-    """When the inventory began that missed it on its host, if it is parked for that."""
+    """If it is parked because an inventory did not show it: when that inventory began."""
     refused_at: float | None = None
     """When its last deploy failed, if that was nobody's fault."""
     copies: tuple[str, ...] = ()
@@ -104,6 +129,12 @@ class VMRecord(NamedTuple):
     Neither this nor `copies` is stored: the inventory derives them from the hosts.
     """
 
+    def after(self, event: Operation | VMEvent, **changes: Any) -> "VMRecord":
+        """The record once something has happened to the VM, with other fields changed too."""
+        if (state := TRANSITIONS[event].get(self.state)) is None:
+            raise AssertionError(f"{event} cannot happen to {self.vm.id}, which is {self.state}")
+        return self._replace(state=state, **changes)
+
     @property
     def home(self) -> str | None:
         """The host that it is confirmed on."""
@@ -111,13 +142,18 @@ class VMRecord(NamedTuple):
 
     @property
     def waiting_since(self) -> float:
-        """Of a VM with no host: when it was requested, or when it lost its host."""
+        """For a VM with no host: when it was requested, or when it lost its host."""
         return max(self.requested_at, self.seen_at)
 
     @property
     def cluster(self) -> str | None:
         """The only cluster that it may start in; None is any."""
         return self.vm.cluster or self.last_cluster
+
+    @property
+    def hard_pin(self) -> str | None:
+        """The host that it is pinned to, unless the pin is soft."""
+        return None if "pin" in self.vm.soft else self.vm.pin
 
     @property
     def may_rebalance(self) -> bool:

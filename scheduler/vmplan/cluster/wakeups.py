@@ -1,53 +1,132 @@
-"""When the next cycle is due: by the window, by freed capacity or by the retry time."""
+"""The one place that learns when there is work for the scheduler.
+
+Two things wake it. An *event* is reported with `wake`, by the code that changes the books: room
+came free, a host changed, a limit eased. A *timer* is set with `set_timer`, and `state/timers.py`
+says what happens when it fires. From those, `state/triggers.py` decides when the next cycle starts,
+and the `Backlog` decides which waiting VMs that cycle tries.
+"""
 
 import math
+from collections.abc import Hashable, Iterator
+from enum import Enum, IntEnum, auto
 
 from vmplan.cluster.tuning import Window
+from vmplan.plan.deadlines import Deadlines
 
 _QUICK_REPLANS = 5
 
 
-class Cadence:
+class Wake(Enum):
+    """Why a cycle might now decide something that the last one could not."""
+
+    ROOM = auto()
+    """Room or a reservation came free. The subject is the host."""
+    AFFINITY = auto()
+    """A VM left a host. The subject is the pattern or group name of one of its affinity terms."""
+    LIMIT = auto()
+    """A queue's or a user's usage fell. The subject is the account's key."""
+    SETTINGS = auto()
+    """A host's description or schedulability changed, or the queues did. It wakes every VM."""
+    PROGRESS = auto()
+    """Something else moved on: an action ended, a VM was described anew, a gang is whole."""
+    RETRY = auto()
+    """A VM's backoff or reservation ended."""
+    STALE = auto()
+    """The last cycle planned on room that it did not get. It wakes every VM."""
+    NOW = auto()
+    """A cycle is wanted at once, whether or not a VM waits."""
+
+
+Wakeup = tuple[Wake, Hashable]
+"""A reason, and the subject that it concerns."""
+
+
+class Timer(IntEnum):
+    """Each kind of timer is set at most once for a subject."""
+
+    TERMINATE = auto()
+    """A released or evicted VM is due to be terminated."""
+    RETRY = auto()
+    """A VM's backoff or reservation ends."""
+    HOST_REST = auto()
+    """A host that was set aside is tried again."""
+    APPLICATION = auto()
+    """An application's state or gang times out."""
+
+
+class Wakeups:
     def __init__(self, window: Window) -> None:
-        self._window = window
+        self.window = window
         self.urgent = False
-        """A cycle is due whatever the time."""
+        """A cycle is due at once."""
         self.due_at = math.inf
+        """Otherwise, when the next cycle is due."""
         self.began_at = -math.inf
-        self.stirred = True
-        """Capacity has come free, or a rule has eased, since the last cycle began."""
+        """When the last cycle began."""
+        self.events: set[Wakeup] = set()
+        """What has happened since then."""
         self.search_at = -math.inf
-        """Until then no cycle makes a long search for moves, since the last one ran out."""
+        """No cycle makes a long search for moves before this time, since the last one gave up."""
         self.preempt_at = -math.inf
-        """Likewise for victims, since the last search found none."""
-        self._refusals = 0
-        self._refused = False
+        """The same for a search for victims."""
+        self.stuck_hosts: set[str] = set()
+        """The hosts that were stuck at the end of the last batch."""
+        self._timers: Deadlines[tuple[int, str]] = Deadlines()
+        self._new_reasons: set[Wake] = set()
+        self._stale_cycles = 0
+
+    def wake(self, reason: Wake, subject: Hashable = None) -> None:
+        if reason is Wake.NOW:
+            self.urgent = True
+            return
+        self.events.add((reason, subject))
+        if reason is Wake.STALE:
+            # Plan again at once. If that keeps going wrong, wait a second between tries.
+            self.urgent |= self._stale_cycles < _QUICK_REPLANS
+            self.cycle_by(self.began_at + 1)
+        else:
+            self._new_reasons.add(reason)
+
+    def take_reasons(self, *, keep_subjects: bool) -> set[Wake]:
+        """The reasons since the last call. Subjects matter only while VMs wait, and can pile up."""
+        reasons = self._new_reasons
+        if reasons:
+            self._new_reasons = set()
+            if not keep_subjects:
+                self.events = {(reason, None) for reason, _ in self.events}
+        return reasons
 
     def requested(self, unseen: int, now: float) -> None:
-        """Take note of a new request, which makes `unseen` that no cycle has looked at."""
-        self.by(now + self._window.age)
-        self.urgent |= unseen >= self._window.count
+        """Note new requests. `unseen` is how many no cycle has looked at yet."""
+        self.cycle_by(now + self.window.age)
+        self.urgent |= unseen >= self.window.count
 
-    def by(self, time: float) -> None:
+    def cycle_by(self, time: float) -> None:
+        """Have a cycle start no later than `time`. The next cycle to start clears this."""
         self.due_at = min(self.due_at, time)
 
-    def begin(self, now: float) -> None:
-        self.urgent, self.stirred, self.due_at, self.began_at = False, False, math.inf, now
-        self._refusals, self._refused = self._refused * (self._refusals + 1), False
+    def begin_cycle(self, now: float) -> set[Wakeup]:
+        """Returns the events since the last cycle began."""
+        events, self.events = self.events, set()
+        self.urgent, self.due_at, self.began_at = False, math.inf, now
+        self._new_reasons.clear()
+        self._stale_cycles = self._stale_cycles + 1 if (Wake.STALE, None) in events else 0
+        return events
 
-    def refused(self) -> None:
-        """A choice was out of date. Plan again at once, unless that keeps happening."""
-        self._refused = True
-        self.urgent |= self._refusals < _QUICK_REPLANS
-        self.by(self.began_at + 1)
+    def set_timer(self, timer: Timer, subject: str, time: float) -> None:
+        self._timers.set((timer, subject), time)
 
-    def left_waiting(self, now: float) -> None:
-        self.by(now + self._window.retry)
+    def clear_timer(self, timer: Timer, subject: str) -> None:
+        self._timers.clear((timer, subject))
 
-    def see(self, time: float) -> None:
-        """Have a cycle begin at some time, unless the last one began no earlier."""
-        if time > self.began_at:
-            self.by(time)
+    def due_timers(self, now: float) -> Iterator[tuple[Timer, str]]:
+        """Remove and yield the timers whose time has come, earliest first."""
+        for timer, subject in self._timers.due(now):
+            yield Timer(timer), subject
 
-    def searched(self, now: float) -> None:
-        self.search_at = now + self._window.retry
+    def next_timer(self, *kinds: Timer) -> float:
+        """When the next timer fires. With `kinds`, the next of those kinds."""
+        if not kinds:
+            return self._timers.first()
+        times = (time for (timer, _), time in self._timers.items() if timer in kinds)
+        return min(times, default=math.inf)

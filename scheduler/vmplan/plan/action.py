@@ -26,6 +26,25 @@ class Operation(StrEnum):
     RESUME = "resume"
 
 
+class Cause(StrEnum):
+    """Why an action exists."""
+
+    SUBMIT = "submit"
+    """A caller submitted it in a plan."""
+    REQUEST = "request"
+    RESTART = "restart"
+    """Its VM lost its host."""
+    RELEASE = "release"
+    DRAIN = "drain"
+    REPAIR = "repair"
+    """Its VM breaks a hard rule where it is."""
+    REPLACE = "replace"
+    """It moves a replaced VM away, or deploys the VM that replaces it."""
+    PREEMPT = "preempt"
+    """It evicts a victim, or deploys the VM that the room is for."""
+    REBALANCE = "rebalance"
+
+
 class Outcome(StrEnum):
     """What a driver, a probe or a report says of an action that was sent."""
 
@@ -74,10 +93,12 @@ class Action:
     """
     id: int = attrs.field(default=0, kw_only=True)
     """Zero until the action is accepted."""
+    cause: Cause | None = attrs.field(default=None, kw_only=True, eq=False)
+    """Why it exists. None until it is accepted, and in a history that version 0.1.0 wrote."""
     data: Any = attrs.field(default=None, kw_only=True, repr=False, eq=False)
     """Any JSON, for the driver. It is stored until the action is settled, and never shown."""
 
-    # The rest are filled in only on the copy that a driver is handed.
+    # The remaining fields are filled in only on the copy that a driver is handed.
     epoch: int = attrs.field(default=0, kw_only=True, repr=False, eq=False)
     """The epoch of the owner that sends it."""
     spec: VM | None = attrs.field(default=None, kw_only=True, repr=False, eq=False)
@@ -94,7 +115,7 @@ class Action:
 
     def _check(self) -> None:
         values.name(self.host, "host")
-        # Most actions leave these at their defaults, which need no check.
+        # Checked by hand, since most actions leave these at their defaults and need no check.
         if self.cluster is not DEFAULT_CLUSTER:
             values.name(self.cluster, "cluster")
         if type(self.priority) is not int or self.priority:
@@ -119,7 +140,8 @@ class Action:
             raise InputError(f"source and host are both {self.host}")
 
     def __str__(self) -> str:
-        return f"{f'#{self.id} ' if self.id else ''}{self.operation} {self.vm} {route(self)}"
+        text = f"{self.operation} {self.vm} {route(self)}"
+        return f"#{self.id} {text}" if self.id else text
 
     @classmethod
     def deploy(cls, vm: str, *, host: str, **options: Unpack[Options]) -> Action:
@@ -145,12 +167,27 @@ class Action:
 _trusted = values.unchecked(Action)
 
 
-def numbered(action: Action, action_id: int, after: tuple[int, ...]) -> Action:
+def trusted(
+    operation: Operation,
+    vm: str,
+    host: str,
+    source: str | None = None,
+    after: tuple[str | int, ...] = (),
+    cluster: str = DEFAULT_CLUSTER,
+    priority: int = 0,
+) -> Action:
+    """An action made without checks, from names that are in the inventory."""
+    return _trusted(
+        operation, vm, host, source, cluster, priority, None, after, 0, None, None, 0, None, None
+    )
+
+
+def numbered(action: Action, action_id: int, after: tuple[int, ...], cause: Cause) -> Action:
     """An action as it is accepted."""
     a = action
     return _trusted(
         a.operation, a.vm, a.host, a.source, a.cluster, a.priority, a.name, after, action_id,
-        a.data, 0, None, None,
+        cause, a.data, 0, None, None,
     )  # fmt: skip
 
 
@@ -161,8 +198,13 @@ def carrying(
     a = action
     return _trusted(
         a.operation, a.vm, a.host, a.source, a.cluster, a.priority, a.name, a.after, a.id,
-        data, epoch, spec, facts,
+        a.cause, data, epoch, spec, facts,
     )  # fmt: skip
+
+
+def vacates(action: Action) -> str | None:
+    """The host on which an action frees room, if any."""
+    return action.host if action.operation is Operation.TERMINATE else action.source
 
 
 def without_data(action: Action) -> Action:

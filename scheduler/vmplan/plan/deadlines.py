@@ -1,11 +1,11 @@
-"""Times at which things fall due. Cost and memory follow the entries that are still set."""
+"""A keyed timer heap. Its cost and memory follow the entries that are still set."""
 
 import heapq
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Generic, TypeVar
 
-K = TypeVar("K", int, str)
+K = TypeVar("K", int, str, tuple[int, str])
 
 
 class Deadlines(Generic[K]):
@@ -23,6 +23,9 @@ class Deadlines(Generic[K]):
 
     def clear(self, key: K) -> None:
         self._times.pop(key, None)
+
+    def items(self) -> Iterable[tuple[K, float]]:
+        return self._times.items()
 
     def first(self) -> float:
         """The earliest time that is set."""

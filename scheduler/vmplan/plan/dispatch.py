@@ -5,7 +5,7 @@ only a lane's first action is ever looked at. A lane that a full cap blocks is *
 cap, and is not seen again until the cap has room.
 
 The invariant: where a cap has room for the best lane of a cluster parked on it, a lane that is
-no worse and needs that cap is in `_turns`, or is parked on that cluster's own cap. So whenever a
+no worse and needs that cap is in `_runnable`, or is parked on that cluster's own cap. So whenever a
 lane is dealt with, the caps that it needs wake their next one.
 """
 
@@ -21,7 +21,7 @@ from vmplan.plan.action import Action
 from vmplan.plan.slots import Cap, Caps, Scope
 
 _Rank = tuple[float, float, int]
-"""Minus the priority, then the turn that shares slots among tenants, then the ID."""
+"""Minus the priority, then the rank that shares slots among tenants, then the ID."""
 _LaneKey = tuple[str, str, str | None]
 
 
@@ -31,10 +31,10 @@ class _Lane:
     ranks: list[_Rank] = attrs.Factory(list)
     actions: dict[int, Action] = attrs.Factory(dict)
     ticket: int = 0
-    """Only the turn with this number stands for the lane; older ones are skipped."""
+    """Only the heap entry with this number stands for the lane; older ones are skipped."""
 
 
-_Turn = tuple[_Rank, int, _Lane]
+_Entry = tuple[_Rank, int, _Lane]
 
 
 def _key(action: Action) -> _LaneKey:
@@ -48,27 +48,24 @@ class Dispatcher:
         self._patience = patience
         self._changed = changed
         self._lanes: dict[_LaneKey, _Lane] = {}
-        self._turns: list[_Turn] = []
-        self._parked: dict[Cap, dict[Cap, list[_Turn]]] = {}
+        self._runnable: list[_Entry] = []
+        self._parked: dict[Cap, dict[str, list[_Entry]]] = {}
         """By the blocking cap, then by cluster, so that a full cluster hides no other."""
         self._tickets = itertools.count(1)
         self._migrations: dict[str, OrderedDict[int, tuple[Action, float]]] = {}
         """Each host's READY migrations and since when, oldest first."""
         self._freed: dict[str, None] = {}
-        self._stirred: set[Cap] = set()
-        """The caps that may be in use, so that finding them need not visit every host."""
         self.keepers: dict[int, Action] = {}
 
-    def add(self, action: Action, now: float, turn: float = 0) -> None:
+    def add(self, action: Action, now: float, rank: float = 0) -> None:
         """Queue an action that has become READY."""
         lane = self._lanes.get(_key(action))
         if lane is None:
             lane = self._lanes[_key(action)] = _Lane(self._caps.of(action))
-            self._stirred.update(lane.caps)
         lane.actions[action.id] = action
         for cap in lane.caps:
             cap.wanted += 1
-        self._rank(lane, (-action.priority, turn, action.id))
+        self._rank(lane, (-action.priority, rank, action.id))
         if action.source is not None:
             for host in action.source, action.host:
                 self._migrations.setdefault(host, OrderedDict())[action.id] = action, now
@@ -86,22 +83,12 @@ class Dispatcher:
                     del self._migrations[host]
         if lane.ranks[0][-1] == action.id:
             self._step_down(action)
-
-    def queued(self, cluster: str, host: str) -> list[Action]:
-        """The READY actions that need this host alone."""
-        lane = self._lanes.get((cluster, host, None))
-        return list(lane.actions.values()) if lane else []
-
-    def busy_hosts(self) -> list[Cap]:
-        """The hosts whose slots some action holds or awaits."""
-        busy = [c for c in self._stirred if (c.holders or c.wanted) and c.scope is Scope.HOST]
-        self._stirred = set(busy)
-        return busy
+        if not lane.actions:
+            self._drop_idle(lane.caps)
 
     def occupy(self, action: Action) -> None:
         for cap in self._caps.of(action):
             cap.holders[action.id] = action
-            self._stirred.add(cap)
 
     def vacate(self, action: Action) -> None:
         caps = self._caps.of(action)
@@ -110,22 +97,25 @@ class Dispatcher:
             if cap.name in self._migrations and cap.scope is Scope.HOST:
                 self._freed[cap.name] = None
         self._wake(caps)
+        self._drop_idle(caps)
 
     def pause(self, cluster: str, paused: bool) -> None:
-        cap = self._caps.get(Scope.CLUSTER, cluster)
+        cap = self._caps.use(Scope.CLUSTER, cluster)
         cap.paused = paused
         # A migration that cannot go must not idle a host that another cluster's actions use.
-        for action in [a for a in self.keepers.values() if paused and a.cluster == cluster]:
-            self._step_down(action)
+        if paused:
+            for action in [a for a in self.keepers.values() if a.cluster == cluster]:
+                self._step_down(action)
         self._wake((cap,))
+        self._drop_idle((cap,))
 
     def sendable(self) -> Iterator[Action]:
         """The actions that have slots, best first. Remove each before asking for the next."""
-        while self._turns:
-            turn = (_, _, action_id), ticket, lane = heapq.heappop(self._turns)
+        while self._runnable:
+            entry = (_, _, action_id), ticket, lane = heapq.heappop(self._runnable)
             if ticket != lane.ticket:
                 continue
-            if (cap := self._park(turn)) is None:
+            if (cap := self._park(entry)) is None:
                 yield lane.actions[action_id]
             elif cap is not lane.caps[0]:
                 self._wake(lane.caps)
@@ -171,10 +161,10 @@ class Dispatcher:
         while lane.ranks and lane.ranks[0][-1] not in lane.actions:
             heapq.heappop(lane.ranks)
         if lane.ranks:
-            # It is usually blocked by the action that has just left it, and so needs no turn.
+            # It is usually blocked by the action that has just left it, and so is parked at once.
             lane.ticket = next(self._tickets)
-            if not self._park(turn := (lane.ranks[0], lane.ticket, lane)):
-                heapq.heappush(self._turns, turn)
+            if not self._park(entry := (lane.ranks[0], lane.ticket, lane)):
+                heapq.heappush(self._runnable, entry)
         else:
             lane.ticket = 0
             del self._lanes[_key(action)]
@@ -187,14 +177,15 @@ class Dispatcher:
 
     def _enter(self, lane: _Lane) -> None:
         lane.ticket = next(self._tickets)
-        heapq.heappush(self._turns, (lane.ranks[0], lane.ticket, lane))
+        heapq.heappush(self._runnable, (lane.ranks[0], lane.ticket, lane))
 
-    def _park(self, turn: _Turn) -> Cap | None:
+    def _park(self, entry: _Entry) -> Cap | None:
         """Park a lane on the first cap that blocks it, if any does."""
-        (_, _, action_id), _, lane = turn
+        (_, _, action_id), _, lane = entry
         for cap in lane.caps:
             if not cap.admits(action_id):
-                heapq.heappush(self._parked.setdefault(cap, {}).setdefault(lane.caps[0], []), turn)
+                by_cluster = self._parked.setdefault(cap, {})
+                heapq.heappush(by_cluster.setdefault(lane.caps[0].name, []), entry)
                 return cap
         return None
 
@@ -206,4 +197,10 @@ class Dispatcher:
                 while parked and parked[0][1] != parked[0][2].ticket:
                     heapq.heappop(parked)
                 if parked and cap.admits(parked[0][0][-1]):
-                    heapq.heappush(self._turns, heapq.heappop(parked))
+                    heapq.heappush(self._runnable, heapq.heappop(parked))
+
+    def _drop_idle(self, caps: tuple[Cap, ...]) -> None:
+        for cap in caps:
+            if not (cap.holders or cap.wanted or cap.paused):
+                self._caps.drop(cap)
+                self._parked.pop(cap, None)

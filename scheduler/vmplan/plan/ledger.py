@@ -12,7 +12,7 @@ from typing import Protocol
 import attrs
 
 from vmplan.errors import Culprit
-from vmplan.plan.action import Action, Outcome, numbered
+from vmplan.plan.action import Action, Cause, Outcome, numbered
 from vmplan.plan.deadlines import Deadlines
 from vmplan.plan.dispatch import Dispatcher
 from vmplan.plan.limits import Limits
@@ -30,6 +30,8 @@ from vmplan.plan.states import (
     WAITING,
     ActionRecord,
     ActionState,
+    Blamed,
+    Claim,
     record_of,
 )
 
@@ -38,13 +40,16 @@ RECENT = 10_000
 
 
 class Guard(Protocol):
-    """What knows the world that actions change. The executor alone has none."""
+    """The ledger's link to the hosts and VMs. A bare `Executor` has none."""
 
-    def stale(self, action: Action) -> str | None:
-        """Why this action must not be sent now, if so. It is then cancelled."""
+    def stale(self, record: ActionRecord) -> str | None:
+        """Why an action must not be sent now, if so. It is then cancelled."""
 
-    def turn(self, action: Action) -> float:
-        """Its place among READY actions of its priority. Among equals, the oldest goes first."""
+    def rank(self, action: Action) -> float:
+        """An action's place among READY actions of its priority. Among equals, age decides."""
+
+    def book(self, record: ActionRecord) -> None:
+        """Bring the hosts' books in line with an action's claim and state."""
 
     def observe(self, old: ActionState | None, record: ActionRecord) -> None:
         """Follow one change of state; `old` is None for a new action."""
@@ -58,6 +63,8 @@ class Ledger:
         self.records: dict[int, ActionRecord] = {}
         self.chains: dict[str, list[int]] = {}
         """Each VM's actions in `records`, in the order in which they run."""
+        self.by_host: dict[str, dict[int, None]] = {}
+        """The actions in `records` that have each host as their host or source, oldest first."""
         self.unsettled: dict[int, None] = {}
         """The actions that are APPLYING or TIMEOUT, in the order in which they were sent."""
         self.unmet: dict[int, set[int]] = {}
@@ -66,7 +73,7 @@ class Ledger:
         self.last: dict[str, ActionRecord] = {}
         """The latest of `recent` for each VM."""
         self.last_sent: dict[str, ActionRecord] = {}
-        """Likewise, of those that may have reached a host."""
+        """The same, counting only actions that were sent."""
         self.plans = Plans()
         self.caps = Caps(limits)
         self.journal: list[ActionRecord] = []
@@ -79,13 +86,21 @@ class Ledger:
         self._dependants: dict[int, list[int]] = {}
         self._deadlines: Deadlines[int] = Deadlines()
 
-    def append(self, action: Action, after: list[int], plan: PlanRecord, now: float) -> Action:
+    def append(
+        self,
+        action: Action,
+        after: list[int],
+        cause: Cause,
+        claim: Claim,
+        plan: PlanRecord,
+        now: float,
+    ) -> Action:
         """Give an action its ID and add it to a plan. Each of `after` is live or done."""
-        action = numbered(action, self.next_id, tuple(after))
+        action = numbered(action, self.next_id, tuple(after), cause)
         self.next_id += 1
-        held = plan.expires_at is not None or not self.records.keys().isdisjoint(after)
+        held = not plan.approved or not self.records.keys().isdisjoint(after)
         state = WAITING if held else READY
-        record = record_of(action, plan.id, state, now, now, None, 0, None, "", "host")
+        record = record_of(action, plan.id, state, now, now, None, 0, None, "", "host", claim)
         self._track(record)
         self._enter(record)
         self._note(None, record)
@@ -95,6 +110,8 @@ class Ledger:
         """Take back the records of an earlier run, in the order of their IDs."""
         for record in records:
             self._track(record)
+            if self._guard:
+                self._guard.book(record)
         for record in sorted(records, key=lambda record: record.changed_at):
             self._enter(record)
             if record.deadline is not None:
@@ -111,7 +128,7 @@ class Ledger:
             self.dispatcher.keep(action)
         for action in self.dispatcher.sendable():
             record = self.records[action.id]
-            if self._guard and (why := self._guard.stale(action)):
+            if self._guard and (why := self._guard.stale(record)):
                 self._end(record, CANCELLED, now, f"stale: {why}")
             else:
                 deadline = now + self.limits.timeout_of(action.operation)
@@ -127,7 +144,7 @@ class Ledger:
         detail: str = "",
         blame: Culprit = "host",
     ) -> bool:
-        """Take word of an action that was sent. False if it changes nothing."""
+        """Record a result for an action that was sent. False if that changes nothing."""
         record = self.records.get(action_id)
         if record is None or not record.sends:
             return False
@@ -156,7 +173,7 @@ class Ledger:
         detail: str = "",
         blame: Culprit = "host",
     ) -> None:
-        """Take a probe's answer. Unlike a report, it can send again and extends no deadline."""
+        """Record a probe's answer. Unlike a report, it can resend, and extends no deadline."""
         record = self.records.get(asked.action.id)
         if record is None:
             return
@@ -195,17 +212,28 @@ class Ledger:
         for record in self._members(plan):
             self._release(record.action.id, now)
 
-    def cancel(self, action_id: int, now: float, why: str) -> list[int]:
+    def cancel(self, action_id: int, now: float, why: str, blame: Blamed = "host") -> list[int]:
         """Cancel an action unless it was sent. Returns it and the dependants that go with it."""
         record = self.records.get(action_id)
         if record is None or record.state not in UNSENT:
             return []
-        return [action_id, *self._end(record, CANCELLED, now, why)]
+        return [action_id, *self._end(record, CANCELLED, now, why, blame)]
 
-    def cancel_plan(self, plan: PlanRecord, now: float, why: str) -> list[int]:
+    def cancel_plan(
+        self, plan: PlanRecord, now: float, why: str, blame: Blamed = "host"
+    ) -> list[int]:
         # Last first, so that each action carries the true reason and not its dependency's.
-        members = reversed(self._members(plan))
-        return sorted(i for record in members for i in self.cancel(record.action.id, now, why))
+        members = [record.action.id for record in reversed(self._members(plan))]
+        return sorted(i for member in members for i in self.cancel(member, now, why, blame))
+
+    def resize_claim(self, action_id: int, claim: Claim) -> None:
+        self._amend(record := attrs.evolve(self.records[action_id], claim=claim))
+        if self._guard:
+            self._guard.book(record)
+
+    def on_host(self, host: str) -> list[ActionRecord]:
+        """The open actions to, on or from a host, oldest first."""
+        return [self.records[action_id] for action_id in self.by_host.get(host, ())]
 
     def remember(self, record: ActionRecord) -> None:
         self.recent[record.action.id] = self.last[record.action.vm] = record
@@ -232,7 +260,7 @@ class Ledger:
         state: ActionState,
         now: float,
         why: str,
-        blame: Culprit = "host",
+        blame: Blamed = "host",
     ) -> list[int]:
         """End an action, and free or cancel its dependants. Returns those cancelled."""
         self._move(record, record.moved(state, now, why, None, blame))
@@ -246,20 +274,35 @@ class Ledger:
                 self._release(action_id, now)
             else:
                 follower = self.records[action_id]
-                cause = f"it depends on {record.action}, which ended in {state}"
-                self._move(follower, follower.moved(CANCELLED, now, cause))
+                why = f"it depends on {record.action}, which ended in {state}"
+                self._move(follower, follower.moved(CANCELLED, now, why, None, blame))
                 cancelled.append(action_id)
                 dependants += self._dependants.pop(action_id, [])
         return cancelled
 
     def _release(self, action_id: int, now: float) -> None:
         record = self.records[action_id]
-        if not self.unmet[action_id] and self.plans.records[record.plan].expires_at is None:
+        if not self.unmet[action_id] and self.plans.records[record.plan].approved:
             self._move(record, record.moved(READY, now))
 
     def _track(self, record: ActionRecord) -> None:
-        self.records[record.action.id] = record
-        self.chains.setdefault(record.action.vm, []).append(record.action.id)
+        action = record.action
+        self.records[action.id] = record
+        self.chains.setdefault(action.vm, []).append(action.id)
+        self.by_host.setdefault(action.host, {})[action.id] = None
+        if action.source is not None:
+            self.by_host.setdefault(action.source, {})[action.id] = None
+
+    def _prune(self, action: Action) -> None:
+        del self.records[action.id]
+        self.chains[action.vm].remove(action.id)
+        if not self.chains[action.vm]:
+            del self.chains[action.vm]
+        for host in action.host, action.source:
+            if host is not None:
+                del self.by_host[host][action.id]
+                if not self.by_host[host]:
+                    del self.by_host[host]
 
     def _move(self, old: ActionRecord, new: ActionRecord) -> None:
         action = new.action
@@ -284,14 +327,11 @@ class Ledger:
         elif state is READY:
             self.unsettled.pop(action.id, None)
             self.dispatcher.add(
-                action, record.changed_at, self._guard.turn(action) if self._guard else 0
+                action, record.changed_at, self._guard.rank(action) if self._guard else 0
             )
         elif state in FINAL:
             self.unsettled.pop(action.id, None)
-            del self.records[action.id]
-            self.chains[action.vm].remove(action.id)
-            if not self.chains[action.vm]:
-                del self.chains[action.vm]
+            self._prune(action)
             self.remember(record)
         else:
             self.unsettled[action.id] = None

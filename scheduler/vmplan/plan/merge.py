@@ -7,18 +7,26 @@ one chain of actions, so each action is accepted or refused by itself and the re
 from collections.abc import Callable
 
 from vmplan.errors import InputError
-from vmplan.plan.action import Action
+from vmplan.plan.action import Action, Cause
 from vmplan.plan.ledger import Ledger
 from vmplan.plan.plans import PlanRecord, PlanState
-from vmplan.plan.states import DONE, LIVE, TIMEOUT
+from vmplan.plan.states import DONE, LIVE, TIMEOUT, Claim
 from vmplan.plan.submission import Plan, Reason, Receipt, Refusal, in_order
 
-Admit = Callable[[Action, list[int]], Refusal | None]
-"""The last word on an action, given the IDs that it follows. None means that it is accepted."""
+Admit = Callable[[Action, list[int]], Refusal | Claim]
+"""Refuses an action, or grants its claim. It also gets the IDs that the action follows."""
+Accept = Callable[[Action, list[int], Claim], Action]
+"""Takes in an action that was admitted, and returns it with its ID."""
 
 
 def merge(
-    ledger: Ledger, plan: Plan, now: float, admit: Admit | None = None, *, manual: bool = False
+    ledger: Ledger,
+    plan: Plan,
+    now: float,
+    cause: Cause = Cause.SUBMIT,
+    admit: Admit | None = None,
+    *,
+    manual: bool = False,
 ) -> Receipt:
     """With `manual`, every cluster counts as one of `Limits.manual`."""
     _check_ids(ledger, plan)
@@ -31,6 +39,21 @@ def merge(
         ledger.cancel_plan(target, now, "a newer plan replaced its plan")
         target = None
 
+    def append(action: Action, after: list[int], claim: Claim) -> Action:
+        nonlocal target
+        target = target or _begin(ledger, plan.optimizes, now, manual)
+        return ledger.append(action, after, cause, claim, target, now)
+
+    accepted, refused = judge(ledger, plan, admit, append)
+    return Receipt(
+        accepted=accepted, refused=refused, plan=target.id if target and accepted else None
+    )
+
+
+def judge(
+    ledger: Ledger, plan: Plan, admit: Admit | None, accept: Accept
+) -> tuple[list[Action], list[Refusal]]:
+    """Accept or refuse each action, in dependency order. Both lists keep the plan's order."""
     first_id = ledger.next_id
     accepted: dict[int, Action] = {}
     refused: dict[int, Refusal] = {}
@@ -46,18 +69,12 @@ def merge(
             elif refusal is None:
                 why = f"it follows {plan.actions[earlier]}, which was refused"
                 refusal = Refusal(action, Reason.DEPENDENCY, why)
-        if refusal is None and admit is not None:
-            refusal = admit(action, after)
-        if refusal is None:
-            target = target or _begin(ledger, plan.optimizes, now, manual)
-            accepted[index] = ledger.append(action, sorted(set(after)), target, now)
+        verdict = refusal or (admit(action, after) if admit else ())
+        if isinstance(verdict, Refusal):
+            refused[index] = verdict
         else:
-            refused[index] = refusal
-    return Receipt(
-        accepted=[accepted[index] for index in sorted(accepted)],
-        refused=[refused[index] for index in sorted(refused)],
-        plan=target.id if target and accepted else None,
-    )
+            accepted[index] = accept(action, sorted(set(after)), verdict)
+    return [accepted[i] for i in sorted(accepted)], [refused[i] for i in sorted(refused)]
 
 
 def _check_ids(ledger: Ledger, plan: Plan) -> None:

@@ -35,6 +35,10 @@ class PlanRecord:
     tally: Counter[ActionState] = attrs.Factory(Counter)
 
     @property
+    def approved(self) -> bool:
+        return self.expires_at is None
+
+    @property
     def live(self) -> int:
         tally = self.tally
         return tally[WAITING] + tally[READY] + tally[APPLYING]

@@ -1,7 +1,6 @@
 """Who holds which slots. One set of caps counts the actions of all plans."""
 
 import math
-from collections.abc import Iterator
 from enum import StrEnum
 
 import attrs
@@ -37,32 +36,47 @@ class Cap:
 
 
 class Caps:
+    """The caps that are in use. An idle cap is dropped, so a host that has gone leaves nothing."""
+
     def __init__(self, limits: Limits) -> None:
         self._limits = limits
         self._caps: dict[tuple[Scope, str], Cap] = {}
-        self.clusters: list[Cap] = []
+        self.clusters: dict[str, Cap] = {}
 
-    def __iter__(self) -> Iterator[Cap]:
-        return iter(self._caps.values())
+    def hosts(self) -> list[Cap]:
+        return [cap for cap in self._caps.values() if cap.scope is Scope.HOST]
 
     def of(self, action: Action) -> tuple[Cap, ...]:
         """The caps that an action counts against, its cluster's first."""
-        caps = self.get(Scope.CLUSTER, action.cluster), self.get(Scope.HOST, action.host)
+        caps = self.use(Scope.CLUSTER, action.cluster), self.use(Scope.HOST, action.host)
         if action.source is None:
             return caps
         return (
             *caps,
-            self.get(Scope.HOST, action.source),
-            self.get(Scope.MIGRATIONS_IN, action.host),
-            self.get(Scope.MIGRATIONS_OUT, action.source),
+            self.use(Scope.HOST, action.source),
+            self.use(Scope.MIGRATIONS_IN, action.host),
+            self.use(Scope.MIGRATIONS_OUT, action.source),
         )
 
-    def get(self, scope: Scope, name: str) -> Cap:
+    def use(self, scope: Scope, name: str) -> Cap:
+        """A cap to change. It is kept until `drop`."""
         cap = self._caps.get((scope, name))
         if cap is None:
-            cap = self._caps[scope, name] = Cap(scope, name, self._limit(scope, name) or math.inf)
-            self.clusters += [cap] * (scope is Scope.CLUSTER)
+            cap = self._caps[scope, name] = self.get(scope, name)
+            if scope is Scope.CLUSTER:
+                self.clusters[name] = cap
         return cap
+
+    def get(self, scope: Scope, name: str) -> Cap:
+        """A cap to read."""
+        return self._caps.get((scope, name)) or Cap(
+            scope, name, self._limit(scope, name) or math.inf
+        )
+
+    def drop(self, cap: Cap) -> None:
+        del self._caps[cap.scope, cap.name]
+        if cap.scope is Scope.CLUSTER:
+            del self.clusters[cap.name]
 
     def _limit(self, scope: Scope, name: str) -> int | None:
         limits = self._limits

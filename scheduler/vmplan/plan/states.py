@@ -1,6 +1,7 @@
 """The states of an action. Every transition that may happen is in `TRANSITIONS`."""
 
 from enum import StrEnum
+from typing import Literal
 
 import attrs
 
@@ -44,6 +45,10 @@ UNSETTLED = frozenset({APPLYING, TIMEOUT})
 """Sent, with no result yet: the operation may be taking effect."""
 FINAL = frozenset({DONE, ERROR, CANCELLED})
 
+Claim = tuple[tuple[str, int], ...]
+"""The room that an action holds on its target, as (resource, thousandths) pairs."""
+Blamed = Culprit | Literal["operator"]
+
 
 @attrs.frozen(kw_only=True)
 class ActionRecord:
@@ -60,8 +65,10 @@ class ActionRecord:
     deadline: float | None = None
     detail: str = ""
     """Why it failed, was cancelled or is in doubt."""
-    blame: Culprit = attrs.field(default="host", repr=False, eq=False)
-    """Whom the driver blamed for a failure. It acts at once, and so is not stored."""
+    blame: Blamed = attrs.field(default="host", repr=False, eq=False)
+    """Whom the driver blamed for a failure, or "operator" for a cancellation. Not stored."""
+    claim: Claim = attrs.field(default=(), repr=False, eq=False)
+    """Held until the action is settled. The executor stores it, and does not interpret it."""
 
     def moved(
         self,
@@ -69,7 +76,7 @@ class ActionRecord:
         now: float,
         detail: str = "",
         deadline: float | None = None,
-        blame: Culprit = "host",
+        blame: Blamed = "host",
     ) -> "ActionRecord":
         if (self.state, state) not in TRANSITIONS:
             raise AssertionError(f"{self.action} cannot go from {self.state} to {state}")
@@ -89,6 +96,7 @@ class ActionRecord:
             deadline,
             detail,
             blame,
+            self.claim,
         )
 
 

@@ -1,1 +1,1 @@
-"""Planners: functions from a view of the cluster to choices. Pure."""
+"""Planners: a `Snapshot` goes in, and proposals come out. Pure."""

@@ -12,9 +12,10 @@ from vmplan.cluster.columns import Columns, Mask
 from vmplan.cluster.record import VMRecord
 from vmplan.cluster.resources import Shape, amounts_of, describe, plain, total
 from vmplan.cluster.rules.terms import MATCHED
-from vmplan.cluster.snapshot import Snapshot
 from vmplan.cluster.tuning import Tuning
-from vmplan.planners.moves.search import checks_of, immobile, move_group
+from vmplan.planners.feasibility import Feasibility
+from vmplan.planners.moves.groups import move_group
+from vmplan.planners.snapshot import Snapshot
 from vmplan.values import some, span
 
 
@@ -35,19 +36,18 @@ class WaitReason:
 
 def no_host(snapshot: Snapshot, record: VMRecord, tuning: Tuning, now: float) -> list[WaitReason]:
     """The main cause and then the others; nothing if some host would take the VM."""
-    return _Diagnosis(snapshot, tuning, now).causes(record, record.shape)
+    return _Diagnosis(Feasibility(snapshot, tuning, now)).causes(record, record.shape)
 
 
 def no_move(snapshot: Snapshot, record: VMRecord, tuning: Tuning, now: float) -> list[WaitReason]:
     """The same for a VM that is to leave its host, with all that must go with it."""
-    return _Diagnosis(snapshot, tuning, now).blockers(record)
+    return _Diagnosis(Feasibility(snapshot, tuning, now)).blockers(record)
 
 
-@attrs.frozen
 class _Diagnosis:
-    snapshot: Snapshot
-    tuning: Tuning
-    now: float
+    def __init__(self, feasibility: Feasibility) -> None:
+        self.feasibility = feasibility
+        self.snapshot = feasibility.snapshot
 
     def blockers(self, record: VMRecord, deep: bool = True) -> list[WaitReason]:
         snapshot = self.snapshot
@@ -58,7 +58,7 @@ class _Diagnosis:
         with snapshot.trial():
             snapshot.lift(members)
             for member in members:
-                why = immobile(snapshot, member, self.tuning, self.now)
+                why = self.feasibility.immobile(member)
                 causes = (
                     [WaitReason("immobile", why)]
                     if why
@@ -84,7 +84,7 @@ class _Diagnosis:
             return [WaitReason("no_hosts", f"there are no {'other ' * bool(record.home)}hosts")]
         causes, extra = [], []
         short = hosts.shortfall(shape)
-        for check in checks_of(snapshot, record):
+        for check in self.feasibility.checks(record):
             if check.hard and (out := left & ~check.allows).any():
                 left = left & check.allows
                 row = int(np.where(out, short, np.inf).argmin())
@@ -120,7 +120,7 @@ class _Diagnosis:
         holder = next(r for r in self.snapshot.reserving if roomy[rows[r.reserved or ""]])
         text = (
             f"the room on {holder.reserved} is reserved for {holder.vm.id}, "
-            f"for another {span(holder.reserved_until - self.now)} at most"
+            f"for another {span(holder.reserved_until - self.feasibility.now)} at most"
         )
         count = int(roomy.sum())
         text += f"; the other hosts with room, {count - 1}, are reserved too" * (count > 1)

@@ -1,21 +1,112 @@
-"""What planners decide. The state admits each choice whole or not at all."""
+"""What planners decide. `state/apply.py` checks each decision again, and carries it out.
 
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+A `Proposal` asks for actions. The other decisions are notes, which change only the books.
+"""
 
-from vmplan.cluster.record import Errand, VMRecord
+from collections.abc import Iterable, Mapping, Sequence
+from enum import Enum, auto
+from typing import NamedTuple
+
+from vmplan.cluster.backlog import Blockage
+from vmplan.cluster.record import VMRecord, VMState
+from vmplan.plan.action import Action, Cause, Operation, trusted
+from vmplan.plan.submission import Plan
 
 
-class Move(NamedTuple):
+class Proposal(NamedTuple):
+    """Actions that a planner, the rebalancer or a caller wants."""
+
+    cause: Cause
+    actions: Plan | Sequence[Action]
+    """A `Plan` is merged as it is. Bare actions get their cluster and priority when applied."""
+    atomic: bool = False
+    """Whether one refused action refuses them all."""
+    basis: Sequence[VMRecord] = ()
+    """The bare actions' VMs as the planner saw them. The VM that the plan is for comes first."""
+    supersedes: int | None = None
+    """An unsent deploy that this one replaces."""
+    placeholder: int | None = None
+    """The placeholder of its gang that the deployed VM takes over."""
+
+    @property
+    def bare_actions(self) -> Sequence[Action]:
+        return self.actions.actions if isinstance(self.actions, Plan) else self.actions
+
+
+class Migration(NamedTuple):
+    """One step of a search, before it becomes an action."""
+
     record: VMRecord
-    host: str | None
-    """None: the VM is stopped, to wait for a host again."""
+    host: str
     after: tuple[str, ...] = ()
-    """The VMs whose moves in the same choice must be done first."""
+    """The VMs whose migrations in the same proposal must be done first."""
 
 
-class Holding(NamedTuple):
-    """Hosts for placeholders of a gang."""
+def deploy(record: VMRecord, host: str) -> Proposal:
+    """Start a waiting VM."""
+    cause = Cause.REQUEST if record.last_cluster is None else Cause.RESTART
+    return Proposal(cause, (trusted(Operation.DEPLOY, record.vm.id, host),), False, (record,))
+
+
+def migrate(cause: Cause, moves: Sequence[Migration]) -> Proposal:
+    """Move some VMs, all or none."""
+    return Proposal(cause, _migrations(moves), True, [move.record for move in moves])
+
+
+def deploy_after(
+    cause: Cause,
+    record: VMRecord,
+    host: str,
+    moves: Sequence[Migration],
+    evicted: Sequence[VMRecord] = (),
+) -> Proposal:
+    """Start a VM once others have moved or been evicted to make way for it, all or none."""
+    actions = [*_migrations(moves), *_evictions(evicted)]
+    others = [*(move.record for move in moves), *evicted]
+    after = tuple(other.vm.id for other in others)
+    actions.append(trusted(Operation.DEPLOY, record.vm.id, host, None, after))
+    return Proposal(cause, actions, True, [record, *others])
+
+
+def _migrations(moves: Iterable[Migration]) -> list[Action]:
+    return [trusted(Operation.MIGRATE, r.vm.id, host, r.host, after) for r, host, after in moves]
+
+
+def _evictions(victims: Iterable[VMRecord]) -> Iterable[Action]:
+    for victim in victims:
+        if victim.state is VMState.RUNNING:
+            yield trusted(Operation.POWEROFF, victim.vm.id, victim.host or "")
+        # A VM that is merely off would keep its capacity.
+        yield trusted(Operation.TERMINATE, victim.vm.id, victim.host or "")
+
+
+class Unplaced(NamedTuple):
+    """A VM goes on waiting, with this veto and this reservation in place of those that it had."""
+
+    record: VMRecord
+    veto: str = ""
+    reserved: str | None = None
+    reserved_until: float = 0
+    lapsed: bool = False
+    """Whether its reservation has run out."""
+
+
+class Unmoved(NamedTuple):
+    """A drain found no way to move a VM."""
+
+    record: VMRecord
+    why: str
+
+
+class Breach(NamedTuple):
+    """The rule that a VM breaks where it is. Empty if it no longer breaks any."""
+
+    record: VMRecord
+    rule: str
+
+
+class GangHosts(NamedTuple):
+    """Hosts for the placeholders of a gang."""
 
     application: str
     order: int
@@ -23,19 +114,25 @@ class Holding(NamedTuple):
     hosts: Mapping[int, str]
 
 
-class Choice(NamedTuple):
-    record: VMRecord
-    """The VM as the planner saw it."""
-    host: str | None = None
-    """Where to deploy it, once `moves` are done."""
-    moves: tuple[Move, ...] = ()
-    errand: Errand = Errand.NONE
-    """Why the moves are made."""
-    note: Mapping[str, Any] | None = None
-    """Fields of its record to change."""
-    instead_of: int = 0
-    """Its unsent deploy, which this one replaces."""
-    placeholder: int | None = None
-    """The placeholder of its gang that it is swapped in for."""
-    holding: Holding | None = None
-    """If so, `record` only stands for the placeholders."""
+class Blocked(NamedTuple):
+    """Waiting VMs that no cycle need try again until something could help them."""
+
+    vms: Sequence[str]
+    blockage: Blockage
+
+
+class GaveUp(Enum):
+    """A costly search found nothing, and should pause before it runs again."""
+
+    MOVES = auto()
+    VICTIMS = auto()
+
+
+class Revisit(NamedTuple):
+    """A waiting VM may preempt from this time on, so a cycle should run then."""
+
+    at: float
+
+
+Note = Unplaced | Unmoved | Breach | GangHosts | Blocked | GaveUp | Revisit
+Decision = Proposal | Note

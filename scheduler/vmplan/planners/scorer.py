@@ -1,8 +1,8 @@
-"""The best of the hosts that a VM may go to. Ties go to the lowest ID.
+"""The best of the feasible hosts for a VM. Ties go to the lowest ID.
 
 Each preference narrows the hosts, unless it would leave none. In order: the fewest soft rules
 broken, no failure there, the VM's own rank, its image in the cache, no stuck slot. Then the policy
-decides, and between hosts of about equal load the shorter queue.
+decides, and between hosts of about equal load, the shorter queue.
 """
 
 from collections.abc import Iterable, Sequence
@@ -15,52 +15,44 @@ from vmplan.cluster.record import VMRecord
 from vmplan.cluster.resources import total
 from vmplan.cluster.rules import expressions
 from vmplan.cluster.rules.rule import Check
-from vmplan.cluster.snapshot import Snapshot
-from vmplan.cluster.tuning import Tuning
-from vmplan.planners.policy import Filter, Policy, ask, filtered
+from vmplan.planners.feasibility import Feasibility
+from vmplan.planners.policy import Policy, ask
 
 
 class HostScorer:
-    def __init__(
-        self,
-        snapshot: Snapshot,
-        policy: Policy,
-        filters: tuple[Filter, ...],
-        tuning: Tuning,
-        now: float,
-    ) -> None:
-        self.snapshot = snapshot
+    def __init__(self, feasibility: Feasibility, policy: Policy) -> None:
+        self.feasibility = feasibility
         self.policy = policy
-        self.filters = filters
-        self.tuning = tuning
-        self.now = now
-        hosts = snapshot.hosts
+        self.snapshot = snapshot = feasibility.snapshot
+        self.tuning = tuning = feasibility.tuning
+        self.now = now = feasibility.now
+        hosts, stuck = snapshot.hosts, snapshot.work.stuck_hosts
         failing = [
             h for h in snapshot.failing if suspect(hosts.statuses[hosts.rows[h]], tuning, now)
         ]
-        self.sound = ~hosts.only(failing) if failing else None
-        self.moving = ~hosts.only(snapshot.stuck) if snapshot.stuck else None
-        # Packing pays for its own batch's queue on purpose, and opens no host for a free slot.
+        self.healthy = ~hosts.only(failing) if failing else None
+        """The hosts that do not keep failing. None if that is all of them."""
+        self.unstuck = ~hosts.only(stuck) if stuck else None
+        # `pack` weighs only the queues from before this cycle, and opens no host for a free slot.
         self._handicap = np.where(hosts.vms > 0, snapshot.delay - 1, 0) * tuning.tolerance
 
     def best(self, record: VMRecord, mask: Mask, checks: Iterable[Check] = ()) -> int:
-        """The row to take among those of `mask`, which has some. A plug-in may raise `Veto`."""
+        """The best row of `mask`, which must have one. An embedder's scorer may raise `Veto`."""
         snapshot, vm, hosts = self.snapshot, record.vm, self.snapshot.hosts
-        mask = filtered(self.filters, vm, hosts, mask)
         if soft := [check.allows for check in checks if not check.hard]:
             mask = _highest(mask, np.sum(soft, axis=0))
         if record.failed_on:
             mask = preferring(mask, ~hosts.only(record.failed_on))
-        if self.sound is not None:
-            mask = preferring(mask, self.sound)
+        if self.healthy is not None:
+            mask = preferring(mask, self.healthy)
         if vm.rank is not None:
             mask = _highest(mask, expressions.rank(vm.rank).score(snapshot.attributes, len(mask)))
         if vm.image is not None and record.home is None:
             mask = preferring(
                 mask, snapshot.warm(vm.image) & (snapshot.queue < self.tuning.warm_queue)
             )
-        if self.moving is not None:
-            mask = preferring(mask, self.moving)
+        if self.unstuck is not None:
+            mask = preferring(mask, self.unstuck)
         if not isinstance(self.policy, str):
             rows = np.flatnonzero(mask)
             return int(rows[ask("scorer", self.policy, vm, hosts, mask)[rows].argmax()])
@@ -73,7 +65,7 @@ class HostScorer:
         row = int(cost.argmin())
         return row if mask[row] else int(np.where(mask, cost, np.inf).argmin())
 
-    def gathering(self, mask: Mask, members: Sequence[VMRecord], by: str | None) -> Mask:
+    def roomiest_places(self, mask: Mask, members: Sequence[VMRecord], by: str | None) -> Mask:
         """The hosts of `mask` whose place has room for all of some VMs, or else for the most."""
         hosts, count = self.snapshot.hosts, len(members)
         need = total(member.shape for member in members)

@@ -9,6 +9,7 @@ from vmplan.cluster.facts import Facts, Unmanaged
 from vmplan.cluster.host import Host, HostUsage
 from vmplan.cluster.tuning import Tuning, Window
 from vmplan.cluster.vm import VM
+from vmplan.cluster.wakeups import Wake
 from vmplan.plan.limits import Limits
 from vmplan.planners.planner import Planner
 from vmplan.planners.policy import Filter, Policy
@@ -281,11 +282,11 @@ class Controller(BaseClient):
         subscribers, cycles = self._engine.subscribers, self._engine.cycles
 
         def force_cycle(state: State, now: float) -> int | None:
-            state.cadence.urgent = True
+            state.wakeups.wake(Wake.NOW)
             return None if state.in_motion else state.ledger.next_id
 
         def quiet(state: State) -> tuple[int, bool] | None:
-            if state.in_motion or state.cadence.urgent or cycles.running:
+            if state.in_motion or state.wakeups.urgent or cycles.running:
                 return None
             return state.ledger.next_id, bool(state.inventory.unseen)
 

@@ -1,7 +1,7 @@
 """The one task that runs cycles, so that they never overlap.
 
-A cycle plans on a copy of the hosts' columns, on a thread of its own, and hands its choices to the
-writer a few at a time. So the first VMs start while the last are planned, and dispatch never waits.
+A cycle plans on a snapshot, on a thread of its own, and hands its decisions to the writer a few
+hundred at a time. So the first VMs start while the last are planned, and dispatch never waits.
 """
 
 import asyncio
@@ -15,11 +15,13 @@ import anyio
 from vmplan import values
 from vmplan.errors import Closed, StoreError
 from vmplan.planners.planner import Planner
-from vmplan.planners.proposal import Choice
+from vmplan.planners.proposal import Decision
 from vmplan.runtime.writer import Writer
-from vmplan.state import cycle
+from vmplan.state.apply import apply_all
 from vmplan.state.commands.alerts import set_alert
+from vmplan.state.cycle import begin_cycle
 from vmplan.state.state import State
+from vmplan.state.triggers import after_cycle
 
 log = logging.getLogger("vmplan")
 
@@ -33,7 +35,7 @@ class Cycles:
     def __init__(self, writer: Writer, planner: Planner, *, self_timed: bool) -> None:
         self.running = False
         self.timed: Callable[[float], None] = lambda seconds: None
-        """Hears how long each cycle took that had something to decide."""
+        """Called with the duration of each cycle that had something to decide."""
         self._writer = writer
         self._planner = planner
         self._self_timed = self_timed
@@ -44,8 +46,8 @@ class Cycles:
 
     def consider(self, state: State) -> None:
         """Learn from a committed state when the next cycle is due."""
-        cadence = state.cadence
-        due_at = _AT_ONCE if cadence.urgent else cadence.due_at if self._self_timed else math.inf
+        wakeups = state.wakeups
+        due_at = _AT_ONCE if wakeups.urgent else wakeups.due_at if self._self_timed else math.inf
         if due_at < self._due_at:
             self._sooner.set()
         self._due_at = due_at
@@ -63,7 +65,7 @@ class Cycles:
                 try:
                     await self._cycle(thread)
                 except StoreError:
-                    # The state that is read anew is due for a cycle, which would fail as fast.
+                    # The reloaded state is due for a cycle at once, which would fail again.
                     await anyio.sleep(_PAUSE_AFTER_FAILURE)
         except Closed:
             return
@@ -80,29 +82,29 @@ class Cycles:
                 return
 
     async def _cycle(self, thread: ThreadPoolExecutor) -> None:
-        writer, snapshot = self._writer, None
+        writer = self._writer
         self.running = True
         try:
-            # Through the writer, so that the view holds no host whose commit may yet fail.
-            if snapshot := await writer.call(cycle.begin):
-                choices = self._planner.choices(snapshot, began := writer.clock())
-                await self._carry_out(choices, thread)
+            # Through the writer, so that the snapshot holds no host whose commit may yet fail.
+            if snapshot := await writer.call(begin_cycle):
+                decisions = self._planner.decide(snapshot, began := writer.clock())
+                await self._carry_out(decisions, thread)
                 self.timed(writer.clock() - began)
         finally:
             self.running = False
-            # Its batch is also where those who wait for quiet look again.
-            writer.post(lambda state, now: cycle.end(state, snapshot, now))
+            # This batch also makes `idle` look at the state again.
+            writer.post(after_cycle)
             self._ended.set()
             self._ended = anyio.Event()
 
-    async def _carry_out(self, choices: Iterator[Choice], thread: ThreadPoolExecutor) -> None:
+    async def _carry_out(self, decisions: Iterator[Decision], thread: ThreadPoolExecutor) -> None:
         """A planner works on a copy, so a fault in it need not stop what is being executed."""
         loop, more, fault = asyncio.get_running_loop(), True, ""
         try:
             while more:
-                chunk, more = await loop.run_in_executor(thread, _take, choices, loop.time)
+                chunk, more = await loop.run_in_executor(thread, _take, decisions, loop.time)
                 if chunk:
-                    await self._admit(chunk)
+                    await self._apply(chunk)
         except (Closed, StoreError):
             raise
         except Exception as error:
@@ -113,14 +115,14 @@ class Cycles:
             self._fault = fault
             self._writer.post(lambda state, now: set_alert(state, "scheduler", fault))
 
-    async def _admit(self, chunk: list[Choice]) -> None:
-        await self._writer.call(lambda state, now: cycle.admit(state, chunk, now))
+    async def _apply(self, chunk: list[Decision]) -> None:
+        await self._writer.call(lambda state, now: apply_all(state, chunk, now))
 
 
-def _take(choices: Iterator[Choice], time: Callable[[], float]) -> tuple[list[Choice], bool]:
+def _take(decisions: Iterator[Decision], time: Callable[[], float]) -> tuple[list[Decision], bool]:
     chunk, stop = [], time() + _CHUNK_SECONDS
-    for choice in choices:
-        chunk.append(choice)
+    for decision in decisions:
+        chunk.append(decision)
         if len(chunk) == _CHUNK or time() > stop:
             return chunk, True
     return chunk, False

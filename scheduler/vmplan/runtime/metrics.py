@@ -208,11 +208,12 @@ def _dispatch(state: State) -> Iterator[_Sample]:
         if each not in FINAL:
             count = counts.get(each, len(ledger.unsettled) - counts[APPLYING])
             yield "open_actions", {"state": str(each)}, count
-    for cap in heapq.nsmallest(MOST_NAMES, ledger.caps.clusters, key=lambda cap: cap.name):
+    for cluster in heapq.nsmallest(MOST_NAMES, state.clusters()):
+        cap = ledger.caps.get(Scope.CLUSTER, cluster)
         yield "cluster_slots_used", {"cluster": cap.name}, len(cap.holders)
         if cap.limit < math.inf:
             yield "cluster_slots", {"cluster": cap.name}, cap.limit
-    full = sum(cap.scope is Scope.HOST and not cap.admits(0) for cap in ledger.caps)
+    full = sum(not cap.admits(0) for cap in ledger.caps.hosts())
     yield "hosts_saturated", {}, full
 
 

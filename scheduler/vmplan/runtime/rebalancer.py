@@ -14,10 +14,13 @@ import attrs
 from vmplan import values
 from vmplan.cluster.resources import SCALE, Shape
 from vmplan.errors import Closed, InputError, StoreError
+from vmplan.plan.action import Cause
 from vmplan.plan.submission import Receipt
 from vmplan.planners.planner import Planner
+from vmplan.planners.proposal import Proposal
 from vmplan.planners.rebalance.preview import Preview
 from vmplan.runtime.writer import Writer
+from vmplan.state.apply import apply
 from vmplan.state.commands.plans import Submit
 from vmplan.state.rebalancing import prepare
 from vmplan.state.state import State
@@ -69,7 +72,7 @@ class Rebalancer:
             def submit(state: State, now: float) -> Receipt:
                 # The timer never replaces a proposal that an operator may be reading.
                 taken = timed and cluster in state.ledger.plans.open
-                return receipt if taken else state.submit(plan, now, rebalancing=True)
+                return receipt if taken else apply(state, Proposal(Cause.REBALANCE, plan), now)
 
             return Rebalanced(preview, await writer.call(submit, Submit(plan).size))
 

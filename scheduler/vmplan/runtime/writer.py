@@ -22,6 +22,7 @@ from vmplan import values
 from vmplan.backoff import backoff
 from vmplan.errors import Closed, DatabaseInUse, InputError, StoreError, at
 from vmplan.plan.action import Action
+from vmplan.state.batch import advance, tick
 from vmplan.state.commands.base import Command
 from vmplan.state.commands.queue import pending_size, run_pending
 from vmplan.state.persistence.mirror import Mirror
@@ -223,8 +224,8 @@ class Writer:
                     job.error = error
             run_pending(state, now, pending)
             if ticked:
-                state.tick(now)
-            sent = [] if self.closed else state.advance(now)
+                tick(state, now)
+            sent = [] if self.closed else advance(state, now)
             return sent, Journal.of(state, now), mirror.flush()
 
         size = sum(job.size(state) for job in batch if job.size)

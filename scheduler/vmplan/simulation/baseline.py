@@ -20,12 +20,13 @@ from vmplan.cluster.record import VMState
 from vmplan.cluster.rules.rule import Moment
 from vmplan.cluster.tuning import Tuning
 from vmplan.cluster.vm import VM
-from vmplan.cluster.wakeups import Cadence
+from vmplan.cluster.wakeups import Wakeups
 from vmplan.errors import ActionFailed, InputError
 from vmplan.formats.scenario import Scenario
 from vmplan.plan.action import Action
 from vmplan.plan.slots import Caps
 from vmplan.planners.diagnosis import WaitReason, no_host
+from vmplan.planners.snapshot import Snapshot, Work
 from vmplan.simulation.clock import next_tick, now
 from vmplan.simulation.controlled import planner_of
 from vmplan.simulation.fleet import SimulatedFleet
@@ -72,7 +73,7 @@ class Baseline:
         self._tasks = tasks
         self._inventory = Inventory()
         self._caps = Caps(scenario.limits)
-        self._window = Cadence(scenario.window)
+        self._window = Wakeups(scenario.window)
         self._last_cycle = 0.0
         self._unseen = 0
         self._last_id = 0
@@ -109,7 +110,7 @@ class Baseline:
         elif record.state is VMState.PARKED:
             summary = f"parked after {self._fleet.attempts[vm]} failures"
         else:
-            causes = no_host(self._inventory.snapshot(), record, Tuning(), now())
+            causes = no_host(Snapshot(self._inventory), record, Tuning(), now())
             summary = causes[0].message if causes else "waits for a plan"
         return Explanation(
             vm=vm, state=record.state, host=record.host, summary=summary, reasons=causes
@@ -139,7 +140,7 @@ class Baseline:
                 self._cycle()
 
     def _cycle(self) -> None:
-        self._window.begin(now())
+        self._window.begin_cycle(now())
         self._unseen = 0
         self._last_cycle = now()
         # The plan would be dropped, so there is no need to make it.
@@ -149,11 +150,11 @@ class Baseline:
             self._dispatch()
 
     def _plan(self) -> Iterator[Action]:
-        snapshot, given = self._inventory.snapshot(), Counter[int]()
+        work = Work(list(self._inventory.waiting.values()))
+        snapshot, given = Snapshot(self._inventory, work=work), Counter[int]()
         hosts = snapshot.hosts
         planner = attrs.evolve(planner_of(self._scenario), tuning=Tuning(reserve_for=0))
-        for record, host, *_ in planner.choices(snapshot, now()):
-            assert host is not None  # Only an embedder's filter or scorer gives no host.
+        for record, host in planner.placements(snapshot, now()):
             row = self._rows[host]
             given[row] += 1
             if given[row] == self._scenario.baseline.max_host:

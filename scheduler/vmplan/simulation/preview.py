@@ -13,6 +13,7 @@ import anyio
 import attrs
 
 from vmplan import values
+from vmplan.cluster.wakeups import Timer
 from vmplan.errors import InputError
 from vmplan.plan.action import Action, Operation, Outcome
 from vmplan.plan.states import APPLYING
@@ -260,7 +261,7 @@ def _until_next_retry(state: State, host: str, now: float) -> float:
 
     Reservations are left out, since they may lapse and renew for ever.
     """
-    inventory, lifecycle = state.inventory, state.lifecycle
+    inventory = state.inventory
     times = [inventory.vms[vm].retry_at for vm in inventory.hosts[host].residents]
-    times += lifecycle.terminations.first(), lifecycle.health.rests.first()
+    times.append(state.wakeups.next_timer(Timer.TERMINATE, Timer.HOST_REST))
     return min((time - now for time in times if time > now), default=math.inf)

@@ -1,33 +1,27 @@
-"""The ledger and the inventory together, and the steps that change them.
+"""All that an executor or a controller knows: the ledger, the inventory and the tenants.
 
-A step that raises `InputError` has changed nothing. An executor alone leaves the inventory empty.
+Commands change it, and `state/apply.py` adds its actions. A bare executor's inventory stays empty.
 """
 
 from collections.abc import Sequence
 
 import attrs
 
-from vmplan.cluster.admission import Admission, locate
+from vmplan.cluster.facts import booked_size
 from vmplan.cluster.inventory import Inventory
 from vmplan.cluster.lifecycle import Lifecycle
-from vmplan.cluster.record import Errand, VMState
+from vmplan.cluster.record import VMEvent, VMRecord, VMState
 from vmplan.cluster.tuning import Tuning, Window
-from vmplan.cluster.wakeups import Cadence
+from vmplan.cluster.wakeups import Wake
 from vmplan.errors import InputError
-from vmplan.plan.action import Action, Operation
 from vmplan.plan.ledger import Ledger
 from vmplan.plan.limits import Limits
-from vmplan.plan.merge import merge
 from vmplan.plan.states import APPLYING, READY, ActionRecord
-from vmplan.plan.submission import Plan, Receipt, Refusal
 from vmplan.planners.rebalance.settings import Rebalancing
-from vmplan.state.persistence.shards import check_clusters
+from vmplan.planners.snapshot import Snapshot
 from vmplan.state.persistence.tables import Row
 from vmplan.state.sync.watermarks import Watermarks
-from vmplan.state.triggers import Triggers
-from vmplan.tenants.admission import over_limit
 from vmplan.tenants.books import Tenants
-from vmplan.tenants.evictions import spare_victims
 from vmplan.tenants.progress import Progress
 from vmplan.tenants.round_robin import RoundRobin
 
@@ -49,25 +43,16 @@ class Settings:
 
 class State:
     def __init__(self, settings: Settings) -> None:
-        window = settings.window or Window()
         self.settings = settings
         self.places = settings.window is not None
-        self.inventory = Inventory()
-        self.lifecycle = Lifecycle(self.inventory, window.retry, settings.tuning)
+        """Whether this is a controller's state, and not a bare executor's."""
+        self.inventory = Inventory(settings.window)
+        self.wakeups = self.inventory.wakeups
         self.tenants = Tenants(self.inventory)
+        order = RoundRobin(self.tenants, self.inventory)
+        self.lifecycle = Lifecycle(self.inventory, order, settings.tuning)
         self.progress = Progress(self.tenants, self.inventory, self.lifecycle)
-        self.lifecycle.round_robin = RoundRobin(self.tenants, self.inventory)
-        self.cadence = Cadence(window)
         self.ledger = Ledger(settings.limits, self.lifecycle if self.places else None)
-        self.triggers = Triggers(
-            self.cadence,
-            self.ledger,
-            self.inventory,
-            self.lifecycle,
-            self.tenants,
-            settings.tuning,
-            settings.policy == "pack",
-        )
         self.paused_clusters: set[str] = set()
         self.why_paused = ""
         """Why all dispatch is paused, if no operator asked for it."""
@@ -85,25 +70,19 @@ class State:
         self.to_rebalance: set[str] = set()
         """The clusters that a console has asked the owner to rebalance."""
 
-    def submit(self, plan: Plan, now: float, *, rebalancing: bool = False) -> Receipt:
-        if not self.places:
-            check_clusters(self.elsewhere, (action.cluster for action in plan.actions))
-            return merge(self.ledger, plan, now)
-        plan = locate(self.inventory, plan)
-        admission = Admission(self.inventory, self.ledger, plan, rebalancing=rebalancing)
+    def snapshot(self, without_plan: int | None = None) -> Snapshot:
+        """A copy for a query or a rebalancing. A cycle gets its own from `begin_cycle`."""
+        return Snapshot(self.inventory, self.ledger, without_plan=without_plan)
 
-        def admit(action: Action, after: list[int]) -> Refusal | None:
-            refusal = over_limit(self.tenants, self.inventory, self.ledger, action, after)
-            return refusal or admission(action, after)
-
-        manual = self.settings.rebalancing.mode == "recommend"
-        judge = admit if self.tenants.applications else admission
-        return merge(self.ledger, plan, now, judge, manual=manual)
-
-    def hand_in(self, plan: Plan, now: float, *, rebalancing: bool = False) -> Receipt:
-        """Submit a caller's plan. Our own planners' are not held to the backlog."""
-        self.check_backlog(len(plan.actions), "actions")
-        return self.submit(plan, now, rebalancing=rebalancing)
+    def redescribe(self, record: VMRecord) -> None:
+        """Store a VM whose description or facts have changed. Its claims follow its size."""
+        shape = booked_size(record.vm, record.facts)
+        self.lifecycle.update(record._replace(shape=shape))
+        for entry in self.chain(record.vm.id):
+            if entry.claim and entry.claim != shape:
+                self.ledger.resize_claim(entry.action.id, shape)
+        self.inventory.recheck(record.vm.id)
+        self.wakeups.wake(Wake.PROGRESS)
 
     def rebook(self, vm_id: str, state: VMState, host: str, why: str, now: float) -> None:
         """Book a known VM, with no action in flight, as it was found. Cancel its unsent actions."""
@@ -112,45 +91,28 @@ class State:
             self.ledger.cancel(unsent.action.id, now, why)
         # What was under way for it, or had failed, is over.
         record = self.inventory.vms.get(vm_id, record)
-        record = record._replace(errand=Errand.NONE, failures=0, detail="", last_cluster=None)
-        self.lifecycle.update(record._replace(state=state, host=host, seen_at=now))
+        record = record._replace(evicting=False, failures=0, detail="", last_cluster=None)
+        found = VMEvent.FOUND_RUNNING if state is VMState.RUNNING else VMEvent.FOUND_OFF
+        self.lifecycle.update(record.after(found, host=host, seen_at=now))
         self.inventory.recheck(vm_id)
 
     def clear_fenced(self, now: float) -> None:
-        """Queue again the VMs of fenced hosts. One that was off waits for an operator's word."""
+        """Take the VMs off fenced hosts, each as soon as it has no action in flight."""
         inventory = self.inventory
         for host in sorted(inventory.fenced):
             for vm_id in list(inventory.hosts[host].residents):
-                for other in self.chain(vm_id)[:1]:
-                    self.ledger.cancel(other.action.id, now, f"{host} was fenced")
+                if chain := self.ledger.chains.get(vm_id):
+                    self.ledger.cancel(chain[0], now, f"{host} was fenced")
                 if vm_id not in self.ledger.chains:
                     record = inventory.vms[vm_id]
                     inventory.recheck(vm_id)
                     why = f"it was {record.state} on {host}, which was fenced"
-                    self.lifecycle.requeue(record, why, now)
+                    self.lifecycle.host_lost(record, why, now)
 
-    def tick(self, now: float) -> None:
-        self.ledger.expire(now)
-        self.cadence.urgent |= self.cadence.due_at <= now
-
-    def advance(self, now: float) -> list[Action]:
-        """End a batch of steps: start what they made possible. Returns the actions to send."""
-        if not self.places:
-            return self.ledger.dispatch(now)
-        self._drop_resends(now)
-        self.lifecycle.health.wake(now)
-        self.clear_fenced(now)
-        if self.tenants.applications:
-            spare_victims(self.inventory, self.ledger, now)
-        self._terminate(now)
-        sent = self.ledger.dispatch(now)
-        while self._terminate(now):
-            sent += self.ledger.dispatch(now)
-        self.progress.settle(now)
-        self.triggers.take_note(now)
-        self.triggers.watch_slots(now)
-        self.cadence.by(min(self.lifecycle.next_at(), self.progress.deadlines.first()))
-        return sent
+    @property
+    def evacuating(self) -> bool:
+        """Whether a drained host still has VMs."""
+        return any(self.inventory.hosts[host].residents for host in self.inventory.draining)
 
     @property
     def in_motion(self) -> bool:
@@ -161,7 +123,7 @@ class State:
         """The clusters that any host, action or setting names."""
         limits = self.settings.limits
         return {
-            *(cap.name for cap in self.ledger.caps.clusters),
+            *self.ledger.caps.clusters,
             *(self.ledger.records[action_id].action.cluster for action_id in self.ledger.unmet),
             *(record.action.cluster for record in self.ledger.recent.values()),
             *(book.host.cluster for book in self.inventory.hosts.values()),
@@ -182,22 +144,3 @@ class State:
                 f"the backlog has {waiting:,} open actions and waiting VMs, and {count:,} more "
                 f"{what} would pass its limit of {limit:,}; try later, or raise Limits.backlog"
             )
-
-    def _drop_resends(self, now: float) -> None:
-        """Cancel what a release had to leave in flight, once a probe has found it absent."""
-        for action in [r.action for r in self.ledger.journal if r.state is READY and r.sends]:
-            record = self.inventory.vms.get(action.vm)
-            if record and record.released and action.operation is not Operation.TERMINATE:
-                self.ledger.cancel(action.id, now, "its VM was released")
-
-    def _terminate(self, now: float) -> bool:
-        # A VM that has an action comes due again when that action is settled.
-        started = False
-        for vm_id in self.lifecycle.terminations.due(now):
-            record = self.inventory.vms[vm_id]
-            if record.host is not None and record.vm.id not in self.ledger.chains:
-                action = Action.terminate(
-                    record.vm.id, host=record.host, priority=self.tenants.priority(record.vm)
-                )
-                started |= bool(self.submit(Plan([action]), now).accepted)
-        return started

@@ -1,78 +1,49 @@
-"""What brings a cycle forward: freed room, an eased rule, the end of a backoff, a stuck host."""
+"""When the next cycle starts, decided from the wake-ups and from the work that is left."""
 
-import attrs
-
-from vmplan.cluster.health import suspect
-from vmplan.cluster.inventory import Inventory
-from vmplan.cluster.lifecycle import Lifecycle
-from vmplan.cluster.record import Errand
-from vmplan.cluster.tuning import Tuning
-from vmplan.cluster.wakeups import Cadence
-from vmplan.plan.action import Action
-from vmplan.plan.ledger import Ledger
+from vmplan.cluster.wakeups import Wake
 from vmplan.plan.slots import Scope
 from vmplan.plan.states import LIVE
-from vmplan.state.stalls import Stalls, stalls
-from vmplan.tenants.books import Tenants
+from vmplan.state.stalls import stalls
+from vmplan.state.state import State
 
-_REVIEW_DELAY = 1.0
+_RECHECK_DELAY = 1.0
 """How long a VM that may break a rule can wait for a cycle to look at it."""
-_PACKING_PATIENCE = 6
-"""How much longer a packed host may be stuck, since a deploy that leaves it may open another."""
 
 
-@attrs.define
-class Triggers:
-    cadence: Cadence
-    ledger: Ledger
-    inventory: Inventory
-    lifecycle: Lifecycle
-    tenants: Tenants
-    tuning: Tuning
-    packs: bool
-    _openings: int = attrs.field(default=0, init=False)
-    _stuck: set[str] = attrs.field(factory=set, init=False)
+def after_batch(state: State, now: float) -> None:
+    """Bring a cycle forward, if a batch has done something that a cycle could make use of."""
+    inventory, wakeups = state.inventory, state.wakeups
+    if reasons := wakeups.take_reasons(keep_subjects=bool(inventory.waiting)):
+        # New requests alone wait for their window, unless a retry is due.
+        waiting = len(inventory.waiting) - (0 if Wake.RETRY in reasons else len(inventory.unseen))
+        if waiting or state.tenants.unplaced_gangs or state.evacuating:
+            wakeups.wake(Wake.NOW)
+    if inventory.to_recheck or (wakeups.events and inventory.in_breach):
+        wakeups.cycle_by(now + _RECHECK_DELAY)
+    _watch_slots(state, now)
+    wakeups.cycle_by(wakeups.next_timer())
 
-    def take_note(self, now: float) -> None:
-        """Bring a cycle forward if something has happened that it could make use of."""
-        inventory, cadence = self.inventory, self.cadence
-        retries = bool(list(self.lifecycle.retries.due(now)))
-        if retries or inventory.openings != self._openings:
-            self._openings, cadence.stirred = inventory.openings, True
-            waited = len(inventory.waiting) > len(inventory.unseen) or self.tenants.wants_room
-            cadence.urgent |= waited or self.evacuating or (retries and bool(inventory.waiting))
-        if inventory.to_recheck or (cadence.stirred and inventory.in_breach):
-            cadence.by(now + _REVIEW_DELAY)
 
-    def stalls(self, now: float) -> Stalls:
-        factor = _PACKING_PATIENCE if self.packs else 1
-        return stalls(self.ledger, self.tuning.stuck_after * factor, now)
+def after_cycle(state: State, now: float) -> None:
+    """Schedule the next try for whatever a cycle has left undone."""
+    inventory, wakeups = state.inventory, state.wakeups
+    if inventory.waiting or state.evacuating or inventory.in_breach or state.tenants.unplaced_gangs:
+        wakeups.cycle_by(now + wakeups.window.retry)
+    if active := inventory.backlog.active:
+        newest = max(inventory.vms[vm].requested_at for vm in active)
+        if (may_reserve_at := newest + state.settings.tuning.reserve_after) > wakeups.began_at:
+            wakeups.cycle_by(may_reserve_at)
 
-    def stuck_deploys(self, now: float) -> list[Action]:
-        """The deploys that we placed, and that wait for a host that is stuck or keeps failing."""
-        books, tuning = self.inventory.hosts, self.tuning
-        failing = {h for h in self.inventory.failing if suspect(books[h].status, tuning, now)}
-        return [
-            action
-            for host in sorted(failing.union(self.stalls(now).hosts))
-            for action in self.ledger.dispatcher.queued(books[host].host.cluster, host)
-            if self.inventory.vms[action.vm].errand is Errand.PLACE
-            and not self.ledger.records[action.id].sends
-        ]
 
-    @property
-    def evacuating(self) -> bool:
-        """Whether a drained host still has VMs."""
-        return any(self.inventory.hosts[host].residents for host in self.inventory.draining)
-
-    def watch_slots(self, now: float) -> None:
-        """Start a cycle when a host gets stuck, or a slot comes free while one is."""
-        ledger = self.ledger
-        stuck: set[str] = set()
-        if any(cap.wanted and cap.admits(0) for cap in ledger.caps.clusters) and not ledger.paused:
-            found = self.stalls(now)
-            stuck = {host for host in found.hosts if ledger.caps.get(Scope.HOST, host).wanted}
-            self.cadence.by(found.next_at)
-        if stuck - self._stuck or (stuck and any(r.state not in LIVE for r in ledger.journal)):
-            self.cadence.urgent = True
-        self._stuck = stuck
+def _watch_slots(state: State, now: float) -> None:
+    """Start a cycle when a host with a queue gets stuck, or a slot comes free while one is."""
+    ledger, wakeups = state.ledger, state.wakeups
+    stuck: set[str] = set()
+    clusters = ledger.caps.clusters.values()
+    if not ledger.paused and any(cap.wanted and cap.admits(0) for cap in clusters):
+        found = stalls(state, now)
+        stuck = {host for host in found.hosts if ledger.caps.get(Scope.HOST, host).wanted}
+        wakeups.cycle_by(found.next_at)
+    if stuck - wakeups.stuck_hosts or (stuck and any(r.state not in LIVE for r in ledger.journal)):
+        wakeups.wake(Wake.NOW)
+    wakeups.stuck_hosts = stuck

@@ -1,10 +1,12 @@
 """Whether an application's limits admit a deploy, whoever planned it."""
 
+from collections.abc import Mapping
+
 from vmplan.cluster.inventory import Inventory
-from vmplan.cluster.record import Errand, VMRecord
+from vmplan.cluster.record import VMRecord
 from vmplan.cluster.resources import total
-from vmplan.plan.action import Action, Operation
-from vmplan.plan.ledger import Ledger
+from vmplan.plan.action import Action, Cause, Operation
+from vmplan.plan.states import ActionRecord
 from vmplan.plan.submission import Reason, Refusal
 from vmplan.tenants.accounts import Account
 from vmplan.tenants.application import FINISHED
@@ -12,7 +14,11 @@ from vmplan.tenants.books import Tenants
 
 
 def over_limit(
-    tenants: Tenants, inventory: Inventory, ledger: Ledger, action: Action, after: list[int]
+    tenants: Tenants,
+    inventory: Inventory,
+    actions: Mapping[int, ActionRecord],
+    action: Action,
+    after: list[int],
 ) -> Refusal | None:
     record = inventory.vms.get(action.vm)
     if action.operation is not Operation.DEPLOY or record is None or record.host is not None:
@@ -29,21 +35,29 @@ def over_limit(
     if index is not None and app.placeholders[index].host is not None:
         return None
     # What the deploy waits to see terminated does not count against it.
-    earlier = (ledger.records[i].action for i in after if i in ledger.records)
-    ending = [inventory.vms[a.vm] for a in earlier if a.operation is Operation.TERMINATE]
+    earlier = (actions[i].action for i in after if i in actions)
+    ending = [action for action in earlier if action.operation is Operation.TERMINATE]
+    preempting = all(action.cause is Cause.PREEMPT for action in ending)
+    others = [inventory.vms[action.vm] for action in ending]
     for account in app.accounts:
-        gone = [r for r in ending if (owner := tenants.of(r.vm)) and account in owner.accounts]
-        if why := account.objection(record.shape, not app.tracked, _freed(account, record, gone)):
+        gone = [r for r in others if (owner := tenants.of(r.vm)) and account in owner.accounts]
+        freed = dict(total(other.shape for other in gone))
+        if preempting:
+            _add_other_victims(freed, account, record, gone)
+        if why := account.objection(record.shape, not app.tracked, freed):
             return Refusal(action, Reason.QUOTA, why)
     return None
 
 
-def _freed(account: Account, record: VMRecord, gone: list[VMRecord]) -> dict[str, int]:
-    """A VM that is no larger than its victims adds nothing, so all that leaves counts for it.
+def _add_other_victims(
+    freed: dict[str, int], account: Account, record: VMRecord, victims: list[VMRecord]
+) -> None:
+    """A VM that is no larger than its victims adds nothing, so all that is leaving counts for it.
 
     Otherwise each preemption in progress would make the next one evict for both.
     """
-    freed = dict(total(other.shape for other in gone))
-    if gone and all(other.errand is Errand.PREEMPT for other in gone):
-        freed |= {r: account.leaving[r] for r, need in record.shape if freed.get(r, 0) >= need}
-    return freed
+    # While a proposal is only rehearsed, the account does not have its victims as leaving yet.
+    uncounted = dict(total(v.shape for v in victims if not (v.evicting or v.released)))
+    for name, need in record.shape:
+        if freed.get(name, 0) >= need:
+            freed[name] = account.leaving[name] + uncounted.get(name, 0)

@@ -7,9 +7,10 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from vmplan.cluster.inventory import Inventory
-from vmplan.cluster.record import RESIDENT, Errand, VMRecord, VMState
+from vmplan.cluster.record import RESIDENT, VMRecord, VMState
 from vmplan.cluster.resources import Shape, describe, total
 from vmplan.cluster.vm import VM
+from vmplan.cluster.wakeups import Wake
 from vmplan.errors import InputError, at
 from vmplan.tenants.accounts import Accounts, Charge, objection, post, repost
 from vmplan.tenants.application import FINISHED, Application, ApplicationState
@@ -29,10 +30,8 @@ class Tenants:
         self.tree = Tree()
         self.accounts = Accounts(self.tree)
         self.applications: dict[str, ApplicationRecord] = {}
-        self.hungry: set[str] = set()
-        """The applications with a VM or a placeholder that waits for a host."""
         self.touched: set[str] = set()
-        """Those to settle at the end of the batch."""
+        """The applications to settle at the end of the batch."""
         self.changed: set[str] = set()
         """Those to write at the next commit."""
         self.journal: list[ApplicationChange] = []
@@ -43,9 +42,9 @@ class Tenants:
         inventory.watcher = self
 
     @property
-    def wants_room(self) -> bool:
-        """Whether some placeholder waits for a host."""
-        return any(self.applications[name].wanted for name in self.gangs)
+    def unplaced_gangs(self) -> list[str]:
+        """The applications with a placeholder that waits for a host."""
+        return [name for name in self.gangs if self.applications[name].wanted]
 
     def get(self, application: str) -> ApplicationRecord:
         if application not in self.applications:
@@ -68,7 +67,7 @@ class Tenants:
                 post(app.accounts, _charge(self._inventory.vms[vm]), +1)
             for placeholder in app.placeholders.values():
                 post(app.accounts, app.charge(placeholder)[0], +1)
-        self._inventory.openings += 1
+        self._inventory.wakeups.wake(Wake.SETTINGS)
 
     def check(self, application: Application) -> ApplicationRecord | None:
         """Refuse an application that cannot be admitted. Returns the record of its ID, if any."""
@@ -125,7 +124,7 @@ class Tenants:
         """Drop an application that has no VMs and no placeholders."""
         self.accounts.leave(app.accounts)
         del self.applications[name := app.application.id]
-        for names in self.hungry, self.touched, self.gangs:
+        for names in self.touched, self.gangs:
             names.discard(name)
         self.changed.add(name)
 
@@ -138,13 +137,12 @@ class Tenants:
         for account in app.accounts:
             account.running += 1 if tracked else -1
         if not tracked:
+            self._usage_fell(app)
             self.accounts.leave(app.accounts)
             self._open_accounts(app)
-            self._inventory.openings += 1
 
     def touch(self, app: ApplicationRecord, *, stored: bool) -> None:
         self.touched.add(name := app.application.id)
-        self.hungry.add(name)
         if stored:
             self.changed.add(name)
 
@@ -174,8 +172,19 @@ class Tenants:
             self.track(app, True)
         # Room has come free, or a VM that waits may take the placeholder.
         if placeholder is None or placeholder.host != old.host:
-            self._inventory.openings += 1
+            self._inventory.wakeups.wake(Wake.PROGRESS)
+            if old.host is not None:
+                self._inventory.wakeups.wake(Wake.ROOM, old.host)
+                self._usage_fell(app)
         self.touch(app, stored=True)
+
+    def take_placeholder(self, record: VMRecord, index: int, host: str) -> bool:
+        """Hand a placeholder's room to a VM that is to start on a host. False if it is not idle."""
+        app = self.of(record.vm)
+        if app is None or index not in app.placeholders or not app.placeholders[index].idle:
+            return False
+        self._hand_over(app, index, record, host)
+        return True
 
     def end_swap(self, app: ApplicationRecord, vm: str, confirmed: bool) -> None:
         """A VM that did not start gives its placeholder back, unless the gang's time is over."""
@@ -194,6 +203,8 @@ class Tenants:
         repost(app.accounts, _charge(old) if old else Charge(), _charge(new) if new else Charge())
         if old is not None:
             _count(app, old, -1)
+            if old.host is not None and (new is None or new.host is None or new.shape != old.shape):
+                self._usage_fell(app)
         if new is not None:
             _count(app, new, +1)
         confirmed = new is not None and new.state in RESIDENT
@@ -217,14 +228,20 @@ class Tenants:
                 if placeholder.host == host:
                     self.set_placeholder(app, index, placeholder._replace(host=None))
 
+    def _usage_fell(self, app: ApplicationRecord) -> None:
+        for account in app.accounts:
+            self._inventory.wakeups.wake(Wake.LIMIT, account.key)
+
     def _begin_swap(self, app: ApplicationRecord, record: VMRecord, host: str) -> None:
         """However a member came by its host, it takes a placeholder, so none is left over."""
         index = app.placeholder_for(record, host)
-        if index is not None and (free := app.placeholders[index]).taker is None:
-            taken = free._replace(
-                taker=record.vm.id, taken=record.shape, in_place=free.host == host
-            )
-            self.set_placeholder(app, index, taken)
+        if index is not None and app.placeholders[index].taker is None:
+            self._hand_over(app, index, record, host)
+
+    def _hand_over(self, app: ApplicationRecord, index: int, record: VMRecord, host: str) -> None:
+        free = app.placeholders[index]
+        taken = free._replace(taker=record.vm.id, taken=record.shape, in_place=free.host == host)
+        self.set_placeholder(app, index, taken)
 
     def _book(self, app: ApplicationRecord, index: int, sign: int) -> None:
         charge, room = app.charge(placeholder := app.placeholders[index])
@@ -282,5 +299,5 @@ def _charge(record: VMRecord) -> Charge:
     return Charge(
         assumed=record.shape,
         allocated=record.shape * (record.state in RESIDENT),
-        leaving=record.shape * (record.released or record.errand is Errand.PREEMPT),
+        leaving=record.shape * (record.released or record.evicting),
     )

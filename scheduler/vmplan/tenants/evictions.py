@@ -1,7 +1,6 @@
 """A preemption is all or nothing: what can still be called off falls with the deploy it was for."""
 
 from vmplan.cluster.inventory import Inventory
-from vmplan.cluster.record import Errand
 from vmplan.plan.action import Operation
 from vmplan.plan.ledger import Ledger
 from vmplan.plan.states import CANCELLED
@@ -14,5 +13,5 @@ def spare_victims(inventory: Inventory, ledger: Ledger, now: float) -> None:
         for earlier in filter(None, (ledger.records.get(int(i)) for i in deploy.after)):
             victim = inventory.vms[earlier.action.vm]
             first = ledger.records[ledger.chains[victim.vm.id][0]].action
-            if victim.errand is Errand.PREEMPT and first.operation is Operation.POWEROFF:
+            if victim.evicting and first.operation is Operation.POWEROFF:
                 ledger.cancel(first.id, now, f"{deploy} was cancelled")

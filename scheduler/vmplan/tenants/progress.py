@@ -8,8 +8,8 @@ from collections.abc import Container
 
 from vmplan.cluster.inventory import Inventory
 from vmplan.cluster.lifecycle import Lifecycle
-from vmplan.cluster.record import VMState
-from vmplan.plan.deadlines import Deadlines
+from vmplan.cluster.record import VMEvent
+from vmplan.cluster.wakeups import Timer, Wake
 from vmplan.tenants import application as states
 from vmplan.tenants.application import ACCEPTED, COMPLETING, FINISHED, NEW, RUNNING
 from vmplan.tenants.books import ApplicationChange, Tenants
@@ -26,11 +26,10 @@ class Progress:
         self._tenants = tenants
         self._inventory = inventory
         self._lifecycle = lifecycle
-        self.deadlines: Deadlines[str] = Deadlines()
+        self._wakeups = inventory.wakeups
 
     def settle(self, now: float) -> None:
         tenants = self._tenants
-        tenants.touched.update(self.deadlines.due(now))
         for name in sorted(tenants.touched):
             self._settle(tenants.applications[name], now)
         tenants.touched.clear()
@@ -40,7 +39,7 @@ class Progress:
         for vm in sorted(app.vms):
             self._lifecycle.update(self._inventory.vms[vm]._replace(released=True))
         self._enter(app, states.EXPIRED)
-        self.deadlines.clear(app.application.id)
+        self._wakeups.clear_timer(Timer.APPLICATION, app.application.id)
         self._tenants.forget(app)
 
     def renew(self, app: ApplicationRecord, now: float) -> None:
@@ -61,13 +60,11 @@ class Progress:
         # Its placeholders reaching zero says nothing: it runs for as long as it holds or awaits.
         resumed = app.state is ACCEPTED and app.deadline is not None
         self._tenants.track(app, app.holds or (app.tracked and (app.pends or resumed)))
-        if not app.pends:
-            self._tenants.hungry.discard(name)
         due = app.removed or now >= (app.deadline or 0)
         if app.state in FINISHED and due and not app.placed:
             self.expire(app)
         elif times := [t for t in (app.deadline, app.gang_until) if t is not None and t > now]:
-            self.deadlines.set(name, min(times))
+            self._wakeups.set_timer(Timer.APPLICATION, name, min(times))
 
     def _follow_gang(self, app: ApplicationRecord, now: float) -> None:
         if app.gang_until is None:
@@ -77,7 +74,7 @@ class Progress:
         if whole != app.whole:
             app.whole = whole
             self._tenants.changed.add(app.application.id)
-            self._inventory.openings += 1
+            self._wakeups.wake(Wake.PROGRESS)
         if whole and app.state is ACCEPTED:
             self._enter(app, RUNNING)
         if whole and len(app.takers) < len(app.placeholders):
@@ -127,7 +124,7 @@ class Progress:
         why = f"application {app.application.id} is {app.state}: {app.detail}"
         for vm in sorted(app.waiting):
             record = self._inventory.vms[vm]
-            self._lifecycle.update(record._replace(state=VMState.PARKED, detail=why))
+            self._lifecycle.update(record.after(VMEvent.GIVEN_UP, detail=why))
 
     def _give_up(self, app: ApplicationRecord, task_groups: Container[str]) -> None:
         """Release the placeholders of some task groups, but for those that a VM is taking."""

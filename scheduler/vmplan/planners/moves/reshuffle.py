@@ -1,6 +1,6 @@
 """A drain's last resort: try every short sequence of bystanders' moves among the roomiest hosts.
 
-A VM that leaves a drained host frees nothing that another may use. So it loses nothing by going
+A VM that leaves a drained host frees nothing that another may use. So those VMs go
 last, and only the bystanders' order has to be searched. No VM moves twice.
 """
 
@@ -11,9 +11,10 @@ import numpy as np
 from vmplan.cluster.record import VMRecord
 from vmplan.cluster.resources import total
 from vmplan.cluster.rules.terms import ties
-from vmplan.cluster.snapshot import Snapshot
-from vmplan.planners.moves.search import MigrationSearch, MoveGroup
-from vmplan.planners.proposal import Move
+from vmplan.planners.moves.groups import MoveGroup
+from vmplan.planners.moves.search import MigrationSearch
+from vmplan.planners.proposal import Migration
+from vmplan.planners.snapshot import Snapshot
 
 _HOSTS = 6
 _BYSTANDERS = 4
@@ -21,16 +22,16 @@ _BYSTANDERS = 4
 
 def reshuffle(
     snapshot: Snapshot, search: MigrationSearch, groups: Sequence[MoveGroup]
-) -> list[Move] | None:
-    """Moves for all of some convoys, after the fewest moves of others. Call it within a trial."""
+) -> list[Migration] | None:
+    """Move all of some groups, after the fewest moves of other VMs. Call it within a trial."""
     hosts = snapshot.hosts
     need = total(member.shape for members in groups for member in members)
     if not need or any(np.maximum(hosts.free[n], 0)[hosts.schedulable].sum() < u for n, u in need):
         return None
-    return _Search(snapshot, search, groups).shortest()
+    return _Reshuffle(snapshot, search, groups).shortest()
 
 
-class _Search:
+class _Reshuffle:
     def __init__(
         self, snapshot: Snapshot, search: MigrationSearch, groups: Sequence[MoveGroup]
     ) -> None:
@@ -48,29 +49,29 @@ class _Search:
         ]
         self._seen: set[frozenset[tuple[str, str | None]]] = set()
 
-    def shortest(self) -> list[Move] | None:
+    def shortest(self) -> list[Migration] | None:
         for length in range(1, _BYSTANDERS + 1):
             self._seen.clear()
             if moves := self._extend([], length):
                 return moves
         return None
 
-    def _extend(self, path: list[Move], length: int) -> list[Move] | None:
+    def _extend(self, path: list[Migration], length: int) -> list[Migration] | None:
         snapshot, last = self._snapshot, tuple(move.record.vm.id for move in path[-1:])
         if len(path) == length:
             found = self._migrations.relocate(self._groups, tight=True)
             moves = [m._replace(after=m.after or last) for some in found or () for m in some]
             return path + moves if moves else None
         for record, row in self._steps():
-            longer = [*path, Move(record, snapshot.hosts.ids[row], last)]
+            longer = [*path, Migration(record, snapshot.hosts.ids[row], last)]
             if (key := frozenset((m.record.vm.id, m.host) for m in longer)) in self._seen:
                 continue
             self._seen.add(key)
-            snapshot.effort -= 1
+            self._migrations.effort -= 1
             with snapshot.trial() as keep:
                 snapshot.arrive(record, row)
                 snapshot.depart(record)
-                if snapshot.effort > 0 and (whole := self._extend(longer, length)):
+                if self._migrations.effort > 0 and (whole := self._extend(longer, length)):
                     keep()
                     return whole
         return None
@@ -81,7 +82,7 @@ class _Search:
         for record in self._bystanders:
             alike = snapshot.plain(record) and not self._migrations.filtered
             kind = (record.host, record.shape, record.vm.cluster) if alike else record.vm.id
-            if snapshot.effort <= 0 or record.vm.id in snapshot.busy or kind in kinds:
+            if self._migrations.effort <= 0 or record.vm.id in snapshot.busy or kind in kinds:
                 continue
             kinds.add(kind)
             if (snapshot.hosts.fits(record.shape) & self._among).any():

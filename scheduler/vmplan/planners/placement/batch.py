@@ -22,7 +22,7 @@ def suggestions(
     """
     snapshot, hosts = scorer.snapshot, scorer.snapshot.hosts
     usable = hosts.schedulable if cluster is None else hosts.schedulable & hosts.in_cluster(cluster)
-    for liked in scorer.sound, scorer.moving:
+    for liked in scorer.healthy, scorer.unstuck:
         usable = usable if liked is None else usable & liked
     kinds: dict[Shape, list[str]] = {}
     for record in records:

@@ -18,7 +18,7 @@ from vmplan.cluster.rules.affinity_index import Route
 from vmplan.cluster.rules.rule import Moment
 from vmplan.cluster.rules.terms import bound_to
 from vmplan.errors import InputError
-from vmplan.planners.moves.search import immobile, move_group
+from vmplan.planners.moves.groups import move_group
 from vmplan.planners.policy import Veto, filtered
 from vmplan.planners.rebalance.settings import Rebalancing
 from vmplan.planners.scorer import HostScorer, preferring
@@ -59,8 +59,8 @@ class RebalanceModel:
         inside = hosts.in_cluster(cluster)
         self.rows: list[int] = np.flatnonzero(inside).tolist()
         self.open: Mask = inside & hosts.schedulable
-        self._filters = scorer.filters
-        self._sound = self.open if scorer.sound is None else self.open & scorer.sound
+        self._filters = scorer.feasibility.filters
+        self._sound = self.open if scorer.healthy is None else self.open & scorer.healthy
         self._vms = snapshot.vms = dict(snapshot.vms)
 
         residents = [record for row in self.rows for record in snapshot.residents(hosts.ids[row])]
@@ -69,7 +69,7 @@ class RebalanceModel:
             record
             for record in residents
             if record.may_rebalance
-            and not immobile(snapshot, record, scorer.tuning, now)
+            and not scorer.feasibility.immobile(record)
             and not _cooling(record, settings.cooldown, now)
         ]
         self._leaders = {v for record in residents for v in record.vm.beside if v in snapshot.vms}

@@ -11,7 +11,6 @@ import numpy as np
 
 from vmplan.cluster.columns import Columns
 from vmplan.cluster.resources import Shape
-from vmplan.cluster.snapshot import Snapshot
 from vmplan.errors import InputError
 from vmplan.plan.limits import Limits
 from vmplan.planners.planner import Planner
@@ -21,7 +20,7 @@ from vmplan.planners.rebalance.preview import HostLoad, Move, Preview, duration
 from vmplan.planners.rebalance.search import empty_hosts, repair
 from vmplan.planners.rebalance.settings import Rebalancing
 from vmplan.planners.rebalance.spread import even_out
-from vmplan.planners.scorer import HostScorer
+from vmplan.planners.snapshot import Snapshot
 from vmplan.values import some
 
 _ATTEMPTS = 3
@@ -55,7 +54,7 @@ def rebalance(
     check_cluster(snapshot.hosts, cluster)
     planner = planner or Planner()
     goal = settings.goal or ("pack" if planner.policy == "pack" else "spread")
-    scorer = HostScorer(snapshot, planner.policy, planner.filters, planner.tuning, now)
+    scorer = planner.scorer(snapshot, now)
     model = RebalanceModel(scorer, cluster, settings, usage or {}, independent=independent)
     with model.reservations_held():
         steps, moves, note = ([], [], obstacle) if obstacle else _solve(model, goal, settings)

@@ -12,6 +12,7 @@ from collections import Counter, deque
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
+from vmplan.cluster.columns import Columns
 from vmplan.cluster.record import VMRecord
 from vmplan.tenants.accounts import Account, Key
 from vmplan.tenants.queues import ROOT, Queue, ancestry, units
@@ -94,22 +95,24 @@ class _Queue:
 
 
 class Fairness:
-    def __init__(self, snapshot: TenantSnapshot, asks: Mapping[str, list[Ask]]) -> None:
+    def __init__(
+        self, tenants: TenantSnapshot, hosts: Columns, asks: Mapping[str, list[Ask]]
+    ) -> None:
         """`turns` holds each application's requests in their order."""
-        capacity = {name: column.sum().item() for name, column in snapshot.hosts.usable.items()}
+        capacity = {name: column.sum().item() for name, column in hosts.usable.items()}
         nodes: dict[str, _Queue] = {}
         for name, requests in asks.items():
-            app, maximum = snapshot.tenants[name], capacity
+            app, maximum = tenants.applications[name], capacity
             for queue in reversed(ancestry(app.application.queue)):
                 if queue not in nodes:
-                    account = snapshot.accounts[Key("queue", queue)]
-                    nodes[queue] = _Queue(snapshot.tree.queue(queue), account, maximum)
+                    account = tenants.accounts[Key("queue", queue)]
+                    nodes[queue] = _Queue(tenants.tree.queue(queue), account, maximum)
                 maximum = nodes[queue].maximum
             if any(ask.reserved for ask in requests):
                 leaf = nodes[app.application.queue]
                 leaf.youngest_reserver = max(leaf.youngest_reserver, app.order)
         for name, requests in asks.items():
-            app = snapshot.tenants[name]
+            app = tenants.applications[name]
             nodes[app.application.queue].push(_Application(app, requests))
         for queue in sorted(nodes.keys() - {ROOT}, key=lambda name: -name.count(".")):
             nodes[ancestry(queue)[1]].push(nodes[queue])

@@ -14,10 +14,10 @@ from vmplan.cluster.columns import Mask
 from vmplan.cluster.record import VMRecord, VMState
 from vmplan.cluster.resources import Shape, shape_of, total
 from vmplan.cluster.rules.ruleset import allowed
-from vmplan.cluster.snapshot import Snapshot
 from vmplan.planners.policy import Veto
-from vmplan.planners.proposal import Choice, Holding
+from vmplan.planners.proposal import GangHosts, Proposal, deploy
 from vmplan.planners.scorer import HostScorer
+from vmplan.planners.snapshot import Snapshot
 from vmplan.tenants.application import MAX_GANG, Gang, TaskGroup, member_of
 from vmplan.tenants.record import ApplicationRecord
 from vmplan.tenants.snapshot import TenantSnapshot
@@ -50,14 +50,18 @@ def never_fits(snapshot: Snapshot, app: ApplicationRecord) -> str:
 
 
 class Gangs:
-    def __init__(self, snapshot: TenantSnapshot, scorer: HostScorer) -> None:
-        self._snapshot = snapshot
+    def __init__(self, tenants: TenantSnapshot, scorer: HostScorer) -> None:
+        self._tenants = tenants
+        self._snapshot = scorer.snapshot
         self._scorer = scorer
-        self._gathering = {name for name, t in snapshot.tenants.items() if t.held and not t.whole}
+        self._gathering = {
+            name for name, t in tenants.applications.items() if t.held and not t.whole
+        }
+        """The gangs that hold only a part of their room."""
         self._hopeless: set[Gang | None] = set()
         """The gangs that found no room on the hosts, and so never will in this cycle."""
 
-    def hold(self, app: ApplicationRecord) -> Choice | None:
+    def hold(self, app: ApplicationRecord) -> GangHosts | None:
         """Place the placeholders that wait."""
         snapshot, name, gang = self._snapshot, app.application.id, app.application.gang
         fresh = not (app.whole or app.held)
@@ -67,25 +71,34 @@ class Gangs:
         for index, placeholder in app.placeholders.items():
             if placeholder.pending:
                 pending.setdefault(placeholder.task_group, []).append(index)
-        limited = snapshot.objection(app, total(app.size(g) * len(pending[g]) for g in pending))
+        limited = self._tenants.objection(
+            app, total(app.size(g) * len(pending[g]) for g in pending)
+        )
         all_or_none = fresh and bool(self._gathering)
-        if limited and (all_or_none or all(snapshot.objection(app, app.size(g)) for g in pending)):
+        if limited and (
+            all_or_none or all(self._tenants.objection(app, app.size(g)) for g in pending)
+        ):
             return None
         with snapshot.trial() as keep:
             possible = app.whole or not never_fits(snapshot, app)
             hosts = self._find_room(app, pending) if possible else {}
             incomplete = len(hosts) < app.wanted and not app.whole
             if not hosts or (incomplete and all_or_none):
-                self._hopeless.update([gang] * (fresh and not limited))
+                if fresh and not limited:
+                    self._hopeless.add(gang)
                 return None
             keep()
-        (self._gathering.add if incomplete else self._gathering.discard)(name)
-        snapshot.charge(app, total(app.size(app.placeholders[i].task_group) for i in hosts))
-        record = stand_in(app.task_groups[next(iter(pending))])
-        return Choice(record, holding=Holding(name, app.order, hosts))
+        if incomplete:
+            self._gathering.add(name)
+        else:
+            self._gathering.discard(name)
+        self._tenants.charge(app, total(app.size(app.placeholders[i].task_group) for i in hosts))
+        return GangHosts(name, app.order, hosts)
 
-    def swaps(self, app: ApplicationRecord, records: list[VMRecord]) -> Iterator[Choice]:
-        """A choice for each VM that has a placeholder; one without a host if it may go nowhere."""
+    def swaps(
+        self, app: ApplicationRecord, records: list[VMRecord]
+    ) -> Iterator[tuple[VMRecord, Proposal | None]]:
+        """Each VM that has a placeholder, with its deploy, or with None if it may go nowhere."""
         snapshot, hosts = self._snapshot, self._snapshot.hosts
         idle: dict[str | None, dict[int, list[int]]] = {}
         for index, placeholder in app.placeholders.items():
@@ -97,7 +110,7 @@ class Gangs:
             if not (rows := idle.get(group := app.task_group_for(record), {})):
                 continue
             if (row := self._swap_host(record, masks[group])) is None:
-                yield Choice(record)
+                yield record, None
                 continue
             home = row if row in rows else self._least_useful(record, rows)
             index = rows[home].pop()
@@ -107,7 +120,7 @@ class Gangs:
             if home == row:
                 hosts.hold(row, record.shape, -1)
             snapshot.arrive(record, row)
-            yield Choice(record, hosts.ids[row], placeholder=index)
+            yield record, deploy(record, hosts.ids[row])._replace(placeholder=index)
 
     def _find_room(self, app: ApplicationRecord, pending: dict[str, list[int]]) -> dict[int, str]:
         """The task group with the fewest hosts to choose from goes first, and then the largest."""
@@ -127,7 +140,7 @@ class Gangs:
             crowd = Counter(p.host for p in app.placeholders.values() if p.task_group == group)
             mask &= ~hosts.only(host for host, count in crowd.items() if host and count >= most)
             for index in pending[group]:
-                if snapshot.objection(app, size := total([held, record.shape])):
+                if self._tenants.objection(app, size := total([held, record.shape])):
                     break
                 if (row := self._choose(record, mask & hosts.fits(record.shape))) is None:
                     break
@@ -139,10 +152,9 @@ class Gangs:
 
     def _swap_host(self, record: VMRecord, held: Mask) -> int | None:
         """A placeholder's own host, unless rules, failures or lost capacity speak against it."""
-        hosts, sound = self._snapshot.hosts, self._scorer.sound
-        legal = allowed(self._snapshot.checks(record), hosts.schedulable)
-        in_place = legal & held & hosts.fits(tuple((name, 0) for name, _ in record.shape))
-        elsewhere = legal & hosts.fits(record.shape)
+        hosts, sound = self._snapshot.hosts, self._scorer.healthy
+        in_place = held & hosts.fits(tuple((name, 0) for name, _ in record.shape))
+        elsewhere = hosts.fits(record.shape)
         trusted = ~hosts.only(record.failed_on) & (True if sound is None else sound)
         for mask in in_place & trusted, elsewhere & trusted, in_place, elsewhere:
             if (row := self._choose(record, mask)) is not None:
@@ -157,7 +169,10 @@ class Gangs:
     def _choose(self, record: VMRecord, mask: Mask) -> int | None:
         if not mask.any():
             return None
+        feasibility = self._scorer.feasibility
+        checks = feasibility.checks(record)
         try:
-            return self._scorer.best(record, mask, self._snapshot.checks(record))
+            mask = feasibility.feasible(record, mask, checks)
+            return self._scorer.best(record, mask, checks) if mask.any() else None
         except Veto:
             return None

@@ -9,20 +9,18 @@ from collections.abc import Iterable
 import numpy as np
 
 from vmplan.cluster.columns import Floats, Mask
-from vmplan.cluster.record import Errand, VMRecord
+from vmplan.cluster.record import VMRecord
 from vmplan.cluster.rules.ruleset import allowed
+from vmplan.plan.action import Cause
 from vmplan.planners import policy
 from vmplan.planners.moves.search import MigrationSearch
-from vmplan.planners.proposal import Choice, Move
+from vmplan.planners.proposal import Migration, Proposal, deploy_after
 from vmplan.planners.scorer import HostScorer
 from vmplan.planners.tenancy.victims import GRADES, Need, Place, Pool, Victims
-from vmplan.tenants.accounts import Account, Charge, Key, post
 from vmplan.tenants.queues import ancestry
 from vmplan.tenants.record import ApplicationRecord
 from vmplan.tenants.snapshot import TenantSnapshot
 
-PAUSE = 15.0
-"""Between two cycles that search in vain."""
 _HOSTS = 64
 """How many of the most promising hosts a search tries."""
 _PLANS = 8
@@ -31,31 +29,45 @@ _PLANS = 8
 
 class Preemption:
     def __init__(
-        self, snapshot: TenantSnapshot, scorer: HostScorer, search: MigrationSearch
+        self, tenants: TenantSnapshot, scorer: HostScorer, search: MigrationSearch
     ) -> None:
-        self._snapshot = snapshot
+        self.found_no_victims = False
+        """Whether a search in this cycle was in vain."""
+        self.next_due: float | None = None
+        """When the next request that has yet to wait for long enough may preempt."""
+        self._tenants = tenants
+        self._snapshot = snapshot = scorer.snapshot
         self._scorer = scorer
         self._migrations = search
-        self._victims = Victims(snapshot, scorer.now)
+        self._victims = Victims(snapshot, tenants, scorer.now)
         self._hopeless: set[object] = set()
         self._debt = {name: np.minimum(free, 0) for name, free in snapshot.hosts.free.items()}
         """What each host has promised beyond its capacity. Reservations are no promise."""
         self._leaving: dict[str, Floats] = {}
 
-    def attempt(self, app: ApplicationRecord, record: VMRecord) -> Choice | None:
-        """Nothing unless the VM lacks room on the hosts, or under its queues' maxima."""
+    def is_allowed(self, app: ApplicationRecord, record: VMRecord) -> bool:
+        """Whether the settings let others be evicted for a VM. That happens once for each wait."""
+        setting = self._tenants.tree.preemption(app.application.queue)
+        return bool(setting and setting.preempt and record.vm.preempts and not record.preempted)
+
+    def is_due(self, app: ApplicationRecord, record: VMRecord) -> bool:
+        return self._due_at(app, record) <= self._scorer.now
+
+    def is_entitled(self, app: ApplicationRecord, record: VMRecord) -> bool:
+        """Whether a VM is pinned, or its queues are short of their guarantee."""
+        path = ancestry(app.application.queue)
+        return record.hard_pin is not None or self._victims.below_guarantee(path, record.shape)
+
+    def attempt(self, app: ApplicationRecord, record: VMRecord) -> Proposal | None:
+        """Evict for a VM that `is_allowed`, if it lacks room on the hosts or under a maximum."""
         snapshot, vm, leaf = self._snapshot, record.vm, app.application.queue
-        setting = snapshot.tree.preemption(leaf)
-        if setting is None or not setting.preempt or not vm.preempts or record.preempted:
-            return None
-        due = max(record.requested_at + setting.preempt_after, snapshot.preempt_at)
-        if due > self._scorer.now:
-            snapshot.wake_at = min(snapshot.wake_at, due)
+        if (due := self._due_at(app, record)) > self._scorer.now:
+            self.next_due = due if self.next_due is None else min(self.next_due, due)
             return None
         kind = (
             (leaf, record.shape, vm.priority, record.cluster) if snapshot.plain(record) else vm.id
         )
-        if kind in self._hopeless or snapshot.objection(app, ()):
+        if kind in self._hopeless or self._tenants.objection(app, ()):
             return None
         full = [a.key for a in app.accounts if a.objection(record.shape, False)]
         if any(key.kind != "queue" for key in full):
@@ -70,15 +82,15 @@ class Preemption:
             self._hopeless.add(kind)
             return None
         try:
-            legal = policy.filtered(self._scorer.filters, vm, snapshot.hosts, legal)
+            legal = self._scorer.feasibility.feasible(record, legal, ())
             if self._awaits_room(need, legal):
                 return None
-            choice = self._search(need, pool, legal)
+            proposal = self._search(need, pool, legal)
         except policy.Veto:
             return None
-        if choice is None:
+        if proposal is None:
             self._hopeless.add(kind)
-        return choice
+        return proposal
 
     def _awaits_room(self, need: Need, legal: Mask) -> bool:
         """Whether a request fits once what is leaving has gone. If so, that is spoken for."""
@@ -86,7 +98,7 @@ class Preemption:
         soon = legal & hosts.fits(
             shape, {name: self._room(name) + leaving[name] for name, _ in shape}
         )
-        accounts = self._accounts(need.path)
+        accounts = self._tenants.queue_accounts(need.path)
         if not soon.any() or any(a.objection(shape, False, a.leaving) for a in accounts):
             return False
         for name, amount in shape:
@@ -94,11 +106,11 @@ class Preemption:
         self._victims.expect(need)
         return True
 
-    def _search(self, need: Need, pool: Pool, legal: Mask) -> Choice | None:
+    def _search(self, need: Need, pool: Pool, legal: Mask) -> Proposal | None:
         snapshot, record, victims = self._snapshot, need.record, self._victims
         over = self._over_maxima(need)
         if over and (chosen := victims.choose(need, over, pool.anywhere)) is None:
-            snapshot.preempted_in_vain = True
+            self.found_no_victims = True
             return None
         if over and chosen and (roomy := legal & snapshot.hosts.fits(record.shape)).any():
             row = self._scorer.best(record, roomy, snapshot.checks(record))
@@ -118,7 +130,7 @@ class Preemption:
                     plans.append(((max(map(victims.grade, chosen)), len(chosen)), row, chosen))
                     break
         if not plans:
-            snapshot.preempted_in_vain |= not settling.any()
+            self.found_no_victims |= not settling.any()
             return None
         return self._evict(need, *min(plans, key=_cost)[1:])
 
@@ -139,7 +151,7 @@ class Preemption:
     def _over_maxima(self, need: Need) -> dict[Place, float]:
         """What its own victims must free under each maximum: enough whichever others go first."""
         over: dict[Place, float] = {}
-        for account in self._accounts(need.full):
+        for account in self._tenants.queue_accounts(need.full):
             for name, amount in need.record.shape:
                 if name in account.maximum:
                     excess = account.assumed[name] + amount - account.maximum[name]
@@ -147,7 +159,7 @@ class Preemption:
                     over[Place(name, queue=account.key.name)] = lack
         return over
 
-    def _evict(self, need: Need, row: int, victims: list[VMRecord]) -> Choice:
+    def _evict(self, need: Need, row: int, victims: list[VMRecord]) -> Proposal:
         snapshot, over = self._snapshot, self._over_maxima(need)
         for name, amount in need.record.shape:
             self._debt[name][row] = min(0, self._room(name).item(row) - amount)
@@ -155,30 +167,33 @@ class Preemption:
         # A migration frees nothing under a maximum.
         stopped = list(self._victims.choose(need, over, victims) or ()) if over else []
         snapshot.busy.update(victim.vm.id for victim in stopped)
-        moves: list[Move] = []
+        moves: list[Migration] = []
         for victim in victims:
-            # One that is busy is stopped, or has gone in an earlier victim's convoy.
-            if victim.vm.id not in snapshot.busy and (found := self._migrations.move(victim)):
+            if victim.vm.id in snapshot.busy:  # It is stopped, or moves with an earlier victim.
+                continue
+            if found := self._migrations.move(victim):
                 moves += found
-            elif victim.vm.id not in snapshot.busy:
+            else:
                 stopped.append(victim)
                 snapshot.busy.add(victim.vm.id)
         for victim in stopped:
-            path = ancestry(snapshot.leaves[victim.vm.application or ""])
-            post(self._accounts(path), Charge(leaving=victim.shape), +1)
-            moves.append(Move(victim, None))
-        self._count_departures(move.record for move in moves)
-        return Choice(need.record, snapshot.hosts.ids[row], tuple(moves), Errand.PREEMPT)
+            self._tenants.count_as_leaving(victim)
+        self._count_departures([*(move.record for move in moves), *stopped])
+        return deploy_after(Cause.PREEMPT, need.record, snapshot.hosts.ids[row], moves, stopped)
+
+    def _due_at(self, app: ApplicationRecord, record: VMRecord) -> float:
+        setting = self._tenants.tree.preemption(app.application.queue)
+        assert setting is not None
+        return max(record.requested_at + setting.preempt_after, self._snapshot.work.preempt_at)
 
     def _departures(self) -> dict[str, Floats]:
         """The room on each host that actions under way will free, and that is not spoken for."""
         if not self._leaving:
             snapshot = self._snapshot
             self._leaving = {
-                name: np.zeros(len(snapshot.hosts.ids)) for name in snapshot.hosts.free
+                name: np.zeros(len(free)) for name, free in snapshot.hosts.free.items()
             }
-            busy = (snapshot.vms[vm] for vm in snapshot.busy if vm in snapshot.vms)
-            self._count_departures(r for r in busy if r.home and (r.released or r.errand))
+            self._count_departures(snapshot.vms[vm] for vm in snapshot.leaving)
         return self._leaving
 
     def _count_departures(self, records: Iterable[VMRecord]) -> None:
@@ -186,9 +201,6 @@ class Preemption:
             for name, amount in record.shape:
                 if name in self._leaving:
                     self._leaving[name][self._snapshot.hosts.rows[record.host or ""]] += amount
-
-    def _accounts(self, queues: Iterable[str]) -> list[Account]:
-        return [self._snapshot.accounts[Key("queue", queue)] for queue in queues]
 
 
 def _cost(plan: tuple[tuple[int, int], int, list[VMRecord]]) -> tuple[int, int]:

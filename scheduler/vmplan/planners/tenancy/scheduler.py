@@ -5,9 +5,10 @@ from collections.abc import Callable, Iterator
 
 from vmplan.cluster.record import VMRecord
 from vmplan.cluster.resources import Shape
+from vmplan.cluster.wakeups import Wake, Wakeup
 from vmplan.planners.moves.search import MigrationSearch
-from vmplan.planners.placement.reservations import UNRESERVED
-from vmplan.planners.proposal import Choice
+from vmplan.planners.placement.blockages import Blockages
+from vmplan.planners.proposal import GangHosts, GaveUp, Proposal, Revisit, Unplaced
 from vmplan.planners.scorer import HostScorer
 from vmplan.planners.tenancy.fairness import Ask, Fairness
 from vmplan.planners.tenancy.gangs import Gangs
@@ -15,90 +16,131 @@ from vmplan.planners.tenancy.preemption import Preemption
 from vmplan.tenants.record import ApplicationRecord
 from vmplan.tenants.snapshot import TenantSnapshot
 
+_Place = Callable[[VMRecord], Proposal | Unplaced | None]
+
 
 class TenantScheduler:
     def __init__(
-        self, snapshot: TenantSnapshot, scorer: HostScorer, search: MigrationSearch
+        self,
+        tenants: TenantSnapshot,
+        scorer: HostScorer,
+        search: MigrationSearch,
+        blockages: Blockages,
     ) -> None:
-        self._snapshot = snapshot
-        self._gangs = Gangs(snapshot, scorer)
-        preempts = snapshot.tree.preempts and snapshot.tenants
-        self._preemption = Preemption(snapshot, scorer, search) if preempts else None
+        self._tenants = tenants
+        self._hosts = scorer.snapshot.hosts
+        self._blockages = blockages
+        self._gangs = Gangs(tenants, scorer)
+        self._preemption = Preemption(tenants, scorer, search) if tenants.tree.preempts else None
         self._charges = 0
         self._requests: dict[str, list[VMRecord]] = {}
-        self._over: set[tuple[ApplicationRecord, Shape]] = set()
-        """What a limit has refused. Within a cycle usage only grows, so that stands."""
+        self._refused: dict[tuple[ApplicationRecord, Shape], frozenset[Wakeup]] = {}
+        """What a limit has refused, with what could change that. In a cycle usage only grows."""
 
-    def swaps(self, due: dict[str, VMRecord]) -> Iterator[Choice]:
-        """Start the VMs that have a placeholder. Takes from `due` all that are not to compete."""
+    def swaps(self, due: dict[str, VMRecord]) -> Iterator[Proposal]:
+        """Start the VMs that have a placeholder. Removes from `due` the VMs that need no turn."""
         for record in due.values():
             if record.vm.application is not None:
                 self._requests.setdefault(record.vm.application, []).append(record)
         for name, records in self._requests.items():
-            if (app := self._snapshot.tenants.get(name)) is None or not app.whole:
+            if (app := self._tenants.applications.get(name)) is None or not app.whole:
                 for record in records:
                     del due[record.vm.id]
                 continue
+            if app.placeholders:  # Any of them may come to have room for one of these VMs.
+                for record in records:
+                    self._blockages.keep_active(record)
             if app.held:
                 records.sort(key=lambda record: (-record.vm.priority, record.order))
-                for choice in self._gangs.swaps(app, records):
-                    del due[choice.record.vm.id]
-                    yield from [choice] * (choice.host is not None)
-            for record in () if self._preemption else records:
-                if record.reserved is None and self._over_limit(app, record):
-                    due.pop(record.vm.id, None)
+                for record, proposal in self._gangs.swaps(app, records):
+                    del due[record.vm.id]
+                    if proposal is not None:
+                        yield proposal
+            if self._preemption is None:
+                for record in records:
+                    if record.reserved is None and self._over_limit(app, record):
+                        due.pop(record.vm.id, None)
 
-    def asks(self, order: list[VMRecord]) -> Iterator[VMRecord | Choice]:
-        """The requests of `order`, those of applications in the order of their queues.
+    def fair_order(self, order: list[VMRecord]) -> Iterator[VMRecord | GangHosts]:
+        """The VMs of `order`, with those of applications in the order of their queues.
 
-        The rest are merged in by priority and then by age.
+        The others are merged in by priority and then by age. A gang is placed when its turn comes.
         """
-        snapshot, others = self._snapshot, deque[VMRecord]()
+        others = deque[VMRecord]()
         asks: dict[str, list[Ask]] = {}
-        for name, app in snapshot.tenants.items():
+        for name, app in self._tenants.applications.items():
             if app.wanted:
                 priorities = (record.vm.priority for record in self._requests.get(name, ()))
                 asks[name] = [Ask(app, None, max(priorities, default=0))]
         for record in order:
-            if (owner := snapshot.app(record)) is None:
+            if (owner := self._tenants.of(record)) is None:
                 others.append(record)
             else:
                 ask = Ask(owner, record, record.vm.priority)
                 asks.setdefault(owner.application.id, []).append(ask)
-        fairness = Fairness(snapshot, asks)
+        fairness = Fairness(self._tenants, self._hosts, asks)
         while (first := fairness.peek()) is not None:
-            while others and self._before(others[0], first):
+            while others and self._goes_before(others[0], first):
                 yield others.popleft()
             charges = self._charges
             if first.record is not None:
                 yield first.record
-            elif holding := self._gangs.hold(first.app):
+            elif gang_hosts := self._gangs.hold(first.app):
                 self._charges += 1
-                yield holding
+                yield gang_hosts
             fairness.advance(self._charges != charges)
         yield from others
 
-    def place(self, record: VMRecord, place: Callable[[VMRecord], Choice | None]) -> Choice | None:
-        """Let a VM be placed if its limits allow, or else preempt for it."""
-        if (app := self._snapshot.app(record)) is None:
+    def place(self, record: VMRecord, place: _Place) -> Proposal | Unplaced | None:
+        """Preempt for a VM if that is called for. Otherwise place it, if its limits allow."""
+        if (app := self._tenants.of(record)) is None:
             return place(record)
-        choice = self._preemption.attempt(app, record) if self._preemption else None
-        if choice is None and not self._over_limit(app, record):
-            choice = place(record)
-        elif choice is None and record.reserved is not None:
-            choice = Choice(record, note=UNRESERVED)
-        if choice is not None and choice.host is not None:
-            self._snapshot.charge(app, record.shape)
+        decision: Proposal | Unplaced | None = None
+        if self._preemption and self._preemption.is_allowed(app, record):
+            decision = self._preemption.attempt(app, record)
+            if decision is None and self._may_preempt_later(self._preemption, app, record):
+                self._blockages.keep_active(record)
+        if decision is None:
+            if not self._over_limit(app, record):
+                decision = place(record)
+            elif record.reserved is not None:
+                decision = Unplaced(record, record.veto)
+        if isinstance(decision, Proposal):
+            self._tenants.charge(app, record.shape)
             self._charges += 1
-        return choice
+        return decision
+
+    def notes(self) -> Iterator[GaveUp | Revisit]:
+        if self._preemption is None:
+            return
+        if self._preemption.found_no_victims:
+            yield GaveUp.VICTIMS
+        elif self._preemption.next_due is not None:
+            yield Revisit(self._preemption.next_due)
+
+    def _may_preempt_later(
+        self, preemption: Preemption, app: ApplicationRecord, record: VMRecord
+    ) -> bool:
+        """A victim can appear at any time, with no event: any VM that starts may be one."""
+        if not preemption.is_due(app, record):
+            return True
+        return preemption.is_entitled(app, record) and self._blockages.has_candidates(record)
 
     def _over_limit(self, app: ApplicationRecord, record: VMRecord) -> bool:
-        if (key := (app, record.shape)) not in self._over and self._snapshot.objection(*key):
-            self._over.add(key)
-        return key in self._over
+        key = app, record.shape
+        if key not in self._refused:
+            if not self._tenants.objection(app, record.shape):
+                return False
+            accounts = app.accounts
+            if self._preemption is None:
+                accounts = tuple(a for a in accounts if a.objection(record.shape, not app.tracked))
+            self._refused[key] = frozenset((Wake.LIMIT, account.key) for account in accounts)
+        self._blockages.over_limit(record, self._refused[key])
+        return True
 
-    def _before(self, record: VMRecord, ask: Ask) -> bool:
-        theirs = self._snapshot.tree.priority(ask.app.application.queue, ask.priority)
+    def _goes_before(self, record: VMRecord, ask: Ask) -> bool:
+        """Whether a VM that has no application goes before an application's next request."""
+        theirs = self._tenants.tree.priority(ask.app.application.queue, ask.priority)
         if record.vm.priority != theirs:
             return record.vm.priority > theirs
         if (record.reserved is not None) != ask.reserved:

@@ -15,6 +15,7 @@ from vmplan.cluster.columns import Columns, Floats
 from vmplan.cluster.record import VMRecord
 from vmplan.cluster.resources import Shape
 from vmplan.cluster.rules.terms import BESIDE
+from vmplan.planners.snapshot import Snapshot
 from vmplan.tenants.accounts import Key
 from vmplan.tenants.queues import ROOT, ancestry, units
 from vmplan.tenants.snapshot import TenantSnapshot
@@ -64,10 +65,11 @@ class Pool:
 
 
 class Victims:
-    def __init__(self, snapshot: TenantSnapshot, now: float) -> None:
+    def __init__(self, snapshot: Snapshot, tenants: TenantSnapshot, now: float) -> None:
+        self._tenants = tenants
         self._snapshot = snapshot
         self._now = now
-        tree = snapshot.tree
+        tree = self._tenants.tree
         self._guarantees = {
             name: {resource: n for resource, n in units(queue.guarantee).items() if n}
             for name, queue in tree.queues.items()
@@ -75,7 +77,7 @@ class Victims:
         self._leaves = [
             leaf
             for leaf, below in tree.children.items()
-            if not below and any(snapshot.accounts[Key("queue", leaf)].assumed.values())
+            if not below and any(self._tenants.accounts[Key("queue", leaf)].assumed.values())
             if (setting := tree.preemption(leaf)) is None or setting.preempt
         ]
         self._ordered: list[VMRecord] | None = None
@@ -87,15 +89,19 @@ class Victims:
         """Count a request that awaits room against its queues, but not as theirs to spare."""
         for queue in need.path:
             for name, amount in need.record.shape:
-                self._snapshot.accounts[Key("queue", queue)].leaving[name] -= amount
+                self._tenants.accounts[Key("queue", queue)].leaving[name] -= amount
                 self._expected[Place(name, queue=queue)] += amount
+
+    def below_guarantee(self, queues: Iterable[str], shape: Shape) -> bool:
+        """Whether any of some queues is short of its guarantee, in a resource that a VM needs."""
+        return any(self._surplus(queue, name) < 0 for queue in queues for name, _ in shape)
 
     def pool(self, need: Need) -> Pool | None:
         """None if no queue has anything to give, which is cheap to learn."""
         if not (shared := dict(self._lawful_queues(need))):
             return None
         vm, names = need.record.vm, tuple(name for name, _ in need.record.shape)
-        key = need.path, tuple(shared), vm.priority, names, pin_of(need.record)
+        key = need.path, tuple(shared), vm.priority, names, need.record.hard_pin
         if key not in self._pools:
             graded = [(self.grade(victim), victim) for victim in self._candidates(need, shared)]
             self._pools[key] = Pool(self._snapshot.hosts, graded, need.record.shape)
@@ -133,7 +139,7 @@ class Victims:
 
     def gives(self, victim: VMRecord) -> dict[Place, int]:
         """What stopping a VM frees."""
-        path = ancestry(self._snapshot.leaves[victim.vm.application or ""])
+        path = ancestry(self._tenants.queue_of[victim.vm.application or ""])
         gives = {Place(name, queue=queue): n for queue in path for name, n in victim.shape}
         return gives | {Place(name, host=victim.host): n for name, n in victim.shape}
 
@@ -144,7 +150,7 @@ class Victims:
 
     def _lawful_queues(self, need: Need) -> Iterator[tuple[str, str]]:
         """The leaves that a request may take from, each with the lowest queue that both share."""
-        queues, names = self._snapshot.tree.queues, [name for name, _ in need.record.shape]
+        queues, names = self._tenants.tree.queues, [name for name, _ in need.record.shape]
         fence = next((q for q in need.path if q in need.full or queues[q].preemption_fence), ROOT)
         for leaf in self._leaves:
             if leaf == need.path[0] or fence not in (theirs := ancestry(leaf)):
@@ -158,15 +164,15 @@ class Victims:
             ]
             least = ({Place(name, queue=queue): 1 for queue in theirs} for name in names)
             above = any(self._spares(need, gives, {}) for gives in least)
-            if pin_of(need.record) or (short and all(short) and above):
+            if need.record.hard_pin or (short and all(short) and above):
                 yield leaf, need.path[len(ours)]
 
     def _candidates(self, need: Need, shared: Mapping[str, str]) -> Iterator[VMRecord]:
-        snapshot, tree, asked = self._snapshot, self._snapshot.tree, dict(need.record.shape)
-        pin = pin_of(need.record)
+        snapshot, tree, asked = self._snapshot, self._tenants.tree, dict(need.record.shape)
+        pin = need.record.hard_pin
         verdicts: dict[tuple[str, int, Shape], bool] = {}
         for victim in self._residents():
-            leaf = snapshot.leaves[victim.vm.application or ""]
+            leaf = self._tenants.queue_of[victim.vm.application or ""]
             if (
                 leaf not in shared
                 or victim.vm.id in snapshot.busy
@@ -185,7 +191,7 @@ class Victims:
 
     def _spares(self, need: Need, gives: Mapping[Place, int], freed: Mapping[Place, int]) -> bool:
         """Whether a victim's queues keep their guarantees once it is gone, after some others."""
-        return pin_of(need.record) is not None or all(
+        return need.record.hard_pin is not None or all(
             freed.get(place, 0) + amount + self._expected[place]
             <= self._surplus(place.queue, place.resource)
             for place, amount in gives.items()
@@ -195,7 +201,7 @@ class Victims:
     def _surplus(self, queue: str, resource: str) -> float:
         if (guarantee := self._guarantees[queue].get(resource)) is None:
             return math.inf
-        account = self._snapshot.accounts[Key("queue", queue)]
+        account = self._tenants.accounts[Key("queue", queue)]
         return account.assumed[resource] - account.leaving[resource] - guarantee
 
     def _residents(self) -> list[VMRecord]:
@@ -213,14 +219,10 @@ class Victims:
         """Not if it is pinned, leaving, failing its actions, out of reach, or has followers."""
         snapshot = self._snapshot
         return record.home is not None and not (
-            pin_of(record)
+            record.hard_pin
             or record.released
-            or record.errand
+            or record.evicting
             or record.retry_at > self._now
             or snapshot.hosts.statuses[snapshot.hosts.rows[record.home]].lost
             or snapshot.affinity.members((BESIDE[True], record.vm.id))
         )
-
-
-def pin_of(record: VMRecord) -> str | None:
-    return None if "pin" in record.vm.soft else record.vm.pin

@@ -8,12 +8,12 @@ import attrs
 from vmplan import fields, values
 from vmplan.cluster.host import Host
 from vmplan.cluster.host_status import Hold
-from vmplan.cluster.record import ARRIVALS, Errand
+from vmplan.cluster.record import ARRIVALS
 from vmplan.cluster.rules.terms import ties
 from vmplan.errors import InputError
-from vmplan.plan.action import Action, Operation, Outcome
+from vmplan.plan.action import Action, Cause, Operation, Outcome
 from vmplan.plan.plans import PlanState
-from vmplan.plan.states import UNSENT, UNSETTLED, ActionRecord
+from vmplan.plan.states import UNSENT, UNSETTLED
 from vmplan.state.commands.base import Answer, ConsoleCommand, R, done
 from vmplan.state.persistence.shards import check_clusters
 from vmplan.state.state import State
@@ -113,9 +113,9 @@ class Drain(_HostCommand[None]):
             return
         evacuees = len(book.residents) + len(book.status.strays)
         state.inventory.set_status(host, hold=Hold.DRAINED, evacuees=evacuees)
-        _drop_proposals(state, host, now)
+        _cancel_unapproved(state, host, now)
         cancel_arrivals(state, host, now)
-        state.cadence.search_at = 0
+        state.wakeups.search_at = 0
         for record in [state.inventory.vms[vm] for vm in book.residents]:
             if record.veto:
                 state.lifecycle.update(record._replace(veto=""))
@@ -131,7 +131,7 @@ class Undrain(_HostCommand[None]):
         host, inventory = self.host, state.inventory
         book = inventory.book(host)
         # A migration to a fenced host may yet turn out to have ended before the host went down.
-        if book.status.hold == Hold.FENCED and (book.residents or _touching(state, host)):
+        if book.status.hold == Hold.FENCED and (book.residents or state.ledger.on_host(host)):
             raise _migrations_unsettled(state, host)
         was_draining = host in inventory.draining
         inventory.set_status(host, hold=Hold.NONE, evacuees=0)
@@ -158,9 +158,9 @@ class Fence(_HostCommand[list[str]]):
             raise InputError(f"{host} cannot be fenced: {why}")
         residents = list(book.residents)
         state.inventory.set_status(host, hold=Hold.FENCED, evacuees=0, fenced_at=now, strays=())
-        _drop_proposals(state, host, now)
+        _cancel_unapproved(state, host, now)
         why = f"{host} was fenced"
-        for record in _touching(state, host):
+        for record in state.ledger.on_host(host):
             action = record.action
             if record.state in UNSENT:
                 state.ledger.cancel(action.id, now, why)
@@ -190,7 +190,7 @@ class Decommission(_HostCommand[None]):
         host = self.host
         if (book := state.inventory.hosts.get(host)) is None:
             return
-        sent = [r.action for r in _touching(state, host) if r.state in UNSETTLED]
+        sent = [r.action for r in state.ledger.on_host(host) if r.state in UNSETTLED]
         if not (self.fenced or book.status.hold == Hold.FENCED):
             strays = (stray.vm for stray in book.status.strays)
             if vms := sorted({*book.residents, *strays, *(action.vm for action in sent)}):
@@ -205,10 +205,9 @@ class Decommission(_HostCommand[None]):
             raise _migrations_unsettled(state, host)
         if book.residents or book.status.strays or sent:
             Fence(host).run(state, now)
-        for record in _touching(state, host):
+        for record in state.ledger.on_host(host):
             state.ledger.cancel(record.action.id, now, f"{host} was decommissioned")
         state.inventory.remove_host(host, now)
-        state.inventory.openings += 1  # A cycle that is under way may have chosen it.
 
     def answer(self, state: State, result: None) -> Answer:
         return done(f"{self.host} is decommissioned")
@@ -223,10 +222,8 @@ def add_hosts(state: State, hosts: Sequence[Host], as_of: float = math.inf) -> N
 def cancel_arrivals(state: State, host: str, now: float) -> None:
     """Cancel the unsent arrivals at an unschedulable host, so that they need not await a slot."""
     book = state.inventory.hosts[host]
-    if book.vms <= len(book.residents):
-        return
     why = f"stale: {host} is {book.status.unschedulable}"
-    for record in _touching(state, host):
+    for record in state.ledger.on_host(host):
         if record.action.host == host and record.action.operation in ARRIVALS:
             state.ledger.cancel(record.action.id, now, why)
 
@@ -248,7 +245,7 @@ def _needless_moves(state: State) -> list[Action]:
         for r in state.ledger.records.values()
         if r.state in UNSENT
         and r.action.source not in (None, *inventory.draining)
-        and inventory.vms[r.action.vm].errand is Errand.DRAIN
+        and r.action.cause is Cause.DRAIN
     }
 
     def follows(action: Action) -> bool:
@@ -265,22 +262,17 @@ def _needless_moves(state: State) -> list[Action]:
     return list(moves.values())
 
 
-def _drop_proposals(state: State, host: str, now: float) -> None:
+def _cancel_unapproved(state: State, host: str, now: float) -> None:
     """Cancel the unapproved plans that touch a host. They are stale, and keep its VMs busy."""
     why = f"{host} is {state.inventory.hosts[host].status.unschedulable}"
-    for plan_id in sorted({record.plan for record in _touching(state, host)}):
+    for plan_id in sorted({record.plan for record in state.ledger.on_host(host)}):
         plan = state.ledger.plans.records[plan_id]
         if plan.state is PlanState.PROPOSED:
             state.ledger.cancel_plan(plan, now, why)
 
 
-def _touching(state: State, host: str) -> list[ActionRecord]:
-    records = state.ledger.records.values()
-    return [record for record in records if host in (record.action.host, record.action.source)]
-
-
 def _migrations_unsettled(state: State, host: str) -> InputError:
-    moves = some(str(r.action) for r in _touching(state, host) if r.action.source)
+    moves = some(str(r.action) for r in state.ledger.on_host(host) if r.action.source)
     return InputError(
         f"{host} cannot be let go until there is a result for {moves}; see `vmplan resolve`"
     )

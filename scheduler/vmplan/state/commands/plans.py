@@ -7,11 +7,13 @@ import attrs
 from vmplan import fields, values
 from vmplan.errors import InputError
 from vmplan.fields import Label
-from vmplan.plan.action import Action, Outcome
+from vmplan.plan.action import Action, Cause, Outcome
 from vmplan.plan.plans import PlanRecord, PlanState
 from vmplan.plan.states import LIVE, TIMEOUT, UNSETTLED
 from vmplan.plan.submission import Plan, Receipt
+from vmplan.planners.proposal import Proposal
 from vmplan.planners.rebalance.planner import check_cluster
+from vmplan.state.apply import apply
 from vmplan.state.commands.base import Answer, ConsoleCommand, R, done, not_done
 from vmplan.state.persistence.codec import decode
 from vmplan.state.persistence.rows import shown_fields
@@ -33,7 +35,9 @@ class Submit(_ExecutorCommand[Receipt]):
     """Whether the plan comes from `vmplan rebalance`."""
 
     def run(self, state: State, now: float) -> Receipt:
-        return state.hand_in(self.plan, now, rebalancing=self.rebalancing)
+        state.check_backlog(len(self.plan.actions), "actions")
+        cause = Cause.REBALANCE if self.rebalancing else Cause.SUBMIT
+        return apply(state, Proposal(cause, self.plan), now)
 
     def size(self, state: State) -> int:
         # An optimisation plan replaces its cluster's proposed plan.
@@ -110,8 +114,9 @@ class CancelPlan(_PlanCommand[list[int]]):
 
     def run(self, state: State, now: float) -> list[int]:
         plan = self._record(state)
-        with state.lifecycle.deliberately():
-            return state.ledger.cancel_plan(plan, now, "its plan was cancelled") if plan else []
+        if plan is None:
+            return []
+        return state.ledger.cancel_plan(plan, now, "its plan was cancelled", "operator")
 
     def answer(self, state: State, cancelled: list[int]) -> Answer:
         if cancelled:
@@ -148,8 +153,7 @@ class Cancel(_ActionCommand[list[int]]):
 
     def run(self, state: State, now: float) -> list[int]:
         self._check_exists(state)
-        with state.lifecycle.deliberately():
-            return state.ledger.cancel(self.action, now, "cancelled on request")
+        return state.ledger.cancel(self.action, now, "cancelled on request", "operator")
 
     def answer(self, state: State, cancelled: list[int]) -> Answer:
         if cancelled:

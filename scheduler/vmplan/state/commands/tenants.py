@@ -5,6 +5,7 @@ from collections.abc import Iterable
 import attrs
 
 from vmplan import fields, values
+from vmplan.cluster.wakeups import Wake
 from vmplan.state.commands.base import Answer, ConsoleCommand, done
 from vmplan.state.commands.vms import Release
 from vmplan.state.state import State
@@ -66,7 +67,8 @@ class AddApplications(ConsoleCommand[list[str]]):
             if known is not None:
                 state.progress.expire(known)
             state.tenants.add(application, now)
-            state.cadence.urgent |= application.gang is not None
+            if application.gang is not None:
+                state.wakeups.wake(Wake.NOW)
         return [application.id for application in applications]
 
     def size(self, state: State) -> int:

@@ -6,15 +6,18 @@ import attrs
 
 from vmplan import fields, values
 from vmplan.cluster.facts import Facts, booked_size
-from vmplan.cluster.record import ARRIVALS, HOSTLESS, Errand, VMRecord, VMState
+from vmplan.cluster.record import ARRIVALS, HOSTLESS, VMRecord, VMState
 from vmplan.cluster.vm import VM
 from vmplan.errors import InputError
-from vmplan.plan.action import Action, Operation
+from vmplan.plan.action import Action, Cause, Operation
 from vmplan.plan.plans import PlanState
 from vmplan.plan.states import UNSENT, UNSETTLED
 from vmplan.state.commands.base import Answer, Command, ConsoleCommand, done, not_done
 from vmplan.state.state import State
 from vmplan.values import some
+
+_REPLANNED = frozenset(Cause) - {Cause.SUBMIT, Cause.REBALANCE}
+"""The causes of the arrivals that a cycle plans anew if they are cancelled."""
 
 
 def _vms(vms: Iterable[VM]) -> tuple[VM, ...]:
@@ -36,8 +39,7 @@ class Request(ConsoleCommand[list[str]]):
         inventory = state.inventory
         known = [vm.id for vm in self.vms if vm.id in inventory.vms]
         state.check_backlog(len({vm.id for vm in self.vms}.difference(known)), "VMs")
-        if inventory.request(self.vms, now):
-            state.cadence.requested(len(inventory.unseen), now)
+        inventory.request(self.vms, now)
         return known
 
     def answer(self, state: State, known: list[str]) -> Answer:
@@ -167,8 +169,7 @@ class Retry(_KnownVMsCommand):
     def run(self, state: State, now: float) -> None:
         for vm_id in self.vms:
             if record := state.inventory.vms.get(vm_id):
-                state.lifecycle.again(record)
-                state.cadence.urgent = state.cadence.stirred = True
+                state.lifecycle.retry(record)
 
     def answer(self, state: State, result: None) -> Answer:
         return done(f"trying {some(self.vms)} again")
@@ -206,7 +207,7 @@ class Update(Command[None]):
             if (vm.application, vm.task_group) != (record.vm.application, record.vm.task_group):
                 raise InputError(f"VM {vm.id} cannot change its application or its task_group")
             arrivals = [r for r in state.chain(vm.id) if r.action.operation in ARRIVALS]
-            ours = record.errand is not Errand.NONE and all(r.state in UNSENT for r in arrivals)
+            ours = all(r.state in UNSENT and r.action.cause in _REPLANNED for r in arrivals)
             if arrivals and not ours and booked_size(vm, record.facts) != record.shape:
                 raise InputError(f"VM {vm.id} cannot change its size during {arrivals[0].action}")
             changed.append((vm, arrivals if ours else []))
@@ -214,7 +215,7 @@ class Update(Command[None]):
         for vm, arrivals in changed:
             for other in arrivals:
                 state.ledger.cancel(other.action.id, now, "its VM was described anew")
-            _store(state, inventory.vms[vm.id]._replace(vm=vm))
+            state.redescribe(inventory.vms[vm.id]._replace(vm=vm))
 
 
 def checked_facts(facts: Mapping[str, Facts] | None) -> dict[str, Facts]:
@@ -241,15 +242,9 @@ def record_facts(state: State, found: Mapping[str, Facts], as_of: float) -> list
     for vm_id, facts in found.items():
         record = state.inventory.vms.get(vm_id)
         if record is not None and record.facts != facts:
-            _store(state, record._replace(facts=facts, facts_at=as_of))
+            state.redescribe(record._replace(facts=facts, facts_at=as_of))
             changed.append(vm_id)
     return changed
-
-
-def _store(state: State, record: VMRecord) -> None:
-    state.lifecycle.update(record._replace(shape=booked_size(record.vm, record.facts)))
-    state.inventory.recheck(record.vm.id)
-    state.inventory.openings += 1
 
 
 def _unknown_vms(state: State, vm_ids: Iterable[str]) -> str:

@@ -1,7 +1,7 @@
 """The state's mirror in the tables: rebuilt from rows at a start, and written as changes after.
 
-Claims, slots and queues are never stored. They follow from the VMs and the actions, so a restart
-cannot disagree with them.
+The hosts' books, slots and queues are never stored. They are summed from the VMs and the actions'
+claims at each start, so a restart cannot disagree with them.
 """
 
 import functools
@@ -11,9 +11,10 @@ from typing import Any, TypeVar
 
 import attrs
 
+from vmplan.cluster.wakeups import Timer, Wake
 from vmplan.errors import InputError
 from vmplan.plan.states import FINAL, LIVE
-from vmplan.state.persistence import rows, tenant_rows
+from vmplan.state.persistence import format_1, rows, tenant_rows
 from vmplan.state.persistence.codec import decode
 from vmplan.state.persistence.shards import ELSEWHERE
 from vmplan.state.persistence.tables import (
@@ -49,14 +50,15 @@ class Mirror:
         with rows.reading():
             self._written = {name: json.loads(value) for name, value in stored[SETTINGS]}
             self.state = State(settings or decode(self._written.get("settings", {}), Settings))
-            self._load(stored, now)
+            outdated = self._load(stored, now)
         if settings is not None:
             self.state.alerts.clear()  # A back end that is still in trouble says so again.
         self._settings = json.loads(rows.dump(attrs.asdict(self.state.settings)))
         self._last_entry: int = stored[HISTORY][-1][0] if stored[HISTORY] else 0
         self._trimmed = 0
         self._tree, self._tenancy = self.state.tenants.tree, self._written.get("tenancy")
-        self._forget()
+        self._clear_changes()
+        self.state.ledger.changed.update(outdated)
 
     def flush(self) -> Changes:
         """What has changed since the last call, as one transaction."""
@@ -93,14 +95,14 @@ class Mirror:
             changes.trim[COMMANDS] = answered[0][0] - KEPT_ANSWERS
         self._record_history(changes)
         self._record_settings(changes)
-        self._forget()
+        self._clear_changes()
         return changes
 
     def _record_history(self, changes: Changes) -> None:
         ended = [record for record in self.state.ledger.journal if record.state not in LIVE]
         if ended:
             numbered = enumerate(ended, self._last_entry + 1)
-            changes.put[HISTORY] = [(entry, *rows.action_row(r)) for entry, r in numbered]
+            changes.put[HISTORY] = [rows.history_row(entry, r) for entry, r in numbered]
             self._last_entry += len(ended)
         if (excess := self._last_entry - self.state.settings.limits.history) > self._trimmed:
             changes.trim[HISTORY] = self._trimmed = excess
@@ -137,7 +139,7 @@ class Mirror:
             ]
         self._written = current
 
-    def _forget(self) -> None:
+    def _clear_changes(self) -> None:
         ledger, inventory = self.state.ledger, self.state.inventory
         ledger.journal, inventory.journal, self.state.answered = [], [], []
         inventory.host_journal, self.state.tenants.journal = [], []
@@ -149,7 +151,8 @@ class Mirror:
         inventory.changed_data.clear()
         inventory.changed_retired.clear()
 
-    def _load(self, stored: Rows, now: float) -> None:
+    def _load(self, stored: Rows, now: float) -> list[int]:
+        """Returns the actions whose rows are in an older format, and must be written again."""
         state, written = self.state, self._written
         ledger = state.ledger
         self._load_inventory(stored)
@@ -168,19 +171,26 @@ class Mirror:
         for row in stored[PLANS]:
             ledger.plans.load(rows.plan_record(row))
         for row in stored[HISTORY]:
-            if (ended := rows.action_record(row[1:])).state in FINAL:
+            if (ended := rows.history_record(row)).state in FINAL:
                 ledger.remember(ended)
-        open_actions = [rows.open_action_record(row) for row in stored[ACTIONS]]
-        records = [record for record, _ in open_actions]
-        for record in records:
+        return self._load_actions(stored, now)
+
+    def _load_actions(self, stored: Rows, now: float) -> list[int]:
+        state, ledger, vms = self.state, self.state.ledger, self.state.inventory.vms
+        loaded = [rows.open_action_record(row) for row in stored[ACTIONS]]
+        records = {record.action.id: record for record, _ in loaded}
+        for record in records.values():
             if record.plan not in ledger.plans.records or record.action.id >= ledger.next_id:
                 raise LookupError(f"the plan of {record.action}, or the counter of IDs, is lost")
-        ledger.load(records, now)
-        for record, keeps in open_actions:
+            if state.places and record.action.vm not in vms:
+                raise LookupError(f"the VM of {record.action} is lost")
+        upgraded = {r.action.id: r for r in format_1.completed(records.values(), stored, vms)}
+        records.update(upgraded)
+        ledger.load(list(records.values()), now)
+        for record, keeps in loaded:
             if keeps:
-                ledger.dispatcher.keep(record.action)
-            if state.places:
-                state.lifecycle.book(record)
+                ledger.dispatcher.keep(records[record.action.id].action)
+        return list(upgraded)
 
     def _load_inventory(self, stored: Rows) -> None:
         inventory, lifecycle = self.state.inventory, self.state.lifecycle
@@ -193,7 +203,7 @@ class Mirror:
             if status:
                 inventory.set_status(host.id, **status)
             if "resting_until" in status:
-                lifecycle.health.rests.set(host.id, status["resting_until"])
+                inventory.wakeups.set_timer(Timer.HOST_REST, host.id, status["resting_until"])
         if tenancy := self._written.get("tenancy"):
             self.state.tenants.configure(tenant_rows.queue_tree(tenancy))
         for row in stored[APPLICATIONS]:
@@ -205,7 +215,8 @@ class Mirror:
         # Which VMs the last run had yet to recheck is not stored.
         ruled = filter(inventory.rules().may_be_evicted, inventory.vms.values())
         inventory.to_recheck.update(record.vm.id for record in ruled)
-        self.state.cadence.urgent = bool(inventory.waiting) or self.state.tenants.wants_room
+        if inventory.waiting or self.state.tenants.unplaced_gangs:
+            inventory.wakeups.wake(Wake.NOW)
 
 
 def _check_role(stored: Rows, settings: Settings) -> None:

@@ -13,13 +13,13 @@ from vmplan import values
 from vmplan.cluster.facts import Facts, booked_size
 from vmplan.cluster.host import Host, HostBook
 from vmplan.cluster.host_status import HostStatus, Stray
-from vmplan.cluster.record import Errand, VMRecord, VMState
+from vmplan.cluster.record import VMRecord, VMState
 from vmplan.cluster.resources import shape_of
 from vmplan.cluster.vm import VM, options_of
 from vmplan.errors import InputError
-from vmplan.plan.action import Action, Operation
+from vmplan.plan.action import Action, Cause, Operation
 from vmplan.plan.plans import PlanRecord
-from vmplan.plan.states import ActionRecord, ActionState, record_of
+from vmplan.plan.states import ActionRecord, ActionState, Claim, record_of
 from vmplan.state.persistence.codec import decode
 from vmplan.state.persistence.tables import Row
 
@@ -34,7 +34,8 @@ def shown_fields(value: Any) -> dict[str, Any]:
 _OPERATIONS = {operation.value: operation for operation in Operation}
 _STATES = {state.value: state for state in ActionState}
 _VM_STATES = {state.value: state for state in VMState}
-_ERRANDS = {errand.value: errand for errand in Errand}
+_CAUSES: dict[str | None, Cause | None] = {None: None, **{cause.value: cause for cause in Cause}}
+_CAUSE_NAMES = {cause: name for name, cause in _CAUSES.items()}
 _VM_DATA = list(attrs.fields_dict(VM)).index("data")
 _trusted_host = values.unchecked(Host)
 _trusted_vm = values.unchecked(VM)
@@ -64,7 +65,7 @@ def _dump_resources(items: tuple[tuple[str, float], ...]) -> str:
     return dump(dict(items))
 
 
-def action_row(record: ActionRecord) -> Row:
+def _action_cells(record: ActionRecord) -> Row:
     action = record.action
     return (
         action.id,
@@ -88,13 +89,40 @@ def action_row(record: ActionRecord) -> Row:
 
 
 def open_action_row(keepers: Container[int], record: ActionRecord) -> Row:
-    keeps, data = record.action.id in keepers, record.action.data
-    return action_row(record) + (int(keeps), None if data is None else dump(data))  # noqa: RUF005
+    action = record.action
+    data = None if action.data is None else dump(action.data)
+    claim = _dump_claim(record.claim) if record.claim else None
+    return (
+        *_action_cells(record),
+        int(action.id in keepers),
+        data,
+        _CAUSE_NAMES[action.cause],
+        claim,
+    )
+
+
+def history_row(entry: int, record: ActionRecord) -> Row:
+    return (entry, *_action_cells(record), _CAUSE_NAMES[record.action.cause])
+
+
+def history_record(row: Row) -> ActionRecord:
+    return _action_record(row[1:], row[-1])
 
 
 def open_action_record(row: Row) -> tuple[ActionRecord, bool]:
     """An action that is not settled, and whether its hosts keep their slots for it."""
-    return action_record(row, _load_data(row[-1])), bool(row[-2])
+    keeps, data, cause, claim = row[-4:]
+    return _action_record(row, cause, _load_data(data), _load_claim(claim)), bool(keeps)
+
+
+@functools.lru_cache(maxsize=1024)
+def _dump_claim(claim: Claim) -> str:
+    return dump(dict(claim))
+
+
+@functools.lru_cache(maxsize=1024)
+def _load_claim(text: str | None) -> Claim:
+    return tuple((name, int(units)) for name, units in json.loads(text or "{}").items())
 
 
 def _dump_data(data: object) -> str | None:
@@ -105,7 +133,9 @@ def _load_data(text: str | None) -> Any:
     return None if text is None else json.loads(text)
 
 
-def action_record(row: Row, data: object = None) -> ActionRecord:
+def _action_record(
+    row: Row, cause: str | None, data: object = None, claim: Claim = ()
+) -> ActionRecord:
     action_id, plan, operation, vm, host, source, cluster, priority, name, follows = row[:10]
     state, submitted_at, changed_at, sent_at, sends, deadline, detail = row[10:17]
     action = Action(
@@ -118,15 +148,16 @@ def action_record(row: Row, data: object = None) -> ActionRecord:
         name=name,
         after=json.loads(follows) if follows else (),
         id=action_id,
+        cause=_CAUSES[cause],
         data=data,
     )
     times = submitted_at, changed_at, sent_at
-    return record_of(action, plan, _STATES[state], *times, sends, deadline, detail, "host")
+    return record_of(action, plan, _STATES[state], *times, sends, deadline, detail, "host", claim)
 
 
 def history_records(entries: Iterable[Row]) -> list[ActionRecord]:
     with reading():
-        return [action_record(row[1:]) for row in entries]
+        return [history_record(row) for row in entries]
 
 
 def plan_row(plan: PlanRecord) -> Row:
@@ -154,7 +185,7 @@ def host_row(book: HostBook) -> Row:
 
 
 def host_record(row: Row) -> tuple[Host, dict[str, Any]]:
-    """A host, and the fields of its standing that are not at their default."""
+    """A host, and the fields of its status that are not at their default."""
     host_id, cluster, *texts, status_text = row
     status = {} if status_text == "{}" else json.loads(status_text)
     if "fetched" in status:
@@ -194,7 +225,7 @@ def vm_row(record: VMRecord) -> Row:
         record.detail and values.printable(record.detail),
         record.veto and values.printable(record.veto),
         dump(options) if (options := options_of(vm)) else None,
-        str(record.errand),
+        "preempt" if record.evicting else "",
         record.reserved,
         record.reserved_until,
         record.lapses,
@@ -241,7 +272,7 @@ def vm_record(row: Row, data_row: Row | None = None) -> VMRecord:
         requested_at,
         order,
         bool(released),
-        _ERRANDS[errand],
+        errand == "preempt",
         failures,
         tuple(json.loads(failed_on)) if failed_on else (),
         retry_at,

@@ -36,8 +36,9 @@ _ACTION = (
 
 SETTINGS = _table("settings", "name value")
 PLANS = _table("plans", "id optimizes created_at expires_at ended_at tally")
-ACTIONS = _table("actions", f"{_ACTION} keeps data")
-HISTORY = _table("history", f"entry {_ACTION}")
+ACTIONS = _table("actions", f"{_ACTION} keeps data cause claim")
+HISTORY = _table("history", f"entry {_ACTION} cause")
+# `standing` holds a `HostStatus`. `errand` is "preempt" while a VM is being evicted.
 HOSTS = _table("hosts", "id cluster resources overcommit labels occupied images standing")
 VMS = _table(
     "vms",

@@ -11,12 +11,11 @@ import attrs
 
 from vmplan.cluster.record import VMRecord
 from vmplan.cluster.rules.ruleset import RIVALRIES
-from vmplan.cluster.snapshot import Snapshot
-from vmplan.plan.action import Action, Operation
+from vmplan.plan.action import Action, vacates
 from vmplan.plan.plans import PlanState
 from vmplan.plan.states import TIMEOUT
 from vmplan.planners.diagnosis import no_move
-from vmplan.state.cycle import snapshot_of
+from vmplan.planners.snapshot import Snapshot
 from vmplan.state.state import State
 
 DrainProgress = Literal["none", "moving", "blocked", "done"]
@@ -94,9 +93,7 @@ def drain_verdict(
     book, ledger = state.inventory.book(host), state.ledger
     if not (book.vms or book.status.strays):
         return DrainVerdict("done", [])
-    vms = set(book.residents)
-    if book.vms > len(vms):
-        vms.update(r.action.vm for r in ledger.records.values() if r.action.host == host)
+    vms = {*book.residents, *(record.action.vm for record in ledger.on_host(host))}
     idle = [vm for vm in sorted(vms) if vm not in ledger.chains or _why_halted(state, vm)]
     moving = len(idle) < len(vms)
     blockers: list[Blocker] = []
@@ -107,7 +104,7 @@ def drain_verdict(
         if vm in ledger.chains:
             blockers.append(Blocker(vm=vm, reason=_why_halted(state, vm)))
             continue
-        snapshot = snapshot or snapshot_of(state, now)
+        snapshot = snapshot or state.snapshot()
         record = state.inventory.vms[vm]
         reasons = no_move(snapshot, record, state.settings.tuning, now)
         kinds = {reason.kind for reason in reasons}
@@ -137,8 +134,8 @@ def _departure_under_way(state: State, cluster: str) -> bool:
     """Whether some VM is about to leave a schedulable host of a cluster."""
     for record in state.ledger.records.values():
         action = record.action
-        if action.source or action.operation is Operation.TERMINATE:
-            book = state.inventory.hosts[action.source or action.host]
+        if (host := vacates(action)) is not None:
+            book = state.inventory.hosts[host]
             usable = book.host.cluster == cluster and not book.status.unschedulable
             if usable and not _why_halted(state, action.vm):
                 return True

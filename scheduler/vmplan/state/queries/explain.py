@@ -6,14 +6,13 @@ import attrs
 
 from vmplan.cluster.record import VMRecord, VMState
 from vmplan.cluster.rules.rule import Moment
-from vmplan.cluster.snapshot import Snapshot
 from vmplan.errors import InputError
 from vmplan.plan.action import Operation
 from vmplan.plan.slots import Cap, Scope
 from vmplan.plan.states import APPLYING, TIMEOUT, UNSENT, WAITING, ActionRecord
 from vmplan.planners.diagnosis import WaitReason, no_host, no_move
+from vmplan.planners.snapshot import Snapshot
 from vmplan.planners.tenancy.gangs import never_fits, stand_in
-from vmplan.state.cycle import snapshot_of
 from vmplan.state.state import State
 from vmplan.tenants.application import FINISHED
 from vmplan.tenants.record import task_group_of
@@ -137,7 +136,7 @@ def why_unplaced(
             WaitReason("parked", f"parked{after}: {record.detail}"),
             WaitReason("parked", advice),
         ]
-    snapshot = snapshot or snapshot_of(state, now)
+    snapshot = snapshot or state.snapshot()
     causes = _limited(state, record, snapshot, now)
     causes = causes or no_host(snapshot, record, state.settings.tuning, now)
     causes = causes or [WaitReason("filter", record.veto)] * bool(record.veto)
@@ -222,7 +221,7 @@ def _troubles(state: State, record: VMRecord, now: float) -> Iterator[WaitReason
         yield WaitReason("breach", text, host=host, vm=blame.rival)
         must_move |= check.hard
     if must_move or inventory.hosts[host].status.lost:
-        causes = no_move(snapshot_of(state, now), record, state.settings.tuning, now)
+        causes = no_move(state.snapshot(), record, state.settings.tuning, now)
         for cause in causes[:1]:
             yield attrs.evolve(cause, message=f"it cannot leave {host}: {cause.message}")
         yield from causes[1:]

@@ -6,7 +6,7 @@ It shares no arithmetic with the bookkeeping, which changes them step by step.
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 
-from vmplan.cluster.record import ARRIVALS, Errand, VMState
+from vmplan.cluster.record import ARRIVALS, VMState
 from vmplan.cluster.resources import describe
 from vmplan.plan.action import Operation
 from vmplan.plan.states import LIVE, TIMEOUT, UNSETTLED, ActionState
@@ -73,7 +73,7 @@ def _sums(state: State) -> _Sums:
     for vm in vms.values():
         size, owner = dict(vm.shape), tenants.of(vm.vm)
         kinds = ["pending"] * (vm.state is VMState.WAITING) + ["assumed"] * (vm.host is not None)
-        if vm.host is not None and (vm.released or vm.errand is Errand.PREEMPT):
+        if vm.host is not None and (vm.released or vm.evicting):
             kinds.append("leaving")
         if vm.home is not None:
             sums[f"host {vm.home}", "allocated"].update(size)

@@ -12,12 +12,11 @@ import attrs
 
 from vmplan.cluster.host_status import Stray
 from vmplan.cluster.record import VMState
-from vmplan.cluster.snapshot import Snapshot
 from vmplan.plan.action import Action
 from vmplan.plan.plans import PlanRecord, PlanState
 from vmplan.plan.slots import Cap, Scope
 from vmplan.plan.states import ERROR, UNSENT, ActionRecord, ActionState
-from vmplan.state.cycle import snapshot_of
+from vmplan.planners.snapshot import Snapshot
 from vmplan.state.persistence.tables import Owner
 from vmplan.state.queries.drain import DrainStatus, drain_status
 from vmplan.state.queries.explain import in_doubt, why_unplaced, why_unsent
@@ -108,7 +107,7 @@ def status_of(state: State, owner: Owner, now: float, queued: Iterable[str] = ()
     ledger, inventory = state.ledger, state.inventory
     clusters = [ledger.caps.get(Scope.CLUSTER, name) for name in state.clusters()]
     clusters.sort(key=lambda cap: (not cap.paused, -cap.wanted, -len(cap.holders), cap.name))
-    saturated = [cap for cap in ledger.caps if cap.scope is Scope.HOST and not cap.admits(0)]
+    saturated = [cap for cap in ledger.caps.hosts() if not cap.admits(0)]
     unknown = [record for i in ledger.unsettled if in_doubt(record := ledger.records[i])]
     failures: dict[str, ActionRecord] = {}  # Each VM's latest, so that one cannot fill the list.
     for record in reversed(ledger.recent.values()):
@@ -120,7 +119,7 @@ def status_of(state: State, owner: Owner, now: float, queued: Iterable[str] = ()
     open_plans = ledger.plans.open.values()
     closed = [host for host, book in inventory.hosts.items() if book.status.unschedulable]
     closed.sort(key=lambda h: (not (h in inventory.draining and inventory.hosts[h].vms), h))
-    snapshot = snapshot_of(state, now) if inventory.waiting or state.triggers.evacuating else None
+    snapshot = state.snapshot() if inventory.waiting or state.evacuating else None
     vms = inventory.vms
     parked = (vm for vm in vms.values() if vm.state is VMState.PARKED)
     return Status(

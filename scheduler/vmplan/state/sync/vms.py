@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 from vmplan.cluster.facts import booked_size
 from vmplan.cluster.group import group_settings
 from vmplan.cluster.host_status import Hold, Stray
-from vmplan.cluster.record import Errand, VMRecord, VMState
+from vmplan.cluster.record import VMEvent, VMRecord, VMState
 from vmplan.cluster.resources import shape_of
 from vmplan.cluster.vm import VM
 from vmplan.state.commands.vms import record_facts
@@ -296,18 +296,18 @@ class VMSync:
     def _mark_missing(self, record: VMRecord, host: str) -> None:
         """Handle a VM that is missing from its recorded host, and is seen on no other."""
         irreplaceable = record.vm.data is not None or record.facts is not None
-        changed = record._replace(errand=Errand.NONE, failures=0, seen_at=self._now)
+        changed = record._replace(evicting=False, failures=0, seen_at=self._now)
         cluster = self._inventory.hosts[host].host.cluster
         missing = changed._replace(last_cluster=cluster, missing_at=self._report.began_at)
         if record.released or not (irreplaceable or record.twin):
             self._forget(record, f"it is {MISSING}")
         elif irreplaceable and host not in self._report.off:
             why = "it does not run, and the inventory does not say which VMs are off"
-            self._change(changed._replace(state=VMState.OFF, detail=why))
+            self._change(changed.after(VMEvent.FOUND_OFF, detail=why))
         elif possible := self._possible_hosts(missing):
             why = f"it is missing from {host}, and may be on {some(possible)}"
             missing = missing._replace(host=None, breach="", failed_on=(), detail=why)
-            self._change(missing._replace(state=VMState.PARKED))
+            self._change(missing.after(VMEvent.MISSING))
         else:
             self._forget(record, f"it is {MISSING}")
 
@@ -332,7 +332,7 @@ class VMSync:
         self._result.changed.append(record.vm.id)
 
     def _forget(self, record: VMRecord, why: str) -> None:
-        self._state.lifecycle.update(record._replace(state=VMState.GONE, detail=why))
+        self._state.lifecycle.update(record.after(VMEvent.FORGOTTEN, detail=why))
         self._result.forgotten.append(record.vm.id)
 
     def _replace_strays(self) -> None:

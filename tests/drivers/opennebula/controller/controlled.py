@@ -15,7 +15,7 @@ def quick_oned(folder, monkeypatch, **settings):
     monkeypatch.setattr(watch, "_SPOOL_INTERVAL", 0.02)
     monkeypatch.setattr(sender, "_QUICK_POLLS", (0, 0, 0))
     monkeypatch.setattr(sender, "START_TIMEOUT", 600)
-    monkeypatch.setattr(triggers, "_REVIEW_DELAY", 0.02)
+    monkeypatch.setattr(triggers, "_RECHECK_DELAY", 0.02)
     return LoopbackOned(folder, **settings)
 
 

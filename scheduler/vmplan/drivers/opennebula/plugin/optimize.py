@@ -33,6 +33,7 @@ from vmplan.planners.planner import Planner
 from vmplan.planners.rebalance.planner import rebalance
 from vmplan.planners.rebalance.preview import Preview
 from vmplan.planners.rebalance.settings import Rebalancing
+from vmplan.planners.snapshot import Snapshot
 
 MAX_LOCAL = 50
 """Each local datastore in use becomes a resource, and a host can have only so many resources."""
@@ -98,7 +99,7 @@ class _ClusterModel:
             self._add_host(host, residents[host.id])
 
     def rebalance(self, cluster: str) -> Preview:
-        snapshot, weights = self._inventory.snapshot(), self._drs.weights
+        snapshot, weights = Snapshot(self._inventory), self._drs.weights
         hosts = [self._hosts[int(host)] for host in snapshot.hosts.ids]
         tracker = ResourceTracker(self._request, hosts, _CONF)
 

@@ -20,6 +20,7 @@ from vmplan.drivers.opennebula.plugin.plan_xml import Answer, Message, round_rob
 from vmplan.drivers.opennebula.plugin.problem import NOW, PlacementProblem
 from vmplan.planners.diagnosis import no_host
 from vmplan.planners.planner import Planner
+from vmplan.planners.snapshot import Snapshot, Work
 
 # Reserving capacity is pointless: this process ends after one plan.
 _TUNING = Tuning(reserve_for=0)
@@ -41,7 +42,8 @@ class _Round:
         self, problem: PlacementProblem, request: SchedulerRequest, conf: RankConf
     ) -> None:
         self._problem, self._limit = problem, conf.max_host
-        self._snapshot = problem.inventory.snapshot()
+        work = Work(list(problem.inventory.waiting.values()))
+        self._snapshot = Snapshot(problem.inventory, work=work)
         ids = self._snapshot.hosts.ids
         self._tracker = ResourceTracker(request, [request.hosts[int(host)] for host in ids], conf)
         self._sent = np.zeros(len(ids), dtype=np.int64)
@@ -53,10 +55,8 @@ class _Round:
         problem, decisions = self._problem, []
         waiting = dict.fromkeys(problem.demands)
         planner = Planner(self._score, (self._filter,), _TUNING)
-        for choice in planner.choices(self._snapshot, NOW):
-            if choice.host is None:
-                continue
-            vm, row = choice.record.vm.id, self._snapshot.hosts.rows[choice.host]
+        for record, host in planner.placements(self._snapshot, NOW):
+            vm, row = record.vm.id, self._snapshot.hosts.rows[host]
             del waiting[vm]
             if int(vm) not in self._claims:
                 self._claims.update((d.vm, d) for d in self._tracker.claim(problem.groups[vm], row))

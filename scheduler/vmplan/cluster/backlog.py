@@ -1,0 +1,98 @@
+"""Which waiting VMs the next cycle tries.
+
+A VM that fits nowhere is *blocked*: the planner says what could help it, and no cycle looks at it
+until that has happened. VMs with the same blockage are filed together, so a large backlog costs a
+fresh request almost nothing.
+"""
+
+import math
+from collections.abc import Callable, Iterable, Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+from vmplan.cluster.columns import Columns, Mask
+from vmplan.cluster.record import VMRecord
+from vmplan.cluster.wakeups import Wake, Wakeup
+
+_WAKE_ALL = frozenset({(Wake.SETTINGS, None), (Wake.STALE, None)})
+
+
+class Blockage(NamedTuple):
+    """What could help a blocked VM. Any one of these unblocks it."""
+
+    hosts: int
+    """Room on one of these hosts, as bits by row. Whatever changes the rows wakes every VM."""
+    events: frozenset[Wakeup] = frozenset()
+    until: float = math.inf
+
+
+def bits(mask: Mask) -> int:
+    return int.from_bytes(np.packbits(mask).tobytes())
+
+
+class Backlog:
+    def __init__(self) -> None:
+        self.active: dict[str, None] = {}
+        """The waiting VMs that are not blocked."""
+        self._blockages: dict[str, Blockage] = {}
+        self._blocked: dict[Blockage, dict[str, None]] = {}
+        self._changed: set[str] = set()
+        """The VMs that have changed since the running cycle took its snapshot."""
+
+    def activate(self, vm: str) -> None:
+        """A VM has begun to wait, or its record has changed while it waits."""
+        self._unblock(vm)
+        self.active[vm] = None
+        self._changed.add(vm)
+
+    def remove(self, vm: str) -> None:
+        self._unblock(vm)
+        self.active.pop(vm, None)
+        self._changed.discard(vm)
+
+    def block(self, vms: Iterable[str], blockage: Blockage) -> None:
+        """Take in a cycle's verdict. It does not hold for a VM that has changed meanwhile."""
+        for vm in vms:
+            if vm in self.active and vm not in self._changed:
+                del self.active[vm]
+                self._blockages[vm] = blockage
+                self._blocked.setdefault(blockage, {})[vm] = None
+
+    def begin_cycle(
+        self,
+        events: set[Wakeup],
+        reserving: Mapping[str, VMRecord],
+        columns: Callable[[], Columns],
+        now: float,
+    ) -> None:
+        """Unblock the VMs that the events since the last cycle, or the time, could have helped."""
+        self._changed.clear()
+        if not self._blocked:
+            return
+        if not _WAKE_ALL.isdisjoint(events):
+            self._unblock_all(list(self._blocked))
+            return
+        hosts = {subject for reason, subject in events if reason is Wake.ROOM and subject}
+        while True:
+            freed = bits(columns().only(map(str, hosts)))
+            self._unblock_all(
+                [b for b in self._blocked if b.hosts & freed or b.until <= now or b.events & events]
+            )
+            # A VM that is tried again may give up its reservation, which frees room in turn.
+            reserved = {record.reserved for vm, record in reserving.items() if vm in self.active}
+            if reserved <= hosts:
+                return
+            hosts |= reserved
+
+    def _unblock_all(self, blockages: list[Blockage]) -> None:
+        for blockage in blockages:
+            for vm in self._blocked.pop(blockage):
+                del self._blockages[vm]
+                self.active[vm] = None
+
+    def _unblock(self, vm: str) -> None:
+        if (blockage := self._blockages.pop(vm, None)) is not None:
+            del self._blocked[blockage][vm]
+            if not self._blocked[blockage]:
+                del self._blocked[blockage]

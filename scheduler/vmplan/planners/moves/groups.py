@@ -1,0 +1,41 @@
+"""Move groups: VMs that rules tie together, and that migrate all or none."""
+
+from collections.abc import Collection, Sequence
+
+from vmplan.cluster.record import VMRecord
+from vmplan.cluster.rules.terms import BESIDE, GROUP
+from vmplan.planners.snapshot import Snapshot
+
+MoveGroup = Sequence[VMRecord]
+
+
+def move_group(
+    snapshot: Snapshot,
+    record: VMRecord,
+    wanted: Collection[str] = (),
+    *,
+    wide: bool = False,
+    soft: bool = False,
+) -> list[VMRecord]:
+    """A VM and all that must move with it.
+
+    That is its followers, and the members of its groups that share its host. A leader, or a member
+    elsewhere in its rack, comes only if it is `wanted` too; with `wide`, every such member does.
+    With `soft`, soft rules tie as hard ones do.
+    """
+    hosts, found = snapshot.hosts, {record.vm.id: record}
+    for member in (queue := [record]):
+        vm, row = member.vm, hosts.rows[member.host or ""]
+        ties: list[tuple[str, str | None]] = []
+        for kind in BESIDE.values() if soft else [BESIDE[True]]:
+            ties += [(other, None) for other in snapshot.affinity.members((kind, vm.id))]
+        ties += [(other, None) for other in vm.beside if other in wanted]
+        for group in vm.groups:
+            if group.keep == "together" and (group.hard or soft):
+                mates = snapshot.affinity.members((GROUP, group.name))
+                ties += [(m, group.by) for m in mates if wide or group.by is None or m in wanted]
+        for name, by in ties:
+            other, places = snapshot.vms[name], hosts.places(by)
+            if name not in found and other.host and places[hosts.rows[other.host]] == places[row]:
+                queue.append(found.setdefault(name, other))
+    return queue

@@ -1,0 +1,100 @@
+"""What could help each VM that a cycle has left waiting. The `Backlog` waits for that to happen.
+
+Whenever it is not certain what could help a VM, the VM is left active, and every cycle tries it.
+A VM with a reservation is in every cycle anyway. Its blockage says when it may give that room up.
+"""
+
+from collections.abc import Hashable, Iterator
+
+from vmplan.cluster.backlog import Blockage, bits
+from vmplan.cluster.columns import Mask
+from vmplan.cluster.record import VMRecord
+from vmplan.cluster.rules.rule import Check, EasedBy
+from vmplan.cluster.rules.ruleset import allowed
+from vmplan.cluster.wakeups import Wake, Wakeup
+from vmplan.planners.feasibility import Feasibility
+from vmplan.planners.placement.reservations import Reservations
+from vmplan.planners.proposal import Blocked
+
+
+class Blockages:
+    def __init__(self, feasibility: Feasibility, reservations: Reservations) -> None:
+        self._feasibility = feasibility
+        self._reservations = reservations
+        self._snapshot = snapshot = feasibility.snapshot
+        self._free_at_start = {name: free.copy() for name, free in snapshot.hosts.free.items()}
+        self._found: dict[str, Blockage] = {}
+        self._active: set[str] = set()
+        self._any_candidates: dict[Hashable, bool] = {}
+        self._of_plain: dict[Hashable, Blockage | None] = {}
+
+    def no_host(self, record: VMRecord, checks: list[Check] | None = None) -> None:
+        """Note that a VM found no host, and that its reservation, or lack of one, stands."""
+        if self._too_new(record) or record.vm.id in self._snapshot.work.blocked:
+            return
+        if record.reserved is None and self._snapshot.plain(record):
+            key = record.shape, record.cluster, record.vm.application
+            if key not in self._of_plain:
+                self._of_plain[key] = self._blockage(record, checks)
+            blockage = self._of_plain[key]
+        else:
+            blockage = self._blockage(record, checks)
+        if blockage is not None:
+            self._found[record.vm.id] = blockage
+
+    def over_limit(self, record: VMRecord, limits: frozenset[Wakeup]) -> None:
+        """Note that a quota or a queue's maximum refuses a VM."""
+        if not self._too_new(record):
+            self._found[record.vm.id] = Blockage(0, limits)
+
+    def keep_active(self, record: VMRecord) -> None:
+        """Have the next cycle try a VM, whatever else is noted of it."""
+        if record.reserved is None:
+            self._active.add(record.vm.id)
+
+    def has_candidates(self, record: VMRecord) -> bool:
+        """Whether any host could take a VM, if no other VM were in the way."""
+        key = (record.shape, record.cluster) if self._snapshot.plain(record) else record.vm.id
+        if key not in self._any_candidates:
+            hosts = self._candidates(record, self._feasibility.checks(record))
+            self._any_candidates[key] = bool(hosts.any())
+        return self._any_candidates[key]
+
+    def notes(self) -> Iterator[Blocked]:
+        grouped: dict[Blockage, list[str]] = {}
+        for vm, blockage in self._found.items():
+            if vm not in self._active:
+                grouped.setdefault(blockage, []).append(vm)
+        return (Blocked(vms, blockage) for blockage, vms in grouped.items())
+
+    def _too_new(self, record: VMRecord) -> bool:
+        """Whether a VM has yet to reach the age at which it may reserve a host."""
+        return self._feasibility.now < record.requested_at + self._feasibility.tuning.reserve_after
+
+    def _candidates(self, record: VMRecord, checks: list[Check]) -> Mask:
+        fixed = (check for check in checks if check.eased_by is EasedBy.DESCRIPTION)
+        hosts = self._snapshot.hosts
+        return allowed(fixed, hosts.fits(record.shape, hosts.capacity) & hosts.schedulable)
+
+    def _blockage(self, record: VMRecord, checks: list[Check] | None) -> Blockage | None:
+        snapshot, vm = self._snapshot, record.vm
+        checks = self._feasibility.checks(record) if checks is None else checks
+        if not (hosts := self._candidates(record, checks)).any():
+            return Blockage(0)
+        obstacles = {c.eased_by for c in checks if c.hard and (hosts & ~c.allows).any()}
+        # A VM that replaces others also needs room for them, anywhere.
+        unpredictable = EasedBy.ANYTHING in obstacles or bool(vm.replaces)
+        events: set[Wakeup] = set()
+        if EasedBy.DEPARTURE in obstacles:
+            terms = snapshot.affinity.terms.get(vm.id, ())
+            events.update((Wake.AFFINITY, term[1]) for term in terms)
+        if snapshot.tenants is not None:
+            # Shares decide whether it comes before a reservation, and they change all the time.
+            fitted = snapshot.hosts.fits(record.shape, self._free_at_start)
+            unpredictable |= bool((hosts & fitted & self._reservations.held).any())
+            # Once its queue has less, it may be allowed to preempt.
+            if snapshot.tenants.tree.preempts and (app := snapshot.tenants.of(record)):
+                events.update((Wake.LIMIT, account.key) for account in app.accounts)
+        if unpredictable and record.reserved is None:
+            return None
+        return Blockage(bits(hosts), frozenset(events), self._reservations.next_chance(record))

@@ -1,0 +1,236 @@
+"""All that a planner may know: a private copy of the cluster, safe to use on any thread.
+
+A planner books each choice in its snapshot, so that later choices see the earlier ones. Inside a
+`trial` those changes can be undone. Nothing is ever read back from a snapshot: what a planner has
+decided comes out as proposals and notes.
+"""
+
+import contextlib
+import functools
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
+from typing import NamedTuple
+
+import numpy as np
+
+from vmplan.cluster.columns import Mask
+from vmplan.cluster.inventory import Inventory
+from vmplan.cluster.record import VMRecord
+from vmplan.cluster.rules.affinity_index import Route
+from vmplan.cluster.rules.ruleset import RuleSet
+from vmplan.plan.action import Action, Operation, vacates
+from vmplan.plan.ledger import Ledger
+from vmplan.plan.slots import Scope
+from vmplan.plan.states import LIVE, ActionRecord
+from vmplan.tenants.books import Tenants
+from vmplan.tenants.snapshot import TenantSnapshot
+
+
+class Work(NamedTuple):
+    """What one cycle is to look at."""
+
+    waiting: Sequence[VMRecord] = ()
+    """The VMs to find hosts for, and all that have a reservation."""
+    blocked: Set[str] = frozenset()
+    """Those with a reservation that nothing has helped since they were last tried."""
+    to_recheck: Sequence[str] = ()
+    """The VMs that may have come to break a rule."""
+    stuck_hosts: Mapping[str, list[Action]] = {}
+    """The hosts whose slots are all held by slow actions, with those actions."""
+    stuck_deploys: Sequence[Action] = ()
+    """The scheduler's unsent deploys on hosts that are stuck or failing."""
+    may_search: bool = True
+    """Whether a long search for moves is allowed."""
+    preempt_at: float = -math.inf
+    """No victims are sought before this time."""
+
+
+class Snapshot(RuleSet):
+    def __init__(
+        self,
+        inventory: Inventory,
+        ledger: Ledger | None = None,
+        tenants: Tenants | None = None,
+        work: Work | None = None,
+        *,
+        without_plan: int | None = None,
+    ) -> None:
+        """Copy the state. `without_plan` leaves out the claims of a plan that is to be replaced.
+
+        Only a cycle has `work`. Cycles never overlap, so its snapshot reuses the last one's copy
+        of the VMs, and is valid only until the next cycle's is taken.
+        """
+        hosts = inventory.columns().copy()
+        vms = inventory.vms.copy() if work is None else inventory.vms_cache.lend()
+        super().__init__(lambda: hosts, inventory.affinity.copy(recycled=work is not None), vms)
+        self.work = work or Work()
+        self.reserving = [inventory.vms[vm] for vm in sorted(inventory.reserving)]
+        self.draining = sorted(inventory.draining)
+        self.failing = sorted(inventory.failing)
+        self.busy: set[str] = set()
+        """The VMs that have an action, or have been given one in this snapshot."""
+        self.leaving: set[str] = set()
+        """The VMs whose room is about to come free. Preemption alone needs those of the ledger."""
+        self.queue = np.zeros(len(hosts.ids))
+        """The actions that hold or await each host's slots, divided by its cap."""
+        self.delay = np.zeros(len(hosts.ids))
+        """`queue` on a scale from 0 to 1."""
+        self.free_slots: dict[str, float] = {}
+        """Of each cluster that has stuck deploys."""
+        self.tenants: TenantSnapshot | None = None
+        """None if no application has anything to place."""
+        self._per_action = np.zeros(len(hosts.ids))
+        self._undo: list[Callable[[], object]] = []
+        self._trials = 0
+        self._residents: dict[str, list[VMRecord]] | None = None
+        self._warm: dict[str, Mask] = {}
+        if tenants is not None and work is not None and tenants.applications:
+            waiting = {record.vm.application for record in work.waiting}
+            if names := {*filter(None, waiting), *tenants.unplaced_gangs}:
+                self.tenants = TenantSnapshot(tenants, names)
+        if ledger is not None:
+            self._read_slots(ledger)
+            self.busy.update(ledger.chains)
+            if self.tenants is not None and self.tenants.tree.preempts:
+                self._read_departures(ledger, self.tenants)
+            if without_plan is not None:
+                self._leave_out(r for r in ledger.records.values() if r.plan == without_plan)
+
+    def residents(self, host: str) -> list[VMRecord]:
+        """The VMs that were confirmed on a host when the snapshot was taken."""
+        if self._residents is None:
+            self._residents = {}
+            for record in self.vms.values():
+                if (home := record.home) is not None:
+                    self._residents.setdefault(home, []).append(record)
+        return self._residents.get(host, [])
+
+    def warm(self, image: str) -> Mask:
+        """The hosts that have an image."""
+        if image not in self._warm:
+            pairs = zip(self.hosts.hosts, self.hosts.statuses, strict=True)
+            cells = [image in host.images or image in status.fetched for host, status in pairs]
+            self._warm[image] = np.array(cells, dtype=np.bool_)
+        return self._warm[image]
+
+    def arrive(self, record: VMRecord, row: int) -> None:
+        """Claim a host for a VM. The VM still counts on its present host too."""
+        vm = record.vm.id
+        self._book(row, record, +1)
+        if vm in self.affinity.terms:
+            self.reroute(vm, self.affinity.routes[vm].to(self.hosts.ids[row]))
+        if vm not in self.busy:
+            self.busy.add(vm)
+            if record.home is not None:
+                self.leaving.add(vm)
+            self.on_undo(self.busy.discard, vm)
+            self.on_undo(self.leaving.discard, vm)
+
+    def depart(self, record: VMRecord) -> None:
+        """Take a VM off its host. Only an action that follows the VM's departure may assume so."""
+        assert record.host is not None
+        self._book(self.hosts.rows[record.host], record, -1)
+        if (vm := record.vm.id) in self.affinity.terms:
+            self.reroute(vm, self.affinity.routes[vm].past(record.host))
+
+    def lift(self, records: Iterable[VMRecord]) -> None:
+        """Clear the final hosts of VMs that move together, so that none holds the others back."""
+        for record in records:
+            if (vm := record.vm.id) in self.affinity.terms:
+                self.reroute(vm, self.affinity.routes[vm]._replace(final=()))
+
+    def reroute(self, vm: str, route: Route) -> None:
+        self.on_undo(self.affinity.move, vm, self.affinity.move(vm, route))
+
+    @contextlib.contextmanager
+    def reservations_held(self, priority: float = -math.inf, but: str = "") -> Iterator[None]:
+        """Count as used the room that is reserved for VMs of at least a priority."""
+        held = [
+            (self.hosts.rows[record.reserved], record.shape)
+            for record in self.reserving
+            if record.reserved and record.vm.priority >= priority and record.vm.id != but
+        ]
+        for row, shape in held:
+            self.hosts.hold(row, shape)
+        try:
+            yield
+        finally:
+            for row, shape in held:
+                self.hosts.hold(row, shape, -1)
+
+    @contextlib.contextmanager
+    def trial(self) -> Iterator[Callable[[], None]]:
+        """Every change inside the block is undone, unless the function that it yields is called."""
+        mark, kept = self.mark(), []
+        self._trials += 1
+        try:
+            yield lambda: kept.append(True)
+        finally:
+            self._trials -= 1
+            if not kept:
+                self.rewind(mark)
+            elif not self._trials:
+                self._undo.clear()
+
+    def on_undo(self, undo: Callable[..., object], *arguments: object) -> None:
+        """Inside a trial, log how to take back a change that was just made."""
+        if self._trials:
+            self._undo.append(functools.partial(undo, *arguments))
+
+    def mark(self) -> int:
+        """A point within a trial to `rewind` to."""
+        return len(self._undo)
+
+    def rewind(self, mark: int) -> None:
+        while len(self._undo) > mark:
+            self._undo.pop()()
+
+    def _book(self, row: int, record: VMRecord, sign: int) -> None:
+        self._take(row, record, sign, +1)
+        self.on_undo(self._take, row, record, -sign, -1)
+
+    def _take(self, row: int, record: VMRecord, sign: int, actions: int) -> None:
+        self.hosts.take(row, record.shape, sign)
+        if share := self._per_action.item(row):
+            self.queue[row] = queue = self.queue.item(row) + actions * share
+            self.delay[row] = queue / (1 + queue)
+
+    def _read_slots(self, ledger: Ledger) -> None:
+        limits, rows = ledger.limits, self.hosts.rows
+        self._per_action[:] = 1 / (limits.per_host or math.inf)
+        for host in limits.hosts.keys() & rows.keys():
+            self._per_action[rows[host]] = 1 / (limits.hosts[host] or math.inf)
+        caps = ledger.caps.hosts()
+        queues = [(len(cap.holders) + cap.wanted) / cap.limit for cap in caps]
+        self.queue[[rows[cap.name] for cap in caps]] = queues
+        self.delay = self.queue / (1 + self.queue)
+        for cluster in {action.cluster for action in self.work.stuck_deploys}:
+            cap = ledger.caps.get(Scope.CLUSTER, cluster)
+            self.free_slots[cluster] = 0 if cap.paused else cap.limit - len(cap.holders)
+
+    def _read_departures(self, ledger: Ledger, tenants: TenantSnapshot) -> None:
+        """A VM is leaving if a live, approved action takes it off its host, whatever the cause."""
+        for vm, chain in ledger.chains.items():
+            record = self.vms[vm]
+            if record.released or record.evicting:  # Their accounts have them as leaving already.
+                if record.home is not None:
+                    self.leaving.add(vm)
+                continue
+            for entry in (ledger.records[action_id] for action_id in chain):
+                if entry.state not in LIVE or not ledger.plans.records[entry.plan].approved:
+                    break
+                if record.home is not None and vacates(entry.action) == record.home:
+                    self.leaving.add(vm)
+                if entry.action.operation is Operation.TERMINATE:
+                    tenants.count_as_leaving(record)
+
+    def _leave_out(self, entries: Iterable[ActionRecord]) -> None:
+        for entry in entries:
+            vm = entry.action.vm
+            self.busy.discard(vm)
+            if entry.claim:
+                self.hosts.take(self.hosts.rows[entry.action.host], entry.claim, -1)
+            if vm in self.affinity.terms:
+                home = self.vms[vm].home
+                hosts = () if home is None else (home,)
+                self.reroute(vm, Route(hosts, hosts, hosts))

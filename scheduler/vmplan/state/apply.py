@@ -1,0 +1,177 @@
+"""The one door from a decision to the state.
+
+Every action enters the ledger through `apply`, whether a planner, the rebalancer, a release or a
+caller wants it. A planner works on a snapshot while the world moves on, so nothing that it says is
+trusted: each action is admitted against the live state, and stored with its cause and its claim.
+Whatever is refused wakes the scheduler, which plans again.
+"""
+
+import itertools
+from collections import ChainMap
+from collections.abc import Iterable, Mapping, Sequence
+
+from vmplan.cluster.admission import Admission, locate
+from vmplan.cluster.wakeups import Wake
+from vmplan.plan.action import Action, Cause, Operation, numbered, trusted
+from vmplan.plan.merge import Admit, judge, merge
+from vmplan.plan.states import LIVE, READY, WAITING, ActionRecord, Claim
+from vmplan.plan.submission import Plan, Receipt, Refusal
+from vmplan.planners.proposal import (
+    Decision,
+    GangHosts,
+    Proposal,
+)
+from vmplan.state.notes import apply_note, current
+from vmplan.state.persistence.shards import check_clusters
+from vmplan.state.state import State
+from vmplan.tenants.admission import over_limit
+
+
+def apply(state: State, proposal: Proposal, now: float) -> Receipt:
+    """Admit a proposal's actions, and merge them into the running plan."""
+    if isinstance(proposal.actions, Plan):
+        return _merge(state, proposal.actions, proposal, now)
+    actions = _still_wanted(state, proposal, proposal.actions)
+    if not actions or not _make_way(state, proposal, actions[-1], now):
+        state.wakeups.wake(Wake.STALE)
+        return Receipt(accepted=[], refused=[], plan=None)
+    receipt = _merge(state, Plan(_completed(state, proposal, actions)), proposal, now)
+    if len(receipt.accepted) < len(proposal.actions):
+        state.wakeups.wake(Wake.STALE)
+        vm = proposal.basis[0].vm
+        if proposal.placeholder is not None and (app := state.tenants.of(vm)):
+            state.tenants.end_swap(app, vm.id, confirmed=False)
+    return receipt
+
+
+def apply_all(state: State, decisions: Iterable[Decision], now: float) -> None:
+    """Carry out a planner's decisions. Whatever claims room is applied in the planner's order."""
+    deploys: list[Proposal] = []
+    for decision in decisions:
+        if isinstance(decision, Proposal) and not (decision.atomic or decision.supersedes):
+            deploys.append(decision)
+            continue
+        if isinstance(decision, (Proposal, GangHosts)):
+            _apply_deploys(state, deploys, now)
+            deploys = []
+        if isinstance(decision, Proposal):
+            apply(state, decision, now)
+        else:
+            apply_note(state, decision, now)
+    _apply_deploys(state, deploys, now)
+
+
+def _apply_deploys(state: State, proposals: list[Proposal], now: float) -> None:
+    """For speed, each run of simple deploys with one cause is applied as one proposal."""
+    for (cause, simple), run in itertools.groupby(proposals, _run_key):
+        if simple:
+            joined = list(run)
+            actions = [action for proposal in joined for action in proposal.bare_actions]
+            basis = [record for proposal in joined for record in proposal.basis]
+            apply(state, Proposal(cause, actions, basis=basis), now)
+        else:
+            for proposal in run:
+                apply(state, proposal, now)
+
+
+def _run_key(proposal: Proposal) -> tuple[Cause, bool]:
+    return proposal.cause, proposal.placeholder is None
+
+
+def _still_wanted(state: State, proposal: Proposal, actions: Sequence[Action]) -> list[Action]:
+    """A planner's actions, less those whose VM or host has changed since its snapshot."""
+    inventory = state.inventory
+    changed = {seen.vm.id for seen in proposal.basis if current(state, seen) is None}
+    wanted = [a for a in actions if a.vm not in changed and a.host in inventory.hosts]
+    if proposal.atomic and len(wanted) < len(actions):
+        return []
+    if proposal.cause is Cause.DRAIN and inventory.draining.isdisjoint(a.source for a in actions):
+        return []
+    return wanted
+
+
+def _make_way(state: State, proposal: Proposal, deploy: Action, now: float) -> bool:
+    """Give up the deploy or the placeholder that a deploy replaces. False if it is gone."""
+    if proposal.supersedes is not None:
+        old = state.ledger.records.get(proposal.supersedes)
+        if old is None or old.state is not READY or old.sends:
+            return False
+        state.ledger.cancel(proposal.supersedes, now, f"its VM starts sooner on {deploy.host}")
+    if proposal.placeholder is not None:
+        record = proposal.basis[0]
+        return state.tenants.take_placeholder(record, proposal.placeholder, deploy.host)
+    return True
+
+
+def _completed(state: State, proposal: Proposal, actions: list[Action]) -> list[Action]:
+    """A planner's actions with their clusters, their priorities, and their leaders to follow."""
+    inventory, done = state.inventory, []
+    deployed: set[str] = set()
+    for action in actions:
+        vm, after = inventory.vms[action.vm].vm, action.after
+        if action.operation is Operation.DEPLOY:
+            if vm.beside:
+                after = (*after, *_arrivals_of(state, vm.beside, deployed))
+            deployed.add(vm.id)
+        # The actions that make way for a VM are as urgent as that VM.
+        priority = state.tenants.priority(proposal.basis[0].vm if proposal.atomic else vm)
+        cluster = inventory.hosts[action.host].host.cluster
+        done.append(
+            trusted(action.operation, vm.id, action.host, action.source, after, cluster, priority)
+        )
+    return done
+
+
+def _arrivals_of(state: State, leaders: Iterable[str], deployed: set[str]) -> Iterable[str | int]:
+    """A follower starts after its leader has arrived, so that it never runs there alone."""
+    for leader in leaders:
+        if leader in deployed:
+            yield leader
+        elif (chain := state.chain(leader)) and chain[-1].state in LIVE and chain[-1].claim:
+            yield chain[-1].action.id
+
+
+def _merge(state: State, plan: Plan, proposal: Proposal, now: float) -> Receipt:
+    if not state.places:
+        check_clusters(state.elsewhere, (action.cluster for action in plan.actions))
+        return merge(state.ledger, plan, now, proposal.cause)
+    plan = locate(state.inventory, plan)
+    if proposal.atomic and (refused := _rehearse(state, plan, proposal.cause, now)):
+        return Receipt(accepted=[], refused=refused, plan=None)
+    admit = _admission(state, state.ledger.records, plan, proposal.cause)
+    manual = state.settings.rebalancing.mode == "recommend"
+    return merge(state.ledger, plan, now, proposal.cause, admit, manual=manual)
+
+
+def _admission(
+    state: State, records: Mapping[int, ActionRecord], plan: Plan, cause: Cause
+) -> Admit:
+    admission = Admission(state.inventory, records, plan, cause)
+    if not state.tenants.applications:
+        return admission
+
+    def admit(action: Action, after: list[int]) -> Refusal | Claim:
+        refusal = over_limit(state.tenants, state.inventory, records, action, after)
+        return refusal or admission(action, after)
+
+    return admit
+
+
+def _rehearse(state: State, plan: Plan, cause: Cause, now: float) -> list[Refusal]:
+    """The refusals that a merge would give. Claims are booked for it, and then taken back."""
+    ledger, tentative = state.ledger, dict[int, ActionRecord]()
+
+    def accept(action: Action, after: list[int], claim: Claim) -> Action:
+        action = numbered(action, ledger.next_id + len(tentative), tuple(after), cause)
+        tentative[action.id] = record = ActionRecord(
+            action=action, plan=0, state=WAITING, submitted_at=now, changed_at=now, claim=claim
+        )
+        state.lifecycle.book(record)
+        return action
+
+    admit = _admission(state, ChainMap(tentative, ledger.records), plan, cause)
+    _, refused = judge(ledger, plan, admit, accept)
+    for record in reversed(tentative.values()):
+        if record.claim:
+            state.inventory.unclaim(record.action)
+    return refused

@@ -1,0 +1,39 @@
+"""Format 1 stored no cause and no claim with an action. Both can be told from its VM's row."""
+
+from collections.abc import Iterable, Mapping
+
+import attrs
+
+from vmplan.cluster.record import ARRIVALS, VMRecord
+from vmplan.plan.action import Cause, Operation
+from vmplan.plan.states import ActionRecord
+from vmplan.state.persistence.tables import VMS, Rows
+
+_CAUSES = {
+    "": Cause.SUBMIT,
+    "place": Cause.REQUEST,
+    "drain": Cause.DRAIN,
+    "mend": Cause.REPAIR,
+    "replace": Cause.REPLACE,
+    "preempt": Cause.PREEMPT,
+}
+"""By the VM's `errand`."""
+
+
+def completed(
+    records: Iterable[ActionRecord], stored: Rows, vms: Mapping[str, VMRecord]
+) -> list[ActionRecord]:
+    """Those of some open actions that have no cause, with their causes and claims filled in."""
+    if not (old := [record for record in records if record.action.cause is None]):
+        return []
+    column = VMS.columns.index("errand")
+    errands = {row[0]: row[column] for row in stored[VMS]}
+    return [_complete(r, errands.get(r.action.vm, ""), vms.get(r.action.vm)) for r in old]
+
+
+def _complete(record: ActionRecord, errand: str, vm: VMRecord | None) -> ActionRecord:
+    operation, cause = record.action.operation, _CAUSES[errand]
+    if vm is not None and vm.released and operation is Operation.TERMINATE:
+        cause = Cause.RELEASE
+    claim = vm.shape if vm is not None and operation in ARRIVALS else ()
+    return attrs.evolve(record, action=attrs.evolve(record.action, cause=cause), claim=claim)
