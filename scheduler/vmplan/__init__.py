@@ -15,7 +15,7 @@ from vmplan.cluster.record import VMState
 from vmplan.cluster.tuning import Tuning, Window
 from vmplan.cluster.vm import VM
 from vmplan.errors import ActionFailed, Closed, DatabaseInUse, InputError, StoreError, VmplanError
-from vmplan.plan.action import Action, Operation, Outcome
+from vmplan.plan.action import Action, Cause, Operation, Outcome
 from vmplan.plan.limits import Limits
 from vmplan.plan.plans import PlanState
 from vmplan.plan.states import ActionRecord, ActionState
@@ -65,6 +65,7 @@ __all__ = [
     "ActionState",
     "Application",
     "ApplicationState",
+    "Cause",
     "Closed",
     "Controller",
     "DatabaseInUse",

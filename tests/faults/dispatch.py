@@ -48,7 +48,7 @@ class DispatchChecker:
         for fault in *self._follow_facts(), *self._wrong_blame():
             self._injector.fail(fault)
         for row in self._db.rows(ACTIONS):
-            faults = list(self._planning_violations(row))
+            faults = [*self._stored_violations(row), *self._planning_violations(row)]
             if row["sends"] > self._sends.get(row["id"], 0):
                 self._first_sent_with.setdefault(row["id"], self._revisions[row["vm"]])
                 faults += self._sending_violations(row)
@@ -91,6 +91,26 @@ class DispatchChecker:
             if counted and row["detail"].endswith(REFUSALS["nobody"]):
                 yield f"a passing refusal counts against {row['id']}"
             self._failures[row["id"]] = row["failures"]
+
+    def _stored_violations(self, row: RowDict) -> Iterator[str]:
+        """Check the cause and the claim that are stored with an open action."""
+        vm = self._db.row(VMS, row["vm"])
+        if (row["name"] or "").startswith(OUTSIDE):
+            causes = {"submit"}
+        elif self._db.row(PLANS, row["plan"])["optimizes"]:
+            causes = {"rebalance"}
+        elif row["operation"] == "deploy":
+            causes = {"restart" if vm["last_cluster"] else "request", "replace", "preempt"}
+        elif row["operation"] == "migrate":
+            causes = {"drain", "repair", "replace", "preempt"}
+        else:
+            causes = {"release", "preempt"} if vm["released"] else {"preempt"}
+        if row["cause"] not in causes:
+            yield f"its cause is stored as {row['cause']}"
+        arrives = row["operation"] in ("deploy", "migrate")
+        size = self._cloud.size(row["vm"], self._facts(row["vm"])) if arrives else {}
+        if json.loads(row["claim"] or "{}") != {name: n * 1000 for name, n in size.items() if n}:
+            yield f"its claim is stored as {row['claim']}"
 
     def _planning_violations(self, row: RowDict) -> Iterator[str]:
         if row["source"] and self._db.row(PLANS, row["plan"])["optimizes"]:

@@ -5,7 +5,7 @@ Nobody tells a deposed process that it has lost the lease, so it goes on taking 
 
 import asyncio
 import contextlib
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
 from typing import TypeVar
 
 import attrs
@@ -15,11 +15,13 @@ from tests.faults.driver import FaultyDriver
 from tests.faults.fleet import Fleet
 from tests.faults.injector import FaultInjector
 from tests.faults.store import LEASE, Database, FaultyStore
+from vmplan.cluster.rules.rule import Moment
 from vmplan.errors import Closed, StoreError
 from vmplan.plan.action import Outcome
 from vmplan.runtime.controller import Controller
 from vmplan.state.persistence.tables import ACTIONS
 from vmplan.state.queries.recount import mismatches
+from vmplan.state.state import State
 
 T = TypeVar("T")
 
@@ -112,6 +114,23 @@ class Supervisor:
     def _recount(self, controller: Controller) -> None:
         for mismatch in mismatches(controller._writer.state):
             self._injector.fail(f"the books do not add up: {mismatch}")
+        for vm, host in _overslept(controller._writer.state):
+            self._injector.fail(f"{vm} is blocked, although {host} has room and nothing wakes it")
+
+
+def _overslept(state: State) -> Iterator[tuple[str, str]]:
+    """The blocked VMs that could start now, although no event since the last cycle says so."""
+    inventory = state.inventory
+    if state.wakeups.events:
+        return
+    for vm in sorted(inventory.waiting.keys() - inventory.backlog.active.keys()):
+        record = inventory.vms[vm]
+        if (app := state.tenants.of(record.vm)) and state.tenants.objection(app, record.shape):
+            continue
+        for host, book in inventory.hosts.items():
+            free = book.holds(record.shape) and not book.reservations
+            if free and not inventory.rules().forbids(record, host, Moment.PLAN):
+                yield vm, host
 
 
 async def _until_closed(controller: Controller) -> None:

@@ -13,7 +13,7 @@ from tests.faults.cloud import Cloud
 from tests.faults.injector import Fault
 from tests.faults.run import run_seed
 from tests.faults.workload import Workload
-from vmplan import Controller, Outcome
+from vmplan import Cause, Controller, Outcome
 from vmplan.cluster.host import HostBook
 from vmplan.cluster.host_registry import HostRegistry
 from vmplan.cluster.inventory import Inventory
@@ -24,6 +24,7 @@ from vmplan.cluster.rules.arrival_rules import BackendHosts
 from vmplan.plan.ledger import Ledger
 from vmplan.plan.slots import Cap
 from vmplan.plan.states import APPLYING, TIMEOUT
+from vmplan.planners.placement import blockages
 from vmplan.planners.scorer import HostScorer
 from vmplan.runtime import writer
 from vmplan.runtime.driver import DriverCalls
@@ -283,3 +284,22 @@ def test_forgetting_a_vms_data_while_a_host_is_silent_is_caught(monkeypatch, foc
     monkeypatch.setattr(VMSync, "_possible_hosts", lambda *_: [])
     focus(Fault.GUEST_MOVES, Fault.HOSTS_LEFT_OUT)
     assert caught("is forgotten with its data")
+
+
+def test_a_blocked_vm_that_freed_room_does_not_wake_is_caught(monkeypatch, focus):
+    monkeypatch.setattr(blockages, "bits", lambda hosts: 0)
+    focus(work="request request release", poll_every=0)
+    assert caught("is blocked, although")
+
+
+def test_losing_the_cause_at_a_restart_is_caught(monkeypatch, focus):
+    monkeypatch.setattr(rows, "_CAUSES", dict.fromkeys(rows._CAUSES, Cause.SUBMIT))
+    focus(Fault.CRASH)
+    assert caught("its cause is stored as submit")
+
+
+def test_a_claim_that_does_not_follow_its_vms_size_is_caught(monkeypatch, focus):
+    monkeypatch.setattr(supervisor, "mismatches", lambda state: [])
+    monkeypatch.setattr(Ledger, "resize_claim", lambda *_: None)
+    focus(work="request record_facts", poll_every=0)
+    assert caught("its claim is stored as")

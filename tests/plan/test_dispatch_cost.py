@@ -9,7 +9,7 @@ from vmplan.state.batch import advance, tick
 from vmplan.state.commands.plans import Submit
 from vmplan.state.persistence.mirror import Mirror
 from vmplan.state.persistence.tables import HISTORY, LIVE_TABLES
-from vmplan.state.state import Settings
+from vmplan.state.state import Settings, State
 
 pytestmark = pytest.mark.rule(12)
 
@@ -74,3 +74,17 @@ def test_a_pass_costs_no_more_behind_a_backlog_twenty_times_as_long(
 ):
     short, long = (cost_of_twenty_completions(*BACKLOGS[backlog], size) for size in (200, 4000))
     assert long < 1.1 * short
+
+
+def test_nothing_is_kept_for_a_host_or_a_cluster_whose_actions_are_over():
+    state = State(Settings())
+    actions = [
+        Action.migrate(f"v{i}", source="a", host=f"h{i}", cluster=f"c{i % 2}") for i in range(4)
+    ]
+    Submit(Plan(actions)).run(state, 0)
+    assert [record.action.vm for record in state.ledger.on_host("a")] == ["v0", "v1", "v2", "v3"]
+    while sent := advance(state, 0):
+        state.ledger.report(sent[0].id, Outcome.DONE, 0)
+    ledger = state.ledger
+    assert (ledger.by_host, ledger.caps._caps, ledger.caps.clusters) == ({}, {}, {})
+    assert ledger.dispatcher._parked == {}

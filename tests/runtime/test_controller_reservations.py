@@ -119,3 +119,16 @@ async def test_each_host_is_counted_under_its_own_cause():
             ("conflicts", "h3", "peer", {}),
         ]
         assert [(r.kind, r.host, r.vm) for r in c.explain("c").reasons] == [("slot", "h3", "b")]
+
+
+@pytest.mark.parametrize("pin", ["h1", "nowhere"])
+async def test_a_soft_pin_gives_no_right_to_share_a_reserved_host(pin):
+    async with cloud(FakeDriver(), {"h1": 8}, running={"h1": [vm("x", 8)]}) as c:
+        await c.request([vm("old", 8)])
+        await until(5)
+        await c.request([vm("new", 8, pin=pin, soft=["pin"])])
+        await until(10)
+        assert c.host("h1").reserved_for == ["old"]
+        await c.release(["x"])
+        assert (await c.wait_for("old")).host == "h1"
+        assert c.explain("new").host is None

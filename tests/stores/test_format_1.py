@@ -15,7 +15,7 @@ from tests.stores.postgres_rig import Database
 from tests.stores.raw_sql import sql
 from tests.stores.sample_rows import owning
 from vmplan import Controller, InputError, Outcome, StoreError
-from vmplan.state.persistence.tables import HISTORY, SETTINGS
+from vmplan.state.persistence.tables import ACTIONS, HISTORY, SETTINGS
 from vmplan.stores import postgres_schema, schema
 from vmplan.stores.client import DatabaseClient
 from vmplan.stores.location import is_postgres, store_at
@@ -175,6 +175,35 @@ async def test_a_controller_takes_up_all_that_was_left(old):
             1,
         ]
         assert c.host("w2").allocated["cpu"] == 1
+
+
+@pytest.mark.parametrize(
+    ("old", "expected"),
+    [
+        (TEXT, {1: ("submit", True), 2: ("submit", False)}),
+        (RULED_TEXT, {1: ("request", True)}),
+    ],
+    indirect=["old"],
+    ids=["plain", "ruled"],
+)
+async def test_open_actions_get_their_causes_and_claims_and_keep_them(old, expected):
+    async with Controller.open(old, FakeDriver(None), clock=lambda: 1000):
+        pass
+    _, rows = await found_in(old)
+    cause, claim = map(ACTIONS.columns.index, ("cause", "claim"))
+    found = {row[0]: (row[cause], row[claim] is not None) for row in rows[ACTIONS]}
+    assert {key: found[key] for key in expected} == expected
+
+
+@pytest.mark.parametrize("location", ["sqlite"], indirect=True)
+@pytest.mark.parametrize(
+    ("change", "vm", "cause"),
+    [("errand = 'mend'", "db", "repair"), ("released = 1", "slow", "release")],
+)
+async def test_an_open_actions_cause_is_told_from_its_vms_row(old, change, vm, cause):
+    sql(old, f"UPDATE vms SET {change} WHERE id = '{vm}'")
+    async with Controller.open(old, FakeDriver(None), clock=lambda: 1000) as c:
+        assert c.explain(vm).actions[0].action.cause == cause
 
 
 @pytest.mark.parametrize("old", [RULED_TEXT], indirect=True, ids=["ruled"])

@@ -4,7 +4,7 @@ import pytest
 
 from tests.runtime.small_cloud import books, host, now, sent, settle, until, vm, where
 from tests.tenants.farm import farm, member, members, memory, named, used
-from vmplan import VM, Application, Host, Limits, Queue, Quota
+from vmplan import VM, Action, Application, Host, Limits, Plan, Queue, Quota
 from vmplan.testing import FakeDriver, MemoryStore
 
 ON = Queue("root", preempt=True)
@@ -277,3 +277,41 @@ async def test_a_restart_at_any_stage_changes_nothing(stop):
         await until(50)
         assert sent(driver) == ["poweroff a.1 h1", "terminate a.1 h1", "deploy b.0 h1"]
         assert (where(c, "a.1")[0], used(c, queue="a"), used(c, queue="b")) == ("waiting", 1, 1)
+
+
+LEAVING = {
+    "terminated": lambda c: c.submit(Plan([Action.terminate("a.0", host="h1")])),
+    "migrated": lambda c: c.submit(Plan([Action.migrate("a.0", source="h1", host="h2")])),
+    "rebalanced": lambda c: c.rebalance(),
+}
+
+
+@pytest.mark.parametrize("how", LEAVING)
+async def test_nobody_is_evicted_for_room_that_any_approved_action_is_freeing(how):
+    running = {"h1": [member("a.0"), member("a.1", movable=False)]}
+    driver = FakeDriver(slow={"a.0": 100})
+    async with contest(driver, running, sizes={"h2": 2}) as c:
+        await LEAVING[how](c)
+        await c.request([member("b.0", hosts=["h1"])])
+        await until(200)
+        assert [action.vm for action in driver.sent] == ["a.0", "b.0"]
+
+
+async def test_room_that_an_unapproved_plan_would_free_is_not_waited_for():
+    running = {"h1": [member("a.0"), member("a.1", movable=False)]}
+    driver, limits = FakeDriver(), Limits(manual=["default"])
+    async with contest(driver, running, sizes={"h2": 2}, limits=limits) as c:
+        assert (await c.rebalance()).receipt.accepted
+        await c.request([member("b.0", hosts=["h1"])])
+        await until(200)
+        assert named(driver, "poweroff") == ["a.1"]
+
+
+async def test_nobody_is_evicted_under_a_maximum_that_a_submitted_terminate_is_freeing():
+    queues = [ON, queue("p", 0, 2), queue("p.a"), queue("p.b", 1), queue("c")]
+    driver = FakeDriver(slow={"a.0": 100})
+    async with contest(driver, {"h1": members("a", 2)}, queues, {"h2": 2}) as c:
+        await LEAVING["terminated"](c)
+        await c.request([member("b.0")])
+        await until(200)
+        assert [action.vm for action in driver.sent] == ["a.0", "b.0"]

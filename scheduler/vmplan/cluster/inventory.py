@@ -160,7 +160,9 @@ class Inventory(HostRegistry):
         self._last_order = max(self._last_order, record.order)
         if state is VMState.WAITING:
             self.waiting[vm_id] = record
-            self.backlog.activate(vm_id)
+            # A new reservation is the cycle's own doing, so that cycle's verdict still holds.
+            if old is None or record.reserved in (None, old.reserved):
+                self.backlog.activate(vm_id)
         elif self.waiting.pop(vm_id, None):
             self.backlog.remove(vm_id)
             self.unseen.discard(vm_id)

@@ -29,7 +29,7 @@ class Blockages:
         self._of_plain: dict[Hashable, Blockage | None] = {}
 
     def no_host(self, record: VMRecord, checks: list[Check] | None = None) -> None:
-        """Note that a VM found no host, and that its reservation, or lack of one, stands."""
+        """Note that a VM found no host. `record` has the reservation that the cycle leaves it."""
         if self._too_new(record) or record.vm.id in self._snapshot.work.blocked:
             return
         if record.reserved is None and self._snapshot.plain(record):

@@ -136,6 +136,9 @@ class Placer:
         if same and not record.veto:
             self._blockages.no_host(record, checks)
             return None
+        if outcome.reserved is not None:
+            host, until = outcome.reserved, outcome.reserved_until
+            self._blockages.no_host(record._replace(reserved=host, reserved_until=until), checks)
         return outcome
 
     def _best(self, record: VMRecord, mask: Mask, checks: list[Check]) -> int:

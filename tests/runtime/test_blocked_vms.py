@@ -1,0 +1,153 @@
+"""A VM that fits nowhere is tried again when something could have helped it, and only then."""
+
+import pytest
+
+from tests.runtime.small_cloud import cloud, homes, host, now, settle, until, vm
+from tests.tenants.farm import farm, member
+from vmplan import Facts, Group, Queue, Quota, Tuning
+from vmplan.planners.planner import Planner
+from vmplan.testing import FakeDriver
+
+NO_RESERVATIONS = Tuning(reserve_for=0)
+
+
+@pytest.fixture
+def tried(monkeypatch):
+    """The VMs that cycles have been given."""
+    names, decide = set(), Planner.decide
+
+    def noting(self, snapshot, now):
+        names.update(record.vm.id for record in snapshot.work.waiting)
+        return decide(self, snapshot, now)
+
+    monkeypatch.setattr(Planner, "decide", noting)
+    return names
+
+
+@pytest.mark.parametrize("queues", [[], [Queue("root", preempt=True, preempt_after=1)]])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"requires": {"gpu": "a100"}},
+        {"size": 100},
+        {"hosts": ["full"]},
+        {"requirement": "NAME = full", "groups": [Group.together("pod")]},
+        {"conflicts": ["rival.*"]},
+        {"application": "capped"},
+    ],
+    ids=str,
+)
+async def test_vms_that_come_and_go_elsewhere_do_not_have_a_backlog_tried(tried, options, queues):
+    running = {"full": [vm("rival.0", 4)], "roomy": [vm("rival.1"), member("capped.0")]}
+    settings = {"quotas": [Quota(user="capped", resources={"memory": 1})], "queues": queues}
+    async with farm(
+        FakeDriver(), {"full": 4, "roomy": 8}, ["capped"], running=running, **settings
+    ) as c:
+        await c.request(vm(f"old.{i}", **options) for i in range(5))
+        await until(10)
+        tried.clear()
+        await c.request([vm("fresh")])
+        assert (await c.wait_for("fresh")).host == "roomy"
+        if "conflicts" not in options:  # There, room on that host is half of what they need.
+            await c.release(["fresh"])
+        await until(20)
+        assert tried == {"fresh", *c.host("full").reserved_for}
+
+
+HELP = {
+    "room": ({}, lambda c: c.release(["x"])),
+    "a new host": ({}, lambda c: c.add_hosts([host("h2")])),
+    "a larger host": ({"size": 6}, lambda c: c.add_hosts([host("h1", 16)])),
+    "a smaller neighbour": ({}, lambda c: c.record_facts({"x": Facts(resources={"memory": 1})})),
+    "less outside load": ({}, lambda c: c.occupy("h1", {})),
+    "a smaller size": ({}, lambda c: c.update([vm("a", 1)])),
+    "a label": (
+        {"size": 1, "requires": {"k": "v"}},
+        lambda c: c.add_hosts([host("h1", 5, labels={"k": "v"})]),
+    ),
+    "a rival's release": ({"size": 1, "conflicts": ["x"]}, lambda c: c.release(["x"])),
+    "a leader": ({"size": 0.5, "beside": ["l"]}, lambda c: c.request([vm("l", 0.5)])),
+}
+
+
+@pytest.mark.parametrize("tuning", [Tuning(), NO_RESERVATIONS], ids=["reserving", "not reserving"])
+@pytest.mark.parametrize("what", HELP)
+async def test_a_blocked_vm_starts_as_soon_as_something_helps_it(what, tuning):
+    options, help_it = HELP[what]
+    async with cloud(FakeDriver(), {"h1": 5}, running={"h1": [vm("x", 3)]}, tuning=tuning) as c:
+        await c.occupy("h1", {"memory": 1})
+        await c.request([vm("a", **{"size": 2, **options})])
+        await until(10)
+        assert homes(c)["a"] is None
+        await help_it(c)
+        await settle()
+        assert c.explain("a").state == "running"
+
+
+async def test_a_rivals_departure_from_its_rack_wakes_a_vm_that_could_not_use_that_host():
+    apart = [Group.apart("db", by="rack")]
+    async with cloud(FakeDriver()) as c:
+        await c.add_hosts(host(name, labels={"rack": "r1"}) for name in ("h1", "h2"))
+        await c.adopt([vm("x", groups=apart)], host="h1")
+        await c.request([vm("a", groups=apart, hosts=["h2"])])
+        await until(10)
+        await c.release(["x"])
+        await settle()
+        assert homes(c) == {"a": "h2"}
+
+
+@pytest.mark.parametrize(
+    "help_it", [lambda c: c.release(["app.0"]), lambda c: c.configure(quotas=[])]
+)
+async def test_a_vm_over_its_quota_starts_as_soon_as_the_quota_allows(help_it):
+    quotas, running = [Quota(user="app", resources={"memory": 1})], {"h1": [member("app.0")]}
+    async with farm(FakeDriver(), {"h1": 1, "h2": 1}, ["app"], running=running, quotas=quotas) as c:
+        await c.request([member("app.1", hosts=["h2"])])
+        await until(10)
+        await help_it(c)
+        await settle()
+        assert homes(c)["app.1"] == "h2"
+
+
+async def test_room_that_a_reserver_gives_up_goes_to_the_blocked_vm_before_a_fresh_one():
+    running = {"h1": [vm("x", 3)], "h2": [vm("y", 4)]}
+    async with cloud(FakeDriver(), {"h1": 4, "h2": 4}, running=running) as c:
+        await c.request([vm("large", 4)])
+        await until(5)
+        await c.request([vm("old", hosts=["h1"])])
+        await until(10)
+        assert c.host("h1").reserved_for == ["large"]
+        await c.request([vm("fresh", hosts=["h1"])])
+        await c.release(["y"])
+        await settle()
+        assert homes(c) == {"fresh": None, "large": "h2", "old": "h1", "x": "h1"}
+
+
+async def test_a_filter_is_asked_again_in_every_cycle_since_its_answer_may_change():
+    allowed = set()
+    async with cloud(FakeDriver(), {"h1": 8}, filters=[lambda v, hosts: v.id in allowed]) as c:
+        await c.request([vm("a")])
+        await until(10)
+        allowed.add("a")
+        await c.idle()
+        assert homes(c) == {"a": "h1"}
+
+
+async def test_a_vm_whose_rule_an_arrival_may_satisfy_is_tried_in_every_cycle():
+    async with cloud(FakeDriver(), {"h1": 8}) as c:
+        await c.request([vm("a", requirement="RUNNING_VMS > 0")])
+        await until(10)
+        await c.request([vm("b")])
+        await c.idle()
+        assert homes(c) == {"a": "h1", "b": "h1"}
+
+
+async def test_a_blocked_vm_is_still_tried_after_the_retry_time(tried):
+    async with cloud(FakeDriver(), {"h1": 1}) as c:
+        await c.request([vm("a", 2)])
+        await until(10)
+        tried.clear()
+        await until(61)
+        assert tried == set()
+        await until(now() + 2)
+        assert tried == {"a"}
