@@ -14,6 +14,7 @@ import pytest
 
 import vmplan
 from tests.console import cloud
+from vmplan.cluster import record
 from vmplan.formats.plan_file import read_plan
 from vmplan.plan.states import TRANSITIONS
 
@@ -94,9 +95,35 @@ def test_every_promise_names_tests_that_exist():
 
 
 def test_the_table_of_transitions_is_the_codes():
-    table = section(page("architecture.md"), "An action's states")
+    table = section(page("internals.md"), "An action's states")
     rows = re.findall(r"^\| ([a-z]+) \| ([a-z]+) \| (.*) \|$", table, re.M)
     assert {(old, new): why for old, new, why in rows} == TRANSITIONS
+
+
+def test_the_table_of_a_vms_transitions_is_the_codes():
+    rows = re.findall(
+        r"^\| `(\w+)` \| (.*) \|$", section(page("internals.md"), "A VM's states"), re.M
+    )
+    known = [state for state in vmplan.VMState if state != "gone"]
+    found = {
+        event: {
+            state: new
+            for old, new in re.findall(r"(\w+) → (\w+)", text)
+            for state in (known if old == "any" else [old])
+        }
+        for event, text in rows
+    }
+    found["deploy"] |= {"waiting": "running", "parked": "running"}  # By way of `placed`.
+    assert found == {event.name.lower(): row for event, row in record.TRANSITIONS.items()}
+
+
+@pytest.mark.parametrize("name", ["architecture.md", "internals.md"])
+def test_every_source_file_that_a_page_names_exists(name):
+    source = Path(vmplan.__file__).parent
+    paths = re.findall(r"`(\w+/[\w/]*(?:\.py)?)`", page(name))
+    tops = source, source.parents[1], source / "planners", source / "state", source / "cluster"
+    assert len(paths) > 10
+    assert [path for path in paths if not any((top / path).exists() for top in tops)] == []
 
 
 @pytest.mark.parametrize(

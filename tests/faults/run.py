@@ -24,7 +24,7 @@ class Run:
     def __str__(self) -> str:
         lines = [f"{time:9.3f}  {text}" for time, text in self.trace]
         verdict = f"FAILED: {self.failure}" if self.failure else "passed"
-        replay = f"replay it with: scripts/fault-sim --seed {self.seed}"
+        replay = f"replay it with: .venv/bin/python scripts/fault-sim --seed {self.seed}"
         return "\n".join([*lines, f"seed {self.seed} {verdict}", replay])
 
 
