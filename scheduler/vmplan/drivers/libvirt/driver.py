@@ -27,7 +27,7 @@ from vmplan.drivers.libvirt.client import (
 from vmplan.drivers.libvirt.context import DriverContext, before_any_change
 from vmplan.drivers.libvirt.definitions import Definition, Definitions
 from vmplan.drivers.libvirt.discovery import Discovery
-from vmplan.drivers.libvirt.migration import Migration
+from vmplan.drivers.libvirt.migration import DomainMigration
 from vmplan.drivers.libvirt.mobility import obstacle
 from vmplan.drivers.libvirt.observation import Domain, Extra, HostInfo, Phase
 from vmplan.drivers.libvirt.outcome import migration_outcome, outcome
@@ -130,7 +130,7 @@ class LibvirtDriver:
             return found
         match action.operation:
             case Operation.MIGRATE:
-                await Migration(self._context, action).finish(stored)
+                await DomainMigration(self._context, action).finish(stored)
             case Operation.DEPLOY | Operation.RESUME:
                 await self._context.finalize(action, stored)
             case Operation.POWEROFF:
@@ -231,7 +231,7 @@ class LibvirtDriver:
             raise ActionFailed(f"{action.vm} runs on {action.host} as well")
         if found is not Outcome.ABSENT or domain is None:
             return found
-        await Migration(self._context, action).run(info, domain)
+        await DomainMigration(self._context, action).run(info, domain)
         return Outcome.DONE
 
     async def _resume(self, action: Action, client: HostClient, domain: Domain) -> None:

@@ -20,7 +20,7 @@ from vmplan.errors import ActionFailed, InputError
 from vmplan.plan.action import Action
 
 
-class Migration:
+class DomainMigration:
     """The steps of one migrate action."""
 
     def __init__(self, context: DriverContext, action: Action) -> None:
