@@ -1,8 +1,9 @@
 """Telling a broken host from broken VMs.
 
-A failure alone proves nothing against a host, or thirty corrupt images would disable a cloud. It
-counts as a strike only once the same VM has succeeded elsewhere, and any success on the host wipes
-its record. Until then a host that keeps failing is merely the last choice.
+A failure alone proves nothing against a host, or thirty corrupt images would disable a cloud. A
+failure counts as a *strike* only once the same VM has succeeded elsewhere. Enough strikes set the
+host aside for a *rest*, and any success on it clears them. A host that keeps failing without
+strikes is merely the last choice.
 """
 
 from collections.abc import Iterator
@@ -14,7 +15,7 @@ from vmplan.cluster.record import VMRecord
 from vmplan.cluster.tuning import Tuning
 from vmplan.cluster.wakeups import Timer
 
-_IMAGES = 64
+_MAX_FETCHED_IMAGES = 64
 _MAX_REST_FACTOR = 64
 
 
@@ -36,13 +37,14 @@ class Health:
             )
 
     def succeeded(self, record: VMRecord, host: str, now: float) -> Iterator[str]:
-        """Note a VM's arrival. Yields the hosts that this sets aside."""
+        """Record that a VM has arrived on a host. Yields the other hosts that this sets aside."""
         inventory, image = self._inventory, record.vm.image
         book = inventory.hosts[host]
         if book.status.failures and not book.status.resting_until:
             inventory.set_status(host, failures=0, failed_at=0, error="", strikes=0, rests=0)
         if image and image not in book.host.images and image not in book.status.fetched:
-            inventory.set_status(host, fetched=(*book.status.fetched, image)[-_IMAGES:])
+            fetched = *book.status.fetched, image
+            inventory.set_status(host, fetched=fetched[-_MAX_FETCHED_IMAGES:])
         for other in dict.fromkeys(record.failed_on):
             if other in inventory.failing and self._strike(other, now):
                 yield other

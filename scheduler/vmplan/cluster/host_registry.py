@@ -1,7 +1,7 @@
 """The known hosts: their descriptions, their status, and their columns.
 
-Every change of a host goes through here. That makes its event, wakes the scheduler and refreshes
-the columns.
+Every change of a host goes through here, so that it is journaled as an event, wakes the scheduler
+and reaches the columns.
 """
 
 import abc
@@ -19,13 +19,12 @@ from vmplan.errors import InputError
 from vmplan.values import distinct, some
 
 MAX_RESOURCE_NAMES = 256
-"""Each is a column over all hosts."""
+"""Each resource name takes a column over all hosts."""
 MAX_RETIRED = 10_000
 """How many decommissioned hosts are remembered."""
 
-
 _CHANGE_NAMES = {"resources": "capacity", "overcommit": "capacity"}
-"""An event calls any other change of a `Host` by the name of the field."""
+"""What events call a change of these fields of `Host`. Any other goes by the field's name."""
 _ROOM_ONLY = frozenset({"occupied", "images", "unreserved"})
 """The changes that no rule reads."""
 
@@ -38,15 +37,15 @@ class HostRegistry(abc.ABC):
         """The hosts whose VMs are to move away."""
         self.fenced: set[str] = set()
         self.failing: set[str] = set()
-        """The hosts on which the last arrival failed."""
+        """The hosts to which the last deploy or migration failed."""
         self.with_strays: set[str] = set()
         self.strays: dict[str, dict[str, Stray]] = {}
         """The hosts' strays, by VM and then by host."""
         self.astray: Mapping[str, str] = {}
-        """The VMs that the last inventory showed running on a host that is not known, with it."""
+        """The VMs that the last inventory showed running on an unknown host, with that host."""
         self.decommissioned = 0
         self.retired: dict[str, float] = {}
-        """When each of the latest decommissioned hosts went, oldest first."""
+        """When each recently decommissioned host was removed, oldest first."""
         self.changed_retired: set[str] = set()
         self.host_journal: list[HostChange] = []
         self.changed_hosts: set[str] = set()
@@ -70,13 +69,19 @@ class HostRegistry(abc.ABC):
         return self._columns
 
     def add_hosts(self, hosts: Iterable[Host], as_of: float = math.inf) -> None:
-        """Add hosts, or describe known ones anew. Their VMs, claims and status stay.
+        """Add hosts, or update the descriptions of known ones. Their VMs, claims and status stay.
 
-        What `occupy` set stays too, unless a newer description gives other amounts.
+        The amounts that `occupy` set stay too, unless a description from after that call has its
+        own.
         """
         hosts = distinct(hosts, "host")
-        self._check_resources(hosts)
-        self._resources.update(*(host.resources for host in hosts))
+        names = self._resources.union(*(host.resources for host in hosts))
+        if len(names) > MAX_RESOURCE_NAMES:
+            raise InputError(
+                f"the hosts would have {len(names):,} different resources; "
+                f"the limit is {MAX_RESOURCE_NAMES}"
+            )
+        self._resources = names
         for host in hosts:
             if (book := self.hosts.get(host.id)) is None:
                 self.hosts[host.id] = HostBook(host)
@@ -99,12 +104,13 @@ class HostRegistry(abc.ABC):
         self.set_status(host, occupied_at=now)
 
     def twin_of(self, vm: str, *, placed: bool) -> str:
-        """Where a stray may run under a VM's name, if anywhere.
+        """Where a stray with a VM's ID may be running, in words. Empty if nowhere.
 
-        A host that the VM seems to have left counts only once the VM is `placed` nowhere else.
+        A stray that raises no alert, such as one that a migration has just left behind, counts only
+        while the VM is not `placed`.
         """
         for host, stray in sorted(self.strays.get(vm, {}).items()):
-            # On a fenced host, the operator's word counts for more than an inventory's.
+            # An operator who fences a host overrules what an inventory has seen on it.
             if host in self.fenced or stray.listed == "off":
                 continue
             if stray.alerts or stray.listed == "unmanaged" or not placed:
@@ -120,12 +126,12 @@ class HostRegistry(abc.ABC):
 
     def unknown_vm(self, vm: str) -> str:
         """The error message for an ID that names no VM, or only a stray."""
-        for host, stray in sorted(self.strays.get(vm, {}).items()):
+        if vm in self.strays:
+            host, stray = min(self.strays[vm].items())
             return f"VM {vm!r} is on {host}, but is not managed: {stray.reason}"
         return f"unknown VM {vm!r}"
 
     def set_status(self, host: str, **changes: Any) -> None:
-        """Change fields of a host's status."""
         book = self.hosts[host]
         old, new = book.status, book.status._replace(**changes)
         if new == old:
@@ -188,14 +194,6 @@ class HostRegistry(abc.ABC):
             self.strays.setdefault(stray.vm, {})[host] = stray
         for vm in dict.fromkeys(stray.vm for stray in (*old.strays, *new.strays)):
             self._strays_changed(vm)
-
-    def _check_resources(self, hosts: Iterable[Host]) -> None:
-        names = self._resources.union(*(host.resources for host in hosts))
-        if len(names) > MAX_RESOURCE_NAMES:
-            raise InputError(
-                f"the hosts would have {len(names):,} different resources; "
-                f"the limit is {MAX_RESOURCE_NAMES}"
-            )
 
     def _keep_occupied(self, book: HostBook, host: Host, as_of: float) -> Host:
         if (occupied_at := book.status.occupied_at) is None:

@@ -1,4 +1,4 @@
-"""Whether a host takes new VMs. There is no readiness flag: ill health shows as draining."""
+"""A host's status: whether it takes new VMs, and why not. An unhealthy host shows as draining."""
 
 from enum import StrEnum
 from typing import Literal, NamedTuple
@@ -9,7 +9,7 @@ from vmplan.cluster.resources import Shape
 class HostState(StrEnum):
     ACTIVE = "active"
     DRAINING = "draining"
-    """It takes no new VMs."""
+    """The host takes no new VMs."""
     DECOMMISSIONED = "decommissioned"
 
 
@@ -25,18 +25,18 @@ class Hold(StrEnum):
 class Stray(NamedTuple):
     """A VM that an inventory shows on a host where the books do not have it.
 
-    It may be a second copy, one that was set aside, or one that vmplan is not to manage. It takes
-    room, and the host is not empty while it is there.
+    It may be a second copy of a VM, a VM that `sync` could not accept, or one that vmplan is not
+    to manage. A stray takes room, and its host does not count as empty.
     """
 
     vm: str
     shape: Shape
     listed: Literal["running", "off", "unmanaged"]
-    """The part of an inventory that has to speak of the host again before it is dropped."""
+    """The list of the inventory that showed it. Only a later list of that kind can drop it."""
     reason: str
     alerts: bool
     seen_at: float
-    """When an inventory first showed it. None that began earlier drops it."""
+    """When an inventory first showed it. An inventory that began earlier cannot drop it."""
 
 
 class HostStatus(NamedTuple):
@@ -44,36 +44,37 @@ class HostStatus(NamedTuple):
 
     hold: str = Hold.NONE
     evacuees: int = 0
-    """How many VMs it had when its drain began."""
+    """How many VMs the host had when its drain began."""
     lost: str = ""
-    """Why the last inventory did not vouch for it."""
+    """Why the host is out of reach or missing, according to the last inventory."""
     disabled: str = ""
-    """Why the last inventory said that it takes no VMs, although it can be reached."""
+    """Why the host takes no VMs although it can be reached, according to the last inventory."""
     failures: int = 0
-    """Arrivals that have failed on it since one succeeded."""
+    """How many deploys and migrations to the host have failed since the last one succeeded."""
     failed_at: float = 0
     error: str = ""
     strikes: int = 0
     """How many of those VMs have since succeeded elsewhere."""
     rests: int = 0
-    """How often it was set aside since an arrival succeeded."""
+    """How often the host was set aside since its last success."""
     resting_until: float = 0
     fetched: tuple[str, ...] = ()
-    """The images that it has booted, beyond those of its description."""
+    """The images that the host has booted, besides those in its description."""
     unreserved_until: float = 0
     fenced_at: float | None = None
-    """When it was last fenced or decommissioned. What an older inventory saw on it is gone."""
+    """When the host was last fenced or decommissioned. VMs seen on it before then are gone."""
     occupied_at: float | None = None
-    """When `occupy` set what its description has as occupied."""
+    """When `occupy` last set the `occupied` amounts of the host's description."""
     strays: tuple[Stray, ...] = ()
 
     @property
     def unschedulable(self) -> str:
-        """Why it takes no new VMs, to follow "h1 is"; empty if it does."""
+        """Why the host takes no new VMs, worded to follow "h1 is". Empty if it takes them."""
         if not (self.hold or self.lost or self.disabled or self.resting_until):
             return ""
-        aside = f"set aside, having failed VMs that run elsewhere: {self.error}"
-        reasons = self.hold, self.lost, self.disabled, aside * bool(self.resting_until)
+        reasons = [self.hold, self.lost, self.disabled]
+        if self.resting_until:
+            reasons.append(f"set aside, having failed VMs that run elsewhere: {self.error}")
         return " and ".join(filter(None, reasons))
 
     @property

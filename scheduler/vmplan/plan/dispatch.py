@@ -1,12 +1,12 @@
-"""Which READY actions go next: all that have slots, by priority and then by age.
+"""Which READY actions are sent next: all that have slots, by priority and then by age.
 
-A pass costs what it sends, not what waits. Actions that need the same slots share a *lane*, and
-only a lane's first action is ever looked at. A lane that a full cap blocks is *parked* on that
-cap, and is not seen again until the cap has room.
+The cost of a pass depends on what it sends, not on how much waits. Actions that need the same slots
+share a *lane*, and only a lane's first action is ever looked at. A lane that a full cap blocks is
+*parked* on that cap, and is not seen again until the cap has room.
 
-The invariant: where a cap has room for the best lane of a cluster parked on it, a lane that is
-no worse and needs that cap is in `_runnable`, or is parked on that cluster's own cap. So whenever a
-lane is dealt with, the caps that it needs wake their next one.
+The invariant: if a cap has room for the best lane that a cluster has parked on it, then some lane
+that needs that cap, and ranks no worse, is in `_runnable` or is parked on that cluster's own cap.
+To keep this true, whenever a lane is dealt with, each of its caps wakes its next parked lane.
 """
 
 import heapq
@@ -43,17 +43,17 @@ def _key(action: Action) -> _LaneKey:
 
 class Dispatcher:
     def __init__(self, caps: Caps, patience: float, changed: Callable[[int], None]) -> None:
-        """`changed` hears of each action that starts or stops keeping slots."""
+        """`changed` is called with the ID of each action that starts or stops keeping slots."""
         self._caps = caps
         self._patience = patience
         self._changed = changed
         self._lanes: dict[_LaneKey, _Lane] = {}
         self._runnable: list[_Entry] = []
         self._parked: dict[Cap, dict[str, list[_Entry]]] = {}
-        """By the blocking cap, then by cluster, so that a full cluster hides no other."""
+        """Lanes by the cap that blocks them, then by cluster, so a full cluster hides no other."""
         self._tickets = itertools.count(1)
         self._migrations: dict[str, OrderedDict[int, tuple[Action, float]]] = {}
-        """Each host's READY migrations and since when, oldest first."""
+        """Each host's READY migrations, oldest first, with the time when each became READY."""
         self._freed: dict[str, None] = {}
         self.keepers: dict[int, Action] = {}
 
@@ -65,13 +65,13 @@ class Dispatcher:
         lane.actions[action.id] = action
         for cap in lane.caps:
             cap.wanted += 1
-        self._rank(lane, (-action.priority, rank, action.id))
+        self._push(lane, (-action.priority, rank, action.id))
         if action.source is not None:
             for host in action.source, action.host:
                 self._migrations.setdefault(host, OrderedDict())[action.id] = action, now
 
     def remove(self, action: Action) -> None:
-        """Forget an action that is READY no longer."""
+        """Forget an action that is no longer READY."""
         lane = self._lanes[_key(action)]
         del lane.actions[action.id]
         for cap in lane.caps:
@@ -82,7 +82,7 @@ class Dispatcher:
                 if not self._migrations[host]:
                     del self._migrations[host]
         if lane.ranks[0][-1] == action.id:
-            self._step_down(action)
+            self._pop_head(action)
         if not lane.actions:
             self._drop_idle(lane.caps)
 
@@ -102,10 +102,10 @@ class Dispatcher:
     def pause(self, cluster: str, paused: bool) -> None:
         cap = self._caps.use(Scope.CLUSTER, cluster)
         cap.paused = paused
-        # A migration that cannot go must not idle a host that another cluster's actions use.
+        # A paused migration must not keep slots that another cluster's actions could use.
         if paused:
             for action in [a for a in self.keepers.values() if a.cluster == cluster]:
-                self._step_down(action)
+                self._pop_head(action)
         self._wake((cap,))
         self._drop_idle((cap,))
 
@@ -123,8 +123,8 @@ class Dispatcher:
     def starving(self, now: float) -> list[Action]:
         """The migrations that should `keep` a slot that has come free since the last pass.
 
-        Only a migration that is the oldest on both its hosts may. That rules out a deadlock
-        between keepers, and a long queue out of one host idling every one of its targets.
+        Only a migration that is the oldest on both its hosts may keep one. So keepers cannot
+        deadlock, and a long queue out of one host cannot leave all its target hosts idle.
         """
         found: dict[int, Action] = {}
         for host in self._freed.keys() & self._migrations.keys():
@@ -148,10 +148,10 @@ class Dispatcher:
             cap.keeper = action
         self.keepers[action.id] = action
         self._changed(action.id)
-        self._rank(lane, (-math.inf, 0, action.id))
+        self._push(lane, (-math.inf, 0, action.id))
 
-    def _step_down(self, action: Action) -> None:
-        """Take from an action its place at the head of its lane, and any slots that it kept."""
+    def _pop_head(self, action: Action) -> None:
+        """Take an action off the head of its lane, and release any slots that it kept."""
         lane = self._lanes[_key(action)]
         if self.keepers.pop(action.id, None):
             self._changed(action.id)
@@ -161,7 +161,7 @@ class Dispatcher:
         while lane.ranks and lane.ranks[0][-1] not in lane.actions:
             heapq.heappop(lane.ranks)
         if lane.ranks:
-            # It is usually blocked by the action that has just left it, and so is parked at once.
+            # The action that has just left usually blocks the lane, so try parking it at once.
             lane.ticket = next(self._tickets)
             if not self._park(entry := (lane.ranks[0], lane.ticket, lane)):
                 heapq.heappush(self._runnable, entry)
@@ -170,14 +170,11 @@ class Dispatcher:
             del self._lanes[_key(action)]
         self._wake(lane.caps)
 
-    def _rank(self, lane: _Lane, rank: _Rank) -> None:
+    def _push(self, lane: _Lane, rank: _Rank) -> None:
         heapq.heappush(lane.ranks, rank)
         if lane.ranks[0] is rank:
-            self._enter(lane)
-
-    def _enter(self, lane: _Lane) -> None:
-        lane.ticket = next(self._tickets)
-        heapq.heappush(self._runnable, (lane.ranks[0], lane.ticket, lane))
+            lane.ticket = next(self._tickets)
+            heapq.heappush(self._runnable, (rank, lane.ticket, lane))
 
     def _park(self, entry: _Entry) -> Cap | None:
         """Park a lane on the first cap that blocks it, if any does."""
@@ -190,6 +187,7 @@ class Dispatcher:
         return None
 
     def _wake(self, caps: tuple[Cap, ...]) -> None:
+        """For each cap that has room, make the best parked lane of each cluster runnable."""
         for cap in caps:
             if cap not in self._parked or len(cap.holders) >= cap.limit:
                 continue

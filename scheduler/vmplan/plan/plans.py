@@ -1,7 +1,7 @@
 """The plans that actions belong to.
 
 At most one placement plan is open, and at most one optimisation plan for each cluster. A plan's
-tally counts every action that it ever had, so its verdict survives pruning.
+tally counts every action that it ever had, so its outcome is known after they are pruned.
 """
 
 from collections import Counter, deque
@@ -54,11 +54,11 @@ class PlanRecord:
 
 
 class Plans:
-    def __init__(self, next_id: int = 1) -> None:
-        self.next_id = next_id
+    def __init__(self) -> None:
+        self.next_id = 1
         self.records: dict[int, PlanRecord] = {}
         self.open: dict[str | None, PlanRecord] = {}
-        """By the cluster that they optimise; the placement plan is under None."""
+        """The open plans, by the cluster that they optimise. The placement plan is under None."""
         self.changed: dict[int, PlanState | None] = {}
         """Plans to write, each with the state that it had before."""
         self._settled: deque[int] = deque()
@@ -84,6 +84,7 @@ class Plans:
         plan.expires_at = None
 
     def count(self, plan_id: int, old: ActionState | None, new: ActionState, now: float) -> None:
+        """Record that one of a plan's actions has changed state. The last to end ends the plan."""
         plan = self.records[plan_id]
         if plan_id not in self.changed:
             self.changed[plan_id] = plan.state

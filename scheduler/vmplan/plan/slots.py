@@ -1,4 +1,4 @@
-"""Who holds which slots. One set of caps counts the actions of all plans."""
+"""Which actions hold which slots. One set of caps counts the actions of all plans."""
 
 import math
 from enum import StrEnum
@@ -31,12 +31,12 @@ class Cap:
     """How many READY actions need one of these slots."""
 
     def admits(self, action_id: int) -> bool:
-        kept = self.keeper is not None and self.keeper.id != action_id
+        kept = 0 if self.keeper is None or self.keeper.id == action_id else 1
         return len(self.holders) + kept < self.limit and not self.paused
 
 
 class Caps:
-    """The caps that are in use. An idle cap is dropped, so a host that has gone leaves nothing."""
+    """The caps that are in use. Idle caps are dropped, so a removed host leaves nothing behind."""
 
     def __init__(self, limits: Limits) -> None:
         self._limits = limits
@@ -59,7 +59,7 @@ class Caps:
         )
 
     def use(self, scope: Scope, name: str) -> Cap:
-        """A cap to change. It is kept until `drop`."""
+        """Get a cap in order to change it. It is stored until `drop`."""
         cap = self._caps.get((scope, name))
         if cap is None:
             cap = self._caps[scope, name] = self.get(scope, name)
@@ -68,10 +68,9 @@ class Caps:
         return cap
 
     def get(self, scope: Scope, name: str) -> Cap:
-        """A cap to read."""
-        return self._caps.get((scope, name)) or Cap(
-            scope, name, self._limit(scope, name) or math.inf
-        )
+        """Get a cap in order to read it. An idle one is made up, and not stored."""
+        cap = self._caps.get((scope, name))
+        return cap or Cap(scope, name, self._limit(scope, name) or math.inf)
 
     def drop(self, cap: Cap) -> None:
         del self._caps[cap.scope, cap.name]

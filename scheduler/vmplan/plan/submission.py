@@ -65,7 +65,7 @@ def _in_cluster(cluster: str, actions: Iterable[Action]) -> Iterator[Action]:
 
 
 def _dependencies(actions: tuple[Action, ...]) -> dict[int, list[int]]:
-    """By index: the previous action of the same VM, and those that `after` names."""
+    """What each action waits for, by index: its VM's previous action, and those in `after`."""
     needs: dict[int, list[int]] = {}
     last_of_vm: dict[str, int] = {}
     named: dict[str, int] = {}
@@ -115,6 +115,7 @@ def _sort(actions: tuple[Action, ...], needs: dict[int, list[int]]) -> Iterable[
 
 
 def _cycle(actions: tuple[Action, ...], unmet: dict[int, set[int]]) -> str:
+    """Describe one cycle among the actions that could not be sorted."""
     path: dict[int, int] = {}
     index = min(unmet)
     while index not in path:

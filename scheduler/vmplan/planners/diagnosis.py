@@ -1,6 +1,7 @@
-"""Why a VM has no host to go to, worked out by the rules that the planners ask.
+"""Why a VM has no host to go to, according to the same rules that the planners use.
 
-Each host is counted once, under the first rule that it fails, so the last is the nearest miss.
+Each host is counted once, under the first rule that it fails. So the last rule that rules out any
+host is the nearest miss.
 """
 
 from collections.abc import Iterator, Mapping
@@ -26,120 +27,108 @@ class WaitReason:
     kind: str
     message: str
     hosts: int = attrs.field(default=0, kw_only=True)
-    """How many hosts it rules out."""
+    """How many hosts this reason rules out."""
     host: str | None = attrs.field(default=None, kw_only=True)
-    """The one of them that comes nearest."""
+    """Among those hosts, the one that is closest to having room."""
     vm: str | None = attrs.field(default=None, kw_only=True)
     """The VM that is in the way."""
     lacks: Mapping[str, float] = attrs.field(factory=dict, kw_only=True, hash=False)
 
 
 def no_host(snapshot: Snapshot, record: VMRecord, tuning: Tuning, now: float) -> list[WaitReason]:
-    """The main cause and then the others; nothing if some host would take the VM."""
-    return _Diagnosis(Feasibility(snapshot, tuning, now)).causes(record, record.shape)
+    """Why no host takes a VM, the main reason first. Empty if some host would."""
+    return _why_no_host(Feasibility(snapshot, tuning, now), record, record.shape)
 
 
 def no_move(snapshot: Snapshot, record: VMRecord, tuning: Tuning, now: float) -> list[WaitReason]:
-    """The same for a VM that is to leave its host, with all that must go with it."""
-    return _Diagnosis(Feasibility(snapshot, tuning, now)).blockers(record)
+    """Why a VM and its move group cannot leave their host, the main reason first."""
+    return _why_no_move(Feasibility(snapshot, tuning, now), record)
 
 
-class _Diagnosis:
-    def __init__(self, feasibility: Feasibility) -> None:
-        self.feasibility = feasibility
-        self.snapshot = feasibility.snapshot
-
-    def blockers(self, record: VMRecord, deep: bool = True) -> list[WaitReason]:
-        snapshot = self.snapshot
-        drained = record.host in snapshot.draining
-        wanted = {r.vm.id for r in snapshot.residents(record.host or "")} if drained else ()
-        members = move_group(snapshot, record, wanted)
-        together = total(m.shape for m in members) if _one_host(members) else None
-        with snapshot.trial():
-            snapshot.lift(members)
-            for member in members:
-                why = self.feasibility.immobile(member)
-                causes = (
-                    [WaitReason("immobile", why)]
-                    if why
-                    else self.causes(member, member.shape, deep)
-                )
-                if causes and member is not record:
-                    text = f"{member.vm.id} must move with it, and cannot: {causes[0].message}"
-                    return [WaitReason("convoy", text, vm=member.vm.id), *causes[1:]]
-                if causes:
-                    return causes
-            if together and (causes := self.causes(record, together, deep)):
+def _why_no_move(feasibility: Feasibility, record: VMRecord, deep: bool = True) -> list[WaitReason]:
+    snapshot = feasibility.snapshot
+    drained = record.host in snapshot.draining
+    evacuees = {r.vm.id for r in snapshot.residents(record.host or "")} if drained else ()
+    members = move_group(snapshot, record, evacuees)
+    with snapshot.trial():
+        snapshot.lift(members)
+        for member in members:
+            if why := feasibility.immobile(member):
+                reasons = [WaitReason("immobile", why)]
+            else:
+                reasons = _why_no_host(feasibility, member, member.shape, deep)
+            if reasons and member is not record:
+                text = f"{member.vm.id} must move with it, and cannot: {reasons[0].message}"
+                reasons[0] = WaitReason("convoy", text, vm=member.vm.id)
+            if reasons:
+                return reasons
+        by_label = any(g.keep == "together" and g.by for m in members for g in m.vm.groups)
+        if len(members) > 1 and not by_label:  # They all need room on one host.
+            size = total(member.shape for member in members)
+            if size and (reasons := _why_no_host(feasibility, record, size, deep)):
                 others = some(member.vm.id for member in members[1:])
-                return [
-                    WaitReason("convoy", f"it moves with {others}; {causes[0].message}"),
-                    *causes[1:],
-                ]
-        return [WaitReason("veto", record.veto)] * bool(drained and record.veto)
-
-    def causes(self, record: VMRecord, shape: Shape, deep: bool = True) -> list[WaitReason]:
-        snapshot, hosts = self.snapshot, self.snapshot.hosts
-        left = ~hosts.only([record.home or ""])
-        if not (count := int(left.sum())):
-            return [WaitReason("no_hosts", f"there are no {'other ' * bool(record.home)}hosts")]
-        causes, extra = [], []
-        short = hosts.shortfall(shape)
-        for check in self.feasibility.checks(record):
-            if check.hard and (out := left & ~check.allows).any():
-                left = left & check.allows
-                row = int(np.where(out, short, np.inf).argmin())
-                text, rival = check.blame(row)
-                if check.rule.kind == "replaces" and rival and deep:
-                    text += ", which has to move first"
-                    extra = self._stuck(record, hosts.ids[row])
-                found = WaitReason(
-                    check.rule.kind, text, hosts=int(out.sum()), host=hosts.ids[row], vm=rival
-                )
-                causes.append(found)
-        counted = [_counted(cause, count) for cause in causes] + extra
-        if not left.any():
-            return [attrs.evolve(causes[-1], hosts=0, message=_refusal(causes)), *counted]
-        if not (roomy := left & hosts.fits(shape)).any():
-            return [*_no_room(hosts, shape, left, count), *counted]
-        with snapshot.reservations_held(record.vm.priority, record.vm.id):
-            if record.home is not None or (roomy & hosts.fits(shape)).any():
-                return []
-        return [self._reserved(roomy), *counted]
-
-    def _stuck(self, replacer: VMRecord, host: str) -> list[WaitReason]:
-        """Why one of the VMs that it replaces stays on a host."""
-        targets = [self.snapshot.affinity.members((MATCHED, p)) for p in replacer.vm.replaces]
-        for rival in self.snapshot.residents(host):
-            vm = rival.vm.id
-            if any(vm in each for each in targets) and (causes := self.blockers(rival, deep=False)):
-                return [WaitReason("replaces", f"{vm} cannot move: {causes[0].message}", vm=vm)]
-        return []
-
-    def _reserved(self, roomy: Mask) -> WaitReason:
-        rows = self.snapshot.hosts.rows
-        holder = next(r for r in self.snapshot.reserving if roomy[rows[r.reserved or ""]])
-        text = (
-            f"the room on {holder.reserved} is reserved for {holder.vm.id}, "
-            f"for another {span(holder.reserved_until - self.feasibility.now)} at most"
-        )
-        count = int(roomy.sum())
-        text += f"; the other hosts with room, {count - 1}, are reserved too" * (count > 1)
-        return WaitReason("reservation", text, hosts=count, host=holder.reserved, vm=holder.vm.id)
+                reasons[0] = WaitReason("convoy", f"it moves with {others}; {reasons[0].message}")
+                return reasons
+    return [WaitReason("veto", record.veto)] if drained and record.veto else []
 
 
-def _one_host(members: list[VMRecord]) -> bool:
-    groups = (group for member in members for group in member.vm.groups)
-    return len(members) > 1 and not any(g.keep == "together" and g.by for g in groups)
+def _why_no_host(
+    feasibility: Feasibility, record: VMRecord, shape: Shape, deep: bool = True
+) -> list[WaitReason]:
+    """With `deep`, also say why a VM that this one replaces cannot move out of its way."""
+    snapshot, hosts = feasibility.snapshot, feasibility.snapshot.hosts
+    left = ~hosts.only([record.home or ""])
+    if not (count := int(left.sum())):
+        return [WaitReason("no_hosts", f"there are no {'other hosts' if record.home else 'hosts'}")]
+    rules, stuck = [], []
+    shortfall = hosts.shortfall(shape)
+    for check in feasibility.checks(record):
+        if check.hard and (out := left & ~check.allows).any():
+            left = left & check.allows
+            row = int(np.where(out, shortfall, np.inf).argmin())
+            kind, host = check.rule.kind, hosts.ids[row]
+            text, rival = check.blame(row)
+            if kind == "replaces" and rival and deep:
+                text += ", which has to move first"
+                stuck = _why_replaced_stays(feasibility, record, host)
+            rules.append(WaitReason(kind, text, hosts=int(out.sum()), host=host, vm=rival))
+    details = [
+        attrs.evolve(r, message=f"{r.hosts:,} of {count:,} hosts: {r.message}") for r in rules
+    ]
+    details += stuck
+    if not left.any():
+        # Besides the nearest miss, quote the back end, whose limits the user cannot see as rules.
+        quoted = [rule for rule in rules if rule.kind == "facts" or rule is rules[-1]]
+        text = f"no host can take it: {'; '.join(rule.message for rule in quoted)}"
+        return [attrs.evolve(rules[-1], hosts=0, message=text), *details]
+    if not (roomy := left & hosts.fits(shape)).any():
+        return [*_no_room(hosts, shape, left, count), *details]
+    with snapshot.reservations_held(record.vm.priority, record.vm.id):
+        if record.home is not None or (roomy & hosts.fits(shape)).any():
+            return []
+    return [_all_reserved(snapshot, roomy, feasibility.now), *details]
 
 
-def _refusal(causes: list[WaitReason]) -> str:
-    """The nearest miss. What its back end says comes too, since no rule of the user's shows it."""
-    told = [cause for cause in causes[:-1] if cause.kind == "facts"]
-    return f"no host can take it: {'; '.join(c.message for c in [*told, causes[-1]])}"
+def _why_replaced_stays(feasibility: Feasibility, record: VMRecord, host: str) -> list[WaitReason]:
+    snapshot = feasibility.snapshot
+    replaced = [snapshot.affinity.members((MATCHED, pattern)) for pattern in record.vm.replaces]
+    for rival in snapshot.residents(host):
+        vm = rival.vm.id
+        is_replaced = any(vm in members for members in replaced)
+        if is_replaced and (reasons := _why_no_move(feasibility, rival, deep=False)):
+            return [WaitReason("replaces", f"{vm} cannot move: {reasons[0].message}", vm=vm)]
+    return []
 
 
-def _counted(cause: WaitReason, count: int) -> WaitReason:
-    return attrs.evolve(cause, message=f"{cause.hosts:,} of {count:,} hosts: {cause.message}")
+def _all_reserved(snapshot: Snapshot, roomy: Mask, now: float) -> WaitReason:
+    holder = next(r for r in snapshot.reserving if roomy[snapshot.hosts.rows[r.reserved or ""]])
+    text = (
+        f"the room on {holder.reserved} is reserved for {holder.vm.id}, "
+        f"for another {span(holder.reserved_until - now)} at most"
+    )
+    if (count := int(roomy.sum())) > 1:
+        text += f"; the other hosts with room, {count - 1}, are reserved too"
+    return WaitReason("reservation", text, hosts=count, host=holder.reserved, vm=holder.vm.id)
 
 
 def _no_room(hosts: Columns, shape: Shape, legal: Mask, count: int) -> Iterator[WaitReason]:
@@ -150,18 +139,13 @@ def _no_room(hosts: Columns, shape: Shape, legal: Mask, count: int) -> Iterator[
             yield WaitReason("resource", f"the hosts' resources are: {known}")
             return
     row = int(np.where(legal, hosts.shortfall(shape), np.inf).argmin())
+    host = hosts.ids[row]
     lacks = [(n, int(lack)) for n, units in shape if (lack := units - hosts.free[n].item(row)) > 0]
-    yield WaitReason(
-        "room",
-        f"no host has room; the nearest, {hosts.ids[row]}, lacks {describe(lacks)}",
-        hosts=int(legal.sum()),
-        host=hosts.ids[row],
-        lacks=amounts_of(lacks),
-    )
+    text = f"no host has room; the nearest, {host}, lacks {describe(lacks)}"
+    yield WaitReason("room", text, hosts=int(legal.sum()), host=host, lacks=amounts_of(lacks))
     for name, units in shape:
         if short := int((legal & (hosts.free[name] < units)).sum()):
-            line = f"needs {plain(units)} {name}: too little is free on {short} of {count} hosts"
-            largest = hosts.usable[name][legal].max().item()
-            yield WaitReason(
-                "resource", line + f", and the largest has {plain(largest)}" * (largest < units)
-            )
+            text = f"needs {plain(units)} {name}: too little is free on {short} of {count} hosts"
+            if (largest := hosts.usable[name][legal].max().item()) < units:
+                text += f", and the largest has {plain(largest)}"
+            yield WaitReason("resource", text)

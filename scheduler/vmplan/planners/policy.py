@@ -1,4 +1,4 @@
-"""The policy and the embedder's filters. A plug-in's fault costs only one VM its turn."""
+"""Calling the embedder's scorer and filters. If one fails, only the VM at hand goes unplaced."""
 
 import inspect
 from collections.abc import Callable
@@ -29,8 +29,10 @@ def check(policy: Policy, filters: tuple[Filter, ...]) -> None:
     for index, function in enumerate(filters):
         if not callable(function):
             raise InputError(f"filters[{index}] must be a function, not {values.shown(function)}")
-        _refuse_async(function, f"filters[{index}]")
-    _refuse_async(policy, "policy")
+        if inspect.iscoroutinefunction(function):
+            raise InputError(f"filters[{index}] must be a plain function, not an async one")
+    if inspect.iscoroutinefunction(policy):
+        raise InputError("policy must be a plain function, not an async one")
 
 
 def filtered(filters: tuple[Filter, ...], vm: VM, hosts: Columns, mask: Mask) -> Mask:
@@ -42,6 +44,7 @@ def filtered(filters: tuple[Filter, ...], vm: VM, hosts: Columns, mask: Mask) ->
 
 
 def ask(role: str, function: Filter | Scorer, vm: VM, hosts: Columns, mask: Mask) -> Floats:
+    """Call a filter or a scorer, and check its answer. Raises `Veto` for any fault."""
     try:
         answer = function(vm, HostColumns(hosts))
         cells = np.asarray(answer)
@@ -49,7 +52,7 @@ def ask(role: str, function: Filter | Scorer, vm: VM, hosts: Columns, mask: Mask
         raise
     except BaseException as error:  # Not even `sys.exit()` in a plug-in stops the controller.
         raise Veto(f"the {role} {_name(function)} failed: {values.fault(error)}") from error
-    # Left to itself numpy reads None as NaN and "1" as 1, and stretches one cell over every host.
+    # Unchecked, numpy would read None as NaN and "1" as 1, and stretch one cell over every host.
     if cells.dtype.kind not in "biuf" or cells.shape not in ((), mask.shape):
         wanted = f"a number or a truth value for each of the {len(mask)} hosts"
         raise Veto(f"the {role} {_name(function)} gave {values.shown(answer)}, not {wanted}")
@@ -57,11 +60,6 @@ def ask(role: str, function: Filter | Scorer, vm: VM, hosts: Columns, mask: Mask
     if np.isnan(column[mask]).any():
         raise Veto(f"the {role} {_name(function)} gave NaN for a host that has room")
     return column
-
-
-def _refuse_async(function: object, what: str) -> None:
-    if inspect.iscoroutinefunction(function):
-        raise InputError(f"{what} must be a plain function, not an async one")
 
 
 def _name(function: Filter | Scorer) -> str:

@@ -1,4 +1,8 @@
-"""Which tags each known VM wears. It keeps the census true as VMs and patterns come and go."""
+"""Which affinity terms apply to each VM. Keeps the affinity index current as VMs come and go.
+
+A VM has the terms that its own rules declare, and a `MATCHED` term for each pattern of another VM
+that matches its ID.
+"""
 
 import bisect
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -12,7 +16,7 @@ from vmplan.errors import InputError
 
 MATCHED = "matched by"
 CONFLICTS = {True: "conflicts with", False: "would rather avoid"}
-"""By whether the rule is hard, as is `BESIDE`."""
+"""This and `BESIDE` are indexed by whether the rule is hard."""
 BESIDE = {True: "is beside", False: "would rather be beside"}
 REPLACES = "replaces"
 GROUP = "in group"
@@ -20,7 +24,7 @@ GROUP = "in group"
 
 class TermMatcher:
     def __init__(self, known: Iterable[str], route: Callable[[str], Route]) -> None:
-        """`known` is a live view of the known VMs' IDs."""
+        """`known` holds the IDs of the known VMs, and is kept current by the caller."""
         self.affinity = AffinityIndex()
         self._known = known
         self._route = route
@@ -31,7 +35,7 @@ class TermMatcher:
         self._groups: dict[str, Group] = {}
 
     def check(self, vms: Sequence[VM]) -> None:
-        """Refuse VMs, new or described anew, that contradict the known ones or each other."""
+        """Refuse new or changed VMs whose rules contradict those of known VMs, or each other."""
         ids = {vm.id for vm in vms}
         if any(vm.replaces for vm in vms):
             refuse_cycles(vms, {k: vm for k, vm in self._replacers.items() if k not in ids})
@@ -43,12 +47,12 @@ class TermMatcher:
                     seen[group.name] = self._groups[group.name] if stays else group
                 if group_settings(first := seen[group.name]) != group_settings(group):
                     raise InputError(
-                        f"VM {vm.id}: it says that {_worded(group)}, "
-                        f"but other members say that {_worded(first)}"
+                        f"VM {vm.id}: it says that {_describe(group)}, "
+                        f"but other members say that {_describe(first)}"
                     )
 
     def enter(self, vm: VM) -> None:
-        """Tag a VM that has just become known, and the others that its patterns match."""
+        """Index the terms of a new VM, and the VMs that its patterns match."""
         affinity = self.affinity
         if self._patterns:
             bisect.insort(self._names, vm.id)
@@ -92,7 +96,7 @@ def declares_terms(vm: VM) -> bool:
 
 
 def bound_to(vm: VM, affinity: AffinityIndex) -> Iterator[str]:
-    """The VMs that may come to break a rule when this one arrives, moves or fails to."""
+    """The VMs that may come to break a rule when `vm` arrives, moves or fails to move."""
     yield from vm.beside
     for kind in BESIDE.values():
         yield from affinity.members((kind, vm.id))
@@ -104,7 +108,7 @@ def bound_to(vm: VM, affinity: AffinityIndex) -> Iterator[str]:
 
 
 def ties(vm: VM, affinity: AffinityIndex) -> Iterator[tuple[str, str | None]]:
-    """The VMs that hard rules keep with this one, each with the label that they must share."""
+    """The VMs that hard rules keep with `vm`, each with the label they share (None: the host)."""
     yield from ((other, None) for other in affinity.members((BESIDE[True], vm.id)))
     if "beside" not in vm.soft:
         yield from ((leader, None) for leader in vm.beside if leader in affinity.terms)
@@ -125,9 +129,9 @@ def _declared(vm: VM) -> Iterator[Term]:
 
 
 def _patterns(vm: VM) -> list[str]:
-    # A leader is matched by its own name, so that the census follows it too.
+    # The VMs that `beside` names become patterns too, so that the index tracks where they are.
     return [*vm.conflicts, *vm.replaces, *map(escape, vm.beside)]
 
 
-def _worded(group: Group) -> str:
-    return str(group) + " (soft)" * (not group.hard)
+def _describe(group: Group) -> str:
+    return str(group) if group.hard else f"{group} (soft)"

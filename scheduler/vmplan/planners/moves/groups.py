@@ -17,18 +17,20 @@ def move_group(
     wide: bool = False,
     soft: bool = False,
 ) -> list[VMRecord]:
-    """A VM and all that must move with it.
+    """A VM and all the VMs that must move with it.
 
-    That is its followers, and the members of its groups that share its host. A leader, or a member
-    elsewhere in its rack, comes only if it is `wanted` too; with `wide`, every such member does.
-    With `soft`, soft rules tie as hard ones do.
+    Those are the VMs that are `beside` it, and the members of its "together" groups on its host. A
+    VM that it is beside, or a member elsewhere in its rack, is included only if it is in `wanted`.
+    With `wide`, all such members are. With `soft`, soft rules count as hard ones do.
     """
-    hosts, found = snapshot.hosts, {record.vm.id: record}
-    for member in (queue := [record]):
+    hosts, found = snapshot.hosts, {record.vm.id}
+    kinds = BESIDE.values() if soft else [BESIDE[True]]
+    members = [record]
+    for member in members:  # It grows as the search finds more.
         vm, row = member.vm, hosts.rows[member.host or ""]
-        ties: list[tuple[str, str | None]] = []
-        for kind in BESIDE.values() if soft else [BESIDE[True]]:
-            ties += [(other, None) for other in snapshot.affinity.members((kind, vm.id))]
+        ties: list[tuple[str, str | None]] = [
+            (other, None) for kind in kinds for other in snapshot.affinity.members((kind, vm.id))
+        ]
         ties += [(other, None) for other in vm.beside if other in wanted]
         for group in vm.groups:
             if group.keep == "together" and (group.hard or soft):
@@ -37,5 +39,6 @@ def move_group(
         for name, by in ties:
             other, places = snapshot.vms[name], hosts.places(by)
             if name not in found and other.host and places[hosts.rows[other.host]] == places[row]:
-                queue.append(found.setdefault(name, other))
-    return queue
+                found.add(name)
+                members.append(other)
+    return members

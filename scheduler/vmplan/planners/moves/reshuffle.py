@@ -1,7 +1,7 @@
-"""A drain's last resort: try every short sequence of bystanders' moves among the roomiest hosts.
+"""A drain's last resort: try every short sequence of moves among the hosts with the most room.
 
-A VM that leaves a drained host frees nothing that another may use. So those VMs go
-last, and only the bystanders' order has to be searched. No VM moves twice.
+The VMs that make way are *bystanders*. A VM that leaves a drained host frees no room that another
+may use, so those VMs move last, and only the bystanders' order is searched. No VM moves twice.
 """
 
 from collections.abc import Iterator, Sequence
@@ -16,14 +16,14 @@ from vmplan.planners.moves.search import MigrationSearch
 from vmplan.planners.proposal import Migration
 from vmplan.planners.snapshot import Snapshot
 
-_HOSTS = 6
-_BYSTANDERS = 4
+_MAX_HOSTS = 6
+_MAX_BYSTANDERS = 4
 
 
 def reshuffle(
     snapshot: Snapshot, search: MigrationSearch, groups: Sequence[MoveGroup]
 ) -> list[Migration] | None:
-    """Move all of some groups, after the fewest moves of other VMs. Call it within a trial."""
+    """Move all the groups, after as few moves of other VMs as possible. Call it within a trial."""
     hosts = snapshot.hosts
     need = total(member.shape for members in groups for member in members)
     if not need or any(np.maximum(hosts.free[n], 0)[hosts.schedulable].sum() < u for n, u in need):
@@ -35,11 +35,11 @@ class _Reshuffle:
     def __init__(
         self, snapshot: Snapshot, search: MigrationSearch, groups: Sequence[MoveGroup]
     ) -> None:
-        self._snapshot, self._migrations, self._groups = snapshot, search, groups
+        self._snapshot, self._search, self._groups = snapshot, search, groups
         hosts, first = snapshot.hosts, groups[0][0]
         cluster = hosts.hosts[hosts.rows[first.host or ""]].cluster
         rows = np.flatnonzero(hosts.schedulable & hosts.in_cluster(cluster))
-        nearest = rows[np.argsort(hosts.shortfall(first.shape)[rows], kind="stable")][:_HOSTS]
+        nearest = rows[np.argsort(hosts.shortfall(first.shape)[rows], kind="stable")][:_MAX_HOSTS]
         self._among = hosts.only(hosts.ids[row] for row in nearest)
         self._bystanders = [
             record
@@ -50,16 +50,17 @@ class _Reshuffle:
         self._seen: set[frozenset[tuple[str, str | None]]] = set()
 
     def shortest(self) -> list[Migration] | None:
-        for length in range(1, _BYSTANDERS + 1):
+        for length in range(1, _MAX_BYSTANDERS + 1):
             self._seen.clear()
             if moves := self._extend([], length):
                 return moves
         return None
 
     def _extend(self, path: list[Migration], length: int) -> list[Migration] | None:
+        """Extend `path` to `length` moves of bystanders, and then try to move the groups."""
         snapshot, last = self._snapshot, tuple(move.record.vm.id for move in path[-1:])
         if len(path) == length:
-            found = self._migrations.relocate(self._groups, tight=True)
+            found = self._search.relocate(self._groups, tight=True)
             moves = [m._replace(after=m.after or last) for some in found or () for m in some]
             return path + moves if moves else None
         for record, row in self._steps():
@@ -67,24 +68,24 @@ class _Reshuffle:
             if (key := frozenset((m.record.vm.id, m.host) for m in longer)) in self._seen:
                 continue
             self._seen.add(key)
-            self._migrations.effort -= 1
+            self._search.effort -= 1
             with snapshot.trial() as keep:
                 snapshot.arrive(record, row)
                 snapshot.depart(record)
-                if self._migrations.effort > 0 and (whole := self._extend(longer, length)):
+                if self._search.effort > 0 and (whole := self._extend(longer, length)):
                     keep()
                     return whole
         return None
 
     def _steps(self) -> Iterator[tuple[VMRecord, int]]:
-        """Each legal move. Of a host's VMs that differ only in name, one is tried."""
+        """Each legal move of a bystander. Of a host's interchangeable VMs, only one is tried."""
         snapshot, kinds = self._snapshot, set()
         for record in self._bystanders:
-            alike = snapshot.plain(record) and not self._migrations.filtered
+            alike = snapshot.plain(record) and not self._search.filtered
             kind = (record.host, record.shape, record.vm.cluster) if alike else record.vm.id
-            if self._migrations.effort <= 0 or record.vm.id in snapshot.busy or kind in kinds:
+            if self._search.effort <= 0 or record.vm.id in snapshot.busy or kind in kinds:
                 continue
             kinds.add(kind)
             if (snapshot.hosts.fits(record.shape) & self._among).any():
-                rows = np.flatnonzero(self._migrations.targets(record)[0] & self._among)
+                rows = np.flatnonzero(self._search.targets(record)[0] & self._among)
                 yield from ((record, row) for row in rows.tolist())

@@ -1,9 +1,10 @@
-"""Under `pack`, a host in mind for each VM of a batch, found by packing them all at once.
+"""Under the `pack` policy, a suggested host for each VM of a batch, from packing them together.
 
-It is a suggestion: at its turn a VM takes that host only if it still may.
+The placer still goes through the VMs one by one, and follows a suggestion only if it is feasible.
 """
 
 from collections.abc import Iterable
+from itertools import chain
 
 import numpy as np
 
@@ -16,31 +17,32 @@ from vmplan.planners.scorer import HostScorer
 def suggestions(
     scorer: HostScorer, records: Iterable[VMRecord], cluster: str | None
 ) -> dict[str, int]:
-    """Rows for the VMs that only size and one cluster constrain.
+    """The row of a host for each VM that is constrained only by its size and its cluster.
 
-    Nothing if some would be left out, since who waits is then a matter of age and not of shape.
+    Returns nothing if some VM would be left out, since age and not size must then decide which
+    waits.
     """
     snapshot, hosts = scorer.snapshot, scorer.snapshot.hosts
     usable = hosts.schedulable if cluster is None else hosts.schedulable & hosts.in_cluster(cluster)
-    for liked in scorer.healthy, scorer.unstuck:
-        usable = usable if liked is None else usable & liked
-    kinds: dict[Shape, list[str]] = {}
+    for preferred in scorer.healthy, scorer.unstuck:
+        if preferred is not None:
+            usable = usable & preferred
+    by_shape: dict[Shape, list[str]] = {}
     for record in records:
         vm = record.vm
-        choosy = vm.rank or vm.image or record.failed_on or record.reserved
-        if snapshot.plain(record) and not choosy:
-            kinds.setdefault(record.shape, []).append(vm.id)
-    kinds = {shape: vms for shape, vms in kinds.items() if (hosts.fits(shape) & usable).any()}
-    if sum(map(len, kinds.values())) < 2:
+        has_preferences = vm.rank or vm.image or record.failed_on or record.reserved
+        if snapshot.plain(record) and not has_preferences:
+            by_shape.setdefault(record.shape, []).append(vm.id)
+    by_shape = {s: vms for s, vms in by_shape.items() if (hosts.fits(s) & usable).any()}
+    if sum(map(len, by_shape.values())) < 2:
         return {}
-    names = sorted({name for shape in kinds for name, _ in shape})
+    names = sorted({name for shape in by_shape for name, _ in shape})
     free = np.stack([hosts.free[name] * usable for name in names], axis=1)
-    shapes = np.array([[dict(shape).get(name, 0) for name in names] for shape in kinds], np.float64)
-    counts = np.array([len(vms) for vms in kinds.values()])
-    # A gang's placeholder shows only as room that is taken.
+    shapes = np.array([[dict(s).get(name, 0) for name in names] for s in by_shape], np.float64)
+    counts = np.array([len(vms) for vms in by_shape.values()])
+    # A host with a gang's placeholder is in use too. That shows only as room that is taken.
     in_use = np.any([hosts.vms > 0, *(hosts.free[n] < hosts.usable[n] for n in names)], axis=0)
     rows = pack_sparingly(free, in_use, shapes, counts)
-    if any(len(found) < len(vms) for found, vms in zip(rows, kinds.values(), strict=True)):
+    if sum(map(len, rows)) < counts.sum():
         return {}
-    pairs = zip(kinds.values(), rows, strict=True)
-    return {vm: row for vms, found in pairs for vm, row in zip(vms, found, strict=True)}
+    return dict(zip(chain(*by_shape.values()), chain(*rows), strict=True))

@@ -1,9 +1,11 @@
-"""Hosts for a whole batch of VMs: first leave none out, then open the fewest hosts.
+"""Vector bin packing of a batch of VMs: first leave none out, then open the fewest hosts.
 
-Methods are tried from the cheapest to the dearest, until one cannot be beaten, and the best result
-is kept. Each is bounded by a count of steps, never by a clock, so equal input gives equal output.
+Methods are tried from the cheapest to the costliest, until a result cannot be beaten, and the best
+result is kept. Each method is bounded by a count of steps, never by a clock, so equal input gives
+equal output. VMs of one size are a *kind*.
 """
 
+import copy
 from collections.abc import Iterator
 
 import numpy as np
@@ -11,19 +13,20 @@ import numpy as np
 from vmplan.cluster.columns import Floats, Mask
 from vmplan.planners.placement.packing_patterns import Ints, patterns
 
-_FEW = 8
-"""A batch up to this size is worth more than best fit only if that leaves a VM out."""
-_BEST_FIT_KINDS = 1000
+_SMALL_BATCH = 8
+"""Up to this many VMs, best fit is good enough unless it leaves one out."""
+_MAX_BEST_FIT_KINDS = 1000
 _SPARED = 20
-"""One empty host in so many is kept for last."""
+"""One in this many empty hosts is used only as a last resort."""
 _LARGE_BATCH = 0.25
-"""The share of the room from which a batch leaves too few others to come to spare hosts for."""
+"""A batch that needs more than this share of all room spares no hosts for later VMs."""
 
 
 def pack_sparingly(free: Floats, in_use: Mask, shapes: Floats, counts: Ints) -> list[list[int]]:
     """As `pack`, but the largest empty hosts take only the VMs that find no room elsewhere.
 
-    Fewest hosts means largest hosts, so batch after batch would leave none for a late, large VM.
+    Using the fewest hosts means using the largest. Over many batches, that would leave no host for
+    a large VM that comes late.
     """
     room = np.maximum(free, 0)
     whole = np.maximum(room.sum(axis=0), 1)
@@ -55,26 +58,25 @@ def pack(free: Floats, in_use: Mask, shapes: Floats, counts: Ints) -> list[list[
     if not len(free) or not counts.any():
         return [[] for _ in counts]
     wanted = shapes.any(axis=0)
-    # A deficit bars only the VMs that ask for that resource, exactly as no room at all does.
+    # Being overbooked in a resource counts as having none of it free.
     room = np.ascontiguousarray(np.maximum(free.T[wanted], 0))
     return min(_attempts(_Packing(room, in_use, shapes[:, wanted], counts)), key=_Packing.cost).rows
 
 
 def _attempts(start: "_Packing") -> Iterator["_Packing"]:
-    if len(start.left) <= _BEST_FIT_KINDS:
+    if len(start.left) <= _MAX_BEST_FIT_KINDS:
         yield (first := start.copy().best_fit())
         complete = not any(start.fits(kind).any() for kind in np.flatnonzero(first.left).tolist())
-        if complete and (start.left.sum() <= _FEW or not first.opened()):
+        if complete and (start.left.sum() <= _SMALL_BATCH or not first.opened()):
             return
         # With one kind, every host that fits is full by now.
         if first.left.any() and len(start.left) == 1:
             return
-    fewest = start.fewest()
+    lower_bound = start.lower_bound()
     yield (second := start.copy().match_shapes())
-    if not second.left.any() and second.opened() <= fewest:
+    if not second.left.any() and second.opened() <= lower_bound:
         return
-    loads = list(patterns(start.room.T, start.in_use, start.shapes, start.left, start.sizes))
-    if loads:
+    if loads := list(patterns(start.room.T, start.in_use, start.shapes, start.left, start.sizes)):
         third = start.copy()
         for row, load in loads:
             for kind in np.flatnonzero(load).tolist():
@@ -84,7 +86,7 @@ def _attempts(start: "_Packing") -> Iterator["_Packing"]:
 
 
 class _Packing:
-    """A batch on its way onto the hosts. `room` has a row for each resource."""
+    """A partial assignment of a batch to hosts. `room` has a row for each resource."""
 
     def __init__(self, room: Floats, in_use: Mask, shapes: Floats, counts: Ints) -> None:
         self.room, self.in_use, self.shapes = room.copy(), in_use.copy(), shapes
@@ -96,11 +98,10 @@ class _Packing:
         self.sizes: Floats = (shapes * self._unit).sum(axis=1)
 
     def copy(self) -> "_Packing":
-        twin = object.__new__(_Packing)
-        vars(twin).update(vars(self))
-        twin.room, twin.in_use, twin.left = self.room.copy(), self.in_use.copy(), self.left.copy()
-        twin.rows = [list(rows) for rows in self.rows]
-        return twin
+        other = copy.copy(self)
+        other.room, other.in_use = self.room.copy(), self.in_use.copy()
+        other.left, other.rows = self.left.copy(), [list(rows) for rows in self.rows]
+        return other
 
     def opened(self) -> int:
         return int(np.count_nonzero(self.in_use) - self._were_in_use)
@@ -115,7 +116,7 @@ class _Packing:
         self.left[kind] -= count
         self.rows[kind] += [row] * count
 
-    def fewest(self) -> int:
+    def lower_bound(self) -> int:
         """A lower bound on the hosts to open."""
         short = self._demand() - self.room[:, self.in_use].sum(axis=1)
         supply = np.sort(self.room[:, ~self.in_use], axis=1)[:, ::-1].cumsum(axis=1)
@@ -130,28 +131,29 @@ class _Packing:
                 if (used := fits & self.in_use).any():
                     row = self._smallest(used)
                 elif fits.any():
-                    row = self._to_open(fits)
+                    row = self._host_to_open(fits)
                 else:
                     break
-                self.put(kind, row, self._most(kind, row))
+                self.put(kind, row, self._how_many_fit(kind, row))
         return self
 
     def match_shapes(self) -> "_Packing":
-        """Choose the hosts first, then give each VM to the one whose room is most like it.
+        """Choose the hosts first, then give each VM to the host whose room is most like its size.
 
-        So a host's resources run out together, and the small VMs, which come last, fill the gaps.
+        This is the dot-product heuristic. A host's resources run out together, and the small VMs,
+        which come last, fill the gaps.
         """
         demand = self._demand()
-        order = np.lexsort((-self._worth(demand), ~self.in_use))
+        order = np.lexsort((-self._coverage(demand), ~self.in_use))
         supply = self.room[:, order].cumsum(axis=1)
         chosen = order[: (supply < demand[:, None]).any(axis=0).sum() + 1]
         room = np.ascontiguousarray(self.room[:, chosen])
-        pulls = self.shapes * self._unit**2
+        weights = self.shapes * self._unit**2
         for kind in self._largest_first():
             shape = self.shapes[kind]
             while left := int(self.left[kind]):
                 fits = (room >= shape[:, None]).all(axis=0)
-                scores = np.einsum("r,rh->h", pulls[kind], room)
+                scores = np.einsum("r,rh->h", weights[kind], room)
                 scores += self._unit.min(initial=1) ** 2  # Above zero wherever it fits.
                 scores *= fits
                 places = [int(scores.argmax())]
@@ -159,13 +161,11 @@ class _Packing:
                     if not (fits := self.fits(kind)).any():
                         break
                     used = fits & self.in_use
-                    row = int(used.argmax()) if used.any() else self._to_open(fits)
-                    chosen, room = (
-                        np.append(chosen, row),
-                        np.column_stack((room, self.room[:, row])),
-                    )
+                    row = int(used.argmax()) if used.any() else self._host_to_open(fits)
+                    chosen = np.append(chosen, row)
+                    room = np.column_stack((room, self.room[:, row]))
                     continue
-                # Many equal VMs are dealt a round at a time, which saves most of the scoring.
+                # Equal VMs go to several of the best hosts at once, which saves most scoring.
                 if (share := min(left, int(np.count_nonzero(fits)) // 16)) > 8:
                     places = np.argsort(-scores, kind="stable")[:share].tolist()
                 for place in places:
@@ -173,15 +173,15 @@ class _Packing:
                     self.put(kind, chosen.item(place), 1)
         return self
 
-    def _to_open(self, fits: Mask) -> int:
-        """The smallest host that holds all that is left, or else the one that holds most of it."""
+    def _host_to_open(self, fits: Mask) -> int:
+        """The smallest host that holds all remaining VMs, or else the one that holds the most."""
         demand = self._demand()
         if (enough := fits & (self.room >= demand[:, None]).all(axis=0)).any():
             return self._smallest(enough)
-        return int(np.where(fits, self._worth(demand), -1).argmax())
+        return int(np.where(fits, self._coverage(demand), -1).argmax())
 
-    def _worth(self, demand: Floats) -> Floats:
-        """How much of the demand each host could take, if it came in the batch's proportions."""
+    def _coverage(self, demand: Floats) -> Floats:
+        """How much of the demand each host could take, in the batch's mix of resources."""
         asked = demand > 0
         if not asked.any():
             return np.zeros(len(self.in_use))
@@ -197,7 +197,7 @@ class _Packing:
     def fits(self, kind: int) -> Mask:
         return np.asarray((self.room >= self.shapes[kind, :, None]).all(axis=0))
 
-    def _most(self, kind: int, row: int) -> int:
+    def _how_many_fit(self, kind: int, row: int) -> int:
         pairs = zip(self.room[:, row].tolist(), self.shapes[kind].tolist(), strict=True)
         return min([int(self.left[kind]), *(int(room // units) for room, units in pairs if units)])
 

@@ -2,7 +2,7 @@
 
 A pattern says how many VMs of each kind share one host. A linear programme chooses how many hosts
 of each class take each pattern, and a knapsack over its prices finds the patterns worth adding.
-Sizes are rounded up and room is rounded down, so a pattern always fits, however the sums come out.
+Sizes are rounded up and room is rounded down, so every pattern really fits.
 """
 
 from collections.abc import Iterator
@@ -14,33 +14,34 @@ from vmplan.cluster.columns import Floats, Mask
 
 Ints = NDArray[np.int64]
 
-_KINDS = 48
-_CLASSES = 200
-_CELLS = 40_000
-_RESOURCES = 4
-_ROUNDS = 60
-_PIVOTS = 8000
-_TINY = 1e-7
+_MAX_KINDS = 48
+_MAX_CLASSES = 200
+_MAX_GRID_CELLS = 40_000
+_MAX_RESOURCES = 4
+_MAX_ROUNDS = 60
+_MAX_PIVOTS = 8000
+_EPSILON = 1e-7
 
 
 def patterns(
     room: Floats, in_use: Mask, shapes: Floats, counts: Ints, sizes: Floats
 ) -> Iterator[tuple[int, Ints]]:
-    """Hosts, each with a count of every kind. What rounding leaves over is for the caller."""
-    if len(shapes) > _KINDS or not 0 < shapes.shape[1] <= _RESOURCES:
+    """The row of each host to use, with its count of each kind. Rounding may leave VMs out."""
+    if len(shapes) > _MAX_KINDS or not 0 < shapes.shape[1] <= _MAX_RESOURCES:
         return
     room, shapes_on_grid = _on_grid(room, shapes, counts)
     members, rooms = _classes(room.astype(np.int64), in_use)
     # A host in use is nearly free, and leaving a VM out costs more than opening a host for it.
     costs = np.array([1e-3 if in_use[rows[0]] else 1.0 for rows in members])
     weights = np.maximum(sizes / sizes[sizes > 0].min(), 1)
-    programme = _Programme(counts, [len(rows) for rows in members], 10 * weights**1.1)
-    for _ in range(_ROUNDS):
+    programme = _Simplex(counts, [len(rows) for rows in members], 10 * weights**1.1)
+    for _ in range(_MAX_ROUNDS):
         loads = _best_loads(rooms, shapes_on_grid, counts, programme.prices()[: len(counts)])
         if not programme.improve(loads, costs):
             break
     left = counts.copy()
     chosen = programme.chosen()
+    # Round each pattern's number of hosts down, then add one for each fraction above a half.
     wholes = [(group, load, int(hosts + 1e-4)) for group, load, hosts in chosen]
     chosen.sort(key=lambda choice: -((choice[2] + 1e-4) % 1))
     halves = [(group, load, 1) for group, load, hosts in chosen if (hosts + 1e-4) % 1 > 0.5]
@@ -52,34 +53,35 @@ def patterns(
 
 
 def _on_grid(room: Floats, shapes: Floats, counts: Ints) -> tuple[Floats, Ints]:
-    """Room and sizes in the largest steps that lose nothing, or in coarser ones if it must."""
+    """Room and sizes in units of their greatest common divisor, or coarser to bound the table."""
     room = np.minimum(room, (shapes * counts[:, None]).sum(axis=0))
     steps = np.gcd.reduce(shapes.astype(np.int64), axis=0).astype(np.float64)
     top = room.max(axis=0)
-    while (cells := top // steps + 1).prod() > _CELLS:
+    while (cells := top // steps + 1).prod() > _MAX_GRID_CELLS:
         steps[cells.argmax()] *= 2
     return room // steps, np.ceil(shapes / steps).astype(np.int64)
 
 
 def _classes(room: Ints, in_use: Mask) -> tuple[list[list[int]], Ints]:
-    """Hosts that are alike, or nearly so if there are too many, and the room that all have."""
-    blur = 1
+    """Group the hosts by their room, roughly if need be. Returns each class's rows and room."""
+    coarseness = 1
     while True:
-        keys = np.ravel_multi_index((in_use, *(room // blur).T), (2, *(room.max(axis=0) + 1)))
+        cells = in_use, *(room // coarseness).T
+        keys = np.ravel_multi_index(cells, (2, *(room.max(axis=0) + 1)))
         distinct, groups = np.unique(keys, return_inverse=True)
-        if len(distinct) <= _CLASSES:
+        if len(distinct) <= _MAX_CLASSES:
             break
-        blur += 1 + blur // 4
+        coarseness += 1 + coarseness // 4
     members = [np.flatnonzero(groups == group) for group in range(len(distinct))]
     return [rows.tolist() for rows in members], np.array([room[m].min(axis=0) for m in members])
 
 
 def _best_loads(rooms: Ints, shapes: Ints, counts: Ints, prices: Floats) -> Ints:
-    """The dearest load for each room: a bounded knapsack, solved for all rooms in one table."""
+    """The load of highest price for each room: a bounded knapsack, with one table for all rooms."""
     top = rooms.max(axis=0)
     value = np.zeros(top + 1)
     bundles = []
-    for kind in np.flatnonzero(prices > _TINY):
+    for kind in np.flatnonzero(prices > _EPSILON):
         shape = shapes[kind]
         left, count = int((top[shape > 0] // shape[shape > 0]).min(initial=counts[kind])), 1
         while count := min(count, left):
@@ -87,24 +89,24 @@ def _best_loads(rooms: Ints, shapes: Ints, counts: Ints, prices: Floats) -> Ints
             with_it = tuple(slice(units, None) for units in size)
             gain = value[tuple(slice(None, rest) for rest in top + 1 - size)] + prices[kind] * count
             taken = np.zeros(value.shape, dtype=np.bool_)
-            taken[with_it] = gain > value[with_it] + _TINY
+            taken[with_it] = gain > value[with_it] + _EPSILON
             np.maximum(value[with_it], gain, out=value[with_it])
             bundles.append((kind, count, size, taken))
             left, count = left - count, count * 2
     loads = np.zeros((len(rooms), len(shapes)), dtype=np.int64)
     rest = rooms.copy()
     for kind, count, size, taken in reversed(bundles):
-        takers = taken[tuple(rest.T)]
-        loads[takers, kind] += count
-        rest[takers] -= size
+        rooms_with_it = taken[tuple(rest.T)]
+        loads[rooms_with_it, kind] += count
+        rest[rooms_with_it] -= size
     return loads
 
 
-class _Programme:
+class _Simplex:
     """The revised simplex method, with a row for each kind and then one for each class of host.
 
-    A column is a load, a class and a cost. The first ones leave a VM out, cover a kind once too
-    often, or leave a host alone. Products go through einsum, which starts no threads.
+    A column is a load, a class and a cost. The initial columns are slacks: a VM that is left out,
+    a VM too many, or an unused host. Products go through einsum, which starts no threads.
     """
 
     def __init__(self, counts: Ints, hosts: list[int], penalties: Floats) -> None:
@@ -115,9 +117,9 @@ class _Programme:
         self._costs = np.concatenate((penalties, np.zeros(kinds + classes)))
         self._basis = np.concatenate((np.arange(kinds), 2 * kinds + np.arange(classes)))
         self._inverse = np.eye(kinds + classes)
-        # Slightly uneven totals break the ties on which the method could go round in circles.
+        # Slightly uneven totals break the ties that could make the method cycle.
         self._amounts = np.concatenate((counts, hosts)) + np.linspace(1e-7, 1e-6, kinds + classes)
-        self._pivots = _PIVOTS
+        self._pivots = _MAX_PIVOTS
 
     def prices(self) -> Floats:
         return np.asarray(np.einsum("b,br->r", self._costs[self._basis], self._inverse))
@@ -152,7 +154,7 @@ class _Programme:
         change = np.einsum("bk,k->b", self._inverse[:, :kinds], self._loads[column])
         if self._groups[column] >= 0:
             change += self._inverse[:, kinds + self._groups[column]]
-        if not (falling := np.flatnonzero(change > _TINY)).size:
+        if not (falling := np.flatnonzero(change > _EPSILON)).size:
             return False
         row = falling[(self._amounts[falling] / change[falling]).argmin()]
         amount, line = self._amounts[row] / change[row], self._inverse[row] / change[row]
