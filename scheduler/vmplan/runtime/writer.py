@@ -226,7 +226,7 @@ class Writer:
             if ticked:
                 tick(state, now)
             sent = [] if self.closed else advance(state, now)
-            return sent, Journal.of(state, now), mirror.flush()
+            return sent, Journal(state, now), mirror.flush()
 
         size = sum(job.size(state) for job in batch if job.size)
         large = size + pending_size(state, pending, _LARGE_BATCH) > _LARGE_BATCH

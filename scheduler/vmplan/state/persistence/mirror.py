@@ -1,45 +1,30 @@
-"""The state's mirror in the tables: rebuilt from rows at a start, and written as changes after.
+"""The state's mirror in the tables: rebuilt from the rows at a start, then written as changes.
 
-The hosts' books, slots and queues are never stored. They are summed from the VMs and the actions'
-claims at each start, so a restart cannot disagree with them.
+The hosts' usage, slots and queues are never stored. They are summed from the VMs and the actions'
+claims at each start, so they cannot disagree with the rows after a restart.
 """
 
 import functools
 import json
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any, TypeVar
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import attrs
 
 from vmplan.cluster.wakeups import Timer, Wake
 from vmplan.errors import InputError
 from vmplan.plan.states import FINAL, LIVE
-from vmplan.state.persistence import format_1, rows, tenant_rows
+from vmplan.state.persistence import format_1, rows, tables
 from vmplan.state.persistence.codec import decode
 from vmplan.state.persistence.shards import ELSEWHERE
-from vmplan.state.persistence.tables import (
-    ACTIONS,
-    APPLICATIONS,
-    COMMANDS,
-    HISTORY,
-    HOSTS,
-    PLANS,
-    RETIRED_HOSTS,
-    SETTINGS,
-    VM_DATA,
-    VMS,
-    Changes,
-    Row,
-    Rows,
-    Table,
-)
+from vmplan.state.persistence.tables import Changes, Row, Rows, Table
 from vmplan.state.state import Settings, State
 from vmplan.state.sync.watermarks import Watermarks
 
 KEPT_ANSWERS = 100
 
-K = TypeVar("K", int, str)
-R = TypeVar("R")
+_Tracked = tuple[Table, set[Any] | dict[Any, Any], Mapping[Any, Any], Callable[[Any], Row | None]]
+"""A table, the keys that have changed, the records by key, and how to make a record's row."""
 
 
 class Mirror:
@@ -48,70 +33,70 @@ class Mirror:
         if settings is not None:
             _check_role(stored, settings)
         with rows.reading():
-            self._written = {name: json.loads(value) for name, value in stored[SETTINGS]}
+            self._written = {name: json.loads(value) for name, value in stored[tables.SETTINGS]}
             self.state = State(settings or decode(self._written.get("settings", {}), Settings))
             outdated = self._load(stored, now)
         if settings is not None:
             self.state.alerts.clear()  # A back end that is still in trouble says so again.
         self._settings = json.loads(rows.dump(attrs.asdict(self.state.settings)))
-        self._last_entry: int = stored[HISTORY][-1][0] if stored[HISTORY] else 0
+        history = stored[tables.HISTORY]
+        self._last_entry: int = history[-1][0] if history else 0
         self._trimmed = 0
         self._tree, self._tenancy = self.state.tenants.tree, self._written.get("tenancy")
-        self._clear_changes()
+        self._clear_changes(self._tracked())
         self.state.ledger.changed.update(outdated)
 
     def flush(self) -> Changes:
         """What has changed since the last call, as one transaction."""
-        ledger, inventory = self.state.ledger, self.state.inventory
-        keepers = ledger.dispatcher.keepers
-        changes = Changes()
-        _mirror(
-            changes,
-            ACTIONS,
-            ledger.changed,
-            ledger.records,
-            functools.partial(rows.open_action_row, keepers),
-        )
-        _mirror(changes, PLANS, ledger.plans.changed, ledger.plans.records, rows.plan_row)
-        _mirror(changes, HOSTS, inventory.changed_hosts, inventory.hosts, rows.host_row)
-        _mirror(changes, VMS, inventory.changed_vms, inventory.vms, rows.vm_row)
-        _mirror(changes, VM_DATA, inventory.changed_data, inventory.vms, rows.vm_data_row)
-        retired = {
-            h: (h, at)
-            for h in inventory.changed_retired
-            if (at := inventory.retired.get(h)) is not None
-        }
-        _mirror(changes, RETIRED_HOSTS, inventory.changed_retired, retired, tuple)
-        tenants = self.state.tenants
-        _mirror(
-            changes,
-            APPLICATIONS,
-            tenants.changed,
-            tenants.applications,
-            tenant_rows.application_row,
-        )
+        changes, tracked = Changes(), self._tracked()
+        for table, keys, records, to_row in tracked:
+            put, delete = [], []
+            for key in sorted(keys):
+                if (record := records.get(key)) is None or (row := to_row(record)) is None:
+                    delete.append(key)
+                else:
+                    put.append(row)
+            if put:
+                changes.put[table] = put
+            if delete:
+                changes.delete[table] = delete
         if answered := self.state.answered:
-            changes.put[COMMANDS] = answered
-            changes.trim[COMMANDS] = answered[0][0] - KEPT_ANSWERS
+            changes.put[tables.COMMANDS] = answered
+            changes.trim[tables.COMMANDS] = answered[0][0] - KEPT_ANSWERS
         self._record_history(changes)
         self._record_settings(changes)
-        self._clear_changes()
+        self._clear_changes(tracked)
         return changes
+
+    def _tracked(self) -> list[_Tracked]:
+        ledger, inventory, tenants = self.state.ledger, self.state.inventory, self.state.tenants
+        action_row = functools.partial(rows.open_action_row, ledger.dispatcher.keepers)
+        times, hosts = inventory.retired, inventory.changed_retired
+        retired = {host: (host, times[host]) for host in hosts if host in times}
+        return [
+            (tables.ACTIONS, ledger.changed, ledger.records, action_row),
+            (tables.PLANS, ledger.plans.changed, ledger.plans.records, rows.plan_row),
+            (tables.HOSTS, inventory.changed_hosts, inventory.hosts, rows.host_row),
+            (tables.VMS, inventory.changed_vms, inventory.vms, rows.vm_row),
+            (tables.VM_DATA, inventory.changed_data, inventory.vms, rows.vm_data_row),
+            (tables.RETIRED_HOSTS, inventory.changed_retired, retired, tuple),
+            (tables.APPLICATIONS, tenants.changed, tenants.applications, rows.application_row),
+        ]
 
     def _record_history(self, changes: Changes) -> None:
         ended = [record for record in self.state.ledger.journal if record.state not in LIVE]
         if ended:
             numbered = enumerate(ended, self._last_entry + 1)
-            changes.put[HISTORY] = [rows.history_row(entry, r) for entry, r in numbered]
+            changes.put[tables.HISTORY] = [rows.history_row(entry, r) for entry, r in numbered]
             self._last_entry += len(ended)
         if (excess := self._last_entry - self.state.settings.limits.history) > self._trimmed:
-            changes.trim[HISTORY] = self._trimmed = excess
+            changes.trim[tables.HISTORY] = self._trimmed = excess
 
     def _record_settings(self, changes: Changes) -> None:
         state = self.state
         if state.tenants.tree is not self._tree:
             self._tree = state.tenants.tree
-            self._tenancy = json.loads(tenant_rows.tree_text(self._tree))
+            self._tenancy = rows.tree_data(self._tree)
         current = {
             "tenancy": self._tenancy,
             "settings": self._settings,
@@ -125,31 +110,25 @@ class Mirror:
             "alerts": dict(state.alerts),
         }
         if state.watermarks.newest is not None:
-            current |= {
-                "inventory_at": state.watermarks.newest,
-                "listed_at": state.watermarks.behind,
-            }
+            current["inventory_at"] = state.watermarks.newest
+            current["listed_at"] = state.watermarks.behind
         if state.inventory.astray or "astray" in self._written:
             current["astray"] = state.inventory.astray
         if current != self._written:
-            changes.put[SETTINGS] = [
+            changes.put[tables.SETTINGS] = [
                 (name, rows.dump(value))
                 for name, value in current.items()
                 if name not in self._written or self._written[name] != value
             ]
         self._written = current
 
-    def _clear_changes(self) -> None:
-        ledger, inventory = self.state.ledger, self.state.inventory
-        ledger.journal, inventory.journal, self.state.answered = [], [], []
-        inventory.host_journal, self.state.tenants.journal = [], []
-        self.state.tenants.changed.clear()
-        ledger.changed.clear()
-        ledger.plans.changed.clear()
-        inventory.changed_hosts.clear()
-        inventory.changed_vms.clear()
-        inventory.changed_data.clear()
-        inventory.changed_retired.clear()
+    def _clear_changes(self, tracked: list[_Tracked]) -> None:
+        for _, keys, _, _ in tracked:
+            keys.clear()
+        # The journals are replaced, not cleared, since the batch's `Journal` still holds them.
+        state = self.state
+        state.ledger.journal, state.tenants.journal, state.answered = [], [], []
+        state.inventory.journal, state.inventory.host_journal = [], []
 
     def _load(self, stored: Rows, now: float) -> list[int]:
         """Returns the actions whose rows are in an older format, and must be written again."""
@@ -168,16 +147,16 @@ class Mirror:
         for cluster in written.get("paused_clusters", ()):
             state.paused_clusters.add(cluster)
             ledger.dispatcher.pause(cluster, True)
-        for row in stored[PLANS]:
+        for row in stored[tables.PLANS]:
             ledger.plans.load(rows.plan_record(row))
-        for row in stored[HISTORY]:
+        for row in stored[tables.HISTORY]:
             if (ended := rows.history_record(row)).state in FINAL:
                 ledger.remember(ended)
         return self._load_actions(stored, now)
 
     def _load_actions(self, stored: Rows, now: float) -> list[int]:
         state, ledger, vms = self.state, self.state.ledger, self.state.inventory.vms
-        loaded = [rows.open_action_record(row) for row in stored[ACTIONS]]
+        loaded = [rows.open_action_record(row) for row in stored[tables.ACTIONS]]
         records = {record.action.id: record for record, _ in loaded}
         for record in records.values():
             if record.plan not in ledger.plans.records or record.action.id >= ledger.next_id:
@@ -194,25 +173,25 @@ class Mirror:
 
     def _load_inventory(self, stored: Rows) -> None:
         inventory, lifecycle = self.state.inventory, self.state.lifecycle
-        hosts = [rows.host_record(row) for row in stored[HOSTS]]
+        hosts = [rows.host_record(row) for row in stored[tables.HOSTS]]
         inventory.add_hosts(host for host, _ in hosts)
         inventory.decommissioned = self._written.get("decommissioned", 0)
         inventory.astray = self._written.get("astray", {})
-        inventory.retired = dict(sorted(stored[RETIRED_HOSTS], key=lambda row: row[1]))
+        inventory.retired = dict(sorted(stored[tables.RETIRED_HOSTS], key=lambda row: row[1]))
         for host, status in hosts:
             if status:
                 inventory.set_status(host.id, **status)
             if "resting_until" in status:
                 inventory.wakeups.set_timer(Timer.HOST_REST, host.id, status["resting_until"])
         if tenancy := self._written.get("tenancy"):
-            self.state.tenants.configure(tenant_rows.queue_tree(tenancy))
-        for row in stored[APPLICATIONS]:
-            self.state.tenants.load(tenant_rows.application_record(row))
-        data = {row[0]: row for row in stored[VM_DATA]}
-        others = inventory.load(rows.vm_record(row, data.get(row[0])) for row in stored[VMS])
+            self.state.tenants.configure(rows.queue_tree(tenancy))
+        for row in stored[tables.APPLICATIONS]:
+            self.state.tenants.load(rows.application_record(row))
+        data = {row[0]: row for row in stored[tables.VM_DATA]}
+        others = inventory.load(rows.vm_record(row, data.get(row[0])) for row in stored[tables.VMS])
         for vm in sorted(others, key=lambda vm: vm.order):
             lifecycle.update(vm)
-        # Which VMs the last run had yet to recheck is not stored.
+        # The set of VMs to recheck is not stored, so recheck all that could break a rule.
         ruled = filter(inventory.rules().may_be_evicted, inventory.vms.values())
         inventory.to_recheck.update(record.vm.id for record in ruled)
         if inventory.waiting or self.state.tenants.unplaced_gangs:
@@ -220,27 +199,8 @@ class Mirror:
 
 
 def _check_role(stored: Rows, settings: Settings) -> None:
-    if settings.window is None and (stored[HOSTS] or stored[VMS] or stored[APPLICATIONS]):
+    cluster_tables = tables.HOSTS, tables.VMS, tables.APPLICATIONS
+    if settings.window is None and any(stored[table] for table in cluster_tables):
         raise InputError("it holds a controller's hosts and VMs; open it with Controller")
-    if settings.window is not None and stored[ACTIONS] and not stored[HOSTS]:
+    if settings.window is not None and stored[tables.ACTIONS] and not stored[tables.HOSTS]:
         raise InputError("it holds an executor's open actions; let an Executor settle them first")
-
-
-def _mirror(
-    changes: Changes,
-    table: Table,
-    keys: Iterable[K],
-    records: Mapping[K, R],
-    to_row: Callable[[R], Row | None],
-) -> None:
-    put: list[Row] = []
-    delete: list[Any] = []
-    for key in sorted(keys):
-        if (record := records.get(key)) is None or (row := to_row(record)) is None:
-            delete.append(key)
-        else:
-            put.append(row)
-    if put:
-        changes.put[table] = put
-    if delete:
-        changes.delete[table] = delete

@@ -1,10 +1,10 @@
-"""Records as rows, and back. What is written and read again is equal."""
+"""Records as rows, and back. A record that is written and read again is equal to the original."""
 
 import contextlib
 import functools
 import json
 from collections import Counter
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator, Mapping
 from typing import Any
 
 import attrs
@@ -22,12 +22,15 @@ from vmplan.plan.plans import PlanRecord
 from vmplan.plan.states import ActionRecord, ActionState, Claim, record_of
 from vmplan.state.persistence.codec import decode
 from vmplan.state.persistence.tables import Row
+from vmplan.tenants.application import Application, ApplicationState
+from vmplan.tenants.queues import Queue, Quota, Tree
+from vmplan.tenants.record import ApplicationRecord, Placeholder
 
 dump = json.JSONEncoder(separators=(",", ":"), default=attrs.asdict).encode
 
 
 def shown_fields(value: Any) -> dict[str, Any]:
-    """An attrs object as plain data for people to see: without the fields that its repr hides."""
+    """An attrs object as plain data for output, without the fields that its repr hides."""
     return attrs.asdict(value, filter=lambda field, _: bool(field.repr))
 
 
@@ -37,13 +40,18 @@ _VM_STATES = {state.value: state for state in VMState}
 _CAUSES: dict[str | None, Cause | None] = {None: None, **{cause.value: cause for cause in Cause}}
 _CAUSE_NAMES = {cause: name for name, cause in _CAUSES.items()}
 _VM_DATA = list(attrs.fields_dict(VM)).index("data")
+_PROGRESS = (
+    *("detail", "deadline", "group", "tracked", "whole", "started", "removed"),
+    *("gang_until", "replaced", "timed_out"),
+)
+"""The fields of an `ApplicationRecord` that are stored together, as one JSON object."""
 _trusted_host = values.unchecked(Host)
 _trusted_vm = values.unchecked(VM)
 
 
 @contextlib.contextmanager
 def reading() -> Iterator[None]:
-    """Tell of rows that make no sense as damage to the database."""
+    """Report any row that cannot be decoded as damage to the database."""
     try:
         yield
     except (ValueError, LookupError, TypeError, AttributeError) as error:
@@ -52,7 +60,7 @@ def reading() -> Iterator[None]:
 
 # A cloud has few kinds of VM, and each needs checking only once.
 @functools.lru_cache(maxsize=1024)
-def _kind(resources: str, priority: int, cluster: str | None, options: str | None) -> Any:
+def _vm_template(resources: str, priority: int, cluster: str | None, options: str | None) -> Any:
     """A VM's shape, its fields in order, and the indexes of those that are dictionaries."""
     fields = {"resources": json.loads(resources), "priority": priority, "cluster": cluster}
     vm = decode({"id": "of a row", **fields, **json.loads(options or "{}")}, VM)
@@ -61,7 +69,7 @@ def _kind(resources: str, priority: int, cluster: str | None, options: str | Non
 
 
 @functools.lru_cache(maxsize=1024)
-def _dump_resources(items: tuple[tuple[str, float], ...]) -> str:
+def _dump_amounts(items: tuple[tuple[str, float], ...]) -> str:
     return dump(dict(items))
 
 
@@ -90,15 +98,10 @@ def _action_cells(record: ActionRecord) -> Row:
 
 def open_action_row(keepers: Container[int], record: ActionRecord) -> Row:
     action = record.action
+    keeps, cause = int(action.id in keepers), _CAUSE_NAMES[action.cause]
     data = None if action.data is None else dump(action.data)
-    claim = _dump_claim(record.claim) if record.claim else None
-    return (
-        *_action_cells(record),
-        int(action.id in keepers),
-        data,
-        _CAUSE_NAMES[action.cause],
-        claim,
-    )
+    claim = _dump_amounts(record.claim) if record.claim else None
+    return *_action_cells(record), keeps, data, cause, claim
 
 
 def history_row(entry: int, record: ActionRecord) -> Row:
@@ -113,11 +116,6 @@ def open_action_record(row: Row) -> tuple[ActionRecord, bool]:
     """An action that is not settled, and whether its hosts keep their slots for it."""
     keeps, data, cause, claim = row[-4:]
     return _action_record(row, cause, _load_data(data), _load_claim(claim)), bool(keeps)
-
-
-@functools.lru_cache(maxsize=1024)
-def _dump_claim(claim: Claim) -> str:
-    return dump(dict(claim))
 
 
 @functools.lru_cache(maxsize=1024)
@@ -194,14 +192,15 @@ def host_record(row: Row) -> tuple[Host, dict[str, Any]]:
         status["strays"] = tuple(
             Stray(vm, tuple(map(tuple, shape)), *rest) for vm, shape, *rest in status["strays"]
         )
-    # Callers get to see a host's dictionaries, so no two hosts share one.
-    fields = [cell.copy() if type(cell) is dict else cell for cell in _model(cluster, *texts)]
+    # Callers can reach a host's dictionaries, so each host gets its own.
+    template = _host_template(cluster, *texts)
+    fields = [cell.copy() if type(cell) is dict else cell for cell in template]
     return _trusted_host(values.name(host_id, "a host's id"), *fields), status
 
 
 @functools.lru_cache(maxsize=1024)
-def _model(cluster: str, *texts: str) -> Any:
-    """The fields of a host but its ID."""
+def _host_template(cluster: str, *texts: str) -> Any:
+    """The checked fields of a host, except its ID."""
     keys = "resources", "overcommit", "labels", "occupied", "images"
     fields = dict(zip(keys, map(json.loads, texts), strict=True))
     return attrs.astuple(Host("of a row", cluster=cluster, **fields), recurse=False)[1:]
@@ -211,7 +210,7 @@ def vm_row(record: VMRecord) -> Row:
     vm = record.vm
     return (
         vm.id,
-        _dump_resources(tuple(vm.resources.items())),
+        _dump_amounts(tuple(vm.resources.items())),
         vm.priority,
         vm.cluster,
         str(record.state),
@@ -253,7 +252,7 @@ def vm_record(row: Row, data_row: Row | None = None) -> VMRecord:
         reserved, reserved_until, lapses, moved_at, breach, preempted, last_cluster, seen_at,
         missing_at, refused_at,
     ) = row  # fmt: skip
-    shape, template, dictionaries = _kind(resources, priority, cluster, options)
+    shape, template, dictionaries = _vm_template(resources, priority, cluster, options)
     vm_id = values.name(vm_id, "a VM's id")
     data, facts, facts_at = None, None, 0
     if data_row is not None:
@@ -261,7 +260,7 @@ def vm_record(row: Row, data_row: Row | None = None) -> VMRecord:
         facts = None if data_row[2] is None else Facts(**json.loads(data_row[2]))
     cells = template.copy()
     cells[0], cells[_VM_DATA] = vm_id, data
-    for index in dictionaries:  # Callers get to see them, so no two VMs share one.
+    for index in dictionaries:  # Callers can reach these, so each VM gets its own.
         cells[index] = cells[index].copy()
     vm = _trusted_vm(*cells)
     return VMRecord(
@@ -290,4 +289,39 @@ def vm_record(row: Row, data_row: Row | None = None) -> VMRecord:
         facts_at,
         missing_at,
         refused_at,
+    )
+
+
+def tree_data(tree: Tree) -> Any:
+    return json.loads(dump({"queues": tree.given, "quotas": tree.quotas}))
+
+
+def queue_tree(stored: Mapping[str, Any]) -> Tree:
+    return Tree(decode(stored["queues"], list[Queue]), decode(stored["quotas"], list[Quota]))
+
+
+def application_row(app: ApplicationRecord) -> Row:
+    return (
+        app.application.id,
+        dump(app.application),
+        app.order,
+        app.added_at,
+        str(app.state),
+        dump({name: getattr(app, name) for name in _PROGRESS}),
+        dump(list(app.placeholders.items())),
+    )
+
+
+def application_record(row: Row) -> ApplicationRecord:
+    _, description, order, added_at, state, progress, placeholders = row
+    return ApplicationRecord(
+        application=decode(json.loads(description), Application),
+        order=order,
+        added_at=added_at,
+        state=ApplicationState(state),
+        placeholders={
+            index: Placeholder(group, host, taker, tuple(map(tuple, taken)), in_place)
+            for index, (group, host, taker, taken, in_place) in json.loads(placeholders)
+        },
+        **json.loads(progress),
     )

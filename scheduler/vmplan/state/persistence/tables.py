@@ -1,4 +1,4 @@
-"""The tables that hold the state: all that a store needs to know of it.
+"""The tables that hold the state. A store needs to know nothing else about the state.
 
 A row is a tuple in the order of `columns`, and its first cell is its key.
 """
@@ -54,7 +54,7 @@ APPLICATIONS = _table(
 COMMANDS = _table("commands", "id kind arguments queued_at answer")
 
 LIVE_TABLES = (SETTINGS, PLANS, ACTIONS, HOSTS, RETIRED_HOSTS, VMS, VM_DATA, APPLICATIONS)
-"""What is loaded whole at a start."""
+"""The tables that are loaded whole at a start."""
 
 Rows = Mapping[Table, Sequence[Row]]
 """The live tables and the end of the history, each in the order of its keys."""
@@ -103,7 +103,7 @@ class HistoryQuery:
     limit: PositiveInt = 100
 
     def filters(self) -> list[tuple[tuple[str, ...], str | int]]:
-        """Columns of the history, each set with the value that one of them must hold."""
+        """Each filter: some columns of the history, and the value that one of them must hold."""
         wanted = {
             ("vm",): self.vm,
             ("host", "source"): self.host,

@@ -1,22 +1,17 @@
-"""What one batch changed, as events for those who follow along."""
+"""The changes of one batch, as events for subscribers."""
 
 from collections.abc import Iterator
 from typing import Literal
 
 import attrs
 
-from vmplan.cluster.host_status import HostChange
-from vmplan.cluster.record import VMRecord
 from vmplan.plan.action import Action, without_data
-from vmplan.plan.plans import PlanState
-from vmplan.plan.states import ActionRecord
 from vmplan.state.state import State
-from vmplan.tenants.books import ApplicationChange
 
 
 @attrs.frozen(kw_only=True)
 class Event:
-    """Something entered a new state, or a host changed, and that is committed."""
+    """A committed change: something entered a new state, or a host changed."""
 
     time: float
     kind: Literal["action", "plan", "vm", "host", "application"]
@@ -33,34 +28,21 @@ class Event:
     detail: str = ""
 
 
-@attrs.frozen
 class Journal:
-    """The changes of state in one batch. They become events only if someone listens."""
+    """The changes of state in one batch. They become events only if there is a subscriber."""
 
-    time: float
-    actions: list[ActionRecord]
-    vms: list[VMRecord]
-    hosts: list[HostChange]
-    plans: list[tuple[int, PlanState]]
-    applications: list[ApplicationChange]
-
-    @classmethod
-    def of(cls, state: State, now: float) -> "Journal":
+    def __init__(self, state: State, now: float) -> None:
+        self.time = now
+        self.actions = state.ledger.journal
+        self.vms = state.inventory.journal
+        self.hosts = state.inventory.host_journal
+        self.applications = state.tenants.journal
         plans = state.ledger.plans
-        moved = [
+        self.plans = [
             (plan_id, after)
             for plan_id, before in plans.changed.items()
             if plan_id in plans.records and (after := plans.records[plan_id].state) is not before
         ]
-        inventory = state.inventory
-        return cls(
-            now,
-            state.ledger.journal,
-            inventory.journal,
-            inventory.host_journal,
-            moved,
-            state.tenants.journal,
-        )
 
     def events(self) -> Iterator[Event]:
         now = self.time
