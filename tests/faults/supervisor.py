@@ -125,7 +125,7 @@ def _overslept(state: State) -> Iterator[tuple[str, str]]:
         return
     for vm in sorted(inventory.waiting.keys() - inventory.backlog.active.keys()):
         record = inventory.vms[vm]
-        if (app := state.tenants.of(record.vm)) and state.tenants.objection(app, record.shape):
+        if (app := state.tenants.of(record.vm)) and app.why_over_limit(record.shape):
             continue
         for host, book in inventory.hosts.items():
             free = book.holds(record.shape) and not book.reservations

@@ -144,7 +144,7 @@ def test_forgetting_the_rules_that_keep_vms_apart_is_caught(monkeypatch, focus):
 
 def test_ignoring_quotas_is_caught(monkeypatch, focus):
     focus(poll_every=0)
-    monkeypatch.setattr(Account, "objection", lambda *_, **__: "")
+    monkeypatch.setattr(Account, "why_over_limit", lambda *_, **__: "")
     assert caught("is over its quota")
 
 

@@ -10,7 +10,7 @@ from tests.tenants.farm import farm, gang, member, members, memory, standing, st
 from vmplan import Application, Controller, InputError, Queue, Quota
 from vmplan.planners.placement import placer
 from vmplan.tenants.application import TRANSITIONS
-from vmplan.tenants.progress import KEPT
+from vmplan.tenants.progress import RETENTION
 from vmplan.testing import FakeDriver, MemoryStore
 
 
@@ -152,10 +152,10 @@ async def test_a_finished_application_refuses_vms_and_expires_across_a_restart()
         with pytest.raises(InputError, match=r"VM a\.1: application a is completed; add it anew"):
             await c.request([vm("fine"), member("a.1")])
         assert c.vms() == []
-    await until(KEPT)
+    await until(RETENTION)
     async with farm(FakeDriver(), store=store) as c:
         assert c.application("a").state == "completed"
-        await until(KEPT + 31)
+        await until(RETENTION + 31)
         with pytest.raises(InputError, match="unknown application 'a'"):
             c.application("a")
 

@@ -2,11 +2,10 @@
 
 from vmplan.cluster.wakeups import Wake
 from vmplan.plan.action import Action, Operation
-from vmplan.plan.states import READY
+from vmplan.plan.states import CANCELLED, READY
 from vmplan.state.state import State
 from vmplan.state.timers import fire_timers
 from vmplan.state.triggers import after_batch
-from vmplan.tenants.evictions import spare_victims
 
 
 def tick(state: State, now: float) -> None:
@@ -35,7 +34,7 @@ def follow_up(state: State, now: float) -> None:
     _cancel_resends(state, now)
     state.clear_fenced(now)
     if state.tenants.applications:
-        spare_victims(state.inventory, state.ledger, now)
+        _spare_victims(state, now)
     fire_timers(state, now)
 
 
@@ -45,3 +44,15 @@ def _cancel_resends(state: State, now: float) -> None:
         record = state.inventory.vms.get(action.vm)
         if record and record.released and action.operation is not Operation.TERMINATE:
             state.ledger.cancel(action.id, now, "its VM was released")
+
+
+def _spare_victims(state: State, now: float) -> None:
+    """Cancel the unsent poweroffs that only made room for a deploy which this batch cancelled."""
+    ledger = state.ledger
+    ended = [r.action for r in ledger.journal if r.state is CANCELLED and r.action.after]
+    for deploy in (action for action in ended if action.operation is Operation.DEPLOY):
+        for earlier in filter(None, (ledger.records.get(int(i)) for i in deploy.after)):
+            victim = state.inventory.vms[earlier.action.vm]
+            first = state.chain(victim.vm.id)[0].action
+            if victim.evicting and first.operation is Operation.POWEROFF:
+                ledger.cancel(first.id, now, f"{deploy} was cancelled")

@@ -94,7 +94,7 @@ def _place_gang(state: State, note: GangHosts) -> None:
             continue
         size = app.size(placeholder.task_group)
         has_room = book is not None and not book.status.unschedulable and book.holds(size)
-        if has_room and not tenants.objection(app, size):
+        if has_room and not app.why_over_limit(size):
             tenants.set_placeholder(app, index, placeholder._replace(host=host))
         else:
             state.wakeups.wake(Wake.STALE)

@@ -1,4 +1,7 @@
-"""What each queue, user and group uses, and may use. Every limit is on assumed resources."""
+"""The usage and the limits of each queue, user, group and application.
+
+Limits apply to assumed resources, which include the VMs that are still starting.
+"""
 
 import copy
 from collections import Counter
@@ -17,13 +20,15 @@ class Key(NamedTuple):
     """"queue", "user", "group" or "application"."""
     name: str
     queue: str = ROOT
-    """Within which a user or a group is counted."""
+    """The queue within which a user or a group is counted."""
 
     def __str__(self) -> str:
-        return f"{self.kind} {self.name}" + f" in queue {self.queue}" * (self.queue != ROOT)
+        text = f"{self.kind} {self.name}"
+        return text if self.queue == ROOT else f"{text} in queue {self.queue}"
 
 
 def key_of(user: str | None, group: str | None, queue: str | None, application: str | None) -> Key:
+    """The account that a caller's arguments name. With none, it is the root queue's."""
     given = {"user": user, "group": group, "application": application}
     named = [(kind, values.name(name, kind)) for kind, name in given.items() if name is not None]
     if len(named) > 1 or (application is not None and queue is not None):
@@ -33,35 +38,37 @@ def key_of(user: str | None, group: str | None, queue: str | None, application: 
 
 
 class Account:
-    def __init__(self, key: Key, maximum: Mapping[str, int], most: int) -> None:
+    def __init__(self, key: Key, maximum: Mapping[str, int], max_running: int) -> None:
         self.key = key
         self.maximum = maximum
-        self.most = most
-        """How many applications may run; zero is any number."""
+        self.max_running = max_running
+        """How many applications may run. Zero means no limit."""
         self.pending: Counter[str] = Counter()
         self.assumed: Counter[str] = Counter()
-        """What is allocated, and what is decided but not yet confirmed."""
+        """What is allocated, plus what is placed but not yet confirmed."""
         self.allocated: Counter[str] = Counter()
         self.leaving: Counter[str] = Counter()
         """The part of `assumed` that is released or preempted, and not yet gone."""
         self.running = 0
         self.members = 0
-        """How many known applications are counted here, running or not."""
+        """How many known applications belong to this account, running or not."""
 
     def copy(self) -> "Account":
-        """For a planner, which must not read `allocated`."""
-        twin = copy.copy(self)
-        twin.pending, twin.assumed = self.pending.copy(), self.assumed.copy()
-        twin.leaving = self.leaving.copy()
-        return twin
+        """A copy for a planner. `allocated` is shared, so the planner must not read it."""
+        clone = copy.copy(self)
+        clone.pending, clone.assumed = self.pending.copy(), self.assumed.copy()
+        clone.leaving = self.leaving.copy()
+        return clone
 
-    def objection(
-        self, shape: Shape, entering: bool, freed: Mapping[str, int] | None = None
+    def why_over_limit(
+        self, shape: Shape, new_application: bool, freed: Mapping[str, int] | None = None
     ) -> str:
-        """Why it cannot take on a VM, whose application may be `entering`; empty if it can."""
-        if entering and self.most and self.running >= self.most:
-            return f"{self.key} runs {self.running} of its limit of {self.most} applications"
-        for name, need in shape if self.maximum else ():
+        """Which limit one more VM would exceed, once `freed` is given back. Empty if none."""
+        if new_application and 0 < self.max_running <= self.running:
+            return f"{self.key} runs {self.running} of its limit of {self.max_running} applications"
+        if not self.maximum:
+            return ""
+        for name, need in shape:
             used = self.assumed[name] - (freed.get(name, 0) if freed else 0)
             if name in self.maximum and used + need > self.maximum[name]:
                 return (
@@ -72,7 +79,7 @@ class Account:
 
 
 class Charge(NamedTuple):
-    """What one VM or placeholder counts for."""
+    """What one VM or placeholder adds to the `Account` totals of the same names."""
 
     pending: Shape = ()
     assumed: Shape = ()
@@ -80,32 +87,23 @@ class Charge(NamedTuple):
     leaving: Shape = ()
 
 
-def post(accounts: Iterable[Account], charge: Charge, sign: int) -> None:
-    for account in accounts:
-        for name, amount in charge.pending:
-            account.pending[name] += sign * amount
-        for name, amount in charge.assumed:
-            account.assumed[name] += sign * amount
-        for name, amount in charge.allocated:
-            account.allocated[name] += sign * amount
-        for name, amount in charge.leaving:
-            account.leaving[name] += sign * amount
+NO_CHARGE = Charge()
 
 
-def repost(accounts: Sequence[Account], old: Charge, new: Charge) -> None:
-    """Replace one charge by another, touching only the parts that differ."""
-    for charge, other, sign in (old, new, -1), (new, old, +1):
-        parts = [part * (part != same) for part, same in zip(charge, other, strict=True)]
-        if any(parts):
-            post(accounts, Charge(*parts), sign)
-
-
-def objection(accounts: Iterable[Account], shape: Shape, entering: bool) -> str:
-    return next(filter(None, (account.objection(shape, entering) for account in accounts)), "")
+def recharge(accounts: Sequence[Account], old: Charge, new: Charge) -> None:
+    """Replace one charge by another in each account."""
+    for field, before, after in zip(Charge._fields, old, new, strict=True):
+        if before != after:
+            for account in accounts:
+                totals = getattr(account, field)
+                for name, amount in before:
+                    totals[name] -= amount
+                for name, amount in after:
+                    totals[name] += amount
 
 
 class Accounts:
-    """An account exists while some application is counted in it."""
+    """All accounts. An account is open for as long as some application belongs to it."""
 
     def __init__(self, tree: Tree) -> None:
         self._tree = tree
@@ -118,20 +116,18 @@ class Accounts:
         if key.kind == "queue":
             queue = self._tree.queue(key.name)
             return Account(key, units(queue.maximum), queue.applications)
-        quota = self._tree.quota(*key)
-        return (
-            Account(key, units(quota.resources), quota.applications)
-            if quota
-            else Account(key, {}, 0)
-        )
+        if quota := self._tree.quota(*key):
+            return Account(key, units(quota.resources), quota.applications)
+        return Account(key, {}, 0)
 
     def join(self, application: Application, group: str | None) -> tuple[Account, ...]:
-        """The accounts of an application: its own, and then those of each level, leaf first."""
+        """Open an application's accounts: its own, then those of each queue from the leaf up."""
         keys = [Key("application", application.id)]
         for queue in ancestry(application.queue):
             keys.append(Key("queue", queue))
             for kind, name in ("user", application.user), ("group", group):
-                keys += [Key(kind, name, queue)] if name is not None else []
+                if name is not None:
+                    keys.append(Key(kind, name, queue))
         for key in keys:
             self.open.setdefault(key, self.get(key)).members += 1
         return tuple(self.open[key] for key in keys)

@@ -34,7 +34,7 @@ def over_limit(
     index = app.placeholder_for(record, action.host)
     if index is not None and app.placeholders[index].host is not None:
         return None
-    # What the deploy waits to see terminated does not count against it.
+    # The VMs that are terminated before the deploy runs do not count against the limits.
     earlier = (actions[i].action for i in after if i in actions)
     ending = [action for action in earlier if action.operation is Operation.TERMINATE]
     preempting = all(action.cause is Cause.PREEMPT for action in ending)
@@ -44,7 +44,7 @@ def over_limit(
         freed = dict(total(other.shape for other in gone))
         if preempting:
             _add_other_victims(freed, account, record, gone)
-        if why := account.objection(record.shape, not app.tracked, freed):
+        if why := account.why_over_limit(record.shape, not app.tracked, freed):
             return Refusal(action, Reason.QUOTA, why)
     return None
 
@@ -52,11 +52,12 @@ def over_limit(
 def _add_other_victims(
     freed: dict[str, int], account: Account, record: VMRecord, victims: list[VMRecord]
 ) -> None:
-    """A VM that is no larger than its victims adds nothing, so all that is leaving counts for it.
+    """Count all that leaves an account as `freed`, for a VM that is no larger than its victims.
 
-    Otherwise each preemption in progress would make the next one evict for both.
+    Such a VM adds no usage. Without this, each preemption in progress would make the next one evict
+    for both.
     """
-    # While a proposal is only rehearsed, the account does not have its victims as leaving yet.
+    # During a proposal's dry run, the account does not count its victims as leaving yet.
     uncounted = dict(total(v.shape for v in victims if not (v.evicting or v.released)))
     for name, need in record.shape:
         if freed.get(name, 0) >= need:

@@ -8,7 +8,7 @@ import attrs
 
 from vmplan import fields
 from vmplan.cluster.resources import Resources
-from vmplan.cluster.vm import VM, RequiredLabels, Size
+from vmplan.cluster.vm import RequiredLabels, Size
 from vmplan.errors import InputError, at
 from vmplan.fields import Label, NonNegativeInt, PositiveFloat, PositiveInt
 from vmplan.tenants.queues import DEFAULT_QUEUE, EVERYONE, QueueName
@@ -27,11 +27,6 @@ class TaskGroup:
     requires: RequiredLabels | None = attrs.field(default=None, kw_only=True, hash=False)
     per_host: PositiveInt | None = attrs.field(default=None, kw_only=True)
     """How many of its placeholders may share a host."""
-
-
-def member_of(group: TaskGroup) -> VM:
-    """The VM that a placeholder stands for."""
-    return VM(group.name, group.resources, cluster=group.cluster, requires=group.requires)
 
 
 @attrs.frozen(kw_only=True, field_transformer=fields.checked("gang"))

@@ -1,18 +1,19 @@
 """The applications and their accounts, kept equal to the sum of the VMs and the placeholders.
 
-It hears of every change of a VM from the inventory. A VM without an application costs one test.
+The inventory calls `vm_changed` for each change of a VM that belongs to an application.
 """
 
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from vmplan.cluster.host_registry import mark
 from vmplan.cluster.inventory import Inventory
 from vmplan.cluster.record import RESIDENT, VMRecord, VMState
-from vmplan.cluster.resources import Shape, describe, total
+from vmplan.cluster.resources import describe, total
 from vmplan.cluster.vm import VM
 from vmplan.cluster.wakeups import Wake
 from vmplan.errors import InputError, at
-from vmplan.tenants.accounts import Accounts, Charge, objection, post, repost
+from vmplan.tenants.accounts import NO_CHARGE, Accounts, Charge, recharge
 from vmplan.tenants.application import FINISHED, Application, ApplicationState
 from vmplan.tenants.queues import Tree, ancestry, units
 from vmplan.tenants.record import ApplicationRecord, Placeholder
@@ -33,10 +34,10 @@ class Tenants:
         self.touched: set[str] = set()
         """The applications to settle at the end of the batch."""
         self.changed: set[str] = set()
-        """Those to write at the next commit."""
+        """The applications to write at the next commit."""
         self.journal: list[ApplicationChange] = []
         self.gangs: set[str] = set()
-        """Those that have placeholders."""
+        """The applications that have placeholders."""
         self._inventory = inventory
         self._last_order = 0
         inventory.watcher = self
@@ -55,7 +56,7 @@ class Tenants:
         return None if vm.application is None else self.applications[vm.application]
 
     def configure(self, tree: Tree) -> None:
-        """Replace the queues and quotas. What runs stays, even past a lower limit."""
+        """Replace the queues and quotas. Running VMs stay, even if they exceed a new limit."""
         for app in self.applications.values():
             if app.state not in FINISHED:
                 with at(f"application {app.application.id} is not finished"):
@@ -64,13 +65,13 @@ class Tenants:
         for app in self.applications.values():
             self._open_accounts(app)
             for vm in app.vms:
-                post(app.accounts, _charge(self._inventory.vms[vm]), +1)
+                recharge(app.accounts, NO_CHARGE, _charge(self._inventory.vms[vm]))
             for placeholder in app.placeholders.values():
-                post(app.accounts, app.charge(placeholder)[0], +1)
+                recharge(app.accounts, NO_CHARGE, app.charge(placeholder)[0])
         self._inventory.wakeups.wake(Wake.SETTINGS)
 
     def check(self, application: Application) -> ApplicationRecord | None:
-        """Refuse an application that cannot be admitted. Returns the record of its ID, if any."""
+        """Refuse an application that cannot be added. Returns the record with its ID, if any."""
         known = self.applications.get(application.id)
         with at(f"application {application.id}"):
             if known is not None and known.removed:
@@ -111,7 +112,7 @@ class Tenants:
         return app
 
     def load(self, app: ApplicationRecord) -> None:
-        """Take in a record, before its VMs."""
+        """Register a new or a stored application. Its VMs must be loaded afterwards."""
         self.applications[app.application.id] = app
         self._last_order = max(self._last_order, app.order)
         self._open_accounts(app)
@@ -124,12 +125,12 @@ class Tenants:
         """Drop an application that has no VMs and no placeholders."""
         self.accounts.leave(app.accounts)
         del self.applications[name := app.application.id]
-        for names in self.touched, self.gangs:
-            names.discard(name)
+        self.touched.discard(name)
+        self.gangs.discard(name)
         self.changed.add(name)
 
     def track(self, app: ApplicationRecord, tracked: bool) -> None:
-        """Count an application as running, or cease to. It leaves only with empty books."""
+        """Start or stop counting an application as running. To stop, it must use nothing."""
         if tracked == app.tracked:
             return
         app.tracked = tracked
@@ -139,9 +140,10 @@ class Tenants:
         if not tracked:
             self._usage_fell(app)
             self.accounts.leave(app.accounts)
-            self._open_accounts(app)
+            self._open_accounts(app)  # Its group is chosen anew.
 
     def touch(self, app: ApplicationRecord, *, stored: bool) -> None:
+        """Have an application settled after this batch and, with `stored`, written too."""
         self.touched.add(name := app.application.id)
         if stored:
             self.changed.add(name)
@@ -151,14 +153,10 @@ class Tenants:
         app = self.of(vm)
         return self.tree.priority(app.application.queue, vm.priority) if app else vm.priority
 
-    def objection(self, app: ApplicationRecord, shape: Shape) -> str:
-        """Why a limit keeps an application from taking more; empty if none does."""
-        return objection(app.accounts, shape, not app.tracked)
-
     def set_placeholder(
         self, app: ApplicationRecord, index: int, placeholder: Placeholder | None
     ) -> None:
-        """Change a placeholder, or with None end it."""
+        """Replace a placeholder, or with None remove it."""
         old = app.placeholders[index]
         self._book(app, index, -1)
         if placeholder is None:
@@ -168,8 +166,8 @@ class Tenants:
         else:
             app.placeholders[index] = placeholder
             self._book(app, index, +1)
-        if placeholder is not None and placeholder.host is not None:
-            self.track(app, True)
+            if placeholder.host is not None:
+                self.track(app, True)
         # Room has come free, or a VM that waits may take the placeholder.
         if placeholder is None or placeholder.host != old.host:
             self._inventory.wakeups.wake(Wake.PROGRESS)
@@ -183,85 +181,93 @@ class Tenants:
         app = self.of(record.vm)
         if app is None or index not in app.placeholders or not app.placeholders[index].idle:
             return False
-        self._hand_over(app, index, record, host)
+        self._begin_swap(app, index, record, host)
         return True
 
     def end_swap(self, app: ApplicationRecord, vm: str, confirmed: bool) -> None:
-        """A VM that did not start gives its placeholder back, unless the gang's time is over."""
+        """End a VM's swap. If the VM did not start, the gang gets its placeholder back."""
         if (index := app.takers.get(vm)) is None:
             return
-        placeholder, ends = app.placeholders[index], confirmed or app.gang_until is None
-        back = Placeholder(placeholder.task_group, placeholder.host)
-        self.set_placeholder(app, index, None if ends else back)
-        app.replaced += confirmed
-        app.timed_out += ends and not confirmed
+        if confirmed:
+            self.set_placeholder(app, index, None)
+            app.replaced += 1
+        elif app.gang_until is None:  # The gang has timed out meanwhile.
+            self.set_placeholder(app, index, None)
+            app.timed_out += 1
+        else:
+            taken = app.placeholders[index]
+            self.set_placeholder(app, index, Placeholder(taken.task_group, taken.host))
 
     def vm_changed(self, old: VMRecord | None, new: VMRecord | None) -> None:
         record = new or old
         assert record is not None
-        app = self.applications[record.vm.application or ""]
-        repost(app.accounts, _charge(old) if old else Charge(), _charge(new) if new else Charge())
-        if old is not None:
-            _count(app, old, -1)
-            if old.host is not None and (new is None or new.host is None or new.shape != old.shape):
+        vm, app = record.vm.id, self.applications[record.vm.application or ""]
+        recharge(app.accounts, _charge(old), _charge(new))
+        mark(app.vms, vm, new is not None)
+        mark(app.waiting, vm, new is not None and new.state is VMState.WAITING)
+        if old is not None and old.host is not None:
+            app.placed -= 1
+            if new is None or new.host is None or new.shape != old.shape:
                 self._usage_fell(app)
-        if new is not None:
-            _count(app, new, +1)
         confirmed = new is not None and new.state in RESIDENT
         self.touch(app, stored=confirmed and not app.started)
-        app.started |= confirmed
+        app.started = app.started or confirmed
         if new is not None and new.host is not None:
+            app.placed += 1
             self.track(app, True)
             if old is not None and old.host is None:
-                self._begin_swap(app, new, new.host)
+                # A member takes a placeholder however it got its host, so that none is left over.
+                index = app.placeholder_for(new, new.host)
+                if index is not None and app.placeholders[index].taker is None:
+                    self._begin_swap(app, index, new, new.host)
         if new is None or new.state is not VMState.STARTING:
-            self.end_swap(app, record.vm.id, confirmed)
-        elif old is not None and old.shape != new.shape:
-            for index, placeholder in list(app.placeholders.items()):
-                if placeholder.taker == new.vm.id:
-                    self.set_placeholder(app, index, placeholder._replace(taken=new.shape))
+            self.end_swap(app, vm, confirmed)
+        elif old is not None and old.shape != new.shape and vm in app.takers:
+            index = app.takers[vm]
+            self.set_placeholder(app, index, app.placeholders[index]._replace(taken=new.shape))
 
     def host_closed(self, host: str) -> None:
-        """Placeholders on a host that takes no VMs hold nothing of use, and are placed again."""
+        """Take the placeholders off a host that has become unschedulable, to be placed again."""
         for app in (self.applications[name] for name in sorted(self.gangs)):
-            for index, placeholder in list(app.placeholders.items()) if app.held else ():
-                if placeholder.host == host:
-                    self.set_placeholder(app, index, placeholder._replace(host=None))
+            if app.held:
+                for index, placeholder in list(app.placeholders.items()):
+                    if placeholder.host == host:
+                        self.set_placeholder(app, index, placeholder._replace(host=None))
 
     def _usage_fell(self, app: ApplicationRecord) -> None:
         for account in app.accounts:
             self._inventory.wakeups.wake(Wake.LIMIT, account.key)
 
-    def _begin_swap(self, app: ApplicationRecord, record: VMRecord, host: str) -> None:
-        """However a member came by its host, it takes a placeholder, so none is left over."""
-        index = app.placeholder_for(record, host)
-        if index is not None and app.placeholders[index].taker is None:
-            self._hand_over(app, index, record, host)
-
-    def _hand_over(self, app: ApplicationRecord, index: int, record: VMRecord, host: str) -> None:
+    def _begin_swap(self, app: ApplicationRecord, index: int, record: VMRecord, host: str) -> None:
         free = app.placeholders[index]
         taken = free._replace(taker=record.vm.id, taken=record.shape, in_place=free.host == host)
         self.set_placeholder(app, index, taken)
 
     def _book(self, app: ApplicationRecord, index: int, sign: int) -> None:
+        """Add a placeholder to the books (`sign` is +1), or take it out of them (-1)."""
         charge, room = app.charge(placeholder := app.placeholders[index])
-        post(app.accounts, charge, sign)
-        app.wanted += sign * placeholder.pending
-        if placeholder.host is not None:
+        if sign > 0:
+            recharge(app.accounts, NO_CHARGE, charge)
+            if placeholder.taker is not None:
+                app.takers[placeholder.taker] = index
+        else:
+            recharge(app.accounts, charge, NO_CHARGE)
+            if placeholder.taker is not None:
+                del app.takers[placeholder.taker]
+        if placeholder.pending:
+            app.wanted += sign
+        elif placeholder.host is not None:
             app.held += sign
             self._inventory.hold(placeholder.host, room, sign)
-        if placeholder.taker is not None and sign > 0:
-            app.takers[placeholder.taker] = index
-        elif placeholder.taker is not None:
-            del app.takers[placeholder.taker]
 
     def _open_accounts(self, app: ApplicationRecord) -> None:
         application = app.application
         if not app.tracked:
             app.group = self.tree.group_of(application.groups, application.queue)
         app.accounts = self.accounts.join(application, app.group)
-        for account in app.accounts:
-            account.running += app.tracked
+        if app.tracked:
+            for account in app.accounts:
+                account.running += 1
 
     def _check_gang(self, app: ApplicationRecord) -> None:
         leaf = self.tree.queue(app.application.queue)
@@ -286,18 +292,13 @@ def _check_leaf(tree: Tree, queue: str) -> None:
         raise InputError(f"queue {queue} is not a leaf: it holds {some(below)}")
 
 
-def _count(app: ApplicationRecord, record: VMRecord, sign: int) -> None:
-    app.placed += sign * (record.host is not None)
-    (app.vms.add if sign > 0 else app.vms.remove)(record.vm.id)
-    if record.state is VMState.WAITING:
-        (app.waiting.add if sign > 0 else app.waiting.remove)(record.vm.id)
-
-
-def _charge(record: VMRecord) -> Charge:
+def _charge(record: VMRecord | None) -> Charge:
+    if record is None:
+        return NO_CHARGE
     if record.host is None:
-        return Charge(pending=record.shape * (record.state is VMState.WAITING))
+        return Charge(pending=record.shape) if record.state is VMState.WAITING else NO_CHARGE
     return Charge(
         assumed=record.shape,
-        allocated=record.shape * (record.state in RESIDENT),
-        leaving=record.shape * (record.released or record.evicting),
+        allocated=record.shape if record.state in RESIDENT else (),
+        leaving=record.shape if record.released or record.evicting else (),
     )

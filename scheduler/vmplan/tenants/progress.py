@@ -1,7 +1,7 @@
 """The one place that decides an application's state, and whether it still counts as running.
 
-It looks at each application that a batch has touched, once the batch is over. So no moment in the
-middle of a swap or of a release is taken for the application's end.
+Applications are settled only at the end of a batch. In the middle of a swap or a release, an
+application can briefly look as if it had ended.
 """
 
 from collections.abc import Container
@@ -16,9 +16,10 @@ from vmplan.tenants.books import ApplicationChange, Tenants
 from vmplan.tenants.record import ApplicationRecord, exceeds, task_group_of
 from vmplan.values import span
 
-LINGER = 30.0
+_LINGER = 30.0
 """How long an application that has nothing left waits for another request."""
-KEPT = 3 * 86400.0
+RETENTION = 3 * 86400.0
+"""How long a finished application is remembered."""
 
 
 class Progress:
@@ -29,10 +30,9 @@ class Progress:
         self._wakeups = inventory.wakeups
 
     def settle(self, now: float) -> None:
-        tenants = self._tenants
-        for name in sorted(tenants.touched):
-            self._settle(tenants.applications[name], now)
-        tenants.touched.clear()
+        for name in sorted(self._tenants.touched):
+            self._settle(self._tenants.applications[name], now)
+        self._tenants.touched.clear()
 
     def expire(self, app: ApplicationRecord) -> None:
         """Forget a finished application, and the VMs that it left parked."""
@@ -43,33 +43,33 @@ class Progress:
         self._tenants.forget(app)
 
     def renew(self, app: ApplicationRecord, now: float) -> None:
-        """An application that is added again has its full time for the request that follows."""
+        """Restart the timeout of an application that is added again, since a request follows."""
         if app.deadline is not None:
-            app.deadline = now + LINGER
+            app.deadline = now + _LINGER
             self._tenants.touch(app, stored=True)
 
     def _settle(self, app: ApplicationRecord, now: float) -> None:
-        name = app.application.id
         if app.state is NEW and (app.vms or app.placeholders):
             self._enter(app, ACCEPTED)
-        self._follow_gang(app, now)
+        self._update_gang(app, now)
         if app.state not in FINISHED:
-            self._follow_vms(app, now)
+            self._update_state(app, now)
         if app.state in FINISHED:
-            self._park(app)
-        # Its placeholders reaching zero says nothing: it runs for as long as it holds or awaits.
+            self._park_waiting(app)
+        # An application that has begun to run keeps counting while it holds or awaits anything.
         resumed = app.state is ACCEPTED and app.deadline is not None
-        self._tenants.track(app, app.holds or (app.tracked and (app.pends or resumed)))
+        awaits = bool(app.waiting or app.wanted or resumed)
+        self._tenants.track(app, app.holds_resources or (app.tracked and awaits))
         due = app.removed or now >= (app.deadline or 0)
         if app.state in FINISHED and due and not app.placed:
             self.expire(app)
         elif times := [t for t in (app.deadline, app.gang_until) if t is not None and t > now]:
-            self._wakeups.set_timer(Timer.APPLICATION, name, min(times))
+            self._wakeups.set_timer(Timer.APPLICATION, app.application.id, min(times))
 
-    def _follow_gang(self, app: ApplicationRecord, now: float) -> None:
+    def _update_gang(self, app: ApplicationRecord, now: float) -> None:
         if app.gang_until is None:
             return
-        # Until a member is on its way, a gang that loses a host waits for room again.
+        # A gang that loses a host waits for room again, unless one of its VMs has been placed.
         whole = app.started or bool(app.placed) or not app.wanted
         if whole != app.whole:
             app.whole = whole
@@ -81,7 +81,7 @@ class Progress:
             waiting = (self._inventory.vms[vm] for vm in app.waiting)
             sizes = {(task_group_of(r.vm, app.task_groups), r.shape) for r in waiting}
             if outgrown := {g for g, shape in sizes if g and exceeds(shape, app.size(g))}:
-                self._give_up(app, outgrown)
+                self._release_placeholders(app, outgrown)
         if now >= app.gang_until or app.removed or not app.placeholders:
             self._end_gang(app, now)
 
@@ -95,39 +95,39 @@ class Progress:
             self._enter(app, states.FAILING, detail=why)
         elif incomplete and app.state is ACCEPTED:
             self._enter(app, states.RESUMING, detail=why)
-        self._give_up(app, app.task_groups)
+        self._release_placeholders(app, app.task_groups)
         app.whole, app.gang_until = True, None
         self._tenants.changed.add(app.application.id)
         if app.state is states.FAILING:
-            self._enter(app, states.FAILED, now + KEPT, why)
+            self._enter(app, states.FAILED, now + RETENTION, why)
         elif app.state is states.RESUMING:
-            self._enter(app, ACCEPTED, now + LINGER, why)
+            self._enter(app, ACCEPTED, now + _LINGER, why)
 
-    def _follow_vms(self, app: ApplicationRecord, now: float) -> None:
-        over = app.removed or (app.deadline is not None and now >= app.deadline)
-        if app.state is ACCEPTED and app.deadline is not None and (app.vms or over):
+    def _update_state(self, app: ApplicationRecord, now: float) -> None:
+        time_is_up = app.removed or (app.deadline is not None and now >= app.deadline)
+        if app.state is ACCEPTED and app.deadline is not None and (app.vms or time_is_up):
             app.deadline = None
             self._tenants.changed.add(app.application.id)
         if (app.state is ACCEPTED and app.placed) or (app.state is COMPLETING and app.vms):
             self._enter(app, RUNNING)
         awaited = (app.placeholders and not app.started) or app.deadline is not None
-        open_ = app.state in (ACCEPTED, RUNNING) or (app.state is NEW and app.removed)
-        if open_ and not (app.vms or awaited):
-            self._enter(app, COMPLETING, now + LINGER)
-            over = app.removed
-        if app.state is COMPLETING and over:
-            self._give_up(app, app.task_groups)
+        active = app.state in (ACCEPTED, RUNNING) or (app.state is NEW and app.removed)
+        if active and not (app.vms or awaited):
+            self._enter(app, COMPLETING, now + _LINGER)
+            time_is_up = app.removed
+        if app.state is COMPLETING and time_is_up:
+            self._release_placeholders(app, app.task_groups)
             app.gang_until = None
-            self._enter(app, states.COMPLETED, now + KEPT)
+            self._enter(app, states.COMPLETED, now + RETENTION)
 
-    def _park(self, app: ApplicationRecord) -> None:
+    def _park_waiting(self, app: ApplicationRecord) -> None:
         why = f"application {app.application.id} is {app.state}: {app.detail}"
         for vm in sorted(app.waiting):
             record = self._inventory.vms[vm]
             self._lifecycle.update(record.after(VMEvent.GIVEN_UP, detail=why))
 
-    def _give_up(self, app: ApplicationRecord, task_groups: Container[str]) -> None:
-        """Release the placeholders of some task groups, but for those that a VM is taking."""
+    def _release_placeholders(self, app: ApplicationRecord, task_groups: Container[str]) -> None:
+        """Release the placeholders of some task groups, except those that a VM is taking."""
         for index, placeholder in list(app.placeholders.items()):
             if placeholder.taker is None and placeholder.task_group in task_groups:
                 self._tenants.set_placeholder(app, index, None)

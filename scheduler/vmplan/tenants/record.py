@@ -1,7 +1,8 @@
-"""A known application, and its gang's placeholders.
+"""The record of a known application, and its gang's placeholders.
 
-A placeholder is a claim in our own books, and needs no driver. While a VM is being swapped in for
-it, the two together count as the placeholder did. The difference frees when the VM is confirmed.
+A placeholder holds room on a host for one member of a gang. It exists only in vmplan's books, and
+no driver sees it. While a VM starts in a placeholder's stead (a *swap*), the two together are
+charged the placeholder's size. Any surplus comes free when the VM is confirmed.
 """
 
 from collections import Counter
@@ -20,7 +21,7 @@ class Placeholder(NamedTuple):
     task_group: str
     host: str | None = None
     taker: str | None = None
-    """The VM that is being swapped in for it."""
+    """The VM that is being swapped in for this placeholder."""
     taken: Shape = ()
     """That VM's size."""
     in_place: bool = False
@@ -43,15 +44,15 @@ class ApplicationRecord:
     state: ApplicationState = NEW
     detail: str = ""
     deadline: float | None = None
-    """When it leaves its state, if time alone ends that."""
+    """When the present state times out, if it does."""
     group: str | None = None
-    """The group that it is charged to."""
+    """The user group that the application is charged to."""
     tracked: bool = False
-    """Whether it counts as a running application against the limits."""
+    """Whether the application counts as running against the limits."""
     whole: bool = True
-    """Whether its VMs may start: its gang has room, has begun to start, or is given up."""
+    """Whether its VMs may start: its gang has all its room, has begun, or has timed out."""
     started: bool = False
-    """Whether a VM of it has been confirmed on a host."""
+    """Whether any of its VMs has ever been confirmed on a host."""
     removed: bool = False
     gang_until: float | None = None
     placeholders: dict[int, Placeholder] = attrs.Factory(dict)
@@ -63,34 +64,41 @@ class ApplicationRecord:
     vms: set[str] = attrs.Factory(set)
     waiting: set[str] = attrs.Factory(set)
     placed: int = 0
+    """How many of its VMs have a host."""
     held: int = 0
     """How many of its placeholders have a host."""
     wanted: int = 0
-    """How many wait for one."""
+    """How many of its placeholders wait for a host."""
     takers: dict[str, int] = attrs.Factory(dict)
-    """The VMs that are being swapped in, with their placeholders."""
+    """The VMs that are being swapped in, each with the index of its placeholder."""
     task_groups: dict[str, TaskGroup] = attrs.Factory(
         lambda self: task_groups(self.application.gang), takes_self=True
     )
 
     @property
-    def holds(self) -> bool:
+    def holds_resources(self) -> bool:
         return bool(self.placed or self.held)
 
-    @property
-    def pends(self) -> bool:
-        return bool(self.waiting or self.wanted)
+    def why_over_limit(self, shape: Shape) -> str:
+        """Which limit keeps the application from taking more resources. Empty if none does."""
+        for account in self.accounts:
+            if why := account.why_over_limit(shape, not self.tracked):
+                return why
+        return ""
 
     def size(self, task_group: str) -> Shape:
         return shape_of(self.task_groups[task_group].resources)
 
     def task_group_for(self, record: VMRecord) -> str | None:
-        """The task group whose placeholders a VM can take: its own, unless it is larger."""
+        """The task group whose placeholders a VM can take. None if the VM is too large for them."""
         group = task_group_of(record.vm, self.task_groups)
         return None if group is None or exceeds(record.shape, self.size(group)) else group
 
     def placeholder_for(self, record: VMRecord, host: str) -> int | None:
-        """The placeholder that a VM is taking, or else the nearest that it could take."""
+        """The index of the placeholder that a VM is taking, or else of the best free one.
+
+        The best is on `host`, the next best on any other host, and the last choice has no host.
+        """
         if record.vm.id in self.takers or len(self.takers) == len(self.placeholders):
             return self.takers.get(record.vm.id)
         group = self.task_group_for(record)
@@ -102,10 +110,10 @@ class ApplicationRecord:
         return free.get(host, next((free[h] for h in free if h is not None), free.get(None)))
 
     def charge(self, placeholder: Placeholder) -> tuple[Charge, Shape]:
-        """What a placeholder counts for in the accounts, and on its host."""
+        """What a placeholder is charged in the accounts, and the room that it holds on its host."""
         size = self.size(placeholder.task_group)
         if placeholder.host is None:
-            return Charge(pending=size * placeholder.pending), ()
+            return Charge(pending=size if placeholder.pending else ()), ()
         rest = tuple((Counter(dict(size)) - Counter(dict(placeholder.taken))).items())
         return Charge(assumed=rest), rest if placeholder.in_place else size
 

@@ -1,8 +1,8 @@
-"""The order of dispatch among tenants, so that one's burst does not hold up another's VM.
+"""The order of dispatch among tenants, so that one tenant's burst does not delay the others.
 
-Each user of each queue has a line of READY actions, and the lines take turns. An action's turn is
-one after the last in its line, or the present round if its line is empty. Without applications
-every turn is zero, and age alone decides.
+This is fair queueing. The READY actions of each user in each queue form a flow. An action's rank is
+one more than that of the last action in its flow, or than the current round if the flow is empty.
+Lower ranks are sent first. Without applications every rank is zero, and age alone decides.
 """
 
 from collections import Counter
@@ -11,7 +11,7 @@ from vmplan.cluster.inventory import Inventory
 from vmplan.plan.action import Action
 from vmplan.tenants.books import Tenants
 
-_Line = tuple[str, str | None] | None
+_Flow = tuple[str, str | None] | None
 
 
 class RoundRobin:
@@ -19,25 +19,28 @@ class RoundRobin:
         self._tenants = tenants
         self._inventory = inventory
         self._round = 0.0
-        self._last: dict[_Line, float] = {}
-        self._lengths: Counter[_Line] = Counter()
-        self._lines: dict[int, _Line] = {}
+        self._last_rank: dict[_Flow, float] = {}
+        self._lengths: Counter[_Flow] = Counter()
+        self._flows: dict[int, _Flow] = {}
 
     def take(self, action: Action) -> float:
+        """Add an action that has become READY to its flow, and return its rank."""
         if not self._tenants.applications:
             return 0
         record = self._inventory.vms.get(action.vm)
         app = record and self._tenants.of(record.vm)
-        line = (app.application.queue, app.application.user) if app else None
-        self._lines[action.id] = line
-        self._lengths[line] += 1
-        self._last[line] = max(self._last.get(line, 0), self._round) + 1
-        return self._last[line]
+        flow = (app.application.queue, app.application.user) if app else None
+        self._flows[action.id] = flow
+        self._lengths[flow] += 1
+        self._last_rank[flow] = max(self._last_rank.get(flow, 0), self._round) + 1
+        return self._last_rank[flow]
 
     def leave(self, action: Action, sent: bool) -> None:
-        if action.id in self._lines:
-            line = self._lines.pop(action.id)
-            self._round += sent / len(self._lengths)
-            self._lengths[line] -= 1
-            if not self._lengths[line]:
-                del self._lengths[line], self._last[line]
+        """Remove an action from its flow. A round ends when each flow has had one action sent."""
+        if action.id in self._flows:
+            flow = self._flows.pop(action.id)
+            if sent:
+                self._round += 1 / len(self._lengths)
+            self._lengths[flow] -= 1
+            if not self._lengths[flow]:
+                del self._lengths[flow], self._last_rank[flow]

@@ -6,7 +6,7 @@ import attrs
 
 from vmplan.cluster.record import VMRecord
 from vmplan.cluster.resources import Shape
-from vmplan.tenants.accounts import Account, Charge, Key, objection, post
+from vmplan.tenants.accounts import NO_CHARGE, Account, Charge, Key, recharge
 from vmplan.tenants.application import FINISHED
 from vmplan.tenants.books import Tenants
 from vmplan.tenants.queues import ancestry
@@ -36,13 +36,9 @@ class TenantSnapshot:
     def of(self, record: VMRecord) -> ApplicationRecord | None:
         return self.applications.get(record.vm.application or "")
 
-    def objection(self, app: ApplicationRecord, shape: Shape) -> str:
-        return objection(app.accounts, shape, not app.tracked)
-
     def charge(self, app: ApplicationRecord, shape: Shape) -> None:
-        """Count as assumed what was pending."""
-        post(app.accounts, Charge(pending=shape), -1)
-        post(app.accounts, Charge(assumed=shape), +1)
+        """Move a VM's or a placeholder's resources from pending to assumed."""
+        recharge(app.accounts, Charge(pending=shape), Charge(assumed=shape))
         if not app.tracked:
             app.tracked = True
             for account in app.accounts:
@@ -55,7 +51,7 @@ class TenantSnapshot:
         """Tell preemption that a VM's queues are about to get its resources back."""
         if record.vm.application in self.queue_of:
             queues = ancestry(self.queue_of[record.vm.application])
-            post(self.queue_accounts(queues), Charge(leaving=record.shape), +1)
+            recharge(self.queue_accounts(queues), NO_CHARGE, Charge(leaving=record.shape))
 
     def _copy_of(self, account: Account) -> Account:
         if account.key not in self.accounts:

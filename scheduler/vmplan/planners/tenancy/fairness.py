@@ -1,10 +1,12 @@
-"""Whose request is next: down the queue tree, by priority and then by the smallest share.
+"""The order in which requests are placed: down the queue tree, by priority and then by share.
 
-Shares change with every placement, so the order is worked out one request at a time. Only the
-path to the last request can have changed, so each step costs the logarithm of the tenants.
+A share is the dominant resource share, as in DRF, and the smallest goes first. Each placement
+changes the shares, so the order is worked out one request at a time. Only the path to the last
+request can have changed, so a step takes logarithmic time.
 
-A reservation holds only against the requests after its own. It moves that up within a fifo leaf,
-but never past a smaller share: a backlog reserves every host, and would keep all that comes free.
+A reservation holds only against the requests that come after its own. It moves its request up
+within a fifo leaf, but never past a smaller share. Otherwise a backlog, which reserves every host,
+would keep all the room that comes free.
 """
 
 import heapq
@@ -21,12 +23,15 @@ from vmplan.tenants.snapshot import TenantSnapshot
 
 _Rank = tuple[float | str, ...]
 _AHEAD = 2**62
+"""Subtracted from an application's order, to put it before all that have no reservation."""
 
 
 class Ask(NamedTuple):
+    """A request for room: one waiting VM, or all the waiting placeholders of a gang."""
+
     app: ApplicationRecord
     record: VMRecord | None
-    """None for the placeholders of its gang."""
+    """None for a gang's placeholders."""
     priority: int
 
     @property
@@ -34,7 +39,7 @@ class Ask(NamedTuple):
         return self.record is not None and self.record.reserved is not None
 
 
-class _Application:
+class _ApplicationNode:
     def __init__(self, app: ApplicationRecord, asks: Iterable[Ask]) -> None:
         self.app = app
         self.asks = deque(asks)
@@ -42,32 +47,35 @@ class _Application:
     def priority(self) -> int:
         return self.asks[0].priority
 
-    def rank(self, parent: "_Queue") -> _Rank:
+    def rank(self, parent: "_QueueNode") -> _Rank:
         order, first = self.app.order, self.asks[0]
         if parent.queue.order == "fair":
-            share = _share(self.app.accounts[0], parent.measure)
-            return *parent.ordered(first.priority, share), not first.reserved, order
-        # A gang cannot reserve, so it moves up with any younger application that has.
-        early = first.reserved or (first.record is None and order < parent.youngest_reserver)
-        return parent.ordered(first.priority, order - _AHEAD * early)
+            share = _dominant_share(self.app.accounts[0].assumed, parent.entitlement)
+            return *parent.sort_key(first.priority, share), not first.reserved, order
+        # A gang cannot reserve, so it moves up whenever a younger application has a reservation.
+        if first.reserved or (first.record is None and order < parent.last_reserving):
+            order -= _AHEAD
+        return parent.sort_key(first.priority, order)
 
 
-class _Queue:
+class _QueueNode:
     def __init__(self, queue: Queue, account: Account, maximum: Mapping[str, float]) -> None:
         self.queue = queue
         self.account = account
         self.maximum = {**maximum, **units(queue.maximum)}
-        self.measure = self.maximum | {k: v for k, v in units(queue.guarantee).items() if v}
-        """What its usage is a share of."""
-        self.asks: list[tuple[_Rank, int, _Queue | _Application]] = []
-        self.youngest_reserver = 0
+        self.entitlement = self.maximum | {k: v for k, v in units(queue.guarantee).items() if v}
+        """What the queue's usage is a share of: its guarantee, or else its maximum."""
+        self.asks: list[tuple[_Rank, int, _QueueNode | _ApplicationNode]] = []
+        """A heap of the children that have requests, each with its rank and its priority."""
+        self.last_reserving = 0
+        """The `order` of the youngest application here that has a reservation."""
         self._priorities: Counter[int] = Counter()
 
-    def push(self, child: "_Queue | _Application") -> None:
+    def push(self, child: "_QueueNode | _ApplicationNode") -> None:
         self._priorities[priority := child.priority()] += 1
         heapq.heappush(self.asks, (child.rank(self), priority, child))
 
-    def pop(self) -> "_Queue | _Application":
+    def pop(self) -> "_QueueNode | _ApplicationNode":
         _, priority, child = heapq.heappop(self.asks)
         self._priorities[priority] -= 1
         if not self._priorities[priority]:
@@ -80,56 +88,53 @@ class _Queue:
         highest = self.asks[0][1] if self.queue.by_priority else max(self._priorities)
         return self.queue.priority + highest
 
-    def rank(self, parent: "_Queue") -> _Rank:
-        share = _share(self.account, self.measure)
-        pending = _largest(self.account.pending, parent.maximum)
-        return (
-            *parent.ordered(self.priority(), share),
-            -pending,
-            not self.queue.guarantee,
-            self.queue.name,
-        )
+    def rank(self, parent: "_QueueNode") -> _Rank:
+        share = _dominant_share(self.account.assumed, self.entitlement)
+        pending = _dominant_share(self.account.pending, parent.maximum)
+        key = parent.sort_key(self.priority(), share)
+        return *key, -pending, not self.queue.guarantee, self.queue.name
 
-    def ordered(self, priority: int, share: float) -> tuple[float, float]:
+    def sort_key(self, priority: int, share: float) -> tuple[float, float]:
         return (-priority, share) if self.queue.by_priority else (share, -priority)
 
 
-class Fairness:
+class FairQueue:
     def __init__(
         self, tenants: TenantSnapshot, hosts: Columns, asks: Mapping[str, list[Ask]]
     ) -> None:
-        """`turns` holds each application's requests in their order."""
+        """`asks` holds each application's requests, in their order."""
         capacity = {name: column.sum().item() for name, column in hosts.usable.items()}
-        nodes: dict[str, _Queue] = {}
+        nodes: dict[str, _QueueNode] = {}
         for name, requests in asks.items():
             app, maximum = tenants.applications[name], capacity
             for queue in reversed(ancestry(app.application.queue)):
                 if queue not in nodes:
                     account = tenants.accounts[Key("queue", queue)]
-                    nodes[queue] = _Queue(tenants.tree.queue(queue), account, maximum)
+                    nodes[queue] = _QueueNode(tenants.tree.queue(queue), account, maximum)
                 maximum = nodes[queue].maximum
             if any(ask.reserved for ask in requests):
                 leaf = nodes[app.application.queue]
-                leaf.youngest_reserver = max(leaf.youngest_reserver, app.order)
+                leaf.last_reserving = max(leaf.last_reserving, app.order)
         for name, requests in asks.items():
             app = tenants.applications[name]
-            nodes[app.application.queue].push(_Application(app, requests))
+            nodes[app.application.queue].push(_ApplicationNode(app, requests))
         for queue in sorted(nodes.keys() - {ROOT}, key=lambda name: -name.count(".")):
             nodes[ancestry(queue)[1]].push(nodes[queue])
         self._root = nodes.get(ROOT)
-        self._path: list[_Queue] = []
-        self._first: _Application | None = None
+        self._path: list[_QueueNode] = []
+        self._first: _ApplicationNode | None = None
         self._descend()
 
     def peek(self) -> Ask | None:
         return self._first.asks[0] if self._first else None
 
     def advance(self, charged: bool) -> None:
-        """Move past the first request, once its tenant has been charged for it or it is skipped."""
+        """Move past the first request. `charged` says whether its accounts were charged for it."""
         assert self._first is not None
         asks = self._first.asks
         last = asks.popleft()
         ordinary = last.record is not None and not last.reserved
+        # No rank changes if nothing was charged and the application's next request is alike.
         if charged or not (asks and ordinary and asks[0].priority == last.priority):
             for node in reversed(self._path):
                 if (child := node.pop()).asks:
@@ -137,17 +142,13 @@ class Fairness:
             self._descend()
 
     def _descend(self) -> None:
-        node: _Queue | _Application | None = self._root
+        node: _QueueNode | _ApplicationNode | None = self._root
         self._path = []
-        while isinstance(node, _Queue):
+        while isinstance(node, _QueueNode):
             self._path.append(node)
             node = node.asks[0][2] if node.asks else None
         self._first = node
 
 
-def _share(account: Account, measure: Mapping[str, float]) -> float:
-    return _largest(account.assumed, measure)
-
-
-def _largest(amounts: Mapping[str, int], measure: Mapping[str, float]) -> float:
-    return max((n / max(1, measure.get(name, 0)) for name, n in amounts.items()), default=0)
+def _dominant_share(amounts: Mapping[str, int], whole: Mapping[str, float]) -> float:
+    return max((n / max(1, whole.get(name, 0)) for name, n in amounts.items()), default=0)

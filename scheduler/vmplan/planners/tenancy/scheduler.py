@@ -10,8 +10,8 @@ from vmplan.planners.moves.search import MigrationSearch
 from vmplan.planners.placement.blockages import Blockages
 from vmplan.planners.proposal import GangHosts, GaveUp, Proposal, Revisit, Unplaced
 from vmplan.planners.scorer import HostScorer
-from vmplan.planners.tenancy.fairness import Ask, Fairness
-from vmplan.planners.tenancy.gangs import Gangs
+from vmplan.planners.tenancy.fairness import Ask, FairQueue
+from vmplan.planners.tenancy.gangs import GangPlacer
 from vmplan.planners.tenancy.preemption import Preemption
 from vmplan.tenants.record import ApplicationRecord
 from vmplan.tenants.snapshot import TenantSnapshot
@@ -30,7 +30,7 @@ class TenantScheduler:
         self._tenants = tenants
         self._hosts = scorer.snapshot.hosts
         self._blockages = blockages
-        self._gangs = Gangs(tenants, scorer)
+        self._gangs = GangPlacer(tenants, scorer)
         self._preemption = Preemption(tenants, scorer, search) if tenants.tree.preempts else None
         self._charges = 0
         self._requests: dict[str, list[VMRecord]] = {}
@@ -38,7 +38,7 @@ class TenantScheduler:
         """What a limit has refused, with what could change that. In a cycle usage only grows."""
 
     def swaps(self, due: dict[str, VMRecord]) -> Iterator[Proposal]:
-        """Start the VMs that have a placeholder. Removes from `due` the VMs that need no turn."""
+        """Start the VMs that have a placeholder. Removes from `due` the VMs that are dealt with."""
         for record in due.values():
             if record.vm.application is not None:
                 self._requests.setdefault(record.vm.application, []).append(record)
@@ -64,7 +64,7 @@ class TenantScheduler:
     def fair_order(self, order: list[VMRecord]) -> Iterator[VMRecord | GangHosts]:
         """The VMs of `order`, with those of applications in the order of their queues.
 
-        The others are merged in by priority and then by age. A gang is placed when its turn comes.
+        The others are merged in by priority and then by age. Gangs are placed along the way.
         """
         others = deque[VMRecord]()
         asks: dict[str, list[Ask]] = {}
@@ -78,17 +78,17 @@ class TenantScheduler:
             else:
                 ask = Ask(owner, record, record.vm.priority)
                 asks.setdefault(owner.application.id, []).append(ask)
-        fairness = Fairness(self._tenants, self._hosts, asks)
-        while (first := fairness.peek()) is not None:
+        queue = FairQueue(self._tenants, self._hosts, asks)
+        while (first := queue.peek()) is not None:
             while others and self._goes_before(others[0], first):
                 yield others.popleft()
             charges = self._charges
             if first.record is not None:
                 yield first.record
-            elif gang_hosts := self._gangs.hold(first.app):
+            elif gang_hosts := self._gangs.place(first.app):
                 self._charges += 1
                 yield gang_hosts
-            fairness.advance(self._charges != charges)
+            queue.advance(self._charges != charges)
         yield from others
 
     def place(self, record: VMRecord, place: _Place) -> Proposal | Unplaced | None:
@@ -129,11 +129,12 @@ class TenantScheduler:
     def _over_limit(self, app: ApplicationRecord, record: VMRecord) -> bool:
         key = app, record.shape
         if key not in self._refused:
-            if not self._tenants.objection(app, record.shape):
+            if not app.why_over_limit(record.shape):
                 return False
             accounts = app.accounts
             if self._preemption is None:
-                accounts = tuple(a for a in accounts if a.objection(record.shape, not app.tracked))
+                new = not app.tracked
+                accounts = tuple(a for a in accounts if a.why_over_limit(record.shape, new))
             self._refused[key] = frozenset((Wake.LIMIT, account.key) for account in accounts)
         self._blockages.over_limit(record, self._refused[key])
         return True

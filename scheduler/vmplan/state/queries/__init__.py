@@ -1,1 +1,1 @@
-"""Read-only views of the state."""
+"""Questions about the state, which change nothing."""

@@ -12,7 +12,7 @@ from vmplan.plan.slots import Cap, Scope
 from vmplan.plan.states import APPLYING, TIMEOUT, UNSENT, WAITING, ActionRecord
 from vmplan.planners.diagnosis import WaitReason, no_host, no_move
 from vmplan.planners.snapshot import Snapshot
-from vmplan.planners.tenancy.gangs import never_fits, stand_in
+from vmplan.planners.tenancy.gangs import never_fits, placeholder_vm
 from vmplan.state.state import State
 from vmplan.tenants.application import FINISHED
 from vmplan.tenants.record import task_group_of
@@ -25,24 +25,24 @@ class Explanation:
 
     vm: str
     state: VMState | None
-    """None from an executor alone, which knows only actions."""
+    """None for an `Executor`, which knows only actions."""
     host: str | None
     summary: str
     causes: list[str] = attrs.Factory(list)
     reasons: list[WaitReason] = attrs.Factory(list)
-    """What holds it back, as data. `summary` and `causes` say the same in words."""
+    """What holds the VM back, as data. `summary` and `causes` say the same in words."""
     outcome_unknown: bool = False
     actions: list[ActionRecord] = attrs.Factory(list)
-    """Its open actions, in their order."""
+    """The VM's open actions, in their order."""
     last: ActionRecord | None = None
-    """Its last settled action, if that was recent."""
+    """The VM's last settled action, if that was recent."""
 
     def __str__(self) -> str:
         return "\n  ".join([f"{self.vm}: {self.summary}", *self.causes])
 
 
 def explain(state: State, vm_id: str, now: float) -> Explanation:
-    found = _look_up(state, vm_id, now)
+    found = _explanation(state, vm_id, now)
     if vm_id in state.inventory.strays and vm_id not in state.inventory.vms:
         raise InputError(state.inventory.unknown_vm(vm_id))
     if not (found.actions or found.last or vm_id in state.inventory.vms):
@@ -58,30 +58,35 @@ def at_rest(state: State, vm_id: str, now: float) -> Explanation | None:
             return None
     elif vm is not None and (vm.released or vm.state is VMState.WAITING):
         return None
-    return _look_up(state, vm_id, now)
+    return _explanation(state, vm_id, now)
 
 
-def _look_up(state: State, vm_id: str, now: float) -> Explanation:
-    ledger = state.ledger
-    vm, last = state.inventory.vms.get(vm_id), ledger.last.get(vm_id)
-    chain = [ledger.records[action_id] for action_id in ledger.chains.get(vm_id, ())]
+def _explanation(state: State, vm_id: str, now: float) -> Explanation:
+    vm, last = state.inventory.vms.get(vm_id), state.ledger.last.get(vm_id)
+    chain = state.chain(vm_id)
     reasons: list[WaitReason] = []
     if chain:
         reasons = why_unsent(state, chain[0], now) if chain[0].state in UNSENT else []
         lines = _progress(chain[0], reasons, now) + [f"then {r.action}" for r in chain[1:]]
-        lines += ["it is released"] * bool(vm and vm.released)
+        if vm is not None and vm.released:
+            lines.append("it is released")
+    elif vm is not None and vm.host is not None:
+        reasons = list(_placed_reasons(state, vm, now))
+        lines = [f"{vm.state} on {vm.host}", *(reason.message for reason in reasons)]
     elif vm is not None:
-        placed = vm.host is not None
-        reasons = list(_troubles(state, vm, now)) if placed else why_unplaced(state, vm, now)
-        lines = [f"{vm.state} on {vm.host}"] * placed + [reason.message for reason in reasons]
+        reasons = why_unplaced(state, vm, now)
+        lines = [reason.message for reason in reasons]
     elif last is not None:
-        lines = ["gone; " * state.places + f"its last action, {last.action}, ended in {last.state}"]
-        lines += [last.detail] * bool(last.detail)
+        ended = f"its last action, {last.action}, ended in {last.state}"
+        lines = [f"gone; {ended}" if state.places else ended]
+        if last.detail:
+            lines.append(last.detail)
     else:
         lines = ["gone, or never known" if state.places else "it has no open or recent action"]
+    missing = VMState.GONE if state.places else None
     return Explanation(
         vm=vm_id,
-        state=vm.state if vm else VMState.GONE if state.places else None,
+        state=vm.state if vm else missing,
         host=vm.host if vm else None,
         summary=lines[0],
         causes=lines[1:],
@@ -93,67 +98,66 @@ def _look_up(state: State, vm_id: str, now: float) -> Explanation:
 
 
 def in_doubt(record: ActionRecord) -> bool:
+    """Whether nobody knows if an action has taken effect."""
     return record.state is TIMEOUT or (record.state is APPLYING and bool(record.detail))
 
 
 def why_unsent(state: State, record: ActionRecord, now: float) -> list[WaitReason]:
-    """All that holds back a WAITING or READY action."""
+    """Everything that holds back a WAITING or READY action."""
     ledger, action = state.ledger, record.action
-    causes = []
+    reasons = []
     if record.state is WAITING:
-        if ledger.plans.records[record.plan].expires_at is not None:
-            causes.append(WaitReason("approval", f"plan {record.plan} awaits approval"))
+        if not ledger.plans.records[record.plan].approved:
+            reasons.append(WaitReason("approval", f"plan {record.plan} awaits approval"))
         if unmet := [ledger.records[i].action for i in sorted(ledger.unmet[action.id])]:
-            causes.append(
-                WaitReason("dependency", f"follows {some(map(str, unmet))}", vm=unmet[0].vm)
-            )
-        return causes
+            text = f"follows {some(map(str, unmet))}"
+            reasons.append(WaitReason("dependency", text, vm=unmet[0].vm))
+        return reasons
     cluster, *hosts = ledger.caps.of(action)
     if ledger.paused:
         why = f": {state.why_paused}" if state.why_paused else ""
-        causes.append(WaitReason("paused", f"dispatch is paused{why}"))
-    causes += [WaitReason("paused", f"cluster {cluster.name} is paused")] * cluster.paused
-    causes += [_held(state, cap, now) for cap in hosts if not cap.admits(action.id)]
+        reasons.append(WaitReason("paused", f"dispatch is paused{why}"))
+    if cluster.paused:
+        reasons.append(WaitReason("paused", f"cluster {cluster.name} is paused"))
+    reasons += [_slot_reason(state, cap, now) for cap in hosts if not cap.admits(action.id)]
     if len(cluster.holders) >= cluster.limit:
-        causes.append(
-            WaitReason("slot", f"cluster {cluster.name} is at its cap of {cluster.limit}")
-        )
-    return causes or [WaitReason("turn", "it goes in the next dispatch pass")]
+        text = f"cluster {cluster.name} is at its cap of {cluster.limit}"
+        reasons.append(WaitReason("slot", text))
+    return reasons or [WaitReason("turn", "it goes in the next dispatch pass")]
 
 
 def why_unplaced(
     state: State, record: VMRecord, now: float, snapshot: Snapshot | None = None
 ) -> list[WaitReason]:
-    """Why a VM has no host, the main cause first."""
+    """Why a VM has no host, the main reason first."""
     if record.state is VMState.PARKED:
-        after = f" after {record.failures} failures" * bool(record.failures)
+        parked = f"parked after {record.failures} failures" if record.failures else "parked"
         advice = "`vmplan retry` queues it again; `vmplan release` forgets it and its data for good"
         if record.missing_at is not None:
             advice += ". If it runs unseen, `retry` starts it a second time"
         if (app := state.tenants.of(record.vm)) and app.state in FINISHED:
             advice = "add the application anew, and request its VMs again"
-        return [
-            WaitReason("parked", f"parked{after}: {record.detail}"),
-            WaitReason("parked", advice),
-        ]
+        return [WaitReason("parked", f"{parked}: {record.detail}"), WaitReason("parked", advice)]
     snapshot = snapshot or state.snapshot()
-    causes = _limited(state, record, snapshot, now)
-    causes = causes or no_host(snapshot, record, state.settings.tuning, now)
-    causes = causes or [WaitReason("filter", record.veto)] * bool(record.veto)
-    if causes and record.reserved is not None:
+    reasons = _tenant_reasons(state, record, snapshot, now)
+    reasons = reasons or no_host(snapshot, record, state.settings.tuning, now)
+    if record.veto and not reasons:
+        reasons = [WaitReason("filter", record.veto)]
+    if reasons and record.reserved is not None:
         text = f"it has reserved {record.reserved} for {span(record.reserved_until - now)} more"
-        causes.append(WaitReason("reserved", text, host=record.reserved))
+        reasons.append(WaitReason("reserved", text, host=record.reserved))
     if record.retry_at > now:
         wait = span(max(1, record.retry_at - now))
-        return [WaitReason("backoff", f"is tried again in {wait}: {record.detail}"), *causes]
-    if not causes:
-        retried = f"is tried again now: {record.detail}"
-        return [WaitReason("turn", retried if record.detail else "waits for the next cycle")]
-    return causes + [WaitReason("history", record.detail)] * bool(record.detail)
+        return [WaitReason("backoff", f"is tried again in {wait}: {record.detail}"), *reasons]
+    if not record.detail:
+        return reasons or [WaitReason("turn", "waits for the next cycle")]
+    if not reasons:
+        return [WaitReason("turn", f"is tried again now: {record.detail}")]
+    return [*reasons, WaitReason("history", record.detail)]
 
 
 def holding(record: ActionRecord, now: float) -> str:
-    """An action as the holder of a slot."""
+    """Describe an action that holds a slot."""
     action = record.action
     return f"{action.vm} (#{action.id} {action.operation}, {span(now - record.changed_at)})"
 
@@ -178,8 +182,10 @@ def _progress(record: ActionRecord, reasons: list[WaitReason], now: float) -> li
     return [f"{action} has waited {span(now - record.submitted_at)}: {first}", *rest]
 
 
-def _limited(state: State, record: VMRecord, snapshot: Snapshot, now: float) -> list[WaitReason]:
-    """What its application's gang or limits have against a VM."""
+def _tenant_reasons(
+    state: State, record: VMRecord, snapshot: Snapshot, now: float
+) -> list[WaitReason]:
+    """Why a VM waits for its application's gang or limits, if it does."""
     if (app := state.tenants.of(record.vm)) is None:
         return []
     tuning, placeholders = state.settings.tuning, app.placeholders.values()
@@ -188,30 +194,28 @@ def _limited(state: State, record: VMRecord, snapshot: Snapshot, now: float) -> 
             f"its gang has room for {len(placeholders) - len(pending)} of {len(placeholders)}, "
             f"and times out in {span((app.gang_until or now) - now)}"
         )
-        member = stand_in(app.task_groups[pending[0].task_group])
-        why = never_fits(snapshot, app) or state.tenants.objection(app, member.shape)
+        member = placeholder_vm(app.task_groups[pending[0].task_group])
+        why = never_fits(snapshot, app) or app.why_over_limit(member.shape)
         rest = [WaitReason("gang", why)] if why else no_host(snapshot, member, tuning, now)
-        return [
-            WaitReason("gang", text),
-            *(rest or [WaitReason("gang", "another gang is gathering room")]),
-        ]
+        rest = rest or [WaitReason("gang", "another gang is gathering room")]
+        return [WaitReason("gang", text), *rest]
     group = task_group_of(record.vm, app.task_groups)
     if held := [p for p in placeholders if p.idle and p.task_group == group]:
-        refusals = [snapshot.forbids(record, p.host or "", Moment.PLAN) for p in held]
-        if not all(refusals):
-            return [WaitReason("turn", "it takes its placeholder in the next cycle")]
-        return no_host(snapshot, record, tuning, now)
-    whys = (account.objection(record.shape, not app.tracked) for account in app.accounts)
+        if all(snapshot.forbids(record, p.host or "", Moment.PLAN) for p in held):
+            return no_host(snapshot, record, tuning, now)
+        return [WaitReason("turn", "it takes its placeholder in the next cycle")]
+    whys = (account.why_over_limit(record.shape, not app.tracked) for account in app.accounts)
     return [WaitReason("quota", f"over a limit: {why}") for why in whys if why]
 
 
-def _troubles(state: State, record: VMRecord, now: float) -> Iterator[WaitReason]:
-    """What is amiss with a VM that has a host and no action."""
+def _placed_reasons(state: State, record: VMRecord, now: float) -> Iterator[WaitReason]:
+    """What is wrong with a VM that has a host and no open action."""
     inventory, host = state.inventory, record.host or ""
     if record.released:
         wait = span(record.retry_at - now)
         yield WaitReason("released", f"it is released, and is terminated in {wait}")
-        yield from [WaitReason("history", record.detail)] * bool(record.detail)
+        if record.detail:
+            yield WaitReason("history", record.detail)
         return
     must_move = host in inventory.draining
     if record.twin and not must_move:
@@ -219,20 +223,19 @@ def _troubles(state: State, record: VMRecord, now: float) -> Iterator[WaitReason
     for check, blame in inventory.rules().broken(record, host, Moment.STAY):
         text = f"it breaks a {'hard' if check.hard else 'soft'} rule: {blame.text}"
         yield WaitReason("breach", text, host=host, vm=blame.rival)
-        must_move |= check.hard
+        must_move = must_move or check.hard
     if must_move or inventory.hosts[host].status.lost:
-        causes = no_move(state.snapshot(), record, state.settings.tuning, now)
-        for cause in causes[:1]:
-            yield attrs.evolve(cause, message=f"it cannot leave {host}: {cause.message}")
-        yield from causes[1:]
+        reasons = no_move(state.snapshot(), record, state.settings.tuning, now)
+        if reasons:
+            yield attrs.evolve(reasons[0], message=f"it cannot leave {host}: {reasons[0].message}")
+            yield from reasons[1:]
 
 
-def _held(state: State, cap: Cap, now: float) -> WaitReason:
+def _slot_reason(state: State, cap: Cap, now: float) -> WaitReason:
     if cap.keeper is not None and len(cap.holders) < cap.limit:
         text = f"{cap.name} keeps its slot for {cap.keeper}"
         return WaitReason("slot", text, host=cap.name, vm=cap.keeper.vm)
-    records = state.ledger.records
-    holders = some(holding(records[action_id], now) for action_id in sorted(cap.holders))
+    holders = some(holding(state.ledger.records[i], now) for i in sorted(cap.holders))
     text = f"{cap.name} is busy with {holders}"
     if cap.scope is not Scope.HOST:
         direction = "into" if cap.scope is Scope.MIGRATIONS_IN else "out of"

@@ -1,19 +1,22 @@
-"""The books worked out anew from the VMs, the actions and the placeholders, to check those kept.
+"""Checks the books by summing them anew from the VMs, the actions and the placeholders.
 
-It shares no arithmetic with the bookkeeping, which changes them step by step.
+The bookkeeping updates its totals step by step. On purpose, this module shares no arithmetic with
+it.
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from vmplan.cluster.record import ARRIVALS, VMState
-from vmplan.cluster.resources import describe
+from vmplan.cluster.resources import SCALE, describe
 from vmplan.plan.action import Operation
 from vmplan.plan.states import LIVE, TIMEOUT, UNSETTLED, ActionState
 from vmplan.state.state import State
+from vmplan.tenants.accounts import Charge
+from vmplan.tenants.record import ApplicationRecord
 
 _Sums = defaultdict[tuple[object, str], Counter[str]]
-_KINDS = "pending", "assumed", "allocated", "leaving"
+"""By the host or the account, and the name of the total."""
 
 
 def mismatches(state: State) -> list[str]:
@@ -43,7 +46,7 @@ def _vms(state: State) -> Iterator[str]:
         if (record.host is None) != (record.state in (VMState.WAITING, VMState.PARKED)):
             yield f"VM {name} is {record.state}, but its host is {record.host}"
     for name, app in state.tenants.applications.items():
-        if app.holds and not app.tracked:
+        if app.holds_resources and not app.tracked:
             yield f"application {name} holds resources, but does not count as running"
         for taker in filter(None, (p.taker for p in app.placeholders.values())):
             vm = state.inventory.vms.get(taker)
@@ -57,33 +60,39 @@ def _books(state: State) -> Iterator[str]:
     for host, book in state.inventory.hosts.items():
         kept |= {(f"host {host}", key): getattr(book, key) for key in ("allocated", "claimed")}
     for key, account in state.tenants.accounts.open.items():
-        kept |= {(key, k): getattr(account, k) for k in _KINDS}
-        kept[key, "running"] = Counter(applications=1000 * account.running)
+        kept |= {(key, total): getattr(account, total) for total in Charge._fields}
+        kept[key, "running"] = Counter(applications=SCALE * account.running)
     for (whose, what), amounts in kept.items():
         if amounts != (summed := sums[whose, what]):
-            yield f"{whose} has {_worded(amounts)} {what}, but the sum is {_worded(summed)}"
+            yield f"{whose} has {_describe(amounts)} {what}, but the sum is {_describe(summed)}"
 
 
 def _sums(state: State) -> _Sums:
     sums: _Sums = defaultdict(Counter)
     vms, tenants = state.inventory.vms, state.tenants
-    for record in state.ledger.records.values() if state.places else ():
-        if record.action.operation in ARRIVALS:
-            sums[f"host {record.action.host}", "claimed"].update(dict(vms[record.action.vm].shape))
+    for action in (record.action for record in state.ledger.records.values()):
+        if state.places and action.operation in ARRIVALS:
+            sums[f"host {action.host}", "claimed"].update(dict(vms[action.vm].shape))
+
+    def charge(app: ApplicationRecord | None, total: str, amounts: Mapping[str, int]) -> None:
+        if app is not None:
+            for account in app.accounts:
+                sums[account.key, total].update(amounts)
+
     for vm in vms.values():
         size, owner = dict(vm.shape), tenants.of(vm.vm)
-        kinds = ["pending"] * (vm.state is VMState.WAITING) + ["assumed"] * (vm.host is not None)
-        if vm.host is not None and (vm.released or vm.evicting):
-            kinds.append("leaving")
+        if vm.state is VMState.WAITING:
+            charge(owner, "pending", size)
+        if vm.host is not None:
+            charge(owner, "assumed", size)
+            if vm.released or vm.evicting:
+                charge(owner, "leaving", size)
         if vm.home is not None:
             sums[f"host {vm.home}", "allocated"].update(size)
-            kinds.append("allocated")
-        for account in owner.accounts if owner else ():
-            for kind in kinds:
-                sums[account.key, kind].update(size)
+            charge(owner, "allocated", size)
     for app in tenants.applications.values():
-        for account in app.accounts:
-            sums[account.key, "running"]["applications"] += 1000 * app.tracked
+        if app.tracked:
+            charge(app, "running", {"applications": SCALE})
         for placeholder in app.placeholders.values():
             whole = Counter(dict(app.size(placeholder.task_group)))
             taker = vms.get(placeholder.taker or "")
@@ -91,10 +100,11 @@ def _sums(state: State) -> _Sums:
             if placeholder.host is not None:
                 shared = taker is not None and taker.host == placeholder.host
                 sums[f"host {placeholder.host}", "claimed"].update(rest if shared else whole)
-            for account in app.accounts if placeholder.host or not taker else ():
-                sums[account.key, "assumed" if placeholder.host else "pending"].update(rest)
+                charge(app, "assumed", rest)
+            elif taker is None:
+                charge(app, "pending", whole)
     return sums
 
 
-def _worded(amounts: Counter[str]) -> str:
+def _describe(amounts: Counter[str]) -> str:
     return describe(sorted(item for item in amounts.items() if item[1])) or "nothing"

@@ -1,6 +1,6 @@
-"""One look at everything, as plain data: what the console draws and `--json` prints.
+"""The status of the whole system, as plain data: what the console draws and `--json` prints.
 
-Each list holds its most pressing `SHOWN` entries, and `counts` says how many there are in all.
+Each list holds its `SHOWN` most pressing entries, and `counts` says how many there are in all.
 """
 
 import heapq
@@ -98,9 +98,9 @@ class Status:
     parked: list[Trouble]
     breaches: list[Trouble]
     alerts: dict[str, str]
-    """What back ends have to say, by their names, and what inventories show amiss on hosts."""
+    """The back ends' alerts by name, and the stray VMs that inventories show on each host."""
     queued: list[str]
-    """The console's commands that the owner is yet to take. The owner itself never sees any."""
+    """The console's commands that the owner has yet to run. Always empty in the owner itself."""
 
 
 def status_of(state: State, owner: Owner, now: float, queued: Iterable[str] = ()) -> Status:
@@ -108,17 +108,17 @@ def status_of(state: State, owner: Owner, now: float, queued: Iterable[str] = ()
     clusters = [ledger.caps.get(Scope.CLUSTER, name) for name in state.clusters()]
     clusters.sort(key=lambda cap: (not cap.paused, -cap.wanted, -len(cap.holders), cap.name))
     saturated = [cap for cap in ledger.caps.hosts() if not cap.admits(0)]
+    saturated.sort(key=lambda cap: (-cap.wanted, min(cap.holders, default=0)))
     unknown = [record for i in ledger.unsettled if in_doubt(record := ledger.records[i])]
-    failures: dict[str, ActionRecord] = {}  # Each VM's latest, so that one cannot fill the list.
+    failures: dict[str, ActionRecord] = {}  # Only each VM's latest, or one VM could fill it.
     for record in reversed(ledger.recent.values()):
         if record.state is ERROR:
             failures.setdefault(record.action.vm, record)
-    plans = sorted(
-        ledger.plans.records.values(), key=lambda plan: (-(plan.ended_at or math.inf), plan.id)
-    )
+    plans = list(ledger.plans.records.values())
+    plans.sort(key=lambda plan: (-(plan.ended_at or math.inf), plan.id))
     open_plans = ledger.plans.open.values()
-    closed = [host for host, book in inventory.hosts.items() if book.status.unschedulable]
-    closed.sort(key=lambda h: (not (h in inventory.draining and inventory.hosts[h].vms), h))
+    unschedulable = [host for host, book in inventory.hosts.items() if book.status.unschedulable]
+    unschedulable.sort(key=lambda h: (not (h in inventory.draining and inventory.hosts[h].vms), h))
     snapshot = state.snapshot() if inventory.waiting or state.evacuating else None
     vms = inventory.vms
     parked = (vm for vm in vms.values() if vm.state is VMState.PARKED)
@@ -128,7 +128,7 @@ def status_of(state: State, owner: Owner, now: float, queued: Iterable[str] = ()
         paused=ledger.paused,
         counts={
             "hosts": len(inventory.hosts),
-            "hosts_draining": len(closed),
+            "hosts_draining": len(unschedulable),
             "hosts_decommissioned": inventory.decommissioned,
             "vms_waiting": inventory.counts[VMState.WAITING],
             "vms_starting": inventory.counts[VMState.STARTING],
@@ -165,14 +165,12 @@ def status_of(state: State, owner: Owner, now: float, queued: Iterable[str] = ()
                 holders=[ledger.records[i] for i in sorted(cap.holders)],
                 kept_for=cap.keeper,
             )
-            for cap in heapq.nsmallest(
-                SHOWN, saturated, key=lambda cap: (-cap.wanted, min(cap.holders, default=0))
-            )
+            for cap in saturated[:SHOWN]
         ],
         waits=_waits(state, now, snapshot),
         unknown=unknown[:SHOWN],
         recent_failures=list(failures.values())[:SHOWN],
-        draining=[drain_status(state, host, now, snapshot) for host in closed[:SHOWN]],
+        draining=[drain_status(state, host, now, snapshot) for host in unschedulable[:SHOWN]],
         reservations=[
             Reservation(vm=vm, host=vms[vm].reserved or "", until=vms[vm].reserved_until)
             for vm in heapq.nsmallest(SHOWN, inventory.reserving)
@@ -193,7 +191,7 @@ def status_of(state: State, owner: Owner, now: float, queued: Iterable[str] = ()
 def alerts_of(state: State) -> dict[str, str]:
     alerts, hosts, vms = dict(state.alerts), state.inventory.hosts, state.inventory.vms
 
-    def worded(stray: Stray) -> str:
+    def describe(stray: Stray) -> str:
         home = vms[stray.vm].home if stray.vm in vms else None
         return f"{stray.vm} ({stray.reason}" + (f"; it is booked on {home})" if home else ")")
 
@@ -202,8 +200,8 @@ def alerts_of(state: State) -> dict[str, str]:
     for host in sorted(state.inventory.with_strays):
         # Only a few are named, and a copy of a known VM is the most urgent.
         strays = sorted(hosts[host].status.strays, key=lambda stray: stray.vm not in vms)
-        if odd := [worded(stray) for stray in strays if stray.alerts]:
-            alerts[f"VMs on {host}"] = some(odd)
+        if alerting := [describe(stray) for stray in strays if stray.alerts]:
+            alerts[f"VMs on {host}"] = some(alerting)
     return alerts
 
 

@@ -16,7 +16,7 @@ from vmplan.tenants.record import ApplicationRecord
 
 @attrs.frozen(kw_only=True)
 class Usage:
-    """The books of one queue, user, group or application, beside its limits."""
+    """The usage and the limits of one queue, user, group or application."""
 
     kind: str
     name: str
@@ -26,7 +26,7 @@ class Usage:
     allocating: Mapping[str, float]
     allocated: Mapping[str, float]
     assumed: Mapping[str, float]
-    """Allocating and allocated together: what every limit is held against."""
+    """Allocating and allocated together. Every limit applies to this."""
     guarantee: Mapping[str, float]
     maximum: Mapping[str, float]
     applications: int
@@ -108,24 +108,27 @@ def application_status(state: State, app: ApplicationRecord) -> ApplicationStatu
 
 def _usage(state: State, account: Account) -> Usage:
     key = account.key
-    queue = state.tenants.tree.queue(key.name) if key.kind == "queue" else None
+    queue, guarantee = key.queue, {}
+    if key.kind == "queue":
+        queue = "" if key.name == ROOT else ancestry(key.name)[1]
+        guarantee = dict(state.tenants.tree.queue(key.name).guarantee)
     return Usage(
         kind=key.kind,
         name=key.name,
-        queue=key.queue if queue is None else (*ancestry(key.name), "")[1],
+        queue=queue,
         pending=_amounts(account.pending),
         allocating=_amounts(account.assumed - account.allocated),
         allocated=_amounts(account.allocated),
         assumed=_amounts(account.assumed),
-        guarantee=dict(queue.guarantee) if queue else {},
+        guarantee=guarantee,
         maximum=amounts_of(sorted(account.maximum.items())),
         applications=account.running,
-        max_applications=account.most,
+        max_applications=account.max_running,
     )
 
 
 class _Amounts(dict[str, float]):
-    """A resource that is not in use is not listed, and reads as zero."""
+    """Lists only the resources that are in use. Any other reads as zero."""
 
     def __missing__(self, name: str) -> float:
         return 0
