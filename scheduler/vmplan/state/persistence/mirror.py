@@ -50,6 +50,8 @@ class Mirror:
         """What has changed since the last call, as one transaction."""
         changes, tracked = Changes(), self._tracked()
         for table, keys, records, to_row in tracked:
+            if not keys:
+                continue
             put, delete = [], []
             for key in sorted(keys):
                 if (record := records.get(key)) is None or (row := to_row(record)) is None:
