@@ -18,7 +18,7 @@ from vmplan.planners.moves.search import MigrationSearch
 from vmplan.planners.policy import Veto
 from vmplan.planners.proposal import Migration, Proposal, deploy_after
 from vmplan.planners.scorer import HostScorer
-from vmplan.planners.tenancy.victims import TIERS, Candidates, Need, Resource, VictimSelector
+from vmplan.planners.tenancy.victims import TIERS, Need, Resource, VictimPool, VictimSelector
 from vmplan.tenants.queues import ancestry
 from vmplan.tenants.record import ApplicationRecord
 from vmplan.tenants.snapshot import TenantSnapshot
@@ -105,7 +105,7 @@ class Preemption:
         self._victims.expect(need)
         return True
 
-    def _search(self, need: Need, pool: Candidates, legal: Mask) -> Proposal | None:
+    def _search(self, need: Need, pool: VictimPool, legal: Mask) -> Proposal | None:
         snapshot, record, victims = self._snapshot, need.record, self._victims
         over = self._over_maxima(need)
         if over:
@@ -138,7 +138,7 @@ class Preemption:
             self.found_no_victims = True
         return None
 
-    def _promising(self, need: Need, pool: Candidates, mask: Mask) -> list[tuple[int, _Cost]]:
+    def _promising(self, need: Need, pool: VictimPool, mask: Mask) -> list[tuple[int, _Cost]]:
         """The hosts where victims could make room, each with its least possible cost."""
         lacks = {name: amount - self._room(name) for name, amount in need.record.shape}
         enough = [np.all([frees[r] >= lacks[r] for r in lacks], axis=0) for frees in pool.frees]

@@ -44,7 +44,7 @@ class Need(NamedTuple):
     """The queues of `path` whose maximum the VM would exceed."""
 
 
-class Candidates:
+class VictimPool:
     """The VMs that a preemptor may evict, best first, and what they would free on each host."""
 
     def __init__(self, hosts: Columns, tiered: list[tuple[int, VMRecord]], shape: Shape) -> None:
@@ -88,7 +88,7 @@ class VictimSelector:
         ]
         """The leaf queues that use resources and may be preempted."""
         self._leaders: set[str] = set()
-        self._cache: dict[object, Candidates] = {}
+        self._cache: dict[object, VictimPool] = {}
         self._expected: Counter[Resource] = Counter()
 
     def expect(self, need: Need) -> None:
@@ -102,7 +102,7 @@ class VictimSelector:
         """Whether any of some queues is short of its guarantee, in a resource that a VM needs."""
         return any(self._surplus(queue, name) < 0 for queue in queues for name, _ in shape)
 
-    def candidates(self, need: Need) -> Candidates | None:
+    def candidates(self, need: Need) -> VictimPool | None:
         """The possible victims. None if no queue may be preempted, which is cheap to find out."""
         if not (shared := dict(self._victim_queues(need))):
             return None
@@ -110,7 +110,7 @@ class VictimSelector:
         key = need.path, tuple(shared), vm.priority, names, need.record.hard_pin
         if key not in self._cache:
             tiered = [(self.tier(victim), victim) for victim in self._eligible(need, shared)]
-            self._cache[key] = Candidates(self._snapshot.hosts, tiered, need.record.shape)
+            self._cache[key] = VictimPool(self._snapshot.hosts, tiered, need.record.shape)
         return self._cache[key]
 
     def choose(
