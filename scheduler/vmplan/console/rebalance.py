@@ -29,7 +29,7 @@ from vmplan.stores.client import DatabaseClient
 def rebalance(
     cluster: str, client: DatabaseClient, dry_run: bool, wait: float, as_json: bool
 ) -> None:
-    """Even out or pack a cluster's load, and mend its broken rules."""
+    """Even out or pack a cluster's load, and repair its broken rules."""
     preview, answer = asyncio.run(_run(client, values.name(cluster, "cluster"), dry_run, wait))
     if as_json:
         answer = {"plan": None, "accepted": [], "refused": [], **answer, "preview": preview}

@@ -101,19 +101,19 @@ class Baseline:
 
     def explain(self, vm: str) -> Explanation:
         record = self._inventory.vms[vm]
-        causes = []
+        reasons = []
         if record.host is not None:
             summary = f"its deploy on {record.host} is under way"
             for check, blame in self._inventory.rules().broken(record, record.host, Moment.STAY):
                 text = f"it breaks a {'hard' if check.hard else 'soft'} rule: {blame.text}"
-                causes.append(WaitReason("breach", text))
+                reasons.append(WaitReason("breach", text))
         elif record.state is VMState.PARKED:
             summary = f"parked after {self._fleet.attempts[vm]} failures"
         else:
-            causes = no_host(Snapshot(self._inventory), record, Tuning(), now())
-            summary = causes[0].message if causes else "waits for a plan"
+            reasons = no_host(Snapshot(self._inventory), record, Tuning(), now())
+            summary = reasons[0].message if reasons else "waits for a plan"
         return Explanation(
-            vm=vm, state=record.state, host=record.host, summary=summary, reasons=causes
+            vm=vm, state=record.state, host=record.host, summary=summary, reasons=reasons
         )
 
     @property

@@ -1,1 +1,1 @@
-"""All that an executor or controller knows, its rows, and views of it. Pure."""
+"""All that an executor or controller knows, its rows, and queries about it. Pure."""

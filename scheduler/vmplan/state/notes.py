@@ -60,7 +60,7 @@ def current(state: State, seen: VMRecord) -> VMRecord | None:
 
 
 def _amend(state: State, seen: VMRecord, **changes: Any) -> bool:
-    """Change fields of a VM's record, unless the planner's view of the VM is out of date."""
+    """Change fields of a VM's record, unless the planner's copy of that record is out of date."""
     if (record := current(state, seen)) is None:
         state.wakeups.wake(Wake.STALE)
         return False

@@ -97,7 +97,7 @@ class DomainMigration:
         target = ANY_HOST if isinstance(error, Unsafe) else self._target.id
         message = domain.definition.blanked(str(error)).removeprefix(f"{stored.host}: ")
         why = f"libvirt refuses to move it{f' to {target}' if target else ''}: {message}"
-        why += " (mend that; a restart of the service tries again)"
+        why += " (fix that; a restart of the service tries again)"
         refusal = MigrationRefusal(values.remark(why), mobility.basis(stored.host, domain, target))
         stored = attrs.evolve(stored, refusals={**stored.refusals, target: refusal})
         await self._context.record(self._action, mobility.facts(stored.host, domain, stored))

@@ -165,8 +165,8 @@ class Offers:
         return self._listed(self.members.get(demand.vm.id, NO_GROUP).allowed(demand.hosts))
 
     def _shortage(self, demand: Demand, among: Mask) -> str:
-        causes = "; ".join(self._tracker.refusals([demand], among))
-        return causes or "its role's host affinity allows none of its hosts"
+        reasons = "; ".join(self._tracker.refusals([demand], among))
+        return reasons or "its role's host affinity allows none of its hosts"
 
     def _mask(self, hosts: IDs) -> Mask:
         mask = np.zeros(len(self._names), dtype=np.bool_)

@@ -110,7 +110,7 @@ class _Round:
                 return no_host(self._snapshot, records[0], _TUNING, NOW)[0].message
             size = describe(total(record.shape for record in records))
             return f"{prefix}it needs {size} on one host that suits them all"
-        causes = self._tracker.refusals(group, room)
+        reasons = self._tracker.refusals(group, room)
         if (full := room & self._tracker.allows(group) & ~self._under_limit()).any():
-            causes.insert(0, f"{self._at_limit()} {self._tracker.on_hosts(full)}")
-        return prefix + ("; ".join(causes) or "no host suited it when its turn came")
+            reasons.insert(0, f"{self._at_limit()} {self._tracker.on_hosts(full)}")
+        return prefix + ("; ".join(reasons) or "no host suited it when its turn came")
