@@ -169,13 +169,13 @@ def test_an_inventory_that_undoes_a_fence_is_caught(after, focus):
 
 
 def test_an_inventory_that_undoes_a_decommission_is_caught(after, focus):
-    after(HostRegistry, "remove_host", lambda roster, *_: roster.retired.clear())
+    after(HostRegistry, "remove_host", lambda registry, *_: registry.retired.clear())
     focus(Fault.INVENTORY_LATE, work="retire")
     assert caught("acknowledged but lost: decommission")
 
 
 def test_an_inventory_that_undoes_an_occupy_is_caught(monkeypatch, focus):
-    monkeypatch.setattr(HostRegistry, "_keep_occupied", lambda roster, book, host, as_of: host)
+    monkeypatch.setattr(HostRegistry, "_keep_occupied", lambda registry, book, host, as_of: host)
     focus(Fault.INVENTORY_LATE, work="occupy")
     assert caught("acknowledged but lost: occupy")
 

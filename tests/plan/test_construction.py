@@ -67,7 +67,10 @@ TIMEOUTS = ["timeout", "approval_timeout", "probe_timeout"]
 @pytest.mark.parametrize("setting", [*COUNTS, *TIMEOUTS, "patience", "probe_interval"])
 def test_no_limit_takes_a_value_that_makes_no_sense(setting):
     bad = [-1, math.nan, math.inf, "1", True]
-    bad += [0] * (setting in COUNTS + TIMEOUTS) + [1.5] * (setting in COUNTS)
+    if setting in COUNTS + TIMEOUTS:
+        bad.append(0)
+    if setting in COUNTS:
+        bad.append(1.5)
     for value in bad:
         with pytest.raises(InputError, match=f"^{setting} "):
             Limits(**{setting: value})

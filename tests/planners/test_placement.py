@@ -165,5 +165,5 @@ def test_a_filter_that_rejects_every_host_is_named():
 )
 def test_the_diagnosis_names_the_nearest_host_and_each_shortfall(vm, expected):
     inventory = inventory_of(THREE, [vm], h1=[VM("old", {"memory": 3})])
-    causes = no_host(Snapshot(inventory), inventory.vms["v"], Tuning(), 0)
-    assert [cause.message for cause in causes] == expected
+    reasons = no_host(Snapshot(inventory), inventory.vms["v"], Tuning(), 0)
+    assert [reason.message for reason in reasons] == expected

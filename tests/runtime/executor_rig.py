@@ -44,7 +44,7 @@ async def finish(driver, *names, error=None):
     await settle()
 
 
-def standing(explanation):
+def action_state(explanation):
     """The state of a VM's open action, or else of its last; "unknown" if its outcome is."""
     if explanation.outcome_unknown:
         return "unknown"

@@ -1,4 +1,4 @@
-"""Room that is held for a large VM, and the causes that a waiting VM is given."""
+"""Room that is held for a large VM, and the reasons that a waiting VM is given."""
 
 import json
 

@@ -149,7 +149,7 @@ async def test_a_vm_that_stops_while_a_rebalancing_is_planned_is_not_moved():
     async with cloud(driver, TWO, running=running) as c:
         await until(100)
         rebalancing = asyncio.create_task(c.rebalance())
-        for _ in range(2):  # It takes its turn, and asks for its view of the cluster.
+        for _ in range(2):  # It starts, and asks for its snapshot of the cluster.
             await asyncio.sleep(0)
         await c.sync(BOTH, off=running, age=1)
         done = await rebalancing

@@ -6,6 +6,7 @@ import pytest
 
 from tests.runtime.executor_rig import (
     Accepting,
+    action_state,
     deploy,
     deploys,
     endings,
@@ -14,7 +15,6 @@ from tests.runtime.executor_rig import (
     now,
     plan_status,
     settle,
-    standing,
     vms,
 )
 from vmplan import Action, InputError, Plan
@@ -142,8 +142,8 @@ async def test_wait_for_returns_at_the_end_of_the_vms_whole_chain():
     plan = Plan([deploy("a", "h1"), Action.poweroff("a", host="h1"), deploy("b", "h1")])
     async with executor_on(FakeDriver(5)) as executor:
         await executor.submit(plan)
-        assert (standing(await executor.wait_for("a")), now()) == ("done", 10)
-        assert (standing(await executor.wait_for("stranger")), now()) == (None, 10)
+        assert (action_state(await executor.wait_for("a")), now()) == ("done", 10)
+        assert (action_state(await executor.wait_for("stranger")), now()) == (None, 10)
 
 
 async def test_a_waiter_that_gives_up_disturbs_no_other():
@@ -154,7 +154,7 @@ async def test_a_waiter_that_gives_up_disturbs_no_other():
         with pytest.raises(TimeoutError):
             await asyncio.wait_for(executor.wait_for("a"), 5)
         await finish(driver, "a")
-        assert standing(patient.result()) == "done"
+        assert action_state(patient.result()) == "done"
 
 
 async def test_every_stream_gets_the_events_from_its_start_to_its_close():

@@ -8,6 +8,7 @@ from tests.runtime.executor_rig import (
     Accepting,
     Disk,
     Scripted,
+    action_state,
     deploy,
     deploys,
     endings,
@@ -18,7 +19,6 @@ from tests.runtime.executor_rig import (
     now,
     plan_status,
     settle,
-    standing,
     vms,
 )
 from vmplan import DatabaseInUse, Executor, Outcome, Plan, StoreError
@@ -93,7 +93,7 @@ async def test_a_restart_probes_what_was_in_flight_and_sends_again_only_if_absen
     driver = Scripted(probes=found)
     async with executor_on(driver, store, tick=None) as executor:
         await settle()
-        assert standing(executor.explain("a")) == state
+        assert action_state(executor.explain("a")) == state
     assert driver.probed == accepted[:1]
     assert driver.sent == [action for action in accepted if action.vm in sent]
 
@@ -292,7 +292,7 @@ async def test_the_block_can_be_left_while_the_disk_fails_and_a_probe_recovers_t
         await finish(driver, "a")
     disk.full = False
     async with executor_on(driver, disk) as executor:
-        assert standing(await executor.wait_for("a")) == "done"
+        assert action_state(await executor.wait_for("a")) == "done"
 
 
 @pytest.mark.rule(18)

@@ -16,6 +16,7 @@ from tests.runtime.executor_rig import (
     Accepting,
     Disk,
     Scripted,
+    action_state,
     deploys,
     endings,
     executor_on,
@@ -23,7 +24,6 @@ from tests.runtime.executor_rig import (
     hang,
     now,
     settle,
-    standing,
     vms,
 )
 from vmplan import Closed, Executor, Outcome
@@ -40,7 +40,7 @@ async def test_leaving_leaves_operations_running_and_no_task_behind():
     await finish(driver, "a")
     assert vms(driver.sent) == ["a"]
     async with executor_on(driver, store) as executor:
-        assert standing(await executor.wait_for("a")) == "done"
+        assert action_state(await executor.wait_for("a")) == "done"
 
 
 async def test_leaving_does_not_wait_for_a_probe_that_hangs():
@@ -83,7 +83,7 @@ async def test_an_apply_that_ignores_cancellation_is_left_behind_and_not_sent_ag
         async with executor_on(driver, disk) as executor:
             assert not await executor.report(1, Outcome.ABSENT)
             await asyncio.sleep(1000)
-            assert standing(said := executor.explain("a")) == "unknown"
+            assert action_state(said := executor.explain("a")) == "unknown"
             assert "ignored a cancellation" in said.actions[0].detail
     async with executor_on(driver, disk) as executor:
         driver.over.set()
@@ -139,7 +139,7 @@ async def test_the_callers_exception_comes_out_as_itself(error):
             raise error
     assert caught.value is error
     async with executor_on(Accepting(), store) as executor:
-        assert standing(executor.explain("a")) == "applying"
+        assert action_state(executor.explain("a")) == "applying"
 
 
 @pytest.mark.parametrize("scope", [asyncio.timeout, anyio.fail_after])
@@ -235,7 +235,7 @@ async def test_a_standby_takes_over_a_real_file(tmp_path):
 
     async def stand_by():
         async with Executor.open(Watched(tmp_path / "db"), Accepting(), standby=True) as executor:
-            return standing(executor.explain("a"))
+            return action_state(executor.explain("a"))
 
     async with Executor.open(tmp_path / "db", Accepting()) as executor:
         standby = asyncio.create_task(stand_by())
@@ -274,7 +274,7 @@ async def test_every_call_after_the_close_is_refused_but_the_last_state_can_be_r
         with pytest.raises(Closed, match="is closed"):
             await call()
     assert not executor.status().owner.alive
-    assert standing(executor.explain("a")) == "applying"
+    assert action_state(executor.explain("a")) == "applying"
 
 
 def run_python(script, folder):

@@ -6,6 +6,7 @@ import pytest
 
 from tests.runtime.executor_rig import (
     Accepting,
+    action_state,
     deploy,
     deploys,
     endings,
@@ -14,7 +15,6 @@ from tests.runtime.executor_rig import (
     migrate,
     plan_status,
     settle,
-    standing,
     vms,
 )
 from vmplan import Action, InputError, Outcome, Plan, Reason
@@ -102,7 +102,7 @@ async def test_a_late_report_of_a_pruned_action_does_not_finish_another_vms():
         await executor.report(pruned.id, Outcome.DONE)
         await executor.submit(deploys(b="h2"))
         assert not await executor.report(pruned.id, Outcome.DONE)
-        assert standing(executor.explain("b")) == "applying"
+        assert action_state(executor.explain("b")) == "applying"
 
 
 @pytest.mark.rule(3)

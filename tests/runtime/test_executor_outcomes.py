@@ -8,6 +8,7 @@ from tests.runtime.executor_rig import (
     Accepting,
     Disk,
     Scripted,
+    action_state,
     deploy,
     deploys,
     endings,
@@ -16,7 +17,6 @@ from tests.runtime.executor_rig import (
     hang,
     migrate,
     settle,
-    standing,
     vms,
 )
 from vmplan import ActionFailed, Outcome, Plan, Reason
@@ -61,7 +61,7 @@ async def test_a_timeout_aborts_nothing_and_the_drivers_late_result_settles_it()
 
     async with executor_on(Scripted(slowly), timeout=10) as executor:
         await executor.submit(deploys(a="h1"))
-        assert standing(await executor.wait_for("a")) == "unknown"
+        assert action_state(await executor.wait_for("a")) == "unknown"
         await asyncio.sleep(11)
         history = await executor.history()
     assert [(r.state, r.changed_at) for r in history] == [("done", 20), ("timeout", 10)]
@@ -99,7 +99,7 @@ async def test_absent_counts_for_nothing_while_apply_has_not_returned():
         assert not await executor.report(a.id, Outcome.ABSENT)
         await asyncio.sleep(60)
         assert driver.probed
-        assert standing(executor.explain("a")) == "unknown"
+        assert action_state(executor.explain("a")) == "unknown"
         assert len(driver.sent) == 1
 
 
@@ -238,7 +238,7 @@ async def test_an_absent_that_speaks_of_an_earlier_send_does_not_fail_the_last_o
         assert (len(driver.sent), len(driver.probed)) == (5, 5)
         answers.put_nowait(Outcome.ABSENT)
         await asyncio.sleep(2)
-        assert standing(executor.explain("a")) == "applying"
+        assert action_state(executor.explain("a")) == "applying"
 
 
 @pytest.mark.rule(14)
@@ -307,4 +307,4 @@ async def test_a_report_of_an_action_that_was_never_sent_is_ignored(outcome):
         _, b = (await executor.submit(deploys(a="h1", b="h1"))).accepted
         for action_id in b.id, 999, 0, -1:
             assert not await executor.report(action_id, outcome, "news")
-        assert standing(executor.explain("b")) == "ready"
+        assert action_state(executor.explain("b")) == "ready"

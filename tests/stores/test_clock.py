@@ -6,7 +6,7 @@ import types
 
 import pytest
 
-from tests.runtime.executor_rig import Accepting, deploys, standing
+from tests.runtime.executor_rig import Accepting, action_state, deploys
 from tests.stores.format_1 import APPLICATION, HOSTS, QUEUES
 from vmplan import VM, Controller, Executor, Host, Limits, Unmanaged, Window
 from vmplan.console.remote import replicate
@@ -46,9 +46,9 @@ async def test_a_deadline_keeps_its_distance_over_a_restart(machine, step, when)
     async with Executor.open(store, Accepting(), limits=limits) as executor:
         assert executor.status().time == pytest.approx(1e9 + 200 + step)
         await asyncio.sleep(98)
-        assert standing(executor.explain("a")) == "applying"
+        assert action_state(executor.explain("a")) == "applying"
         await asyncio.sleep(4)
-        assert standing(executor.explain("a")) == "unknown"
+        assert action_state(executor.explain("a")) == "unknown"
 
 
 async def test_a_reboot_into_the_past_delays_no_retry_and_leaves_no_history_in_the_future(machine):

@@ -26,7 +26,7 @@ def gang(name, count, size, *, timeout=60, hard=False, user="u", **options):
 
 @contextlib.asynccontextmanager
 async def farm(driver, hosts=None, applications=(), *, running=None, **settings):
-    """As `cloud`. A name among `applications` is one in the queue of that name, if there is one."""
+    """As `cloud`. An application given by name goes in the queue of that name, if there is one."""
     queues = {queue.name.rpartition(".")[2]: queue.name for queue in settings.get("queues", ())}
     async with cloud(driver, hosts, **settings) as controller:
         for given in applications:
@@ -48,7 +48,8 @@ def placeholders(controller, name):
     return {key: n for key, n in controller.application(name).placeholders.items() if n}
 
 
-def standing(controller, name):
+def app_state(controller, name):
+    """An application's state, and whether it counts as running against the limits."""
     status = controller.application(name)
     return status.state, status.tracked
 

@@ -6,7 +6,7 @@ import pytest
 
 from tests.console.cloud import ask
 from tests.runtime.small_cloud import cloud, host, now, settle, until, vm, where
-from tests.tenants.farm import farm, gang, member, members, memory, standing, states_of, used
+from tests.tenants.farm import app_state, farm, gang, member, members, memory, states_of, used
 from vmplan import Application, Controller, InputError, Queue, Quota
 from vmplan.planners.placement import placer
 from vmplan.tenants.application import TRANSITIONS
@@ -32,7 +32,7 @@ async def test_an_application_runs_until_its_last_vm_is_confirmed_gone():
         await c.idle()
         await c.withdraw(["a.0"])
         await c.release(["a.0"])
-        assert (standing(c, "a"), used(c, user="a")) == (("running", True), 1)
+        assert (app_state(c, "a"), used(c, user="a")) == (("running", True), 1)
         assert await states_of(events, "a", "completing") == ["accepted", "running", "completing"]
         assert (c.usage(user="a"), c.account(user="a").applications) == ({}, 0)
         assert (await states_of(events, "a", "completed"), now()) == (["completed"], 40)
@@ -68,7 +68,7 @@ async def test_swapping_the_only_placeholder_neither_untracks_nor_completes():
             await c.add_application(application)
         await c.request([member("g.0"), member("next.0")])
         await until(100)
-        assert (standing(c, "g"), where(c, "next.0")) == (("running", True), ("waiting", None))
+        assert (app_state(c, "g"), where(c, "next.0")) == (("running", True), ("waiting", None))
         await c.release(["g.0"])
         states = await states_of(events, "g", "completing")
         assert (states, now()) == (["new", "accepted", "running", "completing"], 105)
@@ -81,9 +81,9 @@ async def test_an_application_stays_tracked_with_its_group_while_placeholders_ou
         await c.idle()
         await c.release(["g.0"])
         await c.idle()
-        assert (standing(c, "g"), used(c, group="dev")) == (("completing", True), 2)
+        assert (app_state(c, "g"), used(c, group="dev")) == (("completing", True), 2)
         await until(31)
-        assert (standing(c, "g"), c.usage(group="dev")) == (("completed", False), {})
+        assert (app_state(c, "g"), c.usage(group="dev")) == (("completed", False), {})
 
 
 async def test_cancelling_the_last_request_after_the_last_vm_untracks():
@@ -92,9 +92,9 @@ async def test_cancelling_the_last_request_after_the_last_vm_untracks():
         await c.idle()
         await c.release(["a.0"])
         await c.idle()
-        assert standing(c, "a") == ("running", True)
+        assert app_state(c, "a") == ("running", True)
         await c.release(["a.big"])
-        assert (standing(c, "a"), c.account(user="a").applications) == (("completing", False), 0)
+        assert (app_state(c, "a"), c.account(user="a").applications) == (("completing", False), 0)
 
 
 async def test_cancelling_the_last_request_does_not_complete_a_gang_that_holds_room():
@@ -105,7 +105,7 @@ async def test_cancelling_the_last_request_does_not_complete_a_gang_that_holds_r
         await settle()
         await c.release(["g.0"])
         await until(59)
-        assert (standing(c, "g"), used(c, user="u")) == (("running", True), 2)
+        assert (app_state(c, "g"), used(c, user="u")) == (("running", True), 2)
 
 
 async def test_a_revived_application_waits_for_a_place_under_the_cap():
@@ -126,7 +126,7 @@ async def test_a_gang_that_is_removed_before_it_runs_frees_every_ancestors_place
         await c.idle()
         await c.request([member("b.0")])
         await c.idle()
-        assert (standing(c, "g"), where(c, "b.0")[0]) == (("accepted", True), "waiting")
+        assert (app_state(c, "g"), where(c, "b.0")[0]) == (("accepted", True), "waiting")
         await c.remove_application("g")
         await settle()
         assert (where(c, "b.0")[0], c.account(queue="root").applications) == ("running", 1)

@@ -2,13 +2,13 @@ import pytest
 
 from tests.runtime.small_cloud import books, host, now, sent, settle, until, vm, where
 from tests.tenants.farm import (
+    app_state,
     farm,
     gang,
     member,
     members,
     memory,
     placeholders,
-    standing,
     states_of,
     used,
 )
@@ -31,11 +31,11 @@ async def test_a_swap_completes_when_only_the_placeholders_host_goes(lose):
     async with farm(FakeDriver(5), {"h1": 4}, [gang("g", 1, 1)]) as c:
         await swap_across_hosts(c)
         await getattr(c, lose)("h1")
-        assert (used(c, user="u"), standing(c, "g")) == (1, ("running", True))
+        assert (used(c, user="u"), app_state(c, "g")) == (1, ("running", True))
         await c.idle()
         assert where(c, "g.0") == ("running", "h2")
         assert (used(c, user="u"), c.account(user="u").pending) == (1, {})
-        assert (standing(c, "g"), placeholders(c, "g")) == (("running", True), {"replaced": 1})
+        assert (app_state(c, "g"), placeholders(c, "g")) == (("running", True), {"replaced": 1})
 
 
 async def test_a_vm_whose_own_host_goes_mid_swap_is_pending_again_and_keeps_its_placeholder():
@@ -56,10 +56,10 @@ async def test_an_incomplete_gang_times_out(hard, states):
     async with farm(FakeDriver(), {"h1": 30}, running={"h1": [vm("other", 10)]}) as c:
         await c.add_application(gang("g", 3, 10, hard=hard))
         await until(59)
-        assert (standing(c, "g"), used(c, user="u")) == (("accepted", True), 20)
+        assert (app_state(c, "g"), used(c, user="u")) == (("accepted", True), 20)
         assert placeholders(c, "g") == {"held": 2, "pending": 1}
         assert await states_of(c.events(), "g", states[-1]) == states
-        assert (now(), standing(c, "g")) == (pytest.approx(60), (states[-1], not hard))
+        assert (now(), app_state(c, "g")) == (pytest.approx(60), (states[-1], not hard))
         assert (used(c, user="u"), c.account(user="u").pending, books(c, "h1")) == (0, {}, (10, 0))
         assert placeholders(c, "g") == {"timed_out": 3}
 
@@ -71,7 +71,7 @@ async def test_a_soft_gangs_vms_start_as_they_can_after_its_timeout():
         await until(59)
         assert driver.sent == []
         await until(61)
-        assert (len(driver.sent), standing(c, "g")) == (2, ("running", True))
+        assert (len(driver.sent), app_state(c, "g")) == (2, ("running", True))
 
 
 @pytest.mark.case("P13")
@@ -83,7 +83,7 @@ async def test_a_timeout_while_running_takes_only_the_idle_placeholder(hard):
         await until(59)
         assert used(c, user="u") == 30
         await until(61)
-        assert (standing(c, "g"), used(c, user="u")) == (("running", True), 20)
+        assert (app_state(c, "g"), used(c, user="u")) == (("running", True), 20)
         assert placeholders(c, "g") == {"swapping": 1, "replaced": 1, "timed_out": 1}
         driver.finish("g.1")
         await settle()
@@ -98,7 +98,7 @@ async def test_a_smaller_vm_frees_the_difference_when_it_is_confirmed():
         assert (books(c, "h1"), used(c, queue="default"), used(c, user="u")) == ((0, 2), 2, 2)
         await c.idle()
         assert (books(c, "h1"), used(c, queue="default"), used(c, user="u")) == ((1, 0), 1, 1)
-        assert (standing(c, "g"), placeholders(c, "g")) == (("running", True), {"replaced": 1})
+        assert (app_state(c, "g"), placeholders(c, "g")) == (("running", True), {"replaced": 1})
 
 
 @pytest.mark.case("P15")
@@ -108,7 +108,7 @@ async def test_a_larger_vm_releases_the_placeholders_and_competes():
         await c.request([member("g.0", 5)])
         await c.idle()
         assert (books(c, "h1"), used(c, queue="default"), used(c, user="u")) == ((1, 0), 0, 0)
-        assert (standing(c, "g"), placeholders(c, "g")) == (("running", True), {"timed_out": 1})
+        assert (app_state(c, "g"), placeholders(c, "g")) == (("running", True), {"timed_out": 1})
         assert c.account(user="u").pending == memory(5)
         await c.release(["other"])
         assert (await c.wait_for("g.0")).state == "running"
@@ -276,7 +276,7 @@ async def test_a_gang_that_its_queue_cannot_take_is_refused(queue, message):
 
 @pytest.mark.parametrize("stop", [0, 5, 12, 17, 22, 50, 70])
 async def test_a_restart_at_any_stage_changes_nothing(stop):
-    """It gathers until 15, swaps two smaller VMs by 25, and times out at 60."""
+    """The gang gathers room until 15, swaps two smaller VMs by 25, and times out at 60."""
     driver, store = FakeDriver(5, slow={"other": 15}), MemoryStore()
     async with farm(driver, {"h1": 12}, running={"h1": [vm("other", 4)]}, store=store) as c:
         await c.release(["other"])

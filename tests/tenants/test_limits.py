@@ -4,7 +4,7 @@ import attrs
 import pytest
 
 from tests.runtime.small_cloud import now, settle, until, vm, where
-from tests.tenants.farm import farm, gang, member, members, memory, named, standing, used
+from tests.tenants.farm import app_state, farm, gang, member, members, memory, named, used
 from vmplan import Action, Application, InputError, Plan, Queue, Quota
 from vmplan.state.persistence.tables import COMMANDS, Changes
 from vmplan.testing import FakeDriver, MemoryStore
@@ -21,10 +21,10 @@ async def test_the_application_cap_counts_a_partial_gang():
         await c.add_application(Application("h", queue="p.h"))
         await c.request([member("h.0")])
         await c.idle()
-        assert (standing(c, "g"), where(c, "h.0")[0]) == (("accepted", True), "waiting")
+        assert (app_state(c, "g"), where(c, "h.0")[0]) == (("accepted", True), "waiting")
         await c.release(["x"])
         await c.idle()
-        assert (standing(c, "g"), where(c, "h.0")[0]) == (("running", True), "waiting")
+        assert (app_state(c, "g"), where(c, "h.0")[0]) == (("running", True), "waiting")
         await c.configure(queues=tree(2))
         await settle()
         assert where(c, "h.0") == ("running", "h1")
@@ -51,7 +51,7 @@ async def test_a_cap_of_one_application_holds_back_the_second(caps):
     async with farm(FakeDriver(), {"h1": 10}, applications, quotas=quotas) as c:
         await c.request([member("a.0", 2), member("b.0", 2)])
         await c.idle()
-        assert [standing(c, name) for name in "ab"] == [("running", True), ("accepted", False)]
+        assert [app_state(c, name) for name in "ab"] == [("running", True), ("accepted", False)]
         assert where(c, "b.0") == ("waiting", None)
 
 

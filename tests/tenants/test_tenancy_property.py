@@ -1,4 +1,4 @@
-"""Whatever happens, every total is the sum of its parts, and we break no limit and no law.
+"""Whatever happens, every total is the sum of its parts, and all limits and rules hold.
 
 The machine drives the pure state as the writer would. It knows where VMs really are from the
 actions sent and the results given.
@@ -12,7 +12,7 @@ from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
-from tests.tenants.totals import kept, limits, milli, path, payers, totals
+from tests.tenants.totals import account_keys, kept, limits, milli, path, totals
 from tests.tenants.world import APPLICATIONS, HOSTS, QUOTAS, TREES, VMS
 from vmplan import Action, Host, InputError, Limits, Outcome, Plan, Tuning, Window
 from vmplan.cluster.wakeups import Wake
@@ -158,8 +158,8 @@ class Tenancy(RuleBasedStateMachine):
         return [name for name, r in vms if r.host and (r.released or r.evicting)]
 
     def charged(self, key, names):
-        tenants = self.state.tenants.applications
-        return [name for name in names if name[0] in tenants and key in payers(tenants[name[0]])]
+        apps = self.state.tenants.applications
+        return [name for name in names if name[0] in apps and key in account_keys(apps[name[0]])]
 
     def send(self, action):
         home = None if action.operation == "deploy" else action.source or action.host
@@ -174,7 +174,7 @@ class Tenancy(RuleBasedStateMachine):
         app = self.state.tenants.applications.get(action.vm[0])
         if action.operation == "deploy" and app and not self.lowered:
             real = [*self.homes, *(a.vm for a in arriving if a.operation == "deploy")]
-            for key in payers(app):
+            for key in account_keys(app):
                 resources, _ = limits(key, self.queues, self.quotas)
                 used = total(self.charged(key, real))
                 assert all(used[name] <= most for name, most in resources.items()), (action, key)
@@ -307,7 +307,7 @@ class Tenancy(RuleBasedStateMachine):
         self.check_tracking(sums)
 
     def check_tracking(self, sums):
-        """An application counts as running while it holds, and at most while it awaits."""
+        """An application counts as running while it holds resources, and may while it waits."""
         for name, app in self.state.tenants.applications.items():
             key = "application", name, "root"
             holds, awaits = (key, "assumed") in sums, (key, "pending") in sums
@@ -320,7 +320,7 @@ class Tenancy(RuleBasedStateMachine):
             assert explain(self.state, name, self.now).reasons
 
     def teardown(self):
-        """Left alone it comes to rest, and once all is released nothing is left."""
+        """Left alone, the state comes to rest. Once every VM is released, nothing is left."""
         if sys.exc_info()[0] is not None or not hasattr(self, "mirror"):
             return
         assert mismatches(self.state) == []

@@ -25,13 +25,14 @@ def path(queue):
     return [*(".".join(parts[:n]) for n in range(len(parts), 0, -1)), "root"]
 
 
-def payers(app):
+def account_keys(app):
     """The keys of the accounts that an application is counted in."""
     application = app.application
     keys = [("application", application.id, "root")]
     for queue in path(application.queue):
         keys += [("queue", queue, "root"), ("user", application.user, queue)]
-        keys += [("group", app.group, queue)] * (app.group is not None)
+        if app.group is not None:
+            keys.append(("group", app.group, queue))
     return keys
 
 
@@ -44,7 +45,7 @@ def size_of(app, placeholder):
 def totals(state, homes):
     """Amounts by (account or host, kind). `homes` says where VMs really are."""
     sums = defaultdict(lambda: defaultdict(int))
-    vms, tenants = state.inventory.vms, state.tenants.applications
+    vms, applications = state.inventory.vms, state.tenants.applications
     targets = {}
     for action in (record.action for record in state.ledger.records.values()):
         if action.operation in ("deploy", "migrate"):
@@ -55,12 +56,15 @@ def totals(state, homes):
         if name in homes:
             add(sums[homes[name], "allocated"], size)
             kinds = "allocated", "assumed"
+        elif name in targets:
+            kinds = ["assumed"]
         else:
-            kinds = ["assumed"] if name in targets else ["pending"] * (record.state != "parked")
-        for key in payers(tenants[record.vm.application]) if record.vm.application else ():
-            for kind in kinds:
-                add(sums[key, kind], size)
-    for app in tenants.values():
+            kinds = [] if record.state == "parked" else ["pending"]
+        if record.vm.application:
+            for key in account_keys(applications[record.vm.application]):
+                for kind in kinds:
+                    add(sums[key, kind], size)
+    for app in applications.values():
         for placeholder in app.placeholders.values():
             whole = rest = size_of(app, placeholder)
             if (taker := placeholder.taker) is not None:
@@ -68,10 +72,12 @@ def totals(state, homes):
                 rest = whole - milli(vms[taker].vm.resources)
             if (host := placeholder.host) is not None:
                 add(sums[host, "claimed"], rest if targets.get(taker) == host else whole)
-            for key in payers(app) if host or not taker else ():
-                add(sums[key, "assumed" if host else "pending"], rest)
-        for key in payers(app):
-            sums[key, "running"]["applications"] += app.tracked
+            if host or not taker:
+                for key in account_keys(app):
+                    add(sums[key, "assumed" if host else "pending"], rest)
+        if app.tracked:
+            for key in account_keys(app):
+                sums[key, "running"]["applications"] += 1
     return pruned(sums)
 
 
@@ -87,10 +93,10 @@ def kept(state):
 
 
 def limits(key, queues, quotas):
-    """An account's most resources, and its most applications."""
+    """An account's limits: its maximum of resources, and how many applications may run."""
     kind, name, within = key
     found = [(q.maximum, q.applications) for q in queues if (kind, name) == ("queue", q.name)]
-    for wanted in [name, "*"] if kind == "user" else [name] * (kind == "group"):
+    for wanted in {"user": [name, "*"], "group": [name]}.get(kind, []):
         fitting = [q for q in quotas if q.queue == within and getattr(q, kind) == wanted]
         found += [(quota.resources, quota.applications) for quota in fitting]
     resources, applications = found[0] if found else ({}, 0)
