@@ -1,22 +1,18 @@
 """Attrs objects as the JSON that the database holds, and back.
 
-Each class checks its own fields, so decoding only builds the nested objects. Users' files, which
-are read more leniently, go through `vmplan.formats.structure`.
+Each class checks its own fields, so decoding only calls the constructors, innermost first. Users'
+files are read more leniently, with cattrs, which is too slow to import for every console command.
 """
 
+import functools
 import typing
-from collections.abc import Collection
-from enum import Enum
 from typing import Any, TypeVar
 
 import attrs
-import cattrs
-from cattrs.cols import list_structure_factory
 
-from vmplan.cluster.facts import Facts
-from vmplan.cluster.vm import VM
+from vmplan import values
 from vmplan.errors import InputError
-from vmplan.plan.action import Action
+from vmplan.fields import without_none
 
 T = TypeVar("T")
 
@@ -28,43 +24,42 @@ def encode(value: attrs.AttrsInstance) -> dict[str, Any]:
     )
 
 
-def decode(data: object, kind: type[T]) -> T:
+def decode(data: Any, kind: type[T], path: str = "") -> T:
     """Raises `InputError`, which gives the cause and the path, such as `vms[2].groups[0]`."""
+    known, required, nested = _layout(kind)
+    if not isinstance(data, dict):
+        raise _error(path, f"it must be an object, not {values.shown(data)}")
+    # A field of a newer version may be the reason for other faults, so it is told first.
+    if unknown := data.keys() - known:
+        raise _error(path, f"this version knows no field {min(unknown)!r}")
+    if missing := [name for name in required if name not in data]:
+        raise _error(f"{path}.{missing[0]}", "it is missing")
+    arguments = dict(data)
+    for name, (inner, is_list) in nested.items():
+        value, place = data.get(name), f"{path}.{name}"
+        if is_list and isinstance(value, (list, tuple)):
+            arguments[name] = [decode(v, inner, f"{place}[{i}]") for i, v in enumerate(value)]
+        elif value is not None and not is_list:
+            arguments[name] = decode(value, inner, place)
     try:
-        return _converter.structure(data, kind)
-    except cattrs.BaseValidationError as error:
-        # A field of a newer version may be the reason for the other faults, so it is told first.
-        faults = error.subgroup(cattrs.ForbiddenExtraKeysError) or error
-        first, *_ = cattrs.transform_error(faults, "", _cause)
-        cause, _, path = first.rpartition(" @ ")
-        raise InputError(f"{path.lstrip('.')}: {cause}" if path else cause) from None
+        return kind(**arguments)
+    except (ValueError, TypeError) as error:
+        raise _error(path, error) from None
 
 
-def _cause(error: BaseException, kind: object) -> str:
-    if isinstance(error, cattrs.ForbiddenExtraKeysError):
-        return f"this version knows no field {min(error.extra_fields)!r}"
-    return "it is missing" if isinstance(error, KeyError) else str(error)
+@functools.cache
+def _layout(kind: Any) -> tuple[set[str], list[str], dict[str, tuple[type, bool]]]:
+    """A class's fields: all, the required ones, and those that hold an object or a list of them."""
+    fields = [field for field in attrs.fields(kind) if field.init]
+    nested = {}
+    for field in fields:
+        held = without_none(field.type)
+        inner, *_ = typing.get_args(held) or [held]
+        if attrs.has(inner):
+            nested[field.name] = inner, inner is not held
+    required = [field.name for field in fields if field.default is attrs.NOTHING]
+    return {field.name for field in fields}, required, nested
 
 
-def _unchanged(value: object, kind: object) -> Any:
-    return value
-
-
-def _is_collection(kind: Any) -> bool:
-    return getattr(kind, "__origin__", None) is Collection
-
-
-def _is_plain(kind: Any) -> bool:
-    """Whether a type has no attrs class in it."""
-    return not attrs.has(kind) and all(map(_is_plain, typing.get_args(kind)))
-
-
-attrs.resolve_types(Action, localns={"VM": VM, "Facts": Facts})
-_converter = cattrs.Converter(forbid_extra_keys=True)
-_converter.register_structure_hook_factory(
-    _is_collection, lambda kind: list_structure_factory(kind, _converter)
-)
-_converter.register_structure_hook_func(_is_plain, _unchanged)
-# cattrs's own hooks for these take precedence, and would turn 1.5 into 1, or None into "None".
-for _scalar in str, int, float, Enum:
-    _converter.register_structure_hook(_scalar, _unchanged)
+def _error(path: str, cause: object) -> InputError:
+    return InputError(f"{path.lstrip('.')}: {cause}" if path else str(cause))

@@ -297,7 +297,8 @@ def tree_data(tree: Tree) -> Any:
 
 
 def queue_tree(stored: Mapping[str, Any]) -> Tree:
-    return Tree(decode(stored["queues"], list[Queue]), decode(stored["quotas"], list[Quota]))
+    queues = [decode(queue, Queue) for queue in stored["queues"]]
+    return Tree(queues, [decode(quota, Quota) for quota in stored["quotas"]])
 
 
 def application_row(app: ApplicationRecord) -> Row:
