@@ -7,7 +7,7 @@ from tests.stores.raw_sql import sql
 from vmplan import VM, Action, Controller, Executor, Host, InputError, Limits, Plan
 from vmplan.console.sending import send
 from vmplan.state.commands.vms import Request
-from vmplan.stores.client import DatabaseClient
+from vmplan.stores.location import client_at
 from vmplan.testing import FakeDriver
 
 pytestmark = pytest.mark.real_time
@@ -218,7 +218,7 @@ async def test_a_field_that_the_controller_is_too_old_for_is_named(db, monkeypat
     monkeypatch.setattr(Request, "to_arguments", lambda _: {"vms": [{"id": "a", "hue": 1}]})
     async with Controller.open(db, FakeDriver(), tick=0.02):
         with pytest.raises(InputError, match="too old to know 'hue'; upgrade it"):
-            await send(DatabaseClient(db), Request([]), 90)
+            await send(client_at(db), Request([]), 90)
 
 
 @pytest.mark.parametrize(

@@ -23,7 +23,7 @@ from tests.runtime.executor_rig import (
 )
 from vmplan import DatabaseInUse, Executor, Outcome, Plan, StoreError
 from vmplan.state.persistence.tables import ACTIONS
-from vmplan.stores.client import DatabaseClient
+from vmplan.stores.location import client_at
 from vmplan.stores.sqlite import SqliteStore
 from vmplan.testing import FakeDriver, MemoryStore
 
@@ -48,7 +48,7 @@ async def test_another_connection_sees_the_intent_by_the_time_that_the_driver_is
     seen = []
 
     async def look(action):
-        for row in (await DatabaseClient(tmp_path / "db").snapshot()).rows[ACTIONS]:
+        for row in (await client_at(tmp_path / "db").snapshot()).rows[ACTIONS]:
             if row[0] == action.id:
                 seen.append(row[ACTIONS.columns.index("state")])
         return Outcome.DONE
@@ -319,7 +319,7 @@ async def test_a_database_that_is_really_full_takes_none_of_a_plan_and_recovers(
         await store._db.execute_fetchall("PRAGMA max_page_count = 20")
         with pytest.raises(StoreError, match=r"state\.db: database or disk is full"):
             await executor.submit(big)
-        assert (await DatabaseClient(store.name).snapshot()).rows[ACTIONS] == []
+        assert (await client_at(store.name).snapshot()).rows[ACTIONS] == []
         assert (driver.sent, executor.status().plans) == ([], [])
         await store._db.execute_fetchall("PRAGMA max_page_count = 10000")
         assert len((await executor.submit(big)).accepted) == 2000

@@ -10,7 +10,7 @@ import pytest
 
 from vmplan import Executor
 from vmplan.state.persistence.tables import ACTIONS
-from vmplan.stores.client import DatabaseClient
+from vmplan.stores.location import client_at
 from vmplan.testing import FakeDriver
 
 VICTIM = Path(__file__).with_name("executor_victim.py")
@@ -45,7 +45,7 @@ async def test_no_acknowledged_action_is_lost_and_none_runs_twice(tmp_path):
         heard, status = live(tmp_path, life, place, dice.randint(1, 5))
         acknowledged += heard
         assert status == -signal.SIGKILL
-        assert (await DatabaseClient(tmp_path / "db").snapshot()).rows[ACTIONS], "killed mid-plan"
+        assert (await client_at(tmp_path / "db").snapshot()).rows[ACTIONS], "killed mid-plan"
     heard, status = live(tmp_path, "last", "nowhere", 0)
     acknowledged += heard
     assert status == 0

@@ -10,7 +10,7 @@ import time
 from tests.console.cloud import vmplan
 from vmplan.console.sending import send
 from vmplan.state.commands.base import ConsoleCommand
-from vmplan.stores.client import DatabaseClient
+from vmplan.stores.location import client_at
 
 
 def until(condition, seconds=90):
@@ -73,7 +73,7 @@ class Service:
     def host(self, kind, host):
         """Cordon, drain, undrain or fence it."""
         command = ConsoleCommand.by_kind[kind](host)
-        answer = asyncio.run(send(DatabaseClient(self.database), command, 90))
+        answer = asyncio.run(send(client_at(self.database), command, 90))
         assert answer["ok"], answer
 
     def where(self, vm):

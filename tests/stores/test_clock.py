@@ -9,12 +9,11 @@ import pytest
 from tests.runtime.executor_rig import Accepting, action_state, deploys
 from tests.stores.format_1 import APPLICATION, HOSTS, QUEUES
 from vmplan import VM, Controller, Executor, Host, Limits, Unmanaged, Window
-from vmplan.console.remote import replicate
 from vmplan.simulation.clock import run_virtual
 from vmplan.state.persistence.tables import HISTORY, LIVE_TABLES
 from vmplan.state.persistence.times import shifted
 from vmplan.stores import clock
-from vmplan.stores.client import DatabaseClient
+from vmplan.stores.location import client_at
 from vmplan.testing import FakeDriver, MemoryStore
 
 
@@ -98,5 +97,5 @@ async def test_a_console_goes_by_the_owners_clock(location, monkeypatch, step):
         monkeypatch.setattr(time, "time", lambda real=time.time: real() + step)
         if "://" in location:  # From another machine, only the server's clock is shared.
             monkeypatch.setattr(clock, "_this_boot", lambda: "another")
-        replica = await replicate(DatabaseClient(location))
+        replica = await client_at(location).replica()
         assert replica.now == pytest.approx(executor.status().time, abs=600)

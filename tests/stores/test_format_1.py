@@ -17,8 +17,7 @@ from tests.stores.sample_rows import owning
 from vmplan import Controller, InputError, Outcome, StoreError
 from vmplan.state.persistence.tables import ACTIONS, HISTORY, SETTINGS
 from vmplan.stores import postgres_schema, schema
-from vmplan.stores.client import DatabaseClient
-from vmplan.stores.location import is_postgres, store_at
+from vmplan.stores.location import client_at, is_postgres, store_at
 from vmplan.testing import FakeDriver
 
 pytestmark = pytest.mark.real_time
@@ -62,7 +61,7 @@ def layout(location):
 
 
 async def found_in(location):
-    snapshot = await DatabaseClient(location).snapshot(whole=True)
+    snapshot = await client_at(location).snapshot(whole=True)
     return snapshot.format, snapshot.rows
 
 
@@ -120,7 +119,7 @@ async def test_the_console_reads_and_queues_without_upgrading(old):
         result = await ask(*command, "--db", old)
         assert (result.exit_code, expected in result.output) == (0, True), result.output
     assert layout(old) == before
-    *_, (_, _, arguments, _, _) = await DatabaseClient(old).commands()
+    *_, (_, _, arguments, _, _) = await client_at(old).commands()
     assert "data" not in arguments, "an owner of format 1 would refuse it"
 
 
@@ -145,7 +144,7 @@ async def test_a_copy_is_whole_and_retires_its_source_for_older_versions_too(old
 
 
 async def test_a_controller_takes_up_all_that_was_left(old):
-    stopped_at = (await DatabaseClient(old).snapshot()).owner.seen_at
+    stopped_at = (await client_at(old).snapshot()).owner.seen_at
 
     class Driver(FakeDriver):
         async def probe(self, action):

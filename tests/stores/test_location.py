@@ -5,13 +5,12 @@ from pathlib import Path
 import pytest
 
 from vmplan import InputError
-from vmplan.stores.client import DatabaseClient
-from vmplan.stores.location import store_at
+from vmplan.stores.location import client_at, store_at
 
 SECRET = "hunter2"
 
 
-@pytest.mark.parametrize("reach", [store_at, DatabaseClient])
+@pytest.mark.parametrize("reach", [store_at, client_at])
 @pytest.mark.parametrize(
     ("url", "name"),
     [
@@ -28,7 +27,7 @@ def test_a_url_is_named_without_its_password(reach, url, name):
     assert reach(url).name == name
 
 
-@pytest.mark.parametrize("reach", [store_at, DatabaseClient])
+@pytest.mark.parametrize("reach", [store_at, client_at])
 @pytest.mark.parametrize(
     "location",
     [

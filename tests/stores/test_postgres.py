@@ -15,8 +15,7 @@ from vmplan.state.persistence.tables import (
     HistoryQuery,
 )
 from vmplan.stores import schema
-from vmplan.stores.client import DatabaseClient
-from vmplan.stores.location import store_at
+from vmplan.stores.location import client_at, store_at
 from vmplan.stores.postgres_schema import CLOCK
 from vmplan.testing import FakeDriver
 
@@ -51,8 +50,8 @@ async def test_a_second_owner_is_told_who_the_first_is_and_need_not_wait_once_it
     async with owning(store_at(postgres.url, lease=LONG)):
         with pytest.raises(DatabaseInUse, match=f"in use by pid {os.getpid()} on .*whose lease"):
             await store_at(postgres.url).acquire(0)
-        assert await DatabaseClient(postgres.url).owned()
-    assert not await DatabaseClient(postgres.url).owned()
+        assert await client_at(postgres.url).owned()
+    assert not await client_at(postgres.url).owned()
     async with owning(store_at(postgres.url)) as second:
         assert second.epoch == 2
 
@@ -76,7 +75,7 @@ async def test_a_deposed_owner_writes_nothing_and_does_not_end_its_successors_le
             with pytest.raises(DatabaseInUse, match="another process has taken it over"):
                 await old.commit(setting("old"), 1)
             await old.release()
-            assert await DatabaseClient(postgres.url).owned()
+            assert await client_at(postgres.url).owned()
             assert (await new.load())[SETTINGS] == []
 
 
@@ -211,7 +210,7 @@ async def test_an_older_format_is_upgraded_whole_or_not_at_all(postgres, monkeyp
     with pytest.raises(StoreError, match="broken"):
         await create(postgres.url)
     monkeypatch.setattr(schema, "MIGRATIONS", [*known, upgrade])
-    assert (await DatabaseClient(postgres.url).snapshot()).format == len(known)
+    assert (await client_at(postgres.url).snapshot()).format == len(known)
     await create(postgres.url)
     assert postgres.sql("SELECT format FROM vmplan.shards") == [(len(known) + 1,)]
     assert postgres.sql("SELECT actions.id, vm, epoch FROM actions, owner") == [(1, "a", 2)]

@@ -13,7 +13,7 @@ from tests.runtime.executor_rig import deploys, vms
 from vmplan import Executor, InputError, StoreError
 from vmplan.service.watching import Gate
 from vmplan.state.persistence.staleness import StaleMark
-from vmplan.stores.client import DatabaseClient
+from vmplan.stores.location import client_at
 from vmplan.stores.sqlite import SqliteStore
 from vmplan.testing import FakeDriver
 
@@ -81,7 +81,7 @@ async def test_each_restore_of_a_backup_starts_paused_and_past_all_earlier_ids(
 ):
     original, backup = tmp_path / "original.db", tmp_path / "backup.db"
     await work(original, "a")
-    await DatabaseClient(original).enqueue("resume", '{"cluster": null}', 0)
+    await client_at(original).enqueue("resume", '{"cluster": null}', 0)
     assert (await ask("backup", backup, "--db", original)).exit_code == 0
     went_on, saved = await work(original, "b"), backup.read_bytes()
     assert "starts paused" in (await ask("copy", backup, location)).output
@@ -169,6 +169,6 @@ async def test_the_look_at_the_header_leaves_an_owner_in_this_process_its_locks(
         "db.execute('PRAGMA user_version'); db.close()"
     )
     async with Executor.open(tmp_path / "db", FakeDriver()):
-        await DatabaseClient(tmp_path / "db").commands()
+        await client_at(tmp_path / "db").commands()
         subprocess.run([sys.executable, "-IS", "-c", visit, tmp_path / "db"], check=True)
         assert (tmp_path / "db-wal").exists()

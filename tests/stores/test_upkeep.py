@@ -18,13 +18,14 @@ from vmplan import Action, Executor, InputError, Plan, StoreError
 from vmplan.state.persistence.tables import ACTIONS, COMMANDS, HISTORY
 from vmplan.stores import schema
 from vmplan.stores.client import DatabaseClient
+from vmplan.stores.location import client_at
 from vmplan.testing import FakeDriver
 
 pytestmark = pytest.mark.real_time
 
 
 def whole(database):
-    return asyncio.run(DatabaseClient(database).snapshot(whole=True))
+    return asyncio.run(client_at(database).snapshot(whole=True))
 
 
 @pytest.fixture
@@ -36,7 +37,7 @@ def test_a_copy_and_a_copy_back_hold_every_row_under_higher_epochs(source, locat
     before = whole(source)
     result = vmplan("copy", source, location)
     assert "hosts 5, VMs 6, open actions 4, ended actions 2" in result.output
-    assert asyncio.run(DatabaseClient(location).enqueue("pause", "{}", 0)) == 3
+    assert asyncio.run(client_at(location).enqueue("pause", "{}", 0)) == 3
     there = whole(location)
     assert vmplan("copy", location, tmp_path / "back.db").exit_code == 0
     back = whole(tmp_path / "back.db")
@@ -83,7 +84,7 @@ async def test_a_backup_under_load_is_of_one_moment_and_private(location, tmp_pa
         for name in "abc":
             least = len(acknowledged) + 1
             assert (await ask("backup", folder / name, "--db", location)).exit_code == 0
-            rows = (await DatabaseClient(folder / name).snapshot(whole=True)).rows
+            rows = (await client_at(folder / name).snapshot(whole=True)).rows
             ids = sorted([row[0] for row in rows[ACTIONS]] + [row[1] for row in rows[HISTORY]])
             assert ids == list(range(1, len(ids) + 1))
             assert len(ids) >= least

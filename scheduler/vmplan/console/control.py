@@ -9,7 +9,7 @@ from typing import Any
 import click
 
 from vmplan.console.output import json_option, print_json, seconds
-from vmplan.console.remote import db_option, replicate
+from vmplan.console.remote import db_option
 from vmplan.console.sending import send, try_on_replica
 from vmplan.errors import InputError
 from vmplan.formats.plan_file import read_plan
@@ -82,7 +82,7 @@ def _action_id(text: str) -> int:
 def apply(file: Path) -> Submit:
     """Hand a plan file, in JSON, TOML or OpenNebula's PLAN XML, to the controller."""
     client = click.get_current_context().params["client"]
-    known = functools.cache(lambda: asyncio.run(replicate(client)).state.inventory.vms)
+    known = functools.cache(lambda: asyncio.run(client.replica()).state.inventory.vms)
 
     def locate(vm: str) -> str | None:
         return known()[vm].host if vm in known() else None

@@ -7,10 +7,9 @@ import asyncio
 import functools
 import itertools
 import time
-from collections.abc import AsyncIterator, Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-import anyio
 import attrs
 import click
 from rich.console import Group
@@ -30,7 +29,7 @@ from vmplan.console.output import (
     print_table,
     seconds,
 )
-from vmplan.console.remote import Replica, db_option, find, replicas_of, replicate
+from vmplan.console.remote import db_option, find, replicas_of
 from vmplan.console.status_view import SILENCE, StatusView
 from vmplan.errors import StoreError, at
 from vmplan.plan.states import FINAL, LIVE, UNSENT, ActionRecord, ActionState
@@ -41,7 +40,7 @@ from vmplan.state.queries.explain import explain as explanation
 from vmplan.state.queries.explain import why_unsent
 from vmplan.state.queries.status import Status, status_of
 from vmplan.state.state import State
-from vmplan.stores.client import DatabaseClient
+from vmplan.stores.client import DatabaseClient, Replica
 
 Statuses = dict[str | None, Status]
 """By shard. A SQLite file has no shards, so its key is None."""
@@ -95,16 +94,15 @@ def _listing(kind: str, states: Iterable[ActionState]) -> Callable[[Lister], cli
 def status(client: DatabaseClient, watch: bool, interval: float, as_json: bool) -> None:
     """Show the controller, its plans, its slots and what waits."""
     out = console(pipe_width=UNCUT)
-
-    async def show() -> None:
-        updates = _statuses(client, interval if watch else None)
+    updates = _statuses(client, interval if watch else None)
+    try:
         if watch and out.is_interactive and not as_json:
-            first = _screen(await anext(updates), out.height)
+            first = _screen(next(updates), out.height)
             with Live(first, console=out, screen=True, auto_refresh=False) as live:
-                async for update in updates:
+                for update in updates:
                     live.update(_screen(update, out.height), refresh=True)
         else:
-            async for update in updates:
+            for update in updates:
                 if isinstance(update, StoreError):
                     click.echo(_outage(update).plain, err=True)
                 elif as_json:
@@ -114,9 +112,6 @@ def status(client: DatabaseClient, watch: bool, interval: float, as_json: bool) 
                     out.print(_screen(update))
                     if watch:
                         out.print()
-
-    try:
-        asyncio.run(show())
     except KeyboardInterrupt:
         if not watch:
             raise
@@ -139,18 +134,15 @@ def _outage(error: StoreError) -> Text:
 
 
 def _status(replica: Replica) -> Status:
-    snapshot = replica.snapshot
-    return status_of(replica.state, snapshot.owner, replica.now, summaries(snapshot.commands))
+    return status_of(replica.state, replica.owner, replica.now, summaries(replica.commands))
 
 
-async def _statuses(
-    client: DatabaseClient, interval: float | None
-) -> AsyncIterator[Statuses | StoreError]:
+def _statuses(client: DatabaseClient, interval: float | None) -> Iterator[Statuses | StoreError]:
     """The status once, or repeatedly. After the first look, an outage is yielded, not raised."""
     for look in itertools.count():
         began = time.monotonic()
         try:
-            replicas = await replicas_of(client)
+            replicas = replicas_of(client)
         except StoreError as error:
             if not look:
                 raise
@@ -160,7 +152,7 @@ async def _statuses(
         if interval is None:
             return
         # On a large database, sleep long enough to leave the controller most of the processor.
-        await anyio.sleep(max(interval, 2 * (time.monotonic() - began)))
+        time.sleep(max(interval, 2 * (time.monotonic() - began)))
 
 
 @click.command()
@@ -169,14 +161,14 @@ async def _statuses(
 @json_option
 def explain(vm: str, client: DatabaseClient, as_json: bool) -> None:
     """Say where a VM stands, and why it waits."""
-    replicas = asyncio.run(replicas_of(client))
+    replicas = replicas_of(client)
     with at(client.name):
         shard, vm = find(replicas, vm, "VM", _known_vms)
         replica = replicas[shard]
         found = explanation(replica.state, vm, replica.now)
-    if not replica.snapshot.owner.alive:
+    if not replica.owner.alive:
         found = attrs.evolve(found, causes=[*found.causes, "no controller is running"])
-    elif (silent := replica.now - replica.snapshot.owner.seen_at) > SILENCE:
+    elif (silent := replica.now - replica.owner.seen_at) > SILENCE:
         cause = f"the controller is running, but SILENT for {values.span(silent)}"
         found = attrs.evolve(found, causes=[*found.causes, cause])
     if as_json:
@@ -194,7 +186,7 @@ def _known_vms(state: State) -> set[str]:
 @_listing("open", [state for state in ActionState if state not in FINAL])
 def actions(client: DatabaseClient, query: HistoryQuery) -> Listed:
     """List the open actions, oldest first."""
-    replica = asyncio.run(replicate(client))
+    replica = asyncio.run(client.replica())
     state, now = replica.state, replica.now
     matches = [
         record

@@ -21,14 +21,14 @@ from vmplan.console.output import (
     print_table,
     seconds,
 )
-from vmplan.console.remote import Replica, db_option, find, replicas_of, replicate
+from vmplan.console.remote import db_option, find, replicas_of
 from vmplan.console.sending import send
 from vmplan.errors import StoreError, VmplanError, at
 from vmplan.simulation.preview import DrainPreview, forecast, is_paused
 from vmplan.state.commands.hosts import Cordon, Decommission, Drain, Fence, Undrain
 from vmplan.state.persistence.rows import shown_fields
 from vmplan.state.queries.drain import DrainStatus, drain_status
-from vmplan.stores.client import DatabaseClient
+from vmplan.stores.client import DatabaseClient, Replica
 
 _LOOK_EVERY = 0.5
 
@@ -45,7 +45,7 @@ def hosts(
     """List the hosts with their load, or show one in detail."""
     if host is not None and (cluster or state):
         raise click.UsageError("--cluster and --state are for the list; leave out HOST")
-    replicas = asyncio.run(replicas_of(client))
+    replicas = replicas_of(client)
     if host is not None:
         with at(client.name):
             _detail(replicas, host, as_json)
@@ -202,7 +202,7 @@ def _live_replica(client: DatabaseClient, wait: float) -> Replica:
     give_up = time.monotonic() + wait
     while True:
         try:
-            if (replica := asyncio.run(replicate(client))).snapshot.owner.alive:
+            if (replica := asyncio.run(client.replica())).owner.alive:
                 return replica
             raise StoreError("no controller is running; the drain goes on at its next start")
         except StoreError:

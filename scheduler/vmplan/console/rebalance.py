@@ -8,7 +8,7 @@ from vmplan import values
 from vmplan.console.control import print_answer, wait_option
 from vmplan.console.output import console, json_option
 from vmplan.console.rebalance_view import PreviewView
-from vmplan.console.remote import db_option, replicate
+from vmplan.console.remote import db_option
 from vmplan.console.sending import send
 from vmplan.errors import InputError
 from vmplan.planners.planner import Planner
@@ -42,11 +42,11 @@ def rebalance(
 async def _run(
     client: DatabaseClient, cluster: str, dry_run: bool, wait: float
 ) -> tuple[Preview | None, Answer]:
-    replica = await replicate(client)
+    replica = await client.replica()
     state, settings = replica.state, replica.state.settings
     if not state.places:
         raise InputError("rebalance needs a Controller; an Executor knows no hosts or VMs")
-    run_pending(state, replica.now, replica.snapshot.commands)
+    run_pending(state, replica.now, replica.commands)
     if settings.filtered or settings.rebalancing.load == "usage":
         if dry_run:
             lacking = "its filters" if settings.filtered else "the usage reports"

@@ -1,18 +1,17 @@
 """Reading a controller's state from its database, whether the controller runs or not."""
 
+import asyncio
 import itertools
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, TypeVar
 
-import attrs
 import click
 
 from vmplan.console.names import expanded
-from vmplan.errors import InputError, at
-from vmplan.state.persistence import staleness
-from vmplan.state.persistence.mirror import Mirror
+from vmplan.errors import InputError
 from vmplan.state.state import State
-from vmplan.stores.client import DatabaseClient, StoredState
+from vmplan.stores.client import DatabaseClient, Replica
+from vmplan.stores.location import client_at
 
 _SHARD = "vmplan.shard"
 
@@ -38,33 +37,15 @@ def db_option(command: F) -> F:
         metavar="DB",
         envvar="VMPLAN_DB",
         show_envvar=True,
-        callback=lambda context, option, database: DatabaseClient(database, context.meta[_SHARD]),
+        callback=lambda context, option, database: client_at(database, context.meta[_SHARD]),
         help="The controller's database: a SQLite path or a postgresql:// URL.",
     )
     return db(shard(command))
 
 
-@attrs.frozen
-class Replica:
-    """A private copy of the controller's state, as last committed."""
-
-    state: State
-    snapshot: StoredState
-    now: float
-
-
-async def replicate(client: DatabaseClient) -> Replica:
-    snapshot = await client.snapshot()
-    with at(client.name):
-        state = Mirror(snapshot.rows, snapshot.now).state
-        if refusal := staleness.refusal(snapshot.rows):
-            state.alerts["retired"] = refusal
-    return Replica(state, snapshot, snapshot.now)
-
-
-async def replicas_of(client: DatabaseClient) -> dict[str | None, Replica]:
+def replicas_of(client: DatabaseClient) -> dict[str | None, Replica]:
     """A replica of each shard. A SQLite file has no shards, so its key is None."""
-    return {each.shard: await replicate(each) for each in await client.shards()}
+    return {each.shard: asyncio.run(each.replica()) for each in asyncio.run(client.shards())}
 
 
 def find(

@@ -7,7 +7,6 @@ from typing import Any
 
 import anyio
 
-from vmplan.console.remote import replicate
 from vmplan.errors import InputError
 from vmplan.state.commands.base import Answer, ConsoleCommand
 from vmplan.state.commands.queue import WithdrawQueued, run_for_console, run_pending
@@ -19,8 +18,8 @@ _POLL = 0.05
 
 async def try_on_replica(client: DatabaseClient, command: ConsoleCommand[Any]) -> Answer:
     """What a command would do, after those that are queued."""
-    replica = await replicate(client)
-    run_pending(replica.state, replica.now, replica.snapshot.commands)
+    replica = await client.replica()
+    run_pending(replica.state, replica.now, replica.commands)
     return run_for_console(command, replica.state, replica.now)
 
 

@@ -1,6 +1,5 @@
 """The commands that show and change queues, quotas and applications."""
 
-import asyncio
 from pathlib import Path
 from typing import Any
 
@@ -10,11 +9,11 @@ from vmplan.console import tenant_view
 from vmplan.console.control import sends_command
 from vmplan.console.inventory import amount, pairs
 from vmplan.console.output import console, json_option, print_listing
-from vmplan.console.remote import Replica, db_option, replicas_of
+from vmplan.console.remote import db_option, replicas_of
 from vmplan.formats.tenants_file import read_applications, read_tenancy
 from vmplan.state.commands.tenants import AddApplications, Configure, RemoveApplication
 from vmplan.state.queries import tenancy
-from vmplan.stores.client import DatabaseClient
+from vmplan.stores.client import DatabaseClient, Replica
 from vmplan.tenants.application import EXPIRED, FINISHED, Application, ApplicationState, Gang
 from vmplan.tenants.queues import ancestry, queue_name
 
@@ -28,7 +27,7 @@ def queues(client: DatabaseClient, as_json: bool) -> None:
     """Show the tree of queues, with what each uses and may use."""
     plain = console().options.ascii_only
     print_listing(
-        asyncio.run(replicas_of(client)),
+        replicas_of(client),
         lambda replica: tenancy.queues(replica.state) if replica.state.places else [],
         lambda found, replica: tenant_view.queue_table(found, plain),
         "no queues",
@@ -45,7 +44,7 @@ def usage(name: str | None, client: DatabaseClient, as_json: bool) -> None:
     named = "" if name is None else f" {name!r}"
     plain = console().options.ascii_only
     print_listing(
-        asyncio.run(replicas_of(client)),
+        replicas_of(client),
         lambda replica: [
             s for s in tenancy.users_and_groups(replica.state) if name in (None, s.name)
         ],
@@ -88,7 +87,7 @@ def applications(
 
     narrowed = application or user or queue or state
     print_listing(
-        asyncio.run(replicas_of(client)),
+        replicas_of(client),
         wanted,
         lambda found, replica: tenant_view.application_table(found, replica.now),
         "no application matches" if narrowed else "no unfinished applications",

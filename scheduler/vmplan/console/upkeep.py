@@ -8,14 +8,13 @@ import click
 
 from vmplan.console.output import json_option, print_json
 from vmplan.console.remote import db_option
-from vmplan.errors import InputError, at
+from vmplan.errors import InputError
 from vmplan.state.persistence import staleness
-from vmplan.state.persistence.mirror import Mirror
 from vmplan.state.persistence.tables import ACTIONS, HISTORY, HOSTS, VMS, Rows
 from vmplan.state.queries.recount import mismatches
 from vmplan.stores import schema, transfer
 from vmplan.stores.client import DatabaseClient
-from vmplan.stores.location import is_postgres
+from vmplan.stores.location import client_at, is_postgres
 
 _RESTORED = "it starts paused; compare it with the hosts, then run `vmplan resume`"
 
@@ -44,10 +43,10 @@ def copy(source: str, target: str, shard: str | None) -> None:
     No controller starts on the source afterwards, unless it is a backup.
     """
     from_server, to_server = is_postgres(source), is_postgres(target)
-    client = DatabaseClient(source, shard if from_server or not to_server else None)
+    client = client_at(source, shard if from_server or not to_server else None)
     shard = shard if to_server else None
     snapshot = asyncio.run(transfer.copy(client, target, shard, time.time()))
-    click.echo(f"copied to {DatabaseClient(target, shard).name}: {_contents(snapshot.rows)}")
+    click.echo(f"copied to {client_at(target, shard).name}: {_contents(snapshot.rows)}")
     if staleness.starts_paused(snapshot.rows):
         click.echo(_RESTORED)
     else:
@@ -93,18 +92,16 @@ async def _examine(client: DatabaseClient) -> tuple[list[str], str]:
     try:
         if found := await client.integrity_errors():
             return [damaged + line for line in found], ""
-        snapshot = await client.snapshot(whole=True)
-        with at(client.name):
-            state = Mirror(snapshot.rows, snapshot.now).state
-            notes = [_contents(snapshot.rows), staleness.refusal(snapshot.rows)]
+        replica = await client.replica(whole=True)
     except InputError as error:
         # A file that is not a vmplan database is bad input, not a finding.
         if not str(error).startswith(damaged):
             raise
         return [str(error)], ""
-    if snapshot.format < len(schema.MIGRATIONS):
-        notes.append(f"format {snapshot.format}, which a start of this version upgrades")
-    return [damaged + line for line in mismatches(state)], "; ".join(filter(None, notes))
+    notes = [_contents(replica.rows), staleness.refusal(replica.rows)]
+    if replica.format < len(schema.MIGRATIONS):
+        notes.append(f"format {replica.format}, which a start of this version upgrades")
+    return [damaged + line for line in mismatches(replica.state)], "; ".join(filter(None, notes))
 
 
 def _contents(stored: Rows) -> str:

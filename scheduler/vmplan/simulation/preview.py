@@ -27,8 +27,7 @@ from vmplan.state.persistence.tables import COMMANDS, HISTORY, LIVE_TABLES, Chan
 from vmplan.state.queries.drain import Blocker, drain_verdict
 from vmplan.state.queries.durations import estimate
 from vmplan.state.state import Settings, State
-from vmplan.stores.client import DatabaseClient
-from vmplan.stores.location import is_postgres
+from vmplan.stores.location import client_at, is_postgres
 from vmplan.stores.memory import MemoryStore
 from vmplan.stores.postgres_schema import DEFAULT_SHARD
 from vmplan.stores.store import Store
@@ -81,7 +80,7 @@ async def preview_drain(
         stored, queued = await engine.store.load(), await engine.store.commands()
     else:
         shard = setup.shard or (DEFAULT_SHARD if is_postgres(setup.database) else None)
-        snapshot = await DatabaseClient(setup.database, shard).snapshot()
+        snapshot = await client_at(setup.database, shard).snapshot()
         stored, queued = snapshot.rows, snapshot.commands
     now = engine.writer.clock()
     return await asyncio.to_thread(

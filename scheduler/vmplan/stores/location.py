@@ -1,4 +1,7 @@
-"""Picks the store for a path or a URL. No message repeats a URL, which may hold a password."""
+"""Picks a store or a client for a location.
+
+No message repeats a URL: it may hold a password.
+"""
 
 import importlib
 import os
@@ -6,7 +9,9 @@ import re
 
 from vmplan import values
 from vmplan.errors import InputError
+from vmplan.stores.client import DatabaseClient
 from vmplan.stores.sqlite import SqliteStore
+from vmplan.stores.sqlite_client import SqliteClient
 from vmplan.stores.store import Store
 
 Location = str | os.PathLike[str]
@@ -56,3 +61,11 @@ def store_at(
     from vmplan.stores.postgres import PostgresStore
 
     return PostgresStore(os.fspath(location), shard, lease, after)
+
+
+def client_at(location: Location, shard: str | None = None) -> DatabaseClient:
+    if not is_postgres(location, shard):
+        return SqliteClient(location)
+    from vmplan.stores.postgres_client import PostgresClient
+
+    return PostgresClient(os.fspath(location), shard)

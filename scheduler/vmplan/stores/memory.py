@@ -7,6 +7,7 @@ from typing import Any
 from vmplan.errors import DatabaseInUse, StoreError
 from vmplan.plan.ledger import RECENT
 from vmplan.state.persistence.tables import (
+    ALL_TABLES,
     COMMANDS,
     HISTORY,
     LIVE_TABLES,
@@ -15,7 +16,6 @@ from vmplan.state.persistence.tables import (
     Owner,
     Row,
     Rows,
-    Table,
 )
 
 
@@ -25,9 +25,7 @@ class MemoryStore:
     name = "the memory store"
 
     def __init__(self) -> None:
-        self._tables: dict[Table, OrderedDict[Any, Row]] = {
-            table: OrderedDict() for table in (*LIVE_TABLES, HISTORY, COMMANDS)
-        }
+        self._tables = {table: OrderedDict[Any, Row]() for table in ALL_TABLES}
         self._epoch = 0
         self._owned = False
 

@@ -40,16 +40,15 @@ _CLUSTER_TABLES = HOSTS, ACTIONS
 
 class PostgresStore:
     def __init__(self, url: str, shard: str | None, lease: float, after: int = 0) -> None:
-        address = Address(url)
-        self.name = address.name + (f", shard {shard}" if shard else "")
+        address = Address(url, shard)
+        self.name = address.name
         self.lease = Lease(lease)
         self._shard = shard or sql.DEFAULT_SHARD
         self._after = after
         idle = max(lease, _MIN_IDLE)
         # Three connections, so that neither a long commit nor a reader holds up a renewal.
         self._writing, self._renewing, self._reading = (
-            PostgresConnection(address, self.name, sql.schema_of(self._shard), idle)
-            for _ in range(3)
+            PostgresConnection(address, sql.schema_of(self._shard), idle) for _ in range(3)
         )
         self._readers = anyio.Lock()
         self._renewer: asyncio.Task[None] | None = None

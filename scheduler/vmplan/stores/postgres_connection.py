@@ -54,7 +54,7 @@ class ServerError(StoreError):
 class Address:
     """A parsed URL. Messages may show only `name`, which has no password."""
 
-    def __init__(self, url: str) -> None:
+    def __init__(self, url: str, shard: str | None = None) -> None:
         try:
             given = {key: str(value) for key, value in conninfo_to_dict(url).items()}
             for name in given.get("host", "").split(","):
@@ -80,14 +80,15 @@ class Address:
             if port:
                 query += f"&port={port}"
         login = f"{user}@" if user else ""
-        self.name = f"postgresql://{login}{place}/{database}{query}"
+        part = f", shard {shard}" if shard else ""
+        self.name = f"postgresql://{login}{place}/{database}{query}{part}"
 
 
 class PostgresConnection:
-    def __init__(self, address: Address, name: str, schema: str, idle: float = TIMEOUT) -> None:
+    def __init__(self, address: Address, schema: str, idle: float = TIMEOUT) -> None:
         """The server ends a transaction that we leave open for `idle` seconds."""
         self._address = address
-        self._name = name
+        self._name = address.name
         self._session = f'"{schema}"', str(_milliseconds(idle))
         self._connection: _Connection | None = None
         self._in_transaction = False

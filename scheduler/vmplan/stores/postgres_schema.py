@@ -9,7 +9,7 @@ import math
 import re
 from collections.abc import Iterable
 
-from vmplan.state.persistence.tables import Changes, Row
+from vmplan.state.persistence.tables import ALL_TABLES, Changes, Row
 from vmplan.stores import queries
 
 DEFAULT_SHARD = "default"
@@ -88,7 +88,7 @@ def commit_function(column_types: Iterable[Row]) -> str:
     """A function that checks the epoch and applies `payload`, so a commit is one round trip."""
     types = {(table, column): kind for table, column, kind in column_types}
     deletes, puts, trims = {}, {}, {}
-    for table in queries.ALL_TABLES:
+    for table in ALL_TABLES:
         kinds = [types[table.name, column] for column in table.columns]
         cells = ", ".join(_cell(index, kind) for index, kind in enumerate(kinds))
         keys = f"ARRAY(SELECT jsonb_array_elements_text(_part)::{kinds[0]})"

@@ -20,8 +20,6 @@ from vmplan.state.persistence.tables import (
 )
 from vmplan.stores import schema
 
-ALL_TABLES = (*LIVE_TABLES, HISTORY, COMMANDS)
-
 
 class Select(Protocol):
     async def __call__(self, sql: str, /, *parameters: object) -> list[Row]: ...

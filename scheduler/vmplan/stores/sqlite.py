@@ -41,7 +41,6 @@ class SqliteStore:
         self.upgrades = True
         """Whether `acquire` migrates the file to the latest format, and to WAL mode."""
         self._held = contextlib.AsyncExitStack()
-        self._reader = queries.Reader(self._select)
         self._owned = False
         self._connection_lock = anyio.Lock(fast_acquire=True)
         """Keeps a reader of the history out of the writer's open transaction."""
@@ -68,6 +67,7 @@ class SqliteStore:
                         raise DatabaseInUse(f"{self.name}: in use by {holder}") from None
                     raise
                 db = self._db = await held.enter_async_context(file.connect("rw"))
+                self._reader = queries.Reader(functools.partial(select, db))
                 await db.executescript(
                     f"PRAGMA synchronous = FULL; PRAGMA journal_size_limit = {_WAL_BYTES}"
                 )
@@ -75,7 +75,7 @@ class SqliteStore:
                     await db.executescript("PRAGMA journal_mode = WAL")
                     await self._migrate()
                 async with transaction(db, "BEGIN IMMEDIATE"):
-                    step = 1 + await queries.epochs_to_skip(self._select, self.name)
+                    step = 1 + await queries.epochs_to_skip(self._reader.select, self.name)
                     bump = "UPDATE owner SET epoch = max(epoch, ?) + ?, process = ?, seen_at = ?"
                     await select(db, bump, self._after, step, process, now)
                     ((self._epoch,),) = await select(db, "SELECT epoch FROM owner")
@@ -135,9 +135,6 @@ class SqliteStore:
         finally:
             # Left open, a failed transaction would become part of the next commit.
             db.rollback()
-
-    async def _select(self, sql: str, /, *parameters: object) -> list[Row]:
-        return await select(self._db, sql, *parameters)
 
     async def _check_file(self) -> str:
         """Refuse a file that we must not touch. Returns who owned it last."""

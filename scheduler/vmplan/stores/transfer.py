@@ -15,7 +15,6 @@ import attrs
 
 from vmplan.errors import DatabaseInUse, InputError, StoreError, VmplanError, at
 from vmplan.state.persistence import staleness
-from vmplan.state.persistence.mirror import Mirror
 from vmplan.state.persistence.tables import HISTORY, LIVE_TABLES, SETTINGS, Changes, Owner, Table
 from vmplan.stores import queries, schema
 from vmplan.stores.client import DatabaseClient, StoredState
@@ -32,7 +31,7 @@ async def back_up(source: DatabaseClient, file: Path, now: float) -> StoredState
             raise InputError(f"{taken}: it exists; a backup needs a new name")
     if not file.parent.is_dir():
         raise InputError(f"{file}: the folder {file.parent} does not exist")
-    snapshot = await _read(source)
+    snapshot = await source.replica(whole=True)
     try:
         with tempfile.TemporaryDirectory(prefix=".vmplan-backup-", dir=file.parent) as folder:
             draft = Path(folder, file.name)
@@ -51,7 +50,7 @@ async def copy(
     A source that is a backup is not retired, since any controller that uses it starts paused.
     """
     await source.check_usable()
-    snapshot = await _read(source)
+    snapshot = await source.replica(whole=True)
     _check_stopped(source, snapshot)
     store = store_at(target, shard, after=snapshot.owner.epoch)
     async with _owning(store, snapshot):
@@ -69,7 +68,7 @@ async def restore(source: DatabaseClient) -> str | None:
     """Mark a database as restored, to start paused. Returns where it was copied to, if anywhere."""
     snapshot = await source.snapshot()
     _check_stopped(source, snapshot)
-    store = await source.store()
+    store = await _store_of(source)
     if isinstance(store, SqliteStore):
         store.upgrades = False  # A backup is the way back to the version that made it.
     async with _owning(store, snapshot):
@@ -85,7 +84,7 @@ async def _move(
 ) -> StoredState:
     """Retire the source first: after a crash in between, neither database sends actions."""
     seen_at = before.owner.seen_at
-    async with _owning(store := await source.store(), before) as owner:
+    async with _owning(store := await _store_of(source), before) as owner:
         if owner.epoch != before.owner.epoch + 1:
             raise DatabaseInUse(f"{source.name}: a controller was started meanwhile; stop it first")
         await store.commit(Changes(put={SETTINGS: [mark.row]}), seen_at)
@@ -103,12 +102,9 @@ async def _move(
     return snapshot
 
 
-async def _read(source: DatabaseClient) -> StoredState:
-    """The whole database. Loading it into a `Mirror` refuses one that is damaged."""
-    snapshot = await source.snapshot(whole=True)
-    with at(source.name):
-        Mirror(snapshot.rows, snapshot.now)
-    return snapshot
+async def _store_of(client: DatabaseClient) -> Store:
+    """A store on the client's database, or on its only shard."""
+    return store_at(client.location, (await client.shards())[0].shard)
 
 
 def _check_stopped(source: DatabaseClient, snapshot: StoredState) -> None:

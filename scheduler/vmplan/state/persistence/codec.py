@@ -6,6 +6,7 @@ files are read more leniently, with cattrs, which is too slow to import for ever
 
 import functools
 import typing
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import attrs
@@ -24,7 +25,7 @@ def encode(value: attrs.AttrsInstance) -> dict[str, Any]:
     )
 
 
-def decode(data: Any, kind: type[T], path: str = "") -> T:
+def decode(data: Any, kind: Callable[..., T], path: str = "") -> T:
     """Raises `InputError`, which gives the cause and the path, such as `vms[2].groups[0]`."""
     known, required, nested = _layout(kind)
     if not isinstance(data, dict):

@@ -55,6 +55,7 @@ COMMANDS = _table("commands", "id kind arguments queued_at answer")
 
 LIVE_TABLES = (SETTINGS, PLANS, ACTIONS, HOSTS, RETIRED_HOSTS, VMS, VM_DATA, APPLICATIONS)
 """The tables that are loaded whole at a start."""
+ALL_TABLES = (*LIVE_TABLES, HISTORY, COMMANDS)
 
 Rows = Mapping[Table, Sequence[Row]]
 """The live tables and the end of the history, each in the order of its keys."""

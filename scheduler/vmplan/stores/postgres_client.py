@@ -1,4 +1,4 @@
-"""`DatabaseClient`'s back end for a shard of a PostgreSQL database."""
+"""The `DatabaseClient` of a shard of a PostgreSQL database."""
 
 import contextlib
 from collections.abc import AsyncIterator
@@ -7,32 +7,32 @@ from vmplan.errors import InputError
 from vmplan.state.persistence.shards import ELSEWHERE
 from vmplan.state.persistence.tables import Rows
 from vmplan.stores import postgres_schema as sql
+from vmplan.stores.client import DatabaseClient
 from vmplan.stores.postgres_connection import Address, PostgresConnection
 from vmplan.stores.queries import Reader, Select
 from vmplan.stores.store import check_not_newer
 
 
-class PostgresBackend:
+class PostgresClient(DatabaseClient):
     def __init__(self, url: str, shard: str | None) -> None:
         """With no `shard`, the client uses the database's only shard."""
-        self._address = Address(url)
-        self._shard = shard
-        self.name = self._address.name + (f", shard {shard}" if shard else "")
+        self._address = Address(url, shard)
+        self.location, self.shard, self.name = url, shard, self._address.name
 
-    async def shards(self) -> list[str]:
-        with contextlib.closing(self._new_connection()) as db:
-            return list(await self._formats(db))
+    async def shards(self) -> list[DatabaseClient]:
+        with contextlib.closing(PostgresConnection(self._address, "vmplan")) as db:
+            return [PostgresClient(self.location, shard) for shard in await self._formats(db)]
 
     @contextlib.asynccontextmanager
-    async def reading(self) -> AsyncIterator[Reader]:
+    async def _transaction(self) -> AsyncIterator[Reader]:
         async with self._session() as (db, shard), db.snapshot():
             # Read the format inside the snapshot: an owner may be upgrading the shard.
             yield Reader(db.select, (await self._formats(db))[shard])
 
-    async def server_time(self, select: Select) -> float:
+    async def _server_time(self, select: Select) -> float:
         return float((await select(f"SELECT {sql.CLOCK}"))[0][0])
 
-    async def other_shards(self, select: Select) -> Rows:
+    async def _other_shards(self, select: Select) -> Rows:
         others = "SELECT cluster, shard FROM vmplan.clusters WHERE ? || shard <> current_schema()"
         rows = await select(others, sql.schema_of(""))
         return {ELSEWHERE: rows} if rows else {}
@@ -54,13 +54,6 @@ class PostgresBackend:
             leased = f"SELECT 1 FROM vmplan.shards WHERE name = ? AND leased_until > {sql.CLOCK}"
             return bool(await db.select(leased, shard))
 
-    async def integrity_errors(self) -> list[str]:
-        """The server checks its own pages, and reading the rows reveals any other damage."""
-        return []
-
-    def _new_connection(self) -> PostgresConnection:
-        return PostgresConnection(self._address, self.name, "vmplan")
-
     async def _formats(self, db: PostgresConnection) -> dict[str, int]:
         """The format of the chosen shard, or of every shard if none was chosen."""
         formats: dict[str, int] = {}
@@ -68,15 +61,15 @@ class PostgresBackend:
             formats = dict(await db.select("SELECT name, format FROM vmplan.shards ORDER BY 1"))
         if not formats:
             raise InputError(f"{self.name}: not a vmplan database; no controller has used it")
-        if self._shard is None:
+        if self.shard is None:
             return formats
-        if self._shard not in formats:
+        if self.shard not in formats:
             raise InputError(f"{self.name}: no such shard; there are: {', '.join(formats)}")
-        return {self._shard: formats[self._shard]}
+        return {self.shard: formats[self.shard]}
 
     @contextlib.asynccontextmanager
     async def _session(self) -> AsyncIterator[tuple[PostgresConnection, str]]:
-        with contextlib.closing(self._new_connection()) as db:
+        with contextlib.closing(PostgresConnection(self._address, "vmplan")) as db:
             formats = await self._formats(db)
             if len(formats) > 1:
                 raise InputError(f"{self.name}: choose a shard with --shard: {', '.join(formats)}")

@@ -1,4 +1,4 @@
-"""`DatabaseClient`'s back end for a SQLite file."""
+"""The `DatabaseClient` of a SQLite file."""
 
 import contextlib
 import functools
@@ -7,30 +7,18 @@ import sqlite3
 from collections.abc import AsyncIterator
 
 from vmplan.errors import InputError
-from vmplan.state.persistence.tables import Rows
-from vmplan.stores.queries import Reader, Select
+from vmplan.stores.client import DatabaseClient
+from vmplan.stores.queries import Reader
 from vmplan.stores.sqlite_file import SqliteFile, is_busy, select, transaction
 
 
-class SqliteBackend:
+class SqliteClient(DatabaseClient):
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self._file = SqliteFile(path)
-        self.name = self._file.name
-
-    async def shards(self) -> list[str]:
-        return []
-
-    def reading(self) -> contextlib.AbstractAsyncContextManager[Reader]:
-        return self._session("ro")
-
-    async def other_shards(self, select: Select) -> Rows:
-        return {}
-
-    async def server_time(self, select: Select) -> None:
-        return None
+        self.location = self.name = self._file.name
 
     async def enqueue(self, kind: str, arguments: str, now: float) -> int:
-        async with self._session("rw") as reader:
+        async with self._transaction("rw") as reader:
             sql = "INSERT INTO commands (kind, arguments, queued_at) VALUES (?, ?, ?)"
             await reader.select(sql, kind, arguments, now)
             return int((await reader.select("SELECT last_insert_rowid()"))[0][0])
@@ -49,12 +37,12 @@ class SqliteBackend:
             return False
 
     async def integrity_errors(self) -> list[str]:
-        async with self._session("ro") as reader:
+        async with self._transaction() as reader:
             found = await reader.select("PRAGMA integrity_check(20)")
             return [line for (line,) in found if line != "ok"]
 
     @contextlib.asynccontextmanager
-    async def _session(self, mode: str) -> AsyncIterator[Reader]:
+    async def _transaction(self, mode: str = "ro") -> AsyncIterator[Reader]:
         file = self._file
         with file.errors():
             if not file.exists():
