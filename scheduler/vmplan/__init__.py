@@ -6,34 +6,52 @@ The names here and in `vmplan.testing` are the public interface. Nothing else is
 import importlib
 from typing import TYPE_CHECKING
 
-from vmplan.cluster.columns import HostColumns
-from vmplan.cluster.facts import Facts, Unmanaged
-from vmplan.cluster.group import Group
-from vmplan.cluster.host import Host
-from vmplan.cluster.host_status import HostState
-from vmplan.cluster.record import VMState
-from vmplan.cluster.tuning import Tuning, Window
-from vmplan.cluster.vm import VM
-from vmplan.errors import ActionFailed, Closed, DatabaseInUse, InputError, StoreError, VmplanError
-from vmplan.plan.action import Action, Cause, Operation, Outcome
-from vmplan.plan.limits import Limits
-from vmplan.plan.plans import PlanState
-from vmplan.plan.states import ActionRecord, ActionState
-from vmplan.plan.submission import Plan, Reason, Receipt, Refusal
-from vmplan.planners.rebalance.settings import Rebalancing
-from vmplan.tenants.application import Application, ApplicationState, Gang, TaskGroup
-from vmplan.tenants.queues import Queue, Quota
+from vmplan.cluster.columns import HostColumns as HostColumns
+from vmplan.cluster.facts import Facts as Facts
+from vmplan.cluster.facts import Unmanaged as Unmanaged
+from vmplan.cluster.group import Group as Group
+from vmplan.cluster.host import Host as Host
+from vmplan.cluster.host_status import HostState as HostState
+from vmplan.cluster.record import VMState as VMState
+from vmplan.cluster.tuning import Tuning as Tuning
+from vmplan.cluster.tuning import Window as Window
+from vmplan.cluster.vm import VM as VM
+from vmplan.errors import ActionFailed as ActionFailed
+from vmplan.errors import Closed as Closed
+from vmplan.errors import DatabaseInUse as DatabaseInUse
+from vmplan.errors import InputError as InputError
+from vmplan.errors import StoreError as StoreError
+from vmplan.errors import VmplanError as VmplanError
+from vmplan.plan.action import Action as Action
+from vmplan.plan.action import Cause as Cause
+from vmplan.plan.action import Operation as Operation
+from vmplan.plan.action import Outcome as Outcome
+from vmplan.plan.limits import Limits as Limits
+from vmplan.plan.plans import PlanState as PlanState
+from vmplan.plan.states import ActionRecord as ActionRecord
+from vmplan.plan.states import ActionState as ActionState
+from vmplan.plan.submission import Plan as Plan
+from vmplan.plan.submission import Reason as Reason
+from vmplan.plan.submission import Receipt as Receipt
+from vmplan.plan.submission import Refusal as Refusal
+from vmplan.planners.rebalance.settings import Rebalancing as Rebalancing
+from vmplan.tenants.application import Application as Application
+from vmplan.tenants.application import ApplicationState as ApplicationState
+from vmplan.tenants.application import Gang as Gang
+from vmplan.tenants.application import TaskGroup as TaskGroup
+from vmplan.tenants.queues import Queue as Queue
+from vmplan.tenants.queues import Quota as Quota
 
 if TYPE_CHECKING:
-    from vmplan.console.status_view import StatusView
-    from vmplan.runtime.controller import Controller
-    from vmplan.runtime.driver import Driver
-    from vmplan.runtime.executor import Executor
-    from vmplan.simulation.preview import preview_drain
-    from vmplan.state.queries.events import Event
-    from vmplan.state.queries.explain import Explanation
-    from vmplan.state.queries.status import Status
-    from vmplan.state.sync.report import Synced
+    from vmplan.console.status_view import StatusView as StatusView
+    from vmplan.runtime.controller import Controller as Controller
+    from vmplan.runtime.driver import Driver as Driver
+    from vmplan.runtime.executor import Executor as Executor
+    from vmplan.simulation.preview import preview_drain as preview_drain
+    from vmplan.state.queries.events import Event as Event
+    from vmplan.state.queries.explain import Explanation as Explanation
+    from vmplan.state.queries.status import Status as Status
+    from vmplan.state.sync.report import Synced as Synced
 else:
     # Loaded on first use: no embedder pays for rich, and no console command for the runtime.
     _LAZY = {
@@ -47,6 +65,7 @@ else:
         "Status": "state.queries.status",
         "Synced": "state.sync.report",
     }
+    __all__ = [name for name, value in globals().items() if callable(value)] + list(_LAZY)
 
     def __getattr__(name):
         if name not in _LAZY:
@@ -55,51 +74,3 @@ else:
 
     def __dir__():
         return [*globals(), *_LAZY]
-
-
-__all__ = [
-    "VM",
-    "Action",
-    "ActionFailed",
-    "ActionRecord",
-    "ActionState",
-    "Application",
-    "ApplicationState",
-    "Cause",
-    "Closed",
-    "Controller",
-    "DatabaseInUse",
-    "Driver",
-    "Event",
-    "Executor",
-    "Explanation",
-    "Facts",
-    "Gang",
-    "Group",
-    "Host",
-    "HostColumns",
-    "HostState",
-    "InputError",
-    "Limits",
-    "Operation",
-    "Outcome",
-    "Plan",
-    "PlanState",
-    "Queue",
-    "Quota",
-    "Reason",
-    "Rebalancing",
-    "Receipt",
-    "Refusal",
-    "Status",
-    "StatusView",
-    "StoreError",
-    "Synced",
-    "TaskGroup",
-    "Tuning",
-    "Unmanaged",
-    "VMState",
-    "VmplanError",
-    "Window",
-    "preview_drain",
-]
