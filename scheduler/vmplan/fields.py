@@ -33,6 +33,7 @@ PositiveInt = Annotated[int, partial(values.integer, least=1)]
 NonNegativeInt = Annotated[int, partial(values.integer, least=0)]
 PositiveFloat = Annotated[float, partial(values.number, positive=True)]
 Json = Annotated[Any, values.json_data]
+Remark = Annotated[str, lambda text, what: values.remark(values.instance(text, str, what))]
 
 _USUAL: dict[object, Check] = {
     str: values.name,

@@ -17,10 +17,6 @@ from vmplan.state.state import State
 log = logging.getLogger("vmplan")
 
 
-def _detail(detail: object, what: str) -> str:
-    return values.remark(values.instance(detail, str, what))
-
-
 @attrs.frozen(field_transformer=fields.checked())
 class Report(Command[bool]):
     """A caller's report on an action. Returns whether it changed anything.
@@ -30,7 +26,7 @@ class Report(Command[bool]):
 
     action_id: int
     outcome: Annotated[Outcome, partial(values.member, Outcome)]
-    detail: Annotated[str, _detail]
+    detail: fields.Remark
     blame: Annotated[Culprit, lambda blame, _: check_blame(blame)]
     is_applying: Annotated[Callable[[int], bool], lambda function, _: function]
 

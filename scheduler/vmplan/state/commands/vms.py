@@ -218,16 +218,11 @@ class Update(Command[None]):
             state.redescribe(inventory.vms[vm.id]._replace(vm=vm))
 
 
-def checked_facts(facts: Mapping[str, Facts] | None) -> dict[str, Facts]:
-    given = {} if facts is None else facts
-    return values.mapping(given, "facts", lambda value, what: values.instance(value, Facts, what))
-
-
-@attrs.frozen
+@attrs.frozen(field_transformer=fields.checked())
 class RecordFacts(Command[list[str]]):
     """Store what the back end knows of VMs. Returns the VMs whose facts changed."""
 
-    facts: Mapping[str, Facts] = attrs.field(converter=checked_facts)
+    facts: Mapping[str, Facts]
 
     def run(self, state: State, now: float) -> list[str]:
         return record_facts(state, self.facts, now)

@@ -1,19 +1,17 @@
 """The input and the result of `sync`. The input is checked here only for its types."""
 
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from typing import Any, TypeVar
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
+from typing import Any, Self, TypeVar
 
 import attrs
 
-from vmplan import values
+from vmplan import fields, values
 from vmplan.cluster.facts import Facts, Unmanaged
 from vmplan.cluster.host import Host
 from vmplan.cluster.vm import VM
 from vmplan.errors import InputError
-from vmplan.state.commands.vms import checked_facts
 
-T = TypeVar("T")
 N = TypeVar("N", Host, VM)
 
 MISSING = "missing from the inventory"
@@ -22,49 +20,27 @@ _ASSUMED_AGE = 60.0
 """How old an inventory may be when the caller does not give its age."""
 
 
-@attrs.frozen(kw_only=True)
+@attrs.frozen(kw_only=True, field_transformer=fields.checked())
 class InventoryReport:
-    hosts: tuple[Host, ...]
-    running: Mapping[str, tuple[VM, ...]]
-    off: Mapping[str, tuple[VM, ...]]
-    unmanaged: Mapping[str, tuple[Unmanaged, ...]] | None
-    unreachable: Mapping[str, str]
-    disabled: Mapping[str, str]
-    facts: Mapping[str, Facts]
+    hosts: Collection[Host]
+    running: Mapping[str, Collection[VM]] = attrs.Factory(dict)
+    off: Mapping[str, Collection[VM]] = attrs.Factory(dict)
+    unmanaged: Mapping[str, Collection[Unmanaged]] | None = None
+    unreachable: Mapping[str, fields.Remark] = attrs.Factory(dict)
+    disabled: Mapping[str, fields.Remark] = attrs.Factory(dict)
+    facts: Mapping[str, Facts] = attrs.Factory(dict)
     readmit: bool
-    began_at: float
+    began_at: float = attrs.field(converter=float)
     """The earliest time at which the back end can have begun to gather the inventory."""
     dated: bool
     """Whether the caller gave an age. An undated inventory counts as newer than earlier ones."""
 
     @classmethod
-    def of(
-        cls,
-        hosts: Iterable[Host],
-        now: float,
-        *,
-        age: object = 0,
-        running: object = None,
-        off: object = None,
-        unmanaged: object = None,
-        unreachable: object = None,
-        disabled: object = None,
-        facts: Mapping[str, Facts] | None = None,
-        readmit: bool = True,
-    ) -> "InventoryReport":
-        """Check the arguments of `Controller.sync`, and build the report."""
-        return cls(
-            hosts=values.list_of(hosts, Host, "hosts"),
-            running=_by_host(running, VM, "running"),
-            off=_by_host(off, VM, "off"),
-            unmanaged=None if unmanaged is None else _by_host(unmanaged, Unmanaged, "unmanaged"),
-            unreachable=values.mapping(unreachable or {}, "unreachable", _reason),
-            disabled=values.mapping(disabled or {}, "disabled", _reason),
-            facts=checked_facts(facts),
-            readmit=values.instance(readmit, bool, "readmit"),
-            began_at=now - (_ASSUMED_AGE if age is None else values.number(age, "age")),
-            dated=age is not None,
-        )
+    def of(cls, hosts: Any, now: float, age: object = 0, readmit: bool = True, **maps: Any) -> Self:
+        """From the arguments of `Controller.sync`, where a mapping that is left out is None."""
+        began_at = now - (_ASSUMED_AGE if age is None else values.number(age, "age"))
+        given = {name: mapping for name, mapping in maps.items() if mapping is not None}
+        return cls(hosts=hosts, readmit=readmit, began_at=began_at, dated=age is not None, **given)
 
     @property
     def size(self) -> int:
@@ -116,14 +92,3 @@ def accept_valid(
                 refused[item.id] = str(error).removeprefix(f"VM {item.id}: ")
         return refused
     return {}
-
-
-def _by_host(given: object, kind: type[T], what: str) -> dict[str, tuple[T, ...]]:
-    def each(found: Any, place: str) -> tuple[T, ...]:
-        return values.list_of(found, kind, place)
-
-    return values.mapping({} if given is None else given, what, each)
-
-
-def _reason(value: object, what: str) -> str:
-    return values.remark(values.instance(value, str, what))
