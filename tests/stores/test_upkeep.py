@@ -181,10 +181,10 @@ def test_the_manuals_commands_work(postgres, tmp_path, monkeypatch):
 def test_a_watcher_sits_out_an_outage(source, monkeypatch):
     snapshot, looks = DatabaseClient.snapshot, iter([None, StoreError("it is away"), None])
 
-    async def unreliable(client):
+    async def unreliable(client, whole):
         if error := next(looks, InputError("enough")):
             raise error
-        return await snapshot(client)
+        return await snapshot(client, whole=whole)
 
     monkeypatch.setattr(DatabaseClient, "snapshot", unreliable)
     result = vmplan("status", "--db", source, "--watch", "--interval", 0.01, "--json")

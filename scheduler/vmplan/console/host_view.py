@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING
 
 from rich.text import Text
 
@@ -11,12 +10,10 @@ from vmplan.cluster.resources import describe
 from vmplan.console.layout import Row, bar, counted, table
 from vmplan.console.names import natural
 from vmplan.console.status_view import STYLES
+from vmplan.simulation.preview import DrainPreview
 from vmplan.state.queries.drain import Blocker, DrainStatus
 from vmplan.state.state import State
 from vmplan.values import some, span
-
-if TYPE_CHECKING:
-    from vmplan.simulation.preview import DrainPreview
 
 _RESOURCE_COLUMNS = 3
 _BAR = 20
@@ -112,7 +109,7 @@ def blocker_line(blocker: Blocker) -> Text:
     return Text.assemble((blocker.vm, "bold"), f" stays: {blocker.reason}")
 
 
-def move_table(preview: "DrainPreview") -> list[Row]:
+def move_table(preview: DrainPreview) -> list[Row]:
     rows = [
         (
             "under way" if move.start < 0 else f"+{span(move.start)}",
@@ -127,7 +124,7 @@ def move_table(preview: "DrainPreview") -> list[Row]:
     return table(("starts", "ends", "vm", "from", "to", ""), rows) if rows else []
 
 
-def preview_verdict(preview: "DrainPreview") -> Text:
+def preview_verdict(preview: DrainPreview) -> Text:
     host, moves, time = preview.host, len(preview.moves), span(preview.seconds)
     after = f" after {counted(moves, 'move')}, in about {time}"
     if preview.ok:

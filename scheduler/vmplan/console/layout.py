@@ -26,8 +26,8 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}" if count == 1 else f"{count:,} {noun}s"
 
 
-def table(heads: Iterable[str], rows: Iterable[Row]) -> list[Row]:
-    return [[Text(head, "bold") for head in heads], *rows]
+def table(heads: Iterable[str], rows: Iterable[Row], style: str = "bold") -> list[Row]:
+    return [[Text(head, style) for head in heads], *rows]
 
 
 def _aligned(rows: Sequence[Row]) -> list[Text]:

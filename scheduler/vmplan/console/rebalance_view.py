@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from rich.console import Console, ConsoleOptions, RenderResult
 from rich.text import Text
 
-from vmplan.console.layout import Row, bar, counted, fitted
+from vmplan.console.layout import Row, bar, counted, fitted, table
 from vmplan.planners.rebalance.preview import HostLoad, Move, Preview
 from vmplan.values import some, span
 
@@ -27,15 +27,15 @@ class PreviewView:
         hosts = sorted(preview.hosts, key=lambda host: -abs(host.after - host.before))[:_HOSTS]
         hosts.sort(key=lambda host: (-host.before, host.host))
         width = _BAR if options.max_width >= 76 else _BAR // 2
-        rows = [_header("host", "before", "after", "VMs", "")]
-        rows += [_host_row(host, width, plain) for host in hosts]
+        loads = [_host_row(host, width, plain) for host in hosts]
+        rows = table(("host", "before", "after", "VMs", ""), loads, "dim")
         yield from fitted(rows, options.max_width, plain)
         yield from _more(len(preview.hosts) - len(hosts), "hosts")
         yield Text()
         if moves := preview.moves:
-            waits = any(move.after for move in moves[:_MOVES])
-            rows = [_header("move", "VM", "route", "after" if waits else "", "why")]
-            rows += [_move_row(number, move) for number, move in enumerate(moves[:_MOVES], 1)]
+            after = "after" if any(move.after for move in moves[:_MOVES]) else ""
+            shown = [_move_row(number, move) for number, move in enumerate(moves[:_MOVES], 1)]
+            rows = table(("move", "VM", "route", after, "why"), shown, "dim")
             yield from fitted(rows, options.max_width, plain)
             yield from _more(len(moves) - _MOVES, "moves")
             yield Text()
@@ -61,10 +61,6 @@ def _outcome(preview: Preview) -> str:
 
 def _range(loads: Sequence[float]) -> str:
     return f"{100 * (max(loads, default=0) - min(loads, default=0)):.0f}"
-
-
-def _header(*titles: str) -> Row:
-    return [Text(title, "dim") for title in titles]
 
 
 def _host_row(host: HostLoad, width: int, plain: bool) -> Row:

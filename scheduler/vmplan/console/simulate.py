@@ -1,15 +1,15 @@
 """`vmplan simulate` and `vmplan demo`. Neither touches a database, a driver or a real host."""
 
-import functools
 import time
 from collections.abc import Iterable
+from functools import partial
 from pathlib import Path
 
 import attrs
 import click
 from rich.console import Console, Group
 from rich.live import Live
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TaskID, TextColumn
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 from rich.text import Text
 
 from vmplan import values
@@ -73,16 +73,10 @@ def _runs(scenario: Scenario, names: Iterable[str]) -> dict[str, run.Run]:
     columns = TextColumn("Simulating {task.description}"), BarColumn(), MofNCompleteColumn(), "VMs"
     console.quiet = not console.is_terminal or console.is_dumb_terminal
     with Progress(*columns, console=console, transient=True) as bars:
-
-        def advance(task: TaskID, settled: int) -> None:
-            bars.update(task, completed=settled)
-
         runs = {}
         for name in names:
             task = bars.add_task(TITLES[name], total=requested)
-            runs[name] = run.simulate(
-                scenario, run.SCHEDULERS[name], functools.partial(advance, task)
-            )
+            runs[name] = run.simulate(scenario, run.SCHEDULERS[name], partial(bars.advance, task))
         return runs
 
 

@@ -13,7 +13,14 @@ from vmplan.plan.states import ActionRecord
 from vmplan.state.persistence.tables import HEARTBEAT
 from vmplan.state.queries.drain import DrainStatus
 from vmplan.state.queries.explain import holding
-from vmplan.state.queries.status import ClusterStatus, PlanStatus, SaturatedHost, Status, Trouble
+from vmplan.state.queries.status import (
+    ClusterStatus,
+    PlanStatus,
+    SaturatedHost,
+    Status,
+    Trouble,
+    Wait,
+)
 from vmplan.values import some, span
 
 STYLES = {
@@ -40,6 +47,8 @@ class _Section:
     total: int
     """How many entries exist, which may be more than there are rows."""
     style: str = ""
+    optional: bool = False
+    """Whether it is left out while it has no entries."""
     shown: int = 0
     """How many of the rows fit on the screen."""
 
@@ -105,72 +114,35 @@ class StatusView:
 
     def _sections(self, plain: bool) -> list[_Section]:
         status, counts, now = self._status, self._status.counts, self._status.time
-        plans = status.plans[: counts["open_plans"] + _ENDED_PLANS]
-        waits: list[Row] = [
-            (
-                Text(wait.vm, "bold"),
-                span(now - wait.since),
-                Text(f"#{wait.action.id}" if wait.action else "", "dim"),
-                wait.reason,
-            )
-            for wait in status.waits
-        ]
         alerts: list[Row] = [(Text(name, "bold"), text) for name, text in status.alerts.items()]
-        sections = [
-            _Section(
-                "Plans",
-                [_plan(plan, now, plain) for plan in plans],
-                max(len(plans), counts["open_plans"]),
-            ),
-            _Section(
-                "Cluster slots", [_cluster(c, plain) for c in status.clusters], counts["clusters"]
-            ),
-            _Section(
-                "Saturated hosts", [_host(h, now) for h in status.saturated], counts["saturated"]
-            ),
-            _Section(
-                "Longest waits",
-                waits,
-                counts["actions_waiting"] + counts["actions_ready"] + counts["vms_waiting"],
-            ),
-            _Section(
-                "Unknown outcomes",
-                [_ended(record, now) for record in status.unknown],
-                counts["unknown"],
-                STYLES["timeout"],
-            ),
-            _Section(
-                "Recent failures",
-                [_ended(record, now) for record in status.recent_failures],
-                counts["recent_failures"],
-                STYLES["error"],
-            ),
-        ]
-        if alerts:
-            sections.insert(0, _Section("Alerts", alerts, len(alerts), STYLES["error"]))
-        return sections + [section for section in self._optional_sections(plain) if section.total]
-
-    def _optional_sections(self, plain: bool) -> list[_Section]:
-        """The sections that are shown only while they have entries."""
-        status, counts, now = self._status, self._status.counts, self._status.time
+        plans = [_plan(p, now, plain) for p in status.plans[: counts["open_plans"] + _ENDED_PLANS]]
+        clusters = [_cluster(cluster, plain) for cluster in status.clusters]
+        saturated = [_host(host, now) for host in status.saturated]
+        waits = [_wait(wait, now) for wait in status.waits]
+        waiting = counts["actions_waiting"] + counts["actions_ready"] + counts["vms_waiting"]
+        unknown = [_ended(record, now) for record in status.unknown]
+        failures = [_ended(record, now) for record in status.recent_failures]
+        drains = [_drain(drain, plain) for drain in status.draining]
         reservations: list[Row] = [
             (Text(r.vm, "bold"), f"holds room on {r.host} for {span(r.until - now)} more")
             for r in status.reservations
         ]
-        return [
-            _Section(
-                "Draining hosts",
-                [_drain(drain, plain) for drain in status.draining],
-                counts["hosts_draining"],
-            ),
-            _Section("Reservations", reservations, counts["reservations"]),
-            _Section(
-                "Parked VMs", [*map(_trouble, status.parked)], counts["vms_parked"], STYLES["error"]
-            ),
-            _Section(
-                "Rule breaches", [*map(_trouble, status.breaches)], counts["breaches"], "yellow"
-            ),
+        parked = [_trouble(trouble) for trouble in status.parked]
+        breaches = [_trouble(trouble) for trouble in status.breaches]
+        sections = [
+            _Section("Alerts", alerts, len(alerts), STYLES["error"], optional=True),
+            _Section("Plans", plans, max(len(plans), counts["open_plans"])),
+            _Section("Cluster slots", clusters, counts["clusters"]),
+            _Section("Saturated hosts", saturated, counts["saturated"]),
+            _Section("Longest waits", waits, waiting),
+            _Section("Unknown outcomes", unknown, counts["unknown"], STYLES["timeout"]),
+            _Section("Recent failures", failures, counts["recent_failures"], STYLES["error"]),
+            _Section("Draining hosts", drains, counts["hosts_draining"], optional=True),
+            _Section("Reservations", reservations, counts["reservations"], optional=True),
+            _Section("Parked VMs", parked, counts["vms_parked"], STYLES["error"], optional=True),
+            _Section("Rule breaches", breaches, counts["breaches"], "yellow", optional=True),
         ]
+        return [section for section in sections if section.total or not section.optional]
 
 
 def _allot_lines(lines: int, sections: list[_Section]) -> None:
@@ -237,6 +209,11 @@ def _host(host: SaturatedHost, now: float) -> Row:
         f"{host.ready:,} ready" if host.ready else "",
         ", ".join(holders),
     )
+
+
+def _wait(wait: Wait, now: float) -> Row:
+    action = Text(f"#{wait.action.id}" if wait.action else "", "dim")
+    return Text(wait.vm, "bold"), span(now - wait.since), action, wait.reason
 
 
 def _drain(drain: DrainStatus, plain: bool) -> Row:

@@ -26,9 +26,9 @@ from vmplan.formats.scenario import Scenario
 from vmplan.plan.action import Action
 from vmplan.plan.slots import Caps
 from vmplan.planners.diagnosis import WaitReason, no_host
+from vmplan.planners.planner import Planner
 from vmplan.planners.snapshot import Snapshot, Work
 from vmplan.simulation.clock import next_tick, now
-from vmplan.simulation.controlled import planner_of
 from vmplan.simulation.fleet import SimulatedFleet
 from vmplan.state.queries.explain import Explanation
 
@@ -153,7 +153,7 @@ class Baseline:
         work = Work(list(self._inventory.waiting.values()))
         snapshot, given = Snapshot(self._inventory, work=work), Counter[int]()
         hosts = snapshot.hosts
-        planner = attrs.evolve(planner_of(self._scenario), tuning=Tuning(reserve_for=0))
+        planner = Planner(self._scenario.policy.value, tuning=Tuning(reserve_for=0))
         for record, host in planner.placements(snapshot, now()):
             row = self._rows[host]
             given[row] += 1

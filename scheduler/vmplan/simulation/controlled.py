@@ -10,15 +10,10 @@ from collections.abc import AsyncIterator
 
 import anyio
 
-from vmplan.formats.scenario import HORIZON, PolicyName, Scenario
-from vmplan.planners.planner import Planner
+from vmplan.formats.scenario import HORIZON, Scenario
 from vmplan.runtime.controller import Controller
 from vmplan.simulation.clock import next_tick, now
 from vmplan.simulation.fleet import Job, SimulatedFleet
-
-
-def planner_of(scenario: Scenario) -> Planner:
-    return Planner("pack" if scenario.policy is PolicyName.PACK else "spread")
 
 
 @contextlib.asynccontextmanager
@@ -32,7 +27,7 @@ async def controlled(scenario: Scenario, fleet: SimulatedFleet) -> AsyncIterator
         rebalancing=scenario.rebalancing,
         queues=scenario.queues,
         quotas=scenario.quotas,
-        policy=planner_of(scenario).policy,
+        policy=scenario.policy.value,
         # Beyond any run. With None, cycles too would wait for a tick.
         tick=2 * HORIZON,
         clock=asyncio.get_running_loop().time,

@@ -161,13 +161,13 @@ class SimulatedFleet:
                 if (image := guest.vm.image) is not None and ready > start:
                     # A second VM on this host waits for what is left of the first one's download.
                     ready = max(start, self._images.setdefault((action.host, image), ready))
-                return ready + draws.boot(guest)
+                return ready + draws.seconds(guest, "boot")
             case Operation.RESUME:
-                return start + draws.boot(guest)
+                return start + draws.seconds(guest, "boot")
             case Operation.MIGRATE:
-                return start + draws.migration(guest)
+                return start + draws.seconds(guest, "migration")
             case Operation.TERMINATE | Operation.POWEROFF:
-                return start + draws.shutdown(guest)
+                return start + draws.seconds(guest, "shutdown")
 
     def _end(self, job: Job) -> None:
         if (ended := self._ended.pop(job, None)) is None:  # The job ended early, with its host.

@@ -32,8 +32,8 @@ from vmplan.state.queries.explain import Explanation
 _MAX_REST_FACTOR = 64
 """The longest time for which a host is set aside, as a multiple of the first."""
 
-Progress = Callable[[int], None]
-"""Called with the number of requested VMs that have started."""
+Progress = Callable[[], None]
+"""Called each time that a requested VM has started."""
 
 
 class Scheduler(Protocol):
@@ -89,7 +89,7 @@ class Users:
         self._guests = {guest.vm.id: guest for guest in scenario.guests}
         self.results = {
             guest.vm.id: RequestResult(
-                vm=guest.vm.id, requested_at=round(self._draws.arrival(guest), 3)
+                vm=guest.vm.id, requested_at=round(self._draws.seconds(guest, "at"), 3)
             )
             for guest in scenario.guests
             if guest.host is None
@@ -104,7 +104,6 @@ class Users:
         self._startable = _could_fit(scenario)
         """The VMs that are not running, but may yet start."""
         self._interrupted: dict[str, Interruption] = {}
-        self._started_count = 0
         self._outlives_horizon = False
         """Whether some VM's lifetime ends past the horizon."""
         gangs = [a.gang.timeout for a in scenario.applications if a.gang is not None]
@@ -244,9 +243,8 @@ class Users:
             self._interrupted.pop(vm).running_at = moment
             return
         self.results[vm].running_at, self.results[vm].host = moment, job.action.host
-        self._started_count += 1
         if self._progress is not None:
-            self._progress(self._started_count)
+            self._progress()
 
     def _interrupt(self, vm: str, cause: Literal["fenced", "preempted"]) -> None:
         """Record an interruption. The VM's work is lost, so its lifetime will start over."""
@@ -257,9 +255,9 @@ class Users:
             self._startable.add(vm)
 
     def _plan_release(self, vm: str) -> None:
-        lifetime = self._draws.lifetime(self._guests[vm])
-        if lifetime is None:
+        if self._guests[vm].lifetime is None:
             return
+        lifetime = self._draws.seconds(self._guests[vm], "lifetime")
         if now() + lifetime < HORIZON:
             self._releases.set(vm, now() + lifetime)
         else:
