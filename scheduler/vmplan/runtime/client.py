@@ -10,7 +10,7 @@ from vmplan.plan.states import ActionRecord, ActionState
 from vmplan.plan.submission import Plan, Receipt
 from vmplan.runtime.engine import Engine
 from vmplan.runtime.reports import Report
-from vmplan.runtime.stream import EventStream
+from vmplan.runtime.subscribers import EventStream
 from vmplan.state.commands.plans import Approve, Cancel, CancelPlan, Pause, Resume, Submit
 from vmplan.state.persistence import rows
 from vmplan.state.persistence.tables import HistoryQuery

@@ -26,7 +26,6 @@ from vmplan.plan.states import DONE, FINAL, TIMEOUT, ActionRecord
 from vmplan.runtime.reports import record_outcome
 from vmplan.runtime.writer import Writer
 from vmplan.state.state import State
-from vmplan.stores.lease import Lease
 
 log = logging.getLogger("vmplan")
 
@@ -88,11 +87,10 @@ def can_probe(driver: Driver) -> bool:
 class DriverCalls:
     """The open `apply` and `probe` calls, by action ID, and when each action is next probed."""
 
-    def __init__(self, driver: Driver, writer: Writer, epoch: int, lease: Lease) -> None:
+    def __init__(self, driver: Driver, writer: Writer, epoch: int) -> None:
         self._driver = driver
         self._writer = writer
         self._epoch = epoch
-        self._lease = lease
         self._can_probe = can_probe(driver)
         self._applying: dict[int, tuple[Action, asyncio.Task[None]]] = {}
         self._probing: dict[int, asyncio.Task[None]] = {}
@@ -217,7 +215,7 @@ class DriverCalls:
         return True
 
     async def _apply(self, action: Action) -> None:
-        apply = self._driver.apply if self._lease.held else self._apply_once_leased
+        apply = self._driver.apply if self._writer.lease.held else self._apply_once_leased
         outcome, detail, blame = await _call_driver(apply, action, "apply")
         del self._applying[action.id]
         cancelled = action.id in self._cancelled
@@ -231,7 +229,7 @@ class DriverCalls:
             self._writer.post(functools.partial(self._mark_unknown, action, why))
 
     async def _apply_once_leased(self, action: Action) -> Outcome:
-        await self._lease.regained()
+        await self._writer.lease.regained()
         return await self._driver.apply(action)
 
     def _mark_unknown(self, action: Action, why: str, state: State, now: float) -> None:

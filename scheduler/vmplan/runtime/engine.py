@@ -102,7 +102,7 @@ class Engine:
         self.writer = writer
         self.lease = writer.lease
         self.lease.on_lapse = self._lease_lapsed
-        self.calls = DriverCalls(setup.driver, writer, owner.epoch, self.lease)
+        self.calls = DriverCalls(setup.driver, writer, owner.epoch)
         self.subscribers = Subscribers(writer)
         self.cycles = Cycles(writer, setup.planner, self_timed=setup.tick is not None)
         self.rebalancer = Rebalancer(writer, setup.planner)
@@ -116,7 +116,7 @@ class Engine:
             return
         from vmplan.runtime.metrics import Metrics
 
-        self._metrics = Metrics(self.writer, self.lease)
+        self._metrics = Metrics(self.writer)
         self.cycles.timed = self._metrics.cycled
         with self._metrics.registered(self.setup.metrics):
             yield

@@ -24,7 +24,6 @@ from vmplan.runtime.writer import Commit, Writer
 from vmplan.state.queries import tenancy
 from vmplan.state.queries.status import alerts_of
 from vmplan.state.state import State
-from vmplan.stores.lease import Lease
 from vmplan.tenants.accounts import Key
 from vmplan.tenants.queues import ROOT, ancestry
 
@@ -77,9 +76,8 @@ def on_loop(loop: asyncio.AbstractEventLoop, work: Coroutine[None, None, T]) -> 
 
 
 class Metrics:
-    def __init__(self, writer: Writer, lease: Lease) -> None:
+    def __init__(self, writer: Writer) -> None:
         self._writer = writer
-        self._lease = lease
         self._loop, self._thread = asyncio.get_running_loop(), threading.get_ident()
         self._load_waits(writer.state)
         self._ended = Counter(
@@ -157,7 +155,7 @@ class Metrics:
         else:
             # Waiting here for a large batch would block the loop.
             samples = self._read() if self._writer.readable else []
-        samples.append(("lease_held", {}, self._lease.held))
+        samples.append(("lease_held", {}, self._writer.lease.held))
         samples.append(("last_commit_timestamp_seconds", {}, self._writer.committed_at))
         families: dict[str, Metric] = {}
         for name, labels, value in samples:
@@ -182,11 +180,10 @@ class Metrics:
         return [*_dispatch(state), *_cluster(state, self._writer.clock()), *_queues(state)]
 
 
-def check_registry(registry: object) -> CollectorRegistry:
+def check_registry(registry: object) -> None:
     if not isinstance(registry, CollectorRegistry):
         wanted = "a prometheus_client.CollectorRegistry"
         raise InputError(f"metrics must be {wanted}, not {values.shown(registry)}")
-    return registry
 
 
 def _histogram(

@@ -4,8 +4,9 @@ A waiter is checked only when a commit touches its subject, so idle waiters cost
 """
 
 import weakref
-from collections.abc import Callable, Hashable
-from typing import Any, TypeVar
+from collections import deque
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, Self, TypeVar
 
 import anyio
 import attrs
@@ -13,14 +14,57 @@ import attrs
 from vmplan.errors import InputError, StoreError
 from vmplan.plan.states import LIVE, ActionRecord
 from vmplan.plan.submission import Receipt
-from vmplan.runtime.stream import EventStream, feed
 from vmplan.runtime.writer import Commit, Writer
+from vmplan.state.queries.events import Event
 from vmplan.state.state import State
 
 T = TypeVar("T")
 
 EVERY_COMMIT = None
 """The subject that every commit touches."""
+
+
+class EventStream:
+    """Iterate with `async for`. The iteration ends once the stream or its owner is closed.
+
+    A slow reader loses the oldest events, and never holds up the writer.
+    """
+
+    def __init__(self, buffer: int, awaited: set["EventStream"]) -> None:
+        self.missed = 0
+        """How many events were dropped because the buffer was full."""
+        self._events: deque[Event] = deque(maxlen=buffer)
+        self._more = anyio.Event()
+        self._closed = False
+        self._awaited = awaited
+
+    def close(self) -> None:
+        """Take no new events. Those in the buffer can still be read."""
+        self._closed = True
+        self._more.set()
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Event:
+        while not self._events:
+            if self._closed:
+                raise StopAsyncIteration
+            if self._more.is_set():
+                self._more = anyio.Event()
+            self._awaited.add(self)
+            try:
+                await self._more.wait()
+            finally:
+                self._awaited.discard(self)
+        return self._events.popleft()
+
+    def _feed(self, events: Sequence[Event]) -> None:
+        if events and not self._closed:
+            expected = len(self._events) + len(events)
+            self._events.extend(events)
+            self.missed += expected - len(self._events)
+            self._more.set()
 
 
 @attrs.define(eq=False)
@@ -111,7 +155,7 @@ class Subscribers:
         if self._streams:
             events = list(journal.events())
             for stream in self._streams:
-                feed(stream, events)
+                stream._feed(events)
         if self._waiters:
             self._touched.update(record.action.vm for record in journal.actions)
             self._touched.update(record.vm.id for record in journal.vms)

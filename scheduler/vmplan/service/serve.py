@@ -5,13 +5,11 @@ a kill, and the next start adopts them.
 """
 
 import asyncio
-import contextlib
 import logging
 import os
 import signal
-from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import anyio
 
@@ -23,9 +21,6 @@ from vmplan.runtime.driver import CALL_TASK, Driver, check_driver
 from vmplan.runtime.engine import Engine, need_prometheus
 from vmplan.service.logs import log_events, logging_at
 from vmplan.service.watching import WATCH_TASK, Gate, watching
-
-if TYPE_CHECKING:
-    from vmplan.service.endpoints import Endpoints
 
 log = logging.getLogger("vmplan")
 
@@ -42,8 +37,8 @@ class _ServiceController(Controller):
 
 async def check(path: Path) -> None:
     """Raise what a start would raise for these settings. The database is not opened."""
-    async with _driver(_settings(path), path):
-        pass
+    async with AsyncExitStack() as stack:
+        await _open_driver(_settings(path), path, stack)
 
 
 async def serve(path: Path) -> None:
@@ -82,29 +77,21 @@ def _settings(path: Path) -> ServiceSettings:
     return settings
 
 
-def _endpoints(
-    settings: ServiceSettings,
-) -> contextlib.AbstractAsyncContextManager["Endpoints | None"]:
-    if settings.metrics is None:
-        return contextlib.nullcontext()
-    from vmplan.service.endpoints import listening
-
-    return listening(settings.metrics)
-
-
-@contextlib.asynccontextmanager
-async def _driver(settings: ServiceSettings, path: Path) -> AsyncIterator[Driver]:
-    async with contextlib.AsyncExitStack() as stack:
-        with at(f"{path}: driver"):
-            opened = find_driver(settings.driver.name)(
-                settings.driver.settings, path.absolute().parent
-            )
-            check_driver(driver := await stack.enter_async_context(opened))
-        yield driver
+async def _open_driver(settings: ServiceSettings, path: Path, stack: AsyncExitStack) -> Driver:
+    with at(f"{path}: driver"):
+        opened = find_driver(settings.driver.name)(settings.driver.settings, path.absolute().parent)
+        check_driver(driver := await stack.enter_async_context(opened))
+    return driver
 
 
 async def _run(settings: ServiceSettings, path: Path) -> None:
-    async with _endpoints(settings) as endpoints, _driver(settings, path) as driver:
+    async with AsyncExitStack() as stack:
+        endpoints = None
+        if settings.metrics is not None:
+            from vmplan.service.endpoints import listening
+
+            endpoints = await stack.enter_async_context(listening(settings.metrics))
+        driver = await _open_driver(settings, path, stack)
         if settings.standby:
             log.info("standing by until the database is free")
         gate = Gate(driver)

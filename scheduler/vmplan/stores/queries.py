@@ -84,7 +84,7 @@ async def epochs_to_skip(select: Select, database: str) -> int:
     settings = await Reader(select).table(SETTINGS)
     with at(database):
         stale = staleness.mark_of({SETTINGS: settings})
-    return stale.skip(time.time()) if stale and not stale.refusal else 0
+    return stale.skip(time.time()) if stale and stale.copied_to is None else 0
 
 
 async def read_owner(select: Select, database: str) -> Row:

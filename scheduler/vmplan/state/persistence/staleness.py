@@ -35,16 +35,6 @@ class StaleMark:
     def row(self) -> Row:
         return MARK, dump(self)
 
-    @property
-    def refusal(self) -> str:
-        """Why no controller may use the database. Empty if one may."""
-        if self.copied_to is None:
-            return ""
-        return (
-            f"it was copied to {self.copied_to}, so use that. If the copy is given up for good, "
-            "`vmplan restore` puts this one back in use, without what the copy has done since"
-        )
-
     def skip(self, now: float) -> int:
         """How many IDs and epochs the first start after a restore skips."""
         age = now - self.since
@@ -65,8 +55,12 @@ def starts_paused(stored: Rows) -> bool:
 
 def refusal(stored: Rows) -> str:
     """Why no controller may start on a database; empty if one may."""
-    stale = mark_of(stored)
-    return stale.refusal if stale else ""
+    if (stale := mark_of(stored)) is None or stale.copied_to is None:
+        return ""
+    return (
+        f"it was copied to {stale.copied_to}, so use that. If the copy is given up for good, "
+        "`vmplan restore` puts this one back in use, without what the copy has done since"
+    )
 
 
 def restored(stored: Rows, queued: list[Row], since: float) -> Changes:
