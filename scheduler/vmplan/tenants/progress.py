@@ -91,16 +91,14 @@ class Progress:
         why = f"its gang had room for {app.held} of {len(app.placeholders)}"
         why += f" after {span(gang.timeout)}"
         incomplete = not (app.whole or app.removed)
-        if incomplete and gang.hard:
-            self._enter(app, states.FAILING, detail=why)
-        elif incomplete and app.state is ACCEPTED:
-            self._enter(app, states.RESUMING, detail=why)
         self._release_placeholders(app, app.task_groups)
         app.whole, app.gang_until = True, None
         self._tenants.changed.add(app.application.id)
-        if app.state is states.FAILING:
+        if incomplete and gang.hard:
+            self._enter(app, states.FAILING, detail=why)
             self._enter(app, states.FAILED, now + RETENTION, why)
-        elif app.state is states.RESUMING:
+        elif incomplete and app.state is ACCEPTED:
+            self._enter(app, states.RESUMING, detail=why)
             self._enter(app, ACCEPTED, now + _LINGER, why)
 
     def _update_state(self, app: ApplicationRecord, now: float) -> None:
