@@ -1,5 +1,6 @@
 import pytest
 
+from tests.planners.instant import homes, run, state_of
 from vmplan import VM, Group, Host, InputError, Limits, Rebalancing
 from vmplan.cluster.inventory import Inventory
 from vmplan.planners.planner import Planner
@@ -98,11 +99,34 @@ def test_the_goal_follows_the_policy():
 
 
 @pytest.mark.parametrize("goal", ["spread", "pack"])
-def test_a_soft_rule_is_mended_and_then_kept(goal):
+def test_a_soft_rule_is_repaired_and_then_kept(goal):
     shy = {"conflicts": ["web*"], "soft": ["conflicts"]}
     preview = plan(cluster(h1=some("web", 2, **shy), h2=some("b", 2)), {"goal": goal})
     assert preview.moves[0].reason == "it conflicts with web1 on h1"
     assert [move.vm for move in preview.moves if "web" in move.vm] == ["web0"]
+
+
+@pytest.mark.parametrize(
+    ("rank", "expected"), [(None, "h2"), ("RUNNING_VMS", "h3"), ("FREE_MEMORY", "h4")]
+)
+def test_a_repair_picks_the_host_that_a_cycle_would_pick(rank, expected):
+    running = [(vm("a", hosts=["h2", "h3", "h4"], rank=rank), "h1"), (vm("b", 4), "h4")]
+    running += [(other, "h3") for other in some("c", 2)]
+    state = state_of({"h1": 10, "h2": 10, "h3": 10, "h4": 20}, running)
+    assert moves(plan(state.inventory, {"tolerance": 0.5})) == [("a", expected)]
+    run(state)
+    assert homes(state)["a"] == expected
+
+
+def test_a_rank_neither_outweighs_a_soft_rule_nor_causes_a_move():
+    pinned = vm("a", pin="h2", soft=["pin"], rank="RUNNING_VMS")
+    inventory = cluster(h1=[pinned, vm("b", rank="RUNNING_VMS")], h2=[], h3=some("c", 3))
+    assert moves(plan(inventory, {"tolerance": 0.5})) == [("a", "h2")]
+
+
+def test_a_vm_stays_if_no_host_has_one_of_its_resources():
+    inventory = cluster(h1=[VM("a", {"memory": 4, "gpu": 1}), vm("b", 4)], h2=[])
+    assert moves(plan(inventory)) == [("b", "h2")]
 
 
 def test_an_arrival_follows_the_departure_of_its_rival():

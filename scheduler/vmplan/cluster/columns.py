@@ -1,11 +1,11 @@
 """The hosts as numpy columns, in the order of their IDs: what planners filter and score.
 
-Cells hold the books' whole thousandths. A float64 is exact over that range, so a planner and the
-books always agree on what fits.
+A host's position in every column is called its *row*. Amounts are whole thousandths, as in the
+hosts' books. A float64 is exact over that range, so a planner and the books agree on what fits.
 """
 
 import copy
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence, Set
 from typing import Any, TypeVar
 
 import numpy as np
@@ -20,28 +20,31 @@ Ints = NDArray[np.int64]
 Mask = NDArray[np.bool_]
 
 _LOAD_RESOURCES = ("cpu", "memory")
-_MEMOS = 2_000
+_MAX_MEMOS = 2_000
 
 
 class Columns:
+    """Amounts are kept in tables indexed by `[resource, host]`.
+
+    `capacity`, `usable` and `free` are views of those tables, by the resource's name. Usable is
+    the capacity less what is occupied by others than the known VMs.
+    """
+
     def __init__(self, books: Iterable[HostBook]) -> None:
         ordered = sorted(books, key=lambda book: book.host.id)
         self.hosts = [book.host for book in ordered]
         self.statuses = [book.status for book in ordered]
         self.ids = tuple(host.id for host in self.hosts)
         self.rows = {host: row for row, host in enumerate(self.ids)}
-        self.capacity = {
-            name: np.array([book.capacity.get(name, 0) for book in ordered], dtype=np.float64)
-            for name in {name for book in ordered for name in book.host.resources}
-        }
-        self.usable = {name: column.copy() for name, column in self.capacity.items()}
-        """Capacity less what others occupy."""
-        self.free = {name: column.copy() for name, column in self.capacity.items()}
+        self.resources = sorted({name for host in self.hosts for name in host.resources})
+        self.capacity_table = self.tabulate([book.capacity for book in ordered])
+        self.capacity = dict(zip(self.resources, self.capacity_table, strict=True))
+        self._set_tables(self.capacity_table.copy(), self.capacity_table.copy())
         self.load = np.zeros(len(ordered))
         self.vms = np.zeros(len(ordered), dtype=np.int64)
         self.schedulable = np.ones(len(ordered), dtype=np.bool_)
         """The hosts that take new VMs."""
-        self._loaded = [
+        self._load_resources = [
             [(name, book.capacity[name]) for name in _LOAD_RESOURCES if name in book.capacity]
             or list(book.capacity.items())
             for book in ordered
@@ -52,7 +55,7 @@ class Columns:
                 self.refresh(book)
 
     def refresh(self, book: HostBook) -> None:
-        """Follow any change of a host but one of its capacity, labels or cluster."""
+        """Update a host's cells. A new capacity, label or cluster needs new columns instead."""
         row = self.rows[book.host.id]
         for name in book.host.resources.keys() | book.allocated.keys() | book.claimed.keys():
             if name in self.free:
@@ -61,20 +64,29 @@ class Columns:
         self.hosts[row], self.statuses[row] = book.host, book.status
         self.schedulable[row] = not book.status.unschedulable
         self.vms[row] = book.vms
-        self._weigh(row)
+        self._update_load(row)
 
     def copy(self) -> "Columns":
         """Columns that a planner may change, on any thread."""
-        twin = copy.copy(self)
-        twin.free = {name: column.copy() for name, column in self.free.items()}
-        twin.usable = {name: column.copy() for name, column in self.usable.items()}
-        twin.load, twin.vms, twin.schedulable = (
-            self.load.copy(),
-            self.vms.copy(),
-            self.schedulable.copy(),
-        )
-        twin.hosts, twin.statuses = self.hosts.copy(), self.statuses.copy()
-        return twin
+        other = copy.copy(self)
+        other._set_tables(self.usable_table.copy(), self.free_table.copy())
+        other.load, other.vms = self.load.copy(), self.vms.copy()
+        other.schedulable = self.schedulable.copy()
+        other.hosts, other.statuses = self.hosts.copy(), self.statuses.copy()
+        return other
+
+    def tabulate(self, amounts: Sequence[Mapping[str, float]]) -> Floats:
+        """Sizes as a table indexed by `[resource, position in amounts]`."""
+        cells = [[each.get(name, 0) for each in amounts] for name in self.resources]
+        return np.array(cells, dtype=np.float64).reshape(len(self.resources), len(amounts))
+
+    def include(self, resources: Set[str]) -> None:
+        """Extend the tables, but not the views, with zeros for resources that no host has."""
+        missing = sorted(resources - set(self.resources))
+        self.resources = self.resources + missing
+        zeros = np.zeros((len(missing), len(self.ids)))
+        self.capacity_table = np.vstack([self.capacity_table, zeros])
+        self._set_tables(np.vstack([self.usable_table, zeros]), np.vstack([self.free_table, zeros]))
 
     def take(self, row: int, shape: Shape, sign: int = 1) -> None:
         """Put a VM on a host, or with a sign of -1 take it off."""
@@ -82,13 +94,14 @@ class Columns:
         self.hold(row, shape, sign)
 
     def hold(self, row: int, shape: Shape, sign: int = 1) -> None:
+        """Count room on a host as used, without counting a VM. A sign of -1 gives it back."""
         for name, units in shape:
             if name in self.free:
                 self.free[name][row] -= sign * units
-        self._weigh(row)
+        self._update_load(row)
 
     def fits(self, shape: Shape, room: Mapping[str, Floats] | None = None) -> Mask:
-        """Where a size fits into what is free, or into other room."""
+        """The hosts on which a size fits into `room`, which by default is `free`."""
         room, mask = room or self.free, None
         for name, units in shape:
             enough = room[name] >= units if name in room else self.only(())
@@ -103,7 +116,7 @@ class Columns:
         return short
 
     def only(self, hosts: Iterable[str]) -> Mask:
-        """Those of some hosts that are known."""
+        """A mask of the given hosts. Unknown IDs are ignored."""
         mask, rows = np.zeros(len(self.ids), dtype=np.bool_), self.rows
         mask[[rows[host] for host in hosts if host in rows]] = True
         return mask
@@ -119,17 +132,17 @@ class Columns:
         return self.having(None, (cluster,))
 
     def memo(self, key: Hashable, make: Callable[[], T]) -> T:
-        """Something that depends only on the hosts' IDs, capacities, labels and clusters."""
+        """Cache a value that depends only on the hosts' IDs, capacities, labels and clusters."""
         try:
             found: T = self._memos[key]
         except KeyError:
-            if len(self._memos) > _MEMOS:
+            if len(self._memos) > _MAX_MEMOS:
                 self._memos.clear()
             found = self._memos[key] = make()
         return found
 
     def load_for(self, shape: Shape) -> Floats:
-        """The load to weigh a VM by: one that placing it changes, whatever it asks for."""
+        """`load`, or for a VM without cpu and memory, the used share of what it asks for."""
         if any(name in _LOAD_RESOURCES for name, _ in shape):
             return self.load
         idle = [self.free[name] / np.maximum(self.capacity[name], 1) for name, _ in shape]
@@ -162,9 +175,16 @@ class Columns:
             ("labelled", by), lambda: ~self.only(()) if by is None else self.text(by) != ""
         )
 
-    def _weigh(self, row: int) -> None:
-        if resources := self._loaded[row]:
-            idle = sum(self.free[name].item(row) / units for name, units in resources)
+    def _set_tables(self, usable: Floats, free: Floats) -> None:
+        self.usable_table, self.free_table = usable, free
+        self.usable: dict[str, Floats] = {name: usable[i] for i, name in enumerate(self.capacity)}
+        self.free: dict[str, Floats] = {name: free[i] for i, name in enumerate(self.capacity)}
+
+    def _update_load(self, row: int) -> None:
+        if resources := self._load_resources[row]:
+            idle = 0.0
+            for name, units in resources:
+                idle += self.free[name].item(row) / units
             self.load[row] = 1 - idle / len(resources)
 
 

@@ -43,7 +43,8 @@ class Feasibility:
         hosts = self.snapshot.hosts
         mask = allowed(self.checks(record) if checks is None else checks, among)
         if record.home is not None:
-            mask = mask & ~hosts.only([record.home])
+            mask = mask.copy()
+            mask[hosts.rows[record.home]] = False
         if self.filters and mask.any():
             return filtered(self.filters, record.vm, hosts, mask)
         return mask

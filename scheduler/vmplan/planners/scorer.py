@@ -46,7 +46,7 @@ class HostScorer:
         if self.healthy is not None:
             mask = preferring(mask, self.healthy)
         if vm.rank is not None:
-            mask = _highest(mask, expressions.rank(vm.rank).score(snapshot.attributes, len(mask)))
+            mask = self.best_ranked(vm.rank, mask)
         if vm.image is not None and record.home is None:
             mask = preferring(
                 mask, snapshot.warm(vm.image) & (snapshot.queue < self.tuning.warm_queue)
@@ -64,6 +64,10 @@ class HostScorer:
             cost += load
         row = int(cost.argmin())
         return row if mask[row] else int(np.where(mask, cost, np.inf).argmin())
+
+    def best_ranked(self, rank: str, mask: Mask) -> Mask:
+        """The hosts of `mask`, which must have one, that a VM's `rank` puts first."""
+        return _highest(mask, expressions.rank(rank).score(self.snapshot.attributes, len(mask)))
 
     def roomiest_places(self, mask: Mask, members: Sequence[VMRecord], by: str | None) -> Mask:
         """The hosts of `mask` whose place has room for all of some VMs, or else for the most."""

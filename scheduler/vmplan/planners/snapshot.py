@@ -63,6 +63,8 @@ class Snapshot(RuleSet):
         hosts = inventory.columns().copy()
         vms = inventory.vms.copy() if work is None else inventory.vms_cache.lend()
         super().__init__(lambda: hosts, inventory.affinity.copy(recycled=work is not None), vms)
+        self._vms = vms
+        self._overwritten = set() if work is None else inventory.vms_cache.overwritten
         self.work = work or Work()
         self.reserving = [inventory.vms[vm] for vm in sorted(inventory.reserving)]
         self.draining = sorted(inventory.draining)
@@ -133,6 +135,15 @@ class Snapshot(RuleSet):
         if (vm := record.vm.id) in self.affinity.terms:
             self.reroute(vm, self.affinity.routes[vm].past(record.host))
 
+    def transfer(self, record: VMRecord, row: int) -> None:
+        """Put a VM on another host at once, as if its migration had ended."""
+        vm, host = record.vm.id, self.hosts.ids[row]
+        moved = record._replace(host=host)
+        self._swap_record(record, moved)
+        self.on_undo(self._swap_record, moved, record)
+        if vm in self.affinity.terms:
+            self.reroute(vm, Route((host,), (host,), (host,)))
+
     def lift(self, records: Iterable[VMRecord]) -> None:
         """Clear the final hosts of VMs that move together, so that none holds the others back."""
         for record in records:
@@ -184,6 +195,12 @@ class Snapshot(RuleSet):
     def rewind(self, mark: int) -> None:
         while len(self._undo) > mark:
             self._undo.pop()()
+
+    def _swap_record(self, old: VMRecord, new: VMRecord) -> None:
+        self.hosts.take(self.hosts.rows[old.host or ""], old.shape, -1)
+        self.hosts.take(self.hosts.rows[new.host or ""], new.shape)
+        self._vms[new.vm.id] = new
+        self._overwritten.add(new.vm.id)
 
     def _book(self, row: int, record: VMRecord, sign: int) -> None:
         self._take(row, record, sign, +1)

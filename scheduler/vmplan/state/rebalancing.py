@@ -1,4 +1,4 @@
-"""A rebalancing as the state sees it: the work that a planner is handed, on any thread."""
+"""Gathers from the state all that a rebalancing needs, so that it can be planned on a thread."""
 
 import functools
 from collections.abc import Callable, Mapping
@@ -24,7 +24,7 @@ def prepare(
     *,
     timed: bool = False,
 ) -> Callable[[], Preview]:
-    """The planning, to be called later. It shares nothing with the state."""
+    """Return a function that plans, and shares nothing with the state. The timer sets `timed`."""
     settings = state.settings.rebalancing
     if timed and settings.cooldown is None:
         settings = attrs.evolve(settings, cooldown=min(2 * settings.interval, values.MAX_NUMBER))

@@ -1,7 +1,7 @@
-"""A cluster as the rebalancing search sees it: loads, movable VMs, and steps that can be undone.
+"""A snapshot as the rebalancer sees it: the hosts' loads, the movable VMs, and the steps so far.
 
-A step takes effect at once, as if its migrations had ended. `move` takes only steps that keep
-capacity and hard rules, so the list of steps is always safe to run one after another.
+A step takes effect at once, as if its migrations had ended, and the snapshot's trials undo it. The
+steps keep capacity and hard rules, so they are always safe to run one after another.
 """
 
 import contextlib
@@ -14,31 +14,32 @@ import numpy as np
 from vmplan.cluster.columns import Floats, Ints, Mask
 from vmplan.cluster.record import VMRecord, VMState
 from vmplan.cluster.resources import SCALE, Shape
+from vmplan.cluster.rules.affinity import Beside
 from vmplan.cluster.rules.affinity_index import Route
 from vmplan.cluster.rules.rule import Moment
 from vmplan.cluster.rules.terms import bound_to
 from vmplan.errors import InputError
 from vmplan.planners.moves.groups import move_group
-from vmplan.planners.policy import Veto, filtered
+from vmplan.planners.policy import Veto
 from vmplan.planners.rebalance.settings import Rebalancing
 from vmplan.planners.scorer import HostScorer, preferring
 
-Unit = tuple[int, ...]
-"""VMs on one host that move together, by their positions in `Board.records`."""
+Members = tuple[int, ...]
+"""A move group: VMs on one host that move together, by their indexes in `RebalanceModel.vms`."""
 
-_HARD = 10_000
-"""How many soft rules a hard one outweighs."""
+_HARD_PENALTY = 10_000
+"""A broken soft rule costs 1."""
 
 
 class Step(NamedTuple):
-    unit: Unit
+    group: Members
     source: int
     target: int
     reason: str
 
 
 class RebalanceModel:
-    """Tables have a row for each resource, and a column for each host or movable VM."""
+    """Tables are indexed by `[resource, host]`, or by `[resource, movable VM]`."""
 
     def __init__(
         self,
@@ -49,247 +50,217 @@ class RebalanceModel:
         *,
         independent: bool,
     ) -> None:
-        snapshot, now = scorer.snapshot, scorer.now
-        hosts = snapshot.hosts
-        self.snapshot, self.steps = snapshot, list[Step]()
+        self.scorer = scorer
+        self.snapshot = snapshot = scorer.snapshot
+        self.hosts = hosts = snapshot.hosts
+        self.steps: list[Step] = []
         self.independent = independent
-        """Whether a VM moves once at most, and holds the host that it leaves against others."""
+        """If true, a VM moves at most once, and still counts on the host that it leaves."""
         self.budget = math.inf if settings.budget is None else settings.budget
-        """The migrations that are left."""
-        inside = hosts.in_cluster(cluster)
-        self.rows: list[int] = np.flatnonzero(inside).tolist()
-        self.open: Mask = inside & hosts.schedulable
-        self._filters = scorer.feasibility.filters
-        self._sound = self.open if scorer.healthy is None else self.open & scorer.healthy
-        self._vms = snapshot.vms = dict(snapshot.vms)
+        """How many more migrations are allowed."""
+        self.fixed_targets: dict[int, int] = {}
+        """VMs that may go to one host only."""
+        self.rows: list[int] = np.flatnonzero(hosts.in_cluster(cluster)).tolist()
+        self.schedulable: Mask = hosts.in_cluster(cluster) & hosts.schedulable
+        healthy = True if scorer.healthy is None else scorer.healthy
+        self._eligible = self.schedulable & healthy
 
         residents = [record for row in self.rows for record in snapshot.residents(hosts.ids[row])]
         residents.sort(key=lambda record: record.vm.id)
-        self.records = [
-            record
-            for record in residents
-            if record.may_rebalance
-            and not scorer.feasibility.immobile(record)
-            and not _cooling(record, settings.cooldown, now)
-        ]
+        movable = [record for record in residents if _may_move(record, scorer, settings.cooldown)]
+        self.vms = [record.vm.id for record in movable]
+        self._indexes = {vm: index for index, vm in enumerate(self.vms)}
         self._leaders = {v for record in residents for v in record.vm.beside if v in snapshot.vms}
-        self.positions = {record.vm.id: index for index, record in enumerate(self.records)}
-        self.where = self._rows_of(self.records)
-        self._homes: list[int] = self.where.tolist()
-        self.plain = np.array([snapshot.plain(record) for record in self.records], dtype=np.bool_)
-        self.tied = np.array(
-            [any(bound_to(r.vm, snapshot.affinity)) for r in self.records], dtype=bool
-        )
-        """Whether a rule keeps each with others. Admission judges that by where a plan ends."""
-        self.aims: dict[int, int] = {}
-        """VMs that may go to one host only."""
+        self.host_of = self._rows_of(movable)
+        self._origins: list[int] = self.host_of.tolist()
+        self.plain = [snapshot.plain(r) and r.vm.cluster in (None, cluster) for r in movable]
+        """For each VM, whether the rules allow it on every schedulable host of the cluster."""
+        self.tied = np.array([any(bound_to(r.vm, snapshot.affinity)) for r in movable], dtype=bool)
+        """For each VM, whether a rule ties it to others. Admission judges ties at a plan's end."""
 
-        # Every resource that a VM asks for, so that one which no host has keeps it in place.
-        names = sorted({*hosts.free, *(name for r in self.records for name, _ in r.shape)})
-        self._names = names
-        self.need = _table(names, [record.shape for record in self.records])
-        self.free = self._columns(hosts.free, names)
-        self.held = np.zeros_like(self.free)
-        """The part of what `free` lacks that is only reserved."""
-        self.capacity = self._columns(hosts.capacity, names)
-        self._usable = self._columns(hosts.usable, names)
+        hosts.include({name for record in movable for name, _ in record.shape})
+        self.capacity = hosts.capacity_table
+        self._vacated = np.zeros_like(self.capacity)
+        self.reserved = hosts.free_table.copy()
+        """The room that is held for waiting VMs. The search runs in `reservations_held`."""
+        with snapshot.reservations_held():
+            self.reserved -= hosts.free_table
+        self.size = hosts.tabulate([dict(record.shape) for record in movable])
+        self.scale = 1 / np.maximum(self.capacity[:, self.schedulable].sum(1, keepdims=True), 1)
+        """Makes resources comparable, as shares of the cluster's capacity."""
 
-        self.used = self.capacity - self.free
-        self.draw, self._full = self.need, self.capacity
+        self.demand = self.size
+        """What counts towards a host's load: each VM's size, or its usage."""
+        self._used, self._full = self.capacity - hosts.free_table, self.capacity
         self._by_usage = settings.load == "usage"
         if self._by_usage:
-            extra = _drawn(names, residents, usage) - _table(names, [r.shape for r in residents])
-            np.add.at(self.used.T, self._rows_of(residents), extra.T)
-            self.draw = _drawn(names, self.records, usage)
-            # Overcommit promises more than there is; usage is a share of what there is.
-            sizes = [[host.resources.get(name, 0) for host in hosts.hosts] for name in names]
-            self._full = np.array(sizes, dtype=np.float64).reshape(self.free.shape) * SCALE
-        self.per_unit = self._weighed(settings.weights, cluster)
-        """What a thousandth of each resource adds to each host's load."""
-        self.load: Floats = (self.used * self.per_unit).sum(axis=0)
+            self.demand = hosts.tabulate([_usage_of(record, usage) for record in movable])
+            extra = hosts.tabulate([_usage_of(record, usage) for record in residents])
+            extra -= hosts.tabulate([dict(record.shape) for record in residents])
+            np.add.at(self._used.T, self._rows_of(residents), extra.T)
+            # Usage is a share of the physical resources, without overcommit.
+            self._full = hosts.tabulate([host.resources for host in hosts.hosts]) * SCALE
+        self.load_per_unit = self._load_per_unit(settings.weights, cluster)
+        self.load: Floats = (self._used * self.load_per_unit).sum(axis=0)
 
-    @contextlib.contextmanager
-    def reservations_held(self) -> Iterator[None]:
-        with self.snapshot.reservations_held():
-            free = self._columns(self.snapshot.hosts.free, self._names)
-            self.held, self.free = self.free - free, free
-            yield
+    @property
+    def free(self) -> Floats:
+        """The room that a move may count on. An independent move cannot await a departure."""
+        return self.hosts.free_table - self._vacated if self.independent else self.hosts.free_table
 
-    def in_use(self) -> Mask:
-        """The hosts that have a VM, a claim or a gang's placeholder."""
-        return np.asarray((self.free + self.held < self._usable).any(axis=0))
+    def record(self, index: int) -> VMRecord:
+        return self.snapshot.vms[self.vms[index]]
 
-    def can_be_emptied(self, row: int) -> bool:
-        """Whether all its VMs may move, and it has no placeholder or reservation."""
-        here = self.where == row
-        left = self._usable[:, row] - self.free[:, row] - self.need[:, here].sum(axis=1)
-        return bool(np.count_nonzero(here) == self.snapshot.hosts.vms[row] and (left <= 0).all())
-
-    def units(self, row: int) -> list[Unit]:
-        """What can leave a host."""
-        here = np.flatnonzero(self.where == row)
+    def groups_on(self, row: int) -> list[Members]:
+        here = np.flatnonzero(self.host_of == row)
         if not self.tied[here].any():
             return list(zip(here.tolist()))
-        found: list[Unit] = []
-        taken: set[int] = set()
+        groups: list[Members] = []
+        seen: set[int] = set()
         for index in here.tolist():
-            if index not in taken:
-                found.append(unit := self.move_group(index))
-                taken.update(unit)
-        return found
+            if index not in seen:
+                groups.append(self.move_group(index))
+                seen.update(groups[-1])
+        return groups
 
-    def move_group(self, index: int) -> Unit:
-        """A VM, and the movable VMs on its host that rules keep with it."""
+    def move_group(self, index: int) -> Members:
+        """A VM, and the movable VMs on its host that hard or soft rules keep with it."""
         if not self.tied[index]:
             return (index,)
-        record = self.records[index]
+        record = self.record(index)
         members = move_group(self.snapshot, record, self._leaders, soft=True)
         here = (member.vm.id for member in members if member.host == record.host)
-        return tuple(sorted(self.positions[vm] for vm in here if vm in self.positions))
+        return tuple(sorted(self._indexes[vm] for vm in here if vm in self._indexes))
 
-    def total(self, table: Floats, units: Sequence[Unit]) -> Floats:
-        """A column for each unit."""
-        firsts = np.array([unit[0] for unit in units], dtype=np.int64)
-        sums = table.take(firsts, axis=1)
-        for column, unit in enumerate(units) if self.tied[firsts].any() else ():
-            if len(unit) > 1:
-                sums[:, column] = table[:, unit].sum(axis=1)
+    def total(self, table: Floats, groups: Sequence[Members]) -> Floats:
+        """Sum `size` or `demand` over each group, into a table indexed by `[resource, group]`."""
+        sums = table.take([group[0] for group in groups], axis=1)
+        for column, group in enumerate(groups):
+            if len(group) > 1:
+                sums[:, column] = table[:, group].sum(axis=1)
         return sums
 
-    def fits(self, unit: Unit) -> Mask:
-        mask = self._sound.copy()
-        for free, units in zip(self.free, _amounts(self.need, unit), strict=True):
-            if units:
-                mask &= free >= units
-        for name, units in enumerate(_amounts(self.draw, unit)) if self._by_usage else ():
-            if units:
-                mask &= (self.used[name] + units <= self._full[name]) | (self.per_unit[name] == 0)
-        return mask
-
-    def faults(self, unit: Unit) -> Floats:
-        """The weight of the rules that a unit would break on each host."""
-        faults = np.zeros(len(self.load))
-        with self._lifted(unit) as ruled:
+    def penalties(self, group: Members) -> Floats:
+        """For each host, the cost of the rules that a group would break there."""
+        penalties = np.zeros(len(self.load))
+        with self._lifted(group) as ruled:
             for record in ruled:
                 for check in self.snapshot.checks(record, Moment.STAY):
-                    faults += ~check.allows * (_HARD if check.hard else 1)
-        return faults
+                    penalties += ~check.allows * (_HARD_PENALTY if check.hard else 1)
+        return penalties
 
-    def lawful(self, unit: Unit, *, soft: bool = True) -> Mask:
-        """The other hosts that the rules allow a unit, where it breaks no more soft ones."""
-        home = self.where[unit[0]]
-        mask = self._sound.copy()
-        mask[home] = False
-        if self.independent and any(self._homes[index] != home for index in unit):
-            return np.zeros_like(mask)
-        for index in self.aims.keys() & unit if self.aims else ():
-            mask &= np.arange(len(mask)) == self.aims[index]
-        if not all(self.plain[index] for index in unit):
-            with self._lifted(unit) as ruled:
-                checks = [check for record in ruled for check in self.snapshot.checks(record)]
-            for check in checks:
-                # A leader's soft followers show only here, and not among its faults.
-                if check.hard or (soft and check.rule.kind == "beside" and check.allows[home]):
+    def feasible(self, group: Members, *, soft: bool = True) -> Mask:
+        """The other hosts that the rules and filters allow a group to go to, full or not.
+
+        With `soft`, only those on which the group breaks no more soft rules than where it is.
+        """
+        home, mask = self.host_of.item(group[0]), self._eligible.copy()
+        with self._lifted(group) as ruled:
+            checks = {record.vm.id: list(self.snapshot.checks(record)) for record in ruled}
+        if soft and (soft_checks := [c for each in checks.values() for c in each if not c.hard]):
+            penalties = self.penalties(group)
+            mask &= penalties <= penalties[home]
+            for check in soft_checks:
+                # A leader pays no penalty for leaving its soft followers, so keep it with them.
+                if isinstance(check.rule, Beside) and check.allows[home]:
                     mask &= check.allows
-            if soft and not all(check.hard for check in checks):
-                faults = self.faults(unit)
-                mask &= faults <= faults[home]
-        for record in (self.records[index] for index in unit):
-            if record.vm.cluster is not None:
-                mask &= self.snapshot.hosts.in_cluster(record.vm.cluster)
+        for index in group:
+            if self.independent and self._origins[index] != home:
+                return np.zeros_like(mask)
+            if index in self.fixed_targets:
+                mask &= np.arange(len(mask)) == self.fixed_targets[index]
+            record = self.record(index)
             try:
-                mask = filtered(self._filters, record.vm, self.snapshot.hosts, mask)
+                mask = self.scorer.feasibility.feasible(record, mask, checks.get(record.vm.id, ()))
             except Veto:
                 return np.zeros_like(mask)
         return mask
 
-    def options(self, unit: Unit, among: Mask | None = None, *, soft: bool = True) -> Mask:
-        """Where a unit can go now. It avoids hosts that have failed it while it has a choice."""
-        mask = self.fits(unit)
-        if among is not None:
-            mask &= among
+    def targets(self, group: Members, among: Mask | None = None, *, soft: bool = True) -> Mask:
+        """The feasible hosts that have room. `soft` also avoids hosts that failed a member."""
+        mask = self._eligible.copy() if among is None else self._eligible & among
+        free = self.free
+        size = self.size[:, group[0]] if len(group) == 1 else self.size[:, group].sum(axis=1)
+        for resource, units in enumerate(size.tolist()):
+            if units:
+                mask &= free[resource] >= units
+        if self._by_usage:
+            demand = self.total(self.demand, [group])
+            overloaded = (self._used + demand > self._full) & (demand * self.load_per_unit > 0)
+            mask &= ~overloaded.any(axis=0)
         if mask.any():
-            mask &= self.lawful(unit, soft=soft)
-        if soft and (failed := [host for i in unit for host in self.records[i].failed_on]):
-            return preferring(mask, ~self.snapshot.hosts.only(failed))
+            mask &= self.feasible(group, soft=soft)
+        if soft and (failed := [host for i in group for host in self.record(i).failed_on]):
+            return preferring(mask, ~self.hosts.only(failed))
         return mask
 
-    def move(self, unit: Unit, target: int, reason: str) -> bool:
-        """Take a unit to one of its `options`, unless the budget or its own members forbid it."""
-        if len(unit) > self.budget:
+    def try_move(self, group: Members, target: int, reason: str, *, soft: bool = True) -> bool:
+        """Move a group to a host, if that is one of its `targets`."""
+        return bool(self.targets(group, soft=soft)[target]) and self.move(group, target, reason)
+
+    def move_to_best(self, group: Members, targets: Mask, scores: Floats, reason: str) -> bool:
+        """Move a group to the highest-scoring of some of its `targets`, if there are any."""
+        best = int(np.where(targets, scores, -np.inf).argmax())
+        return bool(targets[best]) and self.move(group, best, reason)
+
+    def move(self, group: Members, target: int, reason: str) -> bool:
+        """Move a group to one of its `targets`, unless the budget or a group limit forbids it."""
+        snapshot, hosts, source = self.snapshot, self.hosts, self.host_of.item(group[0])
+        if len(group) > self.budget or (len(group) > 1 and not self._admits_all(group, target)):
             return False
-        if len(unit) > 1:
-            # Members that are each welcome may be too many for a group's limit together.
-            snapshot = self.snapshot
-            with self._lifted(unit) as ruled:
-                for record in ruled:
-                    if snapshot.forbids(record, snapshot.hosts.ids[target], Moment.PLAN):
-                        return False
-                    snapshot.arrive(record, target)
-        self.apply(Step(unit, self.where.item(unit[0]), target, reason))
+        for record in map(self.record, group):
+            snapshot.transfer(record, target)
+            if self.independent and record.vm.id in snapshot.affinity.terms:
+                end = (hosts.ids[target],)
+                snapshot.reroute(record.vm.id, Route((hosts.ids[source], *end), end, end))
+        self.steps.append(Step(group, source, target, reason))
+        self.budget -= len(group)
+        self._shift_load(group, source, target)
+        snapshot.on_undo(self._undo_step)
         return True
 
-    def send(self, unit: Unit, target: int, reason: str) -> bool:
-        """Take a unit to a host, if that is one of its options."""
-        return bool(self.options(unit)[target]) and self.move(unit, target, reason)
-
-    def apply(self, step: Step) -> None:
-        self._shift(step.unit, step.source, step.target)
-        self.steps.append(step)
-        self.budget -= len(step.unit)
-
-    def outcome(self, steps: Sequence[Step]) -> tuple[Ints, Floats, Ints]:
-        """After some steps: where each VM is, each host's load, and how many VMs it has."""
-        where, used, vms = self.where.copy(), self.used.copy(), self.snapshot.hosts.vms.copy()
-        for step in steps:
-            where[list(step.unit)] = step.target
-        for rows, sign in (self.where, -1), (where, +1):
-            np.add.at(used.T, rows, sign * self.draw.T)
+    def loads_with(self, host_of: Ints) -> tuple[Floats, Ints]:
+        """Each host's load and number of VMs, if the movable VMs were on the given hosts."""
+        used, vms = self._used.copy(), self.hosts.vms.copy()
+        for rows, sign in (self.host_of, -1), (host_of, +1):
+            np.add.at(used.T, rows, sign * self.demand.T)
             np.add.at(vms, rows, sign)
-        return where, (used * self.per_unit).sum(axis=0), vms
+        return (used * self.load_per_unit).sum(axis=0), vms
 
-    def rewind(self, count: int) -> None:
-        """Undo all steps but the first `count`."""
-        while len(self.steps) > count:
-            step = self.steps.pop()
-            self._shift(step.unit, step.target, step.source)
-            self.budget += len(step.unit)
+    def _admits_all(self, group: Members, target: int) -> bool:
+        """Members that are each allowed on a host may together exceed a limit on that host."""
+        with self._lifted(group) as ruled:
+            for record in ruled:
+                if self.snapshot.forbids(record, self.hosts.ids[target], Moment.PLAN):
+                    return False
+                self.snapshot.arrive(record, target)
+        return True
 
-    def _shift(self, unit: Unit, source: int, target: int) -> None:
-        hosts, affinity = self.snapshot.hosts, self.snapshot.affinity
-        host = hosts.ids[target]
-        for index in unit:
-            record = self.records[index]._replace(host=host)
-            self.records[index] = self._vms[record.vm.id] = record
-            self.where[index] = target
-            amounts = zip(self.need[:, index].tolist(), self.draw[:, index].tolist(), strict=True)
-            for name, (need, draw) in enumerate(amounts):
-                self.free[name, source] += need
-                self.free[name, target] -= need
-                self.used[name, source] -= draw
-                self.used[name, target] += draw
-            hosts.take(source, record.shape, -1)
-            hosts.take(target, record.shape)
-            home, route = self._homes[index], Route((host,), (host,), (host,))
+    def _undo_step(self) -> None:
+        group, source, target, _ = self.steps.pop()
+        self.budget += len(group)
+        self._shift_load(group, target, source)
+
+    def _shift_load(self, group: Members, source: int, target: int) -> None:
+        for index in group:
+            self.host_of[index] = target
+            for resource, units in enumerate(self.demand[:, index].tolist()):
+                self._used[resource, source] -= units
+                self._used[resource, target] += units
             if self.independent:
-                kept = self.need[:, index] * (1 if source == home else -1)
-                self.free[:, home] -= kept
-                self.held[:, home] += kept
-                if source == home:
-                    route = route._replace(planned=(hosts.ids[home], host))
-            if record.vm.id in affinity.terms:
-                affinity.move(record.vm.id, route)
-        # From the exact amounts, so that a load does not depend on the steps that led to it.
+                origin = self._origins[index]
+                self._vacated[:, origin] += self.size[:, index] * (1 if source == origin else -1)
+        # Summed anew, so that rounding does not depend on the steps that led here.
         for row in source, target:
             load = 0.0
-            for part in (self.used[:, row] * self.per_unit[:, row]).tolist():
+            for part in (self._used[:, row] * self.load_per_unit[:, row]).tolist():
                 load += part
             self.load[row] = load
 
-    def _lifted(self, unit: Unit) -> contextlib.AbstractContextManager[list[VMRecord]]:
-        """Those of a unit's VMs that have rules, while they do not hold each other back."""
-        ruled = [self.records[index] for index in unit if not self.plain[index]]
-        return self._lifting(ruled) if len(unit) > 1 else contextlib.nullcontext(ruled)
+    def _lifted(self, group: Members) -> contextlib.AbstractContextManager[list[VMRecord]]:
+        """The members that have rules, in a context where they do not hold each other back."""
+        ruled = [self.record(index) for index in group if not self.plain[index]]
+        return self._lifting(ruled) if len(group) > 1 else contextlib.nullcontext(ruled)
 
     @contextlib.contextmanager
     def _lifting(self, records: list[VMRecord]) -> Iterator[list[VMRecord]]:
@@ -297,10 +268,10 @@ class RebalanceModel:
             self.snapshot.lift(records)
             yield records
 
-    def _weighed(self, weights: Mapping[str, float] | None, cluster: str) -> Floats:
+    def _load_per_unit(self, weights: Mapping[str, float] | None, cluster: str) -> Floats:
+        """What a thousandth of each resource adds to each host's load."""
         present = self._full > 0
-        given = {"cpu": 1, "memory": 1} if weights is None else weights
-        table = present * np.array([given.get(name, 0.0) for name in self._names])[:, None]
+        table = present * self.hosts.tabulate([weights or {"cpu": 1, "memory": 1}])
         if weights is None:
             table = np.where(table.any(axis=0), table, present)
         elif not table[:, self.rows].any():
@@ -309,33 +280,16 @@ class RebalanceModel:
         totals = table.sum(axis=0)
         return np.asarray(table / np.where(totals, totals, 1) / np.maximum(self._full, 1))
 
-    def _columns(self, columns: Mapping[str, Floats], names: list[str]) -> Floats:
-        table = np.zeros((len(names), len(self.open)))
-        for row, name in enumerate(names):
-            table[row] = columns.get(name, 0)
-        return table
-
     def _rows_of(self, records: Iterable[VMRecord]) -> Ints:
-        rows = self.snapshot.hosts.rows
-        return np.array([rows[record.host or ""] for record in records], dtype=np.int64)
+        return np.array([self.hosts.rows[record.host or ""] for record in records], dtype=np.int64)
 
 
-def _amounts(table: Floats, unit: Unit) -> list[float]:
-    column = table[:, unit[0]] if len(unit) == 1 else table[:, unit].sum(axis=1)
-    return list(column.tolist())
+def _may_move(record: VMRecord, scorer: HostScorer, cooldown: float | None) -> bool:
+    if cooldown and record.moved_at is not None and scorer.now < record.moved_at + cooldown:
+        return False
+    return record.may_rebalance and not scorer.feasibility.immobile(record)
 
 
-def _cooling(record: VMRecord, cooldown: float | None, now: float) -> bool:
-    return bool(cooldown and record.moved_at is not None and now < record.moved_at + cooldown)
-
-
-def _table(names: list[str], shapes: Sequence[Shape]) -> Floats:
-    amounts = [dict(shape) for shape in shapes]
-    cells = [[each.get(name, 0) for each in amounts] for name in names]
-    return np.array(cells, dtype=np.float64).reshape(len(names), len(shapes))
-
-
-def _drawn(names: list[str], records: Sequence[VMRecord], usage: Mapping[str, Shape]) -> Floats:
-    """What VMs use. A running VM is taken to use all that it has of a resource not reported."""
-    shapes = [() if r.state is VMState.OFF else r.shape + usage.get(r.vm.id, ()) for r in records]
-    return _table(names, shapes)
+def _usage_of(record: VMRecord, usage: Mapping[str, Shape]) -> dict[str, int]:
+    """A running VM is taken to use its whole allocation of a resource that is not reported."""
+    return {} if record.state is VMState.OFF else dict(record.shape + usage.get(record.vm.id, ()))

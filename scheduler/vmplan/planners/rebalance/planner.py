@@ -1,4 +1,4 @@
-"""Moves that mend a cluster's broken rules and then even out or pack its load.
+"""Moves that repair a cluster's broken rules and then even out or pack its load.
 
 The search makes one move at a time, each valid after those before it, and stops only where no
 move helps. What helps depends on where the VMs are and not on how they got there, so a second run
@@ -9,15 +9,16 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from vmplan.cluster.columns import Columns
+from vmplan.cluster.columns import Columns, Ints
 from vmplan.cluster.resources import Shape
 from vmplan.errors import InputError
 from vmplan.plan.limits import Limits
 from vmplan.planners.planner import Planner
-from vmplan.planners.rebalance.model import RebalanceModel, Step
+from vmplan.planners.rebalance.model import RebalanceModel
 from vmplan.planners.rebalance.order import ordered, shorten
+from vmplan.planners.rebalance.pack import empty_hosts
 from vmplan.planners.rebalance.preview import HostLoad, Move, Preview, duration
-from vmplan.planners.rebalance.search import empty_hosts, repair
+from vmplan.planners.rebalance.repair import repair
 from vmplan.planners.rebalance.settings import Rebalancing
 from vmplan.planners.rebalance.spread import even_out
 from vmplan.planners.snapshot import Snapshot
@@ -47,8 +48,9 @@ def rebalance(
     obstacle: str = "",
     independent: bool = False,
 ) -> Preview:
-    """Plan for one cluster, using up the view. With an obstacle it only measures the loads.
+    """Plan for one cluster. This uses up the snapshot.
 
+    `obstacle` is a reason to plan no moves, so that the preview only shows the loads.
     `independent` is for an executor that knows no dependencies: no move then follows another.
     """
     check_cluster(snapshot.hosts, cluster)
@@ -56,9 +58,12 @@ def rebalance(
     goal = settings.goal or ("pack" if planner.policy == "pack" else "spread")
     scorer = planner.scorer(snapshot, now)
     model = RebalanceModel(scorer, cluster, settings, usage or {}, independent=independent)
-    with model.reservations_held():
-        steps, moves, note = ([], [], obstacle) if obstacle else _solve(model, goal, settings)
-    _, load, vms = model.outcome(steps)
+    if obstacle:
+        host_of, moves, note = model.host_of, list[Move](), obstacle
+    else:
+        with snapshot.reservations_held():
+            host_of, moves, note = _solve(model, goal, settings)
+    load, vms = model.loads_with(host_of)
     hosts = [
         HostLoad(
             host=snapshot.hosts.ids[row],
@@ -66,7 +71,7 @@ def rebalance(
             after=round(load.item(row), 6),
             vms_before=snapshot.hosts.vms.item(row),
             vms_after=vms.item(row),
-            draining=not model.open[row],
+            draining=not model.schedulable[row],
         )
         for row in model.rows
     ]
@@ -80,25 +85,24 @@ def rebalance(
     )
 
 
-def _solve(
-    model: RebalanceModel, goal: str, settings: Rebalancing
-) -> tuple[list[Step], list[Move], str]:
-    """The steps, their moves, and a note if there is more to do. The board ends as it began."""
+def _solve(model: RebalanceModel, goal: str, settings: Rebalancing) -> tuple[Ints, list[Move], str]:
+    """Where the VMs end up, the moves that take them there, and a note if there is more to do."""
     for _ in range(_ATTEMPTS):
-        if model.aims:
+        with model.snapshot.trial():
+            if model.fixed_targets:
+                _search(model, goal, settings.tolerance)
+                model.fixed_targets = {}
             _search(model, goal, settings.tolerance)
-            model.aims = {}
-        _search(model, goal, settings.tolerance)
-        wanted, spent = model.where.copy(), model.budget <= 0
-        steps, moves = ordered(model, shorten(model))
-        if (model.outcome(steps)[0] == wanted).all():
-            note = f"the budget of migrations, {settings.budget}, is used up"
-            return steps, moves, note * spent
-        # A plan can seldom take tied VMs through a host on their way, so send them straight.
-        model.aims = {index: wanted.item(index) for index in np.flatnonzero(model.tied).tolist()}
-        if not model.aims:
+            found, wanted, spent = model.steps.copy(), model.host_of.copy(), model.budget <= 0
+        reached, moves = ordered(model, shorten(model, found))
+        if (reached == wanted).all():
+            note = f"the budget of migrations, {settings.budget}, is used up" if spent else ""
+            return reached, moves, note
+        # Admission seldom lets tied VMs stop at a host on their way, so send them straight.
+        model.fixed_targets = {i: wanted.item(i) for i in np.flatnonzero(model.tied).tolist()}
+        if not model.fixed_targets:
             break
-    return steps, moves, "some moves cannot be part of the same plan; rebalance again after it"
+    return reached, moves, "some moves cannot be part of the same plan; rebalance again after it"
 
 
 def _search(model: RebalanceModel, goal: str, tolerance: float) -> None:

@@ -43,7 +43,7 @@ class Preview:
     seconds: float
     """How long the moves would take under the caps, with no other action in their way."""
     note: str = ""
-    """What kept it from doing more, other than the rules and the hosts' sizes."""
+    """What kept the planner from doing more, other than the rules and the hosts' sizes."""
 
     @property
     def plan(self) -> Plan:
@@ -74,7 +74,7 @@ def duration(
 
 
 def _plan(cluster: str, moves: Sequence[Move]) -> Plan:
-    # A name is looked up before a VM's ID, so no VM can be mistaken for one of these.
+    # `after` looks up actions' names before VMs' IDs, so a VM called "move 1" does no harm.
     followed = {position for move in moves for position in move.after}
     actions = [
         Action.migrate(

@@ -11,9 +11,9 @@ import numpy as np
 
 from vmplan.cluster.columns import Floats, Ints
 from vmplan.planners.rebalance.lookahead import look_ahead
-from vmplan.planners.rebalance.model import RebalanceModel, Unit
+from vmplan.planners.rebalance.model import RebalanceModel
 
-_TINY = 1e-9
+_EPSILON = 1e-9
 _COOLEST = 24
 """The hosts that are looked at first for a move, and the only ones for a swap."""
 _SWAPS_TRIED = 12
@@ -24,7 +24,7 @@ _SWAP_GAIN = 0.02
 
 def even_out(model: RebalanceModel, tolerance: float) -> None:
     while (
-        _sweep(model, tolerance, _shed)
+        _sweep(model, tolerance, _move_one)
         or look_ahead(model, tolerance)
         or _sweep(model, tolerance, _swap)
     ):
@@ -32,31 +32,34 @@ def even_out(model: RebalanceModel, tolerance: float) -> None:
 
 
 class _Gaps:
-    """One host against those that are cooler by more than the tolerance, coolest first."""
+    """A source host, and as `targets` those cooler by more than the tolerance, coolest first."""
 
     def __init__(self, model: RebalanceModel, source: int, tolerance: float) -> None:
         self.source, self._model, self._tolerance = source, model, tolerance
         load = model.load
-        rows = np.flatnonzero(model.open & (load < load[source] - tolerance - _TINY))
+        rows = np.flatnonzero(model.schedulable & (load < load[source] - tolerance - _EPSILON))
         self.targets: Ints = rows[np.argsort(load[rows], kind="stable")]
-        loads = np.sort(load[model.open])
+        loads = np.sort(load[model.schedulable])
         self._range, self._mean = loads[-1] - loads[0], loads.sum() / len(loads)
         self._others_top = loads[-2] if loads[-1] == load[source] and rows.size else loads[-1]
 
-    def gains(self, draw: Floats, targets: Ints, least: float) -> Floats:
-        """The worth of shifting amounts, by resource and two more axes. Minus infinity if none."""
+    def gains(self, demand: Floats, targets: Ints, least: float) -> Floats:
+        """The gain from shifting each `demand[resource, candidate, target]` off the source.
+
+        It is minus infinity where the shift does not help, or narrows the gap by less than `least`.
+        """
         model = self._model
         hot, cool = model.load[self.source], model.load[targets]
-        left = hot - (draw * model.per_unit[:, self.source, None, None]).sum(axis=0)
-        right = cool + (draw * model.per_unit[:, None, targets]).sum(axis=0)
-        high, low = np.maximum(left, right), np.minimum(left, right)
-        helps = (high < hot - _TINY) & (high - low < hot - cool - least)
-        helps &= np.maximum(high, self._others_top) - low <= self._range + _TINY
-        gains = self._cost(hot) + self._cost(cool) - self._cost(left) - self._cost(right)
+        hot_after = hot - (demand * model.load_per_unit[:, self.source, None, None]).sum(axis=0)
+        cool_after = cool + (demand * model.load_per_unit[:, None, targets]).sum(axis=0)
+        high, low = np.maximum(hot_after, cool_after), np.minimum(hot_after, cool_after)
+        helps = (high < hot - _EPSILON) & (high - low < hot - cool - least)
+        helps &= np.maximum(high, self._others_top) - low <= self._range + _EPSILON
+        gains = self._cost(hot) + self._cost(cool) - self._cost(hot_after) - self._cost(cool_after)
         return np.where(helps, gains, -np.inf)
 
     def _cost(self, load: Floats) -> Floats:
-        # What lies outside the band has to be moved sooner or later, so overshooting it is waste.
+        # Load outside the tolerance around the mean must move later, so overshooting is penalised.
         distance = np.abs(load - self._mean)
         return np.asarray(np.maximum(distance - self._tolerance / 2, 0) + distance**2)
 
@@ -64,84 +67,85 @@ class _Gaps:
 def _sweep(
     model: RebalanceModel, tolerance: float, attempt: Callable[[RebalanceModel, _Gaps], bool]
 ) -> bool:
-    """Work on the hottest host that has not been tried in vain. Returns whether anything moved."""
-    count, untried = len(model.steps), model.open.copy()
+    """Keep relieving the hottest host that can be relieved. Returns whether anything moved."""
+    count, untried = len(model.steps), model.schedulable.copy()
     while untried.any() and model.budget > 0:
         gaps = _Gaps(model, int(np.where(untried, model.load, -np.inf).argmax()), tolerance)
         if not gaps.targets.size:
             break
         # After a swap a plain move may help again, and it is cheaper than another swap.
-        untried[gaps.source] = attempt(model, gaps) and attempt is _shed
+        if not attempt(model, gaps) or attempt is _swap:
+            untried[gaps.source] = False
     return len(model.steps) > count
 
 
-def _shed(model: RebalanceModel, gaps: _Gaps) -> bool:
-    if not (units := model.units(gaps.source)):
+def _move_one(model: RebalanceModel, gaps: _Gaps) -> bool:
+    """Make the single move off the source that gains most."""
+    if not (groups := model.groups_on(gaps.source)):
         return False
-    need = model.total(model.need, units)[:, :, None]
-    draw = need if model.draw is model.need else model.total(model.draw, units)[:, :, None]
+    size = model.total(model.size, groups)[:, :, None]
+    demand = size if model.demand is model.size else model.total(model.demand, groups)[:, :, None]
     for targets in filter(len, (gaps.targets[:_COOLEST], gaps.targets[_COOLEST:])):
-        gains = gaps.gains(draw, targets, _TINY)
-        gains[((model.free[:, None, targets] < need) & (need > 0)).any(axis=0)] = -np.inf
-        # Rules are dear, so they are asked only of a unit that would be the best without them.
-        best, asked = gains.max(axis=1), set()
+        gains = gaps.gains(demand, targets, _EPSILON)
+        gains[((model.free[:, None, targets] < size) & (size > 0)).any(axis=0)] = -np.inf
+        # Rules are costly to check, so check only the group that would be the best without them.
+        best, checked = gains.max(axis=1), set()
         while best[line := int(best.argmax())] > -np.inf:
-            if line in asked:
+            if line in checked:
                 column = gains[line].argmax()
-                if model.move(units[line], targets.item(column), "evens the load"):
+                if model.move(groups[line], targets.item(column), "evens the load"):
                     return True
                 gains[line, column] = -np.inf
             else:
-                gains[line, ~model.options(units[line])[targets]] = -np.inf
-                asked.add(line)
+                gains[line, ~model.targets(groups[line])[targets]] = -np.inf
+                checked.add(line)
             best[line] = gains[line].max()
     return False
 
 
 def _swap(model: RebalanceModel, gaps: _Gaps) -> bool:
+    """Exchange a VM of the source for a VM of a cool host."""
     if model.budget < 2:
         return False
-    ours = _sample(model, gaps.source)
-    theirs = np.concatenate([_sample(model, row) for row in gaps.targets[:_COOLEST]])
+    ours = _untied_on(model, gaps.source)
+    theirs = np.concatenate([_untied_on(model, row) for row in gaps.targets[:_COOLEST]])
     if not ours.size or not theirs.size:
         return False
     theirs = theirs[: _SWAP_CELLS // len(ours) + 1]
-    targets = model.where[theirs]
-    need, draw = (t[:, ours, None] - t[:, None, theirs] for t in (model.need, model.draw))
-    gains = gaps.gains(draw, targets, _SWAP_GAIN)
-    short = (need > 0) & (model.free[:, None, targets] < need)
-    short |= (need < 0) & (model.free[:, gaps.source, None, None] < -need)
+    targets = model.host_of[theirs]
+    size, demand = (t[:, ours, None] - t[:, None, theirs] for t in (model.size, model.demand))
+    gains = gaps.gains(demand, targets, _SWAP_GAIN)
+    short = (size > 0) & (model.free[:, None, targets] < size)
+    short |= (size < 0) & (model.free[:, gaps.source, None, None] < -size)
     cells = np.flatnonzero((gains > -np.inf) & ~short.any(axis=0))
     for cell in cells[np.argsort(-gains.ravel()[cells], kind="stable")[:_SWAPS_TRIED]]:
         line, column = divmod(int(cell), len(theirs))
-        if _exchange(model, (ours.item(line),), (theirs.item(column),)):
+        if _exchange(model, ours.item(line), theirs.item(column)):
             return True
     return False
 
 
-def _sample(model: RebalanceModel, row: int) -> Ints:
-    """A host's VMs that can move alone."""
-    return np.flatnonzero((model.where == row) & ~model.tied)
+def _untied_on(model: RebalanceModel, row: int) -> Ints:
+    return np.flatnonzero((model.host_of == row) & ~model.tied)
 
 
-def _exchange(model: RebalanceModel, one: Unit, other: Unit) -> bool:
+def _exchange(model: RebalanceModel, one: int, other: int) -> bool:
     """Swap two VMs: directly if either host has room for both, or else through a third."""
-    count = len(model.steps)
     for detour in False, True:
         for first, second in (other, one), (one, other):
-            here, there = model.where.item(first[0]), model.where.item(second[0])
-            ours, theirs = (model.records[unit[0]].vm.id for unit in (first, second))
-            if detour:
-                refuges = model.options(first)
-                refuges[there] = False
-                third = int(np.where(refuges, model.load, np.inf).argmin())
-                done = refuges[third] and model.move(first, third, f"makes room for {theirs}")
-                done = done and model.send(second, here, f"swaps with {ours}")
-                done = done and model.send(first, there, f"swaps with {theirs}")
-            else:
-                done = model.send(first, there, f"swaps with {theirs}")
-                done = done and model.send(second, here, f"swaps with {ours}")
-            if done:
-                return True
-            model.rewind(count)
+            here, there = model.host_of.item(first), model.host_of.item(second)
+            moves = [
+                ((first,), there, f"swaps with {model.vms[second]}"),
+                ((second,), here, f"swaps with {model.vms[first]}"),
+            ]
+            with model.snapshot.trial() as keep:
+                if detour:
+                    thirds, why = model.targets((first,)), f"makes room for {model.vms[second]}"
+                    thirds[there] = False
+                    if not model.move_to_best((first,), thirds, -model.load, why):
+                        continue
+                    moves.reverse()
+                if all(model.try_move(*move) for move in moves):
+                    keep()
+                    return True
     return False

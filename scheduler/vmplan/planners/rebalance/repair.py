@@ -1,0 +1,38 @@
+"""Moves for VMs that break a hard or soft rule, and for hosts that are over their capacity."""
+
+import numpy as np
+
+from vmplan.cluster.rules.rule import Moment
+from vmplan.planners.rebalance.model import Members, RebalanceModel
+from vmplan.planners.rebalance.room import make_room, relieve
+
+
+def repair(model: RebalanceModel) -> None:
+    for index in [index for index, plain in enumerate(model.plain) if not plain]:
+        record = model.record(index)
+        if broken := next(model.snapshot.broken(record, record.host or "", Moment.STAY), None):
+            group, rank, reason = model.move_group(index), record.vm.rank, broken[1].text
+            if not _repair(model, group, rank, reason) and group != (index,):
+                _repair(model, (index,), rank, reason)
+    free, reserved = model.hosts.free_table, model.reserved
+    for row in np.flatnonzero(model.schedulable & (free + reserved < 0).any(axis=0)).tolist():
+        why = f"{model.hosts.ids[row]} is over its capacity"
+        while (excess := np.maximum(-(free + reserved)[:, [row]], 0)).any():
+            groups = model.groups_on(row)
+            if not relieve(model, groups, excess, model.schedulable, -model.load, why):
+                break
+
+
+def _repair(model: RebalanceModel, group: Members, rank: str | None, reason: str) -> bool:
+    """Move a group to where it breaks the fewest rules. Rank breaks ties, and then low load."""
+    penalties, scores = model.penalties(group), -model.load
+    for penalty in np.unique(penalties[penalties < penalties[model.host_of[group[0]]]]):
+        hosts = penalties == penalty
+        targets = model.targets(group, hosts)
+        if rank is not None and targets.any():
+            targets = model.scorer.best_ranked(rank, targets)
+        if model.move_to_best(group, targets, scores, reason):
+            return True
+        if make_room(model, group, hosts, model.schedulable, scores, reason):
+            return True
+    return False
