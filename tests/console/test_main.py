@@ -1,4 +1,6 @@
 import importlib
+import subprocess
+import sys
 
 import click
 
@@ -18,3 +20,9 @@ def test_every_click_command_of_a_module_is_listed():
         commands = [each for each in found if isinstance(each, click.Command)]
         subcommands = [sub for each in commands for sub in getattr(each, "commands", {}).values()]
         assert {each.name for each in commands if each not in subcommands} == set(listed.split())
+
+
+def test_the_status_loads_neither_the_file_readers_nor_the_runtime():
+    slow = {"cattrs", "vmplan.formats", "vmplan.runtime"}
+    code = f"import sys, vmplan.console.inspect; print({slow} & set(sys.modules))"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"

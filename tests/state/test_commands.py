@@ -215,6 +215,9 @@ def test_an_owner_that_knows_no_data_is_sent_none_unless_there_is_some():
         ([{"id": "a", "resources": {"cpu": 1}, "priority": 1.5}], "vms[0]: VM a: priority must be"),
         ([{"id": "a", "resources": {"cpu": 1}, "movable": "no"}], "vms[0]: VM a: movable must be"),
         ([{"id": "a"}], "vms[0].resources: it is missing"),
+        ([{"id": 7, "hue": 1}], "vms[0]: this version knows no field 'hue'"),
+        (["a"], "vms[0]: it must be an object, not 'a'"),
+        (7, "vms must be a list, not 7"),
         ([{"id": "a", "resources": {"cpu": -1}}], "vms[0]: VM a: resources.cpu must be zero or"),
         (
             [{"id": "a", "resources": {"cpu": 1}, "groups": [{"name": "g", "hue": 1}]}],
