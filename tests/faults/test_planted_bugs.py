@@ -256,7 +256,7 @@ def test_booking_the_described_size_in_place_of_the_real_one_is_caught(monkeypat
 def test_restarting_a_fenced_vm_in_another_cluster_is_caught(after, focus):
     def forget_where(lifecycle, _, record, *__):
         if waiting := lifecycle._inventory.vms.get(record.vm.id):
-            lifecycle.update(waiting._replace(last_cluster=None))
+            lifecycle._inventory.put(waiting._replace(last_cluster=None))
 
     def split(cloud, *_):
         cloud.hosts = {name: attrs.evolve(h, cluster=name) for name, h in cloud.hosts.items()}

@@ -13,7 +13,7 @@ from vmplan.cluster.backlog import Backlog
 from vmplan.cluster.facts import Facts, booked_size
 from vmplan.cluster.host import HostBook
 from vmplan.cluster.host_registry import HostRegistry, mark
-from vmplan.cluster.record import VMRecord, VMState
+from vmplan.cluster.record import HOSTLESS, VMEvent, VMRecord, VMState
 from vmplan.cluster.resources import Shape
 from vmplan.cluster.rules.affinity_index import Route
 from vmplan.cluster.rules.ruleset import RuleSet
@@ -109,7 +109,7 @@ class Inventory(HostRegistry):
         rest, vms, hosts = [], self.vms, self.hosts
         for record in records:
             vm, host = record.vm, record.host
-            eventful = record.released or record.detail or record.breach or record.evicting
+            eventful = record.breach or record.timers()
             indexed = (
                 declares_terms(vm) or vm.application or vm.id in self.strays or vm.id in self.astray
             )
@@ -147,7 +147,9 @@ class Inventory(HostRegistry):
             self.recheck(vm.id)
 
     def put(self, record: VMRecord) -> None:
-        """Store a VM's new record. A VM that is GONE is forgotten."""
+        """Store a VM's new record. A VM that is GONE, or released with no host, is forgotten."""
+        if record.released and record.state in HOSTLESS:
+            record = record.after(VMEvent.FORGOTTEN)
         vm_id, state = record.vm.id, record.state
         old = self.vms.get(vm_id)
         if record.reserved is not None and state is not VMState.WAITING:
@@ -258,6 +260,8 @@ class Inventory(HostRegistry):
         rehoused = described or resized or old_home != new_home
         if old is not None:
             self.counts[old.state] -= 1
+            for timer in old.timers():
+                self.wakeups.clear_timer(timer, vm.id)
             if rehoused and (old_home or described):
                 self._left(vm.id, old_home or None)
             if described:
@@ -270,6 +274,8 @@ class Inventory(HostRegistry):
         else:
             self.vms[vm.id] = new
             self.counts[new.state] += 1
+            for timer, time in new.timers().items():
+                self.wakeups.set_timer(timer, vm.id, time)
             if described:
                 self.matcher.enter(vm)
         if old is None or new is None:

@@ -13,8 +13,6 @@ from vmplan.cluster.health import Health
 from vmplan.cluster.inventory import Inventory
 from vmplan.cluster.record import (
     ARRIVALS,
-    HOSTLESS,
-    RESIDENT,
     TRANSITIONS,
     VMEvent,
     VMRecord,
@@ -22,7 +20,7 @@ from vmplan.cluster.record import (
 )
 from vmplan.cluster.rules.terms import GROUP
 from vmplan.cluster.tuning import Tuning
-from vmplan.cluster.wakeups import Timer, Wake
+from vmplan.cluster.wakeups import Wake
 from vmplan.plan.action import Action, Cause, Operation
 from vmplan.plan.states import CANCELLED, DONE, FINAL, READY, UNSETTLED, ActionRecord, ActionState
 
@@ -68,36 +66,18 @@ class Lifecycle:
             self._accepted(vm, action)
         elif record.state in FINAL:
             done = record.state is DONE
-            self.update(self._succeeded(vm, record) if done else self._failed(vm, record))
+            self._inventory.put(self._succeeded(vm, record) if done else self._failed(vm, record))
             if self._may_be_awaited(record):
                 self._wakeups.wake(Wake.PROGRESS)
             # Cycles pass over a VM that has an action, so its rules are checked now.
             if action.vm in inventory.vms:
                 inventory.recheck(action.vm, company=not done or action.source is not None)
 
-    def update(self, vm: VMRecord) -> None:
-        """Store a VM's new record, and set its timers to match."""
-        if vm.released and vm.state in HOSTLESS:
-            vm = vm.after(VMEvent.FORGOTTEN)
-        self._inventory.put(vm)
-        wakeups, vm_id = self._wakeups, vm.vm.id
-        if (vm.released and vm.state in RESIDENT) or _stopped_for_eviction(vm):
-            wakeups.set_timer(Timer.TERMINATE, vm_id, vm.retry_at)
-        else:
-            wakeups.clear_timer(Timer.TERMINATE, vm_id)
-        backs_off = vm.detail and not vm.released
-        if vm.reserved is not None:
-            wakeups.set_timer(Timer.RETRY, vm_id, vm.reserved_until)
-        elif backs_off and (vm.state is VMState.WAITING or vm.state in RESIDENT):
-            wakeups.set_timer(Timer.RETRY, vm_id, vm.retry_at)
-        else:
-            wakeups.clear_timer(Timer.RETRY, vm_id)
-
     def retry(self, vm: VMRecord) -> None:
         """Forget a VM's failures, and try it at once."""
         if vm.state is VMState.PARKED:
             vm = vm.after(VMEvent.RETRIED)
-        self.update(vm._replace(failures=0, retry_at=0, refused_at=None))
+        self._inventory.put(vm._replace(failures=0, retry_at=0, refused_at=None))
         self._wakeups.wake(Wake.RETRY)
         self._wakeups.wake(Wake.NOW)
 
@@ -105,19 +85,21 @@ class Lifecycle:
         """Take a VM off a host that is down for certain."""
         assert vm.host is not None
         cluster = self._inventory.hosts[vm.host].host.cluster
-        vm = vm.after(VMEvent.EVICTED if _stopped_for_eviction(vm) else VMEvent.HOST_LOST)
+        vm = vm.after(VMEvent.EVICTED if vm.stopped_for_eviction else VMEvent.HOST_LOST)
         vm = vm._replace(host=None, last_cluster=cluster, seen_at=now, evicting=False)
-        self.update(vm._replace(retry_at=0, detail=why, breach=""))
+        self._inventory.put(vm._replace(retry_at=0, detail=why, breach=""))
 
     def _accepted(self, vm: VMRecord, action: Action) -> None:
         preempts = action.cause is Cause.PREEMPT
         if action.operation is Operation.DEPLOY:
             preempted = vm.preempted or preempts
-            self.update(vm.after(VMEvent.PLACED, host=action.host, veto="", preempted=preempted))
+            self._inventory.put(
+                vm.after(VMEvent.PLACED, host=action.host, veto="", preempted=preempted)
+            )
             return
-        evicting = action.source is None and (preempts or _stopped_for_eviction(vm))
+        evicting = action.source is None and (preempts or vm.stopped_for_eviction)
         if evicting != vm.evicting:
-            self.update(vm._replace(evicting=evicting))
+            self._inventory.put(vm._replace(evicting=evicting))
 
     def _may_be_awaited(self, record: ActionRecord) -> bool:
         """Whether a drain, a repair or a tied VM may have waited for an action to end."""
@@ -166,7 +148,7 @@ class Lifecycle:
             for vm in list(self._inventory.vms.values()):
                 if vm.state is VMState.PARKED and host in vm.failed_on:
                     others = tuple(other for other in vm.failed_on if other != host)
-                    self.update(vm.after(VMEvent.RETRIED, failed_on=others))
+                    self._inventory.put(vm.after(VMEvent.RETRIED, failed_on=others))
 
     def _failed(self, vm: VMRecord, record: ActionRecord) -> VMRecord:
         """The VM's record after an action failed or was cancelled."""
@@ -175,11 +157,11 @@ class Lifecycle:
         terminate = action.operation is Operation.TERMINATE
         victim = vm.evicting and not vm.released
         # An eviction goes on if its victim is off, or may be off since the poweroff timed out.
-        if by_operator or not (_stopped_for_eviction(vm) or (victim and terminate)):
+        if by_operator or not (vm.stopped_for_eviction or (victim and terminate)):
             vm = vm._replace(evicting=False)
         if victim and not cancelled and action.operation is Operation.POWEROFF:
             return vm._replace(retry_at=now + self._retry)  # So it is not picked again at once.
-        must_end = terminate and (vm.released or _stopped_for_eviction(vm))
+        must_end = terminate and (vm.released or vm.stopped_for_eviction)
         if not (action.operation in ARRIVALS or must_end):
             return vm
         if action.operation is Operation.DEPLOY:
@@ -212,8 +194,3 @@ class Lifecycle:
         if vm.state is VMState.WAITING and vm.failures >= self._tuning.attempts:
             return vm.after(VMEvent.GIVEN_UP)
         return vm
-
-
-def _stopped_for_eviction(vm: VMRecord) -> bool:
-    """Whether a preemption has powered a VM off, and has yet to take it off its host."""
-    return vm.evicting and vm.state is VMState.OFF

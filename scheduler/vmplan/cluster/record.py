@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from vmplan.cluster.facts import Facts
 from vmplan.cluster.resources import Shape
 from vmplan.cluster.vm import VM
+from vmplan.cluster.wakeups import Timer
 from vmplan.plan.action import Operation
 
 
@@ -135,6 +136,17 @@ class VMRecord(NamedTuple):
             raise AssertionError(f"{event} cannot happen to {self.vm.id}, which is {self.state}")
         return self._replace(state=state, **changes)
 
+    def timers(self) -> dict[Timer, float]:
+        """When the VM next needs attention. The inventory keeps the timers in step with this."""
+        times = {}
+        if (self.released and self.state in RESIDENT) or self.stopped_for_eviction:
+            times[Timer.TERMINATE] = self.retry_at
+        if self.reserved is not None:
+            times[Timer.RETRY] = self.reserved_until
+        elif self.detail and not self.released and self.state in (WAITING, RUNNING, OFF):
+            times[Timer.RETRY] = self.retry_at
+        return times
+
     @property
     def home(self) -> str | None:
         """The host that it is confirmed on."""
@@ -149,6 +161,11 @@ class VMRecord(NamedTuple):
     def cluster(self) -> str | None:
         """The only cluster that it may start in; None is any."""
         return self.vm.cluster or self.last_cluster
+
+    @property
+    def stopped_for_eviction(self) -> bool:
+        """Whether a preemption has powered it off, and has yet to take it off its host."""
+        return self.evicting and self.state is OFF
 
     @property
     def hard_pin(self) -> str | None:

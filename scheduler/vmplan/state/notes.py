@@ -65,7 +65,7 @@ def _amend(state: State, seen: VMRecord, **changes: Any) -> bool:
         state.wakeups.wake(Wake.STALE)
         return False
     if (amended := record._replace(**changes)) != record:
-        state.lifecycle.update(amended)
+        state.inventory.put(amended)
     return True
 
 

@@ -51,7 +51,7 @@ class State:
         self.tenants = Tenants(self.inventory)
         order = RoundRobin(self.tenants, self.inventory)
         self.lifecycle = Lifecycle(self.inventory, order, settings.tuning)
-        self.progress = Progress(self.tenants, self.inventory, self.lifecycle)
+        self.progress = Progress(self.tenants, self.inventory)
         self.ledger = Ledger(settings.limits, self.lifecycle if self.places else None)
         self.paused_clusters: set[str] = set()
         self.why_paused = ""
@@ -77,7 +77,7 @@ class State:
     def redescribe(self, record: VMRecord) -> None:
         """Store a VM whose description or facts have changed. Its claims follow its size."""
         shape = booked_size(record.vm, record.facts)
-        self.lifecycle.update(record._replace(shape=shape))
+        self.inventory.put(record._replace(shape=shape))
         for entry in self.chain(record.vm.id):
             if entry.claim and entry.claim != shape:
                 self.ledger.resize_claim(entry.action.id, shape)
@@ -93,7 +93,7 @@ class State:
         record = self.inventory.vms.get(vm_id, record)
         record = record._replace(evicting=False, failures=0, detail="", last_cluster=None)
         found = VMEvent.FOUND_RUNNING if state is VMState.RUNNING else VMEvent.FOUND_OFF
-        self.lifecycle.update(record.after(found, host=host, seen_at=now))
+        self.inventory.put(record.after(found, host=host, seen_at=now))
         self.inventory.recheck(vm_id)
 
     def clear_fenced(self, now: float) -> None:

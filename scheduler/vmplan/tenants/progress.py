@@ -7,7 +7,6 @@ application can briefly look as if it had ended.
 from collections.abc import Container
 
 from vmplan.cluster.inventory import Inventory
-from vmplan.cluster.lifecycle import Lifecycle
 from vmplan.cluster.record import VMEvent
 from vmplan.cluster.wakeups import Timer, Wake
 from vmplan.tenants import application as states
@@ -23,10 +22,9 @@ RETENTION = 3 * 86400.0
 
 
 class Progress:
-    def __init__(self, tenants: Tenants, inventory: Inventory, lifecycle: Lifecycle) -> None:
+    def __init__(self, tenants: Tenants, inventory: Inventory) -> None:
         self._tenants = tenants
         self._inventory = inventory
-        self._lifecycle = lifecycle
         self._wakeups = inventory.wakeups
 
     def settle(self, now: float) -> None:
@@ -37,7 +35,7 @@ class Progress:
     def expire(self, app: ApplicationRecord) -> None:
         """Forget a finished application, and the VMs that it left parked."""
         for vm in sorted(app.vms):
-            self._lifecycle.update(self._inventory.vms[vm]._replace(released=True))
+            self._inventory.put(self._inventory.vms[vm]._replace(released=True))
         self._enter(app, states.EXPIRED)
         self._wakeups.clear_timer(Timer.APPLICATION, app.application.id)
         self._tenants.forget(app)
@@ -122,7 +120,7 @@ class Progress:
         why = f"application {app.application.id} is {app.state}: {app.detail}"
         for vm in sorted(app.waiting):
             record = self._inventory.vms[vm]
-            self._lifecycle.update(record.after(VMEvent.GIVEN_UP, detail=why))
+            self._inventory.put(record.after(VMEvent.GIVEN_UP, detail=why))
 
     def _release_placeholders(self, app: ApplicationRecord, task_groups: Container[str]) -> None:
         """Release the placeholders of some task groups, except those that a VM is taking."""

@@ -118,7 +118,7 @@ class Drain(_HostCommand[None]):
         state.wakeups.search_at = 0
         for record in [state.inventory.vms[vm] for vm in book.residents]:
             if record.veto:
-                state.lifecycle.update(record._replace(veto=""))
+                state.inventory.put(record._replace(veto=""))
 
 
 @attrs.frozen

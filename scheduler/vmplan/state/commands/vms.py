@@ -146,7 +146,7 @@ class Release(_KnownVMsCommand):
             record = state.inventory.vms.get(vm_id)
             if record is None or record.released:
                 continue
-            state.lifecycle.update(record._replace(released=True, failures=0, retry_at=0))
+            state.inventory.put(record._replace(released=True, failures=0, retry_at=0))
             for other in reversed(state.chain(vm_id)):
                 # An approved terminate keeps its place in its plan; a release awaits no approval.
                 proposed = state.ledger.plans.records[other.plan].state is PlanState.PROPOSED
@@ -154,7 +154,7 @@ class Release(_KnownVMsCommand):
                     state.ledger.cancel(other.action.id, now, "its VM was released")
             # If a terminate was cancelled with the rest of the chain, the next need not back off.
             if record := state.inventory.vms.get(vm_id):
-                state.lifecycle.update(record._replace(retry_at=0))
+                state.inventory.put(record._replace(retry_at=0))
 
     def answer(self, state: State, result: None) -> Answer:
         return done(f"released {some(self.vms)}")

@@ -174,7 +174,7 @@ class Mirror:
         return list(upgraded)
 
     def _load_inventory(self, stored: Rows) -> None:
-        inventory, lifecycle = self.state.inventory, self.state.lifecycle
+        inventory = self.state.inventory
         hosts = [rows.host_record(row) for row in stored[tables.HOSTS]]
         inventory.add_hosts(host for host, _ in hosts)
         inventory.decommissioned = self._written.get("decommissioned", 0)
@@ -192,7 +192,7 @@ class Mirror:
         data = {row[0]: row for row in stored[tables.VM_DATA]}
         others = inventory.load(rows.vm_record(row, data.get(row[0])) for row in stored[tables.VMS])
         for vm in sorted(others, key=lambda vm: vm.order):
-            lifecycle.update(vm)
+            inventory.put(vm)
         # The set of VMs to recheck is not stored, so recheck all that could break a rule.
         ruled = filter(inventory.rules().may_be_evicted, inventory.vms.values())
         inventory.to_recheck.update(record.vm.id for record in ruled)

@@ -327,12 +327,12 @@ class VMSync:
         return self._unlisted[key]
 
     def _change(self, record: VMRecord) -> None:
-        self._state.lifecycle.update(record)
+        self._state.inventory.put(record)
         self._inventory.recheck(record.vm.id)
         self._result.changed.append(record.vm.id)
 
     def _forget(self, record: VMRecord, why: str) -> None:
-        self._state.lifecycle.update(record.after(VMEvent.FORGOTTEN, detail=why))
+        self._state.inventory.put(record.after(VMEvent.FORGOTTEN, detail=why))
         self._result.forgotten.append(record.vm.id)
 
     def _replace_strays(self) -> None:
