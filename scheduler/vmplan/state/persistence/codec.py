@@ -31,19 +31,20 @@ def decode(data: Any, kind: Callable[..., T], path: str = "") -> T:
     if not isinstance(data, dict):
         raise _error(path, f"it must be an object, not {values.shown(data)}")
     # A field of a newer version may be the reason for other faults, so it is told first.
-    if unknown := data.keys() - known:
-        raise _error(path, f"this version knows no field {min(unknown)!r}")
-    if missing := [name for name in required if name not in data]:
-        raise _error(f"{path}.{missing[0]}", "it is missing")
-    arguments = dict(data)
+    if not known.issuperset(data):
+        raise _error(path, f"this version knows no field {min(data.keys() - known)!r}")
+    for name in required:
+        if name not in data:
+            raise _error(f"{path}.{name}", "it is missing")
     for name, (inner, is_list) in nested.items():
-        value, place = data.get(name), f"{path}.{name}"
-        if is_list and isinstance(value, (list, tuple)):
-            arguments[name] = [decode(v, inner, f"{place}[{i}]") for i, v in enumerate(value)]
-        elif value is not None and not is_list:
-            arguments[name] = decode(value, inner, place)
+        value = data.get(name)
+        if is_list and value and isinstance(value, (list, tuple)):
+            items = [decode(item, inner, f"{path}.{name}[{i}]") for i, item in enumerate(value)]
+            data = {**data, name: items}
+        elif not is_list and value is not None:
+            data = {**data, name: decode(value, inner, f"{path}.{name}")}
     try:
-        return kind(**arguments)
+        return kind(**data)
     except (ValueError, TypeError) as error:
         raise _error(path, error) from None
 
