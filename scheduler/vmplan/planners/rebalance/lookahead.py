@@ -19,19 +19,18 @@ _MIGRATION_COST = 0.005
 _SEQUENCES_TRIED = 16
 
 
-def look_ahead(model: RebalanceModel, tolerance: float) -> bool:
+def look_ahead(model: RebalanceModel) -> bool:
     """Take the best short sequence of moves, if there is one."""
     order = np.flatnonzero(model.schedulable)
     order = order[np.argsort(model.load[order], kind="stable")]
-    if not order.size or np.ptp(model.load[order]) <= tolerance + 1e-9:
+    if not order.size or np.ptp(model.load[order]) <= model.settings.tolerance + 1e-9:
         return False
     rest = order[_HOSTS_AT_EACH_END:-_HOSTS_AT_EACH_END]
     rows = np.setdiff1d(order, rest)
     groups = [group for row in rows.tolist() for group in _sample(model, row)]
     if not groups:
         return False
-    found = sorted(_sequences(model, rows, model.load[rest], groups, tolerance))
-    for _, moves in found[:_SEQUENCES_TRIED]:
+    for _, moves in sorted(_sequences(model, rows, model.load[rest], groups))[:_SEQUENCES_TRIED]:
         with model.snapshot.trial() as keep:
             if all(model.try_move(groups[g], rows.item(to), "evens the load") for g, to in moves):
                 keep()
@@ -49,16 +48,17 @@ def _sample(model: RebalanceModel, row: int) -> list[Members]:
 
 
 def _sequences(
-    model: RebalanceModel, rows: Ints, others: Floats, groups: list[Members], tolerance: float
+    model: RebalanceModel, rows: Ints, others: Floats, groups: list[Members]
 ) -> Iterator[tuple[float, list[tuple[int, int]]]]:
     """The sequences that fit and are worth their migrations, each with its cost.
 
     A move is a pair of indexes into `groups` and `rows`. `others` are the other hosts' loads.
     """
     size = model.total(model.size, groups).T
-    adds = np.einsum("ru,rh->uh", model.total(model.demand, groups), model.load_per_unit[:, rows])
+    adds = np.einsum("rg,rh->gh", model.total(model.demand, groups), model.load_per_unit[:, rows])
     feasible = np.array([model.feasible(group)[rows] for group in groups])
     homes = np.searchsorted(rows, model.host_of[[group[0] for group in groups]])
+    tolerance = model.settings.tolerance
     top, bottom = others.max(initial=-np.inf), others.min(initial=np.inf)
     start, mean = np.ptp(model.load[model.schedulable]), model.load[model.schedulable].mean()
     # The beam: for each state its loads, its room, the groups that have not moved, and its moves.

@@ -6,7 +6,7 @@ steps keep capacity and hard rules, so they are always safe to run one after ano
 
 import contextlib
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -50,7 +50,7 @@ class RebalanceModel:
         *,
         independent: bool,
     ) -> None:
-        self.scorer = scorer
+        self.scorer, self.settings = scorer, settings
         self.snapshot = snapshot = scorer.snapshot
         self.hosts = hosts = snapshot.hosts
         self.steps: list[Step] = []
@@ -62,8 +62,7 @@ class RebalanceModel:
         """VMs that may go to one host only."""
         self.rows: list[int] = np.flatnonzero(hosts.in_cluster(cluster)).tolist()
         self.schedulable: Mask = hosts.in_cluster(cluster) & hosts.schedulable
-        healthy = True if scorer.healthy is None else scorer.healthy
-        self._eligible = self.schedulable & healthy
+        self._eligible = self.schedulable & (True if scorer.healthy is None else scorer.healthy)
 
         residents = [record for row in self.rows for record in snapshot.residents(hosts.ids[row])]
         residents.sort(key=lambda record: record.vm.id)
@@ -71,7 +70,7 @@ class RebalanceModel:
         self.vms = [record.vm.id for record in movable]
         self._indexes = {vm: index for index, vm in enumerate(self.vms)}
         self._leaders = {v for record in residents for v in record.vm.beside if v in snapshot.vms}
-        self.host_of = self._rows_of(movable)
+        self.host_of = np.array([hosts.rows[record.host or ""] for record in movable], dtype=int)
         self._origins: list[int] = self.host_of.tolist()
         self.plain = [snapshot.plain(r) and r.vm.cluster in (None, cluster) for r in movable]
         """For each VM, whether the rules allow it on every schedulable host of the cluster."""
@@ -79,25 +78,25 @@ class RebalanceModel:
         """For each VM, whether a rule ties it to others. Admission judges ties at a plan's end."""
 
         hosts.include({name for record in movable for name, _ in record.shape})
-        self.capacity = hosts.capacity_table
-        self._vacated = np.zeros_like(self.capacity)
+        self._vacated = np.zeros_like(hosts.free_table)
+        """The room that independent moves have left behind."""
         self.reserved = hosts.free_table.copy()
-        """The room that is held for waiting VMs. The search runs in `reservations_held`."""
+        """The room for waiting VMs, which `Snapshot.reservations_held` takes out of `free`."""
         with snapshot.reservations_held():
             self.reserved -= hosts.free_table
         self.size = hosts.tabulate([dict(record.shape) for record in movable])
-        self.scale = 1 / np.maximum(self.capacity[:, self.schedulable].sum(1, keepdims=True), 1)
+        totals = hosts.capacity_table[:, self.schedulable].sum(axis=1, keepdims=True)
+        self.scale = 1 / np.maximum(totals, 1)
         """Makes resources comparable, as shares of the cluster's capacity."""
 
         self.demand = self.size
         """What counts towards a host's load: each VM's size, or its usage."""
-        self._used, self._full = self.capacity - hosts.free_table, self.capacity
-        self._by_usage = settings.load == "usage"
-        if self._by_usage:
+        self._used, self._full = hosts.capacity_table - hosts.free_table, hosts.capacity_table
+        if settings.load == "usage":
             self.demand = hosts.tabulate([_usage_of(record, usage) for record in movable])
             extra = hosts.tabulate([_usage_of(record, usage) for record in residents])
             extra -= hosts.tabulate([dict(record.shape) for record in residents])
-            np.add.at(self._used.T, self._rows_of(residents), extra.T)
+            np.add.at(self._used.T, [hosts.rows[r.host or ""] for r in residents], extra.T)
             # Usage is a share of the physical resources, without overcommit.
             self._full = hosts.tabulate([host.resources for host in hosts.hosts]) * SCALE
         self.load_per_unit = self._load_per_unit(settings.weights, cluster)
@@ -184,7 +183,7 @@ class RebalanceModel:
         for resource, units in enumerate(size.tolist()):
             if units:
                 mask &= free[resource] >= units
-        if self._by_usage:
+        if self.settings.load == "usage":
             demand = self.total(self.demand, [group])
             overloaded = (self._used + demand > self._full) & (demand * self.load_per_unit > 0)
             mask &= ~overloaded.any(axis=0)
@@ -279,9 +278,6 @@ class RebalanceModel:
             raise InputError(f"no host of cluster {cluster} has a resource of the weights: {named}")
         totals = table.sum(axis=0)
         return np.asarray(table / np.where(totals, totals, 1) / np.maximum(self._full, 1))
-
-    def _rows_of(self, records: Iterable[VMRecord]) -> Ints:
-        return np.array([self.hosts.rows[record.host or ""] for record in records], dtype=np.int64)
 
 
 def _may_move(record: VMRecord, scorer: HostScorer, cooldown: float | None) -> bool:

@@ -4,9 +4,7 @@ An arrival is judged as if every earlier arrival had begun, and no departure had
 that it depends on. Whatever has happened when it is sent, failures included, is no worse than that.
 """
 
-import contextlib
 from collections import defaultdict
-from collections.abc import Iterator
 
 import numpy as np
 
@@ -30,7 +28,8 @@ def shorten(model: RebalanceModel, found: list[Step]) -> list[Step]:
         for index, step in last.items()
         if step.target != model.host_of[index]
     }
-    with _ending_at(model, pending):
+    with model.snapshot.trial():
+        _set_final_hosts(model, {index: step.target for index, step in pending.items()})
         complete = _move_directly(model, pending)
         steps = model.steps.copy()
     if complete and (admissible != found or _migrations(steps) < _migrations(found)):
@@ -40,27 +39,21 @@ def shorten(model: RebalanceModel, found: list[Step]) -> list[Step]:
 
 def ordered(model: RebalanceModel, steps: list[Step]) -> tuple[Ints, list[Move]]:
     """Where the VMs end up after the steps that can be admitted, and those steps as moves."""
-    ends = {index: step for step in steps for index in step.group}
+    ends = {index: step.target for step in steps for index in step.group}
     order = _Order(model, ends)
-    with _ending_at(model, ends):
+    with model.snapshot.trial():
+        _set_final_hosts(model, ends)
         for step in steps:
             order.add(step)
     return order.host_of, order.moves
 
 
-@contextlib.contextmanager
-def _ending_at(model: RebalanceModel, ends: dict[int, Step]) -> Iterator[None]:
-    """A trial that judges ties by where the plan leaves the VMs, as admission does."""
-    with model.snapshot.trial():
-        for index, step in ends.items():
-            _set_final_host(model, index, step.target)
-        yield
-
-
-def _set_final_host(model: RebalanceModel, index: int, end: int) -> None:
-    if model.tied[index]:
-        route = model.snapshot.affinity.routes[model.vms[index]]
-        model.snapshot.reroute(model.vms[index], route._replace(final=(model.hosts.ids[end],)))
+def _set_final_hosts(model: RebalanceModel, ends: dict[int, int]) -> None:
+    """Have the rules judge ties by where the plan leaves the VMs, as admission does."""
+    for index, end in ends.items():
+        if model.tied[index]:
+            route = model.snapshot.affinity.routes[model.vms[index]]
+            model.snapshot.reroute(model.vms[index], route._replace(final=(model.hosts.ids[end],)))
 
 
 def _migrations(steps: list[Step]) -> int:
@@ -110,9 +103,9 @@ def _detour(model: RebalanceModel, pending: dict[int, Step], detoured: set[int])
 class _Order:
     """Finds each step's dependencies. It books arrivals in the snapshot, but no departures."""
 
-    def __init__(self, model: RebalanceModel, ends: dict[int, Step]) -> None:
+    def __init__(self, model: RebalanceModel, ends: dict[int, int]) -> None:
         self.moves: list[Move] = []
-        self._ends = {index: step.target for index, step in ends.items()}
+        self._ends = ends.copy()
         """Each VM's last host, until it first gets there."""
         self._model = model
         self.host_of = model.host_of.copy()
@@ -126,19 +119,19 @@ class _Order:
     def add(self, step: Step) -> None:
         """Skips a step that admission would refuse, as when earlier claims lower `FREE_CPU`."""
         model, snapshot = self._model, self._model.snapshot
-        after = self._for_room(step)
+        after = self._await_room(step)
         if after is None or any(self.host_of[index] != step.source for index in step.group):
             return
-        source, host = snapshot.hosts.ids[step.source], snapshot.hosts.ids[step.target]
+        source, host = model.hosts.ids[step.source], model.hosts.ids[step.target]
         records = [model.record(index) for index in step.group]
         with snapshot.trial() as keep:
             for index, record in zip(step.group, records, strict=True):
-                rivals = [] if model.plain[index] else self._for_rules(record, step.target)
+                rivals = [] if model.plain[index] else self._await_rivals(record, step.target)
                 if rivals is None:
                     return
                 after.update(rivals)
                 snapshot.arrive(record, step.target)
-                _set_final_host(model, index, self._ends.get(index, step.target))
+                _set_final_hosts(model, {index: self._ends.get(index, step.target)})
             if after and model.independent:
                 return
             keep()
@@ -157,7 +150,7 @@ class _Order:
                 Move(vm=record.vm.id, source=source, host=host, reason=step.reason, after=follows)
             )
 
-    def _for_room(self, step: Step) -> set[int] | None:
+    def _await_room(self, step: Step) -> set[int] | None:
         """A minimal set of departures that makes room on the target. None if there is none."""
         sizes, departures = self._model.size, self._departures[step.target]
         size = sizes[:, step.group].sum(axis=1)
@@ -176,7 +169,7 @@ class _Order:
                 after.remove(position)
         return after
 
-    def _for_rules(self, record: VMRecord, target: int) -> list[int] | None:
+    def _await_rivals(self, record: VMRecord, target: int) -> list[int] | None:
         """A minimal set of rivals' departures that satisfies the rules. None if there is none."""
         snapshot = self._model.snapshot
 

@@ -19,7 +19,7 @@ def _sweep(model: RebalanceModel, *, move_bystanders: bool) -> bool:
     """Try to empty each host. Returns whether anything moved."""
     count, failures = len(model.steps), 0
     # Hosts are emptied from one end of this order and filled from the other, even if all are equal.
-    worth = (model.scale * (2 * model.capacity - model.free)).sum(axis=0)
+    worth = (model.scale * (2 * model.hosts.capacity_table - model.free)).sum(axis=0)
     order = np.argsort(-worth, kind="stable")
     scores = -np.argsort(order).astype(np.float64)
     for row in order[::-1].tolist():

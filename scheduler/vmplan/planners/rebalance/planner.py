@@ -25,7 +25,7 @@ from vmplan.planners.snapshot import Snapshot
 from vmplan.values import some
 
 _ATTEMPTS = 3
-_PASSES = 50
+_MAX_PASSES = 50
 """Soft rules that contradict each other could keep a VM moving for ever."""
 
 
@@ -58,11 +58,8 @@ def rebalance(
     goal = settings.goal or ("pack" if planner.policy == "pack" else "spread")
     scorer = planner.scorer(snapshot, now)
     model = RebalanceModel(scorer, cluster, settings, usage or {}, independent=independent)
-    if obstacle:
-        host_of, moves, note = model.host_of, list[Move](), obstacle
-    else:
-        with snapshot.reservations_held():
-            host_of, moves, note = _solve(model, goal, settings)
+    with snapshot.reservations_held():
+        host_of, moves, note = (model.host_of, [], obstacle) if obstacle else _solve(model, goal)
     load, vms = model.loads_with(host_of)
     hosts = [
         HostLoad(
@@ -85,18 +82,18 @@ def rebalance(
     )
 
 
-def _solve(model: RebalanceModel, goal: str, settings: Rebalancing) -> tuple[Ints, list[Move], str]:
+def _solve(model: RebalanceModel, goal: str) -> tuple[Ints, list[Move], str]:
     """Where the VMs end up, the moves that take them there, and a note if there is more to do."""
     for _ in range(_ATTEMPTS):
         with model.snapshot.trial():
             if model.fixed_targets:
-                _search(model, goal, settings.tolerance)
+                _search(model, goal)
                 model.fixed_targets = {}
-            _search(model, goal, settings.tolerance)
+            _search(model, goal)
             found, wanted, spent = model.steps.copy(), model.host_of.copy(), model.budget <= 0
         reached, moves = ordered(model, shorten(model, found))
         if (reached == wanted).all():
-            note = f"the budget of migrations, {settings.budget}, is used up" if spent else ""
+            note = f"the budget of migrations, {model.settings.budget}, is used up" if spent else ""
             return reached, moves, note
         # Admission seldom lets tied VMs stop at a host on their way, so send them straight.
         model.fixed_targets = {i: wanted.item(i) for i in np.flatnonzero(model.tied).tolist()}
@@ -105,13 +102,13 @@ def _solve(model: RebalanceModel, goal: str, settings: Rebalancing) -> tuple[Int
     return reached, moves, "some moves cannot be part of the same plan; rebalance again after it"
 
 
-def _search(model: RebalanceModel, goal: str, tolerance: float) -> None:
+def _search(model: RebalanceModel, goal: str) -> None:
     repair(model)
-    for _ in range(_PASSES):
+    for _ in range(_MAX_PASSES):
         if goal == "pack":
             empty_hosts(model)
         else:
-            even_out(model, tolerance)
+            even_out(model)
         count = len(model.steps)
         repair(model)
         if len(model.steps) == count:

@@ -15,7 +15,7 @@ def make_room(
     """Move a group to one of the `full` hosts, after moving bystanders from there to `others`."""
     size = model.total(model.size, [group])
     lacks = np.maximum(size - model.free, 0) * (size > 0)
-    possible = full & model.feasible(group) & (model.capacity >= size).all(axis=0)
+    possible = full & model.feasible(group) & (model.hosts.capacity_table >= size).all(axis=0)
     rows = np.flatnonzero(possible & lacks.any(axis=0))
     nearest = np.argsort((lacks[:, rows] * model.scale).sum(axis=0), kind="stable")
     why = f"makes room for {model.vms[group[0]]}"

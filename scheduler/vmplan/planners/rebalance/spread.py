@@ -5,8 +5,6 @@ load, narrow the gap between the two and not widen the cluster's range. So the s
 that would overload any host stays where it is.
 """
 
-from collections.abc import Callable
-
 import numpy as np
 
 from vmplan.cluster.columns import Floats, Ints
@@ -17,26 +15,22 @@ _EPSILON = 1e-9
 _COOLEST = 24
 """The hosts that are looked at first for a move, and the only ones for a swap."""
 _SWAPS_TRIED = 12
-_SWAP_CELLS = 50_000
+_MAX_SWAP_PAIRS = 50_000
 _SWAP_GAIN = 0.02
 """The least by which a swap, which costs two or three migrations, must narrow a gap."""
 
 
-def even_out(model: RebalanceModel, tolerance: float) -> None:
-    while (
-        _sweep(model, tolerance, _move_one)
-        or look_ahead(model, tolerance)
-        or _sweep(model, tolerance, _swap)
-    ):
+def even_out(model: RebalanceModel) -> None:
+    while _sweep(model, swap=False) or look_ahead(model) or _sweep(model, swap=True):
         pass
 
 
 class _Gaps:
     """A source host, and as `targets` those cooler by more than the tolerance, coolest first."""
 
-    def __init__(self, model: RebalanceModel, source: int, tolerance: float) -> None:
-        self.source, self._model, self._tolerance = source, model, tolerance
-        load = model.load
+    def __init__(self, model: RebalanceModel, source: int) -> None:
+        self.source, self._model = source, model
+        load, tolerance = model.load, model.settings.tolerance
         rows = np.flatnonzero(model.schedulable & (load < load[source] - tolerance - _EPSILON))
         self.targets: Ints = rows[np.argsort(load[rows], kind="stable")]
         loads = np.sort(load[model.schedulable])
@@ -60,21 +54,20 @@ class _Gaps:
 
     def _cost(self, load: Floats) -> Floats:
         # Load outside the tolerance around the mean must move later, so overshooting is penalised.
-        distance = np.abs(load - self._mean)
-        return np.asarray(np.maximum(distance - self._tolerance / 2, 0) + distance**2)
+        distance, tolerance = np.abs(load - self._mean), self._model.settings.tolerance
+        return np.asarray(np.maximum(distance - tolerance / 2, 0) + distance**2)
 
 
-def _sweep(
-    model: RebalanceModel, tolerance: float, attempt: Callable[[RebalanceModel, _Gaps], bool]
-) -> bool:
+def _sweep(model: RebalanceModel, *, swap: bool) -> bool:
     """Keep relieving the hottest host that can be relieved. Returns whether anything moved."""
     count, untried = len(model.steps), model.schedulable.copy()
     while untried.any() and model.budget > 0:
-        gaps = _Gaps(model, int(np.where(untried, model.load, -np.inf).argmax()), tolerance)
+        gaps = _Gaps(model, int(np.where(untried, model.load, -np.inf).argmax()))
         if not gaps.targets.size:
             break
+        moved = _swap(model, gaps) if swap else _move_one(model, gaps)
         # After a swap a plain move may help again, and it is cheaper than another swap.
-        if not attempt(model, gaps) or attempt is _swap:
+        if swap or not moved:
             untried[gaps.source] = False
     return len(model.steps) > count
 
@@ -90,16 +83,16 @@ def _move_one(model: RebalanceModel, gaps: _Gaps) -> bool:
         gains[((model.free[:, None, targets] < size) & (size > 0)).any(axis=0)] = -np.inf
         # Rules are costly to check, so check only the group that would be the best without them.
         best, checked = gains.max(axis=1), set()
-        while best[line := int(best.argmax())] > -np.inf:
-            if line in checked:
-                column = gains[line].argmax()
-                if model.move(groups[line], targets.item(column), "evens the load"):
+        while best[pick := int(best.argmax())] > -np.inf:
+            if pick in checked:
+                column = gains[pick].argmax()
+                if model.move(groups[pick], targets.item(column), "evens the load"):
                     return True
-                gains[line, column] = -np.inf
+                gains[pick, column] = -np.inf
             else:
-                gains[line, ~model.targets(groups[line])[targets]] = -np.inf
-                checked.add(line)
-            best[line] = gains[line].max()
+                gains[pick, ~model.targets(groups[pick])[targets]] = -np.inf
+                checked.add(pick)
+            best[pick] = gains[pick].max()
     return False
 
 
@@ -107,11 +100,12 @@ def _swap(model: RebalanceModel, gaps: _Gaps) -> bool:
     """Exchange a VM of the source for a VM of a cool host."""
     if model.budget < 2:
         return False
-    ours = _untied_on(model, gaps.source)
-    theirs = np.concatenate([_untied_on(model, row) for row in gaps.targets[:_COOLEST]])
+    untied = np.where(model.tied, -1, model.host_of)
+    ours = np.flatnonzero(untied == gaps.source)
+    theirs = np.concatenate([np.flatnonzero(untied == row) for row in gaps.targets[:_COOLEST]])
     if not ours.size or not theirs.size:
         return False
-    theirs = theirs[: _SWAP_CELLS // len(ours) + 1]
+    theirs = theirs[: _MAX_SWAP_PAIRS // len(ours) + 1]
     targets = model.host_of[theirs]
     size, demand = (t[:, ours, None] - t[:, None, theirs] for t in (model.size, model.demand))
     gains = gaps.gains(demand, targets, _SWAP_GAIN)
@@ -119,14 +113,10 @@ def _swap(model: RebalanceModel, gaps: _Gaps) -> bool:
     short |= (size < 0) & (model.free[:, gaps.source, None, None] < -size)
     cells = np.flatnonzero((gains > -np.inf) & ~short.any(axis=0))
     for cell in cells[np.argsort(-gains.ravel()[cells], kind="stable")[:_SWAPS_TRIED]]:
-        line, column = divmod(int(cell), len(theirs))
-        if _exchange(model, ours.item(line), theirs.item(column)):
+        pick, column = divmod(int(cell), len(theirs))
+        if _exchange(model, ours.item(pick), theirs.item(column)):
             return True
     return False
-
-
-def _untied_on(model: RebalanceModel, row: int) -> Ints:
-    return np.flatnonzero((model.host_of == row) & ~model.tied)
 
 
 def _exchange(model: RebalanceModel, one: int, other: int) -> bool:
