@@ -304,3 +304,28 @@ async def test_a_released_vm_whose_deploy_turns_out_absent_is_gone_without_waiti
     async with cloud(FakeDriver(), store=store, **SETTINGS) as c:
         await settle()
         assert (where(c, "a"), books(c, "h1")) == (("gone", None), (0, 0))
+
+
+@pytest.mark.parametrize("stage", STAGES)
+async def test_only_a_vm_that_was_not_sent_is_withdrawn(stage):
+    async with cloud(driver := FakeDriver(None), HOSTS, **SETTINGS) as c:
+        await reach(stage, c, driver)
+        before = snapshot(c)
+        await c.withdraw(["a", "unknown"])
+        if stage in UNSENT:
+            assert (await go_on(c, driver), list(c.vms())) == ([], [])
+        else:
+            assert snapshot(c) == before
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [(vm("a", 5), "its size during"), (vm("a", 4, application="other"), "its application")],
+)
+async def test_an_update_that_is_refused_changes_none_of_its_vms(change, message):
+    async with cloud(driver := FakeDriver(None), HOSTS, **SETTINGS) as c:
+        await reach("in flight", c, driver)
+        await c.adopt([vm("b", 1)], host="h2")
+        with pytest.raises(InputError, match=f"VM a cannot change {message}"):
+            await c.update([vm("b", 2), change])
+        assert (books(c, "h1"), books(c, "h2")) == ((0, 4), (1, 0))
