@@ -46,6 +46,12 @@ class WatchingDriver(Protocol):
         """
 
 
+def has_action_in_flight(controller: Controller, vm: str) -> bool:
+    """Whether an action on the VM has been sent and has not ended. False for an unknown VM."""
+    known = controller.vm(vm) is not None
+    return known and any(record.sends for record in controller.explain(vm).actions)
+
+
 def find_driver(name: str) -> OpenDriver:
     offers = entry_points(group=GROUP)
     targets = {offer.value: offer for offer in offers.select(name=name)}

@@ -1,8 +1,8 @@
 """The entry point of the driver `opennebula`: `vmplan run` as oned's scheduler and plan manager."""
 
-import contextlib
 import os
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import Mapping
+from contextlib import AbstractAsyncContextManager, aclosing
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +16,6 @@ from vmplan.drivers.opennebula.controller.watch import OnedWatcher
 from vmplan.drivers.opennebula.model.rank_conf import find_conf
 from vmplan.errors import at
 from vmplan.formats.structure import structure
-from vmplan.plan.action import Action, Outcome
 from vmplan.runtime.controller import Controller
 
 
@@ -37,35 +36,23 @@ class OpenNebulaSettings:
     live: bool = True
 
 
-class OpenNebulaDriver:
+class OpenNebulaDriver(Sender):
     no_fence = (
         "oned keeps a dead host's VMs, and vmplan restarts those that are flagged there. "
         "Once the host is surely powered off, run `onevm resched` on each, or let oned's "
         "host_error hook do that"
     )
 
-    def __init__(self, sender: Sender, interval: float) -> None:
-        self._sender, self._interval = sender, interval
-
-    async def apply(self, action: Action, /) -> Outcome:
-        return await self._sender.apply(action)
-
-    async def probe(self, action: Action, /) -> Outcome:
-        return await self._sender.probe(action)
+    def __init__(self, settings: OpenNebulaSettings, folder: Path) -> None:
+        auth = folder / os.path.expanduser(settings.auth)
+        with at("endpoint"):
+            oned = Oned(settings.endpoint, auth, settings.timeout)
+        super().__init__(oned, Spool(folder / settings.spool), find_conf(), live=settings.live)
+        self._interval = settings.interval
 
     async def watch(self, controller: Controller, /) -> None:
-        await OnedWatcher(self._sender, controller, self._interval).run()
+        await OnedWatcher(self, controller, self._interval).run()
 
 
-@contextlib.asynccontextmanager
-async def open_driver(
-    settings: Mapping[str, Any], folder: Path, /
-) -> AsyncIterator[OpenNebulaDriver]:
-    given = structure(settings, OpenNebulaSettings)
-    with at("endpoint"):
-        oned = Oned(given.endpoint, folder / os.path.expanduser(given.auth), given.timeout)
-    sender = Sender(oned, Spool(folder / given.spool), find_conf(), live=given.live)
-    try:
-        yield OpenNebulaDriver(sender, given.interval)
-    finally:
-        await sender.aclose()
+def open_driver(settings: Mapping[str, Any], folder: Path) -> AbstractAsyncContextManager[Sender]:
+    return aclosing(OpenNebulaDriver(structure(settings, OpenNebulaSettings), folder))

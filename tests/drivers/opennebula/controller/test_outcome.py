@@ -5,7 +5,7 @@ import pytest
 from tests.drivers.opennebula.controller.loopback_oned import RECORDED, recorded
 from tests.drivers.opennebula.controller.loopback_vm import Machine
 from vmplan import Action
-from vmplan.drivers.opennebula.controller.outcome import judge, read_observation
+from vmplan.drivers.opennebula.controller.outcome import Observation, judge
 from vmplan.formats import xml
 
 DEPLOY = Action.deploy("0", host="1")
@@ -21,7 +21,7 @@ def observed(state, *hosts, leaving=False, error=""):
         vm.arrive(host, 100)
     if not leaving:
         vm.close_history()
-    return read_observation(xml.document(vm.xml(whole=True), "VM"))
+    return Observation(xml.document(vm.xml(whole=True), "VM"))
 
 
 @pytest.mark.parametrize(
@@ -104,7 +104,7 @@ def test_a_host_is_blamed_only_for_a_vm_that_failed_on_it(now, blame):
 def test_the_recorded_vms_are_judged_rightly(action, before, now, outcome, why):
     def read(number):
         (path,) = RECORDED.glob(f"{number:02}-*.response.xml")
-        return read_observation(xml.document(xmlrpc.client.loads(path.read_bytes())[0][0][1], "VM"))
+        return Observation(xml.document(xmlrpc.client.loads(path.read_bytes())[0][0][1], "VM"))
 
     found = judge(action, read(now), read(before))
     assert found[0] == outcome

@@ -15,7 +15,7 @@ from tests.drivers.opennebula.controller.loopback_oned import (
     http,
     recorded,
 )
-from vmplan.drivers.opennebula.controller import rpc
+from vmplan.drivers.opennebula.controller import queries, rpc
 from vmplan.drivers.opennebula.controller.rpc import CallRefused, NoAnswer, NotServed, Oned
 from vmplan.errors import InputError
 
@@ -36,14 +36,14 @@ async def test_a_refusal_and_a_fault_keep_their_text_and_code(tmp_path):
             await oned.call("vm.info", 7, False)
         with pytest.raises(CallRefused, match=r"^Method 'one\.vm\.dance' not defined$") as fault:
             await oned.call("vm.dance")
-    assert (missing.value.code, fault.value.code) == (rpc.MISSING, -506)
+    assert (missing.value.missing, missing.value.code, fault.value.code) == (True, 1024, -506)
 
 
 @pytest.mark.parametrize("saved", ["{}", "{}\n", "\ufeff{}\r\n", "\n {} \n\nanother:line\n"])
 async def test_credentials_are_read_however_the_file_was_saved(tmp_path, saved):
     async with connected(tmp_path) as (server, oned):
         server.auth.write_bytes(saved.format(SESSION).encode())
-        assert (await oned.document("VM", "vm.info", 0, False)).findtext("ID") == "0"
+        assert (await queries.read_vm(oned, 0)).vm.id == 0
 
 
 @pytest.mark.parametrize(
@@ -106,7 +106,7 @@ async def test_an_unreadable_answer_leaves_the_outcome_open(tmp_path, monkeypatc
     async with connected(tmp_path) as (server, oned):
         server.faults["vm.info"] = [fault]
         with pytest.raises(NoAnswer, match=why):
-            await oned.document("VM", "vm.info", 0, False)
+            await queries.read_vm(oned, 0)
 
 
 async def test_a_call_ends_at_its_timeout(tmp_path):

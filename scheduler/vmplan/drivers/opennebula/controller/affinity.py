@@ -32,7 +32,7 @@ async def companions(oned: Oned, action: Action) -> list[Observation]:
         return []
     members = memberships((await queries.read_groups(oned)).values())
     others = [vm for vm in members if members[vm].together == together and str(vm) != action.vm]
-    placed = [s for s in (await queries.read_vms(oned, others)).observed.values() if s.vm.resident]
+    placed = [s for s in (await queries.read_vms(oned, others)).values() if s.vm.resident]
     if any(str(observed.vm.host) == action.host for observed in placed):
         return []
     return [observed for observed in placed if str(observed.vm.host) == action.source]

@@ -131,7 +131,7 @@ class CloudView:
 
     def _add_waiting(self, vm: OneVM, offer: Offer, cached: CachedCandidates | None) -> None:
         hosts = _narrowed(offer.hosts, cached)
-        self.waiting[vm.id] = _describe_vm(vm, self.members.get(vm.id), hosts or None)
+        self.waiting[vm.id] = self._describe(vm, hosts or None)
         # Set `rebalance` already, since ONEDRS_BLOCKED must apply as soon as the VM runs.
         self.facts[str(vm.id)] = Facts(
             hosts=None if hosts else (), reason=offer.shortage, rebalance=not vm.blocked
@@ -155,8 +155,8 @@ class CloudView:
         home = None if vm.host is None else self._hosts.get(vm.host)
         # oned's candidates omit the VM's current host, which makes the controller move the VM.
         candidates = _narrowed(offer.hosts, cached) if offer is not None and offer.hosts else None
-        cluster = self._other_cluster(vm, candidates) if candidates else None
-        self.residents[vm.id] = _describe_vm(vm, self.members.get(vm.id), candidates, cluster)
+        cluster = self._other_cluster(home, candidates) if candidates else None
+        self.residents[vm.id] = self._describe(vm, candidates, cluster)
         why = blocked_by or why_immovable(observed, live=self._live)
         # A powered-off VM does not become UNKNOWN when its host dies, so check the host too.
         if not why and (observed.unreachable or (observed.off and home is not None and home.down)):
@@ -171,11 +171,24 @@ class CloudView:
             facts = attrs.evolve(facts, hosts=cached.hosts, reason=cached.why)
         self.facts[str(vm.id)] = facts
 
-    def _other_cluster(self, vm: OneVM, hosts: Collection[str]) -> str | None:
+    def _describe(self, vm: OneVM, hosts: Collection[str] | None, cluster: str | None = None) -> VM:
+        described = VM(
+            str(vm.id),
+            resources_of(vm),
+            priority=_priority(vm.priority),
+            cluster=cluster,
+            hosts=hosts,
+            groups=self.members.get(vm.id, NO_GROUP).groups,
+        )
+        # As in oned's own scheduler, a rank that cannot be parsed is ignored.
+        with contextlib.suppress(InputError):
+            return attrs.evolve(described, rank=vm.rank) if vm.rank else described
+        return described
+
+    def _other_cluster(self, home: OneHost | None, hosts: Collection[str]) -> str | None:
         """The cluster to move the VM to, if its own has no candidate. Planners never pick one."""
         listed = self._offers.request.hosts
         clusters = Counter(listed[int(host)].cluster_id for host in hosts)
-        home = None if vm.host is None else self._hosts.get(vm.host)
         if home is not None and home.cluster_id in clusters:
             return None
         return str(clusters.most_common(1)[0][0])
@@ -187,29 +200,6 @@ def _narrowed(hosts: tuple[str, ...], cached: CachedCandidates | None) -> tuple[
         return hosts
     allowed = set(cached.hosts)
     return tuple(host for host in hosts if host in allowed) or hosts
-
-
-def groups_of(member: Membership | None) -> list[Group]:
-    if member is None:
-        return []
-    return [*member.apart, member.together] if member.together else list(member.apart)
-
-
-def _describe_vm(
-    vm: OneVM, member: Membership | None, hosts: Collection[str] | None, cluster: str | None = None
-) -> VM:
-    described = VM(
-        str(vm.id),
-        resources_of(vm),
-        priority=_priority(vm.priority),
-        cluster=cluster,
-        hosts=hosts,
-        groups=groups_of(member),
-    )
-    # As in oned's own scheduler, a rank that cannot be parsed is ignored.
-    with contextlib.suppress(InputError):
-        return attrs.evolve(described, rank=vm.rank) if vm.rank else described
-    return described
 
 
 def _priority(text: str) -> int:

@@ -5,18 +5,20 @@ record and its host no longer lists it. Any other unreadable VM keeps its capaci
 """
 
 import contextlib
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 
+import anyio
 import attrs
 
 from vmplan.cluster.facts import Facts, Unmanaged
 from vmplan.cluster.host import Host, HostUsage
 from vmplan.cluster.vm import VM
-from vmplan.drivers.opennebula.controller.describe import CloudView, describe_host, groups_of
+from vmplan.drivers.opennebula.controller.describe import CloudView, describe_host
 from vmplan.drivers.opennebula.model.fields import read_ids
 from vmplan.drivers.opennebula.model.pool import RecordPool
 from vmplan.drivers.opennebula.model.records import OneHost, OneVM
 from vmplan.drivers.opennebula.model.translate import resources_of
+from vmplan.drivers.opennebula.model.vm_groups import NO_GROUP
 from vmplan.errors import InputError
 from vmplan.formats import xml
 from vmplan.runtime.controller import Controller
@@ -41,15 +43,10 @@ def vms_listed(hosts: RecordPool[OneHost]) -> dict[int, Collection[int]]:
 
 class InventorySync:
     def __init__(
-        self,
-        controller: Controller,
-        hosts: RecordPool[OneHost],
-        cloud: CloudView,
-        acted_on: Callable[[int], bool],
+        self, controller: Controller, hosts: RecordPool[OneHost], cloud: CloudView, busy: set[int]
     ) -> None:
-        """`acted_on` tells whether a VM has an action, whose claims the controller counts."""
-        self._controller, self._pool, self._cloud = controller, hosts, cloud
-        self._acted_on = acted_on
+        """`busy` has the VMs that the poll may have caught mid-action."""
+        self._controller, self._pool, self._cloud, self._busy = controller, hosts, cloud, busy
         self._usage = {usage.host.id: usage for usage in controller.hosts()}
         self._hosts: list[Host] = []
         self._running: dict[str, list[VM]] = {}
@@ -58,7 +55,7 @@ class InventorySync:
         self._disabled: dict[str, str] = {}
         self._facts = {vm: facts for vm, facts in cloud.facts.items() if int(vm) in cloud.residents}
 
-    async def sync(self, age: Callable[[], float]) -> None:
+    async def sync(self, began: float) -> None:
         cloud, listed = self._cloud, vms_listed(self._pool)
         vm_hosts = {vm: str(cloud.observed[vm].vm.host) for vm in cloud.residents}
         for host in self._pool.values():
@@ -78,7 +75,7 @@ class InventorySync:
             unmanaged=self._unmanaged,
             disabled=self._disabled,
             facts=self._facts,
-            age=age(),
+            age=anyio.current_time() - began,
             readmit=False,
         )
 
@@ -102,6 +99,12 @@ class InventorySync:
         self._hosts.append(attrs.evolve(described, occupied=occupied))
         if not host.usable:
             self._disabled[name] = f"{_HOST_STATES.get(host.state, 'in error')} in OpenNebula"
+
+    def _acted_on(self, vm: int) -> bool:
+        """Whether a VM has an action, whose claims the controller counts."""
+        if vm in self._busy:
+            return True
+        return bool(self._controller.vm(str(vm)) and self._controller.explain(str(vm)).actions)
 
     def _add_unreadable_host(self, name: str, listed: Collection[int] | None) -> None:
         """Add an unreadable or missing host as disabled. Its VMs stay tracked and can leave."""
@@ -144,9 +147,9 @@ class InventorySync:
         for vm in vms:
             why = f"its record in oned cannot be read: {self._cloud.unreadable[vm]}"
             self._facts[str(vm)] = Facts(immovable=why)
-            member = self._cloud.members.get(vm)
+            groups = self._cloud.members.get(vm, NO_GROUP).groups
             # Affinity rules ignore unmanaged VMs, so a group member gets a placeholder VM.
-            if (groups := groups_of(member)) and any(share.values()) and vm not in allocated:
+            if groups and any(share.values()) and vm not in allocated:
                 self._running[host].append(VM(str(vm), share, groups=groups))
             else:
                 self._unmanaged[host].append(Unmanaged(str(vm), share, reason=why))

@@ -9,6 +9,8 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Mapping
 
+from vmplan import values
+from vmplan.drivers.files import replace_file
 from vmplan.drivers.opennebula.controller.outcome import Observation
 from vmplan.drivers.opennebula.controller.rpc import CallRefused, Oned
 from vmplan.drivers.opennebula.controller.spool import Spool
@@ -46,19 +48,24 @@ def why_it_waits(found: Explanation, problem: str) -> str:
 
 class Messages:
     def __init__(self, oned: Oned, spool: Spool) -> None:
-        self._oned, self._spool = oned, spool
+        self._oned, self._path = oned, spool.folder / "messages"
         self._tries: Counter[int] = Counter()
 
     def publish(self, reasons: Mapping[int, str]) -> None:
         """Queue messages for oned's next call of the relay, replacing any not yet delivered."""
         told = sorted(reasons.items())[:MAX_MESSAGES]
+        text = "".join(f"ERROR: {vm} {values.remark(_PREFIX + why)}\n" for vm, why in told)
         # Placement does not depend on messages, and reading a broken spool raises an alert anyway.
         with contextlib.suppress(OSError):
-            self._spool.write_messages({str(vm): _PREFIX + why for vm, why in told})
+            if text:
+                replace_file(self._path, text.encode("ascii", "replace"))
+            else:
+                self._path.unlink(missing_ok=True)
 
     async def clear_outdated(self, observed: Iterable[Observation]) -> None:
         """Clear the message of VMs that no longer need a host."""
-        outdated = [s.vm.id for s in observed if _PREFIX in s.message and not _keeps_message(s)]
+        told = (each for each in observed if _PREFIX in each.message)
+        outdated = [each.vm.id for each in told if not (each.vm.wants_host or each.locked)]
         self._tries = Counter({vm: self._tries[vm] for vm in outdated})
         # VMs whose update oned refused earlier go last, so that they cannot starve the others.
         for vm in sorted(outdated, key=lambda vm: self._tries[vm])[:_MAX_CLEARED]:
@@ -66,7 +73,3 @@ class Messages:
             # Removing the attribute would mean replacing the template, which could undo an edit.
             with contextlib.suppress(CallRefused):
                 await self._oned.call("vm.update", vm, 'SCHED_MESSAGE=""', _MERGE)
-
-
-def _keeps_message(observed: Observation) -> bool:
-    return observed.vm.wants_host or observed.locked

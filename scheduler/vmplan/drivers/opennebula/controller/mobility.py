@@ -1,7 +1,6 @@
 """Whether oned can migrate a VM in its current state, and in which mode."""
 
 from collections.abc import Mapping
-from typing import NamedTuple
 
 from vmplan.drivers.opennebula.controller.outcome import Observation
 from vmplan.drivers.opennebula.model.records import POWEROFF, SUSPENDED, Datastore
@@ -11,13 +10,6 @@ MAY_STILL_RUN = (
 )
 
 _SAVE, _POWER_OFF = 0, 1
-
-
-class MigrationMode(NamedTuple):
-    """The arguments of `vm.migrate` that select the kind of migration."""
-
-    live: bool
-    cold_mode: int
 
 
 def why_immovable(observed: Observation, *, live: bool) -> str:
@@ -58,8 +50,9 @@ def why_stranded(observed: Observation, datastores: Mapping[int, Datastore]) -> 
     )
 
 
-def migration_mode(observed: Observation, *, live: bool) -> MigrationMode:
-    """oned reboots an UNKNOWN VM in any mode, but still enforces that mode's restrictions."""
+def migration_mode(observed: Observation, *, live: bool) -> tuple[bool, int]:
+    """The arguments of `vm.migrate` that say whether it is live, and otherwise which cold kind."""
+    # oned reboots an UNKNOWN VM in any mode, but still enforces that mode's restrictions.
     if observed.unreachable:
-        return MigrationMode(False, _POWER_OFF if observed.vm.devices else _SAVE)
-    return MigrationMode(live and observed.vm.state != POWEROFF, _SAVE)
+        return False, _POWER_OFF if observed.vm.devices else _SAVE
+    return live and observed.vm.state != POWEROFF, _SAVE

@@ -16,7 +16,7 @@ import numpy as np
 from vmplan import values
 from vmplan.cluster.columns import Mask
 from vmplan.drivers.opennebula.controller.disk_space import DiskCharges
-from vmplan.drivers.opennebula.model.demand import Demand, demand_of
+from vmplan.drivers.opennebula.model.demand import Demand
 from vmplan.drivers.opennebula.model.rank_conf import RankConf
 from vmplan.drivers.opennebula.model.records import OneVM
 from vmplan.drivers.opennebula.model.request import IDs, SchedulerRequest
@@ -49,14 +49,7 @@ class _Reserved(NamedTuple):
 
 
 class Offers:
-    def __init__(
-        self,
-        request: SchedulerRequest,
-        conf: RankConf,
-        charges: DiskCharges,
-        last: "Offers | None" = None,
-    ) -> None:
-        """Claims in `last` carry over, since oned may have written `request` before them."""
+    def __init__(self, request: SchedulerRequest, conf: RankConf, charges: DiskCharges) -> None:
         self.request = request
         self.members = memberships(request.groups.values())
         self._claims: dict[int, Decision] = {}
@@ -71,8 +64,6 @@ class Offers:
         # Most VMs have one of a few candidate lists, and so can share one mask and one tuple.
         self._listed = functools.lru_cache(1024)(self._mask)
         self._named = functools.lru_cache(1024)(self._name)
-        if last is not None:
-            self._carry_over(last)
 
     def of(self, vm: OneVM) -> Offer | None:
         """The offer for a freshly read VM. None if the request has no candidates valid for it."""
@@ -81,7 +72,7 @@ class Offers:
             return None
         if _match_key(evaluated) != _match_key(vm) or not candidates.complete:
             return None
-        demand = demand_of(vm, candidates, self._conf, functools.partial(self._warn, vm.id))
+        demand = Demand(vm, candidates, self._conf, functools.partial(self._warn, vm.id))
         if (decision := self._claims.get(vm.id)) is not None:
             return Offer(demand, (str(decision.host),), "")
         among = self._candidate_mask(demand)
@@ -130,8 +121,8 @@ class Offers:
                 del self._reserved[other]
                 self._claims.pop(other, None)
 
-    def _carry_over(self, last: "Offers") -> None:
-        """Repeat the earlier claims and reservations that this request may not reflect yet."""
+    def carry_over(self, last: "Offers") -> None:
+        """Repeat the claims and reservations in `last`, which this request may not reflect yet."""
         self._warned = {(vm, text) for vm, text in last._warned if vm in self.request.vms}
         self._charges.review(self._tracker.storage)
         counted: set[tuple[int, DiskUse]] = set()

@@ -7,9 +7,7 @@ RUNNING with no error, and shows only as a history record that leads back to the
 from typing import NamedTuple, assert_never
 from xml.etree.ElementTree import Element
 
-import attrs
-
-from vmplan.drivers.opennebula.model.records import ACTIVE, POWEROFF, SUSPENDED, OneVM, read_vm
+from vmplan.drivers.opennebula.model.records import ACTIVE, POWEROFF, SUSPENDED, OneVM
 from vmplan.errors import Culprit, InputError
 from vmplan.formats import xml
 from vmplan.plan.action import Action, Operation, Outcome
@@ -49,22 +47,29 @@ class Verdict(NamedTuple):
     """Used only for a failure. The host is blamed only if the VM was seen to fail on it."""
 
 
-@attrs.frozen(kw_only=True)
 class Observation:
     """A VM as oned reported it at one moment."""
 
-    vm: OneVM
-    history_size: int
-    """The number of history records. oned adds one before it answers a deploy or a migrate."""
-    leaving: bool
-    """The previous history record is still open. Known only if the whole history was read."""
-    locked: bool
-    mounts_filesystem: bool
-    error: str
-    message: str
-    """The VM's SCHED_MESSAGE."""
-    fault: str = ""
-    """Why the VM's templates cannot be read. If set, only its state and history are valid."""
+    def __init__(self, element: Element) -> None:
+        self.fault = ""
+        """Why the VM's templates cannot be read. If set, only its state and history are valid."""
+        try:
+            self.vm = OneVM(element)
+        except InputError as error:
+            bare = Element(element.tag)
+            bare.extend(part for part in element if part.tag not in ("TEMPLATE", "USER_TEMPLATE"))
+            self.vm, self.fault = OneVM(bare), str(error)
+        history = {xml.integer(h, "SEQ", 0): h for h in element.iterfind("HISTORY_RECORDS/HISTORY")}
+        self.history_size = max(history, default=-1) + 1
+        """The number of history records. oned adds one before it answers a deploy or a migrate."""
+        previous = history.get(self.history_size - 2)
+        self.leaving = previous is not None and not xml.integer(previous, "ETIME", 0)
+        """The previous history record is still open. Known only if the whole history was read."""
+        self.locked = xml.integer(element, "LOCK/LOCKED", 0) > 0
+        disks = element.iterfind("TEMPLATE/DISK")
+        self.mounts_filesystem = any(xml.text(disk, "TYPE") == "FILESYSTEM" for disk in disks)
+        self.error = xml.text(element, "USER_TEMPLATE/ERROR")
+        self.message = xml.text(element, "USER_TEMPLATE/SCHED_MESSAGE")
 
     @property
     def failure(self) -> str:
@@ -84,31 +89,6 @@ class Observation:
     def off(self) -> bool:
         dormant = self.vm.state in (SUSPENDED, POWEROFF) or self.vm.lcm_state in _WHILE_OFF
         return dormant or bool(self.failure)
-
-
-def read_observation(element: Element) -> Observation:
-    """Parse a VM. If its templates are invalid, fall back to its state and history."""
-    try:
-        vm, fault = read_vm(element), ""
-    except InputError as error:
-        bare = Element(element.tag)
-        bare.extend(child for child in element if child.tag not in ("TEMPLATE", "USER_TEMPLATE"))
-        vm, fault = read_vm(bare), str(error)
-    history = {xml.integer(h, "SEQ", 0): h for h in element.iterfind("HISTORY_RECORDS/HISTORY")}
-    history_size = max(history, default=-1) + 1
-    return Observation(
-        vm=vm,
-        history_size=history_size,
-        leaving=history_size - 2 in history
-        and not xml.integer(history[history_size - 2], "ETIME", 0),
-        locked=xml.integer(element, "LOCK/LOCKED", 0) > 0,
-        mounts_filesystem=any(
-            xml.text(disk, "TYPE") == "FILESYSTEM" for disk in element.iterfind("TEMPLATE/DISK")
-        ),
-        error=xml.text(element, "USER_TEMPLATE/ERROR"),
-        message=xml.text(element, "USER_TEMPLATE/SCHED_MESSAGE"),
-        fault=fault,
-    )
 
 
 def judge(action: Action, now: Observation | None, before: Observation | None = None) -> Verdict:

@@ -13,23 +13,16 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TypeVar
 from urllib.parse import urlsplit
-from xml.etree.ElementTree import Element
 
 import anyio
 
 from vmplan import values
-from vmplan.drivers.opennebula.model.pool import RecordPool, read_pool, read_record
 from vmplan.errors import InputError, VmplanError
 from vmplan.formats import xml
 
 R = TypeVar("R")
 
 MAX_ANSWER = 128 * 2**20
-MISSING = 1024
-"""oned's error code for an object that does not exist."""
-
-FORBIDDEN = 512
-"""oned's error code for an exhausted quota, a lock or a missing permission."""
 
 _UNAUTHENTICATED = 256
 _ACTION = 2048
@@ -65,6 +58,10 @@ class CallRefused(VmplanError):
     def __init__(self, message: str, code: int) -> None:
         super().__init__(message)
         self.code = code
+        self.forbidden = code == 512
+        """A quota is exhausted, the object is locked, or a permission is missing."""
+        self.missing = code == 1024
+        """The object does not exist."""
 
     @property
     def transient(self) -> bool:
@@ -114,30 +111,15 @@ class Oned:
             else:
                 succeeded, text, code = await anyio.to_thread.run_sync(_read_answer, pieces)
         except InputError as error:
-            why = _blanked(str(error), session)
-            raise self._unreadable(method, why) from None
+            raise self._unreadable(method, _blanked(str(error), session)) from None
         if succeeded:
             return text
         if code == _UNAUTHENTICATED:
             raise NotServed(f"{self._name} does not accept the credentials in {self._auth}")
         raise CallRefused(_blanked(text, session), code)
 
-    async def document(self, root: str, method: str, *arguments: int | str) -> Element:
-        """Call `one.METHOD`, and parse its value as one record."""
-        return await self._read(lambda text: read_record(text, root), method, *arguments)
-
-    async def pool(
-        self,
-        root: str,
-        kind: str,
-        read: Callable[[Element], R],
-        method: str,
-        *arguments: int | str,
-    ) -> RecordPool[R]:
-        """Call `one.METHOD`, and parse its value as a pool of records."""
-        return await self._read(lambda text: read_pool(text, root, kind, read), method, *arguments)
-
-    async def _read(self, read: Callable[[str], R], method: str, *arguments: int | str) -> R:
+    async def read(self, read: Callable[[str], R], method: str, *arguments: int | str) -> R:
+        """Call `one.METHOD`, and parse its value with `read`, which may raise `InputError`."""
         text = await self.call(method, *arguments)
         try:
             return read(text) if len(text) <= _SMALL else await anyio.to_thread.run_sync(read, text)

@@ -10,13 +10,13 @@ oned rejects the VM itself.
 """
 
 import contextlib
+import copy
 import math
 import weakref
 from collections.abc import AsyncIterator, Iterator, Sequence
 from typing import NamedTuple, assert_never
 
 import anyio
-import attrs
 
 from vmplan import values
 from vmplan.cluster.group import Group
@@ -27,16 +27,10 @@ from vmplan.drivers.opennebula.controller.disk_space import DiskCharges
 from vmplan.drivers.opennebula.controller.mutations import Mutations, ReschedFlags
 from vmplan.drivers.opennebula.controller.offers import Offer, Offers
 from vmplan.drivers.opennebula.controller.outcome import Observation, Verdict, judge
-from vmplan.drivers.opennebula.controller.rpc import (
-    FORBIDDEN,
-    CallRefused,
-    NoAnswer,
-    Oned,
-    Unreadable,
-)
+from vmplan.drivers.opennebula.controller.rpc import CallRefused, NoAnswer, Oned, Unreadable
 from vmplan.drivers.opennebula.controller.spool import Spool
 from vmplan.drivers.opennebula.model.rank_conf import RankConf
-from vmplan.drivers.opennebula.model.records import PENDING, OneHost, read_host
+from vmplan.drivers.opennebula.model.records import PENDING, OneHost
 from vmplan.drivers.opennebula.model.request import SchedulerRequest
 from vmplan.errors import ActionFailed, InputError, VmplanError
 from vmplan.plan.action import Action, Operation, Outcome
@@ -81,7 +75,9 @@ class Sender:
         """Returns the same object until oned sends a new request, or the last one expires."""
         request = await self.spool.latest() or _NO_REQUEST
         if request is not self._offers.request:
-            self._offers = Offers(request, self._conf, self.charges, self._offers)
+            latest = Offers(request, self._conf, self.charges)
+            latest.carry_over(self._offers)
+            self._offers = latest
         return self._offers
 
     async def apply(self, action: Action, /) -> Outcome:
@@ -109,7 +105,8 @@ class Sender:
     def without_our_flag(self, observed: Observation) -> Observation:
         """The observation with its `resched` flag cleared, if vmplan itself set that flag."""
         if observed.vm.resched and observed.vm.id in self.flags.ours:
-            return attrs.evolve(observed, vm=attrs.evolve(observed.vm, resched=False))
+            observed = copy.deepcopy(observed)
+            observed.vm.resched = False
         return observed
 
     def busy_since(self, moment: float) -> set[int]:
@@ -173,20 +170,16 @@ class Sender:
 
     async def _call(self, action: Action, observed: Observation, method: str, call: _Call) -> None:
         vm = observed.vm.id
-
-        def note_sent(*, answered: bool) -> None:
-            self._sent[vm] = _Sent(action.id, observed, answered, anyio.current_time())
-
-        note_sent(answered=False)
+        sent = self._sent[vm] = _Sent(action.id, observed, False, anyio.current_time())
         try:
             await self._mutations.call(vm, method, *call)
-        except NoAnswer:
-            note_sent(answered=False)  # Restart the clock: oned may still run the call.
+        except NoAnswer:  # Restart the clock: oned may still run the call.
+            self._sent[vm] = sent._replace(at=anyio.current_time())
             raise
         except VmplanError:
             self._sent.pop(vm, None)
             raise
-        note_sent(answered=True)
+        self._sent[vm] = sent._replace(answered=True, at=anyio.current_time())
 
     async def _deploy(self, action: Action, observed: Observation) -> None:
         offers, offer, observed = await self._wait_for_offer(action, observed)
@@ -205,22 +198,19 @@ class Sender:
         self, followers: Sequence[Observation], action: Action
     ) -> list[Offer]:
         """Get the candidates of the VMs that must follow, and leave their flags as they were."""
-        moves = [
-            Action.migrate(str(f.vm.id), source=str(f.vm.host), host=action.host) for f in followers
-        ]
         flagged = {each.vm.id for each in followers if not self.without_our_flag(each).vm.resched}
         self._flagged_companions |= flagged
         try:
-            for move, observed in zip(moves, followers, strict=True):
-                with _as_companion(move):
+            for observed in followers:
+                with _as_companion(observed, action.host) as move:
                     self._check_vm(move, observed)
-            for move in moves:
-                if int(move.vm) in flagged:
-                    with _as_companion(move):
-                        await self.flags.mark(int(move.vm))
+            for observed in followers:
+                if observed.vm.id in flagged:
+                    with _as_companion(observed, action.host):
+                        await self.flags.mark(observed.vm.id)
             group = []
-            for move, observed in zip(moves, followers, strict=True):
-                with _as_companion(move):
+            for observed in followers:
+                with _as_companion(observed, action.host) as move:
                     group.append((await self._offer_to_move(move, observed))[1])
             return group
         finally:
@@ -238,9 +228,9 @@ class Sender:
         if action.host not in offer.hosts:
             self.cache.put(observed.vm, offer.hosts)
         decision = offers.claim(offer, action.host)
-        mode = mobility.migration_mode(observed, live=self.live)
+        live, cold_mode = mobility.migration_mode(observed, live=self.live)
         offers.reserve(followers, decision)
-        call = decision.vm, decision.host, mode.live, True, decision.datastore, mode.cold_mode
+        call = decision.vm, decision.host, live, True, decision.datastore, cold_mode
         with self._avoiding_quota(offers, offer, decision.host):
             await self._call(action, observed, "vm.migrate", call)
 
@@ -250,7 +240,7 @@ class Sender:
         try:
             yield
         except CallRefused as refusal:
-            if refusal.code == FORBIDDEN:
+            if refusal.forbidden:
                 hosts = offers.request.hosts
                 cluster = hosts[target].cluster_id
                 others = [host for host in offer.hosts if hosts[int(host)].cluster_id != cluster]
@@ -283,8 +273,7 @@ class Sender:
         while True:
             offers, offer, observed = await self._wait_for_offer(action, observed)
             if why := await self._why_stranded(observed, offers) or offer.shortage:
-                self.cache.put_none(observed.vm, why)
-                raise _blameless(why)
+                raise self._no_host(observed, why)
             if offers is self._offers:  # Claims must be made against the latest request.
                 return offers, offer, observed
 
@@ -299,21 +288,21 @@ class Sender:
             self._check_vm(action, observed)
             offers = await self.offers()
             if fault := offers.request.unreadable.get(observed.vm.id):
-                self.cache.put_none(observed.vm, fault)
-                raise _blameless(fault)
+                raise self._no_host(observed, fault)
             if (offer := offers.of(observed.vm)) is not None:
                 return offers, offer, observed
-            why, waited = "", anyio.current_time() - began
             if observed.message not in ("", first.message):
-                why = f"oned lists no host for it: {observed.message}"
-            elif waited >= CANDIDATES_TIMEOUT:
+                raise self._no_host(observed, f"oned lists no host for it: {observed.message}")
+            if (waited := anyio.current_time() - began) >= CANDIDATES_TIMEOUT:
                 hint = self.spool.fault or f"does its `place` write into {self.spool.folder}?"
                 why = f"oned listed no hosts for it in {CANDIDATES_TIMEOUT:g}s: {hint}"
-            if why:
-                self.cache.put_none(observed.vm, why)
-                raise _blameless(why)
+                raise self._no_host(observed, why)
             await anyio.sleep(min(max(waited / 4, 0.05), 1))
             observed = await self._observe_again(observed)
+
+    def _no_host(self, observed: Observation, why: str) -> ActionFailed:
+        self.cache.put_none(observed.vm, why)
+        return _blameless(why)
 
     async def _observe_again(self, before: Observation) -> Observation:
         try:
@@ -353,9 +342,8 @@ class Sender:
             raise _blameless(f"host {host} takes no VMs in oned")
 
     async def _host(self, host: str) -> OneHost:
-        number = _oned_id(host, "host")
         try:
-            return read_host(await self.oned.document("HOST", "host.info", number, False))
+            return await queries.read_host(self.oned, _oned_id(host, "host"))
         except (InputError, Unreadable) as error:
             raise _blameless(f"the record of host {host} cannot be read: {error}") from None
 
@@ -413,12 +401,12 @@ def _for_resched(action: Action) -> bool:
 
 
 @contextlib.contextmanager
-def _as_companion(move: Action) -> Iterator[None]:
-    """Report a companion's failure as the reason why the first VM cannot move."""
+def _as_companion(observed: Observation, target: str) -> Iterator[Action]:
+    """Yield a companion's move, and report its failure as why the first VM cannot move."""
     try:
-        yield
+        yield Action.migrate(str(observed.vm.id), source=str(observed.vm.host), host=target)
     except (ActionFailed, CallRefused) as error:
-        why = f"its affined VM {move.vm} must move with it, and cannot: {error}"
+        why = f"its affined VM {observed.vm.id} must move with it, and cannot: {error}"
         raise _blameless(why) from None
 
 

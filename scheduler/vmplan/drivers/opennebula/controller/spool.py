@@ -11,14 +11,11 @@ Each request lists every VM that needs a host, so only the latest is kept.
 import os
 import shlex
 import time
-from collections.abc import Mapping
 from pathlib import Path
 from typing import IO
 
 import anyio
 
-from vmplan import values
-from vmplan.drivers.files import replace_file
 from vmplan.drivers.opennebula.model.request import SchedulerRequest, decoded, read_request
 from vmplan.errors import InputError
 
@@ -82,12 +79,3 @@ class Spool:
             self._written, self.fault = written, ""
         except InputError as error:
             self.fault = f"oned's request in {self.folder}: {error}"
-
-    def write_messages(self, messages: Mapping[str, str]) -> None:
-        """Write the SCHED_MESSAGEs that the relay's next run passes on. Raises `OSError`."""
-        target = self.folder / "messages"
-        if not messages:
-            target.unlink(missing_ok=True)
-            return
-        lines = (f"ERROR: {vm} {values.remark(text)}\n" for vm, text in messages.items())
-        replace_file(target, "".join(lines).encode("ascii", "replace"))

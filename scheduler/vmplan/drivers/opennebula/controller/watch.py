@@ -15,23 +15,19 @@ import attrs
 from vmplan import values
 from vmplan.cluster.facts import Facts
 from vmplan.cluster.vm import VM
+from vmplan.drivers.backend import has_action_in_flight
 from vmplan.drivers.opennebula.controller import alerts, queries
 from vmplan.drivers.opennebula.controller.describe import CloudView
 from vmplan.drivers.opennebula.controller.inventory import InventorySync, oned_ids, vms_listed
 from vmplan.drivers.opennebula.controller.messages import MAX_MESSAGES, Messages, why_it_waits
 from vmplan.drivers.opennebula.controller.offers import Offers
+from vmplan.drivers.opennebula.controller.outcome import Observation
 from vmplan.drivers.opennebula.controller.rpc import CallRefused, NoAnswer, NotServed
 from vmplan.drivers.opennebula.controller.sender import Sender
+from vmplan.drivers.opennebula.model import vm_groups
 from vmplan.drivers.opennebula.model.pool import RecordPool
-from vmplan.drivers.opennebula.model.records import PENDING, Datastore, read_host
-from vmplan.drivers.opennebula.model.vm_groups import (
-    NO_GROUP,
-    Membership,
-    blocked_by_groups,
-    broken_roles,
-    memberships,
-    read_group,
-)
+from vmplan.drivers.opennebula.model.records import PENDING, Datastore, OneHost
+from vmplan.drivers.opennebula.model.vm_groups import NO_GROUP, Membership, VMGroup
 from vmplan.errors import InputError
 from vmplan.runtime.controller import Controller
 
@@ -45,8 +41,8 @@ class OnedWatcher:
     def __init__(self, sender: Sender, controller: Controller, interval: float) -> None:
         self._sender, self._controller, self._interval = sender, controller, interval
         self._messages = Messages(sender.oned, sender.spool)
-        self._hosts = RecordPool("host", read_host)
-        self._groups = RecordPool("VM group", read_group)
+        self._hosts = RecordPool("host", OneHost)
+        self._groups = RecordPool("VM group", VMGroup)
         self._datastores: dict[int, Datastore] = {}
         """Read only while a host that has VMs is down."""
         self._members: dict[int, Membership] = {}
@@ -93,9 +89,8 @@ class OnedWatcher:
         except (NotServed, NoAnswer, CallRefused, InputError) as error:
             # Mark all hosts unreachable, so that nothing is sent and no VM uses up its attempts.
             hosts = (usage.host.id for usage in self._controller.hosts())
-            await self._controller.sync(
-                [], unreachable=dict.fromkeys(hosts, "oned cannot be asked")
-            )
+            unreachable = dict.fromkeys(hosts, "oned cannot be asked")
+            await self._controller.sync([], unreachable=unreachable)
             await self._alert("oned", str(error))
             return False
         await self._alert("oned", "")
@@ -115,10 +110,7 @@ class OnedWatcher:
         cloud = await self._describe(found, offers, began)
         if full:
             busy = sender.busy_since(began)
-            inventory = InventorySync(
-                self._controller, self._hosts, cloud, lambda vm: vm in busy or self._has_action(vm)
-            )
-            await inventory.sync(lambda: anyio.current_time() - began)
+            await InventorySync(self._controller, self._hosts, cloud, busy).sync(began)
         refused = await self._sync_vms(cloud, began)
         # In a full poll, the sync has already recorded the facts of resident VMs.
         vms = [*cloud.waiting] if full else [*cloud.waiting, *cloud.residents]
@@ -142,25 +134,25 @@ class OnedWatcher:
         oned = self._sender.oned
         self._hosts = await queries.read_hosts(oned)
         self._groups = await queries.read_groups(oned)
-        self._members = memberships(self._groups.values())
+        self._members = vm_groups.memberships(self._groups.values())
         down = any(host.down and host.vms for host in self._hosts.values())
         self._datastores = await queries.read_datastores(oned) if down else {}
 
     async def _describe(
-        self, found: queries.Observations, offers: Offers, began: float
+        self, found: RecordPool[Observation], offers: Offers, began: float
     ) -> CloudView:
         sender = self._sender
-        blocked = blocked_by_groups(self._groups, (each.vm for each in found.observed.values()))
+        blocked = vm_groups.blocked_by_groups(self._groups, (each.vm for each in found.values()))
         members = self._members | offers.members
         cloud = CloudView(offers, self._hosts, self._datastores, members, blocked, live=sender.live)
-        cloud.unreadable |= found.faults
-        for count, (vm, observed) in enumerate(found.observed.items(), 1):
+        cloud.unreadable |= found.unreadable
+        for count, (vm, observed) in enumerate(found.items(), 1):
             if not count % queries.PAGE:
                 await anyio.sleep(0)
             cloud.add(sender.without_our_flag(observed), sender.cache.get(observed.vm))
             # Ignore the transient state and the flag that vmplan's own action gives a VM.
-            unsettled = observed.vm.resched or not observed.vm.movable
-            if observed.vm.resident and unsettled and self._in_flight(vm):
+            unsettled = observed.vm.resident and (observed.vm.resched or not observed.vm.movable)
+            if unsettled and has_action_in_flight(self._controller, str(vm)):
                 cloud.skip(vm)
         # Likewise for its companions' flags, which after a restart are not yet known to be ours.
         if moving := {members.get(vm, NO_GROUP).together for vm in cloud.skipped} - {None}:
@@ -172,18 +164,12 @@ class OnedWatcher:
         cloud.note_stuck_groups()
         return cloud
 
-    def _affinity_group(self, vm: int) -> list[int]:
-        """The VM and all VMs that are affined to it."""
-        if (group := self._members.get(vm, NO_GROUP).together) is None:
-            return [vm]
-        return [other for other, member in self._members.items() if member.together == group]
-
-    def _has_action(self, vm: int) -> bool:
-        return bool(self._controller.vm(str(vm)) and self._controller.explain(str(vm)).actions)
-
-    def _in_flight(self, vm: int) -> bool:
-        known = self._controller.vm(str(vm)) is not None
-        return known and any(record.sends for record in self._controller.explain(str(vm)).actions)
+    def _group_in_flight(self, vm: int) -> bool:
+        """Whether the VM, or a VM that is affined to it, has an action in flight."""
+        vms = [vm]
+        if (group := self._members.get(vm, NO_GROUP).together) is not None:
+            vms = [other for other, member in self._members.items() if member.together == group]
+        return any(has_action_in_flight(self._controller, str(each)) for each in vms)
 
     async def _sync_vms(self, cloud: CloudView, began: float) -> dict[int, str]:
         """Withdraw, update and request VMs to match the poll. Returns why any were rejected."""
@@ -223,7 +209,7 @@ class OnedWatcher:
             self._problems = {vm: why for vm, why in problems.items() if vm not in listed}
         await self._alert("VMs", alerts.held_up(self._problems | problems))
         faults = [*self._hosts.faults(), *self._groups.faults(), *offers.request.faults()]
-        faults += [why for role, why in broken_roles(self._groups.values()) if role.vms]
+        faults += [why for role, why in vm_groups.broken_roles(self._groups.values()) if role.vms]
         await self._alert("records", values.some(dict.fromkeys(faults)))
 
     def _publish_reasons(self, cloud: CloudView, problems: Mapping[int, str]) -> None:
@@ -236,19 +222,18 @@ class OnedWatcher:
                     reasons[vm] = why
         self._messages.publish(reasons)
 
-    async def _clean_up(self, found: queries.Observations, began: float) -> None:
+    async def _clean_up(self, found: Mapping[int, Observation], began: float) -> None:
         """Clean up in oned: clear the flags that no action needs, and outdated messages."""
         flags = self._sender.flags
         for vm in sorted(flags.ours):
-            group = self._affinity_group(vm)
-            if vm in self._sender.busy_since(began) or any(map(self._in_flight, group)):
+            if vm in self._sender.busy_since(began) or self._group_in_flight(vm):
                 continue
-            if vm in found.observed and not found.observed[vm].vm.resched:
+            if vm in found and not found[vm].vm.resched:
                 flags.ours.discard(vm)
             else:
                 with contextlib.suppress(CallRefused):
                     await flags.clear(vm)
-        await self._messages.clear_outdated(found.observed.values())
+        await self._messages.clear_outdated(found.values())
 
     async def _alert(self, topic: str, text: str) -> None:
         if self._alerts.get(topic) != text:

@@ -5,8 +5,6 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
-import attrs
-
 from vmplan import values
 from vmplan.cluster.rules import expressions
 from vmplan.drivers.opennebula.model.rank_conf import RankConf
@@ -16,6 +14,8 @@ from vmplan.errors import InputError
 
 _LEADING_NUMBER = re.compile(r"[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]+)?")
 
+Warn = Callable[[str], None]
+
 
 class NIC(NamedTuple):
     id: int
@@ -23,60 +23,41 @@ class NIC(NamedTuple):
     rank: str
 
 
-@attrs.frozen(kw_only=True, eq=False)
 class Demand:
-    vm: OneVM
-    migrates: bool
-    priority: float
-    hosts: IDs
-    rank: str
-    datastores: IDs
-    datastore_rank: str
-    system_disk: float
-    image_disks: Mapping[int, int]
-    nics: tuple[NIC, ...]
+    def __init__(self, vm: OneVM, candidates: Candidates, conf: RankConf, warn: Warn) -> None:
+        self.vm = vm
+        self.migrates = vm.resident
+        self.priority = _priority(vm.priority, warn)
+        self.hosts = candidates.hosts
+        self.rank = _rank(vm.rank, conf.host_rank, "SCHED_RANK", warn)
+        self.datastores = candidates.datastores
+        if self.migrates and vm.datastore is not None:
+            self.datastores = (vm.datastore,)
+        self.datastore_rank = _rank(vm.datastore_rank, conf.datastore_rank, "SCHED_DS_RANK", warn)
+        self.system_disk = vm.system_disk + int(vm.memory * conf.memory_scale)
+        self.image_disks: Mapping[int, int] = {}
+        self.nics: list[NIC] = []
+        # A VM that has run before already has its image clones and its leases.
+        if not (self.migrates or vm.resumes):
+            self.image_disks = vm.image_disks
+            for nic, given in sorted(vm.auto_nics.items()):
+                rank = _rank(given, conf.network_rank, f"SCHED_RANK of NIC {nic}", warn)
+                self.nics.append(NIC(nic, candidates.networks.get(nic, ()), rank))
 
 
 AffinityGroup = Sequence[Demand]
 """VMs that must go to one host together or not at all. A VM without affinity is a group of one."""
 
 
-def demand_of(
-    vm: OneVM, candidates: Candidates, conf: RankConf, warn: Callable[[str], None]
-) -> Demand:
-    def checked(rank: str, default: str, what: str) -> str:
-        try:
-            return expressions.rank(rank).text or default
-        except InputError as error:
-            warn(f"{what} is ignored: {error}")
-            return default
-
-    migrates = vm.resident
-    # A VM that has run before already has its image clones and its leases.
-    is_new = not (migrates or vm.resumes)
-    datastores = candidates.datastores
-    if migrates and vm.datastore is not None:
-        datastores = (vm.datastore,)
-
-    def nic(nic_id: int) -> NIC:
-        rank = checked(vm.auto_nics[nic_id], conf.network_rank, f"SCHED_RANK of NIC {nic_id}")
-        return NIC(nic_id, candidates.networks.get(nic_id, ()), rank)
-
-    return Demand(
-        vm=vm,
-        migrates=migrates,
-        priority=_priority(vm.priority, warn),
-        hosts=candidates.hosts,
-        rank=checked(vm.rank, conf.host_rank, "SCHED_RANK"),
-        datastores=datastores,
-        datastore_rank=checked(vm.datastore_rank, conf.datastore_rank, "SCHED_DS_RANK"),
-        system_disk=vm.system_disk + int(vm.memory * conf.memory_scale),
-        image_disks=vm.image_disks if is_new else {},
-        nics=tuple(map(nic, sorted(vm.auto_nics))) if is_new else (),
-    )
+def _rank(text: str, default: str, what: str, warn: Warn) -> str:
+    try:
+        return expressions.rank(text).text or default
+    except InputError as error:
+        warn(f"{what} is ignored: {error}")
+        return default
 
 
-def _priority(text: str, warn: Callable[[str], None]) -> float:
+def _priority(text: str, warn: Warn) -> float:
     found = _LEADING_NUMBER.match(text or "0")
     if found and math.isfinite(priority := float(found[0])):
         return priority

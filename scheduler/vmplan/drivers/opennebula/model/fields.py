@@ -30,6 +30,11 @@ def lenient_int(element: Element, path: str, default: int = 0) -> int:
     return default if number is None else number
 
 
+def read_count(element: Element, path: str) -> int:
+    """As `lenient_int`, for a number that must not be negative."""
+    return values.integer(lenient_int(element, path), f"{element.tag} {path}", least=0)
+
+
 def read_id(element: Element) -> int:
     if not 0 <= (number := xml.integer(element, "ID")) <= MAX_ID:
         raise InputError(f"ID must be from 0 to {MAX_ID}, not {number}")

@@ -18,7 +18,7 @@ _MAX_CACHED = 500
 _UNKNOWN = -1
 
 _State = tuple[pci.Devices, numa.Nodes]
-_Requests = tuple[tuple[pci.Requests, numa.Topology | None], ...]
+_Requests = tuple[tuple[pci.Devices, numa.Topology | None], ...]
 
 
 class HardwareTracker:

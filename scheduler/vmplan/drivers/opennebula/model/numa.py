@@ -9,8 +9,7 @@ from collections.abc import Collection
 from typing import NamedTuple
 from xml.etree.ElementTree import Element
 
-from vmplan import values
-from vmplan.drivers.opennebula.model.fields import lenient_int
+from vmplan.drivers.opennebula.model.fields import lenient_int, read_count
 from vmplan.errors import InputError
 from vmplan.formats import xml
 
@@ -70,12 +69,12 @@ def read_topology(template: Element) -> Topology | None:
     topology, nodes = template.find("TOPOLOGY"), _find_nodes(template, "NUMA_NODE")
     if topology is None or not nodes:
         return None
-    sizes = tuple((_count(node, "TOTAL_CPUS"), _count(node, "MEMORY")) for node in nodes)
+    sizes = tuple((read_count(node, "TOTAL_CPUS"), read_count(node, "MEMORY")) for node in nodes)
     return Topology(
         policy=xml.text(topology, "PIN_POLICY", "NONE").upper(),
         affinity=lenient_int(topology, "NODE_AFFINITY", -1),
-        page=_count(topology, "HUGEPAGE_SIZE") * 1024,
-        threads=_count(topology, "THREADS"),
+        page=read_count(topology, "HUGEPAGE_SIZE") * 1024,
+        threads=read_count(topology, "THREADS"),
         nodes=sizes,
     )
 
@@ -169,7 +168,7 @@ def _node(element: Element, vms_per_thread: int) -> Node:
         pages=tuple(
             (size, lenient_int(page, "PAGES") - lenient_int(page, "USAGE"))
             for page in element.findall("HUGEPAGE")
-            if (size := _count(page, "SIZE"))
+            if (size := read_count(page, "SIZE"))
         ),
         nearest=tuple(int(n) for n in nearest if n.isdecimal() and len(n) < 4) or (node_id,),
     )
@@ -188,10 +187,6 @@ def _holders(core: Element) -> list[tuple[str, str]]:
     """CPUS lists `thread:vm`, once for each VM on a thread; -1 is free and -2 reserved."""
     entries = (entry.partition(":") for entry in xml.text(core, "CPUS").split(",") if entry)
     return [(thread.strip(), vm.strip() or "-1") for thread, _, vm in entries]
-
-
-def _count(element: Element, path: str) -> int:
-    return values.integer(lenient_int(element, path), f"{element.tag} {path}", least=0)
 
 
 def _find_nodes(element: Element, path: str) -> list[Element]:

@@ -29,7 +29,6 @@ class Device(NamedTuple):
 
 
 Devices = tuple[Device, ...]
-Requests = tuple[Device, ...]
 
 
 def read_devices(share: Element) -> Devices:
@@ -37,13 +36,14 @@ def read_devices(share: Element) -> Devices:
     free.sort(key=lambda device: xml.text(device, "ADDRESS"))
     devices = []
     for element in free:
+        short, address = xml.text(element, "SHORT_ADDRESS"), xml.text(element, "ADDRESS")
         # Skip a device that the probe described badly. The rest of the host stays usable.
         with contextlib.suppress(InputError):
-            devices.append(_device(element))
+            devices.append(Device(short, _codes(element), address, xml.text(element, "NUMA_NODE")))
     return tuple(devices)
 
 
-def read_requests(template: Element) -> Requests:
+def read_requests(template: Element) -> Devices:
     """A VM's PCI requests, with requests by address first.
 
     If a request has both codes and an address, the address is left over from an earlier host.
@@ -59,7 +59,7 @@ def read_requests(template: Element) -> Requests:
     return (*by_address, *by_codes)
 
 
-def choose(free: Devices, requests: Requests) -> set[Device] | None:
+def choose(free: Devices, requests: Devices) -> set[Device] | None:
     """The devices that a VM would get, or None if a request cannot be met."""
     taken: set[Device] = set()
     for request in requests:
@@ -68,11 +68,6 @@ def choose(free: Devices, requests: Requests) -> set[Device] | None:
             return None
         taken.add(device)
     return taken
-
-
-def _device(element: Element) -> Device:
-    address, node = xml.text(element, "ADDRESS"), xml.text(element, "NUMA_NODE")
-    return Device(xml.text(element, "SHORT_ADDRESS"), _codes(element), address, node)
 
 
 def _matches(device: Device, request: Device) -> bool:

@@ -1,6 +1,6 @@
 """One of oned's pools, parsed record by record so that a bad record affects no other."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import TypeVar
 from xml.etree.ElementTree import Element
 
@@ -16,7 +16,9 @@ R = TypeVar("R")
 class RecordPool(dict[int, R]):
     """The records that could be read, by ID."""
 
-    def __init__(self, kind: str, read: Callable[[Element], R]) -> None:
+    def __init__(
+        self, kind: str, read: Callable[[Element], R], records: Iterable[xml.Record] = ()
+    ) -> None:
         """`kind` names a record in messages. `read` raises `InputError` for a bad record."""
         self.kind, self._read = kind, read
         self.unreadable: dict[int, str] = {}
@@ -26,6 +28,8 @@ class RecordPool(dict[int, R]):
         self.unidentified: list[str] = []
         """A message for each bad record whose ID could not be read either."""
         self._count = 0
+        for record in records:
+            self.add(record)
 
     def add(self, record: xml.Record) -> None:
         self._count += 1
@@ -57,21 +61,3 @@ class RecordPool(dict[int, R]):
         """A message for every record that was set aside."""
         yield from map(self.fault, self.unreadable)
         yield from self.unidentified
-
-
-def read_pool(
-    source: xml.Source, root: str, kind: str, read: Callable[[Element], R]
-) -> RecordPool[R]:
-    """Parse a document that holds a pool. Raises `InputError` only for errors outside records."""
-    pool = RecordPool(kind, read)
-    for record in xml.records(source, root):
-        pool.add(record)
-    return pool
-
-
-def read_record(source: xml.Source, root: str) -> Element:
-    """Parse a document that holds a single record, or raise `InputError`."""
-    (record,) = xml.records(source, root, depth=0)
-    if record.fault:
-        raise InputError(record.fault)
-    return record.element

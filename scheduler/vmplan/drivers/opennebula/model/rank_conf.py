@@ -29,6 +29,7 @@ _FIELDS = {
     "MEMORY_SYSTEM_DS_SCALE": "memory_scale",
 }
 _GAP = re.compile(r"(?:\s++|#.*+)*+")
+_COMMA = re.compile(",")
 _NAME = re.compile(r"(\w++)[^\S\n]*+=[^\S\n]*+")
 _VALUE = re.compile(r'"((?:[^"\\]++|\\.)*+)"|([^\s=#,\[\]"]*+)', re.DOTALL)
 
@@ -127,47 +128,41 @@ class _Scanner:
         while self._peek():
             line, counted = line + self._text.count("\n", counted, self._pos), self._pos
             name = self._name()
-            yield line, name, self._vector() if self._accept("[") else self._value()
+            is_vector = self._text.startswith("[", self._pos)
+            yield line, name, self._vector() if is_vector else self._value()
 
     def _vector(self) -> dict[str, str]:
         vector: dict[str, str] = {}
+        self._pos += 1  # Past the bracket.
         while self._peek() != "]":
             name = self._name("NAME = value, or ]")
             vector.setdefault(name, self._value())
-            if self._peek() != "]" and not self._accept(","):
-                raise self._expected("a comma or ]")
-        self._accept("]")
+            if self._peek() != "]":
+                self._consume(_COMMA, "a comma or ]")
+        self._pos += 1  # Past the bracket.
         return vector
 
     def _name(self, wanted: str = "NAME = value") -> str:
-        if (match := _NAME.match(self._text, self._pos)) is None:
-            raise self._expected(wanted)
-        if self._pairs == MAX_SETTINGS:
+        match = self._consume(_NAME, wanted)
+        self._pairs += 1
+        if self._pairs > MAX_SETTINGS:
             raise InputError(f"it has more than the limit of {MAX_SETTINGS:,} settings")
-        self._pos, self._pairs = match.end(), self._pairs + 1
         return match[1].upper()
 
     def _value(self) -> str:
-        match = _VALUE.match(self._text, self._pos)
-        assert match is not None
-        self._pos = match.end()
+        match = self._consume(_VALUE)
         return match[2] if match[1] is None else match[1].replace('\\"', '"').strip()
 
     def _peek(self) -> str:
         """Skip spaces and comments, and return the next character without consuming it."""
-        gap = _GAP.match(self._text, self._pos)
-        assert gap is not None
-        self._pos = gap.end()
+        self._consume(_GAP)
         return self._text[self._pos : self._pos + 1]
 
-    def _accept(self, mark: str) -> bool:
-        if not self._text.startswith(mark, self._pos):
-            return False
-        self._pos += len(mark)
-        return True
-
-    def _expected(self, wanted: str) -> InputError:
+    def _consume(self, pattern: re.Pattern[str], wanted: str = "a value") -> re.Match[str]:
+        if match := pattern.match(self._text, self._pos):
+            self._pos = match.end()
+            return match
         line = self._text.count("\n", 0, self._pos) + 1
         rest = self._text[self._pos : self._pos + 80].partition("\n")[0]
         found = values.shown(rest) if rest else "the end"
-        return InputError(f"line {line}: expected {wanted}, not {found}")
+        raise InputError(f"line {line}: expected {wanted}, not {found}")

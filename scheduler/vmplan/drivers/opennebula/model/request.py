@@ -8,26 +8,14 @@ import binascii
 import contextlib
 import functools
 import itertools
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from typing import IO, Any
 from xml.etree.ElementTree import Element
 
-import attrs
-
-from vmplan.drivers.opennebula.model.fields import ids_text, read_attributes, read_id, read_ids
+from vmplan.drivers.opennebula.model import fields
 from vmplan.drivers.opennebula.model.pool import RecordPool
-from vmplan.drivers.opennebula.model.records import (
-    Datastore,
-    Network,
-    OneHost,
-    OneVM,
-    last_host,
-    read_datastore,
-    read_host,
-    read_network,
-    read_vm,
-)
-from vmplan.drivers.opennebula.model.vm_groups import VMGroup, blocked_by_groups, read_group
+from vmplan.drivers.opennebula.model.records import Datastore, Network, OneHost, OneVM, last_host
+from vmplan.drivers.opennebula.model.vm_groups import VMGroup, blocked_by_groups
 from vmplan.errors import InputError
 from vmplan.formats import xml
 
@@ -38,15 +26,33 @@ _PADDED_COMMA = ",".ljust(len("</ID><ID>"))
 IDs = tuple[int, ...]
 
 
-@attrs.frozen(kw_only=True, eq=False)
+class _IDLists:
+    """Interns lists of IDs. Most VMs share a few long lists, and each is parsed only once."""
+
+    def __init__(self) -> None:
+        self._known: dict[str, IDs] = {}
+        self._ids: dict[int, int] = {}
+
+    def read(self, element: Element, path: str) -> IDs:
+        key = fields.ids_text(element, path).replace(_PADDED_COMMA, ",")
+        if key not in self._known:
+            ids = sorted(fields.read_ids(element, path))
+            self._known[key] = tuple(map(self._ids.setdefault, ids, ids))
+        return self._known[key]
+
+    def forget(self) -> None:
+        """Free the cache keys, which can be most of the request's size."""
+        self._known.clear()
+
+
 class Candidates:
     """The hosts, datastores and networks that oned allows a VM, after ACLs and requirements."""
 
-    id: int
-    hosts: IDs
-    datastores: IDs
-    networks: Mapping[int, IDs]
-    """By NIC ID."""
+    def __init__(self, element: Element, lists: _IDLists) -> None:
+        self.hosts = lists.read(element, "HOSTS")
+        self.datastores = lists.read(element, "DATASTORES")
+        self.networks = {fields.read_id(n): lists.read(n, "VNETS") for n in element.findall("NIC")}
+        """By NIC ID."""
 
     @property
     def complete(self) -> bool:
@@ -54,25 +60,16 @@ class Candidates:
         return all((self.hosts, self.datastores, *self.networks.values()))
 
 
-@attrs.frozen(kw_only=True, eq=False)
-class Cluster:
-    id: int
-    name: str
-    drs: Mapping[str, str]
-    """The ONE_DRS section of the cluster's template."""
-
-
 class SchedulerRequest:
     def __init__(self) -> None:
-        self.vms: RecordPool[OneVM] = RecordPool("VM", read_vm)
-        self.hosts: RecordPool[OneHost] = RecordPool("host", read_host)
-        self.datastores: RecordPool[Datastore] = RecordPool("datastore", read_datastore)
-        self.networks: RecordPool[Network] = RecordPool("network", read_network)
-        self.groups: RecordPool[VMGroup] = RecordPool("VM group", read_group)
-        self.clusters: RecordPool[Cluster] = RecordPool("cluster", _cluster)
-        self.lists = _IDLists()
-        read = functools.partial(_candidates, lists=self.lists)
-        self.candidates: RecordPool[Candidates] = RecordPool("REQUIREMENTS entry", read)
+        self.vms = RecordPool("VM", OneVM)
+        self.hosts = RecordPool("host", OneHost)
+        self.datastores = RecordPool("datastore", Datastore)
+        self.networks = RecordPool("network", Network)
+        self.groups = RecordPool("VM group", VMGroup)
+        self.clusters = RecordPool("cluster", _drs_section)
+        self.lists = lists = _IDLists()
+        self.candidates = RecordPool("REQUIREMENTS entry", lambda entry: Candidates(entry, lists))
         self.unreadable: dict[int, str] = {}
         """The VMs that must be neither placed nor moved, and why.
 
@@ -145,38 +142,8 @@ def read_request(source: xml.Source) -> SchedulerRequest:
     return request
 
 
-class _IDLists:
-    """Interns lists of IDs. Most VMs share a few long lists, and each is parsed only once."""
-
-    def __init__(self) -> None:
-        self._known: dict[str, IDs] = {}
-        self._ids: dict[int, int] = {}
-
-    def read(self, element: Element, path: str) -> IDs:
-        key = ids_text(element, path).replace(_PADDED_COMMA, ",")
-        if key not in self._known:
-            ids = sorted(read_ids(element, path))
-            self._known[key] = tuple(map(self._ids.setdefault, ids, ids))
-        return self._known[key]
-
-    def forget(self) -> None:
-        """Free the cache keys, which can be most of the request's size."""
-        self._known.clear()
-
-
-def _candidates(element: Element, lists: _IDLists) -> Candidates:
-    return Candidates(
-        id=read_id(element),
-        hosts=lists.read(element, "HOSTS"),
-        datastores=lists.read(element, "DATASTORES"),
-        networks={read_id(nic): lists.read(nic, "VNETS") for nic in element.findall("NIC")},
-    )
-
-
-def _cluster(element: Element) -> Cluster:
-    drs = element.find("TEMPLATE/ONE_DRS")
-    settings = {} if drs is None else read_attributes(drs, [])
-    return Cluster(id=read_id(element), name=xml.text(element, "NAME"), drs=settings)
+def _drs_section(cluster: Element) -> dict[str, str]:
+    return fields.read_attributes(fields.section(cluster, "TEMPLATE/ONE_DRS"), [])
 
 
 def _from_base64(pieces: Iterable[bytes]) -> Iterator[bytes]:

@@ -5,6 +5,7 @@ host, so its rank can differ between hosts too. As in OpenNebula's rank schedule
 if it is strictly smaller than the free space.
 """
 
+import functools
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
@@ -36,9 +37,9 @@ class StorageTracker:
         self._ranking = Ranking({d.id: d.attributes for d in datastores.values() if d.runs_vms})
         self._free: dict[int, float] = {d.id: d.free for d in datastores.values()}
         self._clusters = np.array([host.cluster_id for host in hosts])
-        self._reachable: dict[int, Mask] = {}
-        self._local: dict[int, Floats] = {}
-        self._local_tables: dict[int, AttributeTable] = {}
+        self._reachable_from = functools.cache(self._find_reachable)
+        self._local_room = functools.cache(self._new_local_room)
+        self._local_table = functools.cache(self._new_local_table)
         ranked = sorted(self._ranking.rows)
         self._tie_break = {datastore: n / len(ranked) for n, datastore in enumerate(ranked)}
         self._cached_group: AffinityGroup | None = None
@@ -158,15 +159,13 @@ class StorageTracker:
                 found.append((scores.max(initial=-np.inf), datastore, scores))
         return sorted(found, key=lambda entry: entry[0], reverse=True)
 
-    def _local_table(self, datastore: int) -> AttributeTable:
+    def _new_local_table(self, datastore: int) -> AttributeTable:
         """A local datastore's attributes on each host. Its own record reports no space."""
-        if datastore not in self._local_tables:
-            attributes = self._datastores[datastore].attributes
-            self._local_tables[datastore] = AttributeTable(
-                {**attributes, "FREE_MB": str(free), "USED_MB": str(used), "TOTAL_MB": str(total)}
-                for free, used, total in (host.space(datastore) for host in self._hosts)
-            )
-        return self._local_tables[datastore]
+        attributes = self._datastores[datastore].attributes
+        return AttributeTable(
+            {**attributes, "FREE_MB": str(free), "USED_MB": str(used), "TOTAL_MB": str(total)}
+            for free, used, total in (host.space(datastore) for host in self._hosts)
+        )
 
     def _size(self, demand: Demand, datastore: int) -> float:
         stays = (demand.migrates or demand.vm.resumes) and datastore == demand.vm.datastore
@@ -177,17 +176,11 @@ class StorageTracker:
             return self._free[datastore]
         return self._local_room(datastore)
 
-    def _local_room(self, datastore: int) -> Floats:
-        if datastore not in self._local:
-            free = [host.space(datastore).free for host in self._hosts]
-            self._local[datastore] = np.array(free, dtype=np.float64)
-        return self._local[datastore]
+    def _new_local_room(self, datastore: int) -> Floats:
+        return np.array([host.space(datastore).free for host in self._hosts], dtype=np.float64)
 
-    def _reachable_from(self, datastore: int) -> Mask:
-        if datastore not in self._reachable:
-            clusters = list(self._datastores[datastore].clusters)
-            self._reachable[datastore] = np.isin(self._clusters, clusters)
-        return self._reachable[datastore]
+    def _find_reachable(self, datastore: int) -> Mask:
+        return np.isin(self._clusters, list(self._datastores[datastore].clusters))
 
     def _full_images(self, group: AffinityGroup) -> dict[int, float]:
         """The image datastores that cannot hold the group's clones, with the space needed."""

@@ -3,7 +3,8 @@
 Host, VM and cluster IDs are oned's numbers as text. `cpu` is in cores and `memory` in MiB.
 """
 
-from collections.abc import Iterable
+import functools
+from collections.abc import Callable, Iterable
 
 from vmplan import values
 from vmplan.cluster.host import Host
@@ -23,6 +24,18 @@ def host_of(host: OneHost, known: Iterable[OneVM] = ()) -> Host:
         cluster=str(host.cluster_id),
         occupied={"cpu": bounded(cpu - free_cpu) / 100, "memory": bounded(memory - free_memory)},
     )
+
+
+def host_names(hosts: Iterable[int]) -> Callable[[tuple[int, ...]], tuple[str, ...] | None]:
+    """A cached converter from oned's candidates to `VM.hosts`, where None means all of `hosts`."""
+    names = {host: str(host) for host in hosts}
+
+    @functools.cache
+    def convert(candidates: tuple[int, ...]) -> tuple[str, ...] | None:
+        allowed = tuple(filter(None, map(names.get, candidates)))
+        return None if len(allowed) == len(names) else allowed
+
+    return convert
 
 
 def bounded(amount: int) -> int:

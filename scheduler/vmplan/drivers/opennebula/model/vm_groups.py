@@ -10,11 +10,7 @@ import attrs
 
 from vmplan import values
 from vmplan.cluster.group import Group
-from vmplan.drivers.opennebula.model.fields import (
-    leading_int,
-    read_id,
-    read_ids,
-)
+from vmplan.drivers.opennebula.model.fields import leading_int, read_id, read_ids
 from vmplan.drivers.opennebula.model.pool import RecordPool
 from vmplan.drivers.opennebula.model.records import OneVM
 from vmplan.errors import InputError
@@ -24,25 +20,29 @@ _PLAIN_NAME = re.compile(r"[A-Za-z0-9_.-]{1,60}")
 _POLICIES = ("", "NONE", "AFFINED", "ANTI_AFFINED")
 
 
-@attrs.frozen(kw_only=True, eq=False)
 class Role:
-    name: str
-    policy: str
-    vms: frozenset[int]
-    only_hosts: frozenset[int]
-    """HOST_AFFINED. Empty means any host."""
-    never_hosts: frozenset[int]
-    fault: str
-    """Why one of the role's rules cannot be read. Its VMs are then neither placed nor moved."""
+    def __init__(self, element: Element, index: int) -> None:
+        self.name = xml.text(element, "NAME")
+        self.label = self.name if _PLAIN_NAME.fullmatch(self.name) else f"#{index}"
+        """Short, printable and unique, whatever the name."""
+        self.policy = xml.text(element, "POLICY").upper()
+        self.vms = read_ids(element, "VMS")
+        self.only_hosts = _hosts(element, "HOST_AFFINED")
+        self.never_hosts = _hosts(element, "HOST_ANTI_AFFINED")
+        self.fault = _malformed_rule(element)
+        """Why one of the role's rules cannot be read. Its VMs are then neither placed nor moved."""
 
 
-@attrs.frozen(kw_only=True, eq=False)
 class VMGroup:
-    id: int
-    roles: tuple[Role, ...]
-    affined: tuple[frozenset[str], ...]
-    """Each rule, here and in `anti_affined`, is a set of role names."""
-    anti_affined: tuple[frozenset[str], ...]
+    def __init__(self, element: Element) -> None:
+        self.id = read_id(element)
+        self.roles = [Role(role, n) for n, role in enumerate(element.iterfind("ROLES/ROLE"))]
+        self.labels = {role.name: role.label for role in self.roles}
+        if len(self.labels) < len(self.roles):
+            raise InputError("two of its roles have one name")
+        self.affined = _rules(element, "AFFINED", self.labels)
+        """Each rule, here and in `anti_affined`, is a set of role names."""
+        self.anti_affined = _rules(element, "ANTI_AFFINED", self.labels)
 
 
 @attrs.frozen
@@ -57,7 +57,7 @@ class Membership:
 
     @property
     def groups(self) -> tuple[Group, ...]:
-        return (self.together, *self.apart) if self.together else self.apart
+        return (*self.apart, self.together) if self.together else self.apart
 
     def allowed(self, hosts: tuple[int, ...]) -> tuple[int, ...]:
         """The hosts that the role's host affinity allows."""
@@ -70,26 +70,12 @@ class Membership:
 NO_GROUP = Membership()
 
 
-def read_group(element: Element) -> VMGroup:
-    roles = tuple(map(_role, element.iterfind("ROLES/ROLE")))
-    names = {role.name for role in roles}
-    if len(names) < len(roles):
-        raise InputError("two of its roles have one name")
-    return VMGroup(
-        id=read_id(element),
-        roles=roles,
-        affined=_rules(element, "AFFINED", names),
-        anti_affined=_rules(element, "ANTI_AFFINED", names),
-    )
-
-
 def memberships(groups: Iterable[VMGroup], vms: Iterable[OneVM] = ()) -> dict[int, Membership]:
     """Each VM's rules. If two groups list one of `vms`, the group that its template names wins."""
     named = {vm.id: vm.group for vm in vms}
     found: dict[int, Membership] = {}
     for group in groups:
-        together = dict(_together(group))
-        apart = _apart(group)
+        together, apart = _together(group), _apart(group)
         for role in group.roles:
             rules = tuple(dict.fromkeys(apart[role.name]))
             member = Membership(together.get(role.name), rules, role.only_hosts, role.never_hosts)
@@ -126,79 +112,56 @@ def blocked_by_groups(groups: RecordPool[VMGroup], vms: Iterable[OneVM]) -> dict
     return blocked
 
 
-def _role(element: Element) -> Role:
-    """Parse a role, and record a malformed rule as the role's `fault`.
+def _malformed_rule(role: Element) -> str:
+    """What is wrong with a role's rules, or empty if nothing is.
 
     oned stores a rule as typed, and skips the parts that it cannot read. Obeying half a rule could
     send a VM to a host that its owner forbade, or move it off a host that its owner listed.
     """
-    policy = xml.text(element, "POLICY")
-    only, unread_only = _hosts(element, "HOST_AFFINED")
-    never, unread_never = _hosts(element, "HOST_ANTI_AFFINED")
-    fault = ""
-    if policy.upper() not in _POLICIES:
-        fault = f"POLICY must be AFFINED, ANTI_AFFINED or NONE, not {values.shown(policy)}"
-    elif unread_only:
-        fault = f"HOST_AFFINED must list host IDs, not {values.shown(unread_only[0])}"
-    elif unread_never:
-        fault = f"HOST_ANTI_AFFINED must list host IDs, not {values.shown(unread_never[0])}"
-    return Role(
-        name=xml.text(element, "NAME"),
-        policy=policy.upper(),
-        vms=read_ids(element, "VMS"),
-        only_hosts=only,
-        never_hosts=never,
-        fault=fault,
-    )
+    if (policy := xml.text(role, "POLICY")).upper() not in _POLICIES:
+        return f"POLICY must be AFFINED, ANTI_AFFINED or NONE, not {values.shown(policy)}"
+    for path in ("HOST_AFFINED", "HOST_ANTI_AFFINED"):
+        for item in _items(xml.text(role, path)):
+            if not (item.isascii() and item.isdecimal()):
+                return f"{path} must list host IDs, not {values.shown(item)}"
+    return ""
 
 
-def _hosts(role: Element, path: str) -> tuple[frozenset[int], list[str]]:
-    """The host IDs in a list, and the items that are not plain IDs."""
-    items = _items(xml.text(role, path))
-    ids = frozenset(host for host in map(leading_int, items) if host is not None)
-    return ids, [item for item in items if not (item.isascii() and item.isdecimal())]
+def _hosts(role: Element, path: str) -> frozenset[int]:
+    ids = map(leading_int, _items(xml.text(role, path)))
+    return frozenset(host for host in ids if host is not None)
 
 
-def _rules(element: Element, kind: str, roles: set[str]) -> tuple[frozenset[str], ...]:
+def _rules(element: Element, kind: str, roles: Iterable[str]) -> list[frozenset[str]]:
     rules = [frozenset(_items(rule.text or "")) for rule in element.iterfind(f"TEMPLATE/{kind}")]
-    if unknown := frozenset[str]().union(*rules) - roles:
-        raise InputError(
-            f"{kind} names {values.shown(min(unknown))}, which is not one of its roles"
-        )
-    return tuple(rules)
+    if unknown := frozenset[str]().union(*rules).difference(roles):
+        first = values.shown(min(unknown))
+        raise InputError(f"{kind} names {first}, which is not one of its roles")
+    return rules
 
 
 def _items(text: str) -> list[str]:
     return [item.strip() for item in text.split(",") if item.strip()]
 
 
-def _together(group: VMGroup) -> Iterator[tuple[str, Group]]:
+def _together(group: VMGroup) -> Mapping[str, Group]:
     """Each role's affinity group. Rules that share a role are merged into one group."""
-    labels = _labels(group.roles)
     rules = [{role.name} for role in group.roles if role.policy == "AFFINED"]
     merged: dict[str, set[str]] = {}
     for rule in *rules, *group.affined:
-        roles = {name for role in rule if role in labels for name in merged.get(role, [role])}
+        roles = {name for role in rule for name in merged.get(role, [role])}
         merged.update(dict.fromkeys(roles, roles))
-    for role, roles in merged.items():
-        yield role, Group.together(f"{group.id} (affined to {labels[min(roles)]})")
+    firsts = {role: group.labels[min(roles)] for role, roles in merged.items()}
+    return {role: Group.together(f"{group.id} (affined to {firsts[role]})") for role in merged}
 
 
 def _apart(group: VMGroup) -> Mapping[str, list[Group]]:
-    labels = _labels(group.roles)
     found = defaultdict(list)
     for role in group.roles:
         if role.policy == "ANTI_AFFINED":
-            found[role.name].append(Group.apart(f"{group.id} (role {labels[role.name]})"))
+            found[role.name].append(Group.apart(f"{group.id} (role {role.label})"))
     for number, rule in enumerate(dict.fromkeys(group.anti_affined), 1):
-        for name in rule & labels.keys():
-            found[name].append(Group.apart(f"{group.id} (rule {number})", domain=labels[name]))
+        for name in rule:
+            label = group.labels[name]
+            found[name].append(Group.apart(f"{group.id} (rule {number})", domain=label))
     return found
-
-
-def _labels(roles: Iterable[Role]) -> dict[str, str]:
-    """A short, printable and unique label for each role, whatever its name."""
-    return {
-        role.name: role.name if _PLAIN_NAME.fullmatch(role.name) else f"#{index}"
-        for index, role in enumerate(roles)
-    }

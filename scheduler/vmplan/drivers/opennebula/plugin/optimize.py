@@ -6,7 +6,6 @@ in any order. Load metrics, local disk space and hardware are all modelled as re
 planner counts them.
 """
 
-import functools
 import re
 from collections import Counter
 from collections.abc import Iterator
@@ -17,14 +16,14 @@ from vmplan.cluster.group import Group
 from vmplan.cluster.host import Host
 from vmplan.cluster.inventory import Inventory
 from vmplan.cluster.vm import MAX_RULES, VM
-from vmplan.drivers.opennebula.model.demand import Demand, demand_of
+from vmplan.drivers.opennebula.model.demand import Demand
 from vmplan.drivers.opennebula.model.rank_conf import RankConf
 from vmplan.drivers.opennebula.model.records import POWEROFF, OneHost, OneVM
-from vmplan.drivers.opennebula.model.request import IDs, SchedulerRequest
+from vmplan.drivers.opennebula.model.request import SchedulerRequest
 from vmplan.drivers.opennebula.model.tracker import Decision, ResourceTracker
-from vmplan.drivers.opennebula.model.translate import bounded, host_of, resources_of
+from vmplan.drivers.opennebula.model.translate import bounded, host_names, host_of, resources_of
 from vmplan.drivers.opennebula.model.vm_groups import NO_GROUP, memberships
-from vmplan.drivers.opennebula.plugin.drs import DRS, read_drs
+from vmplan.drivers.opennebula.plugin.drs import DRS
 from vmplan.drivers.opennebula.plugin.plan_xml import Answer, Message, round_robin
 from vmplan.errors import InputError, at
 from vmplan.formats import xml
@@ -53,7 +52,7 @@ def optimize(request: SchedulerRequest, cluster: int) -> Answer:
         listed = values.some(map(str, sorted(request.clusters))) or "none"
         raise InputError(f"the request has no cluster {cluster}; it has {listed}")
     with at(f"ONE_DRS of cluster {cluster}"):
-        drs = read_drs(request.clusters[cluster].drs)
+        drs = DRS(request.clusters[cluster])
     messages = [Message("WARN", None, f"In ONE_DRS, {text}") for text in drs.warnings]
     messages += [Message("WARN", None, text) for text in request.faults()]
     messages += [Message("WARN", vm, f"It stays: {why}") for vm, why in request.unreadable.items()]
@@ -66,8 +65,10 @@ def optimize(request: SchedulerRequest, cluster: int) -> Answer:
         text = f"VMs on datastores {listed} stay: the limit is {MAX_LOCAL} local ones in a cluster"
         messages.append(Message("WARN", None, text))
     preview = model.rebalance(str(cluster))
-    decisions = [model.decision(int(move.vm), int(move.host)) for move in preview.moves]
+    decisions = []
     for move in preview.moves:
+        datastore = model.demands[move.vm].datastores[0]
+        decisions.append(Decision(Operation.MIGRATE, int(move.vm), int(move.host), datastore))
         text = f"Moves from host {move.source} to host {move.host}: {move.reason}"
         messages.append(Message("INFO", int(move.vm), text))
     if preview.note:
@@ -80,8 +81,8 @@ class _ClusterModel:
         self._request, self._drs = request, drs
         self._hosts = {host.id: host for host in hosts}
         self._members = memberships(request.groups.values(), request.vms.values())
-        self._names = functools.cache(self._name_hosts)
-        self._demands: dict[str, Demand] = {}
+        self._names = host_names(self._hosts)
+        self.demands: dict[str, Demand] = {}
         """Only for the VMs that may move."""
 
         vms = [vm for vm in request.vms.values() if vm.resident and vm.host in self._hosts]
@@ -104,7 +105,7 @@ class _ClusterModel:
         tracker = ResourceTracker(self._request, hosts, _CONF)
 
         def feasible(vm: VM, _: HostColumns) -> Mask:
-            return tracker.allows([self._demands[vm.id]])
+            return tracker.allows([self.demands[vm.id]])
 
         # A host's share of the traffic shrinks as the cluster grows, so the tolerance must too.
         scale = sum(w / len(self._hosts) if name in _TRAFFIC else w for name, w in weights.items())
@@ -116,9 +117,6 @@ class _ClusterModel:
         )
         planner = Planner(filters=(feasible,))
         return rebalance(snapshot, cluster, settings, planner=planner, independent=True)
-
-    def decision(self, vm: int, host: int) -> Decision:
-        return Decision(Operation.MIGRATE, vm, host, self._demands[str(vm)].datastores[0])
 
     def _pinned_by_rules(self, vms: list[OneVM]) -> Iterator[int]:
         """The VMs that must stay because a rule on them cannot be expressed to the planner."""
@@ -162,9 +160,8 @@ class _ClusterModel:
         occupied = dict(base.occupied)
         if "cpu_usage" in self._drs.weights:
             occupied["cpu_usage"] = occupied.get("cpu", 0)
-        self._inventory.add_hosts(
-            [Host(base.id, resources, cluster=base.cluster, occupied=occupied)]
-        )
+        described = Host(base.id, resources, cluster=base.cluster, occupied=occupied)
+        self._inventory.add_hosts([described])
         self._inventory.adopt(vms.values(), base.id, 0)
 
     def _vm(self, vm: OneVM) -> VM:
@@ -181,8 +178,8 @@ class _ClusterModel:
             resources["hardware"] = 1
         if not self._may_move(vm):
             return VM(str(vm.id), resources, groups=self._groups(vm.id)[:MAX_RULES], movable=False)
-        demand = demand_of(vm, self._request.candidates[vm.id], _CONF, lambda _: None)
-        self._demands[str(vm.id)] = demand
+        demand = Demand(vm, self._request.candidates[vm.id], _CONF, lambda _: None)
+        self.demands[str(vm.id)] = demand
         hosts = self._members.get(vm.id, NO_GROUP).allowed(demand.hosts)
         return VM(str(vm.id), resources, hosts=self._names(hosts), groups=self._groups(vm.id))
 
@@ -204,7 +201,3 @@ class _ClusterModel:
 
     def _groups(self, vm: int) -> tuple[Group, ...]:
         return self._members.get(vm, NO_GROUP).groups
-
-    def _name_hosts(self, hosts: IDs) -> tuple[str, ...] | None:
-        names = tuple(str(host) for host in hosts if host in self._hosts)
-        return None if len(names) == len(self._hosts) else names

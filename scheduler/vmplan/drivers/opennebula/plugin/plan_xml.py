@@ -4,8 +4,6 @@ import itertools
 from collections.abc import Iterable
 from typing import Literal, NamedTuple
 
-import attrs
-
 from vmplan import values
 from vmplan.drivers.opennebula.model.tracker import Decision
 
@@ -13,8 +11,7 @@ PLACEMENT = -1
 """The ID of the placement plan. An optimisation plan has the ID of its cluster."""
 
 
-@attrs.frozen
-class Message:
+class Message(NamedTuple):
     """A log line for oned, which also copies a VM's last ERROR into the VM's SCHED_MESSAGE."""
 
     level: Literal["ERROR", "WARN", "INFO"]

@@ -12,10 +12,10 @@ from collections.abc import Iterable, Iterator
 from vmplan.cluster.group import Group
 from vmplan.cluster.inventory import Inventory
 from vmplan.cluster.vm import MAX_RULES, VM
-from vmplan.drivers.opennebula.model.demand import AffinityGroup, Demand, demand_of
+from vmplan.drivers.opennebula.model.demand import AffinityGroup, Demand
 from vmplan.drivers.opennebula.model.rank_conf import RankConf
-from vmplan.drivers.opennebula.model.request import UNKNOWN_HOST, IDs, SchedulerRequest
-from vmplan.drivers.opennebula.model.translate import host_of, resources_of
+from vmplan.drivers.opennebula.model.request import UNKNOWN_HOST, SchedulerRequest
+from vmplan.drivers.opennebula.model.translate import host_names, host_of, resources_of
 from vmplan.drivers.opennebula.model.vm_groups import NO_GROUP, memberships
 from vmplan.drivers.opennebula.plugin.plan_xml import Message
 from vmplan.errors import InputError
@@ -31,12 +31,12 @@ class PlacementProblem:
         """For each pending VM in the inventory, by the inventory's ID."""
         self.groups: dict[str, AffinityGroup] = {}
         self._request = request
-        self._usable = {host.id: str(host.id) for host in request.hosts.values() if host.usable}
+        self._usable = {host.id: host for host in request.hosts.values() if host.usable}
         self._members = memberships(request.groups.values(), request.vms.values())
         self._current_hosts = request.current_hosts(self._members)
-        self._names = functools.cache(self._name_hosts)
+        self._names = host_names(self._usable)
 
-        self.inventory.add_hosts(host_of(request.hosts[host]) for host in self._usable)
+        self.inventory.add_hosts(map(host_of, self._usable.values()))
         self._add_placeholders()
         demands = list(self._demands(conf))
         # vmplan's priorities are integers, and only their order matters.
@@ -44,10 +44,16 @@ class PlacementProblem:
         vms = []
         for group, hosts in self._affinity_groups(demands):
             level = max(levels[demand.priority] for demand in group)
-            entered = [e for d in group if (e := self._vm(d, level, hosts, len(group) > 1))]
-            placeable = [self.demands[vm.id] for vm in entered]
-            self.groups.update((vm.id, placeable) for vm in entered)
-            vms += entered
+            placeable: list[Demand] = []
+            for demand in group:
+                try:
+                    vm = self._vm(demand, level, hosts, len(group) > 1)
+                except InputError as error:
+                    self.refuse(demand.vm.id, str(error).removeprefix(f"VM {demand.vm.id}: "))
+                else:
+                    vms.append(vm)
+                    placeable.append(demand)
+                    self.demands[vm.id], self.groups[vm.id] = demand, placeable
         self.inventory.request(sorted(vms, key=lambda vm: int(vm.id)), NOW)
 
     def refuse(self, vm: int, why: str) -> None:
@@ -82,7 +88,7 @@ class PlacementProblem:
             if vm is None:
                 self.refuse(vm_id, "oned's request has no readable record of it")
             elif vm.wants_host:
-                yield demand_of(vm, candidates, conf, functools.partial(self._warn, vm_id))
+                yield Demand(vm, candidates, conf, functools.partial(self._warn, vm_id))
 
     def _warn(self, vm: int, text: str) -> None:
         self.messages.append(Message("WARN", vm, text))
@@ -127,10 +133,8 @@ class PlacementProblem:
             else:
                 yield members, None
 
-    def _vm(
-        self, demand: Demand, level: int, within: set[int] | None, with_group: bool
-    ) -> VM | None:
-        """The VM for the planner, or None after reporting why it cannot be placed."""
+    def _vm(self, demand: Demand, level: int, within: set[int] | None, with_group: bool) -> VM:
+        """The VM for the planner. Raises `InputError` with the reason if it cannot be placed."""
         vm, member = demand.vm, self._members.get(demand.vm.id, NO_GROUP)
         hosts = demand.hosts
         if demand.migrates and vm.host in hosts:
@@ -138,31 +142,15 @@ class PlacementProblem:
         if member.only_hosts or member.never_hosts:
             hosts = member.allowed(hosts)
             if not hosts:
-                self.refuse(vm.id, "its role's host affinity allows none of its hosts")
-                return None
+                raise InputError("its role's host affinity allows none of its hosts")
         if within == {UNKNOWN_HOST}:
             lost = min(
                 other
                 for other, host in self._current_hosts.items()
                 if host == UNKNOWN_HOST and self._members[other].together == member.together
             )
-            self.refuse(vm.id, f"it must be with VM {lost}, whose record cannot be read")
-            return None
+            raise InputError(f"it must be with VM {lost}, whose record cannot be read")
         if within is not None and not (hosts := tuple(sorted(within.intersection(hosts)))):
-            self.refuse(vm.id, "it must be with its affined group, on a host that it cannot go to")
-            return None
-        groups = list(member.apart)
-        if with_group and member.together:
-            groups.append(member.together)
-        size, names = resources_of(vm), self._names(hosts)
-        try:
-            described = VM(str(vm.id), size, priority=level, hosts=names, groups=groups)
-        except InputError as error:
-            self.refuse(vm.id, str(error).removeprefix(f"VM {vm.id}: "))
-            return None
-        self.demands[described.id] = demand
-        return described
-
-    def _name_hosts(self, hosts: IDs) -> tuple[str, ...] | None:
-        names = tuple(filter(None, map(self._usable.get, hosts)))
-        return None if len(names) == len(self._usable) else names
+            raise InputError("it must be with its affined group, on a host that it cannot go to")
+        size, groups = resources_of(vm), member.groups if with_group else member.apart
+        return VM(str(vm.id), size, priority=level, hosts=self._names(hosts), groups=groups)
