@@ -8,12 +8,13 @@ import asyncio
 import contextlib
 import threading
 from collections.abc import Callable
-from typing import TypeVar
+from typing import ParamSpec, TypeVar
 
+P = ParamSpec("P")
 T = TypeVar("T")
 
 
-def run_in_thread(call: Callable[[], T]) -> asyncio.Future[T]:
+def run_in_thread(call: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> asyncio.Future[T]:
     """Start `call`. The thread runs on even if the future is cancelled or the loop closes."""
     loop = asyncio.get_running_loop()
     future: asyncio.Future[T] = loop.create_future()
@@ -26,7 +27,7 @@ def run_in_thread(call: Callable[[], T]) -> asyncio.Future[T]:
 
     def run() -> None:
         try:
-            deliver(future.set_result, call())
+            deliver(future.set_result, call(*args, **kwargs))
         except Exception as error:
             deliver(future.set_exception, error)
 

@@ -4,14 +4,14 @@ from xml.etree.ElementTree import fromstring
 import pytest
 
 from vmplan import VM, Action, InputError, Operation
-from vmplan.drivers.libvirt.definitions import Definitions, complete, with_persistent_tpm
+from vmplan.drivers.libvirt.definitions import complete, find, with_persistent_tpm
 
 BODY = "<memory unit='GiB'>2</memory><vcpu>4</vcpu>"
 
 
 def read(folder, text, vm="web", encoding="utf-8"):
     (folder / f"{vm}.xml").write_text(text, encoding=encoding)
-    return Definitions(folder).read(Action.deploy(vm, host="h1"))[0]
+    return find(folder, Action.deploy(vm, host="h1"))[0]
 
 
 def test_a_missing_name_and_uuid_come_from_the_id_and_stay_text(tmp_path):
@@ -57,7 +57,7 @@ def test_an_id_names_no_file_outside_the_folder(tmp_path):
     (tmp_path / "domains").mkdir()
     (tmp_path / "web.xml").write_text("<domain/>")
     with pytest.raises(InputError, match="cannot hold '/'"):
-        Definitions(tmp_path / "domains").read(Action.deploy("../web", host="h1"))
+        find(tmp_path / "domains", Action.deploy("../web", host="h1"))
 
 
 CELLS = "<cpu><numa><cell memory='1' unit='GiB'/><cell memory='524288'/></numa></cpu>"
@@ -98,7 +98,7 @@ def test_an_actions_data_goes_before_the_vms_and_that_before_the_file(tmp_path):
     def cpus(spec=None, data=None):
         vm = VM("web", {"cpu": 9}, data=spec)
         action = Action(Operation.DEPLOY, "web", "h1", spec=vm, data=data)
-        return Definitions(tmp_path).read(action)[0].resources["cpu"]
+        return find(tmp_path, action)[0].resources["cpu"]
 
     one, two, three = (f"<domain><vcpu>{n}</vcpu></domain>" for n in (1, 2, 3))
     (tmp_path / "web.xml").write_text(one)

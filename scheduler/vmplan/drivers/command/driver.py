@@ -64,14 +64,18 @@ class CommandDriver:
         self._probe = probe
         self.can_probe = probe is not None
         self._spool = spool
-        self._watching = False
+        self._stopping = True
+        """Whether the service is shutting down, so that a cancelled program should keep running.
+
+        Any other cancellation must kill the program: its action was settled, or the lease expired.
+        """
 
     async def watch(self, controller: Controller) -> None:
-        self._watching = True
+        self._stopping = False
         try:
             await anyio.sleep_forever()
         finally:
-            self._watching = False
+            self._stopping = True
 
     async def apply(self, action: Action) -> Outcome:
         path = self._path(action)
@@ -86,10 +90,10 @@ class CommandDriver:
             result_file.truncate(0)
             try:
                 result = await self._apply.run(
-                    _message(action), result_file, keep_running=self._stopping
+                    _message(action), result_file, keep_running=lambda: self._stopping
                 )
             finally:
-                if not self._stopping():
+                if not self._stopping:
                     path.unlink(missing_ok=True)
         path.unlink(missing_ok=True)
         return await self._outcome(action, result)
@@ -108,14 +112,6 @@ class CommandDriver:
         if result.status is None:
             return await self._run_probe(action)
         return await self._outcome(action, result)
-
-    def _stopping(self) -> bool:
-        """Whether the service is shutting down, so that a cancelled program should keep running.
-
-        Any other cancellation must kill the program: its action was settled, or the lease has
-        expired.
-        """
-        return not self._watching
 
     async def _outcome(self, action: Action, result: Result) -> Outcome:
         if result.status == 0:

@@ -116,7 +116,7 @@ class Program:
                 )
         except (OSError, ValueError) as error:
             raise ActionFailed(f"{self.name} cannot be started: {error}") from None
-        ended = run_in_thread(lambda: _wait_and_reap(supervisor))
+        ended = run_in_thread(_wait_and_reap, supervisor)
         try:
             await asyncio.wait([ended])
         finally:

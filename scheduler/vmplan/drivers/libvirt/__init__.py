@@ -5,7 +5,7 @@
   stale definitions. Both halves share one `DriverContext`.
 - `definitions`, `storage`, `images` and `hotplug` parse libvirt's XML, and `mobility` decides from
   that which hosts a domain can move to.
-- Only `client`, `calls` and `pools` import libvirt-python.
+- Only `client` and `calls` import libvirt-python.
 """
 
 import importlib.util
@@ -17,9 +17,8 @@ from pathlib import Path
 from typing import Any
 
 from vmplan.drivers.libvirt.archive import Archive
-from vmplan.drivers.libvirt.definitions import Definitions
 from vmplan.drivers.libvirt.settings import LibvirtSettings, MigrationFlag
-from vmplan.errors import VmplanError
+from vmplan.errors import InputError, VmplanError
 from vmplan.formats.structure import structure
 from vmplan.runtime.driver import Driver
 
@@ -28,7 +27,8 @@ log = logging.getLogger("vmplan")
 
 def open_driver(settings: Mapping[str, Any], folder: Path) -> AbstractAsyncContextManager[Driver]:
     given = structure(settings, LibvirtSettings)
-    definitions = Definitions(folder / given.domains)
+    if not os.path.isdir(domains := folder / given.domains):
+        raise InputError(f"domains: {domains} is not a folder")
     # Under systemd the service may not write in the settings' folder.
     state = os.environ.get("STATE_DIRECTORY", "").partition(":")[0]
     archive = folder / (given.archive or Path(state, "archive"))
@@ -40,4 +40,4 @@ def open_driver(settings: Mapping[str, Any], folder: Path) -> AbstractAsyncConte
         )
     from vmplan.drivers.libvirt.driver import LibvirtDriver
 
-    return aclosing(LibvirtDriver(given, definitions, Archive(archive)))
+    return aclosing(LibvirtDriver(given, domains, Archive(archive)))

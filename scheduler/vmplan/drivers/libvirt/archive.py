@@ -10,7 +10,6 @@ from pathlib import Path
 from vmplan.drivers.files import fsync, replace_file
 from vmplan.errors import InputError
 
-AUTOSTART = "autostart"
 CURRENT_SNAPSHOT = "current-snapshot"
 _ALERTS = "alerts"
 
@@ -85,7 +84,7 @@ class Archive:
 
 
 def autostart_mark(autostart: bool) -> dict[str, str | None]:
-    return {AUTOSTART: "" if autostart else None}
+    return {"autostart": "" if autostart else None}
 
 
 def digest(text: str) -> str:

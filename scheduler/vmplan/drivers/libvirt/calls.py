@@ -4,18 +4,17 @@ No libvirt object may escape from here, because dropping the last reference to o
 """
 
 import contextlib
-import functools
-import operator
-from collections.abc import Collection, Iterator, Mapping, Sequence
+import posixpath
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import attrs
 import libvirt
 
 from vmplan import values
-from vmplan.drivers.libvirt import definitions, hotplug
+from vmplan.drivers.libvirt import definitions, hotplug, images, storage
+from vmplan.drivers.libvirt.images import Volume
 from vmplan.drivers.libvirt.observation import Domain, Extra, HostInfo, Phase
-from vmplan.drivers.libvirt.pools import PoolReader
 from vmplan.drivers.libvirt.settings import HostSettings, LibvirtSettings
 from vmplan.errors import InputError
 
@@ -61,20 +60,20 @@ def host_info(
 ) -> HostInfo:
     """Describe the host with all its domains, or `only` one, and the volumes at `wanted`.
 
-    `recent` is passed on to `PoolReader`.
+    `recent` is passed on to `_PoolReader`.
     """
-    pools = PoolReader(connection, recent)
+    pools = _PoolReader(connection, recent)
     _, memory, cpus, *_ = connection.getInfo()
     handles = [h for h in connection.listAllDomains() if only in (None, h.name())]
     # One call per flag, instead of one per domain.
     flagged: dict[int, set[str]] = {}
     for flag in (_PERSISTENT, _AUTOSTART, *_EXTRAS.values()):
         flagged[flag] = set()
-        with _ignoring(_NO_FLAG):
+        with ignoring(_NO_FLAG):
             flagged[flag] = {handle.name() for handle in connection.listAllDomains(flag)}
     domains = {}
     for handle in handles:
-        with _ignoring(_GONE):
+        with ignoring(_GONE):
             domains[handle.name()] = _details(handle, flagged, pools)
     for location in wanted:
         pools.volume(location)
@@ -86,17 +85,17 @@ def host_info(
 def find(connection: Any, name: str, uuid: str | None = None) -> Domain | None:
     """The domain with this UUID, or else with this name, without its definition."""
     if uuid is not None:
-        with _ignoring(_GONE):
+        with ignoring(_GONE):
             return _summary(connection.lookupByUUIDString(uuid))
-    with _ignoring(_GONE):
+    with ignoring(_GONE):
         return _summary(connection.lookupByName(name))
     return None
 
 
 def find_with_job(connection: Any, name: str) -> Domain | None:
-    with _ignoring(_GONE):
+    with ignoring(_GONE):
         handle, busy = connection.lookupByName(name), False
-        with _ignoring(_WRONG_STATE, libvirt.VIR_ERR_NO_SUPPORT):
+        with ignoring(_WRONG_STATE, libvirt.VIR_ERR_NO_SUPPORT):
             busy = handle.jobInfo()[0] != libvirt.VIR_DOMAIN_JOB_NONE
         return attrs.evolve(_summary(handle), busy=busy)
     return None
@@ -108,20 +107,18 @@ def export(connection: Any, domain: Domain) -> tuple[str, dict[str, str]]:
     others = {}
     if Extra.SNAPSHOTS in domain.extras:
         found = handle.listAllSnapshots(libvirt.VIR_DOMAIN_SNAPSHOT_LIST_TOPOLOGICAL)
-        for index, each in enumerate(found, 1):
-            text = each.getXMLDesc(libvirt.VIR_DOMAIN_SNAPSHOT_XML_SECURE)
-            others[f"snapshot-{index:04}"] = text
+        for n, each in enumerate(found, 1):
+            others[f"snapshot-{n:04}"] = each.getXMLDesc(libvirt.VIR_DOMAIN_SNAPSHOT_XML_SECURE)
     if Extra.CHECKPOINTS in domain.extras:
         found = handle.listAllCheckpoints(libvirt.VIR_DOMAIN_CHECKPOINT_LIST_TOPOLOGICAL)
-        for index, each in enumerate(found, 1):
-            text = each.getXMLDesc(libvirt.VIR_DOMAIN_CHECKPOINT_XML_SECURE)
-            others[f"checkpoint-{index:04}"] = text
+        for n, each in enumerate(found, 1):
+            others[f"checkpoint-{n:04}"] = each.getXMLDesc(libvirt.VIR_DOMAIN_CHECKPOINT_XML_SECURE)
     return handle.XMLDesc(_DEFINITION), others
 
 
 def current_snapshot(connection: Any, domain: Domain) -> str | None:
     if Extra.SNAPSHOTS in domain.extras:
-        with _ignoring(libvirt.VIR_ERR_NO_DOMAIN_SNAPSHOT):
+        with ignoring(libvirt.VIR_ERR_NO_DOMAIN_SNAPSHOT):
             return str(connection.lookupByName(domain.name).snapshotCurrent().getName())
     return None
 
@@ -176,7 +173,7 @@ def shut_down(connection: Any, name: str) -> None:
 
 
 def destroy(connection: Any, name: str) -> None:
-    with _ignoring(_GONE, _WRONG_STATE):
+    with ignoring(_GONE, _WRONG_STATE):
         connection.lookupByName(name).destroy()
 
 
@@ -187,9 +184,9 @@ def undefine(connection: Any, name: str, discard: Collection[str] = ()) -> None:
     """
     flags = sum(flag for extra, flag in _DISCARDS.items() if extra in discard)
     keep_nvram = libvirt.VIR_DOMAIN_UNDEFINE_KEEP_NVRAM
-    with _ignoring(_GONE):
+    with ignoring(_GONE):
         handle = connection.lookupByName(name)
-        with _ignoring(_NO_FLAG):
+        with ignoring(_NO_FLAG):
             handle.undefineFlags(flags | keep_nvram | _KEEP_TPM)
             return
         # Before libvirt 8.9, only the definition can ask for its TPM to be kept.
@@ -198,7 +195,7 @@ def undefine(connection: Any, name: str, discard: Collection[str] = ()) -> None:
             handle = connection.defineXML(keeping)
             if "persistent_state=" not in handle.XMLDesc(_DEFINITION):
                 raise libvirt.libvirtError("before 7.0, libvirt deletes a TPM with its domain")
-        with _ignoring(_NO_FLAG):
+        with ignoring(_NO_FLAG):
             handle.undefineFlags(flags | keep_nvram)
             return
         handle.undefineFlags(flags)  # This hypervisor has no NVRAM.
@@ -220,23 +217,70 @@ def migrate(
     undefine_source: bool,
 ) -> None:
     """Migrate live and peer to peer, so the source's daemon finishes even if vmplan dies."""
-    names = ["live", "peer2peer", "persist_dest", *settings.live_flags]
+    names = {"live", "peer2peer", "persist_dest", *map(str, settings.migration_flags)}
+    names.discard("non_shared_disk")  # Only `disks` decides whether disks are copied.
     given: dict[str, object] = {
         "migrate_uri": target.migrate_uri,
         "bandwidth": settings.migration_bandwidth,
     }
     if undefine_source:
-        names.append("undefine_source")
+        names.add("undefine_source")
     if disks:
-        names.append("non_shared_disk")
+        names.add("non_shared_disk")
         given["migrate_disks"] = list(disks)
         if target.migrate_uri and target.migrate_uri.startswith("unix:"):
             given["disks_uri"] = f"{target.migrate_uri}-disks"  # libvirt picks no socket itself.
-    flags = functools.reduce(
-        operator.or_, (getattr(libvirt, f"VIR_MIGRATE_{flag.upper()}") for flag in names)
-    )
+    flags = sum(getattr(libvirt, f"VIR_MIGRATE_{flag.upper()}") for flag in names)
     parameters = {key: value for key, value in given.items() if value is not None}
     connection.lookupByName(name).migrateToURI3(target.peer_uri or target.uri, parameters, flags)
+
+
+class _PoolReader:
+    """Reads a host's active storage pools during one poll, skipping any that cannot be read.
+
+    A pool knows its files only as of its last refresh, and a refresh reads every file. So each pool
+    is refreshed at most once, and not at all for the locations in `recent`.
+    """
+
+    def __init__(self, connection: Any, recent: Collection[str]) -> None:
+        self.handles: dict[storage.StoragePool, Any] = {}
+        self.volumes: dict[str, Volume | None] = {}
+        """For each location that was looked up. None where libvirt cannot tell."""
+        self._recent = recent
+        self._refreshed: set[storage.StoragePool] = set()
+        found = []  # A host need not have a storage driver.
+        with contextlib.suppress(libvirt.libvirtError):
+            found = connection.listAllStoragePools(libvirt.VIR_CONNECT_LIST_STORAGE_POOLS_ACTIVE)
+        for handle in found:
+            with contextlib.suppress(libvirt.libvirtError, InputError):
+                self.handles[storage.read_pool(handle.XMLDesc())] = handle
+
+    def volume(self, location: str) -> Volume | None:
+        if location not in self.volumes:
+            self.volumes[location] = None
+            if pool := images.pool_of(location, self.handles):
+                with contextlib.suppress(libvirt.libvirtError, InputError, UnicodeError):
+                    self.volumes[location] = self._read(pool, location)
+        return self.volumes[location]
+
+    def backing(self, ends: Iterable[str]) -> dict[str, str]:
+        """The backing chains of these images, as far as the pools show them."""
+        found: dict[str, str] = {}
+        for image in ends:
+            while image and image not in found and (volume := self.volume(image)):
+                found |= volume.backing
+                image = found.get(image, "")
+        return found
+
+    def _read(self, pool: storage.StoragePool, location: str) -> Volume:
+        handle = self.handles[pool]
+        if location not in self._recent and pool not in self._refreshed:
+            handle.refresh()
+            self._refreshed.add(pool)
+        with ignoring(libvirt.VIR_ERR_NO_STORAGE_VOL):
+            text = handle.storageVolLookupByName(posixpath.basename(location)).XMLDesc()
+            return images.read_volume(text, location)
+        return Volume(exists=False)
 
 
 def _summary(handle: Any) -> Domain:
@@ -251,7 +295,7 @@ def _summary(handle: Any) -> Domain:
     )
 
 
-def _details(handle: Any, flagged: Mapping[int, Collection[str]], pools: PoolReader) -> Domain:
+def _details(handle: Any, flagged: Mapping[int, Collection[str]], pools: _PoolReader) -> Domain:
     name = handle.name()
     domain = attrs.evolve(
         _summary(handle),
@@ -284,7 +328,7 @@ def _details(handle: Any, flagged: Mapping[int, Collection[str]], pools: PoolRea
 
 
 @contextlib.contextmanager
-def _ignoring(*codes: int) -> Iterator[None]:
+def ignoring(*codes: int) -> Iterator[None]:
     """Ignore libvirt errors that have one of these codes."""
     try:
         yield

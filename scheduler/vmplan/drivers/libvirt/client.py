@@ -28,7 +28,6 @@ T = TypeVar("T")
 _KEEPALIVE = 5, 6
 """Seconds between pings, and how many may go unanswered before the connection is dropped."""
 _BAD_XML = libvirt.VIR_ERR_XML_ERROR, libvirt.VIR_ERR_XML_DETAIL
-_PARSER = libvirt.VIR_FROM_DOMAIN
 _EVENTS = (
     libvirt.VIR_DOMAIN_EVENT_ID_LIFECYCLE,
     libvirt.VIR_DOMAIN_EVENT_ID_DEVICE_ADDED,
@@ -86,6 +85,7 @@ class Start(NamedTuple):
 
 class HostClient:
     def __init__(self, settings: HostSettings, timeout: float) -> None:
+        prepare_library()
         self.id = settings.id
         self.settings = settings
         self.last: HostInfo | None = None
@@ -108,14 +108,14 @@ class HostClient:
 
     def oldest_wait(self) -> float:
         """Seconds that the oldest open query has been waiting."""
-        now = asyncio.get_running_loop().time()
+        now = self._loop.time()
         return now - next(iter(self._queries.values()), now)
 
     async def query(self, call: Callable[..., T], *arguments: object) -> T:
         """Make a quick call, within the timeout. A late result is discarded."""
         if self.oldest_wait() < self._timeout:
             answer = self.send(call, *arguments)
-            self._queries[answer] = asyncio.get_running_loop().time()
+            self._queries[answer] = self._loop.time()
             answer.add_done_callback(self._queries.pop)
             await asyncio.wait([answer], timeout=self._timeout)
             if answer.done():
@@ -124,7 +124,7 @@ class HostClient:
 
     def send(self, call: Callable[..., T], *arguments: object) -> asyncio.Future[T]:
         """Start a call that has no timeout."""
-        return run_in_thread(functools.partial(self._call, call, arguments))
+        return run_in_thread(self._call, call, arguments)
 
     async def poll(self) -> None:
         recent = {at for at, volume in self.last.volumes.items() if volume} if self.last else set()
@@ -177,11 +177,8 @@ class HostClient:
             if self._connection is None or not self._connection.isAlive():
                 self._disconnect()
                 connection = libvirt.open(self.settings.uri)
-                try:
+                with calls.ignoring(libvirt.VIR_ERR_NO_SUPPORT):
                     connection.setKeepAlive(*_KEEPALIVE)
-                except libvirt.libvirtError as error:
-                    if error.get_error_code() != libvirt.VIR_ERR_NO_SUPPORT:
-                        raise
                 self._connection, self._connection_id = connection, uuid.uuid4().hex
                 for event in _EVENTS:
                     with contextlib.suppress(libvirt.libvirtError):  # Polling is the fallback.
@@ -204,7 +201,7 @@ class HostClient:
 
 
 def _error_type(code: int, origin: int) -> type[Refused]:
-    if code in _BAD_XML or origin == _PARSER:
+    if code in _BAD_XML or origin == libvirt.VIR_FROM_DOMAIN:  # That is the XML parser.
         return Invalid
     if code == libvirt.VIR_ERR_MIGRATE_UNSAFE:
         return Unsafe

@@ -9,14 +9,13 @@ from pathlib import Path
 import attrs
 
 from vmplan.cluster.facts import Facts
-from vmplan.drivers.libvirt import calls
+from vmplan.drivers.libvirt import calls, split_brain
 from vmplan.drivers.libvirt.archive import Archive
 from vmplan.drivers.libvirt.client import HostClient, HostError, Refused, Start
 from vmplan.drivers.libvirt.mobility import Mobility
 from vmplan.drivers.libvirt.observation import Domain, HostInfo
 from vmplan.drivers.libvirt.old_copies import OldCopies
 from vmplan.drivers.libvirt.settings import LibvirtSettings
-from vmplan.drivers.libvirt.split_brain import check_not_running_elsewhere
 from vmplan.drivers.libvirt.stored import StoredDomain
 from vmplan.drivers.threads import run_in_thread
 from vmplan.errors import ActionFailed, InputError
@@ -41,17 +40,6 @@ class DriverContext:
         """The VMs that have a leftover being undefined right now."""
         self._starting: dict[str, Action] = {}
         """By UUID, since two VMs' files may give the same UUID and be deployed concurrently."""
-
-    def has_action_in_flight(self, vm: str) -> bool:
-        """Whether an action on the VM has been sent and has not ended."""
-        if self.controller is None or self.controller.vm(vm) is None:
-            return False
-        return any(record.sends for record in self.controller.explain(vm).actions)
-
-    def host_of(self, vm: str) -> str | None:
-        if self.controller is None or self.controller.vm(vm) is None:
-            return None
-        return self.controller.explain(vm).host
 
     async def finalize(self, action: Action, before: StoredDomain | None) -> Domain | None:
         """Finish an action that leaves a domain on its host, and record the domain's facts.
@@ -86,7 +74,7 @@ class DriverContext:
         marks: Mapping[str, str | None] | None = None,
     ) -> Path:
         with before_any_change():
-            return await run_in_thread(lambda: self.archive.save(action.vm, xml, others, marks))
+            return await run_in_thread(self.archive.save, action.vm, xml, others, marks)
 
     async def done(self, action: Action, notes: Sequence[str]) -> None:
         """Report the action as done with these notes, which `apply`'s result cannot carry."""
@@ -111,7 +99,9 @@ class DriverContext:
             raise ActionFailed(f"{other.vm} has the same UUID, {uuid}")
         try:
             others = [v for k, v in self.clients.items() if k not in (action.host, action.source)]
-            await check_not_running_elsewhere(action.vm, uuid, others, self._fenced)
+            checks = (split_brain.conflict(each, action.vm, uuid, self._fenced) for each in others)
+            if why := next(filter(None, await asyncio.gather(*checks)), None):
+                raise ActionFailed(why)
             self.clients[action.host].started[action.vm] = Start(uuid)
             try:
                 yield

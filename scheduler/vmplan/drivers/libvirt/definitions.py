@@ -10,11 +10,9 @@ from collections.abc import Collection, Mapping
 from pathlib import Path
 from xml.etree.ElementTree import Element, SubElement, tostring
 
-import attrs
-
 from vmplan import values
 from vmplan.drivers.libvirt import hotplug, images
-from vmplan.drivers.libvirt.storage import Part, parts_of
+from vmplan.drivers.libvirt.storage import parts_of
 from vmplan.errors import InputError, at
 from vmplan.formats import xml
 from vmplan.formats.document import read_text
@@ -31,32 +29,36 @@ _BYTES = {"b": 1, "byte": 1, "bytes": 1} | {
 }
 
 
-@attrs.frozen
 class Definition:
-    xml: str = attrs.field(repr=False)
-    uuid: str
-    resources: Mapping[str, float]
-    parts: tuple[Part, ...]
-    secrets: tuple[str, ...] = attrs.field(repr=False)
-    devices: frozenset[hotplug.Identity]
-    backing: Mapping[str, str]
-    """See `images.backing_links`."""
-    open_ends: tuple[str, ...]
-    """See `images.open_ends`."""
+    def __init__(self, text: str, domain: Element) -> None:
+        """`domain` is `text` as a tree."""
+        self.xml = text
+        self.resources = {"cpu": _cpus(domain), "memory": -(-_memory(domain) // 2**20)}
+        self.uuid = _uuid(domain)
+        self.parts = parts_of(domain)
+        self.devices = hotplug.identities(domain)
+        self.backing = images.backing_links(domain)
+        self.open_ends = images.open_ends(domain)
+        self._secrets = [graphics.get("passwd") for graphics in domain.iterfind("devices/graphics")]
+        self._secrets += [cookie.text for cookie in domain.iter("cookie")]
+        self._secrets += [source.get("query") for source in domain.iter("source")]
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Definition) and other.xml == self.xml
 
     def with_devices(self, plugged: Collection[str]) -> "Definition":
         return parse(hotplug.plug(self.xml, plugged)) if plugged else self
 
     def blanked(self, message: str) -> str:
         """A libvirt error message with this definition's passwords removed."""
-        for secret in self.secrets:
+        for secret in filter(None, self._secrets):
             message = message.replace(secret, "***")
         return message
 
 
 def parse(text: str) -> Definition:
     """Parse a complete definition, as libvirt returns it."""
-    return _definition(text, xml.document(text, "domain", limit=MAX_BYTES))
+    return Definition(text, xml.document(text, "domain", limit=MAX_BYTES))
 
 
 def complete(text: str, vm: str) -> Definition:
@@ -80,7 +82,7 @@ def complete(text: str, vm: str) -> Definition:
             # 52 marks it as locally administered. The other 40 bits make a clash unlikely.
             digest = hashlib.sha256(f"{_uuid(domain)} {index}".encode()).digest()
             mac.set("address", f"52:{digest[:5].hex(':')}")
-    return _definition(tostring(domain, "unicode"), domain)
+    return Definition(tostring(domain, "unicode"), domain)
 
 
 def with_persistent_tpm(text: str) -> str:
@@ -92,50 +94,21 @@ def with_persistent_tpm(text: str) -> str:
     return tostring(domain, "unicode") if backends else text
 
 
-class Definitions:
-    """Finds the definition of a VM that has never run."""
-
-    def __init__(self, folder: Path) -> None:
-        if not os.path.isdir(folder):
-            raise InputError(f"domains: {folder} is not a folder")
-        self._folder = folder
-
-    def read(self, action: Action) -> tuple[Definition, str]:
-        """The first definition in the action's data, the VM's data or a file, and its origin."""
-        vm = action.vm
-        given = {
-            "the action's data": action.data,
-            "the VM's data": action.spec and action.spec.data,
-        }
-        for origin, data in given.items():
-            if isinstance(data, Mapping) and "xml" in data:
-                with at(origin):
-                    if not isinstance(data["xml"], str):
-                        raise InputError("its xml must be a string")
-                    return complete(data["xml"], vm), origin
-        if os.sep in vm:
-            raise InputError(f"a domain's name cannot hold {os.sep!r}")
-        path = self._folder / f"{vm}.xml"
-        text = read_text(path)
-        with at(path):
-            return complete(text, vm), str(path)
-
-
-def _definition(text: str, domain: Element) -> Definition:
-    size = {"cpu": _cpus(domain), "memory": -(-_memory(domain) // 2**20)}
-    secrets = [graphics.get("passwd") for graphics in domain.iterfind("devices/graphics")]
-    secrets += [cookie.text for cookie in domain.iter("cookie")]
-    secrets += [source.get("query") for source in domain.iter("source")]
-    return Definition(
-        xml=text,
-        uuid=_uuid(domain),
-        resources=size,
-        parts=parts_of(domain),
-        secrets=tuple(filter(None, secrets)),
-        devices=hotplug.identities(domain),
-        backing=images.backing_links(domain),
-        open_ends=images.open_ends(domain),
-    )
+def find(folder: Path, action: Action) -> tuple[Definition, str]:
+    """A new VM's definition and its origin: the action's data, the VM's data, or else a file."""
+    given = {"the action's data": action.data, "the VM's data": action.spec and action.spec.data}
+    for origin, data in given.items():
+        if isinstance(data, Mapping) and "xml" in data:
+            with at(origin):
+                if not isinstance(data["xml"], str):
+                    raise InputError("its xml must be a string")
+                return complete(data["xml"], action.vm), origin
+    if os.sep in action.vm:
+        raise InputError(f"a domain's name cannot hold {os.sep!r}")
+    path = folder / f"{action.vm}.xml"
+    text = read_text(path)
+    with at(path):
+        return complete(text, action.vm), str(path)
 
 
 def _uuid(domain: Element) -> str:

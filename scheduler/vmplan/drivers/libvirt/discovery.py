@@ -6,7 +6,6 @@ delays no other.
 
 import asyncio
 import contextlib
-import functools
 import logging
 from collections.abc import Mapping
 
@@ -15,11 +14,12 @@ import attrs
 
 from vmplan.cluster.facts import Facts
 from vmplan.cluster.record import VMState
-from vmplan.drivers.libvirt import calls, leftovers
+from vmplan.drivers.libvirt import calls
 from vmplan.drivers.libvirt.archive import autostart_mark
 from vmplan.drivers.libvirt.client import HostClient, HostError
 from vmplan.drivers.libvirt.context import DriverContext
 from vmplan.drivers.libvirt.inventory import DomainInventory, KnownState
+from vmplan.drivers.libvirt.leftovers import Leftovers
 from vmplan.drivers.libvirt.mobility import Mobility
 from vmplan.drivers.libvirt.observation import Domain, HostInfo, Phase
 from vmplan.drivers.libvirt.stored import StoredDomain
@@ -191,7 +191,7 @@ class Discovery:
                 for vm in sorted(current.keys() - archived.keys()):
                     xml, autostart = current[vm]
                     save, marks = self._context.archive.save, autostart_mark(autostart)
-                    await run_in_thread(functools.partial(save, vm, xml, marks=marks))
+                    await run_in_thread(save, vm, xml, marks=marks)
                     archived[vm] = current[vm]
             except InputError as error:
                 faults.append(f"{vm}: {error}")
@@ -202,7 +202,9 @@ class Discovery:
         """Clear leftovers in a separate task, so that a hung host cannot block the syncs."""
         while True:
             inventory, known = await self._to_clear.get()
-            warnings = await leftovers.clear(self._context, inventory.copies, known)
+            leftovers = Leftovers(self._context, self._controller, known)
+            groups = await asyncio.gather(*map(leftovers.clear, inventory.copies))
+            warnings = [warning for group in groups for warning in group]
             try:
                 await self._mark_reused_copies()
             except InputError as error:

@@ -8,6 +8,7 @@ never brought to a host until `mobility` has found, on fresh data, that all its 
 import asyncio
 import contextlib
 from collections.abc import Callable
+from pathlib import Path
 from typing import assert_never
 
 import anyio
@@ -16,16 +17,9 @@ import attrs
 from vmplan.cluster.facts import Facts
 from vmplan.drivers.libvirt import calls, definitions
 from vmplan.drivers.libvirt.archive import CURRENT_SNAPSHOT, Archive, autostart_mark
-from vmplan.drivers.libvirt.client import (
-    HostClient,
-    HostError,
-    Invalid,
-    Lasting,
-    Refused,
-    prepare_library,
-)
+from vmplan.drivers.libvirt.client import HostClient, HostError, Invalid, Lasting, Refused
 from vmplan.drivers.libvirt.context import DriverContext, before_any_change
-from vmplan.drivers.libvirt.definitions import Definition, Definitions
+from vmplan.drivers.libvirt.definitions import Definition
 from vmplan.drivers.libvirt.discovery import Discovery
 from vmplan.drivers.libvirt.migration import DomainMigration
 from vmplan.drivers.libvirt.mobility import obstacle
@@ -44,13 +38,10 @@ _CLOSE_TIMEOUT = 1.0
 
 
 class LibvirtDriver:
-    def __init__(
-        self, settings: LibvirtSettings, definitions: Definitions, archive: Archive
-    ) -> None:
-        prepare_library()
+    def __init__(self, settings: LibvirtSettings, domains: Path, archive: Archive) -> None:
         clients = {host.id: HostClient(host, settings.timeout) for host in settings.hosts}
         self._context = DriverContext(settings, clients, archive)
-        self._definitions = definitions
+        self._domains = domains
 
     async def watch(self, controller: Controller) -> None:
         self._context.controller = controller
@@ -167,7 +158,7 @@ class LibvirtDriver:
         await self._context.finalize(action, stored)
 
     async def _first_definition(self, action: Action, existing: Domain | None) -> Definition:
-        definition, origin = await run_in_thread(lambda: self._definitions.read(action))
+        definition, origin = await run_in_thread(definitions.find, self._domains, action)
         requested = action.spec.resources if action.spec else {}
         for name, asked in requested.items():
             if (needed := definition.resources.get(name, 0)) > asked:

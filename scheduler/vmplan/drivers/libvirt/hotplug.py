@@ -26,8 +26,6 @@ def extract(text: str, wanted: Collection[Identity]) -> tuple[str, ...]:
 def plug(text: str, plugged: Iterable[str]) -> str:
     """Add devices to a definition. Each replaces any device that has the same slot."""
     added = xml.document(f"<devices>{''.join(plugged)}</devices>", "devices")
-    if len(added) == 0:
-        return text
     domain = xml.document(text, "domain")
     devices = domain.find("devices")
     if devices is None:

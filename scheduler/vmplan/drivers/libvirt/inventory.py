@@ -45,8 +45,6 @@ class DomainInventory:
         self.unmanaged: dict[str, list[Unmanaged]] = {host: [] for host in hosts}
         self.found: dict[str, tuple[str, Domain]] = {}
         """For each VM, the host and the copy of the domain that count as that VM."""
-        self.copies: list[dict[str, Domain]] = []
-        """For each UUID that is on several hosts and not excluded, its copies by host."""
 
         by_name: dict[str, dict[str, Domain]] = defaultdict(dict)
         by_uuid: dict[str, dict[str, Domain]] = defaultdict(dict)
@@ -67,7 +65,8 @@ class DomainInventory:
                     self._add_duplicate(host, domain, name)
                 else:
                     by_name[domain.name][host] = domain
-        self.copies.extend(copies for copies in by_uuid.values() if len(copies) > 1)
+        self.copies = [copies for copies in by_uuid.values() if len(copies) > 1]
+        """For each UUID that is on several hosts and not excluded, its copies by host."""
         for name, copies in by_name.items():
             self._add_vm(name, copies)
 

@@ -19,15 +19,7 @@ from vmplan.drivers.libvirt.definitions import Definition
 from vmplan.drivers.libvirt.observation import Domain, Extra, HostInfo, Phase
 from vmplan.drivers.libvirt.old_copies import OldCopy, Place
 from vmplan.drivers.libvirt.settings import LibvirtSettings
-from vmplan.drivers.libvirt.storage import (
-    USUAL_NVRAM,
-    USUAL_TPM,
-    Kind,
-    Part,
-    SharedStorage,
-    StoragePool,
-    stores_of,
-)
+from vmplan.drivers.libvirt.storage import Kind, Part, SharedStorage, StoragePool, stores_of
 from vmplan.drivers.libvirt.stored import ANY_HOST, StoredDomain
 from vmplan.errors import InputError
 
@@ -86,7 +78,7 @@ class Mobility:
             if part not in copied and not _sent_with_memory(part, domain):
                 advice = self._advice(part, domain)
                 found.append(self._storage_constraint(part, host, self._stores[host], advice))
-            elif part.path not in (USUAL_NVRAM, USUAL_TPM) and not self.shares(host, part):
+            elif not part.at_default_path and not self.shares(host, part):
                 found += self._overwrites(host, domain, part)
         # Advice on backing chains is useless if the domain cannot leave anyway.
         if not any(set(each.hosts) == {host} for each in found):
@@ -342,6 +334,7 @@ def _sent_with_memory(part: Part, domain: Domain) -> bool:
     """
     if part.kind not in (Kind.NVRAM, Kind.TPM) or domain.phase not in (Phase.RUNNING, Phase.MOVING):
         return False
-    if part.path == USUAL_NVRAM:  # Only the running domain's XML has the real path.
+    if part.kind is Kind.NVRAM and part.at_default_path:
+        # Only the running domain's XML has the real path.
         return any(live.kind is Kind.NVRAM for live in domain.live_parts)
     return part in domain.live_parts

@@ -52,7 +52,7 @@ class OldCopies:
     async def change(self, changes: Mapping[Place, OldCopy | None]) -> None:
         """Update the list in the archive. A value of None removes an entry."""
         async with self._lock:
-            self.known = await run_in_thread(lambda: self._change(changes))
+            self.known = await run_in_thread(self._change, changes)
 
     def _change(self, changes: Mapping[Place, OldCopy | None]) -> dict[Place, OldCopy]:
         try:

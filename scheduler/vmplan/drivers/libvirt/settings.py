@@ -94,10 +94,6 @@ class LibvirtSettings:
                 if (other := first.setdefault(getattr(host, key), index)) != index:
                     raise InputError(f"hosts[{index}] has the same {key} as hosts[{other}]")
 
-    @property
-    def live_flags(self) -> list[MigrationFlag]:
-        return [flag for flag in self.migration_flags if flag is not MigrationFlag.NON_SHARED_DISK]
-
     def copies_disks(self, domain: str) -> bool:
         return any(glob(pattern).matches(domain) for pattern in self.copy_disks)
 

@@ -5,32 +5,23 @@ still open there. A host that does not answer is assumed, until it is fenced, to
 when last seen, and whatever it was told to start since. It blocks no other domain.
 """
 
-import asyncio
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 
 import anyio
 
 from vmplan.drivers.libvirt import calls
 from vmplan.drivers.libvirt.client import HostClient, HostError
-from vmplan.errors import ActionFailed
 
 _MAX_WAIT = 2.0
 """Seconds without an answer after which a host's last poll is used instead."""
 
 
-async def check_not_running_elsewhere(
-    name: str, uuid: str, others: Iterable[HostClient], fenced: Callable[[str], bool]
-) -> None:
-    """Raise `ActionFailed` if any of the `others` runs, or may run, this name or UUID."""
-    found = await asyncio.gather(*(_conflict(client, name, uuid, fenced) for client in others))
-    if why := next(filter(None, found), None):
-        raise ActionFailed(why)
-
-
-async def _conflict(
+async def conflict(
     client: HostClient, name: str, uuid: str, fenced: Callable[[str], bool]
 ) -> str | None:
+    """Why this host runs, or may run, a domain with this name or UUID. None if it does not."""
+
     def same(other_name: str, other_uuid: str) -> bool:
         return name == other_name or uuid == other_uuid
 

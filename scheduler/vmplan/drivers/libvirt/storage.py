@@ -9,8 +9,8 @@ import attrs
 
 from vmplan.formats import xml
 
-USUAL_NVRAM = "/var/lib/libvirt/qemu/nvram"
-USUAL_TPM = "/var/lib/libvirt/swtpm"
+_USUAL_NVRAM = "/var/lib/libvirt/qemu/nvram"
+_USUAL_TPM = "/var/lib/libvirt/swtpm"
 """Where libvirt keeps NVRAM and TPM state if the definition gives no path."""
 
 _QEMU_ARGUMENTS = "{*}commandline/{*}arg"
@@ -46,8 +46,12 @@ class Part:
     def location(self) -> str:
         return posixpath.join(self.pool, self.path)
 
+    @property
+    def at_default_path(self) -> bool:
+        return self.path in (_USUAL_NVRAM, _USUAL_TPM)
+
     def __str__(self) -> str:
-        if self.path in ("", USUAL_NVRAM, USUAL_TPM):
+        if not self.path or self.at_default_path:
             return self.what
         return f"{self.what} ({self.location})"
 
@@ -147,12 +151,12 @@ def _firmware(domain: Element) -> Iterator[Part]:
     if nvram is not None and nvram.find("source") is not None:
         yield from _source(nvram, "NVRAM", Kind.NVRAM)
     elif nvram is not None or (uefi and attribute(domain, "os/loader", "stateless") != "yes"):
-        yield Part("NVRAM", Kind.NVRAM, xml.text(domain, "os/nvram", USUAL_NVRAM))
+        yield Part("NVRAM", Kind.NVRAM, xml.text(domain, "os/nvram", _USUAL_NVRAM))
     if flash and attribute(domain, "os/loader", "readonly") == "no":
         yield Part("writable firmware", Kind.FIXED, xml.text(domain, "os/loader"))
     for backend in domain.iterfind("devices/tpm/backend"):
         if backend.get("type") == "emulator":
-            yield Part("TPM", Kind.TPM, attribute(backend, "source", "path") or USUAL_TPM)
+            yield Part("TPM", Kind.TPM, attribute(backend, "source", "path") or _USUAL_TPM)
         else:
             yield Part("TPM device", Kind.FIXED)
 
