@@ -14,6 +14,7 @@ from vmplan import (
     VM,
     Action,
     ActionFailed,
+    Cause,
     Controller,
     Host,
     InputError,
@@ -211,13 +212,13 @@ async def test_a_program_does_not_outlive_a_supervisor_that_was_killed(driver, t
 
 async def test_both_programs_get_the_description_and_the_data_with_no_controller(driver, tmp_path):
     spec = VM("web", {"cpu": 2}, image="debian", data={"template": "t-13"})
-    action = attrs.evolve(DEPLOY, spec=spec, data=[1, "é"])
+    action = attrs.evolve(DEPLOY, spec=spec, data=[1, "é"], cause=Cause.RESTART)
     async with driver("cat >applied", "cat >probed; echo done") as opened:
         assert await opened.apply(action) is await opened.probe(action) is Outcome.DONE
     for name in "applied", "probed":
         told = json.loads((tmp_path / name).read_text())
         assert (told["data"], told["image"], told["resources"]) == ([1, "é"], "debian", {"cpu": 2})
-        assert VM(**told["spec"]) == spec
+        assert (VM(**told["spec"]), told["cause"]) == (spec, "restart")
 
 
 @pytest.mark.parametrize(

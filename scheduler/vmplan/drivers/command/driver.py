@@ -171,6 +171,7 @@ def _message(action: Action) -> dict[str, Any]:
     return {
         "id": action.id,
         "operation": action.operation,
+        "cause": action.cause,
         "vm": action.vm,
         "host": action.host,
         "source": action.source,

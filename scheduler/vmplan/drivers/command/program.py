@@ -27,7 +27,7 @@ from vmplan.errors import ActionFailed, InputError
 from vmplan.formats.structure import unknown
 
 _SUPERVISOR = str(Path(__file__).with_name("supervisor.py"))
-_FIELDS = "id", "operation", "vm", "host", "source", "cluster", "epoch", "image"
+_FIELDS = "id", "operation", "cause", "vm", "host", "source", "cluster", "epoch", "image"
 _PLACEHOLDER = re.compile(r"\{\{|\}\}|\{(\w[\w.-]*)\}")
 _RESOURCE = "resources."
 _MAX_SHOWN = 350
