@@ -146,6 +146,15 @@ async def test_a_rank_or_priority_that_is_ignored_is_logged_once(oned, caplog):
         assert caplog.text.count(f"VM 0: {setting} is ignored") == 1
 
 
+async def test_a_priority_is_the_number_that_it_begins_with(oned):
+    for priority in "5 please", "2.6", "high", "1e999":
+        oned.create(cpu=64, user={"USER_PRIORITY": priority})
+    async with controlling(oned) as controller:
+        oned.schedule()
+        await until(lambda: len(controller.vms()) == 4)
+        assert [controller.vm(str(n)).priority for n in range(4)] == [5, 3, 0, 0]
+
+
 async def test_a_vm_over_its_quota_in_one_cluster_starts_in_another(oned):
     oned.hosts, oned.clusters[2] = dict.fromkeys(range(20), MONITORED), 1
     oned.create(on=2, cpu=6)

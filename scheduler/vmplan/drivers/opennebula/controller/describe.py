@@ -20,6 +20,7 @@ from vmplan.drivers.opennebula.controller.candidate_cache import CachedCandidate
 from vmplan.drivers.opennebula.controller.mobility import why_immovable, why_stranded
 from vmplan.drivers.opennebula.controller.offers import Offer, Offers
 from vmplan.drivers.opennebula.controller.outcome import Observation
+from vmplan.drivers.opennebula.model.demand import priority_of
 from vmplan.drivers.opennebula.model.records import PENDING, Datastore, OneHost, OneVM
 from vmplan.drivers.opennebula.model.translate import host_of, resources_of
 from vmplan.drivers.opennebula.model.vm_groups import NO_GROUP, Membership
@@ -175,7 +176,7 @@ class CloudView:
         described = VM(
             str(vm.id),
             resources_of(vm),
-            priority=_priority(vm.priority),
+            priority=max(-values.MAX_NUMBER, min(round(priority_of(vm)), values.MAX_NUMBER)),
             cluster=cluster,
             hosts=hosts,
             groups=self.members.get(vm.id, NO_GROUP).groups,
@@ -200,10 +201,3 @@ def _narrowed(hosts: tuple[str, ...], cached: CachedCandidates | None) -> tuple[
         return hosts
     allowed = set(cached.hosts)
     return tuple(host for host in hosts if host in allowed) or hosts
-
-
-def _priority(text: str) -> int:
-    try:
-        return max(-values.MAX_NUMBER, min(round(float(text)), values.MAX_NUMBER))
-    except (ValueError, OverflowError):
-        return 0

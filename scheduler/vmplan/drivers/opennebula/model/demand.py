@@ -27,7 +27,7 @@ class Demand:
     def __init__(self, vm: OneVM, candidates: Candidates, conf: RankConf, warn: Warn) -> None:
         self.vm = vm
         self.migrates = vm.resident
-        self.priority = _priority(vm.priority, warn)
+        self.priority = priority_of(vm, warn)
         self.hosts = candidates.hosts
         self.rank = _rank(vm.rank, conf.host_rank, "SCHED_RANK", warn)
         self.datastores = candidates.datastores
@@ -57,9 +57,10 @@ def _rank(text: str, default: str, what: str, warn: Warn) -> str:
         return default
 
 
-def _priority(text: str, warn: Warn) -> float:
-    found = _LEADING_NUMBER.match(text or "0")
+def priority_of(vm: OneVM, warn: Warn = lambda _: None) -> float:
+    """The number that USER_PRIORITY begins with, or 0."""
+    found = _LEADING_NUMBER.match(vm.priority or "0")
     if found and math.isfinite(priority := float(found[0])):
         return priority
-    warn(f"USER_PRIORITY is ignored: {values.shown(text)} is not a number")
+    warn(f"USER_PRIORITY is ignored: {values.shown(vm.priority)} is not a number")
     return 0
