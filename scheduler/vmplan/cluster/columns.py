@@ -4,7 +4,6 @@ A host's position in every column is called its *row*. Amounts are whole thousan
 hosts' books. A float64 is exact over that range, so a planner and the books agree on what fits.
 """
 
-import copy
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence, Set
 from typing import Any, TypeVar
 
@@ -68,7 +67,8 @@ class Columns:
 
     def copy(self) -> "Columns":
         """Columns that a planner may change, on any thread."""
-        other = copy.copy(self)
+        other = object.__new__(Columns)  # Faster than `copy.copy`, and every cycle pays for it.
+        vars(other).update(vars(self))
         other._set_tables(self.usable_table.copy(), self.free_table.copy())
         other.load, other.vms = self.load.copy(), self.vms.copy()
         other.schedulable = self.schedulable.copy()
