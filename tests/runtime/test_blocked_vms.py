@@ -2,9 +2,9 @@
 
 import pytest
 
-from tests.runtime.small_cloud import cloud, homes, host, now, settle, until, vm
+from tests.runtime.small_cloud import cloud, homes, host, settle, until, vm
 from tests.tenants.farm import farm, member
-from vmplan import Facts, Group, Queue, Quota, Tuning
+from vmplan import Application, Facts, Group, Queue, Quota, Tuning
 from vmplan.planners.planner import Planner
 from vmplan.testing import FakeDriver
 
@@ -142,12 +142,44 @@ async def test_a_vm_whose_rule_an_arrival_may_satisfy_is_tried_in_every_cycle():
         assert homes(c) == {"a": "h1", "b": "h1"}
 
 
-async def test_a_blocked_vm_is_still_tried_after_the_retry_time(tried):
+async def test_an_adoption_wakes_a_vm_whose_rule_an_arrival_may_satisfy():
+    async with cloud(FakeDriver(), {"h1": 8}) as c:
+        await c.request([vm("a", requirement="RUNNING_VMS > 0")])
+        await until(10)
+        await c.adopt([vm("b")], host="h1")
+        await settle()
+        assert homes(c) == {"a": "h1", "b": "h1"}
+
+
+async def test_an_application_that_begins_to_count_is_no_longer_held_back_by_their_limit():
+    queues, running = [Queue("q", applications=1)], {"h1": [member("a.0")]}
+    apps = [Application(name, queue="q") for name in "ab"]
+    async with farm(FakeDriver(), {"h1": 8}, apps, running=running, queues=queues) as c:
+        await c.request([member("b.0")])
+        await until(10)
+        assert homes(c)["b.0"] is None
+        await c.adopt([member("b.1")], host="h1")
+        await settle()
+        assert homes(c)["b.0"] == "h1"
+
+
+async def test_a_blocked_vm_is_tried_after_the_retry_time_whatever_cycles_ran_meanwhile(tried):
     async with cloud(FakeDriver(), {"h1": 1}) as c:
         await c.request([vm("a", 2)])
         await until(10)
         tried.clear()
+        await until(55)
+        await c.request([vm("b")])
         await until(61)
-        assert tried == set()
-        await until(now() + 2)
-        assert tried == {"a"}
+        assert tried == {"b"}
+        await until(63)
+        assert tried == {"a", "b"}
+
+
+async def test_a_vm_reserves_again_as_soon_as_its_host_may_be_reserved():
+    tuning = Tuning(reserve_for=10)
+    async with cloud(FakeDriver(), {"h1": 4}, running={"h1": [vm("x", 2)]}, tuning=tuning) as c:
+        await c.request([vm("large", 4)])
+        for time, reserved_for in (11, ["large"]), (21, []), (23, ["large"]):
+            await until(time)
+            assert c.host("h1").reserved_for == reserved_for

@@ -253,3 +253,18 @@ async def test_a_drain_that_was_asked_for_just_before_a_restart_starts_by_itself
         await c.resume()
         await until(3)
         assert homes(c) == {"a": "h2"}
+
+
+@pytest.mark.parametrize("how", ["adopt", "sync", "sync, from another host"])
+async def test_a_vm_that_turns_up_on_an_empty_drained_host_is_moved_at_once(how):
+    running = {"h2": [vm("a")]} if "another" in how else {}
+    async with cloud(FakeDriver(), TWO, running=running) as c:
+        await c.drain("h1")
+        await until(100)
+        if how == "adopt":
+            await c.adopt([vm("a")], host="h1")
+        else:
+            hosts = [usage.host for usage in c.hosts()]
+            await c.sync(hosts, running={"h1": [vm("a")], "h2": []}, age=0)
+        await settle()
+        assert homes(c) == {"a": "h2"}

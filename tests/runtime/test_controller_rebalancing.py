@@ -4,7 +4,17 @@ import threading
 import pytest
 
 from tests.runtime.small_cloud import cloud, sent, settle, until, vm
-from vmplan import Application, Controller, Gang, Host, InputError, Limits, PlanState, Rebalancing
+from vmplan import (
+    Application,
+    Controller,
+    Facts,
+    Gang,
+    Host,
+    InputError,
+    Limits,
+    PlanState,
+    Rebalancing,
+)
 from vmplan.testing import FakeDriver
 
 HOSTS = {"h1": 8, "h2": 8}
@@ -193,3 +203,19 @@ async def test_the_timer_outlives_a_fault_of_the_planner(monkeypatch, caplog):
         await until(250)
         assert sent(driver) == ["migrate a h2", "migrate b h2"]
     caplog.clear()
+
+
+@pytest.mark.parametrize(
+    "exempt",
+    [
+        lambda c: c.update(vm(name, 2, movable=False) for name in "abcd"),
+        lambda c: c.record_facts({name: Facts(rebalance=False) for name in "abcd"}),
+    ],
+    ids=["movable", "facts"],
+)
+async def test_a_move_that_is_still_unsent_is_cancelled_once_its_vm_is_exempt(exempt):
+    async with cloud(driver := FakeDriver(12), HOSTS, running=FOUR) as controller:
+        assert len((await controller.rebalance()).receipt.accepted) == 2
+        await exempt(controller)
+        await controller.idle()
+        assert len(sent(driver)) == 1

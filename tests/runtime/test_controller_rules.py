@@ -267,3 +267,25 @@ async def test_a_vm_that_contradicts_a_known_one_is_refused_with_its_whole_call(
         with pytest.raises(InputError, match=re.escape(message)):
             await (calls.get(how) or getattr(c, how))(vms)
         assert ([c.vm(name) for name in c.vms()], c.status().draining) == (before, [])
+
+
+async def test_a_repair_that_a_filter_refused_is_tried_again_on_a_quiet_cluster():
+    allowed, filters = set(), [lambda v, hosts: v.id in allowed]
+    async with cloud(FakeDriver(), THREE, running={"h1": [vm("a")]}, filters=filters) as c:
+        await c.update([vm("a", pin="h2")])
+        await until(10)
+        allowed.add("a")
+        await until(63)
+        assert homes(c) == {"a": "h2"}
+
+
+async def test_a_group_that_a_new_label_splits_is_repaired_by_a_member_on_another_host():
+    groups = [Group.together("pod", by="rack")]
+    async with cloud(FakeDriver()) as c:
+        await c.add_hosts([*racked(1, h1="r1"), *racked(4, h2="r1")])
+        await c.adopt([vm("a", groups=groups)], host="h1")
+        await c.adopt([vm("b", groups=groups)], host="h2")
+        await until(5)
+        await c.add_hosts(racked(4, h2="r2"))
+        await until(8)
+        assert homes(c) == {"a": "h2", "b": "h2"}

@@ -3,10 +3,12 @@
 import pytest
 
 from tests.planners import instant
-from tests.runtime.small_cloud import vm
-from vmplan import Cause, Reason
-from vmplan.planners.proposal import Migration, deploy, deploy_after, migrate
+from tests.runtime.small_cloud import host, vm
+from tests.tenants.farm import gang
+from vmplan import Application, Cause, Gang, Reason, TaskGroup
+from vmplan.planners.proposal import GangHosts, Migration, deploy, deploy_after, migrate
 from vmplan.state.apply import apply, apply_all
+from vmplan.state.commands.hosts import AddHosts, Cordon
 from vmplan.state.commands.vms import Request, Update
 from vmplan.state.queries.recount import mismatches
 
@@ -55,3 +57,40 @@ def test_a_vm_that_has_changed_since_the_snapshot_is_planned_again_and_holds_up_
 def test_a_drains_moves_are_dropped_if_the_drain_was_called_off_meanwhile(state):
     assert apply(state, migrate(Cause.DRAIN, moves(state, a="h2")), 0).accepted == []
     assert apply(state, migrate(Cause.REPAIR, moves(state, a="h2")), 0).accepted != []
+
+
+def test_a_move_is_refused_if_its_target_has_gone_to_another_cluster_meanwhile(state):
+    proposal = migrate(Cause.REPAIR, moves(state, a="h2"))
+    AddHosts([host("h2", 1, cluster="other")]).run(state, 0)
+    (refusal,) = apply(state, proposal, 0).refused
+    assert refusal.message == "the VM stays in cluster default"
+
+
+def held_after(state, application, hosts):
+    app = state.tenants.applications[application]
+    apply_all(state, [GangHosts(application, app.order, dict(enumerate(hosts)))], 0)
+    return app.held
+
+
+@pytest.mark.parametrize(
+    ("change", "held"),
+    [
+        (AddHosts([]), 2),
+        (Cordon("h3"), 0),
+        (AddHosts([host("h3", 1)]), 0),
+        (AddHosts([host("h3", 0.5, labels={"gpu": "yes"})]), 0),
+    ],
+    ids=["nothing", "a cordon", "a label", "less room"],
+)
+def test_a_gangs_placeholders_are_booked_all_or_none(state, change, held):
+    AddHosts([host(name, 1, labels={"gpu": "yes"}) for name in ("h2", "h3")]).run(state, 0)
+    workers = TaskGroup("workers", 2, {"memory": 1}, requires={"gpu": "yes"})
+    state.tenants.add(Application("g", gang=Gang(task_groups=[workers])), 0)
+    change.run(state, 0)
+    assert held_after(state, "g", ["h2", "h3"]) == held
+
+
+def test_a_second_gang_may_not_hold_a_part_of_its_room(state):
+    for name in "first", "second":
+        state.tenants.add(gang(name, 2, 1), 0)
+    assert (held_after(state, "first", ["h2"]), held_after(state, "second", ["h3"])) == (1, 0)

@@ -229,3 +229,8 @@ def test_arguments_that_cannot_be_read_are_named_by_their_path(vms, error):
     with pytest.raises(InputError) as raised:
         Request.from_arguments({"vms": vms})
     assert str(raised.value).startswith(error)
+
+
+def test_two_commands_cannot_share_a_kind():
+    with pytest.raises(TypeError, match="Copied has the same kind as Cordon"):
+        type("Copied", (Cordon,), {"kind": Cordon.kind})

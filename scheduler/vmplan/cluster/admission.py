@@ -82,8 +82,8 @@ class Admission:
             return Refusal(action, Reason.UNKNOWN_VM, "the VM was never requested, or is gone")
         if record.released and action.operation is not Operation.TERMINATE:
             return Refusal(action, Reason.WRONG_STATE, "the VM is being released")
-        if self._cause is Cause.REBALANCE and not record.may_rebalance:
-            return Refusal(action, Reason.WRONG_STATE, "the VM has stopped, or is exempt by now")
+        if action.source and (why := _why_it_stays(self._inventory, action, record, self._cause)):
+            return Refusal(action, Reason.WRONG_STATE, why)
         state, host = self._projected.get(action.vm, (record.state, record.host))
         refusal = _unsuitable(action, state, host)
         if refusal is None and action.operation in ARRIVALS:
@@ -179,11 +179,27 @@ def stale(inventory: Inventory, accepted: ActionRecord) -> str | None:
         return refusal.message
     if action.operation not in ARRIVALS:
         return None
+    if action.source and (why := _why_it_stays(inventory, action, record, action.cause)):
+        return why
     if refusal := _forbidden(inventory, action, record, Moment.SEND):
         return refusal.message
     if lack := book.short_to_send(accepted.claim):
         return f"{action.host} now lacks {describe(lack)}"
     return None
+
+
+def _why_it_stays(inventory: Inventory, move: Action, record: VMRecord, cause: Cause | None) -> str:
+    """Why vmplan itself may no longer make a migration that it planned. A caller's plan may."""
+    if cause is Cause.SUBMIT:
+        return ""
+    if not record.vm.movable:
+        return "the VM is marked as not movable"
+    if cause is Cause.REBALANCE and not record.may_rebalance:
+        return "the VM has stopped, or is exempt by now"
+    cluster = inventory.hosts[move.source or ""].host.cluster
+    if record.vm.cluster is None and cluster != move.cluster:
+        return f"the VM stays in cluster {cluster}"
+    return ""
 
 
 def _forbidden(

@@ -15,7 +15,7 @@ from vmplan.cluster.columns import Columns, Mask
 from vmplan.cluster.record import VMRecord
 from vmplan.cluster.wakeups import Wake, Wakeup
 
-_WAKE_ALL = frozenset({(Wake.SETTINGS, None), (Wake.STALE, None)})
+_WAKE_ALL = frozenset({(Wake.SETTINGS, None), (Wake.STALE, None), (Wake.SAFETY_NET, None)})
 
 
 class Blockage(NamedTuple):
@@ -58,6 +58,10 @@ class Backlog:
                 del self.active[vm]
                 self._blockages[vm] = blockage
                 self._blocked.setdefault(blockage, {})[vm] = None
+
+    def next_time(self) -> float:
+        """When time alone next unblocks a VM."""
+        return min((blockage.until for blockage in self._blocked), default=math.inf)
 
     def begin_cycle(
         self,

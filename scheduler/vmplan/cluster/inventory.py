@@ -1,8 +1,8 @@
 """The known VMs, and what each host has allocated to them and promised them.
 
 Every VM changes through `put`, and every claim through `claim`. So the books always equal the sum
-of the VMs and the actions, and these two are where the scheduler is woken. A call that raises has
-changed nothing.
+of the VMs and the actions, and room that comes free always wakes the scheduler. A call that raises
+has changed nothing.
 """
 
 from collections import Counter
@@ -138,13 +138,19 @@ class Inventory(HostRegistry):
         seen_at: float = 0,
     ) -> None:
         size, order = booked_size(vm, facts), self._last_order + 1
-        self.put(
-            VMRecord(
-                vm, size, state, host, now, order, seen_at=seen_at, facts=facts, facts_at=facts_at
-            )
+        record = VMRecord(
+            vm, size, state, host, now, order, seen_at=seen_at, facts=facts, facts_at=facts_at
         )
-        if host is not None:
-            self.recheck(vm.id)
+        if host is None:
+            self.put(record)
+        else:
+            self.put_observed(record)
+
+    def put_observed(self, record: VMRecord) -> None:
+        """Store a change that no action made. A drain, a rule or a waiting VM may be affected."""
+        self.put(record)
+        self.recheck(record.vm.id)
+        self.wakeups.wake(Wake.PROGRESS)
 
     def put(self, record: VMRecord) -> None:
         """Store a VM's new record. A VM that is GONE, or released with no host, is forgotten."""
@@ -162,7 +168,7 @@ class Inventory(HostRegistry):
         self._last_order = max(self._last_order, record.order)
         if state is VMState.WAITING:
             self.waiting[vm_id] = record
-            # A new reservation is the cycle's own doing, so that cycle's verdict still holds.
+            # A reservation that a cycle has just made must not void that cycle's `Blocked` note.
             if old is None or record.reserved in (None, old.reserved):
                 self.backlog.activate(vm_id)
         elif self.waiting.pop(vm_id, None):
@@ -246,7 +252,7 @@ class Inventory(HostRegistry):
 
     def _host_redescribed(self, book: HostBook) -> None:
         for vm in book.residents:
-            self.recheck(vm, company=False)
+            self.recheck(vm)
 
     def _index(self, old: VMRecord | None, new: VMRecord | None) -> None:
         """Update every index and account from one record of a VM to the next."""
@@ -258,10 +264,11 @@ class Inventory(HostRegistry):
         resized = old is not None and new is not None and old.shape != new.shape
         old_home, new_home = old and old.home, new and new.home
         rehoused = described or resized or old_home != new_home
+        old_timers, new_timers = old.timers() if old else {}, new.timers() if new else {}
+        if old_timers != new_timers:
+            self.wakeups.change_timers(vm.id, old_timers, new_timers)
         if old is not None:
             self.counts[old.state] -= 1
-            for timer in old.timers():
-                self.wakeups.clear_timer(timer, vm.id)
             if rehoused and (old_home or described):
                 self._left(vm.id, old_home or None)
             if described:
@@ -274,8 +281,6 @@ class Inventory(HostRegistry):
         else:
             self.vms[vm.id] = new
             self.counts[new.state] += 1
-            for timer, time in new.timers().items():
-                self.wakeups.set_timer(timer, vm.id, time)
             if described:
                 self.matcher.enter(vm)
         if old is None or new is None:

@@ -69,8 +69,9 @@ class Lifecycle:
             self._inventory.put(self._succeeded(vm, record) if done else self._failed(vm, record))
             if self._may_be_awaited(record):
                 self._wakeups.wake(Wake.PROGRESS)
-            # Cycles pass over a VM that has an action, so its rules are checked now.
-            if action.vm in inventory.vms:
+            # Cycles and timers pass over a VM that has an action, so they get another turn now.
+            if (vm := inventory.vms.get(action.vm)) is not None:
+                self._wakeups.change_timers(action.vm, {}, vm.timers())
                 inventory.recheck(action.vm, company=not done or action.source is not None)
 
     def retry(self, vm: VMRecord) -> None:

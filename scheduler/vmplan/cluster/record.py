@@ -85,6 +85,7 @@ class VMRecord(NamedTuple):
     state: VMState
     host: str | None
     requested_at: float
+    """When it began to wait: its request, its adoption or its last preemption."""
     order: int
     """Its place among all requests."""
     released: bool = False
@@ -99,7 +100,7 @@ class VMRecord(NamedTuple):
     detail: str = ""
     """Why its last action did not succeed."""
     veto: str = ""
-    """Why the embedder's filters or scorer left it no host in the last cycle."""
+    """Why the embedder's filters or scorer left it no host, or a drain found no way to move it."""
     reserved: str | None = None
     """The host on which room is held for it while it waits."""
     reserved_until: float = 0
@@ -137,7 +138,7 @@ class VMRecord(NamedTuple):
         return self._replace(state=state, **changes)
 
     def timers(self) -> dict[Timer, float]:
-        """When the VM next needs attention. The inventory keeps the timers in step with this."""
+        """When the VM next needs attention. A time fires once, and again after each action."""
         times = {}
         if (self.released and self.state in RESIDENT) or self.stopped_for_eviction:
             times[Timer.TERMINATE] = self.retry_at

@@ -7,7 +7,7 @@ and the `Backlog` decides which waiting VMs that cycle tries.
 """
 
 import math
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Mapping
 from enum import Enum, IntEnum, auto
 
 from vmplan.cluster.tuning import Window
@@ -33,6 +33,8 @@ class Wake(Enum):
     """A VM's backoff or reservation ended."""
     STALE = auto()
     """The last cycle planned on room that it did not get. It wakes every VM."""
+    SAFETY_NET = auto()
+    """The window's `retry` has passed. It wakes every VM."""
     NOW = auto()
     """A cycle is wanted at once, whether or not a VM waits."""
 
@@ -65,6 +67,8 @@ class Wakeups:
         """When the last cycle began."""
         self.events: set[Wakeup] = set()
         """What has happened since then."""
+        self.retry_at = math.inf
+        """When all that is left undone is tried again, whether or not anything has happened."""
         self.search_at = -math.inf
         """No cycle makes a long search for moves before this time, since the last one gave up."""
         self.preempt_at = -math.inf
@@ -110,6 +114,8 @@ class Wakeups:
         events, self.events = self.events, set()
         self.urgent, self.due_at, self.began_at = False, math.inf, now
         self._new_reasons.clear()
+        if now >= self.retry_at:
+            events.add((Wake.SAFETY_NET, None))
         self._stale_cycles = self._stale_cycles + 1 if (Wake.STALE, None) in events else 0
         return events
 
@@ -118,6 +124,15 @@ class Wakeups:
 
     def clear_timer(self, timer: Timer, subject: str) -> None:
         self._timers.clear((timer, subject))
+
+    def change_timers(
+        self, subject: str, old: Mapping[Timer, float], new: Mapping[Timer, float]
+    ) -> None:
+        """Set and clear a subject's timers. One whose time is the same does not fire again."""
+        for timer in old.keys() - new.keys():
+            self.clear_timer(timer, subject)
+        for timer, time in new.items() - old.items():
+            self.set_timer(timer, subject, time)
 
     def due_timers(self, now: float) -> Iterator[tuple[Timer, str]]:
         """Remove and yield the timers whose time has come, earliest first."""

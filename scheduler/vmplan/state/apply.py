@@ -3,7 +3,7 @@
 Every action enters the ledger through `apply`, whether a planner, the rebalancer, a release or a
 caller wants it. A planner works on a snapshot while the world moves on, so nothing that it says is
 trusted: each action is admitted against the live state, and stored with its cause and its claim.
-Whatever is refused wakes the scheduler, which plans again.
+When a cycle's decision is refused, the scheduler is woken to plan again.
 """
 
 import itertools

@@ -1,5 +1,7 @@
 """The start of a cycle: what it is to look at, and the snapshot that it plans on."""
 
+import math
+
 from vmplan.cluster.rules.rule import Moment
 from vmplan.planners.snapshot import Snapshot, Work
 from vmplan.state.batch import follow_up
@@ -19,6 +21,8 @@ def begin_cycle(state: State, now: float) -> Snapshot | None:
     reserving = {vm: inventory.vms[vm] for vm in sorted(inventory.reserving)}
     backlog.begin_cycle(events, reserving, inventory.columns, now)
     inventory.unseen.clear()
+    if len(backlog.active) == len(inventory.waiting) and (events or not inventory.in_breach):
+        wakeups.retry_at = math.inf  # This cycle leaves nothing out, so the time starts anew.
     to_recheck = _to_recheck(state, with_breaches=bool(events))
     stuck_hosts = stalls(state, now).hosts
     deploys = stuck_deploys(state, stuck_hosts, now)

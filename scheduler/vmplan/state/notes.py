@@ -1,9 +1,13 @@
-"""The applier's other half: a planner's decisions that change the books, and start no action."""
+"""The applier's other half: it records those of a planner's decisions that start no action."""
 
 import operator
+from collections import defaultdict
+from collections.abc import Mapping
 from typing import Any, assert_never
 
 from vmplan.cluster.record import VMRecord
+from vmplan.cluster.resources import Shape, total
+from vmplan.cluster.rules.rule import Moment
 from vmplan.cluster.wakeups import Wake
 from vmplan.planners.placement.reservations import duration
 from vmplan.planners.proposal import (
@@ -16,7 +20,9 @@ from vmplan.planners.proposal import (
     Unmoved,
     Unplaced,
 )
+from vmplan.planners.tenancy.gangs import placeholder_vm
 from vmplan.state.state import State
+from vmplan.tenants.record import ApplicationRecord
 
 PREEMPTION_PAUSE = 15.0
 """Seconds between two cycles that search for victims in vain."""
@@ -36,9 +42,7 @@ def apply_note(state: State, note: Note, now: float) -> None:
         case GangHosts():
             _place_gang(state, note)
         case Blocked(vms, blockage):
-            # As a safety net, no VM stays blocked for longer than the retry time.
-            until = min(blockage.until, wakeups.began_at + wakeups.window.retry)
-            state.inventory.backlog.block(vms, blockage._replace(until=until))
+            state.inventory.backlog.block(vms, blockage)
         case GaveUp.MOVES:
             wakeups.search_at = now + wakeups.window.retry
         case GaveUp.VICTIMS:
@@ -72,7 +76,7 @@ def _amend(state: State, seen: VMRecord, **changes: Any) -> bool:
 def _unplaced(state: State, note: Unplaced, now: float) -> None:
     seen, hosts = note.record, state.inventory.hosts
     if note.reserved and (note.reserved not in hosts or hosts[note.reserved].status.unschedulable):
-        return
+        return  # The host's change has woken the scheduler.
     changes = {"veto": note.veto, "reserved": note.reserved, "reserved_until": note.reserved_until}
     if not note.lapsed:
         _amend(state, seen, **changes)
@@ -82,19 +86,30 @@ def _unplaced(state: State, note: Unplaced, now: float) -> None:
 
 
 def _place_gang(state: State, note: GangHosts) -> None:
-    tenants = state.tenants
-    app = tenants.applications.get(note.application)
-    if app is None or app.order != note.order:
+    """Book all the placeholders or none, so that no gang comes to hold a part by accident."""
+    app = state.tenants.applications.get(note.application)
+    if app is None or app.order != note.order or not _gang_still_fits(state, app, note.hosts):
         state.wakeups.wake(Wake.STALE)
         return
     for index, host in note.hosts.items():
-        placeholder, book = app.placeholders.get(index), state.inventory.hosts.get(host)
-        if placeholder is None or not placeholder.pending:
-            state.wakeups.wake(Wake.STALE)
-            continue
-        size = app.size(placeholder.task_group)
-        has_room = book is not None and not book.status.unschedulable and book.holds(size)
-        if has_room and not app.why_over_limit(size):
-            tenants.set_placeholder(app, index, placeholder._replace(host=host))
-        else:
-            state.wakeups.wake(Wake.STALE)
+        state.tenants.set_placeholder(app, index, app.placeholders[index]._replace(host=host))
+
+
+def _gang_still_fits(state: State, app: ApplicationRecord, hosts: Mapping[int, str]) -> bool:
+    inventory, tenants = state.inventory, state.tenants
+    if not all(index in app.placeholders and app.placeholders[index].pending for index in hosts):
+        return False
+    if len(hosts) < app.wanted and not (app.whole or app.held):
+        gangs = (tenants.applications[name] for name in tenants.gangs)
+        if any(other.held and other.wanted and not other.whole for other in gangs):
+            return False  # Only one gang at a time may hold a part of its room.
+    rules, sizes = inventory.rules(), defaultdict[str, list[Shape]](list)
+    records = {name: placeholder_vm(group) for name, group in app.task_groups.items()}
+    for index, host in hosts.items():
+        record = records[app.placeholders[index].task_group]
+        if host not in inventory.hosts or rules.forbids(record, host, Moment.PLAN):
+            return False
+        sizes[host].append(record.shape)
+    needs = {host: total(shapes) for host, shapes in sizes.items()}
+    has_room = all(inventory.hosts[host].holds(need) for host, need in needs.items())
+    return has_room and not app.why_over_limit(total(needs.values()))

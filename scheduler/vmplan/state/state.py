@@ -12,7 +12,6 @@ from vmplan.cluster.inventory import Inventory
 from vmplan.cluster.lifecycle import Lifecycle
 from vmplan.cluster.record import VMEvent, VMRecord, VMState
 from vmplan.cluster.tuning import Tuning, Window
-from vmplan.cluster.wakeups import Wake
 from vmplan.errors import InputError
 from vmplan.plan.ledger import Ledger
 from vmplan.plan.limits import Limits
@@ -77,12 +76,10 @@ class State:
     def redescribe(self, record: VMRecord) -> None:
         """Store a VM whose description or facts have changed. Its claims follow its size."""
         shape = booked_size(record.vm, record.facts)
-        self.inventory.put(record._replace(shape=shape))
+        self.inventory.put_observed(record._replace(shape=shape))
         for entry in self.chain(record.vm.id):
             if entry.claim and entry.claim != shape:
                 self.ledger.resize_claim(entry.action.id, shape)
-        self.inventory.recheck(record.vm.id)
-        self.wakeups.wake(Wake.PROGRESS)
 
     def rebook(self, vm_id: str, state: VMState, host: str, why: str, now: float) -> None:
         """Book a known VM, with no action in flight, as it was found. Cancel its unsent actions."""
@@ -93,8 +90,7 @@ class State:
         record = self.inventory.vms.get(vm_id, record)
         record = record._replace(evicting=False, failures=0, detail="", last_cluster=None)
         found = VMEvent.FOUND_RUNNING if state is VMState.RUNNING else VMEvent.FOUND_OFF
-        self.inventory.put(record.after(found, host=host, seen_at=now))
-        self.inventory.recheck(vm_id)
+        self.inventory.put_observed(record.after(found, host=host, seen_at=now))
 
     def clear_fenced(self, now: float) -> None:
         """Take the VMs off fenced hosts, each as soon as it has no action in flight."""

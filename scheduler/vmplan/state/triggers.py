@@ -28,7 +28,10 @@ def after_cycle(state: State, now: float) -> None:
     """Schedule the next try for whatever a cycle has left undone."""
     inventory, wakeups = state.inventory, state.wakeups
     if inventory.waiting or state.evacuating or inventory.in_breach or state.tenants.unplaced_gangs:
-        wakeups.cycle_by(now + wakeups.window.retry)
+        wakeups.retry_at = min(wakeups.retry_at, now + wakeups.window.retry)
+        wakeups.cycle_by(min(wakeups.retry_at, inventory.backlog.next_time()))
+        if wakeups.search_at > wakeups.began_at:
+            wakeups.cycle_by(wakeups.search_at)
     if active := inventory.backlog.active:
         newest = max(inventory.vms[vm].requested_at for vm in active)
         if (may_reserve_at := newest + state.settings.tuning.reserve_after) > wakeups.began_at:

@@ -137,7 +137,10 @@ class Tenants:
         self.changed.add(app.application.id)
         for account in app.accounts:
             account.running += 1 if tracked else -1
-        if not tracked:
+        if tracked:  # A limit on the number of applications no longer holds its VMs back.
+            for vm in sorted(app.waiting):
+                self._inventory.backlog.activate(vm)
+        else:
             self._usage_fell(app)
             self.accounts.leave(app.accounts)
             self._open_accounts(app)  # Its group is chosen anew.

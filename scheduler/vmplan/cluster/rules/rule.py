@@ -28,7 +28,7 @@ class EasedBy(Enum):
     """What can make a rule allow a host that it refuses now."""
 
     DESCRIPTION = auto()
-    """Only a change to the VM itself, or to the host's description or schedulability."""
+    """Only a change to the VM, or to the host's labels, capacity, cluster or schedulability."""
     DEPARTURE = auto()
     """Also the departure of a rival VM, so a planner may try to move the rival away."""
     ANYTHING = auto()
@@ -95,7 +95,10 @@ class Rule(abc.ABC):
 
     @abc.abstractmethod
     def checks(self, context: Context, record: VMRecord, moment: Moment) -> Iterator[Check]:
-        """Its verdicts on a VM that it applies to."""
+        """Its verdicts on a VM that it applies to.
+
+        At `SEND` and `STAY`, the hosts' free room and VM counts already include this VM.
+        """
 
     def check(
         self, allows: Mask, blame: str | Callable[[int], Blame], *, hard: bool = True

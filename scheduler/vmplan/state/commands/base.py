@@ -45,6 +45,9 @@ class ConsoleCommand(Command[R]):
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
         if "kind" in vars(cls):
+            # attrs makes each class twice, under one name.
+            if (other := cls.by_kind.get(cls.kind, cls)).__name__ != cls.__name__:
+                raise TypeError(f"{cls.__name__} has the same kind as {other.__name__}")
             ConsoleCommand.by_kind[cls.kind] = cls
 
     def to_arguments(self) -> dict[str, Any]:

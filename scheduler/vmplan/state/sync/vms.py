@@ -327,8 +327,7 @@ class VMSync:
         return self._unlisted[key]
 
     def _change(self, record: VMRecord) -> None:
-        self._state.inventory.put(record)
-        self._inventory.recheck(record.vm.id)
+        self._inventory.put_observed(record)
         self._result.changed.append(record.vm.id)
 
     def _forget(self, record: VMRecord, why: str) -> None:
