@@ -24,7 +24,7 @@ from vmplan.cluster.rules.arrival_rules import BackendHosts
 from vmplan.plan.ledger import Ledger
 from vmplan.plan.slots import Cap
 from vmplan.plan.states import APPLYING, TIMEOUT
-from vmplan.planners.placement import blockages
+from vmplan.planners.placement import wake_conditions as conditions
 from vmplan.planners.scorer import HostScorer
 from vmplan.runtime import writer
 from vmplan.runtime.driver import DriverCalls
@@ -287,7 +287,7 @@ def test_forgetting_a_vms_data_while_a_host_is_silent_is_caught(monkeypatch, foc
 
 
 def test_a_blocked_vm_that_freed_room_does_not_wake_is_caught(monkeypatch, focus):
-    monkeypatch.setattr(blockages, "bits", lambda hosts: 0)
+    monkeypatch.setattr(conditions, "bits", lambda hosts: 0)
     focus(work="request request release", poll_every=0)
     assert caught("is blocked, although")
 

@@ -167,7 +167,7 @@ class Steps(Audit):
     def admit(self, count, fresh=False):
         first = self.state.ledger.next_id
         apply_all(self.state, self.decisions[:count], self.now)
-        stale = (Wake.STALE, None) in self.state.wakeups.events
+        stale = (Wake.REFUSED, None) in self.state.wakeups.events
         assert not (fresh and stale), "the planner and the applier disagree"
         self.check_new_arrivals(first)
         self.decisions = self.decisions[count:] or None

@@ -189,7 +189,7 @@ class Rules(Steps):
         self.pause(False)
         self.settle(rounds=6)
         assert not self.actions
-        self.state.wakeups.wake(Wake.SETTINGS)
+        self.state.wakeups.wake(Wake.HOSTS_OR_QUEUES)
         snapshot = begin_cycle(self.state, self.now)
         for decision in self.planner.decide(snapshot, self.now) if snapshot else ():
             assert not isinstance(decision, Proposal)

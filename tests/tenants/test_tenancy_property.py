@@ -111,7 +111,7 @@ class Tenancy(RuleBasedStateMachine):
         before = totals(state, self.homes) if self.decisions else None
         first = state.ledger.next_id
         apply_all(state, self.decisions[:count], self.now)
-        stale = (Wake.STALE, None) in state.wakeups.events
+        stale = (Wake.REFUSED, None) in state.wakeups.events
         assert not (fresh and stale), f"a fresh snapshot gave a wrong decision: {self.decisions}"
         if self.decisions:
             self.check_growth(before)

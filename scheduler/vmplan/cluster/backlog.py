@@ -15,10 +15,10 @@ from vmplan.cluster.columns import Columns, Mask
 from vmplan.cluster.record import VMRecord
 from vmplan.cluster.wakeups import Wake, Wakeup
 
-_WAKE_ALL = frozenset({(Wake.SETTINGS, None), (Wake.STALE, None), (Wake.SAFETY_NET, None)})
+_WAKE_ALL = frozenset({(Wake.HOSTS_OR_QUEUES, None), (Wake.REFUSED, None), (Wake.SAFETY_NET, None)})
 
 
-class Blockage(NamedTuple):
+class WakeCondition(NamedTuple):
     """What could help a blocked VM. Any one of these unblocks it."""
 
     hosts: int
@@ -35,8 +35,8 @@ class Backlog:
     def __init__(self) -> None:
         self.active: dict[str, None] = {}
         """The waiting VMs that are not blocked."""
-        self._blockages: dict[str, Blockage] = {}
-        self._blocked: dict[Blockage, dict[str, None]] = {}
+        self._conditions: dict[str, WakeCondition] = {}
+        self._blocked: dict[WakeCondition, dict[str, None]] = {}
         self._changed: set[str] = set()
         """The VMs that have changed since the running cycle took its snapshot."""
 
@@ -51,17 +51,17 @@ class Backlog:
         self.active.pop(vm, None)
         self._changed.discard(vm)
 
-    def block(self, vms: Iterable[str], blockage: Blockage) -> None:
+    def block(self, vms: Iterable[str], condition: WakeCondition) -> None:
         """Take in a cycle's verdict. It does not hold for a VM that has changed meanwhile."""
         for vm in vms:
             if vm in self.active and vm not in self._changed:
                 del self.active[vm]
-                self._blockages[vm] = blockage
-                self._blocked.setdefault(blockage, {})[vm] = None
+                self._conditions[vm] = condition
+                self._blocked.setdefault(condition, {})[vm] = None
 
     def next_time(self) -> float:
         """When time alone next unblocks a VM."""
-        return min((blockage.until for blockage in self._blocked), default=math.inf)
+        return min((condition.until for condition in self._blocked), default=math.inf)
 
     def begin_cycle(
         self,
@@ -89,14 +89,14 @@ class Backlog:
                 return
             hosts |= reserved
 
-    def _unblock_all(self, blockages: list[Blockage]) -> None:
-        for blockage in blockages:
-            for vm in self._blocked.pop(blockage):
-                del self._blockages[vm]
+    def _unblock_all(self, conditions: list[WakeCondition]) -> None:
+        for condition in conditions:
+            for vm in self._blocked.pop(condition):
+                del self._conditions[vm]
                 self.active[vm] = None
 
     def _unblock(self, vm: str) -> None:
-        if (blockage := self._blockages.pop(vm, None)) is not None:
-            del self._blocked[blockage][vm]
-            if not self._blocked[blockage]:
-                del self._blocked[blockage]
+        if (condition := self._conditions.pop(vm, None)) is not None:
+            del self._blocked[condition][vm]
+            if not self._blocked[condition]:
+                del self._blocked[condition]

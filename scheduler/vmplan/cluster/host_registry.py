@@ -169,7 +169,7 @@ class HostRegistry(abc.ABC):
             self.changed_retired.add(oldest)
         self.changed_hosts.add(host)
         self.host_journal.append(HostChange(host, HostState.DECOMMISSIONED, "removed"))
-        self.wakeups.wake(Wake.SETTINGS)
+        self.wakeups.wake(Wake.HOSTS_OR_QUEUES)
 
     @abc.abstractmethod
     def _release_holds(self, host: str) -> None:
@@ -227,7 +227,7 @@ class HostRegistry(abc.ABC):
         if change in _ROOM_ONLY:
             self.wakeups.wake(Wake.ROOM, host)
         elif change != "reserved":
-            self.wakeups.wake(Wake.SETTINGS)
+            self.wakeups.wake(Wake.HOSTS_OR_QUEUES)
 
 
 def mark(members: set[str], name: str, member: bool) -> None:

@@ -219,17 +219,17 @@ class Inventory(HostRegistry):
             _add(book.arriving, old.shape, -1)
         self._reroute(action.vm)
 
-    def hold(self, host: str, shape: Shape, sign: int) -> None:
-        """Claim room for something that is not a VM, or with a sign of -1 give it back."""
+    def claim_for_placeholder(self, host: str, shape: Shape, sign: int) -> None:
+        """Claim room on a host, or with a sign of -1 give it back."""
         _add(self.hosts[host].claimed, shape, sign)
         self._outdated.add(host)
 
-    def recheck(self, vm_id: str, *, company: bool = True) -> None:
-        """Have the next cycle check a VM's rules; with `company`, also those of VMs tied to it."""
+    def recheck(self, vm_id: str, *, with_tied: bool = True) -> None:
+        """Have the next cycle check a VM's rules; by default also those of VMs tied to it."""
         record = self.vms[vm_id]
-        if self.rules().may_be_evicted(record):
+        if self.rules().may_breach(record):
             self.to_recheck.add(vm_id)
-            if company:
+            if with_tied:
                 self.to_recheck.update(bound_to(record.vm, self.affinity))
 
     def _release_holds(self, host: str) -> None:

@@ -72,7 +72,7 @@ class Lifecycle:
             # Cycles and timers pass over a VM that has an action, so they get another turn now.
             if (vm := inventory.vms.get(action.vm)) is not None:
                 self._wakeups.change_timers(action.vm, {}, vm.timers())
-                inventory.recheck(action.vm, company=not done or action.source is not None)
+                inventory.recheck(action.vm, with_tied=not done or action.source is not None)
 
     def retry(self, vm: VMRecord) -> None:
         """Forget a VM's failures, and try it at once."""

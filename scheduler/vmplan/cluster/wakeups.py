@@ -25,13 +25,13 @@ class Wake(Enum):
     """A VM left a host. The subject is the pattern or group name of one of its affinity terms."""
     LIMIT = auto()
     """A queue's or a user's usage fell. The subject is the account's key."""
-    SETTINGS = auto()
+    HOSTS_OR_QUEUES = auto()
     """A host's description or schedulability changed, or the queues did. It wakes every VM."""
     PROGRESS = auto()
     """Something else moved on: an action ended, a VM was described anew, a gang is whole."""
     RETRY = auto()
     """A VM's backoff or reservation ended."""
-    STALE = auto()
+    REFUSED = auto()
     """The last cycle planned on room that it did not get. It wakes every VM."""
     SAFETY_NET = auto()
     """The window's `retry` has passed. It wakes every VM."""
@@ -77,16 +77,16 @@ class Wakeups:
         """The hosts that were stuck at the end of the last batch."""
         self._timers: Deadlines[tuple[int, str]] = Deadlines()
         self._new_reasons: set[Wake] = set()
-        self._stale_cycles = 0
+        self._refused_cycles = 0
 
     def wake(self, reason: Wake, subject: Hashable = None) -> None:
         if reason is Wake.NOW:
             self.urgent = True
             return
         self.events.add((reason, subject))
-        if reason is Wake.STALE:
+        if reason is Wake.REFUSED:
             # Plan again at once. If that keeps going wrong, wait a second between tries.
-            self.urgent |= self._stale_cycles < _QUICK_REPLANS
+            self.urgent |= self._refused_cycles < _QUICK_REPLANS
             self.cycle_by(self.began_at + 1)
         else:
             self._new_reasons.add(reason)
@@ -116,7 +116,7 @@ class Wakeups:
         self._new_reasons.clear()
         if now >= self.retry_at:
             events.add((Wake.SAFETY_NET, None))
-        self._stale_cycles = self._stale_cycles + 1 if (Wake.STALE, None) in events else 0
+        self._refused_cycles = self._refused_cycles + 1 if (Wake.REFUSED, None) in events else 0
         return events
 
     def set_timer(self, timer: Timer, subject: str, time: float) -> None:

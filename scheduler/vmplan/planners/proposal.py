@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from enum import Enum, auto
 from typing import NamedTuple
 
-from vmplan.cluster.backlog import Blockage
+from vmplan.cluster.backlog import WakeCondition
 from vmplan.cluster.record import VMRecord, VMState
 from vmplan.plan.action import Action, Cause, Operation, trusted
 from vmplan.plan.submission import Plan
@@ -118,7 +118,7 @@ class Blocked(NamedTuple):
     """Waiting VMs that no cycle need try again until something could help them."""
 
     vms: Sequence[str]
-    blockage: Blockage
+    condition: WakeCondition
 
 
 class GaveUp(Enum):

@@ -34,7 +34,7 @@ class HostScorer:
         """The hosts that do not keep failing. None if that is all of them."""
         self.unstuck = ~hosts.only(stuck) if stuck else None
         # `pack` weighs only the queues from before this cycle, and opens no host for a free slot.
-        self._handicap = np.where(hosts.vms > 0, snapshot.delay - 1, 0) * tuning.tolerance
+        self._handicap = np.where(hosts.vms > 0, snapshot.slot_penalty - 1, 0) * tuning.tolerance
 
     def best(self, record: VMRecord, mask: Mask, checks: Iterable[Check] = ()) -> int:
         """The best row of `mask`, which must have one. An embedder's scorer may raise `Veto`."""
@@ -49,7 +49,7 @@ class HostScorer:
             mask = self.best_ranked(vm.rank, mask)
         if vm.image is not None and record.home is None:
             mask = preferring(
-                mask, snapshot.warm(vm.image) & (snapshot.queue < self.tuning.warm_queue)
+                mask, snapshot.warm(vm.image) & (snapshot.slot_pressure < self.tuning.warm_queue)
             )
         if self.unstuck is not None:
             mask = preferring(mask, self.unstuck)
@@ -60,7 +60,7 @@ class HostScorer:
         if self.policy == "pack":
             cost = self._handicap - load
         else:
-            cost = snapshot.delay * self.tuning.tolerance
+            cost = snapshot.slot_penalty * self.tuning.tolerance
             cost += load
         row = int(cost.argmin())
         return row if mask[row] else int(np.where(mask, cost, np.inf).argmin())

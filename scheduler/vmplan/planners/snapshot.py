@@ -31,7 +31,7 @@ class Work(NamedTuple):
 
     waiting: Sequence[VMRecord] = ()
     """The VMs to find hosts for, and all that have a reservation."""
-    blocked: Set[str] = frozenset()
+    blocked_reservers: Set[str] = frozenset()
     """Those with a reservation that nothing has helped since they were last tried."""
     to_recheck: Sequence[str] = ()
     """The VMs that may have come to break a rule."""
@@ -73,9 +73,9 @@ class Snapshot(RuleSet):
         """The VMs that have an action, or have been given one in this snapshot."""
         self.leaving: set[str] = set()
         """The VMs whose room is about to come free. Preemption alone needs those of the ledger."""
-        self.queue = np.zeros(len(hosts.ids))
+        self.slot_pressure = np.zeros(len(hosts.ids))
         """The actions that hold or await each host's slots, divided by its cap."""
-        self.delay = np.zeros(len(hosts.ids))
+        self.slot_penalty = np.zeros(len(hosts.ids))
         """`queue` on a scale from 0 to 1."""
         self.free_slots: dict[str, float] = {}
         """Of each cluster that has stuck deploys."""
@@ -209,8 +209,8 @@ class Snapshot(RuleSet):
     def _take(self, row: int, record: VMRecord, sign: int, actions: int) -> None:
         self.hosts.take(row, record.shape, sign)
         if share := self._per_action.item(row):
-            self.queue[row] = queue = self.queue.item(row) + actions * share
-            self.delay[row] = queue / (1 + queue)
+            self.slot_pressure[row] = queue = self.slot_pressure.item(row) + actions * share
+            self.slot_penalty[row] = queue / (1 + queue)
 
     def _read_slots(self, ledger: Ledger) -> None:
         limits, rows = ledger.limits, self.hosts.rows
@@ -219,8 +219,8 @@ class Snapshot(RuleSet):
             self._per_action[rows[host]] = 1 / (limits.hosts[host] or math.inf)
         caps = ledger.caps.hosts()
         queues = [(len(cap.holders) + cap.wanted) / cap.limit for cap in caps]
-        self.queue[[rows[cap.name] for cap in caps]] = queues
-        self.delay = self.queue / (1 + self.queue)
+        self.slot_pressure[[rows[cap.name] for cap in caps]] = queues
+        self.slot_penalty = self.slot_pressure / (1 + self.slot_pressure)
         for cluster in {action.cluster for action in self.work.stuck_deploys}:
             cap = ledger.caps.get(Scope.CLUSTER, cluster)
             self.free_slots[cluster] = 0 if cap.paused else cap.limit - len(cap.holders)

@@ -21,7 +21,7 @@ from vmplan.planners.proposal import (
     GangHosts,
     Proposal,
 )
-from vmplan.state.notes import apply_note, current
+from vmplan.state.notes import apply_note, live_if_unchanged
 from vmplan.state.persistence.shards import check_clusters
 from vmplan.state.state import State
 from vmplan.tenants.admission import over_limit
@@ -32,12 +32,12 @@ def apply(state: State, proposal: Proposal, now: float) -> Receipt:
     if isinstance(proposal.actions, Plan):
         return _merge(state, proposal.actions, proposal, now)
     actions = _still_wanted(state, proposal, proposal.actions)
-    if not actions or not _make_way(state, proposal, actions[-1], now):
-        state.wakeups.wake(Wake.STALE)
+    if not actions or not _give_up_replaced(state, proposal, actions[-1], now):
+        state.wakeups.wake(Wake.REFUSED)
         return Receipt(accepted=[], refused=[], plan=None)
-    receipt = _merge(state, Plan(_completed(state, proposal, actions)), proposal, now)
+    receipt = _merge(state, Plan(_filled_in(state, proposal, actions)), proposal, now)
     if len(receipt.accepted) < len(proposal.actions):
-        state.wakeups.wake(Wake.STALE)
+        state.wakeups.wake(Wake.REFUSED)
         vm = proposal.basis[0].vm
         if proposal.placeholder is not None and (app := state.tenants.of(vm)):
             state.tenants.end_swap(app, vm.id, confirmed=False)
@@ -81,7 +81,7 @@ def _run_key(proposal: Proposal) -> tuple[Cause, bool]:
 def _still_wanted(state: State, proposal: Proposal, actions: Sequence[Action]) -> list[Action]:
     """A planner's actions, less those whose VM or host has changed since its snapshot."""
     inventory = state.inventory
-    changed = {seen.vm.id for seen in proposal.basis if current(state, seen) is None}
+    changed = {seen.vm.id for seen in proposal.basis if live_if_unchanged(state, seen) is None}
     wanted = [a for a in actions if a.vm not in changed and a.host in inventory.hosts]
     if proposal.atomic and len(wanted) < len(actions):
         return []
@@ -90,7 +90,7 @@ def _still_wanted(state: State, proposal: Proposal, actions: Sequence[Action]) -
     return wanted
 
 
-def _make_way(state: State, proposal: Proposal, deploy: Action, now: float) -> bool:
+def _give_up_replaced(state: State, proposal: Proposal, deploy: Action, now: float) -> bool:
     """Give up the deploy or the placeholder that a deploy replaces. False if it is gone."""
     if proposal.supersedes is not None:
         old = state.ledger.records.get(proposal.supersedes)
@@ -103,7 +103,7 @@ def _make_way(state: State, proposal: Proposal, deploy: Action, now: float) -> b
     return True
 
 
-def _completed(state: State, proposal: Proposal, actions: list[Action]) -> list[Action]:
+def _filled_in(state: State, proposal: Proposal, actions: list[Action]) -> list[Action]:
     """A planner's actions with their clusters, their priorities, and their leaders to follow."""
     inventory, done = state.inventory, []
     deployed: set[str] = set()

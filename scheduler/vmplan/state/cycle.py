@@ -32,7 +32,7 @@ def begin_cycle(state: State, now: float) -> Snapshot | None:
     blocked = [vm for vm in reserving if vm not in backlog.active]
     work = Work(
         waiting=[inventory.vms[vm] for vm in (*backlog.active, *blocked)],
-        blocked=set(blocked),
+        blocked_reservers=set(blocked),
         to_recheck=to_recheck,
         stuck_hosts=stuck_hosts,
         stuck_deploys=deploys,

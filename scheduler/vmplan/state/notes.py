@@ -41,8 +41,8 @@ def apply_note(state: State, note: Note, now: float) -> None:
             _amend(state, record, breach=rule)
         case GangHosts():
             _place_gang(state, note)
-        case Blocked(vms, blockage):
-            state.inventory.backlog.block(vms, blockage)
+        case Blocked(vms, condition):
+            state.inventory.backlog.block(vms, condition)
         case GaveUp.MOVES:
             wakeups.search_at = now + wakeups.window.retry
         case GaveUp.VICTIMS:
@@ -54,7 +54,7 @@ def apply_note(state: State, note: Note, now: float) -> None:
             assert_never(note)
 
 
-def current(state: State, seen: VMRecord) -> VMRecord | None:
+def live_if_unchanged(state: State, seen: VMRecord) -> VMRecord | None:
     """A VM's live record, unless it has changed in a way that would matter to the planner."""
     record = state.inventory.vms.get(seen.vm.id)
     if record is None or record is seen:
@@ -65,8 +65,8 @@ def current(state: State, seen: VMRecord) -> VMRecord | None:
 
 def _amend(state: State, seen: VMRecord, **changes: Any) -> bool:
     """Change fields of a VM's record, unless the planner's copy of that record is out of date."""
-    if (record := current(state, seen)) is None:
-        state.wakeups.wake(Wake.STALE)
+    if (record := live_if_unchanged(state, seen)) is None:
+        state.wakeups.wake(Wake.REFUSED)
         return False
     if (amended := record._replace(**changes)) != record:
         state.inventory.put(amended)
@@ -89,7 +89,7 @@ def _place_gang(state: State, note: GangHosts) -> None:
     """Book all the placeholders or none, so that no gang comes to hold a part by accident."""
     app = state.tenants.applications.get(note.application)
     if app is None or app.order != note.order or not _gang_still_fits(state, app, note.hosts):
-        state.wakeups.wake(Wake.STALE)
+        state.wakeups.wake(Wake.REFUSED)
         return
     for index, host in note.hosts.items():
         state.tenants.set_placeholder(app, index, app.placeholders[index]._replace(host=host))

@@ -68,7 +68,7 @@ class Tenants:
                 recharge(app.accounts, NO_CHARGE, _charge(self._inventory.vms[vm]))
             for placeholder in app.placeholders.values():
                 recharge(app.accounts, NO_CHARGE, app.charge(placeholder)[0])
-        self._inventory.wakeups.wake(Wake.SETTINGS)
+        self._inventory.wakeups.wake(Wake.HOSTS_OR_QUEUES)
 
     def check(self, application: Application) -> ApplicationRecord | None:
         """Refuse an application that cannot be added. Returns the record with its ID, if any."""
@@ -261,7 +261,7 @@ class Tenants:
             app.wanted += sign
         elif placeholder.host is not None:
             app.held += sign
-            self._inventory.hold(placeholder.host, room, sign)
+            self._inventory.claim_for_placeholder(placeholder.host, room, sign)
 
     def _open_accounts(self, app: ApplicationRecord) -> None:
         application = app.application

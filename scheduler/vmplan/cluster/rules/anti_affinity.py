@@ -71,7 +71,9 @@ class Replaces(_PatternRule):
 
     kind = "replaces"
     words = "it replaces"
-    evicts = False  # Where both VMs are on one host already, the replaced VM is the one to move.
+    binds_residents = (
+        False  # Where both VMs are on one host already, the replaced VM is the one to move.
+    )
 
     def applies(self, context: Context, record: VMRecord) -> bool:
         return bool(record.vm.replaces)

@@ -10,7 +10,7 @@ from vmplan.values import some
 
 class _ArrivalRule(Rule):
     eased_by = EasedBy.DESCRIPTION
-    evicts = False
+    binds_residents = False
 
 
 class InLastCluster(_ArrivalRule):

@@ -84,7 +84,7 @@ class Rule(abc.ABC):
     kind: ClassVar[str]
     """Its name in `explain`, and in `VM.soft` if it can be soft."""
     eased_by: ClassVar[EasedBy] = EasedBy.ANYTHING
-    evicts: ClassVar[bool] = True
+    binds_residents: ClassVar[bool] = True
     """Whether a VM must also leave a host that the rule refuses, and not only keep off it."""
     refusal: ClassVar[Reason] = Reason.RULE
     """The reason given for a submitted action that breaks it."""

@@ -17,7 +17,7 @@ _BASIC = host_rules.InCluster, arrival_rules.InLastCluster, arrival_rules.Schedu
 class Registry:
     def __init__(self, *rules: Rule) -> None:
         self.all = rules
-        self.evicting = tuple(rule for rule in rules if rule.evicts)
+        self.for_residents = tuple(rule for rule in rules if rule.binds_residents)
         self.beyond_basic = tuple(rule for rule in rules if not isinstance(rule, _BASIC))
 
 
@@ -58,15 +58,15 @@ class RuleSet(Context):
                 return False
         return True
 
-    def may_be_evicted(self, record: VMRecord) -> bool:
+    def may_breach(self, record: VMRecord) -> bool:
         """Whether any rule could object to a VM on the host where it is."""
-        for rule in RULES.evicting:  # noqa: SIM110
+        for rule in RULES.for_residents:  # noqa: SIM110
             if rule.applies(self, record):
                 return True
         return False
 
     def checks(self, record: VMRecord, moment: Moment = Moment.PLAN) -> Iterator[Check]:
-        for rule in RULES.evicting if moment is Moment.STAY else RULES.all:
+        for rule in RULES.for_residents if moment is Moment.STAY else RULES.all:
             if rule.applies(self, record):
                 yield from rule.checks(self, record, moment)
 

@@ -19,8 +19,8 @@ from vmplan.cluster.rules.terms import BESIDE, GROUP
 from vmplan.plan.action import Cause
 from vmplan.planners.moves.search import MigrationSearch
 from vmplan.planners.placement.batch import suggestions
-from vmplan.planners.placement.blockages import Blockages
 from vmplan.planners.placement.reservations import Reservations
+from vmplan.planners.placement.wake_conditions import WakeConditionFinder
 from vmplan.planners.policy import Veto
 from vmplan.planners.proposal import Decision, GangHosts, Proposal, Unplaced, deploy, deploy_after
 from vmplan.planners.scorer import HostScorer
@@ -36,7 +36,7 @@ class Placer:
         self._search = search
         self._snapshot = snapshot = scorer.snapshot
         self._reservations = Reservations(scorer.feasibility)
-        self._blockages = Blockages(scorer.feasibility, self._reservations)
+        self._conditions = WakeConditionFinder(scorer.feasibility, self._reservations)
         self._due = {r.vm.id: r for r in snapshot.work.waiting if r.retry_at <= scorer.now}
         """The VMs that are yet to be placed in this cycle."""
         self._no_room: dict[tuple[Shape, str | None], bool] = {}
@@ -49,7 +49,7 @@ class Placer:
         """A vetoed VM always yields a note, so a slow filter never delays earlier proposals."""
         tenancy = None
         if (tenants := self._snapshot.tenants) is not None:
-            tenancy = TenantScheduler(tenants, self._scorer, self._search, self._blockages)
+            tenancy = TenantScheduler(tenants, self._scorer, self._search, self._conditions)
             yield from tenancy.swaps(self._due)
         order = self._in_order()
         if self._scorer.policy == "pack" and not self._feasibility.filters:
@@ -77,7 +77,7 @@ class Placer:
                     yield decision
         if tenancy:
             yield from tenancy.notes()
-        yield from self._blockages.notes()
+        yield from self._conditions.notes()
 
     def _in_order(self) -> list[VMRecord]:
         records, precedence = self._due.values(), self._reservations.precedence
@@ -114,7 +114,7 @@ class Placer:
         # Within a cycle room only shrinks, so a size that has found none need not look again.
         no_room = size in self._no_room and not (vm.replaces or record.reserved or record.veto)
         if no_room and ((plain and self._no_room[size]) or not self._reservations.due(record)):
-            self._blockages.no_host(record)
+            self._conditions.no_host(record)
             return None
         checks = [] if plain and record.cluster is None else self._feasibility.checks(record)
         roomy = hosts.fits(record.shape)
@@ -134,11 +134,11 @@ class Placer:
         if plain and record.reserved is None:
             self._no_room[size] = due and same
         if same and not record.veto:
-            self._blockages.no_host(record, checks)
+            self._conditions.no_host(record, checks)
             return None
         if outcome.reserved is not None:
             host, until = outcome.reserved, outcome.reserved_until
-            self._blockages.no_host(record._replace(reserved=host, reserved_until=until), checks)
+            self._conditions.no_host(record._replace(reserved=host, reserved_until=until), checks)
         return outcome
 
     def _best(self, record: VMRecord, mask: Mask, checks: list[Check]) -> int:

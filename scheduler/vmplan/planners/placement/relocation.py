@@ -25,7 +25,7 @@ def relocations(scorer: HostScorer) -> Iterator[Proposal]:
             if scorer.healthy is not None:
                 mask &= scorer.healthy
             if not failing:
-                mask &= snapshot.queue < 1
+                mask &= snapshot.slot_pressure < 1
             if not mask.any():
                 no_room.add(kind)
                 continue

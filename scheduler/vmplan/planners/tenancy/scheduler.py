@@ -7,7 +7,7 @@ from vmplan.cluster.record import VMRecord
 from vmplan.cluster.resources import Shape
 from vmplan.cluster.wakeups import Wake, Wakeup
 from vmplan.planners.moves.search import MigrationSearch
-from vmplan.planners.placement.blockages import Blockages
+from vmplan.planners.placement.wake_conditions import WakeConditionFinder
 from vmplan.planners.proposal import GangHosts, GaveUp, Proposal, Revisit, Unplaced
 from vmplan.planners.scorer import HostScorer
 from vmplan.planners.tenancy.fairness import Ask, FairQueue
@@ -25,11 +25,11 @@ class TenantScheduler:
         tenants: TenantSnapshot,
         scorer: HostScorer,
         search: MigrationSearch,
-        blockages: Blockages,
+        conditions: WakeConditionFinder,
     ) -> None:
         self._tenants = tenants
         self._hosts = scorer.snapshot.hosts
-        self._blockages = blockages
+        self._conditions = conditions
         self._gangs = GangPlacer(tenants, scorer)
         self._preemption = Preemption(tenants, scorer, search) if tenants.tree.preempts else None
         self._charges = 0
@@ -49,7 +49,7 @@ class TenantScheduler:
                 continue
             if app.placeholders:  # Any of them may come to have room for one of these VMs.
                 for record in records:
-                    self._blockages.keep_active(record)
+                    self._conditions.keep_active(record)
             if app.held:
                 records.sort(key=lambda record: (-record.vm.priority, record.order))
                 for record, proposal in self._gangs.swaps(app, records):
@@ -99,7 +99,7 @@ class TenantScheduler:
         if self._preemption and self._preemption.is_allowed(app, record):
             decision = self._preemption.attempt(app, record)
             if decision is None and self._may_preempt_later(self._preemption, app, record):
-                self._blockages.keep_active(record)
+                self._conditions.keep_active(record)
         if decision is None:
             if not self._over_limit(app, record):
                 decision = place(record)
@@ -124,7 +124,7 @@ class TenantScheduler:
         """A victim can appear at any time, with no event: any VM that starts may be one."""
         if not preemption.is_due(app, record):
             return True
-        return preemption.is_entitled(app, record) and self._blockages.has_candidates(record)
+        return preemption.is_entitled(app, record) and self._conditions.has_candidates(record)
 
     def _over_limit(self, app: ApplicationRecord, record: VMRecord) -> bool:
         key = app, record.shape
@@ -136,7 +136,7 @@ class TenantScheduler:
                 new = not app.tracked
                 accounts = tuple(a for a in accounts if a.why_over_limit(record.shape, new))
             self._refused[key] = frozenset((Wake.LIMIT, account.key) for account in accounts)
-        self._blockages.over_limit(record, self._refused[key])
+        self._conditions.over_limit(record, self._refused[key])
         return True
 
     def _goes_before(self, record: VMRecord, ask: Ask) -> bool:

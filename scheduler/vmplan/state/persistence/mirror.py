@@ -194,7 +194,7 @@ class Mirror:
         for vm in sorted(others, key=lambda vm: vm.order):
             inventory.put(vm)
         # The set of VMs to recheck is not stored, so recheck all that could break a rule.
-        ruled = filter(inventory.rules().may_be_evicted, inventory.vms.values())
+        ruled = filter(inventory.rules().may_breach, inventory.vms.values())
         inventory.to_recheck.update(record.vm.id for record in ruled)
         if inventory.waiting or self.state.tenants.unplaced_gangs:
             inventory.wakeups.wake(Wake.NOW)

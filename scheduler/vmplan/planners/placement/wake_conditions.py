@@ -6,7 +6,7 @@ A VM with a reservation is in every cycle anyway. Its blockage says when it may 
 
 from collections.abc import Hashable, Iterator
 
-from vmplan.cluster.backlog import Blockage, bits
+from vmplan.cluster.backlog import WakeCondition, bits
 from vmplan.cluster.columns import Mask
 from vmplan.cluster.record import VMRecord
 from vmplan.cluster.rules.rule import Check, EasedBy
@@ -17,35 +17,35 @@ from vmplan.planners.placement.reservations import Reservations
 from vmplan.planners.proposal import Blocked
 
 
-class Blockages:
+class WakeConditionFinder:
     def __init__(self, feasibility: Feasibility, reservations: Reservations) -> None:
         self._feasibility = feasibility
         self._reservations = reservations
         self._snapshot = snapshot = feasibility.snapshot
         self._free_at_start = {name: free.copy() for name, free in snapshot.hosts.free.items()}
-        self._found: dict[str, Blockage] = {}
+        self._found: dict[str, WakeCondition] = {}
         self._active: set[str] = set()
         self._any_candidates: dict[Hashable, bool] = {}
-        self._of_plain: dict[Hashable, Blockage | None] = {}
+        self._of_plain: dict[Hashable, WakeCondition | None] = {}
 
     def no_host(self, record: VMRecord, checks: list[Check] | None = None) -> None:
         """Note that a VM found no host. `record` has the reservation that the cycle leaves it."""
-        if self._too_new(record) or record.vm.id in self._snapshot.work.blocked:
+        if self._too_new(record) or record.vm.id in self._snapshot.work.blocked_reservers:
             return
         if record.reserved is None and self._snapshot.plain(record):
             key = record.shape, record.cluster, record.vm.application
             if key not in self._of_plain:
-                self._of_plain[key] = self._blockage(record, checks)
-            blockage = self._of_plain[key]
+                self._of_plain[key] = self._condition(record, checks)
+            condition = self._of_plain[key]
         else:
-            blockage = self._blockage(record, checks)
-        if blockage is not None:
-            self._found[record.vm.id] = blockage
+            condition = self._condition(record, checks)
+        if condition is not None:
+            self._found[record.vm.id] = condition
 
     def over_limit(self, record: VMRecord, limits: frozenset[Wakeup]) -> None:
         """Note that a quota or a queue's maximum refuses a VM."""
         if not self._too_new(record):
-            self._found[record.vm.id] = Blockage(0, limits)
+            self._found[record.vm.id] = WakeCondition(0, limits)
 
     def keep_active(self, record: VMRecord) -> None:
         """Have the next cycle try a VM, whatever else is noted of it."""
@@ -61,11 +61,11 @@ class Blockages:
         return self._any_candidates[key]
 
     def notes(self) -> Iterator[Blocked]:
-        grouped: dict[Blockage, list[str]] = {}
-        for vm, blockage in self._found.items():
+        grouped: dict[WakeCondition, list[str]] = {}
+        for vm, condition in self._found.items():
             if vm not in self._active:
-                grouped.setdefault(blockage, []).append(vm)
-        return (Blocked(vms, blockage) for blockage, vms in grouped.items())
+                grouped.setdefault(condition, []).append(vm)
+        return (Blocked(vms, condition) for condition, vms in grouped.items())
 
     def _too_new(self, record: VMRecord) -> bool:
         """Whether a VM has yet to reach the age at which it may reserve a host."""
@@ -76,11 +76,11 @@ class Blockages:
         hosts = self._snapshot.hosts
         return allowed(fixed, hosts.fits(record.shape, hosts.capacity) & hosts.schedulable)
 
-    def _blockage(self, record: VMRecord, checks: list[Check] | None) -> Blockage | None:
+    def _condition(self, record: VMRecord, checks: list[Check] | None) -> WakeCondition | None:
         snapshot, vm = self._snapshot, record.vm
         checks = self._feasibility.checks(record) if checks is None else checks
         if not (hosts := self._candidates(record, checks)).any():
-            return Blockage(0)
+            return WakeCondition(0)
         obstacles = {c.eased_by for c in checks if c.hard and (hosts & ~c.allows).any()}
         # A VM that replaces others also needs room for them, anywhere.
         unpredictable = EasedBy.ANYTHING in obstacles or bool(vm.replaces)
@@ -97,4 +97,4 @@ class Blockages:
                 events.update((Wake.LIMIT, account.key) for account in app.accounts)
         if unpredictable and record.reserved is None:
             return None
-        return Blockage(bits(hosts), frozenset(events), self._reservations.next_chance(record))
+        return WakeCondition(bits(hosts), frozenset(events), self._reservations.next_chance(record))
