@@ -33,6 +33,7 @@ def tried(monkeypatch):
         {"hosts": ["full"]},
         {"requirement": "NAME = full", "groups": [Group.together("pod")]},
         {"conflicts": ["rival.*"]},
+        {"beside": ["absent"]},
         {"application": "capped"},
     ],
     ids=str,
@@ -48,8 +49,7 @@ async def test_vms_that_come_and_go_elsewhere_do_not_have_a_backlog_tried(tried,
         tried.clear()
         await c.request([vm("fresh")])
         assert (await c.wait_for("fresh")).host == "roomy"
-        if "conflicts" not in options:  # There, room on that host is half of what they need.
-            await c.release(["fresh"])
+        await c.release(["fresh"])
         await until(20)
         assert tried == {"fresh", *c.host("full").reserved_for}
 
@@ -67,6 +67,10 @@ HELP = {
     ),
     "a rival's release": ({"size": 1, "conflicts": ["x"]}, lambda c: c.release(["x"])),
     "a leader": ({"size": 0.5, "beside": ["l"]}, lambda c: c.request([vm("l", 0.5)])),
+    "a leader's adoption": (
+        {"size": 0.5, "beside": ["l"]},
+        lambda c: c.adopt([vm("l", 0.5)], host="h1"),
+    ),
 }
 
 
@@ -138,7 +142,7 @@ async def test_a_vm_whose_rule_an_arrival_may_satisfy_is_tried_in_every_cycle():
         await c.request([vm("a", requirement="RUNNING_VMS > 0")])
         await until(10)
         await c.request([vm("b")])
-        await c.idle()
+        await until(12)
         assert homes(c) == {"a": "h1", "b": "h1"}
 
 
@@ -183,3 +187,14 @@ async def test_a_vm_reserves_again_as_soon_as_its_host_may_be_reserved():
         for time, reserved_for in (11, ["large"]), (21, []), (23, ["large"]):
             await until(time)
             assert c.host("h1").reserved_for == reserved_for
+
+
+async def test_blocked_followers_get_their_leaders_host_before_a_vm_that_came_between():
+    running, tuning = {"h1": [vm("x", 3)]}, NO_RESERVATIONS
+    async with cloud(FakeDriver(), {"h1": 3}, running=running, tuning=tuning) as c:
+        await c.request([vm("leader"), vm("between")])
+        await c.request([vm("second", beside=["leader"]), vm("third", beside=["second"])])
+        await until(10)
+        await c.release(["x"])
+        await settle()
+        assert homes(c) == {"between": None, "leader": "h1", "second": "h1", "third": "h1"}

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.runtime.small_cloud import books, cloud, homes, racked, sent, settle, until, vm
+from tests.runtime.small_cloud import books, cloud, homes, host, racked, sent, settle, until, vm
 from vmplan import Action, Group, Limits, Plan
 from vmplan.testing import FakeDriver, MemoryStore
 
@@ -268,3 +268,33 @@ async def test_a_vm_that_turns_up_on_an_empty_drained_host_is_moved_at_once(how)
             await c.sync(hosts, running={"h1": [vm("a")], "h2": []}, age=0)
         await settle()
         assert homes(c) == {"a": "h2"}
+
+
+@pytest.mark.parametrize(("size", "progress"), [(8, "moving"), (9, "blocked")])
+@pytest.mark.parametrize("released", ["while it starts", "and in backoff"])
+async def test_a_release_is_waited_for_only_if_its_host_could_take_the_vm(released, size, progress):
+    driver, running = FakeDriver(None), {"h1": [vm("a", size)]}
+    async with cloud(driver, {"h1": 9, "h2": 8}, running=running) as c:
+        await c.request([vm("job", 8)])
+        await settle()
+        await c.release(["job"])
+        if released == "and in backoff":
+            for error in None, "busy":
+                driver.finish("job", error=error)
+                await settle()
+        await c.drain("h1")
+        await settle()
+        assert c.drain_status("h1").progress == progress
+
+
+async def test_a_drains_total_counts_a_vm_that_was_still_arriving():
+    async with cloud(driver := FakeDriver(None), {"h1": 8}, running={"h1": [vm("a")]}) as c:
+        await c.request([vm("b")])
+        await settle()
+        await c.add_hosts([host("h2")])
+        await c.drain("h1")
+        for name in "ba":
+            driver.finish(name)
+            await settle()
+        status = c.drain_status("h1")
+        assert (status.left, status.total) == (1, 2)

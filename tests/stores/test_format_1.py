@@ -7,6 +7,7 @@ import sqlite3
 import subprocess
 import sys
 
+import attrs
 import pytest
 
 from tests.console.cloud import ask
@@ -14,8 +15,11 @@ from tests.stores.format_1 import APPLICATION, HOSTS, PINNED, RULED_TEXT, TEXT
 from tests.stores.postgres_rig import Database
 from tests.stores.raw_sql import sql
 from tests.stores.sample_rows import owning
-from vmplan import Controller, InputError, Outcome, StoreError
-from vmplan.state.persistence.tables import ACTIONS, HISTORY, SETTINGS
+from vmplan import VM, Action, Controller, InputError, Outcome, StoreError, VMState
+from vmplan.cluster.record import VMRecord
+from vmplan.plan.states import READY, ActionRecord
+from vmplan.state.persistence.format_1 import completed
+from vmplan.state.persistence.tables import ACTIONS, HISTORY, SETTINGS, VMS
 from vmplan.stores import postgres_schema, schema
 from vmplan.stores.location import client_at, is_postgres, store_at
 from vmplan.testing import FakeDriver
@@ -219,3 +223,19 @@ async def test_rules_drains_reservations_and_tenants_come_back_as_they_were(old)
         assert (c.usage(user="u1"), c.account(group="dev").maximum) == ({"cpu": 4}, {"cpu": 5})
         assert c.account(queue="teams.a").guarantee == {"cpu": 2}
     assert (await ask("check", "--db", old)).exit_code == 0
+
+
+@pytest.mark.parametrize(("preempted", "cause"), [(True, "preempt"), (False, "replace")])
+def test_a_preemption_that_migrates_its_victim_is_told_from_a_replacement(preempted, cause):
+    actions = [
+        attrs.evolve(Action.migrate("old", source="h1", host="h2"), id=1),
+        attrs.evolve(Action.deploy("new", host="h1"), id=2, after=(1,)),
+    ]
+    records = [
+        ActionRecord(action=action, plan=1, state=READY, submitted_at=0, changed_at=0)
+        for action in actions
+    ]
+    new = VMRecord(VM("new", {"cpu": 1}), (), VMState.STARTING, "h1", 0, 1, preempted=preempted)
+    rows = [[name, *["replace"] * len(VMS.columns)] for name in ("old", "new")]
+    found = completed(records, {VMS: rows}, {"new": new})
+    assert [record.action.cause for record in found] == [cause, cause]

@@ -315,3 +315,41 @@ async def test_nobody_is_evicted_under_a_maximum_that_a_submitted_terminate_is_f
         await c.request([member("b.0")])
         await until(200)
         assert [action.vm for action in driver.sent] == ["a.0", "b.0"]
+
+
+@pytest.mark.parametrize("how", ["starting", "migrating in", "in backoff", "a rival"])
+async def test_nobody_is_evicted_for_room_that_any_released_vm_holds(how):
+    driver, running = FakeDriver(None), {"h1": [member("a.0")]}
+    queues = [Queue("root", preempt=True, preempt_after=0.1), queue("a"), queue("b", 10)]
+    async with contest(driver, running, queues, {"h2": 1}) as c:
+        if how == "starting":
+            await c.request([vm("job")])
+        elif how == "migrating in":
+            await c.add_hosts([host("h3", 1)])
+            await c.adopt([vm("job")], host="h3")
+            await c.drain("h3")
+        else:
+            await c.adopt([vm("job")], host="h2")
+        await settle()
+        await c.release(["job"])
+        await settle()
+        if how == "in backoff":
+            driver.finish("job", error="busy")
+        await c.request([member("b.0", conflicts=["job"] if how == "a rival" else [])])
+        await until(20)
+        driver.seconds = 0
+        driver.finish("job")
+        await until(30)
+        assert (named(driver, "poweroff"), where(c, "b.0")) == ([], ("running", "h2"))
+
+
+async def test_a_released_vm_that_cannot_be_terminated_is_not_waited_for_for_ever():
+    driver, running = FakeDriver(None), {"h1": [member("a.0")], "h2": [vm("job")]}
+    async with contest(driver, running) as c:
+        await c.release(["job"])
+        await c.request([member("b.0")])
+        while not named(driver, "poweroff"):
+            await until(now() + 1)
+            if "job" in driver.running:
+                driver.finish("job", error="busy")
+        assert named(driver, "terminate") == ["job"] * 8

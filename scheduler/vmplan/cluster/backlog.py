@@ -1,7 +1,7 @@
 """Which waiting VMs the next cycle tries.
 
 A VM that fits nowhere is *blocked*: the planner says what could help it, and no cycle looks at it
-until that has happened. VMs with the same blockage are filed together, so a large backlog costs a
+until that has happened. VMs with the same condition are filed together, so a large backlog costs a
 fresh request almost nothing.
 """
 
@@ -88,6 +88,16 @@ class Backlog:
             if reserved <= hosts:
                 return
             hosts |= reserved
+
+    def unblock_followers(self, followers_of: Callable[[str], Iterable[str]]) -> None:
+        """Followers are in their leader's cycle, so that they get its host before others do."""
+        leaders = list(self.active) if self._blocked else []
+        for leader in leaders:
+            for follower in followers_of(leader):
+                if follower not in self.active:
+                    self._unblock(follower)
+                    self.active[follower] = None
+                    leaders.append(follower)
 
     def _unblock_all(self, conditions: list[WakeCondition]) -> None:
         for condition in conditions:

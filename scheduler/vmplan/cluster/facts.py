@@ -4,17 +4,12 @@ from typing import Annotated
 
 import attrs
 
-from vmplan import fields, values
+from vmplan import fields
 from vmplan.cluster.resources import Resources, Shape, shape_of
 from vmplan.cluster.vm import VM, HostIds
 from vmplan.fields import Json, Label
 
-
-def _remark(value: object, what: str) -> str:
-    return values.remark(values.instance(value, str, what))
-
-
-_Reason = Annotated[str, _remark, Label("a reason")]
+_Reason = Annotated[fields.Remark, Label("a reason")]
 
 
 @attrs.frozen(kw_only=True, field_transformer=fields.checked())

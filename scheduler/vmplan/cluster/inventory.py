@@ -17,7 +17,7 @@ from vmplan.cluster.record import HOSTLESS, VMEvent, VMRecord, VMState
 from vmplan.cluster.resources import Shape
 from vmplan.cluster.rules.affinity_index import Route
 from vmplan.cluster.rules.ruleset import RuleSet
-from vmplan.cluster.rules.terms import TermMatcher, bound_to, declares_terms
+from vmplan.cluster.rules.terms import BESIDE, TermMatcher, bound_to, declares_terms
 from vmplan.cluster.snapshot_cache import SnapshotCache
 from vmplan.cluster.tuning import Window
 from vmplan.cluster.vm import VM
@@ -177,10 +177,16 @@ class Inventory(HostRegistry):
         self._index(old, None if state is VMState.GONE else record)
         if old is None or old.state is not state or old.host != record.host:
             self.journal.append(record)
+        if vm_id in self.affinity.terms and record.host and not (old and old.host):
+            for follower in self.waiting_followers(vm_id):
+                self.backlog.activate(follower)
         if vm_id in self.strays and (home := record.home) in self.strays[vm_id]:
             # The stray is this VM, which is booked there now. It must not count twice.
             strays = self.hosts[home].status.strays
             self.set_status(home, strays=tuple(stray for stray in strays if stray.vm != vm_id))
+
+    def waiting_followers(self, leader: str) -> list[str]:
+        return [vm for vm in self.affinity.members((BESIDE[True], leader)) if vm in self.waiting]
 
     def claim(self, record: ActionRecord) -> None:
         """Bring the books in line with the claim of a deploy or a migration. It ends if settled."""

@@ -139,6 +139,10 @@ class Wakeups:
         for timer, subject in self._timers.due(now):
             yield Timer(timer), subject
 
+    def subjects(self, kind: Timer) -> list[str]:
+        """Those for which a kind of timer is set."""
+        return [subject for (timer, subject), _ in self._timers.items() if timer == kind]
+
     def next_timer(self, *kinds: Timer) -> float:
         """When the next timer fires. With `kinds`, the next of those kinds."""
         if not kinds:

@@ -8,7 +8,7 @@ from vmplan.cluster.columns import Mask
 from vmplan.cluster.host_status import Hold
 from vmplan.cluster.record import VMRecord
 from vmplan.cluster.rules.arrival_rules import InLastCluster
-from vmplan.cluster.rules.rule import Check
+from vmplan.cluster.rules.rule import Check, EasedBy
 from vmplan.cluster.rules.ruleset import allowed
 from vmplan.cluster.tuning import Tuning
 from vmplan.planners.policy import Filter, filtered
@@ -48,6 +48,13 @@ class Feasibility:
         if self.filters and mask.any():
             return filtered(self.filters, record.vm, hosts, mask)
         return mask
+
+    def candidates(self, record: VMRecord, checks: Iterable[Check] | None = None) -> Mask:
+        """The hosts that could take a VM, if no other VM were in the way."""
+        hosts = self.snapshot.hosts
+        checks = self.checks(record) if checks is None else checks
+        fixed = (check for check in checks if check.eased_by is EasedBy.DESCRIPTION)
+        return allowed(fixed, hosts.fits(record.shape, hosts.capacity) & hosts.schedulable)
 
     def immobile(self, record: VMRecord) -> str:
         """Why no planner may migrate a VM now, to any host. Empty if one may."""

@@ -129,7 +129,7 @@ class GaveUp(Enum):
 
 
 class Revisit(NamedTuple):
-    """A waiting VM may preempt from this time on, so a cycle should run then."""
+    """A waiting VM may do better from this time on, so a cycle should run then."""
 
     at: float
 

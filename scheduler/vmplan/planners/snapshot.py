@@ -18,10 +18,11 @@ from vmplan.cluster.inventory import Inventory
 from vmplan.cluster.record import VMRecord
 from vmplan.cluster.rules.affinity_index import Route
 from vmplan.cluster.rules.ruleset import RuleSet
-from vmplan.plan.action import Action, Operation, vacates
+from vmplan.plan.action import Action, Operation
 from vmplan.plan.ledger import Ledger
 from vmplan.plan.slots import Scope
-from vmplan.plan.states import LIVE, ActionRecord
+from vmplan.plan.states import ActionRecord
+from vmplan.planners.departures import approved_actions, departures
 from vmplan.tenants.books import Tenants
 from vmplan.tenants.snapshot import TenantSnapshot
 
@@ -71,12 +72,12 @@ class Snapshot(RuleSet):
         self.failing = sorted(inventory.failing)
         self.busy: set[str] = set()
         """The VMs that have an action, or have been given one in this snapshot."""
-        self.leaving: set[str] = set()
-        """The VMs whose room is about to come free. Preemption alone needs those of the ledger."""
+        self.leaving: set[tuple[str, str]] = set()
+        """Each VM with a host that it is to leave. The ledger's are read only for preemption."""
         self.slot_pressure = np.zeros(len(hosts.ids))
         """The actions that hold or await each host's slots, divided by its cap."""
         self.slot_penalty = np.zeros(len(hosts.ids))
-        """`queue` on a scale from 0 to 1."""
+        """`slot_pressure` on a scale from 0 to 1."""
         self.free_slots: dict[str, float] = {}
         """Of each cluster that has stuck deploys."""
         self.tenants: TenantSnapshot | None = None
@@ -94,7 +95,8 @@ class Snapshot(RuleSet):
             self._read_slots(ledger)
             self.busy.update(ledger.chains)
             if self.tenants is not None and self.tenants.tree.preempts:
-                self._read_departures(ledger, self.tenants)
+                self.leaving.update(departures(inventory, ledger))
+                self._count_terminates(ledger, self.tenants)
             if without_plan is not None:
                 self._leave_out(r for r in ledger.records.values() if r.plan == without_plan)
 
@@ -124,9 +126,9 @@ class Snapshot(RuleSet):
         if vm not in self.busy:
             self.busy.add(vm)
             if record.home is not None:
-                self.leaving.add(vm)
+                self.leaving.add((vm, record.home))
+                self.on_undo(self.leaving.discard, (vm, record.home))
             self.on_undo(self.busy.discard, vm)
-            self.on_undo(self.leaving.discard, vm)
 
     def depart(self, record: VMRecord) -> None:
         """Take a VM off its host. Only an action that follows the VM's departure may assume so."""
@@ -225,21 +227,13 @@ class Snapshot(RuleSet):
             cap = ledger.caps.get(Scope.CLUSTER, cluster)
             self.free_slots[cluster] = 0 if cap.paused else cap.limit - len(cap.holders)
 
-    def _read_departures(self, ledger: Ledger, tenants: TenantSnapshot) -> None:
-        """A VM is leaving if a live, approved action takes it off its host, whatever the cause."""
-        for vm, chain in ledger.chains.items():
+    def _count_terminates(self, ledger: Ledger, tenants: TenantSnapshot) -> None:
+        for vm in ledger.chains:
             record = self.vms[vm]
             if record.released or record.evicting:  # Their accounts have them as leaving already.
-                if record.home is not None:
-                    self.leaving.add(vm)
                 continue
-            for entry in (ledger.records[action_id] for action_id in chain):
-                if entry.state not in LIVE or not ledger.plans.records[entry.plan].approved:
-                    break
-                if record.home is not None and vacates(entry.action) == record.home:
-                    self.leaving.add(vm)
-                if entry.action.operation is Operation.TERMINATE:
-                    tenants.count_as_leaving(record)
+            if any(a.operation is Operation.TERMINATE for a in approved_actions(ledger, vm)):
+                tenants.count_as_leaving(record)
 
     def _leave_out(self, entries: Iterable[ActionRecord]) -> None:
         for entry in entries:

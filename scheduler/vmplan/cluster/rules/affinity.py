@@ -10,7 +10,7 @@ from vmplan.cluster.columns import Columns
 from vmplan.cluster.group import Group
 from vmplan.cluster.record import VMRecord
 from vmplan.cluster.rules.affinity_index import NOWHERE, Layer
-from vmplan.cluster.rules.rule import Blame, Check, Context, Moment, Rule
+from vmplan.cluster.rules.rule import Blame, Check, Context, EasedBy, Moment, Rule
 from vmplan.cluster.rules.terms import BESIDE, GROUP
 
 
@@ -30,7 +30,8 @@ class Beside(Rule):
                 continue  # The leader is moving together with this VM.
             where = f"is on {route.final[0]}" if route.final else "has no host"
             blame = Blame(f"it must be beside {leader}, which {where}", leader)
-            yield self._only(context.hosts, route.final, blame, self.is_hard(record))
+            check = self._only(context.hosts, route.final, blame, self.is_hard(record))
+            yield check if route.final else check._replace(eased_by=EasedBy.LEADER)
         if moment is Moment.STAY or record.home is None:
             return
         for hard, kind in BESIDE.items():

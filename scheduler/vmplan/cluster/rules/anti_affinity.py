@@ -71,9 +71,8 @@ class Replaces(_PatternRule):
 
     kind = "replaces"
     words = "it replaces"
-    binds_residents = (
-        False  # Where both VMs are on one host already, the replaced VM is the one to move.
-    )
+    # Where both VMs are on one host already, the replaced VM is the one to move.
+    binds_residents = False
 
     def applies(self, context: Context, record: VMRecord) -> bool:
         return bool(record.vm.replaces)

@@ -31,6 +31,8 @@ class EasedBy(Enum):
     """Only a change to the VM, or to the host's labels, capacity, cluster or schedulability."""
     DEPARTURE = auto()
     """Also the departure of a rival VM, so a planner may try to move the rival away."""
+    LEADER = auto()
+    """Only a host for the VM's leader. Followers are tried whenever their leader is."""
     ANYTHING = auto()
     """Also other things, such as an arrival. A VM that it holds back is tried in every cycle."""
 

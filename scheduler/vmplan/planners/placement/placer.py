@@ -22,11 +22,21 @@ from vmplan.planners.placement.batch import suggestions
 from vmplan.planners.placement.reservations import Reservations
 from vmplan.planners.placement.wake_conditions import WakeConditionFinder
 from vmplan.planners.policy import Veto
-from vmplan.planners.proposal import Decision, GangHosts, Proposal, Unplaced, deploy, deploy_after
+from vmplan.planners.proposal import (
+    Decision,
+    GangHosts,
+    Proposal,
+    Revisit,
+    Unplaced,
+    deploy,
+    deploy_after,
+)
 from vmplan.planners.scorer import HostScorer
 from vmplan.planners.tenancy.scheduler import TenantScheduler
 
 _HOSTS_TO_CLEAR = 32
+_AFTER_ARRIVALS = 1.0
+"""Seconds until the VMs that this cycle's arrivals may have helped are tried again."""
 
 
 class Placer:
@@ -55,7 +65,7 @@ class Placer:
         if self._scorer.policy == "pack" and not self._feasibility.filters:
             for record in order:
                 self._batches.setdefault((record.vm.priority, record.cluster), []).append(record)
-        queue, tried = deque[VMRecord](), set[str]()
+        queue, tried, placed = deque[VMRecord](), set[str](), False
         for item in tenancy.fair_order(order) if tenancy else order:
             if isinstance(item, GangHosts):
                 yield item
@@ -69,6 +79,7 @@ class Placer:
                 decision = tenancy.place(record, self._place) if tenancy else self._place(record)
                 if isinstance(decision, Proposal):
                     del self._due[vm]
+                    placed = True
                     if vm in self._snapshot.affinity.terms:
                         followers, mates = self._tied_to(record)
                         tried.difference_update(follower.vm.id for follower in followers)
@@ -78,6 +89,8 @@ class Placer:
         if tenancy:
             yield from tenancy.notes()
         yield from self._conditions.notes()
+        if placed and self._conditions.arrivals_may_help:
+            yield Revisit(self._scorer.now + _AFTER_ARRIVALS)
 
     def _in_order(self) -> list[VMRecord]:
         records, precedence = self._due.values(), self._reservations.precedence

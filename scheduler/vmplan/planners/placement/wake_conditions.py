@@ -1,13 +1,12 @@
 """What could help each VM that a cycle has left waiting. The `Backlog` waits for that to happen.
 
 Whenever it is not certain what could help a VM, the VM is left active, and every cycle tries it.
-A VM with a reservation is in every cycle anyway. Its blockage says when it may give that room up.
+A VM with a reservation is in every cycle anyway. Its condition says when it may give that room up.
 """
 
 from collections.abc import Hashable, Iterator
 
 from vmplan.cluster.backlog import WakeCondition, bits
-from vmplan.cluster.columns import Mask
 from vmplan.cluster.record import VMRecord
 from vmplan.cluster.rules.rule import Check, EasedBy
 from vmplan.cluster.rules.ruleset import allowed
@@ -16,9 +15,13 @@ from vmplan.planners.feasibility import Feasibility
 from vmplan.planners.placement.reservations import Reservations
 from vmplan.planners.proposal import Blocked
 
+_NO_HOSTS = 0
+
 
 class WakeConditionFinder:
     def __init__(self, feasibility: Feasibility, reservations: Reservations) -> None:
+        self.arrivals_may_help = False
+        """Whether a rule that another VM's arrival could satisfy has kept some VM waiting."""
         self._feasibility = feasibility
         self._reservations = reservations
         self._snapshot = snapshot = feasibility.snapshot
@@ -45,7 +48,7 @@ class WakeConditionFinder:
     def over_limit(self, record: VMRecord, limits: frozenset[Wakeup]) -> None:
         """Note that a quota or a queue's maximum refuses a VM."""
         if not self._too_new(record):
-            self._found[record.vm.id] = WakeCondition(0, limits)
+            self._found[record.vm.id] = WakeCondition(_NO_HOSTS, limits)
 
     def keep_active(self, record: VMRecord) -> None:
         """Have the next cycle try a VM, whatever else is noted of it."""
@@ -56,8 +59,7 @@ class WakeConditionFinder:
         """Whether any host could take a VM, if no other VM were in the way."""
         key = (record.shape, record.cluster) if self._snapshot.plain(record) else record.vm.id
         if key not in self._any_candidates:
-            hosts = self._candidates(record, self._feasibility.checks(record))
-            self._any_candidates[key] = bool(hosts.any())
+            self._any_candidates[key] = bool(self._feasibility.candidates(record).any())
         return self._any_candidates[key]
 
     def notes(self) -> Iterator[Blocked]:
@@ -71,21 +73,21 @@ class WakeConditionFinder:
         """Whether a VM has yet to reach the age at which it may reserve a host."""
         return self._feasibility.now < record.requested_at + self._feasibility.tuning.reserve_after
 
-    def _candidates(self, record: VMRecord, checks: list[Check]) -> Mask:
-        fixed = (check for check in checks if check.eased_by is EasedBy.DESCRIPTION)
-        hosts = self._snapshot.hosts
-        return allowed(fixed, hosts.fits(record.shape, hosts.capacity) & hosts.schedulable)
-
     def _condition(self, record: VMRecord, checks: list[Check] | None) -> WakeCondition | None:
         snapshot, vm = self._snapshot, record.vm
         checks = self._feasibility.checks(record) if checks is None else checks
-        if not (hosts := self._candidates(record, checks)).any():
-            return WakeCondition(0)
+        if not (hosts := self._feasibility.candidates(record, checks)).any():
+            return WakeCondition(_NO_HOSTS)
         obstacles = {c.eased_by for c in checks if c.hard and (hosts & ~c.allows).any()}
+        if EasedBy.LEADER in obstacles:
+            return WakeCondition(_NO_HOSTS)
         # A VM that replaces others also needs room for them, anywhere.
         unpredictable = EasedBy.ANYTHING in obstacles or bool(vm.replaces)
+        self.arrivals_may_help |= EasedBy.ANYTHING in obstacles
         events: set[Wakeup] = set()
         if EasedBy.DEPARTURE in obstacles:
+            # Room beside a rival is no use. The rival's departure wakes the VM.
+            hosts = allowed((c for c in checks if c.eased_by is EasedBy.DEPARTURE), hosts)
             terms = snapshot.affinity.terms.get(vm.id, ())
             events.update((Wake.AFFINITY, term[1]) for term in terms)
         if snapshot.tenants is not None:

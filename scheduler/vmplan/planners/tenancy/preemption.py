@@ -6,7 +6,6 @@ earlier request is waiting for.
 """
 
 import functools
-from collections.abc import Iterable
 
 import numpy as np
 
@@ -83,7 +82,7 @@ class Preemption:
         if (pool := self._victims.candidates(need)) is not None:
             try:
                 legal = self._scorer.feasibility.feasible(record, legal, ())
-                if self._awaits_room(need, legal):
+                if self._awaits_room(need, self._once_rivals_have_left(record, legal)):
                     return None
                 proposal = self._search(need, pool, legal)
             except Veto:
@@ -91,6 +90,18 @@ class Preemption:
         if proposal is None:
             self._hopeless.add(kind)
         return proposal
+
+    def _once_rivals_have_left(self, record: VMRecord, legal: Mask) -> Mask:
+        """The hosts that are `legal` for a VM now, or will be once the leaving VMs have gone."""
+        snapshot, affinity = self._snapshot, self._snapshot.affinity
+        if record.vm.id not in affinity.terms:
+            return legal
+        with snapshot.trial():
+            for vm, host in snapshot.leaving:
+                if vm in affinity.terms:
+                    snapshot.reroute(vm, affinity.routes[vm].past(host))
+            large_enough = snapshot.hosts.fits(record.shape, snapshot.hosts.usable)
+            return legal | self._scorer.feasibility.feasible(record, large_enough)
 
     def _awaits_room(self, need: Need, legal: Mask) -> bool:
         """Whether a VM fits once the leaving VMs have gone. If so, set that room aside for it."""
@@ -182,7 +193,8 @@ class Preemption:
                 snapshot.busy.add(victim.vm.id)
         for victim in stopped:
             self._tenants.count_as_leaving(victim)
-        self._add_room(self._leaving, [*(move.record for move in moves), *stopped])
+        for record in *(move.record for move in moves), *stopped:
+            self._add_room(self._leaving, record, record.host or "")
         return deploy_after(Cause.PREEMPT, need.record, snapshot.hosts.ids[row], moves, stopped)
 
     def _due_at(self, app: ApplicationRecord, record: VMRecord) -> float:
@@ -195,11 +207,11 @@ class Preemption:
         """The room on each host that open actions will free, less what requests already await."""
         snapshot = self._snapshot
         leaving = {name: np.zeros(len(free)) for name, free in snapshot.hosts.free.items()}
-        self._add_room(leaving, (snapshot.vms[vm] for vm in snapshot.leaving))
+        for vm, host in snapshot.leaving:
+            self._add_room(leaving, snapshot.vms[vm], host)
         return leaving
 
-    def _add_room(self, room: dict[str, Floats], departing: Iterable[VMRecord]) -> None:
-        for record in departing:
-            for name, amount in record.shape:
-                if name in room:
-                    room[name][self._snapshot.hosts.rows[record.host or ""]] += amount
+    def _add_room(self, room: dict[str, Floats], record: VMRecord, host: str) -> None:
+        for name, amount in record.shape:
+            if name in room:
+                room[name][self._snapshot.hosts.rows[host]] += amount

@@ -111,10 +111,10 @@ class Drain(_HostCommand[None]):
         book = state.inventory.book(host)
         if book.status.hold not in (Hold.NONE, Hold.CORDONED):
             return
-        evacuees = len(book.residents) + len(book.status.strays)
-        state.inventory.set_status(host, hold=Hold.DRAINED, evacuees=evacuees)
+        state.inventory.set_status(host, hold=Hold.DRAINED)
         _cancel_unapproved(state, host, now)
         cancel_arrivals(state, host, now)
+        state.inventory.set_status(host, evacuees=book.vms + len(book.status.strays))
         state.wakeups.search_at = 0
         for record in [state.inventory.vms[vm] for vm in book.residents]:
             if record.veto:

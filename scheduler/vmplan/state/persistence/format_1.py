@@ -28,11 +28,17 @@ def completed(
         return []
     column = VMS.columns.index("errand")
     errands = {row[0]: row[column] for row in stored[VMS]}
-    return [_complete(r, errands.get(r.action.vm, ""), vms.get(r.action.vm)) for r in old]
+    causes = {r.action.id: _CAUSES[errands.get(r.action.vm, "")] for r in old}
+    # A preemptor's deploy and its victims' migrations were stored as if it replaced them.
+    for action in (r.action for r in old if causes[r.action.id] is Cause.REPLACE):
+        if action.operation is Operation.DEPLOY and vms[action.vm].preempted:
+            moves = (int(i) for i in action.after if causes.get(int(i)) is Cause.REPLACE)
+            causes |= dict.fromkeys([action.id, *moves], Cause.PREEMPT)
+    return [_complete(r, causes[r.action.id], vms.get(r.action.vm)) for r in old]
 
 
-def _complete(record: ActionRecord, errand: str, vm: VMRecord | None) -> ActionRecord:
-    operation, cause = record.action.operation, _CAUSES[errand]
+def _complete(record: ActionRecord, cause: Cause, vm: VMRecord | None) -> ActionRecord:
+    operation = record.action.operation
     if vm is not None and vm.released and operation is Operation.TERMINATE:
         cause = Cause.RELEASE
     claim = vm.shape if vm is not None and operation in ARRIVALS else ()

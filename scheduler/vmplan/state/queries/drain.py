@@ -11,10 +11,12 @@ import attrs
 
 from vmplan.cluster.record import VMRecord
 from vmplan.cluster.rules.ruleset import RIVALRIES
-from vmplan.plan.action import Action, vacates
+from vmplan.plan.action import Action
 from vmplan.plan.plans import PlanState
 from vmplan.plan.states import TIMEOUT
+from vmplan.planners.departures import departures
 from vmplan.planners.diagnosis import no_move
+from vmplan.planners.feasibility import Feasibility
 from vmplan.planners.snapshot import Snapshot
 from vmplan.state.state import State
 
@@ -97,7 +99,7 @@ def drain_verdict(
     idle = [vm for vm in sorted(vms) if vm not in ledger.chains or _why_halted(state, vm)]
     moving = len(idle) < len(vms)
     blockers: list[Blocker] = []
-    room_is_coming = bool(idle) and not moving and _departure_under_way(state, book.host.cluster)
+    room_is_coming = bool(idle) and not moving and _room_is_coming(state, book.host.cluster)
     for count, vm in enumerate(idle):
         if moving and limit is not None and count >= limit:
             break
@@ -114,8 +116,11 @@ def drain_verdict(
             moving = True
             continue
         blockers.append(Blocker(vm=vm, reason=reasons[0].message))
-        if (others_could_make_way and room_is_coming) or _awaits_timer(state, record, kinds, now):
+        if _awaits_timer(state, record, kinds, now):
             moving = True
+        elif others_could_make_way and room_is_coming and not moving:
+            feasibility = Feasibility(snapshot, state.settings.tuning, now)
+            moving = bool(feasibility.candidates(record).any())
     strays = [Blocker(vm=stray.vm, reason=stray.reason) for stray in book.status.strays]
     return DrainVerdict("moving" if moving else "blocked", blockers[:limit] + strays[:limit])
 
@@ -130,15 +135,13 @@ def _why_halted(state: State, vm: str) -> str:
     return ""
 
 
-def _departure_under_way(state: State, cluster: str) -> bool:
+def _room_is_coming(state: State, cluster: str) -> bool:
     """Whether some VM is about to leave a schedulable host of a cluster."""
-    for record in state.ledger.records.values():
-        action = record.action
-        if (host := vacates(action)) is not None:
-            book = state.inventory.hosts[host]
-            usable = book.host.cluster == cluster and not book.status.unschedulable
-            if usable and not _why_halted(state, action.vm):
-                return True
+    for vm, host in departures(state.inventory, state.ledger):
+        book = state.inventory.hosts[host]
+        usable = book.host.cluster == cluster and not book.status.unschedulable
+        if usable and not (vm in state.ledger.chains and _why_halted(state, vm)):
+            return True
     return False
 
 
