@@ -167,26 +167,16 @@ async def test_an_application_that_begins_to_count_is_no_longer_held_back_by_the
         assert homes(c)["b.0"] == "h1"
 
 
-async def test_a_blocked_vm_is_tried_after_the_retry_time_whatever_cycles_ran_meanwhile(tried):
-    async with cloud(FakeDriver(), {"h1": 1}) as c:
-        await c.request([vm("a", 2)])
+async def test_the_first_cycle_after_the_retry_time_tries_a_blocked_vm_too(tried):
+    async with cloud(FakeDriver(), {"h1": 2}) as c:
+        await c.request([vm("a", 3)])
         await until(10)
         tried.clear()
-        await until(55)
-        await c.request([vm("b")])
-        await until(61)
-        assert tried == {"b"}
-        await until(63)
-        assert tried == {"a", "b"}
-
-
-async def test_a_vm_reserves_again_as_soon_as_its_host_may_be_reserved():
-    tuning = Tuning(reserve_for=10)
-    async with cloud(FakeDriver(), {"h1": 4}, running={"h1": [vm("x", 2)]}, tuning=tuning) as c:
-        await c.request([vm("large", 4)])
-        for time, reserved_for in (11, ["large"]), (21, []), (23, ["large"]):
+        for time, name, expected in (55, "b", {"b"}), (63, "c", {"a", "b", "c"}):
             await until(time)
-            assert c.host("h1").reserved_for == reserved_for
+            await c.request([vm(name)])
+            await settle()
+            assert tried == expected
 
 
 async def test_blocked_followers_get_their_leaders_host_before_a_vm_that_came_between():

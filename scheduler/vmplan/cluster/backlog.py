@@ -25,6 +25,7 @@ class WakeCondition(NamedTuple):
     """Room on one of these hosts, as bits by row. Whatever changes the rows wakes every VM."""
     events: frozenset[Wakeup] = frozenset()
     until: float = math.inf
+    """The first cycle from this time on."""
 
 
 def bits(mask: Mask) -> int:
@@ -58,10 +59,6 @@ class Backlog:
                 del self.active[vm]
                 self._conditions[vm] = condition
                 self._blocked.setdefault(condition, {})[vm] = None
-
-    def next_time(self) -> float:
-        """When time alone next unblocks a VM."""
-        return min((condition.until for condition in self._blocked), default=math.inf)
 
     def begin_cycle(
         self,

@@ -13,7 +13,7 @@ class Window:
     count: PositiveInt = 100
     age: float = 0
     retry: PositiveFloat = 60
-    """The longest that a waiting VM goes without another try."""
+    """The longest time between two cycles while anything waits."""
 
 
 @attrs.frozen(kw_only=True, field_transformer=fields.checked())

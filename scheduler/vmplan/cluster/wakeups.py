@@ -68,7 +68,7 @@ class Wakeups:
         self.events: set[Wakeup] = set()
         """What has happened since then."""
         self.retry_at = math.inf
-        """When all that is left undone is tried again, whether or not anything has happened."""
+        """The first cycle from this time on tries all that is left undone, come what may."""
         self.search_at = -math.inf
         """No cycle makes a long search for moves before this time, since the last one gave up."""
         self.preempt_at = -math.inf

@@ -29,9 +29,7 @@ def after_cycle(state: State, now: float) -> None:
     inventory, wakeups = state.inventory, state.wakeups
     if inventory.waiting or state.evacuating or inventory.in_breach or state.tenants.unplaced_gangs:
         wakeups.retry_at = min(wakeups.retry_at, now + wakeups.window.retry)
-        wakeups.cycle_by(min(wakeups.retry_at, inventory.backlog.next_time()))
-        if wakeups.search_at > wakeups.began_at:
-            wakeups.cycle_by(wakeups.search_at)
+        wakeups.cycle_by(now + wakeups.window.retry)
     if active := inventory.backlog.active:
         newest = max(inventory.vms[vm].requested_at for vm in active)
         if (may_reserve_at := newest + state.settings.tuning.reserve_after) > wakeups.began_at:
