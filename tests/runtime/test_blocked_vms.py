@@ -188,3 +188,13 @@ async def test_blocked_followers_get_their_leaders_host_before_a_vm_that_came_be
         await c.release(["x"])
         await settle()
         assert homes(c) == {"between": None, "leader": "h1", "second": "h1", "third": "h1"}
+
+
+async def test_a_follower_is_in_every_cycle_that_its_reserving_leader_is_in(tried):
+    async with cloud(FakeDriver(), {"h1": 4, "h2": 1}, running={"h1": [vm("x", 3)]}) as c:
+        await c.request([vm("leader", 2), vm("follower", beside=["leader"])])
+        await until(10)
+        tried.clear()
+        await c.request([vm("fresh")])
+        await settle()
+        assert tried == {"fresh", "leader", "follower"}

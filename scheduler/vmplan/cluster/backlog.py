@@ -86,9 +86,11 @@ class Backlog:
                 return
             hosts |= reserved
 
-    def unblock_followers(self, followers_of: Callable[[str], Iterable[str]]) -> None:
+    def unblock_followers(
+        self, reserving: Iterable[str], followers_of: Callable[[str], Iterable[str]]
+    ) -> None:
         """Followers are in their leader's cycle, so that they get its host before others do."""
-        leaders = list(self.active) if self._blocked else []
+        leaders = [*self.active, *reserving] if self._blocked else []
         for leader in leaders:
             for follower in followers_of(leader):
                 if follower not in self.active:

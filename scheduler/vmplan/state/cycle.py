@@ -20,7 +20,7 @@ def begin_cycle(state: State, now: float) -> Snapshot | None:
     events = wakeups.begin_cycle(now)
     reserving = {vm: inventory.vms[vm] for vm in sorted(inventory.reserving)}
     backlog.begin_cycle(events, reserving, inventory.columns, now)
-    backlog.unblock_followers(inventory.waiting_followers)
+    backlog.unblock_followers(reserving, inventory.waiting_followers)
     inventory.unseen.clear()
     if len(backlog.active) == len(inventory.waiting) and (events or not inventory.in_breach):
         wakeups.retry_at = math.inf  # This cycle leaves nothing out, so the time starts anew.
