@@ -123,7 +123,9 @@ def _overslept(state: State) -> Iterator[tuple[str, str]]:
     inventory = state.inventory
     if state.wakeups.events:
         return
-    for vm in sorted(inventory.waiting.keys() - inventory.backlog.active.keys()):
+    # A VM with a reservation is in every cycle, like an active one.
+    left_out = inventory.waiting.keys() - inventory.backlog.active.keys() - inventory.reserving
+    for vm in sorted(left_out):
         record = inventory.vms[vm]
         if (app := state.tenants.of(record.vm)) and app.why_over_limit(record.shape):
             continue
