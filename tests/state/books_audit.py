@@ -9,8 +9,8 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant
 from tests.state import rule_checker
 from tests.state.fleet_model import ARRIVALS, RESOURCES, capacity, total
 from vmplan import Operation, Tuning, Window
-from vmplan.cluster.rules.affinity_index import Layer
-from vmplan.cluster.rules.terms import BESIDE, CONFLICTS, GROUP, MATCHED, REPLACES
+from vmplan.cluster.rules.affinity_index import GROUP, Layer
+from vmplan.cluster.rules.terms import BESIDE, CONFLICTS, MATCHED, REPLACES
 from vmplan.state.persistence.mirror import Mirror
 
 HOSTS = ["h0", "h1", "h2", "h3"]

@@ -143,8 +143,9 @@ class Columns:
 
     def load_for(self, shape: Shape) -> Floats:
         """`load`, or for a VM without cpu and memory, the used share of what it asks for."""
-        if any(name in _LOAD_RESOURCES for name, _ in shape):
-            return self.load
+        for name, _ in shape:
+            if name in _LOAD_RESOURCES:
+                return self.load
         idle = [self.free[name] / np.maximum(self.capacity[name], 1) for name, _ in shape]
         return np.asarray(1 - np.mean(idle, axis=0))
 

@@ -18,7 +18,7 @@ from vmplan.cluster.record import (
     VMRecord,
     VMState,
 )
-from vmplan.cluster.rules.terms import GROUP
+from vmplan.cluster.rules.affinity_index import GROUP
 from vmplan.cluster.tuning import Tuning
 from vmplan.cluster.wakeups import Wake
 from vmplan.plan.action import Action, Cause, Operation

@@ -51,6 +51,6 @@ class Planner:
         """Only the deploys of `decide`, for a caller that has its own executor."""
         for decision in self.decide(snapshot, now):
             if isinstance(decision, Proposal):
-                *_, last = decision.bare_actions
+                last = decision.bare_actions[-1]
                 if last.operation is Operation.DEPLOY:
                     yield decision.basis[0], last.host

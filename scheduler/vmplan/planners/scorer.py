@@ -34,7 +34,8 @@ class HostScorer:
         """The hosts that do not keep failing. None if that is all of them."""
         self.unstuck = ~hosts.only(stuck) if stuck else None
         # `pack` weighs only the queues from before this cycle, and opens no host for a free slot.
-        self._handicap = np.where(hosts.vms > 0, snapshot.slot_penalty - 1, 0) * tuning.tolerance
+        self._handicap = np.where(hosts.vms > 0, snapshot.slot_costs(1) - 1, 0) * tuning.tolerance
+        self._slot_costs = snapshot.slot_costs(tuning.tolerance)
 
     def best(self, record: VMRecord, mask: Mask, checks: Iterable[Check] = ()) -> int:
         """The best row of `mask`, which must have one. An embedder's scorer may raise `Veto`."""
@@ -57,11 +58,7 @@ class HostScorer:
             rows = np.flatnonzero(mask)
             return int(rows[ask("scorer", self.policy, vm, hosts, mask)[rows].argmax()])
         load = hosts.load_for(record.shape)
-        if self.policy == "pack":
-            cost = self._handicap - load
-        else:
-            cost = snapshot.slot_penalty * self.tuning.tolerance
-            cost += load
+        cost = self._handicap - load if self.policy == "pack" else self._slot_costs + load
         row = int(cost.argmin())
         return row if mask[row] else int(np.where(mask, cost, np.inf).argmin())
 

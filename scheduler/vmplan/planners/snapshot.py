@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from vmplan.cluster.columns import Mask
+from vmplan.cluster.columns import Floats, Mask
 from vmplan.cluster.inventory import Inventory
 from vmplan.cluster.record import VMRecord
 from vmplan.cluster.rules.affinity_index import Route
@@ -76,8 +76,7 @@ class Snapshot(RuleSet):
         """Each VM with a host that it is to leave. The ledger's are read only for preemption."""
         self.slot_pressure = np.zeros(len(hosts.ids))
         """The actions that hold or await each host's slots, divided by its cap."""
-        self.slot_penalty = np.zeros(len(hosts.ids))
-        """`slot_pressure` on a scale from 0 to 1."""
+        self._slot_costs, self._slot_weight = np.zeros(len(hosts.ids)), 0.0
         self.free_slots: dict[str, float] = {}
         """Of each cluster that has stuck deploys."""
         self.tenants: TenantSnapshot | None = None
@@ -116,6 +115,12 @@ class Snapshot(RuleSet):
             cells = [image in host.images or image in status.fetched for host, status in pairs]
             self._warm[image] = np.array(cells, dtype=np.bool_)
         return self._warm[image]
+
+    def slot_costs(self, weight: float) -> Floats:
+        """`slot_pressure` on a scale from 0 to `weight`, as a column that is kept current."""
+        self._slot_weight = weight
+        self._slot_costs[:] = self.slot_pressure / (1 + self.slot_pressure) * weight
+        return self._slot_costs
 
     def arrive(self, record: VMRecord, row: int) -> None:
         """Claim a host for a VM. The VM still counts on its present host too."""
@@ -212,7 +217,7 @@ class Snapshot(RuleSet):
         self.hosts.take(row, record.shape, sign)
         if share := self._per_action.item(row):
             self.slot_pressure[row] = queue = self.slot_pressure.item(row) + actions * share
-            self.slot_penalty[row] = queue / (1 + queue)
+            self._slot_costs[row] = queue / (1 + queue) * self._slot_weight
 
     def _read_slots(self, ledger: Ledger) -> None:
         limits, rows = ledger.limits, self.hosts.rows
@@ -222,7 +227,6 @@ class Snapshot(RuleSet):
         caps = ledger.caps.hosts()
         queues = [(len(cap.holders) + cap.wanted) / cap.limit for cap in caps]
         self.slot_pressure[[rows[cap.name] for cap in caps]] = queues
-        self.slot_penalty = self.slot_pressure / (1 + self.slot_pressure)
         for cluster in {action.cluster for action in self.work.stuck_deploys}:
             cap = ledger.caps.get(Scope.CLUSTER, cluster)
             self.free_slots[cluster] = 0 if cap.paused else cap.limit - len(cap.holders)

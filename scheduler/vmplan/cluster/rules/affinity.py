@@ -9,9 +9,9 @@ from collections.abc import Iterator
 from vmplan.cluster.columns import Columns
 from vmplan.cluster.group import Group
 from vmplan.cluster.record import VMRecord
-from vmplan.cluster.rules.affinity_index import NOWHERE, Layer
+from vmplan.cluster.rules.affinity_index import GROUP, NOWHERE, Layer
 from vmplan.cluster.rules.rule import Blame, Check, Context, EasedBy, Moment, Rule
-from vmplan.cluster.rules.terms import BESIDE, GROUP
+from vmplan.cluster.rules.terms import BESIDE
 
 
 class Beside(Rule):
@@ -20,7 +20,7 @@ class Beside(Rule):
     kind = "beside"
 
     def applies(self, context: Context, record: VMRecord) -> bool:
-        return record.vm.id in context.affinity.terms
+        return context.affinity.has_pairwise_terms(record.vm.id)
 
     def checks(self, context: Context, record: VMRecord, moment: Moment) -> Iterator[Check]:
         routes = context.affinity.routes

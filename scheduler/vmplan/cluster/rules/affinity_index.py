@@ -19,6 +19,8 @@ V = TypeVar("V")
 
 Term = tuple[str, ...]
 """A kind, and then a pattern, a leader or a group."""
+GROUP = "in group"
+"""The kind of a group's term. `terms.py` has the others."""
 
 _DENSE = 16
 """A term that is on more than one host in this many has its counts kept as a numpy column."""
@@ -140,6 +142,13 @@ class AffinityIndex:
         """The members other than `vm` on some hosts, each with its host."""
         by_host = self._by_host[layer].read.get(term, {})
         return ((other, host) for host in hosts for other in by_host.get(host, ()) if other != vm)
+
+    def has_pairwise_terms(self, vm: str) -> bool:
+        """Whether a VM names other VMs or is named by them. Being in groups does not count."""
+        for term in self.terms.get(vm, ()):  # noqa: SIM110 - `any` takes twice as long
+            if term[0] != GROUP:
+                return True
+        return False
 
     def count_others(
         self, term: Term, layer: Layer, vm: str, hosts: Columns, by: str | None = None

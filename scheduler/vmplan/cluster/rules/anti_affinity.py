@@ -8,9 +8,9 @@ from vmplan.cluster.columns import Floats
 from vmplan.cluster.group import Group
 from vmplan.cluster.record import VMRecord
 from vmplan.cluster.rules.affinity import member_in_the_way, unlabelled
-from vmplan.cluster.rules.affinity_index import Layer, Term
+from vmplan.cluster.rules.affinity_index import GROUP, Layer, Term
 from vmplan.cluster.rules.rule import Blame, Check, Context, EasedBy, Moment, Rule
-from vmplan.cluster.rules.terms import CONFLICTS, GROUP, MATCHED, REPLACES
+from vmplan.cluster.rules.terms import CONFLICTS, MATCHED, REPLACES
 
 
 class _PatternRule(Rule):
@@ -20,7 +20,7 @@ class _PatternRule(Rule):
     words: str
 
     def applies(self, context: Context, record: VMRecord) -> bool:
-        return record.vm.id in context.affinity.terms
+        return context.affinity.has_pairwise_terms(record.vm.id)
 
     def _avoid(
         self, context: Context, vm: str, terms: list[Term], layer: Layer, hard: bool = True

@@ -8,7 +8,7 @@ import bisect
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from vmplan.cluster.group import Group, group_settings
-from vmplan.cluster.rules.affinity_index import AffinityIndex, Route, Term
+from vmplan.cluster.rules.affinity_index import GROUP, AffinityIndex, Route, Term
 from vmplan.cluster.rules.globs import escape
 from vmplan.cluster.rules.patterns import Patterns, matched, refuse_cycles
 from vmplan.cluster.vm import VM
@@ -19,7 +19,6 @@ CONFLICTS = {True: "conflicts with", False: "would rather avoid"}
 """This and `BESIDE` are indexed by whether the rule is hard."""
 BESIDE = {True: "is beside", False: "would rather be beside"}
 REPLACES = "replaces"
-GROUP = "in group"
 
 
 class TermMatcher:

@@ -3,7 +3,8 @@
 from collections.abc import Collection, Sequence
 
 from vmplan.cluster.record import VMRecord
-from vmplan.cluster.rules.terms import BESIDE, GROUP
+from vmplan.cluster.rules.affinity_index import GROUP
+from vmplan.cluster.rules.terms import BESIDE
 from vmplan.planners.snapshot import Snapshot
 
 MoveGroup = Sequence[VMRecord]

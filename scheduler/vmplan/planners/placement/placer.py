@@ -7,15 +7,17 @@ import contextlib
 from collections import deque
 from collections.abc import Iterator
 
+import numpy as np
+
 from vmplan import values
 from vmplan.cluster.columns import Mask
 from vmplan.cluster.record import VMRecord, VMState
 from vmplan.cluster.resources import Shape
-from vmplan.cluster.rules.affinity_index import Layer
+from vmplan.cluster.rules.affinity_index import GROUP, Layer
 from vmplan.cluster.rules.anti_affinity import Replaces
 from vmplan.cluster.rules.rule import Check
 from vmplan.cluster.rules.ruleset import allowed
-from vmplan.cluster.rules.terms import BESIDE, GROUP
+from vmplan.cluster.rules.terms import BESIDE
 from vmplan.plan.action import Cause
 from vmplan.planners.moves.search import MigrationSearch
 from vmplan.planners.placement.batch import suggestions
@@ -135,7 +137,8 @@ class Placer:
         try:
             if vm.replaces and (proposal := self._replace(record, roomy, checks)):
                 return proposal
-            if (mask := self._feasibility.feasible(record, roomy, checks)).any():
+            mask = self._feasibility.feasible(record, roomy, checks)
+            if np.count_nonzero(mask):  # Several times as fast as `any`.
                 row = self._best(record, mask, checks)
                 snapshot.arrive(record, row)
                 return deploy(record, hosts.ids[row])
