@@ -7,7 +7,7 @@ has changed nothing.
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 from vmplan.cluster.backlog import Backlog
 from vmplan.cluster.facts import Facts, booked_size
@@ -27,13 +27,8 @@ from vmplan.plan.action import Action
 from vmplan.plan.states import DONE, FINAL, UNSETTLED, ActionRecord
 from vmplan.values import distinct
 
-
-class _Booked(NamedTuple):
-    """An action's claim, as it stands in the books."""
-
-    host: str
-    shape: Shape
-    sent: bool
+_Booked = tuple[str, Shape, bool]
+"""A claim's host, its size, and whether its action was sent. The collector skips plain tuples."""
 
 
 class Watcher(Protocol):
@@ -197,32 +192,32 @@ class Inventory(HostRegistry):
                 self._left(action.vm, action.host)
             return
         claims, book = self._claims.setdefault(action.vm, {}), self.hosts[action.host]
-        old = claims.get(action.id)
-        new = claims[action.id] = _Booked(action.host, record.claim, record.state in UNSETTLED)
+        _, booked, was_sent = claims.get(action.id, (action.host, (), False))
+        shape, sent = record.claim, record.state in UNSETTLED
+        claims[action.id] = action.host, shape, sent
         if action.after:
             book.dependent[action.id] = action
-        if old is None:
-            self._post(book, book.claimed, new.shape, +1)
-        elif old.shape != new.shape:
-            self._post(book, book.claimed, old.shape, -1)
-            self._post(book, book.claimed, new.shape, +1)
-            self._left(action.vm, action.host)
-        if old is not None and old.sent:
-            _add(book.arriving, old.shape, -1)
-        if new.sent:
-            _add(book.arriving, new.shape, +1)
+        if booked != shape:
+            self._post(book, book.claimed, shape, +1)
+            if booked:
+                self._post(book, book.claimed, booked, -1)
+                self._left(action.vm, action.host)
+        if was_sent:
+            _add(book.arriving, booked, -1)
+        if sent:
+            _add(book.arriving, shape, +1)
         self._reroute(action.vm)
 
     def unclaim(self, action: Action) -> None:
         """Take an action's claim out of the books."""
         claims, book = self._claims[action.vm], self.hosts[action.host]
-        old = claims.pop(action.id)
+        _, shape, sent = claims.pop(action.id)
         if not claims:
             del self._claims[action.vm]
         book.dependent.pop(action.id, None)
-        self._post(book, book.claimed, old.shape, -1)
-        if old.sent:
-            _add(book.arriving, old.shape, -1)
+        self._post(book, book.claimed, shape, -1)
+        if sent:
+            _add(book.arriving, shape, -1)
         self._reroute(action.vm)
 
     def claim_for_placeholder(self, host: str, shape: Shape, sign: int) -> None:
@@ -338,7 +333,7 @@ class Inventory(HostRegistry):
 
     def _route(self, vm_id: str) -> Route:
         home = self.vms[vm_id].home
-        stops = [(claim.host, claim.sent) for claim in self._claims.get(vm_id, {}).values()]
+        stops = [(host, sent) for host, _, sent in self._claims.get(vm_id, {}).values()]
         if home is not None:
             stops.insert(0, (home, True))
         planned = tuple(host for host, _ in stops)

@@ -71,7 +71,8 @@ class Lifecycle:
                 self._wakeups.wake(Wake.PROGRESS)
             # Cycles and timers pass over a VM that has an action, so they get another turn now.
             if (vm := inventory.vms.get(action.vm)) is not None:
-                self._wakeups.change_timers(action.vm, {}, vm.timers())
+                for timer, time in vm.timers().items():
+                    self._wakeups.set_timer(timer, action.vm, time)
                 inventory.recheck(action.vm, with_tied=not done or action.source is not None)
 
     def retry(self, vm: VMRecord) -> None:

@@ -140,7 +140,7 @@ class VMRecord(NamedTuple):
     def timers(self) -> dict[Timer, float]:
         """When the VM next needs attention. A time fires once, and again after each action."""
         times = {}
-        if (self.released and self.state in RESIDENT) or self.stopped_for_eviction:
+        if (self.released and self.state in RESIDENT) or (self.evicting and self.state is OFF):
             times[Timer.TERMINATE] = self.retry_at
         if self.reserved is not None:
             times[Timer.RETRY] = self.reserved_until

@@ -116,9 +116,11 @@ def _filled_in(state: State, proposal: Proposal, actions: list[Action]) -> list[
         # The actions that make way for a VM are as urgent as that VM.
         priority = state.tenants.priority(proposal.basis[0].vm if proposal.atomic else vm)
         cluster = inventory.hosts[action.host].host.cluster
-        done.append(
-            trusted(action.operation, vm.id, action.host, action.source, after, cluster, priority)
-        )
+        filled = after, cluster, priority
+        if filled == (action.after, action.cluster, action.priority):
+            done.append(action)
+        else:
+            done.append(trusted(action.operation, vm.id, action.host, action.source, *filled))
     return done
 
 

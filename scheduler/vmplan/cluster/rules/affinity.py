@@ -18,6 +18,7 @@ class Beside(Rule):
     """A follower shares its leader's host, and a leader does not leave its followers."""
 
     kind = "beside"
+    only_with = ()
 
     def applies(self, context: Context, record: VMRecord) -> bool:
         return context.affinity.has_pairwise_terms(record.vm.id)
@@ -49,6 +50,7 @@ class KeepTogether(Rule):
     """A member goes where most of its group is, but never leaves other members behind."""
 
     kind = "together"
+    only_with = ("vm.groups",)
 
     def applies(self, context: Context, record: VMRecord) -> bool:
         return bool(record.vm.groups)

@@ -1,6 +1,7 @@
 """The rules that keep VMs apart. They hold at every instant: a migrating VM is on both hosts."""
 
 from collections.abc import Collection, Iterator
+from typing import ClassVar
 
 import numpy as np
 
@@ -17,6 +18,7 @@ class _PatternRule(Rule):
     """Keeps a VM off the hosts of other VMs that have certain terms."""
 
     eased_by = EasedBy.DEPARTURE
+    only_with: ClassVar[tuple[str, ...]] = ()
     words: str
 
     def applies(self, context: Context, record: VMRecord) -> bool:
@@ -70,6 +72,7 @@ class Replaces(_PatternRule):
     """A host that fails only this rule is taken all the same, once the replaced VMs have moved."""
 
     kind = "replaces"
+    only_with = ("vm.replaces",)
     words = "it replaces"
     # Where both VMs are on one host already, the replaced VM is the one to move.
     binds_residents = False
@@ -84,6 +87,7 @@ class Replaces(_PatternRule):
 
 class KeepApart(Rule):
     kind = "apart"
+    only_with = ("vm.groups",)
     eased_by = EasedBy.DEPARTURE
 
     def applies(self, context: Context, record: VMRecord) -> bool:

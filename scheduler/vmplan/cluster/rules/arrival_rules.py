@@ -32,6 +32,7 @@ class NoSecondCopy(_ArrivalRule):
     """A VM must not run twice, nor migrate onto a stopped copy of itself."""
 
     kind = "twin"
+    only_with = ("twin", "copies")
 
     def applies(self, context: Context, record: VMRecord) -> bool:
         return bool(record.twin or record.copies)
@@ -48,6 +49,7 @@ class Immovable(_ArrivalRule):
     """The back end says that a VM cannot be migrated."""
 
     kind = "immobile"
+    only_with = ("facts",)
 
     def applies(self, context: Context, record: VMRecord) -> bool:
         return record.facts is not None and bool(record.facts.immovable)
@@ -61,6 +63,7 @@ class BackendHosts(_ArrivalRule):
     """The back end names the only hosts that a VM can go to."""
 
     kind = "facts"
+    only_with = ("facts",)
 
     def applies(self, context: Context, record: VMRecord) -> bool:
         return record.facts is not None and record.facts.hosts is not None

@@ -11,6 +11,7 @@ from vmplan.values import printable, some
 
 class InCluster(Rule):
     kind = "cluster"
+    only_with = ("vm.cluster",)
     eased_by = EasedBy.DESCRIPTION
     refusal = Reason.WRONG_HOST
 
@@ -24,6 +25,7 @@ class InCluster(Rule):
 
 class Pinned(Rule):
     kind = "pin"
+    only_with = ("vm.pin",)
     eased_by = EasedBy.DESCRIPTION
 
     def applies(self, context: Context, record: VMRecord) -> bool:
@@ -39,6 +41,7 @@ class Pinned(Rule):
 
 class ListedHosts(Rule):
     kind = "hosts"
+    only_with = ("vm.hosts",)
     eased_by = EasedBy.DESCRIPTION
 
     def applies(self, context: Context, record: VMRecord) -> bool:
@@ -55,6 +58,7 @@ class ListedHosts(Rule):
 
 class RequiredLabels(Rule):
     kind = "requires"
+    only_with = ("vm.requires",)
     eased_by = EasedBy.DESCRIPTION
 
     def applies(self, context: Context, record: VMRecord) -> bool:
@@ -69,6 +73,7 @@ class RequiredLabels(Rule):
 
 class RequiredExpression(Rule):
     kind = "requirement"
+    only_with = ("vm.requirement",)
     eased_by = EasedBy.DESCRIPTION
 
     def applies(self, context: Context, record: VMRecord) -> bool:

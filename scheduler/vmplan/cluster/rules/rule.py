@@ -90,6 +90,9 @@ class Rule(abc.ABC):
     """Whether a VM must also leave a host that the rule refuses, and not only keep off it."""
     refusal: ClassVar[Reason] = Reason.RULE
     """The reason given for a submitted action that breaks it."""
+    only_with: ClassVar[tuple[str, ...] | None] = None
+    """For speed alone: fields of `VMRecord`, such as "vm.pin". If given, `applies` is not asked
+    of a VM that has these at their defaults and has no affinity terms."""
 
     @abc.abstractmethod
     def applies(self, context: Context, record: VMRecord) -> bool:

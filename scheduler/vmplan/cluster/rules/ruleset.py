@@ -5,11 +5,13 @@ Placement, drains, rebalancing, admission, the check before sending and `explain
 """
 
 from collections.abc import Iterable, Iterator
+from operator import attrgetter
 
 from vmplan.cluster.columns import Mask
-from vmplan.cluster.record import VMRecord
+from vmplan.cluster.record import VMRecord, VMState
 from vmplan.cluster.rules import affinity, anti_affinity, arrival_rules, host_rules
 from vmplan.cluster.rules.rule import Blame, Check, Context, EasedBy, Moment, Rule
+from vmplan.cluster.vm import VM
 
 _BASIC = host_rules.InCluster, arrival_rules.InLastCluster, arrival_rules.Schedulable
 
@@ -19,6 +21,10 @@ class Registry:
         self.all = rules
         self.for_residents = tuple(rule for rule in rules if rule.binds_residents)
         self.beyond_basic = tuple(rule for rule in rules if not isinstance(rule, _BASIC))
+        self.always_asked = tuple(rule for rule in rules if rule.only_with is None)
+        self.always_asked_beyond_basic = tuple(r for r in self.beyond_basic if r.only_with is None)
+        self.fields = attrgetter(*{name: None for rule in rules for name in rule.only_with or ()})
+        self.defaults = self.fields(VMRecord(VM("any", {"cpu": 1}), (), VMState.WAITING, "", 0, 0))
 
 
 RULES = Registry(
@@ -53,15 +59,16 @@ class RuleSet(Context):
 
         Plain VMs of one size and cluster are interchangeable, which saves planners much work.
         """
-        for rule in RULES.beyond_basic:  # noqa: SIM110 - `any` takes twice as long
+        rules = RULES.always_asked_beyond_basic if self._bare(record) else RULES.beyond_basic
+        for rule in rules:  # noqa: SIM110 - `any` takes twice as long
             if rule.applies(self, record):
                 return False
         return True
 
     def may_breach(self, record: VMRecord) -> bool:
         """Whether any rule could object to a VM on the host where it is."""
-        for rule in RULES.for_residents:  # noqa: SIM110
-            if rule.applies(self, record):
+        for rule in RULES.always_asked if self._bare(record) else RULES.for_residents:
+            if rule.binds_residents and rule.applies(self, record):
                 return True
         return False
 
@@ -84,6 +91,9 @@ class RuleSet(Context):
             if check.hard and not check.allows[row]:
                 return check, check.blame(row)
         return None
+
+    def _bare(self, record: VMRecord) -> bool:
+        return RULES.fields(record) == RULES.defaults and record.vm.id not in self.affinity.terms
 
 
 def allowed(checks: Iterable[Check], mask: Mask) -> Mask:
