@@ -19,8 +19,10 @@ from vmplan.stores.clock import stored_time
 from vmplan.stores.queries import Reader, Select, read_owner
 
 
-@attrs.frozen
+@attrs.frozen(repr=False)
 class StoredState:
+    """It has no repr of its fields, since `asyncio.run` takes the repr of what it returns."""
+
     rows: Rows
     owner: Owner
     commands: list[Row]
@@ -31,7 +33,7 @@ class StoredState:
     """The database's schema version. `rows` are always in the latest format."""
 
 
-@attrs.frozen
+@attrs.frozen(repr=False)
 class Replica(StoredState):
     state: State
     """A private copy of the controller's state, as last committed."""
