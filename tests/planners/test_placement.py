@@ -7,6 +7,7 @@ import pytest
 from vmplan import VM, Host, Tuning, Window
 from vmplan.planners.diagnosis import no_host
 from vmplan.planners.planner import Planner
+from vmplan.planners.proposal import Blocked
 from vmplan.planners.snapshot import Snapshot, Work
 from vmplan.state.commands.vms import Adopt, Request
 from vmplan.state.state import Settings, State
@@ -29,7 +30,7 @@ def inventory_of(hosts, vms, **running):
 
 def choose(inventory, *settings):
     snapshot = Snapshot(inventory, work=Work(list(inventory.waiting.values())))
-    return list(Planner(*settings).decide(snapshot, 0))
+    return [d for d in Planner(*settings).decide(snapshot, 0) if not isinstance(d, Blocked)]
 
 
 def hosts_chosen(inventory, *settings):

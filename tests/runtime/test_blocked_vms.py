@@ -198,3 +198,15 @@ async def test_a_follower_is_in_every_cycle_that_its_reserving_leader_is_in(trie
         await c.request([vm("fresh")])
         await settle()
         assert tried == {"fresh", "leader", "follower"}
+
+
+async def test_a_vm_is_left_out_from_its_first_try_until_it_may_reserve(tried):
+    async with cloud(FakeDriver(), {"h1": 4}, running={"h1": [vm("x", 2)]}) as c:
+        await c.request([vm("large", 4)])
+        await until(1)
+        tried.clear()
+        await c.request([vm("fresh")])
+        await until(1.9)
+        assert tried == {"fresh"}
+        await until(2.1)
+        assert c.host("h1").reserved_for == ["large"]

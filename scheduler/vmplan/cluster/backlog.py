@@ -26,6 +26,12 @@ class WakeCondition(NamedTuple):
     events: frozenset[Wakeup] = frozenset()
     until: float = math.inf
     """The first cycle from this time on."""
+    may_reserve_at: float = math.inf
+    """The same, for a VM that is still too new to reserve a host."""
+
+    def is_met(self, freed: int, events: set[Wakeup], now: float) -> bool:
+        due = self.until <= now or self.may_reserve_at <= now
+        return due or bool(self.hosts & freed or self.events & events)
 
 
 def bits(mask: Mask) -> int:
@@ -60,6 +66,10 @@ class Backlog:
                 self._conditions[vm] = condition
                 self._blocked.setdefault(condition, {})[vm] = None
 
+    def reserve_times(self) -> list[float]:
+        """When the blocked VMs that were too new to reserve a host may do so."""
+        return [each.may_reserve_at for each in self._blocked if each.may_reserve_at < math.inf]
+
     def begin_cycle(
         self,
         events: set[Wakeup],
@@ -77,9 +87,7 @@ class Backlog:
         hosts = {subject for reason, subject in events if reason is Wake.ROOM and subject}
         while True:
             freed = bits(columns().only(map(str, hosts)))
-            self._unblock_all(
-                [b for b in self._blocked if b.hosts & freed or b.until <= now or b.events & events]
-            )
+            self._unblock_all([each for each in self._blocked if each.is_met(freed, events, now)])
             # A VM that is tried again may give up its reservation, which frees room in turn.
             reserved = {record.reserved for vm, record in reserving.items() if vm in self.active}
             if reserved <= hosts:

@@ -30,10 +30,13 @@ def after_cycle(state: State, now: float) -> None:
     if inventory.waiting or state.evacuating or inventory.in_breach or state.tenants.unplaced_gangs:
         wakeups.retry_at = min(wakeups.retry_at, now + wakeups.window.retry)
         wakeups.cycle_by(now + wakeups.window.retry)
+    # One more cycle runs once the newest waiting VM is old enough to reserve a host.
+    times = inventory.backlog.reserve_times()
     if active := inventory.backlog.active:
         newest = max(inventory.vms[vm].requested_at for vm in active)
-        if (may_reserve_at := newest + state.settings.tuning.reserve_after) > wakeups.began_at:
-            wakeups.cycle_by(may_reserve_at)
+        times.append(newest + state.settings.tuning.reserve_after)
+    if times and max(times) > wakeups.began_at:
+        wakeups.cycle_by(max(times))
 
 
 def _watch_slots(state: State, now: float) -> None:

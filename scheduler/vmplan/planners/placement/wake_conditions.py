@@ -33,7 +33,7 @@ class WakeConditionFinder:
 
     def no_host(self, record: VMRecord, checks: list[Check] | None = None) -> None:
         """Note that a VM found no host. `record` has the reservation that the cycle leaves it."""
-        if self._too_new(record) or record.vm.id in self._snapshot.work.blocked_reservers:
+        if record.vm.id in self._snapshot.work.blocked_reservers:
             return
         if record.reserved is None and self._snapshot.plain(record):
             key = record.shape, record.cluster, record.vm.application
@@ -43,12 +43,11 @@ class WakeConditionFinder:
         else:
             condition = self._condition(record, checks)
         if condition is not None:
-            self._found[record.vm.id] = condition
+            self._note(record, condition)
 
     def over_limit(self, record: VMRecord, limits: frozenset[Wakeup]) -> None:
         """Note that a quota or a queue's maximum refuses a VM."""
-        if not self._too_new(record):
-            self._found[record.vm.id] = WakeCondition(_NO_HOSTS, limits)
+        self._note(record, WakeCondition(_NO_HOSTS, limits))
 
     def keep_active(self, record: VMRecord) -> None:
         """Have the next cycle try a VM, whatever else is noted of it."""
@@ -69,9 +68,11 @@ class WakeConditionFinder:
                 grouped.setdefault(condition, []).append(vm)
         return (Blocked(vms, condition) for condition, vms in grouped.items())
 
-    def _too_new(self, record: VMRecord) -> bool:
-        """Whether a VM has yet to reach the age at which it may reserve a host."""
-        return self._feasibility.now < record.requested_at + self._feasibility.tuning.reserve_after
+    def _note(self, record: VMRecord, condition: WakeCondition) -> None:
+        may_reserve_at = record.requested_at + self._feasibility.tuning.reserve_after
+        if self._feasibility.now < may_reserve_at:
+            condition = condition._replace(may_reserve_at=may_reserve_at)
+        self._found[record.vm.id] = condition
 
     def _condition(self, record: VMRecord, checks: list[Check] | None) -> WakeCondition | None:
         snapshot, vm = self._snapshot, record.vm
