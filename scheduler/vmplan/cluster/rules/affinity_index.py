@@ -174,10 +174,10 @@ class AffinityIndex:
         self.terms[vm] = (*self.terms.get(vm, ()), term)
         self._terms_cache.touch(vm)
         self._members.put(term, vm, True)
-        self._relocate(vm, term, NOWHERE, self.routes[vm])
+        self._relocate(vm, (term,), NOWHERE, self.routes[vm])
 
     def remove(self, vm: str, term: Term) -> None:
-        self._relocate(vm, term, self.routes[vm], NOWHERE)
+        self._relocate(vm, (term,), self.routes[vm], NOWHERE)
         self._members.put(term, vm, False)
         self._terms_cache.touch(vm)
         self.terms[vm] = tuple(other for other in self.terms[vm] if other != term)
@@ -188,9 +188,9 @@ class AffinityIndex:
     def move(self, vm: str, route: Route) -> Route:
         """Give a VM a new route. Returns the old one."""
         old = self.routes[vm]
-        self._set_route(vm, route)
-        for term in self.terms[vm]:
-            self._relocate(vm, term, old, route)
+        if route != old:
+            self._set_route(vm, route)
+            self._relocate(vm, self.terms[vm], old, route)
         return old
 
     def _set_route(self, vm: str, route: Route) -> None:
@@ -201,15 +201,17 @@ class AffinityIndex:
         else:
             self.migrating.discard(vm)
 
-    def _relocate(self, vm: str, term: Term, old: Route, new: Route) -> None:
+    def _relocate(self, vm: str, terms: tuple[Term, ...], old: Route, new: Route) -> None:
         layers = zip(self._by_host, self._dense, old.layers, new.layers, strict=True)
         for by_host, dense, before, after in layers:
             if before == after:
                 continue
-            for host in {*before, *after}:
-                members = [m for m in by_host.read.get(term, {}).get(host, ()) if m != vm]
-                members += itertools.repeat(vm, after.count(host))
-                by_host.put(term, host, tuple(members))
+            for term, host in itertools.product(terms, {*before, *after}):
+                members = by_host.read.get(term, {}).get(host, ())
+                if vm in members:
+                    members = tuple([member for member in members if member != vm])
+                members += (vm,) * after.count(host)
+                by_host.put(term, host, members)
                 if term in dense:
                     if host in self._dense_rows and term in by_host.read:
                         dense[term][self._dense_rows[host]] = len(members)
@@ -227,8 +229,9 @@ class AffinityIndex:
 
 def _count(by_host: Mapping[str, tuple[str, ...]], hosts: Columns, by: str | None) -> Floats:
     """The number of VMs in each place, by the place's number."""
-    places = hosts.places(by)
+    places, rows = hosts.places(by), hosts.rows
     counts = np.zeros(len(places))
     for host, members in by_host.items():
-        counts[places[hosts.rows[host]]] += len(members)
+        place = places.item(rows[host])
+        counts[place] = counts.item(place) + len(members)  # `item` makes no numpy scalar.
     return counts
