@@ -333,11 +333,13 @@ class Inventory(HostRegistry):
 
     def _route(self, vm_id: str) -> Route:
         home = self.vms[vm_id].home
-        stops = [(host, sent) for host, _, sent in self._claims.get(vm_id, {}).values()]
-        if home is not None:
-            stops.insert(0, (home, True))
-        planned = tuple(host for host, _ in stops)
-        return Route(planned, tuple(host for host, there in stops if there), planned[-1:])
+        planned: tuple[str, ...] = () if home is None else (home,)
+        present = planned
+        for host, _, sent in self._claims.get(vm_id, {}).values():
+            planned += (host,)
+            if sent:
+                present += (host,)
+        return Route(planned, present, planned[-1:])
 
     def _reroute(self, vm_id: str) -> None:
         if vm_id in self.affinity.terms:

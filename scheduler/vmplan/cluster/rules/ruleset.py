@@ -93,7 +93,7 @@ class RuleSet(Context):
         return None
 
     def _bare(self, record: VMRecord) -> bool:
-        return RULES.fields(record) == RULES.defaults and record.vm.id not in self.affinity.terms
+        return record.vm.id not in self.affinity.terms and RULES.fields(record) == RULES.defaults
 
 
 def allowed(checks: Iterable[Check], mask: Mask) -> Mask:
