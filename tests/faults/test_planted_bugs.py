@@ -27,7 +27,7 @@ from vmplan.plan.states import APPLYING, TIMEOUT
 from vmplan.planners.placement import wake_conditions as conditions
 from vmplan.planners.scorer import HostScorer
 from vmplan.runtime import writer
-from vmplan.runtime.driver import DriverCalls
+from vmplan.runtime.calls import DriverCalls
 from vmplan.state import state as state_module
 from vmplan.state.commands.vms import Request
 from vmplan.state.persistence import rows

@@ -77,6 +77,8 @@ class Admission:
 
     def __call__(self, action: Action, after: list[int]) -> Refusal | Claim:
         """Refuse an action, or grant its claim: the VM's size for an arrival, otherwise none."""
+        if action.image is not None:
+            return ()
         record = self._inventory.vms.get(action.vm)
         if record is None:
             return Refusal(action, Reason.UNKNOWN_VM, "the VM was never requested, or is gone")

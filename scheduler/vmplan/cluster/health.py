@@ -15,7 +15,6 @@ from vmplan.cluster.record import VMRecord
 from vmplan.cluster.tuning import Tuning
 from vmplan.cluster.wakeups import Timer
 
-_MAX_FETCHED_IMAGES = 64
 _MAX_REST_FACTOR = 64
 
 
@@ -38,13 +37,10 @@ class Health:
 
     def succeeded(self, record: VMRecord, host: str, now: float) -> Iterator[str]:
         """Record that a VM has arrived on a host. Yields the other hosts that this sets aside."""
-        inventory, image = self._inventory, record.vm.image
+        inventory = self._inventory
         book = inventory.hosts[host]
         if book.status.failures and not book.status.resting_until:
             inventory.set_status(host, failures=0, failed_at=0, error="", strikes=0, rests=0)
-        if image and image not in book.host.images and image not in book.status.fetched:
-            fetched = *book.status.fetched, image
-            inventory.set_status(host, fetched=fetched[-_MAX_FETCHED_IMAGES:])
         for other in dict.fromkeys(record.failed_on):
             if other in inventory.failing and self._strike(other, now):
                 yield other

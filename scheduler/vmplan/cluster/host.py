@@ -16,7 +16,7 @@ from vmplan import fields, values
 from vmplan.cluster.host_status import Hold, HostState, HostStatus
 from vmplan.cluster.resources import Resources, Shape, amounts_of, shape_of, total
 from vmplan.errors import InputError
-from vmplan.fields import Label, PositiveFloat
+from vmplan.fields import Label, PositiveFloat, PositiveInt
 from vmplan.plan.action import DEFAULT_CLUSTER, Action
 
 MAX_IMAGES = 10_000
@@ -42,6 +42,8 @@ class Host:
     """What is in use by load that someone else manages."""
     images: _Images = attrs.field(default=(), kw_only=True)
     """The images in its cache."""
+    max_images: PositiveInt | None = attrs.field(default=None, kw_only=True)
+    """How many images its cache has room for. With None, vmplan has none deleted."""
 
     def __attrs_post_init__(self) -> None:
         try:
@@ -54,6 +56,12 @@ class Host:
                 values.number(promised, f"resources.{name} times its overcommit")
         except InputError as error:  # Faster than `errors.at`.
             raise InputError(f"host {self.id}: {error}") from None
+
+
+def cached_images(host: Host, status: HostStatus) -> list[str]:
+    """The images that a host has, as far as vmplan knows. Those that it has fetched come last."""
+    others = {*status.fetched, *status.evicted}
+    return [*(image for image in host.images if image not in others), *status.fetched]
 
 
 @attrs.frozen(kw_only=True)
@@ -75,6 +83,8 @@ class HostUsage:
     reserved_for: list[str]
     unmanaged: dict[str, str]
     """The host's other VMs in the last inventory, each with a reason. They count as occupied."""
+    images: list[str]
+    """The images that it has: those of its description, and those that it has fetched since."""
 
 
 _Items = tuple[tuple[str, float], ...]
@@ -99,6 +109,10 @@ class HostBook:
         self.claimed: Counter[str] = Counter()
         self.arriving: Counter[str] = Counter()
         """The part of `claimed` whose action was sent, and so may be in use already."""
+        self.claims: dict[int, str] = {}
+        """The VM of each claiming action."""
+        self.fetching: dict[int, str] = {}
+        """The image of each prefetch that was sent and has no result."""
         self.dependent: dict[int, Action] = {}
         """Claiming actions that wait for other actions, which may free the room they need."""
         self.vms = 0
@@ -150,4 +164,5 @@ class HostBook:
             vms=sorted(self.residents),
             reserved_for=sorted(self.reservations),
             unmanaged={stray.vm: stray.reason for stray in self.status.strays},
+            images=sorted(cached_images(self.host, self.status)),
         )

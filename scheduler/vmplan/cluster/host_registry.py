@@ -23,7 +23,7 @@ MAX_RESOURCE_NAMES = 256
 MAX_RETIRED = 10_000
 """How many decommissioned hosts are remembered."""
 
-_CHANGE_NAMES = {"resources": "capacity", "overcommit": "capacity"}
+_CHANGE_NAMES = {"resources": "capacity", "overcommit": "capacity", "max_images": "images"}
 """What events call a change of these fields of `Host`. Any other goes by the field's name."""
 _ROOM_ONLY = frozenset({"occupied", "images", "unreserved"})
 """The changes that no rule reads."""
@@ -207,12 +207,12 @@ class HostRegistry(abc.ABC):
     def _describe(self, book: HostBook, host: Host) -> None:
         changed = (n for n in attrs.fields_dict(Host) if getattr(book.host, n) != getattr(host, n))
         changes = dict.fromkeys(_CHANGE_NAMES.get(name, name) for name in changed)
+        if book.host.images != host.images:
+            self.set_status(host.id, fetched=(), evicted=())
         book.describe(host)
         self._outdated.add(host.id)
         for change in changes:
             self._host_changed(host.id, change)
-        if "images" in changes:
-            self.set_status(host.id, fetched=())
         if not _ROOM_ONLY.issuperset(changes):
             self._columns = None
             self._host_redescribed(book)

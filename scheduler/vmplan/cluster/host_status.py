@@ -59,7 +59,9 @@ class HostStatus(NamedTuple):
     """How often the host was set aside since its last success."""
     resting_until: float = 0
     fetched: tuple[str, ...] = ()
-    """The images that the host has booted, besides those in its description."""
+    """The images that the host has downloaded, besides those in its description."""
+    evicted: tuple[str, ...] = ()
+    """The images that it is to delete, and those of its description that it has deleted."""
     unreserved_until: float = 0
     fenced_at: float | None = None
     """When the host was last fenced or decommissioned. VMs seen on it before then are gone."""

@@ -195,6 +195,7 @@ class Inventory(HostRegistry):
         _, booked, was_sent = claims.get(action.id, (action.host, (), False))
         shape, sent = record.claim, record.state in UNSETTLED
         claims[action.id] = action.host, shape, sent
+        book.claims[action.id] = action.vm
         if action.after:
             book.dependent[action.id] = action
         if booked != shape:
@@ -214,6 +215,7 @@ class Inventory(HostRegistry):
         _, shape, sent = claims.pop(action.id)
         if not claims:
             del self._claims[action.vm]
+        del book.claims[action.id]
         book.dependent.pop(action.id, None)
         self._post(book, book.claimed, shape, -1)
         if sent:

@@ -9,7 +9,9 @@ from typing import Protocol
 
 from vmplan.backoff import backoff
 from vmplan.cluster import admission
+from vmplan.cluster.durations import Durations
 from vmplan.cluster.health import Health
+from vmplan.cluster.images import Images
 from vmplan.cluster.inventory import Inventory
 from vmplan.cluster.record import (
     ARRIVALS,
@@ -20,6 +22,7 @@ from vmplan.cluster.record import (
 )
 from vmplan.cluster.rules.affinity_index import GROUP
 from vmplan.cluster.tuning import Tuning
+from vmplan.cluster.unsent import UnsentDeploys
 from vmplan.cluster.wakeups import Wake
 from vmplan.plan.action import Action, Cause, Operation
 from vmplan.plan.states import CANCELLED, DONE, FINAL, READY, UNSETTLED, ActionRecord, ActionState
@@ -43,8 +46,13 @@ class Lifecycle:
         self._retry = inventory.wakeups.window.retry
         self._tuning = tuning
         self.health = Health(inventory, tuning)
+        self.images = Images(inventory)
+        self.durations = Durations()
+        self.unsent = UnsentDeploys()
 
     def stale(self, record: ActionRecord) -> str | None:
+        if record.action.image is not None:
+            return self.images.stale(record.action)
         return admission.stale(self._inventory, record)
 
     def rank(self, action: Action) -> float:
@@ -54,14 +62,27 @@ class Lifecycle:
         if record.claim:
             self._inventory.claim(record)
 
+    def load(self, record: ActionRecord) -> None:
+        self.book(record)
+        if record.action.image is not None:
+            self.images.index(record)
+        elif record.action.operation is Operation.DEPLOY:
+            self._index_deploy(record, self._inventory.vms[record.action.vm])
+
     def observe(self, old: ActionState | None, record: ActionRecord) -> None:
         action, inventory = record.action, self._inventory
         if old is READY:
             self._order.leave(action, record.state in UNSETTLED)
+        if action.image is not None:
+            self.durations.observe(record, "download", action.image)
+            self.images.observe(record)
+            return
         vm = inventory.vms.get(action.vm)
         if vm is None:  # A terminate, cancelled because the released VM never started.
             return
         self.book(record)
+        if action.operation is Operation.DEPLOY:
+            self._index_deploy(record, vm)
         if old is None:
             self._accepted(vm, action)
         elif record.state in FINAL:
@@ -91,6 +112,25 @@ class Lifecycle:
         vm = vm._replace(host=None, last_cluster=cluster, seen_at=now, evicting=False)
         self._inventory.put(vm._replace(retry_at=0, detail=why, breach=""))
 
+    def _index_deploy(self, record: ActionRecord, vm: VMRecord) -> None:
+        self.unsent.observe(record, vm)
+        if vm.vm.image is not None:
+            self.images.index_deploy(record, vm.vm.image)
+        elif self.images.downloads:  # Its VM may have been described anew.
+            self.images.downloads.pop(record.action.id, None)
+
+    def _learn(self, record: ActionRecord, image: str | None) -> None:
+        """Note how long a success took, and which image it has brought to its host."""
+        action = record.action
+        if action.operation is not Operation.DEPLOY:
+            self.durations.observe(record)
+        elif image is None or self.images.has(action.host, image):
+            self.durations.observe(record, "boot", image)
+        else:
+            self.durations.observe(record, "cold boot", image)
+        if image is not None and action.operation in ARRIVALS:
+            self.images.arrived(action.host, image, record.changed_at)
+
     def _accepted(self, vm: VMRecord, action: Action) -> None:
         preempts = action.cause is Cause.PREEMPT
         if action.operation is Operation.DEPLOY:
@@ -119,6 +159,7 @@ class Lifecycle:
     def _succeeded(self, vm: VMRecord, record: ActionRecord) -> VMRecord:
         """The VM's record after an action's success, with its earlier failures forgotten."""
         action, now = record.action, record.changed_at
+        self._learn(record, vm.vm.image)
         if action.operation in ARRIVALS:
             for host in self.health.succeeded(vm, action.host, now):
                 self._retry_victims_of(host)
@@ -155,7 +196,8 @@ class Lifecycle:
     def _failed(self, vm: VMRecord, record: ActionRecord) -> VMRecord:
         """The VM's record after an action failed or was cancelled."""
         action, now = record.action, record.changed_at
-        cancelled, by_operator = record.state is CANCELLED, record.blame == "operator"
+        cancelled = record.state is CANCELLED or record.aborting
+        by_operator = record.blame == "operator"
         terminate = action.operation is Operation.TERMINATE
         victim = vm.evicting and not vm.released
         # An eviction goes on if its victim is off, or may be off since the poweroff timed out.

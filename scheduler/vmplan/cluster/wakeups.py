@@ -73,8 +73,6 @@ class Wakeups:
         """No cycle makes a long search for moves before this time, since the last one gave up."""
         self.preempt_at = -math.inf
         """The same for a search for victims."""
-        self.stuck_hosts: set[str] = set()
-        """The hosts that were stuck at the end of the last batch."""
         self._timers: Deadlines[tuple[int, str]] = Deadlines()
         self._new_reasons: set[Wake] = set()
         self._refused_cycles = 0
@@ -103,7 +101,7 @@ class Wakeups:
     def requested(self, unseen: int, now: float) -> None:
         """Note new requests. `unseen` is how many no cycle has looked at yet."""
         self.cycle_by(now + self.window.age)
-        self.urgent |= unseen >= self.window.count
+        self.urgent |= unseen >= self.window.count or not self.window.age
 
     def cycle_by(self, time: float) -> None:
         """Have a cycle start no later than `time`. The next cycle to start clears this."""

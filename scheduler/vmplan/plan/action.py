@@ -1,4 +1,4 @@
-"""An action: one operation on one VM. An `Action` that exists is well formed."""
+"""An action: one operation on a VM or on a host. An `Action` that exists is well formed."""
 
 from __future__ import annotations
 
@@ -24,6 +24,12 @@ class Operation(StrEnum):
     TERMINATE = "terminate"
     POWEROFF = "poweroff"
     RESUME = "resume"
+    PREFETCH = "prefetch"
+    """Download an image to a host. It has no VM."""
+
+
+BASIC_OPERATIONS = ("deploy", "migrate", "terminate", "poweroff", "resume")
+"""What a driver gets if it does not declare its `operations`."""
 
 
 class Cause(StrEnum):
@@ -43,6 +49,10 @@ class Cause(StrEnum):
     PREEMPT = "preempt"
     """It evicts a victim, or deploys the VM that the room is for."""
     REBALANCE = "rebalance"
+    DEMAND = "demand"
+    """It fetches an image ahead, because more and more VMs ask for that image."""
+    ANNOUNCE = "announce"
+    """It fetches an image that a caller has announced."""
 
 
 class Outcome(StrEnum):
@@ -74,10 +84,11 @@ def _after(value: Iterable[str | int]) -> tuple[str | int, ...]:
 
 @attrs.frozen
 class Action:
-    """One operation on one VM. Make one with `Action.deploy`, `Action.migrate` and so on."""
+    """One operation. Make one with `Action.deploy`, `Action.migrate` and so on."""
 
     operation: Operation = attrs.field(converter=_operation)
     vm: str
+    """Empty for a prefetch."""
     host: str
     """Where the VM is; for a deploy or a migration, where it goes."""
     source: str | None = attrs.field(default=None, kw_only=True)
@@ -97,6 +108,8 @@ class Action:
     """Why it exists. None until it is accepted, and in a history that version 0.1.0 wrote."""
     data: Any = attrs.field(default=None, kw_only=True, repr=False, eq=False)
     """Any JSON, for the driver. It is stored until the action is settled, and never shown."""
+    image: str | None = attrs.field(default=None, kw_only=True)
+    """What a prefetch downloads."""
 
     # The remaining fields are filled in only on the copy that a driver is handed.
     epoch: int = attrs.field(default=0, kw_only=True, repr=False, eq=False)
@@ -105,13 +118,18 @@ class Action:
     """Its VM's description, with the VM's data. None under an `Executor`."""
     facts: Facts | None = attrs.field(default=None, kw_only=True, repr=False, eq=False)
     """What the back end has recorded of its VM, if anything."""
+    evict: tuple[str, ...] = attrs.field(default=(), kw_only=True, repr=False, eq=False)
+    """The images that a prefetch is to delete from its host first, to make room."""
 
     def __attrs_post_init__(self) -> None:
-        values.name(self.vm, "vm")
+        if self.operation is Operation.PREFETCH:
+            values.name(self.image, "the image of a prefetch")
+        else:
+            values.name(self.vm, "vm")
         try:
             self._check()
         except InputError as error:
-            raise InputError(f"{self.operation} {self.vm}: {error}") from None
+            raise InputError(f"{self.operation} {subject(self)}: {error}") from None
 
     def _check(self) -> None:
         values.name(self.host, "host")
@@ -131,6 +149,11 @@ class Action:
                 values.integer(earlier, "an entry of after", least=1)
             else:
                 values.name(earlier, "an entry of after")
+        if self.image is not None:
+            if self.operation is not Operation.PREFETCH:
+                raise InputError("only a prefetch has an image")
+            if self.vm != "":
+                raise InputError("a prefetch has no VM")
         if self.operation is not Operation.MIGRATE:
             if self.source is not None:
                 raise InputError("only a migration has a source")
@@ -140,7 +163,7 @@ class Action:
             raise InputError(f"source and host are both {self.host}")
 
     def __str__(self) -> str:
-        text = f"{self.operation} {self.vm} {route(self)}"
+        text = f"{self.operation} {subject(self)} {route(self)}"
         return f"#{self.id} {text}" if self.id else text
 
     @classmethod
@@ -163,6 +186,10 @@ class Action:
     def resume(cls, vm: str, *, host: str, **options: Unpack[Options]) -> Action:
         return cls(Operation.RESUME, vm, host, **options)
 
+    @classmethod
+    def prefetch(cls, image: str, *, host: str, **options: Unpack[Options]) -> Action:
+        return cls(Operation.PREFETCH, "", host, image=image, **options)
+
 
 _trusted = values.unchecked(Action)
 
@@ -178,8 +205,9 @@ def trusted(
 ) -> Action:
     """An action made without checks, from names that are in the inventory."""
     return _trusted(
-        operation, vm, host, source, cluster, priority, None, after, 0, None, None, 0, None, None
-    )
+        operation, vm, host, source, cluster, priority, None, after, 0,
+        None, None, None, 0, None, None, (),
+    )  # fmt: skip
 
 
 def numbered(action: Action, action_id: int, after: tuple[int, ...], cause: Cause) -> Action:
@@ -187,18 +215,23 @@ def numbered(action: Action, action_id: int, after: tuple[int, ...], cause: Caus
     a = action
     return _trusted(
         a.operation, a.vm, a.host, a.source, a.cluster, a.priority, a.name, after, action_id,
-        cause, a.data, 0, None, None,
+        cause, a.data, a.image, 0, None, None, (),
     )  # fmt: skip
 
 
 def carrying(
-    action: Action, data: Any, epoch: int = 0, spec: VM | None = None, facts: Facts | None = None
+    action: Action,
+    data: Any,
+    epoch: int = 0,
+    spec: VM | None = None,
+    facts: Facts | None = None,
+    evict: tuple[str, ...] = (),
 ) -> Action:
     """An equal action that carries other data."""
     a = action
     return _trusted(
         a.operation, a.vm, a.host, a.source, a.cluster, a.priority, a.name, a.after, a.id,
-        a.cause, data, epoch, spec, facts,
+        a.cause, data, a.image, epoch, spec, facts, evict,
     )  # fmt: skip
 
 
@@ -209,6 +242,11 @@ def vacates(action: Action) -> str | None:
 
 def without_data(action: Action) -> Action:
     return action if action.data is None else carrying(action, None)
+
+
+def subject(action: Action) -> str:
+    """What an action is about: its VM, or the image of a prefetch."""
+    return action.vm or action.image or ""
 
 
 def route(action: Action) -> str:

@@ -34,6 +34,14 @@ class Deadlines(Generic[K]):
             heapq.heappop(heap)
         return heap[0][0] if heap else math.inf
 
+    def first_key(self) -> K:
+        """The key with the earliest time, and the lowest among equals. Some key must be set."""
+        self.first()
+        return self._heap[0][1]
+
+    def __len__(self) -> int:
+        return len(self._times)
+
     def due(self, now: float) -> Iterator[K]:
         """Remove and yield the keys whose time has come, earliest first."""
         while self._heap and self._heap[0][0] <= now:

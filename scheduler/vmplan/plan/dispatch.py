@@ -1,8 +1,8 @@
-"""Which READY actions are sent next: all that have slots, by priority and then by age.
+"""Which READY actions are sent next: all that have slots, by priority, by cause and by age.
 
-The cost of a pass depends on what it sends, not on how much waits. Actions that need the same slots
-share a *lane*, and only a lane's first action is ever looked at. A lane that a full cap blocks is
-*parked* on that cap, and is not seen again until the cap has room.
+The cost of a pass depends on what it sends, not on how much waits. Like actions that need the same
+slots share a *lane*, and only a lane's first action is ever looked at. A lane that a full cap
+blocks is *parked* on that cap, and is not seen again until the cap has room.
 
 The invariant: if a cap has room for the best lane that a cluster has parked on it, then some lane
 that needs that cap, and ranks no worse, is in `_runnable` or is parked on that cluster's own cap.
@@ -19,10 +19,13 @@ import attrs
 
 from vmplan.plan.action import Action
 from vmplan.plan.slots import Cap, Caps, Scope
+from vmplan.plan.tiers import ALL_TIERS, OPTIONAL, TIERS, URGENT, Overtaking
 
-_Rank = tuple[float, float, int]
-"""Minus the priority, then the rank that shares slots among tenants, then the ID."""
-_LaneKey = tuple[str, str, str | None]
+_Rank = tuple[float, int, float, int]
+"""Minus the priority, the cause's tier, the rank that shares slots among tenants, and the ID."""
+_LaneKey = tuple[str, str, str | None, str]
+_Migrations = OrderedDict[int, tuple[Action, float]]
+"""READY migrations, oldest first, each with the time when it became READY."""
 
 
 @attrs.define(eq=False)
@@ -38,7 +41,7 @@ _Entry = tuple[_Rank, int, _Lane]
 
 
 def _key(action: Action) -> _LaneKey:
-    return action.cluster, action.host, action.source
+    return action.cluster, action.host, action.source, action.operation
 
 
 class Dispatcher:
@@ -52,23 +55,30 @@ class Dispatcher:
         self._parked: dict[Cap, dict[str, list[_Entry]]] = {}
         """Lanes by the cap that blocks them, then by cluster, so a full cluster hides no other."""
         self._tickets = itertools.count(1)
-        self._migrations: dict[str, OrderedDict[int, tuple[Action, float]]] = {}
-        """Each host's READY migrations, oldest first, with the time when each became READY."""
+        self._migrations: dict[str, list[_Migrations]] = {}
+        """By host, and then by tier."""
+        self._first_tier: int | None = None
+        self._overtaking: Overtaking | None = None
+        """None for as long as all actions have been of one tier, as an `Executor`'s are."""
         self._freed: dict[str, None] = {}
         self.keepers: dict[int, Action] = {}
 
     def add(self, action: Action, now: float, rank: float = 0) -> None:
         """Queue an action that has become READY."""
+        tier = TIERS[action.cause]
+        if tier != self._first_tier:
+            self._note_tier(tier)
         lane = self._lanes.get(_key(action))
         if lane is None:
             lane = self._lanes[_key(action)] = _Lane(self._caps.of(action))
         lane.actions[action.id] = action
         for cap in lane.caps:
             cap.wanted += 1
-        self._push(lane, (-action.priority, rank, action.id))
+        self._push(lane, (-action.priority, tier, rank, action.id))
+        if self._overtaking:
+            self._overtaking.add(action, lane.caps)
         if action.source is not None:
-            for host in action.source, action.host:
-                self._migrations.setdefault(host, OrderedDict())[action.id] = action, now
+            self._add_migration(action, tier, now)
 
     def remove(self, action: Action) -> None:
         """Forget an action that is no longer READY."""
@@ -76,15 +86,32 @@ class Dispatcher:
         del lane.actions[action.id]
         for cap in lane.caps:
             cap.wanted -= 1
+        if self._overtaking:
+            self._overtaking.remove(action, lane.caps)
         if action.source is not None:
-            for host in action.source, action.host:
-                del self._migrations[host][action.id]
-                if not self._migrations[host]:
-                    del self._migrations[host]
+            self._remove_migration(action)
         if lane.ranks[0][-1] == action.id:
             self._pop_head(action)
         if not lane.actions:
             self._drop_idle(lane.caps)
+
+    def hurry(self, action: Action) -> None:
+        """Put a queued action first within its priority, whatever its cause."""
+        lane = self._lanes.get(_key(action))
+        if lane is not None and action.id in lane.actions:
+            self._push(lane, (-action.priority, URGENT, -math.inf, action.id))
+            if action.source is not None:
+                self._add_migration(action, URGENT, self._remove_migration(action))
+
+    def overtaken_by(self, sent: Action, now: float) -> list[int]:
+        """The IDs of the actions to `hurry`, since higher tiers have passed them for too long."""
+        if self._overtaking is None:
+            return []
+        return list(self._overtaking.sent(sent, self._caps.of(sent), now))
+
+    def migrations_at(self, host: str) -> int:
+        """How many READY migrations go to or from a host."""
+        return sum(map(len, self._migrations.get(host, ())))
 
     def occupy(self, action: Action) -> None:
         for cap in self._caps.of(action):
@@ -93,26 +120,34 @@ class Dispatcher:
     def vacate(self, action: Action) -> None:
         caps = self._caps.of(action)
         for cap in caps:
-            del cap.holders[action.id]
+            cap.holders.pop(action.id, None)
             if cap.name in self._migrations and cap.scope is Scope.HOST:
                 self._freed[cap.name] = None
         self._wake(caps)
         self._drop_idle(caps)
 
+    def vacate_cluster(self, action: Action) -> None:
+        """Give back the cluster's slot of an action in flight, until `occupy` takes it again."""
+        cluster = self._caps.of(action)[:1]
+        cluster[0].holders.pop(action.id, None)
+        self._wake(cluster)
+        self._drop_idle(cluster)
+
     def pause(self, cluster: str, paused: bool) -> None:
-        cap = self._caps.use(Scope.CLUSTER, cluster)
-        cap.paused = paused
+        caps = tuple(self._caps.use(Scope.CLUSTER, cluster, pool) for pool in self._caps.pools)
+        for cap in caps:
+            cap.paused = paused
         # A paused migration must not keep slots that another cluster's actions could use.
         if paused:
             for action in [a for a in self.keepers.values() if a.cluster == cluster]:
                 self._pop_head(action)
-        self._wake((cap,))
-        self._drop_idle((cap,))
+        self._wake(caps)
+        self._drop_idle(caps)
 
     def sendable(self) -> Iterator[Action]:
         """The actions that have slots, best first. Remove each before asking for the next."""
         while self._runnable:
-            entry = (_, _, action_id), ticket, lane = heapq.heappop(self._runnable)
+            entry = (_, _, _, action_id), ticket, lane = heapq.heappop(self._runnable)
             if ticket != lane.ticket:
                 continue
             if (cap := self._park(entry)) is None:
@@ -123,17 +158,19 @@ class Dispatcher:
     def starving(self, now: float) -> list[Action]:
         """The migrations that should `keep` a slot that has come free since the last pass.
 
-        Only a migration that is the oldest on both its hosts may keep one. So keepers cannot
+        Only a migration that is the first on both its hosts may keep one. So keepers cannot
         deadlock, and a long queue out of one host cannot leave all its target hosts idle.
         """
         found: dict[int, Action] = {}
         for host in self._freed.keys() & self._migrations.keys():
-            action, since = next(iter(self._migrations[host].values()))
+            if (first := self._first_migration(host)) is None:
+                continue
+            action, since = first
             cluster, *caps = self._caps.of(action)
             if (
                 now - since >= self._patience
                 and not cluster.paused
-                and all(next(iter(self._migrations[cap.name])) == action.id for cap in caps)
+                and all(self._first_migration(cap.name) == first for cap in caps)
                 and all(cap.keeper is None for cap in caps)
                 and not all(cap.admits(action.id) for cap in caps)
             ):
@@ -148,7 +185,39 @@ class Dispatcher:
             cap.keeper = action
         self.keepers[action.id] = action
         self._changed(action.id)
-        self._push(lane, (-math.inf, 0, action.id))
+        self._push(lane, (-math.inf, URGENT, 0, action.id))
+
+    def _note_tier(self, tier: int) -> None:
+        if self._first_tier is None:
+            self._first_tier = tier
+        elif self._overtaking is None:
+            self._overtaking = Overtaking(self._patience)
+            for lane in self._lanes.values():
+                for action in lane.actions.values():
+                    self._overtaking.add(action, lane.caps)
+
+    def _add_migration(self, action: Action, tier: int, since: float) -> None:
+        for host in action.source or "", action.host:
+            if host not in self._migrations:
+                self._migrations[host] = [OrderedDict() for _ in ALL_TIERS]
+            self._migrations[host][tier][action.id] = action, since
+
+    def _remove_migration(self, action: Action) -> float:
+        """Returns when the migration became READY."""
+        for host in action.source or "", action.host:
+            tiers = self._migrations[host]
+            tier = URGENT if action.id in tiers[URGENT] else TIERS[action.cause]
+            _, since = tiers[tier].pop(action.id)
+            if not any(tiers):
+                del self._migrations[host]
+        return since
+
+    def _first_migration(self, host: str) -> tuple[Action, float] | None:
+        """A host's oldest migration of the highest tier. An optional one does not count."""
+        for migrations in self._migrations[host][:OPTIONAL]:
+            if migrations:
+                return next(iter(migrations.values()))
+        return None
 
     def _pop_head(self, action: Action) -> None:
         """Take an action off the head of its lane, and release any slots that it kept."""
@@ -178,7 +247,7 @@ class Dispatcher:
 
     def _park(self, entry: _Entry) -> Cap | None:
         """Park a lane on the first cap that blocks it, if any does."""
-        (_, _, action_id), _, lane = entry
+        (_, _, _, action_id), _, lane = entry
         for cap in lane.caps:
             if not cap.admits(action_id):
                 by_cluster = self._parked.setdefault(cap, {})

@@ -7,13 +7,13 @@ plan's tally and in the history.
 
 import math
 from collections import OrderedDict
+from collections.abc import Collection
 from typing import Protocol
 
 import attrs
 
 from vmplan.errors import Culprit
-from vmplan.plan.action import Action, Cause, Outcome, numbered
-from vmplan.plan.deadlines import Deadlines
+from vmplan.plan.action import BASIC_OPERATIONS, Action, Cause, Outcome, numbered
 from vmplan.plan.dispatch import Dispatcher
 from vmplan.plan.limits import Limits
 from vmplan.plan.plans import PlanRecord, Plans
@@ -27,6 +27,7 @@ from vmplan.plan.states import (
     READY,
     TIMEOUT,
     UNSENT,
+    UNSETTLED,
     WAITING,
     ActionRecord,
     ActionState,
@@ -34,6 +35,7 @@ from vmplan.plan.states import (
     Claim,
     record_of,
 )
+from vmplan.plan.watchdog import Watchdog
 
 RECENT = 10_000
 """How many settled actions stay in memory, for later plans to depend on."""
@@ -51,13 +53,27 @@ class Guard(Protocol):
     def book(self, record: ActionRecord) -> None:
         """Bring the hosts' books in line with an action's claim and state."""
 
+    def load(self, record: ActionRecord) -> None:
+        """Take back an open action of an earlier run."""
+
     def observe(self, old: ActionState | None, record: ActionRecord) -> None:
         """Follow one change of state; `old` is None for a new action."""
 
 
+def unsupported(action: Action) -> str:
+    return f"the driver does not declare the operation {action.operation}"
+
+
 class Ledger:
-    def __init__(self, limits: Limits, guard: Guard | None = None) -> None:
+    def __init__(
+        self,
+        limits: Limits,
+        guard: Guard | None = None,
+        operations: Collection[str] = BASIC_OPERATIONS,
+    ) -> None:
         self.limits = limits
+        self.operations = frozenset(operations)
+        """Those that the driver has declared."""
         self.next_id = 1
         self.paused = False
         self.records: dict[int, ActionRecord] = {}
@@ -69,6 +85,11 @@ class Ledger:
         """The actions that are APPLYING or TIMEOUT, in the order in which they were sent."""
         self.unmet: dict[int, set[int]] = {}
         """The dependencies that each WAITING action still has."""
+        self.unreachable: set[str] = set()
+        self.held: set[int] = set()
+        """The READY actions that are not queued for slots, because a host is unreachable."""
+        self.aborting: set[int] = set()
+        """The unsettled actions that the driver is to stop."""
         self.recent: OrderedDict[int, ActionRecord] = OrderedDict()
         self.last: dict[str, ActionRecord] = {}
         """The latest of `recent` for each VM."""
@@ -81,10 +102,10 @@ class Ledger:
         self.changed: set[int] = set()
         """The actions to write at the next commit."""
         self.dispatcher = Dispatcher(self.caps, limits.patience, self.changed.add)
+        self.watchdog = Watchdog(limits)
         self._guard = guard
         self._most_recent = min(RECENT, limits.history)
         self._dependants: dict[int, list[int]] = {}
-        self._deadlines: Deadlines[int] = Deadlines()
 
     def append(
         self,
@@ -100,7 +121,9 @@ class Ledger:
         self.next_id += 1
         held = not plan.approved or not self.records.keys().isdisjoint(after)
         state = WAITING if held else READY
-        record = record_of(action, plan.id, state, now, now, None, 0, None, "", "host", claim)
+        record = record_of(
+            action, plan.id, state, now, now, None, 0, None, "", "host", claim, False, ""
+        )
         self._track(record)
         self._enter(record)
         self._note(None, record)
@@ -110,14 +133,16 @@ class Ledger:
         """Take back the records of an earlier run, in the order of their IDs."""
         for record in records:
             self._track(record)
+            if record.aborting:
+                self.aborting.add(record.action.id)
             if self._guard:
-                self._guard.book(record)
+                self._guard.load(record)
         for record in sorted(records, key=lambda record: record.changed_at):
             self._enter(record)
             if record.deadline is not None:
                 # However long we were down, the first probe is heard before the deadline counts.
                 grace = now + self.limits.probe_timeout
-                self._deadlines.set(record.action.id, max(record.deadline, grace))
+                self.watchdog.watch(record.action.id, max(record.deadline, grace))
 
     def dispatch(self, now: float) -> list[Action]:
         """Mark every action that can go as APPLYING. Send them once that is committed."""
@@ -128,12 +153,16 @@ class Ledger:
             self.dispatcher.keep(action)
         for action in self.dispatcher.sendable():
             record = self.records[action.id]
-            if self._guard and (why := self._guard.stale(record)):
+            if action.operation not in self.operations:
+                self._end(record, CANCELLED, now, f"stale: {unsupported(action)}")
+            elif self._guard and (why := self._guard.stale(record)):
                 self._end(record, CANCELLED, now, f"stale: {why}")
             else:
                 deadline = now + self.limits.timeout_of(action.operation)
                 self._move(record, record.moved(APPLYING, now, deadline=deadline))
                 sent.append(action)
+                for action_id in self.dispatcher.overtaken_by(action, now):
+                    self.dispatcher.hurry(self.records[action_id].action)
         return sent
 
     def report(
@@ -151,14 +180,17 @@ class Ledger:
         news = detail not in ("", record.detail)
         if outcome is Outcome.DONE:
             self._end(record, DONE, now, detail)
+        elif record.aborting and outcome in (Outcome.FAILED, Outcome.ABSENT):
+            self._end(record, ERROR, now, f"aborted: {detail}".removesuffix(": "), "operator")
         elif outcome is Outcome.FAILED:
             self._end(record, ERROR, now, detail or "failed, with no reason given", blame)
         elif outcome is Outcome.ABSENT:
             self._end(record, ERROR, now, detail or "it never took effect")
         elif outcome is Outcome.RUNNING and record.state is APPLYING:
             deadline = now + self.limits.timeout_of(record.action.operation)
-            self._amend(attrs.evolve(record, deadline=deadline, detail=""))
-            self._deadlines.set(action_id, deadline)
+            progress = detail or record.progress
+            self._amend(attrs.evolve(record, deadline=deadline, detail="", progress=progress))
+            self.watchdog.watch(action_id, deadline)
         elif outcome is Outcome.UNKNOWN and record.state is not READY and news:
             self._amend(attrs.evolve(record, detail=detail))
         else:
@@ -173,7 +205,7 @@ class Ledger:
         detail: str = "",
         blame: Culprit = "host",
     ) -> None:
-        """Record a probe's answer. Unlike a report, it can resend, and extends no deadline."""
+        """Record a probe's answer. Unlike a report, it can resend, and its RUNNING is bounded."""
         record = self.records.get(asked.action.id)
         if record is None:
             return
@@ -189,17 +221,24 @@ class Ledger:
             self.report(action_id, outcome, now)
         elif outcome is Outcome.ABSENT:
             self._move(record, record.moved(READY, now, record.detail))
-        elif record.deadline is not None:
-            self._deadlines.set(action_id, record.deadline)
-            doubt = "" if outcome is Outcome.RUNNING else record.detail or detail
-            if doubt != record.detail:
-                self._amend(attrs.evolve(record, detail=doubt))
+            if record.aborting:
+                self.cancel(action_id, now, "aborted before it took effect", "operator")
+        elif record.state is APPLYING:
+            self._still_applying(record, outcome, now, detail)
 
-    def expire(self, now: float) -> None:
-        """Time out the actions past their deadline, and drop the plans that nobody approved."""
-        for action_id in self._deadlines.due(now):
+    def expire(self, now: float, *, probes: bool = False) -> None:
+        """Time out the actions past their deadline, and drop the plans that nobody approved.
+
+        With `probes`, each of those actions first gets a last probe.
+        """
+        for action_id in self.watchdog.due(now):
             record = self.records[action_id]
-            self._end(record, TIMEOUT, now, record.detail or "no result by its deadline")
+            if (deadline := self.watchdog.deadline(record)) > now:
+                self._amend(attrs.evolve(record, deadline=deadline))
+                self.watchdog.watch(action_id, deadline)
+            elif not (probes and self.watchdog.call_last(record, now)):
+                why = record.detail or self.watchdog.why_timed_out(record, now)
+                self._end(record, TIMEOUT, now, why)
         self.expire_plans(now)
 
     def expire_plans(self, now: float) -> None:
@@ -226,19 +265,47 @@ class Ledger:
         members = [record.action.id for record in reversed(self._members(plan))]
         return sorted(i for member in members for i in self.cancel(member, now, why, blame))
 
+    def abort(self, action_id: int) -> None:
+        """Have the driver asked to stop an action, if it was sent and has no result."""
+        record = self.records.get(action_id)
+        if record is not None and record.state in UNSETTLED and not record.aborting:
+            self._amend(attrs.evolve(record, aborting=True))
+            self.aborting.add(action_id)
+
+    def set_unreachable(self, host: str, unreachable: bool) -> None:
+        """While a host is unreachable, its actions hold no slot of the cluster and are not sent."""
+        if unreachable:
+            self.unreachable.add(host)
+        else:
+            self.unreachable.discard(host)
+        for record in self.on_host(host):
+            action = record.action
+            if record.state is READY and self._cut_off(action) != (action.id in self.held):
+                self._dequeue(action)
+                self._enqueue(record)
+            elif record.state is APPLYING:
+                self._occupy(action)
+
     def resize_claim(self, action_id: int, claim: Claim) -> None:
         self._amend(record := attrs.evolve(self.records[action_id], claim=claim))
         if self._guard:
             self._guard.book(record)
+
+    def dependants(self, action_id: int) -> list[Action]:
+        """The actions that still wait for this one."""
+        others = self._dependants.get(action_id, ())
+        return [self.records[other].action for other in others if other in self.unmet]
 
     def on_host(self, host: str) -> list[ActionRecord]:
         """The open actions to, on or from a host, oldest first."""
         return [self.records[action_id] for action_id in self.by_host.get(host, ())]
 
     def remember(self, record: ActionRecord) -> None:
-        self.recent[record.action.id] = self.last[record.action.vm] = record
-        if record.sends:
-            self.last_sent[record.action.vm] = record
+        self.recent[record.action.id] = record
+        if vm := record.action.vm:
+            self.last[vm] = record
+            if record.sends:
+                self.last_sent[vm] = record
         if len(self.recent) > self._most_recent:
             _, oldest = self.recent.popitem(last=False)
             for latest in self.last, self.last_sent:
@@ -253,6 +320,24 @@ class Ledger:
 
     def _members(self, plan: PlanRecord) -> list[ActionRecord]:
         return [record for record in self.records.values() if record.plan == plan.id]
+
+    def _still_applying(
+        self, record: ActionRecord, outcome: Outcome, now: float, detail: str
+    ) -> None:
+        """Take in a probe's RUNNING, whose detail is the progress, or its UNKNOWN."""
+        action_id, watchdog = record.action.id, self.watchdog
+        if outcome is Outcome.RUNNING:
+            watchdog.heard(action_id, now)
+            doubt, progress = "", detail or record.progress
+        elif action_id in watchdog.last_call:
+            why = record.detail or detail or watchdog.why_timed_out(record, now)
+            self._end(record, TIMEOUT, now, why)
+            return
+        else:
+            doubt, progress = record.detail or detail, record.progress
+        watchdog.watch(action_id, record.deadline or now)
+        if (doubt, progress) != (record.detail, record.progress):
+            self._amend(attrs.evolve(record, detail=doubt, progress=progress))
 
     def _end(
         self,
@@ -288,16 +373,19 @@ class Ledger:
     def _track(self, record: ActionRecord) -> None:
         action = record.action
         self.records[action.id] = record
-        self.chains.setdefault(action.vm, []).append(action.id)
+        if action.vm:
+            self.chains.setdefault(action.vm, []).append(action.id)
         self.by_host.setdefault(action.host, {})[action.id] = None
         if action.source is not None:
             self.by_host.setdefault(action.source, {})[action.id] = None
 
     def _prune(self, action: Action) -> None:
         del self.records[action.id]
-        self.chains[action.vm].remove(action.id)
-        if not self.chains[action.vm]:
-            del self.chains[action.vm]
+        self.aborting.discard(action.id)
+        if action.vm:
+            self.chains[action.vm].remove(action.id)
+            if not self.chains[action.vm]:
+                del self.chains[action.vm]
         for host in action.host, action.source:
             if host is not None:
                 del self.by_host[host][action.id]
@@ -312,10 +400,10 @@ class Ledger:
         if old.state is WAITING:
             del self.unmet[action.id]
         elif old.state is READY:
-            self.dispatcher.remove(action)
+            self._dequeue(action)
         elif old.state is APPLYING:
             self.dispatcher.vacate(action)
-            self._deadlines.clear(action.id)
+            self.watchdog.forget(action.id)
         self._note(old.state, new)
 
     def _enter(self, record: ActionRecord) -> None:
@@ -324,11 +412,11 @@ class Ledger:
             self.unmet[action.id] = {i for i in map(int, action.after) if i in self.records}
             for earlier in self.unmet[action.id]:
                 self._dependants.setdefault(earlier, []).append(action.id)
+                if (awaited := self.records[earlier].action).image is not None:
+                    self.dispatcher.hurry(awaited)
         elif state is READY:
             self.unsettled.pop(action.id, None)
-            self.dispatcher.add(
-                action, record.changed_at, self._guard.rank(action) if self._guard else 0
-            )
+            self._enqueue(record)
         elif state in FINAL:
             self.unsettled.pop(action.id, None)
             self._prune(action)
@@ -336,8 +424,33 @@ class Ledger:
         else:
             self.unsettled[action.id] = None
             if record.deadline is not None:
-                self.dispatcher.occupy(action)
-                self._deadlines.set(action.id, record.deadline)
+                self._occupy(action)
+                self.watchdog.watch(action.id, record.deadline)
+
+    def _cut_off(self, action: Action) -> bool:
+        return action.host in self.unreachable or action.source in self.unreachable
+
+    def _enqueue(self, record: ActionRecord) -> None:
+        action = record.action
+        if self.unreachable and self._cut_off(action):
+            self.held.add(action.id)
+            return
+        rank = self._guard.rank(action) if self._guard else 0
+        self.dispatcher.add(action, record.changed_at, rank)
+        # A download that a VM waits for goes before those that are only fetched ahead.
+        if action.image is not None and action.id in self._dependants:
+            self.dispatcher.hurry(action)
+
+    def _dequeue(self, action: Action) -> None:
+        if action.id in self.held:
+            self.held.remove(action.id)
+        else:
+            self.dispatcher.remove(action)
+
+    def _occupy(self, action: Action) -> None:
+        self.dispatcher.occupy(action)
+        if self.unreachable and self._cut_off(action):
+            self.dispatcher.vacate_cluster(action)
 
     def _amend(self, record: ActionRecord) -> None:
         self.records[record.action.id] = record

@@ -11,13 +11,25 @@ from vmplan.errors import InputError
 from vmplan.fields import PositiveFloat, PositiveInt
 from vmplan.plan.action import Operation
 
+_OWN_SLOTS: dict[str, int] = {Operation.PREFETCH: 1}
 
-def _timeouts(value: object, what: str) -> dict[Operation, float]:
-    given = values.mapping(value, what, partial(values.number, positive=True))
-    timeouts = {values.member(Operation, key, f"a key of {what}"): given[key] for key in given}
-    if len(timeouts) < len(given):
+
+def _by_operation(value: object, what: str, check: fields.Check) -> dict[str, Any]:
+    given = values.mapping(value, what, check)
+    found: dict[str, Any] = {
+        values.member(Operation, key, f"a key of {what}"): given[key] for key in given
+    }
+    if len(found) < len(given):
         raise InputError(f"{what} names an operation twice")
-    return timeouts
+    return found
+
+
+def _timeouts(value: object, what: str) -> dict[str, float]:
+    return _by_operation(value, what, partial(values.number, positive=True))
+
+
+def _own_slots(value: object, what: str) -> dict[str, int]:
+    return _OWN_SLOTS | _by_operation(value, what, partial(values.integer, least=1))
 
 
 def _clusters(value: Any, what: str) -> tuple[str, ...]:
@@ -37,9 +49,14 @@ class Limits:
     migrations_in: PositiveInt | None = None
     """A lower cap on the migrations into each host."""
     migrations_out: PositiveInt | None = None
+    operations: Annotated[Mapping[str, int], _own_slots] = attrs.field(factory=dict, hash=False)
+    """Operations with slots of their own: so many a host, and as many a cluster as it has."""
     timeout: PositiveFloat = 300
+    """How long an action may go without a result, or a word that it is running."""
     timeouts: Annotated[Mapping[str, float], _timeouts] = attrs.field(factory=dict, hash=False)
     """Operations with a timeout of their own."""
+    max_duration: PositiveFloat = 3600
+    """How long probes can keep an action from timing out."""
     patience: float = 60
     """How long a migration waits before it keeps one host's slot while the other is busy."""
     manual: Annotated[Collection[str], _clusters] = ()

@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 from vmplan.errors import InputError
 from vmplan.plan.action import Action, Cause
-from vmplan.plan.ledger import Ledger
+from vmplan.plan.ledger import Ledger, unsupported
 from vmplan.plan.plans import PlanRecord, PlanState
 from vmplan.plan.states import DONE, LIVE, TIMEOUT, Claim
 from vmplan.plan.submission import Plan, Reason, Receipt, Refusal, in_order
@@ -60,6 +60,8 @@ def judge(
     for index, action, follows in in_order(plan):
         after: list[int] = []
         refusal = _busy(ledger, action, first_id)
+        if action.operation not in ledger.operations:
+            refusal = Refusal(action, Reason.UNSUPPORTED, unsupported(action))
         if action.after:
             after = [earlier for earlier in action.after if isinstance(earlier, int)]
             refusal = refusal or _doomed(ledger, action, after)

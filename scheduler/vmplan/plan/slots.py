@@ -1,4 +1,7 @@
-"""Which actions hold which slots. One set of caps counts the actions of all plans."""
+"""Which actions hold which slots. One set of caps counts the actions of all plans.
+
+Each operation in `Limits.operations` has a *pool* of slots to itself. The others share one.
+"""
 
 import math
 from enum import StrEnum
@@ -8,6 +11,9 @@ import attrs
 from vmplan.plan.action import Action
 from vmplan.plan.limits import Limits
 
+SHARED = ""
+"""The name of the shared pool. Any other is named after its operation."""
+
 
 class Scope(StrEnum):
     CLUSTER = "cluster"
@@ -16,12 +22,16 @@ class Scope(StrEnum):
     MIGRATIONS_OUT = "migrations_out"
 
 
+_CLUSTER, _HOST = Scope.CLUSTER, Scope.HOST  # Faster to read than an enum's members.
+
+
 @attrs.define(eq=False)
 class Cap:
     """The slots of one cluster or host, or of one host's migrations in one direction."""
 
     scope: Scope
     name: str
+    pool: str
     limit: float
     holders: dict[int, Action] = attrs.Factory(dict)
     keeper: Action | None = None
@@ -40,50 +50,54 @@ class Caps:
 
     def __init__(self, limits: Limits) -> None:
         self._limits = limits
-        self._caps: dict[tuple[Scope, str], Cap] = {}
-        self.clusters: dict[str, Cap] = {}
+        self.pools: dict[str, dict[Scope, dict[str, Cap]]] = {
+            pool: {scope: {} for scope in Scope} for pool in (SHARED, *limits.operations)
+        }
 
-    def hosts(self) -> list[Cap]:
-        return [cap for cap in self._caps.values() if cap.scope is Scope.HOST]
+    def in_use(self, scope: Scope, pool: str | None = None) -> list[Cap]:
+        """The caps of one pool, or of all pools, that are not idle."""
+        pools = self.pools.values() if pool is None else [self.pools[pool]]
+        return [cap for caps in pools for cap in caps[scope].values()]
+
+    def pool_of(self, operation: str) -> str:
+        return operation if operation in self.pools else SHARED
 
     def of(self, action: Action) -> tuple[Cap, ...]:
         """The caps that an action counts against, its cluster's first."""
-        caps = self.use(Scope.CLUSTER, action.cluster), self.use(Scope.HOST, action.host)
+        pool = action.operation if action.operation in self.pools else SHARED
+        caps = self.use(_CLUSTER, action.cluster, pool), self.use(_HOST, action.host, pool)
         if action.source is None:
             return caps
         return (
             *caps,
-            self.use(Scope.HOST, action.source),
-            self.use(Scope.MIGRATIONS_IN, action.host),
-            self.use(Scope.MIGRATIONS_OUT, action.source),
+            self.use(Scope.HOST, action.source, pool),
+            self.use(Scope.MIGRATIONS_IN, action.host, pool),
+            self.use(Scope.MIGRATIONS_OUT, action.source, pool),
         )
 
-    def use(self, scope: Scope, name: str) -> Cap:
+    def use(self, scope: Scope, name: str, pool: str) -> Cap:
         """Get a cap in order to change it. It is stored until `drop`."""
-        cap = self._caps.get((scope, name))
+        caps = self.pools[pool][scope]
+        cap = caps.get(name)
         if cap is None:
-            cap = self._caps[scope, name] = self.get(scope, name)
-            if scope is Scope.CLUSTER:
-                self.clusters[name] = cap
+            cap = caps[name] = self.get(scope, name, pool)
         return cap
 
-    def get(self, scope: Scope, name: str) -> Cap:
+    def get(self, scope: Scope, name: str, pool: str = SHARED) -> Cap:
         """Get a cap in order to read it. An idle one is made up, and not stored."""
-        cap = self._caps.get((scope, name))
-        return cap or Cap(scope, name, self._limit(scope, name) or math.inf)
+        cap = self.pools[pool][scope].get(name)
+        return cap or Cap(scope, name, pool, self._limit(scope, name, pool) or math.inf)
 
     def drop(self, cap: Cap) -> None:
-        del self._caps[cap.scope, cap.name]
-        if cap.scope is Scope.CLUSTER:
-            del self.clusters[cap.name]
+        del self.pools[cap.pool][cap.scope][cap.name]
 
-    def _limit(self, scope: Scope, name: str) -> int | None:
+    def _limit(self, scope: Scope, name: str, pool: str) -> int | None:
         limits = self._limits
         match scope:
             case Scope.CLUSTER:
                 return limits.clusters.get(name, limits.per_cluster)
             case Scope.HOST:
-                return limits.hosts.get(name, limits.per_host)
+                return limits.operations.get(pool) or limits.hosts.get(name, limits.per_host)
             case Scope.MIGRATIONS_IN:
                 return limits.migrations_in
             case Scope.MIGRATIONS_OUT:

@@ -18,7 +18,7 @@ class ActionState(StrEnum):
     DONE = "done"
     ERROR = "error"
     TIMEOUT = "timeout"
-    """The deadline passed. The outcome is unknown until something settles it."""
+    """It was silent or ran for too long. The outcome is unknown until something settles it."""
     CANCELLED = "cancelled"
 
 
@@ -69,6 +69,10 @@ class ActionRecord:
     """Whom the driver blamed for a failure, or "operator" for a cancellation. Not stored."""
     claim: Claim = attrs.field(default=(), repr=False, eq=False)
     """Held until the action is settled. The executor stores it, and does not interpret it."""
+    aborting: bool = False
+    """Whether its driver is to be asked, or was asked, to stop it."""
+    progress: str = ""
+    """How far it has come while it is applying, in its driver's words."""
 
     def moved(
         self,
@@ -97,6 +101,8 @@ class ActionRecord:
             detail,
             blame,
             self.claim,
+            self.aborting,
+            "",
         )
 
 

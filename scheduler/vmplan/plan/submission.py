@@ -23,7 +23,7 @@ def _actions(actions: Iterable[Action]) -> tuple[Action, ...]:
     if len(given) > MAX_ACTIONS:
         raise InputError(f"the plan has {len(given):,} actions; the limit is {MAX_ACTIONS:,}")
     checked = values.list_of(given, Action, "actions")
-    for vm, count in Counter(action.vm for action in checked).most_common(1):
+    for vm, count in Counter(action.vm for action in checked if action.vm).most_common(1):
         if count > MAX_CHAIN:
             raise InputError(f"the plan has {count:,} actions for {vm}; the limit is {MAX_CHAIN:,}")
     return checked
@@ -72,7 +72,8 @@ def _dependencies(actions: tuple[Action, ...]) -> dict[int, list[int]]:
     for index, action in enumerate(actions):
         if action.vm in last_of_vm:
             needs[index] = [last_of_vm[action.vm]]
-        last_of_vm[action.vm] = index
+        if action.vm:
+            last_of_vm[action.vm] = index
         if action.name is not None and named.setdefault(action.name, index) != index:
             raise InputError(
                 f"actions[{index}]: the name {action.name!r} is taken "
@@ -134,6 +135,7 @@ class Reason(StrEnum):
     OUTCOME_UNKNOWN = "outcome_unknown"
     PLAN_APPLYING = "plan_applying"
     DEPENDENCY = "dependency"
+    UNSUPPORTED = "unsupported"
     UNKNOWN_VM = "unknown_vm"
     WRONG_STATE = "wrong_state"
     WRONG_HOST = "wrong_host"

@@ -224,7 +224,7 @@ class Snapshot(RuleSet):
         self._per_action[:] = 1 / (limits.per_host or math.inf)
         for host in limits.hosts.keys() & rows.keys():
             self._per_action[rows[host]] = 1 / (limits.hosts[host] or math.inf)
-        caps = ledger.caps.hosts()
+        caps = ledger.caps.in_use(Scope.HOST, "")
         queues = [(len(cap.holders) + cap.wanted) / cap.limit for cap in caps]
         self.slot_pressure[[rows[cap.name] for cap in caps]] = queues
         for cluster in {action.cluster for action in self.work.stuck_deploys}:

@@ -11,7 +11,7 @@ from vmplan.plan.submission import Plan, Receipt
 from vmplan.runtime.engine import Engine
 from vmplan.runtime.reports import Report
 from vmplan.runtime.subscribers import EventStream
-from vmplan.state.commands.plans import Approve, Cancel, CancelPlan, Pause, Resume, Submit
+from vmplan.state.commands.plans import Abort, Approve, Cancel, CancelPlan, Pause, Resume, Submit
 from vmplan.state.persistence import rows
 from vmplan.state.persistence.tables import HistoryQuery
 from vmplan.state.queries.explain import Explanation, at_rest, explain
@@ -33,7 +33,7 @@ class BaseClient:
     async def report(
         self, action_id: int, outcome: Outcome, detail: str = "", *, blame: Culprit = "host"
     ) -> bool:
-        """Report the result of an action. RUNNING restarts its deadline.
+        """Report the result of an action. RUNNING restarts its deadline, and notes its progress.
 
         `blame` is as for `ActionFailed`. Returns whether anything changed: a repeated or late
         report does no harm.
@@ -58,6 +58,13 @@ class BaseClient:
     async def cancel(self, action_id: int) -> list[int]:
         """Cancel an action, unless it was sent, and its dependants. Returns the IDs cancelled."""
         return await self._execute(Cancel(action_id))
+
+    async def abort(self, action_id: int) -> bool:
+        """Ask the driver to stop an action, or cancel it if it is unsent. False if it has ended.
+
+        This returns once the wish is committed. The action's result comes as any other does.
+        """
+        return await self._execute(Abort(action_id))
 
     async def cancel_plan(self, plan_id: int) -> list[int]:
         """Cancel a plan's unsent actions. Those in flight are followed to their end."""

@@ -11,16 +11,18 @@ from vmplan.cluster.tuning import Tuning, Window
 from vmplan.cluster.vm import VM
 from vmplan.cluster.wakeups import Wake
 from vmplan.plan.limits import Limits
+from vmplan.plan.submission import Receipt
 from vmplan.planners.planner import Planner
 from vmplan.planners.policy import Filter, Policy
 from vmplan.planners.rebalance.settings import Rebalancing
 from vmplan.runtime.client import BaseClient
-from vmplan.runtime.driver import Driver, why_no_fence
+from vmplan.runtime.driver import Driver, abilities_of
 from vmplan.runtime.engine import Clock, Database, Setup, running
 from vmplan.runtime.rebalancer import Rebalanced
 from vmplan.runtime.subscribers import EVERY_COMMIT
 from vmplan.state.commands.alerts import Alert
 from vmplan.state.commands.hosts import AddHosts, Cordon, Decommission, Drain, Fence, Undrain
+from vmplan.state.commands.images import Prefetch
 from vmplan.state.commands.inventory import Occupy, Sync
 from vmplan.state.commands.tenants import AddApplications, Configure, RemoveApplication
 from vmplan.state.commands.vms import Adopt, RecordFacts, Release, Request, Retry, Update, Withdraw
@@ -84,7 +86,7 @@ class Controller(BaseClient):
                 policy if isinstance(policy, str) else "custom",
                 filtered=bool(filters),
                 rebalancing=values.instance(rebalancing, Rebalancing, "rebalancing"),
-                no_fence=why_no_fence(driver),
+                driver=abilities_of(driver),
             ),
             planner=Planner(policy, filters, tuning),
             first_step=None if queues is None and quotas is None else configure.run,
@@ -128,6 +130,14 @@ class Controller(BaseClient):
     async def update(self, vms: Iterable[VM]) -> None:
         """Describe known VMs anew. A VM that then breaks a hard rule is migrated."""
         await self._execute(Update(vms))
+
+    async def prefetch(self, image: str, hosts: Iterable[str] | None = None) -> Receipt:
+        """Announce an image, so that some hosts, or all that take VMs, fetch it ahead of its use.
+
+        The receipt has an action for each host that lacks the image and is not fetching it yet.
+        """
+        named = None if hosts is None else values.listed(hosts, "hosts")
+        return await self._execute(Prefetch(image, named))
 
     async def record_facts(self, facts: Mapping[str, Facts]) -> None:
         """Store what the back end knows of VMs, by their IDs. Unknown IDs are passed over."""

@@ -1,64 +1,25 @@
-"""Calls to the driver. Whatever a driver does, the writer gets an outcome and nothing else.
+"""What a driver is, and how it says what it can do."""
 
-Calls start only between commits, so a driver never hears of an action that is not durable. `apply`
-is called only while the lease is held. Each call is a plain asyncio task that is cancelled once at
-most, so a driver can await its own clean-up.
-"""
-
-import asyncio
-import contextlib
-import copy
-import functools
-import inspect
-import logging
-import math
-from collections import Counter
-from collections.abc import Awaitable, Callable, Coroutine, Iterable
-from typing import NamedTuple, Protocol, TypeVar
+from typing import Protocol
 
 from vmplan import values
-from vmplan.cluster.facts import Facts
-from vmplan.cluster.vm import VM
-from vmplan.errors import ActionFailed, Culprit, InputError
-from vmplan.plan.action import Action, Outcome, carrying
-from vmplan.plan.ledger import Ledger
-from vmplan.plan.states import DONE, FINAL, TIMEOUT, ActionRecord
-from vmplan.runtime.reports import record_outcome
-from vmplan.runtime.writer import Writer
-from vmplan.state.state import State
-
-log = logging.getLogger("vmplan")
-
-T = TypeVar("T", VM, Facts)
-
-_PROBE_DELAYS = (0, 0.5, 2, 8, 0)
-"""Seconds until the probe after the first, second, ... send whose `apply` raised. The action keeps
-its slots meanwhile, so a short outage does not use up the sends of every queued action."""
-MAX_SENDS = len(_PROBE_DELAYS)
-"""How many times one owner sends an action whose probe keeps answering ABSENT."""
-_MAX_TIMEOUT_PROBES = 30
-_MAX_PROBE_INTERVAL = 60.0
-_ABANDONED = "its apply ignored a cancellation, and may take effect until that process has ended"
-CALL_TASK = "vmplan driver call"
-"""The name of each call's task."""
-
-
-class _Reply(NamedTuple):
-    outcome: Outcome
-    detail: str = ""
-    blame: Culprit = "host"
-
-
-_PLAIN_REPLIES = {outcome: _Reply(outcome) for outcome in Outcome}
+from vmplan.errors import InputError
+from vmplan.plan.action import BASIC_OPERATIONS, Action, Outcome
+from vmplan.state.state import Abilities
 
 
 class Driver(Protocol):
     """Does actions on real infrastructure.
 
-    It may also have `async def probe(self, action) -> Outcome`, which says what became of an
-    action: DONE, FAILED, RUNNING, ABSENT or UNKNOWN. Without it, every probe is UNKNOWN.
-    A driver whose probe knows only its own calls, and cannot ask a host, sets `can_probe = False`.
-    A driver that cannot restart the VMs of a fenced host says why in the attribute `no_fence`.
+    All but `apply` is optional:
+
+    - `operations`: the names of those that it can do. It is given no others.
+    - `async def probe(self, action) -> Outcome` says what became of an action: DONE, FAILED,
+      RUNNING, ABSENT or UNKNOWN. Without it, every probe is UNKNOWN.
+    - `async def progress(self, action) -> str` says how far a running action has come.
+    - `async def abort(self, action)` asks an action to stop. The result comes as any other does.
+    - `can_probe = False`, if its probe knows only its own calls, and cannot ask a host.
+    - `no_fence`: why it cannot restart the VMs of a fenced host.
     """
 
     async def apply(self, action: Action, /) -> Outcome:
@@ -72,7 +33,7 @@ def check_driver(driver: object) -> None:
         )
 
 
-def why_no_fence(driver: Driver) -> str:
+def _why_no_fence(driver: Driver) -> str:
     """The driver's `no_fence`. Only text or True counts, since a mock has every attribute."""
     why = getattr(driver, "no_fence", "")
     if why is True:
@@ -84,210 +45,22 @@ def can_probe(driver: Driver) -> bool:
     return getattr(driver, "can_probe", hasattr(driver, "probe"))
 
 
-class DriverCalls:
-    """The open `apply` and `probe` calls, by action ID, and when each action is next probed."""
-
-    def __init__(self, driver: Driver, writer: Writer, epoch: int) -> None:
-        self._driver = driver
-        self._writer = writer
-        self._epoch = epoch
-        self._can_probe = can_probe(driver)
-        self._applying: dict[int, tuple[Action, asyncio.Task[None]]] = {}
-        self._probing: dict[int, asyncio.Task[None]] = {}
-        self._cancelled: set[int] = set()
-        """The actions whose `apply` we have cancelled."""
-        self._next_probe: dict[int, float] = {}
-        self._sends: Counter[int] = Counter()
-        self._to_probe: list[int] = []
-        """The actions whose `apply` gave no result, to be probed after the next commit."""
-        # The caps bound the actions in flight, but nothing bounds those that have timed out.
-        self._timeout_probes = asyncio.Semaphore(_MAX_TIMEOUT_PROBES)
-
-    def applying(self, action_id: int) -> bool:
-        """Whether `apply` has yet to return. Until then, the action may still take effect."""
-        return action_id in self._applying
-
-    @property
-    def any_applying(self) -> bool:
-        return bool(self._applying)
-
-    def settled(self, ledger: Ledger) -> list[ActionRecord]:
-        """The sent actions that were settled by a commit that landed but seemed to fail."""
-        return [ledger.recent[action_id] for action_id in self._sends if action_id in ledger.recent]
-
-    def follow(self, state: State, sent: list[Action], journal: Iterable[ActionRecord]) -> None:
-        """After a commit, send the actions that it marked as sent, and probe the unknown ones."""
-        ledger = state.ledger
-        for record in journal:
-            if record.state in FINAL:
-                action_id = record.action.id
-                self._next_probe.pop(action_id, None)
-                self._sends.pop(action_id, None)
-                if action_id in self._applying:
-                    # A failed action must not go on to succeed. A done one gets time to clean up.
-                    grace = ledger.limits.probe_timeout if record.state is DONE else 0
-                    asyncio.get_running_loop().call_later(grace, self._cancel_apply, action_id)
-        for action in sent:
-            if (
-                action.id < state.restored_below
-                and self._can_probe
-                and action.id not in self._sends
-            ):
-                # The action may have run since the backup. If it is absent, it is dispatched again.
-                self._sends[action.id] = 0
-                self._start_probe(state, ledger.records[action.id])
-            else:
-                self._sends[action.id] += 1
-                call = _start(self._apply(self._for_driver(state, action)))
-                self._applying[action.id] = action, call
-        to_probe, self._to_probe = self._to_probe, []
-        for action_id in to_probe:
-            if action_id in ledger.unsettled:
-                pause = _PROBE_DELAYS[min(self._sends[action_id], MAX_SENDS) - 1]
-                self._start_probe(state, ledger.records[action_id], pause)
-
-    def probe(self, state: State, now: float) -> None:
-        """Probe the unsettled actions that are due."""
-        ledger = state.ledger
-        # Without a probe the answer is always UNKNOWN, so asking once is enough.
-        interval = ledger.limits.probe_interval if hasattr(self._driver, "probe") else math.inf
-        for action_id in ledger.unsettled:
-            if self._next_probe.get(action_id, now) <= now:
-                record = ledger.records[action_id]
-                # Timed-out actions can pile up, so the older ones are probed less often.
-                stretched = (now - record.changed_at) / 10 if record.state is TIMEOUT else 0
-                if self._start_probe(state, record):
-                    self._next_probe[action_id] = now + max(
-                        interval, min(stretched, _MAX_PROBE_INTERVAL)
-                    )
-
-    def cancel_applies(self) -> None:
-        """Cancel the open `apply` calls, before another owner can find their actions absent."""
-        for action, task in self._applying.values():
-            # A task that has not started yet checks the lease when it starts.
-            started = inspect.getcoroutinestate(task.get_coro()) != inspect.CORO_CREATED  # type: ignore[arg-type]
-            if started and action.id not in self._cancelled:
-                log.warning("%s: its apply is cancelled, because the lease has ended", action)
-                self._cancel_apply(action.id)
-
-    async def aclose(self, patience: float) -> None:
-        """Cancel the calls that are open, and abandon any that outlasts `patience` seconds."""
-        await asyncio.sleep(0)  # Let the last commit's sends reach the driver.
-        for action_id in self._applying:
-            self._cancel_apply(action_id)
-        for task in self._probing.values():
-            task.cancel()
-        if tasks := [*(task for _, task in self._applying.values()), *self._probing.values()]:
-            await asyncio.wait(tasks, timeout=patience)
-        for action_id in self._applying:
-            log.error("apply of #%d has ignored its cancellation, and is left running", action_id)
-            self._writer.post(functools.partial(_abandon, action_id))
-
-    def _cancel_apply(self, action_id: int) -> None:
-        if action_id in self._applying and action_id not in self._cancelled:
-            self._cancelled.add(action_id)
-            _, task = self._applying[action_id]
-            task.cancel()
-
-    def _for_driver(self, state: State, action: Action) -> Action:
-        """The action as a driver gets it, with copies of all data, which the driver may change."""
-        data = None if action.data is None else copy.deepcopy(action.data)
-        if (record := state.inventory.vms.get(action.vm)) is None:
-            return carrying(action, data, self._epoch)
-        facts = record.facts and _with_own_data(record.facts)
-        return carrying(action, data, self._epoch, _with_own_data(record.vm), facts)
-
-    def _start_probe(self, state: State, record: ActionRecord, pause: float = 0) -> bool:
-        action_id = record.action.id
-        applying = action_id in self._applying
-        if action_id in self._probing or (applying and record.state is not TIMEOUT):
-            return False
-        # Decide now what ABSENT will mean: by the time of the reply, a later send may be running.
-        absent = _Reply(Outcome.ABSENT)
-        if applying:
-            absent = _Reply(Outcome.UNKNOWN)
-        elif action_id in state.abandoned:
-            absent = _Reply(Outcome.UNKNOWN, _ABANDONED)
-        elif self._sends[action_id] >= MAX_SENDS:
-            absent = _Reply(Outcome.FAILED, f"it took no effect in {MAX_SENDS} sends")
-        action, timeout = self._for_driver(state, record.action), state.ledger.limits.probe_timeout
-        self._probing[action_id] = _start(self._probe(action, record, absent, pause, timeout))
-        return True
-
-    async def _apply(self, action: Action) -> None:
-        apply = self._driver.apply if self._writer.lease.held else self._apply_once_leased
-        outcome, detail, blame = await _call_driver(apply, action, "apply")
-        del self._applying[action.id]
-        cancelled = action.id in self._cancelled
-        self._cancelled.discard(action.id)
-        if outcome in (Outcome.DONE, Outcome.FAILED):
-            self._writer.post(
-                lambda state, now: record_outcome(state, action.id, outcome, now, detail, blame)
-            )
-        elif outcome is not Outcome.RUNNING and not cancelled:
-            why = detail or f"apply returned {outcome}"
-            self._writer.post(functools.partial(self._mark_unknown, action, why))
-
-    async def _apply_once_leased(self, action: Action) -> Outcome:
-        await self._writer.lease.regained()
-        return await self._driver.apply(action)
-
-    def _mark_unknown(self, action: Action, why: str, state: State, now: float) -> None:
-        # A loop that shuts down cancels every call, which is not worth a warning.
-        if not self._writer.closed:
-            log.warning("the outcome of %s is unknown: %s", action, why)
-            self._to_probe.append(action.id)
-            state.ledger.report(action.id, Outcome.UNKNOWN, now, why)
-
-    async def _probe(
-        self, action: Action, record: ActionRecord, absent: _Reply, pause: float, timeout: float
-    ) -> None:
-        outcome, detail, blame = _Reply(Outcome.UNKNOWN)
-        if (probe := getattr(self._driver, "probe", None)) is not None:
-            await asyncio.sleep(pause)
-            slot = self._timeout_probes if record.state is TIMEOUT else contextlib.nullcontext()
-            async with slot, asyncio.timeout(timeout) as limit:
-                outcome, detail, blame = await _call_driver(probe, action, "probe")
-            if limit.expired() and outcome is Outcome.UNKNOWN:
-                detail = f"probe gave no answer in {timeout:g}s"
-        del self._probing[action.id]
-        if outcome is Outcome.ABSENT:
-            outcome, detail, blame = absent
-        if outcome is not Outcome.UNKNOWN or not self._writer.closed:
-            self._writer.post(
-                lambda state, now: state.ledger.probed(record, outcome, now, detail, blame)
-            )
+def operations_of(driver: Driver) -> tuple[str, ...]:
+    """The declared operations. Only a collection of names counts: a mock has every attribute."""
+    given = getattr(driver, "operations", None)
+    if isinstance(given, str):
+        raise InputError(f"the driver's operations must be a set of names, not {given!r}")
+    if not isinstance(given, (set, frozenset, list, tuple)):
+        return BASIC_OPERATIONS
+    if not given or not all(isinstance(name, str) for name in given):
+        return BASIC_OPERATIONS
+    return tuple(sorted({values.name(str(name), "an operation of the driver") for name in given}))
 
 
-def _with_own_data(holder: T) -> T:
-    if holder.data is None:
-        return holder
-    twin = copy.copy(holder)
-    object.__setattr__(twin, "data", copy.deepcopy(holder.data))
-    return twin
-
-
-def _abandon(action_id: int, state: State, now: float) -> None:
-    state.abandoned.add(action_id)
-    state.ledger.report(action_id, Outcome.UNKNOWN, now, _ABANDONED)
-
-
-def _start(call: Coroutine[None, None, None]) -> asyncio.Task[None]:
-    # Not create_task: an eager task factory would run the call before it is registered.
-    return asyncio.Task(call, loop=asyncio.get_running_loop(), name=CALL_TASK)
-
-
-async def _call_driver(
-    call: Callable[[Action], Awaitable[object]], action: Action, what: str
-) -> _Reply:
-    try:
-        answer = await call(action)
-    except ActionFailed as failure:
-        return _Reply(Outcome.FAILED, values.fault(failure).partition(": ")[2], failure.blame)
-    except (KeyboardInterrupt, GeneratorExit):
-        raise
-    except BaseException as error:  # Cancellations too: the task is about to end anyway.
-        return _Reply(Outcome.UNKNOWN, values.remark(f"{what} raised {values.fault(error)}"))
-    if isinstance(answer, Outcome):
-        return _PLAIN_REPLIES[answer]
-    return _Reply(Outcome.UNKNOWN, f"{what} returned {type(answer).__name__}, not an Outcome")
+def abilities_of(driver: Driver) -> Abilities:
+    return Abilities(
+        operations=operations_of(driver),
+        probes=hasattr(driver, "probe"),
+        aborts=callable(getattr(driver, "abort", None)),
+        no_fence=_why_no_fence(driver),
+    )

@@ -21,8 +21,9 @@ from vmplan.errors import Closed, DatabaseInUse, InputError, StoreError
 from vmplan.plan.action import Outcome
 from vmplan.plan.limits import Limits
 from vmplan.planners.planner import Planner
+from vmplan.runtime.calls import DriverCalls
 from vmplan.runtime.cycles import Cycles
-from vmplan.runtime.driver import Driver, DriverCalls, check_driver
+from vmplan.runtime.driver import Driver, check_driver
 from vmplan.runtime.rebalancer import Rebalancer
 from vmplan.runtime.subscribers import Subscribers
 from vmplan.runtime.takeover import first_rows

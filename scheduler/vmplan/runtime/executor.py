@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Self
 from vmplan import values
 from vmplan.plan.limits import Limits
 from vmplan.runtime.client import BaseClient
-from vmplan.runtime.driver import Driver
+from vmplan.runtime.driver import Driver, abilities_of
 from vmplan.runtime.engine import Clock, Database, Setup, running
 from vmplan.runtime.subscribers import EVERY_COMMIT
 from vmplan.state.state import Settings
@@ -47,7 +47,7 @@ class Executor(BaseClient):
         setup = Setup(
             database=database,
             driver=driver,
-            settings=Settings(limits),
+            settings=Settings(limits, driver=abilities_of(driver)),
             tick=tick,
             standby=standby,
             lease=lease,

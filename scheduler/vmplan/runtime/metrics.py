@@ -18,7 +18,7 @@ from vmplan import values
 from vmplan.cluster.record import VMState
 from vmplan.errors import InputError, StoreError
 from vmplan.plan.action import Operation
-from vmplan.plan.slots import Scope
+from vmplan.plan.slots import SHARED, Scope
 from vmplan.plan.states import APPLYING, DONE, ERROR, FINAL, LIVE, READY, ActionState
 from vmplan.runtime.writer import Commit, Writer
 from vmplan.state.queries import tenancy
@@ -210,7 +210,7 @@ def _dispatch(state: State) -> Iterator[_Sample]:
         yield "cluster_slots_used", {"cluster": cap.name}, len(cap.holders)
         if cap.limit < math.inf:
             yield "cluster_slots", {"cluster": cap.name}, cap.limit
-    full = sum(not cap.admits(0) for cap in ledger.caps.hosts())
+    full = sum(not cap.admits(0) for cap in ledger.caps.in_use(Scope.HOST, SHARED))
     yield "hosts_saturated", {}, full
 
 

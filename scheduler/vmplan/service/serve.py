@@ -16,8 +16,9 @@ import anyio
 from vmplan.drivers.backend import find_driver
 from vmplan.errors import at
 from vmplan.formats.settings_file import ServiceSettings, read_settings
+from vmplan.runtime.calls import CALL_TASK
 from vmplan.runtime.controller import Controller
-from vmplan.runtime.driver import CALL_TASK, Driver, check_driver
+from vmplan.runtime.driver import Driver, check_driver
 from vmplan.runtime.engine import Engine, need_prometheus
 from vmplan.service.logs import log_events, logging_at
 from vmplan.service.watching import WATCH_TASK, Gate, watching

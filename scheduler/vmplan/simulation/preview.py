@@ -25,7 +25,6 @@ from vmplan.simulation import clock
 from vmplan.state.persistence.mirror import Mirror
 from vmplan.state.persistence.tables import COMMANDS, HISTORY, LIVE_TABLES, Changes, Row, Rows
 from vmplan.state.queries.drain import Blocker, drain_verdict
-from vmplan.state.queries.durations import estimate
 from vmplan.state.state import Settings, State
 from vmplan.stores.location import client_at, is_postgres
 from vmplan.stores.memory import MemoryStore
@@ -103,7 +102,8 @@ def forecast(
     state = Mirror(stored, now).state
     # Timed rebalancing depends on usage reports, which are not stored.
     rebalancing = attrs.evolve(state.settings.rebalancing, mode="manual")
-    settings = attrs.evolve(state.settings, rebalancing=rebalancing)
+    abilities = attrs.evolve(state.settings.driver, aborts=False)
+    settings = attrs.evolve(state.settings, rebalancing=rebalancing, driver=abilities)
     if not state.places:
         raise InputError("drain needs a Controller; an Executor knows no hosts or VMs")
     driver = _PreviewDriver(state, now, migration_time)
@@ -168,7 +168,8 @@ class _PreviewDriver:
         self.tick: Callable[[], None] = lambda: None
         """Makes the controller check its deadlines."""
         self._limits = state.settings.limits
-        estimates = {operation: estimate(state.ledger, operation) for operation in Operation}
+        self._probes = state.settings.driver.probes
+        estimates = {operation: state.durations.estimate(operation) for operation in Operation}
         self._seconds = {operation: each.seconds for operation, each in estimates.items()}
         if migration_time is not None:
             self._seconds[Operation.MIGRATE], source = migration_time, "as given"
@@ -193,13 +194,16 @@ class _PreviewDriver:
     async def apply(self, action: Action) -> Outcome:
         seconds = self._seconds[action.operation]
         self._log[action.id] = _TimedAction(action, clock.now(), clock.now() + seconds)
-        if (timeout := self._limits.timeout_of(action.operation)) < seconds:
+        timeout = self._limits.timeout_of(action.operation)
+        if self._probes:
+            timeout = max(timeout, self._limits.max_duration)
+        if timeout < seconds:
             asyncio.get_running_loop().call_later(timeout + clock.RESOLUTION, self.tick)
         await asyncio.sleep(seconds)
         return Outcome.DONE
 
     async def probe(self, action: Action) -> Outcome:
-        return Outcome.RUNNING if action.id in self._log else Outcome.UNKNOWN
+        return Outcome.RUNNING if self._probes and action.id in self._log else Outcome.UNKNOWN
 
     async def finish_inherited(self, action_id: int, controller: Controller) -> None:
         await asyncio.sleep(self._log[action_id].end)

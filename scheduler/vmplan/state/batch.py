@@ -1,7 +1,7 @@
 """What the writer does with the state at the end of each batch of commands and results."""
 
 from vmplan.cluster.wakeups import Wake
-from vmplan.plan.action import Action, Operation
+from vmplan.plan.action import Action, Cause, Operation
 from vmplan.plan.states import CANCELLED, READY
 from vmplan.state.state import State
 from vmplan.state.timers import fire_timers
@@ -10,7 +10,7 @@ from vmplan.state.triggers import after_batch
 
 def tick(state: State, now: float) -> None:
     """The timer's beat: actions time out, and a cycle that is due starts."""
-    state.ledger.expire(now)
+    state.ledger.expire(now, probes=state.settings.driver.probes)
     if state.wakeups.due_at <= now:
         state.wakeups.wake(Wake.NOW)
 
@@ -35,6 +35,8 @@ def follow_up(state: State, now: float) -> None:
     state.clear_fenced(now)
     if state.tenants.applications:
         _spare_victims(state, now)
+    if state.images.prefetches:
+        _drop_downloads(state, now)
     fire_timers(state, now)
 
 
@@ -52,7 +54,19 @@ def _spare_victims(state: State, now: float) -> None:
     ended = [r.action for r in ledger.journal if r.state is CANCELLED and r.action.after]
     for deploy in (action for action in ended if action.operation is Operation.DEPLOY):
         for earlier in filter(None, (ledger.records.get(int(i)) for i in deploy.after)):
-            victim = state.inventory.vms[earlier.action.vm]
+            if (victim := state.inventory.vms.get(earlier.action.vm)) is None:
+                continue
             first = state.chain(victim.vm.id)[0].action
             if victim.evicting and first.operation is Operation.POWEROFF:
                 ledger.cancel(first.id, now, f"{deploy} was cancelled")
+
+
+def _drop_downloads(state: State, now: float) -> None:
+    """Cancel the unsent prefetches that were made for deploys, all of which have been cancelled."""
+    ledger = state.ledger
+    ended = [r.action for r in ledger.journal if r.state is CANCELLED and r.action.after]
+    for earlier in filter(None, (ledger.records.get(int(i)) for a in ended for i in a.after)):
+        action = earlier.action
+        ahead = action.cause in (Cause.DEMAND, Cause.ANNOUNCE, Cause.SUBMIT)
+        if action.image is not None and not ahead and not ledger.dependants(action.id):
+            ledger.cancel(action.id, now, "no VM waits for it any more")

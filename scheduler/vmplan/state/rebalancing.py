@@ -11,7 +11,6 @@ from vmplan.plan.action import Operation
 from vmplan.planners.planner import Planner
 from vmplan.planners.rebalance.planner import rebalance
 from vmplan.planners.rebalance.preview import Preview
-from vmplan.state.queries.durations import estimate
 from vmplan.state.state import State
 
 
@@ -42,6 +41,6 @@ def prepare(
         now=now,
         usage=dict(usage),
         limits=state.settings.limits,
-        migration_seconds=estimate(state.ledger, Operation.MIGRATE).seconds,
+        migration_seconds=state.durations.estimate(Operation.MIGRATE).seconds,
         obstacle=obstacle,
     )

@@ -30,7 +30,7 @@ def stalls(state: State, now: float) -> Stalls:
     next_at = math.inf
     for action_id in ledger.unsettled:
         record = ledger.records[action_id]
-        if record.state is APPLYING:
+        if record.state is APPLYING and record.action.vm:
             if record.changed_at + patience > now:
                 next_at = record.changed_at + patience
                 break
@@ -48,6 +48,7 @@ def stuck_deploys(state: State, stuck_hosts: Iterable[str], now: float) -> list[
         for host in sorted(failing.union(stuck_hosts))
         for record in ledger.on_host(host)
         if record.action.cause in (Cause.REQUEST, Cause.RESTART)
+        and record.action.vm
         and record.state is READY
         and not record.sends
         and record.action.cluster == inventory.hosts[host].host.cluster

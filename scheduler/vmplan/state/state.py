@@ -3,7 +3,7 @@
 Commands change it, and `state/apply.py` adds its actions. A bare executor's inventory stays empty.
 """
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import attrs
 
@@ -13,8 +13,10 @@ from vmplan.cluster.lifecycle import Lifecycle
 from vmplan.cluster.record import VMEvent, VMRecord, VMState
 from vmplan.cluster.tuning import Tuning, Window
 from vmplan.errors import InputError
+from vmplan.plan.action import BASIC_OPERATIONS, Operation
 from vmplan.plan.ledger import Ledger
 from vmplan.plan.limits import Limits
+from vmplan.plan.slots import Scope
 from vmplan.plan.states import APPLYING, READY, ActionRecord
 from vmplan.planners.rebalance.settings import Rebalancing
 from vmplan.planners.snapshot import Snapshot
@@ -23,6 +25,21 @@ from vmplan.state.sync.watermarks import Watermarks
 from vmplan.tenants.books import Tenants
 from vmplan.tenants.progress import Progress
 from vmplan.tenants.round_robin import RoundRobin
+
+
+@attrs.frozen
+class Abilities:
+    """What the owner's driver can do. It is stored, so that a console can refuse the rest."""
+
+    operations: Collection[str] = attrs.field(default=BASIC_OPERATIONS, converter=tuple[str, ...])
+    probes: bool = False
+    aborts: bool = False
+    no_fence: str = ""
+    """Why it cannot restart the VMs of a fenced host, if so."""
+
+    def require(self, operation: Operation, refused: str) -> None:
+        if operation not in self.operations:
+            raise InputError(f"{refused}: the driver does not declare the operation {operation}")
 
 
 @attrs.frozen
@@ -36,8 +53,7 @@ class Settings:
     filtered: bool = False
     """Whether the owner has filters, which no other process can run."""
     rebalancing: Rebalancing = attrs.Factory(Rebalancing)
-    no_fence: str = ""
-    """Why the driver cannot restart the VMs of a fenced host, if so."""
+    driver: Abilities = attrs.Factory(Abilities)
 
 
 class State:
@@ -51,7 +67,9 @@ class State:
         order = RoundRobin(self.tenants, self.inventory)
         self.lifecycle = Lifecycle(self.inventory, order, settings.tuning)
         self.progress = Progress(self.tenants, self.inventory)
-        self.ledger = Ledger(settings.limits, self.lifecycle if self.places else None)
+        self.images, self.durations = self.lifecycle.images, self.lifecycle.durations
+        guard = self.lifecycle if self.places else None
+        self.ledger = Ledger(settings.limits, guard, settings.driver.operations)
         self.paused_clusters: set[str] = set()
         self.why_paused = ""
         """Why all dispatch is paused, if no operator asked for it."""
@@ -112,14 +130,15 @@ class State:
 
     @property
     def in_motion(self) -> bool:
-        """Whether any action is READY or APPLYING."""
-        return any(p.tally[READY] or p.tally[APPLYING] for p in self.ledger.plans.open.values())
+        """Whether any action is APPLYING, or READY and not held for an unreachable host."""
+        plans = self.ledger.plans.open.values()
+        return sum(p.tally[READY] + p.tally[APPLYING] for p in plans) > len(self.ledger.held)
 
     def clusters(self) -> set[str]:
         """The clusters that any host, action or setting names."""
         limits = self.settings.limits
         return {
-            *self.ledger.caps.clusters,
+            *(cap.name for cap in self.ledger.caps.in_use(Scope.CLUSTER)),
             *(self.ledger.records[action_id].action.cluster for action_id in self.ledger.unmet),
             *(record.action.cluster for record in self.ledger.recent.values()),
             *(book.host.cluster for book in self.inventory.hosts.values()),

@@ -43,11 +43,13 @@ def _watch_slots(state: State, now: float) -> None:
     """Start a cycle when a host with a queue gets stuck, or a slot comes free while one is."""
     ledger, wakeups = state.ledger, state.wakeups
     stuck: set[str] = set()
-    clusters = ledger.caps.clusters.values()
+    clusters = ledger.caps.in_use(Scope.CLUSTER, "")
     if not ledger.paused and any(cap.wanted and cap.admits(0) for cap in clusters):
         found = stalls(state, now)
         stuck = {host for host in found.hosts if ledger.caps.get(Scope.HOST, host).wanted}
         wakeups.cycle_by(found.next_at)
-    if stuck - wakeups.stuck_hosts or (stuck and any(r.state not in LIVE for r in ledger.journal)):
+    if stuck - state.lifecycle.unsent.stuck_hosts or (
+        stuck and any(r.state not in LIVE for r in ledger.journal)
+    ):
         wakeups.wake(Wake.NOW)
-    wakeups.stuck_hosts = stuck
+    state.lifecycle.unsent.stuck_hosts = stuck

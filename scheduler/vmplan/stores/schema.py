@@ -1,7 +1,7 @@
 """The SQLite schema. A database's format is the number of migrations that it has had.
 
-A released migration never changes: a new format is a new entry. It only adds tables, and columns
-with defaults, so that a console can read an older format as if it had been upgraded.
+A released migration never changes: a new format is a new entry. It only adds tables and columns
+with defaults, or changes an index, so that a console can read an older format as if it were new.
 """
 
 import contextlib
@@ -136,7 +136,16 @@ _FORMAT_2 = """
 ALTER TABLE actions ADD COLUMN data TEXT;
 ALTER TABLE actions ADD COLUMN cause TEXT;
 ALTER TABLE actions ADD COLUMN claim TEXT;
+ALTER TABLE actions ADD COLUMN image TEXT;
+ALTER TABLE actions ADD COLUMN aborting INTEGER;
+ALTER TABLE actions ADD COLUMN progress TEXT;
+DROP INDEX one_action_in_flight_per_vm;
+CREATE UNIQUE INDEX one_action_in_flight_per_vm ON actions (vm)
+    WHERE (state = 'applying' OR state = 'timeout') AND vm <> '';
 ALTER TABLE history ADD COLUMN cause TEXT;
+ALTER TABLE history ADD COLUMN image TEXT;
+ALTER TABLE history ADD COLUMN aborting INTEGER;
+ALTER TABLE hosts ADD COLUMN max_images INTEGER;
 ALTER TABLE vms ADD COLUMN last_cluster TEXT;
 ALTER TABLE vms ADD COLUMN seen_at REAL NOT NULL DEFAULT 0;
 ALTER TABLE vms ADD COLUMN missing_at REAL;

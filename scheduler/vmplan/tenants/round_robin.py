@@ -27,6 +27,7 @@ class RoundRobin:
         """Add an action that has become READY to its flow, and return its rank."""
         if not self._tenants.applications:
             return 0
+        self.leave(action, sent=False)  # It may be back from waiting for an unreachable host.
         record = self._inventory.vms.get(action.vm)
         app = record and self._tenants.of(record.vm)
         flow = (app.application.queue, app.application.user) if app else None

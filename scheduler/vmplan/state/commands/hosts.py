@@ -154,7 +154,7 @@ class Fence(_HostCommand[list[str]]):
     def run(self, state: State, now: float) -> list[str]:
         host = self.host
         book = state.inventory.book(host)
-        if why := state.settings.no_fence:
+        if why := state.settings.driver.no_fence:
             raise InputError(f"{host} cannot be fenced: {why}")
         residents = list(book.residents)
         state.inventory.set_status(host, hold=Hold.FENCED, evacuees=0, fenced_at=now, strays=())
@@ -191,6 +191,7 @@ class Decommission(_HostCommand[None]):
         if (book := state.inventory.hosts.get(host)) is None:
             return
         sent = [r.action for r in state.ledger.on_host(host) if r.state in UNSETTLED]
+        sent = [action for action in sent if action.vm]
         if not (self.fenced or book.status.hold == Hold.FENCED):
             strays = (stray.vm for stray in book.status.strays)
             if vms := sorted({*book.residents, *strays, *(action.vm for action in sent)}):
@@ -198,7 +199,7 @@ class Decommission(_HostCommand[None]):
                     "If it is powered off, confirm that it is fenced, "
                     "which starts its VMs anew on other hosts"
                 )
-                if why := state.settings.no_fence:
+                if why := state.settings.driver.no_fence:
                     otherwise = f"It cannot be fenced: {why}"
                 raise InputError(f"{host} still has {some(vms)}; drain it. {otherwise}")
         elif any(action.source for action in sent):
@@ -206,7 +207,9 @@ class Decommission(_HostCommand[None]):
         if book.residents or book.status.strays or sent:
             Fence(host).run(state, now)
         for record in state.ledger.on_host(host):
-            state.ledger.cancel(record.action.id, now, f"{host} was decommissioned")
+            state.ledger.cancel(record.action.id, now, why := f"{host} was decommissioned")
+            state.ledger.report(record.action.id, Outcome.FAILED, now, why)  # A prefetch in flight.
+        state.ledger.set_unreachable(host, False)
         state.inventory.remove_host(host, now)
 
     def answer(self, state: State, result: None) -> Answer:
@@ -226,6 +229,18 @@ def cancel_arrivals(state: State, host: str, now: float) -> None:
     for record in state.ledger.on_host(host):
         if record.action.host == host and record.action.operation in ARRIVALS:
             state.ledger.cancel(record.action.id, now, why)
+
+
+def set_unreachable(state: State, host: str, unreachable: bool, now: float) -> None:
+    """Hold a host's actions, or let them go on. Our own unsent moves off it only hold up others."""
+    state.ledger.set_unreachable(host, unreachable)
+    if unreachable:
+        why = f"stale: {host} is {state.inventory.hosts[host].status.lost}"
+        for record in state.ledger.on_host(host):
+            action = record.action
+            ours = action.cause not in (Cause.SUBMIT, Cause.ANNOUNCE)
+            if ours and (action.source == host or action.image is not None):
+                state.ledger.cancel(action.id, now, why)
 
 
 def _host_size(state: State, host: str) -> int:

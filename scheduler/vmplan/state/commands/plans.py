@@ -9,7 +9,7 @@ from vmplan.errors import InputError
 from vmplan.fields import Label
 from vmplan.plan.action import Action, Cause, Outcome
 from vmplan.plan.plans import PlanRecord, PlanState
-from vmplan.plan.states import LIVE, TIMEOUT, UNSETTLED
+from vmplan.plan.states import LIVE, TIMEOUT, UNSENT, UNSETTLED
 from vmplan.plan.submission import Plan, Receipt
 from vmplan.planners.proposal import Proposal
 from vmplan.planners.rebalance.planner import check_cluster
@@ -159,6 +159,32 @@ class Cancel(_ActionCommand[list[int]]):
         if cancelled:
             return _cancelled(cancelled)
         return not_done(f"only an unsent action can be cancelled; {self._describe(state)}")
+
+
+@attrs.frozen
+class Abort(_ActionCommand[bool]):
+    """Have the driver stop an action, or cancel it if it is unsent. False if it has ended."""
+
+    kind = "abort"
+
+    def run(self, state: State, now: float) -> bool:
+        self._check_exists(state)
+        if (record := state.ledger.records.get(self.action)) is None:
+            return False
+        if record.state in UNSENT:
+            state.ledger.cancel(self.action, now, "aborted before it was sent", "operator")
+        elif state.settings.driver.aborts:
+            state.ledger.abort(self.action)
+        else:
+            raise InputError(f"{record.action} cannot be aborted: the driver has no abort")
+        return True
+
+    def answer(self, state: State, taken: bool) -> Answer:
+        if not taken:
+            return not_done(f"there is nothing to abort; {self._describe(state)}")
+        if record := state.ledger.records.get(self.action):
+            return done(f"the driver is asked to stop {record.action}; its result is yet to come")
+        return done(f"#{self.action} was not sent yet, and is cancelled")
 
 
 def _final_outcome(given: Outcome | str) -> Outcome:

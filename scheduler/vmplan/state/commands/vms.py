@@ -1,5 +1,6 @@
 """Commands that request, adopt, describe and release VMs. Asking twice is harmless."""
 
+import functools
 from collections.abc import Iterable, Mapping
 
 import attrs
@@ -38,8 +39,14 @@ class Request(ConsoleCommand[list[str]]):
     def run(self, state: State, now: float) -> list[str]:
         inventory = state.inventory
         known = [vm.id for vm in self.vms if vm.id in inventory.vms]
-        state.check_backlog(len({vm.id for vm in self.vms}.difference(known)), "VMs")
+        new = {vm.id: vm for vm in self.vms if vm.id not in inventory.vms}
+        if new:
+            state.settings.driver.require(Operation.DEPLOY, "no VM can be requested")
+        state.check_backlog(len(new), "VMs")
         inventory.request(self.vms, now)
+        for vm in new.values():
+            if vm.image is not None:
+                state.images.demand.requested(vm, now)
         return known
 
     def answer(self, state: State, known: list[str]) -> Answer:
@@ -137,11 +144,15 @@ class _KnownVMsCommand(ConsoleCommand[None]):
 
 @attrs.frozen
 class Release(_KnownVMsCommand):
-    """Have VMs terminated, or forgotten if no driver has heard of them."""
+    """Have VMs terminated, or forgotten if no driver has heard of them. A start is aborted."""
 
     kind = "release"
 
     def run(self, state: State, now: float) -> None:
+        driver = state.settings.driver
+        if Operation.TERMINATE not in driver.operations:
+            for vm_id in filter(functools.partial(_was_sent, state), self.vms):
+                driver.require(Operation.TERMINATE, f"VM {vm_id} cannot be released")
         for vm_id in self.vms:
             record = state.inventory.vms.get(vm_id)
             if record is None or record.released:
@@ -152,6 +163,8 @@ class Release(_KnownVMsCommand):
                 proposed = state.ledger.plans.records[other.plan].state is PlanState.PROPOSED
                 if proposed or other.action.operation is not Operation.TERMINATE:
                     state.ledger.cancel(other.action.id, now, "its VM was released")
+                if other.action.operation is Operation.DEPLOY and driver.aborts:
+                    state.ledger.abort(other.action.id)
             # If a terminate was cancelled with the rest of the chain, the next need not back off.
             if record := state.inventory.vms.get(vm_id):
                 state.inventory.put(record._replace(retry_at=0))
@@ -182,13 +195,7 @@ class Withdraw(Command[None]):
     vms: tuple[str, ...] = attrs.field(converter=_vm_ids)
 
     def run(self, state: State, now: float) -> None:
-        known = (record for vm in self.vms if (record := state.inventory.vms.get(vm)))
-        unsent = tuple(
-            record.vm.id
-            for record in known
-            if not (record.home or any(action.sends for action in state.chain(record.vm.id)))
-        )
-        Release(unsent).run(state, now)
+        Release(vm for vm in self.vms if not _was_sent(state, vm)).run(state, now)
 
 
 @attrs.frozen
@@ -240,6 +247,12 @@ def record_facts(state: State, found: Mapping[str, Facts], as_of: float) -> list
             state.redescribe(record._replace(facts=facts, facts_at=as_of))
             changed.append(vm_id)
     return changed
+
+
+def _was_sent(state: State, vm_id: str) -> bool:
+    """Whether a VM has a host, or an action that a driver has heard of."""
+    record = state.inventory.vms.get(vm_id)
+    return bool(record and record.home) or any(action.sends for action in state.chain(vm_id))
 
 
 def _unknown_vms(state: State, vm_ids: Iterable[str]) -> str:

@@ -114,6 +114,8 @@ class Mirror:
         if state.watermarks.newest is not None:
             current["inventory_at"] = state.watermarks.newest
             current["listed_at"] = state.watermarks.behind
+        if learned := state.durations.learned():
+            current["durations"] = learned
         if state.inventory.astray or "astray" in self._written:
             current["astray"] = state.inventory.astray
         if current != self._written:
@@ -154,6 +156,8 @@ class Mirror:
         for row in stored[tables.HISTORY]:
             if (ended := rows.history_record(row)).state in FINAL:
                 ledger.remember(ended)
+                state.durations.observe(ended)
+        state.durations.load(written.get("durations", {}))
         return self._load_actions(stored, now)
 
     def _load_actions(self, stored: Rows, now: float) -> list[int]:
@@ -163,13 +167,13 @@ class Mirror:
         for record in records.values():
             if record.plan not in ledger.plans.records or record.action.id >= ledger.next_id:
                 raise LookupError(f"the plan of {record.action}, or the counter of IDs, is lost")
-            if state.places and record.action.vm not in vms:
+            if state.places and record.action.vm and record.action.vm not in vms:
                 raise LookupError(f"the VM of {record.action} is lost")
         upgraded = {r.action.id: r for r in format_1.completed(records.values(), stored, vms)}
         records.update(upgraded)
         ledger.load(list(records.values()), now)
         for record, keeps in loaded:
-            if keeps:
+            if keeps and record.action.id not in ledger.held:
                 ledger.dispatcher.keep(records[record.action.id].action)
         return list(upgraded)
 
@@ -183,6 +187,8 @@ class Mirror:
         for host, status in hosts:
             if status:
                 inventory.set_status(host.id, **status)
+            if "lost" in status:
+                self.state.ledger.set_unreachable(host.id, True)
             if "resting_until" in status:
                 inventory.wakeups.set_timer(Timer.HOST_REST, host.id, status["resting_until"])
         if tenancy := self._written.get("tenancy"):

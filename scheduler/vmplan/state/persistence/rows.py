@@ -101,21 +101,24 @@ def open_action_row(keepers: Container[int], record: ActionRecord) -> Row:
     keeps, cause = int(action.id in keepers), _CAUSE_NAMES[action.cause]
     data = None if action.data is None else dump(action.data)
     claim = _dump_amounts(record.claim) if record.claim else None
-    return *_action_cells(record), keeps, data, cause, claim
+    aborting, progress = 1 if record.aborting else None, record.progress or None
+    return *_action_cells(record), keeps, data, cause, claim, action.image, aborting, progress
 
 
 def history_row(entry: int, record: ActionRecord) -> Row:
-    return (entry, *_action_cells(record), _CAUSE_NAMES[record.action.cause])
+    action, aborting = record.action, 1 if record.aborting else None
+    return entry, *_action_cells(record), _CAUSE_NAMES[action.cause], action.image, aborting
 
 
 def history_record(row: Row) -> ActionRecord:
-    return _action_record(row[1:], row[-1])
+    return _action_record(row[1:], *row[-3:])
 
 
 def open_action_record(row: Row) -> tuple[ActionRecord, bool]:
     """An action that is not settled, and whether its hosts keep their slots for it."""
-    keeps, data, cause, claim = row[-4:]
-    return _action_record(row, cause, _load_data(data), _load_claim(claim)), bool(keeps)
+    keeps, data, cause, claim, image, aborting, progress = row[-7:]
+    rest = _load_data(data), _load_claim(claim), progress or ""
+    return _action_record(row, cause, image, aborting, *rest), bool(keeps)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -132,7 +135,13 @@ def _load_data(text: str | None) -> Any:
 
 
 def _action_record(
-    row: Row, cause: str | None, data: object = None, claim: Claim = ()
+    row: Row,
+    cause: str | None,
+    image: str | None,
+    aborting: int | None,
+    data: object = None,
+    claim: Claim = (),
+    progress: str = "",
 ) -> ActionRecord:
     action_id, plan, operation, vm, host, source, cluster, priority, name, follows = row[:10]
     state, submitted_at, changed_at, sent_at, sends, deadline, detail = row[10:17]
@@ -148,9 +157,11 @@ def _action_record(
         id=action_id,
         cause=_CAUSES[cause],
         data=data,
+        image=image,
     )
     times = submitted_at, changed_at, sent_at
-    return record_of(action, plan, _STATES[state], *times, sends, deadline, detail, "host", claim)
+    rest = sends, deadline, detail, "host", claim, bool(aborting), progress
+    return record_of(action, plan, _STATES[state], *times, *rest)
 
 
 def history_records(entries: Iterable[Row]) -> list[ActionRecord]:
@@ -179,31 +190,32 @@ def host_row(book: HostBook) -> Row:
     host, usual = book.host, HostStatus._field_defaults
     status = {key: v for key, v in book.status._asdict().items() if v != usual[key]}
     parts = host.resources, host.overcommit, host.labels, host.occupied, host.images, status
-    return host.id, host.cluster, *map(dump, parts)
+    return host.id, host.cluster, *map(dump, parts), host.max_images
 
 
 def host_record(row: Row) -> tuple[Host, dict[str, Any]]:
     """A host, and the fields of its status that are not at their default."""
-    host_id, cluster, *texts, status_text = row
+    host_id, cluster, *texts, status_text, max_images = row
     status = {} if status_text == "{}" else json.loads(status_text)
-    if "fetched" in status:
-        status["fetched"] = tuple(status["fetched"])
+    for name in status.keys() & ("fetched", "evicted"):
+        status[name] = tuple(status[name])
     if "strays" in status:
         status["strays"] = tuple(
             Stray(vm, tuple(map(tuple, shape)), *rest) for vm, shape, *rest in status["strays"]
         )
     # Callers can reach a host's dictionaries, so each host gets its own.
-    template = _host_template(cluster, *texts)
+    template = _host_template(cluster, max_images, *texts)
     fields = [cell.copy() if type(cell) is dict else cell for cell in template]
     return _trusted_host(values.name(host_id, "a host's id"), *fields), status
 
 
 @functools.lru_cache(maxsize=1024)
-def _host_template(cluster: str, *texts: str) -> Any:
+def _host_template(cluster: str, max_images: int | None, *texts: str) -> Any:
     """The checked fields of a host, except its ID."""
     keys = "resources", "overcommit", "labels", "occupied", "images"
     fields = dict(zip(keys, map(json.loads, texts), strict=True))
-    return attrs.astuple(Host("of a row", cluster=cluster, **fields), recurse=False)[1:]
+    host = Host("of a row", cluster=cluster, max_images=max_images, **fields)
+    return attrs.astuple(host, recurse=False)[1:]
 
 
 def vm_row(record: VMRecord) -> Row:

@@ -36,10 +36,12 @@ _ACTION = (
 
 SETTINGS = _table("settings", "name value")
 PLANS = _table("plans", "id optimizes created_at expires_at ended_at tally")
-ACTIONS = _table("actions", f"{_ACTION} keeps data cause claim")
-HISTORY = _table("history", f"entry {_ACTION} cause")
+ACTIONS = _table("actions", f"{_ACTION} keeps data cause claim image aborting progress")
+HISTORY = _table("history", f"entry {_ACTION} cause image aborting")
 # `standing` holds a `HostStatus`. `errand` is "preempt" while a VM is being evicted.
-HOSTS = _table("hosts", "id cluster resources overcommit labels occupied images standing")
+HOSTS = _table(
+    "hosts", "id cluster resources overcommit labels occupied images standing max_images"
+)
 VMS = _table(
     "vms",
     "id resources priority cluster state host requested_at position released "

@@ -54,7 +54,7 @@ class Journal:
                 time=now,
                 kind="action",
                 state=record.state,
-                vm=action.vm,
+                vm=action.vm or None,
                 host=action.host,
                 plan=record.plan,
                 action=without_data(action),

@@ -7,7 +7,7 @@ import attrs
 from vmplan.cluster.record import VMRecord, VMState
 from vmplan.cluster.rules.rule import Moment
 from vmplan.errors import InputError
-from vmplan.plan.action import Operation
+from vmplan.plan.action import Operation, subject
 from vmplan.plan.slots import Cap, Scope
 from vmplan.plan.states import APPLYING, TIMEOUT, UNSENT, WAITING, ActionRecord
 from vmplan.planners.diagnosis import WaitReason, no_host, no_move
@@ -67,7 +67,7 @@ def _explanation(state: State, vm_id: str, now: float) -> Explanation:
     reasons: list[WaitReason] = []
     if chain:
         reasons = why_unsent(state, chain[0], now) if chain[0].state in UNSENT else []
-        lines = _progress(chain[0], reasons, now) + [f"then {r.action}" for r in chain[1:]]
+        lines = _progress(state, chain[0], reasons, now) + [f"then {r.action}" for r in chain[1:]]
         if vm is not None and vm.released:
             lines.append("it is released")
     elif vm is not None and vm.host is not None:
@@ -110,9 +110,17 @@ def why_unsent(state: State, record: ActionRecord, now: float) -> list[WaitReaso
         if not ledger.plans.records[record.plan].approved:
             reasons.append(WaitReason("approval", f"plan {record.plan} awaits approval"))
         if unmet := [ledger.records[i].action for i in sorted(ledger.unmet[action.id])]:
-            text = f"follows {some(map(str, unmet))}"
-            reasons.append(WaitReason("dependency", text, vm=unmet[0].vm))
+            if others := [earlier for earlier in unmet if earlier.vm]:
+                text = f"follows {some(map(str, others))}"
+                reasons.append(WaitReason("dependency", text, vm=others[0].vm))
+            downloads = (ledger.records[earlier.id] for earlier in unmet if not earlier.vm)
+            reasons += [_image_reason(state, download, now) for download in downloads]
         return reasons
+    if action.id in ledger.held:
+        lost = next(h for h in (action.host, action.source) if h in ledger.unreachable) or ""
+        text = f"{lost} is {state.inventory.hosts[lost].status.lost}"
+        advice = f"it is sent once {lost} is back; if that is down for good, `vmplan fence` it"
+        return [WaitReason("unreachable", line, host=lost) for line in (text, advice)]
     cluster, *hosts = ledger.caps.of(action)
     if ledger.paused:
         why = f": {state.why_paused}" if state.why_paused else ""
@@ -122,6 +130,8 @@ def why_unsent(state: State, record: ActionRecord, now: float) -> list[WaitReaso
     reasons += [_slot_reason(state, cap, now) for cap in hosts if not cap.admits(action.id)]
     if len(cluster.holders) >= cluster.limit:
         text = f"cluster {cluster.name} is at its cap of {cluster.limit}"
+        if cluster.pool:
+            text += f" for {cluster.pool}"
         reasons.append(WaitReason("slot", text))
     return reasons or [WaitReason("turn", "it goes in the next dispatch pass")]
 
@@ -159,10 +169,23 @@ def why_unplaced(
 def holding(record: ActionRecord, now: float) -> str:
     """Describe an action that holds a slot."""
     action = record.action
-    return f"{action.vm} (#{action.id} {action.operation}, {span(now - record.changed_at)})"
+    return f"{subject(action)} (#{action.id} {action.operation}, {span(now - record.changed_at)})"
 
 
-def _progress(record: ActionRecord, reasons: list[WaitReason], now: float) -> list[str]:
+def _image_reason(state: State, download: ActionRecord, now: float) -> WaitReason:
+    action = download.action
+    if download.state is APPLYING:
+        how = ", ".join(filter(None, [span(now - download.changed_at), download.progress]))
+        text = f"{action.host} is downloading {action.image} (#{action.id}, {how})"
+    else:
+        why = why_unsent(state, download, now)[0].message
+        text = f"{action.host} is yet to download {action.image} (#{action.id}): {why}"
+    return WaitReason("image", text, host=action.host)
+
+
+def _progress(
+    state: State, record: ActionRecord, reasons: list[WaitReason], now: float
+) -> list[str]:
     action, age = record.action, span(now - record.changed_at)
     if record.state is TIMEOUT:
         lines = [
@@ -174,12 +197,30 @@ def _progress(record: ActionRecord, reasons: list[WaitReason], now: float) -> li
             lines.append("`failed` starts the VM again, so it runs twice if this one did start")
         return lines
     if record.deadline is not None:
-        deadline = f"it times out in {span(record.deadline - now)}"
+        notes = list(_applying_notes(state, record, now))
         if record.detail:
-            return [f"outcome unknown: {action} was sent {age} ago", record.detail, deadline]
-        return [f"{action} has been applying for {age}", deadline]
+            return [f"outcome unknown: {action} was sent {age} ago", record.detail, *notes]
+        return [f"{action} has been applying for {age}", *notes]
     first, *rest = (reason.message for reason in reasons)
     return [f"{action} has waited {span(now - record.submitted_at)}: {first}", *rest]
+
+
+def _applying_notes(state: State, record: ActionRecord, now: float) -> Iterator[str]:
+    limits, watchdog = state.ledger.limits, state.ledger.watchdog
+    if record.progress:
+        yield record.progress
+    if record.aborting:
+        yield "its driver is asked to abort it"
+    if watchdog.overdue(record, now):
+        timeout = span(limits.timeout_of(record.action.operation))
+        advice = f"; `vmplan abort {record.action.id}` asks it to stop"
+        may_abort = state.settings.driver.aborts and not record.aborting
+        yield f"it is overdue: its timeout is {timeout}" + (advice if may_abort else "")
+    deadline, latest = watchdog.deadline(record), record.changed_at + limits.max_duration
+    text = f"it times out in {span(max(0, deadline - now))}"
+    if state.settings.driver.probes and latest > deadline:
+        text += f", or in {span(max(0, latest - now))} if probes find it running"
+    yield text
 
 
 def _tenant_reasons(
@@ -240,4 +281,4 @@ def _slot_reason(state: State, cap: Cap, now: float) -> WaitReason:
     if cap.scope is not Scope.HOST:
         direction = "into" if cap.scope is Scope.MIGRATIONS_IN else "out of"
         text = f"migrations {direction} {cap.name} are at their cap: {holders}"
-    return WaitReason("slot", text, host=cap.name, vm=cap.holders[min(cap.holders)].vm)
+    return WaitReason("slot", text, host=cap.name, vm=cap.holders[min(cap.holders)].vm or None)

@@ -12,7 +12,7 @@ import attrs
 
 from vmplan.cluster.host_status import Stray
 from vmplan.cluster.record import VMState
-from vmplan.plan.action import Action
+from vmplan.plan.action import Action, subject
 from vmplan.plan.plans import PlanRecord, PlanState
 from vmplan.plan.slots import Cap, Scope
 from vmplan.plan.states import ERROR, UNSENT, ActionRecord, ActionState
@@ -90,6 +90,8 @@ class Status:
     clusters: list[ClusterStatus]
     saturated: list[SaturatedHost]
     waits: list[Wait]
+    overdue: list[ActionRecord]
+    """The actions that are still running after their timeout, the oldest first."""
     unknown: list[ActionRecord]
     recent_failures: list[ActionRecord]
     draining: list[DrainStatus]
@@ -107,13 +109,15 @@ def status_of(state: State, owner: Owner, now: float, queued: Iterable[str] = ()
     ledger, inventory = state.ledger, state.inventory
     clusters = [ledger.caps.get(Scope.CLUSTER, name) for name in state.clusters()]
     clusters.sort(key=lambda cap: (not cap.paused, -cap.wanted, -len(cap.holders), cap.name))
-    saturated = [cap for cap in ledger.caps.hosts() if not cap.admits(0)]
+    saturated = [cap for cap in ledger.caps.in_use(Scope.HOST) if not cap.admits(0)]
     saturated.sort(key=lambda cap: (-cap.wanted, min(cap.holders, default=0)))
     unknown = [record for i in ledger.unsettled if in_doubt(record := ledger.records[i])]
+    sent = (ledger.records[i] for i in ledger.unsettled)
+    overdue = [record for record in sent if ledger.watchdog.overdue(record, now)]
     failures: dict[str, ActionRecord] = {}  # Only each VM's latest, or one VM could fill it.
     for record in reversed(ledger.recent.values()):
-        if record.state is ERROR:
-            failures.setdefault(record.action.vm, record)
+        if record.state is ERROR and not record.aborting:
+            failures.setdefault(subject(record.action), record)
     plans = list(ledger.plans.records.values())
     plans.sort(key=lambda plan: (-(plan.ended_at or math.inf), plan.id))
     open_plans = ledger.plans.open.values()
@@ -143,6 +147,7 @@ def status_of(state: State, owner: Owner, now: float, queued: Iterable[str] = ()
             "actions_applying": sum(plan.tally[ActionState.APPLYING] for plan in open_plans),
             "clusters": len(clusters),
             "saturated": len(saturated),
+            "overdue": len(overdue),
             "unknown": len(unknown),
             "recent_failures": len(failures),
         },
@@ -168,6 +173,7 @@ def status_of(state: State, owner: Owner, now: float, queued: Iterable[str] = ()
             for cap in saturated[:SHOWN]
         ],
         waits=_waits(state, now, snapshot),
+        overdue=overdue[:SHOWN],
         unknown=unknown[:SHOWN],
         recent_failures=list(failures.values())[:SHOWN],
         draining=[drain_status(state, host, now, snapshot) for host in unschedulable[:SHOWN]],

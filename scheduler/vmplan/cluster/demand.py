@@ -1,0 +1,70 @@
+"""How much each image is asked for. That decides what is fetched ahead, and what is let go.
+
+Demand is a count of requests that fades with time, so an image's old versions drop out by
+themselves. It is not stored: a few minutes of requests rebuild it.
+"""
+
+import heapq
+import math
+from typing import NamedTuple
+
+from vmplan.cluster.vm import VM
+
+MEMORY = 600.0
+"""Seconds after which a request counts about a third."""
+_LEAST_TO_FETCH = 1.5
+"""An image that one VM has asked for may never be asked for again."""
+_MOST_TO_FETCH = 32
+_MAX_IMAGES = 256
+_ANNOUNCED_FOR = 3600.0
+
+
+class Wanted(NamedTuple):
+    requests: float
+    counted_at: float
+    vm: VM
+    """The latest to ask. Its size and its rules stand for the others'."""
+
+    def at(self, now: float) -> "Wanted":
+        faded = self.requests * math.exp(min(self.counted_at - now, 0) / MEMORY)
+        return Wanted(faded, now, self.vm)
+
+
+class Demand:
+    def __init__(self) -> None:
+        self.changed = False
+        """Whether something has happened since the last cycle that may call for a download."""
+        self._wanted: dict[str, dict[str | None, Wanted]] = {}
+        """By image, the most recently requested last, and then by the VMs' cluster."""
+        self._announced_at: dict[str, float] = {}
+
+    def requested(self, vm: VM, now: float) -> None:
+        # A VM that is bound to one host gains nothing from a copy on any other.
+        if vm.image is None or vm.pin is not None or vm.beside:
+            return
+        wanted = self._wanted[vm.image] = self._wanted.pop(vm.image, {})
+        before = wanted[vm.cluster].at(now).requests if vm.cluster in wanted else 0
+        wanted[vm.cluster] = Wanted(before + 1, now, vm)
+        self.changed = True
+        if len(self._wanted) > _MAX_IMAGES:
+            del self._wanted[next(iter(self._wanted))]
+
+    def announced(self, image: str, now: float) -> None:
+        self._announced_at.pop(image, None)
+        self._announced_at[image] = now
+        if len(self._announced_at) > _MAX_IMAGES:
+            del self._announced_at[next(iter(self._announced_at))]
+
+    def worth_fetching(self, now: float) -> list[Wanted]:
+        every = (wanted.at(now) for each in self._wanted.values() for wanted in each.values())
+        enough = [wanted for wanted in every if wanted.requests >= _LEAST_TO_FETCH]
+        return heapq.nlargest(_MOST_TO_FETCH, enough, key=lambda wanted: wanted.requests)
+
+    def by_image(self, now: float) -> dict[str, float]:
+        """What each image is worth keeping. One that was just announced is worth the most."""
+        worth = {
+            image: sum(wanted.at(now).requests for wanted in each.values())
+            for image, each in self._wanted.items()
+        }
+        recent = (image for image, at in self._announced_at.items() if now < at + _ANNOUNCED_FOR)
+        return worth | dict.fromkeys(recent, math.inf)

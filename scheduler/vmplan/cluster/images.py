@@ -1,0 +1,184 @@
+"""The hosts' image caches: what they hold, what is on its way to them, and what they let go.
+
+A *download* is a prefetch, or a deploy to a host that lacks its VM's image.
+"""
+
+from typing import NamedTuple
+
+from vmplan.backoff import backoff
+from vmplan.cluster.demand import Demand
+from vmplan.cluster.host import cached_images
+from vmplan.cluster.host_status import Hold
+from vmplan.cluster.inventory import Inventory
+from vmplan.plan.action import Action, Cause
+from vmplan.plan.states import (
+    APPLYING,
+    CANCELLED,
+    DONE,
+    FINAL,
+    LIVE,
+    READY,
+    UNSETTLED,
+    ActionRecord,
+)
+
+MAX_FETCHED = 64
+"""How many downloaded images are remembered of a host that has no `max_images`."""
+_FAILURES_OF_AN_IMAGE = 3
+"""After this many failed prefetches in a row, the fault is taken to be the image's."""
+_FIRST_PAUSE, _LONGEST_PAUSE = 60.0, 3600.0
+_MAX_FAILURES = 10_000
+NO_ROOM = "has no room for another image"
+
+
+class _Failures(NamedTuple):
+    in_a_row: int = 0
+    retry_at: float = 0
+
+
+class Images:
+    def __init__(self, inventory: Inventory) -> None:
+        self.demand = Demand()
+        self.prefetches: dict[str, dict[int, str]] = {}
+        """The image of each open prefetch, by its host and then by its ID."""
+        self.downloads: dict[int, str] = {}
+        """The image of each live download, but for announced ones that are unsent and unawaited."""
+        self._inventory = inventory
+        self._failures: dict[tuple[str, str | None], _Failures] = {}
+        """By image and host. With None for the host, on all hosts."""
+
+    def has(self, host: str, image: str) -> bool:
+        book = self._inventory.hosts[host]
+        if image in book.status.fetched:
+            return True
+        return image in book.host.images and image not in book.status.evicted
+
+    def prefetches_of(self, host: str, image: str) -> list[int]:
+        return [i for i, other in self.prefetches.get(host, {}).items() if other == image]
+
+    def may_fetch(self, host: str, image: str, now: float) -> bool:
+        """Whether a host has room for an image, and no prefetch of it has failed lately."""
+        failures = (self._failures.get((image, where), _Failures()) for where in (host, None))
+        return all(each.retry_at <= now for each in failures) and self.has_room(host, image)
+
+    def failing(self, now: float) -> list[tuple[str, str | None]]:
+        """The images that are not prefetched for now, each with a host, or None for all hosts."""
+        return [key for key, failures in self._failures.items() if failures.retry_at > now]
+
+    def has_room(self, host: str, image: str) -> bool:
+        """Whether a host could hold an image beside those that it cannot let go."""
+        most = self._inventory.hosts[host].host.max_images
+        return most is None or len(self._in_use(host) - {image}) < most
+
+    def to_delete(self, host: str) -> tuple[str, ...]:
+        """What a prefetch tells its driver to delete."""
+        book = self._inventory.hosts.get(host)
+        if book is None or not book.status.evicted:
+            return ()
+        in_use = self._in_use(host)
+        return tuple(image for image in book.status.evicted if image not in in_use)
+
+    def stale(self, prefetch: Action) -> str | None:
+        """Why a prefetch must not be sent now, if so."""
+        host, status = prefetch.host, self._inventory.hosts[prefetch.host].status
+        # A caller may well want an image on a host that is out of service, ready for its return.
+        asked_for = prefetch.cause in (Cause.ANNOUNCE, Cause.SUBMIT)
+        if status.hold == Hold.FENCED or (status.unschedulable and not asked_for):
+            return f"{host} is {status.unschedulable}"
+        return None if self.has_room(host, prefetch.image or "") else f"{host} {NO_ROOM}"
+
+    def index(self, record: ActionRecord) -> None:
+        """Keep `prefetches` and `downloads` in step with a prefetch."""
+        action = record.action
+        host, image = action.host, action.image or ""
+        if record.state not in FINAL:
+            self.prefetches.setdefault(host, {})[action.id] = image
+        else:
+            del self.prefetches[host][action.id]
+            if not self.prefetches[host]:
+                del self.prefetches[host]
+        fetching = self._inventory.hosts[host].fetching
+        if record.state in UNSETTLED:
+            fetching[action.id] = image
+        else:
+            fetching.pop(action.id, None)
+        if record.state not in LIVE:
+            self.downloads.pop(action.id, None)
+        elif record.state is APPLYING or action.cause is not Cause.ANNOUNCE:
+            self.downloads[action.id] = image
+
+    def index_deploy(self, record: ActionRecord, image: str) -> None:
+        """Keep `downloads` in step with the deploy of a VM that has an image."""
+        if record.state in (READY, APPLYING) and not self.has(record.action.host, image):
+            self.downloads[record.action.id] = image
+        else:
+            self.downloads.pop(record.action.id, None)
+
+    def observe(self, record: ActionRecord) -> None:
+        """Follow one change of a prefetch's state."""
+        self.index(record)
+        host, image, now = record.action.host, record.action.image or "", record.changed_at
+        if record.state is APPLYING:
+            self._make_room(host, image, now)
+        elif record.state is DONE:
+            self._failures.pop((image, host), None)
+            self._failures.pop((image, None), None)
+            book, deleted = self._inventory.hosts[host], self.to_delete(host)
+            kept = (i for i in book.status.evicted if i in book.host.images or i not in deleted)
+            self._inventory.set_status(host, evicted=tuple(kept))
+            self.arrived(host, image, now)
+        elif record.state not in LIVE:
+            by_us = record.state is CANCELLED and record.blame != "operator"
+            if not by_us or record.detail.endswith(NO_ROOM):
+                self._count_failure(image, host, 1, now)
+            if record.state is not CANCELLED and not record.aborting:
+                self._count_failure(image, None, _FAILURES_OF_AN_IMAGE, now)
+        if record.state not in LIVE:
+            self.demand.changed = True
+
+    def arrived(self, host: str, image: str, now: float) -> None:
+        """Record that a host has an image, since it has fetched it or runs a VM from it."""
+        if self.has(host, image):
+            return
+        self._make_room(host, image, now)
+        book = self._inventory.hosts[host]
+        most = max(MAX_FETCHED, book.host.max_images or 0)
+        evicted = tuple(other for other in book.status.evicted if other != image)
+        fetched = *book.status.fetched, image
+        self._inventory.set_status(host, fetched=fetched[-most:], evicted=evicted)
+
+    def _in_use(self, host: str) -> set[str]:
+        """The images of the VMs that are on a host or bound for it, and those that it fetches."""
+        inventory = self._inventory
+        book = inventory.hosts[host]
+        images = {inventory.vms[vm].vm.image for vm in (*book.residents, *book.claims.values())}
+        return {*filter(None, images), *book.fetching.values()}
+
+    def _make_room(self, host: str, image: str, now: float) -> None:
+        """Let the least wanted of a host's unused images go, until a new one fits."""
+        book = self._inventory.hosts[host]
+        if book.host.max_images is None:
+            return
+        cached, status = cached_images(book.host, book.status), book.status
+        excess = len({*cached, *book.fetching.values(), image}) - book.host.max_images
+        if excess > 0:
+            worth, kept = self.demand.by_image(now), {image, *self._in_use(host)}
+            unused = [other for other in cached if other not in kept]
+            gone = sorted(unused, key=lambda other: worth.get(other, 0))[:excess]
+            evicted = [*status.evicted, *gone]
+            undescribed = [other for other in evicted if other not in book.host.images]
+            forgotten = undescribed[: -max(MAX_FETCHED, len(gone))]
+            self._inventory.set_status(
+                host,
+                fetched=tuple(other for other in status.fetched if other not in gone),
+                evicted=tuple(other for other in evicted if other not in forgotten),
+            )
+
+    def _count_failure(self, image: str, host: str | None, enough: int, now: float) -> None:
+        count = self._failures.pop((image, host), _Failures()).in_a_row + 1
+        pause = 0.0
+        if count >= enough:
+            pause = backoff(count - enough, first=_FIRST_PAUSE, longest=_LONGEST_PAUSE)
+        self._failures[image, host] = _Failures(count, now + pause)
+        if len(self._failures) > _MAX_FAILURES:
+            del self._failures[next(iter(self._failures))]

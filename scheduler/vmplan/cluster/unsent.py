@@ -1,0 +1,43 @@
+"""The scheduler's own deploys that are not sent yet, and so could still go to another host."""
+
+import math
+from collections import Counter
+
+from vmplan.cluster.record import VMRecord
+from vmplan.plan.action import Cause
+from vmplan.plan.states import UNSENT, ActionRecord
+
+_MOVABLE = frozenset({Cause.REQUEST, Cause.RESTART})
+
+
+class UnsentDeploys:
+    def __init__(self) -> None:
+        self.deploys: dict[int, str | None] = {}
+        """The ID of each, with the only cluster that its VM may start in."""
+        self.clusters: Counter[str | None] = Counter()
+        self.unchecked: set[int] = set()
+        """Those for which no cycle has sought a better host yet."""
+        self.check_all = False
+        """Whether a slot has come free that any of them might use."""
+        self.checked_at = -math.inf
+        """When a cycle last looked at those that wait behind slow actions."""
+        self.full_clusters: set[str] = set()
+        """The clusters that had no slot for a deploy at the end of the last batch."""
+        self.stuck_hosts: set[str] = set()
+        """The hosts that were stuck then."""
+
+    def observe(self, record: ActionRecord, vm: VMRecord) -> None:
+        """Follow a deploy's change of state."""
+        action_id = record.action.id
+        if record.state in UNSENT and not record.sends:
+            if record.action.cause in _MOVABLE and vm.hard_pin is None:
+                self.unchecked.add(action_id)
+                if action_id not in self.deploys:
+                    self.deploys[action_id] = cluster = vm.cluster
+                    self.clusters[cluster] += 1
+        elif action_id in self.deploys:
+            self.unchecked.discard(action_id)
+            cluster = self.deploys.pop(action_id)
+            self.clusters[cluster] -= 1
+            if not self.clusters[cluster]:
+                del self.clusters[cluster]

@@ -1,0 +1,69 @@
+"""The order of causes within a priority, and the turns that keep a lower tier from starving."""
+
+import math
+from collections.abc import Iterator
+
+import attrs
+
+from vmplan.plan.action import Action, Cause
+from vmplan.plan.deadlines import Deadlines
+from vmplan.plan.slots import Cap
+
+URGENT, NORMAL, OPTIONAL = ALL_TIERS = range(3)
+
+TIERS: dict[Cause | None, int] = {
+    **dict.fromkeys([None, *Cause], NORMAL),
+    **dict.fromkeys([Cause.RESTART, Cause.RELEASE, Cause.DRAIN], URGENT),
+    **dict.fromkeys([Cause.REBALANCE, Cause.ANNOUNCE], OPTIONAL),
+}
+
+MAX_OVERTAKES = 20
+_PATIENCE_FACTOR = 10
+
+
+@attrs.define
+class _Line:
+    """The READY actions of one tier that need one cap."""
+
+    ids: Deadlines[int] = attrs.Factory(Deadlines[int])
+    """By minus their priority."""
+    overtakes: int = 0
+    overtaken_at: float = math.inf
+    """When the first of those was."""
+
+
+class Overtaking:
+    """Counts how often a higher tier has taken the last slot of a cap from a lower one."""
+
+    def __init__(self, patience: float) -> None:
+        self._longest = patience * _PATIENCE_FACTOR
+        self._lines: dict[tuple[Cap, int], _Line] = {}
+
+    def add(self, action: Action, caps: tuple[Cap, ...]) -> None:
+        if (tier := TIERS[action.cause]) != URGENT:
+            for cap in caps:
+                line = self._lines.get((cap, tier))
+                if line is None:
+                    line = self._lines[cap, tier] = _Line()
+                line.ids.set(action.id, -action.priority)
+
+    def remove(self, action: Action, caps: tuple[Cap, ...]) -> None:
+        if (tier := TIERS[action.cause]) != URGENT:
+            for cap in caps:
+                ids = self._lines[cap, tier].ids
+                ids.clear(action.id)
+                if not ids:
+                    del self._lines[cap, tier]
+
+    def sent(self, action: Action, caps: tuple[Cap, ...], now: float) -> Iterator[int]:
+        """Count a send. Yields the first action of each line that is now due for a turn."""
+        for tier in ALL_TIERS[TIERS[action.cause] + 1 :]:
+            for cap in caps:
+                line = self._lines.get((cap, tier))
+                if line is None or len(cap.holders) < cap.limit:
+                    continue
+                line.overtakes += 1
+                line.overtaken_at = min(line.overtaken_at, now)
+                if line.overtakes >= MAX_OVERTAKES or now - line.overtaken_at >= self._longest:
+                    line.overtakes, line.overtaken_at = 0, math.inf
+                    yield line.ids.first_key()

@@ -1,0 +1,69 @@
+"""When an action in flight times out: after `timeout` seconds of silence, or at `max_duration`.
+
+A probe that finds an action running is only noted here. The action's stored deadline moves when it
+is reached, so a long action costs one write for each timeout, and not one for each probe.
+"""
+
+import math
+from collections.abc import Iterator
+
+from vmplan.plan.deadlines import Deadlines
+from vmplan.plan.limits import Limits
+from vmplan.plan.states import APPLYING, ActionRecord
+
+
+class Watchdog:
+    def __init__(self, limits: Limits) -> None:
+        self._limits = limits
+        self._deadlines: Deadlines[int] = Deadlines()
+        self._heard_at: dict[int, float] = {}
+        self.last_call: set[int] = set()
+        """The actions past their deadline, which time out unless their next probe says RUNNING."""
+
+    def watch(self, action_id: int, deadline: float) -> None:
+        self._deadlines.set(action_id, deadline)
+        self.last_call.discard(action_id)
+
+    def forget(self, action_id: int) -> None:
+        self._deadlines.clear(action_id)
+        self._heard_at.pop(action_id, None)
+        self.last_call.discard(action_id)
+
+    def heard(self, action_id: int, now: float) -> None:
+        """Note that a probe has found an action running."""
+        self._heard_at[action_id] = now
+
+    def due(self, now: float) -> Iterator[int]:
+        """The actions to look at. Each must be watched again, or forgotten."""
+        return self._deadlines.due(now)
+
+    def call_last(self, record: ActionRecord, now: float) -> bool:
+        """Wait for one more probe, since silence counts only if we ask. False if it is too late."""
+        action_id = record.action.id
+        if action_id in self.last_call or now >= self._latest(record):
+            return False
+        self._deadlines.set(action_id, now + self._limits.probe_timeout)
+        self.last_call.add(action_id)
+        return True
+
+    def deadline(self, record: ActionRecord) -> float:
+        """An APPLYING action's deadline, counting the probes since it was stored."""
+        silent_at = self._silent_at(record)
+        return max(record.deadline or 0, min(silent_at, self._latest(record)))
+
+    def overdue(self, record: ActionRecord, now: float) -> bool:
+        """Whether an action has been applying for longer than its timeout."""
+        timeout = self._limits.timeout_of(record.action.operation)
+        return record.state is APPLYING and now > record.changed_at + timeout
+
+    def why_timed_out(self, record: ActionRecord, now: float) -> str:
+        if self._silent_at(record) > now:
+            return "it was still running at its max_duration"
+        return "no result by its deadline"
+
+    def _silent_at(self, record: ActionRecord) -> float:
+        heard_at = self._heard_at.get(record.action.id, -math.inf)
+        return heard_at + self._limits.timeout_of(record.action.operation)
+
+    def _latest(self, record: ActionRecord) -> float:
+        return record.changed_at + self._limits.max_duration
