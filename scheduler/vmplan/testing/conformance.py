@@ -1,7 +1,10 @@
 """What the executor relies on in a driver, as tests that a driver's author inherits."""
 
+import asyncio
+import contextlib
 import itertools
 import time
+from collections.abc import AsyncIterator
 from contextlib import AbstractAsyncContextManager
 
 import anyio
@@ -10,17 +13,21 @@ import attrs
 from vmplan.cluster.vm import VM
 from vmplan.errors import ActionFailed
 from vmplan.plan.action import Action, Operation, Outcome
-from vmplan.runtime.driver import Driver
+from vmplan.runtime.driver import Driver, operations_of
 
 # Drivers may remember an action by its ID, so these differ from one test run to the next.
 _ids = itertools.count(int(time.time() * 100))
+_NO_EFFECT = Outcome.FAILED, Outcome.ABSENT
+
+_Call = asyncio.Task[Outcome]
 
 
 class DriverConformance:
     """Subclass this as `class TestMyDriver(DriverConformance)`, under any asyncio test runner.
 
     Write `open_driver`, and set the attributes to suit. The driver needs a `probe`. The tests
-    start real VMs on `hosts`, and terminate them again.
+    start real VMs on `hosts`, and terminate them again. Prefetches are tested if the driver
+    declares them, and aborts if it has an `abort`.
     """
 
     hosts: tuple[str, str] = ("h1", "h2")
@@ -28,8 +35,14 @@ class DriverConformance:
     """A VM that the driver can deploy."""
     broken_vm = "broken"
     """A VM whose deploy is sure to fail."""
+    slow_vm: str | None = None
+    """A VM whose deploy lasts until it is aborted. Without one, every abort may come too late."""
+    images: tuple[str, str] = ("conformance-1", "conformance-2")
+    """Two images that the driver can prefetch. The tests delete them from the first host too."""
+    broken_image = "broken"
+    """An image whose prefetch is sure to fail."""
     operations: frozenset[Operation] = frozenset(Operation)
-    """The operations that the driver supports: deploy and terminate at least."""
+    """The operations to test, if the driver declares them: deploy and terminate at least."""
     timeout: float = 60
     poll: float = 0.05
 
@@ -38,7 +51,7 @@ class DriverConformance:
         raise NotImplementedError("a subclass of DriverConformance must write open_driver")
 
     def describe(self, vm: str) -> VM | None:
-        """What the driver gets as `action.spec` for `vm` or `broken_vm`."""
+        """What the driver gets as `action.spec` for `vm`, `broken_vm` or `slow_vm`."""
         return None
 
     async def test_an_action_that_was_never_sent_is_absent(self) -> None:
@@ -47,24 +60,14 @@ class DriverConformance:
         _expect(found, "the probe of an action that was never sent", Outcome.ABSENT)
 
     async def test_each_operation_is_absent_before_it_is_sent_and_done_after(self) -> None:
-        first, second = self.hosts
-        steps = [self._action(Operation.DEPLOY)]
-        if {Operation.POWEROFF, Operation.RESUME} <= self.operations:
-            steps += [self._action(Operation.POWEROFF), self._action(Operation.RESUME)]
-        if Operation.MIGRATE in self.operations:
-            migrate = Action.migrate(self.vm, source=first, host=second)
-            steps.append(attrs.evolve(migrate, id=next(_ids), spec=self.describe(self.vm)))
-        steps.append(attrs.evolve(self._action(Operation.TERMINATE), host=steps[-1].host))
         async with self.open_driver() as driver:
-            for action in steps:
-                _expect(await _probe(driver, action), f"the unsent {action}", Outcome.ABSENT)
-                _expect(await self._run(driver, action), str(action), Outcome.DONE)
-                _expect(await _probe(driver, action), f"the probe after {action}", Outcome.DONE)
+            for action in self._life(driver):
+                await self._carry_out(driver, action)
 
     async def test_a_new_driver_knows_what_the_last_one_did(self) -> None:
         deploy = self._action(Operation.DEPLOY)
         async with self.open_driver() as driver:
-            _expect(await self._run(driver, deploy), str(deploy), Outcome.DONE)
+            _expect(await self._run(driver, deploy), deploy, Outcome.DONE)
         async with self.open_driver() as driver:
             found = await _probe(driver, deploy)
             await self._terminate(driver)
@@ -87,11 +90,166 @@ class DriverConformance:
                 await self._terminate(driver)
 
     async def test_a_definite_failure_is_told_as_one(self) -> None:
-        deploy = self._action(Operation.DEPLOY, self.broken_vm)
         async with self.open_driver() as driver:
-            _expect(await self._run(driver, deploy), str(deploy), Outcome.FAILED)
-            found = await _probe(driver, deploy)
-        _expect(found, f"the probe of the failed {deploy}", Outcome.FAILED, Outcome.ABSENT)
+            await self._fail(driver, self._action(Operation.DEPLOY, self.broken_vm))
+
+    async def test_a_prefetch_is_absent_before_and_done_after_also_to_a_new_driver(self) -> None:
+        async with self.open_driver() as driver:
+            if not self._supports(driver, Operation.PREFETCH):
+                return
+            await self._carry_out(driver, prefetch := await self._cold_prefetch(driver))
+        async with self.open_driver() as driver:
+            found = await _probe(driver, prefetch)
+        _expect(found, f"after a restart, the probe of {prefetch}", Outcome.DONE)
+
+    async def test_a_prefetch_of_an_image_that_the_host_has_is_done(self) -> None:
+        async with self.open_driver() as driver:
+            if self._supports(driver, Operation.PREFETCH):
+                for which in ("first", "second"):
+                    prefetch = self._prefetch(self.images[0])
+                    found = await self._run(driver, prefetch)
+                    _expect(found, f"{prefetch}, the {which} of that image,", Outcome.DONE)
+
+    async def test_a_failed_prefetch_is_told_as_one(self) -> None:
+        async with self.open_driver() as driver:
+            if self._supports(driver, Operation.PREFETCH):
+                await self._fail(driver, self._prefetch(self.broken_image))
+
+    async def test_a_prefetch_evicts_the_images_that_it_names_if_they_are_there(self) -> None:
+        old, new = self.images
+        async with self.open_driver() as driver:
+            if self._supports(driver, Operation.PREFETCH):
+                _expect(await self._run(driver, first := self._prefetch(old)), first, Outcome.DONE)
+                for which in ("is there", "is gone"):
+                    evicting = self._prefetch(new, evict=old)
+                    found = await self._run(driver, evicting)
+                    _expect(found, f"{evicting}, which evicts an image that {which},", Outcome.DONE)
+                    found = await _probe(driver, again := self._prefetch(old))
+                    _expect(found, f"after an eviction, the unsent {again}", Outcome.ABSENT)
+
+    async def test_an_aborted_action_is_done_or_leaves_things_as_they_were(self) -> None:
+        async with self.open_driver() as driver:
+            if not hasattr(driver, "abort"):
+                return
+            for action in await self._all_operations(driver):
+                async with self._applying(driver, action) as call:
+                    await self._abort(driver, action)
+                    found = await self._result(driver, action, call)
+                await self._complete_aborted(driver, action, found)
+
+    async def test_a_new_driver_can_abort_what_the_last_one_began(self) -> None:
+        async with self.open_driver() as driver:
+            if not hasattr(driver, "abort"):
+                return
+            actions = await self._all_operations(driver)
+        for action in actions:
+            found = await self._abort_after_restart(action)
+            async with self.open_driver() as driver:
+                await self._complete_aborted(driver, action, found)
+
+    async def test_an_abort_stops_a_slow_deploy_also_after_a_restart(self) -> None:
+        async with self.open_driver() as driver:
+            if self.slow_vm is None or not hasattr(driver, "abort"):
+                return
+            deploy = self._action(Operation.DEPLOY, self.slow_vm)
+            async with self._applying(driver, deploy) as call:
+                await self._abort(driver, deploy)
+                found = await self._result(driver, deploy, call)
+            _expect(found, f"the aborted {deploy}", *_NO_EFFECT)
+        found = await self._abort_after_restart(deploy := _anew(deploy))
+        _expect(found, f"after a restart, the aborted {deploy}", *_NO_EFFECT)
+
+    async def test_aborting_an_action_that_has_ended_or_was_never_sent_does_no_harm(self) -> None:
+        async with self.open_driver() as driver:
+            if not hasattr(driver, "abort"):
+                return
+            for action in await self._all_operations(driver):
+                await self._abort(driver, unsent := _anew(action))
+                _expect(await _probe(driver, unsent), f"the unsent, aborted {unsent}", *_NO_EFFECT)
+                await self._carry_out(driver, action)
+                await self._abort(driver, action)
+                found = await _probe(driver, action)
+                _expect(found, f"{action}, which was aborted after its end,", Outcome.DONE)
+
+    def _supports(self, driver: Driver, *operations: Operation) -> bool:
+        return all(each in self.operations and each in operations_of(driver) for each in operations)
+
+    def _life(self, driver: Driver) -> list[Action]:
+        """One action for each operation on a VM, in an order in which they can run."""
+        steps = [self._action(Operation.DEPLOY)]
+        if self._supports(driver, Operation.POWEROFF, Operation.RESUME):
+            steps += [self._action(Operation.POWEROFF), self._action(Operation.RESUME)]
+        if self._supports(driver, Operation.MIGRATE):
+            migrate = Action.migrate(self.vm, source=self.hosts[0], host=self.hosts[1])
+            steps.append(attrs.evolve(migrate, id=next(_ids), spec=self.describe(self.vm)))
+        return [*steps, attrs.evolve(self._action(Operation.TERMINATE), host=steps[-1].host)]
+
+    async def _all_operations(self, driver: Driver) -> list[Action]:
+        if self._supports(driver, Operation.PREFETCH):
+            return [await self._cold_prefetch(driver), *self._life(driver)]
+        return self._life(driver)
+
+    def _prefetch(self, image: str, evict: str | None = None) -> Action:
+        prefetch = Action.prefetch(image, host=self.hosts[0])
+        return attrs.evolve(prefetch, id=next(_ids), evict=(evict,) if evict else ())
+
+    async def _cold_prefetch(self, driver: Driver) -> Action:
+        """An unsent prefetch of an image that its host lacks, whatever earlier tests left there."""
+        image, other = self.images
+        evicting = self._prefetch(other, evict=image)
+        _expect(await self._run(driver, evicting), evicting, Outcome.DONE)
+        return self._prefetch(image)
+
+    async def _carry_out(self, driver: Driver, action: Action) -> None:
+        _expect(await _probe(driver, action), f"the unsent {action}", Outcome.ABSENT)
+        _expect(await self._run(driver, action), action, Outcome.DONE)
+        _expect(await _probe(driver, action), f"the probe after {action}", Outcome.DONE)
+
+    async def _fail(self, driver: Driver, action: Action) -> None:
+        _expect(await self._run(driver, action), action, Outcome.FAILED)
+        _expect(await _probe(driver, action), f"the probe of the failed {action}", *_NO_EFFECT)
+
+    @contextlib.asynccontextmanager
+    async def _applying(self, driver: Driver, action: Action) -> AsyncIterator[_Call]:
+        """Begin an `apply`, and cancel it at the end of the block, as a stop of vmplan does."""
+        call = asyncio.create_task(self._apply(driver, action))
+        try:
+            await asyncio.wait([call], timeout=self.poll)
+            yield call
+        finally:
+            call.cancel()
+            await asyncio.gather(call, return_exceptions=True)
+
+    async def _abort(self, driver: Driver, action: Action) -> None:
+        for _ in range(2):  # vmplan may repeat an abort.
+            with anyio.fail_after(self.timeout):
+                await driver.abort(action)  # type: ignore[attr-defined]
+
+    async def _abort_after_restart(self, action: Action) -> Outcome:
+        async with self.open_driver() as driver, self._applying(driver, action):
+            pass
+        async with self.open_driver() as driver:
+            await self._abort(driver, action)
+            return await self._settle(driver, action)
+
+    async def _result(self, driver: Driver, action: Action, call: _Call) -> Outcome:
+        """How an aborted action ends. If `apply` gives no result, the probes do."""
+        await asyncio.wait([call])
+        if call.exception() is None and call.result() in (Outcome.DONE, Outcome.FAILED):
+            return call.result()
+        return await self._settle(driver, action)
+
+    async def _complete_aborted(self, driver: Driver, action: Action, found: Outcome) -> None:
+        """Check that an aborted action ended as it said, and do it anew if it took no effect."""
+        _expect(found, f"the aborted {action}", Outcome.DONE, *_NO_EFFECT)
+        if found is Outcome.DONE:
+            _expect(await _probe(driver, action), f"the probe after {action}", Outcome.DONE)
+            return
+        await anyio.sleep(self.poll * 2)
+        _expect(await _probe(driver, action), f"the probe of the aborted {action}", *_NO_EFFECT)
+        again = _anew(action)
+        _expect(await _probe(driver, again), f"after an abort, the unsent {again}", Outcome.ABSENT)
+        _expect(await self._run(driver, again), f"after an abort, {again}", Outcome.DONE)
 
     def _action(self, operation: Operation, vm: str | None = None) -> Action:
         vm = vm or self.vm
@@ -99,16 +257,20 @@ class DriverConformance:
 
     async def _terminate(self, driver: Driver) -> None:
         terminate = self._action(Operation.TERMINATE)
-        _expect(await self._run(driver, terminate), str(terminate), Outcome.DONE)
+        _expect(await self._run(driver, terminate), terminate, Outcome.DONE)
 
     async def _run(self, driver: Driver, action: Action) -> Outcome:
+        outcome = await self._apply(driver, action)
+        return await self._settle(driver, action) if outcome is Outcome.RUNNING else outcome
+
+    async def _apply(self, driver: Driver, action: Action) -> Outcome:
         try:
             with anyio.fail_after(self.timeout):
                 outcome = await driver.apply(action)
         except ActionFailed:
             return Outcome.FAILED
         _expect(outcome, f"apply({action})", Outcome.DONE, Outcome.RUNNING)
-        return await self._settle(driver, action) if outcome is Outcome.RUNNING else outcome
+        return outcome
 
     async def _settle(self, driver: Driver, action: Action) -> Outcome:
         outcome = Outcome.UNKNOWN
@@ -116,6 +278,10 @@ class DriverConformance:
             while (outcome := await _probe(driver, action)) in (Outcome.RUNNING, Outcome.UNKNOWN):
                 await anyio.sleep(self.poll)
         return outcome
+
+
+def _anew(action: Action) -> Action:
+    return attrs.evolve(action, id=next(_ids))
 
 
 async def _probe(driver: Driver, action: Action) -> Outcome:
@@ -129,6 +295,6 @@ async def _probe(driver: Driver, action: Action) -> Outcome:
     return outcome
 
 
-def _expect(found: object, what: str, *allowed: Outcome) -> None:
+def _expect(found: object, what: str | Action, *allowed: Outcome) -> None:
     if not any(found is outcome for outcome in allowed):
         raise AssertionError(f"{what} must be {' or '.join(allowed)}, but is {found!r}")
