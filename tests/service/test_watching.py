@@ -2,7 +2,7 @@ import asyncio
 
 import anyio
 
-from vmplan import VM, Controller, Host, VmplanError
+from vmplan import VM, Action, Controller, Host, Plan, VmplanError
 from vmplan.service.watching import Gate, keep_watching
 from vmplan.testing import FakeDriver
 
@@ -46,5 +46,25 @@ async def test_nothing_is_sent_before_the_watch_has_begun():
     assert (driver.calls[0][1], len(driver.sent)) == (0, 1)
 
 
-def test_a_driver_without_a_probe_is_not_given_one():
-    assert not hasattr(Gate(object()), "probe")
+def test_a_driver_is_given_no_call_that_it_lacks():
+    assert not any(hasattr(Gate(object()), name) for name in ("probe", "abort", "progress"))
+
+
+async def test_a_drivers_operations_progress_and_abort_reach_the_controller():
+    class Talkative(FakeDriver):
+        async def progress(self, action):
+            return "half way"
+
+    gate = Gate(driver := Talkative(None, operations={"deploy", "terminate"}, can_abort=True))
+    gate.opened.set()
+    async with Controller.open(":memory:", gate) as controller:
+        await controller.add_hosts([Host("h1", {"cpu": 2})])
+        await controller.adopt([VM("db", {"cpu": 1})], host="h1")
+        receipt = await controller.submit(Plan([Action.poweroff("db", host="h1")]))
+        assert receipt.refused[0].reason == "unsupported"
+        await controller.request([VM("web", {"cpu": 1})])
+        await anyio.sleep(20)
+        assert controller.explain("web").actions[0].progress == "half way"
+        await controller.release(["web"])
+        await controller.idle()
+    assert driver.aborted == driver.sent

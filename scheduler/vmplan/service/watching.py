@@ -2,8 +2,10 @@
 
 import asyncio
 import contextlib
+import functools
 import logging
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
+from typing import TypeVar
 
 import anyio
 
@@ -13,9 +15,11 @@ from vmplan.drivers.backend import WatchingDriver
 from vmplan.errors import VmplanError
 from vmplan.plan.action import Action, Outcome
 from vmplan.runtime.controller import Controller
-from vmplan.runtime.driver import Driver, can_probe
+from vmplan.runtime.driver import Driver, can_probe, operations_of
 
 log = logging.getLogger("vmplan")
+
+T = TypeVar("T")
 
 WATCH_TASK = "vmplan watch"
 _SOURCE = "driver"
@@ -32,17 +36,17 @@ class Gate:
         self.opened = anyio.Event()
         self.no_fence = getattr(driver, "no_fence", "")
         self.can_probe = can_probe(driver)
-        if hasattr(driver, "probe"):
-            self.probe = self._probe
+        self.operations = operations_of(driver)
+        for name in ("probe", "abort", "progress"):
+            if (call := getattr(driver, name, None)) is not None:
+                setattr(self, name, functools.partial(self._once_opened, call))
 
     async def apply(self, action: Action) -> Outcome:
-        await self.opened.wait()
-        return await self._driver.apply(action)
+        return await self._once_opened(self._driver.apply, action)
 
-    async def _probe(self, action: Action) -> Outcome:
+    async def _once_opened(self, call: Callable[[Action], Awaitable[T]], action: Action) -> T:
         await self.opened.wait()
-        found: Outcome = await self._driver.probe(action)  # type: ignore[attr-defined]
-        return found
+        return await call(action)
 
 
 @contextlib.asynccontextmanager
