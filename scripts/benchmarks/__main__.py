@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
-from benchmarks import report
+from benchmarks import manual, report
 from benchmarks.rows import ROWS
 from benchmarks.suites import SUITES
 from benchmarks.trial import Bench, TrialFailed
@@ -42,12 +42,17 @@ def _arguments() -> argparse.Namespace:
     add("--quick", action="store_true", help=f"1/{_QUICK} of each size, and no verdicts")
     add("--json", action="store_true", help="print every run's figures as JSON")
     add("--data", type=_folder, metavar="DIR", help="the folder with the public data's files")
-    add("--output", type=_folder, metavar="DIR", help="for wait's chart and alibaba's scenario")
+    add("--output", type=_folder, metavar="DIR", help="where alibaba leaves its scenario")
+    add("--manual", action="store_true", help="write the figures into docs/simulation.md")
     arguments = parser.parse_args()
     if unknown := [name for name in arguments.rows if name not in _ALL]:
         parser.error(f"there is no row {unknown[0]!r}; choose from {', '.join(_ALL)}")
     if arguments.runs is not None and arguments.runs < 1:
         parser.error("--runs must be at least 1")
+    if arguments.manual and (arguments.quick or not {*arguments.rows} <= manual.BLOCKS.keys()):
+        parser.error(f"--manual takes full runs of {', '.join(manual.BLOCKS)}")
+    if arguments.manual:
+        arguments.rows = arguments.rows or list(manual.BLOCKS)
     if sys.platform != "linux":
         parser.error("it needs Linux, to read memory and hardware from /proc")
     return arguments
@@ -63,10 +68,14 @@ def main() -> int:
         runs = arguments.runs or (1 if arguments.quick else _OTHER_RUNS.get(name, _RUNS))
         bench = Bench(runs, _QUICK if arguments.quick else 1, arguments.data, arguments.output)
         try:
+            found = []
             for line in _ALL[name](bench):
+                found.append(line)
                 lines.append({"row": name, **line.data(judged=judged)})
                 if not arguments.json:
                     print(report.table_row(line.cells(judged=judged)), flush=True)
+            if arguments.manual:
+                manual.rewrite(manual.PAGE, name, manual.BLOCKS[name](found))
         except TrialFailed as error:
             failed.append(name)
             print(f"{name}: {error}", file=sys.stderr)

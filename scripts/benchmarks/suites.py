@@ -1,30 +1,37 @@
 """The rows that run only when named, since they need public data or a solver, or take long."""
 
 import importlib.util
-import statistics
+import itertools
 from collections.abc import Iterator
 
 from benchmarks import huawei, waits
 from benchmarks.report import Line
-from benchmarks.trial import Bench, deferred, require, trial
+from benchmarks.trial import Bench, deferred, require
+from vmplan.console.steps_view import TITLES
+from vmplan.simulation.steps import Step
 
 _PACKING_BOUNDS = {"C1": 696, "C2": 664, "C3": 761, "C4": 727, "C5": 987}
 """Lower bounds on the hosts that each whole sequence needs, from a linear relaxation."""
 _SEQUENCE_FILES = [f"VM_data_{name}.csv" for name in huawei.SEQUENCES]
 
 
+def farm(bench: Bench) -> Iterator[Line]:
+    """simulated time lost on the demo's farm, from OpenNebula 7's rules to announced images"""
+    for case, step in itertools.product(waits.FARMS, Step):
+        run, work = bench.by_seed("waits.farm", case, step), f"{case}: {TITLES[step]}"
+        yield Line(f"{work}: simulated time lost, 95th percentile", "s", run["p95"])
+        yield Line(f"{work}: mean", "s", run["mean"])
+        yield Line(f"{work}: downloads", "", run["downloads"])
+        yield Line(f"{work}: backlog at the end", "", run["backlog"])
+
+
 def wait(bench: Bench) -> Iterator[Line]:
     """simulated waits, from OpenNebula 7's rules to no caps (Huawei data)"""
-    data, medians = bench.data_with("PM_res.csv", "VM_data_C1.csv"), []
+    data = bench.data_with("PM_res.csv", "VM_data_C1.csv")
     for step, (title, *_) in enumerate(waits.STEPS):
-        # Each run is one seed.
-        runs = [trial("waits.play", data, step, seed, bench.shrink) for seed in range(bench.runs)]
-        for rank in waits.RANKS:
-            yield Line(f"Simulated wait, {rank}: {title}", "s", [run[rank] for run in runs])
-        medians.append([statistics.median(run[rank] for run in runs) for rank in waits.RANKS])
-    if bench.output is not None:
-        caption = f"{runs[0]['vms']:,} VMs on {runs[0]['hosts']:,} hosts"
-        (bench.output / "waits.svg").write_text(waits.chart(medians, caption), encoding="utf-8")
+        run = bench.by_seed("waits.play", data, step)
+        for rank, words in waits.RANKS.items():
+            yield Line(f"{title}: simulated wait, {words}", "s", run[rank])
 
 
 def rules(bench: Bench) -> Iterator[Line]:
@@ -116,5 +123,6 @@ def failover(bench: Bench) -> Iterator[Line]:
 
 
 SUITES = {
-    row.__name__: row for row in (wait, rules, packing, alibaba, balance, opennebula, failover)
+    row.__name__: row
+    for row in (farm, wait, rules, packing, alibaba, balance, opennebula, failover)
 }

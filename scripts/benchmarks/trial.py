@@ -15,6 +15,7 @@ import sys
 import tempfile
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import attrs
@@ -82,6 +83,13 @@ class Bench:
                     result[name].append(figure)
             order.reverse()
         return [dict(result) for result in results]
+
+    def by_seed(self, name: str, *arguments: object) -> dict[str, list[float]]:
+        """A simulation's figures, seed by seed. Nothing is timed, so the runs share the machine."""
+        with ThreadPoolExecutor(os.cpu_count()) as pool:
+            seeds = range(1, self.runs + 1)
+            runs = list(pool.map(lambda seed: trial(name, *arguments, seed, self.shrink), seeds))
+        return {key: [run[key] for run in runs] for key in runs[0]}
 
     def data_with(self, *files: str) -> str:
         """The folder of public data, which must hold these files."""

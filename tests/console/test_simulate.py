@@ -1,3 +1,4 @@
+import io
 import json
 import re
 import shutil
@@ -5,9 +6,15 @@ from pathlib import Path
 
 import pytest
 from click.testing import CliRunner
+from rich.console import Console
 
 from vmplan.console import simulate
+from vmplan.console.farm_view import FarmView
 from vmplan.console.main import cli
+from vmplan.formats.scenario_file import read_scenario
+from vmplan.simulation import run
+from vmplan.simulation.frames import Recorder
+from vmplan.simulation.steps import Step
 
 ROOT = Path(__file__).parents[2]
 EXAMPLES = ROOT / "plans" / "scenarios"
@@ -43,6 +50,16 @@ def written(tmp_path, text):
     return path
 
 
+@pytest.fixture
+def small_farm(tmp_path, monkeypatch):
+    """The demo's farm, cut down to six hosts and its first ten minutes."""
+    text = simulate.DEMO.read_text("utf-8").replace("[0, 7200]", "[0, 600]")
+    for old, new in (30, 6), (336, 30), (768, 15):
+        text = text.replace(f"count = {old}", f"count = {new}")
+    monkeypatch.setattr(simulate, "DEMO", written(tmp_path, text))
+    return simulate.DEMO
+
+
 @pytest.mark.parametrize("path", sorted(EXAMPLES.glob("*.toml")), ids=lambda path: path.name)
 def test_an_example_runs_plainly_within_80_columns(path):
     compare = not re.search(r"^\[\[(events|queues)", path.read_text("utf-8"), re.M)
@@ -73,7 +90,7 @@ def test_every_json_field_is_in_the_manual(tmp_path):
     printed = vmplan("simulate", written(tmp_path, TROUBLE), "--json").stdout
     json.loads(printed, object_hook=fields.update)
     documented = re.findall(r"`(\w+)`", MANUAL.split("## JSON")[1].split("\n## ")[0])
-    assert fields ^ set(documented) == {"opennebula", "cpu"}
+    assert fields ^ set(documented) == {"cpu", *Step}
 
 
 def test_each_kind_of_trouble_is_told(tmp_path):
@@ -105,9 +122,9 @@ def test_each_queue_gets_a_picture_of_its_share_as_tall_as_it_is_large(tmp_path)
 
 
 def test_two_teams_that_contend_each_hold_their_guarantee():
-    run = json.loads(vmplan("simulate", EXAMPLES / "two-teams.toml", "--json").stdout)["runs"]
-    a, b = (queue["usage"]["cpu"] for queue in run["vmplan"]["queues"])
-    assert run["vmplan"]["never_started"] == 0
+    runs = json.loads(vmplan("simulate", EXAMPLES / "two-teams.toml", "--json").stdout)["runs"]
+    a, b = (queue["usage"]["cpu"] for queue in runs["vmplan"]["queues"])
+    assert runs["vmplan"]["never_started"] == 0
     assert (a[15], b[15]) == (max(a[-10:]), max(b[-10:])) == (96, 0)
     assert (a[35], b[35]) == (32, 64)
 
@@ -166,19 +183,67 @@ def test_bad_input_is_a_message_and_status_2(tmp_path):
     assert "none.toml: cannot be read" in result.stderr
 
 
-def test_the_piped_demo_shows_the_operators_screen_and_the_comparison_at_once(monkeypatch):
+def test_a_scenario_with_images_is_compared_in_four_steps(small_farm):
+    runs = json.loads(vmplan("simulate", small_farm, "--compare", "--json").stdout)["runs"]
+    assert list(runs) == ["vmplan", "opennebula", "no_prefetch", "prefetch", "announced"]
+    assert runs.pop("vmplan") == runs["announced"]
+    printed = vmplan("simulate", small_farm, "--compare").stdout
+    charted = re.findall(r"p95 +\S* *([\d,.]+) s +(\d+)", printed)
+    assert [(float(lost.replace(",", "")), int(count)) for lost, count in charted] == [
+        (pytest.approx(run["time_lost"]["p95"], abs=0.5), run["downloads"]) for run in runs.values()
+    ]
+    assert "The hosts start warm." in " ".join(printed.split())
+
+
+def test_a_cold_start_a_window_and_a_growing_backlog_are_remarked_on(tmp_path):
+    text = """window = { count = 7, age = 10 }
+    hosts = [{ resources.cpu = 100 }]
+    vms = [{ count = 100, rate = 0.2, resources.cpu = 1, image = "os", download = 5 }]"""
+    printed = vmplan("simulate", written(tmp_path, text), "--compare", charset="latin-1").stdout
+    assert printed.isascii()
+    for remark in "a cold start", "a window of 7 VMs or 10s", "7 rules: the backlog keeps growing":
+        assert remark in " ".join(printed.split())
+
+
+def test_the_demos_scenario_is_printed_for_users_to_change(tmp_path):
+    farm = read_scenario(written(tmp_path, vmplan("demo", "--scenario").stdout))
+    assert farm == read_scenario(simulate.DEMO)
+
+
+def test_the_piped_demo_shows_the_farm_and_then_the_chart_at_once(monkeypatch, small_farm):
     monkeypatch.setattr(simulate.time, "sleep", pytest.fail)
-    screen, comparison = vmplan("demo").stdout.split("Simulated: the demo")
-    assert "Saturated hosts" in screen
-    assert re.search(r"95th-percentile wait is \d+ times shorter", comparison)
-    assert len(comparison.splitlines()) < 24
+    screen, chart = vmplan("demo").stdout.split("Simulated: the busy farm (")
+    assert re.search(r"host-\d+ +[█░]+ ubuntu@2 +[█░]+ ", screen)
+    assert len(re.findall(r"p95 .* s +\d+", chart)) == 4
+    assert len(chart.splitlines()) < 24
+    assert max(map(len, (screen + chart).splitlines())) <= 80
 
 
-def test_on_a_terminal_the_demo_plays_and_ends_by_itself(monkeypatch):
+def test_on_a_terminal_the_demo_plays_and_ends_on_the_chart(monkeypatch, small_farm):
     pauses = []
     monkeypatch.setattr(simulate.time, "sleep", pauses.append)
     monkeypatch.setattr(simulate.time, "monotonic", lambda: sum(pauses))
-    printed = vmplan("demo", FORCE_COLOR="1").stdout
-    assert 10 < sum(pauses) <= 15
-    assert printed.count("Cluster slots") >= len(pauses) > 30
-    assert "205 running" in printed
+    live, _, chart = vmplan("demo", FORCE_COLOR="1").stdout.rpartition("\x1b[?1049l")
+    assert pauses == [15]
+    assert "Simulat" in live
+    assert "images announced" in chart
+
+
+@pytest.mark.parametrize(("width", "height"), [(80, 24), (140, 40), (30, 5)])
+def test_the_live_view_fits_the_screen_and_shows_a_boot_beside_a_download(tmp_path, width, height):
+    text = """prefetch = true
+    images = [{ id = "cold", download = 100 }, { id = "warm", download = 100 }]
+    hosts = [{ id = "h", resources.cpu = 4, images = "warm" }, { count = 29, resources.gpu = 1 }]
+    vms = [{ resources.cpu = 1, image = "cold" }, { resources.cpu = 1, image = "warm", at = 45 }]"""
+    recorder = Recorder(start=50, interval=1, count=1)
+    run.simulate(read_scenario(written(tmp_path, text)), observer=recorder)
+    console = Console(file=io.StringIO(), width=width, height=height, legacy_windows=False)
+    console.print(FarmView(recorder.frames[0], height))
+    printed = console.file.getvalue()
+    assert len(printed.splitlines()) <= height
+    assert max(map(len, printed.splitlines())) <= width
+    assert re.search(r"\nh +█+░+ cold", printed)
+    assert ("Cluster slots" in printed) == (height == 40)
+    if width >= 80:
+        assert "1 host downloading, 1 VM booting, 1 of them beside a download" in printed
+        assert re.search(r"cold +(██░░|█████░░░░░) warm", printed)

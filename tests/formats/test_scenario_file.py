@@ -13,6 +13,7 @@ HOST = "[[hosts]]\nresources.cpu = 8\n"
 VMS = "[[vms]]\nresources.cpu = 1\n"
 FROM_CSV = HOST + VMS + 'csv = "t.csv"\n'
 APP = HOST + VMS + '[[applications]]\nid = "a"\n'
+IMAGE = '[[images]]\nid = "os"\ndownload = 9\n'
 EVENT = HOST + VMS + "[[events]]\nat = 5\n"
 
 
@@ -128,6 +129,40 @@ def test_changes_to_a_host_add_up_in_the_order_of_time(tmp_path):
     assert last.described == (Host("host-1", {"cpu": 8, "gpu": 1}, labels={"rack": "b"}),)
 
 
+def test_a_burst_comes_at_once_and_keeps_the_mean_rate(tmp_path):
+    guests = read(tmp_path, HOST + VMS + "count = 5\nrate = 1\nburst = 2").guests
+    assert [guest.at.low for guest in guests] == [0, 0, 2, 2, 4]
+    assert [guest.burst for guest in guests] == ["vm-1", "vm-1", "vm-3", "vm-3", "vm-5"]
+
+
+def test_vms_that_run_already_are_dealt_out_to_the_hosts_of_a_pattern(tmp_path):
+    text = HOST + "count = 3\n" + VMS + 'count = 3\nhost = "host-[13]"\n' + VMS
+    assert [g.host for g in read(tmp_path, text).guests] == ["host-1", "host-3", "host-1", None]
+
+
+def test_images_come_from_rows_and_a_name_stands_for_the_version_of_its_time(tmp_path):
+    text = f"""prefetch = true
+    events = [{{ at = 130, do = "prefetch", images = ["*", "a@9"] }}]
+    [[images]]
+    csv = "t.csv"
+    id.column = "name"
+    download.column = "secs"
+    new_every.column = "rebuilt"
+    {HOST}images = "*"
+    {VMS}image = "a"
+    """
+    scenario = read(tmp_path, text, "name,secs,rebuilt\na,30,60\nb,40,\n")
+    assert set(scenario.hosts[0].images) == {"a@1", "b"}
+    assert scenario.events[0].images == ("a@3", "b", "a@9")
+    assert [image.download for image in scenario.guests[0].images] == [Span(30, 30)]
+
+
+def test_without_described_images_a_name_is_no_pattern_and_nothing_is_prefetched(tmp_path):
+    scenario = read(tmp_path, HOST + 'images = "os@*"\n' + VMS + 'image = "os@*"')
+    assert scenario.guests[0].vm.image == "os@*"
+    assert (set(scenario.hosts[0].images), scenario.prefetch) == ({"os@*"}, False)
+
+
 def test_a_rate_spaces_the_vms_that_arrive(tmp_path):
     text = FROM_CSV + 'host = { column = "on" }\ncount = { column = "n" }\nat = 5\nrate = 2'
     scenario = read(tmp_path, text, "n,on\n2,\n1,host-1\n1,\n")
@@ -198,6 +233,23 @@ def test_a_time_column_holds_seconds_or_dates(tmp_path, cells, scale, times):
             EVENT + 'do = "change"\nhosts = "*"\noccupied.x = 1',
             "events[0]: host host-1: occupied.x",
         ),
+        (HOST + VMS + "burst = 0", "vms[0]: burst must be at least 1"),
+        (HOST + VMS + "burst = 1.5", "vms[0].burst: must be a whole number"),
+        ("announce = 60\n" + HOST + VMS, "images are announced, so the driver needs prefetch ="),
+        ("announce = -1\n" + HOST + VMS, "announce must be zero or more"),
+        (IMAGE + HOST + VMS + 'image = "oss"', "vms[0]: unknown image 'oss'; did you mean 'os'?"),
+        (
+            IMAGE + HOST + 'images = "os@2"\n' + VMS,
+            "hosts[0]: os has no version '2'; its last is 1",
+        ),
+        (IMAGE + HOST + VMS + 'image = "os"\ndownload = 5', "vms[0]: it takes no download"),
+        (IMAGE + "popularity = 0\n" + HOST + VMS, "images[0]: popularity must be from"),
+        (IMAGE + "new_every = 0\n" + HOST + VMS, "images[0]: new_every must be from 1 to"),
+        (IMAGE.replace("os", "os@1") + HOST + VMS, "images[0]: id must not have a @"),
+        (IMAGE * 2 + HOST + VMS, "images[1]: the ID 'os' is taken already"),
+        ("[[images]]\n" + HOST + VMS, "images[0]: the key 'download' is missing"),
+        (EVENT + 'do = "prefetch"', "events[0]: prefetch needs images"),
+        (EVENT + 'do = "prefetch"\nimages = "os"', "events[0]: unknown image 'os'"),
         (HOST + VMS + "count = 1.5", "vms[0]: count must be a whole number"),
         (HOST + VMS + "count = 1e9", "vms[0]: that is more than the limit of 100,000 VMs"),
         (HOST + "count = 20001\n" + VMS, "hosts[0]: that is more than the limit of 20,000 hosts"),

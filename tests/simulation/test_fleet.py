@@ -6,7 +6,7 @@ from vmplan import Action, ActionFailed, Outcome
 from vmplan.simulation.fleet import SimulatedFleet
 
 CLOUD = """
-limits = { per_host = 2, per_cluster = 3, timeout = 50, hosts = { h-3 = 1 } }
+limits = { per_host = 2, per_cluster = 3, timeout = 20, max_duration = 50, hosts = { h-3 = 1 } }
 hosts = [{ id = "h", count = 3, resources = { cpu = 2 }, overcommit = { cpu = 2 } }]
 vms = [
   { id = "s", count = 5, resources = { cpu = 0.1 }, boot = 100 },
@@ -63,9 +63,12 @@ async def test_an_arrival_on_an_unschedulable_host_is_a_violation(fleet):
         await fleet.apply(deploy("s-1", "h-2"))
 
 
-async def test_an_action_past_its_deadline_holds_no_slot(fleet):
+async def test_an_action_holds_its_slot_past_its_timeout_until_max_duration(fleet):
     await start(fleet, deploy("s-1", "h-3"))
-    await asyncio.sleep(50)
+    await asyncio.sleep(49)
+    with pytest.raises(ActionFailed, match="at its cap"):
+        await fleet.apply(deploy("s-2", "h-3"))
+    await asyncio.sleep(1)
     assert await fleet.apply(deploy("s-2", "h-3")) is Outcome.DONE
 
 

@@ -152,3 +152,12 @@ def test_a_cached_image_draws_a_vm_and_spares_it_the_download(play):
     top = 'hosts = [{ resources.cpu = 1 }, { resources.cpu = 1, images = ["os"] }]'
     run = play('{ resources.cpu = 1, image = "os", download = 99 }', top=top)
     assert story(run) == [("deploy", "vm-1", "host-2", 0, 10)]
+
+
+def test_an_aborted_deploy_ends_at_once_and_an_abort_of_nothing_is_refused(scenario):
+    text = """hosts = [{ resources.cpu = 1 }]
+    vms = [{ id = "slow", resources.cpu = 1, boot = 100 }]
+    events = [{ at = 30, do = "abort", vms = "slow" }, { at = 900, do = "abort", vms = "slow" }]"""
+    run = simulate(scenario(text))
+    assert (run.jobs[0].end, run.jobs[0].failed) == (30, True)
+    assert [event.reason for event in run.findings.refused] == ["no action on slow is under way"]

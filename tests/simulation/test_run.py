@@ -6,14 +6,15 @@ import pytest
 
 from vmplan import Controller, Limits
 from vmplan.formats.scenario import HORIZON
+from vmplan.simulation.baseline import baseline
 from vmplan.simulation.controlled import controlled
 from vmplan.simulation.figures import Percentiles, figures_of
 from vmplan.simulation.fleet import SafetyViolation
-from vmplan.simulation.run import SCHEDULERS, simulate
+from vmplan.simulation.run import simulate
 
 ONE_HOST = "hosts = [{ resources = { cpu = 2 } }]\n"
 BUSY = """
-limits = { per_cluster = 6, timeout = 40 }
+limits = { per_cluster = 6, timeout = 40, max_duration = 55 }
 window = { count = 3, age = 2.5 }
 hosts = [{ count = 8, resources = { cpu = 6 } }]
 [[vms]]
@@ -28,6 +29,7 @@ lifetime = [50, 400]
 shutdown = [1, 4]
 """
 
+SCHEDULERS = {"vmplan": controlled, "opennebula": baseline}
 either = pytest.mark.parametrize("rules", SCHEDULERS.values(), ids=SCHEDULERS)
 
 
@@ -140,13 +142,37 @@ def test_a_run_ends_and_says_why_a_vm_never_started(scenario, rules, vm, reason)
 
 @either
 def test_a_deploy_that_times_out_frees_its_slot_and_still_starts(scenario, rules):
-    text = """limits.timeout = 44
+    text = """limits = { timeout = 44, max_duration = 44 }
     vms = [{ resources = { cpu = 1 }, boot = 200 }, { resources = { cpu = 1 }, at = 1 }]"""
     figures = figures_of(simulate(scenario(ONE_HOST + text), rules))
     slow, second = figures.vms
     assert (slow.running_at, figures.timeouts, figures.slots.peak) == (200, 1, 1)
     assert second.sent_at == (44 if rules is controlled else 65)
     assert figures.slots.mean == (44 + 10) / 200
+
+
+@pytest.mark.parametrize(("max_duration", "sent_at", "timeouts"), [(3600, 200, 0), (120, 120, 1)])
+def test_a_deploy_that_probes_find_running_keeps_its_slot_until_max_duration(
+    scenario, max_duration, sent_at, timeouts
+):
+    text = f"""limits = {{ timeout = 44, max_duration = {max_duration} }}
+    vms = [{{ resources.cpu = 1, boot = 200 }}, {{ resources.cpu = 1, at = 1 }}]"""
+    figures = figures_of(simulate(scenario(ONE_HOST + text)))
+    assert (figures.vms[1].sent_at, figures.timeouts) == (sent_at, timeouts)
+
+
+def test_a_burst_shares_one_random_time(scenario):
+    text = "vms = [{ count = 5, burst = 2, at = [0, 999], resources.cpu = 0.1 }]"
+    a, b, c, d, e = (result.requested_at for result in simulate(scenario(ONE_HOST + text)).results)
+    assert a == b != c == d != e
+
+
+@pytest.mark.parametrize(
+    ("arrivals", "grows"), [("rate = 0.2", True), ("rate = 0.1", False), ("", False)]
+)
+def test_a_backlog_grows_only_if_vms_keep_coming_faster_than_they_start(scenario, arrivals, grows):
+    text = f"[[vms]]\ncount = 100\nresources.cpu = 0.01\n{arrivals}"
+    assert figures_of(simulate(scenario(ONE_HOST + text))).backlog_grows == grows
 
 
 @either

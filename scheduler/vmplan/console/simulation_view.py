@@ -1,8 +1,8 @@
-"""The figures of one or two runs, side by side. Each part says that it is simulated."""
+"""The figures of one or several runs, side by side. Each part says that it is simulated."""
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 
 from rich import box
 from rich.console import Group, RenderableType
@@ -12,30 +12,58 @@ from rich.text import Text
 from vmplan.console.findings_view import findings
 from vmplan.console.layout import counted
 from vmplan.console.shares_view import SharesView
+from vmplan.console.steps_view import TITLES, StepsView
 from vmplan.console.timeline_view import MAX_LANES, TimelineView, seconds
 from vmplan.formats.scenario import Scenario
 from vmplan.simulation.figures import Figures, figures_of
 from vmplan.simulation.run import Run
+from vmplan.simulation.steps import Step, own_step
 from vmplan.values import span
 
-TITLES = {"vmplan": "vmplan", "opennebula": "OpenNebula 7 rules"}
+_HEADS = {
+    Step.OPENNEBULA: "OpenNebula\n7 rules",
+    Step.NO_PREFETCH: "vmplan, no\nprefetch",
+    Step.PREFETCH: "with\nprefetch",
+    Step.ANNOUNCED: "images\nannounced",
+}
+"""Titles that are narrow enough for four columns."""
 
 
-def simulation_view(
-    name: str, scenario: Scenario, runs: Mapping[str, Run], *, lanes: int = MAX_LANES
-) -> RenderableType:
-    titled = {TITLES[rules]: run for rules, run in runs.items()}
-    figures = {title: figures_of(run) for title, run in titled.items()}
-    parts: list[RenderableType] = [_heading(name, scenario), Text(), _table(scenario, figures)]
-    if len(figures) == 2:
-        parts += [Text(), _verdict(*figures.values())]
-    for title, each in figures.items():
-        parts += findings(title, each)
+def simulation_view(name: str, scenario: Scenario, runs: Mapping[Step, Run]) -> RenderableType:
+    figures = {step: figures_of(run) for step, run in runs.items()}
+    all_steps = len(runs) == len(Step)
+    titles = TITLES if all_steps else {step: _short_title(step) for step in runs}
+    heads = _HEADS if all_steps else titles
+    parts: list[RenderableType] = [_heading(name, scenario), Text()]
+    if all_steps:
+        parts += [StepsView(scenario, figures), Text()]
+    parts.append(_table(scenario, {heads[step]: each for step, each in figures.items()}))
+    if len(runs) == 2:
+        parts += [Text(), _verdict(figures[own_step(scenario)], figures[Step.OPENNEBULA])]
+    for step, each in figures.items():
+        parts += [*_backlog(titles[step], each), *findings(titles[step], each)]
         if each.queues:
-            parts.append(SharesView(titled[title], each.queues))
-    if not lanes:
+            parts.append(SharesView(runs[step], each.queues))
+    if all_steps:
         parts.append(Text())
-    return Group(*parts, TimelineView([host.id for host in scenario.hosts], titled, lanes))
+    hosts, titled = [host.id for host in scenario.hosts], {titles[s]: runs[s] for s in runs}
+    return Group(*parts, TimelineView(hosts, titled, 0 if all_steps else MAX_LANES))
+
+
+def summary_view(name: str, scenario: Scenario, runs: Mapping[Step, Run]) -> RenderableType:
+    """The chart of the four steps alone, which fits one screen."""
+    figures = {step: figures_of(run) for step, run in runs.items()}
+    warnings = (line for step in runs for line in _backlog(TITLES[step], figures[step]))
+    return Group(_heading(name, scenario), Text(), StepsView(scenario, figures), *warnings)
+
+
+def _short_title(step: Step) -> str:
+    return TITLES[step] if step is Step.OPENNEBULA else "vmplan"
+
+
+def _backlog(title: str, figures: Figures) -> Iterator[Text]:
+    if figures.backlog_grows:
+        yield Text(f"\n{title}: the backlog keeps growing, so a longer run loses more.", "yellow")
 
 
 def _heading(name: str, scenario: Scenario) -> Text:
@@ -45,13 +73,15 @@ def _heading(name: str, scenario: Scenario) -> Text:
         f"{counted(len(scenario.guests) - adopted, 'VM')} requested",
     ]
     if adopted:
-        facts.append(f"{adopted:,} running already")
+        facts.append(f"{adopted:,} running")
     facts.append(f"seed {scenario.seed}")
     return Text.assemble((f"Simulated: {name}", "bold"), f" ({', '.join(facts)})")
 
 
 def _table(scenario: Scenario, figures: Mapping[str, Figures]) -> Table:
-    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    table = Table(
+        box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=len(figures) > 2
+    )
     table.add_column("simulated")
     for title in figures:
         table.add_column(title, justify="right")
@@ -60,7 +90,12 @@ def _table(scenario: Scenario, figures: Mapping[str, Figures]) -> Table:
         table.add_row(Text(label), *(Text(cell(each)) for each in figures.values()), style=style)
 
     if any(each.vms for each in figures.values()):
-        row("VMs started", lambda f: f"{f.started:,} of {len(f.vms):,}")
+        row(
+            "VMs started",
+            lambda f: (
+                f"{f.started:,} of {len(f.vms):,}" if f.never_started else f"all {f.started:,}"
+            ),
+        )
         row("wait until sent: median", lambda f: seconds(f.wait.p50))
         row("  95th percentile", lambda f: seconds(f.wait.p95), "bold")
         row("  99th percentile", lambda f: seconds(f.wait.p99))
@@ -68,6 +103,10 @@ def _table(scenario: Scenario, figures: Mapping[str, Figures]) -> Table:
         row("time to running: median", lambda f: seconds(f.time_to_running.p50))
         row("  95th percentile", lambda f: seconds(f.time_to_running.p95))
         row("  longest", lambda f: seconds(f.time_to_running.max))
+        row("time lost: mean", lambda f: seconds(f.mean_time_lost))
+        row("  95th percentile", lambda f: seconds(f.time_lost.p95), "bold")
+    if any(each.downloads for each in figures.values()):
+        row("downloads: all / failed", lambda f: f"{f.downloads:,} / {f.failed_downloads:,}")
     slots = _slots(scenario)
     label = "slots in use" + ("" if slots is None else f", of {slots:,}")
     row(f"{label}: mean / peak", lambda f: f"{f.slots.mean:,.1f} / {f.slots.peak:,}")

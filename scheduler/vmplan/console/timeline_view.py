@@ -12,7 +12,7 @@ from rich.text import Text
 
 from vmplan.cluster.columns import Floats
 from vmplan.simulation.run import Run
-from vmplan.simulation.shares import mean_levels, wait_periods
+from vmplan.simulation.shares import lost_periods, mean_levels, wait_periods
 from vmplan.values import span
 
 MAX_LANES = 10
@@ -49,7 +49,7 @@ class TimelineView:
     """For each run: the VMs that wait, and the actions under way on each host or band of hosts."""
 
     def __init__(self, hosts: Sequence[str], runs: Mapping[str, Run], lanes: int = MAX_LANES):
-        """A lane is the line of one band of hosts. With none, only the waiting VMs are shown."""
+        """A lane is the line of one band of hosts. With none, only the VMs are shown."""
         size = math.ceil(len(hosts) / (lanes or 1))
         self._bands = [hosts[i : i + size] for i in range(0, len(hosts), size)] if lanes else []
         self._runs = runs
@@ -60,8 +60,10 @@ class TimelineView:
         labels = ["VMs waiting", *names] if names else list(self._runs)
         strip = Strip(labels, self._end, options)
         edges, line = strip.edges, strip.line
+        # With no lanes, a VM that is sent and then waits for a download would not show at all.
+        periods, what = (wait_periods, "waiting") if names else (lost_periods, "losing time")
         waiting = {
-            name: mean_levels(wait_periods(run.results), edges) for name, run in self._runs.items()
+            name: mean_levels(periods(run.results), edges) for name, run in self._runs.items()
         }
         busy = {name: self._lanes(run, edges) for name, run in self._runs.items()}
         most_waiting = max(cells.max() for cells in waiting.values())
@@ -73,7 +75,7 @@ class TimelineView:
             for label, cells in zip(names, busy[name], strict=True):
                 yield line(label, cells, most_busy, "cyan")
         yield strip.axis()
-        key = f"At {strip.glyphs[-1]}, VMs waiting: {rough(most_waiting)}"
+        key = f"At {strip.glyphs[-1]}, VMs {what}: {rough(most_waiting)}"
         if names:
             size = len(self._bands[0])
             where = f"a band of {size:,} hosts" if size > 1 else "a host"

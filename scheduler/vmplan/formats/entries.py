@@ -6,7 +6,7 @@ are derived from the fields of `Host`, `VM` or `Application`, so a new field nee
 
 import typing
 from collections import Counter
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -16,6 +16,7 @@ import attrs
 from vmplan import fields, values
 from vmplan.cluster.group import Group
 from vmplan.cluster.host import Host
+from vmplan.cluster.rules.globs import glob
 from vmplan.cluster.vm import VM
 from vmplan.errors import InputError, at
 from vmplan.formats import cells
@@ -200,3 +201,14 @@ def check_known(what: str, name: str | None, known: Collection[str]) -> None:
     if len(known) > 10 or not known:
         raise InputError(f"unknown {what} {values.shown(name)}")
     raise unknown(what, name, known)
+
+
+def matching(what: str, patterns: Iterable[str], known: Collection[str]) -> tuple[str, ...]:
+    """The known IDs that match. An exact ID matches itself even if it looks like a pattern."""
+    found: list[str] = []
+    for pattern in patterns:
+        matched = [pattern] if pattern in known else list(filter(glob(pattern).matches, known))
+        if not matched:
+            check_known(what, pattern, known)
+        found += matched
+    return tuple(dict.fromkeys(found))

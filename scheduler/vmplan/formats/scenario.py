@@ -18,6 +18,7 @@ from vmplan.tenants.queues import Queue, Quota
 DAY = 86_400
 HORIZON = 100 * DAY
 """No run goes on past this simulated time."""
+VERSION_MARK = "@"
 
 
 def within(value: float, what: str, least: float, most: float) -> float:
@@ -38,6 +39,36 @@ class Span:
     low: float
     high: float
 
+    def within(self, what: str, most: float) -> "Span":
+        return Span(within(self.low, what, 0, most), within(self.high, what, 0, most))
+
+
+@attrs.frozen(kw_only=True)
+class Image:
+    """An image that hosts download. If it gets new versions, they are `id@1`, `id@2` and so on."""
+
+    id: str
+    download: Span
+    popularity: float = 1
+    """Its weight, when a VM draws one of several images."""
+    new_at: float | None = None
+    """When its second version comes out. None if it has only one."""
+    new_every: float | None = None
+    failure_rate: float = 0
+    """The probability that a download of it fails."""
+
+    def versions_by(self, moment: float) -> int:
+        """How many versions have come out by some time."""
+        if self.new_at is None or moment < self.new_at:
+            return 1
+        return 2 if self.new_every is None else 2 + int((moment - self.new_at) / self.new_every)
+
+    def version(self, number: int) -> str:
+        return self.id if self.new_at is None else f"{self.id}{VERSION_MARK}{number}"
+
+    def version_at(self, moment: float) -> str:
+        return self.version(self.versions_by(moment))
+
 
 @attrs.frozen(kw_only=True)
 class Guest:
@@ -47,6 +78,10 @@ class Guest:
     host: str | None
     """Set for a VM that runs from the start, which is adopted rather than requested."""
     at: Span
+    burst: str
+    """The first VM of its burst, whose draw of `at` it shares. A VM that comes alone is its own."""
+    images: tuple[Image, ...]
+    """The described images of which it draws one. Without any, `vm.image` is a plain name."""
     boot: Span
     download: Span
     download_share: float
@@ -69,18 +104,21 @@ class Verb(StrEnum):
     POWEROFF = "poweroff"
     RESUME = "resume"
     REBALANCE = "rebalance"
+    PREFETCH = "prefetch"
+    ABORT = "abort"
 
 
 @attrs.frozen(kw_only=True)
 class ScenarioEvent:
     at: float
     do: Verb
-    hosts: tuple[str, ...]
-    vms: tuple[str, ...]
-    clusters: tuple[str, ...]
-    described: tuple[Host, ...]
+    hosts: tuple[str, ...] = ()
+    vms: tuple[str, ...] = ()
+    clusters: tuple[str, ...] = ()
+    images: tuple[str, ...] = ()
+    described: tuple[Host, ...] = ()
     """The new descriptions of the hosts that the event changes."""
-    failure_rate: float | None
+    failure_rate: float | None = None
 
 
 @attrs.frozen(kw_only=True)
@@ -102,6 +140,12 @@ class Scenario:
     failure_rates: Mapping[str, float]
     """By host: the probability that a VM's deploy or migration to it fails."""
     guests: tuple[Guest, ...]
+    images: Mapping[str, Image]
+    """The described images, by ID."""
+    prefetch: bool
+    """Whether the driver can prefetch."""
+    announce: float | None
+    """How long before its first use each version of an image is announced."""
     events: tuple[ScenarioEvent, ...]
     """In the order in which they happen."""
     queues: tuple[Queue, ...]
@@ -126,6 +170,14 @@ class Scenario:
         within(self.rebalancing.interval, "rebalancing.interval", 1, DAY)
         if self.rebalancing.mode == "recommend":
             raise InputError("rebalancing: nobody approves a plan here; use automatic or manual")
+        if self.announce is not None:
+            within(self.announce, "announce", 0, HORIZON)
+        if self.announces and not self.prefetch:
+            raise InputError("images are announced, so the driver needs prefetch = true")
+
+    @property
+    def announces(self) -> bool:
+        return self.announce is not None or any(e.do is Verb.PREFETCH for e in self.events)
 
     def residents(self) -> dict[str, list[VM]]:
         """The VMs that run already, by host."""

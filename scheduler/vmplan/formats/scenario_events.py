@@ -1,20 +1,27 @@
 """A scenario's timed events, as they are written and as they are played."""
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import attrs
 
 from vmplan.cluster.host import Host
-from vmplan.cluster.rules.globs import glob
 from vmplan.errors import InputError, at
 from vmplan.formats.cells import Words
-from vmplan.formats.entries import check_known
-from vmplan.formats.scenario import HORIZON, ScenarioEvent, Verb, within
+from vmplan.formats.entries import matching
+from vmplan.formats.scenario import HORIZON, Guest, ScenarioEvent, Verb, within
+from vmplan.formats.scenario_images import Catalogue
 
 MAX_EVENTS = 1_000
 
-_TARGETS = {Verb.RETRY: "vms", Verb.POWEROFF: "vms", Verb.RESUME: "vms", Verb.REBALANCE: "clusters"}
+_TARGETS = {
+    Verb.RETRY: "vms",
+    Verb.POWEROFF: "vms",
+    Verb.RESUME: "vms",
+    Verb.ABORT: "vms",
+    Verb.REBALANCE: "clusters",
+    Verb.PREFETCH: "images",
+}
 """What each verb acts on, unless it is hosts."""
 _MERGED = "resources", "labels", "overcommit", "occupied"
 """The fields of a host into which `change` merges its values."""
@@ -27,6 +34,7 @@ class EventEntry:
     hosts: Words | None = None
     vms: Words | None = None
     clusters: Words | None = None
+    images: Words | None = None
     resources: dict[str, float] | None = None
     labels: dict[str, str] | None = None
     overcommit: dict[str, float] | None = None
@@ -43,7 +51,8 @@ class EventEntry:
             changes = ["failure_rate", *_MERGED] if target == "hosts" else ["failure_rate"]
         if not getattr(self, target):
             raise InputError(f"{self.do} needs {target}")
-        if extra := [key for key in given if key not in (target, *changes)]:
+        optional = ["hosts"] if self.do is Verb.PREFETCH else changes
+        if extra := [key for key in given if key not in (target, *optional)]:
             raise InputError(f"{self.do} of {target} takes no {extra[0]}")
         if changes and given == [target]:
             raise InputError(f"change needs one of {', '.join(changes)}")
@@ -52,15 +61,24 @@ class EventEntry:
 
 
 def events_of(
-    entries: Sequence[EventEntry], hosts: Mapping[str, Host], vms: Collection[str]
+    entries: Sequence[EventEntry],
+    hosts: Mapping[str, Host],
+    guests: Sequence[Guest],
+    catalogue: Catalogue,
 ) -> Iterator[ScenarioEvent]:
     """The events, sorted by time. Those at the same time keep the file's order."""
     if len(entries) > MAX_EVENTS:
         raise InputError(f"events: that is more than the limit of {MAX_EVENTS:,}")
     current, clusters = dict(hosts), dict.fromkeys(host.cluster for host in hosts.values())
+    vms = dict.fromkeys(guest.vm.id for guest in guests)
+    plain_images = dict.fromkeys(guest.vm.image for guest in guests if guest.vm.image)
     for index, entry in sorted(enumerate(entries), key=lambda pair: pair[1].at):
         with at(f"events[{index}]"):
-            named = _matches("host", entry.hosts or (), hosts)
+            named = matching("host", entry.hosts or (), hosts)
+            if catalogue.images:
+                images = catalogue.versions(entry.images or (), entry.at)
+            else:
+                images = matching("image", entry.images or (), plain_images)
             changed = []
             if changes := {key: new for key in _MERGED if (new := getattr(entry, key))}:
                 changed = [_changed(current[host], changes) for host in named]
@@ -69,8 +87,9 @@ def events_of(
                 at=entry.at,
                 do=entry.do,
                 hosts=named,
-                vms=_matches("VM", entry.vms or (), vms),
-                clusters=_matches("cluster", entry.clusters or (), clusters),
+                vms=matching("VM", entry.vms or (), vms),
+                clusters=matching("cluster", entry.clusters or (), clusters),
+                images=images,
                 described=tuple(changed),
                 failure_rate=entry.failure_rate,
             )
@@ -79,14 +98,3 @@ def events_of(
 def _changed(host: Host, changes: Mapping[str, Any]) -> Host:
     merged: dict[str, Any] = {key: getattr(host, key) | new for key, new in changes.items()}
     return attrs.evolve(host, **merged)
-
-
-def _matches(what: str, patterns: Sequence[str], known: Collection[str]) -> tuple[str, ...]:
-    """The known IDs that match. An exact ID matches itself even if it looks like a pattern."""
-    found: list[str] = []
-    for pattern in patterns:
-        matched = [pattern] if pattern in known else list(filter(glob(pattern).matches, known))
-        if not matched:
-            check_known(what, pattern, known)
-        found += matched
-    return tuple(dict.fromkeys(found))

@@ -23,6 +23,7 @@ from vmplan.formats.entries import (
     HostEntry,
     VMEntry,
     check_known,
+    matching,
 )
 from vmplan.formats.scenario import (
     DAY,
@@ -35,6 +36,7 @@ from vmplan.formats.scenario import (
     within,
 )
 from vmplan.formats.scenario_events import EventEntry, events_of
+from vmplan.formats.scenario_images import Catalogue, ImageEntry
 from vmplan.formats.structure import structure
 from vmplan.formats.table import Row
 from vmplan.plan.limits import Limits
@@ -62,6 +64,7 @@ class _VMEntry(VMEntry):
     host: Text | None = None
     at: Seconds | None = None
     rate: float | None = None
+    burst: int = 1
     boot: Seconds | None = None
     download: Seconds | None = None
     download_share: Number | None = None
@@ -75,6 +78,9 @@ class _VMEntry(VMEntry):
 class _ScenarioFile:
     hosts: list[_HostEntry]
     vms: list[_VMEntry]
+    images: list[ImageEntry] = attrs.Factory(list)
+    prefetch: bool = False
+    announce: float | None = None
     events: list[EventEntry] = attrs.Factory(list)
     queues: list[Queue] = attrs.Factory(list)
     quotas: list[Quota] = attrs.Factory(list)
@@ -98,7 +104,8 @@ def read_scenario(path: Path) -> Scenario:
     data = read_document(path)
     with at(path):
         file = structure(data, _ScenarioFile)
-        rated = list(_hosts(file.hosts, path.parent))
+        catalogue = Catalogue(file.images, path.parent)
+        rated = list(_hosts(file.hosts, path.parent, catalogue))
         hosts = {host.id: host for host, _ in rated}
         if not hosts:
             raise InputError("hosts: there must be at least one")
@@ -113,17 +120,20 @@ def read_scenario(path: Path) -> Scenario:
         tenants = Tenants(Inventory())
         tenants.configure(Tree(file.queues, file.quotas))
         applications = tuple(_applications(file.applications, path.parent, tenants))
-        guests = tuple(_guests(file.vms, path.parent, hosts, clusters, tenants))
+        guests = tuple(_guests(file.vms, path.parent, hosts, clusters, tenants, catalogue))
         has_events = file.events or file.rebalancing.mode != "manual"
         if not has_events and all(guest.host is not None for guest in guests):
             raise InputError(
                 "vms: there must be at least one that is not on a host already, or else an event"
             )
-        events = events_of(file.events, hosts, dict.fromkeys(guest.vm.id for guest in guests))
+        events = events_of(file.events, hosts, guests, catalogue)
         return Scenario(
             hosts=tuple(hosts.values()),
             failure_rates={host.id: rate for host, rate in rated if rate},
             guests=guests,
+            images=catalogue.images,
+            prefetch=file.prefetch,
+            announce=file.announce,
             events=tuple(events),
             queues=tuple(file.queues),
             quotas=tuple(file.quotas),
@@ -148,15 +158,20 @@ def _baseline(file: _ScenarioFile) -> BaselineSettings:
     return attrs.evolve(settings, max_host=file.limits.per_host)
 
 
-def _hosts(entries: list[_HostEntry], folder: Path) -> Iterator[tuple[Host, float]]:
+def _hosts(
+    entries: list[_HostEntry], folder: Path, catalogue: Catalogue
+) -> Iterator[tuple[Host, float]]:
     """Each host with its failure rate."""
     expander = EntryExpander("host", MAX_HOSTS, folder)
     for index, entry in enumerate(entries):
         for place, row in expander.rows(entry, f"hosts[{index}]"):
             with at(place):
                 rate = _fraction(entry, row, "failure_rate", 0)
-                for host in expander.ids(entry, row, place):
-                    yield entry.build(row, host), rate
+                for name in expander.ids(entry, row, place):
+                    host = entry.build(row, name)
+                    if catalogue.images:
+                        host = attrs.evolve(host, images=catalogue.versions(sorted(host.images), 0))
+                    yield host, rate
 
 
 def _applications(
@@ -178,12 +193,13 @@ def _guests(
     hosts: Collection[str],
     clusters: Collection[str],
     tenants: Tenants,
+    catalogue: Catalogue,
 ) -> list[Guest]:
     expander = EntryExpander("VM", MAX_VMS, folder)
     guests = [
         guest
         for index, entry in enumerate(entries)
-        for guest in _guests_of_entry(entry, f"vms[{index}]", expander, hosts, clusters)
+        for guest in _guests_of_entry(entry, f"vms[{index}]", expander, hosts, clusters, catalogue)
     ]
     for guest in guests:
         with at(expander.places[guest.vm.id]):
@@ -203,44 +219,60 @@ def _guests_of_entry(
     expander: EntryExpander,
     hosts: Collection[str],
     clusters: Collection[str],
+    catalogue: Catalogue,
 ) -> Iterator[Guest]:
     with at(name):
         gap = 0 if entry.rate is None else 1 / within(entry.rate, "rate", 1e-6, 10**6)
+        burst = values.integer(entry.burst, "burst", least=1)
         if entry.download is None and entry.download_share is not None:
             raise InputError("download_share needs download, the seconds it takes")
     rows = expander.rows(entry, name)
     arrived = 0
+    leader, arrival = "", _NO_TIME
     for (place, row), start in zip(rows, _starts(entry, rows), strict=True):
         with at(place):
             if not (ids := expander.ids(entry, row, place)):
                 continue
-            guest = _guest(entry, row, first := entry.build(row, ids[0]), start)
-            for host in guest.host, first.pin, *(first.hosts or ()):
+            guest = _guest(entry, row, first := entry.build(row, ids[0]), catalogue)
+            for host in first.pin, *(first.hosts or ()):
                 check_known("host", host, hosts)
             check_known("cluster", first.cluster, clusters)
-            for vm_id in ids:
-                arrival = Span(start.low + arrived * gap, start.high + arrived * gap)
-                if guest.host is None:
-                    arrived += 1
-                if guest.host is None and not arrival.high < HORIZON:
+            start = Span(values.number(start.low, "at"), values.number(start.high, "at"))
+            homes = () if guest.host is None else matching("host", [guest.host], hosts)
+            for number, vm_id in enumerate(ids):
+                vm = first if vm_id == first.id else attrs.evolve(first, id=vm_id)
+                if homes:
+                    yield attrs.evolve(guest, vm=vm, host=homes[number % len(homes)], burst=vm_id)
+                    continue
+                if arrived % burst == 0:
+                    leader = vm_id
+                    arrival = Span(start.low + arrived * gap, start.high + arrived * gap)
+                arrived += 1
+                if not arrival.high < HORIZON:
                     raise InputError(
                         f"{vm_id} arrives {arrival.high:,.0f} s after the start; "
                         f"a run lasts {HORIZON // DAY} days at most"
                     )
-                vm = first if vm_id == first.id else attrs.evolve(first, id=vm_id)
-                yield attrs.evolve(guest, vm=vm, at=arrival)
+                yield attrs.evolve(guest, vm=vm, at=arrival, burst=leader)
 
 
-def _guest(entry: _VMEntry, row: Row, vm: VM, start: Span) -> Guest:
+def _guest(entry: _VMEntry, row: Row, vm: VM, catalogue: Catalogue) -> Guest:
+    """How a VM behaves, apart from its arrival."""
+
     def span(key: str, most: float = DAY) -> Span | None:
         found = cells.seconds(getattr(entry, key), row)
-        return found and Span(within(found.low, key, 0, most), within(found.high, key, 0, most))
+        return found and found.within(key, most)
 
+    images = catalogue.matching(vm.image)
+    if images and span("download"):
+        raise InputError(f"it takes no download, since [[images]] gives that of {vm.image}")
     copying = min(_SWITCHOVER_SECONDS + vm.resources.get("memory", 0) / _MIB_A_SECOND, DAY)
     return Guest(
         vm=vm,
         host=cells.text(entry.host, row),
-        at=Span(values.number(start.low, "at"), values.number(start.high, "at")),
+        at=_NO_TIME,
+        burst=vm.id,
+        images=images,
         boot=span("boot") or _DEFAULT_BOOT,
         download=span("download") or _NO_TIME,
         download_share=_fraction(entry, row, "download_share", 1),

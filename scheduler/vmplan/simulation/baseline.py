@@ -22,7 +22,7 @@ from vmplan.cluster.tuning import Tuning
 from vmplan.cluster.vm import VM
 from vmplan.cluster.wakeups import Wakeups
 from vmplan.errors import ActionFailed, InputError
-from vmplan.formats.scenario import Scenario
+from vmplan.formats.scenario import Scenario, Verb
 from vmplan.plan.action import Action
 from vmplan.plan.slots import Caps
 from vmplan.planners.diagnosis import WaitReason, no_host
@@ -41,7 +41,7 @@ _RECOVERY = 1
 def check_modelled(scenario: Scenario) -> None:
     """Refuse a scenario that the model cannot play in full, since the workloads would differ."""
     beyond = {
-        "events": scenario.events,
+        "events": any(event.do is not Verb.PREFETCH for event in scenario.events),
         "rebalancing": scenario.rebalancing.mode != "manual",
         "applications": scenario.applications,
         "replaces": any(guest.vm.replaces for guest in scenario.guests),
@@ -189,7 +189,7 @@ class Baseline:
 
     async def _deploy(self, action: Action) -> None:
         try:
-            await self._fleet.apply(action)
+            await self._fleet.carry_out(action, self._scenario.limits.timeout_of(action.operation))
         except ActionFailed:
             parked = self._fleet.attempts[action.vm] >= self._scenario.tuning.attempts
             state = VMState.PARKED if parked else VMState.WAITING
@@ -216,7 +216,7 @@ class Baseline:
     async def _terminate(self, action: Action) -> None:
         """A user's terminate bypasses oned's plan manager, and so waits for no slot."""
         with contextlib.suppress(ActionFailed):  # A violation, which the fleet has recorded.
-            await self._fleet.apply(action, capped=False)
+            await self._fleet.carry_out(action, None)
             self._set(action.vm, VMState.GONE)
 
     def _set(self, vm: str, state: VMState, host: str | None = None, retry_at: float = 0) -> None:

@@ -33,12 +33,17 @@ def capacity_violation(host: Host, size: Resources, others: Sequence[Resources])
 
 def caps_of(action: Action, cluster: str, limits: Limits) -> dict[str, int | None]:
     """Each scope in which an action holds a slot, with that scope's cap."""
+    own_slots = action.operation in limits.operations
+    pool = f"{action.operation} on " if own_slots else ""
     caps = {
-        f"host {action.host}": limits.hosts.get(action.host, limits.per_host),
-        f"cluster {cluster}": limits.clusters.get(cluster, limits.per_cluster),
+        f"{pool}host {host}": limits.operations[action.operation]
+        if own_slots
+        else limits.hosts.get(host, limits.per_host)
+        for host in (action.host, action.source)
+        if host is not None
     }
+    caps[f"{pool}cluster {cluster}"] = limits.clusters.get(cluster, limits.per_cluster)
     if (source := action.source) is not None:
-        caps[f"host {source}"] = limits.hosts.get(source, limits.per_host)
         caps[f"migration into {action.host}"] = limits.migrations_in
         caps[f"migration out of {source}"] = limits.migrations_out
     return caps

@@ -1,6 +1,6 @@
 """The real `Controller`, set up for a scenario on the memory store.
 
-The controller times its own cycles, so a tick matters only when an action is past its deadline or a
+The controller times its own cycles, so a tick matters only when an action is past its timeout or a
 rebalancing is due. It gets only those ticks, so that an idle week costs nothing to simulate.
 """
 
@@ -39,19 +39,31 @@ async def controlled(scenario: Scenario, fleet: SimulatedFleet) -> AsyncIterator
                 await controller.add_application(application)
         for host, vms in scenario.residents().items():
             await controller.adopt(vms, host=host)
+        last_tick = 0.0
         async with anyio.create_task_group() as tasks:
 
-            async def tick_at(earliest: float) -> None:
+            async def sleep_until_tick(earliest: float = 0) -> None:
                 await asyncio.sleep(next_tick(scenario.tick, earliest) - now())
-                await controller.tick()
 
             async def rebalance() -> None:
                 while scenario.rebalancing.mode != "manual":
-                    await tick_at(now() + scenario.rebalancing.interval)
+                    await sleep_until_tick(now() + scenario.rebalancing.interval)
+                    await controller.tick()
+
+            async def probe(job: Job, overdue_at: float) -> None:
+                """Tick while a job is overdue, until it ends or has lost its slots."""
+                nonlocal last_tick
+                await sleep_until_tick(overdue_at)
+                while job in fleet.in_flight and not job.overdue(now() - 2 * scenario.tick):
+                    if last_tick < now():  # One tick serves all jobs.
+                        last_tick = now()
+                        await controller.tick()
+                    await sleep_until_tick()
 
             def follow(job: Job) -> None:
-                if job.deadline is not None and job.overdue(job.end):
-                    tasks.start_soon(tick_at, job.deadline)
+                overdue_at = job.start + scenario.limits.timeout_of(job.action.operation)
+                if overdue_at < job.end:
+                    tasks.start_soon(probe, job, overdue_at)
 
             fleet.on_start.append(follow)
             tasks.start_soon(rebalance)

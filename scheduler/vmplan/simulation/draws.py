@@ -1,13 +1,15 @@
-"""Random numbers for a scenario. Each depends only on the seed, the VM's ID and its purpose.
+"""Random numbers for a scenario. Each depends only on the seed, its subject and its purpose.
 
 So the order of events changes no draw, and any two schedulers face the same workload.
 """
 
+import bisect
 import hashlib
+import itertools
 
 import attrs
 
-from vmplan.formats.scenario import Guest, Span
+from vmplan.formats.scenario import Guest, Image, Span
 
 
 @attrs.frozen
@@ -16,20 +18,31 @@ class Draws:
 
     def seconds(self, guest: Guest, purpose: str) -> float:
         """A time from one of a guest's spans. `purpose` is the span's name, such as "boot"."""
-        span: Span = getattr(guest, purpose)
-        if span.low == span.high:
-            return span.low
-        return span.low + (span.high - span.low) * self._uniform(guest, purpose)
+        return self.within(getattr(guest, purpose), guest.vm.id, purpose)
+
+    def arrival(self, guest: Guest) -> float:
+        return round(self.within(guest.at, guest.burst, "at"), 3)
+
+    def image(self, guest: Guest) -> Image:
+        """One of the guest's images, by their popularity."""
+        totals = list(itertools.accumulate(image.popularity for image in guest.images))
+        drawn = totals[-1] * self._uniform(guest.vm.id, "image")
+        return guest.images[bisect.bisect_left(totals, drawn)]
 
     def download(self, guest: Guest) -> float:
-        """How long the VM's image takes to reach a host that lacks it."""
-        if self._uniform(guest, "download_share") >= guest.download_share:
+        """How long the guest's own `download` takes, on a host that lacks its image."""
+        if not self.happens(guest.vm.id, "download_share", guest.download_share):
             return 0
         return self.seconds(guest, "download")
 
-    def fails(self, guest: Guest, occasion: str, rate: float) -> bool:
-        return bool(rate) and self._uniform(guest, occasion) < rate
+    def within(self, span: Span, subject: str, purpose: str) -> float:
+        if span.low == span.high:
+            return span.low
+        return span.low + (span.high - span.low) * self._uniform(subject, purpose)
 
-    def _uniform(self, guest: Guest, purpose: str) -> float:
-        key = f"{self.seed}\n{guest.vm.id}\n{purpose}".encode()
+    def happens(self, subject: str, occasion: str, chance: float) -> bool:
+        return bool(chance) and self._uniform(subject, occasion) < chance
+
+    def _uniform(self, subject: str, purpose: str) -> float:
+        key = f"{self.seed}\n{subject}\n{purpose}".encode()
         return int.from_bytes(hashlib.blake2b(key, digest_size=6).digest()) / 2**48

@@ -5,6 +5,7 @@ A VM that never started counts as an endless wait, so no percentile improves by 
 
 import itertools
 import math
+import statistics
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 
@@ -20,6 +21,9 @@ from vmplan.simulation.users import Interruption, RequestResult
 from vmplan.tenants.queues import Queue
 
 STEPS = 100
+
+_FEWEST_FOR_A_TREND = 100
+_LEAST_GROWTH = 1.2
 
 
 @attrs.frozen
@@ -40,7 +44,7 @@ class Percentiles:
 
 @attrs.frozen
 class SlotUse:
-    """How many actions held a slot at once."""
+    """How many actions held a slot at once. Operations with slots of their own do not count."""
 
     mean: float
     peak: int
@@ -67,6 +71,12 @@ class Figures:
     never_started: int
     wait: Percentiles
     time_to_running: Percentiles
+    time_lost: Percentiles
+    mean_time_lost: float | None
+    """None if some VM never started, or none was requested."""
+    backlog_grows: bool
+    downloads: int
+    failed_downloads: int
     slots: SlotUse
     failures: int
     timeouts: int
@@ -83,12 +93,19 @@ class Figures:
 
 def figures_of(run: Run) -> Figures:
     started = sum(result.running_at is not None for result in run.results)
+    by_request = sorted(run.results, key=lambda result: result.requested_at)
+    lost = [math.inf if result.lost is None else result.lost for result in by_request]
     return Figures(
         duration=run.duration,
         started=started,
         never_started=len(run.results) - started,
         wait=Percentiles.of(_until(result, result.sent_at) for result in run.results),
         time_to_running=Percentiles.of(_until(result, result.running_at) for result in run.results),
+        time_lost=Percentiles.of(lost),
+        mean_time_lost=round(statistics.fmean(lost), 3) if 0 < started == len(lost) else None,
+        backlog_grows=_backlog_grows(by_request),
+        downloads=len(run.downloads),
+        failed_downloads=sum(download.failed for download in run.downloads),
         slots=_slot_use(run),
         failures=sum(job.failed for job in run.jobs),
         timeouts=sum(job.overdue(min(job.end, run.duration) - RESOLUTION) for job in run.jobs),
@@ -128,8 +145,20 @@ def _until(result: RequestResult, moment: float | None) -> float:
     return math.inf if moment is None or result.running_at is None else moment - result.requested_at
 
 
+def _backlog_grows(by_request: list[RequestResult]) -> bool:
+    """Whether clearly more VMs were waiting at the end of each quarter of the requests."""
+    started = [(r.requested_at, r.running_at) for r in by_request if r.running_at is not None]
+    if len(started) < _FEWEST_FOR_A_TREND:
+        return False
+    moments = [started[len(started) * quarter // 4 - 1][0] for quarter in (1, 2, 3, 4)]
+    waiting = [sum(asked <= moment < ran for asked, ran in started) for moment in moments]
+    rises = all(later > earlier * _LEAST_GROWTH for earlier, later in itertools.pairwise(waiting))
+    return rises and waiting[-1] >= len(started) / 10
+
+
 def _slot_use(run: Run) -> SlotUse:
-    held = [(round(job.start, 3), round(min(job.slot_end, run.duration), 3)) for job in run.jobs]
+    jobs = [job for job in run.jobs if job.action.operation not in run.scenario.limits.operations]
+    held = [(round(job.start, 3), round(min(job.slot_end, run.duration), 3)) for job in jobs]
     # At one moment an end sorts before a start, as the slot passes from one to the other.
     steps = sorted([(start, +1) for start, _ in held] + [(end, -1) for _, end in held])
     peak = max(itertools.accumulate(step for _, step in steps), default=0)

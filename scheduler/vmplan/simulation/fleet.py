@@ -7,13 +7,15 @@ and ends the run in an error.
 import asyncio
 from collections import Counter, defaultdict
 from collections.abc import Callable
+from typing import assert_never
 
 import attrs
 
 from vmplan.cluster.vm import VM
 from vmplan.errors import ActionFailed, VmplanError
 from vmplan.formats.scenario import Guest, Scenario
-from vmplan.plan.action import Action, Operation, Outcome
+from vmplan.plan.action import BASIC_OPERATIONS, Action, Operation, Outcome
+from vmplan.simulation.caches import Download, ImageCaches
 from vmplan.simulation.checker import Checker, caps_of
 from vmplan.simulation.clock import RESOLUTION, now
 from vmplan.simulation.draws import Draws
@@ -33,8 +35,10 @@ class Job:
     start: float
     end: float
     deadline: float | None
-    """None if the action took no slot."""
+    """When it loses its slot, if it has not ended. None if it took no slot."""
     error: str | None
+    download: Download | None = None
+    """The download that it waits for."""
 
     @property
     def failed(self) -> bool:
@@ -64,9 +68,13 @@ class UsagePeriod:
 
 class SimulatedFleet:
     def __init__(self, scenario: Scenario) -> None:
+        self.operations = set(BASIC_OPERATIONS)
+        if scenario.prefetch:
+            self.operations.add(Operation.PREFETCH)
         self.checker = Checker(
             scenario.hosts, scenario.applications, scenario.queues, scenario.quotas
         )
+        self.caches = ImageCaches(scenario, self.checker)
         self.unschedulable: set[str] = set()
         """The hosts that an operator has closed to new VMs."""
         self.usage: list[UsagePeriod] = []
@@ -76,7 +84,10 @@ class SimulatedFleet:
         """How often each VM was deployed or migrated."""
         self.homes: dict[str, str] = {}
         """The host of each VM that is running or off."""
-        self.in_flight: dict[str, Job] = {}
+        self.in_flight: dict[Job, asyncio.Event] = {}
+        """The jobs under way, each with the event that its end sets."""
+        self.job_of: dict[str, Job] = {}
+        """The job under way for each VM that has one."""
         self.vm_failure_rates = {guest.vm.id: guest.failure_rate for guest in scenario.guests}
         self.host_failure_rates = dict(scenario.failure_rates)
         self.on_start: list[Callable[[Job], None]] = []
@@ -89,93 +100,127 @@ class SimulatedFleet:
         self._off: set[str] = set()
         self._open_usage: dict[str, UsagePeriod] = {}
         self._slots: defaultdict[str, set[Job]] = defaultdict(set)
-        self._ended: dict[Job, asyncio.Event] = {}
-        self._images = {(host.id, image): 0.0 for host in scenario.hosts for image in host.images}
-        """When each host has each image, or will have finished downloading it."""
+        self._by_action: dict[int, Job] = {}
         for guest in scenario.guests:
             if guest.host is not None:
                 self.checker.add(guest.vm, guest.host)
                 self._start_usage(guest.vm, 0)
                 self._set_home(guest, guest.host)
 
-    async def apply(self, action: Action, *, capped: bool = True) -> Outcome:
-        """Carry out an action. With `capped=False` it bypasses the caps, and takes no slot."""
-        if why := self._why_invalid(action) or (capped and self._over_cap(action)):
+    async def apply(self, action: Action) -> Outcome:
+        """Carry out an action for a controller, whose probes keep its slots past its timeout."""
+        limits = self._limits
+        hold = max(limits.timeout_of(action.operation), limits.max_duration)
+        return await self.carry_out(action, hold)
+
+    async def probe(self, action: Action) -> Outcome:
+        if (job := self._by_action.get(action.id)) is None:
+            return Outcome.ABSENT
+        if job in self.in_flight:
+            return Outcome.RUNNING
+        return _result(job)
+
+    async def abort(self, action: Action) -> None:
+        """Stop a deploy, a migration or a prefetch. Anything else runs to its end."""
+        job = self._by_action.get(action.id)
+        if job in self.in_flight and action.operation in (*_ARRIVALS, Operation.PREFETCH):
+            self._cut_short(job, "it was stopped")
+
+    async def carry_out(self, action: Action, hold: float | None) -> Outcome:
+        """Do an action that holds its slots for `hold` seconds at most. With None it takes none."""
+        if why := self._why_invalid(action) or (hold is not None and self._over_cap(action)):
             self.violation = self.violation or SafetyViolation(
                 f"at {now():g} s, {action} was sent, but {why}"
             )
             raise ActionFailed(why)
-        job = self._begin(action, capped)
-        ended = self._ended[job] = asyncio.Event()
+        job = self._begin(action, hold)
         asyncio.get_running_loop().call_later(job.end - job.start, self._end, job)
-        await ended.wait()
-        if job.error is not None:
-            raise ActionFailed(job.error)
-        return Outcome.DONE
+        await self.in_flight[job].wait()
+        return _result(job)
 
     def lose(self, host: str) -> None:
         """Take a host down, with its VMs and its actions in flight."""
-        for job in [job for job in self.in_flight.values() if host in job.hosts]:
-            job.end = now()
-            job.error = None if job.action.operation is Operation.TERMINATE else f"{host} went down"
-            self._end(job)
+        for job in [job for job in self.in_flight if host in job.hosts]:
+            gone_anyway = job.action.operation is Operation.TERMINATE
+            self._cut_short(job, None if gone_anyway else f"{host} went down")
         for vm in list(self.checker.present[host]):
             self._remove(vm)
             for listener in self.on_loss:
                 listener(vm)
-        self._images = {k: at for k, at in self._images.items() if k[0] != host or at <= now()}
 
-    def _begin(self, action: Action, capped: bool) -> Job:
-        guest, start, error = self._guests[action.vm], now(), None
-        if action.operation in _ARRIVALS:
-            self.checker.add(guest.vm, action.host)
-            self.attempts[action.vm] += 1
-            error = self._failure(action, guest)
-        if action.operation is Operation.DEPLOY:
-            self._start_usage(guest.vm, start)
-        deadline = start + self._limits.timeout_of(action.operation) if capped else None
-        end = self._finish_time(action, guest)
-        job = Job(action=action, start=start, end=end, deadline=deadline, error=error)
+    def _cut_short(self, job: Job, error: str | None) -> None:
+        job.end, job.error = now(), error
+        self._end(job)
+        download = job.download
+        if download is not None and all(other.download is not download for other in self.in_flight):
+            self.caches.stop(download)
+
+    def _begin(self, action: Action, hold: float | None) -> Job:
+        start = now()
+        deadline = None if hold is None else start + hold
+        job = Job(action=action, start=start, end=start, deadline=deadline, error=None)
+        if action.operation is Operation.PREFETCH:
+            self._begin_prefetch(job)
+        else:
+            self._begin_on_vm(job, self._guests[action.vm])
+        if (download := job.download) is not None:
+            if download.failed:
+                job.end, job.error = download.end, f"the download of {download.image} failed"
+            else:
+                job.end += download.end - start
         self.jobs.append(job)
-        self.in_flight[action.vm] = job
-        if capped:
+        self.in_flight[job] = asyncio.Event()
+        self._by_action[action.id] = job
+        if hold is not None:
             for scope in self._caps(action):
                 self._slots[scope].add(job)
         for listener in self.on_start:
             listener(job)
         return job
 
-    def _failure(self, action: Action, guest: Guest) -> str | None:
-        attempt = self.attempts[action.vm]
-        on_host = self.host_failure_rates.get(action.host, 0)
-        if self._draws.fails(guest, f"host failure {attempt}", on_host):
-            return "the host could not start it"
-        own = self.vm_failure_rates[action.vm] if action.operation is Operation.DEPLOY else 0
-        return "the boot failed" if self._draws.fails(guest, f"failure {attempt}", own) else None
+    def _begin_prefetch(self, job: Job) -> None:
+        host, image = job.action.host, job.action.image
+        assert image is not None
+        self.caches.delete(host, job.action.evict)
+        if self.caches.has_room(host, image):
+            job.download = self.caches.fetch(host, image)
+        else:
+            job.error = "the host has no room for another image"
 
-    def _finish_time(self, action: Action, guest: Guest) -> float:
-        start, draws = now(), self._draws
-        match action.operation:
-            case Operation.DEPLOY:
-                ready = start + draws.download(guest)
-                if (image := guest.vm.image) is not None and ready > start:
-                    # A second VM on this host waits for what is left of the first one's download.
-                    ready = max(start, self._images.setdefault((action.host, image), ready))
-                return ready + draws.seconds(guest, "boot")
-            case Operation.RESUME:
-                return start + draws.seconds(guest, "boot")
-            case Operation.MIGRATE:
-                return start + draws.seconds(guest, "migration")
-            case Operation.TERMINATE | Operation.POWEROFF:
-                return start + draws.seconds(guest, "shutdown")
+    def _begin_on_vm(self, job: Job, guest: Guest) -> None:
+        action = job.action
+        self.job_of[action.vm] = job
+        job.end += self._draws.seconds(guest, _span_of(action.operation))
+        if action.operation in _ARRIVALS:
+            self.checker.add(guest.vm, action.host)
+            self.attempts[action.vm] += 1
+            job.error = self._failure(action)
+        if action.operation is Operation.DEPLOY:
+            self._start_usage(guest.vm, job.start)
+            job.download = self.caches.fetch_for(guest, action.host)
+
+    def _failure(self, action: Action) -> str | None:
+        vm, attempt = action.vm, self.attempts[action.vm]
+        on_host = self.host_failure_rates.get(action.host, 0)
+        if self._draws.happens(vm, f"host failure {attempt}", on_host):
+            return "the host could not start it"
+        own = self.vm_failure_rates[vm] if action.operation is Operation.DEPLOY else 0
+        return "the boot failed" if self._draws.happens(vm, f"failure {attempt}", own) else None
 
     def _end(self, job: Job) -> None:
-        if (ended := self._ended.pop(job, None)) is None:  # The job ended early, with its host.
+        if (ended := self.in_flight.pop(job, None)) is None:  # The job was cut short.
             return
-        action, guest = job.action, self._guests[job.action.vm]
-        del self.in_flight[action.vm]
-        for scope in self._caps(action):
+        for scope in self._caps(job.action):
             self._slots[scope].discard(job)
+        if job.action.operation is not Operation.PREFETCH:
+            self._end_on_vm(job, self._guests[job.action.vm])
+        for listener in self.on_end:
+            listener(job)
+        ended.set()
+
+    def _end_on_vm(self, job: Job, guest: Guest) -> None:
+        action = job.action
+        del self.job_of[action.vm]
         if job.failed:
             if action.operation in _ARRIVALS:
                 self.checker.remove(guest.vm, action.host)
@@ -189,16 +234,13 @@ class SimulatedFleet:
             self._remove(action.vm)
         elif action.operation is Operation.POWEROFF:
             self._off.add(action.vm)
-        else:
+        elif action.operation is Operation.RESUME:
             self._off.remove(action.vm)
-        for listener in self.on_end:
-            listener(job)
-        ended.set()
 
     def _set_home(self, guest: Guest, host: str) -> None:
         self.homes[guest.vm.id] = host
         if guest.vm.image is not None:
-            self._images.setdefault((host, guest.vm.image), 0)
+            self.caches.add(host, guest.vm.image)
 
     def _remove(self, vm: str) -> None:
         self.checker.remove(self._guests[vm].vm, self.homes.pop(vm))
@@ -220,9 +262,14 @@ class SimulatedFleet:
         return self.checker.placement_violation(vm, host)
 
     def _why_invalid(self, action: Action) -> str | None:
+        if action.operation not in self.operations:
+            return f"the driver cannot {action.operation}"
+        if action.operation is Operation.PREFETCH:
+            needed = self.caches.in_use(action.host).intersection(action.evict)
+            return f"it evicts {min(needed)}, which a VM there uses" if needed else None
         home, vm = self.homes.get(action.vm), self._guests[action.vm].vm
-        if action.vm in self.in_flight:
-            return f"{self.in_flight[action.vm].action} is under way"
+        if action.vm in self.job_of:
+            return f"{self.job_of[action.vm].action} is under way"
         if action.operation is Operation.DEPLOY:
             if home is not None:
                 return f"the VM is on {home} already"
@@ -249,3 +296,24 @@ class SimulatedFleet:
 
     def _caps(self, action: Action) -> dict[str, int | None]:
         return caps_of(action, self.checker.hosts[action.host].cluster, self._limits)
+
+
+def _result(job: Job) -> Outcome:
+    if job.error is not None:
+        raise ActionFailed(job.error)
+    return Outcome.DONE
+
+
+def _span_of(operation: Operation) -> str:
+    """The field of `Guest` that says how long an operation takes, after any download."""
+    match operation:
+        case Operation.DEPLOY | Operation.RESUME:
+            return "boot"
+        case Operation.MIGRATE:
+            return "migration"
+        case Operation.TERMINATE | Operation.POWEROFF:
+            return "shutdown"
+        case Operation.PREFETCH:
+            raise AssertionError("a prefetch has no VM")
+        case _:
+            assert_never(operation)

@@ -103,9 +103,11 @@ class Operators:
     async def watch(self, controller: Controller, *, task_status: TaskStatus[None]) -> None:
         """Watch the controller's events, unless nothing in the scenario can go wrong."""
         self._controller, scenario = controller, self._scenario
-        rates = (guest.failure_rate for guest in scenario.guests)
+        rates = [guest.failure_rate for guest in scenario.guests]
+        rates += [image.failure_rate for image in scenario.images.values()]
         gangs = (application.gang for application in scenario.applications)
-        if not (scenario.events or scenario.failure_rates or any(rates) or any(gangs)):
+        events = (event.do is not Verb.PREFETCH for event in scenario.events)
+        if not (any(events) or scenario.failure_rates or any(rates) or any(gangs)):
             task_status.started()
             return
         stream = controller.events(MAX_NUMBER)
@@ -127,7 +129,10 @@ class Operators:
         while self.next_at <= now() + RESOLUTION:
             await until_idle()
             event = self._events.popleft()
-            calls = [self._on_host(event, host) for host in event.hosts]
+            if event.do is Verb.PREFETCH:
+                calls = [self._announce(image, event.hosts) for image in event.images]
+            else:
+                calls = [self._on_host(event, host) for host in event.hosts]
             calls += [self._on_vm(event, vm) for vm in event.vms]
             calls += [self._rebalance(cluster) for cluster in event.clusters]
             if described := [host for host in event.described if host.id not in self._gone]:
@@ -191,12 +196,21 @@ class Operators:
             self._fleet.vm_failure_rates[vm] = event.failure_rate
         elif event.do is Verb.RETRY:
             await self._controller.retry([vm])
+        elif event.do is Verb.ABORT:
+            if (job := self._fleet.job_of.get(vm)) is None:
+                raise InputError(f"no action on {vm} is under way")
+            await self._controller.abort(job.action.id)
         elif (host := self._fleet.homes.get(vm)) is None:
             raise InputError(f"{vm} is on no host")
         else:
             receipt = await self._controller.submit(Plan([Action(Operation(event.do), vm, host)]))
             if receipt.refused:
                 raise InputError(str(receipt.refused[0]))
+
+    async def _announce(self, image: str, hosts: tuple[str, ...]) -> None:
+        receipt = await self._controller.prefetch(image, hosts or None)
+        if receipt.refused:
+            raise InputError(str(receipt.refused[0]))
 
     async def _rebalance(self, cluster: str) -> None:
         receipt = (await self._controller.rebalance(cluster)).receipt

@@ -28,6 +28,13 @@ def wait_periods(results: Iterable[RequestResult]) -> Iterable[tuple[float, floa
     return ((r.requested_at, math.inf if r.sent_at is None else r.sent_at) for r in results)
 
 
+def lost_periods(results: Iterable[RequestResult]) -> Iterable[tuple[float, float]]:
+    """The period from each VM's request until its boot began, with any download before that."""
+    return (
+        (r.requested_at, math.inf if r.lost is None else r.requested_at + r.lost) for r in results
+    )
+
+
 class Shares:
     """Each queue's dominant share: its largest fraction of any resource of the initial hosts."""
 

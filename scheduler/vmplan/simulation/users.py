@@ -53,6 +53,8 @@ class RequestResult:
     sent_at: float | None = None
     """When the VM's first deploy was sent."""
     running_at: float | None = None
+    lost: float | None = None
+    """The time from its request until it ran, less the boot itself."""
     host: str | None = None
     reason: str | None = None
     """Why the VM never started."""
@@ -88,9 +90,7 @@ class Users:
         self._draws = Draws(scenario.seed)
         self._guests = {guest.vm.id: guest for guest in scenario.guests}
         self.results = {
-            guest.vm.id: RequestResult(
-                vm=guest.vm.id, requested_at=round(self._draws.seconds(guest, "at"), 3)
-            )
+            guest.vm.id: RequestResult(vm=guest.vm.id, requested_at=self._draws.arrival(guest))
             for guest in scenario.guests
             if guest.host is None
         }
@@ -242,7 +242,9 @@ class Users:
         if vm in self._interrupted:
             self._interrupted.pop(vm).running_at = moment
             return
-        self.results[vm].running_at, self.results[vm].host = moment, job.action.host
+        result, boot = self.results[vm], self._draws.seconds(self._guests[vm], "boot")
+        result.running_at, result.host = moment, job.action.host
+        result.lost = max(0.0, round(job.end - result.requested_at - boot, 3))
         if self._progress is not None:
             self._progress()
 

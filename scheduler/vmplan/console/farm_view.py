@@ -1,0 +1,98 @@
+"""The demo's live view: what each host downloads and boots, above the controller's own status."""
+
+import math
+
+from rich.console import Console, ConsoleOptions, RenderResult
+from rich.text import Text
+
+from vmplan.console.layout import Row, bar, counted, fitted, table
+from vmplan.console.status_view import StatusView
+from vmplan.simulation.frames import Frame, HostFrame
+from vmplan.values import span
+
+_ROOMY = 120
+"""From this width on, there is room for longer bars and for the VMs' names."""
+_LEAST_FOR_STATUS = 10
+
+
+class FarmView:
+    def __init__(self, frame: Frame, height: int) -> None:
+        self._frame = frame
+        self._height = height
+
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
+        status, width, plain = self._frame.status, options.max_width, options.ascii_only
+        title = f"Simulated: the busy farm under vmplan, {span(status.time)} in"
+        lines = [Text(title, "bold"), self._tally(), Text(), *self._grid(width, plain), Text()]
+        spare = self._height - len(lines)
+        if spare < _LEAST_FOR_STATUS:
+            waits: list[Row] = [
+                (Text(wait.vm, "bold"), f"has waited {span(status.time - wait.since)}", wait.reason)
+                for wait in status.waits[: max(spare, 0)]
+            ]
+            lines += fitted(waits, width, plain) or [Text("No VM is waiting.", "dim")]
+        for line in lines[: self._height]:
+            line.truncate(width, overflow="crop" if plain else "ellipsis")
+            yield line
+        if spare >= _LEAST_FOR_STATUS:
+            yield StatusView(status, height=spare)
+
+    def _tally(self) -> Text:
+        hosts = self._frame.hosts
+        downloading = [host for host in hosts if _downloads(host)]
+        booting = sum(host.deploy is not None for host in hosts)
+        beside = sum(_boots_beside_a_download(host) for host in downloading)
+        return Text.assemble(
+            (f"{counted(len(downloading), 'host')} downloading", "magenta"),
+            ", ",
+            (f"{counted(booting, 'VM')} booting", "cyan"),
+            ", ",
+            (f"{beside} of them beside a download", "bold green"),
+        )
+
+    def _grid(self, width: int, plain: bool) -> list[Text]:
+        """The hosts in two columns. Cells keep their widths, so that nothing jumps about."""
+        roomy, hosts = width >= _ROOMY, self._frame.hosts
+        heads = ["host", "load", "download", "boots"]
+        cells = [_cells(host, roomy, plain) for host in hosts]
+        half = math.ceil(len(cells) / 2)
+        columns = [table(heads, rows, "dim") for rows in (cells[:half], cells[half:])]
+        widths = [max(len(host.host) for host in hosts), *((10, 20, 19) if roomy else (5, 14, 9))]
+        lines = [Text() for _ in columns[0]]
+        for rows in columns:
+            for line, row in zip(lines, rows, strict=False):
+                for cell, cell_width in zip(row, widths, strict=True):
+                    padded = Text.assemble(cell)
+                    padded.align("left", cell_width)
+                    line.append_text(padded).append(" ")
+                line.append("  ")
+        for line in lines:
+            line.rstrip()
+        return lines
+
+
+def _cells(host: HostFrame, roomy: bool, plain: bool) -> Row:
+    download = Text(host.image or "", "dim")
+    if _downloads(host):
+        progress = bar([(host.downloaded, "magenta")], 1, 10 if roomy else 4, plain)
+        download = Text.assemble((f"{host.image:9} ", "magenta"), progress)
+    elif host.image is not None:
+        download.append(" done".rjust(14 - len(host.image)))
+    boot = ""
+    if host.deploy is not None and host.deploy.spec is not None:
+        boot = f"{host.deploy.spec.image or '':9} {host.deploy.vm if roomy else ''}"
+    return (
+        host.host,
+        bar([(host.load, "blue")], 1, 10 if roomy else 5, plain),
+        download,
+        Text(boot, "bold green" if _boots_beside_a_download(host) else "cyan"),
+    )
+
+
+def _downloads(host: HostFrame) -> bool:
+    return host.image is not None and host.downloaded < 1
+
+
+def _boots_beside_a_download(host: HostFrame) -> bool:
+    spec = host.deploy and host.deploy.spec
+    return _downloads(host) and spec is not None and spec.image != host.image
