@@ -29,14 +29,16 @@ pytestmark = pytest.mark.real_time
 
 EXAMPLES = Path(__file__).parents[3] / "plans/service"
 DEPLOY = attrs.evolve(Action.deploy("web", host="h1"), id=7)
+PREFETCH = attrs.evolve(Action.prefetch("debian", host="h1"), id=8)
 HELD = "echo $$ >pid.new; mv pid.new pid; until [ -e go ] || [ ! -e pid ]; do sleep 0.02; done"
 
 
 @pytest.fixture
 def driver(tmp_path):
-    def opened(apply, probe=None, arguments=()):
-        settings = {"apply": ["sh", "-c", apply, "sh", *arguments]}
-        return open_driver(settings | ({"probe": ["sh", "-c", probe]} if probe else {}), tmp_path)
+    def opened(apply, probe=None, arguments=(), **more):
+        scripts = {"apply": apply, "probe": probe, **more}
+        settings = {k: ["sh", "-c", text, "sh", *arguments] for k, text in scripts.items() if text}
+        return open_driver(settings, tmp_path)
 
     yield opened
     (tmp_path / "go").touch()
@@ -57,6 +59,8 @@ async def appears(path):
 
 
 class TestToyCloud(DriverConformance):
+    slow_vm = "slow"
+
     @pytest.fixture(autouse=True)
     def _folder(self, tmp_path):
         shutil.copy(EXAMPLES / "toy-cloud", tmp_path)
@@ -246,6 +250,8 @@ async def test_a_name_does_not_become_code_where_a_shell_reads_it(tmp_path, comm
         ({"apply": []}, "apply: it must name a program"),
         ({"apply": ["./nothing"]}, "apply: './nothing' is not an executable file"),
         ({"apply": ["sh"], "probe": ["sh", "{hots}"]}, "probe: unknown placeholder 'hots'; did"),
+        ({"apply": ["sh"], "prefetch": ["sh", "-e={evict}"]}, "prefetch: {evict} is a list"),
+        ({"apply": ["sh"], "abort": ["sh"]}, "abort: it needs a probe"),
         ({"apply": ["sh"], "spool": "/dev/null/spool"}, "spool: /dev/null is not a folder"),
     ],
 )
@@ -257,3 +263,88 @@ async def test_bad_settings_are_refused_with_their_key(tmp_path, settings, why):
 async def test_it_can_probe_only_with_a_probe_program(driver):
     async with driver("true") as blind, driver("true", "echo done") as seeing:
         assert (blind.can_probe, seeing.can_probe) == (False, True)
+
+
+async def test_it_prefetches_and_aborts_only_with_programs_for_that(driver):
+    more = {"prefetch": "true", "abort": "true"}
+    async with driver("true", "true") as plain, driver("true", "true", **more) as full:
+        assert (full.operations - plain.operations, len(plain.operations)) == ({"prefetch"}, 5)
+        assert (hasattr(plain, "abort"), hasattr(full, "abort")) == (False, True)
+
+
+@pytest.mark.parametrize("evict", [[], ["a b", "$(touch oops)"]])
+async def test_a_prefetch_gets_an_argument_for_each_image_to_evict(driver, tmp_path, evict):
+    program, arguments = "cat >stdin; printf '%s\\n' \"$@\" >argv", ["{host}", "{image}", "{evict}"]
+    async with driver("false", arguments=arguments, prefetch=program) as opened:
+        assert await opened.apply(attrs.evolve(PREFETCH, evict=tuple(evict))) is Outcome.DONE
+    assert (tmp_path / "argv").read_text().splitlines() == ["h1", "debian", *evict]
+    told = json.loads((tmp_path / "stdin").read_text())
+    assert (told["vm"], told["image"], told["evict"]) == ("", "debian", evict)
+
+
+@pytest.mark.parametrize(
+    ("command", "image", "why"),
+    [
+        (["true", "{evict}"], "-rf", "true would take '-rf' for an option"),
+        (["./ssh", "{host}", "rm", "{evict}"], "*", "a shell would read '*' as code"),
+    ],
+)
+async def test_an_image_to_evict_becomes_neither_an_option_nor_code(tmp_path, command, image, why):
+    (tmp_path / "ssh").write_text("#!/bin/sh\n")
+    (tmp_path / "ssh").chmod(0o700)
+    async with open_driver({"apply": ["true"], "prefetch": command}, tmp_path) as opened:
+        told = await verdict(opened.apply(attrs.evolve(PREFETCH, evict=("old", image))))
+    assert told.startswith(f"failed: {why}")
+
+
+async def test_an_aborted_action_has_no_result_until_what_is_half_made_is_undone(driver, tmp_path):
+    programs = {"apply": f"touch half; {HELD}", "probe": "echo absent"}
+    undo = "[ -e mended ] || { echo no route; exit 3; }; rm half"
+    async with driver(**programs, abort=undo) as opened:
+        call = asyncio.create_task(opened.apply(DEPLOY))
+        pid = await appears(tmp_path / "pid")
+        assert await verdict(opened.abort(DEPLOY)) == "unknown: sh exited with 3: no route"
+        assert (await call, alive(pid)) == (Outcome.RUNNING, False)
+    async with driver(**programs, abort=undo) as opened:
+        assert (await verdict(opened.probe(DEPLOY))).startswith("unknown: its abort has yet")
+        (tmp_path / "mended").touch()
+        await opened.abort(DEPLOY)
+        assert await verdict(opened.probe(DEPLOY)) == "failed: sh got signal 15"
+    assert not (tmp_path / "half").exists()
+    assert list((tmp_path / "spool").iterdir()) == []
+
+
+@pytest.mark.parametrize(("made", "expected"), [("done", "done"), ("absent", "failed: sh got")])
+async def test_the_probe_decides_whether_an_abort_came_too_late(driver, tmp_path, made, expected):
+    apply = f"trap 'exit 0' TERM; {HELD}"
+    async with driver(apply, f"echo {made}", abort="touch undone") as opened:
+        call = asyncio.create_task(opened.apply(DEPLOY))
+        await appears(tmp_path / "pid")
+        await opened.abort(DEPLOY)
+        await call
+        assert (await verdict(opened.probe(DEPLOY))).startswith(expected)
+    assert (tmp_path / "undone").exists() == (made == "absent")
+
+
+async def test_an_action_in_the_background_is_stopped_by_the_abort_program(driver, tmp_path):
+    undo = f"{HELD}; echo absent >state"
+    async with driver("echo running >state; exit 75", "cat state", abort=undo) as opened:
+        assert await opened.apply(DEPLOY) is Outcome.RUNNING
+        aborting = asyncio.create_task(opened.abort(DEPLOY))
+        await appears(tmp_path / "pid")
+        (tmp_path / "state").write_text("done")  # It is about to be undone.
+        assert await opened.probe(DEPLOY) is Outcome.RUNNING
+        (tmp_path / "go").touch()
+        await aborting
+        assert await opened.probe(DEPLOY) is Outcome.ABSENT
+
+
+async def test_an_abort_spares_the_programs_of_other_actions(driver, tmp_path):
+    apply = 'touch "$1"; until [ -e go ]; do sleep 0.02; done'
+    async with driver(apply, "echo absent", ["{vm}"], abort="true") as opened:
+        actions = DEPLOY, attrs.evolve(DEPLOY, vm="db", id=9)
+        calls = [asyncio.create_task(opened.apply(action)) for action in actions]
+        await appears(tmp_path / "db")
+        await opened.abort(DEPLOY)
+        (tmp_path / "go").touch()
+        assert await asyncio.gather(*calls) == [Outcome.RUNNING, Outcome.DONE]

@@ -1,27 +1,23 @@
-"""Runs the operator's programs for actions, and turns their results into outcomes.
-
-Each action whose program was started has a file in the spool until its result is reported. The file
-is locked while the program runs, so that even a restarted service never finds the action absent.
-"""
+"""Runs the operator's programs for actions, and turns their results into outcomes."""
 
 import contextlib
-import fcntl
-import hashlib
 import logging
 import os
 import tempfile
+import weakref
 from collections.abc import AsyncIterator, Mapping
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import anyio
 import attrs
 
 from vmplan import values
 from vmplan.drivers.command.program import Program, Result
+from vmplan.drivers.command.spool import Spool, is_locked, try_lock
 from vmplan.errors import ActionFailed, InputError, VmplanError, at
 from vmplan.formats.structure import structure
-from vmplan.plan.action import Action, Outcome
+from vmplan.plan.action import BASIC_OPERATIONS, Action, Operation, Outcome
 from vmplan.runtime.controller import Controller
 
 log = logging.getLogger("vmplan")
@@ -31,6 +27,7 @@ _ACCEPTED = 75
 _INTERRUPTED = 124
 """Statuses from here up come from timeout(1), ssh, or a shell whose child was killed."""
 _NEVER_RAN = 126, 127
+_LOCK_POLL = 0.05
 
 
 class Unclear(VmplanError):
@@ -41,29 +38,50 @@ class Unclear(VmplanError):
 class _CommandSettings:
     apply: list[str]
     probe: list[str] | None = None
+    prefetch: list[str] | None = None
+    abort: list[str] | None = None
     spool: str = "spool"
 
 
 @contextlib.asynccontextmanager
 async def open_driver(settings: Mapping[str, Any], folder: Path) -> AsyncIterator["CommandDriver"]:
     given = structure(settings, _CommandSettings)
+
+    def program(key: str, arguments: list[str] | None) -> Program | None:
+        with at(key):
+            return None if arguments is None else Program(arguments, folder)
+
     with at("apply"):
-        apply = Program(given.apply, folder)
-    with at("probe"):
-        probe = None if given.probe is None else Program(given.probe, folder)
+        programs = dict.fromkeys(BASIC_OPERATIONS, Program(given.apply, folder))
+    if prefetch := program("prefetch", given.prefetch):
+        programs[Operation.PREFETCH] = prefetch
+    probe, abort = program("probe", given.probe), program("abort", given.abort)
+    if abort and not probe:
+        raise InputError("abort: it needs a probe, which tells whether an abort came too late")
     spool = folder.absolute() / values.name(given.spool, "spool")
     nearest = next(path for path in (spool, *spool.parents) if os.path.exists(path))
     if not nearest.is_dir() or not os.access(nearest, os.W_OK):
         raise InputError(f"spool: {nearest} is not a folder that can be written")
-    yield CommandDriver(apply, probe, spool)
+    yield CommandDriver(programs, probe, abort, Spool(spool))
 
 
 class CommandDriver:
-    def __init__(self, apply: Program, probe: Program | None, spool: Path) -> None:
-        self._apply = apply
+    def __init__(
+        self,
+        programs: Mapping[str, Program],
+        probe: Program | None,
+        abort: Program | None,
+        spool: Spool,
+    ) -> None:
+        self._programs = programs
+        self.operations = frozenset(programs)
         self._probe = probe
         self.can_probe = probe is not None
+        self._undo = abort
+        if abort is not None:
+            self.abort = self._abort
         self._spool = spool
+        self._turns = weakref.WeakValueDictionary[int, anyio.Lock]()
         self._stopping = True
         """Whether the service is shutting down, so that a cancelled program should keep running.
 
@@ -78,34 +96,101 @@ class CommandDriver:
             self._stopping = True
 
     async def apply(self, action: Action) -> Outcome:
-        path = self._path(action)
+        path, abort_path = self._spool.result_path(action), self._spool.abort_path(action)
         try:
-            self._spool.mkdir(mode=0o700, parents=True, exist_ok=True)
-            result_file = open(path, "a+b", opener=_private)  # noqa: SIM115
+            result_file = self._spool.create(path)
         except OSError as error:
-            raise ActionFailed(f"{self._spool} cannot be written: {error.strerror}") from None
+            why = f"{self._spool.folder} cannot be written: {error.strerror}"
+            raise ActionFailed(why) from None
         with result_file:
-            if not _try_lock(result_file):
+            if not try_lock(result_file):
                 return Outcome.RUNNING
             result_file.truncate(0)
+            abort_path.unlink(missing_ok=True)  # A restored database uses its IDs again.
             try:
-                result = await self._apply.run(
-                    _message(action), result_file, keep_running=lambda: self._stopping
+                result = await self._programs[action.operation].run(
+                    _message(action),
+                    result_file,
+                    keep_running=lambda: self._stopping,
+                    abort_path=abort_path,
                 )
-            finally:
+            except BaseException:
                 if not self._stopping:
                     path.unlink(missing_ok=True)
-        path.unlink(missing_ok=True)
-        return await self._outcome(action, result)
+                raise
+        async with self._turn(action):
+            if self._being_aborted(action):
+                return Outcome.RUNNING  # A probe takes the result once the abort is complete.
+            path.unlink(missing_ok=True)
+            return await self._outcome(action, result)
 
     async def probe(self, action: Action) -> Outcome:
-        path = self._path(action)
+        async with self._turn(action):
+            if not self._being_aborted(action):
+                return await self._find_outcome(action)
+        if is_locked(self._spool.result_path(action)) or is_locked(self._spool.abort_path(action)):
+            return Outcome.RUNNING
+        raise Unclear("its abort has yet to undo what is half done")
+
+    async def _abort(self, action: Action) -> None:
+        """End the action's program. Unless it took effect, run the `abort` program to undo it.
+
+        The action has no result until this has succeeded, so it is called again if it raises.
+        """
+        assert self._undo is not None
+        path, abort_path = self._spool.result_path(action), self._spool.abort_path(action)
+        async with self._turn(action):
+            if not (path.exists() or abort_path.exists() or await self._in_background(action)):
+                return
+            abort_file = self._spool.create(abort_path)
+        with abort_file:
+            # The last service's `abort` program may still be running too.
+            while not try_lock(abort_file) or is_locked(path):
+                await anyio.sleep(_LOCK_POLL)
+            if not await self._took_effect(action):
+                abort_file.truncate(0)
+                result = await self._undo.run(
+                    _message(action), abort_file, keep_running=lambda: self._stopping
+                )
+                if result.status != 0:
+                    raise Unclear(f"{self._undo.name} {result}")
+            abort_path.unlink(missing_ok=True)
+
+    def _turn(self, action: Action) -> anyio.Lock:
+        """Held while an outcome is decided, so that no abort undoes what is being reported."""
+        return self._turns.setdefault(action.id, anyio.Lock(fast_acquire=True))
+
+    def _being_aborted(self, action: Action) -> bool:
+        return self._undo is not None and self._spool.abort_path(action).exists()
+
+    async def _in_background(self, action: Action) -> bool:
+        """Whether an action goes on although its program has ended."""
+        try:
+            found = await self._run_probe(action)
+        except ActionFailed:
+            return False
+        if found is Outcome.UNKNOWN:
+            raise Unclear("the probe cannot tell whether it is still under way")
+        return found is Outcome.RUNNING
+
+    async def _took_effect(self, action: Action) -> bool:
+        path = self._spool.result_path(action)
+        with contextlib.suppress(FileNotFoundError), path.open("rb") as result_file:
+            if Result.read(result_file).status == 0:
+                return True
+        try:
+            return await self._run_probe(action) is Outcome.DONE
+        except ActionFailed:
+            return False
+
+    async def _find_outcome(self, action: Action) -> Outcome:
+        path = self._spool.result_path(action)
         try:
             result_file = path.open("rb")
         except FileNotFoundError:
             return await self._run_probe(action)
         with result_file:
-            if not _try_lock(result_file):
+            if not try_lock(result_file):
                 return Outcome.RUNNING
             result = Result.read(result_file)
         path.unlink(missing_ok=True)
@@ -118,9 +203,10 @@ class CommandDriver:
             return Outcome.DONE
         if result.status == _ACCEPTED:
             return Outcome.RUNNING
+        name = self._programs[action.operation].name
         for line in result.lines():
-            log.warning("%s: %s: %s", action, self._apply.name, line)
-        why = f"{self._apply.name} {result}"
+            log.warning("%s: %s: %s", action, name, line)
+        why = f"{name} {result}"
         if self._probe is None:
             if result.status in (*range(1, _INTERRUPTED), *_NEVER_RAN):
                 raise ActionFailed(why)
@@ -160,15 +246,11 @@ class CommandDriver:
             raise ActionFailed(why.strip())
         return found
 
-    def _path(self, action: Action) -> Path:
-        # Add a hash, as IDs are unique only within a database. VM names may be unsafe in a path.
-        return self._spool / f"{action.id}-{hashlib.sha256(str(action).encode()).hexdigest()[:16]}"
-
 
 def _message(action: Action) -> dict[str, Any]:
     """The JSON that a program gets on stdin, which also fills its placeholders."""
     vm = action.spec
-    return {
+    message = {
         "id": action.id,
         "operation": action.operation,
         "cause": action.cause,
@@ -177,20 +259,11 @@ def _message(action: Action) -> dict[str, Any]:
         "source": action.source,
         "cluster": action.cluster,
         "epoch": action.epoch,
-        "image": vm.image if vm else None,
+        "image": vm.image if vm else action.image,
         "resources": dict(vm.resources) if vm else {},
         "data": action.data,
         "spec": attrs.asdict(vm) if vm else None,
     }
-
-
-def _private(path: str, flags: int) -> int:
-    return os.open(path, flags, 0o600)
-
-
-def _try_lock(result_file: IO[bytes]) -> bool:
-    try:
-        fcntl.flock(result_file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return False
-    return True
+    if action.operation is Operation.PREFETCH:
+        message["evict"] = list(action.evict)
+    return message

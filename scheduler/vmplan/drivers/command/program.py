@@ -30,6 +30,8 @@ _SUPERVISOR = str(Path(__file__).with_name("supervisor.py"))
 _FIELDS = "id", "operation", "cause", "vm", "host", "source", "cluster", "epoch", "image"
 _PLACEHOLDER = re.compile(r"\{\{|\}\}|\{(\w[\w.-]*)\}")
 _RESOURCE = "resources."
+_EVICT = "{evict}"
+"""An argument that stands for any number of arguments: one for each image to evict."""
 _MAX_SHOWN = 350
 _SHELLS = frozenset({"sh", "ash", "bash", "dash", "ksh", "zsh", "su", "runuser"})
 _COMMAND_OPTION = re.compile(r"-[a-z]*c[a-z]*|--command")
@@ -76,8 +78,11 @@ class Program:
             if "\0" in argument:
                 raise InputError("an argument holds a NUL character")
             for name in filter(None, _PLACEHOLDER.findall(argument)):
-                if name not in _FIELDS and not name.startswith(_RESOURCE):
-                    raise unknown("placeholder", name, [*_FIELDS, f"{_RESOURCE}memory"])
+                if name == "evict":
+                    if argument != _EVICT:
+                        raise InputError(f"{_EVICT} is a list, so it must be a whole argument")
+                elif name not in _FIELDS and not name.startswith(_RESOURCE):
+                    raise unknown("placeholder", name, [*_FIELDS, "evict", f"{_RESOURCE}memory"])
         program = arguments[0]
         found = shutil.which(folder / program if os.sep in program else program)
         if found is None:
@@ -95,13 +100,16 @@ class Program:
         result_file: IO[bytes],
         *,
         keep_running: Callable[[], bool],
+        abort_path: Path | None = None,
     ) -> Result:
         """Run the program to its end, with the supervisor writing to `result_file`.
 
         `ActionFailed` means that the program never started. On cancellation, the program and its
-        process group are killed and awaited, unless `keep_running()` is true.
+        process group are killed and awaited, unless `keep_running()` is true. The supervisor
+        kills them too, once a file exists at `abort_path`.
         """
-        command = [sys.executable, "-IS", _SUPERVISOR, self._path, *self._filled(message)]
+        command = [sys.executable, "-IS", _SUPERVISOR, str(abort_path or ""), self._path]
+        command += self._filled(message)
         try:
             with tempfile.TemporaryFile() as stdin:
                 stdin.write(json.dumps(message).encode() + b"\n")
@@ -134,28 +142,35 @@ class Program:
                 return "" if message[name] is None else str(message[name])
             return f"{message['resources'].get(name.removeprefix(_RESOURCE), 0):.15g}"
 
-        def check_shell_safe(pattern: str) -> None:
-            for match in _PLACEHOLDER.finditer(pattern):
-                if match[1] and not _PLAIN.fullmatch(value := fill(match)):
-                    raise ActionFailed(
-                        f"a shell would read {value!r} as code in the place of {match[0]}; "
-                        "pass it as an argument after the script, or pass the JSON on",
-                        blame="host" if match[1] in ("host", "cluster") else "vm",
-                    )
-
         filled: list[str] = []
         for index, pattern in enumerate(self._arguments):
+            if pattern == _EVICT:
+                arguments = message.get("evict", [])
+                inserted = [(pattern, image) for image in arguments]
+            else:
+                arguments = [_PLACEHOLDER.sub(fill, pattern)]
+                inserted = [(m[0], fill(m)) for m in _PLACEHOLDER.finditer(pattern) if m[1]]
             if index in self._shell_indexes:
-                check_shell_safe(pattern)
-            argument = _PLACEHOLDER.sub(fill, pattern)
-            filled.append(argument)
-            made_option = argument.startswith("-") and not pattern.startswith("-")
-            if made_option and "--" not in self._arguments[:index]:
-                raise ActionFailed(
-                    f"{self.name} would take {argument!r} for an option; "
-                    f'put "--" before {pattern} in its arguments'
-                )
+                for placeholder, value in inserted:
+                    _check_shell_safe(placeholder, value)
+            for argument in arguments:
+                made_option = argument.startswith("-") and not pattern.startswith("-")
+                if made_option and "--" not in self._arguments[:index]:
+                    raise ActionFailed(
+                        f"{self.name} would take {argument!r} for an option; "
+                        f'put "--" before {pattern} in its arguments'
+                    )
+            filled += arguments
         return filled
+
+
+def _check_shell_safe(placeholder: str, value: str) -> None:
+    if not _PLAIN.fullmatch(value):
+        raise ActionFailed(
+            f"a shell would read {value!r} as code in the place of {placeholder}; "
+            "pass it as an argument after the script, or pass the JSON on",
+            blame="host" if placeholder in ("{host}", "{cluster}") else "vm",
+        )
 
 
 def _shell_arguments(arguments: list[str]) -> Iterator[int]:

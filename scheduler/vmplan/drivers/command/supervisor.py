@@ -1,8 +1,10 @@
 """A supervisor process: runs one program, then prints its exit status and the tail of its output.
 
 The supervisor outlives the service, so a restart neither breaks the program's output pipes nor
-loses its result. It is run by its path with the program as its arguments, and imports nothing from
-vmplan.
+loses its result. It is run by its path, and imports nothing from vmplan.
+
+Its first argument is the path of an abort file, or empty, and the rest are the program. Once that
+file exists, it ends the program as it does on SIGTERM.
 """
 
 import contextlib
@@ -17,11 +19,12 @@ TAIL_BYTES = 4096
 """Bytes kept of each of the two output streams."""
 _GRACE = 5
 _PIPE = 2**20
+_ABORT_POLL = 0.1
 
 _children: list[int] = []
 
 
-def main(arguments: list[str]) -> dict[str, object]:
+def main(abort_path: str, arguments: list[str]) -> dict[str, object]:
     # SIGTERM goes to the whole group. Whatever survives it is killed a little later.
     signal.signal(signal.SIGALRM, _kill)
     signal.signal(signal.SIGTERM, _terminate)
@@ -38,15 +41,20 @@ def main(arguments: list[str]) -> dict[str, object]:
     assert child.stderr is not None
     tails = {child.stdout.fileno(): b"", child.stderr.fileno(): b""}
     watched = [woken, *tails]
-    status = None
+    status, aborted = None, False
     # Wait for the program to exit, not for EOF: a daemon that it started may keep the pipes open.
     while status is None:
         status = child.poll()
-        for pipe in select.select(watched, [], [], None if status is None else 0)[0]:
+        if status is None and not aborted and os.path.exists(abort_path):
+            aborted = True
+            os.killpg(0, signal.SIGTERM)
+        for pipe in select.select(watched, [], [], _ABORT_POLL if status is None else 0)[0]:
             if not (data := os.read(pipe, _PIPE)):
                 watched.remove(pipe)
             elif pipe in tails:
                 tails[pipe] = (tails[pipe] + data)[-TAIL_BYTES - 1 :]
+    if aborted:  # Even after a success, the signal may have hit what the program had started.
+        status = -signal.SIGTERM
     stdout, stderr = map(_text, tails.values())
     return {"status": status, "stdout": stdout, "stderr": stderr}
 
@@ -76,6 +84,6 @@ def _text(tail: bytes) -> str:
 
 
 if __name__ == "__main__":
-    print(json.dumps(main(sys.argv[1:])), flush=True)
+    print(json.dumps(main(sys.argv[1], sys.argv[2:])), flush=True)
     if signal.alarm(0):
         _kill()
