@@ -352,3 +352,15 @@ async def test_a_flag_that_is_raised_while_it_is_being_lowered_stays_ours(oned):
         await flags.mark(0)
         await asyncio.gather(flags.clear(0), flags.mark(0))
     assert (vm.resched, flags.ours) == (True, {0})
+
+
+async def test_a_probe_of_an_open_apply_says_running_and_takes_no_flag_for_its_own(oned):
+    vm = oned.create(on=0, resched=True)  # The operator's flag.
+    async with driving(oned) as driver:
+        migration = asyncio.create_task(driver.apply(MIGRATE))
+        while len(oned.sent("vm.info")) < 2:
+            await asyncio.sleep(0.01)
+        assert await driver.probe(MIGRATE) is Outcome.RUNNING
+        assert (driver.flags.ours, driver.busy_since(10**12)) == (set(), {vm.id})
+        oned.schedule()
+        assert await migration in (Outcome.RUNNING, Outcome.DONE)

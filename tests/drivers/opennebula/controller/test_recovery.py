@@ -9,7 +9,7 @@ from tests.drivers.opennebula.controller.controlled import (
     until,
 )
 from tests.drivers.opennebula.controller.loopback_vm import FILESYSTEM, GPU, PINNED
-from vmplan import InputError
+from vmplan import InputError, Limits
 
 pytestmark = pytest.mark.real_time
 
@@ -147,3 +147,42 @@ async def test_a_dead_host_that_was_emptied_and_deleted_unseen_can_be_decommissi
         await controller.decommission("0")
         await polls(oned)
         assert (controller.vms(), len(controller.hosts())) == (["1"], 2)
+
+
+async def test_a_boot_on_a_host_that_dies_gives_up_its_clusters_slot_at_the_timeout(oned):
+    stuck = oned.create(held=True, allowed=[0])
+    oned.schedule()
+    async with controlling(oned, limits=Limits(per_cluster=1, timeout=0.3)) as controller:
+        await until(lambda: controller.status().counts["overdue"])
+        later = oned.create()
+        oned.kill(0)
+        oned.schedule()
+        await until(lambda: runs(controller, later))
+        assert (stuck.state, controller.explain("0").actions[0].state) == ("PROLOG", "timeout")
+
+
+async def test_a_long_recovery_keeps_its_slots_although_its_source_is_dead(oned):
+    vm = oned.create(on=0, held=True)
+    host_error_hook(oned, 0)
+    async with controlling(oned, limits=Limits(timeout=0.3)) as controller:
+        await until(lambda: vm.steps)
+        vm.state = vm.steps.pop(0)
+        await until(lambda: controller.status().counts["overdue"])
+        await polls(oned)
+        assert controller.explain("0").actions[0].state == "applying"
+        vm.held = False
+        await until(lambda: recovered(controller, vm))
+
+
+async def test_a_recovery_that_is_queued_when_oned_goes_away_goes_on_when_it_is_back(oned):
+    vms = [oned.create(on=0, held=True) for _ in range(3)]
+    host_error_hook(oned, 0)
+    async with controlling(oned) as controller:
+        await until(lambda: oned.sent("vm.migrate"))
+        oned.down = True
+        await until(lambda: "oned cannot be asked" in controller.host("0").reason)
+        oned.down = False
+        for vm in vms:
+            vm.held = False
+        await until(lambda: recovered(controller, *vms))
+    assert len(oned.sent("vm.migrate")) == 3

@@ -17,6 +17,7 @@ _DONE = 6
 _UNKNOWN = 16
 _STARTING = frozenset({0, 1, 2, 9, 22, 31, 32})
 _MIGRATING = frozenset({4, 7, 8, 35, 43, 45, 60})
+_SENDING_MEMORY = frozenset({4, 7})
 _TERMINATING = frozenset({11, 12, 23})
 _POWERING_OFF = frozenset({18})
 _RESUMING = frozenset({20, 21})
@@ -86,6 +87,11 @@ class Observation:
         return self.vm.lcm_state in _MIGRATING or (self.leaving and not self.failure)
 
     @property
+    def sending_memory(self) -> bool:
+        """The VM is in a step of a migration that runs on its source host."""
+        return self.vm.lcm_state in _SENDING_MEMORY
+
+    @property
     def off(self) -> bool:
         dormant = self.vm.state in (SUSPENDED, POWEROFF) or self.vm.lcm_state in _WHILE_OFF
         return dormant or bool(self.failure)
@@ -110,6 +116,8 @@ def judge(action: Action, now: Observation | None, before: Observation | None = 
             return _power_change(action, now, _POWERING_OFF, done=now.off)
         case Operation.RESUME:
             return _power_change(action, now, _RESUMING, done=not now.off)
+        case Operation.PREFETCH:
+            raise AssertionError("the driver does not declare prefetch")
         case _:
             assert_never(action.operation)
 

@@ -33,7 +33,7 @@ from vmplan.drivers.opennebula.model.rank_conf import RankConf
 from vmplan.drivers.opennebula.model.records import PENDING, OneHost
 from vmplan.drivers.opennebula.model.request import SchedulerRequest
 from vmplan.errors import ActionFailed, InputError, VmplanError
-from vmplan.plan.action import Action, Operation, Outcome
+from vmplan.plan.action import BASIC_OPERATIONS, Action, Operation, Outcome
 
 CANDIDATES_TIMEOUT = 90.0
 """Seconds that an action waits for candidates. By default, oned repeats a request every 60 s."""
@@ -55,11 +55,15 @@ class _Sent(NamedTuple):
 
 
 class Sender:
+    operations = BASIC_OPERATIONS
+
     def __init__(self, oned: Oned, spool: Spool, conf: RankConf, *, live: bool) -> None:
         self.oned, self.spool, self.live = oned, spool, live
         self.cache = CandidateCache()
         self.needs_poll = False
         """Set when an action's result makes a full poll of oned worthwhile before one is due."""
+        self.down_hosts: set[str] = set()
+        """The hosts that were in error or offline at the last full poll."""
         self._conf = conf
         self.charges = DiskCharges(spool.folder / "space")
         self._offers = Offers(_NO_REQUEST, conf, self.charges)
@@ -98,6 +102,10 @@ class Sender:
 
     async def probe(self, action: Action, /) -> Outcome:
         vm = _oned_id(action.vm, "VM")
+        if self._busy_until.get(vm) == math.inf:
+            # Its `apply` is open, and each step of that has a time limit. A verdict from here would
+            # drop its claims, and take other people's flags for ours.
+            return Outcome.RUNNING
         if self._mutations.in_flight(vm):
             return Outcome.UNKNOWN
         return self._finish(action, await self._verdict(action))
@@ -165,6 +173,8 @@ class Sender:
             case Operation.TERMINATE | Operation.POWEROFF | Operation.RESUME:
                 call = action.operation.value, observed.vm.id
                 await self._call(action, observed, "vm.action", call)
+            case Operation.PREFETCH:
+                raise AssertionError("the driver does not declare prefetch")
             case _:
                 assert_never(action.operation)
 
@@ -351,6 +361,8 @@ class Sender:
         vm = int(action.vm)
         sent, checked_at = self._sent.get(vm), anyio.current_time()
         now = await queries.read_vm(self.oned, vm)
+        if now is not None and self._stalled(action, now):
+            return Verdict(Outcome.UNKNOWN)
         if sent is None or sent.action != action.id:
             verdict = judge(action, now)
             if verdict.outcome is Outcome.ABSENT and now is not None and now.vm.resched:
@@ -365,6 +377,15 @@ class Sender:
             return Verdict(Outcome.RUNNING)
         cause = now.error if now.error != sent.before.error else "see the VM's log"
         return Verdict(Outcome.FAILED, f"oned accepted it, but the VM is as it was: {cause}")
+
+    def _stalled(self, action: Action, now: Observation) -> bool:
+        """Whether oned shows an action as under way on a host that is down. It may do so for ever.
+
+        A recovery from a dead host needs nothing of that host.
+        """
+        hosts = {action.host, action.source} if now.sending_memory else {action.host}
+        under_way = judge(action, now).outcome is Outcome.RUNNING
+        return under_way and not self.down_hosts.isdisjoint(hosts)
 
     async def _adopt_flags(self, action: Action) -> None:
         """Take over the flags of an earlier process that died while waiting for candidates."""

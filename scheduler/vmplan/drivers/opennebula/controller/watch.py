@@ -133,6 +133,7 @@ class OnedWatcher:
     async def _read_pools(self) -> None:
         oned = self._sender.oned
         self._hosts = await queries.read_hosts(oned)
+        self._sender.down_hosts = {str(host.id) for host in self._hosts.values() if host.down}
         self._groups = await queries.read_groups(oned)
         self._members = vm_groups.memberships(self._groups.values())
         down = any(host.down and host.vms for host in self._hosts.values())
