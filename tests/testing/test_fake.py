@@ -52,6 +52,6 @@ async def test_an_abort_fails_the_operation_at_once():
     driver, deploy = FakeDriver(None, can_abort=True), Action.deploy("web", host="h1")
     [call] = await begun(driver, deploy)
     await driver.abort(deploy)
-    with pytest.raises(ActionFailed, match="aborted"):
+    with pytest.raises(ActionFailed, match="was stopped"):
         await call
     assert (driver.aborted, driver.running) == ([deploy], {})

@@ -96,7 +96,7 @@ class FakeDriver:
         self.aborted.append(action)
         operation = self._operations.get(action)
         if operation is not None and not operation.ended.is_set():
-            self._end(action, "aborted")
+            self._end(action, "it was stopped")
 
     def _start(self, action: Action) -> None:
         operation = self._operations[action] = _Operation()
