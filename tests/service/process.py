@@ -39,6 +39,9 @@ class Service:
         if kind is not None:
             print(self.log())
 
+    def configure(self, **settings):
+        self.config.write_text(json.dumps(json.loads(self.config.read_text()) | settings))
+
     def start(self, awaiting="running with"):
         command = [sys.executable, "-m", "vmplan", "run", "--config", self.config]
         before = self.log().count(awaiting)

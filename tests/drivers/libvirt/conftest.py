@@ -23,7 +23,7 @@ def _daemons():
 
 @pytest.fixture
 def hosts(_daemons, tmp_path):
-    """Two empty hosts, and a folder of domains: a, b, c, broken and heavy."""
+    """Two empty hosts, and a folder of domains: a, b, c, broken, heavy and stalled."""
     for daemon in _daemons:
         daemon.clear()
     (tmp_path / "domains").mkdir()
@@ -32,6 +32,7 @@ def hosts(_daemons, tmp_path):
     (tmp_path / "domains/broken.xml").write_text(daemons.GUEST.format("", daemons.MISSING_DISK))
     ballast = _daemons[0].folder.parent / "ballast"
     (tmp_path / "domains/heavy.xml").write_text(daemons.HEAVY_GUEST.format(ballast))
+    (tmp_path / "domains/stalled.xml").write_text(daemons.STALLED_GUEST)
     return _daemons
 
 

@@ -34,6 +34,10 @@ HEAVY_GUEST = """<domain type='qemu' xmlns:qemu='http://libvirt.org/schemas/doma
 </domain>
 """
 """Its memory is filled from a file, so that at 1 MiB/s its migration lasts until it is hurried."""
+STALLED_GUEST = HEAVY_GUEST.replace("-device", "-chardev").replace(
+    "loader,file={},addr=0x200000,force-raw=on", "socket,id=stall,path=stall,server=on,wait=on"
+)
+"""Its QEMU waits for a client that never comes, so its start lasts until it is destroyed."""
 LOCAL = "/proc/self/cwd/local"
 """One path that is another folder on each host: a daemon and its guests work in the host's own."""
 _QEMU = "libvirt/connection-driver/libvirt_driver_qemu.so"

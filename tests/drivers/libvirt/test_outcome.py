@@ -1,7 +1,7 @@
 import pytest
 
 from vmplan import Action, ActionFailed
-from vmplan.drivers.libvirt.observation import Domain, Phase
+from vmplan.drivers.libvirt.observation import Domain, Job, Phase
 from vmplan.drivers.libvirt.outcome import migration_outcome, outcome
 
 
@@ -9,7 +9,8 @@ def seen(words):
     if words in ("-", "lost"):
         return None if words == "-" else ConnectionError()
     phase = Phase[words.split()[0].upper()]
-    return Domain(name="a", uuid="u", phase=phase, busy="busy" in words)
+    job = Job(migration="busy" in words) if " " in words else None
+    return Domain(name="a", uuid="u", phase=phase, job=job)
 
 
 def verdict(judge, *arguments):
@@ -44,6 +45,8 @@ def test_a_domains_state_says_what_became_of_an_action(operation, expected):
         ("running", "lost", "absent"),
         ("off", "-", "absent"),
         ("running busy", "-", "running"),
+        ("running backup", "-", "absent"),
+        ("running", "moving", "unknown"),
         ("moving busy", "running", "running"),
         ("lost", "moving", "running"),
         ("-", "running", "done"),
@@ -60,3 +63,18 @@ def test_a_domains_state_says_what_became_of_an_action(operation, expected):
 def test_both_hosts_say_what_became_of_a_migration(source, target, expected):
     action = Action.migrate("a", source="h1", host="h2")
     assert verdict(migration_outcome, action, seen(source), seen(target)) == expected
+
+
+@pytest.mark.parametrize(
+    ("total", "remaining", "passes", "text"),
+    [
+        (0, 0, 0, "preparing"),
+        (8 * 2**30 + 2**19, 4.5 * 2**30, 1, "43% of 8 GiB copied"),
+        (1536 * 2**20, 1, 7, "99% of 1.5 GiB copied, pass 7"),
+        (128 * 2**20, 129 * 2**20, 1, "0% of 128 MiB copied"),
+    ],
+)
+def test_a_migrations_progress_is_a_short_text(total, remaining, passes, text):
+    assert (
+        Job(migration=True, total=total, remaining=int(remaining), passes=passes).progress == text
+    )

@@ -34,7 +34,7 @@ async def do(driver, *actions):
 
 
 class TestConformance(DriverConformance):
-    vm = "a"
+    vm, slow_vm = "a", "stalled"
 
     @pytest.fixture(autouse=True)
     def _hosts(self, driver):

@@ -1,6 +1,7 @@
 """The libvirt driver.
 
-- `driver` and `migration` carry out actions, and `outcome` tells how an action ended.
+- `driver` and `migration` carry out actions, `abort` stops them, and `outcome` tells how an action
+  ended.
 - `discovery` polls the hosts, `inventory` turns the results into VMs, and `leftovers` removes
   stale definitions. Both halves share one `DriverContext`.
 - `definitions`, `storage`, `images` and `hotplug` parse libvirt's XML, and `mobility` decides from

@@ -14,7 +14,7 @@ import libvirt
 from vmplan import values
 from vmplan.drivers.libvirt import definitions, hotplug, images, storage
 from vmplan.drivers.libvirt.images import Volume
-from vmplan.drivers.libvirt.observation import Domain, Extra, HostInfo, Phase
+from vmplan.drivers.libvirt.observation import Domain, Extra, HostInfo, Job, Phase
 from vmplan.drivers.libvirt.settings import HostSettings, LibvirtSettings
 from vmplan.errors import InputError
 
@@ -94,10 +94,9 @@ def find(connection: Any, name: str, uuid: str | None = None) -> Domain | None:
 
 def find_with_job(connection: Any, name: str) -> Domain | None:
     with ignoring(_GONE):
-        handle, busy = connection.lookupByName(name), False
-        with ignoring(_WRONG_STATE, libvirt.VIR_ERR_NO_SUPPORT):
-            busy = handle.jobInfo()[0] != libvirt.VIR_DOMAIN_JOB_NONE
-        return attrs.evolve(_summary(handle), busy=busy)
+        handle = connection.lookupByName(name)
+        job = _job(handle)  # First: a migration that has no job any more has set the state.
+        return attrs.evolve(_summary(handle), job=job)
     return None
 
 
@@ -235,6 +234,25 @@ def migrate(
     connection.lookupByName(name).migrateToURI3(target.peer_uri or target.uri, parameters, flags)
 
 
+def abort_migration(connection: Any, name: str) -> None:
+    """Cancel the domain's migration, if it has one. `abortJob` would cancel a backup as well."""
+    with ignoring(_GONE, _WRONG_STATE):
+        handle = connection.lookupByName(name)
+        if (job := _job(handle)) is not None and job.migration:
+            handle.abortJob()
+
+
+def abort_start(connection: Any, name: str) -> None:
+    """Destroy the domain if its guest has yet to run, which is how libvirt cancels a start.
+
+    A restore from a managed save goes on: if it ended just then, that memory would be lost.
+    """
+    with ignoring(_GONE, _WRONG_STATE):
+        handle = connection.lookupByName(name)
+        if not handle.hasManagedSaveImage() and _summary(handle).phase is Phase.STARTING:
+            handle.destroy()
+
+
 class _PoolReader:
     """Reads a host's active storage pools during one poll, skipping any that cannot be read.
 
@@ -293,6 +311,20 @@ def _summary(handle: Any) -> Domain:
         phase=_PAUSES.get(reason, Phase.PAUSED) if paused else _PHASES.get(state, Phase.RUNNING),
         destroyed=off and reason == libvirt.VIR_DOMAIN_SHUTOFF_DESTROYED,
     )
+
+
+def _job(handle: Any) -> Job | None:
+    with ignoring(_WRONG_STATE, libvirt.VIR_ERR_NO_SUPPORT):
+        stats = handle.jobStats()
+        if stats["type"] != libvirt.VIR_DOMAIN_JOB_NONE:
+            outgoing = libvirt.VIR_DOMAIN_JOB_OPERATION_MIGRATION_OUT
+            return Job(
+                migration=stats.get("operation", outgoing) == outgoing,  # Only QEMU's driver tells.
+                total=stats.get("data_total", 0),
+                remaining=stats.get("data_remaining", 0),
+                passes=stats.get("memory_iteration", 0),
+            )
+    return None
 
 
 def _details(handle: Any, flagged: Mapping[int, Collection[str]], pools: _PoolReader) -> Domain:

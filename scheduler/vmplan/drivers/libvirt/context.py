@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+from collections import Counter
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 
@@ -40,6 +41,38 @@ class DriverContext:
         """The VMs that have a leftover being undefined right now."""
         self._starting: dict[str, Action] = {}
         """By UUID, since two VMs' files may give the same UUID and be deployed concurrently."""
+        self._working: Counter[int] = Counter()
+        """The open calls of `apply` and `abort`, by action ID."""
+        self._aborted: set[int] = set()
+
+    @contextlib.contextmanager
+    def working(self, action: Action, *, aborting: bool = False) -> Iterator[None]:
+        """Mark an `apply` or an `abort` as open. An abort is remembered until both have ended."""
+        self._working[action.id] += 1
+        if aborting:
+            self._aborted.add(action.id)
+        try:
+            yield
+        finally:
+            self._working[action.id] -= 1
+            if not self._working[action.id]:
+                del self._working[action.id]
+                self._aborted.discard(action.id)
+
+    def open_calls(self, action: Action) -> list[asyncio.Future[None]]:
+        return [call for call, owner in self.changes.items() if owner == action.id]
+
+    def busy(self, action: Action) -> bool:
+        """Whether this process may still change something for the action."""
+        return action.id in self._working or bool(self.open_calls(action))
+
+    def is_aborted(self, action: Action) -> bool:
+        return action.id in self._aborted
+
+    def check_aborted(self, action: Action) -> None:
+        """Call this just before a change that cannot be taken back, with no await in between."""
+        if self.is_aborted(action):
+            raise ActionFailed("it was stopped, and the domain is as it was", blame="nobody")
 
     async def finalize(self, action: Action, before: StoredDomain | None) -> Domain | None:
         """Finish an action that leaves a domain on its host, and record the domain's facts.
@@ -112,8 +145,8 @@ class DriverContext:
 
     def _note_return(self, action: Action, uuid: str) -> None:
         """Record when the start call returns, which can be after the action is cancelled."""
-        for change, action_id in self.changes.items():
-            if action_id == action.id and not change.done():
+        for change in self.open_calls(action):
+            if not change.done():
                 change.add_done_callback(lambda _: self._note_return(action, uuid))
                 return
         now = asyncio.get_running_loop().time()

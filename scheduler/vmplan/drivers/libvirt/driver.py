@@ -15,7 +15,7 @@ import anyio
 import attrs
 
 from vmplan.cluster.facts import Facts
-from vmplan.drivers.libvirt import calls, definitions
+from vmplan.drivers.libvirt import abort, calls, definitions
 from vmplan.drivers.libvirt.archive import CURRENT_SNAPSHOT, Archive, autostart_mark
 from vmplan.drivers.libvirt.client import HostClient, HostError, Invalid, Lasting, Refused
 from vmplan.drivers.libvirt.context import DriverContext, before_any_change
@@ -29,15 +29,18 @@ from vmplan.drivers.libvirt.settings import LibvirtSettings
 from vmplan.drivers.libvirt.stored import StoredDomain
 from vmplan.drivers.threads import run_in_thread
 from vmplan.errors import ActionFailed, Culprit, InputError
-from vmplan.plan.action import Action, Operation, Outcome
+from vmplan.plan.action import BASIC_OPERATIONS, Action, Operation, Outcome
 from vmplan.runtime.controller import Controller
 
 _SHUTDOWN_POLL = 0.5
+_BUSY_POLL = 0.05
 _CLOSE_TIMEOUT = 1.0
 """Seconds that shutdown waits for calls in flight, so that they reach their daemons."""
 
 
 class LibvirtDriver:
+    operations = BASIC_OPERATIONS
+
     def __init__(self, settings: LibvirtSettings, domains: Path, archive: Archive) -> None:
         clients = {host.id: HostClient(host, settings.timeout) for host in settings.hosts}
         self._context = DriverContext(settings, clients, archive)
@@ -54,6 +57,35 @@ class LibvirtDriver:
             client.close()
 
     async def apply(self, action: Action) -> Outcome:
+        with self._context.working(action):
+            return await self._apply(action)
+
+    async def probe(self, action: Action) -> Outcome:
+        """While this process works on the action, only look: that work brings the result."""
+        context = self._context
+        if context.busy(action):
+            with contextlib.suppress(ActionFailed):
+                if await self._look(action) is Outcome.DONE:
+                    # Its call may hang although it took effect. Then the probe completes it.
+                    with anyio.move_on_after(context.settings.timeout):
+                        while context.busy(action):
+                            await anyio.sleep(_BUSY_POLL)
+                    return await self._observe(action)
+            return Outcome.RUNNING
+        found = await self._observe(action)
+        return Outcome.RUNNING if found is Outcome.ABSENT and context.busy(action) else found
+
+    async def abort(self, action: Action) -> None:
+        with self._context.working(action, aborting=True):
+            await abort.stop(self._context, action)
+
+    async def progress(self, action: Action) -> str:
+        if action.source is None:
+            return ""
+        domain = await self._context.client(action.source).query(calls.find_with_job, action.vm)
+        return domain.job.progress if domain and domain.job and domain.migrating else ""
+
+    async def _apply(self, action: Action) -> Outcome:
         if self._context.settings.excludes(action.vm):
             raise ActionFailed(f"the settings exclude {action.vm}", blame="vm")
         if action.vm in self._context.clearing:
@@ -67,8 +99,10 @@ class LibvirtDriver:
             return await self._carry_out(action, client, info)
         except Refused as refusal:
             # An error does not prove that nothing happened, especially in a migration.
-            found = await self.probe(action)
+            await self._await_abort(action)
+            found = await self._outcome_so_far(action)
             if found is Outcome.ABSENT:
+                self._context.check_aborted(action)
                 blocked = isinstance(refusal, Lasting) and action.operation is Operation.MIGRATE
                 blame: Culprit = "vm" if blocked or isinstance(refusal, Invalid) else "host"
                 why = str(refusal)
@@ -93,46 +127,57 @@ class LibvirtDriver:
                 await self._power_off(action, client, info.domains[action.vm])
             case Operation.TERMINATE:
                 await self._terminate(action, client, info)
+            case Operation.PREFETCH:
+                raise AssertionError("the driver does not declare prefetch")
             case _:
                 assert_never(action.operation)
         return Outcome.DONE
 
-    async def probe(self, action: Action) -> Outcome:
+    async def _outcome_so_far(self, action: Action) -> Outcome:
         # A call that is still open may take effect right after the check, so it is not absent.
-        open_call = action.id in self._context.changes.values()
+        open_call = bool(self._context.open_calls(action))
         found = await self._observe(action)
         return Outcome.RUNNING if open_call and found is Outcome.ABSENT else found
 
-    async def _observe(self, action: Action) -> Outcome:
-        """Find an action's outcome. If it took effect, also complete any unfinished steps."""
-        client, stored = self._context.client(action.host), StoredDomain.of(action.facts)
-        domain: Domain | Exception | None
-        if action.source is not None:
-            source_client = self._context.client(action.source)
-            source = await _try_find(source_client, calls.find_with_job, action.vm)
-            domain = await _try_find(client, calls.find, action.vm)
-            _check_uuid(action, client.id, domain, source)
-            found = migration_outcome(action, source, domain)
-        else:
+    async def _await_abort(self, action: Action) -> None:
+        """Wait for the calls that an abort has made, since they may still change the domain."""
+        while self._context.is_aborted(action) and (open_calls := self._context.open_calls(action)):
+            await asyncio.wait(open_calls)
+
+    async def _look(self, action: Action) -> Outcome:
+        """Find an action's outcome, and change nothing."""
+        client = self._context.client(action.host)
+        if action.source is None:
             domain = await client.query(calls.find, action.vm)
             _check_uuid(action, client.id, domain)
-            found = outcome(action, domain)
-        if found is not Outcome.DONE:
+            return outcome(action, domain)
+        source_client = self._context.client(action.source)
+        source = await _try_find(source_client, calls.find_with_job, action.vm)
+        target = await _try_find(client, calls.find, action.vm)
+        _check_uuid(action, client.id, target, source)
+        return migration_outcome(action, source, target)
+
+    async def _observe(self, action: Action) -> Outcome:
+        """Find an action's outcome. If it took effect, also complete any unfinished steps."""
+        if (found := await self._look(action)) is not Outcome.DONE:
             return found
+        stored = StoredDomain.of(action.facts)
         match action.operation:
             case Operation.MIGRATE:
                 await DomainMigration(self._context, action).finish(stored)
             case Operation.DEPLOY | Operation.RESUME:
                 await self._context.finalize(action, stored)
             case Operation.POWEROFF:
-                await self._context.finalize(action, stored)
-                if isinstance(domain, Domain) and domain.destroyed:
+                domain = await self._context.finalize(action, stored)
+                if domain is not None and domain.destroyed:
                     await self._context.done(action, ["forced off"])
             case Operation.TERMINATE:
                 if stored is not None and stored.xml:
                     folder = await self._context.archive_definition(action, stored.xml)
                     await self._note_undefined(action, stored)
                     await self._context.done(action, [f"its definition is kept in {folder}"])
+            case Operation.PREFETCH:
+                raise AssertionError("the driver does not declare prefetch")
             case _:
                 assert_never(action.operation)
         return found
@@ -152,10 +197,20 @@ class LibvirtDriver:
         async with self._context.exclusive_start(action, definition.uuid):
             arguments = action.vm, definition.xml, running.xml
             try:
-                await self._context.change(action, client, calls.create, *arguments)
+                await self._start(action, client, calls.create, *arguments)
             except Refused as refusal:
                 raise type(refusal)(running.blanked(str(refusal))) from None
         await self._context.finalize(action, stored)
+
+    async def _start(
+        self, action: Action, client: HostClient, call: Callable[..., None], *arguments: object
+    ) -> None:
+        self._context.check_aborted(action)
+        await self._context.change(action, client, call, *arguments)
+        if self._context.is_aborted(action):  # It may be destroyed just as its start succeeds.
+            await self._await_abort(action)
+            if await self._look(action) is Outcome.ABSENT:
+                self._context.check_aborted(action)
 
     async def _first_definition(self, action: Action, existing: Domain | None) -> Definition:
         definition, origin = await run_in_thread(definitions.find, self._domains, action)
@@ -217,17 +272,22 @@ class LibvirtDriver:
     async def _migrate(self, action: Action, info: HostInfo) -> Outcome:
         with before_any_change():
             await self._context.client(action.host).query(calls.find, action.vm)
-        found, domain = await self.probe(action), info.domains.get(action.vm)
+        found, domain = await self._outcome_so_far(action), info.domains.get(action.vm)
         if found is Outcome.UNKNOWN:
             raise ActionFailed(f"{action.vm} runs on {action.host} as well")
         if found is not Outcome.ABSENT or domain is None:
             return found
+        assert action.source is not None
+        with before_any_change():
+            now = await self._context.client(action.source).query(calls.find_with_job, action.vm)
+        if now is not None and now.job is not None:
+            raise ActionFailed("it is busy with another job, such as a backup", blame="nobody")
         await DomainMigration(self._context, action).run(info, domain)
         return Outcome.DONE
 
     async def _resume(self, action: Action, client: HostClient, domain: Domain) -> None:
         async with self._context.exclusive_start(action, domain.uuid):
-            await self._context.change(action, client, calls.start, action.vm)
+            await self._start(action, client, calls.start, action.vm)
         await self._context.finalize(action, None)
 
     async def _power_off(self, action: Action, client: HostClient, domain: Domain) -> None:
@@ -283,6 +343,7 @@ class LibvirtDriver:
 
     async def _shut_down(self, action: Action, client: HostClient, domain: Domain) -> list[str]:
         """Ask the guest to shut down, and force it off if need be. Returns a note if forced."""
+        self._context.check_aborted(action)
         timeout, why = self._context.settings.shutdown_timeout, "it was not asked to shut down"
         if domain.phase is Phase.RUNNING and timeout:
             why = "it could not be asked to shut down"

@@ -60,13 +60,20 @@ class DomainMigration:
             except (Refused, ActionFailed) as error:
                 if isinstance(error, Lasting | Invalid):
                     await self._record_refusal(mobility, domain, stored, error)
-                with contextlib.suppress(HostError, InputError):
-                    # The target's copy may be removed only if the source still has the domain.
-                    if await source.query(calls.find, action.vm):
-                        await target.query(calls.undefine_leftover, action.vm, domain.uuid)
-                        await context.old_copies.change(await _old_copies(target, domain, copied))
+                await self.clear_target(info, domain)
                 raise
         await self.finish(stored)
+
+    async def clear_target(self, info: HostInfo, domain: Domain) -> None:
+        """After a failed move, undefine the target's copy, and record the disks left there."""
+        context, source, target = self._context, self._source, self._target
+        disks = context.mobility({source.id: info}).copied(source.id, domain)
+        with contextlib.suppress(HostError, InputError):
+            # The target's copy may be removed only if the source still has the domain.
+            if await source.query(calls.find, domain.name):
+                await target.query(calls.undefine_leftover, domain.name, domain.uuid)
+                left = await _old_copies(target, domain, [disk.location for disk in disks])
+                await context.old_copies.change(left)
 
     async def finish(self, before: StoredDomain | None) -> None:
         """Finish once the domain has arrived. A probe calls this too, so a crash cannot skip it."""
@@ -113,6 +120,7 @@ class DomainMigration:
             await context.change(action, target, calls.define, definition.xml)
         disks = [part.device for part in mobility.copied(source.id, domain)]
         arguments = action.vm, target.settings, context.settings, disks, not shared_tpm
+        context.check_aborted(action)
         await context.change(action, source, calls.migrate, *arguments)
 
     async def _move_offline(self, domain: Domain, definition: Definition) -> None:
@@ -126,6 +134,7 @@ class DomainMigration:
             if source_sizes[disk] != target_sizes[disk]:
                 why = f"its disk {disk} has another size on {target.id}, so is not shared"
                 raise ActionFailed(why)
+        context.check_aborted(action)
         await context.change(action, source, calls.undefine_leftover, action.vm, domain.uuid)
         if await source.query(calls.find, action.vm):
             raise ActionFailed(f"it was started on {source.id} meanwhile", blame="nobody")

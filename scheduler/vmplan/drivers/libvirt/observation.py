@@ -29,14 +29,36 @@ class Extra(StrEnum):
 
 
 @attrs.frozen(kw_only=True)
+class Job:
+    """A long operation on a running domain, such as a migration or a backup."""
+
+    migration: bool
+    """It is a migration off this host."""
+    total: int = 0
+    remaining: int = 0
+    """Both are bytes of memory and disks, and are zero until the copying begins."""
+    passes: int = 0
+    """The passes over the memory so far. Each copies what the guest changed during the last."""
+
+    @property
+    def progress(self) -> str:
+        if not self.total:
+            return "preparing"
+        percent = max(0, self.total - self.remaining) * 100 // self.total
+        mebibytes = self.total / 2**20
+        size = f"{mebibytes:.0f} MiB" if mebibytes < 1024 else f"{round(mebibytes / 1024, 1):g} GiB"
+        return f"{percent}% of {size} copied" + (f", pass {self.passes}" if self.passes > 1 else "")
+
+
+@attrs.frozen(kw_only=True)
 class Domain:
     name: str
     uuid: str
     phase: Phase
     destroyed: bool = False
     """The domain was forced off, rather than shut down."""
-    busy: bool = False
-    """The domain has a job, such as a migration. Only `calls.find_with_job` sets this."""
+    job: Job | None = None
+    """Only `calls.find_with_job` sets this."""
 
     # Only `calls.host_info` sets the remaining fields.
     resources: Mapping[str, float] = attrs.Factory(dict)
@@ -57,6 +79,10 @@ class Domain:
     @property
     def active(self) -> bool:
         return self.phase is not Phase.OFF
+
+    @property
+    def migrating(self) -> bool:
+        return self.job is not None and self.job.migration
 
 
 @attrs.frozen

@@ -24,6 +24,8 @@ def outcome(action: Action, domain: Domain | None) -> Outcome:
             in_progress, done = phase is Phase.STOPPING, domain is None
         case Operation.MIGRATE:
             raise AssertionError("a migration involves two hosts; use migration_outcome")
+        case Operation.PREFETCH:
+            raise AssertionError("the driver does not declare prefetch")
         case _:
             assert_never(action.operation)
     if in_progress:
@@ -40,11 +42,12 @@ def migration_outcome(
     """
     on_source = source if isinstance(source, Domain) else None
     on_target = target if isinstance(target, Domain) else None
-    if on_source and on_source.busy:
-        return Outcome.RUNNING
-    if on_target and on_target.phase in (Phase.MOVING, Phase.STARTING):
+    if on_source and on_source.migrating:
         return Outcome.RUNNING
     source_runs = on_source is not None and on_source.phase is Phase.RUNNING
+    if on_target and on_target.phase in (Phase.MOVING, Phase.STARTING):
+        # If the source sends nothing, the target may be waiting for a migration that is dead.
+        return Outcome.UNKNOWN if source_runs else Outcome.RUNNING
     if on_target and on_target.active:
         # The target runs a guest only once the source has stopped it for good.
         return Outcome.UNKNOWN if source_runs else Outcome.DONE

@@ -1,0 +1,83 @@
+"""Stops the libvirt calls that can be stopped safely: a live migration, and a domain's start.
+
+Both are found on the host, so they can be stopped after a restart of the service too. An action
+that has not made its call yet is stopped by `DriverContext.check_aborted`. A request to shut down
+cannot be taken back from a guest, so a poweroff or a terminate that has made it goes on.
+"""
+
+import contextlib
+from typing import assert_never
+
+import anyio
+
+from vmplan.drivers.libvirt import calls
+from vmplan.drivers.libvirt.client import HostError, Refused
+from vmplan.drivers.libvirt.context import DriverContext
+from vmplan.drivers.libvirt.migration import DomainMigration
+from vmplan.drivers.libvirt.observation import Phase
+from vmplan.drivers.libvirt.stored import StoredDomain
+from vmplan.plan.action import Action, Operation
+
+_POLL = 0.1
+"""Seconds between looks at a call that is open, but cannot be stopped yet."""
+
+
+async def stop(context: DriverContext, action: Action) -> None:
+    """Return once nothing of the action is left to stop. Raises if its host cannot be asked."""
+    match action.operation:
+        case Operation.MIGRATE:
+            await _stop_migration(context, action)
+        case Operation.DEPLOY | Operation.RESUME:
+            await _stop_start(context, action)
+        case Operation.POWEROFF | Operation.TERMINATE | Operation.PREFETCH:
+            pass
+        case _:
+            assert_never(action.operation)
+
+
+async def _stop_migration(context: DriverContext, action: Action) -> None:
+    assert action.source is not None
+    source, ours = context.client(action.source), bool(context.open_calls(action))
+    adopted = False
+    while True:
+        calling = context.open_calls(action)
+        domain = await source.query(calls.find_with_job, action.vm)
+        if domain is not None and domain.migrating:
+            if ours or await _may_be_arriving(context, action):
+                await context.change(action, source, calls.abort_migration, action.vm)
+                adopted = not ours
+        elif not calling:
+            break
+        await anyio.sleep(_POLL)
+    if adopted and domain is not None and domain.phase in (Phase.RUNNING, Phase.PAUSED):
+        # No `apply` is there to see the migration fail.
+        info = await source.refresh(action.vm)
+        if (domain := info.domains.get(action.vm)) is not None:
+            await DomainMigration(context, action).clear_target(info, domain)
+
+
+async def _may_be_arriving(context: DriverContext, action: Action) -> bool:
+    """False while the domain's migration may be someone else's, to another host."""
+    try:
+        arriving = await context.client(action.host).query(calls.find, action.vm)
+    except HostError:
+        return True
+    return arriving is not None and arriving.active
+
+
+async def _stop_start(context: DriverContext, action: Action) -> None:
+    client, stored = context.client(action.host), StoredDomain.of(action.facts)
+    while True:
+        calling = context.open_calls(action)
+        domain = await client.query(calls.find, action.vm)
+        if domain and domain.phase is Phase.STARTING and (not stored or stored.uuid == domain.uuid):
+            break
+        if not calling:
+            return
+        await anyio.sleep(_POLL)
+    was_defined = stored is not None and stored.host == action.host and not stored.undefined
+    await context.change(action, client, calls.abort_start, action.vm)
+    if action.operation is Operation.DEPLOY and not was_defined:
+        # The failing `create` undefines it too, so either call may find the other in its way.
+        with contextlib.suppress(Refused):
+            await context.change(action, client, calls.undefine_leftover, action.vm, domain.uuid)
