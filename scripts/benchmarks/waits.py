@@ -29,7 +29,7 @@ FARMS = {
     "The demo's farm": {},
     "Bursts of 40": {"burst = 1": "burst = 40"},
     "A cold start": {'images = "*"': "", "count = 336": "count = 0"},
-    "A quarter of the jobs": {"count = 768": "count = 192", "count = 336": "count = 84"},
+    "A quarter of the jobs": {"count = 384": "count = 96", "count = 336": "count = 84"},
 }
 """Each case with its edits of the farm's scenario file."""
 

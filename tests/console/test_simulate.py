@@ -53,8 +53,8 @@ def written(tmp_path, text):
 @pytest.fixture
 def small_farm(tmp_path, monkeypatch):
     """The demo's farm, cut down to six hosts and its first ten minutes."""
-    text = simulate.DEMO.read_text("utf-8").replace("[0, 7200]", "[0, 600]")
-    for old, new in (30, 6), (336, 30), (768, 15):
+    text = simulate.DEMO.read_text("utf-8").replace("[0, 3600]", "[0, 600]")
+    for old, new in (30, 6), (336, 30), (384, 15):
         text = text.replace(f"count = {old}", f"count = {new}")
     monkeypatch.setattr(simulate, "DEMO", written(tmp_path, text))
     return simulate.DEMO

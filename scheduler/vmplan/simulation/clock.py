@@ -58,8 +58,15 @@ class VirtualLoop(asyncio.SelectorEventLoop):
 
 def run_virtual(main: Coroutine[Any, Any, T]) -> T:
     """As `asyncio.run`, on a virtual clock that starts at zero."""
+    results: list[T] = []
+
+    async def keep_result() -> None:
+        # A `Runner` takes the repr of its task's result, which is slow for a large one.
+        results.append(await main)
+
     with asyncio.Runner(loop_factory=VirtualLoop) as runner:
-        return runner.run(main)
+        runner.run(keep_result())
+    return results[0]
 
 
 def now() -> float:

@@ -23,7 +23,6 @@ from vmplan.tenants.queues import Queue
 STEPS = 100
 
 _FEWEST_FOR_A_TREND = 100
-_LEAST_GROWTH = 1.2
 
 
 @attrs.frozen
@@ -146,14 +145,14 @@ def _until(result: RequestResult, moment: float | None) -> float:
 
 
 def _backlog_grows(by_request: list[RequestResult]) -> bool:
-    """Whether clearly more VMs were waiting at the end of each quarter of the requests."""
+    """Whether more VMs waited after each quarter of the requests, and in the end a great many."""
     started = [(r.requested_at, r.running_at) for r in by_request if r.running_at is not None]
     if len(started) < _FEWEST_FOR_A_TREND:
         return False
     moments = [started[len(started) * quarter // 4 - 1][0] for quarter in (1, 2, 3, 4)]
     waiting = [sum(asked <= moment < ran for asked, ran in started) for moment in moments]
-    rises = all(later > earlier * _LEAST_GROWTH for earlier, later in itertools.pairwise(waiting))
-    return rises and waiting[-1] >= len(started) / 10
+    rises = all(earlier < later for earlier, later in itertools.pairwise(waiting))
+    return rises and waiting[-1] >= max(2 * waiting[0], len(started) / 10)
 
 
 def _slot_use(run: Run) -> SlotUse:
