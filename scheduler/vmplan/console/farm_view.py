@@ -7,6 +7,7 @@ from rich.text import Text
 
 from vmplan.console.layout import Row, bar, counted, fitted, table
 from vmplan.console.status_view import StatusView
+from vmplan.plan.action import Operation
 from vmplan.simulation.frames import Frame, HostFrame
 from vmplan.values import span
 
@@ -28,9 +29,10 @@ class FarmView:
         if spare < _LEAST_FOR_STATUS:
             waits: list[Row] = [
                 (Text(wait.vm, "bold"), f"has waited {span(status.time - wait.since)}", wait.reason)
-                for wait in status.waits[: max(spare, 0)]
+                for wait in status.waits
+                if wait.action is None or wait.action.operation is Operation.DEPLOY
             ]
-            lines += fitted(waits, width, plain) or [Text("No VM is waiting.", "dim")]
+            lines += fitted(waits, width, plain)
         for line in lines[: self._height]:
             line.truncate(width, overflow="crop" if plain else "ellipsis")
             yield line

@@ -63,7 +63,9 @@ def _short_title(step: Step) -> str:
 
 def _backlog(title: str, figures: Figures) -> Iterator[Text]:
     if figures.backlog_grows:
-        yield Text(f"\n{title}: the backlog keeps growing, so a longer run loses more.", "yellow")
+        yield Text(
+            f"\n{title}: the backlog keeps growing, so a longer run may lose more.", "yellow"
+        )
 
 
 def _heading(name: str, scenario: Scenario) -> Text:

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from rich.console import Console, ConsoleOptions, RenderResult
 from rich.text import Text
 
-from vmplan.console.layout import Row, fitted, table
+from vmplan.console.layout import Row, counted, fitted, table
 from vmplan.formats.scenario import Scenario
 from vmplan.simulation.figures import Figures
 from vmplan.simulation.steps import DEFAULT_NOTICE, Step
@@ -43,7 +43,9 @@ class StepsView:
         rows: list[Row] = []
         for step, figures in self._figures.items():
             p95, mean = (
-                _bar(lost, scale, length, _STYLES[step], plain)
+                Text(f"endless: {counted(figures.never_started, 'VM')} never ran", "dim")
+                if lost is None
+                else _bar(lost, scale, length, _STYLES[step], plain)
                 for lost in (figures.time_lost.p95, figures.mean_time_lost)
             )
             rows += [
@@ -83,11 +85,9 @@ class StepsView:
             yield "The hosts start warm."
 
 
-def _bar(lost: float | None, scale: float, length: int, style: str, plain: bool) -> Text:
+def _bar(lost: float, scale: float, length: int, style: str, plain: bool) -> Text:
     """A bar with its number. One that is off the scale is broken near its end."""
     full, half, gap = ("#", "", "//") if plain else ("█", "▌", "╱╱")  # noqa: RUF001
-    if lost is None:
-        return Text("never: some VMs did not start", "bold red")
     if lost > scale:
         cells = full * (length - 4) + gap + full * 2
     else:
