@@ -145,6 +145,15 @@ class Columns:
     def in_cluster(self, cluster: str) -> Mask:
         return self.having(None, (cluster,))
 
+    def clusters(self) -> tuple[list[str], Ints]:
+        """The clusters' names, and for each host the position of its cluster among them."""
+
+        def find() -> tuple[list[str], Ints]:
+            names, positions = np.unique(self.text(None), return_inverse=True)
+            return names.tolist(), positions
+
+        return self.memo("clusters", find)
+
     def memo(self, key: Hashable, make: Callable[[], T]) -> T:
         """Cache a value that depends only on the hosts' IDs, capacities, labels and clusters."""
         try:

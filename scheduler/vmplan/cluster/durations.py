@@ -15,6 +15,9 @@ Kind = Literal["boot", "cold boot", "download"]
 """A deploy on a host that had the image, a deploy on one that lacked it, and a prefetch."""
 
 DEFAULT_SECONDS = 60.0
+_FIRST_BOOT = 10.0
+_LEAST_SECONDS = 0.01
+"""Nothing takes no time, so a free slot always beats a busy one."""
 _OPERATION_SAMPLES = 100
 _IMAGE_SAMPLES = 15
 """Few, so that a changed network shows soon."""
@@ -32,6 +35,38 @@ class Estimate(NamedTuple):
 def key_of(kind: Kind, image: str | None = None) -> str:
     """The key in `Durations.learned` of one image's time, or of that of all images."""
     return f"{kind}: {image}" if image else kind
+
+
+class ExpectedTimes(NamedTuple):
+    """What a planner expects a boot and a download to take."""
+
+    learned: Mapping[str, float] = {}
+    prefetches: bool = False
+    """Whether a download is an action of its own, and not the first part of a deploy."""
+    first_guess: float = 12
+    """How many boots a download is taken to last until one has been seen."""
+
+    def boot(self, image: str | None = None) -> float:
+        seconds = self._find("boot", image)
+        if seconds is None:
+            seconds = min(_FIRST_BOOT, self.learned.get("cold boot", _FIRST_BOOT))
+        return max(seconds, _LEAST_SECONDS)
+
+    def download(self, image: str) -> float:
+        seconds = self._find("download", image) if self.prefetches else None
+        if seconds is None and (cold := self._find("cold boot", image)) is not None:
+            seconds = cold - self.boot(image)
+        if seconds is None:
+            seconds = self.first_guess * max(self.boot(), _FIRST_BOOT)
+        return max(seconds, _LEAST_SECONDS)
+
+    def _find(self, kind: Kind, image: str | None) -> float | None:
+        return self.learned.get(key_of(kind, image), self.learned.get(kind))
+
+
+def time_left(expected: float, elapsed: float) -> float:
+    """What is left of an action. One that is late is taken to need as long again as it is late."""
+    return max(abs(expected - elapsed), expected / 10, _LEAST_SECONDS)
 
 
 class Durations:

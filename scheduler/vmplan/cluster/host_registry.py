@@ -68,6 +68,10 @@ class HostRegistry(abc.ABC):
         self._outdated.clear()
         return self._columns
 
+    def cluster_count(self) -> int:
+        """How many clusters the hosts are in. Unlike `columns`, it refreshes nothing."""
+        return len((self._columns or self.columns()).clusters()[0])
+
     def add_hosts(self, hosts: Iterable[Host], as_of: float = math.inf) -> None:
         """Add hosts, or update the descriptions of known ones. Their VMs, claims and status stay.
 

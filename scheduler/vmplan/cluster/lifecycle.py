@@ -74,7 +74,8 @@ class Lifecycle:
         if old is READY:
             self._order.leave(action, record.state in UNSETTLED)
         if action.image is not None:
-            self.durations.observe(record, "download", action.image)
+            needless = self.images.has(action.host, action.image)
+            self.durations.observe(record, None if needless else "download", action.image)
             self.images.observe(record)
             return
         vm = inventory.vms.get(action.vm)

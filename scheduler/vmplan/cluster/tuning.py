@@ -29,8 +29,8 @@ class Tuning:
     reserve_for: float = 300
     """How long a VM's first reservation lasts. Each renewal doubles it. Zero turns them off."""
     tolerance: float = 0.1
-    """Of two hosts whose loads differ by less than this, the one with a free slot is chosen."""
+    """A difference in load that a shorter queue outweighs, where start times do not decide."""
     stuck_after: PositiveFloat = 10
-    """How long an action holds a host's last slot before the deploys behind it go elsewhere."""
+    """How long an action holds a host's last slot before that host counts as stuck."""
     warm_queue: PositiveInt = 12
-    """How many rounds of actions a VM waits behind for a host that has its image cached."""
+    """How many boots a download is taken to last, until vmplan has timed one."""

@@ -1,4 +1,4 @@
-"""One cycle: drains, broken rules, stuck deploys, and then a host for each waiting VM.
+"""One cycle: drains, broken rules, unsent deploys, a host for each waiting VM, and downloads.
 
 Every choice sees the ones before it, and equal input gives equal decisions.
 """
@@ -18,6 +18,7 @@ from vmplan.planners.moves.search import MigrationSearch
 from vmplan.planners.placement.placer import Placer
 from vmplan.planners.placement.relocation import relocations
 from vmplan.planners.policy import Filter, Policy
+from vmplan.planners.prefetching import prefetches
 from vmplan.planners.proposal import Decision, GaveUp, Proposal
 from vmplan.planners.scorer import HostScorer
 from vmplan.planners.snapshot import Snapshot
@@ -44,6 +45,7 @@ class Planner:
         yield from repairs(snapshot, search)
         yield from relocations(scorer)
         yield from Placer(scorer, search).decide()
+        yield from prefetches(scorer)
         if snapshot.work.may_search and search.effort <= 0:
             yield GaveUp.MOVES
 

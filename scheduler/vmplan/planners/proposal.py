@@ -48,6 +48,11 @@ def deploy(record: VMRecord, host: str) -> Proposal:
     return Proposal(cause, (trusted(Operation.DEPLOY, record.vm.id, host),), False, (record,))
 
 
+def prefetch(image: str, host: str) -> Proposal:
+    """Fetch an image ahead of the VMs that are expected to ask for it."""
+    return Proposal(Cause.DEMAND, (Action.prefetch(image, host=host),))
+
+
 def migrate(cause: Cause, moves: Sequence[Migration]) -> Proposal:
     """Move some VMs, all or none."""
     return Proposal(cause, _migrations(moves), True, [move.record for move in moves])
@@ -59,9 +64,11 @@ def deploy_after(
     host: str,
     moves: Sequence[Migration],
     evicted: Sequence[VMRecord] = (),
+    *,
+    power_off: bool = True,
 ) -> Proposal:
     """Start a VM once others have moved or been evicted to make way for it, all or none."""
-    actions = [*_migrations(moves), *_evictions(evicted)]
+    actions = [*_migrations(moves), *_evictions(evicted, power_off)]
     others = [*(move.record for move in moves), *evicted]
     after = tuple(other.vm.id for other in others)
     actions.append(trusted(Operation.DEPLOY, record.vm.id, host, None, after))
@@ -72,9 +79,9 @@ def _migrations(moves: Iterable[Migration]) -> list[Action]:
     return [trusted(Operation.MIGRATE, r.vm.id, host, r.host, after) for r, host, after in moves]
 
 
-def _evictions(victims: Iterable[VMRecord]) -> Iterable[Action]:
+def _evictions(victims: Iterable[VMRecord], power_off: bool) -> Iterable[Action]:
     for victim in victims:
-        if victim.state is VMState.RUNNING:
+        if victim.state is VMState.RUNNING and power_off:
             yield trusted(Operation.POWEROFF, victim.vm.id, victim.host or "")
         # A VM that is merely off would keep its capacity.
         yield trusted(Operation.TERMINATE, victim.vm.id, victim.host or "")

@@ -1,8 +1,9 @@
 """The best of the feasible hosts for a VM. Ties go to the lowest ID.
 
 Each preference narrows the hosts, unless it would leave none. In order: the fewest soft rules
-broken, no failure there, the VM's own rank, its image in the cache, no stuck slot. Then the policy
-decides, and between hosts of about equal load, the shorter queue.
+broken, no failure there, the VM's own rank. Under `spread` a deploy then goes where it starts
+soonest, and among such hosts to the least loaded. Otherwise a host that has the image and no stuck
+slot is preferred, the policy decides, and between hosts of about equal load, the shorter queue.
 """
 
 from collections.abc import Iterable, Sequence
@@ -33,13 +34,14 @@ class HostScorer:
         self.healthy = ~hosts.only(failing) if failing else None
         """The hosts that do not keep failing. None if that is all of them."""
         self.unstuck = ~hosts.only(stuck) if stuck else None
+        slots = snapshot.starts.slots
         # `pack` weighs only the queues from before this cycle, and opens no host for a free slot.
-        self._handicap = np.where(hosts.vms > 0, snapshot.slot_costs(1) - 1, 0) * tuning.tolerance
-        self._slot_costs = snapshot.slot_costs(tuning.tolerance)
+        self._handicap = np.where(hosts.vms > 0, slots.costs(1) - 1, 0) * tuning.tolerance
+        self._slot_costs = slots.costs(tuning.tolerance)
 
     def best(self, record: VMRecord, mask: Mask, checks: Iterable[Check] = ()) -> int:
         """The best row of `mask`, which must have one. An embedder's scorer may raise `Veto`."""
-        snapshot, vm, hosts = self.snapshot, record.vm, self.snapshot.hosts
+        vm, hosts = record.vm, self.snapshot.hosts
         if soft := [check.allows for check in checks if not check.hard]:
             mask = _highest(mask, np.sum(soft, axis=0))
         if record.failed_on:
@@ -48,10 +50,13 @@ class HostScorer:
             mask = preferring(mask, self.healthy)
         if vm.rank is not None:
             mask = self.best_ranked(vm.rank, mask)
-        if vm.image is not None and record.home is None:
-            mask = preferring(
-                mask, snapshot.warm(vm.image) & (snapshot.slot_pressure < self.tuning.warm_queue)
-            )
+        if record.home is None:
+            if self.policy == "spread":
+                return self._soonest(record, mask)
+            if self.policy == "pack" and (vm.image or self.unstuck is not None):
+                mask = self._without_opening(mask)
+            if vm.image is not None:
+                mask = self._worth_the_wait(vm.image, mask)
         if self.unstuck is not None:
             mask = preferring(mask, self.unstuck)
         if not isinstance(self.policy, str):
@@ -59,8 +64,7 @@ class HostScorer:
             return int(rows[ask("scorer", self.policy, vm, hosts, mask)[rows].argmax()])
         load = hosts.load_for(record.shape)
         cost = self._handicap - load if self.policy == "pack" else self._slot_costs + load
-        row = int(cost.argmin())
-        return row if mask[row] else int(np.where(mask, cost, np.inf).argmin())
+        return _cheapest(cost, mask)
 
     def best_ranked(self, rank: str, mask: Mask) -> Mask:
         """The hosts of `mask`, which must have one, that a VM's `rank` puts first."""
@@ -74,6 +78,38 @@ class HostScorer:
         room = np.where(mask, np.floor(np.min(shares, axis=0)), 0)
         places = hosts.places(by)
         return _highest(mask, np.minimum(np.bincount(places, room)[places], count))
+
+    def _soonest(self, record: VMRecord, mask: Mask) -> int:
+        starts, image = self.snapshot.starts, record.vm.image
+        cost = self._slot_costs + self.snapshot.hosts.load_for(record.shape)
+        warm = mask if image is None else mask & starts.warm(image)
+        row = _cheapest(cost, warm)
+        if warm[row] and starts.slots.is_soonest(row, record.cluster is None):
+            return row
+        if image is not None:
+            mask = preferring(mask, starts.may_get(image))
+        delays = starts.delays(image)
+        least = delays[mask].min()
+        # Estimates are rough, so among hosts that start it at about the same time, load decides.
+        return _cheapest(cost, mask & (delays <= (least and least + starts.times.boot() / 2)))
+
+    def _without_opening(self, mask: Mask) -> Mask:
+        """Under `pack`, no host is opened to save time, unless the others' actions are overdue."""
+        hosts = self.snapshot.hosts
+        return preferring(mask, (hosts.vms > 0) & ~hosts.only(self.snapshot.work.overdue_hosts))
+
+    def _worth_the_wait(self, image: str, mask: Mask) -> Mask:
+        """The hosts that have an image or are getting it, unless another could fetch it sooner."""
+        starts = self.snapshot.starts
+        mask, delays = preferring(mask, starts.may_get(image)), starts.delays(image)
+        served = starts.served(image)
+        in_time = served & (delays <= delays[mask & ~served].min(initial=np.inf))
+        return preferring(preferring(mask, in_time), starts.warm(image) & in_time)
+
+
+def _cheapest(cost: Floats, mask: Mask) -> int:
+    row = int(cost.argmin())
+    return row if mask[row] else int(np.where(mask, cost, np.inf).argmin())
 
 
 def preferring(mask: Mask, liked: Mask) -> Mask:

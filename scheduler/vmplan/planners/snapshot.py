@@ -11,20 +11,25 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from typing import NamedTuple
 
-import numpy as np
-
-from vmplan.cluster.columns import Floats, Mask
+from vmplan.cluster.demand import Wanted
 from vmplan.cluster.inventory import Inventory
 from vmplan.cluster.record import VMRecord
 from vmplan.cluster.rules.affinity_index import Route
 from vmplan.cluster.rules.ruleset import RuleSet
-from vmplan.plan.action import Action, Operation
+from vmplan.plan.action import BASIC_OPERATIONS, Action, Operation
 from vmplan.plan.ledger import Ledger
-from vmplan.plan.slots import Scope
 from vmplan.plan.states import ActionRecord
 from vmplan.planners.departures import approved_actions, departures
+from vmplan.planners.start_times import Outlook, StartTimes
 from vmplan.tenants.books import Tenants
 from vmplan.tenants.snapshot import TenantSnapshot
+
+
+class UnsentDeploy(NamedTuple):
+    action: Action
+    awaits_download: bool
+    stuck: bool
+    """Whether what it waits behind has run for long."""
 
 
 class Work(NamedTuple):
@@ -36,10 +41,17 @@ class Work(NamedTuple):
     """Those with a reservation that nothing has helped since they were last tried."""
     to_recheck: Sequence[str] = ()
     """The VMs that may have come to break a rule."""
-    stuck_hosts: Mapping[str, list[Action]] = {}
-    """The hosts whose slots are all held by slow actions, with those actions."""
-    stuck_deploys: Sequence[Action] = ()
-    """The scheduler's unsent deploys on hosts that are stuck or failing."""
+    stuck_hosts: Set[str] = frozenset()
+    """The hosts whose slots are all held by slow actions."""
+    overdue_hosts: Set[str] = frozenset()
+    """Those of them whose actions are past their timeouts."""
+    unsent: Sequence[UnsentDeploy] = ()
+    """The scheduler's deploys for which another host may have become better."""
+    outlook: Outlook = Outlook()
+    wanted: Sequence[Wanted] = ()
+    """The images to see to, so that enough hosts have them."""
+    worth: Mapping[str, float] = {}
+    """The demand for every image, if any are `wanted`."""
     may_search: bool = True
     """Whether a long search for moves is allowed."""
     preempt_at: float = -math.inf
@@ -74,24 +86,19 @@ class Snapshot(RuleSet):
         """The VMs that have an action, or have been given one in this snapshot."""
         self.leaving: set[tuple[str, str]] = set()
         """Each VM with a host that it is to leave. The ledger's are read only for preemption."""
-        self.slot_pressure = np.zeros(len(hosts.ids))
-        """The actions that hold or await each host's slots, divided by its cap."""
-        self._slot_costs, self._slot_weight = np.zeros(len(hosts.ids)), 0.0
-        self.free_slots: dict[str, float] = {}
-        """Of each cluster that has stuck deploys."""
+        self.starts = StartTimes(hosts, vms, ledger, self.work.outlook)
+        self.operations = BASIC_OPERATIONS if ledger is None else ledger.operations
+        """Those that the driver can do."""
         self.tenants: TenantSnapshot | None = None
         """None if no application has anything to place."""
-        self._per_action = np.zeros(len(hosts.ids))
         self._undo: list[Callable[[], object]] = []
         self._trials = 0
         self._residents: dict[str, list[VMRecord]] | None = None
-        self._warm: dict[str, Mask] = {}
         if tenants is not None and work is not None and tenants.applications:
             waiting = {record.vm.application for record in work.waiting}
             if names := {*filter(None, waiting), *tenants.unplaced_gangs}:
                 self.tenants = TenantSnapshot(tenants, names)
         if ledger is not None:
-            self._read_slots(ledger)
             self.busy.update(ledger.chains)
             if self.tenants is not None and self.tenants.tree.preempts:
                 self.leaving.update(departures(inventory, ledger))
@@ -108,24 +115,15 @@ class Snapshot(RuleSet):
                     self._residents.setdefault(home, []).append(record)
         return self._residents.get(host, [])
 
-    def warm(self, image: str) -> Mask:
-        """The hosts that have an image."""
-        if image not in self._warm:
-            pairs = zip(self.hosts.hosts, self.hosts.statuses, strict=True)
-            cells = [image in host.images or image in status.fetched for host, status in pairs]
-            self._warm[image] = np.array(cells, dtype=np.bool_)
-        return self._warm[image]
-
-    def slot_costs(self, weight: float) -> Floats:
-        """`slot_pressure` on a scale from 0 to `weight`, as a column that is kept current."""
-        self._slot_weight = weight
-        self._slot_costs[:] = self.slot_pressure / (1 + self.slot_pressure) * weight
-        return self._slot_costs
-
     def arrive(self, record: VMRecord, row: int) -> None:
         """Claim a host for a VM. The VM still counts on its present host too."""
         vm = record.vm.id
-        self._book(row, record, +1)
+        # A trial may be undone, and what it would download is only an estimate's detail.
+        deploys = record.home is None and not self._trials
+        if deploys and self.starts.deploy(record.vm.image, row):
+            self.hosts.take(row, record.shape)
+        else:
+            self._book(row, record, +1)
         if vm in self.affinity.terms:
             self.reroute(vm, self.affinity.routes[vm].to(self.hosts.ids[row]))
         if vm not in self.busy:
@@ -215,21 +213,7 @@ class Snapshot(RuleSet):
 
     def _take(self, row: int, record: VMRecord, sign: int, actions: int) -> None:
         self.hosts.take(row, record.shape, sign)
-        if share := self._per_action.item(row):
-            self.slot_pressure[row] = queue = self.slot_pressure.item(row) + actions * share
-            self._slot_costs[row] = queue / (1 + queue) * self._slot_weight
-
-    def _read_slots(self, ledger: Ledger) -> None:
-        limits, rows = ledger.limits, self.hosts.rows
-        self._per_action[:] = 1 / (limits.per_host or math.inf)
-        for host in limits.hosts.keys() & rows.keys():
-            self._per_action[rows[host]] = 1 / (limits.hosts[host] or math.inf)
-        caps = ledger.caps.in_use(Scope.HOST, "")
-        queues = [(len(cap.holders) + cap.wanted) / cap.limit for cap in caps]
-        self.slot_pressure[[rows[cap.name] for cap in caps]] = queues
-        for cluster in {action.cluster for action in self.work.stuck_deploys}:
-            cap = ledger.caps.get(Scope.CLUSTER, cluster)
-            self.free_slots[cluster] = 0 if cap.paused else cap.limit - len(cap.holders)
+        self.starts.slots.add(row, actions)
 
     def _count_terminates(self, ledger: Ledger, tenants: TenantSnapshot) -> None:
         for vm in ledger.chains:

@@ -2,10 +2,13 @@
 
 import math
 
+from vmplan.cluster.demand import Wanted
 from vmplan.cluster.rules.rule import Moment
+from vmplan.plan.action import Operation
 from vmplan.planners.snapshot import Snapshot, Work
 from vmplan.state.batch import follow_up
-from vmplan.state.stalls import stalls, stuck_deploys
+from vmplan.state.outlook import outlook
+from vmplan.state.stalls import stalls, take_unsent
 from vmplan.state.state import State
 
 _RECHECKED_INLINE = 16
@@ -25,22 +28,34 @@ def begin_cycle(state: State, now: float) -> Snapshot | None:
     if len(backlog.active) == len(inventory.waiting) and (events or not inventory.in_breach):
         wakeups.retry_at = math.inf  # This cycle leaves nothing out, so the time starts anew.
     to_recheck = _to_recheck(state, with_breaches=bool(events))
-    stuck_hosts = stalls(state, now).hosts
-    deploys = stuck_deploys(state, stuck_hosts, now)
+    stalled = stalls(state, now)
+    deploys = take_unsent(state, stalled, now, news=bool(events))
+    wanted = _wanted_images(state, now)
     to_place = backlog.active or reserving or state.tenants.unplaced_gangs
-    if not (to_place or to_recheck or deploys or state.evacuating):
+    if not (to_place or to_recheck or deploys or wanted or state.evacuating):
         return None
     blocked = [vm for vm in reserving if vm not in backlog.active]
     work = Work(
         waiting=[inventory.vms[vm] for vm in (*backlog.active, *blocked)],
         blocked_reservers=set(blocked),
         to_recheck=to_recheck,
-        stuck_hosts=stuck_hosts,
-        stuck_deploys=deploys,
+        stuck_hosts=stalled.stuck,
+        overdue_hosts=stalled.overdue,
+        unsent=deploys,
+        outlook=outlook(state, now),
+        wanted=wanted,
+        worth=state.images.demand.by_image(now) if wanted else {},
         may_search=now >= wakeups.search_at,
         preempt_at=wakeups.preempt_at,
     )
     return Snapshot(inventory, state.ledger, state.tenants, work)
+
+
+def _wanted_images(state: State, now: float) -> list[Wanted]:
+    demand = state.images.demand
+    changed, demand.changed = demand.changed, False
+    fetches = changed and Operation.PREFETCH in state.ledger.operations
+    return demand.worth_fetching(now) if fetches else []
 
 
 def _to_recheck(state: State, *, with_breaches: bool) -> list[str]:

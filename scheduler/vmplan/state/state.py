@@ -68,6 +68,7 @@ class State:
         self.lifecycle = Lifecycle(self.inventory, order, settings.tuning)
         self.progress = Progress(self.tenants, self.inventory)
         self.images, self.durations = self.lifecycle.images, self.lifecycle.durations
+        self.unsent = self.lifecycle.unsent
         guard = self.lifecycle if self.places else None
         self.ledger = Ledger(settings.limits, guard, settings.driver.operations)
         self.paused_clusters: set[str] = set()

@@ -1,9 +1,10 @@
 """When the next cycle starts, decided from the wake-ups and from the work that is left."""
 
+import math
+
 from vmplan.cluster.wakeups import Wake
-from vmplan.plan.slots import Scope
 from vmplan.plan.states import LIVE
-from vmplan.state.stalls import stalls
+from vmplan.state.stalls import clusters_with_slots, full_clusters, has_free_slot, stalls
 from vmplan.state.state import State
 
 _RECHECK_DELAY = 1.0
@@ -20,7 +21,7 @@ def after_batch(state: State, now: float) -> None:
             wakeups.wake(Wake.NOW)
     if inventory.to_recheck or (wakeups.events and inventory.in_breach):
         wakeups.cycle_by(now + _RECHECK_DELAY)
-    _watch_slots(state, now)
+    _watch_slots(state, now, news=bool(reasons))
     wakeups.cycle_by(wakeups.next_timer())
 
 
@@ -39,17 +40,32 @@ def after_cycle(state: State, now: float) -> None:
         wakeups.cycle_by(max(times))
 
 
-def _watch_slots(state: State, now: float) -> None:
-    """Start a cycle when a host with a queue gets stuck, or a slot comes free while one is."""
-    ledger, wakeups = state.ledger, state.wakeups
-    stuck: set[str] = set()
-    clusters = ledger.caps.in_use(Scope.CLUSTER, "")
-    if not ledger.paused and any(cap.wanted and cap.admits(0) for cap in clusters):
-        found = stalls(state, now)
-        stuck = {host for host in found.hosts if ledger.caps.get(Scope.HOST, host).wanted}
-        wakeups.cycle_by(found.next_at)
-    if stuck - state.lifecycle.unsent.stuck_hosts or (
-        stuck and any(r.state not in LIVE for r in ledger.journal)
-    ):
-        wakeups.wake(Wake.NOW)
-    state.lifecycle.unsent.stuck_hosts = stuck
+def _watch_slots(state: State, now: float, *, news: bool) -> None:
+    """Start a cycle if an unsent deploy may have a free slot elsewhere, or a stuck one here."""
+    ledger, wakeups, unsent = state.ledger, state.wakeups, state.unsent
+    was_full, unsent.full_clusters = unsent.full_clusters, full_clusters(state)
+    ended = [record.action for record in ledger.journal if record.state not in LIVE]
+    if any(action.image is not None for action in ended):
+        wakeups.wake(Wake.NOW)  # A host has an image for waiting deploys, or a slot for the next.
+        news = True
+    if not unsent.deploys or ledger.paused:
+        unsent.check_all = ledger.paused
+        return
+    if clusters_with_slots(state):
+        hosts = (host for action in ended for host in (action.host, action.source) if host)
+        slot_freed = was_full - unsent.full_clusters or any(has_free_slot(state, h) for h in hosts)
+        unsent.check_all |= news or bool(slot_freed)
+        if unsent.check_all or unsent.unchecked:
+            wakeups.wake(Wake.NOW)
+    # A wait behind a slow action looks longer as time passes, so those deploys are polled.
+    found = stalls(state, now)
+    if found.stuck - unsent.stuck_hosts:
+        unsent.checked_at = -math.inf
+    unsent.stuck_hosts = found.stuck
+    wakeups.cycle_by(found.next_at)
+    slow = found.stuck | found.downloading
+    if any(i in unsent.deploys for host in slow for i in ledger.by_host[host]):
+        if (due_at := unsent.checked_at + state.settings.tuning.stuck_after) <= now:
+            wakeups.wake(Wake.NOW)
+        else:
+            wakeups.cycle_by(due_at)

@@ -24,9 +24,9 @@ def suggestions(
     """
     snapshot, hosts = scorer.snapshot, scorer.snapshot.hosts
     usable = hosts.schedulable if cluster is None else hosts.schedulable & hosts.in_cluster(cluster)
-    for preferred in scorer.healthy, scorer.unstuck:
-        if preferred is not None:
-            usable = usable & preferred
+    usable = usable & ~hosts.only(snapshot.work.overdue_hosts)
+    if scorer.healthy is not None:
+        usable &= scorer.healthy
     by_shape: dict[Shape, list[str]] = {}
     for record in records:
         vm = record.vm

@@ -12,7 +12,7 @@ import numpy as np
 from vmplan.cluster.columns import Floats, Mask
 from vmplan.cluster.record import VMRecord
 from vmplan.cluster.rules.ruleset import allowed
-from vmplan.plan.action import Cause
+from vmplan.plan.action import Cause, Operation
 from vmplan.planners.moves.search import MigrationSearch
 from vmplan.planners.policy import Veto
 from vmplan.planners.proposal import Migration, Proposal, deploy_after
@@ -195,7 +195,8 @@ class Preemption:
             self._tenants.count_as_leaving(victim)
         for record in *(move.record for move in moves), *stopped:
             self._add_room(self._leaving, record, record.host or "")
-        return deploy_after(Cause.PREEMPT, need.record, snapshot.hosts.ids[row], moves, stopped)
+        host, power_off = snapshot.hosts.ids[row], Operation.POWEROFF in snapshot.operations
+        return deploy_after(Cause.PREEMPT, need.record, host, moves, stopped, power_off=power_off)
 
     def _due_at(self, app: ApplicationRecord, record: VMRecord) -> float:
         setting = self._tenants.tree.preemption(app.application.queue)

@@ -1,0 +1,133 @@
+"""How long a new deploy would wait for a slot on each host, counting this cycle's choices."""
+
+import math
+from collections.abc import Mapping, Set
+
+import numpy as np
+
+from vmplan.cluster.columns import Columns, Floats
+from vmplan.plan.action import Operation
+from vmplan.plan.ledger import Ledger
+from vmplan.plan.slots import Scope
+
+_FULL = 1 - 1e-9
+"""The pressure from which a host has no free slot, allowing for sums such as three thirds."""
+_A_MOMENT = 1e-3
+
+
+class SlotQueues:
+    def __init__(
+        self,
+        hosts: Columns,
+        ledger: Ledger | None,
+        boot: float,
+        next_free: Mapping[str, float],
+        full_clusters: Set[str],
+    ) -> None:
+        """`next_free` has the seconds until an action ends, for each host that has no free slot."""
+        count = len(hosts.ids)
+        self.pressure = np.zeros(count)
+        """The actions that hold or await each host's slots, divided by its cap."""
+        self.share = np.zeros(count)
+        """What one action adds to that."""
+        self.first_wait = np.full(count, boot)
+        """The seconds until a busy host's first slot is free, plus those of queued downloads."""
+        self._boot = boot
+        self._costs, self._weight = np.zeros(count), 0.0
+        names, self._cluster_of = hosts.clusters()
+        self._spare = [math.inf] * len(names)
+        """Each cluster's free slots. Below zero, how many actions wait for one."""
+        self._turn = [0.0] * len(names)
+        """The seconds between two of a full cluster's slots coming free."""
+        if ledger is not None:
+            self._read_hosts(hosts, ledger)
+            self._read_clusters(names, ledger, full_clusters)
+            self.first_wait[[hosts.rows[host] for host in next_free]] = list(next_free.values())
+        self._open = sum(spare > 0 for spare in self._spare)
+
+    def costs(self, weight: float) -> Floats:
+        """`pressure` on a scale from 0 to `weight`, as a column that is kept current."""
+        self._weight = weight
+        self._costs[:] = self.pressure / (1 + self.pressure) * weight
+        return self._costs
+
+    def add(self, row: int, actions: int) -> None:
+        """Queue an action on a host, or with -1 take it back."""
+        if share := self.share.item(row):
+            self.pressure[row] = queue = self.pressure.item(row) + actions * share
+            self._costs[row] = queue / (1 + queue) * self._weight
+
+    def add_to_cluster(self, row: int) -> None:
+        """Count a deploy against its cluster, if that is all that it will have to wait for."""
+        cluster = self._cluster_of.item(row)
+        spare = self._spare[cluster]
+        if spare <= 0 or self.pressure.item(row) < _FULL:
+            self._spare[cluster] = spare - 1
+            if spare == 1:
+                self._open -= 1
+
+    def host_wait(self, row: int) -> float:
+        pressure = self.pressure.item(row)
+        return 0 if pressure < _FULL else self.first_wait.item(row) + (pressure - 1) * self._boot
+
+    def cluster_wait(self, row: int) -> float:
+        return self._cluster_wait(self._cluster_of.item(row))
+
+    def is_soonest(self, row: int, any_cluster: bool) -> bool:
+        """Whether `delays` would put no host before this one. It is much quicker to ask."""
+        cluster = self._cluster_of.item(row)
+        if self._spare[cluster] > 0:
+            return self.pressure.item(row) < _FULL
+        return not (any_cluster and self._open) and self.host_wait(row) <= self._cluster_wait(
+            cluster
+        )
+
+    def delays(self) -> Floats:
+        """How much later than its cluster's cap allows a deploy would be sent to each host.
+
+        It is zero only where the deploy would be sent at once. The clusters' own waits are left
+        out, or a long burst would be shared equally between a small cluster and a large one.
+        """
+        busy = self.first_wait + (self.pressure - 1) * self._boot
+        waits = np.where(self.pressure < _FULL, 0, busy)
+        if self._open == len(self._spare):
+            return waits
+        cluster_waits = self.cluster_waits()
+        return np.asarray(np.maximum(waits - cluster_waits, 0) + (cluster_waits > 0) * _A_MOMENT)
+
+    def cluster_waits(self) -> Floats:
+        """For each host, the seconds until its cluster would have a slot."""
+        waits = np.array([self._cluster_wait(cluster) for cluster in range(len(self._spare))])
+        return np.asarray(waits[self._cluster_of])
+
+    def _cluster_wait(self, cluster: int) -> float:
+        spare = self._spare[cluster]
+        return 0 if spare > 0 else (1 - spare) * self._turn[cluster]
+
+    def _read_hosts(self, hosts: Columns, ledger: Ledger) -> None:
+        limits, rows, pool = ledger.limits, hosts.rows, ledger.caps.pool_of(Operation.DEPLOY)
+        self.share[:] = 1 / (limits.operations.get(pool) or limits.per_host or math.inf)
+        for host in limits.hosts.keys() & rows.keys():
+            self.share[rows[host]] = 1 / ledger.caps.get(Scope.HOST, host, pool).limit
+        caps, queues = ledger.caps.in_use(Scope.HOST, pool), []
+        migrations_share_it = pool == ledger.caps.pool_of(Operation.MIGRATE)
+        for cap in caps:
+            actions = len(cap.holders) + cap.wanted
+            # A migration that leaves a slot free waits for its other host, and is in nobody's way.
+            if cap.wanted and migrations_share_it and cap.admits(0):
+                actions -= ledger.dispatcher.migrations_at(cap.name)
+            queues.append(actions / cap.limit)
+        self.pressure[[rows[cap.name] for cap in caps]] = queues
+
+    def _read_clusters(self, names: list[str], ledger: Ledger, full: Set[str]) -> None:
+        pool = ledger.caps.pool_of(Operation.DEPLOY)
+        for position, name in enumerate(names):
+            cap = ledger.caps.get(Scope.CLUSTER, name, pool)
+            spare = cap.limit - len(cap.holders)
+            self._turn[position] = self._boot / cap.limit
+            if cap.paused or ledger.paused:
+                spare, self._turn[position] = 0, math.inf
+            elif name in full or spare <= 0:
+                # Elsewhere, the READY actions wait for their hosts and not for the cluster.
+                spare -= cap.wanted
+            self._spare[position] = spare

@@ -1,0 +1,216 @@
+"""When a VM would start to boot on each host: once it has a slot there, and its image.
+
+With a driver that prefetches, a VM waits for both at once. With any other, the download begins when
+the deploy has its slot, and holds that slot.
+"""
+
+import functools
+import math
+from collections import Counter
+from collections.abc import Mapping, Sequence, Set
+from typing import NamedTuple
+
+import numpy as np
+
+from vmplan.cluster.columns import Columns, Floats, Mask
+from vmplan.cluster.durations import ExpectedTimes
+from vmplan.cluster.host import cached_images
+from vmplan.cluster.record import VMRecord
+from vmplan.plan.action import Operation
+from vmplan.plan.ledger import Ledger
+from vmplan.plan.slots import Scope
+from vmplan.planners.slot_queues import SlotQueues
+
+
+class Download(NamedTuple):
+    host: str
+    image: str
+    prefetch: bool
+    """False if a deploy does it."""
+    left: float | None
+    """The seconds until it ends. None if it is unsent."""
+    awaited_by: int = 0
+    """How many deploys wait for this prefetch."""
+
+
+class Outlook(NamedTuple):
+    """What is under way when a cycle begins, and how long it should take."""
+
+    times: ExpectedTimes = ExpectedTimes()
+    next_free: Mapping[str, float] = {}
+    """For each host that has no free slot, the seconds until one of its actions ends."""
+    full_clusters: Set[str] = frozenset()
+    downloads: Sequence[Download] = ()
+    """Those in flight come first."""
+    slow_images: Mapping[str, float] = {}
+    """How long two downloads of an image have run already, if that is longer than expected."""
+    failing: Sequence[tuple[str, str | None]] = ()
+    """The images that are not prefetched for now, each with a host, or None for all hosts."""
+
+
+class StartTimes:
+    def __init__(
+        self, hosts: Columns, vms: Mapping[str, VMRecord], ledger: Ledger | None, outlook: Outlook
+    ) -> None:
+        self.times = outlook.times
+        self.slots = SlotQueues(
+            hosts, ledger, self.times.boot(), outlook.next_free, outlook.full_clusters
+        )
+        self.fetch_waits = np.zeros(len(hosts.ids))
+        """The seconds until a new prefetch would have a slot on each host."""
+        self.fetches: Counter[str] = Counter()
+        """How many prefetches each cluster has, in flight or needed."""
+        self._hosts, self._vms, self._outlook = hosts, vms, outlook
+        self._fetch_caps: dict[str, float] = {}
+        self._per_host = 1
+        self._coming: dict[str, dict[int, float]] = {}
+        """By image and row, the seconds until a download ends."""
+        self._awaiting: Counter[tuple[str, int]] = Counter()
+        self._warm: dict[str, Mask] = {}
+        self._paused = {image for image, host in outlook.failing if host is None}
+        if ledger is not None and self.times.prefetches:
+            self._per_host = ledger.limits.operations[Operation.PREFETCH]
+            for name in hosts.clusters()[0]:
+                self._fetch_caps[name] = ledger.caps.get(
+                    Scope.CLUSTER, name, Operation.PREFETCH
+                ).limit
+        for download in outlook.downloads:
+            self._read(download)
+
+    def prefetches(self, image: str) -> bool:
+        """Whether a host that lacks an image would get it by a prefetch."""
+        return self.times.prefetches and image not in self._paused
+
+    def fetch_cap(self, cluster: str) -> float:
+        return self._fetch_caps.get(cluster, math.inf)
+
+    def warm(self, image: str) -> Mask:
+        """The hosts that have an image."""
+        if image not in self._warm:
+            self._warm[image] = self._hosts.with_image(image)
+        return self._warm[image]
+
+    def served(self, image: str) -> Mask:
+        """The hosts that have an image, or are getting it."""
+        mask = self.warm(image).copy()
+        mask[list(self._coming.get(image, ()))] = True
+        return mask
+
+    def may_get(self, image: str, worth: Mapping[str, float] | None = None) -> Mask:
+        """The hosts that have or are getting an image, or could fetch it.
+
+        With `worth`, a full cache counts only if it can drop an image that is worth far less.
+        """
+        mask = ~self._hosts.only(h for i, h in self._outlook.failing if i == image and h)
+        for row, (in_use, unused) in self._caches.items():
+            most = self._hosts.hosts[row].max_images or math.inf
+            kept = len(in_use)
+            if worth is not None:
+                kept += sum(worth.get(other, 0) > worth.get(image, 0) / 2 for other in unused)
+            if kept >= most and image not in in_use:
+                mask[row] = False
+        return mask | self.served(image)
+
+    def delays(self, image: str | None) -> Floats:
+        """`SlotQueues.delays`, with the wait for an image."""
+        slots = self.slots.delays()
+        if image is None:
+            return slots
+        if self.prefetches(image):
+            cold = np.maximum(slots, self._fetch_starts() + self._download(image))
+        else:
+            cold = slots + self._download(image)
+        boot = self.times.boot(image)
+        for row, left in self._coming.get(image, {}).items():
+            turn = self._awaiting[image, row] * boot * self.slots.share.item(row)
+            cold[row] = max(slots.item(row), left + turn)
+        return np.where(self.warm(image), slots, cold)
+
+    def image_wait(self, image: str | None, row: int) -> float:
+        """The seconds until a host has an image that a deploy on it needs."""
+        if image is None or self.warm(image)[row]:
+            return 0
+        return self._coming.get(image, {}).get(row) or self._download(image)
+
+    def deploy(self, image: str | None, row: int) -> bool:
+        """Count a new deploy's download. Returns whether it waits for that without a slot."""
+        if image is not None and not self.warm(image)[row]:
+            if self.prefetches(image):
+                self.prefetch(image, row)
+                self._awaiting[image, row] += 1
+                return True
+            self._download_in_deploy(image, row)
+        self.slots.add_to_cluster(row)
+        return False
+
+    def prefetch(self, image: str, row: int) -> None:
+        """Count a prefetch, unless the host is getting the image anyway."""
+        if row not in self._coming.get(image, ()):
+            start = max(self.fetch_waits.item(row), self._cluster_wait(self._cluster(row)))
+            self._add_prefetch(image, row, start, self._download(image))
+
+    def _read(self, download: Download) -> None:
+        host, image, prefetch, left, awaited_by = download
+        row = self._hosts.rows[host]
+        self._awaiting[image, row] += awaited_by
+        if left is None and prefetch:
+            self.prefetch(image, row)
+        elif left is None:
+            self._download_in_deploy(image, row)
+        elif prefetch:
+            self._add_prefetch(image, row, 0, left)
+        else:
+            self._add_coming(image, row, left)
+
+    def _add_prefetch(self, image: str, row: int, start: float, seconds: float) -> None:
+        self._add_coming(image, row, start + seconds)
+        self.fetches[self._cluster(row)] += 1
+        if (
+            self._per_host == 1
+            or sum(row in rows for rows in self._coming.values()) >= self._per_host
+        ):
+            self.fetch_waits[row] += seconds / self._per_host
+
+    def _download_in_deploy(self, image: str, row: int) -> None:
+        if row not in self._coming.get(image, ()):
+            seconds = self._download(image)
+            self._add_coming(image, row, self.slots.host_wait(row) + seconds)
+            self.slots.first_wait[row] += seconds * self.slots.share.item(row)
+
+    def _add_coming(self, image: str, row: int, seconds: float) -> None:
+        self._coming.setdefault(image, {}).setdefault(row, seconds)
+        if "_caches" in vars(self) and row in self._caches:
+            self._caches[row][0].add(image)
+
+    def _download(self, image: str) -> float:
+        return self._outlook.slow_images.get(image) or self.times.download(image)
+
+    def _cluster(self, row: int) -> str:
+        return self._hosts.hosts[row].cluster
+
+    def _cluster_wait(self, cluster: str) -> float:
+        """A full cluster's prefetches are taken to be half done."""
+        excess = self.fetches[cluster] - (cap := self.fetch_cap(cluster))
+        return 0 if excess < 0 else (0.5 + excess / cap) * self.times.download("")
+
+    def _fetch_starts(self) -> Floats:
+        names, positions = self._hosts.clusters()
+        waits = np.array([self._cluster_wait(name) for name in names])
+        return np.asarray(np.maximum(self.fetch_waits, waits[positions]))
+
+    @functools.cached_property
+    def _caches(self) -> dict[int, tuple[set[str], set[str]]]:
+        """For each host with `max_images`, the images that it cannot drop, and the others."""
+        hosts = self._hosts
+        bounded = {row: set[str]() for row, host in enumerate(hosts.hosts) if host.max_images}
+        if bounded:
+            for record in self._vms.values():
+                if record.vm.image and record.host and (row := hosts.rows[record.host]) in bounded:
+                    bounded[row].add(record.vm.image)
+            for image, rows in self._coming.items():
+                for row in bounded.keys() & rows:
+                    bounded[row].add(image)
+        return {
+            row: (in_use, set(cached_images(hosts.hosts[row], hosts.statuses[row])) - in_use)
+            for row, in_use in bounded.items()
+        }

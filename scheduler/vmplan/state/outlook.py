@@ -1,0 +1,77 @@
+"""Gathers for a cycle what is under way on the hosts, and how much longer it should take."""
+
+from collections import Counter
+
+from vmplan.cluster.durations import ExpectedTimes, time_left
+from vmplan.plan.action import Operation
+from vmplan.plan.slots import Scope
+from vmplan.plan.states import APPLYING, ActionRecord
+from vmplan.planners.start_times import Download, Outlook
+from vmplan.state.state import State
+
+
+def outlook(state: State, now: float) -> Outlook:
+    return _Gatherer(state, now).outlook()
+
+
+class _Gatherer:
+    def __init__(self, state: State, now: float) -> None:
+        self._state = state
+        self._now = now
+        prefetches = Operation.PREFETCH in state.ledger.operations
+        first_guess = state.settings.tuning.warm_queue
+        self._times = ExpectedTimes(state.durations.learned(), prefetches, first_guess)
+        self._usual: dict[str, float] = {}
+        self._slow_images: dict[str, float] = {}
+
+    def outlook(self) -> Outlook:
+        state, ledger = self._state, self._state.ledger
+        downloads = self._downloads()
+        next_free = {
+            cap.name: min(self._left(ledger.records[i]) for i in cap.holders)
+            for cap in ledger.caps.in_use(Scope.HOST, ledger.caps.pool_of(Operation.DEPLOY))
+            if len(cap.holders) >= cap.limit
+        }
+        full, failing = set(state.unsent.full_clusters), state.images.failing(self._now)
+        return Outlook(self._times, next_free, full, downloads, self._slow_images, failing)
+
+    def _downloads(self) -> list[Download]:
+        ledger, images = self._state.ledger, self._state.images
+        entries = [(ledger.records[i], image) for i, image in images.downloads.items()]
+        entries.sort(key=lambda entry: (entry[0].state is not APPLYING, entry[0].changed_at))
+        # One late download may be its host's fault. Two show that the image is larger than thought.
+        seen: Counter[str] = Counter()
+        for record, image in entries:
+            seen[image] += 1
+            elapsed = self._now - record.changed_at
+            if seen[image] == 2 and record.state is APPLYING and elapsed > self._download(image):
+                self._slow_images[image] = elapsed
+        found = []
+        for record, image in entries:
+            action, left = record.action, None
+            if record.state is APPLYING:
+                left = time_left(self._download(image), self._now - record.changed_at)
+            if action.image is not None:
+                found.append(
+                    Download(action.host, image, True, left, len(ledger.dependants(action.id)))
+                )
+            elif not images.has(action.host, image):
+                found.append(Download(action.host, image, False, left))
+        return found
+
+    def _download(self, image: str) -> float:
+        return self._slow_images.get(image) or self._times.download(image)
+
+    def _left(self, record: ActionRecord) -> float:
+        state, action = self._state, record.action
+        if action.operation is Operation.DEPLOY:
+            expected = self._times.boot(state.inventory.vms[action.vm].vm.image)
+            if image := state.images.downloads.get(action.id):
+                expected += self._download(image)
+        else:
+            if action.operation not in self._usual:
+                seconds, samples = state.durations.estimate(action.operation)
+                guess = seconds if action.operation is Operation.MIGRATE else self._times.boot()
+                self._usual[action.operation] = seconds if samples else guess
+            expected = self._usual[action.operation]
+        return time_left(expected, self._now - record.changed_at)
