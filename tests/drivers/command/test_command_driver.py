@@ -62,7 +62,9 @@ class TestToyCloud(DriverConformance):
     slow_vm = "slow"
 
     @pytest.fixture(autouse=True)
-    def _folder(self, tmp_path):
+    def _folder(self, tmp_path, request):
+        if "abort" in request.node.name:  # The driver aborts every operation in the same way.
+            self.operations = {"deploy", "terminate"}
         shutil.copy(EXAMPLES / "toy-cloud", tmp_path)
         settings = read_settings(EXAMPLES / "command.toml").driver.settings
         self.open_driver = lambda: open_driver(settings, tmp_path)

@@ -44,6 +44,22 @@ async def test_vms_start_on_their_own_lists_while_another_boots_slowly(oned):
     assert len(oned.sent("hostpool.info")) == 1
 
 
+async def test_a_queued_deploy_goes_to_the_first_listed_host_that_is_free_and_is_sent_once(oned):
+    oned.datastores = {100: 1500}  # Its disk fits once.
+    slow = [oned.create(held=True, allowed=[host]) for host in (0, 1)]
+    oned.schedule()
+    async with controlling(oned) as controller:
+        await until(lambda: all(vm.state == "PROLOG" for vm in slow))
+        queued = oned.create(allowed=[0, 1], disk=1000)
+        oned.schedule()
+        await until(lambda: controller.vm("2") and controller.explain("2").actions)
+        other = 1 - int(controller.explain("2").actions[0].action.host)
+        slow[other].held = False
+        await until(lambda: runs(controller, queued))
+    assert (queued.host, queued.user) == (other, {})
+    assert sorted(vm for vm, *_ in oned.sent("vm.deploy")) == [0, 1, 2]
+
+
 async def test_the_inventory_is_read_in_pages_and_follows_oned(oned, monkeypatch):
     monkeypatch.setattr(queries, "PAGE", 2)
     vms = [oned.create(on=0, cpu=0.5) for _ in range(5)]
