@@ -286,6 +286,10 @@ class Ledger:
             elif record.state is APPLYING:
                 self._occupy(action)
 
+    def lost_host(self, held: Action) -> str:
+        """The unreachable host that a held action waits for."""
+        return held.source if held.source and held.host not in self.unreachable else held.host
+
     def resize_claim(self, action_id: int, claim: Claim) -> None:
         self._amend(record := attrs.evolve(self.records[action_id], claim=claim))
         if self._guard:

@@ -7,6 +7,8 @@ is reached, so a long action costs one write for each timeout, and not one for e
 import math
 from collections.abc import Iterator
 
+import attrs
+
 from vmplan.plan.deadlines import Deadlines
 from vmplan.plan.limits import Limits
 from vmplan.plan.states import APPLYING, ActionRecord
@@ -50,6 +52,12 @@ class Watchdog:
         """An APPLYING action's deadline, counting the probes since it was stored."""
         silent_at = self._silent_at(record)
         return max(record.deadline or 0, min(silent_at, self._latest(record)))
+
+    def current(self, record: ActionRecord) -> ActionRecord:
+        """A record for showing, with the deadline that holds and not the one that was stored."""
+        if record.state is not APPLYING:
+            return record
+        return attrs.evolve(record, deadline=self.deadline(record))
 
     def overdue(self, record: ActionRecord, now: float) -> bool:
         """Whether an action has been applying for longer than its timeout."""

@@ -31,7 +31,12 @@ dump = json.JSONEncoder(separators=(",", ":"), default=attrs.asdict).encode
 
 def shown_fields(value: Any) -> dict[str, Any]:
     """An attrs object as plain data for output, without the fields that its repr hides."""
-    return attrs.asdict(value, filter=lambda field, _: bool(field.repr))
+    return attrs.asdict(value, filter=lambda field, _: bool(field.repr), value_serializer=_shown)
+
+
+def _shown(_: object, field: "attrs.Attribute[Any] | None", cell: object) -> object:
+    """The `vm` of a prefetch is shown as null, like any other name that is missing."""
+    return None if field is not None and field.name == "vm" and cell == "" else cell
 
 
 _OPERATIONS = {operation.value: operation for operation in Operation}

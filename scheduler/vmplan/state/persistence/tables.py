@@ -104,11 +104,13 @@ class HistoryQuery:
     plan: int | None = None
     state: Annotated[str, _state] | None = None
     limit: PositiveInt = 100
+    image: str | None = None
 
     def filters(self) -> list[tuple[tuple[str, ...], str | int]]:
         """Each filter: some columns of the history, and the value that one of them must hold."""
         wanted = {
             ("vm",): self.vm,
+            ("image",): self.image,
             ("host", "source"): self.host,
             ("plan",): self.plan,
             ("state",): self.state,

@@ -117,7 +117,7 @@ def why_unsent(state: State, record: ActionRecord, now: float) -> list[WaitReaso
             reasons += [_image_reason(state, download, now) for download in downloads]
         return reasons
     if action.id in ledger.held:
-        lost = next(h for h in (action.host, action.source) if h in ledger.unreachable) or ""
+        lost = ledger.lost_host(action)
         text = f"{lost} is {state.inventory.hosts[lost].status.lost}"
         advice = f"it is sent once {lost} is back; if that is down for good, `vmplan fence` it"
         return [WaitReason("unreachable", line, host=lost) for line in (text, advice)]
@@ -216,11 +216,17 @@ def _applying_notes(state: State, record: ActionRecord, now: float) -> Iterator[
         advice = f"; `vmplan abort {record.action.id}` asks it to stop"
         may_abort = state.settings.driver.aborts and not record.aborting
         yield f"it is overdue: its timeout is {timeout}" + (advice if may_abort else "")
-    deadline, latest = watchdog.deadline(record), record.changed_at + limits.max_duration
+    yield time_left(state, record, now)
+
+
+def time_left(state: State, record: ActionRecord, now: float) -> str:
+    """When an APPLYING action times out, in words."""
+    deadline = state.ledger.watchdog.deadline(record)
+    latest = record.changed_at + state.ledger.limits.max_duration
     text = f"it times out in {span(max(0, deadline - now))}"
     if state.settings.driver.probes and latest > deadline:
         text += f", or in {span(max(0, latest - now))} if probes find it running"
-    yield text
+    return text
 
 
 def _tenant_reasons(

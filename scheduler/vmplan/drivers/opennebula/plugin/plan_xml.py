@@ -6,6 +6,8 @@ from typing import Literal, NamedTuple
 
 from vmplan import values
 from vmplan.drivers.opennebula.model.tracker import Decision
+from vmplan.errors import InputError
+from vmplan.plan.action import BASIC_OPERATIONS
 
 PLACEMENT = -1
 """The ID of the placement plan. An optimisation plan has the ID of its cluster."""
@@ -42,6 +44,8 @@ def round_robin(decisions: Iterable[Decision]) -> list[Decision]:
 def plan_xml(decisions: Iterable[Decision], plan_id: int = PLACEMENT) -> str:
     lines = ['<?xml version="1.0" encoding="UTF-8"?>', "<PLAN>", f"  <ID>{plan_id:d}</ID>"]
     for decision in decisions:
+        if decision.operation not in BASIC_OPERATIONS:
+            raise InputError(f"PLAN XML has no {decision.operation}")
         lines += [
             "  <ACTION>",
             f"    <VM_ID>{decision.vm:d}</VM_ID>",
