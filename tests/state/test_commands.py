@@ -14,6 +14,7 @@ from vmplan import (
     Group,
     InputError,
     Limits,
+    Operation,
     Outcome,
     Plan,
     Queue,
@@ -30,7 +31,9 @@ from vmplan.state.commands.hosts import (
     Readmit,
     Undrain,
 )
+from vmplan.state.commands.images import Prefetch
 from vmplan.state.commands.plans import (
+    Abort,
     Approve,
     Cancel,
     CancelPlan,
@@ -47,9 +50,10 @@ from vmplan.state.persistence.rows import dump
 from vmplan.state.persistence.tables import COMMANDS, Changes
 from vmplan.testing import FakeDriver, MemoryStore
 
-HOST = host("h9", labels={"rack": "r1"}, overcommit={"memory": 2}, images=["debian"])
+HOST = host("h9", labels={"rack": "r1"}, overcommit={"memory": 2}, images=["debian"], max_images=2)
 RULED = vm(" new ", groups=[Group.apart("g")], requires={"rack": ["1", "2"]}, data={" Key": [0]})
 PLAN = Plan([Action.poweroff("c", host="h2", name="off", data={"force": False})])
+FETCH = Plan([Action.prefetch("debian", host="h2")], optimizes="default")
 GANG = Application("job", gang=Gang(task_groups=[TaskGroup("w", 2, {"memory": 1})]))
 QUEUES, QUOTAS = [Queue("ci", maximum={"memory": 4})], [Quota(user="*", applications=3)]
 
@@ -82,11 +86,16 @@ CASES = [
         "remove_application application",
         lambda c: c.remove_application("app"),
     ),
-    (Submit(PLAN), "apply actions optimizes", lambda c: c.submit(PLAN)),
-    (Submit(PLAN, rebalancing=True), "apply actions optimizes rebalancing", None),
+    (Submit(PLAN), "apply actions", lambda c: c.submit(PLAN)),
+    (Submit(FETCH), "apply actions optimizes", lambda c: c.submit(FETCH)),
+    (Submit(PLAN, rebalancing=True), "apply actions rebalancing", None),
     (Approve(3), "approve plan", lambda c: c.approve(3)),
     (CancelPlan(3), "cancel_plan plan", lambda c: c.cancel_plan(3)),
     (Cancel(3), "cancel action", lambda c: c.cancel(3)),
+    (Abort(2), "abort action", lambda c: c.abort(2)),
+    (Abort(3), "abort action", lambda c: c.abort(3)),
+    (Prefetch("debian"), "prefetch image", lambda c: c.prefetch("debian")),
+    (Prefetch("debian", ["h2"]), "prefetch image hosts", lambda c: c.prefetch("debian", ["h2"])),
     (
         Resolve(2, "done"),
         "resolve action outcome",
@@ -102,7 +111,8 @@ CASES = [
 @contextlib.asynccontextmanager
 async def busy_cloud():
     """#1 has failed, #2 is in flight, and #3 awaits approval in plan 3. The clock stands still."""
-    store, driver = MemoryStore(), FakeDriver(None, slow={"bad": 0}, failing={"bad": "no disk"})
+    store, able = MemoryStore(), {"operations": list(Operation), "can_abort": True}
+    driver = FakeDriver(None, slow={"bad": 0}, failing={"bad": "no disk"}, **able)
     hosts = dict.fromkeys(["h1", "h2", "closed", "gone"], 8)
     running = {"h1": [vm("a"), vm("b")], "h2": [vm("c"), vm("bad")]}
     limits = Limits(manual=["default"])
@@ -201,11 +211,13 @@ async def test_neither_front_adopts_a_vm_on_a_fenced_host_which_would_start_it_t
         assert controller.vm("new") is None
 
 
-def test_an_owner_that_knows_no_data_is_sent_none_unless_there_is_some():
+def test_an_older_owner_is_sent_no_optional_field_that_is_not_set():
     plain, ruled = Request([vm("a"), RULED]).to_arguments()["vms"]
     assert ("data" in plain, ruled["data"]) == (False, RULED.data)
     (action,) = Submit(Plan([Action.deploy("a", host="h1")])).to_arguments()["actions"]
-    assert action.keys().isdisjoint({"data", "spec", "facts", "epoch"})
+    assert action.keys().isdisjoint({"data", "spec", "facts", "epoch", "image", "evict"})
+    plain, bounded = AddHosts([host("h1"), HOST]).to_arguments()["hosts"]
+    assert ("max_images" in plain, bounded["max_images"]) == (False, 2)
 
 
 @pytest.mark.parametrize(

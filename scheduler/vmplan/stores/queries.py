@@ -59,6 +59,8 @@ class Reader:
         return {**rows, HISTORY: (await self.history(HistoryQuery(limit=RECENT)))[::-1]}
 
     async def history(self, query: HistoryQuery) -> list[Row]:
+        if query.image is not None and "image" not in schema.columns(self.format, HISTORY.name):
+            return []
         filters = query.filters()
         where = " AND ".join(f"? IN ({', '.join(columns)})" for columns, _ in filters) or "TRUE"
         clauses = f"WHERE {where} ORDER BY entry DESC LIMIT ?"

@@ -55,7 +55,7 @@ class ConsoleCommand(Command[R]):
         arguments = encode(self)
         for field in attrs.fields(type(self)):
             if getattr(self, field.name) == field.default:
-                del arguments[field.name]
+                arguments.pop(field.name, None)
         return arguments
 
     @classmethod

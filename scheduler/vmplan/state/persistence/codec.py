@@ -19,10 +19,14 @@ T = TypeVar("T")
 
 
 def encode(value: attrs.AttrsInstance) -> dict[str, Any]:
-    """A field that the repr hides is left out unless set: an older owner knows no `data`."""
-    return attrs.asdict(
-        value, filter=lambda field, cell: bool(field.repr) or (field.init and cell != field.default)
-    )
+    """Leaves out optional and hidden fields unless they are set. An older owner may lack them."""
+
+    def wanted(field: "attrs.Attribute[Any]", cell: object) -> bool:
+        if field.repr and field.default is not None:
+            return True
+        return field.init and cell != field.default
+
+    return attrs.asdict(value, filter=wanted)
 
 
 def decode(data: Any, kind: Callable[..., T], path: str = "") -> T:
