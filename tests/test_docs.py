@@ -7,6 +7,7 @@ import shlex
 import shutil
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
 
 import attrs
@@ -16,6 +17,7 @@ import vmplan
 from tests.console import cloud
 from vmplan.cluster import record
 from vmplan.formats.plan_file import read_plan
+from vmplan.formats.structure import structure
 from vmplan.plan.states import TRANSITIONS
 
 ROOT = Path(__file__).parents[1]
@@ -57,9 +59,15 @@ def test_a_python_example_runs_and_prints_what_is_shown(tmp_path, code, output):
 
 @pytest.mark.parametrize("language", ["toml", "json"])
 def test_the_example_plan_files_can_be_read(tmp_path, language):
-    ((text, _),) = blocks(page("files.md"), language)
+    ((text, _),) = blocks(section(page("files.md"), "Plan files"), language)
     (tmp_path / f"plan.{language}").write_text(text, encoding="utf-8")
     assert len(read_plan(tmp_path / f"plan.{language}").actions) == text.count("operation")
+
+
+def test_the_example_limits_can_be_read():
+    ((text, _),) = blocks(section(page("files.md"), "Limits"), "toml")
+    limits = structure(tomllib.loads(text)["limits"], vmplan.Limits)
+    assert limits == vmplan.Limits(operations={"prefetch": 2, "terminate": 4}, max_duration=7200)
 
 
 @pytest.mark.real_time

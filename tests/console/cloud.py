@@ -6,7 +6,7 @@ import time
 
 from click.testing import CliRunner
 
-from vmplan import VM, Action, Controller, Host, Limits, Plan
+from vmplan import VM, Action, Controller, Host, Limits, Operation, Plan
 from vmplan.console.main import cli
 from vmplan.testing import FakeDriver
 
@@ -20,6 +20,11 @@ async def ask(*arguments):
     return await asyncio.to_thread(vmplan, *arguments)
 
 
+def able(*arguments, **options):
+    """A driver that can prefetch and abort."""
+    return FakeDriver(*arguments, operations=list(Operation), can_abort=True, **options)
+
+
 @contextlib.asynccontextmanager
 async def cloud(database, tick=0.02):
     """#1 awaits approval in plan 1. In plan 2, #2 holds h1, #3 waits, #4 failed, #5 timed out.
@@ -27,8 +32,8 @@ async def cloud(database, tick=0.02):
     The clock starts 90 s behind and then catches up. That jump passes #5's deadline and no other,
     so the order of events does not hang on how long a commit takes.
     """
-    driver = FakeDriver(None, slow={"bad": 0}, failing={"bad": "disk is [bold]corrupt"})
-    limits = Limits(manual=["west"], timeouts={"poweroff": 80})
+    driver = able(None, slow={"bad": 0}, failing={"bad": "disk is [bold]corrupt"})
+    limits = Limits(manual=["west"], timeouts={"poweroff": 80}, max_duration=80)
     loop = asyncio.get_running_loop()
     origin = time.time() - loop.time() - 90
     async with Controller.open(

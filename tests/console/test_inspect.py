@@ -64,7 +64,7 @@ def test_status_json_holds_each_part_of_the_screen(db):
     assert status["owner"]["alive"] is False
     assert [(p["id"], p["state"]) for p in status["plans"]] == [(1, "proposed"), (2, "applying")]
     assert status["clusters"][0] == {
-        "cluster": "default", "applying": 1, "cap": 30, "ready": 1, "paused": False,
+        "cluster": "default", "applying": 1, "cap": 30, "ready": 1, "paused": False, "pools": [],
     }  # fmt: skip
     ((host, holders),) = [(h["host"], h["holders"]) for h in status["saturated"]]
     assert (host, [holder["action"]["vm"] for holder in holders]) == ("h1", ["slow"])

@@ -20,6 +20,8 @@ async def test_flags_describe_hosts_and_vms_and_a_parked_vm_can_be_retried(tmp_p
         assert controller.host("h2").host == Host(
             "h2", {"cpu": 8, "gpu": 1}, labels={"rack": "r1"}, overcommit={"cpu": 1.5}
         )
+        await tell("add-hosts h3 --cpu 1 --image a --image b --max-images 3")
+        assert controller.host("h3").host == Host("h3", {"cpu": 1}, images=["a", "b"], max_images=3)
         await tell("request web --cpu 0.5 --priority 2 --requires rack=r1 --conflicts db*")
         assert controller.vm("web") == VM(
             "web", {"cpu": 0.5}, priority=2, requires={"rack": "r1"}, conflicts=["db*"]

@@ -62,7 +62,7 @@ async def test_5000_hosts_in_trouble_fit_one_screen_with_every_section_shown():
     vms = [VM(f"日本語-{'x' * 60}-{i}", {"cpu": 1}) for i in range(6000)]
     driver = FakeDriver(None, slow={vm.id: 0 for vm in vms[:200]})
     driver.failing = dict.fromkeys(driver.slow, "no such image " * 50)
-    limits = Limits(per_cluster=10, timeout=5)
+    limits = Limits(per_cluster=10, timeout=5, max_duration=5)
     async with Controller.open(":memory:", driver, limits=limits) as controller:
         await controller.add_hosts(
             [Host(f"h{i}", {"cpu": 8}, cluster=f"c{i % 60}") for i in range(5000)]

@@ -38,6 +38,18 @@ def test_a_csv_file_is_read_by_its_header_however_it_was_saved(tmp_path, text, e
     assert read_hosts(saved(tmp_path, "hosts.CSV", text, encoding)) == HOSTS
 
 
+@pytest.mark.parametrize("title", ["max_images", "Max Images", "MAX-IMAGES"])
+def test_a_column_gives_the_room_for_images_and_a_blank_gives_no_bound(tmp_path, title):
+    hosts = read_hosts(saved(tmp_path, "hosts.csv", f"id,cpu,{title}\na,1,4\nb,1,\n"))
+    assert hosts == [Host("a", {"cpu": 1}, max_images=4), Host("b", {"cpu": 1})]
+
+
+@pytest.mark.parametrize("cell", ["0", "2.5", "many"])
+def test_a_room_for_images_that_is_no_count_is_refused_with_its_line(tmp_path, cell):
+    with pytest.raises(InputError, match=r"line 2: .*max_images"):
+        read_hosts(saved(tmp_path, "hosts.csv", f"id,cpu,max_images\na,1,{cell}\n"))
+
+
 def test_entries_take_counts_columns_and_every_field_of_a_vm(tmp_path):
     saved(tmp_path, "export.csv", "Name,RAM (GB),Host\ndb,2,h1\nlog,1,\n")
     text = """

@@ -57,6 +57,13 @@ def test_letter_case_in_keys_and_stray_spaces_do_not_count(tmp_path):
     assert read(tmp_path, text) == PLAN
 
 
+@pytest.mark.parametrize("vm", [{}, {"vm": None}])
+def test_a_prefetch_has_an_image_and_no_vm(tmp_path, vm):
+    entry = {"operation": "Prefetch", "image": " debian ", "host": "h1", **vm}
+    plan = read(tmp_path, json.dumps({"actions": [entry]}), "plan.json")
+    assert plan == Plan([Action.prefetch("debian", host="h1")])
+
+
 def test_a_number_in_after_is_a_vm_and_not_an_action(tmp_path):
     actions = [
         {"operation": "deploy", "vm": 1, "host": 7, "after": [2]},
@@ -88,6 +95,13 @@ def test_a_number_in_after_is_a_vm_and_not_an_action(tmp_path):
         (one_action(host=" "), "actions[0]: deploy a: host must not be empty"),
         (one_action(vm="a\x1b[2J"), "actions[0]: vm has a character that cannot be printed"),
         (one_action(operation="migrate"), "actions[0]: migrate a: a migration needs a source"),
+        (one_action(vm=None), "actions[0]: the key 'vm' is missing, which a deploy needs"),
+        (one_action(operation="prefetch"), "the key 'image' is missing, which a prefetch needs"),
+        (
+            one_action(operation="prefetch", image="i"),
+            "prefetch a: a prefetch has no VM",
+        ),
+        (one_action(image="i"), "actions[0]: deploy a: only a prefetch has an image"),
         (one_action(after="b"), "actions[0].after: must be a list, not 'b'"),
         (one_action(after=["b"]), "comes after 'b', which is neither a name nor a VM"),
         (one_action(after=["a"]), "the dependencies form a cycle: actions[0]"),

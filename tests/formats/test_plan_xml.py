@@ -1,6 +1,8 @@
 import pytest
 
-from vmplan import Action, InputError, Plan
+from vmplan import Action, InputError, Operation, Plan
+from vmplan.drivers.opennebula.model.tracker import Decision
+from vmplan.drivers.opennebula.plugin.plan_xml import plan_xml
 from vmplan.formats.plan_file import read_plan
 
 PLAN = """<?xml version="1.0" encoding="UTF-8"?>
@@ -32,6 +34,11 @@ def test_a_plan_with_a_clusters_id_optimizes_that_cluster(tmp_path):
     assert read(tmp_path, PLAN.replace("-1", "100")) == Plan(ACTIONS, optimizes="100")
 
 
+def test_a_prefetch_is_never_written():
+    with pytest.raises(InputError, match="PLAN XML has no prefetch"):
+        plan_xml([Decision(Operation.PREFETCH, vm=4, host=1, datastore=0)])
+
+
 def test_an_action_that_oned_has_done_is_left_out(tmp_path):
     text = PLAN.replace("<DS_ID>", "<STATE>2</STATE><DS_ID>")
     assert read(tmp_path, text) == Plan(ACTIONS[1:])
@@ -46,7 +53,8 @@ def test_an_action_that_oned_has_done_is_left_out(tmp_path):
         ("<HOST_ID>1", "<HOST_ID>-1", "ACTION 1: HOST_ID must be at least 0"),
         ("DS_ID", "HOST_ID", "ACTION 1: HOST_ID is given twice"),
         ("ACTION", "ACTIONS", "unknown element 'ACTIONS'; did you mean 'ACTION'"),
-        ("deploy", "reboot", "ACTION 1: OPERATION must be one of deploy, migrate"),
+        ("deploy", "reboot", "ACTION 1: OPERATION must be one of deploy, .*, resume, not"),
+        ("deploy", "Prefetch", "ACTION 1: PLAN XML has no prefetch; use a JSON or TOML plan"),
         ("<PLAN>", "<!DOCTYPE PLAN><PLAN>", "line 2: a DOCTYPE is not accepted"),
         ("</PLAN>", "", "not valid XML"),
     ],

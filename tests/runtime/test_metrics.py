@@ -17,6 +17,7 @@ from vmplan import (
     Host,
     InputError,
     Limits,
+    Operation,
     Plan,
     Queue,
 )
@@ -41,7 +42,7 @@ def deploys(*vms):
 
 async def test_waits_times_outcomes_and_slots_are_those_of_the_actions(registry, value):
     driver = FakeDriver(10, slow={"lost": None}, failing={"bad": "no"})
-    limits = Limits(timeout=50)
+    limits = Limits(timeout=50, max_duration=50)
     async with Executor.open(":memory:", driver, limits=limits, metrics=registry) as executor:
         await executor.submit(deploys("a", "bad", "lost", "dropped"))
         await executor.cancel(4)
@@ -55,6 +56,46 @@ async def test_waits_times_outcomes_and_slots_are_those_of_the_actions(registry,
         assert value("action_duration_seconds_sum", operation="deploy") == pytest.approx(20)
         assert value("open_actions", state="timeout") == 1
         assert value("hosts_active") is None
+
+
+async def test_prefetches_are_counted_on_their_own_slots(registry, value):
+    driver = FakeDriver(10, operations=list(Operation))
+    async with Executor.open(":memory:", driver, metrics=registry) as executor:
+        await executor.submit(Plan([Action.prefetch(image, host="h1") for image in "abc"]))
+        pool = {"cluster": "default", "operation": "prefetch"}
+        assert (value("pool_slots_used", **pool), value("pool_ready_actions", **pool)) == (1, 2)
+        assert value("pool_hosts_saturated", operation="prefetch") == 1
+        assert value("cluster_slots_used", cluster="default") == value("hosts_saturated") == 0
+        await executor.idle()
+        assert value("actions_total", operation="prefetch", outcome="done") == 3
+        assert value("action_duration_seconds_sum", operation="prefetch") == pytest.approx(30)
+
+
+async def test_an_overdue_action_shows_until_its_abort_which_is_no_error(registry, value):
+    driver, limits = FakeDriver(None, can_abort=True), Limits(timeout=10)
+    async with Executor.open(":memory:", driver, limits=limits, metrics=registry) as executor:
+        await executor.submit(deploys("a"))
+        assert value("overdue_actions") == 0
+        await asyncio.sleep(15)
+        assert value("overdue_actions") == 1
+        await executor.abort(1)
+        await executor.idle()
+        ended = [
+            value("actions_total", operation="deploy", outcome=o) for o in ("aborted", "error")
+        ]
+        assert (ended, value("overdue_actions")) == ([1, 0], 0)
+
+
+async def test_actions_count_as_held_while_their_host_is_unreachable(registry, value):
+    hosts = [Host("h1", {"cpu": 8})]
+    async with Controller.open(":memory:", FakeDriver(), metrics=registry) as controller:
+        await controller.add_hosts(hosts)
+        await controller.adopt([VM(vm, {"cpu": 1}) for vm in "ab"], host="h1")
+        await controller.sync(hosts, unreachable={"h1": "no route"})
+        await controller.release(["a", "b"])
+        assert (value("held_actions"), value("hosts_unreachable")) == (2, 1)
+        await controller.sync(hosts)
+        assert (value("held_actions"), value("hosts_unreachable")) == (0, 0)
 
 
 async def test_a_wait_counts_from_ready_and_across_a_restart(registry, value):
@@ -107,7 +148,8 @@ async def test_active_includes_draining_and_decommissioned_only_grows(registry, 
 
 
 async def test_queues_appear_with_tenants_and_every_metric_is_documented(registry, value):
-    async with Controller.open(":memory:", FakeDriver(), metrics=registry) as controller:
+    driver = FakeDriver(operations=list(Operation))
+    async with Controller.open(":memory:", driver, metrics=registry) as controller:
         assert b"queue" not in generate_latest(registry)
         await controller.configure(queues=[Queue("ci", guarantee={"cpu": 1}, maximum={"cpu": 3})])
         await controller.add_hosts([Host("h1", {"cpu": 8})])
@@ -127,7 +169,8 @@ async def test_the_number_of_series_is_bounded(registry):
     async def series(count):
         limits = {f"r{i}": 1 for i in range(count // 20)}
         queues = [Queue(f"q{i}", maximum=limits) for i in range(count)]
-        async with Controller.open(":memory:", FakeDriver(), queues=queues, metrics=registry) as c:
+        driver = FakeDriver(operations=list(Operation))
+        async with Controller.open(":memory:", driver, queues=queues, metrics=registry) as c:
             await c.add_hosts([Host(f"h{i}", {"cpu": 1}, cluster=f"c{i}") for i in range(count)])
             await c.request([VM(f"vm{i}", {"cpu": 1}) for i in range(count)])
             await c.idle()
@@ -166,7 +209,7 @@ async def test_another_thread_has_the_state_read_on_the_loop(registry, value, mo
     threads, dispatch = set(), metrics._dispatch
     monkeypatch.setattr(metrics, "PATIENCE", 100)
     monkeypatch.setattr(
-        metrics, "_dispatch", lambda state: threads.add(threading.get_ident()) or dispatch(state)
+        metrics, "_dispatch", lambda *given: threads.add(threading.get_ident()) or dispatch(*given)
     )
     async with Executor.open(":memory:", FakeDriver(None), metrics=registry) as executor:
         await executor.submit(deploys("a", "b"))

@@ -15,7 +15,16 @@ from vmplan.errors import InputError
 from vmplan.formats.plan_file import read_plan
 from vmplan.plan.action import Action
 from vmplan.state.commands.base import Answer, ConsoleCommand
-from vmplan.state.commands.plans import Approve, Cancel, CancelPlan, Pause, Resolve, Resume, Submit
+from vmplan.state.commands.plans import (
+    Abort,
+    Approve,
+    Cancel,
+    CancelPlan,
+    Pause,
+    Resolve,
+    Resume,
+    Submit,
+)
 from vmplan.state.commands.queue import WithdrawQueued
 from vmplan.state.persistence.codec import decode
 from vmplan.stores.client import DatabaseClient
@@ -64,7 +73,8 @@ def print_answer(answer: Answer, as_json: bool) -> None:
     click.echo(answer["message"])
     refused = answer.get("refused", [])
     for refusal in refused[:_REFUSALS_SHOWN]:
-        click.echo(f"  refused {decode(refusal['action'], Action)}: {refusal['message']}")
+        action = decode({**refusal["action"], "vm": refusal["action"]["vm"] or ""}, Action)
+        click.echo(f"  refused {action}: {refusal['message']}")
     if len(refused) > _REFUSALS_SHOWN:
         click.echo(f"  and {len(refused) - _REFUSALS_SHOWN:,} more, which --json lists")
 
@@ -134,3 +144,13 @@ def resolve(action: int, outcome: str) -> Resolve:
     controller then tries a deploy again.
     """
     return Resolve(action, "failed" if outcome == "error" else outcome)
+
+
+@sends_command
+@click.argument("action", type=_action_id)
+def abort(action: int) -> Abort:
+    """Ask the driver to stop an action, or cancel it if it is unsent.
+
+    The action keeps its slots until its result comes. That is `done` if the abort came too late.
+    """
+    return Abort(action)

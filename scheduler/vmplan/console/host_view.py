@@ -9,14 +9,17 @@ from vmplan.cluster.host import HostUsage
 from vmplan.cluster.resources import describe
 from vmplan.console.layout import Row, bar, counted, table
 from vmplan.console.names import natural
-from vmplan.console.status_view import STYLES
+from vmplan.console.status_view import STYLES, drain_moves, news
+from vmplan.plan.states import ActionRecord
 from vmplan.simulation.preview import DrainPreview
 from vmplan.state.queries.drain import Blocker, DrainStatus
+from vmplan.state.queries.images import open_prefetches
 from vmplan.state.state import State
 from vmplan.values import some, span
 
 _RESOURCE_COLUMNS = 3
 _BAR = 20
+_IMAGES_NAMED = 20
 
 
 def host_table(hosts: Sequence[HostUsage], state: State) -> list[Row]:
@@ -24,6 +27,7 @@ def host_table(hosts: Sequence[HostUsage], state: State) -> list[Row]:
     counts = Counter(name for usage in hosts for name in usage.capacity)
     names = sorted(name for name, _ in counts.most_common(_RESOURCE_COLUMNS))
     clustered = len({book.host.cluster for book in state.inventory.hosts.values()}) > 1
+    caches = any(usage.images or usage.host.max_images for usage in hosts)
     rows: list[Row] = []
     for usage in hosts:
         arriving = state.inventory.hosts[usage.host.id].vms - len(usage.vms)
@@ -36,14 +40,16 @@ def host_table(hosts: Sequence[HostUsage], state: State) -> list[Row]:
                 _state(usage),
                 f"{len(usage.vms):,}+{arriving:,}" if arriving else f"{len(usage.vms):,}",
                 *(_load(usage, name) for name in names),
+                _cache(usage) if caches else "",
                 usage.reason or reserved or unmanaged,
             )
         )
     why = "why" if any(row[-1] for row in rows) else ""
-    return table(("host", "cluster" if clustered else "", "state", "VMs", *names, why), rows)
+    cluster, images = "cluster" if clustered else "", "images" if caches else ""
+    return table(("host", cluster, "state", "VMs", *names, images, why), rows)
 
 
-def host_summary(usage: HostUsage, drain: DrainStatus) -> Iterator[Text]:
+def host_summary(state: State, usage: HostUsage, drain: DrainStatus) -> Iterator[Text]:
     host = usage.host
     reason = f": {usage.reason}" if usage.reason else ""
     yield Text.assemble((host.id, "bold"), f" in cluster {host.cluster} is ", _state(usage), reason)
@@ -51,8 +57,12 @@ def host_summary(usage: HostUsage, drain: DrainStatus) -> Iterator[Text]:
         yield drain_line(drain)
     if host.labels:
         yield Text("labels: " + ", ".join(f"{key}={value}" for key, value in host.labels.items()))
-    if host.images:
-        yield Text(f"images: {some(host.images, 10)}")
+    if usage.images or host.max_images:
+        room = f" (room for {host.max_images:,})" if host.max_images else ""
+        yield Text(f"images{room}: {some(usage.images, _IMAGES_NAMED) or 'none'}")
+    if fetches := open_prefetches(state, host.id):
+        sent_first = sorted(fetches.items(), key=lambda fetch: not fetch[1].sends)
+        yield Text("fetching: " + some(f"{image} ({_open(r)})" for image, r in sent_first))
     if usage.reserved_for:
         yield Text(f"reserved for {some(usage.reserved_for, 10)}")
 
@@ -75,7 +85,9 @@ def resource_table(usage: HostUsage, ascii_only: bool) -> list[Row]:
 def vm_table(state: State, drain: DrainStatus) -> list[Row]:
     """The VMs that are on a host or on their way there, with what is happening to each."""
     inventory, host = state.inventory, drain.host
-    arriving = (r.action.vm for r in state.ledger.records.values() if r.action.host == host)
+    arriving = (
+        r.action.vm for r in state.ledger.on_host(host) if r.action.vm and r.action.host == host
+    )
     blocked = {blocker.vm: f"stays: {blocker.reason}" for blocker in drain.blockers}
     rows: list[Row] = []
     for vm in sorted({*inventory.hosts[host].residents, *arriving}, key=natural):
@@ -92,12 +104,18 @@ def _next_action(state: State, vm: str) -> str:
     if not (chain := state.chain(vm)):
         return ""
     action = chain[0].action
-    text = f"{action.operation} #{action.id} {chain[0].state}"
-    return f"{text}, {action.source} -> {action.host}" if action.source else text
+    held = f", held for {state.ledger.lost_host(action)}" if action.id in state.ledger.held else ""
+    return f"{action.operation} {_open(chain[0])}{held}"
+
+
+def _open(record: ActionRecord) -> str:
+    action = record.action
+    move = f"{action.source} -> {action.host}" if action.source else ""
+    return ", ".join(filter(None, [f"#{action.id} {record.state}", move, news(record)]))
 
 
 def drain_line(drain: DrainStatus) -> Text:
-    moves = some(f"{move.vm} to {move.host}" for move in drain.moves)
+    moves = drain_moves(drain)
     return Text.assemble(
         f"{drain.total - drain.left:,} of {drain.total:,} VMs have left {drain.host}; ",
         (drain.progress, STYLES[drain.progress]),
@@ -138,6 +156,11 @@ def preview_verdict(preview: DrainPreview) -> Text:
 
 def _state(usage: HostUsage) -> Text:
     return Text(usage.state, "yellow" if usage.reason else "green")
+
+
+def _cache(usage: HostUsage) -> str:
+    room = f"/{usage.host.max_images:,}" if usage.host.max_images else ""
+    return f"{len(usage.images):,}{room}"
 
 
 def _load(usage: HostUsage, name: str) -> Text:

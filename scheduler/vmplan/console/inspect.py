@@ -32,12 +32,11 @@ from vmplan.console.output import (
 from vmplan.console.remote import db_option, find, replicas_of
 from vmplan.console.status_view import SILENCE, StatusView
 from vmplan.errors import StoreError, at
-from vmplan.plan.states import FINAL, LIVE, UNSENT, ActionRecord, ActionState
+from vmplan.plan.states import FINAL, LIVE, ActionRecord, ActionState
 from vmplan.state.persistence import rows
 from vmplan.state.persistence.command_rows import summaries
 from vmplan.state.persistence.tables import HistoryQuery
 from vmplan.state.queries.explain import explain as explanation
-from vmplan.state.queries.explain import why_unsent
 from vmplan.state.queries.status import Status, status_of
 from vmplan.state.state import State
 from vmplan.stores.client import DatabaseClient, Replica
@@ -61,6 +60,7 @@ def _listing(kind: str, states: Iterable[ActionState]) -> Callable[[Lister], cli
         @db_option
         @click.option("--plan", type=int, help="Only this plan's.")
         @click.option("--host", help="Only those on, to or from this host.")
+        @click.option("--image", help="Only the prefetches of this image.")
         @click.option("--state", type=click.Choice(list(words), case_sensitive=False))
         @click.option("--limit", "-n", type=int, default=50, show_default=True)
         @json_option
@@ -78,7 +78,7 @@ def _listing(kind: str, states: Iterable[ActionState]) -> Callable[[Lister], cli
                 for shard, (records, table, _) in found.items():
                     if records and len(found) > 1:
                         console().print(heading(shard))
-                    print_table(table())
+                    print_table(table(), spare=listing.CAUSE)
             _footnote(kind, max(count for _, _, count in found.values()), query)
 
         return command
@@ -192,15 +192,13 @@ def actions(client: DatabaseClient, query: HistoryQuery) -> Listed:
         record
         for record in state.ledger.records.values()
         if query.vm in (None, record.action.vm)
+        and query.image in (None, record.action.image)
         and query.host in (None, record.action.host, record.action.source)
         and query.plan in (None, record.plan)
         and query.state in (None, record.state)
     ]
-    records = matches[: query.limit]
-    whys = (
-        why_unsent(state, r, now)[0].message if r.state in UNSENT else r.detail for r in records
-    )
-    return records, lambda: listing.open_actions(zip(records, whys, strict=True), now), len(matches)
+    records = [state.ledger.watchdog.current(record) for record in matches[: query.limit]]
+    return records, lambda: listing.open_actions(state, records, now), len(matches)
 
 
 @_listing("ended", [state for state in ActionState if state not in LIVE])

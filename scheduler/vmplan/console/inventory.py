@@ -143,6 +143,8 @@ def _gather(
 @_described
 @pairs("--label", "labels", str, metavar="KEY=VALUE")
 @pairs("--overcommit", "overcommit", amount, metavar="NAME=FACTOR")
+@click.option("--image", "images", multiple=True, metavar="IMAGE", help="One that it has already.")
+@click.option("--max-images", type=int, metavar="N", help="How many images it has room for.")
 def add_hosts(ids: tuple[str, ...], **flags: Any) -> AddHosts | Readmit:
     """Add hosts, or describe known ones anew.
 

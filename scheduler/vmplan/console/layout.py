@@ -22,8 +22,13 @@ def fitted(rows: Sequence[Row], width: int, ascii_only: bool) -> list[Text]:
     return lines
 
 
+def width_of(rows: Sequence[Row]) -> int:
+    return max((line.cell_len for line in _aligned(rows)), default=0)
+
+
 def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}" if count == 1 else f"{count:,} {noun}s"
+    ending = "es" if noun.endswith("ch") else "s"
+    return f"{count:,} {noun}{'' if count == 1 else ending}"
 
 
 def table(heads: Iterable[str], rows: Iterable[Row], style: str = "bold") -> list[Row]:

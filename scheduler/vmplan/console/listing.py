@@ -1,19 +1,23 @@
 """Actions as a table of one line each, for reading and for `grep`."""
 
 import datetime
-from collections.abc import Iterable
+from collections.abc import Sequence
 
 from rich.text import Text
 
 from vmplan.console.layout import Row, table
-from vmplan.console.status_view import STYLES
-from vmplan.plan.states import ActionRecord
+from vmplan.console.status_view import STYLES, news
+from vmplan.plan.action import subject
+from vmplan.plan.states import APPLYING, UNSENT, ActionRecord
+from vmplan.state.queries.explain import time_left, why_unsent
+from vmplan.state.state import State
 from vmplan.values import span
 
-_ACTION = ("id", "plan", "operation", "vm", "host", "state")
+CAUSE = "cause"
+"""The head of the column that a narrow screen does without."""
 
 
-def ended_actions(records: Iterable[ActionRecord], now: float) -> list[Row]:
+def ended_actions(records: Sequence[ActionRecord], now: float) -> list[Row]:
     rows = [
         (
             f"{datetime.datetime.fromtimestamp(record.changed_at):{_time_format(record, now)}}",
@@ -23,12 +27,27 @@ def ended_actions(records: Iterable[ActionRecord], now: float) -> list[Row]:
         )
         for record in records
     ]
-    return table(("ended", *_ACTION, "took", "detail"), rows)
+    return table(("ended", *_heads(records), "took", "detail"), rows)
 
 
-def open_actions(records: Iterable[tuple[ActionRecord, str]], now: float) -> list[Row]:
-    rows = [(*_action(record), span(now - record.changed_at), why) for record, why in records]
-    return table((*_ACTION, "for", "why"), rows)
+def open_actions(state: State, records: Sequence[ActionRecord], now: float) -> list[Row]:
+    rows = [(*_action(r), span(now - r.changed_at), why_open(state, r, now)) for r in records]
+    return table((*_heads(records), "for", "why"), rows)
+
+
+def why_open(state: State, record: ActionRecord, now: float) -> str:
+    """Why an action has not ended, in one line."""
+    if record.state in UNSENT:
+        why = why_unsent(state, record, now)[0].message
+        return f"held: {why}" if record.action.id in state.ledger.held else why
+    overdue = "overdue" if state.ledger.watchdog.overdue(record, now) else ""
+    deadline = time_left(state, record, now) if record.state is APPLYING else ""
+    return "; ".join(filter(None, [overdue, news(record), deadline]))
+
+
+def _heads(records: Sequence[ActionRecord]) -> tuple[str, ...]:
+    about = "vm" if all(record.action.vm for record in records) else "vm/image"
+    return "id", "plan", "operation", about, "host", CAUSE, "state"
 
 
 def _time_format(record: ActionRecord, now: float) -> str:
@@ -41,7 +60,8 @@ def _action(record: ActionRecord) -> Row:
         f"#{action.id}",
         str(record.plan),
         action.operation,
-        Text(action.vm, "bold"),
+        Text(subject(action), "bold"),
         f"{action.source} -> {action.host}" if action.source else action.host,
+        action.cause or "-",
         Text(record.state, STYLES.get(record.state, "")),
     )

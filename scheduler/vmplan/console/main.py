@@ -11,9 +11,10 @@ from vmplan.errors import InputError, VmplanError
 
 _MODULES = {
     "inspect": "status explain actions history",
-    "control": "apply pause resume cancel approve resolve",
+    "control": "apply pause resume cancel approve resolve abort",
     "inventory": "add-hosts request adopt release retry",
     "maintenance": "hosts cordon drain undrain fence decommission",
+    "images": "images prefetch",
     "tenancy": "queues applications usage configure add-application remove-application",
     "rebalance": "rebalance",
     "run": "run",

@@ -23,6 +23,7 @@ from vmplan.console.output import (
 )
 from vmplan.console.remote import db_option, find, replicas_of
 from vmplan.console.sending import send
+from vmplan.console.status_view import drain_moves
 from vmplan.errors import StoreError, VmplanError, at
 from vmplan.simulation.preview import DrainPreview, forecast, is_paused
 from vmplan.state.commands.hosts import Cordon, Decommission, Drain, Fence, Undrain
@@ -80,7 +81,7 @@ def _detail(replicas: dict[str | None, Replica], host: str, as_json: bool) -> No
         print_json(in_shard(shard, {**shown_fields(usage), "drain": drain}))
         return
     out = console(pipe_width=UNCUT)
-    out.print(*host_view.host_summary(usage, drain), "", sep="\n")
+    out.print(*host_view.host_summary(state, usage, drain), "", sep="\n")
     print_table(host_view.resource_table(usage, out.options.ascii_only))
     out.print()
     print_table(host_view.vm_table(state, drain))
@@ -161,7 +162,7 @@ def _follow(client: DatabaseClient, host: str, wait: float, as_json: bool) -> bo
         over = drain.progress != "moving"
         blockers = [blocker for blocker in drain.blockers if over or blocker.vm not in named]
         named.update(blocker.vm for blocker in blockers)
-        summary = drain.progress, drain.left, drain.moves, len(named), paused
+        summary = drain.progress, drain.left, drain.moves, drain_moves(drain), len(named), paused
         if summary == printed:
             continue
         printed = summary

@@ -10,7 +10,7 @@ from rich.console import Console
 from rich.text import Text
 
 from vmplan import values
-from vmplan.console.layout import Row, fitted
+from vmplan.console.layout import Row, fitted, width_of
 from vmplan.state.persistence.rows import shown_fields
 
 S = TypeVar("S")
@@ -18,6 +18,7 @@ T = TypeVar("T")
 
 UNCUT = 10_000
 """A width for pipes at which no line is cut, so that `grep` finds everything."""
+_WIDE = 100
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON, for programs.")
 
@@ -49,8 +50,12 @@ def print_json(value: object) -> None:
     click.echo(json.dumps(value, default=shown_fields, allow_nan=False))
 
 
-def print_table(rows: Sequence[Row]) -> None:
+def print_table(rows: Sequence[Row], spare: str | None = None) -> None:
+    """`spare` is the head of a column to leave out if the table overflows a narrow screen."""
     out = console(pipe_width=UNCUT)
+    if spare is not None and out.width < min(_WIDE, width_of(rows)):
+        index = [str(head) for head in rows[0]].index(spare)
+        rows = [[*row[:index], *row[index + 1 :]] for row in rows]
     lines = fitted(rows, out.width, out.options.ascii_only)
     if lines:
         out.print(Text("\n").join(lines), soft_wrap=True)

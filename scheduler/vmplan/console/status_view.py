@@ -6,16 +6,18 @@ import attrs
 from rich.console import Console, ConsoleOptions, RenderResult
 from rich.text import Text
 
-from vmplan.console.layout import Row, bar, fitted
-from vmplan.plan.action import route
+from vmplan.console.layout import Row, bar, counted, fitted
+from vmplan.plan.action import route, subject
 from vmplan.plan.plans import PlanState
-from vmplan.plan.states import ActionRecord
+from vmplan.plan.states import UNSETTLED, ActionRecord
 from vmplan.state.persistence.tables import HEARTBEAT
 from vmplan.state.queries.drain import DrainStatus
 from vmplan.state.queries.explain import holding
+from vmplan.state.queries.images import ImageStatus
 from vmplan.state.queries.status import (
     ClusterStatus,
     PlanStatus,
+    PoolStatus,
     SaturatedHost,
     Status,
     Trouble,
@@ -32,9 +34,14 @@ STYLES = {
     "cancelled": "dim",
     "moving": "cyan",
     "blocked": "red",
+    "cached": "green",
+    "downloading": "cyan",
+    "unknown": "magenta",
+    "absent": "dim",
 }
 _BAR = 12
 _ENDED_PLANS = 2
+_HOSTS_NAMED = 3
 _LONGEST_RULE = 100
 SILENCE = 3 * HEARTBEAT
 """Seconds without a commit after which a running owner is shown as silent."""
@@ -95,9 +102,11 @@ class StatusView:
 
     def _totals(self) -> Iterator[Text]:
         counts = self._status.counts
-        actions = _nonzero_counts(counts, "actions_", "applying", "ready", "waiting") or "none open"
+        held = counts["held"]
+        apart = {**counts, "actions_ready": counts["actions_ready"] - held, "actions_held": held}
+        actions = _nonzero_counts(apart, "actions_", "applying", "ready", "held", "waiting")
         vms = _nonzero_counts(counts, "vms_", "running", "off", "starting", "waiting", "parked")
-        parts = [f"actions: {actions}"]
+        parts = [f"actions: {actions or 'none open'}"]
         if vms or counts["hosts"]:
             hosts = f"hosts: {counts['hosts']:,}"
             if draining := counts["hosts_draining"]:
@@ -108,6 +117,8 @@ class StatusView:
         else:
             yield Text("   ".join(parts[:-1]))
             yield Text(parts[-1])
+        if held:
+            yield _held(self._status)
         if self._status.queued:
             when = "tick" if self._status.owner.alive else "start"
             yield Text(f"queued for the next {when}: {', '.join(self._status.queued)}", "yellow")
@@ -120,8 +131,10 @@ class StatusView:
         saturated = [_host(host, now) for host in status.saturated]
         waits = [_wait(wait, now) for wait in status.waits]
         waiting = counts["actions_waiting"] + counts["actions_ready"] + counts["vms_waiting"]
-        unknown = [_ended(record, now) for record in status.unknown]
-        failures = [_ended(record, now) for record in status.recent_failures]
+        images = [_image(image, counts["hosts"], plain) for image in status.images]
+        overdue = [_action(record, now) for record in status.overdue]
+        unknown = [_action(record, now) for record in status.unknown]
+        failures = [_action(record, now) for record in status.recent_failures]
         drains = [_drain(drain, plain) for drain in status.draining]
         reservations: list[Row] = [
             (Text(r.vm, "bold"), f"holds room on {r.host} for {span(r.until - now)} more")
@@ -134,7 +147,9 @@ class StatusView:
             _Section("Plans", plans, max(len(plans), counts["open_plans"])),
             _Section("Cluster slots", clusters, counts["clusters"]),
             _Section("Saturated hosts", saturated, counts["saturated"]),
+            _Section("Prefetches", images, counts["images"], optional=True),
             _Section("Longest waits", waits, waiting),
+            _Section("Overdue actions", overdue, counts["overdue"], "yellow", optional=True),
             _Section("Unknown outcomes", unknown, counts["unknown"], STYLES["timeout"]),
             _Section("Recent failures", failures, counts["recent_failures"], STYLES["error"]),
             _Section("Draining hosts", drains, counts["hosts_draining"], optional=True),
@@ -167,6 +182,14 @@ def _nonzero_counts(counts: dict[str, int], prefix: str, *words: str) -> str:
     return ", ".join(f"{n:,} {word}" for word in words if (n := counts[prefix + word]))
 
 
+def _held(status: Status) -> Text:
+    count, hosts = status.counts["hosts_holding"], status.held.hosts[:_HOSTS_NAMED]
+    actions = ", ".join(counted(n, operation) for operation, n in status.held.operations.items())
+    more = f" and {count - len(hosts):,} more" if count > len(hosts) else ""
+    holds = f"{counted(count, 'unreachable host')} {'holds' if count == 1 else 'hold'}"
+    return Text(f"{holds} {actions}: {', '.join(hosts)}{more}", "yellow")
+
+
 def _plan(plan: PlanStatus, now: float, plain: bool) -> Row:
     actions = plan.actions
     ended = [(actions[state], STYLES[state]) for state in ("done", "error", "timeout", "cancelled")]
@@ -196,6 +219,21 @@ def _cluster(cluster: ClusterStatus, plain: bool) -> Row:
         f"{used}/{cap}" if cap else str(used),
         f"{cluster.ready:,} ready" if cluster.ready else "",
         Text("PAUSED" if cluster.paused else "at its cap" if full else "", "yellow"),
+        "; ".join(_pool(pool, cap) for pool in cluster.pools),
+    )
+
+
+def _pool(pool: PoolStatus, cap: int | None) -> str:
+    used = f"{pool.applying}/{cap}" if cap else str(pool.applying)
+    return f"{pool.operation} {used}" + (f", {pool.ready:,} ready" if pool.ready else "")
+
+
+def _image(image: ImageStatus, hosts: int, plain: bool) -> Row:
+    return (
+        Text(image.image, "bold"),
+        bar([(image.cached, STYLES["cached"])], hosts, _BAR, plain),
+        f"on {image.cached:,}/{hosts:,} hosts",
+        _nonzero_counts(attrs.asdict(image), "", "downloading", "queued", "unknown"),
     )
 
 
@@ -205,7 +243,7 @@ def _host(host: SaturatedHost, now: float) -> Row:
         holders.append(f"a slot is kept for {host.kept_for}")
     return (
         Text(host.host, "bold"),
-        f"{len(host.holders)}/{host.cap}",
+        f"{len(host.holders)}/{host.cap}" + (f" for {host.operation}" if host.operation else ""),
         f"{host.ready:,} ready" if host.ready else "",
         ", ".join(holders),
     )
@@ -213,7 +251,11 @@ def _host(host: SaturatedHost, now: float) -> Row:
 
 def _wait(wait: Wait, now: float) -> Row:
     action = Text(f"#{wait.action.id}" if wait.action else "", "dim")
-    return Text(wait.vm, "bold"), span(now - wait.since), action, wait.reason
+    if wait.action and not wait.vm:
+        name, why = subject(wait.action), f"prefetch {route(wait.action)}: {wait.reason}"
+    else:
+        name, why = wait.vm or "", wait.reason
+    return Text(name, "bold"), span(now - wait.since), action, why
 
 
 def _drain(drain: DrainStatus, plain: bool) -> Row:
@@ -222,23 +264,38 @@ def _drain(drain: DrainStatus, plain: bool) -> Row:
         return host, f"{drain.reason}; VMs on it: {drain.left:,}"
     text = bar([(gone, "green")], drain.total, _BAR, plain) + f"  {gone:,}/{drain.total:,}  "
     text.append(drain.progress, STYLES[drain.progress])
+    # With a blocker to name too, there is room only for the moves that tell of their progress.
+    if moves := drain_moves(drain, only_reporting=bool(drain.blockers)):
+        text.append(f"  {moves}")
     if blockers := drain.blockers:
         more = f" (+{len(blockers) - 1})" if len(blockers) > 1 else ""
         text.append(f"  {blockers[0].vm}{more} stays: {blockers[0].reason}")
-    elif drain.moves:
-        text.append(f"  {some(f'{move.vm} to {move.host}' for move in drain.moves)}")
     return host, text
+
+
+def drain_moves(drain: DrainStatus, *, only_reporting: bool = False) -> str:
+    """A drain's first few moves. Those that tell of their progress come first."""
+    notes = {record.action.id: note for record in drain.applying if (note := news(record))}
+    reporting = [f"{m.vm} to {m.host} ({notes[m.id]})" for m in drain.moves if m.id in notes]
+    others = [f"{m.vm} to {m.host}" for m in drain.moves if m.id not in notes]
+    return some(reporting if only_reporting else reporting + others)
+
+
+def news(record: ActionRecord) -> str:
+    """What is known of an action that was sent: a wish to abort it, a fault, and its progress."""
+    abort = "abort asked" if record.aborting and record.state in UNSETTLED else ""
+    return "; ".join(filter(None, [abort, record.detail, record.progress]))
 
 
 def _trouble(trouble: Trouble) -> Row:
     return Text(trouble.vm, "bold"), f"on {trouble.host}" if trouble.host else "", trouble.reason
 
 
-def _ended(record: ActionRecord, now: float) -> Row:
+def _action(record: ActionRecord, now: float) -> Row:
     action = record.action
     return (
-        Text(action.vm, "bold"),
+        Text(subject(action), "bold"),
         span(now - record.changed_at),
         Text(f"#{action.id}", "dim"),
-        f"{action.operation} {route(action)}: {record.detail}",
+        ": ".join(filter(None, [f"{action.operation} {route(action)}", news(record)])),
     )

@@ -3,6 +3,7 @@
 A CSV file may also stand alone. Its header then says what each column is.
 """
 
+import re
 import typing
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -94,7 +95,8 @@ def _from_header(path: Path, kind: type[SizedEntry]) -> dict[str, Any]:
         entry: dict[str, Any] = {"csv": path.name, "resources": {}}
         for title in filter(None, header):
             key, dot, name = (part.strip() for part in title.partition("."))
-            key, column = key.lower(), {"column": title}
+            # "Max images" is the field, and not a resource of that name.
+            key, column = re.sub(r"[\s-]+", "_", key.lower()), {"column": title}
             if dot and (table := {"label": "labels"}.get(key, key)) in tables:
                 entry.setdefault(table, {})[name] = column
             elif not dot and key in fields.keys() - {"resources", "groups", *tables}:

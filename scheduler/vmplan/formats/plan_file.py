@@ -13,7 +13,7 @@ from vmplan.errors import InputError, at
 from vmplan.formats import xml
 from vmplan.formats.document import read_document, read_text
 from vmplan.formats.structure import structure, unknown
-from vmplan.plan.action import DEFAULT_CLUSTER, Action, Operation
+from vmplan.plan.action import BASIC_OPERATIONS, DEFAULT_CLUSTER, Action, Operation
 from vmplan.plan.submission import Plan
 
 _XML_FIELDS = ("ID", "VM_ID", "OPERATION", "HOST_ID", "DS_ID", "NIC", "STATE", "TIMESTAMP")
@@ -23,10 +23,11 @@ Locate = Callable[[str], str | None]
 """Takes a VM's ID, and returns its host if that is known."""
 
 
-@attrs.frozen
+@attrs.frozen(kw_only=True)
 class _ActionEntry:
     operation: Operation
-    vm: str
+    vm: str | None = None
+    image: str | None = None
     host: str
     source: str | None = None
     cluster: str = DEFAULT_CLUSTER
@@ -35,6 +36,12 @@ class _ActionEntry:
     after: list[str] = attrs.Factory(list)
     """Names of actions, or VMs. A number is a VM's ID, and never an action's."""
     data: Any = None
+
+    def build(self) -> Action:
+        key = "image" if self.operation is Operation.PREFETCH else "vm"
+        if getattr(self, key) is None:
+            raise InputError(f"the key {key!r} is missing, which a {self.operation} needs")
+        return Action(**{**attrs.asdict(self), "vm": self.vm or ""})
 
 
 @attrs.frozen
@@ -55,7 +62,7 @@ def read_plan(path: Path, locate: Locate = lambda vm: None) -> Plan:
         actions = []
         for index, entry in enumerate(file.actions):
             with at(f"actions[{index}]"):
-                actions.append(Action(**attrs.asdict(entry)))
+                actions.append(entry.build())
         return Plan(actions, optimizes=file.optimizes)
 
 
@@ -80,7 +87,7 @@ def _from_xml(text: str, locate: Locate) -> Plan:
 
 
 def _xml_action(element: Element, locate: Locate) -> Action:
-    operation = values.member(Operation, xml.text(element, "OPERATION"), "OPERATION")
+    operation = _xml_operation(xml.text(element, "OPERATION"))
     vm, host = (
         str(values.integer(xml.integer(element, field), field, least=0))
         for field in ("VM_ID", "HOST_ID")
@@ -93,6 +100,15 @@ def _xml_action(element: Element, locate: Locate) -> Action:
             "give this migration a source in a JSON or TOML plan"
         )
     return Action.migrate(vm, source=source, host=host)
+
+
+def _xml_operation(word: str) -> Operation:
+    if word.lower() == Operation.PREFETCH:
+        raise InputError("PLAN XML has no prefetch; use a JSON or TOML plan, or `vmplan prefetch`")
+    if word.lower() not in BASIC_OPERATIONS:
+        known = ", ".join(BASIC_OPERATIONS)
+        raise InputError(f"OPERATION must be one of {known}, not {values.shown(word)}")
+    return Operation(word.lower())
 
 
 def _check_children(element: Element, known: tuple[str, ...], repeats: str) -> None:

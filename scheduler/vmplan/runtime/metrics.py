@@ -22,7 +22,7 @@ from vmplan.plan.slots import SHARED, Scope
 from vmplan.plan.states import APPLYING, DONE, ERROR, FINAL, LIVE, READY, ActionState
 from vmplan.runtime.writer import Commit, Writer
 from vmplan.state.queries import tenancy
-from vmplan.state.queries.status import alerts_of
+from vmplan.state.queries.status import alerts_of, overdue_actions
 from vmplan.state.state import State
 from vmplan.tenants.accounts import Key
 from vmplan.tenants.queues import ROOT, ancestry
@@ -39,16 +39,24 @@ PATIENCE = 5.0
 _SLOW_BUCKETS = (0.01, 0.1, 0.5, 1, 2.5, 5, 10, 20, 30, 60, 120, 300, 600, 1800, 3600)
 _QUICK_BUCKETS = (0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30)
 _DECOMMISSIONED = "hosts_decommissioned"
+_ABORTED = "aborted"
+"""The outcome of an action that failed because it was told to stop. That is no error."""
 _GAUGES = {
     "lease_held": "1 while this owner may send actions",
     "last_commit_timestamp_seconds": "When it last committed; a tick does every 5 s",
     "paused": "1 while all dispatch is paused",
     "open_actions": "Actions that are not settled",
-    "cluster_slots_used": "Actions in flight",
-    "cluster_slots": "The cap on actions in flight",
-    "hosts_saturated": "Hosts with no free slot",
+    "overdue_actions": "Actions that are still applying after their timeout",
+    "held_actions": "Ready actions that wait for an unreachable host",
+    "cluster_slots_used": "Actions in flight on the shared slots",
+    "cluster_slots": "The cap on the shared slots, and on each operation's own",
+    "hosts_saturated": "Hosts with no free shared slot",
+    "pool_slots_used": "Actions in flight of an operation that has slots of its own",
+    "pool_ready_actions": "Actions that queue for those slots",
+    "pool_hosts_saturated": "Hosts with none of those slots free",
     "hosts_active": "Known hosts, the draining ones included",
     "hosts_draining": "Hosts that take no new VMs",
+    "hosts_unreachable": "Hosts that the last inventory had as unreachable or missing",
     _DECOMMISSIONED: "Hosts that were decommissioned",
     "vms": "Known VMs",
     "longest_wait_seconds": "The age of the oldest request that has no host",
@@ -93,10 +101,10 @@ class Metrics:
         # Every series exists from the start, so that `rate` sees its first increase, and so that a
         # commit looks up no label.
         self._count = {
-            (operation, state): self._ended.labels(operation, state).inc
+            (operation, outcome): self._ended.labels(operation, outcome).inc
             for operation in Operation
-            for state in ActionState
-            if state not in LIVE
+            for outcome in (*ActionState, _ABORTED)
+            if outcome not in LIVE
         }
         self._waited = {operation: self._waits.labels(operation).observe for operation in Operation}
         self._took = {operation: self._times.labels(operation).observe for operation in Operation}
@@ -123,6 +131,8 @@ class Metrics:
             since = ready_at.pop(action.id, None)
             if record.state is APPLYING and since is not None:
                 self._waited[action.operation](max(0, now - since))
+            elif record.state is ERROR and record.aborting:
+                self._count[action.operation, _ABORTED]()
             elif record.state not in LIVE:
                 self._count[action.operation, record.state]()
                 if record.state in (DONE, ERROR) and record.sent_at is not None:
@@ -175,9 +185,10 @@ class Metrics:
             state = self._writer.state
         except StoreError:
             return []
+        now = self._writer.clock()
         if not state.places:
-            return list(_dispatch(state))
-        return [*_dispatch(state), *_cluster(state, self._writer.clock()), *_queues(state)]
+            return list(_dispatch(state, now))
+        return [*_dispatch(state, now), *_cluster(state, now), *_queues(state)]
 
 
 def check_registry(registry: object) -> None:
@@ -197,7 +208,7 @@ def _family(name: str) -> Metric:
     return Metric(f"vmplan_{name}", _GAUGES[name], kind)
 
 
-def _dispatch(state: State) -> Iterator[_Sample]:
+def _dispatch(state: State, now: float) -> Iterator[_Sample]:
     ledger = state.ledger
     yield "paused", {}, ledger.paused
     counts = {s: sum(plan.tally[s] for plan in ledger.plans.open.values()) for s in LIVE}
@@ -205,19 +216,32 @@ def _dispatch(state: State) -> Iterator[_Sample]:
         if each not in FINAL:
             count = counts.get(each, len(ledger.unsettled) - counts[APPLYING])
             yield "open_actions", {"state": str(each)}, count
+    yield "overdue_actions", {}, len(overdue_actions(ledger, now))
+    pools = [str(pool) for pool in ledger.limits.operations if pool in ledger.operations]
     for cluster in heapq.nsmallest(MOST_NAMES, state.clusters()):
         cap = ledger.caps.get(Scope.CLUSTER, cluster)
         yield "cluster_slots_used", {"cluster": cap.name}, len(cap.holders)
         if cap.limit < math.inf:
             yield "cluster_slots", {"cluster": cap.name}, cap.limit
-    full = sum(not cap.admits(0) for cap in ledger.caps.in_use(Scope.HOST, SHARED))
-    yield "hosts_saturated", {}, full
+        for pool in pools:
+            own = ledger.caps.get(Scope.CLUSTER, cluster, pool)
+            yield "pool_slots_used", {"cluster": cluster, "operation": pool}, len(own.holders)
+            yield "pool_ready_actions", {"cluster": cluster, "operation": pool}, own.wanted
+
+    def saturated(pool: str) -> int:
+        return sum(not cap.admits(0) for cap in ledger.caps.in_use(Scope.HOST, pool))
+
+    yield "hosts_saturated", {}, saturated(SHARED)
+    for pool in pools:
+        yield "pool_hosts_saturated", {"operation": pool}, saturated(pool)
 
 
 def _cluster(state: State, now: float) -> Iterator[_Sample]:
     inventory = state.inventory
     yield "hosts_active", {}, len(inventory.hosts)
     yield "hosts_draining", {}, sum(bool(b.status.unschedulable) for b in inventory.hosts.values())
+    yield "hosts_unreachable", {}, len(state.ledger.unreachable)
+    yield "held_actions", {}, len(state.ledger.held)
     yield _DECOMMISSIONED, {}, inventory.decommissioned
     for each in VMState:
         if each is not VMState.GONE:

@@ -12,8 +12,9 @@ import attrs
 from vmplan.cluster.record import VMRecord
 from vmplan.cluster.rules.ruleset import RIVALRIES
 from vmplan.plan.action import Action
+from vmplan.plan.ledger import Ledger
 from vmplan.plan.plans import PlanState
-from vmplan.plan.states import TIMEOUT
+from vmplan.plan.states import APPLYING, TIMEOUT, ActionRecord
 from vmplan.planners.departures import departures
 from vmplan.planners.diagnosis import no_move
 from vmplan.planners.feasibility import Feasibility
@@ -47,6 +48,8 @@ class DrainStatus:
     """How many VMs the host had when the drain began."""
     left: int
     moves: list[Action]
+    applying: list[ActionRecord]
+    """The moves that are in flight, each with its driver's word on its progress."""
     blockers: list[Blocker]
 
 
@@ -67,7 +70,8 @@ def drain_status(
     verdict = DrainVerdict("none", [])
     if host in state.inventory.draining:
         verdict = drain_verdict(state, host, now, snapshot, limit=limit)
-    moves = [r.action for vm in book.residents for r in state.chain(vm) if r.action.source == host]
+    moves = [r for vm in book.residents for r in state.chain(vm) if r.action.source == host]
+    moves.sort(key=lambda move: move.action.id)
     left = book.vms + len(book.status.strays)
     return DrainStatus(
         host=host,
@@ -75,7 +79,8 @@ def drain_status(
         progress=verdict.progress,
         total=max(book.status.evacuees, left),
         left=left,
-        moves=sorted(moves, key=lambda action: action.id),
+        moves=[move.action for move in moves],
+        applying=[state.ledger.watchdog.current(m) for m in moves if m.state is APPLYING],
         blockers=verdict.blockers,
     )
 
@@ -95,7 +100,7 @@ def drain_verdict(
     book, ledger = state.inventory.book(host), state.ledger
     if not (book.vms or book.status.strays):
         return DrainVerdict("done", [])
-    vms = {*book.residents, *(record.action.vm for record in ledger.on_host(host))}
+    vms = {*book.residents, *(r.action.vm for r in ledger.on_host(host) if r.action.vm)}
     idle = [vm for vm in sorted(vms) if vm not in ledger.chains or _why_halted(state, vm)]
     moving = len(idle) < len(vms)
     blockers: list[Blocker] = []
@@ -132,7 +137,25 @@ def _why_halted(state: State, vm: str) -> str:
         return f"the outcome of {first.action} is unknown; see `vmplan resolve`"
     if state.ledger.plans.records[first.plan].state is PlanState.PROPOSED:
         return f"{first.action} is in plan {first.plan}, which awaits approval"
+    if held := _held_ahead(state.ledger, first.action.id):
+        lost = state.ledger.lost_host(held)
+        why = f"waits for {lost}, which is {state.inventory.hosts[lost].status.lost}"
+        follows = "" if held is first.action else f"follows {held}, which "
+        return f"{first.action} {follows}{why}"
     return ""
+
+
+def _held_ahead(ledger: Ledger, action_id: int) -> Action | None:
+    """An action that is held for an unreachable host: this one, or one that must be done first."""
+    if not ledger.held:
+        return None
+    ahead, seen = [action_id], {action_id}
+    for earlier in ahead:
+        if earlier in ledger.held:
+            return ledger.records[earlier].action
+        ahead += sorted(unseen := ledger.unmet.get(earlier, set()) - seen)
+        seen |= unseen
+    return None
 
 
 def _room_is_coming(state: State, cluster: str) -> bool:

@@ -6,20 +6,23 @@ Each list holds its `SHOWN` most pressing entries, and `counts` says how many th
 import heapq
 import itertools
 import math
+from collections import Counter
 from collections.abc import Iterable
 
 import attrs
 
 from vmplan.cluster.host_status import Stray
 from vmplan.cluster.record import VMState
-from vmplan.plan.action import Action, subject
+from vmplan.plan.action import Action, Operation
+from vmplan.plan.ledger import Ledger
 from vmplan.plan.plans import PlanRecord, PlanState
-from vmplan.plan.slots import Cap, Scope
+from vmplan.plan.slots import SHARED, Cap, Scope
 from vmplan.plan.states import ERROR, UNSENT, ActionRecord, ActionState
 from vmplan.planners.snapshot import Snapshot
 from vmplan.state.persistence.tables import Owner
 from vmplan.state.queries.drain import DrainStatus, drain_status
 from vmplan.state.queries.explain import in_doubt, why_unplaced, why_unsent
+from vmplan.state.queries.images import ImageStatus, image_statuses
 from vmplan.state.state import State
 from vmplan.values import some
 
@@ -39,17 +42,31 @@ class PlanStatus:
 
 
 @attrs.frozen(kw_only=True)
+class PoolStatus:
+    """A cluster's slots for one operation that has its own. There are as many as its `cap`."""
+
+    operation: str
+    applying: int
+    ready: int
+
+
+@attrs.frozen(kw_only=True)
 class ClusterStatus:
+    """`applying` and `ready` count the actions that hold, or queue for, the shared slots."""
+
     cluster: str
     applying: int
     cap: int | None
     ready: int
     paused: bool
+    pools: list[PoolStatus]
 
 
 @attrs.frozen(kw_only=True)
 class SaturatedHost:
     host: str
+    operation: str | None
+    """The operation whose own slots are full. None for the shared ones."""
     cap: int | None
     ready: int
     holders: list[ActionRecord]
@@ -57,8 +74,19 @@ class SaturatedHost:
 
 
 @attrs.frozen(kw_only=True)
+class Held:
+    """The ready actions that are not sent, because a host of theirs is unreachable."""
+
+    operations: dict[str, int]
+    """How many there are of each operation."""
+    hosts: list[str]
+    """The hosts that they wait for, those with the most actions first."""
+
+
+@attrs.frozen(kw_only=True)
 class Wait:
-    vm: str
+    vm: str | None
+    """None for a prefetch."""
     action: Action | None
     """None while the VM has no host."""
     since: float
@@ -89,7 +117,12 @@ class Status:
     """The open plans, then the latest that ended."""
     clusters: list[ClusterStatus]
     saturated: list[SaturatedHost]
+    """The hosts with no slot left for actions on VMs. Prefetches take none of those."""
+    held: Held
+    images: list[ImageStatus]
+    """The images that hosts are prefetching."""
     waits: list[Wait]
+    """VMs and their unsent actions, the oldest first. Then held actions, and then prefetches."""
     overdue: list[ActionRecord]
     """The actions that are still running after their timeout, the oldest first."""
     unknown: list[ActionRecord]
@@ -107,17 +140,20 @@ class Status:
 
 def status_of(state: State, owner: Owner, now: float, queued: Iterable[str] = ()) -> Status:
     ledger, inventory = state.ledger, state.inventory
-    clusters = [ledger.caps.get(Scope.CLUSTER, name) for name in state.clusters()]
-    clusters.sort(key=lambda cap: (not cap.paused, -cap.wanted, -len(cap.holders), cap.name))
-    saturated = [cap for cap in ledger.caps.in_use(Scope.HOST) if not cap.admits(0)]
+    clusters = sorted((_cluster(ledger, name) for name in state.clusters()), key=_busiest_first)
+    for_vms = (cap for cap in ledger.caps.in_use(Scope.HOST) if cap.pool != Operation.PREFETCH)
+    saturated = [cap for cap in for_vms if not cap.admits(0)]
     saturated.sort(key=lambda cap: (-cap.wanted, min(cap.holders, default=0)))
     unknown = [record for i in ledger.unsettled if in_doubt(record := ledger.records[i])]
-    sent = (ledger.records[i] for i in ledger.unsettled)
-    overdue = [record for record in sent if ledger.watchdog.overdue(record, now)]
-    failures: dict[str, ActionRecord] = {}  # Only each VM's latest, or one VM could fill it.
+    overdue, current = overdue_actions(ledger, now), ledger.watchdog.current
+    held = [ledger.records[i].action for i in sorted(ledger.held)]
+    holding = Counter(map(ledger.lost_host, held))
+    images = image_statuses(state, only_fetched=True)
+    # Only the latest of each VM and each image, or one of them could fill the list.
+    failures: dict[tuple[str, str | None], ActionRecord] = {}
     for record in reversed(ledger.recent.values()):
         if record.state is ERROR and not record.aborting:
-            failures.setdefault(subject(record.action), record)
+            failures.setdefault((record.action.vm, record.action.image), record)
     plans = list(ledger.plans.records.values())
     plans.sort(key=lambda plan: (-(plan.ended_at or math.inf), plan.id))
     open_plans = ledger.plans.open.values()
@@ -133,6 +169,7 @@ def status_of(state: State, owner: Owner, now: float, queued: Iterable[str] = ()
         counts={
             "hosts": len(inventory.hosts),
             "hosts_draining": len(unschedulable),
+            "hosts_holding": len(holding),
             "hosts_decommissioned": inventory.decommissioned,
             "vms_waiting": inventory.counts[VMState.WAITING],
             "vms_starting": inventory.counts[VMState.STARTING],
@@ -147,34 +184,33 @@ def status_of(state: State, owner: Owner, now: float, queued: Iterable[str] = ()
             "actions_applying": sum(plan.tally[ActionState.APPLYING] for plan in open_plans),
             "clusters": len(clusters),
             "saturated": len(saturated),
+            "held": len(held),
+            "images": len(images),
             "overdue": len(overdue),
             "unknown": len(unknown),
             "recent_failures": len(failures),
         },
         plans=[_plan(plan) for plan in plans[:SHOWN]],
-        clusters=[
-            ClusterStatus(
-                cluster=cap.name,
-                applying=len(cap.holders),
-                cap=_limit(cap),
-                ready=cap.wanted,
-                paused=cap.paused,
-            )
-            for cap in clusters[:SHOWN]
-        ],
+        clusters=clusters[:SHOWN],
         saturated=[
             SaturatedHost(
                 host=cap.name,
+                operation=cap.pool or None,
                 cap=_limit(cap),
                 ready=cap.wanted,
-                holders=[ledger.records[i] for i in sorted(cap.holders)],
+                holders=[current(ledger.records[i]) for i in sorted(cap.holders)],
                 kept_for=cap.keeper,
             )
             for cap in saturated[:SHOWN]
         ],
+        held=Held(
+            operations=dict(Counter(str(action.operation) for action in held).most_common()),
+            hosts=[host for host, _ in holding.most_common(SHOWN)],
+        ),
+        images=images[:SHOWN],
         waits=_waits(state, now, snapshot),
-        overdue=overdue[:SHOWN],
-        unknown=unknown[:SHOWN],
+        overdue=[current(record) for record in overdue[:SHOWN]],
+        unknown=[current(record) for record in unknown[:SHOWN]],
         recent_failures=list(failures.values())[:SHOWN],
         draining=[drain_status(state, host, now, snapshot) for host in unschedulable[:SHOWN]],
         reservations=[
@@ -211,6 +247,34 @@ def alerts_of(state: State) -> dict[str, str]:
     return alerts
 
 
+def overdue_actions(ledger: Ledger, now: float) -> list[ActionRecord]:
+    sent = (ledger.records[i] for i in ledger.unsettled)
+    return [record for record in sent if ledger.watchdog.overdue(record, now)]
+
+
+def _cluster(ledger: Ledger, name: str) -> ClusterStatus:
+    shared = ledger.caps.get(Scope.CLUSTER, name, SHARED)
+    pools = (ledger.caps.get(Scope.CLUSTER, name, pool) for pool in ledger.limits.operations)
+    return ClusterStatus(
+        cluster=name,
+        applying=len(shared.holders),
+        cap=_limit(shared),
+        ready=shared.wanted,
+        paused=shared.paused,
+        pools=[
+            PoolStatus(operation=str(cap.pool), applying=len(cap.holders), ready=cap.wanted)
+            for cap in pools
+            if cap.holders or cap.wanted
+        ],
+    )
+
+
+def _busiest_first(cluster: ClusterStatus) -> tuple[bool, int, int, str]:
+    ready = cluster.ready + sum(pool.ready for pool in cluster.pools)
+    applying = cluster.applying + sum(pool.applying for pool in cluster.pools)
+    return not cluster.paused, -ready, -applying, cluster.cluster
+
+
 def _limit(cap: Cap) -> int | None:
     return None if cap.limit == math.inf else int(cap.limit)
 
@@ -228,16 +292,22 @@ def _plan(plan: PlanRecord) -> PlanStatus:
 
 
 def _waits(state: State, now: float, snapshot: Snapshot | None) -> list[Wait]:
-    unsent = (record for record in state.ledger.records.values() if record.state in UNSENT)
-    waits = [
-        Wait(
-            vm=record.action.vm,
-            action=record.action,
-            since=record.submitted_at,
-            reason=why_unsent(state, record, now)[0].message,
-        )
-        for record in itertools.islice(unsent, SHOWN)
-    ]
+    """Held actions and prefetches come by the hundred, so they get only the room that is left."""
+    records, held = state.ledger.records.values(), state.ledger.held
+
+    def first(count: int, found: Iterable[ActionRecord]) -> list[Wait]:
+        return [
+            Wait(
+                vm=record.action.vm or None,
+                action=record.action,
+                since=record.submitted_at,
+                reason=why_unsent(state, record, now)[0].message,
+            )
+            for record in itertools.islice(found, count)
+        ]
+
+    unsent = (record for record in records if record.state in UNSENT)
+    waits = first(SHOWN, (r for r in unsent if r.action.vm and r.action.id not in held))
     waits += [
         Wait(
             vm=vm.vm.id,
@@ -247,4 +317,9 @@ def _waits(state: State, now: float, snapshot: Snapshot | None) -> list[Wait]:
         )
         for vm in heapq.nsmallest(SHOWN, state.inventory.waiting.values(), key=lambda vm: vm.order)
     ]
-    return sorted(waits, key=lambda wait: wait.since)[:SHOWN]
+    waits = sorted(waits, key=lambda wait: wait.since)[:SHOWN]
+    rest = itertools.chain(
+        (r for r in records if r.action.vm and r.action.id in held),
+        (r for r in records if not r.action.vm and r.state in UNSENT),
+    )
+    return waits + first(SHOWN - len(waits), rest)
