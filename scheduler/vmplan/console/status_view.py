@@ -264,21 +264,20 @@ def _drain(drain: DrainStatus, plain: bool) -> Row:
         return host, f"{drain.reason}; VMs on it: {drain.left:,}"
     text = bar([(gone, "green")], drain.total, _BAR, plain) + f"  {gone:,}/{drain.total:,}  "
     text.append(drain.progress, STYLES[drain.progress])
-    # With a blocker to name too, there is room only for the moves that tell of their progress.
-    if moves := drain_moves(drain, only_reporting=bool(drain.blockers)):
-        text.append(f"  {moves}")
     if blockers := drain.blockers:
         more = f" (+{len(blockers) - 1})" if len(blockers) > 1 else ""
         text.append(f"  {blockers[0].vm}{more} stays: {blockers[0].reason}")
+    if moves := drain_moves(drain):
+        text.append(f"{'; moving' if blockers else ' '} {moves}")
     return host, text
 
 
-def drain_moves(drain: DrainStatus, *, only_reporting: bool = False) -> str:
+def drain_moves(drain: DrainStatus) -> str:
     """A drain's first few moves. Those that tell of their progress come first."""
     notes = {record.action.id: note for record in drain.applying if (note := news(record))}
     reporting = [f"{m.vm} to {m.host} ({notes[m.id]})" for m in drain.moves if m.id in notes]
     others = [f"{m.vm} to {m.host}" for m in drain.moves if m.id not in notes]
-    return some(reporting if only_reporting else reporting + others)
+    return some(reporting + others)
 
 
 def news(record: ActionRecord) -> str:

@@ -48,7 +48,7 @@ def image_statuses(state: State, *, only_fetched: bool = False) -> list[ImageSta
     for book in state.inventory.hosts.values():
         cached.update(cached_images(book.host, book.status))
     images = [*fetches] if only_fetched else [*fetches.keys() | cached.keys()]
-    return [
+    found = [
         ImageStatus(
             image=image,
             cached=cached[image],
@@ -56,8 +56,9 @@ def image_statuses(state: State, *, only_fetched: bool = False) -> list[ImageSta
             queued=fetches[image]["queued"],
             unknown=fetches[image]["unknown"],
         )
-        for image in sorted(images, key=lambda image: (-fetches[image].total(), image))
+        for image in images
     ]
+    return sorted(found, key=lambda each: (-each.downloading, -each.queued, each.image))
 
 
 def image_copies(state: State, image: str) -> list[ImageCopy]:

@@ -124,7 +124,7 @@ class Status:
     waits: list[Wait]
     """VMs and their unsent actions, the oldest first. Then held actions, and then prefetches."""
     overdue: list[ActionRecord]
-    """The actions that are still running after their timeout, the oldest first."""
+    """The actions that are still running after their timeout: the oldest first, prefetches last."""
     unknown: list[ActionRecord]
     recent_failures: list[ActionRecord]
     draining: list[DrainStatus]
@@ -146,6 +146,7 @@ def status_of(state: State, owner: Owner, now: float, queued: Iterable[str] = ()
     saturated.sort(key=lambda cap: (-cap.wanted, min(cap.holders, default=0)))
     unknown = [record for i in ledger.unsettled if in_doubt(record := ledger.records[i])]
     overdue, current = overdue_actions(ledger, now), ledger.watchdog.current
+    overdue.sort(key=lambda record: not record.action.vm)
     held = [ledger.records[i].action for i in sorted(ledger.held)]
     holding = Counter(map(ledger.lost_host, held))
     images = image_statuses(state, only_fetched=True)
@@ -205,7 +206,7 @@ def status_of(state: State, owner: Owner, now: float, queued: Iterable[str] = ()
         ],
         held=Held(
             operations=dict(Counter(str(action.operation) for action in held).most_common()),
-            hosts=[host for host, _ in holding.most_common(SHOWN)],
+            hosts=heapq.nsmallest(SHOWN, holding, key=lambda host: (-holding[host], host)),
         ),
         images=images[:SHOWN],
         waits=_waits(state, now, snapshot),
