@@ -30,7 +30,7 @@ class FarmView:
             waits: list[Row] = [
                 (Text(wait.vm, "bold"), f"has waited {span(status.time - wait.since)}", wait.reason)
                 for wait in status.waits
-                if wait.action is None or wait.action.operation is Operation.DEPLOY
+                if wait.vm and (wait.action is None or wait.action.operation is Operation.DEPLOY)
             ]
             lines += fitted(waits, width, plain)
         for line in lines[: self._height]:
