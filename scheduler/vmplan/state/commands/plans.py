@@ -47,7 +47,7 @@ class Submit(_ExecutorCommand[Receipt]):
     def to_arguments(self) -> dict[str, Any]:
         # The plan's fields are stored beside `rebalancing`, not under a key of their own.
         arguments = super().to_arguments()
-        return {**arguments.pop("plan"), **arguments}
+        return {**arguments.pop("plan"), "optimizes": self.plan.optimizes, **arguments}
 
     @classmethod
     def from_arguments(cls, arguments: dict[str, Any]) -> Self:
