@@ -281,6 +281,16 @@ async def test_a_prefetch_does_not_keep_a_blocked_drain_moving():
         assert controller.drain_status("h1").progress == "blocked"
 
 
+async def test_a_drain_is_blocked_if_the_driver_cannot_migrate():
+    driver = FakeDriver(operations={"deploy", "terminate"})
+    async with Controller.open(":memory:", driver) as controller:
+        await controller.add_hosts(HOSTS[:2])
+        await controller.adopt([VM("a", {"cpu": 1})], host="h1")
+        await controller.drain("h1")
+        drain = controller.drain_status("h1")
+    assert (drain.progress, "migrate" in drain.blockers[0].reason) == ("blocked", True)
+
+
 @pytest.mark.parametrize("dead", ["h1", "h2"])
 async def test_a_drain_is_blocked_while_it_waits_for_an_unreachable_host(dead):
     async with Controller.open(":memory:", FakeDriver(None)) as controller:

@@ -10,7 +10,7 @@ import pytest
 from tests.console.cloud import ask
 from tests.stores.postgres_rig import Database
 from tests.stores.raw_sql import sql
-from vmplan import VM, Action, Controller, Executor, Host, Plan, preview_drain
+from vmplan import VM, Action, Controller, Executor, Host, Outcome, Plan, preview_drain
 from vmplan.console import maintenance
 from vmplan.testing import FakeDriver
 
@@ -123,6 +123,21 @@ async def test_following_ends_with_0_once_the_host_is_empty(db):
         assert controller.host("h1").vms == []
     assert result.exit_code == 0
     assert result.stdout.splitlines()[-1] == "2 of 2 VMs have left h1; done"
+
+
+async def test_following_prints_a_moves_progress_when_it_changes(db, monkeypatch):
+    driver, seen, look = FakeDriver(slow={"a": None}), [], maintenance.drain_status
+    monkeypatch.setattr(
+        maintenance, "drain_status", lambda *a, **k: seen.append(look(*a, **k)) or seen[-1]
+    )
+    async with fleet(db, driver) as controller:
+        following = asyncio.create_task(tell("drain", "h1", "--follow"))
+        await until(lambda: "a" in driver.running)
+        for text in "10%", "60%":
+            await controller.report(driver.running["a"].id, Outcome.RUNNING, text)
+            await until(lambda text=text: any(r.progress == text for d in seen for r in d.applying))
+        driver.finish("a")
+        assert re.findall(r"moving a to h\d+ \((\d+)%\)", (await following).stdout) == ["10", "60"]
 
 
 async def test_following_ends_with_1_and_names_the_blockers_once_only_they_are_left(db):

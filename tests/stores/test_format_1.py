@@ -118,6 +118,7 @@ async def test_the_console_reads_and_queues_without_upgrading(old):
         (["status"], "NOT RUNNING"),
         (["check"], "ended actions 2; format 1"),
         (["history"], "corrupt"),
+        (["history", "--image", "debian"], "no ended action has image"),
         (["request", "new", "--cpu", 1], "queued for its next start"),
     ]:
         result = await ask(*command, "--db", old)
