@@ -46,6 +46,25 @@ def test_the_manual_leads_to_a_first_vm(tmp_path, monkeypatch):
     assert re.search(r"^\S+ info #\d deploy web on h\d: done$", service.log(), re.M)
 
 
+def test_the_manual_prefetches_an_image_and_aborts_a_deploy(tmp_path):
+    shutil.copy(EXAMPLES / "toy-cloud", tmp_path)
+    driver = {"name": "command", **read_settings(EXAMPLES / "command.toml").driver.settings}
+    [(steps, _)] = blocks(page("command-driver.md"), "sh")
+    prefetch, request, explain, release = (shlex.split(line)[1:] for line in steps.splitlines())
+    host = tmp_path / "cloud/host-h1"
+    with Service(tmp_path, driver) as service:
+        service.tell("add-hosts", "h1", "--cpu", 4)
+        service.tell(*prefetch)
+        until((host / "image-debian-13").exists)
+        service.tell(*request)
+        until((host / "draft-deploy-slow").exists)
+        assert service.ask(*explain)["state"] == "starting"
+        service.tell(*release)
+        until(lambda: service.where("slow")[0] == "gone")
+        assert service.ask("history")[0]["detail"].startswith("aborted")
+    assert [path.name for path in host.iterdir()] == ["image-debian-13"]
+
+
 def test_a_stop_leaves_a_program_running_and_a_standby_takes_its_result(tmp_path):
     program = "cat >>runs; until [ -e go ]; do sleep 0.02; done"
     driver = {"name": "command", "apply": ["sh", "-c", program]}

@@ -297,6 +297,7 @@ async def test_an_image_to_evict_becomes_neither_an_option_nor_code(tmp_path, co
     async with open_driver({"apply": ["true"], "prefetch": command}, tmp_path) as opened:
         told = await verdict(opened.apply(attrs.evolve(PREFETCH, evict=("old", image))))
     assert told.startswith(f"failed: {why}")
+    assert list((tmp_path / "spool").iterdir()) == []
 
 
 async def test_an_aborted_action_has_no_result_until_what_is_half_made_is_undone(driver, tmp_path):

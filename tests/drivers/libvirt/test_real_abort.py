@@ -6,9 +6,9 @@ import re
 import pytest
 
 from tests.drivers.libvirt.daemons import settings
+from tests.drivers.libvirt.test_real_disks import copying
 from tests.drivers.libvirt.test_real_driver import do, numbered
 from tests.drivers.libvirt.test_real_service import deploy, ends
-from tests.drivers.libvirt.test_real_state import adopted
 from tests.service.process import until
 from vmplan import Action, ActionFailed, Outcome
 from vmplan.drivers.libvirt import open_driver
@@ -83,16 +83,7 @@ async def test_a_migration_is_aborted_at_any_stage(hosts, tmp_path, stage):
 
 def test_a_disk_copy_that_is_aborted_after_a_restart_can_be_made_again(guests, service):
     h1, h2 = guests.hosts
-    guests.copied()
-    with (h1.folder / "local/copied.img").open("ab") as disk:
-        disk.write(b"\1" * 2**26)
-    guests.boot("copied")
-    with service(copy_disks=["copied"], migration_bandwidth=1) as running:
-        adopted(running, "running", "copied")
-        running.host("drain", "h1")
-        partial = h2.folder / "local/copied.img"
-        until(lambda: partial.exists() and partial.stat().st_blocks and h1.migrating("copied"))
-        running.host("undrain", "h1")
+    with copying(guests, service) as running:
         running.kill()
         running.start()
         running.tell("abort", in_flight(running, "copied")["action"]["id"])

@@ -1,5 +1,6 @@
 """No move or restart on real hosts overwrites a disk, leaves one out, or boots an old copy."""
 
+import contextlib
 import json
 import re
 import subprocess
@@ -72,11 +73,13 @@ def test_an_old_copy_is_named_and_may_be_overwritten_but_not_deployed_on(guests,
     guests.assert_whole()
 
 
-def test_a_copy_that_was_aborted_does_not_stand_in_the_way_of_the_next(guests, service):
+@contextlib.contextmanager
+def copying(guests, service):
+    """A service that is in the middle of a slow copy of the guest `copied` from h1 to h2."""
     h1, h2 = guests.hosts
-    domain = guests.copied()
+    guests.copied()
     with (h1.folder / "local/copied.img").open("ab") as disk:
-        disk.write(b"\1" * 2**25)
+        disk.write(b"\1" * 2**26)
     guests.boot("copied")
     with service(copy_disks=["copied"], migration_bandwidth=1) as running:
         adopted(running, "running", "copied")
@@ -84,7 +87,13 @@ def test_a_copy_that_was_aborted_does_not_stand_in_the_way_of_the_next(guests, s
         partial = h2.folder / "local/copied.img"
         until(lambda: partial.exists() and partial.stat().st_blocks and h1.migrating("copied"))
         running.host("undrain", "h1")
-        domain.abortJob()
+        yield running
+
+
+def test_a_copy_that_was_aborted_does_not_stand_in_the_way_of_the_next(guests, service):
+    h1, _ = guests.hosts
+    with copying(guests, service) as running:
+        h1.ready().lookupByName("copied").abortJob()
         until(lambda: running.ask("history"))
         running.host("drain", "h1")
         until(lambda: h1.migrating("copied"))

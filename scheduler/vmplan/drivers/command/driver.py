@@ -114,8 +114,8 @@ class CommandDriver:
                     keep_running=lambda: self._stopping,
                     abort_path=abort_path,
                 )
-            except BaseException:
-                if not self._stopping:
+            except BaseException as error:
+                if isinstance(error, ActionFailed) or not self._stopping:
                     path.unlink(missing_ok=True)
                 raise
         async with self._turn(action):
