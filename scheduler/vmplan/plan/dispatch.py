@@ -60,6 +60,7 @@ class Dispatcher:
         self._first_tier: int | None = None
         self._overtaking: Overtaking | None = None
         """None for as long as all actions have been of one tier, as an `Executor`'s are."""
+        self._hurried: set[int] = set()
         self._freed: dict[str, None] = {}
         self.keepers: dict[int, Action] = {}
 
@@ -86,7 +87,9 @@ class Dispatcher:
         del lane.actions[action.id]
         for cap in lane.caps:
             cap.wanted -= 1
-        if self._overtaking:
+        if action.id in self._hurried:
+            self._hurried.remove(action.id)
+        elif self._overtaking:
             self._overtaking.remove(action, lane.caps)
         if action.source is not None:
             self._remove_migration(action)
@@ -98,7 +101,11 @@ class Dispatcher:
     def hurry(self, action: Action) -> None:
         """Put a queued action first within its priority, whatever its cause."""
         lane = self._lanes.get(_key(action))
-        if lane is not None and action.id in lane.actions:
+        if lane is not None and action.id in lane.actions and action.id not in self._hurried:
+            self._hurried.add(action.id)
+            # If its host stays busy, the next turn of its tier must go to another action.
+            if self._overtaking:
+                self._overtaking.remove(action, lane.caps)
             self._push(lane, (-action.priority, URGENT, -math.inf, action.id))
             if action.source is not None:
                 self._add_migration(action, URGENT, self._remove_migration(action))
@@ -194,7 +201,8 @@ class Dispatcher:
             self._overtaking = Overtaking(self._patience)
             for lane in self._lanes.values():
                 for action in lane.actions.values():
-                    self._overtaking.add(action, lane.caps)
+                    if action.id not in self._hurried:
+                        self._overtaking.add(action, lane.caps)
 
     def _add_migration(self, action: Action, tier: int, since: float) -> None:
         for host in action.source or "", action.host:
