@@ -3,12 +3,14 @@
 It keeps every action for ever, and works everything out afresh by scanning them all.
 """
 
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
 LIVE = ("waiting", "ready", "applying")
 UNSENT = ("waiting", "ready")
 SETTLES = {"done": "done", "failed": "error", "absent": "error"}
+TIERS = {"restart": 0, "release": 0, "drain": 0, "rebalance": 2, "announce": 2}
+"""Any other cause is of tier 1."""
 
 
 @dataclass(eq=False)
@@ -32,20 +34,52 @@ class Entry:
     action: object
     plan: NaivePlan
     after: list = field(repr=False)
+    cause: str
     state: str = "waiting"
     sends: int = 0
     deadline: float | None = None
-    ready_at: float | None = None
+    last_call: float | None = None
+    """Until when the probe that decides about its timeout may answer."""
+    changed_at: float | None = None
+    queued_at: float | None = None
+    """When it joined the back of its tier's queue."""
     keeps: bool = False
+    hurried: bool = False
+    awaited: bool = False
+    aborting: bool = False
+
+    @property
+    def first(self):
+        """Whether it goes before all else of its priority."""
+        return self.hurried or (self.awaited and self.action.operation == "prefetch")
+
+    @property
+    def tier(self):
+        return 0 if self.first else TIERS.get(self.cause, 1)
+
+    @property
+    def rank(self):
+        if self.keeps:
+            return 0, self.id
+        return 1, -self.action.priority, not self.first, self.tier, self.id
 
     @property
     def hosts(self):
         return {self.action.host, self.action.source} - {None}
 
 
+def _place(entry):
+    return entry.tier, entry.queued_at
+
+
 class NaiveExecutor:
-    def __init__(self, limits):
+    def __init__(self, limits, driver, most_overtakes):
         self.limits = limits
+        self.driver = driver
+        self.most_overtakes = most_overtakes
+        self.overtakes = defaultdict(list)
+        """By slot and tier: the times when a higher tier filled it, since this one had a turn."""
+        self.unreachable = set()
         self.now = 0.0
         self.entries = {}
         self.plans = {}
@@ -57,7 +91,10 @@ class NaiveExecutor:
     def having(self, *states):
         return [entry for entry in self.entries.values() if entry.state in states]
 
-    def submit(self, actions, follows, optimizes):
+    def queued(self):
+        return [entry for entry in self.having("ready") if not entry.hosts & self.unreachable]
+
+    def submit(self, actions, follows, optimizes, cause):
         """The ID of each action, or None if it is refused. `follows` holds earlier positions."""
         open_plans = (p for p in self.plans.values() if p.state in ("applying", "proposed"))
         plan = next((p for p in open_plans if p.optimizes == optimizes), None)
@@ -66,17 +103,21 @@ class NaiveExecutor:
                 return [None] * len(actions)
             self.cancel(*plan.entries)
             plan = None
-        busy = {entry.action.vm for entry in self.having(*LIVE, "timeout")}
+        busy = {entry.action.vm for entry in self.having(*LIVE, "timeout")} - {""}
         taken = []
         for action, positions in zip(actions, follows, strict=True):
-            after = [taken[i] for i in range(len(taken)) if actions[i].vm == action.vm]
+            after = [taken[i] for i in range(len(taken)) if actions[i].vm == action.vm != ""]
             after += [taken[i] for i in positions]
             after += [self.entries[i] for i in action.after if isinstance(i, int)]
-            if action.vm in busy or not all(e and e.state in (*LIVE, "done") for e in after):
+            doomed = not all(e and e.state in (*LIVE, "done") for e in after)
+            if doomed or action.vm in busy or action.operation not in self.driver.operations:
                 taken.append(None)
                 continue
             plan = plan or self._begin(optimizes)
-            entry = Entry(len(self.entries) + 1, action, plan, after)
+            entry = Entry(len(self.entries) + 1, action, plan, after, cause)
+            for earlier in after:
+                earlier.awaited = True
+            self._forget_empty_queues()
             self.entries[entry.id] = entry
             plan.entries.append(entry)
             taken.append(entry)
@@ -89,15 +130,51 @@ class NaiveExecutor:
         if outcome in SETTLES:
             self._move(entry, SETTLES[outcome])
         elif outcome == "running" and entry.state == "applying":
-            entry.deadline = self._deadline(entry)
+            entry.deadline, entry.last_call = self._deadline(entry), None
         self._propagate()
 
     def probed(self, entry, sends, outcome):
         absent = outcome == "absent" and sends == entry.sends
         if outcome in ("done", "failed") or (absent and entry.state == "timeout"):
             self.report(entry, outcome)
-        elif absent and entry.state == "applying":
-            self._move(entry, "ready")
+        elif entry.state != "applying" or sends != entry.sends:
+            return
+        elif absent:
+            self._move(entry, "cancelled" if entry.aborting else "ready")
+        elif outcome == "running":
+            extended = min(self._deadline(entry), self._latest(entry))
+            entry.deadline, entry.last_call = max(entry.deadline, extended), None
+        elif entry.last_call is not None:
+            self._move(entry, "timeout")
+        self._propagate()
+
+    def abort(self, entry):
+        """Whether the action was open. None if it is in flight, and the driver cannot abort."""
+        if entry.state in UNSENT:
+            self.cancel(entry)
+        elif entry.state not in ("applying", "timeout"):
+            return False
+        elif not self.driver.aborts:
+            return None
+        else:
+            entry.aborting = True
+        return True
+
+    def set_unreachable(self, host, unreachable):
+        before = self.queued()
+        self.unreachable = self.unreachable - {host} | ({host} if unreachable else set())
+        for entry in set(before) ^ set(self.queued()):
+            entry.keeps, entry.hurried, entry.queued_at = False, False, self.now
+        self._forget_empty_queues()
+
+    def restart(self, driver):
+        """Forget all that is not stored."""
+        self.driver = driver
+        self.offered.clear()
+        self.overtakes.clear()
+        for entry in self.entries.values():
+            entry.awaited = any(entry in other.after for other in self.having("waiting"))
+            entry.hurried, entry.queued_at = False, entry.changed_at
 
     def cancel(self, *entries):
         for entry in entries:
@@ -121,7 +198,11 @@ class NaiveExecutor:
 
     def tick(self):
         for entry in self.having("applying"):
-            if entry.deadline <= self.now:
+            if self.now < (entry.last_call or entry.deadline):
+                continue
+            if self.driver.probes and entry.last_call is None and self.now < self._latest(entry):
+                entry.last_call = self.now + self.limits.probe_timeout
+            else:
                 self._move(entry, "timeout")
         self._propagate()
         self._expire_plans()
@@ -130,45 +211,82 @@ class NaiveExecutor:
         """Send the best action that has slots, until none has. Keepers go first."""
         sent = []
         while True:
-            ready = self.having("ready")
-            ready.sort(key=lambda e: (not e.keeps, 0 if e.keeps else -e.action.priority, e.id))
-            entry = next(filter(self.sendable, ready), None)
+            entry = next(filter(self.sendable, sorted(self.queued(), key=lambda e: e.rank)), None)
             if entry is None:
                 return sent
+            if entry.action.operation not in self.driver.operations:
+                self.cancel(entry)
+                continue
             self._move(entry, "applying")
             entry.sends += 1
             entry.deadline = self._deadline(entry)
             sent.append(entry.id)
+            self._overtake(entry)
 
     def sendable(self, entry):
-        return not self.paused & {None, entry.action.cluster} and self._has_room(
-            entry, self.slots(entry)
-        )
+        return self._may_go(entry) and self._has_room(entry, self.slots(entry))
 
     def may_keep(self, entry):
-        """Rule 10: a blocked migration, past its patience, with none older on either host."""
+        """Rule 10: a blocked migration, past its patience, with none before it on either host."""
         return (
             entry.action.source is not None
-            and not self.paused & {None, entry.action.cluster}
-            and self.now - entry.ready_at >= self.limits.patience
+            and entry.tier < 2
+            and self._may_go(entry)
+            and self.now - entry.changed_at >= self.limits.patience
             and not self._has_room(entry, self._host_slots(entry))
-            and not any(o.keeps or o.ready_at < entry.ready_at for o in self._rivals(entry))
+            and not any(o.keeps or _place(o) < _place(entry) for o in self._rivals(entry))
         )
 
     def must_keep(self, entry):
         """It may, a slot of its hosts has come free, and no rival is of the same age."""
-        tied = any(other.ready_at == entry.ready_at for other in self._rivals(entry))
+        tied = any(_place(other) == _place(entry) for other in self._rivals(entry))
         return self.may_keep(entry) and entry in self.offered and not tied
 
     def slots(self, entry):
         """What an action counts against, each with its cap."""
         cluster = entry.action.cluster
         cap = self.limits.clusters.get(cluster, self.limits.per_cluster)
-        return {("cluster", cluster): cap, **self._host_slots(entry)}
+        own = {} if entry.hosts & self.unreachable else {(self._pool(entry), cluster): cap}
+        return own | self._host_slots(entry)
+
+    def _pool(self, entry):
+        operation = entry.action.operation
+        return operation if operation in self.limits.operations else "shared"
+
+    def _may_go(self, entry):
+        return not (self.paused & {None, entry.action.cluster} or entry.hosts & self.unreachable)
+
+    def _overtake(self, sent):
+        """Give a turn to each lower tier that a slot has been kept from too often or too long."""
+        used = Counter(slot for entry in self.having("applying") for slot in self.slots(entry))
+        full = [slot for slot, cap in self.slots(sent).items() if cap and used[slot] >= cap]
+        turns = []
+        for tier in range(TIERS.get(sent.cause, 1) + 1, 3):
+            for slot in full:
+                if passed := self._queue(slot, tier):
+                    (times := self.overtakes[slot, tier]).append(self.now)
+                    too_long = self.now - times[0] >= 10 * self.limits.patience
+                    if too_long or len(times) >= self.most_overtakes:
+                        times.clear()
+                        turns.append(min(passed, key=lambda e: (-e.action.priority, e.id)))
+        for entry in turns:
+            entry.hurried, entry.queued_at = True, self.now
+        self._forget_empty_queues()
+
+    def _queue(self, slot, tier):
+        return [e for e in self.queued() if e.tier == tier and slot in self.slots(e)]
+
+    def _forget_empty_queues(self):
+        for key in [key for key in self.overtakes if not self._queue(*key)]:
+            del self.overtakes[key]
 
     def _host_slots(self, entry):
-        limits, action = self.limits, entry.action
-        slots = {("host", host): limits.hosts.get(host, limits.per_host) for host in entry.hosts}
+        limits, action, pool = self.limits, entry.action, self._pool(entry)
+        slots = {
+            (pool, host): limits.operations.get(pool, limits.hosts.get(host, limits.per_host))
+            for host in (action.host, action.source)
+            if host
+        }
         if action.source is not None:
             slots["in", action.host] = limits.migrations_in
             slots["out", action.source] = limits.migrations_out
@@ -184,7 +302,7 @@ class NaiveExecutor:
         return all(cap is None or used[slot] < cap for slot, cap in slots.items())
 
     def _rivals(self, entry):
-        migrations = (other for other in self.having("ready") if other.action.source)
+        migrations = (other for other in self.queued() if other.action.source)
         return [other for other in migrations if other is not entry and other.hosts & entry.hosts]
 
     def _begin(self, optimizes):
@@ -197,6 +315,9 @@ class NaiveExecutor:
     def _deadline(self, entry):
         return self.now + self.limits.timeouts.get(entry.action.operation, self.limits.timeout)
 
+    def _latest(self, entry):
+        return entry.changed_at + self.limits.max_duration
+
     def _expire_plans(self):
         for plan in self.plans.values():
             if plan.state == "proposed" and plan.expires_at <= self.now:
@@ -204,8 +325,10 @@ class NaiveExecutor:
 
     def _move(self, entry, state):
         if entry.state == "applying":
-            self.offered |= {other for other in self.having("ready") if other.hosts & entry.hosts}
-        entry.state, entry.keeps, entry.ready_at = state, False, self.now
+            self.offered |= {other for other in self.queued() if other.hosts & entry.hosts}
+        entry.state, entry.changed_at, entry.queued_at = state, self.now, self.now
+        entry.keeps, entry.hurried, entry.last_call = False, False, None
+        self._forget_empty_queues()
 
     def _propagate(self):
         # An action follows only earlier ones, so one pass in the order of IDs is enough.

@@ -14,15 +14,21 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
 
 from tests.plan.naive_executor import LIVE, NaiveExecutor
-from vmplan import Action, Limits, Outcome, Plan
+from vmplan import Action, Cause, InputError, Limits, Operation, Outcome, Plan
+from vmplan.plan import tiers
+from vmplan.plan.slots import Scope
+from vmplan.planners.proposal import Proposal
+from vmplan.state.apply import apply
 from vmplan.state.batch import advance, tick
-from vmplan.state.commands.plans import Approve, Cancel, CancelPlan, Pause, Resume, Submit
+from vmplan.state.commands.plans import Abort, Approve, Cancel, CancelPlan, Pause, Resume
 from vmplan.state.persistence.mirror import Mirror
 from vmplan.state.persistence.tables import ACTIONS, HISTORY, LIVE_TABLES
-from vmplan.state.state import Settings
+from vmplan.state.state import Abilities, Settings
 
 HOSTS = ["h1", "h2", "h3", "h4"]
 CLUSTERS = ["east", "west"]
+OVERTAKES = 3
+"""Few runs are long enough for the real number."""
 
 limits = st.builds(
     Limits,
@@ -32,14 +38,28 @@ limits = st.builds(
     clusters=st.sampled_from([{}, {"west": 1}, {"east": None}]),
     migrations_in=st.sampled_from([None, 1]),
     migrations_out=st.sampled_from([None, 1]),
+    operations=st.sampled_from([{}, {}, {"prefetch": 2}, {"deploy": 1}, {"migrate": 2}]),
+    max_duration=st.sampled_from([10, 40]),
+    probe_timeout=st.sampled_from([2, 6]),
     timeout=st.sampled_from([4, 15]),
     timeouts=st.just({"migrate": 20}),
-    patience=st.sampled_from([0, 5]),
+    patience=st.sampled_from([0, 1, 5]),
     manual=st.just(["west"]),
     approval_timeout=st.just(20),
 )
 # Hypothesis draws a seed, not each field: plans that crowd the caps come far more often that way.
 dice = st.randoms(use_true_random=True)
+
+
+@pytest.fixture(autouse=True)
+def _few_overtakes(monkeypatch):
+    monkeypatch.setattr(tiers, "MAX_OVERTAKES", OVERTAKES)
+
+
+def random_driver(random):
+    lacks = random.choice([None, None, None, None, "prefetch", "migrate"])
+    operations = [operation for operation in Operation if operation != lacks]
+    return Abilities(operations, probes=random.random() < 0.7, aborts=random.random() < 0.8)
 
 
 def random_plan(random, naive, optimizes):
@@ -50,12 +70,14 @@ def random_plan(random, naive, optimizes):
         if naive.entries and random.random() < 0.15:
             after.append(random.choice(list(naive.entries)[-10:]))
         host, source = random.sample(HOSTS, 2)
-        operation = random.choice(["deploy", "migrate"])
-        chained = index and random.random() < 0.15
+        operation = random.choice(["deploy", "deploy", "migrate", "migrate", "prefetch"])
+        chained = index and actions[-1].vm and random.random() < 0.15
+        vm = actions[-1].vm if chained else f"vm{random.randrange(60)}"
         action = Action(
             operation,
-            actions[-1].vm if chained else f"vm{random.randrange(60)}",
+            "" if operation == "prefetch" else vm,
             host,
+            image="debian" if operation == "prefetch" else None,
             source=source if operation == "migrate" else None,
             cluster=optimizes or random.choice(CLUSTERS),
             priority=random.choice([0, 0, 0, 1, -1]),
@@ -70,14 +92,15 @@ def random_plan(random, naive, optimizes):
 class Lockstep(RuleBasedStateMachine):
     @initialize(limits=limits, random=dice)
     def start(self, limits, random):
-        self.naive, self.random = NaiveExecutor(limits), random
-        self.settings = Settings(limits)
+        self.settings = Settings(limits, driver=random_driver(random))
+        self.naive, self.random = NaiveExecutor(limits, self.settings.driver, OVERTAKES), random
+        self.causes = random.sample(list(Cause), random.choice([1, 3, len(Cause)]))
         self.tables = {table: {} for table in (*LIVE_TABLES, HISTORY)}
         self.mirror = self.rebuilt()
         self.sent = []
         """Each record as it was sent, for probes that answer long after they were asked."""
         self.ids = set()
-        for _ in range(3):
+        while len(self.ids) < 8:
             self.submit(None)
         self.commit()
 
@@ -91,7 +114,11 @@ class Lockstep(RuleBasedStateMachine):
 
     def rebuilt(self):
         stored = {table: sorted(rows.values()) for table, rows in self.tables.items()}
-        return Mirror(stored, self.now, self.settings)
+        mirror = Mirror(stored, self.now, self.settings)
+        # A controller has this from its hosts' rows. An executor has none.
+        for host in sorted(self.naive.unreachable):
+            mirror.state.ledger.set_unreachable(host, True)
+        return mirror
 
     def pick(self, *states):
         """Mostly an action in one of these states, and now and then any at all."""
@@ -100,8 +127,10 @@ class Lockstep(RuleBasedStateMachine):
 
     def submit(self, optimizes):
         actions, follows = random_plan(self.random, self.naive, optimizes)
-        receipt = Submit(Plan(actions, optimizes=optimizes)).run(self.state, self.now)
-        expected = list(zip(actions, self.naive.submit(actions, follows, optimizes), strict=True))
+        cause, plan = self.random.choice(self.causes), Plan(actions, optimizes=optimizes)
+        receipt = apply(self.state, Proposal(cause, plan), self.now)
+        ids = self.naive.submit(actions, follows, optimizes, cause)
+        expected = list(zip(actions, ids, strict=True))
         assert [(a.name, a.id) for a in receipt.accepted] == [(a.name, i) for a, i in expected if i]
         assert [r.action for r in receipt.refused] == [a for a, i in expected if not i]
         for action in receipt.accepted:
@@ -128,7 +157,7 @@ class Lockstep(RuleBasedStateMachine):
             return
         entry = self.pick("applying", "timeout")
         asked = self.random.choice([r for r in self.sent if r.action.id == entry.id] or self.sent)
-        outcome = self.random.choice([*Outcome, Outcome.ABSENT, Outcome.ABSENT])
+        outcome = self.random.choice([*Outcome, *[Outcome.ABSENT, Outcome.RUNNING] * 2])
         self.state.ledger.probed(asked, outcome, self.now, "an answer")
         self.naive.probed(self.naive.entries[asked.action.id], asked.sends, outcome)
 
@@ -137,6 +166,24 @@ class Lockstep(RuleBasedStateMachine):
         self.naive.cancel(entry)
         expected = [e.id for e in self.naive.having("cancelled") if e not in before]
         assert sorted(Cancel(entry.id).run(self.state, self.now)) == expected
+
+    def abort(self):
+        entry = self.pick("ready", "applying", "timeout")
+        if (expected := self.naive.abort(entry)) is None:
+            with pytest.raises(InputError, match="the driver has no abort"):
+                Abort(entry.id).run(self.state, self.now)
+        else:
+            assert Abort(entry.id).run(self.state, self.now) is expected
+
+    def lose_touch(self):
+        self.set_unreachable(self.random.choice(HOSTS), True)
+
+    def regain_touch(self):
+        self.set_unreachable(self.random.choice(sorted(self.naive.unreachable) or HOSTS), False)
+
+    def set_unreachable(self, host, unreachable):
+        self.state.ledger.set_unreachable(host, unreachable)
+        self.naive.set_unreachable(host, unreachable)
 
     def cancel_plan(self):
         plan = self.pick("waiting").plan
@@ -168,9 +215,10 @@ class Lockstep(RuleBasedStateMachine):
 
     STEPS = (
         *[complete] * 20,
-        *[place, later, probe] * 6,
-        *[report, resume, tick] * 4,
-        *[optimise, approve, cancel, pause] * 2,
+        *[place, probe] * 9,
+        *[later, tick] * 6,
+        *[report, resume, regain_touch] * 4,
+        *[optimise, approve, cancel, pause, abort, lose_touch] * 2,
         cancel_plan,
     )
 
@@ -186,10 +234,12 @@ class Lockstep(RuleBasedStateMachine):
 
     def restart(self):
         note("restart")
+        self.settings = attrs.evolve(self.settings, driver=random_driver(self.random))
         self.mirror = self.rebuilt()
-        self.naive.offered.clear()
+        self.naive.restart(self.settings.driver)
         for record in self.records("applying"):
             self.state.ledger.probed(record, Outcome.RUNNING, self.now)
+            self.naive.probed(self.naive.entries[record.action.id], record.sends, "running")
         self.commit()
 
     def commit(self):
@@ -202,12 +252,13 @@ class Lockstep(RuleBasedStateMachine):
         sent = [action.id for action in advance(self.state, self.now)]
         self.sent += [self.state.ledger.records[action_id] for action_id in sent]
         self.write(self.mirror.flush())
+        self.check_caps(sent)
 
         # Rule 10 leaves a choice between migrations of one age, so that choice is taken over.
         keepers = {
             key for key, row in self.tables[ACTIONS].items() if row[ACTIONS.columns.index("keeps")]
         }
-        assert must | (kept - set(sent)) <= keepers <= may | kept
+        assert must | (kept & {r.action.id for r in self.records("ready")}) <= keepers <= may | kept
         for key in keepers - kept:
             assert naive.may_keep(naive.entries[key])
             naive.entries[key].keeps = True
@@ -225,17 +276,21 @@ class Lockstep(RuleBasedStateMachine):
     def records(self, *states):
         return [record for record in self.state.ledger.records.values() if record.state in states]
 
-    @invariant()
-    def no_cap_is_exceeded(self):
+    def check_caps(self, sent):
+        """No send passes a cap. A host that is back in reach may put its cluster over one."""
         flying = [self.naive.entries[record.action.id] for record in self.records("applying")]
         used = Counter(slot for entry in flying for slot in self.naive.slots(entry).items())
-        assert all(cap is None or count <= cap for (_, cap), count in used.items())
+        for entry in (entry for entry in flying if entry.id in sent):
+            assert not entry.hosts & self.naive.unreachable
+            for slot, cap in self.naive.slots(entry).items():
+                assert cap is None or used[slot, cap] <= cap
 
     @invariant()
     def a_vm_has_one_chain_and_only_its_first_action_moves(self):
         chains = {}
         for record in self.records(*LIVE, "timeout"):
             chains.setdefault(record.action.vm, []).append(record)
+        chains.pop("", None)
         for chain in chains.values():
             for earlier, later in itertools.pairwise(chain):
                 assert later.state == "waiting"
@@ -252,6 +307,12 @@ class Lockstep(RuleBasedStateMachine):
         found = {row[1]: row[state] for row in self.tables[HISTORY].values()}
         found |= {key: record.state for key, record in self.state.ledger.records.items()}
         assert found == {key: entry.state for key, entry in self.naive.entries.items()}
+
+    @invariant()
+    def the_naive_actions_are_held_and_aborting(self):
+        naive, ledger = self.naive, self.state.ledger
+        assert ledger.held == {entry.id for entry in {*naive.having("ready")} - {*naive.queued()}}
+        assert ledger.aborting == {e.id for e in naive.having("applying", "timeout") if e.aborting}
 
     @invariant()
     def plans_have_the_naive_tallies_and_verdicts(self):
@@ -272,6 +333,8 @@ class Lockstep(RuleBasedStateMachine):
             return
         Resume(None).run(self.state, self.now)
         self.naive.resume(None)
+        for host in HOSTS:
+            self.set_unreachable(host, False)
         self.naive.now += self.settings.limits.approval_timeout
         self.tick()
         self.commit()
@@ -290,6 +353,8 @@ def snapshot(state):
         "chains": ledger.chains,
         "unmet": ledger.unmet,
         "by_host": ledger.by_host,
+        "held": ledger.held,
+        "aborting": ledger.aborting,
         "unsettled": set(ledger.unsettled),
         "recent": list(ledger.recent.values()),
         "plans": ledger.plans.records,
@@ -297,8 +362,9 @@ def snapshot(state):
         "counters": (ledger.next_id, ledger.plans.next_id),
         "paused": (ledger.paused, state.paused_clusters),
         "slots": {
-            (cap.scope, cap.name): attrs.astuple(cap, recurse=False)
-            for cap in ledger.caps._caps.values()
+            (cap.pool, scope, cap.name): attrs.astuple(cap, recurse=False)
+            for scope in Scope
+            for cap in ledger.caps.in_use(scope)
         },
     }
 
@@ -306,4 +372,4 @@ def snapshot(state):
 TestLockstep = Lockstep.TestCase
 # A seed does not shrink, and trying takes minutes.
 TestLockstep.settings = settings(phases=[Phase.generate], max_examples=settings().max_examples // 2)
-pytestmark = [pytest.mark.rule(number) for number in (3, 4, 6, 7, 8, 10, 11)]
+pytestmark = [pytest.mark.rule(number) for number in (3, 4, 6, 7, 8, 10, 11, 13)]
