@@ -118,7 +118,8 @@ class Steps(Audit):
                 self.state, self.now
             )
         except InputError:
-            assert (elsewhere | self.released).intersection(names)
+            fenced = self.fleet.holds.get(host) == "fenced"
+            assert fenced or (elsewhere | self.released).intersection(names)
         else:
             assert not elsewhere.intersection(names)
             self.fleet.homes.update({n: host for n in names if n not in self.fleet.on(host)})

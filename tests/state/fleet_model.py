@@ -71,6 +71,7 @@ class Fleet:
         home = None if action.operation is Operation.DEPLOY else action.source or action.host
         assert self.homes.get(action.vm) == home, f"{action} does not suit where its VM is"
         assert "fenced" not in (self.holds.get(action.host), self.holds.get(action.source))
+        assert self.lost.isdisjoint((action.host, action.source)), f"{action} is out of reach"
         if action.operation in ARRIVALS:
             assert self.fits(action.vm, action.host), f"{action} overfills its host"
             assert not self.objections(action.vm, action.host, self.final(open_actions)), action

@@ -188,6 +188,12 @@ class Rules(Steps):
         """A settled cluster yields an empty plan, and says truly why the rest cannot be helped."""
         self.pause(False)
         self.settle(rounds=6)
+        if self.actions:
+            held = [record.action for record in self.actions if record.state == "ready"]
+            assert held
+            assert all(self.fleet.lost & {each.host, each.source} for each in held)
+            self.regain_touch()
+            self.settle(rounds=6)
         assert not self.actions
         self.state.wakeups.wake(Wake.HOSTS_OR_QUEUES)
         snapshot = begin_cycle(self.state, self.now)
@@ -211,6 +217,14 @@ class Rules(Steps):
                         assert not self.welcome(name, other.id), f"{name} could go to {other.id}"
         for host in inventory.draining:
             assert drain_status(self.state, host, self.now).progress != "moving"
+        self.regain_touch()
+
+    def regain_touch(self):
+        self.now += 1
+        look = InventoryReport.of(self.fleet.hosts.values(), self.now)
+        sync.sync(self.state, look, self.now)
+        self.fleet.lost = set()
+        self.commit()
 
     def free_to_go(self, record):
         tired = record.failures >= self.settings.tuning.attempts
