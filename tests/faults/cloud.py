@@ -10,6 +10,7 @@ from vmplan.cluster.group import Group
 from vmplan.cluster.host import Host
 from vmplan.cluster.tuning import Tuning, Window
 from vmplan.cluster.vm import VM
+from vmplan.plan.action import BASIC_OPERATIONS, Operation
 from vmplan.plan.limits import Limits
 from vmplan.planners.rebalance.settings import Rebalancing
 from vmplan.simulation.checker import Checker
@@ -21,6 +22,7 @@ OUTSIDE = "step"
 """The prefix of the names of submitted plans' actions. Only those actions have data."""
 _SIZES = [{"cpu": cpu, "memory": 1024 * gib} for cpu, gib in ((1, 1), (2, 2), (2, 4), (4, 3))]
 _USERS = "ann", "bob"
+_POOLS: list[dict[str, int]] = [{}, {}, {"prefetch": 2}, {"terminate": 2}, {"migrate": 1}]
 
 
 def data_of(name: str | None) -> object:
@@ -32,12 +34,28 @@ class Cloud:
     def __init__(self, rng: Random) -> None:
         self._rng = rng
         split = rng.random() < 0.2
+        self.operations = set(BASIC_OPERATIONS)
+        """What the driver can do."""
+        if rng.random() < 0.1:
+            self.operations.remove(rng.choice(sorted(self.operations)))
+        if rng.random() < 0.6:
+            self.operations.add(Operation.PREFETCH)
+        self.can_abort = rng.random() < 0.6
+        self.tells_progress = rng.random() < 0.4
+        self.lists_load = rng.random() < 0.5
+        """Whether inventories say what `occupy` says."""
+        self.lists_images = rng.random() < 0.6
+        """Whether inventories have the images that hosts really have, or those they began with."""
+        self._versions = dict.fromkeys(("debian", "alpine"), 1)
+        self._image_chance = rng.choice((0, 0.6, 1, 1))
         self.hosts = {
             f"h{n}": Host(
                 f"h{n}",
                 {"cpu": rng.choice((4, 6, 8)), "memory": 1024 * rng.choice((6, 8))},
                 labels={"rack": f"r{n % 3}"},
                 cluster="east" if split and n % 2 else "default",
+                images=rng.choice(((), (), ("debian-1",), ("alpine-1",))),
+                max_images=rng.choice((None, 1, 2)),
             )
             for n in range(rng.randint(2, 5))
         }
@@ -48,7 +66,9 @@ class Cloud:
             per_cluster=rng.choice((2, 3, 30)),
             migrations_in=rng.choice((1, None)),
             migrations_out=rng.choice((1, None)),
+            operations=rng.choice(_POOLS),
             timeout=TIMEOUT,
+            max_duration=rng.choice((0.5, 2, 4)) * TIMEOUT,
             patience=3,
             probe_timeout=4,
             manual=self.clusters if rebalance_mode == "approved" else (),
@@ -86,12 +106,21 @@ class Cloud:
         rng = self._rng
         family = rng.choice(("web", "db"))
         fields.setdefault("resources", rng.choice(_SIZES))
+        if rng.random() < self._image_chance:
+            fields["image"] = self.image()
         if rng.random() < self._rule_chance:
             fields |= self._rule(family)
         name = f"{family}.{len(self.vms)}"
         data = rng.choice((None, data_of(name)))
         self.vms[name] = vm = VM(name, priority=rng.choice((0, 0, 5)), data=data, **fields)
         return vm
+
+    def image(self) -> str:
+        """The newest version of an image, which now and then is one that nobody has used."""
+        name = self._rng.choice(list(self._versions))
+        if self._rng.random() < 0.25:
+            self._versions[name] += 1
+        return f"{name}-{self._versions[name]}"
 
     def unmanaged_vm(self) -> str:
         self.unmanaged.add(name := f"theirs.{len(self.vms)}")

@@ -50,19 +50,21 @@ class DispatchChecker:
         for row in self._db.rows(ACTIONS):
             faults = [*self._stored_violations(row), *self._planning_violations(row)]
             if row["sends"] > self._sends.get(row["id"], 0):
-                self._first_sent_with.setdefault(row["id"], self._revisions[row["vm"]])
+                self._first_sent_with.setdefault(row["id"], self._revisions.get(row["vm"], 0))
                 faults += self._sending_violations(row)
             self._sends[row["id"]] = row["sends"]
             for fault in faults:
                 self._injector.fail(f"#{row['id']} {row['operation']} {row['vm']}: {fault}")
         self._exempt = {vm for vm in self._revisions if not self._facts(vm).rebalance}
 
-    def handed_over(self, action: Action) -> None:
-        """Check what `apply` or `probe` gets."""
+    def called(self, method: str, action: Action) -> None:
+        """Check what a driver's method gets. `progress` gets the copy that `probe` has had."""
+        if method == "progress":
+            return
         revision = action.facts.data["revision"] if action.facts else 0
         outside = (action.name or "").startswith(OUTSIDE)
         wrong = {
-            "spec": action.spec != self._cloud.vms[action.vm],
+            "spec": action.spec != self._cloud.vms.get(action.vm),
             "data": action.data != (data_of(action.name) if outside else None),
             "facts": action.facts != self._cloud.facts[action.vm][revision]
             or revision < self._first_sent_with.get(action.id, 0),
@@ -84,12 +86,16 @@ class DispatchChecker:
 
     def _wrong_blame(self) -> Iterator[str]:
         for host in self._db.keys(HOSTS):
-            if self._db.host_status(host).get("error") in REFUSALS.values():
+            if (error := self._db.host_status(host).get("error", "")) in REFUSALS.values():
                 yield f"{host} is blamed for a refusal that was not its fault"
+            elif error.startswith("aborted"):
+                yield f"{host} is blamed for an abort"
         for row in self._db.rows(VMS):
             counted = row["failures"] > self._failures.get(row["id"], 0)
             if counted and row["detail"].endswith(REFUSALS["nobody"]):
                 yield f"a passing refusal counts against {row['id']}"
+            if counted and "in error: aborted" in row["detail"]:
+                yield f"an abort counts against {row['id']}"
             self._failures[row["id"]] = row["failures"]
 
     def _stored_violations(self, row: RowDict) -> Iterator[str]:
@@ -99,6 +105,8 @@ class DispatchChecker:
             causes = {"submit"}
         elif self._db.row(PLANS, row["plan"])["optimizes"]:
             causes = {"rebalance"}
+        elif row["operation"] == "prefetch":
+            causes = {"announce", "demand", "request", "restart", "replace", "preempt"}
         elif row["operation"] == "deploy":
             causes = {"restart" if vm["last_cluster"] else "request", "replace", "preempt"}
         elif row["operation"] == "migrate":
@@ -111,6 +119,8 @@ class DispatchChecker:
         size = self._cloud.size(row["vm"], self._facts(row["vm"])) if arrives else {}
         if json.loads(row["claim"] or "{}") != {name: n * 1000 for name, n in size.items() if n}:
             yield f"its claim is stored as {row['claim']}"
+        if row["progress"] and not row["progress"].startswith(f"#{row['id']} is at "):
+            yield f"its progress is stored as {row['progress']}"
 
     def _planning_violations(self, row: RowDict) -> Iterator[str]:
         if row["source"] and self._db.row(PLANS, row["plan"])["optimizes"]:

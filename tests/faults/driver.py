@@ -3,12 +3,12 @@
 import asyncio
 from collections.abc import Awaitable, Callable
 
-from tests.faults.cloud import TIMEOUT
-from tests.faults.fleet import Fleet, Job
+from tests.faults.cloud import TIMEOUT, Cloud
+from tests.faults.fleet import Fleet, Job, Probe
 from tests.faults.injector import Fault, FaultInjector
 from tests.faults.store import FaultyStore
 from vmplan.errors import ActionFailed, Culprit
-from vmplan.plan.action import Action, Outcome
+from vmplan.plan.action import BASIC_OPERATIONS, Action, Outcome
 
 Report = Callable[[int, Outcome], Awaitable[None]]
 
@@ -17,8 +17,19 @@ REFUSALS: dict[Culprit, str] = {"vm": "its image is corrupt", "nobody": "there i
 
 class FaultyDriver:
     def __init__(
-        self, fleet: Fleet, store: FaultyStore, injector: FaultInjector, report: Report
+        self,
+        cloud: Cloud,
+        fleet: Fleet,
+        store: FaultyStore,
+        injector: FaultInjector,
+        report: Report,
     ) -> None:
+        if cloud.operations != set(BASIC_OPERATIONS):
+            self.operations = cloud.operations
+        if cloud.can_abort:
+            self.abort = self._abort
+        if cloud.tells_progress:
+            self.progress = self._progress
         self._fleet = fleet
         self._store = store
         self._injector = injector
@@ -26,9 +37,7 @@ class FaultyDriver:
 
     async def apply(self, action: Action) -> Outcome:
         injector = self._injector
-        self._check_alive()
-        self._fleet.on_call(action)
-        self._receive(action)
+        self._receive("apply", action)
         if injector.inject(Fault.REFUSAL, action):
             blame, why = injector.rng.choice(list(REFUSALS.items()))
             raise ActionFailed(why, blame=blame)
@@ -36,6 +45,8 @@ class FaultyDriver:
             await self._hang()
         if not self._fleet.reaches(action) or injector.inject(Fault.THROW_BEFORE, action):
             raise ConnectionError("no route to the host")
+        if action.id in self._fleet.aborted:
+            raise ActionFailed("it was stopped before it began")
         job = self._fleet.start(action)
         blocks = injector.maybe(0.5)
         if not blocks:
@@ -54,16 +65,24 @@ class FaultyDriver:
         return job.outcome
 
     async def probe(self, action: Action) -> Outcome:
+        self._receive("probe", action)
+        self._fleet.probes[action.id].append(probe := Probe())
+        try:
+            outcome = await self._look_up(action)
+        finally:
+            probe.ended = self._injector.clock()
+        probe.said_running = outcome is Outcome.RUNNING
+        return outcome
+
+    async def _look_up(self, action: Action) -> Outcome:
         injector = self._injector
-        self._check_alive()
-        self._receive(action)
         if injector.inject(Fault.PROBE_FAILED, action):
             if injector.maybe(0.3):
                 await self._hang()
             if injector.maybe(0.5):
                 raise ConnectionError("the connection broke")
             return Outcome.UNKNOWN
-        if action.host in self._fleet.down:
+        if not self._fleet.answers(action.host):
             return Outcome.UNKNOWN
         job = self._fleet.jobs.get(action.id)
         outcome = job.outcome if job else Outcome.ABSENT
@@ -72,9 +91,30 @@ class FaultyDriver:
             await injector.sleep(0, 5)
         return outcome
 
-    def _receive(self, action: Action) -> None:
+    async def _abort(self, action: Action) -> None:
+        self._receive("abort", action)
+        await self._misbehave(Fault.ABORT_FAILED, action)
+        if not self._fleet.reaches(action):
+            raise ConnectionError("no route to the host")
+        self._fleet.abort(action)
+
+    async def _progress(self, action: Action) -> str:
+        self._receive("progress", action)
+        await self._misbehave(Fault.PROGRESS_FAILED, action)
+        self._injector.counts["progress"] += 1
+        return f"#{action.id} is at {self._injector.rng.randrange(100)}%"
+
+    async def _misbehave(self, fault: Fault, action: Action) -> None:
+        if self._injector.inject(fault, action):
+            if self._injector.maybe(0.3):
+                await self._hang()
+            raise ConnectionError("the connection broke")
+
+    def _receive(self, method: str, action: Action) -> None:
         """Have the action checked, and then overwrite its data, as a careless driver might."""
-        self._fleet.on_hand_over(action)
+        self._check_alive()
+        for check in self._fleet.on_call:
+            check(method, action)
         for holder in action, action.spec, action.facts:
             if data := getattr(holder, "data", None):
                 data["of"] = "the driver"

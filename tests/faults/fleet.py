@@ -1,17 +1,18 @@
-"""The ground truth: which guest runs where. It outlives every controller, and reads no state.
+"""The ground truth: hosts' guests and images. It outlives every controller, and reads no state.
 
 The fleet does whatever it is told. It refuses neither a repeated action nor a deposed owner's, so
 the controller alone must keep it safe. A job can misfire only on a guest that has drifted.
 """
 
 import asyncio
+import math
 from collections import defaultdict
 from collections.abc import Callable
-from typing import Literal
+from typing import Literal, assert_never
 
 import attrs
 
-from tests.faults.cloud import TIMEOUT
+from tests.faults.cloud import TIMEOUT, Cloud
 from tests.faults.injector import Fault, FaultInjector
 from vmplan.plan.action import Action, Operation, Outcome
 
@@ -25,23 +26,41 @@ class Job:
     action: Action
     outcome: Outcome = Outcome.RUNNING
     ended: asyncio.Event = attrs.Factory(asyncio.Event)
+    stuck: bool = False
+    """Whether it runs until it is aborted."""
+
+
+@attrs.define
+class Probe:
+    ended: float = math.inf
+    """By the controllers' clock."""
+    said_running: bool = False
 
 
 class Fleet:
-    def __init__(self, injector: FaultInjector) -> None:
+    def __init__(self, cloud: Cloud, injector: FaultInjector) -> None:
         self.guests: dict[Placement, Power] = {}
         self.timeline: dict[Placement, list[Power | None]] = defaultdict(lambda: [None])
         """Every state that each VM has had on each host, oldest first. None is absent."""
         self.drifted: set[str] = set()
         """The VMs that have come to a host, or left one, without an action of a controller."""
+        self.images = {name: set(host.images) for name, host in cloud.hosts.items()}
+        self.broken_images: set[str] = set()
+        """The images that only a deploy can fetch. That outlasts the other faults."""
         self.down: set[str] = set()
+        self.cut_off: set[str] = set()
+        """The hosts that nobody can reach, although their guests and jobs run on."""
+        self.aborted: set[int] = set()
+        """The actions whose abort has got through."""
         self.jobs: dict[int, Job] = {}
         self.busy: dict[int, Action] = {}
         """The jobs that have not ended."""
-        self.on_call: Callable[[Action], None] = lambda action: None
-        self.on_hand_over: Callable[[Action], None] = lambda action: None
+        self.probes: dict[int, list[Probe]] = defaultdict(list)
+        self.on_call: list[Callable[[str, Action], None]] = []
+        """Each is told of every call of a driver: the method's name, and the action."""
         self.on_start: Callable[[Action], None] = lambda action: None
         self.misfires: Callable[[Action], bool] = lambda action: False
+        self._cloud = cloud
         self._injector = injector
 
     @property
@@ -63,8 +82,11 @@ class Fleet:
         """Each VM with each host on which it takes up room."""
         return [*self.guests, *self.arrivals()]
 
+    def answers(self, host: str) -> bool:
+        return host not in self.down and host not in self.cut_off
+
     def reaches(self, action: Action) -> bool:
-        return self.down.isdisjoint((action.host, action.source))
+        return all(map(self.answers, filter(None, (action.host, action.source))))
 
     def put(self, vm: str, host: str, power: Power | None) -> None:
         """Set a guest's power state on a host. None removes the guest from it."""
@@ -86,21 +108,52 @@ class Fleet:
             injector.counts["job on a guest that has changed"] += 1
             self._end(job, Outcome.FAILED)
             return job
+        self.images[action.host].difference_update(action.evict)
+        if self._cloud.can_abort and injector.inject(Fault.JOB_STUCK, action):
+            job.stuck = True
+            return job
         seconds = injector.rng.choice((0, 1, 4)) * injector.rng.random()
+        if self._image_of(action) not in (None, *self.images[action.host]):
+            seconds += injector.rng.choice((1, 4, 10)) * injector.rng.random()
         if injector.inject(Fault.JOB_SLOW, action):
             seconds += TIMEOUT * injector.rng.uniform(1, 2.5)
-        outcome = Outcome.FAILED if injector.inject(Fault.JOB_FAILED, action) else Outcome.DONE
+        outcome = Outcome.FAILED if self._fails(action) else Outcome.DONE
         asyncio.get_running_loop().call_later(seconds, self._end, job, outcome)
         return job
+
+    def abort(self, action: Action) -> None:
+        """Stop a job soon, unless it is too late. One that has not started never will."""
+        injector = self._injector
+        injector.log(f"fleet aborts {action}")
+        self.aborted.add(action.id)
+        if action.id in self.busy:
+            job = self.jobs[action.id]
+            if job.stuck or not injector.inject(Fault.ABORT_LATE, action):
+                injector.counts["aborted job"] += 1
+                seconds = injector.rng.choice((0, 2)) * injector.rng.random()
+                asyncio.get_running_loop().call_later(seconds, self._end, job, Outcome.FAILED)
 
     def lose(self, host: str) -> None:
         """Cut a host's power. Its jobs fail and its guests are gone."""
         self.down.add(host)
         for action in list(self.busy.values()):
-            if not self.reaches(action):
+            if host in (action.host, action.source):
                 self._end(self.jobs[action.id], Outcome.FAILED)
         for vm in [vm for vm, at in self.guests if at == host]:
             self.put(vm, host, None)
+
+    def _image_of(self, action: Action) -> str | None:
+        """The image that an action fetches if its host lacks it."""
+        deploys = action.operation is Operation.DEPLOY
+        return self._cloud.vms[action.vm].image if deploys else action.image
+
+    def _fails(self, action: Action) -> bool:
+        injector = self._injector
+        if action.image is None:
+            return injector.inject(Fault.JOB_FAILED, action)
+        if injector.inject(Fault.IMAGE_BROKEN, action.image):
+            self.broken_images.add(action.image)
+        return action.image in self.broken_images or injector.inject(Fault.DOWNLOAD_FAILED, action)
 
     def _end(self, job: Job, outcome: Outcome) -> None:
         action = job.action
@@ -111,11 +164,20 @@ class Fleet:
         job.ended.set()
         if outcome is not Outcome.DONE:
             return
-        if action.source is not None:
-            self.put(action.vm, action.host, self.guests[action.vm, action.source])
-            self.put(action.vm, action.source, None)
-        elif action.operation is Operation.TERMINATE:
-            self.put(action.vm, action.host, None)
-        else:
-            stops = action.operation is Operation.POWEROFF
-            self.put(action.vm, action.host, "off" if stops else "running")
+        if image := self._image_of(action):
+            self.images[action.host].add(image)
+        match action.operation:
+            case Operation.MIGRATE:
+                assert action.source is not None
+                self.put(action.vm, action.host, self.guests[action.vm, action.source])
+                self.put(action.vm, action.source, None)
+            case Operation.TERMINATE:
+                self.put(action.vm, action.host, None)
+            case Operation.POWEROFF:
+                self.put(action.vm, action.host, "off")
+            case Operation.DEPLOY | Operation.RESUME:
+                self.put(action.vm, action.host, "running")
+            case Operation.PREFETCH:
+                pass
+            case _:
+                assert_never(action.operation)

@@ -59,6 +59,13 @@ class Fault(StrEnum):
     GUEST_REDEFINED = "guest's facts change"
     ORPHAN = "guest of a finished application"
     UNMANAGED = "unmanaged guest"
+    HOST_CUT_OFF = "host out of reach for a while"
+    JOB_STUCK = "operation runs until it is aborted"
+    DOWNLOAD_FAILED = "download fails"
+    IMAGE_BROKEN = "image that no prefetch can get"
+    ABORT_FAILED = "abort throws or hangs"
+    ABORT_LATE = "abort comes too late"
+    PROGRESS_FAILED = "progress throws or hangs"
 
 
 _CHANCES = {
@@ -83,6 +90,11 @@ _CHANCES = {
     Fault.GUEST_VANISHES: 0.05,
     Fault.ORPHAN: 0.03,
     Fault.UNMANAGED: 0.03,
+    Fault.JOB_STUCK: 0.05,
+    Fault.DOWNLOAD_FAILED: 0.25,
+    Fault.ABORT_FAILED: 0.25,
+    Fault.ABORT_LATE: 0.25,
+    Fault.PROGRESS_FAILED: 0.25,
 }
 """The chance of a fault at each opportunity. The others have `_DEFAULT_CHANCE`."""
 _DEFAULT_CHANCE = 0.1

@@ -12,12 +12,14 @@ from tests.faults.workload import Workload
 from vmplan.cluster.facts import Facts
 from vmplan.cluster.host_status import Hold
 from vmplan.cluster.vm import VM
+from vmplan.plan.action import Operation
 from vmplan.runtime.controller import Controller
 from vmplan.simulation.checker import capacity_violation
 from vmplan.simulation.clock import now
 from vmplan.state.persistence.tables import ACTIONS, APPLICATIONS, SETTINGS, VMS
 
 SETTLE_TIMEOUT = 600.0
+_LONGEST_PAUSE = 86_400.0
 
 
 async def settle(world: Workload) -> None:
@@ -29,9 +31,14 @@ async def settle(world: Workload) -> None:
         parked = [row["id"] for row in db.rows(VMS) if row["state"] == "parked"]
         if parked := [vm for vm in parked if not _abandoned(world, world.cloud.vms[vm])]:
             await world.ask("retry", parked, vms=parked)
+        await _abort_stuck_jobs(world)
         if (problem := next(_problems(world), None)) is None:
             before = db.row(SETTINGS, "next_action")
             await supervisor.call_until_answered(lambda controller: controller.idle())
+            if db.row(SETTINGS, "next_action") == before:
+                # Nor may any pause after a failure start something when it ends.
+                world.injector.skew += _LONGEST_PAUSE
+                await supervisor.call_until_answered(lambda controller: controller.idle())
             if db.row(SETTINGS, "next_action") == before:
                 return
             problem = "every further cycle plans something"
@@ -39,6 +46,16 @@ async def settle(world: Workload) -> None:
             world.injector.fail(f"it does not settle: {problem}")
             return
         await asyncio.sleep(3)
+
+
+async def _abort_stuck_jobs(world: Workload) -> None:
+    """Abort, once, each stuck job that has timed out. A released VM's deploy needs no operator."""
+    for key, action in list(world.fleet.busy.items()):
+        timed_out = world.db.row(ACTIONS, key).get("state") == "timeout"
+        unwanted = action.operation is Operation.DEPLOY and action.vm in world.cloud.released
+        stuck = world.fleet.jobs[key].stuck and key not in world.aborts.asked
+        if stuck and timed_out and not unwanted:
+            await world.abort(key)
 
 
 async def _repair_drift(world: Workload) -> None:
@@ -162,6 +179,7 @@ def _must_leave(world: Workload, row: RowDict) -> bool:
     vm, vms = world.cloud.vms[row["id"]], world.cloud.vms.values()
     return (
         world.db.host_status(row["host"]).get("hold") == Hold.DRAINED
+        and Operation.MIGRATE in world.cloud.operations
         and vm.movable
         and not _facts(world, vm.id).immovable
         and not (vm.beside or any(vm.id in other.beside for other in vms))

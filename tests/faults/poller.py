@@ -66,6 +66,13 @@ class InventoryPoller:
     _newest: dict[str | None, float] = attrs.Factory(lambda: defaultdict(lambda: -math.inf))
     """When the newest delivered inventory began: under None of all, else of those of a host."""
 
+    def describe(self, host: str) -> Host:
+        """A host as the back end sees it at this moment."""
+        cloud = self._cloud
+        load = cloud.occupied.get(host, {}) if cloud.lists_load else {}
+        images = self._fleet.images[host] if cloud.lists_images else cloud.hosts[host].images
+        return attrs.evolve(cloud.hosts[host], occupied=load, images=sorted(images))
+
     async def take(self) -> None:
         injector = self._injector
         self.in_flight += 1
@@ -90,13 +97,14 @@ class InventoryPoller:
         cloud, injector = self._cloud, self._injector
         inventory = Inventory(began=now(), readmit=injector.maybe(0.5))
         partial, slow = injector.inject(Fault.HOSTS_LEFT_OUT), injector.inject(Fault.INVENTORY_SLOW)
-        with_off, with_load = not injector.inject(Fault.OFF_LEFT_OUT), injector.maybe(0.5)
-        for name, host in cloud.hosts.items():
+        with_off = not injector.inject(Fault.OFF_LEFT_OUT)
+        for name in cloud.hosts:
             if name in cloud.retired and inventory.readmit:
                 continue
-            load = cloud.occupied.get(name) if with_load else None
-            inventory.hosts.append(attrs.evolve(host, occupied=load) if load else host)
-            if name in self._fleet.down or injector.inject(Fault.HOST_SILENT, name):
+            if name in self._fleet.cut_off and injector.maybe(0.3):
+                continue
+            inventory.hosts.append(self.describe(name))
+            if not self._fleet.answers(name) or injector.inject(Fault.HOST_SILENT, name):
                 inventory.unreachable[name] = "no answer"
             elif not (partial and injector.maybe(0.5)):
                 self._read(inventory, name, with_off)
@@ -204,9 +212,11 @@ class InventoryPoller:
             if count > 1 and host not in synced.hosts_set_aside:
                 fail(f"{host} was given twice, and sync does not say so")
 
+        answered = {host.id for host in inventory.hosts} - inventory.unreachable.keys()
+
         def kept() -> bool:
             return all(
-                bool(self._db.host_status(host).get("lost")) == (host in inventory.unreachable)
+                bool(self._db.host_status(host).get("lost")) == (host not in answered)
                 for host in hosts
                 if self._db.row(HOSTS, host) and host not in self._cloud.ever_retired
             )

@@ -4,15 +4,24 @@ Nothing here calls the scheduler's rules or reads its memory. Only the start of 
 so room is checked then. What depends on inventories is checked in `history` and `dispatch`.
 """
 
+import itertools
 from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 from tests.faults.cloud import TIMEOUT, Cloud
 from tests.faults.fleet import Fleet
 from tests.faults.injector import Fault, FaultInjector
-from tests.faults.store import Database
-from vmplan.plan.action import Action, Operation
+from tests.faults.store import Database, RowDict
+from vmplan.plan.action import Action, Operation, Outcome
 from vmplan.simulation.checker import capacity_violation, caps_of
-from vmplan.state.persistence.tables import ACTIONS, VMS
+from vmplan.state.persistence.tables import ACTIONS, HISTORY, HOSTS, VMS
+
+
+class _Sending(NamedTuple):
+    """The commit that last marked an action as sent."""
+
+    order: int
+    unreachable: frozenset[str]
 
 
 class SafetyChecker:
@@ -24,9 +33,12 @@ class SafetyChecker:
         self._fleet = fleet
         self._injector = injector
         self._identities: dict[int, tuple[object, ...]] = {}
+        self._open: dict[int, RowDict] = {}
+        self._sendings: dict[int, _Sending] = {}
+        self._send_order = itertools.count()
         db.after_commit.append(self._committed)
         fleet.misfires = self._misfires
-        fleet.on_call = lambda action: self._fail_on(action, self._not_committed(action))
+        fleet.on_call.append(self._called)
         fleet.on_start = lambda action: self._fail_on(action, self._violations(action))
 
     def promise(self, subject: str, what: str, kept: Callable[[], object]) -> None:
@@ -39,17 +51,57 @@ class SafetyChecker:
         for violation in violations:
             self._injector.fail(f"{action}: {violation}")
 
+    def _called(self, method: str, action: Action) -> None:
+        if action.operation not in self._cloud.operations:
+            self._injector.fail(f"{action}: {method} gets an operation that is not declared")
+        if method == "apply":
+            self._fail_on(action, self._not_committed(action))
+
     def _committed(self) -> None:
         for what, kept in self.promises.values():
             if not kept():
                 self._injector.fail(f"acknowledged but lost: {what}")
-        for row in self._db.rows(ACTIONS):
-            identity = row["operation"], row["vm"], row["host"], row["source"]
+        before, self._open = self._open, {row["id"]: row for row in self._db.rows(ACTIONS)}
+        for key, row in self._open.items():
+            identity = row["operation"], row["vm"], row["host"], row["source"], row["image"]
             if self._identities.setdefault(row["id"], identity) != identity:
                 self._injector.fail(f"the ID #{row['id']} is used again for something else")
+            old = before.get(key, {"sends": 0, "state": None})
+            if row["sends"] > old["sends"]:
+                self._note_sending(row)
+            if row["state"] == "timeout" != old["state"] and not self._may_time_out(row):
+                self._injector.fail(f"#{key} times out, although it is neither silent nor too old")
+        if gone := before.keys() - self._open.keys():
+            ends = {row["id"]: row for row in self._db.rows(HISTORY)}
+            for key in sorted(gone):
+                self._check_end(key, ends.get(key))
+
+    def _note_sending(self, row: RowDict) -> None:
+        lost = frozenset(h for h in self._db.keys(HOSTS) if self._db.host_status(h).get("lost"))
+        self._sendings[row["id"]] = _Sending(next(self._send_order), lost)
+        for host in sorted(lost & {row["host"], row["source"]}):
+            self._injector.fail(f"#{row['id']} is sent, although {host} is known to be unreachable")
+
+    def _may_time_out(self, row: RowDict) -> bool:
+        """Whether an action is past its `max_duration`, or a probe past its timeout was in vain."""
+        if Fault.CLOCK_BACK in self._injector.counts:
+            return True
+        if row["changed_at"] >= row["sent_at"] + max(TIMEOUT, self._cloud.limits.max_duration):
+            return True
+        probes = self._fleet.probes[row["id"]]
+        return any(p.ended >= row["sent_at"] + TIMEOUT and not p.said_running for p in probes)
+
+    def _check_end(self, key: int, end: RowDict | None) -> None:
+        """An open action leaves for the history, and as done only if it was."""
+        done = key in self._fleet.jobs and self._fleet.jobs[key].outcome is Outcome.DONE
+        if end is None:
+            self._injector.fail(f"#{key} is lost: it is neither open nor in the history")
+        # A fence settles a terminate, whatever became of it.
+        elif end["state"] == "done" and end["operation"] != Operation.TERMINATE and not done:
+            self._injector.fail(f"#{key} is stored as done, although it is not")
 
     def _not_committed(self, action: Action) -> Iterator[str]:
-        identity = action.operation, action.vm, action.host, action.source
+        identity = action.operation, action.vm, action.host, action.source, action.image
         if self._db.row(ACTIONS, action.id).get("state") not in ("applying", "timeout"):
             yield "it is not on disk as sent"
         elif self._identities[action.id] != identity:
@@ -57,6 +109,8 @@ class SafetyChecker:
 
     def _misfires(self, action: Action) -> bool:
         """Whether the action must fail because its guest has drifted to another host or state."""
+        if action.operation is Operation.PREFETCH:
+            return False
         hosts = self._fleet.hosts_of(action.vm)
         origin, booked = action.source or action.host, self._db.row(VMS, action.vm).get("state")
         if action.vm not in self._fleet.drifted:
@@ -66,10 +120,15 @@ class SafetyChecker:
         return hosts.get(origin) != booked or (action.source is not None and action.host in hosts)
 
     def _violations(self, action: Action) -> Iterator[str]:
-        fleet, cloud, vm = self._fleet, self._cloud, self._cloud.vms[action.vm]
         yield from self._not_committed(action)
-        if action.id in fleet.jobs:
+        if action.id in self._fleet.jobs:
             yield "it is sent again, although it took effect"
+        if action.operation is not Operation.PREFETCH:
+            yield from self._vm_violations(action)
+        yield from self._over_caps(action)
+
+    def _vm_violations(self, action: Action) -> Iterator[str]:
+        fleet, cloud, vm = self._fleet, self._cloud, self._cloud.vms[action.vm]
         for other in fleet.busy.values():
             if other.vm == vm.id:
                 yield f"its VM is still busy with {other}"
@@ -92,7 +151,6 @@ class SafetyChecker:
         found = {cloud.vms[name].application for name in fleet.drifted}
         if deploys and (why := checker.quota_violation(vm, uncounted=found)):
             yield f"a tenant is over its quota: {why}"
-        yield from self._over_caps(action)
 
     def _over_caps(self, action: Action) -> Iterator[str]:
         # An action that timed out in a hung driver holds no slot when at last it starts.
@@ -101,14 +159,16 @@ class SafetyChecker:
         holders = [action, *(a for a in self._fleet.busy.values() if not self._timed_out(a))]
         cloud = self._cloud
         caps = [caps_of(a, cloud.hosts[a.host].cluster, cloud.limits) for a in holders]
+        # A holder had no slot of its cluster if its host was out of reach when the last was sent.
+        unreachable = max(self._sendings[holder.id] for holder in holders).unreachable
+        for holder, scopes in zip(holders, caps, strict=True):
+            if unreachable & {holder.host, holder.source}:
+                for scope in [scope for scope in scopes if "cluster" in scope]:
+                    del scopes[scope]
         for scope, cap in caps[0].items():
             used = sum(scope in scopes for scopes in caps)
             if cap is not None and used > cap:
                 yield f"{used} actions run at once, over the cap of {cap} on {scope}"
 
     def _timed_out(self, action: Action) -> bool:
-        row = self._db.row(ACTIONS, action.id)
-        if row.get("state") != "timeout":
-            return False
-        overdue: bool = row["changed_at"] >= row["sent_at"] + TIMEOUT
-        return overdue or Fault.CLOCK_BACK in self._injector.counts
+        return self._db.row(ACTIONS, action.id).get("state") == "timeout"

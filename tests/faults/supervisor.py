@@ -98,7 +98,7 @@ class Supervisor:
 
         store.on_crash = crashed
         injector.log(f"process {process.number} starts")
-        driver = FaultyDriver(self._fleet, store, injector, self._report)
+        driver = FaultyDriver(self._cloud, self._fleet, store, injector, self._report)
         opening = Controller.open(store, driver, clock=injector.clock, **self._cloud.settings)
         # A start fails if its first read or commit does.
         with contextlib.suppress(StoreError):

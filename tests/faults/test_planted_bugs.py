@@ -3,6 +3,7 @@
 No seed is pinned, since any change to the scheduler deals the faults anew.
 """
 
+import math
 import re
 
 import attrs
@@ -13,17 +14,19 @@ from tests.faults.cloud import Cloud
 from tests.faults.injector import Fault
 from tests.faults.run import run_seed
 from tests.faults.workload import Workload
-from vmplan import Cause, Controller, Outcome
+from vmplan import Cause, Controller, Operation, Outcome
 from vmplan.cluster.host import HostBook
 from vmplan.cluster.host_registry import HostRegistry
+from vmplan.cluster.images import Images
 from vmplan.cluster.inventory import Inventory
 from vmplan.cluster.lifecycle import Lifecycle
 from vmplan.cluster.record import VMRecord
 from vmplan.cluster.rules.anti_affinity import Conflicts, KeepApart
 from vmplan.cluster.rules.arrival_rules import BackendHosts
 from vmplan.plan.ledger import Ledger
-from vmplan.plan.slots import Cap
+from vmplan.plan.slots import Cap, Caps
 from vmplan.plan.states import APPLYING, TIMEOUT
+from vmplan.plan.watchdog import Watchdog
 from vmplan.planners.placement import wake_conditions as conditions
 from vmplan.planners.scorer import HostScorer
 from vmplan.runtime import writer
@@ -31,6 +34,8 @@ from vmplan.runtime.calls import DriverCalls
 from vmplan.state import state as state_module
 from vmplan.state.commands.vms import Request
 from vmplan.state.persistence import rows
+from vmplan.state.persistence.mirror import Mirror
+from vmplan.state.persistence.tables import ACTIONS
 from vmplan.state.state import State
 from vmplan.state.sync import vms as sync_vms
 from vmplan.state.sync.report import InventoryReport
@@ -68,6 +73,17 @@ def focus(after):
         after(Workload, "__init__", steer)
 
     return choose
+
+
+@pytest.fixture
+def able(after):
+    """A driver that can prefetch and abort, and hosts with room for two images."""
+
+    def equip(cloud, *_):
+        cloud.operations, cloud.can_abort = set(Operation), True
+        cloud.hosts = {name: attrs.evolve(h, max_images=2) for name, h in cloud.hosts.items()}
+
+    after(Cloud, "__init__", equip)
 
 
 def caught(reason):
@@ -303,3 +319,127 @@ def test_a_claim_that_does_not_follow_its_vms_size_is_caught(monkeypatch, focus)
     monkeypatch.setattr(Ledger, "resize_claim", lambda *_: None)
     focus(work="request record_facts", poll_every=0)
     assert caught("its claim is stored as")
+
+
+def test_sending_an_undeclared_operation_is_caught(after, focus):
+    after(Ledger, "__init__", lambda ledger, *_: setattr(ledger, "operations", set(Operation)))
+    focus(work="plan", poll_every=0)
+    assert caught("apply gets an operation that is not declared")
+
+
+def test_keeping_queued_prefetches_only_in_memory_is_caught(after, focus, able):
+    def leave_out(mirror, changes):
+        put = changes.put.get(ACTIONS, [])
+        put[:] = [row for row in put if not ("prefetch" in row and "ready" in row)]
+
+    after(Mirror, "flush", leave_out)
+    focus(work="announce", poll_every=0)
+    assert caught("acknowledged but lost: #.* prefetch")
+
+
+def test_starting_a_download_again_after_a_restart_is_caught(after, focus, able):
+    def requeue(ledger, _, records, now):
+        for record in records:
+            if record.state is APPLYING and record.action.image:
+                ledger.probed(record, Outcome.ABSENT, now)
+
+    after(Ledger, "load", requeue)
+    focus(Fault.CRASH, work="announce", poll_every=0)
+    assert caught("prefetch .* it is sent again, although it took effect")
+
+
+def test_one_download_too_many_for_its_pool_is_caught(after, focus, able):
+    def widen(caps, cap, *_):
+        if cap.pool and cap.name.startswith("h"):
+            cap.limit = 3
+
+    after(Caps, "use", widen)
+    focus(work="announce", poll_every=0)
+    assert caught("over the cap of . on prefetch on host")
+
+
+def test_evicting_an_image_that_is_in_use_is_caught(monkeypatch, focus, able):
+    monkeypatch.setattr(Images, "_in_use", lambda *_: set())
+    focus(work="announce", poll_every=0)
+    assert caught("it evicts .*, which .* uses")
+
+
+def test_evicting_nothing_is_caught(monkeypatch, focus, able):
+    monkeypatch.setattr(Images, "to_delete", lambda *_: ())
+    focus(work="announce", poll_every=0)
+    assert caught("over its max_images")
+
+
+def test_an_abort_that_is_not_stored_is_caught(monkeypatch, focus, able):
+    monkeypatch.setattr(Ledger, "abort", lambda ledger, key: ledger.aborting.add(key))
+    focus(Fault.JOB_SLOW, work="abort", poll_every=0)
+    assert caught("its abort is not on disk|acknowledged but lost: the abort")
+
+
+def test_an_abort_that_the_next_owner_does_not_repeat_is_caught(after, focus, able):
+    after(Ledger, "load", lambda ledger, *_: ledger.aborting.clear())
+    focus(Fault.JOB_STUCK, Fault.ABORT_FAILED, Fault.CRASH, work="abort", poll_every=0)
+    assert caught("it does not settle: #.* still runs")
+
+
+def test_an_abort_that_is_not_tried_again_is_caught(monkeypatch, focus, able):
+    monkeypatch.setattr("vmplan.runtime.calls.backoff", lambda *_, **__: math.inf)
+    focus(Fault.JOB_STUCK, Fault.ABORT_FAILED, work="abort", poll_every=0)
+    assert caught("it does not settle: #.* still runs")
+
+
+def test_sending_an_aborted_action_again_is_caught(monkeypatch, focus, able):
+    cancel = Ledger.cancel
+
+    def spare(ledger, key, *rest):
+        return [] if key in ledger.aborting else cancel(ledger, key, *rest)
+
+    monkeypatch.setattr(Ledger, "cancel", spare)
+    focus(Fault.THROW_BEFORE, Fault.PROBE_LATE, work="request abort", poll_every=0)
+    assert caught("it is sent again, although it was aborted")
+
+
+def test_a_release_that_aborts_no_deploy_is_caught(monkeypatch, focus, able):
+    monkeypatch.setattr(Ledger, "abort", lambda *_: None)
+    focus(work="change_mind", poll_every=0)
+    assert caught("its VM is released, and it is not aborted")
+
+
+def test_blaming_a_host_for_an_abort_is_caught(monkeypatch, focus, able):
+    failed = Lifecycle._failed
+
+    def as_any_failure(lifecycle, vm, record):
+        return failed(lifecycle, vm, attrs.evolve(record, aborting=False, blame="host"))
+
+    monkeypatch.setattr(Lifecycle, "_failed", as_any_failure)
+    focus(Fault.JOB_STUCK, work="abort", poll_every=0)
+    assert caught("is blamed for an abort")
+
+
+def test_timing_out_an_action_that_probes_find_running_is_caught(monkeypatch, focus):
+    monkeypatch.setattr(Watchdog, "heard", lambda *_: None)
+    monkeypatch.setattr(Watchdog, "call_last", lambda *_: False)
+    focus(Fault.JOB_SLOW, poll_every=0)
+    assert caught("times out, although it is neither silent nor too old")
+
+
+def test_ignoring_max_duration_is_caught(monkeypatch, focus, able):
+    monkeypatch.setattr(Watchdog, "_latest", lambda *_: math.inf)
+    focus(Fault.JOB_STUCK, poll_every=0)
+    assert caught("it does not settle: #.* still runs")
+
+
+def test_sending_to_an_unreachable_host_is_caught(monkeypatch, focus):
+    monkeypatch.setattr(Ledger, "_cut_off", lambda *_: False)
+    focus(Fault.HOST_CUT_OFF, work="release")
+    assert caught("is known to be unreachable")
+
+
+def test_holding_actions_for_a_host_that_is_back_is_caught(monkeypatch, focus):
+    def one_way(ledger, host, unreachable):
+        if unreachable:
+            ledger.unreachable.add(host)
+
+    monkeypatch.setattr(Ledger, "set_unreachable", one_way)
+    focus(Fault.HOST_CUT_OFF, work="release", poll_every=0)
+    assert caught("it does not settle: #.* is still ready")

@@ -4,6 +4,7 @@ import asyncio
 
 import pytest
 
+from tests.faults.cloud import Cloud
 from tests.faults.driver import FaultyDriver
 from tests.faults.fleet import Fleet
 from tests.faults.injector import Fault, FaultInjector
@@ -40,7 +41,8 @@ async def test_a_commit_fails_on_the_side_that_its_fault_names(fault, lands, die
 
 async def test_nothing_that_a_crashed_process_had_begun_reaches_the_store_or_the_fleet():
     injector, db, store = await owner(Fault.HANG_BEFORE)
-    driver = FaultyDriver(fleet := Fleet(injector), store, injector, None)
+    fleet = Fleet(cloud := Cloud(injector.rng), injector)
+    driver = FaultyDriver(cloud, fleet, store, injector, None)
     calls = store.commit(CHANGE, 0), driver.apply(Action.deploy("a", host="h1"))
     begun = asyncio.gather(*calls, return_exceptions=True)
     await asyncio.sleep(0)

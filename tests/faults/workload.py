@@ -6,16 +6,18 @@ resolve an action only as it really ended. Each acknowledged call must stay in t
 
 import asyncio
 from collections import defaultdict
-from collections.abc import Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any
 
 import attrs
 
-from tests.faults.cloud import OUTSIDE, Cloud, data_of
+from tests.faults.aborts import AbortChecker
+from tests.faults.cloud import OUTSIDE, TIMEOUT, Cloud, data_of
 from tests.faults.dispatch import DispatchChecker
 from tests.faults.drift import Drift
 from tests.faults.fleet import Fleet
 from tests.faults.history import HistoryChecker
+from tests.faults.images import ImageChecker
 from tests.faults.injector import Fault, FaultInjector
 from tests.faults.poller import InventoryPoller
 from tests.faults.safety import SafetyChecker
@@ -23,8 +25,9 @@ from tests.faults.store import LEASE, Database
 from tests.faults.supervisor import Supervisor, Unanswered
 from vmplan.cluster.host_status import Hold
 from vmplan.errors import InputError
-from vmplan.plan.action import Action, Outcome
-from vmplan.plan.submission import Plan
+from vmplan.plan.action import Action, Operation, Outcome
+from vmplan.plan.submission import Plan, Receipt
+from vmplan.runtime.controller import Controller
 from vmplan.state.commands.plans import Submit
 from vmplan.state.persistence.tables import ACTIONS, HISTORY, HOSTS, PLANS, VMS
 
@@ -45,13 +48,15 @@ class Workload:
         self.injector = injector
         self.cloud = cloud = Cloud(injector.rng)
         self.db = db = Database(injector)
-        self.fleet = fleet = Fleet(injector)
+        self.fleet = fleet = Fleet(cloud, injector)
         self.supervisor = Supervisor(cloud, db, fleet, injector)
         self.safety = SafetyChecker(cloud, db, fleet, injector)
         self.history = history = HistoryChecker(cloud, db, fleet, injector)
         self.dispatch = dispatch = DispatchChecker(cloud, db, fleet, history, injector)
-        db.after_commit += [history.committed, dispatch.committed]
-        fleet.on_hand_over = dispatch.handed_over
+        self.aborts = aborts = AbortChecker(cloud, db, fleet, injector)
+        images = ImageChecker(cloud, db, fleet, injector)
+        db.after_commit += [history.committed, aborts.committed, dispatch.committed]
+        fleet.on_call += [dispatch.called, aborts.called, images.called]
         self.drift = Drift(cloud, db, fleet, injector)
         self.poller = InventoryPoller(
             cloud, db, fleet, self.drift, self.supervisor, history, self.safety, injector
@@ -73,6 +78,9 @@ class Workload:
             self._retire,
             self._occupy,
             self._record_facts,
+            self._announce,
+            self._abort,
+            self._change_mind,
         ]
         self.poll_every = injector.rng.choice((0, 2, 5))
         """Seconds between inventories; with 0 they come only now and then."""
@@ -87,6 +95,8 @@ class Workload:
             f"hosts: {[(h.id, h.cluster, *h.resources.values()) for h in cloud.hosts.values()]}"
         )
         injector.log(f"{cloud.settings['policy']}; {cloud.limits}; {cloud.quotas}")
+        injector.log(f"images: {[(h.id, h.max_images, *h.images) for h in cloud.hosts.values()]}")
+        injector.log(f"driver: {', '.join(sorted(cloud.operations))}; abort: {cloud.can_abort}")
         await self.supervisor.call_until_answered(lambda c: c.add_hosts(cloud.hosts.values()))
         await self.supervisor.call_until_answered(
             lambda c: c.configure(queues=cloud.queues, quotas=cloud.quotas)
@@ -104,12 +114,16 @@ class Workload:
             if len(up) > 1 and injector.inject(Fault.HOST_LOST, host := self._rng.choice(up)):
                 self.fleet.lose(host)
                 tasks.append(injector.spawn(self._recover(host)))
+            elif up and injector.inject(Fault.HOST_CUT_OFF, host := self._rng.choice(up)):
+                tasks.append(injector.spawn(self._cut_off(host)))
         await injector.sleep(0, 10)
         injector.stop_faults()
         await asyncio.wait(tasks)
         self.safety.promises.pop("reach", None)
         # Without the VMs, since listing them would repair the errors that are to be found.
-        await self.supervisor.call_until_answered(lambda c: c.sync(cloud.hosts.values()))
+        await self.supervisor.call_until_answered(
+            lambda controller: controller.sync(map(self.poller.describe, cloud.hosts))
+        )
 
     def _inject_process_faults(self) -> None:
         injector, rng = self.injector, self._rng
@@ -153,6 +167,9 @@ class Workload:
         self.injector.log(f"user: {kind} {what}")
 
     async def _request(self) -> None:
+        await self._request_some()
+
+    async def _request_some(self) -> list[str]:
         if self.cloud.queues and self.injector.maybe(0.8):
             application, vms = self.cloud.application()
             self._log_call("application", application)
@@ -161,21 +178,34 @@ class Workload:
                     lambda controller: controller.add_application(application)
                 )
             except InputError:  # The application's gang is over a limit.
-                return
+                return []
         else:
             vms = [self.cloud.vm() for _ in range(self._rng.randint(1, 3))]
         if await self.ask("request", vms, vms=vms):
             for vm in vms:
                 self.wanted.append(vm.id)
                 self._promise_vm(vm.id, released=False)
+        return [vm.id for vm in vms]
+
+    async def _change_mind(self) -> None:
+        """Request VMs, and release one at about the time when it starts."""
+        vms = await self._request_some()
+        await self.injector.sleep(0, 3)
+        await self._release_one_of([vm for vm in vms if vm in self.wanted])
 
     async def _release(self) -> None:
-        if self.wanted:
-            vm = self.wanted.pop(self._rng.randrange(len(self.wanted)))
+        await self._release_one_of(self.wanted)
+
+    async def _release_one_of(self, vms: list[str]) -> None:
+        if vms:
+            self.wanted.remove(vm := self._rng.choice(vms))
             del self.safety.promises[vm]
             self.cloud.released.add(vm)
-            await self.ask("release", [vm], vms=[vm])
-            self._promise_vm(vm, released=True)
+            released = await self.ask("release", [vm], vms=[vm])
+            if not released and Operation.TERMINATE not in self.cloud.operations:
+                self.cloud.released.remove(vm)
+                self.wanted.append(vm)
+            self._promise_vm(vm, released=vm in self.cloud.released)
 
     def _promise_vm(self, vm: str, *, released: bool) -> None:
         self.safety.promise(
@@ -221,6 +251,15 @@ class Workload:
             while not await self._hold("undrain", host):
                 await self.injector.sleep(3, 10)
 
+    async def _cut_off(self, host: str) -> None:
+        """Lose touch with a host, whose work goes on, and have an inventory say so."""
+        self.fleet.cut_off.add(host)
+        await self._sync()
+        await self.injector.sleep(0, 2 * TIMEOUT)
+        self.injector.log(f"{host} is in reach again")
+        self.fleet.cut_off.discard(host)
+        await self._sync()
+
     async def _retire(self) -> None:
         """Drain a host and decommission it, unless it proves not to be empty."""
         host = self._rng.choice(list(self.cloud.hosts))
@@ -255,7 +294,9 @@ class Workload:
         self.injector.log(f"{host} is added again, empty")
         del self.safety.promises[host]
         self.fleet.down.remove(host)
-        await self.supervisor.call_until_answered(lambda c: c.add_hosts([self.cloud.hosts[host]]))
+        await self.supervisor.call_until_answered(
+            lambda c: c.add_hosts([self.poller.describe(host)])
+        )
         self.cloud.retired.remove(host)
 
     async def _occupy(self) -> None:
@@ -317,6 +358,9 @@ class Workload:
             else:
                 self.stopped.add(vm)
                 actions += [Action.poweroff(vm, host=home), Action.resume(vm, host=home)]
+        if self.injector.maybe(0.2):
+            target = rng.choice(list(self.cloud.hosts))
+            actions.append(Action.prefetch(self.cloud.image(), host=target))
         names = (f"{OUTSIDE}{index}-{len(self.injector.trace)}" for index in range(len(actions)))
         plan = Plan(
             [
@@ -328,8 +372,25 @@ class Workload:
         if self.injector.maybe(0.25):
             await self._command("apply", **Submit(plan).to_arguments())
             return
+        await self._hand_in(lambda controller: controller.submit(plan))
+
+    async def _announce(self) -> None:
+        image = self.cloud.image()
+        hosts = self._rng.choice([None, self._rng.sample(list(self.cloud.hosts), 2)])
+        self._log_call("announcement", f"{image} on {hosts}")
+        if self.injector.maybe(0.25):
+            await self._command("prefetch", image=image, hosts=hosts)
+            return
         try:
-            receipt = await self.supervisor.call(lambda controller: controller.submit(plan))
+            await self._hand_in(lambda controller: controller.prefetch(image, hosts))
+        except InputError as error:
+            if Operation.PREFETCH in self.cloud.operations and "is fenced" not in str(error):
+                raise
+
+    async def _hand_in(self, call: Callable[[Controller], Awaitable[Receipt]]) -> None:
+        """Try once to have actions accepted. Those that are must be in the database."""
+        try:
+            receipt = await self.supervisor.call(call)
         except Unanswered:
             return
         except InputError as error:
@@ -351,6 +412,23 @@ class Workload:
             elif job.outcome is not Outcome.RUNNING:
                 self._log_call("resolve", row["id"])
                 await self._command("resolve", action=row["id"], outcome=job.outcome)
+
+    async def _abort(self) -> None:
+        if keys := self.db.keys(ACTIONS):
+            await self.abort(self._rng.choice([*keys, *self.fleet.busy, *self.fleet.busy]))
+
+    async def abort(self, key: int) -> None:
+        self.aborts.asked.add(key)
+        if row := self.db.row(ACTIONS, key):
+            self.stopped.add(row["vm"])
+        if await self.ask("abort", key, action=key):
+            self.safety.promise(
+                f"#{key}",
+                f"the abort of #{key}",
+                lambda: self.db.row(ACTIONS, key).get("aborting", True),
+            )
+        elif self.cloud.can_abort and self.db.row(ACTIONS, key):
+            self.injector.fail(f"the abort of #{key} is refused, although it is open")
 
     async def _pause(self) -> None:
         cluster = self._rng.choice([None, *self.cloud.clusters])
