@@ -80,17 +80,19 @@ def test_a_row_that_needs_public_data_says_what_it_lacks(tmp_path):
 
 @pytest.mark.parametrize("case", waits.FARMS)
 def test_each_case_of_the_farm_can_be_made_from_the_demos_scenario(case):
-    assert waits.farm(case, "prefetch", 1, 100).keys() == {"p95", "mean", "downloads", "backlog"}
+    run = waits.farm(case, "prefetch", 1, 100)
+    assert run["p99"] >= run["p95"] >= 0
+    assert run["downloads"] > 0
 
 
 def test_figures_replace_their_own_block_of_a_page(tmp_path):
     other = "<!-- figures: b -->\nkept\n<!-- end -->\n"
     (page := tmp_path / "page.md").write_text(f"<!-- figures: a -->\nold\n<!-- end -->\n{other}")
-    lines = [Line(f"x: {step}: lost", "s", [1, 2, 9]) for step in ("one", "two")]
-    manual.rewrite(page, "a", manual.pivoted(["case", "step"], lines))
+    lines = [Line(f"{step}: lost", "s", [1, 2, 9]) for step in ("one", "two")]
+    manual.rewrite(page, "a", manual.pivoted(lines))
     assert page.read_text() == (
-        "<!-- figures: a -->\n\n| case | step | lost |\n|---|---|---|\n"
-        f"| x | one | 2 s (1 to 9) |\n|  | two | 2 s (1 to 9) |\n\n<!-- end -->\n{other}"
+        "<!-- figures: a -->\n\n|  | lost |\n|---|---|\n"
+        f"| one | 2 s (1 to 9) |\n| two | 2 s (1 to 9) |\n\n<!-- end -->\n{other}"
     )
     with pytest.raises(TrialFailed, match="must have <!-- figures: c --> once"):
         manual.rewrite(page, "c", "")

@@ -75,7 +75,7 @@ def main() -> int:
                 if not arguments.json:
                     print(report.table_row(line.cells(judged=judged)), flush=True)
             if arguments.manual:
-                manual.rewrite(manual.PAGE, name, manual.BLOCKS[name](found))
+                manual.renew(name, found)
         except TrialFailed as error:
             failed.append(name)
             print(f"{name}: {error}", file=sys.stderr)

@@ -2,11 +2,11 @@
 
 import re
 from collections import defaultdict
-from functools import partial
 from pathlib import Path
 
 from benchmarks.report import Line, spread, table_row
-from benchmarks.trial import require
+from benchmarks.trial import python, require
+from benchmarks.waits import FARMS
 
 ROOT = Path(__file__).resolve().parents[2]
 PAGE = ROOT / "docs" / "simulation.md"
@@ -20,18 +20,14 @@ def rewrite(page: Path, name: str, text: str) -> None:
     page.write_text(renewed, encoding="utf-8")
 
 
-def pivoted(heads: list[str], lines: list[Line]) -> str:
-    """A table of lines whose work reads `label: label: column`. `heads` are those of the labels."""
-    rows: defaultdict[tuple[str, ...], dict[str, str]] = defaultdict(dict)
+def pivoted(lines: list[Line]) -> str:
+    """A table of lines whose work reads `row: column`."""
+    rows: defaultdict[str, dict[str, str]] = defaultdict(dict)
     for line in lines:
-        *labels, column = line.work.split(": ")
-        rows[tuple(labels)][column] = spread(line.figures, line.unit)
-    heads = [*heads, *next(iter(rows.values()))]
-    table, above = [table_row(heads), "|---" * len(heads) + "|"], ""
-    for (first, *labels), cells in rows.items():
-        table.append(table_row(["" if first == above else first, *labels, *cells.values()]))
-        above = first
-    return "\n".join(table)
+        label, column = line.work.split(": ")
+        rows[label][column] = spread(line.figures, line.unit)
+    heads = ["", *next(iter(rows.values()))]
+    return _table(heads, *([label, *cells.values()] for label, cells in rows.items()))
 
 
 def replay(lines: list[Line]) -> str:
@@ -41,12 +37,19 @@ def replay(lines: list[Line]) -> str:
     for work in "Simulated wait, p50", "Simulated wait, p95", "The replay", "Peak memory meanwhile":
         cells.append(spread(line[work].figures, line[work].unit) if work in line else "never")
     heads = ["VMs started", "simulated wait, median", "95th percentile", "real time", "memory"]
-    return "\n".join([table_row(heads), "|---" * len(heads) + "|", table_row(cells)])
+    return _table(heads, cells)
 
 
-BLOCKS = {
-    "farm": partial(pivoted, ["case", "step"]),
-    "wait": partial(pivoted, ["rules"]),
-    "alibaba": replay,
-}
+def _table(heads: list[str], *rows: list[str]) -> str:
+    return "\n".join([table_row(heads), "|---" * len(heads) + "|", *map(table_row, rows)])
+
+
+BLOCKS = dict.fromkeys([*FARMS, "wait"], pivoted) | {"alibaba": replay}
 """For each row of the benchmarks whose figures are on `PAGE`, how they are written."""
+
+
+def renew(row: str, lines: list[Line]) -> None:
+    """Write a row's figures. The pictures go with those of the demo's farm."""
+    rewrite(PAGE, row, BLOCKS[row](lines))
+    if row == "farm":
+        python(str(ROOT / "scripts" / "picture"), folder=ROOT)

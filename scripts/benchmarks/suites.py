@@ -1,7 +1,6 @@
 """The rows that run only when named, since they need public data or a solver, or take long."""
 
 import importlib.util
-import itertools
 from collections.abc import Iterator
 
 from benchmarks import huawei, waits
@@ -17,19 +16,39 @@ _SEQUENCE_FILES = [f"VM_data_{name}.csv" for name in huawei.SEQUENCES]
 
 def farm(bench: Bench) -> Iterator[Line]:
     """simulated time lost on the demo's farm, from OpenNebula 7's rules to announced images"""
-    for case, step in itertools.product(waits.FARMS, Step):
-        run, work = bench.by_seed("waits.farm", case, step), f"{case}: {TITLES[step]}"
-        yield Line(f"{work}: simulated time lost, 95th percentile", "s", run["p95"])
-        yield Line(f"{work}: mean", "s", run["mean"])
-        yield Line(f"{work}: downloads", "", run["downloads"])
-        yield Line(f"{work}: backlog at the end", "", run["backlog"])
+    return _steps(bench, "farm")
+
+
+def bursts(bench: Bench) -> Iterator[Line]:
+    """the same, with jobs that come 40 at a time"""
+    return _steps(bench, "bursts")
+
+
+def cold(bench: Bench) -> Iterator[Line]:
+    """the same, from empty hosts with no images"""
+    return _steps(bench, "cold")
+
+
+def quiet(bench: Bench) -> Iterator[Line]:
+    """the same, with a quarter of the jobs"""
+    return _steps(bench, "quiet")
+
+
+def _steps(bench: Bench, case: str) -> Iterator[Line]:
+    runs = bench.by_seed(*(("waits.farm", case, step) for step in Step))
+    for title, run in zip(TITLES.values(), runs, strict=True):
+        yield Line(f"{title}: simulated time lost, mean", "s", run["mean"])
+        yield Line(f"{title}: 95th percentile", "s", run["p95"])
+        yield Line(f"{title}: 99th percentile", "s", run["p99"])
+        yield Line(f"{title}: downloads", "", run["downloads"])
+        yield Line(f"{title}: backlog", "", run["backlog"])
 
 
 def wait(bench: Bench) -> Iterator[Line]:
     """simulated waits, from OpenNebula 7's rules to no caps (Huawei data)"""
     data = bench.data_with("PM_res.csv", "VM_data_C1.csv")
-    for step, (title, *_) in enumerate(waits.STEPS):
-        run = bench.by_seed("waits.play", data, step)
+    runs = bench.by_seed(*(("waits.play", data, step) for step in range(len(waits.STEPS))))
+    for (title, *_), run in zip(waits.STEPS, runs, strict=True):
         for rank, words in waits.RANKS.items():
             yield Line(f"{title}: simulated wait, {words}", "s", run[rank])
 
@@ -124,5 +143,17 @@ def failover(bench: Bench) -> Iterator[Line]:
 
 SUITES = {
     row.__name__: row
-    for row in (farm, wait, rules, packing, alibaba, balance, opennebula, failover)
+    for row in (
+        farm,
+        bursts,
+        cold,
+        quiet,
+        wait,
+        rules,
+        packing,
+        alibaba,
+        balance,
+        opennebula,
+        failover,
+    )
 }

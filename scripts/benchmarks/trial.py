@@ -84,12 +84,16 @@ class Bench:
             order.reverse()
         return [dict(result) for result in results]
 
-    def by_seed(self, name: str, *arguments: object) -> dict[str, list[float]]:
-        """A simulation's figures, seed by seed. Nothing is timed, so the runs share the machine."""
+    def by_seed(self, *calls: Sequence[object]) -> list[dict[str, list[float]]]:
+        """Each simulation's figures, seed by seed. Nothing is timed, so they share the machine.
+
+        A call is the name of a trial and its arguments, before the seed and `shrink`.
+        """
+        seeds = range(1, self.runs + 1)
         with ThreadPoolExecutor(os.cpu_count()) as pool:
-            seeds = range(1, self.runs + 1)
-            runs = list(pool.map(lambda seed: trial(name, *arguments, seed, self.shrink), seeds))
-        return {key: [run[key] for run in runs] for key in runs[0]}
+            futures = [[pool.submit(trial, *call, n, self.shrink) for n in seeds] for call in calls]
+            results = [[future.result() for future in each] for each in futures]
+        return [{key: [run[key] for run in runs] for key in runs[0]} for runs in results]
 
     def data_with(self, *files: str) -> str:
         """The folder of public data, which must hold these files."""

@@ -26,10 +26,10 @@ STEPS = [
 RANKS = {"p50": "median", "p95": "95th percentile"}
 
 FARMS = {
-    "The demo's farm": {},
-    "Bursts of 40": {"burst = 1": "burst = 40"},
-    "A cold start": {'images = "*"': "", "count = 336": "count = 0"},
-    "A quarter of the jobs": {"count = 384": "count = 96", "count = 336": "count = 84"},
+    "farm": {},
+    "bursts": {"burst = 1": "burst = 40"},
+    "cold": {'images = "*"': "", "count = 336": "count = 0"},
+    "quiet": {"count = 384": "count = 96", "count = 336": "count = 84"},
 }
 """Each case with its edits of the farm's scenario file."""
 
@@ -90,6 +90,7 @@ def farm(case: str, step: str, seed: int, shrink: int) -> Figures:
     last = max(vm.requested_at for vm in run.vms)
     return {
         "p95": run.time_lost.p95,
+        "p99": run.time_lost.p99,
         "mean": run.mean_time_lost,
         "downloads": run.downloads,
         "backlog": sum(vm.running_at > last for vm in run.vms),

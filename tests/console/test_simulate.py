@@ -62,7 +62,7 @@ def small_farm(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("path", sorted(EXAMPLES.glob("*.toml")), ids=lambda path: path.name)
 def test_an_example_runs_plainly_within_80_columns(path):
-    compare = not re.search(r"^\[\[(events|queues)", path.read_text("utf-8"), re.M)
+    compare = not re.search(r"^(\[\[events|\[\[queues|image)", path.read_text("utf-8"), re.M)
     result = vmplan("simulate", path, *["--compare"] * compare)
     assert (result.exit_code, result.stderr) == (0, "")
     assert result.stdout.startswith(f"Simulated: {path.name}")
@@ -188,10 +188,11 @@ def test_a_scenario_with_images_is_compared_in_four_steps(small_farm):
     assert list(runs) == ["vmplan", "opennebula", "no_prefetch", "prefetch", "announced"]
     assert runs.pop("vmplan") == runs["announced"]
     printed = vmplan("simulate", small_farm, "--compare").stdout
-    charted = re.findall(r"p95 +\S* *([\d,.]+) s +(\d+)", printed)
+    charted = re.findall(r"mean +\S* +([\d,.]+) s +(\d+)", printed)
     assert [(float(lost.replace(",", "")), int(count)) for lost, count in charted] == [
-        (pytest.approx(run["time_lost"]["p95"], abs=0.5), run["downloads"]) for run in runs.values()
+        (pytest.approx(run["mean_time_lost"], abs=0.5), run["downloads"]) for run in runs.values()
     ]
+    assert max(map(len, printed.splitlines())) <= 80
     assert "The hosts start warm." in " ".join(printed.split())
 
 
@@ -214,7 +215,7 @@ def test_the_piped_demo_shows_the_farm_and_then_the_chart_at_once(monkeypatch, s
     monkeypatch.setattr(simulate.time, "sleep", pytest.fail)
     screen, chart = vmplan("demo").stdout.split("Simulated: the busy farm (")
     assert re.search(r"host-\d+ +[█░]+ ubuntu@2 +[█░]+ ", screen)
-    assert len(re.findall(r"p95 .* s +\d+", chart)) == 4
+    assert len(re.findall(r"mean .* s +\d+", chart)) == 4
     assert len(chart.splitlines()) < 24
     assert max(map(len, (screen + chart).splitlines())) <= 80
 

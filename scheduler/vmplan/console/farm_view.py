@@ -41,15 +41,14 @@ class FarmView:
 
     def _tally(self) -> Text:
         hosts = self._frame.hosts
-        downloading = [host for host in hosts if _downloads(host)]
+        downloading = sum(host.downloading for host in hosts)
         booting = sum(host.deploy is not None for host in hosts)
-        beside = sum(_boots_beside_a_download(host) for host in downloading)
         return Text.assemble(
-            (f"{counted(len(downloading), 'host')} downloading", "magenta"),
+            (f"{counted(downloading, 'host')} downloading", "magenta"),
             ", ",
             (f"{counted(booting, 'VM')} booting", "cyan"),
             ", ",
-            (f"{beside} of them beside a download", "bold green"),
+            (f"{self._frame.boots_beside_downloads} of them beside a download", "bold green"),
         )
 
     def _grid(self, width: int, plain: bool) -> list[Text]:
@@ -75,7 +74,7 @@ class FarmView:
 
 def _cells(host: HostFrame, roomy: bool, plain: bool) -> Row:
     download = Text(host.image or "", "dim")
-    if _downloads(host):
+    if host.downloading:
         progress = bar([(host.downloaded, "magenta")], 1, 10 if roomy else 4, plain)
         download = Text.assemble((f"{host.image:9} ", "magenta"), progress)
     elif host.image is not None:
@@ -87,14 +86,5 @@ def _cells(host: HostFrame, roomy: bool, plain: bool) -> Row:
         host.host,
         bar([(host.load, "blue")], 1, 10 if roomy else 5, plain),
         download,
-        Text(boot, "bold green" if _boots_beside_a_download(host) else "cyan"),
+        Text(boot, "bold green" if host.boots_beside_download else "cyan"),
     )
-
-
-def _downloads(host: HostFrame) -> bool:
-    return host.image is not None and host.downloaded < 1
-
-
-def _boots_beside_a_download(host: HostFrame) -> bool:
-    spec = host.deploy and host.deploy.spec
-    return _downloads(host) and spec is not None and spec.image != host.image

@@ -85,9 +85,10 @@ def demo(show: bool) -> None:
     if console.is_terminal and not console.is_dumb_terminal:
         runs = _play(console, scenario, recorder)
     else:
-        recorder.count = int(_DEMO_SECONDS * _FRAMES_A_SECOND / 3)
+        recorder.count = int(_DEMO_SECONDS * _FRAMES_A_SECOND)
         runs = _demo_runs(scenario, recorder)
-        console.print(FarmView(recorder.frames[-1], _PIPED_HEIGHT), Text())
+        busiest = max(recorder.frames, key=lambda frame: frame.boots_beside_downloads)
+        console.print(FarmView(busiest, _PIPED_HEIGHT), Text())
     console.print(summary_view(DEMO_NAME, scenario, runs))
     console.print(
         Text("To change it: vmplan demo --scenario > f.toml; vmplan simulate f.toml --compare")
@@ -127,7 +128,7 @@ def _play(console: Console, scenario: Scenario, recorder: Recorder) -> dict[Step
         return FarmView(frames[min(due, len(frames) - 1)], console.height)
 
     with Live(
-        console=console, screen=True, get_renderable=screen, refresh_per_second=2 * _FRAMES_A_SECOND
+        console=console, screen=True, get_renderable=screen, refresh_per_second=_FRAMES_A_SECOND
     ):
         runs = _demo_runs(scenario, recorder)
         time.sleep(max(0, start + _DEMO_SECONDS - time.monotonic()))

@@ -38,10 +38,12 @@ def simulation_view(name: str, scenario: Scenario, runs: Mapping[Step, Run]) -> 
     if all_steps:
         parts += [StepsView(scenario, figures), Text()]
     parts.append(_table(scenario, {heads[step]: each for step, each in figures.items()}))
+    if warnings := list(_backlogs(titles, figures)):
+        parts += [Text(), *warnings]
     if len(runs) == 2:
         parts += [Text(), _verdict(figures[own_step(scenario)], figures[Step.OPENNEBULA])]
     for step, each in figures.items():
-        parts += [*_backlog(titles[step], each), *findings(titles[step], each)]
+        parts += findings(titles[step], each)
         if each.queues:
             parts.append(SharesView(runs[step], each.queues))
     if all_steps:
@@ -53,19 +55,20 @@ def simulation_view(name: str, scenario: Scenario, runs: Mapping[Step, Run]) -> 
 def summary_view(name: str, scenario: Scenario, runs: Mapping[Step, Run]) -> RenderableType:
     """The chart of the four steps alone, which fits one screen."""
     figures = {step: figures_of(run) for step, run in runs.items()}
-    warnings = (line for step in runs for line in _backlog(TITLES[step], figures[step]))
-    return Group(_heading(name, scenario), Text(), StepsView(scenario, figures), *warnings)
+    return Group(
+        _heading(name, scenario), StepsView(scenario, figures), *_backlogs(TITLES, figures)
+    )
 
 
 def _short_title(step: Step) -> str:
     return TITLES[step] if step is Step.OPENNEBULA else "vmplan"
 
 
-def _backlog(title: str, figures: Figures) -> Iterator[Text]:
-    if figures.backlog_grows:
-        yield Text(
-            f"\n{title}: the backlog keeps growing, so a longer run may lose more.", "yellow"
-        )
+def _backlogs(titles: Mapping[Step, str], figures: Mapping[Step, Figures]) -> Iterator[Text]:
+    warning = "the backlog keeps growing, so a longer run may lose more."
+    for step, each in figures.items():
+        if each.backlog_grows:
+            yield Text(f"{titles[step]}: {warning}", "yellow")
 
 
 def _heading(name: str, scenario: Scenario) -> Text:

@@ -42,17 +42,17 @@ class StepsView:
         length, scale = max(width - _BESIDE_BARS, 5), self._scale()
         rows: list[Row] = []
         for step, figures in self._figures.items():
-            p95, mean = (
-                Text(f"endless: {counted(figures.never_started, 'VM')} never ran", "dim")
-                if lost is None
-                else _bar(lost, scale, length, _STYLES[step], plain)
-                for lost in (figures.time_lost.p95, figures.mean_time_lost)
-            )
-            rows += [
-                (Text(TITLES[step], "bold"), "p95", p95, f"{figures.downloads:9,}"),
-                (Text(_NOTES[step], "dim"), "mean", mean, ""),
-                ("", "", "", ""),
-            ]
+            labels = Text(TITLES[step], "bold"), Text(_NOTES[step], "dim"), Text()
+            downloads = f"{figures.downloads:9,}", "", ""
+            for label, (name, lost), count in zip(
+                labels, _losses(figures).items(), downloads, strict=True
+            ):
+                if lost is None:
+                    cell = Text(f"endless: {counted(figures.never_started, 'VM')} never ran", "dim")
+                else:
+                    cell = _bar(lost, scale, length, _STYLES[step], plain)
+                rows.append((label, name, cell, count))
+            rows.append(("", "", "", ""))
         heads = "", "", "simulated time lost per VM".ljust(length + 9), "downloads"
         yield from fitted(table(heads, rows), width, plain)
         yield from Text(" ".join(self._method()), "dim").wrap(console, width)
@@ -60,10 +60,9 @@ class StepsView:
     def _scale(self) -> float:
         """The seconds that a full bar stands for."""
         *_, second, most = sorted(
-            max(each.time_lost.p95 or 0, each.mean_time_lost or 0)
-            for each in self._figures.values()
+            max(lost or 0 for lost in _losses(each).values()) for each in self._figures.values()
         )
-        return 1.25 * second if most > _OFF_SCALE * second > 0 else most
+        return 1.15 * second if most > _OFF_SCALE * second > 0 else most
 
     def _method(self) -> Iterator[str]:
         scenario, window = self._scenario, self._scenario.window
@@ -83,6 +82,11 @@ class StepsView:
             yield f"The figures include a cold start: {cold:,} of the hosts begin with no image."
         else:
             yield "The hosts start warm."
+
+
+def _losses(figures: Figures) -> dict[str, float | None]:
+    lost = figures.time_lost
+    return {"mean": figures.mean_time_lost, "p95": lost.p95, "p99": lost.p99}
 
 
 def _bar(lost: float, scale: float, length: int, style: str, plain: bool) -> Text:

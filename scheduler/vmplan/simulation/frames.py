@@ -22,11 +22,25 @@ class HostFrame:
     """How much of that image it has, from 0 to 1."""
     deploy: Action | None
 
+    @property
+    def downloading(self) -> bool:
+        return self.image is not None and self.downloaded < 1
+
+    @property
+    def boots_beside_download(self) -> bool:
+        """Whether it boots a VM of one image while it downloads another."""
+        spec = self.deploy and self.deploy.spec
+        return self.downloading and spec is not None and spec.image != self.image
+
 
 @attrs.frozen
 class Frame:
     hosts: list[HostFrame]
     status: Status
+
+    @property
+    def boots_beside_downloads(self) -> int:
+        return sum(host.boots_beside_download for host in self.hosts)
 
 
 @attrs.define(kw_only=True)
