@@ -62,11 +62,11 @@ class Line:
 
 
 def spread(figures: list[float], unit: str = "") -> str:
-    """The median, and the range if there are several figures."""
+    """The median, and the range if the figures differ."""
     if not figures:
         return ""
     median = f"{_rounded(statistics.median(figures))} {unit}".strip()
-    if len(figures) == 1:
+    if min(figures) == max(figures):
         return median
     return f"{median} ({_rounded(min(figures))} to {_rounded(max(figures))})"
 
