@@ -108,7 +108,9 @@ async def test_a_fenced_host_stays_fenced_until_a_migration_into_it_has_a_result
 async def test_a_victim_whose_poweroff_ends_after_its_deadline_is_not_left_off():
     queues = [Queue("prod", guarantee={"memory": 8}, preempt=True, preempt_after=1), Queue("batch")]
     driver = FakeDriver(slow={"victim": 20})
-    async with cloud(driver, {"h1": 8}, queues=queues, limits=Limits(timeout=10)) as c:
+    async with cloud(
+        driver, {"h1": 8}, queues=queues, limits=Limits(timeout=10, max_duration=10)
+    ) as c:
         for queue in "prod", "batch":
             await c.add_application(Application(queue, queue=queue))
         await c.adopt([vm("victim", 8, application="batch")], host="h1")

@@ -63,7 +63,7 @@ async def test_capacity_frees_only_when_a_terminate_is_confirmed():
     async with cloud(driver, {"h1": 8}, running={"h1": [vm("a", 8)]}, limits=UNCAPPED) as c:
         await c.request([vm("b", 8)])
         await c.release(["a"])
-        await until(400)
+        await until(3700)
         assert where(c, "a") == ("unknown", "h1")
         assert sent(driver) == ["terminate a h1"]
         driver.finish("a")
@@ -84,7 +84,7 @@ async def test_a_powered_off_vm_keeps_its_capacity():
 @pytest.mark.case("R7")
 async def test_a_timeout_frees_no_capacity():
     driver = FakeDriver(slow={"a": 320})
-    async with cloud(driver, {"h1": 8}) as c:
+    async with cloud(driver, {"h1": 8}, limits=Limits(max_duration=300)) as c:
         await c.request([vm("a", 8), vm("b", 8)])
         await until(310)
         assert where(c, "a") == ("unknown", "h1")

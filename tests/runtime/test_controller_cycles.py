@@ -258,7 +258,7 @@ async def test_idle_ends_with_a_cycle_that_has_seen_every_earlier_choice(tick):
 
 async def test_idle_waits_for_no_back_off_no_approval_and_no_unknown_outcome():
     driver = FakeDriver(slow={"hangs": None}, failing={"bad": "no image"})
-    limits = Limits(manual=["default"], per_host=None, timeout=10)
+    limits = Limits(manual=["default"], per_host=None, timeout=10, max_duration=10)
     async with cloud(driver, {"h1": 8}, running={"h1": [vm("old")]}, limits=limits) as c:
         await c.submit(Plan([Action.poweroff("old", host="h1")], optimizes="default"))
         await c.request([vm("bad"), vm("hangs")])

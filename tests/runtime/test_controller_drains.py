@@ -198,7 +198,7 @@ async def test_a_plan_that_awaits_approval_does_not_hold_up_maintenance(verb):
 async def test_a_move_with_an_unknown_outcome_blocks_the_drains_of_both_its_hosts():
     async with cloud(FakeDriver(None), TWO, running={"h1": [vm("a")]}) as c:
         await c.drain("h1")
-        await until(310)
+        await until(3610)
         await c.drain("h2")
         reason = "the outcome of #1 migrate a h1 -> h2 is unknown; see `vmplan resolve`"
         assert blockers(c, "h1") == blockers(c, "h2") == ("blocked", {"a": reason})

@@ -76,7 +76,9 @@ async def test_a_host_that_fails_what_runs_elsewhere_is_set_aside(gap):
 async def test_a_host_is_tried_again_after_its_rest_which_doubles_until_it_works():
     driver, store = Hosts(broken=["h1"]), MemoryStore()
     async with cloud(driver, THREE, running=HALF_FULL, store=store) as c:
-        await c.request(map(vm, "abc"))
+        for name in "abc":
+            await c.request([vm(name)])
+            await settle()
         await until(20)
     async with cloud(driver, store=store) as c:
         for time, name, state in (60, "d", "draining"), (80, "e", "active"), (190, "f", "draining"):
@@ -113,9 +115,7 @@ async def test_a_deploy_that_waits_behind_a_slow_one_goes_to_a_host_that_is_free
     driver = FakeDriver(1, slow={"slow": 240})
     async with cloud(driver, {"h1": 20, "h2": 20}, running={"h2": [vm("x", 10)]}) as c:
         await c.request([vm("slow"), vm("a"), vm("b"), vm("fixed", pin="h1")])
-        await until(9)
-        assert sent(driver) == ["deploy slow h1"]
-        await until(13)
+        await until(1.5)
         assert sent(driver) == ["deploy slow h1", "deploy a h2", "deploy b h2"]
         assert (c.explain("fixed").reasons[0].vm, c.host("h1").claimed) == ("slow", {"memory": 2})
 

@@ -3,15 +3,16 @@
 import pytest
 
 from tests.runtime.small_cloud import books, cloud, host, sent, settle, vm, where
-from vmplan import Action, InputError, Limits, Plan, Reason
+from vmplan import Action, InputError, Limits, Plan, Reason, Window
 from vmplan.testing import FakeDriver
 
 deploy, migrate, terminate = Action.deploy, Action.migrate, Action.terminate
 
 
 def outside(driver, hosts, **running):
-    """Without a timer no cycle runs unasked, so requested VMs wait for the test's own plans."""
-    return cloud(driver, hosts, running=running, tick=None, limits=Limits(per_host=None))
+    """The window does not close, so requested VMs wait for the test's own plans."""
+    settings = {"tick": None, "window": Window(age=1000), "limits": Limits(per_host=None)}
+    return cloud(driver, hosts, running=running, **settings)
 
 
 def refusals(receipt):

@@ -11,7 +11,8 @@ from vmplan.testing import FakeDriver, MemoryStore
 
 A = vm("a", 4)
 HOSTS = {"h1": 8, "h2": 8}
-SETTINGS = {"tick": None, "limits": Limits(manual=["default"], timeout=50)}
+LIMITS = Limits(manual=["default"], timeout=50, max_duration=50)
+SETTINGS = {"tick": None, "limits": LIMITS, "window": Window(age=0.0001)}
 STAGES = {
     "waiting": ("waiting", None),
     "backing off": ("waiting", None),
@@ -226,7 +227,7 @@ async def test_wait_for_answers_when_the_vm_rests_or_its_outcome_is_unknown():
         await c.request([vm("a", 8), vm("hangs", 8), vm("late", 8)])
         late = asyncio.create_task(c.wait_for("late"))
         assert ((await c.wait_for("a")).state, now()) == ("running", 5)
-        assert ((await c.wait_for("hangs")).outcome_unknown, now()) == (True, 300)
+        assert ((await c.wait_for("hangs")).outcome_unknown, now()) == (True, 3600)
         assert not late.done()
         await c.release(["late"])
         assert (await late).state == "gone"

@@ -27,7 +27,7 @@ def two_clusters():
 
 async def test_a_pause_takes_plans_and_follows_what_is_in_flight_but_sends_nothing():
     driver = FakeDriver(5, slow={"stuck": None})
-    async with executor_on(driver, timeout=10) as executor:
+    async with executor_on(driver, timeout=10, max_duration=10) as executor:
         await executor.submit(deploys(a="h1", stuck="h2", b="h1"))
         await executor.pause()
         await executor.submit(deploys(c="h3"))

@@ -24,8 +24,11 @@ from vmplan.testing import FakeDriver, MemoryStore
 
 
 @pytest.mark.rule(13)
-async def test_an_action_times_out_after_300_seconds_and_gives_back_its_slots():
-    driver = FakeDriver(slow={"a": None})
+async def test_a_silent_action_times_out_after_300_seconds_and_gives_back_its_slots():
+    async def answer(action):
+        return Outcome.RUNNING if action.vm == "a" else Outcome.DONE
+
+    driver = Scripted(answer, Outcome.UNKNOWN)
     plan = Plan([migrate("a", "h1", "h2"), migrate("b", "h1", "h2")])
     async with executor_on(driver, per_cluster=1, migrations_in=1, migrations_out=1) as executor:
         a, b = await executor.wait(await executor.submit(plan))
@@ -42,9 +45,9 @@ async def test_each_operation_can_have_its_own_timeout_counted_from_the_send():
 
 
 @pytest.mark.rule(13)
-async def test_a_running_report_restarts_the_deadline_but_a_running_probe_does_not():
+async def test_a_running_report_restarts_the_deadline_even_past_max_duration():
     driver = Scripted(probes=Outcome.RUNNING)
-    async with executor_on(driver, timeout=10) as executor:
+    async with executor_on(driver, timeout=10, max_duration=5) as executor:
         receipt = await executor.submit(deploys(reported="h1", probed="h2"))
         await asyncio.sleep(7)
         assert await executor.report(receipt.accepted[0].id, Outcome.RUNNING)
@@ -59,7 +62,7 @@ async def test_a_timeout_aborts_nothing_and_the_drivers_late_result_settles_it()
         await asyncio.sleep(20)
         return Outcome.DONE
 
-    async with executor_on(Scripted(slowly), timeout=10) as executor:
+    async with executor_on(Scripted(slowly, Outcome.UNKNOWN), timeout=10) as executor:
         await executor.submit(deploys(a="h1"))
         assert action_state(await executor.wait_for("a")) == "unknown"
         await asyncio.sleep(11)

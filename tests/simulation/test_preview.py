@@ -84,7 +84,7 @@ def test_every_vm_that_stays_is_named_with_its_reason():
         await controller.submit(Plan([Action.poweroff("a", host="h1")]))
         await asyncio.sleep(400)
 
-    preview = foreseen(trouble)
+    preview = foreseen(trouble, limits=Limits(max_duration=300))
     assert (preview.ok, preview.seconds) == (False, 120)
     lost, fixed = preview.blockers
     assert (lost.vm, fixed.vm) == ("a", "fixed")

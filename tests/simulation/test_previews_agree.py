@@ -6,7 +6,7 @@ from random import Random
 import pytest
 
 from tests.runtime.small_cloud import cloud, host, now, previewed, settle, until, vm
-from vmplan import Action, Group, Limits, Plan, Tuning
+from vmplan import Action, Cause, Group, Limits, Plan, Tuning
 from vmplan.planners.rebalance.preview import Move, duration
 from vmplan.testing import FakeDriver
 
@@ -20,7 +20,8 @@ def random_limits(rng):
         per_cluster=rng.choice((2, 3, 30)),
         migrations_in=rng.choice((None, 1)),
         patience=rng.choice((0, 60, 1000)),
-        timeout=rng.choice((25, 300, 300)),
+        timeout=(timeout := rng.choice((25, 300, 300))),
+        max_duration=timeout,
     )
 
 
@@ -112,7 +113,8 @@ async def test_both_previews_give_a_drains_moves_the_same_time():
             planned = c.drain_status("h0").moves
         moves = [Move(vm=a.vm, source=a.source, host=a.host, reason="") for a in planned]
         assert len(moves) == len(preview.moves)
-        assert duration("default", moves, limits, SECONDS) == pytest.approx(preview.seconds), seed
+        seconds = duration("default", moves, limits, SECONDS, Cause.DRAIN)
+        assert seconds == pytest.approx(preview.seconds), seed
 
 
 async def test_the_rebalancing_preview_gives_any_moves_the_time_that_they_then_take():
@@ -130,7 +132,8 @@ async def test_the_rebalancing_preview_gives_any_moves_the_time_that_they_then_t
             while any(c.explain(move.vm).actions for move in moves):
                 await asyncio.sleep(5.0001)
             took = max(c.explain(move.vm).last.changed_at for move in moves) - began
-        assert duration("default", moves, limits, SECONDS) == pytest.approx(took), seed
+        seconds = duration("default", moves, limits, SECONDS, Cause.SUBMIT)
+        assert seconds == pytest.approx(took), seed
 
 
 async def test_both_previews_allow_a_migration_the_same_time_without_a_history():

@@ -229,7 +229,7 @@ class Ledger:
     def expire(self, now: float, *, probes: bool = False) -> None:
         """Time out the actions past their deadline, and drop the plans that nobody approved.
 
-        With `probes`, each of those actions first gets a last probe.
+        With `probes`, an action that was not probed lately first gets a last probe.
         """
         for action_id in self.watchdog.due(now):
             record = self.records[action_id]
@@ -338,6 +338,7 @@ class Ledger:
             self._end(record, TIMEOUT, now, why)
             return
         else:
+            watchdog.not_heard(action_id, now)
             doubt, progress = record.detail or detail, record.progress
         watchdog.watch(action_id, record.deadline or now)
         if (doubt, progress) != (record.detail, record.progress):

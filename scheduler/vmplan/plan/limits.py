@@ -72,3 +72,7 @@ class Limits:
 
     def timeout_of(self, operation: Operation) -> float:
         return self.timeouts.get(operation, self.timeout)
+
+    def longest(self, operation: Operation, probes: bool) -> float:
+        """How long an operation can run before it times out, with or without probes."""
+        return max(self.timeout_of(operation), self.max_duration if probes else 0)

@@ -19,6 +19,7 @@ class Watchdog:
         self._limits = limits
         self._deadlines: Deadlines[int] = Deadlines()
         self._heard_at: dict[int, float] = {}
+        self._asked_at: dict[int, float] = {}
         self.last_call: set[int] = set()
         """The actions past their deadline, which time out unless their next probe says RUNNING."""
 
@@ -29,22 +30,29 @@ class Watchdog:
     def forget(self, action_id: int) -> None:
         self._deadlines.clear(action_id)
         self._heard_at.pop(action_id, None)
+        self._asked_at.pop(action_id, None)
         self.last_call.discard(action_id)
 
     def heard(self, action_id: int, now: float) -> None:
         """Note that a probe has found an action running."""
         self._heard_at[action_id] = now
 
+    def not_heard(self, action_id: int, now: float) -> None:
+        """Note that a probe could not tell."""
+        self._asked_at[action_id] = now
+
     def due(self, now: float) -> Iterator[int]:
         """The actions to look at. Each must be watched again, or forgotten."""
         return self._deadlines.due(now)
 
     def call_last(self, record: ActionRecord, now: float) -> bool:
-        """Wait for one more probe, since silence counts only if we ask. False if it is too late."""
-        action_id = record.action.id
-        if action_id in self.last_call or now >= self._latest(record):
+        """Wait for one more probe, unless one was just in vain: silence counts only if we ask."""
+        action_id, limits = record.action.id, self._limits
+        lately = min(2 * limits.probe_timeout, limits.timeout_of(record.action.operation) / 2)
+        asked = now <= self._asked_at.get(action_id, -math.inf) + lately
+        if asked or action_id in self.last_call or now >= self._latest(record):
             return False
-        self._deadlines.set(action_id, now + self._limits.probe_timeout)
+        self._deadlines.set(action_id, now + limits.probe_timeout)
         self.last_call.add(action_id)
         return True
 

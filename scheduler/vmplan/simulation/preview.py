@@ -194,10 +194,7 @@ class _PreviewDriver:
     async def apply(self, action: Action) -> Outcome:
         seconds = self._seconds[action.operation]
         self._log[action.id] = _TimedAction(action, clock.now(), clock.now() + seconds)
-        timeout = self._limits.timeout_of(action.operation)
-        if self._probes:
-            timeout = max(timeout, self._limits.max_duration)
-        if timeout < seconds:
+        if (timeout := self._limits.longest(action.operation, self._probes)) < seconds:
             asyncio.get_running_loop().call_later(timeout + clock.RESOLUTION, self.tick)
         await asyncio.sleep(seconds)
         return Outcome.DONE

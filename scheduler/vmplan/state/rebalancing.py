@@ -32,6 +32,9 @@ def prepare(
         replaced = plan.id
     elif plan:
         obstacle = f"optimisation plan {plan.id} is still being applied"
+    # The preview's migrations are never probed, so their timeout stands in for the probes' work.
+    limits = state.settings.limits
+    longest = limits.longest(Operation.MIGRATE, state.settings.driver.probes)
     return functools.partial(
         rebalance,
         state.snapshot(without_plan=replaced),
@@ -40,7 +43,7 @@ def prepare(
         planner=planner,
         now=now,
         usage=dict(usage),
-        limits=state.settings.limits,
+        limits=attrs.evolve(limits, timeouts={Operation.MIGRATE: longest}),
         migration_seconds=state.durations.estimate(Operation.MIGRATE).seconds,
         obstacle=obstacle,
     )

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import attrs
 
-from vmplan.plan.action import Action, Operation, Outcome
+from vmplan.plan.action import Action, Cause, Operation, Outcome
 from vmplan.plan.ledger import Ledger
 from vmplan.plan.limits import Limits
 from vmplan.plan.merge import merge
@@ -51,11 +51,15 @@ class Preview:
 
 
 def duration(
-    cluster: str, moves: Sequence[Move], limits: Limits, migration_seconds: float
+    cluster: str,
+    moves: Sequence[Move],
+    limits: Limits,
+    migration_seconds: float,
+    cause: Cause = Cause.REBALANCE,
 ) -> float:
     """How many seconds the moves take, found by playing them through the executor's own ledger."""
     ledger = Ledger(attrs.evolve(limits, manual=()), None)
-    merge(ledger, _plan(cluster, moves), 0)
+    merge(ledger, _plan(cluster, moves), 0, cause)
     timeout = limits.timeout_of(Operation.MIGRATE)
     now = 0.0
     events: list[tuple[float, int, Outcome]] = []

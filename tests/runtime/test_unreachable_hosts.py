@@ -1,0 +1,73 @@
+"""The actions of an unreachable host wait for it, and cost no other host a slot."""
+
+import pytest
+
+from tests.runtime.small_cloud import books, cloud, host, kinds, sent, settle, until, vm, where
+from vmplan import Action, Limits, Plan
+from vmplan.testing import FakeDriver, MemoryStore
+
+HOSTS = [host("dead"), host("live")]
+SETTINGS = {"running": {"dead": [vm("x"), vm("y")]}, "limits": Limits(per_cluster=1)}
+SIZES = {"dead": 8, "live": 8}
+
+
+async def lose(c, how="unreachable"):
+    await (
+        c.sync(HOSTS, unreachable={"dead": "no route"})
+        if how == "unreachable"
+        else c.sync(HOSTS[1:])
+    )
+
+
+@pytest.mark.parametrize("how", ["unreachable", "missing"])
+async def test_nothing_is_sent_to_a_lost_host_until_it_is_back(how):
+    driver, store = FakeDriver(1), MemoryStore()
+    async with cloud(driver, SIZES, store=store, **SETTINGS) as c:
+        await lose(c, how)
+        await c.release(["x"])
+    async with cloud(driver, store=store, limits=SETTINGS["limits"]) as c:
+        await c.request([vm("a")])
+        await c.idle()
+        assert (sent(driver), kinds(c, "x")[0]) == (["deploy a live"], "unreachable")
+        await c.sync(HOSTS)
+        await c.idle()
+        assert c.vms() == ["a", "y"]
+
+
+async def test_an_action_in_flight_gives_back_the_clusters_slot_until_its_host_is_back():
+    driver = FakeDriver(1, slow={"x": None})
+    async with cloud(driver, SIZES, **SETTINGS) as c:
+        await c.release(["x", "y"])
+        await c.request([vm("a", pin="live")])
+        await lose(c)
+        await until(2)
+        assert where(c, "a") == ("running", "live")
+        await c.sync(HOSTS)
+        await c.request([vm("b", pin="live")])
+        await until(5)
+        assert sent(driver) == ["terminate x dead", "deploy a live"]
+
+
+async def test_a_fence_ends_what_waited_for_the_host():
+    async with cloud(driver := FakeDriver(1), SIZES, **SETTINGS) as c:
+        await lose(c)
+        await c.release(["x"])
+        await c.fence("dead")
+        await c.idle()
+        assert (c.vms(), sent(driver)) == (["y"], ["deploy y live"])
+
+
+async def test_a_drains_unsent_moves_off_a_lost_host_give_back_their_room_and_a_callers_wait():
+    async with cloud(driver := FakeDriver(1), SIZES, **SETTINGS) as c:
+        await c.pause()
+        await c.submit(Plan([Action.migrate("x", source="dead", host="live")]))
+        await c.drain("dead")
+        await settle()
+        assert books(c, "live") == (0, 2)
+        await lose(c)
+        await c.resume()
+        await c.idle()
+        assert (books(c, "live"), driver.sent) == ((0, 1), [])
+        await c.sync(HOSTS)
+        await c.idle()
+        assert books(c, "live") == (2, 0)
