@@ -39,6 +39,7 @@ async def reach(stage, c, driver):
     elif stage == "queued":
         await c.pause()
     if stage != "waiting":
+        await settle()
         await c.tick()
     await settle()
     if stage == "backing off":
@@ -223,11 +224,11 @@ async def test_a_cancelled_deploy_waits_the_retry_time_even_across_a_restart():
 
 async def test_wait_for_answers_when_the_vm_rests_or_its_outcome_is_unknown():
     driver = FakeDriver(5, slow={"hangs": None})
-    async with cloud(driver, HOSTS) as c:
+    async with cloud(driver, HOSTS, limits=Limits(max_duration=300)) as c:
         await c.request([vm("a", 8), vm("hangs", 8), vm("late", 8)])
         late = asyncio.create_task(c.wait_for("late"))
         assert ((await c.wait_for("a")).state, now()) == ("running", 5)
-        assert ((await c.wait_for("hangs")).outcome_unknown, now()) == (True, 3600)
+        assert ((await c.wait_for("hangs")).outcome_unknown, now()) == (True, 300)
         assert not late.done()
         await c.release(["late"])
         assert (await late).state == "gone"

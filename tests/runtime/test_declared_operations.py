@@ -46,7 +46,7 @@ async def test_a_drain_and_a_rebalancing_say_that_the_driver_cannot_migrate():
 
 async def test_a_victim_is_terminated_at_once_if_the_driver_cannot_power_it_off():
     driver = FakeDriver(operations={"deploy", "terminate"})
-    queues = [Queue("root.a"), Queue("root.b", guaranteed={"memory": 8})]
+    queues = [Queue("root.a"), Queue("root.b", guarantee={"memory": 8}, preempt=True)]
     async with cloud(driver, {"h1": 8}, queues=queues) as c:
         for name in "ab":
             await c.add_application(Application(name, queue=f"root.{name}"))

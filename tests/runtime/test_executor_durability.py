@@ -112,11 +112,11 @@ async def test_after_a_long_outage_the_probe_is_heard_before_the_deadline_counts
 
 
 @pytest.mark.rule(16)
-@pytest.mark.parametrize(("probes", "deadline"), [(Outcome.RUNNING, 3600), (hang, 300)])
+@pytest.mark.parametrize(("probes", "deadline"), [(Outcome.RUNNING, 400), (hang, 300)])
 async def test_a_restart_does_not_move_a_deadline(probes, deadline):
     store, _ = await left_in_flight()
     await asyncio.sleep(100)
-    async with executor_on(Scripted(probes=probes), store) as executor:
+    async with executor_on(Scripted(probes=probes), store, max_duration=400) as executor:
         await executor.wait_for("a")
         assert now() == deadline
 

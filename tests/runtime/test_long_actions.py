@@ -20,7 +20,7 @@ async def test_an_action_that_probes_find_running_keeps_its_slot_until_max_durat
         assert executor.status().overdue == []
         await asyncio.sleep(350)
         assert (vms(driver.sent), vms(executor.status().overdue)) == (["a"], ["a"])
-        assert executor.explain("a").causes[0] == "it is overdue: its timeout is 1m40s"
+        assert executor.explain("a").causes[0] == "it is overdue: its timeout is 100s"
         record = (await executor.wait_for("a")).actions[0]
     assert (record.state, record.changed_at) == ("timeout", 450)
     assert record.detail == "it was still running at its max_duration"

@@ -39,7 +39,7 @@ def prefetches(scorer: HostScorer) -> Iterator[Proposal]:
         )
         if not (starts.prefetches(image) and mask.any()):
             continue
-        if not (mask := mask & starts.may_get(image, snapshot.work.worth)).any():
+        if not (mask := mask & starts.may_get_cheaply(image)).any():
             continue
         if scorer.policy == "pack":
             mask = preferring(mask, hosts.vms > 0)

@@ -91,7 +91,10 @@ class HostScorer:
         delays = starts.delays(image)
         least = delays[mask].min()
         # Estimates are rough, so among hosts that start it at about the same time, load decides.
-        return _cheapest(cost, mask & (delays <= (least and least + starts.times.boot() / 2)))
+        mask = mask & (delays <= (least and least + starts.times.boot() / 2))
+        if image is not None and least:
+            mask = preferring(mask, starts.may_get_cheaply(image))
+        return _cheapest(cost, mask)
 
     def _without_opening(self, mask: Mask) -> Mask:
         """Under `pack`, no host is opened to save time, unless the others' actions are overdue."""

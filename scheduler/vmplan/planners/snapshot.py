@@ -8,7 +8,7 @@ decided comes out as proposals and notes.
 import contextlib
 import functools
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
+from collections.abc import Callable, Iterable, Iterator, Sequence, Set
 from typing import NamedTuple
 
 from vmplan.cluster.demand import Wanted
@@ -50,8 +50,6 @@ class Work(NamedTuple):
     outlook: Outlook = Outlook()
     wanted: Sequence[Wanted] = ()
     """The images to see to, so that enough hosts have them."""
-    worth: Mapping[str, float] = {}
-    """The demand for every image, if any are `wanted`."""
     may_search: bool = True
     """Whether a long search for moves is allowed."""
     preempt_at: float = -math.inf

@@ -46,6 +46,8 @@ class Outlook(NamedTuple):
     """How long two downloads of an image have run already, if that is longer than expected."""
     failing: Sequence[tuple[str, str | None]] = ()
     """The images that are not prefetched for now, each with a host, or None for all hosts."""
+    demand: Mapping[str, float] = {}
+    """What each image is worth keeping."""
 
 
 class StartTimes:
@@ -96,20 +98,22 @@ class StartTimes:
         mask[list(self._coming.get(image, ()))] = True
         return mask
 
-    def may_get(self, image: str, worth: Mapping[str, float] | None = None) -> Mask:
+    def may_get(self, image: str, keep_above: float = math.inf) -> Mask:
         """The hosts that have or are getting an image, or could fetch it.
 
-        With `worth`, a full cache counts only if it can drop an image that is worth far less.
+        A full cache must be able to drop an unused image whose demand is `keep_above` at most.
         """
         mask = ~self._hosts.only(h for i, h in self._outlook.failing if i == image and h)
         for row, (in_use, unused) in self._caches.items():
             most = self._hosts.hosts[row].max_images or math.inf
-            kept = len(in_use)
-            if worth is not None:
-                kept += sum(worth.get(other, 0) > worth.get(image, 0) / 2 for other in unused)
+            kept = len(in_use) + sum(self._outlook.demand.get(i, 0) > keep_above for i in unused)
             if kept >= most and image not in in_use:
                 mask[row] = False
         return mask | self.served(image)
+
+    def may_get_cheaply(self, image: str) -> Mask:
+        """As `may_get`, but dropping only images that are in far less demand."""
+        return self.may_get(image, self._outlook.demand.get(image, 0) / 2)
 
     def delays(self, image: str | None) -> Floats:
         """`SlotQueues.delays`, with the wait for an image."""

@@ -113,11 +113,12 @@ class BaseClient:
         *,
         vm: str | None = None,
         host: str | None = None,
+        image: str | None = None,
         plan: int | None = None,
         state: ActionState | None = None,
         limit: int = 100,
     ) -> list[ActionRecord]:
         """Actions that have ended, newest first. A timeout is listed again once it is settled."""
         self._writer.check_open()
-        query = HistoryQuery(vm=vm, host=host, plan=plan, state=state, limit=limit)
+        query = HistoryQuery(vm=vm, host=host, image=image, plan=plan, state=state, limit=limit)
         return rows.history_records(await self._engine.store.history(query))

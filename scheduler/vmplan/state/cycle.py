@@ -44,7 +44,6 @@ def begin_cycle(state: State, now: float) -> Snapshot | None:
         unsent=deploys,
         outlook=outlook(state, now),
         wanted=wanted,
-        worth=state.images.demand.by_image(now) if wanted else {},
         may_search=now >= wakeups.search_at,
         preempt_at=wakeups.preempt_at,
     )

@@ -33,7 +33,8 @@ class _Gatherer:
             if len(cap.holders) >= cap.limit
         }
         full, failing = set(state.unsent.full_clusters), state.images.failing(self._now)
-        return Outlook(self._times, next_free, full, downloads, self._slow_images, failing)
+        demand = state.images.demand.by_image(self._now)
+        return Outlook(self._times, next_free, full, downloads, self._slow_images, failing, demand)
 
     def _downloads(self) -> list[Download]:
         ledger, images = self._state.ledger, self._state.images
