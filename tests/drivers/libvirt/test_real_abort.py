@@ -85,6 +85,7 @@ def test_a_disk_copy_that_is_aborted_after_a_restart_can_be_made_again(guests, s
     h1, h2 = guests.hosts
     with copying(guests, service) as running:
         running.kill()
+        running.configure(window={"retry": 1})  # The pause before an aborted move is tried again.
         running.start()
         running.tell("abort", in_flight(running, "copied")["action"]["id"])
         until(lambda: running.ask("history"))
