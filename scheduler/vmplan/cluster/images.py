@@ -147,6 +147,11 @@ class Images:
         fetched = *book.status.fetched, image
         self._inventory.set_status(host, fetched=fetched[-most:], evicted=evicted)
 
+    def deploy_failed(self, host: str, image: str) -> None:
+        """The deploy may have left its image behind, which must not take up a bounded cache."""
+        if self._inventory.hosts[host].host.max_images is not None and not self.has(host, image):
+            self._let_go(host, [image])
+
     def _in_use(self, host: str) -> set[str]:
         """The images of the VMs that are on a host or bound for it, and those that it fetches."""
         inventory = self._inventory
@@ -159,20 +164,24 @@ class Images:
         book = self._inventory.hosts[host]
         if book.host.max_images is None:
             return
-        cached, status = cached_images(book.host, book.status), book.status
-        excess = len({*cached, *book.fetching.values(), image}) - book.host.max_images
-        if excess > 0:
-            worth, kept = self.demand.by_image(now), {image, *self._in_use(host)}
+        cached = cached_images(book.host, book.status)
+        kept = {image, *self._in_use(host)}
+        if (excess := len({*cached, *kept}) - book.host.max_images) > 0:
+            worth = self.demand.by_image(now)
             unused = [other for other in cached if other not in kept]
-            gone = sorted(unused, key=lambda other: worth.get(other, 0))[:excess]
-            evicted = [*status.evicted, *gone]
-            undescribed = [other for other in evicted if other not in book.host.images]
-            forgotten = undescribed[: -max(MAX_FETCHED, len(gone))]
-            self._inventory.set_status(
-                host,
-                fetched=tuple(other for other in status.fetched if other not in gone),
-                evicted=tuple(other for other in evicted if other not in forgotten),
-            )
+            self._let_go(host, sorted(unused, key=lambda other: worth.get(other, 0))[:excess])
+
+    def _let_go(self, host: str, images: list[str]) -> None:
+        book = self._inventory.hosts[host]
+        evicted = dict.fromkeys([*book.status.evicted, *images])
+        # A driver that never prefetches is never told, so the list needs a bound.
+        undescribed = [image for image in evicted if image not in book.host.images]
+        forgotten = undescribed[: -max(MAX_FETCHED, len(images))]
+        self._inventory.set_status(
+            host,
+            fetched=tuple(image for image in book.status.fetched if image not in images),
+            evicted=tuple(image for image in evicted if image not in forgotten),
+        )
 
     def _count_failure(self, image: str, host: str | None, enough: int, now: float) -> None:
         count = self._failures.pop((image, host), _Failures()).in_a_row + 1

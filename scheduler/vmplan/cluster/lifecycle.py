@@ -210,6 +210,8 @@ class Lifecycle:
         if not (action.operation in ARRIVALS or must_end):
             return vm
         if action.operation is Operation.DEPLOY:
+            if record.sends and vm.vm.image is not None:
+                self.images.deploy_failed(action.host, vm.vm.image)
             # A VM whose deploy was never sent may preempt again.
             vm = vm.after(VMEvent.UNPLACED, host=None, preempted=vm.preempted and not cancelled)
         detail = f"{action} ended in {record.state}: {record.detail}"

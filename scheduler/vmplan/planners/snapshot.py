@@ -30,6 +30,8 @@ class UnsentDeploy(NamedTuple):
     awaits_download: bool
     stuck: bool
     """Whether what it waits behind has run for long."""
+    new: bool
+    """Whether its host was chosen only just now."""
 
 
 class Work(NamedTuple):

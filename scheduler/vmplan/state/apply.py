@@ -16,6 +16,7 @@ from vmplan.cluster.admission import Admission, locate
 from vmplan.cluster.wakeups import Wake
 from vmplan.plan.action import Action, Cause, Operation, numbered, trusted
 from vmplan.plan.merge import Admit, judge, merge
+from vmplan.plan.slots import Scope
 from vmplan.plan.states import LIVE, UNSENT, WAITING, ActionRecord, Claim
 from vmplan.plan.submission import Plan, Receipt, Refusal
 from vmplan.planners.proposal import (
@@ -179,7 +180,9 @@ def _download(state: State, prefetch: Action, cause: Cause, now: float) -> int |
                 images.downloads[other.action.id] = image
                 ledger.dispatcher.hurry(other.action)
             return other.action.id
-    if others or not images.may_fetch(host, image, now):
+    deploying = ledger.caps.get(Scope.HOST, host, ledger.caps.pool_of(Operation.DEPLOY)).holders
+    on_its_way = others or any(images.downloads.get(i) == image for i in deploying)
+    if on_its_way or not images.may_fetch(host, image, now):
         return None
     plan = Plan([attrs.evolve(prefetch, cluster=book.host.cluster)])
     return merge(ledger, plan, now, cause).accepted[0].id

@@ -98,16 +98,16 @@ def _movable(
 ) -> Iterator[UnsentDeploy]:
     ledger = state.ledger
     for record in records:
-        action = record.action
+        action, new = record.action, now < record.submitted_at + state.settings.tuning.stuck_after
         if any(other.cause is Cause.SUBMIT for other in ledger.dependants(action.id)):
             continue  # A caller's action follows it, and would be cancelled.
         if record.state is WAITING:
             awaited = [ledger.records[i] for i in ledger.unmet[action.id]]
             if all(earlier.action.image is not None for earlier in awaited):
                 stuck = any(ledger.watchdog.overdue(earlier, now) for earlier in awaited)
-                yield UnsentDeploy(action, True, stuck)
+                yield UnsentDeploy(action, True, stuck, new)
         elif has_free_slot(state, action.host) and action.cluster not in state.unsent.full_clusters:
             # The dispatch pass that ends this batch may well send it. If not, it gets another look.
             state.unsent.unchecked.add(action.id)
         else:
-            yield UnsentDeploy(action, False, action.host in found.stuck)
+            yield UnsentDeploy(action, False, action.host in found.stuck, new)

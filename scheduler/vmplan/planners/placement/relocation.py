@@ -1,14 +1,12 @@
 """Another host for an unsent deploy: one where it starts sooner, or any if its own keeps failing.
 
-A deploy moves to a host where it starts at once, or else only for a clear gain, so that rough
-estimates do not move it back and forth. It gives up no soft rule to save time.
+A deploy moves to a host where it starts at once. It moves to another queue only for a clear gain,
+and not twice in a short time, so rough estimates cannot keep it moving. It gives up no soft rule.
 """
 
 import math
 from collections import Counter
 from collections.abc import Hashable, Iterator
-
-import numpy as np
 
 from vmplan.cluster.columns import Floats, Mask
 from vmplan.cluster.record import VMRecord
@@ -27,12 +25,15 @@ _CLEAR_GAIN = 0.2
 def relocations(scorer: HostScorer) -> Iterator[Proposal]:
     if not (unsent := scorer.snapshot.work.unsent):
         return
-    relocator = _Relocator(scorer)
-    for each in sorted(
-        unsent, key=lambda u: (-u.action.priority, TIERS[u.action.cause], u.action.id)
-    ):
-        if proposal := relocator.consider(each):
-            yield proposal
+    snapshot, relocator = scorer.snapshot, _Relocator(scorer)
+    by_priority: dict[int, list[UnsentDeploy]] = {}
+    for each in sorted(unsent, key=lambda each: (TIERS[each.action.cause], each.action.id)):
+        by_priority.setdefault(snapshot.vms[each.action.vm].vm.priority, []).append(each)
+    for priority in sorted(by_priority, reverse=True):
+        with snapshot.reservations_held(priority):
+            relocator.forget_options()
+            proposals = list(filter(None, map(relocator.consider, by_priority[priority])))
+        yield from proposals
 
 
 class _Relocator:
@@ -42,8 +43,13 @@ class _Relocator:
         self._starts = scorer.snapshot.starts
         self._ahead: Counter[tuple[int, bool]] = Counter()
         """The deploys that stay on each host, by whether they await a download."""
-        self._soonest: dict[Hashable, float] = {}
-        """For each kind of VM, the shortest wait on any host with room. It only grows."""
+        self._waits: dict[str | None, Floats] = {}
+        self._rooms: dict[Hashable, tuple[Mask, float]] = {}
+
+    def forget_options(self) -> None:
+        """Like deploys share what was worked out for them, until the snapshot changes."""
+        self._waits.clear()
+        self._rooms.clear()
 
     def consider(self, unsent: UnsentDeploy) -> Proposal | None:
         snapshot, action = self._snapshot, unsent.action
@@ -55,6 +61,7 @@ class _Relocator:
         if action.vm in snapshot.affinity.terms:
             snapshot.reroute(action.vm, NOWHERE)
         snapshot.arrive(record, row)
+        self.forget_options()
         return deploy(record, snapshot.hosts.ids[row])._replace(supersedes=action.id)
 
     def _better_host(self, unsent: UnsentDeploy, record: VMRecord, old: int) -> int | None:
@@ -64,47 +71,51 @@ class _Relocator:
             return old  # The image has come some other way.
         if not (failing or unsent.stuck or isinstance(scorer.policy, str)):
             return None
-        longest = math.inf if failing else self._longest_wait(unsent, image, old)
-        kind = record.shape, record.cluster, image
-        soonest = self._soonest.get(kind, 0)
-        if soonest > longest or soonest == math.inf:
+        waits, roomy, soonest = self._options(record)
+        longest = math.inf if failing else self._longest_wait(unsent, image, old, waits.item(old))
+        if soonest > longest:
             return None
-        with self._snapshot.reservations_held(record.vm.priority):
-            waits = self._waits(record)
-            self._soonest[kind] = waits.min()
-            mask = (waits <= longest) & (waits < math.inf)
-            mask[old] = False
-            if not mask.any():
-                return None
-            checks = scorer.feasibility.checks(record)
-            try:
-                mask = scorer.feasibility.feasible(record, mask, checks)
-                if not failing:
-                    mask = self._no_worse(unsent, record, mask, checks)
-                return scorer.best(record, mask, checks) if mask.any() else None
-            except Veto:
-                return None
+        mask = roomy & (waits <= longest)
+        mask[old] = False
+        if not mask.any():
+            return None
+        checks = scorer.feasibility.checks(record)
+        try:
+            mask = scorer.feasibility.feasible(record, mask, checks)
+            if not failing:
+                mask = self._no_worse(unsent, record, mask, checks)
+            return scorer.best(record, mask, checks) if mask.any() else None
+        except Veto:
+            return None
 
-    def _longest_wait(self, unsent: UnsentDeploy, image: str | None, old: int) -> float:
-        """The longest wait on another host that is worth a move."""
-        starts, slots = self._starts, self._starts.slots
-        boot = starts.times.boot(image)
-        wait = starts.image_wait(image, old)
+    def _longest_wait(
+        self, unsent: UnsentDeploy, image: str | None, old: int, most: float
+    ) -> float:
+        """The longest wait elsewhere that is worth a move. A newcomer here would wait `most`."""
+        if unsent.new:
+            return 0
+        starts = self._starts
+        boot, wait = starts.times.boot(image), starts.image_wait(image, old)
         if not unsent.awaits_download:
             wait = max(wait, self._snapshot.work.outlook.next_free.get(unsent.action.host, 0))
-        wait += self._ahead[old, unsent.awaits_download] * boot * slots.share.item(old)
+        wait += self._ahead[old, unsent.awaits_download] * boot * starts.slots.share.item(old)
+        wait = min(wait, most)
         return max(wait - max(wait * _CLEAR_GAIN, boot), 0)
 
-    def _waits(self, record: VMRecord) -> Floats:
-        """How long a VM would wait on each host that has room for it. Infinite on the others."""
-        hosts, healthy = self._snapshot.hosts, self._scorer.healthy
-        mask = hosts.fits(record.shape) & hosts.schedulable
-        if record.cluster is not None:
-            mask &= hosts.in_cluster(record.cluster)
-        if healthy is not None:
-            mask &= healthy
-        waits = self._starts.delays(record.vm.image) + self._starts.slots.cluster_waits()
-        return np.where(mask, waits, math.inf)
+    def _options(self, record: VMRecord) -> tuple[Floats, Mask, float]:
+        """A VM's wait on each host, the hosts that have room for it, and the least wait there."""
+        hosts, image = self._snapshot.hosts, record.vm.image
+        if image not in self._waits:
+            self._waits[image] = self._starts.delays(image) + self._starts.slots.cluster_waits()
+        waits, kind = self._waits[image], (record.shape, record.cluster, image)
+        if kind not in self._rooms:
+            mask = hosts.fits(record.shape) & hosts.schedulable
+            if record.cluster is not None:
+                mask &= hosts.in_cluster(record.cluster)
+            if self._scorer.healthy is not None:
+                mask &= self._scorer.healthy
+            self._rooms[kind] = mask, waits[mask].min(initial=math.inf)
+        return waits, *self._rooms[kind]
 
     def _no_worse(
         self, unsent: UnsentDeploy, record: VMRecord, mask: Mask, checks: list[Check]
