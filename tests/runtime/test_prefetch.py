@@ -225,6 +225,17 @@ async def test_what_a_host_is_to_delete_is_told_again_after_a_restart():
     assert [action.evict for action in driver.sent] == [("old",)]
 
 
+async def test_an_inventory_from_before_a_download_ended_does_not_undo_it():
+    async with cloud(fetching()) as c:
+        await c.add_hosts([host("h1", images=["old"], max_images=1)])
+        await c.prefetch("new")
+        await until(190)
+        await c.sync([host("h1", max_images=1)], age=20)
+        assert c.host("h1").images == ["new"]
+        await c.sync([host("h1", images=["other"], max_images=1)], age=5)
+        assert c.host("h1").images == ["other"]
+
+
 async def test_a_host_whose_images_are_all_in_use_fetches_no_other():
     async with cloud(driver := fetching(), {"h2": 8}, running={"h2": [vm("y", 6)]}) as c:
         await c.add_hosts([host("h1", images=["old"], max_images=1)])

@@ -76,7 +76,7 @@ class HostRegistry(abc.ABC):
         """Add hosts, or update the descriptions of known ones. Their VMs, claims and status stay.
 
         The amounts that `occupy` set stay too, unless a description from after that call has its
-        own.
+        own. So do the images, if the description is from before the host's last download.
         """
         hosts = distinct(hosts, "host")
         names = self._resources.union(*(host.resources for host in hosts))
@@ -95,6 +95,8 @@ class HostRegistry(abc.ABC):
                     self.changed_retired.add(host.id)
                     self.set_status(host.id, fenced_at=retired_at)
             elif book.host != host:
+                if book.status.fetched_at is not None and as_of < book.status.fetched_at:
+                    host = attrs.evolve(host, images=book.host.images)
                 self._describe(book, self._keep_occupied(book, host, as_of))
 
     def readmit(self, host: str) -> None:

@@ -62,6 +62,8 @@ class HostStatus(NamedTuple):
     """The images that the host has downloaded, besides those in its description."""
     evicted: tuple[str, ...] = ()
     """The images that it is to delete, and those of its description that it has deleted."""
+    fetched_at: float | None = None
+    """When the host last got an image. An inventory that began earlier may not show it."""
     unreserved_until: float = 0
     fenced_at: float | None = None
     """When the host was last fenced or decommissioned. VMs seen on it before then are gone."""

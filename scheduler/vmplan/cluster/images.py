@@ -145,7 +145,7 @@ class Images:
         most = max(MAX_FETCHED, book.host.max_images or 0)
         evicted = tuple(other for other in book.status.evicted if other != image)
         fetched = *book.status.fetched, image
-        self._inventory.set_status(host, fetched=fetched[-most:], evicted=evicted)
+        self._inventory.set_status(host, fetched=fetched[-most:], evicted=evicted, fetched_at=now)
 
     def deploy_failed(self, host: str, image: str) -> None:
         """The deploy may have left its image behind, which must not take up a bounded cache."""
