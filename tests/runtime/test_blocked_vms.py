@@ -4,7 +4,7 @@ import pytest
 
 from tests.runtime.small_cloud import cloud, homes, host, settle, until, vm
 from tests.tenants.farm import farm, member
-from vmplan import Application, Facts, Group, Queue, Quota, Tuning
+from vmplan import Application, Facts, Gang, Group, Queue, Quota, Tuning
 from vmplan.planners.planner import Planner
 from vmplan.testing import FakeDriver
 
@@ -210,3 +210,18 @@ async def test_a_vm_is_left_out_from_its_first_try_until_it_may_reserve(tried):
         assert tried == {"fresh"}
         await until(2.1)
         assert c.host("h1").reserved_for == ["large"]
+
+
+async def test_room_that_a_cycle_counted_for_both_a_member_and_its_placeholder_is_offered_again():
+    async with cloud(FakeDriver(None), {"h0": 1, "h1": 2}) as c:
+        await c.pause()
+        gang = Gang(count=2, resources={"memory": 1})
+        await c.add_application(Application("job", gang=gang))
+        await c.request([vm("a", application="job"), vm("b", application="job")])
+        await settle()
+        await c.request([vm("other", priority=-1)])
+        await settle()
+        await c.add_hosts([host("h2", 2)])
+        await c.fence("h1")
+        await settle()
+        assert sorted(map(str, homes(c).values())) == ["h0", "h2", "h2"]

@@ -223,6 +223,8 @@ class Tenants:
                 index = app.placeholder_for(new, new.host)
                 if index is not None and app.placeholders[index].taker is None:
                     self._begin_swap(app, index, new, new.host)
+                    # Its planner has counted the room of both.
+                    self._inventory.wakeups.wake(Wake.ROOM, new.host)
         if new is None or new.state is not VMState.STARTING:
             self.end_swap(app, vm, confirmed)
         elif old is not None and old.shape != new.shape and vm in app.takers:
