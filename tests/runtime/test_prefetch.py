@@ -67,9 +67,10 @@ async def test_an_unsent_download_goes_when_the_last_vm_that_needs_it_does():
     assert downloads(driver) == [("new", "h1")]
 
 
-async def test_a_vm_does_not_wait_for_a_download_once_an_inventory_shows_the_image():
+@pytest.mark.parametrize("pin", [None, "h1"])
+async def test_a_vm_does_not_wait_for_a_download_once_an_inventory_shows_the_image(pin):
     async with cloud(fetching(download=None), {"h1": 8}) as c:
-        await c.request([vm("a", image="new")])
+        await c.request([vm("a", image="new", pin=pin)])
         await until(5)
         await c.add_hosts([host("h1", images=["new"])])
         assert ((await c.wait_for("a")).state, round(now())) == ("running", 15)

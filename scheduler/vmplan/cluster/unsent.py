@@ -5,7 +5,7 @@ from collections import Counter
 
 from vmplan.cluster.record import VMRecord
 from vmplan.plan.action import Cause
-from vmplan.plan.states import UNSENT, ActionRecord
+from vmplan.plan.states import READY, WAITING, ActionRecord
 
 _MOVABLE = frozenset({Cause.REQUEST, Cause.RESTART})
 
@@ -29,12 +29,13 @@ class UnsentDeploys:
     def observe(self, record: ActionRecord, vm: VMRecord) -> None:
         """Follow a deploy's change of state."""
         action_id = record.action.id
-        if record.state in UNSENT and not record.sends:
-            if record.action.cause in _MOVABLE and vm.hard_pin is None:
-                self.unchecked.add(action_id)
-                if action_id not in self.deploys:
-                    self.deploys[action_id] = cluster = vm.cluster
-                    self.clusters[cluster] += 1
+        # A pinned VM has no other host, but it may wait for an image that comes some other way.
+        may_gain = record.state is WAITING or (record.state is READY and vm.hard_pin is None)
+        if may_gain and not record.sends and record.action.cause in _MOVABLE:
+            self.unchecked.add(action_id)
+            if action_id not in self.deploys:
+                self.deploys[action_id] = cluster = vm.cluster
+                self.clusters[cluster] += 1
         elif action_id in self.deploys:
             self.unchecked.discard(action_id)
             cluster = self.deploys.pop(action_id)
