@@ -83,13 +83,20 @@ class SafetyChecker:
             self._injector.fail(f"#{row['id']} is sent, although {host} is known to be unreachable")
 
     def _may_time_out(self, row: RowDict) -> bool:
-        """Whether an action is past its `max_duration`, or a probe past its timeout was in vain."""
+        """Whether an action is past its `max_duration`, or is silent although it was probed."""
         if Fault.CLOCK_BACK in self._injector.counts:
             return True
         if row["changed_at"] >= row["sent_at"] + max(TIMEOUT, self._cloud.limits.max_duration):
             return True
-        probes = self._fleet.probes[row["id"]]
-        return any(p.ended >= row["sent_at"] + TIMEOUT and not p.said_running for p in probes)
+        probes, counts = self._fleet.probes[row["id"]], self._injector.counts
+        silent_since = row["changed_at"] - TIMEOUT
+        # An answer may be lost with its process or its commit, or be held up by `progress`.
+        if self._db.loads == 1 and not (counts[Fault.COMMIT_SLOW] or counts[Fault.CUT_OFF]):
+            taken_in = row["changed_at"] - self._cloud.limits.probe_timeout - 1
+            if any(p.said_running and silent_since < p.ended < taken_in for p in probes):
+                return False
+        asked = any(p.ended >= row["sent_at"] + TIMEOUT / 2 and not p.said_running for p in probes)
+        return asked and row["sent_at"] <= silent_since + 1e-6
 
     def _check_end(self, key: int, end: RowDict | None) -> None:
         """An open action leaves for the history, and as done only if it was."""

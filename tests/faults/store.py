@@ -37,6 +37,7 @@ class Database(MemoryStore):
         super().__init__()
         self.holder: FaultyStore | None = None
         self.leased_until = 0.0
+        self.loads = 0
         self.after_commit: list[Callable[[], None]] = []
         self._injector = injector
         self._answers: dict[int, asyncio.Future[RowDict]] = {}
@@ -119,6 +120,7 @@ class FaultyStore:
 
     async def load(self) -> Rows:
         await self._read()
+        self._db.loads += 1
         return await self._db.load()
 
     async def commands(self) -> list[Row]:

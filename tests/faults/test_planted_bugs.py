@@ -418,8 +418,7 @@ def test_blaming_a_host_for_an_abort_is_caught(monkeypatch, focus, able):
 
 def test_timing_out_an_action_that_probes_find_running_is_caught(monkeypatch, focus):
     monkeypatch.setattr(Watchdog, "heard", lambda *_: None)
-    monkeypatch.setattr(Watchdog, "call_last", lambda *_: False)
-    focus(Fault.JOB_SLOW, poll_every=0)
+    focus(Fault.JOB_SLOW, Fault.PROBE_FAILED, poll_every=0)
     assert caught("times out, although it is neither silent nor too old")
 
 

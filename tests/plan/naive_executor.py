@@ -3,6 +3,7 @@
 It keeps every action for ever, and works everything out afresh by scanning them all.
 """
 
+import math
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
@@ -40,6 +41,7 @@ class Entry:
     deadline: float | None = None
     last_call: float | None = None
     """Until when the probe that decides about its timeout may answer."""
+    probed_in_vain_at: float = -math.inf
     changed_at: float | None = None
     queued_at: float | None = None
     """When it joined the back of its tier's queue."""
@@ -146,6 +148,8 @@ class NaiveExecutor:
             entry.deadline, entry.last_call = max(entry.deadline, extended), None
         elif entry.last_call is not None:
             self._move(entry, "timeout")
+        else:
+            entry.probed_in_vain_at = self.now
         self._propagate()
 
     def abort(self, entry):
@@ -175,6 +179,7 @@ class NaiveExecutor:
         for entry in self.entries.values():
             entry.awaited = any(entry in other.after for other in self.having("waiting"))
             entry.hurried, entry.queued_at = False, entry.changed_at
+            entry.probed_in_vain_at = -math.inf
 
     def cancel(self, *entries):
         for entry in entries:
@@ -200,7 +205,9 @@ class NaiveExecutor:
         for entry in self.having("applying"):
             if self.now < (entry.last_call or entry.deadline):
                 continue
-            if self.driver.probes and entry.last_call is None and self.now < self._latest(entry):
+            lately = min(2 * self.limits.probe_timeout, self._timeout(entry) / 2)
+            asked = entry.last_call is not None or self.now - entry.probed_in_vain_at <= lately
+            if self.driver.probes and not asked and self.now < self._latest(entry):
                 entry.last_call = self.now + self.limits.probe_timeout
             else:
                 self._move(entry, "timeout")
@@ -312,8 +319,11 @@ class NaiveExecutor:
         self.plans[plan.id] = plan
         return plan
 
+    def _timeout(self, entry):
+        return self.limits.timeouts.get(entry.action.operation, self.limits.timeout)
+
     def _deadline(self, entry):
-        return self.now + self.limits.timeouts.get(entry.action.operation, self.limits.timeout)
+        return self.now + self._timeout(entry)
 
     def _latest(self, entry):
         return entry.changed_at + self.limits.max_duration
@@ -328,6 +338,7 @@ class NaiveExecutor:
             self.offered |= {other for other in self.queued() if other.hosts & entry.hosts}
         entry.state, entry.changed_at, entry.queued_at = state, self.now, self.now
         entry.keeps, entry.hurried, entry.last_call = False, False, None
+        entry.probed_in_vain_at = -math.inf
         self._forget_empty_queues()
 
     def _propagate(self):
