@@ -4,10 +4,11 @@ These checks run at the commit that marks an action as sent, since later news ca
 """
 
 import json
+from collections import Counter
 from collections.abc import Iterator
 
 from tests.faults.cloud import OUTSIDE, Cloud, data_of
-from tests.faults.driver import REFUSALS
+from tests.faults.driver import FAILED_DOWNLOAD, REFUSALS
 from tests.faults.fleet import Fleet
 from tests.faults.history import HistoryChecker
 from tests.faults.injector import FaultInjector
@@ -16,6 +17,9 @@ from vmplan.cluster.facts import Facts
 from vmplan.plan.action import Action
 from vmplan.simulation.checker import Resources, capacity_violation
 from vmplan.state.persistence.tables import ACTIONS, HOSTS, PLANS, VM_DATA, VMS
+
+_MOST_REPEATS = 40
+"""How often one VM's deploy, or one download, may be planned. Faults call for far fewer."""
 
 
 class DispatchChecker:
@@ -38,6 +42,7 @@ class DispatchChecker:
         """The VMs whose facts kept rebalancing off them as of the last commit."""
         self._failures: dict[str, int] = {}
         self._sends: dict[int, int] = {}
+        self._planned: Counter[tuple[str, ...]] = Counter()
         self._first_sent_with: dict[int, int] = {}
 
     def revision(self, vm: str) -> int | None:
@@ -88,6 +93,8 @@ class DispatchChecker:
         for host in self._db.keys(HOSTS):
             if (error := self._db.host_status(host).get("error", "")) in REFUSALS.values():
                 yield f"{host} is blamed for a refusal that was not its fault"
+            elif error == FAILED_DOWNLOAD:
+                yield f"{host} is blamed for a failed download"
             elif error.startswith("aborted"):
                 yield f"{host} is blamed for an abort"
         for row in self._db.rows(VMS):
@@ -96,6 +103,8 @@ class DispatchChecker:
                 yield f"a passing refusal counts against {row['id']}"
             if counted and "in error: aborted" in row["detail"]:
                 yield f"an abort counts against {row['id']}"
+            if counted and "in cancelled" in row["detail"]:
+                yield f"an action that was called off counts against {row['id']}"
             self._failures[row["id"]] = row["failures"]
 
     def _stored_violations(self, row: RowDict) -> Iterator[str]:
@@ -123,6 +132,11 @@ class DispatchChecker:
             yield f"its progress is stored as {row['progress']}"
 
     def _planning_violations(self, row: RowDict) -> Iterator[str]:
+        if row["id"] not in self._sends and row["operation"] in ("deploy", "prefetch"):
+            what = (row["image"], row["host"]) if row["image"] else (row["vm"],)
+            self._planned[what] += 1
+            if self._planned[what] > _MOST_REPEATS:
+                yield "it is planned again and again"
         if row["source"] and self._db.row(PLANS, row["plan"])["optimizes"]:
             if self._db.row(VMS, row["vm"])["state"] == "off":
                 yield "a rebalancing moves a VM that is off"

@@ -13,6 +13,7 @@ from vmplan.plan.action import BASIC_OPERATIONS, Action, Outcome
 Report = Callable[[int, Outcome], Awaitable[None]]
 
 REFUSALS: dict[Culprit, str] = {"vm": "its image is corrupt", "nobody": "there is an election"}
+FAILED_DOWNLOAD = "the registry broke off"
 
 
 class FaultyDriver:
@@ -61,7 +62,7 @@ class FaultyDriver:
         if not self._fleet.reaches(action):
             raise ConnectionError("the connection broke")
         if job.outcome is Outcome.FAILED:
-            raise ActionFailed("the hypervisor refused")
+            raise ActionFailed(FAILED_DOWNLOAD if action.image else "the hypervisor refused")
         return job.outcome
 
     async def probe(self, action: Action) -> Outcome:

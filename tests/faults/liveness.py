@@ -19,7 +19,7 @@ from vmplan.simulation.clock import now
 from vmplan.state.persistence.tables import ACTIONS, APPLICATIONS, SETTINGS, VMS
 
 SETTLE_TIMEOUT = 600.0
-_LONGEST_PAUSE = 86_400.0
+_LONGEST_PAUSE = 3600.0
 
 
 async def settle(world: Workload) -> None:

@@ -5,6 +5,7 @@ so room is checked then. What depends on inventories is checked in `history` and
 """
 
 import itertools
+import re
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
@@ -15,6 +16,9 @@ from tests.faults.store import Database, RowDict
 from vmplan.plan.action import Action, Operation, Outcome
 from vmplan.simulation.checker import capacity_violation, caps_of
 from vmplan.state.persistence.tables import ACTIONS, HISTORY, HOSTS, VMS
+
+_ENDS_OF_AN_ANNOUNCEMENT = "aborted|cancelled|fenced|decommissioned|no room"
+"""The reasons for which an announced prefetch may go unsent."""
 
 
 class _Sending(NamedTuple):
@@ -99,13 +103,17 @@ class SafetyChecker:
         return asked and row["sent_at"] <= silent_since + 1e-6
 
     def _check_end(self, key: int, end: RowDict | None) -> None:
-        """An open action leaves for the history, and as done only if it was."""
+        """An open action leaves for the history: as done only if it was, and never for nothing."""
         done = key in self._fleet.jobs and self._fleet.jobs[key].outcome is Outcome.DONE
         if end is None:
             self._injector.fail(f"#{key} is lost: it is neither open nor in the history")
         # A fence settles a terminate, whatever became of it.
         elif end["state"] == "done" and end["operation"] != Operation.TERMINATE and not done:
             self._injector.fail(f"#{key} is stored as done, although it is not")
+        elif (end["cause"], end["state"]) == ("announce", "cancelled") and not re.search(
+            _ENDS_OF_AN_ANNOUNCEMENT, end["detail"]
+        ):
+            self._injector.fail(f"#{key} was announced, and is dropped: {end['detail']}")
 
     def _not_committed(self, action: Action) -> Iterator[str]:
         identity = action.operation, action.vm, action.host, action.source, action.image

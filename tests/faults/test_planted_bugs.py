@@ -27,6 +27,7 @@ from vmplan.plan.ledger import Ledger
 from vmplan.plan.slots import Cap, Caps
 from vmplan.plan.states import APPLYING, TIMEOUT
 from vmplan.plan.watchdog import Watchdog
+from vmplan.planners.placement import relocation
 from vmplan.planners.placement import wake_conditions as conditions
 from vmplan.planners.scorer import HostScorer
 from vmplan.runtime import writer
@@ -442,3 +443,31 @@ def test_holding_actions_for_a_host_that_is_back_is_caught(monkeypatch, focus):
     monkeypatch.setattr(Ledger, "set_unreachable", one_way)
     focus(Fault.HOST_CUT_OFF, work="release", poll_every=0)
     assert caught("it does not settle: #.* is still ready")
+
+
+def test_dropping_an_announced_prefetch_of_a_lost_host_is_caught(after, focus, able):
+    def drop(ledger, _, host, unreachable):
+        for key in sorted(ledger.held):
+            ledger.cancel(key, ledger.records[key].changed_at, "its host is away")
+
+    after(Ledger, "set_unreachable", drop)
+    focus(Fault.HOST_CUT_OFF, Fault.JOB_SLOW, work="announce")
+    assert caught("was announced, and is dropped")
+
+
+def test_a_vm_that_failed_downloads_strand_is_caught(monkeypatch, focus, able):
+    monkeypatch.setattr(Images, "_count_failure", lambda *_: None)
+    focus(Fault.IMAGE_BROKEN, poll_every=0)
+    assert caught("planned again and again")
+
+
+def test_fetching_without_end_is_caught(monkeypatch, focus, able):
+    monkeypatch.setattr(Images, "arrived", lambda *_: None)
+    focus(poll_every=0)
+    assert caught("prefetch .* planned again and again")
+
+
+def test_a_deploy_that_moves_without_end_is_caught(monkeypatch, focus, able):
+    monkeypatch.setattr(relocation._Relocator, "_longest_wait", lambda *_: math.inf)
+    focus(Fault.JOB_SLOW, poll_every=0)
+    assert caught("deploy .* planned again and again")
