@@ -132,3 +132,17 @@ async def test_a_soft_pin_gives_no_right_to_share_a_reserved_host(pin):
         await c.release(["x"])
         assert (await c.wait_for("old")).host == "h1"
         assert c.explain("new").host is None
+
+
+async def test_like_vms_reserve_only_a_few_hosts_and_take_over_in_their_order():
+    hosts = {f"h{n}": 8 for n in range(6)}
+    running = {name: [vm(f"on {name}", 4)] for name in hosts}
+    async with cloud(FakeDriver(), hosts, running=running) as c:
+        await c.request(vm(f"big{n}", 8) for n in range(6))
+        await until(3)
+        assert [each.vm for each in c.status().reservations] == ["big0", "big1", "big2"]
+        await c.request([vm("small")])
+        await c.release(["on h0"])
+        await until(4)
+        assert [where(c, name)[0] for name in ("small", "big0")] == ["running", "running"]
+        assert [each.vm for each in c.status().reservations] == ["big1", "big2", "big3"]

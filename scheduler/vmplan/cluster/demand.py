@@ -10,9 +10,12 @@ from typing import NamedTuple
 
 from vmplan.cluster.vm import VM
 
-MEMORY = 600.0
+MEMORY = 300.0
 """Seconds after which a request counts about a third."""
-_LEAST_TO_FETCH = 1.5
+_YOUNGEST = 120.0
+"""A rate is never taken over less time than this, or one burst would look like a flood."""
+_FORGOTTEN = 0.1
+_LEAST_TO_FETCH = 1.2
 """An image that one VM has asked for may never be asked for again."""
 _MOST_TO_FETCH = 32
 _MAX_IMAGES = 256
@@ -20,14 +23,32 @@ _ANNOUNCED_FOR = 3600.0
 
 
 class Wanted(NamedTuple):
+    """The demand for one image in one cluster."""
+
     requests: float
     counted_at: float
+    first_at: float
     vm: VM
-    """The latest to ask. Its size and its rules stand for the others'."""
+    """The largest VM that has lately asked. Its size and its rules stand for all."""
+    vm_at: float
+
+    @property
+    def rate(self) -> float:
+        """Requests a second, allowing for a new image not having gathered its full count yet."""
+        age = max(self.counted_at - self.first_at, _YOUNGEST)
+        return self.requests / (MEMORY * (1 - math.exp(-age / MEMORY)))
 
     def at(self, now: float) -> "Wanted":
         faded = self.requests * math.exp(min(self.counted_at - now, 0) / MEMORY)
-        return Wanted(faded, now, self.vm)
+        return self._replace(requests=faded, counted_at=now)
+
+    def with_request(self, vm: VM, now: float) -> "Wanted":
+        requests = self.at(now).requests
+        first_at = self.first_at if requests > _FORGOTTEN else now
+        smaller = any(vm.resources.get(name, 0) < n for name, n in self.vm.resources.items())
+        if smaller and now < self.vm_at + MEMORY:
+            return Wanted(requests + 1, now, first_at, self.vm, self.vm_at)
+        return Wanted(requests + 1, now, first_at, vm, now)
 
 
 class Demand:
@@ -43,8 +64,8 @@ class Demand:
         if vm.image is None or vm.pin is not None or vm.beside:
             return
         wanted = self._wanted[vm.image] = self._wanted.pop(vm.image, {})
-        before = wanted[vm.cluster].at(now).requests if vm.cluster in wanted else 0
-        wanted[vm.cluster] = Wanted(before + 1, now, vm)
+        before = wanted.get(vm.cluster) or Wanted(0, now, now, vm, now)
+        wanted[vm.cluster] = before.with_request(vm, now)
         self.changed = True
         if len(self._wanted) > _MAX_IMAGES:
             del self._wanted[next(iter(self._wanted))]

@@ -1,10 +1,12 @@
 """Downloads ahead of need, so that the VMs to come find their image on a host that has room.
 
-An image's *cover* is how many VMs the hosts that have it could take, divided by how many have
-lately asked for it. The image with the least cover is fetched first, where that adds the most.
+The hosts that have an image should have room for the VMs that will ask for it during one download,
+plus a margin for chance and for bursts. The share of that room which they have is the image's
+*cover*. The image with the least cover is fetched first, on the host that adds the most.
 """
 
 import heapq
+import math
 from collections.abc import Iterator
 
 import attrs
@@ -18,7 +20,8 @@ from vmplan.planners.policy import Veto
 from vmplan.planners.proposal import Proposal, prefetch
 from vmplan.planners.scorer import HostScorer, preferring
 
-COVER = 3.0
+_MARGIN = 7
+"""In standard deviations of random arrivals. It is wide, since CI jobs come in bursts."""
 _VMS_A_HOST = 16
 """The most VMs that one host counts for, since they would have to queue for its slots."""
 _SHARE_OF_SLOTS = 2 / 3
@@ -31,7 +34,7 @@ def prefetches(scorer: HostScorer) -> Iterator[Proposal]:
     rooms = [_room(scorer, each) for each in wanted]
     short = [(_cover(scorer, each, rooms[index]), index) for index, each in enumerate(wanted)]
     heapq.heapify(short)
-    while short and short[0][0] < COVER:
+    while short and short[0][0] < 1:
         _, index = heapq.heappop(short)
         room, image = rooms[index], wanted[index].vm.image or ""
         mask = (
@@ -43,19 +46,21 @@ def prefetches(scorer: HostScorer) -> Iterator[Proposal]:
             continue
         if scorer.policy == "pack":
             mask = preferring(mask, hosts.vms > 0)
-        row = int(np.where(mask, room, -1).argmax())
+        row = int(np.where(starts.dropping_least(image, mask), room, -1).argmax())
         starts.prefetch(image, row)
         yield prefetch(image, hosts.ids[row])
         heapq.heappush(short, (_cover(scorer, wanted[index], room), index))
 
 
 def _cover(scorer: HostScorer, wanted: Wanted, room: Floats) -> float:
-    served = scorer.snapshot.starts.served(wanted.vm.image or "")
-    return float(np.minimum(room[served], _VMS_A_HOST).sum()) / wanted.requests
+    starts, image = scorer.snapshot.starts, wanted.vm.image or ""
+    expected = wanted.rate * starts.times.download(image)
+    needed = expected + _MARGIN * math.sqrt(expected)
+    return float(np.minimum(room[starts.served(image)], _VMS_A_HOST).sum()) / needed
 
 
 def _room(scorer: HostScorer, wanted: Wanted) -> Floats:
-    """How many VMs like the last to ask for an image each host could take."""
+    """How many of the VMs that ask for an image each host could take."""
     hosts, feasibility = scorer.snapshot.hosts, scorer.feasibility
     vm = wanted.vm
     if vm.conflicts or vm.replaces or vm.groups:  # The next VM will have other rivals and mates.

@@ -93,7 +93,7 @@ class HostScorer:
         # Estimates are rough, so among hosts that start it at about the same time, load decides.
         mask = mask & (delays <= (least and least + starts.times.boot() / 2))
         if image is not None and least:
-            mask = preferring(mask, starts.may_get_cheaply(image))
+            mask = starts.dropping_least(image, mask)
         return _cheapest(cost, mask)
 
     def _without_opening(self, mask: Mask) -> Mask:

@@ -115,6 +115,14 @@ class StartTimes:
         """As `may_get`, but dropping only images that are in far less demand."""
         return self.may_get(image, self._outlook.demand.get(image, 0) / 2)
 
+    def dropping_least(self, image: str, mask: Mask) -> Mask:
+        """The hosts of `mask` that need drop no image for this one, or else none in demand."""
+        if self._caches:
+            for best in self.may_get(image, -1), self.may_get_cheaply(image):
+                if (both := mask & best).any():
+                    return both
+        return mask
+
     def delays(self, image: str | None) -> Floats:
         """`SlotQueues.delays`, with the wait for an image."""
         slots = self.slots.delays()

@@ -7,6 +7,8 @@ needs, and only against VMs of no higher priority.
 
 import functools
 import math
+from collections import Counter
+from collections.abc import Hashable
 
 import numpy as np
 
@@ -22,6 +24,8 @@ from vmplan.planners.proposal import Unplaced
 from vmplan.planners.scorer import preferring
 
 _MAX_DURATION_FACTOR = 1024
+_SHARE_OF_A_KIND, _LEAST_OF_A_KIND = 0.1, 3
+"""How many hosts like VMs may reserve. More would leave room idle all over a busy cluster."""
 _AFTER_REFUSAL = 3600
 """How long a VM reserves nothing after its back end refused it for nobody's fault."""
 
@@ -43,6 +47,7 @@ class Reservations:
             row = snapshot.hosts.rows[record.reserved or ""]
             self._priorities[row] = max(self._priorities[row], record.vm.priority)
         self._reserved = {record.reserved for record in snapshot.reserving}
+        self._counts: Counter[Hashable] = Counter()
         self.held = snapshot.hosts.only(())
         """The hosts on which this cycle has booked a reservation so far."""
 
@@ -74,7 +79,7 @@ class Reservations:
         if record.reserved is not None and mask[row := hosts.rows[record.reserved]]:
             self._take(record, row)
             return Unplaced(record, reserved=record.reserved, reserved_until=record.reserved_until)
-        if (chosen := self._choose(record, mask)) is None:
+        if self._enough_like(record) or (chosen := self._choose(record, mask)) is None:
             return Unplaced(record)
         self._take(record, chosen)
         until = self._now + duration(self._feasibility.tuning, record)
@@ -87,6 +92,19 @@ class Reservations:
     def _take(self, record: VMRecord, row: int) -> None:
         self._snapshot.hosts.hold(row, record.shape)
         self.held[row] = True
+        self._counts[self._kind(record)] += 1
+
+    def _kind(self, record: VMRecord) -> Hashable:
+        """VMs of one kind can use each other's room."""
+        vm = record.vm
+        if not self._snapshot.plain(record):
+            return vm.id
+        return record.shape, record.cluster, vm.priority, vm.application
+
+    def _enough_like(self, record: VMRecord) -> bool:
+        """Whether older VMs of its kind reserve so many hosts that it can wait for its turn."""
+        most = max(_LEAST_OF_A_KIND, len(self.held) * _SHARE_OF_A_KIND)
+        return self._counts[self._kind(record)] >= most
 
     def _choose(self, record: VMRecord, mask: Mask) -> int | None:
         if record.hard_pin is None:
@@ -100,6 +118,8 @@ class Reservations:
         if not mask.any():
             return None
         mask = preferring(mask, self._priorities == -np.inf)
+        if record.vm.image is not None:
+            mask = preferring(mask, self._snapshot.starts.served(record.vm.image))
         return int(np.where(mask, self._snapshot.hosts.shortfall(record.shape), np.inf).argmin())
 
     @functools.cached_property
