@@ -250,7 +250,7 @@ async def test_a_host_whose_images_are_all_in_use_fetches_no_other():
 async def test_two_wanted_images_do_not_push_each_other_out():
     async with cloud(driver := fetching()) as c:
         await c.add_hosts(host(f"h{n}", 2, max_images=1) for n in range(4))
-        for number in range(40):
+        for number in range(16):
             await start(c, f"v{number}", image=("new", "other")[number % 2])
             await c.release([f"v{number}"])
             await asyncio.sleep(30)

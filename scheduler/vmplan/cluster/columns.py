@@ -142,6 +142,10 @@ class Columns:
         cells = np.unpackbits(np.frombuffer(packed, np.uint8), bitorder="little")
         return cells[: len(self.ids)].view(np.bool_)
 
+    def copies(self, image: str) -> int:
+        """How many hosts have an image."""
+        return self._images.get(image, 0).bit_count()
+
     def in_cluster(self, cluster: str) -> Mask:
         return self.having(None, (cluster,))
 

@@ -167,9 +167,10 @@ class Images:
         cached = cached_images(book.host, book.status)
         kept = {image, *self._in_use(host)}
         if (excess := len({*cached, *kept}) - book.host.max_images) > 0:
-            worth = self.demand.by_image(now)
+            demand, hosts = self.demand.by_image(now), self._inventory.columns()
             unused = [other for other in cached if other not in kept]
-            self._let_go(host, sorted(unused, key=lambda other: worth.get(other, 0))[:excess])
+            unused.sort(key=lambda other: demand.get(other, 0) / max(hosts.copies(other), 1))
+            self._let_go(host, unused[:excess])
 
     def _let_go(self, host: str, images: list[str]) -> None:
         book = self._inventory.hosts[host]

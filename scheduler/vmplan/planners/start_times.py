@@ -47,7 +47,7 @@ class Outlook(NamedTuple):
     failing: Sequence[tuple[str, str | None]] = ()
     """The images that are not prefetched for now, each with a host, or None for all hosts."""
     demand: Mapping[str, float] = {}
-    """What each image is worth keeping."""
+    """What each image is worth keeping. Its copies share that."""
 
 
 class StartTimes:
@@ -101,19 +101,20 @@ class StartTimes:
     def may_get(self, image: str, keep_above: float = math.inf) -> Mask:
         """The hosts that have or are getting an image, or could fetch it.
 
-        A full cache must be able to drop an unused image whose demand is `keep_above` at most.
+        A full cache must be able to drop an unused image whose copy is worth `keep_above` at most.
         """
         mask = ~self._hosts.only(h for i, h in self._outlook.failing if i == image and h)
         for row, (in_use, unused) in self._caches.items():
             most = self._hosts.hosts[row].max_images or math.inf
-            kept = len(in_use) + sum(self._outlook.demand.get(i, 0) > keep_above for i in unused)
+            kept = len(in_use) + sum(self._worth(other) > keep_above for other in unused)
             if kept >= most and image not in in_use:
                 mask[row] = False
         return mask | self.served(image)
 
     def may_get_cheaply(self, image: str) -> Mask:
-        """As `may_get`, but dropping only images that are in far less demand."""
-        return self.may_get(image, self._outlook.demand.get(image, 0) / 2)
+        """As `may_get`, but dropping only a copy that is worth far less than the new one."""
+        copies = np.count_nonzero(self.served(image)) + 1
+        return self.may_get(image, self._outlook.demand.get(image, 0) / copies / 2)
 
     def dropping_least(self, image: str, mask: Mask) -> Mask:
         """The hosts of `mask` that need drop no image for this one, or else none in demand."""
@@ -160,6 +161,9 @@ class StartTimes:
         if row not in self._coming.get(image, ()):
             start = max(self.fetch_waits.item(row), self._cluster_wait(self._cluster(row)))
             self._add_prefetch(image, row, start, self._download(image))
+
+    def _worth(self, image: str) -> float:
+        return self._outlook.demand.get(image, 0) / max(self._hosts.copies(image), 1)
 
     def _read(self, download: Download) -> None:
         host, image, prefetch, left, awaited_by = download
