@@ -41,7 +41,7 @@ class Cloud:
         if rng.random() < 0.6:
             self.operations.add(Operation.PREFETCH)
         self.can_abort = rng.random() < 0.6
-        self.tells_progress = rng.random() < 0.4
+        self.tells_progress = rng.random() < 0.6
         self.lists_load = rng.random() < 0.5
         """Whether inventories say what `occupy` says."""
         self.lists_images = rng.random() < 0.6

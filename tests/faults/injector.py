@@ -92,9 +92,9 @@ _CHANCES = {
     Fault.UNMANAGED: 0.03,
     Fault.JOB_STUCK: 0.05,
     Fault.DOWNLOAD_FAILED: 0.25,
-    Fault.ABORT_FAILED: 0.25,
-    Fault.ABORT_LATE: 0.25,
-    Fault.PROGRESS_FAILED: 0.25,
+    Fault.ABORT_FAILED: 0.5,
+    Fault.ABORT_LATE: 0.5,
+    Fault.PROGRESS_FAILED: 0.5,
 }
 """The chance of a fault at each opportunity. The others have `_DEFAULT_CHANCE`."""
 _DEFAULT_CHANCE = 0.1

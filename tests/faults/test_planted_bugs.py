@@ -9,12 +9,12 @@ import re
 import attrs
 import pytest
 
-from tests.faults import supervisor
+from tests.faults import liveness, supervisor
 from tests.faults.cloud import Cloud
 from tests.faults.injector import Fault
 from tests.faults.run import run_seed
 from tests.faults.workload import Workload
-from vmplan import Cause, Controller, Operation, Outcome
+from vmplan import Cause, Controller, Operation, Outcome, Tuning
 from vmplan.cluster.host import HostBook
 from vmplan.cluster.host_registry import HostRegistry
 from vmplan.cluster.images import Images
@@ -62,7 +62,7 @@ def after(monkeypatch):
 
 
 @pytest.fixture
-def focus(after):
+def focus(after, monkeypatch):
     """Inject only some faults, and often, and have users do only what the bug needs to show."""
 
     def choose(*faults, work="request", poll_every=2):
@@ -72,6 +72,8 @@ def focus(after):
             world.poll_every = poll_every
 
         after(Workload, "__init__", steer)
+        # Sitting out a bug that never settles is most of what these tests cost.
+        monkeypatch.setattr(liveness, "SETTLE_TIMEOUT", 200)
 
     return choose
 
@@ -123,7 +125,8 @@ def test_freeing_a_claim_at_timeout_is_caught(after):
     assert caught("the books do not add up: host .* claimed")
 
 
-def test_booking_no_claims_is_caught_by_the_fleet_even_without_the_recount(monkeypatch):
+def test_booking_no_claims_is_caught_by_the_fleet_even_without_the_recount(monkeypatch, focus):
+    focus(poll_every=0)
     monkeypatch.setattr(supervisor, "mismatches", lambda state: [])
     monkeypatch.setattr(Inventory, "claim", lambda *_: None)
     assert caught("is over capacity")
@@ -299,11 +302,13 @@ def test_rebalancing_a_vm_that_is_off_is_caught(monkeypatch, focus):
 
 def test_forgetting_a_vms_data_while_a_host_is_silent_is_caught(monkeypatch, focus):
     monkeypatch.setattr(VMSync, "_possible_hosts", lambda *_: [])
-    focus(Fault.GUEST_MOVES, Fault.HOSTS_LEFT_OUT)
+    focus(Fault.GUEST_MOVES, Fault.HOSTS_LEFT_OUT, work="sync", poll_every=0)
     assert caught("is forgotten with its data")
 
 
-def test_a_blocked_vm_that_freed_room_does_not_wake_is_caught(monkeypatch, focus):
+def test_a_blocked_vm_that_freed_room_does_not_wake_is_caught(monkeypatch, after, focus):
+    # A VM with a reservation is in every cycle.
+    after(Cloud, "__init__", lambda cloud, *_: cloud.settings.update(tuning=Tuning(reserve_for=0)))
     monkeypatch.setattr(conditions, "bits", lambda hosts: 0)
     focus(work="request request release", poll_every=0)
     assert caught("is blocked, although")

@@ -71,6 +71,7 @@ class Workload:
             self._maintain,
             self._cancel_or_resolve,
             self._sync,
+            self._abort,
         ] * 2
         self.activities += [
             self._rebalance,
@@ -79,7 +80,6 @@ class Workload:
             self._occupy,
             self._record_facts,
             self._announce,
-            self._abort,
             self._change_mind,
         ]
         self.poll_every = injector.rng.choice((0, 2, 5))
@@ -414,8 +414,12 @@ class Workload:
                 await self._command("resolve", action=row["id"], outcome=job.outcome)
 
     async def _abort(self) -> None:
+        """Abort an open action: mostly one in flight, for which the operator waits a while."""
+        for _ in range(10):
+            if not self.fleet.busy:
+                await self.injector.sleep(0, 2)
         if keys := self.db.keys(ACTIONS):
-            await self.abort(self._rng.choice([*keys, *self.fleet.busy, *self.fleet.busy]))
+            await self.abort(self._rng.choice([*keys, *list(self.fleet.busy) * 3]))
 
     async def abort(self, key: int) -> None:
         self.aborts.asked.add(key)
