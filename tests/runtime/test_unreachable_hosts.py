@@ -71,3 +71,31 @@ async def test_a_drains_unsent_moves_off_a_lost_host_give_back_their_room_and_a_
         await c.sync(HOSTS)
         await c.idle()
         assert books(c, "live") == (2, 0)
+
+
+async def test_a_deploy_that_never_reached_a_lost_host_goes_elsewhere():
+    class Cut(FakeDriver):
+        async def apply(self, action):
+            if action.host == "dead":
+                await until(5)
+                raise ConnectionError("no route")
+            return await super().apply(action)
+
+    async with cloud(Cut(1), SIZES) as c:
+        await c.request([vm("a")])
+        await until(1)
+        assert where(c, "a") == ("starting", "dead")
+        await lose(c)
+        await until(10)
+        assert where(c, "a") == ("running", "live")
+
+
+async def test_a_prefetch_for_a_fenced_host_is_refused_and_does_not_hold_up_its_return():
+    async with cloud(FakeDriver(operations=["deploy", "prefetch"]), SIZES) as c:
+        await lose(c)
+        await c.fence("dead")
+        receipt = await c.submit(Plan([Action.prefetch("debian", host="dead")]))
+        assert [(r.reason, r.message) for r in receipt.refused] == [
+            ("host_draining", "dead is fenced")
+        ]
+        await c.undrain("dead")

@@ -41,11 +41,15 @@ def follow_up(state: State, now: float) -> None:
 
 
 def _cancel_resends(state: State, now: float) -> None:
-    """A release leaves an action in flight alone. If a probe finds it absent, it is not resent."""
-    for action in [r.action for r in state.ledger.journal if r.state is READY and r.sends]:
+    """A release or a lost host leaves an action in flight alone, until a probe finds it absent."""
+    for absent in [r for r in state.ledger.journal if r.state is READY and r.sends]:
+        action = absent.action
         record = state.inventory.vms.get(action.vm)
         if record and record.released and action.operation is not Operation.TERMINATE:
             state.ledger.cancel(action.id, now, "its VM was released")
+        # Dispatch would not find a held action stale before its host is back.
+        elif action.id in state.ledger.held and (why := state.lifecycle.stale(absent)):
+            state.ledger.cancel(action.id, now, f"stale: {why}")
 
 
 def _spare_victims(state: State, now: float) -> None:
