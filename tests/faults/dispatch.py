@@ -125,6 +125,8 @@ class DispatchChecker:
         if row["cause"] not in causes:
             yield f"its cause is stored as {row['cause']}"
         arrives = row["operation"] in ("deploy", "migrate")
+        if arrives and row["state"] == "ready" and self._db.host_status(row["host"]).get("lost"):
+            yield f"it waits for {row['host']}, which is known to be unreachable"
         size = self._cloud.size(row["vm"], self._facts(row["vm"])) if arrives else {}
         if json.loads(row["claim"] or "{}") != {name: n * 1000 for name, n in size.items() if n}:
             yield f"its claim is stored as {row['claim']}"

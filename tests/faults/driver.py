@@ -83,9 +83,10 @@ class FaultyDriver:
             if injector.maybe(0.5):
                 raise ConnectionError("the connection broke")
             return Outcome.UNKNOWN
-        if not self._fleet.answers(action.host):
-            return Outcome.UNKNOWN
         job = self._fleet.jobs.get(action.id)
+        # A back end may know by itself that a call never left it.
+        if not self._fleet.answers(action.host) and (job or injector.maybe(0.5)):
+            return Outcome.UNKNOWN
         outcome = job.outcome if job else Outcome.ABSENT
         injector.log(f"probe of #{action.id}: {outcome}")
         if injector.inject(Fault.PROBE_LATE, action):

@@ -294,6 +294,7 @@ class Workload:
         self.injector.log(f"{host} is added again, empty")
         del self.safety.promises[host]
         self.fleet.down.remove(host)
+        self.fleet.images[host].clear()
         await self.supervisor.call_until_answered(
             lambda c: c.add_hosts([self.poller.describe(host)])
         )
