@@ -169,9 +169,9 @@ class SafetyChecker:
 
     def _over_caps(self, action: Action) -> Iterator[str]:
         # An action that timed out in a hung driver holds no slot when at last it starts.
-        if self._timed_out(action):
+        if self._holds_no_slot(action):
             return
-        holders = [action, *(a for a in self._fleet.busy.values() if not self._timed_out(a))]
+        holders = [action, *(a for a in self._fleet.busy.values() if not self._holds_no_slot(a))]
         cloud = self._cloud
         caps = [caps_of(a, cloud.hosts[a.host].cluster, cloud.limits) for a in holders]
         # A holder had no slot of its cluster if its host was out of reach when the last was sent.
@@ -185,5 +185,7 @@ class SafetyChecker:
             if cap is not None and used > cap:
                 yield f"{used} actions run at once, over the cap of {cap} on {scope}"
 
-    def _timed_out(self, action: Action) -> bool:
-        return self._db.row(ACTIONS, action.id).get("state") == "timeout"
+    def _holds_no_slot(self, action: Action) -> bool:
+        """Whether an action has timed out, or is a download on a host that has been let go."""
+        let_go = action.image is not None and not self._db.row(HOSTS, action.host)
+        return let_go or self._db.row(ACTIONS, action.id).get("state") == "timeout"
