@@ -163,12 +163,17 @@ class Audit(RuleBasedStateMachine):
         self.check_books(twin)
         assert twin.inventory.vms == self.state.inventory.vms
         assert twin.ledger.records == self.state.ledger.records
+        assert twin.ledger.held == self.state.ledger.held
+        assert twin.images.prefetches == self.state.images.prefetches
+        assert twin.unsent.deploys == self.state.unsent.deploys
         assert twin.ledger.next_id == self.state.ledger.next_id
         assert twin.inventory.affinity.routes == self.state.inventory.affinity.routes
         assert twin.inventory.hosts.keys() == self.fleet.hosts.keys()
         for host, book in twin.inventory.hosts.items():
             assert book.status == self.state.inventory.hosts[host].status
             assert book.reservations == self.state.inventory.hosts[host].reservations
+            assert book.claims == self.state.inventory.hosts[host].claims
+            assert book.fetching == self.state.inventory.hosts[host].fetching
             assert book.host == self.fleet.hosts[host]
             assert book.dependent == self.state.inventory.hosts[host].dependent
 
@@ -181,7 +186,7 @@ class Audit(RuleBasedStateMachine):
                 orders |= {done | self.ancestry(other.id, live) for done in orders}
         for done in orders:
             homes = dict(self.fleet.homes)
-            for step in map(live.get, sorted(done)):
+            for step in (live[key] for key in sorted(done) if live[key].vm):
                 homes[step.vm] = None if step.operation is Operation.TERMINATE else step.host
             there = [name for name, home in homes.items() if home == action.host]
             excess = total(there) - self.capacity(action.host)

@@ -11,19 +11,21 @@ from hypothesis import strategies as st
 from hypothesis.stateful import precondition, rule
 
 from tests.state.books_audit import HOSTS, TUNING, WINDOW, Audit
-from tests.state.fleet_model import ARRIVALS, VMS, Fleet
+from tests.state.fleet_model import ARRIVALS, IMAGES, VMS, Fleet
 from vmplan import Action, Host, InputError, Limits, Operation, Outcome, Plan
 from vmplan.cluster.wakeups import Wake
+from vmplan.plan.action import BASIC_OPERATIONS
 from vmplan.planners.planner import Planner
 from vmplan.planners.proposal import Proposal
 from vmplan.state.apply import apply_all
 from vmplan.state.batch import advance, tick
 from vmplan.state.commands.base import ConsoleCommand
+from vmplan.state.commands.images import Prefetch
 from vmplan.state.commands.plans import Pause, Resume, Submit
 from vmplan.state.commands.vms import Adopt, Release, Request
 from vmplan.state.cycle import begin_cycle
 from vmplan.state.persistence.tables import HISTORY, LIVE_TABLES
-from vmplan.state.state import Settings
+from vmplan.state.state import Abilities, Settings
 from vmplan.state.triggers import after_cycle
 
 picks = st.integers(0, 23)
@@ -42,10 +44,11 @@ def arrivals(decision):
 
 
 class Steps(Audit):
-    def open(self, per_host, policy, prompt):
+    def open(self, per_host, policy, prompt, fetches):
         self.prompt = prompt
         limits = Limits(per_host=per_host, timeout=10, manual=["default"], approval_timeout=30)
-        self.settings = Settings(limits, WINDOW, TUNING, policy)
+        driver = Abilities(Operation if fetches else BASIC_OPERATIONS, aborts=True)
+        self.settings = Settings(limits, WINDOW, TUNING, policy, driver=driver)
         self.planner = Planner(policy, tuning=TUNING)
         self.tables = {table: {} for table in (*LIVE_TABLES, HISTORY)}
         self.now, self.fleet = 0, Fleet()
@@ -57,7 +60,10 @@ class Steps(Audit):
         self.lose_fenced()
         for action in advance(self.state, self.now):
             assert action.vm not in self.released or action.operation is Operation.TERMINATE
-            self.fleet.send(action, [record.action for record in self.actions])
+            # What the same pass went on to cancel was still open when this action was sent.
+            journal = self.state.ledger.journal
+            later = journal[journal.index(self.state.ledger.records[action.id]) :]
+            self.fleet.send(action, {record.action for record in (*self.actions, *later)})
         changes = self.mirror.flush()
         for table, keys in changes.delete.items():
             for key in keys:
@@ -93,7 +99,7 @@ class Steps(Audit):
     )
     def describe_host(self, host, memory, ratio, cluster, rack="r0"):
         options = {"overcommit": {"cpu": ratio}, "labels": {"rack": rack} if rack else {}}
-        made = Host(host, {"cpu": 1, "memory": memory}, cluster=cluster, **options)
+        made = Host(host, {"cpu": 1, "memory": memory}, cluster=cluster, max_images=2, **options)
         self.fleet.hosts[host] = made
         self.state.inventory.add_hosts([made])
         self.commit()
@@ -143,6 +149,12 @@ class Steps(Audit):
         planned = [pair for decision in self.decisions or () for pair in arrivals(decision)]
         planned = [(name, host) for name, host in planned if host in self.fleet.hosts]
         return planned + [(a.vm, a.host) for a in unsent if a.operation in ARRIVALS]
+
+    @precondition(lambda self: Operation.PREFETCH in self.settings.driver.operations)
+    @rule(image=st.sampled_from(IMAGES))
+    def announce(self, image):
+        Prefetch(image).run(self.state, self.now)
+        self.commit()
 
     @rule(paused=st.booleans())
     def pause(self, paused):
@@ -241,10 +253,10 @@ class Steps(Audit):
             self.result(0, outcome)
 
     @precondition(lambda self: self.actions)
-    @rule(which=picks, verb=st.sampled_from(["approve", "approve", "cancel", "cancel_plan"]))
+    @rule(which=picks, verb=st.sampled_from([*["approve"] * 2, "cancel", "cancel_plan", "abort"]))
     def operate(self, which, verb):
         record = pick(self.actions, which)
-        target = record.action.id if verb == "cancel" else record.plan
+        target = record.action.id if verb in ("cancel", "abort") else record.plan
         ConsoleCommand.by_kind[verb](target).run(self.state, self.now)
         self.commit()
 

@@ -8,8 +8,15 @@ from vmplan import VM, Operation
 RESOURCES = ["cpu", "memory"]
 ARRIVALS = Operation.DEPLOY, Operation.MIGRATE
 SIZES = [{"memory": 4}, {"cpu": 0.1, "memory": 2}, {"cpu": 0.7, "memory": 4}, {"cpu": 0.3}]
+IMAGES = ["debian", "alpine", "fedora"]
 VMS = {
-    f"v{i}": VM(f"v{i}", SIZES[i % 4], priority=i % 3, cluster="default" if i % 2 else None)
+    f"v{i}": VM(
+        f"v{i}",
+        SIZES[i % 4],
+        priority=i % 3,
+        cluster="default" if i % 2 else None,
+        image=IMAGES[i // 3] if i < 9 else None,
+    )
     for i in range(10)
 }
 
@@ -67,9 +74,10 @@ class Fleet:
         return not (total([*self.on(host), name]) - capacity(self.hosts[host])) & total([name])
 
     def send(self, action, open_actions):
-        assert action.vm not in {other.vm for other in self.flying.values()}
-        home = None if action.operation is Operation.DEPLOY else action.source or action.host
-        assert self.homes.get(action.vm) == home, f"{action} does not suit where its VM is"
+        if action.operation is not Operation.PREFETCH:
+            assert action.vm not in {other.vm for other in self.flying.values()}
+            home = None if action.operation is Operation.DEPLOY else action.source or action.host
+            assert self.homes.get(action.vm) == home, f"{action} does not suit where its VM is"
         assert "fenced" not in (self.holds.get(action.host), self.holds.get(action.source))
         assert self.lost.isdisjoint((action.host, action.source)), f"{action} is out of reach"
         if action.operation in ARRIVALS:
@@ -81,5 +89,5 @@ class Fleet:
         del self.flying[action.id]
         if done and action.operation is Operation.TERMINATE:
             del self.homes[action.vm]
-        elif done:
+        elif done and action.vm:
             self.homes[action.vm] = action.host

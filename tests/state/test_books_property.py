@@ -52,6 +52,7 @@ starts = {
     "per_host": st.sampled_from([1, None]),
     "policy": st.sampled_from(["spread", "pack"]),
     "prompt": st.sampled_from([True, True, False]),
+    "fetches": st.booleans(),
     "paused": st.booleans(),
 }
 
@@ -65,8 +66,8 @@ def ruled(name, rules):
 
 class Books(Steps):
     @initialize(**starts)
-    def start(self, per_host, policy, prompt, paused):
-        self.open(per_host, policy, prompt)
+    def start(self, per_host, policy, prompt, fetches, paused):
+        self.open(per_host, policy, prompt, fetches)
         for host in HOSTS[:3]:
             self.describe_host(host, memory=8, ratio=1, cluster="default")
         self.adopt(["v0", "v4"], "h0")
@@ -83,8 +84,8 @@ class Rules(Steps):
         paints=st.lists(st.tuples(picks, picks), min_size=len(VMS), max_size=len(VMS)),
         memory=st.sampled_from([8, 12]),
     )
-    def start(self, per_host, policy, prompt, paused, palette, paints, memory):
-        self.open(per_host, policy, prompt)
+    def start(self, per_host, policy, prompt, fetches, paused, palette, paints, memory):
+        self.open(per_host, policy, prompt, fetches)
         self.palette = palette
         for number, host in enumerate(HOSTS):
             self.describe_host(host, memory, 1.5, "default", f"r{number % 2}")
