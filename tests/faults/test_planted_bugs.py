@@ -11,6 +11,7 @@ import pytest
 
 from tests.faults import liveness, supervisor
 from tests.faults.cloud import Cloud
+from tests.faults.fleet import Fleet
 from tests.faults.injector import Fault
 from tests.faults.run import run_seed
 from tests.faults.workload import Workload
@@ -462,7 +463,8 @@ def test_dropping_an_announced_prefetch_of_a_lost_host_is_caught(after, focus, a
 
 def test_a_vm_that_failed_downloads_strand_is_caught(monkeypatch, focus, able):
     monkeypatch.setattr(Images, "_count_failure", lambda *_: None)
-    focus(Fault.IMAGE_BROKEN, poll_every=0)
+    monkeypatch.setattr(Fleet, "_fails", lambda fleet, action: action.image is not None)
+    focus(poll_every=0)
     assert caught("planned again and again")
 
 
