@@ -212,16 +212,20 @@ async def test_a_vm_is_left_out_from_its_first_try_until_it_may_reserve(tried):
         assert c.host("h1").reserved_for == ["large"]
 
 
-async def test_room_that_a_cycle_counted_for_both_a_member_and_its_placeholder_is_offered_again():
+@pytest.mark.parametrize("tight", ["host", "quota"])
+async def test_what_a_cycle_counted_for_both_a_member_and_its_placeholder_is_offered_again(tight):
     async with cloud(FakeDriver(None), {"h0": 1, "h1": 2}) as c:
         await c.pause()
+        limit = {"memory": 3 if tight == "quota" else 9}
+        await c.configure(quotas=[Quota(user="ann", resources=limit)])
+        await c.add_application(Application("side", user="ann"))
         gang = Gang(count=2, resources={"memory": 1})
-        await c.add_application(Application("job", gang=gang))
+        await c.add_application(Application("job", user="ann", gang=gang))
         await c.request([vm("a", application="job"), vm("b", application="job")])
         await settle()
-        await c.request([vm("other", priority=-1)])
+        await c.request([vm("other", priority=-1, application="side")])
         await settle()
-        await c.add_hosts([host("h2", 2)])
+        await c.add_hosts([host("h2", 2 if tight == "host" else 9)])
         await c.fence("h1")
         await settle()
         assert sorted(map(str, homes(c).values())) == ["h0", "h2", "h2"]

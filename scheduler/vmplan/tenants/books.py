@@ -223,8 +223,9 @@ class Tenants:
                 index = app.placeholder_for(new, new.host)
                 if index is not None and app.placeholders[index].taker is None:
                     self._begin_swap(app, index, new, new.host)
-                    # Its planner has counted the room of both.
+                    # Its planner has counted both, on the host and against the limits.
                     self._inventory.wakeups.wake(Wake.ROOM, new.host)
+                    self._usage_fell(app)
         if new is None or new.state is not VMState.STARTING:
             self.end_swap(app, vm, confirmed)
         elif old is not None and old.shape != new.shape and vm in app.takers:
