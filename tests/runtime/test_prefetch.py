@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from tests.runtime.small_cloud import cloud, homes, host, kinds, now, settle, until, vm, where
-from vmplan import Action, Executor, InputError, Limits, Plan
+from vmplan import Action, Executor, InputError, Limits, Plan, Window
 from vmplan.testing import FakeDriver, MemoryStore
 
 OPERATIONS = {"deploy", "terminate", "migrate", "prefetch"}
@@ -224,6 +224,23 @@ async def test_what_a_host_is_to_delete_is_told_again_after_a_restart():
         await c.idle()
         assert (c.host("h1").images, c.host("h1").host.max_images) == (["new"], 1)
     assert [action.evict for action in driver.sent] == [("old",)]
+
+
+async def test_what_a_download_has_left_behind_is_deleted_by_the_next_that_is_sent():
+    async with cloud(driver := fetching(failing={"a": "no boot"}), window=Window(age=60)) as c:
+        await c.add_hosts([host("h1", max_images=2)])
+        await c.prefetch("new")
+        await c.request([vm("a", image="old")])
+        await c.submit(Plan([Action.deploy("a", host="h1")]))
+        await until(10.5)
+        await c.release(["a"])
+        await c.idle()
+        await c.prefetch("other")
+        await c.fence("h1")
+        await c.undrain("h1")
+        await c.prefetch("third")
+        await settle()
+    assert [a.evict for a in driver.sent if a.image] == [(), ("old",), ("old", "other")]
 
 
 async def test_an_inventory_from_before_a_download_ended_does_not_undo_it():

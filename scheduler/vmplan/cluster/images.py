@@ -46,6 +46,8 @@ class Images:
         self._inventory = inventory
         self._failures: dict[tuple[str, str | None], _Failures] = {}
         """By image and host. With None for the host, on all hosts."""
+        self._deleting: dict[int, set[str]] = {}
+        """What each prefetch in flight was told to delete, if this owner has sent it."""
 
     def has(self, host: str, image: str) -> bool:
         book = self._inventory.hosts[host]
@@ -118,16 +120,20 @@ class Images:
         """Follow one change of a prefetch's state."""
         self.index(record)
         host, image, now = record.action.host, record.action.image or "", record.changed_at
+        deleted = self._deleting.pop(record.action.id, ())
         if record.state is APPLYING:
             self._make_room(host, image, now)
+            self._deleting[record.action.id] = set(self.to_delete(host))
         elif record.state is DONE:
             self._failures.pop((image, host), None)
             self._failures.pop((image, None), None)
-            book, deleted = self._inventory.hosts[host], self.to_delete(host)
+            book = self._inventory.hosts[host]
             kept = (i for i in book.status.evicted if i in book.host.images or i not in deleted)
             self._inventory.set_status(host, evicted=tuple(kept))
             self.arrived(host, image, now)
         elif record.state not in LIVE:
+            if record.sends and record.state in FINAL:
+                self.download_failed(host, image)
             by_us = record.state is CANCELLED and record.blame != "operator"
             if not by_us or record.detail.endswith(NO_ROOM):
                 self._count_failure(image, host, 1, now)
@@ -147,8 +153,8 @@ class Images:
         fetched = *book.status.fetched, image
         self._inventory.set_status(host, fetched=fetched[-most:], evicted=evicted, fetched_at=now)
 
-    def deploy_failed(self, host: str, image: str) -> None:
-        """The deploy may have left its image behind, which must not take up a bounded cache."""
+    def download_failed(self, host: str, image: str) -> None:
+        """The action may have left its image behind, which must not take up a bounded cache."""
         if self._inventory.hosts[host].host.max_images is not None and not self.has(host, image):
             self._let_go(host, [image])
 
@@ -174,6 +180,8 @@ class Images:
 
     def _let_go(self, host: str, images: list[str]) -> None:
         book = self._inventory.hosts[host]
+        for action_id in book.fetching:  # Such an image has come back since they were told.
+            self._deleting.get(action_id, set()).difference_update(images)
         evicted = dict.fromkeys([*book.status.evicted, *images])
         # A driver that never prefetches is never told, so the list needs a bound.
         undescribed = [image for image in evicted if image not in book.host.images]

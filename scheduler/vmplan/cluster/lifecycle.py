@@ -211,7 +211,7 @@ class Lifecycle:
             return vm
         if action.operation is Operation.DEPLOY:
             if record.sends and vm.vm.image is not None:
-                self.images.deploy_failed(action.host, vm.vm.image)
+                self.images.download_failed(action.host, vm.vm.image)
             # A VM whose deploy was never sent may preempt again.
             vm = vm.after(VMEvent.UNPLACED, host=None, preempted=vm.preempted and not cancelled)
         detail = f"{action} ended in {record.state}: {record.detail}"
