@@ -344,6 +344,8 @@ class Workload:
 
     async def _plan(self) -> None:
         """Submit a random plan, made with no regard for room or rules."""
+        # Early on few VMs run, and a plan could hardly do anything but deploy.
+        await self.injector.sleep(0, 10)
         rng, homes = self._rng, self.fleet.homes
         actions: list[Action] = []
         for vm in rng.sample(list(self.cloud.vms), min(3, len(self.cloud.vms))):
@@ -354,7 +356,7 @@ class Workload:
                 actions.append(Action.deploy(vm, host=target, after=after))
             elif self.fleet.guests[vm, home] == "off":
                 actions.append(Action.resume(vm, host=home, after=after))
-            elif self.injector.maybe(0.7):
+            elif self.injector.maybe(0.5):
                 actions.append(Action.migrate(vm, source=home, host=target, after=after))
             else:
                 self.stopped.add(vm)
