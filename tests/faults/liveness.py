@@ -72,6 +72,10 @@ async def _repair_drift(world: Workload) -> None:
     # A VM that was forgotten, or had a second copy, may have outlived its release.
     if survivors := sorted(world.cloud.released & fleet.drifted & {*world.db.keys(VMS)}):
         await world.ask("release", survivors, vms=survivors)
+        if Operation.TERMINATE not in world.cloud.operations:
+            for vm, host in [place for place in world.drift.idle() if place[0] in survivors]:
+                world.injector.log(f"the operator deletes {vm} on {host}")
+                world.drift.remove(vm, host)
 
 
 def _lease_holders(world: Workload) -> list[Controller]:
