@@ -5,8 +5,8 @@ import asyncio
 import pytest
 
 from tests.runtime.executor_rig import Scripted, deploys, executor_on, hang, now, settle, vms
-from tests.runtime.small_cloud import cloud, sent, until, vm, where
-from vmplan import ActionFailed, InputError, Outcome
+from tests.runtime.small_cloud import FailingStore, cloud, sent, until, vm, where
+from vmplan import ActionFailed, InputError, Limits, Outcome
 from vmplan.testing import FakeDriver, MemoryStore
 
 
@@ -58,6 +58,20 @@ async def test_while_apply_is_open_a_probe_settles_nothing(word):
         (record,) = await executor.wait(await executor.submit(deploys(a="h1")))
     assert driver.probed
     assert (record.state, record.changed_at, record.sends) == ("done", 299, 1)
+
+
+async def test_a_progress_that_hangs_does_not_hide_that_a_probe_found_the_action_running():
+    class Hanging(FakeDriver):
+        async def progress(self, action):
+            await asyncio.Event().wait()
+
+    # A commit takes time, so the last probe begins after the tick that has called for it.
+    store, limits = FailingStore(), Limits(timeout=20, probe_timeout=30)
+    store.lag = 0.05
+    async with cloud(Hanging(None), {"h1": 8}, store=store, limits=limits, tick=30.01) as c:
+        await c.request([vm("a")])
+        await until(62)
+        assert vms(c.status().overdue) == ["a"]
 
 
 async def test_progress_comes_from_the_driver_or_a_report_and_a_fault_in_it_does_no_harm():

@@ -299,6 +299,8 @@ class DriverCalls:
         if not self._progress_is_due(record, now := self._writer.clock()):
             return ""
         self._next_progress[action.id] = now + _PROGRESS_INTERVAL
+        # The probe's answer goes ahead, or the action could time out while `progress` hangs.
+        self._writer.post(lambda state, at: state.ledger.probed(record, Outcome.RUNNING, at))
         with contextlib.suppress(Exception, asyncio.CancelledError):
             text = await self._driver.progress(action)  # type: ignore[attr-defined]
             return values.remark(text) if isinstance(text, str) else ""
