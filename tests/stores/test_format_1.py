@@ -195,7 +195,7 @@ async def test_open_actions_get_their_causes_and_claims_and_keep_them(old, expec
         pass
     _, rows = await found_in(old)
     cause, claim = map(ACTIONS.columns.index, ("cause", "claim"))
-    found = {row[0]: (row[cause], row[claim] is not None) for row in rows[ACTIONS]}
+    found = {row[0]: (row[cause], bool(row[claim])) for row in rows[ACTIONS]}
     assert {key: found[key] for key in expected} == expected
 
 

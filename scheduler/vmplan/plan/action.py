@@ -122,7 +122,7 @@ class Action:
     """The images that a prefetch is to delete from its host first, to make room."""
 
     def __attrs_post_init__(self) -> None:
-        if self.operation is Operation.PREFETCH:
+        if self.operation == "prefetch":  # Faster than reading the enum's member.
             values.name(self.image, "the image of a prefetch")
         else:
             values.name(self.vm, "vm")

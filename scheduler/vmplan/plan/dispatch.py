@@ -12,7 +12,8 @@ To keep this true, whenever a lane is dealt with, each of its caps wakes its nex
 import heapq
 import itertools
 import math
-from collections import OrderedDict
+import operator
+from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterator
 
 import attrs
@@ -40,8 +41,7 @@ class _Lane:
 _Entry = tuple[_Rank, int, _Lane]
 
 
-def _key(action: Action) -> _LaneKey:
-    return action.cluster, action.host, action.source, action.operation
+_key: Callable[[Action], _LaneKey] = operator.attrgetter("cluster", "host", "source", "operation")
 
 
 class Dispatcher:
@@ -52,7 +52,7 @@ class Dispatcher:
         self._changed = changed
         self._lanes: dict[_LaneKey, _Lane] = {}
         self._runnable: list[_Entry] = []
-        self._parked: dict[Cap, dict[str, list[_Entry]]] = {}
+        self._parked: dict[Cap, dict[str, list[_Entry]]] = defaultdict(lambda: defaultdict(list))
         """Lanes by the cap that blocks them, then by cluster, so a full cluster hides no other."""
         self._tickets = itertools.count(1)
         self._migrations: dict[str, list[_Migrations]] = {}
@@ -69,9 +69,9 @@ class Dispatcher:
         tier = TIERS[action.cause]
         if tier != self._first_tier:
             self._note_tier(tier)
-        lane = self._lanes.get(_key(action))
+        lane = self._lanes.get(key := _key(action))
         if lane is None:
-            lane = self._lanes[_key(action)] = _Lane(self._caps.of(action))
+            lane = self._lanes[key] = _Lane(self._caps.of(action))
         lane.actions[action.id] = action
         for cap in lane.caps:
             cap.wanted += 1
@@ -126,11 +126,13 @@ class Dispatcher:
 
     def vacate(self, action: Action) -> None:
         caps = self._caps.of(action)
+        # If the cluster has room already, its best parked lane has been woken.
+        first = 0 if len(caps[0].holders) >= caps[0].limit else 1
         for cap in caps:
             cap.holders.pop(action.id, None)
             if cap.name in self._migrations and cap.scope is Scope.HOST:
                 self._freed[cap.name] = None
-        self._wake(caps)
+        self._wake(caps[first:])
         self._drop_idle(caps)
 
     def vacate_cluster(self, action: Action) -> None:
@@ -258,17 +260,16 @@ class Dispatcher:
         (_, _, _, action_id), _, lane = entry
         for cap in lane.caps:
             if not cap.admits(action_id):
-                by_cluster = self._parked.setdefault(cap, {})
-                heapq.heappush(by_cluster.setdefault(lane.caps[0].name, []), entry)
+                heapq.heappush(self._parked[cap][lane.caps[0].name], entry)
                 return cap
         return None
 
     def _wake(self, caps: tuple[Cap, ...]) -> None:
         """For each cap that has room, make the best parked lane of each cluster runnable."""
         for cap in caps:
-            if cap not in self._parked or len(cap.holders) >= cap.limit:
+            if len(cap.holders) >= cap.limit or (by_cluster := self._parked.get(cap)) is None:
                 continue
-            for parked in self._parked[cap].values():
+            for parked in by_cluster.values():
                 while parked and parked[0][1] != parked[0][2].ticket:
                     heapq.heappop(parked)
                 if parked and cap.admits(parked[0][0][-1]):

@@ -88,10 +88,11 @@ class Plans:
         plan = self.records[plan_id]
         if plan_id not in self.changed:
             self.changed[plan_id] = plan.state
+        tally = plan.tally
         if old is not None:
-            plan.tally[old] -= 1
-        plan.tally[new] += 1
-        if new not in LIVE and not plan.live:
+            tally[old] -= 1
+        tally[new] += 1
+        if new not in LIVE and not (tally[APPLYING] or plan.live):
             if plan.ended_at is None:
                 plan.ended_at = now
                 del self.open[plan.optimizes]

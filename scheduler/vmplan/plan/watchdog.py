@@ -29,9 +29,10 @@ class Watchdog:
 
     def forget(self, action_id: int) -> None:
         self._deadlines.clear(action_id)
-        self._heard_at.pop(action_id, None)
-        self._asked_at.pop(action_id, None)
-        self.last_call.discard(action_id)
+        if self._heard_at or self._asked_at or self.last_call:
+            self._heard_at.pop(action_id, None)
+            self._asked_at.pop(action_id, None)
+            self.last_call.discard(action_id)
 
     def heard(self, action_id: int, now: float) -> None:
         """Note that a probe has found an action running."""

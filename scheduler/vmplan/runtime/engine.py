@@ -160,8 +160,10 @@ class Engine:
     def _extend_deadlines(self, limits: Limits, commit: Commit) -> None:
         """After a slow commit, restart the deadlines of the actions that are only now sent."""
         delay = self.writer.clock() - commit.journal.time
+        if delay <= _NEGLIGIBLE_DELAY:
+            return
         for action in commit.sent:
-            if delay > max(_NEGLIGIBLE_DELAY, limits.timeout_of(action.operation) / 100):
+            if delay > limits.timeout_of(action.operation) / 100:
                 self.writer.post(functools.partial(_restart_deadline, action.id))
 
 

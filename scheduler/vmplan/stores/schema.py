@@ -132,19 +132,20 @@ CREATE TABLE commands (
 );
 """
 
+# Every action is written three times, and sqlite3 binds "" or 0 far faster than None.
 _FORMAT_2 = """
-ALTER TABLE actions ADD COLUMN data TEXT;
+ALTER TABLE actions ADD COLUMN data TEXT NOT NULL DEFAULT '';
 ALTER TABLE actions ADD COLUMN cause TEXT;
-ALTER TABLE actions ADD COLUMN claim TEXT;
-ALTER TABLE actions ADD COLUMN image TEXT;
-ALTER TABLE actions ADD COLUMN aborting INTEGER;
-ALTER TABLE actions ADD COLUMN progress TEXT;
+ALTER TABLE actions ADD COLUMN claim TEXT NOT NULL DEFAULT '';
+ALTER TABLE actions ADD COLUMN image TEXT NOT NULL DEFAULT '';
+ALTER TABLE actions ADD COLUMN aborting INTEGER NOT NULL DEFAULT 0;
+ALTER TABLE actions ADD COLUMN progress TEXT NOT NULL DEFAULT '';
 DROP INDEX one_action_in_flight_per_vm;
 CREATE UNIQUE INDEX one_action_in_flight_per_vm ON actions (vm)
     WHERE (state = 'applying' OR state = 'timeout') AND vm <> '';
 ALTER TABLE history ADD COLUMN cause TEXT;
-ALTER TABLE history ADD COLUMN image TEXT;
-ALTER TABLE history ADD COLUMN aborting INTEGER;
+ALTER TABLE history ADD COLUMN image TEXT NOT NULL DEFAULT '';
+ALTER TABLE history ADD COLUMN aborting INTEGER NOT NULL DEFAULT 0;
 ALTER TABLE hosts ADD COLUMN max_images INTEGER;
 ALTER TABLE vms ADD COLUMN last_cluster TEXT;
 ALTER TABLE vms ADD COLUMN seen_at REAL NOT NULL DEFAULT 0;

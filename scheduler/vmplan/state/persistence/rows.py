@@ -104,15 +104,15 @@ def _action_cells(record: ActionRecord) -> Row:
 def open_action_row(keepers: Container[int], record: ActionRecord) -> Row:
     action = record.action
     keeps, cause = int(action.id in keepers), _CAUSE_NAMES[action.cause]
-    data = None if action.data is None else dump(action.data)
-    claim = _dump_amounts(record.claim) if record.claim else None
-    aborting, progress = 1 if record.aborting else None, record.progress or None
-    return *_action_cells(record), keeps, data, cause, claim, action.image, aborting, progress
+    data = "" if action.data is None else dump(action.data)
+    claim = _dump_amounts(record.claim) if record.claim else ""
+    image, aborting = action.image or "", 1 if record.aborting else 0
+    return *_action_cells(record), keeps, data, cause, claim, image, aborting, record.progress
 
 
 def history_row(entry: int, record: ActionRecord) -> Row:
-    action, aborting = record.action, 1 if record.aborting else None
-    return entry, *_action_cells(record), _CAUSE_NAMES[action.cause], action.image, aborting
+    action, aborting = record.action, 1 if record.aborting else 0
+    return entry, *_action_cells(record), _CAUSE_NAMES[action.cause], action.image or "", aborting
 
 
 def history_record(row: Row) -> ActionRecord:
@@ -122,12 +122,12 @@ def history_record(row: Row) -> ActionRecord:
 def open_action_record(row: Row) -> tuple[ActionRecord, bool]:
     """An action that is not settled, and whether its hosts keep their slots for it."""
     keeps, data, cause, claim, image, aborting, progress = row[-7:]
-    rest = _load_data(data), _load_claim(claim), progress or ""
+    rest = _load_data(data), _load_claim(claim), progress
     return _action_record(row, cause, image, aborting, *rest), bool(keeps)
 
 
 @functools.lru_cache(maxsize=1024)
-def _load_claim(text: str | None) -> Claim:
+def _load_claim(text: str) -> Claim:
     return tuple((name, int(units)) for name, units in json.loads(text or "{}").items())
 
 
@@ -136,14 +136,14 @@ def _dump_data(data: object) -> str | None:
 
 
 def _load_data(text: str | None) -> Any:
-    return None if text is None else json.loads(text)
+    return json.loads(text) if text else None
 
 
 def _action_record(
     row: Row,
     cause: str | None,
-    image: str | None,
-    aborting: int | None,
+    image: str,
+    aborting: int,
     data: object = None,
     claim: Claim = (),
     progress: str = "",
@@ -162,7 +162,7 @@ def _action_record(
         id=action_id,
         cause=_CAUSES[cause],
         data=data,
-        image=image,
+        image=image or None,
     )
     times = submitted_at, changed_at, sent_at
     rest = sends, deadline, detail, "host", claim, bool(aborting), progress
