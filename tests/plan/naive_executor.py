@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 LIVE = ("waiting", "ready", "applying")
 UNSENT = ("waiting", "ready")
 SETTLES = {"done": "done", "failed": "error", "absent": "error"}
-TIERS = {"restart": 0, "release": 0, "drain": 0, "rebalance": 2, "announce": 2}
+TIERS = {"restart": 0, "release": 0, "drain": 0, "rebalance": 2, "demand": 2, "announce": 3}
 """Any other cause is of tier 1."""
 
 
@@ -47,23 +47,20 @@ class Entry:
     """When it joined the back of its tier's queue."""
     keeps: bool = False
     hurried: bool = False
-    awaited: bool = False
+    awaited_by: list = field(default_factory=list, repr=False)
     aborting: bool = False
 
     @property
-    def first(self):
-        """Whether it goes before all else of its priority."""
-        return self.hurried or (self.awaited and self.action.operation == "prefetch")
-
-    @property
     def tier(self):
-        return 0 if self.first else TIERS.get(self.cause, 1)
+        return 0 if self.hurried else TIERS.get(self.cause, 1)
 
     @property
     def rank(self):
         if self.keeps:
             return 0, self.id
-        return 1, -self.action.priority, not self.first, self.tier, self.id
+        lenders = self.awaited_by if self.action.operation == "prefetch" else []
+        lent = [(-e.action.priority, True, TIERS.get(e.cause, 1)) for e in lenders]
+        return 1, *min([(-self.action.priority, not self.hurried, self.tier), *lent]), self.id
 
     @property
     def hosts(self):
@@ -118,7 +115,7 @@ class NaiveExecutor:
             plan = plan or self._begin(optimizes)
             entry = Entry(len(self.entries) + 1, action, plan, after, cause)
             for earlier in after:
-                earlier.awaited = True
+                earlier.awaited_by.append(entry)
             self._forget_empty_queues()
             self.entries[entry.id] = entry
             plan.entries.append(entry)
@@ -169,6 +166,7 @@ class NaiveExecutor:
         self.unreachable = self.unreachable - {host} | ({host} if unreachable else set())
         for entry in set(before) ^ set(self.queued()):
             entry.keeps, entry.hurried, entry.queued_at = False, False, self.now
+            self._forget_dependants(entry)
         self._forget_empty_queues()
 
     def restart(self, driver):
@@ -177,7 +175,7 @@ class NaiveExecutor:
         self.offered.clear()
         self.overtakes.clear()
         for entry in self.entries.values():
-            entry.awaited = any(entry in other.after for other in self.having("waiting"))
+            self._forget_dependants(entry)
             entry.hurried, entry.queued_at = False, entry.changed_at
             entry.probed_in_vain_at = -math.inf
 
@@ -268,17 +266,25 @@ class NaiveExecutor:
         used = Counter(slot for entry in self.having("applying") for slot in self.slots(entry))
         full = [slot for slot, cap in self.slots(sent).items() if cap and used[slot] >= cap]
         turns = []
-        for tier in range(TIERS.get(sent.cause, 1) + 1, 3):
+        for tier in range(TIERS.get(sent.cause, 1) + 1, 4):
             for slot in full:
                 if passed := self._queue(slot, tier):
                     (times := self.overtakes[slot, tier]).append(self.now)
                     too_long = self.now - times[0] >= 10 * self.limits.patience
                     if too_long or len(times) >= self.most_overtakes:
                         times.clear()
-                        turns.append(min(passed, key=lambda e: (-e.action.priority, e.id)))
+                        turns += self._turn(passed, slot not in self._host_slots(sent))
         for entry in turns:
             entry.hurried, entry.queued_at = True, self.now
         self._forget_empty_queues()
+
+    def _turn(self, passed, of_cluster):
+        """The first in line. In a cluster's line, only one whose hosts are free."""
+        first = min(passed, key=lambda e: (-e.action.priority, e.id))
+        if not of_cluster:
+            return [first]
+        in_order = [first, *sorted(passed, key=lambda e: (e.queued_at, e.id))]
+        return [e for e in in_order if self._has_room(e, self._host_slots(e))][:1]
 
     def _queue(self, slot, tier):
         return [e for e in self.queued() if e.tier == tier and slot in self.slots(e)]
@@ -338,8 +344,13 @@ class NaiveExecutor:
             self.offered |= {other for other in self.queued() if other.hosts & entry.hosts}
         entry.state, entry.changed_at, entry.queued_at = state, self.now, self.now
         entry.keeps, entry.hurried, entry.last_call = False, False, None
+        self._forget_dependants(entry)
         entry.probed_in_vain_at = -math.inf
         self._forget_empty_queues()
+
+    def _forget_dependants(self, entry):
+        """A place that was lent to a prefetch lasts until the prefetch is queued anew."""
+        entry.awaited_by = [other for other in entry.awaited_by if other.state == "waiting"]
 
     def _propagate(self):
         # An action follows only earlier ones, so one pass in the order of IDs is enough.

@@ -71,5 +71,5 @@ async def test_actions_stored_for_another_driver_do_not_reach_this_one():
     async with executor_on(driver := Scripted(), store) as executor:
         await executor.idle()
         await settle()
-        assert {record.state for record in await executor.history()} == {"timeout", "cancelled"}
+        assert {record.state for record in await executor.history()} == {"error", "cancelled"}
     assert driver.sent == driver.probed == []

@@ -147,7 +147,10 @@ async def test_an_abort_is_repeated_until_the_driver_takes_it_and_outlasts_a_res
         await executor.submit(deploys(a="h1"))
         await executor.abort(1)
         await asyncio.sleep(10)
-        assert "its driver is asked to abort it" in executor.explain("a").causes
+        assert executor.explain("a").causes[:2] == [
+            "the abort has failed so far: abort raised OSError: no route",
+            "its driver is asked to abort it",
+        ]
     assert driver.asked_at == [0, 1, 3, 7]
     driver.hears = True
     async with executor_on(driver, store) as executor:
@@ -172,3 +175,14 @@ async def test_without_an_abort_in_the_driver_only_unsent_actions_can_be_aborted
             await executor.abort(3)
         assert await executor.abort(2)
         assert executor.explain("b").last.state == "cancelled"
+
+
+@pytest.mark.rule(13)
+async def test_a_restart_forgets_little_of_what_probes_have_found():
+    store = MemoryStore()
+    async with executor_on(Scripted(), store, timeout=100) as executor:
+        await executor.submit(deploys(a="h1"))
+        await asyncio.sleep(98)
+    async with executor_on(Scripted(probes=Outcome.UNKNOWN), store, timeout=100) as executor:
+        await executor.wait_for("a")
+        assert 187 <= now() <= 198

@@ -21,7 +21,7 @@ from tests.state import rule_checker
 from vmplan import VM, Controller, Group, Host, Limits, Operation, Outcome, Tuning
 from vmplan.planners import planner
 from vmplan.simulation.clock import run_virtual, until_idle
-from vmplan.state import triggers
+from vmplan.state import unsent_deploys
 from vmplan.state.persistence.tables import VMS
 from vmplan.testing import MemoryStore
 
@@ -334,7 +334,7 @@ def never(*arguments):
     return ()
 
 
-def blind_to_room(state, now, *, news, watch=triggers._watch_slots):
+def blind_to_room(state, now, *, news, watch=unsent_deploys.watch):
     watch(state, now, news=False)
 
 
@@ -342,8 +342,8 @@ def blind_to_room(state, now, *, news, watch=triggers._watch_slots):
     ("module", "name", "replacement", "step"),
     [
         (planner, "relocations", never, "release"),
-        (triggers, "has_free_slot", never, "release"),
-        (triggers, "_watch_slots", blind_to_room, "add_host"),
+        (unsent_deploys, "has_free_slot", never, "release"),
+        (unsent_deploys, "watch", blind_to_room, "add_host"),
     ],
 )
 def test_the_promise_is_broken_without_relocation_or_one_of_its_wake_ups(

@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from tests.runtime.small_cloud import cloud, homes, host, kinds, now, settle, until, vm, where
-from vmplan import Action, Executor, InputError, Limits, Plan, Window
+from vmplan import Action, Application, Executor, InputError, Limits, Plan, Queue, Window
 from vmplan.testing import FakeDriver, MemoryStore
 
 OPERATIONS = {"deploy", "terminate", "migrate", "prefetch"}
@@ -240,7 +240,7 @@ async def test_what_a_download_has_left_behind_is_deleted_by_the_next_that_is_se
         await c.undrain("h1")
         await c.prefetch("third")
         await settle()
-    assert [a.evict for a in driver.sent if a.image] == [(), ("old",), ("old", "other")]
+    assert [a.evict for a in driver.sent if a.image] == [(), ("old",), ("old", "new", "other")]
 
 
 async def test_an_inventory_from_before_a_download_ended_does_not_undo_it():
@@ -309,3 +309,123 @@ async def test_an_executor_runs_the_prefetches_of_a_plan_side_by_side():
         assert (await anext(events)).vm is None
         assert [r.action.image for r in await executor.history(host="h2")] == ["new"]
     assert [round(record.changed_at) for record in records] == [180, 180, 190]
+
+
+@pytest.mark.parametrize("how", ["request", "submit"])
+async def test_a_vm_waits_for_the_prefetch_that_is_deleting_its_image(how):
+    async with cloud(driver := fetching(), tick=20) as c:
+        await c.add_hosts([host("h1", images=["old"], max_images=1), host("h2", 1)])
+        await c.adopt([vm("moved", image="old")], host="h2")
+        await c.prefetch("new", ["h1"])
+        await settle()
+        if how == "request":
+            await c.request([vm("a", image="old")])
+        else:
+            await c.submit(Plan([Action.migrate("moved", source="h2", host="h1")]))
+        await until(179)
+        assert [action.evict for action in driver.sent] == [("old",)]
+        await c.idle()
+        assert len(c.host("h1").vms) == 1
+
+
+async def test_a_vm_on_a_host_cannot_be_given_another_image():
+    async with cloud(fetching(), {"h1": 8}, running={"h1": [vm("a", image="old")]}) as c:
+        with pytest.raises(InputError, match="VM a cannot change its image while it is on a host"):
+            await c.update([vm("a", image="new")])
+
+
+async def test_a_vm_does_not_wait_for_a_prefetch_that_waits_for_something_else():
+    limits = Limits(manual=["default"])
+    async with cloud(fetching(), {"h1": 8}, limits=limits, tick=20) as c:
+        await c.submit(Plan([Action.prefetch("new", host="h1")], optimizes="default"))
+        assert await start(c, "a", image="new") == 190
+
+
+@pytest.mark.parametrize("urgent", ["priority", "restart", "tenant"])
+async def test_a_download_takes_the_turn_of_the_most_urgent_vm_that_waits_for_it(urgent):
+    lost = {"down": [vm("lost", image="new")]}
+    async with cloud(driver := fetching(), {"h1": 8, "down": 1}, running=lost, tick=20) as c:
+        options = {}
+        if urgent == "tenant":
+            for name in "ab":
+                await c.add_application(Application(name, user=name))
+            options = {"application": "a"}
+        await c.request(vm(f"v{n}", image=f"image {n}", **options) for n in range(4))
+        await c.prefetch("new", ["h1"])
+        await settle()
+        if urgent == "restart":
+            await c.fence("down")
+        else:
+            extra = {"priority": 1} if urgent == "priority" else {"application": "b"}
+            await c.request([vm("b", image="new", **extra)])
+        await c.idle()
+    assert [image for image, _ in downloads(driver)].index("new") <= 1 + (urgent == "tenant")
+
+
+async def test_an_announcement_leaves_a_tenth_of_the_slots_to_images_that_vms_need():
+    hosts, limits = {f"h{n:02}": 8 for n in range(12)}, Limits(per_cluster=10)
+    async with cloud(driver := fetching(slow={"new": 250}), hosts, limits=limits, tick=20) as c:
+        await c.prefetch("new")
+        assert await start(c, "a", image="other") == 190
+        assert len(downloads(driver)) == 10
+        await c.idle()
+    assert len(downloads(driver)) == 13
+
+
+async def test_a_download_that_no_vm_wants_is_aborted_for_one_that_a_vm_waits_for():
+    async with cloud(fetching(slow={"old": None}, can_abort=True), {"h1": 8}, tick=20) as c:
+        await c.request([vm("gone", image="old")])
+        await settle()
+        await c.release(["gone"])
+        assert await start(c, "a", image="new") == 190
+
+
+async def test_the_vms_of_an_aborted_download_go_elsewhere_at_once():
+    driver = fetching(slow={("new", "h1"): None}, can_abort=True)
+    async with cloud(driver, {"h1": 8, "h2": 8}, tick=20) as c:
+        await c.request([vm("a", image="new")])
+        await until(10)
+        await c.abort(1)
+        assert ((await c.wait_for("a")).host, round(now())) == ("h2", 200)
+
+
+async def test_a_host_that_fails_every_download_is_left_alone_for_a_while():
+    driver = FakeDriver(
+        1, failing={(f"i{n}", "h1"): "full" for n in range(9)}, operations=OPERATIONS
+    )
+    async with cloud(driver, {"h1": 99, "h2": 20}) as c:
+        for number in range(9):
+            await start(c, f"v{number}", image=f"i{number}")
+    assert [name for _, name in downloads(driver)].count("h1") == 3
+
+
+async def test_hosts_that_are_let_go_in_mid_download_do_not_stop_the_others_from_fetching():
+    async with cloud(driver := fetching(), {f"h{n}": 8 for n in range(4)}, tick=20) as c:
+        await c.prefetch("new", ["h0", "h1", "h2"])
+        for name in "h0", "h1", "h2":
+            await c.decommission(name)
+        await start(c, "a", image="new")
+    assert downloads(driver)[-1] == ("new", "h3")
+
+
+async def test_pack_opens_a_host_sooner_than_wait_behind_hung_or_many_downloads():
+    hosts, running = {"h1": 8, "h2": 8}, {"h1": [vm("x")]}
+    options = {"running": running, "policy": "pack", "tick": 20}
+    async with cloud(fetching(slow={("new", "h1"): None}), hosts, **options) as c:
+        assert await start(c, "a", image="new") < 600
+    async with cloud(fetching(), hosts, **options) as c:
+        await c.request(vm(image, image=image) for image in ("old", "new", "other"))
+        await settle()
+        assert [homes(c)[name] for name in ("old", "new", "other")] == ["h1", "h1", "h2"]
+
+
+async def test_a_preemptor_leaves_its_download_for_a_host_that_has_the_image():
+    queues = [Queue("root.a"), Queue("root.b", guarantee={"memory": 8}, preempt=True)]
+    async with cloud(fetching(download=None), {"h1": 8}, queues=queues, tick=20) as c:
+        for name, image in ("a", None), ("b", "new"):
+            await c.add_application(Application(name, queue=f"root.{name}"))
+            await c.request([vm(name, 8, application=name, image=image)])
+            await asyncio.sleep(100)
+        await c.release(["a"])
+        await c.add_hosts([host("h2", images=["new"])])
+        assert ((await c.wait_for("b")).host, round(now())) == ("h2", 210)

@@ -1,11 +1,13 @@
 """A deploy goes where it starts soonest, by the times that the controller has seen."""
 
 import asyncio
+from unittest.mock import Mock
 
 import pytest
 
 from tests.runtime.small_cloud import cloud, homes, host, now, sent, settle, until, vm
-from vmplan import Action, Limits, Outcome, Plan
+from vmplan import Action, Application, Limits, Outcome, Plan, Queue
+from vmplan.state import unsent_deploys
 from vmplan.testing import FakeDriver, MemoryStore
 
 
@@ -133,3 +135,34 @@ async def test_with_the_callers_own_timer_a_request_starts_without_a_tick():
         await c.request([vm("a")])
         await settle()
         assert sent(driver) == ["deploy a h1"]
+
+
+async def test_a_leader_does_not_move_away_from_the_room_that_its_follower_has():
+    async with cloud(FakeDriver(10), {"h1": 8}) as c:
+        await c.request([vm("first"), vm("leader"), vm("follower", 4, beside=["leader"])])
+        await settle()
+        await c.add_hosts([host("small", 2)])
+        await c.idle()
+        assert set(homes(c).values()) == {"h1"}
+
+
+async def test_a_vm_does_not_move_if_a_lowered_limit_would_not_admit_it_again():
+    async with cloud(FakeDriver(10), {"h1": 8}, queues=[Queue("root.ci")]) as c:
+        await c.add_application(Application("ci", queue="root.ci"))
+        await c.request(vm(name, application="ci") for name in "ab")
+        await settle()
+        await c.configure(queues=[Queue("root.ci", maximum={"memory": 1})])
+        await c.add_hosts([host("h2")])
+        await c.idle()
+        assert homes(c) == {"a": "h1", "b": "h1"}
+
+
+async def test_a_long_queue_on_busy_hosts_is_not_looked_at_when_room_comes_free_there(monkeypatch):
+    running = {"h1": [vm(f"x{n}") for n in range(5)], "full": [vm("y", 1)]}
+    async with cloud(FakeDriver(1), {"h1": 99, "full": 1}, running=running) as c:
+        await c.request(vm(f"v{n}") for n in range(50))
+        await settle()
+        monkeypatch.setattr(unsent_deploys, "_look_at", Mock(side_effect=AssertionError))
+        await c.release(f"x{n}" for n in range(5))
+        await until(20)
+        assert len(c.host("h1").vms) > 10

@@ -77,7 +77,7 @@ class Admission:
 
     def __call__(self, action: Action, after: list[int]) -> Refusal | Claim:
         """Refuse an action, or grant its claim: the VM's size for an arrival, otherwise none."""
-        if action.image is not None:
+        if action.is_prefetch:
             if action.host in self._inventory.fenced:
                 return Refusal(action, Reason.HOST_DRAINING, f"{action.host} is fenced")
             return ()

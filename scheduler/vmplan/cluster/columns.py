@@ -10,7 +10,8 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from vmplan.cluster.host import HostBook, cached_images
+from vmplan.cluster.host import HostBook
+from vmplan.cluster.image_columns import ImageColumns
 from vmplan.cluster.resources import SCALE, Shape
 
 T = TypeVar("T")
@@ -49,11 +50,10 @@ class Columns:
             for book in ordered
         ]
         self._memos: dict[Hashable, Any] = {}
-        self._images: dict[str, int] = {}
-        """The hosts that have each image, as bits by row."""
+        self.images = ImageColumns(len(ordered))
         for row, book in enumerate(ordered):
-            if book.host.images or book.status.fetched:
-                self._flip_images(row, cached_images(book.host, book.status))
+            if book.host.images or book.status.fetched or book.host.max_images:
+                self.images.refresh(row, book)
         for book in ordered:
             if book.vms or book.claimed or book.occupied or book.status.unschedulable:
                 self.refresh(book)
@@ -65,10 +65,10 @@ class Columns:
             if name in self.free:
                 self.usable[name][row] = book.usable[name]
                 self.free[name][row] = book.free(name)
-        if self.statuses[row] is not book.status or self.hosts[row] is not book.host:
-            before = set(cached_images(self.hosts[row], self.statuses[row]))
-            self._flip_images(row, before ^ set(cached_images(book.host, book.status)))
-            self.hosts[row], self.statuses[row] = book.host, book.status
+        redescribed = self.statuses[row] is not book.status or self.hosts[row] is not book.host
+        if redescribed or book.host.max_images:
+            self.images.refresh(row, book)
+        self.hosts[row], self.statuses[row] = book.host, book.status
         self.schedulable[row] = not book.status.unschedulable
         self.vms[row] = book.vms
         self._update_load(row)
@@ -81,7 +81,7 @@ class Columns:
         other.load, other.vms = self.load.copy(), self.vms.copy()
         other.schedulable = self.schedulable.copy()
         other.hosts, other.statuses = self.hosts.copy(), self.statuses.copy()
-        other._images = self._images.copy()
+        other.images = self.images.copy()
         return other
 
     def tabulate(self, amounts: Sequence[Mapping[str, float]]) -> Floats:
@@ -136,15 +136,6 @@ class Columns:
 
     def ids_of(self, mask: Mask) -> list[str]:
         return [self.ids[row] for row in np.flatnonzero(mask).tolist()]
-
-    def with_image(self, image: str) -> Mask:
-        packed = self._images.get(image, 0).to_bytes(len(self.ids) // 8 + 1, "little")
-        cells = np.unpackbits(np.frombuffer(packed, np.uint8), bitorder="little")
-        return cells[: len(self.ids)].view(np.bool_)
-
-    def copies(self, image: str) -> int:
-        """How many hosts have an image."""
-        return self._images.get(image, 0).bit_count()
 
     def in_cluster(self, cluster: str) -> Mask:
         return self.having(None, (cluster,))
@@ -202,11 +193,6 @@ class Columns:
         return self.memo(
             ("labelled", by), lambda: ~self.only(()) if by is None else self.text(by) != ""
         )
-
-    def _flip_images(self, row: int, images: Iterable[str]) -> None:
-        for image in images:
-            if rows := self._images.pop(image, 0) ^ (1 << row):
-                self._images[image] = rows
 
     def _set_tables(self, usable: Floats, free: Floats) -> None:
         self.usable_table, self.free_table = usable, free

@@ -87,5 +87,8 @@ class Demand:
             image: sum(wanted.at(now).requests for wanted in each.values())
             for image, each in self._wanted.items()
         }
-        recent = (image for image, at in self._announced_at.items() if now < at + _ANNOUNCED_FOR)
-        return worth | dict.fromkeys(recent, math.inf)
+        return worth | dict.fromkeys(sorted(self.announcements(now)), math.inf)
+
+    def announcements(self, now: float) -> set[str]:
+        """The images that were announced lately."""
+        return {image for image, at in self._announced_at.items() if now < at + _ANNOUNCED_FOR}

@@ -45,6 +45,8 @@ class ExpectedTimes(NamedTuple):
     """Whether a download is an action of its own, and not the first part of a deploy."""
     first_guess: float = 12
     """How many boots a download is taken to last until one has been seen."""
+    slow: Mapping[str, float] = {}
+    """How long several downloads of an image have run already, if longer than expected."""
 
     def boot(self, image: str | None = None) -> float:
         seconds = self._find("boot", image)
@@ -52,13 +54,19 @@ class ExpectedTimes(NamedTuple):
             seconds = min(_FIRST_BOOT, self.learned.get("cold boot", _FIRST_BOOT))
         return max(seconds, _LEAST_SECONDS)
 
-    def download(self, image: str) -> float:
+    def download(self, image: str | None) -> float:
+        if image is not None and image in self.slow:
+            return self.slow[image]
         seconds = self._find("download", image) if self.prefetches else None
         if seconds is None and (cold := self._find("cold boot", image)) is not None:
             seconds = cold - self.boot(image)
         if seconds is None:
             seconds = self.first_guess * max(self.boot(), _FIRST_BOOT)
         return max(seconds, _LEAST_SECONDS)
+
+    def timed(self, image: str) -> bool:
+        """Whether this very image has been downloaded before."""
+        return any(key_of(kind, image) in self.learned for kind in ("download", "cold boot"))
 
     def _find(self, kind: Kind, image: str | None) -> float | None:
         return self.learned.get(key_of(kind, image), self.learned.get(kind))

@@ -109,10 +109,8 @@ class HostBook:
         self.claimed: Counter[str] = Counter()
         self.arriving: Counter[str] = Counter()
         """The part of `claimed` whose action was sent, and so may be in use already."""
-        self.claims: dict[int, str] = {}
-        """The VM of each claiming action."""
-        self.fetching: dict[int, str] = {}
-        """The image of each prefetch that was sent and has no result."""
+        self.images_in_use: Counter[str] = Counter()
+        """Those of the VMs that are here or have a claim, and of the prefetches in flight."""
         self.dependent: dict[int, Action] = {}
         """Claiming actions that wait for other actions, which may free the room they need."""
         self.vms = 0

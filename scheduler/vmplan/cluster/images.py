@@ -19,16 +19,20 @@ from vmplan.plan.states import (
     LIVE,
     READY,
     UNSETTLED,
+    WAITING,
     ActionRecord,
 )
 
 MAX_FETCHED = 64
 """How many downloaded images are remembered of a host that has no `max_images`."""
-_FAILURES_OF_AN_IMAGE = 3
-"""After this many failed prefetches in a row, the fault is taken to be the image's."""
+_IN_A_ROW = 3
+"""After this many failed prefetches of one image, or on one host, that is taken to be at fault."""
 _FIRST_PAUSE, _LONGEST_PAUSE = 60.0, 3600.0
 _MAX_FAILURES = 10_000
-NO_ROOM = "has no room for another image"
+
+
+ImageOnHost = tuple[str | None, str | None]
+"""None stands for every image, or for every host."""
 
 
 class _Failures(NamedTuple):
@@ -44,8 +48,7 @@ class Images:
         self.downloads: dict[int, str] = {}
         """The image of each live download, but for announced ones that are unsent and unawaited."""
         self._inventory = inventory
-        self._failures: dict[tuple[str, str | None], _Failures] = {}
-        """By image and host. With None for the host, on all hosts."""
+        self._failures: dict[ImageOnHost, _Failures] = {}
         self._deleting: dict[int, set[str]] = {}
         """What each prefetch in flight was told to delete, if this owner has sent it."""
 
@@ -60,34 +63,39 @@ class Images:
 
     def may_fetch(self, host: str, image: str, now: float) -> bool:
         """Whether a host has room for an image, and no prefetch of it has failed lately."""
-        failures = (self._failures.get((image, where), _Failures()) for where in (host, None))
+        failures = (self._failures.get(key, _Failures()) for key in _suspects(image, host))
         return all(each.retry_at <= now for each in failures) and self.has_room(host, image)
 
-    def failing(self, now: float) -> list[tuple[str, str | None]]:
-        """The images that are not prefetched for now, each with a host, or None for all hosts."""
+    def failing(self, now: float) -> list[ImageOnHost]:
+        """What is not prefetched for now."""
         return [key for key, failures in self._failures.items() if failures.retry_at > now]
 
     def has_room(self, host: str, image: str) -> bool:
         """Whether a host could hold an image beside those that it cannot let go."""
-        most = self._inventory.hosts[host].host.max_images
-        return most is None or len(self._in_use(host) - {image}) < most
+        book = self._inventory.hosts[host]
+        most = book.host.max_images
+        return most is None or len(book.images_in_use.keys() - {image}) < most
 
     def to_delete(self, host: str) -> tuple[str, ...]:
         """What a prefetch tells its driver to delete."""
         book = self._inventory.hosts.get(host)
-        if book is None or not book.status.evicted:
+        if book is None:
             return ()
-        in_use = self._in_use(host)
-        return tuple(image for image in book.status.evicted if image not in in_use)
+        return tuple(image for image in book.status.evicted if image not in book.images_in_use)
 
     def stale(self, prefetch: Action) -> str | None:
         """Why a prefetch must not be sent now, if so."""
-        host, status = prefetch.host, self._inventory.hosts[prefetch.host].status
+        book = self._inventory.hosts[host := prefetch.host]
+        if book.host.cluster != prefetch.cluster:
+            return f"{host} is now in cluster {book.host.cluster}"
+        status = book.status
         # A caller may well want an image on a host that is out of service, ready for its return.
         asked_for = prefetch.cause in (Cause.ANNOUNCE, Cause.SUBMIT)
         if status.hold == Hold.FENCED or (status.unschedulable and not asked_for):
             return f"{host} is {status.unschedulable}"
-        return None if self.has_room(host, prefetch.image or "") else f"{host} {NO_ROOM}"
+        if not self.has_room(host, prefetch.image or ""):
+            return f"{host} has no room for another image"
+        return None
 
     def index(self, record: ActionRecord) -> None:
         """Keep `prefetches` and `downloads` in step with a prefetch."""
@@ -99,22 +107,30 @@ class Images:
             del self.prefetches[host][action.id]
             if not self.prefetches[host]:
                 del self.prefetches[host]
-        fetching = self._inventory.hosts[host].fetching
         if record.state in UNSETTLED:
-            fetching[action.id] = image
+            self._inventory.hold_image(action, image)
         else:
-            fetching.pop(action.id, None)
-        if record.state not in LIVE:
+            self._inventory.release_image(action)
+        if record.state not in (READY, APPLYING):
             self.downloads.pop(action.id, None)
         elif record.state is APPLYING or action.cause is not Cause.ANNOUNCE:
             self.downloads[action.id] = image
 
     def index_deploy(self, record: ActionRecord, image: str) -> None:
         """Keep `downloads` in step with the deploy of a VM that has an image."""
-        if record.state in (READY, APPLYING) and not self.has(record.action.host, image):
-            self.downloads[record.action.id] = image
+        action = record.action
+        if record.state in (READY, APPLYING) and not self.has(action.host, image):
+            self.downloads[action.id] = image
         else:
-            self.downloads.pop(record.action.id, None)
+            self.downloads.pop(action.id, None)
+        if record.state is WAITING and action.cause is not Cause.SUBMIT:
+            for prefetch in self.prefetches_of(action.host, image):
+                if prefetch in action.after:
+                    self.expect(prefetch, image)
+
+    def expect(self, prefetch: int, image: str) -> None:
+        """Count on a prefetch that is READY or APPLYING, even if it was only announced."""
+        self.downloads[prefetch] = image
 
     def observe(self, record: ActionRecord) -> None:
         """Follow one change of a prefetch's state."""
@@ -125,8 +141,8 @@ class Images:
             self._make_room(host, image, now)
             self._deleting[record.action.id] = set(self.to_delete(host))
         elif record.state is DONE:
-            self._failures.pop((image, host), None)
-            self._failures.pop((image, None), None)
+            for key in _suspects(image, host):
+                self._failures.pop(key, None)
             book = self._inventory.hosts[host]
             kept = (i for i in book.status.evicted if i in book.host.images or i not in deleted)
             self._inventory.set_status(host, evicted=tuple(kept))
@@ -135,10 +151,12 @@ class Images:
             if record.sends and record.state in FINAL:
                 self.download_failed(host, image)
             by_us = record.state is CANCELLED and record.blame != "operator"
-            if not by_us or record.detail.endswith(NO_ROOM):
-                self._count_failure(image, host, 1, now)
-            if record.state is not CANCELLED and not record.aborting:
-                self._count_failure(image, None, _FAILURES_OF_AN_IMAGE, now)
+            if not by_us or not self.has_room(host, image):
+                self._count_failure((image, host), 1, now)
+            host_gone = self._inventory.hosts[host].status.unschedulable
+            if record.state is not CANCELLED and not (record.aborting or host_gone):
+                self._count_failure((image, None), _IN_A_ROW, now)
+                self._count_failure((None, host), _IN_A_ROW, now)
         if record.state not in LIVE:
             self.demand.changed = True
 
@@ -153,17 +171,18 @@ class Images:
         fetched = *book.status.fetched, image
         self._inventory.set_status(host, fetched=fetched[-most:], evicted=evicted, fetched_at=now)
 
+    def distrust(self, host: str) -> None:
+        """Stop counting on what a host has downloaded, since it may come back empty."""
+        book = self._inventory.hosts[host]
+        if book.host.max_images is None:
+            self._inventory.set_status(host, fetched=())
+        else:
+            self._let_go(host, [i for i in book.status.fetched if i not in book.host.images])
+
     def download_failed(self, host: str, image: str) -> None:
         """The action may have left its image behind, which must not take up a bounded cache."""
         if self._inventory.hosts[host].host.max_images is not None and not self.has(host, image):
             self._let_go(host, [image])
-
-    def _in_use(self, host: str) -> set[str]:
-        """The images of the VMs that are on a host or bound for it, and those that it fetches."""
-        inventory = self._inventory
-        book = inventory.hosts[host]
-        images = {inventory.vms[vm].vm.image for vm in (*book.residents, *book.claims.values())}
-        return {*filter(None, images), *book.fetching.values()}
 
     def _make_room(self, host: str, image: str, now: float) -> None:
         """Let the least wanted of a host's unused images go, until a new one fits."""
@@ -171,16 +190,17 @@ class Images:
         if book.host.max_images is None:
             return
         cached = cached_images(book.host, book.status)
-        kept = {image, *self._in_use(host)}
+        kept = {image, *book.images_in_use}
         if (excess := len({*cached, *kept}) - book.host.max_images) > 0:
-            demand, hosts = self.demand.by_image(now), self._inventory.columns()
+            demand, columns = self.demand.by_image(now), self._inventory.columns().images
             unused = [other for other in cached if other not in kept]
-            unused.sort(key=lambda other: demand.get(other, 0) / max(hosts.copies(other), 1))
+            unused.sort(key=lambda other: columns.worth(other, demand))
             self._let_go(host, unused[:excess])
 
     def _let_go(self, host: str, images: list[str]) -> None:
         book = self._inventory.hosts[host]
-        for action_id in book.fetching:  # Such an image has come back since they were told.
+        # Such an image has come back since the prefetches in flight were told.
+        for action_id in self.prefetches.get(host, ()):
             self._deleting.get(action_id, set()).difference_update(images)
         evicted = dict.fromkeys([*book.status.evicted, *images])
         # A driver that never prefetches is never told, so the list needs a bound.
@@ -192,11 +212,15 @@ class Images:
             evicted=tuple(image for image in evicted if image not in forgotten),
         )
 
-    def _count_failure(self, image: str, host: str | None, enough: int, now: float) -> None:
-        count = self._failures.pop((image, host), _Failures()).in_a_row + 1
+    def _count_failure(self, key: ImageOnHost, enough: int, now: float) -> None:
+        count = self._failures.pop(key, _Failures()).in_a_row + 1
         pause = 0.0
         if count >= enough:
             pause = backoff(count - enough, first=_FIRST_PAUSE, longest=_LONGEST_PAUSE)
-        self._failures[image, host] = _Failures(count, now + pause)
+        self._failures[key] = _Failures(count, now + pause)
         if len(self._failures) > _MAX_FAILURES:
             del self._failures[next(iter(self._failures))]
+
+
+def _suspects(image: str, host: str) -> list[ImageOnHost]:
+    return [(image, host), (image, None), (None, host)]

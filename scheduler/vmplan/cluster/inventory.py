@@ -65,6 +65,7 @@ class Inventory(HostRegistry):
         self.affinity = self.matcher.affinity
         self._claims: dict[str, dict[int, _Booked]] = {}
         """By VM, and then by action."""
+        self._held_images: dict[int, str] = {}
         self.vms_cache = SnapshotCache(self.vms)
         self._last_order = 0
 
@@ -114,6 +115,8 @@ class Inventory(HostRegistry):
             vms[vm.id], book = record, hosts[host]
             book.residents[vm.id] = None
             book.vms += 1
+            if vm.image is not None:
+                book.images_in_use[vm.image] += 1
             allocated = book.allocated
             for name, units in record.shape:
                 allocated[name] = allocated.get(name, 0) + units
@@ -195,7 +198,8 @@ class Inventory(HostRegistry):
         _, booked, was_sent = claims.get(action.id, (action.host, (), False))
         shape, sent = record.claim, record.state in UNSETTLED
         claims[action.id] = action.host, shape, sent
-        book.claims[action.id] = action.vm
+        if not booked and (image := self.vms[action.vm].vm.image):
+            self.hold_image(action, image)
         if action.after:
             book.dependent[action.id] = action
         if booked != shape:
@@ -215,12 +219,22 @@ class Inventory(HostRegistry):
         _, shape, sent = claims.pop(action.id)
         if not claims:
             del self._claims[action.vm]
-        del book.claims[action.id]
+        self.release_image(action)
         book.dependent.pop(action.id, None)
         self._post(book, book.claimed, shape, -1)
         if sent:
             _add(book.arriving, shape, -1)
         self._reroute(action.vm)
+
+    def hold_image(self, action: Action, image: str) -> None:
+        """Count an image as in use on an action's host, until `release_image`."""
+        if action.id not in self._held_images:
+            self._held_images[action.id] = image
+            self._use_image(self.hosts[action.host], image, +1)
+
+    def release_image(self, action: Action) -> None:
+        if image := self._held_images.pop(action.id, None):
+            self._use_image(self.hosts[action.host], image, -1)
 
     def claim_for_placeholder(self, host: str, shape: Shape, sign: int) -> None:
         """Claim room on a host, or with a sign of -1 give it back."""
@@ -313,10 +327,18 @@ class Inventory(HostRegistry):
         if record is not None and (home := record.home) is not None:
             book = self.hosts[home]
             self._post(book, book.allocated, record.shape, sign)
+            if record.vm.image is not None:
+                self._use_image(book, record.vm.image, sign)
             if sign > 0:
                 book.residents[record.vm.id] = None
             else:
                 del book.residents[record.vm.id]
+
+    def _use_image(self, book: HostBook, image: str, sign: int) -> None:
+        book.images_in_use[image] += sign
+        if not book.images_in_use[image]:
+            del book.images_in_use[image]
+        self._outdated.add(book.host.id)
 
     def _reserve(self, old: VMRecord | None, new: VMRecord | None) -> None:
         if old is not None and old.reserved is not None:

@@ -33,7 +33,7 @@ _MAX_FAILED_ON = 16
 class DispatchOrder(Protocol):
     """Orders the READY actions of one priority."""
 
-    def take(self, action: Action) -> float: ...
+    def take(self, action: Action, vm: str) -> float: ...
 
     def leave(self, action: Action, sent: bool) -> None: ...
 
@@ -51,12 +51,12 @@ class Lifecycle:
         self.unsent = UnsentDeploys()
 
     def stale(self, record: ActionRecord) -> str | None:
-        if record.action.image is not None:
+        if record.action.is_prefetch:
             return self.images.stale(record.action)
         return admission.stale(self._inventory, record)
 
-    def rank(self, action: Action) -> float:
-        return self._order.take(action)
+    def rank(self, action: Action, vm: str) -> float:
+        return self._order.take(action, vm)
 
     def book(self, record: ActionRecord) -> None:
         if record.claim:
@@ -64,7 +64,7 @@ class Lifecycle:
 
     def load(self, record: ActionRecord) -> None:
         self.book(record)
-        if record.action.image is not None:
+        if record.action.is_prefetch:
             self.images.index(record)
         elif record.action.operation is Operation.DEPLOY:
             self._index_deploy(record, self._inventory.vms[record.action.vm])
@@ -73,8 +73,8 @@ class Lifecycle:
         action, inventory = record.action, self._inventory
         if old is READY:
             self._order.leave(action, record.state in UNSETTLED)
-        if action.image is not None:
-            needless = self.images.has(action.host, action.image)
+        if action.is_prefetch:
+            needless = self.images.has(action.host, action.image or "")
             self.durations.observe(record, None if needless else "download", action.image)
             self.images.observe(record)
             return

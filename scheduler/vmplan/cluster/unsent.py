@@ -2,23 +2,35 @@
 
 import math
 from collections import Counter
+from typing import NamedTuple
 
 from vmplan.cluster.record import VMRecord
+from vmplan.cluster.resources import Shape
 from vmplan.plan.action import Cause
 from vmplan.plan.states import READY, WAITING, ActionRecord
 
-_MOVABLE = frozenset({Cause.REQUEST, Cause.RESTART})
+_MOVABLE = frozenset({Cause.REQUEST, Cause.RESTART, Cause.PREEMPT, Cause.REPLACE})
+
+
+class _Need(NamedTuple):
+    cluster: str | None
+    """The only cluster that the VM may start in."""
+    shape: Shape
 
 
 class UnsentDeploys:
+    """An index, and the notes that `state/unsent_deploys.py` keeps from one batch to the next."""
+
     def __init__(self) -> None:
-        self.deploys: dict[int, str | None] = {}
-        """The ID of each, with the only cluster that its VM may start in."""
+        self.deploys: dict[int, _Need] = {}
         self.clusters: Counter[str | None] = Counter()
+        self.shapes: Counter[Shape] = Counter()
         self.unchecked: set[int] = set()
         """Those for which no cycle has sought a better host yet."""
         self.check_all = False
-        """Whether a slot has come free that any of them might use."""
+        """Whether a cluster has a slot again, or dispatch was paused."""
+        self.freed: set[str] = set()
+        """The hosts that have come to have a free slot."""
         self.checked_at = -math.inf
         """When a cycle last looked at those that wait behind slow actions."""
         self.full_clusters: set[str] = set()
@@ -34,11 +46,15 @@ class UnsentDeploys:
         if may_gain and not record.sends and record.action.cause in _MOVABLE:
             self.unchecked.add(action_id)
             if action_id not in self.deploys:
-                self.deploys[action_id] = cluster = vm.cluster
-                self.clusters[cluster] += 1
+                self.deploys[action_id] = need = _Need(vm.cluster, vm.shape)
+                self.clusters[need.cluster] += 1
+                self.shapes[need.shape] += 1
         elif action_id in self.deploys:
             self.unchecked.discard(action_id)
-            cluster = self.deploys.pop(action_id)
+            cluster, shape = self.deploys.pop(action_id)
             self.clusters[cluster] -= 1
+            self.shapes[shape] -= 1
             if not self.clusters[cluster]:
                 del self.clusters[cluster]
+            if not self.shapes[shape]:
+                del self.shapes[shape]

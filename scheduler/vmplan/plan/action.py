@@ -162,6 +162,10 @@ class Action:
         elif values.name(self.source, "source") == self.host:
             raise InputError(f"source and host are both {self.host}")
 
+    @property
+    def is_prefetch(self) -> bool:
+        return self.image is not None
+
     def __str__(self) -> str:
         text = f"{self.operation} {subject(self)} {route(self)}"
         return f"#{self.id} {text}" if self.id else text

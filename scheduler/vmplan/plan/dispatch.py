@@ -20,7 +20,7 @@ import attrs
 
 from vmplan.plan.action import Action
 from vmplan.plan.slots import Cap, Caps, Scope
-from vmplan.plan.tiers import ALL_TIERS, OPTIONAL, TIERS, URGENT, Overtaking
+from vmplan.plan.tiers import ALL_TIERS, LAST, OPTIONAL, TIERS, URGENT, Overtaking
 
 _Rank = tuple[float, int, float, int]
 """Minus the priority, the cause's tier, the rank that shares slots among tenants, and the ID."""
@@ -39,6 +39,8 @@ class _Lane:
 
 
 _Entry = tuple[_Rank, int, _Lane]
+_Parked = dict[tuple[str, bool], list[_Entry]]
+"""By cluster, and by whether only announced, so that lanes which cannot go hide none that can."""
 
 
 _key: Callable[[Action], _LaneKey] = operator.attrgetter("cluster", "host", "source", "operation")
@@ -52,8 +54,8 @@ class Dispatcher:
         self._changed = changed
         self._lanes: dict[_LaneKey, _Lane] = {}
         self._runnable: list[_Entry] = []
-        self._parked: dict[Cap, dict[str, list[_Entry]]] = defaultdict(lambda: defaultdict(list))
-        """Lanes by the cap that blocks them, then by cluster, so a full cluster hides no other."""
+        self._parked: dict[Cap, _Parked] = defaultdict(lambda: defaultdict(list))
+        """Lanes by the cap that blocks them."""
         self._tickets = itertools.count(1)
         self._migrations: dict[str, list[_Migrations]] = {}
         """By host, and then by tier."""
@@ -98,23 +100,31 @@ class Dispatcher:
         if not lane.actions:
             self._drop_idle(lane.caps)
 
-    def hurry(self, action: Action) -> None:
-        """Put a queued action first within its priority, whatever its cause."""
-        lane = self._lanes.get(_key(action))
-        if lane is not None and action.id in lane.actions and action.id not in self._hurried:
-            self._hurried.add(action.id)
-            # If its host stays busy, the next turn of its tier must go to another action.
-            if self._overtaking:
-                self._overtaking.remove(action, lane.caps)
-            self._push(lane, (-action.priority, URGENT, -math.inf, action.id))
-            if action.source is not None:
-                self._add_migration(action, URGENT, self._remove_migration(action))
+    def promote(self, action: Action, priority: int, tier: int, rank: float) -> None:
+        """Give a queued action a place in line, unless it has a better one."""
+        if self.queued(action):
+            self._push(self._lanes[_key(action)], (-priority, tier, rank, action.id))
 
-    def overtaken_by(self, sent: Action, now: float) -> list[int]:
-        """The IDs of the actions to `hurry`, since higher tiers have passed them for too long."""
-        if self._overtaking is None:
-            return []
-        return list(self._overtaking.sent(sent, self._caps.of(sent), now))
+    def _hurry(self, action: Action) -> None:
+        """Put a queued action first within its priority, whatever its cause."""
+        if action.id in self._hurried:
+            return
+        self._hurried.add(action.id)
+        if self._overtaking:  # Its tier's next turn goes to another action.
+            self._overtaking.remove(action, self._lanes[_key(action)].caps)
+        self.promote(action, action.priority, URGENT, -math.inf)
+        if action.source is not None:
+            self._add_migration(action, URGENT, self._remove_migration(action))
+
+    def queued(self, action: Action) -> bool:
+        lane = self._lanes.get(_key(action))
+        return lane is not None and action.id in lane.actions
+
+    def give_turns(self, sent: Action, now: float) -> None:
+        """After a send, hurry the actions that higher tiers have passed for too long."""
+        if self._overtaking:
+            for action in list(self._overtaking.sent(sent, self._caps.of(sent), now)):
+                self._hurry(action)
 
     def migrations_at(self, host: str) -> int:
         """How many READY migrations go to or from a host."""
@@ -127,7 +137,7 @@ class Dispatcher:
     def vacate(self, action: Action) -> None:
         caps = self._caps.of(action)
         # If the cluster has room already, its best parked lane has been woken.
-        first = 0 if len(caps[0].holders) >= caps[0].limit else 1
+        first = 0 if len(caps[0].holders) + caps[0].spare >= caps[0].limit else 1
         for cap in caps:
             cap.holders.pop(action.id, None)
             if cap.name in self._migrations and cap.scope is Scope.HOST:
@@ -257,10 +267,10 @@ class Dispatcher:
 
     def _park(self, entry: _Entry) -> Cap | None:
         """Park a lane on the first cap that blocks it, if any does."""
-        (_, _, _, action_id), _, lane = entry
+        (_, tier, _, action_id), _, lane = entry
         for cap in lane.caps:
-            if not cap.admits(action_id):
-                heapq.heappush(self._parked[cap][lane.caps[0].name], entry)
+            if not cap.admits(action_id, announced := tier == LAST):
+                heapq.heappush(self._parked[cap][lane.caps[0].name, announced], entry)
                 return cap
         return None
 
@@ -269,10 +279,10 @@ class Dispatcher:
         for cap in caps:
             if len(cap.holders) >= cap.limit or (by_cluster := self._parked.get(cap)) is None:
                 continue
-            for parked in by_cluster.values():
+            for (_, announced), parked in by_cluster.items():
                 while parked and parked[0][1] != parked[0][2].ticket:
                     heapq.heappop(parked)
-                if parked and cap.admits(parked[0][0][-1]):
+                if parked and cap.admits(parked[0][0][-1], announced):
                     heapq.heappush(self._runnable, heapq.heappop(parked))
 
     def _drop_idle(self, caps: tuple[Cap, ...]) -> None:

@@ -35,6 +35,7 @@ from vmplan.plan.states import (
     Claim,
     record_of,
 )
+from vmplan.plan.tiers import TIERS
 from vmplan.plan.watchdog import Watchdog
 
 RECENT = 10_000
@@ -47,8 +48,8 @@ class Guard(Protocol):
     def stale(self, record: ActionRecord) -> str | None:
         """Why an action must not be sent now, if so. It is then cancelled."""
 
-    def rank(self, action: Action) -> float:
-        """An action's place among READY actions of its priority. Among equals, age decides."""
+    def rank(self, action: Action, vm: str) -> float:
+        """An action's place among like READY actions, for a VM's sake. Age decides a tie."""
 
     def book(self, record: ActionRecord) -> None:
         """Bring the hosts' books in line with an action's claim and state."""
@@ -161,8 +162,7 @@ class Ledger:
                 deadline = now + self.limits.timeout_of(action.operation)
                 self._move(record, record.moved(APPLYING, now, deadline=deadline))
                 sent.append(action)
-                for action_id in self.dispatcher.overtaken_by(action, now):
-                    self.dispatcher.hurry(self.records[action_id].action)
+                self.dispatcher.give_turns(action, now)
         return sent
 
     def report(
@@ -272,6 +272,11 @@ class Ledger:
             self._amend(attrs.evolve(record, aborting=True))
             self.aborting.add(action_id)
 
+    def note_progress(self, action_id: int, progress: str) -> None:
+        record = self.records.get(action_id)
+        if record is not None and record.state in UNSETTLED and record.progress != progress:
+            self._amend(attrs.evolve(record, progress=progress))
+
     def set_unreachable(self, host: str, unreachable: bool) -> None:
         """While a host is unreachable, its actions hold no slot of the cluster and are not sent."""
         if unreachable:
@@ -340,9 +345,10 @@ class Ledger:
         else:
             watchdog.not_heard(action_id, now)
             doubt, progress = record.detail or detail, record.progress
-        watchdog.watch(action_id, record.deadline or now)
-        if (doubt, progress) != (record.detail, record.progress):
-            self._amend(attrs.evolve(record, detail=doubt, progress=progress))
+        deadline = watchdog.to_store(record)
+        watchdog.watch(action_id, deadline)
+        if (doubt, progress, deadline) != (record.detail, record.progress, record.deadline):
+            self._amend(attrs.evolve(record, detail=doubt, progress=progress, deadline=deadline))
 
     def _end(
         self,
@@ -356,6 +362,8 @@ class Ledger:
         self._move(record, record.moved(state, now, why, None, blame))
         dependants = self._dependants.pop(record.action.id, [])
         cancelled = []
+        if dependants and record.action.is_prefetch:
+            blame = "host"  # An operator who stops a download has nothing against its VMs.
         for action_id in dependants:
             if action_id not in self.unmet:
                 continue
@@ -417,8 +425,8 @@ class Ledger:
             self.unmet[action.id] = {i for i in map(int, action.after) if i in self.records}
             for earlier in self.unmet[action.id]:
                 self._dependants.setdefault(earlier, []).append(action.id)
-                if (awaited := self.records[earlier].action).image is not None:
-                    self.dispatcher.hurry(awaited)
+                if (awaited := self.records[earlier].action).is_prefetch:
+                    self._lend_place(awaited, action)
         elif state is READY:
             self.unsettled.pop(action.id, None)
             self._enqueue(record)
@@ -440,11 +448,17 @@ class Ledger:
         if self.unreachable and self._cut_off(action):
             self.held.add(action.id)
             return
-        rank = self._guard.rank(action) if self._guard else 0
+        rank = self._guard.rank(action, action.vm) if self._guard else 0
         self.dispatcher.add(action, record.changed_at, rank)
-        # A download that a VM waits for goes before those that are only fetched ahead.
-        if action.image is not None and action.id in self._dependants:
-            self.dispatcher.hurry(action)
+        if action.is_prefetch:
+            for dependant in self.dependants(action.id):
+                self._lend_place(action, dependant)
+
+    def _lend_place(self, prefetch: Action, dependant: Action) -> None:
+        """A download is as urgent as the most urgent action that waits for it."""
+        if self.dispatcher.queued(prefetch):
+            rank = self._guard.rank(prefetch, dependant.vm) if self._guard else 0
+            self.dispatcher.promote(prefetch, dependant.priority, TIERS[dependant.cause], rank)
 
     def _dequeue(self, action: Action) -> None:
         if action.id in self.held:

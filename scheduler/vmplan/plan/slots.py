@@ -33,6 +33,8 @@ class Cap:
     name: str
     pool: str
     limit: float
+    spare: int = 0
+    """How many of a cluster's download slots announced downloads leave to those that VMs need."""
     holders: dict[int, Action] = attrs.Factory(dict)
     keeper: Action | None = None
     """A migration for which one slot is kept while it waits for its other host."""
@@ -40,8 +42,15 @@ class Cap:
     wanted: int = 0
     """How many READY actions need one of these slots."""
 
-    def admits(self, action_id: int) -> bool:
+    @property
+    def full(self) -> bool:
+        """Whether a new action would have to wait."""
+        return not self.admits(0)
+
+    def admits(self, action_id: int, announced: bool = False) -> bool:
         kept = 0 if self.keeper is None or self.keeper.id == action_id else 1
+        if announced:
+            kept += self.spare
         return len(self.holders) + kept < self.limit and not self.paused
 
 
@@ -86,7 +95,11 @@ class Caps:
     def get(self, scope: Scope, name: str, pool: str = SHARED) -> Cap:
         """Get a cap in order to read it. An idle one is made up, and not stored."""
         cap = self.pools[pool][scope].get(name)
-        return cap or Cap(scope, name, pool, self._limit(scope, name, pool) or math.inf)
+        if cap is not None:
+            return cap
+        limit = self._limit(scope, name, pool)
+        spare = limit // 10 if limit and pool == "prefetch" and scope is _CLUSTER else 0
+        return Cap(scope, name, pool, limit or math.inf, spare)
 
     def drop(self, cap: Cap) -> None:
         del self.pools[cap.pool][cap.scope][cap.name]

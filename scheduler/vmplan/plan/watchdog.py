@@ -1,7 +1,7 @@
 """When an action in flight times out: after `timeout` seconds of silence, or at `max_duration`.
 
-A probe that finds an action running is only noted here. The action's stored deadline moves when it
-is reached, so a long action costs one write for each timeout, and not one for each probe.
+A probe that finds an action running is only noted here. The action's stored deadline follows
+in steps of a tenth of its timeout, so that a long action does not cost a write for each probe.
 """
 
 import math
@@ -67,6 +67,12 @@ class Watchdog:
         if record.state is not APPLYING:
             return record
         return attrs.evolve(record, deadline=self.deadline(record))
+
+    def to_store(self, record: ActionRecord) -> float:
+        """The stored deadline, unless it has fallen too far behind."""
+        stored, deadline = record.deadline or 0, self.deadline(record)
+        behind = deadline - stored > self._limits.timeout_of(record.action.operation) / 10
+        return deadline if behind else stored
 
     def overdue(self, record: ActionRecord, now: float) -> bool:
         """Whether an action has been applying for longer than its timeout."""

@@ -19,6 +19,8 @@ from vmplan.cluster.rules.rule import Check
 from vmplan.planners.feasibility import Feasibility
 from vmplan.planners.policy import Policy, ask
 
+_A_TIE = 1e-9
+
 
 class HostScorer:
     def __init__(self, feasibility: Feasibility, policy: Policy) -> None:
@@ -53,6 +55,8 @@ class HostScorer:
         if record.home is None:
             if self.policy == "spread":
                 return self._soonest(record, mask)
+            if vm.image is not None:
+                mask = preferring(mask, self.snapshot.starts.in_good_time(vm.image))
             if self.policy == "pack" and (vm.image or self.unstuck is not None):
                 mask = self._without_opening(mask)
             if vm.image is not None:
@@ -94,6 +98,8 @@ class HostScorer:
         mask = mask & (delays <= (least and least + starts.times.boot() / 2))
         if image is not None and least:
             mask = starts.dropping_least(image, mask)
+            # Among equals, not always the same host: it may be the one with the slow link.
+            cost = cost + self.snapshot.hosts.images.counts * _A_TIE
         return _cheapest(cost, mask)
 
     def _without_opening(self, mask: Mask) -> Mask:

@@ -114,7 +114,7 @@ class SlotQueues:
         for cap in caps:
             actions = len(cap.holders) + cap.wanted
             # A migration that leaves a slot free waits for its other host, and is in nobody's way.
-            if cap.wanted and migrations_share_it and cap.admits(0):
+            if cap.wanted and migrations_share_it and not cap.full:
                 actions -= ledger.dispatcher.migrations_at(cap.name)
             queues.append(actions / cap.limit)
         self.pressure[[rows[cap.name] for cap in caps]] = queues

@@ -32,6 +32,8 @@ class UnsentDeploy(NamedTuple):
     """Whether what it waits behind has run for long."""
     new: bool
     """Whether its host was chosen only just now."""
+    followed: bool
+    """Whether other actions wait for it, which a move would cancel."""
 
 
 class Work(NamedTuple):
@@ -86,7 +88,7 @@ class Snapshot(RuleSet):
         """The VMs that have an action, or have been given one in this snapshot."""
         self.leaving: set[tuple[str, str]] = set()
         """Each VM with a host that it is to leave. The ledger's are read only for preemption."""
-        self.starts = StartTimes(hosts, vms, ledger, self.work.outlook)
+        self.starts = StartTimes(hosts, ledger, self.work.outlook)
         self.operations = BASIC_OPERATIONS if ledger is None else ledger.operations
         """Those that the driver can do."""
         self.tenants: TenantSnapshot | None = None

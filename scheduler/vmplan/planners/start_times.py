@@ -4,7 +4,6 @@ With a driver that prefetches, a VM waits for both at once. With any other, the 
 the deploy has its slot, and holds that slot.
 """
 
-import functools
 import math
 from collections import Counter
 from collections.abc import Mapping, Sequence, Set
@@ -14,8 +13,7 @@ import numpy as np
 
 from vmplan.cluster.columns import Columns, Floats, Mask
 from vmplan.cluster.durations import ExpectedTimes
-from vmplan.cluster.host import cached_images
-from vmplan.cluster.record import VMRecord
+from vmplan.cluster.images import ImageOnHost
 from vmplan.plan.action import Operation
 from vmplan.plan.ledger import Ledger
 from vmplan.plan.slots import Scope
@@ -42,18 +40,14 @@ class Outlook(NamedTuple):
     full_clusters: Set[str] = frozenset()
     downloads: Sequence[Download] = ()
     """Those in flight come first."""
-    slow_images: Mapping[str, float] = {}
-    """How long two downloads of an image have run already, if that is longer than expected."""
-    failing: Sequence[tuple[str, str | None]] = ()
-    """The images that are not prefetched for now, each with a host, or None for all hosts."""
+    failing: Sequence[ImageOnHost] = ()
+    """What is not prefetched for now."""
     demand: Mapping[str, float] = {}
     """What each image is worth keeping. Its copies share that."""
 
 
 class StartTimes:
-    def __init__(
-        self, hosts: Columns, vms: Mapping[str, VMRecord], ledger: Ledger | None, outlook: Outlook
-    ) -> None:
+    def __init__(self, hosts: Columns, ledger: Ledger | None, outlook: Outlook) -> None:
         self.times = outlook.times
         self.slots = SlotQueues(
             hosts, ledger, self.times.boot(), outlook.next_free, outlook.full_clusters
@@ -62,13 +56,15 @@ class StartTimes:
         """The seconds until a new prefetch would have a slot on each host."""
         self.fetches: Counter[str] = Counter()
         """How many prefetches each cluster has, in flight or needed."""
-        self._hosts, self._vms, self._outlook = hosts, vms, outlook
+        self._hosts, self._outlook = hosts, outlook
         self._fetch_caps: dict[str, float] = {}
         self._per_host = 1
         self._coming: dict[str, dict[int, float]] = {}
         """By image and row, the seconds until a download ends."""
         self._awaiting: Counter[tuple[str, int]] = Counter()
         self._warm: dict[str, Mask] = {}
+        self._kept: dict[frozenset[str], Floats] = {}
+        """For a set of images, how many unused copies of them each host has."""
         self._paused = {image for image, host in outlook.failing if host is None}
         if ledger is not None and self.times.prefetches:
             self._per_host = ledger.limits.operations[Operation.PREFETCH]
@@ -89,7 +85,7 @@ class StartTimes:
     def warm(self, image: str) -> Mask:
         """The hosts that have an image."""
         if image not in self._warm:
-            self._warm[image] = self._hosts.with_image(image)
+            self._warm[image] = self._hosts.images.cached(image)
         return self._warm[image]
 
     def served(self, image: str) -> Mask:
@@ -98,31 +94,28 @@ class StartTimes:
         mask[list(self._coming.get(image, ()))] = True
         return mask
 
-    def may_get(self, image: str, keep_above: float = math.inf) -> Mask:
-        """The hosts that have or are getting an image, or could fetch it.
-
-        A full cache must be able to drop an unused image whose copy is worth `keep_above` at most.
-        """
-        mask = ~self._hosts.only(h for i, h in self._outlook.failing if i == image and h)
-        for row, (in_use, unused) in self._caches.items():
-            most = self._hosts.hosts[row].max_images or math.inf
-            kept = len(in_use) + sum(self._worth(other) > keep_above for other in unused)
-            if kept >= most and image not in in_use:
-                mask[row] = False
-        return mask | self.served(image)
+    def may_get(self, image: str) -> Mask:
+        """The hosts that have or are getting an image, or could fetch it."""
+        return self._could_hold(image, self._hosts.images.room)
 
     def may_get_cheaply(self, image: str) -> Mask:
         """As `may_get`, but dropping only a copy that is worth far less than the new one."""
-        copies = np.count_nonzero(self.served(image)) + 1
-        return self.may_get(image, self._outlook.demand.get(image, 0) / copies / 2)
+        caches, demand = self._hosts.images, self._outlook.demand
+        if not caches.bounded:
+            return self.may_get(image)
+        least = demand.get(image, 0) / (np.count_nonzero(self.served(image)) + 1) / 2
+        kept = frozenset(other for other in demand if caches.worth(other, demand) > least)
+        if kept not in self._kept:
+            self._kept[kept] = np.sum([caches.unused(other) for other in kept], axis=0)
+        return self._could_hold(image, caches.room - self._kept[kept])
 
     def dropping_least(self, image: str, mask: Mask) -> Mask:
         """The hosts of `mask` that need drop no image for this one, or else none in demand."""
-        if self._caches:
-            for best in self.may_get(image, -1), self.may_get_cheaply(image):
-                if (both := mask & best).any():
-                    return both
-        return mask
+        if not self._hosts.images.bounded:
+            return mask
+        if (best := mask & self._could_hold(image, self._hosts.images.empty)).any():
+            return best
+        return best if (best := mask & self.may_get_cheaply(image)).any() else mask
 
     def delays(self, image: str | None) -> Floats:
         """`SlotQueues.delays`, with the wait for an image."""
@@ -130,20 +123,27 @@ class StartTimes:
         if image is None:
             return slots
         if self.prefetches(image):
-            cold = np.maximum(slots, self._fetch_starts() + self._download(image))
+            cold = np.maximum(slots, self._fetch_starts() + self.times.download(image))
         else:
-            cold = slots + self._download(image)
+            cold = slots + self.times.download(image)
         boot = self.times.boot(image)
         for row, left in self._coming.get(image, {}).items():
             turn = self._awaiting[image, row] * boot * self.slots.share.item(row)
             cold[row] = max(slots.item(row), left + turn)
         return np.where(self.warm(image), slots, cold)
 
+    def in_good_time(self, image: str) -> Mask:
+        """The hosts that would have an image after no more than one download before its own."""
+        mask = self.warm(image) | (self.fetch_waits <= (seconds := self.times.download(image)))
+        for row, left in self._coming.get(image, {}).items():
+            mask[row] = left <= 2 * seconds or not self.prefetches(image)
+        return mask
+
     def image_wait(self, image: str | None, row: int) -> float:
         """The seconds until a host has an image that a deploy on it needs."""
         if image is None or self.warm(image)[row]:
             return 0
-        return self._coming.get(image, {}).get(row) or self._download(image)
+        return self._coming.get(image, {}).get(row) or self.times.download(image)
 
     def deploy(self, image: str | None, row: int) -> bool:
         """Count a new deploy's download. Returns whether it waits for that without a slot."""
@@ -160,10 +160,12 @@ class StartTimes:
         """Count a prefetch, unless the host is getting the image anyway."""
         if row not in self._coming.get(image, ()):
             start = max(self.fetch_waits.item(row), self._cluster_wait(self._cluster(row)))
-            self._add_prefetch(image, row, start, self._download(image))
+            self._add_prefetch(image, row, start, self.times.download(image))
 
-    def _worth(self, image: str) -> float:
-        return self._outlook.demand.get(image, 0) / max(self._hosts.copies(image), 1)
+    def _could_hold(self, image: str, room: Floats) -> Mask:
+        failed = self._hosts.only(h for i, h in self._outlook.failing if i in (image, None) and h)
+        fits = (room > 0) | self._hosts.images.in_use(image)
+        return np.asarray((fits & ~failed) | self.served(image))
 
     def _read(self, download: Download) -> None:
         host, image, prefetch, left, awaited_by = download
@@ -189,17 +191,13 @@ class StartTimes:
 
     def _download_in_deploy(self, image: str, row: int) -> None:
         if row not in self._coming.get(image, ()):
-            seconds = self._download(image)
+            seconds = self.times.download(image)
             self._add_coming(image, row, self.slots.host_wait(row) + seconds)
             self.slots.first_wait[row] += seconds * self.slots.share.item(row)
 
     def _add_coming(self, image: str, row: int, seconds: float) -> None:
         self._coming.setdefault(image, {}).setdefault(row, seconds)
-        if "_caches" in vars(self) and row in self._caches:
-            self._caches[row][0].add(image)
-
-    def _download(self, image: str) -> float:
-        return self._outlook.slow_images.get(image) or self.times.download(image)
+        self._hosts.images.use(image, row)
 
     def _cluster(self, row: int) -> str:
         return self._hosts.hosts[row].cluster
@@ -207,26 +205,9 @@ class StartTimes:
     def _cluster_wait(self, cluster: str) -> float:
         """A full cluster's prefetches are taken to be half done."""
         excess = self.fetches[cluster] - (cap := self.fetch_cap(cluster))
-        return 0 if excess < 0 else (0.5 + excess / cap) * self.times.download("")
+        return 0 if excess < 0 else (0.5 + excess / cap) * self.times.download(None)
 
     def _fetch_starts(self) -> Floats:
         names, positions = self._hosts.clusters()
         waits = np.array([self._cluster_wait(name) for name in names])
         return np.asarray(np.maximum(self.fetch_waits, waits[positions]))
-
-    @functools.cached_property
-    def _caches(self) -> dict[int, tuple[set[str], set[str]]]:
-        """For each host with `max_images`, the images that it cannot drop, and the others."""
-        hosts = self._hosts
-        bounded = {row: set[str]() for row, host in enumerate(hosts.hosts) if host.max_images}
-        if bounded:
-            for record in self._vms.values():
-                if record.vm.image and record.host and (row := hosts.rows[record.host]) in bounded:
-                    bounded[row].add(record.vm.image)
-            for image, rows in self._coming.items():
-                for row in bounded.keys() & rows:
-                    bounded[row].add(image)
-        return {
-            row: (in_use, set(cached_images(hosts.hosts[row], hosts.statuses[row])) - in_use)
-            for row, in_use in bounded.items()
-        }

@@ -22,7 +22,7 @@ from vmplan.cluster.facts import Facts
 from vmplan.cluster.vm import VM
 from vmplan.errors import ActionFailed, Culprit
 from vmplan.plan.action import Action, Outcome, carrying
-from vmplan.plan.ledger import Ledger
+from vmplan.plan.ledger import Ledger, unsupported
 from vmplan.plan.limits import Limits
 from vmplan.plan.states import APPLYING, DONE, FINAL, TIMEOUT, ActionRecord
 from vmplan.runtime.driver import Driver, can_probe
@@ -171,7 +171,7 @@ class DriverCalls:
     def _for_driver(self, state: State, action: Action) -> Action:
         """The action as a driver gets it, with copies of all data, which the driver may change."""
         data = None if action.data is None else copy.deepcopy(action.data)
-        if action.image is not None and state.places:
+        if action.is_prefetch and state.places:
             return carrying(action, data, self._epoch, evict=state.images.to_delete(action.host))
         if (record := state.inventory.vms.get(action.vm)) is None:
             return carrying(action, data, self._epoch)
@@ -209,7 +209,7 @@ class DriverCalls:
             absent = _Reply(Outcome.FAILED, f"it took no effect in {MAX_SENDS} sends")
         action, timeout = self._for_driver(state, record.action), state.ledger.limits.probe_timeout
         declared = action.operation in state.ledger.operations
-        probe = getattr(self._driver, "probe", None) if declared else None
+        probe = getattr(self._driver, "probe", None) if declared else _undeclared
         if probe is not None and applying and record.state is APPLYING:
             probe = functools.partial(_sign_of_life, probe)
         call = self._probe(probe, action, record, absent, pause, timeout)
@@ -223,7 +223,10 @@ class DriverCalls:
             return
         for action_id, (tries, due_at) in self._abort_tries.items():
             action = ledger.records[action_id].action
-            if due_at <= now and action.operation in ledger.operations:
+            reachable = not ledger.unreachable.issuperset(
+                filter(None, (action.host, action.source))
+            )
+            if due_at <= now and reachable and action.operation in ledger.operations:
                 self._abort_tries[action_id] = tries, math.inf
                 call = self._abort(self._for_driver(state, action), tries, ledger.limits)
                 self._aborting[action_id] = _start(call)
@@ -235,6 +238,8 @@ class DriverCalls:
         if reply.outcome is not Outcome.DONE and not self._writer.closed:
             if not tries:
                 log.warning("the abort of %s is tried again: %s", action, reply.detail)
+            why = f"the abort has failed so far: {reply.detail}"
+            self._writer.post(lambda state, now: state.ledger.note_progress(action.id, why))
             pause = backoff(tries, longest=_MAX_PROBE_INTERVAL)
             self._abort_tries[action.id] = tries + 1, self._writer.clock() + pause
 
@@ -305,6 +310,13 @@ class DriverCalls:
             text = await self._driver.progress(action)  # type: ignore[attr-defined]
             return values.remark(text) if isinstance(text, str) else ""
         return ""
+
+
+async def _undeclared(action: Action) -> Outcome:
+    """Stands in for the probe of an action that another driver was sent. A download can be lost."""
+    if action.is_prefetch:
+        raise ActionFailed(unsupported(action))
+    return Outcome.UNKNOWN
 
 
 async def _sign_of_life(probe: _Call, action: Action) -> Outcome:

@@ -229,7 +229,7 @@ def _dispatch(state: State, now: float) -> Iterator[_Sample]:
             yield "pool_ready_actions", {"cluster": cluster, "operation": pool}, own.wanted
 
     def saturated(pool: str) -> int:
-        return sum(not cap.admits(0) for cap in ledger.caps.in_use(Scope.HOST, pool))
+        return sum(cap.full for cap in ledger.caps.in_use(Scope.HOST, pool))
 
     yield "hosts_saturated", {}, saturated(SHARED)
     for pool in pools:

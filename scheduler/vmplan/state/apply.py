@@ -10,13 +10,10 @@ import itertools
 from collections import ChainMap
 from collections.abc import Iterable, Mapping, Sequence
 
-import attrs
-
 from vmplan.cluster.admission import Admission, locate
 from vmplan.cluster.wakeups import Wake
 from vmplan.plan.action import Action, Cause, Operation, numbered, trusted
 from vmplan.plan.merge import Admit, judge, merge
-from vmplan.plan.slots import Scope
 from vmplan.plan.states import LIVE, UNSENT, WAITING, ActionRecord, Claim
 from vmplan.plan.submission import Plan, Receipt, Refusal
 from vmplan.planners.proposal import (
@@ -24,6 +21,7 @@ from vmplan.planners.proposal import (
     GangHosts,
     Proposal,
 )
+from vmplan.state.downloads import after_downloads, download
 from vmplan.state.notes import apply_note, live_if_unchanged
 from vmplan.state.persistence.shards import check_clusters
 from vmplan.state.state import State
@@ -36,7 +34,7 @@ def apply(state: State, proposal: Proposal, now: float) -> Receipt:
         return _merge(state, proposal.actions, proposal, now)
     if proposal.cause is Cause.DEMAND:
         for action in proposal.actions:
-            _download(state, action, Cause.DEMAND, now)
+            download(state, action, Cause.DEMAND, now)
         return Receipt(accepted=[], refused=[], plan=None)
     actions = _still_wanted(state, proposal, proposal.actions)
     if not actions or not _give_up_replaced(state, proposal, actions[-1], now):
@@ -147,45 +145,11 @@ def _merge(state: State, plan: Plan, proposal: Proposal, now: float) -> Receipt:
     plan = locate(state.inventory, plan)
     if proposal.atomic and (refused := _rehearse(state, plan, proposal.cause, now)):
         return Receipt(accepted=[], refused=refused, plan=None)
-    if proposal.cause is not Cause.SUBMIT and Operation.PREFETCH in state.ledger.operations:
-        plan = _after_downloads(state, plan, proposal.cause, now)
+    if Operation.PREFETCH in state.ledger.operations:
+        plan = after_downloads(state, plan, proposal.cause, now)
     admit = _admission(state, state.ledger.records, plan, proposal.cause)
     manual = state.settings.rebalancing.mode == "recommend"
     return merge(state.ledger, plan, now, proposal.cause, admit, manual=manual)
-
-
-def _after_downloads(state: State, plan: Plan, cause: Cause, now: float) -> Plan:
-    """Have each deploy to a host that lacks its image follow a prefetch, and so hold no slot."""
-    actions = list(plan.actions)
-    for index, action in enumerate(actions):
-        if action.operation is Operation.DEPLOY and (
-            image := state.inventory.vms[action.vm].vm.image
-        ):
-            wanted = Action.prefetch(image, host=action.host, priority=action.priority)
-            if (earlier := _download(state, wanted, cause, now)) is not None:
-                actions[index] = attrs.evolve(action, after=(*action.after, earlier))
-    return plan if tuple(actions) == plan.actions else Plan(actions)
-
-
-def _download(state: State, prefetch: Action, cause: Cause, now: float) -> int | None:
-    """The ID of a prefetch like this one, added if need be. None if there is to be none."""
-    images, ledger, host, image = state.images, state.ledger, prefetch.host, prefetch.image or ""
-    book = state.inventory.hosts.get(host)
-    if book is None or book.status.unschedulable or images.has(host, image):
-        return None
-    others = [ledger.records[i] for i in images.prefetches_of(host, image)]
-    for other in others:
-        if other.state in LIVE and not other.aborting:
-            if other.action.id not in images.downloads:  # It was only announced.
-                images.downloads[other.action.id] = image
-                ledger.dispatcher.hurry(other.action)
-            return other.action.id
-    deploying = ledger.caps.get(Scope.HOST, host, ledger.caps.pool_of(Operation.DEPLOY)).holders
-    on_its_way = others or any(images.downloads.get(i) == image for i in deploying)
-    if on_its_way or not images.may_fetch(host, image, now):
-        return None
-    plan = Plan([attrs.evolve(prefetch, cluster=book.host.cluster)])
-    return merge(ledger, plan, now, cause).accepted[0].id
 
 
 def _admission(

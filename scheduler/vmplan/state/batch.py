@@ -1,8 +1,9 @@
 """What the writer does with the state at the end of each batch of commands and results."""
 
 from vmplan.cluster.wakeups import Wake
-from vmplan.plan.action import Action, Cause, Operation
+from vmplan.plan.action import Action, Operation
 from vmplan.plan.states import CANCELLED, READY
+from vmplan.state.downloads import drop_unwanted
 from vmplan.state.state import State
 from vmplan.state.timers import fire_timers
 from vmplan.state.triggers import after_batch
@@ -36,7 +37,7 @@ def follow_up(state: State, now: float) -> None:
     if state.tenants.applications:
         _spare_victims(state, now)
     if state.images.prefetches:
-        _drop_downloads(state, now)
+        drop_unwanted(state, now)
     fire_timers(state, now)
 
 
@@ -63,14 +64,3 @@ def _spare_victims(state: State, now: float) -> None:
             first = state.chain(victim.vm.id)[0].action
             if victim.evicting and first.operation is Operation.POWEROFF:
                 ledger.cancel(first.id, now, f"{deploy} was cancelled")
-
-
-def _drop_downloads(state: State, now: float) -> None:
-    """Cancel the unsent prefetches that were made for deploys, all of which have been cancelled."""
-    ledger = state.ledger
-    ended = [r.action for r in ledger.journal if r.state is CANCELLED and r.action.after]
-    for earlier in filter(None, (ledger.records.get(int(i)) for a in ended for i in a.after)):
-        action = earlier.action
-        ahead = action.cause in (Cause.DEMAND, Cause.ANNOUNCE, Cause.SUBMIT)
-        if action.image is not None and not ahead and not ledger.dependants(action.id):
-            ledger.cancel(action.id, now, "no VM waits for it any more")

@@ -6,9 +6,10 @@ from vmplan.cluster.demand import Wanted
 from vmplan.cluster.rules.rule import Moment
 from vmplan.plan.action import Operation
 from vmplan.planners.snapshot import Snapshot, Work
+from vmplan.state import unsent_deploys
 from vmplan.state.batch import follow_up
 from vmplan.state.outlook import outlook
-from vmplan.state.stalls import stalls, take_unsent
+from vmplan.state.stalls import stalls
 from vmplan.state.state import State
 
 _RECHECKED_INLINE = 16
@@ -29,7 +30,7 @@ def begin_cycle(state: State, now: float) -> Snapshot | None:
         wakeups.retry_at = math.inf  # This cycle leaves nothing out, so the time starts anew.
     to_recheck = _to_recheck(state, with_breaches=bool(events))
     stalled = stalls(state, now)
-    deploys = take_unsent(state, stalled, now, news=bool(events))
+    deploys = unsent_deploys.take(state, stalled, events, now)
     wanted = _wanted_images(state, now)
     to_place = backlog.active or reserving or state.tenants.unplaced_gangs
     if not (to_place or to_recheck or deploys or wanted or state.evacuating):

@@ -49,6 +49,16 @@ def over_limit(
     return None
 
 
+def may_deploy_anew(tenants: Tenants, record: VMRecord) -> bool:
+    """Whether a starting VM would be admitted again if its deploy were cancelled."""
+    if (app := tenants.of(record.vm)) is None:
+        return True
+    if app.state in FINISHED or not app.whole:
+        return False
+    own = dict(record.shape)
+    return not any(account.why_over_limit(record.shape, False, own) for account in app.accounts)
+
+
 def _add_other_victims(
     freed: dict[str, int], account: Account, record: VMRecord, victims: list[VMRecord]
 ) -> None:

@@ -5,6 +5,7 @@ one more than that of the last action in its flow, or than the current round if 
 Lower ranks are sent first. Without applications every rank is zero, and age alone decides.
 """
 
+import math
 from collections import Counter
 
 from vmplan.cluster.inventory import Inventory
@@ -23,12 +24,14 @@ class RoundRobin:
         self._lengths: Counter[_Flow] = Counter()
         self._flows: dict[int, _Flow] = {}
 
-    def take(self, action: Action) -> float:
-        """Add an action that has become READY to its flow, and return its rank."""
+    def take(self, action: Action, vm: str) -> float:
+        """Add an action that is READY to the flow of a VM, and return its rank."""
         if not self._tenants.applications:
             return 0
-        self.leave(action, sent=False)  # It may be back from waiting for an unreachable host.
-        record = self._inventory.vms.get(action.vm)
+        if not vm:  # A prefetch takes its turn as the VMs that come to wait for it would.
+            return math.inf
+        self.leave(action, sent=False)  # It may be ranked again: after a hold, or for another VM.
+        record = self._inventory.vms.get(vm)
         app = record and self._tenants.of(record.vm)
         flow = (app.application.queue, app.application.user) if app else None
         self._flows[action.id] = flow

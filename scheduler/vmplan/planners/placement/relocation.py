@@ -67,6 +67,8 @@ class _Relocator:
     def _better_host(self, unsent: UnsentDeploy, record: VMRecord, old: int) -> int | None:
         scorer, image = self._scorer, record.vm.image
         failing = scorer.healthy is not None and not scorer.healthy[old]
+        if unsent.followed and not failing:
+            return None
         if unsent.awaits_download and not self._starts.image_wait(image, old):
             return old  # The image has come some other way.
         if not (failing or unsent.stuck or isinstance(scorer.policy, str)):
@@ -130,7 +132,10 @@ class _Relocator:
             mask = mask & ~hosts.only(record.failed_on)
         if vm.rank is not None and not unsent.stuck:
             mask = mask & scorer.best_ranked(vm.rank, mask | hosts.only([own]))
-        if scorer.policy == "pack" and own not in self._snapshot.work.overdue_hosts:
+        overdue = (
+            unsent.stuck if unsent.awaits_download else own in self._snapshot.work.overdue_hosts
+        )
+        if scorer.policy == "pack" and not overdue:
             mask = mask & (hosts.vms > 0)
         if vm.image is not None and (mask & ~self._starts.warm(vm.image)).any():
             mask = mask & self._starts.may_get(vm.image)

@@ -158,6 +158,7 @@ class Fence(_HostCommand[list[str]]):
             raise InputError(f"{host} cannot be fenced: {why}")
         residents = list(book.residents)
         state.inventory.set_status(host, hold=Hold.FENCED, evacuees=0, fenced_at=now, strays=())
+        state.images.distrust(host)
         _cancel_unapproved(state, host, now)
         why = f"{host} was fenced"
         for record in state.ledger.on_host(host):
@@ -206,6 +207,8 @@ class Decommission(_HostCommand[None]):
             raise _migrations_unsettled(state, host)
         if book.residents or book.status.strays or sent:
             Fence(host).run(state, now)
+        if host in state.images.prefetches:  # So that their end is not blamed on their images.
+            Cordon(host).run(state, now)
         for record in state.ledger.on_host(host):
             state.ledger.cancel(record.action.id, now, why := f"{host} was decommissioned")
             state.ledger.report(record.action.id, Outcome.FAILED, now, why)  # A prefetch in flight.
@@ -231,7 +234,7 @@ def cancel_arrivals(state: State, host: str, now: float) -> None:
             state.ledger.cancel(record.action.id, now, why)
 
 
-def set_unreachable(state: State, host: str, unreachable: bool, now: float) -> None:
+def follow_reachability(state: State, host: str, unreachable: bool, now: float) -> None:
     """Hold a host's actions, or let them go on. Our own unsent moves off it only hold up others."""
     state.ledger.set_unreachable(host, unreachable)
     if unreachable:
@@ -239,7 +242,7 @@ def set_unreachable(state: State, host: str, unreachable: bool, now: float) -> N
         for record in state.ledger.on_host(host):
             action = record.action
             ours = action.cause not in (Cause.SUBMIT, Cause.ANNOUNCE)
-            if ours and (action.source == host or action.image is not None):
+            if ours and (action.source == host or action.is_prefetch):
                 state.ledger.cancel(action.id, now, why)
 
 

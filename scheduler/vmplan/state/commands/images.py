@@ -11,6 +11,7 @@ from vmplan.plan.submission import Plan, Receipt
 from vmplan.planners.proposal import Proposal
 from vmplan.state.apply import apply
 from vmplan.state.commands.base import Answer, ConsoleCommand, done
+from vmplan.state.downloads import under_way
 from vmplan.state.state import State
 from vmplan.values import some
 
@@ -41,9 +42,9 @@ class Prefetch(ConsoleCommand[Receipt]):
 
     def _served(self, state: State, host: str) -> bool:
         """An unsent prefetch of vmplan's own does not count, since vmplan may yet call it off."""
-        open_ones = (state.ledger.records[i] for i in state.images.prefetches_of(host, self.image))
         return state.images.has(host, self.image) or any(
-            r.state in LIVE and (r.sends or r.action.cause is Cause.ANNOUNCE) for r in open_ones
+            r.state in LIVE and not r.aborting and (r.sends or r.action.cause is Cause.ANNOUNCE)
+            for r in under_way(state, host, self.image)
         )
 
     def size(self, state: State) -> int:

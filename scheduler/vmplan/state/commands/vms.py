@@ -213,6 +213,10 @@ class Update(Command[None]):
                 continue
             if (vm.application, vm.task_group) != (record.vm.application, record.vm.task_group):
                 raise InputError(f"VM {vm.id} cannot change its application or its task_group")
+            # Or the image that it really runs from could be deleted as unused.
+            deletes = Operation.PREFETCH in state.ledger.operations
+            if deletes and record.vm.image not in (None, vm.image) and _was_sent(state, vm.id):
+                raise InputError(f"VM {vm.id} cannot change its image while it is on a host")
             arrivals = [r for r in state.chain(vm.id) if r.action.operation in ARRIVALS]
             ours = all(r.state in UNSENT and r.action.cause in _REPLANNED for r in arrivals)
             if arrivals and not ours and booked_size(vm, record.facts) != record.shape:

@@ -7,7 +7,7 @@ import attrs
 from vmplan.cluster.record import VMRecord, VMState
 from vmplan.cluster.rules.rule import Moment
 from vmplan.errors import InputError
-from vmplan.plan.action import Operation, subject
+from vmplan.plan.action import Cause, Operation, subject
 from vmplan.plan.slots import Cap, Scope
 from vmplan.plan.states import APPLYING, TIMEOUT, UNSENT, WAITING, ActionRecord
 from vmplan.planners.diagnosis import WaitReason, no_host, no_move
@@ -133,6 +133,9 @@ def why_unsent(state: State, record: ActionRecord, now: float) -> list[WaitReaso
         if cluster.pool:
             text += f" for {cluster.pool}"
         reasons.append(WaitReason("slot", text))
+    elif action.cause is Cause.ANNOUNCE and len(cluster.holders) + cluster.spare >= cluster.limit:
+        text = f"cluster {cluster.name} keeps its last download slots for images that VMs need"
+        reasons.append(WaitReason("slot", text))
     return reasons or [WaitReason("turn", "it goes in the next dispatch pass")]
 
 
@@ -175,7 +178,10 @@ def holding(record: ActionRecord, now: float) -> str:
 def _image_reason(state: State, download: ActionRecord, now: float) -> WaitReason:
     action = download.action
     if download.state is APPLYING:
-        how = ", ".join(filter(None, [span(now - download.changed_at), download.progress]))
+        notes = [span(now - download.changed_at), download.progress]
+        if download.aborting:
+            notes.append("its driver is asked to abort it")
+        how = ", ".join(filter(None, notes))
         text = f"{action.host} is downloading {action.image} (#{action.id}, {how})"
     else:
         why = why_unsent(state, download, now)[0].message

@@ -142,7 +142,7 @@ def status_of(state: State, owner: Owner, now: float, queued: Iterable[str] = ()
     ledger, inventory = state.ledger, state.inventory
     clusters = sorted((_cluster(ledger, name) for name in state.clusters()), key=_busiest_first)
     for_vms = (cap for cap in ledger.caps.in_use(Scope.HOST) if cap.pool != Operation.PREFETCH)
-    saturated = [cap for cap in for_vms if not cap.admits(0)]
+    saturated = [cap for cap in for_vms if cap.full]
     saturated.sort(key=lambda cap: (-cap.wanted, min(cap.holders, default=0)))
     unknown = [record for i in ledger.unsettled if in_doubt(record := ledger.records[i])]
     overdue, current = overdue_actions(ledger, now), ledger.watchdog.current

@@ -12,7 +12,7 @@ An inventory may be late, partial or contradictory, so these rules hold:
 
 from vmplan.cluster.host import Host
 from vmplan.state.commands.alerts import set_alert
-from vmplan.state.commands.hosts import add_hosts, cancel_arrivals, set_unreachable
+from vmplan.state.commands.hosts import add_hosts, cancel_arrivals, follow_reachability
 from vmplan.state.state import State
 from vmplan.state.sync.report import MISSING, InventoryReport, Synced, accept_valid
 from vmplan.state.sync.vms import VMSync
@@ -69,7 +69,7 @@ def _sync_hosts(state: State, report: InventoryReport, now: float, result: Synce
         status_changed = (lost, disabled) != (book.status.lost, book.status.disabled)
         if status_changed:
             inventory.set_status(name, lost=lost, disabled=disabled)
-            set_unreachable(state, name, bool(lost), now)
+            follow_reachability(state, name, bool(lost), now)
             if lost or disabled:
                 cancel_arrivals(state, name, now)
         if name not in before:
