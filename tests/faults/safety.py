@@ -116,7 +116,7 @@ class SafetyChecker:
             self._injector.fail(f"#{key} was announced, and is dropped: {end['detail']}")
 
     def _not_committed(self, action: Action) -> Iterator[str]:
-        identity = action.operation, action.vm, action.host, action.source, action.image
+        identity = action.operation, action.vm, action.host, action.source, action.image or ""
         if self._db.row(ACTIONS, action.id).get("state") not in ("applying", "timeout"):
             yield "it is not on disk as sent"
         elif self._identities[action.id] != identity:

@@ -366,7 +366,7 @@ def test_one_download_too_many_for_its_pool_is_caught(after, focus, able):
 
 
 def test_evicting_an_image_that_is_in_use_is_caught(monkeypatch, focus, able):
-    monkeypatch.setattr(Images, "_in_use", lambda *_: set())
+    monkeypatch.setattr(Inventory, "_use_image", lambda *_: None)
     focus(work="announce", poll_every=0)
     assert caught("it evicts .*, which .* uses")
 

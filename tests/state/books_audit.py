@@ -172,8 +172,7 @@ class Audit(RuleBasedStateMachine):
         for host, book in twin.inventory.hosts.items():
             assert book.status == self.state.inventory.hosts[host].status
             assert book.reservations == self.state.inventory.hosts[host].reservations
-            assert book.claims == self.state.inventory.hosts[host].claims
-            assert book.fetching == self.state.inventory.hosts[host].fetching
+            assert book.images_in_use == self.state.inventory.hosts[host].images_in_use
             assert book.host == self.fleet.hosts[host]
             assert book.dependent == self.state.inventory.hosts[host].dependent
 

@@ -2,12 +2,14 @@
 
 import math
 from collections import Counter
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from vmplan.cluster.record import VMRecord
 from vmplan.cluster.resources import Shape
 from vmplan.plan.action import Cause
 from vmplan.plan.states import READY, WAITING, ActionRecord
+
+K = TypeVar("K")
 
 _MOVABLE = frozenset({Cause.REQUEST, Cause.RESTART, Cause.PREEMPT, Cause.REPLACE})
 
@@ -39,22 +41,23 @@ class UnsentDeploys:
         """The hosts that were stuck then."""
 
     def observe(self, record: ActionRecord, vm: VMRecord) -> None:
-        """Follow a deploy's change of state."""
+        """Follow a change of a deploy's state, or of its VM's size."""
         action_id = record.action.id
+        if need := self.deploys.pop(action_id, None):
+            self.unchecked.discard(action_id)
+            _count(self.clusters, need.cluster, -1)
+            _count(self.shapes, need.shape, -1)
         # A pinned VM has no other host, but it may wait for an image that comes some other way.
         may_gain = record.state is WAITING or (record.state is READY and vm.hard_pin is None)
         if may_gain and not record.sends and record.action.cause in _MOVABLE:
+            self.deploys[action_id] = need = _Need(vm.cluster, vm.shape)
             self.unchecked.add(action_id)
-            if action_id not in self.deploys:
-                self.deploys[action_id] = need = _Need(vm.cluster, vm.shape)
-                self.clusters[need.cluster] += 1
-                self.shapes[need.shape] += 1
-        elif action_id in self.deploys:
-            self.unchecked.discard(action_id)
-            cluster, shape = self.deploys.pop(action_id)
-            self.clusters[cluster] -= 1
-            self.shapes[shape] -= 1
-            if not self.clusters[cluster]:
-                del self.clusters[cluster]
-            if not self.shapes[shape]:
-                del self.shapes[shape]
+            _count(self.clusters, need.cluster, +1)
+            _count(self.shapes, need.shape, +1)
+
+
+def _count(counts: Counter[K], key: K, change: int) -> None:
+    if count := counts.get(key, 0) + change:
+        counts[key] = count
+    else:
+        counts.pop(key)

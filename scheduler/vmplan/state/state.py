@@ -99,6 +99,8 @@ class State:
         for entry in self.chain(record.vm.id):
             if entry.claim and entry.claim != shape:
                 self.ledger.resize_claim(entry.action.id, shape)
+            if entry.action.operation is Operation.DEPLOY:
+                self.unsent.observe(entry, self.inventory.vms[record.vm.id])
 
     def rebook(self, vm_id: str, state: VMState, host: str, why: str, now: float) -> None:
         """Book a known VM, with no action in flight, as it was found. Cancel its unsent actions."""
