@@ -130,7 +130,8 @@ class DispatchChecker:
         size = self._cloud.size(row["vm"], self._facts(row["vm"])) if arrives else {}
         if json.loads(row["claim"] or "{}") != {name: n * 1000 for name, n in size.items() if n}:
             yield f"its claim is stored as {row['claim']}"
-        if row["progress"] and not row["progress"].startswith(f"#{row['id']} is at "):
+        true = f"#{row['id']} is at ", "an attempt to abort it has failed"
+        if row["progress"] and not row["progress"].startswith(true):
             yield f"its progress is stored as {row['progress']}"
 
     def _planning_violations(self, row: RowDict) -> Iterator[str]:

@@ -152,7 +152,7 @@ def test_answering_a_call_before_its_commit_is_caught(monkeypatch):
 
 
 def test_one_action_too_many_for_a_cap_is_caught(monkeypatch):
-    monkeypatch.setattr(Cap, "admits", lambda c, _: len(c.holders) <= c.limit and not c.paused)
+    monkeypatch.setattr(Cap, "admits", lambda c, *_: len(c.holders) <= c.limit and not c.paused)
     assert caught("over the cap")
 
 
@@ -390,7 +390,7 @@ def test_an_abort_that_the_next_owner_does_not_repeat_is_caught(after, focus, ab
 
 
 def test_an_abort_that_is_not_tried_again_is_caught(monkeypatch, focus, able):
-    monkeypatch.setattr("vmplan.runtime.calls.backoff", lambda *_, **__: math.inf)
+    monkeypatch.setattr("vmplan.runtime.aborts.backoff", lambda *_, **__: math.inf)
     focus(Fault.JOB_STUCK, Fault.ABORT_FAILED, work="abort", poll_every=0)
     assert caught("it does not settle: #.* still runs")
 

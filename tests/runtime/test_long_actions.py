@@ -148,7 +148,7 @@ async def test_an_abort_is_repeated_until_the_driver_takes_it_and_outlasts_a_res
         await executor.abort(1)
         await asyncio.sleep(10)
         assert executor.explain("a").causes[:2] == [
-            "the abort has failed so far: abort raised OSError: no route",
+            "an attempt to abort it has failed: abort raised OSError: no route",
             "its driver is asked to abort it",
         ]
     assert driver.asked_at == [0, 1, 3, 7]

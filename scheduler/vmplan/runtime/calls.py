@@ -7,33 +7,26 @@ most, so a driver can await its own clean-up.
 
 import asyncio
 import contextlib
-import copy
 import functools
 import inspect
 import logging
 import math
 from collections import Counter
-from collections.abc import Awaitable, Callable, Coroutine, Iterable
-from typing import NamedTuple, TypeVar
+from collections.abc import Iterable
 
 from vmplan import values
-from vmplan.backoff import backoff
-from vmplan.cluster.facts import Facts
-from vmplan.cluster.vm import VM
-from vmplan.errors import ActionFailed, Culprit
-from vmplan.plan.action import Action, Outcome, carrying
+from vmplan.errors import ActionFailed
+from vmplan.plan.action import Action, Outcome
 from vmplan.plan.ledger import Ledger, unsupported
-from vmplan.plan.limits import Limits
 from vmplan.plan.states import APPLYING, DONE, FINAL, TIMEOUT, ActionRecord
+from vmplan.runtime.aborts import Aborts
 from vmplan.runtime.driver import Driver, can_probe
+from vmplan.runtime.invocation import Call, Reply, call_driver, for_driver, start_task
 from vmplan.runtime.reports import record_outcome
 from vmplan.runtime.writer import Writer
 from vmplan.state.state import State
 
 log = logging.getLogger("vmplan")
-
-T = TypeVar("T", VM, Facts)
-_Call = Callable[[Action], Awaitable[object]]
 
 _PROBE_DELAYS = (0, 0.5, 2, 8, 0)
 """Seconds until the probe after the first, second, ... send whose `apply` raised. The action keeps
@@ -44,21 +37,10 @@ _MAX_TIMEOUT_PROBES = 30
 _MAX_PROBE_INTERVAL = 60.0
 _PROGRESS_INTERVAL = 5.0
 _ABANDONED = "its apply ignored a cancellation, and may take effect until that process has ended"
-CALL_TASK = "vmplan driver call"
-"""The name of each call's task."""
-
-
-class _Reply(NamedTuple):
-    outcome: Outcome
-    detail: str = ""
-    blame: Culprit = "host"
-
-
-_PLAIN_REPLIES = {outcome: _Reply(outcome) for outcome in Outcome}
 
 
 class DriverCalls:
-    """The open calls to the driver, by action ID, and when each action is next probed."""
+    """The open `apply` and `probe` calls, by action ID, and when each action is next probed."""
 
     def __init__(self, driver: Driver, writer: Writer, epoch: int) -> None:
         self._driver = driver
@@ -67,9 +49,7 @@ class DriverCalls:
         self._can_probe = can_probe(driver)
         self._applying: dict[int, tuple[Action, asyncio.Task[None]]] = {}
         self._probing: dict[int, asyncio.Task[None]] = {}
-        self._aborting: dict[int, asyncio.Task[None]] = {}
-        self._abort_tries: dict[int, tuple[int, float]] = {}
-        """How often an action's `abort` has failed, and when it is next called."""
+        self._aborts = Aborts(driver, writer, epoch)
         self._cancelled: set[int] = set()
         """The actions whose `apply` we have cancelled."""
         self._next_probe: dict[int, float] = {}
@@ -116,15 +96,14 @@ class DriverCalls:
                 self._start_probe(state, ledger.records[action.id])
             else:
                 self._sends[action.id] += 1
-                call = _start(self._apply(self._for_driver(state, action)))
+                call = start_task(self._apply(for_driver(state, action, self._epoch)))
                 self._applying[action.id] = action, call
         to_probe, self._to_probe = self._to_probe, []
         for action_id in to_probe:
             if action_id in ledger.unsettled:
                 pause = _PROBE_DELAYS[min(self._sends[action_id], MAX_SENDS) - 1]
                 self._start_probe(state, ledger.records[action_id], pause)
-        if ledger.aborting or self._abort_tries:
-            self._start_aborts(state)
+        self._aborts.follow(state)
 
     def probe(self, state: State, now: float) -> None:
         """Probe the unsettled actions that are due."""
@@ -153,7 +132,7 @@ class DriverCalls:
         await asyncio.sleep(0)  # Let the last commit's sends reach the driver.
         for action_id in self._applying:
             self._cancel_apply(action_id)
-        others = [*self._probing.values(), *self._aborting.values()]
+        others = [*self._probing.values(), *self._aborts.tasks.values()]
         for task in others:
             task.cancel()
         if tasks := [*(task for _, task in self._applying.values()), *others]:
@@ -167,16 +146,6 @@ class DriverCalls:
             self._cancelled.add(action_id)
             _, task = self._applying[action_id]
             task.cancel()
-
-    def _for_driver(self, state: State, action: Action) -> Action:
-        """The action as a driver gets it, with copies of all data, which the driver may change."""
-        data = None if action.data is None else copy.deepcopy(action.data)
-        if action.is_prefetch and state.places:
-            return carrying(action, data, self._epoch, evict=state.images.to_delete(action.host))
-        if (record := state.inventory.vms.get(action.vm)) is None:
-            return carrying(action, data, self._epoch)
-        facts = record.facts and _with_own_data(record.facts)
-        return carrying(action, data, self._epoch, _with_own_data(record.vm), facts)
 
     def _probe_is_due(self, ledger: Ledger, record: ActionRecord, now: float) -> bool:
         action = record.action
@@ -200,56 +169,28 @@ class DriverCalls:
         if action_id in self._probing:
             return False
         # Decide now what ABSENT will mean: by the time of the reply, a later send may be running.
-        absent = _Reply(Outcome.ABSENT)
+        absent = Reply(Outcome.ABSENT)
         if applying:
-            absent = _Reply(Outcome.UNKNOWN)
+            absent = Reply(Outcome.UNKNOWN)
         elif action_id in state.abandoned:
-            absent = _Reply(Outcome.UNKNOWN, _ABANDONED)
+            absent = Reply(Outcome.UNKNOWN, _ABANDONED)
         elif self._sends[action_id] >= MAX_SENDS:
-            absent = _Reply(Outcome.FAILED, f"it took no effect in {MAX_SENDS} sends")
-        action, timeout = self._for_driver(state, record.action), state.ledger.limits.probe_timeout
+            absent = Reply(Outcome.FAILED, f"it took no effect in {MAX_SENDS} sends")
+        action, timeout = (
+            for_driver(state, record.action, self._epoch),
+            state.ledger.limits.probe_timeout,
+        )
         declared = action.operation in state.ledger.operations
         probe = getattr(self._driver, "probe", None) if declared else _undeclared
         if probe is not None and applying and record.state is APPLYING:
             probe = functools.partial(_sign_of_life, probe)
         call = self._probe(probe, action, record, absent, pause, timeout)
-        self._probing[action_id] = _start(call)
+        self._probing[action_id] = start_task(call)
         return True
-
-    def _start_aborts(self, state: State) -> None:
-        ledger, now = state.ledger, self._writer.clock()
-        self._abort_tries = {i: self._abort_tries.get(i, (0, now)) for i in sorted(ledger.aborting)}
-        if not (state.settings.driver.aborts and self._writer.lease.held):
-            return
-        for action_id, (tries, due_at) in self._abort_tries.items():
-            action = ledger.records[action_id].action
-            reachable = not ledger.unreachable.issuperset(
-                filter(None, (action.host, action.source))
-            )
-            if due_at <= now and reachable and action.operation in ledger.operations:
-                self._abort_tries[action_id] = tries, math.inf
-                call = self._abort(self._for_driver(state, action), tries, ledger.limits)
-                self._aborting[action_id] = _start(call)
-
-    async def _abort(self, action: Action, tries: int, limits: Limits) -> None:
-        async with asyncio.timeout(limits.probe_timeout):
-            reply = await _call_driver(self._ask_to_abort, action, "abort")
-        del self._aborting[action.id]
-        if reply.outcome is not Outcome.DONE and not self._writer.closed:
-            if not tries:
-                log.warning("the abort of %s is tried again: %s", action, reply.detail)
-            why = f"the abort has failed so far: {reply.detail}"
-            self._writer.post(lambda state, now: state.ledger.note_progress(action.id, why))
-            pause = backoff(tries, longest=_MAX_PROBE_INTERVAL)
-            self._abort_tries[action.id] = tries + 1, self._writer.clock() + pause
-
-    async def _ask_to_abort(self, action: Action) -> Outcome:
-        await self._driver.abort(action)  # type: ignore[attr-defined]
-        return Outcome.DONE
 
     async def _apply(self, action: Action) -> None:
         apply = self._driver.apply if self._writer.lease.held else self._apply_once_leased
-        outcome, detail, blame = await _call_driver(apply, action, "apply")
+        outcome, detail, blame = await call_driver(apply, action, "apply")
         del self._applying[action.id]
         cancelled = action.id in self._cancelled
         self._cancelled.discard(action.id)
@@ -274,19 +215,19 @@ class DriverCalls:
 
     async def _probe(
         self,
-        probe: _Call | None,
+        probe: Call | None,
         action: Action,
         record: ActionRecord,
-        absent: _Reply,
+        absent: Reply,
         pause: float,
         timeout: float,
     ) -> None:
-        outcome, detail, blame = _Reply(Outcome.UNKNOWN)
+        outcome, detail, blame = Reply(Outcome.UNKNOWN)
         if probe is not None:
             await asyncio.sleep(pause)
             slot = self._timeout_probes if record.state is TIMEOUT else contextlib.nullcontext()
             async with slot, asyncio.timeout(timeout) as limit:
-                outcome, detail, blame = await _call_driver(probe, action, "probe")
+                outcome, detail, blame = await call_driver(probe, action, "probe")
                 if outcome is Outcome.RUNNING and record.state is APPLYING:
                     detail = await self._progress(action, record)
             if limit.expired() and outcome is Outcome.UNKNOWN:
@@ -319,7 +260,7 @@ async def _undeclared(action: Action) -> Outcome:
     return Outcome.UNKNOWN
 
 
-async def _sign_of_life(probe: _Call, action: Action) -> Outcome:
+async def _sign_of_life(probe: Call, action: Action) -> Outcome:
     """Probe an action whose `apply` is open. Any other answer may be of a half-done operation."""
     with contextlib.suppress(Exception):
         if await probe(action) is Outcome.RUNNING:
@@ -327,33 +268,6 @@ async def _sign_of_life(probe: _Call, action: Action) -> Outcome:
     return Outcome.UNKNOWN
 
 
-def _with_own_data(holder: T) -> T:
-    if holder.data is None:
-        return holder
-    twin = copy.copy(holder)
-    object.__setattr__(twin, "data", copy.deepcopy(holder.data))
-    return twin
-
-
 def _abandon(action_id: int, state: State, now: float) -> None:
     state.abandoned.add(action_id)
     state.ledger.report(action_id, Outcome.UNKNOWN, now, _ABANDONED)
-
-
-def _start(call: Coroutine[None, None, None]) -> asyncio.Task[None]:
-    # Not create_task: an eager task factory would run the call before it is registered.
-    return asyncio.Task(call, loop=asyncio.get_running_loop(), name=CALL_TASK)
-
-
-async def _call_driver(call: _Call, action: Action, what: str) -> _Reply:
-    try:
-        answer = await call(action)
-    except ActionFailed as failure:
-        return _Reply(Outcome.FAILED, values.fault(failure).partition(": ")[2], failure.blame)
-    except (KeyboardInterrupt, GeneratorExit):
-        raise
-    except BaseException as error:  # Cancellations too: the task is about to end anyway.
-        return _Reply(Outcome.UNKNOWN, values.remark(f"{what} raised {values.fault(error)}"))
-    if isinstance(answer, Outcome):
-        return _PLAIN_REPLIES[answer]
-    return _Reply(Outcome.UNKNOWN, f"{what} returned {type(answer).__name__}, not an Outcome")

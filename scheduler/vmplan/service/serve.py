@@ -16,10 +16,10 @@ import anyio
 from vmplan.drivers.backend import find_driver
 from vmplan.errors import at
 from vmplan.formats.settings_file import ServiceSettings, read_settings
-from vmplan.runtime.calls import CALL_TASK
 from vmplan.runtime.controller import Controller
 from vmplan.runtime.driver import Driver, check_driver
 from vmplan.runtime.engine import Engine, need_prometheus
+from vmplan.runtime.invocation import CALL_TASK
 from vmplan.service.logs import log_events, logging_at
 from vmplan.service.watching import WATCH_TASK, Gate, watching
 

@@ -1,0 +1,66 @@
+"""One call to a driver: the action that it is handed, its task, and the reply that comes of it."""
+
+import asyncio
+import copy
+from collections.abc import Awaitable, Callable, Coroutine
+from typing import NamedTuple, TypeVar
+
+from vmplan import values
+from vmplan.cluster.facts import Facts
+from vmplan.cluster.vm import VM
+from vmplan.errors import ActionFailed, Culprit
+from vmplan.plan.action import Action, Outcome, carrying
+from vmplan.state.state import State
+
+T = TypeVar("T", VM, Facts)
+Call = Callable[[Action], Awaitable[object]]
+
+CALL_TASK = "vmplan driver call"
+"""The name of each call's task."""
+
+
+class Reply(NamedTuple):
+    outcome: Outcome
+    detail: str = ""
+    blame: Culprit = "host"
+
+
+_PLAIN_REPLIES = {outcome: Reply(outcome) for outcome in Outcome}
+
+
+def for_driver(state: State, action: Action, epoch: int) -> Action:
+    """The action as a driver gets it, with copies of all data, which the driver may change."""
+    data = None if action.data is None else copy.deepcopy(action.data)
+    if action.is_prefetch:
+        return carrying(action, data, epoch, evict=state.images.to_delete(action.host))
+    if (record := state.inventory.vms.get(action.vm)) is None:
+        return carrying(action, data, epoch)
+    facts = record.facts and _with_own_data(record.facts)
+    return carrying(action, data, epoch, _with_own_data(record.vm), facts)
+
+
+def _with_own_data(holder: T) -> T:
+    if holder.data is None:
+        return holder
+    twin = copy.copy(holder)
+    object.__setattr__(twin, "data", copy.deepcopy(holder.data))
+    return twin
+
+
+def start_task(call: Coroutine[None, None, None]) -> asyncio.Task[None]:
+    # Not create_task: an eager task factory would run the call before it is registered.
+    return asyncio.Task(call, loop=asyncio.get_running_loop(), name=CALL_TASK)
+
+
+async def call_driver(call: Call, action: Action, what: str) -> Reply:
+    try:
+        answer = await call(action)
+    except ActionFailed as failure:
+        return Reply(Outcome.FAILED, values.fault(failure).partition(": ")[2], failure.blame)
+    except (KeyboardInterrupt, GeneratorExit):
+        raise
+    except BaseException as error:  # Cancellations too: the task is about to end anyway.
+        return Reply(Outcome.UNKNOWN, values.remark(f"{what} raised {values.fault(error)}"))
+    if isinstance(answer, Outcome):
+        return _PLAIN_REPLIES[answer]
+    return Reply(Outcome.UNKNOWN, f"{what} returned {type(answer).__name__}, not an Outcome")
