@@ -3,6 +3,7 @@
 That an abort reaches the driver is a matter of liveness: a stuck job ends in no other way.
 """
 
+import json
 from collections.abc import Iterator
 
 from tests.faults.cloud import Cloud
@@ -35,6 +36,13 @@ class AbortChecker:
         if method == "apply" and action.id in self._fleet.aborted:
             self._injector.fail(f"{action}: it is sent again, although it was aborted")
 
+    def _orphan(self, row: RowDict) -> bool:
+        """Whether a prefetch was made for deploys, none of which waited for it at its abort."""
+        if not row["image"] or row["cause"] in ("demand", "announce", "submit"):
+            return False
+        followed = (json.loads(other["follows"] or "[]") for other in self._db.rows(ACTIONS))
+        return not any(row["id"] in ids for ids in followed)
+
     def _violations(self, row: RowDict) -> Iterator[str]:
         key = row["id"]
         unwanted = (
@@ -47,7 +55,7 @@ class AbortChecker:
                 yield "its abort is forgotten"
             elif unwanted and self._cloud.can_abort:
                 yield "its VM is released, and it is not aborted"
-        elif not (self._cloud.can_abort and (unwanted or key in self.asked)):
+        elif not (self._cloud.can_abort and (unwanted or key in self.asked or self._orphan(row))):
             yield "it is aborted, although nobody asked for that"
         elif row["sends"] > self.sends.setdefault(key, row["sends"]):
             yield "it is sent again, although it was aborted"

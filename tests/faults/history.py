@@ -52,6 +52,9 @@ class HistoryChecker:
         self._awaiting_restart: set[str] = set()
         """The VMs that have lost their host, and are yet to be booked where they really are."""
 
+    def is_lost(self, host: str) -> bool:
+        return bool(self._db.host_status(host).get("lost"))
+
     def acknowledge(self, place: Placement, moment: int) -> None:
         """Record that the controller acknowledged an inventory showing this point of a timeline."""
         self._since[place] = max(self._since[place], moment)
@@ -148,6 +151,8 @@ class HistoryChecker:
             if vm in self._awaiting_restart or (home is None and old["missing_at"] is None):
                 self._injector.fail(f"{vm} is forgotten while it waits for a host")
             self._check_forgotten(vm, old["last_cluster"] if home is None else self._clusters[home])
+        if new is not None and (old["state"], new["state"]) == ("starting", "running"):
+            self._awaiting_restart.discard(vm)  # It has restarted, even if it has vanished since.
         if new is None or new["released"] or (vm, self.booked.get(vm)) in self._fleet.guests:
             self._awaiting_restart.discard(vm)
             self.lost_in.pop(vm, None)

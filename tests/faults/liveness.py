@@ -197,6 +197,8 @@ def _feasible_host(world: Workload, name: str, rows: dict[str, RowDict]) -> str 
     present = [place for place in guests if not _is_stray(world, place[0])]
     homes, allowed, checker = dict(present), _facts(world, name).hosts, cloud.checker(present)
     cluster = cloud.hosts[homes[name]].cluster if name in homes else rows[name]["last_cluster"]
+    if name not in homes and "deploy" not in cloud.operations:
+        return None
     if name not in homes and (
         _abandoned(world, vm) or _at_application_quota(world, vm) or checker.quota_violation(vm)
     ):

@@ -194,6 +194,10 @@ class InventoryPoller:
             return
         hosts = [host for host in self._cloud.hosts if history.unchanged(host, began)]
         current = [host for host in hosts if self._newest[host] == inventory.began]
+        if (
+            inventory.began < self._newest[None]
+        ):  # Nothing is forgotten on a host that is lost since.
+            current = [host for host in current if not history.is_lost(host)]
         # A VM that is listed on a host whose listing is out of date does not count as gone.
         elusive = {vm for vm, host in inventory.places() if host not in current}
         for (vm, host), moment in inventory.moments.items():

@@ -73,3 +73,10 @@ async def test_actions_stored_for_another_driver_do_not_reach_this_one():
         await settle()
         assert {record.state for record in await executor.history()} == {"error", "cancelled"}
     assert driver.sent == driver.probed == []
+
+
+async def test_a_vm_that_has_lost_its_host_says_that_the_driver_cannot_deploy_it():
+    async with cloud(FakeDriver(operations={"migrate"}), TWO, running={"h1": [vm("x")]}) as c:
+        await c.fence("h1")
+        await c.idle()
+        assert c.explain("x").summary == "the driver does not declare the operation deploy"

@@ -32,12 +32,13 @@ def begin_cycle(state: State, now: float) -> Snapshot | None:
     stalled = stalls(state, now)
     deploys = unsent_deploys.take(state, stalled, events, now)
     wanted = _wanted_images(state, now)
-    to_place = backlog.active or reserving or state.tenants.unplaced_gangs
+    blocked = [vm for vm in reserving if vm not in backlog.active]
+    waiting = [*backlog.active, *blocked] if Operation.DEPLOY in state.ledger.operations else []
+    to_place = waiting or state.tenants.unplaced_gangs
     if not (to_place or to_recheck or deploys or wanted or state.evacuating):
         return None
-    blocked = [vm for vm in reserving if vm not in backlog.active]
     work = Work(
-        waiting=[inventory.vms[vm] for vm in (*backlog.active, *blocked)],
+        waiting=[inventory.vms[vm] for vm in waiting],
         blocked_reservers=set(blocked),
         to_recheck=to_recheck,
         stuck_hosts=stalled.stuck,

@@ -151,6 +151,8 @@ def why_unplaced(
         if (app := state.tenants.of(record.vm)) and app.state in FINISHED:
             advice = "add the application anew, and request its VMs again"
         return [WaitReason("parked", f"{parked}: {record.detail}"), WaitReason("parked", advice)]
+    if Operation.DEPLOY not in state.ledger.operations:
+        return [WaitReason("unsupported", "the driver does not declare the operation deploy")]
     snapshot = snapshot or state.snapshot()
     reasons = _tenant_reasons(state, record, snapshot, now)
     reasons = reasons or no_host(snapshot, record, state.settings.tuning, now)
