@@ -119,7 +119,10 @@ def why_unsent(state: State, record: ActionRecord, now: float) -> list[WaitReaso
     if action.id in ledger.held:
         lost = ledger.lost_host(action)
         text = f"{lost} is {state.inventory.hosts[lost].status.lost}"
-        advice = f"it is sent once {lost} is back; if that is down for good, `vmplan fence` it"
+        advice = (
+            f"it is sent once {lost} is back. If {lost} is powered off, "
+            "`vmplan fence` ends the wait, and starts its VMs anew on other hosts"
+        )
         return [WaitReason("unreachable", line, host=lost) for line in (text, advice)]
     cluster, *hosts = ledger.caps.of(action)
     if ledger.paused:
