@@ -40,6 +40,8 @@ class AbortChecker:
         """Whether a prefetch was made for deploys, none of which waited for it at its abort."""
         if not row["image"] or row["cause"] in ("demand", "announce", "submit"):
             return False
+        if row["id"] in self.sends:  # A VM whose image it is deleting may have come to follow it.
+            return True
         followed = (json.loads(other["follows"] or "[]") for other in self._db.rows(ACTIONS))
         return not any(row["id"] in ids for ids in followed)
 
