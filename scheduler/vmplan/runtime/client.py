@@ -10,7 +10,7 @@ from vmplan.plan.states import ActionRecord, ActionState
 from vmplan.plan.submission import Plan, Receipt
 from vmplan.runtime.engine import Engine
 from vmplan.runtime.reports import Report
-from vmplan.runtime.subscribers import EventStream
+from vmplan.runtime.streams import EventStream
 from vmplan.state.commands.plans import Abort, Approve, Cancel, CancelPlan, Pause, Resume, Submit
 from vmplan.state.persistence import rows
 from vmplan.state.persistence.tables import HistoryQuery
@@ -94,7 +94,7 @@ class BaseClient:
 
     def events(self, buffer: int = 10_000) -> EventStream:
         """The changes of state from now on. Past `buffer` unread events, the oldest are dropped."""
-        return self._engine.subscribers.stream(values.integer(buffer, "buffer", least=1))
+        return self._engine.streams.stream(values.integer(buffer, "buffer", least=1))
 
     def explain(self, vm: str) -> Explanation:
         """Where a VM stands, and why it waits."""

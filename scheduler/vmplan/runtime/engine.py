@@ -25,6 +25,7 @@ from vmplan.runtime.calls import DriverCalls
 from vmplan.runtime.cycles import Cycles
 from vmplan.runtime.driver import Driver, check_driver
 from vmplan.runtime.rebalancer import Rebalancer
+from vmplan.runtime.streams import Streams
 from vmplan.runtime.subscribers import Subscribers
 from vmplan.runtime.takeover import first_rows
 from vmplan.runtime.writer import Commit, Step, Writer
@@ -105,6 +106,7 @@ class Engine:
         self.lease.on_lapse = self._lease_lapsed
         self.calls = DriverCalls(setup.driver, writer, owner.epoch)
         self.subscribers = Subscribers(writer)
+        self.streams = Streams(writer)
         self.cycles = Cycles(writer, setup.planner, self_timed=setup.tick is not None)
         self.rebalancer = Rebalancer(writer, setup.planner)
         self._metrics: Metrics | None = None
@@ -131,6 +133,7 @@ class Engine:
             self.rebalancer.queue_due(state, commit.journal.time)
             self.calls.probe(state, commit.journal.time)
         self.cycles.consider(state)
+        self.streams.committed(commit)
         self.subscribers.committed(state, commit)
         if self._metrics is not None:
             self._metrics.committed(state, commit)
@@ -256,6 +259,7 @@ async def _serve(setup: Setup, engine: Engine, started: asyncio.Future[Engine]) 
             with anyio.CancelScope(shield=True):
                 await _shut_down(engine)
         finally:
+            engine.streams.close()
             engine.subscribers.close()
 
 

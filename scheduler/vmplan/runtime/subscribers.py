@@ -1,12 +1,11 @@
-"""Waits on the state, and event streams. Both see only what is committed.
+"""Waits on the state. They see only what is committed.
 
 A waiter is checked only when a commit touches its subject, so idle waiters cost nothing.
 """
 
 import weakref
-from collections import deque
-from collections.abc import Callable, Hashable, Sequence
-from typing import Any, Self, TypeVar
+from collections.abc import Callable, Hashable
+from typing import Any, TypeVar
 
 import anyio
 import attrs
@@ -15,56 +14,12 @@ from vmplan.errors import InputError, StoreError
 from vmplan.plan.states import LIVE, ActionRecord
 from vmplan.plan.submission import Receipt
 from vmplan.runtime.writer import Commit, Writer
-from vmplan.state.queries.events import Event
 from vmplan.state.state import State
 
 T = TypeVar("T")
 
 EVERY_COMMIT = None
 """The subject that every commit touches."""
-
-
-class EventStream:
-    """Iterate with `async for`. The iteration ends once the stream or its owner is closed.
-
-    A slow reader loses the oldest events, and never holds up the writer.
-    """
-
-    def __init__(self, buffer: int, awaited: set["EventStream"]) -> None:
-        self.missed = 0
-        """How many events were dropped because the buffer was full."""
-        self._events: deque[Event] = deque(maxlen=buffer)
-        self._more = anyio.Event()
-        self._closed = False
-        self._awaited = awaited
-
-    def close(self) -> None:
-        """Take no new events. Those in the buffer can still be read."""
-        self._closed = True
-        self._more.set()
-
-    def __aiter__(self) -> Self:
-        return self
-
-    async def __anext__(self) -> Event:
-        while not self._events:
-            if self._closed:
-                raise StopAsyncIteration
-            if self._more.is_set():
-                self._more = anyio.Event()
-            self._awaited.add(self)
-            try:
-                await self._more.wait()
-            finally:
-                self._awaited.discard(self)
-        return self._events.popleft()
-
-    def _feed(self, events: Sequence[Event]) -> None:
-        if events and not self._closed:
-            expected = len(self._events) + len(events)
-            self._events.extend(events)
-            self.missed += expected - len(self._events)
-            self._more.set()
 
 
 @attrs.define(eq=False)
@@ -86,18 +41,10 @@ class _Submission:
 class Subscribers:
     def __init__(self, writer: Writer) -> None:
         self._writer = writer
-        self._streams: weakref.WeakSet[EventStream] = weakref.WeakSet()
-        self._awaited: set[EventStream] = set()
-        """The streams being awaited, held strongly: their tasks may have no other reference."""
         self._waiters: dict[Hashable, dict[_Waiter, None]] = {}
         self._touched: set[Hashable] = set()
         self._submissions = weakref.WeakKeyDictionary[Receipt, _Submission]()
         self._submission_of: dict[int, _Submission] = {}
-
-    def stream(self, buffer: int) -> EventStream:
-        self._writer.check_open()
-        self._streams.add(stream := EventStream(buffer, self._awaited))
-        return stream
 
     async def until(self, subject: Hashable, check: Callable[[State], T | None]) -> T:
         """Wait until `check` returns something other than None, and return that.
@@ -152,10 +99,6 @@ class Subscribers:
                 found = ledger.records.get(action_id) or ledger.recent.get(action_id)
                 if found is not None and found.state not in LIVE:
                     self._action_ended(found)
-        if self._streams:
-            events = list(journal.events())
-            for stream in self._streams:
-                stream._feed(events)
         if self._waiters:
             self._touched.update(record.action.vm for record in journal.actions)
             self._touched.update(record.vm.id for record in journal.vms)
@@ -168,8 +111,6 @@ class Subscribers:
         self._touched.clear()
 
     def close(self) -> None:
-        for stream in self._streams:
-            stream.close()
         self.fail(None)
 
     def fail(self, error: StoreError | None) -> None:

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from vmplan import credentials, values
 from vmplan.cluster.record import VMState
 from vmplan.plan.states import ActionState
-from vmplan.runtime.subscribers import EventStream
+from vmplan.runtime.streams import EventStream
 from vmplan.state.queries.events import Event
 
 log = logging.getLogger("vmplan")
