@@ -18,8 +18,10 @@ from vmplan.cluster.tuning import Window as Window
 from vmplan.cluster.vm import VM as VM
 from vmplan.errors import ActionFailed as ActionFailed
 from vmplan.errors import Closed as Closed
+from vmplan.errors import Conflict as Conflict
 from vmplan.errors import DatabaseInUse as DatabaseInUse
 from vmplan.errors import InputError as InputError
+from vmplan.errors import NotFound as NotFound
 from vmplan.errors import StoreError as StoreError
 from vmplan.errors import VmplanError as VmplanError
 from vmplan.plan.action import Action as Action

@@ -16,6 +16,14 @@ class InputError(VmplanError, ValueError):
     """An argument, a file or a database is not acceptable. Nothing was changed."""
 
 
+class NotFound(InputError):
+    """The call names a VM, a host, an action, a plan or an application that is not known."""
+
+
+class Conflict(InputError):
+    """The call is well formed, but contradicts what is known or is under way."""
+
+
 class StoreError(VmplanError):
     """The database could not be read or written. None of the call's actions was sent."""
 
@@ -33,14 +41,16 @@ class ActionFailed(Exception):
 
     By default the failure counts against both the host and the VM. With `blame="vm"` the host is
     not at fault. With `blame="nobody"` the cause is transient, such as a full quota, so the VM is
-    retried without limit.
+    retried without limit. With `retry=False` no other try can succeed, so the VM is parked at once.
     """
 
     blame: Culprit = "host"
+    retry: bool = True
 
-    def __init__(self, *args: object, blame: Culprit = "host") -> None:
+    def __init__(self, *args: object, blame: Culprit = "host", retry: bool = True) -> None:
         super().__init__(*args)
         self.blame = check_blame(blame)
+        self.retry = retry
 
 
 def check_blame(blame: Culprit) -> Culprit:
@@ -55,4 +65,4 @@ def at(place: object) -> Iterator[None]:
     try:
         yield
     except InputError as error:
-        raise InputError(f"{place}: {error}") from None
+        raise type(error)(f"{place}: {error}") from None

@@ -15,9 +15,9 @@ def test_the_table_has_every_operation_and_event_and_nothing_follows_gone():
 
 def test_a_change_that_is_not_in_the_table_raises():
     record = VMRecord(VM("a", {"cpu": 1}), (), VMState.RUNNING, "h1", 0, 1)
-    assert record.after(VMEvent.HOST_LOST, host=None)[2:4] == (VMState.WAITING, None)
+    assert record.after(VMEvent.HOST_LOST, 5, host=None)[2:4] == (VMState.WAITING, None)
     with pytest.raises(AssertionError, match="cannot happen to a, which is running"):
-        record.after(VMEvent.PLACED)
+        record.after(VMEvent.PLACED, 5)
 
 
 def test_only_the_table_changes_a_vms_state():

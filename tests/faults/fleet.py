@@ -8,7 +8,7 @@ import asyncio
 import math
 from collections import defaultdict
 from collections.abc import Callable
-from typing import Literal, assert_never
+from typing import Literal
 
 import attrs
 
@@ -99,7 +99,7 @@ class Fleet:
     def start(self, action: Action) -> Job:
         injector = self._injector
         injector.log(f"fleet starts {action}")
-        injector.counts[action.operation.value] += 1
+        injector.counts[action.operation] += 1
         misfires = self.misfires(action)
         self.on_start(action)
         self.jobs[action.id] = job = Job(action)
@@ -180,4 +180,4 @@ class Fleet:
             case Operation.PREFETCH:
                 pass
             case _:
-                assert_never(action.operation)
+                raise AssertionError(f"the cloud cannot {action.operation}")

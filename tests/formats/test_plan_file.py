@@ -87,7 +87,7 @@ def test_a_number_in_after_is_a_vm_and_not_an_action(tmp_path):
         (b'{\n"actions": ["caf\xe9"]}', "line 2: not valid UTF-8"),
         (b"PK\x03\x04\x14\x00\xff\xfe", "it is not a text file"),
         (one_action(hots="h"), "actions[0]: unknown key 'hots'; did you mean 'host'?"),
-        (one_action(operation="reboot"), "actions[0].operation: it must be one of deploy, migrate"),
+        (one_action(operation="fly"), "actions[0].operation: it must be one of deploy, migrate"),
         (one_action(priority=float("nan")), "actions[0].priority: must be a whole number, not nan"),
         (one_action(priority=True), "actions[0].priority: must be a whole number, not True"),
         (one_action(priority=10**30), "actions[0]: deploy a: priority is too large"),

@@ -8,8 +8,9 @@ from tests.tenants.farm import gang
 from vmplan import Application, Cause, Gang, Reason, TaskGroup
 from vmplan.planners.proposal import GangHosts, Migration, deploy, deploy_after, migrate
 from vmplan.state.apply import apply, apply_all
+from vmplan.state.commands.descriptions import Update
 from vmplan.state.commands.hosts import AddHosts, Cordon
-from vmplan.state.commands.vms import Request, Update
+from vmplan.state.commands.vms import Request
 from vmplan.state.queries.recount import mismatches
 
 

@@ -16,8 +16,8 @@ from vmplan import Group, InputError
 from vmplan.cluster.wakeups import Wake
 from vmplan.planners.proposal import Proposal
 from vmplan.state.commands.base import ConsoleCommand
+from vmplan.state.commands.descriptions import Update
 from vmplan.state.commands.hosts import Decommission, Fence, Undrain
-from vmplan.state.commands.vms import Update
 from vmplan.state.cycle import begin_cycle
 from vmplan.state.queries.drain import drain_status
 from vmplan.state.queries.explain import explain

@@ -32,6 +32,8 @@ from vmplan.state.commands.hosts import (
     Undrain,
 )
 from vmplan.state.commands.images import Prefetch
+from vmplan.state.commands.moves import Move, Resize
+from vmplan.state.commands.operations import Perform, Reboot, Start, Stop
 from vmplan.state.commands.plans import (
     Abort,
     Approve,
@@ -73,6 +75,16 @@ CASES = [
         lambda c: c.adopt([RULED], host="h2"),
     ),
     (Release(["a", "c"]), "release vms", lambda c: c.release(["a", "c"])),
+    (Stop(["c"]), "stop vms", lambda c: c.stop(["c"])),
+    (Start(["a"]), "start vms", lambda c: c.start(["a"])),
+    (Reboot(["c"]), "reboot vms", lambda c: c.reboot(["c"])),
+    (Move("c", "h1"), "move vm to", lambda c: c.move("c", "h1")),
+    (Resize("c", {"memory": 2}), "resize vm resources", lambda c: c.resize("c", {"memory": 2})),
+    (
+        Perform(["c"], "snapshot", {"name": "x"}),
+        "perform vms operation data",
+        lambda c: c.perform("c", "snapshot", {"name": "x"}),
+    ),
     (Retry(["bad"]), "retry vms", lambda c: c.retry(["bad"])),
     (
         Configure(QUEUES, QUOTAS),
@@ -111,7 +123,7 @@ CASES = [
 @contextlib.asynccontextmanager
 async def busy_cloud():
     """#1 has failed, #2 is in flight, and #3 awaits approval in plan 3. The clock stands still."""
-    store, able = MemoryStore(), {"operations": list(Operation), "can_abort": True}
+    store, able = MemoryStore(), {"operations": [*Operation, "snapshot"], "can_abort": True}
     driver = FakeDriver(None, slow={"bad": 0}, failing={"bad": "no disk"}, **able)
     hosts = dict.fromkeys(["h1", "h2", "closed", "gone"], 8)
     running = {"h1": [vm("a"), vm("b")], "h2": [vm("c"), vm("bad")]}

@@ -121,7 +121,7 @@ def test_a_backup_that_fails_leaves_no_file(source, tmp_path, monkeypatch):
     "damage",
     [
         "UPDATE actions SET state = 'lost'",
-        "UPDATE history SET operation = 'fly' WHERE entry = 1",
+        "UPDATE history SET state = 'flying' WHERE entry = 1",
         "DELETE FROM plans",
         "DELETE FROM owner",
     ],

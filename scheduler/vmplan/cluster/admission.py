@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator, Mapping
 import attrs
 
 from vmplan.cluster.inventory import Inventory
-from vmplan.cluster.record import ARRIVALS, HOSTLESS, TRANSITIONS, VMRecord, VMState
+from vmplan.cluster.record import ARRIVALS, HOSTLESS, VMRecord, VMState, effect_of
 from vmplan.cluster.resources import Shape, describe
 from vmplan.cluster.rules.affinity_index import Route
 from vmplan.cluster.rules.rule import Moment
@@ -45,6 +45,14 @@ def locate(inventory: Inventory, plan: Plan) -> Plan:
     return plan if tuple(actions) == plan.actions else Plan(actions, optimizes=plan.optimizes)
 
 
+def projected(record: VMRecord, chain: Iterable[ActionRecord]) -> tuple[VMState, str | None]:
+    """A VM's state and host once its open actions have succeeded."""
+    state, host = record.state, record.host
+    for entry in chain:
+        state, host = effect_of(entry.action.operation).get(state, state), entry.action.host
+    return state, host
+
+
 @attrs.define
 class _Overlap:
     """The room on one host that is booked twice: by an arrival, and by a departure it follows."""
@@ -75,8 +83,12 @@ class Admission:
         self._projected: dict[str, tuple[VMState, str | None]] = {}
         self._overlaps: dict[str, _Overlap] = {}
 
+    def follow(self, vm: str, chain: Iterable[ActionRecord]) -> None:
+        """Judge a VM's actions as coming after those that it has already."""
+        self._projected[vm] = projected(self._inventory.vms[vm], chain)
+
     def __call__(self, action: Action, after: list[int]) -> Refusal | Claim:
-        """Refuse an action, or grant its claim: the VM's size for an arrival, otherwise none."""
+        """Refuse an action, or grant its claim."""
         if action.is_prefetch:
             if action.host in self._inventory.fenced:
                 return Refusal(action, Reason.HOST_DRAINING, f"{action.host} is fenced")
@@ -89,14 +101,23 @@ class Admission:
         if action.source and (why := _why_it_stays(self._inventory, action, record, self._cause)):
             return Refusal(action, Reason.WRONG_STATE, why)
         state, host = self._projected.get(action.vm, (record.state, record.host))
-        refusal = _unsuitable(action, state, host)
+        refusal = unsuitable(action, state, host)
         if refusal is None and action.operation in ARRIVALS:
             refusal = self._arrival(action, record, after)
+        elif refusal is None and action.operation is Operation.RESIZE:
+            refusal = self._resize(action, record)
         if refusal is None:
-            self._projected[action.vm] = TRANSITIONS[action.operation][state], action.host
+            self._projected[action.vm] = effect_of(action.operation)[state], action.host
         if refusal is not None or self._ends.get(action.vm) == action.host:
             self._ends.pop(action.vm, None)
-        return refusal or (record.shape if action.operation in ARRIVALS else ())
+        return refusal or record.claim_for(action.operation)
+
+    def _resize(self, action: Action, record: VMRecord) -> Refusal | None:
+        if record.resizing is None:
+            return Refusal(action, Reason.WRONG_STATE, "a plan has no size to give; call `resize`")
+        if lack := self._inventory.hosts[action.host].short_to_claim(record.growth):
+            return Refusal(action, Reason.NO_ROOM, f"{action.host} lacks {describe(lack.items())}")
+        return None
 
     def _arrival(self, action: Action, record: VMRecord, after: list[int]) -> Refusal | None:
         affinity = self._inventory.affinity
@@ -179,13 +200,14 @@ def stale(inventory: Inventory, accepted: ActionRecord) -> str | None:
         return f"{action.host} is now in cluster {book.host.cluster}"
     if record.released and action.operation is not Operation.TERMINATE:
         return "the VM is being released"
-    if refusal := _unsuitable(action, record.state, record.host):
+    if refusal := unsuitable(action, record.state, record.host):
         return refusal.message
-    if action.operation not in ARRIVALS:
+    if not accepted.claim:
         return None
     if action.source and (why := _why_it_stays(inventory, action, record, action.cause)):
         return why
-    if refusal := _forbidden(inventory, action, record, Moment.SEND):
+    arrives = action.operation is not Operation.RESIZE
+    if arrives and (refusal := _forbidden(inventory, action, record, Moment.SEND)):
         return refusal.message
     if lack := book.short_to_send(accepted.claim):
         return f"{action.host} now lacks {describe(lack)}"
@@ -220,9 +242,9 @@ def _forbidden(
     return None
 
 
-def _unsuitable(action: Action, state: VMState, host: str | None) -> Refusal | None:
+def unsuitable(action: Action, state: VMState, host: str | None) -> Refusal | None:
     """A refusal, if the operation does not suit a VM in this state and on this host."""
-    if state not in TRANSITIONS[action.operation]:
+    if state not in effect_of(action.operation):
         where = "" if state in HOSTLESS or state is VMState.GONE else f" on {host}"
         why = f"cannot {action.operation} a VM that is {state}{where}"
         return Refusal(action, Reason.WRONG_STATE, why)

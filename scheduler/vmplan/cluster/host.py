@@ -114,7 +114,7 @@ class HostBook:
         self.dependent: dict[int, Action] = {}
         """Claiming actions that wait for other actions, which may free the room they need."""
         self.vms = 0
-        """The number of residents plus the number of claims."""
+        """The number of residents plus the number of arrivals."""
         self.residents: dict[str, None] = {}
         self.reservations: dict[str, None] = {}
         self.status = HostStatus()

@@ -15,7 +15,7 @@ from vmplan.cluster.columns import Columns
 from vmplan.cluster.host import Host, HostBook
 from vmplan.cluster.host_status import Hold, HostChange, HostState, HostStatus, Stray
 from vmplan.cluster.wakeups import Wake, Wakeups
-from vmplan.errors import InputError
+from vmplan.errors import InputError, NotFound
 from vmplan.values import distinct, some
 
 MAX_RESOURCE_NAMES = 256
@@ -55,7 +55,7 @@ class HostRegistry(abc.ABC):
 
     def book(self, host: str) -> HostBook:
         if host not in self.hosts:
-            raise InputError(f"unknown host {host!r}")
+            raise NotFound(f"unknown host {host!r}")
         return self.hosts[host]
 
     def columns(self) -> Columns:

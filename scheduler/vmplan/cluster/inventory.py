@@ -22,13 +22,18 @@ from vmplan.cluster.snapshot_cache import SnapshotCache
 from vmplan.cluster.tuning import Window
 from vmplan.cluster.vm import VM
 from vmplan.cluster.wakeups import Wake, Wakeups
-from vmplan.errors import InputError
-from vmplan.plan.action import Action
+from vmplan.errors import InputError, NotFound
+from vmplan.plan.action import Action, Operation
 from vmplan.plan.states import DONE, FINAL, UNSETTLED, ActionRecord
 from vmplan.values import distinct
 
 _Booked = tuple[str, Shape, bool]
 """A claim's host, its size, and whether its action was sent. The collector skips plain tuples."""
+
+
+def has_claim(record: ActionRecord) -> bool:
+    """A resize always has one. It may be empty now, and grow if the VM's real size is corrected."""
+    return bool(record.claim) or record.action.operation is Operation.RESIZE
 
 
 class Watcher(Protocol):
@@ -57,7 +62,7 @@ class Inventory(HostRegistry):
         self.reserving: set[str] = set()
         self.counts: Counter[VMState] = Counter()
         self.journal: list[VMRecord] = []
-        """Every change of a VM's state or host since the last commit."""
+        """Every change of a VM's state, host or size since the last commit."""
         self.changed_vms: set[str] = set()
         self.changed_data: set[str] = set()
         """The VMs whose data or facts have changed. Those are large, so they have their own row."""
@@ -72,6 +77,11 @@ class Inventory(HostRegistry):
     def rules(self) -> RuleSet:
         return RuleSet(self.columns, self.affinity, self.vms)
 
+    def record(self, vm_id: str) -> VMRecord:
+        if vm_id not in self.vms:
+            raise NotFound(self.unknown_vm(vm_id))
+        return self.vms[vm_id]
+
     def match(self, vms: Iterable[VM]) -> list[tuple[VM, VMRecord | None]]:
         """Each VM once, with its record if it is known. It is an error to contradict a record."""
         return [(vm, self._known(vm)) for vm in distinct(vms, "VM")]
@@ -81,7 +91,7 @@ class Inventory(HostRegistry):
         new = [vm for vm, known in self.match(vms) if known is None]
         self.check_vms(new)
         for vm in new:
-            self.enter(vm, VMState.WAITING, None, now)
+            self.enter(vm, VMState.WAITING, None, now, "request")
             self.unseen.add(vm.id)
         if new:
             self.wakeups.requested(len(self.unseen), now)
@@ -98,7 +108,7 @@ class Inventory(HostRegistry):
         for vm in vms:
             known = self.vms.get(vm.id)
             facts, facts_at = (known.facts, known.facts_at) if known else (None, 0)
-            self.enter(vm, VMState.RUNNING, host, now, facts=facts, facts_at=facts_at)
+            self.enter(vm, VMState.RUNNING, host, now, "adopt", facts=facts, facts_at=facts_at)
 
     def load(self, records: Iterable[VMRecord]) -> list[VMRecord]:
         """Book the stored VMs that simply run, without `put`. Call it first. Returns the others."""
@@ -130,6 +140,7 @@ class Inventory(HostRegistry):
         state: VMState,
         host: str | None,
         now: float,
+        reason: str,
         *,
         facts: Facts | None = None,
         facts_at: float = 0,
@@ -137,12 +148,15 @@ class Inventory(HostRegistry):
     ) -> None:
         size, order = booked_size(vm, facts), self._last_order + 1
         record = VMRecord(
-            vm, size, state, host, now, order, seen_at=seen_at, facts=facts, facts_at=facts_at
-        )
+            vm, size, state, host, now, order,
+            seen_at=seen_at, facts=facts, facts_at=facts_at, changed_at=now, reason=reason,
+        )  # fmt: skip
         if host is None:
             self.put(record)
         else:
-            self.put_observed(record)
+            known = self.vms.get(vm.id)
+            started_at = now if known is None or known.started_at is None else known.started_at
+            self.put_observed(record._replace(started_at=started_at))
 
     def put_observed(self, record: VMRecord) -> None:
         """Store a change that no action made. A drain, a rule or a waiting VM may be affected."""
@@ -153,7 +167,7 @@ class Inventory(HostRegistry):
     def put(self, record: VMRecord) -> None:
         """Store a VM's new record. A VM that is GONE, or released with no host, is forgotten."""
         if record.released and record.state in HOSTLESS:
-            record = record.after(VMEvent.FORGOTTEN)
+            record = record.after(VMEvent.FORGOTTEN, record.changed_at, record.release_reason)
         vm_id, state = record.vm.id, record.state
         old = self.vms.get(vm_id)
         if record.reserved is not None and state is not VMState.WAITING:
@@ -173,7 +187,8 @@ class Inventory(HostRegistry):
             self.backlog.remove(vm_id)
             self.unseen.discard(vm_id)
         self._index(old, None if state is VMState.GONE else record)
-        if old is None or old.state is not state or old.host != record.host:
+        moved = old is None or old.state is not state or old.host != record.host
+        if moved or (old and old.shape != record.shape):
             self.journal.append(record)
         if vm_id in self.affinity.terms and record.host and not (old and old.host):
             for follower in self.waiting_followers(vm_id):
@@ -187,7 +202,7 @@ class Inventory(HostRegistry):
         return [vm for vm in self.affinity.members((BESIDE[True], leader)) if vm in self.waiting]
 
     def claim(self, record: ActionRecord) -> None:
-        """Bring the books in line with the claim of a deploy or a migration. It ends if settled."""
+        """Bring the books in line with an action's claim, which ends once the action is settled."""
         action = record.action
         if record.state in FINAL:
             self.unclaim(action)
@@ -195,13 +210,15 @@ class Inventory(HostRegistry):
                 self._left(action.vm, action.host)
             return
         claims, book = self._claims.setdefault(action.vm, {}), self.hosts[action.host]
+        if action.id not in claims and action.operation is not Operation.RESIZE:
+            book.vms += 1
+            if image := self.vms[action.vm].vm.image:
+                self.hold_image(action, image)
+            if action.after:
+                book.dependent[action.id] = action
         _, booked, was_sent = claims.get(action.id, (action.host, (), False))
         shape, sent = record.claim, record.state in UNSETTLED
         claims[action.id] = action.host, shape, sent
-        if not booked and (image := self.vms[action.vm].vm.image):
-            self.hold_image(action, image)
-        if action.after:
-            book.dependent[action.id] = action
         if booked != shape:
             self._post(book, book.claimed, shape, +1)
             if booked:
@@ -221,6 +238,8 @@ class Inventory(HostRegistry):
             del self._claims[action.vm]
         self.release_image(action)
         book.dependent.pop(action.id, None)
+        if action.operation is not Operation.RESIZE:
+            book.vms -= 1
         self._post(book, book.claimed, shape, -1)
         if sent:
             _add(book.arriving, shape, -1)
@@ -327,6 +346,7 @@ class Inventory(HostRegistry):
         if record is not None and (home := record.home) is not None:
             book = self.hosts[home]
             self._post(book, book.allocated, record.shape, sign)
+            book.vms += sign
             if record.vm.image is not None:
                 self._use_image(book, record.vm.image, sign)
             if sign > 0:
@@ -352,7 +372,6 @@ class Inventory(HostRegistry):
 
     def _post(self, book: HostBook, account: Counter[str], shape: Shape, sign: int) -> None:
         _add(account, shape, sign)
-        book.vms += sign
         self._outdated.add(book.host.id)
 
     def _route(self, vm_id: str) -> Route:
@@ -360,6 +379,8 @@ class Inventory(HostRegistry):
         planned: tuple[str, ...] = () if home is None else (home,)
         present = planned
         for host, _, sent in self._claims.get(vm_id, {}).values():
+            if planned and planned[-1] == host:  # A resize.
+                continue
             planned += (host,)
             if sent:
                 present += (host,)

@@ -1,8 +1,8 @@
 """What actions do to VMs and to the hosts' books. This is the ledger's `Guard`.
 
-A deploy or a migration claims its target from the moment it is accepted until it is settled, even
-past a timeout. The source stays allocated until the departure is confirmed. So capacity is never
-promised twice, and is freed only on confirmation.
+A deploy or a migration claims its target, and a resize its growth, from the moment it is accepted
+until it is settled, even past a timeout. The source, or the old size, stays allocated until the
+action is confirmed. So capacity is never promised twice, and is freed only on confirmation.
 """
 
 from typing import Protocol
@@ -12,14 +12,15 @@ from vmplan.cluster import admission
 from vmplan.cluster.durations import Durations
 from vmplan.cluster.health import Health
 from vmplan.cluster.images import Images
-from vmplan.cluster.inventory import Inventory
+from vmplan.cluster.inventory import Inventory, has_claim
 from vmplan.cluster.record import (
     ARRIVALS,
-    TRANSITIONS,
     VMEvent,
     VMRecord,
     VMState,
+    effect_of,
 )
+from vmplan.cluster.resources import shape_of
 from vmplan.cluster.rules.affinity_index import GROUP
 from vmplan.cluster.tuning import Tuning
 from vmplan.cluster.unsent import UnsentDeploys
@@ -59,7 +60,7 @@ class Lifecycle:
         return self._order.take(action, vm)
 
     def book(self, record: ActionRecord) -> None:
-        if record.claim:
+        if has_claim(record):
             self._inventory.claim(record)
 
     def load(self, record: ActionRecord) -> None:
@@ -85,7 +86,7 @@ class Lifecycle:
         if action.operation is Operation.DEPLOY:
             self._index_deploy(record, vm)
         if old is None:
-            self._accepted(vm, action)
+            self._accepted(vm, action, record.changed_at)
         elif record.state in FINAL:
             done = record.state is DONE
             self._inventory.put(self._succeeded(vm, record) if done else self._failed(vm, record))
@@ -97,10 +98,10 @@ class Lifecycle:
                     self._wakeups.set_timer(timer, action.vm, time)
                 inventory.recheck(action.vm, with_tied=not done or action.source is not None)
 
-    def retry(self, vm: VMRecord) -> None:
+    def retry(self, vm: VMRecord, now: float) -> None:
         """Forget a VM's failures, and try it at once."""
         if vm.state is VMState.PARKED:
-            vm = vm.after(VMEvent.RETRIED)
+            vm = vm.after(VMEvent.RETRIED, now)
         self._inventory.put(vm._replace(failures=0, retry_at=0, refused_at=None))
         self._wakeups.wake(Wake.RETRY)
         self._wakeups.wake(Wake.NOW)
@@ -108,10 +109,27 @@ class Lifecycle:
     def host_lost(self, vm: VMRecord, why: str, now: float) -> None:
         """Take a VM off a host that is down for certain."""
         assert vm.host is not None
+        if vm.vm.on_lost == "forget" and not (vm.released or vm.stopped_for_eviction):
+            self._inventory.put(vm.after(VMEvent.FORGOTTEN, now, detail=why))
+            return
         cluster = self._inventory.hosts[vm.host].host.cluster
-        vm = vm.after(VMEvent.EVICTED if vm.stopped_for_eviction else VMEvent.HOST_LOST)
+        vm = vm.after(VMEvent.EVICTED if vm.stopped_for_eviction else VMEvent.HOST_LOST, now)
         vm = vm._replace(host=None, last_cluster=cluster, seen_at=now, evicting=False)
         self._inventory.put(vm._replace(retry_at=0, detail=why, breach=""))
+
+    def vanished(self, vm: VMRecord, why: str, now: float) -> bool:
+        """Give up a VM that is nowhere, or restart it. Returns whether it is forgotten."""
+        if vm.released or vm.vm.on_lost != "restart":
+            reason = vm.release_reason if vm.released else ""
+            self._inventory.put(vm.after(VMEvent.FORGOTTEN, now, reason, detail=why))
+            return True
+        if vm.state is VMState.PARKED:
+            self._inventory.put(vm.after(VMEvent.RETRIED, now, "lost", detail=why, retry_at=0))
+        else:
+            self._inventory.recheck(vm.vm.id)
+            self.host_lost(vm._replace(failures=0), why, now)
+        self._wakeups.wake(Wake.RETRY)
+        return False
 
     def _index_deploy(self, record: ActionRecord, vm: VMRecord) -> None:
         self.unsent.observe(record, vm)
@@ -132,13 +150,14 @@ class Lifecycle:
         if image is not None and action.operation in ARRIVALS:
             self.images.arrived(action.host, image, record.changed_at)
 
-    def _accepted(self, vm: VMRecord, action: Action) -> None:
+    def _accepted(self, vm: VMRecord, action: Action, now: float) -> None:
         preempts = action.cause is Cause.PREEMPT
         if action.operation is Operation.DEPLOY:
             preempted = vm.preempted or preempts
-            self._inventory.put(
-                vm.after(VMEvent.PLACED, host=action.host, veto="", preempted=preempted)
+            placed = vm.after(
+                VMEvent.PLACED, now, _reason(action), host=action.host, veto="", preempted=preempted
             )
+            self._inventory.put(placed)
             return
         evicting = action.source is None and (preempts or vm.stopped_for_eviction)
         if evicting != vm.evicting:
@@ -163,17 +182,24 @@ class Lifecycle:
         self._learn(record, vm.vm.image)
         if action.operation in ARRIVALS:
             for host in self.health.succeeded(vm, action.host, now):
-                self._retry_victims_of(host)
+                self._retry_victims_of(host, now)
         evicting = vm.evicting and not vm.released
         if evicting and action.operation is Operation.TERMINATE:
-            state = TRANSITIONS[VMEvent.EVICTED][vm.state]
             why = f"it was preempted from {action.host}"
-            fresh = VMRecord(vm.vm, vm.shape, state, None, now, vm.order, detail=why)
-            return fresh._replace(facts=vm.facts, facts_at=vm.facts_at)
+            fresh = VMRecord(vm.vm, vm.shape, vm.state, None, now, vm.order, detail=why)
+            fresh = fresh._replace(facts=vm.facts, facts_at=vm.facts_at, started_at=vm.started_at)
+            return fresh.after(VMEvent.EVICTED, now)
+        if action.operation is Operation.RESIZE and vm.resizing is not None:
+            vm = vm.with_size(vm.resizing, now)._replace(shape=shape_of(vm.resizing))
+        state, reason = effect_of(action.operation)[vm.state], _reason(action)
+        if state is VMState.GONE and vm.released:
+            reason = vm.release_reason
+        elif state is vm.state and not (action.source or action.operation is Operation.RESIZE):
+            reason = vm.reason
         return VMRecord(
             vm.vm,
             vm.shape,
-            TRANSITIONS[action.operation][vm.state],
+            state,
             action.host,
             vm.requested_at,
             vm.order,
@@ -184,15 +210,20 @@ class Lifecycle:
             seen_at=vm.seen_at,
             facts=vm.facts,
             facts_at=vm.facts_at,
+            changed_at=vm.changed_at if state is vm.state else now,
+            reason=reason,
+            started_at=now if vm.started_at is None else vm.started_at,
+            release_reason=vm.release_reason,
+            resizing=vm.resizing,
         )
 
-    def _retry_victims_of(self, host: str) -> None:
+    def _retry_victims_of(self, host: str, now: float) -> None:
         """Give another attempt to the VMs that were parked after failing on a broken host."""
         if self._inventory.counts[VMState.PARKED]:
             for vm in list(self._inventory.vms.values()):
                 if vm.state is VMState.PARKED and host in vm.failed_on:
                     others = tuple(other for other in vm.failed_on if other != host)
-                    self._inventory.put(vm.after(VMEvent.RETRIED, failed_on=others))
+                    self._inventory.put(vm.after(VMEvent.RETRIED, now, failed_on=others))
 
     def _failed(self, vm: VMRecord, record: ActionRecord) -> VMRecord:
         """The VM's record after an action failed or was cancelled."""
@@ -201,6 +232,8 @@ class Lifecycle:
         by_operator = record.blame == "operator"
         terminate = action.operation is Operation.TERMINATE
         victim = vm.evicting and not vm.released
+        if action.operation is Operation.RESIZE:
+            return vm._replace(resizing=None)
         # An eviction goes on if its victim is off, or may be off since the poweroff timed out.
         if by_operator or not (vm.stopped_for_eviction or (victim and terminate)):
             vm = vm._replace(evicting=False)
@@ -213,7 +246,9 @@ class Lifecycle:
             if record.sends and vm.vm.image is not None:
                 self.images.download_failed(action.host, vm.vm.image)
             # A VM whose deploy was never sent may preempt again.
-            vm = vm.after(VMEvent.UNPLACED, host=None, preempted=vm.preempted and not cancelled)
+            reason = "cancelled" if cancelled else "failed"
+            preempted = vm.preempted and not cancelled
+            vm = vm.after(VMEvent.UNPLACED, now, reason, host=None, preempted=preempted)
         detail = f"{action} ended in {record.state}: {record.detail}"
         if not cancelled:
             return self._back_off(vm._replace(detail=detail), record)
@@ -230,6 +265,11 @@ class Lifecycle:
             vm = vm._replace(failed_on=(*vm.failed_on, action.host)[-_MAX_FAILED_ON:])
         if action.operation is Operation.DEPLOY:
             vm = vm._replace(refused_at=now if record.blame == "nobody" else None)
+        if record.blame == "hopeless" and arrival:
+            if action.source:
+                return vm._replace(failures=max(vm.failures + 1, self._tuning.attempts))
+            # With no hosts on record, a host that proves to be broken does not bring it back.
+            return vm.after(VMEvent.GIVEN_UP, now, failures=vm.failures + 1, failed_on=())
         if record.blame == "nobody":
             # No attempt is counted, so the pause grows with the hosts that have refused the VM.
             delay = backoff(len(vm.failed_on) - 1, longest=self._retry) if arrival else self._retry
@@ -239,5 +279,9 @@ class Lifecycle:
         if arrival and record.blame == "host":
             self.health.failed(action.host, record.detail, now)
         if vm.state is VMState.WAITING and vm.failures >= self._tuning.attempts:
-            return vm.after(VMEvent.GIVEN_UP)
+            return vm.after(VMEvent.GIVEN_UP, now)
         return vm
+
+
+def _reason(action: Action) -> str:
+    return str(action.cause)

@@ -4,11 +4,14 @@ A VM's state changes only through `VMRecord.after`, which looks it up in `TRANSI
 a change is either an operation that succeeded, or one of the `VMEvent`s.
 """
 
+from collections.abc import Mapping
 from enum import Enum, StrEnum, auto
 from typing import Any, NamedTuple
 
+import attrs
+
 from vmplan.cluster.facts import Facts
-from vmplan.cluster.resources import Shape
+from vmplan.cluster.resources import Shape, excess, shape_of, total
 from vmplan.cluster.vm import VM
 from vmplan.cluster.wakeups import Timer
 from vmplan.plan.action import Operation
@@ -36,7 +39,7 @@ class VMEvent(Enum):
     RETRIED = auto()
     """An operator said so, or the host that failed it proved to be broken."""
     HOST_LOST = auto()
-    """Its host was fenced."""
+    """Its host was fenced, or it has vanished and is to be restarted."""
     EVICTED = auto()
     """A preemption took it off its host."""
     FOUND_RUNNING = auto()
@@ -51,12 +54,16 @@ class VMEvent(Enum):
 WAITING, STARTING, RUNNING, OFF, PARKED, GONE = VMState
 _KNOWN = WAITING, STARTING, RUNNING, OFF, PARKED
 
-TRANSITIONS: dict[Operation | VMEvent, dict[VMState, VMState]] = {
+_IN_PLACE = {RUNNING: RUNNING, OFF: OFF}
+
+TRANSITIONS: dict[str | VMEvent, dict[VMState, VMState]] = {
     # From WAITING and PARKED a deploy passes through STARTING.
     Operation.DEPLOY: {WAITING: RUNNING, PARKED: RUNNING, STARTING: RUNNING},
-    Operation.MIGRATE: {RUNNING: RUNNING, OFF: OFF},
+    Operation.MIGRATE: _IN_PLACE,
     Operation.POWEROFF: {RUNNING: OFF},
     Operation.RESUME: {OFF: RUNNING},
+    Operation.REBOOT: {RUNNING: RUNNING},
+    Operation.RESIZE: _IN_PLACE,
     Operation.TERMINATE: {RUNNING: GONE, OFF: GONE},
     VMEvent.PLACED: {WAITING: STARTING, PARKED: STARTING},
     VMEvent.UNPLACED: {STARTING: WAITING},
@@ -71,9 +78,26 @@ TRANSITIONS: dict[Operation | VMEvent, dict[VMState, VMState]] = {
 }
 """For each cause, the states in which it may happen and the state that it leaves."""
 
+_REASONS = {
+    VMEvent.GIVEN_UP: "failed",
+    VMEvent.RETRIED: "retry",
+    VMEvent.HOST_LOST: "lost",
+    VMEvent.EVICTED: "preempt",
+    VMEvent.FOUND_RUNNING: "found",
+    VMEvent.FOUND_OFF: "found",
+    VMEvent.MISSING: "missing",
+    VMEvent.FORGOTTEN: "lost",
+}
+"""What events give as the reason, unless the code that makes the change knows better."""
+
 RESIDENT = frozenset({RUNNING, OFF})
 HOSTLESS = frozenset({WAITING, PARKED})
 ARRIVALS = frozenset({Operation.DEPLOY, Operation.MIGRATE})
+
+
+def effect_of(operation: str) -> dict[VMState, VMState]:
+    """An operation's transitions. One of the embedder's own leaves the VM as it is."""
+    return TRANSITIONS.get(operation, _IN_PLACE)
 
 
 class VMRecord(NamedTuple):
@@ -123,6 +147,16 @@ class VMRecord(NamedTuple):
     """If it is parked because an inventory did not show it: when that inventory began."""
     refused_at: float | None = None
     """When its last deploy failed, if that was nobody's fault."""
+    changed_at: float = 0
+    """When it entered its state. Zero if that is not known; see `since`."""
+    reason: str = ""
+    """Why its state, host or size last changed, in one word."""
+    started_at: float | None = None
+    """When it was first confirmed on a host."""
+    release_reason: str = "release"
+    """Why it is `released`, if it is."""
+    resizing: Mapping[str, float] | None = None
+    """The size that its open resize is to give it."""
     copies: tuple[str, ...] = ()
     """The hosts that have a stopped copy of it, which a migration would run into."""
     twin: str = ""
@@ -131,11 +165,15 @@ class VMRecord(NamedTuple):
     Neither this nor `copies` is stored: the inventory derives them from the hosts.
     """
 
-    def after(self, event: Operation | VMEvent, **changes: Any) -> "VMRecord":
+    def after(self, event: VMEvent, now: float, reason: str = "", **changes: Any) -> "VMRecord":
         """The record once something has happened to the VM, with other fields changed too."""
         if (state := TRANSITIONS[event].get(self.state)) is None:
             raise AssertionError(f"{event} cannot happen to {self.vm.id}, which is {self.state}")
-        return self._replace(state=state, **changes)
+        if state in RESIDENT and self.started_at is None:
+            changes["started_at"] = now
+        changed_at = self.changed_at if state is self.state else now
+        reason = reason or _REASONS[event]
+        return self._replace(state=state, changed_at=changed_at, reason=reason, **changes)
 
     def timers(self) -> dict[Timer, float]:
         """When the VM next needs attention. A time fires once, and again after each action."""
@@ -146,7 +184,47 @@ class VMRecord(NamedTuple):
             times[Timer.RETRY] = self.reserved_until
         elif self.detail and not self.released and self.state in (WAITING, RUNNING, OFF):
             times[Timer.RETRY] = self.retry_at
+        if (self.vm.ttl or self.vm.deadline) and (expires_at := self.expires_at) is not None:
+            times[Timer.EXPIRE] = expires_at
         return times
+
+    def claim_for(self, operation: str) -> Shape:
+        """The room that an action on this VM holds on its host until it is settled."""
+        if operation in ARRIVALS:
+            return self.shape
+        return self.growth if operation is Operation.RESIZE else ()
+
+    def with_size(self, resources: Mapping[str, float], now: float) -> "VMRecord":
+        """The record with a new size, which also replaces any that the back end had found."""
+        facts, facts_at = self.facts, self.facts_at
+        if facts is not None and facts.resources:
+            facts, facts_at = attrs.evolve(facts, resources={}), now
+        vm = attrs.evolve(self.vm, resources=resources)
+        return self._replace(vm=vm, facts=facts, facts_at=facts_at, resizing=None)
+
+    @property
+    def expires_at(self) -> float | None:
+        """The end of its deadline or, once it has run, of its time to live."""
+        if self.released:
+            return None
+        if self.started_at is None:
+            return self.vm.deadline and self.requested_at + self.vm.deadline
+        return self.vm.ttl and self.started_at + self.vm.ttl
+
+    @property
+    def since(self) -> float:
+        """When it entered its state."""
+        return self.changed_at or self.requested_at
+
+    @property
+    def peak(self) -> Shape:
+        """Its size, or during a resize the greater of the old and the new amounts."""
+        return total([self.shape, self.growth]) if self.resizing else self.shape
+
+    @property
+    def growth(self) -> Shape:
+        """What its resize adds to its size."""
+        return excess(shape_of(self.resizing), self.shape) if self.resizing else ()
 
     @property
     def home(self) -> str | None:

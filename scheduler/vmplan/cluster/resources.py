@@ -48,6 +48,12 @@ def total(shapes: Iterable[Shape]) -> Shape:
     return tuple(sorted(units.items()))
 
 
+def excess(shape: Shape, other: Shape) -> Shape:
+    """By how much one shape is larger than another, in each resource in which it is."""
+    less = dict(other)
+    return tuple((name, more) for name, units in shape if (more := units - less.get(name, 0)) > 0)
+
+
 def plain(units: float) -> float:
     """Convert thousandths back to the amount that users write."""
     return units / SCALE if units % SCALE else int(units // SCALE)

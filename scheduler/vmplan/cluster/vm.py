@@ -6,7 +6,7 @@ The database, queued commands, inventory files and scenarios all take a VM's fie
 import operator
 from collections.abc import Callable, Collection, Mapping
 from functools import partial
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import attrs
 
@@ -16,7 +16,7 @@ from vmplan.cluster.resources import checked
 from vmplan.cluster.rules import expressions
 from vmplan.cluster.rules.globs import glob
 from vmplan.errors import InputError, at
-from vmplan.fields import Json, Label
+from vmplan.fields import Json, Label, PositiveFloat
 
 MAX_RULES = fields.MAX_ENTRIES
 """Entries in each of a VM's lists but `hosts`."""
@@ -77,6 +77,7 @@ HostIds = Annotated[Collection[str], partial(values.names, most=MAX_HOSTS)]
 RequiredLabels = Annotated[Mapping[str, str | Collection[str]], _required_labels]
 Requirement = Annotated[str, partial(_expression, expressions.requirement)]
 Rank = Annotated[str, partial(_expression, expressions.rank)]
+OnLost = Annotated[Literal["forget", "restart"], fields.either("forget", "restart")]
 Patterns = Annotated[Collection[str], _patterns]
 
 
@@ -117,6 +118,12 @@ class VM:
     """Whether others may be preempted for it, where its queue allows that."""
     preemptible: bool = attrs.field(default=True, kw_only=True)
     """False makes it the last resort of a preemption."""
+    deadline: PositiveFloat | None = attrs.field(default=None, kw_only=True)
+    """Seconds from its request after which it ends, unless it has been sent to a host."""
+    ttl: PositiveFloat | None = attrs.field(default=None, kw_only=True)
+    """Seconds from when it first runs until it is released."""
+    on_lost: OnLost | None = attrs.field(default=None, kw_only=True)
+    """For when its host is fenced, or it vanishes or crashes. By default only a fence restarts."""
     data: Json = attrs.field(default=None, kw_only=True, repr=False, hash=False)
     """Any JSON, which a driver gets in `action.spec`. It is stored, and never shown."""
 

@@ -50,6 +50,8 @@ class Timer(IntEnum):
     """A released or evicted VM is due to be terminated."""
     RETRY = auto()
     """A VM's backoff or reservation ends."""
+    EXPIRE = auto()
+    """A VM's deadline or its time to live ends."""
     HOST_REST = auto()
     """A host that was set aside is tried again."""
     APPLICATION = auto()
@@ -136,6 +138,9 @@ class Wakeups:
         """Remove and yield the timers whose time has come, earliest first."""
         for timer, subject in self._timers.due(now):
             yield Timer(timer), subject
+
+    def count_due(self, now: float, enough: int) -> int:
+        return self._timers.count_due(now, enough)
 
     def subjects(self, kind: Timer) -> list[str]:
         """Those for which a kind of timer is set."""

@@ -95,6 +95,13 @@ _vm_options = _options(
     click.option("--image", metavar="IMAGE"),
     click.option("--application", metavar="APPLICATION"),
     click.option("--task-group", metavar="NAME", help="The part of its gang that it is in."),
+    click.option(
+        "--deadline", type=float, metavar="SECONDS", help="End it if it is not sent by then."
+    ),
+    click.option("--ttl", type=float, metavar="SECONDS", help="Release it after running so long."),
+    click.option(
+        "--on-lost", metavar="forget|restart", help="If it vanishes, crashes or is fenced."
+    ),
     click.option("--data", metavar="JSON", callback=_json, help="Anything that its driver needs."),
 )
 

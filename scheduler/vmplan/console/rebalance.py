@@ -11,7 +11,6 @@ from vmplan.console.rebalance_view import PreviewView
 from vmplan.console.remote import db_option
 from vmplan.console.sending import send
 from vmplan.errors import InputError
-from vmplan.planners.planner import Planner
 from vmplan.planners.rebalance.preview import Preview
 from vmplan.state.commands.base import Answer
 from vmplan.state.commands.plans import Rebalance, Submit
@@ -52,8 +51,7 @@ async def _run(
             lacking = "its filters" if settings.filtered else "the usage reports"
             raise InputError(f"there is no dry run here, since only the controller has {lacking}")
         return None, await send(client, Rebalance(cluster), wait)
-    planner = Planner("pack" if settings.policy == "pack" else "spread", (), settings.tuning)
-    preview = prepare(state, cluster, replica.now, planner, {})()
+    preview = prepare(state, cluster, replica.now, {})()
     earlier = state.ledger.plans.open.get(cluster)
     if earlier is not None and earlier.expires_at is None:
         return preview, {"ok": False, "queued": False, "message": "try again when it has ended"}

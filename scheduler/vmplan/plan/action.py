@@ -24,12 +24,30 @@ class Operation(StrEnum):
     TERMINATE = "terminate"
     POWEROFF = "poweroff"
     RESUME = "resume"
+    REBOOT = "reboot"
+    RESIZE = "resize"
+    """Give a VM the size of the action's `spec`."""
     PREFETCH = "prefetch"
     """Download an image to a host. It has no VM."""
 
 
 BASIC_OPERATIONS = ("deploy", "migrate", "terminate", "poweroff", "resume")
 """What a driver gets if it does not declare its `operations`."""
+
+
+_BUILT_IN = {operation.value: operation for operation in Operation}
+
+
+def operation_named(name: object, what: str = "operation") -> Operation | str:
+    """A built-in operation, in any letter case. Any other name is the embedder's own."""
+    if type(name) is Operation:
+        return name
+    text = values.name(name, what)
+    return _BUILT_IN.get(text.strip().lower(), str(text))
+
+
+def unsupported(operation: str) -> str:
+    return f"the driver does not declare the operation {operation}"
 
 
 class Cause(StrEnum):
@@ -39,7 +57,7 @@ class Cause(StrEnum):
     """A caller submitted it in a plan."""
     REQUEST = "request"
     RESTART = "restart"
-    """Its VM lost its host."""
+    """Its VM lost its host, or crashed."""
     RELEASE = "release"
     DRAIN = "drain"
     REPAIR = "repair"
@@ -53,6 +71,17 @@ class Cause(StrEnum):
     """It fetches an image ahead, because more and more VMs ask for that image."""
     ANNOUNCE = "announce"
     """It fetches an image that a caller has announced."""
+    # These are named after the call that asked for the action.
+    STOP = "stop"
+    START = "start"
+    REBOOT = "reboot"
+    MOVE = "move"
+    RESIZE = "resize"
+    PERFORM = "perform"
+
+
+CALLS = frozenset({Cause.STOP, Cause.START, Cause.REBOOT, Cause.MOVE, Cause.RESIZE, Cause.PERFORM})
+"""The causes of the actions that go to the end of their VM's chain, if it has one."""
 
 
 class Outcome(StrEnum):
@@ -74,8 +103,8 @@ class Options(TypedDict, total=False):
     data: Any
 
 
-def _operation(value: Operation | str) -> Operation:
-    return value if type(value) is Operation else values.member(Operation, value, "operation")
+def _operation(value: Operation | str) -> Operation | str:
+    return value if type(value) is Operation else operation_named(value)
 
 
 def _after(value: Iterable[str | int]) -> tuple[str | int, ...]:
@@ -86,7 +115,8 @@ def _after(value: Iterable[str | int]) -> tuple[str | int, ...]:
 class Action:
     """One operation. Make one with `Action.deploy`, `Action.migrate` and so on."""
 
-    operation: Operation = attrs.field(converter=_operation)
+    operation: Operation | str = attrs.field(converter=_operation)
+    """A plain string is an operation of the embedder's own."""
     vm: str
     """Empty for a prefetch."""
     host: str
@@ -191,6 +221,10 @@ class Action:
         return cls(Operation.RESUME, vm, host, **options)
 
     @classmethod
+    def reboot(cls, vm: str, *, host: str, **options: Unpack[Options]) -> Action:
+        return cls(Operation.REBOOT, vm, host, **options)
+
+    @classmethod
     def prefetch(cls, image: str, *, host: str, **options: Unpack[Options]) -> Action:
         return cls(Operation.PREFETCH, "", host, image=image, **options)
 
@@ -199,7 +233,7 @@ _trusted = values.unchecked(Action)
 
 
 def trusted(
-    operation: Operation,
+    operation: Operation | str,
     vm: str,
     host: str,
     source: str | None = None,
@@ -254,4 +288,6 @@ def subject(action: Action) -> str:
 
 
 def route(action: Action) -> str:
+    if not action.host:  # Only in a refusal.
+        return "with no host"
     return f"{action.source} -> {action.host}" if action.source else f"on {action.host}"

@@ -42,6 +42,17 @@ class Deadlines(Generic[K]):
     def __len__(self) -> int:
         return len(self._times)
 
+    def count_due(self, now: float, enough: int) -> int:
+        """About how many times have come. The count stops soon after `enough`."""
+        heap = self._heap
+        found = [0] if heap and heap[0][0] <= now else []
+        for index in found:  # It grows: an entry's children are no earlier than it is.
+            if len(found) > enough:
+                break
+            children = range(2 * index + 1, min(2 * index + 3, len(heap)))
+            found += [child for child in children if heap[child][0] <= now]
+        return len(found)
+
     def due(self, now: float) -> Iterator[K]:
         """Remove and yield the keys whose time has come, earliest first."""
         while self._heap and self._heap[0][0] <= now:

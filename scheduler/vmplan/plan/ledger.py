@@ -12,8 +12,7 @@ from typing import Protocol
 
 import attrs
 
-from vmplan.errors import Culprit
-from vmplan.plan.action import BASIC_OPERATIONS, Action, Cause, Outcome, numbered
+from vmplan.plan.action import BASIC_OPERATIONS, Action, Cause, Outcome, numbered, unsupported
 from vmplan.plan.dispatch import Dispatcher
 from vmplan.plan.limits import Limits
 from vmplan.plan.plans import PlanRecord, Plans
@@ -59,10 +58,6 @@ class Guard(Protocol):
 
     def observe(self, old: ActionState | None, record: ActionRecord) -> None:
         """Follow one change of state; `old` is None for a new action."""
-
-
-def unsupported(action: Action) -> str:
-    return f"the driver does not declare the operation {action.operation}"
 
 
 class Ledger:
@@ -155,7 +150,7 @@ class Ledger:
         for action in self.dispatcher.sendable():
             record = self.records[action.id]
             if action.operation not in self.operations:
-                self._end(record, CANCELLED, now, f"stale: {unsupported(action)}")
+                self._end(record, CANCELLED, now, f"stale: {unsupported(action.operation)}")
             elif self._guard and (why := self._guard.stale(record)):
                 self._end(record, CANCELLED, now, f"stale: {why}")
             else:
@@ -171,7 +166,7 @@ class Ledger:
         outcome: Outcome,
         now: float,
         detail: str = "",
-        blame: Culprit = "host",
+        blame: Blamed = "host",
     ) -> bool:
         """Record a result for an action that was sent. False if that changes nothing."""
         record = self.records.get(action_id)
@@ -203,7 +198,7 @@ class Ledger:
         outcome: Outcome,
         now: float,
         detail: str = "",
-        blame: Culprit = "host",
+        blame: Blamed = "host",
     ) -> None:
         """Record a probe's answer. Unlike a report, it can resend, and its RUNNING is bounded."""
         record = self.records.get(asked.action.id)

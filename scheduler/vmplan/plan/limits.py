@@ -9,16 +9,14 @@ import attrs
 from vmplan import fields, values
 from vmplan.errors import InputError
 from vmplan.fields import PositiveFloat, PositiveInt
-from vmplan.plan.action import Operation
+from vmplan.plan.action import Operation, operation_named
 
 _OWN_SLOTS: dict[str, int] = {Operation.PREFETCH: 1}
 
 
 def _by_operation(value: object, what: str, check: fields.Check) -> dict[str, Any]:
     given = values.mapping(value, what, check)
-    found: dict[str, Any] = {
-        values.member(Operation, key, f"a key of {what}"): given[key] for key in given
-    }
+    found: dict[str, Any] = {operation_named(key, f"a key of {what}"): given[key] for key in given}
     if len(found) < len(given):
         raise InputError(f"{what} names an operation twice")
     return found
@@ -70,9 +68,9 @@ class Limits:
     backlog: PositiveInt = 500_000
     """How many open actions and waiting VMs there may be before more are refused."""
 
-    def timeout_of(self, operation: Operation) -> float:
+    def timeout_of(self, operation: str) -> float:
         return self.timeouts.get(operation, self.timeout)
 
-    def longest(self, operation: Operation, probes: bool) -> float:
+    def longest(self, operation: str, probes: bool) -> float:
         """How long an operation can run before it times out, with or without probes."""
         return max(self.timeout_of(operation), self.max_duration if probes else 0)

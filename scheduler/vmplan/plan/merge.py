@@ -7,11 +7,11 @@ one chain of actions, so each action is accepted or refused by itself and the re
 from collections.abc import Callable
 
 from vmplan.errors import InputError
-from vmplan.plan.action import Action, Cause
-from vmplan.plan.ledger import Ledger, unsupported
+from vmplan.plan.action import CALLS, Action, Cause, unsupported
+from vmplan.plan.ledger import Ledger
 from vmplan.plan.plans import PlanRecord, PlanState
 from vmplan.plan.states import DONE, LIVE, TIMEOUT, Claim
-from vmplan.plan.submission import Plan, Reason, Receipt, Refusal, in_order
+from vmplan.plan.submission import MAX_CHAIN, Plan, Reason, Receipt, Refusal, in_order
 
 Admit = Callable[[Action, list[int]], Refusal | Claim]
 """Refuses an action, or grants its claim. It also gets the IDs that the action follows."""
@@ -44,14 +44,14 @@ def merge(
         target = target or _begin(ledger, plan.optimizes, now, manual)
         return ledger.append(action, after, cause, claim, target, now)
 
-    accepted, refused = judge(ledger, plan, admit, append)
+    accepted, refused = judge(ledger, plan, cause, admit, append)
     return Receipt(
         accepted=accepted, refused=refused, plan=target.id if target and accepted else None
     )
 
 
 def judge(
-    ledger: Ledger, plan: Plan, admit: Admit | None, accept: Accept
+    ledger: Ledger, plan: Plan, cause: Cause, admit: Admit | None, accept: Accept
 ) -> tuple[list[Action], list[Refusal]]:
     """Accept or refuse each action, in dependency order. Both lists keep the plan's order."""
     first_id = ledger.next_id
@@ -59,9 +59,9 @@ def judge(
     refused: dict[int, Refusal] = {}
     for index, action, follows in in_order(plan):
         after: list[int] = []
-        refusal = _busy(ledger, action, first_id)
+        refusal = _busy(ledger, action, cause, first_id)
         if action.operation not in ledger.operations:
-            refusal = Refusal(action, Reason.UNSUPPORTED, unsupported(action))
+            refusal = Refusal(action, Reason.UNSUPPORTED, unsupported(action.operation))
         if action.after:
             after = [earlier for earlier in action.after if isinstance(earlier, int)]
             refusal = refusal or _doomed(ledger, action, after)
@@ -95,13 +95,15 @@ def _begin(ledger: Ledger, optimizes: str | None, now: float, manual: bool) -> P
     return ledger.plans.begin(optimizes, now, expires_at)
 
 
-def _busy(ledger: Ledger, action: Action, first_id: int) -> Refusal | None:
+def _busy(ledger: Ledger, action: Action, cause: Cause, first_id: int) -> Refusal | None:
     chain = ledger.chains.get(action.vm)
     if not chain or chain[0] >= first_id:
         return None
     other = ledger.records[chain[0]]
     if other.state is TIMEOUT:
         return Refusal(action, Reason.OUTCOME_UNKNOWN, f"the outcome of {other.action} is unknown")
+    if cause in CALLS and len(chain) < MAX_CHAIN:
+        return None  # The caller has made it follow the VM's last action.
     why = f"the VM already has an action: {other.action} is {other.state} in plan {other.plan}"
     return Refusal(action, Reason.VM_BUSY, why)
 

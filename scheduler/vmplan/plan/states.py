@@ -47,7 +47,8 @@ FINAL = frozenset({DONE, ERROR, CANCELLED})
 
 Claim = tuple[tuple[str, int], ...]
 """The room that an action holds on its target, as (resource, thousandths) pairs."""
-Blamed = Culprit | Literal["operator"]
+Blamed = Culprit | Literal["operator", "hopeless"]
+"""Also an operator who cancelled the action, or a VM whose driver says not to try again."""
 
 
 @attrs.frozen(kw_only=True)
@@ -66,7 +67,7 @@ class ActionRecord:
     detail: str = ""
     """Why it failed, was cancelled or is in doubt."""
     blame: Blamed = attrs.field(default="host", repr=False, eq=False)
-    """Whom the driver blamed for a failure, or "operator" for a cancellation. Not stored."""
+    """Who is at fault for a failure or a cancellation. Not stored."""
     claim: Claim = attrs.field(default=(), repr=False, eq=False)
     """Held until the action is settled. The executor stores it, and does not interpret it."""
     aborting: bool = False

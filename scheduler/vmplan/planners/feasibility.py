@@ -11,7 +11,7 @@ from vmplan.cluster.rules.arrival_rules import InLastCluster
 from vmplan.cluster.rules.rule import Check, EasedBy
 from vmplan.cluster.rules.ruleset import allowed
 from vmplan.cluster.tuning import Tuning
-from vmplan.plan.action import Operation
+from vmplan.plan.action import Operation, unsupported
 from vmplan.planners.policy import Filter, filtered
 from vmplan.planners.snapshot import Snapshot
 from vmplan.values import span
@@ -64,7 +64,7 @@ class Feasibility:
             return "it has an open action"
         status = snapshot.hosts.statuses[snapshot.hosts.rows[record.home]]
         if Operation.MIGRATE not in snapshot.operations:
-            return "the driver does not declare the operation migrate"
+            return unsupported(Operation.MIGRATE)
         if record.released:
             return "it is being released"
         if not record.vm.movable:

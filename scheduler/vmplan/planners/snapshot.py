@@ -117,6 +117,12 @@ class Snapshot(RuleSet):
                     self._residents.setdefault(home, []).append(record)
         return self._residents.get(host, [])
 
+    def set_free(self, record: VMRecord) -> None:
+        """Put another record in a VM's place, and let it move once its open actions are done."""
+        self._vms[record.vm.id] = record
+        self._overwritten.add(record.vm.id)
+        self.busy.discard(record.vm.id)
+
     def arrive(self, record: VMRecord, row: int) -> None:
         """Claim a host for a VM. The VM still counts on its present host too."""
         vm = record.vm.id

@@ -16,8 +16,8 @@ from collections.abc import Iterable
 
 from vmplan import values
 from vmplan.errors import ActionFailed
-from vmplan.plan.action import Action, Outcome
-from vmplan.plan.ledger import Ledger, unsupported
+from vmplan.plan.action import Action, Outcome, unsupported
+from vmplan.plan.ledger import Ledger
 from vmplan.plan.states import APPLYING, DONE, FINAL, TIMEOUT, ActionRecord
 from vmplan.runtime.aborts import Aborts
 from vmplan.runtime.driver import Driver, can_probe
@@ -256,7 +256,7 @@ class DriverCalls:
 async def _undeclared(action: Action) -> Outcome:
     """Stands in for the probe of an action that another driver was sent. A download can be lost."""
     if action.is_prefetch:
-        raise ActionFailed(unsupported(action))
+        raise ActionFailed(unsupported(action.operation))
     return Outcome.UNKNOWN
 
 

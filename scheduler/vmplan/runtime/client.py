@@ -31,15 +31,21 @@ class BaseClient:
         return await self._execute(Submit(plan))
 
     async def report(
-        self, action_id: int, outcome: Outcome, detail: str = "", *, blame: Culprit = "host"
+        self,
+        action_id: int,
+        outcome: Outcome,
+        detail: str = "",
+        *,
+        blame: Culprit = "host",
+        retry: bool = True,
     ) -> bool:
         """Report the result of an action. RUNNING restarts its deadline, and notes its progress.
 
-        `blame` is as for `ActionFailed`. Returns whether anything changed: a repeated or late
-        report does no harm.
+        `blame` and `retry` are as for `ActionFailed`. Returns whether anything changed: a repeated
+        or late report does no harm.
         """
         is_applying = self._engine.calls.applying
-        return await self._execute(Report(action_id, outcome, detail, blame, is_applying))
+        return await self._execute(Report(action_id, outcome, detail, blame, retry, is_applying))
 
     async def tick(self) -> None:
         """Run one tick: operators' commands, deadlines, probes, a cycle if one is due, dispatch.

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import AsyncIterator, Iterable, Mapping
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from vmplan import values
 from vmplan.cluster.facts import Facts, Unmanaged
@@ -21,11 +21,15 @@ from vmplan.runtime.engine import Clock, Database, Setup, running
 from vmplan.runtime.rebalancer import Rebalanced
 from vmplan.runtime.subscribers import EVERY_COMMIT
 from vmplan.state.commands.alerts import Alert
+from vmplan.state.commands.descriptions import Update
 from vmplan.state.commands.hosts import AddHosts, Cordon, Decommission, Drain, Fence, Undrain
 from vmplan.state.commands.images import Prefetch
-from vmplan.state.commands.inventory import Occupy, Sync
+from vmplan.state.commands.inventory import Observe, Occupy, Sync
+from vmplan.state.commands.moves import Move, Resize
+from vmplan.state.commands.operations import Perform, Reboot, Start, Stop
 from vmplan.state.commands.tenants import AddApplications, Configure, RemoveApplication
-from vmplan.state.commands.vms import Adopt, RecordFacts, Release, Request, Retry, Update, Withdraw
+from vmplan.state.commands.vms import Adopt, RecordFacts, Release, Request, Retry, Withdraw
+from vmplan.state.observations import Seen
 from vmplan.state.queries import tenancy
 from vmplan.state.queries.drain import DrainStatus, drain_status
 from vmplan.state.queries.tenancy import ApplicationStatus, Usage
@@ -131,6 +135,36 @@ class Controller(BaseClient):
         """Describe known VMs anew. A VM that then breaks a hard rule is migrated."""
         await self._execute(Update(vms))
 
+    async def stop(self, vms: Iterable[str]) -> Receipt:
+        """Power VMs off, after their open actions. They keep their hosts and their room."""
+        return await self._execute(Stop(vms))
+
+    async def start(self, vms: Iterable[str]) -> Receipt:
+        """Start VMs that are off, after their open actions."""
+        return await self._execute(Start(vms))
+
+    async def reboot(self, vms: Iterable[str]) -> Receipt:
+        """Reboot running VMs, after their open actions."""
+        return await self._execute(Reboot(vms))
+
+    async def move(self, vm: str, to: str | None = None) -> Receipt:
+        """Migrate a VM, with those that must stay with it. Without `to`, the policy chooses."""
+        return await self._execute(Move(vm, to))
+
+    async def resize(self, vm: str, resources: Mapping[str, float]) -> Receipt:
+        """Change the named resources of a VM, within its quotas. It moves first if it must."""
+        return await self._execute(Resize(vm, resources))
+
+    async def perform(self, vm: str, operation: str, data: Any = None) -> Receipt:
+        """Have the driver do an operation of your own on a VM, after the VM's open actions."""
+        return await self._execute(Perform([values.name(vm, "vm")], operation, data))
+
+    async def observe(
+        self, vm: str, state: Seen, *, host: str | None = None, detail: str = ""
+    ) -> bool:
+        """Record one fact about a VM, seen on `host` if given. Returns whether that is news."""
+        return await self._execute(Observe(vm, state, host, detail))
+
     async def prefetch(self, image: str, hosts: Iterable[str] | None = None) -> Receipt:
         """Announce an image, so that some hosts, or all that take VMs, fetch it ahead of its use.
 
@@ -153,6 +187,7 @@ class Controller(BaseClient):
         disabled: Mapping[str, str] | None = None,
         unmanaged: Mapping[str, Iterable[Unmanaged]] | None = None,
         facts: Mapping[str, Facts] | None = None,
+        crashed: Mapping[str, str] | None = None,
         readmit: bool = True,
         age: float | None = None,
     ) -> Synced:
@@ -162,6 +197,7 @@ class Controller(BaseClient):
         otherwise. `running`, `off` and `unmanaged` cover only the hosts that are their keys. An
         invalid host or VM is set aside. Without `readmit`, a decommissioned host stays out. Without
         `age`, the inventory counts as up to a minute old, but as newer than the ones before it.
+        `crashed` names those of the VMs that are off which did not shut down, each with the cause.
         """
         report = InventoryReport.of(
             hosts,
@@ -173,6 +209,7 @@ class Controller(BaseClient):
             disabled=disabled or {},
             unmanaged=unmanaged,
             facts=facts,
+            crashed=crashed,
             readmit=readmit,
         )
         return await self._execute(Sync(report))

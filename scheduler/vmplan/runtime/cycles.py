@@ -16,6 +16,7 @@ from vmplan import values
 from vmplan.errors import Closed, StoreError
 from vmplan.planners.planner import Planner
 from vmplan.planners.proposal import Decision
+from vmplan.planners.snapshot import Snapshot
 from vmplan.runtime.writer import Writer
 from vmplan.state.apply import apply_all
 from vmplan.state.commands.alerts import set_alert
@@ -32,12 +33,11 @@ _AT_ONCE = -math.inf
 
 
 class Cycles:
-    def __init__(self, writer: Writer, planner: Planner, *, self_timed: bool) -> None:
+    def __init__(self, writer: Writer, *, self_timed: bool) -> None:
         self.running = False
         self.timed: Callable[[float], None] = lambda seconds: None
         """Called with the duration of each cycle that had something to decide."""
         self._writer = writer
-        self._planner = planner
         self._self_timed = self_timed
         self._fault = ""
         self._due_at = math.inf
@@ -86,8 +86,9 @@ class Cycles:
         self.running = True
         try:
             # Through the writer, so that the snapshot holds no host whose commit may yet fail.
-            if snapshot := await writer.call(begin_cycle):
-                decisions = self._planner.decide(snapshot, began := writer.clock())
+            planner, snapshot = await writer.call(_begin)
+            if snapshot:
+                decisions = planner.decide(snapshot, began := writer.clock())
                 await self._carry_out(decisions, thread)
                 self.timed(writer.clock() - began)
         finally:
@@ -117,6 +118,10 @@ class Cycles:
 
     async def _apply(self, chunk: list[Decision]) -> None:
         await self._writer.call(lambda state, now: apply_all(state, chunk, now))
+
+
+def _begin(state: State, now: float) -> tuple[Planner, Snapshot | None]:
+    return state.planner, begin_cycle(state, now)
 
 
 def _take(decisions: Iterator[Decision], time: Callable[[], float]) -> tuple[list[Decision], bool]:

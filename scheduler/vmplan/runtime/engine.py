@@ -107,8 +107,8 @@ class Engine:
         self.calls = DriverCalls(setup.driver, writer, owner.epoch)
         self.subscribers = Subscribers(writer)
         self.streams = Streams(writer)
-        self.cycles = Cycles(writer, setup.planner, self_timed=setup.tick is not None)
-        self.rebalancer = Rebalancer(writer, setup.planner)
+        self.cycles = Cycles(writer, self_timed=setup.tick is not None)
+        self.rebalancer = Rebalancer(writer)
         self._metrics: Metrics | None = None
 
     @contextlib.contextmanager
@@ -218,7 +218,7 @@ async def _run_as_owner(
     with starting:
         owner = await _acquire(store, clock, setup.standby)
         try:
-            writer = Writer(store, setup.settings, clock)
+            writer = Writer(store, setup.settings, setup.planner, clock)
             await writer.load(await first_rows(store, clock))
             if why := writer.state.why_paused:
                 log.warning("%s: dispatch is paused: %s", store.name, why)

@@ -5,11 +5,14 @@ import copy
 from collections.abc import Awaitable, Callable, Coroutine
 from typing import NamedTuple, TypeVar
 
+import attrs
+
 from vmplan import values
 from vmplan.cluster.facts import Facts
 from vmplan.cluster.vm import VM
-from vmplan.errors import ActionFailed, Culprit
-from vmplan.plan.action import Action, Outcome, carrying
+from vmplan.errors import ActionFailed
+from vmplan.plan.action import Action, Operation, Outcome, carrying
+from vmplan.plan.states import Blamed
 from vmplan.state.state import State
 
 T = TypeVar("T", VM, Facts)
@@ -22,7 +25,7 @@ CALL_TASK = "vmplan driver call"
 class Reply(NamedTuple):
     outcome: Outcome
     detail: str = ""
-    blame: Culprit = "host"
+    blame: Blamed = "host"
 
 
 _PLAIN_REPLIES = {outcome: Reply(outcome) for outcome in Outcome}
@@ -36,7 +39,10 @@ def for_driver(state: State, action: Action, epoch: int) -> Action:
     if (record := state.inventory.vms.get(action.vm)) is None:
         return carrying(action, data, epoch)
     facts = record.facts and _with_own_data(record.facts)
-    return carrying(action, data, epoch, _with_own_data(record.vm), facts)
+    spec = record.vm
+    if record.resizing is not None and action.operation is Operation.RESIZE:
+        spec = attrs.evolve(spec, resources=record.resizing)
+    return carrying(action, data, epoch, _with_own_data(spec), facts)
 
 
 def _with_own_data(holder: T) -> T:
@@ -56,7 +62,8 @@ async def call_driver(call: Call, action: Action, what: str) -> Reply:
     try:
         answer = await call(action)
     except ActionFailed as failure:
-        return Reply(Outcome.FAILED, values.fault(failure).partition(": ")[2], failure.blame)
+        why = values.fault(failure).partition(": ")[2]
+        return Reply(Outcome.FAILED, why, failure.blame if failure.retry else "hopeless")
     except (KeyboardInterrupt, GeneratorExit):
         raise
     except BaseException as error:  # Cancellations too: the task is about to end anyway.

@@ -100,14 +100,17 @@ class Metrics:
             self._collectors += [self._requests, self._cycles]
         # Every series exists from the start, so that `rate` sees its first increase, and so that a
         # commit looks up no label.
+        ledger = writer.state.ledger
+        left_open = (record.action.operation for record in ledger.records.values())
+        operations = sorted({*Operation, *ledger.operations, *left_open})
         self._count = {
             (operation, outcome): self._ended.labels(operation, outcome).inc
-            for operation in Operation
+            for operation in operations
             for outcome in (*ActionState, _ABORTED)
             if outcome not in LIVE
         }
-        self._waited = {operation: self._waits.labels(operation).observe for operation in Operation}
-        self._took = {operation: self._times.labels(operation).observe for operation in Operation}
+        self._waited = {name: self._waits.labels(name).observe for name in operations}
+        self._took = {name: self._times.labels(name).observe for name in operations}
         self.cycled = self._cycles.observe
 
     @contextlib.contextmanager

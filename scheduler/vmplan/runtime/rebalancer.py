@@ -16,7 +16,6 @@ from vmplan.cluster.resources import SCALE, Shape
 from vmplan.errors import Closed, InputError, StoreError
 from vmplan.plan.action import Cause
 from vmplan.plan.submission import Receipt
-from vmplan.planners.planner import Planner
 from vmplan.planners.proposal import Proposal
 from vmplan.planners.rebalance.preview import Preview
 from vmplan.runtime.writer import Writer
@@ -36,9 +35,8 @@ class Rebalanced:
 
 
 class Rebalancer:
-    def __init__(self, writer: Writer, planner: Planner) -> None:
+    def __init__(self, writer: Writer) -> None:
         self._writer = writer
-        self._planner = planner
         self._usage: dict[str, Shape] = {}
         self._one_at_a_time = anyio.Lock()
         self._due_at = writer.clock() + writer.state.settings.rebalancing.interval
@@ -59,9 +57,7 @@ class Rebalancer:
         writer, receipt = self._writer, Receipt(accepted=[], refused=[], plan=None)
         async with self._one_at_a_time:
             planning = await writer.call(
-                lambda state, now: prepare(
-                    state, cluster, now, self._planner, self._usage, timed=timed
-                )
+                lambda state, now: prepare(state, cluster, now, self._usage, timed=timed)
             )
             loop = asyncio.get_running_loop()
             preview = await loop.run_in_executor(None, planning)

@@ -10,7 +10,7 @@ import attrs
 from vmplan import fields, values
 from vmplan.errors import Culprit, check_blame
 from vmplan.plan.action import Outcome
-from vmplan.plan.states import DONE
+from vmplan.plan.states import DONE, Blamed
 from vmplan.state.commands.base import Command
 from vmplan.state.state import State
 
@@ -28,17 +28,19 @@ class Report(Command[bool]):
     outcome: Annotated[Outcome, partial(values.member, Outcome)]
     detail: fields.Remark
     blame: Annotated[Culprit, lambda blame, _: check_blame(blame)]
+    retry: bool
     is_applying: Annotated[Callable[[int], bool], lambda function, _: function]
 
     def run(self, state: State, now: float) -> bool:
         may_take_effect = self.is_applying(self.action_id) or self.action_id in state.abandoned
         if self.outcome is Outcome.ABSENT and may_take_effect:
             return False
-        return record_outcome(state, self.action_id, self.outcome, now, self.detail, self.blame)
+        blame: Blamed = self.blame if self.retry else "hopeless"
+        return record_outcome(state, self.action_id, self.outcome, now, self.detail, blame)
 
 
 def record_outcome(
-    state: State, action_id: int, outcome: Outcome, now: float, detail: str, blame: Culprit
+    state: State, action_id: int, outcome: Outcome, now: float, detail: str, blame: Blamed
 ) -> bool:
     """Give the ledger a result, and log an error if the action was settled the other way."""
     settled = state.ledger.recent.get(action_id)

@@ -22,6 +22,7 @@ from vmplan import values
 from vmplan.backoff import backoff
 from vmplan.errors import Closed, DatabaseInUse, InputError, StoreError, at
 from vmplan.plan.action import Action
+from vmplan.planners.planner import Planner
 from vmplan.state.batch import advance, tick
 from vmplan.state.commands.base import Command
 from vmplan.state.commands.queue import pending_size, run_pending
@@ -78,13 +79,15 @@ class _Job:
 
 
 class Writer:
-    def __init__(self, store: Store, settings: Settings, clock: Callable[[], float]) -> None:
+    def __init__(
+        self, store: Store, settings: Settings, planner: Planner, clock: Callable[[], float]
+    ) -> None:
         self.clock = clock
         self.closed = False
         self.committed_at = clock()
         self.lease = store.lease if isinstance(store, Leased) else Lease()
         self._store = store
-        self._settings = settings
+        self._settings, self._planner = settings, planner
         self._mirror: Mirror | None = None
         self._jobs: deque[_Job] = deque()
         self._has_work = anyio.Event()
@@ -155,7 +158,9 @@ class Writer:
 
     async def load(self, rows: Rows) -> Mirror:
         with at(self._store.name):
-            self._mirror = await asyncio.to_thread(Mirror, rows, self.clock(), self._settings)
+            self._mirror = await asyncio.to_thread(
+                Mirror, rows, self.clock(), self._settings, self._planner
+            )
         self._outdated = False
         return self._mirror
 
@@ -229,6 +234,7 @@ class Writer:
             return sent, Journal(state, now), mirror.flush()
 
         size = sum(job.size(state) for job in batch if job.size)
+        size += state.wakeups.count_due(now, _LARGE_BATCH)
         large = size + pending_size(state, pending, _LARGE_BATCH) > _LARGE_BATCH
         sent, journal, changes = await self._run_on_thread(apply) if large else apply()
         # Without the lease the state may be stale, so the store must confirm even "no change".

@@ -7,7 +7,6 @@ and ends the run in an error.
 import asyncio
 from collections import Counter, defaultdict
 from collections.abc import Callable
-from typing import assert_never
 
 import attrs
 
@@ -304,7 +303,7 @@ def _result(job: Job) -> Outcome:
     return Outcome.DONE
 
 
-def _span_of(operation: Operation) -> str:
+def _span_of(operation: str) -> str:
     """The field of `Guest` that says how long an operation takes, after any download."""
     match operation:
         case Operation.DEPLOY | Operation.RESUME:
@@ -313,7 +312,5 @@ def _span_of(operation: Operation) -> str:
             return "migration"
         case Operation.TERMINATE | Operation.POWEROFF:
             return "shutdown"
-        case Operation.PREFETCH:
-            raise AssertionError("a prefetch has no VM")
         case _:
-            assert_never(operation)
+            raise AssertionError(f"no simulated guest does a {operation}")

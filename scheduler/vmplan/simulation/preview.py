@@ -110,7 +110,7 @@ def forecast(
     notes = [driver.assumption]
     if planner is None:
         notes += _caveats(settings)
-        planner = Planner("pack" if settings.policy == "pack" else "spread", (), settings.tuning)
+        planner = state.planner
 
     async def run() -> DrainPreview:
         store, loop = MemoryStore(), asyncio.get_running_loop()
@@ -169,7 +169,9 @@ class _PreviewDriver:
         """Makes the controller check its deadlines."""
         self._limits = state.settings.limits
         self._probes = state.settings.driver.probes
-        estimates = {operation: state.durations.estimate(operation) for operation in Operation}
+        left_open = (record.action.operation for record in state.ledger.records.values())
+        operations = {*Operation, *state.ledger.operations, *left_open}
+        estimates = {operation: state.durations.estimate(operation) for operation in operations}
         self._seconds = {operation: each.seconds for operation, each in estimates.items()}
         if migration_time is not None:
             self._seconds[Operation.MIGRATE], source = migration_time, "as given"

@@ -11,8 +11,10 @@ from collections import ChainMap
 from collections.abc import Iterable, Mapping, Sequence
 
 from vmplan.cluster.admission import Admission, locate
+from vmplan.cluster.inventory import has_claim
+from vmplan.cluster.record import ARRIVALS
 from vmplan.cluster.wakeups import Wake
-from vmplan.plan.action import Action, Cause, Operation, numbered, trusted
+from vmplan.plan.action import CALLS, Action, Cause, Operation, numbered, trusted
 from vmplan.plan.merge import Admit, judge, merge
 from vmplan.plan.states import LIVE, UNSENT, WAITING, ActionRecord, Claim
 from vmplan.plan.submission import Plan, Receipt, Refusal
@@ -134,8 +136,9 @@ def _arrivals_of(state: State, leaders: Iterable[str], deployed: set[str]) -> It
     for leader in leaders:
         if leader in deployed:
             yield leader
-        elif (chain := state.chain(leader)) and chain[-1].state in LIVE and chain[-1].claim:
-            yield chain[-1].action.id
+        else:
+            arrivals = [r for r in state.chain(leader) if r.action.operation in ARRIVALS]
+            yield from (last.action.id for last in arrivals[-1:] if last.state in LIVE)
 
 
 def _merge(state: State, plan: Plan, proposal: Proposal, now: float) -> Receipt:
@@ -156,6 +159,9 @@ def _admission(
     state: State, records: Mapping[int, ActionRecord], plan: Plan, cause: Cause
 ) -> Admit:
     admission = Admission(state.inventory, records, plan, cause)
+    if cause in CALLS:
+        for vm in {action.vm for action in plan.actions} & state.ledger.chains.keys():
+            admission.follow(vm, state.chain(vm))
     if not state.tenants.applications:
         return admission
 
@@ -179,8 +185,8 @@ def _rehearse(state: State, plan: Plan, cause: Cause, now: float) -> list[Refusa
         return action
 
     admit = _admission(state, ChainMap(tentative, ledger.records), plan, cause)
-    _, refused = judge(ledger, plan, admit, accept)
+    _, refused = judge(ledger, plan, cause, admit, accept)
     for record in reversed(tentative.values()):
-        if record.claim:
+        if has_claim(record):
             state.inventory.unclaim(record.action)
     return refused

@@ -8,7 +8,6 @@ import attrs
 from vmplan import values
 from vmplan.cluster.resources import Shape
 from vmplan.plan.action import Operation
-from vmplan.planners.planner import Planner
 from vmplan.planners.rebalance.planner import rebalance
 from vmplan.planners.rebalance.preview import Preview
 from vmplan.state.state import State
@@ -18,7 +17,6 @@ def prepare(
     state: State,
     cluster: str,
     now: float,
-    planner: Planner,
     usage: Mapping[str, Shape],
     *,
     timed: bool = False,
@@ -40,7 +38,7 @@ def prepare(
         state.snapshot(without_plan=replaced),
         cluster,
         settings,
-        planner=planner,
+        planner=state.planner,
         now=now,
         usage=dict(usage),
         limits=attrs.evolve(limits, timeouts={Operation.MIGRATE: longest}),

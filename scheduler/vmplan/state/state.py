@@ -13,11 +13,13 @@ from vmplan.cluster.lifecycle import Lifecycle
 from vmplan.cluster.record import VMEvent, VMRecord, VMState
 from vmplan.cluster.tuning import Tuning, Window
 from vmplan.errors import InputError
-from vmplan.plan.action import BASIC_OPERATIONS, Operation
+from vmplan.plan.action import BASIC_OPERATIONS, Operation, unsupported
 from vmplan.plan.ledger import Ledger
 from vmplan.plan.limits import Limits
 from vmplan.plan.slots import Scope
 from vmplan.plan.states import APPLYING, READY, ActionRecord
+from vmplan.planners.planner import Planner
+from vmplan.planners.policy import Policy
 from vmplan.planners.rebalance.settings import Rebalancing
 from vmplan.planners.snapshot import Snapshot
 from vmplan.state.persistence.tables import Row
@@ -37,9 +39,9 @@ class Abilities:
     no_fence: str = ""
     """Why it cannot restart the VMs of a fenced host, if so."""
 
-    def require(self, operation: Operation, refused: str) -> None:
+    def require(self, operation: str, refused: str) -> None:
         if operation not in self.operations:
-            raise InputError(f"{refused}: the driver does not declare the operation {operation}")
+            raise InputError(f"{refused}: {unsupported(operation)}")
 
 
 @attrs.frozen
@@ -57,8 +59,11 @@ class Settings:
 
 
 class State:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, planner: Planner | None = None) -> None:
         self.settings = settings
+        built_in: Policy = "pack" if settings.policy == "pack" else "spread"
+        self.planner = planner or Planner(built_in, (), settings.tuning)
+        """Only the owner's has the embedder's scorer and filters."""
         self.places = settings.window is not None
         """Whether this is a controller's state, and not a bare executor's."""
         self.inventory = Inventory(settings.window)
@@ -81,6 +86,8 @@ class State:
         self.alerts: dict[str, str] = {}
         """What back ends have to tell the operator, by their names."""
         self.watermarks = Watermarks()
+        self.seen_gone: dict[str, float] = {}
+        """When `observe` last said of some VMs that they are gone. It is not stored."""
         self.elsewhere: Sequence[Row] = ()
         """The clusters that other shards own."""
         self.answered: list[Row] = []
@@ -92,26 +99,37 @@ class State:
         """A copy for a query or a rebalancing. A cycle gets its own from `begin_cycle`."""
         return Snapshot(self.inventory, self.ledger, without_plan=without_plan)
 
-    def redescribe(self, record: VMRecord) -> None:
+    def redescribe(self, record: VMRecord, reason: str) -> None:
         """Store a VM whose description or facts have changed. Its claims follow its size."""
         shape = booked_size(record.vm, record.facts)
-        self.inventory.put_observed(record._replace(shape=shape))
+        if shape != record.shape:
+            record = record._replace(shape=shape, reason=reason)
+        self.inventory.put_observed(record)
         for entry in self.chain(record.vm.id):
-            if entry.claim and entry.claim != shape:
-                self.ledger.resize_claim(entry.action.id, shape)
+            if entry.claim != (claim := record.claim_for(entry.action.operation)):
+                self.ledger.resize_claim(entry.action.id, claim)
             if entry.action.operation is Operation.DEPLOY:
                 self.unsent.observe(entry, self.inventory.vms[record.vm.id])
 
-    def rebook(self, vm_id: str, state: VMState, host: str, why: str, now: float) -> None:
+    def rebook(
+        self,
+        vm_id: str,
+        state: VMState,
+        host: str,
+        why: str,
+        now: float,
+        reason: str = "",
+        detail: str = "",
+    ) -> None:
         """Book a known VM, with no action in flight, as it was found. Cancel its unsent actions."""
         record = self.inventory.vms[vm_id]
         for unsent in reversed(self.chain(vm_id)):
             self.ledger.cancel(unsent.action.id, now, why)
         # What was under way for it, or had failed, is over.
         record = self.inventory.vms.get(vm_id, record)
-        record = record._replace(evicting=False, failures=0, detail="", last_cluster=None)
+        record = record._replace(evicting=False, failures=0, detail=detail, last_cluster=None)
         found = VMEvent.FOUND_RUNNING if state is VMState.RUNNING else VMEvent.FOUND_OFF
-        self.inventory.put_observed(record.after(found, host=host, seen_at=now))
+        self.inventory.put_observed(record.after(found, now, reason, host=host, seen_at=now))
 
     def clear_fenced(self, now: float) -> None:
         """Take the VMs off fenced hosts, each as soon as it has no action in flight."""

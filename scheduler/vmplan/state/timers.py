@@ -7,6 +7,7 @@ from vmplan.plan.action import Action, Cause
 from vmplan.plan.submission import Plan
 from vmplan.planners.proposal import Proposal
 from vmplan.state.apply import apply
+from vmplan.state.releases import expire
 from vmplan.state.state import State
 
 
@@ -19,6 +20,8 @@ def fire_timers(state: State, now: float) -> bool:
                 _terminate(state, subject, now)
             case Timer.RETRY:
                 state.wakeups.wake(Wake.RETRY)
+            case Timer.EXPIRE:
+                expire(state, subject, now)
             case Timer.HOST_REST:
                 state.lifecycle.health.end_rest(subject)
             case Timer.APPLICATION:

@@ -1,16 +1,19 @@
 """Whether an application's limits admit a deploy, whoever planned it."""
 
+from collections import Counter
 from collections.abc import Mapping
 
 from vmplan.cluster.inventory import Inventory
 from vmplan.cluster.record import VMRecord
-from vmplan.cluster.resources import total
+from vmplan.cluster.resources import Shape, total
 from vmplan.plan.action import Action, Cause, Operation
 from vmplan.plan.states import ActionRecord
 from vmplan.plan.submission import Reason, Refusal
 from vmplan.tenants.accounts import Account
 from vmplan.tenants.application import FINISHED
 from vmplan.tenants.books import Tenants
+
+Granted = dict[Account, Counter[str]]
 
 
 def over_limit(
@@ -47,6 +50,22 @@ def over_limit(
         if why := account.why_over_limit(record.shape, not app.tracked, freed):
             return Refusal(action, Reason.QUOTA, why)
     return None
+
+
+def why_no_growth(
+    tenants: Tenants, record: VMRecord, growth: Shape, granted: Granted | None = None
+) -> str:
+    """Which limit a VM that has a host would pass by growing. Empty if none.
+
+    `granted` sums the growth of several VMs that is not in the accounts yet.
+    """
+    app, granted = tenants.of(record.vm), {} if granted is None else granted
+    for account in app.accounts if app else ():
+        freed = granted.setdefault(account, Counter())
+        if why := account.why_over_limit(growth, False, freed):
+            return why
+        freed.subtract(dict(growth))
+    return ""
 
 
 def may_deploy_anew(tenants: Tenants, record: VMRecord) -> bool:

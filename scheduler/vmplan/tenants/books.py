@@ -210,7 +210,7 @@ class Tenants:
         mark(app.waiting, vm, new is not None and new.state is VMState.WAITING)
         if old is not None and old.host is not None:
             app.placed -= 1
-            if new is None or new.host is None or new.shape != old.shape:
+            if new is None or new.host is None or new.peak != old.peak:
                 self._usage_fell(app)
         confirmed = new is not None and new.state in RESIDENT
         self.touch(app, stored=confirmed and not app.started)
@@ -304,7 +304,7 @@ def _charge(record: VMRecord | None) -> Charge:
     if record.host is None:
         return Charge(pending=record.shape) if record.state is VMState.WAITING else NO_CHARGE
     return Charge(
-        assumed=record.shape,
+        assumed=record.peak,
         allocated=record.shape if record.state in RESIDENT else (),
         leaving=record.shape if record.released or record.evicting else (),
     )

@@ -53,7 +53,7 @@ class Progress:
         if app.state not in FINISHED:
             self._update_state(app, now)
         if app.state in FINISHED:
-            self._park_waiting(app)
+            self._park_waiting(app, now)
         # An application that has begun to run keeps counting while it holds or awaits anything.
         resumed = app.state is ACCEPTED and app.deadline is not None
         awaits = bool(app.waiting or app.wanted or resumed)
@@ -116,11 +116,11 @@ class Progress:
             app.gang_until = None
             self._enter(app, states.COMPLETED, now + RETENTION)
 
-    def _park_waiting(self, app: ApplicationRecord) -> None:
+    def _park_waiting(self, app: ApplicationRecord, now: float) -> None:
         why = f"application {app.application.id} is {app.state}: {app.detail}"
         for vm in sorted(app.waiting):
             record = self._inventory.vms[vm]
-            self._inventory.put(record.after(VMEvent.GIVEN_UP, detail=why))
+            self._inventory.put(record.after(VMEvent.GIVEN_UP, now, "application", detail=why))
 
     def _release_placeholders(self, app: ApplicationRecord, task_groups: Container[str]) -> None:
         """Release the placeholders of some task groups, except those that a VM is taking."""

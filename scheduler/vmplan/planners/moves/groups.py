@@ -10,6 +10,17 @@ from vmplan.planners.snapshot import Snapshot
 MoveGroup = Sequence[VMRecord]
 
 
+def with_leaders(snapshot: Snapshot, record: VMRecord, *, wide: bool = False) -> list[VMRecord]:
+    """A VM's move group, and also the VMs that its members must stay beside."""
+    wanted: set[str] = set()
+    while True:
+        members = move_group(snapshot, record, wanted, wide=wide)
+        leaders = {vm for m in members if "beside" not in m.vm.soft for vm in m.vm.beside}
+        if (leaders := leaders & snapshot.vms.keys()) <= wanted:
+            return members
+        wanted |= leaders
+
+
 def move_group(
     snapshot: Snapshot,
     record: VMRecord,

@@ -11,7 +11,7 @@ from vmplan.cluster.host_status import Hold
 from vmplan.cluster.record import ARRIVALS
 from vmplan.cluster.rules.terms import ties
 from vmplan.errors import InputError
-from vmplan.plan.action import Action, Cause, Operation, Outcome
+from vmplan.plan.action import CALLS, Action, Cause, Operation, Outcome
 from vmplan.plan.plans import PlanState
 from vmplan.plan.states import UNSENT, UNSETTLED
 from vmplan.state.commands.base import Answer, ConsoleCommand, R, done
@@ -241,7 +241,7 @@ def follow_reachability(state: State, host: str, unreachable: bool, now: float) 
         why = f"stale: {host} is {state.inventory.hosts[host].status.lost}"
         for record in state.ledger.on_host(host):
             action = record.action
-            ours = action.cause not in (Cause.SUBMIT, Cause.ANNOUNCE)
+            ours = action.cause not in (Cause.SUBMIT, Cause.ANNOUNCE, *CALLS)
             if ours and (action.source == host or action.is_prefetch):
                 state.ledger.cancel(action.id, now, why)
 

@@ -1,7 +1,7 @@
 """Commands by which a back end reports what it sees."""
 
 from collections.abc import Mapping
-from typing import Annotated
+from typing import Annotated, get_args
 
 import attrs
 
@@ -9,6 +9,7 @@ from vmplan import fields
 from vmplan.cluster.resources import checked
 from vmplan.fields import Label
 from vmplan.state.commands.base import Command
+from vmplan.state.observations import Seen, observe
 from vmplan.state.state import State
 from vmplan.state.sync.hosts import sync
 from vmplan.state.sync.report import InventoryReport, Synced
@@ -26,6 +27,19 @@ class Sync(Command[Synced]):
     def size(self, state: State) -> int:
         # What a report leaves out counts too: such a host is lost, and such a VM may be gone.
         return max(self.report.size, len(state.inventory.hosts) + len(state.inventory.vms))
+
+
+@attrs.frozen(field_transformer=fields.checked())
+class Observe(Command[bool]):
+    """Take in one fact about one VM. Returns whether the books changed."""
+
+    vm: str
+    seen: Annotated[Seen, fields.one_of(*get_args(Seen))]
+    host: str | None
+    detail: fields.Remark
+
+    def run(self, state: State, now: float) -> bool:
+        return observe(state, self.vm, self.seen, self.host, self.detail, now)
 
 
 @attrs.frozen(field_transformer=fields.checked("host {self.host}"))

@@ -55,19 +55,23 @@ class Submit(_ExecutorCommand[Receipt]):
         return cls(decode(plan, Plan), arguments.get("rebalancing", False))
 
     def answer(self, state: State, receipt: Receipt) -> Answer:
-        ids = [action.id for action in receipt.accepted]
-        message = f"{len(ids)} accepted, {len(receipt.refused)} refused"
-        if receipt.plan is not None:
-            message += f"; {_numbered(ids)} joined plan {receipt.plan}"
-            if state.ledger.plans.records[receipt.plan].state is PlanState.PROPOSED:
-                message += f", which waits for `vmplan approve {receipt.plan}`"
-        return {
-            "ok": not receipt.refused,
-            "message": message,
-            "plan": receipt.plan,
-            "accepted": ids,
-            "refused": [shown_fields(refusal) for refusal in receipt.refused],
-        }
+        return receipt_answer(state, receipt)
+
+
+def receipt_answer(state: State, receipt: Receipt) -> Answer:
+    ids = [action.id for action in receipt.accepted]
+    message = f"{len(ids)} accepted, {len(receipt.refused)} refused"
+    if receipt.plan is not None:
+        message += f"; {_numbered(ids)} joined plan {receipt.plan}"
+        if state.ledger.plans.records[receipt.plan].state is PlanState.PROPOSED:
+            message += f", which waits for `vmplan approve {receipt.plan}`"
+    return {
+        "ok": not receipt.refused,
+        "message": message,
+        "plan": receipt.plan,
+        "accepted": ids,
+        "refused": [shown_fields(refusal) for refusal in receipt.refused],
+    }
 
 
 @attrs.frozen(field_transformer=fields.checked())

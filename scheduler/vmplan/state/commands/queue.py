@@ -10,7 +10,15 @@ import attrs
 
 from vmplan import values
 from vmplan.errors import InputError, at
-from vmplan.state.commands import hosts, images, plans, tenants, vms  # noqa: F401 (for `by_kind`)
+from vmplan.state.commands import (  # noqa: F401 (for `by_kind`)
+    hosts,
+    images,
+    moves,
+    operations,
+    plans,
+    tenants,
+    vms,
+)
 from vmplan.state.commands.base import Answer, ConsoleCommand, done, not_done
 from vmplan.state.persistence.command_rows import WITHDRAW, count_withdrawn, parse_arguments
 from vmplan.state.persistence.rows import dump

@@ -6,26 +6,23 @@ from collections.abc import Iterable, Mapping
 import attrs
 
 from vmplan import fields, values
-from vmplan.cluster.facts import Facts, booked_size
-from vmplan.cluster.record import ARRIVALS, HOSTLESS, VMRecord, VMState
+from vmplan.cluster.facts import Facts
+from vmplan.cluster.record import HOSTLESS, VMRecord, VMState
 from vmplan.cluster.vm import VM
 from vmplan.errors import InputError
-from vmplan.plan.action import Action, Cause, Operation
-from vmplan.plan.plans import PlanState
+from vmplan.plan.action import Action, Operation
 from vmplan.plan.states import UNSENT, UNSETTLED
 from vmplan.state.commands.base import Answer, Command, ConsoleCommand, done, not_done
+from vmplan.state.releases import check_ttl, release, was_sent
 from vmplan.state.state import State
 from vmplan.values import some
 
-_REPLANNED = frozenset(Cause) - {Cause.SUBMIT, Cause.REBALANCE}
-"""The causes of the arrivals that a cycle plans anew if they are cancelled."""
 
-
-def _vms(vms: Iterable[VM]) -> tuple[VM, ...]:
+def vm_list(vms: Iterable[VM]) -> tuple[VM, ...]:
     return values.list_of(vms, VM, "vms")
 
 
-def _vm_ids(vms: Iterable[str]) -> tuple[str, ...]:
+def vm_ids(vms: Iterable[str]) -> tuple[str, ...]:
     return values.names(vms, "vms")
 
 
@@ -34,7 +31,7 @@ class Request(ConsoleCommand[list[str]]):
     """Queue VMs for placement. Returns those that were known already."""
 
     kind = "request"
-    vms: tuple[VM, ...] = attrs.field(converter=_vms)
+    vms: tuple[VM, ...] = attrs.field(converter=vm_list)
 
     def run(self, state: State, now: float) -> list[str]:
         inventory = state.inventory
@@ -42,6 +39,8 @@ class Request(ConsoleCommand[list[str]]):
         new = {vm.id: vm for vm in self.vms if vm.id not in inventory.vms}
         if new:
             state.settings.driver.require(Operation.DEPLOY, "no VM can be requested")
+        for vm in new.values():
+            check_ttl(state, vm)
         state.check_backlog(len(new), "VMs")
         inventory.request(self.vms, now)
         for vm in new.values():
@@ -69,9 +68,9 @@ class Adopt(ConsoleCommand[Adopted]):
 
     kind = "adopt"
     host: str
-    vms: tuple[str, ...] = attrs.field(converter=_vm_ids)
+    vms: tuple[str, ...] = attrs.field(converter=vm_ids)
     """Known VMs, by their IDs."""
-    described: tuple[VM, ...] = attrs.field(converter=_vms)
+    described: tuple[VM, ...] = attrs.field(converter=vm_list)
     """VMs in full, known or not."""
     trust_books: bool = False
     """Which side is right about a VM that is booked on a host already.
@@ -106,7 +105,7 @@ class Adopt(ConsoleCommand[Adopted]):
                 state.ledger.cancel(chain[0].action.id, now, why)
         inventory.adopt(new, host, now)
         for vm_id in rebooked:
-            state.rebook(vm_id, VMState.RUNNING, host, why, now)
+            state.rebook(vm_id, VMState.RUNNING, host, why, now, "adopt")
         return Adopted([*rebooked, *(vm.id for vm in new)], [])
 
     def _is_news(self, state: State, record: VMRecord) -> bool:
@@ -135,7 +134,7 @@ class Adopt(ConsoleCommand[Adopted]):
 class _KnownVMsCommand(ConsoleCommand[None]):
     """A command on VMs that are given by their IDs. `run` passes over an unknown ID."""
 
-    vms: tuple[str, ...] = attrs.field(converter=_vm_ids)
+    vms: tuple[str, ...] = attrs.field(converter=vm_ids)
 
     def check_names(self, state: State) -> None:
         if unknown := _unknown_vms(state, self.vms):
@@ -151,23 +150,10 @@ class Release(_KnownVMsCommand):
     def run(self, state: State, now: float) -> None:
         driver = state.settings.driver
         if Operation.TERMINATE not in driver.operations:
-            for vm_id in filter(functools.partial(_was_sent, state), self.vms):
+            for vm_id in filter(functools.partial(was_sent, state), self.vms):
                 driver.require(Operation.TERMINATE, f"VM {vm_id} cannot be released")
         for vm_id in self.vms:
-            record = state.inventory.vms.get(vm_id)
-            if record is None or record.released:
-                continue
-            state.inventory.put(record._replace(released=True, failures=0, retry_at=0))
-            for other in reversed(state.chain(vm_id)):
-                # An approved terminate keeps its place in its plan; a release awaits no approval.
-                proposed = state.ledger.plans.records[other.plan].state is PlanState.PROPOSED
-                if proposed or other.action.operation is not Operation.TERMINATE:
-                    state.ledger.cancel(other.action.id, now, "its VM was released")
-                if other.action.operation is Operation.DEPLOY and driver.aborts:
-                    state.ledger.abort(other.action.id)
-            # If a terminate was cancelled with the rest of the chain, the next need not back off.
-            if record := state.inventory.vms.get(vm_id):
-                state.inventory.put(record._replace(retry_at=0))
+            release(state, vm_id, "release", now)
 
     def answer(self, state: State, result: None) -> Answer:
         return done(f"released {some(self.vms)}")
@@ -182,7 +168,7 @@ class Retry(_KnownVMsCommand):
     def run(self, state: State, now: float) -> None:
         for vm_id in self.vms:
             if record := state.inventory.vms.get(vm_id):
-                state.lifecycle.retry(record)
+                state.lifecycle.retry(record, now)
 
     def answer(self, state: State, result: None) -> Answer:
         return done(f"trying {some(self.vms)} again")
@@ -192,41 +178,10 @@ class Retry(_KnownVMsCommand):
 class Withdraw(Command[None]):
     """Release only those of the VMs that have no host, and no action that was sent."""
 
-    vms: tuple[str, ...] = attrs.field(converter=_vm_ids)
+    vms: tuple[str, ...] = attrs.field(converter=vm_ids)
 
     def run(self, state: State, now: float) -> None:
-        Release(vm for vm in self.vms if not _was_sent(state, vm)).run(state, now)
-
-
-@attrs.frozen
-class Update(Command[None]):
-    """Describe known VMs anew. An unknown or released VM is passed over."""
-
-    vms: tuple[VM, ...] = attrs.field(converter=_vms)
-
-    def run(self, state: State, now: float) -> None:
-        inventory = state.inventory
-        changed = []
-        for vm in values.distinct(self.vms, "VM"):
-            record = inventory.vms.get(vm.id)
-            if record is None or record.released or record.vm == vm:
-                continue
-            if (vm.application, vm.task_group) != (record.vm.application, record.vm.task_group):
-                raise InputError(f"VM {vm.id} cannot change its application or its task_group")
-            # Or the image that it really runs from could be deleted as unused.
-            deletes = Operation.PREFETCH in state.ledger.operations
-            if deletes and record.vm.image not in (None, vm.image) and _was_sent(state, vm.id):
-                raise InputError(f"VM {vm.id} cannot change its image while it is on a host")
-            arrivals = [r for r in state.chain(vm.id) if r.action.operation in ARRIVALS]
-            ours = all(r.state in UNSENT and r.action.cause in _REPLANNED for r in arrivals)
-            if arrivals and not ours and booked_size(vm, record.facts) != record.shape:
-                raise InputError(f"VM {vm.id} cannot change its size during {arrivals[0].action}")
-            changed.append((vm, arrivals if ours else []))
-        inventory.matcher.check([vm for vm, _ in changed])
-        for vm, arrivals in changed:
-            for other in arrivals:
-                state.ledger.cancel(other.action.id, now, "its VM was described anew")
-            state.redescribe(inventory.vms[vm.id]._replace(vm=vm))
+        Release(vm for vm in self.vms if not was_sent(state, vm)).run(state, now)
 
 
 @attrs.frozen(field_transformer=fields.checked())
@@ -248,18 +203,12 @@ def record_facts(state: State, found: Mapping[str, Facts], as_of: float) -> list
     for vm_id, facts in found.items():
         record = state.inventory.vms.get(vm_id)
         if record is not None and record.facts != facts:
-            state.redescribe(record._replace(facts=facts, facts_at=as_of))
+            state.redescribe(record._replace(facts=facts, facts_at=as_of), "facts")
             changed.append(vm_id)
     return changed
 
 
-def _was_sent(state: State, vm_id: str) -> bool:
-    """Whether a VM has a host, or an action that a driver has heard of."""
-    record = state.inventory.vms.get(vm_id)
-    return bool(record and record.home) or any(action.sends for action in state.chain(vm_id))
-
-
-def _unknown_vms(state: State, vm_ids: Iterable[str]) -> str:
+def _unknown_vms(state: State, vms: Iterable[str]) -> str:
     """The error message for those of the IDs that name no VM. Empty if all are known."""
     inventory = state.inventory
-    return some(inventory.unknown_vm(vm) for vm in vm_ids if vm not in inventory.vms)
+    return some(inventory.unknown_vm(vm) for vm in vms if vm not in inventory.vms)

@@ -14,6 +14,7 @@ import attrs
 from vmplan.cluster.wakeups import Timer, Wake
 from vmplan.errors import InputError
 from vmplan.plan.states import FINAL, LIVE
+from vmplan.planners.planner import Planner
 from vmplan.state.persistence import format_1, rows, tables
 from vmplan.state.persistence.codec import decode
 from vmplan.state.persistence.shards import ELSEWHERE
@@ -28,13 +29,20 @@ _Tracked = tuple[Table, set[Any] | dict[Any, Any], Mapping[Any, Any], Callable[[
 
 
 class Mirror:
-    def __init__(self, stored: Rows, now: float, settings: Settings | None = None) -> None:
+    def __init__(
+        self,
+        stored: Rows,
+        now: float,
+        settings: Settings | None = None,
+        planner: Planner | None = None,
+    ) -> None:
         """Rebuild the state, under the given settings or else under its last owner's."""
         if settings is not None:
             _check_role(stored, settings)
         with rows.reading():
             self._written = {name: json.loads(value) for name, value in stored[tables.SETTINGS]}
-            self.state = State(settings or decode(self._written.get("settings", {}), Settings))
+            chosen = settings or decode(self._written.get("settings", {}), Settings)
+            self.state = State(chosen, planner)
             outdated = self._load(stored, now)
         if settings is not None:
             self.state.alerts.clear()  # A back end that is still in trouble says so again.

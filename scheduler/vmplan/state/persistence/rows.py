@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import json
+import sys
 from collections import Counter
 from collections.abc import Container, Iterable, Iterator, Mapping
 from typing import Any
@@ -17,7 +18,7 @@ from vmplan.cluster.record import VMRecord, VMState
 from vmplan.cluster.resources import shape_of
 from vmplan.cluster.vm import VM, options_of
 from vmplan.errors import InputError
-from vmplan.plan.action import Action, Cause, Operation
+from vmplan.plan.action import Action, Cause
 from vmplan.plan.plans import PlanRecord
 from vmplan.plan.states import ActionRecord, ActionState, Claim, record_of
 from vmplan.state.persistence.codec import decode
@@ -39,7 +40,6 @@ def _shown(_: object, field: "attrs.Attribute[Any] | None", cell: object) -> obj
     return None if field is not None and field.name == "vm" and cell == "" else cell
 
 
-_OPERATIONS = {operation.value: operation for operation in Operation}
 _STATES = {state.value: state for state in ActionState}
 _VM_STATES = {state.value: state for state in VMState}
 _CAUSES: dict[str | None, Cause | None] = {None: None, **{cause.value: cause for cause in Cause}}
@@ -151,7 +151,7 @@ def _action_record(
     action_id, plan, operation, vm, host, source, cluster, priority, name, follows = row[:10]
     state, submitted_at, changed_at, sent_at, sends, deadline, detail = row[10:17]
     action = Action(
-        _OPERATIONS[operation],
+        operation,
         vm,
         host,
         source=source,
@@ -252,6 +252,11 @@ def vm_row(record: VMRecord) -> Row:
         record.seen_at,
         record.missing_at,
         record.refused_at,
+        record.changed_at,
+        record.reason,
+        record.started_at,
+        record.release_reason,
+        dump(record.resizing) if record.resizing else "",
     )
 
 
@@ -267,7 +272,7 @@ def vm_record(row: Row, data_row: Row | None = None) -> VMRecord:
         vm_id, resources, priority, cluster, state, host, requested_at, order, released,
         failures, failed_on, retry_at, detail, veto, options, errand,
         reserved, reserved_until, lapses, moved_at, breach, preempted, last_cluster, seen_at,
-        missing_at, refused_at,
+        missing_at, refused_at, changed_at, reason, started_at, release_reason, resizing,
     ) = row  # fmt: skip
     shape, template, dictionaries = _vm_template(resources, priority, cluster, options)
     vm_id = values.name(vm_id, "a VM's id")
@@ -280,6 +285,8 @@ def vm_record(row: Row, data_row: Row | None = None) -> VMRecord:
     for index in dictionaries:  # Callers can reach these, so each VM gets its own.
         cells[index] = cells[index].copy()
     vm = _trusted_vm(*cells)
+    if started_at is None and state in ("running", "off"):  # Format 1 did not store it.
+        started_at = requested_at
     return VMRecord(
         vm,
         shape if facts is None else booked_size(vm, facts),
@@ -306,6 +313,11 @@ def vm_record(row: Row, data_row: Row | None = None) -> VMRecord:
         facts_at,
         missing_at,
         refused_at,
+        changed_at,
+        sys.intern(reason),
+        started_at,
+        sys.intern(release_reason),
+        json.loads(resizing) if resizing else None,
     )
 
 

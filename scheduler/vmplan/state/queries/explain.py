@@ -7,7 +7,7 @@ import attrs
 from vmplan.cluster.record import VMRecord, VMState
 from vmplan.cluster.rules.rule import Moment
 from vmplan.errors import InputError
-from vmplan.plan.action import Cause, Operation, subject
+from vmplan.plan.action import Cause, Operation, subject, unsupported
 from vmplan.plan.slots import Cap, Scope
 from vmplan.plan.states import APPLYING, TIMEOUT, UNSENT, WAITING, ActionRecord
 from vmplan.planners.diagnosis import WaitReason, no_host, no_move
@@ -155,7 +155,7 @@ def why_unplaced(
             advice = "add the application anew, and request its VMs again"
         return [WaitReason("parked", f"{parked}: {record.detail}"), WaitReason("parked", advice)]
     if Operation.DEPLOY not in state.ledger.operations:
-        return [WaitReason("unsupported", "the driver does not declare the operation deploy")]
+        return [WaitReason("unsupported", unsupported(Operation.DEPLOY))]
     snapshot = snapshot or state.snapshot()
     reasons = _tenant_reasons(state, record, snapshot, now)
     reasons = reasons or no_host(snapshot, record, state.settings.tuning, now)

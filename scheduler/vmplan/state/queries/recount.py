@@ -7,7 +7,7 @@ it.
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 
-from vmplan.cluster.record import ARRIVALS, VMState
+from vmplan.cluster.record import ARRIVALS, VMRecord, VMState
 from vmplan.cluster.resources import SCALE, describe
 from vmplan.plan.action import Operation
 from vmplan.plan.states import LIVE, TIMEOUT, UNSETTLED, ActionState
@@ -43,6 +43,9 @@ def _vms(state: State) -> Iterator[str]:
             yield f"VM {name} is starting on {record.host}, but has no deploy there"
         elif record.state is not VMState.STARTING and deploys:
             yield f"VM {name} is {record.state}, but has the open action {deploys[0]}"
+        resizes = sum(r.action.operation is Operation.RESIZE for r in state.chain(name))
+        if resizes != (record.resizing is not None):
+            yield f"VM {name} has {resizes} open resizes, but is to have the size {record.resizing}"
         if (record.host is None) != (record.state in (VMState.WAITING, VMState.PARKED)):
             yield f"VM {name} is {record.state}, but its host is {record.host}"
     for name, app in state.tenants.applications.items():
@@ -73,6 +76,8 @@ def _sums(state: State) -> _Sums:
     for action in (record.action for record in state.ledger.records.values()):
         if state.places and action.operation in ARRIVALS:
             sums[f"host {action.host}", "claimed"].update(dict(vms[action.vm].shape))
+        elif state.places and action.operation is Operation.RESIZE:
+            sums[f"host {action.host}", "claimed"].update(_growth(vms[action.vm]))
 
     def charge(app: ApplicationRecord | None, total: str, amounts: Mapping[str, int]) -> None:
         if app is not None:
@@ -85,6 +90,7 @@ def _sums(state: State) -> _Sums:
             charge(owner, "pending", size)
         if vm.host is not None:
             charge(owner, "assumed", size)
+            charge(owner, "assumed", _growth(vm))
             if vm.released or vm.evicting:
                 charge(owner, "leaving", size)
         if vm.home is not None:
@@ -104,6 +110,11 @@ def _sums(state: State) -> _Sums:
             elif taker is None:
                 charge(app, "pending", whole)
     return sums
+
+
+def _growth(vm: VMRecord) -> Counter[str]:
+    wanted = Counter({name: round(n * SCALE) for name, n in (vm.resizing or {}).items()})
+    return wanted - Counter(dict(vm.shape))
 
 
 def _describe(amounts: Counter[str]) -> str:

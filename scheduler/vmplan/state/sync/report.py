@@ -28,6 +28,7 @@ class InventoryReport:
     unmanaged: Mapping[str, Collection[Unmanaged]] | None = None
     unreachable: Mapping[str, fields.Remark] = attrs.Factory(dict)
     disabled: Mapping[str, fields.Remark] = attrs.Factory(dict)
+    crashed: Mapping[str, fields.Remark] = attrs.Factory(dict)
     facts: Mapping[str, Facts] = attrs.Factory(dict)
     readmit: bool
     began_at: float = attrs.field(converter=float)

@@ -1,5 +1,6 @@
 """`sync`'s reconciliation of VMs: which copy of each is recorded, and which are strays or gone."""
 
+import math
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
@@ -11,6 +12,7 @@ from vmplan.cluster.record import VMEvent, VMRecord, VMState
 from vmplan.cluster.resources import shape_of
 from vmplan.cluster.vm import VM
 from vmplan.state.commands.vms import record_facts
+from vmplan.state.observations import crashed
 from vmplan.state.state import State
 from vmplan.state.sync.report import MISSING, InventoryReport, Synced, accept_valid
 from vmplan.state.sync.watermarks import Watermarks
@@ -133,6 +135,8 @@ class VMSync:
             changed_at = max(record.seen_at, record.requested_at) if record.home else record.seen_at
             if changed_at > self._report.began_at:
                 return False
+        elif self._state.seen_gone.get(vm, -math.inf) >= self._report.began_at:
+            return False
         return self._untouched(vm)
 
     def _untouched(self, vm: str) -> bool:
@@ -159,8 +163,12 @@ class VMSync:
         best, *copies = sorted(everywhere, key=lambda seen: _preference(seen, record.home))
         self._add_extra_copies(copies)
         if (record.state, record.host) != (best.state, best.host):
-            why = f"its VM was found {best.state} on {best.host}"
-            state.rebook(vm_id, best.state, best.host, why, self._now)
+            stopped = (record.state, best.state) == (VMState.RUNNING, VMState.OFF)
+            if stopped and vm_id in self._report.crashed:
+                crashed(state, vm_id, best.host, self._report.crashed[vm_id], self._now)
+            else:
+                why = f"its VM was found {best.state} on {best.host}"
+                state.rebook(vm_id, best.state, best.host, why, self._now)
             self._result.changed.append(vm_id)
 
     def _recorded_copy(
@@ -202,7 +210,7 @@ class VMSync:
                 best, *copies = new[vm.id]
                 facts, at = report.facts.get(vm.id), report.began_at
                 inventory.enter(
-                    vm, best.state, best.host, now, facts=facts, facts_at=at, seen_at=now
+                    vm, best.state, best.host, now, "found", facts=facts, facts_at=at, seen_at=now
                 )
                 self._add_extra_copies(copies)
                 self._result.added.append(vm.id)
@@ -276,14 +284,16 @@ class VMSync:
         if self._is_current(vm):
             for unsent in reversed(self._state.chain(vm)):
                 self._state.ledger.cancel(unsent.action.id, self._now, "its VM is now excluded")
-            self._forget(self._inventory.vms[vm], "it is no longer managed")
+            record, why = self._inventory.vms[vm], "it is no longer managed"
+            self._inventory.put(record.after(VMEvent.FORGOTTEN, self._now, "excluded", detail=why))
+            self._result.forgotten.append(vm)
 
     def _handle_missing(self) -> None:
         inventory = self._inventory
         parked = inventory.vms.values() if inventory.counts[VMState.PARKED] else ()
         for record in [record for record in parked if record.missing_at is not None]:
             if record.vm.id not in self._present and not self._possible_hosts(record):
-                self._forget(record, f"it is {MISSING}")
+                self._vanished(record)
         for host in self._report.running:
             if host not in inventory.hosts or host in inventory.fenced:
                 continue
@@ -295,21 +305,26 @@ class VMSync:
 
     def _mark_missing(self, record: VMRecord, host: str) -> None:
         """Handle a VM that is missing from its recorded host, and is seen on no other."""
-        irreplaceable = record.vm.data is not None or record.facts is not None
+        on_lost = record.vm.on_lost
+        has_data = record.vm.data is not None or record.facts is not None
+        irreplaceable = has_data and on_lost != "forget"
         changed = record._replace(evicting=False, failures=0, seen_at=self._now)
         cluster = self._inventory.hosts[host].host.cluster
         missing = changed._replace(last_cluster=cluster, missing_at=self._report.began_at)
-        if record.released or not (irreplaceable or record.twin):
-            self._forget(record, f"it is {MISSING}")
+        # A VM that is restarted on a guess may run twice. One that was off is only parked.
+        restarts = on_lost == "restart"
+        in_doubt = record.state is VMState.RUNNING if restarts else irreplaceable or record.twin
+        if record.released or not in_doubt:
+            self._vanished(record)
         elif irreplaceable and host not in self._report.off:
             why = "it does not run, and the inventory does not say which VMs are off"
-            self._change(changed.after(VMEvent.FOUND_OFF, detail=why))
+            self._change(changed.after(VMEvent.FOUND_OFF, self._now, detail=why))
         elif possible := self._possible_hosts(missing):
             why = f"it is missing from {host}, and may be on {some(possible)}"
             missing = missing._replace(host=None, breach="", failed_on=(), detail=why)
-            self._change(missing.after(VMEvent.MISSING))
+            self._change(missing.after(VMEvent.MISSING, self._now))
         else:
-            self._forget(record, f"it is {MISSING}")
+            self._vanished(record)
 
     def _possible_hosts(self, record: VMRecord) -> list[str]:
         """Where a missing VM may be: its cluster's hosts that no inventory has listed since."""
@@ -330,9 +345,9 @@ class VMSync:
         self._inventory.put_observed(record)
         self._result.changed.append(record.vm.id)
 
-    def _forget(self, record: VMRecord, why: str) -> None:
-        self._state.inventory.put(record.after(VMEvent.FORGOTTEN, detail=why))
-        self._result.forgotten.append(record.vm.id)
+    def _vanished(self, record: VMRecord) -> None:
+        forgotten = self._state.lifecycle.vanished(record, f"it is {MISSING}", self._now)
+        (self._result.forgotten if forgotten else self._result.changed).append(record.vm.id)
 
     def _replace_strays(self) -> None:
         inventory, report = self._inventory, self._report

@@ -171,7 +171,7 @@ class Sender:
                     offers = await self._follower_offers(followers, action)
                     await self._migrate(action, observed, offers)
             case Operation.TERMINATE | Operation.POWEROFF | Operation.RESUME:
-                call = action.operation.value, observed.vm.id
+                call = str(action.operation), observed.vm.id
                 await self._call(action, observed, "vm.action", call)
             case Operation.PREFETCH:
                 raise AssertionError("the driver does not declare prefetch")

@@ -1,0 +1,96 @@
+"""The command that describes known VMs anew. It changes the books, and sends nothing."""
+
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+
+import attrs
+
+from vmplan import values
+from vmplan.cluster.facts import booked_size
+from vmplan.cluster.record import ARRIVALS, VMRecord
+from vmplan.cluster.resources import describe, excess
+from vmplan.cluster.vm import VM
+from vmplan.errors import Conflict
+from vmplan.plan.action import CALLS, Cause, Operation
+from vmplan.plan.states import UNSENT, ActionRecord
+from vmplan.state.commands.base import Command
+from vmplan.state.commands.vms import vm_list
+from vmplan.state.releases import check_ttl, was_sent
+from vmplan.state.state import State
+from vmplan.tenants.admission import Granted, why_no_growth
+
+_REPLANNED = frozenset(Cause) - {Cause.SUBMIT, Cause.REBALANCE, *CALLS}
+"""The causes of the arrivals that a cycle plans anew if they are cancelled."""
+
+
+@attrs.frozen
+class Update(Command[list[str]]):
+    """Returns the VMs that changed. An unknown or released VM is passed over."""
+
+    vms: tuple[VM, ...] = attrs.field(converter=vm_list)
+
+    def run(self, state: State, now: float) -> list[str]:
+        changed = []
+        for vm in values.distinct(self.vms, "VM"):
+            record = state.inventory.vms.get(vm.id)
+            if record is not None and not record.released and record.vm != vm:
+                _check_identity(state, record.vm, vm)
+                changed.append(record._replace(vm=vm))
+        describe_anew(state, changed, "update", now)
+        return [record.vm.id for record in changed]
+
+
+def describe_anew(state: State, records: Sequence[VMRecord], reason: str, now: float) -> None:
+    """Store the records' descriptions and facts, all or none. Each has its old `shape`."""
+    _check_sizes(state, records)
+    state.inventory.matcher.check([record.vm for record in records])
+    for record in records:
+        for entry in _replanned(state, record.vm.id):
+            state.ledger.cancel(entry.action.id, now, "its VM was described anew")
+        live = state.inventory.vms[record.vm.id]
+        live = live._replace(vm=record.vm, facts=record.facts, facts_at=record.facts_at)
+        state.redescribe(live, reason)
+
+
+def _check_identity(state: State, old: VM, new: VM) -> None:
+    if (new.application, new.task_group) != (old.application, old.task_group):
+        raise Conflict(f"VM {new.id} cannot change its application or its task_group")
+    # Or the image that it really runs from could be deleted as unused.
+    deletes = Operation.PREFETCH in state.ledger.operations
+    if deletes and old.image not in (None, new.image) and was_sent(state, new.id):
+        raise Conflict(f"VM {new.id} cannot change its image while it is on a host")
+    check_ttl(state, new)
+
+
+def _replanned(state: State, vm: str) -> list[ActionRecord]:
+    """A VM's arrivals, if a cycle would plan them all anew and no call waits behind them."""
+    chain = state.chain(vm)
+    arrivals = [entry for entry in chain if entry.action.operation in ARRIVALS]
+    ours = all(entry.state in UNSENT and entry.action.cause in _REPLANNED for entry in arrivals)
+    return arrivals if ours and not any(entry.action.cause in CALLS for entry in chain) else []
+
+
+def _check_sizes(state: State, records: Sequence[VMRecord]) -> None:
+    """Refuse a size that changes under an action's claim, or that passes a host or a quota."""
+    granted: Granted = {}
+    on_hosts = defaultdict[str, Counter[str]](Counter)
+    for record in records:
+        vm, shape = record.vm.id, booked_size(record.vm, record.facts)
+        if shape == record.shape:
+            continue
+        cancelled = _replanned(state, vm)
+        for entry in state.chain(vm):
+            if entry.action.operation in (*ARRIVALS, Operation.RESIZE) and entry not in cancelled:
+                raise Conflict(f"VM {vm} cannot change its size during {entry.action}")
+        if (host := record.home) is None:
+            continue
+        growth = excess(shape, record.shape)
+        on_hosts[host].update(dict(growth))
+        needed = tuple((name, on_hosts[host][name]) for name, _ in growth)
+        if lack := state.inventory.hosts[host].short_to_claim(needed):
+            raise Conflict(
+                f"VM {vm} cannot grow: {host} lacks {describe(lack.items())}; `resize` moves it "
+                "first, and `record_facts` books a size that it has already"
+            )
+        if why := why_no_growth(state.tenants, record, growth, granted):
+            raise Conflict(f"VM {vm} cannot grow: {why}")

@@ -1,0 +1,179 @@
+"""Commands that may need another host for a VM: move and resize. Each is done whole or not at all.
+
+They plan inside the writer's batch, so the room that they find cannot be taken meanwhile.
+"""
+
+import sys
+from collections.abc import Mapping
+
+import attrs
+
+from vmplan import fields
+from vmplan.cluster.admission import projected, unsuitable
+from vmplan.cluster.record import ARRIVALS, VMRecord
+from vmplan.cluster.resources import Resources, describe, shape_of
+from vmplan.errors import InputError, at
+from vmplan.plan.action import CALLS, Action, Cause, Operation, trusted, unsupported
+from vmplan.plan.states import LIVE
+from vmplan.plan.submission import Plan, Reason, Receipt, Refusal
+from vmplan.planners.moves.groups import with_leaders
+from vmplan.planners.moves.requested import requested_move
+from vmplan.planners.proposal import Migration, Proposal
+from vmplan.state.apply import apply
+from vmplan.state.chains import chain_to_follow, make_way, obstacle, receipt_of
+from vmplan.state.commands.base import Answer, ConsoleCommand
+from vmplan.state.commands.descriptions import describe_anew
+from vmplan.state.commands.plans import receipt_answer
+from vmplan.state.releases import was_sent
+from vmplan.state.state import State
+from vmplan.tenants.admission import why_no_growth
+
+_CHANGE_ROOM = frozenset({*ARRIVALS, Operation.RESIZE, Operation.TERMINATE})
+"""No move is planned behind one of these, since the VM's host or size is not certain."""
+_FIRST = "first move"
+
+
+@attrs.frozen(field_transformer=fields.checked())
+class _PlanningCommand(ConsoleCommand[Receipt]):
+    vm: str
+
+    def size(self, state: State) -> int:
+        # The embedder's scorer and filters never run on the event loop.
+        if state.settings.filtered or state.settings.policy == "custom":
+            return sys.maxsize
+        return 1 + (len(state.inventory.hosts) + len(state.inventory.vms)) // 100
+
+    def answer(self, state: State, receipt: Receipt) -> Answer:
+        return receipt_answer(state, receipt)
+
+
+@attrs.frozen(field_transformer=fields.checked())
+class Move(_PlanningCommand):
+    """Migrate a VM, with those that must stay with it."""
+
+    kind = "move"
+    to: str | None = None
+    """With None, the policy chooses."""
+
+    def run(self, state: State, now: float) -> Receipt:
+        record = state.inventory.record(self.vm)
+        if self.to is not None:
+            state.inventory.book(self.to)
+        chain = chain_to_follow(state, self.vm)
+        final_state, host = projected(record, chain)
+        action = trusted(Operation.MIGRATE, self.vm, host or "")
+        if refusal := obstacle(state, record, action) or unsuitable(action, final_state, host):
+            return receipt_of(refused=[refusal])
+        under_way = [entry for entry in chain if entry.action.source]
+        if self.to == host or (self.to is None and under_way):
+            return receipt_of(under_way)
+        moves = _find_moves(state, record, self.to, now)
+        if isinstance(moves, tuple):
+            return receipt_of(refused=[Refusal(action, *moves)])
+        return _submit(state, Cause.MOVE, _migrations(moves), now)
+
+
+@attrs.frozen(field_transformer=fields.checked())
+class Resize(_PlanningCommand):
+    """Change some of a VM's resources, on another host if its own lacks the room."""
+
+    kind = "resize"
+    resources: Resources
+
+    def run(self, state: State, now: float) -> Receipt:
+        record = state.inventory.record(self.vm)
+        size, chain = self._whole_size(record), chain_to_follow(state, self.vm)
+        final_state, host = projected(record, chain)
+        action = trusted(Operation.RESIZE, self.vm, host or "")
+        if refusal := obstacle(state, record, action):
+            return receipt_of(refused=[refusal])
+        if under_way := [r for r in chain if r.action.cause is Cause.RESIZE and record.resizing]:
+            if shape_of(size) == shape_of(record.resizing or {}):
+                return receipt_of(under_way)
+            why = f"{under_way[-1].action} is to give it another size first"
+            return receipt_of(refused=[Refusal(action, Reason.VM_BUSY, why)])
+        if shape_of(size) == record.shape:
+            return receipt_of()
+        if not (was_sent(state, self.vm) or any(r.action.cause in CALLS for r in chain)):
+            describe_anew(state, [record.with_size(size, now)], "resize", now)
+            return receipt_of()
+        record = record._replace(resizing=size)
+        if refusal := unsuitable(action, final_state, host) or _not_allowed(state, record, action):
+            return receipt_of(refused=[refusal])
+        return self._resize(state, record, action, now)
+
+    def _whole_size(self, record: VMRecord) -> Mapping[str, float]:
+        if not self.resources:
+            raise InputError(f"VM {self.vm}: resources names nothing to change")
+        real = record.facts.resources if record.facts else {}
+        size = {**(record.resizing or {**record.vm.resources, **real}), **self.resources}
+        with at("resize"):
+            return attrs.evolve(record.vm, resources=size).resources
+
+    def _resize(self, state: State, record: VMRecord, action: Action, now: float) -> Receipt:
+        inventory, actions = state.inventory, [action]
+        if lack := inventory.hosts[action.host].short_to_claim(record.growth):
+            larger = record.with_size(record.resizing or {}, now)._replace(shape=record.peak)
+            moves = _find_moves(state, larger, None, now)
+            if isinstance(moves, tuple):
+                reason, why = moves
+                why = f"{action.host} lacks {describe(lack.items())}, and it cannot move: {why}"
+                reason = reason if reason is Reason.VM_BUSY else Reason.NO_ROOM
+                return receipt_of(refused=[Refusal(action, reason, why)])
+            actions = [*_migrations(moves), attrs.evolve(action, host=moves[0].host)]
+        state.check_backlog(len(actions), "actions")
+        inventory.put(inventory.vms[self.vm]._replace(resizing=record.resizing))
+        receipt = _submit(state, Cause.RESIZE, actions, now)
+        if not receipt.accepted:
+            inventory.put(inventory.vms[self.vm]._replace(resizing=None))
+        return receipt
+
+
+def _not_allowed(state: State, record: VMRecord, resize: Action) -> Refusal | None:
+    if resize.operation not in state.ledger.operations:
+        return Refusal(resize, Reason.UNSUPPORTED, unsupported(resize.operation))
+    if why := why_no_growth(state.tenants, record, record.growth):
+        return Refusal(resize, Reason.QUOTA, why)
+    return None
+
+
+def _find_moves(
+    state: State, record: VMRecord, to: str | None, now: float
+) -> list[Migration] | tuple[Reason, str]:
+    snapshot = state.snapshot()
+    members = with_leaders(snapshot, record, wide=True) if record.home else []
+    for member in members:
+        chain = chain_to_follow(state, member.vm.id)
+        stays = all(r.state in LIVE and r.action.operation not in _CHANGE_ROOM for r in chain)
+        if stays and not member.evicting:
+            # A caller's wish also overrides the pause after a failed migration.
+            snapshot.set_free(member._replace(failures=0, retry_at=0))
+    if record.home is None or record.vm.id in snapshot.busy:
+        last = state.chain(record.vm.id)[-1].action
+        return Reason.VM_BUSY, f"it can be moved once {last} has ended"
+    return requested_move(state.planner.scorer(snapshot, now), snapshot.vms[record.vm.id], to)
+
+
+def _migrations(moves: list[Migration]) -> list[Action]:
+    """The others follow the first migration, and not that VM's resize, which may fail."""
+    return [
+        Action.migrate(
+            record.vm.id,
+            source=record.host or "",
+            host=host,
+            name=_FIRST if len(moves) > 1 and not after else None,
+            after=[_FIRST] if after else [],
+        )
+        for record, host, after in moves
+    ]
+
+
+def _submit(state: State, cause: Cause, actions: list[Action], now: float) -> Receipt:
+    state.check_backlog(len(actions), "actions")
+    priority = state.tenants.priority(state.inventory.vms[actions[0].vm].vm)
+    follows = {vm: make_way(state, vm, now) for vm in dict.fromkeys(a.vm for a in actions)}
+    plan = Plan(
+        attrs.evolve(action, priority=priority, after=(*action.after, *follows.pop(action.vm, ())))
+        for action in actions
+    )
+    return apply(state, Proposal(cause, plan, atomic=True), now)

@@ -1,0 +1,132 @@
+"""Commands that do one operation on VMs where they are: stop, start, reboot, or the embedder's."""
+
+import abc
+from typing import Any
+
+import attrs
+
+from vmplan import fields
+from vmplan.cluster.admission import projected, unsuitable
+from vmplan.cluster.record import VMRecord, VMState
+from vmplan.errors import InputError
+from vmplan.plan.action import Action, Cause, Operation, operation_named, trusted, unsupported
+from vmplan.plan.states import UNSENT, ActionRecord
+from vmplan.plan.submission import Plan, Reason, Receipt, Refusal
+from vmplan.planners.proposal import Proposal
+from vmplan.state.apply import apply
+from vmplan.state.chains import chain_to_follow, make_way, obstacle, receipt_of
+from vmplan.state.commands.base import Answer, ConsoleCommand
+from vmplan.state.commands.plans import receipt_answer
+from vmplan.state.commands.vms import vm_ids
+from vmplan.state.state import State
+
+
+@attrs.frozen
+class _InPlace(ConsoleCommand[Receipt]):
+    """Each VM is accepted or refused by itself. An unknown VM is an error for all."""
+
+    vms: tuple[str, ...] = attrs.field(converter=vm_ids)
+
+    @abc.abstractmethod
+    def _what(self) -> tuple[Cause, Operation | str, Any]:
+        """The actions' cause, operation and data."""
+
+    def _served_by(self, record: VMRecord, chain: list[ActionRecord]) -> list[ActionRecord] | None:
+        """None if the VM needs a new action. Otherwise the open one that does as well, if any."""
+        return None
+
+    def run(self, state: State, now: float) -> Receipt:
+        cause, operation, data = self._what()
+        records = [state.inventory.record(vm) for vm in self.vms]
+        under_way, refused, wanted = list[ActionRecord](), list[Refusal](), list[Action]()
+        for record in records:
+            chain = chain_to_follow(state, record.vm.id)
+            final_state, host = projected(record, chain)
+            action = trusted(operation, record.vm.id, host or "")
+            if refusal := obstacle(state, record, action):
+                refused.append(refusal)
+            elif (served := self._served_by(record, chain)) is not None:
+                under_way += served
+            elif operation not in state.ledger.operations:
+                refused.append(Refusal(action, Reason.UNSUPPORTED, unsupported(operation)))
+            elif refusal := unsuitable(action, final_state, host):
+                refused.append(refusal)
+            else:
+                priority = state.tenants.priority(record.vm)
+                wanted.append(attrs.evolve(action, priority=priority, data=data))
+        Plan(wanted)  # Refuses too many, before anything has changed.
+        state.check_backlog(len(wanted), "actions")
+        actions = [attrs.evolve(a, after=make_way(state, a.vm, now)) for a in wanted]
+        new, old = apply(state, Proposal(cause, Plan(actions)), now), receipt_of(under_way)
+        place = {vm: index for index, vm in enumerate(self.vms)}
+        return Receipt(
+            accepted=sorted([*old.accepted, *new.accepted], key=lambda action: place[action.vm]),
+            refused=sorted([*refused, *new.refused], key=lambda refusal: place[refusal.action.vm]),
+            plan=new.plan or old.plan,
+        )
+
+    def answer(self, state: State, receipt: Receipt) -> Answer:
+        return receipt_answer(state, receipt)
+
+
+def _last(chain: list[ActionRecord], *operations: Operation) -> list[ActionRecord]:
+    return [entry for entry in chain if entry.action.operation in operations][-1:]
+
+
+@attrs.frozen
+class Stop(_InPlace):
+    """Power VMs off. They keep their hosts and their room."""
+
+    kind = "stop"
+
+    def _what(self) -> tuple[Cause, Operation | str, Any]:
+        return Cause.STOP, Operation.POWEROFF, None
+
+    def _served_by(self, record: VMRecord, chain: list[ActionRecord]) -> list[ActionRecord] | None:
+        off = projected(record, chain)[0] is VMState.OFF
+        return _last(chain, Operation.POWEROFF) if off else None
+
+
+@attrs.frozen
+class Start(_InPlace):
+    """Start VMs that are off. A VM that waits for a host is going to start anyway."""
+
+    kind = "start"
+
+    def _what(self) -> tuple[Cause, Operation | str, Any]:
+        return Cause.START, Operation.RESUME, None
+
+    def _served_by(self, record: VMRecord, chain: list[ActionRecord]) -> list[ActionRecord] | None:
+        runs = projected(record, chain)[0] in (VMState.RUNNING, VMState.WAITING)
+        return _last(chain, Operation.RESUME, Operation.DEPLOY) if runs else None
+
+
+@attrs.frozen
+class Reboot(_InPlace):
+    """Reboot running VMs. A reboot that is last in line, and not sent yet, serves two calls."""
+
+    kind = "reboot"
+
+    def _what(self) -> tuple[Cause, Operation | str, Any]:
+        return Cause.REBOOT, Operation.REBOOT, None
+
+    def _served_by(self, record: VMRecord, chain: list[ActionRecord]) -> list[ActionRecord] | None:
+        return [r for r in _last(chain[-1:], Operation.REBOOT) if r.state in UNSENT] or None
+
+
+def _own_operation(name: object) -> str:
+    if isinstance(operation := operation_named(name), Operation):
+        raise InputError(f"{operation} is built in; `perform` is for operations of your own")
+    return operation
+
+
+@attrs.frozen(field_transformer=fields.checked())
+class Perform(_InPlace):
+    """Do an operation of the embedder's own, which leaves a VM's state and size as they are."""
+
+    kind = "perform"
+    operation: str = attrs.field(converter=_own_operation)
+    data: fields.Json = attrs.field(default=None, repr=False)
+
+    def _what(self) -> tuple[Cause, Operation | str, Any]:
+        return Cause.PERFORM, self.operation, self.data

@@ -1,0 +1,76 @@
+"""What follows when a back end finds a VM in another state than the books have."""
+
+from typing import Literal
+
+from vmplan.cluster.record import VMRecord, VMState, effect_of
+from vmplan.errors import Conflict
+from vmplan.plan.action import Action, Cause
+from vmplan.plan.states import UNSETTLED
+from vmplan.plan.submission import Plan
+from vmplan.planners.proposal import Proposal
+from vmplan.state.apply import apply
+from vmplan.state.releases import release
+from vmplan.state.state import State
+
+Seen = Literal["running", "off", "crashed", "gone"]
+
+_MAX_SEEN_GONE = 10_000
+
+
+def observe(state: State, vm_id: str, seen: Seen, host: str | None, why: str, now: float) -> bool:
+    """Book one fact. With `host`, it is a fact about that host alone, and may be late news."""
+    if seen == "gone" and vm_id not in state.inventory.vms:
+        return False
+    record = state.inventory.record(vm_id)
+    if (chain := state.chain(vm_id)) and chain[0].state in UNSETTLED:
+        _check_explained(record, chain[0].action, seen, host)
+        return False
+    home = record.home
+    if seen == "gone" and ((home and host in (None, home)) or (record.missing_at and host is None)):
+        _gone(state, vm_id, why, now)
+    elif home is None or host not in (None, home):
+        if seen == "running":
+            where = f"on {home}" if home else record.state
+            raise Conflict(f"VM {vm_id} is {where}; `sync` or `adopt` books it on another host")
+        return False
+    elif record.state is (found := VMState.RUNNING if seen == "running" else VMState.OFF):
+        # An inventory that began before now must not undo this either.
+        state.inventory.put(record._replace(seen_at=now))
+        return False
+    elif seen == "crashed":
+        crashed(state, vm_id, home, why, now)
+    else:
+        state.rebook(vm_id, found, home, f"its VM was found {found}", now, detail=why)
+    return True
+
+
+def _check_explained(record: VMRecord, action: Action, seen: Seen, host: str | None) -> None:
+    """Nobody can tell if any other fact is from before the action's end, and so is out of date."""
+    expected = effect_of(action.operation).get(record.state)
+    elsewhere = host not in (None, action.host)
+    if not (elsewhere or expected is VMState.GONE or str(expected) == seen):
+        raise Conflict(
+            f"VM {record.vm.id} has {action} in flight; `wait_for` the VM, then look at it again"
+        )
+
+
+def _gone(state: State, vm_id: str, why: str, now: float) -> None:
+    for unsent in reversed(state.chain(vm_id)):
+        state.ledger.cancel(unsent.action.id, now, "its VM is gone")
+    state.lifecycle.vanished(state.inventory.vms[vm_id], why or "its back end says it is gone", now)
+    state.seen_gone.pop(vm_id, None)
+    state.seen_gone[vm_id] = now
+    if len(state.seen_gone) > _MAX_SEEN_GONE:
+        del state.seen_gone[next(iter(state.seen_gone))]
+
+
+def crashed(state: State, vm_id: str, host: str, why: str, now: float) -> None:
+    """Book a running VM, with no action in flight, as off. Then do as its `on_lost` says."""
+    detail = f"it crashed: {why}".removesuffix(": ")
+    state.rebook(vm_id, VMState.OFF, host, "its VM crashed", now, "crashed", detail)
+    record = state.inventory.vms[vm_id]
+    if record.vm.on_lost == "forget":
+        release(state, vm_id, "crashed", now)
+    elif record.vm.on_lost == "restart":
+        resume = Action.resume(vm_id, host=host, priority=state.tenants.priority(record.vm))
+        apply(state, Proposal(Cause.RESTART, Plan([resume])), now)

@@ -1,0 +1,186 @@
+"""`deadline`, `ttl`, `on_lost`, `observe`, and failures that are not tried again."""
+
+import asyncio
+
+import pytest
+
+from tests.runtime.small_cloud import cloud, host, sent, settle, until, vm, where
+from vmplan import ActionFailed, Conflict, InputError, NotFound, Outcome
+from vmplan.testing import FakeDriver, MemoryStore
+
+HOSTS = {"h1": 8, "h2": 8}
+
+
+async def story(events):
+    events.close()
+    return [(round(e.time), e.state, e.reason) async for e in events if e.kind == "vm"]
+
+
+async def test_a_vm_that_is_not_sent_by_its_deadline_ends_also_over_a_restart():
+    store = MemoryStore()
+    async with cloud(FakeDriver(), HOSTS, store=store) as c:
+        await c.request([vm("big", 99, deadline=60)])
+        await until(30)
+    async with cloud(FakeDriver(), store=store) as c:
+        events = c.events()
+        assert (await c.wait_for("big")).state == "gone"
+        assert await story(events) == [(60, "gone", "deadline")]
+
+
+async def test_a_deploy_that_is_overdue_at_a_restart_is_never_sent():
+    store, driver = MemoryStore(), FakeDriver(100)
+    async with cloud(driver, {"h1": 8}, store=store) as c:
+        await c.request([vm("slow"), vm("late", deadline=60)])
+        await settle()
+    await until(200)
+    async with cloud(driver, store=store) as c:
+        await c.idle()
+        assert (c.vms(), sent(driver)) == (["slow"], ["deploy slow h1"])
+
+
+async def test_a_deploy_in_flight_meets_the_deadline_unless_it_fails():
+    async with cloud(driver := FakeDriver(100, failing={"bad": "no"}), HOSTS) as c:
+        await c.request([vm("good", deadline=60), vm("bad", deadline=60)])
+        await until(150)
+        assert (c.vms(), len(driver.sent)) == (["good"], 2)
+        await c.fence(c.explain("good").host)
+        await until(300)
+        assert where(c, "good")[0] == "running"
+
+
+async def test_a_ttl_counts_from_the_first_start_through_a_lost_host_and_a_restart():
+    store, driver = MemoryStore(), FakeDriver(10)
+    async with cloud(driver, HOSTS, store=store) as c:
+        await c.request([vm("job", ttl=100)])
+        await until(50)
+        await c.fence("h1")
+        await until(70)
+    async with cloud(driver, store=store) as c:
+        events = c.events()
+        await until(200)
+        assert await story(events) == [(120, "gone", "ttl")]
+
+
+async def test_update_extends_a_ttl():
+    async with cloud(FakeDriver(), HOSTS, running={"h1": [vm("job", ttl=100)]}) as c:
+        await c.update([vm("job", ttl=200)])
+        await until(199)
+        assert c.vms() == ["job"]
+        await until(201)
+        assert c.vms() == []
+
+
+async def test_a_ttl_needs_a_driver_that_can_terminate():
+    async with cloud(FakeDriver(operations={"deploy"}), HOSTS) as c:
+        with pytest.raises(InputError, match="VM a cannot have a ttl"):
+            await c.request([vm("a", ttl=1)])
+
+
+async def lose(c, how):
+    hosts = [host("h1"), host("h2")]
+    await asyncio.sleep(1)
+    match how:
+        case "fence":
+            await c.fence("h1")
+        case "sync":
+            await c.sync(hosts, running={"h1": [], "h2": []}, age=0)
+        case "observe":
+            await c.observe("a", "gone")
+        case "crash":
+            await c.observe("a", "crashed")
+        case "crash in sync":
+            await c.sync(hosts, off={"h1": [vm("a")]}, crashed={"a": "panic"}, age=0)
+        case "shutdown":
+            await c.observe("a", "off")
+
+
+RESTARTED = ["waiting lost", "starting restart", "running restart"]
+
+
+@pytest.mark.parametrize(
+    ("how", "on_lost", "expected"),
+    [
+        ("fence", None, RESTARTED),
+        *[(how, None, ["gone lost"]) for how in ("sync", "observe")],
+        *[(how, "restart", RESTARTED) for how in ("fence", "sync", "observe")],
+        *[(how, "forget", ["gone lost"]) for how in ("fence", "sync", "observe")],
+        ("crash", None, ["off crashed"]),
+        ("crash in sync", "restart", ["off crashed", "running restart"]),
+        ("crash", "forget", ["off crashed", "gone crashed"]),
+        ("shutdown", "restart", ["off found"]),
+        ("shutdown", "forget", ["off found"]),
+    ],
+)
+async def test_on_lost_decides_what_follows_a_loss(how, on_lost, expected):
+    async with cloud(FakeDriver(), HOSTS, running={"h1": [vm("a", on_lost=on_lost)]}) as c:
+        events = c.events()
+        await lose(c, how)
+        await c.idle()
+        assert [f"{state} {why}" for time, state, why in await story(events) if time] == expected
+
+
+async def test_a_vanished_vm_is_not_restarted_while_it_may_run_on_an_unlisted_host():
+    hosts, running = [host("h1"), host("h2")], {"h1": [vm("a", on_lost="restart")]}
+    async with cloud(driver := FakeDriver(), HOSTS, running=running) as c:
+        await until(1)
+        await c.sync(hosts, running={"h1": []}, unreachable={"h2": "no route"}, age=0)
+        await c.idle()
+        assert (where(c, "a"), driver.sent) == (("parked", None), [])
+        await until(2)
+        await c.sync(hosts, running={"h1": [], "h2": []}, age=0)
+        await c.idle()
+        assert where(c, "a")[0] == "running"
+
+
+async def test_a_stopped_vm_that_is_lost_is_not_started():
+    async with cloud(FakeDriver(), HOSTS, running={"h1": [vm("a", on_lost="restart")]}) as c:
+        await c.wait(await c.stop(["a"]))
+        await c.observe("a", "gone")
+        await c.idle()
+        assert where(c, "a") == ("parked", None)
+
+
+@pytest.mark.parametrize(("seen", "state"), [("gone", "gone"), ("off", "off")])
+async def test_an_older_inventory_does_not_undo_a_fact(seen, state):
+    async with cloud(FakeDriver(), HOSTS, running={"h1": [vm("a")]}) as c:
+        await until(100)
+        assert [await c.observe("a", seen), await c.observe("a", seen)] == [True, False]
+        await c.sync([host("h1"), host("h2")], running={"h1": [vm("a")]}, age=5)
+        assert (await c.wait_for("a")).state == state
+
+
+async def test_a_fact_never_overrules_an_action_in_flight_or_another_host():
+    async with cloud(FakeDriver(10), HOSTS, running={"h1": [vm("a")]}) as c:
+        receipt = await c.move("a")
+        assert not await c.observe("a", "running")
+        assert not await c.observe("a", "gone", host="h1")
+        with pytest.raises(Conflict, match="#1 migrate a h1 -> h2 in flight"):
+            await c.observe("a", "gone")
+        await c.wait(receipt)
+        assert not await c.observe("a", "gone", host="h1")
+        with pytest.raises(Conflict, match="VM a is on h2"):
+            await c.observe("a", "running", host="h1")
+        with pytest.raises(NotFound):
+            await c.observe("x", "off")
+        with pytest.raises(InputError, match="must be one of running, off"):
+            await c.observe("a", "stopped")
+        assert where(c, "a") == ("running", "h2")
+
+
+@pytest.mark.parametrize("by_report", [False, True])
+async def test_a_failure_without_retry_parks_the_vm_at_once_and_blames_no_host(by_report):
+    class Driver:
+        async def apply(self, action):
+            if by_report:
+                return Outcome.RUNNING
+            raise ActionFailed("no such image", retry=False)
+
+    async with cloud(Driver(), HOSTS) as c:
+        await c.request([vm("a")])
+        await settle()
+        await c.report(1, Outcome.FAILED, "no such image", retry=False)
+        await until(600)
+        assert where(c, "a") == ("parked", None)
+        assert "no such image" in c.explain("a").summary
+        assert len(await c.history()) == 1
+        assert not c._writer.state.inventory.failing
