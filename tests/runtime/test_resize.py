@@ -20,6 +20,7 @@ async def test_growth_is_claimed_until_the_result_and_the_other_resources_stay()
         await settle()
         assert (books(c, "h1"), where(c, "b")) == ((2, 5), ("waiting", None))
         assert c.vm("a").resources["memory"] == 2
+        assert "its new size is to be 2 cpu, 7 memory" in c.explain("a").causes
         assert driver.sent[0].spec == VM("a", {"cpu": 2, "memory": 7}, data="mine")
         driver.finish("a")
         await c.wait(receipt)

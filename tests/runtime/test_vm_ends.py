@@ -65,6 +65,7 @@ async def test_update_extends_a_ttl():
     async with cloud(FakeDriver(), HOSTS, running={"h1": [vm("job", ttl=100)]}) as c:
         await c.update([vm("job", ttl=200)])
         await until(199)
+        assert c.explain("job").causes == ["its ttl ends in 1s"]
         assert c.vms() == ["job"]
         await until(201)
         assert c.vms() == []

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import attrs
 
 from vmplan.cluster.record import VMRecord, VMState
+from vmplan.cluster.resources import describe, shape_of
 from vmplan.cluster.rules.rule import Moment
 from vmplan.errors import InputError
 from vmplan.plan.action import Cause, Operation, subject, unsupported
@@ -83,6 +84,8 @@ def _explanation(state: State, vm_id: str, now: float) -> Explanation:
             lines.append(last.detail)
     else:
         lines = ["gone, or never known" if state.places else "it has no open or recent action"]
+    if vm is not None:
+        lines += _notes(vm, now)
     missing = VMState.GONE if state.places else None
     return Explanation(
         vm=vm_id,
@@ -95,6 +98,18 @@ def _explanation(state: State, vm_id: str, now: float) -> Explanation:
         actions=chain,
         last=last,
     )
+
+
+def _notes(record: VMRecord, now: float) -> Iterator[str]:
+    if record.reason == "crashed" and not record.released and record.detail:
+        yield record.detail
+    if record.resizing is not None:
+        yield f"its new size is to be {describe(shape_of(record.resizing))}"
+    if record.released and record.release_reason != "release":
+        yield f"why it is released: {record.release_reason}"
+    if record.expires_at is not None:
+        limit = "deadline" if record.started_at is None else "ttl"
+        yield f"its {limit} ends in {span(record.expires_at - now)}"
 
 
 def in_doubt(record: ActionRecord) -> bool:
