@@ -152,3 +152,11 @@ def test_data_is_read_as_it_is_written_or_from_columns(tmp_path):
     assert read_vms(saved(tmp_path, "v.toml", mixed))[1].data == {"n": 1, "from": "b"}
     with pytest.raises(InputError, match=r"vms\[0\].*data\['on'\] must be JSON data, not a date"):
         read_vms(saved(tmp_path, "v.toml", entry + "data = { on = 2026-01-01 }"))
+
+
+def test_time_limits_and_on_lost_can_be_columns(tmp_path):
+    path = saved(tmp_path, "vms.csv", "id;cpu;TTL;Deadline;On Lost\na;1;60;;Restart\nb;1;;5,5;\n")
+    assert read_vms(path) == [
+        VM("a", {"cpu": 1}, ttl=60, on_lost="restart"),
+        VM("b", {"cpu": 1}, deadline=5.5),
+    ]

@@ -243,6 +243,7 @@ def test_a_time_column_holds_seconds_or_dates(tmp_path, cells, scale, times):
             "hosts[0]: os has no version '2'; its last is 1",
         ),
         (IMAGE + HOST + VMS + 'image = "os"\ndownload = 5', "vms[0]: it takes no download"),
+        (HOST + VMS + "ttl = 5", "vms[0]: a scenario has no deadline, ttl or on_lost"),
         (IMAGE + "popularity = 0\n" + HOST + VMS, "images[0]: popularity must be from"),
         (IMAGE + "new_every = 0\n" + HOST + VMS, "images[0]: new_every must be from 1 to"),
         (IMAGE.replace("os", "os@1") + HOST + VMS, "images[0]: id must not have a @"),

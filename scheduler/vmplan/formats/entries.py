@@ -37,7 +37,7 @@ _Read = Callable[[Any, Row], Any]
 def _key_for(name: str, annotation: Any) -> tuple[Any, _Read]:
     """The type that a file may give for a field, and how to read the field's value from that."""
     annotation = fields.without_none(annotation)
-    if annotation is str:
+    if annotation is str or typing.get_origin(annotation) is typing.Literal:
         return Text, cells.text
     if annotation is bool:
         return Flag, cells.flag

@@ -263,6 +263,8 @@ def _guest(entry: _VMEntry, row: Row, vm: VM, catalogue: Catalogue) -> Guest:
         found = cells.seconds(getattr(entry, key), row)
         return found and found.within(key, most)
 
+    if vm.deadline or vm.ttl or vm.on_lost:  # The rules that vmplan is compared with have none.
+        raise InputError("a scenario has no deadline, ttl or on_lost; `lifetime` ends a VM")
     images = catalogue.matching(vm.image)
     if images and span("download"):
         raise InputError(f"it takes no download, since [[images]] gives that of {vm.image}")
