@@ -8,6 +8,7 @@ import functools
 import itertools
 import json
 import numbers
+import operator
 import reprlib
 from collections.abc import Callable, Iterable, Mapping
 from enum import StrEnum
@@ -35,6 +36,7 @@ MAX_NUMBER = 10**12
 MAX_DATA = 2**20
 """Bytes of compact JSON."""
 MAX_DATA_DEPTH = 64
+_SCALARS = frozenset({str, int, float, bool, type(None)})
 
 
 class _Brief(reprlib.Repr):
@@ -234,6 +236,33 @@ def unchecked(kind: type[T]) -> Callable[..., T]:
         return made
 
     return make
+
+
+def private(value: T) -> T:
+    """A copy of JSON data or of a frozen attrs object, which shares nothing that can be changed."""
+    copy: object = value
+    if isinstance(value, dict):
+        copy = dict(zip(value, _private_items(value.values()), strict=True))
+    elif isinstance(value, list):
+        copy = _private_items(value)
+    elif isinstance(value, tuple):
+        # A checked tuple holds one type. One of names may be long, and is shared by many VMs.
+        if value and not isinstance(value[0], str):
+            copy = tuple(_private_items(value))
+    elif hasattr(value, "__attrs_attrs__"):
+        kind: type = type(value)
+        make, cells_of = _copier(kind)
+        copy = make(*_private_items(cells_of(value)))
+    return cast("T", copy)
+
+
+def _private_items(items: Iterable[Any]) -> list[Any]:
+    return [item if type(item) in _SCALARS or item == () else private(item) for item in items]
+
+
+@functools.cache
+def _copier(kind: type) -> tuple[Callable[..., object], Callable[[object], Iterable[object]]]:
+    return unchecked(kind), operator.attrgetter(*attrs.fields_dict(kind))
 
 
 def remark(text: object) -> str:

@@ -17,7 +17,7 @@ from tests.runtime.executor_rig import (
     settle,
     vms,
 )
-from vmplan import Action, InputError, Plan
+from vmplan import Action, Plan
 from vmplan.testing import FakeDriver, MemoryStore
 
 
@@ -127,15 +127,6 @@ async def test_wait_returns_when_its_own_submission_has_ended_and_can_be_asked_a
         assert (vms(records), now()) == (["a", "b"], 10)
         await executor.idle()
         assert (await executor.wait(receipt), now()) == (records, 200)
-
-
-async def test_a_receipt_of_an_earlier_run_cannot_be_waited_on():
-    store = MemoryStore()
-    async with executor_on(Accepting(), store) as executor:
-        receipt = await executor.submit(deploys(a="h1"))
-    async with executor_on(Accepting(), store) as executor:
-        with pytest.raises(InputError, match="not from this run"):
-            await executor.wait(receipt)
 
 
 async def test_wait_for_returns_at_the_end_of_the_vms_whole_chain():

@@ -77,7 +77,7 @@ BAD_CALLS = {
     "plan_id must be a whole number, not nan": lambda e: e.cancel_plan(math.nan),
     "cluster must not be empty": lambda e: e.pause(""),
     "cluster must be a string, not 1": lambda e: e.resume(1),
-    "receipt must be of type Receipt": lambda e: e.wait(1),
+    "a receipt or an action's ID must be a whole number": lambda e: e.wait("1"),
     "vm must be a string, not 1": lambda e: e.wait_for(1),
     "unknown VM 'c'": lambda e: e.explain("c"),
     "buffer must be at least 1, not 0": lambda e: e.events(0),

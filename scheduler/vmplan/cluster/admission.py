@@ -16,7 +16,7 @@ from vmplan.cluster.resources import Shape, describe
 from vmplan.cluster.rules.affinity_index import Route
 from vmplan.cluster.rules.rule import Moment
 from vmplan.cluster.rules.terms import bound_to
-from vmplan.errors import InputError
+from vmplan.errors import Conflict, InputError
 from vmplan.plan.action import Action, Cause, Operation, vacates
 from vmplan.plan.states import ActionRecord, Claim
 from vmplan.plan.submission import Plan, Reason, Refusal
@@ -34,12 +34,12 @@ def locate(inventory: Inventory, plan: Plan) -> Plan:
             if action.source is not None:
                 inventory.book(action.source)
             if plan.optimizes not in (None, cluster):
-                raise InputError(
+                raise Conflict(
                     f"{action.host} is in cluster {cluster}, "
                     f"but the plan optimizes {plan.optimizes}"
                 )
         except InputError as error:
-            raise InputError(f"actions[{index}] ({action}): {error}") from None
+            raise type(error)(f"actions[{index}] ({action}): {error}") from None
         same = action.cluster == cluster
         actions.append(action if same else attrs.evolve(action, cluster=cluster))
     return plan if tuple(actions) == plan.actions else Plan(actions, optimizes=plan.optimizes)

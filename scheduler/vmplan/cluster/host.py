@@ -150,7 +150,7 @@ class HostBook:
     def usage(self) -> HostUsage:
         names = sorted({*self.capacity, *+self.allocated, *+self.claimed})
         return HostUsage(
-            host=self.host,
+            host=values.private(self.host),
             state=self.status.state,
             reason=self.status.unschedulable,
             fenced=self.status.hold == Hold.FENCED,

@@ -22,7 +22,7 @@ from vmplan.cluster.snapshot_cache import SnapshotCache
 from vmplan.cluster.tuning import Window
 from vmplan.cluster.vm import VM
 from vmplan.cluster.wakeups import Wake, Wakeups
-from vmplan.errors import InputError, NotFound
+from vmplan.errors import Conflict, NotFound
 from vmplan.plan.action import Action, Operation
 from vmplan.plan.states import DONE, FINAL, UNSETTLED, ActionRecord
 from vmplan.values import distinct
@@ -393,10 +393,10 @@ class Inventory(HostRegistry):
     def _known(self, vm: VM) -> VMRecord | None:
         known = self.vms.get(vm.id)
         if known is not None and known.released:
-            raise InputError(f"VM {vm.id} is being released; wait until it is gone")
+            raise Conflict(f"VM {vm.id} is being released; wait until it is gone")
         if known is not None and known.vm != vm:
             other = "with other data" if repr(known.vm) == repr(vm) else f"as {known.vm}"
-            raise InputError(
+            raise Conflict(
                 f"VM {vm.id} is known already, {other}; "
                 "`Controller.update` changes a known VM without stopping it"
             )

@@ -44,12 +44,18 @@ class Lifecycle:
         self._inventory = inventory
         self._wakeups = inventory.wakeups
         self._order = order
-        self._retry = inventory.wakeups.window.retry
         self._tuning = tuning
         self.health = Health(inventory, tuning)
         self.images = Images(inventory)
         self.durations = Durations()
         self.unsent = UnsentDeploys()
+
+    @property
+    def _retry(self) -> float:
+        return self._wakeups.window.retry
+
+    def retune(self, tuning: Tuning) -> None:
+        self._tuning, self.health = tuning, Health(self._inventory, tuning)
 
     def stale(self, record: ActionRecord) -> str | None:
         if record.action.is_prefetch:

@@ -101,7 +101,7 @@ class StatusView:
         )
 
     def _totals(self) -> Iterator[Text]:
-        counts = self._status.counts
+        counts = {str(name): count for name, count in self._status.counts.items()}
         held = counts["held"]
         apart = {**counts, "actions_ready": counts["actions_ready"] - held, "actions_held": held}
         actions = _nonzero_counts(apart, "actions_", "applying", "ready", "held", "waiting")

@@ -19,7 +19,7 @@ from collections.abc import Callable, Iterator
 import attrs
 
 from vmplan.plan.action import Action
-from vmplan.plan.slots import Cap, Caps, Scope
+from vmplan.plan.slots import SHARED, Cap, Caps, Scope
 from vmplan.plan.tiers import ALL_TIERS, LAST, OPTIONAL, TIERS, URGENT, Overtaking
 
 _Rank = tuple[float, int, float, int]
@@ -163,6 +163,28 @@ class Dispatcher:
         self._wake(caps)
         self._drop_idle(caps)
 
+    def replace_caps(self, caps: Caps, patience: float) -> None:
+        """Go on under new caps, which the actions in flight must `occupy` before the next pass.
+
+        Every action keeps its place in line, and pauses and kept slots stay.
+        """
+        paused = [cap.name for cap in self._caps.in_use(Scope.CLUSTER, SHARED) if cap.paused]
+        self._caps, self._patience = caps, patience
+        self._runnable.clear()
+        self._parked.clear()
+        for lane in self._lanes.values():
+            lane.caps = caps.of(next(iter(lane.actions.values())))
+            for cap in lane.caps:
+                cap.wanted += len(lane.actions)
+            heapq.heappush(self._runnable, (lane.ranks[0], lane.ticket, lane))
+        for action in self.keepers.values():
+            for cap in caps.of(action)[1:]:
+                cap.keeper = action
+        for cluster in paused:
+            self.pause(cluster, True)
+        if self._overtaking:
+            self._count_overtakes()
+
     def sendable(self) -> Iterator[Action]:
         """The actions that have slots, best first. Remove each before asking for the next."""
         while self._runnable:
@@ -210,11 +232,14 @@ class Dispatcher:
         if self._first_tier is None:
             self._first_tier = tier
         elif self._overtaking is None:
-            self._overtaking = Overtaking(self._patience)
-            for lane in self._lanes.values():
-                for action in lane.actions.values():
-                    if action.id not in self._hurried:
-                        self._overtaking.add(action, lane.caps)
+            self._count_overtakes()
+
+    def _count_overtakes(self) -> None:
+        self._overtaking = Overtaking(self._patience)
+        for lane in self._lanes.values():
+            for action in lane.actions.values():
+                if action.id not in self._hurried:
+                    self._overtaking.add(action, lane.caps)
 
     def _add_migration(self, action: Action, tier: int, since: float) -> None:
         for host in action.source or "", action.host:

@@ -7,7 +7,7 @@ plan's tally and in the history.
 
 import math
 from collections import OrderedDict
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from typing import Protocol
 
 import attrs
@@ -101,6 +101,8 @@ class Ledger:
         self.watchdog = Watchdog(limits)
         self._guard = guard
         self._most_recent = min(RECENT, limits.history)
+        self._forgotten_at = -math.inf
+        """What `forgotten_at` was when the limits last changed."""
         self._dependants: dict[int, list[int]] = {}
 
     def append(
@@ -139,6 +141,19 @@ class Ledger:
                 # However long we were down, the first probe is heard before the deadline counts.
                 grace = now + self.limits.probe_timeout
                 self.watchdog.watch(record.action.id, max(record.deadline, grace))
+
+    def replace_limits(self, limits: Limits, now: float) -> None:
+        """Go on under new limits. What is in flight stays so, even past a lower cap."""
+        applying = [r for i in self.unsettled if (r := self.records[i]).state is APPLYING]
+        self.limits, self.caps = limits, Caps(limits)
+        self.dispatcher.replace_caps(self.caps, limits.patience)
+        for record in applying:
+            self._occupy(record.action)
+        for record in self.watchdog.replace_limits(limits, applying, now):
+            self._amend(record)
+        self._forgotten_at, self._most_recent = self.forgotten_at, min(RECENT, limits.history)
+        while len(self.recent) > self._most_recent:
+            self._forget_oldest()
 
     def dispatch(self, now: float) -> list[Action]:
         """Mark every action that can go as APPLYING. Send them once that is committed."""
@@ -256,9 +271,12 @@ class Ledger:
     def cancel_plan(
         self, plan: PlanRecord, now: float, why: str, blame: Blamed = "host"
     ) -> list[int]:
+        return self.cancel_all((r.action.id for r in self._members(plan)), now, why, blame)
+
+    def cancel_all(self, ids: Iterable[int], now: float, why: str, blame: Blamed) -> list[int]:
         # Last first, so that each action carries the true reason and not its dependency's.
-        members = [record.action.id for record in reversed(self._members(plan))]
-        return sorted(i for member in members for i in self.cancel(member, now, why, blame))
+        last_first = sorted(ids, reverse=True)
+        return sorted(i for each in last_first for i in self.cancel(each, now, why, blame))
 
     def abort(self, action_id: int) -> None:
         """Have the driver asked to stop an action, if it was sent and has no result."""
@@ -311,16 +329,19 @@ class Ledger:
             if record.sends:
                 self.last_sent[vm] = record
         if len(self.recent) > self._most_recent:
-            _, oldest = self.recent.popitem(last=False)
-            for latest in self.last, self.last_sent:
-                if latest.get(oldest.action.vm) is oldest:
-                    del latest[oldest.action.vm]
+            self._forget_oldest()
 
     @property
     def forgotten_at(self) -> float:
         """No action that has dropped out of `recent` ended later than this."""
         full = len(self.recent) >= self._most_recent
-        return next(iter(self.recent.values())).changed_at if full else -math.inf
+        return next(iter(self.recent.values())).changed_at if full else self._forgotten_at
+
+    def _forget_oldest(self) -> None:
+        _, oldest = self.recent.popitem(last=False)
+        for latest in self.last, self.last_sent:
+            if latest.get(oldest.action.vm) is oldest:
+                del latest[oldest.action.vm]
 
     def _members(self, plan: PlanRecord) -> list[ActionRecord]:
         return [record for record in self.records.values() if record.plan == plan.id]

@@ -6,7 +6,7 @@ one chain of actions, so each action is accepted or refused by itself and the re
 
 from collections.abc import Callable
 
-from vmplan.errors import InputError
+from vmplan.errors import NotFound
 from vmplan.plan.action import CALLS, Action, Cause, unsupported
 from vmplan.plan.ledger import Ledger
 from vmplan.plan.plans import PlanRecord, PlanState
@@ -83,7 +83,7 @@ def _check_ids(ledger: Ledger, plan: Plan) -> None:
     for index, action in enumerate(plan.actions):
         for earlier in action.after:
             if isinstance(earlier, int) and earlier >= ledger.next_id:
-                raise InputError(
+                raise NotFound(
                     f"actions[{index}] ({action}) comes after action #{earlier}, "
                     "but no action has had that ID"
                 )

@@ -23,6 +23,8 @@ class ActionState(StrEnum):
 
 
 WAITING, READY, APPLYING, DONE, ERROR, TIMEOUT, CANCELLED = ActionState
+ActionStateName = Literal["waiting", "ready", "applying", "done", "error", "timeout", "cancelled"]
+"""The values of `ActionState`, spelt out for type checkers."""
 
 TRANSITIONS: dict[tuple[ActionState, ActionState], str] = {
     (WAITING, READY): "its dependencies are done and its plan is approved",

@@ -11,7 +11,7 @@ from enum import StrEnum
 import attrs
 
 from vmplan import values
-from vmplan.errors import InputError
+from vmplan.errors import InputError, NotFound
 from vmplan.plan.action import DEFAULT_CLUSTER, Action
 
 MAX_ACTIONS = 200_000
@@ -163,3 +163,9 @@ class Receipt:
     refused: list[Refusal]
     plan: int | None
     """The plan that the accepted actions joined; None if there are none."""
+
+
+def check_receipted(receipted: Action, found: Action) -> None:
+    """Refuse a receipt of another database, where the same ID stands for some other action."""
+    if receipted is not found and str(receipted) != str(found):
+        raise NotFound(f"the receipt is of another database: it has {receipted}, not {found}")

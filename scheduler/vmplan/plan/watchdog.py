@@ -5,7 +5,7 @@ in steps of a tenth of its timeout, so that a long action does not cost a write 
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import attrs
 
@@ -22,6 +22,26 @@ class Watchdog:
         self._asked_at: dict[int, float] = {}
         self.last_call: set[int] = set()
         """The actions past their deadline, which time out unless their next probe says RUNNING."""
+
+    def replace_limits(
+        self, limits: Limits, applying: Iterable[ActionRecord], now: float
+    ) -> list[ActionRecord]:
+        """Go on under new limits. Returns the records whose deadlines have moved.
+
+        No action loses time that it was given, and a longer timeout adds the difference.
+        """
+        moved = []
+        for record in applying:
+            operation, deadline = record.action.operation, self.deadline(record)
+            timeout = limits.timeout_of(operation)
+            gain = timeout - self._limits.timeout_of(operation)
+            deadline = max(deadline, min(deadline + gain, now + timeout))
+            if deadline != record.deadline:
+                moved.append(attrs.evolve(record, deadline=deadline))
+                if deadline > now:
+                    self.watch(record.action.id, deadline)
+        self._limits = limits
+        return moved
 
     def watch(self, action_id: int, deadline: float) -> None:
         self._deadlines.set(action_id, deadline)

@@ -5,6 +5,7 @@ host is the nearest miss.
 """
 
 from collections.abc import Iterator, Mapping
+from typing import Literal
 
 import attrs
 import numpy as np
@@ -12,6 +13,7 @@ import numpy as np
 from vmplan.cluster.columns import Columns, Mask
 from vmplan.cluster.record import VMRecord
 from vmplan.cluster.resources import Shape, amounts_of, describe, plain, total
+from vmplan.cluster.rules.rule import RuleKind
 from vmplan.cluster.rules.terms import MATCHED
 from vmplan.cluster.tuning import Tuning
 from vmplan.planners.feasibility import Feasibility
@@ -19,12 +21,18 @@ from vmplan.planners.moves.groups import move_group
 from vmplan.planners.snapshot import Snapshot
 from vmplan.values import some, span
 
+WaitKind = Literal[
+    RuleKind, "approval", "backoff", "breach", "convoy", "dependency", "filter", "gang", "history",
+    "image", "no_hosts", "parked", "paused", "quota", "released", "reservation", "reserved",
+    "resource", "room", "slot", "turn", "unreachable", "unsupported", "veto",
+]  # fmt: skip
+
 
 @attrs.frozen
 class WaitReason:
     """One reason why a VM waits."""
 
-    kind: str
+    kind: WaitKind
     message: str
     hosts: int = attrs.field(default=0, kw_only=True)
     """How many hosts this reason rules out."""

@@ -59,5 +59,5 @@ class Aborts:
         self._tries[action.id] = tries + 1, self._writer.clock() + pause
 
     async def _ask(self, action: Action) -> Outcome:
-        await self._driver.abort(action)  # type: ignore[attr-defined]
+        await self._driver.abort(action)
         return Outcome.DONE

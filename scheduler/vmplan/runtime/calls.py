@@ -248,7 +248,7 @@ class DriverCalls:
         # The probe's answer goes ahead, or the action could time out while `progress` hangs.
         self._writer.post(lambda state, at: state.ledger.probed(record, Outcome.RUNNING, at))
         with contextlib.suppress(Exception, asyncio.CancelledError):
-            text = await self._driver.progress(action)  # type: ignore[attr-defined]
+            text = await self._driver.progress(action)
             return values.remark(text) if isinstance(text, str) else ""
         return ""
 

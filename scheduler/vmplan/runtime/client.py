@@ -1,17 +1,28 @@
 """What `Executor` and `Controller` share: a call that changes the state runs one command."""
 
+from typing import overload
+
 import anyio
 import attrs
 
 from vmplan import values
-from vmplan.errors import Culprit
+from vmplan.errors import Culprit, NotFound
 from vmplan.plan.action import Outcome
-from vmplan.plan.states import ActionRecord, ActionState
-from vmplan.plan.submission import Plan, Receipt
+from vmplan.plan.states import ActionRecord, ActionState, ActionStateName
+from vmplan.plan.submission import Plan, Receipt, check_receipted
 from vmplan.runtime.engine import Engine
 from vmplan.runtime.reports import Report
 from vmplan.runtime.streams import EventStream
-from vmplan.state.commands.plans import Abort, Approve, Cancel, CancelPlan, Pause, Resume, Submit
+from vmplan.state.commands.plans import (
+    Abort,
+    Approve,
+    Cancel,
+    CancelPlan,
+    CancelReceipt,
+    Pause,
+    Resume,
+    Submit,
+)
 from vmplan.state.persistence import rows
 from vmplan.state.persistence.tables import HistoryQuery
 from vmplan.state.queries.explain import Explanation, at_rest, explain
@@ -61,8 +72,13 @@ class BaseClient:
         """Start an optimisation plan that awaits approval. False if it awaits none."""
         return await self._execute(Approve(plan_id))
 
-    async def cancel(self, action_id: int) -> list[int]:
-        """Cancel an action, unless it was sent, and its dependants. Returns the IDs cancelled."""
+    async def cancel(self, action_id: int | Receipt) -> list[int]:
+        """Cancel an action, or those of a receipt, and their dependants. Returns the IDs cancelled.
+
+        An action that was sent goes on; `abort` can stop it.
+        """
+        if isinstance(action_id, Receipt):
+            return await self._execute(CancelReceipt(tuple(action_id.accepted)))
         return await self._execute(Cancel(action_id))
 
     async def abort(self, action_id: int) -> bool:
@@ -76,17 +92,46 @@ class BaseClient:
         """Cancel a plan's unsent actions. Those in flight are followed to their end."""
         return await self._execute(CancelPlan(plan_id))
 
-    async def pause(self, cluster: str | None = None) -> None:
-        """Send nothing more, in one cluster or in all, until `resume`. It outlasts a restart."""
-        await self._execute(Pause(cluster))
+    async def pause(self, cluster: str | None = None) -> bool:
+        """Send nothing more, in one cluster or in all, until `resume`. False if that is so already.
 
-    async def resume(self, cluster: str | None = None) -> None:
-        """End one cluster's pause, or every pause."""
-        await self._execute(Resume(cluster))
+        A pause outlasts a restart.
+        """
+        return await self._execute(Pause(cluster))
 
-    async def wait(self, receipt: Receipt) -> list[ActionRecord]:
-        """Wait until each accepted action of a submission has ended, and return how."""
-        return await self._engine.subscribers.results(values.instance(receipt, Receipt, "receipt"))
+    async def resume(self, cluster: str | None = None) -> bool:
+        """End one cluster's pause, or every pause. False if there was none."""
+        return await self._execute(Resume(cluster))
+
+    @overload
+    async def wait(self, receipt: Receipt) -> list[ActionRecord]: ...
+
+    @overload
+    async def wait(self, action_id: int, /) -> ActionRecord: ...
+
+    async def wait(self, receipt: Receipt | int) -> list[ActionRecord] | ActionRecord:
+        """Wait until each accepted action of a receipt has ended, or one action has. Returns how.
+
+        They may be from an earlier run. An action that the history has dropped is `NotFound`.
+        """
+        if not isinstance(receipt, Receipt):
+            action_id = values.integer(receipt, "a receipt or an action's ID")
+            return (await self._ends([action_id]))[0]
+        records = await self._ends([action.id for action in receipt.accepted], receipt)
+        for action, record in zip(receipt.accepted, records, strict=True):
+            check_receipted(action, record.action)
+        return records
+
+    async def _ends(self, ids: list[int], receipt: Receipt | None = None) -> list[ActionRecord]:
+        ended = await self._engine.subscribers.ends(ids, receipt)
+        if forgotten := [action_id for action_id in ids if action_id not in ended]:
+            span = range(min(forgotten), max(forgotten) + 1)
+            # An action that timed out has two entries, of which the newer counts.
+            entries = await self._history(HistoryQuery(ids=span, limit=2 * len(span)))
+            ended = {record.action.id: record for record in reversed(entries)} | ended
+        if unknown := [f"#{action_id}" for action_id in forgotten if action_id not in ended]:
+            raise NotFound(f"no open action, and none in the history, is {values.some(unknown)}")
+        return [ended[action_id] for action_id in ids]
 
     async def wait_for(self, vm: str) -> Explanation:
         """Wait until nothing more is to happen to a VM, or its outcome is unknown after a timeout.
@@ -121,10 +166,13 @@ class BaseClient:
         host: str | None = None,
         image: str | None = None,
         plan: int | None = None,
-        state: ActionState | None = None,
+        state: ActionState | ActionStateName | None = None,
         limit: int = 100,
     ) -> list[ActionRecord]:
         """Actions that have ended, newest first. A timeout is listed again once it is settled."""
-        self._writer.check_open()
         query = HistoryQuery(vm=vm, host=host, image=image, plan=plan, state=state, limit=limit)
+        return await self._history(query)
+
+    async def _history(self, query: HistoryQuery) -> list[ActionRecord]:
+        self._writer.check_open()
         return rows.history_records(await self._engine.store.history(query))

@@ -1,12 +1,12 @@
 """The scheduler's cycle and the executor together."""
 
-import contextlib
-from collections.abc import AsyncIterator, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any, Self
 
 from vmplan import values
 from vmplan.cluster.facts import Facts, Unmanaged
 from vmplan.cluster.host import Host, HostUsage
+from vmplan.cluster.record import VMState
 from vmplan.cluster.tuning import Tuning, Window
 from vmplan.cluster.vm import VM
 from vmplan.cluster.wakeups import Wake
@@ -16,8 +16,10 @@ from vmplan.planners.planner import Planner
 from vmplan.planners.policy import Filter, Policy
 from vmplan.planners.rebalance.settings import Rebalancing
 from vmplan.runtime.client import BaseClient
-from vmplan.runtime.driver import Driver, abilities_of
-from vmplan.runtime.engine import Clock, Database, Setup, running
+from vmplan.runtime.drain_wait import until_drained
+from vmplan.runtime.driver import AnyDriver, abilities_of
+from vmplan.runtime.engine import Clock, Database, Setup
+from vmplan.runtime.opening import Opening
 from vmplan.runtime.rebalancer import Rebalanced
 from vmplan.runtime.subscribers import EVERY_COMMIT
 from vmplan.state.commands.alerts import Alert
@@ -27,12 +29,14 @@ from vmplan.state.commands.images import Prefetch
 from vmplan.state.commands.inventory import Observe, Occupy, Sync
 from vmplan.state.commands.moves import Move, Resize
 from vmplan.state.commands.operations import Perform, Reboot, Start, Stop
+from vmplan.state.commands.settings import Reconfigure
 from vmplan.state.commands.tenants import AddApplications, Configure, RemoveApplication
 from vmplan.state.commands.vms import Adopt, RecordFacts, Release, Request, Retry, Withdraw
 from vmplan.state.observations import Seen
 from vmplan.state.queries import tenancy
 from vmplan.state.queries.drain import DrainStatus, drain_status
 from vmplan.state.queries.tenancy import ApplicationStatus, Usage
+from vmplan.state.queries.vms import VMQuery, VMStateName, VMStatus, find, vm_status
 from vmplan.state.state import Settings, State
 from vmplan.state.sync.report import InventoryReport, Synced
 from vmplan.stores.location import DEFAULT_LEASE
@@ -48,11 +52,10 @@ class Controller(BaseClient):
     """Places requested VMs on hosts, and executes the plans. Repeating a call is harmless."""
 
     @classmethod
-    @contextlib.asynccontextmanager
-    async def open(
+    def open(
         cls,
         database: Database,
-        driver: Driver,
+        driver: AnyDriver,
         *,
         limits: Limits | None = None,
         window: Window | None = None,
@@ -68,32 +71,28 @@ class Controller(BaseClient):
         shard: str | None = None,
         clock: Clock | None = None,
         metrics: "CollectorRegistry | None" = None,
-    ) -> AsyncIterator[Self]:
+    ) -> Opening[Self, AnyDriver]:
         """As `Executor.open`, with the settings of the cycle.
 
         `policy` is "spread", "pack" or a scorer. Scorers and filters run on another thread.
         `queues` and `quotas` replace the stored ones, which stay if they are not given. They are
         replaced before anything is sent, and before any queued command runs.
         """
-        tuning = values.instance(Tuning() if tuning is None else tuning, Tuning, "tuning")
-        rebalancing = Rebalancing() if rebalancing is None else rebalancing
-        filters = values.listed(filters, "filters")
-        queues = None if queues is None else Tree(queues).given
-        configure = Configure(queues, quotas)
+        tenancy = _tenancy(None if queues is None else Tree(queues).given, quotas)
+        settings, planner = Reconfigure(
+            limits=limits,
+            window=window,
+            tuning=tuning,
+            policy=policy,
+            filters=filters,
+            rebalancing=rebalancing,
+        ).applied_to(Settings(window=Window(), driver=abilities_of(driver)), Planner())
         setup = Setup(
             database=database,
             driver=driver,
-            settings=Settings(
-                values.instance(Limits() if limits is None else limits, Limits, "limits"),
-                values.instance(Window() if window is None else window, Window, "window"),
-                tuning,
-                policy if isinstance(policy, str) else "custom",
-                filtered=bool(filters),
-                rebalancing=values.instance(rebalancing, Rebalancing, "rebalancing"),
-                driver=abilities_of(driver),
-            ),
-            planner=Planner(policy, filters, tuning),
-            first_step=None if queues is None and quotas is None else configure.run,
+            settings=settings,
+            planner=planner,
+            first_step=None if tenancy is None else tenancy.run,
             tick=tick,
             standby=standby,
             lease=lease,
@@ -101,39 +100,44 @@ class Controller(BaseClient):
             clock=clock,
             metrics=metrics,
         )
-        async with running(setup) as engine:
-            yield cls(engine)
+        return Opening(cls, setup)
 
-    async def add_hosts(self, hosts: Iterable[Host]) -> None:
-        """Add hosts. A known ID takes the new description, and keeps its VMs and claims."""
-        await self._execute(AddHosts(hosts))
+    async def add_hosts(self, hosts: Iterable[Host]) -> list[str]:
+        """Add hosts. Returns those that are new or have changed.
 
-    async def adopt(self, vms: Iterable[VM], *, host: str) -> None:
-        """Record VMs that already run on a host, even past its capacity. Nothing is sent.
+        A known ID takes the new description, and keeps its VMs and claims.
+        """
+        return (await self._execute(AddHosts(hosts))).changed
+
+    async def adopt(self, vms: Iterable[VM], *, host: str) -> list[str]:
+        """Record VMs that already run on a host, even past its capacity. Returns the newly booked.
 
         An unsent deploy of such a VM is cancelled. A sent deploy is followed to its end.
         """
-        await self._execute(Adopt(host, (), vms, trust_books=True))
+        return (await self._execute(Adopt(host, (), vms, trust_books=True))).vms
 
-    async def request(self, vms: Iterable[VM]) -> None:
-        """Ask for VMs to be placed and started. Returns once the request is committed."""
-        await self._execute(Request(vms))
+    async def request(self, vms: Iterable[VM]) -> list[str]:
+        """Ask for VMs to be placed and started. Returns the new ones, once that is committed."""
+        return await self._execute(Request(vms))
 
-    async def release(self, vms: Iterable[str]) -> None:
-        """Terminate VMs, or withdraw those that were not sent yet. Unknown IDs are passed over."""
-        await self._execute(Release(vms))
+    async def release(self, vms: Iterable[str]) -> list[str]:
+        """Terminate VMs, or withdraw those that were not sent yet. Returns those it released.
 
-    async def withdraw(self, vms: Iterable[str]) -> None:
-        """Release only those of some VMs that have no host and were not sent to one."""
-        await self._execute(Withdraw(vms))
+        An ID that is unknown, or is being released already, is passed over.
+        """
+        return await self._execute(Release(vms))
 
-    async def retry(self, vms: Iterable[str]) -> None:
-        """Forget the failures of VMs that are parked or backing off, and try them at once."""
-        await self._execute(Retry(vms))
+    async def withdraw(self, vms: Iterable[str]) -> list[str]:
+        """Release only those of some VMs that have no host and were not sent. Returns them."""
+        return await self._execute(Withdraw(vms))
 
-    async def update(self, vms: Iterable[VM]) -> None:
-        """Describe known VMs anew. A VM that then breaks a hard rule is migrated."""
-        await self._execute(Update(vms))
+    async def retry(self, vms: Iterable[str]) -> list[str]:
+        """Forget the failures of VMs, and try them at once. Returns those that had any."""
+        return await self._execute(Retry(vms))
+
+    async def update(self, vms: Iterable[VM]) -> list[str]:
+        """Describe known VMs anew. Returns those that changed. One that breaks a rule is moved."""
+        return await self._execute(Update(vms))
 
     async def stop(self, vms: Iterable[str]) -> Receipt:
         """Power VMs off, after their open actions. They keep their hosts and their room."""
@@ -173,9 +177,9 @@ class Controller(BaseClient):
         named = None if hosts is None else values.listed(hosts, "hosts")
         return await self._execute(Prefetch(image, named))
 
-    async def record_facts(self, facts: Mapping[str, Facts]) -> None:
-        """Store what the back end knows of VMs, by their IDs. Unknown IDs are passed over."""
-        await self._execute(RecordFacts(facts))
+    async def record_facts(self, facts: Mapping[str, Facts]) -> list[str]:
+        """Store what the back end knows of known VMs, by their IDs. Returns those that changed."""
+        return await self._execute(RecordFacts(facts))
 
     async def sync(
         self,
@@ -214,29 +218,42 @@ class Controller(BaseClient):
         )
         return await self._execute(Sync(report))
 
-    async def occupy(self, host: str, resources: Mapping[str, float]) -> None:
-        """Say how much of a host is in use, in all, by load that someone else manages."""
-        await self._execute(Occupy(host, resources))
+    async def occupy(self, host: str, resources: Mapping[str, float]) -> bool:
+        """Say how much of a host is in use, in all, by others' load. False if that is no news."""
+        return await self._execute(Occupy(host, resources))
 
-    async def cordon(self, host: str) -> None:
-        """Place no new VMs on a host."""
-        await self._execute(Cordon(host))
+    async def cordon(self, host: str) -> bool:
+        """Place no new VMs on a host. False if it is cordoned, drained or fenced already."""
+        return await self._execute(Cordon(host))
 
-    async def drain(self, host: str) -> None:
-        """Cordon a host and move its VMs away. Returns at once; `drain_status` follows it."""
-        await self._execute(Drain(host))
+    async def drain(self, host: str) -> bool:
+        """Cordon a host and begin to move its VMs away. False if it is drained or fenced already.
 
-    async def undrain(self, host: str) -> None:
-        """Put a host back in service, and call off the unsent moves of its drain."""
-        await self._execute(Undrain(host))
+        `drain_status` and `wait_drained` follow the drain.
+        """
+        return await self._execute(Drain(host))
 
-    async def fence(self, host: str) -> None:
-        """Confirm that a host runs nothing and cannot start to. Its VMs are placed again."""
-        await self._execute(Fence(host))
+    async def wait_drained(self, host: str, *, or_blocked: bool = False) -> DrainStatus:
+        """Wait until a host that is drained or fenced has no VMs.
 
-    async def decommission(self, host: str, *, fenced: bool = False) -> None:
-        """Forget a host. A host that still has VMs is refused, unless it is fenced."""
-        await self._execute(Decommission(host, fenced))
+        A blocked drain may come unblocked, so it ends the wait only with `or_blocked`. Raises
+        `Conflict` if the drain is called off or never began, and `NotFound` if the host is gone.
+        """
+        host = values.name(host, "host")
+        values.instance(or_blocked, bool, "or_blocked")
+        return await until_drained(self._engine, host, or_blocked=or_blocked)
+
+    async def undrain(self, host: str) -> bool:
+        """Put a host back in service, and call off its unsent moves. False if it was in service."""
+        return await self._execute(Undrain(host))
+
+    async def fence(self, host: str) -> list[str]:
+        """Confirm that a host runs nothing and cannot start to. Returns the VMs taken off it."""
+        return await self._execute(Fence(host))
+
+    async def decommission(self, host: str, *, fenced: bool = False) -> bool:
+        """Forget a host; False if it is unknown. One that has VMs is refused, unless `fenced`."""
+        return await self._execute(Decommission(host, fenced))
 
     async def rebalance(self, cluster: str = "default", *, dry_run: bool = False) -> Rebalanced:
         """Plan moves that repair broken rules and even out or pack a cluster, and submit them."""
@@ -249,18 +266,39 @@ class Controller(BaseClient):
         await self._engine.rebalancer.report_usage(usage)
 
     async def configure(
-        self, *, queues: Iterable[Queue] | None = None, quotas: Iterable[Quota] | None = None
+        self,
+        *,
+        limits: Limits | None = None,
+        window: Window | None = None,
+        policy: Policy | None = None,
+        filters: Iterable[Filter] | None = None,
+        tuning: Tuning | None = None,
+        rebalancing: Rebalancing | None = None,
+        queues: Iterable[Queue] | None = None,
+        quotas: Iterable[Quota] | None = None,
     ) -> None:
-        """Replace the queues, the quotas or both. What runs stays, even past a lower limit."""
-        await self._execute(Configure(queues, quotas))
+        """Replace the given settings of `open`, all or none. What runs stays, past a lower limit.
 
-    async def add_application(self, application: Application) -> None:
-        """Admit an application, so that VMs can name it. A finished application starts anew."""
-        await self._execute(AddApplications([application]))
+        Queues and quotas are stored. The others last until the next `open`.
+        """
+        command = Reconfigure(
+            limits=limits,
+            window=window,
+            tuning=tuning,
+            policy=policy,
+            filters=filters,
+            rebalancing=rebalancing,
+            tenancy=_tenancy(queues, quotas),
+        )
+        await self._engine.reconfigurer.configure(command)
 
-    async def remove_application(self, application: str) -> None:
-        """Release an application's VMs and placeholders, and forget it once they are gone."""
-        await self._execute(RemoveApplication(application))
+    async def add_application(self, application: Application) -> bool:
+        """Admit an application, or start a finished one anew. False if it is admitted already."""
+        return bool(await self._execute(AddApplications([application])))
+
+    async def remove_application(self, application: str) -> list[str]:
+        """Release an application's VMs, and forget it once they are gone. Returns the released."""
+        return await self._execute(RemoveApplication(application))
 
     def application(self, application: str) -> ApplicationStatus:
         state = self._writer.state
@@ -289,14 +327,28 @@ class Controller(BaseClient):
         """The assumed resources of that `account`."""
         return self.account(user=user, group=group, queue=queue, application=application).assumed
 
-    async def alert(self, source: str, text: str | None) -> None:
-        """Show a back end's trouble in the status, until it is called again with None."""
-        await self._execute(Alert(source, text))
+    async def alert(self, source: str, text: str | None) -> bool:
+        """Show a back end's trouble in the status, until None clears it. False if it is no news."""
+        return await self._execute(Alert(source, text))
 
     def drain_status(self, host: str) -> DrainStatus:
         """How far a host's drain has come, and what blocks it."""
         writer = self._writer
         return drain_status(writer.state, values.name(host, "host"), writer.clock())
+
+    def find(
+        self,
+        *,
+        state: VMState | VMStateName | None = None,
+        host: str | None = None,
+        application: str | None = None,
+    ) -> list[VMStatus]:
+        """The known VMs that match all that is given, in the order of their IDs."""
+        return find(self._writer.state, VMQuery(state=state, host=host, application=application))
+
+    def vm_status(self, vm: str) -> VMStatus:
+        """What `find` returns, for one VM."""
+        return vm_status(self._writer.state, values.name(vm, "vm"))
 
     def vms(self) -> list[str]:
         """The IDs of all known VMs, with a host or without."""
@@ -305,12 +357,12 @@ class Controller(BaseClient):
     def vm(self, vm: str) -> VM | None:
         """A known VM as it was described."""
         record = self._writer.state.inventory.vms.get(values.name(vm, "vm"))
-        return record and record.vm
+        return record and values.private(record.vm)
 
     def facts(self, vm: str) -> Facts | None:
         """What the back end has recorded of a VM, if anything."""
         record = self._writer.state.inventory.vms.get(values.name(vm, "vm"))
-        return record and record.facts
+        return record and values.private(record.facts)
 
     def host(self, host: str) -> HostUsage:
         """One host's capacity, and how much of it is allocated, claimed and free."""
@@ -344,3 +396,7 @@ class Controller(BaseClient):
             after, unseen = await subscribers.until(EVERY_COMMIT, quiet)
             if before == after and not unseen:
                 return
+
+
+def _tenancy(queues: Iterable[Queue] | None, quotas: Iterable[Quota] | None) -> Configure | None:
+    return None if queues is None and quotas is None else Configure(queues, quotas)

@@ -1,15 +1,38 @@
 """What a driver is, and how it says what it can do."""
 
-from typing import Protocol
+import inspect
+import logging
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 from vmplan import values
 from vmplan.errors import InputError
 from vmplan.plan.action import BASIC_OPERATIONS, Action, Outcome
 from vmplan.state.state import Abilities
 
+log = logging.getLogger("vmplan")
 
-class Driver(Protocol):
-    """Does actions on real infrastructure.
+if TYPE_CHECKING:
+    # Type checkers hold a subclass of `Driver` to these signatures. Since they are not members of
+    # the protocol, no driver has to have them, and a subclass inherits nothing at run time.
+    class _OptionalMethods:
+        async def probe(self, action: Action, /) -> Outcome:
+            raise NotImplementedError
+
+        async def progress(self, action: Action, /) -> str:
+            raise NotImplementedError
+
+        async def abort(self, action: Action, /) -> object:
+            raise NotImplementedError
+
+else:
+
+    class _OptionalMethods(Protocol):
+        pass
+
+
+class Driver(_OptionalMethods, Protocol):  # type: ignore[misc]
+    """Does actions on real infrastructure. Subclass it to have all its methods' types checked.
 
     All but `apply` is optional:
 
@@ -26,11 +49,36 @@ class Driver(Protocol):
         """Return DONE, or RUNNING if the result comes later; raise `ActionFailed` on failure."""
 
 
+AnyDriver = TypeVar("AnyDriver", bound=Driver)
+
+
 def check_driver(driver: object) -> None:
     if isinstance(driver, type) or not callable(getattr(driver, "apply", None)):
         raise InputError(
             f"driver must be an object with an async apply(action), not {values.shown(driver)}"
         )
+    for name in "apply", "probe", "progress", "abort":
+        if inspect.ismethod(method := getattr(driver, name, None)):
+            _check_method(name, method)
+
+
+def _check_method(name: str, method: Callable[..., Any]) -> None:
+    """Refuse a method that cannot be called and awaited, before an outcome rests on it."""
+    wanted = f"the driver's {name} must be `async def {name}(self, action)`"
+    signature = inspect.signature(method, follow_wrapped=False)
+    try:
+        signature.bind("action")
+    except TypeError as error:
+        raise InputError(f"{wanted}: {error}") from None
+    unwrapped = inspect.unwrap(method, stop=inspect.iscoroutinefunction)
+    if inspect.iscoroutinefunction(unwrapped):
+        return
+    # A plain function may return an awaitable. Only its annotation can say that it does not.
+    returns = signature.return_annotation
+    if returns in (Outcome, str, bool, None, "Outcome", "str", "bool", "None"):
+        raise InputError(f"{wanted}, but it is not async")
+    if returns is signature.empty:
+        log.warning("%s, or return an awaitable; it is not async", wanted)
 
 
 def _why_no_fence(driver: Driver) -> str:

@@ -25,6 +25,7 @@ from vmplan.runtime.calls import DriverCalls
 from vmplan.runtime.cycles import Cycles
 from vmplan.runtime.driver import Driver, check_driver
 from vmplan.runtime.rebalancer import Rebalancer
+from vmplan.runtime.reconfigurer import Reconfigurer
 from vmplan.runtime.streams import Streams
 from vmplan.runtime.subscribers import Subscribers
 from vmplan.runtime.takeover import first_rows
@@ -109,6 +110,7 @@ class Engine:
         self.streams = Streams(writer)
         self.cycles = Cycles(writer, self_timed=setup.tick is not None)
         self.rebalancer = Rebalancer(writer)
+        self.reconfigurer = Reconfigurer(writer)
         self._metrics: Metrics | None = None
 
     @contextlib.contextmanager
@@ -265,7 +267,7 @@ async def _serve(setup: Setup, engine: Engine, started: asyncio.Future[Engine]) 
 
 async def _shut_down(engine: Engine) -> None:
     """End the driver's calls, and save what the next owner has to know."""
-    await engine.calls.aclose(engine.setup.settings.limits.probe_timeout)
+    await engine.calls.aclose(engine.writer.settings.limits.probe_timeout)
     while failure := await engine.writer.finish(engine):
         # Until the abandoned calls are on disk, the next owner could send their actions again.
         still_owner = engine.lease.held and not isinstance(failure, DatabaseInUse)

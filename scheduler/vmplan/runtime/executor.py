@@ -1,15 +1,15 @@
 """The executor alone, for embedders who make their own plans."""
 
-import contextlib
-from collections.abc import AsyncIterator
 from typing import TYPE_CHECKING, Self
 
 from vmplan import values
 from vmplan.plan.limits import Limits
 from vmplan.runtime.client import BaseClient
-from vmplan.runtime.driver import Driver, abilities_of
-from vmplan.runtime.engine import Clock, Database, Setup, running
+from vmplan.runtime.driver import AnyDriver, abilities_of
+from vmplan.runtime.engine import Clock, Database, Setup
+from vmplan.runtime.opening import Opening
 from vmplan.runtime.subscribers import EVERY_COMMIT
+from vmplan.state.commands.settings import Reconfigure
 from vmplan.state.state import Settings
 from vmplan.stores.location import DEFAULT_LEASE
 
@@ -21,11 +21,10 @@ class Executor(BaseClient):
     """Merges plans and sends their actions to a driver, durably and under caps."""
 
     @classmethod
-    @contextlib.asynccontextmanager
-    async def open(
+    def open(
         cls,
         database: Database,
-        driver: Driver,
+        driver: AnyDriver,
         *,
         limits: Limits | None = None,
         tick: float | None = 1.0,
@@ -34,7 +33,7 @@ class Executor(BaseClient):
         shard: str | None = None,
         clock: Clock | None = None,
         metrics: "CollectorRegistry | None" = None,
-    ) -> AsyncIterator[Self]:
+    ) -> Opening[Self, AnyDriver]:
         """Own a database, follow its last owner's actions in flight, and run until the block ends.
 
         `database` is a SQLite path, a postgresql:// URL, or ":memory:". `tick` is the timer's
@@ -55,8 +54,11 @@ class Executor(BaseClient):
             clock=clock,
             metrics=metrics,
         )
-        async with running(setup) as engine:
-            yield cls(engine)
+        return Opening(cls, setup)
+
+    async def configure(self, *, limits: Limits | None = None) -> None:
+        """Replace the limits until the next `open`. What is in flight goes on, past a lower cap."""
+        await self._engine.reconfigurer.configure(Reconfigure(limits=limits))
 
     async def idle(self) -> None:
         """Wait until no action is WAITING, READY or APPLYING."""

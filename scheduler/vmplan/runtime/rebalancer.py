@@ -39,7 +39,8 @@ class Rebalancer:
         self._writer = writer
         self._usage: dict[str, Shape] = {}
         self._one_at_a_time = anyio.Lock()
-        self._due_at = writer.clock() + writer.state.settings.rebalancing.interval
+        self._timed_at = writer.clock()
+        """When the timer last queued the clusters, or began."""
         self._queued: dict[str, bool] = {}
         """The clusters that await a run: True if the timer queued it, False if a console did."""
         self._wakeup = anyio.Event()
@@ -66,17 +67,20 @@ class Rebalancer:
             plan = await loop.run_in_executor(None, lambda: preview.plan)
 
             def submit(state: State, now: float) -> Receipt:
-                # The timer never replaces a proposal that an operator may be reading.
-                taken = timed and cluster in state.ledger.plans.open
-                return receipt if taken else apply(state, Proposal(Cause.REBALANCE, plan), now)
+                # The timer never replaces a proposal that an operator may be reading, and it may
+                # have been turned off meanwhile.
+                taken = cluster in state.ledger.plans.open
+                if timed and (taken or state.settings.rebalancing.mode == "manual"):
+                    return receipt
+                return apply(state, Proposal(Cause.REBALANCE, plan), now)
 
             return Rebalanced(preview, await writer.call(submit, Submit(plan).size))
 
     def queue_due(self, state: State, now: float) -> None:
         """After a committed tick, queue the clusters that are due or that a console asked for."""
         settings = state.settings.rebalancing
-        if settings.mode != "manual" and now >= self._due_at:
-            self._due_at = now + settings.interval
+        if settings.mode != "manual" and now >= self._timed_at + settings.interval:
+            self._timed_at = now
             for cluster in sorted({book.host.cluster for book in state.inventory.hosts.values()}):
                 self._queued.setdefault(cluster, True)
         self._queued.update(dict.fromkeys(sorted(state.to_rebalance), False))

@@ -3,16 +3,16 @@
 A waiter is checked only when a commit touches its subject, so idle waiters cost nothing.
 """
 
-import weakref
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any, TypeVar
 
 import anyio
 import attrs
 
 from vmplan.errors import InputError, StoreError
-from vmplan.plan.states import LIVE, ActionRecord
+from vmplan.plan.states import ActionRecord
 from vmplan.plan.submission import Receipt
+from vmplan.runtime.watches import Watches
 from vmplan.runtime.writer import Commit, Writer
 from vmplan.state.state import State
 
@@ -30,12 +30,17 @@ class _Waiter:
     """Whether the steps that were queued before the wait began have run."""
     result: Any = None
     error: StoreError | None = None
+    refusal: InputError | None = None
+    """What `check` has raised."""
 
-
-@attrs.define(eq=False)
-class _Submission:
-    unfinished: int
-    ended: dict[int, ActionRecord] = attrs.Factory(dict)
+    def look(self, state: State) -> None:
+        if self.armed and self.result is None and self.refusal is None:
+            try:
+                self.result = self.check(state)
+            except InputError as refusal:
+                self.refusal = refusal
+        if self.result is not None or self.refusal is not None:
+            self.done.set()
 
 
 class Subscribers:
@@ -43,13 +48,13 @@ class Subscribers:
         self._writer = writer
         self._waiters: dict[Hashable, dict[_Waiter, None]] = {}
         self._touched: set[Hashable] = set()
-        self._submissions = weakref.WeakKeyDictionary[Receipt, _Submission]()
-        self._submission_of: dict[int, _Submission] = {}
+        self._watches = Watches()
 
     async def until(self, subject: Hashable, check: Callable[[State], T | None]) -> T:
         """Wait until `check` returns something other than None, and return that.
 
-        `subject` is a VM's ID, a submission, or `EVERY_COMMIT`.
+        `subject` is a VM's ID, a `Watch`, or `EVERY_COMMIT`. An `InputError` that `check` raises
+        ends the wait too.
         """
         self._writer.check_open()
         waiter = _Waiter(check)
@@ -68,46 +73,33 @@ class Subscribers:
             del waiters[waiter]
             if not waiters:
                 del self._waiters[subject]
+        if waiter.refusal is not None:
+            raise waiter.refusal
         if waiter.result is None:
             self._writer.check_open()
             raise type(waiter.error or StoreError())(str(waiter.error))
         result: T = waiter.result
         return result
 
-    async def results(self, receipt: Receipt) -> list[ActionRecord]:
-        if receipt not in self._submissions:
-            raise InputError("the receipt is not from this run; use wait_for or history")
-        submission = self._submissions[receipt]
-        ended = await self.until(
-            submission, lambda _: None if submission.unfinished else submission.ended
-        )
-        return [ended[action.id] for action in receipt.accepted]
+    async def ends(
+        self, action_ids: Iterable[int], receipt: Receipt | None = None
+    ) -> dict[int, ActionRecord]:
+        """Wait until none of some actions is live. Returns the ends that the ledger knew."""
+        with self._watches.watching(action_ids, receipt) as watch:
+            await self.until(watch, lambda state: not watch.open or None)
+        return watch.ended
 
     def committed(self, state: State, commit: Commit) -> None:
         journal = commit.journal
-        for receipt in commit.results:
-            if isinstance(receipt, Receipt):
-                submission = self._submissions[receipt] = _Submission(len(receipt.accepted))
-                self._submission_of.update((action.id, submission) for action in receipt.accepted)
-        for record in journal.actions:
-            if record.state not in LIVE:
-                self._action_ended(record)
+        self._touched.update(self._watches.committed(state.ledger, commit))
         if commit.reloaded:
             self._touched.update(self._waiters)
-            for action_id in list(self._submission_of):
-                ledger = state.ledger
-                found = ledger.records.get(action_id) or ledger.recent.get(action_id)
-                if found is not None and found.state not in LIVE:
-                    self._action_ended(found)
         if self._waiters:
             self._touched.update(record.action.vm for record in journal.actions)
             self._touched.update(record.vm.id for record in journal.vms)
             for subject in (EVERY_COMMIT, *self._touched):
                 for waiter in self._waiters.get(subject, ()):
-                    if waiter.armed and waiter.result is None:
-                        waiter.result = waiter.check(state)
-                    if waiter.result is not None:
-                        waiter.done.set()
+                    waiter.look(state)
         self._touched.clear()
 
     def close(self) -> None:
@@ -119,9 +111,3 @@ class Subscribers:
             for waiter in waiters:
                 waiter.error = error
                 waiter.done.set()
-
-    def _action_ended(self, record: ActionRecord) -> None:
-        if submission := self._submission_of.pop(record.action.id, None):
-            submission.ended[record.action.id] = record
-            submission.unfinished -= 1
-            self._touched.add(submission)

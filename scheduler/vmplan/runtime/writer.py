@@ -87,7 +87,8 @@ class Writer:
         self.committed_at = clock()
         self.lease = store.lease if isinstance(store, Leased) else Lease()
         self._store = store
-        self._settings, self._planner = settings, planner
+        self.settings, self.planner = settings, planner
+        """As of the last commit. A reload goes back to them."""
         self._mirror: Mirror | None = None
         self._jobs: deque[_Job] = deque()
         self._has_work = anyio.Event()
@@ -159,7 +160,7 @@ class Writer:
     async def load(self, rows: Rows) -> Mirror:
         with at(self._store.name):
             self._mirror = await asyncio.to_thread(
-                Mirror, rows, self.clock(), self._settings, self._planner
+                Mirror, rows, self.clock(), self.settings, self.planner
             )
         self._outdated = False
         return self._mirror
@@ -243,6 +244,7 @@ class Writer:
             await self._save(changes, now)
         commit = Commit(journal, sent, [job.result for job in batch], ticked, self._reloaded)
         self._failed_commits, self._reloaded = 0, False
+        self.settings, self.planner = state.settings, state.planner
         listener.committed(state, commit)
         for job in batch:
             if job.done is not None:

@@ -129,6 +129,7 @@ class Operators:
         while self.next_at <= now() + RESOLUTION:
             await until_idle()
             event = self._events.popleft()
+            calls: list[Awaitable[object]]
             if event.do is Verb.PREFETCH:
                 calls = [self._announce(image, event.hosts) for image in event.images]
             else:
@@ -154,7 +155,7 @@ class Operators:
                 ]
         return self._findings
 
-    async def _record_refusal(self, event: ScenarioEvent, call: Awaitable[None]) -> None:
+    async def _record_refusal(self, event: ScenarioEvent, call: Awaitable[object]) -> None:
         try:
             await call
         except InputError as error:

@@ -83,7 +83,7 @@ async def preview_drain(
         stored, queued = snapshot.rows, snapshot.commands
     now = engine.writer.clock()
     return await asyncio.to_thread(
-        forecast, stored, queued, host, now, migration_time, setup.planner
+        forecast, stored, queued, host, now, migration_time, engine.writer.planner
     )
 
 

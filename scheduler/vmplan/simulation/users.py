@@ -39,8 +39,8 @@ Progress = Callable[[], None]
 class Scheduler(Protocol):
     """The part of `Controller` that users see."""
 
-    async def request(self, vms: Iterable[VM]) -> None: ...
-    async def release(self, vms: Iterable[str]) -> None: ...
+    async def request(self, vms: Iterable[VM]) -> object: ...
+    async def release(self, vms: Iterable[str]) -> object: ...
     def explain(self, vm: str) -> Explanation: ...
 
 
@@ -178,7 +178,7 @@ class Users:
         if arriving:
             await asyncio.gather(*self._requests(scheduler, arriving))
 
-    def _requests(self, scheduler: Scheduler, vms: list[VM]) -> Iterator[Awaitable[None]]:
+    def _requests(self, scheduler: Scheduler, vms: list[VM]) -> Iterator[Awaitable[object]]:
         """The calls that request some VMs, after adding any application that is not live."""
         batches: defaultdict[str | None, list[VM]] = defaultdict(list)
         for vm in vms:

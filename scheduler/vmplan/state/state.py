@@ -57,6 +57,15 @@ class Settings:
     rebalancing: Rebalancing = attrs.Factory(Rebalancing)
     driver: Abilities = attrs.Factory(Abilities)
 
+    def __attrs_post_init__(self) -> None:
+        known = {*Operation, *self.driver.operations}
+        for field in "operations", "timeouts":
+            if unknown := getattr(self.limits, field).keys() - known:
+                raise InputError(
+                    f"limits.{field}.{min(unknown)}: that operation is neither built in nor "
+                    f"declared by the driver; there are {', '.join(sorted(known))}"
+                )
+
 
 class State:
     def __init__(self, settings: Settings, planner: Planner | None = None) -> None:

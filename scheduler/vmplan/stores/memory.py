@@ -64,9 +64,11 @@ class MemoryStore:
             ([HISTORY.columns.index(column) for column in columns], wanted)
             for columns, wanted in query.filters()
         ]
+        action_id = HISTORY.columns.index("id")
         matches = (
             row
             for row in reversed(self._tables[HISTORY].values())
-            if all(any(row[cell] == wanted for cell in cells) for cells, wanted in filters)
+            if (query.ids is None or row[action_id] in query.ids)
+            and all(any(row[cell] == wanted for cell in cells) for cells, wanted in filters)
         )
         return list(itertools.islice(matches, query.limit))

@@ -63,8 +63,12 @@ class Reader:
             return []
         filters = query.filters()
         where = " AND ".join(f"? IN ({', '.join(columns)})" for columns, _ in filters) or "TRUE"
+        parameters = [wanted for _, wanted in filters]
+        if query.ids is not None:
+            where += " AND id >= ? AND id < ?"
+            parameters += [query.ids.start, query.ids.stop]
         clauses = f"WHERE {where} ORDER BY entry DESC LIMIT ?"
-        return await self._read(HISTORY, clauses, *(wanted for _, wanted in filters), query.limit)
+        return await self._read(HISTORY, clauses, *parameters, query.limit)
 
     async def commands(self) -> list[Row]:
         return await self._read(COMMANDS, "WHERE answer IS NULL ORDER BY id")

@@ -6,7 +6,7 @@ Limits apply to assumed resources, which include the VMs that are still starting
 import copy
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from vmplan import values
 from vmplan.cluster.resources import Shape, plain
@@ -14,10 +14,11 @@ from vmplan.errors import InputError
 from vmplan.tenants.application import Application
 from vmplan.tenants.queues import ROOT, Tree, ancestry, queue_name, units
 
+AccountKind = Literal["queue", "user", "group", "application"]
+
 
 class Key(NamedTuple):
-    kind: str
-    """"queue", "user", "group" or "application"."""
+    kind: AccountKind
     name: str
     queue: str = ROOT
     """The queue within which a user or a group is counted."""
@@ -29,7 +30,11 @@ class Key(NamedTuple):
 
 def key_of(user: str | None, group: str | None, queue: str | None, application: str | None) -> Key:
     """The account that a caller's arguments name. With none, it is the root queue's."""
-    given = {"user": user, "group": group, "application": application}
+    given: dict[AccountKind, str | None] = {
+        "user": user,
+        "group": group,
+        "application": application,
+    }
     named = [(kind, values.name(name, kind)) for kind, name in given.items() if name is not None]
     if len(named) > 1 or (application is not None and queue is not None):
         raise InputError("give a user or a group, with or without a queue; or an application")
@@ -125,9 +130,10 @@ class Accounts:
         keys = [Key("application", application.id)]
         for queue in ancestry(application.queue):
             keys.append(Key("queue", queue))
-            for kind, name in ("user", application.user), ("group", group):
-                if name is not None:
-                    keys.append(Key(kind, name, queue))
+            if application.user is not None:
+                keys.append(Key("user", application.user, queue))
+            if group is not None:
+                keys.append(Key("group", group, queue))
         for key in keys:
             self.open.setdefault(key, self.get(key)).members += 1
         return tuple(self.open[key] for key in keys)

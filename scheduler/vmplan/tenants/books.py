@@ -12,7 +12,7 @@ from vmplan.cluster.record import RESIDENT, VMRecord, VMState
 from vmplan.cluster.resources import describe, total
 from vmplan.cluster.vm import VM
 from vmplan.cluster.wakeups import Wake
-from vmplan.errors import InputError, at
+from vmplan.errors import Conflict, NotFound, at
 from vmplan.tenants.accounts import NO_CHARGE, Accounts, Charge, recharge
 from vmplan.tenants.application import FINISHED, Application, ApplicationState
 from vmplan.tenants.queues import Tree, ancestry, units
@@ -49,7 +49,7 @@ class Tenants:
 
     def get(self, application: str) -> ApplicationRecord:
         if application not in self.applications:
-            raise InputError(f"unknown application {application!r}")
+            raise NotFound(f"unknown application {application!r}")
         return self.applications[application]
 
     def of(self, vm: VM) -> ApplicationRecord | None:
@@ -59,8 +59,11 @@ class Tenants:
         """Replace the queues and quotas. Running VMs stay, even if they exceed a new limit."""
         for app in self.applications.values():
             if app.state not in FINISHED:
-                with at(f"application {app.application.id} is not finished"):
+                try:
                     _check_leaf(tree, app.application.queue)
+                except (NotFound, Conflict) as error:
+                    name = app.application.id
+                    raise Conflict(f"application {name} is not finished: {error}") from None
         self.tree, self.accounts = tree, Accounts(tree)
         for app in self.applications.values():
             self._open_accounts(app)
@@ -75,13 +78,13 @@ class Tenants:
         known = self.applications.get(application.id)
         with at(f"application {application.id}"):
             if known is not None and known.removed:
-                raise InputError("it is being removed; wait until its VMs are gone")
+                raise Conflict("it is being removed; wait until its VMs are gone")
             if known is not None and known.state not in FINISHED:
                 if known.application != application:
-                    raise InputError(f"it is known already, as {known.application}")
+                    raise Conflict(f"it is known already, as {known.application}")
                 return known
             if known is not None and known.placed:
-                raise InputError(
+                raise Conflict(
                     f"it is {known.state}, but has VMs on hosts; "
                     "removing it first would terminate them"
                 )
@@ -96,10 +99,10 @@ class Tenants:
                 app = self.get(vm.application or "")
                 if app.removed or app.state in FINISHED:
                     state = "being removed" if app.removed else app.state
-                    raise InputError(f"application {vm.application} is {state}; add it anew")
+                    raise Conflict(f"application {vm.application} is {state}; add it anew")
                 if vm.task_group is not None and vm.task_group not in app.task_groups:
                     known = some(app.task_groups, 10) or "none"
-                    raise InputError(f"unknown task_group {vm.task_group!r}; its gang has {known}")
+                    raise NotFound(f"unknown task_group {vm.task_group!r}; its gang has {known}")
 
     def add(self, application: Application, now: float) -> ApplicationRecord:
         app = ApplicationRecord(application=application, order=self._last_order + 1, added_at=now)
@@ -278,13 +281,13 @@ class Tenants:
     def _check_gang(self, app: ApplicationRecord) -> None:
         leaf = self.tree.queue(app.application.queue)
         if leaf.order != "fifo":
-            raise InputError(f"a gang needs a fifo queue, and queue {leaf.name} is {leaf.order}")
+            raise Conflict(f"a gang needs a fifo queue, and queue {leaf.name} is {leaf.order}")
         groups = app.task_groups.values()
         size = total(app.size(group.name) for group in groups for _ in range(group.count))
         for queue in map(self.tree.queue, ancestry(leaf.name)):
             for name, need in size:
                 if need > (most := units(queue.maximum).get(name, need)):
-                    raise InputError(
+                    raise Conflict(
                         f"its gang needs {describe([(name, need)])}, but the maximum of "
                         f"queue {queue.name} is {describe([(name, most)])}"
                     )
@@ -293,9 +296,9 @@ class Tenants:
 def _check_leaf(tree: Tree, queue: str) -> None:
     if queue not in tree.queues:
         leaves = some(sorted(name for name, below in tree.children.items() if not below), 10)
-        raise InputError(f"there is no queue {queue}; applications can go in {leaves}")
+        raise NotFound(f"there is no queue {queue}; applications can go in {leaves}")
     if below := tree.children[queue]:
-        raise InputError(f"queue {queue} is not a leaf: it holds {some(below)}")
+        raise Conflict(f"queue {queue} is not a leaf: it holds {some(below)}")
 
 
 def _charge(record: VMRecord | None) -> Charge:

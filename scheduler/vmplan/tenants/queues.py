@@ -3,13 +3,13 @@
 import functools
 from collections import Counter
 from collections.abc import Iterable, Mapping
-from typing import Annotated
+from typing import Annotated, Literal
 
 import attrs
 
 from vmplan import fields, values
 from vmplan.cluster.resources import SCALE, Resources, checked, plain
-from vmplan.errors import InputError, at
+from vmplan.errors import InputError, NotFound, at
 from vmplan.fields import Label, NonNegativeInt, either
 
 ROOT = "root"
@@ -101,7 +101,7 @@ class Quota:
             raise InputError("a quota is for a user or for a group: give one of the two")
 
     @property
-    def subject(self) -> tuple[str, str]:
+    def subject(self) -> tuple[Literal["user", "group"], str]:
         return ("group", self.group or "") if self.user is None else ("user", self.user)
 
 
@@ -160,7 +160,7 @@ class Tree:
         kind, name = quota.subject
         with at(f"the quota of {kind} {name}"):
             if quota.queue not in self.queues:
-                raise InputError(f"there is no queue {quota.queue}")
+                raise NotFound(f"there is no queue {quota.queue}")
             if self._quotas.setdefault((kind, name, quota.queue), quota) is not quota:
                 raise InputError(f"it is given twice for queue {quota.queue}")
         if kind == "group":

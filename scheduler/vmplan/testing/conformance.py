@@ -223,7 +223,7 @@ class DriverConformance:
     async def _abort(self, driver: Driver, action: Action) -> None:
         for _ in range(2):  # vmplan may repeat an abort.
             with anyio.fail_after(self.timeout):
-                await driver.abort(action)  # type: ignore[attr-defined]
+                await driver.abort(action)
 
     async def _abort_after_restart(self, action: Action) -> Outcome:
         async with self.open_driver() as driver, self._applying(driver, action):

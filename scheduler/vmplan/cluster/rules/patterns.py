@@ -10,7 +10,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from vmplan.cluster.rules.globs import glob
 from vmplan.cluster.vm import VM
-from vmplan.errors import InputError
+from vmplan.errors import Conflict
 
 
 class Patterns:
@@ -88,7 +88,7 @@ def refuse_cycles(new: Sequence[VM], known: Mapping[str, VM]) -> None:
                 cycle = list(itertools.dropwhile(target.__ne__, path))
                 if len(cycle) > 6:
                     cycle[6:] = ["..."]
-                raise InputError(
+                raise Conflict(
                     f"VM {target}: replaces[{used[target]}] makes a cycle: "
                     + " replaces ".join([*cycle, target])
                 )

@@ -4,13 +4,18 @@ import abc
 import functools
 from collections.abc import Callable, Iterator, Mapping
 from enum import Enum, auto
-from typing import ClassVar, NamedTuple
+from typing import ClassVar, Literal, NamedTuple
 
 from vmplan.cluster.columns import Columns, Mask
 from vmplan.cluster.record import VMRecord
 from vmplan.cluster.rules.affinity_index import AffinityIndex, Layer
 from vmplan.cluster.rules.attributes import Attributes
 from vmplan.plan.submission import Reason
+
+RuleKind = Literal[
+    "apart", "beside", "cluster", "conflicts", "draining", "facts", "hosts", "immobile", "pin",
+    "replaced", "replaces", "requirement", "requires", "together", "twin",
+]  # fmt: skip
 
 
 class Moment(Enum):
@@ -83,7 +88,7 @@ class Context:
 
 
 class Rule(abc.ABC):
-    kind: ClassVar[str]
+    kind: ClassVar[RuleKind]
     """Its name in `explain`, and in `VM.soft` if it can be soft."""
     eased_by: ClassVar[EasedBy] = EasedBy.ANYTHING
     binds_residents: ClassVar[bool] = True

@@ -12,7 +12,7 @@ from vmplan.cluster.rules.affinity_index import GROUP, AffinityIndex, Route, Ter
 from vmplan.cluster.rules.globs import escape
 from vmplan.cluster.rules.patterns import Patterns, matched, refuse_cycles
 from vmplan.cluster.vm import VM
-from vmplan.errors import InputError
+from vmplan.errors import Conflict
 
 MATCHED = "matched by"
 CONFLICTS = {True: "conflicts with", False: "would rather avoid"}
@@ -45,7 +45,7 @@ class TermMatcher:
                     stays = not ids.issuperset(self.affinity.members((GROUP, group.name)))
                     seen[group.name] = self._groups[group.name] if stays else group
                 if group_settings(first := seen[group.name]) != group_settings(group):
-                    raise InputError(
+                    raise Conflict(
                         f"VM {vm.id}: it says that {_describe(group)}, "
                         f"but other members say that {_describe(first)}"
                     )

@@ -11,7 +11,7 @@ import numpy as np
 
 from vmplan.cluster.columns import Columns, Ints
 from vmplan.cluster.resources import Shape
-from vmplan.errors import InputError
+from vmplan.errors import NotFound
 from vmplan.plan.limits import Limits
 from vmplan.planners.planner import Planner
 from vmplan.planners.rebalance.model import RebalanceModel
@@ -32,7 +32,7 @@ _MAX_PASSES = 50
 def check_cluster(hosts: Columns, cluster: str) -> None:
     if cluster not in (known := {host.cluster for host in hosts.hosts}):
         listed = some(sorted(known), 10) or "none"
-        raise InputError(f"unknown cluster {cluster!r}; known clusters: {listed}")
+        raise NotFound(f"unknown cluster {cluster!r}; known clusters: {listed}")
 
 
 def rebalance(

@@ -12,14 +12,16 @@ def _text(text: str | None) -> str:
 
 
 @attrs.frozen(field_transformer=fields.checked())
-class Alert(Command[None]):
-    """Replace a source's alert. An empty text, or None, clears the alert."""
+class Alert(Command[bool]):
+    """Replace a source's alert. An empty text, or None, clears it. Returns whether it changed."""
 
     source: str
     text: str = attrs.field(converter=_text)
 
-    def run(self, state: State, now: float) -> None:
+    def run(self, state: State, now: float) -> bool:
+        changed = state.alerts.get(self.source, "") != self.text
         set_alert(state, self.source, self.text)
+        return changed
 
 
 def set_alert(state: State, source: str, text: str) -> None:

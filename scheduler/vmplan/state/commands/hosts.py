@@ -10,7 +10,7 @@ from vmplan.cluster.host import Host
 from vmplan.cluster.host_status import Hold
 from vmplan.cluster.record import ARRIVALS
 from vmplan.cluster.rules.terms import ties
-from vmplan.errors import InputError
+from vmplan.errors import Conflict, InputError
 from vmplan.plan.action import CALLS, Action, Cause, Operation, Outcome
 from vmplan.plan.plans import PlanState
 from vmplan.plan.states import UNSENT, UNSETTLED
@@ -29,21 +29,34 @@ def _host_ids(hosts: Iterable[str]) -> tuple[str, ...]:
 
 
 @attrs.frozen
-class AddHosts(ConsoleCommand[int]):
-    """Add hosts, or describe known hosts anew. Returns how many are new."""
+class Added:
+    """The hosts that are new, and those that are new or were described anew."""
+
+    new: list[str]
+    changed: list[str]
+
+
+@attrs.frozen
+class AddHosts(ConsoleCommand[Added]):
+    """Add hosts, or describe known hosts anew."""
 
     kind = "add_hosts"
     hosts: tuple[Host, ...] = attrs.field(converter=_hosts)
 
-    def run(self, state: State, now: float) -> int:
-        known = len(state.inventory.hosts)
+    def run(self, state: State, now: float) -> Added:
+        books = state.inventory.hosts
+        before = {h.id: books[h.id].host if h.id in books else None for h in self.hosts}
         add_hosts(state, self.hosts)
-        return len(state.inventory.hosts) - known
+        return Added(
+            new=[host for host, old in before.items() if old is None],
+            changed=[host for host, old in before.items() if old != books[host].host],
+        )
 
     def size(self, state: State) -> int:
         return sum(_host_size(state, host.id) for host in self.hosts)
 
-    def answer(self, state: State, new: int) -> Answer:
+    def answer(self, state: State, added: Added) -> Answer:
+        new = len(added.new)
         names = some(host.id for host in self.hosts)
         return done(f"{new:,} added, {len(self.hosts) - new:,} known already: {names}")
 
@@ -89,56 +102,61 @@ class _HostCommand(ConsoleCommand[R]):
 
 
 @attrs.frozen
-class Cordon(_HostCommand[None]):
-    """Place no new VMs on a host."""
+class Cordon(_HostCommand[bool]):
+    """Place no new VMs on a host. Returns False if it is cordoned, drained or fenced already."""
 
     kind = "cordon"
 
-    def run(self, state: State, now: float) -> None:
-        if not state.inventory.book(self.host).status.hold:
-            state.inventory.set_status(self.host, hold=Hold.CORDONED)
-            cancel_arrivals(state, self.host, now)
+    def run(self, state: State, now: float) -> bool:
+        if state.inventory.book(self.host).status.hold:
+            return False
+        state.inventory.set_status(self.host, hold=Hold.CORDONED)
+        cancel_arrivals(state, self.host, now)
+        return True
 
 
 @attrs.frozen
-class Drain(_HostCommand[None]):
-    """Cordon a host, and have the scheduling cycles move its VMs away."""
+class Drain(_HostCommand[bool]):
+    """Cordon a host, and have the cycles move its VMs away. False if it is drained or fenced."""
 
     kind = "drain"
 
-    def run(self, state: State, now: float) -> None:
+    def run(self, state: State, now: float) -> bool:
         host = self.host
         book = state.inventory.book(host)
         if book.status.hold not in (Hold.NONE, Hold.CORDONED):
-            return
+            return False
         state.inventory.set_status(host, hold=Hold.DRAINED)
         _cancel_unapproved(state, host, now)
         cancel_arrivals(state, host, now)
         state.inventory.set_status(host, evacuees=book.vms + len(book.status.strays))
-        state.wakeups.search_at = 0
-        for record in [state.inventory.vms[vm] for vm in book.residents]:
-            if record.veto:
-                state.inventory.put(record._replace(veto=""))
+        search_anew(state, host)
+        return True
 
 
 @attrs.frozen
-class Undrain(_HostCommand[None]):
-    """End a cordon, a drain, a fence or a rest. Migrations in flight are followed to their end."""
+class Undrain(_HostCommand[bool]):
+    """End a cordon, a drain, a fence or a rest. Returns False if there was none.
+
+    Migrations in flight are followed to their end.
+    """
 
     kind = "undrain"
 
-    def run(self, state: State, now: float) -> None:
+    def run(self, state: State, now: float) -> bool:
         host, inventory = self.host, state.inventory
         book = inventory.book(host)
         # A migration to a fenced host may yet turn out to have ended before the host went down.
         if book.status.hold == Hold.FENCED and (book.residents or state.ledger.on_host(host)):
             raise _migrations_unsettled(state, host)
         was_draining = host in inventory.draining
+        was_held = bool(book.status.hold or book.status.resting_until)
         inventory.set_status(host, hold=Hold.NONE, evacuees=0)
         state.lifecycle.health.pardon(host)
         if was_draining:
             for action in _needless_moves(state):
                 state.ledger.cancel(action.id, now, f"the drain of {host} was called off")
+        return was_held
 
 
 @attrs.frozen
@@ -181,16 +199,16 @@ class Fence(_HostCommand[list[str]]):
 
 
 @attrs.frozen(field_transformer=fields.checked())
-class Decommission(_HostCommand[None]):
-    """Forget a host. A host that has VMs must be fenced. An unknown host is passed over."""
+class Decommission(_HostCommand[bool]):
+    """Forget a host. A host that has VMs must be fenced. Returns False for an unknown host."""
 
     kind = "decommission"
     fenced: bool
 
-    def run(self, state: State, now: float) -> None:
+    def run(self, state: State, now: float) -> bool:
         host = self.host
         if (book := state.inventory.hosts.get(host)) is None:
-            return
+            return False
         sent = [r.action for r in state.ledger.on_host(host) if r.state in UNSETTLED]
         sent = [action for action in sent if action.vm]
         if not (self.fenced or book.status.hold == Hold.FENCED):
@@ -202,7 +220,7 @@ class Decommission(_HostCommand[None]):
                 )
                 if why := state.settings.driver.no_fence:
                     otherwise = f"It cannot be fenced: {why}"
-                raise InputError(f"{host} still has {some(vms)}; drain it. {otherwise}")
+                raise Conflict(f"{host} still has {some(vms)}; drain it. {otherwise}")
         elif any(action.source for action in sent):
             raise _migrations_unsettled(state, host)
         if book.residents or book.status.strays or sent:
@@ -214,8 +232,9 @@ class Decommission(_HostCommand[None]):
             state.ledger.report(record.action.id, Outcome.FAILED, now, why)  # A prefetch in flight.
         state.ledger.set_unreachable(host, False)
         state.inventory.remove_host(host, now)
+        return True
 
-    def answer(self, state: State, result: None) -> Answer:
+    def answer(self, state: State, known: bool) -> Answer:
         return done(f"{self.host} is decommissioned")
 
 
@@ -232,6 +251,15 @@ def cancel_arrivals(state: State, host: str, now: float) -> None:
     for record in state.ledger.on_host(host):
         if record.action.host == host and record.action.operation in ARRIVALS:
             state.ledger.cancel(record.action.id, now, why)
+
+
+def search_anew(state: State, host: str) -> None:
+    """Forget that cycles have found no way to move a host's VMs."""
+    inventory = state.inventory
+    state.wakeups.search_at = 0
+    for record in [inventory.vms[vm] for vm in inventory.hosts[host].residents]:
+        if record.veto:
+            inventory.put(record._replace(veto=""))
 
 
 def follow_reachability(state: State, host: str, unreachable: bool, now: float) -> None:
@@ -289,8 +317,8 @@ def _cancel_unapproved(state: State, host: str, now: float) -> None:
             state.ledger.cancel_plan(plan, now, why)
 
 
-def _migrations_unsettled(state: State, host: str) -> InputError:
+def _migrations_unsettled(state: State, host: str) -> Conflict:
     moves = some(str(r.action) for r in state.ledger.on_host(host) if r.action.source)
-    return InputError(
+    return Conflict(
         f"{host} cannot be let go until there is a result for {moves}; see `vmplan resolve`"
     )

@@ -4,7 +4,7 @@ import attrs
 
 from vmplan import fields
 from vmplan.cluster.vm import HostIds
-from vmplan.errors import InputError
+from vmplan.errors import Conflict
 from vmplan.plan.action import Action, Cause, Operation
 from vmplan.plan.states import LIVE
 from vmplan.plan.submission import Plan, Receipt
@@ -34,7 +34,7 @@ class Prefetch(ConsoleCommand[Receipt]):
         for host in hosts:
             inventory.book(host)
             if host in inventory.fenced:
-                raise InputError(f"{host} is fenced, so it cannot fetch {image}")
+                raise Conflict(f"{host} is fenced, so it cannot fetch {image}")
         actions = [Action.prefetch(image, host=h) for h in hosts if not self._served(state, h)]
         state.check_backlog(len(actions), "actions")
         state.images.demand.announced(image, now)

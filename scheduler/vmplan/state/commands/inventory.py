@@ -43,11 +43,13 @@ class Observe(Command[bool]):
 
 
 @attrs.frozen(field_transformer=fields.checked("host {self.host}"))
-class Occupy(Command[None]):
-    """Record how much of a host is used by load that someone else manages."""
+class Occupy(Command[bool]):
+    """Record how much of a host is used by load that someone else manages. False if no news."""
 
     host: Annotated[str, Label("host")]
     occupied: Annotated[Mapping[str, float], checked]
 
-    def run(self, state: State, now: float) -> None:
+    def run(self, state: State, now: float) -> bool:
+        changed = state.inventory.book(self.host).host.occupied != self.occupied
         state.inventory.occupy(self.host, self.occupied, now)
+        return changed

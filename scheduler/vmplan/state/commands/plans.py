@@ -5,20 +5,22 @@ from typing import Annotated, Any, Self
 import attrs
 
 from vmplan import fields, values
-from vmplan.errors import InputError
+from vmplan.errors import InputError, NotFound
 from vmplan.fields import Label
 from vmplan.plan.action import Action, Cause, Outcome
 from vmplan.plan.plans import PlanRecord, PlanState
 from vmplan.plan.states import LIVE, TIMEOUT, UNSENT, UNSETTLED
-from vmplan.plan.submission import Plan, Receipt
+from vmplan.plan.submission import Plan, Receipt, check_receipted
 from vmplan.planners.proposal import Proposal
 from vmplan.planners.rebalance.planner import check_cluster
 from vmplan.state.apply import apply
-from vmplan.state.commands.base import Answer, ConsoleCommand, R, done, not_done
+from vmplan.state.commands.base import Answer, Command, ConsoleCommand, R, done, not_done
 from vmplan.state.persistence.codec import decode
 from vmplan.state.persistence.rows import shown_fields
 from vmplan.state.state import State
 from vmplan.values import some
+
+_ON_REQUEST = "cancelled on request"
 
 
 class _ExecutorCommand(ConsoleCommand[R]):
@@ -84,7 +86,7 @@ class _PlanCommand(_ExecutorCommand[R]):
     def _record(self, state: State) -> PlanRecord | None:
         """None for a plan that ended too long ago to be remembered."""
         if not 0 < self.plan < state.ledger.plans.next_id:
-            raise InputError(f"there is no plan {self.plan}")
+            raise NotFound(f"there is no plan {self.plan}")
         return state.ledger.plans.records.get(self.plan)
 
 
@@ -139,7 +141,7 @@ class _ActionCommand(_ExecutorCommand[R]):
 
     def _check_exists(self, state: State) -> None:
         if not 0 < self.action < state.ledger.next_id:
-            raise InputError(f"there is no action #{self.action}")
+            raise NotFound(f"there is no action #{self.action}")
 
     def _describe(self, state: State) -> str:
         record = state.ledger.records.get(self.action) or state.ledger.recent.get(self.action)
@@ -157,12 +159,35 @@ class Cancel(_ActionCommand[list[int]]):
 
     def run(self, state: State, now: float) -> list[int]:
         self._check_exists(state)
-        return state.ledger.cancel(self.action, now, "cancelled on request", "operator")
+        return state.ledger.cancel(self.action, now, _ON_REQUEST, "operator")
 
     def answer(self, state: State, cancelled: list[int]) -> Answer:
         if cancelled:
             return _cancelled(cancelled)
         return not_done(f"only an unsent action can be cancelled; {self._describe(state)}")
+
+
+@attrs.frozen
+class CancelReceipt(Command[list[int]]):
+    """Cancel a receipt's unsent actions and their dependants. Returns the IDs cancelled."""
+
+    actions: tuple[Action, ...]
+
+    def run(self, state: State, now: float) -> list[int]:
+        ledger = state.ledger
+        for action in self.actions:
+            if not 0 < action.id < ledger.next_id:
+                raise NotFound(f"there is no action #{action.id}")
+            if record := ledger.records.get(action.id):
+                check_receipted(action, record.action)
+        ids = (action.id for action in self.actions)
+        return ledger.cancel_all(ids, now, _ON_REQUEST, "operator")
+
+    def size(self, state: State) -> int:
+        # The rest of their plans may depend on them.
+        found = (state.ledger.records.get(action.id) for action in self.actions)
+        plans = {record.plan for record in found if record}
+        return len(self.actions) + sum(_plan_size(state, plan) for plan in plans)
 
 
 @attrs.frozen
@@ -223,14 +248,16 @@ class Resolve(_ActionCommand[Action | None]):
 
 
 @attrs.frozen(field_transformer=fields.checked())
-class _DispatchCommand(_ExecutorCommand[None]):
+class _DispatchCommand(_ExecutorCommand[bool]):
+    """Returns whether anything changed."""
+
     cluster: str | None
     """None stands for all clusters."""
 
     def check_names(self, state: State) -> None:
         if self.cluster is not None and self.cluster not in (known := state.clusters()):
             listed = some(sorted(known), 10) or "none"
-            raise InputError(f"unknown cluster {self.cluster!r}; known clusters: {listed}")
+            raise NotFound(f"unknown cluster {self.cluster!r}; known clusters: {listed}")
 
     @property
     def _where(self) -> str:
@@ -243,14 +270,16 @@ class Pause(_DispatchCommand):
 
     kind = "pause"
 
-    def run(self, state: State, now: float) -> None:
+    def run(self, state: State, now: float) -> bool:
+        before = _pauses(state)
         if self.cluster is None:
             state.ledger.paused = True
         else:
             state.paused_clusters.add(self.cluster)
             state.ledger.dispatcher.pause(self.cluster, True)
+        return _pauses(state) != before
 
-    def answer(self, state: State, result: None) -> Answer:
+    def answer(self, state: State, changed: bool) -> Answer:
         return done(f"dispatch is paused{self._where}; actions in flight go on")
 
 
@@ -260,15 +289,17 @@ class Resume(_DispatchCommand):
 
     kind = "resume"
 
-    def run(self, state: State, now: float) -> None:
+    def run(self, state: State, now: float) -> bool:
+        before = _pauses(state)
         if self.cluster is None:
             state.ledger.paused, state.why_paused = False, ""
         clusters = sorted(state.paused_clusters) if self.cluster is None else [self.cluster]
         for cluster in clusters:
             state.paused_clusters.discard(cluster)
             state.ledger.dispatcher.pause(cluster, False)
+        return _pauses(state) != before
 
-    def answer(self, state: State, result: None) -> Answer:
+    def answer(self, state: State, changed: bool) -> Answer:
         if state.ledger.paused:
             return not_done("all dispatch is paused; resume without naming a cluster")
         return done(f"dispatch goes on{self._where}")
@@ -287,6 +318,10 @@ class Rebalance(ConsoleCommand[None]):
 
     def answer(self, state: State, result: None) -> Answer:
         return done(f"the controller rebalances {self.cluster}; see `vmplan status`")
+
+
+def _pauses(state: State) -> int:
+    return state.ledger.paused + len(state.paused_clusters)
 
 
 def _plan_size(state: State, plan_id: int) -> int:

@@ -52,7 +52,7 @@ class Configure(ConsoleCommand[None]):
 
 @attrs.frozen
 class AddApplications(ConsoleCommand[list[str]]):
-    """Admit all of the applications or none, and return their IDs. A finished one starts anew."""
+    """Admit all of the applications or none. Returns those that are new, or had finished."""
 
     kind = "add_applications"
     applications: tuple[Application, ...] = attrs.field(converter=_applications)
@@ -60,6 +60,7 @@ class AddApplications(ConsoleCommand[list[str]]):
     def run(self, state: State, now: float) -> list[str]:
         applications = values.distinct(self.applications, "application")
         records = [state.tenants.check(application) for application in applications]
+        added = []
         for application, known in zip(applications, records, strict=True):
             if known is not None and known.state not in FINISHED:
                 state.progress.renew(known, now)
@@ -67,21 +68,22 @@ class AddApplications(ConsoleCommand[list[str]]):
             if known is not None:
                 state.progress.expire(known)
             state.tenants.add(application, now)
+            added.append(application.id)
             if application.gang is not None:
                 state.wakeups.wake(Wake.NOW)
-        return [application.id for application in applications]
+        return added
 
     def size(self, state: State) -> int:
         gangs = (task_groups(application.gang) for application in self.applications)
         return len(self.applications) + sum(g.count for gang in gangs for g in gang.values())
 
     def answer(self, state: State, added: list[str]) -> Answer:
-        return done(f"added {some(added)}")
+        return done(f"added {some(dict.fromkeys(each.id for each in self.applications))}")
 
 
 @attrs.frozen(field_transformer=fields.checked())
-class RemoveApplication(ConsoleCommand[int]):
-    """Release an application's VMs, and forget it once they are gone. Returns how many it had.
+class RemoveApplication(ConsoleCommand[list[str]]):
+    """Release an application's VMs, and forget it once they are gone. Returns the VMs released.
 
     An unknown application is passed over.
     """
@@ -89,14 +91,12 @@ class RemoveApplication(ConsoleCommand[int]):
     kind = "remove_application"
     application: str
 
-    def run(self, state: State, now: float) -> int:
+    def run(self, state: State, now: float) -> list[str]:
         if (app := state.tenants.applications.get(self.application)) is None:
-            return 0
+            return []
         app.removed = True
         state.tenants.touch(app, stored=True)
-        vms = tuple(sorted(app.vms))
-        Release(vms).run(state, now)
-        return len(vms)
+        return Release(sorted(app.vms)).run(state, now)
 
     def size(self, state: State) -> int:
         return _application_size(state, self.application)
@@ -104,8 +104,8 @@ class RemoveApplication(ConsoleCommand[int]):
     def check_names(self, state: State) -> None:
         state.tenants.get(self.application)
 
-    def answer(self, state: State, released: int) -> Answer:
-        return done(f"{self.application} is removed; VMs released: {released:,}")
+    def answer(self, state: State, released: list[str]) -> Answer:
+        return done(f"{self.application} is removed; VMs released: {len(released):,}")
 
 
 def _application_size(state: State, application: str) -> int:

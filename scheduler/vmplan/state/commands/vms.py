@@ -9,7 +9,7 @@ from vmplan import fields, values
 from vmplan.cluster.facts import Facts
 from vmplan.cluster.record import HOSTLESS, VMRecord, VMState
 from vmplan.cluster.vm import VM
-from vmplan.errors import InputError
+from vmplan.errors import Conflict, NotFound
 from vmplan.plan.action import Action, Operation
 from vmplan.plan.states import UNSENT, UNSETTLED
 from vmplan.state.commands.base import Answer, Command, ConsoleCommand, done, not_done
@@ -28,14 +28,13 @@ def vm_ids(vms: Iterable[str]) -> tuple[str, ...]:
 
 @attrs.frozen
 class Request(ConsoleCommand[list[str]]):
-    """Queue VMs for placement. Returns those that were known already."""
+    """Queue VMs for placement. Returns those that are new."""
 
     kind = "request"
     vms: tuple[VM, ...] = attrs.field(converter=vm_list)
 
     def run(self, state: State, now: float) -> list[str]:
         inventory = state.inventory
-        known = [vm.id for vm in self.vms if vm.id in inventory.vms]
         new = {vm.id: vm for vm in self.vms if vm.id not in inventory.vms}
         if new:
             state.settings.driver.require(Operation.DEPLOY, "no VM can be requested")
@@ -46,11 +45,11 @@ class Request(ConsoleCommand[list[str]]):
         for vm in new.values():
             if vm.image is not None:
                 state.images.demand.requested(vm, now)
-        return known
+        return list(new)
 
-    def answer(self, state: State, known: list[str]) -> Answer:
-        message = f"requested {some(vm.id for vm in self.vms)}"
-        if known:
+    def answer(self, state: State, new: list[str]) -> Answer:
+        message, taken = f"requested {some(vm.id for vm in self.vms)}", set(new)
+        if known := [vm.id for vm in self.vms if vm.id not in taken]:
             message += f"; known already, and left as it is: {some(known)}"
         return done(message)
 
@@ -83,12 +82,10 @@ class Adopt(ConsoleCommand[Adopted]):
         host, inventory = self.host, state.inventory
         inventory.book(host)
         if host in inventory.fenced:
-            raise InputError(
-                f"{host} is fenced, so its VMs are started elsewhere; undrain it first"
-            )
+            raise Conflict(f"{host} is fenced, so its VMs are started elsewhere; undrain it first")
         described = inventory.match(self.described)
         if unknown := _unknown_vms(state, self.vms):
-            raise InputError(f"{unknown}; describe a new VM as for `request`")
+            raise NotFound(f"{unknown}; describe a new VM as for `request`")
         if self.trust_books:
             new = [vm for vm, record in described if not record or self._is_news(state, record)]
             rebooked = []
@@ -118,7 +115,7 @@ class Adopt(ConsoleCommand[Adopted]):
         # An inventory can show a VM on its target before its action's result comes in.
         arriving = first is not None and first.state in UNSETTLED and first.action.host == host
         if record.host != host and not arriving:
-            raise InputError(f"VM {record.vm.id} is {record.state} on {record.host}, not on {host}")
+            raise Conflict(f"VM {record.vm.id} is {record.state} on {record.host}, not on {host}")
         return False
 
     def answer(self, state: State, adopted: Adopted) -> Answer:
@@ -131,14 +128,14 @@ class Adopt(ConsoleCommand[Adopted]):
 
 
 @attrs.frozen
-class _KnownVMsCommand(ConsoleCommand[None]):
-    """A command on VMs that are given by their IDs. `run` passes over an unknown ID."""
+class _KnownVMsCommand(ConsoleCommand[list[str]]):
+    """A command on VMs by their IDs. It passes over unknown IDs, and returns those it changed."""
 
     vms: tuple[str, ...] = attrs.field(converter=vm_ids)
 
     def check_names(self, state: State) -> None:
         if unknown := _unknown_vms(state, self.vms):
-            raise InputError(unknown)
+            raise NotFound(unknown)
 
 
 @attrs.frozen
@@ -147,15 +144,14 @@ class Release(_KnownVMsCommand):
 
     kind = "release"
 
-    def run(self, state: State, now: float) -> None:
+    def run(self, state: State, now: float) -> list[str]:
         driver = state.settings.driver
         if Operation.TERMINATE not in driver.operations:
             for vm_id in filter(functools.partial(was_sent, state), self.vms):
                 driver.require(Operation.TERMINATE, f"VM {vm_id} cannot be released")
-        for vm_id in self.vms:
-            release(state, vm_id, "release", now)
+        return [vm_id for vm_id in self.vms if release(state, vm_id, "release", now)]
 
-    def answer(self, state: State, result: None) -> Answer:
+    def answer(self, state: State, released: list[str]) -> Answer:
         return done(f"released {some(self.vms)}")
 
 
@@ -165,23 +161,27 @@ class Retry(_KnownVMsCommand):
 
     kind = "retry"
 
-    def run(self, state: State, now: float) -> None:
+    def run(self, state: State, now: float) -> list[str]:
+        retried = []
         for vm_id in self.vms:
             if record := state.inventory.vms.get(vm_id):
+                if record.state is VMState.PARKED or record.failures or record.retry_at > now:
+                    retried.append(vm_id)
                 state.lifecycle.retry(record, now)
+        return retried
 
-    def answer(self, state: State, result: None) -> Answer:
+    def answer(self, state: State, retried: list[str]) -> Answer:
         return done(f"trying {some(self.vms)} again")
 
 
 @attrs.frozen
-class Withdraw(Command[None]):
+class Withdraw(Command[list[str]]):
     """Release only those of the VMs that have no host, and no action that was sent."""
 
     vms: tuple[str, ...] = attrs.field(converter=vm_ids)
 
-    def run(self, state: State, now: float) -> None:
-        Release(vm for vm in self.vms if not was_sent(state, vm)).run(state, now)
+    def run(self, state: State, now: float) -> list[str]:
+        return Release(vm for vm in self.vms if not was_sent(state, vm)).run(state, now)
 
 
 @attrs.frozen(field_transformer=fields.checked())

@@ -46,7 +46,8 @@ class Mirror:
             outdated = self._load(stored, now)
         if settings is not None:
             self.state.alerts.clear()  # A back end that is still in trouble says so again.
-        self._settings = json.loads(rows.dump(attrs.asdict(self.state.settings)))
+        self._settings: Settings | None = None
+        self._settings_data: object = None
         history = stored[tables.HISTORY]
         self._last_entry: int = history[-1][0] if history else 0
         self._trimmed = 0
@@ -104,12 +105,15 @@ class Mirror:
 
     def _record_settings(self, changes: Changes) -> None:
         state = self.state
+        if state.settings is not self._settings:
+            self._settings = state.settings
+            self._settings_data = json.loads(rows.dump(attrs.asdict(state.settings)))
         if state.tenants.tree is not self._tree:
             self._tree = state.tenants.tree
             self._tenancy = rows.tree_data(self._tree)
         current = {
             "tenancy": self._tenancy,
-            "settings": self._settings,
+            "settings": self._settings_data,
             "next_action": state.ledger.next_id,
             "next_plan": state.ledger.plans.next_id,
             "paused": state.ledger.paused,

@@ -5,7 +5,7 @@ The store enforces that at each commit. The check here refuses a call early, wit
 
 from collections.abc import Iterable
 
-from vmplan.errors import InputError
+from vmplan.errors import Conflict
 from vmplan.state.persistence.tables import Row, Table
 
 ELSEWHERE = Table("clusters", ("cluster", "shard"))
@@ -18,4 +18,4 @@ def check_clusters(elsewhere: Iterable[Row], clusters: Iterable[str]) -> None:
     if shards:
         for cluster in clusters:
             if cluster in shards:
-                raise InputError(f"cluster {cluster} belongs to shard {shards[cluster]}")
+                raise Conflict(f"cluster {cluster} belongs to shard {shards[cluster]}")

@@ -106,6 +106,8 @@ class HistoryQuery:
     state: Annotated[str, _state] | None = None
     limit: PositiveInt = 100
     image: str | None = None
+    ids: Annotated[range, lambda ids, _: ids] | None = None
+    """Only the actions whose IDs are in this range."""
 
     def filters(self) -> list[tuple[tuple[str, ...], str | int]]:
         """Each filter: some columns of the history, and the value that one of them must hold."""

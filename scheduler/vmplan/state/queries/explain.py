@@ -7,7 +7,7 @@ import attrs
 from vmplan.cluster.record import VMRecord, VMState
 from vmplan.cluster.resources import describe, shape_of
 from vmplan.cluster.rules.rule import Moment
-from vmplan.errors import InputError
+from vmplan.errors import NotFound
 from vmplan.plan.action import Cause, Operation, subject, unsupported
 from vmplan.plan.slots import Cap, Scope
 from vmplan.plan.states import APPLYING, TIMEOUT, UNSENT, WAITING, ActionRecord
@@ -45,9 +45,9 @@ class Explanation:
 def explain(state: State, vm_id: str, now: float) -> Explanation:
     found = _explanation(state, vm_id, now)
     if vm_id in state.inventory.strays and vm_id not in state.inventory.vms:
-        raise InputError(state.inventory.unknown_vm(vm_id))
+        raise NotFound(state.inventory.unknown_vm(vm_id))
     if not (found.actions or found.last or vm_id in state.inventory.vms):
-        raise InputError(f"unknown VM {vm_id!r}: it has no request and no recent action")
+        raise NotFound(f"unknown VM {vm_id!r}: it has no request and no recent action")
     return found
 
 

@@ -8,6 +8,7 @@ import itertools
 import math
 from collections import Counter
 from collections.abc import Iterable
+from typing import Literal
 
 import attrs
 
@@ -27,6 +28,15 @@ from vmplan.state.state import State
 from vmplan.values import some
 
 SHOWN = 50
+
+Count = Literal[
+    "hosts", "hosts_draining", "hosts_holding", "hosts_decommissioned",
+    "vms_waiting", "vms_starting", "vms_running", "vms_off", "vms_parked",
+    "open_plans", "actions_waiting", "actions_ready", "actions_applying",
+    "reservations", "breaches", "clusters", "saturated", "held", "images", "overdue", "unknown",
+    "recent_failures",
+]  # fmt: skip
+"""The keys of `Status.counts`."""
 
 
 @attrs.frozen(kw_only=True)
@@ -112,7 +122,7 @@ class Status:
     time: float
     owner: Owner
     paused: bool
-    counts: dict[str, int]
+    counts: dict[Count, int]
     plans: list[PlanStatus]
     """The open plans, then the latest that ended."""
     clusters: list[ClusterStatus]

@@ -5,10 +5,11 @@ from collections.abc import Mapping
 
 import attrs
 
+from vmplan import values
 from vmplan.cluster.resources import amounts_of
-from vmplan.errors import InputError
+from vmplan.errors import NotFound
 from vmplan.state.state import State
-from vmplan.tenants.accounts import Account, Key
+from vmplan.tenants.accounts import Account, AccountKind, Key
 from vmplan.tenants.application import Application, ApplicationState
 from vmplan.tenants.queues import EVERYONE, ROOT, ancestry
 from vmplan.tenants.record import ApplicationRecord
@@ -18,7 +19,7 @@ from vmplan.tenants.record import ApplicationRecord
 class Usage:
     """The usage and the limits of one queue, user, group or application."""
 
-    kind: str
+    kind: AccountKind
     name: str
     queue: str
     """For a user or a group, the queue within which it is counted. For a queue, its parent."""
@@ -54,7 +55,7 @@ class ApplicationStatus:
 def usage_of(state: State, key: Key) -> Usage:
     queue = key.name if key.kind == "queue" else key.queue
     if queue not in state.tenants.tree.queues:
-        raise InputError(f"there is no queue {queue}")
+        raise NotFound(f"there is no queue {queue}")
     if key.kind == "application":
         state.tenants.get(key.name)
     return _usage(state, state.tenants.accounts.get(key))
@@ -87,7 +88,7 @@ def applications(state: State) -> list[ApplicationStatus]:
 def application_status(state: State, app: ApplicationRecord) -> ApplicationStatus:
     placeholders = app.placeholders.values()
     return ApplicationStatus(
-        application=app.application,
+        application=values.private(app.application),
         state=app.state,
         detail=app.detail,
         added_at=app.added_at,

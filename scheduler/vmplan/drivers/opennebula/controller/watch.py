@@ -243,7 +243,7 @@ class OnedWatcher:
 
 
 async def _submit_bisecting(
-    submit: Callable[[Sequence[VM]], Awaitable[None]], vms: Sequence[VM]
+    submit: Callable[[Sequence[VM]], Awaitable[object]], vms: Sequence[VM]
 ) -> dict[int, str]:
     """Submit the VMs in one batch, bisecting on errors. Returns why any were rejected."""
     try:

@@ -1,0 +1,82 @@
+"""The command that changes the owner's settings while it runs."""
+
+from collections.abc import Iterable
+from typing import Annotated, TypeVar
+
+import attrs
+
+from vmplan import fields, values
+from vmplan.cluster.tuning import Tuning, Window
+from vmplan.cluster.wakeups import Wake
+from vmplan.plan.limits import Limits
+from vmplan.planners.planner import Planner
+from vmplan.planners.policy import Filter, Policy
+from vmplan.planners.rebalance.settings import Rebalancing
+from vmplan.state.commands.base import Command
+from vmplan.state.commands.hosts import search_anew
+from vmplan.state.commands.tenants import Configure
+from vmplan.state.state import Settings, State
+
+T = TypeVar("T")
+
+
+@attrs.frozen(kw_only=True, field_transformer=fields.checked())
+class Reconfigure(Command[None]):
+    """Replace all of the given settings, or none. None keeps a setting as it is."""
+
+    limits: Limits | None = None
+    window: Window | None = None
+    tuning: Tuning | None = None
+    policy: Annotated[Policy, lambda policy, _: policy] | None = None  # `Planner` checks it.
+    filters: Annotated[Iterable[Filter], values.listed] | None = None
+    rebalancing: Rebalancing | None = None
+    tenancy: Configure | None = None
+
+    def applied_to(self, settings: Settings, planner: Planner) -> tuple[Settings, Planner]:
+        """The settings and the planner that result. Raises `InputError` if they are not valid."""
+        planner = Planner(
+            _given(self.policy, planner.policy),
+            tuple(_given(self.filters, planner.filters)),
+            _given(self.tuning, settings.tuning),
+        )
+        settings = attrs.evolve(
+            settings,
+            limits=_given(self.limits, settings.limits),
+            window=_given(self.window, settings.window),
+            tuning=planner.tuning,
+            policy=planner.policy if isinstance(planner.policy, str) else "custom",
+            filtered=bool(planner.filters),
+            rebalancing=_given(self.rebalancing, settings.rebalancing),
+        )
+        return settings, planner
+
+    def run(self, state: State, now: float) -> None:
+        settings, planner = self.applied_to(state.settings, state.planner)
+        if self.tenancy is not None:
+            self.tenancy.run(state, now)  # The last thing that can be refused.
+        state.settings, state.planner = settings, planner
+        if settings.limits != state.ledger.limits:
+            state.ledger.replace_limits(settings.limits, now)
+        if settings.window is not None:
+            state.wakeups.window = settings.window
+            state.lifecycle.retune(settings.tuning)
+            _plan_anew(state)
+
+    def size(self, state: State) -> int:
+        actions = 0 if self.limits is None else len(state.ledger.records)
+        return 1 + actions + (self.tenancy.size(state) if self.tenancy else 0)
+
+
+def _given(new: T | None, old: T) -> T:
+    return old if new is None else new
+
+
+def _plan_anew(state: State) -> None:
+    """Have a cycle look again at all that waits. Requests that none has seen await the window."""
+    inventory = state.inventory
+    state.wakeups.wake(Wake.HOSTS_OR_QUEUES)
+    for host in sorted(inventory.draining):
+        search_anew(state, host)
+    if inventory.unseen:
+        oldest = min(inventory.vms[vm].requested_at for vm in inventory.unseen)
+        state.wakeups.requested(len(inventory.unseen), oldest)
