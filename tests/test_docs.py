@@ -22,7 +22,7 @@ from vmplan.plan.states import TRANSITIONS
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-PYTEST = ["-m", "pytest", "--asyncio-mode=auto", "-o", "asyncio_default_fixture_loop_scope=class"]
+PYTEST = ["-m", "pytest", "-o", "asyncio_default_fixture_loop_scope=class"]
 
 
 def page(name):
@@ -48,7 +48,7 @@ def section(text, title):
 )
 def test_a_python_example_runs_and_prints_what_is_shown(tmp_path, code, output):
     (tmp_path / "test_example.py").write_text(code, encoding="utf-8")
-    runner = PYTEST if "class Test" in code else ["-W", "error"]
+    runner = PYTEST if re.search("^(class Test|def test_)", code, re.M) else ["-W", "error"]
     done = subprocess.run(
         [sys.executable, *runner, "test_example.py"], cwd=tmp_path, capture_output=True, text=True
     )

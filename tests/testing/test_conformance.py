@@ -1,5 +1,7 @@
 import asyncio
 import contextlib
+import subprocess
+import sys
 
 import attrs
 import pytest
@@ -31,7 +33,7 @@ class TestFakeDriverThatPrefetchesAndAborts(Suite):
             1,
             slow={"slow": None},
             failing={"broken": "no such image"},
-            operations=set(Operation),
+            operations={*Operation, "snapshot"},
             can_abort=True,
         )
 
@@ -40,11 +42,12 @@ async def test_a_suite_that_lists_every_operation_sends_only_those_that_are_decl
     suite = TestFakeDriver()
     suite.operations = frozenset(Operation) - {Operation.MIGRATE}
     suite.setup_method()
+    suite.driver.operations = {*FakeDriver.operations, "snapshot"} - {"resize"}
     for name in dir(suite):
         if name.startswith("test_"):
             await getattr(suite, name)()
     sent = {action.operation for action in suite.driver.sent}
-    assert sent == {"deploy", "poweroff", "resume", "terminate"}
+    assert sent == {"deploy", "poweroff", "resume", "reboot", "terminate"}
 
 
 class AlwaysDone(FakeDriver):
@@ -76,9 +79,68 @@ class NeverFails(FakeDriver):
         super().__init__(seconds)
 
 
+class JudgesByTheGuest(FakeDriver):
+    """A guest that runs is no proof of a reboot, nor of a snapshot, nor of its size."""
+
+    operations = (*FakeDriver.operations, "snapshot")
+    verdict = Outcome.DONE
+
+    async def probe(self, action):
+        if action.operation in ("reboot", "resize", "snapshot") and action.vm in self.guests:
+            return self.verdict
+        return await super().probe(action)
+
+
+class FindsNoTrace(JudgesByTheGuest):
+    verdict = Outcome.ABSENT
+
+
+class KeepsOneMarkForAllReboots(FakeDriver):
+    async def probe(self, action):
+        if any(sent.operation == "reboot" for sent in self.sent):
+            return Outcome.DONE
+        return await super().probe(action)
+
+
+class JudgesBySize(FakeDriver):
+    async def probe(self, action):
+        if action.operation != "resize":
+            return await super().probe(action)
+        resized = self.guests[action.vm].resources == action.spec.resources
+        return Outcome.DONE if resized else Outcome.ABSENT
+
+
+class TestDriverThatJudgesBySize(Suite, driver=JudgesBySize):
+    pass
+
+
+class StartsAtTheOldSize(JudgesBySize):
+    async def apply(self, action):
+        if action.operation == "resume":
+            self.guests[action.vm].spec = None
+        return await super().apply(action)
+
+
+class FailsAfterResizing(JudgesBySize):
+    async def apply(self, action):
+        await super().apply(action)
+        if action.operation == "resize":
+            raise ActionFailed("the balloon is slow")
+        return Outcome.DONE
+
+
 @pytest.mark.parametrize(
     ("faulty", "check", "complaint"),
     [
+        (JudgesByTheGuest, "a_reboot", "the unsent .* reboot .* but is .*done"),
+        (JudgesByTheGuest, "own_operations", "the unsent .* snapshot .* but is .*done"),
+        (JudgesByTheGuest, "a_resize_of_a_vm_that_is_off", "the unsent .* must be absent"),
+        (FindsNoTrace, "a_reboot", "after a restart.* but is .*absent"),
+        (FindsNoTrace, "own_operations", "after a restart.* but is .*absent"),
+        (FindsNoTrace, "a_resize_of_a_running_vm", "after a restart.* must be done"),
+        (KeepsOneMarkForAllReboots, "a_reboot", "the second of its kind"),
+        (StartsAtTheOldSize, "a_resize_of_a_vm_that_is_off", "after a start of its VM"),
+        (FailsAfterResizing, "a_resize_of_a_running_vm", "the probe of the failed"),
         (AlwaysDone, "an_action_that_was_never_sent_is_absent", "must be absent"),
         (AbsentWhileRunning, "an_action_found_absent_after_a_cancelled_apply_stays_absent", "once"),
         (Forgetful, "a_new_driver_knows_what_the_last_one_did", "after a restart"),
@@ -93,7 +155,46 @@ async def test_the_suite_catches_a_faulty_driver(faulty, check, complaint):
     suite = Faulty()
     suite.setup_method()
     with pytest.raises(AssertionError, match=complaint):
-        await getattr(suite, f"test_{check}")()
+        await check_named(suite, check)()
+
+
+def check_named(suite, start):
+    [name] = [name for name in dir(suite) if name.startswith(f"test_{start}")]
+    return getattr(suite, name)
+
+
+async def test_an_operation_of_the_drivers_own_gets_its_data():
+    suite = TestFakeDriverThatPrefetchesAndAborts()
+    suite.setup_method()
+    suite.data = {"snapshot": {"name": "monday"}}
+    await check_named(suite, "own_operations")()
+    assert [a.data for a in suite.driver.sent if a.operation == "snapshot"] == [
+        {"name": "monday"}
+    ] * 2
+
+
+USERS_TESTS = """
+import contextlib
+from vmplan.testing import DriverConformance, FakeDriver
+
+class TestRight(DriverConformance):
+    def open_driver(self):
+        return contextlib.nullcontext(FakeDriver(failing={"broken": "no"}))
+
+class TestWrong(DriverConformance):
+    def open_driver(self):
+        return contextlib.nullcontext(FakeDriver())
+"""
+
+
+@pytest.mark.parametrize("plugins", ["-pasyncio", "-pno:asyncio"])
+def test_the_checks_run_and_can_fail_where_no_plugin_takes_them(tmp_path, plugins, monkeypatch):
+    monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")
+    (tmp_path / "test_mine.py").write_text(USERS_TESTS)
+    command = [sys.executable, "-m", "pytest", "-q", plugins, "-k", "definite_failure"]
+    printed = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True).stdout
+    assert "1 failed, 1 passed" in printed
+    assert "must be failed" in printed
 
 
 class Hypervisor:
@@ -243,6 +344,5 @@ async def test_the_suite_catches_a_faulty_prefetch_or_abort(faulty, check, compl
     suite = TestHypervisor()
     suite.driver, suite.timeout = faulty, 3
     suite.setup_method()
-    [name] = [name for name in dir(suite) if name.startswith(f"test_{check}")]
     with pytest.raises(AssertionError, match=complaint):
-        await getattr(suite, name)()
+        await check_named(suite, check)()

@@ -16,7 +16,7 @@ RESOLUTION = 1e-6
 """A timer this near counts as due. asyncio's 1 ns is below a float's precision after 100 days."""
 
 
-class _JumpingSelector(selectors.DefaultSelector):
+class JumpingSelector(selectors.DefaultSelector):
     now = 0.0
     idle: asyncio.Event | None = None
     """If there is one, it is set once nothing is runnable, and time does not jump."""
@@ -33,8 +33,8 @@ class _JumpingSelector(selectors.DefaultSelector):
 
 
 class VirtualLoop(asyncio.SelectorEventLoop):
-    def __init__(self) -> None:
-        self._time = _JumpingSelector()
+    def __init__(self, selector: JumpingSelector | None = None) -> None:
+        self._time = JumpingSelector() if selector is None else selector
         super().__init__(self._time)
         self._clock_resolution = RESOLUTION
 

@@ -9,6 +9,7 @@ of those to tell how much time has passed since.
 import asyncio
 import functools
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 from vmplan.state.persistence.rows import dump, reading
@@ -24,13 +25,15 @@ class SteadyClock:
 
     def __init__(self) -> None:
         self._loop = asyncio.get_running_loop()
-        self._origin = time.time() - self._loop.time()
+        virtual = _virtual_clock(self._loop)
+        self._steady = virtual or self._loop.time
+        self._origin = 0 if virtual else time.time() - self._loop.time()
 
     def __call__(self) -> float:
-        return self._origin + self._loop.time()
+        return self._origin + self._steady()
 
     def stamp(self, server_time: float | None) -> Row:
-        return STAMP, dump({"time": self(), "clocks": _readings(server_time)})
+        return STAMP, dump({"time": self(), "clocks": _readings(self._loop, server_time)})
 
 
 def stored_time(stored: Rows, server_time: float | None) -> float | None:
@@ -38,13 +41,15 @@ def stored_time(stored: Rows, server_time: float | None) -> float | None:
     with reading():
         if (stamp := setting(stored, STAMP)) is None:
             return None
-        readings = _readings(server_time)
+        readings = _readings(asyncio.get_running_loop(), server_time)
         best = next(name for name in readings if name in stamp["clocks"] or name == "wall")
         return float(stamp["time"] + max(0, readings[best] - stamp["clocks"][best]))
 
 
-def _readings(server_time: float | None) -> dict[str, float]:
+def _readings(loop: asyncio.AbstractEventLoop, server_time: float | None) -> dict[str, float]:
     """Each clock's reading, most reliable first. Uptime is steady, but only within one boot."""
+    if virtual := _virtual_clock(loop):
+        return {"wall": virtual()}
     readings = {}
     if boot := _this_boot():
         readings[f"uptime {boot}"] = uptime()
@@ -52,6 +57,11 @@ def _readings(server_time: float | None) -> dict[str, float]:
         readings["server"] = server_time
     readings["wall"] = time.time()
     return readings
+
+
+def _virtual_clock(loop: asyncio.AbstractEventLoop) -> Callable[[], float] | None:
+    """Under `vmplan.testing.run_virtual`, the clock that stands in for all of the machine's."""
+    return getattr(loop, "wall_time", None)
 
 
 @functools.cache

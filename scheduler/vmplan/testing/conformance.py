@@ -4,8 +4,10 @@ import asyncio
 import contextlib
 import itertools
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Collection, Mapping
 from contextlib import AbstractAsyncContextManager
+from types import MappingProxyType
+from typing import Any
 
 import anyio
 import attrs
@@ -14,20 +16,22 @@ from vmplan.cluster.vm import VM
 from vmplan.errors import ActionFailed
 from vmplan.plan.action import Action, Operation, Outcome
 from vmplan.runtime.driver import Driver, operations_of
+from vmplan.testing.pytest_support import run_without_a_plugin
 
 # Drivers may remember an action by its ID, so these differ from one test run to the next.
 _ids = itertools.count(int(time.time() * 100))
 _NO_EFFECT = Outcome.FAILED, Outcome.ABSENT
+_EVERY_OPERATION = frozenset(Operation)
 
 _Call = asyncio.Task[Outcome]
 
 
 class DriverConformance:
-    """Subclass this as `class TestMyDriver(DriverConformance)`, under any asyncio test runner.
+    """Subclass this as `class TestMyDriver(DriverConformance)`, for pytest to find.
 
     Write `open_driver`, and set the attributes to suit. The driver needs a `probe`. The tests
-    start real VMs on `hosts`, and terminate them again. Prefetches are tested if the driver
-    declares them, and aborts if it has an `abort`.
+    start real VMs on `hosts`, and terminate them again. Each operation is tested if the driver
+    declares it, and aborts if it has an `abort`.
     """
 
     hosts: tuple[str, str] = ("h1", "h2")
@@ -41,10 +45,24 @@ class DriverConformance:
     """Two images that the driver can prefetch. The tests delete them from the first host too."""
     broken_image = "broken"
     """An image whose prefetch is sure to fail."""
-    operations: frozenset[Operation] = frozenset(Operation)
-    """The operations to test, if the driver declares them: deploy and terminate at least."""
+    sizes: tuple[Mapping[str, float], Mapping[str, float]] = (
+        {"cpu": 2, "memory": 1024},
+        {"cpu": 1, "memory": 512},
+    )
+    """Two sizes that `vm` is resized to in turn. The first must differ from its own."""
+    data: Mapping[str, Any] = MappingProxyType({})
+    """The `action.data` for each of the driver's own operations that needs any."""
+    operations: Collection[str] = _EVERY_OPERATION
+    """The operations to test, if the driver declares them: deploy and terminate at least.
+
+    By default, the driver's own operations too.
+    """
     timeout: float = 60
     poll: float = 0.05
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        run_without_a_plugin(cls)
 
     def open_driver(self) -> AbstractAsyncContextManager[Driver]:
         """A new driver. Within one test, all of them reach the same infrastructure."""
@@ -67,7 +85,7 @@ class DriverConformance:
     async def test_a_new_driver_knows_what_the_last_one_did(self) -> None:
         deploy = self._action(Operation.DEPLOY)
         async with self.open_driver() as driver:
-            _expect(await self._run(driver, deploy), deploy, Outcome.DONE)
+            await self._succeed(driver, deploy)
         async with self.open_driver() as driver:
             found = await _probe(driver, deploy)
             await self._terminate(driver)
@@ -92,6 +110,49 @@ class DriverConformance:
     async def test_a_definite_failure_is_told_as_one(self) -> None:
         async with self.open_driver() as driver:
             await self._fail(driver, self._action(Operation.DEPLOY, self.broken_vm))
+
+    async def test_a_reboot_is_neither_claimed_before_it_is_sent_nor_absent_after(self) -> None:
+        await self._check_traceless(Operation.REBOOT)
+
+    async def test_own_operations_are_neither_claimed_before_they_are_sent_nor_absent_after(
+        self,
+    ) -> None:
+        async with self.open_driver() as driver:
+            own = [name for name in operations_of(driver) if name not in _EVERY_OPERATION]
+        for name in own:
+            await self._check_traceless(name)
+
+    async def test_a_resize_of_a_vm_that_is_off_is_done_and_outlasts_a_start(self) -> None:
+        async with self.open_driver() as driver:
+            if not self._supports(driver, Operation.RESIZE, Operation.POWEROFF, Operation.RESUME):
+                return
+        async with self._deployed():
+            for size in self.sizes:
+                async with self.open_driver() as driver:
+                    await self._succeed(driver, self._action(Operation.POWEROFF))
+                    await self._carry_out(driver, resize := self._sized(Operation.RESIZE, size))
+                    await self._succeed(driver, self._sized(Operation.RESUME, size))
+                async with self.open_driver() as driver:
+                    found = await _probe(driver, resize)
+                _expect(found, f"after a start of its VM, the probe of {resize}", Outcome.DONE)
+
+    async def test_a_resize_of_a_running_vm_is_done_or_leaves_it_as_it_was(self) -> None:
+        async with self.open_driver() as driver:
+            if not self._supports(driver, Operation.RESIZE):
+                return
+        async with self._deployed():
+            for size in self.sizes:
+                resize = self._sized(Operation.RESIZE, size)
+                async with self.open_driver() as driver:
+                    _expect(await _probe(driver, resize), f"the unsent {resize}", Outcome.ABSENT)
+                    result = await self._run(driver, resize)
+                _expect(result, resize, Outcome.DONE, Outcome.FAILED)
+                async with self.open_driver() as driver:
+                    found = await _probe(driver, resize)
+                if result is Outcome.FAILED:
+                    _expect(found, f"the probe of the failed {resize}", *_NO_EFFECT)
+                    break
+                _expect(found, f"after a restart, the probe of {resize}", Outcome.DONE)
 
     async def test_a_prefetch_is_absent_before_and_done_after_also_to_a_new_driver(self) -> None:
         async with self.open_driver() as driver:
@@ -119,7 +180,7 @@ class DriverConformance:
         old, new = self.images
         async with self.open_driver() as driver:
             if self._supports(driver, Operation.PREFETCH):
-                _expect(await self._run(driver, first := self._prefetch(old)), first, Outcome.DONE)
+                await self._succeed(driver, self._prefetch(old))
                 for which in ("is there", "is gone"):
                     evicting = self._prefetch(new, evict=old)
                     found = await self._run(driver, evicting)
@@ -171,11 +232,49 @@ class DriverConformance:
                 found = await _probe(driver, action)
                 _expect(found, f"{action}, which was aborted after its end,", Outcome.DONE)
 
-    def _supports(self, driver: Driver, *operations: Operation) -> bool:
-        return all(each in self.operations and each in operations_of(driver) for each in operations)
+    def _supports(self, driver: Driver, *operations: str) -> bool:
+        declared = set(operations_of(driver))
+        tested = declared if self.operations is _EVERY_OPERATION else set(self.operations)
+        return set(operations) <= declared & tested
+
+    @contextlib.asynccontextmanager
+    async def _deployed(self) -> AsyncIterator[None]:
+        async with self.open_driver() as driver:
+            await self._succeed(driver, self._action(Operation.DEPLOY))
+        try:
+            yield
+        finally:
+            async with self.open_driver() as driver:
+                await self._terminate(driver)
+
+    async def _check_traceless(self, operation: str) -> None:
+        """Check an operation that may leave no trace on its VM, so that a probe may say UNKNOWN.
+
+        DONE too early would skip it, and ABSENT afterwards would have it done twice.
+        """
+        async with self.open_driver() as driver:
+            if not self._supports(driver, operation):
+                return
+        async with self._deployed():
+            for which in ("first", "second"):
+                action = attrs.evolve(self._action(operation), data=self.data.get(operation))
+                async with self.open_driver() as driver:
+                    found = await _probe(driver, action)
+                    what = f"the unsent {action}, the {which} of its kind,"
+                    _expect(found, what, Outcome.ABSENT, Outcome.UNKNOWN)
+                    await self._succeed(driver, action)
+                async with self.open_driver() as driver:
+                    found = await _probe(driver, action)
+                what = f"after a restart, the probe of {action}"
+                _expect(found, what, Outcome.DONE, Outcome.UNKNOWN)
+
+    def _sized(self, operation: Operation, size: Mapping[str, float]) -> Action:
+        spec = self.describe(self.vm) or VM(self.vm, size)
+        spec = attrs.evolve(spec, resources={**spec.resources, **size})
+        return attrs.evolve(self._action(operation), spec=spec)
 
     def _life(self, driver: Driver) -> list[Action]:
-        """One action for each operation on a VM, in an order in which they can run."""
+        """The actions that move, start or stop a VM, in an order in which they can run."""
         steps = [self._action(Operation.DEPLOY)]
         if self._supports(driver, Operation.POWEROFF, Operation.RESUME):
             steps += [self._action(Operation.POWEROFF), self._action(Operation.RESUME)]
@@ -196,14 +295,16 @@ class DriverConformance:
     async def _cold_prefetch(self, driver: Driver) -> Action:
         """An unsent prefetch of an image that its host lacks, whatever earlier tests left there."""
         image, other = self.images
-        evicting = self._prefetch(other, evict=image)
-        _expect(await self._run(driver, evicting), evicting, Outcome.DONE)
+        await self._succeed(driver, self._prefetch(other, evict=image))
         return self._prefetch(image)
 
     async def _carry_out(self, driver: Driver, action: Action) -> None:
         _expect(await _probe(driver, action), f"the unsent {action}", Outcome.ABSENT)
-        _expect(await self._run(driver, action), action, Outcome.DONE)
+        await self._succeed(driver, action)
         _expect(await _probe(driver, action), f"the probe after {action}", Outcome.DONE)
+
+    async def _succeed(self, driver: Driver, action: Action) -> None:
+        _expect(await self._run(driver, action), action, Outcome.DONE)
 
     async def _fail(self, driver: Driver, action: Action) -> None:
         _expect(await self._run(driver, action), action, Outcome.FAILED)
@@ -251,13 +352,12 @@ class DriverConformance:
         _expect(await _probe(driver, again), f"after an abort, the unsent {again}", Outcome.ABSENT)
         _expect(await self._run(driver, again), f"after an abort, {again}", Outcome.DONE)
 
-    def _action(self, operation: Operation, vm: str | None = None) -> Action:
+    def _action(self, operation: str, vm: str | None = None) -> Action:
         vm = vm or self.vm
         return Action(operation, vm, self.hosts[0], id=next(_ids), spec=self.describe(vm))
 
     async def _terminate(self, driver: Driver) -> None:
-        terminate = self._action(Operation.TERMINATE)
-        _expect(await self._run(driver, terminate), terminate, Outcome.DONE)
+        await self._succeed(driver, self._action(Operation.TERMINATE))
 
     async def _run(self, driver: Driver, action: Action) -> Outcome:
         outcome = await self._apply(driver, action)

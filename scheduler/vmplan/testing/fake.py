@@ -6,25 +6,32 @@ executor, and answer the probes of the next.
 
 import asyncio
 from collections import defaultdict
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any, TypeVar
 
 import anyio
 import attrs
 
-from vmplan.errors import ActionFailed
+from vmplan import values
+from vmplan.cluster.host import Host
+from vmplan.cluster.vm import VM
+from vmplan.errors import ActionFailed, NotFound
 from vmplan.plan.action import BASIC_OPERATIONS, Action, Operation, Outcome
+from vmplan.testing.flaky import Dice, Flaky
+from vmplan.testing.guests import Guest, SyncArguments, inventory_of, take_effect
 
 T = TypeVar("T")
 
 Subject = str | tuple[str, str]
 """A VM. For prefetches, `(image, host)`, or an image alone, which means it on every host."""
+Failure = str | ActionFailed
+"""A message, or the error itself, which can carry `blame` and `retry`."""
 
 
 @attrs.define
 class _Operation:
     ended: anyio.Event = attrs.Factory(anyio.Event)
-    error: str | None = None
+    error: Failure | None = None
     timer: asyncio.TimerHandle | None = None
 
 
@@ -32,27 +39,30 @@ class FakeDriver:
     """Each action takes `seconds`, or the time that `slow` gives for its VM.
 
     A time of None lasts until `finish` is called. The actions of the VMs in `failing` end in
-    failure, with the message given there. All three can be changed at any time.
+    failure, with the message given there. With `flaky`, calls also go wrong at random. All four can
+    be changed at any time.
 
-    It prefetches if `operations` says so. Wherever a VM is named, `(image, host)` then names one
-    prefetch, and an image names all its prefetches. With `can_abort`, it has an `abort`, which
-    fails an operation at once.
+    It does whatever `operations` names, also operations of your own, and by default all of vmplan's
+    but prefetch. Wherever a VM is named, `(image, host)` names one prefetch, and an image names all
+    its prefetches. With `can_abort`, it has an `abort`, which fails an operation at once.
     """
 
-    operations: Collection[str] = BASIC_OPERATIONS
+    operations: Collection[str] = (*BASIC_OPERATIONS, "reboot", "resize")
 
     def __init__(
         self,
         seconds: float | None = 0,
         *,
         slow: Mapping[Any, float | None] | None = None,
-        failing: Mapping[Any, str] | None = None,
+        failing: Mapping[Any, Failure] | None = None,
+        flaky: Flaky | None = None,
         operations: Collection[str] | None = None,
         can_abort: bool = False,
     ) -> None:
         self.seconds = seconds
         self.slow: dict[Subject, float | None] = dict(slow or {})
-        self.failing: dict[Subject, str] = dict(failing or {})
+        self.failing: dict[Subject, Failure] = dict(failing or {})
+        self.flaky = None if flaky is None else values.instance(flaky, Flaky, "flaky")
         if operations is not None:
             self.operations = operations
         if can_abort:
@@ -65,24 +75,32 @@ class FakeDriver:
         """The operations under way: by VM, and the prefetches by `(image, host)`."""
         self.images: defaultdict[str, set[str]] = defaultdict(set)
         """The images that prefetches and deploys have left on each host."""
+        self.guests: dict[str, Guest] = {}
+        """The VMs that exist, by their IDs."""
+        self.lost_hosts: set[str] = set()
+        self._vanished: set[str] = set()
         self._operations: dict[Action, _Operation] = {}
+        self._dice = Dice()
 
     async def apply(self, action: Action) -> Outcome:
         self.sent.append(action)
+        if self._dice.strikes(self.flaky, "lost_request", action):
+            raise ConnectionError("the request was lost")
         if action not in self._operations:
+            if host := self._lost_host_of(action):
+                raise ActionFailed(f"{host} does not answer")
             self._start(action)
         await self._operations[action].ended.wait()
-        return await self.probe(action)
+        if self._lost_host_of(action) or self._dice.strikes(self.flaky, "lost_reply", action):
+            raise ConnectionError("the reply was lost")
+        return self._outcome(action)
 
     async def probe(self, action: Action) -> Outcome:
-        operation = self._operations.get(action)
-        if operation is None:
-            return Outcome.ABSENT
-        if operation.error is not None:
-            raise ActionFailed(operation.error)
-        return Outcome.DONE if operation.ended.is_set() else Outcome.RUNNING
+        if self._lost_host_of(action) or self._dice.strikes(self.flaky, "unknown", action):
+            return Outcome.UNKNOWN
+        return self._outcome(action)
 
-    def finish(self, vm: Subject, *, error: str | None = None) -> None:
+    def finish(self, vm: Subject, *, error: Failure | None = None) -> None:
         """End the operation that is under way on a VM or an image now; with `error`, in failure."""
         if vm in self.running:
             self._end(self.running[vm], error)
@@ -91,6 +109,60 @@ class FakeDriver:
                 self._end(action, error)
         else:
             raise KeyError(vm)
+
+    def add_guest(self, vm: VM, *, host: str) -> None:
+        """Have a VM run that vmplan has not deployed."""
+        self._vanished.discard(vm.id)
+        self.guests[vm.id] = Guest(host, vm)
+
+    def crash(self, vm: str, why: str = "its kernel panicked") -> None:
+        """Have a guest crash. It stays on its host, and can be resumed."""
+        guest = self._guest(vm)
+        guest.state, guest.why_crashed = "crashed", why
+
+    def vanish(self, vm: str) -> None:
+        """Delete a guest behind vmplan's back. All but a deploy or a terminate of it then fails."""
+        self._guest(vm)
+        del self.guests[vm]
+        self._vanished.add(vm)
+
+    def lose_host(self, host: str) -> None:
+        """Cut a host off. It keeps its guests, except those that are then deployed elsewhere.
+
+        New actions there fail. Those under way fail too, but their outcome is unknown until
+        `restore_host`.
+        """
+        self.lost_hosts.add(values.name(host, "host"))
+        for action, operation in list(self._operations.items()):
+            if host in (action.host, action.source) and not operation.ended.is_set():
+                self._end(action, f"{host} was lost")
+
+    def restore_host(self, host: str) -> None:
+        self.lost_hosts.discard(host)
+
+    def inventory(self, hosts: Iterable[Host]) -> SyncArguments:
+        """What is on some hosts, for `await controller.sync(**driver.inventory(hosts))`."""
+        return inventory_of(self.guests, hosts, self.lost_hosts)
+
+    def _guest(self, vm: str) -> Guest:
+        if vm not in self.guests:
+            raise NotFound(f"the fake driver has no guest {vm}; deploy it, or call add_guest")
+        return self.guests[vm]
+
+    def _lost_host_of(self, action: Action) -> str | None:
+        if action.source in self.lost_hosts:
+            return action.source
+        return action.host if action.host in self.lost_hosts else None
+
+    def _outcome(self, action: Action) -> Outcome:
+        operation = self._operations.get(action)
+        if operation is None:
+            return Outcome.ABSENT
+        if isinstance(operation.error, ActionFailed):
+            raise operation.error.with_traceback(None)
+        if operation.error is not None:
+            raise ActionFailed(operation.error)
+        return Outcome.DONE if operation.ended.is_set() else Outcome.RUNNING
 
     async def _abort(self, action: Action) -> None:
         self.aborted.append(action)
@@ -111,18 +183,34 @@ class FakeDriver:
         elif seconds is not None:
             operation.timer = asyncio.get_running_loop().call_later(seconds, self._end, action)
 
-    def _end(self, action: Action, error: str | None = None) -> None:
+    def _end(self, action: Action, error: Failure | None = None) -> None:
         operation, subject = self._operations[action], _subjects(action)[0]
         if operation.timer is not None:
             operation.timer.cancel()
         if self.running.get(subject) == action:
             del self.running[subject]
-        operation.error = _setting(self.failing, action, None) if error is None else error
-        image = action.spec.image if action.spec else action.image
-        fetches = action.operation in (Operation.DEPLOY, Operation.PREFETCH)
-        if image and fetches and operation.error is None:
-            self.images[action.host].add(image)
+        operation.error = self._failure(action) if error is None else error
+        if operation.error is None:
+            take_effect(self.guests, action)
+            self._vanished.discard(action.vm)
+            image = action.spec.image if action.spec else action.image
+            if image and action.operation in (Operation.DEPLOY, Operation.PREFETCH):
+                self.images[action.host].add(image)
         operation.ended.set()
+
+    def _failure(self, action: Action) -> Failure | None:
+        """Why an operation that ends now fails, if it does."""
+        if (failure := _setting(self.failing, action, None)) is not None:
+            return failure
+        needs_guest = action.operation not in (Operation.DEPLOY, Operation.TERMINATE)
+        if needs_guest and action.vm in self._vanished:
+            return ActionFailed(f"{action.vm} does not exist", blame="vm")
+        guest = self.guests.get(action.vm)
+        if action.operation is Operation.REBOOT and guest and guest.state == "crashed":
+            return ActionFailed(f"{action.vm} has crashed", blame="vm")
+        if self._dice.strikes(self.flaky, "failure", action):
+            return "the fake driver is flaky"
+        return None
 
 
 def _subjects(action: Action) -> tuple[Subject, ...]:
