@@ -21,6 +21,7 @@ from vmplan.errors import ActionFailed as ActionFailed
 from vmplan.errors import Closed as Closed
 from vmplan.errors import Conflict as Conflict
 from vmplan.errors import DatabaseInUse as DatabaseInUse
+from vmplan.errors import EventsLost as EventsLost
 from vmplan.errors import InputError as InputError
 from vmplan.errors import NotFound as NotFound
 from vmplan.errors import StoreError as StoreError
@@ -66,7 +67,10 @@ if TYPE_CHECKING:
     from vmplan.state.queries.drain import Blocker as Blocker
     from vmplan.state.queries.drain import DrainProgress as DrainProgress
     from vmplan.state.queries.drain import DrainStatus as DrainStatus
+    from vmplan.state.queries.events import Checkpoint as Checkpoint
     from vmplan.state.queries.events import Event as Event
+    from vmplan.state.queries.events import EventKind as EventKind
+    from vmplan.state.queries.events import EventState as EventState
     from vmplan.state.queries.explain import Explanation as Explanation
     from vmplan.state.queries.images import ImageStatus as ImageStatus
     from vmplan.state.queries.status import ClusterStatus as ClusterStatus
@@ -105,7 +109,10 @@ else:
         "Blocker": "state.queries.drain",
         "DrainProgress": "state.queries.drain",
         "DrainStatus": "state.queries.drain",
+        "Checkpoint": "state.queries.events",
         "Event": "state.queries.events",
+        "EventKind": "state.queries.events",
+        "EventState": "state.queries.events",
         "Explanation": "state.queries.explain",
         "ImageStatus": "state.queries.images",
         "ClusterStatus": "state.queries.status",

@@ -24,6 +24,15 @@ class Conflict(InputError):
     """The call is well formed, but contradicts what is known or is under way."""
 
 
+class EventsLost(InputError):
+    """The events after some sequence number cannot be replayed from this database."""
+
+    def __init__(self, message: str, oldest: int = 0) -> None:
+        super().__init__(message)
+        self.oldest = oldest
+        """The number at which the stored events begin."""
+
+
 class StoreError(VmplanError):
     """The database could not be read or written. None of the call's actions was sent."""
 

@@ -131,6 +131,10 @@ class FaultyStore:
         await self._read()
         return await self._db.history(query)
 
+    async def events(self, after: int, until: int) -> list[Row]:
+        await self._read()
+        return await self._db.events(after, until)
+
     async def commit(self, changes: Changes, now: float) -> None:
         injector = self._injector
         self._check_alive()

@@ -45,7 +45,7 @@ async def test_an_open_apply_outlives_its_timeout_but_not_its_result(outcome, en
         await executor.report(action.id, outcome)
         await asyncio.sleep(100)
         assert driver.ended_at == [ended_at]
-    assert caplog.text == ""
+    assert [r.msg for r in caplog.records if not hasattr(r, "seq")] == []
 
 
 async def test_a_driver_may_await_its_clean_up_when_the_block_is_left():
@@ -61,7 +61,7 @@ async def test_a_result_that_contradicts_the_one_that_stands_is_logged(caplog):
         (action,) = (await executor.submit(deploys(a="h1"))).accepted
         await executor.report(action.id, Outcome.FAILED)
         await executor.report(action.id, Outcome.FAILED)
-        assert caplog.text == ""
+        assert [r.msg for r in caplog.records if not hasattr(r, "seq")] == []
         assert not await executor.report(action.id, Outcome.DONE)
     assert "#1 deploy a on h1 was settled as error, but is now said to be done" in caplog.text
 

@@ -3,6 +3,7 @@
 import asyncio
 import time
 import types
+import uuid
 
 import pytest
 
@@ -65,7 +66,7 @@ async def test_a_reboot_into_the_past_delays_no_retry_and_leaves_no_history_in_t
         assert c.explain("a").state == "running"
 
 
-def test_every_stored_time_is_moved():
+def test_every_stored_time_is_moved(monkeypatch):
     """The same story at two times leaves rows that differ by just the shift."""
 
     async def story(began):
@@ -83,6 +84,7 @@ def test_every_stored_time_is_moved():
             await c.fence("h3")
         return await store.load()
 
+    monkeypatch.setattr(uuid, "uuid4", lambda: uuid.UUID(int=0))  # Both get the same origin.
     early, late = run_virtual(story(2**20)), run_virtual(story(2**21))
     moved = shifted(early, 2**20, now=0)
     for table in *LIVE_TABLES, HISTORY:

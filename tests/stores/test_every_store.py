@@ -11,6 +11,7 @@ from vmplan.plan.ledger import RECENT
 from vmplan.state.persistence.tables import (
     ACTIONS,
     COMMANDS,
+    EVENTS,
     HISTORY,
     LIVE_TABLES,
     SETTINGS,
@@ -35,7 +36,7 @@ def store(request, tmp_path):
 async def test_a_new_store_is_empty(store):
     assert isinstance(store, Store)
     async with owning(store):
-        assert await store.load() == {table: [] for table in (*LIVE_TABLES, HISTORY)}
+        assert await store.load() == {table: [] for table in (*LIVE_TABLES, HISTORY, EVENTS)}
         assert await store.commands() == await store.history(HistoryQuery()) == []
 
 
@@ -49,7 +50,7 @@ async def test_the_next_owner_loads_what_was_committed_in_the_order_of_its_keys(
 
 
 async def test_every_table_gives_back_what_it_was_given(store):
-    rows = {table: [row(table)] for table in (*LIVE_TABLES, HISTORY)}
+    rows = {table: [row(table)] for table in (*LIVE_TABLES, HISTORY, EVENTS)}
     async with owning(store):
         await store.commit(Changes(put=rows), 1)
         assert await store.load() == rows
@@ -106,6 +107,15 @@ async def test_the_history_is_filtered_and_comes_newest_first(store):
             ({"state": "done", "limit": 1}, [1]),
         ]:
             assert keys(await store.history(HistoryQuery(**query))) == expected, query
+
+
+async def test_events_are_read_by_a_range_of_keys_and_a_load_takes_the_last(store):
+    rows = [row(EVENTS, key) for key in (3, 4, 9, 12)]
+    async with owning(store):
+        await store.commit(Changes(put={EVENTS: rows}, trim={EVENTS: 3}), 1)
+        assert await store.events(0, 11) == await store.events(3, 9) == rows[1:3]
+        assert await store.events(12, 20) == []
+        assert (await store.load())[EVENTS] == rows[3:]
 
 
 async def test_commands_come_oldest_first_until_they_are_answered(store):

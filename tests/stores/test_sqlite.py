@@ -13,9 +13,7 @@ from tests.stores.sample_rows import keys, owning, row
 from vmplan import Action, DatabaseInUse, Executor, InputError, Plan, StoreError
 from vmplan.state.persistence.tables import (
     ACTIONS,
-    COMMANDS,
-    HISTORY,
-    LIVE_TABLES,
+    ALL_TABLES,
     SETTINGS,
     Changes,
 )
@@ -189,7 +187,7 @@ async def test_a_commit_with_a_second_action_in_flight_for_a_vm_is_undone_whole(
 
 async def test_the_schema_has_the_columns_of_the_tables_with_the_key_first(path):
     await create(path)
-    tables = {table.name: table.columns for table in (*LIVE_TABLES, HISTORY, COMMANDS)}
+    tables = {table.name: table.columns for table in ALL_TABLES}
     names = {name for (name,) in sql(path, "SELECT name FROM sqlite_master WHERE type = 'table'")}
     assert names == {*tables, "owner", "sqlite_sequence"}
     for name, columns in tables.items():

@@ -155,7 +155,9 @@ class HostRegistry(abc.ABC):
             book.describe(book.host)
             self._host_changed(host, "occupied", some(stray.vm for stray in new.strays))
         if new.unschedulable != old.unschedulable:
-            self._host_changed(host, "schedulability", new.unschedulable)
+            self._host_changed(
+                host, "schedulability", new.unschedulable, reason=new.reason_since(old)
+            )
         if new.unschedulable:
             self._release_holds(host)
 
@@ -174,7 +176,9 @@ class HostRegistry(abc.ABC):
             del self.retired[oldest := next(iter(self.retired))]
             self.changed_retired.add(oldest)
         self.changed_hosts.add(host)
-        self.host_journal.append(HostChange(host, HostState.DECOMMISSIONED, "removed"))
+        self.host_journal.append(
+            HostChange(host, HostState.DECOMMISSIONED, "removed", "decommission")
+        )
         self.wakeups.wake(Wake.HOSTS_OR_QUEUES)
 
     @abc.abstractmethod
@@ -224,10 +228,10 @@ class HostRegistry(abc.ABC):
             self._host_redescribed(book)
 
     def _host_changed(
-        self, host: str, change: str, detail: str = "", vm: str | None = None
+        self, host: str, change: str, detail: str = "", vm: str | None = None, reason: str = ""
     ) -> None:
         state = self.hosts[host].status.state
-        self.host_journal.append(HostChange(host, state, change, detail, vm))
+        self.host_journal.append(HostChange(host, state, change, reason or change, detail, vm))
         if vm is None:
             self.changed_hosts.add(host)
         if change in _ROOM_ONLY:

@@ -22,6 +22,14 @@ class Hold(StrEnum):
     FENCED = "fenced"
 
 
+_HOLD_REASONS: dict[str, str] = {
+    Hold.NONE: "undrain",
+    Hold.CORDONED: "cordon",
+    Hold.DRAINED: "drain",
+    Hold.FENCED: "fence",
+}
+
+
 class Stray(NamedTuple):
     """A VM that an inventory shows on a host where the books do not have it.
 
@@ -85,10 +93,21 @@ class HostStatus(NamedTuple):
     def state(self) -> HostState:
         return HostState.DRAINING if self.unschedulable else HostState.ACTIVE
 
+    def reason_since(self, old: "HostStatus") -> str:
+        """Why `unschedulable` differs from that of an earlier status, in one word."""
+        if self.hold != old.hold:
+            return _HOLD_REASONS[self.hold]
+        if self.lost != old.lost:
+            return "unreachable" if self.lost else "reachable"
+        if self.disabled != old.disabled:
+            return "disabled" if self.disabled else "enabled"
+        return "failing" if self.resting_until else "retry"
+
 
 class HostChange(NamedTuple):
     host: str
     state: HostState
     change: str
+    reason: str
     detail: str = ""
     vm: str | None = None

@@ -65,6 +65,8 @@ class Limits:
     probe_timeout: PositiveFloat = 30
     history: PositiveInt = 100_000
     """How many finished actions the history keeps."""
+    events: PositiveInt = 300_000
+    """How many of the latest events are kept, at least, for streams to resume from."""
     backlog: PositiveInt = 500_000
     """How many open actions and waiting VMs there may be before more are refused."""
 

@@ -143,9 +143,15 @@ class BaseClient:
             vm, lambda state: at_rest(state, vm, self._writer.clock())
         )
 
-    def events(self, buffer: int = 10_000) -> EventStream:
-        """The changes of state from now on. Past `buffer` unread events, the oldest are dropped."""
-        return self._engine.streams.stream(values.integer(buffer, "buffer", least=1))
+    def events(
+        self, buffer: int | None = None, *, after: int | None = None, origin: str | None = None
+    ) -> EventStream:
+        """The changes of state from now on, or else every one since the event numbered `after`.
+
+        If those are not all stored, or the numbers are of another `origin`, this call raises
+        `EventsLost`. With a `buffer` and no `after`, only the newest unread events are kept.
+        """
+        return self._engine.streams.stream(buffer, after, origin)
 
     def explain(self, vm: str) -> Explanation:
         """Where a VM stands, and why it waits."""

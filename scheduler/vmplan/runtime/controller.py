@@ -35,6 +35,7 @@ from vmplan.state.commands.vms import Adopt, RecordFacts, Release, Request, Retr
 from vmplan.state.observations import Seen
 from vmplan.state.queries import tenancy
 from vmplan.state.queries.drain import DrainStatus, drain_status
+from vmplan.state.queries.events import Checkpoint
 from vmplan.state.queries.tenancy import ApplicationStatus, Usage
 from vmplan.state.queries.vms import VMQuery, VMStateName, VMStatus, find, vm_status
 from vmplan.state.state import Settings, State
@@ -345,6 +346,17 @@ class Controller(BaseClient):
     ) -> list[VMStatus]:
         """The known VMs that match all that is given, in the order of their IDs."""
         return find(self._writer.state, VMQuery(state=state, host=host, application=application))
+
+    async def checkpoint(self) -> Checkpoint:
+        """Every VM and host as committed, with the number to give `events(after=)` from there."""
+        streams = self._engine.streams
+
+        # `find` alone may be ahead of the disk. A wait's check runs between two commits.
+        def take(state: State) -> Checkpoint:
+            vms, hosts = self.find(), self.hosts()
+            return Checkpoint(seq=streams.last, origin=streams.origin, vms=vms, hosts=hosts)
+
+        return await self._engine.subscribers.until(EVERY_COMMIT, take)
 
     def vm_status(self, vm: str) -> VMStatus:
         """What `find` returns, for one VM."""

@@ -24,6 +24,7 @@ from vmplan.planners.planner import Planner
 from vmplan.runtime.calls import DriverCalls
 from vmplan.runtime.cycles import Cycles
 from vmplan.runtime.driver import Driver, check_driver
+from vmplan.runtime.event_logger import EventLogger
 from vmplan.runtime.rebalancer import Rebalancer
 from vmplan.runtime.reconfigurer import Reconfigurer
 from vmplan.runtime.streams import Streams
@@ -107,11 +108,14 @@ class Engine:
         self.lease.on_lapse = self._lease_lapsed
         self.calls = DriverCalls(setup.driver, writer, owner.epoch)
         self.subscribers = Subscribers(writer)
-        self.streams = Streams(writer)
+        self.streams = Streams(writer, store)
+        self.logger = EventLogger()
         self.cycles = Cycles(writer, self_timed=setup.tick is not None)
         self.rebalancer = Rebalancer(writer)
         self.reconfigurer = Reconfigurer(writer)
         self._metrics: Metrics | None = None
+        self._entered = anyio.Event()
+        self._first_commit: Commit | None = None
 
     @contextlib.contextmanager
     def metrics_registered(self) -> Iterator[None]:
@@ -126,14 +130,25 @@ class Engine:
         with self._metrics.registered(self.setup.metrics):
             yield
 
+    def enter(self) -> None:
+        """The embedder's block begins."""
+        self._entered.set()
+
+    async def until_entered(self) -> None:
+        """Let the block's first statements run. Only then does the driver hear of anything."""
+        await self._entered.wait()
+        await asyncio.sleep(0)  # The tasks that they have started get a first step too.
+        self.streams.opened()
+        if self._first_commit is not None:
+            self._call_driver(self.writer.state, self._first_commit)
+            self._first_commit = None
+
     def committed(self, state: State, commit: Commit) -> None:
-        if commit.sent or not self.writer.closed:
-            self._extend_deadlines(state.settings.limits, commit)
-            missed = self.calls.settled(state.ledger) if commit.reloaded else []
-            self.calls.follow(state, commit.sent, missed + commit.journal.actions)
-        if commit.ticked:
-            self.rebalancer.queue_due(state, commit.journal.time)
-            self.calls.probe(state, commit.journal.time)
+        self.logger.add(commit.events)
+        if self._entered.is_set():
+            self._call_driver(state, commit)
+        else:
+            self._first_commit = commit
         self.cycles.consider(state)
         self.streams.committed(commit)
         self.subscribers.committed(state, commit)
@@ -142,6 +157,8 @@ class Engine:
 
     def store_failed(self, error: StoreError) -> None:
         self.subscribers.fail(error)
+        if isinstance(error, DatabaseInUse):
+            self.streams.deposed(error)
 
     async def ended(self) -> DatabaseInUse | Closed:
         """Wait, through any outage, until the engine stops or loses the database. Returns why."""
@@ -152,6 +169,15 @@ class Engine:
                 return error
             except StoreError:
                 await anyio.sleep(_STANDBY_POLL)
+
+    def _call_driver(self, state: State, commit: Commit) -> None:
+        if commit.sent or not self.writer.closed:
+            self._extend_deadlines(state.settings.limits, commit)
+            missed = self.calls.settled(state.ledger) if commit.reloaded else []
+            self.calls.follow(state, commit.sent, missed + commit.journal.actions)
+        if commit.ticked:
+            self.rebalancer.queue_due(state, commit.journal.time)
+            self.calls.probe(state, commit.journal.time)
 
     def _lease_lapsed(self) -> None:
         if self.lease.lost:
@@ -183,15 +209,17 @@ async def running(setup: Setup) -> AsyncIterator[Engine]:
     No cancel scope stays open in the caller's task, so one task may enter and another leave.
     """
     started: asyncio.Future[Engine] = asyncio.get_running_loop().create_future()
-    starting = anyio.CancelScope()
+    starting, entered = anyio.CancelScope(), False
     task = asyncio.create_task(_run_as_owner(setup, starting, started), name="vmplan writer")
     try:
         either: list[asyncio.Future[Any]] = [started, task]
         await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
         if started.done():
+            entered = True
+            started.result().enter()
             yield started.result()
     finally:
-        if started.done():
+        if entered:
             started.result().writer.close()
         else:
             starting.cancel()
@@ -253,6 +281,7 @@ async def _serve(setup: Setup, engine: Engine, started: asyncio.Future[Engine]) 
             if setup.tick is not None:
                 tasks.start_soon(_tick_every, writer, setup.tick, name="vmplan timer")
             started.set_result(engine)
+            await engine.until_entered()
             await writer.run(engine)
             tasks.cancel_scope.cancel()
     finally:
@@ -260,6 +289,7 @@ async def _serve(setup: Setup, engine: Engine, started: asyncio.Future[Engine]) 
         try:
             with anyio.CancelScope(shield=True):
                 await _shut_down(engine)
+                await engine.logger.flush()
         finally:
             engine.streams.close()
             engine.subscribers.close()

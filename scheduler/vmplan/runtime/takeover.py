@@ -7,6 +7,7 @@ from collections.abc import Callable
 from vmplan import values
 from vmplan.errors import InputError, at
 from vmplan.state.persistence import staleness, times
+from vmplan.state.persistence.event_log import EventLog
 from vmplan.state.persistence.tables import SETTINGS, Changes, Rows
 from vmplan.stores.clock import STAMP, SteadyClock, stored_time
 from vmplan.stores.lease import Leased
@@ -26,7 +27,12 @@ async def first_rows(store: Store, clock: Callable[[], float]) -> Rows:
             raise InputError(why)
         if stale := staleness.mark_of(stored):
             changes.delete[SETTINGS] = [staleness.MARK]
-            changes.put[SETTINGS] = staleness.first_start(stored, stale.skip(time.time()))
+            skip = stale.skip(time.time())
+            changes.put[SETTINGS] = staleness.first_start(stored, skip)
+            events = EventLog()
+            events.load(stored)
+            events.skip_to(events.last + skip * staleness.EVENTS_PER_ID)
+            events.save(changes)
         if isinstance(clock, SteadyClock):
             _follow_clock(store, stored, clock, changes)
         elif any(name == STAMP for name, _ in stored[SETTINGS]):

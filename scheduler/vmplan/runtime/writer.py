@@ -10,6 +10,7 @@ import asyncio
 import logging
 import math
 import threading
+import uuid
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -26,6 +27,9 @@ from vmplan.planners.planner import Planner
 from vmplan.state.batch import advance, tick
 from vmplan.state.commands.base import Command
 from vmplan.state.commands.queue import pending_size, run_pending
+from vmplan.state.drains import judge_drains
+from vmplan.state.persistence.event_log import EventLog
+from vmplan.state.persistence.event_rows import Page
 from vmplan.state.persistence.mirror import Mirror
 from vmplan.state.persistence.tables import HEARTBEAT, SETTINGS, Changes, Rows
 from vmplan.state.queries.events import Journal
@@ -54,6 +58,8 @@ class Commit:
     """What one batch did, now that it is durable."""
 
     journal: Journal
+    events: list[Page]
+    """Its events, after those of any commit that seemed to fail but landed."""
     sent: list[Action]
     results: list[object]
     ticked: bool
@@ -86,6 +92,7 @@ class Writer:
         self.closed = False
         self.committed_at = clock()
         self.lease = store.lease if isinstance(store, Leased) else Lease()
+        self.events = EventLog(uuid.uuid4().hex[:16])
         self._store = store
         self.settings, self.planner = settings, planner
         """As of the last commit. A reload goes back to them."""
@@ -159,6 +166,7 @@ class Writer:
 
     async def load(self, rows: Rows) -> Mirror:
         with at(self._store.name):
+            self.events.load(rows)
             self._mirror = await asyncio.to_thread(
                 Mirror, rows, self.clock(), self.settings, self.planner
             )
@@ -180,7 +188,7 @@ class Writer:
         """Fail the calls that still wait, and commit the posted steps. Returns any failure."""
         closed = Closed(f"{self._store.name} was closed before the call was taken")
         self._jobs = deque(_fail_calls(list(self._jobs), closed))
-        while self._jobs:
+        while self._jobs or self.events.landed:
             if failure := await self.write(listener):
                 return failure
         return None
@@ -232,7 +240,10 @@ class Writer:
             if ticked:
                 tick(state, now)
             sent = [] if self.closed else advance(state, now)
-            return sent, Journal(state, now), mirror.flush()
+            journal = Journal(state, now, judge_drains(state, now, ticked=ticked))
+            changes = mirror.flush()
+            self.events.append(journal, state.settings.limits.events, changes)
+            return sent, journal, changes
 
         size = sum(job.size(state) for job in batch if job.size)
         size += state.wakeups.count_due(now, _LARGE_BATCH)
@@ -242,7 +253,8 @@ class Writer:
         unsure = not self.lease.held and any(job.done for job in batch)
         if changes or unsure or (ticked and abs(now - self.committed_at) >= HEARTBEAT):
             await self._save(changes, now)
-        commit = Commit(journal, sent, [job.result for job in batch], ticked, self._reloaded)
+        results = [job.result for job in batch]
+        commit = Commit(journal, self.events.confirm(), sent, results, ticked, self._reloaded)
         self._failed_commits, self._reloaded = 0, False
         self.settings, self.planner = state.settings, state.planner
         listener.committed(state, commit)

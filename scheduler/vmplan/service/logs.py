@@ -1,4 +1,4 @@
-"""The service's log: one line on standard error for each thing that happens."""
+"""The service's log: the `vmplan` logger's lines, on standard error."""
 
 import contextlib
 import logging
@@ -7,19 +7,9 @@ import sys
 from collections.abc import Iterator
 
 from vmplan import credentials, values
-from vmplan.cluster.record import VMState
-from vmplan.plan.states import ActionState
-from vmplan.runtime.streams import EventStream
-from vmplan.state.queries.events import Event
 
 log = logging.getLogger("vmplan")
 
-_ACTION_LEVELS: dict[str, int] = {
-    ActionState.WAITING: logging.DEBUG,
-    ActionState.READY: logging.DEBUG,
-    ActionState.ERROR: logging.WARNING,
-    ActionState.TIMEOUT: logging.WARNING,
-}
 _SYSLOG = {logging.DEBUG: 7, logging.INFO: 6, logging.WARNING: 4}
 
 
@@ -52,35 +42,6 @@ def logging_at(level: str) -> Iterator[None]:
     finally:
         logging.root.removeHandler(handler)
         log.setLevel(before)
-
-
-async def log_events(events: EventStream) -> None:
-    missed = 0
-    async for event in events:
-        if events.missed > missed:
-            log.warning("%d events were not logged", events.missed - missed)
-            missed = events.missed
-        if log.isEnabledFor(level := _level(event)):
-            # A VM that is being tried again only repeats its last action's failure.
-            repeats = event.kind == "vm" and event.state in (VMState.WAITING, VMState.STARTING)
-            detail = f": {event.detail}" if event.detail and not repeats else ""
-            log.log(level, "%s%s", _subject(event), detail)
-
-
-def _level(event: Event) -> int:
-    if event.kind == "action":
-        return _ACTION_LEVELS.get(event.state, logging.INFO)
-    return logging.DEBUG if event.kind == "plan" else logging.INFO
-
-
-def _subject(event: Event) -> str:
-    if event.action is not None:
-        return f"{event.action}: {event.state}"
-    if event.kind == "vm":
-        return f"VM {event.vm}: {event.state}" + (f" on {event.host}" if event.host else "")
-    if event.kind == "host":
-        return f"host {event.host}: {event.state} ({event.change})"
-    return f"{event.kind} {getattr(event, event.kind, '')}: {event.state}"
 
 
 def _in_journal() -> bool:

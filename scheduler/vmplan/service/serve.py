@@ -11,8 +11,6 @@ import signal
 from contextlib import AsyncExitStack
 from pathlib import Path
 
-import anyio
-
 from vmplan.drivers.backend import find_driver
 from vmplan.errors import at
 from vmplan.formats.settings_file import ServiceSettings, read_settings
@@ -20,7 +18,7 @@ from vmplan.runtime.controller import Controller
 from vmplan.runtime.driver import Driver, check_driver
 from vmplan.runtime.engine import Engine, need_prometheus
 from vmplan.runtime.invocation import CALL_TASK
-from vmplan.service.logs import log_events, logging_at
+from vmplan.service.logs import logging_at
 from vmplan.service.watching import WATCH_TASK, Gate, watching
 
 log = logging.getLogger("vmplan")
@@ -109,13 +107,7 @@ async def _run(settings: ServiceSettings, path: Path) -> None:
                 counts["hosts"],
                 counts["actions_applying"],
             )
-            events = controller.events()
             timeout = controller.engine.setup.settings.limits.probe_timeout
-            async with (
-                watching(driver, controller, gate, timeout),
-                anyio.create_task_group() as tasks,
-            ):
-                tasks.start_soon(log_events, events, name="vmplan log")
+            async with watching(driver, controller, gate, timeout):
                 end = await controller.engine.ended()
-                tasks.cancel_scope.cancel()
         raise end

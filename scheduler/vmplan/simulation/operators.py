@@ -13,7 +13,6 @@ import attrs
 from anyio.abc import TaskStatus
 
 from vmplan.cluster.host_status import HostStatus
-from vmplan.cluster.record import VMState
 from vmplan.errors import InputError
 from vmplan.formats.scenario import Scenario, ScenarioEvent, Verb
 from vmplan.plan.action import Action, Operation
@@ -114,9 +113,9 @@ class Operators:
         task_status.started()
         async for event in stream:
             if event.kind == "vm" and event.vm is not None:
-                if event.state == VMState.PARKED:
+                if event.state == "parked":
                     self.parked[event.vm] = event.detail
-                elif event.state != VMState.GONE:
+                elif event.state != "gone":
                     self.parked.pop(event.vm, None)
             elif event.change in ("schedulability", "removed") and event.host is not None:
                 self._track_set_aside(event.host, _SET_ASIDE in event.detail)

@@ -94,6 +94,10 @@ class State:
         """Actions with lower IDs come from a backup, so each is probed before it is sent."""
         self.alerts: dict[str, str] = {}
         """What back ends have to tell the operator, by their names."""
+        self.drains: dict[str, str] = {}
+        """The last verdict on each drain, by its host: "moving", "blocked" or "done"."""
+        self.doubted_drains: dict[str, None] = {}
+        """The blocked drains that were judged before the books last changed, longest ago first."""
         self.watermarks = Watermarks()
         self.seen_gone: dict[str, float] = {}
         """When `observe` last said of some VMs that they are gone. It is not stored."""

@@ -51,7 +51,7 @@ class DatabaseClient(abc.ABC):
         return [self]
 
     async def snapshot(self, *, whole: bool = False) -> StoredState:
-        """The rows that a controller loads. `whole` adds the full history and all commands."""
+        """The rows that a controller loads. `whole` adds all history, events and commands."""
         async with self._transaction() as reader:
             epoch, process, seen_at = await read_owner(reader.select, self.name)
             owner = Owner(epoch=epoch, process=process, seen_at=seen_at, alive=await self.owned())

@@ -9,6 +9,7 @@ from vmplan.plan.ledger import RECENT
 from vmplan.state.persistence.tables import (
     ALL_TABLES,
     COMMANDS,
+    EVENTS,
     HISTORY,
     LIVE_TABLES,
     Changes,
@@ -41,6 +42,7 @@ class MemoryStore:
 
     async def load(self) -> Rows:
         rows = {table: sorted(self._tables[table].values()) for table in LIVE_TABLES}
+        rows[EVENTS] = list(itertools.islice(reversed(self._tables[EVENTS].values()), 1))
         return {**rows, HISTORY: (await self.history(HistoryQuery(limit=RECENT)))[::-1]}
 
     async def commit(self, changes: Changes, now: float) -> None:
@@ -55,6 +57,10 @@ class MemoryStore:
             stored = self._tables[table]
             while stored and next(iter(stored)) <= last:
                 stored.popitem(last=False)
+
+    async def events(self, after: int, until: int) -> list[Row]:
+        stored = self._tables[EVENTS]
+        return [stored[key] for key in range(after + 1, until + 1) if key in stored]
 
     async def commands(self) -> list[Row]:
         return [row for row in self._tables[COMMANDS].values() if row[-1] is None]

@@ -10,6 +10,7 @@ import asyncio
 import contextlib
 import logging
 import math
+from collections.abc import AsyncIterator
 
 import anyio
 
@@ -145,9 +146,18 @@ class PostgresStore:
         return await queries.Reader(self._writing.select).commands()
 
     async def history(self, query: HistoryQuery) -> list[Row]:
+        async with self._reader() as reader:
+            return await reader.history(query)
+
+    async def events(self, after: int, until: int) -> list[Row]:
+        async with self._reader() as reader:
+            return await reader.events(after, until)
+
+    @contextlib.asynccontextmanager
+    async def _reader(self) -> AsyncIterator[queries.Reader]:
         async with self._readers:
             try:
-                return await queries.Reader(self._reading.select).history(query)
+                yield queries.Reader(self._reading.select)
             finally:
                 if self._renewer is None:
                     self._reading.close()

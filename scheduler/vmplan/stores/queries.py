@@ -10,6 +10,7 @@ from vmplan.plan.ledger import RECENT
 from vmplan.state.persistence import staleness
 from vmplan.state.persistence.tables import (
     COMMANDS,
+    EVENTS,
     HISTORY,
     LIVE_TABLES,
     SETTINGS,
@@ -56,6 +57,7 @@ class Reader:
     async def rows(self) -> Rows:
         """The rows that a controller loads when it starts."""
         rows = {table: await self.table(table) for table in LIVE_TABLES}
+        rows[EVENTS] = await self._read(EVENTS, "ORDER BY 1 DESC LIMIT 1")
         return {**rows, HISTORY: (await self.history(HistoryQuery(limit=RECENT)))[::-1]}
 
     async def history(self, query: HistoryQuery) -> list[Row]:
@@ -69,6 +71,10 @@ class Reader:
             parameters += [query.ids.start, query.ids.stop]
         clauses = f"WHERE {where} ORDER BY entry DESC LIMIT ?"
         return await self._read(HISTORY, clauses, *parameters, query.limit)
+
+    async def events(self, after: int, until: int) -> list[Row]:
+        clauses = "WHERE last_seq > ? AND last_seq <= ? ORDER BY 1"
+        return await self._read(EVENTS, clauses, after, until)
 
     async def commands(self) -> list[Row]:
         return await self._read(COMMANDS, "WHERE answer IS NULL ORDER BY id")

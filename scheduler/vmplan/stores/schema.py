@@ -165,6 +165,13 @@ CREATE TABLE vm_data (
     facts_at REAL NOT NULL
 );
 
+CREATE TABLE events (
+    last_seq INTEGER PRIMARY KEY,
+    first_seq INTEGER NOT NULL,
+    time REAL NOT NULL,
+    cells TEXT NOT NULL
+);
+
 CREATE TABLE retired_hosts (
     id TEXT PRIMARY KEY,
     retired_at REAL NOT NULL

@@ -9,13 +9,13 @@ import functools
 import math
 import os
 import sqlite3
-from collections.abc import Iterator
+from collections.abc import AsyncIterator, Iterator
 from typing import Any
 
 import aiosqlite
 import anyio
 
-from vmplan.errors import DatabaseInUse, InputError, StoreError
+from vmplan.errors import Closed, DatabaseInUse, InputError, StoreError
 from vmplan.state.persistence.tables import Changes, HistoryQuery, Owner, Row, Rows, Table
 from vmplan.stores import queries, schema
 from vmplan.stores.sqlite_file import SqliteFile, is_busy, on_connection_thread, select, transaction
@@ -43,7 +43,7 @@ class SqliteStore:
         self._held = contextlib.AsyncExitStack()
         self._owned = False
         self._connection_lock = anyio.Lock(fast_acquire=True)
-        """Keeps a reader of the history out of the writer's open transaction."""
+        """Keeps a reader of the history or the events out of the writer's open transaction."""
         self._readers = anyio.Lock()
         """Lets at most one reader queue ahead of the writer."""
 
@@ -106,9 +106,20 @@ class SqliteStore:
                 return await self._reader.commands()
 
     async def history(self, query: HistoryQuery) -> list[Row]:
+        async with self._reading() as reader:
+            return await reader.history(query)
+
+    async def events(self, after: int, until: int) -> list[Row]:
+        async with self._reading() as reader:
+            return await reader.events(after, until)
+
+    @contextlib.asynccontextmanager
+    async def _reading(self) -> AsyncIterator[queries.Reader]:
         with self._file.errors():
             async with self._readers, self._connection_lock:
-                return await self._reader.history(query)
+                if not self._owned:
+                    raise Closed(f"{self.name} is closed")
+                yield self._reader
 
     def _write(self, changes: Changes, now: float, db: sqlite3.Connection) -> None:
         # SQLite would go on writing to a deleted file, and lose it all at the close.

@@ -27,7 +27,7 @@ class Store(Protocol):
         """Stop being the owner. Harmless if this is not the owner."""
 
     async def load(self) -> Rows:
-        """The live tables and the end of the history, as of one moment."""
+        """The live tables, the end of the history and the last row of events, as of one moment."""
 
     async def commit(self, changes: Changes, now: float) -> None:
         """Write the changes atomically and durably, unless another process has taken over."""
@@ -37,6 +37,9 @@ class Store(Protocol):
 
     async def history(self, query: HistoryQuery) -> list[Row]:
         """Entries of the history, newest first."""
+
+    async def events(self, after: int, until: int) -> list[Row]:
+        """The rows of events with keys above `after` and up to `until`, oldest first."""
 
 
 def this_process() -> str:

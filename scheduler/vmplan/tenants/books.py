@@ -23,6 +23,7 @@ from vmplan.values import some
 class ApplicationChange(NamedTuple):
     application: str
     state: ApplicationState
+    reason: str
     detail: str = ""
 
 
@@ -111,7 +112,7 @@ class Tenants:
             names = [g.name for g in app.task_groups.values() for _ in range(g.count)]
             app.placeholders = dict(enumerate(map(Placeholder, names)))
         self.load(app)
-        self.journal.append(ApplicationChange(application.id, app.state))
+        self.journal.append(ApplicationChange(application.id, app.state, "added"))
         return app
 
     def load(self, app: ApplicationRecord) -> None:

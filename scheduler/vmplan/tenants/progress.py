@@ -19,6 +19,13 @@ _LINGER = 30.0
 """How long an application that has nothing left waits for another request."""
 RETENTION = 3 * 86400.0
 """How long a finished application is remembered."""
+_REASONS = {
+    ACCEPTED: "request",
+    RUNNING: "active",
+    COMPLETING: "idle",
+    states.COMPLETED: "idle",
+    states.EXPIRED: "retention",
+}
 
 
 class Progress:
@@ -140,4 +147,6 @@ class Progress:
             raise AssertionError(f"{app.application} cannot go from {app.state} to {state}")
         app.state, app.deadline, app.detail = state, deadline, detail
         self._tenants.changed.add(app.application.id)
-        self._tenants.journal.append(ApplicationChange(app.application.id, state, detail))
+        # Only the timeout of a gang comes with a detail.
+        reason = "removed" if app.removed else "timeout" if detail else _REASONS[state]
+        self._tenants.journal.append(ApplicationChange(app.application.id, state, reason, detail))

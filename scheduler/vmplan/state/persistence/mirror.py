@@ -130,6 +130,8 @@ class Mirror:
             current["durations"] = learned
         if state.inventory.astray or "astray" in self._written:
             current["astray"] = state.inventory.astray
+        if state.drains or "drains" in self._written:
+            current["drains"] = dict(state.drains)
         if current != self._written:
             changes.put[tables.SETTINGS] = [
                 (name, rows.dump(value))
@@ -152,6 +154,7 @@ class Mirror:
         ledger = state.ledger
         self._load_inventory(stored)
         state.alerts = dict(written.get("alerts", {}))
+        state.drains = dict(written.get("drains", {}))
         state.watermarks = Watermarks(written.get("inventory_at"), written.get("listed_at", {}))
         state.elsewhere = stored.get(ELSEWHERE, ())
         ledger.next_id = written.get("next_action", 1)

@@ -1,8 +1,8 @@
 """The mark on a stale database: a backup, or the source of a copy.
 
 A stale database knows nothing of what its live counterpart has done since. So no controller starts
-on the source of a copy. A restored backup starts paused, and skips every action ID, plan ID and
-epoch that the live database can have used.
+on the source of a copy. A restored backup starts paused, and skips every action ID, plan ID,
+epoch and event number that the live database can have used.
 """
 
 import attrs
@@ -12,6 +12,8 @@ from vmplan.state.persistence.tables import COMMANDS, SETTINGS, Changes, Row, Ro
 
 MARK = "stale"
 """The mark's row in the settings table. The first start after a restore removes it."""
+EVENTS_PER_ID = 100
+"""Events are many, so their numbers skip this many times as far as IDs."""
 
 _MIN_SKIP = 1_000_000
 _SKIP_A_SECOND = 1000

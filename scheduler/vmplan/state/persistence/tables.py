@@ -54,14 +54,16 @@ RETIRED_HOSTS = _table("retired_hosts", "id retired_at")
 APPLICATIONS = _table(
     "applications", "id description position added_at state progress placeholders"
 )
+# A row holds the events from `first_seq` to `last_seq`; see `event_rows.py`.
+EVENTS = _table("events", "last_seq first_seq time cells")
 COMMANDS = _table("commands", "id kind arguments queued_at answer")
 
 LIVE_TABLES = (SETTINGS, PLANS, ACTIONS, HOSTS, RETIRED_HOSTS, VMS, VM_DATA, APPLICATIONS)
 """The tables that are loaded whole at a start."""
-ALL_TABLES = (*LIVE_TABLES, HISTORY, COMMANDS)
+ALL_TABLES = (*LIVE_TABLES, HISTORY, EVENTS, COMMANDS)
 
 Rows = Mapping[Table, Sequence[Row]]
-"""The live tables and the end of the history, each in the order of its keys."""
+"""The live tables and the ends of the history and the events, each in the order of its keys."""
 
 
 def setting(stored: Rows, name: str) -> Any:

@@ -1,70 +1,81 @@
-"""The changes of one batch, as events for subscribers."""
+"""Events, the checkpoint from which a client follows them, and the journal that they come from."""
 
-from collections.abc import Iterator
-from typing import Literal
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal
 
 import attrs
 
-from vmplan.plan.action import Action, without_data
+from vmplan.cluster.host import HostUsage
+from vmplan.plan.action import Action
+from vmplan.state.drains import DrainChange
+from vmplan.state.persistence.rows import shown_fields
+from vmplan.state.queries.vms import VMStatus
 from vmplan.state.state import State
+
+EventKind = Literal["action", "plan", "vm", "host", "application", "drain"]
+EventState = Literal[
+    "waiting", "ready", "applying", "done", "error", "timeout", "cancelled", "proposed",
+    "starting", "running", "off", "parked", "gone",
+    "active", "draining", "decommissioned",
+    "new", "accepted", "completing", "completed", "resuming", "failing", "failed", "expired",
+    "moving", "blocked",
+]  # fmt: skip
+"""The states of every kind. Type checkers catch a misspelt literal, but not a misspelt enum."""
 
 
 @attrs.frozen(kw_only=True)
 class Event:
-    """A committed change: something entered a new state, or a host changed."""
+    """A committed change: something entered a new state, or a host or a VM's size changed."""
 
+    seq: int
+    """Its sequence number: that of the event before it, plus one."""
     time: float
-    kind: Literal["action", "plan", "vm", "host", "application"]
-    state: str
-    """An `ActionState`, a `PlanState`, a `VMState`, a `HostState` or an `ApplicationState`."""
+    kind: EventKind
+    state: EventState
+    """An `ActionState`, `PlanState`, `VMState`, `HostState` or `ApplicationState`, or a drain's."""
+    reason: str
+    """Why, in one word."""
     vm: str | None = None
     host: str | None = None
     plan: int | None = None
     action: Action | None = None
     application: str | None = None
+    resources: Mapping[str, float] | None = attrs.field(default=None, hash=False)
+    """Of a VM: its size in the books."""
     change: str = ""
     """Of a host: added, removed, schedulability, capacity, labels, cluster, occupied, images,
     reserved or unreserved."""
     detail: str = ""
 
+    def as_dict(self) -> dict[str, Any]:
+        """The event as plain data, for `json.dumps`."""
+        return shown_fields(self)
+
+
+@attrs.frozen(kw_only=True)
+class Checkpoint:
+    """VMs and hosts as committed after the event numbered `seq` and before the next."""
+
+    seq: int
+    origin: str
+    """Names the database that the number belongs to."""
+    vms: list[VMStatus]
+    hosts: list[HostUsage]
+
 
 class Journal:
-    """The changes of state in one batch. They become events only if there is a subscriber."""
+    """The changes of state in one batch."""
 
-    def __init__(self, state: State, now: float) -> None:
+    def __init__(self, state: State, now: float, drains: Sequence[DrainChange] = ()) -> None:
         self.time = now
         self.actions = state.ledger.journal
         self.vms = state.inventory.journal
         self.hosts = state.inventory.host_journal
         self.applications = state.tenants.journal
+        self.drains = drains
         plans = state.ledger.plans
         self.plans = [
-            (plan_id, after)
+            (plan_id, before, after)
             for plan_id, before in plans.changed.items()
             if plan_id in plans.records and (after := plans.records[plan_id].state) is not before
         ]
-
-    def events(self) -> Iterator[Event]:
-        now = self.time
-        for change in self.hosts:
-            yield Event(time=now, kind="host", **change._asdict())
-        for record in self.actions:
-            action = record.action
-            yield Event(
-                time=now,
-                kind="action",
-                state=record.state,
-                vm=action.vm or None,
-                host=action.host,
-                plan=record.plan,
-                action=without_data(action),
-                detail=record.detail,
-            )
-        for vm in self.vms:
-            yield Event(
-                time=now, kind="vm", state=vm.state, vm=vm.vm.id, host=vm.host, detail=vm.detail
-            )
-        for plan_id, state in self.plans:
-            yield Event(time=now, kind="plan", state=state, plan=plan_id)
-        for moved in self.applications:
-            yield Event(time=now, kind="application", **moved._asdict())

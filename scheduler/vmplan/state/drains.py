@@ -1,0 +1,86 @@
+"""Finds the drains whose verdict has changed, so that each change becomes an event.
+
+A verdict can take a snapshot and a look at each VM on the host. So a batch judges only the drains
+whose hosts it has touched, and a tick judges those that a change elsewhere may have affected.
+"""
+
+from typing import NamedTuple
+
+from vmplan.cluster.host_status import Hold
+from vmplan.planners.snapshot import Snapshot
+from vmplan.state.queries.drain import drain_verdict
+from vmplan.state.state import State
+from vmplan.values import some
+
+_BLOCKERS_NAMED = 3
+
+
+class DrainChange(NamedTuple):
+    host: str
+    state: str
+    reason: str
+    detail: str = ""
+
+
+def judge_drains(state: State, now: float, *, ticked: bool) -> list[DrainChange]:
+    """Bring `state.drains` up to date at the end of a batch, and return what has changed."""
+    inventory, drains = state.inventory, state.drains
+    if not (inventory.draining or drains):
+        return []
+    touched = _touched_hosts(state)
+    if touched:
+        state.doubted_drains.update((h, None) for h in drains if drains[h] == "blocked")
+    if ticked:
+        touched.update(_due_at_tick(state))
+    changes = [_call_off(state, h) for h in sorted(touched & drains.keys() - inventory.draining)]
+    snapshot = None
+    for host in sorted(touched & inventory.draining):
+        # With an action under way, the verdict mostly needs no snapshot.
+        if inventory.hosts[host].vms and host not in state.ledger.by_host:
+            snapshot = snapshot or state.snapshot()
+        changes += _judge(state, host, now, snapshot)
+    return [change for change in changes if change is not None]
+
+
+def _touched_hosts(state: State) -> set[str]:
+    inventory = state.inventory
+    hosts: set[str | None] = {*inventory.changed_hosts}
+    for record in state.ledger.journal:
+        hosts.update((record.action.host, record.action.source))
+    hosts.update(record.host for record in inventory.journal)
+    hosts.update(r.host for vm in inventory.changed_vms if (r := inventory.vms.get(vm)))
+    return set(filter(None, hosts))
+
+
+def _due_at_tick(state: State) -> list[str]:
+    """Every drain that moves or has no verdict yet, and one blocked drain in its turn."""
+    due = [h for h in state.inventory.draining if state.drains.get(h, "moving") == "moving"]
+    if state.doubted_drains:
+        due.append(next(iter(state.doubted_drains)))
+    return due
+
+
+def _judge(state: State, host: str, now: float, snapshot: Snapshot | None) -> list[DrainChange]:
+    state.doubted_drains.pop(host, None)
+    before = state.drains.get(host)
+    after = state.drains[host] = drain_verdict(state, host, now, snapshot, limit=0).progress
+    changes = [] if before else [DrainChange(host, "moving", "drain")]
+    if after == (before or "moving"):
+        return changes
+    if after == "blocked":
+        blockers = drain_verdict(state, host, now, snapshot).blockers
+        detail = some((f"{b.vm} ({b.reason})" for b in blockers), _BLOCKERS_NAMED)
+        return [*changes, DrainChange(host, after, "stuck", detail)]
+    if after == "done":
+        return [*changes, DrainChange(host, after, "empty")]
+    return [DrainChange(host, after, "unblocked" if before == "blocked" else "found")]
+
+
+def _call_off(state: State, host: str) -> DrainChange | None:
+    """Forget the drain of a host that is drained no more. One that was done needs no event."""
+    state.doubted_drains.pop(host, None)
+    if state.drains.pop(host) == "done":
+        return None
+    if (book := state.inventory.hosts.get(host)) is None:
+        return DrainChange(host, "cancelled", "decommission")
+    return DrainChange(host, "cancelled", "fence" if book.status.hold == Hold.FENCED else "undrain")
