@@ -98,6 +98,9 @@ async def right_words(controller: Controller, receipt: Receipt) -> object:
     assert_type(controller.find(state=VMState.OFF), list[VMStatus])
     return [
         controller.find(state="running")[0].state == "running",
+        controller.vm_status("web").state == VMState.RUNNING,
+        controller.explain("web").state is VMState.RUNNING,
+        controller.find(state=controller.vm_status("web").state),
         await controller.history(state="error"),
         controller.explain("web").reasons[0].kind == "room",
         controller.drain_status("h1").progress == "blocked",
@@ -109,7 +112,8 @@ async def right_words(controller: Controller, receipt: Receipt) -> object:
 async def misspelt_words(controller: Controller) -> object:
     return [
         controller.find(state="runing"),  # type: ignore[arg-type]
-        controller.vm_status("web").state is VMState.RUNING,  # type: ignore[attr-defined]
+        controller.explain("web").state is VMState.RUNING,  # type: ignore[attr-defined]
+        controller.vm_status("web").state == "runing",  # type: ignore[comparison-overlap]
         await controller.history(state="eror"),  # type: ignore[arg-type]
         controller.explain("web").reasons[0].kind == "rom",  # type: ignore[comparison-overlap]
         controller.drain_status("h1").progress == "blokced",  # type: ignore[comparison-overlap]

@@ -14,6 +14,7 @@ from vmplan.cluster.host import Host as Host
 from vmplan.cluster.host import HostUsage as HostUsage
 from vmplan.cluster.host_status import HostState as HostState
 from vmplan.cluster.record import VMState as VMState
+from vmplan.cluster.record import VMStateName as VMStateName
 from vmplan.cluster.tuning import Tuning as Tuning
 from vmplan.cluster.tuning import Window as Window
 from vmplan.cluster.vm import VM as VM
@@ -84,7 +85,6 @@ if TYPE_CHECKING:
     from vmplan.state.queries.status import Wait as Wait
     from vmplan.state.queries.tenancy import ApplicationStatus as ApplicationStatus
     from vmplan.state.queries.tenancy import Usage as Usage
-    from vmplan.state.queries.vms import VMStateName as VMStateName
     from vmplan.state.queries.vms import VMStatus as VMStatus
     from vmplan.state.sync.report import Synced as Synced
 else:
@@ -126,7 +126,6 @@ else:
         "Wait": "state.queries.status",
         "ApplicationStatus": "state.queries.tenancy",
         "Usage": "state.queries.tenancy",
-        "VMStateName": "state.queries.vms",
         "VMStatus": "state.queries.vms",
         "Synced": "state.sync.report",
     }

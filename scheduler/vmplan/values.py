@@ -12,7 +12,7 @@ import operator
 import reprlib
 from collections.abc import Callable, Iterable, Mapping
 from enum import StrEnum
-from typing import Any, Protocol, TypeVar, cast
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar, cast
 
 import attrs
 
@@ -21,6 +21,16 @@ from vmplan.errors import InputError
 
 T = TypeVar("T")
 E = TypeVar("E", bound=StrEnum)
+
+
+class StateEnum(StrEnum):
+    """States that callers compare with an attribute which is typed as a `Literal` of strings."""
+
+    if TYPE_CHECKING:  # Without its own `__eq__`, mypy holds that a member never equals a string.
+
+        def __eq__(self, other: object) -> bool: ...
+
+        def __hash__(self) -> int: ...
 
 
 class _Named(Protocol):
@@ -242,7 +252,7 @@ def private(value: T) -> T:
     """A copy of JSON data or of a frozen attrs object, which shares nothing that can be changed."""
     copy: object = value
     if isinstance(value, dict):
-        copy = dict(zip(value, _private_items(value.values()), strict=True))
+        copy = {k: v if type(v) in _SCALARS else private(v) for k, v in value.items()}
     elif isinstance(value, list):
         copy = _private_items(value)
     elif isinstance(value, tuple):

@@ -264,6 +264,7 @@ def test_a_time_column_holds_seconds_or_dates(tmp_path, cells, scale, times):
         (HOST + VMS + 'decimal = ";"', 'vms[0]: decimal must be "." or ","'),
         ("limits.per_host = 0\n" + HOST + VMS, "limits: per_host must be at least 1"),
         ("limits.hosts.h9 = 2\n" + HOST + VMS, "limits.hosts: unknown host 'h9'"),
+        ("limits.operations.deplyo = 2\n" + HOST + VMS, "limits.operations.deplyo: that"),
         ("window.retry = 0.001\n" + HOST + VMS, "window.retry must be from 1 to"),
         ("baseline.max_host = 0\n" + HOST + VMS, 'baseline: max_host must be at least 1, or "'),
         ("tick = 0\n" + HOST + VMS, "tick must be from 0.1 to"),

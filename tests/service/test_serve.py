@@ -157,6 +157,7 @@ def test_a_second_service_is_refused_and_one_that_is_deposed_exits(tmp_path):
         ('database = ""\n' + TRUE, "database must be a file or a URL"),
         ('database = "s.db"\ntick = 0\n' + TRUE, "tick must be above zero"),
         ('database = "s.db"\n[limits]\nperhost = 2\n' + TRUE, "limits: unknown key 'perhost'"),
+        ('database = "s.db"\nlimits.timeouts.deplyo = 2\n' + TRUE, "limits.timeouts.deplyo: that"),
         ('database = "s.db"\n[driver]\n', "driver: the key 'name' is missing"),
         ('database = "s.db"\n[driver]\nname = "libvrt"', "driver: unknown driver 'libvrt'; did"),
         ('database = "s.db"\n' + TRUE + "tick = 2", "driver: unknown key 'tick'"),

@@ -4,9 +4,10 @@ from enum import StrEnum
 from typing import Literal, NamedTuple
 
 from vmplan.cluster.resources import Shape
+from vmplan.values import StateEnum
 
 
-class HostState(StrEnum):
+class HostState(StateEnum):
     ACTIVE = "active"
     DRAINING = "draining"
     """The host takes no new VMs."""

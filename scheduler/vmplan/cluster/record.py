@@ -5,8 +5,8 @@ a change is either an operation that succeeded, or one of the `VMEvent`s.
 """
 
 from collections.abc import Mapping
-from enum import Enum, StrEnum, auto
-from typing import Any, NamedTuple
+from enum import Enum, auto
+from typing import Any, Literal, NamedTuple
 
 import attrs
 
@@ -15,9 +15,10 @@ from vmplan.cluster.resources import Shape, excess, shape_of, total
 from vmplan.cluster.vm import VM
 from vmplan.cluster.wakeups import Timer
 from vmplan.plan.action import Operation
+from vmplan.values import StateEnum
 
 
-class VMState(StrEnum):
+class VMState(StateEnum):
     WAITING = "waiting"
     STARTING = "starting"
     """It has a deploy action, and a claim on that action's host."""
@@ -27,6 +28,10 @@ class VMState(StrEnum):
     PARKED = "parked"
     """It has no host, and is not tried again until an operator says so."""
     GONE = "gone"
+
+
+VMStateName = Literal["waiting", "starting", "running", "off", "parked", "gone"]
+"""The values of `VMState`, spelt out for type checkers."""
 
 
 class VMEvent(Enum):

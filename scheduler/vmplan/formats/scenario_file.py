@@ -110,6 +110,7 @@ def read_scenario(path: Path) -> Scenario:
         if not hosts:
             raise InputError("hosts: there must be at least one")
         clusters = dict.fromkeys(host.cluster for host in hosts.values())
+        file.limits.check_operations(declared=())
         for host in file.limits.hosts:
             with at("limits.hosts"):
                 check_known("host", host, hosts)

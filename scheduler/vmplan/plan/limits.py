@@ -70,6 +70,16 @@ class Limits:
     backlog: PositiveInt = 500_000
     """How many open actions and waiting VMs there may be before more are refused."""
 
+    def check_operations(self, declared: Collection[str]) -> None:
+        """Refuse a setting for an operation that is neither built in nor one of a driver's."""
+        known = {*Operation, *declared}
+        for field, given in ("operations", self.operations), ("timeouts", self.timeouts):
+            if unknown := given.keys() - known:
+                raise InputError(
+                    f"limits.{field}.{min(unknown)}: that operation is neither built in nor "
+                    f"declared by the driver; there are {', '.join(sorted(known))}"
+                )
+
     def timeout_of(self, operation: str) -> float:
         return self.timeouts.get(operation, self.timeout)
 

@@ -5,16 +5,16 @@ tally counts every action that it ever had, so its outcome is known after they a
 """
 
 from collections import Counter, deque
-from enum import StrEnum
 
 import attrs
 
 from vmplan.plan.states import APPLYING, LIVE, READY, WAITING, ActionState
+from vmplan.values import StateEnum
 
 KEPT_PLANS = 100
 
 
-class PlanState(StrEnum):
+class PlanState(StateEnum):
     PROPOSED = "proposed"
     """It awaits approval."""
     APPLYING = "applying"

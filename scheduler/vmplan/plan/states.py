@@ -1,6 +1,5 @@
 """The states of an action. Every transition that may happen is in `TRANSITIONS`."""
 
-from enum import StrEnum
 from typing import Literal
 
 import attrs
@@ -8,9 +7,10 @@ import attrs
 from vmplan import values
 from vmplan.errors import Culprit
 from vmplan.plan.action import Action, without_data
+from vmplan.values import StateEnum
 
 
-class ActionState(StrEnum):
+class ActionState(StateEnum):
     WAITING = "waiting"
     """A dependency is open, or the plan awaits approval."""
     READY = "ready"

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, Self
 from vmplan import values
 from vmplan.cluster.facts import Facts, Unmanaged
 from vmplan.cluster.host import Host, HostUsage
-from vmplan.cluster.record import VMState
+from vmplan.cluster.record import VMState, VMStateName
 from vmplan.cluster.tuning import Tuning, Window
 from vmplan.cluster.vm import VM
 from vmplan.cluster.wakeups import Wake
@@ -37,7 +37,7 @@ from vmplan.state.queries import tenancy
 from vmplan.state.queries.drain import DrainStatus, drain_status
 from vmplan.state.queries.events import Checkpoint
 from vmplan.state.queries.tenancy import ApplicationStatus, Usage
-from vmplan.state.queries.vms import VMQuery, VMStateName, VMStatus, find, vm_status
+from vmplan.state.queries.vms import VMQuery, VMStatus, find, vm_status
 from vmplan.state.state import Settings, State
 from vmplan.state.sync.report import InventoryReport, Synced
 from vmplan.stores.location import DEFAULT_LEASE

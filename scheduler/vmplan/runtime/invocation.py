@@ -1,7 +1,6 @@
 """One call to a driver: the action that it is handed, its task, and the reply that comes of it."""
 
 import asyncio
-import copy
 from collections.abc import Awaitable, Callable, Coroutine
 from typing import NamedTuple, TypeVar
 
@@ -33,7 +32,7 @@ _PLAIN_REPLIES = {outcome: Reply(outcome) for outcome in Outcome}
 
 def for_driver(state: State, action: Action, epoch: int) -> Action:
     """The action as a driver gets it, with copies of all data, which the driver may change."""
-    data = None if action.data is None else copy.deepcopy(action.data)
+    data = None if action.data is None else values.private(action.data)
     if action.is_prefetch:
         return carrying(action, data, epoch, evict=state.images.to_delete(action.host))
     if (record := state.inventory.vms.get(action.vm)) is None:
@@ -46,11 +45,7 @@ def for_driver(state: State, action: Action, epoch: int) -> Action:
 
 
 def _with_own_data(holder: T) -> T:
-    if holder.data is None:
-        return holder
-    twin = copy.copy(holder)
-    object.__setattr__(twin, "data", copy.deepcopy(holder.data))
-    return twin
+    return holder if holder.data is None else values.private(holder)
 
 
 def start_task(call: Coroutine[None, None, None]) -> asyncio.Task[None]:

@@ -58,13 +58,7 @@ class Settings:
     driver: Abilities = attrs.Factory(Abilities)
 
     def __attrs_post_init__(self) -> None:
-        known = {*Operation, *self.driver.operations}
-        for field in "operations", "timeouts":
-            if unknown := getattr(self.limits, field).keys() - known:
-                raise InputError(
-                    f"limits.{field}.{min(unknown)}: that operation is neither built in nor "
-                    f"declared by the driver; there are {', '.join(sorted(known))}"
-                )
+        self.limits.check_operations(self.driver.operations)
 
 
 class State:

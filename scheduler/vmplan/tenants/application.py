@@ -1,7 +1,6 @@
 """An application as users describe it, and its states. `TRANSITIONS` holds every change."""
 
 from collections.abc import Collection
-from enum import StrEnum
 from typing import Annotated
 
 import attrs
@@ -12,6 +11,7 @@ from vmplan.cluster.vm import RequiredLabels, Size
 from vmplan.errors import InputError, at
 from vmplan.fields import Label, NonNegativeInt, PositiveFloat, PositiveInt
 from vmplan.tenants.queues import DEFAULT_QUEUE, EVERYONE, QueueName
+from vmplan.values import StateEnum
 
 MAX_GANG = 1_000
 
@@ -80,7 +80,7 @@ class Application:
             )
 
 
-class ApplicationState(StrEnum):
+class ApplicationState(StateEnum):
     NEW = "new"
     ACCEPTED = "accepted"
     RUNNING = "running"

@@ -2,18 +2,15 @@
 
 from collections.abc import Iterable, Mapping
 from functools import partial
-from typing import Annotated, Literal
+from typing import Annotated, cast
 
 import attrs
 
 from vmplan import fields, values
-from vmplan.cluster.record import VMRecord, VMState
+from vmplan.cluster.record import VMRecord, VMState, VMStateName
 from vmplan.cluster.resources import amounts_of
 from vmplan.cluster.vm import VM
 from vmplan.state.state import State
-
-VMStateName = Literal["waiting", "starting", "running", "off", "parked", "gone"]
-"""The values of `VMState`, spelt out for type checkers."""
 
 
 @attrs.frozen
@@ -22,7 +19,8 @@ class VMStatus:
 
     vm: VM
     """Its description."""
-    state: VMState
+    state: VMStateName
+    """A `VMState`. Under this type, mypy refuses to compare it with a misspelt string."""
     host: str | None
     """Where it is, or is being deployed. During a migration, the host that it is leaving."""
     since: float
@@ -82,7 +80,7 @@ def _candidates(state: State, query: VMQuery) -> Iterable[str]:
 def _status(record: VMRecord) -> VMStatus:
     return VMStatus(
         values.private(record.vm),
-        record.state,
+        cast("VMStateName", record.state),
         record.host,
         record.since,
         amounts_of(record.shape),
