@@ -117,6 +117,31 @@ async def test_a_call_waits_neither_for_an_approval_nor_for_its_turn_in_a_drain(
         assert c.host("h1").vms == []
 
 
+async def test_a_planned_move_gives_its_room_to_a_call_but_outlasts_a_refused_one():
+    hosts, limits = {"h1": 4, "h2": 4, "h3": 1}, Limits(manual=["default"])
+    async with cloud(able(), hosts, running={"h1": [vm("a", 4)]}, limits=limits) as c:
+        plan = Plan([Action.migrate("a", source="h1", host="h2")], optimizes="default")
+        proposed = (await c.submit(plan)).accepted
+        assert reasons(await c.move("a", to="h3")) == [Reason.NO_ROOM]
+        assert [record.action for record in c.explain("a").actions] == proposed
+        assert books(c, "h2") == (0, 4)
+        await c.wait(await c.move("a"))
+        assert (where(c, "a"), books(c, "h2")) == (("running", "h2"), (4, 0))
+
+
+async def test_a_call_waits_for_a_move_that_other_vms_count_on():
+    running = {"h1": [vm("big", 4)], "h2": [vm("small", 2)]}
+    async with cloud(able(5), {"h1": 4, "h2": 4, "h3": 2}, running=running) as c:
+        await c.pause()
+        await c.drain("h1")
+        await settle()
+        (move,) = c.explain("big").actions
+        receipt = await c.stop(["small"])
+        await c.resume()
+        assert [record.state for record in await c.wait(receipt)] == ["done"]
+        assert (await c.wait(move.action.id)).state == "done"
+
+
 async def test_queued_calls_and_their_data_outlast_a_restart():
     store, driver = MemoryStore(), able(10)
     async with cloud(driver, HOSTS, running={"h1": [vm("a")]}, store=store) as c:

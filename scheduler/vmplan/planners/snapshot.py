@@ -106,7 +106,7 @@ class Snapshot(RuleSet):
                 self.leaving.update(departures(inventory, ledger))
                 self._count_terminates(ledger, self.tenants)
             if without_plan is not None:
-                self._leave_out(r for r in ledger.records.values() if r.plan == without_plan)
+                self.leave_out(r for r in ledger.records.values() if r.plan == without_plan)
 
     def residents(self, host: str) -> list[VMRecord]:
         """The VMs that were confirmed on a host when the snapshot was taken."""
@@ -122,6 +122,18 @@ class Snapshot(RuleSet):
         self._vms[record.vm.id] = record
         self._overwritten.add(record.vm.id)
         self.busy.discard(record.vm.id)
+
+    def leave_out(self, entries: Iterable[ActionRecord]) -> None:
+        """Plan as if some VMs' whole chains were cancelled."""
+        for entry in entries:
+            vm = entry.action.vm
+            self.busy.discard(vm)
+            if entry.claim:
+                self.hosts.take(self.hosts.rows[entry.action.host], entry.claim, -1)
+            if vm in self.affinity.terms:
+                home = self.vms[vm].home
+                hosts = () if home is None else (home,)
+                self.reroute(vm, Route(hosts, hosts, hosts))
 
     def arrive(self, record: VMRecord, row: int) -> None:
         """Claim a host for a VM. The VM still counts on its present host too."""
@@ -230,14 +242,3 @@ class Snapshot(RuleSet):
                 continue
             if any(a.operation is Operation.TERMINATE for a in approved_actions(ledger, vm)):
                 tenants.count_as_leaving(record)
-
-    def _leave_out(self, entries: Iterable[ActionRecord]) -> None:
-        for entry in entries:
-            vm = entry.action.vm
-            self.busy.discard(vm)
-            if entry.claim:
-                self.hosts.take(self.hosts.rows[entry.action.host], entry.claim, -1)
-            if vm in self.affinity.terms:
-                home = self.vms[vm].home
-                hosts = () if home is None else (home,)
-                self.reroute(vm, Route(hosts, hosts, hosts))

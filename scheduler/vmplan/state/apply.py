@@ -23,6 +23,7 @@ from vmplan.planners.proposal import (
     GangHosts,
     Proposal,
 )
+from vmplan.state.chains import chain_to_follow, giving_way
 from vmplan.state.downloads import after_downloads, download
 from vmplan.state.notes import apply_note, live_if_unchanged
 from vmplan.state.persistence.shards import check_clusters
@@ -146,8 +147,11 @@ def _merge(state: State, plan: Plan, proposal: Proposal, now: float) -> Receipt:
         check_clusters(state.elsewhere, (action.cluster for action in plan.actions))
         return merge(state.ledger, plan, now, proposal.cause)
     plan = locate(state.inventory, plan)
-    if proposal.atomic and (refused := _rehearse(state, plan, proposal.cause, now)):
+    in_the_way = giving_way(state, (a.vm for a in plan.actions)) if proposal.cause in CALLS else []
+    if proposal.atomic and (refused := _rehearse(state, plan, proposal.cause, in_the_way, now)):
         return Receipt(accepted=[], refused=refused, plan=None)
+    for entry in reversed(in_the_way):
+        state.ledger.cancel(entry.action.id, now, "a call on its VM goes first")
     if Operation.PREFETCH in state.ledger.operations:
         plan = after_downloads(state, plan, proposal.cause, now)
     admit = _admission(state, state.ledger.records, plan, proposal.cause)
@@ -161,7 +165,7 @@ def _admission(
     admission = Admission(state.inventory, records, plan, cause)
     if cause in CALLS:
         for vm in {action.vm for action in plan.actions} & state.ledger.chains.keys():
-            admission.follow(vm, state.chain(vm))
+            admission.follow(vm, chain_to_follow(state, vm))
     if not state.tenants.applications:
         return admission
 
@@ -172,8 +176,10 @@ def _admission(
     return admit
 
 
-def _rehearse(state: State, plan: Plan, cause: Cause, now: float) -> list[Refusal]:
-    """The refusals that a merge would give. Claims are booked for it, and then taken back."""
+def _rehearse(
+    state: State, plan: Plan, cause: Cause, without: list[ActionRecord], now: float
+) -> list[Refusal]:
+    """The refusals that a merge would give, `without` some open actions. It leaves no trace."""
     ledger, tentative = state.ledger, dict[int, ActionRecord]()
 
     def accept(action: Action, after: list[int], claim: Claim) -> Action:
@@ -184,9 +190,12 @@ def _rehearse(state: State, plan: Plan, cause: Cause, now: float) -> list[Refusa
         state.lifecycle.book(record)
         return action
 
+    for record in filter(has_claim, reversed(without)):
+        state.inventory.unclaim(record.action)
     admit = _admission(state, ChainMap(tentative, ledger.records), plan, cause)
     _, refused = judge(ledger, plan, cause, admit, accept)
-    for record in reversed(tentative.values()):
-        if has_claim(record):
-            state.inventory.unclaim(record.action)
+    for record in filter(has_claim, reversed(tentative.values())):
+        state.inventory.unclaim(record.action)
+    for record in without:
+        state.lifecycle.book(record)
     return refused

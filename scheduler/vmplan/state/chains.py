@@ -11,18 +11,20 @@ from vmplan.state.state import State
 
 
 def chain_to_follow(state: State, vm: str) -> list[ActionRecord]:
-    """The open actions that a call waits for. `make_way` cancels any others."""
+    """The open actions that a call waits for."""
     chain = state.chain(vm)
     return [] if chain and _gives_way(state, chain) else chain
 
 
-def make_way(state: State, vm: str, now: float) -> tuple[int, ...]:
-    """Cancel what a call does not wait for. Returns the `after` of the call's first action."""
-    chain = state.chain(vm)
-    if chain and _gives_way(state, chain):
-        state.ledger.cancel(chain[0].action.id, now, "a call on its VM goes first")
-        return ()
-    return (chain[-1].action.id,) if chain else ()
+def last_to_follow(state: State, vm: str) -> tuple[int, ...]:
+    """The `after` of a call's first action."""
+    return tuple(entry.action.id for entry in chain_to_follow(state, vm)[-1:])
+
+
+def giving_way(state: State, vms: Iterable[str]) -> list[ActionRecord]:
+    """The open actions that a call on some VMs does not wait for. Its acceptance cancels them."""
+    chains = filter(None, map(state.chain, dict.fromkeys(vms)))
+    return [entry for chain in chains if _gives_way(state, chain) for entry in chain]
 
 
 def _gives_way(state: State, chain: list[ActionRecord]) -> bool:
@@ -33,6 +35,9 @@ def _gives_way(state: State, chain: list[ActionRecord]) -> bool:
     ours = all(entry.action.cause in (Cause.DRAIN, Cause.REBALANCE) for entry in chain)
     if not (ours and first.state in UNSENT and not first.sends):
         return False
+    awaited_by = (other for entry in chain for other in state.ledger.dependants(entry.action.id))
+    if any(other.vm != first.action.vm for other in awaited_by):
+        return False  # They would be cancelled too, with any calls that follow them.
     # The others of its group may have left already.
     return not any(ties(state.inventory.vms[first.action.vm].vm, state.inventory.affinity))
 

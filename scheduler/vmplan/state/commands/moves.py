@@ -20,7 +20,7 @@ from vmplan.planners.moves.groups import with_leaders
 from vmplan.planners.moves.requested import requested_move
 from vmplan.planners.proposal import Migration, Proposal
 from vmplan.state.apply import apply
-from vmplan.state.chains import chain_to_follow, make_way, obstacle, receipt_of
+from vmplan.state.chains import chain_to_follow, giving_way, last_to_follow, obstacle, receipt_of
 from vmplan.state.commands.base import Answer, ConsoleCommand
 from vmplan.state.commands.descriptions import describe_anew
 from vmplan.state.commands.plans import receipt_answer
@@ -142,6 +142,7 @@ def _find_moves(
 ) -> list[Migration] | tuple[Reason, str]:
     snapshot = state.snapshot()
     members = with_leaders(snapshot, record, wide=True) if record.home else []
+    snapshot.leave_out(giving_way(state, (member.vm.id for member in members)))
     for member in members:
         chain = chain_to_follow(state, member.vm.id)
         stays = all(r.state in LIVE and r.action.operation not in _CHANGE_ROOM for r in chain)
@@ -171,7 +172,7 @@ def _migrations(moves: list[Migration]) -> list[Action]:
 def _submit(state: State, cause: Cause, actions: list[Action], now: float) -> Receipt:
     state.check_backlog(len(actions), "actions")
     priority = state.tenants.priority(state.inventory.vms[actions[0].vm].vm)
-    follows = {vm: make_way(state, vm, now) for vm in dict.fromkeys(a.vm for a in actions)}
+    follows = {action.vm: last_to_follow(state, action.vm) for action in actions}
     plan = Plan(
         attrs.evolve(action, priority=priority, after=(*action.after, *follows.pop(action.vm, ())))
         for action in actions

@@ -14,7 +14,7 @@ from vmplan.plan.states import UNSENT, ActionRecord
 from vmplan.plan.submission import Plan, Reason, Receipt, Refusal
 from vmplan.planners.proposal import Proposal
 from vmplan.state.apply import apply
-from vmplan.state.chains import chain_to_follow, make_way, obstacle, receipt_of
+from vmplan.state.chains import chain_to_follow, last_to_follow, obstacle, receipt_of
 from vmplan.state.commands.base import Answer, ConsoleCommand
 from vmplan.state.commands.plans import receipt_answer
 from vmplan.state.commands.vms import vm_ids
@@ -53,11 +53,10 @@ class _InPlace(ConsoleCommand[Receipt]):
                 refused.append(refusal)
             else:
                 priority = state.tenants.priority(record.vm)
-                wanted.append(attrs.evolve(action, priority=priority, data=data))
-        Plan(wanted)  # Refuses too many, before anything has changed.
+                after = last_to_follow(state, action.vm)
+                wanted.append(attrs.evolve(action, priority=priority, after=after, data=data))
         state.check_backlog(len(wanted), "actions")
-        actions = [attrs.evolve(a, after=make_way(state, a.vm, now)) for a in wanted]
-        new, old = apply(state, Proposal(cause, Plan(actions)), now), receipt_of(under_way)
+        new, old = apply(state, Proposal(cause, Plan(wanted)), now), receipt_of(under_way)
         place = {vm: index for index, vm in enumerate(self.vms)}
         return Receipt(
             accepted=sorted([*old.accepted, *new.accepted], key=lambda action: place[action.vm]),
