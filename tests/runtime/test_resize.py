@@ -127,6 +127,17 @@ async def test_a_vm_that_was_not_sent_yet_just_starts_at_its_new_size():
         assert (sent(driver), books(c, "h1")) == (["deploy a h1"], (3, 0))
 
 
+async def test_a_resize_follows_a_deploy_that_the_caller_has_planned():
+    async with farm(driver := able(), {"h1": 4}) as c:
+        await c.pause()
+        await c.request([vm("a", 2)])
+        await c.submit(Plan([Action.deploy("a", host="h1")]))
+        receipt = await c.resize("a", memory(3))
+        await c.resume()
+        await c.wait(receipt)
+        assert (sent(driver), books(c, "h1")) == (["deploy a h1", "resize a h1"], (3, 0))
+
+
 async def test_a_resize_is_not_sent_to_a_host_that_has_shrunk():
     async with farm(driver := able(), {"h1": 8}, running={"h1": [vm("a", 2)]}) as c:
         await c.pause()

@@ -52,6 +52,11 @@ def describe_anew(state: State, records: Sequence[VMRecord], reason: str, now: f
         state.redescribe(live, reason)
 
 
+def may_start_anew(state: State, vm: str) -> bool:
+    """Whether no driver has heard of a VM, and nobody but the scheduler has plans for it."""
+    return not was_sent(state, vm) and _replanned(state, vm) == state.chain(vm)
+
+
 def _check_identity(state: State, old: VM, new: VM) -> None:
     if (new.application, new.task_group) != (old.application, old.task_group):
         raise Conflict(f"VM {new.id} cannot change its application or its task_group")

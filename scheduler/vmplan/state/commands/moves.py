@@ -13,7 +13,7 @@ from vmplan.cluster.admission import projected, unsuitable
 from vmplan.cluster.record import ARRIVALS, VMRecord
 from vmplan.cluster.resources import Resources, describe, shape_of
 from vmplan.errors import InputError, at
-from vmplan.plan.action import CALLS, Action, Cause, Operation, trusted, unsupported
+from vmplan.plan.action import Action, Cause, Operation, trusted, unsupported
 from vmplan.plan.states import LIVE
 from vmplan.plan.submission import Plan, Reason, Receipt, Refusal
 from vmplan.planners.moves.groups import with_leaders
@@ -22,9 +22,8 @@ from vmplan.planners.proposal import Migration, Proposal
 from vmplan.state.apply import apply
 from vmplan.state.chains import chain_to_follow, giving_way, last_to_follow, obstacle, receipt_of
 from vmplan.state.commands.base import Answer, ConsoleCommand
-from vmplan.state.commands.descriptions import describe_anew
+from vmplan.state.commands.descriptions import describe_anew, may_start_anew
 from vmplan.state.commands.plans import receipt_answer
-from vmplan.state.releases import was_sent
 from vmplan.state.state import State
 from vmplan.tenants.admission import why_no_growth
 
@@ -94,7 +93,7 @@ class Resize(_PlanningCommand):
             return receipt_of(refused=[Refusal(action, Reason.VM_BUSY, why)])
         if shape_of(size) == record.shape:
             return receipt_of()
-        if not (was_sent(state, self.vm) or any(r.action.cause in CALLS for r in chain)):
+        if may_start_anew(state, self.vm):
             describe_anew(state, [record.with_size(size, now)], "resize", now)
             return receipt_of()
         record = record._replace(resizing=size)
