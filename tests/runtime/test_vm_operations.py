@@ -4,7 +4,18 @@ import asyncio
 
 import pytest
 
-from tests.runtime.small_cloud import books, cloud, homes, racked, sent, settle, vm, where
+from tests.runtime.small_cloud import (
+    books,
+    cloud,
+    homes,
+    host,
+    racked,
+    sent,
+    settle,
+    until,
+    vm,
+    where,
+)
 from vmplan import (
     Action,
     Facts,
@@ -140,6 +151,19 @@ async def test_a_call_waits_for_a_move_that_other_vms_count_on():
         await c.resume()
         assert [record.state for record in await c.wait(receipt)] == ["done"]
         assert (await c.wait(move.action.id)).state == "done"
+
+
+async def test_a_deploy_keeps_its_host_once_a_call_follows_it():
+    async with cloud(driver := able(None), {"h1": 8}) as c:
+        await c.request([vm("first"), vm("a")])
+        await until(10)
+        # The cycle that finds the new host for the deploy has begun before the call is taken.
+        await c.add_hosts([host("h2")])
+        receipt = await c.stop(["a"])
+        for name in "first", "a", "a":
+            await settle()
+            driver.finish(name)
+        assert [record.state for record in await c.wait(receipt)] == ["done"]
 
 
 async def test_queued_calls_and_their_data_outlast_a_restart():

@@ -104,6 +104,8 @@ def _give_up_replaced(state: State, proposal: Proposal, deploy: Action, now: flo
         old = state.ledger.records.get(proposal.supersedes)
         if old is None or old.state not in UNSENT or old.sends:
             return False
+        if len(state.ledger.chains[deploy.vm]) > 1:  # A call has come to follow it.
+            return False
         state.ledger.cancel(proposal.supersedes, now, f"its VM starts sooner on {deploy.host}")
     if proposal.placeholder is not None:
         record = proposal.basis[0]

@@ -119,6 +119,8 @@ def _has_opening(state: State, events: Set[Wakeup]) -> bool:
 def _look_at(state: State, record: ActionRecord, found: Stalls, now: float) -> UnsentDeploy | None:
     """What the planner needs to know of a deploy. None if it cannot gain by a move."""
     ledger, action = state.ledger, record.action
+    if len(ledger.chains[action.vm]) > 1:
+        return None  # The calls that follow it would be cancelled.
     if record.state is WAITING:
         awaited = [ledger.records[i] for i in ledger.unmet[action.id]]
         if not all(earlier.action.is_prefetch for earlier in awaited):
