@@ -133,6 +133,25 @@ async def test_a_vanished_vm_is_not_restarted_while_it_may_run_on_an_unlisted_ho
         assert where(c, "a")[0] == "running"
 
 
+async def test_a_vm_that_crashes_while_its_stop_waits_is_not_started_again():
+    running = {"h1": [vm("a", on_lost="restart")]}
+    async with cloud(driver := FakeDriver(), HOSTS, running=running) as c:
+        await c.pause()
+        await c.stop(["a"])
+        await c.observe("a", "crashed")
+        await c.resume()
+        await c.idle()
+        assert (where(c, "a"), driver.sent) == (("off", "h1"), [])
+
+
+async def test_a_crashed_vm_is_not_released_if_the_driver_cannot_terminate():
+    driver, running = FakeDriver(operations={"resume"}), {"h1": [vm("a", on_lost="forget")]}
+    async with cloud(driver, HOSTS, running=running) as c:
+        await c.observe("a", "crashed")
+        await c.wait(await c.start(["a"]))
+        assert where(c, "a") == ("running", "h1")
+
+
 async def test_a_stopped_vm_that_is_lost_is_not_started():
     async with cloud(FakeDriver(), HOSTS, running={"h1": [vm("a", on_lost="restart")]}) as c:
         await c.wait(await c.stop(["a"]))

@@ -2,9 +2,10 @@
 
 from typing import Literal
 
+from vmplan.cluster.admission import projected
 from vmplan.cluster.record import VMRecord, VMState, effect_of
 from vmplan.errors import Conflict
-from vmplan.plan.action import Action, Cause
+from vmplan.plan.action import Action, Cause, Operation
 from vmplan.plan.states import UNSETTLED
 from vmplan.plan.submission import Plan
 from vmplan.planners.proposal import Proposal
@@ -67,10 +68,12 @@ def _gone(state: State, vm_id: str, why: str, now: float) -> None:
 def crashed(state: State, vm_id: str, host: str, why: str, now: float) -> None:
     """Book a running VM, with no action in flight, as off. Then do as its `on_lost` says."""
     detail = f"it crashed: {why}".removesuffix(": ")
-    state.rebook(vm_id, VMState.OFF, host, "its VM crashed", now, "crashed", detail)
     record = state.inventory.vms[vm_id]
-    if record.vm.on_lost == "forget":
+    # A caller may have asked for it to stop. A preemption's stop is planned anew if need be.
+    should_run = record.evicting or projected(record, state.chain(vm_id))[0] is VMState.RUNNING
+    state.rebook(vm_id, VMState.OFF, host, "its VM crashed", now, "crashed", detail)
+    if record.vm.on_lost == "forget" and Operation.TERMINATE in state.ledger.operations:
         release(state, vm_id, "crashed", now)
-    elif record.vm.on_lost == "restart":
+    elif record.vm.on_lost == "restart" and should_run:
         resume = Action.resume(vm_id, host=host, priority=state.tenants.priority(record.vm))
         apply(state, Proposal(Cause.RESTART, Plan([resume])), now)
