@@ -166,6 +166,18 @@ async def test_a_deploy_keeps_its_host_once_a_call_follows_it():
         assert [record.state for record in await c.wait(receipt)] == ["done"]
 
 
+async def test_a_vm_is_not_started_while_one_of_its_name_runs_elsewhere():
+    async with cloud(driver := able(), {"h1": 8}, running={"h1": [vm("a")]}) as c:
+        await c.observe("a", "off")
+        await c.pause()
+        queued = await c.start(["a"])
+        await until(1)
+        await c.sync([host("h1")], off={"h1": [vm("a")]}, running={"h9": [vm("a")]}, age=0)
+        await c.resume()
+        assert "a VM of that name runs on h9" in (await c.wait(queued))[0].detail
+        assert (reasons(await c.start(["a"])), driver.sent) == ([Reason.RULE], [])
+
+
 async def test_queued_calls_and_their_data_outlast_a_restart():
     store, driver = MemoryStore(), able(10)
     async with cloud(driver, HOSTS, running={"h1": [vm("a")]}, store=store) as c:

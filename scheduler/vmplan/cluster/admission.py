@@ -100,6 +100,8 @@ class Admission:
             return Refusal(action, Reason.WRONG_STATE, "the VM is being released")
         if action.source and (why := _why_it_stays(self._inventory, action, record, self._cause)):
             return Refusal(action, Reason.WRONG_STATE, why)
+        if record.twin and action.operation is Operation.RESUME:
+            return Refusal(action, Reason.RULE, record.twin)
         state, host = self._projected.get(action.vm, (record.state, record.host))
         refusal = unsuitable(action, state, host)
         if refusal is None and action.operation in ARRIVALS:
@@ -202,6 +204,8 @@ def stale(inventory: Inventory, accepted: ActionRecord) -> str | None:
         return "the VM is being released"
     if refusal := unsuitable(action, record.state, record.host):
         return refusal.message
+    if record.twin and action.operation is Operation.RESUME:
+        return record.twin
     if not accepted.claim:
         return None
     if action.source and (why := _why_it_stays(inventory, action, record, action.cause)):
