@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from tests.runtime.small_cloud import cloud, host, sent, settle, until, vm, where
+from tests.runtime.small_cloud import cloud, host, now, sent, settle, until, vm, where
 from vmplan import ActionFailed, Conflict, InputError, NotFound, Outcome
 from vmplan.testing import FakeDriver, MemoryStore
 
@@ -48,6 +48,23 @@ async def test_a_deploy_in_flight_meets_the_deadline_unless_it_fails():
         assert where(c, "good")[0] == "running"
 
 
+async def test_a_deploy_that_never_took_effect_is_not_sent_again_after_the_deadline():
+    sends = []
+
+    class Driver:
+        async def apply(self, action):
+            sends.append(action.vm)
+            return Outcome.RUNNING
+
+        async def probe(self, action):
+            return Outcome.RUNNING if now() < 100 else Outcome.ABSENT
+
+    async with cloud(Driver(), HOSTS) as c:
+        await c.request([vm("a", deadline=60)])
+        await until(400)
+        assert (c.vms(), sends) == ([], ["a"])
+
+
 async def test_a_ttl_counts_from_the_first_start_through_a_lost_host_and_a_restart():
     store, driver = MemoryStore(), FakeDriver(10)
     async with cloud(driver, HOSTS, store=store) as c:
@@ -75,6 +92,8 @@ async def test_a_ttl_needs_a_driver_that_can_terminate():
     async with cloud(FakeDriver(operations={"deploy"}), HOSTS) as c:
         with pytest.raises(InputError, match="VM a cannot have a ttl"):
             await c.request([vm("a", ttl=1)])
+        with pytest.raises(InputError, match="VM a cannot have a ttl"):
+            await c.adopt([vm("a", ttl=1)], host="h1")
 
 
 async def lose(c, how):

@@ -24,7 +24,7 @@ from vmplan.cluster.resources import shape_of
 from vmplan.cluster.rules.affinity_index import GROUP
 from vmplan.cluster.tuning import Tuning
 from vmplan.cluster.unsent import UnsentDeploys
-from vmplan.cluster.wakeups import Wake
+from vmplan.cluster.wakeups import Timer, Wake
 from vmplan.plan.action import Action, Cause, Operation
 from vmplan.plan.states import CANCELLED, DONE, FINAL, READY, UNSETTLED, ActionRecord, ActionState
 
@@ -93,6 +93,9 @@ class Lifecycle:
             self._index_deploy(record, vm)
         if old is None:
             self._accepted(vm, action, record.changed_at)
+        elif record.state is READY and record.sends and vm.expires_at is not None:
+            # It never took effect, so it has not met the VM's deadline after all.
+            self._wakeups.set_timer(Timer.EXPIRE, action.vm, vm.expires_at)
         elif record.state in FINAL:
             done = record.state is DONE
             self._inventory.put(self._succeeded(vm, record) if done else self._failed(vm, record))

@@ -96,6 +96,8 @@ class Adopt(ConsoleCommand[Adopted]):
         if in_flight:
             return Adopted([], in_flight)
         inventory.check_vms(new)
+        for vm in new:
+            check_ttl(state, vm)
         why = f"its VM was adopted on {host}"
         for vm in new:
             if chain := state.chain(vm.id):
