@@ -91,6 +91,15 @@ async def test_a_fenced_host_is_drained_once_no_vm_is_booked_on_it():
         assert (status.progress, status.reason, status.left) == ("done", "fenced", 0)
 
 
+async def test_a_fenced_host_is_blocked_by_a_migration_whose_outcome_is_unknown():
+    async with two_vms(Accepting(), limits=Limits(timeout=5)) as c:
+        task = await waiting(c, or_blocked=True)
+        await c.fence("h1")
+        status = await task
+        assert (status.progress, now()) == ("blocked", 5)
+        assert "is unknown" in status.blockers[0].reason
+
+
 @pytest.mark.parametrize("or_blocked", [False, True])
 async def test_other_commits_cost_no_verdict(monkeypatch, or_blocked):
     async with two_vms(FakeDriver(50)) as c:

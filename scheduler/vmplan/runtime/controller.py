@@ -16,7 +16,6 @@ from vmplan.planners.planner import Planner
 from vmplan.planners.policy import Filter, Policy
 from vmplan.planners.rebalance.settings import Rebalancing
 from vmplan.runtime.client import BaseClient
-from vmplan.runtime.drain_wait import until_drained
 from vmplan.runtime.driver import AnyDriver, abilities_of
 from vmplan.runtime.engine import Clock, Database, Setup
 from vmplan.runtime.opening import Opening
@@ -34,7 +33,7 @@ from vmplan.state.commands.tenants import AddApplications, Configure, RemoveAppl
 from vmplan.state.commands.vms import Adopt, RecordFacts, Release, Request, Retry, Withdraw
 from vmplan.state.observations import Seen
 from vmplan.state.queries import tenancy
-from vmplan.state.queries.drain import DrainStatus, drain_status
+from vmplan.state.queries.drain import DrainStatus, drain_end, drain_status
 from vmplan.state.queries.events import Checkpoint
 from vmplan.state.queries.tenancy import ApplicationStatus, Usage
 from vmplan.state.queries.vms import VMQuery, VMStatus, find, vm_status
@@ -242,7 +241,10 @@ class Controller(BaseClient):
         """
         host = values.name(host, "host")
         values.instance(or_blocked, bool, "or_blocked")
-        return await until_drained(self._engine, host, or_blocked=or_blocked)
+        clock = self._writer.clock
+        return await self._engine.subscribers.until(
+            EVERY_COMMIT, lambda state: drain_end(state, host, clock(), or_blocked=or_blocked)
+        )
 
     async def undrain(self, host: str) -> bool:
         """Put a host back in service, and call off its unsent moves. False if it was in service."""

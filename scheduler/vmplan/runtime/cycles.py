@@ -35,8 +35,6 @@ _AT_ONCE = -math.inf
 class Cycles:
     def __init__(self, writer: Writer, *, self_timed: bool) -> None:
         self.running = False
-        self.ended = 0
-        """How many cycles have ended."""
         self.timed: Callable[[float], None] = lambda seconds: None
         """Called with the duration of each cycle that had something to decide."""
         self._writer = writer
@@ -95,7 +93,6 @@ class Cycles:
                 self.timed(writer.clock() - began)
         finally:
             self.running = False
-            self.ended += 1
             # This batch also makes `idle` look at the state again.
             writer.post(after_cycle)
             self._ended.set()

@@ -11,6 +11,7 @@ import attrs
 
 from vmplan.cluster.record import VMRecord
 from vmplan.cluster.rules.ruleset import RIVALRIES
+from vmplan.errors import Conflict, NotFound
 from vmplan.plan.action import Action
 from vmplan.plan.ledger import Ledger
 from vmplan.plan.plans import PlanState
@@ -83,6 +84,26 @@ def drain_status(
         applying=[state.ledger.watchdog.current(m) for m in moves if m.state is APPLYING],
         blockers=verdict.blockers,
     )
+
+
+def drain_end(state: State, host: str, now: float, *, or_blocked: bool) -> DrainStatus | None:
+    """The status of a drained or fenced host once it is empty. Raises if it is neither of those.
+
+    This is asked after every commit, so it trusts `State.drains` that a drain is still moving.
+    """
+    inventory = state.inventory
+    if host in inventory.retired:
+        raise NotFound(f"{host} was decommissioned")
+    book = inventory.book(host)
+    if host not in inventory.draining and host not in inventory.fenced:
+        raise Conflict(f"{host} is not being drained: its drain was called off, or never began")
+    may_be_blocked = or_blocked and state.drains.get(host) != "moving"
+    if (book.vms or book.status.strays) and not may_be_blocked:
+        return None
+    if (verdict := drain_verdict(state, host, now, limit=_MAX_BLOCKERS)).progress == "moving":
+        return None
+    # The status of a fenced host shows no drain.
+    return attrs.evolve(drain_status(state, host, now), **verdict._asdict())
 
 
 def drain_verdict(
