@@ -311,6 +311,7 @@ async def test_one_wrong_setting_changes_none(wrong, error):
 async def test_a_failed_commit_keeps_the_settings_of_the_last_one_that_succeeded(failure):
     async with cloud(FakeDriver(), {"h1": 8, "h2": 8}, store=(disk := Disk())) as c:
         await c.configure(limits=Limits(per_cluster=7), policy=lambda vm, hosts: hosts.vms)
+        await c.alert("storage", "it is slow")
         setattr(disk, failure, True)
         with pytest.raises(StoreError):
             await c.configure(limits=Limits(per_cluster=9), policy="spread", quotas=ANN)
@@ -319,6 +320,7 @@ async def test_a_failed_commit_keeps_the_settings_of_the_last_one_that_succeeded
         await c.idle()
         assert (homes(c), c.account(user="ann").maximum) == ({"a": "h1", "b": "h1"}, {})
         assert (await stored_settings(disk)).limits.per_cluster == c.status().clusters[0].cap == 7
+        assert c.status().alerts == {"storage": "it is slow"}
 
 
 @pytest.mark.parametrize("field", ["operations", "timeouts"])

@@ -250,6 +250,7 @@ async def _run_as_owner(
         try:
             writer = Writer(store, setup.settings, setup.planner, clock)
             await writer.load(await first_rows(store, clock))
+            writer.state.alerts.clear()  # A back end that is still in trouble says so again.
             if why := writer.state.why_paused:
                 log.warning("%s: dispatch is paused: %s", store.name, why)
             engine = Engine(setup, store, owner, writer)

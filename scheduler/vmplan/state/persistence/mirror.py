@@ -44,8 +44,6 @@ class Mirror:
             chosen = settings or decode(self._written.get("settings", {}), Settings)
             self.state = State(chosen, planner)
             outdated = self._load(stored, now)
-        if settings is not None:
-            self.state.alerts.clear()  # A back end that is still in trouble says so again.
         self._settings: Settings | None = None
         self._settings_data: object = None
         history = stored[tables.HISTORY]
