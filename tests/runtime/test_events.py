@@ -321,14 +321,16 @@ async def left_with_work():
     return store
 
 
-async def test_the_blocks_first_statements_come_before_the_driver_and_miss_no_event():
+@pytest.mark.parametrize("by_task", [False, True])
+async def test_the_blocks_first_statements_come_before_the_driver_and_miss_no_event(by_task):
     async def watch(executor):
         return await anext(executor.events())
 
     store, driver = await left_with_work(), Recorder()
     async with contextlib.AsyncExitStack() as stack:
         opening = Executor.open(store, driver, limits=Limits(per_host=2), tick=None)
-        executor = await stack.enter_async_context(opening)
+        entering = stack.enter_async_context(opening)
+        executor = await (asyncio.wait_for(entering, 5) if by_task else entering)
         stream, watching = executor.events(), asyncio.create_task(watch(executor))
         assert driver.calls == []
         await settle()

@@ -11,7 +11,6 @@ import pytest
 from tests.console.cloud import ask
 from tests.runtime.executor_rig import deploys, vms
 from vmplan import Executor, InputError, StoreError
-from vmplan.service.watching import Gate
 from vmplan.state.persistence.staleness import StaleMark
 from vmplan.stores.location import client_at
 from vmplan.stores.sqlite import SqliteStore
@@ -134,9 +133,8 @@ async def test_an_action_from_a_backup_is_sent_only_if_a_probe_finds_it_absent(t
 async def test_a_driver_that_cannot_probe_is_sent_the_actions_from_a_backup(tmp_path, blind_probe):
     backup = await backed_up_before_sending(tmp_path, fake := FakeDriver())
     more = {"probe": fake.probe, "can_probe": False} if blind_probe else {}
-    gate = Gate(types.SimpleNamespace(apply=fake.apply, **more))
-    gate.opened.set()
-    async with Executor.open(backup, gate) as executor:
+    driver = types.SimpleNamespace(apply=fake.apply, **more)
+    async with Executor.open(backup, driver) as executor:
         await executor.resume()
         await executor.idle()
     assert vms(fake.sent) == ["a", "a", "b"]

@@ -52,6 +52,9 @@ _STANDBY_POLL = 0.2
 _SAVE_RETRY = 1.0
 _NEGLIGIBLE_DELAY = 0.1
 _SHORTEST_LEASE = 0.1
+_ENTRY_TURNS = 4
+"""Turns of the loop that the block gets to itself. A task that it starts needs one to begin, and
+a block that `asyncio.wait_for` has entered from another task needs two more."""
 
 
 @attrs.frozen(kw_only=True)
@@ -137,7 +140,8 @@ class Engine:
     async def until_entered(self) -> None:
         """Let the block's first statements run. Only then does the driver hear of anything."""
         await self._entered.wait()
-        await asyncio.sleep(0)  # The tasks that they have started get a first step too.
+        for _ in range(_ENTRY_TURNS):
+            await asyncio.sleep(0)
         self.streams.opened()
         if self._first_commit is not None:
             self._call_driver(self.writer.state, self._first_commit)

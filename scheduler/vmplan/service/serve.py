@@ -19,7 +19,7 @@ from vmplan.runtime.driver import Driver, check_driver, operations_of
 from vmplan.runtime.engine import Engine, need_prometheus
 from vmplan.runtime.invocation import CALL_TASK
 from vmplan.service.logs import logging_at
-from vmplan.service.watching import WATCH_TASK, Gate, watching
+from vmplan.service.watching import WATCH_TASK, watching
 
 log = logging.getLogger("vmplan")
 
@@ -96,13 +96,11 @@ async def _run(settings: ServiceSettings, path: Path) -> None:
         driver = await _open_driver(settings, path, stack)
         if settings.standby:
             log.info("standing by until the database is free")
-        gate = Gate(driver)
         options = settings.options()
         options["metrics"] = endpoints and endpoints.registry
-        async with _ServiceController.open(settings.database, gate, **options) as controller:
+        async with _ServiceController.open(settings.database, driver, **options) as controller:
             if endpoints is not None:
                 endpoints.engine = controller.engine
-            await controller.engine.writer.until_readable()
             counts = controller.status().counts
             log.info(
                 "running with the %s driver; hosts: %d, actions in flight: %d",
@@ -111,6 +109,6 @@ async def _run(settings: ServiceSettings, path: Path) -> None:
                 counts["actions_applying"],
             )
             timeout = controller.engine.setup.settings.limits.probe_timeout
-            async with watching(driver, controller, gate, timeout):
+            async with watching(driver, controller, timeout):
                 end = await controller.engine.ended()
         raise end

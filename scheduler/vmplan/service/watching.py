@@ -2,10 +2,8 @@
 
 import asyncio
 import contextlib
-import functools
 import logging
-from collections.abc import AsyncIterator, Awaitable, Callable
-from typing import TypeVar
+from collections.abc import AsyncIterator
 
 import anyio
 
@@ -13,13 +11,10 @@ from vmplan import values
 from vmplan.backoff import backoff
 from vmplan.drivers.backend import WatchingDriver
 from vmplan.errors import VmplanError
-from vmplan.plan.action import Action, Outcome
 from vmplan.runtime.controller import Controller
-from vmplan.runtime.driver import Driver, can_probe, operations_of
+from vmplan.runtime.driver import Driver
 
 log = logging.getLogger("vmplan")
-
-T = TypeVar("T")
 
 WATCH_TASK = "vmplan watch"
 _SOURCE = "driver"
@@ -28,37 +23,17 @@ _HEALTHY_AFTER = 30.0
 """Seconds that a restarted `watch` must run before its alert and its backoff are cleared."""
 
 
-class Gate:
-    """Delays a driver's calls until `opened`, since a controller sends before `watch` starts."""
-
-    def __init__(self, driver: Driver) -> None:
-        self._driver = driver
-        self.opened = anyio.Event()
-        self.no_fence = getattr(driver, "no_fence", "")
-        self.can_probe = can_probe(driver)
-        self.operations = operations_of(driver)
-        for name in ("probe", "abort", "progress"):
-            if (call := getattr(driver, name, None)) is not None:
-                setattr(self, name, functools.partial(self._once_opened, call))
-
-    async def apply(self, action: Action) -> Outcome:
-        return await self._once_opened(self._driver.apply, action)
-
-    async def _once_opened(self, call: Callable[[Action], Awaitable[T]], action: Action) -> T:
-        await self.opened.wait()
-        return await call(action)
-
-
 @contextlib.asynccontextmanager
-async def watching(
-    driver: Driver, controller: Controller, gate: Gate, timeout: float
-) -> AsyncIterator[None]:
-    """Run `watch` during a block. Unlike a task group, wait at most `timeout` for it to stop."""
+async def watching(driver: Driver, controller: Controller, timeout: float) -> AsyncIterator[None]:
+    """Run `watch` during a block. Unlike a task group, wait at most `timeout` for it to stop.
+
+    Entered before the controller's block first awaits, it starts `watch` before any other call.
+    """
     scope = anyio.CancelScope()
 
     async def watch() -> None:
         with scope:
-            await keep_watching(driver, controller, gate)
+            await keep_watching(driver, controller)
 
     task = asyncio.create_task(watch(), name=WATCH_TASK)
     try:
@@ -68,8 +43,7 @@ async def watching(
         await asyncio.wait([task], timeout=timeout)
 
 
-async def keep_watching(driver: Driver, controller: Controller, gate: Gate) -> None:
-    gate.opened.set()  # The delayed calls run only once `watch` reaches an await.
+async def keep_watching(driver: Driver, controller: Controller) -> None:
     if not isinstance(driver, WatchingDriver):
         return
     retries, last_error = 0, None
