@@ -133,7 +133,7 @@ def test_the_pure_trials_pass_their_own_checks():
 
 @pytest.mark.real_time
 async def test_the_long_run_is_sampled_at_each_tenth():
-    assert len(await durable.endurance(100)) == 30
+    assert len(await durable.endurance(100)) == 40
 
 
 @pytest.mark.real_time

@@ -9,7 +9,7 @@ import aiosqlite
 
 from benchmarks.trial import Figures, require, resident
 from benchmarks.workload import Instant, deploys
-from vmplan import ActionState, Executor, Limits, Plan
+from vmplan import ActionState, EventsLost, Executor, Limits, Plan
 
 IN_FLIGHT = 30
 
@@ -54,13 +54,14 @@ async def bare(count: int) -> Figures:
 
 
 async def endurance(count: int) -> Figures:
-    """Rate, memory and database size at each tenth of a long run. The history keeps a tenth.
+    """Rate, memory, database size and stored events at each tenth of a long run.
 
+    The history and the events keep a tenth of the run, and an action makes three events.
     Each plan is submitted before the one before it has ended, so the placement plan never closes.
     """
     tenth, size = count // 10, min(count // 100, 1000)
     driver, figures = Instant(), {}
-    limits = Limits(per_cluster=IN_FLIGHT, history=tenth)
+    limits = Limits(per_cluster=IN_FLIGHT, history=tenth, events=3 * tenth)
     async with Executor.open("state.db", driver, limits=limits) as running:
         began = time.perf_counter()
         ahead = await running.submit(Plan(deploys(range(size))))
@@ -76,6 +77,16 @@ async def endurance(count: int) -> Figures:
                 figures[f"rate {mark}"] = tenth / (now - began)
                 figures[f"memory {mark}"] = resident()
                 figures[f"database {mark}"] = stored / 2**20
-                began = now
+                figures[f"events {mark}"] = await _replayable(running)
+                began = time.perf_counter()
     require(driver.applied == count, f"{driver.applied} of {count} actions were sent")
     return figures
+
+
+async def _replayable(running: Executor) -> int:
+    """How many events a client could resume from. The oldest of them is read."""
+    try:
+        stream = running.events(after=0)
+    except EventsLost as lost:
+        stream = running.events(after=lost.oldest - 1)
+    return running.events().seq - (await anext(stream)).seq + 1

@@ -149,6 +149,7 @@ def million(bench: Bench) -> Iterator[Line]:
     for name, unit, bound in (
         ("memory", "MiB", {"most": 1 + _FLAT}),
         ("database", "MiB", {"most": 1 + _FLAT}),
+        ("events", "stored", {"most": 1 + _FLAT}),
         ("rate", "a second", {"least": 1 - _FLAT}),
     ):
         work, beside = f"{name.title()} after {count:,} actions", f"after {count // 10:,}"

@@ -8,8 +8,9 @@ import pytest
 from tests.console.cloud import ask
 from tests.runtime.test_events import numbers, read, work
 from tests.stores.owner_process import LIMITS, Infrastructure
+from tests.stores.raw_sql import sql
 from tests.stores.test_failover import started
-from vmplan import Action, EventsLost, Executor, Plan
+from vmplan import Action, EventsLost, Executor, Limits, Plan
 from vmplan.testing import FakeDriver
 
 pytestmark = pytest.mark.real_time
@@ -53,6 +54,15 @@ async def test_no_stream_resumes_across_a_restore_and_no_number_comes_again(loca
                 with pytest.raises(EventsLost, match="restore") as lost:
                     executor.events(after=after)
             assert min(numbers(await read(stream))) >= lost.value.oldest > 10**6
+
+
+async def test_the_database_stays_flat(tmp_path):
+    path, pages = tmp_path / "state.db", []
+    async with opened(path, limits=Limits(history=300, events=900)) as executor:
+        for _ in range(10):
+            await work(executor, 300)
+            pages += sql(path, "PRAGMA page_count")[0]
+    assert pages[-1] <= 1.1 * pages[2]
 
 
 @pytest.mark.postgres
