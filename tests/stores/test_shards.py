@@ -36,7 +36,7 @@ async def test_a_cluster_of_another_shard_is_refused_and_calls_beside_it_go_ahea
             first, refused, last = await asyncio.gather(
                 *map(east.submit, plans), return_exceptions=True
             )
-            assert repr(refused) == "InputError('cluster w belongs to shard west-2')"
+            assert repr(refused) == "Conflict('cluster w belongs to shard west-2')"
             assert first.accepted[0].id + 1 == last.accepted[0].id
 
 
@@ -45,7 +45,7 @@ async def test_of_shards_that_want_one_cluster_at_once_one_gets_it(postgres):
         shards = [await stack.enter_async_context(shard(postgres, name)) for name in "abcd"]
         calls = (each.submit(deploy("vm", "wanted")) for each in shards)
         results = await asyncio.gather(*calls, return_exceptions=True)
-    assert sorted(type(r).__name__ for r in results) == ["InputError"] * 3 + ["Receipt"]
+    assert sorted(type(r).__name__ for r in results) == ["Conflict"] * 3 + ["Receipt"]
 
 
 async def test_a_controller_cannot_add_a_host_to_another_shards_cluster(postgres):
