@@ -15,7 +15,7 @@ from tests.stores.format_1 import APPLICATION, HOSTS, PINNED, RULED_TEXT, TEXT
 from tests.stores.postgres_rig import Database
 from tests.stores.raw_sql import sql
 from tests.stores.sample_rows import owning
-from vmplan import VM, Action, Controller, InputError, Outcome, StoreError, VMState
+from vmplan import VM, Action, Controller, EventsLost, InputError, Outcome, StoreError, VMState
 from vmplan.cluster.record import VMRecord
 from vmplan.plan.states import READY, ActionRecord
 from vmplan.state.persistence.format_1 import completed
@@ -240,3 +240,12 @@ def test_a_preemption_that_migrates_its_victim_is_told_from_a_replacement(preemp
     rows = [[name, *["replace"] * len(VMS.columns)] for name in ("old", "new")]
     found = completed(records, {VMS: rows}, {"new": new})
     assert [record.action.cause for record in found] == [cause, cause]
+
+
+async def test_a_replay_from_the_beginning_is_refused_since_format_1_stored_no_events(old):
+    async with Controller.open(old, FakeDriver(None), lease=1000) as controller:
+        with pytest.raises(EventsLost, match="upgrade"):
+            controller.events(after=0)
+        start = await controller.checkpoint()
+        await controller.cordon(start.hosts[0].host.id)
+        assert (await anext(controller.events(after=1))).seq == 2

@@ -10,7 +10,7 @@ from tests.runtime.test_events import numbers, read, work
 from tests.stores.owner_process import LIMITS, Infrastructure
 from tests.stores.raw_sql import sql
 from tests.stores.test_failover import started
-from vmplan import Action, EventsLost, Executor, Limits, Plan
+from vmplan import Action, EventsLost, Executor, InputError, Limits, Plan
 from vmplan.testing import FakeDriver
 
 pytestmark = pytest.mark.real_time
@@ -54,6 +54,21 @@ async def test_no_stream_resumes_across_a_restore_and_no_number_comes_again(loca
                 with pytest.raises(EventsLost, match="restore") as lost:
                     executor.events(after=after)
             assert min(numbers(await read(stream))) >= lost.value.oldest > 10**6
+
+
+@pytest.mark.parametrize(
+    "damage", ["UPDATE events SET cells = '[]'", "DELETE FROM events WHERE first_seq = 4"]
+)
+async def test_check_and_a_replay_find_damaged_events(tmp_path, damage):
+    async with opened(path := tmp_path / "state.db") as executor:
+        await work(executor, 1)
+        await work(executor, 1)
+    assert (await ask("check", "--db", path)).exit_code == 0
+    sql(path, damage)
+    assert "it is damaged" in (await ask("check", "--db", path)).output
+    async with opened(path) as executor:
+        with pytest.raises(InputError):
+            await read(executor.events(after=0))
 
 
 async def test_the_database_stays_flat(tmp_path):

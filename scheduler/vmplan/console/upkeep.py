@@ -8,9 +8,10 @@ import click
 
 from vmplan.console.output import json_option, print_json
 from vmplan.console.remote import db_option
-from vmplan.errors import InputError
+from vmplan.errors import InputError, at
 from vmplan.state.persistence import staleness
-from vmplan.state.persistence.tables import ACTIONS, HISTORY, HOSTS, VMS, Rows
+from vmplan.state.persistence.event_rows import check_pages
+from vmplan.state.persistence.tables import ACTIONS, EVENTS, HISTORY, HOSTS, VMS, Rows
 from vmplan.state.queries.recount import mismatches
 from vmplan.stores import schema, transfer
 from vmplan.stores.client import DatabaseClient
@@ -93,6 +94,8 @@ async def _examine(client: DatabaseClient) -> tuple[list[str], str]:
         if found := await client.integrity_errors():
             return [damaged + line for line in found], ""
         replica = await client.replica(whole=True)
+        with at(client.name):
+            check_pages(replica.rows[EVENTS])
     except InputError as error:
         # A file that is not a vmplan database is bad input, not a finding.
         if not str(error).startswith(damaged):

@@ -13,6 +13,7 @@ from typing import Any
 from vmplan.cluster.host_status import HostState
 from vmplan.cluster.record import VMState
 from vmplan.cluster.resources import amounts_of
+from vmplan.errors import InputError
 from vmplan.plan.action import DEFAULT_CLUSTER, Action, Cause
 from vmplan.plan.plans import PlanState
 from vmplan.plan.states import ActionRecord, ActionState
@@ -50,6 +51,15 @@ class Page:
     def mentions(self, words: Iterable[str]) -> bool:
         """Whether some event may have one of the words as its state or reason. It decodes none."""
         return any(f'"{word}"' in self.row[3] for word in words)
+
+
+def check_pages(rows: Iterable[Row]) -> None:
+    """Raise `InputError` unless the events can all be read, and have no gap."""
+    last = None
+    for page in map(Page, rows):
+        if not page.events or last not in (None, page.first - 1):
+            raise InputError(f"it is damaged: events before number {page.first} are lost")
+        last = page.last
 
 
 def pages_of(journal: Journal, after: int) -> list[Page]:
