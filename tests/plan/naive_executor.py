@@ -179,6 +179,17 @@ class NaiveExecutor:
             entry.hurried, entry.queued_at = False, entry.changed_at
             entry.probed_in_vain_at = -math.inf
 
+    def configure(self, limits):
+        """What is in flight gains from a longer timeout, and loses nothing by a shorter one."""
+        old = {entry: self._timeout(entry) for entry in self.having("applying")}
+        self.limits = limits
+        self.overtakes.clear()
+        for entry, timeout in old.items():
+            later = min(entry.deadline + self._timeout(entry) - timeout, self._deadline(entry))
+            if later > entry.deadline:
+                entry.deadline = later
+                entry.last_call = None if later > self.now else entry.last_call
+
     def cancel(self, *entries):
         for entry in entries:
             if entry.state in UNSENT:

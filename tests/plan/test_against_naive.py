@@ -16,37 +16,40 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, ru
 from tests.plan.naive_executor import LIVE, NaiveExecutor
 from vmplan import Action, Cause, InputError, Limits, Operation, Outcome, Plan
 from vmplan.plan import tiers
+from vmplan.plan.action import CALLS
 from vmplan.plan.slots import Scope
 from vmplan.planners.proposal import Proposal
 from vmplan.state.apply import apply
 from vmplan.state.batch import advance, tick
 from vmplan.state.commands.plans import Abort, Approve, Cancel, CancelPlan, Pause, Resume
+from vmplan.state.commands.settings import Reconfigure
 from vmplan.state.persistence.mirror import Mirror
 from vmplan.state.persistence.tables import ACTIONS, HISTORY, LIVE_TABLES
 from vmplan.state.state import Abilities, Settings
 
 HOSTS = ["h1", "h2", "h3", "h4"]
 CLUSTERS = ["east", "west"]
+CAUSES = [cause for cause in Cause if cause not in CALLS]
+"""Only a controller makes calls, and it puts each behind its VM's last action."""
 OVERTAKES = 3
 """Few runs are long enough for the real number."""
 
-limits = st.builds(
-    Limits,
-    per_host=st.sampled_from([1, 1, 2, 3]),
-    per_cluster=st.sampled_from([3, 1, 2, None]),
-    hosts=st.sampled_from([{}, {"h1": 2}, {"h1": None, "h2": 1}]),
-    clusters=st.sampled_from([{}, {"west": 1}, {"east": None}]),
-    migrations_in=st.sampled_from([None, 1]),
-    migrations_out=st.sampled_from([None, 1]),
-    operations=st.sampled_from([{}, {}, {"prefetch": 2}, {"deploy": 1}, {"migrate": 2}]),
-    max_duration=st.sampled_from([10, 40]),
-    probe_timeout=st.sampled_from([2, 6]),
-    timeout=st.sampled_from([4, 15]),
-    timeouts=st.just({"migrate": 20}),
-    patience=st.sampled_from([0, 1, 5]),
-    manual=st.just(["west"]),
-    approval_timeout=st.just(20),
-)
+LIMITS = {
+    "per_host": [1, 1, 2, 3],
+    "per_cluster": [3, 1, 2, None],
+    "hosts": [{}, {"h1": 2}, {"h1": None, "h2": 1}],
+    "clusters": [{}, {"west": 1}, {"east": None}],
+    "migrations_in": [None, 1],
+    "migrations_out": [None, 1],
+    "operations": [{}, {}, {"prefetch": 2}, {"deploy": 1}, {"migrate": 2}, {"snapshot": 1}],
+    "max_duration": [10, 40],
+    "probe_timeout": [2, 6],
+    "timeout": [4, 15],
+    "timeouts": [{"migrate": 20}, {"migrate": 20, "snapshot": 8}],
+    "patience": [0, 1, 5],
+    "manual": [["west"], ["west"], []],
+    "approval_timeout": [20],
+}
 # Hypothesis draws a seed, not each field: plans that crowd the caps come far more often that way.
 dice = st.randoms(use_true_random=True)
 
@@ -56,9 +59,13 @@ def _few_overtakes(monkeypatch):
     monkeypatch.setattr(tiers, "MAX_OVERTAKES", OVERTAKES)
 
 
+def random_limits(random):
+    return Limits(**{name: random.choice(choices) for name, choices in LIMITS.items()})
+
+
 def random_driver(random):
     lacks = random.choice([None, None, None, None, "prefetch", "migrate"])
-    operations = [operation for operation in Operation if operation != lacks]
+    operations = [operation for operation in (*Operation, "snapshot") if operation != lacks]
     return Abilities(operations, probes=random.random() < 0.7, aborts=random.random() < 0.8)
 
 
@@ -70,7 +77,9 @@ def random_plan(random, naive, optimizes):
         if naive.entries and random.random() < 0.15:
             after.append(random.choice(list(naive.entries)[-10:]))
         host, source = random.sample(HOSTS, 2)
-        operation = random.choice(["deploy", "deploy", "migrate", "migrate", "prefetch"])
+        operation = random.choice(
+            ["deploy", "deploy", "migrate", "migrate", "prefetch", "snapshot"]
+        )
         chained = index and actions[-1].vm and random.random() < 0.15
         vm = actions[-1].vm if chained else f"vm{random.randrange(60)}"
         action = Action(
@@ -90,11 +99,12 @@ def random_plan(random, naive, optimizes):
 
 
 class Lockstep(RuleBasedStateMachine):
-    @initialize(limits=limits, random=dice)
-    def start(self, limits, random):
+    @initialize(random=dice)
+    def start(self, random):
+        limits = random_limits(random)
         self.settings = Settings(limits, driver=random_driver(random))
         self.naive, self.random = NaiveExecutor(limits, self.settings.driver, OVERTAKES), random
-        self.causes = random.sample(list(Cause), random.choice([1, 3, len(Cause)]))
+        self.causes = random.sample(CAUSES, random.choice([1, 3, len(CAUSES)]))
         self.tables = {table: {} for table in (*LIVE_TABLES, HISTORY)}
         self.mirror = self.rebuilt()
         self.sent = []
@@ -205,6 +215,12 @@ class Lockstep(RuleBasedStateMachine):
         Resume(cluster).run(self.state, self.now)
         self.naive.resume(cluster)
 
+    def configure(self):
+        limits = random_limits(self.random)
+        Reconfigure(limits=limits).run(self.state, self.now)
+        self.settings = attrs.evolve(self.settings, limits=limits)
+        self.naive.configure(limits)
+
     def tick(self):
         self.naive.now += self.random.choice([1, 3, 5, 15])
         tick(self.state, self.now)
@@ -218,7 +234,7 @@ class Lockstep(RuleBasedStateMachine):
         *[place, probe] * 9,
         *[later, tick] * 6,
         *[report, resume, regain_touch] * 4,
-        *[optimise, approve, cancel, pause, abort, lose_touch] * 2,
+        *[optimise, approve, cancel, pause, abort, lose_touch, configure] * 2,
         cancel_plan,
     )
 

@@ -1,5 +1,6 @@
 """What must hold after every step, recomputed from the fleet's model and the live actions."""
 
+import itertools
 from collections import Counter, defaultdict
 from fnmatch import fnmatchcase
 
@@ -7,11 +8,12 @@ import numpy as np
 from hypothesis.stateful import RuleBasedStateMachine, invariant
 
 from tests.state import rule_checker
-from tests.state.fleet_model import ARRIVALS, RESOURCES, capacity, total
+from tests.state.fleet_model import ARRIVALS, RESOURCES, capacity
 from vmplan import Operation, Tuning, Window
 from vmplan.cluster.rules.affinity_index import GROUP, Layer
 from vmplan.cluster.rules.terms import BESIDE, CONFLICTS, MATCHED, REPLACES
 from vmplan.state.persistence.mirror import Mirror
+from vmplan.state.queries.recount import mismatches
 
 HOSTS = ["h0", "h1", "h2", "h3"]
 WINDOW = Window(count=2, age=3, retry=8)
@@ -40,9 +42,23 @@ class Audit(RuleBasedStateMachine):
     def capacity(self, host):
         return capacity(self.fleet.hosts[host])
 
-    def claims(self, host, states=("waiting", "ready", "applying", "timeout")):
-        live = [record.action for record in self.actions if record.state in states]
+    def chain(self, name):
+        return [record for record in self.actions if record.action.vm == name]
+
+    def claims(self, host):
+        live = [record.action for record in self.actions]
         return [a.vm for a in live if a.operation in ARRIVALS and a.host == host]
+
+    def claimed(self, host, actions):
+        arriving = [a.vm for a in actions if a.operation in ARRIVALS and a.host == host]
+        return self.fleet.total(arriving) + self.fleet.growth(actions, host)
+
+    def taken(self, host):
+        live = [record.action for record in self.actions]
+        return self.fleet.total(self.residents(host)) + self.claimed(host, live)
+
+    def has_room(self, host, more):
+        return not (self.taken(host) + more - self.capacity(host)) & more
 
     def residents(self, host):
         return [name for name, home in self.fleet.homes.items() if home == host]
@@ -51,14 +67,14 @@ class Audit(RuleBasedStateMachine):
         return self.residents(host) + self.claims(host)
 
     def check_books(self, state):
-        columns = state.inventory.columns()
+        columns, live = state.inventory.columns(), [record.action for record in self.actions]
         for row, host in enumerate(sorted(self.fleet.hosts)):
             book, used, size = state.inventory.hosts[host], self.promised(host), self.capacity(host)
-            assert nonzero(book.allocated) == total(self.residents(host))
-            assert nonzero(book.claimed) == total(self.claims(host))
-            assert nonzero(book.arriving) == total(self.claims(host, ("applying", "timeout")))
+            assert nonzero(book.allocated) == self.fleet.total(self.residents(host))
+            assert nonzero(book.claimed) == self.claimed(host, live)
+            assert nonzero(book.arriving) == self.claimed(host, self.fleet.flying.values())
             assert book.vms == columns.vms[row] == len(used)
-            taken = total(used)
+            taken = self.taken(host)
             for name in RESOURCES:
                 assert columns.capacity[name][row] == size[name]
                 assert columns.free[name][row] == size[name] - taken[name]
@@ -69,6 +85,21 @@ class Audit(RuleBasedStateMachine):
         self.check_books(self.state)
         unsettled = {r.action.id for r in self.actions if r.state in ("applying", "timeout")}
         assert unsettled == set(self.fleet.flying)
+        assert mismatches(self.state) == []
+
+    @invariant()
+    def a_timer_is_set_for_each_end(self):
+        wakeups = self.state.wakeups
+        for end in filter(None, map(self.end_of, self.wanted)):
+            assert wakeups.urgent or self.decisions is not None or wakeups.due_at <= end
+
+    def end_of(self, name):
+        """When a VM's time is up. A deploy in flight has met the deadline."""
+        vm = self.fleet.vms[name]
+        if name in self.started_at:
+            return vm.ttl and self.started_at[name] + vm.ttl
+        sent = any(action.vm == name for action in self.fleet.flying.values())
+        return None if sent else vm.deadline and self.requested_at[name] + vm.deadline
 
     @invariant()
     def no_vm_is_lost_or_stuck(self):
@@ -76,11 +107,13 @@ class Audit(RuleBasedStateMachine):
         assert set(inventory.vms) == self.wanted | self.released
         assert nonzero(inventory.counts) == Counter(vm.state for vm in inventory.vms.values())
         for name, record in inventory.vms.items():
-            chain = [other.action for other in self.actions if other.action.vm == name]
+            chain = [other.action for other in self.chain(name)]
+            assert all(first.id in then.after for first, then in itertools.pairwise(chain))
+            assert record.vm == self.fleet.vms[name]
             assert record.released == (name in self.released)
             assert (name in inventory.waiting) == (record.state == "waiting")
             if name in self.fleet.homes:
-                assert record.state in ("running", "off")
+                assert record.state == ("off" if name in self.fleet.off else "running")
                 assert record.host == self.fleet.homes[name]
                 assert not chain or chain[0].operation is not Operation.DEPLOY
                 assert chain or not record.released or record.retry_at > self.now
@@ -88,7 +121,7 @@ class Audit(RuleBasedStateMachine):
                 assert (record.state, record.host) == ("starting", chain[0].host)
             elif record.state == "parked":
                 assert record.host is None
-                assert record.failures >= TUNING.attempts or "fenced" in record.detail
+                assert record.failures >= TUNING.attempts or name in self.may_be_parked
             else:
                 assert (record.state, record.host) == ("waiting", None)
                 due = 0 if wakeups.urgent or self.decisions is not None else wakeups.due_at
@@ -109,7 +142,7 @@ class Audit(RuleBasedStateMachine):
     def welcome(self, name, host):
         """Whether a host has room for a VM, and no rule objects whichever actions succeed."""
         fleet, vm = self.fleet, self.fleet.vms[name]
-        if (total([*self.promised(host), name]) - self.capacity(host)) & total([name]):
+        if not self.has_room(host, fleet.total([name])):
             return False
         planned = {n: [h for h in fleet.hosts if n in self.promised(h)] for n in fleet.vms}
         final = fleet.final(record.action for record in self.actions)
@@ -188,8 +221,9 @@ class Audit(RuleBasedStateMachine):
             for step in (live[key] for key in sorted(done) if live[key].vm):
                 homes[step.vm] = None if step.operation is Operation.TERMINATE else step.host
             there = [name for name, home in homes.items() if home == action.host]
-            excess = total(there) - self.capacity(action.host)
-            assert not excess & total([action.vm]), f"{action} may find no room"
+            grown = self.fleet.growth([a for a in live.values() if a.vm in there], action.host)
+            excess = self.fleet.total(there) + grown - self.capacity(action.host)
+            assert not excess & self.fleet.total([action.vm]), f"{action} may find no room"
 
     def ancestry(self, action_id, live):
         earlier = (self.ancestry(i, live) for i in live[action_id].after if i in live)

@@ -7,6 +7,7 @@ is built from the actions sent and the results given, and by sums of its own.
 import contextlib
 import sys
 
+import attrs
 from hypothesis import strategies as st
 from hypothesis.stateful import precondition, rule
 
@@ -14,7 +15,6 @@ from tests.state.books_audit import HOSTS, TUNING, WINDOW, Audit
 from tests.state.fleet_model import ARRIVALS, IMAGES, VMS, Fleet
 from vmplan import Action, Host, InputError, Limits, Operation, Outcome, Plan
 from vmplan.cluster.wakeups import Wake
-from vmplan.plan.action import BASIC_OPERATIONS
 from vmplan.planners.planner import Planner
 from vmplan.planners.proposal import Proposal
 from vmplan.state.apply import apply_all
@@ -44,20 +44,25 @@ def arrivals(decision):
 
 
 class Steps(Audit):
-    def open(self, per_host, policy, prompt, fetches):
+    def open(self, per_host, policy, prompt, fetches, ends):
         self.prompt = prompt
         limits = Limits(per_host=per_host, timeout=10, manual=["default"], approval_timeout=30)
-        driver = Abilities(Operation if fetches else BASIC_OPERATIONS, aborts=True)
+        operations = [o for o in (*Operation, "snapshot") if fetches or o != "prefetch"]
+        driver = Abilities(operations, aborts=True)
         self.settings = Settings(limits, WINDOW, TUNING, policy, driver=driver)
         self.planner = Planner(policy, tuning=TUNING)
         self.tables = {table: {} for table in (*LIVE_TABLES, HISTORY)}
         self.now, self.fleet = 0, Fleet()
-        self.wanted, self.released = set(), set()
+        for vm, end in zip(VMS.values(), ends, strict=True):
+            self.fleet.vms[vm.id] = attrs.evolve(vm, **end)
+        self.wanted, self.released, self.may_be_parked = set(), set(), set()
+        self.requested_at, self.started_at = {}, {}
         self.nested = 0
         self.restart()
 
     def commit(self):
         self.lose_fenced()
+        self.keep_time()
         for action in advance(self.state, self.now):
             assert action.vm not in self.released or action.operation is Operation.TERMINATE
             # What the same pass went on to cancel was still open when this action was sent.
@@ -71,6 +76,10 @@ class Steps(Audit):
         for table, rows in changes.put.items():
             self.tables[table].update((row[0], row) for row in rows)
         self.released &= {*self.fleet.homes, *(a.vm for a in self.fleet.flying.values())}
+        for name in VMS.keys() - self.wanted - self.released:
+            self.may_be_parked.discard(name)
+            for notes in self.requested_at, self.started_at, self.fleet.found:
+                notes.pop(name, None)
         if self.decisions is None and self.state.wakeups.urgent:
             self.nested += 1
             assert self.nested < 12, "cycles follow each other with no time between"
@@ -83,7 +92,26 @@ class Steps(Audit):
         for name, home in list(fleet.homes.items()):
             moving = any(action.vm == name for action in fleet.flying.values())
             if fleet.holds.get(home) == "fenced" and not moving:
-                del fleet.homes[name]
+                self.vanish(name, restarts=fleet.vms[name].on_lost != "forget")
+
+    def vanish(self, name, restarts):
+        del self.fleet.homes[name]
+        if not restarts:
+            self.wanted.discard(name)
+        elif name in self.fleet.off:
+            self.may_be_parked.add(name)
+
+    def keep_time(self):
+        for name in sorted(self.wanted):
+            self.requested_at.setdefault(name, self.now)
+            if name in self.fleet.homes:
+                self.started_at.setdefault(name, self.now)
+            if (end := self.end_of(name)) and end <= self.now:
+                self.let_go([name])
+
+    def let_go(self, names):
+        self.wanted.difference_update(names)
+        self.released.update(names)
 
     @rule()
     def restart(self):
@@ -128,7 +156,8 @@ class Steps(Audit):
             assert fenced or (elsewhere | self.released).intersection(names)
         else:
             assert not elsewhere.intersection(names)
-            self.fleet.homes.update({n: host for n in names if n not in self.fleet.on(host)})
+            for name in set(names) - set(self.fleet.on(host)):
+                self.fleet.boot(name, host)
             self.wanted.update(names)
         self.commit()
 
@@ -165,8 +194,7 @@ class Steps(Audit):
     @rule(names=vm_ids)
     def release(self, names):
         Release(names).run(self.state, self.now)
-        self.wanted.difference_update(names)
-        self.released.update(names)
+        self.let_go(names)
         self.commit()
 
     def begin_cycle(self):
@@ -205,7 +233,8 @@ class Steps(Audit):
             elif homes[name] != host:
                 plan.append(Action.migrate(name, source=homes[name], host=host, **options))
             else:
-                operation = pick(["terminate", "poweroff", "terminate", "resume", "deploy"], verb)
+                others = ["poweroff", "resume", "deploy", "reboot", "resize"]
+                operation = pick(["terminate"] * 3 + others, verb)
                 plan.append(Action(operation, name, host, **options))
             homes[name] = host
         self.hand_in(plan, optimizes)
@@ -237,13 +266,20 @@ class Steps(Audit):
                 self.check_room_in_every_order(record.action)
 
     @precondition(lambda self: self.fleet.flying)
-    @rule(which=picks, outcome=st.sampled_from(["done", "done", "done", "failed", "absent"]))
+    @rule(which=picks, outcome=st.sampled_from([*["done"] * 3, "failed", "absent", "hopeless"]))
     def result(self, which, outcome):
         action, ledger = pick(self.fleet.flying.values(), which), self.state.ledger
         self.fleet.end(action, outcome == "done")
         if outcome == "done" and action.operation is Operation.TERMINATE:
             self.wanted.discard(action.vm)
-        ledger.probed(ledger.records[action.id], Outcome(outcome), self.now)
+        record = ledger.records[action.id]
+        if outcome != "hopeless":
+            ledger.probed(record, Outcome(outcome), self.now)
+        else:
+            ledger.report(action.id, Outcome.FAILED, self.now, blame="hopeless")
+            if action.operation == "deploy" and action.vm in self.wanted and not record.aborting:
+                assert self.state.inventory.vms[action.vm].state == "parked"
+                self.may_be_parked.add(action.vm)
         self.commit()
 
     @precondition(lambda self: self.fleet.flying)

@@ -2,6 +2,8 @@
 
 from collections import Counter
 
+import attrs
+
 from tests.state import rule_checker
 from vmplan import VM, Operation
 
@@ -21,10 +23,8 @@ VMS = {
 }
 
 
-def total(names):
-    """The VMs' resources together, in thousandths."""
-    sizes = [VMS[name].resources for name in names]
-    return +Counter({r: sum(round(size.get(r, 0) * 1000) for size in sizes) for r in RESOURCES})
+def milli(resources):
+    return +Counter({name: round(amount * 1000) for name, amount in resources.items()})
 
 
 def capacity(host):
@@ -38,8 +38,33 @@ class Fleet:
     def __init__(self):
         self.hosts, self.homes, self.flying = {}, {}, {}
         self.vms = dict(VMS)
-        """Each VM with the rules that it has now. Its size never changes."""
-        self.holds, self.lost = {}, set()
+        """Each VM as it is described at present."""
+        self.found = {}
+        """The real amounts of the VMs that have facts."""
+        self.new_sizes = {}
+        """What each resize asks for, by its ID."""
+        self.holds, self.lost, self.off = {}, set(), set()
+
+    def size(self, name):
+        return self.vms[name].resources | self.found.get(name, {})
+
+    def total(self, names):
+        """The VMs' resources together, in thousandths."""
+        return sum((milli(self.size(name)) for name in names), Counter())
+
+    def growth(self, actions, host):
+        """What the resizes among some actions add to a host."""
+        resizes = [a for a in actions if a.operation is Operation.RESIZE and a.host == host]
+        return sum((milli(self.new_sizes[a.id]) - self.total([a.vm]) for a in resizes), Counter())
+
+    def set_size(self, name, resources):
+        self.vms[name] = attrs.evolve(self.vms[name], resources=resources)
+        if name in self.found:
+            self.found[name] = {}
+
+    def boot(self, name, host):
+        self.homes[name] = host
+        self.off.discard(name)
 
     def on(self, host):
         names = [name for name, home in self.homes.items() if home == host]
@@ -70,8 +95,9 @@ class Fleet:
             *(f"leaves {a}" for a, b, _ in parted if b == name and after[a] == self.homes[a]),
         ]
 
-    def fits(self, name, host):
-        return not (total([*self.on(host), name]) - capacity(self.hosts[host])) & total([name])
+    def fits(self, more, host):
+        used = self.total(self.on(host)) + self.growth(self.flying.values(), host)
+        return not (used + more - capacity(self.hosts[host])) & more
 
     def send(self, action, open_actions):
         if action.operation is not Operation.PREFETCH:
@@ -80,14 +106,24 @@ class Fleet:
             assert self.homes.get(action.vm) == home, f"{action} does not suit where its VM is"
         assert "fenced" not in (self.holds.get(action.host), self.holds.get(action.source))
         assert self.lost.isdisjoint((action.host, action.source)), f"{action} is out of reach"
+        if action.operation in ("poweroff", "reboot", "resume"):
+            assert (action.vm in self.off) == (action.operation == "resume"), action
+        assert self.fits(self.growth([action], action.host), action.host), f"{action} overfills"
         if action.operation in ARRIVALS:
-            assert self.fits(action.vm, action.host), f"{action} overfills its host"
+            assert self.fits(self.total([action.vm]), action.host), f"{action} overfills"
             assert not self.objections(action.vm, action.host, self.final(open_actions)), action
         self.flying[action.id] = action
 
     def end(self, action, done):
         del self.flying[action.id]
-        if done and action.operation is Operation.TERMINATE:
-            del self.homes[action.vm]
-        elif done and action.vm:
-            self.homes[action.vm] = action.host
+        match action.operation if done else None:
+            case "terminate":
+                del self.homes[action.vm]
+            case "deploy" | "resume":
+                self.boot(action.vm, action.host)
+            case "migrate":
+                self.homes[action.vm] = action.host
+            case "poweroff":
+                self.off.add(action.vm)
+            case "resize":
+                self.set_size(action.vm, self.new_sizes[action.id])

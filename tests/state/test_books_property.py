@@ -10,7 +10,8 @@ from hypothesis.stateful import initialize, precondition, rule
 
 from tests.state import rule_checker
 from tests.state.books_audit import HOSTS
-from tests.state.books_steps import Steps, host_ids, pick, picks
+from tests.state.books_calls import ENDS, Calls
+from tests.state.books_steps import host_ids, pick, picks
 from tests.state.fleet_model import VMS
 from vmplan import Group, InputError
 from vmplan.cluster.wakeups import Wake
@@ -54,20 +55,22 @@ starts = {
     "prompt": st.sampled_from([True, True, False]),
     "fetches": st.booleans(),
     "paused": st.booleans(),
+    "ends": st.lists(st.sampled_from(ENDS), min_size=len(VMS), max_size=len(VMS)),
 }
 
 
-def ruled(name, rules):
-    """A VM with some rules. None of them is about itself or a later VM, so none is a cycle."""
-    if name in rules.get("beside", ()) or (name in ("v0", "v1") and "replaces" in rules):
-        return VMS[name]
-    return attrs.evolve(VMS[name], **rules)
+def ruled(vm, rules):
+    """A VM with other rules. None of them is about itself or a later VM, so none is a cycle."""
+    if vm.id in rules.get("beside", ()) or (vm.id in ("v0", "v1") and "replaces" in rules):
+        rules = {}
+    kept = {field: getattr(vm, field) for field in ("resources", "deadline", "ttl", "on_lost")}
+    return attrs.evolve(VMS[vm.id], **kept, **rules)
 
 
-class Books(Steps):
+class Books(Calls):
     @initialize(**starts)
-    def start(self, per_host, policy, prompt, fetches, paused):
-        self.open(per_host, policy, prompt, fetches)
+    def start(self, per_host, policy, prompt, fetches, paused, ends):
+        self.open(per_host, policy, prompt, fetches, ends)
         for host in HOSTS[:3]:
             self.describe_host(host, memory=8, ratio=1, cluster="default")
         self.adopt(["v0", "v4"], "h0")
@@ -76,7 +79,7 @@ class Books(Steps):
         self.request(list(VMS)[:-1])
 
 
-class Rules(Steps):
+class Rules(Calls):
     @initialize(
         **starts,
         # Few kinds of rule at a time, so that groups have several members.
@@ -84,14 +87,14 @@ class Rules(Steps):
         paints=st.lists(st.tuples(picks, picks), min_size=len(VMS), max_size=len(VMS)),
         memory=st.sampled_from([8, 12]),
     )
-    def start(self, per_host, policy, prompt, fetches, paused, palette, paints, memory):
-        self.open(per_host, policy, prompt, fetches)
+    def start(self, per_host, policy, prompt, fetches, paused, ends, palette, paints, memory):
+        self.open(per_host, policy, prompt, fetches, ends)
         self.palette = palette
         for number, host in enumerate(HOSTS):
             self.describe_host(host, memory, 1.5, "default", f"r{number % 2}")
         self.pause(paused)
         for name, (paint, _) in zip(VMS, paints, strict=True):
-            self.fleet.vms[name] = ruled(name, pick(palette, paint))
+            self.fleet.vms[name] = ruled(self.fleet.vms[name], pick(palette, paint))
         for name, (_, home) in zip(VMS, paints, strict=True):
             if home % 8 < len(HOSTS):
                 self.adopt([name], HOSTS[home % 8])
@@ -100,7 +103,7 @@ class Rules(Steps):
     @rule(name=st.sampled_from(list(VMS)), paint=picks)
     def update(self, name, paint):
         if name not in self.released:
-            self.fleet.vms[name] = ruled(name, pick(self.palette, paint))
+            self.fleet.vms[name] = ruled(self.fleet.vms[name], pick(self.palette, paint))
             Update([self.fleet.vms[name]]).run(self.state, self.now)
             self.commit()
 
@@ -155,27 +158,37 @@ class Rules(Steps):
                 fleet.lost.discard(host)
         self.commit()
 
-    @rule(away=st.sampled_from([None, None, *HOSTS]), which=picks, to=st.none() | host_ids)
+    @rule(
+        away=st.sampled_from([None, None, *HOSTS]),
+        which=picks,
+        to=st.sampled_from(["gone", "crashed"]) | host_ids,
+    )
     def sync(self, away, which, to):
-        """A look that misses a host, after someone else has moved or ended an idle VM."""
-        fleet, records = self.fleet, self.state.inventory.vms
+        """A look that misses a host, after an idle VM has moved, ended or crashed."""
+        fleet, crashed = self.fleet, {}
         self.wait(1)
         self.now += 0.5
         usable = [h for h in fleet.hosts if h != away and fleet.holds.get(h) != "fenced"]
         busy = {record.action.vm for record in self.actions}
         idle = [n for n, home in fleet.homes.items() if home in usable and n not in busy]
-        if idle and to in usable:
-            fleet.homes[pick(idle, which)] = to
-        elif idle and to is None:
-            del fleet.homes[name := pick(idle, which)]
-            self.wanted.discard(name)
+        name = pick(idle or [None], which)
+        if name and to in usable:
+            fleet.homes[name] = to
+        elif name and to == "crashed":
+            crashed[name] = "a panic"
+            self.crash(name)
+        elif name and to == "gone":
+            restarts = fleet.vms[name].on_lost == "restart"
+            if restarts or name in fleet.found:  # Such a VM is not given up on a guess.
+                away = None
+            self.vanish(name, restarts)
         seen = fleet.final(fleet.flying.values()) if which % 2 else fleet.homes
         hosts = [host for host in fleet.hosts.values() if host.id != away]
         running, off = {host.id: [] for host in hosts}, {host.id: [] for host in hosts}
         for name, host in seen.items():
             if host != away:
-                (off if records[name].state == "off" else running)[host].append(fleet.vms[name])
-        look = InventoryReport.of(hosts, self.now, running=running, off=off)
+                (off if name in fleet.off else running)[host].append(fleet.vms[name])
+        look = InventoryReport.of(hosts, self.now, running=running, off=off, crashed=crashed)
         sync.sync(self.state, look, self.now)
         fleet.lost = {away} & fleet.hosts.keys()
         self.commit()
@@ -187,6 +200,9 @@ class Rules(Steps):
 
     def check_the_end(self):
         """A settled cluster yields an empty plan, and says truly why the rest cannot be helped."""
+        for name in sorted(self.wanted):
+            if self.fleet.vms[name].ttl:
+                self.amend(name, {"ttl": None})
         self.pause(False)
         self.settle(rounds=6)
         if self.actions:

@@ -8,19 +8,35 @@ import contextlib
 import sys
 from collections import Counter
 
+import attrs
 from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 from tests.tenants.totals import account_keys, kept, limits, milli, path, totals
-from tests.tenants.world import APPLICATIONS, HOSTS, QUOTAS, TREES, VMS
-from vmplan import Action, Host, InputError, Limits, Outcome, Plan, Tuning, Window
+from tests.tenants.world import AMOUNTS, APPLICATIONS, HOSTS, QUOTAS, TREES, VMS
+from vmplan import (
+    Action,
+    Conflict,
+    Host,
+    InputError,
+    Limits,
+    Operation,
+    Outcome,
+    Plan,
+    Tuning,
+    Window,
+)
 from vmplan.cluster.wakeups import Wake
 from vmplan.planners.planner import Planner
 from vmplan.state.apply import apply_all
 from vmplan.state.batch import advance, tick
 from vmplan.state.commands.base import ConsoleCommand
+from vmplan.state.commands.descriptions import Update
 from vmplan.state.commands.hosts import AddHosts, Decommission, Fence
+from vmplan.state.commands.inventory import Observe
+from vmplan.state.commands.moves import Move, Resize
+from vmplan.state.commands.operations import Perform, Reboot, Start, Stop
 from vmplan.state.commands.plans import Cancel, Submit
 from vmplan.state.commands.tenants import AddApplications, Configure, RemoveApplication
 from vmplan.state.commands.vms import Adopt, Release, Request, Retry
@@ -30,10 +46,15 @@ from vmplan.state.persistence.tables import HISTORY, LIVE_TABLES
 from vmplan.state.queries import tenancy
 from vmplan.state.queries.explain import explain
 from vmplan.state.queries.recount import mismatches
-from vmplan.state.state import Settings
+from vmplan.state.state import Abilities, Settings
 from vmplan.state.triggers import after_cycle
 
 MOST_CYCLES = 12
+CALLS = [
+    *(lambda vm, verb=verb: verb([vm]) for verb in (Stop, Start, Reboot)),
+    lambda vm: Perform([vm], "snapshot"),
+    Move,
+]
 
 picks = st.integers(0, 23)
 hosts = st.sampled_from(HOSTS)
@@ -46,10 +67,6 @@ def pick(items, index):
     return items[index % len(items)]
 
 
-def total(names):
-    return sum((milli(VMS[name].resources) for name in names), Counter())
-
-
 class Tenancy(RuleBasedStateMachine):
     @initialize(
         queues=st.sampled_from(TREES),
@@ -60,7 +77,10 @@ class Tenancy(RuleBasedStateMachine):
     )
     def start(self, queues, quotas, prompt, per_host, order):
         tuning = Tuning(attempts=2, stuck_after=3)
-        self.settings = Settings(Limits(per_host=per_host, timeout=30), Window(retry=8), tuning)
+        driver = Abilities(sorted({*Operation, "snapshot"} - {"prefetch"}))
+        caps = Limits(per_host=per_host, timeout=30)
+        self.settings = Settings(caps, Window(retry=8), tuning, driver=driver)
+        self.vms, self.new_sizes = dict(VMS), {}
         self.planner, self.prompt = Planner(tuning=tuning), True
         self.tables = {table: {} for table in (*LIVE_TABLES, HISTORY)}
         self.now, self.homes, self.flying = 0, {}, {}
@@ -83,6 +103,16 @@ class Tenancy(RuleBasedStateMachine):
     def rebuilt(self):
         rows = {table: sorted(rows.values()) for table, rows in self.tables.items()}
         return Mirror(rows, self.now, self.settings)
+
+    def totals(self):
+        return totals(self.state, self.homes, self.new_sizes)
+
+    def total(self, names):
+        return sum((milli(self.vms[name].resources) for name in names), Counter())
+
+    def growth(self, actions):
+        resizes = (action for action in actions if action.operation == "resize")
+        return sum((milli(self.new_sizes[a.id]) - self.total([a.vm]) for a in resizes), Counter())
 
     def commit(self):
         """End the batch, and run the cycles that are due at once. They must come to an end."""
@@ -108,7 +138,7 @@ class Tenancy(RuleBasedStateMachine):
 
     def apply_decisions(self, count, fresh):
         state = self.state
-        before = totals(state, self.homes) if self.decisions else None
+        before = self.totals() if self.decisions else None
         first = state.ledger.next_id
         apply_all(state, self.decisions[:count], self.now)
         stale = (Wake.REFUSED, None) in state.wakeups.events
@@ -123,11 +153,11 @@ class Tenancy(RuleBasedStateMachine):
 
     def check_growth(self, before):
         """What has grown is within its limit, once the victims are gone."""
-        state, after = self.state, totals(self.state, self.homes)
+        state, after = self.state, self.totals()
         changed = {key for (key, kind), sums in after.items() if sums != before.get((key, kind))}
         for key in (key for key in changed if isinstance(key, tuple)):
             resources, applications = limits(key, self.queues, self.quotas)
-            leaving = total(self.charged(key, self.leaving()))
+            leaving = self.total(self.charged(key, self.leaving()))
             most = {"assumed": resources, "running": {"applications": applications or 99}}
             for kind, bounds in most.items():
                 for name, bound in bounds.items():
@@ -149,8 +179,8 @@ class Tenancy(RuleBasedStateMachine):
                 pinned = any(VMS[a.vm].pin for a in new)
                 for queue in (q for q in self.queues if q.name in set(theirs) - set(ours)):
                     key = "queue", queue.name, "root"
-                    left = Counter(totals(state, self.homes)[key, "assumed"])
-                    left -= total(self.charged(key, self.leaving()))
+                    left = Counter(self.totals()[key, "assumed"])
+                    left -= self.total(self.charged(key, self.leaving()))
                     assert pinned or not milli(queue.guarantee) - left
 
     def leaving(self):
@@ -165,18 +195,24 @@ class Tenancy(RuleBasedStateMachine):
         home = None if action.operation == "deploy" else action.source or action.host
         assert self.homes.get(action.vm) == home, f"{action} does not suit where its VM is"
         self.flying[action.id] = action
-        if action.operation not in ("deploy", "migrate"):
-            return
         arriving = [a for a in self.flying.values() if a.operation in ("deploy", "migrate")]
+        more = self.total([action.vm]) if action in arriving else self.growth([action])
+        if not more:
+            return
         there = [vm for vm, host in self.homes.items() if host == action.host]
         there += [a.vm for a in arriving if a.host == action.host]
-        assert not total(there) - milli(self.state.inventory.hosts[action.host].host.resources)
+        grown = self.growth(a for a in self.flying.values() if a.host == action.host)
+        capacity = milli(self.state.inventory.hosts[action.host].host.resources)
+        assert not (self.total(there) + grown - capacity) & more
         app = self.state.tenants.applications.get(action.vm[0])
-        if action.operation == "deploy" and app and not self.lowered:
+        if action.operation != "migrate" and app and not self.lowered:
             real = [*self.homes, *(a.vm for a in arriving if a.operation == "deploy")]
             for key in account_keys(app):
                 resources, _ = limits(key, self.queues, self.quotas)
-                used = total(self.charged(key, real))
+                ours = self.charged(key, real)
+                used = self.total(ours) + self.growth(
+                    a for a in self.flying.values() if a.vm in ours
+                )
                 assert all(used[name] <= most for name, most in resources.items()), (action, key)
 
     @rule()
@@ -207,7 +243,7 @@ class Tenancy(RuleBasedStateMachine):
     def submit_application(self, owner, count):
         with contextlib.suppress(InputError):  # It is being removed, or a VM is being released.
             AddApplications([APPLICATIONS[owner]]).run(self.state, self.now)
-            Request([VMS[f"{owner}{i}"] for i in range(count)]).run(self.state, self.now)
+            Request([self.vms[f"{owner}{i}"] for i in range(count)]).run(self.state, self.now)
         self.commit()
 
     @rule(owner=owners)
@@ -219,7 +255,7 @@ class Tenancy(RuleBasedStateMachine):
     def ask(self, names, verb):
         if verb == "request":
             with contextlib.suppress(InputError):
-                Request([VMS[name] for name in names]).run(self.state, self.now)
+                Request([self.vms[name] for name in names]).run(self.state, self.now)
         elif verb == "release":
             Release(names).run(self.state, self.now)
         else:
@@ -232,12 +268,73 @@ class Tenancy(RuleBasedStateMachine):
         state = self.state
         name, host = pick(state.inventory.waiting, which), pick(state.inventory.hosts, where)
         if not adopt:
-            before = totals(state, self.homes)
+            before = self.totals()
             Submit(Plan([Action.deploy(name, host=host)])).run(state, self.now)
             self.check_growth(before)
         elif host not in state.inventory.fenced:
-            Adopt(host, (), [VMS[name]], trust_books=True).run(state, self.now)
+            Adopt(host, (), [self.vms[name]], trust_books=True).run(state, self.now)
             self.homes[name], self.lowered = host, True
+        self.commit()
+
+    def some_vm(self, which):
+        """More often than not, one that has a host or an action."""
+        return pick([*self.state.ledger.chains, *self.homes, *self.state.inventory.vms], which)
+
+    @precondition(lambda self: self.state.inventory.vms)
+    @rule(which=picks, calls=st.lists(st.sampled_from(CALLS), min_size=1, max_size=3))
+    def call(self, which, calls):
+        name = self.some_vm(which)
+        for make in calls:
+            make(name).run(self.state, self.now)
+        self.commit()
+
+    @precondition(lambda self: self.state.inventory.vms)
+    @rule(wishes=st.lists(st.tuples(picks, st.sampled_from(AMOUNTS)), min_size=1, max_size=3))
+    def resize(self, wishes):
+        for which, amounts in wishes:
+            name, before = self.some_vm(which), self.totals()
+            open_sizes = (self.new_sizes.get(r.action.id) for r in self.state.chain(name))
+            size = next(filter(None, open_sizes), self.vms[name].resources) | amounts
+            over = self.over_a_limit(name, milli(size) - self.total([name]), before)
+            receipt = Resize(name, amounts).run(self.state, self.now)
+            if receipt.accepted:
+                self.new_sizes[receipt.accepted[-1].id] = size
+            elif receipt.refused:
+                assert over or receipt.refused[0].reason != "quota"
+                assert kept(self.state) == before
+            else:
+                self.vms[name] = attrs.evolve(self.vms[name], resources=size)
+            self.check_growth(before)
+        self.commit()
+
+    def over_a_limit(self, name, growth, sums):
+        app = self.state.tenants.applications.get(name[0])
+        return any(
+            sums.get((key, "assumed"), {}).get(resource, 0) + growth[resource] > most
+            for key in (account_keys(app) if app else ())
+            for resource, most in limits(key, self.queues, self.quotas)[0].items()
+            if growth[resource]
+        )
+
+    @precondition(lambda self: self.state.inventory.vms)
+    @rule(some=st.lists(picks, min_size=1, max_size=3), amounts=st.sampled_from(AMOUNTS))
+    def update(self, some, amounts):
+        before, records = self.totals(), self.state.inventory.vms
+        old = [self.vms[name] for name in map(self.some_vm, some) if not records[name].released]
+        new = {vm.id: attrs.evolve(vm, resources=vm.resources | amounts) for vm in old}
+        with contextlib.suppress(Conflict):
+            Update(new.values()).run(self.state, self.now)
+            self.vms |= new
+        self.check_growth(before)
+        self.commit()
+
+    @precondition(lambda self: self.homes)
+    @rule(which=picks, seen=st.sampled_from(["running", "off", "crashed", "gone"]))
+    def observe(self, which, seen):
+        name = pick(self.homes, which)
+        with contextlib.suppress(Conflict):
+            if Observe(name, seen, None, "").run(self.state, self.now) and seen == "gone":
+                del self.homes[name]
         self.commit()
 
     @rule(host=hosts, verb=st.sampled_from(["cordon", "drain", "undrain", "undrain"]))
@@ -273,11 +370,20 @@ class Tenancy(RuleBasedStateMachine):
             del self.homes[action.vm]
         elif outcome == "done":
             self.homes[action.vm] = action.host
+        if outcome == "done" and action.operation == "resize":
+            size = self.new_sizes[action.id]
+            self.vms[action.vm] = attrs.evolve(self.vms[action.vm], resources=size)
         ledger = self.state.ledger
-        ledger.probed(ledger.records[action.id], Outcome(outcome), self.now)
+        if outcome == "hopeless":
+            ledger.report(action.id, Outcome.FAILED, self.now, blame="hopeless")
+        else:
+            ledger.probed(ledger.records[action.id], Outcome(outcome), self.now)
 
     @precondition(lambda self: self.flying)
-    @rule(which=picks, outcome=st.sampled_from(["done", "done", "failed", "absent"]))
+    @rule(
+        which=picks,
+        outcome=st.sampled_from(["done", "done", "done", "failed", "absent", "hopeless"]),
+    )
     def result(self, which, outcome):
         self.end(pick(self.flying.values(), which), outcome)
         self.commit()
@@ -299,7 +405,8 @@ class Tenancy(RuleBasedStateMachine):
 
     @invariant()
     def every_total_is_the_sum_of_its_parts(self):
-        sums = totals(self.state, self.homes)
+        sums = self.totals()
+        assert all(record.vm == self.vms[name] for name, record in self.state.inventory.vms.items())
         assert kept(self.state) == sums
         columns = self.state.inventory.columns()
         for host, book in self.state.inventory.hosts.items():
@@ -326,6 +433,9 @@ class Tenancy(RuleBasedStateMachine):
         assert mismatches(self.state) == []
         self.prompt = True
         self.restart()
+        self.vms = {name: attrs.evolve(vm, ttl=None) for name, vm in self.vms.items()}
+        Update(self.vms.values()).run(self.state, self.now)
+        self.commit()
         marks = []
         for _ in range(8):
             self.finish_all()

@@ -42,15 +42,21 @@ def size_of(app, placeholder):
     return milli((named[0] if named else gang).resources)
 
 
-def totals(state, homes):
-    """Amounts by (account or host, kind). `homes` says where VMs really are."""
+def totals(state, homes, new_sizes):
+    """Amounts by (account or host, kind).
+
+    `homes` says where VMs really are, and `new_sizes` what each resize asks for.
+    """
     sums = defaultdict(lambda: defaultdict(int))
     vms, applications = state.inventory.vms, state.tenants.applications
-    targets = {}
+    targets, growth = {}, {}
     for action in (record.action for record in state.ledger.records.values()):
         if action.operation in ("deploy", "migrate"):
             targets[action.vm] = action.host
             add(sums[action.host, "claimed"], milli(vms[action.vm].vm.resources))
+        elif action.operation == "resize":
+            growth[action.vm] = milli(new_sizes[action.id]) - milli(vms[action.vm].vm.resources)
+            add(sums[action.host, "claimed"], growth[action.vm])
     for name, record in vms.items():
         size = milli(record.vm.resources)
         if name in homes:
@@ -64,6 +70,7 @@ def totals(state, homes):
             for key in account_keys(applications[record.vm.application]):
                 for kind in kinds:
                     add(sums[key, kind], size)
+                add(sums[key, "assumed"], growth.get(name, {}))
     for app in applications.values():
         for placeholder in app.placeholders.values():
             whole = rest = size_of(app, placeholder)

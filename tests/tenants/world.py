@@ -3,6 +3,7 @@
 from vmplan import VM, Application, Gang, Queue, Quota, TaskGroup
 
 SIZES = [{"cpu": 0.1, "memory": 2}, {"cpu": 0.3, "memory": 1}, {"cpu": 0.7, "memory": 3}]
+AMOUNTS = [{"memory": 1}, {"memory": 3}, {"memory": 4}, {"cpu": 0.9}, {"cpu": 0.1, "memory": 5}]
 GROUPS = [TaskGroup("x", 2, SIZES[0], per_host=1), TaskGroup("y", 1, SIZES[2])]
 APPLICATIONS = {
     application.id: application
@@ -30,6 +31,9 @@ VMS = {
         pin="h1" if (owner, i) == ("c", 3) else None,
         hosts=["h0", "h2"] if (owner, i) == ("h", 1) else None,
         preemptible=i != 2,
+        deadline=30 if (owner, i) in [("b", 3), ("g", 1)] else None,
+        ttl=50 if (owner, i) in [("a", 1), ("h", 0)] else None,
+        on_lost={0: "restart", 1: "forget"}.get(i) if owner in "bg" else None,
     )
     for owner in "abcghn"
     for i in range(4)
