@@ -7,6 +7,7 @@ import pytest
 from tests.drivers.libvirt import daemons
 from tests.drivers.libvirt.guests import Guests
 from tests.service.process import Service
+from vmplan.drivers.libvirt import open_driver
 
 
 @pytest.fixture(scope="session")
@@ -45,3 +46,8 @@ def guests(hosts):
 @pytest.fixture
 def service(hosts, tmp_path):
     return lambda **more: Service(tmp_path, {"name": "libvirt", **daemons.settings(hosts, **more)})
+
+
+@pytest.fixture
+def driver(hosts, tmp_path):
+    return lambda **more: open_driver(daemons.settings(hosts, **more), tmp_path)

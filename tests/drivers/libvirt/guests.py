@@ -16,6 +16,16 @@ from tests.service.process import until
 
 _BOOT_CODE = bytes.fromhex("31c0 8ed8 0f31 66a3007e f4 ebfd")
 """Zero DS, write the time stamp counter just after the boot sector in memory, and halt."""
+POWER_OFF = "ba0406 b80020 ef"
+PANIC = "ba0505 b80100 ee"
+_OBLIGING_CODE = (
+    "ba0206 b80001 ef"  # Enable ACPI's power button,
+    "ba00af 6631c0 66ef"  # and QEMU's newer registers for unplugging CPUs.
+    "8ed8 0f31 66a3007e fb"  # Write the time stamp, as above.
+    "f4 ba0006 ed f6c401 7407 {button}"  # At each timer tick, look at the button.
+    "66b903000000 ba00af b304 e80d00 ba000a b314 e80500 49 79ed ebd4"  # For 4 CPUs and modules:
+    "6689c8 66ef 88da ec a804 7403 b0{eject} ee c3"  # select it, and eject it if asked to.
+)
 _SECTOR, _STAMP = 0x7C00, 0x7E00
 _OVMF = Path("/usr/share/OVMF/OVMF_CODE_4M.fd"), Path("/usr/share/OVMF/OVMF_VARS_4M.fd")
 _FIRST_VARIABLE = 100
@@ -71,6 +81,24 @@ class Guests:
     def network(self, name="network"):
         self._boot_disk(name, path := self.folder / f"{name}.img")
         return self._define(name, self.network_disk(path))
+
+    def obliging(self, name, edits=(), *, button=POWER_OFF, unplugs=True):
+        """It runs, heeds its power button, and gives up CPUs and memory when it is asked to."""
+        code = _OBLIGING_CODE.format(button=button, eject="08" if unplugs else "00")
+        self._boot_disk(name, path := self.folder / f"{name}.img", bytes.fromhex(code))
+        text = GUEST.format(
+            f"<name>{name}</name><features><acpi/></features>", self.network_disk(path)
+        )
+        for old, new in dict(edits).items():
+            text = text.replace(old, new)
+        domain = self.hosts[0].ready().defineXML(text)
+        self.boot(name)
+        return domain
+
+    def booted_at(self, name):
+        """A stamp that differs from boot to boot. None until it has booted."""
+        stamp = self.host_of(name).peek(name, _STAMP, 4)
+        return stamp if any(stamp) else None
 
     def filed(self):
         """Its disk is a file in the folder that both hosts have."""
@@ -212,8 +240,8 @@ class Guests:
     def _define(self, name, devices):
         return self.hosts[0].ready().defineXML(GUEST.format(f"<name>{name}</name>", devices))
 
-    def _boot_disk(self, name, path):
-        sector = _BOOT_CODE + os.urandom(446 - len(_BOOT_CODE)) + bytes(64) + b"\x55\xaa"
+    def _boot_disk(self, name, path, code=_BOOT_CODE):
+        sector = code + os.urandom(446 - len(code)) + bytes(64) + b"\x55\xaa"
         path.write_bytes(sector.ljust(2**20, b"\0"))
         hand_over(path)
         self.expected[name] = {"disk": checksum(sector)}

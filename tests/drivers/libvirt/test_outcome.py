@@ -1,6 +1,7 @@
 import pytest
 
-from vmplan import Action, ActionFailed
+from tests.drivers.libvirt.samples import domain
+from vmplan import VM, Action, ActionFailed
 from vmplan.drivers.libvirt.observation import Domain, Job, Phase
 from vmplan.drivers.libvirt.outcome import migration_outcome, outcome
 
@@ -78,3 +79,21 @@ def test_a_migrations_progress_is_a_short_text(total, remaining, passes, text):
     assert (
         Job(migration=True, total=total, remaining=int(remaining), passes=passes).progress == text
     )
+
+
+@pytest.mark.parametrize(
+    ("defined", "live", "extras", "expected"),
+    [
+        (2, None, (), "done"),
+        (2, 2, (), "done"),
+        (1, 2, (), "absent"),
+        (2, 1, (), "absent"),
+        (2, None, ("managed save",), "absent"),
+    ],
+)
+def test_a_resize_is_done_once_the_guest_and_its_next_start_have_the_size(
+    defined, live, extras, expected
+):
+    found = domain(body=f"<vcpu>{defined}</vcpu>", live_size=live and {"cpu": live}, extras=extras)
+    action = Action("resize", "a", "h1", spec=VM("a", {"cpu": 2, "disk": 10}))
+    assert outcome(action, found) == expected

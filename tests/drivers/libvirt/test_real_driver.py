@@ -7,21 +7,15 @@ import threading
 import attrs
 import pytest
 
-from tests.drivers.libvirt.daemons import GUEST, settings
+from tests.drivers.libvirt.daemons import GUEST
 from tests.service.process import until
-from vmplan import VM, Action, ActionFailed, Controller, Outcome, VmplanError
-from vmplan.drivers.libvirt import open_driver
+from vmplan import VM, Action, ActionFailed, Controller, Operation, Outcome, VmplanError
 from vmplan.testing import DriverConformance
 
 pytestmark = [pytest.mark.libvirt, pytest.mark.real_time, pytest.mark.timeout(300)]
 
 UUID = "<uuid>11111111-2222-3333-4444-555555555555</uuid>"
 _ids = itertools.count(1)
-
-
-@pytest.fixture
-def driver(hosts, tmp_path):
-    return lambda **more: open_driver(settings(hosts, **more), tmp_path)
 
 
 def numbered(action):
@@ -35,6 +29,8 @@ async def do(driver, *actions):
 
 class TestConformance(DriverConformance):
     vm, slow_vm = "a", "stalled"
+    sizes = {"cpu": 2, "memory": 64}, {"cpu": 1, "memory": 32}
+    operations = frozenset(Operation) - {Operation.REBOOT}  # This guest has no system to heed one.
 
     @pytest.fixture(autouse=True)
     def _hosts(self, driver):

@@ -1,11 +1,11 @@
 """The libvirt driver.
 
-- `driver` and `migration` carry out actions, `abort` stops them, and `outcome` tells how an action
-  ended.
+- `driver`, `migration`, `reboot` and `resize` carry out actions, `abort` stops them, and `outcome`
+  tells how an action ended.
 - `discovery` polls the hosts, `inventory` turns the results into VMs, and `leftovers` removes
   stale definitions. Both halves share one `DriverContext`.
 - `definitions`, `storage`, `images` and `hotplug` parse libvirt's XML, and `mobility` decides from
-  that which hosts a domain can move to.
+  that which hosts a domain can move to. `sizing` rewrites it for a new size.
 - Only `client` and `calls` import libvirt-python.
 """
 

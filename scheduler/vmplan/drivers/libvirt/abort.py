@@ -1,8 +1,8 @@
 """Stops the libvirt calls that can be stopped safely: a live migration, and a domain's start.
 
 Both are found on the host, so they can be stopped after a restart of the service too. An action
-that has not made its call yet is stopped by `DriverContext.check_aborted`. A request to shut down
-cannot be taken back from a guest, so a poweroff or a terminate that has made it goes on.
+that has not made its call yet is stopped by `DriverContext.check_aborted`. A request to a guest, to
+shut down, reboot or give up hardware, cannot be taken back, so an action that has made one goes on.
 """
 
 import contextlib
@@ -24,15 +24,17 @@ _POLL = 0.1
 
 async def stop(context: DriverContext, action: Action) -> None:
     """Return once nothing of the action is left to stop. Raises if its host cannot be asked."""
-    match action.operation:
+    match operation := Operation(action.operation):
         case Operation.MIGRATE:
             await _stop_migration(context, action)
         case Operation.DEPLOY | Operation.RESUME:
             await _stop_start(context, action)
-        case Operation.POWEROFF | Operation.TERMINATE | Operation.PREFETCH:
+        case Operation.POWEROFF | Operation.TERMINATE | Operation.REBOOT | Operation.RESIZE:
             pass
+        case Operation.PREFETCH:
+            raise AssertionError(f"the driver does not declare {operation}")
         case _:
-            assert_never(action.operation)
+            assert_never(operation)
 
 
 async def _stop_migration(context: DriverContext, action: Action) -> None:

@@ -12,11 +12,12 @@ import attrs
 import libvirt
 
 from vmplan import values
-from vmplan.drivers.libvirt import definitions, hotplug, images, storage
+from vmplan.drivers.libvirt import definitions, hotplug, images, sizing, storage
 from vmplan.drivers.libvirt.images import Volume
-from vmplan.drivers.libvirt.observation import Domain, Extra, HostInfo, Job, Phase
+from vmplan.drivers.libvirt.observation import Domain, Extra, HostInfo, Job, Phase, Reboot
 from vmplan.drivers.libvirt.settings import HostSettings, LibvirtSettings
 from vmplan.errors import InputError
+from vmplan.formats import xml as xml_format
 
 _PAUSES = {
     libvirt.VIR_DOMAIN_PAUSED_STARTING_UP: Phase.STARTING,
@@ -29,6 +30,15 @@ _PHASES = {
     libvirt.VIR_DOMAIN_SHUTDOWN: Phase.STOPPING,
     libvirt.VIR_DOMAIN_CRASHED: Phase.PAUSED,
 }
+_CRASHES = {
+    (libvirt.VIR_DOMAIN_SHUTOFF, libvirt.VIR_DOMAIN_SHUTOFF_CRASHED): (
+        "its guest panicked, or its QEMU died"
+    ),
+    (libvirt.VIR_DOMAIN_SHUTOFF, libvirt.VIR_DOMAIN_SHUTOFF_DAEMON): (
+        "libvirt killed it, having failed to reconnect to it"
+    ),
+}
+_PRESERVED = "its guest panicked, and libvirt has preserved it"
 _EXTRAS = {
     Extra.SAVE: libvirt.VIR_CONNECT_LIST_DOMAINS_MANAGEDSAVE,
     Extra.SNAPSHOTS: libvirt.VIR_CONNECT_LIST_DOMAINS_HAS_SNAPSHOT,
@@ -45,6 +55,9 @@ _KEEP_TPM = 64
 """VIR_DOMAIN_UNDEFINE_KEEP_TPM, which bindings built before libvirt 8.9 lack."""
 _LIVE = libvirt.VIR_DOMAIN_XML_SECURE
 _DEFINITION = _LIVE | libvirt.VIR_DOMAIN_XML_INACTIVE
+_AFFECT_LIVE = libvirt.VIR_DOMAIN_AFFECT_LIVE
+_NOTE = libvirt.VIR_DOMAIN_METADATA_ELEMENT
+_REBOOT_NOTE = "urn:vmplan:reboot"
 
 _GONE = libvirt.VIR_ERR_NO_DOMAIN
 _WRONG_STATE = libvirt.VIR_ERR_OPERATION_INVALID
@@ -148,6 +161,55 @@ def create(connection: Any, name: str, xml: str, running_xml: str) -> None:
 
 def define(connection: Any, xml: str) -> None:
     connection.defineXML(xml)
+
+
+def define_at_size(connection: Any, xml: str, size: Mapping[str, int]) -> None:
+    """Define a domain anew. If libvirt makes another size of the XML, the old definition stays."""
+    old = connection.lookupByUUIDString(definitions.parse(xml).uuid).XMLDesc(_DEFINITION)
+    made = definitions.parse(connection.defineXML(xml).XMLDesc(_DEFINITION)).resources
+    if made != size:
+        connection.defineXML(old)
+        raise libvirt.libvirtError(f"libvirt makes it {made['cpu']} vCPUs, {made['memory']} MiB")
+
+
+def live_definition(connection: Any, name: str) -> definitions.Definition | None:
+    """The domain as it runs, or None if it is off."""
+    handle = connection.lookupByName(name)
+    return definitions.parse(handle.XMLDesc(_LIVE)) if handle.isActive() else None
+
+
+def take_step(connection: Any, name: str, step: sizing.Step) -> None:
+    """Change a running guest's size. What is to be unplugged may still be there afterwards."""
+    handle = connection.lookupByName(name)
+    with ignoring(libvirt.VIR_ERR_OPERATION_TIMEOUT):
+        if isinstance(step, sizing.SetCpus):
+            handle.setVcpusFlags(step.after, _AFFECT_LIVE)
+        elif step.grows:
+            handle.attachDeviceFlags(step.xml, _AFFECT_LIVE)
+        else:
+            handle.detachDeviceFlags(step.xml, _AFFECT_LIVE)
+
+
+def reboot(connection: Any, name: str, action_id: int) -> bool:
+    """Note a reboot on the domain, and ask the guest for it. Returns whether it is over already."""
+    note_reboot(connection, name, action_id, Reboot.ASKED)
+    connection.lookupByName(name).reboot()
+    return bool(connection.getType() == "TEST")  # libvirt's mock has no guest, and sends no event.
+
+
+def note_reboot(connection: Any, name: str, action_id: int, stage: Reboot) -> None:
+    """The note is on the running domain alone, so its definition does not change."""
+    note = f"<reboot><action>{action_id}</action><stage>{stage}</stage></reboot>"
+    connection.lookupByName(name).setMetadata(_NOTE, note, "vmplan", _REBOOT_NOTE, _AFFECT_LIVE)
+
+
+def reboot_stage(connection: Any, name: str, action_id: int) -> Reboot | None:
+    with ignoring(libvirt.VIR_ERR_NO_DOMAIN_METADATA):
+        text = connection.lookupByName(name).metadata(_NOTE, _REBOOT_NOTE, _AFFECT_LIVE)
+        note = xml_format.document(text, "reboot")
+        if xml_format.text(note, "action") == str(action_id):
+            return Reboot(xml_format.text(note, "stage"))
+    return None
 
 
 def make_persistent(connection: Any, name: str) -> None:
@@ -304,12 +366,14 @@ class _PoolReader:
 def _summary(handle: Any) -> Domain:
     state, reason = handle.state()
     paused = state == libvirt.VIR_DOMAIN_PAUSED
+    preserved = state == libvirt.VIR_DOMAIN_CRASHED
     off = state == libvirt.VIR_DOMAIN_SHUTOFF
     return Domain(
         name=handle.name(),
         uuid=handle.UUIDString(),
         phase=_PAUSES.get(reason, Phase.PAUSED) if paused else _PHASES.get(state, Phase.RUNNING),
         destroyed=off and reason == libvirt.VIR_DOMAIN_SHUTOFF_DESTROYED,
+        crash=_PRESERVED if preserved else _CRASHES.get((state, reason), ""),
     )
 
 
@@ -352,6 +416,7 @@ def _details(handle: Any, flagged: Mapping[int, Collection[str]], pools: _PoolRe
     return attrs.evolve(
         domain,
         resources=size,
+        live_size=live.resources if live else None,
         definition=definition,
         live_parts=live.parts if live else (),
         plugged=plugged,

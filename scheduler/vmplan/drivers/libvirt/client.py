@@ -97,12 +97,15 @@ class HostClient:
         """The volume locations that each poll checks."""
         self.changed = asyncio.Event()
         """Set when libvirt sends an event for a domain. Not every change has an event."""
+        self.rebooted: set[str] = set()
+        """The domains whose reboot libvirt has announced. It tells of one in no other way."""
         self._loop = asyncio.get_running_loop()
         self._callbacks: list[int] = []
         self._timeout = timeout
         self._queries: dict[asyncio.Future[Any], float] = {}
         self._connection: Any = None
-        self._connection_id = ""
+        self.connection_id = ""
+        """It changes with each new connection. Events between two connections are lost."""
         self._refreshed_at = -math.inf
         self._connecting = threading.Lock()
 
@@ -137,6 +140,7 @@ class HostClient:
         else:
             self.poll_error = None
             began = self.last.began
+            self.rebooted.intersection_update({*self.last.domains, *self.started})
             self.started = {vm: s for vm, s in self.started.items() if s.returned_at >= began}
 
     async def refresh(
@@ -152,7 +156,7 @@ class HostClient:
         self, only: str | None, wanted: Collection[str], recent: Collection[str]
     ) -> HostInfo:
         info = await self.query(calls.host_info, self._loop.time(), only, wanted, recent)
-        return attrs.evolve(info, connection=self._connection_id)
+        return attrs.evolve(info, connection=self.connection_id)
 
     def close(self) -> None:
         """Drop the connection. It closes once the last call that uses it has returned."""
@@ -179,12 +183,12 @@ class HostClient:
                 connection = libvirt.open(self.settings.uri)
                 with calls.ignoring(libvirt.VIR_ERR_NO_SUPPORT):
                     connection.setKeepAlive(*_KEEPALIVE)
-                self._connection, self._connection_id = connection, uuid.uuid4().hex
-                for event in _EVENTS:
+                self._connection, self.connection_id = connection, uuid.uuid4().hex
+                handlers = dict.fromkeys(_EVENTS, self._on_event)
+                handlers[libvirt.VIR_DOMAIN_EVENT_ID_REBOOT] = self._on_reboot
+                for event, handler in handlers.items():
                     with contextlib.suppress(libvirt.libvirtError):  # Polling is the fallback.
-                        callback = connection.domainEventRegisterAny(
-                            None, event, self._on_event, None
-                        )
+                        callback = connection.domainEventRegisterAny(None, event, handler, None)
                         self._callbacks.append(callback)
             return self._connection
 
@@ -198,6 +202,11 @@ class HostClient:
     def _on_event(self, *_: object) -> None:
         with contextlib.suppress(RuntimeError):  # The loop is closed.
             self._loop.call_soon_threadsafe(self.changed.set)
+
+    def _on_reboot(self, *arguments: Any) -> None:
+        _, domain, _ = arguments
+        with contextlib.suppress(RuntimeError):  # The loop is closed.
+            self._loop.call_soon_threadsafe(self.rebooted.add, domain.name())
 
 
 def _error_type(code: int, origin: int) -> type[Refused]:

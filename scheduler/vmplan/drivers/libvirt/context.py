@@ -6,6 +6,7 @@ import logging
 from collections import Counter
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import Any, TypeVar
 
 import attrs
 
@@ -25,6 +26,8 @@ from vmplan.runtime.controller import Controller
 
 log = logging.getLogger("vmplan")
 
+T = TypeVar("T")
+
 
 class DriverContext:
     def __init__(
@@ -35,7 +38,7 @@ class DriverContext:
         self.archive = archive
         self.old_copies = OldCopies(archive)
         self.controller: Controller | None = None
-        self.changes: dict[asyncio.Future[None], int] = {}
+        self.changes: dict[asyncio.Future[Any], int] = {}
         """The modifying calls that are still open, each with its action's ID."""
         self.clearing: set[str] = set()
         """The VMs that have a leftover being undefined right now."""
@@ -59,7 +62,7 @@ class DriverContext:
                 del self._working[action.id]
                 self._aborted.discard(action.id)
 
-    def open_calls(self, action: Action) -> list[asyncio.Future[None]]:
+    def open_calls(self, action: Action) -> list[asyncio.Future[Any]]:
         return [call for call, owner in self.changes.items() if owner == action.id]
 
     def busy(self, action: Action) -> bool:
@@ -153,14 +156,14 @@ class DriverContext:
         self.clients[action.host].started[action.vm] = Start(uuid, now)
 
     async def change(
-        self, action: Action, client: HostClient, call: Callable[..., None], *arguments: object
-    ) -> None:
+        self, action: Action, client: HostClient, call: Callable[..., T], *arguments: object
+    ) -> T:
         """Make a modifying call, and list it in `changes` until it returns."""
         change = client.send(call, *arguments)
         self.changes[change] = action.id
         change.add_done_callback(self.changes.pop)
         await asyncio.wait([change])  # Cancelling this wait does not cancel the call.
-        change.result()
+        return change.result()
 
     def _fenced(self, host: str) -> bool:
         try:
@@ -183,3 +186,12 @@ def before_any_change() -> Iterator[None]:
         raise ActionFailed(str(error)) from None
     except InputError as error:
         raise ActionFailed(str(error), blame="vm") from None
+
+
+@contextlib.contextmanager
+def for_good() -> Iterator[None]:
+    """As `before_any_change`, for faults of the VM's own that no host and no retry can mend."""
+    try:
+        yield
+    except InputError as error:
+        raise ActionFailed(str(error), blame="vm", retry=False) from None

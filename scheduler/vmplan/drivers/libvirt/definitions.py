@@ -13,7 +13,7 @@ from xml.etree.ElementTree import Element, SubElement, tostring
 from vmplan import values
 from vmplan.drivers.libvirt import hotplug, images
 from vmplan.drivers.libvirt.storage import parts_of
-from vmplan.errors import InputError, at
+from vmplan.errors import ActionFailed, InputError, at
 from vmplan.formats import xml
 from vmplan.formats.document import read_text
 from vmplan.plan.action import Action
@@ -38,6 +38,7 @@ class Definition:
         self.parts = parts_of(domain)
         self.devices = hotplug.identities(domain)
         self.backing = images.backing_links(domain)
+        self.survives_reboot = xml.text(domain, "on_reboot") not in ("destroy", "preserve")
         self.open_ends = images.open_ends(domain)
         self._secrets = [graphics.get("passwd") for graphics in domain.iterfind("devices/graphics")]
         self._secrets += [cookie.text for cookie in domain.iter("cookie")]
@@ -106,7 +107,10 @@ def find(folder: Path, action: Action) -> tuple[Definition, str]:
     if os.sep in action.vm:
         raise InputError(f"a domain's name cannot hold {os.sep!r}")
     path = folder / f"{action.vm}.xml"
-    text = read_text(path)
+    try:
+        text = read_text(path)
+    except InputError as error:  # Unlike a fault in the XML, this is worth another try.
+        raise ActionFailed(str(error), blame="vm") from None
     with at(path):
         return complete(text, action.vm), str(path)
 
@@ -139,13 +143,15 @@ def _memory(domain: Element) -> int:
         amounts += [(size, size.text) for size in domain.iterfind("devices/memory/target/size")]
     else:
         amounts = [(memory, memory.text) for memory in domain.findall("memory")[:1]]
-    total = 0
-    for element, amount in amounts:
-        unit = element.get("unit") or "KiB"
-        if unit.lower() not in _BYTES:
-            raise InputError(f"its <{element.tag}> has an unknown unit: {values.shown(unit)}")
-        total += _whole_number(amount, "memory") * _BYTES[unit.lower()]
-    return total
+    return sum(bytes_of(element, amount) for element, amount in amounts)
+
+
+def bytes_of(element: Element, amount: str | None) -> int:
+    """An amount of memory that is given in an element's unit."""
+    unit = element.get("unit") or "KiB"
+    if unit.lower() not in _BYTES:
+        raise InputError(f"its <{element.tag}> has an unknown unit: {values.shown(unit)}")
+    return _whole_number(amount, "memory") * _BYTES[unit.lower()]
 
 
 def _whole_number(text: str | None, what: str) -> int:

@@ -109,6 +109,7 @@ class Discovery:
             [clients[host].settings.host(infos[host].capacity) for host in inventory.running],
             running=inventory.running,
             off=inventory.off,
+            crashed=inventory.crashed,
             unmanaged=inventory.unmanaged,
             facts=facts,
             unreachable=down,

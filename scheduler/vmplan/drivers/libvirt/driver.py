@@ -1,8 +1,9 @@
 """Carries out actions on libvirt hosts.
 
 Each action first checks the domain's state and does only what remains, so sending it twice is
-harmless. A domain is never started until `split_brain` has found that no other host runs it. It is
-never brought to a host until `mobility` has found, on fresh data, that all its state will be there.
+harmless, but for a reboot. A domain is never started until `split_brain` has found that no other
+host runs it. It is never brought to a host until `mobility` has found, on fresh data, that all its
+state will be there.
 """
 
 import asyncio
@@ -18,13 +19,15 @@ from vmplan.cluster.facts import Facts
 from vmplan.drivers.libvirt import abort, calls, definitions
 from vmplan.drivers.libvirt.archive import CURRENT_SNAPSHOT, Archive, autostart_mark
 from vmplan.drivers.libvirt.client import HostClient, HostError, Invalid, Lasting, Refused
-from vmplan.drivers.libvirt.context import DriverContext, before_any_change
+from vmplan.drivers.libvirt.context import DriverContext, before_any_change, for_good
 from vmplan.drivers.libvirt.definitions import Definition
 from vmplan.drivers.libvirt.discovery import Discovery
 from vmplan.drivers.libvirt.migration import DomainMigration
 from vmplan.drivers.libvirt.mobility import obstacle
-from vmplan.drivers.libvirt.observation import Domain, Extra, HostInfo, Phase
+from vmplan.drivers.libvirt.observation import Domain, Extra, HostInfo, Phase, Reboot
 from vmplan.drivers.libvirt.outcome import migration_outcome, outcome
+from vmplan.drivers.libvirt.reboot import DomainReboot
+from vmplan.drivers.libvirt.resize import DomainResize
 from vmplan.drivers.libvirt.settings import LibvirtSettings
 from vmplan.drivers.libvirt.stored import StoredDomain
 from vmplan.drivers.threads import run_in_thread
@@ -39,7 +42,7 @@ _CLOSE_TIMEOUT = 1.0
 
 
 class LibvirtDriver:
-    operations = BASIC_OPERATIONS
+    operations = (*BASIC_OPERATIONS, "reboot", "resize")
 
     def __init__(self, settings: LibvirtSettings, domains: Path, archive: Archive) -> None:
         clients = {host.id: HostClient(host, settings.timeout) for host in settings.hosts}
@@ -87,7 +90,7 @@ class LibvirtDriver:
 
     async def _apply(self, action: Action) -> Outcome:
         if self._context.settings.excludes(action.vm):
-            raise ActionFailed(f"the settings exclude {action.vm}", blame="vm")
+            raise ActionFailed(f"the settings exclude {action.vm}", blame="vm", retry=False)
         if action.vm in self._context.clearing:
             raise ActionFailed("a leftover of it is being removed", blame="nobody")
         with before_any_change():
@@ -108,7 +111,8 @@ class LibvirtDriver:
                 why = str(refusal)
                 if domain is not None and domain.definition is not None:
                     why = domain.definition.blanked(why)
-                raise ActionFailed(why, blame=blame) from None
+                hopeless = isinstance(refusal, Invalid) and action.operation is Operation.DEPLOY
+                raise ActionFailed(why, blame=blame, retry=not hopeless) from None
             if found is Outcome.UNKNOWN:
                 raise
             return found
@@ -116,9 +120,11 @@ class LibvirtDriver:
     async def _carry_out(self, action: Action, client: HostClient, info: HostInfo) -> Outcome:
         if action.operation is Operation.MIGRATE:
             return await self._migrate(action, info)
+        if action.operation is Operation.REBOOT:
+            return await DomainReboot(self._context, action).run(info.domains.get(action.vm))
         if outcome(action, info.domains.get(action.vm)) is not Outcome.ABSENT:
             return await self._observe(action)
-        match action.operation:
+        match operation := Operation(action.operation):
             case Operation.DEPLOY:
                 await self._deploy(action, client, info)
             case Operation.RESUME:
@@ -127,10 +133,12 @@ class LibvirtDriver:
                 await self._power_off(action, client, info.domains[action.vm])
             case Operation.TERMINATE:
                 await self._terminate(action, client, info)
-            case Operation.PREFETCH:
-                raise AssertionError("the driver does not declare prefetch")
+            case Operation.RESIZE:
+                await DomainResize(self._context, action).run(info.domains[action.vm])
+            case Operation.MIGRATE | Operation.REBOOT | Operation.PREFETCH:
+                raise AssertionError(f"a {operation} does not come here")
             case _:
-                assert_never(action.operation)
+                assert_never(operation)
         return Outcome.DONE
 
     async def _outcome_so_far(self, action: Action) -> Outcome:
@@ -148,8 +156,13 @@ class LibvirtDriver:
         """Find an action's outcome, and change nothing."""
         client = self._context.client(action.host)
         if action.source is None:
-            domain = await client.query(calls.find, action.vm)
+            if action.operation is Operation.RESIZE:
+                domain = (await client.refresh(action.vm)).domains.get(action.vm)
+            else:
+                domain = await client.query(calls.find, action.vm)
             _check_uuid(action, client.id, domain)
+            if action.operation is Operation.REBOOT:
+                return await DomainReboot(self._context, action).look(domain)
             return outcome(action, domain)
         source_client = self._context.client(action.source)
         source = await _try_find(source_client, calls.find_with_job, action.vm)
@@ -162,11 +175,13 @@ class LibvirtDriver:
         if (found := await self._look(action)) is not Outcome.DONE:
             return found
         stored = StoredDomain.of(action.facts)
-        match action.operation:
+        match operation := Operation(action.operation):
             case Operation.MIGRATE:
                 await DomainMigration(self._context, action).finish(stored)
-            case Operation.DEPLOY | Operation.RESUME:
+            case Operation.DEPLOY | Operation.RESUME | Operation.RESIZE:
                 await self._context.finalize(action, stored)
+            case Operation.REBOOT:
+                await DomainReboot(self._context, action).note(Reboot.DONE)
             case Operation.POWEROFF:
                 domain = await self._context.finalize(action, stored)
                 if domain is not None and domain.destroyed:
@@ -177,9 +192,9 @@ class LibvirtDriver:
                     await self._note_undefined(action, stored)
                     await self._context.done(action, [f"its definition is kept in {folder}"])
             case Operation.PREFETCH:
-                raise AssertionError("the driver does not declare prefetch")
+                raise AssertionError(f"the driver does not declare {operation}")
             case _:
-                assert_never(action.operation)
+                assert_never(operation)
         return found
 
     async def _deploy(self, action: Action, client: HostClient, info: HostInfo) -> None:
@@ -213,11 +228,11 @@ class LibvirtDriver:
                 self._context.check_aborted(action)
 
     async def _first_definition(self, action: Action, existing: Domain | None) -> Definition:
-        definition, origin = await run_in_thread(definitions.find, self._domains, action)
-        requested = action.spec.resources if action.spec else {}
-        for name, asked in requested.items():
-            if (needed := definition.resources.get(name, 0)) > asked:
-                raise InputError(f"{origin} has {name} {needed:.15g}, but the request {asked:.15g}")
+        with for_good():
+            definition, origin = await run_in_thread(definitions.find, self._domains, action)
+            for name, asked in (action.spec.resources if action.spec else {}).items():
+                if (has := definition.resources.get(name, 0)) > asked:
+                    raise InputError(f"{origin} has {name} {has}, but the request {asked:.15g}")
         if existing is not None and existing.extras:
             extra = existing.extras[0]
             raise ActionFailed(f"{action.host} has an old copy of it, with its {extra}")
@@ -287,6 +302,11 @@ class LibvirtDriver:
 
     async def _resume(self, action: Action, client: HostClient, domain: Domain) -> None:
         async with self._context.exclusive_start(action, domain.uuid):
+            if domain.active:  # It has crashed, and was preserved.
+                self._context.check_aborted(action)
+                if not domain.persistent:
+                    await self._context.change(action, client, calls.make_persistent, action.vm)
+                await self._context.change(action, client, calls.destroy, action.vm)
             await self._start(action, client, calls.start, action.vm)
         await self._context.finalize(action, None)
 

@@ -42,6 +42,8 @@ class DomainInventory:
         self._reachable = set(hosts).difference(known.fenced)
         self.running: dict[str, list[VM]] = {host: [] for host in hosts}
         self.off: dict[str, list[VM]] = {host: [] for host in hosts}
+        self.crashed: dict[str, str] = {}
+        """The VMs among `off` that crashed, each with how."""
         self.unmanaged: dict[str, list[Unmanaged]] = {host: [] for host in hosts}
         self.found: dict[str, tuple[str, Domain]] = {}
         """For each VM, the host and the copy of the domain that count as that VM."""
@@ -110,13 +112,15 @@ class DomainInventory:
         if (home := self._choose(name, copies)) is not None:
             self.found[name] = home, copies[home]
             uuid = copies[home].uuid
+            if copies[home].crash:
+                self.crashed[name] = copies[home].crash
         for host, domain in copies.items():
             if uuid is not None and domain.uuid != uuid:
                 if domain.active or host in self._reachable:
                     why = "another domain has its name; rename one of them"
                     self._add_unmanaged(host, domain, why)
             elif host == home or domain.phase is Phase.RUNNING:
-                listed = self.running if domain.active else self.off
+                listed = self.running if domain.active and not domain.crash else self.off
                 listed[host].append(VM(name, domain.resources))
             elif domain.phase is Phase.PAUSED:
                 # If listed as a second copy, it would become the VM when the VM's host is lost.

@@ -28,6 +28,14 @@ class Extra(StrEnum):
     CHECKPOINTS = "checkpoints"
 
 
+class Reboot(StrEnum):
+    """How far a reboot has come, as noted on the running domain."""
+
+    ASKED = "asked"
+    DONE = "done"
+    FAILED = "failed"
+
+
 @attrs.frozen(kw_only=True)
 class Job:
     """A long operation on a running domain, such as a migration or a backup."""
@@ -57,11 +65,15 @@ class Domain:
     phase: Phase
     destroyed: bool = False
     """The domain was forced off, rather than shut down."""
+    crash: str = ""
+    """How it crashed, if it did. A guest that is preserved after a crash is PAUSED."""
     job: Job | None = None
     """Only `calls.find_with_job` sets this."""
 
     # Only `calls.host_info` sets the remaining fields.
     resources: Mapping[str, float] = attrs.Factory(dict)
+    live_size: Mapping[str, float] | None = None
+    """The size of the running guest alone."""
     persistent: bool = True
     autostart: bool = False
     extras: tuple[str, ...] = ()

@@ -5,32 +5,47 @@ Nothing here depends on remembering what was sent, so a probe works just as well
 
 from typing import assert_never
 
-from vmplan.drivers.libvirt.observation import Domain, Phase
+from vmplan.drivers.libvirt.observation import Domain, Extra, Phase
 from vmplan.errors import ActionFailed
 from vmplan.plan.action import Action, Operation, Outcome
 
 
 def outcome(action: Action, domain: Domain | None) -> Outcome:
     """The outcome of an action on one host. `domain` is None if the host does not have it."""
-    if domain is None and action.operation in (Operation.POWEROFF, Operation.RESUME):
+    if domain is None and action.operation not in (Operation.DEPLOY, Operation.TERMINATE):
         raise ActionFailed(f"{action.host} has no domain called {action.vm}")
     phase = domain.phase if domain else None
-    match action.operation:
-        case Operation.DEPLOY | Operation.RESUME:
+    match operation := Operation(action.operation):
+        case Operation.DEPLOY:
             in_progress, done = phase is Phase.STARTING, phase not in (None, Phase.OFF)
+        case Operation.RESUME:
+            in_progress = phase is Phase.STARTING
+            done = domain is not None and domain.active and not domain.crash
+        case Operation.RESIZE:
+            in_progress, done = False, domain is not None and _has_new_size(action, domain)
         case Operation.POWEROFF:
             in_progress, done = phase is Phase.STOPPING, phase is Phase.OFF
         case Operation.TERMINATE:
             in_progress, done = phase is Phase.STOPPING, domain is None
         case Operation.MIGRATE:
             raise AssertionError("a migration involves two hosts; use migration_outcome")
+        case Operation.REBOOT:
+            raise AssertionError("a reboot leaves no trace in a domain's state; use DomainReboot")
         case Operation.PREFETCH:
-            raise AssertionError("the driver does not declare prefetch")
+            raise AssertionError(f"the driver does not declare {operation}")
         case _:
-            assert_never(action.operation)
+            assert_never(operation)
     if in_progress:
         return Outcome.RUNNING
     return Outcome.DONE if done else Outcome.ABSENT
+
+
+def _has_new_size(action: Action, domain: Domain) -> bool:
+    """Whether both the guest and the definition have it. This needs a domain from a poll."""
+    if action.spec is None or domain.definition is None or Extra.SAVE in domain.extras:
+        return False
+    wanted, sizes = action.spec.resources, [domain.definition.resources, domain.live_size or {}]
+    return all(wanted.get(name, had) == had for size in sizes for name, had in size.items())
 
 
 def migration_outcome(

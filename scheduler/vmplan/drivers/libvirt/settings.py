@@ -70,6 +70,7 @@ class LibvirtSettings:
     interval: float = 5
     timeout: float = 10
     shutdown_timeout: float = 60
+    guest_timeout: float = 120
     migration_bandwidth: int | None = None
     migration_flags: list[MigrationFlag] = attrs.Factory(list)
 
@@ -77,6 +78,7 @@ class LibvirtSettings:
         values.number(self.interval, "interval", positive=True)
         values.number(self.timeout, "timeout", positive=True)
         values.number(self.shutdown_timeout, "shutdown_timeout")
+        values.number(self.guest_timeout, "guest_timeout", positive=True)
         if self.migration_bandwidth is not None:
             values.integer(self.migration_bandwidth, "migration_bandwidth", least=1)
         _check_paths(self.shared)

@@ -1,0 +1,203 @@
+"""Rewrites a domain's XML for a new size, and plans the steps that resize a running guest.
+
+Memory is what the guest can use with an empty balloon. A guest may let its balloon go at any time,
+so a balloon frees no room, and only memory modules resize a running guest's memory.
+"""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+from xml.etree.ElementTree import Element, SubElement, tostring
+
+from vmplan.drivers.libvirt import definitions
+from vmplan.drivers.libvirt.definitions import Definition, bytes_of
+from vmplan.drivers.libvirt.storage import attribute
+from vmplan.errors import InputError
+from vmplan.formats import xml
+
+_MIB = 2**20
+
+
+class SetCpus(NamedTuple):
+    before: int
+    after: int
+
+    def reverse(self) -> "SetCpus":
+        return SetCpus(self.after, self.before)
+
+    @property
+    def grows(self) -> bool:
+        return self.after > self.before
+
+
+class Module(NamedTuple):
+    """A memory module that is plugged in if the step `grows`, and unplugged otherwise."""
+
+    xml: str
+    slot: str
+    grows: bool
+
+    def reverse(self) -> "Module":
+        return self._replace(grows=not self.grows)
+
+
+Step = SetCpus | Module
+
+
+def whole_size(resources: Mapping[str, float], present: Mapping[str, int]) -> dict[str, int]:
+    """The vCPUs and the MiB that a resize asks for. What it leaves out stays as it is."""
+    size = {name: resources.get(name, amount) for name, amount in present.items()}
+    for name, amount in size.items():
+        if amount < 1 or amount != int(amount):
+            raise InputError(f"a domain's {name} must be a whole number from 1, not {amount:.15g}")
+    return {name: int(amount) for name, amount in size.items()}
+
+
+def resized(definition: Definition, size: Mapping[str, int]) -> str:
+    """The definition's XML at another size. Raises `InputError` where that would take a guess."""
+    domain = _tree(definition)
+    if size["cpu"] != definition.resources["cpu"]:
+        _set_cpus(domain, size["cpu"])
+    if size["memory"] != definition.resources["memory"]:
+        _set_memory(domain, size["memory"])
+    return tostring(domain, "unicode")
+
+
+def live_steps(live: Definition, size: Mapping[str, int]) -> list[Step]:
+    """The steps to a size. Those that shrink come first, since a guest may ignore them.
+
+    Raises `InputError` if the running guest cannot get there.
+    """
+    domain, steps = _tree(live), list[Step]()
+    if (cpus := size["cpu"]) != live.resources["cpu"]:
+        fixed = len(domain.findall("vcpus/vcpu[@hotpluggable='no']")) or live.resources["cpu"]
+        if cpus > (most := xml.integer(domain, "vcpu")):
+            raise InputError(f"it was started with room for {most} vCPUs")
+        if cpus < fixed:
+            raise InputError(f"{fixed} of its vCPUs cannot be unplugged")
+        steps.append(SetCpus(live.resources["cpu"], cpus))
+    if (more := size["memory"] - live.resources["memory"]) > 0:
+        steps.append(_new_module(domain, more, size["memory"]))
+    elif more < 0:
+        steps += _modules_to_unplug(domain, -more)
+    return sorted(steps, key=lambda step: step.grows)
+
+
+def has_taken(live: Definition, step: Step) -> bool:
+    if isinstance(step, SetCpus):
+        return live.resources["cpu"] == step.after
+    return (step.slot in _used_slots(_tree(live))) == step.grows
+
+
+def _used_slots(domain: Element) -> set[str | None]:
+    return {each.get("slot") for each in domain.iterfind("devices/memory/address[@type='dimm']")}
+
+
+def _tree(definition: Definition) -> Element:
+    return xml.document(definition.xml, "domain", limit=definitions.MAX_BYTES)
+
+
+def _set_cpus(domain: Element, cpus: int) -> None:
+    vcpu, topology = _child(domain, "vcpu"), domain.find("cpu/topology")
+    most, cells = xml.integer(domain, "vcpu", 1), domain.findall("cpu/numa/cell")
+    numbered = len(cells) > 1 or domain.find("cputune/vcpupin") is not None
+    listed = domain.find("vcpus")
+    if cpus > most and numbered:
+        raise InputError(f"its {most} vCPUs are pinned or in NUMA cells; use `virsh edit`")
+    # A definition that has spare vCPUs keeps them, for later live resizes.
+    if cpus > most or not (numbered or listed is not None or "current" in vcpu.attrib):
+        most = cpus if topology is None else _set_sockets(topology, cpus)
+        if cells:
+            cells[0].set("cpus", f"0-{most - 1}")
+    vcpu.text = str(most)
+    vcpu.set("current", str(cpus))
+    if listed is not None:
+        fixed = min(cpus, len(listed.findall("vcpu[@hotpluggable='no']")))
+        listed.clear()
+        for n in range(most):
+            enabled, hotpluggable = ("yes" if each else "no" for each in (n < cpus, n >= fixed))
+            SubElement(listed, "vcpu", id=str(n), enabled=enabled, hotpluggable=hotpluggable)
+
+
+def _set_sockets(topology: Element, cpus: int) -> int:
+    """Give a topology the fewest sockets that hold so many vCPUs. Returns how many they hold."""
+    per_socket = 1
+    for level in ("dies", "clusters", "cores", "threads"):
+        per_socket *= int(topology.get(level, 1))
+    sockets = -(-cpus // per_socket)
+    topology.set("sockets", str(sockets))
+    return sockets * per_socket
+
+
+def _set_memory(domain: Element, memory: int) -> None:
+    limit = domain.find("memtune/hard_limit")
+    if limit is not None and memory >= _mebibytes(limit):
+        raise InputError(f"its <hard_limit> is {_mebibytes(limit)} MiB; raise it with virsh first")
+    before, page = _mebibytes(_child(domain, "memory")), _page_size(domain)
+    if memory % page:
+        raise InputError(f"it has huge pages, so its memory must be a multiple of {page} MiB")
+    cells = domain.findall("cpu/numa/cell")
+    modules = sum(map(_mebibytes, domain.iterfind("devices/memory/target/size")))
+    if (pages := (memory - modules) // page) < max(len(cells), 1):
+        raise InputError(f"its memory devices have {modules} MiB; remove some with `virsh edit`")
+    shares = [bytes_of(cell, cell.get("memory")) for cell in cells]
+    while cells:  # Each cell keeps its share, and the first takes what rounding leaves.
+        own = min(max(1, pages * shares[-1] // sum(shares)), pages - len(cells) + 1)
+        cells.pop().attrib.update(memory=str(own * page), unit="MiB")
+        shares.pop()
+        pages -= own
+    if (most := domain.find("maxMemory")) is not None and memory >= _mebibytes(most):
+        _set_mebibytes(most, _mebibytes(most) + memory - before)
+    for tag in ("memory", "currentMemory"):
+        _set_mebibytes(_child(domain, tag), memory)
+
+
+def _page_size(domain: Element) -> int:
+    """In MiB. Huge pages of no stated size are taken to have x86's usual 2 MiB."""
+    if (pages := domain.find("memoryBacking/hugepages")) is None:
+        return 1
+    return max([2, *(bytes_of(page, page.get("size")) // _MIB for page in pages)])
+
+
+def _new_module(domain: Element, more: int, total: int) -> Module:
+    most = domain.find("maxMemory")
+    if most is None:
+        raise InputError("it was started without <maxMemory>, so it takes no memory modules")
+    if total > _mebibytes(most):
+        raise InputError(f"it was started with room for {_mebibytes(most)} MiB")
+    used = _used_slots(domain)
+    free = [slot for slot in map(str, range(int(most.get("slots", 0)))) if slot not in used]
+    if not free:
+        raise InputError("it has no free slot for a memory module")
+    # With its slot named, a call that is sent twice cannot plug in two modules.
+    return Module(
+        f"<memory model='dimm'><target><size unit='MiB'>{more}</size><node>0</node></target>"
+        f"<address type='dimm' slot='{free[0]}'/></memory>",
+        free[0],
+        grows=True,
+    )
+
+
+def _modules_to_unplug(domain: Element, less: int) -> list[Module]:
+    sets: dict[int, list[Module]] = {0: []}
+    for module in reversed(domain.findall("devices/memory[@model='dimm']")):
+        size = _mebibytes(_child(_child(module, "target"), "size"))
+        slot = attribute(module, "address", "slot")
+        step = Module(tostring(module, "unicode"), slot, grows=False)
+        sets = {n + size: [*steps, step] for n, steps in sets.items() if n + size <= less} | sets
+    if less not in sets:
+        raise InputError(f"it has no memory modules of {less} MiB in all to unplug")
+    return sets[less]
+
+
+def _child(parent: Element, tag: str) -> Element:
+    found = parent.find(tag)
+    return SubElement(parent, tag) if found is None else found
+
+
+def _mebibytes(element: Element) -> int:
+    return bytes_of(element, element.text) // _MIB
+
+
+def _set_mebibytes(element: Element, amount: int) -> None:
+    element.text = str(amount)
+    element.set("unit", "MiB")
