@@ -253,6 +253,10 @@ async def test_a_name_does_not_become_code_where_a_shell_reads_it(tmp_path, comm
         ({"apply": ["./nothing"]}, "apply: './nothing' is not an executable file"),
         ({"apply": ["sh"], "probe": ["sh", "{hots}"]}, "probe: unknown placeholder 'hots'; did"),
         ({"apply": ["sh"], "prefetch": ["sh", "-e={evict}"]}, "prefetch: {evict} is a list"),
+        ({"apply": ["sh"], "operations": {"Deploy": ["sh"]}}, "its program is `apply`"),
+        ({"apply": ["sh"], "operations": {"resize": ["sh"]}}, "its program is `resize`"),
+        ({"apply": ["sh"], "operations": {"snap": []}}, "operations.snap: it must name a program"),
+        ({"apply": ["sh"], "no_retry": [75]}, "no_retry: a status must be from 1 to 123"),
         ({"apply": ["sh"], "abort": ["sh"]}, "abort: it needs a probe"),
         ({"apply": ["sh"], "spool": "/dev/null/spool"}, "spool: /dev/null is not a folder"),
     ],
@@ -351,3 +355,51 @@ async def test_an_abort_spares_the_programs_of_other_actions(driver, tmp_path):
         await opened.abort(DEPLOY)
         (tmp_path / "go").touch()
         assert await asyncio.gather(*calls) == [Outcome.RUNNING, Outcome.DONE]
+
+
+async def test_a_controller_resizes_reboots_and_performs_through_programs(tmp_path):
+    def noting(words):
+        return ["sh", "-c", f"echo {words} >>log; cat >{{operation}}.json"]
+
+    settings = {
+        "apply": ["true"],
+        "reboot": noting("reboot {vm}"),
+        "resize": noting("resize {resources.cpu} {resources.memory}"),
+        "operations": {"snapshot": noting("snapshot {host}")},
+    }
+    async with (
+        open_driver(settings, tmp_path) as opened,
+        Controller.open(":memory:", opened) as controller,
+    ):
+        await controller.add_hosts([Host("h1", {"cpu": 8, "memory": 64})])
+        await controller.adopt([VM("web", {"cpu": 1, "memory": 32})], host="h1")
+        await controller.resize("web", {"cpu": 4})
+        await controller.reboot(["web"])
+        await controller.perform("web", "snapshot", data={"name": "monday"})
+        await controller.idle()
+    assert (tmp_path / "log").read_text() == "resize 4 32\nreboot web\nsnapshot h1\n"
+    assert json.loads((tmp_path / "snapshot.json").read_text())["data"] == {"name": "monday"}
+
+
+@pytest.mark.parametrize(
+    ("status", "probe", "retry"),
+    [(1, "absent", True), (78, None, False), (78, "absent", False), (1, "fatal: no image", False)],
+)
+async def test_a_status_or_the_probe_says_that_no_retry_can_help(tmp_path, status, probe, retry):
+    settings = {"apply": ["sh", "-c", f"exit {status}"], "no_retry": [78]}
+    async with open_driver(settings | {"probe": probe and ["echo", probe]}, tmp_path) as opened:
+        with pytest.raises(ActionFailed) as raised:
+            await opened.apply(DEPLOY)
+    assert raised.value.retry is retry
+
+
+@pytest.mark.parametrize(
+    ("operation", "status", "expected"),
+    [("reboot", 1, "failed"), ("reboot", 255, "unknown"), ("resize", 1, "unknown")],
+)
+async def test_the_status_decides_where_a_probe_has_nothing_to_find(
+    driver, operation, status, expected
+):
+    async with driver("true", "echo unknown", **{operation: f"exit {status}"}) as opened:
+        found = await verdict(opened.apply(Action(operation, "web", "h1", id=9)))
+    assert found == f"{expected}: sh exited with {status}"

@@ -5,9 +5,9 @@ import logging
 import os
 import tempfile
 import weakref
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Collection, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, assert_never
 
 import anyio
 import attrs
@@ -17,7 +17,7 @@ from vmplan.drivers.command.program import Program, Result
 from vmplan.drivers.command.spool import Spool, is_locked, try_lock
 from vmplan.errors import ActionFailed, InputError, VmplanError, at
 from vmplan.formats.structure import structure
-from vmplan.plan.action import BASIC_OPERATIONS, Action, Operation, Outcome
+from vmplan.plan.action import BASIC_OPERATIONS, Action, Operation, Outcome, operation_named
 from vmplan.runtime.controller import Controller
 
 log = logging.getLogger("vmplan")
@@ -28,6 +28,10 @@ _INTERRUPTED = 124
 """Statuses from here up come from timeout(1), ssh, or a shell whose child was killed."""
 _NEVER_RAN = 126, 127
 _LOCK_POLL = 0.05
+_OPTIONAL = "prefetch", "reboot", "resize"
+"""The operations that the driver declares only if the settings give them a program."""
+_FATAL = "fatal"
+"""A probe's word for a failure that is not worth another try."""
 
 
 class Unclear(VmplanError):
@@ -39,7 +43,12 @@ class _CommandSettings:
     apply: list[str]
     probe: list[str] | None = None
     prefetch: list[str] | None = None
+    reboot: list[str] | None = None
+    resize: list[str] | None = None
+    operations: dict[str, list[str]] = attrs.Factory(dict)
+    """The programs for the operator's own operations, by their names."""
     abort: list[str] | None = None
+    no_retry: list[int] = attrs.Factory(list)
     spool: str = "spool"
 
 
@@ -53,8 +62,18 @@ async def open_driver(settings: Mapping[str, Any], folder: Path) -> AsyncIterato
 
     with at("apply"):
         programs = dict.fromkeys(BASIC_OPERATIONS, Program(given.apply, folder))
-    if prefetch := program("prefetch", given.prefetch):
-        programs[Operation.PREFETCH] = prefetch
+    for name in _OPTIONAL:
+        if found := program(name, getattr(given, name)):
+            programs[name] = found
+    for name, arguments in given.operations.items():
+        with at(f"operations.{values.name(name, 'operations: a name')}"):
+            if isinstance(built_in := operation_named(name), Operation):
+                setting = built_in if built_in in _OPTIONAL else "apply"
+                raise InputError(f"that operation is vmplan's own; its program is `{setting}`")
+            programs[name] = Program(arguments, folder)
+    for status in given.no_retry:
+        if not 0 < status < _INTERRUPTED or status == _ACCEPTED:
+            raise InputError(f"no_retry: a status must be from 1 to 123 and not 75, not {status}")
     probe, abort = program("probe", given.probe), program("abort", given.abort)
     if abort and not probe:
         raise InputError("abort: it needs a probe, which tells whether an abort came too late")
@@ -62,7 +81,7 @@ async def open_driver(settings: Mapping[str, Any], folder: Path) -> AsyncIterato
     nearest = next(path for path in (spool, *spool.parents) if os.path.exists(path))
     if not nearest.is_dir() or not os.access(nearest, os.W_OK):
         raise InputError(f"spool: {nearest} is not a folder that can be written")
-    yield CommandDriver(programs, probe, abort, Spool(spool))
+    yield CommandDriver(programs, probe, abort, Spool(spool), given.no_retry)
 
 
 class CommandDriver:
@@ -72,7 +91,9 @@ class CommandDriver:
         probe: Program | None,
         abort: Program | None,
         spool: Spool,
+        no_retry: Collection[int] = (),
     ) -> None:
+        self._no_retry = no_retry
         self._programs = programs
         self.operations = frozenset(programs)
         self._probe = probe
@@ -206,24 +227,23 @@ class CommandDriver:
         name = self._programs[action.operation].name
         for line in result.lines():
             log.warning("%s: %s: %s", action, name, line)
-        why = f"{name} {result}"
-        if self._probe is None:
-            if result.status in (*range(1, _INTERRUPTED), *_NEVER_RAN):
-                raise ActionFailed(why)
-            raise Unclear(why)
+        why, retry = f"{name} {result}", result.status not in self._no_retry
         # A script can fail after it has started the VM, which must not then be started elsewhere.
         try:
             found = await self._run_probe(action)
-        except ActionFailed:
-            found = Outcome.FAILED
+        except ActionFailed as failure:
+            found, retry = Outcome.FAILED, retry and failure.retry
         except Unclear as error:
             log.warning("%s: %s", action, error)
             found = Outcome.UNKNOWN
-        if found in (Outcome.ABSENT, Outcome.FAILED):
-            raise ActionFailed(why)
-        if found is Outcome.UNKNOWN:
+        # The status is all there is if there is no probe, or nothing for a probe to find.
+        status_decides = self._probe is None or not _leaves_a_trace(action)
+        failure_status = result.status in (*range(1, _INTERRUPTED), *_NEVER_RAN)
+        if found is Outcome.UNKNOWN and not (status_decides and failure_status):
             raise Unclear(why)
-        return found
+        if found in (Outcome.DONE, Outcome.RUNNING):
+            return found
+        raise ActionFailed(why, retry=retry)
 
     async def _run_probe(self, action: Action) -> Outcome:
         if self._probe is None:
@@ -238,6 +258,8 @@ class CommandDriver:
         word, _, why = result.stdout.strip().rpartition("\n")[2].partition(":")
         if result.status != 0:
             raise Unclear(f"{self._probe.name} {result}")
+        if word.strip().lower() == _FATAL:
+            raise ActionFailed(why.strip() or "its probe says so", retry=False)
         try:
             found = values.member(Outcome, word, f"the last line of {self._probe.name}")
         except InputError as error:
@@ -245,6 +267,21 @@ class CommandDriver:
         if found is Outcome.FAILED and why.strip():
             raise ActionFailed(why.strip())
         return found
+
+
+def _leaves_a_trace(action: Action) -> bool:
+    """Whether a probe is sure to be able to tell the action's outcome from its VM or its host."""
+    if not isinstance(action.operation, Operation):
+        return False
+    match action.operation:
+        case Operation.DEPLOY | Operation.MIGRATE | Operation.TERMINATE | Operation.PREFETCH:
+            return True
+        case Operation.POWEROFF | Operation.RESUME | Operation.RESIZE:
+            return True
+        case Operation.REBOOT:
+            return False
+        case _:
+            assert_never(action.operation)
 
 
 def _message(action: Action) -> dict[str, Any]:
