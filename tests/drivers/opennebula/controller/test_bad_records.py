@@ -17,7 +17,7 @@ from tests.drivers.opennebula.controller.controlled import (
     runs,
     until,
 )
-from vmplan import Action, Plan
+from vmplan import Conflict
 from vmplan.drivers.opennebula.controller import rpc
 
 pytestmark = pytest.mark.real_time
@@ -143,8 +143,11 @@ async def test_a_description_that_the_controller_refuses_holds_up_no_other(oned)
     resized = oned.create(on=0)
     async with controlling(oned) as controller:
         await until(lambda: runs(controller, resized))
-        await controller.pause()
-        await controller.submit(Plan([Action.migrate("0", source="0", host="1")]))
+
+        async def refuse(vms):
+            raise Conflict(f"VM {vms[0].id} cannot change its size")
+
+        controller.update = refuse
         resized.cpu = 2
         oned.create()
         oned.schedule()

@@ -379,3 +379,15 @@ async def test_a_missing_spool_shows(oned):
         await until(lambda: f"cannot read {oned.spool}" in alerts(controller))
         oned.spool.mkdir()
         await until(lambda: not controller.status().alerts)
+
+
+async def test_a_vm_that_oned_has_resized_is_booked_even_past_its_hosts_capacity(oned):
+    vm = oned.create(on=0)
+    async with controlling(oned) as controller:
+        await until(lambda: runs(controller, vm))
+        for cpu in (controller.host("0").capacity["cpu"] + 2, 1):
+            vm.cpu = cpu
+            await polls(oned, 3)
+            assert controller.host("0").allocated["cpu"] == cpu
+            assert controller.vm("0").resources["cpu"] == cpu
+        assert "0" not in alerts(controller)

@@ -107,7 +107,7 @@ def judge(action: Action, now: Observation | None, before: Observation | None = 
             return Verdict(Outcome.DONE)
         gone = "was terminated" if now else "is not in oned"
         return Verdict(Outcome.FAILED, f"VM {action.vm} {gone}")
-    match action.operation:
+    match operation := Operation(action.operation):
         case Operation.DEPLOY | Operation.MIGRATE:
             return _arrival(action, now, before)
         case Operation.TERMINATE:
@@ -116,10 +116,10 @@ def judge(action: Action, now: Observation | None, before: Observation | None = 
             return _power_change(action, now, _POWERING_OFF, done=now.off)
         case Operation.RESUME:
             return _power_change(action, now, _RESUMING, done=not now.off)
-        case Operation.PREFETCH:
-            raise AssertionError("the driver does not declare prefetch")
+        case Operation.PREFETCH | Operation.REBOOT | Operation.RESIZE:
+            raise AssertionError(f"the driver does not declare {operation}")
         case _:
-            assert_never(action.operation)
+            assert_never(operation)
 
 
 def _termination(action: Action, now: Observation, before: Observation | None) -> Verdict:

@@ -159,7 +159,7 @@ class Sender:
         return Verdict(Outcome.RUNNING)
 
     async def _send(self, action: Action, observed: Observation) -> None:
-        match action.operation:
+        match operation := Operation(action.operation):
             case Operation.DEPLOY:
                 await self._check_host(action.host)
                 await self._deploy(action, observed)
@@ -173,10 +173,10 @@ class Sender:
             case Operation.TERMINATE | Operation.POWEROFF | Operation.RESUME:
                 call = str(action.operation), observed.vm.id
                 await self._call(action, observed, "vm.action", call)
-            case Operation.PREFETCH:
-                raise AssertionError("the driver does not declare prefetch")
+            case Operation.PREFETCH | Operation.REBOOT | Operation.RESIZE:
+                raise AssertionError(f"the driver does not declare {operation}")
             case _:
-                assert_never(action.operation)
+                assert_never(operation)
 
     async def _call(self, action: Action, observed: Observation, method: str, call: _Call) -> None:
         vm = observed.vm.id

@@ -108,9 +108,11 @@ class OnedWatcher:
             wanted.update(oned_ids(self._controller.vms()), self._members, sender.flags.ours)
         found = await queries.read_vms(sender.oned, wanted)
         cloud = await self._describe(found, offers, began)
+        resized = self._note_new_sizes(cloud)
         if full:
             busy = sender.busy_since(began)
             await InventorySync(self._controller, self._hosts, cloud, busy).sync(began)
+        await self._record_facts(cloud, resized)
         refused = await self._sync_vms(cloud, began)
         # In a full poll, the sync has already recorded the facts of resident VMs.
         vms = [*cloud.waiting] if full else [*cloud.waiting, *cloud.residents]
@@ -164,6 +166,20 @@ class OnedWatcher:
             cloud.skip(vm)
         cloud.note_stuck_groups()
         return cloud
+
+    def _note_new_sizes(self, cloud: CloudView) -> list[int]:
+        """Put the size of each VM that oned has resized among its facts, and return those VMs.
+
+        `update` refuses growth past a host or a quota, but a fact is booked as it is. Once the
+        description has followed, the next poll leaves the size out again.
+        """
+        resized = []
+        for number, vm in cloud.residents.items():
+            known, facts = self._controller.vm(vm.id), cloud.facts.get(vm.id)
+            if known is not None and facts is not None and known.resources != vm.resources:
+                cloud.facts[vm.id] = attrs.evolve(facts, resources=vm.resources)
+                resized.append(number)
+        return resized
 
     def _group_in_flight(self, vm: int) -> bool:
         """Whether the VM, or a VM that is affined to it, has an action in flight."""
