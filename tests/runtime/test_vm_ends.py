@@ -220,6 +220,7 @@ async def test_a_failure_without_retry_parks_the_vm_at_once_and_blames_no_host(b
         await c.report(1, Outcome.FAILED, "no such image", retry=False)
         await until(600)
         assert where(c, "a") == ("parked", None)
+        assert c.explain("a").summary.startswith("parked: #1 deploy a")
         assert "no such image" in c.explain("a").summary
         assert len(await c.history()) == 1
         assert not c._writer.state.inventory.failing

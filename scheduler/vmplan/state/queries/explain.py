@@ -162,7 +162,7 @@ def why_unplaced(
 ) -> list[WaitReason]:
     """Why a VM has no host, the main reason first."""
     if record.state is VMState.PARKED:
-        parked = f"parked after {record.failures} failures" if record.failures else "parked"
+        parked = f"parked after {record.failures} failures" if record.failures > 1 else "parked"
         advice = "`vmplan retry` queues it again; `vmplan release` forgets it and its data for good"
         if record.missing_at is not None:
             advice += ". If it runs unseen, `retry` starts it a second time"
