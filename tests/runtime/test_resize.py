@@ -174,3 +174,14 @@ async def test_update_lets_no_vm_grow_past_its_host_or_its_quota():
         with pytest.raises(Conflict, match="during #1 resize b"):
             await c.update([vm("b", 1.5)])
         assert books(c, "h1") == (6, 0)
+
+
+async def test_a_vm_with_no_host_is_not_resized_if_its_deploy_would_ignore_that():
+    driver = able(None)
+    driver.no_early_resize = "its template decides"
+    async with farm(driver, {"h1": 8}, running={"h1": [vm("a", 6)]}) as c:
+        await c.request([vm("b", 4)])
+        [refusal] = (await c.resize("b", memory(2))).refused
+        assert refusal.message == "b cannot be resized until it has a host: its template decides"
+        assert c.vm("b") == vm("b", 4)
+        assert (await c.resize("a", memory(2))).accepted

@@ -43,6 +43,7 @@ class Driver(_OptionalMethods, Protocol):  # type: ignore[misc]
     - `async def abort(self, action)` asks an action to stop. The result comes as any other does.
     - `can_probe = False`, if its probe knows only its own calls, and cannot ask a host.
     - `no_fence`: why it cannot restart the VMs of a fenced host.
+    - `no_early_resize`: why a VM that has no host cannot be resized.
     """
 
     async def apply(self, action: Action, /) -> Outcome:
@@ -81,9 +82,9 @@ def _check_method(name: str, method: Callable[..., Any]) -> None:
         log.warning("%s, or return an awaitable; it is not async", wanted)
 
 
-def _why_no_fence(driver: Driver) -> str:
-    """The driver's `no_fence`. Only text or True counts, since a mock has every attribute."""
-    why = getattr(driver, "no_fence", "")
+def _objection(driver: Driver, name: str) -> str:
+    """An attribute such as `no_fence`. Only text or True counts: a mock has every attribute."""
+    why = getattr(driver, name, "")
     if why is True:
         return "its driver does not allow that"
     return values.remark(why) if isinstance(why, str) else ""
@@ -110,5 +111,6 @@ def abilities_of(driver: Driver) -> Abilities:
         operations=operations_of(driver),
         probes=hasattr(driver, "probe"),
         aborts=callable(getattr(driver, "abort", None)),
-        no_fence=_why_no_fence(driver),
+        no_fence=_objection(driver, "no_fence"),
+        no_early_resize=_objection(driver, "no_early_resize"),
     )

@@ -38,6 +38,8 @@ class Abilities:
     aborts: bool = False
     no_fence: str = ""
     """Why it cannot restart the VMs of a fenced host, if so."""
+    no_early_resize: str = ""
+    """Why its deploy would ignore a new size, if so."""
 
     def require(self, operation: str, refused: str) -> None:
         if operation not in self.operations:

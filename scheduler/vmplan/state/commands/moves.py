@@ -94,6 +94,9 @@ class Resize(_PlanningCommand):
         if shape_of(size) == record.shape:
             return receipt_of()
         if may_start_anew(state, self.vm):
+            if why := state.settings.driver.no_early_resize:
+                why = f"{self.vm} cannot be resized until it has a host: {why}"
+                return receipt_of(refused=[Refusal(action, Reason.UNSUPPORTED, why)])
             describe_anew(state, [record.with_size(size, now)], "resize", now)
             return receipt_of()
         record = record._replace(resizing=size)
