@@ -42,6 +42,7 @@ class OpenNebulaDriver(Sender):
         "Once the host is surely powered off, run `onevm resched` on each, or let oned's "
         "host_error hook do that"
     )
+    no_early_resize = "a pending VM has the size that oned gives it; use `onevm resize`"
 
     def __init__(self, settings: OpenNebulaSettings, folder: Path) -> None:
         auth = folder / os.path.expanduser(settings.auth)

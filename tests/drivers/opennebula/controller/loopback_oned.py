@@ -244,7 +244,7 @@ class LoopbackOned:
             MAX_CPU=self.cpu * 100,
             CPU_USAGE=self._usage(host),
             MAX_MEM=2**28,
-            MEM_USAGE=2**20 * len(tenants),
+            MEM_USAGE=1024 * sum(vm.memory for vm in tenants),
             RUNNING_VMS=len(tenants),
         )
         facts = {"ID": host, "NAME": f"node{host}", "STATE": self.hosts[host]}
@@ -343,6 +343,31 @@ class LoopbackOned:
         vm.arrive(host, store)
         vm.resched = False
         vm.steps = ["MIGRATE" if state == "RUNNING" else f"PROLOG_MIGRATE_{state}", end]
+        return vm_id
+
+    def _vm_resize(self, vm_id, template, enforce):
+        """No recording has this call. It follows oned's source."""
+        vm, given = self._unlocked(vm_id), dict(re.findall(r'(\w+)="(.*?)"', template))
+        old, pinned = (vm.cpu, vm.memory), PINNED in vm.template
+        cpu = float(given.get("VCPU" if pinned else "CPU", vm.cpu))
+        if vm.state not in ("RUNNING", "POWEROFF"):
+            raise Refusal(f"Cannot resize a VM in state {vm.state}")
+        if pinned and vm.state == "RUNNING":
+            raise Refusal("Cannot resize a pinned VM")
+        if enforce and self._usage(vm.host) + (cpu - vm.cpu) * 100 > self.cpu * 100:
+            raise Refusal("Not enough CPU")
+
+        def end():
+            if vm.broken:
+                vm.cpu, vm.memory = old
+                vm.user["ERROR"] = "RESIZE: cannot set memory higher than max memory"
+            return "RUNNING"
+
+        vm.cpu, vm.memory = cpu, int(given.get("MEMORY", vm.memory))
+        vm.arrive(vm.host, vm.history[-1]["DS_ID"])
+        vm.close_history()
+        if vm.state == "RUNNING":
+            vm.state, vm.steps = "HOTPLUG_RESIZE", [end]
         return vm_id
 
     def _vm_update(self, vm_id, template, merge):

@@ -21,6 +21,7 @@ STATES = {
     "BOOT_FAILURE": (3, 36),
     "PROLOG_MIGRATE_POWEROFF": (3, 43),
     "PROLOG_MIGRATE_UNKNOWN": (3, 60),
+    "HOTPLUG_RESIZE": (3, 66),
 }
 PINNED = (
     "<TOPOLOGY><PIN_POLICY>CORE</PIN_POLICY><SOCKETS>1</SOCKETS></TOPOLOGY>"
@@ -45,6 +46,7 @@ class Machine:
     id: int
     state: str = "PENDING"
     cpu: float = 1
+    memory: int = 1024
     allowed: list | None = None
     """The hosts that its owner's ACLs and its requirements leave; None is all."""
     requirement: str = ""
@@ -55,7 +57,7 @@ class Machine:
     template: str = ""
     user: dict = field(default_factory=dict)
     broken: bool = False
-    """Its boots and migrations fail."""
+    """Its boots, migrations and live resizes fail."""
     held: bool = False
     """It stays in the state that it is in."""
     locked: bool = False
@@ -84,7 +86,7 @@ class Machine:
         history = self.history if whole else self.history[-1:]
         return tag(
             "VM",
-            tag("TEMPLATE", *nics, disk, group, self.template, CPU=self.cpu, MEMORY=1024),
+            tag("TEMPLATE", *nics, disk, group, self.template, CPU=self.cpu, MEMORY=self.memory),
             tag("USER_TEMPLATE", **{key: escape(text) for key, text in user.items()}),
             tag("HISTORY_RECORDS", *(tag("HISTORY", **record) for record in history)),
             tag("LOCK", LOCKED=1) * self.locked,

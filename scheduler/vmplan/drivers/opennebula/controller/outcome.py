@@ -8,6 +8,7 @@ from typing import NamedTuple, assert_never
 from xml.etree.ElementTree import Element
 
 from vmplan.drivers.opennebula.model.records import ACTIVE, POWEROFF, SUSPENDED, OneVM
+from vmplan.drivers.opennebula.model.translate import resources_of
 from vmplan.errors import Culprit, InputError
 from vmplan.formats import xml
 from vmplan.plan.action import Action, Operation, Outcome
@@ -21,6 +22,7 @@ _SENDING_MEMORY = frozenset({4, 7})
 _TERMINATING = frozenset({11, 12, 23})
 _POWERING_OFF = frozenset({18})
 _RESUMING = frozenset({20, 21})
+_RESIZING = 66
 _WHILE_OFF = frozenset({27, 28, 33, 34, 43, 45, 51, 52, 53, 54, 56, 63, 64, 65, 67, 68, 70, 71})
 """The VM is ACTIVE because oned is working on its disks or NICs, but it is not running."""
 _FAILURES = {
@@ -62,7 +64,7 @@ class Observation:
             self.vm, self.fault = OneVM(bare), str(error)
         history = {xml.integer(h, "SEQ", 0): h for h in element.iterfind("HISTORY_RECORDS/HISTORY")}
         self.history_size = max(history, default=-1) + 1
-        """The number of history records. oned adds one before it answers a deploy or a migrate."""
+        """The number of history records. oned adds one as it accepts a deploy, move or resize."""
         previous = history.get(self.history_size - 2)
         self.leaving = previous is not None and not xml.integer(previous, "ETIME", 0)
         """The previous history record is still open. Known only if the whole history was read."""
@@ -116,7 +118,9 @@ def judge(action: Action, now: Observation | None, before: Observation | None = 
             return _power_change(action, now, _POWERING_OFF, done=now.off)
         case Operation.RESUME:
             return _power_change(action, now, _RESUMING, done=not now.off)
-        case Operation.PREFETCH | Operation.REBOOT | Operation.RESIZE:
+        case Operation.RESIZE:
+            return _resize(action, now, before)
+        case Operation.PREFETCH | Operation.REBOOT:
             raise AssertionError(f"the driver does not declare {operation}")
         case _:
             assert_never(operation)
@@ -143,6 +147,21 @@ def _power_change(
     return Verdict(Outcome.DONE if done else Outcome.ABSENT)
 
 
+def _resize(action: Action, now: Observation, before: Observation | None) -> Verdict:
+    """oned shows the new size at once, and puts the old one back if the hypervisor fails."""
+    if now.vm.lcm_state == _RESIZING:
+        return Verdict(Outcome.RUNNING)
+    if now.fault:
+        return Verdict(Outcome.UNKNOWN)
+    if not now.vm.resident or str(now.vm.host) != action.host:
+        return _elsewhere(now)
+    if action.spec is not None and resources_of(now.vm) == action.spec.resources:
+        return Verdict(Outcome.DONE)
+    if before is None or now.history_size == before.history_size:
+        return Verdict(Outcome.ABSENT)
+    return Verdict(Outcome.FAILED, f"oned took the new size back: {_new_error(now, before)}")
+
+
 def _arrival(action: Action, now: Observation, before: Observation | None) -> Verdict:
     where = str(now.vm.host) if now.vm.resident else None
     if now.failure:
@@ -156,9 +175,12 @@ def _arrival(action: Action, now: Observation, before: Observation | None) -> Ve
         return Verdict(Outcome.ABSENT)
     if where is None:
         return Verdict(Outcome.FAILED, f"oned took it off host {action.host} again", "host")
-    # An old ERROR stays on a VM until someone clears it.
-    cause = now.error if now.error != before.error else "oned gives no error; see the VM's log"
-    return Verdict(Outcome.FAILED, f"it is back on host {where}: {cause}", "host")
+    return Verdict(Outcome.FAILED, f"it is back on host {where}: {_new_error(now, before)}", "host")
+
+
+def _new_error(now: Observation, before: Observation) -> str:
+    """An old ERROR stays on a VM until someone clears it."""
+    return now.error if now.error != before.error else "oned gives no error; see the VM's log"
 
 
 def _stuck(action: Action, now: Observation) -> Verdict:

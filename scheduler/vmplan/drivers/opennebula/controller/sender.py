@@ -30,7 +30,7 @@ from vmplan.drivers.opennebula.controller.outcome import Observation, Verdict, j
 from vmplan.drivers.opennebula.controller.rpc import CallRefused, NoAnswer, Oned, Unreadable
 from vmplan.drivers.opennebula.controller.spool import Spool
 from vmplan.drivers.opennebula.model.rank_conf import RankConf
-from vmplan.drivers.opennebula.model.records import PENDING, OneHost
+from vmplan.drivers.opennebula.model.records import PENDING, OneHost, OneVM
 from vmplan.drivers.opennebula.model.request import SchedulerRequest
 from vmplan.errors import ActionFailed, InputError, VmplanError
 from vmplan.plan.action import BASIC_OPERATIONS, Action, Operation, Outcome
@@ -55,7 +55,8 @@ class _Sent(NamedTuple):
 
 
 class Sender:
-    operations = BASIC_OPERATIONS
+    operations = (*BASIC_OPERATIONS, "resize")
+    """A reboot leaves no trace in oned, so neither a probe nor `apply` could tell its outcome."""
 
     def __init__(self, oned: Oned, spool: Spool, conf: RankConf, *, live: bool) -> None:
         self.oned, self.spool, self.live = oned, spool, live
@@ -137,6 +138,8 @@ class Sender:
             observed = await queries.read_vm(self.oned, vm)
         except (CallRefused, Unreadable) as error:
             return Verdict(Outcome.FAILED, str(error), "nobody")
+        if action.operation is Operation.RESIZE and observed is not None and observed.fault:
+            raise _blameless(f"its record in oned cannot be read: {observed.fault}")
         verdict = judge(action, observed)
         if observed is None or verdict.outcome is not Outcome.ABSENT:
             return verdict
@@ -173,7 +176,10 @@ class Sender:
             case Operation.TERMINATE | Operation.POWEROFF | Operation.RESUME:
                 call = str(action.operation), observed.vm.id
                 await self._call(action, observed, "vm.action", call)
-            case Operation.PREFETCH | Operation.REBOOT | Operation.RESIZE:
+            case Operation.RESIZE:
+                size = _size_template(action, observed.vm)
+                await self._call(action, observed, "vm.resize", (observed.vm.id, size, True))
+            case Operation.PREFETCH | Operation.REBOOT:
                 raise AssertionError(f"the driver does not declare {operation}")
             case _:
                 assert_never(operation)
@@ -407,12 +413,29 @@ class Sender:
         self._offers.settle(vm, arrived=outcome is Outcome.DONE)
         if outcome is Outcome.DONE and action.operation is Operation.MIGRATE:
             self.flags.ours.discard(vm)
-        if action.operation in (Operation.POWEROFF, Operation.RESUME):
-            self.needs_poll = True  # The power state affects whether the VM can migrate.
+        if action.operation in (Operation.POWEROFF, Operation.RESUME, Operation.RESIZE):
+            self.needs_poll = True  # These affect whether and where the VM can migrate.
         if outcome is Outcome.FAILED:
             self.needs_poll = True
             raise ActionFailed(verdict.why, blame=verdict.blame)
         return outcome
+
+
+def _size_template(action: Action, vm: OneVM) -> str:
+    """The argument of `vm.resize`. Fails for a size that oned would store as another one."""
+    size = action.spec.resources if action.spec else {}
+    cpu, memory = size.get("cpu", 0), size.get("memory", 0)
+    pinned = vm.topology is not None and vm.topology.policy != "NONE"
+    if size.keys() != {"cpu", "memory"}:
+        why = "a VM's size in oned is its cpu and its memory, no more and no less"
+    elif memory != int(memory):
+        why = f"oned takes memory in whole MiB, not {memory:.15g}"
+    elif cpu != round(cpu, 0 if pinned else 2):
+        unit = "whole cores for a pinned VM" if pinned else "hundredths of a core"
+        why = f"oned takes cpu in {unit}, not {cpu:.15g}"
+    else:  # oned ignores a pinned VM's CPU, and sets it to its VCPU.
+        return f'{"VCPU" if pinned else "CPU"}="{cpu:.15g}"\nMEMORY="{int(memory)}"'
+    raise ActionFailed(why, blame="vm", retry=False)
 
 
 def _for_resched(action: Action) -> bool:
