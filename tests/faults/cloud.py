@@ -1,9 +1,11 @@
 """Random hosts, settings and VMs, small and tight so that VMs contend for room, slots and quota."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from random import Random
 from typing import Any
+
+import attrs
 
 from vmplan.cluster.facts import Facts
 from vmplan.cluster.group import Group
@@ -13,21 +15,37 @@ from vmplan.cluster.vm import VM
 from vmplan.plan.action import BASIC_OPERATIONS, Operation
 from vmplan.plan.limits import Limits
 from vmplan.planners.rebalance.settings import Rebalancing
-from vmplan.simulation.checker import Checker
+from vmplan.simulation.checker import Checker, Resources
 from vmplan.tenants.application import Application, Gang
 from vmplan.tenants.queues import Queue, Quota
 
 TIMEOUT = 12.0
 OUTSIDE = "step"
 """The prefix of the names of submitted plans' actions. Only those actions have data."""
+OWN_OPERATION = "snapshot"
 _SIZES = [{"cpu": cpu, "memory": 1024 * gib} for cpu, gib in ((1, 1), (2, 2), (2, 4), (4, 3))]
 _USERS = "ann", "bob"
 _POOLS: list[dict[str, int]] = [{}, {}, {"prefetch": 2}, {"terminate": 2}, {"migrate": 1}]
+_POOLS += [{"resize": 2, OWN_OPERATION: 1}]
+_TOGETHER = Group.together("pod")
 
 
 def data_of(name: str | None) -> object:
     """The data that goes with a VM's ID or an action's name, so that a mix-up shows."""
     return None if name is None else {"of": name, "disks": [f"{name}.qcow2"]}
+
+
+def together(one: VM, other: VM) -> bool:
+    return _TOGETHER in one.groups and _TOGETHER in other.groups
+
+
+def tied(one: VM, other: VM) -> bool:
+    """Whether a hard rule keeps two VMs on one host."""
+    return together(one, other) or one.id in other.beside or other.id in one.beside
+
+
+def greater(one: Resources, other: Resources) -> Resources:
+    return {name: max(amount, other.get(name, 0)) for name, amount in one.items()}
 
 
 class Cloud:
@@ -40,6 +58,8 @@ class Cloud:
             self.operations.remove(rng.choice(sorted(self.operations)))
         if rng.random() < 0.6:
             self.operations.add(Operation.PREFETCH)
+        if rng.random() < 0.85:
+            self.operations |= {Operation.REBOOT, Operation.RESIZE, OWN_OPERATION}
         self.can_abort = rng.random() < 0.6
         self.tells_progress = rng.random() < 0.6
         self.lists_load = rng.random() < 0.5
@@ -62,17 +82,14 @@ class Cloud:
         self.clusters = sorted({host.cluster for host in self.hosts.values()})
         rebalance_mode = rng.choice(("asked", "asked", "approved", "automatic"))
         self.limits = Limits(
-            per_host=rng.choice((1, 1, 2, None)),
-            per_cluster=rng.choice((2, 3, 30)),
-            migrations_in=rng.choice((1, None)),
-            migrations_out=rng.choice((1, None)),
-            operations=rng.choice(_POOLS),
+            **self.caps(),
             timeout=TIMEOUT,
             max_duration=rng.choice((0.5, 2, 4)) * TIMEOUT,
             patience=3,
             probe_timeout=4,
             manual=self.clusters if rebalance_mode == "approved" else (),
             approval_timeout=10,
+            events=rng.choice((20, 10_000, 10_000)),
         )
         self.settings: dict[str, Any] = {
             "limits": self.limits,
@@ -89,10 +106,20 @@ class Cloud:
         if rng.random() < 0.5:
             self._draw_tenants()
         self._rule_chance = rng.choice((0, 0.4, 0.8))
+        self._ending_chance = rng.choice((0, 0, 0.15, 0.4))
         self.vms: dict[str, VM] = {}
+        """Each VM in the size that it really has, but for any growth that only its facts show."""
+        self.smallest: dict[str, Resources] = {}
+        """The least amounts that each VM has ever had, if its size has changed."""
         self.applications: dict[str, Application] = {}
         self.released: set[str] = set()
         """The VMs that a user has tried to release."""
+        self.ended: set[str] = set()
+        """The VMs that were given up as their own descriptions ask."""
+        self.stopped: set[str] = set()
+        """The VMs that an operator may have left powered off."""
+        self.resizes: set[str] = set()
+        """The VMs that a user has tried to resize."""
         self.unmanaged: set[str] = set()
         self.facts: dict[str, list[Facts | None]] = defaultdict(lambda: [None])
         """Each VM's facts by revision. Their data names the revision."""
@@ -102,6 +129,24 @@ class Cloud:
         """The hosts that the operator is decommissioning, or has yet to add again."""
         self.ever_retired: set[str] = set()
 
+    @property
+    def unwanted(self) -> set[str]:
+        return self.released | self.ended
+
+    def caps(self) -> dict[str, Any]:
+        rng = self._rng
+        return {
+            "per_host": rng.choice((1, 1, 2, None)),
+            "per_cluster": rng.choice((2, 3, 30)),
+            "migrations_in": rng.choice((1, None)),
+            "migrations_out": rng.choice((1, None)),
+            "operations": {
+                name: slots
+                for name, slots in rng.choice(_POOLS).items()
+                if name != OWN_OPERATION or name in self.operations
+            },
+        }
+
     def vm(self, **fields: Any) -> VM:
         rng = self._rng
         family = rng.choice(("web", "db"))
@@ -110,6 +155,11 @@ class Cloud:
             fields["image"] = self.image()
         if rng.random() < self._rule_chance:
             fields |= self._rule(family)
+        if rng.random() < self._ending_chance:
+            fields["deadline"] = rng.choice((0.5, 3, 15))
+        if rng.random() < self._ending_chance and Operation.TERMINATE in self.operations:
+            fields["ttl"] = rng.choice((2, 10, 30))
+        fields["on_lost"] = rng.choice((None, None, "forget", "restart"))
         name = f"{family}.{len(self.vms)}"
         data = rng.choice((None, data_of(name)))
         self.vms[name] = vm = VM(name, priority=rng.choice((0, 0, 5)), data=data, **fields)
@@ -128,7 +178,7 @@ class Cloud:
         return name
 
     def redefine(self, vm: str) -> Facts:
-        """Give a VM new facts. The VM never shrinks, so stale facts can only show more room."""
+        """Give a VM new facts. It does not shrink by itself, so stale facts show more room."""
         rng, revisions = self._rng, self.facts[vm]
         cpu = self.size(vm, revisions[-1])["cpu"]
         # A larger member would leave its gang's placeholders, and its quota, unchecked.
@@ -144,15 +194,34 @@ class Cloud:
         revisions.append(facts)
         return facts
 
+    def resize(self, vm: str, size: Resources) -> None:
+        if size != (old := self.vms[vm].resources):
+            self.vms[vm] = attrs.evolve(self.vms[vm], resources=size)
+            self.smallest[vm] = {r: min(n, size[r]) for r, n in self.smallest.get(vm, old).items()}
+            self.renew_facts(vm)
+
+    def renew_facts(self, vm: str) -> None:
+        """Have a VM's facts, if it has any, show the size that it has been given."""
+        revisions, size = self.facts[vm], {"cpu": self.vms[vm].resources["cpu"]}
+        if (facts := revisions[-1]) and facts.resources != size:
+            data = {"of": vm, "revision": len(revisions)}
+            revisions.append(attrs.evolve(facts, data=data, resources=size))
+
     def size(self, vm: str, facts: Facts | None = None) -> Mapping[str, float]:
         return {**self.vms[vm].resources, **(facts.resources if facts else {})}
 
-    def checker(self, placements: Iterable[tuple[str, str]]) -> Checker:
-        """A checker that has these VMs on these hosts."""
+    def checker(
+        self, placements: Iterable[tuple[str, str]], size: Callable[[str], Resources]
+    ) -> Checker:
+        """A checker that has these VMs on these hosts, in these sizes."""
         checker = Checker(self.hosts.values(), self.applications.values(), self.queues, self.quotas)
         for vm, host in placements:
-            checker.add(self.vms[vm], host)
+            checker.add(self.sized(vm, size(vm)), host)
         return checker
+
+    def sized(self, name: str, size: Resources) -> VM:
+        vm = self.vms[name]
+        return vm if vm.resources == size else attrs.evolve(vm, resources=size)
 
     def application(self) -> tuple[Application, list[VM]]:
         rng = self._rng
@@ -187,6 +256,8 @@ class Cloud:
             {"conflicts": [f"{family}.*"], "soft": ["conflicts"]},
             {"groups": [Group.apart("racks", by="rack")]},
             {"groups": [Group.apart("pairs", limit=2)]},
+            {"groups": [_TOGETHER]},
+            {"groups": [_TOGETHER]},
             {"movable": False},
         ]
         if self.vms:

@@ -15,6 +15,11 @@ class Drift:
         """Whether the controller may be wrong in a way that only a true inventory corrects."""
         self.switched: set[str] = set()
         """The VMs that their user has stopped or started."""
+        self.crashes: set[str] = set()
+        """The VMs that have ever crashed."""
+        self.on_change: Callable[[str, str], None] = lambda vm, host: None
+        self._crashed_at: dict[Placement, int] = {}
+        """How long each placement's timeline was after its last crash."""
         self._cloud = cloud
         self._db = db
         self._fleet = fleet
@@ -25,6 +30,7 @@ class Drift:
         """Give each kind of drift one chance to happen."""
         of_a_guest: dict[Fault, Callable[[str, str], object]] = {
             Fault.GUEST_SWITCHED: self._switch,
+            Fault.GUEST_CRASHES: self._crash,
             Fault.GUEST_VANISHES: self.remove,
             Fault.GUEST_MOVES: self._move,
             Fault.GUEST_COPIED: self._copy,
@@ -33,6 +39,7 @@ class Drift:
         for fault, change in of_a_guest.items():
             if (idle := self.idle()) and self._inject(fault, place := self._rng.choice(idle)):
                 change(*place)
+                self.on_change(*place)
         newcomers: dict[Fault, Callable[[], str]] = {
             Fault.GUEST_APPEARS: self._started_by_hand,
             Fault.ORPHAN: self._orphan,
@@ -42,6 +49,10 @@ class Drift:
             if (host := self.other_host(None)) and self._inject(fault, host):
                 self._injector.log(f"the guest is {(vm := draw())}")
                 self.add(vm, host)
+
+    def has_crashed(self, vm: str, host: str) -> bool:
+        """Whether a guest is off because it crashed."""
+        return self._crashed_at.get((vm, host)) == len(self._fleet.timeline[vm, host])
 
     def idle(self) -> list[Placement]:
         busy = {action.vm for action in self._fleet.busy.values()}
@@ -78,6 +89,12 @@ class Drift:
         if vm not in self._cloud.unmanaged:
             self.switched.add(vm)
             self._fleet.put(vm, host, "running" if self._fleet.guests[vm, host] == "off" else "off")
+
+    def _crash(self, vm: str, host: str) -> None:
+        if vm not in self._cloud.unmanaged and self._fleet.guests[vm, host] == "running":
+            self.crashes.add(vm)
+            self._fleet.put(vm, host, "off")
+            self._crashed_at[vm, host] = len(self._fleet.timeline[vm, host])
 
     def _move(self, vm: str, host: str) -> None:
         if self._copy(vm, host):

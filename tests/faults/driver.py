@@ -13,6 +13,7 @@ from vmplan.plan.action import BASIC_OPERATIONS, Action, Outcome
 Report = Callable[[int, Outcome], Awaitable[None]]
 
 REFUSALS: dict[Culprit, str] = {"vm": "its image is corrupt", "nobody": "there is an election"}
+FINAL_REFUSAL = "it can never work"
 FAILED_DOWNLOAD = "the registry broke off"
 
 
@@ -31,6 +32,8 @@ class FaultyDriver:
             self.abort = self._abort
         if cloud.tells_progress:
             self.progress = self._progress
+        self.expects_calls = False
+        """Whether its process has entered the block of `open`."""
         self._fleet = fleet
         self._store = store
         self._injector = injector
@@ -42,6 +45,8 @@ class FaultyDriver:
         if injector.inject(Fault.REFUSAL, action):
             blame, why = injector.rng.choice(list(REFUSALS.items()))
             raise ActionFailed(why, blame=blame)
+        if injector.inject(Fault.FINAL_REFUSAL, action):
+            raise ActionFailed(FINAL_REFUSAL, retry=False)
         if injector.inject(Fault.HANG_BEFORE, action):
             await self._hang()
         if not self._fleet.reaches(action) or injector.inject(Fault.THROW_BEFORE, action):
@@ -115,6 +120,8 @@ class FaultyDriver:
     def _receive(self, method: str, action: Action) -> None:
         """Have the action checked, and then overwrite its data, as a careless driver might."""
         self._check_alive()
+        if not self.expects_calls:
+            self._injector.fail(f"{action}: {method} is called before the block is entered")
         for check in self._fleet.on_call:
             check(method, action)
         for holder in action, action.spec, action.facts:

@@ -12,9 +12,10 @@ from typing import Literal
 
 import attrs
 
-from tests.faults.cloud import TIMEOUT, Cloud
+from tests.faults.cloud import OWN_OPERATION, TIMEOUT, Cloud, greater
 from tests.faults.injector import Fault, FaultInjector
 from vmplan.plan.action import Action, Operation, Outcome
+from vmplan.simulation.checker import Resources
 
 Power = Literal["running", "off"]
 Placement = tuple[str, str]
@@ -58,7 +59,7 @@ class Fleet:
         self.probes: dict[int, list[Probe]] = defaultdict(list)
         self.on_call: list[Callable[[str, Action], None]] = []
         """Each is told of every call of a driver: the method's name, and the action."""
-        self.on_start: Callable[[Action], None] = lambda action: None
+        self.on_start: list[Callable[[Action], None]] = []
         self.misfires: Callable[[Action], bool] = lambda action: False
         self._cloud = cloud
         self._injector = injector
@@ -82,6 +83,14 @@ class Fleet:
         """Each VM with each host on which it takes up room."""
         return [*self.guests, *self.arrivals()]
 
+    def size(self, vm: str) -> Resources:
+        """What a VM takes at this instant. During a resize, that is the greater of two sizes."""
+        size = self._cloud.vms[vm].resources
+        for action in self.busy.values():
+            if action.vm == vm and action.operation is Operation.RESIZE and action.spec:
+                size = greater(size, action.spec.resources)
+        return size
+
     def answers(self, host: str) -> bool:
         return host not in self.down and host not in self.cut_off
 
@@ -101,7 +110,8 @@ class Fleet:
         injector.log(f"fleet starts {action}")
         injector.counts[action.operation] += 1
         misfires = self.misfires(action)
-        self.on_start(action)
+        for check in self.on_start:
+            check(action)
         self.jobs[action.id] = job = Job(action)
         self.busy[action.id] = action
         if misfires:
@@ -177,7 +187,9 @@ class Fleet:
                 self.put(action.vm, action.host, "off")
             case Operation.DEPLOY | Operation.RESUME:
                 self.put(action.vm, action.host, "running")
-            case Operation.PREFETCH:
-                pass
-            case _:
-                raise AssertionError(f"the cloud cannot {action.operation}")
+            case Operation.RESIZE:
+                assert action.spec is not None
+                self._cloud.resize(action.vm, action.spec.resources)
+                self._cloud.renew_facts(action.vm)
+            case operation:
+                assert operation in (Operation.PREFETCH, Operation.REBOOT, OWN_OPERATION)

@@ -38,6 +38,8 @@ class HistoryChecker:
         self.changed_at: dict[str | Placement, float] = defaultdict(lambda: -math.inf)
         """When each VM or placement last changed in the database or had an action in flight, and
         when each host was last fenced or absent."""
+        self.observed_at: dict[str, float] = defaultdict(lambda: -math.inf)
+        """When `observe` last returned for each VM. It is infinite during the call."""
         self._cloud = cloud
         self._db = db
         self._fleet = fleet
@@ -55,10 +57,10 @@ class HistoryChecker:
     def is_lost(self, host: str) -> bool:
         return bool(self._db.host_status(host).get("lost"))
 
-    def acknowledge(self, place: Placement, moment: int) -> None:
-        """Record that the controller acknowledged an inventory showing this point of a timeline."""
+    def acknowledge(self, place: Placement, moment: int, source: str) -> None:
+        """Record that the controller acknowledged news that shows this point of a timeline."""
         self._since[place] = max(self._since[place], moment)
-        self._check_placement(place, "an inventory's news is not taken in")
+        self._check_placement(place, f"{source}'s news is not taken in")
 
     def unchanged(self, subject: str | Placement, since: float) -> bool:
         """Whether a VM, host or placement has had no change and no action since some time."""
@@ -147,7 +149,7 @@ class HistoryChecker:
         if home is not None and loses and old["errand"] != "preempt":
             self.lost_in.setdefault(vm, self._clusters[home])
             self._awaiting_restart.add(vm)
-        if new is None and vm not in self._cloud.released:
+        if new is None and vm not in self._cloud.unwanted:
             if vm in self._awaiting_restart or (home is None and old["missing_at"] is None):
                 self._injector.fail(f"{vm} is forgotten while it waits for a host")
             self._check_forgotten(vm, old["last_cluster"] if home is None else self._clusters[home])

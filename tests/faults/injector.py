@@ -43,6 +43,7 @@ class Fault(StrEnum):
     CLOCK_FORWARD = "clock jumps forward"
     CLOCK_BACK = "clock jumps back"
     REFUSAL = "refusal that is not the host's fault"
+    FINAL_REFUSAL = "refusal that is not to be retried"
     INVENTORY_LATE = "late inventory"
     INVENTORY_SLOW = "inventory that is read while VMs move"
     HOSTS_LEFT_OUT = "inventory without some hosts' VMs"
@@ -52,6 +53,7 @@ class Fault(StrEnum):
     VM_LISTED_TWICE = "VM listed on a second host"
     VM_ON_UNKNOWN_HOST = "VM listed on an unknown host"
     GUEST_SWITCHED = "guest stops or starts"
+    GUEST_CRASHES = "guest crashes"
     GUEST_APPEARS = "guest appears"
     GUEST_VANISHES = "guest vanishes"
     GUEST_MOVES = "guest moves"
@@ -80,6 +82,7 @@ _CHANCES = {
     Fault.REPORT_REPEATED: 0.25,
     Fault.PROBE_FAILED: 0.25,
     Fault.PROBE_LATE: 0.25,
+    Fault.FINAL_REFUSAL: 0.03,
     Fault.INVENTORY_LATE: 0.25,
     Fault.INVENTORY_SLOW: 0.25,
     Fault.HOSTS_LEFT_OUT: 0.25,

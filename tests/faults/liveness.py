@@ -7,6 +7,7 @@ that a missed wake-up shows.
 import asyncio
 from collections.abc import Iterator, Mapping
 
+from tests.faults.cloud import tied, together
 from tests.faults.store import RowDict
 from tests.faults.workload import Workload
 from vmplan.cluster.facts import Facts
@@ -52,7 +53,7 @@ async def _abort_stuck_jobs(world: Workload) -> None:
     """Abort, once, each stuck job that has timed out. A released VM's deploy needs no operator."""
     for key, action in list(world.fleet.busy.items()):
         timed_out = world.db.row(ACTIONS, key).get("state") == "timeout"
-        unwanted = action.operation is Operation.DEPLOY and action.vm in world.cloud.released
+        unwanted = action.operation is Operation.DEPLOY and action.vm in world.cloud.unwanted
         stuck = world.fleet.jobs[key].stuck and key not in world.aborts.asked
         if stuck and timed_out and not unwanted:
             await world.abort(key)
@@ -70,7 +71,8 @@ async def _repair_drift(world: Workload) -> None:
                 world.injector.log(f"the operator removes the copy of {vm} on {host}")
                 world.drift.remove(vm, host)
     # A VM that was forgotten, or had a second copy, may have outlived its release.
-    if survivors := sorted(world.cloud.released & fleet.drifted & {*world.db.keys(VMS)}):
+    changed = fleet.drifted | world.drift.crashes
+    if survivors := sorted(world.cloud.unwanted & changed & {*world.db.keys(VMS)}):
         await world.ask("release", survivors, vms=survivors)
         if Operation.TERMINATE not in world.cloud.operations:
             for vm, host in [place for place in world.drift.idle() if place[0] in survivors]:
@@ -101,21 +103,30 @@ def _facts(world: Workload, vm: str) -> Facts:
 
 
 def _size(world: Workload, vm: str) -> Mapping[str, float]:
-    if _is_stray(world, vm) and vm not in world.cloud.unmanaged:
-        return world.cloud.size(vm, world.cloud.facts[vm][-1])
-    return world.cloud.size(vm, _facts(world, vm))
+    cloud, db = world.cloud, world.db
+    if not db.row(VMS, vm):
+        return cloud.size(vm, None if vm in cloud.unmanaged else cloud.facts[vm][-1])
+    # Only its facts could tell the controller the size of a guest that it has found.
+    if vm in world.fleet.drifted and vm in cloud.resizes:
+        return db.size(vm)
+    stored = _facts(world, vm)
+    replaced = vm in cloud.resizes and not db.facts(vm).get("resources")
+    return cloud.size(vm, None if replaced else stored)
 
 
 def _problems(world: Workload) -> Iterator[str]:
     fleet, db = world.fleet, world.db
     yield from (f"{action} still runs" for action in fleet.busy.values())
     yield from (f"#{row['id']} is still {row['state']}" for row in db.rows(ACTIONS))
+    yield from (f"the wait for #{key} does not end" for key in world.calls.awaited)
+    yield from (f"the time of {vm} is not up yet" for vm in world.endings.pending())
     if not (controllers := _lease_holders(world)):
         yield "no controller runs"
     rows, homes = {row["id"]: row for row in db.rows(VMS)}, fleet.homes
     for vm in sorted({*homes, *rows}):
-        unasked = vm in fleet.drifted and vm not in world.cloud.released
-        if vm not in world.wanted and not unasked and not _is_stray(world, vm):
+        unasked = vm in fleet.drifted and vm not in world.cloud.unwanted
+        wanted = vm in world.wanted and vm not in world.cloud.ended
+        if not wanted and not unasked and not _is_stray(world, vm):
             yield f"{vm} is not wanted, but is still there"
     for place in {**fleet.guests, **world.history.guests}:
         if (power := fleet.guests.get(place)) != (belief := world.history.guests.get(place)):
@@ -123,7 +134,8 @@ def _problems(world: Workload) -> Iterator[str]:
     for name, row in rows.items():
         if (home := homes.get(name)) != row["host"] or len(fleet.hosts_of(name)) > 1:
             yield f"{name} is on {list(fleet.hosts_of(name))}, but stored as on {row['host']}"
-        if row["state"] == "off" and name not in world.stopped | world.drift.switched:
+        may_be_off = world.cloud.stopped | world.drift.switched | world.drift.crashes
+        if row["state"] == "off" and name not in may_be_off:
             yield f"{name} is left powered off"
         newest = len(world.cloud.facts[name]) - 1
         if world.drift.changed and home and world.dispatch.revision(name) != newest:
@@ -137,6 +149,7 @@ def _problems(world: Workload) -> Iterator[str]:
             yield f"{name} could go to {host}{explanation}"
     for controller in controllers:
         yield from _usage_mismatches(world, controller)
+        yield from world.follower.differences(controller)
 
 
 def _usage_mismatches(world: Workload, controller: Controller) -> Iterator[str]:
@@ -186,16 +199,19 @@ def _must_leave(world: Workload, row: RowDict) -> bool:
         and Operation.MIGRATE in world.cloud.operations
         and vm.movable
         and not _facts(world, vm.id).immovable
-        and not (vm.beside or any(vm.id in other.beside for other in vms))
+        and not any(tied(vm, other) for other in vms if other is not vm)
         and row["failures"] < world.cloud.settings["tuning"].attempts
     )
 
 
 def _feasible_host(world: Workload, name: str, rows: dict[str, RowDict]) -> str | None:
     """A host that the controller should have given the VM, if there is one."""
-    cloud, vm, guests = world.cloud, world.cloud.vms[name], world.fleet.presence()
+    cloud, guests = world.cloud, world.fleet.presence()
     present = [place for place in guests if not _is_stray(world, place[0])]
-    homes, allowed, checker = dict(present), _facts(world, name).hosts, cloud.checker(present)
+    homes, allowed = dict(present), _facts(world, name).hosts
+    checker = cloud.checker(present, lambda other: _size(world, other))
+    vm = cloud.sized(name, _size(world, name))
+    mates = [other for other in homes if other != name and together(vm, cloud.vms[other])]
     cluster = cloud.hosts[homes[name]].cluster if name in homes else rows[name]["last_cluster"]
     if name not in homes and "deploy" not in cloud.operations:
         return None
@@ -212,7 +228,7 @@ def _feasible_host(world: Workload, name: str, rows: dict[str, RowDict]) -> str 
             and host not in reserved
             and cluster in (None, cloud.hosts[host].cluster)
             and not capacity_violation(cloud.hosts[host], _size(world, name), sizes)
-            and all(homes.get(leader) == host for leader in vm.beside)
+            and all(homes.get(leader) == host for leader in (*vm.beside, *mates))
             and not checker.rule_violation(vm, host)
         ):
             return host

@@ -41,6 +41,7 @@ class Inventory:
     unmanaged: dict[str, list[Unmanaged]] = attrs.Factory(dict)
     unreachable: dict[str, str] = attrs.Factory(dict)
     facts: dict[str, Facts] = attrs.Factory(dict)
+    crashed: dict[str, str] = attrs.Factory(dict)
     readmit: bool = True
     moments: dict[Placement, int] = attrs.Factory(dict)
     """The placements that it shows for certain, each with the index in its timeline."""
@@ -143,11 +144,13 @@ class InventoryPoller:
                 unmanaged.append(Unmanaged(name, vm.resources))
             elif power == "running" or with_off:
                 (running if power == "running" else off).append(vm)
+                if self._drift.has_crashed(name, host):
+                    inventory.crashed[name] = "its kernel panicked"
                 if facts := cloud.facts[name][-1]:
                     inventory.facts.setdefault(name, facts)
             else:
                 self._history.unlisted.add(place)
-                if name in self._drift.switched:
+                if name in self._drift.switched | self._drift.crashes:
                     fleet.drifted.add(name)
         for name in fleet.drifted:
             self._history.missable_at.setdefault(name, inventory.began)
@@ -202,7 +205,7 @@ class InventoryPoller:
         elusive = {vm for vm, host in inventory.places() if host not in current}
         for (vm, host), moment in inventory.moments.items():
             if host in current and self._is_news(inventory, vm, host, elusive=vm in elusive):
-                history.acknowledge((vm, host), moment)
+                history.acknowledge((vm, host), moment, "an inventory")
         copies = Counter(vm for vm, host in inventory.places() if host in current)
         for vm, count in copies.items():
             if count > 1 and history.unchanged(vm, began) and vm not in synced.set_aside:
@@ -233,5 +236,7 @@ class InventoryPoller:
         # That a VM has gone is no news while it has an action, even one that is not sent.
         gone = self._fleet.timeline[vm, host][inventory.moments[vm, host]] is None
         if gone and (elusive or not history.unchanged((vm, PLANNED), began)):
+            return False
+        if history.observed_at[vm] >= began:
             return False
         return history.unchanged(vm, began) and history.unchanged((vm, host), began)

@@ -14,7 +14,8 @@ from tests.faults.fleet import Fleet
 from tests.faults.injector import Fault, FaultInjector
 from tests.faults.store import Database, RowDict
 from vmplan.plan.action import Action, Operation, Outcome
-from vmplan.simulation.checker import capacity_violation, caps_of
+from vmplan.plan.limits import Limits
+from vmplan.simulation.checker import Resources, capacity_violation, caps_of
 from vmplan.state.persistence.tables import ACTIONS, HISTORY, HOSTS, VMS
 
 _ENDS_OF_AN_ANNOUNCEMENT = "aborted|cancelled|fenced|decommissioned|no room"
@@ -26,6 +27,7 @@ class _Sending(NamedTuple):
 
     order: int
     unreachable: frozenset[str]
+    limits: list[Limits]
 
 
 class SafetyChecker:
@@ -43,7 +45,7 @@ class SafetyChecker:
         db.after_commit.append(self._committed)
         fleet.misfires = self._misfires
         fleet.on_call.append(self._called)
-        fleet.on_start = lambda action: self._fail_on(action, self._violations(action))
+        fleet.on_start.append(lambda action: self._fail_on(action, self._violations(action)))
 
     def promise(self, subject: str, what: str, kept: Callable[[], object]) -> None:
         """Require `kept()` after every commit, until the subject gets another promise."""
@@ -82,7 +84,8 @@ class SafetyChecker:
 
     def _note_sending(self, row: RowDict) -> None:
         lost = frozenset(h for h in self._db.keys(HOSTS) if self._db.host_status(h).get("lost"))
-        self._sendings[row["id"]] = _Sending(next(self._send_order), lost)
+        limits = list(self._db.holder.limits) if self._db.holder else []
+        self._sendings[row["id"]] = _Sending(next(self._send_order), lost, limits)
         for host in sorted(lost & {row["host"], row["source"]}):
             self._injector.fail(f"#{row['id']} is sent, although {host} is known to be unreachable")
 
@@ -151,39 +154,62 @@ class SafetyChecker:
         home, expected = fleet.homes.get(vm.id), None if deploys else action.source or action.host
         if home != expected and vm.id not in fleet.drifted:
             yield f"its VM is on {home or 'no host'}"
-        if action.operation is Operation.TERMINATE and vm.id not in cloud.released:
+        if action.operation is Operation.TERMINATE and vm.id not in cloud.unwanted:
             self._injector.counts["preemption"] += 1
             if vm.application is None:
                 yield "its VM is wanted, and no queue can preempt it"
-        checker = cloud.checker(p for p in fleet.presence() if p[0] not in fleet.drifted)
-        if deploys or action.source:
-            others = [cloud.size(other) for other in checker.present[action.host] if other != vm.id]
-            if why := capacity_violation(cloud.hosts[action.host], vm.resources, others):
-                yield f"{action.host} is over capacity: {why}"
-            if why := checker.rule_violation(vm, action.host):
-                yield f"a hard rule is broken: {why}"
+        if not (added := self._added_by(action)):
+            return
+        places = [place for place in fleet.presence() if place[0] not in fleet.drifted]
+        checker = cloud.checker(places, fleet.size)
+        there = [other.resources for other in checker.present[action.host].values()]
+        if why := capacity_violation(cloud.hosts[action.host], added, there):
+            yield f"{action.host} is over capacity: {why}"
+        if (deploys or action.source) and (why := checker.rule_violation(vm, action.host)):
+            yield f"a hard rule is broken: {why}"
         # An application may be running because an inventory found its VM, which no limit refuses.
         found = {cloud.vms[name].application for name in fleet.drifted}
-        if deploys and (why := checker.quota_violation(vm, uncounted=found)):
+        if not action.source and (why := checker.quota_violation(cloud.sized(vm.id, added), found)):
             yield f"a tenant is over its quota: {why}"
+
+    def _added_by(self, action: Action) -> Resources:
+        """What an action adds to the load of its host, from its start."""
+        vm, cloud = action.vm, self._cloud
+        drifted = vm in self._fleet.drifted
+        if action.operation is Operation.DEPLOY or action.source:
+            # Only its facts could tell the controller the size of a guest that it has found.
+            return cloud.smallest.get(vm, cloud.size(vm)) if drifted else cloud.size(vm)
+        if action.operation is not Operation.RESIZE or action.spec is None or drifted:
+            return {}
+        size, grown = cloud.size(vm), cloud.size(vm, cloud.facts[vm][-1])
+        return {r: n - size[r] for r, n in action.spec.resources.items() if n > grown[r]}
 
     def _over_caps(self, action: Action) -> Iterator[str]:
         # An action that timed out in a hung driver holds no slot when at last it starts.
         if self._holds_no_slot(action):
             return
         holders = [action, *(a for a in self._fleet.busy.values() if not self._holds_no_slot(a))]
-        cloud = self._cloud
-        caps = [caps_of(a, cloud.hosts[a.host].cluster, cloud.limits) for a in holders]
+        holders.sort(key=lambda holder: self._sendings[holder.id].order)
+        # Each was sent while all those before it held their slots, under the limits of its time.
+        for count in range(holders.index(action) + 1, len(holders) + 1):
+            sending = self._sendings[holders[count - 1].id]
+            excesses = [self._excess(holders[:count], sending, each) for each in sending.limits]
+            if all(excesses):
+                yield excesses[0]
+
+    def _excess(self, holders: list[Action], sending: _Sending, limits: Limits) -> str:
+        """A cap that the last of some actions has passed. Empty if there is none."""
+        caps = [caps_of(a, self._cloud.hosts[a.host].cluster, limits) for a in holders]
         # A holder had no slot of its cluster if its host was out of reach when the last was sent.
-        unreachable = max(self._sendings[holder.id] for holder in holders).unreachable
         for holder, scopes in zip(holders, caps, strict=True):
-            if unreachable & {holder.host, holder.source}:
+            if sending.unreachable & {holder.host, holder.source}:
                 for scope in [scope for scope in scopes if "cluster" in scope]:
                     del scopes[scope]
-        for scope, cap in caps[0].items():
+        for scope, cap in caps[-1].items():
             used = sum(scope in scopes for scopes in caps)
             if cap is not None and used > cap:
-                yield f"{used} actions run at once, over the cap of {cap} on {scope}"
+                return f"{used} actions run at once, over the cap of {cap} on {scope}"
+        return ""
 
     def _holds_no_slot(self, action: Action) -> bool:
         """Whether an action has timed out, or is a download on a host that has been let go."""

@@ -5,11 +5,15 @@ The store of a crashed process lets nothing through, so the controller's clean-u
 
 import asyncio
 import json
+from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
+from tests.faults.cloud import greater
 from tests.faults.injector import Fault, FaultInjector
 from vmplan.errors import DatabaseInUse, StoreError
+from vmplan.plan.limits import Limits
+from vmplan.simulation.checker import Resources
 from vmplan.simulation.clock import now
 from vmplan.state.persistence.rows import dump
 from vmplan.state.persistence.tables import (
@@ -17,6 +21,7 @@ from vmplan.state.persistence.tables import (
     COMMANDS,
     HISTORY,
     HOSTS,
+    VM_DATA,
     VMS,
     Changes,
     HistoryQuery,
@@ -29,6 +34,7 @@ from vmplan.stores.lease import Lease
 from vmplan.stores.memory import MemoryStore
 
 LEASE = 4.0
+RESIDENT = "running", "off"
 RowDict = dict[str, Any]
 
 
@@ -38,9 +44,13 @@ class Database(MemoryStore):
         self.holder: FaultyStore | None = None
         self.leased_until = 0.0
         self.loads = 0
+        self.committed_at = 0.0
+        """The time of the last commit's batch, by its controller's clock."""
         self.after_commit: list[Callable[[], None]] = []
         self._injector = injector
         self._answers: dict[int, asyncio.Future[RowDict]] = {}
+        self._named: dict[Table, dict[object, RowDict]] = defaultdict(dict)
+        """The rows that have been read by column name since they were written."""
 
     @property
     def free(self) -> bool:
@@ -51,10 +61,31 @@ class Database(MemoryStore):
 
     def row(self, table: Table, key: object) -> RowDict:
         """A row by column name. Empty if there is no such row."""
-        return dict(zip(table.columns, self._tables[table].get(key, ()), strict=False))
+        if key not in self._tables[table]:
+            return {}
+        if key not in (named := self._named[table]):
+            named[key] = dict(zip(table.columns, self._tables[table][key], strict=True))
+        return named[key]
 
     def rows(self, table: Table) -> list[RowDict]:
         return [self.row(table, key) for key in self._tables[table]]
+
+    def action(self, key: int) -> RowDict:
+        """An action's open row, or else its last in the history."""
+        ended = (row for row in reversed(self.rows(HISTORY)) if row["id"] == key)
+        return self.row(ACTIONS, key) or next(ended, {})
+
+    def facts(self, vm: str) -> RowDict:
+        found: RowDict = json.loads(self.row(VM_DATA, vm).get("facts") or "{}")
+        return found
+
+    def size(self, vm: str) -> Resources:
+        """A known VM's description, corrected by its facts."""
+        return {**json.loads(self.row(VMS, vm)["resources"]), **self.facts(vm).get("resources", {})}
+
+    def peak(self, vm: str) -> Resources:
+        """The same, with the growth of its open resize."""
+        return greater(self.size(vm), json.loads(self.row(VMS, vm)["resizing"] or "{}"))
 
     def host_status(self, host: str) -> RowDict:
         found: RowDict = json.loads(self.row(HOSTS, host).get("standing", "{}"))
@@ -73,6 +104,10 @@ class Database(MemoryStore):
 
     async def commit(self, changes: Changes, now: float) -> None:
         await super().commit(changes, now)
+        self.committed_at = now
+        for table, rows in changes.put.items():
+            for row in rows:
+                self._named[table].pop(row[0], None)
         if words := _summary(changes):
             self._injector.log(f"commit: {words}")
         for key, *_, answer in changes.put.get(COMMANDS, ()):
@@ -93,6 +128,8 @@ class FaultyStore:
         self.lease = Lease(LEASE, now)
         self.dead = False
         self.partitioned_until = 0.0
+        self.limits: list[Limits] = []
+        """Those of its process. During a `configure` there are two, and either may be in force."""
         self.on_crash: Callable[[], None] = lambda: None
         self.before_commit: Callable[[], None] = lambda: None
         self._db = db
@@ -207,6 +244,6 @@ def _summary(changes: Changes) -> str:
 _WORDS = {
     HISTORY: "#{id} {state} ({detail})",
     ACTIONS: "#{id} {operation} {vm} {host} {state}",
-    VMS: "{id} {state} on {host} ({errand})",
+    VMS: "{id} {state} on {host} {resources}{resizing} ({reason}) ({errand})",
     HOSTS: "{id} {standing}",
 }

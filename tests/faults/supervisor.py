@@ -6,7 +6,7 @@ Nobody tells a deposed process that it has lost the lease, so it goes on taking 
 import asyncio
 import contextlib
 from collections.abc import Awaitable, Callable, Iterator
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import attrs
 
@@ -18,6 +18,7 @@ from tests.faults.store import LEASE, Database, FaultyStore
 from vmplan.cluster.rules.rule import Moment
 from vmplan.errors import Closed, StoreError
 from vmplan.plan.action import Outcome
+from vmplan.plan.limits import Limits
 from vmplan.runtime.controller import Controller
 from vmplan.state.persistence.tables import ACTIONS
 from vmplan.state.queries.recount import mismatches
@@ -82,6 +83,22 @@ class Supervisor:
             except Unanswered:
                 await self._injector.sleep(0.5, 3)
 
+    async def configure(self, limits: Limits, **others: Any) -> None:
+        """Try once to change a process's settings. A call that fails must change nothing."""
+
+        async def change(controller: Controller) -> None:
+            store = next(p.store for p, serving in self.serving.items() if serving is controller)
+            if len(store.limits) == 1:
+                store.limits.append(limits)
+                try:
+                    await controller.configure(limits=limits, **others)
+                    store.limits.reverse()
+                finally:
+                    store.limits.pop()
+
+        with contextlib.suppress(Unanswered):
+            await self.call(change)
+
     async def _report(self, action_id: int, outcome: Outcome) -> None:
         self._injector.log(f"report of #{action_id}: {outcome}")
         with contextlib.suppress(Unanswered):
@@ -96,13 +113,14 @@ class Supervisor:
             self.serving.pop(process, None)
             process.task.cancel()
 
-        store.on_crash = crashed
+        store.on_crash, store.limits = crashed, [self._cloud.limits]
         injector.log(f"process {process.number} starts")
         driver = FaultyDriver(self._cloud, self._fleet, store, injector, self._report)
         opening = Controller.open(store, driver, clock=injector.clock, **self._cloud.settings)
         # A start fails if its first read or commit does.
         with contextlib.suppress(StoreError):
             async with opening as controller:
+                driver.expects_calls = True
                 store.before_commit = lambda: self._recount(controller)
                 self.serving[process] = controller
                 try:

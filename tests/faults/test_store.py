@@ -43,6 +43,7 @@ async def test_nothing_that_a_crashed_process_had_begun_reaches_the_store_or_the
     injector, db, store = await owner(Fault.HANG_BEFORE)
     fleet = Fleet(cloud := Cloud(injector.rng), injector)
     driver = FaultyDriver(cloud, fleet, store, injector, None)
+    driver.expects_calls = True
     calls = store.commit(CHANGE, 0), driver.apply(Action.deploy("a", host="h1"))
     begun = asyncio.gather(*calls, return_exceptions=True)
     await asyncio.sleep(0)

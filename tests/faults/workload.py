@@ -12,15 +12,20 @@ from typing import Any
 import attrs
 
 from tests.faults.aborts import AbortChecker
+from tests.faults.calls import VMCalls
 from tests.faults.cloud import OUTSIDE, TIMEOUT, Cloud, data_of
 from tests.faults.dispatch import DispatchChecker
 from tests.faults.drift import Drift
+from tests.faults.endings import EndingChecker
 from tests.faults.fleet import Fleet
+from tests.faults.follower import Follower
 from tests.faults.history import HistoryChecker
 from tests.faults.images import ImageChecker
 from tests.faults.injector import Fault, FaultInjector
+from tests.faults.observer import Observer
 from tests.faults.poller import InventoryPoller
 from tests.faults.safety import SafetyChecker
+from tests.faults.sizes import SizeChecker
 from tests.faults.store import LEASE, Database
 from tests.faults.supervisor import Supervisor, Unanswered
 from vmplan.cluster.host_status import Hold
@@ -29,7 +34,7 @@ from vmplan.plan.action import Action, Operation, Outcome
 from vmplan.plan.submission import Plan, Receipt
 from vmplan.runtime.controller import Controller
 from vmplan.state.commands.plans import Submit
-from vmplan.state.persistence.tables import ACTIONS, HISTORY, HOSTS, PLANS, VMS
+from vmplan.state.persistence.tables import ACTIONS, HOSTS, PLANS, VMS
 
 _STEP_COUNTS = 3, 3, 5, 5, 8, 18
 """How many things users do. Most faults need few, and a short trace is easier to read."""
@@ -50,21 +55,29 @@ class Workload:
         self.db = db = Database(injector)
         self.fleet = fleet = Fleet(cloud, injector)
         self.supervisor = Supervisor(cloud, db, fleet, injector)
-        self.safety = SafetyChecker(cloud, db, fleet, injector)
+        self.drift = drift = Drift(cloud, db, fleet, injector)
         self.history = history = HistoryChecker(cloud, db, fleet, injector)
+        self.endings = EndingChecker(cloud, db, drift, history, injector)
+        # This comes first, since it tells the other checks which VMs are no longer wanted.
+        db.after_commit.append(self.endings.committed)
+        self.safety = SafetyChecker(cloud, db, fleet, injector)
+        self.calls = calls = VMCalls(cloud, db, fleet, self.supervisor, injector)
         self.dispatch = dispatch = DispatchChecker(cloud, db, fleet, history, injector)
         self.aborts = aborts = AbortChecker(cloud, db, fleet, injector)
         images = ImageChecker(cloud, db, fleet, injector)
         db.after_commit += [history.committed, aborts.committed, dispatch.committed]
         fleet.on_call += [dispatch.called, aborts.called, images.called]
-        self.drift = Drift(cloud, db, fleet, injector)
+        db.after_commit += [SizeChecker(cloud, db, fleet, injector).committed, calls.committed]
+        fleet.on_start.append(calls.started)
+        self.observer = Observer(fleet, drift, self.supervisor, history, injector)
+        self.follower = Follower(cloud, db, self.supervisor, injector)
+        drift.on_change = self._notice
         self.poller = InventoryPoller(
             cloud, db, fleet, self.drift, self.supervisor, history, self.safety, injector
         )
         self.wanted: list[str] = []
-        self.stopped: set[str] = set()
-        """The VMs that an operator may have left powered off."""
         self.activities: list[Activity] = [self._request] * 4
+        self.activities += [self._call] * injector.rng.choice((2, 6, 30))
         self.activities += [
             self._release,
             self._plan,
@@ -72,6 +85,7 @@ class Workload:
             self._cancel_or_resolve,
             self._sync,
             self._abort,
+            self._configure,
         ] * 2
         self.activities += [
             self._rebalance,
@@ -81,6 +95,7 @@ class Workload:
             self._record_facts,
             self._announce,
             self._change_mind,
+            self.observer.observe,
         ]
         self.poll_every = injector.rng.choice((0, 2, 5))
         """Seconds between inventories; with 0 they come only now and then."""
@@ -101,6 +116,7 @@ class Workload:
         await self.supervisor.call_until_answered(
             lambda c: c.configure(queues=cloud.queues, quotas=cloud.quotas)
         )
+        injector.spawn(self.follower.follow())
         tasks = self._tasks
         tasks += [injector.spawn(self._request()) for _ in range(2)]
         if self.poll_every:
@@ -181,11 +197,26 @@ class Workload:
                 return []
         else:
             vms = [self.cloud.vm() for _ in range(self._rng.randint(1, 3))]
-        if await self.ask("request", vms, vms=vms):
-            for vm in vms:
+        granted = await self.ask("request", vms, vms=vms)
+        for vm in vms:
+            # A second try is refused if the time of one of the VMs is up by then.
+            if granted or (self.db.row(VMS, vm.id) and self.cloud.ended & {v.id for v in vms}):
                 self.wanted.append(vm.id)
                 self._promise_vm(vm.id, released=False)
         return [vm.id for vm in vms]
+
+    async def _call(self) -> None:
+        """Make some calls on a VM: mostly one that has a host, for which the user waits a while."""
+        for _ in range(self._rng.choice((0, 10, 10, 10))):
+            if not self.history.booked:
+                await self.injector.sleep(0, 3)
+        if vms := [vm for vm in self.wanted if self.db.row(VMS, vm)]:
+            placed = [vm for vm in vms if vm in self.history.booked]
+            await self.calls.some(self._rng.choice(vms + placed * 5))
+
+    def _notice(self, vm: str, host: str) -> None:
+        if self.injector.maybe(0.4):
+            self._tasks.append(self.injector.spawn(self.observer.look_at(vm, host)))
 
     async def _change_mind(self) -> None:
         """Request VMs, and release one at about the time when it starts."""
@@ -212,7 +243,9 @@ class Workload:
             vm,
             f"the {'release' if released else 'request'} of {vm}",
             lambda: (
-                self.db.row(VMS, vm).get("released", True) == released or vm in self.fleet.drifted
+                self.db.row(VMS, vm).get("released", True) == released
+                or vm in self.fleet.drifted
+                or vm in self.cloud.ended
             ),
         )
 
@@ -359,7 +392,7 @@ class Workload:
             elif self.injector.maybe(0.5):
                 actions.append(Action.migrate(vm, source=home, host=target, after=after))
             else:
-                self.stopped.add(vm)
+                self.cloud.stopped.add(vm)
                 actions += [Action.poweroff(vm, host=home), Action.resume(vm, host=home)]
         if self.injector.maybe(0.2):
             target = rng.choice(list(self.cloud.hosts))
@@ -400,9 +433,8 @@ class Workload:
             if not any(f"unknown host {host!r}" in str(error) for host in self.cloud.ever_retired):
                 raise
             return
-        known = {*self.db.keys(ACTIONS), *(row["id"] for row in self.db.rows(HISTORY))}
         for action in receipt.accepted:
-            if action.id not in known:
+            if not self.db.action(action.id):
                 self.injector.fail(f"acknowledged but lost: {action}")
 
     async def _cancel_or_resolve(self) -> None:
@@ -410,7 +442,7 @@ class Workload:
             row = self._rng.choice(rows)
             job = self.fleet.jobs.get(row["id"])
             if job is None:
-                self.stopped.add(row["vm"])
+                self.cloud.stopped.add(row["vm"])
                 await self.ask("cancel", row["id"], action=row["id"])
             elif job.outcome is not Outcome.RUNNING:
                 self._log_call("resolve", row["id"])
@@ -427,7 +459,7 @@ class Workload:
     async def abort(self, key: int) -> None:
         self.aborts.asked.add(key)
         if row := self.db.row(ACTIONS, key):
-            self.stopped.add(row["vm"])
+            self.cloud.stopped.add(row["vm"])
         if await self.ask("abort", key, action=key):
             self.safety.promise(
                 f"#{key}",
@@ -436,6 +468,15 @@ class Workload:
             )
         elif self.cloud.can_abort and self.db.row(ACTIONS, key):
             self.injector.fail(f"the abort of #{key} is refused, although it is open")
+
+    async def _configure(self) -> None:
+        """Change the caps and the policy, mostly while actions are in flight."""
+        for _ in range(5):
+            if not self.fleet.busy:
+                await self.injector.sleep(0, 2)
+        caps, policy = self.cloud.caps(), self._rng.choice(("spread", "pack"))
+        self._log_call("configure", f"{caps} {policy}")
+        await self.supervisor.configure(attrs.evolve(self.cloud.limits, **caps), policy=policy)
 
     async def _pause(self) -> None:
         cluster = self._rng.choice([None, *self.cloud.clusters])
