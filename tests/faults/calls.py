@@ -57,7 +57,9 @@ class VMCalls:
         self._moves: set[int] = set()
 
     async def some(self, vm: str) -> None:
-        for _ in range(self._rng.choice((1, 2, 4))):
+        for _ in range(self._rng.choice((1, 3, 5))):
+            while not self._supervisor.serving:
+                await self._injector.sleep(0, 1)
             async with self._locks[vm]:
                 await self._rng.choice(self.kinds)(vm)
             await self._injector.sleep(0, self._rng.choice((0, 0, 4)))

@@ -10,7 +10,7 @@ import attrs
 import pytest
 
 from tests.faults import liveness, supervisor
-from tests.faults.cloud import Cloud
+from tests.faults.cloud import OWN_OPERATION, Cloud
 from tests.faults.fleet import Fleet
 from tests.faults.injector import Fault
 from tests.faults.run import run_seed
@@ -66,10 +66,12 @@ def after(monkeypatch):
 def focus(after, monkeypatch):
     """Inject only some faults, and often, and have users do only what the bug needs to show."""
 
-    def choose(*faults, work="request", poll_every=2):
+    def choose(*faults, work="request", poll_every=2, calls=""):
         def steer(world, _, injector):
             injector.chances = dict.fromkeys(faults, 0.5)
             world.activities = [getattr(world, f"_{activity}") for activity in work.split()]
+            world.calls.kinds = [getattr(world.calls, kind) for kind in calls.split()]
+            world.warms_up = bool(calls)
             world.poll_every = poll_every
 
         after(Workload, "__init__", steer)
@@ -84,7 +86,7 @@ def able(after):
     """A driver that can prefetch and abort, and hosts with room for two images."""
 
     def equip(cloud, *_):
-        cloud.operations, cloud.can_abort = set(Operation), True
+        cloud.operations, cloud.can_abort = {*Operation, OWN_OPERATION}, True
         cloud.hosts = {name: attrs.evolve(h, max_images=2) for name, h in cloud.hosts.items()}
 
     after(Cloud, "__init__", equip)
@@ -230,7 +232,7 @@ def test_passing_over_an_inventorys_news_is_caught(monkeypatch, focus):
 def test_one_orphan_that_voids_an_inventory_is_caught(monkeypatch, focus):
     monkeypatch.setattr(sync_vms, "accept_valid", lambda items, take, _: take(items) or {})
     focus(Fault.ORPHAN)
-    assert caught("unexpected InputError.*application")
+    assert caught("unexpected (NotFound|Conflict).*application")
 
 
 def test_strays_that_take_no_room_are_caught(after, focus):

@@ -28,7 +28,9 @@ def script(*arguments, hash_seed=0):
 def test_the_quick_set_passes_and_meets_every_kind_of_fault_and_of_work():
     work = "request release drain undrain cordon fence sync rebalance plan application"
     work += " decommission occupy facts announcement abort eviction progress"
+    work += " snapshot observe configure wait checkpoint"
     kinds = {*Fault, *Operation, *work.split(), "console command", "owner deposed", "aborted job"}
+    kinds |= {"migration for a move", "end by deadline", "end by ttl", "end by on_lost"}
     counts = Counter()
     # Any change to the scheduler deals the faults anew, so a rare one may need a few more seeds.
     for seed in range(20 * QUICK):

@@ -95,10 +95,12 @@ class Workload:
             self._record_facts,
             self._announce,
             self._change_mind,
-            self.observer.observe,
+            self._observe,
         ]
         self.poll_every = injector.rng.choice((0, 2, 5))
         """Seconds between inventories; with 0 they come only now and then."""
+        self.warms_up = injector.maybe(0.4)
+        """Whether users begin only once some VMs run."""
         self._rng = injector.rng
         self._host_locks: dict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
         self._tasks: list[asyncio.Task[None]] = []
@@ -121,6 +123,8 @@ class Workload:
         tasks += [injector.spawn(self._request()) for _ in range(2)]
         if self.poll_every:
             tasks.append(injector.spawn(self._poll()))
+        if self.warms_up:
+            await self._until(lambda: len(self.history.booked) > 1)
         for _ in range(self._rng.choice(_STEP_COUNTS)):
             await asyncio.sleep(self._rng.choice((0.1, 2, 8)) * self._rng.random())
             tasks.append(injector.spawn(self._rng.choice(self.activities)()))
@@ -140,6 +144,12 @@ class Workload:
         await self.supervisor.call_until_answered(
             lambda controller: controller.sync(map(self.poller.describe, cloud.hosts))
         )
+
+    async def _until(self, condition: Callable[[], object]) -> None:
+        """Wait for something, but only for a while."""
+        for _ in range(10):
+            if not condition():
+                await self.injector.sleep(0, 2)
 
     def _inject_process_faults(self) -> None:
         injector, rng = self.injector, self._rng
@@ -207,12 +217,14 @@ class Workload:
 
     async def _call(self) -> None:
         """Make some calls on a VM: mostly one that has a host, for which the user waits a while."""
-        for _ in range(self._rng.choice((0, 10, 10, 10))):
-            if not self.history.booked:
-                await self.injector.sleep(0, 3)
+        if self.injector.maybe(0.75):
+            await self._until(lambda: self.history.booked)
         if vms := [vm for vm in self.wanted if self.db.row(VMS, vm)]:
             placed = [vm for vm in vms if vm in self.history.booked]
             await self.calls.some(self._rng.choice(vms + placed * 5))
+
+    async def _observe(self) -> None:
+        await self.observer.observe()
 
     def _notice(self, vm: str, host: str) -> None:
         if self.injector.maybe(0.4):
@@ -450,9 +462,7 @@ class Workload:
 
     async def _abort(self) -> None:
         """Abort an open action: mostly one in flight, for which the operator waits a while."""
-        for _ in range(10):
-            if not self.fleet.busy:
-                await self.injector.sleep(0, 2)
+        await self._until(lambda: self.fleet.busy)
         if keys := self.db.keys(ACTIONS):
             await self.abort(self._rng.choice([*keys, *list(self.fleet.busy) * 3]))
 
@@ -471,9 +481,7 @@ class Workload:
 
     async def _configure(self) -> None:
         """Change the caps and the policy, mostly while actions are in flight."""
-        for _ in range(5):
-            if not self.fleet.busy:
-                await self.injector.sleep(0, 2)
+        await self._until(lambda: self.fleet.busy)
         caps, policy = self.cloud.caps(), self._rng.choice(("spread", "pack"))
         self._log_call("configure", f"{caps} {policy}")
         await self.supervisor.configure(attrs.evolve(self.cloud.limits, **caps), policy=policy)
