@@ -5,7 +5,6 @@ from hypothesis import strategies as st
 from hypothesis.stateful import precondition, rule
 
 from tests.state import rule_checker
-from tests.state.books_audit import HOSTS
 from tests.state.books_steps import Steps, host_ids, pick, picks
 from tests.state.fleet_model import SIZES, VMS, milli
 from vmplan import Conflict, Facts
@@ -16,36 +15,54 @@ from vmplan.state.commands.operations import Perform, Reboot, Start, Stop
 from vmplan.state.commands.vms import RecordFacts
 from vmplan.state.queries.explain import explain
 
-ENDS = [*[{}] * 4, {"ttl": 45}, {"deadline": 5}, {"on_lost": "restart"}, {"on_lost": "forget"}]
+ENDS = [{}, {"ttl": 45}, {"deadline": 5}, {"on_lost": "restart"}, {"on_lost": "forget"}]
 AMOUNTS = [{"memory": 1}, {"memory": 5}, {"memory": 7}, {"cpu": 0.8}, {"cpu": 0.2, "memory": 6}]
 CALLS = "stop", "start", "reboot", "perform", "move", "resize"
+SEEN = "running", "off", "crashed", "crashed", "gone"
 
 amounts = st.sampled_from(AMOUNTS)
-calls = st.one_of(
-    st.tuples(st.sampled_from(["stop", "start", "reboot", "perform"]), picks),
-    st.tuples(st.just("move"), st.sampled_from([None, None, *HOSTS])),
-    st.tuples(st.just("resize"), amounts),
-)
+# Hypothesis draws a seed, not each step: a call then comes far more often when it can be accepted.
+dice = st.randoms(use_true_random=True)
 
 
 class Calls(Steps):
+    @rule(random=dice)
+    def use(self, random):
+        """Calls, results and facts in quick succession."""
+        for _ in range(8):
+            step = random.choice([*["call"] * 4, *["result"] * 3, "observe", "measure"])
+            which = random.randrange(24)
+            if step == "result" and self.fleet.flying:
+                for _ in range(len(self.fleet.flying)):
+                    if self.fleet.flying:
+                        self.result(which, random.choice([*["done"] * 6, "failed", "hopeless"]))
+            elif step == "observe" and self.fleet.homes:
+                self.observe(which, random.choice(SEEN), None)
+            elif step == "measure" and self.fleet.homes:
+                self.measure(which, random.choice(AMOUNTS))
+            elif self.wanted:
+                self.call(random)
+            self.the_books_are_the_sum_of_the_vms_and_the_actions()
+
     @precondition(lambda self: self.wanted)
-    @rule(which=picks, calls=st.lists(calls, min_size=1, max_size=4))
-    def call(self, which, calls):
-        """Calls back to back on one VM, which more often than not has a host or an action."""
-        busy = [record.action.vm for record in self.actions if record.action.vm]
-        name = pick([*busy, *self.fleet.homes, *self.state.inventory.vms], which)
-        for verb, argument in calls:
+    @rule(random=dice)
+    def call(self, random):
+        """Calls back to back on one VM, which more often than not has a host, and a tie."""
+        fleet = self.fleet
+        tied = sorted(a for a, _, _ in rule_checker.united(fleet.vms, fleet.hosts, fleet.homes))
+        name = random.choice([*tied * 3, *[*fleet.homes] * 3, *self.state.inventory.vms])
+        verbs = [*CALLS, "resize", *["move"] * (5 if name in tied else 1)]
+        for verb in random.choices(verbs, k=random.randint(1, 3)):
             if name not in self.state.inventory.vms:
                 return
             records, first = dict(self.state.ledger.records), self.state.ledger.next_id
             vms = dict(self.state.inventory.vms)
             if verb == "move":
-                receipt = self.move(name, argument if argument in self.fleet.hosts else None)
+                receipt = self.move(name, random.choice([None, None, *fleet.hosts]))
             elif verb == "resize":
-                receipt = self.resize(name, argument)
+                receipt = self.resize(name, random.choice(AMOUNTS))
             else:
-                receipt = self.in_place(name, verb, argument)
+                receipt = self.in_place(name, verb, random.randrange(24))
             if receipt.refused and not receipt.accepted:
                 assert (self.state.ledger.records, self.state.inventory.vms) == (records, vms)
             gone = [records[key].action for key in records.keys() - self.state.ledger.records]
@@ -120,10 +137,8 @@ class Calls(Steps):
         assert not (receipt.refused and (fits or receipt.accepted))
         if receipt.accepted:
             *moves, resize = receipt.accepted
-            assert (resize.operation, fleet.new_sizes.setdefault(resize.id, size)) == (
-                "resize",
-                size,
-            )
+            assert resize.operation == "resize"
+            assert fleet.new_sizes.setdefault(resize.id, size) == size
             assert not (fits and moves)
             if resize.id >= first:
                 assert not (self.taken(resize.host) - self.capacity(resize.host)) & growth
@@ -162,11 +177,7 @@ class Calls(Steps):
         self.commit()
 
     @precondition(lambda self: self.state.inventory.vms)
-    @rule(
-        which=picks,
-        seen=st.sampled_from(["running", "off", "crashed", "crashed", "gone"]),
-        host=st.none() | st.none() | host_ids,
-    )
+    @rule(which=picks, seen=st.sampled_from(SEEN), host=st.none() | host_ids)
     def observe(self, which, seen, host):
         """A fact counts only for a VM with no action in flight, and only if it is of its host."""
         fleet = self.fleet

@@ -22,6 +22,7 @@ from vmplan.state.batch import advance, tick
 from vmplan.state.commands.base import ConsoleCommand
 from vmplan.state.commands.images import Prefetch
 from vmplan.state.commands.plans import Pause, Resume, Submit
+from vmplan.state.commands.settings import Reconfigure
 from vmplan.state.commands.vms import Adopt, Release, Request
 from vmplan.state.cycle import begin_cycle
 from vmplan.state.persistence.tables import HISTORY, LIVE_TABLES
@@ -183,6 +184,13 @@ class Steps(Audit):
     @rule(image=st.sampled_from(IMAGES))
     def announce(self, image):
         Prefetch(image).run(self.state, self.now)
+        self.commit()
+
+    @rule(per_host=st.sampled_from([1, 2, None]), timeout=st.sampled_from([3, 10, 60]))
+    def configure(self, per_host, timeout):
+        limits = attrs.evolve(self.settings.limits, per_host=per_host, timeout=timeout)
+        Reconfigure(limits=limits).run(self.state, self.now)
+        self.settings = attrs.evolve(self.settings, limits=limits)
         self.commit()
 
     @rule(paused=st.booleans())

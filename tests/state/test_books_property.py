@@ -10,7 +10,7 @@ from hypothesis.stateful import initialize, precondition, rule
 
 from tests.state import rule_checker
 from tests.state.books_audit import HOSTS
-from tests.state.books_calls import ENDS, Calls
+from tests.state.books_calls import ENDS, Calls, dice
 from tests.state.books_steps import host_ids, pick, picks
 from tests.state.fleet_model import VMS
 from vmplan import Group, InputError
@@ -49,13 +49,14 @@ RULES = [
     {"groups": [Group.apart("pairs", by="rack", limit=2)]},
     *({"groups": [Group.apart("domains", by="rack", domain=domain)]} for domain in "ab"),
 ]
+TIES = [{"beside": ["v1"]}, {"groups": [Group.together("host")]}]
 starts = {
     "per_host": st.sampled_from([1, None]),
     "policy": st.sampled_from(["spread", "pack"]),
     "prompt": st.sampled_from([True, True, False]),
     "fetches": st.booleans(),
     "paused": st.booleans(),
-    "ends": st.lists(st.sampled_from(ENDS), min_size=len(VMS), max_size=len(VMS)),
+    "random": dice,
 }
 
 
@@ -69,14 +70,16 @@ def ruled(vm, rules):
 
 class Books(Calls):
     @initialize(**starts)
-    def start(self, per_host, policy, prompt, fetches, paused, ends):
-        self.open(per_host, policy, prompt, fetches, ends)
+    def start(self, per_host, policy, prompt, fetches, paused, random):
+        self.open(per_host, policy, prompt, fetches, random.choices(ENDS, k=len(VMS)))
         for host in HOSTS[:3]:
             self.describe_host(host, memory=8, ratio=1, cluster="default")
         self.adopt(["v0", "v4"], "h0")
         self.adopt(["v2"], "h1")
         self.pause(paused)
         self.request(list(VMS)[:-1])
+        if random.random() < 0.3:
+            self.use(random)
 
 
 class Rules(Calls):
@@ -87,18 +90,30 @@ class Rules(Calls):
         paints=st.lists(st.tuples(picks, picks), min_size=len(VMS), max_size=len(VMS)),
         memory=st.sampled_from([8, 12]),
     )
-    def start(self, per_host, policy, prompt, fetches, paused, ends, palette, paints, memory):
-        self.open(per_host, policy, prompt, fetches, ends)
+    def start(self, per_host, policy, prompt, fetches, paused, random, palette, paints, memory):
+        self.open(per_host, policy, prompt, fetches, random.choices(ENDS, k=len(VMS)))
         self.palette = palette
         for number, host in enumerate(HOSTS):
             self.describe_host(host, memory, 1.5, "default", f"r{number % 2}")
         self.pause(paused)
         for name, (paint, _) in zip(VMS, paints, strict=True):
             self.fleet.vms[name] = ruled(self.fleet.vms[name], pick(palette, paint))
+        if in_use := random.random() < 0.3:
+            self.adopt_a_group(random)
         for name, (_, home) in zip(VMS, paints, strict=True):
             if home % 8 < len(HOSTS):
                 self.adopt([name], HOSTS[home % 8])
         self.request(list(VMS))
+        if in_use:
+            self.rest()
+            self.use(random)
+
+    def adopt_a_group(self, random):
+        """Small VMs that must move together. Chance seldom puts such on one host."""
+        names, tie = ["v1", "v3", "v5"], random.choice(TIES)
+        for name in names:
+            self.fleet.vms[name] = ruled(self.fleet.vms[name], tie)
+        self.adopt(names, random.choice(HOSTS))
 
     @rule(name=st.sampled_from(list(VMS)), paint=picks)
     def update(self, name, paint):

@@ -9,7 +9,7 @@ import sys
 from collections import Counter
 
 import attrs
-from hypothesis import HealthCheck, settings
+from hypothesis import HealthCheck, Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
@@ -56,6 +56,9 @@ CALLS = [
     Move,
 ]
 
+SEEN = "running", "off", "crashed", "gone"
+
+dice = st.randoms(use_true_random=True)
 picks = st.integers(0, 23)
 hosts = st.sampled_from(HOSTS)
 owners = st.sampled_from(list(APPLICATIONS))
@@ -74,8 +77,9 @@ class Tenancy(RuleBasedStateMachine):
         prompt=st.sampled_from([True, True, False]),
         per_host=st.sampled_from([1, None]),
         order=st.permutations(list(APPLICATIONS)),
+        random=dice,
     )
-    def start(self, queues, quotas, prompt, per_host, order):
+    def start(self, queues, quotas, prompt, per_host, order, random):
         tuning = Tuning(attempts=2, stuck_after=3)
         driver = Abilities(sorted({*Operation, "snapshot"} - {"prefetch"}))
         caps = Limits(per_host=per_host, timeout=30)
@@ -95,6 +99,9 @@ class Tenancy(RuleBasedStateMachine):
         self.prompt = prompt
         for owner in order[2:4]:
             self.submit_application(owner, 3)
+        if random.random() < 0.8:
+            self.describe_host(random.choice(HOSTS), 16)
+            self.use(random)
 
     @property
     def state(self):
@@ -276,6 +283,25 @@ class Tenancy(RuleBasedStateMachine):
             self.homes[name], self.lowered = host, True
         self.commit()
 
+    @rule(random=dice)
+    def use(self, random):
+        """Calls, results and facts in quick succession, which rules drawn one by one seldom are."""
+        for _ in range(20):
+            step = random.choice([*["call", "resize", "result"] * 3, "observe", "restart"])
+            which = random.randrange(24)
+            if step == "result":
+                for _ in range(len(self.flying)):
+                    self.result(which, random.choice([*["done"] * 6, "failed", "hopeless"]))
+            elif step == "restart":
+                self.restart()
+            elif step == "observe" and self.homes:
+                self.observe(which, random.choice(SEEN))
+            elif step == "resize" and self.homes:
+                self.resize([(which, random.choice(AMOUNTS))])
+            elif self.homes:
+                self.call(which, random.choices(CALLS, k=2))
+            assert kept(self.state) == self.totals()
+
     def some_vm(self, which):
         """More often than not, one that has a host or an action."""
         return pick([*self.state.ledger.chains, *self.homes, *self.state.inventory.vms], which)
@@ -298,6 +324,7 @@ class Tenancy(RuleBasedStateMachine):
             over = self.over_a_limit(name, milli(size) - self.total([name]), before)
             receipt = Resize(name, amounts).run(self.state, self.now)
             if receipt.accepted:
+                assert not over or receipt.accepted[-1].id in self.new_sizes
                 self.new_sizes[receipt.accepted[-1].id] = size
             elif receipt.refused:
                 assert over or receipt.refused[0].reason != "quota"
@@ -329,7 +356,7 @@ class Tenancy(RuleBasedStateMachine):
         self.commit()
 
     @precondition(lambda self: self.homes)
-    @rule(which=picks, seen=st.sampled_from(["running", "off", "crashed", "gone"]))
+    @rule(which=picks, seen=st.sampled_from(SEEN))
     def observe(self, which, seen):
         name = pick(self.homes, which)
         with contextlib.suppress(Conflict):
@@ -456,5 +483,6 @@ TestTenancy = Tenancy.TestCase
 TestTenancy.settings = settings(
     max_examples=settings().max_examples // 10,
     stateful_step_count=30,
+    phases=[Phase.generate],  # A seed does not shrink, and trying takes minutes.
     suppress_health_check=list(HealthCheck),
 )
