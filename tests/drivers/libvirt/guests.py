@@ -24,7 +24,8 @@ _OBLIGING_CODE = (
     "8ed8 0f31 66a3007e fb"  # Write the time stamp, as above.
     "f4 ba0006 ed f6c401 7407 {button}"  # At each timer tick, look at the button.
     "66b903000000 ba00af b304 e80d00 ba000a b314 e80500 49 79ed ebd4"  # For 4 CPUs and modules:
-    "6689c8 66ef 88da ec a804 7403 b0{eject} ee c3"  # select it, and eject it if asked to.
+    "6689c8 66ef 88da ec a804 7406"  # select it, and if it is asked for,
+    "b004 ee b0{eject} ee c3"  # acknowledge that and eject it.
 )
 _SECTOR, _STAMP = 0x7C00, 0x7E00
 _OVMF = Path("/usr/share/OVMF/OVMF_CODE_4M.fd"), Path("/usr/share/OVMF/OVMF_VARS_4M.fd")

@@ -13,7 +13,7 @@ from tests.drivers.libvirt.daemons import GUEST, settings
 from tests.drivers.libvirt.guests import PANIC
 from tests.service.process import until
 from vmplan import VM, Action, ActionFailed, Controller, Outcome
-from vmplan.drivers.libvirt import definitions, open_driver
+from vmplan.drivers.libvirt import definitions, open_driver, sizing
 
 pytestmark = [pytest.mark.libvirt, pytest.mark.real_time, pytest.mark.timeout(300)]
 
@@ -137,8 +137,6 @@ async def test_a_shrink_that_the_guest_ignores_fails_and_changes_nothing(
 
 
 async def test_a_step_that_fails_takes_back_those_before_it(hosts, guests, driver, monkeypatch):
-    from vmplan.drivers.libvirt import sizing
-
     guests.obliging("a", ROOMY)
     planned, too_many = sizing.live_steps, sizing.SetCpus(1, 5)
     async with driver() as opened:
@@ -155,6 +153,14 @@ async def test_a_resize_that_was_cut_short_is_absent_and_is_completed(hosts, gue
         assert await opened.probe(action := resize(2, 32)) is Outcome.ABSENT
         assert await opened.apply(action) is Outcome.DONE
     assert sizes(hosts[0]) == [(2, 32), (2, 32)]
+
+
+async def test_a_failure_tells_of_what_an_earlier_attempt_left(hosts, guests, driver):
+    guests.obliging("a", ROOMY, unplugs=False).setVcpusFlags(3, 1)
+    async with driver(guest_timeout=0.1) as opened:
+        with pytest.raises(ActionFailed, match="runs with 3 vCPUs and 32 MiB until its next start"):
+            await opened.apply(resize(2, 32))
+    assert sizes(hosts[0]) == [(3, 32), (1, 32)]
 
 
 async def test_a_domain_with_a_managed_save_is_not_resized(hosts, guests, driver):
@@ -243,3 +249,34 @@ async def test_only_a_guest_that_crashed_is_restarted(hosts, guests, tmp_path, e
             await asyncio.sleep(2)
             await controller.idle()
             assert hosts[0].domains() == {"a": "off"}
+
+
+@pytest.mark.parametrize("preserved", [False, True])
+async def test_a_crash_is_explained_and_its_vm_can_be_moved_and_started(
+    hosts, guests, tmp_path, preserved
+):
+    edits = {"<devices>": "<devices><panic model='isa'/>"}
+    if preserved:
+        edits["</os>"] = "</os><on_crash>preserve</on_crash>"
+    domain = guests.obliging("a", edits, button=PANIC)
+    async with controlling(hosts, tmp_path) as controller:
+        assert controller.explain("a").state == "running"
+    domain.shutdown()  # It crashes while no controller runs.
+    async with controlling(hosts, tmp_path) as controller:
+        await eventually(lambda: controller.explain("a").state == "off")
+        assert "its guest panicked" in str(controller.explain("a"))
+        [resized] = await controller.wait(await controller.resize("a", {"memory": 64}))
+        assert (resized.state, "preserved" in resized.detail) == (
+            ("error", True) if preserved else ("done", False)
+        )
+        await succeeds(controller, controller.move("a", to="h2"))
+        await succeeds(controller, controller.start(["a"]))
+        assert hosts[1].domains() == {"a": "running"}
+
+
+async def test_a_vm_that_has_no_host_is_not_resized(hosts, guests, tmp_path):
+    guests.network("a")
+    async with controlling(hosts, tmp_path) as controller:
+        await controller.request([VM("b", {"cpu": 9999})])
+        [refusal] = (await controller.resize("b", {"cpu": 1})).refused
+        assert "the size that its XML gives" in refusal.message

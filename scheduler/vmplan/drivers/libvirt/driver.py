@@ -43,6 +43,7 @@ _CLOSE_TIMEOUT = 1.0
 
 class LibvirtDriver:
     operations = (*BASIC_OPERATIONS, "reboot", "resize")
+    no_early_resize = "a domain is deployed at the size that its XML gives"
 
     def __init__(self, settings: LibvirtSettings, domains: Path, archive: Archive) -> None:
         clients = {host.id: HostClient(host, settings.timeout) for host in settings.hosts}
@@ -371,6 +372,9 @@ class LibvirtDriver:
                 await self._context.change(action, client, calls.shut_down, action.vm)
                 why = f"it did not shut down in {timeout:g}s"
                 while (now := await client.query(calls.find, action.vm)) and now.active:
+                    if now.crash:
+                        why = now.crash
+                        break
                     await anyio.sleep(_SHUTDOWN_POLL)
         if (now := await client.query(calls.find, action.vm)) and now.active:
             await self._context.change(action, client, calls.destroy, action.vm)

@@ -3,6 +3,7 @@
 The definition comes last, so it has the new size only once the guest has.
 """
 
+import contextlib
 from collections.abc import Mapping, Sequence
 
 import anyio
@@ -59,6 +60,8 @@ class DomainResize:
             raise InputError("the action has no description of its VM, and so no new size")
         if domain.definition is None:
             raise InputError(f"its definition cannot be read: {domain.fault}")
+        if domain.crash and domain.active:
+            raise InputError(f"{domain.crash}; start it, or end it with `virsh destroy`")
         if Extra.SAVE in domain.extras:
             raise InputError("its managed save would bring back the old size; start and stop it")
         size = sizing.whole_size(self._action.spec.resources, domain.definition.resources)
@@ -95,10 +98,12 @@ class DomainResize:
 
     async def _failure(self, why: str, taken: Sequence[sizing.Step]) -> ActionFailed:
         """Take back the steps that were taken, and record the size that the domain is left with."""
-        try:
+        with contextlib.suppress(Refused, _Ignored):
             for step in reversed(taken):
                 await self._take(step.reverse())
-        except (Refused, _Ignored):
-            why += "; the running guest keeps a part of the change"
-        await self._context.finalize(self._action, StoredDomain.of(self._action.facts))
+        left = await self._context.finalize(self._action, StoredDomain.of(self._action.facts))
+        live = left.live_size if left else None
+        if live and left and left.definition and live != left.definition.resources:
+            size = f"{live['cpu']} vCPUs and {live['memory']} MiB"
+            why += f"; it runs with {size} until its next start"
         return ActionFailed(why, blame="vm", retry=False)
