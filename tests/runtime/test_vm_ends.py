@@ -188,6 +188,19 @@ async def test_an_older_inventory_does_not_undo_a_fact(seen, state):
         assert (await c.wait_for("a")).state == state
 
 
+@pytest.mark.parametrize("remembered", [1, 2])
+async def test_an_older_inventory_brings_back_no_vm_after_a_restart(monkeypatch, remembered):
+    monkeypatch.setattr("vmplan.state.sync.watermarks._MOST_GONE", remembered)
+    store, running = MemoryStore(), {"h1": [vm("a"), vm("b")]}
+    async with cloud(FakeDriver(), {"h1": 8}, store=store, running=running) as c:
+        await until(100)
+        assert [await c.observe("a", "gone"), await c.observe("b", "gone")] == [True, True]
+    async with cloud(FakeDriver(), store=store) as c:
+        await until(102)
+        assert (await c.sync([host("h1")], running=running, age=5)).added == []
+        assert (await c.sync([host("h1")], running=running, age=0)).added == ["a", "b"]
+
+
 async def test_a_fact_never_overrules_an_action_in_flight_or_another_host():
     async with cloud(FakeDriver(10), HOSTS, running={"h1": [vm("a")]}) as c:
         receipt = await c.move("a")

@@ -15,8 +15,6 @@ from vmplan.state.state import State
 
 Seen = Literal["running", "off", "crashed", "gone"]
 
-_MAX_SEEN_GONE = 10_000
-
 
 def observe(state: State, vm_id: str, seen: Seen, host: str | None, why: str, now: float) -> bool:
     """Book one fact. With `host`, it is a fact about that host alone, and may be late news."""
@@ -59,10 +57,7 @@ def _gone(state: State, vm_id: str, why: str, now: float) -> None:
     for unsent in reversed(state.chain(vm_id)):
         state.ledger.cancel(unsent.action.id, now, "its VM is gone")
     state.lifecycle.vanished(state.inventory.vms[vm_id], why or "its back end says it is gone", now)
-    state.seen_gone.pop(vm_id, None)
-    state.seen_gone[vm_id] = now
-    if len(state.seen_gone) > _MAX_SEEN_GONE:
-        del state.seen_gone[next(iter(state.seen_gone))]
+    state.watermarks = state.watermarks.with_gone(vm_id, now)
 
 
 def crashed(state: State, vm_id: str, host: str, why: str, now: float) -> None:

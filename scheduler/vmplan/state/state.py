@@ -95,8 +95,6 @@ class State:
         self.doubted_drains: dict[str, None] = {}
         """The blocked drains that were judged before the books last changed, longest ago first."""
         self.watermarks = Watermarks()
-        self.seen_gone: dict[str, float] = {}
-        """When `observe` last said of some VMs that they are gone. It is not stored."""
         self.elsewhere: Sequence[Row] = ()
         """The clusters that other shards own."""
         self.answered: list[Row] = []

@@ -124,6 +124,9 @@ class Mirror:
         if state.watermarks.newest is not None:
             current["inventory_at"] = state.watermarks.newest
             current["listed_at"] = state.watermarks.behind
+        if state.watermarks.gone:
+            current["gone_at"] = state.watermarks.gone
+            current["others_gone_at"] = state.watermarks.others_gone
         if learned := state.durations.learned():
             current["durations"] = learned
         if state.inventory.astray or "astray" in self._written:
@@ -153,7 +156,12 @@ class Mirror:
         self._load_inventory(stored)
         state.alerts = dict(written.get("alerts", {}))
         state.drains = dict(written.get("drains", {}))
-        state.watermarks = Watermarks(written.get("inventory_at"), written.get("listed_at", {}))
+        state.watermarks = Watermarks(
+            newest=written.get("inventory_at"),
+            behind=written.get("listed_at", {}),
+            gone=written.get("gone_at", {}),
+            others_gone=written.get("others_gone_at"),
+        )
         state.elsewhere = stored.get(ELSEWHERE, ())
         ledger.next_id = written.get("next_action", 1)
         ledger.plans.next_id = written.get("next_plan", 1)

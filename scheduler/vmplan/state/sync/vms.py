@@ -1,6 +1,5 @@
 """`sync`'s reconciliation of VMs: which copy of each is recorded, and which are strays or gone."""
 
-import math
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
@@ -135,7 +134,8 @@ class VMSync:
             changed_at = max(record.seen_at, record.requested_at) if record.home else record.seen_at
             if changed_at > self._report.began_at:
                 return False
-        elif self._state.seen_gone.get(vm, -math.inf) >= self._report.began_at:
+        hostless = record is None or record.home is None
+        if hostless and self._watermarks.may_be_gone(vm, self._report.began_at, self._now):
             return False
         return self._untouched(vm)
 

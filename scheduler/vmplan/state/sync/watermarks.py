@@ -1,6 +1,7 @@
 """The start times of the newest inventories accepted, so that an older one cannot undo them.
 
 An inventory that changed nothing counts too: it showed that the records were right at its time.
+The times at which VMs were observed to be gone are here too, since such a VM may have no record.
 """
 
 from collections.abc import Container, Iterable, Mapping
@@ -8,6 +9,7 @@ from typing import NamedTuple
 
 SLACK = 1.0
 """Ages are inexact, so inventories that began this close together count in order of arrival."""
+_MOST_GONE = 256
 
 
 class Watermarks(NamedTuple):
@@ -15,6 +17,22 @@ class Watermarks(NamedTuple):
     """When the newest inventory began."""
     behind: Mapping[str, float | None] = {}
     """For hosts that the newest inventory left out: when the last one to list their VMs began."""
+    gone: Mapping[str, float] = {}
+    """When each of the latest VMs to be observed as gone was observed."""
+    others_gone: float | None = None
+    """The same for the latest VM that has dropped out of `gone`."""
+
+    def may_be_gone(self, vm: str, since: float, now: float) -> bool:
+        """Whether a VM may have been observed as gone at or after `since`."""
+        if vm in self.gone:
+            return since <= self.gone[vm]
+        return self.others_gone is not None and since <= self.others_gone <= now
+
+    def with_gone(self, vm: str, now: float) -> "Watermarks":
+        gone, others = {**self.gone, vm: now}, self.others_gone
+        if len(gone) > _MOST_GONE:
+            others = gone.pop(min(gone, key=gone.__getitem__))
+        return self._replace(gone=gone, others_gone=others)
 
     def supersedes(self, began_at: float, now: float, host: str | None = None) -> bool:
         """Whether a later inventory was accepted. With `host`, one that listed its VMs."""
@@ -42,4 +60,4 @@ class Watermarks(NamedTuple):
                 time = later(time)
             if time != newest:
                 behind[host] = time
-        return Watermarks(newest, behind)
+        return self._replace(newest=newest, behind=behind)
