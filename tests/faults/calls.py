@@ -135,6 +135,8 @@ class VMCalls:
             try:
                 receipt = await self._supervisor.call(call)
                 accepted, refused = [action.id for action in receipt.accepted], receipt.refused
+                if accepted and injector.maybe(0.2):
+                    injector.spawn(self._cancel(receipt))
             except (Unanswered, NotFound) as error:
                 accepted, refused = [], repr(error)
         injector.log(f"{kind} {name}: accepted {accepted}, refused {refused}")
@@ -146,6 +148,21 @@ class VMCalls:
             self.awaited.add(key)
             injector.spawn(self._wait(key))
         return list(accepted)
+
+    async def _cancel(self, receipt: Receipt) -> None:
+        """Take a call back. Only an action that the cancel has found in flight may go on."""
+        injector, db = self._injector, self._db
+        await injector.sleep(0, self._rng.choice((0, 1)))
+        keys = [action.id for action in receipt.accepted]
+        injector.log(f"user: cancel the receipt of {keys}")
+        cancelled = await self._supervisor.call_until_answered(lambda c: c.cancel(receipt))
+        for key in cancelled:
+            injector.counts["action cancelled by its receipt"] += 1
+            if db.action(key).get("state") != "cancelled" or key in self._fleet.jobs:
+                injector.fail(f"acknowledged but lost: the cancel of #{key}")
+        for key in keys:
+            if db.row(ACTIONS, key).get("sends") == 0:
+                injector.fail(f"#{key} is still to be sent, although its receipt was cancelled")
 
     async def _wait(self, key: int) -> None:
         """Wait for an action by its ID, from whichever process is serving, until it has ended."""

@@ -8,6 +8,7 @@ from tests.faults.injector import FaultInjector
 from tests.faults.store import Database
 from tests.faults.supervisor import Supervisor, Unanswered
 from vmplan import Controller, Event, EventsLost
+from vmplan.cluster.host_status import Hold
 from vmplan.state.persistence.tables import ACTIONS, EVENTS, HOSTS, VMS
 
 _FINAL = "done", "error", "cancelled"
@@ -26,8 +27,9 @@ class Follower:
         self._vms: dict[str, tuple[object, ...]] = {}
         self._hosts: dict[str, str] = {}
         self._actions: dict[int, str] = {}
-        self._has_all_actions = True
-        """A checkpoint has no actions, so after one the copy lacks those that were open."""
+        self._drains: dict[str, str] = {}
+        self._has_all = True
+        """A checkpoint has no actions and no drains, so after one the copy lacks some."""
 
     async def follow(self) -> None:
         while True:
@@ -58,7 +60,7 @@ class Follower:
         checkpoint = await controller.checkpoint()
         self._injector.counts["checkpoint"] += 1
         self._injector.log(f"the client starts again from the checkpoint at {checkpoint.seq}")
-        self._seq, self._actions, self._has_all_actions = checkpoint.seq, {}, False
+        self._seq, self._actions, self._drains, self._has_all = checkpoint.seq, {}, {}, False
         self._vms = {s.vm.id: (s.state, s.host, s.resources) for s in checkpoint.vms}
         self._hosts = {usage.host.id: usage.state for usage in checkpoint.hosts}
 
@@ -74,9 +76,13 @@ class Follower:
             return
         self._seq = event.seq
         if event.kind == "vm" and event.vm:
-            self._vms[event.vm] = event.state, event.host, event.resources
+            if self._vms.get(event.vm) == (copy := (event.state, event.host, event.resources)):
+                fail(f"event {event.seq} says nothing new: {shown}")
+            self._vms[event.vm] = copy
         elif event.kind == "host" and event.host:
             self._hosts[event.host] = event.state
+        elif event.kind == "drain" and event.host:
+            self._drains[event.host] = event.state
         elif event.kind == "action" and event.action:
             before = self._actions.get(event.action.id)
             if before == event.state or before in _FINAL:
@@ -104,7 +110,14 @@ class Follower:
         for copy, books in pairs:
             if copy != books:
                 yield f"the client's copy is {copy}, but the books are {books}"
-        if self._has_all_actions:
+        for host in hosts:
+            if db.host_status(host).get("hold") == Hold.DRAINED:
+                progress = controller.drain_status(host).progress
+                if self._drains.get(host, None if self._has_all else progress) != progress:
+                    yield f"the client has the drain of {host} as {self._drains.get(host)}"
+            elif self._drains.get(host) in ("moving", "blocked"):
+                yield f"the client has not heard that the drain of {host} is over"
+        if self._has_all:
             for key in range(1, max(self._actions, default=0) + 1):
                 if self._actions.get(key) != db.action(key).get("state"):
                     yield f"the client has #{key} as {self._actions.get(key)}"

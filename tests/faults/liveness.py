@@ -119,6 +119,7 @@ def _problems(world: Workload) -> Iterator[str]:
     yield from (f"{action} still runs" for action in fleet.busy.values())
     yield from (f"#{row['id']} is still {row['state']}" for row in db.rows(ACTIONS))
     yield from (f"the wait for #{key} does not end" for key in world.calls.awaited)
+    yield from world.drains.overdue()
     yield from (f"the time of {vm} is not up yet" for vm in world.endings.pending())
     if not (controllers := _lease_holders(world)):
         yield "no controller runs"

@@ -11,11 +11,14 @@ import pytest
 
 from tests.faults import liveness, supervisor
 from tests.faults.cloud import OWN_OPERATION, Cloud
+from tests.faults.dispatch import DispatchChecker
 from tests.faults.fleet import Fleet
 from tests.faults.injector import Fault
 from tests.faults.run import run_seed
+from tests.faults.sizes import SizeChecker
 from tests.faults.workload import Workload
 from vmplan import Cause, Controller, Operation, Outcome, Tuning
+from vmplan.cluster import admission
 from vmplan.cluster.host import HostBook
 from vmplan.cluster.host_registry import HostRegistry
 from vmplan.cluster.images import Images
@@ -24,6 +27,7 @@ from vmplan.cluster.lifecycle import Lifecycle
 from vmplan.cluster.record import VMRecord
 from vmplan.cluster.rules.anti_affinity import Conflicts, KeepApart
 from vmplan.cluster.rules.arrival_rules import BackendHosts
+from vmplan.errors import ActionFailed
 from vmplan.plan.ledger import Ledger
 from vmplan.plan.slots import Cap, Caps
 from vmplan.plan.states import APPLYING, TIMEOUT
@@ -33,11 +37,16 @@ from vmplan.planners.placement import wake_conditions as conditions
 from vmplan.planners.scorer import HostScorer
 from vmplan.runtime import writer
 from vmplan.runtime.calls import DriverCalls
+from vmplan.runtime.reconfigurer import Reconfigurer
 from vmplan.state import state as state_module
+from vmplan.state.commands import moves
+from vmplan.state.commands.plans import CancelReceipt
 from vmplan.state.commands.vms import Request
 from vmplan.state.persistence import rows
+from vmplan.state.persistence.event_log import EventLog
 from vmplan.state.persistence.mirror import Mirror
 from vmplan.state.persistence.tables import ACTIONS
+from vmplan.state.queries import drain
 from vmplan.state.state import State
 from vmplan.state.sync import vms as sync_vms
 from vmplan.state.sync.report import InventoryReport
@@ -480,3 +489,112 @@ def test_a_deploy_that_moves_without_end_is_caught(monkeypatch, focus, able):
     monkeypatch.setattr(relocation._Relocator, "_longest_wait", lambda *_: math.inf)
     focus(Fault.JOB_SLOW, poll_every=0)
     assert caught("deploy .* planned again and again")
+
+
+@pytest.fixture
+def resizes(monkeypatch, focus, able):
+    """Users who only resize, and no check of the books, so that the fleet must show the bug."""
+    monkeypatch.setattr(supervisor, "mismatches", lambda state: [])
+    monkeypatch.setattr(DispatchChecker, "_stored_violations", lambda *_: [])
+    monkeypatch.setattr(DispatchChecker, "_over_capacity", lambda *_: [])
+    monkeypatch.setattr(SizeChecker, "committed", lambda _: None)
+    focus(Fault.JOB_SLOW, work="request call call", calls="resize", poll_every=0)
+
+
+def test_a_resize_that_claims_no_room_is_caught(monkeypatch, resizes):
+    claim = VMRecord.claim_for
+    monkeypatch.setattr(
+        VMRecord, "claim_for", lambda vm, what: () if what is Operation.RESIZE else claim(vm, what)
+    )
+    assert caught("is over capacity")
+
+
+def test_a_resize_that_ignores_quotas_is_caught(monkeypatch, resizes):
+    for module in moves, admission:
+        monkeypatch.setattr(module, "why_no_growth", lambda *_: "", raising=False)
+    assert caught("resize .* is over its quota")
+
+
+def test_growth_that_counts_in_no_quota_until_it_is_done_is_caught(monkeypatch, resizes):
+    monkeypatch.setattr(VMRecord, "peak", property(lambda record: record.shape))
+    assert caught("is over its quota")
+
+
+def test_an_event_that_is_lost_at_a_restart_is_caught(after, focus):
+    after(EventLog, "load", lambda log, *_: setattr(log, "last", log.last + bool(log.last)))
+    focus(Fault.CRASH, poll_every=0)
+    assert caught("the events after .* are not retained|comes in place of")
+
+
+def test_an_event_that_is_repeated_at_a_restart_is_caught(after, focus):
+    def tell_again(mirror, *_):
+        inventory = mirror.state.inventory
+        inventory.journal += list(inventory.vms.values())[:1]
+
+    after(Mirror, "__init__", tell_again)
+    focus(Fault.CRASH, poll_every=0)
+    assert caught("says nothing new")
+
+
+def test_a_number_that_is_used_again_after_a_restart_is_caught(after, focus):
+    after(EventLog, "load", lambda log, *_: setattr(log, "last", max(0, log.last - 1)))
+    focus(Fault.CRASH, poll_every=0)
+    assert caught("event .* was .*, and is now|the client's copy")
+
+
+def test_a_ttl_that_a_restart_begins_anew_is_caught(monkeypatch, focus, able):
+    def load(mirror, stored, now):
+        def renewed(*cells):
+            record = vm_record(*cells)
+            return record._replace(started_at=record.started_at and now)
+
+        monkeypatch.setattr(rows, "vm_record", renewed)
+        return real_load(mirror, stored, now)
+
+    vm_record, real_load = rows.vm_record, Mirror._load
+    monkeypatch.setattr(Mirror, "_load", load)
+    focus(Fault.CRASH, poll_every=0)
+    assert caught("outlives its ttl")
+
+
+def test_ignoring_a_deadline_is_caught(monkeypatch, focus):
+    monkeypatch.setattr("vmplan.state.timers.expire", lambda *_: None)
+    focus(poll_every=0)
+    assert caught("(outlives|after) its deadline")
+
+
+def test_ignoring_on_lost_after_a_crash_is_caught(monkeypatch, focus):
+    monkeypatch.setattr("vmplan.state.observations.apply", lambda *_: None)
+    focus(Fault.GUEST_CRASHES)
+    assert caught("is started after a crash, or is not, against its on_lost")
+
+
+def test_trying_again_after_a_final_refusal_is_caught(monkeypatch, focus):
+    for name, value in ("retry", True), ("blame", "vm"):
+        monkeypatch.setattr(ActionFailed, name, property(lambda _, v=value: v, lambda *_: None))
+    focus(Fault.FINAL_REFUSAL, poll_every=0)
+    assert caught("although its driver said not to")
+
+
+def test_a_cancel_that_passes_over_its_receipt_is_caught(monkeypatch, focus, able):
+    monkeypatch.setattr(CancelReceipt, "run", lambda *_: [])
+    focus(Fault.JOB_SLOW, work="call", calls="perform", poll_every=0)
+    assert caught("although its receipt was cancelled")
+
+
+def test_a_wait_that_ends_before_the_drain_is_caught(monkeypatch, focus):
+    def at_once(state, host, now, or_blocked):
+        return drain.drain_status(state, host, now)
+
+    monkeypatch.setattr("vmplan.runtime.controller.drain_end", at_once)
+    focus(work="maintain", poll_every=0)
+    assert caught("the drain of h. is given as (moving|blocked)")
+
+
+def test_caps_that_configure_does_not_change_are_caught(monkeypatch, focus):
+    async def ignore(*_):
+        pass
+
+    monkeypatch.setattr(Reconfigurer, "configure", ignore)
+    focus(work="request configure", poll_every=0)
+    assert caught("over the cap")

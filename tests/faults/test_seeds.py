@@ -31,6 +31,12 @@ def test_the_quick_set_passes_and_meets_every_kind_of_fault_and_of_work():
     work += " snapshot observe configure wait checkpoint"
     kinds = {*Fault, *Operation, *work.split(), "console command", "owner deposed", "aborted job"}
     kinds |= {"migration for a move", "end by deadline", "end by ttl", "end by on_lost"}
+    kinds |= {"migration for a resize", "action cancelled by its receipt", "resumed stream"}
+    kinds |= {
+        f"call of {call}" for call in ("stop", "start", "reboot", "move", "resize", "perform")
+    }
+    kinds |= {f"wait for a drain that is {end}" for end in ("done", "blocked", "called off")}
+    kinds |= {"guest crashes, and is seen to"}
     counts = Counter()
     # Any change to the scheduler deals the faults anew, so a rare one may need a few more seeds.
     for seed in range(20 * QUICK):
@@ -45,7 +51,8 @@ def test_the_quick_set_passes_and_meets_every_kind_of_fault_and_of_work():
 def test_a_seed_replays_exactly_in_another_process_and_under_another_hash_seed():
     run = max(map(run_seed, range(4)), key=lambda run: len(run.trace))
     replayed = script("--seed", run.seed, hash_seed=4711)
-    assert (replayed.returncode, replayed.stdout) == (0, f"{run}\n")
+    assert replayed.stdout.splitlines() == str(run).splitlines()
+    assert replayed.returncode == 0
     assert "fleet starts #" in replayed.stdout
 
 

@@ -15,6 +15,7 @@ from tests.faults.aborts import AbortChecker
 from tests.faults.calls import VMCalls
 from tests.faults.cloud import OUTSIDE, TIMEOUT, Cloud, data_of
 from tests.faults.dispatch import DispatchChecker
+from tests.faults.drains import DrainWaits
 from tests.faults.drift import Drift
 from tests.faults.endings import EndingChecker
 from tests.faults.fleet import Fleet
@@ -70,6 +71,8 @@ class Workload:
         db.after_commit += [SizeChecker(cloud, db, fleet, injector).committed, calls.committed]
         fleet.on_start.append(calls.started)
         self.observer = Observer(fleet, drift, self.supervisor, history, injector)
+        self.drains = DrainWaits(db, self.supervisor, history, injector)
+        db.after_commit.append(self.drains.committed)
         self.follower = Follower(cloud, db, self.supervisor, injector)
         drift.on_change = self._notice
         self.poller = InventoryPoller(
@@ -274,6 +277,7 @@ class Workload:
         host = self._rng.choice(list(self.cloud.hosts))
         async with self._host_locks[host]:
             await self._hold(self._rng.choice(("drain", "drain", "cordon")), host)
+        self.injector.spawn(self.drains.wait(host))
         if self.injector.maybe(0.7):
             await self.injector.sleep(0, 15)
             async with self._host_locks[host]:
@@ -310,6 +314,7 @@ class Workload:
         host = self._rng.choice(list(self.cloud.hosts))
         async with self._host_locks[host]:
             await self._hold("drain", host)
+            self.injector.spawn(self.drains.wait(host))
             await self.injector.sleep(0, 10)
             if host not in self.fleet.down and await self._decommission(host, fenced=False):
                 # Whatever no inventory has shown goes down with it.
