@@ -1,6 +1,6 @@
 """A VM controller with an HTTP API and no storage of its own. docs/example.md shows how to run it.
 
-Every handler is `async def`: FastAPI runs a plain `def` on a thread, and vmplan belongs to the loop.
+Every handler is `async def`: FastAPI runs a plain `def` on a thread, and vmplan needs the loop.
 """
 
 import asyncio

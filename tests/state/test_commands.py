@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import uuid
 
 import pytest
 
@@ -175,7 +176,8 @@ def test_a_command_is_stored_under_its_fixed_names_and_reads_back_equal(command,
 @pytest.mark.parametrize(
     ("command", "call"), [pytest.param(c, call, id=c.kind) for c, _, call in CASES if call]
 )
-async def test_a_command_has_the_same_effect_by_both_fronts(command, call):
+async def test_a_command_has_the_same_effect_by_both_fronts(command, call, monkeypatch):
+    monkeypatch.setattr(uuid, "uuid4", lambda: uuid.UUID(int=1))  # One origin for both databases.
     async with busy_cloud() as (controller, store):
         before = await stored(controller, store)
         await call(controller)
