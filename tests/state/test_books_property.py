@@ -197,7 +197,8 @@ class Rules(Calls):
             if restarts or name in fleet.found:  # Such a VM is not given up on a guess.
                 away = None
             self.vanish(name, restarts)
-        seen = fleet.final(fleet.flying.values()) if which % 2 else fleet.homes
+        landed = [a for a in fleet.flying.values() if fleet.holds.get(a.host) != "fenced"]
+        seen = fleet.final(landed) if which % 2 else fleet.homes
         hosts = [host for host in fleet.hosts.values() if host.id != away]
         running, off = {host.id: [] for host in hosts}, {host.id: [] for host in hosts}
         for name, host in seen.items():
