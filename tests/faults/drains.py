@@ -10,7 +10,7 @@ from tests.faults.store import Database
 from tests.faults.supervisor import Supervisor
 from vmplan import Conflict, Controller, NotFound
 from vmplan.cluster.host_status import Hold
-from vmplan.state.persistence.tables import HOSTS
+from vmplan.state.persistence.tables import ACTIONS, HOSTS
 
 
 @attrs.define(eq=False)
@@ -59,7 +59,10 @@ class DrainWaits:
             return "decommissioned"
         if self._db.host_status(host).get("hold") not in (Hold.DRAINED, Hold.FENCED):
             return "called off"
-        return "occupied" if any(at == host for _, at in self._history.guests) else "done"
+        # A VM that was sent there may have arrived.
+        sent = [row for row in self._db.rows(ACTIONS) if row["sends"]]
+        places = {row["host"] for row in sent if row["operation"] in ("deploy", "migrate")}
+        return "occupied" if host in places | {at for _, at in self._history.guests} else "done"
 
     def overdue(self) -> Iterator[str]:
         """Once nothing moves any more, only a wait for a blocked drain to be done may go on."""
