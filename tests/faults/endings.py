@@ -15,7 +15,7 @@ from tests.faults.injector import Fault, FaultInjector
 from tests.faults.store import RESIDENT, Database, RowDict
 from vmplan.cluster.vm import VM
 from vmplan.plan.action import Operation
-from vmplan.state.persistence.tables import ACTIONS, HISTORY, VMS
+from vmplan.state.persistence.tables import ACTIONS, VMS
 
 _MOST_LATE_COMMITS = 3
 """A process that is opening or closing commits without looking at the time."""
@@ -125,11 +125,10 @@ class EndingChecker:
         elif row["reason"] == "crashed":
             if vm.id not in self._drift.crashes:
                 yield "is stored as crashed, although it never did"
-            elif vm.on_lost == "forget":
+            elif vm.on_lost == "forget" and Operation.TERMINATE in self._cloud.operations:
                 yield "is kept after a crash, against its on_lost"
             elif Operation.RESUME in self._cloud.operations:
                 self._injector.counts[f"{Fault.GUEST_CRASHES}, and is seen to"] += 1
-                ended = [r for r in self._db.rows(HISTORY) if r["submitted_at"] == row["seen_at"]]
-                actions = [(r["vm"], r["cause"]) for r in (*self._db.rows(ACTIONS), *ended)]
-                if ((vm.id, "restart") in actions) != (vm.on_lost == "restart"):
+                may_stay_off = vm.on_lost != "restart" or vm.id in self._cloud.stopped
+                if vm.on_lost != "restart" if row["errand"] else not may_stay_off:
                     yield "is started after a crash, or is not, against its on_lost"

@@ -208,7 +208,9 @@ class InventoryPoller:
                 history.acknowledge((vm, host), moment, "an inventory")
         copies = Counter(vm for vm, host in inventory.places() if host in current)
         for vm, count in copies.items():
-            if count > 1 and history.unchanged(vm, began) and vm not in synced.set_aside:
+            # What is observed of a VM later overrides the inventory.
+            fresh = history.unchanged(vm, began) and history.observed_at[vm] < began
+            if count > 1 and fresh and vm not in synced.set_aside:
                 fail(f"{vm} was shown on two hosts, and sync does not say so")
         if self._newest[None] != inventory.began:
             return

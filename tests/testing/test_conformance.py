@@ -2,6 +2,7 @@ import asyncio
 import contextlib
 import subprocess
 import sys
+from unittest import SkipTest
 
 import attrs
 import pytest
@@ -45,7 +46,8 @@ async def test_a_suite_that_lists_every_operation_sends_only_those_that_are_decl
     suite.driver.operations = {*FakeDriver.operations, "snapshot"} - {"resize"}
     for name in dir(suite):
         if name.startswith("test_"):
-            await getattr(suite, name)()
+            with contextlib.suppress(SkipTest):
+                await getattr(suite, name)()
     sent = {action.operation for action in suite.driver.sent}
     assert sent == {"deploy", "poweroff", "resume", "reboot", "terminate"}
 
@@ -62,6 +64,12 @@ class AbsentWhileRunning(FakeDriver):
     async def probe(self, action):
         outcome = await super().probe(action)
         return Outcome.ABSENT if outcome is Outcome.RUNNING else outcome
+
+
+class DoneWhileRunning(FakeDriver):
+    async def probe(self, action):
+        outcome = await super().probe(action)
+        return Outcome.DONE if outcome is Outcome.RUNNING else outcome
 
 
 class Forgetful(FakeDriver):
@@ -132,6 +140,7 @@ class FailsAfterResizing(JudgesBySize):
 @pytest.mark.parametrize(
     ("faulty", "check", "complaint"),
     [
+        (DoneWhileRunning, "an_action_that_is_going_to_fail", "failing .* but is .*done"),
         (JudgesByTheGuest, "a_reboot", "the unsent .* reboot .* but is .*done"),
         (JudgesByTheGuest, "own_operations", "the unsent .* snapshot .* but is .*done"),
         (JudgesByTheGuest, "a_resize_of_a_vm_that_is_off", "the unsent .* must be absent"),

@@ -115,18 +115,19 @@ class Lifecycle:
         self._wakeups.wake(Wake.RETRY)
         self._wakeups.wake(Wake.NOW)
 
-    def host_lost(self, vm: VMRecord, why: str, now: float) -> None:
-        """Take a VM off a host that is down for certain."""
+    def host_lost(self, vm: VMRecord, why: str, now: float, *, to_run: bool) -> None:
+        """Take a VM off a host that is down for certain. Unless it is `to_run`, it is parked."""
         assert vm.host is not None
         if vm.vm.on_lost == "forget" and not (vm.released or vm.stopped_for_eviction):
             self._inventory.put(vm.after(VMEvent.FORGOTTEN, now, detail=why))
             return
         cluster = self._inventory.hosts[vm.host].host.cluster
-        vm = vm.after(VMEvent.EVICTED if vm.stopped_for_eviction else VMEvent.HOST_LOST, now)
+        lost = VMEvent.HOST_LOST if to_run else VMEvent.HOST_LOST_AT_REST
+        vm = vm.after(VMEvent.EVICTED if vm.stopped_for_eviction else lost, now)
         vm = vm._replace(host=None, last_cluster=cluster, seen_at=now, evicting=False)
         self._inventory.put(vm._replace(retry_at=0, detail=why, breach=""))
 
-    def vanished(self, vm: VMRecord, why: str, now: float) -> bool:
+    def vanished(self, vm: VMRecord, why: str, now: float, *, to_run: bool) -> bool:
         """Give up a VM that is nowhere, or restart it. Returns whether it is forgotten."""
         if vm.released or vm.vm.on_lost != "restart":
             reason = vm.release_reason if vm.released else ""
@@ -136,7 +137,7 @@ class Lifecycle:
             self._inventory.put(vm.after(VMEvent.RETRIED, now, "lost", detail=why, retry_at=0))
         else:
             self._inventory.recheck(vm.vm.id)
-            self.host_lost(vm._replace(failures=0), why, now)
+            self.host_lost(vm._replace(failures=0), why, now, to_run=to_run)
         self._wakeups.wake(Wake.RETRY)
         return False
 
@@ -170,7 +171,7 @@ class Lifecycle:
             return
         evicting = action.source is None and (preempts or vm.stopped_for_eviction)
         if evicting != vm.evicting:
-            self._inventory.put(vm._replace(evicting=evicting))
+            self._inventory.put(vm._replace(evicting=evicting, restarting=False))
 
     def _may_be_awaited(self, record: ActionRecord) -> bool:
         """Whether a drain, a repair or a tied VM may have waited for an action to end."""
@@ -224,6 +225,7 @@ class Lifecycle:
             started_at=now if vm.started_at is None else vm.started_at,
             release_reason=vm.release_reason,
             resizing=vm.resizing,
+            restarting=vm.restarting and state is VMState.OFF,
         )
 
     def _retry_victims_of(self, host: str, now: float) -> None:
@@ -249,7 +251,10 @@ class Lifecycle:
         if victim and not cancelled and action.operation is Operation.POWEROFF:
             return vm._replace(retry_at=now + self._retry)  # So it is not picked again at once.
         must_end = terminate and (vm.released or vm.stopped_for_eviction)
-        if not (action.operation in ARRIVALS or must_end):
+        must_start = vm.restarting and action.operation is Operation.RESUME
+        if must_start and cancelled and by_operator:
+            return vm._replace(restarting=False)
+        if not (action.operation in ARRIVALS or must_end or must_start):
             return vm
         if action.operation is Operation.DEPLOY:
             if record.sends and vm.vm.image is not None:
@@ -279,6 +284,11 @@ class Lifecycle:
                 return vm._replace(failures=max(vm.failures + 1, self._tuning.attempts))
             # With no hosts on record, a host that proves to be broken does not bring it back.
             return vm.after(VMEvent.GIVEN_UP, now, failures=vm.failures + 1, failed_on=())
+        gives_up = record.blame == "hopeless" or (
+            record.blame != "nobody" and vm.failures + 1 >= self._tuning.attempts
+        )
+        if gives_up and action.operation is Operation.RESUME:
+            return vm._replace(restarting=False, failures=0)
         if record.blame == "nobody":
             # No attempt is counted, so the pause grows with the hosts that have refused the VM.
             delay = backoff(len(vm.failed_on) - 1, longest=self._retry) if arrival else self._retry
@@ -287,7 +297,7 @@ class Lifecycle:
         vm = vm._replace(failures=vm.failures + 1, retry_at=now + delay)
         if arrival and record.blame == "host":
             self.health.failed(action.host, record.detail, now)
-        if vm.state is VMState.WAITING and vm.failures >= self._tuning.attempts:
+        if gives_up and vm.state is VMState.WAITING:
             return vm.after(VMEvent.GIVEN_UP, now)
         return vm
 

@@ -45,6 +45,8 @@ class VMEvent(Enum):
     """An operator said so, or the host that failed it proved to be broken."""
     HOST_LOST = auto()
     """Its host was fenced, or it has vanished and is to be restarted."""
+    HOST_LOST_AT_REST = auto()
+    """The same for a VM that was off and was to stay so, or that a caller was stopping."""
     EVICTED = auto()
     """A preemption took it off its host."""
     FOUND_RUNNING = auto()
@@ -74,7 +76,8 @@ TRANSITIONS: dict[str | VMEvent, dict[VMState, VMState]] = {
     VMEvent.UNPLACED: {STARTING: WAITING},
     VMEvent.GIVEN_UP: {WAITING: PARKED},
     VMEvent.RETRIED: {PARKED: WAITING},
-    VMEvent.HOST_LOST: {RUNNING: WAITING, OFF: PARKED},
+    VMEvent.HOST_LOST: {RUNNING: WAITING, OFF: WAITING},
+    VMEvent.HOST_LOST_AT_REST: {RUNNING: PARKED, OFF: PARKED},
     VMEvent.EVICTED: {RUNNING: WAITING, OFF: WAITING},
     VMEvent.FOUND_RUNNING: dict.fromkeys(_KNOWN, RUNNING),
     VMEvent.FOUND_OFF: dict.fromkeys(_KNOWN, OFF),
@@ -87,6 +90,7 @@ _REASONS = {
     VMEvent.GIVEN_UP: "failed",
     VMEvent.RETRIED: "retry",
     VMEvent.HOST_LOST: "lost",
+    VMEvent.HOST_LOST_AT_REST: "lost",
     VMEvent.EVICTED: "preempt",
     VMEvent.FOUND_RUNNING: "found",
     VMEvent.FOUND_OFF: "found",
@@ -162,6 +166,8 @@ class VMRecord(NamedTuple):
     """Why it is `released`, if it is."""
     resizing: Mapping[str, float] | None = None
     """The size that its open resize is to give it."""
+    restarting: bool = False
+    """It is off after a crash, and is to be started as soon as it has no other action."""
     copies: tuple[str, ...] = ()
     """The hosts that have a stopped copy of it, which a migration would run into."""
     twin: str = ""
@@ -178,6 +184,8 @@ class VMRecord(NamedTuple):
             changes["started_at"] = now
         changed_at = self.changed_at if state is self.state else now
         reason = reason or _REASONS[event]
+        if self.restarting:
+            changes["restarting"] = False
         return self._replace(state=state, changed_at=changed_at, reason=reason, **changes)
 
     def timers(self) -> dict[Timer, float]:
@@ -185,6 +193,8 @@ class VMRecord(NamedTuple):
         times = {}
         if (self.released and self.state in RESIDENT) or (self.evicting and self.state is OFF):
             times[Timer.TERMINATE] = self.retry_at
+        elif self.restarting:
+            times[Timer.RESTART] = self.retry_at
         if self.reserved is not None:
             times[Timer.RETRY] = self.reserved_until
         elif self.detail and not self.released and self.state in (WAITING, RUNNING, OFF):

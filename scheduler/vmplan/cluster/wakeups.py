@@ -52,6 +52,8 @@ class Timer(IntEnum):
     """A VM's backoff or reservation ends."""
     EXPIRE = auto()
     """A VM's deadline or its time to live ends."""
+    RESTART = auto()
+    """A VM that has crashed is due to be started."""
     HOST_REST = auto()
     """A host that was set aside is tried again."""
     APPLICATION = auto()

@@ -76,7 +76,7 @@ class Feasibility:
         if status.lost or status.hold == Hold.FENCED:
             return f"{record.home} is {status.unschedulable}"
         if record.failures >= self.tuning.attempts:
-            return f"it failed to move {record.failures} times, and awaits `retry`: {record.detail}"
+            return f"its moves have failed, and it awaits `retry`: {record.detail}"
         if record.retry_at > self.now:
             wait = span(max(1, record.retry_at - self.now))
             return f"it is tried again in {wait}: {record.detail}"

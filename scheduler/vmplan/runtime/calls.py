@@ -233,6 +233,9 @@ class DriverCalls:
             if limit.expired() and outcome is Outcome.UNKNOWN:
                 detail = f"probe gave no answer in {timeout:g}s"
         del self._probing[action.id]
+        is_news = record.state is APPLYING and detail not in record.detail
+        if outcome is Outcome.UNKNOWN and is_news and not self._writer.closed:
+            log.warning("the outcome of %s is unknown: %s", action, detail)
         if outcome is Outcome.ABSENT:
             outcome, detail, blame = absent
         if outcome is not Outcome.UNKNOWN or not self._writer.closed:

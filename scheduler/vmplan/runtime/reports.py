@@ -10,7 +10,7 @@ import attrs
 from vmplan import fields, values
 from vmplan.errors import Culprit, check_blame
 from vmplan.plan.action import Outcome
-from vmplan.plan.states import DONE, Blamed
+from vmplan.plan.states import DONE, ActionRecord, Blamed
 from vmplan.state.commands.base import Command
 from vmplan.state.state import State
 
@@ -44,7 +44,7 @@ def record_outcome(
 ) -> bool:
     """Give the ledger a result, and log an error if the action was settled the other way."""
     settled = state.ledger.recent.get(action_id)
-    if settled and outcome is (Outcome.FAILED if settled.state is DONE else Outcome.DONE):
+    if settled and _contradicts(state, settled, outcome):
         log.error(
             "%s was settled as %s, but is now said to be %s: look at its host",
             settled.action,
@@ -52,3 +52,11 @@ def record_outcome(
             outcome,
         )
     return state.ledger.report(action_id, outcome, now, detail, blame)
+
+
+def _contradicts(state: State, settled: ActionRecord, outcome: Outcome) -> bool:
+    if settled.state is not DONE:
+        return outcome is Outcome.DONE
+    # A fence ends a terminate as done. That its driver then fails to reach the host is no news.
+    fenced = settled.action.host in state.inventory.fenced
+    return outcome is Outcome.FAILED and not (fenced and settled.action.operation == "terminate")

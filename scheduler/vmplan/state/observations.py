@@ -2,14 +2,10 @@
 
 from typing import Literal
 
-from vmplan.cluster.admission import projected
 from vmplan.cluster.record import VMRecord, VMState, effect_of
 from vmplan.errors import Conflict
-from vmplan.plan.action import Action, Cause, Operation
+from vmplan.plan.action import Action, Operation
 from vmplan.plan.states import UNSETTLED
-from vmplan.plan.submission import Plan
-from vmplan.planners.proposal import Proposal
-from vmplan.state.apply import apply
 from vmplan.state.releases import release
 from vmplan.state.state import State
 
@@ -18,6 +14,8 @@ Seen = Literal["running", "off", "crashed", "gone"]
 
 def observe(state: State, vm_id: str, seen: Seen, host: str | None, why: str, now: float) -> bool:
     """Book one fact. With `host`, it is a fact about that host alone, and may be late news."""
+    if host is not None and host not in state.inventory.retired:
+        state.inventory.book(host)
     if seen == "gone" and vm_id not in state.inventory.vms:
         return False
     record = state.inventory.record(vm_id)
@@ -54,21 +52,23 @@ def _check_explained(record: VMRecord, action: Action, seen: Seen, host: str | N
 
 
 def _gone(state: State, vm_id: str, why: str, now: float) -> None:
+    why, to_run = why or "its back end says it is gone", state.meant_to_run(vm_id)
     for unsent in reversed(state.chain(vm_id)):
         state.ledger.cancel(unsent.action.id, now, "its VM is gone")
-    state.lifecycle.vanished(state.inventory.vms[vm_id], why or "its back end says it is gone", now)
+    state.lifecycle.vanished(state.inventory.vms[vm_id], why, now, to_run=to_run)
     state.watermarks = state.watermarks.with_gone(vm_id, now)
 
 
 def crashed(state: State, vm_id: str, host: str, why: str, now: float) -> None:
     """Book a running VM, with no action in flight, as off. Then do as its `on_lost` says."""
     detail = f"it crashed: {why}".removesuffix(": ")
-    record = state.inventory.vms[vm_id]
-    # A caller may have asked for it to stop. A preemption's stop is planned anew if need be.
-    should_run = record.evicting or projected(record, state.chain(vm_id))[0] is VMState.RUNNING
+    record, to_run = state.inventory.vms[vm_id], state.meant_to_run(vm_id)
+    operations = () if record.released else state.ledger.operations
     state.rebook(vm_id, VMState.OFF, host, "its VM crashed", now, "crashed", detail)
-    if record.vm.on_lost == "forget" and Operation.TERMINATE in state.ledger.operations:
+    if record.vm.on_lost == "forget" and Operation.TERMINATE in operations:
         release(state, vm_id, "crashed", now)
-    elif record.vm.on_lost == "restart" and should_run:
-        resume = Action.resume(vm_id, host=host, priority=state.tenants.priority(record.vm))
-        apply(state, Proposal(Cause.RESTART, Plan([resume])), now)
+    elif record.vm.on_lost == "restart" and to_run and Operation.RESUME in operations:
+        # A guest that crashes as it boots must not keep a slot busy.
+        retry_at = record.since + state.wakeups.window.retry if record.reason == "restart" else 0
+        off = state.inventory.vms[vm_id]
+        state.inventory.put(off._replace(restarting=True, retry_at=retry_at))

@@ -12,8 +12,8 @@ def release(state: State, vm_id: str, reason: str, now: float) -> bool:
     record = state.inventory.vms.get(vm_id)
     if record is None or record.released:
         return False
-    record = record._replace(released=True, release_reason=reason, failures=0, retry_at=0)
-    state.inventory.put(record)
+    record = record._replace(released=True, release_reason=reason, restarting=False)
+    state.inventory.put(record._replace(failures=0, retry_at=0))
     for other in reversed(state.chain(vm_id)):
         # An approved terminate keeps its place in its plan; a release awaits no approval.
         proposed = state.ledger.plans.records[other.plan].state is PlanState.PROPOSED

@@ -3,10 +3,11 @@
 Commands change it, and `state/apply.py` adds its actions. A bare executor's inventory stays empty.
 """
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 import attrs
 
+from vmplan.cluster.admission import meant_to_run
 from vmplan.cluster.facts import booked_size
 from vmplan.cluster.inventory import Inventory
 from vmplan.cluster.lifecycle import Lifecycle
@@ -111,6 +112,8 @@ class State:
         shape = booked_size(record.vm, record.facts)
         if shape != record.shape:
             record = record._replace(shape=shape, reason=reason)
+        if record.restarting and record.vm.on_lost != "restart":
+            record = record._replace(restarting=False)
         self.inventory.put_observed(record)
         for entry in self.chain(record.vm.id):
             if entry.claim != (claim := record.claim_for(entry.action.operation)):
@@ -138,18 +141,26 @@ class State:
         found = VMEvent.FOUND_RUNNING if state is VMState.RUNNING else VMEvent.FOUND_OFF
         self.inventory.put_observed(record.after(found, now, reason, host=host, seen_at=now))
 
-    def clear_fenced(self, now: float) -> None:
-        """Take the VMs off fenced hosts, each as soon as it has no action in flight."""
+    def meant_to_run(self, vm_id: str) -> bool:
+        chain = [r for r in self.chain(vm_id) if self.ledger.plans.records[r.plan].approved]
+        return meant_to_run(self.inventory.vms[vm_id], chain)
+
+    def clear_fenced(self, now: float, intents: Mapping[str, bool] | None = None) -> None:
+        """Take the VMs off fenced hosts, each as soon as it has no action in flight.
+
+        `intents` says which VMs were meant to run, before the fence ended their actions.
+        """
         inventory = self.inventory
         for host in sorted(inventory.fenced):
             for vm_id in list(inventory.hosts[host].residents):
+                to_run = (intents or {}).get(vm_id, self.meant_to_run(vm_id))
                 if chain := self.ledger.chains.get(vm_id):
                     self.ledger.cancel(chain[0], now, f"{host} was fenced")
                 if vm_id not in self.ledger.chains:
                     record = inventory.vms[vm_id]
                     inventory.recheck(vm_id)
                     why = f"it was {record.state} on {host}, which was fenced"
-                    self.lifecycle.host_lost(record, why, now)
+                    self.lifecycle.host_lost(record, why, now, to_run=to_run)
 
     @property
     def evacuating(self) -> bool:

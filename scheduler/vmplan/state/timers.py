@@ -22,6 +22,8 @@ def fire_timers(state: State, now: float) -> bool:
                 state.wakeups.wake(Wake.RETRY)
             case Timer.EXPIRE:
                 expire(state, subject, now)
+            case Timer.RESTART:
+                _restart(state, subject, now)
             case Timer.HOST_REST:
                 state.lifecycle.health.end_rest(subject)
             case Timer.APPLICATION:
@@ -29,6 +31,15 @@ def fire_timers(state: State, now: float) -> bool:
             case _:
                 assert_never(timer)
     return state.ledger.next_id > first_id
+
+
+def _restart(state: State, vm: str, now: float) -> None:
+    record = state.inventory.vms[vm]
+    if record.host is not None and vm not in state.ledger.chains:
+        action = Action.resume(vm, host=record.host, priority=state.tenants.priority(record.vm))
+        # It is refused while a second copy of the VM may run, for one.
+        if apply(state, Proposal(Cause.RESTART, Plan([action])), now).refused:
+            state.wakeups.set_timer(Timer.RESTART, vm, now + state.wakeups.window.retry)
 
 
 def _terminate(state: State, vm: str, now: float) -> None:

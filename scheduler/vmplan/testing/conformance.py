@@ -8,6 +8,7 @@ from collections.abc import AsyncIterator, Collection, Mapping
 from contextlib import AbstractAsyncContextManager
 from types import MappingProxyType
 from typing import Any
+from unittest import SkipTest
 
 import anyio
 import attrs
@@ -111,6 +112,14 @@ class DriverConformance:
         async with self.open_driver() as driver:
             await self._fail(driver, self._action(Operation.DEPLOY, self.broken_vm))
 
+    async def test_an_action_that_is_going_to_fail_is_never_done(self) -> None:
+        deploy = self._action(Operation.DEPLOY, self.broken_vm)
+        async with self.open_driver() as driver, self._applying(driver, deploy):
+            pass
+        async with self.open_driver() as driver:
+            found = await self._settle(driver, deploy)
+        _expect(found, f"after a restart in its midst, the failing {deploy}", *_NO_EFFECT)
+
     async def test_a_reboot_is_neither_claimed_before_it_is_sent_nor_absent_after(self) -> None:
         await self._check_traceless(Operation.REBOOT)
 
@@ -119,13 +128,15 @@ class DriverConformance:
     ) -> None:
         async with self.open_driver() as driver:
             own = [name for name in operations_of(driver) if name not in _EVERY_OPERATION]
+            own = [name for name in own if self._supports(driver, name)]
+        if not own:
+            raise SkipTest("the driver has no operation of its own that is to be checked")
         for name in own:
             await self._check_traceless(name)
 
     async def test_a_resize_of_a_vm_that_is_off_is_done_and_outlasts_a_start(self) -> None:
         async with self.open_driver() as driver:
-            if not self._supports(driver, Operation.RESIZE, Operation.POWEROFF, Operation.RESUME):
-                return
+            self._require(driver, Operation.RESIZE, Operation.POWEROFF, Operation.RESUME)
         async with self._deployed():
             for size in self.sizes:
                 async with self.open_driver() as driver:
@@ -138,8 +149,7 @@ class DriverConformance:
 
     async def test_a_resize_of_a_running_vm_is_done_or_leaves_it_as_it_was(self) -> None:
         async with self.open_driver() as driver:
-            if not self._supports(driver, Operation.RESIZE):
-                return
+            self._require(driver, Operation.RESIZE)
         async with self._deployed():
             for size in self.sizes:
                 resize = self._sized(Operation.RESIZE, size)
@@ -156,8 +166,7 @@ class DriverConformance:
 
     async def test_a_prefetch_is_absent_before_and_done_after_also_to_a_new_driver(self) -> None:
         async with self.open_driver() as driver:
-            if not self._supports(driver, Operation.PREFETCH):
-                return
+            self._require(driver, Operation.PREFETCH)
             await self._carry_out(driver, prefetch := await self._cold_prefetch(driver))
         async with self.open_driver() as driver:
             found = await _probe(driver, prefetch)
@@ -165,33 +174,32 @@ class DriverConformance:
 
     async def test_a_prefetch_of_an_image_that_the_host_has_is_done(self) -> None:
         async with self.open_driver() as driver:
-            if self._supports(driver, Operation.PREFETCH):
-                for which in ("first", "second"):
-                    prefetch = self._prefetch(self.images[0])
-                    found = await self._run(driver, prefetch)
-                    _expect(found, f"{prefetch}, the {which} of that image,", Outcome.DONE)
+            self._require(driver, Operation.PREFETCH)
+            for which in ("first", "second"):
+                prefetch = self._prefetch(self.images[0])
+                found = await self._run(driver, prefetch)
+                _expect(found, f"{prefetch}, the {which} of that image,", Outcome.DONE)
 
     async def test_a_failed_prefetch_is_told_as_one(self) -> None:
         async with self.open_driver() as driver:
-            if self._supports(driver, Operation.PREFETCH):
-                await self._fail(driver, self._prefetch(self.broken_image))
+            self._require(driver, Operation.PREFETCH)
+            await self._fail(driver, self._prefetch(self.broken_image))
 
     async def test_a_prefetch_evicts_the_images_that_it_names_if_they_are_there(self) -> None:
         old, new = self.images
         async with self.open_driver() as driver:
-            if self._supports(driver, Operation.PREFETCH):
-                await self._succeed(driver, self._prefetch(old))
-                for which in ("is there", "is gone"):
-                    evicting = self._prefetch(new, evict=old)
-                    found = await self._run(driver, evicting)
-                    _expect(found, f"{evicting}, which evicts an image that {which},", Outcome.DONE)
-                    found = await _probe(driver, again := self._prefetch(old))
-                    _expect(found, f"after an eviction, the unsent {again}", Outcome.ABSENT)
+            self._require(driver, Operation.PREFETCH)
+            await self._succeed(driver, self._prefetch(old))
+            for which in ("is there", "is gone"):
+                evicting = self._prefetch(new, evict=old)
+                found = await self._run(driver, evicting)
+                _expect(found, f"{evicting}, which evicts an image that {which},", Outcome.DONE)
+                found = await _probe(driver, again := self._prefetch(old))
+                _expect(found, f"after an eviction, the unsent {again}", Outcome.ABSENT)
 
     async def test_an_aborted_action_is_done_or_leaves_things_as_they_were(self) -> None:
         async with self.open_driver() as driver:
-            if not hasattr(driver, "abort"):
-                return
+            _require_abort(driver)
             for action in await self._all_operations(driver):
                 async with self._applying(driver, action) as call:
                     await self._abort(driver, action)
@@ -200,8 +208,7 @@ class DriverConformance:
 
     async def test_a_new_driver_can_abort_what_the_last_one_began(self) -> None:
         async with self.open_driver() as driver:
-            if not hasattr(driver, "abort"):
-                return
+            _require_abort(driver)
             actions = await self._all_operations(driver)
         for action in actions:
             found = await self._abort_after_restart(action)
@@ -210,8 +217,9 @@ class DriverConformance:
 
     async def test_an_abort_stops_a_slow_deploy_also_after_a_restart(self) -> None:
         async with self.open_driver() as driver:
-            if self.slow_vm is None or not hasattr(driver, "abort"):
-                return
+            _require_abort(driver)
+            if self.slow_vm is None:
+                raise SkipTest("the suite has no slow_vm")
             deploy = self._action(Operation.DEPLOY, self.slow_vm)
             async with self._applying(driver, deploy) as call:
                 await self._abort(driver, deploy)
@@ -222,8 +230,7 @@ class DriverConformance:
 
     async def test_aborting_an_action_that_has_ended_or_was_never_sent_does_no_harm(self) -> None:
         async with self.open_driver() as driver:
-            if not hasattr(driver, "abort"):
-                return
+            _require_abort(driver)
             for action in await self._all_operations(driver):
                 await self._abort(driver, unsent := _anew(action))
                 _expect(await _probe(driver, unsent), f"the unsent, aborted {unsent}", *_NO_EFFECT)
@@ -236,6 +243,10 @@ class DriverConformance:
         declared = set(operations_of(driver))
         tested = declared if self.operations is _EVERY_OPERATION else set(self.operations)
         return set(operations) <= declared & tested
+
+    def _require(self, driver: Driver, *operations: str) -> None:
+        if lacking := [name for name in operations if not self._supports(driver, name)]:
+            raise SkipTest(f"{lacking[0]} is not declared, or is not to be checked")
 
     @contextlib.asynccontextmanager
     async def _deployed(self) -> AsyncIterator[None]:
@@ -253,8 +264,7 @@ class DriverConformance:
         DONE too early would skip it, and ABSENT afterwards would have it done twice.
         """
         async with self.open_driver() as driver:
-            if not self._supports(driver, operation):
-                return
+            self._require(driver, operation)
         async with self._deployed():
             for which in ("first", "second"):
                 action = attrs.evolve(self._action(operation), data=self.data.get(operation))
@@ -378,6 +388,11 @@ class DriverConformance:
             while (outcome := await _probe(driver, action)) in (Outcome.RUNNING, Outcome.UNKNOWN):
                 await anyio.sleep(self.poll)
         return outcome
+
+
+def _require_abort(driver: Driver) -> None:
+    if not hasattr(driver, "abort"):
+        raise SkipTest("the driver has no abort")
 
 
 def _anew(action: Action) -> Action:

@@ -8,7 +8,7 @@ import attrs
 from vmplan import values
 from vmplan.cluster.facts import booked_size
 from vmplan.cluster.record import ARRIVALS, VMRecord
-from vmplan.cluster.resources import describe, excess
+from vmplan.cluster.resources import describe, excess, shape_of
 from vmplan.cluster.vm import VM
 from vmplan.errors import Conflict
 from vmplan.plan.action import CALLS, Cause, Operation
@@ -64,6 +64,13 @@ def _check_identity(state: State, old: VM, new: VM) -> None:
     deletes = Operation.PREFETCH in state.ledger.operations
     if deletes and old.image not in (None, new.image) and was_sent(state, new.id):
         raise Conflict(f"VM {new.id} cannot change its image while it is on a host")
+    # Or a description from before a resize would free room that the VM still takes.
+    resizes = Operation.RESIZE in state.ledger.operations
+    if resizes and shape_of(new.resources) != shape_of(old.resources) and was_sent(state, new.id):
+        raise Conflict(
+            f"VM {new.id} has {describe(shape_of(old.resources))}, and `update` does not resize a "
+            "VM on a host; call `resize`, or `record_facts` if it has the new size already"
+        )
     check_ttl(state, new)
 
 

@@ -174,7 +174,7 @@ class Fence(_HostCommand[list[str]]):
         book = state.inventory.book(host)
         if why := state.settings.driver.no_fence:
             raise InputError(f"{host} cannot be fenced: {why}")
-        residents = list(book.residents)
+        intents = {vm: state.meant_to_run(vm) for vm in book.residents}
         state.inventory.set_status(host, hold=Hold.FENCED, evacuees=0, fenced_at=now, strays=())
         state.images.distrust(host)
         _cancel_unapproved(state, host, now)
@@ -186,8 +186,8 @@ class Fence(_HostCommand[list[str]]):
             elif action.source is None:
                 ends = action.operation is Operation.TERMINATE
                 state.ledger.report(action.id, Outcome.DONE if ends else Outcome.FAILED, now, why)
-        state.clear_fenced(now)
-        return [vm for vm in residents if vm not in book.residents]
+        state.clear_fenced(now, intents)
+        return [vm for vm in intents if vm not in book.residents]
 
     def answer(self, state: State, freed: list[str]) -> Answer:
         message = f"{self.host} is fenced"

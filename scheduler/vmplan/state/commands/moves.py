@@ -13,9 +13,10 @@ from vmplan.cluster.admission import projected, unsuitable
 from vmplan.cluster.record import ARRIVALS, VMRecord
 from vmplan.cluster.resources import Resources, describe, shape_of
 from vmplan.errors import InputError, at
-from vmplan.plan.action import Action, Cause, Operation, trusted, unsupported
-from vmplan.plan.states import LIVE
+from vmplan.plan.action import CALLS, Action, Cause, Operation, trusted, unsupported
+from vmplan.plan.states import LIVE, ActionRecord
 from vmplan.plan.submission import Plan, Reason, Receipt, Refusal
+from vmplan.planners.diagnosis import no_host
 from vmplan.planners.moves.groups import with_leaders
 from vmplan.planners.moves.requested import requested_move
 from vmplan.planners.proposal import Migration, Proposal
@@ -65,7 +66,7 @@ class Move(_PlanningCommand):
             return receipt_of(refused=[refusal])
         under_way = [entry for entry in chain if entry.action.source]
         if self.to == host or (self.to is None and under_way):
-            return receipt_of(under_way)
+            return _whole_call(state, under_way)
         moves = _find_moves(state, record, self.to, now)
         if isinstance(moves, tuple):
             return receipt_of(refused=[Refusal(action, *moves)])
@@ -88,15 +89,14 @@ class Resize(_PlanningCommand):
             return receipt_of(refused=[refusal])
         if under_way := [r for r in chain if r.action.cause is Cause.RESIZE and record.resizing]:
             if shape_of(size) == shape_of(record.resizing or {}):
-                return receipt_of(under_way)
+                return _whole_call(state, under_way)
             why = f"{under_way[-1].action} is to give it another size first"
             return receipt_of(refused=[Refusal(action, Reason.VM_BUSY, why)])
         if shape_of(size) == record.shape:
             return receipt_of()
         if may_start_anew(state, self.vm):
-            if why := state.settings.driver.no_early_resize:
-                why = f"{self.vm} cannot be resized until it has a host: {why}"
-                return receipt_of(refused=[Refusal(action, Reason.UNSUPPORTED, why)])
+            if refusal := _not_allowed_early(state, record._replace(resizing=size), action, now):
+                return receipt_of(refused=[refusal])
             describe_anew(state, [record.with_size(size, now)], "resize", now)
             return receipt_of()
         record = record._replace(resizing=size)
@@ -137,6 +137,33 @@ def _not_allowed(state: State, record: VMRecord, resize: Action) -> Refusal | No
     if why := why_no_growth(state.tenants, record, record.growth):
         return Refusal(resize, Reason.QUOTA, why)
     return None
+
+
+def _not_allowed_early(
+    state: State, record: VMRecord, resize: Action, now: float
+) -> Refusal | None:
+    """For a VM that is not sent yet. One that has a deploy must not lose its room for nothing."""
+    if why := state.settings.driver.no_early_resize:
+        why = f"{resize.vm} cannot be resized until it has a host: {why}"
+        return Refusal(resize, Reason.UNSUPPORTED, why)
+    if record.host is None or not record.growth:
+        return None
+    if why := why_no_growth(state.tenants, record, record.growth):
+        return Refusal(resize, Reason.QUOTA, why)
+    snapshot = state.snapshot()
+    snapshot.leave_out(state.chain(resize.vm))
+    size = record.resizing or {}
+    larger = record.with_size(size, now)._replace(shape=shape_of(size))
+    for found in no_host(snapshot, larger, state.settings.tuning, now):
+        return Refusal(resize, Reason.NO_ROOM, found.message)
+    return None
+
+
+def _whole_call(state: State, own: list[ActionRecord]) -> Receipt:
+    """The receipt of a repeated call: a VM's open actions, and those of the VMs that go along."""
+    plans = {entry.plan for entry in own if entry.action.cause in CALLS}
+    others = (r for r in state.ledger.records.values() if r.plan in plans) if plans else ()
+    return receipt_of({entry.action.id: entry for entry in (*own, *others)}.values())
 
 
 def _find_moves(

@@ -81,6 +81,14 @@ class Stop(_InPlace):
     def _what(self) -> tuple[Cause, Operation | str, Any]:
         return Cause.STOP, Operation.POWEROFF, None
 
+    def run(self, state: State, now: float) -> Receipt:
+        receipt = super().run(state, now)
+        refused = {refusal.action.vm for refusal in receipt.refused}
+        for record in map(state.inventory.record, self.vms):
+            if record.restarting and record.vm.id not in refused:
+                state.inventory.put(record._replace(restarting=False, failures=0, retry_at=0))
+        return receipt
+
     def _served_by(self, record: VMRecord, chain: list[ActionRecord]) -> list[ActionRecord] | None:
         off = projected(record, chain)[0] is VMState.OFF
         return _last(chain, Operation.POWEROFF) if off else None

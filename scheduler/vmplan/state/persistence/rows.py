@@ -241,7 +241,7 @@ def vm_row(record: VMRecord) -> Row:
         record.detail and values.printable(record.detail),
         record.veto and values.printable(record.veto),
         dump(options) if (options := options_of(vm)) else None,
-        "preempt" if record.evicting else "",
+        "preempt" if record.evicting else "restart" if record.restarting else "",
         record.reserved,
         record.reserved_until,
         record.lapses,
@@ -318,6 +318,7 @@ def vm_record(row: Row, data_row: Row | None = None) -> VMRecord:
         started_at,
         sys.intern(release_reason),
         json.loads(resizing) if resizing else None,
+        errand == "restart",
     )
 
 

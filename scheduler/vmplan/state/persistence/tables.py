@@ -38,7 +38,8 @@ SETTINGS = _table("settings", "name value")
 PLANS = _table("plans", "id optimizes created_at expires_at ended_at tally")
 ACTIONS = _table("actions", f"{_ACTION} keeps data cause claim image aborting progress")
 HISTORY = _table("history", f"entry {_ACTION} cause image aborting")
-# `standing` holds a `HostStatus`. `errand` is "preempt" while a VM is being evicted.
+# `standing` holds a `HostStatus`. `errand` is "preempt" while a VM is being evicted, and "restart"
+# while one that has crashed is to be started.
 HOSTS = _table(
     "hosts", "id cluster resources overcommit labels occupied images standing max_images"
 )

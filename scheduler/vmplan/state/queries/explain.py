@@ -57,7 +57,7 @@ def at_rest(state: State, vm_id: str, now: float) -> Explanation | None:
     if chain := state.ledger.chains.get(vm_id):
         if state.ledger.records[chain[0]].state is not TIMEOUT:
             return None
-    elif vm is not None and (vm.released or vm.state is VMState.WAITING):
+    elif vm is not None and (vm.released or vm.restarting or vm.state is VMState.WAITING):
         return None
     return _explanation(state, vm_id, now)
 
@@ -103,6 +103,8 @@ def _explanation(state: State, vm_id: str, now: float) -> Explanation:
 def _notes(record: VMRecord, now: float) -> Iterator[str]:
     if record.reason == "crashed" and not record.released and record.detail:
         yield record.detail
+    if record.restarting and record.retry_at > now:
+        yield f"it is started again in {span(record.retry_at - now)}"
     if record.resizing is not None:
         yield f"its new size is to be {describe(shape_of(record.resizing))}"
     if record.released and record.release_reason != "release":

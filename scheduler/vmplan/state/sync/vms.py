@@ -313,7 +313,8 @@ class VMSync:
         missing = changed._replace(last_cluster=cluster, missing_at=self._report.began_at)
         # A VM that is restarted on a guess may run twice. One that was off is only parked.
         restarts = on_lost == "restart"
-        in_doubt = record.state is VMState.RUNNING if restarts else irreplaceable or record.twin
+        to_run = self._state.meant_to_run(record.vm.id)
+        in_doubt = to_run if restarts else irreplaceable or record.twin
         if record.released or not in_doubt:
             self._vanished(record)
         elif irreplaceable and host not in self._report.off:
@@ -346,7 +347,8 @@ class VMSync:
         self._result.changed.append(record.vm.id)
 
     def _vanished(self, record: VMRecord) -> None:
-        forgotten = self._state.lifecycle.vanished(record, f"it is {MISSING}", self._now)
+        why, to_run = f"it is {MISSING}", self._state.meant_to_run(record.vm.id)
+        forgotten = self._state.lifecycle.vanished(record, why, self._now, to_run=to_run)
         (self._result.forgotten if forgotten else self._result.changed).append(record.vm.id)
 
     def _replace_strays(self) -> None:
