@@ -138,6 +138,8 @@ def _problems(world: Workload) -> Iterator[str]:
         may_be_off = world.cloud.stopped | world.drift.switched | world.drift.crashes
         if row["state"] == "off" and name not in may_be_off:
             yield f"{name} is left powered off"
+        if row["errand"] == "restart":
+            yield f"{name} is still to be started after its crash"
         newest = len(world.cloud.facts[name]) - 1
         if world.drift.changed and home and world.dispatch.revision(name) != newest:
             yield f"the facts of {name} are out of date"

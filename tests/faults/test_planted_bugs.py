@@ -62,8 +62,8 @@ def after(monkeypatch):
     def plant(kind, name, extra):
         method = getattr(kind, name)
 
-        def planted(self, *arguments):
-            extra(self, result := method(self, *arguments), *arguments)
+        def planted(self, *arguments, **options):
+            extra(self, result := method(self, *arguments, **options), *arguments)
             return result
 
         monkeypatch.setattr(kind, name, planted)
@@ -564,9 +564,9 @@ def test_ignoring_a_deadline_is_caught(monkeypatch, focus):
 
 
 def test_ignoring_on_lost_after_a_crash_is_caught(monkeypatch, focus):
-    monkeypatch.setattr("vmplan.state.observations.apply", lambda *_: None)
+    monkeypatch.setattr("vmplan.state.timers._restart", lambda *_: None)
     focus(Fault.GUEST_CRASHES)
-    assert caught("is started after a crash, or is not, against its on_lost")
+    assert caught("is still to be started after its crash")
 
 
 def test_trying_again_after_a_final_refusal_is_caught(monkeypatch, focus):

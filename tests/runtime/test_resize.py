@@ -80,7 +80,7 @@ async def test_a_vm_moves_first_with_its_group_and_its_whole_new_size_is_held_me
     store, driver = MemoryStore(), able(10)
     async with farm(driver, {"h1": 4, "h2": 7, "h3": 8}, running=running, store=store) as c:
         first = await c.resize("a", memory(6))
-        assert (await c.resize("a", memory(6))).accepted[-1] == first.accepted[-1]
+        assert (await c.resize("a", memory(6))).accepted == first.accepted
         assert reasons(await c.resize("a", memory(5))) == [Reason.VM_BUSY]
         assert reasons(await c.move("a", to="h2")) == [Reason.VM_BUSY]
     async with farm(driver, store=store) as c:

@@ -198,7 +198,7 @@ class Lifecycle:
             why = f"it was preempted from {action.host}"
             fresh = VMRecord(vm.vm, vm.shape, vm.state, None, now, vm.order, detail=why)
             fresh = fresh._replace(facts=vm.facts, facts_at=vm.facts_at, started_at=vm.started_at)
-            return fresh.after(VMEvent.EVICTED, now)
+            return fresh.after(VMEvent.EVICTED, now, resized=vm.resized)
         if action.operation is Operation.RESIZE and vm.resizing is not None:
             vm = vm.with_size(vm.resizing, now)._replace(shape=shape_of(vm.resizing))
         state, reason = effect_of(action.operation)[vm.state], _reason(action)
@@ -225,6 +225,7 @@ class Lifecycle:
             started_at=now if vm.started_at is None else vm.started_at,
             release_reason=vm.release_reason,
             resizing=vm.resizing,
+            resized=vm.resized,
             restarting=vm.restarting and state is VMState.OFF,
         )
 

@@ -166,6 +166,8 @@ class VMRecord(NamedTuple):
     """Why it is `released`, if it is."""
     resizing: Mapping[str, float] | None = None
     """The size that its open resize is to give it."""
+    resized: bool = False
+    """Its size is from a resize, and no longer from its caller's description."""
     restarting: bool = False
     """It is off after a crash, and is to be started as soon as it has no other action."""
     copies: tuple[str, ...] = ()
@@ -215,7 +217,7 @@ class VMRecord(NamedTuple):
         if facts is not None and facts.resources:
             facts, facts_at = attrs.evolve(facts, resources={}), now
         vm = attrs.evolve(self.vm, resources=resources)
-        return self._replace(vm=vm, facts=facts, facts_at=facts_at, resizing=None)
+        return self._replace(vm=vm, facts=facts, facts_at=facts_at, resizing=None, resized=True)
 
     @property
     def expires_at(self) -> float | None:

@@ -8,7 +8,7 @@ import attrs
 from vmplan import values
 from vmplan.cluster.facts import booked_size
 from vmplan.cluster.record import ARRIVALS, VMRecord
-from vmplan.cluster.resources import describe, excess, shape_of
+from vmplan.cluster.resources import describe, excess
 from vmplan.cluster.vm import VM
 from vmplan.errors import Conflict
 from vmplan.plan.action import CALLS, Cause, Operation
@@ -49,7 +49,7 @@ def describe_anew(state: State, records: Sequence[VMRecord], reason: str, now: f
             state.ledger.cancel(entry.action.id, now, "its VM was described anew")
         live = state.inventory.vms[record.vm.id]
         live = live._replace(vm=record.vm, facts=record.facts, facts_at=record.facts_at)
-        state.redescribe(live, reason)
+        state.redescribe(live._replace(resized=record.resized), reason)
 
 
 def may_start_anew(state: State, vm: str) -> bool:
@@ -64,13 +64,6 @@ def _check_identity(state: State, old: VM, new: VM) -> None:
     deletes = Operation.PREFETCH in state.ledger.operations
     if deletes and old.image not in (None, new.image) and was_sent(state, new.id):
         raise Conflict(f"VM {new.id} cannot change its image while it is on a host")
-    # Or a description from before a resize would free room that the VM still takes.
-    resizes = Operation.RESIZE in state.ledger.operations
-    if resizes and shape_of(new.resources) != shape_of(old.resources) and was_sent(state, new.id):
-        raise Conflict(
-            f"VM {new.id} has {describe(shape_of(old.resources))}, and `update` does not resize a "
-            "VM on a host; call `resize`, or `record_facts` if it has the new size already"
-        )
     check_ttl(state, new)
 
 
@@ -96,6 +89,12 @@ def _check_sizes(state: State, records: Sequence[VMRecord]) -> None:
                 raise Conflict(f"VM {vm} cannot change its size during {entry.action}")
         if (host := record.home) is None:
             continue
+        # Or a description from before the resize would free room that the VM still takes.
+        if record.resized:
+            raise Conflict(
+                f"VM {vm} was resized to {describe(record.shape)}, which `update` cannot change; "
+                "start from `vm(id)`, or call `resize`"
+            )
         growth = excess(shape, record.shape)
         on_hosts[host].update(dict(growth))
         needed = tuple((name, on_hosts[host][name]) for name, _ in growth)

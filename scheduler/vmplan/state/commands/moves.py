@@ -12,8 +12,9 @@ from vmplan import fields
 from vmplan.cluster.admission import projected, unsuitable
 from vmplan.cluster.record import ARRIVALS, VMRecord
 from vmplan.cluster.resources import Resources, describe, shape_of
+from vmplan.cluster.rules.terms import ties
 from vmplan.errors import InputError, at
-from vmplan.plan.action import CALLS, Action, Cause, Operation, trusted, unsupported
+from vmplan.plan.action import Action, Cause, Operation, trusted, unsupported
 from vmplan.plan.states import LIVE, ActionRecord
 from vmplan.plan.submission import Plan, Reason, Receipt, Refusal
 from vmplan.planners.diagnosis import no_host
@@ -66,7 +67,7 @@ class Move(_PlanningCommand):
             return receipt_of(refused=[refusal])
         under_way = [entry for entry in chain if entry.action.source]
         if self.to == host or (self.to is None and under_way):
-            return _whole_call(state, under_way)
+            return _whole_call(state, record, under_way)
         moves = _find_moves(state, record, self.to, now)
         if isinstance(moves, tuple):
             return receipt_of(refused=[Refusal(action, *moves)])
@@ -89,7 +90,7 @@ class Resize(_PlanningCommand):
             return receipt_of(refused=[refusal])
         if under_way := [r for r in chain if r.action.cause is Cause.RESIZE and record.resizing]:
             if shape_of(size) == shape_of(record.resizing or {}):
-                return _whole_call(state, under_way)
+                return _whole_call(state, record, under_way)
             why = f"{under_way[-1].action} is to give it another size first"
             return receipt_of(refused=[Refusal(action, Reason.VM_BUSY, why)])
         if shape_of(size) == record.shape:
@@ -159,11 +160,16 @@ def _not_allowed_early(
     return None
 
 
-def _whole_call(state: State, own: list[ActionRecord]) -> Receipt:
-    """The receipt of a repeated call: a VM's open actions, and those of the VMs that go along."""
-    plans = {entry.plan for entry in own if entry.action.cause in CALLS}
-    others = (r for r in state.ledger.records.values() if r.plan in plans) if plans else ()
-    return receipt_of({entry.action.id: entry for entry in (*own, *others)}.values())
+def _whole_call(state: State, record: VMRecord, own: list[ActionRecord]) -> Receipt:
+    """The receipt of a repeated call: a VM's open actions, and the moves of those that go along."""
+    tied, seen, entries = [record.vm], {record.vm.id}, list(own)
+    for vm in tied:  # It grows as the search finds more.
+        for other, _ in ties(vm, state.inventory.affinity):
+            if other not in seen:
+                seen.add(other)
+                tied.append(state.inventory.vms[other].vm)
+                entries += [r for r in chain_to_follow(state, other) if r.action.source]
+    return receipt_of(sorted(entries, key=lambda entry: entry.action.id))
 
 
 def _find_moves(

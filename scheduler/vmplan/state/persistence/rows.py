@@ -74,8 +74,13 @@ def _vm_template(resources: str, priority: int, cluster: str | None, options: st
 
 
 @functools.lru_cache(maxsize=1024)
-def _dump_amounts(items: tuple[tuple[str, float], ...]) -> str:
-    return dump(dict(items))
+def _dump_claim(claim: Claim) -> str:
+    return dump(dict(claim))
+
+
+@functools.lru_cache(maxsize=1024, typed=True)  # Or 2 would be stored as an earlier VM's 2.0.
+def _dump_amounts(**amounts: float) -> str:
+    return dump(amounts)
 
 
 def _action_cells(record: ActionRecord) -> Row:
@@ -105,7 +110,7 @@ def open_action_row(keepers: Container[int], record: ActionRecord) -> Row:
     action = record.action
     keeps, cause = int(action.id in keepers), _CAUSE_NAMES[action.cause]
     data = "" if action.data is None else dump(action.data)
-    claim = _dump_amounts(record.claim) if record.claim else ""
+    claim = _dump_claim(record.claim) if record.claim else ""
     image, aborting = action.image or "", 1 if record.aborting else 0
     return *_action_cells(record), keeps, data, cause, claim, image, aborting, record.progress
 
@@ -227,7 +232,7 @@ def vm_row(record: VMRecord) -> Row:
     vm = record.vm
     return (
         vm.id,
-        _dump_amounts(tuple(vm.resources.items())),
+        _dump_amounts(**vm.resources),
         vm.priority,
         vm.cluster,
         str(record.state),
@@ -257,6 +262,7 @@ def vm_row(record: VMRecord) -> Row:
         record.started_at,
         record.release_reason,
         dump(record.resizing) if record.resizing else "",
+        int(record.resized),
     )
 
 
@@ -273,6 +279,7 @@ def vm_record(row: Row, data_row: Row | None = None) -> VMRecord:
         failures, failed_on, retry_at, detail, veto, options, errand,
         reserved, reserved_until, lapses, moved_at, breach, preempted, last_cluster, seen_at,
         missing_at, refused_at, changed_at, reason, started_at, release_reason, resizing,
+        resized,
     ) = row  # fmt: skip
     shape, template, dictionaries = _vm_template(resources, priority, cluster, options)
     vm_id = values.name(vm_id, "a VM's id")
@@ -318,6 +325,7 @@ def vm_record(row: Row, data_row: Row | None = None) -> VMRecord:
         started_at,
         sys.intern(release_reason),
         json.loads(resizing) if resizing else None,
+        bool(resized),
         errand == "restart",
     )
 
