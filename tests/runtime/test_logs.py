@@ -112,3 +112,28 @@ async def test_a_logging_setup_that_raises_stops_nothing(monkeypatch, caplog):
         (record,) = await executor.wait(await executor.submit(deploys(a="h1")))
     assert record.state == "done"
     assert "a broken filter" in caplog.text
+
+
+async def test_a_broken_probe_is_logged_once_and_long_before_the_timeout(caplog):
+    class Driver:
+        async def apply(self, action):
+            return Outcome.RUNNING
+
+        async def probe(self, action):
+            return True
+
+    async with cloud(Driver(), {"h1": 8}) as c:
+        await c.request([vm("web")])
+        await asyncio.sleep(100)
+    unknown = "the outcome of #1 deploy web on h1 is unknown: probe returned bool, not an Outcome"
+    assert lines(caplog) == [f"WARNING {unknown}"]
+
+
+async def test_a_terminate_that_fails_on_a_fenced_host_raises_no_alarm(caplog):
+    driver = FakeDriver(10, failing={"web": "no route to host"})
+    async with cloud(driver, {"h1": 8}, running={"h1": [vm("web")]}) as c:
+        await c.release(["web"])
+        await asyncio.sleep(1)
+        await c.fence("h1")
+        await asyncio.sleep(20)
+    assert [record.levelname for record in caplog.records] == ["WARNING"]

@@ -1,5 +1,6 @@
 """`resize`, and the sizes that `update` may give."""
 
+import attrs
 import pytest
 
 from tests.runtime.small_cloud import books, sent, settle, vm, where
@@ -125,6 +126,40 @@ async def test_a_vm_that_was_not_sent_yet_just_starts_at_its_new_size():
         await c.resize("a", memory(3))
         await c.idle()
         assert (sent(driver), books(c, "h1")) == (["deploy a h1"], (3, 0))
+
+
+async def test_a_starting_vm_keeps_its_place_if_it_cannot_grow():
+    async with farm(driver := able(), {"h1": 8}, ["ci"], quotas=QUOTAS) as c:
+        await c.pause()
+        await c.request([member("ci.a", 2), vm("b", 2)])
+        await settle()
+        assert reasons(await c.resize("ci.a", memory(7))) == [Reason.QUOTA]
+        assert reasons(await c.resize("b", memory(7))) == [Reason.NO_ROOM]
+        assert (where(c, "b"), books(c, "h1")) == (("starting", "h1"), (0, 4))
+        assert not (await c.resize("b", memory(6))).refused
+        await c.resume()
+        await c.idle()
+        assert (len(driver.sent), books(c, "h1")) == (2, (8, 0))
+
+
+async def test_a_description_from_before_a_resize_frees_no_room():
+    store = MemoryStore()
+    async with farm(able(), {"h1": 8}, running={"h1": [vm("a", 2)]}, store=store) as c:
+        await c.wait(await c.resize("a", memory(8)))
+        await c.wait(await c.stop(["a"]))
+    async with farm(able(), store=store) as c:
+        with pytest.raises(Conflict, match="VM a was resized to 8 memory"):
+            await c.update([vm("a", 2, ttl=60)])
+        assert await c.update([attrs.evolve(c.vm("a"), ttl=60)]) == ["a"]
+        assert books(c, "h1") == (8, 0)
+
+
+async def test_a_size_is_stored_as_it_was_given():
+    store = MemoryStore()
+    async with farm(able(), store=store) as c:
+        await c.request([vm("float", 12345.0), vm("int", 12345)])
+    async with farm(able(), store=store) as c:
+        assert [str(c.vm(name).resources["memory"]) for name in c.vms()] == ["12345.0", "12345"]
 
 
 async def test_a_resize_follows_a_deploy_that_the_caller_has_planned():

@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from tests.runtime.small_cloud import cloud, host, now, sent, settle, until, vm, where
-from vmplan import ActionFailed, Conflict, InputError, NotFound, Outcome
+from vmplan import ActionFailed, Conflict, InputError, NotFound, Outcome, Tuning
 from vmplan.testing import FakeDriver, MemoryStore
 
 HOSTS = {"h1": 8, "h2": 8}
@@ -161,6 +161,90 @@ async def test_a_vm_that_crashes_while_its_stop_waits_is_not_started_again():
         await c.resume()
         await c.idle()
         assert (where(c, "a"), driver.sent) == (("off", "h1"), [])
+
+
+@pytest.mark.parametrize(
+    ("failure", "sends", "state"),
+    [("busy", 4, "running"), (ActionFailed("no disk", retry=False), 1, "off")],
+)
+async def test_a_failed_start_after_a_crash_is_tried_again_also_by_the_next_owner(
+    failure, sends, state
+):
+    store, running = MemoryStore(), {"h1": [vm("a", on_lost="restart")]}
+    driver = FakeDriver(failing={"a": failure})
+    async with cloud(driver, HOSTS, running=running, store=store) as c:
+        await c.observe("a", "crashed")
+        await until(5)
+        assert "#" in " ".join(c.explain("a").causes)
+    driver.failing.clear()
+    async with cloud(driver, store=store) as c:
+        assert (await c.wait_for("a")).state == state
+        assert sent(driver) == ["resume a h1"] * sends
+
+
+async def test_a_vm_stays_off_after_its_last_attempt_and_can_still_be_moved():
+    driver, running = FakeDriver(failing={"a": "busy"}), {"h1": [vm("a", on_lost="restart")]}
+    async with cloud(driver, HOSTS, running=running) as c:
+        await c.observe("a", "crashed")
+        assert (await c.wait_for("a")).state == "off"
+        assert len(driver.sent) == Tuning().attempts
+        driver.failing.clear()
+        await c.drain("h1")
+        await c.wait_drained("h1")
+        assert where(c, "a") == ("off", "h2")
+
+
+@pytest.mark.parametrize(
+    ("meanwhile", "expected"),
+    [
+        (lambda c: c.idle(), ("running", "h1")),
+        (lambda c: c.fence("h1"), ("running", "h2")),
+        (lambda c: c.stop(["a"]), ("off", "h1")),
+        (lambda c: c.update([vm("a")]), ("off", "h1")),
+    ],
+)
+async def test_a_guest_that_keeps_crashing_is_started_once_a_minute(meanwhile, expected):
+    running = {"h1": [vm("a", on_lost="restart")]}
+    async with cloud(driver := FakeDriver(), HOSTS, running=running) as c:
+        for time in (1, 59):
+            await c.observe("a", "crashed")
+            await until(time)
+        assert sent(driver) == ["resume a h1"]
+        await meanwhile(c)
+        await until(61)
+        assert where(c, "a") == expected
+
+
+async def test_a_crashed_vm_is_started_once_its_second_copy_is_gone():
+    a, hosts = vm("a", on_lost="restart"), [host("h1"), host("h2")]
+    async with cloud(driver := FakeDriver(), HOSTS, running={"h1": [a]}) as c:
+        await until(1)
+        await c.sync(hosts, running={"h1": [a], "h2": [a]})
+        await c.observe("a", "crashed")
+        await until(100)
+        assert driver.sent == []
+        await c.sync(hosts, running={"h1": [], "h2": []}, off={"h1": [a], "h2": []})
+        assert (await c.wait_for("a")).state == "running"
+
+
+@pytest.mark.parametrize("lose", [lambda c: c.fence("h1"), lambda c: c.observe("a", "gone")])
+@pytest.mark.parametrize(("call", "state"), [("stop", "parked"), ("start", "running")])
+async def test_a_stop_or_a_start_that_is_accepted_outlasts_a_loss(lose, call, state):
+    async with cloud(FakeDriver(), HOSTS, running={"h1": [vm("a", on_lost="restart")]}) as c:
+        await c.observe("a", "off" if call == "start" else "running")
+        await c.pause()
+        await getattr(c, call)(["a"])
+        await lose(c)
+        await c.resume()
+        assert (await c.wait_for("a")).state == state
+
+
+async def test_news_from_a_misspelt_host_is_an_error_but_not_from_a_decommissioned_one():
+    async with cloud(FakeDriver(), HOSTS, running={"h1": [vm("a")]}) as c:
+        with pytest.raises(NotFound, match="h11"):
+            await c.observe("a", "gone", host="h11")
+        await c.decommission("h2")
+        assert not await c.observe("a", "gone", host="h2")
 
 
 async def test_a_crashed_vm_is_not_released_if_the_driver_cannot_terminate():

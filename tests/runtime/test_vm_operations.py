@@ -265,3 +265,14 @@ async def test_a_failed_move_can_be_asked_for_again_at_once():
         await c.report(first.id, Outcome.FAILED, retry=False)
         (second,) = (await c.move("a", to="h2")).accepted
         assert second.id > first.id
+
+
+async def test_a_repeated_move_of_a_group_waits_for_all_of_it():
+    group = [vm(name, groups=[Group.together("g")]) for name in "abc"]
+    async with cloud(able(10), HOSTS, running={"h1": [*group, vm("other")]}) as c:
+        first = await c.move("a", to="h2")
+        await c.move("other", to="h3")
+        assert (await c.move("a", to="h2")).accepted == first.accepted
+        await c.wait(first.accepted[0].id)
+        await c.wait(await c.move("a", to="h2"))
+        assert {where(c, name) for name in "abc"} == {("running", "h2")}

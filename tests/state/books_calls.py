@@ -74,10 +74,11 @@ class Calls(Steps):
     def is_idle(self, name):
         return name in self.fleet.homes and name in self.wanted and not self.chain(name)
 
-    def ends_up_off(self, name):
+    def ends_up_off(self, name, approved_only=False):
         off = name in self.fleet.homes and name in self.fleet.off
         for record in self.chain(name):
-            off = {"poweroff": True, "resume": False}.get(record.action.operation, off)
+            if not approved_only or self.state.ledger.plans.records[record.plan].approved:
+                off = {"poweroff": True, "resume": False}.get(record.action.operation, off)
         return off
 
     def in_place(self, name, verb, other):
@@ -157,7 +158,10 @@ class Calls(Steps):
             return
         vm, old = attrs.evolve(fleet.vms[name], **changes), fleet.total([name])
         new = milli(vm.resources | fleet.found.get(name, {}))
-        fits = name not in fleet.homes or self.has_room(fleet.homes[name], new - old)
+        fits = name not in fleet.homes or (
+            self.has_room(fleet.homes[name], new - old)
+            and (new == old or name not in fleet.resized)
+        )
         try:
             Update([vm]).run(self.state, self.now)
         except Conflict:
@@ -190,7 +194,7 @@ class Calls(Steps):
         except Conflict:
             assert in_flight or (seen == "running" and not counts)
         if resumes:
-            assert [record.action.operation for record in self.chain(name)] == ["resume"]
+            assert self.state.inventory.vms[name].restarting
         elif counts and seen == "gone":
             self.vanish(name, restarts=fleet.vms[name].on_lost == "restart")
         elif counts and seen == "running":
@@ -203,7 +207,7 @@ class Calls(Steps):
         """Returns whether the VM is to be started again."""
         if name in self.fleet.off:
             return False
-        on_lost, to_stop = self.fleet.vms[name].on_lost, self.ends_up_off(name)
+        on_lost, to_stop = self.fleet.vms[name].on_lost, self.ends_up_off(name, True)
         self.fleet.off.add(name)
         if on_lost == "forget":
             self.let_go([name])

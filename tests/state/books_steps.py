@@ -57,6 +57,7 @@ class Steps(Audit):
         for vm, end in zip(VMS.values(), ends, strict=True):
             self.fleet.vms[vm.id] = attrs.evolve(vm, **end)
         self.wanted, self.released, self.may_be_parked = set(), set(), set()
+        self.stopping = set()
         self.requested_at, self.started_at = {}, {}
         self.nested = 0
         self.restart()
@@ -79,8 +80,10 @@ class Steps(Audit):
         self.released &= {*self.fleet.homes, *(a.vm for a in self.fleet.flying.values())}
         for name in VMS.keys() - self.wanted - self.released:
             self.may_be_parked.discard(name)
+            self.fleet.resized.discard(name)
             for notes in self.requested_at, self.started_at, self.fleet.found:
                 notes.pop(name, None)
+        self.stopping = {r.action.vm for r in self.actions if r.action.operation == "poweroff"}
         if self.decisions is None and self.state.wakeups.urgent:
             self.nested += 1
             assert self.nested < 12, "cycles follow each other with no time between"
@@ -99,7 +102,7 @@ class Steps(Audit):
         del self.fleet.homes[name]
         if not restarts:
             self.wanted.discard(name)
-        elif name in self.fleet.off:
+        elif name in self.fleet.off | self.stopping:
             self.may_be_parked.add(name)
 
     def keep_time(self):

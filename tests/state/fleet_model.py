@@ -39,6 +39,7 @@ class Fleet:
         self.hosts, self.homes, self.flying = {}, {}, {}
         self.vms = dict(VMS)
         """Each VM as it is described at present."""
+        self.resized = set()
         self.found = {}
         """The real amounts of the VMs that have facts."""
         self.new_sizes = {}
@@ -59,6 +60,7 @@ class Fleet:
 
     def set_size(self, name, resources):
         self.vms[name] = attrs.evolve(self.vms[name], resources=resources)
+        self.resized.add(name)
         if name in self.found:
             self.found[name] = {}
 
