@@ -42,6 +42,7 @@ class Entry:
     last_call: float | None = None
     """Until when the probe that decides about its timeout may answer."""
     probed_in_vain_at: float = -math.inf
+    heard_at: float = -math.inf
     changed_at: float | None = None
     queued_at: float | None = None
     """When it joined the back of its tier's queue."""
@@ -141,6 +142,7 @@ class NaiveExecutor:
         elif absent:
             self._move(entry, "cancelled" if entry.aborting else "ready")
         elif outcome == "running":
+            entry.heard_at = self.now
             extended = min(self._deadline(entry), self._latest(entry))
             entry.deadline, entry.last_call = max(entry.deadline, extended), None
         elif entry.last_call is not None:
@@ -177,7 +179,7 @@ class NaiveExecutor:
         for entry in self.entries.values():
             self._forget_dependants(entry)
             entry.hurried, entry.queued_at = False, entry.changed_at
-            entry.probed_in_vain_at = -math.inf
+            entry.probed_in_vain_at = entry.heard_at = -math.inf
 
     def configure(self, limits):
         """What is in flight gains from a longer timeout, and loses nothing by a shorter one."""
@@ -186,6 +188,8 @@ class NaiveExecutor:
         self.overtakes.clear()
         for entry, timeout in old.items():
             later = min(entry.deadline + self._timeout(entry) - timeout, self._deadline(entry))
+            # Under a longer max_duration, its last sign of life counts for more.
+            later = max(later, min(entry.heard_at + self._timeout(entry), self._latest(entry)))
             if later > entry.deadline:
                 entry.deadline = later
                 entry.last_call = None if later > self.now else entry.last_call
@@ -356,7 +360,7 @@ class NaiveExecutor:
         entry.state, entry.changed_at, entry.queued_at = state, self.now, self.now
         entry.keeps, entry.hurried, entry.last_call = False, False, None
         self._forget_dependants(entry)
-        entry.probed_in_vain_at = -math.inf
+        entry.probed_in_vain_at = entry.heard_at = -math.inf
         self._forget_empty_queues()
 
     def _forget_dependants(self, entry):

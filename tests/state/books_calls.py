@@ -7,7 +7,7 @@ from hypothesis.stateful import precondition, rule
 from tests.state import rule_checker
 from tests.state.books_steps import Steps, host_ids, pick, picks
 from tests.state.fleet_model import SIZES, VMS, milli
-from vmplan import Conflict, Facts
+from vmplan import Conflict, Facts, NotFound
 from vmplan.state.commands.descriptions import Update
 from vmplan.state.commands.inventory import Observe
 from vmplan.state.commands.moves import Move, Resize
@@ -193,6 +193,8 @@ class Calls(Steps):
             Observe(name, seen, host, "").run(self.state, self.now)
         except Conflict:
             assert in_flight or (seen == "running" and not counts)
+        except NotFound:
+            assert host not in fleet.hosts
         if resumes:
             assert self.state.inventory.vms[name].restarting
         elif counts and seen == "gone":
