@@ -131,6 +131,8 @@ class Audit(RuleBasedStateMachine):
 
     def check_a_vm_that_fits_has_a_cycle_coming(self, record):
         wakeups, name = self.state.wakeups, record.vm.id
+        if any(map(self.chain, record.vm.beside)):
+            return  # It could not start before its leader's action has ended, which wakes it.
         if self.decisions is None and not wakeups.urgent and record.retry_at <= self.now:
             for host, book in self.state.inventory.hosts.items():
                 held = book.status.resting_until or set(book.reservations) - {name}
