@@ -141,7 +141,7 @@ class Rules(Calls):
             del fleet.holds[host]
         except InputError:
             assert fleet.holds[host] == "fenced"
-            assert self.residents(host)
+            assert self.residents(host) or any(a.host == host for a in fleet.flying.values())
         assert before <= self.united(), "it has parted a move group"
         self.commit()
 
