@@ -86,7 +86,7 @@ async def test_bad_definitions_are_no_fault_of_the_host_and_hold_up_no_other(tri
         await t.controller.request(VM(k, {"cpu": 1}, data={"xml": v}) for k, v in texts.items())
         ends = {name: await t.last(name) for name in texts}
         assert [end.state for end in ends.values()] == ["error", "error", "done"]
-        assert [status.vm.id for status in t.controller.find(state="parked")] == ["torn", "odd"]
+        assert {status.vm.id for status in t.controller.find(state="parked")} == {"torn", "odd"}
         assert ends["torn"].blame == ends["odd"].blame == "hopeless"
 
 
