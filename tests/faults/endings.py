@@ -55,7 +55,9 @@ class EndingChecker:
     def committed(self) -> None:
         db = self._db
         for name in db.keys(VMS):
-            if name not in self._lives:
+            # A VM may end and be requested again in one commit.
+            life = self._lives.get(name)
+            if life is None or life.row["position"] != db.row(VMS, name)["position"]:
                 self._cloud.ended.discard(name)
                 deadline = self._cloud.vms[name].deadline or math.inf
                 self._lives[name] = _Life(db.row(VMS, name), db.committed_at + deadline)

@@ -155,6 +155,8 @@ class HistoryChecker:
             self._check_forgotten(vm, old["last_cluster"] if home is None else self._clusters[home])
         if new is not None and (old["state"], new["state"]) == ("starting", "running"):
             self._awaiting_restart.discard(vm)  # It has restarted, even if it has vanished since.
+        if new is not None and new["reason"] == "found" and vm in self._fleet.drifted:
+            self._awaiting_restart.discard(vm)  # The same if it has turned up by itself.
         if new is None or new["released"] or (vm, self.booked.get(vm)) in self._fleet.guests:
             self._awaiting_restart.discard(vm)
             self.lost_in.pop(vm, None)

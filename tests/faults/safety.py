@@ -178,7 +178,11 @@ class SafetyChecker:
         drifted = vm in self._fleet.drifted
         if action.operation is Operation.DEPLOY or action.source:
             # Only its facts could tell the controller the size of a guest that it has found.
-            return cloud.smallest.get(vm, cloud.size(vm)) if drifted else cloud.size(vm)
+            if not drifted:
+                return cloud.size(vm)
+            told = action.spec.resources if action.spec else {}
+            smallest = cloud.smallest.get(vm, cloud.size(vm))
+            return {name: min(n, told.get(name, n)) for name, n in smallest.items()}
         if action.operation is not Operation.RESIZE or action.spec is None or drifted:
             return {}
         size, grown = cloud.size(vm), cloud.size(vm, cloud.facts[vm][-1])

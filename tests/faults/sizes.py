@@ -23,6 +23,8 @@ class SizeChecker:
     def committed(self) -> None:
         before, self._rows = self._rows, {row["id"]: row for row in self._db.rows(VMS)}
         present = {vm for vm, _ in self._fleet.presence()}
+        sent = [row for row in self._db.rows(ACTIONS) if row["state"] in ("applying", "timeout")]
+        present |= {row["vm"] for row in sent if row["changed_at"] < self._db.committed_at}
         resizing = {row["vm"] for row in self._db.rows(ACTIONS) if row["operation"] == "resize"}
         for vm, row in self._rows.items():
             # A VM that has no guest will be made in the size that the controller has for it.

@@ -40,8 +40,8 @@ from vmplan.state.persistence.tables import ACTIONS, HOSTS, PLANS, VMS
 _STEP_COUNTS = 3, 3, 5, 5, 8, 18
 """How many things users do. Most faults need few, and a short trace is easier to read."""
 _HOLDS = {
-    "cordon": (Hold.CORDONED, Hold.DRAINED),
-    "drain": (Hold.DRAINED,),
+    "cordon": (Hold.CORDONED, Hold.DRAINED, Hold.FENCED),
+    "drain": (Hold.DRAINED, Hold.FENCED),
     "fence": (Hold.FENCED,),
 }
 _LOADS: tuple[dict[str, float], ...] = {}, {"cpu": 1}, {"cpu": 3}
@@ -297,7 +297,8 @@ class Workload:
                     await self._command("resolve", action=row["id"], outcome=Outcome.FAILED)
             self.injector.log(f"{host} is back, empty")
             self.fleet.down.remove(host)
-            while not await self._hold("undrain", host):
+            # If it is lost again meanwhile, its next recovery takes over.
+            while not await self._hold("undrain", host) and host not in self.fleet.down:
                 await self.injector.sleep(3, 10)
 
     async def _cut_off(self, host: str) -> None:

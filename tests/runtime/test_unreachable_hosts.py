@@ -1,9 +1,11 @@
 """The actions of an unreachable host wait for it, and cost no other host a slot."""
 
+import asyncio
+
 import pytest
 
 from tests.runtime.small_cloud import books, cloud, host, kinds, sent, settle, until, vm, where
-from vmplan import Action, Limits, Plan
+from vmplan import Action, Limits, Outcome, Plan
 from vmplan.testing import FakeDriver, MemoryStore
 
 HOSTS = [host("dead"), host("live")]
@@ -99,3 +101,26 @@ async def test_a_prefetch_for_a_fenced_host_is_refused_and_does_not_hold_up_its_
             ("host_draining", "dead is fenced")
         ]
         await c.undrain("dead")
+
+
+async def test_a_deploy_that_is_found_absent_as_its_owner_leaves_does_not_wait_for_a_lost_host():
+    store, leaving = MemoryStore(), asyncio.Event()
+
+    class Driver:
+        async def apply(self, action):
+            return Outcome.RUNNING
+
+        async def probe(self, action):
+            if c.host("dead").state == "active":
+                return Outcome.RUNNING
+            leaving.set()
+            return Outcome.ABSENT
+
+    async with cloud(Driver(), {"dead": 8}, store=store) as c:
+        await c.request([vm("a")])
+        await settle()
+        await lose(c)
+        await leaving.wait()
+    async with cloud(FakeDriver(), store=store) as c:
+        await until(100)
+        assert where(c, "a") == ("running", "live")

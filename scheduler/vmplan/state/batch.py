@@ -32,7 +32,7 @@ def advance(state: State, now: float) -> list[Action]:
 
 def follow_up(state: State, now: float) -> None:
     """Do what follows from the batch so far, and from the time. Calling it twice is harmless."""
-    _cancel_resends(state, now)
+    cancel_resends(state, now)
     state.clear_fenced(now)
     if state.tenants.applications:
         _spare_victims(state, now)
@@ -41,7 +41,7 @@ def follow_up(state: State, now: float) -> None:
     fire_timers(state, now)
 
 
-def _cancel_resends(state: State, now: float) -> None:
+def cancel_resends(state: State, now: float) -> None:
     """A release or a lost host leaves an action in flight alone, until a probe finds it absent."""
     for absent in [r for r in state.ledger.journal if r.state is READY and r.sends]:
         action = absent.action
