@@ -53,13 +53,6 @@ def projected(record: VMRecord, chain: Iterable[ActionRecord]) -> tuple[VMState,
     return state, host
 
 
-def meant_to_run(record: VMRecord, chain: Iterable[ActionRecord]) -> bool:
-    """Whether a VM on a host would run once its open actions, and any restart, had succeeded."""
-    if record.evicting:
-        return record.state is VMState.RUNNING
-    return record.restarting or projected(record, chain)[0] is not VMState.OFF
-
-
 @attrs.define
 class _Overlap:
     """The room on one host that is booked twice: by an arrival, and by a departure it follows."""

@@ -239,3 +239,8 @@ class HostColumns:
 
     def _amounts(self, column: Floats | None) -> Floats:
         return np.zeros(len(self.ids)) if column is None else column / SCALE
+
+
+def preferring(mask: Mask, liked: Mask) -> Mask:
+    both = mask & liked
+    return both if both.any() else mask

@@ -12,13 +12,13 @@ from collections.abc import Iterator
 import attrs
 import numpy as np
 
-from vmplan.cluster.columns import Floats, Mask
+from vmplan.cluster.columns import Floats, Mask, preferring
 from vmplan.cluster.demand import Wanted
 from vmplan.cluster.record import VMRecord, VMState
 from vmplan.cluster.resources import shape_of
 from vmplan.planners.policy import Veto
 from vmplan.planners.proposal import Proposal, prefetch
-from vmplan.planners.scorer import HostScorer, preferring
+from vmplan.planners.scorer import HostScorer
 
 _MARGIN = 7
 """In standard deviations of random arrivals. It is wide, since CI jobs come in bursts."""

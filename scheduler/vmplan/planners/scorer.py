@@ -10,7 +10,7 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from vmplan.cluster.columns import Floats, Mask
+from vmplan.cluster.columns import Floats, Mask, preferring
 from vmplan.cluster.health import suspect
 from vmplan.cluster.record import VMRecord
 from vmplan.cluster.resources import total
@@ -119,11 +119,6 @@ class HostScorer:
 def _cheapest(cost: Floats, mask: Mask) -> int:
     row = int(cost.argmin())
     return row if mask[row] else int(np.where(mask, cost, np.inf).argmin())
-
-
-def preferring(mask: Mask, liked: Mask) -> Mask:
-    both = mask & liked
-    return both if both.any() else mask
 
 
 def _highest(mask: Mask, scores: Floats) -> Mask:

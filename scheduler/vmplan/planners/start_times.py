@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from vmplan.cluster.columns import Columns, Floats, Mask
+from vmplan.cluster.columns import Columns, Floats, Mask, preferring
 from vmplan.cluster.durations import ExpectedTimes
 from vmplan.cluster.images import ImageOnHost
 from vmplan.plan.action import Operation
@@ -115,7 +115,7 @@ class StartTimes:
             return mask
         if (best := mask & self._could_hold(image, self._hosts.images.empty)).any():
             return best
-        return best if (best := mask & self.may_get_cheaply(image)).any() else mask
+        return preferring(mask, self.may_get_cheaply(image))
 
     def delays(self, image: str | None) -> Floats:
         """`SlotQueues.delays`, with the wait for an image."""

@@ -17,7 +17,6 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, Metric
 from vmplan import values
 from vmplan.cluster.record import VMState
 from vmplan.errors import InputError, StoreError
-from vmplan.plan.action import Operation
 from vmplan.plan.slots import SHARED, Scope
 from vmplan.plan.states import APPLYING, DONE, ERROR, FINAL, LIVE, READY, ActionState
 from vmplan.runtime.writer import Commit, Writer
@@ -100,9 +99,7 @@ class Metrics:
             self._collectors += [self._requests, self._cycles]
         # Every series exists from the start, so that `rate` sees its first increase, and so that a
         # commit looks up no label.
-        ledger = writer.state.ledger
-        left_open = (record.action.operation for record in ledger.records.values())
-        operations = sorted({*Operation, *ledger.operations, *left_open})
+        operations = sorted(writer.state.known_operations())
         self._count = {
             (operation, outcome): self._ended.labels(operation, outcome).inc
             for operation in operations

@@ -169,9 +169,7 @@ class _PreviewDriver:
         """Makes the controller check its deadlines."""
         self._limits = state.settings.limits
         self._probes = state.settings.driver.probes
-        left_open = (record.action.operation for record in state.ledger.records.values())
-        operations = {*Operation, *state.ledger.operations, *left_open}
-        estimates = {operation: state.durations.estimate(operation) for operation in operations}
+        estimates = {name: state.durations.estimate(name) for name in state.known_operations()}
         self._seconds = {operation: each.seconds for operation, each in estimates.items()}
         if migration_time is not None:
             self._seconds[Operation.MIGRATE], source = migration_time, "as given"

@@ -7,7 +7,7 @@ from collections.abc import Collection, Mapping, Sequence
 
 import attrs
 
-from vmplan.cluster.admission import meant_to_run
+from vmplan.cluster.admission import projected
 from vmplan.cluster.facts import booked_size
 from vmplan.cluster.inventory import Inventory
 from vmplan.cluster.lifecycle import Lifecycle
@@ -133,8 +133,7 @@ class State:
     ) -> None:
         """Book a known VM, with no action in flight, as it was found. Cancel its unsent actions."""
         record = self.inventory.vms[vm_id]
-        for unsent in reversed(self.chain(vm_id)):
-            self.ledger.cancel(unsent.action.id, now, why)
+        self.cancel_chain(vm_id, now, why)
         # What was under way for it, or had failed, is over.
         record = self.inventory.vms.get(vm_id, record)
         record = record._replace(evicting=False, failures=0, detail=detail, last_cluster=None)
@@ -142,10 +141,14 @@ class State:
         self.inventory.put_observed(record.after(found, now, reason, host=host, seen_at=now))
 
     def meant_to_run(self, vm_id: str) -> bool:
+        """Whether a VM would run once its approved actions, and any restart, had succeeded."""
+        record = self.inventory.vms[vm_id]
+        if record.evicting:
+            return record.state is VMState.RUNNING
         chain = [r for r in self.chain(vm_id) if self.ledger.plans.records[r.plan].approved]
-        return meant_to_run(self.inventory.vms[vm_id], chain)
+        return record.restarting or projected(record, chain)[0] is not VMState.OFF
 
-    def clear_fenced(self, now: float, intents: Mapping[str, bool] | None = None) -> None:
+    def clear_fenced(self, now: float, intents: Mapping[str, bool] = {}) -> None:
         """Take the VMs off fenced hosts, each as soon as it has no action in flight.
 
         `intents` says which VMs were meant to run, before the fence ended their actions.
@@ -153,7 +156,7 @@ class State:
         inventory = self.inventory
         for host in sorted(inventory.fenced):
             for vm_id in list(inventory.hosts[host].residents):
-                to_run = (intents or {}).get(vm_id, self.meant_to_run(vm_id))
+                to_run = intents[vm_id] if vm_id in intents else self.meant_to_run(vm_id)
                 if chain := self.ledger.chains.get(vm_id):
                     self.ledger.cancel(chain[0], now, f"{host} was fenced")
                 if vm_id not in self.ledger.chains:
@@ -187,6 +190,15 @@ class State:
 
     def chain(self, vm_id: str) -> list[ActionRecord]:
         return [self.ledger.records[action_id] for action_id in self.ledger.chains.get(vm_id, ())]
+
+    def cancel_chain(self, vm_id: str, now: float, why: str) -> None:
+        """Cancel a VM's unsent actions."""
+        self.ledger.cancel_all(self.ledger.chains.get(vm_id, ()), now, why, "host")
+
+    def known_operations(self) -> set[str]:
+        """Those that an action may have: also any that an earlier driver has left open."""
+        left_open = (record.action.operation for record in self.ledger.records.values())
+        return {*Operation, *self.ledger.operations, *left_open}
 
     def check_backlog(self, count: int, what: str) -> None:
         waiting, limit = (

@@ -13,7 +13,7 @@ from collections.abc import Hashable
 import numpy as np
 
 from vmplan.backoff import backoff
-from vmplan.cluster.columns import Floats, Mask
+from vmplan.cluster.columns import Floats, Mask, preferring
 from vmplan.cluster.record import VMRecord
 from vmplan.cluster.rules.rule import Check
 from vmplan.cluster.rules.ruleset import allowed
@@ -21,7 +21,6 @@ from vmplan.cluster.tuning import Tuning
 from vmplan.planners.feasibility import Feasibility
 from vmplan.planners.policy import Veto
 from vmplan.planners.proposal import Unplaced
-from vmplan.planners.scorer import preferring
 
 _MAX_DURATION_FACTOR = 1024
 _SHARE_OF_A_KIND, _LEAST_OF_A_KIND = 0.1, 3

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from vmplan.cluster.columns import Floats, Ints, Mask
+from vmplan.cluster.columns import Floats, Ints, Mask, preferring
 from vmplan.cluster.record import VMRecord, VMState
 from vmplan.cluster.resources import SCALE, Shape
 from vmplan.cluster.rules.affinity import Beside
@@ -22,7 +22,7 @@ from vmplan.errors import InputError
 from vmplan.planners.moves.groups import move_group
 from vmplan.planners.policy import Veto
 from vmplan.planners.rebalance.settings import Rebalancing
-from vmplan.planners.scorer import HostScorer, preferring
+from vmplan.planners.scorer import HostScorer
 
 Members = tuple[int, ...]
 """A move group: VMs on one host that move together, by their indexes in `RebalanceModel.vms`."""

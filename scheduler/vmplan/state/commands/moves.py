@@ -71,6 +71,7 @@ class Move(_PlanningCommand):
         moves = _find_moves(state, record, self.to, now)
         if isinstance(moves, tuple):
             return receipt_of(refused=[Refusal(action, *moves)])
+        state.check_backlog(len(moves), "actions")
         return _submit(state, Cause.MOVE, _migrations(moves), now)
 
 
@@ -205,7 +206,6 @@ def _migrations(moves: list[Migration]) -> list[Action]:
 
 
 def _submit(state: State, cause: Cause, actions: list[Action], now: float) -> Receipt:
-    state.check_backlog(len(actions), "actions")
     priority = state.tenants.priority(state.inventory.vms[actions[0].vm].vm)
     follows = {action.vm: last_to_follow(state, action.vm) for action in actions}
     plan = Plan(

@@ -139,10 +139,6 @@ class _ActionCommand(_ExecutorCommand[R]):
         record = state.ledger.records.get(self.action)
         return 1 if record is None else _plan_size(state, record.plan)
 
-    def _check_exists(self, state: State) -> None:
-        if not 0 < self.action < state.ledger.next_id:
-            raise NotFound(f"there is no action #{self.action}")
-
     def _describe(self, state: State) -> str:
         record = state.ledger.records.get(self.action) or state.ledger.recent.get(self.action)
         if record is None:
@@ -158,7 +154,7 @@ class Cancel(_ActionCommand[list[int]]):
     kind = "cancel"
 
     def run(self, state: State, now: float) -> list[int]:
-        self._check_exists(state)
+        _check_exists(state, self.action)
         return state.ledger.cancel(self.action, now, _ON_REQUEST, "operator")
 
     def answer(self, state: State, cancelled: list[int]) -> Answer:
@@ -176,8 +172,7 @@ class CancelReceipt(Command[list[int]]):
     def run(self, state: State, now: float) -> list[int]:
         ledger = state.ledger
         for action in self.actions:
-            if not 0 < action.id < ledger.next_id:
-                raise NotFound(f"there is no action #{action.id}")
+            _check_exists(state, action.id)
             if record := ledger.records.get(action.id):
                 check_receipted(action, record.action)
         ids = (action.id for action in self.actions)
@@ -197,7 +192,7 @@ class Abort(_ActionCommand[bool]):
     kind = "abort"
 
     def run(self, state: State, now: float) -> bool:
-        self._check_exists(state)
+        _check_exists(state, self.action)
         if (record := state.ledger.records.get(self.action)) is None:
             return False
         if record.state in UNSENT:
@@ -231,7 +226,7 @@ class Resolve(_ActionCommand[Action | None]):
     outcome: Outcome = attrs.field(converter=_final_outcome)
 
     def run(self, state: State, now: float) -> Action | None:
-        self._check_exists(state)
+        _check_exists(state, self.action)
         record = state.ledger.records.get(self.action)
         if record is None or record.state not in UNSETTLED:
             return None
@@ -318,6 +313,11 @@ class Rebalance(ConsoleCommand[None]):
 
     def answer(self, state: State, result: None) -> Answer:
         return done(f"the controller rebalances {self.cluster}; see `vmplan status`")
+
+
+def _check_exists(state: State, action_id: int) -> None:
+    if not 0 < action_id < state.ledger.next_id:
+        raise NotFound(f"there is no action #{action_id}")
 
 
 def _pauses(state: State) -> int:

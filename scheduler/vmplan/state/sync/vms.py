@@ -282,8 +282,7 @@ class VMSync:
     def _stop_managing(self, vm: str) -> None:
         """Forget a VM that its back end now excludes. The VM itself is left untouched."""
         if self._is_current(vm):
-            for unsent in reversed(self._state.chain(vm)):
-                self._state.ledger.cancel(unsent.action.id, self._now, "its VM is now excluded")
+            self._state.cancel_chain(vm, self._now, "its VM is now excluded")
             record, why = self._inventory.vms[vm], "it is no longer managed"
             self._inventory.put(record.after(VMEvent.FORGOTTEN, self._now, "excluded", detail=why))
             self._result.forgotten.append(vm)
