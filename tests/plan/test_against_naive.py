@@ -372,7 +372,7 @@ def snapshot(state):
         "held": ledger.held,
         "aborting": ledger.aborting,
         "unsettled": set(ledger.unsettled),
-        "recent": list(ledger.recent.values()),
+        "recent": list(ledger.recent.records.values()),
         "plans": ledger.plans.records,
         "open": ledger.plans.open,
         "counters": (ledger.next_id, ledger.plans.next_id),

@@ -119,7 +119,7 @@ def execute(state, plan, draw, failing=0.0):
         state.ledger.report(
             action.id, Outcome.FAILED if draw.random() < failing else Outcome.DONE, 0
         )
-    return [state.ledger.recent[action.id].state for action in receipt.accepted]
+    return [state.ledger.recent.records[action.id].state for action in receipt.accepted]
 
 
 @pytest.mark.parametrize("first", SEEDS)

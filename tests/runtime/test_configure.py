@@ -182,8 +182,8 @@ async def test_a_shorter_history_is_trimmed_and_a_longer_one_brings_nothing_back
         await configure(executor, history=2)
         await configure(executor, history=9)
         ledger = executor._writer.state.ledger
-        assert (vms(await executor.history()), list(ledger.last)) == (["d", "c"], ["c", "d"])
-        assert ledger.forgotten_at == 3
+        assert (vms(await executor.history()), list(ledger.recent.last)) == (["d", "c"], ["c", "d"])
+        assert ledger.recent.forgotten_at == 3
 
 
 async def test_a_new_policy_places_the_next_vms_and_other_settings_stay():

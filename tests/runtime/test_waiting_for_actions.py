@@ -16,7 +16,7 @@ from tests.runtime.executor_rig import (
     vms,
 )
 from vmplan import Closed, InputError, NotFound, Outcome, Plan
-from vmplan.plan import ledger
+from vmplan.plan import recent
 from vmplan.testing import FakeDriver, MemoryStore
 
 
@@ -48,7 +48,7 @@ async def test_an_id_and_a_receipt_of_an_earlier_run_are_waited_for():
 @pytest.mark.real_time
 @pytest.mark.parametrize("on_disk", [False, True])
 async def test_what_the_ledger_has_forgotten_comes_from_the_history(monkeypatch, tmp_path, on_disk):
-    monkeypatch.setattr(ledger, "RECENT", 1)
+    monkeypatch.setattr(recent, "RECENT", 1)
     store = tmp_path / "state.db" if on_disk else MemoryStore()
     async with executor_on(FakeDriver(failing={"c": "no disk"}), store, history=4) as executor:
         dropped = await executor.submit(deploys(a="h1"))
@@ -63,7 +63,7 @@ async def test_what_the_ledger_has_forgotten_comes_from_the_history(monkeypatch,
 
 
 async def test_a_timeout_ends_a_wait_and_a_later_wait_gets_the_late_result(monkeypatch):
-    monkeypatch.setattr(ledger, "RECENT", 1)
+    monkeypatch.setattr(recent, "RECENT", 1)
     async with executor_on(Accepting(), timeout=5) as executor:
         await executor.submit(deploys(a="h1", b="h2"))
         assert (await executor.wait(1)).state == (await executor.wait(1)).state == "timeout"
@@ -82,7 +82,7 @@ async def test_a_wait_keeps_results_that_even_the_history_has_dropped():
 
 
 async def test_a_wait_hears_of_results_in_a_commit_that_only_seemed_to_fail(monkeypatch):
-    monkeypatch.setattr(ledger, "RECENT", 1)
+    monkeypatch.setattr(recent, "RECENT", 1)
     async with executor_on(driver := FakeDriver(None), disk := Disk()) as executor:
         receipt = await executor.submit(deploys(a="h1", b="h2", c="h3"))
         waiting = asyncio.create_task(executor.wait(receipt))

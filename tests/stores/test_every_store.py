@@ -7,7 +7,7 @@ import pytest
 from tests.stores.postgres_rig import Database
 from tests.stores.sample_rows import keys, owning, row
 from vmplan import DatabaseInUse, StoreError
-from vmplan.plan.ledger import RECENT
+from vmplan.plan.recent import RECENT
 from vmplan.state.persistence.tables import (
     ACTIONS,
     COMMANDS,

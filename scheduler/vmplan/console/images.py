@@ -46,7 +46,11 @@ def images(image: str | None, client: DatabaseClient, as_json: bool) -> None:
 def _known_images(state: State) -> set[str]:
     return {
         *(each.image for each in image_statuses(state)),
-        *(record.action.image for record in state.ledger.recent.values() if record.action.image),
+        *(
+            record.action.image
+            for record in state.ledger.recent.records.values()
+            if record.action.image
+        ),
         *(record.vm.image for record in state.inventory.vms.values() if record.vm.image),
     }
 

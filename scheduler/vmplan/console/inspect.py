@@ -180,7 +180,12 @@ def explain(vm: str, client: DatabaseClient, as_json: bool) -> None:
 
 
 def _known_vms(state: State) -> set[str]:
-    return {*state.inventory.vms, *state.inventory.strays, *state.ledger.chains, *state.ledger.last}
+    return {
+        *state.inventory.vms,
+        *state.inventory.strays,
+        *state.ledger.chains,
+        *state.ledger.recent.last,
+    }
 
 
 @_listing("open", [state for state in ActionState if state not in FINAL])

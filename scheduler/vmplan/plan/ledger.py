@@ -5,8 +5,6 @@ plans' tallies and the journal in step. A settled action is pruned at once: it l
 plan's tally and in the history.
 """
 
-import math
-from collections import OrderedDict
 from collections.abc import Collection, Iterable
 from typing import Protocol
 
@@ -16,6 +14,7 @@ from vmplan.plan.action import BASIC_OPERATIONS, Action, Cause, Outcome, numbere
 from vmplan.plan.dispatch import Dispatcher
 from vmplan.plan.limits import Limits
 from vmplan.plan.plans import PlanRecord, Plans
+from vmplan.plan.recent import RecentActions
 from vmplan.plan.slots import Caps
 from vmplan.plan.states import (
     APPLYING,
@@ -36,9 +35,6 @@ from vmplan.plan.states import (
 )
 from vmplan.plan.tiers import TIERS
 from vmplan.plan.watchdog import Watchdog
-
-RECENT = 10_000
-"""How many settled actions stay in memory, for later plans to depend on."""
 
 
 class Guard(Protocol):
@@ -86,11 +82,7 @@ class Ledger:
         """The READY actions that are not queued for slots, because a host is unreachable."""
         self.aborting: set[int] = set()
         """The unsettled actions that the driver is to stop."""
-        self.recent: OrderedDict[int, ActionRecord] = OrderedDict()
-        self.last: dict[str, ActionRecord] = {}
-        """The latest of `recent` for each VM."""
-        self.last_sent: dict[str, ActionRecord] = {}
-        """The same, counting only actions that were sent."""
+        self.recent = RecentActions(limits.history)
         self.plans = Plans()
         self.caps = Caps(limits)
         self.journal: list[ActionRecord] = []
@@ -100,9 +92,6 @@ class Ledger:
         self.dispatcher = Dispatcher(self.caps, limits.patience, self.changed.add)
         self.watchdog = Watchdog(limits)
         self._guard = guard
-        self._most_recent = min(RECENT, limits.history)
-        self._forgotten_at = -math.inf
-        """What `forgotten_at` was when the limits last changed."""
         self._dependants: dict[int, list[int]] = {}
 
     def append(
@@ -151,9 +140,7 @@ class Ledger:
             self._occupy(record.action)
         for record in self.watchdog.replace_limits(limits, applying, now):
             self._amend(record)
-        self._forgotten_at, self._most_recent = self.forgotten_at, min(RECENT, limits.history)
-        while len(self.recent) > self._most_recent:
-            self._forget_oldest()
+        self.recent.resize(limits.history)
 
     def dispatch(self, now: float) -> list[Action]:
         """Mark every action that can go as APPLYING. Send them once that is committed."""
@@ -322,27 +309,6 @@ class Ledger:
         """The open actions to, on or from a host, oldest first."""
         return [self.records[action_id] for action_id in self.by_host.get(host, ())]
 
-    def remember(self, record: ActionRecord) -> None:
-        self.recent[record.action.id] = record
-        if vm := record.action.vm:
-            self.last[vm] = record
-            if record.sends:
-                self.last_sent[vm] = record
-        if len(self.recent) > self._most_recent:
-            self._forget_oldest()
-
-    @property
-    def forgotten_at(self) -> float:
-        """No action that has dropped out of `recent` ended later than this."""
-        full = len(self.recent) >= self._most_recent
-        return next(iter(self.recent.values())).changed_at if full else self._forgotten_at
-
-    def _forget_oldest(self) -> None:
-        _, oldest = self.recent.popitem(last=False)
-        for latest in self.last, self.last_sent:
-            if latest.get(oldest.action.vm) is oldest:
-                del latest[oldest.action.vm]
-
     def _members(self, plan: PlanRecord) -> list[ActionRecord]:
         return [record for record in self.records.values() if record.plan == plan.id]
 
@@ -449,7 +415,7 @@ class Ledger:
         elif state in FINAL:
             self.unsettled.pop(action.id, None)
             self._prune(action)
-            self.remember(record)
+            self.recent.add(record)
         else:
             self.unsettled[action.id] = None
             if record.deadline is not None:

@@ -43,7 +43,7 @@ def record_outcome(
     state: State, action_id: int, outcome: Outcome, now: float, detail: str, blame: Blamed
 ) -> bool:
     """Give the ledger a result, and log an error if the action was settled the other way."""
-    settled = state.ledger.recent.get(action_id)
+    settled = state.ledger.recent.records.get(action_id)
     if settled and _contradicts(state, settled, outcome):
         log.error(
             "%s was settled as %s, but is now said to be %s: look at its host",

@@ -182,7 +182,7 @@ class State:
         return {
             *(cap.name for cap in self.ledger.caps.in_use(Scope.CLUSTER)),
             *(self.ledger.records[action_id].action.cluster for action_id in self.ledger.unmet),
-            *(record.action.cluster for record in self.ledger.recent.values()),
+            *(record.action.cluster for record in self.ledger.recent.records.values()),
             *(book.host.cluster for book in self.inventory.hosts.values()),
             *limits.clusters,
             *limits.manual,

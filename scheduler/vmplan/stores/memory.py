@@ -5,7 +5,7 @@ from collections import OrderedDict
 from typing import Any
 
 from vmplan.errors import DatabaseInUse, StoreError
-from vmplan.plan.ledger import RECENT
+from vmplan.plan.recent import RECENT
 from vmplan.state.persistence.tables import (
     ALL_TABLES,
     COMMANDS,

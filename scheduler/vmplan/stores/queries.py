@@ -6,7 +6,7 @@ from typing import Protocol
 import attrs
 
 from vmplan.errors import InputError, at
-from vmplan.plan.ledger import RECENT
+from vmplan.plan.recent import RECENT
 from vmplan.state.persistence import staleness
 from vmplan.state.persistence.tables import (
     COMMANDS,

@@ -176,7 +176,7 @@ class Mirror:
             ledger.plans.load(rows.plan_record(row))
         for row in stored[tables.HISTORY]:
             if (ended := rows.history_record(row)).state in FINAL:
-                ledger.remember(ended)
+                ledger.recent.add(ended)
                 state.durations.observe(ended)
         state.durations.load(written.get("durations", {}))
         return self._load_actions(stored, now)

@@ -63,7 +63,7 @@ def at_rest(state: State, vm_id: str, now: float) -> Explanation | None:
 
 
 def _explanation(state: State, vm_id: str, now: float) -> Explanation:
-    vm, last = state.inventory.vms.get(vm_id), state.ledger.last.get(vm_id)
+    vm, last = state.inventory.vms.get(vm_id), state.ledger.recent.last.get(vm_id)
     chain = state.chain(vm_id)
     reasons: list[WaitReason] = []
     if chain:

@@ -63,7 +63,9 @@ def image_statuses(state: State, *, only_fetched: bool = False) -> list[ImageSta
 
 def image_copies(state: State, image: str) -> list[ImageCopy]:
     """An entry for each host."""
-    ended = {r.action.host: r for r in state.ledger.recent.values() if r.action.image == image}
+    ended = {
+        r.action.host: r for r in state.ledger.recent.records.values() if r.action.image == image
+    }
 
     def copy(host: str) -> ImageCopy:
         found: CopyState

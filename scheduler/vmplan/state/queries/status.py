@@ -162,7 +162,7 @@ def status_of(state: State, owner: Owner, now: float, queued: Iterable[str] = ()
     images = image_statuses(state, only_fetched=True)
     # Only the latest of each VM and each image, or one of them could fill the list.
     failures: dict[tuple[str, str | None], ActionRecord] = {}
-    for record in reversed(ledger.recent.values()):
+    for record in reversed(ledger.recent.records.values()):
         if record.state is ERROR and not record.aborting:
             failures.setdefault((record.action.vm, record.action.image), record)
     plans = list(ledger.plans.records.values())

@@ -144,8 +144,8 @@ class VMSync:
         ledger = self._state.ledger
         if vm in ledger.chains and self._state.chain(vm)[0].sends:
             return False
-        last = ledger.last_sent.get(vm)
-        return (last.changed_at if last else ledger.forgotten_at) < self._report.began_at
+        last = ledger.recent.last_sent.get(vm)
+        return (last.changed_at if last else ledger.recent.forgotten_at) < self._report.began_at
 
     def _accepts_facts(self, vm: str) -> bool:
         record, began_at = self._inventory.vms.get(vm), self._report.began_at
@@ -242,7 +242,7 @@ class VMSync:
         """The hosts that actions have taken a VM to or from since the inventory began."""
         if self._action_hosts is None:
             self._action_hosts = {}
-            for record in reversed(self._state.ledger.recent.values()):
+            for record in reversed(self._state.ledger.recent.records.values()):
                 if record.changed_at < self._report.began_at:
                     break
                 if record.sends:

@@ -1,0 +1,48 @@
+"""The settled actions that stay in memory, for later plans to depend on and for queries."""
+
+import math
+from collections import OrderedDict
+
+from vmplan.plan.states import ActionRecord
+
+RECENT = 10_000
+"""How many there are at most. A shorter history makes them fewer."""
+
+
+class RecentActions:
+    def __init__(self, history: int) -> None:
+        self.records: OrderedDict[int, ActionRecord] = OrderedDict()
+        """Oldest first."""
+        self.last: dict[str, ActionRecord] = {}
+        """The latest for each VM."""
+        self.last_sent: dict[str, ActionRecord] = {}
+        """The same, counting only actions that were sent."""
+        self._most = min(RECENT, history)
+        self._forgotten_at = -math.inf
+        """What `forgotten_at` was when the history's length last changed."""
+
+    def add(self, record: ActionRecord) -> None:
+        self.records[record.action.id] = record
+        if vm := record.action.vm:
+            self.last[vm] = record
+            if record.sends:
+                self.last_sent[vm] = record
+        if len(self.records) > self._most:
+            self._forget_oldest()
+
+    def resize(self, history: int) -> None:
+        self._forgotten_at, self._most = self.forgotten_at, min(RECENT, history)
+        while len(self.records) > self._most:
+            self._forget_oldest()
+
+    @property
+    def forgotten_at(self) -> float:
+        """No action that has dropped out ended later than this."""
+        full = len(self.records) >= self._most
+        return next(iter(self.records.values())).changed_at if full else self._forgotten_at
+
+    def _forget_oldest(self) -> None:
+        _, oldest = self.records.popitem(last=False)
+        for latest in self.last, self.last_sent:
+            if latest.get(oldest.action.vm) is oldest:
+                del latest[oldest.action.vm]
