@@ -300,6 +300,10 @@ class Ledger:
         if self._guard:
             self._guard.book(record)
 
+    def find(self, action_id: int) -> ActionRecord | None:
+        """An action that is open, or was settled recently."""
+        return self.records.get(action_id) or self.recent.records.get(action_id)
+
     def dependants(self, action_id: int) -> list[Action]:
         """The actions that still wait for this one."""
         others = self._dependants.get(action_id, ())

@@ -110,7 +110,7 @@ def _busy(ledger: Ledger, action: Action, cause: Cause, first_id: int) -> Refusa
 
 def _doomed(ledger: Ledger, action: Action, after: list[int]) -> Refusal | None:
     for action_id in after:
-        other = ledger.records.get(action_id) or ledger.recent.records.get(action_id)
+        other = ledger.find(action_id)
         if other is None:
             why = f"it follows action #{action_id}, which ended too long ago to know how"
         elif other.state not in LIVE and other.state is not DONE:

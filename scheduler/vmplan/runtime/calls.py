@@ -70,11 +70,8 @@ class DriverCalls:
 
     def settled(self, ledger: Ledger) -> list[ActionRecord]:
         """The sent actions that were settled by a commit that landed but seemed to fail."""
-        return [
-            ledger.recent.records[action_id]
-            for action_id in self._sends
-            if action_id in ledger.recent.records
-        ]
+        recent = ledger.recent.records
+        return [recent[action_id] for action_id in self._sends if action_id in recent]
 
     def follow(self, state: State, sent: list[Action], journal: Iterable[ActionRecord]) -> None:
         """After a commit, send the actions that it marked as sent, and probe the unknown ones."""

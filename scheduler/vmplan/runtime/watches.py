@@ -62,7 +62,7 @@ class Watches:
             self._new.clear()
             # After a reload, actions may have ended in a commit that only seemed to fail.
             for action_id in list(self._of_action) if commit.reloaded else new:
-                found = ledger.records.get(action_id) or ledger.recent.records.get(action_id)
+                found = ledger.find(action_id)
                 if found is None or found.state not in LIVE:
                     self._end(action_id, found, complete)
         return complete

@@ -140,9 +140,7 @@ class _ActionCommand(_ExecutorCommand[R]):
         return 1 if record is None else _plan_size(state, record.plan)
 
     def _describe(self, state: State) -> str:
-        record = state.ledger.records.get(self.action) or state.ledger.recent.records.get(
-            self.action
-        )
+        record = state.ledger.find(self.action)
         if record is None:
             return f"#{self.action} ended long ago"
         hint = "; use resolve" if record.state is TIMEOUT else ""
