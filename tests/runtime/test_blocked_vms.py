@@ -51,7 +51,8 @@ async def test_vms_that_come_and_go_elsewhere_do_not_have_a_backlog_tried(tried,
         assert (await c.wait_for("fresh")).host == "roomy"
         await c.release(["fresh"])
         await until(20)
-        assert tried == {"fresh", *c.host("full").reserved_for}
+        assert tried == {"fresh", *(reservation.vm for reservation in c.status().reservations)}
+        assert len(tried) <= 2
 
 
 HELP = {

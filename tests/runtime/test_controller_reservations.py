@@ -136,7 +136,7 @@ async def test_a_soft_pin_gives_no_right_to_share_a_reserved_host(pin):
 
 async def test_like_vms_reserve_only_a_few_hosts_and_take_over_in_their_order():
     hosts = {f"h{n}": 8 for n in range(6)}
-    running = {name: [vm(f"on {name}", 4)] for name in hosts}
+    running = {name: [vm(f"on {name}", 6)] for name in hosts}
     async with cloud(FakeDriver(), hosts, running=running) as c:
         await c.request(vm(f"big{n}", 8) for n in range(6))
         await until(3)

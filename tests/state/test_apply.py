@@ -4,7 +4,6 @@ import pytest
 
 from tests.planners import instant
 from tests.runtime.small_cloud import host, vm
-from tests.tenants.farm import gang
 from vmplan import Application, Cause, Gang, Reason, TaskGroup
 from vmplan.planners.proposal import GangHosts, Migration, deploy, deploy_after, migrate
 from vmplan.state.apply import apply, apply_all
@@ -69,7 +68,8 @@ def test_a_move_is_refused_if_its_target_has_gone_to_another_cluster_meanwhile(s
 
 def held_after(state, application, hosts):
     app = state.tenants.applications[application]
-    apply_all(state, [GangHosts(application, app.order, dict(enumerate(hosts)))], 0)
+    placeholders = {i: app.placeholders[i]._replace(host=host) for i, host in enumerate(hosts)}
+    apply_all(state, [GangHosts(application, app.order, placeholders)], 0)
     return app.held
 
 
@@ -89,9 +89,3 @@ def test_a_gangs_placeholders_are_booked_all_or_none(state, change, held):
     state.tenants.add(Application("g", gang=Gang(task_groups=[workers])), 0)
     change.run(state, 0)
     assert held_after(state, "g", ["h2", "h3"]) == held
-
-
-def test_a_second_gang_may_not_hold_a_part_of_its_room(state):
-    for name in "first", "second":
-        state.tenants.add(gang(name, 2, 1), 0)
-    assert (held_after(state, "first", ["h2"]), held_after(state, "second", ["h3"])) == (1, 0)

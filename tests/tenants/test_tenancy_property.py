@@ -449,7 +449,8 @@ class Tenancy(RuleBasedStateMachine):
             assert holds <= app.tracked <= bool(holds or awaits or resumed)
             if app.state in ("completed", "failed"):
                 assert (holds, awaits) == (False, False)
-            assert app.whole or not any(vm[0] == name for vm in self.homes)
+            preempted = any(self.state.inventory.vms[vm].evicting for vm in app.vms)
+            assert app.whole or preempted or not any(vm[0] == name for vm in self.homes)
         for name in list(self.state.inventory.waiting)[-1:]:
             assert explain(self.state, name, self.now).reasons
 

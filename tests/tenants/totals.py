@@ -37,6 +37,8 @@ def account_keys(app):
 
 
 def size_of(app, placeholder):
+    if placeholder.grown:
+        return Counter(dict(placeholder.grown))
     gang = app.application.gang
     named = [group for group in gang.task_groups if group.name == placeholder.task_group]
     return milli((named[0] if named else gang).resources)

@@ -89,7 +89,8 @@ class Backlog:
             freed = bits(columns().only(map(str, hosts)))
             self._unblock_all([each for each in self._blocked if each.is_met(freed, events, now)])
             # A VM that is tried again may give up its reservation, which frees room in turn.
-            reserved = {record.reserved for vm, record in reserving.items() if vm in self.active}
+            tried = (record for vm, record in reserving.items() if vm in self.active)
+            reserved = {record.reserved for record in tried if record.reserved}
             if reserved <= hosts:
                 return
             hosts |= reserved

@@ -117,6 +117,15 @@ class Columns:
             mask = enough if mask is None else np.logical_and(mask, enough, out=mask)
         return ~self.only(()) if mask is None else mask
 
+    def fits_on(self, row: int, shape: Shape, room: Mapping[str, Floats] | None = None) -> bool:
+        """As `fits`, for one host."""
+        room = room or self.free
+        return all(name in room and room[name].item(row) >= units for name, units in shape)
+
+    def in_use(self) -> dict[str, Floats]:
+        """The room that known VMs take, or that is held for them."""
+        return {name: self.usable[name] - free for name, free in self.free.items()}
+
     def shortfall(self, shape: Shape) -> Floats:
         """How far each host is from having room, as a sum of shares of what is asked."""
         short = np.zeros(len(self.ids))

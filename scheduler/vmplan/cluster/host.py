@@ -64,6 +64,11 @@ def cached_images(host: Host, status: HostStatus) -> list[str]:
     return [*(image for image in host.images if image not in others), *status.fetched]
 
 
+def gang_name(application: str) -> str:
+    """What stands for a gang in a list of the VMs that have reservations."""
+    return f"gang {application}"
+
+
 @attrs.frozen(kw_only=True)
 class HostUsage:
     """A host's resource accounting at one moment. `capacity` includes overcommit."""
@@ -117,6 +122,8 @@ class HostBook:
         """The number of residents plus the number of arrivals."""
         self.residents: dict[str, None] = {}
         self.reservations: dict[str, None] = {}
+        self.gangs: Counter[str] = Counter()
+        """By application, how many of its gang's placeholders have reserved the host."""
         self.status = HostStatus()
         self.describe(host)
 
@@ -160,7 +167,7 @@ class HostBook:
             claimed=amounts_of((name, self.claimed[name]) for name in names),
             free=amounts_of((name, self.free(name)) for name in names),
             vms=sorted(self.residents),
-            reserved_for=sorted(self.reservations),
+            reserved_for=[*sorted(self.reservations), *map(gang_name, sorted(self.gangs))],
             unmanaged={stray.vm: stray.reason for stray in self.status.strays},
             images=sorted(cached_images(self.host, self.status)),
         )

@@ -44,7 +44,8 @@ class Watcher(Protocol):
     def vm_changed(self, old: VMRecord | None, new: VMRecord | None) -> None:
         """Called for each change to a VM that has an application."""
 
-    def host_closed(self, host: str) -> None: ...
+    def host_changed(self, host: str, *, closed: bool) -> None:
+        """Called when a host takes no more VMs, or has other labels or another cluster."""
 
 
 class Inventory(HostRegistry):
@@ -60,6 +61,7 @@ class Inventory(HostRegistry):
         """The VMs that may have come to break a rule since the last cycle began."""
         self.in_breach: set[str] = set()
         self.reserving: set[str] = set()
+        """The VMs that room is held for, on a host or under a limit."""
         self.counts: Counter[VMState] = Counter()
         self.journal: list[VMRecord] = []
         """Every change of a VM's state, host or size since the last commit."""
@@ -170,8 +172,8 @@ class Inventory(HostRegistry):
             record = record.after(VMEvent.FORGOTTEN, record.changed_at, record.release_reason)
         vm_id, state = record.vm.id, record.state
         old = self.vms.get(vm_id)
-        if record.reserved is not None and state is not VMState.WAITING:
-            record = record._replace(reserved=None, reserved_until=0)
+        if record.reserved_until and state is not VMState.WAITING:
+            record = record.with_reservation()
         if record.missing_at is not None and state is not VMState.PARKED:
             record = record._replace(missing_at=None)
         if record.twin or record.copies or vm_id in self.strays or vm_id in self.astray:
@@ -270,9 +272,9 @@ class Inventory(HostRegistry):
 
     def _release_holds(self, host: str) -> None:
         for vm in list(self.hosts[host].reservations):
-            self.put(self.vms[vm]._replace(reserved=None, reserved_until=0))
+            self.put(self.vms[vm].with_reservation())
         if self.watcher is not None:
-            self.watcher.host_closed(host)
+            self.watcher.host_changed(host, closed=True)
 
     def _strays_changed(self, vm: str) -> None:
         record = self.vms.get(vm)
@@ -289,6 +291,8 @@ class Inventory(HostRegistry):
     def _host_redescribed(self, book: HostBook) -> None:
         for vm in book.residents:
             self.recheck(vm)
+        if self.watcher is not None:
+            self.watcher.host_changed(book.host.id, closed=False)
 
     def _index(self, old: VMRecord | None, new: VMRecord | None) -> None:
         """Update every index and account from one record of a VM to the next."""
@@ -328,7 +332,7 @@ class Inventory(HostRegistry):
             self._allocate(old, -1)
             self._allocate(new, +1)
             self._reroute(vm.id)
-        if (old and old.reserved) != (new and new.reserved):
+        if (old and old.reserved_until) or (new and new.reserved_until):
             self._reserve(old, new)
         if (old and old.breach) or (new and new.breach):
             mark(self.in_breach, vm.id, bool(new and new.breach))
@@ -361,13 +365,15 @@ class Inventory(HostRegistry):
         self._outdated.add(book.host.id)
 
     def _reserve(self, old: VMRecord | None, new: VMRecord | None) -> None:
+        if record := new or old:
+            mark(self.reserving, record.vm.id, new is not None and new.reserves)
+        if (old and old.reserved) == (new and new.reserved):
+            return
         if old is not None and old.reserved is not None:
             del self.hosts[old.reserved].reservations[old.vm.id]
-            self.reserving.remove(old.vm.id)
             self._host_changed(old.reserved, "unreserved", vm=old.vm.id)
         if new is not None and new.reserved is not None:
             self.hosts[new.reserved].reservations[new.vm.id] = None
-            self.reserving.add(new.vm.id)
             self._host_changed(new.reserved, "reserved", vm=new.vm.id)
 
     def _post(self, book: HostBook, account: Counter[str], shape: Shape, sign: int) -> None:

@@ -109,6 +109,17 @@ def effect_of(operation: str) -> dict[VMState, VMState]:
     return TRANSITIONS.get(operation, _IN_PLACE)
 
 
+class Expiry(NamedTuple):
+    """How long the reservation of a VM or a gang lasts."""
+
+    until: float = 0
+    """After a reservation has run out: until when it reserves only where room is expected."""
+    lack: float = 0
+    """The least that the reserved room has lacked so far, as a share of what is asked."""
+    lapses: int = 0
+    """How often its time has run out, whether or not it was then renewed."""
+
+
 class VMRecord(NamedTuple):
     """A known VM at one moment of its life. A tuple, since each change makes a new one."""
 
@@ -137,8 +148,8 @@ class VMRecord(NamedTuple):
     reserved: str | None = None
     """The host on which room is held for it while it waits."""
     reserved_until: float = 0
+    """This, `lapses` and `reserved_lack` are its `expiry`."""
     lapses: int = 0
-    """How many of its reservations have expired."""
     moved_at: float | None = None
     """When its last migration ended."""
     breach: str = ""
@@ -170,6 +181,9 @@ class VMRecord(NamedTuple):
     """Its size is from a resize, and no longer from its caller's description."""
     restarting: bool = False
     """It is off after a crash, and is to be started as soon as it has no other action."""
+    reserved_limit: str = ""
+    """The queue, user or group under whose limit room is held for it, in place of a host's."""
+    reserved_lack: float = 0
     copies: tuple[str, ...] = ()
     """The hosts that have a stopped copy of it, which a migration would run into."""
     twin: str = ""
@@ -197,7 +211,7 @@ class VMRecord(NamedTuple):
             times[Timer.TERMINATE] = self.retry_at
         elif self.restarting:
             times[Timer.RESTART] = self.retry_at
-        if self.reserved is not None:
+        if self.reserved is not None or self.reserved_limit:
             times[Timer.RETRY] = self.reserved_until
         elif self.detail and not self.released and self.state in (WAITING, RUNNING, OFF):
             times[Timer.RETRY] = self.retry_at
@@ -218,6 +232,30 @@ class VMRecord(NamedTuple):
             facts, facts_at = attrs.evolve(facts, resources={}), now
         vm = attrs.evolve(self.vm, resources=resources)
         return self._replace(vm=vm, facts=facts, facts_at=facts_at, resizing=None, resized=True)
+
+    def with_reservation(
+        self, host: str | None = None, limit: str = "", expiry: Expiry | None = None
+    ) -> "VMRecord":
+        """The record with another reservation, or by default with none."""
+        if expiry is None:
+            expiry = Expiry(lapses=self.lapses) if self.reserves else self.expiry
+        until, lack, lapses = expiry
+        record = self._replace(reserved=host, reserved_limit=limit)
+        return record._replace(reserved_until=until, reserved_lack=lack, lapses=lapses)
+
+    @property
+    def reserves(self) -> bool:
+        """Whether room is held for it, on a host or under a limit."""
+        return self.reserved is not None or bool(self.reserved_limit)
+
+    @property
+    def expiry(self) -> Expiry:
+        return Expiry(self.reserved_until, self.reserved_lack, self.lapses)
+
+    @property
+    def was_preempted(self) -> bool:
+        """For a waiting VM: whether it has run before, and did not lose its host by a fault."""
+        return self.started_at is not None and self.last_cluster is None
 
     @property
     def expires_at(self) -> float | None:

@@ -54,6 +54,11 @@ def excess(shape: Shape, other: Shape) -> Shape:
     return tuple((name, more) for name, units in shape if (more := units - less.get(name, 0)) > 0)
 
 
+def greatest(shape: Shape, other: Shape) -> Shape:
+    """The greater amount of each resource."""
+    return total([shape, excess(other, shape)])
+
+
 def plain(units: float) -> float:
     """Convert thousandths back to the amount that users write."""
     return units / SCALE if units % SCALE else int(units // SCALE)

@@ -3,6 +3,7 @@
 import attrs
 
 from vmplan import fields
+from vmplan.errors import InputError
 from vmplan.fields import PositiveFloat, PositiveInt
 
 
@@ -16,6 +17,11 @@ class Window:
     """The longest time between two cycles while anything waits."""
 
 
+def _at_most_one(_: object, field: "attrs.Attribute[float]", share: float) -> None:
+    if share > 1:
+        raise InputError(f"{field.name} is a share, from 0 to 1, not {share:g}")
+
+
 @attrs.frozen(kw_only=True, field_transformer=fields.checked())
 class Tuning:
     attempts: PositiveInt = 8
@@ -25,9 +31,11 @@ class Tuning:
     rest: PositiveFloat = 60
     """How long a host is first set aside. It doubles each time."""
     reserve_after: float = 2
-    """How long a VM waits for room before it reserves a host."""
+    """How long a VM waits for room before it reserves some."""
     reserve_for: float = 300
-    """How long a VM's first reservation lasts. Each renewal doubles it. Zero turns them off."""
+    """How long a reservation lasts while no room comes or is expected. Zero turns them off."""
+    reserve_share: float = attrs.field(default=0.1, validator=_at_most_one)
+    """The share of a cluster that reservations may hold idle, unless one host is more."""
     tolerance: float = 0.1
     """A difference in load that a shorter queue outweighs, where start times do not decide."""
     stuck_after: PositiveFloat = 10

@@ -77,6 +77,8 @@ class Wakeups:
         """No cycle makes a long search for moves before this time, since the last one gave up."""
         self.preempt_at = -math.inf
         """The same for a search for victims."""
+        self.survey_at = -math.inf
+        """The same for a search for room to reserve."""
         self._timers: Deadlines[tuple[int, str]] = Deadlines()
         self._new_reasons: set[Wake] = set()
         self._refused_cycles = 0

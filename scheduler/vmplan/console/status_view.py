@@ -18,6 +18,7 @@ from vmplan.state.queries.status import (
     ClusterStatus,
     PlanStatus,
     PoolStatus,
+    Reservation,
     SaturatedHost,
     Status,
     Trouble,
@@ -136,10 +137,7 @@ class StatusView:
         unknown = [_action(record, now) for record in status.unknown]
         failures = [_action(record, now) for record in status.recent_failures]
         drains = [_drain(drain, plain) for drain in status.draining]
-        reservations: list[Row] = [
-            (Text(r.vm, "bold"), f"holds room on {r.host} for {span(r.until - now)} more")
-            for r in status.reservations
-        ]
+        reservations: list[Row] = [_reservation(each, now) for each in status.reservations]
         parked = [_trouble(trouble) for trouble in status.parked]
         breaches = [_trouble(trouble) for trouble in status.breaches]
         sections = [
@@ -284,6 +282,12 @@ def news(record: ActionRecord) -> str:
     """What is known of an action that was sent: a wish to abort it, a fault, and its progress."""
     abort = "abort asked" if record.aborting and record.state in UNSETTLED else ""
     return "; ".join(filter(None, [abort, record.detail, record.progress]))
+
+
+def _reservation(reservation: Reservation, now: float) -> Row:
+    host, left = reservation.host, span(max(reservation.until - now, 0))
+    where = f"on {host}" if host else f"under the limit of {reservation.limit}"
+    return Text(reservation.vm, "bold"), f"holds room {where} for {left} more"
 
 
 def _trouble(trouble: Trouble) -> Row:

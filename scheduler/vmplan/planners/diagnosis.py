@@ -18,13 +18,14 @@ from vmplan.cluster.rules.terms import MATCHED
 from vmplan.cluster.tuning import Tuning
 from vmplan.planners.feasibility import Feasibility
 from vmplan.planners.moves.groups import move_group
+from vmplan.planners.placement.tied_sets import TiedSets
 from vmplan.planners.snapshot import Snapshot
 from vmplan.values import some, span
 
 WaitKind = Literal[
     RuleKind, "approval", "backoff", "breach", "convoy", "dependency", "filter", "gang", "history",
     "image", "no_hosts", "parked", "paused", "quota", "released", "reservation", "reserved",
-    "resource", "room", "slot", "turn", "unreachable", "unsupported", "veto",
+    "resource", "room", "slot", "turn", "unreachable", "unreserved", "unsupported", "veto",
 ]  # fmt: skip
 
 
@@ -43,9 +44,14 @@ class WaitReason:
     lacks: Mapping[str, float] = attrs.field(factory=dict, kw_only=True, hash=False)
 
 
-def no_host(snapshot: Snapshot, record: VMRecord, tuning: Tuning, now: float) -> list[WaitReason]:
-    """Why no host takes a VM, the main reason first. Empty if some host would."""
-    return _why_no_host(Feasibility(snapshot, tuning, now), record, record.shape)
+def no_host(
+    snapshot: Snapshot, record: VMRecord, tuning: Tuning, now: float, holder: str = ""
+) -> list[WaitReason]:
+    """Why no host takes a VM, the main reason first. Empty if some host would.
+
+    What is reserved for `holder`, such as its gang, is not in its way.
+    """
+    return _why_no_host(Feasibility(snapshot, tuning, now), record, record.shape, holder=holder)
 
 
 def no_move(snapshot: Snapshot, record: VMRecord, tuning: Tuning, now: float) -> list[WaitReason]:
@@ -81,7 +87,7 @@ def _why_no_move(feasibility: Feasibility, record: VMRecord, deep: bool = True) 
 
 
 def _why_no_host(
-    feasibility: Feasibility, record: VMRecord, shape: Shape, deep: bool = True
+    feasibility: Feasibility, record: VMRecord, shape: Shape, deep: bool = True, holder: str = ""
 ) -> list[WaitReason]:
     """With `deep`, also say why a VM that this one replaces cannot move out of its way."""
     snapshot, hosts = feasibility.snapshot, feasibility.snapshot.hosts
@@ -90,7 +96,10 @@ def _why_no_host(
         return [WaitReason("no_hosts", f"there are no {'other hosts' if record.home else 'hosts'}")]
     rules, stuck = [], []
     shortfall = hosts.shortfall(shape)
-    for check in feasibility.checks(record):
+    checks = feasibility.checks(record)
+    if record.host is None:
+        checks += TiedSets(feasibility).checks(record)
+    for check in checks:
         if check.hard and (out := left & ~check.allows).any():
             left = left & check.allows
             row = int(np.where(out, shortfall, np.inf).argmin())
@@ -111,10 +120,10 @@ def _why_no_host(
         return [attrs.evolve(rules[-1], hosts=0, message=text), *details]
     if not (roomy := left & hosts.fits(shape)).any():
         return [*_no_room(hosts, shape, left, count), *details]
-    with snapshot.reservations_held(record.vm.priority, record.vm.id):
+    with snapshot.reservations_held(record.vm.priority, holder := holder or record.vm.id):
         if record.home is not None or (roomy & hosts.fits(shape)).any():
             return []
-    return [_all_reserved(snapshot, roomy, feasibility.now), *details]
+    return [_all_reserved(snapshot, roomy, holder, record, feasibility.now), *details]
 
 
 def _why_replaced_stays(feasibility: Feasibility, record: VMRecord, host: str) -> list[WaitReason]:
@@ -128,15 +137,20 @@ def _why_replaced_stays(feasibility: Feasibility, record: VMRecord, host: str) -
     return []
 
 
-def _all_reserved(snapshot: Snapshot, roomy: Mask, now: float) -> WaitReason:
-    holder = next(r for r in snapshot.reserving if roomy[snapshot.hosts.rows[r.reserved or ""]])
+def _all_reserved(
+    snapshot: Snapshot, roomy: Mask, but: str, record: VMRecord, now: float
+) -> WaitReason:
+    rows = snapshot.hosts.rows
+    room = next(each for each in snapshot.reserved if roomy[rows[each.host]] and each.holder != but)
     text = (
-        f"the room on {holder.reserved} is reserved for {holder.vm.id}, "
-        f"for another {span(holder.reserved_until - now)} at most"
+        f"the room on {room.host} is reserved for {room.holder}, "
+        f"for {span(max(room.until - now, 0))} more, and longer if room is coming"
     )
     if (count := int(roomy.sum())) > 1:
         text += f"; the other hosts with room, {count - 1}, are reserved too"
-    return WaitReason("reservation", text, hosts=count, host=holder.reserved, vm=holder.vm.id)
+    if record.vm.ttl is not None:
+        text += "; its ttl would not end in time to use the gap"
+    return WaitReason("reservation", text, hosts=count, host=room.host, vm=room.holder)
 
 
 def _no_room(hosts: Columns, shape: Shape, legal: Mask, count: int) -> Iterator[WaitReason]:

@@ -8,9 +8,10 @@ from enum import Enum, auto
 from typing import NamedTuple
 
 from vmplan.cluster.backlog import WakeCondition
-from vmplan.cluster.record import VMRecord, VMState
+from vmplan.cluster.record import Expiry, VMRecord, VMState
 from vmplan.plan.action import Action, Cause, Operation, trusted
 from vmplan.plan.submission import Plan
+from vmplan.tenants.record import Placeholder
 
 
 class Proposal(NamedTuple):
@@ -25,8 +26,8 @@ class Proposal(NamedTuple):
     """The bare actions' VMs as the planner saw them. The VM that the plan is for comes first."""
     supersedes: int | None = None
     """An unsent deploy that this one replaces."""
-    placeholder: int | None = None
-    """The placeholder of its gang that the deployed VM takes over."""
+    placeholders: Sequence[int] = ()
+    """For each VM of `basis`, the placeholder of its gang that it takes over."""
 
     @property
     def bare_actions(self) -> Sequence[Action]:
@@ -75,6 +76,22 @@ def deploy_after(
     return Proposal(cause, actions, True, [record, *others])
 
 
+def evict(
+    moves: Sequence[Migration], evicted: Sequence[VMRecord], *, power_off: bool = True
+) -> Proposal:
+    """Clear room that a gang has reserved, all or none."""
+    actions = [*_migrations(moves), *_evictions(evicted, power_off)]
+    return Proposal(Cause.PREEMPT, actions, True, [*(move.record for move in moves), *evicted])
+
+
+def deploy_gang(members: Sequence[tuple[VMRecord, str, int]]) -> Proposal:
+    """Start VMs, each on a host and in the stead of a placeholder, all or none."""
+    records, hosts, placeholders = zip(*members, strict=True)
+    deploys = list(map(deploy, records, hosts))
+    actions = [proposal.bare_actions[0] for proposal in deploys]
+    return Proposal(deploys[0].cause, actions, True, records, placeholders=placeholders)
+
+
 def _migrations(moves: Iterable[Migration]) -> list[Action]:
     return [trusted(Operation.MIGRATE, r.vm.id, host, r.host, after) for r, host, after in moves]
 
@@ -92,10 +109,16 @@ class Unplaced(NamedTuple):
 
     record: VMRecord
     veto: str = ""
-    reserved: str | None = None
-    reserved_until: float = 0
-    lapsed: bool = False
-    """Whether its reservation has run out."""
+    host: str | None = None
+    limit: str = ""
+    expiry: Expiry | None = None
+    """Without a host or a limit, it means that the reservation has run out."""
+
+    def applied_to(self, record: VMRecord) -> VMRecord:
+        return record.with_reservation(self.host, self.limit, self.expiry)._replace(veto=self.veto)
+
+    def if_news(self) -> "Unplaced | None":
+        return None if self.applied_to(self.record) == self.record else self
 
 
 class Unmoved(NamedTuple):
@@ -113,12 +136,14 @@ class Breach(NamedTuple):
 
 
 class GangHosts(NamedTuple):
-    """Hosts for the placeholders of a gang."""
+    """What becomes of some placeholders of a gang, and of its reservation."""
 
     application: str
     order: int
     """Which application of that name, since a finished one can be added anew."""
-    hosts: Mapping[int, str]
+    placeholders: Mapping[int, Placeholder]
+    limit: str = ""
+    expiry: Expiry = Expiry()
 
 
 class Blocked(NamedTuple):
@@ -133,6 +158,7 @@ class GaveUp(Enum):
 
     MOVES = auto()
     VICTIMS = auto()
+    ROOM = auto()
 
 
 class Revisit(NamedTuple):

@@ -12,8 +12,10 @@ from collections.abc import Callable, Iterable, Iterator, Sequence, Set
 from typing import NamedTuple
 
 from vmplan.cluster.demand import Wanted
+from vmplan.cluster.host import gang_name
 from vmplan.cluster.inventory import Inventory
 from vmplan.cluster.record import VMRecord
+from vmplan.cluster.resources import Shape
 from vmplan.cluster.rules.affinity_index import Route
 from vmplan.cluster.rules.ruleset import RuleSet
 from vmplan.plan.action import BASIC_OPERATIONS, Action, Operation
@@ -58,6 +60,34 @@ class Work(NamedTuple):
     """Whether a long search for moves is allowed."""
     preempt_at: float = -math.inf
     """No victims are sought before this time."""
+    survey_at: float = -math.inf
+    """Nor is room to reserve."""
+
+
+class ReservedRoom(NamedTuple):
+    """Room that is held on a host for a waiting VM, or for a placeholder of a gang."""
+
+    host: str
+    shape: Shape
+    priority: int
+    holder: str
+    until: float
+
+
+def reserved_rooms(inventory: Inventory, tenants: Tenants | None) -> Iterator[ReservedRoom]:
+    for vm in sorted(inventory.reserving):
+        if (record := inventory.vms[vm]).reserved is not None:
+            priority, until = record.vm.priority, record.reserved_until
+            yield ReservedRoom(record.reserved, record.shape, priority, vm, until)
+    if tenants is None:
+        return
+    for name in sorted(tenants.gangs):
+        if (app := tenants.applications[name]).reserving:
+            priority = tenants.gang_priority(app)
+            for placeholder in app.placeholders.values():
+                if (host := placeholder.reserved) is not None:
+                    size = app.size_of(placeholder)
+                    yield ReservedRoom(host, size, priority, gang_name(name), app.reserved_until)
 
 
 class Snapshot(RuleSet):
@@ -82,6 +112,8 @@ class Snapshot(RuleSet):
         self._overwritten = set() if work is None else inventory.vms_cache.overwritten
         self.work = work or Work()
         self.reserving = [inventory.vms[vm] for vm in sorted(inventory.reserving)]
+        """The VMs that room is held for, on a host or under a limit."""
+        self.reserved = list(reserved_rooms(inventory, tenants))
         self.draining = sorted(inventory.draining)
         self.failing = sorted(inventory.failing)
         self.busy: set[str] = set()
@@ -182,9 +214,9 @@ class Snapshot(RuleSet):
     def reservations_held(self, priority: float = -math.inf, but: str = "") -> Iterator[None]:
         """Count as used the room that is reserved for VMs of at least a priority."""
         held = [
-            (self.hosts.rows[record.reserved], record.shape)
-            for record in self.reserving
-            if record.reserved and record.vm.priority >= priority and record.vm.id != but
+            (self.hosts.rows[room.host], room.shape)
+            for room in self.reserved
+            if room.priority >= priority and room.holder != but
         ]
         for row, shape in held:
             self.hosts.hold(row, shape)

@@ -40,15 +40,13 @@ def apply(state: State, proposal: Proposal, now: float) -> Receipt:
             download(state, action, Cause.DEMAND, now)
         return Receipt(accepted=[], refused=[], plan=None)
     actions = _still_wanted(state, proposal, proposal.actions)
-    if not actions or not _give_up_replaced(state, proposal, actions[-1], now):
+    if not actions or not _give_up_replaced(state, proposal, actions, now):
         state.wakeups.wake(Wake.REFUSED)
         return Receipt(accepted=[], refused=[], plan=None)
     receipt = _merge(state, Plan(_filled_in(state, proposal, actions)), proposal, now)
     if len(receipt.accepted) < len(proposal.actions):
         state.wakeups.wake(Wake.REFUSED)
-        vm = proposal.basis[0].vm
-        if proposal.placeholder is not None and (app := state.tenants.of(vm)):
-            state.tenants.end_swap(app, vm.id, confirmed=False)
+        _give_placeholders_back(state, proposal)
     return receipt
 
 
@@ -71,19 +69,11 @@ def apply_all(state: State, decisions: Iterable[Decision], now: float) -> None:
 
 def _apply_deploys(state: State, proposals: list[Proposal], now: float) -> None:
     """For speed, each run of simple deploys with one cause is applied as one proposal."""
-    for (cause, simple), run in itertools.groupby(proposals, _run_key):
-        if simple:
-            joined = list(run)
-            actions = [action for proposal in joined for action in proposal.bare_actions]
-            basis = [record for proposal in joined for record in proposal.basis]
-            apply(state, Proposal(cause, actions, basis=basis), now)
-        else:
-            for proposal in run:
-                apply(state, proposal, now)
-
-
-def _run_key(proposal: Proposal) -> tuple[Cause, bool]:
-    return proposal.cause, proposal.placeholder is None
+    for cause, run in itertools.groupby(proposals, lambda proposal: proposal.cause):
+        joined = list(run)
+        actions = [action for proposal in joined for action in proposal.bare_actions]
+        basis = [record for proposal in joined for record in proposal.basis]
+        apply(state, Proposal(cause, actions, basis=basis), now)
 
 
 def _still_wanted(state: State, proposal: Proposal, actions: Sequence[Action]) -> list[Action]:
@@ -98,19 +88,27 @@ def _still_wanted(state: State, proposal: Proposal, actions: Sequence[Action]) -
     return wanted
 
 
-def _give_up_replaced(state: State, proposal: Proposal, deploy: Action, now: float) -> bool:
-    """Give up the deploy or the placeholder that a deploy replaces. False if it is gone."""
+def _give_up_replaced(state: State, proposal: Proposal, actions: list[Action], now: float) -> bool:
+    """Give up the deploy or the placeholders that some deploys replace. False if one is gone."""
     if proposal.supersedes is not None:
+        deploy = actions[-1]
         old = state.ledger.records.get(proposal.supersedes)
         if old is None or old.state not in UNSENT or old.sends:
             return False
         if len(state.ledger.chains[deploy.vm]) > 1:  # A call has come to follow it.
             return False
         state.ledger.cancel(proposal.supersedes, now, f"its VM starts sooner on {deploy.host}")
-    if proposal.placeholder is not None:
-        record = proposal.basis[0]
-        return state.tenants.take_placeholder(record, proposal.placeholder, deploy.host)
+    for index, record, action in zip(proposal.placeholders, proposal.basis, actions, strict=False):
+        if not state.tenants.take_placeholder(record, index, action.host):
+            _give_placeholders_back(state, proposal)
+            return False
     return True
+
+
+def _give_placeholders_back(state: State, proposal: Proposal) -> None:
+    if proposal.placeholders and (app := state.tenants.of(proposal.basis[0].vm)):
+        for record in proposal.basis:
+            state.tenants.end_swap(app, record.vm.id, confirmed=False)
 
 
 def _filled_in(state: State, proposal: Proposal, actions: list[Action]) -> list[Action]:
@@ -124,7 +122,8 @@ def _filled_in(state: State, proposal: Proposal, actions: list[Action]) -> list[
                 after = (*after, *_arrivals_of(state, vm.beside, deployed))
             deployed.add(vm.id)
         # The actions that make way for a VM are as urgent as that VM.
-        priority = state.tenants.priority(proposal.basis[0].vm if proposal.atomic else vm)
+        makes_way = proposal.atomic and action.operation is not Operation.DEPLOY
+        priority = state.tenants.priority(proposal.basis[0].vm if makes_way else vm)
         cluster = inventory.hosts[action.host].host.cluster
         filled = after, cluster, priority
         if filled == (action.after, action.cluster, action.priority):

@@ -48,6 +48,7 @@ def begin_cycle(state: State, now: float) -> Snapshot | None:
         wanted=wanted,
         may_search=now >= wakeups.search_at,
         preempt_at=wakeups.preempt_at,
+        survey_at=wakeups.survey_at,
     )
     return Snapshot(inventory, state.ledger, state.tenants, work)
 

@@ -1,15 +1,14 @@
 """The applier's other half: it records those of a planner's decisions that start no action."""
 
 import operator
-from collections import defaultdict
-from collections.abc import Mapping
-from typing import Any, assert_never
+from collections import Counter, defaultdict
+from collections.abc import Callable
+from typing import assert_never
 
 from vmplan.cluster.record import VMRecord
-from vmplan.cluster.resources import Shape, total
+from vmplan.cluster.resources import excess, total
 from vmplan.cluster.rules.rule import Moment
 from vmplan.cluster.wakeups import Wake
-from vmplan.planners.placement.reservations import duration
 from vmplan.planners.proposal import (
     Blocked,
     Breach,
@@ -20,12 +19,11 @@ from vmplan.planners.proposal import (
     Unmoved,
     Unplaced,
 )
-from vmplan.planners.tenancy.gangs import placeholder_vm
 from vmplan.state.state import State
 from vmplan.tenants.record import ApplicationRecord
 
-PREEMPTION_PAUSE = 15.0
-"""Seconds between two cycles that search for victims in vain."""
+_PAUSE = 15.0
+"""Seconds between two cycles that search in vain for victims, or for room to reserve."""
 
 _planned_on = operator.attrgetter("vm", "state", "host", "facts", "twin")
 
@@ -36,18 +34,20 @@ def apply_note(state: State, note: Note, now: float) -> None:
         case Unplaced():
             _unplaced(state, note, now)
         case Unmoved(record, why):
-            _amend(state, record, veto=why)
+            _amend(state, record, lambda live: live._replace(veto=why))
         case Breach(record, rule):
-            _amend(state, record, breach=rule)
+            _amend(state, record, lambda live: live._replace(breach=rule))
         case GangHosts():
-            _place_gang(state, note)
+            _place_gang(state, note, now)
         case Blocked(vms, condition):
             state.inventory.backlog.block(vms, condition)
         case GaveUp.MOVES:
             wakeups.search_at = now + wakeups.window.retry
         case GaveUp.VICTIMS:
-            wakeups.preempt_at = now + PREEMPTION_PAUSE
+            wakeups.preempt_at = now + _PAUSE
             wakeups.cycle_by(wakeups.preempt_at)
+        case GaveUp.ROOM:
+            wakeups.survey_at = now + _PAUSE
         case Revisit(time):
             wakeups.cycle_by(time)
         case _:
@@ -63,53 +63,70 @@ def live_if_unchanged(state: State, seen: VMRecord) -> VMRecord | None:
     return record if same else None
 
 
-def _amend(state: State, seen: VMRecord, **changes: Any) -> bool:
-    """Change fields of a VM's record, unless the planner's copy of that record is out of date."""
+def _amend(state: State, seen: VMRecord, change: Callable[[VMRecord], VMRecord]) -> bool:
+    """Change a VM's record, unless the planner's copy of that record is out of date."""
     if (record := live_if_unchanged(state, seen)) is None:
         state.wakeups.wake(Wake.REFUSED)
         return False
-    if (amended := record._replace(**changes)) != record:
+    if (amended := change(record)) != record:
         state.inventory.put(amended)
     return True
 
 
 def _unplaced(state: State, note: Unplaced, now: float) -> None:
     seen, hosts = note.record, state.inventory.hosts
-    if note.reserved and (note.reserved not in hosts or hosts[note.reserved].status.unschedulable):
+    if note.host and (note.host not in hosts or hosts[note.host].status.unschedulable):
         return  # The host's change has woken the scheduler.
-    changes = {"veto": note.veto, "reserved": note.reserved, "reserved_until": note.reserved_until}
-    if not note.lapsed:
-        _amend(state, seen, **changes)
-    elif _amend(state, seen, lapses=seen.lapses + 1, **changes) and seen.reserved in hosts:
-        until = now + duration(state.settings.tuning, seen)
+    if not _amend(state, seen, note.applied_to) or note.host or note.limit or not note.expiry:
+        return
+    if seen.reserved in hosts:
+        until = now + state.settings.tuning.reserve_for
         state.inventory.set_status(seen.reserved, unreserved_until=until)
+    elif app := state.tenants.of(seen.vm):
+        _rest(state, app, seen.reserved_limit, now)
 
 
-def _place_gang(state: State, note: GangHosts) -> None:
+def _rest(state: State, app: ApplicationRecord, limit: str, now: float) -> None:
+    """After a reservation has lapsed, others get the room before the next one is tried."""
+    for account in app.accounts:
+        if str(account.key) == limit:
+            account.unreserved_until = now + state.settings.tuning.reserve_for
+
+
+def _place_gang(state: State, note: GangHosts, now: float) -> None:
     """Book all the placeholders or none, so that no gang comes to hold a part by accident."""
     app = state.tenants.applications.get(note.application)
-    if app is None or app.order != note.order or not _gang_still_fits(state, app, note.hosts):
+    if app is None or app.order != note.order or not _gang_still_fits(state, app, note):
         state.wakeups.wake(Wake.REFUSED)
         return
-    for index, host in note.hosts.items():
-        state.tenants.set_placeholder(app, index, app.placeholders[index]._replace(host=host))
+    for index, placeholder in note.placeholders.items():
+        state.tenants.set_placeholder(app, index, placeholder)
+    if note.expiry.lapses > app.lapses and not note.limit:
+        _rest(state, app, app.reserved_limit, now)
+    state.tenants.set_reservation(app, note.limit, note.expiry)
+    state.progress.settle(now)  # If the gang is whole now, its deploys follow.
 
 
-def _gang_still_fits(state: State, app: ApplicationRecord, hosts: Mapping[int, str]) -> bool:
-    inventory, tenants = state.inventory, state.tenants
-    if not all(index in app.placeholders and app.placeholders[index].pending for index in hosts):
-        return False
-    if len(hosts) < app.wanted and not (app.whole or app.held):
-        gangs = (tenants.applications[name] for name in tenants.gangs)
-        if any(other.held and other.wanted and not other.whole for other in gangs):
-            return False  # Only one gang at a time may hold a part of its room.
-    rules, sizes = inventory.rules(), defaultdict[str, list[Shape]](list)
-    records = {name: placeholder_vm(group) for name, group in app.task_groups.items()}
-    for index, host in hosts.items():
-        record = records[app.placeholders[index].task_group]
-        if host not in inventory.hosts or rules.forbids(record, host, Moment.PLAN):
+def _gang_still_fits(state: State, app: ApplicationRecord, note: GangHosts) -> bool:
+    inventory, rules = state.inventory, state.inventory.rules()
+    stand_ins = {name: app.stand_in(name) for name in app.task_groups}
+    more: defaultdict[str, Counter[str]] = defaultdict(Counter)
+    for index, new in note.placeholders.items():
+        old = app.placeholders.get(index)
+        if old is None or old.taker is not None or old.task_group != new.task_group:
             return False
-        sizes[host].append(record.shape)
-    needs = {host: total(shapes) for host, shapes in sizes.items()}
-    has_room = all(inventory.hosts[host].holds(need) for host, need in needs.items())
-    return has_room and not app.why_over_limit(total(needs.values()))
+        if not (old.pending or app.gang_waits):
+            return False
+        if (host := new.host or new.reserved) and (
+            host not in inventory.hosts
+            or rules.forbids(stand_ins[new.task_group], host, Moment.PLAN)
+        ):
+            return False
+        if old.host is not None:
+            more[old.host].subtract(dict(app.size_of(old)))
+        if new.host is not None:
+            more[new.host].update(dict(app.size_of(new)))
+    if not all(inventory.hosts[host].holds(tuple((+need).items())) for host, need in more.items()):
+        return False
+    growth = excess(total(tuple(need.items()) for need in more.values()), ())
+    return not (growth and app.why_over_limit(growth))

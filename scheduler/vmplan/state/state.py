@@ -105,7 +105,7 @@ class State:
 
     def snapshot(self, without_plan: int | None = None) -> Snapshot:
         """A copy for a query or a rebalancing. A cycle gets its own from `begin_cycle`."""
-        return Snapshot(self.inventory, self.ledger, without_plan=without_plan)
+        return Snapshot(self.inventory, self.ledger, self.tenants, without_plan=without_plan)
 
     def redescribe(self, record: VMRecord, reason: str) -> None:
         """Store a VM whose description or facts have changed. Its claims follow its size."""

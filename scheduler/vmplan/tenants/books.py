@@ -3,13 +3,15 @@
 The inventory calls `vm_changed` for each change of a VM that belongs to an application.
 """
 
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from vmplan.cluster.host_registry import mark
 from vmplan.cluster.inventory import Inventory
-from vmplan.cluster.record import RESIDENT, VMRecord, VMState
+from vmplan.cluster.record import RESIDENT, Expiry, VMRecord, VMState
 from vmplan.cluster.resources import describe, total
+from vmplan.cluster.rules.rule import Moment
 from vmplan.cluster.vm import VM
 from vmplan.cluster.wakeups import Wake
 from vmplan.errors import Conflict, NotFound, at
@@ -107,23 +109,27 @@ class Tenants:
 
     def add(self, application: Application, now: float) -> ApplicationRecord:
         app = ApplicationRecord(application=application, order=self._last_order + 1, added_at=now)
-        if application.gang is not None:
-            app.whole, app.gang_until = False, now + application.gang.timeout
-            names = [g.name for g in app.task_groups.values() for _ in range(g.count)]
-            app.placeholders = dict(enumerate(map(Placeholder, names)))
         self.load(app)
+        if application.gang is not None:
+            self.form_gang(app, {g.name: g.count for g in app.task_groups.values()}, now)
         self.journal.append(ApplicationChange(application.id, app.state, "added"))
         return app
+
+    def form_gang(self, app: ApplicationRecord, counts: Mapping[str, int], now: float) -> None:
+        """Give a gang so many new placeholders in each task group, and start its timeout."""
+        assert app.application.gang is not None
+        for index in list(app.placeholders):
+            self.set_placeholder(app, index, None)
+        app.whole, app.gang_until = False, now + app.application.gang.timeout
+        app.placeholders = dict(enumerate(map(Placeholder, Counter(counts).elements())))
+        self._book_all(app)
 
     def load(self, app: ApplicationRecord) -> None:
         """Register a new or a stored application. Its VMs must be loaded afterwards."""
         self.applications[app.application.id] = app
         self._last_order = max(self._last_order, app.order)
         self._open_accounts(app)
-        for index in app.placeholders:
-            self._book(app, index, +1)
-            self.gangs.add(app.application.id)
-        self.touch(app, stored=True)
+        self._book_all(app)
 
     def forget(self, app: ApplicationRecord) -> None:
         """Drop an application that has no VMs and no placeholders."""
@@ -160,6 +166,10 @@ class Tenants:
         app = self.of(vm)
         return self.tree.priority(app.application.queue, vm.priority) if app else vm.priority
 
+    def gang_priority(self, app: ApplicationRecord) -> int:
+        """That of its most urgent waiting VM, before its queues add theirs."""
+        return max((record.vm.priority for record in self.waiting_vms(app)), default=0)
+
     def set_placeholder(
         self, app: ApplicationRecord, index: int, placeholder: Placeholder | None
     ) -> None:
@@ -176,12 +186,23 @@ class Tenants:
             if placeholder.host is not None:
                 self.track(app, True)
         # Room has come free, or a VM that waits may take the placeholder.
-        if placeholder is None or placeholder.host != old.host:
+        if placeholder is None or placeholder.room != old.room:
             self._inventory.wakeups.wake(Wake.PROGRESS)
-            if old.host is not None:
-                self._inventory.wakeups.wake(Wake.ROOM, old.host)
+            if host := old.host or old.reserved:
+                self._inventory.wakeups.wake(Wake.ROOM, host)
                 self._usage_fell(app)
         self.touch(app, stored=True)
+
+    def set_reservation(self, app: ApplicationRecord, limit: str, expiry: Expiry) -> None:
+        """Say under which limit a gang holds room, and how long that and its hosts are held."""
+        if app.reserved_limit and limit != app.reserved_limit:
+            self._usage_fell(app)
+        app.reserved_limit = limit
+        app.reserved_until, app.reserved_lack, app.lapses = expiry
+        self.touch(app, stored=True)
+
+    def waiting_vms(self, app: ApplicationRecord) -> list[VMRecord]:
+        return [self._inventory.vms[vm] for vm in sorted(app.waiting)]
 
     def take_placeholder(self, record: VMRecord, index: int, host: str) -> bool:
         """Hand a placeholder's room to a VM that is to start on a host. False if it is not idle."""
@@ -203,7 +224,7 @@ class Tenants:
             app.timed_out += 1
         else:
             taken = app.placeholders[index]
-            self.set_placeholder(app, index, Placeholder(taken.task_group, taken.host))
+            self.set_placeholder(app, index, taken._replace(taker=None, taken=(), in_place=False))
 
     def vm_changed(self, old: VMRecord | None, new: VMRecord | None) -> None:
         record = new or old
@@ -212,6 +233,9 @@ class Tenants:
         recharge(app.accounts, _charge(old), _charge(new))
         mark(app.vms, vm, new is not None)
         mark(app.waiting, vm, new is not None and new.state is VMState.WAITING)
+        app.evicting += bool(new and new.evicting) - bool(old and old.evicting)
+        if old is not None and old.reserves and not (new and new.reserves):
+            self._usage_fell(app)
         if old is not None and old.host is not None:
             app.placed -= 1
             if new is None or new.host is None or new.peak != old.peak:
@@ -236,13 +260,18 @@ class Tenants:
             index = app.takers[vm]
             self.set_placeholder(app, index, app.placeholders[index]._replace(taken=new.shape))
 
-    def host_closed(self, host: str) -> None:
-        """Take the placeholders off a host that has become unschedulable, to be placed again."""
+    def host_changed(self, host: str, *, closed: bool) -> None:
+        """Take the placeholders off a host that they may no longer use, to be placed again."""
         for app in (self.applications[name] for name in sorted(self.gangs)):
-            if app.held:
-                for index, placeholder in list(app.placeholders.items()):
-                    if placeholder.host == host:
-                        self.set_placeholder(app, index, placeholder._replace(host=None))
+            if not (app.held or app.reserving):
+                continue
+            for index, old in list(app.placeholders.items()):
+                if host in (old.host, old.reserved) and (closed or self._breaks(app, old, host)):
+                    self.set_placeholder(app, index, old._replace(host=None, reserved=None))
+
+    def _breaks(self, app: ApplicationRecord, placeholder: Placeholder, host: str) -> bool:
+        stand_in = app.stand_in(placeholder.task_group)
+        return self._inventory.rules().forbids(stand_in, host, Moment.STAY) is not None
 
     def _usage_fell(self, app: ApplicationRecord) -> None:
         for account in app.accounts:
@@ -251,7 +280,13 @@ class Tenants:
     def _begin_swap(self, app: ApplicationRecord, index: int, record: VMRecord, host: str) -> None:
         free = app.placeholders[index]
         taken = free._replace(taker=record.vm.id, taken=record.shape, in_place=free.host == host)
-        self.set_placeholder(app, index, taken)
+        self.set_placeholder(app, index, taken._replace(reserved=None))
+
+    def _book_all(self, app: ApplicationRecord) -> None:
+        for index in app.placeholders:
+            self._book(app, index, +1)
+            self.gangs.add(app.application.id)
+        self.touch(app, stored=True)
 
     def _book(self, app: ApplicationRecord, index: int, sign: int) -> None:
         """Add a placeholder to the books (`sign` is +1), or take it out of them (-1)."""
@@ -266,6 +301,10 @@ class Tenants:
                 del app.takers[placeholder.taker]
         if placeholder.pending:
             app.wanted += sign
+            if placeholder.reserved is not None:
+                app.reserving += sign
+                book = self._inventory.hosts[placeholder.reserved]
+                book.gangs += Counter({app.application.id: sign})
         elif placeholder.host is not None:
             app.held += sign
             self._inventory.claim_for_placeholder(placeholder.host, room, sign)

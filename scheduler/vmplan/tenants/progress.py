@@ -4,13 +4,14 @@ Applications are settled only at the end of a batch. In the middle of a swap or 
 application can briefly look as if it had ended.
 """
 
+from collections import Counter
 from collections.abc import Container
 
 from vmplan.cluster.inventory import Inventory
-from vmplan.cluster.record import VMEvent
+from vmplan.cluster.record import Expiry, VMEvent
 from vmplan.cluster.wakeups import Timer, Wake
 from vmplan.tenants import application as states
-from vmplan.tenants.application import ACCEPTED, COMPLETING, FINISHED, NEW, RUNNING
+from vmplan.tenants.application import ACCEPTED, COMPLETING, FINISHED, NEW, RUNNING, Gang
 from vmplan.tenants.books import ApplicationChange, Tenants
 from vmplan.tenants.record import ApplicationRecord, exceeds, task_group_of
 from vmplan.values import span
@@ -56,7 +57,8 @@ class Progress:
     def _settle(self, app: ApplicationRecord, now: float) -> None:
         if app.state is NEW and (app.vms or app.placeholders):
             self._enter(app, ACCEPTED)
-        self._update_gang(app, now)
+        if app.application.gang is not None:
+            self._update_gang(app, app.application.gang, now)
         if app.state not in FINISHED:
             self._update_state(app, now)
         if app.state in FINISHED:
@@ -71,34 +73,54 @@ class Progress:
         elif times := [t for t in (app.deadline, app.gang_until) if t is not None and t > now]:
             self._wakeups.set_timer(Timer.APPLICATION, app.application.id, min(times))
 
-    def _update_gang(self, app: ApplicationRecord, now: float) -> None:
-        if app.gang_until is None:
-            return
+    def _update_gang(self, app: ApplicationRecord, gang: Gang, now: float) -> None:
+        if app.state not in FINISHED and not (app.placed or app.removed):
+            self._regroup(app, gang, now)
         # A gang that loses a host waits for room again, unless one of its VMs has been placed.
-        whole = app.started or bool(app.placed) or not app.wanted
+        # One that is being preempted starts nothing until all its VMs have left.
+        whole = not app.evicting and (app.started or bool(app.placed) or not app.wanted)
         if whole != app.whole:
             app.whole = whole
             self._tenants.changed.add(app.application.id)
             self._wakeups.wake(Wake.PROGRESS)
+        if app.reserved_until and not (app.gang_waits and app.wanted):
+            self._tenants.set_reservation(app, "", Expiry())
+        if app.gang_until is None:
+            return
         if whole and app.state is ACCEPTED:
             self._enter(app, RUNNING)
-        if whole and len(app.takers) < len(app.placeholders):
-            waiting = (self._inventory.vms[vm] for vm in app.waiting)
+        # The placeholders of a hard gang that has yet to start grow instead.
+        if whole and len(app.takers) < len(app.placeholders) and not (gang.hard and app.gang_waits):
+            waiting = self._tenants.waiting_vms(app)
             sizes = {(task_group_of(r.vm, app.task_groups), r.shape) for r in waiting}
             if outgrown := {g for g, shape in sizes if g and exceeds(shape, app.size(g))}:
                 self._release_placeholders(app, outgrown)
         if now >= app.gang_until or app.removed or not app.placeholders:
-            self._end_gang(app, now)
+            self._end_gang(app, gang, now)
 
-    def _end_gang(self, app: ApplicationRecord, now: float) -> None:
-        gang = app.application.gang
-        assert gang is not None
+    def _regroup(self, app: ApplicationRecord, gang: Gang, now: float) -> None:
+        """A gang that has lost all its hosts starts again as a whole. A hard one never gives up."""
+        if not (app.started or (app.regrouped and app.placeholders)):
+            return
+        ran = (r.vm for r in self._tenants.waiting_vms(app) if r.started_at is not None)
+        found = Counter(task_group_of(vm, app.task_groups) for vm in ran)
+        counts = {name: min(group.count, found[name]) for name, group in app.task_groups.items()}
+        size = sum(counts.values())
+        if (size > 1) if app.started else (size < len(app.placeholders)):
+            app.started, app.regrouped = False, True
+            self._tenants.form_gang(app, counts, now)
+            self._wakeups.wake(Wake.PROGRESS)
+        elif gang.hard and not app.started and now >= (app.gang_until or 0):
+            app.gang_until = now + gang.timeout
+            self._tenants.changed.add(app.application.id)
+
+    def _end_gang(self, app: ApplicationRecord, gang: Gang, now: float) -> None:
         why = f"its gang had room for {app.held} of {len(app.placeholders)}"
         why += f" after {span(gang.timeout)}"
-        incomplete = not (app.whole or app.removed)
+        incomplete = not (app.whole or app.removed or app.evicting)
         self._release_placeholders(app, app.task_groups)
-        app.whole, app.gang_until = True, None
-        self._tenants.changed.add(app.application.id)
+        app.whole, app.gang_until = not app.evicting, None
+        self._tenants.set_reservation(app, "", Expiry())
         if incomplete and gang.hard:
             self._enter(app, states.FAILING, detail=why)
             self._enter(app, states.FAILED, now + RETENTION, why)

@@ -1,8 +1,10 @@
 """The record of a known application, and its gang's placeholders.
 
 A placeholder holds room on a host for one member of a gang. It exists only in vmplan's books, and
-no driver sees it. While a VM starts in a placeholder's stead (a *swap*), the two together are
-charged the placeholder's size. Any surplus comes free when the VM is confirmed.
+no driver sees it. One that finds no room may reserve a host.
+
+While a VM starts in a placeholder's stead (a *swap*), the two together are charged the
+placeholder's size. Any surplus comes free when the VM is confirmed.
 """
 
 from collections import Counter
@@ -10,11 +12,12 @@ from typing import NamedTuple
 
 import attrs
 
-from vmplan.cluster.record import VMRecord
+from vmplan.cluster.record import Expiry, VMRecord, VMState
 from vmplan.cluster.resources import Shape, shape_of
 from vmplan.cluster.vm import VM
 from vmplan.tenants.accounts import Account, Charge
 from vmplan.tenants.application import NEW, Application, ApplicationState, TaskGroup, task_groups
+from vmplan.values import MAX_NAME
 
 
 class Placeholder(NamedTuple):
@@ -26,6 +29,15 @@ class Placeholder(NamedTuple):
     """That VM's size."""
     in_place: bool = False
     """Whether that VM starts on the placeholder's own host."""
+    reserved: str | None = None
+    """While it has no host: the one on which the room that comes free is kept for it."""
+    grown: Shape = ()
+    """Its size, if it has grown for a member that is larger than its task group says."""
+
+    @property
+    def room(self) -> tuple[str | None, str | None, Shape]:
+        """All that says which room it keeps from others."""
+        return self.host, self.reserved, self.grown
 
     @property
     def idle(self) -> bool:
@@ -58,6 +70,13 @@ class ApplicationRecord:
     placeholders: dict[int, Placeholder] = attrs.Factory(dict)
     replaced: int = 0
     timed_out: int = 0
+    regrouped: bool = False
+    """Whether its gang has run, has lost every host, and has got placeholders again."""
+    reserved_limit: str = ""
+    """This and the next three are the gang's reservation, as in a `VMRecord`."""
+    reserved_until: float = 0
+    reserved_lack: float = 0
+    lapses: int = 0
 
     # The rest is not stored: it follows from the VMs and the placeholders.
     accounts: tuple[Account, ...] = ()
@@ -65,10 +84,14 @@ class ApplicationRecord:
     waiting: set[str] = attrs.Factory(set)
     placed: int = 0
     """How many of its VMs have a host."""
+    evicting: int = 0
+    """How many of those are being preempted."""
     held: int = 0
     """How many of its placeholders have a host."""
     wanted: int = 0
     """How many of its placeholders wait for a host."""
+    reserving: int = 0
+    """How many of those have reserved one."""
     takers: dict[str, int] = attrs.Factory(dict)
     """The VMs that are being swapped in, each with the index of its placeholder."""
     task_groups: dict[str, TaskGroup] = attrs.Factory(
@@ -79,6 +102,19 @@ class ApplicationRecord:
     def holds_resources(self) -> bool:
         return bool(self.placed or self.held)
 
+    @property
+    def gang_waits(self) -> bool:
+        """Whether its gang has placeholders, and is yet to start."""
+        return bool(self.placeholders) and not (self.started or self.placed)
+
+    @property
+    def reserves(self) -> bool:
+        return bool(self.reserving or self.reserved_limit)
+
+    @property
+    def expiry(self) -> Expiry:
+        return Expiry(self.reserved_until, self.reserved_lack, self.lapses)
+
     def why_over_limit(self, shape: Shape) -> str:
         """Which limit keeps the application from taking more resources. Empty if none does."""
         for account in self.accounts:
@@ -88,6 +124,15 @@ class ApplicationRecord:
 
     def size(self, task_group: str) -> Shape:
         return shape_of(self.task_groups[task_group].resources)
+
+    def size_of(self, placeholder: Placeholder) -> Shape:
+        return placeholder.grown or self.size(placeholder.task_group)
+
+    def stand_in(self, task_group: str) -> VMRecord:
+        """A VM for a placeholder. Its odd ID keeps other VMs' rules from applying to it."""
+        group, name = self.task_groups[task_group], f"\N{EMPTY SET} {task_group}"[:MAX_NAME]
+        vm = VM(name, group.resources, cluster=group.cluster, requires=group.requires)
+        return VMRecord(vm, self.size(task_group), VMState.WAITING, None, self.added_at, 0)
 
     def task_group_for(self, record: VMRecord) -> str | None:
         """The task group whose placeholders a VM can take. None if the VM is too large for them."""
@@ -111,7 +156,7 @@ class ApplicationRecord:
 
     def charge(self, placeholder: Placeholder) -> tuple[Charge, Shape]:
         """What a placeholder is charged in the accounts, and the room that it holds on its host."""
-        size = self.size(placeholder.task_group)
+        size = self.size_of(placeholder)
         if placeholder.host is None:
             return Charge(pending=size if placeholder.pending else ()), ()
         rest = tuple((Counter(dict(size)) - Counter(dict(placeholder.taken))).items())

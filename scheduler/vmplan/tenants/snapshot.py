@@ -20,8 +20,8 @@ class TenantSnapshot:
         self.accounts: dict[Key, Account] = {}
         self.applications: dict[str, ApplicationRecord] = {}
         """The sets of VMs in these records are the live ones, which a planner must not read."""
-        self.queue_of: dict[str, str] = {}
-        """Every application's queue. Empty unless some queue preempts."""
+        self.known = tenants.applications.copy()
+        """The live records. A planner reads only their descriptions and their accounts' keys."""
         for name in sorted(waiting):
             if (app := tenants.applications[name]).state not in FINISHED:
                 accounts = tuple(self._copy_of(account) for account in app.accounts)
@@ -29,12 +29,25 @@ class TenantSnapshot:
                     app, accounts=accounts, placeholders=app.placeholders.copy()
                 )
         if self.tree.preempts:
-            self.queue_of = {name: a.application.queue for name, a in tenants.applications.items()}
             for queue in self.tree.queues:
                 self._copy_of(tenants.accounts.get(Key("queue", queue)))
 
     def of(self, record: VMRecord) -> ApplicationRecord | None:
         return self.applications.get(record.vm.application or "")
+
+    def queue_of(self, record: VMRecord) -> str:
+        return self.known[record.vm.application or ""].application.queue
+
+    def is_stranded(self, record: VMRecord) -> bool:
+        """Whether a VM is a member of a gang, and has lost its host or its placeholder's."""
+        if (app := self.of(record)) is None or app.application.gang is None:
+            return False
+        runs_without_it = app.placed and (record.started_at is not None or app.wanted)
+        return record.last_cluster is not None or bool(runs_without_it)
+
+    def refund(self, app: ApplicationRecord, shape: Shape) -> None:
+        """Move the resources of placeholders that are to be placed anew back to pending."""
+        recharge(app.accounts, Charge(assumed=shape), Charge(pending=shape))
 
     def charge(self, app: ApplicationRecord, shape: Shape) -> None:
         """Move a VM's or a placeholder's resources from pending to assumed."""
@@ -49,8 +62,8 @@ class TenantSnapshot:
 
     def count_as_leaving(self, record: VMRecord) -> None:
         """Tell preemption that a VM's queues are about to get its resources back."""
-        if record.vm.application in self.queue_of:
-            queues = ancestry(self.queue_of[record.vm.application])
+        if record.vm.application is not None:
+            queues = ancestry(self.queue_of(record))
             recharge(self.queue_accounts(queues), NO_CHARGE, Charge(leaving=record.shape))
 
     def _copy_of(self, account: Account) -> Account:

@@ -4,7 +4,7 @@ No two migrations end at the same instant, so these rules judge by where the ope
 leave each VM.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 
 from vmplan.cluster.columns import Columns
 from vmplan.cluster.group import Group
@@ -25,7 +25,7 @@ class Beside(Rule):
 
     def checks(self, context: Context, record: VMRecord, moment: Moment) -> Iterator[Check]:
         routes = context.affinity.routes
-        for leader in record.vm.beside:
+        for leader in _leaders(context, record):
             route = routes.get(leader, NOWHERE)
             if route.planned and not route.final:
                 continue  # The leader is moving together with this VM.
@@ -44,6 +44,27 @@ class Beside(Rule):
 
     def _only(self, hosts: Columns, allowed: tuple[str, ...], blame: Blame, hard: bool) -> Check:
         return self.check(hosts.only(allowed), lambda row: blame, hard=hard)
+
+
+def _leaders(context: Context, record: VMRecord) -> Collection[str]:
+    """Of VMs that follow each other in a ring, any may start first. The others then follow it."""
+    vm, routes, members = record.vm, context.affinity.routes, context.affinity.members
+    if all(routes.get(leader, NOWHERE).planned for leader in vm.beside):
+        return vm.beside
+    followers = _reached(vm.id, lambda other: members((BESIDE[True], other)))
+    if vm.id not in followers:
+        return vm.beside
+    ring = _reached(vm.id, lambda other: followers.intersection(context.vms[other].vm.beside))
+    placed = sorted(other for other in ring - {vm.id} if routes[other].planned)
+    return [*(leader for leader in vm.beside if leader not in ring), *placed]
+
+
+def _reached(start: str, step: Callable[[str], Iterable[str]]) -> set[str]:
+    found, ahead = set[str](), [start]
+    while ahead:
+        ahead += (new := [other for other in step(ahead.pop()) if other not in found])
+        found.update(new)
+    return found
 
 
 class KeepTogether(Rule):

@@ -136,6 +136,10 @@ class AffinityIndex:
         by_host = self._by_host[layer].read.get(term, {})
         return any(member != vm for members in by_host.values() for member in members)
 
+    def has_a_host(self, group: str, *, but: str) -> bool:
+        """Whether a member of a group, other than one VM, has a host or is to get one."""
+        return self.has_others((GROUP, group), Layer.FINAL, but)
+
     def others_on(
         self, term: Term, layer: Layer, vm: str, hosts: Iterable[str]
     ) -> Iterator[tuple[str, str]]:

@@ -4,7 +4,7 @@ Placement, drains, rebalancing, admission, the check before sending and `explain
 `RuleSet`. Their shortcuts for VMs without rules come from each rule's own `applies`.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from operator import attrgetter
 
 from vmplan.cluster.columns import Mask
@@ -64,6 +64,19 @@ class RuleSet(Context):
             if rule.applies(self, record):
                 return False
         return True
+
+    def rule_key(self, record: VMRecord) -> Hashable:
+        """Equal for VMs without a host that the rules treat alike."""
+        if any(rule.applies(self, record) for rule in RULES.always_asked_beyond_basic):
+            return record.vm.id
+        terms = frozenset(self.affinity.terms.get(record.vm.id, ()))
+        return repr(RULES.fields(record)), record.cluster, tuple(record.vm.soft), terms
+
+    def only_by_host(self, record: VMRecord) -> bool:
+        """Whether a VM's hard rules allow the same hosts wherever other VMs are."""
+        if record.vm.id in self.affinity.terms:
+            return False
+        return all(c.eased_by is EasedBy.DESCRIPTION for c in self.checks(record) if c.hard)
 
     def may_breach(self, record: VMRecord) -> bool:
         """Whether any rule could object to a VM on the host where it is."""

@@ -14,6 +14,7 @@ from vmplan.cluster.rules.affinity import Beside, KeepTogether
 from vmplan.cluster.rules.anti_affinity import Replaces
 from vmplan.cluster.rules.rule import Check, EasedBy, Moment
 from vmplan.cluster.rules.terms import MATCHED
+from vmplan.planners.backtracking import backtrack
 from vmplan.planners.moves.groups import MoveGroup, move_group
 from vmplan.planners.policy import Veto
 from vmplan.planners.proposal import Migration
@@ -85,25 +86,18 @@ class MigrationSearch:
         queue = [(member, members) for members in groups for member in members]
         alike = not self.filtered and all(snapshot.plain(member) for member, _ in queue)
         floor = min(0, self.effort - _LEAST_BACKTRACKS)
-        rows: list[int] = []
-        stack: list[tuple[int, Iterator[int]]] = []
+
+        def options(rows: Sequence[int]) -> Iterator[int]:
+            return self._options(*queue[len(rows)], tight, alike)
+
+        def may_retreat() -> bool:
+            self.effort -= 1
+            return self.effort >= floor
+
         with snapshot.trial() as keep:
-            snapshot.lift(member for member, _ in queue)
-            while len(rows) < len(queue):
-                member, members = queue[len(rows)]
-                if len(stack) == len(rows):
-                    stack.append((snapshot.mark(), self._options(member, members, tight, alike)))
-                snapshot.rewind(stack[-1][0])
-                if (row := next(stack[-1][1], None)) is not None:
-                    snapshot.arrive(member, row)
-                    rows.append(row)
-                    continue
-                if not rows:
-                    return None
-                self.effort -= 1
-                if self.effort < floor:
-                    return None
-                del stack[-1], rows[-1]
+            snapshot.lift(records := [member for member, _ in queue])
+            if (rows := backtrack(snapshot, records, options, may_retreat)) is None:
+                return None
             keep()
         targets = (snapshot.hosts.ids[row] for row in rows)
         # The others follow the first, so that its failure leaves the group together.

@@ -13,7 +13,7 @@ from vmplan import values
 from vmplan.cluster.columns import Mask
 from vmplan.cluster.record import VMRecord, VMState
 from vmplan.cluster.resources import Shape
-from vmplan.cluster.rules.affinity_index import GROUP, Layer
+from vmplan.cluster.rules.affinity_index import GROUP
 from vmplan.cluster.rules.anti_affinity import Replaces
 from vmplan.cluster.rules.rule import Check
 from vmplan.cluster.rules.ruleset import allowed
@@ -21,12 +21,14 @@ from vmplan.cluster.rules.terms import BESIDE
 from vmplan.plan.action import Cause
 from vmplan.planners.moves.search import MigrationSearch
 from vmplan.planners.placement.batch import suggestions
+from vmplan.planners.placement.joint_search import JointSearch
 from vmplan.planners.placement.reservations import Reservations
+from vmplan.planners.placement.tied_sets import TiedSets
 from vmplan.planners.placement.wake_conditions import WakeConditionFinder
 from vmplan.planners.policy import Veto
 from vmplan.planners.proposal import (
     Decision,
-    GangHosts,
+    GaveUp,
     Proposal,
     Revisit,
     Unplaced,
@@ -49,9 +51,11 @@ class Placer:
         self._snapshot = snapshot = scorer.snapshot
         self._reservations = Reservations(scorer.feasibility)
         self._conditions = WakeConditionFinder(scorer.feasibility, self._reservations)
+        self._joint = JointSearch(scorer)
+        self._tied = TiedSets(scorer.feasibility)
         self._due = {r.vm.id: r for r in snapshot.work.waiting if r.retry_at <= scorer.now}
         """The VMs that are yet to be placed in this cycle."""
-        self._no_room: dict[tuple[Shape, str | None], bool] = {}
+        self._no_room: dict[tuple[Shape, str | None, float | None], bool] = {}
         """The sizes that fit nowhere in a cluster, each with whether it cannot reserve either."""
         self._batches: dict[tuple[int, str | None], list[VMRecord]] = {}
         """Under `pack`, the VMs that are packed together: those of one priority and cluster."""
@@ -61,7 +65,9 @@ class Placer:
         """A vetoed VM always yields a note, so a slow filter never delays earlier proposals."""
         tenancy = None
         if (tenants := self._snapshot.tenants) is not None:
-            tenancy = TenantScheduler(tenants, self._scorer, self._search, self._conditions)
+            tenancy = TenantScheduler(
+                tenants, self._search, self._joint, self._reservations, self._conditions
+            )
             yield from tenancy.swaps(self._due)
         order = self._in_order()
         if self._scorer.policy == "pack" and not self._feasibility.filters:
@@ -69,7 +75,7 @@ class Placer:
                 self._batches.setdefault((record.vm.priority, record.cluster), []).append(record)
         queue, tried, placed = deque[VMRecord](), set[str](), False
         for item in tenancy.fair_order(order) if tenancy else order:
-            if isinstance(item, GangHosts):
+            if not isinstance(item, VMRecord):
                 yield item
                 continue
             queue.append(item)
@@ -79,6 +85,8 @@ class Placer:
                     continue
                 tried.add(vm)
                 decision = tenancy.place(record, self._place) if tenancy else self._place(record)
+                if record.reserved is not None and vm not in self._reservations.holders:
+                    self._reservations.end(record)
                 if isinstance(decision, Proposal):
                     del self._due[vm]
                     placed = True
@@ -86,13 +94,24 @@ class Placer:
                         followers, mates = self._tied_to(record)
                         tried.difference_update(follower.vm.id for follower in followers)
                         queue.extend([*followers, *mates])
-                if decision is not None:
+                    yield decision
+                elif decision is not None and (decision.veto or decision.if_news()):
                     yield decision
         if tenancy:
             yield from tenancy.notes()
         yield from self._conditions.notes()
-        if placed and self._conditions.arrivals_may_help:
-            yield Revisit(self._scorer.now + _AFTER_ARRIVALS)
+        yield from self._notes(placed)
+
+    def _notes(self, placed: bool) -> Iterator[Decision]:
+        now, work = self._scorer.now, self._snapshot.work
+        if (placed and self._conditions.arrivals_may_help) or self._reservations.over_bound:
+            yield Revisit(now + _AFTER_ARRIVALS)
+        if self._reservations.forecast.gave_up and now >= work.survey_at:
+            yield GaveUp.ROOM
+        if now < work.survey_at and self._due:
+            yield Revisit(work.survey_at)
+        if self._joint.gave_up:
+            yield GaveUp.MOVES
 
     def _in_order(self) -> list[VMRecord]:
         records, precedence = self._due.values(), self._reservations.precedence
@@ -106,12 +125,16 @@ class Placer:
         followers = [other for kind in BESIDE.values() for other in affinity.members((kind, vm.id))]
         groups = self._unplaced_groups(record)
         mates = [other for name in groups for other in affinity.members((GROUP, name))]
+        mates += self._tied.take_found()
 
         def may_jump_the_queue(names: list[str]) -> list[VMRecord]:
             found = (self._due[name] for name in names if name in self._due)
-            return [r for r in found if r.vm.priority >= vm.priority and r.reserved is None]
+            return [r for r in found if r.vm.priority >= vm.priority and not self._holds_room(r)]
 
         return may_jump_the_queue(followers), may_jump_the_queue(mates)
+
+    def _holds_room(self, record: VMRecord) -> bool:
+        return record.reserves or record.vm.id in self._reservations.holders
 
     def _unplaced_groups(self, record: VMRecord) -> dict[str, str | None]:
         """A VM's keep-together groups in which no other member has a host, with their labels."""
@@ -119,55 +142,62 @@ class Placer:
         return {
             group.name: group.by
             for group in vm.groups
-            if group.keep == "together"
-            and not affinity.has_others((GROUP, group.name), Layer.FINAL, vm.id)
+            if group.keep == "together" and not affinity.has_a_host(group.name, but=vm.id)
         }
 
     def _place(self, record: VMRecord) -> Proposal | Unplaced | None:
+        """None leaves a VM as it is."""
         snapshot, hosts, vm = self._snapshot, self._snapshot.hosts, record.vm
-        size, plain = (record.shape, record.cluster), snapshot.plain(record)
+        reservations, plain = self._reservations, snapshot.plain(record)
+        may_use_gaps = vm.ttl is not None and bool(reservations.booked)
+        size = record.shape, record.cluster, vm.ttl if may_use_gaps else None
         # Within a cycle room only shrinks, so a size that has found none need not look again.
-        no_room = size in self._no_room and not (vm.replaces or record.reserved or record.veto)
-        if no_room and ((plain and self._no_room[size]) or not self._reservations.due(record)):
+        no_room = size in self._no_room and not (vm.replaces or record.reserves or record.veto)
+        if no_room and ((plain and self._no_room[size]) or not reservations.due(record)):
             self._conditions.no_host(record)
             return None
         checks = [] if plain and record.cluster is None else self._feasibility.checks(record)
+        if not plain:
+            checks += self._tied.checks(record)
         roomy = hosts.fits(record.shape)
         roomy &= hosts.schedulable
         try:
             if vm.replaces and (proposal := self._replace(record, roomy, checks)):
                 return proposal
             mask = self._feasibility.feasible(record, roomy, checks)
+            if may_use_gaps and not mask.any():
+                mask = self._feasibility.feasible(record, reservations.gaps(record), checks)
             if np.count_nonzero(mask):  # Several times as fast as `any`.
                 row = self._best(record, mask, checks)
                 snapshot.arrive(record, row)
                 return deploy(record, hosts.ids[row])
         except Veto as veto:
             return Unplaced(record, veto=values.remark(veto))
-        due = self._reservations.due(record)
-        outcome = self._reservations.hold(record, checks) if due else Unplaced(record)
-        same = outcome.reserved == record.reserved
+        due = reservations.due(record)
+        outcome = reservations.hold(record, checks) if due else Unplaced(record)
         if plain and record.reserved is None:
-            self._no_room[size] = due and same
-        if same and not record.veto:
+            self._no_room[size] = due and outcome.host is None
+        if outcome.host is not None:
+            self._conditions.no_host(outcome.applied_to(record), checks)
+        elif not (record.reserves or record.veto):
             self._conditions.no_host(record, checks)
-            return None
-        if outcome.reserved is not None:
-            host, until = outcome.reserved, outcome.reserved_until
-            self._conditions.no_host(record._replace(reserved=host, reserved_until=until), checks)
         return outcome
 
     def _best(self, record: VMRecord, mask: Mask, checks: list[Check]) -> int:
         snapshot, vm = self._snapshot, record.vm
-        if record.reserved is None:
-            if self._batches and (batch := self._batches.pop((vm.priority, record.cluster), None)):
-                due = (other for other in batch if other.vm.id in self._due)
+        tied = self._tied.row_of(record, self._joint) if vm.id in snapshot.affinity.terms else None
+        if tied is not None and mask[tied]:
+            return tied
+        if record.reserved is None and self._batches:
+            batch = self._batches.pop((vm.priority, record.cluster), ())
+            if due := [other for other in batch if other.vm.id in self._due]:
                 self._suggested |= suggestions(self._scorer, due, record.cluster)
-            if (row := self._suggested.pop(vm.id, None)) is not None and mask[row]:
-                return row
-        elif mask[snapshot.hosts.rows[record.reserved]]:
+        if record.reserved is not None and mask[snapshot.hosts.rows[record.reserved]]:
             with contextlib.suppress(Veto):
                 return self._scorer.best(record, snapshot.hosts.only([record.reserved]), checks)
+        mask = self._reservations.sparing(mask)
+        if (suggested := self._suggested.pop(vm.id, None)) is not None and mask[suggested]:
+            return suggested
         if vm.groups:
             for name, by in self._unplaced_groups(record).items():
                 mask = self._scorer.roomiest_places(mask, self._waiting_members(name), by)

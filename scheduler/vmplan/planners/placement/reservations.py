@@ -3,58 +3,92 @@
 A cycle takes VMs by priority, and within a priority those with a reservation come first. When such
 a VM's turn comes, it is booked as if it were on its host. So a reservation holds only what its VM
 needs, and only against VMs of no higher priority.
+
+A VM reserves the host where room is expected soonest. If there is none, it makes a *trial* of the
+host that is nearest to having room, which ends unless some comes.
 """
 
 import functools
 import math
 from collections import Counter
 from collections.abc import Hashable
+from typing import NamedTuple
 
 import numpy as np
 
-from vmplan.backoff import backoff
 from vmplan.cluster.columns import Floats, Mask, preferring
-from vmplan.cluster.record import VMRecord
+from vmplan.cluster.record import Expiry, VMRecord
+from vmplan.cluster.resources import Shape
 from vmplan.cluster.rules.rule import Check
 from vmplan.cluster.rules.ruleset import allowed
-from vmplan.cluster.tuning import Tuning
 from vmplan.planners.feasibility import Feasibility
+from vmplan.planners.placement.forecast import Forecast, Lack, share_lacking
+from vmplan.planners.placement.idle_room import IdleRoom
 from vmplan.planners.policy import Veto
 from vmplan.planners.proposal import Unplaced
 
-_MAX_DURATION_FACTOR = 1024
-_SHARE_OF_A_KIND, _LEAST_OF_A_KIND = 0.1, 3
-"""How many hosts like VMs may reserve. More would leave room idle all over a busy cluster."""
+_LEAST_OF_A_KIND = 3
+"""Like VMs may reserve so many hosts, or `reserve_share` of them. Each costs every cycle time."""
+_HOSTS_TO_COMPARE = 32
+"""Of the hosts where room is expected, only so many of the nearest are compared."""
 _AFTER_REFUSAL = 3600
 """How long a VM reserves nothing after its back end refused it for nobody's fault."""
 
 
-def duration(tuning: Tuning, record: VMRecord) -> float:
-    """How long a VM's reservation lasts. It doubles, so as to outlast long-lived VMs in the end."""
-    first = tuning.reserve_for
-    return backoff(record.lapses, first=first, longest=first * _MAX_DURATION_FACTOR)
+class _Booked(NamedTuple):
+    shape: Shape
+    lack: Lack
+    expiry: Expiry
 
 
 class Reservations:
     def __init__(self, feasibility: Feasibility) -> None:
+        self.forecast = Forecast(feasibility)
         self._feasibility = feasibility
         self._snapshot = snapshot = feasibility.snapshot
+        self._hosts = hosts = snapshot.hosts
         self._now = feasibility.now
-        self._priorities = np.full(len(snapshot.hosts.ids), -np.inf)
-        """Of the reservation that each host had when the cycle began."""
-        for record in snapshot.reserving:
-            row = snapshot.hosts.rows[record.reserved or ""]
-            self._priorities[row] = max(self._priorities[row], record.vm.priority)
-        self._reserved = {record.reserved for record in snapshot.reserving}
-        self._counts: Counter[Hashable] = Counter()
-        self.held = snapshot.hosts.only(())
+        self.held = hosts.only(())
         """The hosts on which this cycle has booked a reservation so far."""
+        self.holders: set[str] = set()
+        """The VMs for which it has."""
+        self.booked: dict[int, list[_Booked]] = {}
+        self._priorities = np.full(len(hosts.ids), -np.inf)
+        """Of the reservation that each host had when the cycle began."""
+        for room in snapshot.reserved:
+            row = hosts.rows[room.host]
+            self._priorities[row] = max(self._priorities[row], room.priority)
+        self._reserved = {room.host for room in snapshot.reserved}
+        self._counts: Counter[Hashable] = Counter()
+        self._gaps: dict[int, float] = {}
+        self._lacks: dict[str, Lack] = {}
+        """What each reserving VM lacks on its host, apart from other reservations."""
+        self._idle: IdleRoom | None = None
+        for record in snapshot.reserving:
+            if record.reserved is not None:
+                row = hosts.rows[record.reserved]
+                if hosts.fits_on(row, record.shape, hosts.usable) and not hosts.fits_on(
+                    row, record.shape
+                ):
+                    self._count_idle(record, row)
+        self._shed = self._idle.shed() if self._idle else set[str]()
+
+    @property
+    def over_bound(self) -> bool:
+        """Whether a new reservation has displaced weaker ones, which the next cycle must end."""
+        return self._idle is not None and self._idle.exceeded
 
     def precedence(self, record: VMRecord) -> int:
         """A VM's rank within its priority. A VM pinned to a reserved host goes before reservers."""
         if record.hard_pin in self._reserved:
             return 0
-        return 1 if record.reserved else 2
+        return 1 if record.reserves else 2
+
+    def sparing(self, mask: Mask) -> Mask:
+        """For a VM that goes before some reservations: the hosts that have none, if it has any."""
+        if not self._reserved:
+            return mask
+        return preferring(mask, self.held | (self._priorities == -np.inf))
 
     def due(self, record: VMRecord) -> bool:
         """Whether a VM has a reservation, or has waited long enough for one."""
@@ -62,36 +96,106 @@ class Reservations:
         # Room is no use to a VM that its back end refuses, as for a quota. In time that may pass.
         if record.refused_at is not None and self._now < record.refused_at + _AFTER_REFUSAL:
             return False
-        if record.reserved is not None:
-            return True
         old_enough = self._now >= record.requested_at + tuning.reserve_after
-        return tuning.reserve_for > 0 and (old_enough or record.hard_pin is not None)
+        return tuning.reserve_for > 0 and (
+            record.reserves or old_enough or record.hard_pin is not None
+        )
+
+    def may_try(self, record: VMRecord) -> bool:
+        """Whether a VM may make a trial. After one has failed, it pauses."""
+        return record.reserves or self._now >= record.reserved_until
 
     def hold(self, record: VMRecord, checks: list[Check]) -> Unplaced:
         """Keep, move or make the reservation of a VM that fits nowhere."""
-        hosts = self._snapshot.hosts
-        if record.reserved is not None and self._now >= record.reserved_until:
-            return Unplaced(record, lapsed=True)
-        mask = allowed(checks, hosts.fits(record.shape, hosts.usable) & hosts.schedulable)
+        hosts, forecast, shape = self._hosts, self.forecast, record.shape
+        mask = allowed(checks, hosts.fits(shape, hosts.usable) & hosts.schedulable)
         if record.hard_pin is None:
             mask &= ~self.held
+        if record.vm.id in self._shed:
+            return Unplaced(record)
         if record.reserved is not None and mask[row := hosts.rows[record.reserved]]:
-            self._take(record, row)
-            return Unplaced(record, reserved=record.reserved, reserved_until=record.reserved_until)
+            lack = forecast.lack_on(row, shape)
+            expiry = forecast.extended(
+                record.expiry,
+                share_lacking(shape, lack),
+                lambda: self._wait(record, row, lack) < math.inf,
+            )
+            if expiry is not None:
+                return self._take(record, row, expiry)
+            self.end(record)
+            return Unplaced(record, expiry=forecast.lapsed(record.expiry))
+        self.end(record)
         if self._enough_like(record) or (chosen := self._choose(record, mask)) is None:
             return Unplaced(record)
-        self._take(record, chosen)
-        until = self._now + duration(self._feasibility.tuning, record)
-        return Unplaced(record, reserved=hosts.ids[chosen], reserved_until=until)
+        self._count_idle(record, chosen)
+        least = share_lacking(shape, self._lacks[record.vm.id])
+        return self._take(record, chosen, forecast.begun(record.expiry, least))
+
+    def end(self, record: VMRecord) -> None:
+        """Note that a VM no longer holds the host that it had reserved."""
+        if self._idle is not None:
+            self._idle.remove(record.vm.id)
+
+    def book(self, row: int, shape: Shape, expiry: Expiry) -> None:
+        """Keep room on a host from the requests that come later in this cycle."""
+        lack = self.forecast.lack_on(row, shape)
+        self.booked.setdefault(row, []).append(_Booked(shape, lack, expiry))
+        self._hosts.hold(row, shape)
+        self.held[row] = True
+        self._gaps.pop(row, None)
+
+    def booked_room(self) -> dict[str, Floats]:
+        room = {name: np.zeros(len(free)) for name, free in self._hosts.free.items()}
+        for row, bookings in self.booked.items():
+            for name, units in (pair for each in bookings for pair in each.shape):
+                room[name][row] += units
+        return room
+
+    def gaps(self, record: VMRecord) -> Mask:
+        """The hosts where a VM fits into reserved room, and its `ttl` ends before that is due."""
+        hosts, forecast = self._hosts, self.forecast
+        room = {name: hosts.free[name] + more for name, more in self.booked_room().items()}
+        mask = self.held & hosts.fits(record.shape, room)
+        if mask.any():
+            delays = self._snapshot.starts.delays(record.vm.image)
+            for row in np.flatnonzero(mask).tolist():
+                mask[row] = forecast.end_if_started(record, delays.item(row)) <= self._gap(row)
+        return mask
 
     def next_chance(self, record: VMRecord) -> float:
         """When time alone may next change what a VM has reserved."""
-        return record.reserved_until if record.reserved else self._next_reservable_at
+        if record.reserves:
+            return record.reserved_until
+        times = self._next_reservable_at, record.reserved_until, self._snapshot.work.survey_at
+        return min((time for time in times if time > self._now), default=math.inf)
 
-    def _take(self, record: VMRecord, row: int) -> None:
-        self._snapshot.hosts.hold(row, record.shape)
-        self.held[row] = True
+    def _gap(self, row: int) -> float:
+        if row not in self._gaps:
+            vms = self.forecast.on_host(row)
+            ends = (self.forecast.gap_until(vms, lack, e) for _, lack, e in self.booked[row])
+            self._gaps[row] = min(ends)
+        return self._gaps[row]
+
+    def _take(self, record: VMRecord, row: int, expiry: Expiry) -> Unplaced:
+        self.book(row, record.shape, expiry)
+        self.holders.add(record.vm.id)
         self._counts[self._kind(record)] += 1
+        return Unplaced(record, host=self._hosts.ids[row], expiry=expiry)
+
+    def _idle_room(self) -> IdleRoom:
+        def expects(record: VMRecord, row: int) -> bool:
+            return self._wait(record, row, self._lacks[record.vm.id]) < math.inf
+
+        if self._idle is None:
+            self._idle = IdleRoom(self._hosts, self._feasibility.tuning.reserve_share, expects)
+        return self._idle
+
+    def _count_idle(self, record: VMRecord, row: int) -> None:
+        self._lacks[record.vm.id] = self.forecast.lack_on(row, record.shape)
+        self._idle_room().add(record, row)
+
+    def _wait(self, record: VMRecord, row: int, lack: Lack) -> float:
+        return self.forecast.wait(self.forecast.on_host(row), lack, record.waiting_since)
 
     def _kind(self, record: VMRecord) -> Hashable:
         """VMs of one kind can use each other's room."""
@@ -102,29 +206,53 @@ class Reservations:
 
     def _enough_like(self, record: VMRecord) -> bool:
         """Whether older VMs of its kind reserve so many hosts that it can wait for its turn."""
-        most = max(_LEAST_OF_A_KIND, len(self.held) * _SHARE_OF_A_KIND)
+        most = max(_LEAST_OF_A_KIND, len(self.held) * self._feasibility.tuning.reserve_share)
         return self._counts[self._kind(record)] >= most
 
     def _choose(self, record: VMRecord, mask: Mask) -> int | None:
-        if record.hard_pin is None:
+        tenants = self._snapshot.tenants
+        if record.hard_pin is None and not (tenants and tenants.is_stranded(record)):
             mask &= self._priorities < record.vm.priority
-        if not mask.any():
+        if not (mask.any() and self.forecast.may_survey):
             return None
         try:
-            mask = self._feasibility.feasible(record, mask & (self._reservable_at <= self._now), ())
+            mask = self._feasibility.feasible(record, mask, ())
         except Veto:
             return None
-        if not mask.any():
-            return None
-        mask = preferring(mask, self._priorities == -np.inf)
+        spare = mask & self._idle_room().affordable(record, displacing=False)
+        if (row := self._soonest(record, spare)) is None and (rest := mask & ~spare).any():
+            row = self._soonest(
+                record, rest & self._idle_room().affordable(record, displacing=True)
+            )
+        if row is None and self.may_try(record):
+            row = next(
+                iter(self._nearest(record, spare & (self._reservable_at <= self._now))), None
+            )
+        return row
+
+    def _soonest(self, record: VMRecord, mask: Mask) -> int | None:
+        waits: dict[int, float] = {}
+        for row in self._nearest(record, mask):
+            wait = self._wait(record, row, self.forecast.lack_on(row, record.shape))
+            if wait < math.inf:
+                waits[row] = wait
+                if len(waits) == _HOSTS_TO_COMPARE:
+                    break
+        return min(waits, key=lambda row: waits[row], default=None)
+
+    def _nearest(self, record: VMRecord, mask: Mask) -> list[int]:
+        """First the hosts with no reservation, then those with its image, then by what lacks."""
+        keys = [self._hosts.shortfall(record.shape), self._priorities > -np.inf]
         if record.vm.image is not None:
-            mask = preferring(mask, self._snapshot.starts.served(record.vm.image))
-        return int(np.where(mask, self._snapshot.hosts.shortfall(record.shape), np.inf).argmin())
+            keys.insert(1, ~self._snapshot.starts.served(record.vm.image))
+        rows = np.flatnonzero(mask)
+        nearest: list[int] = rows[np.lexsort([key[rows] for key in keys])].tolist()
+        return nearest
 
     @functools.cached_property
     def _reservable_at(self) -> Floats:
-        """After a reservation lapses, its host stays unreserved for as long again."""
-        return np.array([status.unreserved_until for status in self._snapshot.hosts.statuses])
+        """After a reservation lapses, its host takes no trial for a while."""
+        return np.array([status.unreserved_until for status in self._hosts.statuses])
 
     @functools.cached_property
     def _next_reservable_at(self) -> float:

@@ -35,7 +35,7 @@ class WakeConditionFinder:
         """Note that a VM found no host. `record` has the reservation that the cycle leaves it."""
         if record.vm.id in self._snapshot.work.blocked_reservers:
             return
-        if record.reserved is None and self._snapshot.plain(record):
+        if not record.reserved_until and self._snapshot.plain(record):
             key = record.shape, record.cluster, record.vm.application
             if key not in self._of_plain:
                 self._of_plain[key] = self._condition(record, checks)
@@ -47,11 +47,11 @@ class WakeConditionFinder:
 
     def over_limit(self, record: VMRecord, limits: frozenset[Wakeup]) -> None:
         """Note that a quota or a queue's maximum refuses a VM."""
-        self._note(record, WakeCondition(_NO_HOSTS, limits))
+        self._note(record, WakeCondition(_NO_HOSTS, limits, self._reservations.next_chance(record)))
 
     def keep_active(self, record: VMRecord) -> None:
         """Have the next cycle try a VM, whatever else is noted of it."""
-        if record.reserved is None:
+        if not record.reserves:
             self._active.add(record.vm.id)
 
     def has_candidates(self, record: VMRecord) -> bool:

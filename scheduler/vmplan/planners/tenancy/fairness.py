@@ -5,11 +5,13 @@ changes the shares, so the order is worked out one request at a time. Only the p
 request can have changed, so a step takes logarithmic time.
 
 A reservation holds only against the requests that come after its own. It moves its request up
-within a fifo leaf, but never past a smaller share. Otherwise a backlog, which reserves every host,
-would keep all the room that comes free.
+within a fifo leaf, but not past a smaller share, or a backlog would keep all the room that comes
+free. Next in a fifo leaf come the *overdue* requests, oldest first, so that an older application
+which never stops asking cannot starve a younger one.
 """
 
 import heapq
+import math
 from collections import Counter, deque
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
@@ -21,9 +23,9 @@ from vmplan.tenants.queues import ROOT, Queue, ancestry, units
 from vmplan.tenants.record import ApplicationRecord
 from vmplan.tenants.snapshot import TenantSnapshot
 
-_Rank = tuple[float | str, ...]
-_AHEAD = 2**62
-"""Subtracted from an application's order, to put it before all that have no reservation."""
+_Place = float | tuple[int, float, int]
+"""A share, or a position in a fifo leaf."""
+_Rank = tuple[_Place | str, ...]
 
 
 class Ask(NamedTuple):
@@ -33,10 +35,16 @@ class Ask(NamedTuple):
     record: VMRecord | None
     """None for a gang's placeholders."""
     priority: int
+    stranded: bool = False
+    """Whether it is a gang that has lost all its hosts."""
 
     @property
     def reserved(self) -> bool:
-        return self.record is not None and self.record.reserved is not None
+        return self.record is not None and self.record.reserves
+
+    @property
+    def since(self) -> float:
+        return self.record.requested_at if self.record else self.app.added_at
 
 
 class _ApplicationNode:
@@ -52,10 +60,9 @@ class _ApplicationNode:
         if parent.queue.order == "fair":
             share = _dominant_share(self.app.accounts[0].assumed, parent.entitlement)
             return *parent.sort_key(first.priority, share), not first.reserved, order
-        # A gang cannot reserve, so it moves up whenever a younger application has a reservation.
-        if first.reserved or (first.record is None and order < parent.last_reserving):
-            order -= _AHEAD
-        return parent.sort_key(first.priority, order)
+        if not first.reserved and first.since < parent.overdue_since:
+            return parent.sort_key(first.priority, (1, first.since, order))
+        return parent.sort_key(first.priority, (0 if first.reserved else 2, 0, order))
 
 
 class _QueueNode:
@@ -67,8 +74,7 @@ class _QueueNode:
         """What the queue's usage is a share of: its guarantee, or else its maximum."""
         self.asks: list[tuple[_Rank, int, _QueueNode | _ApplicationNode]] = []
         """A heap of the children that have requests, each with its rank and its priority."""
-        self.last_reserving = 0
-        """The `order` of the youngest application here that has a reservation."""
+        self.overdue_since = -math.inf
         self._priorities: Counter[int] = Counter()
 
     def push(self, child: "_QueueNode | _ApplicationNode") -> None:
@@ -94,27 +100,29 @@ class _QueueNode:
         key = parent.sort_key(self.priority(), share)
         return *key, -pending, not self.queue.guarantee, self.queue.name
 
-    def sort_key(self, priority: int, share: float) -> tuple[float, float]:
+    def sort_key(self, priority: int, share: _Place) -> tuple[_Place, _Place]:
         return (-priority, share) if self.queue.by_priority else (share, -priority)
 
 
 class FairQueue:
     def __init__(
-        self, tenants: TenantSnapshot, hosts: Columns, asks: Mapping[str, list[Ask]]
+        self,
+        tenants: TenantSnapshot,
+        hosts: Columns,
+        asks: Mapping[str, list[Ask]],
+        overdue_since: float,
     ) -> None:
         """`asks` holds each application's requests, in their order."""
         capacity = {name: column.sum().item() for name, column in hosts.usable.items()}
         nodes: dict[str, _QueueNode] = {}
-        for name, requests in asks.items():
+        for name in asks:
             app, maximum = tenants.applications[name], capacity
             for queue in reversed(ancestry(app.application.queue)):
                 if queue not in nodes:
                     account = tenants.accounts[Key("queue", queue)]
                     nodes[queue] = _QueueNode(tenants.tree.queue(queue), account, maximum)
                 maximum = nodes[queue].maximum
-            if any(ask.reserved for ask in requests):
-                leaf = nodes[app.application.queue]
-                leaf.last_reserving = max(leaf.last_reserving, app.order)
+            nodes[app.application.queue].overdue_since = overdue_since
         for name, requests in asks.items():
             app = tenants.applications[name]
             nodes[app.application.queue].push(_ApplicationNode(app, requests))
@@ -133,7 +141,9 @@ class FairQueue:
         assert self._first is not None
         asks = self._first.asks
         last = asks.popleft()
-        ordinary = last.record is not None and not last.reserved
+        leaf = self._path[-1]
+        overdue = last.since < leaf.overdue_since and len(leaf.asks) > 1
+        ordinary = last.record is not None and not (last.reserved or overdue)
         # No rank changes if nothing was charged and the application's next request is alike.
         if charged or not (asks and ordinary and asks[0].priority == last.priority):
             for node in reversed(self._path):

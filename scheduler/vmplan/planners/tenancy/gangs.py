@@ -1,171 +1,224 @@
-"""Placing a gang's placeholders, and swapping real VMs in for them.
+"""Placing a gang that is yet to start: all of it at once, or else gathering the room for it.
 
-A gang that cannot have all its room at once holds what it can get, so that it does not starve. Only
-one gang may do so at a time, or two could each hold half of what both need. A gang that would not
-fit even on empty hosts holds nothing.
+A gang that gathers has chosen a host for each placeholder. The placeholder is placed there as soon
+as it fits, and until then has the host reserved. Only one gang gathers at a time, or two could each
+hold half of what both need. It does so on the terms of any reservation: while room comes or is
+expected, and otherwise for a trial.
 """
 
-from collections import Counter
-from collections.abc import Collection, Iterator
+import math
+from collections.abc import Hashable, Iterator, Sequence
 
-import numpy as np
-
-from vmplan.cluster.columns import Mask
-from vmplan.cluster.host_registry import mark
-from vmplan.cluster.record import VMRecord, VMState
-from vmplan.cluster.resources import Shape, shape_of, total
-from vmplan.cluster.rules.ruleset import allowed
-from vmplan.cluster.vm import VM
-from vmplan.planners.policy import Veto
-from vmplan.planners.proposal import GangHosts, Proposal, deploy
-from vmplan.planners.scorer import HostScorer
-from vmplan.planners.snapshot import Snapshot
-from vmplan.tenants.application import MAX_GANG, Gang, TaskGroup
+from vmplan.cluster.record import Expiry, VMRecord
+from vmplan.cluster.resources import Shape, excess, total
+from vmplan.planners.placement.forecast import share_lacking
+from vmplan.planners.placement.joint_search import JointSearch
+from vmplan.planners.placement.reservations import Reservations
+from vmplan.planners.placement.ties import Room, leaders_first
+from vmplan.planners.proposal import Decision, GangHosts, deploy_gang
+from vmplan.planners.tenancy.gang_preemption import GangPreemption
+from vmplan.planners.tenancy.limits import Claimant, LimitReservations
+from vmplan.planners.tenancy.preemption import Preemption
+from vmplan.planners.tenancy.seating import Seating, seating
 from vmplan.tenants.record import ApplicationRecord
 from vmplan.tenants.snapshot import TenantSnapshot
-from vmplan.values import MAX_NAME
-
-
-def placeholder_vm(group: TaskGroup) -> VMRecord:
-    """A VM that stands for a placeholder. Its odd ID keeps other VMs' rules from applying to it."""
-    name = f"\N{EMPTY SET} {group.name}"[:MAX_NAME]
-    vm = VM(name, group.resources, cluster=group.cluster, requires=group.requires)
-    return VMRecord(vm, shape_of(vm.resources), VMState.WAITING, None, 0, 0)
-
-
-def never_fits(snapshot: Snapshot, app: ApplicationRecord) -> str:
-    """Why a gang's placeholders would not fit even if nothing else ran; empty if they might."""
-    hosts, counts = snapshot.hosts, Counter(p.task_group for p in app.placeholders.values())
-    for name, count in counts.items():
-        group, record = app.task_groups[name], placeholder_vm(app.task_groups[name])
-        legal = allowed(snapshot.checks(record), hosts.fits(record.shape, hosts.usable))
-        room = 0
-        if legal.any():
-            per_resource = [hosts.usable[r][legal] // units for r, units in record.shape]
-            room = int(np.min(per_resource, axis=0).clip(0, group.per_host or count).sum())
-        if room < count:
-            return f"even when empty, the hosts hold only {room} of its {count} {name}"
-    for resource, need in total(app.size(p.task_group) for p in app.placeholders.values()):
-        if need > hosts.usable[resource][hosts.schedulable].sum():
-            return f"even when empty, the hosts have too little {resource}"
-        for account in app.accounts:
-            if need > account.maximum.get(resource, need):
-                return f"it needs more {resource} than the limit of {account.key}"
-    return ""
 
 
 class GangPlacer:
-    def __init__(self, tenants: TenantSnapshot, scorer: HostScorer) -> None:
+    def __init__(
+        self,
+        tenants: TenantSnapshot,
+        search: JointSearch,
+        reservations: Reservations,
+        limits: LimitReservations,
+        preemption: Preemption | None,
+    ) -> None:
+        self.next_expiry = math.inf
+        """When time alone may next change what a gang has reserved."""
         self._tenants = tenants
-        self._snapshot = scorer.snapshot
-        self._scorer = scorer
-        self._partial = {name for name, a in tenants.applications.items() if a.held and not a.whole}
-        """The gangs that hold only a part of their room."""
-        self._hopeless: set[Gang | None] = set()
+        self._search = search
+        self._snapshot = search.scorer.snapshot
+        self._hosts = search.scorer.snapshot.hosts
+        self._now = search.scorer.now
+        self._reservations = reservations
+        self._forecast = reservations.forecast
+        self._limits = limits
+        self._preemption = preemption and GangPreemption(preemption, search)
+        self._gathering = {app for app in tenants.applications.values() if app.reserving}
+        self._hopeless: set[Hashable] = set()
         """The gangs that found no room in this cycle. An equal gang need not be tried."""
 
-    def place(self, app: ApplicationRecord) -> GangHosts | None:
-        """Find hosts for an application's waiting placeholders."""
-        snapshot, name, gang = self._snapshot, app.application.id, app.application.gang
-        starting = not (app.whole or app.held)
-        if starting and gang in self._hopeless:
+    def place(self, app: ApplicationRecord, waiting: Sequence[VMRecord]) -> Iterator[Decision]:
+        """Plan a gang anew, as if it held nothing. Afterwards `app.whole` says if it has room."""
+        gang = seating(self._search.scorer, app, waiting)
+        if app.whole and not gang.requested:
+            return
+        held = self._give_back(app)
+        limited = bool(excess(gang.size, held) and self._limits.refusing(app, gang.size))
+        if not limited and (rows := self._find(gang, bool(held))) is not None:
+            self._gathering.discard(app)
+            yield from self._start(gang, rows)
+            app.whole = True
+            return
+        app.whole = False
+        if self._preemption and (found := self._preemption.find(gang)):
+            expiry = app.expiry
+            if found.victims or not (app.reserving and self._now < expiry.until):
+                expiry = self._forecast.begun(expiry, 0)
+            yield from self._news(app, self._gather(gang, found.rows, expiry))
+            if found.victims:
+                yield self._preemption.evict(found)
+        else:
+            note = self._reserve_hosts(gang, limited) or self._reserve_under_limit(gang, limited)
+            yield from self._news(app, note)
+
+    def _give_back(self, app: ApplicationRecord) -> Shape:
+        sizes = [(p.host, app.size_of(p)) for p in app.placeholders.values() if p.host]
+        for host, size in sizes:
+            self._hosts.hold(self._hosts.rows[host], size, -1)
+        self._tenants.refund(app, held := total(size for _, size in sizes))
+        return held
+
+    def _find(self, gang: Seating, holds_room: bool) -> list[int] | None:
+        kind_of = self._search.scorer.feasibility.kind_of
+        kind = gang.app.application.gang, tuple(kind_of(seat.record) for seat in gang.seats)
+        if kind in self._hopeless and not holds_room:
             return None
-        pending: dict[str, list[int]] = {}
-        for index, placeholder in app.placeholders.items():
-            if placeholder.pending:
-                pending.setdefault(placeholder.task_group, []).append(index)
-        limited = app.why_over_limit(total(app.size(g) * len(pending[g]) for g in pending))
-        all_or_none = starting and bool(self._partial)
-        if limited and (all_or_none or all(app.why_over_limit(app.size(g)) for g in pending)):
-            return None
-        with snapshot.trial() as keep:
-            possible = app.whole or not never_fits(snapshot, app)
-            hosts = self._find_room(app, pending) if possible else {}
-            incomplete = len(hosts) < app.wanted and not app.whole
-            if not hosts or (incomplete and all_or_none):
-                if starting and not limited:
-                    self._hopeless.add(gang)
-                return None
-            keep()
-        mark(self._partial, name, incomplete)
-        self._tenants.charge(app, total(app.size(app.placeholders[i].task_group) for i in hosts))
-        return GangHosts(name, app.order, hosts)
+        if (rows := self._search.find(gang.seats)) is None:
+            self._hopeless.add(kind)
+        return rows
 
-    def swaps(
-        self, app: ApplicationRecord, records: list[VMRecord]
-    ) -> Iterator[tuple[VMRecord, Proposal | None]]:
-        """Each VM that has a placeholder, with its deploy, or with None if no host allows it."""
-        snapshot, hosts = self._snapshot, self._snapshot.hosts
-        idle: dict[str | None, dict[int, list[int]]] = {}
-        for index, placeholder in app.placeholders.items():
-            if placeholder.idle:
-                rows = idle.setdefault(placeholder.task_group, {})
-                rows.setdefault(hosts.rows[placeholder.host or ""], []).append(index)
-        masks = {group: hosts.only(hosts.ids[row] for row in rows) for group, rows in idle.items()}
-        for record in records:
-            if not (rows := idle.get(group := app.task_group_for(record), {})):
-                continue
-            if (row := self._swap_host(record, masks[group])) is None:
-                yield record, None
-                continue
-            home = row if row in rows else self._placeholder_to_give_up(record, rows)
-            index = rows[home].pop()
-            if not rows[home]:
-                del rows[home]
-                masks[group][home] = False
-            if home == row:
-                hosts.hold(row, record.shape, -1)
-            snapshot.arrive(record, row)
-            yield record, deploy(record, hosts.ids[row])._replace(placeholder=index)
+    def _start(self, gang: Seating, rows: list[int]) -> Iterator[Decision]:
+        """Give every placeholder its host, and start the members that have been requested."""
+        app, hosts, indexes = gang.app, self._hosts, list(gang.app.placeholders)
+        for seat, member, row in zip(gang.seats, gang.members, rows, strict=True):
+            hosts.hold(row, excess(seat.record.shape, member.shape if member else ()))
+            if member is not None:
+                self._snapshot.arrive(member, row)
+        self._tenants.charge(app, gang.size)
+        changed = gang.placeholders((hosts.ids[row], None) for row in rows)
+        if changed and not self._start_elsewhere(gang, rows, list(changed)):
+            yield GangHosts(app.application.id, app.order, changed)
+        order = leaders_first([seat.record for seat in gang.seats], range(len(rows)))
+        starts = [(m, hosts.ids[rows[i]], indexes[i]) for i in order if (m := gang.members[i])]
+        if starts:
+            yield deploy_gang(starts)
 
-    def _find_room(self, app: ApplicationRecord, pending: dict[str, list[int]]) -> dict[int, str]:
-        """A host for each placeholder. Task groups go by fewest hosts, then by largest size."""
-        snapshot, hosts = self._snapshot, self._snapshot.hosts
-        records = {group: placeholder_vm(app.task_groups[group]) for group in pending}
-        legal = {g: allowed(snapshot.checks(r), hosts.schedulable) for g, r in records.items()}
-        order = sorted(pending, key=lambda g: (-legal[g].sum(), records[g].shape), reverse=True)
-        found: dict[int, str] = {}
-        held: Shape = ()
-        for group in order:
-            record, limit = records[group], app.task_groups[group].per_host or MAX_GANG
-            counts = Counter(p.host for p in app.placeholders.values() if p.task_group == group)
-            mask = legal[group] & ~hosts.only(h for h, n in counts.items() if h and n >= limit)
-            for index in pending[group]:
-                if app.why_over_limit(size := total([held, record.shape])):
-                    break
-                if (row := self._choose(record, mask & hosts.fits(record.shape))) is None:
-                    break
-                snapshot.arrive(record, row)
-                found[index], held = hosts.ids[row], size
-                counts[hosts.ids[row]] += 1
-                mask[row] = counts[hosts.ids[row]] < limit
-        return found
+    def _start_elsewhere(self, gang: Seating, rows: list[int], changed: list[int]) -> bool:
+        """Leave the placeholders where they are, if their members have room without them.
 
-    def _swap_host(self, record: VMRecord, held: Mask) -> int | None:
-        """The host for a member: a placeholder's, unless rules, failures or overbooking forbid."""
-        hosts = self._snapshot.hosts
-        in_place = held & hosts.fits(tuple((name, 0) for name, _ in record.shape))
-        elsewhere = hosts.fits(record.shape)
-        trusted = ~hosts.only(record.failed_on)
-        if self._scorer.healthy is not None:
-            trusted &= self._scorer.healthy
-        for mask in in_place & trusted, elsewhere & trusted, in_place, elsewhere:
-            if (row := self._choose(record, mask)) is not None:
-                return row
+        A member whose start fails then still has its placeholder, on another host.
+        """
+        app, hosts = gang.app, self._hosts
+        seats = dict(zip(app.placeholders, zip(gang.seats, gang.members, strict=True), strict=True))
+        left = []
+        for index in changed:
+            (seat, member), old = seats[index], app.placeholders[index]
+            if member is None or old.host is None or seat.record.shape != app.size_of(old):
+                return False
+            left.append((hosts.rows[old.host], seat.record.shape))
+        if not {row for row, _ in left}.isdisjoint(rows):
+            return False
+        for row, size in left:
+            hosts.hold(row, size)
+        return True
+
+    def _reserve_hosts(self, gang: Seating, limited: bool) -> GangHosts | None:
+        app, forecast = gang.app, self._forecast
+        if app.reserving and (rows := self._same_hosts(gang)):
+            lacks = {row: forecast.lack_on(row, size) for row, size in gang.needs(rows).items()}
+
+            def expected() -> bool:
+                waits = (forecast.wait(forecast.on_host(r), lacks[r], gang.since) for r in lacks)
+                return not limited and all(wait < math.inf for wait in waits)
+
+            if expiry := forecast.extended(app.expiry, self._lack(gang, rows), expected):
+                return self._gather(gang, rows, expiry)
+            return self._release(gang, expiry=forecast.lapsed(app.expiry))
+        if not limited and self._gathering <= {app} and (rows := self._choose_hosts(gang)):
+            return self._gather(gang, rows, forecast.begun(app.expiry, self._lack(gang, rows)))
         return None
 
-    def _placeholder_to_give_up(self, record: VMRecord, rows: Collection[int]) -> int:
-        """For a VM that starts elsewhere: the row of a placeholder, preferably where it failed."""
-        failed = (self._snapshot.hosts.rows.get(host, -1) for host in record.failed_on)
-        return next((row for row in failed if row in rows), next(iter(rows)))
+    def _same_hosts(self, gang: Seating) -> list[int] | None:
+        """The hosts that a gang has chosen, if they still suit it."""
+        placeholders = gang.app.placeholders.values()
+        if not all(hosts := [p.host or p.reserved or "" for p in placeholders]):
+            return None
+        chosen, rows = self._hosts.only(hosts), self._hosts.rows
+        seats = [s._replace(hint=rows[h]) for s, h in zip(gang.seats, hosts, strict=True)]
+        room = {name: used * chosen for name, used in self._hosts.in_use().items()}
+        return self._search.find(seats, room)
 
-    def _choose(self, record: VMRecord, mask: Mask) -> int | None:
-        if not mask.any():
+    def _choose_hosts(self, gang: Seating) -> list[int] | None:
+        """Hosts where room is expected, or else for a trial those nearest to having it."""
+        if not self._forecast.may_survey:
             return None
-        feasibility = self._scorer.feasibility
-        checks = feasibility.checks(record)
-        try:
-            mask = feasibility.feasible(record, mask, checks)
-            return self._scorer.best(record, mask, checks) if mask.any() else None
-        except Veto:
+        if (rows := self._search.find(gang.seats, self._hosts.in_use())) is None:
             return None
+        expected = self._search.find(gang.seats, self._expected_room(gang.since))
+        if expected is None:
+            self._forecast.looked_in_vain(len(self._snapshot.vms))
+        may_try = gang.app.reserves or self._now >= gang.app.reserved_until
+        return expected or (rows if may_try else None)
+
+    def _expected_room(self, since: float) -> Room:
+        """Room that VMs have reserved counts too, since a gang that gathers goes before them."""
+        room, forecast = self._reservations.booked_room(), self._forecast
+        for row in range(len(self._hosts.ids)):
+            for record in forecast.on_host(row):
+                if forecast.time_left(record, since) < math.inf:
+                    for name, units in record.shape:
+                        if name in room:
+                            room[name][row] += units
+        return room
+
+    def _lack(self, gang: Seating, rows: list[int]) -> float:
+        needs = gang.needs(rows).items()
+        return sum(share_lacking(size, self._forecast.lack_on(row, size)) for row, size in needs)
+
+    def _gather(self, gang: Seating, rows: list[int], expiry: Expiry) -> GangHosts:
+        """Place the placeholders that fit on their hosts, and reserve for the others."""
+        app, hosts = gang.app, self._hosts
+        found: list[tuple[str | None, str | None]] = []
+        reserved: dict[int, Shape] = {}
+        for seat, row in zip(gang.seats, rows, strict=True):
+            size = seat.record.shape
+            if hosts.fits_on(row, size) and not self._limits.refusing(app, size):
+                hosts.hold(row, size)
+                self._tenants.charge(app, size)
+                found.append((hosts.ids[row], None))
+            else:
+                reserved[row] = total([reserved.get(row, ()), size])
+                found.append((None, hosts.ids[row]))
+        for row, size in reserved.items():
+            self._reservations.book(row, size, expiry)
+        self._limits.book(app, total(reserved.values()), expiry)
+        self._gathering.add(app)
+        return GangHosts(app.application.id, app.order, gang.placeholders(found), "", expiry)
+
+    def _reserve_under_limit(self, gang: Seating, limited: bool) -> GangHosts:
+        app = gang.app
+        may_try = self._now >= app.reserved_until
+        held = app.reserved_limit, app.expiry
+        claimant = Claimant(app, gang.size, gang.priority, gang.since, *held, may_try)
+        needs = limited and not self._limits.is_taken(app, gang.size, gang.priority)
+        if (app.reserved_limit or needs) and self._search.find(
+            gang.seats, self._hosts.in_use()
+        ) is not None:
+            return self._release(gang, *(self._limits.reserve(claimant) or ()))
+        return self._release(gang)
+
+    def _release(self, gang: Seating, limit: str = "", expiry: Expiry | None = None) -> GangHosts:
+        """Hold no room on any host."""
+        app = gang.app
+        self._gathering.discard(app)
+        if expiry is None:
+            expiry = Expiry(lapses=app.lapses) if app.reserves else app.expiry
+        changed = gang.placeholders([(None, None)] * len(gang.seats))
+        return GangHosts(app.application.id, app.order, changed, limit, expiry)
+
+    def _news(self, app: ApplicationRecord, note: GangHosts) -> Iterator[GangHosts]:
+        if note.expiry.until > self._now:
+            self.next_expiry = min(self.next_expiry, note.expiry.until)
+        if note.placeholders or (note.limit, note.expiry) != (app.reserved_limit, app.expiry):
+            yield note

@@ -6,6 +6,7 @@ earlier request is waiting for.
 """
 
 import functools
+from collections.abc import Mapping, Set
 
 import numpy as np
 
@@ -39,10 +40,10 @@ class Preemption:
         self.next_due: float | None = None
         """The earliest time at which a request that has not waited long enough may preempt."""
         self._tenants = tenants
-        self._snapshot = snapshot = scorer.snapshot
         self._scorer = scorer
+        self._snapshot = snapshot = scorer.snapshot
         self._migrations = search
-        self._victims = VictimSelector(snapshot, tenants, scorer.now)
+        self.victims = VictimSelector(snapshot, tenants, scorer.now)
         self._hopeless: set[object] = set()
         self._debt = {name: np.minimum(free, 0) for name, free in snapshot.hosts.free.items()}
         """How far each host is overbooked, as a negative amount. Reservations do not count."""
@@ -58,28 +59,21 @@ class Preemption:
     def is_entitled(self, app: ApplicationRecord, record: VMRecord) -> bool:
         """Whether a VM is pinned, or its queues are short of their guarantee."""
         path = ancestry(app.application.queue)
-        return record.hard_pin is not None or self._victims.below_guarantee(path, record.shape)
+        return record.hard_pin is not None or self.victims.below_guarantee(path, record.shape)
 
     def attempt(self, app: ApplicationRecord, record: VMRecord) -> Proposal | None:
         """Evict for a VM that `is_allowed`, if it lacks room on the hosts or under a maximum."""
         snapshot, hosts, leaf = self._snapshot, self._snapshot.hosts, app.application.queue
-        if (due := self._due_at(app, record)) > self._scorer.now:
-            self.next_due = due if self.next_due is None else min(self.next_due, due)
-            return None
         kind: object = record.vm.id
         if snapshot.plain(record):
-            kind = leaf, record.shape, record.vm.priority, record.cluster
-        if kind in self._hopeless or app.why_over_limit(()):
-            return None
-        full = [a.key for a in app.accounts if a.why_over_limit(record.shape, False)]
-        if any(key.kind != "queue" for key in full):
+            kind = leaf, record.shape, record.vm.priority, record.cluster, record.was_preempted
+        if kind in self._hopeless or (need := self.need_of(app, record)) is None:
             return None
         legal = allowed(snapshot.checks(record), hosts.fits(record.shape, hosts.usable))
-        if not legal.any() or (not full and (legal & hosts.fits(record.shape)).any()):
+        if not legal.any() or (not need.full and (legal & hosts.fits(record.shape)).any()):
             return None
-        need = Need(record, ancestry(leaf), tuple(key.name for key in full))
         proposal = None
-        if (pool := self._victims.candidates(need)) is not None:
+        if (pool := self.victims.candidates(need)) is not None:
             try:
                 legal = self._scorer.feasibility.feasible(record, legal, ())
                 if self._awaits_room(need, self._once_rivals_have_left(record, legal)):
@@ -90,6 +84,16 @@ class Preemption:
         if proposal is None:
             self._hopeless.add(kind)
         return proposal
+
+    def need_of(self, app: ApplicationRecord, record: VMRecord) -> Need | None:
+        """None if it is too early, or if something other than room or a maximum is in the way."""
+        if (due := self._due_at(app, record)) > self._scorer.now:
+            self.next_due = due if self.next_due is None else min(self.next_due, due)
+            return None
+        full = [a.key for a in app.accounts if a.why_over_limit(record.shape, False)]
+        if app.why_over_limit(()) or any(key.kind != "queue" for key in full):
+            return None
+        return Need(record, ancestry(app.application.queue), tuple(key.name for key in full))
 
     def _once_rivals_have_left(self, record: VMRecord, legal: Mask) -> Mask:
         """The hosts that are `legal` for a VM now, or will be once the leaving VMs have gone."""
@@ -105,19 +109,19 @@ class Preemption:
 
     def _awaits_room(self, need: Need, legal: Mask) -> bool:
         """Whether a VM fits once the leaving VMs have gone. If so, set that room aside for it."""
-        hosts, shape, leaving = self._snapshot.hosts, need.record.shape, self._leaving
-        room = {name: self._room(name) + leaving[name] for name, _ in shape}
+        hosts, shape, leaving = self._snapshot.hosts, need.record.shape, self.leaving
+        room = {name: self.room(name) + leaving[name] for name, _ in shape}
         soon = legal & hosts.fits(shape, room)
         accounts = self._tenants.queue_accounts(need.path)
         if not soon.any() or any(a.why_over_limit(shape, False, a.leaving) for a in accounts):
             return False
         for name, amount in shape:
             leaving[name][soon.argmax()] -= amount
-        self._victims.expect(need)
+        self.victims.expect(need)
         return True
 
     def _search(self, need: Need, pool: VictimPool, legal: Mask) -> Proposal | None:
-        snapshot, record, victims = self._snapshot, need.record, self._victims
+        snapshot, record, victims = self._snapshot, need.record, self.victims
         over = self._over_maxima(need)
         if over:
             if (chosen := victims.choose(need, over, pool.ordered)) is None:
@@ -127,7 +131,7 @@ class Preemption:
                 row = self._scorer.best(record, roomy, snapshot.checks(record))
                 return self._evict(need, row, chosen)
         # Skip an overbooked host until the VMs that are leaving it have gone.
-        owing = [(self._debt[name] < 0) & (self._leaving[name] > 0) for name, _ in record.shape]
+        owing = [(self._debt[name] < 0) & (self.leaving[name] > 0) for name, _ in record.shape]
         settling = legal & np.any(owing, axis=0)
         options: dict[int, list[VMRecord]] = {}
         costs: dict[int, _Cost] = {}
@@ -135,12 +139,13 @@ class Preemption:
             if costs and (len(costs) == _MAX_OPTIONS or min(costs.values()) <= bound):
                 break
             host, local = snapshot.hosts.ids[row], pool.by_host[row]
-            lack = over | {Resource(r, host): n - self._room(r).item(row) for r, n in record.shape}
+            lack = over | {Resource(r, host): n - self.room(r).item(row) for r, n in record.shape}
             # A small victim can use up the surplus over a guarantee, so also try largest first.
             for order in local, sorted(local, key=lambda victim: victim.shape, reverse=True):
                 if chosen := victims.choose(need, lack, order, pool.ordered if over else ()):
                     options[row] = chosen
-                    costs[row] = max(map(victims.tier, chosen)), len(chosen)
+                    count = sum(len(victims.unit(victim)) for victim in chosen)
+                    costs[row] = max(map(victims.tier, chosen)), count
                     break
         if options:
             row = min(costs, key=lambda row: costs[row])
@@ -151,7 +156,7 @@ class Preemption:
 
     def _promising(self, need: Need, pool: VictimPool, mask: Mask) -> list[tuple[int, _Cost]]:
         """The hosts where victims could make room, each with its least possible cost."""
-        lacks = {name: amount - self._room(name) for name, amount in need.record.shape}
+        lacks = {name: amount - self.room(name) for name, amount in need.record.shape}
         enough = [np.all([frees[r] >= lacks[r] for r in lacks], axis=0) for frees in pool.frees]
         tier = len(TIERS) - np.sum(enough, axis=0)
         count = np.max([np.ceil(lacks[name] / pool.largest[name]) for name in lacks], axis=0)
@@ -159,7 +164,7 @@ class Preemption:
         rows = rows[np.lexsort((pool.first[rows], count[rows], tier[rows]))[:_MAX_HOSTS]]
         return [(row, (tier.item(row), int(count.item(row)))) for row in rows.tolist()]
 
-    def _room(self, resource: str) -> Floats:
+    def room(self, resource: str) -> Floats:
         """What is free on each host. No VM is evicted to cover a reservation that is not filled."""
         return np.maximum(self._snapshot.hosts.free[resource], self._debt[resource])
 
@@ -177,26 +182,47 @@ class Preemption:
     def _evict(self, need: Need, row: int, victims: list[VMRecord]) -> Proposal:
         snapshot, over = self._snapshot, self._over_maxima(need)
         for name, amount in need.record.shape:
-            self._debt[name][row] = min(0, self._room(name).item(row) - amount)
+            self._debt[name][row] = min(0, self.room(name).item(row) - amount)
         snapshot.arrive(need.record, row)
-        # A migration frees nothing under a maximum.
-        stopped = list(self._victims.choose(need, over, victims) or ()) if over else []
-        snapshot.busy.update(victim.vm.id for victim in stopped)
-        moves: list[Migration] = []
-        for victim in victims:
-            if victim.vm.id in snapshot.busy:  # It is stopped, or moves with an earlier victim.
-                continue
-            if found := self._migrations.move(victim):
-                moves += found
-            else:
-                stopped.append(victim)
-                snapshot.busy.add(victim.vm.id)
-        for victim in stopped:
-            self._tenants.count_as_leaving(victim)
-        for record in *(move.record for move in moves), *stopped:
-            self._add_room(self._leaving, record, record.host or "")
+        moves, stopped = self.remove(need, over, {row}, victims)
         host, power_off = snapshot.hosts.ids[row], Operation.POWEROFF in snapshot.operations
         return deploy_after(Cause.PREEMPT, need.record, host, moves, stopped, power_off=power_off)
+
+    def remove(
+        self, need: Need, over: Mapping[Resource, float], rows: Set[int], victims: list[VMRecord]
+    ) -> tuple[list[Migration], list[VMRecord]]:
+        """Move the victims off some hosts, and stop those that cannot move, each with its gang."""
+        snapshot, unit = self._snapshot, self.victims.unit
+        # A migration frees nothing under a maximum.
+        needed = (self.victims.choose(need, over, victims) or ()) if over else ()
+        stopped = [record for victim in needed for record in unit(victim)]
+        snapshot.busy.update(record.vm.id for record in stopped)
+        moves: list[Migration] = []
+        for victim in victims:
+            # A busy one is stopped already, or moves with an earlier victim.
+            staying = [record for record in unit(victim) if record.vm.id not in snapshot.busy]
+            in_the_way = [r for r in staying if snapshot.hosts.rows[r.host or ""] in rows]
+            if (found := self._move_all(in_the_way)) is not None:
+                moves += found
+            else:
+                stopped += staying
+                snapshot.busy.update(record.vm.id for record in staying)
+        for record in stopped:
+            self._tenants.count_as_leaving(record)
+        for record in *(move.record for move in moves), *stopped:
+            self._add_room(self.leaving, record, record.host or "")
+        return moves, stopped
+
+    def _move_all(self, records: list[VMRecord]) -> list[Migration] | None:
+        moves: list[Migration] = []
+        with self._snapshot.trial() as keep:
+            for record in records:
+                if record.vm.id not in self._snapshot.busy:
+                    if not (found := self._migrations.move(record)):
+                        return None
+                    moves += found
+            keep()
+        return moves
 
     def _due_at(self, app: ApplicationRecord, record: VMRecord) -> float:
         setting = self._tenants.tree.preemption(app.application.queue)
@@ -204,7 +230,7 @@ class Preemption:
         return max(record.requested_at + setting.preempt_after, self._snapshot.work.preempt_at)
 
     @functools.cached_property
-    def _leaving(self) -> dict[str, Floats]:
+    def leaving(self) -> dict[str, Floats]:
         """The room on each host that open actions will free, less what requests already await."""
         snapshot = self._snapshot
         leaving = {name: np.zeros(len(free)) for name, free in snapshot.hosts.free.items()}

@@ -1,18 +1,23 @@
 """What applications change about a cycle: the order of requests, limits, gangs, preemption."""
 
-from collections import deque
-from collections.abc import Callable, Iterator
+import math
+from collections.abc import Callable, Hashable, Iterator
 
 from vmplan.cluster.record import VMRecord
 from vmplan.cluster.resources import Shape
+from vmplan.cluster.rules.ruleset import allowed
 from vmplan.cluster.wakeups import Wake, Wakeup
 from vmplan.planners.moves.search import MigrationSearch
+from vmplan.planners.placement.joint_search import JointSearch
+from vmplan.planners.placement.reservations import Reservations
 from vmplan.planners.placement.wake_conditions import WakeConditionFinder
-from vmplan.planners.proposal import GangHosts, GaveUp, Proposal, Revisit, Unplaced
-from vmplan.planners.scorer import HostScorer
-from vmplan.planners.tenancy.fairness import Ask, FairQueue
+from vmplan.planners.proposal import Decision, GaveUp, Proposal, Revisit, Unplaced
+from vmplan.planners.tenancy.fairness import Ask
 from vmplan.planners.tenancy.gangs import GangPlacer
+from vmplan.planners.tenancy.limits import Claimant, LimitReservations
+from vmplan.planners.tenancy.order import RequestOrder
 from vmplan.planners.tenancy.preemption import Preemption
+from vmplan.planners.tenancy.swaps import Swaps
 from vmplan.tenants.record import ApplicationRecord
 from vmplan.tenants.snapshot import TenantSnapshot
 
@@ -23,73 +28,89 @@ class TenantScheduler:
     def __init__(
         self,
         tenants: TenantSnapshot,
-        scorer: HostScorer,
         search: MigrationSearch,
+        joint: JointSearch,
+        reservations: Reservations,
         conditions: WakeConditionFinder,
     ) -> None:
         self._tenants = tenants
-        self._hosts = scorer.snapshot.hosts
+        self._scorer = scorer = joint.scorer
+        self._reservations = reservations
         self._conditions = conditions
-        self._gangs = GangPlacer(tenants, scorer)
+        self._limits = LimitReservations(
+            scorer.snapshot, tenants, reservations.forecast, scorer.now
+        )
         self._preemption = Preemption(tenants, scorer, search) if tenants.tree.preempts else None
+        self._gangs = GangPlacer(tenants, joint, reservations, self._limits, self._preemption)
+        self._swaps = Swaps(tenants, scorer)
         self._charges = 0
         self._requests: dict[str, list[VMRecord]] = {}
-        self._refused: dict[tuple[ApplicationRecord, Shape], frozenset[Wakeup]] = {}
+        self._refused: dict[Hashable, frozenset[Wakeup]] = {}
         """What a limit has refused, with what could change that. In a cycle usage only grows."""
+        self._cannot_reserve: set[tuple[ApplicationRecord, Shape, int]] = set()
+        self._settled: set[str] = set()
+        """The gangs that this cycle has dealt with."""
 
-    def swaps(self, due: dict[str, VMRecord]) -> Iterator[Proposal]:
+    def swaps(self, due: dict[str, VMRecord]) -> Iterator[Decision]:
         """Start the VMs that have a placeholder. Removes from `due` the VMs that are dealt with."""
         for record in due.values():
             if record.vm.application is not None:
                 self._requests.setdefault(record.vm.application, []).append(record)
+        for name, gang in self._tenants.applications.items():
+            if gang.placeholders:
+                self._requests.setdefault(name, []).sort(key=lambda r: (-r.vm.priority, r.order))
+                self._limits.note_gang(gang, self._gang_priority(name))
         for name, records in self._requests.items():
             if (app := self._tenants.applications.get(name)) is None or not app.whole:
                 for record in records:
                     del due[record.vm.id]
+                    if record.reserves:  # Its gang reserves for it.
+                        yield Unplaced(record)
                 continue
             if app.placeholders:  # Any of them may come to have room for one of these VMs.
                 for record in records:
                     self._conditions.keep_active(record)
-            if app.held:
-                records.sort(key=lambda record: (-record.vm.priority, record.order))
-                for record, proposal in self._gangs.swaps(app, records):
+            if app.gang_waits:
+                self._settled.add(name)
+                yield from self._gangs.place(app, records)
+                for record in records:
+                    if not app.whole or record.vm.id in self._scorer.snapshot.busy:
+                        del due[record.vm.id]
+            elif app.held:
+                for record, proposal in self._swaps.swap(app, records):
                     del due[record.vm.id]
                     if proposal is not None:
                         yield proposal
-            if self._preemption is None:
-                for record in records:
-                    if record.reserved is None and self._over_limit(app, record):
-                        due.pop(record.vm.id, None)
+            elif self._preemption is None:
+                self._skip_refused(app, records, due)
 
-    def fair_order(self, order: list[VMRecord]) -> Iterator[VMRecord | GangHosts]:
+    def fair_order(self, order: list[VMRecord]) -> Iterator[VMRecord | Decision]:
         """The VMs of `order`, with those of applications in the order of their queues.
 
-        The others are merged in by priority and then by age. Gangs are placed along the way.
+        Gangs are placed along the way.
         """
-        others = deque[VMRecord]()
-        asks: dict[str, list[Ask]] = {}
-        for name, app in self._tenants.applications.items():
-            if app.wanted:
-                priorities = (record.vm.priority for record in self._requests.get(name, ()))
-                asks[name] = [Ask(app, None, max(priorities, default=0))]
-        for record in order:
-            if (owner := self._tenants.of(record)) is None:
-                others.append(record)
-            else:
-                ask = Ask(owner, record, record.vm.priority)
-                asks.setdefault(owner.application.id, []).append(ask)
-        queue = FairQueue(self._tenants, self._hosts, asks)
-        while (first := queue.peek()) is not None:
-            while others and self._goes_before(others[0], first):
-                yield others.popleft()
+        gangs = [
+            Ask(
+                app,
+                None,
+                self._gang_priority(name),
+                any(r.last_cluster for r in self._requests[name]),
+            )
+            for name, app in self._tenants.applications.items()
+            if app.wanted and name not in self._settled
+        ]
+        requests = RequestOrder(self._tenants, self._scorer, gangs, order)
+        while (first := requests.next()) is not None:
             charges = self._charges
-            if first.record is not None:
-                yield first.record
-            elif gang_hosts := self._gangs.place(first.app):
+            if isinstance(first, VMRecord):
+                yield first
+            elif first.app.gang_waits:
+                yield from self._gangs.place(first.app, self._requests[first.app.application.id])
                 self._charges += 1
-                yield gang_hosts
-            queue.advance(self._charges != charges)
-        yield from others
+            elif note := self._swaps.replace_lost(first.app):
+                self._charges += 1
+                yield note
+            requests.advance(charged=self._charges != charges)
 
     def place(self, record: VMRecord, place: _Place) -> Proposal | Unplaced | None:
         """Preempt for a VM if that is called for. Otherwise place it, if its limits allow."""
@@ -100,23 +121,41 @@ class TenantScheduler:
             decision = self._preemption.attempt(app, record)
             if decision is None and self._may_preempt_later(self._preemption, app, record):
                 self._conditions.keep_active(record)
-        if decision is None:
-            if not self._over_limit(app, record):
-                decision = place(record)
-            elif record.reserved is not None:
-                decision = Unplaced(record, record.veto)
+        if decision is None and self._over_limit(app, record):
+            return self._reserve_under_limit(app, record)
+        decision = decision or place(record)
         if isinstance(decision, Proposal):
             self._tenants.charge(app, record.shape)
             self._charges += 1
+        elif decision is not None and decision.host and decision.expiry:
+            self._limits.book(app, record.shape, decision.expiry)
+        elif decision is not None and record.reserved_limit and not decision.veto:
+            return self._reserve_under_limit(app, record)  # It keeps that room for its host.
         return decision
 
     def notes(self) -> Iterator[GaveUp | Revisit]:
+        if self._gangs.next_expiry < math.inf:
+            yield Revisit(self._gangs.next_expiry)
         if self._preemption is None:
             return
         if self._preemption.found_no_victims:
             yield GaveUp.VICTIMS
         elif self._preemption.next_due is not None:
             yield Revisit(self._preemption.next_due)
+
+    def _gang_priority(self, name: str) -> int:
+        return next((record.vm.priority for record in self._requests[name]), 0)
+
+    def _skip_refused(
+        self, app: ApplicationRecord, records: list[VMRecord], due: dict[str, VMRecord]
+    ) -> None:
+        """For speed, a backlog that can neither start nor reserve is left out of the order."""
+        taken: dict[tuple[Shape, int], bool] = {}
+        for record in records:
+            if (kind := (record.shape, record.vm.priority)) not in taken:
+                taken[kind] = self._limits.is_taken(app, *kind) or bool(app.why_over_limit(()))
+            if taken[kind] and not record.reserves and self._over_limit(app, record):
+                del due[record.vm.id]
 
     def _may_preempt_later(
         self, preemption: Preemption, app: ApplicationRecord, record: VMRecord
@@ -127,25 +166,32 @@ class TenantScheduler:
         return preemption.is_entitled(app, record) and self._conditions.has_candidates(record)
 
     def _over_limit(self, app: ApplicationRecord, record: VMRecord) -> bool:
-        key = app, record.shape
-        if key not in self._refused:
-            if not app.why_over_limit(record.shape):
+        ends_at = self._reservations.forecast.end_if_started(record) if record.vm.ttl else math.inf
+        if (key := (app, record.shape, ends_at)) not in self._refused:
+            if not (accounts := self._limits.refusing(app, record.shape, ends_at)):
                 return False
-            accounts = app.accounts
-            if self._preemption is None:
-                new = not app.tracked
-                accounts = tuple(a for a in accounts if a.why_over_limit(record.shape, new))
-            self._refused[key] = frozenset((Wake.LIMIT, account.key) for account in accounts)
+            watched = accounts if self._preemption is None else app.accounts
+            self._refused[key] = frozenset((Wake.LIMIT, account.key) for account in watched)
         self._conditions.over_limit(record, self._refused[key])
         return True
 
-    def _goes_before(self, record: VMRecord, ask: Ask) -> bool:
-        """Whether a VM that has no application goes before an application's next request."""
-        theirs = self._tenants.tree.priority(ask.app.application.queue, ask.priority)
-        if record.vm.priority != theirs:
-            return record.vm.priority > theirs
-        if (record.reserved is not None) != ask.reserved:
-            return not ask.reserved
-        since = ask.record.requested_at if ask.record else ask.app.added_at
-        order = ask.record.order if ask.record else 0
-        return (record.requested_at, record.order) < (since, order)
+    def _reserve_under_limit(self, app: ApplicationRecord, record: VMRecord) -> Unplaced | None:
+        shape, priority, found = record.shape, record.vm.priority, None
+        if not record.reserves and (app, shape, priority) in self._cannot_reserve:
+            return None
+        if self._reservations.due(record) and self._has_a_host_in_time(record):
+            since, may_try = record.waiting_since, self._reservations.may_try(record)
+            held = record.reserved_limit, record.expiry
+            found = self._limits.reserve(Claimant(app, shape, priority, since, *held, may_try))
+            self._cannot_reserve.add((app, shape, priority))
+        if found is None:
+            return Unplaced(record) if record.reserves else None
+        return Unplaced(record, limit=found[0], expiry=found[1])
+
+    def _has_a_host_in_time(self, record: VMRecord) -> bool:
+        """Room under a limit is no use to a VM that no host could take."""
+        snapshot = self._scorer.snapshot
+        if snapshot.plain(record):
+            return self._conditions.has_candidates(record)
+        large_enough = snapshot.hosts.fits(record.shape, snapshot.hosts.usable)
+        return bool(allowed(snapshot.checks(record), large_enough).any())

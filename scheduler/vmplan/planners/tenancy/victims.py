@@ -1,28 +1,32 @@
 """Which VMs a request may preempt, and in which order.
 
-The preemptor's queue must be short of its guarantee, and no eviction may take the victim's queue
-below its own. So two queues can never preempt each other back and forth. On both sides, VMs that
-are already leaving count as gone.
+Guarantees hold for each resource by itself. A request may take back a resource that it lacks, if
+its queues are short of their guarantee of it and the victim's keep theirs, whatever either uses of
+other resources. A request whose queues are short of every guarantee may also take any other room,
+from queues that keep all theirs. A VM that was itself preempted takes no queue below any guarantee,
+so evictions cannot go round in a circle. On both sides, VMs that are leaving count as gone.
+
+A gang is one victim: any of its VMs stands for them all.
 """
 
 import functools
 import math
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Set
 from typing import NamedTuple
 
 import numpy as np
 
 from vmplan.cluster.columns import Columns, Floats
 from vmplan.cluster.record import VMRecord
-from vmplan.cluster.resources import Shape
+from vmplan.cluster.resources import Shape, total
 from vmplan.cluster.rules.terms import BESIDE
 from vmplan.planners.snapshot import Snapshot
 from vmplan.tenants.accounts import Key
 from vmplan.tenants.queues import ROOT, ancestry, units
 from vmplan.tenants.snapshot import TenantSnapshot
 
-ORDINARY, LEADER, NOT_PREEMPTIBLE = TIERS = range(3)
+ORDINARY, LEADER, GANG, NOT_PREEMPTIBLE = TIERS = range(4)
 """A victim is taken only if those of the lower tiers do not free enough."""
 
 
@@ -42,6 +46,14 @@ class Need(NamedTuple):
     """Its queue and that queue's ancestors, leaf first."""
     full: tuple[str, ...]
     """The queues of `path` whose maximum the VM would exceed."""
+
+
+class _Claim(NamedTuple):
+    """What a preemptor's queues are short of, below the queue that they share with a victim."""
+
+    resources: frozenset[str]
+    of_all: bool
+    """Whether that is every guarantee that they have in a resource which the preemptor needs."""
 
 
 class VictimPool:
@@ -88,6 +100,10 @@ class VictimSelector:
         ]
         """The leaf queues that use resources and may be preempted."""
         self._leaders: set[str] = set()
+        self._gangs: dict[str | None, list[VMRecord]] = {}
+        self._claims: dict[str, _Claim] = {}
+        """By the victims' leaf, for the preemptor that `candidates` was last asked about."""
+        self._frees: dict[str, Counter[Resource]] = {}
         self._cache: dict[object, VictimPool] = {}
         self._expected: Counter[Resource] = Counter()
 
@@ -107,7 +123,8 @@ class VictimSelector:
         if not (shared := dict(self._victim_queues(need))):
             return None
         vm, names = need.record.vm, tuple(name for name, _ in need.record.shape)
-        key = need.path, tuple(shared), vm.priority, names, need.record.hard_pin
+        claims = tuple((leaf, self._claims[leaf]) for leaf in shared)
+        key = need.path, claims, vm.priority, names, need.record.hard_pin, need.record.was_preempted
         if key not in self._cache:
             tiered = [(self.tier(victim), victim) for victim in self._eligible(need, shared)]
             self._cache[key] = VictimPool(self._snapshot.hosts, tiered, need.record.shape)
@@ -129,32 +146,47 @@ class VictimSelector:
             for victim in offer:
                 if not (wanted := [key for key in wanted if freed[key] < lack[key]]):
                     break
-                if victim.vm.id in self._snapshot.busy or victim.vm.id in chosen:
+                if (name := self.unit(victim)[0].vm.id) in chosen or self._is_busy(victim):
                     continue
                 frees = self.frees(victim)
-                helps = not frees.keys().isdisjoint(wanted)
-                if helps and self._keeps_guarantees(need, frees, freed):
-                    chosen[victim.vm.id] = victim
+                helps = {key.name for key in wanted if key in frees}
+                if helps and self._may_take(need, victim, helps, freed):
+                    chosen[name] = victim
                     freed.update(frees)
             if any(freed[key] < lack[key] for key in wanted):
                 return None
-        for victim in reversed(list(chosen.values())):
+        for name, victim in reversed(list(chosen.items())):
             frees = self.frees(victim)
             if all(freed[key] - frees.get(key, 0) >= lack[key] for key in lack):
-                del chosen[victim.vm.id]
+                del chosen[name]
                 freed.subtract(frees)
         return list(chosen.values())
 
-    def frees(self, victim: VMRecord) -> dict[Resource, int]:
-        """What stopping a VM frees."""
-        path = ancestry(self._tenants.queue_of[victim.vm.application or ""])
-        frees = {Resource(name, queue=queue): n for queue in path for name, n in victim.shape}
-        return frees | {Resource(name, host=victim.host): n for name, n in victim.shape}
+    def unit(self, victim: VMRecord) -> list[VMRecord]:
+        """The VMs that are stopped if this one is."""
+        return self._gangs.get(victim.vm.application) or [victim]
+
+    def frees(self, victim: VMRecord) -> Mapping[Resource, int]:
+        """What stopping a VM, or its gang, frees."""
+        unit = self.unit(victim)
+        if (frees := self._frees.get(unit[0].vm.id)) is None:
+            frees = self._frees[unit[0].vm.id] = Counter()
+            for record in unit:
+                frees.update({Resource(name, host=record.host): n for name, n in record.shape})
+            size = total(record.shape for record in unit)
+            for queue in ancestry(self._tenants.queue_of(victim)):
+                frees.update({Resource(name, queue=queue): n for name, n in size})
+        return frees
 
     def tier(self, victim: VMRecord) -> int:
-        if not victim.vm.preemptible:
+        if not all(record.vm.preemptible for record in self.unit(victim)):
             return NOT_PREEMPTIBLE
+        if victim.vm.application in self._gangs:
+            return GANG
         return LEADER if victim.vm.id in self._leaders else ORDINARY
+
+    def _is_busy(self, victim: VMRecord) -> bool:
+        return any(record.vm.id in self._snapshot.busy for record in self.unit(victim))
 
     def _victim_queues(self, need: Need) -> Iterator[tuple[str, str]]:
         """The leaves that may be preempted, each with the lowest ancestor shared with our queue."""
@@ -164,46 +196,60 @@ class VictimSelector:
             if leaf == need.path[0] or fence not in (theirs := ancestry(leaf)):
                 continue
             ours = [queue for queue in need.path if queue not in theirs]
-            # Our side must be short of every guarantee that it has, and theirs must have a surplus.
-            short = [
-                self._surplus(queue, name) < 0
-                for queue in ours
-                for name in names
-                if name in self._guarantees[queue]
-            ]
-            least = ({Resource(name, queue=queue): 1 for queue in theirs} for name in names)
-            above = any(self._keeps_guarantees(need, frees, {}) for frees in least)
-            if need.record.hard_pin or (short and all(short) and above):
+            # Our side must be short at each level that has a guarantee.
+            levels = {name: [q for q in ours if name in self._guarantees[q]] for name in names}
+            guaranteed = {name for name in names if levels[name]}
+            short = {r for r in guaranteed if all(self._surplus(q, r) < 0 for q in levels[r])}
+            claim = self._claims[leaf] = _Claim(
+                frozenset(short), bool(short) and short == guaranteed
+            )
+            wanted = names if claim.of_all else short
+            least = {Resource(name, queue=queue): 1 for queue in theirs for name in wanted}
+            if need.record.hard_pin or set(wanted) - self._broken(need, least, {}):
                 yield leaf, need.path[len(ours)]
 
     def _eligible(self, need: Need, shared: Mapping[str, str]) -> Iterator[VMRecord]:
-        snapshot, tree, asked = self._snapshot, self._tenants.tree, dict(need.record.shape)
-        pin = need.record.hard_pin
-        verdicts: dict[tuple[str, int, Shape], bool] = {}
+        tree, asked, pin = self._tenants.tree, dict(need.record.shape), need.record.hard_pin
+        verdicts: dict[object, bool] = {}
         for victim in self._residents:
-            leaf = self._tenants.queue_of[victim.vm.application or ""]
+            leaf, unit = self._tenants.queue_of(victim), self.unit(victim)
             elsewhere = pin is not None and victim.host != pin
-            if leaf not in shared or victim.vm.id in snapshot.busy or elsewhere:
+            if leaf not in shared or elsewhere or victim.vm.id in self._snapshot.busy:
                 continue
-            if (kind := (leaf, victim.vm.priority, victim.shape)) not in verdicts:
+            kind = leaf, victim.vm.priority, victim.shape, len(unit) > 1 and victim.vm.application
+            if kind not in verdicts:
                 ours = tree.priority(need.path[0], need.record.vm.priority, shared[leaf])
+                theirs = tree.priority(leaf, max(r.vm.priority for r in unit), shared[leaf])
+                used = {name for name, _ in victim.shape if name in asked}
                 verdicts[kind] = (
-                    tree.priority(leaf, victim.vm.priority, shared[leaf]) <= ours
-                    and any(name in asked for name, _ in victim.shape)
-                    and self._keeps_guarantees(need, self.frees(victim), {})
+                    theirs <= ours and bool(used) and self._may_take(need, victim, used, {})
                 )
             if verdicts[kind]:
                 yield victim
 
-    def _keeps_guarantees(
-        self, need: Need, frees: Mapping[Resource, int], freed: Mapping[Resource, int]
+    def _may_take(
+        self, need: Need, victim: VMRecord, helps: Set[str], freed: Mapping[Resource, int]
     ) -> bool:
-        """Whether a victim's queues keep their guarantees if it `frees` this on top of `freed`."""
-        return need.record.hard_pin is not None or all(
-            freed.get(key, 0) + amount + self._expected[key] <= self._surplus(key.queue, key.name)
+        """Whether the guarantees let a victim go for the resources that it `helps` with."""
+        if need.record.hard_pin is not None:
+            return True
+        claim = self._claims[self._tenants.queue_of(victim)]
+        if not (broken := self._broken(need, self.frees(victim), freed)) and claim.of_all:
+            return True
+        return not (broken and need.record.was_preempted) and bool(
+            (claim.resources & helps) - broken
+        )
+
+    def _broken(
+        self, need: Need, frees: Mapping[Resource, int], freed: Mapping[Resource, int]
+    ) -> set[str]:
+        """The guarantees that a victim's queues fall below if it `frees` this on top of `freed`."""
+        return {
+            key.name
             for key, amount in frees.items()
             if key.queue is not None and key.queue not in need.path
-        )
+            if freed.get(key, 0) + amount + self._expected[key] > self._surplus(key.queue, key.name)
+        }
 
     def _surplus(self, queue: str, resource: str) -> float:
         """How far a queue is above its guarantee. Infinite if it has none for the resource."""
@@ -218,16 +264,27 @@ class VictimSelector:
         owned = [r for r in self._snapshot.vms.values() if r.vm.application and r.host is not None]
         owned.sort(key=lambda record: -record.order)
         self._leaders = set({record.vm.application: record.vm.id for record in owned}.values())
-        return sorted(filter(self._evictable, owned), key=self.tier)
+        for record in owned:
+            app = self._tenants.known[record.vm.application or ""]
+            if app.application.gang is not None and not record.released:
+                self._gangs.setdefault(record.vm.application, []).append(record)
+        spared = {name for name, vms in self._gangs.items() if not all(map(self._evictable, vms))}
+        tiers = {name: self.tier(vms[0]) for name, vms in self._gangs.items()}
+        found = (r for r in owned if r.vm.application not in spared and self._evictable(r))
+        return sorted(found, key=lambda r: tiers.get(r.vm.application) or self.tier(r))
 
     def _evictable(self, record: VMRecord) -> bool:
         """False if a VM is pinned, leaving, in backoff or unreachable, or others are beside it."""
-        snapshot = self._snapshot
+        snapshot, application = self._snapshot, record.vm.application
+        followers = snapshot.affinity.members((BESIDE[True], record.vm.id))
+        goes_along = application in self._gangs and all(
+            snapshot.vms[vm].vm.application == application for vm in followers
+        )
         return record.home is not None and not (
             record.hard_pin
             or record.released
             or record.evicting
             or record.retry_at > self._now
             or snapshot.hosts.statuses[snapshot.hosts.rows[record.home]].lost
-            or snapshot.affinity.members((BESIDE[True], record.vm.id))
+            or (followers and not goes_along)
         )

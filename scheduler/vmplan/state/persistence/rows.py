@@ -47,7 +47,8 @@ _CAUSE_NAMES = {cause: name for name, cause in _CAUSES.items()}
 _VM_DATA = list(attrs.fields_dict(VM)).index("data")
 _PROGRESS = (
     *("detail", "deadline", "group", "tracked", "whole", "started", "removed"),
-    *("gang_until", "replaced", "timed_out"),
+    *("gang_until", "replaced", "timed_out", "regrouped"),
+    *("reserved_limit", "reserved_until", "reserved_lack", "lapses"),
 )
 """The fields of an `ApplicationRecord` that are stored together, as one JSON object."""
 _trusted_host = values.unchecked(Host)
@@ -263,6 +264,8 @@ def vm_row(record: VMRecord) -> Row:
         record.release_reason,
         dump(record.resizing) if record.resizing else "",
         int(record.resized),
+        record.reserved_limit,
+        record.reserved_lack,
     )
 
 
@@ -279,7 +282,7 @@ def vm_record(row: Row, data_row: Row | None = None) -> VMRecord:
         failures, failed_on, retry_at, detail, veto, options, errand,
         reserved, reserved_until, lapses, moved_at, breach, preempted, last_cluster, seen_at,
         missing_at, refused_at, changed_at, reason, started_at, release_reason, resizing,
-        resized,
+        resized, reserved_limit, reserved_lack,
     ) = row  # fmt: skip
     shape, template, dictionaries = _vm_template(resources, priority, cluster, options)
     vm_id = values.name(vm_id, "a VM's id")
@@ -327,6 +330,8 @@ def vm_record(row: Row, data_row: Row | None = None) -> VMRecord:
         json.loads(resizing) if resizing else None,
         bool(resized),
         errand == "restart",
+        reserved_limit,
+        reserved_lack,
     )
 
 
@@ -358,9 +363,12 @@ def application_record(row: Row) -> ApplicationRecord:
         order=order,
         added_at=added_at,
         state=ApplicationState(state),
-        placeholders={
-            index: Placeholder(group, host, taker, tuple(map(tuple, taken)), in_place)
-            for index, (group, host, taker, taken, in_place) in json.loads(placeholders)
-        },
+        placeholders={index: _placeholder(cells) for index, cells in json.loads(placeholders)},
         **json.loads(progress),
     )
+
+
+def _placeholder(cells: list[Any]) -> Placeholder:
+    """JSON has made lists of its sizes."""
+    fields: list[Any] = [tuple(map(tuple, c)) if isinstance(c, list) else c for c in cells]
+    return Placeholder(*fields)

@@ -1,5 +1,6 @@
 """Why a VM or an action waits, worked out from the state at the moment of asking."""
 
+import itertools
 from collections.abc import Iterator
 
 import attrs
@@ -13,10 +14,9 @@ from vmplan.plan.slots import Cap, Scope
 from vmplan.plan.states import APPLYING, TIMEOUT, UNSENT, WAITING, ActionRecord
 from vmplan.planners.diagnosis import WaitReason, no_host, no_move
 from vmplan.planners.snapshot import Snapshot
-from vmplan.planners.tenancy.gangs import never_fits, placeholder_vm
+from vmplan.state.queries.tenant_waits import tenant_reasons
 from vmplan.state.state import State
 from vmplan.tenants.application import FINISHED
-from vmplan.tenants.record import task_group_of
 from vmplan.values import some, span
 
 
@@ -160,9 +160,9 @@ def why_unsent(state: State, record: ActionRecord, now: float) -> list[WaitReaso
 
 
 def why_unplaced(
-    state: State, record: VMRecord, now: float, snapshot: Snapshot | None = None
+    state: State, record: VMRecord, now: float, snapshot: Snapshot | None = None, most: int = 100
 ) -> list[WaitReason]:
-    """Why a VM has no host, the main reason first."""
+    """Why a VM has no host, the main reason first. The costly ones after `most` are left out."""
     if record.state is VMState.PARKED:
         parked = f"parked after {record.failures} failures" if record.failures > 1 else "parked"
         advice = "`vmplan retry` queues it again; `vmplan release` forgets it and its data for good"
@@ -174,13 +174,12 @@ def why_unplaced(
     if Operation.DEPLOY not in state.ledger.operations:
         return [WaitReason("unsupported", unsupported(Operation.DEPLOY))]
     snapshot = snapshot or state.snapshot()
-    reasons = _tenant_reasons(state, record, snapshot, now)
+    reasons = list(itertools.islice(tenant_reasons(state, record, snapshot, now), most))
     reasons = reasons or no_host(snapshot, record, state.settings.tuning, now)
     if record.veto and not reasons:
         reasons = [WaitReason("filter", record.veto)]
-    if reasons and record.reserved is not None:
-        text = f"it has reserved {record.reserved} for {span(record.reserved_until - now)} more"
-        reasons.append(WaitReason("reserved", text, host=record.reserved))
+    if reasons and (note := _reservation_note(state, record, snapshot, reasons[0], now)):
+        reasons.append(note)
     if record.retry_at > now:
         wait = span(max(1, record.retry_at - now))
         return [WaitReason("backoff", f"is tried again in {wait}: {record.detail}"), *reasons]
@@ -189,6 +188,31 @@ def why_unplaced(
     if not reasons:
         return [WaitReason("turn", f"is tried again now: {record.detail}")]
     return [*reasons, WaitReason("history", record.detail)]
+
+
+def _reservation_note(
+    state: State, record: VMRecord, snapshot: Snapshot, main: WaitReason, now: float
+) -> WaitReason | None:
+    """The host that a VM has reserved, or why it has reserved nothing."""
+    left = span(max(record.reserved_until - now, 0))
+    if record.reserved is not None:
+        text = f"it has reserved {record.reserved} for {left} more, and longer if room is coming"
+        return WaitReason("reserved", text, host=record.reserved)
+    if record.reserves or main.kind not in ("room", "quota"):
+        return None
+    if record.reserved_until > now:
+        why = f"no VM in its way is expected to end soon; it tries again in {left}"
+    elif main.kind == "room" and _passed_over(state, record, snapshot):
+        why = "others have reserved its hosts, or as much room as may be held idle"
+    else:
+        return None
+    return WaitReason("unreserved", f"it has no reservation: {why}")
+
+
+def _passed_over(state: State, record: VMRecord, snapshot: Snapshot) -> bool:
+    hosts, tuning = snapshot.hosts, state.settings.tuning
+    old_enough = state.wakeups.began_at >= record.requested_at + tuning.reserve_after
+    return bool(old_enough and snapshot.reserved and hosts.fits(record.shape, hosts.usable).any())
 
 
 def holding(record: ActionRecord, now: float) -> str:
@@ -255,32 +279,6 @@ def time_left(state: State, record: ActionRecord, now: float) -> str:
     if state.settings.driver.probes and latest > deadline:
         text += f", or in {span(max(0, latest - now))} if probes find it running"
     return text
-
-
-def _tenant_reasons(
-    state: State, record: VMRecord, snapshot: Snapshot, now: float
-) -> list[WaitReason]:
-    """Why a VM waits for its application's gang or limits, if it does."""
-    if (app := state.tenants.of(record.vm)) is None:
-        return []
-    tuning, placeholders = state.settings.tuning, app.placeholders.values()
-    if pending := [p for p in placeholders if p.pending and not app.whole]:
-        text = (
-            f"its gang has room for {len(placeholders) - len(pending)} of {len(placeholders)}, "
-            f"and times out in {span((app.gang_until or now) - now)}"
-        )
-        member = placeholder_vm(app.task_groups[pending[0].task_group])
-        why = never_fits(snapshot, app) or app.why_over_limit(member.shape)
-        rest = [WaitReason("gang", why)] if why else no_host(snapshot, member, tuning, now)
-        rest = rest or [WaitReason("gang", "another gang is gathering room")]
-        return [WaitReason("gang", text), *rest]
-    group = task_group_of(record.vm, app.task_groups)
-    if held := [p for p in placeholders if p.idle and p.task_group == group]:
-        if all(snapshot.forbids(record, p.host or "", Moment.PLAN) for p in held):
-            return no_host(snapshot, record, tuning, now)
-        return [WaitReason("turn", "it takes its placeholder in the next cycle")]
-    whys = (account.why_over_limit(record.shape, not app.tracked) for account in app.accounts)
-    return [WaitReason("quota", f"over a limit: {why}") for why in whys if why]
 
 
 def _placed_reasons(state: State, record: VMRecord, now: float) -> Iterator[WaitReason]:

@@ -100,7 +100,7 @@ def _sums(state: State) -> _Sums:
         if app.tracked:
             charge(app, "running", {"applications": SCALE})
         for placeholder in app.placeholders.values():
-            whole = Counter(dict(app.size(placeholder.task_group)))
+            whole = Counter(dict(app.size_of(placeholder)))
             taker = vms.get(placeholder.taker or "")
             rest = whole - Counter(dict(taker.shape)) if taker else whole
             if placeholder.host is not None:

@@ -12,19 +12,21 @@ from typing import Literal
 
 import attrs
 
+from vmplan.cluster.host import gang_name
 from vmplan.cluster.host_status import Stray
-from vmplan.cluster.record import VMState
+from vmplan.cluster.record import VMRecord, VMState
 from vmplan.plan.action import Action, Operation
 from vmplan.plan.ledger import Ledger
 from vmplan.plan.plans import PlanRecord, PlanState
 from vmplan.plan.slots import SHARED, Cap, Scope
 from vmplan.plan.states import ERROR, UNSENT, ActionRecord, ActionState
-from vmplan.planners.snapshot import Snapshot
+from vmplan.planners.snapshot import Snapshot, reserved_rooms
 from vmplan.state.persistence.tables import Owner
 from vmplan.state.queries.drain import DrainStatus, drain_status
 from vmplan.state.queries.explain import in_doubt, why_unplaced, why_unsent
 from vmplan.state.queries.images import ImageStatus, image_statuses
 from vmplan.state.state import State
+from vmplan.tenants.record import ApplicationRecord
 from vmplan.values import some
 
 SHOWN = 50
@@ -113,8 +115,12 @@ class Trouble:
 @attrs.frozen(kw_only=True)
 class Reservation:
     vm: str
-    host: str
+    """A waiting VM, or "gang" and the name of an application."""
+    host: str | None
+    limit: str | None
+    """If it has no host: the queue, user or group under whose limit it holds room."""
     until: float
+    """When it ends, unless room comes or is expected by then."""
 
 
 @attrs.frozen(kw_only=True)
@@ -171,7 +177,7 @@ def status_of(state: State, owner: Owner, now: float, queued: Iterable[str] = ()
     unschedulable = [host for host, book in inventory.hosts.items() if book.status.unschedulable]
     unschedulable.sort(key=lambda h: (not (h in inventory.draining and inventory.hosts[h].vms), h))
     snapshot = state.snapshot() if inventory.waiting or state.evacuating else None
-    vms = inventory.vms
+    vms, reservations = inventory.vms, _reservations(state)
     parked = (vm for vm in vms.values() if vm.state is VMState.PARKED)
     return Status(
         time=now,
@@ -187,7 +193,7 @@ def status_of(state: State, owner: Owner, now: float, queued: Iterable[str] = ()
             "vms_running": inventory.counts[VMState.RUNNING],
             "vms_off": inventory.counts[VMState.OFF],
             "vms_parked": inventory.counts[VMState.PARKED],
-            "reservations": len(inventory.reserving),
+            "reservations": len(reservations),
             "breaches": len(inventory.in_breach),
             "open_plans": len(open_plans),
             "actions_waiting": sum(plan.tally[ActionState.WAITING] for plan in open_plans),
@@ -224,10 +230,7 @@ def status_of(state: State, owner: Owner, now: float, queued: Iterable[str] = ()
         unknown=[current(record) for record in unknown[:SHOWN]],
         recent_failures=list(failures.values())[:SHOWN],
         draining=[drain_status(state, host, now, snapshot) for host in unschedulable[:SHOWN]],
-        reservations=[
-            Reservation(vm=vm, host=vms[vm].reserved or "", until=vms[vm].reserved_until)
-            for vm in heapq.nsmallest(SHOWN, inventory.reserving)
-        ],
+        reservations=reservations[:SHOWN],
         parked=[
             Trouble(vm=vm.vm.id, host=None, reason=vm.detail)
             for vm in itertools.islice(parked, min(SHOWN, inventory.counts[VMState.PARKED]))
@@ -256,6 +259,23 @@ def alerts_of(state: State) -> dict[str, str]:
         if alerting := [describe(stray) for stray in strays if stray.alerts]:
             alerts[f"VMs on {host}"] = some(alerting)
     return alerts
+
+
+def _reservations(state: State) -> list[Reservation]:
+    inventory, tenants = state.inventory, state.tenants
+    rooms = {(r.holder, r.host): r.until for r in reserved_rooms(inventory, tenants)}
+    found = [
+        Reservation(vm=vm, host=h, limit=None, until=until) for (vm, h), until in rooms.items()
+    ]
+    holders: list[tuple[str, VMRecord | ApplicationRecord]] = [
+        *((vm, inventory.vms[vm]) for vm in sorted(inventory.reserving)),
+        *((gang_name(name), tenants.applications[name]) for name in sorted(tenants.gangs)),
+    ]
+    return found + [
+        Reservation(vm=name, host=None, limit=each.reserved_limit, until=each.reserved_until)
+        for name, each in holders
+        if each.reserved_limit
+    ]
 
 
 def overdue_actions(ledger: Ledger, now: float) -> list[ActionRecord]:
@@ -324,7 +344,7 @@ def _waits(state: State, now: float, snapshot: Snapshot | None) -> list[Wait]:
             vm=vm.vm.id,
             action=None,
             since=vm.waiting_since,
-            reason=why_unplaced(state, vm, now, snapshot)[0].message,
+            reason=why_unplaced(state, vm, now, snapshot, most=1)[0].message,
         )
         for vm in heapq.nsmallest(SHOWN, state.inventory.waiting.values(), key=lambda vm: vm.order)
     ]

@@ -1,0 +1,134 @@
+"""When room can be expected, on a host or under a limit, and how long it is worth waiting for.
+
+A VM that is leaving, or has a `ttl`, ends at a known time. Of the others only the age is known, and
+a VM that has run for long is likely to run on. So only a *young* one is expected to end: one that
+is younger than `reserve_for`, or than half the time for which the request has waited. Whatever the
+lifetime of a stream of VMs, a request in the end outwaits it. A VM that never ends stops counting.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Iterable, Mapping
+
+from vmplan.backoff import backoff
+from vmplan.cluster.record import Expiry, VMRecord, VMState
+from vmplan.cluster.resources import Shape
+from vmplan.planners.feasibility import Feasibility
+
+Lack = Mapping[str, float]
+"""By resource, what is missing. Amounts that are not positive are ignored."""
+
+_DAY = 86_400.0
+"""A `ttl` that ends within this time is waited for."""
+_GUESS = 7_200.0
+"""How long a young VM is taken to run on, where that is weighed against a known end."""
+_COSTLY_SURVEY = 2_000
+"""A cycle that has looked at more VMs than this in vain makes the next ones pause."""
+
+
+def share_lacking(shape: Shape, lack: Lack) -> float:
+    return sum(max(lack.get(name, 0), 0) / units for name, units in shape)
+
+
+class Forecast:
+    def __init__(self, feasibility: Feasibility) -> None:
+        self._snapshot = feasibility.snapshot
+        self._now = feasibility.now
+        # With reservations off, a gang still gathers room.
+        self.period = feasibility.tuning.reserve_for or _DAY
+        self.may_survey = self._now >= self._snapshot.work.survey_at
+        """Whether a request may look for room to reserve in this cycle."""
+        self._looked_at_in_vain = 0
+
+    @property
+    def gave_up(self) -> bool:
+        return self._looked_at_in_vain > _COSTLY_SURVEY
+
+    def on_host(self, row: int) -> list[VMRecord]:
+        host = self._snapshot.hosts.ids[row]
+        return [*self._snapshot.residents(host), *self._starting.get(host, ())]
+
+    def lack_on(self, row: int, shape: Shape) -> Lack:
+        free = self._snapshot.hosts.free
+        return {name: units - free[name].item(row) for name, units in shape}
+
+    def wait(self, vms: list[VMRecord], lack: Lack, since: float) -> float:
+        """Seconds until some VMs have made up for `lack`. Infinite if that cannot be expected.
+
+        `since` is when the request began to wait.
+        """
+        wait = _time_to_free(((self.time_left(vm, since), vm) for vm in vms), lack)
+        if wait == math.inf:
+            self.looked_in_vain(len(vms))
+        return wait
+
+    def looked_in_vain(self, count: int) -> None:
+        self._looked_at_in_vain += count
+
+    def time_left(self, record: VMRecord, since: float) -> float:
+        """Seconds until a VM should end. Infinite if a request cannot expect that."""
+        patience, known = max(self.period, (self._now - since) / 2), self._known_left(record)
+        age = 0 if record.started_at is None else self._now - record.started_at
+        if age < patience:
+            return max(age, _GUESS) if known == math.inf else known
+        return known if known <= max(patience, _DAY) else math.inf
+
+    def gap_until(self, vms: list[VMRecord], lack: Lack, expiry: Expiry) -> float:
+        """Until when reserved room would stay idle anyway, as far as anyone knows."""
+        wait = _time_to_free(((self._known_left(vm), vm) for vm in vms), lack)
+        return expiry.until if wait == math.inf else self._now + wait
+
+    def end_if_started(self, record: VMRecord, delay: float = 0) -> float:
+        """When a waiting VM would end at the latest, if it were sent after `delay`."""
+        boot = self._snapshot.starts.times.boot(record.vm.image)
+        return self._now + delay + boot + (record.vm.ttl or math.inf)
+
+    def begun(self, last: Expiry, lack: float) -> Expiry:
+        return Expiry(self._now + self.period, lack, last.lapses)
+
+    def extended(self, expiry: Expiry, lack: float, expected: Callable[[], bool]) -> Expiry | None:
+        """A reservation goes on while room comes or is expected. None if it has run out."""
+        if lack < expiry.lack:
+            return self.begun(expiry, lack)
+        if self._now < expiry.until:
+            return expiry
+        return (
+            Expiry(self._now + self.period, expiry.lack, expiry.lapses + 1) if expected() else None
+        )
+
+    def lapsed(self, expiry: Expiry) -> Expiry:
+        """After each failure, a request waits twice as long before it makes another trial."""
+        pause = backoff(expiry.lapses, first=self.period, longest=max(self.period, _DAY))
+        return Expiry(self._now + pause, 0, expiry.lapses + 1)
+
+    def _known_left(self, record: VMRecord) -> float:
+        vm = record.vm
+        if record.released or record.evicting:
+            return math.inf if record.failures > 1 else 0
+        if (vm.id, record.host) in self._snapshot.leaving:
+            return 0
+        if vm.ttl is None:
+            return math.inf
+        if record.started_at is None:
+            return self.end_if_started(record) - self._now
+        return max(record.started_at + vm.ttl - self._now, 0)
+
+    @functools.cached_property
+    def _starting(self) -> dict[str, list[VMRecord]]:
+        vms, found = self._snapshot.vms, dict[str, list[VMRecord]]()
+        for record in (vms[vm] for vm in self._snapshot.busy if vm in vms):
+            if record.state is VMState.STARTING:
+                found.setdefault(record.host or "", []).append(record)
+        return found
+
+
+def _time_to_free(ends: Iterable[tuple[float, VMRecord]], lack: Lack) -> float:
+    if not (left := {name: units for name, units in lack.items() if units > 0}):
+        return 0
+    for seconds, shape in sorted((s, record.shape) for s, record in ends if s < math.inf):
+        for name, units in shape:
+            if name in left:
+                left[name] -= units
+        if max(left.values()) <= 0:
+            return seconds
+    return math.inf

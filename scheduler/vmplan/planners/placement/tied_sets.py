@@ -1,0 +1,115 @@
+"""Waiting VMs that hard rules tie to each other get their hosts in one search.
+
+If they do not all fit now, they start one by one, but only where the others could follow.
+"""
+
+from collections.abc import Hashable, Iterator
+
+from vmplan.cluster.columns import Mask
+from vmplan.cluster.record import VMRecord, VMState
+from vmplan.cluster.rules.affinity import Beside, KeepTogether
+from vmplan.cluster.rules.affinity_index import GROUP
+from vmplan.cluster.rules.rule import Blame, Check
+from vmplan.cluster.rules.terms import BESIDE
+from vmplan.planners.feasibility import Feasibility
+from vmplan.planners.placement.joint_search import JointSearch, Seat
+from vmplan.planners.placement.ties import narrowed
+from vmplan.values import some
+
+MAX_SEARCHED = 1_000
+
+
+class TiedSets:
+    def __init__(self, feasibility: Feasibility) -> None:
+        self._feasibility = feasibility
+        self._snapshot = feasibility.snapshot
+        self._sets: dict[str, list[VMRecord]] = {}
+        self._hosts: dict[str, Mask] = {}
+        """For each VM of a set, where it could be with the others if no other VM ran."""
+        self._rows: dict[str, int | None] = {}
+        self._found: list[str] = []
+
+    def members(self, record: VMRecord) -> list[VMRecord]:
+        """A VM and the waiting VMs that are tied to it, as they were when first asked for."""
+        if record.vm.id not in self._sets:
+            found, groups = {record.vm.id: record}, set[str]()
+            for member in (members := [record]):  # It grows as more are found.
+                for vm in self._neighbours(member, groups):
+                    if vm not in found and self._waits(vm):
+                        found[vm] = self._snapshot.vms[vm]
+                        members.append(found[vm])
+            self._sets.update(dict.fromkeys(found, members))
+        return self._sets[record.vm.id]
+
+    def checks(self, record: VMRecord) -> list[Check]:
+        """What keeps a VM off the hosts to which the VMs that must be with it cannot follow."""
+        vm = record.vm
+        together = any(group.keep == "together" and group.hard for group in vm.groups)
+        if not (together or self._snapshot.affinity.members((BESIDE[True], vm.id))):
+            return []
+        if len(members := self.members(record)) == 1:
+            return []
+        if vm.id not in self._hosts:
+            self._hosts |= self._possible(members)
+        if not (hosts := self._hosts[vm.id]).any():  # They never fit, so waiting would not help.
+            return []
+
+        def blame(row: int) -> Blame:
+            others = [other.vm.id for other in members if other.vm.id != vm.id]
+            return Blame(f"it is tied to {some(others)}, and they do not all fit there", others[0])
+
+        rule = KeepTogether() if together else Beside()
+        return [rule.check(hosts | ~self._feasibility.candidates(record), blame)]
+
+    def row_of(self, record: VMRecord, search: JointSearch) -> int | None:
+        """A VM's row in a way to place its whole set, which is sought when the first has room."""
+        if record.vm.id not in self._rows:
+            members = [r for r in self.members(record) if r.vm.id not in self._snapshot.busy]
+            names = [member.vm.id for member in members]
+            self._rows |= dict.fromkeys(names)
+            if self._needs_search(members) and (rows := search.find(list(map(Seat, members)))):
+                self._rows.update(zip(names, rows, strict=True))
+                self._found = names
+        return self._rows.get(record.vm.id)
+
+    def take_found(self) -> list[str]:
+        """The VMs of the set that a way was last found for, once."""
+        found, self._found = self._found, []
+        return found
+
+    def _needs_search(self, members: list[VMRecord]) -> bool:
+        """Like VMs with only one rule between them cannot get in each other's way."""
+        if not 1 < len(members) <= MAX_SEARCHED:
+            return False
+        alike = len(set(map(self._feasibility.kind_of, members))) == 1
+        return not (alike and len(members[0].vm.groups) == 1)
+
+    def _neighbours(self, record: VMRecord, groups: set[str]) -> Iterator[str]:
+        """`groups` holds those whose members were yielded before."""
+        affinity, vm = self._snapshot.affinity, record.vm
+        yield from affinity.members((BESIDE[True], vm.id))
+        if "beside" not in vm.soft:
+            yield from vm.beside
+        for group in vm.groups:
+            if group.hard and group.name not in groups:
+                groups.add(group.name)
+                yield from affinity.members((GROUP, group.name))
+
+    def _waits(self, vm: str) -> bool:
+        record = self._snapshot.vms.get(vm)
+        return (
+            record is not None and record.state is VMState.WAITING and vm not in self._snapshot.busy
+        )
+
+    def _possible(self, members: list[VMRecord]) -> dict[str, Mask]:
+        hosts, feasibility = self._snapshot.hosts, self._feasibility
+        by_kind: dict[Hashable, Mask] = {}
+        masks: dict[str, Mask] = {}
+        for member in members:
+            if (kind := feasibility.kind_of(member)) not in by_kind:
+                by_kind[kind] = feasibility.candidates(member)
+            masks[member.vm.id] = by_kind[kind]
+        # One that can run nowhere has no say.
+        members = [member for member in members if masks[member.vm.id].any()]
+        fewer = narrowed(hosts, members, [masks[r.vm.id] for r in members], hosts.usable)
+        return masks | {member.vm.id: mask for member, mask in zip(members, fewer, strict=True)}

@@ -1,0 +1,118 @@
+"""Preemption for a whole gang: nobody is evicted unless all of it then fits.
+
+The gang reserves the hosts and the victims leave them. It then starts like any gang that has
+gathered its room, so no member starts before the last victim has gone.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from vmplan.cluster.columns import Floats
+from vmplan.cluster.record import VMRecord
+from vmplan.cluster.resources import Shape
+from vmplan.plan.action import Operation
+from vmplan.planners.placement.joint_search import JointSearch
+from vmplan.planners.placement.ties import Room
+from vmplan.planners.proposal import Proposal, evict
+from vmplan.planners.tenancy.limits import lack_under
+from vmplan.planners.tenancy.preemption import Preemption
+from vmplan.planners.tenancy.seating import Seating
+from vmplan.planners.tenancy.victims import Need, Resource, VictimPool
+
+_TRIES = 8
+"""How many sets of hosts are tried for each tier of victims."""
+_Lack = dict[Resource, float]
+
+
+class Clearance(NamedTuple):
+    rows: list[int]
+    """One for each seat."""
+    victims: list[VMRecord]
+    """None need go if the room is coming free anyway."""
+    need: Need
+    over: _Lack
+    """What the victims must free under the queues' maxima."""
+
+
+class GangPreemption:
+    def __init__(self, preemption: Preemption, search: JointSearch) -> None:
+        self._preemption = preemption
+        self._search = search
+        self._snapshot = search.scorer.snapshot
+        self._hosts = search.scorer.snapshot.hosts
+
+    def find(self, gang: Seating) -> Clearance | None:
+        preemption, app, whole = self._preemption, gang.app, gang.as_one_vm()
+        if not preemption.is_allowed(app, whole) or not (need := preemption.need_of(app, whole)):
+            return None
+        if (pool := preemption.victims.candidates(need)) is None:
+            return None
+        over = {
+            Resource(name, queue=account.key.name): lack - account.leaving[name]
+            for account in app.accounts
+            if account.key.kind == "queue"
+            for name, lack in lack_under(account, whole.shape).items()
+            if lack > account.leaving[name]
+        }
+        tiers = [{name: np.zeros(len(self._hosts.ids)) for name, _ in whole.shape}]
+        for frees in pool.frees:
+            if any((frees[name] != tiers[-1][name]).any() for name in frees):
+                tiers.append(frees)
+        for frees in tiers:
+            if found := self._with_victims(gang, need, pool, frees, over):
+                self._set_aside(gang, found)
+                return found
+        preemption.found_no_victims = True
+        return None
+
+    def evict(self, found: Clearance) -> Proposal:
+        """Call it once the gang's room is booked, so that no victim moves into that."""
+        rows, victims, need, over = found
+        moves, stopped = self._preemption.remove(need, over, set(rows), victims)
+        return evict(moves, stopped, power_off=Operation.POWEROFF in self._snapshot.operations)
+
+    def _with_victims(
+        self, gang: Seating, need: Need, pool: VictimPool, frees: Room, over: _Lack
+    ) -> Clearance | None:
+        free, spared = self._hosts.free, self._hosts.only(())
+        coming = {name: self._soon(name) - free[name] for name in frees if name in free}
+        for _ in range(_TRIES):
+            more = {name: room + frees[name] * ~spared for name, room in coming.items()}
+            if (rows := self._search.find(gang.seats, more)) is None:
+                return None
+            needs = {row: self._lack(row, size) for row, size in gang.needs(rows).items()}
+            lacks = {row: lack for row, lack in needs.items() if lack}
+            if (victims := self._choose(need, pool, lacks, over)) is not None:
+                return Clearance(rows, victims, need, over)
+            if not lacks:
+                return None
+            # Their queues cannot spare them all. First do without hosts that are too much alone.
+            alone = [
+                row for row in lacks if self._choose(need, pool, {row: lacks[row]}, {}) is None
+            ]
+            spared[alone or list(lacks)[-1:]] = True
+        return None
+
+    def _soon(self, resource: str) -> Floats:
+        return self._preemption.room(resource) + self._preemption.leaving[resource]
+
+    def _lack(self, row: int, size: Shape) -> _Lack:
+        host = self._hosts.ids[row]
+        lack = {Resource(name, host): units - self._soon(name).item(row) for name, units in size}
+        return {resource: units for resource, units in lack.items() if units > 0}
+
+    def _choose(
+        self, need: Need, pool: VictimPool, lacks: dict[int, _Lack], over: _Lack
+    ) -> list[VMRecord] | None:
+        lack = over | {resource: n for each in lacks.values() for resource, n in each.items()}
+        local = [victim for row in lacks for victim in pool.by_host.get(row, ())]
+        return self._preemption.victims.choose(need, lack, local, pool.ordered if over else ())
+
+    def _set_aside(self, gang: Seating, found: Clearance) -> None:
+        """Later preemptors of this cycle cannot count on the room that the gang awaits."""
+        preemption = self._preemption
+        for row, size in gang.needs(found.rows).items():
+            for name, units in size:
+                preemption.leaving[name][row] -= max(units - preemption.room(name).item(row), 0)
+        preemption.victims.expect(found.need)

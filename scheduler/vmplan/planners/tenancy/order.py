@@ -1,0 +1,104 @@
+"""The order of a cycle's requests, once some belong to applications.
+
+Three lines are merged by priority. Within a priority, *first claims* go before all: a gang's member
+that has lost its host, a gang that is gathering room, and a VM whose reservation has outlasted its
+first period. Then come the applications' requests in their fair order, and among them by age the
+VMs that have no application.
+"""
+
+from collections import deque
+from collections.abc import Iterable
+
+from vmplan.cluster.record import VMRecord
+from vmplan.planners.scorer import HostScorer
+from vmplan.planners.tenancy.fairness import Ask, FairQueue
+from vmplan.tenants.queues import ancestry
+from vmplan.tenants.snapshot import TenantSnapshot
+
+_STRANDED, _GATHERING, _RENEWED = range(3)
+
+
+class RequestOrder:
+    def __init__(
+        self,
+        tenants: TenantSnapshot,
+        scorer: HostScorer,
+        gangs: Iterable[Ask],
+        records: Iterable[VMRecord],
+    ) -> None:
+        self._tenants = tenants
+        self._tree = tenants.tree
+        self._others = deque[VMRecord]()
+        given = list(gangs)
+        for record in records:
+            if (owner := tenants.of(record)) is None:
+                self._others.append(record)
+            else:
+                given.append(Ask(owner, record, record.vm.priority))
+        asks: dict[str, list[Ask]] = {}
+        claims: list[tuple[tuple[int, ...], Ask]] = []
+        for ask in given:
+            if (claim := self._claim(ask)) is None:
+                asks.setdefault(ask.app.application.id, []).append(ask)
+            else:
+                key = (
+                    -self._priority(ask),
+                    -ask.priority,
+                    claim,
+                    ask.record.order if ask.record else 0,
+                )
+                claims.append((key, ask))
+        self._claims = deque(ask for _, ask in sorted(claims, key=lambda claim: claim[0]))
+        overdue_since = scorer.now - (scorer.tuning.reserve_for or float("inf"))
+        self._fair = FairQueue(tenants, scorer.snapshot.hosts, asks, overdue_since)
+        self._from_fair = False
+
+    def next(self) -> VMRecord | Ask | None:
+        """The next VM, or the next gang. Call `advance` once it is dealt with."""
+        ask, others = self._fair.peek(), self._others
+        self._from_fair = False
+        if self._claims and self._comes_first(self._claims[0], ask):
+            ask = self._claims.popleft()
+        elif others and (ask is None or self._goes_before(others[0], ask)):
+            return others.popleft()
+        else:
+            self._from_fair = True
+        return ask and (ask.record or ask)
+
+    def advance(self, *, charged: bool) -> None:
+        if self._from_fair:
+            self._fair.advance(charged)
+
+    def _claim(self, ask: Ask) -> int | None:
+        if (record := ask.record) is None:
+            if ask.stranded or not ask.app.gang_waits:
+                return _STRANDED
+            return _GATHERING if ask.app.reserves or ask.app.held else None
+        if self._tenants.is_stranded(record):
+            return _STRANDED
+        return _RENEWED if record.lapses and record.reserves else None
+
+    def _priority(self, ask: Ask) -> int:
+        return self._tree.priority(ask.app.application.queue, ask.priority)
+
+    def _comes_first(self, claim: Ask, ask: Ask | None) -> bool:
+        """Whether no request of a higher priority waits, as the queue that both share sees it."""
+        if self._others and self._others[0].vm.priority > self._priority(claim):
+            return False
+        if ask is None:
+            return True
+        ours, theirs = claim.app.application.queue, ask.app.application.queue
+        shared = next(queue for queue in ancestry(ours) if queue in ancestry(theirs))
+        priority = self._tree.priority
+        return priority(ours, claim.priority, shared) >= priority(theirs, ask.priority, shared)
+
+    def _goes_before(self, record: VMRecord, ask: Ask) -> bool:
+        """Whether a VM that has no application goes before an application's next request."""
+        if record.vm.priority != (theirs := self._priority(ask)):
+            return record.vm.priority > theirs
+        if record.reserves != ask.reserved:
+            return not ask.reserved
+        return (record.requested_at, record.order) < (
+            ask.since,
+            ask.record.order if ask.record else 0,
+        )

@@ -1,0 +1,123 @@
+"""A gang that is yet to start, as a problem for the joint search.
+
+Each placeholder stands for a waiting member of its task group, and has that member's rules. Until a
+member is requested, it has only those of its task group.
+"""
+
+import math
+from collections.abc import Iterable, Sequence
+
+import attrs
+
+from vmplan.cluster.record import VMRecord
+from vmplan.cluster.resources import Shape, greatest, total
+from vmplan.cluster.rules.ruleset import allowed
+from vmplan.planners.placement.joint_search import JointSearch, Seat
+from vmplan.planners.scorer import HostScorer
+from vmplan.tenants.record import ApplicationRecord, Placeholder, task_group_of
+
+
+@attrs.frozen
+class Seating:
+    app: ApplicationRecord
+    seats: Sequence[Seat]
+    """One for each placeholder, in their order."""
+    members: Sequence[VMRecord | None]
+    """For each seat, the VM that it is for."""
+
+    @property
+    def size(self) -> Shape:
+        return total(seat.record.shape for seat in self.seats)
+
+    @property
+    def requested(self) -> list[VMRecord]:
+        return [member for member in self.members if member is not None]
+
+    @property
+    def priority(self) -> int:
+        return max((member.vm.priority for member in self.requested), default=0)
+
+    @property
+    def since(self) -> float:
+        """When the gang began to wait."""
+        if self.app.regrouped and self.requested:
+            return min(member.waiting_since for member in self.requested)
+        return self.app.added_at
+
+    def as_one_vm(self) -> VMRecord:
+        """A VM of the whole gang's size, which stands for it where guarantees are weighed."""
+        record, members = self.app.stand_in(self.seats[0].group), self.requested
+        preempts = all(member.vm.preempts for member in members)
+        vm = attrs.evolve(record.vm, priority=self.priority, preempts=preempts)
+        ran_at = next((member.started_at for member in members if member.was_preempted), None)
+        return record._replace(vm=vm, shape=self.size, requested_at=self.since, started_at=ran_at)
+
+    def needs(self, rows: Sequence[int]) -> dict[int, Shape]:
+        """What it takes of each host, given a row for each seat."""
+        found: dict[int, Shape] = {}
+        for seat, row in zip(self.seats, rows, strict=True):
+            found[row] = total([found.get(row, ()), seat.record.shape])
+        return found
+
+    def placeholders(
+        self, hosts: Iterable[tuple[str | None, str | None]]
+    ) -> dict[int, Placeholder]:
+        """The placeholders that change, given a host or a reserved host for each seat."""
+        app, changed = self.app, {}
+        for (index, old), seat, (host, reserved) in zip(
+            app.placeholders.items(), self.seats, hosts, strict=True
+        ):
+            grown = () if seat.record.shape == app.size(seat.group) else seat.record.shape
+            if (new := Placeholder(seat.group, host, reserved=reserved, grown=grown)) != old:
+                changed[index] = new
+        return changed
+
+
+def seating(scorer: HostScorer, app: ApplicationRecord, waiting: Sequence[VMRecord]) -> Seating:
+    """`waiting` holds the application's waiting VMs, the most urgent first."""
+    snapshot, hosts = scorer.snapshot, scorer.snapshot.hosts
+    leaders = {leader for record in waiting for leader in record.vm.beside}
+    by_group: dict[str | None, list[VMRecord]] = {}
+    # Where there are more VMs than placeholders, none may be left waiting for a leader.
+    for record in sorted(waiting[::-1], key=lambda record: record.vm.id in leaders):
+        by_group.setdefault(task_group_of(record.vm, app.task_groups), []).append(record)
+    stand_ins = {name: app.stand_in(name) for name in app.task_groups}
+    masks = {name: allowed(snapshot.checks(r), hosts.schedulable) for name, r in stand_ins.items()}
+    seats, members = [], []
+    for placeholder in app.placeholders.values():
+        group, host = placeholder.task_group, placeholder.host or placeholder.reserved
+        member = by_group[group].pop() if by_group.get(group) else None
+        record = stand_ins[group]
+        if member is not None:
+            record = member._replace(shape=greatest(record.shape, member.shape))
+        hint = None if host is None else hosts.rows[host]
+        if hint is not None and placeholder.host and member and _is_choosy(scorer, member, hint):
+            hint = None
+        seats.append(Seat(record, hint, masks[group], group, app.task_groups[group].per_host))
+        members.append(member)
+    return Seating(app, seats, members)
+
+
+def never_fits(search: JointSearch, gang: Seating) -> str:
+    """Why a gang would not fit even if nothing else ran. Empty if it would, or might."""
+    hosts = search.scorer.snapshot.hosts
+    for resource, need in gang.size:
+        for account in gang.app.accounts:
+            if need > account.maximum.get(resource, math.inf):
+                return f"it needs more {resource} than the limit of {account.key}"
+    if search.find(gang.seats, hosts.in_use()) is not None:
+        return ""
+    for name in gang.app.task_groups:
+        seats = [seat for seat in gang.seats if seat.group == name]
+        if seats and (room := search.room_for(seats, hosts.in_use())) < len(seats):
+            return f"even when empty, the hosts hold only {room} of its {len(seats)} {name}"
+    if search.gave_up:
+        return ""
+    return "even when empty, the hosts do not hold all its members at once, within their rules"
+
+
+def _is_choosy(scorer: HostScorer, member: VMRecord, row: int) -> bool:
+    """Whether a member might like another host better than the one that its placeholder has."""
+    distrusted = member.failed_on or (scorer.healthy is not None and not scorer.healthy[row])
+    soft = any(not check.hard for check in scorer.snapshot.checks(member))
+    return bool(distrusted or soft or member.vm.rank)

@@ -1,0 +1,97 @@
+"""A gang that has started: its later members take its placeholders, and lost ones are replaced."""
+
+from collections import Counter
+from collections.abc import Collection, Iterator
+
+from vmplan.cluster.columns import Mask
+from vmplan.cluster.record import VMRecord
+from vmplan.planners.policy import Veto
+from vmplan.planners.proposal import GangHosts, Proposal, deploy_gang
+from vmplan.planners.scorer import HostScorer
+from vmplan.tenants.application import MAX_GANG
+from vmplan.tenants.record import ApplicationRecord, Placeholder
+from vmplan.tenants.snapshot import TenantSnapshot
+
+
+class Swaps:
+    def __init__(self, tenants: TenantSnapshot, scorer: HostScorer) -> None:
+        self._tenants = tenants
+        self._snapshot = scorer.snapshot
+        self._scorer = scorer
+
+    def replace_lost(self, app: ApplicationRecord) -> GangHosts | None:
+        """Find hosts for as many as possible of the placeholders that have lost theirs."""
+        hosts, found = self._snapshot.hosts, dict[int, Placeholder]()
+        counts = Counter((p.task_group, p.host) for p in app.placeholders.values() if p.host)
+        hopeless: set[str] = set()
+        for index, placeholder in app.placeholders.items():
+            if not placeholder.pending or (group := placeholder.task_group) in hopeless:
+                continue
+            record = app.stand_in(group)._replace(shape=app.size_of(placeholder))
+            most = app.task_groups[group].per_host or MAX_GANG
+            full = hosts.only(h for (g, h), n in counts.items() if g == group and n >= most)
+            row = self._choose(record, hosts.fits(record.shape) & ~full)
+            if row is None or app.why_over_limit(record.shape):
+                hopeless.add(group)
+                continue
+            hosts.hold(row, record.shape)
+            self._tenants.charge(app, record.shape)
+            found[index] = placeholder._replace(host=hosts.ids[row], reserved=None)
+            counts[group, hosts.ids[row]] += 1
+        return GangHosts(app.application.id, app.order, found) if found else None
+
+    def swap(
+        self, app: ApplicationRecord, records: list[VMRecord]
+    ) -> Iterator[tuple[VMRecord, Proposal | None]]:
+        """Each VM that has a placeholder, with its deploy, or with None if no host allows it."""
+        snapshot, hosts = self._snapshot, self._snapshot.hosts
+        idle: dict[str | None, dict[int, list[int]]] = {}
+        for index, placeholder in app.placeholders.items():
+            if placeholder.idle:
+                rows = idle.setdefault(placeholder.task_group, {})
+                rows.setdefault(hosts.rows[placeholder.host or ""], []).append(index)
+        masks = {group: hosts.only(hosts.ids[row] for row in rows) for group, rows in idle.items()}
+        for record in records:
+            if not (rows := idle.get(group := app.task_group_for(record), {})):
+                continue
+            if (row := self._swap_host(record, masks[group])) is None:
+                yield record, None
+                continue
+            home = row if row in rows else self._placeholder_to_give_up(record, rows)
+            index = rows[home].pop()
+            if not rows[home]:
+                del rows[home]
+                masks[group][home] = False
+            if home == row:
+                hosts.hold(row, record.shape, -1)
+            snapshot.arrive(record, row)
+            yield record, deploy_gang([(record, hosts.ids[row], index)])
+
+    def _swap_host(self, record: VMRecord, held: Mask) -> int | None:
+        """The host for a member: a placeholder's, unless rules, failures or overbooking forbid."""
+        hosts = self._snapshot.hosts
+        in_place = held & hosts.fits(tuple((name, 0) for name, _ in record.shape))
+        elsewhere = hosts.fits(record.shape)
+        trusted = ~hosts.only(record.failed_on)
+        if self._scorer.healthy is not None:
+            trusted &= self._scorer.healthy
+        for mask in in_place & trusted, elsewhere & trusted, in_place, elsewhere:
+            if (row := self._choose(record, mask)) is not None:
+                return row
+        return None
+
+    def _placeholder_to_give_up(self, record: VMRecord, rows: Collection[int]) -> int:
+        """For a VM that starts elsewhere: the row of a placeholder, preferably where it failed."""
+        failed = (self._snapshot.hosts.rows.get(host, -1) for host in record.failed_on)
+        return next((row for row in failed if row in rows), next(iter(rows)))
+
+    def _choose(self, record: VMRecord, mask: Mask) -> int | None:
+        if not mask.any():
+            return None
+        feasibility = self._scorer.feasibility
+        checks = feasibility.checks(record)
+        try:
+            mask = feasibility.feasible(record, mask, checks)
+            return self._scorer.best(record, mask, checks) if mask.any() else None
+        except Veto:
+            return None
