@@ -1,7 +1,7 @@
 """The best of the feasible hosts for a VM. Ties go to the lowest ID.
 
-Each preference narrows the hosts, unless it would leave none. In order: the fewest soft rules
-broken, no failure there, the VM's own rank. Under `spread` a deploy then goes where it starts
+Each preference narrows the hosts, unless it would leave none. In order: soft rules broken
+least, no failure there, the VM's own rank. Under `spread` a deploy then goes where it starts
 soonest, and among such hosts to the least loaded. Otherwise a host that has the image and no stuck
 slot is preferred, the policy decides, and between hosts of about equal load, the shorter queue.
 """
@@ -15,6 +15,7 @@ from vmplan.cluster.health import suspect
 from vmplan.cluster.record import VMRecord
 from vmplan.cluster.resources import total
 from vmplan.cluster.rules import expressions
+from vmplan.cluster.rules.penalties import penalties
 from vmplan.cluster.rules.rule import Check
 from vmplan.planners.feasibility import Feasibility
 from vmplan.planners.policy import Policy, ask
@@ -44,8 +45,8 @@ class HostScorer:
     def best(self, record: VMRecord, mask: Mask, checks: Iterable[Check] = ()) -> int:
         """The best row of `mask`, which must have one. An embedder's scorer may raise `Veto`."""
         vm, hosts = record.vm, self.snapshot.hosts
-        if soft := [check.allows for check in checks if not check.hard]:
-            mask = _highest(mask, np.sum(soft, axis=0))
+        if soft := [check for check in checks if not check.hard]:
+            mask = _highest(mask, -penalties(soft, hosts))
         if record.failed_on:
             mask = preferring(mask, ~hosts.only(record.failed_on))
         if self.healthy is not None:

@@ -6,10 +6,12 @@ leave each VM.
 
 from collections.abc import Callable, Collection, Iterable, Iterator
 
-from vmplan.cluster.columns import Columns
+import numpy as np
+
+from vmplan.cluster.columns import Columns, Floats
 from vmplan.cluster.group import Group
 from vmplan.cluster.record import VMRecord
-from vmplan.cluster.rules.affinity_index import GROUP, NOWHERE, Layer
+from vmplan.cluster.rules.affinity_index import GROUP, NOWHERE, Layer, Term
 from vmplan.cluster.rules.rule import Blame, Check, Context, EasedBy, Moment, Rule
 from vmplan.cluster.rules.terms import BESIDE
 
@@ -33,14 +35,19 @@ class Beside(Rule):
             blame = Blame(f"it must be beside {leader}, which {where}", leader)
             check = self._only(context.hosts, route.final, blame, self.is_hard(record))
             yield check if route.final else check._replace(eased_by=EasedBy.LEADER)
-        if moment is Moment.STAY or record.home is None:
+        if record.home is None:
             return
-        for hard, kind in BESIDE.items():
-            for follower in context.affinity.members((kind, record.vm.id)):
-                route = routes[follower]
-                if route.final and record.home in route.present:
-                    blame = Blame(f"{follower}, on {route.final[0]}, must be beside it", follower)
-                    yield self._only(context.hosts, route.final, blame, hard)
+        if context.affinity.members(term := (BESIDE[False], record.vm.id)):
+            # The breach is the follower's, so the leader is allowed anywhere, but shares the cost.
+            degree = _elsewhere(context, term, record.vm.id, None)
+            yield self.check(context.hosts.labelled(None), "", hard=False, degree=degree)
+        if moment is Moment.STAY:
+            return
+        for follower in context.affinity.members((BESIDE[True], record.vm.id)):
+            route = routes[follower]
+            if route.final and record.home in route.present:
+                blame = Blame(f"{follower}, on {route.final[0]}, must be beside it", follower)
+                yield self._only(context.hosts, route.final, blame, hard=True)
 
     def _only(self, hosts: Columns, allowed: tuple[str, ...], blame: Blame, hard: bool) -> Check:
         return self.check(hosts.only(allowed), lambda row: blame, hard=hard)
@@ -99,7 +106,23 @@ class KeepTogether(Rule):
             other, host = min(affinity.others_on(term, Layer.FINAL, vm, hosts.ids_of(allows)))
             return member_in_the_way(hosts, group, other, host)
 
-        return self.check(allows, blame, hard=group.hard)
+        if group.hard:
+            return self.check(allows, blame)
+        degree = _elsewhere(context, term, vm, group.by) + unlabelled_degree(context, group)
+        return self.check(allows, blame, hard=False, degree=degree)
+
+
+def _elsewhere(context: Context, term: Term, vm: str, by: str | None) -> Floats:
+    """For each host, the other members of a term that end up outside its place."""
+    on_host = context.affinity.count_others(term, Layer.FINAL, vm, context.hosts)
+    places = context.hosts.places(by)
+    return np.asarray(on_host.sum() - np.bincount(places, on_host)[places])
+
+
+def unlabelled_degree(context: Context, group: Group) -> Floats:
+    """What makes a host without a soft group's label worse than any that has it."""
+    size = len(context.affinity.members((GROUP, group.name)))
+    return np.where(context.hosts.labelled(group.by), 0.0, size)
 
 
 def unlabelled(hosts: Columns, group: Group, row: int) -> Blame:

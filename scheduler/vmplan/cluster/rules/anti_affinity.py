@@ -1,6 +1,9 @@
-"""The rules that keep VMs apart. They hold at every instant: a migrating VM is on both hosts."""
+"""The rules that keep VMs apart. They hold at every instant: a migrating VM is on both hosts.
 
-from collections.abc import Collection, Iterator
+The degree of a soft one counts each VM only where its open actions leave it.
+"""
+
+from collections.abc import Iterator
 from typing import ClassVar
 
 import numpy as np
@@ -8,7 +11,7 @@ import numpy as np
 from vmplan.cluster.columns import Floats
 from vmplan.cluster.group import Group
 from vmplan.cluster.record import VMRecord
-from vmplan.cluster.rules.affinity import member_in_the_way, unlabelled
+from vmplan.cluster.rules.affinity import member_in_the_way, unlabelled, unlabelled_degree
 from vmplan.cluster.rules.affinity_index import GROUP, Layer, Term
 from vmplan.cluster.rules.rule import Blame, Check, Context, EasedBy, Moment, Rule
 from vmplan.cluster.rules.terms import CONFLICTS, MATCHED, REPLACES
@@ -28,7 +31,10 @@ class _PatternRule(Rule):
         self, context: Context, vm: str, terms: list[Term], layer: Layer, hard: bool = True
     ) -> Iterator[Check]:
         affinity, hosts = context.affinity, context.hosts
-        terms = [term for term in terms if affinity.has_others(term, layer, vm)]
+        terms = [term for term in terms if affinity.has_others(term, Layer.PLANNED, vm)]
+
+        def rivals(layer: Layer) -> Floats:
+            return np.asarray(sum(affinity.count_others(t, layer, vm, hosts) for t in terms))
 
         def blame(row: int) -> Blame:
             here = [hosts.ids[row]]
@@ -38,8 +44,8 @@ class _PatternRule(Rule):
             return Blame(f"{self.words} {rival} on {host}", rival)
 
         if terms:
-            rivals = sum(affinity.count_others(term, layer, vm, hosts) for term in terms)
-            yield self.check(np.equal(rivals, 0), blame, hard=hard)
+            degree = None if hard else rivals(Layer.FINAL)
+            yield self.check(np.equal(rivals(layer), 0), blame, hard=hard, degree=degree)
 
 
 class Conflicts(_PatternRule):
@@ -100,13 +106,7 @@ class KeepApart(Rule):
 
     def _check(self, context: Context, vm: str, group: Group, layer: Layer) -> Check:
         affinity, hosts, term = context.affinity, context.hosts, (GROUP, group.name)
-        counts = affinity.count_others(term, layer, vm, hosts, group.by)
-        if group.by is not None and group.limit > 1:
-            _count_migrating_once(context, counts, vm, term, layer, group.by)
-        same_domain: Collection[str] = ()
-        if group.domain is not None:
-            same_domain = affinity.members((*term, group.domain))
-            counts -= affinity.count_others((*term, group.domain), layer, vm, hosts, group.by)
+        same_domain = () if group.domain is None else affinity.members((*term, group.domain))
 
         def blame(row: int) -> Blame:
             if not hosts.labelled(group.by)[row]:
@@ -116,10 +116,26 @@ class KeepApart(Rule):
             rival, host = min(found for found in near if found[0] not in same_domain)
             return member_in_the_way(hosts, group, rival, host)
 
-        allows = np.less(counts, group.limit)
+        allows = np.less(_rivals_in_place(context, vm, group, layer), group.limit)
         if group.by is not None:
             allows &= hosts.labelled(group.by)
-        return self.check(allows, blame, hard=group.hard)
+        if group.hard:
+            return self.check(allows, blame)
+        # Each member over the limit costs one more than the last, so even numbers cost least.
+        over = np.maximum(_rivals_in_place(context, vm, group, Layer.FINAL) + 1 - group.limit, 0)
+        degree = over + unlabelled_degree(context, group)
+        return self.check(allows, blame, hard=False, degree=degree)
+
+
+def _rivals_in_place(context: Context, vm: str, group: Group, layer: Layer) -> Floats:
+    """For each host, a group's other members in its place, but for those of the VM's domain."""
+    affinity, hosts, term = context.affinity, context.hosts, (GROUP, group.name)
+    counts = affinity.count_others(term, layer, vm, hosts, group.by)
+    if group.by is not None and group.limit > 1:
+        _count_migrating_once(context, counts, vm, term, layer, group.by)
+    if group.domain is not None:
+        counts -= affinity.count_others((*term, group.domain), layer, vm, hosts, group.by)
+    return counts
 
 
 def _patterns_matching(context: Context, record: VMRecord) -> list[str]:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping
 from enum import Enum, auto
 from typing import ClassVar, Literal, NamedTuple
 
-from vmplan.cluster.columns import Columns, Mask
+from vmplan.cluster.columns import Columns, Floats, Mask
 from vmplan.cluster.record import VMRecord
 from vmplan.cluster.rules.affinity_index import AffinityIndex, Layer
 from vmplan.cluster.rules.attributes import Attributes
@@ -60,6 +60,9 @@ class Check(NamedTuple):
     blame: Callable[[int], Blame]
     """Takes the row of a host that is not allowed."""
     eased_by: EasedBy
+    degree: Floats | None = None
+    """Of a soft check: how badly the VM breaks it on each host, once the open actions have ended.
+    Read-only. None is 1 on each host that is not allowed."""
 
 
 class Context:
@@ -111,11 +114,16 @@ class Rule(abc.ABC):
         """
 
     def check(
-        self, allows: Mask, blame: str | Callable[[int], Blame], *, hard: bool = True
+        self,
+        allows: Mask,
+        blame: str | Callable[[int], Blame],
+        *,
+        hard: bool = True,
+        degree: Floats | None = None,
     ) -> Check:
         """Make a verdict. `blame` is one text for all refused hosts, or a function of the row."""
         explain = (lambda row: Blame(blame)) if isinstance(blame, str) else blame
-        return Check(self, hard, allows, explain, self.eased_by)
+        return Check(self, hard, allows, explain, self.eased_by, degree)
 
     def is_hard(self, record: VMRecord) -> bool:
         return self.kind not in record.vm.soft

@@ -1,7 +1,8 @@
 """Another host for an unsent deploy: one where it starts sooner, or any if its own keeps failing.
 
 A deploy moves to a host where it starts at once. It moves to another queue only for a clear gain,
-and not twice in a short time, so rough estimates cannot keep it moving. It gives up no soft rule.
+and not twice in a short time, so rough estimates cannot keep it moving. It never breaks its soft
+rules worse for that.
 """
 
 import math
@@ -11,6 +12,7 @@ from collections.abc import Hashable, Iterator
 from vmplan.cluster.columns import Floats, Mask
 from vmplan.cluster.record import VMRecord
 from vmplan.cluster.rules.affinity_index import NOWHERE
+from vmplan.cluster.rules.penalties import penalties
 from vmplan.cluster.rules.rule import Check
 from vmplan.plan.tiers import TIERS
 from vmplan.planners.policy import Veto
@@ -125,9 +127,9 @@ class _Relocator:
         """The hosts of `mask` that give up nothing for which the VM's own host was chosen."""
         scorer, hosts, vm = self._scorer, self._snapshot.hosts, record.vm
         own = unsent.action.host
-        for check in checks:
-            if check.allows[hosts.rows[own]]:
-                mask = mask & check.allows
+        if soft := [check for check in checks if not check.hard]:
+            penalty = penalties(soft, hosts)
+            mask = mask & (penalty <= penalty[hosts.rows[own]])
         if record.failed_on and own not in record.failed_on:
             mask = mask & ~hosts.only(record.failed_on)
         if vm.rank is not None and not unsent.stuck:

@@ -6,16 +6,18 @@ steps keep capacity and hard rules, so they are always safe to run one after ano
 
 import contextlib
 import math
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
+import attrs
 import numpy as np
 
 from vmplan.cluster.columns import Floats, Ints, Mask, preferring
 from vmplan.cluster.record import VMRecord, VMState
 from vmplan.cluster.resources import SCALE, Shape
-from vmplan.cluster.rules.affinity import Beside
 from vmplan.cluster.rules.affinity_index import Route
+from vmplan.cluster.rules.penalties import penalties
 from vmplan.cluster.rules.rule import Moment
 from vmplan.cluster.rules.terms import bound_to
 from vmplan.errors import InputError
@@ -26,9 +28,6 @@ from vmplan.planners.scorer import HostScorer
 
 Members = tuple[int, ...]
 """A move group: VMs on one host that move together, by their indexes in `RebalanceModel.vms`."""
-
-_HARD_PENALTY = 10_000
-"""A broken soft rule costs 1."""
 
 
 class Step(NamedTuple):
@@ -140,29 +139,23 @@ class RebalanceModel:
         return sums
 
     def penalties(self, group: Members) -> Floats:
-        """For each host, the cost of the rules that a group would break there."""
-        penalties = np.zeros(len(self.load))
+        """For each host, how badly a group would break its rules there."""
         with self._lifted(group) as ruled:
-            for record in ruled:
-                for check in self.snapshot.checks(record, Moment.STAY):
-                    penalties += ~check.allows * (_HARD_PENALTY if check.hard else 1)
-        return penalties
+            records = _sharing_limits(ruled) if len(ruled) > 1 else ruled
+            checks = (c for record in records for c in self.snapshot.checks(record, Moment.STAY))
+            return penalties(checks, self.hosts)
 
     def feasible(self, group: Members, *, soft: bool = True) -> Mask:
         """The other hosts that the rules and filters allow a group to go to, full or not.
 
-        With `soft`, only those on which the group breaks no more soft rules than where it is.
+        With `soft`, only those on which the group breaks its soft rules no worse than where it is.
         """
         home, mask = self.host_of.item(group[0]), self._eligible.copy()
         with self._lifted(group) as ruled:
             checks = {record.vm.id: list(self.snapshot.checks(record)) for record in ruled}
-        if soft and (soft_checks := [c for each in checks.values() for c in each if not c.hard]):
-            penalties = self.penalties(group)
-            mask &= penalties <= penalties[home]
-            for check in soft_checks:
-                # A leader pays no penalty for leaving its soft followers, so keep it with them.
-                if isinstance(check.rule, Beside) and check.allows[home]:
-                    mask &= check.allows
+        if soft and not all(check.hard for each in checks.values() for check in each):
+            penalty = self.penalties(group)
+            mask &= penalty <= penalty[home]
         for index in group:
             if self.independent and self._origins[index] != home:
                 return np.zeros_like(mask)
@@ -278,6 +271,21 @@ class RebalanceModel:
             raise InputError(f"no host of cluster {cluster} has a resource of the weights: {named}")
         totals = table.sum(axis=0)
         return np.asarray(table / np.where(totals, totals, 1) / np.maximum(self._full, 1))
+
+
+def _sharing_limits(records: list[VMRecord]) -> Iterator[VMRecord]:
+    """VMs that move together, each with what those before it leave of its soft groups' limits."""
+    taken: Counter[str] = Counter()
+    for record in records:
+        groups = [
+            attrs.evolve(group, limit=max(1, group.limit - taken[group.name]))
+            if group.limit > 1 and not group.hard
+            else group
+            for group in record.vm.groups
+        ]
+        taken.update(group.name for group in groups)
+        same = groups == list(record.vm.groups)
+        yield record if same else record._replace(vm=attrs.evolve(record.vm, groups=groups))
 
 
 def _may_move(record: VMRecord, scorer: HostScorer, cooldown: float | None) -> bool:

@@ -24,7 +24,7 @@ def repair(model: RebalanceModel) -> None:
 
 
 def _repair(model: RebalanceModel, group: Members, rank: str | None, reason: str) -> bool:
-    """Move a group to where it breaks the fewest rules. Rank breaks ties, and then low load."""
+    """Move a group to where it breaks its rules least. Rank breaks ties, and then low load."""
     penalties, scores = model.penalties(group), -model.load
     for penalty in np.unique(penalties[penalties < penalties[model.host_of[group[0]]]]):
         hosts = penalties == penalty
