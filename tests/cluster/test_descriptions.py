@@ -46,6 +46,7 @@ BAD = {
     "VM v: it asks for no resources": lambda: VM("v", {"cpu": 0}),
     "VM v: priority must be a whole number, not 1.5": lambda: VM("v", CPU, priority=1.5),
     "VM v: cluster must be a string, not 1": lambda: VM("v", CPU, cluster=1),
+    "VM v: prefers must be a list, best first": lambda: VM("v", CPU, prefers={"h1", "h2"}),
 }
 
 

@@ -31,7 +31,8 @@ async def test_flags_describe_hosts_and_vms_and_a_parked_vm_can_be_retried(tmp_p
         await tell("retry web")
         assert controller.explain("web").state == "running"
         await tell("release web")
-        await tell('request db --cpu 1 --data {"disks":[1,2]}')
+        await tell('request db --cpu 1 --data {"disks":[1,2]} --prefers h3 --prefers h1')
+        assert controller.vm("db").prefers == ("h3", "h1")
     assert [action.operation for action in driver.sent[:3]] == ["deploy", "deploy", "terminate"]
     assert driver.sent[3].spec.data == {"disks": [1, 2]}
 

@@ -87,17 +87,19 @@ def test_rules_are_read_in_place(tmp_path):
 
 def test_rules_are_read_from_columns_and_a_blank_cell_is_no_rule(tmp_path):
     columns = """conflicts.column = "avoid"
+    prefers.column = "likes"
     requires.disk.column = "disk"
     movable.column = "moves"
     groups = [{ name.column = "app", limit.column = "most" }]
     """
-    table = 'n,avoid,disk,moves,app,most\n1,"a*; b,",ssd,NO,shop,2\n2,,,,,\n'
+    table = 'n,avoid,disk,moves,app,most,likes\n1,"a*; b,",ssd,NO,shop,2,z; h\n2,,,,,,\n'
     ruled, plain = (guest.vm for guest in read(tmp_path, FROM_CSV + columns, table).guests)
     assert plain == VM("vm-2", {"cpu": 1})
     assert ruled == VM(
         "vm-1",
         {"cpu": 1},
         conflicts=["a*", "b"],
+        prefers=["z", "h"],
         requires={"disk": "ssd"},
         movable=False,
         groups=[Group.apart("shop", limit=2)],

@@ -1,9 +1,12 @@
+from unittest.mock import Mock
+
 import pytest
 
 from tests.planners.instant import homes, run, state_of
 from vmplan import VM, Group, Host, InputError, Limits, Rebalancing
 from vmplan.cluster.inventory import Inventory
 from vmplan.planners.planner import Planner
+from vmplan.planners.rebalance import room
 from vmplan.planners.rebalance.planner import rebalance
 from vmplan.planners.snapshot import Snapshot
 
@@ -122,6 +125,17 @@ def test_a_rank_neither_outweighs_a_soft_rule_nor_causes_a_move():
     pinned = vm("a", pin="h2", soft=["pin"], rank="RUNNING_VMS")
     inventory = cluster(h1=[pinned, vm("b", rank="RUNNING_VMS")], h2=[], h3=some("c", 3))
     assert moves(plan(inventory, {"tolerance": 0.5})) == [("a", "h2")]
+
+
+def test_room_on_a_host_that_many_prefer_is_not_sought_anew_for_each(monkeypatch):
+    def searches(count):
+        monkeypatch.setattr(room, "relieve", spy := Mock(wraps=relieve))
+        inventory = cluster(h1=some("a", 10, prefers=["h1"]), h2=some("b", count, prefers=["h1"]))
+        assert moves(plan(inventory)) == []
+        return spy.call_count
+
+    relieve = room.relieve
+    assert searches(8) == searches(1) > 0
 
 
 def test_a_vm_stays_if_no_host_has_one_of_its_resources():

@@ -31,6 +31,12 @@ def _size(value: object, what: str) -> dict[str, float]:
     return amounts
 
 
+def _ranked_hosts(value: Any, what: str) -> tuple[str, ...]:
+    if isinstance(value, set | frozenset):
+        raise InputError(f"{what} must be a list, best first; a set has no order")
+    return values.names(value, what, MAX_RULES)
+
+
 def _label_values(value: Any, what: str) -> tuple[str, ...]:
     found = values.names([value] if isinstance(value, str) else value, what, MAX_RULES)
     if not found:
@@ -93,6 +99,8 @@ class VM:
     """The only host that it may run on."""
     hosts: HostIds | None = attrs.field(default=None, kw_only=True)
     """The only hosts that it may run on; None is any."""
+    prefers: Annotated[Collection[str], _ranked_hosts] = attrs.field(default=(), kw_only=True)
+    """The hosts that it would rather run on, best first. Any other host comes last."""
     requires: RequiredLabels | None = attrs.field(default=None, kw_only=True, hash=False)
     """Labels that its host must have, each with one value or with alternatives."""
     requirement: Requirement | None = attrs.field(default=None, kw_only=True)

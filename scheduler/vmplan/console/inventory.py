@@ -85,6 +85,9 @@ _described = _options(
 _vm_options = _options(
     click.option("--priority", type=int, help="Higher is placed first."),
     click.option("--pin", metavar="HOST", help="The only host that it may run on."),
+    click.option(
+        "--prefers", multiple=True, metavar="HOST", help="A host to try first; repeat, best first."
+    ),
     pairs(
         "--requires", "requires", str, metavar="KEY=VALUE", help="A label that its host must have."
     ),

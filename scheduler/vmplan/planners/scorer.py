@@ -1,9 +1,10 @@
 """The best of the feasible hosts for a VM. Ties go to the lowest ID.
 
 Each preference narrows the hosts, unless it would leave none. In order: soft rules broken
-least, no failure there, the VM's own rank. Under `spread` a deploy then goes where it starts
-soonest, and among such hosts to the least loaded. Otherwise a host that has the image and no stuck
-slot is preferred, the policy decides, and between hosts of about equal load, the shorter queue.
+least, no failure there, the VM's preferred hosts, its own rank. Under `spread` a deploy then goes
+where it starts soonest, and among such hosts to the least loaded. Otherwise a host that has the
+image and no stuck slot is preferred, the policy decides, and between hosts of about equal load, the
+shorter queue.
 """
 
 from collections.abc import Iterable, Sequence
@@ -45,12 +46,15 @@ class HostScorer:
     def best(self, record: VMRecord, mask: Mask, checks: Iterable[Check] = ()) -> int:
         """The best row of `mask`, which must have one. An embedder's scorer may raise `Veto`."""
         vm, hosts = record.vm, self.snapshot.hosts
-        if soft := [check for check in checks if not check.hard]:
-            mask = _highest(mask, -penalties(soft, hosts))
+        soft = [check for check in checks if not check.hard]
+        if soft and (rules := [check for check in soft if not check.rule.is_preference]):
+            mask = _highest(mask, -penalties(rules, hosts))
         if record.failed_on:
             mask = preferring(mask, ~hosts.only(record.failed_on))
         if self.healthy is not None:
             mask = preferring(mask, self.healthy)
+        if soft and (preferences := [check for check in soft if check.rule.is_preference]):
+            mask = _highest(mask, -penalties(preferences, hosts))
         if vm.rank is not None:
             mask = self.best_ranked(vm.rank, mask)
         if record.home is None:

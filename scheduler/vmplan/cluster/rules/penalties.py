@@ -12,7 +12,9 @@ from vmplan.cluster.columns import Columns, Floats
 from vmplan.cluster.rules.rule import Check
 
 _HARD = 2.0**28
-"""More than soft rules add up to. A power of two, so that sums are exact."""
+"""More than soft rules add up to. The weights are powers of two, so that sums are exact."""
+_PREFERENCE = 2.0**-20
+"""So little that preferences never add up to one degree of a soft rule."""
 
 
 def penalties(checks: Iterable[Check], hosts: Columns) -> Floats:
@@ -20,5 +22,5 @@ def penalties(checks: Iterable[Check], hosts: Columns) -> Floats:
     total = np.zeros(len(hosts.ids))
     for check in checks:
         degree = ~check.allows if check.degree is None else check.degree
-        total += degree * (_HARD if check.hard else 1)
+        total += degree * (_HARD if check.hard else _PREFERENCE if check.rule.is_preference else 1)
     return total

@@ -14,7 +14,7 @@ from vmplan.plan.submission import Reason
 
 RuleKind = Literal[
     "apart", "beside", "cluster", "conflicts", "draining", "facts", "hosts", "immobile", "pin",
-    "replaced", "replaces", "requirement", "requires", "together", "twin",
+    "prefers", "replaced", "replaces", "requirement", "requires", "together", "twin",
 ]  # fmt: skip
 
 
@@ -96,6 +96,8 @@ class Rule(abc.ABC):
     eased_by: ClassVar[EasedBy] = EasedBy.ANYTHING
     binds_residents: ClassVar[bool] = True
     """Whether a VM must also leave a host that the rule refuses, and not only keep off it."""
+    is_preference: ClassVar[bool] = False
+    """Whether it yields to every soft rule. A VM that goes against it is then in no breach."""
     refusal: ClassVar[Reason] = Reason.RULE
     """The reason given for a submitted action that breaks it."""
     only_with: ClassVar[tuple[str, ...] | None] = None

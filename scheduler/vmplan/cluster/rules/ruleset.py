@@ -9,7 +9,7 @@ from operator import attrgetter
 
 from vmplan.cluster.columns import Mask
 from vmplan.cluster.record import VMRecord, VMState
-from vmplan.cluster.rules import affinity, anti_affinity, arrival_rules, host_rules
+from vmplan.cluster.rules import affinity, anti_affinity, arrival_rules, host_rules, preferred_hosts
 from vmplan.cluster.rules.rule import Blame, Check, Context, EasedBy, Moment, Rule
 from vmplan.cluster.vm import VM
 
@@ -44,6 +44,7 @@ RULES = Registry(
     anti_affinity.KeepApart(),
     anti_affinity.Replaced(),
     anti_affinity.Replaces(),
+    preferred_hosts.PreferredHosts(),
 )
 """`explain` counts each host under the first rule that it fails, so host rules come first."""
 
@@ -90,12 +91,17 @@ class RuleSet(Context):
             if rule.applies(self, record):
                 yield from rule.checks(self, record, moment)
 
-    def broken(self, record: VMRecord, host: str, moment: Moment) -> Iterator[tuple[Check, Blame]]:
-        """The rules, hard or soft, that a VM breaks on a host."""
+    def unmet(self, record: VMRecord, host: str, moment: Moment) -> Iterator[tuple[Check, Blame]]:
+        """The rules and preferences that a host does not satisfy for a VM."""
         row = self.hosts.rows[host]
         for check in self.checks(record, moment):
             if not check.allows[row]:
                 yield check, check.blame(row)
+
+    def broken(self, record: VMRecord, host: str, moment: Moment) -> Iterator[tuple[Check, Blame]]:
+        """The rules, hard or soft, that a VM breaks on a host."""
+        unmet = self.unmet(record, host, moment)
+        return ((check, blame) for check, blame in unmet if not check.rule.is_preference)
 
     def forbids(self, record: VMRecord, host: str, moment: Moment) -> tuple[Check, Blame] | None:
         """The first hard rule that keeps a VM off a host."""

@@ -1,19 +1,20 @@
-"""Moves for VMs that break a hard or soft rule, and for hosts that are over their capacity."""
+"""Moves for VMs that break a rule or prefer another host, and for hosts over their capacity."""
 
 import numpy as np
 
 from vmplan.cluster.rules.rule import Moment
 from vmplan.planners.rebalance.model import Members, RebalanceModel
-from vmplan.planners.rebalance.room import make_room, relieve
+from vmplan.planners.rebalance.room import DeadEnds, make_room, relieve
 
 
 def repair(model: RebalanceModel) -> None:
+    dead_ends = DeadEnds()  # Thousands of VMs may prefer one full host.
     for index in [index for index, plain in enumerate(model.plain) if not plain]:
         record = model.record(index)
-        if broken := next(model.snapshot.broken(record, record.host or "", Moment.STAY), None):
-            group, rank, reason = model.move_group(index), record.vm.rank, broken[1].text
-            if not _repair(model, group, rank, reason) and group != (index,):
-                _repair(model, (index,), rank, reason)
+        if unmet := next(model.snapshot.unmet(record, record.host or "", Moment.STAY), None):
+            group, rank, reason = model.move_group(index), record.vm.rank, unmet[1].text
+            if not _repair(model, group, rank, reason, dead_ends) and group != (index,):
+                _repair(model, (index,), rank, reason, dead_ends)
     free, reserved = model.hosts.free_table, model.reserved
     for row in np.flatnonzero(model.schedulable & (free + reserved < 0).any(axis=0)).tolist():
         why = f"{model.hosts.ids[row]} is over its capacity"
@@ -23,7 +24,9 @@ def repair(model: RebalanceModel) -> None:
                 break
 
 
-def _repair(model: RebalanceModel, group: Members, rank: str | None, reason: str) -> bool:
+def _repair(
+    model: RebalanceModel, group: Members, rank: str | None, reason: str, dead_ends: DeadEnds
+) -> bool:
     """Move a group to where it breaks its rules least. Rank breaks ties, and then low load."""
     penalties, scores = model.penalties(group), -model.load
     for penalty in np.unique(penalties[penalties < penalties[model.host_of[group[0]]]]):
@@ -33,6 +36,6 @@ def _repair(model: RebalanceModel, group: Members, rank: str | None, reason: str
             targets = model.scorer.best_ranked(rank, targets)
         if model.move_to_best(group, targets, scores, reason):
             return True
-        if make_room(model, group, hosts, model.schedulable, scores, reason):
+        if make_room(model, group, hosts, model.schedulable, scores, reason, dead_ends):
             return True
     return False

@@ -8,11 +8,24 @@ from vmplan.planners.rebalance.model import Members, RebalanceModel
 _HOSTS_TRIED = 4
 _MAX_BYSTANDERS = 3
 
+DeadEnds = set[tuple[int, bytes]]
+"""Hosts on which no room could be made, each with the size that it was for."""
+
 
 def make_room(
-    model: RebalanceModel, group: Members, full: Mask, others: Mask, scores: Floats, reason: str
+    model: RebalanceModel,
+    group: Members,
+    full: Mask,
+    others: Mask,
+    scores: Floats,
+    reason: str,
+    dead_ends: DeadEnds | None = None,
 ) -> bool:
-    """Move a group to one of the `full` hosts, after moving bystanders from there to `others`."""
+    """Move a group to one of the `full` hosts, after moving bystanders from there to `others`.
+
+    Calls that share `dead_ends` do not try again what has failed.
+    """
+    dead_ends = set() if dead_ends is None else dead_ends
     size = model.total(model.size, [group])
     lacks = np.maximum(size - model.free, 0) * (size > 0)
     possible = full & model.feasible(group) & (model.hosts.capacity_table >= size).all(axis=0)
@@ -20,6 +33,8 @@ def make_room(
     nearest = np.argsort((lacks[:, rows] * model.scale).sum(axis=0), kind="stable")
     why = f"makes room for {model.vms[group[0]]}"
     for row in rows[nearest[:_HOSTS_TRIED]].tolist():
+        if (attempt := (row, size.tobytes())) in dead_ends:
+            continue
         only = np.arange(len(full)) == row
         with model.snapshot.trial() as keep:
             for _ in range(_MAX_BYSTANDERS):
@@ -31,6 +46,7 @@ def make_room(
                 if model.targets(group, only).any() and model.move(group, row, reason):
                     keep()
                     return True
+        dead_ends.add(attempt)
     return False
 
 
