@@ -293,7 +293,10 @@ def _placed_reasons(state: State, record: VMRecord, now: float) -> Iterator[Wait
     must_move = host in inventory.draining
     if record.twin and not must_move:
         yield WaitReason("twin", record.twin)
-    for check, blame in inventory.rules().broken(record, host, Moment.STAY):
+    for check, blame in inventory.rules().unmet(record, host, Moment.STAY):
+        if check.rule.is_preference:
+            yield WaitReason(check.rule.kind, blame.text, host=host)
+            continue
         text = f"it breaks a {'hard' if check.hard else 'soft'} rule: {blame.text}"
         yield WaitReason("breach", text, host=host, vm=blame.rival)
         must_move = must_move or check.hard
