@@ -219,6 +219,18 @@ class RebalanceModel:
             np.add.at(vms, rows, sign)
         return (used * self.load_per_unit).sum(axis=0), vms
 
+    def worse_with(self, host_of: Ints) -> bool:
+        """Whether soft rules would be broken worse, if the movable VMs were on the given hosts."""
+        change = 0.0
+        with self.snapshot.trial():
+            for index in np.flatnonzero(host_of != self.host_of).tolist():
+                record, target = self.record(index), host_of.item(index)
+                checks = self.snapshot.checks(record, Moment.STAY)
+                penalty = penalties((check for check in checks if not check.hard), self.hosts)
+                change += penalty[target] - penalty[self.host_of[index]]
+                self.snapshot.transfer(record, target)
+        return bool(change > 0)
+
     def _admits_all(self, group: Members, target: int) -> bool:
         """Members that are each allowed on a host may together exceed a limit on that host."""
         with self._lifted(group) as ruled:

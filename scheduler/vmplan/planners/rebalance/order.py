@@ -48,6 +48,20 @@ def ordered(model: RebalanceModel, steps: list[Step]) -> tuple[Ints, list[Move]]
     return order.host_of, order.moves
 
 
+def admitted_prefix(model: RebalanceModel, steps: list[Step]) -> list[Step]:
+    """The steps before the first that admission would refuse."""
+    while True:
+        admitted = [(move.vm, move.host) for move in ordered(model, steps)[1]]
+        if len(admitted) == _migrations(steps):
+            return steps
+        moves = iter(admitted)
+        for count, step in enumerate(steps):
+            host = model.hosts.ids[step.target]
+            if any(next(moves, None) != (model.vms[index], host) for index in step.group):
+                steps = steps[:count]
+                break
+
+
 def _set_final_hosts(model: RebalanceModel, ends: dict[int, int]) -> None:
     """Have the rules judge ties by where the plan leaves the VMs, as admission does."""
     for index, end in ends.items():

@@ -15,7 +15,7 @@ from vmplan.errors import NotFound
 from vmplan.plan.limits import Limits
 from vmplan.planners.planner import Planner
 from vmplan.planners.rebalance.model import RebalanceModel
-from vmplan.planners.rebalance.order import ordered, shorten
+from vmplan.planners.rebalance.order import admitted_prefix, ordered, shorten
 from vmplan.planners.rebalance.pack import empty_hosts
 from vmplan.planners.rebalance.preview import HostLoad, Move, Preview, duration
 from vmplan.planners.rebalance.repair import repair
@@ -26,7 +26,7 @@ from vmplan.values import some
 
 _ATTEMPTS = 3
 _MAX_PASSES = 50
-"""Soft rules that contradict each other could keep a VM moving for ever."""
+"""Rules that contradict each other could keep a VM moving for ever."""
 
 
 def check_cluster(hosts: Columns, cluster: str) -> None:
@@ -99,6 +99,8 @@ def _solve(model: RebalanceModel, goal: str) -> tuple[Ints, list[Move], str]:
         model.fixed_targets = {i: wanted.item(i) for i in np.flatnonzero(model.tied).tolist()}
         if not model.fixed_targets:
             break
+    if model.worse_with(reached):  # Later steps counted on one that is left out.
+        reached, moves = ordered(model, admitted_prefix(model, found))
     return reached, moves, "some moves cannot be part of the same plan; rebalance again after it"
 
 
