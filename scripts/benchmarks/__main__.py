@@ -42,7 +42,7 @@ def _arguments() -> argparse.Namespace:
     add("--quick", action="store_true", help=f"1/{_QUICK} of each size, and no verdicts")
     add("--json", action="store_true", help="print every run's figures as JSON")
     add("--data", type=_folder, metavar="DIR", help="the folder with the public data's files")
-    add("--output", type=_folder, metavar="DIR", help="where alibaba leaves its scenario")
+    add("--output", type=_folder, metavar="DIR", help="for alibaba's scenario and verdicts")
     add("--manual", action="store_true", help="write the figures into docs/simulation.md")
     arguments = parser.parse_args()
     if unknown := [name for name in arguments.rows if name not in _ALL]:

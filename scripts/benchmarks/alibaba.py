@@ -5,9 +5,15 @@ import itertools
 import json
 import resource
 import time
+import tomllib
+from collections import Counter
+from collections.abc import Set
 from pathlib import Path
 
-from benchmarks.trial import Figures, python
+import attrs
+
+from benchmarks.never_started import Finding, Request, Verdict, findings
+from benchmarks.trial import Figures, python, require
 from benchmarks.workload import read_csv
 
 QUEUES, USERS = 4, 12
@@ -94,6 +100,29 @@ def _limit(rows: list[dict[str, str]], column: str) -> int:
     return round(HEADROOM * max(itertools.accumulate(amount for _, amount in sorted(steps))))
 
 
+def trace_never_started(scenario: Path, started: Set[str]) -> Counter[Verdict]:
+    """Count the VMs of each verdict, and list them in never-started.csv beside the scenario."""
+    tenants = tomllib.loads(scenario.read_text(encoding="utf-8"))
+    limits = {f"cpu of {queue['name']}": queue["maximum"]["cpu"] for queue in tenants["queues"]}
+    limits |= {f"gpu of {quota['user']}": quota["resources"]["gpu"] for quota in tenants["quotas"]}
+    requests = [_request(row) for row in read_csv(scenario.with_name("vms.csv"))]
+    found = list(findings(requests, limits, started))
+    with scenario.with_name("never-started.csv").open("w", encoding="utf-8", newline="") as file:
+        table = csv.writer(file, lineterminator="\n")
+        table.writerow(attrs.fields_dict(Finding))
+        table.writerows(map(attrs.astuple, found))
+    return Counter(finding.verdict for finding in found)
+
+
+def _request(row: dict[str, str]) -> Request:
+    needs = {
+        f"cpu of {row['queue']}": float(row["cpu_request"]),
+        f"gpu of {row['user']}": float(row["gpu_request"]),
+    }
+    at = float(row["creation_time"] or 0)
+    return Request(row["instance_sn"], at, needs, endless=not row["lifetime"])
+
+
 def replay(data: str, shrink: int) -> Figures:
     """The simulation fails, and so does this trial, if the fleet sees a limit broken."""
     rows = read_csv(Path(data, "disaggregated_DLRM_trace.csv"), shrink)
@@ -102,9 +131,13 @@ def replay(data: str, shrink: int) -> Figures:
     output = python("-m", "vmplan", "simulate", str(scenario), "--json", folder=".")
     seconds = time.perf_counter() - began
     run = json.loads(output)["runs"]["vmplan"]
+    require(not run["interruptions"], "a VM was interrupted, which the verdicts do not allow for")
+    started = {vm["vm"] for vm in run["vms"] if vm["running_at"] is not None}
+    verdicts = trace_never_started(scenario, started)
     figures = {
         "vms": len(rows),
         "started": run["started"],
+        **{verdict.value: verdicts[verdict] for verdict in Verdict},
         "seconds": seconds,
         "memory": resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss / 1024,
         **{rank: wait for rank, wait in run["wait"].items() if wait is not None},

@@ -4,6 +4,7 @@ import re
 from collections import defaultdict
 from pathlib import Path
 
+from benchmarks.never_started import Verdict
 from benchmarks.report import Line, spread, table_row
 from benchmarks.trial import python, require
 from benchmarks.waits import FARMS
@@ -33,10 +34,14 @@ def pivoted(lines: list[Line]) -> str:
 def replay(lines: list[Line]) -> str:
     line = {each.work: each for each in lines}
     started, requested = line["The trace: started"].figures[0], line["The trace: started"].others[0]
-    cells = [f"{started:,} of {requested:,}"]
+    heads, cells = ["VMs started, simulated"], [f"{started:,} of {requested:,}"]
+    for verdict in Verdict:
+        count = line[f"Never started, simulated: {verdict}"]
+        heads.append(verdict if count.most is None else f"{verdict} (target: {count.most:g})")
+        cells.append(spread(count.figures))
     for work in "Simulated wait, p50", "Simulated wait, p95", "The replay", "Peak memory meanwhile":
         cells.append(spread(line[work].figures, line[work].unit) if work in line else "never")
-    heads = ["VMs started", "simulated wait, median", "95th percentile", "real time", "memory"]
+    heads += ["simulated wait, median", "95th percentile", "real time", "memory"]
     return _table(heads, cells)
 
 

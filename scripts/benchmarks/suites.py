@@ -4,6 +4,7 @@ import importlib.util
 from collections.abc import Iterator
 
 from benchmarks import huawei, waits
+from benchmarks.never_started import Verdict
 from benchmarks.report import Line
 from benchmarks.trial import Bench, deferred, require
 from vmplan.console.steps_view import TITLES
@@ -82,6 +83,9 @@ def alibaba(bench: Bench) -> Iterator[Line]:
     data = bench.data_with("disaggregated_DLRM_trace.csv")
     (run,) = bench.interleave(deferred("alibaba.replay", data, bench.shrink, folder=bench.output))
     yield Line("The trace: started", "VMs", run["started"], "requested", run["vms"])
+    for verdict in Verdict:
+        most = None if verdict is Verdict.COULD_NOT_HAVE else 0
+        yield Line(f"Never started, simulated: {verdict}", "VMs", run[verdict], most=most)
     for rank in "p50", "p95":
         if rank in run:
             yield Line(f"Simulated wait, {rank}", "s", run[rank])
