@@ -15,6 +15,8 @@ from tests.faults.driver import FaultyDriver
 from tests.faults.fleet import Fleet
 from tests.faults.injector import FaultInjector
 from tests.faults.store import LEASE, Database, FaultyStore
+from vmplan.cluster.record import VMRecord
+from vmplan.cluster.resources import total
 from vmplan.cluster.rules.rule import Moment
 from vmplan.errors import Closed, StoreError
 from vmplan.plan.action import Outcome
@@ -23,6 +25,7 @@ from vmplan.runtime.controller import Controller
 from vmplan.state.persistence.tables import ACTIONS
 from vmplan.state.queries.recount import mismatches
 from vmplan.state.state import State
+from vmplan.tenants.record import ApplicationRecord
 
 T = TypeVar("T")
 
@@ -145,12 +148,26 @@ def _overslept(state: State) -> Iterator[tuple[str, str]]:
     left_out = inventory.waiting.keys() - inventory.backlog.active.keys() - inventory.reserving
     for vm in sorted(left_out):
         record = inventory.vms[vm]
-        if (app := state.tenants.of(record.vm)) and app.why_over_limit(record.shape):
+        app = state.tenants.of(record.vm)
+        if app and (app.why_over_limit(record.shape) or _limit_is_reserved(state, app, record)):
             continue
         for host, book in inventory.hosts.items():
-            free = book.holds(record.shape) and not book.reservations
+            free = book.holds(record.shape) and not (book.reservations or book.gangs)
             if free and not inventory.rules().forbids(record, host, Moment.PLAN):
                 yield vm, host
+
+
+def _limit_is_reserved(state: State, app: ApplicationRecord, record: VMRecord) -> bool:
+    """Whether a VM would pass a limit, were the requests that have reservations to start."""
+    vms, tenants = state.inventory.vms, state.tenants
+    held = [(tenants.of(vms[vm].vm), vms[vm].shape) for vm in state.inventory.reserving]
+    for gang in (gang for gang in tenants.applications.values() if gang.reserves):
+        held += [(gang, gang.size_of(p)) for p in gang.placeholders.values() if p.pending]
+    for account in app.accounts:
+        sizes = [size for owner, size in held if owner and account in owner.accounts]
+        if account.why_over_limit(total([record.shape, *sizes]), False):
+            return True
+    return False
 
 
 async def _until_closed(controller: Controller) -> None:

@@ -18,9 +18,9 @@ BOUNDS = "host", "reservation", "queue", "parent", "quota", "group", "gang", "ga
 BOUNDS += ("guarantee",)
 
 
-def longest_wait(lifetime):
+def longest_wait(lifetime, tenants):
     """What the manual promises the request that is first in line, with a minute for the calls."""
-    return 60 + (lifetime if lifetime < PERIOD else 3 * lifetime + PERIOD)
+    return 60 + (2 * lifetime if lifetime < PERIOD and not tenants else 4 * lifetime + 2 * PERIOD)
 
 
 class Streams:
@@ -36,6 +36,7 @@ class Streams:
         self.driver = FakeDriver(BOOT)
         self.numbers = itertools.count()
         self.lives, self.ends, self.asked, self.waits = {}, {}, {}, {}
+        self.longest_wait = longest_wait(self.lifetime, bound not in ("host", "reservation"))
         self.faults = []
         self.most_idle = 0
 
@@ -106,13 +107,11 @@ class Streams:
             )
         vms = [VM(f"{name}.{n}", {"cpu": cpus}, application=owner) for n in range(count)]
         await self.request(vms, 30)
-        deadline = now() + longest_wait(self.lifetime)
+        deadline = now() + self.longest_wait
         while not all(vm.id in self.waits for vm in vms) and now() < deadline:
             await self.flow(STEP)
         if late := [vm.id for vm in vms if vm.id not in self.waits]:
-            self.faults.append(
-                f"after {longest_wait(self.lifetime)} s: {self.cloud.explain(late[0])}"
-            )
+            self.faults.append(f"after {self.longest_wait} s: {self.cloud.explain(late[0])}")
         await self.flow(self.lifetime)
 
     async def request(self, vms, life):

@@ -115,7 +115,7 @@ class Expiry(NamedTuple):
     until: float = 0
     """After a reservation has run out: until when it reserves only where room is expected."""
     lack: float = 0
-    """The least that the reserved room has lacked so far, as a share of what is asked."""
+    """The least that it has lacked at the start of a period, as a share of what is asked."""
     lapses: int = 0
     """How often its time has run out, whether or not it was then renewed."""
 

@@ -87,14 +87,12 @@ class Forecast:
         return Expiry(self._now + self.period, lack, last.lapses)
 
     def extended(self, expiry: Expiry, lack: float, expected: Callable[[], bool]) -> Expiry | None:
-        """A reservation goes on while room comes or is expected. None if it has run out."""
-        if lack < expiry.lack:
-            return self.begun(expiry, lack)
+        """After each period it is renewed if room has come or is expected. Otherwise None."""
         if self._now < expiry.until:
             return expiry
-        return (
-            Expiry(self._now + self.period, expiry.lack, expiry.lapses + 1) if expected() else None
-        )
+        if lack < expiry.lack or expected():
+            return Expiry(self._now + self.period, min(lack, expiry.lack), expiry.lapses + 1)
+        return None
 
     def lapsed(self, expiry: Expiry) -> Expiry:
         """After each failure, a request waits twice as long before it makes another trial."""

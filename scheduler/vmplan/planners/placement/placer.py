@@ -104,7 +104,9 @@ class Placer:
 
     def _notes(self, placed: bool) -> Iterator[Decision]:
         now, work = self._scorer.now, self._snapshot.work
-        if (placed and self._conditions.arrivals_may_help) or self._reservations.over_bound:
+        if self._reservations.over_bound:
+            yield Revisit(now)
+        if placed and self._conditions.arrivals_may_help:
             yield Revisit(now + _AFTER_ARRIVALS)
         if self._reservations.forecast.gave_up and now >= work.survey_at:
             yield GaveUp.ROOM

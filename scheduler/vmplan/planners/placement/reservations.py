@@ -121,6 +121,8 @@ class Reservations:
                 lambda: self._wait(record, row, lack) < math.inf,
             )
             if expiry is not None:
+                if record.vm.id not in self._lacks:  # It had room, until an earlier VM took that.
+                    self._count_idle(record, row)
                 return self._take(record, row, expiry)
             self.end(record)
             return Unplaced(record, expiry=forecast.lapsed(record.expiry))

@@ -24,7 +24,8 @@ from vmplan.tenants.record import ApplicationRecord
 from vmplan.tenants.snapshot import TenantSnapshot
 
 _Place = float | tuple[int, float, int]
-"""A share, or a position in a fifo leaf."""
+"""Where a queue or an application stands among its siblings, apart from its priority."""
+_AS_SCARCE = 0.95
 _Rank = tuple[_Place | str, ...]
 
 
@@ -70,11 +71,16 @@ class _QueueNode:
         self.queue = queue
         self.account = account
         self.maximum = {**maximum, **units(queue.maximum)}
-        self.entitlement = self.maximum | {k: v for k, v in units(queue.guarantee).items() if v}
+        self._guarantee = {
+            name: amount for name, amount in units(queue.guarantee).items() if amount
+        }
+        self.entitlement = self.maximum | self._guarantee
         """What the queue's usage is a share of: its guarantee, or else its maximum."""
         self.asks: list[tuple[_Rank, int, _QueueNode | _ApplicationNode]] = []
         """A heap of the children that have requests, each with its rank and its priority."""
         self.overdue_since = -math.inf
+        self.scarce: list[str] = []
+        """If some queue preempts: of the resources that are asked for here, those most used up."""
         self._priorities: Counter[int] = Counter()
 
     def push(self, child: "_QueueNode | _ApplicationNode") -> None:
@@ -97,8 +103,20 @@ class _QueueNode:
     def rank(self, parent: "_QueueNode") -> _Rank:
         share = _dominant_share(self.account.assumed, self.entitlement)
         pending = _dominant_share(self.account.pending, parent.maximum)
-        key = parent.sort_key(self.priority(), share)
+        key = parent.sort_key(self.priority(), (not self._is_owed(parent.scarce), share, 0))
         return *key, -pending, not self.queue.guarantee, self.queue.name
+
+    def _is_owed(self, scarce: Iterable[str]) -> bool:
+        """Whether it could take a scarce resource back, so that lending more of it is futile."""
+        account, guarantee = self.account, self._guarantee
+        return any(account.pending[r] and account.assumed[r] < guarantee.get(r, 0) for r in scarce)
+
+    def find_scarce(self, in_use: Mapping[str, float]) -> None:
+        """`in_use` is the used share of each resource of the hosts."""
+        account, asked = self.account, +self.account.pending
+        most = {name: max(limit, 1) for name, limit in self.maximum.items() if name in asked}
+        used = {r: max(account.assumed[r] / most[r], in_use.get(r, 0)) for r in most}
+        self.scarce = [name for name in used if used[name] >= max(used.values()) * _AS_SCARCE]
 
     def sort_key(self, priority: int, share: _Place) -> tuple[_Place, _Place]:
         return (-priority, share) if self.queue.by_priority else (share, -priority)
@@ -123,6 +141,10 @@ class FairQueue:
                     nodes[queue] = _QueueNode(tenants.tree.queue(queue), account, maximum)
                 maximum = nodes[queue].maximum
             nodes[app.application.queue].overdue_since = overdue_since
+        if tenants.tree.preempts:
+            in_use = {r: used.sum() / max(capacity[r], 1) for r, used in hosts.in_use().items()}
+            for node in nodes.values():
+                node.find_scarce(in_use)
         for name, requests in asks.items():
             app = tenants.applications[name]
             nodes[app.application.queue].push(_ApplicationNode(app, requests))

@@ -5,6 +5,7 @@ member is requested, it has only those of its task group.
 """
 
 import math
+from collections import deque
 from collections.abc import Iterable, Sequence
 
 import attrs
@@ -77,16 +78,16 @@ def seating(scorer: HostScorer, app: ApplicationRecord, waiting: Sequence[VMReco
     """`waiting` holds the application's waiting VMs, the most urgent first."""
     snapshot, hosts = scorer.snapshot, scorer.snapshot.hosts
     leaders = {leader for record in waiting for leader in record.vm.beside}
-    by_group: dict[str | None, list[VMRecord]] = {}
+    by_group: dict[str | None, deque[VMRecord]] = {}
     # Where there are more VMs than placeholders, none may be left waiting for a leader.
-    for record in sorted(waiting[::-1], key=lambda record: record.vm.id in leaders):
-        by_group.setdefault(task_group_of(record.vm, app.task_groups), []).append(record)
+    for record in sorted(waiting, key=lambda record: record.vm.id not in leaders):
+        by_group.setdefault(task_group_of(record.vm, app.task_groups), deque()).append(record)
     stand_ins = {name: app.stand_in(name) for name in app.task_groups}
     masks = {name: allowed(snapshot.checks(r), hosts.schedulable) for name, r in stand_ins.items()}
     seats, members = [], []
     for placeholder in app.placeholders.values():
         group, host = placeholder.task_group, placeholder.host or placeholder.reserved
-        member = by_group[group].pop() if by_group.get(group) else None
+        member = by_group[group].popleft() if by_group.get(group) else None
         record = stand_ins[group]
         if member is not None:
             record = member._replace(shape=greatest(record.shape, member.shape))

@@ -140,6 +140,7 @@ class VictimSelector:
         """
         chosen: dict[str, VMRecord] = {}
         freed: Counter[Resource] = Counter()
+        lacking = {key.name for key, units in lack.items() if units > 0}
         on_host = [key for key in lack if key.host is not None]
         for offer in offers:
             wanted = list(lack) if offer is offers[-1] else on_host
@@ -150,7 +151,7 @@ class VictimSelector:
                     continue
                 frees = self.frees(victim)
                 helps = {key.name for key in wanted if key in frees}
-                if helps and self._may_take(need, victim, helps, freed):
+                if helps and self._may_take(need, victim, helps, lacking, freed):
                     chosen[name] = victim
                     freed.update(frees)
             if any(freed[key] < lack[key] for key in wanted):
@@ -222,13 +223,18 @@ class VictimSelector:
                 theirs = tree.priority(leaf, max(r.vm.priority for r in unit), shared[leaf])
                 used = {name for name, _ in victim.shape if name in asked}
                 verdicts[kind] = (
-                    theirs <= ours and bool(used) and self._may_take(need, victim, used, {})
+                    theirs <= ours and bool(used) and self._may_take(need, victim, used, set(), {})
                 )
             if verdicts[kind]:
                 yield victim
 
     def _may_take(
-        self, need: Need, victim: VMRecord, helps: Set[str], freed: Mapping[Resource, int]
+        self,
+        need: Need,
+        victim: VMRecord,
+        helps: Set[str],
+        lacking: Set[str],
+        freed: Mapping[Resource, int],
     ) -> bool:
         """Whether the guarantees let a victim go for the resources that it `helps` with."""
         if need.record.hard_pin is not None:
@@ -236,9 +242,10 @@ class VictimSelector:
         claim = self._claims[self._tenants.queue_of(victim)]
         if not (broken := self._broken(need, self.frees(victim), freed)) and claim.of_all:
             return True
-        return not (broken and need.record.was_preempted) and bool(
-            (claim.resources & helps) - broken
-        )
+        # A queue's guaranteed room is never taken for another to borrow: it would take that back.
+        if (broken & lacking) - claim.resources or (broken and need.record.was_preempted):
+            return False
+        return bool((claim.resources & helps) - broken)
 
     def _broken(
         self, need: Need, frees: Mapping[Resource, int], freed: Mapping[Resource, int]
