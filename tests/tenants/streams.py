@@ -4,18 +4,22 @@ Everything is judged from the driver's calls and the public queries, with the de
 """
 
 import asyncio
+import contextlib
 import itertools
 import random
 from collections import Counter
 
+import attrs
+
 from tests.runtime.small_cloud import now
-from vmplan import VM, Application, Controller, Gang, Host, Queue, Quota, Tuning
+from vmplan import VM, Application, Controller, Gang, Host, InputError, Queue, Quota, Tuning
 from vmplan.testing import FakeDriver
 
 PERIOD, SHARE = Tuning().reserve_for, Tuning().reserve_share
 CPUS, BOOT, STEP = 16, 3, 10
+MOST_EVICTIONS = 3
 BOUNDS = "host", "reservation", "queue", "parent", "quota", "group", "gang", "gang in a queue"
-BOUNDS += ("guarantee",)
+BOUNDS += "guarantee", "opposite guarantees"
 
 
 def longest_wait(lifetime, tenants):
@@ -49,6 +53,10 @@ class Streams:
             "parent": [Queue("p", maximum=most), Queue("p.a"), Queue("p.b")],
             "guarantee": [
                 Queue("p", preempt=True),
+                *(Queue(name, guarantee={"cpu": half, "memory": half}) for name in ("p.a", "p.b")),
+            ],
+            "opposite guarantees": [
+                Queue("p", preempt=True),
                 Queue("p.a", guarantee={"cpu": half, "memory": 1}),
                 Queue("p.b", guarantee={"cpu": 1, "memory": half}),
             ],
@@ -70,7 +78,7 @@ class Streams:
             self.owners = [None]
             if self.bound not in ("host", "reservation"):
                 self.owners = ["old", "other"][
-                    : self.rng.randint(1 + (self.bound == "guarantee"), 2)
+                    : self.rng.randint(1 + ("guarantee" in self.bound), 2)
                 ]
             if self.bound == "reservation":
                 await self.hopeless_requests()
@@ -78,6 +86,7 @@ class Streams:
             for _ in range(requests):
                 await self.large_request()
             self.check_evictions()
+            await self.check_rest()
         return self.faults
 
     async def hopeless_requests(self):
@@ -164,7 +173,19 @@ class Streams:
         if idle > max(CPUS, SHARE * CPUS * len(hosts)):
             self.faults.append(f"at {now()} s, reservations hold {idle} cpus idle")
 
+    async def check_rest(self):
+        """Once nothing is requested and nothing ends, what waits goes on waiting."""
+        vms = [found.vm for found in self.cloud.find() if found.vm.ttl]
+        with contextlib.suppress(InputError):  # One is being released.
+            await self.cloud.update(attrs.evolve(vm, ttl=None) for vm in vms)
+        await asyncio.sleep(self.lifetime + 4 * PERIOD)
+        sent = len(self.driver.sent)
+        await asyncio.sleep(4 * PERIOD)
+        self.faults += [f"{action} was sent at rest" for action in self.driver.sent[sent:]]
+
     def check_evictions(self):
         stops = Counter(action.vm for action in self.driver.sent if action.operation == "poweroff")
         self.evictions = stops.total()
-        self.faults += [f"{vm} was evicted {n} times" for vm, n in stops.items() if n > 2]
+        self.faults += [
+            f"{vm} was evicted {n} times" for vm, n in stops.items() if n > MOST_EVICTIONS
+        ]

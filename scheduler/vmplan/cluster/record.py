@@ -254,8 +254,8 @@ class VMRecord(NamedTuple):
 
     @property
     def was_preempted(self) -> bool:
-        """For a waiting VM: whether it has run before, and did not lose its host by a fault."""
-        return self.started_at is not None and self.last_cluster is None
+        """Whether it has been evicted. Only that makes a VM that has run begin to wait anew."""
+        return self.started_at is not None and self.started_at < self.requested_at
 
     @property
     def expires_at(self) -> float | None:

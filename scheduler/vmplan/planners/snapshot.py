@@ -72,13 +72,15 @@ class ReservedRoom(NamedTuple):
     priority: int
     holder: str
     until: float
+    since: float = -math.inf
+    """When its VM was requested. A gang counts as older than any VM."""
 
 
 def reserved_rooms(inventory: Inventory, tenants: Tenants | None) -> Iterator[ReservedRoom]:
     for vm in sorted(inventory.reserving):
         if (record := inventory.vms[vm]).reserved is not None:
-            priority, until = record.vm.priority, record.reserved_until
-            yield ReservedRoom(record.reserved, record.shape, priority, vm, until)
+            times = record.reserved_until, record.requested_at
+            yield ReservedRoom(record.reserved, record.shape, record.vm.priority, vm, *times)
     if tenants is None:
         return
     for name in sorted(tenants.gangs):

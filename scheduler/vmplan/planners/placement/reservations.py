@@ -55,9 +55,11 @@ class Reservations:
         self.booked: dict[int, list[_Booked]] = {}
         self._priorities = np.full(len(hosts.ids), -np.inf)
         """Of the reservation that each host had when the cycle began."""
+        self._since = np.full(len(hosts.ids), np.inf)
         for room in snapshot.reserved:
             row = hosts.rows[room.host]
             self._priorities[row] = max(self._priorities[row], room.priority)
+            self._since[row] = min(self._since[row], room.since)
         self._reserved = {room.host for room in snapshot.reserved}
         self._counts: Counter[Hashable] = Counter()
         self._gaps: dict[int, float] = {}
@@ -212,9 +214,7 @@ class Reservations:
         return self._counts[self._kind(record)] >= most
 
     def _choose(self, record: VMRecord, mask: Mask) -> int | None:
-        tenants = self._snapshot.tenants
-        if record.hard_pin is None and not (tenants and tenants.is_stranded(record)):
-            mask &= self._priorities < record.vm.priority
+        mask &= self._may_take_over(record)
         if not (mask.any() and self.forecast.may_survey):
             return None
         try:
@@ -231,6 +231,16 @@ class Reservations:
                 iter(self._nearest(record, spare & (self._reservable_at <= self._now))), None
             )
         return row
+
+    def _may_take_over(self, record: VMRecord) -> Mask:
+        """The hosts that no reservation keeps from a VM that comes before it in this cycle."""
+        tenants, priority = self._snapshot.tenants, record.vm.priority
+        if record.hard_pin is not None or (tenants and tenants.is_stranded(record)):
+            return ~self._hosts.only(())
+        if self._now < record.requested_at + self.forecast.period:
+            return self._priorities < priority
+        younger = (self._priorities == priority) & (self._since > record.requested_at)
+        return younger | (self._priorities < priority)
 
     def _soonest(self, record: VMRecord, mask: Mask) -> int | None:
         waits: dict[int, float] = {}

@@ -8,12 +8,15 @@ A reservation holds only against the requests that come after its own. It moves 
 within a fifo leaf, but not past a smaller share, or a backlog would keep all the room that comes
 free. Next in a fifo leaf come the *overdue* requests, oldest first, so that an older application
 which never stops asking cannot starve a younger one.
+
+Where queues preempt, one that is short of a guarantee goes before one that is not. Room that was
+lent to the other would only be taken back at once.
 """
 
 import heapq
 import math
 from collections import Counter, deque
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from vmplan.cluster.columns import Columns
@@ -79,8 +82,8 @@ class _QueueNode:
         self.asks: list[tuple[_Rank, int, _QueueNode | _ApplicationNode]] = []
         """A heap of the children that have requests, each with its rank and its priority."""
         self.overdue_since = -math.inf
-        self.scarce: list[str] = []
-        """If some queue preempts: of the resources that are asked for here, those most used up."""
+        self.wanted: Sequence[Sequence[str]] = ()
+        """If some queue preempts: the scarcest of the resources asked for here, and then all."""
         self._priorities: Counter[int] = Counter()
 
     def push(self, child: "_QueueNode | _ApplicationNode") -> None:
@@ -103,20 +106,22 @@ class _QueueNode:
     def rank(self, parent: "_QueueNode") -> _Rank:
         share = _dominant_share(self.account.assumed, self.entitlement)
         pending = _dominant_share(self.account.pending, parent.maximum)
-        key = parent.sort_key(self.priority(), (not self._is_owed(parent.scarce), share, 0))
+        key = parent.sort_key(self.priority(), (self._claim(parent.wanted), share, 0))
         return *key, -pending, not self.queue.guarantee, self.queue.name
 
-    def _is_owed(self, scarce: Iterable[str]) -> bool:
-        """Whether it could take a scarce resource back, so that lending more of it is futile."""
+    def _claim(self, wanted: Sequence[Sequence[str]]) -> int:
+        """Which of some lists first has a resource that it could take back by preemption."""
         account, guarantee = self.account, self._guarantee
-        return any(account.pending[r] and account.assumed[r] < guarantee.get(r, 0) for r in scarce)
+        owed = {r for r in guarantee if account.pending[r] and account.assumed[r] < guarantee[r]}
+        return next((i for i, names in enumerate(wanted) if owed.intersection(names)), len(wanted))
 
     def find_scarce(self, in_use: Mapping[str, float]) -> None:
         """`in_use` is the used share of each resource of the hosts."""
         account, asked = self.account, +self.account.pending
         most = {name: max(limit, 1) for name, limit in self.maximum.items() if name in asked}
         used = {r: max(account.assumed[r] / most[r], in_use.get(r, 0)) for r in most}
-        self.scarce = [name for name in used if used[name] >= max(used.values()) * _AS_SCARCE]
+        scarce = [name for name in used if used[name] >= max(used.values()) * _AS_SCARCE]
+        self.wanted = scarce, list(used)
 
     def sort_key(self, priority: int, share: _Place) -> tuple[_Place, _Place]:
         return (-priority, share) if self.queue.by_priority else (share, -priority)

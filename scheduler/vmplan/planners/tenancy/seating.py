@@ -50,7 +50,7 @@ class Seating:
         record, members = self.app.stand_in(self.seats[0].group), self.requested
         preempts = all(member.vm.preempts for member in members)
         vm = attrs.evolve(record.vm, priority=self.priority, preempts=preempts)
-        ran_at = next((member.started_at for member in members if member.was_preempted), None)
+        ran_at = -math.inf if any(member.was_preempted for member in members) else None
         return record._replace(vm=vm, shape=self.size, requested_at=self.since, started_at=ran_at)
 
     def needs(self, rows: Sequence[int]) -> dict[int, Shape]:

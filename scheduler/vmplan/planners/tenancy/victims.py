@@ -27,7 +27,10 @@ from vmplan.tenants.queues import ROOT, ancestry, units
 from vmplan.tenants.snapshot import TenantSnapshot
 
 ORDINARY, LEADER, GANG, NOT_PREEMPTIBLE = TIERS = range(4)
-"""A victim is taken only if those of the lower tiers do not free enough."""
+"""A victim is taken only if those of the lower tiers do not free enough.
+
+A VM that has been preempted before counts as a leader, so that others have their turn first.
+"""
 
 
 class Resource(NamedTuple):
@@ -184,7 +187,7 @@ class VictimSelector:
             return NOT_PREEMPTIBLE
         if victim.vm.application in self._gangs:
             return GANG
-        return LEADER if victim.vm.id in self._leaders else ORDINARY
+        return LEADER if victim.was_preempted or victim.vm.id in self._leaders else ORDINARY
 
     def _is_busy(self, victim: VMRecord) -> bool:
         return any(record.vm.id in self._snapshot.busy for record in self.unit(victim))
@@ -243,7 +246,10 @@ class VictimSelector:
         if not (broken := self._broken(need, self.frees(victim), freed)) and claim.of_all:
             return True
         # A queue's guaranteed room is never taken for another to borrow: it would take that back.
-        if (broken & lacking) - claim.resources or (broken and need.record.was_preempted):
+        borrows = lacking - claim.resources
+        if (broken & borrows) or (broken and need.record.was_preempted):
+            return False
+        if borrows and victim.was_preempted:
             return False
         return bool((claim.resources & helps) - broken)
 
