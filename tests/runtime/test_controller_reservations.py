@@ -5,8 +5,19 @@ import json
 import attrs
 import pytest
 
-from tests.runtime.small_cloud import books, cloud, homes, kinds, sent, settle, until, vm, where
-from vmplan import VM, Host, Tuning
+from tests.runtime.small_cloud import (
+    books,
+    cloud,
+    homes,
+    kinds,
+    now,
+    sent,
+    settle,
+    until,
+    vm,
+    where,
+)
+from vmplan import VM, Host, InputError, Tuning
 from vmplan.testing import FakeDriver, MemoryStore
 
 
@@ -146,3 +157,100 @@ async def test_like_vms_reserve_only_a_few_hosts_and_take_over_in_their_order():
         await until(4)
         assert [where(c, name)[0] for name in ("small", "big0")] == ["running", "running"]
         assert [each.vm for each in c.status().reservations] == ["big1", "big2", "big3"]
+
+
+@pytest.mark.parametrize("hosts", [1, 20])
+async def test_vms_that_never_end_hold_a_small_one_up_for_one_period_at_most(hosts):
+    sizes = {f"h{n}": 64 for n in range(hosts)}
+    running = {name: [vm(f"on {name}", 2)] for name in sizes}
+    async with cloud(FakeDriver(), sizes, running=running) as c:
+        await c.request(vm(f"big{n}", 64 - n / 100) for n in range(20))
+        waits = []
+        while now() < 4000:
+            await until(now() + 70)
+            asked = now()
+            await c.request([vm(name := f"small at {asked}")])
+            await c.wait_for(name)
+            waits.append(now() - asked)
+            await c.release([name])
+            assert len(c.status().reservations) <= 2
+        assert max(waits) <= (300 if hosts == 1 else 0)
+
+
+@pytest.mark.parametrize(
+    ("far", "expected"),
+    [({"ttl": 3000}, "far"), ({}, "near"), ({"ttl": 1e6}, "near")],
+    ids=["a ttl", "nothing is known", "a ttl too far off"],
+)
+async def test_a_vm_reserves_where_room_is_expected_rather_than_where_little_lacks(far, expected):
+    running = {"near": [vm("x", 1)], "far": [vm("y", 7, **far)]}
+    async with cloud(FakeDriver(), {"near": 8, "far": 8}, running=running) as c:
+        await until(1000)
+        await c.request([vm("big", 8)])
+        await until(1003)
+        assert [each.host for each in c.status().reservations] == [expected]
+        await until(1400)
+        assert bool(c.status().reservations) is (expected == "far")
+        assert kinds(c, "big")[-1] == ("reserved" if expected == "far" else "unreserved")
+
+
+async def test_a_trial_goes_on_for_as_long_as_room_keeps_coming():
+    async with cloud(FakeDriver(), {"h1": 4}, running={"h1": [vm(f"x{n}") for n in range(4)]}) as c:
+        await until(2000)
+        await c.request([vm("big", 4), vm("small")])
+        for n in range(4):
+            await until(now() + 250)
+            await c.release([f"x{n}"])
+        await c.idle()
+        assert homes(c) == {"big": "h1", "small": None}
+
+
+@pytest.mark.parametrize(
+    ("resident", "ttl", "starts"),
+    [
+        (1000, 900, True),
+        (1000, 995, False),
+        (1000, None, False),
+        (None, 200, True),
+        (None, 400, False),
+    ],
+)
+async def test_a_vm_whose_ttl_ends_in_time_uses_the_gap(resident, ttl, starts):
+    async with cloud(FakeDriver(), {"h1": 8}, running={"h1": [vm("x", 4, ttl=resident)]}) as c:
+        await c.request([vm("big", 8)])
+        await until(10)
+        await c.request([vm("small", 4, ttl=ttl)])
+        await settle()
+        assert (homes(c)["small"] == "h1") is starts
+        assert ("its ttl would not end in time" in str(c.explain("small"))) is bool(
+            ttl and not starts
+        )
+        if resident:
+            assert ((await c.wait_for("big")).host, now()) == ("h1", pytest.approx(1000, abs=1))
+
+
+async def test_a_vm_of_higher_priority_takes_reserved_room_only_if_there_is_no_other():
+    running = {"h1": [vm("x", 2)], "h2": [vm("y", 7)]}
+    async with cloud(FakeDriver(), {"h1": 8, "h2": 8}, running=running) as c:
+        await c.request([vm("big", 8)])
+        await until(3)
+        await c.request(vm(name, priority=1) for name in "ab")
+        await settle()
+        assert (homes(c)["a"], homes(c)["b"]) == ("h2", "h1")
+
+
+async def test_trials_give_way_when_the_idle_room_is_needed_where_room_is_expected():
+    running = {"h1": [vm("x", 1)], "h2": [vm("y", 1, ttl=3000)]}
+    async with cloud(FakeDriver(), {"h1": 8, "h2": 8}, running=running) as c:
+        await until(1000)
+        await c.request([vm("old", 8, hosts=["h1"])])
+        await until(1003)
+        await c.request([vm("new", 8)])
+        await until(1006)
+        assert reserved(c, "h1", "h2") == [[], ["new"]]
+        assert "as much room as may be held idle" in str(c.explain("old"))
+
+
+def test_the_share_that_may_be_held_idle_is_at_most_one():
+    with pytest.raises(InputError, match="reserve_share is a share, from 0 to 1, not 10"):
+        Tuning(reserve_share=10)

@@ -1,6 +1,8 @@
 """Endless streams of small, short VMs against each kind of bound, and large requests among them.
 
-Everything is judged from the driver's calls and the public queries, with the default tuning.
+Everything is judged from the driver's calls and the public queries, and held to what the manual
+promises under the default tuning.
+
 """
 
 import asyncio
@@ -28,7 +30,8 @@ def longest_wait(lifetime, tenants):
 
 
 class Streams:
-    def __init__(self, bound, seed):
+    def __init__(self, bound, seed, tuning=None):
+        self.tuning = tuning
         self.bound, self.rng = bound, random.Random(f"{bound} {seed}")
         rng = self.rng
         self.hosts = [f"h{n}" for n in range(rng.randint(2, 5))]
@@ -69,6 +72,7 @@ class Streams:
             "queues": queues.get(self.bound, [Queue("p.a"), Queue("p.b")]),
             "quotas": quotas.get(self.bound, []),
             "policy": self.policy,
+            "tuning": self.tuning,
         }
 
     async def run(self, requests=3):

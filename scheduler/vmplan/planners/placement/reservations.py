@@ -240,7 +240,7 @@ class Reservations:
         if self._now < record.requested_at + self.forecast.period:
             return self._priorities < priority
         younger = (self._priorities == priority) & (self._since > record.requested_at)
-        return younger | (self._priorities < priority)
+        return np.asarray(younger | (self._priorities < priority))
 
     def _soonest(self, record: VMRecord, mask: Mask) -> int | None:
         waits: dict[int, float] = {}

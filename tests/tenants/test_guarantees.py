@@ -1,0 +1,56 @@
+"""A guarantee holds for each resource by itself. Queue b asks, and queue a has the room."""
+
+import pytest
+
+from tests.runtime.small_cloud import until
+from tests.tenants.farm import farm, named
+from vmplan import VM, Host, Queue
+from vmplan.testing import FakeDriver
+
+
+def owned(name, cpu, gpu=0):
+    return VM(name, {"cpu": cpu, "gpu": gpu}, application=name[0])
+
+
+async def stopped(cpus, running, requests, a, b):
+    driver = FakeDriver(5)
+    queues = [Queue("a", guarantee=a, preempt=True), Queue("b", guarantee=b, preempt=True)]
+    async with farm(driver, {}, "ab", queues=queues) as c:
+        await c.add_hosts([Host("h1", {"cpu": cpus, "gpu": 2})])
+        await c.adopt(running, host="h1")
+        await c.request(requests)
+        await until(2000)
+        return named(driver, "poweroff")
+
+
+@pytest.mark.parametrize(
+    ("cpus", "a", "b", "expected"),
+    [
+        pytest.param(64, {}, {"cpu": 4, "gpu": 1}, 1, id="b borrows cpu"),
+        pytest.param(12, {}, {"cpu": 4, "gpu": 1}, 1, id="b borrows cpu, which lacks too"),
+        pytest.param(64, {"cpu": 8}, {"gpu": 1}, 1, id="a is within its cpu"),
+        pytest.param(12, {"cpu": 8}, {"gpu": 1}, 0, id="b would borrow a's guaranteed cpu"),
+        pytest.param(64, {"gpu": 2}, {"gpu": 1}, 0, id="a is within its gpus"),
+        pytest.param(64, {}, {"cpu": 32}, 1, id="b is short of all that it is guaranteed"),
+        pytest.param(64, {"cpu": 8}, {"cpu": 32}, 0, id="b lacks nothing that it is guaranteed"),
+    ],
+)
+async def test_a_queue_takes_back_its_gpus(cpus, a, b, expected):
+    running = [owned("b.old", 8), owned("a.0", 2, 1), owned("a.1", 2, 1)]
+    assert await stopped(cpus, running, [owned("b.0", 2, 1)], a, b) == ["a.1"] * expected
+
+
+async def test_queues_with_opposite_guarantees_do_not_evict_each_other_in_turn():
+    waiting = [owned(f"{name}.{n}", 4, 2) for name in "ab" for n in range(3)]
+    assert len(await stopped(4, [owned("a.old", 4, 2)], waiting, {"cpu": 2}, {"gpu": 1})) <= 1
+
+
+async def test_room_is_not_lent_while_a_queue_waits_to_take_it_back():
+    driver = FakeDriver(5)
+    queues = [Queue("a"), Queue("b", guarantee={"cpu": 1, "gpu": 2}, preempt=True)]
+    async with farm(driver, {}, "ab", queues=queues) as c:
+        await c.add_hosts([Host("h1", {"cpu": 64, "gpu": 1})])
+        await c.adopt([owned("b.old", 8)], host="h1")
+        await c.request([owned("a.0", 1, 1), owned("b.0", 1, 1)])
+        await until(200)
+        assert [action.vm for action in driver.sent] == ["b.0"]

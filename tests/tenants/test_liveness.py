@@ -1,0 +1,23 @@
+"""Nobody starves. For more seeds, run `scripts/test -k liveness --hypothesis-profile thorough`."""
+
+import pytest
+from hypothesis import settings
+
+from tests.tenants.streams import BOUNDS, Streams
+from vmplan import Tuning
+
+SEEDS = range(1 if settings().derandomize else 40)
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize("bound", BOUNDS)
+async def test_large_requests_start_in_time_among_endless_small_ones(bound, seed):
+    streams = Streams(bound, seed)
+    assert await streams.run() == []
+    assert max(streams.waits.values()) > 20, "nobody had to wait"
+
+
+@pytest.mark.parametrize("bound", ["host", "queue"])
+async def test_without_reservations_they_starve(bound):
+    streams = Streams(bound, 0, tuning=Tuning(reserve_for=0))
+    assert "large" in (await streams.run(requests=1))[0]
