@@ -2,9 +2,9 @@
 
 import pytest
 
-from tests.runtime.small_cloud import homes, kinds, settle, until
+from tests.runtime.small_cloud import homes, host, kinds, settle, until
 from tests.tenants.farm import farm, gang, member, members, memory, named
-from vmplan import Application, Queue, Quota
+from vmplan import Application, Controller, Queue, Quota
 from vmplan.testing import FakeDriver, MemoryStore
 
 APPS = [Application(name, user="u", groups=["dev"], queue="p.q") for name in "ab"]
@@ -112,3 +112,23 @@ async def test_a_gang_reserves_under_a_limit_and_holds_no_host_meanwhile():
             await c.release([f"a.{n}"])
         await c.idle()
         assert named(driver, "deploy") == ["g.0", "g.1"]
+
+
+@pytest.mark.parametrize(("used", "seconds"), [(990, 86_400 + 300), (980, 300)])
+async def test_a_trial_that_holds_little_of_its_limit_lasts_a_day(used, seconds):
+    time, queues = 1e6, [Queue("p.q", maximum=memory(1000))]
+    async with Controller.open(
+        ":memory:", FakeDriver(), clock=lambda: time, queues=queues, tick=None
+    ) as c:
+        await c.add_hosts([host("h1", 2000)])
+        for app in APPS:
+            await c.add_application(app)
+        await c.adopt([member("a.0", used)], host="h1")
+        await c.request([member("b.big", 50)])
+        time = began = time + 10
+        await c.idle()
+        await c.request([member("a.new")])
+        while homes(c)["a.new"] is None and time < began + 2 * seconds:
+            time += 300
+            await c.idle()
+        assert time - began == seconds

@@ -151,6 +151,10 @@ class Snapshot(RuleSet):
                     self._residents.setdefault(home, []).append(record)
         return self._residents.get(host, [])
 
+    def newest_first(self) -> Iterator[VMRecord]:
+        """Every VM, roughly from the latest request to the earliest."""
+        return reversed(self._vms.values())
+
     def set_free(self, record: VMRecord) -> None:
         """Put another record in a VM's place, and let it move once its open actions are done."""
         self._vms[record.vm.id] = record

@@ -126,7 +126,9 @@ class Users:
             if (alarm := self._next_event_at()) == math.inf:
                 alarm = self._give_up_at()
                 if alarm <= now() + RESOLUTION:
-                    break
+                    if alarm >= HORIZON or not self._held_by_a_reservation(scheduler):
+                        break
+                    alarm = min(now() + self._longest_hold, HORIZON)
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout_at(alarm):
                     await self._woken.wait()
@@ -139,6 +141,14 @@ class Users:
         operators = self._operators
         waiting = not self._startable <= operators.parked.keys()
         return bool(self._arrivals or waiting or operators.next_at < math.inf or operators.draining)
+
+    def _held_by_a_reservation(self, scheduler: Scheduler) -> bool:
+        """Whether some VM would start but for a reservation, which can outlast many periods."""
+        for vm in sorted(self._startable):
+            with contextlib.suppress(InputError):
+                if any(reason.kind == "reservation" for reason in scheduler.explain(vm).reasons):
+                    return True
+        return False
 
     def _conclude(self, scheduler: Scheduler) -> None:
         if at_horizon := now() >= HORIZON - RESOLUTION:

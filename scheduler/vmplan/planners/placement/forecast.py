@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable, Mapping
 
 from vmplan.backoff import backoff
 from vmplan.cluster.record import Expiry, VMRecord, VMState
-from vmplan.cluster.resources import Shape
+from vmplan.cluster.resources import Shape, excess
 from vmplan.planners.feasibility import Feasibility
 
 Lack = Mapping[str, float]
@@ -62,6 +62,16 @@ class Forecast:
             self.looked_in_vain(len(vms))
         return wait
 
+    def expects(self, vms: Iterable[VMRecord], lack: Lack, since: float) -> bool:
+        """Whether `wait` would be finite. It looks at no more VMs than it must."""
+        left = {name: int(units) for name, units in lack.items() if units > 0}
+        for record in vms:
+            if not left:
+                break
+            if self.time_left(record, since) < math.inf:
+                left = dict(excess(tuple(left.items()), record.shape))
+        return not left
+
     def looked_in_vain(self, count: int) -> None:
         self._looked_at_in_vain += count
 
@@ -82,6 +92,10 @@ class Forecast:
         """When a waiting VM would end at the latest, if it were sent after `delay`."""
         boot = self._snapshot.starts.times.boot(record.vm.image)
         return self._now + delay + boot + (record.vm.ttl or math.inf)
+
+    def within_a_day(self, expiry: Expiry) -> bool:
+        """Whether a request has held reservations for less than a day in all."""
+        return expiry.lapses * self.period < _DAY
 
     def begun(self, last: Expiry, lack: float) -> Expiry:
         return Expiry(self._now + self.period, lack, last.lapses)

@@ -6,9 +6,9 @@ host. It keeps what it has while it waits for the next, but holds nothing beyond
 is over a quota keeps no room from others.
 """
 
-import functools
 import math
 from collections import Counter
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from vmplan.cluster.record import Expiry, VMRecord
@@ -20,6 +20,8 @@ from vmplan.tenants.record import ApplicationRecord
 from vmplan.tenants.snapshot import TenantSnapshot
 
 _BREADTH = {"application": 0, "user": 1, "group": 2, "queue": 3}
+_LITTLE = 0.01
+"""A trial that holds no more than this share of a limit idle costs little, and may last a day."""
 
 
 class Claimant(NamedTuple):
@@ -72,7 +74,7 @@ class LimitReservations:
         for record in snapshot.reserving:
             if record.reserved_limit and (app := tenants.of(record)):
                 self._priorities[record.reserved_limit] = self._rank(app, record.vm.priority)
-        self._vms: dict[Key, list[VMRecord]] = {}
+        self._applications: dict[Key, set[str]] = {}
 
     def note_gang(self, app: ApplicationRecord, priority: int) -> None:
         if app.reserved_limit:
@@ -112,20 +114,27 @@ class LimitReservations:
         lack = sum(share_lacking(shape, lack_under(account, shape)) for account in full)
 
         def expected() -> bool:
-            waits = (
-                forecast.wait(self._vms_in(account), lack_under(account, shape), claimant.since)
-                for account in full
-            )
-            return bool(full) and all(wait < math.inf for wait in waits)
+            since = claimant.since
+            return all(forecast.expects(self._vms_in(a), lack_under(a, shape), since) for a in full)
+
+        def worthwhile() -> bool:
+            cheap = forecast.within_a_day(claimant.expiry) and all(map(holds_little, full))
+            return bool(full) and (cheap or expected())
+
+        def holds_little(account: Account) -> bool:
+            most, used = account.maximum, account.assumed
+            lacking = (name for name, units in lack_under(account, shape).items() if units > 0)
+            return all(most[name] - used[name] <= most[name] * _LITTLE for name in lacking)
 
         if claimant.limit:
-            if (expiry := forecast.extended(claimant.expiry, lack, expected)) is None:
+            if (expiry := forecast.extended(claimant.expiry, lack, worthwhile)) is None:
                 return "", forecast.lapsed(claimant.expiry)
         elif not (full and forecast.may_survey) or self.is_taken(app, shape, claimant.priority):
             return None
         else:
             rested = all(account.unreserved_until <= self._now for account in full)
             if not ((claimant.may_try and rested) or expected()):
+                forecast.looked_in_vain(len(self._snapshot.vms))
                 return None
             expiry = forecast.begun(claimant.expiry, lack)
         limit = str(full[-1].key) if full else claimant.limit
@@ -148,27 +157,18 @@ class LimitReservations:
 
     def _gap(self, account: Account) -> float:
         if (key := account.key) not in self._gaps:
-            vms = self._vms_in(account)
+            vms = list(self._vms_in(account))
             self._gaps[key] = min(self._forecast.gap_until(vms, *each) for each in self._lacks[key])
         return self._gaps[key]
 
     def _rank(self, app: ApplicationRecord, priority: int) -> tuple[int, int]:
         return self._tenants.tree.priority(app.application.queue, priority), priority
 
-    def _vms_in(self, account: Account) -> list[VMRecord]:
-        if account.key not in self._vms:
-            self._vms[account.key] = [
-                record
-                for name, records in self._by_application.items()
-                if any(other.key == account.key for other in self._tenants.known[name].accounts)
-                for record in records
-            ]
-        return self._vms[account.key]
-
-    @functools.cached_property
-    def _by_application(self) -> dict[str, list[VMRecord]]:
-        found: dict[str, list[VMRecord]] = {}
-        for record in self._snapshot.vms.values():
-            if record.host is not None and (name := record.vm.application) is not None:
-                found.setdefault(name, []).append(record)
-        return found
+    def _vms_in(self, account: Account) -> Iterator[VMRecord]:
+        """The VMs that are charged to an account, the latest requests first."""
+        if (key := account.key) not in self._applications:
+            known = self._tenants.known.items()
+            members = {name for name, app in known if any(a.key == key for a in app.accounts)}
+            self._applications[key] = members
+        members = self._applications[key]
+        return (r for r in self._snapshot.newest_first() if r.vm.application in members and r.host)

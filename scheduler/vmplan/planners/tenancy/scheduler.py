@@ -179,7 +179,9 @@ class TenantScheduler:
         shape, priority, found = record.shape, record.vm.priority, None
         if not record.reserves and (app, shape, priority) in self._cannot_reserve:
             return None
-        if self._reservations.due(record) and self._has_a_host_in_time(record):
+        if not record.reserved_limit and self._limits.is_taken(app, shape, priority):
+            self._cannot_reserve.add((app, shape, priority))
+        elif self._reservations.due(record) and self._has_a_host_in_time(record):
             since, may_try = record.waiting_since, self._reservations.may_try(record)
             held = record.reserved_limit, record.expiry
             found = self._limits.reserve(Claimant(app, shape, priority, since, *held, may_try))
