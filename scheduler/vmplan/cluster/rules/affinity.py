@@ -55,15 +55,21 @@ class Beside(Rule):
 
 def _leaders(context: Context, record: VMRecord) -> Collection[str]:
     """Of VMs that follow each other in a ring, any may start first. The others then follow it."""
-    vm, routes, members = record.vm, context.affinity.routes, context.affinity.members
+    vm, routes = record.vm, context.affinity.routes
     if all(routes.get(leader, NOWHERE).planned for leader in vm.beside):
         return vm.beside
-    followers = _reached(vm.id, lambda other: members((BESIDE[True], other)))
-    if vm.id not in followers:
+    if not (ring := ring_of(context, vm.id)):
         return vm.beside
-    ring = _reached(vm.id, lambda other: followers.intersection(context.vms[other].vm.beside))
     placed = sorted(other for other in ring - {vm.id} if routes[other].planned)
     return [*(leader for leader in vm.beside if leader not in ring), *placed]
+
+
+def ring_of(context: Context, vm: str) -> set[str]:
+    """The VMs that follow a VM and that it follows, directly or not. It is one, if there is any."""
+    followers = _reached(vm, lambda other: context.affinity.members((BESIDE[True], other)))
+    if vm not in followers:
+        return set()
+    return _reached(vm, lambda other: followers.intersection(context.vms[other].vm.beside))
 
 
 def _reached(start: str, step: Callable[[str], Iterable[str]]) -> set[str]:

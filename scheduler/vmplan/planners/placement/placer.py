@@ -52,7 +52,7 @@ class Placer:
         self._reservations = Reservations(scorer.feasibility)
         self._conditions = WakeConditionFinder(scorer.feasibility, self._reservations)
         self._joint = JointSearch(scorer)
-        self._tied = TiedSets(scorer.feasibility)
+        self._tied = TiedSets(scorer.feasibility, self._joint)
         self._due = {r.vm.id: r for r in snapshot.work.waiting if r.retry_at <= scorer.now}
         """The VMs that are yet to be placed in this cycle."""
         self._no_room: dict[tuple[Shape, str | None, float | None], bool] = {}
@@ -133,7 +133,8 @@ class Placer:
             found = (self._due[name] for name in names if name in self._due)
             return [r for r in found if r.vm.priority >= vm.priority and not self._holds_room(r)]
 
-        return may_jump_the_queue(followers), may_jump_the_queue(mates)
+        ring = [self._due[name] for name in self._tied.take_ring(record) if name in self._due]
+        return [*ring, *may_jump_the_queue(followers)], may_jump_the_queue(mates)
 
     def _holds_room(self, record: VMRecord) -> bool:
         return record.reserves or record.vm.id in self._reservations.holders
@@ -187,7 +188,7 @@ class Placer:
 
     def _best(self, record: VMRecord, mask: Mask, checks: list[Check]) -> int:
         snapshot, vm = self._snapshot, record.vm
-        tied = self._tied.row_of(record, self._joint) if vm.id in snapshot.affinity.terms else None
+        tied = self._tied.row_of(record) if vm.id in snapshot.affinity.terms else None
         if tied is not None and mask[tied]:
             return tied
         if record.reserved is None and self._batches:

@@ -1,26 +1,29 @@
 """Waiting VMs that hard rules tie to each other get their hosts in one search.
 
-If they do not all fit now, they start one by one, but only where the others could follow.
+If they do not all fit now, they start one by one, but only where the others could follow. VMs
+that are beside each other in a ring start together or not at all.
 """
 
 from collections.abc import Hashable, Iterator
 
 from vmplan.cluster.columns import Mask
 from vmplan.cluster.record import VMRecord, VMState
-from vmplan.cluster.rules.affinity import Beside, KeepTogether
+from vmplan.cluster.rules.affinity import Beside, KeepTogether, ring_of
 from vmplan.cluster.rules.affinity_index import GROUP
-from vmplan.cluster.rules.rule import Blame, Check
+from vmplan.cluster.rules.rule import Blame, Check, EasedBy
 from vmplan.cluster.rules.terms import BESIDE
 from vmplan.planners.feasibility import Feasibility
 from vmplan.planners.placement.joint_search import JointSearch, Seat
 from vmplan.planners.placement.ties import narrowed
+from vmplan.planners.scorer import HostScorer
 from vmplan.values import some
 
 MAX_SEARCHED = 1_000
 
 
 class TiedSets:
-    def __init__(self, feasibility: Feasibility) -> None:
+    def __init__(self, feasibility: Feasibility, search: JointSearch | None = None) -> None:
+        self._search = search or JointSearch(HostScorer(feasibility, "spread"), effort=0)
         self._feasibility = feasibility
         self._snapshot = feasibility.snapshot
         self._sets: dict[str, list[VMRecord]] = {}
@@ -28,6 +31,9 @@ class TiedSets:
         """For each VM of a set, where it could be with the others if no other VM ran."""
         self._rows: dict[str, int | None] = {}
         self._found: list[str] = []
+        self._rings: dict[str, list[VMRecord]] = {}
+        self._stuck: dict[str, EasedBy] = {}
+        """The VMs of the rings that have found no host, with what could change that."""
 
     def members(self, record: VMRecord) -> list[VMRecord]:
         """A VM and the waiting VMs that are tied to it, as they were when first asked for."""
@@ -47,11 +53,12 @@ class TiedSets:
         together = any(group.keep == "together" and group.hard for group in vm.groups)
         if not (together or self._snapshot.affinity.members((BESIDE[True], vm.id))):
             return []
-        if len(members := self.members(record)) == 1:
-            return []
-        if vm.id not in self._hosts:
+        if len(members := self.members(record)) > 1 and vm.id not in self._hosts:
             self._hosts |= self._possible(members)
-        if not (hosts := self._hosts[vm.id]).any():  # They never fit, so waiting would not help.
+        if ring := self._unplaced_ring(record):
+            return [self._ring_check(record, ring)]
+        # If they never fit, waiting would not help.
+        if len(members) == 1 or not (hosts := self._hosts[vm.id]).any():
             return []
 
         def blame(row: int) -> Blame:
@@ -61,13 +68,13 @@ class TiedSets:
         rule = KeepTogether() if together else Beside()
         return [rule.check(hosts | ~self._feasibility.candidates(record), blame)]
 
-    def row_of(self, record: VMRecord, search: JointSearch) -> int | None:
+    def row_of(self, record: VMRecord) -> int | None:
         """A VM's row in a way to place its whole set, which is sought when the first has room."""
         if record.vm.id not in self._rows:
             members = [r for r in self.members(record) if r.vm.id not in self._snapshot.busy]
             names = [member.vm.id for member in members]
             self._rows |= dict.fromkeys(names)
-            if self._needs_search(members) and (rows := search.find(list(map(Seat, members)))):
+            if self._needs_search(members) and (rows := self._search.find(list(map(Seat, members)))):
                 self._rows.update(zip(names, rows, strict=True))
                 self._found = names
         return self._rows.get(record.vm.id)
@@ -76,6 +83,47 @@ class TiedSets:
         """The VMs of the set that a way was last found for, once."""
         found, self._found = self._found, []
         return found
+
+    def take_ring(self, record: VMRecord) -> list[str]:
+        """The rest of the ring that a VM was the first of to get a host."""
+        ring = [member.vm.id for member in self._rings.get(record.vm.id, ())]
+        for vm in ring:
+            del self._rings[vm]
+        return [vm for vm in ring if vm != record.vm.id]
+
+    def _unplaced_ring(self, record: VMRecord) -> list[VMRecord]:
+        snapshot, routes = self._snapshot, self._snapshot.affinity.routes
+        if record.vm.id not in self._rings and any(map(self._waits, record.vm.beside)):
+            names = sorted(ring_of(snapshot, record.vm.id))
+            if not any(routes[vm].planned for vm in names):
+                self._rings.update(dict.fromkeys(names, [snapshot.vms[vm] for vm in names]))
+        return self._rings.get(record.vm.id, [])
+
+    def _ring_check(self, record: VMRecord, ring: list[VMRecord]) -> Check:
+        """Allows only a host on which all of a ring can start now."""
+        hosts, vm, rows = self._snapshot.hosts, record.vm.id, None
+        names = dict.fromkeys(member.vm.id for member in ring)
+        routes = self._snapshot.affinity.routes
+        leaders = {leader for member in ring for leader in member.vm.beside} - names.keys()
+        if not all(leader in routes and routes[leader].planned for leader in leaders):
+            eased_by = EasedBy.LEADER
+        elif (eased_by := self._stuck.get(vm)) is None:
+            masks = narrowed(hosts, ring, [*map(self._feasibility.candidates, ring)], hosts.usable)
+            eased_by = EasedBy.ANYTHING if masks[0].any() else EasedBy.DESCRIPTION
+            due = all(self._waits(r.vm.id) and r.retry_at <= self._feasibility.now for r in ring)
+            if due and masks[0].any():
+                hint, among = self.row_of(record), self._hosts.get(vm)
+                among = among if among is not None and among.any() else None
+                rows = self._search.find([Seat(member, hint, among) for member in ring])
+            if rows is None:
+                self._stuck.update(dict.fromkeys(names, eased_by))
+
+        def blame(row: int) -> Blame:
+            others = [other for other in names if other != vm]
+            return Blame(f"it starts only with {some(others)}, and they cannot all start there")
+
+        allows = hosts.only([hosts.ids[rows[0]]] if rows else [])
+        return Beside().check(allows, blame)._replace(eased_by=eased_by)
 
     def _needs_search(self, members: list[VMRecord]) -> bool:
         """Like VMs with only one rule between them cannot get in each other's way."""
