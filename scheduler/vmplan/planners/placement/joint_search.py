@@ -5,18 +5,26 @@ and so finds a way whenever there is one, for as long as its effort lasts. It tr
 differs from a failed one only by an exchange of like VMs or of like hosts.
 """
 
-from collections import Counter
+import functools
+from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from vmplan.cluster.columns import Floats, Mask, preferring
+from vmplan.cluster.group import Group
 from vmplan.cluster.record import VMRecord
-from vmplan.cluster.resources import total
+from vmplan.cluster.resources import Shape, total
 from vmplan.cluster.rules.rule import EasedBy
 from vmplan.planners.backtracking import backtrack
-from vmplan.planners.placement.ties import Room, leaders_first, narrowed, shared_hosts
+from vmplan.planners.placement.ties import (
+    Room,
+    leaders_first,
+    narrowed,
+    places_needed,
+    shared_hosts,
+)
 from vmplan.planners.policy import Veto
 from vmplan.planners.scorer import HostScorer
 
@@ -24,6 +32,8 @@ EFFORT = 3_000
 """How many choices one search may take back."""
 _EFFORT_A_CYCLE = 12_000
 _LEAST_EFFORT = 50
+_NEVER_EASED = EasedBy.DESCRIPTION, EasedBy.DEPARTURE
+"""A host that such a check refuses stays refused, whichever seats are taken."""
 
 
 class Seat(NamedTuple):
@@ -37,6 +47,8 @@ class Seat(NamedTuple):
     group: str = ""
     per_host: int | None = None
     """How many seats of its group may share a host."""
+    kind: Hashable = None
+    """Its record's `kind_of`, for seats that are searched more than once."""
 
 
 class JointSearch:
@@ -51,7 +63,7 @@ class JointSearch:
         problem = _Problem(self.scorer, seats, more or {})
         if not problem.may_fit():
             return None
-        if rows := problem.solve(0, tight=False):
+        if rows := problem.as_hinted() or problem.solve(0, tight=False):
             return rows
         effort = max(_LEAST_EFFORT, min(EFFORT, self._effort))
         rows = problem.solve(effort, tight=True)
@@ -64,6 +76,11 @@ class JointSearch:
         return _Problem(self.scorer, seats, more).room_for()
 
 
+def times_fitting(shape: Shape, room: Room) -> Floats:
+    """How often a size fits into each host's room. The hosts must have all its resources."""
+    return np.asarray(np.floor(np.min([room[name] / units for name, units in shape], axis=0)))
+
+
 class _Problem:
     def __init__(self, scorer: HostScorer, seats: Sequence[Seat], more: Room) -> None:
         self.retreats = 0
@@ -72,44 +89,82 @@ class _Problem:
         self._hosts = snapshot.hosts
         self._more = more
         self._given = seats
-        self._kinds = [(scorer.feasibility.kind_of(s.record), s.group) for s in seats]
+        kind_of, firsts = scorer.feasibility.kind_of, dict[Hashable, int]()
+        self._kinds = [
+            firsts.setdefault((seat.kind or kind_of(seat.record), seat.group), index)
+            for index, seat in enumerate(seats)
+        ]
+        """For each seat, the position of the first that is like it."""
+        self._counts = Counter(self._kinds)
         self._records = [seat.record for seat in seats]
         self._masks = narrowed(self._hosts, self._records, self._allowed(), self._room())
-        self._order = self._in_order()
-        self._independent = not scorer.feasibility.filters and not any(
-            seat.per_host or not snapshot.only_by_host(seat.record) for seat in seats
-        )
-        """Whether no seat's rules depend on where the others are."""
         self._in_vain: dict[int, Mask] = {}
         """By depth, the rows that have failed for that seat, or for a like one just before it."""
         self._tight = False
 
     def may_fit(self) -> bool:
         """False if counting alone shows that there is no way."""
-        masks = {id(mask): mask for mask in self._masks}.values()
-        if not all(mask.any() for mask in masks):
+        masks = [self._masks[kind] for kind in self._counts]
+        if not all(mask.any() for mask in masks) or self.room_for() < len(self._given):
             return False
-        room, anywhere = self._room(), np.any(list(masks), axis=0)
+        room, anywhere = self._room(), functools.reduce(np.logical_or, masks)
         for name, units in total(record.shape for record in self._records):
             if np.maximum(room[name], 0)[anywhere].sum() < units:
                 return False
-        return self.room_for() == len(self._given)
+        return all(
+            np.count_nonzero(np.bincount(self._hosts.places(by), anywhere)) >= needed
+            for by, needed in places_needed(self._records).items()
+        )
 
     def room_for(self) -> int:
         """How many seats there is room for, if each kind had the hosts to itself."""
-        room, counts, found = self._room(), Counter(self._kinds), 0
-        for kind, index in {kind: index for index, kind in enumerate(self._kinds)}.items():
-            if not (mask := self._masks[index]).any():
+        room, found = self._room(), 0
+        for kind, count in self._counts.items():
+            seat, mask = self._given[kind], self._masks[kind]
+            if count == 1 or not mask.any():
+                found += int(mask.any())
                 continue
-            seat, count = self._given[index], counts[kind]
-            each = np.min([room[name] // units for name, units in seat.record.shape], axis=0)
-            each = each.clip(0, seat.per_host or count) * mask
+            each = times_fitting(seat.record.shape, room).clip(0, seat.per_host or count) * mask
             for group in seat.record.vm.groups:
                 if group.keep == "apart" and group.hard and group.domain is None:
                     by_place = np.bincount(self._hosts.places(group.by), each)
                     count = min(count, int(by_place.clip(0, group.limit).sum()))
             found += min(count, int(each.sum()))
         return found
+
+    def as_hinted(self) -> list[int] | None:
+        """The seats' hints, if they are a way and that is plain without taking seat after seat."""
+        rows = [seat.hint for seat in self._given if seat.hint is not None]
+        may_veto = self._scorer.feasibility.filters or not isinstance(self._scorer.policy, str)
+        if len(rows) < len(self._given) or may_veto:
+            return None
+        hosts, room = self._hosts, dict(self._room())
+        # For each group and its limit, how many of its seats each place has.
+        sharing: dict[tuple[Group | str, int], Floats] = defaultdict(
+            lambda: np.zeros(len(hosts.ids))
+        )
+        kinds, hints = np.array(self._kinds), np.array(rows)
+        for kind in self._counts:
+            seat, own = self._given[kind], hints[kinds == kind]
+            if not (self._masks[kind][own].all() and self._at_most_apart(seat.record)):
+                return None
+            on_host = np.bincount(own, minlength=len(hosts.ids)).astype(float)
+            room |= {name: room[name] - on_host * units for name, units in seat.record.shape}
+            if any(room[name][own].min() < 0 for name, _ in seat.record.shape):
+                return None
+            if seat.per_host:
+                sharing[seat.group, seat.per_host] += on_host
+            for group in seat.record.vm.groups:
+                sharing[group, 1] += np.bincount(hosts.places(group.by), on_host, len(on_host))
+        return rows if all(n.max() <= most for (_, most), n in sharing.items()) else None
+
+    def _at_most_apart(self, record: VMRecord) -> bool:
+        """Whether a VM's rules are only about hosts, or give each member of a group a place."""
+        if self._snapshot.affinity.has_pairwise_terms(record.vm.id):
+            return False
+        if any(c.hard and c.eased_by not in _NEVER_EASED for c in self._snapshot.checks(record)):
+            return False
+        return all(g.keep == "apart" and g.limit == 1 and not g.domain for g in record.vm.groups)
 
     def solve(self, effort: int, *, tight: bool) -> list[int] | None:
         def may_retreat() -> bool:
@@ -129,30 +184,37 @@ class _Problem:
     def _allowed(self) -> list[Mask]:
         """Each seat's hosts, before any seat is taken. Like seats share one mask."""
         feasibility, room = self._scorer.feasibility, self._room()
-        masks: dict[Hashable, Mask] = {}
-        for seat, kind in zip(self._given, self._kinds, strict=True):
-            if kind not in masks:
-                mask = self._hosts.fits(seat.record.shape, room)
-                if seat.among is not None:
-                    mask &= seat.among
-                for check in feasibility.checks(seat.record):
-                    if check.hard and check.eased_by in (EasedBy.DESCRIPTION, EasedBy.DEPARTURE):
-                        mask &= check.allows
-                masks[kind] = mask
+        masks: dict[int, Mask] = {}
+        for kind in self._counts:
+            seat = self._given[kind]
+            masks[kind] = mask = self._hosts.fits(seat.record.shape, room)
+            if seat.among is not None:
+                mask &= seat.among
+            for check in feasibility.checks(seat.record):
+                if check.hard and check.eased_by in _NEVER_EASED:
+                    mask &= check.allows
         return [masks[kind] for kind in self._kinds]
 
-    def _in_order(self) -> list[int]:
+    @functools.cached_property
+    def _independent(self) -> bool:
+        """Whether no seat's rules depend on where the others are."""
+        seats = (self._given[kind] for kind in self._counts)
+        return not self._scorer.feasibility.filters and all(
+            not seat.per_host and self._snapshot.only_by_host(seat.record) for seat in seats
+        )
+
+    @functools.cached_property
+    def _order(self) -> list[int]:
         """The seats with the fewest hosts first, then the largest. Like seats are neighbours."""
-        hosts, first = self._hosts, dict[Hashable, int]()
-        whole = {name: max(column.sum(), 1) for name, column in hosts.usable.items()}
+        whole = {name: max(column.sum(), 1) for name, column in self._hosts.usable.items()}
+        hosts = {kind: int(np.count_nonzero(self._masks[kind])) for kind in self._counts}
         keys: dict[int, tuple[int, float, int, int]] = {}
         for bundle in shared_hosts(self._records):
-            choices = min(np.count_nonzero(self._masks[index]) for index in bundle)
+            choices = min(hosts[self._kinds[index]] for index in bundle)
             shape = total(self._records[index].shape for index in bundle)
             size = max(units / whole.get(name, 1) for name, units in shape)
-            lead = first.setdefault(self._kinds[bundle[0]], bundle[0])
             for index in bundle:
-                keys[index] = int(choices), -size, lead, first.setdefault(self._kinds[index], index)
+                keys[index] = choices, -size, self._kinds[bundle[0]], self._kinds[index]
         return leaders_first(self._records, sorted(keys, key=lambda index: keys[index]))
 
     def _options(self, rows: Sequence[int]) -> Iterator[int]:
@@ -200,6 +262,5 @@ class _Problem:
         """The hosts that no seat can tell from this one."""
         if not self._independent:
             return self._hosts.only([self._hosts.ids[row]])
-        masks = {id(mask): mask for mask in self._masks}.values()
-        columns = *self._room().values(), *masks
+        columns = *self._room().values(), *(self._masks[kind] for kind in self._counts)
         return np.asarray(np.all([column == column[row] for column in columns], axis=0))

@@ -74,7 +74,9 @@ class TiedSets:
             members = [r for r in self.members(record) if r.vm.id not in self._snapshot.busy]
             names = [member.vm.id for member in members]
             self._rows |= dict.fromkeys(names)
-            if self._needs_search(members) and (rows := self._search.find(list(map(Seat, members)))):
+            if self._needs_search(members) and (
+                rows := self._search.find(list(map(Seat, members)))
+            ):
                 self._rows.update(zip(names, rows, strict=True))
                 self._found = names
         return self._rows.get(record.vm.id)
@@ -96,7 +98,8 @@ class TiedSets:
         if record.vm.id not in self._rings and any(map(self._waits, record.vm.beside)):
             names = sorted(ring_of(snapshot, record.vm.id))
             if not any(routes[vm].planned for vm in names):
-                self._rings.update(dict.fromkeys(names, [snapshot.vms[vm] for vm in names]))
+                ring = [snapshot.vms[vm] for vm in names]
+                self._rings.update(dict.fromkeys(names, ring))
         return self._rings.get(record.vm.id, [])
 
     def _ring_check(self, record: VMRecord, ring: list[VMRecord]) -> Check:
@@ -107,7 +110,9 @@ class TiedSets:
         leaders = {leader for member in ring for leader in member.vm.beside} - names.keys()
         if not all(leader in routes and routes[leader].planned for leader in leaders):
             eased_by = EasedBy.LEADER
-        elif (eased_by := self._stuck.get(vm)) is None:
+        elif vm in self._stuck:
+            eased_by = self._stuck[vm]
+        else:
             masks = narrowed(hosts, ring, [*map(self._feasibility.candidates, ring)], hosts.usable)
             eased_by = EasedBy.ANYTHING if masks[0].any() else EasedBy.DESCRIPTION
             due = all(self._waits(r.vm.id) and r.retry_at <= self._feasibility.now for r in ring)

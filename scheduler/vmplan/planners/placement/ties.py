@@ -1,21 +1,30 @@
-"""What follows for some waiting VMs from the hard rules that keep them together."""
+"""What follows for some waiting VMs from the hard rules that keep them together or apart."""
 
-from collections.abc import Iterator, Mapping, Sequence
+import functools
+import math
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 
-from vmplan.cluster.columns import Columns, Floats, Mask
+from vmplan.cluster.columns import Columns, Floats, Ints, Mask
+from vmplan.cluster.group import Group
 from vmplan.cluster.record import VMRecord
 from vmplan.cluster.resources import total
 
 Room = Mapping[str, Floats]
 """By resource, an amount for each host."""
+_Tie = tuple[list[int], str | None]
+"""Positions of VMs that must share a host, or else the value of a label."""
 
 
 def shared_hosts(records: Sequence[VMRecord]) -> list[list[int]]:
     """The VMs' positions, in bundles. Those of one bundle must be on one host."""
-    bundles = {index: [index] for index in range(len(records))}
-    for members, by in _ties(records):
+    return _bundles(len(records), _ties(records))
+
+
+def _bundles(count: int, ties: Iterable[_Tie]) -> list[list[int]]:
+    bundles = {index: [index] for index in range(count)}
+    for members, by in ties:
         if by is None:
             for index in members[1:]:
                 if (small := bundles[index]) is not (large := bundles[members[0]]):
@@ -30,19 +39,66 @@ def narrowed(
 ) -> list[Mask]:
     """Each VM's hosts, less those where the VMs that must be with it have no room or no right."""
     masks = list(masks)
-    bundles = [(bundle, None) for bundle in shared_hosts(records) if len(bundle) > 1]
-    labelled = [(members, by) for members, by in _ties(records) if by is not None]
-    for members, by in [*bundles, *labelled]:
-        places, size = hosts.places(by), len(hosts.ids)
+    if not (ties := list(_ties(records))):
+        return masks
+    bundles = [(bundle, None) for bundle in _bundles(len(records), ties) if len(bundle) > 1]
+    for members, by in [*bundles, *(tie for tie in ties if tie[1] is not None)]:
         distinct = {id(masks[index]): masks[index] for index in members}
-        good = np.all([np.bincount(places, mask, size) > 0 for mask in distinct.values()], axis=0)
-        used = np.any(list(distinct.values()), axis=0)
-        for name, units in total(records[index].shape for index in members):
-            good &= np.bincount(places, np.maximum(room.get(name, 0), 0) * used, size) >= units
-        fewer = {key: mask & good[places] & hosts.labelled(by) for key, mask in distinct.items()}
+        tied = [records[index] for index in members]
+        good = hosts.labelled(by) & _may_hold(hosts, tied, distinct.values(), room, by)
+        fewer = {key: mask & good for key, mask in distinct.items()}
         for index in members:
             masks[index] = fewer[id(masks[index])]
     return masks
+
+
+def _may_hold(
+    hosts: Columns,
+    records: Sequence[VMRecord],
+    masks: Collection[Mask],
+    room: Room,
+    by: str | None,
+) -> Mask:
+    """The hosts whose place could hold all of some VMs, as far as counting shows."""
+    places = hosts.places(by)
+
+    def in_place(column: Floats | Mask) -> Floats | Mask:
+        return column if by is None else np.asarray(np.bincount(places, column)[places], float)
+
+    used, good = functools.reduce(np.logical_or, masks), ~hosts.only(())
+    for mask in masks:
+        good &= in_place(mask) > 0
+    for name, units in total(record.shape for record in records):
+        good &= in_place(np.maximum(room.get(name, 0), 0) * used) >= units
+    for label, needed in places_needed(records).items():
+        if by in (None, label):
+            return hosts.only(())
+        inner = used if label is None else _one_of_each(hosts.places(label), places, used)
+        good &= in_place(inner) >= needed
+    return good
+
+
+def places_needed(records: Iterable[VMRecord]) -> dict[str | None, int]:
+    """By label, over how many places the groups that keep apart spread some VMs, if several."""
+    members: dict[str, list[Group]] = {}
+    for record in records:
+        for group in record.vm.groups:
+            if group.keep == "apart" and group.hard:
+                members.setdefault(group.name, []).append(group)
+    needed: dict[str | None, int] = {}
+    for groups in members.values():
+        first, domains = groups[0], {group.domain for group in groups}
+        count = math.ceil(len(groups) / first.limit) if first.domain is None else len(domains)
+        if count > needed.get(first.by, 1):
+            needed[first.by] = count
+    return needed
+
+
+def _one_of_each(values: Ints, places: Ints, used: Mask) -> Mask:
+    """Of the `used` hosts of each place, one for each value that they have."""
+    rows, found = np.flatnonzero(used), np.zeros_like(used)
+    found[rows[np.unique((places * len(used) + values)[rows], return_index=True)[1]]] = True
+    return found
 
 
 def leaders_first(records: Sequence[VMRecord], order: Sequence[int]) -> list[int]:
@@ -61,12 +117,11 @@ def leaders_first(records: Sequence[VMRecord], order: Sequence[int]) -> list[int
     return list(found)
 
 
-def _ties(records: Sequence[VMRecord]) -> Iterator[tuple[list[int], str | None]]:
-    """Each set of positions that must share a host, or else the value of a label."""
+def _ties(records: Sequence[VMRecord]) -> Iterator[_Tie]:
     positions = {record.vm.id: index for index, record in enumerate(records)}
     groups: dict[tuple[str, str | None], list[int]] = {}
     for index, vm in enumerate(record.vm for record in records):
-        if "beside" not in vm.soft:
+        if vm.beside and "beside" not in vm.soft:
             yield from (([positions[each], index], None) for each in vm.beside if each in positions)
         for group in vm.groups:
             if group.keep == "together" and group.hard:

@@ -19,7 +19,7 @@ from vmplan.planners.proposal import Decision, GangHosts, deploy_gang
 from vmplan.planners.tenancy.gang_preemption import GangPreemption
 from vmplan.planners.tenancy.limits import Claimant, LimitReservations
 from vmplan.planners.tenancy.preemption import Preemption
-from vmplan.planners.tenancy.seating import Seating, seating
+from vmplan.planners.tenancy.seating import Seating, outgrows_the_hosts, seating
 from vmplan.tenants.record import ApplicationRecord
 from vmplan.tenants.snapshot import TenantSnapshot
 
@@ -50,6 +50,8 @@ class GangPlacer:
 
     def place(self, app: ApplicationRecord, waiting: Sequence[VMRecord]) -> Iterator[Decision]:
         """Plan a gang anew, as if it held nothing. Afterwards `app.whole` says if it has room."""
+        if not (app.whole or app.held or app.reserves) and outgrows_the_hosts(self._snapshot, app):
+            return
         gang = seating(self._search.scorer, app, waiting)
         if app.whole and not gang.requested:
             return
@@ -80,8 +82,7 @@ class GangPlacer:
         return held
 
     def _find(self, gang: Seating, holds_room: bool) -> list[int] | None:
-        kind_of = self._search.scorer.feasibility.kind_of
-        kind = gang.app.application.gang, tuple(kind_of(seat.record) for seat in gang.seats)
+        kind = gang.app.application.gang, tuple(seat.kind for seat in gang.seats)
         if kind in self._hopeless and not holds_room:
             return None
         if (rows := self._search.find(gang.seats)) is None:
@@ -126,6 +127,8 @@ class GangPlacer:
     def _reserve_hosts(self, gang: Seating, limited: bool) -> GangHosts | None:
         app, forecast = gang.app, self._forecast
         if app.reserving and (rows := self._same_hosts(gang)):
+            if self._now < app.expiry.until:
+                return self._gather(gang, rows, app.expiry)
             lacks = {row: forecast.lack_on(row, size) for row, size in gang.needs(rows).items()}
 
             def expected() -> bool:
@@ -145,7 +148,10 @@ class GangPlacer:
         if not all(hosts := [p.host or p.reserved or "" for p in placeholders]):
             return None
         chosen, rows = self._hosts.only(hosts), self._hosts.rows
-        seats = [s._replace(hint=rows[h]) for s, h in zip(gang.seats, hosts, strict=True)]
+        seats = [
+            seat._replace(hint=rows[host]) if seat.hint is None else seat
+            for seat, host in zip(gang.seats, hosts, strict=True)
+        ]
         room = {name: used * chosen for name, used in self._hosts.in_use().items()}
         return self._search.find(seats, room)
 
@@ -181,9 +187,10 @@ class GangPlacer:
         app, hosts = gang.app, self._hosts
         found: list[tuple[str | None, str | None]] = []
         reserved: dict[int, Shape] = {}
+        limited = self._limits.refusing(app, gang.size)
         for seat, row in zip(gang.seats, rows, strict=True):
             size = seat.record.shape
-            if hosts.fits_on(row, size) and not self._limits.refusing(app, size):
+            if hosts.fits_on(row, size) and not (limited and self._limits.refusing(app, size)):
                 hosts.hold(row, size)
                 self._tenants.charge(app, size)
                 found.append((hosts.ids[row], None))

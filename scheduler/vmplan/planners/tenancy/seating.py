@@ -4,17 +4,19 @@ Each placeholder stands for a waiting member of its task group, and has that mem
 member is requested, it has only those of its task group.
 """
 
+import functools
 import math
-from collections import deque
-from collections.abc import Iterable, Sequence
+from collections import Counter, deque
+from collections.abc import Hashable, Iterable, Sequence
 
 import attrs
 
 from vmplan.cluster.record import VMRecord
 from vmplan.cluster.resources import Shape, greatest, total
 from vmplan.cluster.rules.ruleset import allowed
-from vmplan.planners.placement.joint_search import JointSearch, Seat
+from vmplan.planners.placement.joint_search import JointSearch, Seat, times_fitting
 from vmplan.planners.scorer import HostScorer
+from vmplan.planners.snapshot import Snapshot
 from vmplan.tenants.record import ApplicationRecord, Placeholder, task_group_of
 
 
@@ -26,7 +28,7 @@ class Seating:
     members: Sequence[VMRecord | None]
     """For each seat, the VM that it is for."""
 
-    @property
+    @functools.cached_property
     def size(self) -> Shape:
         return total(seat.record.shape for seat in self.seats)
 
@@ -82,21 +84,43 @@ def seating(scorer: HostScorer, app: ApplicationRecord, waiting: Sequence[VMReco
     # Where there are more VMs than placeholders, none may be left waiting for a leader.
     for record in sorted(waiting, key=lambda record: record.vm.id not in leaders):
         by_group.setdefault(task_group_of(record.vm, app.task_groups), deque()).append(record)
+    kind_of = scorer.feasibility.kind_of
     stand_ins = {name: app.stand_in(name) for name in app.task_groups}
+    kinds = {name: kind_of(record) for name, record in stand_ins.items()}
+    soft: dict[Hashable, bool] = {}
     masks = {name: allowed(snapshot.checks(r), hosts.schedulable) for name, r in stand_ins.items()}
     seats, members = [], []
     for placeholder in app.placeholders.values():
         group, host = placeholder.task_group, placeholder.host or placeholder.reserved
         member = by_group[group].popleft() if by_group.get(group) else None
-        record = stand_ins[group]
-        if member is not None:
-            record = member._replace(shape=greatest(record.shape, member.shape))
+        record, kind = stand_ins[group], kinds[group]
         hint = None if host is None else hosts.rows[host]
-        if hint is not None and placeholder.host and member and _is_choosy(scorer, member, hint):
-            hint = None
-        seats.append(Seat(record, hint, masks[group], group, app.task_groups[group].per_host))
+        if member is not None:
+            size, record = record.shape, member
+            if member.shape != size:
+                record = member._replace(shape=greatest(size, member.shape))
+            kind = kind_of(record)
+            if hint is not None and placeholder.host:
+                if kind not in soft:
+                    soft[kind] = any(not check.hard for check in snapshot.checks(member))
+                hint = None if soft[kind] or _is_choosy(scorer, member, hint) else hint
+        seats.append(Seat(record, hint, masks[group], group, app.task_groups[group].per_host, kind))
         members.append(member)
     return Seating(app, seats, members)
+
+
+def outgrows_the_hosts(snapshot: Snapshot, app: ApplicationRecord) -> bool:
+    """Whether the empty hosts cannot hold some task group. It needs no look at the members."""
+    hosts = snapshot.hosts
+    for name, count in Counter(p.task_group for p in app.placeholders.values()).items():
+        record = app.stand_in(name)
+        mask = allowed(snapshot.checks(record), hosts.fits(record.shape, hosts.usable))
+        if not mask.any():
+            return True
+        each = times_fitting(record.shape, hosts.usable)[mask]
+        if each.clip(0, app.task_groups[name].per_host or count).sum() < count:
+            return True
+    return False
 
 
 def never_fits(search: JointSearch, gang: Seating) -> str:
@@ -120,5 +144,4 @@ def never_fits(search: JointSearch, gang: Seating) -> str:
 def _is_choosy(scorer: HostScorer, member: VMRecord, row: int) -> bool:
     """Whether a member might like another host better than the one that its placeholder has."""
     distrusted = member.failed_on or (scorer.healthy is not None and not scorer.healthy[row])
-    soft = any(not check.hard for check in scorer.snapshot.checks(member))
-    return bool(distrusted or soft or member.vm.rank)
+    return bool(distrusted or member.vm.rank)
