@@ -9,6 +9,8 @@ expected, and otherwise for a trial.
 import math
 from collections.abc import Hashable, Iterator, Sequence
 
+import attrs
+
 from vmplan.cluster.record import Expiry, VMRecord
 from vmplan.cluster.resources import Shape, excess, total
 from vmplan.planners.placement.forecast import share_lacking
@@ -19,7 +21,7 @@ from vmplan.planners.proposal import Decision, GangHosts, deploy_gang
 from vmplan.planners.tenancy.gang_preemption import GangPreemption
 from vmplan.planners.tenancy.limits import Claimant, LimitReservations
 from vmplan.planners.tenancy.preemption import Preemption
-from vmplan.planners.tenancy.seating import Seating, outgrows_the_hosts, seating
+from vmplan.planners.tenancy.seating import Seating, outgrows_soft_gang, outgrows_the_hosts, seating
 from vmplan.tenants.record import ApplicationRecord
 from vmplan.tenants.snapshot import TenantSnapshot
 
@@ -59,6 +61,8 @@ class GangPlacer:
         limited = bool(excess(gang.size, held) and self._limits.refusing(app, gang.size))
         if not limited and (rows := self._find(gang, bool(held))) is not None:
             self._gathering.discard(app)
+            if outgrows_soft_gang(app, waiting):
+                gang = attrs.evolve(gang, members=[None] * len(rows))
             yield from self._start(gang, rows)
             app.whole = True
             return

@@ -109,6 +109,13 @@ def seating(scorer: HostScorer, app: ApplicationRecord, waiting: Sequence[VMReco
     return Seating(app, seats, members)
 
 
+def outgrows_soft_gang(app: ApplicationRecord, waiting: Sequence[VMRecord]) -> bool:
+    """Whether some placeholders are released once the gang is whole, before any VM can take one."""
+    if (gang := app.application.gang) is None or gang.hard:
+        return False
+    return any(task_group_of(r.vm, app.task_groups) and not app.task_group_for(r) for r in waiting)
+
+
 def outgrows_the_hosts(snapshot: Snapshot, app: ApplicationRecord) -> bool:
     """Whether the empty hosts cannot hold some task group. It needs no look at the members."""
     hosts = snapshot.hosts
