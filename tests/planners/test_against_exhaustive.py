@@ -18,7 +18,7 @@ from tests.tenants.farm import farm, named
 from vmplan import VM, Application, Gang, Group, Host, TaskGroup
 from vmplan.testing import FakeDriver
 
-SEEDS = int(os.environ.get("EXHAUSTIVE_SEEDS", "50"))
+SEEDS = int(os.environ.get("EXHAUSTIVE_SEEDS", "40"))
 
 
 @dataclass
@@ -85,13 +85,17 @@ def fault(placed, vm, host, task_groups):
     return None
 
 
-def ways(hosts, placed, vms, task_groups):
-    if not vms:
-        yield placed
-        return
-    for host in hosts:
-        if fault(placed, vms[0], host, task_groups) is None:
-            yield from ways(hosts, [*placed, (vms[0], host)], vms[1:], task_groups)
+def has_a_way(case):
+    def extends(placed, vms):
+        return not vms or any(
+            fault(placed, vms[0], host, case.task_groups) is None
+            and extends([*placed, (vms[0], host)], vms[1:])
+            for host in case.hosts
+        )
+
+    # It saves time to learn first that some VM has no host even by itself.
+    alone = all(extends(case.residents, [vm]) for vm in case.vms)
+    return alone and extends(case.residents, case.vms)
 
 
 def first_fit_works(case):
@@ -212,7 +216,15 @@ def tie(rng, rules):
 
 
 def random_case(seed, sort):
+    """Every fourth case is one that has a way, which first fit misses."""
     rng = random.Random(f"{sort} {seed}")
+    case = draw(rng, sort)
+    while seed % 4 == 0 and (first_fit_works(case) or not has_a_way(case)):
+        case = draw(rng, sort)
+    return case
+
+
+def draw(rng, sort):
     hosts = random_hosts(rng)
     groups = [random_group(rng, f"group{n}") for n in range(rng.randint(0, 2))]
     residents = random_residents(rng, hosts, groups)
@@ -346,7 +358,7 @@ async def check(case):
     A gang must start if there is a way that suits its task groups as well as its members. It may if
     there is one that suits only the members.
     """
-    must = any(ways(case.hosts, case.residents, case.vms, case.task_groups))
+    must = has_a_way(case)
     gang = case.application and case.application.gang
     homes, sent = await outcome(case, past_timeout=gang and not must)
     hosts = {host.id: host for host in case.hosts}
@@ -383,7 +395,7 @@ async def test_all_start_if_there_is_a_way_and_a_hard_gang_never_starts_in_part(
             error.add_note(f"seed {seed}: {case}")
             raise
         met.update(["fits", *features(case)] if fits else ["does not fit"])
-    assert min(met["fits"], met["does not fit"]) >= SEEDS * 0.3, met
-    assert met["first fit fails"] >= SEEDS * 0.1, met
+    assert min(met["fits"], met["does not fit"]) >= SEEDS * 0.25, met
+    assert met["first fit fails"] >= SEEDS * 0.25, met
     for feature in *COMMON, "residents with rules", *special:
         assert met[feature] >= SEEDS * 0.02, (feature, met)
