@@ -254,3 +254,25 @@ async def test_trials_give_way_when_the_idle_room_is_needed_where_room_is_expect
 def test_the_share_that_may_be_held_idle_is_at_most_one():
     with pytest.raises(InputError, match="reserve_share is a share, from 0 to 1, not 10"):
         Tuning(reserve_share=10)
+
+
+async def test_large_requests_that_keep_giving_up_do_not_close_a_host_between_them():
+    async with cloud(FakeDriver(), {"h1": 8}, running={"h1": [vm("fixture")]}) as c:
+        await until(1000)
+        for n in range(4):
+            await c.request([vm(f"big{n}", 8, deadline=250)])
+            await until(now() + 100)
+            if n == 1:
+                await c.request([vm("small")])
+        assert homes(c)["small"] == "h1"
+
+
+async def test_a_leader_waits_for_the_host_where_its_follower_can_expect_room_too():
+    running = {"h1": [vm("fixture", 5)], "h2": [vm("job", 8, ttl=1200)]}
+    async with cloud(FakeDriver(), {"h1": 8, "h2": 8}, running=running) as c:
+        await until(1000)
+        await c.request([vm("leader", 1), vm("follower", 4, beside=["leader"])])
+        await until(1100)
+        assert "it is tied to follower, and they do not all fit there" in str(c.explain("leader"))
+        await until(1210)
+        assert homes(c) == {"fixture": "h1", "follower": "h2", "leader": "h2"}

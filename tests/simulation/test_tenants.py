@@ -101,3 +101,19 @@ def test_a_preempted_vm_is_told_and_each_queues_share_follows(scenario):
     assert a.usage["cpu"] == [8] * 50 + [4] * 40 + [8] * 10
     assert a.share == [1] * 50 + [0.5] * 40 + [1] * 10
     assert b.share == [0] * 50 + [0.75] * 40 + [0] * 10
+
+
+def test_a_run_outlasts_a_reservation_that_is_renewed_for_hours(scenario):
+    case = scenario(
+        """
+        hosts = [{ resources = { cpu = 2000 } }]
+        queues = [{ name = "q", maximum.cpu = 1000 }]
+        applications = [{ id = "a", queue = "q" }]
+        vms = [
+          { application = "a", resources.cpu = 995 },
+          { application = "a", resources.cpu = 50, at = 60 },
+          { application = "a", resources.cpu = 1, at = 120 },
+        ]
+        """
+    )
+    assert started(simulate(case))[1:] == [None, pytest.approx(86_400, abs=600)]

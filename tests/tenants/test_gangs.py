@@ -231,18 +231,21 @@ async def test_placeholders_are_seen_by_the_planner_after_the_hosts_change():
         assert where(c, "other") == ("running", "h2")
 
 
-async def test_only_one_gang_gathers_room_at_a_time():
+@pytest.mark.parametrize(("priority", "first"), [(0, "z"), (9, "b")])
+async def test_one_gang_gathers_at_a_time_by_priority_and_then_by_age(priority, first):
     blockers = {f"h{i}": [vm(f"x{i}", 4)] for i in range(3)}
     async with farm(FakeDriver(), dict.fromkeys(blockers, 4), running=blockers) as c:
-        for name in "ab":
-            await c.add_application(gang(name, 3, 4))
-            await c.request(members(name, 3, 4))
+        for name in "zb":
+            await c.add_application(gang(name, 2, 4))
+            await c.request(members(name, 2, 4))
+        await c.idle()
+        await c.update([member("b.0", 4, priority=priority)])
         await c.release(["x0"])
         await c.idle()
-        await c.update([member("b.0", 4, priority=9)])
+        assert [each.vm for each in c.status().reservations] == [f"gang {first}"] * 2
         await c.release(["x1"])
         await c.idle()
-        assert (used(c, application="a"), used(c, application="b")) == (8, 0)
+        assert used(c, application=first) == 8
 
 
 async def test_task_groups_keep_their_labels_and_spread_and_the_choosiest_goes_first():

@@ -54,3 +54,22 @@ async def test_room_is_not_lent_while_a_queue_waits_to_take_it_back():
         await c.request([owned("a.0", 1, 1), owned("b.0", 1, 1)])
         await until(200)
         assert [action.vm for action in driver.sent] == ["b.0"]
+
+
+@pytest.mark.parametrize(
+    ("b", "time", "why"),
+    [
+        ({}, 60, "it preempts nobody: queue b is owed nothing"),
+        ({"gpu": 1}, 10, "queue b is short of its guarantee of gpu, so it may preempt in 20s"),
+        ({"gpu": 1}, 60, "but no VMs that may be evicted make room for it"),
+    ],
+)
+async def test_explain_says_why_a_request_has_not_preempted(b, time, why):
+    queues = [Queue("a", guarantee={"gpu": 2}), Queue("b", guarantee=b, preempt=True)]
+    async with farm(FakeDriver(), {}, "ab", queues=queues) as c:
+        await c.add_hosts([Host("h1", {"cpu": 8, "gpu": 2})])
+        await c.adopt([owned("a.0", 1, 2)], host="h1")
+        await c.request([owned("b.0", 1, 1)])
+        await until(time)
+        last = c.explain("b.0").reasons[-1]
+        assert (last.kind, why in last.message) == ("preemption", True)

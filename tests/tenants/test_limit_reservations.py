@@ -132,3 +132,34 @@ async def test_a_trial_that_holds_little_of_its_limit_lasts_a_day(used, seconds)
             time += 300
             await c.idle()
         assert time - began == seconds
+
+
+async def test_nor_does_a_user_who_is_over_both():
+    queues, quotas = [Queue("q", maximum=memory(8))], [Quota(user="a", resources=memory(6))]
+    apps = [Application(name, user=name, queue="q") for name in "ab"]
+    running = {"h1": [member("a.0", 4)]}
+    async with farm(
+        FakeDriver(), {"h1": 64}, apps, running=running, queues=queues, quotas=quotas
+    ) as c:
+        await c.request([member("a.big", 6)])
+        await until(3)
+        await c.request([member("b.0", 4)])
+        await settle()
+        assert homes(c)["b.0"] == "h1"
+
+
+async def test_what_one_large_vm_leaves_over_goes_to_the_next_and_not_to_a_small_one():
+    async with limited(FakeDriver(), [member("a.0", 4)]) as c:
+        await c.request([*members("b", 2, 3), member("b.small")])
+        await until(3)
+        await c.release(["a.0"])
+        await c.idle()
+        assert homes(c) == {"b.0": "h1", "b.1": None, "b.small": None}
+
+
+async def test_a_vm_that_is_larger_than_its_limit_is_told_so():
+    async with limited(FakeDriver(), []) as c:
+        await c.request([member("b.big", 5)])
+        assert c.explain("b.big").causes == [
+            "it cannot start until the limit of queue p.q is raised"
+        ]

@@ -173,3 +173,76 @@ async def test_a_member_that_loses_its_host_has_first_claim_on_room(quota):
         await c.undrain(lost)
         await c.idle()
         assert (homes(c)["g.1"], homes(c)["old.0"]) == (lost, None)
+
+
+@pytest.mark.parametrize(
+    ("other", "starts"),
+    [
+        (vm("x", 4), False),
+        (vm("x", 4, priority=1), True),
+        (vm("x", 4, ttl=500), True),
+        (vm("x", 4, ttl=1500), False),
+        (member("b.x", 4), True),
+    ],
+    ids=["an equal", "a higher priority", "a short ttl", "a long ttl", "a guarantee"],
+)
+async def test_the_room_that_a_gang_has_gathered_yields_to(other, starts):
+    blocker = {"h1": [vm("nobodys", 4, ttl=1000)]}
+    async with farm(FakeDriver(), THREE, "b", running=blocker, queues=queues()) as c:
+        await start(c, "g", 3, 4, queue="a", timeout=2000)
+        assert placeholders(c, "g") == {"held": 2, "pending": 1}
+        await c.request([other])
+        await until(10)
+        assert (homes(c)[other.id] is not None) is starts
+        assert f"has room for {1 if starts else 2} of 3" in c.explain("g.0").summary
+
+
+async def test_a_gang_holds_no_hosts_for_a_ttl_that_is_hours_away():
+    async with farm(FakeDriver(), THREE, running={"h1": [vm("x", 1, ttl=72_000)]}) as c:
+        await start(c, "g", 3, 4, timeout=86_400)
+        await c.request([vm("late", 4)])
+        assert ((await c.wait_for("late")).state, now()) == ("running", pytest.approx(300, abs=1))
+
+
+async def test_gangs_that_want_different_hosts_gather_side_by_side():
+    async with farm(
+        FakeDriver(), {"h1": 4, "h2": 4}, running={"h1": [vm("x")], "h2": [vm("y")]}
+    ) as c:
+        for name, pin in ("g", "h1"), ("k", "h2"):
+            await c.add_application(gang(name, 2, 2))
+            await c.request(members(name, 2, 2, pin=pin))
+        await c.idle()
+        assert [each.reserved_for for each in c.hosts()] == [["gang g"], ["gang k"]]
+
+
+async def test_a_member_that_cannot_be_stopped_costs_the_others_one_restart_at_most():
+    driver = FakeDriver(5)
+    async with farm(driver, THREE, "b", queues=queues()) as c:
+        await start(c, "g", 3, 4, queue="a")
+        driver.failing["g.1"] = "it hangs"
+        await c.request([member("b.0", 4, hosts=[homes(c)["g.1"]])])
+        await until(1000)
+        stops = named(driver, "poweroff")
+        assert (stops.count("g.0"), stops.count("g.1") > 5, running(c, "g")) == (1, True, 3)
+
+
+async def test_a_preemption_that_is_called_off_midway_still_restarts_the_gang_whole():
+    driver = FakeDriver(5)
+    async with farm(driver, {"h1": 3}, "b", queues=queues()) as c:
+        await start(c, "g", 3, 1, queue="a")
+        await c.request([member("b.0", 3)])
+        while not named(driver, "poweroff"):
+            await until(now() + 1)
+        await c.release(["b.0"])
+        await until(300)
+        assert (sorted(named(driver, "terminate")), running(c, "g")) == (["g.0", "g.1", "g.2"], 3)
+
+
+async def test_a_hard_gang_that_runs_without_a_member_says_so():
+    async with farm(FakeDriver(failing={"g.1": "no image"}), THREE) as c:
+        await start(c, "g", 2, 4)
+        await c.wait_for("g.1")
+        assert c.status().alerts == {"gang g": "it runs without g.1 (parked)"}
+        assert c.application("g").detail == "it runs without g.1 (parked)"
+        await c.release(["g.1"])
+        assert c.status().alerts == {}

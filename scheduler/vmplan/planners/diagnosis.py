@@ -24,8 +24,9 @@ from vmplan.values import some, span
 
 WaitKind = Literal[
     RuleKind, "approval", "backoff", "breach", "convoy", "dependency", "filter", "gang", "history",
-    "image", "no_hosts", "parked", "paused", "quota", "released", "reservation", "reserved",
-    "resource", "room", "slot", "turn", "unreachable", "unreserved", "unsupported", "veto",
+    "image", "no_hosts", "parked", "paused", "preemption", "quota", "released", "reservation",
+    "reserved", "resource", "room", "slot", "turn", "unreachable", "unreserved", "unsupported",
+    "veto",
 ]  # fmt: skip
 
 

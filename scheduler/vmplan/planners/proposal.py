@@ -96,12 +96,16 @@ def _migrations(moves: Iterable[Migration]) -> list[Action]:
     return [trusted(Operation.MIGRATE, r.vm.id, host, r.host, after) for r, host, after in moves]
 
 
-def _evictions(victims: Iterable[VMRecord], power_off: bool) -> Iterable[Action]:
-    for victim in victims:
+def _evictions(victims: Sequence[VMRecord], power_off: bool) -> Iterable[Action]:
+    """A victim that has failed an action goes first. If it fails again, no other has been hurt."""
+    doubtful = tuple(victim.vm.id for victim in victims if victim.retry_at)
+    for victim in sorted(victims, key=lambda victim: not victim.retry_at):
+        vm, host, after = victim.vm.id, victim.host or "", () if victim.retry_at else doubtful
         if victim.state is VMState.RUNNING and power_off:
-            yield trusted(Operation.POWEROFF, victim.vm.id, victim.host or "")
+            yield trusted(Operation.POWEROFF, vm, host, None, after)
+            after = ()
         # A VM that is merely off would keep its capacity.
-        yield trusted(Operation.TERMINATE, victim.vm.id, victim.host or "")
+        yield trusted(Operation.TERMINATE, vm, host, None, after)
 
 
 class Unplaced(NamedTuple):

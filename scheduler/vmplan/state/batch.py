@@ -1,5 +1,6 @@
 """What the writer does with the state at the end of each batch of commands and results."""
 
+from vmplan.cluster.record import VMRecord, VMState
 from vmplan.cluster.wakeups import Wake
 from vmplan.plan.action import Action, Operation
 from vmplan.plan.states import CANCELLED, READY
@@ -62,5 +63,19 @@ def _spare_victims(state: State, now: float) -> None:
             if (victim := state.inventory.vms.get(earlier.action.vm)) is None:
                 continue
             first = state.chain(victim.vm.id)[0].action
-            if victim.evicting and first.operation is Operation.POWEROFF:
+            untouched = victim.evicting and first.operation is Operation.POWEROFF
+            if untouched and not _gang_is_broken(state, victim):
                 ledger.cancel(first.id, now, f"{deploy} was cancelled")
+
+
+def _gang_is_broken(state: State, victim: VMRecord) -> bool:
+    """Whether a victim's gang has lost a member to the preemption, and so must go whole."""
+    if (app := state.tenants.of(victim.vm)) is None or app.application.gang is None:
+        return False
+    for member in (state.inventory.vms[vm] for vm in app.vms):
+        sent = any(entry.sends for entry in state.chain(member.vm.id))
+        if member.evicting and (sent or member.state is VMState.OFF):
+            return True
+        if member.state is VMState.WAITING and member.was_preempted:
+            return True
+    return False

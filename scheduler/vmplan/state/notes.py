@@ -79,18 +79,7 @@ def _unplaced(state: State, note: Unplaced, now: float) -> None:
         return  # The host's change has woken the scheduler.
     if not _amend(state, seen, note.applied_to) or note.host or note.limit or not note.expiry:
         return
-    if seen.reserved in hosts:
-        until = now + state.settings.tuning.reserve_for
-        state.inventory.set_status(seen.reserved, unreserved_until=until)
-    elif app := state.tenants.of(seen.vm):
-        _rest(state, app, seen.reserved_limit, now)
-
-
-def _rest(state: State, app: ApplicationRecord, limit: str, now: float) -> None:
-    """After a reservation has lapsed, others get the room before the next one is tried."""
-    for account in app.accounts:
-        if str(account.key) == limit:
-            account.unreserved_until = now + state.settings.tuning.reserve_for
+    state.rest_after(seen, now + state.settings.tuning.reserve_for)
 
 
 def _place_gang(state: State, note: GangHosts, now: float) -> None:
@@ -102,7 +91,7 @@ def _place_gang(state: State, note: GangHosts, now: float) -> None:
     for index, placeholder in note.placeholders.items():
         state.tenants.set_placeholder(app, index, placeholder)
     if note.expiry.lapses > app.lapses and not note.limit:
-        _rest(state, app, app.reserved_limit, now)
+        state.tenants.rest_limit(app, app.reserved_limit, now + state.settings.tuning.reserve_for)
     state.tenants.set_reservation(app, note.limit, note.expiry)
     state.progress.settle(now)  # If the gang is whole now, its deploys follow.
 

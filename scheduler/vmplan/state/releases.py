@@ -12,6 +12,7 @@ def release(state: State, vm_id: str, reason: str, now: float) -> bool:
     record = state.inventory.vms.get(vm_id)
     if record is None or record.released:
         return False
+    state.rest_after(record, record.reserved_until)
     record = record._replace(released=True, release_reason=reason, restarting=False)
     state.inventory.put(record._replace(failures=0, retry_at=0))
     for other in reversed(state.chain(vm_id)):

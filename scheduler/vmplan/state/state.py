@@ -140,6 +140,13 @@ class State:
         found = VMEvent.FOUND_RUNNING if state is VMState.RUNNING else VMEvent.FOUND_OFF
         self.inventory.put_observed(record.after(found, now, reason, host=host, seen_at=now))
 
+    def rest_after(self, record: VMRecord, until: float) -> None:
+        """A VM's reservation has come to nothing, so its host or limit rests from trials."""
+        if record.reserved in self.inventory.hosts:
+            self.inventory.set_status(record.reserved, unreserved_until=until)
+        elif record.reserved_limit and (app := self.tenants.of(record.vm)):
+            self.tenants.rest_limit(app, record.reserved_limit, until)
+
     def meant_to_run(self, vm_id: str) -> bool:
         """Whether a VM would run once its approved actions, and any restart, had succeeded."""
         record = self.inventory.vms[vm_id]

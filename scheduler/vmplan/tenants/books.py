@@ -10,7 +10,7 @@ from typing import NamedTuple
 from vmplan.cluster.host_registry import mark
 from vmplan.cluster.inventory import Inventory
 from vmplan.cluster.record import RESIDENT, Expiry, VMRecord, VMState
-from vmplan.cluster.resources import describe, total
+from vmplan.cluster.resources import Shape, describe, total
 from vmplan.cluster.rules.rule import Moment
 from vmplan.cluster.vm import VM
 from vmplan.cluster.wakeups import Wake
@@ -166,6 +166,22 @@ class Tenants:
         app = self.of(vm)
         return self.tree.priority(app.application.queue, vm.priority) if app else vm.priority
 
+    def gang_room(self, app: ApplicationRecord) -> int:
+        """How many of a gang's placeholders have a host, or fit on the one that they reserve."""
+        hosts, taken, count = self._inventory.hosts, dict[str, Shape](), app.held
+        for placeholder in app.placeholders.values():
+            if (host := placeholder.reserved) is not None:
+                size = total([taken.get(host, ()), app.size_of(placeholder)])
+                if hosts[host].holds(size):
+                    taken[host], count = size, count + 1
+        return count
+
+    def rest_limit(self, app: ApplicationRecord, limit: str, until: float) -> None:
+        """After a reservation has failed, others get the room before the next one is tried."""
+        for account in app.accounts:
+            if str(account.key) == limit:
+                account.unreserved_until = until
+
     def gang_priority(self, app: ApplicationRecord) -> int:
         """That of its most urgent waiting VM, before its queues add theirs."""
         return max((record.vm.priority for record in self.waiting_vms(app)), default=0)
@@ -234,7 +250,7 @@ class Tenants:
         mark(app.vms, vm, new is not None)
         mark(app.waiting, vm, new is not None and new.state is VMState.WAITING)
         app.evicting += bool(new and new.evicting) - bool(old and old.evicting)
-        if old is not None and old.reserves and not (new and new.reserves):
+        if old and old.reserves and not (new and new.reserves and _same_limit(old, new)):
             self._usage_fell(app)
         if old is not None and old.host is not None:
             app.placed -= 1
@@ -339,6 +355,10 @@ def _check_leaf(tree: Tree, queue: str) -> None:
         raise NotFound(f"there is no queue {queue}; applications can go in {leaves}")
     if below := tree.children[queue]:
         raise Conflict(f"queue {queue} is not a leaf: it holds {some(below)}")
+
+
+def _same_limit(old: VMRecord, new: VMRecord) -> bool:
+    return old.reserved_limit == new.reserved_limit
 
 
 def _charge(record: VMRecord | None) -> Charge:

@@ -7,16 +7,24 @@ lifetime of a stream of VMs, a request in the end outwaits it. A VM that never e
 """
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Iterable, Mapping
+
+import numpy as np
 
 from vmplan.backoff import backoff
 from vmplan.cluster.record import Expiry, VMRecord, VMState
 from vmplan.cluster.resources import Shape, excess
 from vmplan.planners.feasibility import Feasibility
+from vmplan.planners.placement.ties import Room
 
 Lack = Mapping[str, float]
 """By resource, what is missing. Amounts that are not positive are ignored."""
+Shortage = tuple[Iterable[VMRecord], Lack]
+"""The VMs on a host or under a limit, and what their ends must free."""
+Gap = Callable[[], float]
+"""Says until when some reserved room would stay idle anyway, as far as anyone knows."""
 
 _DAY = 86_400.0
 """A `ttl` that ends within this time is waited for."""
@@ -75,18 +83,36 @@ class Forecast:
     def looked_in_vain(self, count: int) -> None:
         self._looked_at_in_vain += count
 
-    def time_left(self, record: VMRecord, since: float) -> float:
+    def time_left(self, record: VMRecord, since: float, horizon: float = _DAY) -> float:
         """Seconds until a VM should end. Infinite if a request cannot expect that."""
         patience, known = max(self.period, (self._now - since) / 2), self._known_left(record)
         age = 0 if record.started_at is None else self._now - record.started_at
         if age < patience:
             return max(age, _GUESS) if known == math.inf else known
-        return known if known <= max(patience, _DAY) else math.inf
+        return known if known <= max(patience, horizon) else math.inf
 
-    def gap_until(self, vms: list[VMRecord], lack: Lack, expiry: Expiry) -> float:
-        """Until when reserved room would stay idle anyway, as far as anyone knows."""
-        wait = _time_to_free(((self._known_left(vm), vm) for vm in vms), lack)
-        return expiry.until if wait == math.inf else self._now + wait
+    def gap(self, needs: Callable[[], Iterable[Shortage]], expiry: Expiry) -> Gap:
+        """The gap of a request that waits for several shortages to end. It is found on demand."""
+
+        def until(vms: Iterable[VMRecord], lack: Lack) -> float:
+            wait = _time_to_free(((self._known_left(vm), vm) for vm in vms), lack)
+            return expiry.until if wait == math.inf else self._now + wait
+
+        return functools.cache(lambda: max(itertools.starmap(until, needs()), default=self._now))
+
+    def gap_on(self, lacks: Mapping[int, Lack], expiry: Expiry) -> Gap:
+        return self.gap(lambda: ((self.on_host(row), lacks[row]) for row in lacks), expiry)
+
+    def room_coming(self, rows: Iterable[int], since: float, horizon: float = _DAY) -> Room:
+        """What the VMs that a request can expect to end will free on some hosts."""
+        room = {name: np.zeros(len(free)) for name, free in self._snapshot.hosts.free.items()}
+        for row in rows:
+            for record in self.on_host(row):
+                if self.time_left(record, since, horizon) < math.inf:
+                    for name, units in record.shape:
+                        if name in room:
+                            room[name][row] += units
+        return room
 
     def end_if_started(self, record: VMRecord, delay: float = 0) -> float:
         """When a waiting VM would end at the latest, if it were sent after `delay`."""

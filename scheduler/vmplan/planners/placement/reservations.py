@@ -12,7 +12,6 @@ import functools
 import math
 from collections import Counter
 from collections.abc import Hashable
-from typing import NamedTuple
 
 import numpy as np
 
@@ -22,7 +21,7 @@ from vmplan.cluster.resources import Shape
 from vmplan.cluster.rules.rule import Check
 from vmplan.cluster.rules.ruleset import allowed
 from vmplan.planners.feasibility import Feasibility
-from vmplan.planners.placement.forecast import Forecast, Lack, share_lacking
+from vmplan.planners.placement.forecast import Forecast, Gap, Lack, share_lacking
 from vmplan.planners.placement.idle_room import IdleRoom
 from vmplan.planners.policy import Veto
 from vmplan.planners.proposal import Unplaced
@@ -35,12 +34,6 @@ _AFTER_REFUSAL = 3600
 """How long a VM reserves nothing after its back end refused it for nobody's fault."""
 
 
-class _Booked(NamedTuple):
-    shape: Shape
-    lack: Lack
-    expiry: Expiry
-
-
 class Reservations:
     def __init__(self, feasibility: Feasibility) -> None:
         self.forecast = Forecast(feasibility)
@@ -50,9 +43,10 @@ class Reservations:
         self._now = feasibility.now
         self.held = hosts.only(())
         """The hosts on which this cycle has booked a reservation so far."""
-        self.holders: set[str] = set()
+        self.holders: dict[str, Gap] = {}
         """The VMs for which it has."""
-        self.booked: dict[int, list[_Booked]] = {}
+        self.booked: dict[str, Floats] = {}
+        """The room that it has booked."""
         self._priorities = np.full(len(hosts.ids), -np.inf)
         """Of the reservation that each host had when the cycle began."""
         self._since = np.full(len(hosts.ids), np.inf)
@@ -62,7 +56,7 @@ class Reservations:
             self._since[row] = min(self._since[row], room.since)
         self._reserved = {room.host for room in snapshot.reserved}
         self._counts: Counter[Hashable] = Counter()
-        self._gaps: dict[int, float] = {}
+        self._gaps: dict[int, list[Gap]] = {}
         self._lacks: dict[str, Lack] = {}
         """What each reserving VM lacks on its host, apart from other reservations."""
         self._idle: IdleRoom | None = None
@@ -140,30 +134,24 @@ class Reservations:
         if self._idle is not None:
             self._idle.remove(record.vm.id)
 
-    def book(self, row: int, shape: Shape, expiry: Expiry) -> None:
+    def book(self, row: int, shape: Shape, gap: Gap) -> None:
         """Keep room on a host from the requests that come later in this cycle."""
-        lack = self.forecast.lack_on(row, shape)
-        self.booked.setdefault(row, []).append(_Booked(shape, lack, expiry))
         self._hosts.hold(row, shape)
         self.held[row] = True
-        self._gaps.pop(row, None)
-
-    def booked_room(self) -> dict[str, Floats]:
-        room = {name: np.zeros(len(free)) for name, free in self._hosts.free.items()}
-        for row, bookings in self.booked.items():
-            for name, units in (pair for each in bookings for pair in each.shape):
-                room[name][row] += units
-        return room
+        self._gaps.setdefault(row, []).append(gap)
+        for name, units in shape:
+            self.booked.setdefault(name, np.zeros(len(self.held)))[row] += units
 
     def gaps(self, record: VMRecord) -> Mask:
         """The hosts where a VM fits into reserved room, and its `ttl` ends before that is due."""
-        hosts, forecast = self._hosts, self.forecast
-        room = {name: hosts.free[name] + more for name, more in self.booked_room().items()}
+        hosts = self._hosts
+        room = {name: free + self.booked.get(name, 0) for name, free in hosts.free.items()}
         mask = self.held & hosts.fits(record.shape, room)
         if mask.any():
             delays = self._snapshot.starts.delays(record.vm.image)
             for row in np.flatnonzero(mask).tolist():
-                mask[row] = forecast.end_if_started(record, delays.item(row)) <= self._gap(row)
+                ends_at = self.forecast.end_if_started(record, delays.item(row))
+                mask[row] = all(ends_at <= gap() for gap in self._gaps[row])
         return mask
 
     def next_chance(self, record: VMRecord) -> float:
@@ -173,16 +161,10 @@ class Reservations:
         times = self._next_reservable_at, record.reserved_until, self._snapshot.work.survey_at
         return min((time for time in times if time > self._now), default=math.inf)
 
-    def _gap(self, row: int) -> float:
-        if row not in self._gaps:
-            vms = self.forecast.on_host(row)
-            ends = (self.forecast.gap_until(vms, lack, e) for _, lack, e in self.booked[row])
-            self._gaps[row] = min(ends)
-        return self._gaps[row]
-
     def _take(self, record: VMRecord, row: int, expiry: Expiry) -> Unplaced:
-        self.book(row, record.shape, expiry)
-        self.holders.add(record.vm.id)
+        gap = self.forecast.gap_on({row: self.forecast.lack_on(row, record.shape)}, expiry)
+        self.book(row, record.shape, gap)
+        self.holders[record.vm.id] = gap
         self._counts[self._kind(record)] += 1
         return Unplaced(record, host=self._hosts.ids[row], expiry=expiry)
 

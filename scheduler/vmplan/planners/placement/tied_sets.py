@@ -4,31 +4,38 @@ If they do not all fit now, they start one by one, but only where the others cou
 that are beside each other in a ring start together or not at all.
 """
 
+import functools
 from collections.abc import Hashable, Iterator
+
+import numpy as np
 
 from vmplan.cluster.columns import Mask
 from vmplan.cluster.record import VMRecord, VMState
+from vmplan.cluster.resources import total
 from vmplan.cluster.rules.affinity import Beside, KeepTogether, ring_of
 from vmplan.cluster.rules.affinity_index import GROUP
 from vmplan.cluster.rules.rule import Blame, Check, EasedBy
 from vmplan.cluster.rules.terms import BESIDE
 from vmplan.planners.feasibility import Feasibility
+from vmplan.planners.placement.forecast import Forecast
 from vmplan.planners.placement.joint_search import JointSearch, Seat
 from vmplan.planners.placement.ties import narrowed
 from vmplan.planners.scorer import HostScorer
 from vmplan.values import some
 
 MAX_SEARCHED = 1_000
+_HOSTS_TO_FORECAST = 32
 
 
 class TiedSets:
     def __init__(self, feasibility: Feasibility, search: JointSearch | None = None) -> None:
         self._search = search or JointSearch(HostScorer(feasibility, "spread"), effort=0)
         self._feasibility = feasibility
+        self._forecast = Forecast(feasibility)
         self._snapshot = feasibility.snapshot
         self._sets: dict[str, list[VMRecord]] = {}
         self._hosts: dict[str, Mask] = {}
-        """For each VM of a set, where it could be with the others if no other VM ran."""
+        """For each VM of a set, where it could be with the others once other VMs have left."""
         self._rows: dict[str, int | None] = {}
         self._found: list[str] = []
         self._rings: dict[str, list[VMRecord]] = {}
@@ -165,4 +172,17 @@ class TiedSets:
         # One that can run nowhere has no say.
         members = [member for member in members if masks[member.vm.id].any()]
         fewer = narrowed(hosts, members, [masks[r.vm.id] for r in members], hosts.usable)
+        if members and not all(mask.any() for mask in narrowed(hosts, members, fewer, hosts.free)):
+            fewer = self._where_room_is_expected(members, fewer)
         return masks | {member.vm.id: mask for member, mask in zip(members, fewer, strict=True)}
+
+    def _where_room_is_expected(self, members: list[VMRecord], masks: list[Mask]) -> list[Mask]:
+        """Only the places whose VMs are expected to make room for all, if there are such."""
+        hosts = self._snapshot.hosts
+        rows = np.flatnonzero(functools.reduce(np.logical_or, {id(m): m for m in masks}.values()))
+        shortfall = hosts.shortfall(total(member.shape for member in members))[rows]
+        nearest = rows[np.argsort(shortfall, kind="stable")[:_HOSTS_TO_FORECAST]].tolist()
+        coming = self._forecast.room_coming(nearest, min(r.waiting_since for r in members))
+        room = {name: free + coming[name] for name, free in hosts.free.items()}
+        expected = narrowed(hosts, members, masks, room)
+        return expected if all(mask.any() for mask in expected) else masks

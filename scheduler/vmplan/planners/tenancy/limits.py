@@ -12,8 +12,8 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from vmplan.cluster.record import Expiry, VMRecord
-from vmplan.cluster.resources import Shape
-from vmplan.planners.placement.forecast import Forecast, Lack, share_lacking
+from vmplan.cluster.resources import Shape, total
+from vmplan.planners.placement.forecast import Forecast, Gap, Lack, share_lacking
 from vmplan.planners.snapshot import Snapshot
 from vmplan.tenants.accounts import Account, Key
 from vmplan.tenants.record import ApplicationRecord
@@ -48,6 +48,20 @@ def lack_under(account: Account, shape: Shape) -> Lack:
     return {name: used[name] + units - most[name] for name, units in shape if name in most}
 
 
+def first_full(app: ApplicationRecord, shape: Shape) -> Account | None:
+    return next((a for a in limited_accounts(app) if a.why_over_limit(shape, False)), None)
+
+
+def exceeded_for_good(app: ApplicationRecord, shape: Shape) -> Account | None:
+    """An account whose whole limit is too small for a request."""
+    return next((a for a in app.accounts for r, n in shape if n > a.maximum.get(r, n)), None)
+
+
+def _holds_little(account: Account, lack: Lack) -> bool:
+    most, used = account.maximum, account.assumed
+    return all(most[r] - used[r] <= most[r] * _LITTLE for r, units in lack.items() if units > 0)
+
+
 def held_accounts(app: ApplicationRecord, limit: str) -> list[Account]:
     """The accounts in which a reservation holds room: up to its `limit`, or with none, all."""
     accounts = limited_accounts(app)
@@ -65,20 +79,20 @@ class LimitReservations:
         self._now = now
         self._held: dict[Key, Counter[str]] = {}
         """What this cycle has booked so far."""
-        self._lacks: dict[Key, list[tuple[Lack, Expiry]]] = {}
-        self._gaps: dict[Key, float] = {}
+        self._gaps: dict[Key, list[Gap]] = {}
         self._taken: set[Key] = set()
         """The accounts whose one reservation this cycle has booked."""
         self._priorities: dict[str, tuple[int, int]] = {}
         """Of the reservation that each account had when the cycle began."""
         for record in snapshot.reserving:
-            if record.reserved_limit and (app := tenants.of(record)):
-                self._priorities[record.reserved_limit] = self._rank(app, record.vm.priority)
+            if app := tenants.of(record):
+                self._note(app, record.reserved_limit, record.shape, record.vm.priority)
         self._applications: dict[Key, set[str]] = {}
 
     def note_gang(self, app: ApplicationRecord, priority: int) -> None:
         if app.reserved_limit:
-            self._priorities[app.reserved_limit] = self._rank(app, priority)
+            size = total(map(app.size_of, app.placeholders.values()))
+            self._note(app, app.reserved_limit, size, priority)
 
     def refusing(
         self, app: ApplicationRecord, shape: Shape, ends_at: float = math.inf
@@ -94,72 +108,70 @@ class LimitReservations:
 
     def is_taken(self, app: ApplicationRecord, shape: Shape, priority: int) -> bool:
         """Whether a request cannot reserve, since one that is no less urgent has."""
-        rank = self._rank(app, priority)
-        return any(
-            account.key in self._taken or self._priorities.get(str(account.key), ()) >= rank
-            for account in limited_accounts(app)
-            if account.why_over_limit(shape, False)
-        )
+        if (account := first_full(app, shape)) is None:
+            return False
+        holder = self._priorities.get(str(account.key), ())
+        return account.key in self._taken or holder >= self._rank(app, priority)
 
     def reserve(self, claimant: Claimant) -> tuple[str, Expiry] | None:
         """Keep or make a reservation. An empty limit with an expiry means that it has run out."""
         app, shape, forecast = claimant.app, claimant.shape, self._forecast
-        accounts = limited_accounts(app)
-        never = any(units > a.maximum.get(name, units) for a in accounts for name, units in shape)
-        if never or app.why_over_limit(()):
+        if exceeded_for_good(app, shape) or app.why_over_limit(()):
             return None
-        full = [account for account in accounts if account.why_over_limit(shape, False)]
-        if any(account.key in self._taken for account in full):
-            return None
-        lack = sum(share_lacking(shape, lack_under(account, shape)) for account in full)
+        account = first_full(app, shape)
+        if account is None or account.key in self._taken:
+            return self._keep(claimant, account)
+        lack = lack_under(account, shape)
+        share = share_lacking(shape, lack)
 
         def expected() -> bool:
-            since = claimant.since
-            return all(forecast.expects(self._vms_in(a), lack_under(a, shape), since) for a in full)
+            return forecast.expects(self._vms_in(account), lack, claimant.since)
 
         def worthwhile() -> bool:
-            cheap = forecast.within_a_day(claimant.expiry) and all(map(holds_little, full))
-            return bool(full) and (cheap or expected())
-
-        def holds_little(account: Account) -> bool:
-            most, used = account.maximum, account.assumed
-            lacking = (name for name, units in lack_under(account, shape).items() if units > 0)
-            return all(most[name] - used[name] <= most[name] * _LITTLE for name in lacking)
+            cheap = _holds_little(account, lack) and forecast.within_a_day(claimant.expiry)
+            return cheap or expected()
 
         if claimant.limit:
-            if (expiry := forecast.extended(claimant.expiry, lack, worthwhile)) is None:
+            if (expiry := forecast.extended(claimant.expiry, share, worthwhile)) is None:
                 return "", forecast.lapsed(claimant.expiry)
-        elif not (full and forecast.may_survey) or self.is_taken(app, shape, claimant.priority):
+        elif not forecast.may_survey or self.is_taken(app, shape, claimant.priority):
             return None
+        elif (claimant.may_try and account.unreserved_until <= self._now) or expected():
+            expiry = forecast.begun(claimant.expiry, share)
         else:
-            rested = all(account.unreserved_until <= self._now for account in full)
-            if not ((claimant.may_try and rested) or expected()):
-                forecast.looked_in_vain(len(self._snapshot.vms))
-                return None
-            expiry = forecast.begun(claimant.expiry, lack)
-        limit = str(full[-1].key) if full else claimant.limit
-        self._taken.update(account.key for account in full)
-        self.book(app, shape, expiry, limit)
-        return limit, expiry
+            forecast.looked_in_vain(len(self._snapshot.vms))
+            return None
+        self._taken.add(account.key)
+        gap = forecast.gap(lambda: [(self._vms_in(account), lack)], expiry)
+        self.book(app, shape, gap, str(account.key))
+        return str(account.key), expiry
 
-    def book(self, app: ApplicationRecord, shape: Shape, expiry: Expiry, limit: str = "") -> None:
+    def book(self, app: ApplicationRecord, shape: Shape, gap: Gap, limit: str = "") -> None:
         """Keep room from the requests that come later in this cycle."""
         for account in held_accounts(app, limit):
             self._held.setdefault(account.key, Counter()).update(dict(shape))
-            self._lacks.setdefault(account.key, []).append((lack_under(account, shape), expiry))
-            self._gaps.pop(account.key, None)
+            self._gaps.setdefault(account.key, []).append(gap)
+
+    def _note(self, app: ApplicationRecord, limit: str, shape: Shape, priority: int) -> None:
+        """One that has got its room makes way at once, so that the next gets what is left over."""
+        if limit and (account := first_full(app, shape)) and str(account.key) == limit:
+            self._priorities[limit] = self._rank(app, priority)
+
+    def _keep(self, claimant: Claimant, full: Account | None) -> tuple[str, Expiry] | None:
+        """A request that has its room keeps it for the rest of the period, to get what it lacks."""
+        limit, expiry = claimant.limit, claimant.expiry
+        if not limit or full in held_accounts(claimant.app, limit):
+            return None
+        if self._now >= expiry.until:
+            return "", self._forecast.lapsed(expiry)
+        self.book(claimant.app, claimant.shape, lambda: expiry.until, limit)
+        return limit, expiry
 
     def _is_reserved(self, account: Account, shape: Shape, ends_at: float) -> bool:
         held = self._held[account.key]
         if all(lack + held[name] <= 0 for name, lack in lack_under(account, shape).items()):
             return False
-        return ends_at == math.inf or ends_at > self._gap(account)
-
-    def _gap(self, account: Account) -> float:
-        if (key := account.key) not in self._gaps:
-            vms = list(self._vms_in(account))
-            self._gaps[key] = min(self._forecast.gap_until(vms, *each) for each in self._lacks[key])
-        return self._gaps[key]
+        return ends_at == math.inf or any(ends_at > gap() for gap in self._gaps[account.key])
 
     def _rank(self, app: ApplicationRecord, priority: int) -> tuple[int, int]:
         return self._tenants.tree.priority(app.application.queue, priority), priority

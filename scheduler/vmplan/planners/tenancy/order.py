@@ -2,8 +2,8 @@
 
 Three lines are merged by priority. Within a priority, *first claims* go before all: a gang's member
 that has lost its host, a gang that is gathering room, and a VM whose reservation has outlasted its
-first period. Then come the applications' requests in their fair order, and among them by age the
-VMs that have no application.
+first period. Only a queue that could take the room back by preemption goes before those. Then come
+the applications' requests in their fair order, and among them by age the VMs that have none.
 """
 
 from collections import deque
@@ -12,7 +12,7 @@ from collections.abc import Iterable
 from vmplan.cluster.record import VMRecord
 from vmplan.planners.scorer import HostScorer
 from vmplan.planners.tenancy.fairness import Ask, FairQueue
-from vmplan.tenants.queues import ancestry
+from vmplan.tenants.queues import ancestry, units
 from vmplan.tenants.snapshot import TenantSnapshot
 
 _STRANDED, _GATHERING, _RENEWED = range(3)
@@ -45,7 +45,7 @@ class RequestOrder:
                     -self._priority(ask),
                     -ask.priority,
                     claim,
-                    ask.record.order if ask.record else 0,
+                    ask.record.order if ask.record else ask.app.order,
                 )
                 claims.append((key, ask))
         self._claims = deque(ask for _, ask in sorted(claims, key=lambda claim: claim[0]))
@@ -82,15 +82,29 @@ class RequestOrder:
         return self._tree.priority(ask.app.application.queue, ask.priority)
 
     def _comes_first(self, claim: Ask, ask: Ask | None) -> bool:
-        """Whether no request of a higher priority waits, as the queue that both share sees it."""
+        """Whether no request waits that has a higher priority, or could preempt for the room."""
         if self._others and self._others[0].vm.priority > self._priority(claim):
             return False
         if ask is None:
             return True
         ours, theirs = claim.app.application.queue, ask.app.application.queue
         shared = next(queue for queue in ancestry(ours) if queue in ancestry(theirs))
-        priority = self._tree.priority
-        return priority(ours, claim.priority, shared) >= priority(theirs, ask.priority, shared)
+        lead = self._tree.priority(ours, claim.priority, shared)
+        if lead := lead - self._tree.priority(theirs, ask.priority, shared):
+            return lead > 0
+        return not self._is_owed(ask, shared) or self._is_owed(claim, shared)
+
+    def _is_owed(self, ask: Ask, shared: str) -> bool:
+        """Whether a request may preempt, and is short of a guarantee below a shared queue."""
+        path = ancestry(leaf := ask.app.application.queue)
+        if (setting := self._tree.preemption(leaf)) is None or not setting.preempt:
+            return False
+        asked = dict(ask.record.shape) if ask.record else +ask.app.accounts[0].pending
+        return any(
+            name in asked and account.assumed[name] < amount
+            for account in self._tenants.queue_accounts(path[: path.index(shared)])
+            for name, amount in units(self._tree.queue(account.key.name).guarantee).items()
+        )
 
     def _goes_before(self, record: VMRecord, ask: Ask) -> bool:
         """Whether a VM that has no application goes before an application's next request."""

@@ -14,6 +14,7 @@ from vmplan.planners.placement.wake_conditions import WakeConditionFinder
 from vmplan.planners.proposal import Decision, GaveUp, Proposal, Revisit, Unplaced
 from vmplan.planners.tenancy.fairness import Ask
 from vmplan.planners.tenancy.gangs import GangPlacer
+from vmplan.planners.tenancy.gathering import Gathering
 from vmplan.planners.tenancy.limits import Claimant, LimitReservations
 from vmplan.planners.tenancy.order import RequestOrder
 from vmplan.planners.tenancy.preemption import Preemption
@@ -41,7 +42,8 @@ class TenantScheduler:
             scorer.snapshot, tenants, reservations.forecast, scorer.now
         )
         self._preemption = Preemption(tenants, scorer, search) if tenants.tree.preempts else None
-        self._gangs = GangPlacer(tenants, joint, reservations, self._limits, self._preemption)
+        self._gathering = gathering = Gathering(tenants, joint, reservations, self._limits)
+        self._gangs = GangPlacer(tenants, joint, gathering, self._limits, self._preemption)
         self._swaps = Swaps(tenants, scorer)
         self._charges = 0
         self._requests: dict[str, list[VMRecord]] = {}
@@ -127,15 +129,15 @@ class TenantScheduler:
         if isinstance(decision, Proposal):
             self._tenants.charge(app, record.shape)
             self._charges += 1
-        elif decision is not None and decision.host and decision.expiry:
-            self._limits.book(app, record.shape, decision.expiry)
+        elif gap := self._reservations.holders.get(record.vm.id):
+            self._limits.book(app, record.shape, gap)
         elif decision is not None and record.reserved_limit and not decision.veto:
             return self._reserve_under_limit(app, record)  # It keeps that room for its host.
         return decision
 
     def notes(self) -> Iterator[GaveUp | Revisit]:
-        if self._gangs.next_expiry < math.inf:
-            yield Revisit(self._gangs.next_expiry)
+        if self._gathering.next_expiry < math.inf:
+            yield Revisit(self._gathering.next_expiry)
         if self._preemption is None:
             return
         if self._preemption.found_no_victims:

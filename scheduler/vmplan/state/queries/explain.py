@@ -14,7 +14,7 @@ from vmplan.plan.slots import Cap, Scope
 from vmplan.plan.states import APPLYING, TIMEOUT, UNSENT, WAITING, ActionRecord
 from vmplan.planners.diagnosis import WaitReason, no_host, no_move
 from vmplan.planners.snapshot import Snapshot
-from vmplan.state.queries.tenant_waits import tenant_reasons
+from vmplan.state.queries.tenant_waits import tenant_notes, tenant_reasons
 from vmplan.state.state import State
 from vmplan.tenants.application import FINISHED
 from vmplan.values import some, span
@@ -180,6 +180,8 @@ def why_unplaced(
         reasons = [WaitReason("filter", record.veto)]
     if reasons and (note := _reservation_note(state, record, snapshot, reasons[0], now)):
         reasons.append(note)
+    if reasons and most > 1:
+        reasons += tenant_notes(state, record, reasons[0], now)
     if record.retry_at > now:
         wait = span(max(1, record.retry_at - now))
         return [WaitReason("backoff", f"is tried again in {wait}: {record.detail}"), *reasons]
@@ -201,7 +203,7 @@ def _reservation_note(
     if record.reserves or main.kind not in ("room", "quota"):
         return None
     if record.reserved_until > now:
-        why = f"no VM in its way is expected to end soon; it tries again in {left}"
+        why = f"no VM in its way is expected to end soon; it may reserve again in {left}"
     elif main.kind == "room" and _passed_over(state, record, snapshot):
         why = "others have reserved its hosts, or as much room as may be held idle"
     else:

@@ -25,6 +25,7 @@ from vmplan.state.persistence.tables import Owner
 from vmplan.state.queries.drain import DrainStatus, drain_status
 from vmplan.state.queries.explain import in_doubt, why_unplaced, why_unsent
 from vmplan.state.queries.images import ImageStatus, image_statuses
+from vmplan.state.queries.tenancy import why_in_part
 from vmplan.state.state import State
 from vmplan.tenants.record import ApplicationRecord
 from vmplan.values import some
@@ -258,6 +259,9 @@ def alerts_of(state: State) -> dict[str, str]:
         strays = sorted(hosts[host].status.strays, key=lambda stray: stray.vm not in vms)
         if alerting := [describe(stray) for stray in strays if stray.alerts]:
             alerts[f"VMs on {host}"] = some(alerting)
+    for name, app in state.tenants.applications.items():
+        if app.application.gang and app.application.gang.hard and (why := why_in_part(state, app)):
+            alerts[gang_name(name)] = why
     return alerts
 
 

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 import attrs
 
 from vmplan import values
+from vmplan.cluster.record import VMState
 from vmplan.cluster.resources import amounts_of
 from vmplan.errors import NotFound
 from vmplan.state.state import State
@@ -85,12 +86,25 @@ def applications(state: State) -> list[ApplicationStatus]:
     return [application_status(state, app) for app in records]
 
 
+def why_in_part(state: State, app: ApplicationRecord) -> str:
+    """What a gang that has started is running without. Empty if nothing."""
+    if not (app.task_groups and 0 < app.placed < len(app.vms)) or app.evicting:
+        return ""
+    records = (state.inventory.vms[vm] for vm in sorted(app.vms))
+    missing = [
+        f"{record.vm.id} ({record.state})"
+        for record in records
+        if record.state is VMState.PARKED or (record.host is None and record.detail)
+    ]
+    return f"it runs without {values.some(missing)}" if missing else ""
+
+
 def application_status(state: State, app: ApplicationRecord) -> ApplicationStatus:
     placeholders = app.placeholders.values()
     return ApplicationStatus(
         application=values.private(app.application),
         state=app.state,
-        detail=app.detail,
+        detail=why_in_part(state, app) or app.detail,
         added_at=app.added_at,
         group=app.group,
         tracked=app.tracked,

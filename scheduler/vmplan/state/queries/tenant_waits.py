@@ -1,5 +1,6 @@
 """Why a VM waits for its application's gang or limits."""
 
+import itertools
 from collections import Counter
 from collections.abc import Iterator
 
@@ -12,15 +13,17 @@ from vmplan.planners.feasibility import Feasibility
 from vmplan.planners.placement.joint_search import JointSearch
 from vmplan.planners.scorer import HostScorer
 from vmplan.planners.snapshot import Snapshot
-from vmplan.planners.tenancy.limits import held_accounts, lack_under
+from vmplan.planners.tenancy.limits import exceeded_for_good, held_accounts, lack_under
 from vmplan.planners.tenancy.seating import never_fits, seating
 from vmplan.state.state import State
-from vmplan.tenants.accounts import Account
+from vmplan.tenants.accounts import Account, Key
+from vmplan.tenants.queues import ancestry, units
 from vmplan.tenants.record import ApplicationRecord, task_group_of
 from vmplan.values import some, span
 
 _EFFORT = 200
 """An explanation is worked out on the event loop, so its search is short."""
+_KINDS = 8
 
 
 def tenant_reasons(
@@ -48,11 +51,56 @@ def tenant_reasons(
         yield from _own_reservation(app, record.reserved_limit, record.shape)
 
 
+def tenant_notes(state: State, record: VMRecord, main: WaitReason, now: float) -> list[WaitReason]:
+    """What else bears on a VM that lacks room: gangs, and why it has not preempted."""
+    if main.kind not in ("room", "quota", "gang", "reservation"):
+        return []
+    tenants, notes = state.tenants, []
+    if main.kind == "room":
+        for name in sorted(tenants.gangs)[:_KINDS]:
+            placeholders = tenants.applications[name].placeholders.values()
+            if hosts := sorted({p.host for p in placeholders if p.host and p.idle}):
+                text = f"{gang_name(name)} holds room on {some(hosts)} for its members"
+                notes.append(WaitReason("reservation", text, host=hosts[0], vm=gang_name(name)))
+    if (app := tenants.of(record.vm)) is None:
+        return notes
+    if app.task_groups and app.placed and record.started_at is not None and not app.evicting:
+        notes.append(WaitReason("gang", "its gang runs without it, so it has first claim on room"))
+    if not app.evicting and (why := _why_no_preemption(state, app, record, now)):
+        notes.append(WaitReason("preemption", why))
+    return notes
+
+
+def _why_no_preemption(state: State, app: ApplicationRecord, record: VMRecord, now: float) -> str:
+    tree, leaf = state.tenants.tree, app.application.queue
+    if not ((setting := tree.preemption(leaf)) and setting.preempt and record.vm.preempts):
+        return ""
+    short = [
+        f"queue {queue} is short of its guarantee of {name}"
+        for queue in ancestry(leaf)
+        for name, amount in units(tree.queue(queue).guarantee).items()
+        if state.tenants.accounts.get(Key("queue", queue)).assumed[name] < amount
+        if name in dict(record.shape)
+    ]
+    if not short:
+        return "" if record.hard_pin else f"it preempts nobody: queue {leaf} is owed nothing"
+    if any(a.key.kind != "queue" and a.why_over_limit(record.shape, False) for a in app.accounts):
+        return "it preempts nobody while it is over a quota"
+    if record.preempted:
+        return "it has preempted once, and does not do so again"
+    if (wait := record.requested_at + setting.preempt_after - now) > 0:
+        return f"{short[0]}, so it may preempt in {span(wait)}"
+    return (
+        f"{short[0]}, but no VMs that may be evicted make room for it, or they are still leaving; "
+        "a VM or a whole gang is spared if it is pinned, more urgent or within its own guarantee"
+    )
+
+
 def _gang_reasons(
     state: State, app: ApplicationRecord, snapshot: Snapshot, now: float
 ) -> Iterator[WaitReason]:
     count, gang = len(app.placeholders), app.application.gang
-    text = f"its gang has room for {count - app.wanted} of {count}"
+    text = f"its gang has room for {state.tenants.gang_room(app)} of {count}"
     if app.regrouped and gang and gang.hard:
         yield WaitReason("gang", f"{text}, and starts again as a whole")
     else:
@@ -61,14 +109,19 @@ def _gang_reasons(
     scorer = HostScorer(Feasibility(snapshot, tuning, now), "spread")
     waiting = sorted(state.tenants.waiting_vms(app), key=lambda r: (-r.vm.priority, r.order))
     seats = seating(scorer, app, waiting)
-    if why := never_fits(JointSearch(scorer, _EFFORT), seats):
+    if why := never_fits(search := JointSearch(scorer, _EFFORT), seats):
         yield WaitReason("gang", why)
+        return
+    if search.gave_up and not app.reserves:
+        yield WaitReason("gang", "it fits tightly or not at all, and the search has found no way")
         return
     pairs = zip(seats.seats, app.placeholders.values(), strict=True)
     pending = [seat.record for seat, placeholder in pairs if placeholder.pending]
     size, name = total(record.shape for record in pending), gang_name(app.application.id)
     reasons = list(_limit_reasons(state, app, size, name, seats.priority, now))
-    yield from reasons or no_host(snapshot, pending[0], tuning, now, holder=name)
+    kinds = {(seat.kind, seat.group): seat.record for seat in seats.seats}.values()
+    whys = (no_host(snapshot, record, tuning, now, holder=name) for record in kinds)
+    yield from reasons or next(filter(None, itertools.islice(whys, _KINDS)), [])
     others = (state.tenants.applications[other] for other in sorted(state.tenants.gangs))
     if reserved := sorted({p.reserved for p in app.placeholders.values() if p.reserved}):
         left = span(max(app.reserved_until - now, 0))
@@ -79,11 +132,11 @@ def _gang_reasons(
     elif app.reserved_limit:
         yield from _own_reservation(app, app.reserved_limit, size)
     elif other := next((other for other in others if other.reserving), None):
-        yield WaitReason("gang", f"the gang of {other.application.id} is gathering room first")
+        yield WaitReason("gang", f"{gang_name(other.application.id)} is gathering room first")
     elif app.reserved_until > now:
         text = "its gang holds no room: no VM in its way is expected to end soon"
         yield WaitReason(
-            "unreserved", f"{text}; it tries again in {span(app.reserved_until - now)}"
+            "unreserved", f"{text}; it may reserve again in {span(app.reserved_until - now)}"
         )
 
 
@@ -92,6 +145,8 @@ def _limit_reasons(
 ) -> Iterator[WaitReason]:
     if whys := [why for a in app.accounts if (why := a.why_over_limit(shape, not app.tracked))]:
         yield from (WaitReason("quota", f"over a limit: {why}") for why in whys)
+        if account := exceeded_for_good(app, shape):
+            yield WaitReason("quota", f"it cannot start until the limit of {account.key} is raised")
         return
     held: dict[Account, Counter[str]] = {}
     for holder, accounts, size, theirs, until in _reservations(state):
@@ -127,6 +182,6 @@ def _reservations(state: State) -> Iterator[tuple[str, list[Account], Shape, int
 def _own_reservation(app: ApplicationRecord, limit: str, shape: Shape) -> Iterator[WaitReason]:
     """It is worth a line only if it keeps some other request waiting."""
     accounts = held_accounts(app, limit)
-    if any(a.pending[name] > units for a in accounts for name, units in shape):
+    if any(a.pending[name] > amount for a in accounts for name, amount in shape):
         text = f"the room that comes free under the limit of {limit} is kept for it"
         yield WaitReason("reserved", text)

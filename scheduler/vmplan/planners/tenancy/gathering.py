@@ -1,0 +1,191 @@
+"""The room that a gang holds while it does not all fit.
+
+A gang that gathers has chosen a host for each placeholder, and reserves those hosts on the terms of
+any reservation. While nobody else waits, a placeholder that fits is simply placed. From then on all
+are only reserved, so that a higher priority, a guarantee or a short `ttl` can still use the room.
+
+Gangs that compete for hosts gather one after the other, or each could hold half of what both need.
+"""
+
+import functools
+import math
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+
+from vmplan.cluster.columns import Mask
+from vmplan.cluster.record import Expiry
+from vmplan.cluster.resources import Shape, total
+from vmplan.planners.placement.forecast import Lack, share_lacking
+from vmplan.planners.placement.joint_search import JointSearch, Seat
+from vmplan.planners.placement.reservations import Reservations
+from vmplan.planners.placement.ties import Room
+from vmplan.planners.proposal import GangHosts
+from vmplan.planners.tenancy.limits import Claimant, LimitReservations
+from vmplan.planners.tenancy.seating import Seating
+from vmplan.tenants.record import ApplicationRecord
+from vmplan.tenants.snapshot import TenantSnapshot
+
+_HORIZON = 3_600.0
+"""A gang can hold many hosts idle, so it waits only for a `ttl` that ends within this time."""
+
+
+class Gathering:
+    def __init__(
+        self,
+        tenants: TenantSnapshot,
+        search: JointSearch,
+        reservations: Reservations,
+        limits: LimitReservations,
+    ) -> None:
+        self.next_expiry = math.inf
+        """When time alone may next change what a gang has reserved."""
+        self._tenants = tenants
+        self._search = search
+        self._snapshot = search.scorer.snapshot
+        self._hosts = search.scorer.snapshot.hosts
+        self._now = search.scorer.now
+        self._reservations = reservations
+        self._forecast = reservations.forecast
+        self._limits = limits
+        self._earlier: list[tuple[Seating, list[int]]] = []
+        """The gangs that have gathered in this cycle so far, with their rows."""
+
+    def reserve(self, gang: Seating, *, limited: bool) -> Iterator[GangHosts]:
+        """Keep, make or end the reservation of a gang: on hosts, or if `limited` under a limit."""
+        note = self._reserve_hosts(gang, limited) or self._reserve_under_limit(gang, limited)
+        return self._news(gang.app, note)
+
+    def on_hosts(self, gang: Seating, rows: list[int], *, anew: bool) -> Iterator[GangHosts]:
+        """Reserve the hosts that victims are leaving."""
+        app, expiry = gang.app, gang.app.expiry
+        if anew or not (app.reserving and self._now < expiry.until):
+            expiry = self._forecast.begun(expiry, 0)
+        return self._news(app, self._gather(gang, rows, expiry))
+
+    def _reserve_hosts(self, gang: Seating, limited: bool) -> GangHosts | None:
+        app, forecast = gang.app, self._forecast
+        if limited and any(a.why_over_limit(gang.size, False, a.leaving) for a in app.accounts):
+            return None
+        seats = self._out_of_the_way(gang)
+        if app.reserving and (rows := self._same_hosts(app, seats)):
+            if self._now < app.expiry.until:
+                return self._gather(gang, rows, app.expiry)
+            expected = functools.partial(self._expects, gang, rows)
+            if expiry := forecast.extended(app.expiry, self._share_lacking(gang, rows), expected):
+                return self._gather(gang, rows, expiry)
+            return self._release(gang, expiry=forecast.lapsed(app.expiry))
+        if not limited and (rows := self._choose_hosts(gang, seats)):
+            expiry = forecast.begun(app.expiry, self._share_lacking(gang, rows))
+            return self._gather(gang, rows, expiry)
+        return None
+
+    def _out_of_the_way(self, gang: Seating) -> list[Seat]:
+        """Its seats, kept off all that an earlier gang could use, if that has a host of theirs."""
+        if not self._earlier:
+            return list(gang.seats)
+        ours = left = self._possible_hosts(gang)
+        for other, rows in self._earlier:
+            if ours[rows].any():
+                left = left & ~self._possible_hosts(other)
+        among = {s.group: left if s.among is None else left & s.among for s in gang.seats}
+        return [seat._replace(among=among[seat.group]) for seat in gang.seats]
+
+    def _possible_hosts(self, gang: Seating) -> Mask:
+        candidates = self._search.scorer.feasibility.candidates
+        seats = {(seat.kind, seat.group): seat for seat in gang.seats}.values()
+        masks = (candidates(s.record) & (True if s.among is None else s.among) for s in seats)
+        return np.asarray(functools.reduce(np.logical_or, masks))
+
+    def _same_hosts(self, app: ApplicationRecord, seats: list[Seat]) -> list[int] | None:
+        """The hosts that a gang has chosen, if they still suit it."""
+        if not all(hosts := [p.host or p.reserved or "" for p in app.placeholders.values()]):
+            return None
+        chosen, rows = self._hosts.only(hosts), self._hosts.rows
+        seats = [
+            seat._replace(hint=rows[host]) if seat.hint is None else seat
+            for seat, host in zip(seats, hosts, strict=True)
+        ]
+        room = {name: used * chosen for name, used in self._hosts.in_use().items()}
+        return self._search.find(seats, room)
+
+    def _choose_hosts(self, gang: Seating, seats: list[Seat]) -> list[int] | None:
+        """Hosts where room is expected, or else for a trial those nearest to having it."""
+        if not self._forecast.may_survey:
+            return None
+        if (rows := self._search.find(seats, self._hosts.in_use())) is None:
+            return None
+        # Room that VMs have reserved counts too, since a gang that gathers goes before them.
+        coming, booked = self._coming(gang, range(len(self._hosts.ids))), self._reservations.booked
+        expected = self._search.find(seats, {r: coming[r] + booked.get(r, 0) for r in coming})
+        if expected is None:
+            self._forecast.looked_in_vain(len(self._snapshot.vms))
+        may_try = gang.app.reserves or self._now >= gang.app.reserved_until
+        return expected or (rows if may_try else None)
+
+    def _expects(self, gang: Seating, rows: list[int]) -> bool:
+        room, lacks = self._coming(gang, set(rows)), self._lacks(gang, rows)
+        return all(n <= room[name][row] for row in lacks for name, n in lacks[row].items())
+
+    def _coming(self, gang: Seating, rows: Iterable[int]) -> Room:
+        return self._forecast.room_coming(rows, gang.since, _HORIZON)
+
+    def _lacks(self, gang: Seating, rows: list[int]) -> dict[int, Lack]:
+        return {row: self._forecast.lack_on(row, size) for row, size in gang.needs(rows).items()}
+
+    def _share_lacking(self, gang: Seating, rows: list[int]) -> float:
+        needs = gang.needs(rows).items()
+        return sum(share_lacking(size, self._forecast.lack_on(row, size)) for row, size in needs)
+
+    def _gather(self, gang: Seating, rows: list[int], expiry: Expiry) -> GangHosts:
+        app, hosts = gang.app, self._hosts
+        gap = self._forecast.gap_on(self._lacks(gang, rows), expiry)
+        placing = self._is_alone(app) and not self._limits.refusing(app, gang.size)
+        found: list[tuple[str | None, str | None]] = []
+        reserved: dict[int, Shape] = {}
+        for seat, row in zip(gang.seats, rows, strict=True):
+            size = seat.record.shape
+            if placing and hosts.fits_on(row, size):
+                hosts.hold(row, size)
+                self._tenants.charge(app, size)
+                found.append((hosts.ids[row], None))
+            else:
+                reserved[row] = total([reserved.get(row, ()), size])
+                found.append((None, hosts.ids[row]))
+        for row, size in reserved.items():
+            self._reservations.book(row, size, gap)
+        self._limits.book(app, total(reserved.values()), gap)
+        self._earlier.append((gang, rows))
+        return GangHosts(app.application.id, app.order, gang.placeholders(found), "", expiry)
+
+    def _is_alone(self, app: ApplicationRecord) -> bool:
+        """Whether nobody else has waited for room since a gang began to gather."""
+        name, waiting = app.application.id, self._snapshot.work.waiting
+        if (app.reserving and not app.held) or len(self._tenants.applications) > 1:
+            return False
+        return all(record.vm.application == name for record in waiting)
+
+    def _reserve_under_limit(self, gang: Seating, limited: bool) -> GangHosts:
+        app = gang.app
+        needs = limited and not self._limits.is_taken(app, gang.size, gang.priority)
+        if not (app.reserved_limit or needs):
+            return self._release(gang)
+        if self._search.find(gang.seats, self._hosts.in_use()) is None:
+            return self._release(gang)
+        held, may_try = (app.reserved_limit, app.expiry), self._now >= app.reserved_until
+        claimant = Claimant(app, gang.size, gang.priority, gang.since, *held, may_try)
+        return self._release(gang, *(self._limits.reserve(claimant) or ()))
+
+    def _release(self, gang: Seating, limit: str = "", expiry: Expiry | None = None) -> GangHosts:
+        """Hold no room on any host."""
+        app = gang.app
+        if expiry is None:
+            expiry = Expiry(lapses=app.lapses) if app.reserves else app.expiry
+        changed = gang.placeholders([(None, None)] * len(gang.seats))
+        return GangHosts(app.application.id, app.order, changed, limit, expiry)
+
+    def _news(self, app: ApplicationRecord, note: GangHosts) -> Iterator[GangHosts]:
+        if note.expiry.until > self._now:
+            self.next_expiry = min(self.next_expiry, note.expiry.until)
+        changed = note.placeholders or (note.limit, note.expiry) != (app.reserved_limit, app.expiry)
+        return iter([note] if changed else [])
