@@ -242,7 +242,7 @@ async def test_one_gang_gathers_at_a_time_by_priority_and_then_by_age(priority, 
         await c.update([member("b.0", 4, priority=priority)])
         await c.release(["x0"])
         await c.idle()
-        assert [each.vm for each in c.status().reservations] == [f"gang {first}"] * 2
+        assert [(r.vm, len(r.hosts)) for r in c.status().reservations] == [(f"gang {first}", 2)]
         await c.release(["x1"])
         await c.idle()
         assert used(c, application=first) == 8

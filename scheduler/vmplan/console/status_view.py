@@ -285,8 +285,8 @@ def news(record: ActionRecord) -> str:
 
 
 def _reservation(reservation: Reservation, now: float) -> Row:
-    host, left = reservation.host, span(max(reservation.until - now, 0))
-    where = f"on {host}" if host else f"under the limit of {reservation.limit}"
+    hosts, left = reservation.hosts, span(max(reservation.until - now, 0))
+    where = f"on {some(hosts)}" if hosts else f"under the limit of {reservation.limit}"
     return Text(reservation.vm, "bold"), f"holds room {where} for {left} more"
 
 

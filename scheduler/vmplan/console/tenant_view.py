@@ -60,7 +60,7 @@ def _remarks(status: ApplicationStatus, now: float) -> Iterator[str]:
         yield status.detail
     if places["pending"]:
         until = f", {span(status.gang_until - now)} left" if status.gang_until else ""
-        yield f"gang lacks {places['pending']:,} of {places['pending'] + places['held']:,}{until}"
+        yield f"gang lacks room for its {places['pending'] + places['held']:,}{until}"
     for verb, amounts in ("has", status.usage.assumed), ("awaits", status.usage.pending):
         if amounts:
             yield f"{verb} {describe(shape_of(amounts))}"

@@ -20,7 +20,7 @@ from vmplan.plan.ledger import Ledger
 from vmplan.plan.plans import PlanRecord, PlanState
 from vmplan.plan.slots import SHARED, Cap, Scope
 from vmplan.plan.states import ERROR, UNSENT, ActionRecord, ActionState
-from vmplan.planners.snapshot import Snapshot, reserved_rooms
+from vmplan.planners.snapshot import Snapshot
 from vmplan.state.persistence.tables import Owner
 from vmplan.state.queries.drain import DrainStatus, drain_status
 from vmplan.state.queries.explain import in_doubt, why_unplaced, why_unsent
@@ -118,6 +118,8 @@ class Reservation:
     vm: str
     """A waiting VM, or "gang" and the name of an application."""
     host: str | None
+    """The first of `hosts`. Only a gang has more than one."""
+    hosts: list[str]
     limit: str | None
     """If it has no host: the queue, user or group under whose limit it holds room."""
     until: float
@@ -266,19 +268,22 @@ def alerts_of(state: State) -> dict[str, str]:
 
 
 def _reservations(state: State) -> list[Reservation]:
-    inventory, tenants = state.inventory, state.tenants
-    rooms = {(r.holder, r.host): r.until for r in reserved_rooms(inventory, tenants)}
-    found = [
-        Reservation(vm=vm, host=h, limit=None, until=until) for (vm, h), until in rooms.items()
+    vms, applications = state.inventory.vms, state.tenants.applications
+    holders: list[tuple[str, VMRecord | ApplicationRecord, set[str | None]]] = [
+        (gang_name(name), app, {each.reserved for each in app.placeholders.values()})
+        for name in sorted(state.tenants.gangs)
+        if (app := applications[name]).reserves
     ]
-    holders: list[tuple[str, VMRecord | ApplicationRecord]] = [
-        *((vm, inventory.vms[vm]) for vm in sorted(inventory.reserving)),
-        *((gang_name(name), tenants.applications[name]) for name in sorted(tenants.gangs)),
-    ]
-    return found + [
-        Reservation(vm=name, host=None, limit=each.reserved_limit, until=each.reserved_until)
-        for name, each in holders
-        if each.reserved_limit
+    holders += [(vm, vms[vm], {vms[vm].reserved}) for vm in sorted(state.inventory.reserving)]
+    return [
+        Reservation(
+            vm=name,
+            host=min(filter(None, hosts), default=None),
+            hosts=sorted(filter(None, hosts)),
+            limit=holder.reserved_limit or None,
+            until=holder.reserved_until,
+        )
+        for name, holder, hosts in holders
     ]
 
 

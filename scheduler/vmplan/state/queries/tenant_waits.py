@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from vmplan.cluster.host import gang_name
 from vmplan.cluster.record import VMRecord
-from vmplan.cluster.resources import Shape, total
+from vmplan.cluster.resources import Shape, amounts_of, describe, total
 from vmplan.cluster.rules.rule import Moment
 from vmplan.planners.diagnosis import WaitReason, no_host
 from vmplan.planners.feasibility import Feasibility
@@ -121,13 +121,15 @@ def _gang_reasons(
     reasons = list(_limit_reasons(state, app, size, name, seats.priority, now))
     kinds = {(seat.kind, seat.group): seat.record for seat in seats.seats}.values()
     whys = (no_host(snapshot, record, tuning, now, holder=name) for record in kinds)
-    yield from reasons or next(filter(None, itertools.islice(whys, _KINDS)), [])
+    if reasons or not app.reserving:
+        yield from reasons or next(filter(None, itertools.islice(whys, _KINDS)), [])
     others = (state.tenants.applications[other] for other in sorted(state.tenants.gangs))
     if reserved := sorted({p.reserved for p in app.placeholders.values() if p.reserved}):
         left = span(max(app.reserved_until - now, 0))
         text = (
             f"its gang has reserved {some(reserved)} for {left} more, and longer if room is coming"
         )
+        yield from _shortages(state, app)
         yield WaitReason("reserved", text, host=reserved[0])
     elif app.reserved_limit:
         yield from _own_reservation(app, app.reserved_limit, size)
@@ -138,6 +140,20 @@ def _gang_reasons(
         yield WaitReason(
             "unreserved", f"{text}; it may reserve again in {span(app.reserved_until - now)}"
         )
+
+
+def _shortages(state: State, app: ApplicationRecord) -> Iterator[WaitReason]:
+    """What the hosts that a gang has reserved still lack."""
+    needs: dict[str, Shape] = {}
+    for placeholder in app.placeholders.values():
+        if (host := placeholder.reserved) is not None:
+            needs[host] = total([needs.get(host, ()), app.size_of(placeholder)])
+    lacks = {
+        host: state.inventory.hosts[host].short_to_claim(needs[host]) for host in sorted(needs)
+    }
+    if short := [host for host in lacks if lacks[host]]:
+        text = some(f"{host} lacks {describe(lacks[host].items())}" for host in short)
+        yield WaitReason("room", text, host=short[0], lacks=amounts_of(lacks[short[0]].items()))
 
 
 def _limit_reasons(
