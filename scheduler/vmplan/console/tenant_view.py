@@ -61,7 +61,9 @@ def _remarks(status: ApplicationStatus, now: float) -> Iterator[str]:
     if places["pending"]:
         until = f", {span(status.gang_until - now)} left" if status.gang_until else ""
         yield f"gang lacks room for its {places['pending'] + places['held']:,}{until}"
-    for verb, amounts in ("has", status.usage.assumed), ("awaits", status.usage.pending):
+    # A waiting member and its placeholder are both pending, which would read as twice the need.
+    awaited = {} if places["pending"] and status.vms else status.usage.pending
+    for verb, amounts in ("has", status.usage.assumed), ("awaits", awaited):
         if amounts:
             yield f"{verb} {describe(shape_of(amounts))}"
     if places["held"] and not places["pending"]:
