@@ -50,6 +50,16 @@ async def test_a_deposed_owner_acknowledges_nothing_even_if_it_sees_nothing_to_c
             await c.release(["requested-from-the-new-owner"])
 
 
+@pytest.mark.parametrize("name", ["h1", "added-by-the-new-owner"])
+async def test_a_deposed_owner_ends_no_wait_with_what_it_last_knew(name):
+    async with cloud(FakeDriver(), {"h1": 8}, store=(store := UnsureStore()), tick=None) as c:
+        await settle()
+        store.lease.end()
+        store.deposed = True
+        with pytest.raises(DatabaseInUse):
+            await c.wait_drained(name)
+
+
 async def test_a_cluster_is_rebalanced_although_a_followers_leader_is_gone():
     running = {"h1": [vm("follower", beside=["gone"]), vm("a", 3), vm("b", 3)]}
     async with cloud(FakeDriver(), {"h1": 8, "h2": 8}, running=running) as c:

@@ -66,7 +66,7 @@ class Subscribers:
             self._touched.add(subject)
 
         # The first check goes through the writer, so that it follows the caller's earlier commands.
-        self._writer.post(arm)
+        self._writer.post(arm, answers=True)
         try:
             await waiter.done.wait()
         finally:

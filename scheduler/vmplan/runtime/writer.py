@@ -80,6 +80,8 @@ class _Job:
     done: anyio.Event | None = None
     """None for a posted step, which no caller waits for."""
     size: Callable[[State], int] | None = None
+    answers: bool = True
+    """Whether somebody is told what the state holds after this step."""
     result: Any = None
     error: Exception | None = None
 
@@ -146,9 +148,12 @@ class Writer:
         result: T = job.result
         return result
 
-    def post(self, step: Step[object]) -> None:
-        """Queue a step that records a fact. After a failed commit the step runs again."""
-        self._jobs.append(_Job(step))
+    def post(self, step: Step[object], *, answers: bool = False) -> None:
+        """Queue a step that records a fact. After a failed commit the step runs again.
+
+        With `answers`, a caller is told of the state after it, which must then not be stale.
+        """
+        self._jobs.append(_Job(step, answers=answers))
         self._has_work.set()
 
     def tick(self) -> None:
@@ -252,7 +257,7 @@ class Writer:
         large = size + pending_size(state, pending, _LARGE_BATCH) > _LARGE_BATCH
         sent, journal, changes = await self._run_on_thread(apply) if large else apply()
         # Without the lease the state may be stale, so the store must confirm even "no change".
-        unsure = not self.lease.held and any(job.done for job in batch)
+        unsure = not self.lease.held and any(job.answers for job in batch)
         if changes or unsure or (ticked and abs(now - self.committed_at) >= HEARTBEAT):
             await self._save(changes, now)
         results = [job.result for job in batch]
