@@ -272,6 +272,21 @@ async def test_an_older_inventory_does_not_undo_a_fact(seen, state):
         assert (await c.wait_for("a")).state == state
 
 
+@pytest.mark.parametrize(("listed_on", "copies"), [("h1", []), ("h3", ["a"])])
+async def test_an_older_inventory_shows_no_second_copy_where_a_vm_was_seen_gone(listed_on, copies):
+    a, store, hosts = vm("a", on_lost="restart"), MemoryStore(), {**HOSTS, "h3": 8}
+    async with cloud(FakeDriver(), hosts, store=store, running={"h1": [a]}) as c:
+        await until(100)
+        await c.pause()
+        await c.observe("a", "gone", host="h1")
+        await c.cordon("h1")
+        await c.cordon("h3")
+    async with cloud(FakeDriver(), store=store) as c:
+        await until(102)
+        synced = await c.sync(map(host, hosts), running={listed_on: [a]}, age=5)
+        assert list(synced.set_aside) == copies
+
+
 @pytest.mark.parametrize("remembered", [1, 2])
 async def test_an_older_inventory_brings_back_no_vm_after_a_restart(monkeypatch, remembered):
     monkeypatch.setattr("vmplan.state.sync.watermarks._MOST_GONE", remembered)

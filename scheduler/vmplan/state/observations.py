@@ -53,9 +53,10 @@ def _check_explained(record: VMRecord, action: Action, seen: Seen, host: str | N
 
 def _gone(state: State, vm_id: str, why: str, now: float) -> None:
     why, to_run = why or "its back end says it is gone", state.meant_to_run(vm_id)
+    home = state.inventory.vms[vm_id].home
     state.cancel_chain(vm_id, now, "its VM is gone")
     state.lifecycle.vanished(state.inventory.vms[vm_id], why, now, to_run=to_run)
-    state.watermarks = state.watermarks.with_gone(vm_id, now)
+    state.watermarks = state.watermarks.with_gone(vm_id, home, now)
 
 
 def crashed(state: State, vm_id: str, host: str, why: str, now: float) -> None:

@@ -126,6 +126,7 @@ class Mirror:
             current["listed_at"] = state.watermarks.behind
         if state.watermarks.gone:
             current["gone_at"] = state.watermarks.gone
+            current["gone_from"] = state.watermarks.gone_from
             current["others_gone_at"] = state.watermarks.others_gone
         if learned := state.durations.learned():
             current["durations"] = learned
@@ -161,6 +162,7 @@ class Mirror:
             behind=written.get("listed_at", {}),
             gone=written.get("gone_at", {}),
             others_gone=written.get("others_gone_at"),
+            gone_from=written.get("gone_from", {}),
         )
         state.elsewhere = stored.get(ELSEWHERE, ())
         ledger.next_id = written.get("next_action", 1)

@@ -232,6 +232,8 @@ class VMSync:
                 continue
             if known := self._known_stray(seen):
                 self._strays[seen.host][known.vm] = known
+            elif self._watermarks.has_left(seen.vm.id, seen.host, self._report.began_at):
+                continue
             elif record is not None and seen.host not in self._hosts_of_actions(record.vm.id):
                 # A single copy may just be where the VM was before a newer inventory found it.
                 outdated = len(observations) == 1 and record.seen_at > self._report.began_at

@@ -21,6 +21,8 @@ class Watermarks(NamedTuple):
     """When each of the latest VMs to be observed as gone was observed."""
     others_gone: float | None = None
     """The same for the latest VM that has dropped out of `gone`."""
+    gone_from: Mapping[str, str | None] = {}
+    """The host that each VM of `gone` had, if it had one."""
 
     def may_be_gone(self, vm: str, since: float, now: float) -> bool:
         """Whether a VM may have been observed as gone at or after `since`."""
@@ -28,11 +30,16 @@ class Watermarks(NamedTuple):
             return since <= self.gone[vm]
         return self.others_gone is not None and since <= self.others_gone <= now
 
-    def with_gone(self, vm: str, now: float) -> "Watermarks":
+    def has_left(self, vm: str, host: str, since: float) -> bool:
+        """Whether a VM was observed as gone from a host at or after `since`."""
+        return self.gone_from.get(vm) == host and since <= self.gone[vm]
+
+    def with_gone(self, vm: str, host: str | None, now: float) -> "Watermarks":
         gone, others = {**self.gone, vm: now}, self.others_gone
         if len(gone) > _MOST_GONE:
             others = gone.pop(min(gone, key=gone.__getitem__))
-        return self._replace(gone=gone, others_gone=others)
+        hosts = {name: host if name == vm else self.gone_from.get(name) for name in gone}
+        return self._replace(gone=gone, others_gone=others, gone_from=hosts)
 
     def supersedes(self, began_at: float, now: float, host: str | None = None) -> bool:
         """Whether a later inventory was accepted. With `host`, one that listed its VMs."""
