@@ -106,7 +106,9 @@ class Progress:
         found = Counter(task_group_of(vm, app.task_groups) for vm in ran)
         counts = {name: min(group.count, found[name]) for name, group in app.task_groups.items()}
         size = sum(counts.values())
-        if (size > 1) if app.started else (size < len(app.placeholders)):
+        # A member may be released meanwhile, or be tried again after it was parked.
+        changed = size < len(app.placeholders) or (gang.hard and size > len(app.placeholders))
+        if (size > 1) if app.started else changed:
             app.started, app.regrouped = False, True
             self._tenants.form_gang(app, counts, now)
             self._wakeups.wake(Wake.PROGRESS)
