@@ -66,6 +66,12 @@ class TenantSnapshot:
             queues = ancestry(self.queue_of(record))
             recharge(self.queue_accounts(queues), NO_CHARGE, Charge(leaving=record.shape))
 
+    def count_as_preempted(self, record: VMRecord) -> None:
+        """The same. The waiting members of its gang must not start without it."""
+        self.count_as_leaving(record)
+        if (app := self.of(record)) and app.application.gang:
+            app.whole = False
+
     def _copy_of(self, account: Account) -> Account:
         if account.key not in self.accounts:
             self.accounts[account.key] = account.copy()

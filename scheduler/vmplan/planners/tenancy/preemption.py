@@ -208,7 +208,7 @@ class Preemption:
                 stopped += staying
                 snapshot.busy.update(record.vm.id for record in staying)
         for record in stopped:
-            self._tenants.count_as_leaving(record)
+            self._tenants.count_as_preempted(record)
         for record in *(move.record for move in moves), *stopped:
             self._add_room(self.leaving, record, record.host or "")
         return moves, stopped

@@ -118,6 +118,8 @@ class TenantScheduler:
         """Preempt for a VM if that is called for. Otherwise place it, if its limits allow."""
         if (app := self._tenants.of(record)) is None:
             return place(record)
+        if not app.whole:  # This cycle has preempted its gang.
+            return None
         decision: Proposal | Unplaced | None = None
         if self._preemption and self._preemption.is_allowed(app, record):
             decision = self._preemption.attempt(app, record)

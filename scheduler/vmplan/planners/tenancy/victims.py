@@ -190,7 +190,17 @@ class VictimSelector:
         return LEADER if victim.was_preempted or victim.vm.id in self._leaders else ORDINARY
 
     def _is_busy(self, victim: VMRecord) -> bool:
-        return any(record.vm.id in self._snapshot.busy for record in self.unit(victim))
+        """A gang is busy too if this cycle has started one of its waiting members."""
+        records = *self.unit(victim), *self._waiting_members.get(victim.vm.application, ())
+        return any(record.vm.id in self._snapshot.busy for record in records)
+
+    @functools.cached_property
+    def _waiting_members(self) -> dict[str | None, list[VMRecord]]:
+        found: dict[str | None, list[VMRecord]] = {}
+        for record in self._snapshot.work.waiting:
+            if (app := self._tenants.of(record)) and app.application.gang:
+                found.setdefault(record.vm.application, []).append(record)
+        return found
 
     def _victim_queues(self, need: Need) -> Iterator[tuple[str, str]]:
         """The leaves that may be preempted, each with the lowest ancestor shared with our queue."""

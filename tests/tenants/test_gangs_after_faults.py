@@ -1,0 +1,36 @@
+"""What the fault simulation has found about gangs, each case at its smallest."""
+
+import pytest
+
+from tests.runtime.small_cloud import host, until, where
+from tests.tenants.farm import farm, gang, member, members, memory, named
+from vmplan import Queue
+from vmplan.testing import FakeDriver
+
+
+@pytest.mark.parametrize("priority", [-1, 1], ids=["after the preemptor", "before it"])
+async def test_a_member_does_not_start_in_the_cycle_that_preempts_the_rest_of_its_gang(priority):
+    queues = [Queue("a"), Queue("b", guarantee=memory(4), preempt=True, preempt_after=0)]
+    applications = [gang("a", 1, 4, queue="a"), "b"]
+    async with farm(FakeDriver(5), {"h1": 4, "h2": 1}, applications, queues=queues) as c:
+        await c.request([member("a.0", 4)])
+        await until(10)
+        await c.request([member("a.1", priority=priority), member("b.0", 4)])
+        await until(11)
+        assert where(c, "a.1")[0] == ("starting" if priority > 0 else "waiting")
+        assert where(c, "b.0")[0] == ("waiting" if priority > 0 else "starting")
+
+
+async def test_a_parked_member_that_is_retried_joins_its_hard_gang_as_that_regroups():
+    async with farm(driver := FakeDriver(), {"h1": 3}, [gang("g", 3, 1, hard=True)]) as c:
+        await c.request(members("g", 3))
+        await c.idle()
+        await c.wait(await c.stop(["g.2"]))
+        await c.fence("h1")
+        await c.retry(["g.2"])
+        await c.add_hosts([host("h2", 2)])
+        await until(100)
+        assert named(driver, "deploy")[3:] == []
+        await c.add_hosts([host("h3", 1)])
+        await until(200)
+        assert sorted(named(driver, "deploy")[3:]) == ["g.0", "g.1", "g.2"]
