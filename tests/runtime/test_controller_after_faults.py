@@ -7,9 +7,11 @@ import pytest
 
 from tests.runtime.small_cloud import cloud, host, now, settle, vm, where
 from vmplan import (
+    VM,
     Action,
     Application,
     DatabaseInUse,
+    Host,
     InputError,
     Limits,
     Outcome,
@@ -163,3 +165,25 @@ async def test_an_old_look_loses_no_vm_whose_deploy_has_dropped_out_of_memory():
         await asyncio.sleep(10)
         await c.sync([host("h1")], running={"h1": []}, age=5)
         assert c.vms() == []
+
+
+async def test_cycles_end_when_two_reservations_of_one_host_pass_the_bound_together(monkeypatch):
+    def sized(name, cpu, memory, **options):
+        return VM(name, {"cpu": cpu, "memory": memory}, **options)
+
+    def decide(planner, snapshot, at):
+        cycles.append(at)
+        return real(planner, snapshot, at) if len(cycles) < 100 else iter(())
+
+    cycles, real = [], Planner.decide
+    monkeypatch.setattr(Planner, "decide", decide)
+    async with cloud(FakeDriver()) as c:
+        await c.add_hosts(Host(name, {"cpu": 8, "memory": 8}) for name in ("h1", "h2"))
+        await c.adopt([sized("stays", 7, 3), sized("leaves", 1, 5)], host="h1")
+        await c.adopt([sized("other", 8, 4)], host="h2")
+        await c.request([sized("a", 8, 4, pin="h1"), sized("b", 1, 3, pin="h1")])
+        await c.request([sized("c", 1, 8, pin="h2")])
+        await asyncio.sleep(5)
+        await c.release(["leaves"])
+        await asyncio.sleep(5)
+        assert len(cycles) < 100

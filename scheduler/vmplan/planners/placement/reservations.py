@@ -60,6 +60,7 @@ class Reservations:
         self._lacks: dict[str, Lack] = {}
         """What each reserving VM lacks on its host, apart from other reservations."""
         self._idle: IdleRoom | None = None
+        self._made_one = False
         for record in snapshot.reserving:
             if record.reserved is not None:
                 row = hosts.rows[record.reserved]
@@ -72,7 +73,7 @@ class Reservations:
     @property
     def over_bound(self) -> bool:
         """Whether a new reservation has displaced weaker ones, which the next cycle must end."""
-        return self._idle is not None and self._idle.exceeded
+        return self._made_one and self._idle_room().exceeded
 
     def precedence(self, record: VMRecord) -> int:
         """A VM's rank within its priority. A VM pinned to a reserved host goes before reservers."""
@@ -126,6 +127,7 @@ class Reservations:
         if self._enough_like(record) or (chosen := self._choose(record, mask)) is None:
             return Unplaced(record)
         self._count_idle(record, chosen)
+        self._made_one = True
         least = share_lacking(shape, self._lacks[record.vm.id])
         return self._take(record, chosen, forecast.begun(record.expiry, least))
 
