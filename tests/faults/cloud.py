@@ -27,6 +27,15 @@ _SIZES = [{"cpu": cpu, "memory": 1024 * gib} for cpu, gib in ((1, 1), (2, 2), (2
 _USERS = "ann", "bob"
 _POOLS: list[dict[str, int]] = [{}, {}, {"prefetch": 2}, {"terminate": 2}, {"migrate": 1}]
 _POOLS += [{"resize": 2, OWN_OPERATION: 1}]
+_CROWDED_CHANCE = 0.2
+_GUARANTEES: list[tuple[Resources, Resources]] = [
+    ({"cpu": 12}, {}),
+    ({"cpu": 8, "gpu": 2}, {}),
+    ({"cpu": 8}, {"gpu": 2}),
+    ({"gpu": 3}, {"cpu": 4}),
+    ({"cpu": 8, "gpu": 1}, {"cpu": 2, "gpu": 2}),
+]
+"""Those of the two queues of a crowded cloud."""
 _TOGETHER = Group.together("pod")
 
 
@@ -51,6 +60,8 @@ def greater(one: Resources, other: Resources) -> Resources:
 class Cloud:
     def __init__(self, rng: Random) -> None:
         self._rng = rng
+        self.crowded = rng.random() < _CROWDED_CHANCE
+        """Whether many applications and gangs contend for few hosts, some of which have GPUs."""
         split = rng.random() < 0.2
         self.operations = set(BASIC_OPERATIONS)
         """What the driver can do."""
@@ -71,13 +82,14 @@ class Cloud:
         self.hosts = {
             f"h{n}": Host(
                 f"h{n}",
-                {"cpu": rng.choice((4, 6, 8)), "memory": 1024 * rng.choice((6, 8))},
+                {"cpu": rng.choice((4, 6, 8)), "memory": 1024 * rng.choice((6, 8))}
+                | ({"gpu": 2} if self.crowded and n < 2 else {}),
                 labels={"rack": f"r{n % 3}"},
                 cluster="east" if split and n % 2 else "default",
                 images=rng.choice(((), (), ("debian-1",), ("alpine-1",))),
                 max_images=rng.choice((None, 1, 2)),
             )
-            for n in range(rng.randint(2, 5))
+            for n in range(rng.randint(2, 3 if self.crowded else 5))
         }
         self.clusters = sorted({host.cluster for host in self.hosts.values()})
         rebalance_mode = rng.choice(("asked", "asked", "approved", "automatic"))
@@ -103,7 +115,7 @@ class Cloud:
         }
         self.queues: list[Queue] = []
         self.quotas: list[Quota] = []
-        if rng.random() < 0.5:
+        if self.crowded or rng.random() < 0.4:
             self._draw_tenants()
         self._rule_chance = rng.choice((0, 0.4, 0.8))
         self._ending_chance = rng.choice((0, 0, 0.15, 0.4))
@@ -153,16 +165,17 @@ class Cloud:
         fields.setdefault("resources", rng.choice(_SIZES))
         if rng.random() < self._image_chance:
             fields["image"] = self.image()
-        if rng.random() < self._rule_chance:
-            fields |= self._rule(family)
+        if rng.random() < self._rule_chance and "beside" not in fields:
+            fields = self._rule(family) | fields
         if rng.random() < self._ending_chance:
             fields["deadline"] = rng.choice((0.5, 3, 15))
         if rng.random() < self._ending_chance and Operation.TERMINATE in self.operations:
-            fields["ttl"] = rng.choice((2, 10, 30))
+            fields.setdefault("ttl", rng.choice((2, 10, 30)))
         fields["on_lost"] = rng.choice((None, None, "forget", "restart"))
         name = f"{family}.{len(self.vms)}"
         data = rng.choice((None, data_of(name)))
-        self.vms[name] = vm = VM(name, priority=rng.choice((0, 0, 5)), data=data, **fields)
+        fields.setdefault("priority", rng.choice((0, 0, 5)))
+        self.vms[name] = vm = VM(name, data=data, **fields)
         return vm
 
     def image(self) -> str:
@@ -226,21 +239,55 @@ class Cloud:
     def application(self) -> tuple[Application, list[VM]]:
         rng = self._rng
         name, count, size = f"app{len(self.applications)}", rng.randint(1, 3), rng.choice(_SIZES)
+        # The guaranteed queue comes late, when there is something to preempt.
+        queue = "prod" if rng.random() < len(self.vms) / 12 else "batch"
+        fields: dict[str, Any] = {}
+        if self.crowded:
+            queue = "prod" if len(self.applications) > 1 and rng.random() < 0.7 else "batch"
+            count = max(count, rng.randint(1, 2))
+            size = rng.choice((size, size, {**size, "gpu": 1}))
+            if queue == "prod" and Operation.TERMINATE in self.operations and rng.random() < 0.6:
+                fields = {"priority": 5, "ttl": 10}  # It can preempt, and its victims can return.
         gang = Gang(count=count, resources=size, timeout=20, hard=rng.random() < 0.5)
         self.applications[name] = application = Application(
             name,
             user=rng.choice(_USERS),
-            # The guaranteed queue comes late, when there is something to preempt.
-            queue="prod" if rng.random() < len(self.vms) / 12 else "batch",
-            gang=gang if rng.random() < 0.3 else None,
+            queue=queue,
+            gang=gang if rng.random() < (0.7 if self.crowded else 0.3) else None,
         )
-        return application, [self.vm(resources=size, application=name) for _ in range(count)]
+        fields |= {"resources": size, "application": name, **self._rule_of_members(name)}
+        first = self.vm(**fields)
+        if "groups" not in fields and rng.random() < 0.15:
+            fields["beside"] = [first.id]
+        return application, [first, *(self.vm(**fields) for _ in range(count - 1))]
+
+    def gang_of(self, vm: str) -> str | None:
+        """A VM's application, if that has a gang."""
+        name = self.vms[vm].application
+        return name if name is not None and self.applications[name].gang else None
+
+    def gang(self, application: str) -> Gang:
+        gang = self.applications[application].gang
+        assert gang is not None
+        return gang
+
+    def _rule_of_members(self, application: str) -> dict[str, Any]:
+        """Mostly none. Otherwise one that all the VMs of an application have."""
+        groups = Group.apart(application), Group.apart(application, by="rack"), _TOGETHER
+        return {"groups": [self._rng.choice(groups)]} if self._rng.random() < 0.25 else {}
 
     def _draw_tenants(self) -> None:
         rng = self._rng
+        ours: Resources = {"cpu": 8}
+        theirs: Resources = {}
+        if self.crowded:
+            ours, theirs = rng.choice(_GUARANTEES)
+        maximum = {"cpu": rng.choice((8, 40))}
         self.queues = [
-            Queue("prod", guarantee={"cpu": 8}, preempt=True, preempt_after=2),
-            Queue("batch", maximum={"cpu": rng.choice((8, 40))}),
+            Queue("prod", guarantee=ours, preempt=True, preempt_after=2),
+            Queue("batch", guarantee=theirs, maximum=maximum, preempt=True, preempt_after=2)
+            if theirs
+            else Queue("batch", maximum=maximum),
         ]
         cpu, applications = rng.choice((6, 12)), rng.choice((0, 2))
         self.quotas = [Quota(user=_USERS[0], resources={"cpu": cpu}, applications=applications)]

@@ -5,6 +5,7 @@ The store of a crashed process lets nothing through, so the controller's clean-u
 
 import asyncio
 import json
+import re
 from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
@@ -18,6 +19,7 @@ from vmplan.simulation.clock import now
 from vmplan.state.persistence.rows import dump
 from vmplan.state.persistence.tables import (
     ACTIONS,
+    APPLICATIONS,
     COMMANDS,
     HISTORY,
     HOSTS,
@@ -32,6 +34,7 @@ from vmplan.state.persistence.tables import (
 )
 from vmplan.stores.lease import Lease
 from vmplan.stores.memory import MemoryStore
+from vmplan.tenants.record import Placeholder
 
 LEASE = 4.0
 RESIDENT = "running", "off"
@@ -86,6 +89,14 @@ class Database(MemoryStore):
     def peak(self, vm: str) -> Resources:
         """The same, with the growth of its open resize."""
         return greater(self.size(vm), json.loads(self.row(VMS, vm)["resizing"] or "{}"))
+
+    def progress(self, application: str) -> RowDict:
+        found: RowDict = json.loads(self.row(APPLICATIONS, application)["progress"])
+        return found
+
+    def placeholders(self, application: str) -> list[Placeholder]:
+        stored = json.loads(self.row(APPLICATIONS, application)["placeholders"])
+        return [Placeholder(*cells) for _, cells in stored]
 
     def host_status(self, host: str) -> RowDict:
         found: RowDict = json.loads(self.row(HOSTS, host).get("standing", "{}"))
@@ -234,16 +245,18 @@ class FaultyStore:
 
 def _summary(changes: Changes) -> str:
     words = []
-    for table in HISTORY, ACTIONS, VMS, HOSTS:
+    for table in HISTORY, ACTIONS, VMS, HOSTS, APPLICATIONS:
         for row in changes.put.get(table, ()):
             cells = dict(zip(table.columns, row, strict=True))
-            words.append(_WORDS[table].format_map(cells).removesuffix(" ()"))
+            words.append(re.sub(r" \((None)?\)", "", _WORDS[table].format_map(cells)))
     return "; ".join(words + [f"{vm} forgotten" for vm in changes.delete.get(VMS, ())])
 
 
 _WORDS = {
     HISTORY: "#{id} {state} ({detail})",
     ACTIONS: "#{id} {operation} {vm} {host} {state}",
-    VMS: "{id} {state} on {host} {resources}{resizing} ({reason}) ({errand})",
+    VMS: "{id} {state} on {host} {resources}{resizing} ({reason}) ({errand}) "
+    "({reserved}) ({reserved_limit})",
     HOSTS: "{id} {standing}",
+    APPLICATIONS: "{id} {state} {placeholders}",
 }

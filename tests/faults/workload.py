@@ -20,6 +20,7 @@ from tests.faults.drift import Drift
 from tests.faults.endings import EndingChecker
 from tests.faults.fleet import Fleet
 from tests.faults.follower import Follower
+from tests.faults.gangs import GangChecker
 from tests.faults.history import HistoryChecker
 from tests.faults.images import ImageChecker
 from tests.faults.injector import Fault, FaultInjector
@@ -30,6 +31,7 @@ from tests.faults.sizes import SizeChecker
 from tests.faults.store import LEASE, Database
 from tests.faults.supervisor import Supervisor, Unanswered
 from vmplan.cluster.host_status import Hold
+from vmplan.cluster.vm import VM
 from vmplan.errors import InputError
 from vmplan.plan.action import Action, Operation, Outcome
 from vmplan.plan.submission import Plan, Receipt
@@ -69,6 +71,7 @@ class Workload:
         db.after_commit += [history.committed, aborts.committed, dispatch.committed]
         fleet.on_call += [dispatch.called, aborts.called, images.called]
         db.after_commit += [SizeChecker(cloud, db, fleet, injector).committed, calls.committed]
+        db.after_commit.append(GangChecker(cloud, db, injector).committed)
         fleet.on_start.append(calls.started)
         self.observer = Observer(fleet, drift, self.supervisor, history, injector)
         self.drains = DrainWaits(db, self.supervisor, history, injector)
@@ -100,9 +103,11 @@ class Workload:
             self._change_mind,
             self._observe,
         ]
+        if cloud.crowded:
+            self.activities += [self._request] * 20 + [self._request_brief] * 10
         self.poll_every = injector.rng.choice((0, 2, 5))
         """Seconds between inventories; with 0 they come only now and then."""
-        self.warms_up = injector.maybe(0.4)
+        self.warms_up = cloud.crowded or injector.maybe(0.4)
         """Whether users begin only once some VMs run."""
         self._rng = injector.rng
         self._host_locks: dict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
@@ -128,7 +133,7 @@ class Workload:
             tasks.append(injector.spawn(self._poll()))
         if self.warms_up:
             await self._until(lambda: len(self.history.booked) > 1)
-        for _ in range(self._rng.choice(_STEP_COUNTS)):
+        for _ in range(self._rng.choice(_STEP_COUNTS) + 4 * cloud.crowded):
             await asyncio.sleep(self._rng.choice((0.1, 2, 8)) * self._rng.random())
             tasks.append(injector.spawn(self._rng.choice(self.activities)()))
             self._inject_process_faults()
@@ -210,6 +215,21 @@ class Workload:
                 return []
         else:
             vms = [self.cloud.vm() for _ in range(self._rng.randint(1, 3))]
+        return await self._request_these(vms)
+
+    async def _request_brief(self) -> None:
+        """Request a small VM with a short `ttl`, once there is reserved room that it might use."""
+
+        def reserving() -> list[str]:
+            return [row["id"] for row in self.db.rows(VMS) if row["reserved"]]
+
+        await self._until(reserving)
+        if (names := reserving()) and Operation.TERMINATE in self.cloud.operations:
+            owner = self.cloud.vms[self._rng.choice(names)].application
+            size = {"cpu": 1, "memory": 1024}
+            await self._request_these([self.cloud.vm(resources=size, application=owner, ttl=2)])
+
+    async def _request_these(self, vms: list[VM]) -> list[str]:
         granted = await self.ask("request", vms, vms=vms)
         for vm in vms:
             # A second try is refused if the time of one of the VMs is up by then.
