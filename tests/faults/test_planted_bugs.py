@@ -17,7 +17,7 @@ from tests.faults.injector import Fault
 from tests.faults.run import run_seed
 from tests.faults.sizes import SizeChecker
 from tests.faults.workload import Workload
-from vmplan import Cause, Controller, Operation, Outcome, Tuning
+from vmplan import Cause, Controller, Operation, Outcome, Queue, Tuning
 from vmplan.cluster import admission
 from vmplan.cluster.host import HostBook
 from vmplan.cluster.host_registry import HostRegistry
@@ -32,9 +32,12 @@ from vmplan.plan.ledger import Ledger
 from vmplan.plan.slots import Cap, Caps
 from vmplan.plan.states import APPLYING, TIMEOUT
 from vmplan.plan.watchdog import Watchdog
+from vmplan.planners import proposal
 from vmplan.planners.placement import relocation
 from vmplan.planners.placement import wake_conditions as conditions
 from vmplan.planners.scorer import HostScorer
+from vmplan.planners.tenancy import gangs
+from vmplan.planners.tenancy.victims import VictimSelector
 from vmplan.runtime import writer
 from vmplan.runtime.calls import DriverCalls
 from vmplan.runtime.reconfigurer import Reconfigurer
@@ -53,6 +56,12 @@ from vmplan.state.sync.report import InventoryReport
 from vmplan.state.sync.vms import VMSync
 from vmplan.state.sync.watermarks import Watermarks
 from vmplan.tenants.accounts import Account
+
+
+@pytest.fixture(autouse=True)
+def uncrowded(monkeypatch):
+    """A crowded seed takes several times as long, and few bugs need one."""
+    monkeypatch.setattr("tests.faults.cloud._CROWDED_CHANCE", 0)
 
 
 @pytest.fixture
@@ -509,7 +518,11 @@ def test_a_resize_that_claims_no_room_is_caught(monkeypatch, resizes):
     assert caught("is over capacity")
 
 
-def test_a_resize_that_ignores_quotas_is_caught(monkeypatch, resizes):
+def test_a_resize_that_ignores_quotas_is_caught(after, monkeypatch, resizes):
+    def limit(cloud, *_):
+        cloud.queues = [Queue(name, maximum={"cpu": 4}) for name in ("prod", "batch")]
+
+    after(Cloud, "__init__", limit)
     for module in moves, admission:
         monkeypatch.setattr(module, "why_no_growth", lambda *_: "", raising=False)
     assert caught("resize .* is over its quota")
@@ -598,3 +611,31 @@ def test_caps_that_configure_does_not_change_are_caught(monkeypatch, focus):
     monkeypatch.setattr(Reconfigurer, "configure", ignore)
     focus(work="request configure", poll_every=0)
     assert caught("over the cap")
+
+
+@pytest.fixture
+def crowded(monkeypatch, focus):
+    """Gangs and queues that contend in every seed, with no faults."""
+    monkeypatch.setattr("tests.faults.cloud._CROWDED_CHANCE", 1)
+    focus(poll_every=0)
+
+
+def test_a_hard_gang_that_starts_one_member_at_a_time_is_caught(monkeypatch, crowded):
+    monkeypatch.setattr(gangs, "deploy_gang", lambda members: proposal.deploy_gang(members[:1]))
+    assert caught("gang .* starts .* without")
+
+
+def test_preempting_a_part_of_a_gang_is_caught(monkeypatch, crowded):
+    monkeypatch.setattr(VictimSelector, "unit", lambda _, victim: [victim])
+    assert caught("to a preemption that spares")
+
+
+def test_a_regrouped_gang_that_never_starts_is_caught(monkeypatch, focus, crowded):
+    def unless_regrouped(placer, app, waiting):
+        return () if app.regrouped else place(placer, app, waiting)
+
+    place = gangs.GangPlacer.place
+    monkeypatch.setattr(gangs.GangPlacer, "place", unless_regrouped)
+    focus(Fault.HOST_LOST, work="pause", poll_every=0)
+    monkeypatch.setattr(liveness, "SETTLE_TIMEOUT", 60)
+    assert caught("could go to .* starts again as a whole")
