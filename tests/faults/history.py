@@ -150,7 +150,10 @@ class HistoryChecker:
             self.lost_in.setdefault(vm, self._clusters[home])
             self._awaiting_restart.add(vm)
         if new is None and vm not in self._cloud.unwanted:
-            if vm in self._awaiting_restart or (home is None and old["missing_at"] is None):
+            waits = vm in self._awaiting_restart or (home is None and old["missing_at"] is None)
+            # One commit may hold both an inventory that finds a guest and the news that it is gone.
+            came_and_went = vm in self._fleet.drifted and self.observed_at[vm] == math.inf
+            if waits and not (came_and_went and not self._fleet.hosts_of(vm)):
                 self._injector.fail(f"{vm} is forgotten while it waits for a host")
             self._check_forgotten(vm, old["last_cluster"] if home is None else self._clusters[home])
         if new is not None and (old["state"], new["state"]) == ("starting", "running"):
