@@ -51,6 +51,8 @@ class DispatchChecker:
         """The revision of each known VM's facts in the database. 0 is no facts."""
         self._exempt: set[str] = set()
         """The VMs whose facts kept rebalancing off them as of the last commit."""
+        self._restarts: set[tuple[int, str | None]] = set()
+        """Each plan that deploys a VM which has lost its host, with that VM's gang."""
         self._failures: dict[str, int] = {}
         self._sends: dict[int, int] = {}
         self._planned: Counter[tuple[str, ...]] = Counter()
@@ -65,6 +67,9 @@ class DispatchChecker:
     def committed(self) -> None:
         for fault in *self._follow_facts(), *self._wrong_blame():
             self._injector.fail(fault)
+        for row in self._db.rows(ACTIONS):
+            if row["operation"] == "deploy" and self._db.row(VMS, row["vm"])["last_cluster"]:
+                self._restarts.add((row["plan"], self._cloud.gang_of(row["vm"])))
         for row in self._db.rows(ACTIONS):
             faults = [*self._stored_violations(row), *self._planning_violations(row)]
             if row["sends"] > self._sends.get(row["id"], 0):
@@ -161,6 +166,8 @@ class DispatchChecker:
             causes = {"rebalance"}
         elif row["operation"] == "deploy":
             causes = {"restart" if vm["last_cluster"] else "request", "replace", "preempt"}
+            if (gang := self._cloud.gang_of(row["vm"])) and (row["plan"], gang) in self._restarts:
+                causes.add("restart")
         elif row["operation"] == "terminate":
             causes = {"release", "preempt"} if vm["released"] else {"preempt"}
         else:

@@ -5,6 +5,8 @@ import pytest
 from tests.runtime.small_cloud import host, until, where
 from tests.tenants.farm import farm, gang, member, members, memory, named
 from vmplan import Queue
+from vmplan.cluster.record import VMRecord, VMState
+from vmplan.planners.proposal import deploy_gang
 from vmplan.testing import FakeDriver
 
 
@@ -34,3 +36,9 @@ async def test_a_parked_member_that_is_retried_joins_its_hard_gang_as_that_regro
         await c.add_hosts([host("h3", 1)])
         await until(200)
         assert sorted(named(driver, "deploy")[3:]) == ["g.0", "g.1", "g.2"]
+
+
+def test_a_gang_restarts_if_any_member_does():
+    new, lost = (VMRecord(vm, (), VMState.WAITING, None, 0, 0) for vm in members("g", 2))
+    starts = [(new, "h1", 0), (lost._replace(last_cluster="default"), "h1", 1)]
+    assert deploy_gang(starts).cause == "restart"

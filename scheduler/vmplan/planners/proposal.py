@@ -89,7 +89,9 @@ def deploy_gang(members: Sequence[tuple[VMRecord, str, int]]) -> Proposal:
     records, hosts, placeholders = zip(*members, strict=True)
     deploys = list(map(deploy, records, hosts))
     actions = [proposal.bare_actions[0] for proposal in deploys]
-    return Proposal(deploys[0].cause, actions, True, records, placeholders=placeholders)
+    # A plan has one cause, so a gang restarts if any of its members does.
+    cause = Cause.RESTART if any(p.cause is Cause.RESTART for p in deploys) else Cause.REQUEST
+    return Proposal(cause, actions, True, records, placeholders=placeholders)
 
 
 def _migrations(moves: Iterable[Migration]) -> list[Action]:
