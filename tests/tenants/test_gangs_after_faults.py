@@ -42,3 +42,14 @@ def test_a_gang_restarts_if_any_member_does():
     new, lost = (VMRecord(vm, (), VMState.WAITING, None, 0, 0) for vm in members("g", 2))
     starts = [(new, "h1", 0), (lost._replace(last_cluster="default"), "h1", 1)]
     assert deploy_gang(starts).cause == "restart"
+
+
+async def test_a_new_member_takes_no_place_of_one_that_regroups():
+    async with farm(driver := FakeDriver(), {"h1": 2}, [gang("g", 3, 1, timeout=1)]) as c:
+        await c.request(members("g", 2))
+        await until(5)
+        await c.fence("h1")
+        await c.request([member("g.new", priority=1)])
+        await c.add_hosts([host("h2", 2)])
+        await until(10)
+        assert named(driver, "deploy") == ["g.0", "g.1"] * 2

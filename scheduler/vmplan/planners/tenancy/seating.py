@@ -82,7 +82,8 @@ def seating(scorer: HostScorer, app: ApplicationRecord, waiting: Sequence[VMReco
     leaders = {leader for record in waiting for leader in record.vm.beside}
     by_group: dict[str | None, deque[VMRecord]] = {}
     # Where there are more VMs than placeholders, none may be left waiting for a leader.
-    for record in sorted(waiting, key=lambda record: record.vm.id not in leaders):
+    # Next come those that have run, since a gang regroups with a placeholder for each of them.
+    for record in sorted(waiting, key=lambda r: (r.vm.id not in leaders, r.started_at is None)):
         by_group.setdefault(task_group_of(record.vm, app.task_groups), deque()).append(record)
     kind_of = scorer.feasibility.kind_of
     stand_ins = {name: app.stand_in(name) for name in app.task_groups}
