@@ -60,7 +60,7 @@ def greater(one: Resources, other: Resources) -> Resources:
 class Cloud:
     def __init__(self, rng: Random) -> None:
         self._rng = rng
-        self.crowded = rng.random() < _CROWDED_CHANCE
+        self.crowded = _CROWDED_CHANCE > 0 and rng.random() < _CROWDED_CHANCE
         """Whether many applications and gangs contend for few hosts, some of which have GPUs."""
         split = rng.random() < 0.2
         self.operations = set(BASIC_OPERATIONS)
@@ -115,7 +115,7 @@ class Cloud:
         }
         self.queues: list[Queue] = []
         self.quotas: list[Quota] = []
-        if self.crowded or rng.random() < 0.4:
+        if self.crowded or rng.random() < 0.5:
             self._draw_tenants()
         self._rule_chance = rng.choice((0, 0.4, 0.8))
         self._ending_chance = rng.choice((0, 0, 0.15, 0.4))
@@ -237,29 +237,19 @@ class Cloud:
         return vm if vm.resources == size else attrs.evolve(vm, resources=size)
 
     def application(self) -> tuple[Application, list[VM]]:
+        if self.crowded:
+            return self._contender()
         rng = self._rng
         name, count, size = f"app{len(self.applications)}", rng.randint(1, 3), rng.choice(_SIZES)
-        # The guaranteed queue comes late, when there is something to preempt.
-        queue = "prod" if rng.random() < len(self.vms) / 12 else "batch"
-        fields: dict[str, Any] = {}
-        if self.crowded:
-            queue = "prod" if len(self.applications) > 1 and rng.random() < 0.7 else "batch"
-            count = max(count, rng.randint(1, 2))
-            size = rng.choice((size, size, {**size, "gpu": 1}))
-            if queue == "prod" and Operation.TERMINATE in self.operations and rng.random() < 0.6:
-                fields = {"priority": 5, "ttl": 10}  # It can preempt, and its victims can return.
         gang = Gang(count=count, resources=size, timeout=20, hard=rng.random() < 0.5)
         self.applications[name] = application = Application(
             name,
             user=rng.choice(_USERS),
-            queue=queue,
-            gang=gang if rng.random() < (0.7 if self.crowded else 0.3) else None,
+            # The guaranteed queue comes late, when there is something to preempt.
+            queue="prod" if rng.random() < len(self.vms) / 12 else "batch",
+            gang=gang if rng.random() < 0.3 else None,
         )
-        fields |= {"resources": size, "application": name, **self._rule_of_members(name)}
-        first = self.vm(**fields)
-        if "groups" not in fields and rng.random() < 0.15:
-            fields["beside"] = [first.id]
-        return application, [first, *(self.vm(**fields) for _ in range(count - 1))]
+        return application, [self.vm(resources=size, application=name) for _ in range(count)]
 
     def gang_of(self, vm: str) -> str | None:
         """A VM's application, if that has a gang."""
@@ -271,10 +261,26 @@ class Cloud:
         assert gang is not None
         return gang
 
-    def _rule_of_members(self, application: str) -> dict[str, Any]:
-        """Mostly none. Otherwise one that all the VMs of an application have."""
-        groups = Group.apart(application), Group.apart(application, by="rack"), _TOGETHER
-        return {"groups": [self._rng.choice(groups)]} if self._rng.random() < 0.25 else {}
+    def _contender(self) -> tuple[Application, list[VM]]:
+        """An application of a crowded cloud: mostly a gang, and often with a rule among its VMs."""
+        rng = self._rng
+        name, count = f"app{len(self.applications)}", rng.choice((1, 2, 2, 2, 3, 3))
+        size = rng.choice(_SIZES) | rng.choice(({}, {}, {"gpu": 1}))
+        gang = Gang(count=count, resources=size, timeout=20, hard=rng.random() < 0.5)
+        queue = "prod" if len(self.applications) > 1 and rng.random() < 0.7 else "batch"
+        self.applications[name] = application = Application(
+            name, user=rng.choice(_USERS), queue=queue, gang=gang if rng.random() < 0.7 else None
+        )
+        fields: dict[str, Any] = {"resources": size, "application": name}
+        if queue == "prod" and Operation.TERMINATE in self.operations and rng.random() < 0.6:
+            fields |= {"priority": 5, "ttl": 10}  # It can preempt, and its victims can return.
+        if rng.random() < 0.25:
+            groups = Group.apart(name), Group.apart(name, by="rack"), _TOGETHER
+            fields["groups"] = [rng.choice(groups)]
+        first = self.vm(**fields)
+        if "groups" not in fields and rng.random() < 0.15:
+            fields["beside"] = [first.id]
+        return application, [first, *(self.vm(**fields) for _ in range(count - 1))]
 
     def _draw_tenants(self) -> None:
         rng = self._rng

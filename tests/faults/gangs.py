@@ -107,11 +107,10 @@ class GangChecker:
             counts["seed in which a gang reserves under a limit"] = 1
         if any(p.reserved for app in apps for p in db.placeholders(app)):
             counts["seed in which a gang reserves a host"] = 1
-        # A single VM's deploy is in the plan that evicts for it, and a gang's deploys come later.
-        evicting = {
-            a["plan"] for a in new if a["cause"] == "preempt" and a["operation"] != "prefetch"
-        }
-        for _ in evicting - {a["plan"] for a in new if a["operation"] == "deploy"}:
+        # A single VM's deploy is in the commit that evicts for it, and a gang's deploys come later.
+        leaving = {vm for vm, row in self._before.items() if row["errand"] == "preempt"}
+        steps = {a["operation"] for a in new if a["cause"] == "preempt" and a["vm"] not in leaving}
+        if steps & {"terminate", "migrate"} and "deploy" not in steps:
             counts["gang that preempts"] += 1
         for action in new:
             if action["operation"] == "deploy" and self._uses_a_gap(action, rows):

@@ -637,5 +637,6 @@ def test_a_regrouped_gang_that_never_starts_is_caught(monkeypatch, focus, crowde
     place = gangs.GangPlacer.place
     monkeypatch.setattr(gangs.GangPlacer, "place", unless_regrouped)
     focus(Fault.HOST_LOST, work="pause", poll_every=0)
-    monkeypatch.setattr(liveness, "SETTLE_TIMEOUT", 60)
+    monkeypatch.setattr(liveness, "SETTLE_TIMEOUT", 40)
+    monkeypatch.setattr("tests.faults.workload._STEP_COUNTS", [0])
     assert caught("could go to .* starts again as a whole")
