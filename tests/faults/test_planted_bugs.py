@@ -17,7 +17,7 @@ from tests.faults.injector import Fault
 from tests.faults.run import run_seed
 from tests.faults.sizes import SizeChecker
 from tests.faults.workload import Workload
-from vmplan import Cause, Controller, Operation, Outcome, Queue, Tuning
+from vmplan import Application, Cause, Controller, Gang, Host, Operation, Outcome, Queue, Tuning
 from vmplan.cluster import admission
 from vmplan.cluster.host import HostBook
 from vmplan.cluster.host_registry import HostRegistry
@@ -60,7 +60,7 @@ from vmplan.tenants.accounts import Account
 
 @pytest.fixture(autouse=True)
 def uncrowded(monkeypatch):
-    """A crowded seed takes several times as long, and few bugs need one."""
+    """A crowded seed takes several times as long, and no bug here needs one."""
     monkeypatch.setattr("tests.faults.cloud._CROWDED_CHANCE", 0)
 
 
@@ -614,29 +614,46 @@ def test_caps_that_configure_does_not_change_are_caught(monkeypatch, focus):
 
 
 @pytest.fixture
-def crowded(monkeypatch, focus):
-    """Gangs and queues that contend in every seed, with no faults."""
-    monkeypatch.setattr("tests.faults.cloud._CROWDED_CHANCE", 1)
+def rival_gangs(after, monkeypatch, focus, able):
+    """Two hard gangs fill the hosts, and later ones preempt them for a while."""
+
+    def application(cloud):
+        name, late = f"app{len(cloud.applications)}", len(cloud.applications) > 1
+        gang = Gang(count=2, resources=size, timeout=20, hard=True)
+        cloud.applications[name] = Application(name, queue="prod" if late else "batch", gang=gang)
+        fields = {"priority": 5, "ttl": 2} if late else {}
+        vms = [cloud.vm(resources=size, application=name, **fields) for _ in range(2)]
+        return cloud.applications[name], vms
+
+    def furnish(cloud, *_):
+        cloud.hosts = {name: Host(name, {"cpu": 4, "memory": 8192}) for name in ("h0", "h1")}
+        cloud.queues = [
+            Queue("batch"),
+            Queue("prod", guarantee={"cpu": 8}, preempt=True, preempt_after=1),
+        ]
+        cloud._rule_chance = cloud._ending_chance = cloud._image_chance = 0
+
+    size = {"cpu": 2, "memory": 1024}
+    after(Cloud, "__init__", furnish)
+    monkeypatch.setattr(Cloud, "application", application)
+    monkeypatch.setattr("tests.faults.workload._STEP_COUNTS", [2])
     focus(poll_every=0)
 
 
-def test_a_hard_gang_that_starts_one_member_at_a_time_is_caught(monkeypatch, crowded):
+def test_a_hard_gang_that_starts_one_member_at_a_time_is_caught(monkeypatch, rival_gangs):
     monkeypatch.setattr(gangs, "deploy_gang", lambda members: proposal.deploy_gang(members[:1]))
     assert caught("gang .* starts .* without")
 
 
-def test_preempting_a_part_of_a_gang_is_caught(monkeypatch, crowded):
+def test_preempting_a_part_of_a_gang_is_caught(monkeypatch, rival_gangs):
     monkeypatch.setattr(VictimSelector, "unit", lambda _, victim: [victim])
     assert caught("to a preemption that spares")
 
 
-def test_a_regrouped_gang_that_never_starts_is_caught(monkeypatch, focus, crowded):
+def test_a_regrouped_gang_that_never_starts_is_caught(monkeypatch, rival_gangs):
     def unless_regrouped(placer, app, waiting):
         return () if app.regrouped else place(placer, app, waiting)
 
     place = gangs.GangPlacer.place
     monkeypatch.setattr(gangs.GangPlacer, "place", unless_regrouped)
-    focus(Fault.HOST_LOST, work="pause", poll_every=0)
-    monkeypatch.setattr(liveness, "SETTLE_TIMEOUT", 40)
-    monkeypatch.setattr("tests.faults.workload._STEP_COUNTS", [0])
     assert caught("could go to .* starts again as a whole")
