@@ -187,3 +187,5 @@ async def test_cycles_end_when_two_reservations_of_one_host_pass_the_bound_toget
         await c.release(["leaves"])
         await asyncio.sleep(5)
         assert len(cycles) < 100
+        held = [(c.vm(r.vm), c.host(r.host).free) for r in c.status().reservations]
+        assert sum(min(vm.resources["memory"], free["memory"]) for vm, free in held) <= 8

@@ -60,18 +60,19 @@ class Forecast:
         free = self._snapshot.hosts.free
         return {name: units - free[name].item(row) for name, units in shape}
 
-    def wait(self, vms: list[VMRecord], lack: Lack, since: float) -> float:
-        """Seconds until some VMs have made up for `lack`. Infinite if that cannot be expected.
+    def wait_on(self, row: int, shape: Shape, since: float) -> float:
+        """Seconds until a host has room for a size. Infinite if that cannot be expected.
 
         `since` is when the request began to wait.
         """
-        wait = _time_to_free(((self.time_left(vm, since), vm) for vm in vms), lack)
+        vms = self.on_host(row)
+        wait = _time_to_free(((self.time_left(r, since), r) for r in vms), self.lack_on(row, shape))
         if wait == math.inf:
             self.looked_in_vain(len(vms))
         return wait
 
     def expects(self, vms: Iterable[VMRecord], lack: Lack, since: float) -> bool:
-        """Whether `wait` would be finite. It looks at no more VMs than it must."""
+        """Whether some VMs are expected to make up for `lack`. It stops as soon as they are."""
         left = {name: int(units) for name, units in lack.items() if units > 0}
         for record in vms:
             if not left:

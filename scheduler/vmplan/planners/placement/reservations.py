@@ -11,7 +11,7 @@ host that is nearest to having room, which ends unless some comes.
 import functools
 import math
 from collections import Counter
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 
 import numpy as np
 
@@ -32,6 +32,10 @@ _HOSTS_TO_COMPARE = 32
 """Of the hosts where room is expected, only so many of the nearest are compared."""
 _AFTER_REFUSAL = 3600
 """How long a VM reserves nothing after its back end refused it for nobody's fault."""
+
+
+def _expects(forecast: Forecast, lacks: Mapping[str, Lack], record: VMRecord, row: int) -> bool:
+    return forecast.expects(forecast.on_host(row), lacks[record.vm.id], record.waiting_since)
 
 
 class Reservations:
@@ -60,7 +64,7 @@ class Reservations:
         self._lacks: dict[str, Lack] = {}
         """What each reserving VM lacks on its host, apart from other reservations."""
         self._idle: IdleRoom | None = None
-        self._made_one = False
+        self._grown = False
         for record in snapshot.reserving:
             if record.reserved is not None:
                 row = hosts.rows[record.reserved]
@@ -73,7 +77,7 @@ class Reservations:
     @property
     def over_bound(self) -> bool:
         """Whether a new reservation has displaced weaker ones, which the next cycle must end."""
-        return self._made_one and self._idle_room().exceeded
+        return self._grown and self._idle_room().exceeded
 
     def precedence(self, record: VMRecord) -> int:
         """A VM's rank within its priority. A VM pinned to a reserved host goes before reservers."""
@@ -115,19 +119,17 @@ class Reservations:
             expiry = forecast.extended(
                 record.expiry,
                 share_lacking(shape, lack),
-                lambda: self._wait(record, row, lack) < math.inf,
+                lambda: forecast.expects(forecast.on_host(row), lack, record.waiting_since),
             )
             if expiry is not None:
-                if record.vm.id not in self._lacks:  # It had room, until an earlier VM took that.
-                    self._count_idle(record, row)
-                return self._take(record, row, expiry)
+                return self._keep(record, row, expiry)
             self.end(record)
             return Unplaced(record, expiry=forecast.lapsed(record.expiry))
         self.end(record)
         if self._enough_like(record) or (chosen := self._choose(record, mask)) is None:
             return Unplaced(record)
         self._count_idle(record, chosen)
-        self._made_one = True
+        self._grown = True
         least = share_lacking(shape, self._lacks[record.vm.id])
         return self._take(record, chosen, forecast.begun(record.expiry, least))
 
@@ -163,6 +165,14 @@ class Reservations:
         times = self._next_reservable_at, record.reserved_until, self._snapshot.work.survey_at
         return min((time for time in times if time > self._now), default=math.inf)
 
+    def _keep(self, record: VMRecord, row: int, expiry: Expiry) -> Unplaced:
+        if record.vm.id not in self._lacks:  # It had room, until an earlier request took that.
+            if self.held[row] and not self._idle_room().affordable(record, displacing=False)[row]:
+                return Unplaced(record)
+            self._count_idle(record, row)
+            self._grown = True
+        return self._take(record, row, expiry)
+
     def _take(self, record: VMRecord, row: int, expiry: Expiry) -> Unplaced:
         gap = self.forecast.gap_on({row: self.forecast.lack_on(row, record.shape)}, expiry)
         self.book(row, record.shape, gap)
@@ -171,19 +181,15 @@ class Reservations:
         return Unplaced(record, host=self._hosts.ids[row], expiry=expiry)
 
     def _idle_room(self) -> IdleRoom:
-        def expects(record: VMRecord, row: int) -> bool:
-            return self._wait(record, row, self._lacks[record.vm.id]) < math.inf
-
         if self._idle is None:
+            # No method of this object: the reference cycle would keep the snapshot for long.
+            expects = functools.partial(_expects, self.forecast, self._lacks)
             self._idle = IdleRoom(self._hosts, self._feasibility.tuning.reserve_share, expects)
         return self._idle
 
     def _count_idle(self, record: VMRecord, row: int) -> None:
         self._lacks[record.vm.id] = self.forecast.lack_on(row, record.shape)
         self._idle_room().add(record, row)
-
-    def _wait(self, record: VMRecord, row: int, lack: Lack) -> float:
-        return self.forecast.wait(self.forecast.on_host(row), lack, record.waiting_since)
 
     def _kind(self, record: VMRecord) -> Hashable:
         """VMs of one kind can use each other's room."""
@@ -229,7 +235,7 @@ class Reservations:
     def _soonest(self, record: VMRecord, mask: Mask) -> int | None:
         waits: dict[int, float] = {}
         for row in self._nearest(record, mask):
-            wait = self._wait(record, row, self.forecast.lack_on(row, record.shape))
+            wait = self.forecast.wait_on(row, record.shape, record.waiting_since)
             if wait < math.inf:
                 waits[row] = wait
                 if len(waits) == _HOSTS_TO_COMPARE:

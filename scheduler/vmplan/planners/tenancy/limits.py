@@ -6,6 +6,7 @@ host. It keeps what it has while it waits for the next, but holds nothing beyond
 is over a quota keeps no room from others.
 """
 
+import functools
 import math
 from collections import Counter
 from collections.abc import Iterator
@@ -87,7 +88,6 @@ class LimitReservations:
         for record in snapshot.reserving:
             if app := tenants.of(record):
                 self._note(app, record.reserved_limit, record.shape, record.vm.priority)
-        self._applications: dict[Key, set[str]] = {}
 
     def note_gang(self, app: ApplicationRecord, priority: int) -> None:
         if app.reserved_limit:
@@ -125,7 +125,9 @@ class LimitReservations:
         share = share_lacking(shape, lack)
 
         def expected() -> bool:
-            return forecast.expects(self._vms_in(account), lack, claimant.since)
+            return forecast.expects(
+                _vms_in(self._snapshot, self._tenants, account.key), lack, claimant.since
+            )
 
         def worthwhile() -> bool:
             cheap = _holds_little(account, lack) and forecast.within_a_day(claimant.expiry)
@@ -142,7 +144,8 @@ class LimitReservations:
             forecast.looked_in_vain(len(self._snapshot.vms))
             return None
         self._taken.add(account.key)
-        gap = forecast.gap(lambda: [(self._vms_in(account), lack)], expiry)
+        vms = functools.partial(_vms_in, self._snapshot, self._tenants, account.key)
+        gap = forecast.gap(lambda: [(vms(), lack)], expiry)
         self.book(app, shape, gap, str(account.key))
         return str(account.key), expiry
 
@@ -176,11 +179,12 @@ class LimitReservations:
     def _rank(self, app: ApplicationRecord, priority: int) -> tuple[int, int]:
         return self._tenants.tree.priority(app.application.queue, priority), priority
 
-    def _vms_in(self, account: Account) -> Iterator[VMRecord]:
-        """The VMs that are charged to an account, the latest requests first."""
-        if (key := account.key) not in self._applications:
-            known = self._tenants.known.items()
-            members = {name for name, app in known if any(a.key == key for a in app.accounts)}
-            self._applications[key] = members
-        members = self._applications[key]
-        return (r for r in self._snapshot.newest_first() if r.vm.application in members and r.host)
+
+def _vms_in(snapshot: Snapshot, tenants: TenantSnapshot, key: Key) -> Iterator[VMRecord]:
+    """The VMs that are charged to an account, the latest requests first."""
+    charged: dict[str | None, bool] = {None: False}
+    for record in snapshot.newest_first():
+        if (name := record.vm.application) not in charged:
+            charged[name] = any(a.key == key for a in tenants.known[name or ""].accounts)
+        if charged[name] and record.host is not None:
+            yield record
