@@ -4,7 +4,7 @@ import pytest
 
 from tests.runtime.small_cloud import homes, host, kinds, settle, until
 from tests.tenants.farm import farm, gang, member, members, memory, named
-from vmplan import Application, Controller, Queue, Quota
+from vmplan import Application, Controller, Group, Queue, Quota
 from vmplan.testing import FakeDriver, MemoryStore
 
 APPS = [Application(name, user="u", groups=["dev"], queue="p.q") for name in "ab"]
@@ -114,7 +114,7 @@ async def test_a_gang_reserves_under_a_limit_and_holds_no_host_meanwhile():
         assert named(driver, "deploy") == ["g.0", "g.1"]
 
 
-@pytest.mark.parametrize(("used", "seconds"), [(990, 86_400 + 300), (980, 300)])
+@pytest.mark.parametrize(("used", "seconds"), [(990, 86_400), (980, 300)])
 async def test_a_trial_that_holds_little_of_its_limit_lasts_a_day(used, seconds):
     time, queues = 1e6, [Queue("p.q", maximum=memory(1000))]
     async with Controller.open(
@@ -163,3 +163,15 @@ async def test_a_vm_that_is_larger_than_its_limit_is_told_so():
         assert c.explain("b.big").causes == [
             "it cannot start until the limit of queue p.q is raised"
         ]
+
+
+async def test_vms_that_only_keep_apart_do_not_pass_an_older_request_with_their_first():
+    apart = [Group.apart("web")]
+    async with limited(FakeDriver(), [member("a.0", 4)]) as c:
+        await c.add_hosts([host("h2", 64)])
+        await c.request([member("b.first", groups=apart), member("b.big", 4)])
+        await c.request([member("b.late", 2, groups=apart)])
+        await until(3)
+        await c.release(["a.0"])
+        await c.idle()
+        assert [name for name, where in homes(c).items() if where] == ["b.first"]

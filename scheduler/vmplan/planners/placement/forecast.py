@@ -120,9 +120,9 @@ class Forecast:
         boot = self._snapshot.starts.times.boot(record.vm.image)
         return self._now + delay + boot + (record.vm.ttl or math.inf)
 
-    def within_a_day(self, expiry: Expiry) -> bool:
-        """Whether a request has held reservations for less than a day in all."""
-        return expiry.lapses * self.period < _DAY
+    def ends_a_day(self, expiry: Expiry) -> bool:
+        """Whether this period makes up another day for which a request has held reservations."""
+        return not (expiry.lapses + 1) % math.ceil(_DAY / self.period)
 
     def begun(self, last: Expiry, lack: float) -> Expiry:
         return Expiry(self._now + self.period, lack, last.lapses)

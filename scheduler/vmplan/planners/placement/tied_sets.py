@@ -27,6 +27,10 @@ MAX_SEARCHED = 1_000
 _HOSTS_TO_FORECAST = 32
 
 
+def _keeps_together(record: VMRecord) -> bool:
+    return any(group.keep == "together" and group.hard for group in record.vm.groups)
+
+
 class TiedSets:
     def __init__(self, feasibility: Feasibility, search: JointSearch | None = None) -> None:
         self._search = search or JointSearch(HostScorer(feasibility, "spread"), effort=0)
@@ -57,8 +61,7 @@ class TiedSets:
     def checks(self, record: VMRecord) -> list[Check]:
         """What keeps a VM off the hosts to which the VMs that must be with it cannot follow."""
         vm = record.vm
-        together = any(group.keep == "together" and group.hard for group in vm.groups)
-        if not (together or self._snapshot.affinity.members((BESIDE[True], vm.id))):
+        if not self._draws_others(record):
             return []
         if len(members := self.members(record)) > 1 and vm.id not in self._hosts:
             self._hosts |= self._possible(members)
@@ -72,7 +75,7 @@ class TiedSets:
             others = [other.vm.id for other in members if other.vm.id != vm.id]
             return Blame(f"it is tied to {some(others)}, and they do not all fit there", others[0])
 
-        rule = KeepTogether() if together else Beside()
+        rule = KeepTogether() if _keeps_together(record) else Beside()
         return [rule.check(hosts | ~self._feasibility.candidates(record), blame)]
 
     def row_of(self, record: VMRecord) -> int | None:
@@ -85,11 +88,11 @@ class TiedSets:
                 rows := self._search.find(list(map(Seat, members)))
             ):
                 self._rows.update(zip(names, rows, strict=True))
-                self._found = names
+                self._found = [r.vm.id for r in members if r.vm.beside or self._draws_others(r)]
         return self._rows.get(record.vm.id)
 
     def take_found(self) -> list[str]:
-        """The VMs of the set that a way was last found for, once."""
+        """Once, the VMs that must be with others in the set that a way was last found for."""
         found, self._found = self._found, []
         return found
 
@@ -99,6 +102,10 @@ class TiedSets:
         for vm in ring:
             del self._rings[vm]
         return [vm for vm in ring if vm != record.vm.id]
+
+    def _draws_others(self, record: VMRecord) -> bool:
+        followers = self._snapshot.affinity.members((BESIDE[True], record.vm.id))
+        return _keeps_together(record) or bool(followers)
 
     def _unplaced_ring(self, record: VMRecord) -> list[VMRecord]:
         snapshot, routes = self._snapshot, self._snapshot.affinity.routes

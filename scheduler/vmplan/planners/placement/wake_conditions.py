@@ -45,9 +45,10 @@ class WakeConditionFinder:
         if condition is not None:
             self._note(record, condition)
 
-    def over_limit(self, record: VMRecord, limits: frozenset[Wakeup]) -> None:
-        """Note that a quota or a queue's maximum refuses a VM."""
-        self._note(record, WakeCondition(_NO_HOSTS, limits, self._reservations.next_chance(record)))
+    def over_limit(self, record: VMRecord, limits: frozenset[Wakeup], until: float) -> None:
+        """Note that a quota or a queue's maximum refuses a VM. It may reserve from `until` on."""
+        until = min(until, self._reservations.next_chance(record))
+        self._note(record, WakeCondition(_NO_HOSTS, limits, until))
 
     def keep_active(self, record: VMRecord) -> None:
         """Have the next cycle try a VM, whatever else is noted of it."""

@@ -22,7 +22,7 @@ from vmplan.tenants.snapshot import TenantSnapshot
 
 _BREADTH = {"application": 0, "user": 1, "group": 2, "queue": 3}
 _LITTLE = 0.01
-"""A trial that holds no more than this share of a limit idle costs little, and may last a day."""
+"""A trial that holds no more than this share of a limit idle is cheap, and lasts a day at a time."""
 
 
 class Claimant(NamedTuple):
@@ -122,7 +122,7 @@ class LimitReservations:
         if account is None or account.key in self._taken:
             return self._keep(claimant, account)
         lack = lack_under(account, shape)
-        share = share_lacking(shape, lack)
+        share, cheap = share_lacking(shape, lack), _holds_little(account, lack)
 
         def expected() -> bool:
             return forecast.expects(
@@ -130,15 +130,14 @@ class LimitReservations:
             )
 
         def worthwhile() -> bool:
-            cheap = _holds_little(account, lack) and forecast.within_a_day(claimant.expiry)
-            return cheap or expected()
+            return (cheap and not forecast.ends_a_day(claimant.expiry)) or expected()
 
         if claimant.limit:
             if (expiry := forecast.extended(claimant.expiry, share, worthwhile)) is None:
                 return "", forecast.lapsed(claimant.expiry)
         elif not forecast.may_survey or self.is_taken(app, shape, claimant.priority):
             return None
-        elif (claimant.may_try and account.unreserved_until <= self._now) or expected():
+        elif ((cheap or claimant.may_try) and account.unreserved_until <= self._now) or expected():
             expiry = forecast.begun(claimant.expiry, share)
         else:
             forecast.looked_in_vain(len(self._snapshot.vms))

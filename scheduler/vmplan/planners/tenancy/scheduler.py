@@ -47,7 +47,7 @@ class TenantScheduler:
         self._swaps = Swaps(tenants, scorer)
         self._charges = 0
         self._requests: dict[str, list[VMRecord]] = {}
-        self._refused: dict[Hashable, frozenset[Wakeup]] = {}
+        self._refused: dict[Hashable, tuple[frozenset[Wakeup], float]] = {}
         """What a limit has refused, with what could change that. In a cycle usage only grows."""
         self._cannot_reserve: set[tuple[ApplicationRecord, Shape, int]] = set()
         self._settled: set[str] = set()
@@ -175,8 +175,10 @@ class TenantScheduler:
             if not (accounts := self._limits.refusing(app, record.shape, ends_at)):
                 return False
             watched = accounts if self._preemption is None else app.accounts
-            self._refused[key] = frozenset((Wake.LIMIT, account.key) for account in watched)
-        self._conditions.over_limit(record, self._refused[key])
+            rests = (a.unreserved_until for a in accounts if a.unreserved_until > self._scorer.now)
+            events = frozenset((Wake.LIMIT, account.key) for account in watched)
+            self._refused[key] = events, min(rests, default=math.inf)
+        self._conditions.over_limit(record, *self._refused[key])
         return True
 
     def _reserve_under_limit(self, app: ApplicationRecord, record: VMRecord) -> Unplaced | None:
