@@ -22,7 +22,7 @@ from vmplan.tenants.snapshot import TenantSnapshot
 
 _BREADTH = {"application": 0, "user": 1, "group": 2, "queue": 3}
 _LITTLE = 0.01
-"""A trial that holds no more than this share of a limit idle is cheap, and lasts a day at a time."""
+"""A trial that holds at most this share of a limit idle is cheap, and lasts a day at a time."""
 
 
 class Claimant(NamedTuple):
