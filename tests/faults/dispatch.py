@@ -51,8 +51,8 @@ class DispatchChecker:
         """The revision of each known VM's facts in the database. 0 is no facts."""
         self._exempt: set[str] = set()
         """The VMs whose facts kept rebalancing off them as of the last commit."""
-        self._restarts: set[tuple[int, str | None]] = set()
-        """Each plan that deploys a VM which has lost its host, with that VM's gang."""
+        self._restarts: set[int] = set()
+        """The deploys of members of a gang that were open while another had lost its host."""
         self._failures: dict[str, int] = {}
         self._sends: dict[int, int] = {}
         self._planned: Counter[tuple[str, ...]] = Counter()
@@ -67,9 +67,11 @@ class DispatchChecker:
     def committed(self) -> None:
         for fault in *self._follow_facts(), *self._wrong_blame():
             self._injector.fail(fault)
+        gang_of = self._cloud.gang_of
+        lost = {gang_of(row["id"]) for row in self._db.rows(VMS) if row["last_cluster"]} - {None}
         for row in self._db.rows(ACTIONS):
-            if row["operation"] == "deploy" and self._db.row(VMS, row["vm"])["last_cluster"]:
-                self._restarts.add((row["plan"], self._cloud.gang_of(row["vm"])))
+            if row["operation"] == "deploy" and gang_of(row["vm"]) in lost:
+                self._restarts.add(row["id"])
         for row in self._db.rows(ACTIONS):
             faults = [*self._stored_violations(row), *self._planning_violations(row)]
             if row["sends"] > self._sends.get(row["id"], 0):
@@ -166,7 +168,7 @@ class DispatchChecker:
             causes = {"rebalance"}
         elif row["operation"] == "deploy":
             causes = {"restart" if vm["last_cluster"] else "request", "replace", "preempt"}
-            if (gang := self._cloud.gang_of(row["vm"])) and (row["plan"], gang) in self._restarts:
+            if row["id"] in self._restarts:
                 causes.add("restart")
         elif row["operation"] == "terminate":
             causes = {"release", "preempt"} if vm["released"] else {"preempt"}

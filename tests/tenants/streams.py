@@ -44,6 +44,9 @@ class Streams:
         self.numbers = itertools.count()
         self.lives, self.ends, self.asked, self.waits = {}, {}, {}, {}
         self.longest_wait = longest_wait(self.lifetime, bound not in ("host", "reservation"))
+        if bound == "opposite guarantees":
+            # One queue is always short, so the manual promises the other no time.
+            self.longest_wait *= 3
         self.faults = []
         self.most_idle = 0
 

@@ -5,6 +5,7 @@ import pytest
 from tests.runtime.small_cloud import host, now, until, vm, where
 from tests.tenants.farm import farm, gang, member, members, memory, named, used
 from vmplan import Application, Limits, Queue
+from vmplan.tenants.snapshot import TenantSnapshot
 from vmplan.testing import FakeDriver, MemoryStore
 
 
@@ -144,3 +145,16 @@ async def test_one_tenants_burst_does_not_take_all_the_slots(hosts, limits, rest
         await c.idle()
     owners = "".join(name[0] for name in named(driver, "deploy"))
     assert (len(owners), owners[5:11].count("b")) == (33, 3)
+
+
+async def test_without_applications_no_cycle_does_any_work_for_tenants(monkeypatch):
+    made, real = [], TenantSnapshot.__init__
+    monkeypatch.setattr(TenantSnapshot, "__init__", lambda *given: made.append(real(*given)))
+    async with farm(FakeDriver(), {"h1": 4}, running={"h1": [vm("x", 2)]}) as c:
+        await c.request([vm("big", 4), vm("short", ttl=60)])
+        await until(700)
+        assert made == []
+        await c.add_application(Application("a"))
+        await c.request([member("a.0")])
+        await c.idle()
+        assert made

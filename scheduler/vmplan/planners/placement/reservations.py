@@ -67,10 +67,8 @@ class Reservations:
         self._grown = False
         for record in snapshot.reserving:
             if record.reserved is not None:
-                row = hosts.rows[record.reserved]
-                if hosts.fits_on(row, record.shape, hosts.usable) and not hosts.fits_on(
-                    row, record.shape
-                ):
+                row, shape = hosts.rows[record.reserved], record.shape
+                if hosts.fits_on(row, shape, hosts.usable) and not hosts.fits_on(row, shape):
                     self._count_idle(record, row)
         self._shed = self._idle.shed() if self._idle else set[str]()
 
@@ -144,7 +142,9 @@ class Reservations:
         self.held[row] = True
         self._gaps.setdefault(row, []).append(gap)
         for name, units in shape:
-            self.booked.setdefault(name, np.zeros(len(self.held)))[row] += units
+            if name not in self.booked:
+                self.booked[name] = np.zeros(len(self.held))
+            self.booked[name][row] += units
 
     def gaps(self, record: VMRecord) -> Mask:
         """The hosts where a VM fits into reserved room, and its `ttl` ends before that is due."""
@@ -211,15 +211,13 @@ class Reservations:
             mask = self._feasibility.feasible(record, mask, ())
         except Veto:
             return None
-        spare = mask & self._idle_room().affordable(record, displacing=False)
+        affordable = self._idle_room().affordable
+        spare = mask & affordable(record, displacing=False)
         if (row := self._soonest(record, spare)) is None and (rest := mask & ~spare).any():
-            row = self._soonest(
-                record, rest & self._idle_room().affordable(record, displacing=True)
-            )
+            row = self._soonest(record, rest & affordable(record, displacing=True))
         if row is None and self.may_try(record):
-            row = next(
-                iter(self._nearest(record, spare & (self._reservable_at <= self._now))), None
-            )
+            rested = spare & (self._reservable_at <= self._now)
+            row = next(iter(self._nearest(record, rested)), None)
         return row
 
     def _may_take_over(self, record: VMRecord) -> Mask:

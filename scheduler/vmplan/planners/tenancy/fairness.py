@@ -120,8 +120,7 @@ class _QueueNode:
         account, asked = self.account, +self.account.pending
         most = {name: max(limit, 1) for name, limit in self.maximum.items() if name in asked}
         used = {r: max(account.assumed[r] / most[r], in_use.get(r, 0)) for r in most}
-        scarce = [name for name in used if used[name] >= max(used.values()) * _AS_SCARCE]
-        self.wanted = scarce, list(used)
+        self.wanted = scarcest(used), list(used)
 
     def sort_key(self, priority: int, share: _Place) -> tuple[_Place, _Place]:
         return (-priority, share) if self.queue.by_priority else (share, -priority)
@@ -134,6 +133,7 @@ class FairQueue:
         hosts: Columns,
         asks: Mapping[str, list[Ask]],
         overdue_since: float,
+        in_use: Mapping[str, float],
     ) -> None:
         """`asks` holds each application's requests, in their order."""
         capacity = {name: column.sum().item() for name, column in hosts.usable.items()}
@@ -147,7 +147,6 @@ class FairQueue:
                 maximum = nodes[queue].maximum
             nodes[app.application.queue].overdue_since = overdue_since
         if tenants.tree.preempts:
-            in_use = {r: used.sum() / max(capacity[r], 1) for r, used in hosts.in_use().items()}
             for node in nodes.values():
                 node.find_scarce(in_use)
         for name, requests in asks.items():
@@ -185,6 +184,11 @@ class FairQueue:
             self._path.append(node)
             node = node.asks[0][2] if node.asks else None
         self._first = node
+
+
+def scarcest(used: Mapping[str, float]) -> list[str]:
+    """The resources of which about the largest share is used."""
+    return [name for name in used if used[name] >= max(used.values()) * _AS_SCARCE]
 
 
 def _dominant_share(amounts: Mapping[str, int], whole: Mapping[str, float]) -> float:

@@ -11,11 +11,20 @@ from collections.abc import Iterable
 
 from vmplan.cluster.record import VMRecord
 from vmplan.planners.scorer import HostScorer
-from vmplan.planners.tenancy.fairness import Ask, FairQueue
+from vmplan.planners.snapshot import Snapshot
+from vmplan.planners.tenancy.fairness import Ask, FairQueue, scarcest
 from vmplan.tenants.queues import ancestry, units
 from vmplan.tenants.snapshot import TenantSnapshot
 
 _STRANDED, _GATHERING, _RENEWED = range(3)
+
+
+def _shares_in_use(snapshot: Snapshot) -> dict[str, float]:
+    """The share of each resource of the hosts that is used or reserved."""
+    hosts = snapshot.hosts
+    with snapshot.reservations_held():
+        free = {name: column.clip(0).sum() for name, column in hosts.free.items()}
+    return {name: 1 - free[name] / max(hosts.usable[name].sum(), 1) for name in free}
 
 
 class RequestOrder:
@@ -50,7 +59,8 @@ class RequestOrder:
                 claims.append((key, ask))
         self._claims = deque(ask for _, ask in sorted(claims, key=lambda claim: claim[0]))
         overdue_since = scorer.now - (scorer.tuning.reserve_for or float("inf"))
-        self._fair = FairQueue(tenants, scorer.snapshot.hosts, asks, overdue_since)
+        self._in_use = _shares_in_use(scorer.snapshot) if self._tree.preempts else {}
+        self._fair = FairQueue(tenants, scorer.snapshot.hosts, asks, overdue_since, self._in_use)
         self._from_fair = False
 
     def next(self) -> VMRecord | Ask | None:
@@ -95,16 +105,19 @@ class RequestOrder:
         return not self._is_owed(ask, shared) or self._is_owed(claim, shared)
 
     def _is_owed(self, ask: Ask, shared: str) -> bool:
-        """Whether a request may preempt, and is short of a guarantee below a shared queue."""
+        """Whether a request may preempt, and is short of a scarce guarantee or of every one."""
         path = ancestry(leaf := ask.app.application.queue)
         if (setting := self._tree.preemption(leaf)) is None or not setting.preempt:
             return False
         asked = dict(ask.record.shape) if ask.record else +ask.app.accounts[0].pending
-        return any(
-            name in asked and account.assumed[name] < amount
+        short = {
+            name: account.assumed[name] < amount
             for account in self._tenants.queue_accounts(path[: path.index(shared)])
             for name, amount in units(self._tree.queue(account.key.name).guarantee).items()
-        )
+            if amount and name in asked
+        }
+        scarce = scarcest({name: self._in_use.get(name, 0) for name in asked})
+        return (bool(short) and all(short.values())) or any(map(short.get, scarce))
 
     def _goes_before(self, record: VMRecord, ask: Ask) -> bool:
         """Whether a VM that has no application goes before an application's next request."""
@@ -112,7 +125,5 @@ class RequestOrder:
             return record.vm.priority > theirs
         if record.reserves != ask.reserved:
             return not ask.reserved
-        return (record.requested_at, record.order) < (
-            ask.since,
-            ask.record.order if ask.record else 0,
-        )
+        order = ask.record.order if ask.record else 0
+        return (record.requested_at, record.order) < (ask.since, order)
