@@ -10,7 +10,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from vmplan import values
-from vmplan.cluster.columns import Mask
+from vmplan.cluster.columns import Mask, preferring
 from vmplan.cluster.record import VMRecord, VMState
 from vmplan.cluster.resources import Shape
 from vmplan.cluster.rules.affinity_index import GROUP
@@ -188,9 +188,11 @@ class Placer:
 
     def _best(self, record: VMRecord, mask: Mask, checks: list[Check]) -> int:
         snapshot, vm = self._snapshot, record.vm
-        tied = self._tied.row_of(record) if vm.id in snapshot.affinity.terms else None
-        if tied is not None and mask[tied]:
-            return tied
+        if vm.id in snapshot.affinity.terms:
+            if (ample := self._tied.ample(record)) is not None:
+                mask = preferring(mask, ample)
+            elif (tied := self._tied.row_of(record)) is not None and mask[tied]:
+                return tied
         if record.reserved is None and self._batches:
             batch = self._batches.pop((vm.priority, record.cluster), ())
             if due := [other for other in batch if other.vm.id in self._due]:

@@ -11,14 +11,15 @@ import numpy as np
 
 from vmplan.cluster.columns import Mask
 from vmplan.cluster.record import VMRecord, VMState
-from vmplan.cluster.resources import total
+from vmplan.cluster.resources import greatest, total
 from vmplan.cluster.rules.affinity import Beside, KeepTogether, ring_of
 from vmplan.cluster.rules.affinity_index import GROUP
 from vmplan.cluster.rules.rule import Blame, Check, EasedBy
+from vmplan.cluster.rules.ruleset import allowed
 from vmplan.cluster.rules.terms import BESIDE
 from vmplan.planners.feasibility import Feasibility
 from vmplan.planners.placement.forecast import Forecast
-from vmplan.planners.placement.joint_search import JointSearch, Seat
+from vmplan.planners.placement.joint_search import JointSearch, Seat, times_fitting
 from vmplan.planners.placement.ties import narrowed
 from vmplan.planners.scorer import HostScorer
 from vmplan.values import some
@@ -42,6 +43,7 @@ class TiedSets:
         """For each VM of a set, where it could be with the others once other VMs have left."""
         self._rows: dict[str, int | None] = {}
         self._found: list[str] = []
+        self._ample: dict[str, Mask | None] = {}
         self._rings: dict[str, list[VMRecord]] = {}
         self._stuck: dict[str, EasedBy] = {}
         """The VMs of the rings that have found no host, with what could change that."""
@@ -61,7 +63,7 @@ class TiedSets:
     def checks(self, record: VMRecord) -> list[Check]:
         """What keeps a VM off the hosts to which the VMs that must be with it cannot follow."""
         vm = record.vm
-        if not self._draws_others(record):
+        if not self._draws_others(record) or self.ample(record) is not None:
             return []
         if len(members := self.members(record)) > 1 and vm.id not in self._hosts:
             self._hosts |= self._possible(members)
@@ -77,6 +79,17 @@ class TiedSets:
 
         rule = KeepTogether() if _keeps_together(record) else Beside()
         return [rule.check(hosts | ~self._feasibility.candidates(record), blame)]
+
+    def ample(self, record: VMRecord) -> Mask | None:
+        """For speed: hosts from which a set is sure to be placed one by one, with no search.
+
+        Those are known if one group is all that binds it, and there is room for as many VMs of its
+        largest size. None if that is not so.
+        """
+        if record.vm.id not in self._ample:
+            members = self.members(record)
+            self._ample |= dict.fromkeys((r.vm.id for r in members), self._ample_hosts(members))
+        return self._ample[record.vm.id]
 
     def row_of(self, record: VMRecord) -> int | None:
         """A VM's row in a way to place its whole set, which is sought when the first has room."""
@@ -102,6 +115,31 @@ class TiedSets:
         for vm in ring:
             del self._rings[vm]
         return [vm for vm in ring if vm != record.vm.id]
+
+    def _ample_hosts(self, members: list[VMRecord]) -> Mask | None:
+        snapshot, hosts, first = self._snapshot, self._snapshot.hosts, members[0]
+        if len(members) == 1 or len(first.vm.groups) != 1 or self._feasibility.filters:
+            return None
+        (group,), key = first.vm.groups, snapshot.rule_key(first)
+        if (
+            snapshot.affinity.has_pairwise_terms(first.vm.id)
+            or first.vm.requirement
+            or group.domain
+        ):
+            return None
+        if any(snapshot.rule_key(member) != key for member in members[1:]):
+            return None
+        size = functools.reduce(greatest, {member.shape for member in members})
+        mask = allowed(self._feasibility.checks(first), hosts.fits(size))
+        if not mask.any():
+            return None
+        places = hosts.places(group.by)
+        if group.keep == "apart":
+            enough = np.count_nonzero(np.bincount(places[mask])) >= len(members)
+            return hosts.schedulable if enough else None
+        room = np.bincount(places, times_fitting(size, hosts.free) * mask)
+        mask = (room >= len(members))[places]
+        return mask if mask.any() else None
 
     def _draws_others(self, record: VMRecord) -> bool:
         followers = self._snapshot.affinity.members((BESIDE[True], record.vm.id))
