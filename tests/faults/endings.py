@@ -63,7 +63,9 @@ class EndingChecker:
                 self._lives[name] = _Life(db.row(VMS, name), db.committed_at + deadline)
         for name, life in list(self._lives.items()):
             vm, row = self._cloud.vms[name], db.row(VMS, name)
-            if row.get("state") in RESIDENT and life.limit == "deadline":
+            # A VM may be confirmed and lose its host in one commit.
+            has_run = row.get("state") in RESIDENT or row.get("last_cluster")
+            if has_run and life.limit == "deadline":
                 life.limit, life.ends_at = "ttl", db.committed_at + (vm.ttl or math.inf)
             for fault in self._violations(vm, life, row):
                 self._injector.fail(f"{name} {fault}")

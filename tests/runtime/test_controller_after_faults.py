@@ -189,3 +189,18 @@ async def test_cycles_end_when_two_reservations_of_one_host_pass_the_bound_toget
         assert len(cycles) < 100
         held = [(c.vm(r.vm), c.host(r.host).free) for r in c.status().reservations]
         assert sum(min(vm.resources["memory"], free["memory"]) for vm, free in held) <= 8
+
+
+@pytest.mark.parametrize("removed", [False, True])
+async def test_a_terminate_that_a_fence_has_ended_cannot_take_effect_later(removed):
+    class Late(FakeDriver):
+        async def apply(self, action):
+            await asyncio.sleep(5)
+            return await super().apply(action)
+
+    async with cloud(driver := Late(), {"h1": 8}, running={"h1": [vm("a")]}) as c:
+        await c.release(["a"])
+        await settle()
+        await (c.decommission("h1", fenced=True) if removed else c.fence("h1"))
+        await asyncio.sleep(10)
+        assert (driver.sent, c.vms()) == ([], [])

@@ -364,3 +364,13 @@ async def test_facts_from_before_a_migration_ended_are_passed_over():
             await until(moment)
             await c.sync(BOTH, facts=on_h1, age=8)
         assert (homes(c), c.facts("a")) == ({"a": "h2"}, None)
+
+
+async def test_a_stopped_copy_stays_booked_while_a_deploy_to_its_host_is_in_flight():
+    async with cloud(FakeDriver(None), TWO, running={"h1": [vm("a")]}) as c:
+        await c.sync(BOTH, running={"h1": [vm("a")], "h2": []}, off={"h1": [], "h2": [vm("a")]})
+        await until(5)
+        await c.fence("h1")
+        await until(10)
+        await c.sync(BOTH, running={"h1": [], "h2": []}, off={"h1": [], "h2": [vm("a")]})
+        assert (where(c, "a"), list(c.host("h2").unmanaged)) == (("starting", "h2"), ["a"])

@@ -144,6 +144,8 @@ class Streams:
                 name = found.vm.id
                 if found.state == "waiting" and name.startswith("small"):
                     waiting[found.vm.application] += 1
+                    if now() - found.since > self.longest_wait:
+                        self.faults.append(f"a small VM starves: {self.cloud.explain(name)}")
                 if found.state == "running" and name in self.asked and name not in self.waits:
                     self.waits[name] = found.since - self.asked[name]
                     if found.vm.ttl is None:

@@ -14,7 +14,7 @@ SEEDS = range(1 if settings().derandomize else 40)
 async def test_large_requests_start_in_time_among_endless_small_ones(bound, seed):
     streams = Streams(bound, seed)
     assert await streams.run() == []
-    assert max(streams.waits.values()) > 20, "nobody had to wait"
+    assert 20 < max(streams.waits.values()) <= streams.longest_wait
 
 
 @pytest.mark.parametrize("bound", ["host", "queue"])

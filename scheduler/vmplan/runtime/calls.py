@@ -83,8 +83,10 @@ class DriverCalls:
                 self._next_progress.pop(action_id, None)
                 self._sends.pop(action_id, None)
                 if action_id in self._applying:
-                    # A failed action must not go on to succeed. A done one gets time to clean up.
-                    grace = ledger.limits.probe_timeout if record.state is DONE else 0
+                    # A failed action must not go on to succeed. A done one gets time to clean up,
+                    # unless it was a fence that ended it.
+                    ended = record.state is DONE and not state.is_fenced(record.action.host)
+                    grace = ledger.limits.probe_timeout if ended else 0
                     asyncio.get_running_loop().call_later(grace, self._cancel_apply, action_id)
         for action in sent:
             if (

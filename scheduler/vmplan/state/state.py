@@ -155,6 +155,10 @@ class State:
         chain = [r for r in self.chain(vm_id) if self.ledger.plans.records[r.plan].approved]
         return record.restarting or projected(record, chain)[0] is not VMState.OFF
 
+    def is_fenced(self, host: str) -> bool:
+        """Whether a host is known to be powered off, or has been decommissioned."""
+        return host in self.inventory.fenced or host in self.inventory.retired
+
     def clear_fenced(self, now: float, intents: Mapping[str, bool] = {}) -> None:
         """Take the VMs off fenced hosts, each as soon as it has no action in flight.
 
