@@ -372,5 +372,5 @@ async def test_a_stopped_copy_stays_booked_while_a_deploy_to_its_host_is_in_flig
         await until(5)
         await c.fence("h1")
         await until(10)
-        await c.sync(BOTH, running={"h1": [], "h2": []}, off={"h1": [], "h2": [vm("a")]})
+        await c.sync(BOTH, running={"h1": [], "h2": []}, off={"h1": [], "h2": [vm("a")]}, age=1)
         assert (where(c, "a"), list(c.host("h2").unmanaged)) == (("starting", "h2"), ["a"])

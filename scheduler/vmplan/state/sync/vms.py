@@ -228,11 +228,10 @@ class VMSync:
     ) -> None:
         """For a VM that changed during the inventory, record the copies that no action explains."""
         for seen in observations:
+            booked = record is not None and seen.host == record.host
             if known := self._known_stray(seen):
                 self._strays[seen.host][known.vm] = known
-            elif (record is not None and seen.host == record.host) or self._watermarks.has_left(
-                seen.vm.id, seen.host, self._report.began_at
-            ):
+            elif booked or self._watermarks.has_left(seen.vm.id, seen.host, self._report.began_at):
                 continue
             elif record is not None and seen.host not in self._hosts_of_actions(record.vm.id):
                 # A single copy may just be where the VM was before a newer inventory found it.
