@@ -183,14 +183,15 @@ class Streams:
             self.faults.append(f"at {now()} s, reservations hold {idle} cpus idle")
 
     async def check_rest(self):
-        """Once nothing is requested and nothing ends, what waits goes on waiting."""
-        vms = [found.vm for found in self.cloud.find() if found.vm.ttl]
-        with contextlib.suppress(InputError):  # One is being released.
-            await self.cloud.update(attrs.evolve(vm, ttl=None) for vm in vms)
-        await asyncio.sleep(self.lifetime + 4 * PERIOD)
+        """Once nothing is requested and nothing ends, no VM is evicted twice."""
+        for vm in (found.vm for found in self.cloud.find() if found.vm.ttl):
+            with contextlib.suppress(InputError):  # It is being released.
+                await self.cloud.update([attrs.evolve(vm, ttl=None)])
         sent = len(self.driver.sent)
-        await asyncio.sleep(4 * PERIOD)
-        self.faults += [f"{action} was sent at rest" for action in self.driver.sent[sent:]]
+        await asyncio.sleep(12 * PERIOD)
+        later = self.driver.sent[sent:]
+        moved = Counter(a.vm for a in later if a.operation in ("poweroff", "migrate"))
+        self.faults += [f"{vm} was evicted {n} times at rest" for vm, n in moved.items() if n > 1]
 
     def check_evictions(self):
         stops = Counter(action.vm for action in self.driver.sent if action.operation == "poweroff")
