@@ -140,6 +140,8 @@ class Cloud:
         self.retired: set[str] = set()
         """The hosts that the operator is decommissioning, or has yet to add again."""
         self.ever_retired: set[str] = set()
+        self.rings: dict[str, str] = {}
+        """Each VM of a pair that must be beside each other, with the other."""
 
     @property
     def unwanted(self) -> set[str]:
@@ -277,10 +279,19 @@ class Cloud:
         if rng.random() < 0.25:
             groups = Group.apart(name), Group.apart(name, by="rack"), _TOGETHER
             fields["groups"] = [rng.choice(groups)]
+        elif application.gang is None and rng.random() < 0.4:
+            return application, self._ring(fields)
         first = self.vm(**fields)
         if "groups" not in fields and rng.random() < 0.15:
             fields["beside"] = [first.id]
         return application, [first, *(self.vm(**fields) for _ in range(count - 1))]
+
+    def _ring(self, fields: dict[str, Any]) -> list[VM]:
+        first = self.vm(beside=[], **fields)
+        second = self.vm(beside=[first.id], **fields)
+        self.vms[first.id] = first = attrs.evolve(first, beside=[second.id])
+        self.rings |= {first.id: second.id, second.id: first.id}
+        return [first, second]
 
     def _draw_tenants(self) -> None:
         rng = self._rng

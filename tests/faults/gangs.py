@@ -1,4 +1,4 @@
-"""Checks that a gang starts and is preempted as a whole, and counts what is done with reservations.
+"""Checks that gangs and rings are dealt with as a whole, and counts what reservations do.
 
 Each check compares the rows of two consecutive commits.
 """
@@ -48,6 +48,7 @@ class GangChecker:
                 *self._split_stop(gang, members, actions),
             ):
                 self._injector.fail(f"gang {gang} {fault}")
+        self._check_rings(rows, new)
         self._count(rows, new)
         self._ran.update(vm for vm, row in rows.items() if row["state"] in RESIDENT)
         self._before, self._committed_at = rows, db.committed_at
@@ -77,6 +78,15 @@ class GangChecker:
             elif len(started) > 1:
                 self._injector.counts["hard gang that starts as a whole"] += 1
 
+    def _check_rings(self, rows: dict[str, RowDict], new: list[RowDict]) -> None:
+        started = {a["vm"] for a in new if a["operation"] == "deploy" and a["cause"] != "submit"}
+        for vm in started & self._cloud.rings.keys():
+            other = self._cloud.rings[vm]
+            if other in started:
+                self._injector.counts["VM that starts with its ring"] += 1
+            elif not any(seen.get(other, {}).get("host") for seen in (self._before, rows)):
+                self._injector.fail(f"{vm} starts without the rest of its ring")
+
     def _is_due(self, row: RowDict) -> bool:
         """Whether a VM waited before this commit too, and is in no pause after a failed deploy."""
         waits = row["state"] == self._before.get(row["id"], {}).get("state") == "waiting"
@@ -103,6 +113,8 @@ class GangChecker:
         apps = db.keys(APPLICATIONS)
         if any(row["reserved_limit"] for row in rows.values()):
             counts["seed in which a VM reserves under a limit"] = 1
+        if any(rows[vm]["reserved"] for vm in self._cloud.rings.keys() & rows.keys()):
+            counts["seed in which a ring reserves a host"] = 1
         if any(db.progress(app)["reserved_limit"] for app in apps):
             counts["seed in which a gang reserves under a limit"] = 1
         if any(p.reserved for app in apps for p in db.placeholders(app)):

@@ -87,8 +87,8 @@ class Room:
         if name not in self._homes and self._is_over_a_limit(list(vms.values()), held):
             return None
         choices = [self._open_hosts(vm) for vm in vms.values()]
-        if len(vms) == 1 and name not in self._homes:
-            choices = [self._where_tied_vms_fit(name) or choices[0]]
+        if (len(vms) == 1 or name in self._cloud.rings) and name not in self._homes:
+            choices[0] = self._where_tied_vms_fit(name) or choices[0]
         for hosts in itertools.product(*choices):
             if self._allows(list(zip(vms.values(), hosts, strict=True)), held):
                 return hosts[list(vms).index(name)]
@@ -97,6 +97,8 @@ class Room:
     def _starting_with(self, name: str) -> dict[str, VM]:
         """A VM and those that it cannot start without, each in the size that it needs."""
         cloud = self._cloud
+        if name in self._waiting and (other := cloud.rings.get(name, "")) in self._waiting:
+            return {vm: self._sized(vm) for vm in (name, other)}
         if (gang := cloud.gang_of(name)) is None or not self._regroups(gang):
             return {name: self._sized(name)}
         members = [vm for vm in self._waiting if cloud.gang_of(vm) == gang]
@@ -220,7 +222,10 @@ class Room:
         db, found = self._db, []
         for vm in self._waiting:
             if (row := db.row(VMS, vm))["reserved"] or row["reserved_limit"]:
-                found.append(_Held(vm, db.size(vm), row["reserved"], row["reserved_limit"] or ""))
+                where = row["reserved"], row["reserved_limit"] or ""
+                found.append(_Held(vm, db.size(vm), *where))
+                if (other := self._cloud.rings.get(vm, "")) in self._waiting:
+                    found.append(_Held(vm, db.size(other), *where))
         gangs = [name for name in db.keys(APPLICATIONS) if self._cloud.applications[name].gang]
         for gang in filter(self._regroups, gangs):
             vm = next(vm for vm in self._waiting if self._cloud.gang_of(vm) == gang)

@@ -17,6 +17,7 @@ from tests.faults.injector import FaultInjector
 from tests.faults.store import LEASE, Database, FaultyStore
 from vmplan.cluster.record import VMRecord
 from vmplan.cluster.resources import total
+from vmplan.cluster.rules.rings import as_one_vm, as_reserving, unplaced_ring
 from vmplan.cluster.rules.rule import Moment
 from vmplan.errors import Closed, StoreError
 from vmplan.plan.action import Outcome
@@ -147,20 +148,22 @@ def _overslept(state: State) -> Iterator[tuple[str, str]]:
     # A VM with a reservation is in every cycle, like an active one.
     left_out = inventory.waiting.keys() - inventory.backlog.active.keys() - inventory.reserving
     for vm in sorted(left_out):
-        record = inventory.vms[vm]
+        ring = unplaced_ring(inventory.rules(), inventory.vms[vm]) or [inventory.vms[vm]]
+        record = as_one_vm(ring)
         app = state.tenants.of(record.vm)
         if app and (app.why_over_limit(record.shape) or _limit_is_reserved(state, app, record)):
             continue
         for host, book in inventory.hosts.items():
             free = book.holds(record.shape) and not (book.reservations or book.gangs)
-            if free and not inventory.rules().forbids(record, host, Moment.PLAN):
+            if free and not any(inventory.rules().forbids(r, host, Moment.PLAN) for r in ring):
                 yield vm, host
 
 
 def _limit_is_reserved(state: State, app: ApplicationRecord, record: VMRecord) -> bool:
     """Whether a VM would pass a limit, were the requests that have reservations to start."""
     vms, tenants = state.inventory.vms, state.tenants
-    held = [(tenants.of(vms[vm].vm), vms[vm].shape) for vm in state.inventory.reserving]
+    holders = (as_reserving(state.inventory.rules(), vms[vm]) for vm in state.inventory.reserving)
+    held = [(tenants.of(holder.vm), holder.shape) for holder in holders]
     for gang in (gang for gang in tenants.applications.values() if gang.reserves):
         held += [(gang, gang.size_of(p)) for p in gang.placeholders.values() if p.pending]
     for account in app.accounts:

@@ -33,7 +33,7 @@ from vmplan.plan.slots import Cap, Caps
 from vmplan.plan.states import APPLYING, TIMEOUT
 from vmplan.plan.watchdog import Watchdog
 from vmplan.planners import proposal
-from vmplan.planners.placement import relocation
+from vmplan.planners.placement import placer, relocation
 from vmplan.planners.placement import wake_conditions as conditions
 from vmplan.planners.scorer import HostScorer
 from vmplan.planners.tenancy import gangs
@@ -645,14 +645,28 @@ def test_a_hard_gang_that_starts_one_member_at_a_time_is_caught(monkeypatch, riv
     assert caught("gang .* starts .* without")
 
 
+def test_a_ring_that_starts_in_part_is_caught(monkeypatch, rival_gangs):
+    def application(cloud):
+        name = f"app{len(cloud.applications)}"
+        cloud.applications[name] = Application(name, queue="batch")
+        return cloud.applications[name], cloud._ring({"application": name})
+
+    def first_only(members):
+        return proposal.deploy_together([next(members)])
+
+    monkeypatch.setattr(Cloud, "application", application)
+    monkeypatch.setattr(placer, "deploy_together", first_only)
+    assert caught("starts without the rest of its ring")
+
+
 def test_preempting_a_part_of_a_gang_is_caught(monkeypatch, rival_gangs):
     monkeypatch.setattr(VictimSelector, "unit", lambda _, victim: [victim])
     assert caught("to a preemption that spares")
 
 
 def test_a_regrouped_gang_that_never_starts_is_caught(monkeypatch, rival_gangs):
-    def unless_regrouped(placer, app, waiting):
-        return () if app.regrouped else place(placer, app, waiting)
+    def unless_regrouped(self, app, waiting):
+        return () if app.regrouped else place(self, app, waiting)
 
     place = gangs.GangPlacer.place
     monkeypatch.setattr(gangs.GangPlacer, "place", unless_regrouped)

@@ -160,3 +160,18 @@ async def test_a_vm_that_its_first_choice_fails_starts_on_the_next():
         driver.failing.clear()
         await until(10)
         assert sent(driver) == ["deploy a h1", "deploy a h3"]
+
+
+@pytest.mark.parametrize(
+    ("size", "options", "why"),
+    [
+        (1, {}, "h1 has room, and a rebalancing can take it there"),
+        (3, {}, "h1 lacks 1 memory; a rebalancing tries to make room there"),
+        (1, {"conflicts": ["x"]}, "a rule keeps it from h1: "),
+        (1, {"movable": False}, "no rebalancing takes it to h1"),
+    ],
+)
+async def test_explain_says_what_keeps_a_vm_from_a_host_that_it_prefers(size, options, why):
+    running = {"h1": [vm("x", size)], "h2": [vm("a", 2, prefers=["gone", "h1"], **options)]}
+    async with cloud(FakeDriver(), {"h1": 4, "h2": 4}, running=running) as c:
+        assert c.explain("a").causes[-1].startswith(why)

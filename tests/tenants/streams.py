@@ -2,7 +2,6 @@
 
 Everything is judged from the driver's calls and the public queries, and held to what the manual
 promises under the default tuning.
-
 """
 
 import asyncio
@@ -21,7 +20,8 @@ PERIOD, SHARE = Tuning().reserve_for, Tuning().reserve_share
 CPUS, BOOT, STEP = 16, 3, 10
 MOST_EVICTIONS = 3
 BOUNDS = "host", "reservation", "queue", "parent", "quota", "group", "gang", "gang in a queue"
-BOUNDS += "guarantee", "opposite guarantees"
+BOUNDS += "guarantee", "opposite guarantees", "ring", "ring in a queue"
+_WITHOUT_TENANTS = "host", "reservation", "ring"
 
 
 def longest_wait(lifetime, tenants):
@@ -43,7 +43,7 @@ class Streams:
         self.driver = FakeDriver(BOOT)
         self.numbers = itertools.count()
         self.lives, self.ends, self.asked, self.waits = {}, {}, {}, {}
-        self.longest_wait = longest_wait(self.lifetime, bound not in ("host", "reservation"))
+        self.longest_wait = longest_wait(self.lifetime, bound not in _WITHOUT_TENANTS)
         if bound == "opposite guarantees":
             # One queue is always short, so the manual promises the other no time.
             self.longest_wait *= 3
@@ -56,6 +56,7 @@ class Streams:
         queues = {
             "queue": [Queue("p.a", maximum=most), Queue("p.b")],
             "gang in a queue": [Queue("p.a", maximum=most), Queue("p.b")],
+            "ring in a queue": [Queue("p.a", maximum=most), Queue("p.b")],
             "parent": [Queue("p", maximum=most), Queue("p.a"), Queue("p.b")],
             "guarantee": [
                 Queue("p", preempt=True),
@@ -83,7 +84,7 @@ class Streams:
             self.cloud = c
             await c.add_hosts(Host(name, {"cpu": CPUS, "memory": CPUS}) for name in self.hosts)
             self.owners = [None]
-            if self.bound not in ("host", "reservation"):
+            if self.bound not in _WITHOUT_TENANTS:
                 self.owners = ["old", "other"][
                     : self.rng.randint(1 + ("guarantee" in self.bound), 2)
                 ]
@@ -122,6 +123,11 @@ class Streams:
                 Application(name, user="ann", groups=["dev"], queue="p.a", gang=gang)
             )
         vms = [VM(f"{name}.{n}", {"cpu": cpus}, application=owner) for n in range(count)]
+        if self.bound.startswith("ring"):
+            vms = [
+                VM(f"{name}.{n}", {"cpu": cpus / 2}, application=owner, beside=[f"{name}.{1 - n}"])
+                for n in range(2)
+            ]
         await self.request(vms, 30)
         deadline = now() + self.longest_wait
         while not all(vm.id in self.waits for vm in vms) and now() < deadline:

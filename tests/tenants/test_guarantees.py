@@ -2,9 +2,9 @@
 
 import pytest
 
-from tests.runtime.small_cloud import until
-from tests.tenants.farm import farm, named
-from vmplan import VM, Host, Queue
+from tests.runtime.small_cloud import homes, until
+from tests.tenants.farm import farm, gang, member, members, memory, named
+from vmplan import VM, Application, Host, Queue
 from vmplan.testing import FakeDriver
 
 
@@ -73,3 +73,28 @@ async def test_explain_says_why_a_request_has_not_preempted(b, time, why):
         await until(time)
         last = c.explain("b.0").reasons[-1]
         assert (last.kind, why in last.message) == ("preemption", True)
+
+
+@pytest.mark.parametrize("limit", ["host", "maximum"])
+@pytest.mark.parametrize("as_a_gang", [False, True])
+@pytest.mark.parametrize(("ttl", "evicts"), [(33, False), (59, False), (70, True)])
+async def test_nobody_is_evicted_for_room_that_a_ttl_soon_frees(limit, as_a_gang, ttl, evicts):
+    driver, asking = FakeDriver(), gang("b", 2, 1, timeout=900, queue="p.b")
+    queues = [Queue("p.a"), Queue("p.b", guarantee=memory(2), preempt=True)]
+    queues.append(Queue("p", maximum=memory(4) if limit == "maximum" else {}))
+    running = {"h1": [member("a.short", 2, ttl=ttl), member("a.long", 2)]}
+    hosts = {"h1": 4 if limit == "host" else 64}
+    async with farm(driver, hosts, "a", running=running, queues=queues) as c:
+        await c.add_application(asking if as_a_gang else Application("b", queue="p.b"))
+        await c.request(members("b", 2) if as_a_gang else members("b", 1, 2))
+        await until(31 if evicts else ttl + 1)
+        assert (named(driver, "poweroff"), homes(c)["b.0"]) == (["a.long"] * evicts, "h1")
+
+
+async def test_two_requests_do_not_count_on_the_same_ttl():
+    driver, queues = FakeDriver(), [Queue("a"), Queue("b", guarantee=memory(4), preempt=True)]
+    running = {"h1": [member("a.short", 2, ttl=50), member("a.long", 2)]}
+    async with farm(driver, {"h1": 4}, "ab", running=running, queues=queues) as c:
+        await c.request(members("b", 2, 2))
+        await until(31)
+        assert named(driver, "poweroff") == ["a.long"]

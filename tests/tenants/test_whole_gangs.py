@@ -247,3 +247,14 @@ async def test_a_hard_gang_that_runs_without_a_member_says_so():
         assert c.application("g").detail == "it runs without g.1 (parked)"
         await c.release(["g.1"])
         assert c.status().alerts == {}
+
+
+@pytest.mark.parametrize(
+    ("count", "size", "pending"), [(0, 2, 6), (2, 2, 6), (3, 1, 6), (3, 2, 6), (4, 2, 8), (3, 3, 9)]
+)
+async def test_a_member_and_its_placeholder_are_pending_once(count, size, pending):
+    async with farm(FakeDriver(), {"h1": 1}, [gang("g", 3, 2, hard=True)]) as c:
+        await c.request(members("g", count, size))
+        await settle()
+        usages = c.account(user="u"), c.account(queue="root"), c.application("g").usage
+        assert [usage.pending for usage in usages] == [memory(pending)] * 3

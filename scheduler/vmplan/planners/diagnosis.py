@@ -13,6 +13,7 @@ import numpy as np
 from vmplan.cluster.columns import Columns, Mask
 from vmplan.cluster.record import VMRecord
 from vmplan.cluster.resources import Shape, amounts_of, describe, plain, total
+from vmplan.cluster.rules.rings import as_one_vm, unplaced_ring
 from vmplan.cluster.rules.rule import RuleKind
 from vmplan.cluster.rules.terms import MATCHED
 from vmplan.cluster.tuning import Tuning
@@ -52,7 +53,14 @@ def no_host(
 
     What is reserved for `holder`, such as its gang, is not in its way.
     """
-    return _why_no_host(Feasibility(snapshot, tuning, now), record, record.shape, holder=holder)
+    ring, feasibility = unplaced_ring(snapshot, record), Feasibility(snapshot, tuning, now)
+    whole = as_one_vm(ring or [record])
+    reasons = _why_no_host(feasibility, record, whole.shape, holder=holder or whole.vm.id)
+    if ring and reasons and reasons[0].kind != "beside":
+        others = some(member.vm.id for member in ring if member.vm.id != record.vm.id)
+        text = f"it starts only with {others}, and together they need {describe(whole.shape)}"
+        reasons.insert(1, WaitReason("beside", text))
+    return reasons
 
 
 def no_move(snapshot: Snapshot, record: VMRecord, tuning: Tuning, now: float) -> list[WaitReason]:
@@ -99,7 +107,8 @@ def _why_no_host(
     shortfall = hosts.shortfall(shape)
     checks = feasibility.checks(record)
     if record.host is None:
-        checks += TiedSets(feasibility).checks(record)
+        tied = TiedSets(feasibility)
+        checks += [ring] if (ring := tied.rings.apart_from_room(record)) else tied.checks(record)
     for check in checks:
         if check.hard and (out := left & ~check.allows).any():
             left = left & check.allows

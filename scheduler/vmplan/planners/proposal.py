@@ -33,6 +33,11 @@ class Proposal(NamedTuple):
     def bare_actions(self) -> Sequence[Action]:
         return self.actions.actions if isinstance(self.actions, Plan) else self.actions
 
+    @property
+    def deployed(self) -> Sequence[VMRecord]:
+        """Of a proposal that places waiting VMs: those, without the VMs that make way for them."""
+        return [record for record in self.basis if record.host is None]
+
 
 class Migration(NamedTuple):
     """One step of a search, before it becomes an action."""
@@ -84,14 +89,21 @@ def evict(
     return Proposal(Cause.PREEMPT, actions, True, [*(move.record for move in moves), *evicted])
 
 
-def deploy_gang(members: Sequence[tuple[VMRecord, str, int]]) -> Proposal:
-    """Start VMs, each on a host and in the stead of a placeholder, all or none."""
-    records, hosts, placeholders = zip(*members, strict=True)
+def deploy_together(
+    members: Iterable[tuple[VMRecord, str]], placeholders: Sequence[int] = ()
+) -> Proposal:
+    """Start VMs, each on its host, all or none."""
+    records, hosts = zip(*members, strict=True)
     deploys = list(map(deploy, records, hosts))
     actions = [proposal.bare_actions[0] for proposal in deploys]
-    # A plan has one cause, so a gang restarts if any of its members does.
+    # A plan has one cause, so they all restart if any of them does.
     cause = Cause.RESTART if any(p.cause is Cause.RESTART for p in deploys) else Cause.REQUEST
     return Proposal(cause, actions, True, records, placeholders=placeholders)
+
+
+def deploy_gang(members: Sequence[tuple[VMRecord, str, int]]) -> Proposal:
+    """The same, each in the stead of a placeholder."""
+    return deploy_together([each[:2] for each in members], [each[2] for each in members])
 
 
 def _migrations(moves: Iterable[Migration]) -> list[Action]:

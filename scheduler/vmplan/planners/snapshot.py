@@ -17,6 +17,7 @@ from vmplan.cluster.inventory import Inventory
 from vmplan.cluster.record import VMRecord
 from vmplan.cluster.resources import Shape
 from vmplan.cluster.rules.affinity_index import Route
+from vmplan.cluster.rules.rings import as_reserving
 from vmplan.cluster.rules.ruleset import RuleSet
 from vmplan.plan.action import BASIC_OPERATIONS, Action, Operation
 from vmplan.plan.ledger import Ledger
@@ -76,11 +77,11 @@ class ReservedRoom(NamedTuple):
     """When its VM was requested. A gang counts as older than any VM."""
 
 
-def reserved_rooms(inventory: Inventory, tenants: Tenants | None) -> Iterator[ReservedRoom]:
-    for vm in sorted(inventory.reserving):
-        if (record := inventory.vms[vm]).reserved is not None:
-            times = record.reserved_until, record.requested_at
-            yield ReservedRoom(record.reserved, record.shape, record.vm.priority, vm, *times)
+def _reserved_rooms(records: Iterable[VMRecord], tenants: Tenants | None) -> Iterator[ReservedRoom]:
+    for record in records:
+        if record.reserved is not None:
+            vm, times = record.vm, (record.reserved_until, record.requested_at)
+            yield ReservedRoom(record.reserved, record.shape, vm.priority, vm.id, *times)
     if tenants is None:
         return
     for name in sorted(tenants.gangs):
@@ -113,9 +114,9 @@ class Snapshot(RuleSet):
         self._vms = vms
         self._overwritten = set() if work is None else inventory.vms_cache.overwritten
         self.work = work or Work()
-        self.reserving = [inventory.vms[vm] for vm in sorted(inventory.reserving)]
+        self.reserving = [as_reserving(self, vms[vm]) for vm in sorted(inventory.reserving)]
         """The VMs that room is held for, on a host or under a limit."""
-        self.reserved = list(reserved_rooms(inventory, tenants))
+        self.reserved = list(_reserved_rooms(self.reserving, tenants))
         self.draining = sorted(inventory.draining)
         self.failing = sorted(inventory.failing)
         self.busy: set[str] = set()

@@ -257,7 +257,7 @@ def _queues(state: State) -> Iterator[_Sample]:
         return
     # A queue counts its children, so leaving out the deepest loses no usage.
     names = heapq.nsmallest(MOST_NAMES, tenants.tree.queues, key=lambda n: (len(ancestry(n)), n))
-    usages = {name: tenancy.usage_of(state, Key("queue", name)) for name in names}
+    usages = {u.name: u for u in tenancy.usages_of(state, [Key("queue", name) for name in names])}
     known = {*usages[ROOT].assumed, *usages[ROOT].pending}
     known.update(*({*usage.guarantee, *usage.maximum} for usage in usages.values()))
     resources = sorted(known, key=lambda name: (name not in ("cpu", "memory"), name))

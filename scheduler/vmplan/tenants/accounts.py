@@ -68,10 +68,10 @@ class Account:
         return clone
 
     def why_over_limit(
-        self, shape: Shape, new_application: bool, freed: Mapping[str, int] | None = None
+        self, shape: Shape, new_applications: int, freed: Mapping[str, int] | None = None
     ) -> str:
         """Which limit one more VM would exceed, once `freed` is given back. Empty if none."""
-        if new_application and 0 < self.max_running <= self.running:
+        if new_applications and 0 < self.max_running < self.running + new_applications:
             return f"{self.key} runs {self.running} of its limit of {self.max_running} applications"
         if not self.maximum:
             return ""

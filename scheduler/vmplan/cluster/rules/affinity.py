@@ -4,7 +4,7 @@ No two migrations end at the same instant, so these rules judge by where the ope
 leave each VM.
 """
 
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Collection, Iterator
 
 import numpy as np
 
@@ -12,6 +12,7 @@ from vmplan.cluster.columns import Columns, Floats
 from vmplan.cluster.group import Group
 from vmplan.cluster.record import VMRecord
 from vmplan.cluster.rules.affinity_index import GROUP, NOWHERE, Layer, Term
+from vmplan.cluster.rules.rings import ring_of
 from vmplan.cluster.rules.rule import Blame, Check, Context, EasedBy, Moment, Rule
 from vmplan.cluster.rules.terms import BESIDE
 
@@ -62,22 +63,6 @@ def _leaders(context: Context, record: VMRecord) -> Collection[str]:
         return vm.beside
     placed = sorted(other for other in ring - {vm.id} if routes[other].planned)
     return [*(leader for leader in vm.beside if leader not in ring), *placed]
-
-
-def ring_of(context: Context, vm: str) -> set[str]:
-    """The VMs that follow a VM and that it follows, directly or not. It is one, if there is any."""
-    followers = _reached(vm, lambda other: context.affinity.members((BESIDE[True], other)))
-    if vm not in followers:
-        return set()
-    return _reached(vm, lambda other: followers.intersection(context.vms[other].vm.beside))
-
-
-def _reached(start: str, step: Callable[[str], Iterable[str]]) -> set[str]:
-    found, ahead = set[str](), [start]
-    while ahead:
-        ahead += (new := [other for other in step(ahead.pop()) if other not in found])
-        found.update(new)
-    return found
 
 
 class KeepTogether(Rule):

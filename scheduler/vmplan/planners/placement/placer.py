@@ -5,7 +5,7 @@ A VM that fits nowhere is skipped. It holds up others only by its reservation.
 
 import contextlib
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -15,6 +15,7 @@ from vmplan.cluster.record import VMRecord, VMState
 from vmplan.cluster.resources import Shape
 from vmplan.cluster.rules.affinity_index import GROUP
 from vmplan.cluster.rules.anti_affinity import Replaces
+from vmplan.cluster.rules.rings import as_one_vm
 from vmplan.cluster.rules.rule import Check
 from vmplan.cluster.rules.ruleset import allowed
 from vmplan.cluster.rules.terms import BESIDE
@@ -34,6 +35,7 @@ from vmplan.planners.proposal import (
     Unplaced,
     deploy,
     deploy_after,
+    deploy_together,
 )
 from vmplan.planners.scorer import HostScorer
 from vmplan.planners.tenancy.scheduler import TenantScheduler
@@ -84,14 +86,21 @@ class Placer:
                 if (vm := record.vm.id) in tried:
                     continue
                 tried.add(vm)
-                decision = tenancy.place(record, self._place) if tenancy else self._place(record)
+                if tenancy is None:
+                    decision = self._place(record)
+                elif record.vm.beside and (ring := self._tied.rings.of(record)):
+                    decision = tenancy.place_ring(record, ring, self._place)
+                else:
+                    decision = tenancy.place(record, self._place)
                 if record.reserved is not None and vm not in self._reservations.holders:
                     self._reservations.end(record)
                 if isinstance(decision, Proposal):
-                    del self._due[vm]
                     placed = True
-                    if vm in self._snapshot.affinity.terms:
-                        followers, mates = self._tied_to(record)
+                    if vm not in self._snapshot.affinity.terms:
+                        del self._due[vm]
+                    else:
+                        tried.update(each.vm.id for each in decision.deployed)
+                        followers, mates = self._after_placing(decision.deployed)
                         tried.difference_update(follower.vm.id for follower in followers)
                         queue.extend([*followers, *mates])
                     yield decision
@@ -121,20 +130,24 @@ class Placer:
             return sorted(records, key=lambda r: (-r.vm.priority, precedence(r), r.order))
         return sorted(records, key=lambda r: (-r.vm.priority, r.order))
 
-    def _tied_to(self, record: VMRecord) -> tuple[list[VMRecord], list[VMRecord]]:
-        """A placed VM's followers and group mates. They go next, before others take their room."""
-        affinity, vm = self._snapshot.affinity, record.vm
-        followers = [other for kind in BESIDE.values() for other in affinity.members((kind, vm.id))]
-        groups = self._unplaced_groups(record)
-        mates = [other for name in groups for other in affinity.members((GROUP, name))]
+    def _after_placing(self, placed: Sequence[VMRecord]) -> tuple[list[VMRecord], list[VMRecord]]:
+        """Placed VMs' followers and group mates. They go next, before others take their room."""
+        affinity, priority = self._snapshot.affinity, max(r.vm.priority for r in placed)
+        followers: list[str] = []
+        mates: list[str] = []
+        for record in placed:
+            self._due.pop(vm := record.vm.id, None)
+            self._reservations.end(record)
+            followers += [each for kind in BESIDE.values() for each in affinity.members((kind, vm))]
+            for group in self._unplaced_groups(record):
+                mates += affinity.members((GROUP, group))
         mates += self._tied.take_found()
 
         def may_jump_the_queue(names: list[str]) -> list[VMRecord]:
             found = (self._due[name] for name in names if name in self._due)
-            return [r for r in found if r.vm.priority >= vm.priority and not self._holds_room(r)]
+            return [r for r in found if r.vm.priority >= priority and not self._holds_room(r)]
 
-        ring = [self._due[name] for name in self._tied.take_ring(record) if name in self._due]
-        return [*ring, *may_jump_the_queue(followers)], may_jump_the_queue(mates)
+        return may_jump_the_queue(followers), may_jump_the_queue(mates)
 
     def _holds_room(self, record: VMRecord) -> bool:
         return record.reserves or record.vm.id in self._reservations.holders
@@ -172,12 +185,16 @@ class Placer:
                 mask = self._feasibility.feasible(record, reservations.gaps(record), checks)
             if np.count_nonzero(mask):  # Several times as fast as `any`.
                 row = self._best(record, mask, checks)
+                if vm.beside and (ring := self._tied.rings.of(record)):
+                    for member in ring:
+                        snapshot.arrive(member, row)
+                    return deploy_together((member, hosts.ids[row]) for member in ring)
                 snapshot.arrive(record, row)
                 return deploy(record, hosts.ids[row])
         except Veto as veto:
             return Unplaced(record, veto=values.remark(veto))
         due = reservations.due(record)
-        outcome = reservations.hold(record, checks) if due else Unplaced(record)
+        outcome = self._reserve(record, checks) if due else Unplaced(record)
         if plain and record.reserved is None:
             self._no_room[size] = due and outcome.host is None
         if outcome.host is not None:
@@ -185,6 +202,13 @@ class Placer:
         elif not (record.reserves or record.veto):
             self._conditions.no_host(record, checks)
         return outcome
+
+    def _reserve(self, record: VMRecord, checks: list[Check]) -> Unplaced:
+        if not (record.vm.beside and (ring := self._tied.rings.of(record))):
+            return self._reservations.hold(record, checks)
+        if ring[0].vm.id == record.vm.id and (check := self._tied.rings.apart_from_room(record)):
+            return self._reservations.hold(as_one_vm(ring), [check])
+        return Unplaced(record)
 
     def _best(self, record: VMRecord, mask: Mask, checks: list[Check]) -> int:
         snapshot, vm = self._snapshot, record.vm

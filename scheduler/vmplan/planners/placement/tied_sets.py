@@ -1,7 +1,6 @@
 """Waiting VMs that hard rules tie to each other get their hosts in one search.
 
-If they do not all fit now, they start one by one, but only where the others could follow. VMs
-that are beside each other in a ring start together or not at all.
+If they do not all fit now, they start one by one, but only where the others could follow.
 """
 
 import functools
@@ -12,14 +11,15 @@ import numpy as np
 from vmplan.cluster.columns import Mask
 from vmplan.cluster.record import VMRecord, VMState
 from vmplan.cluster.resources import greatest, total
-from vmplan.cluster.rules.affinity import Beside, KeepTogether, ring_of
+from vmplan.cluster.rules.affinity import Beside, KeepTogether
 from vmplan.cluster.rules.affinity_index import GROUP
-from vmplan.cluster.rules.rule import Blame, Check, EasedBy
+from vmplan.cluster.rules.rule import Blame, Check
 from vmplan.cluster.rules.ruleset import allowed
 from vmplan.cluster.rules.terms import BESIDE
 from vmplan.planners.feasibility import Feasibility
 from vmplan.planners.placement.forecast import Forecast
 from vmplan.planners.placement.joint_search import JointSearch, Seat, times_fitting
+from vmplan.planners.placement.rings import Rings
 from vmplan.planners.placement.ties import narrowed
 from vmplan.planners.scorer import HostScorer
 from vmplan.values import some
@@ -44,9 +44,7 @@ class TiedSets:
         self._rows: dict[str, int | None] = {}
         self._found: list[str] = []
         self._ample: dict[str, Mask | None] = {}
-        self._rings: dict[str, list[VMRecord]] = {}
-        self._stuck: dict[str, EasedBy] = {}
-        """The VMs of the rings that have found no host, with what could change that."""
+        self.rings = Rings(feasibility, self._search)
 
     def members(self, record: VMRecord) -> list[VMRecord]:
         """A VM and the waiting VMs that are tied to it, as they were when first asked for."""
@@ -67,8 +65,8 @@ class TiedSets:
             return []
         if len(members := self.members(record)) > 1 and vm.id not in self._hosts:
             self._hosts |= self._possible(members)
-        if ring := self._unplaced_ring(record):
-            return [self._ring_check(record, ring)]
+        if self.rings.of(record):
+            return [self.rings.check(record, self._hosts.get(vm.id), lambda: self.row_of(record))]
         # If they never fit, waiting would not help.
         if len(members) == 1 or not (hosts := self._hosts[vm.id]).any():
             return []
@@ -109,13 +107,6 @@ class TiedSets:
         found, self._found = self._found, []
         return found
 
-    def take_ring(self, record: VMRecord) -> list[str]:
-        """The rest of the ring that a VM was the first of to get a host."""
-        ring = [member.vm.id for member in self._rings.get(record.vm.id, ())]
-        for vm in ring:
-            del self._rings[vm]
-        return [vm for vm in ring if vm != record.vm.id]
-
     def _ample_hosts(self, members: list[VMRecord]) -> Mask | None:
         snapshot, hosts, first = self._snapshot, self._snapshot.hosts, members[0]
         if len(members) == 1 or len(first.vm.groups) != 1 or self._feasibility.filters:
@@ -144,43 +135,6 @@ class TiedSets:
     def _draws_others(self, record: VMRecord) -> bool:
         followers = self._snapshot.affinity.members((BESIDE[True], record.vm.id))
         return _keeps_together(record) or bool(followers)
-
-    def _unplaced_ring(self, record: VMRecord) -> list[VMRecord]:
-        snapshot, routes = self._snapshot, self._snapshot.affinity.routes
-        if record.vm.id not in self._rings and any(map(self._waits, record.vm.beside)):
-            names = sorted(ring_of(snapshot, record.vm.id))
-            if not any(routes[vm].planned for vm in names):
-                ring = [snapshot.vms[vm] for vm in names]
-                self._rings.update(dict.fromkeys(names, ring))
-        return self._rings.get(record.vm.id, [])
-
-    def _ring_check(self, record: VMRecord, ring: list[VMRecord]) -> Check:
-        """Allows only a host on which all of a ring can start now."""
-        hosts, vm, rows = self._snapshot.hosts, record.vm.id, None
-        names = dict.fromkeys(member.vm.id for member in ring)
-        routes = self._snapshot.affinity.routes
-        leaders = {leader for member in ring for leader in member.vm.beside} - names.keys()
-        if not all(leader in routes and routes[leader].planned for leader in leaders):
-            eased_by = EasedBy.LEADER
-        elif vm in self._stuck:
-            eased_by = self._stuck[vm]
-        else:
-            masks = narrowed(hosts, ring, [*map(self._feasibility.candidates, ring)], hosts.usable)
-            eased_by = EasedBy.ANYTHING if masks[0].any() else EasedBy.DESCRIPTION
-            due = all(self._waits(r.vm.id) and r.retry_at <= self._feasibility.now for r in ring)
-            if due and masks[0].any():
-                hint, among = self.row_of(record), self._hosts.get(vm)
-                among = among if among is not None and among.any() else None
-                rows = self._search.find([Seat(member, hint, among) for member in ring])
-            if rows is None:
-                self._stuck.update(dict.fromkeys(names, eased_by))
-
-        def blame(row: int) -> Blame:
-            others = [other for other in names if other != vm]
-            return Blame(f"it starts only with {some(others)}, and they cannot all start there")
-
-        allows = hosts.only([hosts.ids[rows[0]]] if rows else [])
-        return Beside().check(allows, blame)._replace(eased_by=eased_by)
 
     def _needs_search(self, members: list[VMRecord]) -> bool:
         """Like VMs with only one rule between them cannot get in each other's way."""

@@ -4,6 +4,7 @@ The gang reserves the hosts and the victims leave them. It then starts like any 
 gathered its room, so no member starts before the last victim has gone.
 """
 
+import functools
 from typing import NamedTuple
 
 import numpy as np
@@ -59,8 +60,11 @@ class GangPreemption:
         for frees in pool.frees:
             if any((frees[name] != tiers[-1][name]).any() for name in frees):
                 tiers.append(frees)
+        seats_with = functools.partial(self._rows_with, gang)
         for frees in tiers:
             if found := self._with_victims(gang, need, pool, frees, over):
+                if found.victims and preemption.awaits_ends(app, need, seats_with):
+                    return None
                 self._set_aside(gang, found)
                 return found
         preemption.found_no_victims = True
@@ -75,11 +79,10 @@ class GangPreemption:
     def _with_victims(
         self, gang: Seating, need: Need, pool: VictimPool, frees: Room, over: _Lack
     ) -> Clearance | None:
-        free, spared = self._hosts.free, self._hosts.only(())
-        coming = {name: self._soon(name) - free[name] for name in frees if name in free}
+        spared = self._hosts.only(())
         for _ in range(_TRIES):
-            more = {name: room + frees[name] * ~spared for name, room in coming.items()}
-            if (rows := self._search.find(gang.seats, more)) is None:
+            more = {name: room * ~spared for name, room in frees.items()}
+            if (rows := self._rows_with(gang, more)) is None:
                 return None
             needs = {row: self._lack(row, size) for row, size in gang.needs(rows).items()}
             lacks = {row: lack for row, lack in needs.items() if lack}
@@ -93,6 +96,12 @@ class GangPreemption:
             ]
             spared[alone or list(lacks)[-1:]] = True
         return None
+
+    def _rows_with(self, gang: Seating, more: Room) -> list[int] | None:
+        """Its hosts once the leaving VMs have gone, and there is `more` room besides."""
+        free = self._hosts.free
+        room = {name: self._soon(name) - free[name] + more[name] for name in more if name in free}
+        return self._search.find(gang.seats, room)
 
     def _soon(self, resource: str) -> Floats:
         return self._preemption.room(resource) + self._preemption.leaving[resource]

@@ -9,7 +9,7 @@ is over a quota keeps no room from others.
 import functools
 import math
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from vmplan.cluster.record import Expiry, VMRecord
@@ -58,6 +58,20 @@ def exceeded_for_good(app: ApplicationRecord, shape: Shape) -> Account | None:
     return next((a for a in app.accounts for r, n in shape if n > a.maximum.get(r, n)), None)
 
 
+def demands(
+    requests: Iterable[tuple[ApplicationRecord, Shape]],
+) -> dict[Account, tuple[Shape, int]]:
+    """What some requests ask of each account: room, and places for new applications."""
+    found: dict[Account, list[tuple[ApplicationRecord, Shape]]] = {}
+    for app, shape in requests:
+        for account in app.accounts:
+            found.setdefault(account, []).append((app, shape))
+    return {
+        account: (total(shape for _, shape in asked), len({a for a, _ in asked if not a.tracked}))
+        for account, asked in found.items()
+    }
+
+
 def _holds_little(account: Account, lack: Lack) -> bool:
     most, used = account.maximum, account.assumed
     return all(most[r] - used[r] <= most[r] * _LITTLE for r, units in lack.items() if units > 0)
@@ -104,6 +118,15 @@ class LimitReservations:
             for account in app.accounts
             if account.why_over_limit(shape, new)
             or (account.key in self._held and self._is_reserved(account, shape, ends_at))
+        ]
+
+    def refusing_all(self, requests: Iterable[tuple[ApplicationRecord, Shape]]) -> list[Account]:
+        """The accounts that lack room for some requests together."""
+        return [
+            account
+            for account, (shape, new) in demands(requests).items()
+            if account.why_over_limit(shape, new)
+            or (account.key in self._held and self._is_reserved(account, shape, math.inf))
         ]
 
     def is_taken(self, app: ApplicationRecord, shape: Shape, priority: int) -> bool:

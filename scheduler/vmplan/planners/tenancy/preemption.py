@@ -6,7 +6,7 @@ earlier request is waiting for.
 """
 
 import functools
-from collections.abc import Mapping, Set
+from collections.abc import Callable, Mapping, Set
 
 import numpy as np
 
@@ -15,9 +15,11 @@ from vmplan.cluster.record import VMRecord
 from vmplan.cluster.rules.ruleset import allowed
 from vmplan.plan.action import Cause, Operation
 from vmplan.planners.moves.search import MigrationSearch
+from vmplan.planners.placement.ties import Room
 from vmplan.planners.policy import Veto
 from vmplan.planners.proposal import Migration, Proposal, deploy_after
 from vmplan.planners.scorer import HostScorer
+from vmplan.planners.tenancy.ending import EndingVMs
 from vmplan.planners.tenancy.victims import TIERS, Need, Resource, VictimPool, VictimSelector
 from vmplan.tenants.queues import ancestry
 from vmplan.tenants.record import ApplicationRecord
@@ -44,6 +46,7 @@ class Preemption:
         self._snapshot = snapshot = scorer.snapshot
         self._migrations = search
         self.victims = VictimSelector(snapshot, tenants, scorer.now)
+        self._ending = EndingVMs(snapshot, tenants)
         self._hopeless: set[object] = set()
         self._debt = {name: np.minimum(free, 0) for name, free in snapshot.hosts.free.items()}
         """How far each host is overbooked, as a negative amount. Reservations do not count."""
@@ -78,6 +81,8 @@ class Preemption:
                 legal = self._scorer.feasibility.feasible(record, legal, ())
                 if self._awaits_room(need, self._once_rivals_have_left(record, legal)):
                     return None
+                if self.awaits_ends(app, need, lambda more: self._first_fit(need, legal, more)):
+                    return None
                 proposal = self._search(need, pool, legal)
             except Veto:
                 return None
@@ -94,6 +99,23 @@ class Preemption:
         if app.why_over_limit(()) or any(key.kind != "queue" for key in full):
             return None
         return Need(record, ancestry(app.application.queue), tuple(key.name for key in full))
+
+    def awaits_ends(
+        self, app: ApplicationRecord, need: Need, rows_with: Callable[[Room], list[int] | None]
+    ) -> bool:
+        """Whether a request had better wait for some `ttl`, for up to `preempt_after` more."""
+        setting = self._tenants.tree.preemption(app.application.queue)
+        assert setting is not None
+        by = need.record.requested_at + 2 * setting.preempt_after
+        if by <= self._scorer.now or not self._ending.make_room(need, by, rows_with):
+            return False
+        self.next_due = min(by, self.next_due or by)
+        return True
+
+    def _first_fit(self, need: Need, legal: Mask, more: Room) -> list[int]:
+        room = {name: self.room(name) + self.leaving[name] + more[name] for name in more}
+        fitting = legal & self._snapshot.hosts.fits(need.record.shape, room)
+        return [int(fitting.argmax())] if fitting.any() else []
 
     def _once_rivals_have_left(self, record: VMRecord, legal: Mask) -> Mask:
         """The hosts that are `legal` for a VM now, or will be once the leaving VMs have gone."""

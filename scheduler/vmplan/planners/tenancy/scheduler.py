@@ -1,10 +1,11 @@
 """What applications change about a cycle: the order of requests, limits, gangs, preemption."""
 
 import math
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 
 from vmplan.cluster.record import VMRecord
 from vmplan.cluster.resources import Shape
+from vmplan.cluster.rules.rings import as_one_vm
 from vmplan.cluster.rules.ruleset import allowed
 from vmplan.cluster.wakeups import Wake, Wakeup
 from vmplan.planners.moves.search import MigrationSearch
@@ -19,6 +20,7 @@ from vmplan.planners.tenancy.limits import Claimant, LimitReservations
 from vmplan.planners.tenancy.order import RequestOrder
 from vmplan.planners.tenancy.preemption import Preemption
 from vmplan.planners.tenancy.swaps import Swaps
+from vmplan.tenants.accounts import Account
 from vmplan.tenants.record import ApplicationRecord
 from vmplan.tenants.snapshot import TenantSnapshot
 
@@ -127,14 +129,28 @@ class TenantScheduler:
                 self._conditions.keep_active(record)
         if decision is None and self._over_limit(app, record):
             return self._reserve_under_limit(app, record)
-        decision = decision or place(record)
-        if isinstance(decision, Proposal):
-            self._tenants.charge(app, record.shape)
-            self._charges += 1
-        elif gap := self._reservations.holders.get(record.vm.id):
-            self._limits.book(app, record.shape, gap)
-        elif decision is not None and record.reserved_limit and not decision.veto:
-            return self._reserve_under_limit(app, record)  # It keeps that room for its host.
+        if not isinstance(decision := decision or place(record), Proposal):
+            return self._hold(app, record, decision)
+        self._charge([(app, record.shape)])
+        return decision
+
+    def place_ring(
+        self, record: VMRecord, ring: list[VMRecord], place: _Place
+    ) -> Proposal | Unplaced | None:
+        """Place a VM with the rest of its ring, if the limits allow them all."""
+        owned = [member for member in ring if member.vm.application is not None]
+        members = [(app, r.shape) for r in owned if (app := self._tenants.of(r)) and app.whole]
+        app, holds = self._tenants.of(record), ring[0].vm.id == record.vm.id
+        if len(members) < len(owned):
+            return Unplaced(record)
+        if accounts := self._limits.refusing_all(members):
+            self._conditions.over_limit(record, *self._eased_by(accounts, accounts))
+            if app and holds and not set(accounts).isdisjoint(app.accounts):
+                return self._reserve_under_limit(app, as_one_vm(ring))
+            return Unplaced(record)
+        if not isinstance(decision := place(record), Proposal):
+            return self._hold(app, as_one_vm(ring), decision) if app and holds else decision
+        self._charge(members)
         return decision
 
     def notes(self) -> Iterator[GaveUp | Revisit]:
@@ -146,6 +162,21 @@ class TenantScheduler:
             yield GaveUp.VICTIMS
         elif self._preemption.next_due is not None:
             yield Revisit(self._preemption.next_due)
+
+    def _charge(self, placed: Iterable[tuple[ApplicationRecord, Shape]]) -> None:
+        for app, shape in placed:
+            self._tenants.charge(app, shape)
+        self._charges += 1
+
+    def _hold(
+        self, app: ApplicationRecord, record: VMRecord, note: Unplaced | None
+    ) -> Unplaced | None:
+        """Keep room under the limits for a VM that waits for a host."""
+        if gap := self._reservations.holders.get(record.vm.id):
+            self._limits.book(app, record.shape, gap)
+        elif note is not None and record.reserved_limit and not note.veto:
+            return self._reserve_under_limit(app, record)
+        return note
 
     def _gang_priority(self, name: str) -> int:
         return next((record.vm.priority for record in self._requests[name]), 0)
@@ -175,11 +206,16 @@ class TenantScheduler:
             if not (accounts := self._limits.refusing(app, record.shape, ends_at)):
                 return False
             watched = accounts if self._preemption is None else app.accounts
-            rests = (a.unreserved_until for a in accounts if a.unreserved_until > self._scorer.now)
-            events = frozenset((Wake.LIMIT, account.key) for account in watched)
-            self._refused[key] = events, min(rests, default=math.inf)
+            self._refused[key] = self._eased_by(accounts, watched)
         self._conditions.over_limit(record, *self._refused[key])
         return True
+
+    def _eased_by(
+        self, refusing: Iterable[Account], watched: Iterable[Account]
+    ) -> tuple[frozenset[Wakeup], float]:
+        """The events that may end a refusal, and when a limit next takes a trial."""
+        rests = (a.unreserved_until for a in refusing if a.unreserved_until > self._scorer.now)
+        return frozenset((Wake.LIMIT, a.key) for a in watched), min(rests, default=math.inf)
 
     def _reserve_under_limit(self, app: ApplicationRecord, record: VMRecord) -> Unplaced | None:
         shape, priority, found = record.shape, record.vm.priority, None

@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterator
 
 from vmplan.cluster.columns import Mask
 from vmplan.cluster.record import VMRecord
+from vmplan.cluster.rules.rings import unplaced_ring
 from vmplan.planners.policy import Veto
 from vmplan.planners.proposal import GangHosts, Proposal, deploy_gang
 from vmplan.planners.scorer import HostScorer
@@ -53,6 +54,8 @@ class Swaps:
         masks = {group: hosts.only(hosts.ids[row] for row in rows) for group, rows in idle.items()}
         for record in records:
             if not (rows := idle.get(group := app.task_group_for(record), {})):
+                continue
+            if unplaced_ring(snapshot, record):  # It needs room for all, like any other ring.
                 continue
             if (row := self._swap_host(record, masks[group])) is None:
                 yield record, None

@@ -298,6 +298,8 @@ def _placed_reasons(state: State, record: VMRecord, now: float) -> Iterator[Wait
     for check, blame in inventory.rules().unmet(record, host, Moment.STAY):
         if check.rule.is_preference:
             yield WaitReason(check.rule.kind, blame.text, host=host)
+            if why := _why_not_back(state, record):
+                yield WaitReason(check.rule.kind, why, host=host)
             continue
         text = f"it breaks a {'hard' if check.hard else 'soft'} rule: {blame.text}"
         yield WaitReason("breach", text, host=host, vm=blame.rival)
@@ -307,6 +309,22 @@ def _placed_reasons(state: State, record: VMRecord, now: float) -> Iterator[Wait
         if reasons:
             yield attrs.evolve(reasons[0], message=f"it cannot leave {host}: {reasons[0].message}")
             yield from reasons[1:]
+
+
+def _why_not_back(state: State, record: VMRecord) -> str:
+    """What keeps a VM from the best host in service that it prefers to its own."""
+    hosts, vm = state.inventory.hosts, record.vm
+    better = itertools.takewhile(lambda host: host != record.host, vm.prefers)
+    best = next((h for h in better if h in hosts and not hosts[h].status.unschedulable), None)
+    if best is None:
+        return ""
+    if not (vm.movable and record.may_rebalance):
+        return f"no rebalancing takes it to {best}, since it is off or may not be moved"
+    for _, blame in state.inventory.rules().broken(record, best, Moment.PLAN):
+        return f"a rule keeps it from {best}: {blame.text}"
+    if lack := hosts[best].short_to_claim(record.shape):
+        return f"{best} lacks {describe(lack.items())}; a rebalancing tries to make room there"
+    return f"{best} has room, and a rebalancing can take it there"
 
 
 def _slot_reason(state: State, cap: Cap, now: float) -> WaitReason:

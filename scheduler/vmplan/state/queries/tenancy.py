@@ -1,7 +1,7 @@
 """The figures of applications, queues, users and groups, as plain data."""
 
-from collections import Counter
-from collections.abc import Mapping
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
 
 import attrs
 
@@ -13,7 +13,7 @@ from vmplan.state.state import State
 from vmplan.tenants.accounts import Account, AccountKind, Key
 from vmplan.tenants.application import Application, ApplicationState
 from vmplan.tenants.queues import EVERYONE, ROOT, ancestry
-from vmplan.tenants.record import ApplicationRecord
+from vmplan.tenants.record import ApplicationRecord, task_group_of
 
 
 @attrs.frozen(kw_only=True)
@@ -54,18 +54,31 @@ class ApplicationStatus:
 
 
 def usage_of(state: State, key: Key) -> Usage:
-    queue = key.name if key.kind == "queue" else key.queue
-    if queue not in state.tenants.tree.queues:
-        raise NotFound(f"there is no queue {queue}")
-    if key.kind == "application":
-        state.tenants.get(key.name)
-    return _usage(state, state.tenants.accounts.get(key))
+    return usages_of(state, [key])[0]
+
+
+def usages_of(state: State, keys: Sequence[Key]) -> list[Usage]:
+    tenants = state.tenants
+    for key in keys:
+        queue = key.name if key.kind == "queue" else key.queue
+        if queue not in tenants.tree.queues:
+            raise NotFound(f"there is no queue {queue}")
+        if key.kind == "application":
+            tenants.get(key.name)
+    twice: defaultdict[Key, Counter[str]] = defaultdict(Counter)
+    wanted = set(keys)
+    for app in (tenants.applications[name] for name in tenants.unplaced_gangs):
+        if shared := wanted.intersection(account.key for account in app.accounts):
+            amounts = _pending_twice(state, app)
+            for key in shared:
+                twice[key].update(amounts)
+    return [_usage(state, tenants.accounts.get(key), twice[key]) for key in keys]
 
 
 def queues(state: State) -> list[Usage]:
     """Every queue, each before its children."""
     names = sorted(state.tenants.tree.queues, key=lambda name: ancestry(name)[::-1])
-    return [usage_of(state, Key("queue", name)) for name in names]
+    return usages_of(state, [Key("queue", name) for name in names])
 
 
 def users_and_groups(state: State) -> list[Usage]:
@@ -77,7 +90,7 @@ def users_and_groups(state: State) -> list[Usage]:
         for key in tenants.accounts.open
         if key.kind in ("user", "group") and (key.queue == ROOT or tenants.tree.quota(*key))
     }
-    return [usage_of(state, key) for key in sorted(keys) if key[:2] != ("user", EVERYONE)]
+    return usages_of(state, [key for key in sorted(keys) if key[:2] != ("user", EVERYONE)])
 
 
 def applications(state: State) -> list[ApplicationStatus]:
@@ -108,7 +121,7 @@ def application_status(state: State, app: ApplicationRecord) -> ApplicationStatu
         added_at=app.added_at,
         group=app.group,
         tracked=app.tracked,
-        usage=_usage(state, app.accounts[0]),
+        usage=_usage(state, app.accounts[0], _pending_twice(state, app)),
         vms=sorted(app.vms),
         placeholders={
             "pending": sum(placeholder.pending for placeholder in placeholders),
@@ -121,7 +134,23 @@ def application_status(state: State, app: ApplicationRecord) -> ApplicationStatu
     )
 
 
-def _usage(state: State, account: Account) -> Usage:
+def _pending_twice(state: State, app: ApplicationRecord) -> Counter[str]:
+    """What the accounts hold as pending both for a gang's members and for their placeholders."""
+    twice = Counter[str]()
+    if not app.wanted:
+        return twice
+    waiting = state.tenants.waiting_vms(app)
+    for group in app.task_groups:
+        placeholders = [p for p in app.placeholders.values() if p.task_group == group]
+        members = [r for r in waiting if task_group_of(r.vm, app.task_groups) == group]
+        without_room = members[sum(p.idle for p in placeholders) :]
+        sizes = (app.size_of(p) for p in placeholders if p.pending)
+        for member, size in zip(without_room, sizes, strict=False):
+            twice += Counter(dict(member.shape)) & Counter(dict(size))
+    return twice
+
+
+def _usage(state: State, account: Account, pending_twice: Counter[str]) -> Usage:
     key = account.key
     queue, guarantee = key.queue, {}
     if key.kind == "queue":
@@ -131,7 +160,7 @@ def _usage(state: State, account: Account) -> Usage:
         kind=key.kind,
         name=key.name,
         queue=queue,
-        pending=_amounts(account.pending),
+        pending=_amounts(account.pending - pending_twice),
         allocating=_amounts(account.assumed - account.allocated),
         allocated=_amounts(account.allocated),
         assumed=_amounts(account.assumed),

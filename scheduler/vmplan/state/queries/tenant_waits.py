@@ -7,13 +7,14 @@ from collections.abc import Iterator
 from vmplan.cluster.host import gang_name
 from vmplan.cluster.record import VMRecord
 from vmplan.cluster.resources import Shape, amounts_of, describe, total
+from vmplan.cluster.rules.rings import as_one_vm, as_reserving, unplaced_ring
 from vmplan.cluster.rules.rule import Moment
 from vmplan.planners.diagnosis import WaitReason, no_host
 from vmplan.planners.feasibility import Feasibility
 from vmplan.planners.placement.joint_search import JointSearch
 from vmplan.planners.scorer import HostScorer
 from vmplan.planners.snapshot import Snapshot
-from vmplan.planners.tenancy.limits import exceeded_for_good, held_accounts, lack_under
+from vmplan.planners.tenancy.limits import demands, exceeded_for_good, held_accounts, lack_under
 from vmplan.planners.tenancy.seating import never_fits, seating
 from vmplan.state.state import State
 from vmplan.tenants.accounts import Account, Key
@@ -29,7 +30,11 @@ _KINDS = 8
 def tenant_reasons(
     state: State, record: VMRecord, snapshot: Snapshot, now: float
 ) -> Iterator[WaitReason]:
-    if (app := state.tenants.of(record.vm)) is None:
+    app, ring = state.tenants.of(record.vm), unplaced_ring(snapshot, record)
+    if (app is None or app.whole) and (reasons := _ring_reasons(state, ring)):
+        yield from reasons
+        return
+    if app is None:
         return
     if not app.whole:
         if app.wanted and not app.evicting:
@@ -40,13 +45,15 @@ def tenant_reasons(
             )
         return
     group = task_group_of(record.vm, app.task_groups)
-    if held := [p for p in app.placeholders.values() if p.idle and p.task_group == group]:
+    held = [p for p in app.placeholders.values() if p.idle and p.task_group == group]
+    if held and not ring:
         if all(snapshot.forbids(record, p.host or "", Moment.PLAN) for p in held):
             yield from no_host(snapshot, record, state.settings.tuning, now)
         else:
             yield WaitReason("turn", "it takes its placeholder in the next cycle")
         return
-    yield from _limit_reasons(state, app, record.shape, record.vm.id, record.vm.priority, now)
+    whole = as_one_vm([r for r in ring if r.vm.application == record.vm.application] or [record])
+    yield from _limit_reasons(state, app, whole.shape, whole.vm.id, record.vm.priority, now)
     if record.reserved_limit:
         yield from _own_reservation(app, record.reserved_limit, record.shape)
 
@@ -86,14 +93,28 @@ def _why_no_preemption(state: State, app: ApplicationRecord, record: VMRecord, n
         return "" if record.hard_pin else f"it preempts nobody: queue {leaf} is owed nothing"
     if any(a.key.kind != "queue" and a.why_over_limit(record.shape, False) for a in app.accounts):
         return "it preempts nobody while it is over a quota"
+    if app.whole and unplaced_ring(state.inventory.rules(), record):
+        return f"{short[0]}, but a ring preempts only as a gang"
     if record.preempted:
         return "it has preempted once, and does not do so again"
     if (wait := record.requested_at + setting.preempt_after - now) > 0:
         return f"{short[0]}, so it may preempt in {span(wait)}"
     return (
-        f"{short[0]}, but no VMs that may be evicted make room for it, or they are still leaving; "
+        f"{short[0]}, but no VMs that may be evicted make room for it, or room is coming anyway; "
         "a VM or a whole gang is spared if it is pinned, more urgent or within its own guarantee"
     )
+
+
+def _ring_reasons(state: State, ring: list[VMRecord]) -> list[WaitReason]:
+    members = {r.vm.id: (app, r.shape) for r in ring if (app := state.tenants.of(r.vm))}
+    for vm, (app, _) in members.items():
+        if not app.whole:
+            return [WaitReason("gang", f"it starts only with {vm}, whose gang waits", vm=vm)]
+    return [
+        WaitReason("quota", f"over a limit, with the rest of its ring: {why}")
+        for account, demand in demands(members.values()).items()
+        if (why := account.why_over_limit(*demand))
+    ]
 
 
 def _gang_reasons(
@@ -179,8 +200,8 @@ def _limit_reasons(
 
 def _reservations(state: State) -> Iterator[tuple[str, list[Account], Shape, int, float]]:
     """Each one's holder, the accounts that it holds room in, its size, priority and end."""
-    tenants = state.tenants
-    for record in (state.inventory.vms[vm] for vm in sorted(state.inventory.reserving)):
+    tenants, rules = state.tenants, state.inventory.rules()
+    for record in (as_reserving(rules, rules.vms[vm]) for vm in sorted(state.inventory.reserving)):
         if app := tenants.of(record.vm):
             accounts, priority = (
                 held_accounts(app, record.reserved_limit),
