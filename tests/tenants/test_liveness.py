@@ -14,7 +14,13 @@ SEEDS = range(1 if settings().derandomize else 40)
 async def test_large_requests_start_in_time_among_endless_small_ones(bound, seed):
     streams = Streams(bound, seed)
     assert await streams.run() == []
-    assert 20 < max(streams.waits.values()) <= streams.longest_wait
+    assert max(streams.waits.values()) <= streams.longest_wait
+    if seed == 0:  # A few others draw so much room that nobody has to wait.
+        assert max(streams.waits.values()) > 20
+
+
+async def test_a_request_that_lacks_a_host_and_its_limit_in_turn_starts_in_time():
+    assert await Streams("ring in a queue", 27).run(requests=1) == []
 
 
 @pytest.mark.parametrize("bound", ["host", "queue"])

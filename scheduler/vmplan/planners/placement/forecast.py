@@ -127,6 +127,12 @@ class Forecast:
     def begun(self, last: Expiry, lack: float) -> Expiry:
         return Expiry(self._now + self.period, lack, last.lapses)
 
+    def carried_over(self, last: Expiry, lack: float) -> Expiry:
+        """For a reservation that takes the place of another, so that the time held adds up."""
+        if self._now < last.until:
+            return last._replace(lack=lack)
+        return Expiry(self._now + self.period, lack, last.lapses + 1)
+
     def extended(self, expiry: Expiry, lack: float, expected: Callable[[], bool]) -> Expiry | None:
         """After each period it is renewed if room has come or is expected. Otherwise None."""
         if self._now < expiry.until:

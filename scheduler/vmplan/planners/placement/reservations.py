@@ -129,7 +129,8 @@ class Reservations:
         self._count_idle(record, chosen)
         self._grown = True
         least = share_lacking(shape, self._lacks[record.vm.id])
-        return self._take(record, chosen, forecast.begun(record.expiry, least))
+        begin = forecast.carried_over if record.reserves else forecast.begun
+        return self._take(record, chosen, begin(record.expiry, least))
 
     def end(self, record: VMRecord) -> None:
         """Note that a VM no longer holds the host that it had reserved."""

@@ -37,6 +37,8 @@ class Claimant(NamedTuple):
     expiry: Expiry
     may_try: bool
     """Whether it may reserve although no room is expected."""
+    has_a_host: bool = False
+    """Whether it is a VM that has reserved one until now."""
 
 
 def limited_accounts(app: ApplicationRecord) -> list[Account]:
@@ -161,7 +163,8 @@ class LimitReservations:
         elif not forecast.may_survey or self.is_taken(app, shape, claimant.priority):
             return None
         elif ((cheap or claimant.may_try) and account.unreserved_until <= self._now) or expected():
-            expiry = forecast.begun(claimant.expiry, share)
+            begin = forecast.carried_over if claimant.has_a_host else forecast.begun
+            expiry = begin(claimant.expiry, share)
         else:
             forecast.looked_in_vain(len(self._snapshot.vms))
             return None

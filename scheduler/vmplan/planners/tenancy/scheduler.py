@@ -226,7 +226,8 @@ class TenantScheduler:
         elif self._reservations.due(record) and self._has_a_host_in_time(record):
             since, may_try = record.waiting_since, self._reservations.may_try(record)
             held = record.reserved_limit, record.expiry
-            found = self._limits.reserve(Claimant(app, shape, priority, since, *held, may_try))
+            claimant = Claimant(app, shape, priority, since, *held, may_try, bool(record.reserved))
+            found = self._limits.reserve(claimant)
             self._cannot_reserve.add((app, shape, priority))
         if found is None:
             return Unplaced(record) if record.reserves else None
