@@ -1,4 +1,5 @@
 import asyncio
+import gc
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -62,3 +63,7 @@ def _no_planner_fails(caplog):
 def pytest_collection_modifyitems(config, items):
     if (rule := config.getoption("rule")) is not None:
         items[:] = [i for i in items if any(rule in mark.args for mark in i.iter_markers("rule"))]
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Or every full garbage collection would walk thousands of collected tests.

@@ -68,7 +68,7 @@ async def test_a_result_that_contradicts_the_one_that_stands_is_logged(caplog):
 
 async def test_many_unknown_outcomes_are_probed_thirty_at_a_time_and_each_gets_its_turn():
     store, plan = MemoryStore(), deploys(**{f"vm{i}": f"h{i}" for i in range(100)})
-    async with executor_on(Scripted(), store, timeout=1) as executor:
+    async with executor_on(Scripted(), store, timeout=1, max_duration=1) as executor:
         await executor.submit(plan)
         await executor.idle()
     driver = Scripted(probes=hang)
