@@ -23,7 +23,7 @@ from vmplan.state.persistence.tables import ACTIONS, HOSTS, PLANS, VMS
 _MOST_REPEATS = 40
 """How often one VM's deploy, or one download, may be planned. Faults call for far fewer."""
 _CAUSES = {
-    "prefetch": {"announce", "demand", "request", "restart", "replace", "preempt"},
+    "prefetch": {"announce", "demand", "request", "restart", "replace", "preempt", "repair"},
     "migrate": {"drain", "repair", "replace", "preempt", "move", "resize"},
     "poweroff": {"preempt", "stop"},
     "resume": {"start", "restart"},
@@ -168,6 +168,7 @@ class DispatchChecker:
             causes = {"rebalance"}
         elif row["operation"] == "deploy":
             causes = {"restart" if vm["last_cluster"] else "request", "replace", "preempt"}
+            causes.add("repair")
             if row["id"] in self._restarts:
                 causes.add("restart")
         elif row["operation"] == "terminate":

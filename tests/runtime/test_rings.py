@@ -96,7 +96,8 @@ async def test_a_ring_needs_a_place_for_each_of_its_applications():
     async with farm(driver, {"h1": 8}, "pq", queues=[Queue("default", applications=1)]) as c:
         await c.request(ring("p.a", "q.b", make=member))
         await until(3)
-        assert (sent(driver), kinds(c, "p.a")) == ([], ["quota"])
+        assert sent(driver) == []
+        assert c.explain("p.a").summary.endswith("limit of 1 applications, and this needs 2")
 
 
 async def test_a_vm_without_an_application_waits_for_the_gang_of_its_ring():
@@ -142,3 +143,33 @@ async def test_no_vm_of_a_ring_preempts_for_itself():
         await until(100)
         assert sent(driver) == []
         assert "a ring preempts only as a gang" in str(c.explain("p.a"))
+
+
+async def test_a_ring_that_a_failed_deploy_has_split_moves_to_a_host_that_holds_it():
+    driver = FakeDriver(5, failing={"b": "no luck"})
+    async with cloud(driver, {"h1": 4}) as c:
+        await c.request(ring("a", "b"))
+        await until(1)
+        await c.request([vm("x", 2)])
+        await until(12)
+        driver.failing = {}
+        await c.add_hosts([host("h2", 4)])
+        assert c.explain("a").causes == ["it runs without b of its ring"]
+        await until(700)
+        assert homes(c) == {"a": "h2", "b": "h2", "x": "h1"}
+
+
+async def test_no_part_of_a_ring_takes_its_leader_along():
+    driver, running = FakeDriver(), {"h1": [vm("db"), vm("x", 3)]}
+    async with cloud(driver, {"h1": 4, "h2": 4}, running=running) as c:
+        await c.request([vm("a", 2, beside=["b", "db"]), vm("b", 2, beside=["a"])])
+        await until(2000)
+        assert sent(driver) == []
+
+
+async def test_explain_gives_each_vm_its_rings_size_and_reservation():
+    async with cloud(FakeDriver(), {"h1": 4}, running={"h1": smalls(1)}) as c:
+        await c.request([*ring("a", "b"), *ring("c", "d", 3)])
+        await until(3)
+        assert c.explain("b").causes[-1].startswith("its ring has reserved h1")
+        assert "together they need 6 memory" in c.explain("d").causes[0]

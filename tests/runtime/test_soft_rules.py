@@ -168,6 +168,7 @@ async def test_a_vm_that_its_first_choice_fails_starts_on_the_next():
         (1, {}, "h1 has room, and a rebalancing can take it there"),
         (3, {}, "h1 lacks 1 memory; a rebalancing tries to make room there"),
         (1, {"conflicts": ["x"]}, "a rule keeps it from h1: "),
+        (1, {"conflicts": ["x"], "soft": ["conflicts"]}, "h1 has room; a rebalancing weighs that"),
         (1, {"movable": False}, "no rebalancing takes it to h1"),
     ],
 )
@@ -175,3 +176,13 @@ async def test_explain_says_what_keeps_a_vm_from_a_host_that_it_prefers(size, op
     running = {"h1": [vm("x", size)], "h2": [vm("a", 2, prefers=["gone", "h1"], **options)]}
     async with cloud(FakeDriver(), {"h1": 4, "h2": 4}, running=running) as c:
         assert c.explain("a").causes[-1].startswith(why)
+
+
+async def test_a_move_for_another_vms_soft_rule_does_not_give_a_preference_as_its_reason():
+    follower = vm("q", beside=["p"], soft=["beside"], movable=False)
+    running = {"h1": [vm("x", 4, movable=False)], "h2": [vm("p", prefers=["h1", "h2"])]}
+    hosts = dict.fromkeys(["h1", "h2", "h3"], 4)
+    async with cloud(FakeDriver(), hosts, running=running | {"h3": [follower]}) as c:
+        (move,) = (await c.rebalance("default")).preview.moves
+        assert (move.vm, move.host) == ("p", "h3")
+        assert move.reason == "that breaks soft rules less, its own or other VMs'"

@@ -81,7 +81,7 @@ def test_a_soft_gang_starts_as_it_can_after_its_timeout(scenario):
 @pytest.mark.parametrize("rate", [1e-4, 2e-6], ids=["remembered", "forgotten"])
 def test_the_vms_of_a_hard_gang_that_timed_out_say_so(scenario, rate):
     early, late = simulate(scenario(HOST + GANG.format("true", 1e9, rate))).results
-    assert "application g is failed: its gang had room for" in early.reason
+    assert "application g is failed: its gang held room for" in early.reason
     assert late.reason == "application g had failed"
 
 

@@ -13,7 +13,7 @@ from collections import Counter
 import attrs
 
 from tests.runtime.small_cloud import now
-from vmplan import VM, Application, Controller, Gang, Host, InputError, Queue, Quota, Tuning
+from vmplan import VM, Application, Controller, Gang, Group, Host, InputError, Queue, Quota, Tuning
 from vmplan.testing import FakeDriver
 
 PERIOD, SHARE = Tuning().reserve_for, Tuning().reserve_share
@@ -21,6 +21,7 @@ CPUS, BOOT, STEP = 16, 3, 10
 MOST_EVICTIONS = 3
 BOUNDS = "host", "reservation", "queue", "parent", "quota", "group", "gang", "gang in a queue"
 BOUNDS += "guarantee", "opposite guarantees", "ring", "ring in a queue"
+BOUNDS += "queue as large as the hosts", "together in a queue"
 _WITHOUT_TENANTS = "host", "reservation", "ring"
 
 
@@ -57,6 +58,8 @@ class Streams:
             "queue": [Queue("p.a", maximum=most), Queue("p.b")],
             "gang in a queue": [Queue("p.a", maximum=most), Queue("p.b")],
             "ring in a queue": [Queue("p.a", maximum=most), Queue("p.b")],
+            "together in a queue": [Queue("p.a", maximum=most), Queue("p.b")],
+            "queue as large as the hosts": [Queue("p.a", maximum={"cpu": 2 * half}), Queue("p.b")],
             "parent": [Queue("p", maximum=most), Queue("p.a"), Queue("p.b")],
             "guarantee": [
                 Queue("p", preempt=True),
@@ -85,9 +88,8 @@ class Streams:
             await c.add_hosts(Host(name, {"cpu": CPUS, "memory": CPUS}) for name in self.hosts)
             self.owners = [None]
             if self.bound not in _WITHOUT_TENANTS:
-                self.owners = ["old", "other"][
-                    : self.rng.randint(1 + ("guarantee" in self.bound), 2)
-                ]
+                rivals = "guarantee" in self.bound or "as large" in self.bound
+                self.owners = ["old", "other"][: self.rng.randint(1 + rivals, 2)]
             if self.bound == "reservation":
                 await self.hopeless_requests()
             await self.flow(self.rng.uniform(0.5, 2) * self.lifetime)
@@ -128,6 +130,9 @@ class Streams:
                 VM(f"{name}.{n}", {"cpu": cpus / 2}, application=owner, beside=[f"{name}.{1 - n}"])
                 for n in range(2)
             ]
+        if self.bound.startswith("together"):
+            fields = {"application": owner, "groups": [Group.together(name)]}
+            vms = [VM(f"{name}.{n}", {"cpu": cpus / 2}, **fields) for n in range(2)]
         await self.request(vms, 30)
         deadline = now() + self.longest_wait
         while not all(vm.id in self.waits for vm in vms) and now() < deadline:

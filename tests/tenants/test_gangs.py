@@ -125,7 +125,7 @@ async def test_a_gang_that_never_fits_blocks_nobody_and_fails_once():
         assert "the hosts hold only 2 of its 3" in str(c.explain("g.0"))
         answer = await c.wait_for("g.0")
         assert (now(), answer.state) == (pytest.approx(60), "parked")
-        assert "application g is failed: its gang had room for 0 of 3" in answer.summary
+        assert "application g is failed: its gang held room for 0 of 3" in answer.summary
         await c.retry(["g.0"])
         await until(200)
         assert sent(driver) == ["deploy s h1"]

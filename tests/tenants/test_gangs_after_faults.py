@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.runtime.small_cloud import host, until, where
+from tests.runtime.small_cloud import host, until, vm, where
 from tests.tenants.farm import farm, gang, member, members, memory, named
 from vmplan import Queue
 from vmplan.cluster.record import VMRecord, VMState
@@ -53,3 +53,18 @@ async def test_a_new_member_takes_no_place_of_one_that_regroups():
         await c.add_hosts([host("h2", 2)])
         await until(10)
         assert named(driver, "deploy") == ["g.0", "g.1"] * 2
+
+
+async def test_a_stranded_gang_and_one_that_is_owed_room_do_not_swap_their_reservations():
+    queues = [Queue("a", guarantee=memory(8), preempt=True), Queue("b")]
+    running = {"h1": [vm("full", 8)]}
+    async with farm(FakeDriver(), {"h1": 8, "h2": 8}, running=running, queues=queues) as c:
+        await c.add_application(gang("b", 2, 2, queue="b"))
+        await c.request(members("b", 2, 2))
+        await c.idle()
+        await c.fence("h2")
+        await c.add_application(gang("a", 2, 2, queue="a"))
+        await c.request(members("a", 2, 2))
+        for time in range(1, 5):
+            await until(time + 0.5)
+            assert [each.vm for each in c.status().reservations] == ["gang a"]

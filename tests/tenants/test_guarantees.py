@@ -91,10 +91,16 @@ async def test_nobody_is_evicted_for_room_that_a_ttl_soon_frees(limit, as_a_gang
         assert (named(driver, "poweroff"), homes(c)["b.0"]) == (["a.long"] * evicts, "h1")
 
 
-async def test_two_requests_do_not_count_on_the_same_ttl():
+@pytest.mark.parametrize(
+    ("ends", "stopped"), [([50], ["a.long"]), ([45, 46], []), ([45, 46, 47], [])]
+)
+async def test_requests_share_the_room_of_the_ttls_and_count_none_of_it_twice(ends, stopped):
     driver, queues = FakeDriver(), [Queue("a"), Queue("b", guarantee=memory(4), preempt=True)]
-    running = {"h1": [member("a.short", 2, ttl=50), member("a.long", 2)]}
-    async with farm(driver, {"h1": 4}, "ab", running=running, queues=queues) as c:
+    running = [*(member(f"a.{end}", 2, ttl=end) for end in ends), member("a.long", 2)]
+    hosts = {"h1": 2 * len(running)}
+    async with farm(driver, hosts, "ab", running={"h1": running}, queues=queues) as c:
         await c.request(members("b", 2, 2))
         await until(31)
-        assert named(driver, "poweroff") == ["a.long"]
+        waits = c.explain("b.0").causes[-1]
+        assert f"within 29s; that of a.{ends[0]} ends in {ends[0] - 31}s" in waits
+        assert named(driver, "poweroff") == stopped

@@ -5,6 +5,7 @@ import pytest
 from tests.runtime.small_cloud import books, homes, host, kinds, now, settle, until, vm, where
 from tests.tenants.farm import farm, gang, member, members, memory, named, placeholders
 from vmplan import Application, Gang, Group, Queue, Quota, TaskGroup
+from vmplan.planners.tenancy.gathering import Gathering
 from vmplan.testing import FakeDriver, MemoryStore
 
 THREE = {"h1": 4, "h2": 4, "h3": 4}
@@ -195,7 +196,7 @@ async def test_the_room_that_a_gang_has_gathered_yields_to(other, starts):
         await c.request([other])
         await until(10)
         assert (homes(c)[other.id] is not None) is starts
-        assert f"has room for {1 if starts else 2} of 3" in c.explain("g.0").summary
+        assert f"holds room for {1 if starts else 2} of 3" in c.explain("g.0").summary
 
 
 async def test_a_gang_holds_no_hosts_for_a_ttl_that_is_hours_away():
@@ -258,3 +259,25 @@ async def test_a_member_and_its_placeholder_are_pending_once(count, size, pendin
         await settle()
         usages = c.account(user="u"), c.account(queue="root"), c.application("g").usage
         assert [usage.pending for usage in usages] == [memory(pending)] * 3
+
+
+async def test_a_member_whose_placeholder_has_a_host_is_not_pending_while_its_gang_waits():
+    async with farm(FakeDriver(), {"h1": 4, "h2": 2}, running={"h2": [vm("x", 2)]}) as c:
+        await c.add_application(gang("g", 3, 2))
+        await c.request(members("g", 3, 2))
+        await settle()
+        account = c.account(user="u")
+        assert (account.assumed, account.pending) == (memory(4), memory(2))
+
+
+async def test_cycles_that_only_wake_each_other_slow_down(monkeypatch):
+    def swap_hosts(self, gang, *, limited):
+        rows.append(len(rows) % 2)
+        return self.on_hosts(gang, [rows[-1]] * 2, anew=False)
+
+    rows, running = [], {"h1": [vm("x", 2)], "h2": [vm("y", 2)]}
+    monkeypatch.setattr(Gathering, "reserve", swap_hosts)
+    async with farm(FakeDriver(), {"h1": 2, "h2": 2}, [], running=running) as c:
+        await c.add_application(gang("g", 2, 1))
+        await until(10)
+        assert 10 < len(rows) < 20

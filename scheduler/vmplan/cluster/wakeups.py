@@ -6,6 +6,7 @@ says what happens when it fires. From those, `state/triggers.py` decides when th
 and the `Backlog` decides which waiting VMs that cycle tries.
 """
 
+import contextlib
 import math
 from collections.abc import Hashable, Iterator, Mapping
 from enum import Enum, IntEnum, auto
@@ -82,6 +83,9 @@ class Wakeups:
         self._timers: Deadlines[tuple[int, str]] = Deadlines()
         self._new_reasons: set[Wake] = set()
         self._refused_cycles = 0
+        self._restless_cycles = 0
+        """How many in a row have started no action, but have woken the next by their notes."""
+        self._restless = self._acted = False
 
     def wake(self, reason: Wake, subject: Hashable = None) -> None:
         if reason is Wake.NOW:
@@ -94,6 +98,18 @@ class Wakeups:
             self.cycle_by(self.began_at + 1)
         else:
             self._new_reasons.add(reason)
+
+    @contextlib.contextmanager
+    def applying(self, *, actions: bool) -> Iterator[None]:
+        """Apply a cycle's decisions in here. If cycles only wake each other, they slow down."""
+        earlier, self._new_reasons = self._new_reasons, set()
+        yield
+        self._acted |= actions
+        self._restless |= bool(self._new_reasons)
+        if self._new_reasons and not self._acted and self._restless_cycles >= _QUICK_REPLANS:
+            self._new_reasons.clear()
+            self.cycle_by(self.began_at + 1)
+        self._new_reasons |= earlier
 
     def take_reasons(self, *, keep_subjects: bool) -> set[Wake]:
         """The reasons since the last call. Subjects matter only while VMs wait, and can pile up."""
@@ -121,6 +137,8 @@ class Wakeups:
         if now >= self.retry_at:
             events.add((Wake.SAFETY_NET, None))
         self._refused_cycles = self._refused_cycles + 1 if (Wake.REFUSED, None) in events else 0
+        restless, self._restless, self._acted = self._restless and not self._acted, False, False
+        self._restless_cycles = self._restless_cycles + 1 if restless else 0
         return events
 
     def set_timer(self, timer: Timer, subject: str, time: float) -> None:

@@ -61,7 +61,7 @@ class Cause(StrEnum):
     RELEASE = "release"
     DRAIN = "drain"
     REPAIR = "repair"
-    """Its VM breaks a hard rule where it is."""
+    """Its VM breaks a hard rule where it is, or cannot get a host with the VMs it must be with."""
     REPLACE = "replace"
     """It moves a replaced VM away, or deploys the VM that replaces it."""
     PREEMPT = "preempt"

@@ -56,7 +56,7 @@ def no_host(
     ring, feasibility = unplaced_ring(snapshot, record), Feasibility(snapshot, tuning, now)
     whole = as_one_vm(ring or [record])
     reasons = _why_no_host(feasibility, record, whole.shape, holder=holder or whole.vm.id)
-    if ring and reasons and reasons[0].kind != "beside":
+    if ring and reasons:
         others = some(member.vm.id for member in ring if member.vm.id != record.vm.id)
         text = f"it starts only with {others}, and together they need {describe(whole.shape)}"
         reasons.insert(1, WaitReason("beside", text))

@@ -50,8 +50,13 @@ def apply(state: State, proposal: Proposal, now: float) -> Receipt:
     return receipt
 
 
-def apply_all(state: State, decisions: Iterable[Decision], now: float) -> None:
+def apply_all(state: State, decisions: Sequence[Decision], now: float) -> None:
     """Carry out a planner's decisions. Whatever claims room is applied in the planner's order."""
+    with state.wakeups.applying(actions=any(isinstance(each, Proposal) for each in decisions)):
+        _apply_in_order(state, decisions, now)
+
+
+def _apply_in_order(state: State, decisions: Iterable[Decision], now: float) -> None:
     deploys: list[Proposal] = []
     for decision in decisions:
         if isinstance(decision, Proposal) and not (decision.atomic or decision.supersedes):

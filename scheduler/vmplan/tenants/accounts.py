@@ -72,7 +72,8 @@ class Account:
     ) -> str:
         """Which limit one more VM would exceed, once `freed` is given back. Empty if none."""
         if new_applications and 0 < self.max_running < self.running + new_applications:
-            return f"{self.key} runs {self.running} of its limit of {self.max_running} applications"
+            why = f"{self.key} runs {self.running} of its limit of {self.max_running} applications"
+            return why + (f", and this needs {new_applications}" if new_applications > 1 else "")
         if not self.maximum:
             return ""
         for name, need in shape:

@@ -117,7 +117,7 @@ class Progress:
             self._tenants.changed.add(app.application.id)
 
     def _end_gang(self, app: ApplicationRecord, gang: Gang, now: float) -> None:
-        why = f"its gang had room for {self._tenants.gang_room(app)} of {len(app.placeholders)}"
+        why = f"its gang held room for {self._tenants.gang_room(app)} of {len(app.placeholders)}"
         why += f" after {span(gang.timeout)}"
         incomplete = not (app.whole or app.removed or app.evicting)
         self._release_placeholders(app, app.task_groups)

@@ -33,6 +33,8 @@ class Beside(Rule):
             if route.planned and not route.final:
                 continue  # The leader is moving together with this VM.
             where = f"is on {route.final[0]}" if route.final else "has no host"
+            if leader not in context.vms:
+                where += " and is not known; request it, or update this VM"
             blame = Blame(f"it must be beside {leader}, which {where}", leader)
             check = self._only(context.hosts, route.final, blame, self.is_hard(record))
             yield check if route.final else check._replace(eased_by=EasedBy.LEADER)

@@ -10,6 +10,26 @@ from vmplan.planners.snapshot import Snapshot
 MoveGroup = Sequence[VMRecord]
 
 
+def host_mates(snapshot: Snapshot, record: VMRecord, most: int) -> list[VMRecord]:
+    """A VM and all that must share its host, wherever they are now. Empty if more than `most`."""
+    affinity, found = snapshot.affinity, {record.vm.id}
+    for member in (members := [record]):  # It grows as more are found.
+        vm = member.vm
+        ties = [
+            *affinity.members((BESIDE[True], vm.id)),
+            *(() if "beside" in vm.soft else vm.beside),
+        ]
+        for group in vm.groups:
+            if group.keep == "together" and group.hard and group.by is None:
+                ties += affinity.members((GROUP, group.name))
+        new = sorted({name for name in ties if name in snapshot.vms} - found)
+        found.update(new)
+        members += (snapshot.vms[name] for name in new)
+        if len(members) > most:
+            return []
+    return members
+
+
 def with_leaders(snapshot: Snapshot, record: VMRecord, *, wide: bool = False) -> list[VMRecord]:
     """A VM's move group, and also the VMs that its members must stay beside."""
     wanted: set[str] = set()

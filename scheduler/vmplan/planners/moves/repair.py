@@ -4,7 +4,7 @@ import heapq
 from collections.abc import Iterator
 
 from vmplan.cluster.record import VMRecord
-from vmplan.cluster.rules.affinity import KeepTogether
+from vmplan.cluster.rules.affinity import Beside, KeepTogether
 from vmplan.cluster.rules.rule import Check, EasedBy, Moment
 from vmplan.plan.action import Cause
 from vmplan.planners.moves.groups import move_group
@@ -45,9 +45,11 @@ def repairs(snapshot: Snapshot, search: MigrationSearch) -> Iterator[Proposal | 
 def _moves_for(
     snapshot: Snapshot, search: MigrationSearch, record: VMRecord, broken: Check
 ) -> list[Migration] | None:
+    if isinstance(broken.rule, Beside):
+        return search.move(record) or search.unite(record)
     if not isinstance(broken.rule, KeepTogether):
         return search.move(record)
     # A member never leaves others behind, so all that are in the wrong place move at once.
     members = move_group(snapshot, record, wide=True)
     found = search.relocate([members]) if search.movable(members) else None
-    return found[0] if found else None
+    return found[0] if found else search.unite(record)

@@ -15,7 +15,7 @@ from vmplan.cluster.rules.anti_affinity import Replaces
 from vmplan.cluster.rules.rule import Check, EasedBy, Moment
 from vmplan.cluster.rules.terms import MATCHED
 from vmplan.planners.backtracking import backtrack
-from vmplan.planners.moves.groups import MoveGroup, move_group
+from vmplan.planners.moves.groups import MoveGroup, host_mates, move_group
 from vmplan.planners.policy import Veto
 from vmplan.planners.proposal import Migration
 from vmplan.planners.scorer import HostScorer
@@ -25,6 +25,7 @@ EFFORT = 5_000
 _LEAST_BACKTRACKS = 50
 _HOSTS_TO_CLEAR = 8
 _MOST_BYSTANDERS = 16
+_MOST_UNITED = 32
 _TIES_A_STEP = 200
 
 
@@ -39,6 +40,8 @@ class MigrationSearch:
         """Whether the embedder's filters may treat VMs differently that the rules treat alike."""
         self.vetoes: dict[str, str] = {}
         """Why the embedder's code left some VMs no host."""
+        self._seen_to_unite: set[str] = set()
+        """The VMs whose set `unite` has looked at in this cycle."""
 
     def movable(self, members: MoveGroup) -> bool:
         return not any(map(self._feasibility.immobile, members))
@@ -74,6 +77,23 @@ class MigrationSearch:
                 if found := self.relocate([members], tight=tight):
                     return found[0]
         return self._displace(record, depth) if depth and len(alone) == 1 else None
+
+    def unite(self, record: VMRecord) -> list[Migration] | None:
+        """Move the VMs that must be with a VM to another host, which also has room for that one.
+
+        A VM that waits is the last of the moves that are returned.
+        """
+        snapshot = self._snapshot
+        if record.vm.id in self._seen_to_unite or self.effort <= 0:
+            return None
+        members = host_mates(snapshot, record, _MOST_UNITED)
+        self._seen_to_unite.update(member.vm.id for member in members)
+        placed = [member for member in members if member.host is not None]
+        if len(members) < 2 or not placed or not self.movable(placed):
+            return None
+        self.effort -= len(members)
+        found = self.relocate([placed if record.host else [*placed, record]])
+        return found[0] if found else None
 
     def relocate(
         self, groups: Sequence[MoveGroup], *, tight: bool = False

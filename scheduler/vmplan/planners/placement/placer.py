@@ -195,6 +195,8 @@ class Placer:
             return Unplaced(record, veto=values.remark(veto))
         due = reservations.due(record)
         outcome = self._reserve(record, checks) if due else Unplaced(record)
+        if not plain and outcome.host is None and (proposal := self._take_mates_along(record)):
+            return proposal
         if plain and record.reserved is None:
             self._no_room[size] = due and outcome.host is None
         if outcome.host is not None:
@@ -209,6 +211,15 @@ class Placer:
         if ring[0].vm.id == record.vm.id and (check := self._tied.rings.apart_from_room(record)):
             return self._reservations.hold(as_one_vm(ring), [check])
         return Unplaced(record)
+
+    def _take_mates_along(self, record: VMRecord) -> Proposal | None:
+        """For a VM that has long waited in vain for the host of the VMs that it must be with."""
+        overdue = self._scorer.now >= record.waiting_since + self._reservations.forecast.period
+        if not (overdue and record.vm.id in self._snapshot.affinity.terms):
+            return None
+        if self._tied.rings.of(record) or (moves := self._search.unite(record)) is None:
+            return None
+        return deploy_after(Cause.REPAIR, record, moves[-1].host, moves[:-1])
 
     def _best(self, record: VMRecord, mask: Mask, checks: list[Check]) -> int:
         snapshot, vm = self._snapshot, record.vm

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from vmplan.cluster.rules.rule import Moment
+from vmplan.cluster.rules.rule import Blame, Check, Moment
 from vmplan.planners.rebalance.model import Members, RebalanceModel
 from vmplan.planners.rebalance.room import DeadEnds, make_room, relieve
 
@@ -12,9 +12,9 @@ def repair(model: RebalanceModel) -> None:
     for index in [index for index, plain in enumerate(model.plain) if not plain]:
         record = model.record(index)
         if unmet := next(model.snapshot.unmet(record, record.host or "", Moment.STAY), None):
-            group, rank, reason = model.move_group(index), record.vm.rank, unmet[1].text
-            if not _repair(model, group, rank, reason, dead_ends) and group != (index,):
-                _repair(model, (index,), rank, reason, dead_ends)
+            group, rank = model.move_group(index), record.vm.rank
+            if not _repair(model, group, rank, unmet, dead_ends) and group != (index,):
+                _repair(model, (index,), rank, unmet, dead_ends)
     free, reserved = model.hosts.free_table, model.reserved
     for row in np.flatnonzero(model.schedulable & (free + reserved < 0).any(axis=0)).tolist():
         why = f"{model.hosts.ids[row]} is over its capacity"
@@ -25,12 +25,19 @@ def repair(model: RebalanceModel) -> None:
 
 
 def _repair(
-    model: RebalanceModel, group: Members, rank: str | None, reason: str, dead_ends: DeadEnds
+    model: RebalanceModel,
+    group: Members,
+    rank: str | None,
+    unmet: tuple[Check, Blame],
+    dead_ends: DeadEnds,
 ) -> bool:
     """Move a group to where it breaks its rules least. Rank breaks ties, and then low load."""
     penalties, scores = model.penalties(group), -model.load
-    for penalty in np.unique(penalties[penalties < penalties[model.host_of[group[0]]]]):
-        hosts = penalties == penalty
+    (check, blame), home = unmet, model.host_of[group[0]]
+    for penalty in np.unique(penalties[penalties < penalties[home]]):
+        hosts, reason = penalties == penalty, blame.text
+        if check.degree is not None and (check.degree[hosts] >= check.degree[home]).all():
+            reason = "that breaks soft rules less, its own or other VMs'"
         targets = model.targets(group, hosts)
         if rank is not None and targets.any():
             targets = model.scorer.best_ranked(rank, targets)

@@ -27,32 +27,30 @@ class EndingVMs:
         self._snapshot = snapshot
         self._tenants = tenants
 
-    def make_room(
+    def take(
         self, need: Need, by: float, rows_with: Callable[[Room], Collection[int] | None]
-    ) -> bool:
-        """Whether a request fits once the VMs that end by some time have gone.
+    ) -> list[VMRecord]:
+        """VMs that end by some time, and so make room for a request. Each is returned once.
 
-        `rows_with` finds its hosts, given that much more room. The VMs that it then counts on are
-        not offered to another request.
+        `rows_with` finds the request's hosts, given that much more room.
         """
         hosts, shape = self._snapshot.hosts, need.record.shape
-        if not (ending := [r for r in self._soonest.values() if _end_of(r) <= by]):
-            return False
+        staying = (r for vm, r in self._soonest.items() if vm not in self._snapshot.busy)
+        if not (ending := [record for record in staying if _end_of(record) <= by]):
+            return []
         at = np.array([hosts.rows[record.home or ""] for record in ending])
         sizes = {name: [dict(record.shape).get(name, 0) for record in ending] for name, _ in shape}
         more = {r: np.bincount(at, each, len(hosts.ids)).astype(float) for r, each in sizes.items()}
         if not (rows := rows_with(more)):
-            return False
+            return []
         counted = [r for r, row in zip(ending, at.tolist(), strict=True) if row in rows]
         for account in self._tenants.queue_accounts(need.full):
             inside = [record for record in ending if self._is_in(record, account.key.name)]
             freed = dict(total([tuple(account.leaving.items()), *(r.shape for r in inside)]))
             if account.why_over_limit(shape, False, freed):
-                return False
+                return []
             counted += inside
-        for record in counted:
-            self._soonest.pop(record.vm.id, None)
-        return True
+        return [self._soonest.pop(vm) for vm in dict.fromkeys(record.vm.id for record in counted)]
 
     def _is_in(self, record: VMRecord, queue: str) -> bool:
         return bool(record.vm.application) and queue in ancestry(self._tenants.queue_of(record))

@@ -6,8 +6,8 @@ request can have changed, so a step takes logarithmic time.
 
 A reservation holds only against the requests that come after its own. It moves its request up
 within a fifo leaf, but not past a smaller share, or a backlog would keep all the room that comes
-free. Next in a fifo leaf come the *overdue* requests, oldest first, so that an older application
-which never stops asking cannot starve a younger one.
+free. *Overdue* requests move up too, and these two kinds go oldest first. So neither an older
+application that never stops asking, nor a stream of newer reservations, can starve a request.
 
 Where queues preempt, one that is short of a guarantee goes before one that is not. Room that was
 lent to the other would only be taken back at once.
@@ -64,9 +64,9 @@ class _ApplicationNode:
         if parent.queue.order == "fair":
             share = _dominant_share(self.app.accounts[0].assumed, parent.entitlement)
             return *parent.sort_key(first.priority, share), not first.reserved, order
-        if not first.reserved and first.since < parent.overdue_since:
-            return parent.sort_key(first.priority, (1, first.since, order))
-        return parent.sort_key(first.priority, (0 if first.reserved else 2, 0, order))
+        if first.reserved or first.since < parent.overdue_since:
+            return parent.sort_key(first.priority, (0, first.since, order))
+        return parent.sort_key(first.priority, (1, 0, order))
 
 
 class _QueueNode:
@@ -151,7 +151,8 @@ class FairQueue:
                 node.find_scarce(in_use)
         for name, requests in asks.items():
             app = tenants.applications[name]
-            nodes[app.application.queue].push(_ApplicationNode(app, requests))
+            in_turn = _overdue_first(requests, overdue_since)
+            nodes[app.application.queue].push(_ApplicationNode(app, in_turn))
         for queue in sorted(nodes.keys() - {ROOT}, key=lambda name: -name.count(".")):
             nodes[ancestry(queue)[1]].push(nodes[queue])
         self._root = nodes.get(ROOT)
@@ -184,6 +185,19 @@ class FairQueue:
             self._path.append(node)
             node = node.asks[0][2] if node.asks else None
         self._first = node
+
+
+def _overdue_first(asks: list[Ask], overdue_since: float) -> list[Ask]:
+    """An application's requests, with the overdue ones before newer ones that have reserved."""
+    if not any(ask.reserved for ask in asks):
+        return asks
+
+    def turn(ask: Ask) -> tuple[int, float]:
+        if ask.record is None or ask.record.hard_pin:
+            return -ask.priority, -math.inf
+        return -ask.priority, ask.since if ask.reserved or ask.since < overdue_since else math.inf
+
+    return sorted(asks, key=turn)
 
 
 def scarcest(used: Mapping[str, float]) -> list[str]:

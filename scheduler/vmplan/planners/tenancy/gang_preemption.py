@@ -49,32 +49,37 @@ class GangPreemption:
             return None
         if (pool := preemption.victims.candidates(need)) is None:
             return None
-        over = {
-            Resource(name, queue=account.key.name): lack - account.leaving[name]
-            for account in app.accounts
-            if account.key.kind == "queue"
-            for name, lack in lack_under(account, whole.shape).items()
-            if lack > account.leaving[name]
-        }
-        tiers = [{name: np.zeros(len(self._hosts.ids)) for name, _ in whole.shape}]
-        for frees in pool.frees:
-            if any((frees[name] != tiers[-1][name]).any() for name in frees):
-                tiers.append(frees)
-        seats_with = functools.partial(self._rows_with, gang)
-        for frees in tiers:
-            if found := self._with_victims(gang, need, pool, frees, over):
-                if found.victims and preemption.awaits_ends(app, need, seats_with):
-                    return None
-                self._set_aside(gang, found)
-                return found
-        preemption.found_no_victims = True
-        return None
+        found = self._clear(gang, need, pool)
+        rows_with = functools.partial(self._rows_with, gang)
+        if found and found.victims and preemption.count_on_ends(app, need, rows_with):
+            found = self._clear(gang, need, pool)
+        if found is None:
+            preemption.found_no_victims = True
+        else:
+            self._set_aside(gang, found)
+        return found
 
     def evict(self, found: Clearance) -> Proposal:
         """Call it once the gang's room is booked, so that no victim moves into that."""
         rows, victims, need, over = found
         moves, stopped = self._preemption.remove(need, over, set(rows), victims)
         return evict(moves, stopped, power_off=Operation.POWEROFF in self._snapshot.operations)
+
+    def _clear(self, gang: Seating, need: Need, pool: VictimPool) -> Clearance | None:
+        """With no victims if that will do, and otherwise with those of the lowest tiers."""
+        over = {
+            Resource(name, queue=account.key.name): lack - account.leaving[name]
+            for account in gang.app.accounts
+            if account.key.kind == "queue"
+            for name, lack in lack_under(account, gang.size).items()
+            if lack > account.leaving[name]
+        }
+        tiers = [{name: np.zeros(len(self._hosts.ids)) for name, _ in gang.size}]
+        for frees in pool.frees:
+            if any((frees[name] != tiers[-1][name]).any() for name in frees):
+                tiers.append(frees)
+        found = (self._with_victims(gang, need, pool, frees, over) for frees in tiers)
+        return next(filter(None, found), None)
 
     def _with_victims(
         self, gang: Seating, need: Need, pool: VictimPool, frees: Room, over: _Lack

@@ -167,7 +167,7 @@ class Gathering:
 
     def _reserve_under_limit(self, gang: Seating, limited: bool) -> GangHosts:
         app = gang.app
-        needs = limited and not self._limits.is_taken(app, gang.size, gang.priority)
+        needs = limited and not self._limits.is_taken(app, gang.size, gang.priority, gang.since)
         if not (app.reserved_limit or needs):
             return self._release(gang)
         if self._search.find(gang.seats, self._hosts.in_use()) is None:

@@ -99,16 +99,17 @@ class LimitReservations:
         self._gaps: dict[Key, list[Gap]] = {}
         self._taken: set[Key] = set()
         """The accounts whose one reservation this cycle has booked."""
-        self._priorities: dict[str, tuple[int, int]] = {}
-        """Of the reservation that each account had when the cycle began."""
+        self._holders: dict[str, tuple[tuple[int, int], float]] = {}
+        """Of each account's reservation when the cycle began: its rank, and its request's time."""
         for record in snapshot.reserving:
             if app := tenants.of(record):
-                self._note(app, record.reserved_limit, record.shape, record.vm.priority)
+                held = record.reserved_limit, record.shape
+                self._note(app, *held, record.vm.priority, record.waiting_since)
 
     def note_gang(self, app: ApplicationRecord, priority: int) -> None:
         if app.reserved_limit:
             size = total(map(app.size_of, app.placeholders.values()))
-            self._note(app, app.reserved_limit, size, priority)
+            self._note(app, app.reserved_limit, size, priority, -math.inf)
 
     def refusing(
         self, app: ApplicationRecord, shape: Shape, ends_at: float = math.inf
@@ -131,28 +132,34 @@ class LimitReservations:
             or (account.key in self._held and self._is_reserved(account, shape, math.inf))
         ]
 
-    def is_taken(self, app: ApplicationRecord, shape: Shape, priority: int) -> bool:
-        """Whether a request cannot reserve, since one that is no less urgent has."""
-        if (account := first_full(app, shape)) is None:
+    def is_taken(self, app: ApplicationRecord, shape: Shape, priority: int, since: float) -> bool:
+        """Whether a request cannot reserve, since one that is no less urgent has.
+
+        As on a host, one that has waited for a whole period takes over from a newer one.
+        """
+        if (account := self._in_the_way(app, shape, since)) is None:
             return False
-        holder = self._priorities.get(str(account.key), ())
-        return account.key in self._taken or holder >= self._rank(app, priority)
+        if account.key in self._taken or str(account.key) not in self._holders:
+            return account.key in self._taken
+        (theirs, their_time), ours = self._holders[str(account.key)], self._rank(app, priority)
+        if theirs == ours:
+            return not (self._is_overdue(since) and since < their_time)
+        return theirs > ours
 
     def reserve(self, claimant: Claimant) -> tuple[str, Expiry] | None:
         """Keep or make a reservation. An empty limit with an expiry means that it has run out."""
-        app, shape, forecast = claimant.app, claimant.shape, self._forecast
+        (app, shape, priority, since, *_), forecast = claimant, self._forecast
         if exceeded_for_good(app, shape) or app.why_over_limit(()):
             return None
-        account = first_full(app, shape)
+        account = self._in_the_way(app, shape, since)
         if account is None or account.key in self._taken:
             return self._keep(claimant, account)
         lack = lack_under(account, shape)
         share, cheap = share_lacking(shape, lack), _holds_little(account, lack)
 
         def expected() -> bool:
-            return forecast.expects(
-                _vms_in(self._snapshot, self._tenants, account.key), lack, claimant.since
-            )
+            vms = _vms_in(self._snapshot, self._tenants, account.key)
+            return forecast.expects(vms, lack, since)
 
         def worthwhile() -> bool:
             return (cheap and not forecast.ends_a_day(claimant.expiry)) or expected()
@@ -160,7 +167,7 @@ class LimitReservations:
         if claimant.limit:
             if (expiry := forecast.extended(claimant.expiry, share, worthwhile)) is None:
                 return "", forecast.lapsed(claimant.expiry)
-        elif not forecast.may_survey or self.is_taken(app, shape, claimant.priority):
+        elif not forecast.may_survey or self.is_taken(app, shape, priority, since):
             return None
         elif ((cheap or claimant.may_try) and account.unreserved_until <= self._now) or expected():
             begin = forecast.carried_over if claimant.has_a_host else forecast.begun
@@ -180,10 +187,22 @@ class LimitReservations:
             self._held.setdefault(account.key, Counter()).update(dict(shape))
             self._gaps.setdefault(account.key, []).append(gap)
 
-    def _note(self, app: ApplicationRecord, limit: str, shape: Shape, priority: int) -> None:
+    def _in_the_way(self, app: ApplicationRecord, shape: Shape, since: float) -> Account | None:
+        """The innermost limit that is full. For an overdue request, also one that is reserved."""
+        if (full := first_full(app, shape)) or not (self._held and self._is_overdue(since)):
+            return full
+        held = (account for account in limited_accounts(app) if account.key in self._held)
+        return next((a for a in held if self._is_reserved(a, shape, math.inf)), None)
+
+    def _is_overdue(self, since: float) -> bool:
+        return self._now >= since + self._forecast.period
+
+    def _note(
+        self, app: ApplicationRecord, limit: str, shape: Shape, priority: int, since: float
+    ) -> None:
         """One that has got its room makes way at once, so that the next gets what is left over."""
         if limit and (account := first_full(app, shape)) and str(account.key) == limit:
-            self._priorities[limit] = self._rank(app, priority)
+            self._holders[limit] = self._rank(app, priority), since
 
     def _keep(self, claimant: Claimant, full: Account | None) -> tuple[str, Expiry] | None:
         """A request that has its room keeps it for the rest of the period, to get what it lacks."""

@@ -6,6 +6,7 @@ first period. Only a queue that could take the room back by preemption goes befo
 the applications' requests in their fair order, and among them by age the VMs that have none.
 """
 
+import functools
 from collections import deque
 from collections.abc import Iterable
 
@@ -17,6 +18,8 @@ from vmplan.tenants.queues import ancestry, units
 from vmplan.tenants.snapshot import TenantSnapshot
 
 _STRANDED, _GATHERING, _RENEWED = range(3)
+_Claim = tuple[int, int, Ask]
+"""Its kind, its place among all requests, and the request."""
 
 
 def _shares_in_use(snapshot: Snapshot) -> dict[str, float]:
@@ -45,21 +48,16 @@ class RequestOrder:
             else:
                 given.append(Ask(owner, record, record.vm.priority))
         asks: dict[str, list[Ask]] = {}
-        claims: list[tuple[tuple[int, ...], Ask]] = []
+        claims: list[_Claim] = []
         for ask in given:
-            if (claim := self._claim(ask)) is None:
+            if (kind := self._claim(ask)) is None:
                 asks.setdefault(ask.app.application.id, []).append(ask)
             else:
-                key = (
-                    -self._priority(ask),
-                    -ask.priority,
-                    claim,
-                    ask.record.order if ask.record else ask.app.order,
-                )
-                claims.append((key, ask))
-        self._claims = deque(ask for _, ask in sorted(claims, key=lambda claim: claim[0]))
+                claims.append((kind, (ask.record or ask.app).order, ask))
         overdue_since = scorer.now - (scorer.tuning.reserve_for or float("inf"))
         self._in_use = _shares_in_use(scorer.snapshot) if self._tree.preempts else {}
+        claims.sort(key=functools.cmp_to_key(self._compare))
+        self._claims = deque(ask for _, _, ask in claims)
         self._fair = FairQueue(tenants, scorer.snapshot.hosts, asks, overdue_since, self._in_use)
         self._from_fair = False
 
@@ -95,14 +93,23 @@ class RequestOrder:
         """Whether no request waits that has a higher priority, or could preempt for the room."""
         if self._others and self._others[0].vm.priority > self._priority(claim):
             return False
-        if ask is None:
-            return True
-        ours, theirs = claim.app.application.queue, ask.app.application.queue
+        return ask is None or self._lead(claim, ask) >= 0
+
+    def _compare(self, one: _Claim, other: _Claim) -> int:
+        """Claims yield to each other as they do to other requests, or two could swap for ever."""
+        if lead := self._lead(one[2], other[2]):
+            return -lead
+        return other[2].priority - one[2].priority or one[0] - other[0] or one[1] - other[1]
+
+    def _lead(self, one: Ask, other: Ask) -> int:
+        """Positive if `one` has the higher priority, or else if it alone could preempt."""
+        ours, theirs = one.app.application.queue, other.app.application.queue
+        if ours == theirs:
+            return one.priority - other.priority
         shared = next(queue for queue in ancestry(ours) if queue in ancestry(theirs))
-        lead = self._tree.priority(ours, claim.priority, shared)
-        if lead := lead - self._tree.priority(theirs, ask.priority, shared):
-            return lead > 0
-        return not self._is_owed(ask, shared) or self._is_owed(claim, shared)
+        lead = self._tree.priority(ours, one.priority, shared)
+        lead -= self._tree.priority(theirs, other.priority, shared)
+        return lead or self._is_owed(one, shared) - self._is_owed(other, shared)
 
     def _is_owed(self, ask: Ask, shared: str) -> bool:
         """Whether a request may preempt, and is short of a scarce guarantee or of every one."""

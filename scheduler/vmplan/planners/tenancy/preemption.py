@@ -81,7 +81,8 @@ class Preemption:
                 legal = self._scorer.feasibility.feasible(record, legal, ())
                 if self._awaits_room(need, self._once_rivals_have_left(record, legal)):
                     return None
-                if self.awaits_ends(app, need, lambda more: self._first_fit(need, legal, more)):
+                first_fit = functools.partial(self._first_fit, need, legal)
+                if self.count_on_ends(app, need, first_fit) and self._awaits_room(need, legal):
                     return None
                 proposal = self._search(need, pool, legal)
             except Veto:
@@ -100,15 +101,19 @@ class Preemption:
             return None
         return Need(record, ancestry(app.application.queue), tuple(key.name for key in full))
 
-    def awaits_ends(
+    def count_on_ends(
         self, app: ApplicationRecord, need: Need, rows_with: Callable[[Room], list[int] | None]
     ) -> bool:
-        """Whether a request had better wait for some `ttl`, for up to `preempt_after` more."""
+        """Count as leaving the VMs whose `ttl` frees a request's room in time. False if none."""
         setting = self._tenants.tree.preemption(app.application.queue)
         assert setting is not None
         by = need.record.requested_at + 2 * setting.preempt_after
-        if by <= self._scorer.now or not self._ending.make_room(need, by, rows_with):
+        if by <= self._scorer.now or not (ending := self._ending.take(need, by, rows_with)):
             return False
+        for record in ending:
+            self._snapshot.busy.add(record.vm.id)
+            self._tenants.count_as_leaving(record)
+            self._add_room(self.leaving, record, record.host or "")
         self.next_due = min(by, self.next_due or by)
         return True
 

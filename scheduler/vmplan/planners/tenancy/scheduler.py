@@ -185,11 +185,14 @@ class TenantScheduler:
         self, app: ApplicationRecord, records: list[VMRecord], due: dict[str, VMRecord]
     ) -> None:
         """For speed, a backlog that can neither start nor reserve is left out of the order."""
-        taken: dict[tuple[Shape, int], bool] = {}
+        taken_from: dict[tuple[Shape, int], float] = {}
         for record in records:
-            if (kind := (record.shape, record.vm.priority)) not in taken:
-                taken[kind] = self._limits.is_taken(app, *kind) or bool(app.why_over_limit(()))
-            if taken[kind] and not record.reserves and self._over_limit(app, record):
+            kind, since = (record.shape, record.vm.priority), record.waiting_since
+            if since < taken_from.get(kind, math.inf):
+                if not (self._limits.is_taken(app, *kind, since) or app.why_over_limit(())):
+                    continue
+                taken_from[kind] = since
+            if not record.reserves and self._over_limit(app, record):
                 del due[record.vm.id]
 
     def _may_preempt_later(
@@ -218,14 +221,16 @@ class TenantScheduler:
         return frozenset((Wake.LIMIT, a.key) for a in watched), min(rests, default=math.inf)
 
     def _reserve_under_limit(self, app: ApplicationRecord, record: VMRecord) -> Unplaced | None:
-        shape, priority, found = record.shape, record.vm.priority, None
+        shape, priority, since, found = record.shape, record.vm.priority, record.waiting_since, None
         if not record.reserves and (app, shape, priority) in self._cannot_reserve:
             return None
-        if not record.reserved_limit and self._limits.is_taken(app, shape, priority):
+        if not record.reserved_limit and self._limits.is_taken(app, shape, priority, since):
             self._cannot_reserve.add((app, shape, priority))
         elif self._reservations.due(record) and self._has_a_host_in_time(record):
-            since, may_try = record.waiting_since, self._reservations.may_try(record)
-            held = record.reserved_limit, record.expiry
+            held, may_try = (
+                (record.reserved_limit, record.expiry),
+                self._reservations.may_try(record),
+            )
             claimant = Claimant(app, shape, priority, since, *held, may_try, bool(record.reserved))
             found = self._limits.reserve(claimant)
             self._cannot_reserve.add((app, shape, priority))

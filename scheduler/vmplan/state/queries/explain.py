@@ -7,6 +7,7 @@ import attrs
 
 from vmplan.cluster.record import VMRecord, VMState
 from vmplan.cluster.resources import describe, shape_of
+from vmplan.cluster.rules.rings import ring_of, unplaced_ring
 from vmplan.cluster.rules.rule import Moment
 from vmplan.errors import NotFound
 from vmplan.plan.action import Cause, Operation, subject, unsupported
@@ -18,6 +19,9 @@ from vmplan.state.queries.tenant_waits import tenant_notes, tenant_reasons
 from vmplan.state.state import State
 from vmplan.tenants.application import FINISHED
 from vmplan.values import some, span
+
+_TIES = "beside", "together"
+"""The kinds of rule that hold no VM back, since a rebalancing takes the tied VMs along."""
 
 
 @attrs.frozen(kw_only=True)
@@ -196,9 +200,13 @@ def _reservation_note(
     state: State, record: VMRecord, snapshot: Snapshot, main: WaitReason, now: float
 ) -> WaitReason | None:
     """The host that a VM has reserved, or why it has reserved nothing."""
+    whose = "its ring" if (ring := unplaced_ring(snapshot, record)) else "it"
+    record = ring[0] if ring else record
     left = span(max(record.reserved_until - now, 0))
     if record.reserved is not None:
-        text = f"it has reserved {record.reserved} for {left} more, and longer if room is coming"
+        text = (
+            f"{whose} has reserved {record.reserved} for {left} more, and longer if room is coming"
+        )
         return WaitReason("reserved", text, host=record.reserved)
     if record.reserves or main.kind not in ("room", "quota"):
         return None
@@ -295,6 +303,12 @@ def _placed_reasons(state: State, record: VMRecord, now: float) -> Iterator[Wait
     must_move = host in inventory.draining
     if record.twin and not must_move:
         yield WaitReason("twin", record.twin)
+    if record.vm.beside:
+        ring = sorted(ring_of(inventory.rules(), record.vm.id))
+        if missing := [vm for vm in ring if inventory.vms[vm].host is None]:
+            yield WaitReason(
+                "beside", f"it runs without {some(missing)} of its ring", vm=missing[0]
+            )
     for check, blame in inventory.rules().unmet(record, host, Moment.STAY):
         if check.rule.is_preference:
             yield WaitReason(check.rule.kind, blame.text, host=host)
@@ -320,10 +334,13 @@ def _why_not_back(state: State, record: VMRecord) -> str:
         return ""
     if not (vm.movable and record.may_rebalance):
         return f"no rebalancing takes it to {best}, since it is off or may not be moved"
-    for _, blame in state.inventory.rules().broken(record, best, Moment.PLAN):
+    broken = state.inventory.rules().broken(record, best, Moment.PLAN)
+    if blame := next((b for c, b in broken if c.hard and c.rule.kind not in _TIES), None):
         return f"a rule keeps it from {best}: {blame.text}"
     if lack := hosts[best].short_to_claim(record.shape):
         return f"{best} lacks {describe(lack.items())}; a rebalancing tries to make room there"
+    if vm.soft or vm.id in state.inventory.affinity.terms:
+        return f"{best} has room; a rebalancing weighs that against its rules and other VMs' rules"
     return f"{best} has room, and a rebalancing can take it there"
 
 

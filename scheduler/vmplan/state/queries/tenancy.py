@@ -135,7 +135,7 @@ def application_status(state: State, app: ApplicationRecord) -> ApplicationStatu
 
 
 def _pending_twice(state: State, app: ApplicationRecord) -> Counter[str]:
-    """What the accounts hold as pending both for a gang's members and for their placeholders."""
+    """What the accounts hold both for a waiting gang's members and for their placeholders."""
     twice = Counter[str]()
     if not app.wanted:
         return twice
@@ -143,9 +143,8 @@ def _pending_twice(state: State, app: ApplicationRecord) -> Counter[str]:
     for group in app.task_groups:
         placeholders = [p for p in app.placeholders.values() if p.task_group == group]
         members = [r for r in waiting if task_group_of(r.vm, app.task_groups) == group]
-        without_room = members[sum(p.idle for p in placeholders) :]
-        sizes = (app.size_of(p) for p in placeholders if p.pending)
-        for member, size in zip(without_room, sizes, strict=False):
+        sizes = (app.size_of(p) for p in placeholders if p.taker is None)
+        for member, size in zip(members, sizes, strict=False):
             twice += Counter(dict(member.shape)) & Counter(dict(size))
     return twice
 

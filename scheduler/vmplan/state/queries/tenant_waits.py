@@ -99,9 +99,19 @@ def _why_no_preemption(state: State, app: ApplicationRecord, record: VMRecord, n
         return "it has preempted once, and does not do so again"
     if (wait := record.requested_at + setting.preempt_after - now) > 0:
         return f"{short[0]}, so it may preempt in {span(wait)}"
+    by = record.requested_at + 2 * setting.preempt_after
+    residents = (r for r in state.inventory.vms.values() if r.vm.ttl and r.home) if now < by else ()
+    if ending := min(((r.expires_at or by, r.vm.id) for r in residents), default=None):
+        end, vm = ending
+        if end < by:
+            return (
+                f"{short[0]}, but it first awaits any ttl that frees its room within "
+                f"{span(by - now)}; that of {vm} ends in {span(max(end - now, 0))}"
+            )
     return (
-        f"{short[0]}, but no VMs that may be evicted make room for it, or room is coming anyway; "
-        "a VM or a whole gang is spared if it is pinned, more urgent or within its own guarantee"
+        f"{short[0]}, but no VMs that may be evicted make room for it, or they are still leaving; "
+        "a VM or a whole gang is spared if it is pinned, more urgent or within its own guarantee, "
+        "or if others must be beside it"
     )
 
 
@@ -121,7 +131,7 @@ def _gang_reasons(
     state: State, app: ApplicationRecord, snapshot: Snapshot, now: float
 ) -> Iterator[WaitReason]:
     count, gang = len(app.placeholders), app.application.gang
-    text = f"its gang has room for {state.tenants.gang_room(app)} of {count}"
+    text = f"its gang holds room for {state.tenants.gang_room(app)} of {count}"
     if app.regrouped and gang and gang.hard:
         yield WaitReason("gang", f"{text}, and starts again as a whole")
     else:

@@ -1,0 +1,49 @@
+"""VMs that must share a host move to another, if theirs has no room for one of them."""
+
+import pytest
+
+from tests.runtime.small_cloud import cloud, homes, sent, until, vm
+from vmplan import Group
+from vmplan.testing import FakeDriver
+
+TOGETHER = {"groups": [Group.together("g")]}
+TIES = [({}, {"beside": ["a"]}), (TOGETHER, TOGETHER)]
+HOSTS = {"h1": 4, "h2": 4, "h3": 4}
+
+
+@pytest.mark.parametrize(("first", "second"), TIES)
+async def test_a_vm_that_has_waited_in_vain_takes_its_mates_along(first, second):
+    driver, running = FakeDriver(1), {"h1": [vm("a", **first), vm("x", 3)], "h2": [vm("y", 2)]}
+    async with cloud(driver, HOSTS, running=running) as c:
+        await c.request([vm("b", 2, **second)])
+        await until(299)
+        assert sent(driver) == []
+        await until(700)
+        assert sent(driver) == ["migrate a h3", "deploy b h3"]
+        assert {action.cause for action in driver.sent} == {"repair"}
+
+
+@pytest.mark.parametrize(
+    ("leader", "other"), [({"movable": False}, {}), ({"pin": "h1"}, {}), ({}, {"ttl": 1500})]
+)
+async def test_nothing_moves_that_may_not_or_for_room_that_is_coming(leader, other):
+    driver, running = FakeDriver(1), {"h1": [vm("a", **leader), vm("x", 3, **other)]}
+    async with cloud(driver, HOSTS, running=running) as c:
+        await c.request([vm("b", 2, beside=["a"])])
+        await until(1499)
+        assert sent(driver) == []
+
+
+@pytest.mark.parametrize(("first", "second"), TIES)
+async def test_vms_that_are_apart_on_full_hosts_meet_on_a_third(first, second):
+    running = {"h1": [vm("a", **first), vm("x", 3)], "h2": [vm("b", **second), vm("y", 3)]}
+    async with cloud(FakeDriver(1), HOSTS, running=running) as c:
+        await until(10)
+        assert homes(c) == {"a": "h3", "b": "h3", "x": "h1", "y": "h2"}
+        assert c.status().breaches == []
+
+
+async def test_explain_says_what_to_do_about_a_leader_that_is_not_known():
+    async with cloud(FakeDriver(), HOSTS) as c:
+        await c.request([vm("b", beside=["a"])])
+        assert c.explain("b").summary.endswith("is not known; request it, or update this VM")
