@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.runtime.small_cloud import cloud, homes, sent, until, vm
+from tests.runtime.small_cloud import cloud, homes, host, sent, until, vm
 from vmplan import Group
 from vmplan.testing import FakeDriver
 
@@ -47,3 +47,12 @@ async def test_explain_says_what_to_do_about_a_leader_that_is_not_known():
     async with cloud(FakeDriver(), HOSTS) as c:
         await c.request([vm("b", beside=["a"])])
         assert c.explain("b").summary.endswith("is not known; request it, or update this VM")
+
+
+async def test_a_chain_of_followers_starts_although_its_last_is_tried_first():
+    async with cloud(FakeDriver(1), {"h1": 4}, running={"h1": [vm("a"), vm("x", 3)]}) as c:
+        await c.request([vm("c", beside=["b"]), vm("b", beside=["a"])])
+        await until(400)
+        await c.add_hosts([host("h2", 4)])
+        await until(410)
+        assert homes(c) == {"a": "h2", "b": "h2", "c": "h2", "x": "h1"}

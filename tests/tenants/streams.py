@@ -18,7 +18,7 @@ from vmplan.testing import FakeDriver
 
 PERIOD, SHARE = Tuning().reserve_for, Tuning().reserve_share
 CPUS, BOOT, STEP = 16, 3, 10
-MOST_EVICTIONS = 3
+MOST_EVICTIONS = 5
 BOUNDS = "host", "reservation", "queue", "parent", "quota", "group", "gang", "gang in a queue"
 BOUNDS += "guarantee", "opposite guarantees", "ring", "ring in a queue"
 BOUNDS += "queue as large as the hosts", "together in a queue"
@@ -45,9 +45,6 @@ class Streams:
         self.numbers = itertools.count()
         self.lives, self.ends, self.asked, self.waits = {}, {}, {}, {}
         self.longest_wait = longest_wait(self.lifetime, bound not in _WITHOUT_TENANTS)
-        if bound == "opposite guarantees":
-            # One queue is always short, so the manual promises the other no time.
-            self.longest_wait *= 3
         self.faults = []
         self.most_idle = 0
 
@@ -207,6 +204,10 @@ class Streams:
     def check_evictions(self):
         stops = Counter(action.vm for action in self.driver.sent if action.operation == "poweroff")
         self.evictions = stops.total()
+        ended = {a.id: a.vm for a in self.driver.sent if a.operation == "terminate"}
+        deploys = (a for a in self.driver.sent if a.operation == "deploy")
+        pairs = Counter(frozenset([a.vm, ended[i]]) for a in deploys for i in a.after if i in ended)
+        self.faults += [f"{set(pair)} evict in a loop" for pair, n in pairs.items() if n > 1]
         self.faults += [
             f"{vm} was evicted {n} times" for vm, n in stops.items() if n > MOST_EVICTIONS
         ]

@@ -175,3 +175,17 @@ async def test_vms_that_only_keep_apart_do_not_pass_an_older_request_with_their_
         await c.release(["a.0"])
         await c.idle()
         assert [name for name, where in homes(c).items() if where] == ["b.first"]
+
+
+async def test_an_overdue_request_gets_its_room_although_smaller_shares_never_stop_asking():
+    queues = [Queue("p.q", maximum=memory(6), order="fair")]
+    running = {"h1": [member("b.0", 4)]}
+    async with farm(FakeDriver(), {"h1": 64}, APPS, running=running, queues=queues) as c:
+        await c.request(members("a", 4, ttl=100))
+        await until(3)
+        await c.request([member("b.big", 2)])
+        for second in range(0, 1000, 10):
+            await until(second + 5)
+            if len(c.find(state="waiting", application="a")) < 4:
+                await c.request([member(f"a.at{second}", ttl=70 + second % 30)])
+        assert homes(c)["b.big"] == "h1"

@@ -41,7 +41,7 @@ class MigrationSearch:
         self.vetoes: dict[str, str] = {}
         """Why the embedder's code left some VMs no host."""
         self._seen_to_unite: set[str] = set()
-        """The VMs whose set `unite` has looked at in this cycle."""
+        """The placed VMs whose set `unite` has looked at in this cycle."""
 
     def movable(self, members: MoveGroup) -> bool:
         return not any(map(self._feasibility.immobile, members))
@@ -87,7 +87,8 @@ class MigrationSearch:
         if record.vm.id in self._seen_to_unite or self.effort <= 0:
             return None
         members = host_mates(snapshot, record, _MOST_UNITED)
-        self._seen_to_unite.update(member.vm.id for member in members)
+        if record.host is not None:
+            self._seen_to_unite.update(member.vm.id for member in members if member.host)
         placed = [member for member in members if member.host is not None]
         if len(members) < 2 or not placed or not self.movable(placed):
             return None

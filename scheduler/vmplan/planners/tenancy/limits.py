@@ -1,9 +1,9 @@
 """Room held under a queue's maximum or a quota, so that smaller requests do not starve a large one.
 
-It works as a reservation on a host does, and an account has one at a time. A request gathers its
-room from the inside out: under its user's quotas, its group's, its queues' maxima, and then on a
-host. It keeps what it has while it waits for the next, but holds nothing beyond that. So a user who
-is over a quota keeps no room from others.
+It works as a reservation on a host does, and only an overdue request joins an earlier one. A
+request gathers its room from the inside out: under its user's quotas, its group's, its queues'
+maxima, and then on a host. It keeps what it has while it waits for the next, but holds nothing
+beyond that. So a user who is over a quota keeps no room from others.
 """
 
 import functools
@@ -97,10 +97,10 @@ class LimitReservations:
         self._held: dict[Key, Counter[str]] = {}
         """What this cycle has booked so far."""
         self._gaps: dict[Key, list[Gap]] = {}
-        self._taken: set[Key] = set()
-        """The accounts whose one reservation this cycle has booked."""
+        self._taken: dict[Key, float] = {}
+        """The accounts in which this cycle has booked a reservation, with its request's time."""
         self._holders: dict[str, tuple[tuple[int, int], float]] = {}
-        """Of each account's reservation when the cycle began: its rank, and its request's time."""
+        """The rank and the request's time of each account's first holder, as the cycle began."""
         for record in snapshot.reserving:
             if app := tenants.of(record):
                 held = record.reserved_limit, record.shape
@@ -139,8 +139,10 @@ class LimitReservations:
         """
         if (account := self._in_the_way(app, shape, since)) is None:
             return False
-        if account.key in self._taken or str(account.key) not in self._holders:
-            return account.key in self._taken
+        if self._comes_too_late(account, since):
+            return True
+        if str(account.key) not in self._holders:
+            return False
         (theirs, their_time), ours = self._holders[str(account.key)], self._rank(app, priority)
         if theirs == ours:
             return not (self._is_overdue(since) and since < their_time)
@@ -152,7 +154,7 @@ class LimitReservations:
         if exceeded_for_good(app, shape) or app.why_over_limit(()):
             return None
         account = self._in_the_way(app, shape, since)
-        if account is None or account.key in self._taken:
+        if account is None or self._comes_too_late(account, since):
             return self._keep(claimant, account)
         lack = lack_under(account, shape)
         share, cheap = share_lacking(shape, lack), _holds_little(account, lack)
@@ -175,7 +177,7 @@ class LimitReservations:
         else:
             forecast.looked_in_vain(len(self._snapshot.vms))
             return None
-        self._taken.add(account.key)
+        self._taken[account.key] = since
         vms = functools.partial(_vms_in, self._snapshot, self._tenants, account.key)
         gap = forecast.gap(lambda: [(vms(), lack)], expiry)
         self.book(app, shape, gap, str(account.key))
@@ -194,6 +196,11 @@ class LimitReservations:
         held = (account for account in limited_accounts(app) if account.key in self._held)
         return next((a for a in held if self._is_reserved(a, shape, math.inf)), None)
 
+    def _comes_too_late(self, account: Account, since: float) -> bool:
+        """After a smaller share, only an older request that is overdue may reserve as well."""
+        earlier = self._taken.get(account.key)
+        return earlier is not None and not (self._is_overdue(since) and since < earlier)
+
     def _is_overdue(self, since: float) -> bool:
         return self._now >= since + self._forecast.period
 
@@ -202,7 +209,9 @@ class LimitReservations:
     ) -> None:
         """One that has got its room makes way at once, so that the next gets what is left over."""
         if limit and (account := first_full(app, shape)) and str(account.key) == limit:
-            self._holders[limit] = self._rank(app, priority), since
+            holder = self._rank(app, priority), since
+            holders = holder, self._holders.get(limit, holder)
+            self._holders[limit] = max(holders, key=lambda each: (each[0], -each[1]))
 
     def _keep(self, claimant: Claimant, full: Account | None) -> tuple[str, Expiry] | None:
         """A request that has its room keeps it for the rest of the period, to get what it lacks."""
