@@ -127,6 +127,8 @@ class GangChecker:
         for action in new:
             if action["operation"] == "deploy" and self._uses_a_gap(action, rows):
                 counts["VM that uses a gap"] += 1
+            if (action["operation"], action["cause"]) == ("deploy", "repair"):
+                counts["VM whose mates move so that it can start"] += 1
 
     def _uses_a_gap(self, deploy: RowDict, rows: dict[str, RowDict]) -> bool:
         """Whether a VM with a `ttl` takes room that is reserved for one which goes before it."""
