@@ -6,14 +6,14 @@ from hypothesis import settings
 from tests.tenants.streams import BOUNDS, Streams
 from vmplan import Tuning
 
-SEEDS = range(1 if settings().derandomize else 40)
+SEEDS, REQUESTS = (range(1), 1) if settings().derandomize else (range(40), 3)
 
 
 @pytest.mark.parametrize("seed", SEEDS)
 @pytest.mark.parametrize("bound", BOUNDS)
 async def test_large_requests_start_in_time_among_endless_small_ones(bound, seed):
     streams = Streams(bound, seed)
-    assert await streams.run() == []
+    assert await streams.run(REQUESTS) == []
     assert max(streams.waits.values()) <= streams.longest_wait
     if seed == 0:  # A few others draw so much room that nobody has to wait.
         assert max(streams.waits.values()) > 20
