@@ -3,7 +3,7 @@
 import pytest
 
 from tests.runtime.small_cloud import cloud, homes, host, sent, until, vm
-from vmplan import Group
+from vmplan import ActionFailed, Group
 from vmplan.testing import FakeDriver
 
 TOGETHER = {"groups": [Group.together("g")]}
@@ -56,3 +56,18 @@ async def test_a_chain_of_followers_starts_although_its_last_is_tried_first():
         await c.add_hosts([host("h2", 4)])
         await until(410)
         assert homes(c) == {"a": "h2", "b": "h2", "c": "h2", "x": "h1"}
+
+
+@pytest.mark.parametrize("blame", ["host", "nobody"])
+async def test_a_vm_that_cannot_migrate_does_not_send_its_mate_back_and_forth(blame):
+    class Stuck(FakeDriver):
+        async def apply(self, action):
+            if (action.operation, action.vm) == ("migrate", "b"):
+                raise ActionFailed("it is stuck", blame=blame)
+            return await super().apply(action)
+
+    driver, running = Stuck(1), {"h1": [vm("a", **TOGETHER), vm("b", **TOGETHER), vm("x", 2)]}
+    async with cloud(driver, HOSTS, running=running) as c:
+        await c.request([vm("w", **TOGETHER)])
+        await until(4000)
+        assert (sent(driver), homes(c)["b"]) == (["migrate a h2", "migrate a h1"], "h1")

@@ -158,3 +158,25 @@ async def test_without_applications_no_cycle_does_any_work_for_tenants(monkeypat
         await c.request([member("a.0")])
         await c.idle()
         assert made
+
+
+@pytest.mark.parametrize("large", ["vm", "gang", "vm in a fair leaf"])
+async def test_a_deep_backlog_of_large_requests_does_not_keep_more_than_about_its_share(large):
+    one_leaf = "leaf" in large
+    queues = [Queue("default", order="fair")] if one_leaf else [Queue("big"), Queue("small")]
+    hosts = {f"h{n}": 4 for n in range(6)}
+    applications = ["small"] if large == "gang" else ["small", "big"]
+    async with farm(FakeDriver(), hosts, applications, queues=queues, tick=10) as c:
+        for n in range(40):
+            if large == "gang":
+                await c.add_application(gang(f"g{n}", 2, 2, timeout=9000, queue="big"))
+                await c.request(members(f"g{n}", 2, 2, ttl=600 + 70 * (n % 7)))
+            else:
+                await c.request([member(f"big.{n}", 4, ttl=600 + 70 * (n % 7))])
+        await until(5)
+        await c.request(member(f"small.{n}", ttl=600 + 30 * (n % 11)) for n in range(100))
+        samples = []
+        for time in range(1200, 3600, 100):
+            await until(time)
+            samples.append(used(c, application="small"))
+        assert 8 <= sum(samples) / len(samples) <= 16

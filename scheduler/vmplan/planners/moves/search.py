@@ -104,6 +104,8 @@ class MigrationSearch:
         `tight` takes the host with the least room to spare, in place of the policy's choice.
         """
         snapshot = self._snapshot
+        # A VM whose move has failed goes first. If it fails again, no other has moved in vain.
+        groups = [sorted(each, key=lambda r: not (r.failed_on and r.host)) for each in groups]
         queue = [(member, members) for members in groups for member in members]
         alike = not self.filtered and all(snapshot.plain(member) for member, _ in queue)
         floor = min(0, self.effort - _LEAST_BACKTRACKS)

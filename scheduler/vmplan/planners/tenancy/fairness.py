@@ -21,6 +21,7 @@ from typing import NamedTuple
 
 from vmplan.cluster.columns import Columns
 from vmplan.cluster.record import VMRecord
+from vmplan.cluster.resources import Shape, total
 from vmplan.tenants.accounts import Account, Key
 from vmplan.tenants.queues import ROOT, Queue, ancestry, units
 from vmplan.tenants.record import ApplicationRecord
@@ -47,8 +48,54 @@ class Ask(NamedTuple):
         return self.record is not None and self.record.reserves
 
     @property
+    def size(self) -> Shape:
+        if self.record is not None:
+            return self.record.shape
+        return total(map(self.app.size_of, self.app.placeholders.values()))
+
+    @property
     def since(self) -> float:
         return self.record.requested_at if self.record else self.app.added_at
+
+
+class Shares:
+    """What usage is a share of, in each queue."""
+
+    def __init__(self, tenants: TenantSnapshot, hosts: Columns) -> None:
+        self._tenants = tenants
+        self._capacity = {name: column.sum().item() for name, column in hosts.usable.items()}
+        self._wholes: dict[str, Mapping[str, float]] = {}
+
+    def maximum(self, queue: str) -> Mapping[str, float]:
+        """For each resource the nearest maximum, or else the capacity."""
+        found = dict(self._capacity)
+        for name in reversed(ancestry(queue)):
+            found |= units(self._tenants.tree.queue(name).maximum)
+        return found
+
+    def entitlement(self, queue: str) -> Mapping[str, float]:
+        """A queue's guarantee, or else its maximum."""
+        if queue not in self._wholes:
+            guarantee = units(self._tenants.tree.queue(queue).guarantee)
+            self._wholes[queue] = {**self.maximum(queue), **+Counter(guarantee)}
+        return self._wholes[queue]
+
+    def is_far_ahead(self, one: Ask, other: Ask) -> bool:
+        """Whether `one` has the larger share, by more than half of what it asks for."""
+        ours, theirs = (ancestry(ask.app.application.queue) for ask in (one, other))
+        if ours != theirs:
+            queues = [
+                next(q for q in a[::-1] if q not in b) for a, b in ((ours, theirs), (theirs, ours))
+            ]
+            accounts = self._tenants.queue_accounts(queues)
+        elif self._tenants.tree.queue(ours[0]).order == "fair":
+            queues, accounts = [ours[0]] * 2, [one.app.accounts[0], other.app.accounts[0]]
+        else:
+            return False
+        whole, their_whole = map(self.entitlement, queues)
+        gap = _dominant_share(accounts[0].assumed, whole)
+        gap -= _dominant_share(accounts[1].assumed, their_whole)
+        return gap > _dominant_share(dict(one.size), whole) / 2
 
 
 class _ApplicationNode:
@@ -70,15 +117,14 @@ class _ApplicationNode:
 
 
 class _QueueNode:
-    def __init__(self, queue: Queue, account: Account, maximum: Mapping[str, float]) -> None:
+    def __init__(self, queue: Queue, account: Account, shares: Shares) -> None:
         self.queue = queue
         self.account = account
-        self.maximum = {**maximum, **units(queue.maximum)}
+        self.maximum = shares.maximum(queue.name)
         self._guarantee = {
             name: amount for name, amount in units(queue.guarantee).items() if amount
         }
-        self.entitlement = self.maximum | self._guarantee
-        """What the queue's usage is a share of: its guarantee, or else its maximum."""
+        self.entitlement = shares.entitlement(queue.name)
         self.asks: list[tuple[_Rank, int, _QueueNode | _ApplicationNode]] = []
         """A heap of the children that have requests, each with its rank and its priority."""
         self.overdue_since = -math.inf
@@ -130,21 +176,19 @@ class FairQueue:
     def __init__(
         self,
         tenants: TenantSnapshot,
-        hosts: Columns,
+        shares: Shares,
         asks: Mapping[str, list[Ask]],
         overdue_since: float,
         in_use: Mapping[str, float],
     ) -> None:
         """`asks` holds each application's requests, in their order."""
-        capacity = {name: column.sum().item() for name, column in hosts.usable.items()}
         nodes: dict[str, _QueueNode] = {}
         for name in asks:
-            app, maximum = tenants.applications[name], capacity
+            app = tenants.applications[name]
             for queue in reversed(ancestry(app.application.queue)):
                 if queue not in nodes:
                     account = tenants.accounts[Key("queue", queue)]
-                    nodes[queue] = _QueueNode(tenants.tree.queue(queue), account, maximum)
-                maximum = nodes[queue].maximum
+                    nodes[queue] = _QueueNode(tenants.tree.queue(queue), account, shares)
             nodes[app.application.queue].overdue_since = overdue_since
         if tenants.tree.preempts:
             for node in nodes.values():

@@ -2,8 +2,9 @@
 
 Three lines are merged by priority. Within a priority, *first claims* go before all: a gang's member
 that has lost its host, a gang that is gathering room, and a VM whose reservation has outlasted its
-first period. Only a queue that could take the room back by preemption goes before those. Then come
-the applications' requests in their fair order, and among them by age the VMs that have none.
+first period. Then come the applications' requests in their fair order, and among them by age the
+VMs that have none. Two requests go before a claim: one that could take the room back by preemption,
+and an overdue one of a much smaller share, or a deep backlog of large VMs would get all the room.
 """
 
 import functools
@@ -13,7 +14,7 @@ from collections.abc import Iterable
 from vmplan.cluster.record import VMRecord
 from vmplan.planners.scorer import HostScorer
 from vmplan.planners.snapshot import Snapshot
-from vmplan.planners.tenancy.fairness import Ask, FairQueue, scarcest
+from vmplan.planners.tenancy.fairness import Ask, FairQueue, Shares, scarcest
 from vmplan.tenants.queues import ancestry, units
 from vmplan.tenants.snapshot import TenantSnapshot
 
@@ -54,11 +55,12 @@ class RequestOrder:
                 asks.setdefault(ask.app.application.id, []).append(ask)
             else:
                 claims.append((kind, (ask.record or ask.app).order, ask))
-        overdue_since = scorer.now - (scorer.tuning.reserve_for or float("inf"))
+        self._overdue_since = scorer.now - (scorer.tuning.reserve_for or float("inf"))
+        self._shares = Shares(tenants, scorer.snapshot.hosts)
         self._in_use = _shares_in_use(scorer.snapshot) if self._tree.preempts else {}
         claims.sort(key=functools.cmp_to_key(self._compare))
         self._claims = deque(ask for _, _, ask in claims)
-        self._fair = FairQueue(tenants, scorer.snapshot.hosts, asks, overdue_since, self._in_use)
+        self._fair = FairQueue(tenants, self._shares, asks, self._overdue_since, self._in_use)
         self._from_fair = False
 
     def next(self) -> VMRecord | Ask | None:
@@ -102,14 +104,21 @@ class RequestOrder:
         return other[2].priority - one[2].priority or one[0] - other[0] or one[1] - other[1]
 
     def _lead(self, one: Ask, other: Ask) -> int:
-        """Positive if `one` has the higher priority, or else if it alone could preempt."""
+        """Positive if `one` goes first whoever has a claim, and zero if neither does."""
         ours, theirs = one.app.application.queue, other.app.application.queue
-        if ours == theirs:
-            return one.priority - other.priority
         shared = next(queue for queue in ancestry(ours) if queue in ancestry(theirs))
         lead = self._tree.priority(ours, one.priority, shared)
         lead -= self._tree.priority(theirs, other.priority, shared)
-        return lead or self._is_owed(one, shared) - self._is_owed(other, shared)
+        return (
+            lead
+            or self._is_owed(one, shared) - self._is_owed(other, shared)
+            or self._is_starved(one, other) - self._is_starved(other, one)
+        )
+
+    def _is_starved(self, ask: Ask, by: Ask) -> bool:
+        if ask.since >= self._overdue_since or self._claim(by) == _STRANDED:
+            return False
+        return self._shares.is_far_ahead(by, ask)
 
     def _is_owed(self, ask: Ask, shared: str) -> bool:
         """Whether a request may preempt, and is short of a scarce guarantee or of every one."""
