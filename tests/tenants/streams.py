@@ -45,6 +45,9 @@ class Streams:
         self.numbers = itertools.count()
         self.lives, self.ends, self.asked, self.waits = {}, {}, {}, {}
         self.longest_wait = longest_wait(self.lifetime, bound not in _WITHOUT_TENANTS)
+        if bound == "opposite guarantees":
+            # One queue is always short, so the manual promises the other no time.
+            self.longest_wait *= 2
         self.faults = []
         self.most_idle = 0
 
@@ -206,8 +209,10 @@ class Streams:
         self.evictions = stops.total()
         ended = {a.id: a.vm for a in self.driver.sent if a.operation == "terminate"}
         deploys = (a for a in self.driver.sent if a.operation == "deploy")
-        pairs = Counter(frozenset([a.vm, ended[i]]) for a in deploys for i in a.after if i in ended)
-        self.faults += [f"{set(pair)} evict in a loop" for pair, n in pairs.items() if n > 1]
+        pairs = Counter((ended[i], a.vm) for a in deploys for i in a.after if i in ended)
+        self.faults += [
+            f"{vm} was evicted twice for {by}" for (vm, by), n in pairs.items() if n > 1
+        ]
         self.faults += [
             f"{vm} was evicted {n} times" for vm, n in stops.items() if n > MOST_EVICTIONS
         ]

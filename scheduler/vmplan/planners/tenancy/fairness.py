@@ -19,9 +19,10 @@ from collections import Counter, deque
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from vmplan.cluster.columns import Columns
 from vmplan.cluster.record import VMRecord
 from vmplan.cluster.resources import Shape, total
+from vmplan.cluster.rules.rings import as_reserving
+from vmplan.planners.snapshot import Snapshot
 from vmplan.tenants.accounts import Account, Key
 from vmplan.tenants.queues import ROOT, Queue, ancestry, units
 from vmplan.tenants.record import ApplicationRecord
@@ -48,12 +49,6 @@ class Ask(NamedTuple):
         return self.record is not None and self.record.reserves
 
     @property
-    def size(self) -> Shape:
-        if self.record is not None:
-            return self.record.shape
-        return total(map(self.app.size_of, self.app.placeholders.values()))
-
-    @property
     def since(self) -> float:
         return self.record.requested_at if self.record else self.app.added_at
 
@@ -61,9 +56,10 @@ class Ask(NamedTuple):
 class Shares:
     """What usage is a share of, in each queue."""
 
-    def __init__(self, tenants: TenantSnapshot, hosts: Columns) -> None:
+    def __init__(self, tenants: TenantSnapshot, snapshot: Snapshot) -> None:
         self._tenants = tenants
-        self._capacity = {name: column.sum().item() for name, column in hosts.usable.items()}
+        self._snapshot = snapshot
+        self._capacity = {r: column.sum().item() for r, column in snapshot.hosts.usable.items()}
         self._wholes: dict[str, Mapping[str, float]] = {}
 
     def maximum(self, queue: str) -> Mapping[str, float]:
@@ -81,7 +77,7 @@ class Shares:
         return self._wholes[queue]
 
     def is_far_ahead(self, one: Ask, other: Ask) -> bool:
-        """Whether `one` has the larger share, by more than half of what it asks for."""
+        """Whether `one` has the larger share, by more than a few VMs that come and go explain."""
         ours, theirs = (ancestry(ask.app.application.queue) for ask in (one, other))
         if ours != theirs:
             queues = [
@@ -95,7 +91,13 @@ class Shares:
         whole, their_whole = map(self.entitlement, queues)
         gap = _dominant_share(accounts[0].assumed, whole)
         gap -= _dominant_share(accounts[1].assumed, their_whole)
-        return gap > _dominant_share(dict(one.size), whole) / 2
+        margin = _dominant_share(dict(self._size(one)), whole) / 2
+        return gap > margin + 2 * _dominant_share(dict(self._size(other)), their_whole)
+
+    def _size(self, ask: Ask) -> Shape:
+        if ask.record is not None:
+            return as_reserving(self._snapshot, ask.record).shape
+        return total(map(ask.app.size_of, ask.app.placeholders.values()))
 
 
 class _ApplicationNode:

@@ -56,7 +56,7 @@ class RequestOrder:
             else:
                 claims.append((kind, (ask.record or ask.app).order, ask))
         self._overdue_since = scorer.now - (scorer.tuning.reserve_for or float("inf"))
-        self._shares = Shares(tenants, scorer.snapshot.hosts)
+        self._shares = Shares(tenants, scorer.snapshot)
         self._in_use = _shares_in_use(scorer.snapshot) if self._tree.preempts else {}
         claims.sort(key=functools.cmp_to_key(self._compare))
         self._claims = deque(ask for _, _, ask in claims)
