@@ -4,8 +4,10 @@ A VM that fits nowhere is skipped. It holds up others only by its reservation.
 """
 
 import contextlib
+import math
 from collections import deque
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -45,6 +47,12 @@ _AFTER_ARRIVALS = 1.0
 """Seconds until the VMs that this cycle's arrivals may have helped are tried again."""
 
 
+class _NoRoom(NamedTuple):
+    ttl: float
+    """The shortest with which a size has found no gap in a reservation either."""
+    cannot_reserve: bool
+
+
 class Placer:
     def __init__(self, scorer: HostScorer, search: MigrationSearch) -> None:
         self._scorer = scorer
@@ -57,8 +65,8 @@ class Placer:
         self._tied = TiedSets(scorer.feasibility, self._joint)
         self._due = {r.vm.id: r for r in snapshot.work.waiting if r.retry_at <= scorer.now}
         """The VMs that are yet to be placed in this cycle."""
-        self._no_room: dict[tuple[Shape, str | None, float | None], bool] = {}
-        """The sizes that fit nowhere in a cluster, each with whether it cannot reserve either."""
+        self._no_room: dict[tuple[Shape, str | None], _NoRoom] = {}
+        """The sizes that fit nowhere in a cluster."""
         self._batches: dict[tuple[int, str | None], list[VMRecord]] = {}
         """Under `pack`, the VMs that are packed together: those of one priority and cluster."""
         self._suggested: dict[str, int] = {}
@@ -166,10 +174,14 @@ class Placer:
         snapshot, hosts, vm = self._snapshot, self._snapshot.hosts, record.vm
         reservations, plain = self._reservations, snapshot.plain(record)
         may_use_gaps = vm.ttl is not None and bool(reservations.booked)
-        size = record.shape, record.cluster, vm.ttl if may_use_gaps else None
+        size, ttl = (record.shape, record.cluster), vm.ttl or math.inf
         # Within a cycle room only shrinks, so a size that has found none need not look again.
-        no_room = size in self._no_room and not (vm.replaces or record.reserves or record.veto)
-        if no_room and ((plain and self._no_room[size]) or not reservations.due(record)):
+        if (
+            (known := self._no_room.get(size))
+            and (ttl >= known.ttl or not may_use_gaps)
+            and not (vm.replaces or record.reserves or record.veto)
+            and ((plain and known.cannot_reserve) or not reservations.due(record))
+        ):
             self._conditions.no_host(record)
             return None
         checks = [] if plain and record.cluster is None else self._feasibility.checks(record)
@@ -198,7 +210,8 @@ class Placer:
         if not plain and outcome.host is None and (proposal := self._take_mates_along(record)):
             return proposal
         if plain and record.reserved is None:
-            self._no_room[size] = due and outcome.host is None
+            shortest = min(ttl, known.ttl) if known else ttl
+            self._no_room[size] = _NoRoom(shortest, due and outcome.host is None)
         if outcome.host is not None:
             self._conditions.no_host(outcome.applied_to(record), checks)
         elif not (record.reserves or record.veto):

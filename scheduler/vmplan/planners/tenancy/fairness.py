@@ -217,9 +217,11 @@ class FairQueue:
         leaf = self._path[-1]
         overdue = last.since < leaf.overdue_since and len(leaf.asks) > 1
         ordinary = last.record is not None and not (last.reserved or overdue)
-        # No rank changes if nothing was charged and the application's next request is alike.
-        if charged or not (asks and ordinary and asks[0].priority == last.priority):
-            for node in reversed(self._path):
+        # If nothing was charged and the application's next request is as urgent, no queue's rank
+        # changes. The application's own does only if it went by that request's age or reservation.
+        alike = not charged and bool(asks) and asks[0].priority == last.priority
+        if not (alike and ordinary):
+            for node in [leaf] if alike else reversed(self._path):
                 if (child := node.pop()).asks:
                     node.push(child)
             self._descend()

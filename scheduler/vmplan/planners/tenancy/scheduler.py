@@ -1,7 +1,8 @@
 """What applications change about a cycle: the order of requests, limits, gangs, preemption."""
 
 import math
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple
 
 from vmplan.cluster.record import VMRecord
 from vmplan.cluster.resources import Shape
@@ -27,6 +28,13 @@ from vmplan.tenants.snapshot import TenantSnapshot
 _Place = Callable[[VMRecord], Proposal | Unplaced | None]
 
 
+class _Refusal(NamedTuple):
+    ends_at: float
+    """It holds for every VM that would end no earlier."""
+    events: frozenset[Wakeup]
+    until: float
+
+
 class TenantScheduler:
     def __init__(
         self,
@@ -49,7 +57,7 @@ class TenantScheduler:
         self._swaps = Swaps(tenants, scorer)
         self._charges = 0
         self._requests: dict[str, list[VMRecord]] = {}
-        self._refused: dict[Hashable, tuple[frozenset[Wakeup], float]] = {}
+        self._refused: dict[tuple[ApplicationRecord, Shape], _Refusal] = {}
         """What a limit has refused, with what could change that. In a cycle usage only grows."""
         self._cannot_reserve: set[tuple[ApplicationRecord, Shape, int]] = set()
         self._settled: set[str] = set()
@@ -205,12 +213,13 @@ class TenantScheduler:
 
     def _over_limit(self, app: ApplicationRecord, record: VMRecord) -> bool:
         ends_at = self._reservations.forecast.end_if_started(record) if record.vm.ttl else math.inf
-        if (key := (app, record.shape, ends_at)) not in self._refused:
+        known = self._refused.get(key := (app, record.shape))
+        if known is None or ends_at < known.ends_at:
             if not (accounts := self._limits.refusing(app, record.shape, ends_at)):
                 return False
             watched = accounts if self._preemption is None else app.accounts
-            self._refused[key] = self._eased_by(accounts, watched)
-        self._conditions.over_limit(record, *self._refused[key])
+            known = self._refused[key] = _Refusal(ends_at, *self._eased_by(accounts, watched))
+        self._conditions.over_limit(record, known.events, known.until)
         return True
 
     def _eased_by(
