@@ -52,7 +52,7 @@ class DispatchChecker:
         self._exempt: set[str] = set()
         """The VMs whose facts kept rebalancing off them as of the last commit."""
         self._restarts: set[int] = set()
-        """The deploys of members of a gang that were open while another had lost its host."""
+        """The deploys of members of a gang or a ring that were open while another had lost its host."""
         self._failures: dict[str, int] = {}
         self._sends: dict[int, int] = {}
         self._planned: Counter[tuple[str, ...]] = Counter()
@@ -70,7 +70,9 @@ class DispatchChecker:
         gang_of = self._cloud.gang_of
         lost = {gang_of(row["id"]) for row in self._db.rows(VMS) if row["last_cluster"]} - {None}
         for row in self._db.rows(ACTIONS):
-            if row["operation"] == "deploy" and gang_of(row["vm"]) in lost:
+            mate = self._db.row(VMS, self._cloud.rings.get(row["vm"], ""))
+            restarts = gang_of(row["vm"]) in lost or mate.get("last_cluster")
+            if row["operation"] == "deploy" and restarts:
                 self._restarts.add(row["id"])
         for row in self._db.rows(ACTIONS):
             faults = [*self._stored_violations(row), *self._planning_violations(row)]

@@ -149,6 +149,8 @@ def _overslept(state: State) -> Iterator[tuple[str, str]]:
     left_out = inventory.waiting.keys() - inventory.backlog.active.keys() - inventory.reserving
     for vm in sorted(left_out):
         ring = unplaced_ring(inventory.rules(), inventory.vms[vm]) or [inventory.vms[vm]]
+        if any(member.vm.id not in left_out for member in ring):
+            continue  # A cycle that tries one of a ring tries them all.
         record = as_one_vm(ring)
         app = state.tenants.of(record.vm)
         if app and (app.why_over_limit(record.shape) or _limit_is_reserved(state, app, record)):
