@@ -52,7 +52,7 @@ class DispatchChecker:
         self._exempt: set[str] = set()
         """The VMs whose facts kept rebalancing off them as of the last commit."""
         self._restarts: set[int] = set()
-        """The deploys of members of a gang or a ring that were open while another had lost its host."""
+        """The deploys that were open while another VM of their gang or ring had lost its host."""
         self._failures: dict[str, int] = {}
         self._sends: dict[int, int] = {}
         self._planned: Counter[tuple[str, ...]] = Counter()
