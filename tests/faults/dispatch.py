@@ -71,8 +71,8 @@ class DispatchChecker:
         lost = {gang_of(row["id"]) for row in self._db.rows(VMS) if row["last_cluster"]} - {None}
         for row in self._db.rows(ACTIONS):
             mate = self._db.row(VMS, self._cloud.rings.get(row["vm"], ""))
-            restarts = gang_of(row["vm"]) in lost or mate.get("last_cluster")
-            if row["operation"] == "deploy" and restarts:
+            mate_lost = mate.get("last_cluster")
+            if row["operation"] == "deploy" and (mate_lost or gang_of(row["vm"]) in lost):
                 self._restarts.add(row["id"])
         for row in self._db.rows(ACTIONS):
             faults = [*self._stored_violations(row), *self._planning_violations(row)]
