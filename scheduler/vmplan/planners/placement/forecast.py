@@ -120,6 +120,10 @@ class Forecast:
         boot = self._snapshot.starts.times.boot(record.vm.image)
         return self._now + delay + boot + (record.vm.ttl or math.inf)
 
+    def is_overdue(self, since: float) -> bool:
+        """Whether a request that began to wait at some time has waited for a whole period."""
+        return self._now >= since + self.period
+
     def ends_a_day(self, expiry: Expiry) -> bool:
         """Whether this period makes up another day for which a request has held reservations."""
         return not (expiry.lapses + 1) % math.ceil(_DAY / self.period)

@@ -227,7 +227,7 @@ class Placer:
 
     def _take_mates_along(self, record: VMRecord) -> Proposal | None:
         """For a VM that has long waited in vain for the host of the VMs that it must be with."""
-        overdue = self._scorer.now >= record.waiting_since + self._reservations.forecast.period
+        overdue = self._reservations.forecast.is_overdue(record.waiting_since)
         if not (overdue and record.vm.id in self._snapshot.affinity.terms):
             return None
         if self._tied.rings.of(record) or (moves := self._search.unite(record)) is None:

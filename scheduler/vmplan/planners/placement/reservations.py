@@ -226,7 +226,7 @@ class Reservations:
         tenants, priority = self._snapshot.tenants, record.vm.priority
         if record.hard_pin is not None or (tenants and tenants.is_stranded(record)):
             return ~self._hosts.only(())
-        if self._now < record.requested_at + self.forecast.period:
+        if not self.forecast.is_overdue(record.requested_at):
             return self._priorities < priority
         younger = (self._priorities == priority) & (self._since > record.requested_at)
         return np.asarray(younger | (self._priorities < priority))

@@ -60,14 +60,15 @@ class Shares:
         self._tenants = tenants
         self._snapshot = snapshot
         self._capacity = {r: column.sum().item() for r, column in snapshot.hosts.usable.items()}
+        self._maxima: dict[str, Mapping[str, float]] = {}
         self._wholes: dict[str, Mapping[str, float]] = {}
 
     def maximum(self, queue: str) -> Mapping[str, float]:
         """For each resource the nearest maximum, or else the capacity."""
-        found = dict(self._capacity)
-        for name in reversed(ancestry(queue)):
-            found |= units(self._tenants.tree.queue(name).maximum)
-        return found
+        if queue not in self._maxima:
+            above = self._capacity if queue == ROOT else self.maximum(ancestry(queue)[1])
+            self._maxima[queue] = {**above, **units(self._tenants.tree.queue(queue).maximum)}
+        return self._maxima[queue]
 
     def entitlement(self, queue: str) -> Mapping[str, float]:
         """A queue's guarantee, or else its maximum."""

@@ -116,21 +116,12 @@ class LimitReservations:
     ) -> list[Account]:
         """The accounts that lack room for a request. One that ends soon may use reserved room."""
         new = not app.tracked
-        return [
-            account
-            for account in app.accounts
-            if account.why_over_limit(shape, new)
-            or (account.key in self._held and self._is_reserved(account, shape, ends_at))
-        ]
+        return [each for each in app.accounts if self._refuses(each, shape, new, ends_at)]
 
     def refusing_all(self, requests: Iterable[tuple[ApplicationRecord, Shape]]) -> list[Account]:
         """The accounts that lack room for some requests together."""
-        return [
-            account
-            for account, (shape, new) in demands(requests).items()
-            if account.why_over_limit(shape, new)
-            or (account.key in self._held and self._is_reserved(account, shape, math.inf))
-        ]
+        asked = demands(requests).items()
+        return [each for each, (shape, new) in asked if self._refuses(each, shape, new, math.inf)]
 
     def is_taken(self, app: ApplicationRecord, shape: Shape, priority: int, since: float) -> bool:
         """Whether a request cannot reserve, since one that is no less urgent has.
@@ -145,7 +136,7 @@ class LimitReservations:
             return False
         (theirs, their_time), ours = self._holders[str(account.key)], self._rank(app, priority)
         if theirs == ours:
-            return not (self._is_overdue(since) and since < their_time)
+            return not (self._forecast.is_overdue(since) and since < their_time)
         return theirs > ours
 
     def reserve(self, claimant: Claimant) -> tuple[str, Expiry] | None:
@@ -189,9 +180,16 @@ class LimitReservations:
             self._held.setdefault(account.key, Counter()).update(dict(shape))
             self._gaps.setdefault(account.key, []).append(gap)
 
+    def _refuses(self, account: Account, shape: Shape, new: int, ends_at: float) -> bool:
+        if account.why_over_limit(shape, new):
+            return True
+        return account.key in self._held and self._is_reserved(account, shape, ends_at)
+
     def _in_the_way(self, app: ApplicationRecord, shape: Shape, since: float) -> Account | None:
         """The innermost limit that is full. For an overdue request, also one that is reserved."""
-        if (full := first_full(app, shape)) or not (self._held and self._is_overdue(since)):
+        if (full := first_full(app, shape)) or not (
+            self._held and self._forecast.is_overdue(since)
+        ):
             return full
         held = (account for account in limited_accounts(app) if account.key in self._held)
         return next((a for a in held if self._is_reserved(a, shape, math.inf)), None)
@@ -199,10 +197,7 @@ class LimitReservations:
     def _comes_too_late(self, account: Account, since: float) -> bool:
         """After a smaller share, only an older request that is overdue may reserve as well."""
         earlier = self._taken.get(account.key)
-        return earlier is not None and not (self._is_overdue(since) and since < earlier)
-
-    def _is_overdue(self, since: float) -> bool:
-        return self._now >= since + self._forecast.period
+        return earlier is not None and not (self._forecast.is_overdue(since) and since < earlier)
 
     def _note(
         self, app: ApplicationRecord, limit: str, shape: Shape, priority: int, since: float
