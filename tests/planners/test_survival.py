@@ -87,7 +87,7 @@ def test_the_watch_gives_the_answer_of_a_fresh_check_after_every_change():
             else:
                 Request([vm(f"v{step}", rng.choice([1, 2, 5, 7]))]).run(state, 0)
             instant.run(state)
-            found = set(state.watch.unprotected(state.snapshot()))
+            found = set(state.watch.unprotected(state.snapshot(), state.inventory.placed))
             assert found == {row for row, _ in Survival(state.snapshot()).unprotected()}, seed
             changes, before = changes + (found != before), found
     assert changes > 20

@@ -1,17 +1,22 @@
-"""A change to many things runs on a thread, and vmplan's own readers never block on it."""
+"""A change to many things runs on a thread, and no reader waits for it or sees half of it."""
 
 import asyncio
 import contextlib
+import itertools
 import threading
 
+import attrs
 import pytest
 from prometheus_client import CollectorRegistry
 
 from tests.runtime.small_cloud import cloud, vm
 from vmplan import Action, Application, Plan, Queue
-from vmplan.runtime import metrics, writer
+from vmplan.cluster.wakeups import Wake
+from vmplan.runtime import writer
+from vmplan.runtime.subscribers import EVERY_COMMIT
 from vmplan.state.commands.hosts import Fence
 from vmplan.state.commands.vms import Request
+from vmplan.state.copying import prepare_copy
 from vmplan.state.persistence.rows import dump
 from vmplan.state.persistence.tables import COMMANDS, Changes
 from vmplan.testing import FakeDriver
@@ -61,7 +66,7 @@ async def test_a_short_command_that_touches_much_runs_on_a_thread(monkeypatch, c
 
 @contextlib.asynccontextmanager
 async def halfway_through_a_request(controller, monkeypatch):
-    """Holds the batch's thread after 10 of 20 VMs, until the block ends or the event is set."""
+    """Holds the batch's thread after 10 of 20 VMs, until the block ends."""
     loop, run = asyncio.get_running_loop(), Request.run
     halfway, go_on = asyncio.Event(), threading.Event()
 
@@ -75,36 +80,74 @@ async def halfway_through_a_request(controller, monkeypatch):
     call = asyncio.create_task(controller.request([vm(f"v{i}") for i in range(20)]))
     await halfway.wait()
     try:
-        yield go_on
+        yield
     finally:
         go_on.set()
         await call
 
 
-async def test_a_large_call_leaves_the_loop_running_and_no_reader_sees_half_of_it(monkeypatch):
-    async with (
-        cloud(FakeDriver()) as controller,
-        halfway_through_a_request(controller, monkeypatch) as go_on,
-    ):
-        threading.Timer(0.05, go_on.set).start()
-        assert len(controller.vms()) == 20
+def answers(controller):
+    """What every query says."""
+    return (
+        attrs.evolve(controller.status(), owner=None),
+        [(controller.vm(v), controller.facts(v), controller.explain(v)) for v in controller.vms()],
+        controller.find(),
+        controller.find(host="h0"),
+        controller.hosts(),
+        controller.decommissioned(),
+        controller.drain_status("h1"),
+        controller.application("app"),
+        controller.account(application="app"),
+    )
 
 
-async def test_metrics_and_the_rebalancer_wait_for_a_large_batch_off_the_loop(monkeypatch):
-    monkeypatch.setattr(metrics, "PATIENCE", 100)
+@contextlib.asynccontextmanager
+async def busy_cloud(**settings):
+    """VMs that run, start and wait, with rules and an application, beside a blocked drain."""
+    hosts = {f"h{i}": 20 for i in range(3)}
+    async with cloud(FakeDriver(None), hosts, tick=None, **settings) as c:
+        c._writer.clock = itertools.repeat(c._writer.clock()).__next__
+        await c.add_application(Application("app"))
+        await c.adopt([vm("old", application="app"), vm("rival", conflicts=["v*"])], host="h0")
+        await c.adopt([vm("pinned", pin="h1")], host="h1")
+        await c.drain("h1")
+        await c.request([vm("first"), vm("second"), vm("third"), vm("huge", 64)])
+        await c._writer.call(lambda state, now: state.wakeups.wake(Wake.NOW))
+        await c._engine.subscribers.until(EVERY_COMMIT, lambda state: state.unsent.deploys or None)
+        await c._engine.cycles.catch_up()
+        assert [r.vm.id for r in c.find(state="waiting")] == ["huge"]
+        yield c
+
+
+async def test_during_a_large_call_every_query_answers_as_it_did_before(monkeypatch):
+    async with busy_cloud() as controller:
+        before = answers(controller)
+        async with halfway_through_a_request(controller, monkeypatch):
+            assert answers(controller) == before
+        assert len(controller.vms()) == len(before[1]) + 20
+
+
+async def test_the_readers_copy_is_untouched_by_whatever_happens_next():
+    async with busy_cloud() as controller:
+        before, copy = answers(controller), prepare_copy(controller._writer.state)()
+        await controller.fence("h0")
+        await controller.undrain("h1")
+        await controller.release(["huge", "first", "second"])
+        await controller.remove_application("app")
+        await controller.decommission("h2", fenced=True)
+        controller._writer._copy = copy
+        assert answers(controller) == before
+        controller._writer._copy = None
+
+
+async def test_metrics_are_read_during_a_large_batch(monkeypatch):
     registry = CollectorRegistry()
 
     def scrape():
         return registry.get_sample_value("vmplan_vms", {"state": "waiting"})
 
-    async with cloud(FakeDriver(), metrics=registry) as controller:
-        async with halfway_through_a_request(controller, monkeypatch):
-            readers = asyncio.gather(
-                asyncio.to_thread(scrape),
-                controller.report_usage({"v19": {"cpu": 1}}),
-                controller._engine.rebalancer._is_busy("default"),
-            )
-            await asyncio.sleep(0.05)
-            assert scrape() is None
-            assert not readers.done()
-        assert await readers == [20, None, False]
+    async with (
+        busy_cloud(metrics=registry) as controller,
+        halfway_through_a_request(controller, monkeypatch),
+    ):
+        assert (scrape(), await asyncio.to_thread(scrape)) == (1, 1)

@@ -17,11 +17,13 @@ from vmplan.cluster.hardware import CELLS, MAX_DEVICES, Cells
 from vmplan.cluster.host_status import Hold, HostState, HostStatus
 from vmplan.cluster.parts import NO_LAYOUT, Layout, Room, in_cell, on_device
 from vmplan.cluster.resources import PART_MARK, Resources, Shape, amounts_of, plain, shape_of, total
+from vmplan.collector import untrack
 from vmplan.errors import InputError
 from vmplan.fields import Label, PositiveFloat, PositiveInt
 from vmplan.plan.action import DEFAULT_CLUSTER, Action
 
 MAX_IMAGES = 10_000
+_NO_STATUS = HostStatus()
 
 
 def _label(value: object, what: str) -> str:
@@ -171,11 +173,21 @@ class HostBook:
         self.reservations: dict[str, None] = {}
         self.gangs: Counter[str] = Counter()
         """By application, how many of its gang's placeholders have reserved the host."""
-        self.status = HostStatus()
+        self.status = _NO_STATUS
         self.describe(host)
+        for each in (
+            self,
+            self.allocated,
+            self.claimed,
+            self.arriving,
+            self.images_in_use,
+            self.gangs,
+        ):
+            untrack(each)
 
     def describe(self, host: Host) -> None:
         self.host = host
+        untrack(host)
         parts = (tuple(part.items()) for part in (host.resources, host.overcommit, host.occupied))
         self.capacity, self.occupied, self.usable = _room(*parts)
         if strays := self.status.strays:

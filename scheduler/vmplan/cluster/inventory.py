@@ -1,8 +1,7 @@
-"""The known VMs, and what each host has allocated to them and promised them.
+"""The known VMs, and the indexes over them.
 
-Every VM changes through `put`, and every claim through `claim`. So the books always equal the sum
-of the VMs and the actions, and room that comes free always wakes the scheduler. A call that raises
-has changed nothing.
+Every VM changes through `put`, so the indexes and the hosts' accounts always agree with the
+records. A call that raises has changed nothing.
 """
 
 from collections import Counter
@@ -13,29 +12,24 @@ from vmplan.cluster.backlog import Backlog
 from vmplan.cluster.claims import as_found, guess_anew, with_fitting_parts
 from vmplan.cluster.facts import Facts, booked_size
 from vmplan.cluster.host import HostBook
-from vmplan.cluster.host_registry import HostRegistry, mark
-from vmplan.cluster.parts import NO_LAYOUT, Need, parts_of
-from vmplan.cluster.record import HOSTLESS, VMEvent, VMRecord, VMState
+from vmplan.cluster.host_accounts import HostAccounts
+from vmplan.cluster.host_registry import mark
+from vmplan.cluster.parts import NO_LAYOUT, Need
+from vmplan.cluster.placed import PlacedVMs
+from vmplan.cluster.record import HOSTLESS, RUNNING, STARTING, VMEvent, VMRecord, VMState
 from vmplan.cluster.resources import Shape
-from vmplan.cluster.rules.affinity_index import Route
 from vmplan.cluster.rules.ruleset import RuleSet
-from vmplan.cluster.rules.terms import BESIDE, TermMatcher, bound_to, declares_terms
+from vmplan.cluster.rules.terms import BESIDE, bound_to, declares_terms
 from vmplan.cluster.snapshot_cache import SnapshotCache
+from vmplan.cluster.tally import tally
 from vmplan.cluster.tuning import Window
 from vmplan.cluster.vm import VM
 from vmplan.cluster.wakeups import Wake, Wakeups
+from vmplan.collector import untrack
 from vmplan.errors import Conflict, NotFound
-from vmplan.plan.action import Action, Operation
-from vmplan.plan.states import DONE, FINAL, UNSETTLED, ActionRecord
 from vmplan.values import distinct
 
-_Booked = tuple[str, Shape, bool]
-"""A claim's host, its size, and whether its action was sent. The collector skips plain tuples."""
-
-
-def has_claim(record: ActionRecord) -> bool:
-    """A resize always has one. It may be empty now, and grow if the VM's real size is corrected."""
-    return bool(record.claim) or record.action.operation is Operation.RESIZE
+_LOADED_IN_BULK = frozenset({RUNNING, STARTING})
 
 
 class Watcher(Protocol):
@@ -50,11 +44,10 @@ class Watcher(Protocol):
         """Called when a host takes no more VMs, or has other labels or another cluster."""
 
 
-class Inventory(HostRegistry):
+class Inventory(HostAccounts):
     def __init__(self, window: Window | None = None) -> None:
         super().__init__(Wakeups(window or Window()))
         self.watcher: Watcher | None = None
-        self.vms: dict[str, VMRecord] = {}
         self.waiting: dict[str, VMRecord] = {}
         self.backlog = Backlog()
         self.unseen: set[str] = set()
@@ -67,17 +60,13 @@ class Inventory(HostRegistry):
         self.counts: Counter[VMState] = Counter()
         self.allocated_needs: Counter[Need] = Counter()
         """How many VMs of each need have cells or devices, on a host or in a reservation."""
+        self.placed = PlacedVMs()
         self.journal: list[VMRecord] = []
         """Every change of a VM's state, host or size since the last commit."""
         self.changed_vms: set[str] = set()
         self.changed_data: set[str] = set()
         """The VMs whose data or facts have changed. Those are large, so they have their own row."""
-        self.matcher = TermMatcher(self.vms.keys(), self._route)
-        self.affinity = self.matcher.affinity
-        self._claims: dict[str, dict[int, _Booked]] = {}
-        """By VM, and then by action."""
         self._to_settle: set[str] = set()
-        self._held_images: dict[int, str] = {}
         self.vms_cache = SnapshotCache(self.vms)
         self._last_order = 0
 
@@ -141,45 +130,37 @@ class Inventory(HostRegistry):
                     if record != self.vms[record.vm.id]:
                         self.put(record, allocate=False)
 
-    def parts_on(self, vm: str, host: str) -> Shape:
-        """A VM's parts on its own host, or else those that it has claimed on another."""
-        if (record := self.vms[vm]).host == host:
-            return record.parts
-        claims = self._claims.get(vm, {}).values()
-        return next((parts_of(claim) for target, claim, _ in claims if target == host), ())
-
-    def parts_before(self, vm: str, action_id: int | None = None) -> Shape:
-        """A VM's parts on the host where its claims leave it, up to some action or in the end."""
-        record = self.vms[vm]
-        host, parts = record.home, record.parts
-        for claimer, (target, claim, _) in self._claims.get(vm, {}).items():
-            if target != host and (action_id is None or claimer < action_id):
-                host, parts = target, parts_of(claim)
-        return parts
-
     def load(self, records: Iterable[VMRecord]) -> list[VMRecord]:
-        """Book the stored VMs that simply run, without `put`. Call it first. Returns the others."""
-        rest, vms, hosts = [], self.vms, self.hosts
+        """Book the stored VMs that simply run or start, without `put`. Returns the others.
+
+        Call it before any VM is put.
+        """
+        rest, vms, hosts, plain = [], self.vms, self.hosts, self.rules().plain
         for record in records:
             vm, host = record.vm, record.host
             eventful = record.breach or record.timers()
             indexed = (
                 declares_terms(vm) or vm.application or vm.id in self.strays or vm.id in self.astray
             )
-            if record.state is not VMState.RUNNING or host is None or eventful or indexed:
+            if record.state not in _LOADED_IN_BULK or host is None or eventful or indexed:
                 rest.append(record)
                 continue
-            vms[vm.id], book = record, hosts[host]
-            book.residents[vm.id] = None
-            book.vms += 1
-            if vm.image is not None:
-                book.images_in_use[vm.image] += 1
+            vms[vm.id] = record
+            untrack(record)
+            untrack(vm)
+            self.placed.add(record, plain=plain(record))
             if record.parts:
                 self.allocated_needs[record.need] += 1
-            allocated = book.allocated
-            for name, units in record.shape + record.parts:
-                allocated[name] = allocated.get(name, 0) + units
-        self.counts[VMState.RUNNING] = len(vms)
+            if record.state is RUNNING:
+                book = hosts[host]
+                book.residents[vm.id] = None
+                book.vms += 1
+                if vm.image is not None:
+                    book.images_in_use[vm.image] += 1
+                allocated = book.allocated
+                for name, units in record.shape + record.parts:
+                    allocated[name] = allocated.get(name, 0) + units
+        self.counts.update(record.state for record in vms.values())
         self._last_order = max((record.order for record in vms.values()), default=0)
         return rest
 
@@ -266,65 +247,6 @@ class Inventory(HostRegistry):
     def waiting_followers(self, leader: str) -> list[str]:
         return [vm for vm in self.affinity.members((BESIDE[True], leader)) if vm in self.waiting]
 
-    def claim(self, record: ActionRecord) -> None:
-        """Bring the books in line with an action's claim, which ends once the action is settled."""
-        action = record.action
-        if record.state in FINAL:
-            self.unclaim(action)
-            if record.state is not DONE:
-                self._left(action.vm, action.host)
-            return
-        claims, book = self._claims.setdefault(action.vm, {}), self.hosts[action.host]
-        if action.id not in claims and action.operation is not Operation.RESIZE:
-            book.vms += 1
-            if image := self.vms[action.vm].vm.image:
-                self.hold_image(action, image)
-            if action.after:
-                book.dependent[action.id] = action
-        _, booked, was_sent = claims.get(action.id, (action.host, (), False))
-        shape, sent = record.claim, record.state in UNSETTLED
-        claims[action.id] = action.host, shape, sent
-        if booked != shape:
-            self._post(book, book.claimed, shape, +1)
-            if booked:
-                self._post(book, book.claimed, booked, -1)
-                self._left(action.vm, action.host)
-        if was_sent:
-            _add(book.arriving, booked, -1)
-        if sent:
-            _add(book.arriving, shape, +1)
-        self._reroute(action.vm)
-
-    def unclaim(self, action: Action) -> None:
-        """Take an action's claim out of the books."""
-        claims, book = self._claims[action.vm], self.hosts[action.host]
-        _, shape, sent = claims.pop(action.id)
-        if not claims:
-            del self._claims[action.vm]
-        self.release_image(action)
-        book.dependent.pop(action.id, None)
-        if action.operation is not Operation.RESIZE:
-            book.vms -= 1
-        self._post(book, book.claimed, shape, -1)
-        if sent:
-            _add(book.arriving, shape, -1)
-        self._reroute(action.vm)
-
-    def hold_image(self, action: Action, image: str) -> None:
-        """Count an image as in use on an action's host, until `release_image`."""
-        if action.id not in self._held_images:
-            self._held_images[action.id] = image
-            self._use_image(self.hosts[action.host], image, +1)
-
-    def release_image(self, action: Action) -> None:
-        if image := self._held_images.pop(action.id, None):
-            self._use_image(self.hosts[action.host], image, -1)
-
-    def claim_for_placeholder(self, host: str, shape: Shape, sign: int) -> None:
-        """Claim room on a host, or with a sign of -1 give it back."""
-        _add(self.hosts[host].claimed, shape, sign)
-        self._outdated.add(host)
-
     def recheck(self, vm_id: str, *, with_tied: bool = True) -> None:
         """Have the next cycle check a VM's rules; by default also those of VMs tied to it."""
         record = self.vms[vm_id]
@@ -388,7 +310,9 @@ class Inventory(HostRegistry):
         else:
             self.vms[vm.id] = new
             self.counts[new.state] += 1
+            untrack(new)
             if described:
+                untrack(vm)
                 self.matcher.enter(vm)
         if old is None or new is None:
             if vm.data is not None or record.facts is not None:
@@ -402,40 +326,17 @@ class Inventory(HostRegistry):
         if new is not None and new.parts:
             self.allocated_needs[new.need] += 1
         if old is not None and old.parts:
-            self.allocated_needs[old.need] -= 1
-            if not self.allocated_needs[old.need]:
-                del self.allocated_needs[old.need]
+            tally(self.allocated_needs, old.need, -1)
+        if old is not None and old.host is not None:
+            self.placed.remove(old)
+        if new is not None and new.host is not None:
+            self.placed.add(new, plain=self.rules().plain(new))
         if (old and old.reserved_until) or (new and new.reserved_until):
             self._reserve(old, new)
         if (old and old.breach) or (new and new.breach):
             mark(self.in_breach, vm.id, bool(new and new.breach))
         if vm.application is not None and self.watcher is not None:
             self.watcher.vm_changed(old, new)
-
-    def _left(self, vm_id: str, host: str | None) -> None:
-        """Wake whatever waits for a VM's room on a host, or for its absence."""
-        if host is not None:
-            self.wakeups.wake(Wake.ROOM, host)
-        for term in self.affinity.terms.get(vm_id, ()):
-            self.wakeups.wake(Wake.AFFINITY, term[1])
-
-    def _allocate(self, record: VMRecord | None, sign: int) -> None:
-        if record is not None and (home := record.home) is not None:
-            book = self.hosts[home]
-            self._post(book, book.allocated, record.footprint, sign)
-            book.vms += sign
-            if record.vm.image is not None:
-                self._use_image(book, record.vm.image, sign)
-            if sign > 0:
-                book.residents[record.vm.id] = None
-            else:
-                del book.residents[record.vm.id]
-
-    def _use_image(self, book: HostBook, image: str, sign: int) -> None:
-        book.images_in_use[image] += sign
-        if not book.images_in_use[image]:
-            del book.images_in_use[image]
-        self._outdated.add(book.host.id)
 
     def _reserve(self, old: VMRecord | None, new: VMRecord | None) -> None:
         if record := new or old:
@@ -449,26 +350,6 @@ class Inventory(HostRegistry):
             self.hosts[new.reserved].reservations[new.vm.id] = None
             self._host_changed(new.reserved, "reserved", vm=new.vm.id)
 
-    def _post(self, book: HostBook, account: Counter[str], shape: Shape, sign: int) -> None:
-        _add(account, shape, sign)
-        self._outdated.add(book.host.id)
-
-    def _route(self, vm_id: str) -> Route:
-        home = self.vms[vm_id].home
-        planned: tuple[str, ...] = () if home is None else (home,)
-        present = planned
-        for host, _, sent in self._claims.get(vm_id, {}).values():
-            if planned and planned[-1] == host:  # A resize.
-                continue
-            planned += (host,)
-            if sent:
-                present += (host,)
-        return Route(planned, present, planned[-1:])
-
-    def _reroute(self, vm_id: str) -> None:
-        if vm_id in self.affinity.terms:
-            self.affinity.move(vm_id, self._route(vm_id))
-
     def _known(self, vm: VM) -> VMRecord | None:
         known = self.vms.get(vm.id)
         if known is not None and known.released:
@@ -480,8 +361,3 @@ class Inventory(HostRegistry):
                 "`vmplan set`, `vmplan resize` and `Controller.update` change a known VM"
             )
         return known
-
-
-def _add(account: Counter[str], shape: Shape, sign: int) -> None:
-    for name, units in shape:
-        account[name] += sign * units

@@ -13,9 +13,10 @@ from vmplan.cluster.claims import parts_after
 from vmplan.cluster.durations import Durations
 from vmplan.cluster.fences import Fences
 from vmplan.cluster.health import Health
+from vmplan.cluster.host_accounts import has_claim
 from vmplan.cluster.host_registry import mark
 from vmplan.cluster.images import Images
-from vmplan.cluster.inventory import Inventory, has_claim
+from vmplan.cluster.inventory import Inventory
 from vmplan.cluster.parts import parts_of
 from vmplan.cluster.record import (
     ARRIVALS,

@@ -2,29 +2,22 @@
 
 import math
 from collections import Counter
-from typing import NamedTuple, TypeVar
 
 from vmplan.cluster.record import VMRecord
 from vmplan.cluster.resources import Shape
+from vmplan.cluster.tally import tally
 from vmplan.plan.action import Cause
 from vmplan.plan.states import READY, WAITING, ActionRecord
 
-K = TypeVar("K")
-
 _MOVABLE = frozenset({Cause.REQUEST, Cause.RESTART, Cause.PREEMPT, Cause.REPLACE})
-
-
-class _Need(NamedTuple):
-    cluster: str | None
-    """The only cluster that the VM may start in."""
-    shape: Shape
 
 
 class UnsentDeploys:
     """An index, and the notes that `state/unsent_deploys.py` keeps from one batch to the next."""
 
     def __init__(self) -> None:
-        self.deploys: dict[int, _Need] = {}
+        self.deploys: dict[int, tuple[str | None, Shape]] = {}
+        """For each deploy: the only cluster that its VM may start in, if any, and the VM's size."""
         self.clusters: Counter[str | None] = Counter()
         self.shapes: Counter[Shape] = Counter()
         self.unchecked: set[int] = set()
@@ -44,20 +37,14 @@ class UnsentDeploys:
         """Follow a change of a deploy's state, or of its VM's size."""
         action_id = record.action.id
         if need := self.deploys.pop(action_id, None):
+            cluster, shape = need
             self.unchecked.discard(action_id)
-            _count(self.clusters, need.cluster, -1)
-            _count(self.shapes, need.shape, -1)
+            tally(self.clusters, cluster, -1)
+            tally(self.shapes, shape, -1)
         # A pinned VM has no other host, but it may wait for an image that comes some other way.
         may_gain = record.state is WAITING or (record.state is READY and vm.hard_pin is None)
         if may_gain and not record.sends and record.action.cause in _MOVABLE:
-            self.deploys[action_id] = need = _Need(vm.cluster, vm.shape)
+            self.deploys[action_id] = cluster, shape = vm.cluster, vm.shape
             self.unchecked.add(action_id)
-            _count(self.clusters, need.cluster, +1)
-            _count(self.shapes, need.shape, +1)
-
-
-def _count(counts: Counter[K], key: K, change: int) -> None:
-    if count := counts.get(key, 0) + change:
-        counts[key] = count
-    else:
-        counts.pop(key)
+            tally(self.clusters, cluster, +1)
+            tally(self.shapes, shape, +1)

@@ -28,7 +28,8 @@ from vmplan.console.status_view import StatusView
 from vmplan.errors import StoreError
 from vmplan.state.persistence.command_rows import summaries
 from vmplan.state.queries.status import Status, status_of
-from vmplan.stores.client import DatabaseClient
+from vmplan.state.state import State
+from vmplan.stores.client import DatabaseClient, StoredState
 from vmplan.stores.tail import Tail
 
 Statuses = dict[str | None, Status]
@@ -112,13 +113,19 @@ def _statuses(
     """The status once, or repeatedly. After the first look, an outage is yielded, not raised."""
     tails: dict[str | None, Tail] = {}
 
+    async def read(shard: DatabaseClient) -> tuple[State, StoredState]:
+        if interval is None:
+            return (replica := await shard.replica()).state, replica
+        tail = tails.setdefault(shard.shard, Tail(shard))
+        news = await tail.look()
+        return tail.state, news.stored
+
     async def look() -> Statuses:
         found = {}
         for each in await client.shards():
-            tail = tails.setdefault(each.shard, Tail(each))
-            stored = (await tail.look()).stored
+            state, stored = await read(each)
             queued = summaries(stored.commands, stored.now)
-            found[each.shard] = status_of(tail.state, stored.owner, stored.now, queued)
+            found[each.shard] = status_of(state, stored.owner, stored.now, queued)
         return found
 
     for count in itertools.count():

@@ -10,6 +10,7 @@ from typing import Protocol
 
 import attrs
 
+from vmplan.collector import untrack
 from vmplan.plan.action import BASIC_OPERATIONS, Action, Cause, Outcome, numbered, unsupported
 from vmplan.plan.dispatch import Dispatcher
 from vmplan.plan.limits import Limits
@@ -69,7 +70,7 @@ class Ledger:
         self.next_id = 1
         self.paused = False
         self.records: dict[int, ActionRecord] = {}
-        self.chains: dict[str, list[int]] = {}
+        self.chains: dict[str, tuple[int, ...]] = {}
         """Each VM's actions in `records`, in the order in which they run."""
         self.by_host: dict[str, dict[int, None]] = {}
         """The actions in `records` that have each host as their host or source, oldest first."""
@@ -367,13 +368,16 @@ class Ledger:
     def _release(self, action_id: int, now: float) -> None:
         record = self.records[action_id]
         if not self.unmet[action_id] and self.plans.records[record.plan].approved:
-            self._move(record, record.moved(READY, now))
+            self._move(record, ready := record.moved(READY, now))
+            untrack(ready)
 
     def _track(self, record: ActionRecord) -> None:
         action = record.action
         self.records[action.id] = record
+        untrack(action)
+        untrack(record)
         if action.vm:
-            self.chains.setdefault(action.vm, []).append(action.id)
+            self.chains[action.vm] = (*self.chains.get(action.vm, ()), action.id)
         self.by_host.setdefault(action.host, {})[action.id] = None
         if action.source is not None:
             self.by_host.setdefault(action.source, {})[action.id] = None
@@ -382,9 +386,10 @@ class Ledger:
         del self.records[action.id]
         self.aborting.discard(action.id)
         if action.vm:
-            self.chains[action.vm].remove(action.id)
-            if not self.chains[action.vm]:
+            if len(chain := self.chains[action.vm]) == 1:
                 del self.chains[action.vm]
+            else:
+                self.chains[action.vm] = tuple(other for other in chain if other != action.id)
         for host in action.host, action.source:
             if host is not None:
                 del self.by_host[host][action.id]

@@ -26,10 +26,11 @@ from typing import NamedTuple
 import numpy as np
 
 from vmplan.cluster.columns import Columns, Floats, Mask
-from vmplan.cluster.record import VMRecord, VMState
+from vmplan.cluster.record import OFF, VMRecord
 from vmplan.cluster.resources import Shape
 from vmplan.planners.losses.rehoming import Fate, Rehoming
 from vmplan.planners.losses.roster import Guest, Kind, Roster
+from vmplan.planners.losses.screen import fit_at_largest
 from vmplan.planners.snapshot import Snapshot
 
 _ABSORBED = Fate(found=True, stranded=[])
@@ -70,10 +71,15 @@ def room_of(hosts: Columns) -> Floats:
 
 
 class Survival:
-    def __init__(self, snapshot: Snapshot, roster: Roster | None = None) -> None:
-        """Make it outside any trial. `roster` is one that earlier snapshots have filled."""
+    def __init__(
+        self, snapshot: Snapshot, roster: Roster | None = None, only: Mask | None = None
+    ) -> None:
+        """Make it outside any trial. `roster` is one that earlier snapshots have filled.
+
+        With `only`, the VMs of all other hosts are left out, so those hosts count as protected.
+        """
         roster = roster or Roster()
-        roster.update(snapshot)
+        roster.update(snapshot, only)
         self.rehoming = Rehoming(snapshot)
         self._snapshot = snapshot
         self._hosts = hosts = snapshot.hosts
@@ -98,10 +104,8 @@ class Survival:
         self._endangered_at = np.zeros(len(hosts.ids), dtype=np.int64)
         """The latest are asked first, since they are likely to be endangered again."""
         self._with_terms = hosts.only(snapshot.vms[vm].host or "" for vm in snapshot.affinity.terms)
-        for vm in sorted(snapshot.busy):
-            record = snapshot.vms[vm]
-            if record.state is VMState.OFF:
-                self.add(record, hosts.rows[record.host or ""])
+        for vm in sorted(vm for vm in snapshot.busy if snapshot.vms[vm].state is OFF):
+            self.add(record := snapshot.vms[vm], hosts.rows[record.host or ""])
         for vm, host in snapshot.inbound:
             if vm in snapshot.busy:
                 self.add(snapshot.vms[vm], hosts.rows[host])
@@ -224,27 +228,13 @@ class Survival:
         """The hosts that need a search. What was known against any others is forgotten."""
         self._catch_up()
         if (stale := among & (self._good_until < self._shrinks)).any():
-            safe = stale & ((self._roster.counts == 0) | self._plainly_protected())
+            counts, largest = self._roster.counts, self._roster.largest
+            passed = fit_at_largest(self._hosts, self.by_sums_alone(), counts, largest)
+            safe = stale & ((counts == 0) | passed)
             if (safe & self._stranding).any():
                 self._stranded = None
             self._failed[safe] = self._stranding[safe] = stale[safe] = False
         return stale
-
-    def _plainly_protected(self) -> Mask:
-        """The hosts whose VMs would fit even if each were as large as any in their cluster."""
-        hosts, roster, (names, clusters) = self._hosts, self._roster, self._hosts.clusters()
-        plain = self.by_sums_alone()
-        copies = np.where(hosts.schedulable, float(roster.counts.max()), 0)
-        for largest, free in zip(roster.largest, hosts.free_table, strict=False):
-            if (largest := largest * plain).any():
-                most = np.zeros(len(names))
-                np.maximum.at(most, clusters, largest)
-                size = most[clusters]
-                fitting = np.floor(free.clip(0) / np.maximum(size, 1))
-                np.minimum(copies, fitting, out=copies, where=size > 0)
-        return np.asarray(
-            plain & (np.bincount(clusters, copies)[clusters] - copies >= roster.counts)
-        )
 
     def _fate(self, row: int) -> Fate:
         if self._good_until[row] >= self._shrinks:

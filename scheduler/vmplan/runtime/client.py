@@ -63,6 +63,7 @@ class BaseClient:
 
         It starts probes without waiting for them, and waits half a second at most for a cycle.
         """
+        self._writer.check_open()
         self._writer.tick()
         if await self._writer.call(lambda state, now: state.places):
             with anyio.move_on_after(_CYCLE_WAIT):

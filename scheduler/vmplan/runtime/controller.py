@@ -280,7 +280,7 @@ class Controller(BaseClient):
 
     async def report_usage(self, usage: Mapping[str, Mapping[str, float]]) -> None:
         """Say what VMs really use, by their IDs. Only rebalancing uses it, and it is not stored."""
-        await self._engine.rebalancer.report_usage(usage)
+        self._engine.rebalancer.report_usage(usage)
 
     async def configure(
         self,

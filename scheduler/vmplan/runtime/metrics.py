@@ -177,10 +177,9 @@ class Metrics:
 
     def collect(self) -> Iterator[Metric]:
         if threading.get_ident() != self._thread:
-            samples = on_loop(self._loop, self._read_after_batch()) or []
+            samples = on_loop(self._loop, self._read_on_loop()) or []
         else:
-            # Waiting here for a large batch would block the loop.
-            samples = self._read() if self._writer.readable else []
+            samples = self._read()
         samples.append(("lease_held", {}, self._writer.lease.held))
         samples.append(("last_commit_timestamp_seconds", {}, self._writer.committed_at))
         families: dict[str, Metric] = {}
@@ -192,8 +191,7 @@ class Metrics:
         for collector in self._collectors:
             yield from collector.collect()
 
-    async def _read_after_batch(self) -> list[_Sample]:
-        await self._writer.until_readable()
+    async def _read_on_loop(self) -> list[_Sample]:
         return self._read()
 
     def _read(self) -> list[_Sample]:
@@ -258,7 +256,9 @@ def _cluster(state: State, now: float) -> Iterator[_Sample]:
     yield "hosts_draining", {}, sum(bool(b.status.unschedulable) for b in inventory.hosts.values())
     yield "hosts_unreachable", {}, len(state.ledger.unreachable)
     snapshot = state.snapshot()
-    unprotected = [snapshot.hosts.ids[row] for row in state.watch.unprotected(snapshot)]
+    unprotected = [
+        snapshot.hosts.ids[row] for row in state.watch.unprotected(snapshot, state.inventory.placed)
+    ]
     yield "hosts_unprotected", {}, len(unprotected)
     yield from _troubles(state, now, unprotected)
     yield "held_actions", {}, len(state.ledger.held)

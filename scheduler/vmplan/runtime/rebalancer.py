@@ -47,9 +47,8 @@ class Rebalancer:
         """The clusters that await a run: True if the timer queued it, False if a console did."""
         self._wakeup = anyio.Event()
 
-    async def report_usage(self, usage: Mapping[str, Mapping[str, float]]) -> None:
+    def report_usage(self, usage: Mapping[str, Mapping[str, float]]) -> None:
         self._writer.check_open()
-        await self._writer.until_readable()
         known = self._writer.state.inventory.vms
         reports = values.mapping(usage, "usage", _amounts)
         self._usage.update((vm, shape) for vm, shape in reports.items() if vm in known)
@@ -114,7 +113,7 @@ class Rebalancer:
                 cluster = next(iter(self._queued))
                 timed = self._queued.pop(cluster)
                 try:
-                    if not (timed and await self._is_busy(cluster)):
+                    if not (timed and self._is_busy(cluster)):
                         await self.rebalance(cluster, dry_run=False, timed=timed)
                 except Closed:
                     return
@@ -123,9 +122,8 @@ class Rebalancer:
                 except Exception:
                     log.exception("a planner has failed; dispatch goes on")
 
-    async def _is_busy(self, cluster: str) -> bool:
+    def _is_busy(self, cluster: str) -> bool:
         """Whether a cluster is paused, or has an open optimisation plan."""
-        await self._writer.until_readable()
         state = self._writer.state
         paused = state.ledger.paused or cluster in state.paused_clusters
         return paused or cluster in state.ledger.plans.open

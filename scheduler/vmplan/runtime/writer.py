@@ -27,6 +27,7 @@ from vmplan.planners.planner import Planner
 from vmplan.state.batch import advance, take_in, tick
 from vmplan.state.commands.base import Command
 from vmplan.state.commands.queue import pending_size, run_pending
+from vmplan.state.copying import prepare_copy
 from vmplan.state.drains import judge_drains
 from vmplan.state.persistence.event_log import EventLog
 from vmplan.state.persistence.event_rows import Page
@@ -96,15 +97,14 @@ class Writer:
         self.lease = store.lease if isinstance(store, Leased) else Lease()
         self.events = EventLog(uuid.uuid4().hex[:16])
         self._store = store
+        self._thread = threading.get_ident()
         self.settings, self.planner = settings, planner
         """As of the last commit. A reload goes back to them."""
         self._mirror: Mirror | None = None
         self._jobs: deque[_Job] = deque()
         self._has_work = anyio.Event()
-        self._readable = threading.Event()
-        """Clear while a large batch is changing the state on its thread."""
-        self._readable.set()
-        self._thread_ended = anyio.Event()
+        self._copy: State | None = None
+        """What readers get while a large batch is changing the state on its thread."""
         self._ticked = True
         self._failed_commits = 0
         self._reloaded = self._outdated = False
@@ -116,21 +116,12 @@ class Writer:
     def state(self) -> State:
         """The state, for reading. It may be ahead of the disk by the commit in progress.
 
-        This blocks while a large batch runs, so vmplan's own tasks first await `until_readable`.
+        While a large batch runs, it is a copy of the state from before that batch.
         """
-        self._readable.wait()
+        self._check_thread()
         if self._mirror is None:
             raise StoreError(self._last_failure or "the writer has stopped")
-        return self._mirror.state
-
-    @property
-    def readable(self) -> bool:
-        return self._readable.is_set()
-
-    async def until_readable(self) -> None:
-        """Wait out a large batch. From then until the caller's next await, `state` cannot block."""
-        while not self.readable:
-            await self._thread_ended.wait()
+        return self._copy or self._mirror.state
 
     async def execute(self, command: Command[T]) -> T:
         """Run a command, and return its result once that is committed."""
@@ -164,6 +155,15 @@ class Writer:
     def check_open(self) -> None:
         if self.closed:
             raise Closed(f"{self._store.name} is closed")
+        self._check_thread()
+
+    def _check_thread(self) -> None:
+        """Even a query fills caches, so on another thread it could corrupt a batch."""
+        if threading.get_ident() != self._thread and not self.closed:
+            raise InputError(
+                f"{self._store.name} belongs to the event loop that opened it, but this call comes "
+                "from another thread; hand it to that loop with asyncio.run_coroutine_threadsafe"
+            )
 
     def close(self) -> None:
         self.closed = True
@@ -255,7 +255,7 @@ class Writer:
         size = sum(job.size(state) for job in batch if job.size)
         size += state.wakeups.count_due(now, _LARGE_BATCH)
         large = size + pending_size(state, pending, _LARGE_BATCH) > _LARGE_BATCH
-        sent, journal, changes = await self._run_on_thread(apply) if large else apply()
+        sent, journal, changes = await self._run_on_thread(state, apply) if large else apply()
         # Without the lease the state may be stale, so the store must confirm even "no change".
         unsure = not self.lease.held and any(job.answers for job in batch)
         if changes or unsure or (ticked and abs(now - self.committed_at) >= HEARTBEAT):
@@ -282,23 +282,15 @@ class Writer:
             log.warning("%s can be written again", self._store.name)
             self._last_failure = ""
 
-    async def _run_on_thread(self, work: Callable[[], T]) -> T:
-        def run() -> T:
-            try:
-                return work()
-            finally:
-                self._readable.set()
-
-        self._readable.clear()
-        self._thread_ended = anyio.Event()
+    async def _run_on_thread(self, state: State, work: Callable[[], T]) -> T:
+        run = asyncio.get_running_loop().run_in_executor
         try:
-            # The loop's own pool could deadlock: a reader blocks the loop until this work ends,
-            # and all of the pool's threads may be waiting for the loop.
+            # Not the loop's own pool, all of whose threads the embedder may be using.
             with ThreadPoolExecutor(1, thread_name_prefix="vmplan-batch") as thread:
-                return await asyncio.get_running_loop().run_in_executor(thread, run)
+                self._copy = await run(thread, prepare_copy(state))
+                return await run(thread, work)
         finally:
-            self._readable.set()
-            self._thread_ended.set()
+            self._copy = None
 
     async def _recover(self, error: StoreError) -> None:
         self._mirror, self._reloaded = None, True

@@ -11,7 +11,7 @@ from collections import ChainMap
 from collections.abc import Iterable, Mapping, Sequence
 
 from vmplan.cluster.admission import Admission, locate
-from vmplan.cluster.inventory import has_claim
+from vmplan.cluster.host_accounts import has_claim
 from vmplan.cluster.record import ARRIVALS
 from vmplan.cluster.rules.rings import unplaced_ring
 from vmplan.cluster.wakeups import Wake

@@ -59,7 +59,7 @@ def take(state: State, found: Stalls, events: Set[Wakeup], now: float) -> list[U
     ids: set[int] = set()
     if clusters := _clusters_with_slots(state):
         candidates = unsent.deploys if _has_opening(state, events) else unsent.unchecked
-        ids = {i for i in candidates if unsent.deploys[i].cluster in clusters}
+        ids = {i for i in candidates if unsent.deploys[i][0] in clusters}
     unsent.check_all, unsent.unchecked, unsent.freed = False, set(), set()
     hosts = {h for h in inventory.failing if suspect(inventory.hosts[h].status, tuning, now)}
     # Such a host may have got an image some other way than by the prefetch that deploys wait for.

@@ -8,6 +8,7 @@ time is noticed.
 
 import asyncio
 import contextlib
+import functools
 import logging
 import math
 from collections.abc import AsyncIterator
@@ -125,7 +126,9 @@ class PostgresStore:
             claim.update(row[cell] for row in changes.put.get(table, ()))
         claim -= self._clusters
         # Sorted, so that two shards that want the same clusters cannot deadlock.
-        payload = sql.payload(changes, sorted(claim))
+        encode = functools.partial(sql.payload, changes, sorted(claim))
+        large = sum(map(len, changes.put.values())) > sql.ROWS_AT_ONCE
+        payload = await asyncio.to_thread(encode) if large else encode()
         try:
             await self._writing.select(
                 "SELECT commit_changes(?, ?, ?, ?, ?)",

@@ -21,6 +21,7 @@ from psycopg.conninfo import conninfo_to_dict, make_conninfo
 from vmplan import values
 from vmplan.errors import InputError, StoreError
 from vmplan.state.persistence.tables import Row
+from vmplan.stores.postgres_schema import ROWS_AT_ONCE
 
 TIMEOUT = 30.0
 _SERVERS_SHARE = 0.9
@@ -188,7 +189,11 @@ async def _fetch(connection: _Connection, sql: str, parameters: tuple[object, ..
     )
     while cursor.nextset():
         pass
-    return await cursor.fetchall() if cursor.description else []
+    rows = await cursor.fetchmany(ROWS_AT_ONCE) if cursor.description else []
+    while cursor.description and len(rows) < cursor.rowcount:
+        await asyncio.sleep(0)
+        rows += await cursor.fetchmany(ROWS_AT_ONCE)
+    return rows
 
 
 async def _abort(connection: _Connection, query: asyncio.Task[list[Row]]) -> None:

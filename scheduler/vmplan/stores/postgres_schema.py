@@ -13,6 +13,8 @@ from vmplan.state.persistence.tables import ALL_TABLES, Changes, Row
 from vmplan.stores import queries
 
 DEFAULT_SHARD = "default"
+ROWS_AT_ONCE = 2_000
+"""How many rows one call encodes or decodes. Such a call holds up every other thread."""
 CLOCK = "extract(epoch FROM clock_timestamp())::float8"
 DEPOSED, OUT_OF_STEP, CLUSTER_TAKEN = "VM001", "VM002", "VM003"
 """The SQLSTATEs that `commit_changes` raises."""
@@ -117,14 +119,17 @@ def payload(changes: Changes, claim: list[str]) -> str:
     parts: dict[str, object] = {"claim": claim} if claim else {}
     parts |= {f"delete {table.name}": keys for table, keys in changes.delete.items()}
     parts |= {f"trim {table.name}": [last] for table, last in changes.trim.items()}
-    # One statement cannot write a row twice.
-    puts = {
-        f"put {table.name}": list({row[0]: row for row in rows}.values())
-        for table, rows in changes.put.items()
-    }
+    members = [f"{_dump(name)}:{_dump(part)}" for name, part in parts.items()]
+    for table, given in changes.put.items():
+        rows = list({row[0]: row for row in given}.values())  # A statement writes no row twice.
+        pieces = (rows[i : i + ROWS_AT_ONCE] for i in range(0, len(rows), ROWS_AT_ONCE))
+        members.append(f'"put {table.name}":[{",".join(map(_dump_rows, pieces))}]')
+    return f"{{{','.join(members)}}}"
+
+
+def _dump_rows(rows: list[Row]) -> str:
+    """Rows as JSON lists, with commas between them."""
     try:
-        return _dump(parts | puts)
+        return _dump(rows)[1:-1]
     except ValueError:  # JSON has no infinity, but PostgreSQL reads the word.
-        for part, rows in puts.items():
-            parts[part] = [[str(c) if c in (math.inf, -math.inf) else c for c in r] for r in rows]
-        return _dump(parts)
+        return _dump([[str(c) if c in (math.inf, -math.inf) else c for c in r] for r in rows])[1:-1]

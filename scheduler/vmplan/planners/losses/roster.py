@@ -15,6 +15,7 @@ from vmplan.cluster.record import HOSTLESS, RESIDENT, VMEvent, VMRecord, VMState
 from vmplan.cluster.rules import affinity, anti_affinity
 from vmplan.cluster.rules.rule import EasedBy, Moment, Rule
 from vmplan.cluster.rules.ruleset import RULES
+from vmplan.collector import untrack
 from vmplan.planners.snapshot import Snapshot
 
 _MAX_KINDS = 100_000
@@ -123,9 +124,12 @@ class Roster:
     def __init__(self) -> None:
         self._clear(Columns(()))
 
-    def update(self, snapshot: Snapshot) -> None:
-        """Catch up with a snapshot."""
+    def update(self, snapshot: Snapshot, only: Mask | None = None) -> None:
+        """Catch up with a snapshot, or with the VMs of `only` some of its hosts."""
         hosts, vms = snapshot.hosts, snapshot.vms
+        if only is not None and not only.all():
+            wanted = set(hosts.ids_of(only))
+            vms = {vm: record for vm, record in vms.items() if record.host in wanted}
         described_anew = hosts.rows is not self._rows or hosts.resources != self._resources
         if described_anew or len(self.kinds) > _MAX_KINDS:
             self._clear(hosts)
@@ -147,12 +151,16 @@ class Roster:
             if (host := record.host) is not None:
                 guests = changed[host] if host in changed else edited(host)
                 guests[vm] = self.guest(snapshot, record, hosts.rows[host])
+                untrack(guests[vm])
         for host, guests in changed.items():
             self.put(hosts.rows[host], guests)
 
-    def copy(self) -> "Roster":
-        """One to `put` into. It cannot be updated."""
+    def copy(self, *, updatable: bool = False) -> "Roster":
+        """One to `put` into. To make it `updatable` as well costs a pass over the VMs."""
         other = object.__new__(Roster)
+        if updatable:
+            other._rows, other._resources = self._rows, self._resources
+            other._seen = self._seen.copy()
         other.kinds, other.guests = self.kinds, self.guests.copy()
         other.counts, other.largest = self.counts.copy(), self.largest.copy()
         other.mixes, other.plain = self.mixes.copy(), self.plain.copy()

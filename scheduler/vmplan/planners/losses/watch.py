@@ -4,14 +4,17 @@ The status is read on the embedder's event loop, so a host is searched again onl
 its search looks at has changed. The answer is that of a fresh search, whatever was asked before.
 """
 
+import copy
 import functools
 from collections.abc import Mapping
 
 import numpy as np
 
 from vmplan.cluster.columns import Columns, Mask
+from vmplan.cluster.placed import PlacedVMs
 from vmplan.planners.losses.rehoming import Fate
 from vmplan.planners.losses.roster import Kind, Roster
+from vmplan.planners.losses.screen import hosts_to_search
 from vmplan.planners.snapshot import Snapshot
 from vmplan.planners.survival import Seen, Survival
 
@@ -19,12 +22,23 @@ from vmplan.planners.survival import Seen, Survival
 class Watch:
     def __init__(self) -> None:
         self.roster = Roster()
+        """Of all hosts, for the queries and commands that ask what `headroom` allows."""
+        self._searched = Roster()
+        """Of the hosts that have failed the quick test."""
         self._seen: Seen | None = None
         self._fates: dict[int, Fate] = {}
 
-    def unprotected(self, snapshot: Snapshot) -> Mapping[int, Fate]:
+    def copy(self) -> "Watch":
+        other = copy.copy(self)
+        other.roster = self.roster.copy(updatable=True)
+        other._searched = self._searched.copy(updatable=True)
+        return other
+
+    def unprotected(self, snapshot: Snapshot, placed: PlacedVMs) -> Mapping[int, Fate]:
         """By row, what the loss of each such host would do."""
-        survival, hosts = Survival(snapshot, self.roster), snapshot.hosts
+        if not (doubtful := hosts_to_search(snapshot, placed)).any():
+            return {}
+        survival, hosts = Survival(snapshot, self._searched, doubtful), snapshot.hosts
         seen = survival.seen()
         changed, kept = ~hosts.only(()), {}
         if (last := self._seen) and last.rows is seen.rows and last.affinity == seen.affinity:

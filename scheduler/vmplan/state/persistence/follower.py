@@ -8,8 +8,8 @@ import json
 from collections.abc import Collection
 from typing import Any
 
+from vmplan.cluster.host_accounts import has_claim
 from vmplan.cluster.host_status import HostStatus
-from vmplan.cluster.inventory import has_claim
 from vmplan.state.persistence import loading, rows
 from vmplan.state.persistence.mirror import Mirror
 from vmplan.state.persistence.tables import (

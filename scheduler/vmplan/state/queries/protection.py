@@ -48,7 +48,7 @@ class Unprotected:
 
 def unprotected(state: State, snapshot: Snapshot, most: int) -> tuple[int, list[Unprotected]]:
     """How many there are, and some of them. Those that more room would protect come first."""
-    hosts, fates = snapshot.hosts, state.watch.unprotected(snapshot)
+    hosts, fates = snapshot.hosts, state.watch.unprotected(snapshot, state.inventory.placed)
     clusters = hosts.clusters()[1]
     alone: list[bool] = (np.bincount(clusters)[clusters] == 1).tolist()
     return len(fates), [

@@ -69,9 +69,12 @@ def _books(state: State) -> Iterator[str]:
     for (whose, what), amounts in kept.items():
         if amounts != (summed := sums[whose, what]):
             yield f"{whose} has {_describe(amounts)} {what}, but the sum is {_describe(summed)}"
-    needs = Counter(vm.need for vm in state.inventory.vms.values() if vm.parts)
+    vms = state.inventory.vms.values()
+    needs = Counter(vm.need for vm in vms if vm.parts)
     if dict(state.inventory.allocated_needs) != needs:
         yield "the sizes that hold cells or devices are miscounted"
+    if dict(state.inventory.placed.shapes) != Counter(vm.shape for vm in vms if vm.host):
+        yield "the sizes of the VMs that have a host are miscounted"
 
 
 def _sums(state: State) -> _Sums:

@@ -7,9 +7,10 @@ import functools
 import heapq
 import itertools
 import math
+import operator
 from collections import Counter
-from collections.abc import Iterable
-from typing import Literal
+from collections.abc import Callable, Iterable
+from typing import Any, Literal, TypeVar
 
 import attrs
 
@@ -33,6 +34,8 @@ from vmplan.state.queries.waits import waits_since, why_unplaced, why_unsent
 from vmplan.state.state import State
 from vmplan.tenants.record import ApplicationRecord
 from vmplan.values import some
+
+T = TypeVar("T")
 
 SHOWN = 50
 
@@ -352,7 +355,13 @@ def _plan(plan: PlanRecord) -> PlanStatus:
 
 def _waits(state: State, now: float, snapshot: Snapshot | None) -> list[Wait]:
     """Held actions and prefetches come by the hundred, so they get only the room that is left."""
-    records, held = state.ledger.records.values(), state.ledger.held
+    ledger, vms = state.ledger, state.inventory.vms
+
+    def earliest(record: ActionRecord) -> float:
+        vm = vms.get(record.action.vm)
+        return (
+            vm.requested_at if vm and vm.requested_at < record.submitted_at else record.submitted_at
+        )
 
     def first(count: int, found: Iterable[ActionRecord]) -> list[Wait]:
         return [
@@ -362,12 +371,14 @@ def _waits(state: State, now: float, snapshot: Snapshot | None) -> list[Wait]:
                 since=waits_since(state, record),
                 reason=why_unsent(state, record, now)[0].message,
             )
-            for record in heapq.nsmallest(count, found, key=functools.partial(waits_since, state))
+            for record in _least(count, found, functools.partial(waits_since, state), earliest)
         ]
 
     held_back = None if snapshot is None else HeldBack(state, snapshot, now)
-    unsent = (record for record in records if record.state in UNSENT)
-    waits = first(SHOWN, (r for r in unsent if r.action.vm and r.action.id not in held))
+    unsent = [record for record in ledger.records.values() if record.state in UNSENT]
+    held = [ledger.records[i] for i in sorted(ledger.held)]
+    free = [r for r in unsent if r.action.id not in ledger.held] if held else unsent
+    waits = first(SHOWN, (record for record in free if record.action.vm))
     waits += [
         Wait(
             vm=vm.vm.id,
@@ -375,11 +386,24 @@ def _waits(state: State, now: float, snapshot: Snapshot | None) -> list[Wait]:
             since=vm.waiting_since,
             reason=why_unplaced(state, vm, now, snapshot, 1, held_back)[0].message,
         )
-        for vm in heapq.nsmallest(
-            SHOWN, state.inventory.waiting.values(), key=lambda vm: (vm.waiting_since, vm.order)
-        )
+        for vm in _least(SHOWN, state.inventory.waiting.values(), _by_wait, _by_request)
     ]
     waits = sorted(waits, key=lambda wait: wait.since)[:SHOWN]
-    waits += first(SHOWN - len(waits), (r for r in records if r.action.vm and r.action.id in held))
-    on_hosts = (record for record in records if not record.action.vm and record.state in UNSENT)
-    return waits + first(SHOWN - len(waits), on_hosts)
+    waits += first(SHOWN - len(waits), (record for record in held if record.action.vm))
+    return waits + first(SHOWN - len(waits), (record for record in unsent if not record.action.vm))
+
+
+_by_wait = operator.attrgetter("waiting_since", "order")
+_by_request = operator.attrgetter("requested_at", "order")
+
+
+def _least(
+    count: int, items: Iterable[T], key: Callable[[T], Any], at_least: Callable[[T], Any]
+) -> list[T]:
+    """`heapq.nsmallest` for items that are nearly sorted. `at_least` is a cheap bound of `key`."""
+    rest = iter(items)
+    if not (found := list(itertools.islice(rest, count))):
+        return []
+    worst = max(map(key, found))
+    found += (item for item in rest if at_least(item) < worst)
+    return heapq.nsmallest(count, found, key)

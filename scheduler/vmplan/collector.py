@@ -1,0 +1,19 @@
+"""Keeps vmplan's many small records out of the embedder's garbage collections.
+
+A full collection stops every thread while it walks each object that the collector tracks. With a
+few records for each of 50,000 VMs, that takes hundreds of milliseconds. The collector exists only
+to find reference cycles, and a record that holds only checked values is part of none. So such a
+record is taken off the collector's list, as CPython itself does with a tuple of strings. Reference
+counting frees it as before. The collector's settings, and all other objects, are left alone.
+"""
+
+import ctypes
+import gc
+
+_untrack = ctypes.PYFUNCTYPE(None, ctypes.py_object)(("PyObject_GC_UnTrack", ctypes.pythonapi))
+
+
+def untrack(record: object) -> None:
+    """Hide a record from the collector. Nothing that it refers to may ever refer back to it."""
+    if gc.is_tracked(record):
+        _untrack(record)
