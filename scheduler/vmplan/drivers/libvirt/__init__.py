@@ -1,7 +1,7 @@
 """The libvirt driver.
 
-- `driver`, `migration`, `reboot` and `resize` carry out actions, `abort` stops them, and `outcome`
-  tells how an action ended.
+- `driver` hands each action to `deploy`, `start`, `shutdown`, `migration`, `reboot` or `resize`.
+  `abort` stops an action, and `outcome` tells how one ended.
 - `discovery` polls the hosts, `inventory` turns the results into VMs, and `leftovers` removes
   stale definitions. Both halves share one `DriverContext`, where `aliases` keeps them from
   seeing one daemon as two hosts.
@@ -9,7 +9,8 @@
   that which hosts a domain can move to. `sizing` rewrites it for a new size.
 - `cells` finds a host's NUMA cells, and `pins` reads where a domain is bound. `binding` and
   `guest_cells` rewrite its XML for the cells of an action's allocation.
-- Only `client` and `calls` import libvirt-python.
+- `client` runs the blocking calls of `calls`, `reading` and `pool_reader`. Only these four and
+  `error_codes` import libvirt-python.
 """
 
 import importlib.util

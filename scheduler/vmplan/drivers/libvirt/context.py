@@ -80,6 +80,11 @@ class DriverContext:
         if self.is_aborted(action):
             raise ActionFailed("it was stopped, and the domain is as it was", blame="nobody")
 
+    async def wait_for_abort(self, action: Action) -> None:
+        """Wait for the calls that an abort has made, since they may still change the domain."""
+        while self.is_aborted(action) and (open_calls := self.open_calls(action)):
+            await asyncio.wait(open_calls)
+
     async def finalize(self, action: Action, before: StoredDomain | None) -> Domain | None:
         """Finish an action that leaves a domain on its host, and record the domain's facts.
 

@@ -6,6 +6,7 @@ Nothing here depends on remembering what was sent, so a probe works just as well
 from typing import assert_never
 
 from vmplan.drivers.libvirt.observation import Domain, Extra, Phase
+from vmplan.drivers.libvirt.stored import StoredDomain
 from vmplan.errors import ActionFailed
 from vmplan.plan.action import Action, Operation, Outcome
 
@@ -38,6 +39,16 @@ def outcome(action: Action, domain: Domain | None) -> Outcome:
     if in_progress:
         return Outcome.RUNNING
     return Outcome.DONE if done else Outcome.ABSENT
+
+
+def check_uuid(action: Action, host: str, found: object, on_source: object = None) -> None:
+    """Fail the action if the domain `found` on `host` has the VM's name but another UUID.
+
+    The expected UUID is that of the domain on a migration's source, or else the stored one.
+    """
+    known = on_source if isinstance(on_source, Domain) else StoredDomain.of(action.facts)
+    if isinstance(found, Domain) and known is not None and found.uuid != known.uuid:
+        raise ActionFailed(f"{host} has another domain called {action.vm}", blame="vm")
 
 
 def _has_new_size(action: Action, domain: Domain) -> bool:
