@@ -24,10 +24,10 @@ from vmplan.formats.structure import unknown
 
 _NAME = re.compile(r"[A-Za-z][A-Za-z0-9_-]{0,63}")
 _RESERVED = frozenset({"action", "option", "help", "version"})
-"""These would make an agent do something else. `option` is the old name of `action`."""
+"""Options that would change what an agent does. `option` is the old name of `action`."""
 _WAITS = frozenset({"delay", "power_wait"})
-"""The seconds for which an agent sleeps in each power-off."""
-_PUBLIC = _WAITS.union(
+"""The options that make an agent sleep, for some seconds, in each power-off."""
+_NOT_SECRET = _WAITS.union(
     ("ip", "ipaddr", "ipport", "plug", "port", "nodename", "status_file", "lanplus", "ssl", "ssh"),
     ("login_timeout", "power_timeout", "shell_timeout"),
 )
@@ -53,14 +53,14 @@ _KNOWN_MESSAGES = (
     "is not a valid time in seconds",
     "is not a valid integer",
 )
-"""The supervisor's, and those of the library that the standard agents share."""
+"""Messages that are safe to show: the supervisor's, and those that the standard agents share."""
 _OFF = re.compile(r"^\s*status:\s*off\s*$", re.IGNORECASE | re.MULTILINE)
 _STATUS_OFF = 2
 _SYSTEM_PATH = "/usr/sbin", "/sbin"
 
 
 def _options(given: object) -> dict[str, str]:
-    """As an agent is to read them."""
+    """Check an agent's options, and convert their values to text."""
     if not isinstance(given, Mapping):
         raise InputError("options must be a table of keys")
     options = {}
@@ -79,18 +79,23 @@ def _options(given: object) -> dict[str, str]:
 
 @attrs.frozen(kw_only=True)
 class AgentSettings:
+    """One host's entry in a driver's `fence` table."""
+
     agent: str = attrs.field(repr=False)
-    options: Any = attrs.field(factory=dict, repr=False)
-    """Not typed, because the error for a wrong type would quote the value."""
+    """The program, with no arguments: a name on the `PATH` or in `/usr/sbin` or `/sbin`, or a
+    path from the folder of the settings file."""
+    # Not typed, because cattrs's error for a wrong type would quote the value.
+    options: Any = attrs.field(factory=dict, converter=_options, repr=False)
+    """The agent's "STDIN parameters" by name, as text, whole numbers or booleans."""
     timeout: float = 60
+    """Seconds for one run of the agent, after which it is killed."""
 
     def __attrs_post_init__(self) -> None:
-        object.__setattr__(self, "options", _options(self.options))
         values.number(self.timeout, "timeout", positive=True)
         waits = {}
         for key, value in self.options.items():
-            if _plain(key) in _WAITS:
-                with contextlib.suppress(ValueError):  # The agent judges its options' types.
+            if _normalized(key) in _WAITS:
+                with contextlib.suppress(ValueError):  # The agent checks its options' types.
                     waits[f"options.{key}"] = float(value)
         if sum(waits.values()) >= self.timeout:
             raise InputError(
@@ -107,7 +112,7 @@ class Agent:
         self.timeout, self._folder = settings.timeout, folder
 
     async def power_off(self) -> str:
-        """Returns why that failed, or empty. Only `is_off` shows that it worked."""
+        """Power the host off. Returns why that failed, or empty. Only `is_off` confirms it."""
         try:
             result = await self._run("off")
         except NoResult as error:
@@ -115,7 +120,7 @@ class Agent:
         return self._describe("off", result) if result.status else ""
 
     async def is_off(self) -> bool:
-        """Raises `NoResult` if the agent cannot tell."""
+        """Whether the agent reports the power as off. Raises `NoResult` if it cannot tell."""
         result = await self._run("status")
         # A shell, Python and some agents also exit with 2 for a mistake, so the words count too.
         if result.status == _STATUS_OFF and _OFF.search(result.stdout):
@@ -125,17 +130,17 @@ class Agent:
         return False
 
     async def check(self) -> None:
-        """Have the agent judge its options, which involves no device. It need not be able to."""
+        """Have the agent validate its options, if it can. That contacts no device."""
         try:
             described = xml.document((await self._run("metadata")).stdout, "resource-agent")
         except (NoResult, InputError):
             return
-        known = {_plain(each.get("name", "")) for each in described.iterfind("*/parameter")}
+        known = {_normalized(each.get("name", "")) for each in described.iterfind("*/parameter")}
         actions = {each.get("name") for each in described.iterfind("actions/action")}
         if actions and (missing := {"off", "status"} - actions):
             raise InputError(f"{self.name} has no action {min(missing)}, so it confirms nothing")
         for key in self.options:
-            if known and _plain(key) not in known and key != "nodename":
+            if known and _normalized(key) not in known and key != "nodename":
                 with at(self.name):
                     raise unknown("option", key, sorted(known - _RESERVED))
         if "validate-all" in actions:
@@ -163,7 +168,7 @@ class Agent:
 
     def _describe(self, action: str, result: Result) -> str:
         output = f"{result.stdout}\n{result.stderr}"
-        if _PUBLIC.issuperset(map(_plain, self.options)) or not output.strip():
+        if _NOT_SECRET.issuperset(map(_normalized, self.options)) or not output.strip():
             return f"{self.name} {action} {result}"
         known = [message for message in _KNOWN_MESSAGES if message in output]
         known += [f"see options.{k}" for k in self.options if f"for {_flag(k)} " in output]
@@ -172,7 +177,7 @@ class Agent:
 
 
 def _find(program: str, folder: Path) -> str:
-    """A service's PATH often lacks the folders in which the agents are installed."""
+    """An agent's absolute path. A service's PATH often lacks `/usr/sbin`, so that is added."""
     path = os.pathsep.join([os.environ.get("PATH", os.defpath), *_SYSTEM_PATH])
     wanted = folder / program if os.sep in program else program
     if program.isprintable() and (found := shutil.which(wanted, path=path)):
@@ -184,12 +189,12 @@ def _find(program: str, folder: Path) -> str:
     raise InputError(f"agent: {values.shown(first)} is not an executable file {where}")
 
 
-def _plain(option: str) -> str:
+def _normalized(option: str) -> str:
     return option.replace("-", "_")
 
 
 def _quoted(value: str) -> str:
-    """Agents strip the space around a line, and one pair of quotes around its value."""
+    """Quote a value that an agent would alter: it strips spaces, and one pair of quotes."""
     altered = value != value.strip() or (value.startswith('"') and value.endswith('"'))
     return f'"{value}"' if altered else value
 

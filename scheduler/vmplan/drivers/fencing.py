@@ -3,7 +3,7 @@
 A host's VMs restart elsewhere once this says DONE, and two copies of a VM ruin a shared disk. So
 an agent's success is not enough: it is asked for the host's power afterwards, and must say off.
 
-A healthy host must stay on. So the driver looks at the host once more just before the agent runs,
+A healthy host must stay on. So the driver checks the host once more just before the agent runs,
 and a fence has no result while an agent that an earlier owner started may still cut the power.
 """
 
@@ -22,8 +22,8 @@ from vmplan.plan.action import Action, Operation, Outcome
 
 log = logging.getLogger("vmplan")
 
-Look = Callable[[str], Awaitable[str]]
-"""Takes a fresh look at a host. Returns why it must stay on, or empty if it is unreachable."""
+HostCheck = Callable[[str], Awaitable[str]]
+"""Checks a host afresh. Returns why it must stay on, or empty if it is unreachable."""
 
 _MARGIN = 2.0
 """Seconds for a supervisor to start, and to kill its agent."""
@@ -31,25 +31,25 @@ _MARGIN = 2.0
 
 class Fencing:
     def __init__(self, settings: Mapping[str, AgentSettings], folder: Path) -> None:
-        """`settings` is the driver's table `fence`, by host."""
+        """`settings` is the driver's `fence` table, by host."""
         self.operations = (Operation.FENCE.value,) if settings else ()
-        """What the driver is to declare."""
+        """The operations that the driver declares for fencing."""
         self.hosts = frozenset(settings)
         self._agents: dict[str, Agent] = {}
-        self._open: dict[int, anyio.CancelScope] = {}
-        """For each fence that is being applied, what an abort cancels."""
-        self._quiet_at: dict[int, float] = {}
-        """By fence, from when on no agent that was started elsewhere can be alive."""
+        self._abort_scopes: dict[int, anyio.CancelScope] = {}
+        """By action ID, for each fence that is being applied, the scope that an abort cancels."""
+        self._orphan_deadlines: dict[int, float] = {}
+        """By action ID, the time after which no agent of an earlier owner can still be running."""
         first: dict[object, str] = {}
         for host, given in settings.items():
             with at(f"fence.{values.name(host, 'fence: a host')}"):
                 agent = self._agents[host] = Agent(given, folder.absolute())
-                switch = agent.path, frozenset(agent.options.items())
-                if (other := first.setdefault(switch, host)) != host:
+                device = agent.path, frozenset(agent.options.items())
+                if (other := first.setdefault(device, host)) != host:
                     raise InputError(f"it is the same as fence.{other}, so one is the wrong host's")
 
     async def check(self) -> None:
-        """Raise for options that an agent would refuse. Of hosts with like ones, one is checked."""
+        """Raise if an agent refuses its options. Each set of option names is checked once."""
         checked = set()
         for host, agent in self._agents.items():
             if (kind := (agent.path, frozenset(agent.options))) not in checked:
@@ -58,19 +58,19 @@ class Fencing:
                     await agent.check()
 
     def take_agents(self, fresh: "Fencing") -> None:
-        """A fence that is being applied keeps the agent that it began with."""
+        """Use the agents of `fresh` from now on. A fence under way keeps the one it began with."""
         self.operations, self.hosts, self._agents = fresh.operations, fresh.hosts, fresh._agents
 
-    async def apply(self, action: Action, look: Look) -> Outcome:
+    async def apply(self, action: Action, why_leave_on: HostCheck) -> Outcome:
         agent, fault = self._agent(action), ""
-        if action.id in self._open:
+        if action.id in self._abort_scopes:
             return Outcome.RUNNING
-        # It is sent only if it is new or was found absent, so its only agent is this one.
-        self._quiet_at[action.id] = -math.inf
-        self._open[action.id] = abortable = anyio.CancelScope()
+        # A fence is sent only if it is new or was found absent, so no earlier agent is running.
+        self._orphan_deadlines[action.id] = -math.inf
+        self._abort_scopes[action.id] = abortable = anyio.CancelScope()
         try:
             with abortable:
-                if why := await look(action.host):
+                if why := await why_leave_on(action.host):
                     raise ActionFailed(f"{action.host} is left on: {why}")
                 fault = await agent.power_off()
             if abortable.cancelled_caught:
@@ -82,30 +82,30 @@ class Fencing:
         except NoResult as error:
             raise ActionFailed(fault or f"the power-off is not confirmed: {error}") from None
         finally:
-            del self._open[action.id]
+            del self._abort_scopes[action.id]
 
     def abort(self, action: Action) -> None:
         """Kill the agent. If it has cut the power already, the fence is done all the same."""
-        if abortable := self._open.get(action.id):
+        if abortable := self._abort_scopes.get(action.id):
             abortable.cancel()
 
     async def probe(self, action: Action) -> Outcome:
-        """If the agent cannot tell, the fence has failed: that restarts nothing, and is retried."""
-        if action.id in self._open:
+        """Ask the agent. If it cannot tell, the fence fails, which restarts no VM."""
+        if action.id in self._abort_scopes:
             return Outcome.RUNNING
         agent, now = self._agent(action), anyio.current_time()
         # The last owner may be frozen on another machine. Only time shows that its agent is dead.
-        if action.id not in self._quiet_at:
-            self._quiet_at[action.id] = now + agent.timeout + _MARGIN
+        if action.id not in self._orphan_deadlines:
+            self._orphan_deadlines[action.id] = now + agent.timeout + _MARGIN
             log.info("%s: the last owner's agent may act for up to %gs", action, agent.timeout)
-        quiet = now >= self._quiet_at[action.id]
+        no_orphan = now >= self._orphan_deadlines[action.id]
         try:
             if await agent.is_off():
                 return Outcome.DONE
         except NoResult as error:
-            if quiet:
+            if no_orphan:
                 raise ActionFailed(f"the power-off is not confirmed: {error}") from None
-        return Outcome.ABSENT if quiet else Outcome.UNKNOWN
+        return Outcome.ABSENT if no_orphan else Outcome.UNKNOWN
 
     def _agent(self, action: Action) -> Agent:
         if action.host not in self._agents:

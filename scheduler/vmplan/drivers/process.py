@@ -18,17 +18,17 @@ import attrs
 from anyio.abc import Process
 
 from vmplan import credentials, values
+from vmplan.drivers.supervisor import TAIL_BYTES
 from vmplan.errors import VmplanError
 
 MAX_OUTPUT = 64 * 2**20
-"""Bytes of each of the two streams."""
+"""The most bytes that a program may print on each of its two streams."""
 _POLL = 0.2
-_TAIL = 4096
 _MAX_SHOWN = 350
 
 
 class NoResult(VmplanError):
-    """A program did not run to its end. The message is to follow its name."""
+    """A program did not run to its end. The message reads on from the program's name."""
 
 
 @attrs.frozen
@@ -45,7 +45,7 @@ class Result:
 
     @classmethod
     def parse(cls, printed: str | bytes) -> "Result":
-        """From what a supervisor has printed."""
+        """Parse what a supervisor has printed. Anything unreadable counts as killed."""
         try:
             return cls(**json.loads(printed))
         except (ValueError, TypeError):
@@ -69,11 +69,11 @@ class Result:
 
 def tail(output: str) -> str:
     """The last whole lines of an output. Half a line may hold half a secret."""
-    return output if len(output) <= _TAIL else output[-_TAIL:].partition("\n")[2]
+    return output if len(output) <= TAIL_BYTES else output[-TAIL_BYTES:].partition("\n")[2]
 
 
 async def run(command: Sequence[str], stdin: str, folder: Path, timeout: float) -> Result:
-    """Unless the program ends by itself, its whole process group is killed and awaited."""
+    """Run a program. On a timeout or a cancellation, kill its process group and wait for it."""
     with contextlib.ExitStack() as stack:
         try:
             # Files and not pipes, which a daemon that the program starts would keep open.

@@ -30,7 +30,7 @@ _children: list[int] = []
 
 
 def command(
-    program: list[str], *, abort_path: object = None, limit: float | None = None
+    program: list[str], *, abort_path: os.PathLike[str] | None = None, limit: float | None = None
 ) -> list[str]:
     """What to run, in a session of its own, to have a program supervised."""
     return [sys.executable, "-IS", __file__, str(abort_path or ""), str(limit or ""), *program]
@@ -46,7 +46,7 @@ def main(abort_path: str, limit: str, arguments: list[str]) -> dict[str, object]
     signal.set_wakeup_fd(wake)
     signal.signal(signal.SIGCHLD, lambda *_: None)
     try:
-        child = _start(arguments, tied=bool(limit) and sys.platform == "linux")
+        child = _start(arguments, die_with_supervisor=bool(limit) and sys.platform == "linux")
     except OSError as error:
         return {"status": 127, "stdout": "", "stderr": f"cannot be started: {error.strerror}"}
     _children.append(child.pid)
@@ -74,19 +74,23 @@ def main(abort_path: str, limit: str, arguments: list[str]) -> dict[str, object]
     return {"status": status, "stdout": stdout, "stderr": stderr}
 
 
-def _start(arguments: list[str], *, tied: bool) -> subprocess.Popen[bytes]:
-    """If it is `tied`, the kernel kills the program's group when this process ends in any way."""
-    if not tied:
+def _start(arguments: list[str], *, die_with_supervisor: bool) -> subprocess.Popen[bytes]:
+    """Start the program. With `die_with_supervisor`, the kernel kills its group when we exit."""
+    if not die_with_supervisor:
         return subprocess.Popen(arguments, stdout=subprocess.PIPE, stderr=subprocess.PIPE)
     # Nothing is written to this pipe, so its only event is that our end of it closes.
-    line, _ours = os.pipe()
+    read_end, _write_end = os.pipe()
     child = subprocess.Popen(
-        arguments, stdout=subprocess.PIPE, stderr=subprocess.PIPE, pass_fds=[line], process_group=0
+        arguments,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        pass_fds=[read_end],
+        process_group=0,
     )
     with contextlib.suppress(ProcessLookupError):
-        fcntl.fcntl(line, fcntl.F_SETOWN, -child.pid)
-    fcntl.fcntl(line, fcntl.F_SETSIG, signal.SIGKILL)
-    fcntl.fcntl(line, fcntl.F_SETFL, os.O_ASYNC)
+        fcntl.fcntl(read_end, fcntl.F_SETOWN, -child.pid)
+    fcntl.fcntl(read_end, fcntl.F_SETSIG, signal.SIGKILL)
+    fcntl.fcntl(read_end, fcntl.F_SETFL, os.O_ASYNC)
     return child
 
 

@@ -55,7 +55,7 @@ class Reloader:
         self._engine: asyncio.Future[Engine] = asyncio.get_running_loop().create_future()
 
     def take_over(self) -> Setup:
-        """The process has the database now, and loads it with this setup."""
+        """Called once the process owns the database. Returns the setup to load it with."""
         self._standing_by = False
         return self._setup
 
@@ -64,7 +64,7 @@ class Reloader:
         self._show_fault()
 
     async def reload_on(self, asked: asyncio.Event) -> None:
-        """However often it is asked during a reload, one more follows."""
+        """Reload whenever `asked` is set. Any number of requests during a reload cause one more."""
         while await asked.wait():
             asked.clear()
             await self.reload()
@@ -148,6 +148,8 @@ class _Reload:
 
 def _reloading(driver: Driver, fresh: Driver) -> AbstractAsyncContextManager[DriverChange]:
     if isinstance(driver, ReloadingDriver) and isinstance(fresh, ReloadingDriver):
+        old, new = driver.fixed_settings, fresh.fixed_settings
+        _refuse_changes([key for key in old if old[key] != new[key]])
         return driver.reloading(fresh)
     return contextlib.nullcontext(DriverChange())
 
@@ -158,13 +160,17 @@ def _check_fixed(old: ServiceSettings, new: ServiceSettings, driver: Driver) -> 
         changed.append("driver.name")
     elif old.driver != new.driver and not isinstance(driver, ReloadingDriver):
         changed.append(f"the settings of the driver {old.driver.name}")
+    _refuse_changes(changed)
+
+
+def _refuse_changes(changed: list[str]) -> None:
     if changed:
         raise InputError(f"{' and '.join(changed)} cannot change without a restart")
 
 
 def _reconfigure(old: ServiceSettings, new: ServiceSettings, setup: Setup) -> Reconfigure:
-    """Every setting is given, so that one which has left the file gets its default."""
-    # A list that the file never had is the console's, and stays.
+    """The command for new settings. It gives them all, so a deleted one gets its default."""
+    # Queues or quotas that the file never had were set from the console, and stay.
     queues = [] if old.queues and new.queues is None else new.queues
     quotas = [] if old.quotas and new.quotas is None else new.quotas
     return Reconfigure(

@@ -44,7 +44,10 @@ async def serve(path: Path) -> None:
 
 @contextlib.contextmanager
 def _hangups() -> Iterator[asyncio.Event]:
-    """Not the loop's own handler, which gives SIGHUP its deadly default back when it is removed."""
+    """Yield an event that each SIGHUP sets, and restore the previous handler afterwards.
+
+    `loop.add_signal_handler` would restore the default instead, which ends the process.
+    """
     loop, hangup = asyncio.get_running_loop(), asyncio.Event()
     before = signal.signal(signal.SIGHUP, lambda *_: loop.call_soon_threadsafe(hangup.set))
     signal.siginterrupt(signal.SIGHUP, False)

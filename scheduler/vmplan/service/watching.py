@@ -46,6 +46,7 @@ async def watching(
 
 
 async def keep_watching(driver: Driver, controller: Controller) -> None:
+    """Run the driver's `watch`, if it has one. After an error, show an alert and run it again."""
     if not isinstance(driver, WatchingDriver):
         return
     retries, last_error = 0, None

@@ -5,9 +5,9 @@ import pytest
 from vmplan import VM, Action, ActionFailed, InputError
 from vmplan.drivers.libvirt import definitions, sizing
 from vmplan.drivers.libvirt.binding import Binding, same_but_for_binding
-from vmplan.drivers.libvirt.cells import Node, cells_of, cells_used, may_rebind
+from vmplan.drivers.libvirt.cells import HostNode, cells_of, cells_used, may_rebind
 
-CELLS = cells_of([Node(n, frozenset({n, n + 1}), 2**30) for n in (0, 8, 16)], None)
+CELLS = cells_of([HostNode(n, frozenset({n, n + 1}), 2**30) for n in (0, 8, 16)], None)
 SLOTS = "<maxMemory slots='4' unit='MiB'>8192</maxMemory>"
 OWN_PINS = (
     "<vcpu cpuset='40'>2</vcpu><numatune><memory mode='preferred' nodeset='5'/></numatune>"

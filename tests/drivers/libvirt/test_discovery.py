@@ -1,4 +1,4 @@
-"""Looks that are taken at awkward moments, which real hosts cannot be made to time."""
+"""Polls at awkward moments, which cannot be arranged on real hosts."""
 
 import asyncio
 import contextlib
@@ -19,7 +19,7 @@ WEB = VM("web", {"cpu": 1}, conflicts=["db"])
 
 
 class SlowClient:
-    """It reports the domains that it had when the look began."""
+    """It reports the domains that it had when the poll began."""
 
     def __init__(self, name, seconds):
         self.id, self.seconds = name, seconds

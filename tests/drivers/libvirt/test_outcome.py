@@ -2,7 +2,7 @@ import pytest
 
 from tests.drivers.libvirt.samples import domain
 from vmplan import VM, Action, ActionFailed
-from vmplan.drivers.libvirt.observation import Domain, Job, Phase
+from vmplan.drivers.libvirt.observation import Domain, DomainJob, Phase
 from vmplan.drivers.libvirt.outcome import migration_outcome, outcome
 
 
@@ -10,7 +10,7 @@ def seen(words):
     if words in ("-", "lost"):
         return None if words == "-" else ConnectionError()
     phase = Phase[words.split()[0].upper()]
-    job = Job(migration="busy" in words) if " " in words else None
+    job = DomainJob(migration="busy" in words) if " " in words else None
     return Domain(name="a", uuid="u", phase=phase, job=job)
 
 
@@ -77,7 +77,8 @@ def test_both_hosts_say_what_became_of_a_migration(source, target, expected):
 )
 def test_a_migrations_progress_is_a_short_text(total, remaining, passes, text):
     assert (
-        Job(migration=True, total=total, remaining=int(remaining), passes=passes).progress == text
+        DomainJob(migration=True, total=total, remaining=int(remaining), passes=passes).progress
+        == text
     )
 
 

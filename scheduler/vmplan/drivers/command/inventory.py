@@ -16,6 +16,7 @@ from vmplan import values
 from vmplan.cluster.facts import Facts, Unmanaged
 from vmplan.cluster.host import Host
 from vmplan.cluster.vm import VM
+from vmplan.drivers.alerts import AlertCache
 from vmplan.drivers.command.program import Program
 from vmplan.drivers.process import NoResult
 from vmplan.errors import InputError, VmplanError, at
@@ -40,7 +41,7 @@ class Listing:
         self.unreachable: dict[str, str] = {}
         self.paused: dict[str, str] = {}
         self.facts: dict[str, Facts] = {}
-        """Those of a running copy, for a VM that is listed twice."""
+        """Each VM's facts. For a VM that is listed twice, those of the copy that runs."""
         self.faults: list[str] = []
         try:
             document = json.loads(text)
@@ -96,25 +97,25 @@ class Poller:
     def __init__(self, program: Program, interval: float, timeout: float) -> None:
         self._program, self._interval, self._timeout = program, interval, timeout
         self._controller: Controller | None = None
-        self._turn = anyio.Lock()
+        self._lock = anyio.Lock()
         self._began = -math.inf
         self._last: Listing | str = ""
         """What the run that began at `_began` has listed, or why it failed."""
-        self._shown: str | None = None
+        self._alerts: AlertCache | None = None
 
     async def keep_syncing(self, controller: Controller) -> None:
-        self._controller, self._shown = controller, None
+        self._controller, self._alerts = controller, AlertCache(controller)
         try:
             while True:
-                await self._fresh()
+                await self._fresh_listing()
                 await anyio.sleep(self._interval)
         finally:
-            self._controller = None
+            self._controller = self._alerts = None
 
     async def why_leave_on(self, host: str) -> str:
-        """The look before a fence. The controller has taken it in when this returns."""
+        """Why a host must not be fenced, by a new inventory that is also synced. Or empty."""
         try:
-            listing = await self._fresh()
+            listing = await self._fresh_listing()
         except VmplanError as error:
             listing = str(error)
         if isinstance(listing, str):
@@ -124,10 +125,10 @@ class Poller:
         listed = any(each.id == host for each in listing.hosts)
         return "it answers again" if listed else "a fresh inventory does not have it"
 
-    async def _fresh(self) -> Listing | str:
-        """The result of a run that began after this call. Those who wait together share one."""
+    async def _fresh_listing(self) -> Listing | str:
+        """The result of a run that began after this call. Concurrent callers share one run."""
         asked = anyio.current_time()
-        async with self._turn:
+        async with self._lock:
             if self._began <= asked:
                 began = anyio.current_time()
                 self._last, self._began = await self._poll(began), began
@@ -138,29 +139,26 @@ class Poller:
         try:
             text = await self._program.output(self._timeout)
             with at(f"the output of {self._program.name}"):
-                known = (
-                    {usage.host.id: usage.host for usage in controller.hosts()}
-                    if controller
-                    else {}
-                )
-                listing = Listing(text, known)
+                known = controller.hosts() if controller else []
+                listing = Listing(text, {usage.host.id: usage.host for usage in known})
                 if controller:
                     await _sync(controller, listing, began)
         except (NoResult, InputError) as error:
-            await self._tell([str(error)])
+            await self._show_faults([str(error)])
             return str(error)
-        await self._tell(listing.faults)
+        await self._show_faults(listing.faults)
         return listing
 
-    async def _tell(self, faults: list[str]) -> None:
-        """Log each change of the program's troubles, and show them in the status."""
-        if self._controller and (text := values.remark(values.some(faults))) != self._shown:
-            if text:
-                log.error("%s: %s", ALERT, text)
-            elif self._shown:
-                log.info("%s: it works again", ALERT)
-            await self._controller.alert(ALERT, text)
-            self._shown = text
+    async def _show_faults(self, faults: list[str]) -> None:
+        """Show the program's faults in the status, and log each change in them."""
+        if self._alerts is None:
+            return
+        text, last = values.remark(values.some(faults)), self._alerts.last(ALERT)
+        if text and text != last:
+            log.error("%s: %s", ALERT, text)
+        elif last and not text:
+            log.info("%s: it works again", ALERT)
+        await self._alerts.show(ALERT, text)
 
 
 async def _sync(controller: Controller, listing: Listing, began: float) -> None:
@@ -192,8 +190,8 @@ def _entries(given: object, what: str) -> list[tuple[str, _Entry]]:
 def _fields(kind: type[Host | VM], entry: _Entry, place: str) -> _Entry:
     with at(place):
         known = attrs.fields_dict(kind).keys() - {"groups"}
-        if strange := entry.keys() - known:
-            raise unknown("key", min(strange), sorted(known))
+        if unknown_keys := entry.keys() - known:
+            raise unknown("key", min(unknown_keys), sorted(known))
         if "resources" not in entry:
             raise InputError("the key 'resources' is missing")
         if isinstance(entry.get("cells"), list):

@@ -18,6 +18,8 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import IO, Any
 
+import attrs
+
 from vmplan import values
 from vmplan.drivers import process
 from vmplan.drivers.process import NoResult, Result, tail
@@ -25,6 +27,12 @@ from vmplan.drivers.supervisor import command as supervised
 from vmplan.drivers.threads import run_in_thread
 from vmplan.errors import ActionFailed, InputError
 from vmplan.formats.structure import unknown
+from vmplan.plan.action import Action, Operation
+
+ACCEPTED = 75
+"""The exit status by which a program says that the action goes on in the background."""
+INTERRUPTED = 124
+"""Statuses from here up come from timeout(1), ssh, or a shell whose child was killed."""
 
 _FIELDS = "id", "operation", "cause", "vm", "host", "source", "cluster", "epoch", "image"
 _PLACEHOLDER = re.compile(r"\{\{|\}\}|\{(\w[\w.-]*)\}")
@@ -104,7 +112,7 @@ class Program:
         return Result.read(result_file)
 
     async def output(self, timeout: float) -> str:
-        """Run a program that is for no action. Raises `NoResult` unless it succeeds."""
+        """Run a program without placeholders, and return its stdout. `NoResult` if it fails."""
         try:
             done = await process.run([self._path, *self._filled({})], "", self._folder, timeout)
         except NoResult as error:
@@ -143,6 +151,29 @@ class Program:
                     )
             filled += arguments
         return filled
+
+
+def message_for(action: Action) -> dict[str, Any]:
+    """The JSON that a program gets on stdin, which also fills its placeholders."""
+    vm = action.spec
+    message = {
+        "id": action.id,
+        "operation": action.operation,
+        "cause": action.cause,
+        "vm": action.vm,
+        "host": action.host,
+        "source": action.source,
+        "cluster": action.cluster,
+        "epoch": action.epoch,
+        "image": vm.image if vm else action.image,
+        "resources": dict(vm.resources) if vm else {},
+        "allocation": dict(action.allocation),
+        "data": action.data,
+        "spec": attrs.asdict(vm) if vm else None,
+    }
+    if action.operation is Operation.PREFETCH:
+        message["evict"] = list(action.evict)
+    return message
 
 
 def _check_shell_safe(placeholder: str, value: str) -> None:

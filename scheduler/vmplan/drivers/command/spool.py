@@ -17,7 +17,7 @@ from typing import IO
 from vmplan.plan.action import Action
 
 
-class Spool:
+class ResultSpool:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
 

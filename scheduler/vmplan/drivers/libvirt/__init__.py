@@ -2,9 +2,10 @@
 
 - `driver` hands each action to `deploy`, `start`, `shutdown`, `migration`, `reboot` or `resize`.
   `abort` stops an action, and `outcome` tells how one ended.
-- `discovery` polls the hosts, `inventory` turns the results into VMs, and `leftovers` removes
-  stale definitions. Both halves share one `DriverContext`, where `aliases` keeps them from
-  seeing one daemon as two hosts.
+- `discovery` polls the hosts, `missing` and `inventory` turn the results into VMs, and `leftovers`
+  removes stale definitions.
+- Actions and discovery share one `DriverContext`. For both, `aliases` keeps one daemon from being
+  seen as two hosts, and `split_brain` keeps one domain from running twice.
 - `definitions`, `storage`, `images` and `hotplug` parse libvirt's XML, and `mobility` decides from
   that which hosts a domain can move to. `sizing` rewrites it for a new size.
 - `cells` finds a host's NUMA cells, and `pins` reads where a domain is bound. `binding` and

@@ -20,11 +20,11 @@ from vmplan.drivers.libvirt.stored import StoredDomain
 from vmplan.plan.action import Action, Operation
 
 _POLL = 0.1
-"""Seconds between looks at a call that is open, but cannot be stopped yet."""
+"""Seconds between checks of a call that is open, but cannot be stopped yet."""
 _PREPARING = 2.0
 """Seconds after which a migration that has copied nothing is cancelled all the same."""
 _SWITCHING = 10.0
-"""And one whose guest is paused for the switchover, which then mostly ends by itself."""
+"""Seconds after which a migration is cancelled in its switchover. Most end by themselves first."""
 _STUCK = 3.0
 """Seconds after a cancellation at which a job that is still open counts as stuck."""
 
@@ -45,10 +45,11 @@ async def stop(context: DriverContext, action: Action) -> None:
 
 
 async def _stop_migration(context: DriverContext, action: Action) -> None:
-    """A job may never end if it is cancelled just as its guest pauses for the switchover.
+    """Cancel a live migration, and wait for its job to end.
 
-    A small guest does that as soon as its copying begins. So a stage is cancelled only once it has
-    lasted, and a job that is stuck all the same is ended by another call.
+    A job may never end if it is cancelled just as its guest pauses for the switchover, which a
+    small guest does as soon as its copying begins. So the job is cancelled only after some time in
+    one stage. If it hangs even so, `end_cancelled_migration` frees it.
     """
     assert action.source is not None
     source, ours = context.client(action.source), bool(context.open_calls(action))
@@ -61,8 +62,7 @@ async def _stop_migration(context: DriverContext, action: Action) -> None:
             if stage != (domain.phase, copying):
                 stage, since = (domain.phase, copying), now
             stuck = cancelled_at is not None and now > cancelled_at + _STUCK
-            patience = _POLL if copying else _PREPARING
-            settled = now >= since + (_SWITCHING if domain.phase is Phase.MOVING else patience)
+            settled = now >= since + _cancel_delay(domain.phase, copying=copying)
             if stuck and not await _may_be_arriving(context, action):
                 await context.change(action, source, calls.end_cancelled_migration, action.vm)
             elif settled and (ours or await _may_be_arriving(context, action)):
@@ -79,8 +79,14 @@ async def _stop_migration(context: DriverContext, action: Action) -> None:
             await DomainMigration(context, action).clear_target(info, domain)
 
 
+def _cancel_delay(phase: Phase, *, copying: bool) -> float:
+    if phase is Phase.MOVING:
+        return _SWITCHING
+    return _POLL if copying else _PREPARING
+
+
 async def _may_be_arriving(context: DriverContext, action: Action) -> bool:
-    """False while the domain's migration may be someone else's, to another host."""
+    """Whether the target may be receiving the domain. If not, the job may be someone else's."""
     try:
         arriving = await context.client(action.host).query(reading.find, action.vm)
     except HostError:

@@ -19,7 +19,7 @@ from vmplan.errors import ActionFailed, InputError
 from vmplan.plan.action import Action
 
 _OWN_CELLS = "own-cells"
-"""An attribute of the mark: vmplan split the guest, whose definition had so many NUMA cells."""
+"""An attribute of the mark: vmplan split the guest, whose definition had this many cells."""
 _PINS = {
     ".": ["numatune"],
     "cputune": ["vcpupin", "emulatorpin", "iothreadpin"],
@@ -29,7 +29,7 @@ _PINS = {
 
 @attrs.frozen
 class Binding:
-    """What one action is to make of its domain's pins."""
+    """The host's cells to which one action binds its domain. With none, it only unbinds."""
 
     numbers: tuple[int, ...] = ()
     cells: Sequence[Cell] = ()
@@ -38,7 +38,7 @@ class Binding:
 
     @classmethod
     def of(cls, action: Action, host_cells: Sequence[Cell]) -> "Binding":
-        """A VM without `cells` may have an allocation too: that is where its own pins put it."""
+        """The action's binding. A VM without `cells` keeps its own pins, despite an allocation."""
         if action.spec is not None and action.spec.cells is None:
             return cls()
         numbers = tuple(sorted(action.allocation.get(CELLS, ())))
@@ -62,7 +62,7 @@ class Binding:
         return definitions.parse(tostring(domain, "unicode"))
 
     def apply(self, definition: Definition) -> Definition:
-        """For a domain's next start. Raises `InputError` if it cannot be split over the cells."""
+        """Bind a definition for its next start. Raises `InputError` if it cannot be split."""
         definition = self.clear(definition)
         if not self.cells:
             return definition
@@ -74,7 +74,7 @@ class Binding:
         return definitions.parse(tostring(domain, "unicode"))
 
     def apply_live(self, running: Definition) -> Definition:
-        """For the target of a live migration, where the guest must see the same hardware.
+        """Bind a domain for a live migration's target, where the guest must see the same hardware.
 
         A guest that was not started with as many cells is interleaved over them instead. Even
         adding a <memnode> would change how older machine types lay out their memory.

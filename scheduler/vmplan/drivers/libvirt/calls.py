@@ -13,7 +13,7 @@ import libvirt_qemu
 
 from vmplan.drivers.libvirt import definitions, sizing
 from vmplan.drivers.libvirt.error_codes import GONE, NO_FLAG, WRONG_STATE, ignoring
-from vmplan.drivers.libvirt.observation import Domain, Extra, Phase, Reboot
+from vmplan.drivers.libvirt.observation import Domain, Extra, Phase, RebootStage
 from vmplan.drivers.libvirt.reading import (
     AFFECT_LIVE,
     DEFINITION,
@@ -40,7 +40,7 @@ _RESUMED = libvirt.VIR_DOMAIN_RUNNING, libvirt.VIR_DOMAIN_RUNNING_UNPAUSED
 _GO_ON_CANCELLING = '{"execute": "migrate-continue", "arguments": {"state": "cancelling"}}'
 _REBOOT_NOTE = "urn:vmplan:reboot"
 _OWN_MARKER = f"{MARKER}{uuids.uuid4().hex[:8]}-"
-"""How the names of the domains of `shows_marker` begin: of any process, and of this one."""
+"""The name prefix of the marker domains that this process defines."""
 
 
 def shows_marker(connection: Any, find_there: Callable[[str], Domain | None]) -> bool:
@@ -56,7 +56,7 @@ def shows_marker(connection: Any, find_there: Callable[[str], Domain | None]) ->
     try:
         return find_there(name) is not None
     finally:
-        marker.undefine()  # If it is gone already this raises, and the look counts for nothing.
+        marker.undefine()  # This raises if the marker vanished early, which voids the result.
 
 
 def create(connection: Any, name: str, xml: str, running_xml: str) -> None:
@@ -104,23 +104,23 @@ def take_step(connection: Any, name: str, step: sizing.Step) -> None:
 
 def reboot(connection: Any, name: str, action_id: int) -> bool:
     """Note a reboot on the domain, and ask the guest for it. Returns whether it is over already."""
-    note_reboot(connection, name, action_id, Reboot.ASKED)
+    note_reboot(connection, name, action_id, RebootStage.ASKED)
     connection.lookupByName(name).reboot()
     return bool(connection.getType() == "TEST")  # libvirt's mock has no guest, and sends no event.
 
 
-def note_reboot(connection: Any, name: str, action_id: int, stage: Reboot) -> None:
-    """The note is on the running domain alone, so its definition does not change."""
+def note_reboot(connection: Any, name: str, action_id: int, stage: RebootStage) -> None:
+    """Record a reboot's stage in the running domain's metadata. The definition does not change."""
     note = f"<reboot><action>{action_id}</action><stage>{stage}</stage></reboot>"
     connection.lookupByName(name).setMetadata(NOTE, note, "vmplan", _REBOOT_NOTE, AFFECT_LIVE)
 
 
-def reboot_stage(connection: Any, name: str, action_id: int) -> Reboot | None:
+def reboot_stage(connection: Any, name: str, action_id: int) -> RebootStage | None:
     with ignoring(libvirt.VIR_ERR_NO_DOMAIN_METADATA):
         text = connection.lookupByName(name).metadata(NOTE, _REBOOT_NOTE, AFFECT_LIVE)
         note = xml_format.document(text, "reboot")
         if xml_format.text(note, "action") == str(action_id):
-            return Reboot(xml_format.text(note, "stage"))
+            return RebootStage(xml_format.text(note, "stage"))
     return None
 
 
@@ -138,7 +138,7 @@ def start(connection: Any, name: str) -> None:
 
 
 def pause_duplicate(connection: Any, name: str) -> None:
-    """libvirt does not say who has paused a guest, so this is noted on the running domain."""
+    """Pause a guest, and note that in its metadata, since libvirt does not say who paused one."""
     handle = connection.lookupByName(name)
     handle.suspend()
     with contextlib.suppress(libvirt.libvirtError):
@@ -236,7 +236,7 @@ def abort_migration(connection: Any, name: str, phase: Phase) -> None:
 
 
 def end_cancelled_migration(connection: Any, name: str) -> None:
-    """Free a migration that was cancelled at its switchover, where two things can wait for ever.
+    """Free a migration that hangs after a cancel at its switchover, in QEMU or in libvirt.
 
     Either way, libvirt then ends the job and the guest runs on.
     """

@@ -21,7 +21,7 @@ from vmplan.formats import xml
 MAX_CAPABILITIES = 2**24
 
 
-class Node(NamedTuple):
+class HostNode(NamedTuple):
     id: int
     cpus: frozenset[int]
     memory: int
@@ -29,9 +29,12 @@ class Node(NamedTuple):
 
 @attrs.frozen(kw_only=True)
 class CellSettings:
+    """One entry of a host's `cells`."""
+
     node: int
+    """The ID of the NUMA node that has the cell's CPUs and memory."""
     cpus: str | None = None
-    """Some of the node's CPUs, in libvirt's notation. None is all of them."""
+    """Some of the node's CPUs, in libvirt's notation, such as `"0-7,^3"`. By default, all."""
     resources: dict[str, float] = attrs.Factory(dict)
     """These add to, or override, its share of the host's `cpu` and `memory`."""
 
@@ -51,21 +54,21 @@ class Cell:
     """Its fraction of the host's `cpu` and `memory`."""
 
     def amounts(self, resources: Mapping[str, float]) -> dict[str, float]:
-        """Rounded down, so that a host's cells never add up to more than the host."""
+        """The cell's share of `resources`, rounded down so that cells never exceed their host."""
         return {
             name: plain(math.floor(round(resources[name] * share * SCALE, 3)))
             for name, share in self.shares.items()
         }
 
 
-def read_nodes(capabilities: str) -> tuple[Node, ...]:
+def read_nodes(capabilities: str) -> tuple[HostNode, ...]:
     """A host's NUMA nodes, from its capabilities XML."""
     root, nodes = xml.document(capabilities, "capabilities", limit=MAX_CAPABILITIES), []
     for cell in root.iterfind("host/topology/cells/cell"):
         [number, *_] = read_set(cell.get("id", ""))
         ids = [cpu.get("id", "") for cpu in cell.iterfind("cpus/cpu")]
         memory = sum(bytes_of(each, each.text) for each in cell.iterfind("memory"))
-        nodes.append(Node(number, read_set(",".join(ids)) if ids else frozenset(), memory))
+        nodes.append(HostNode(number, read_set(",".join(ids)) if ids else frozenset(), memory))
     return tuple(sorted(nodes, key=lambda node: node.id))
 
 
@@ -77,8 +80,8 @@ def check_cells(given: Sequence[CellSettings]) -> None:
                 raise InputError(f"cells[{index}] shares CPUs with cells[{earlier}]")
 
 
-def cells_of(nodes: Sequence[Node], given: Sequence[CellSettings] | None) -> tuple[Cell, ...]:
-    """Cells of one node divide its memory in proportion to their CPUs."""
+def cells_of(nodes: Sequence[HostNode], given: Sequence[CellSettings] | None) -> tuple[Cell, ...]:
+    """A host's cells. Those of one node divide its memory in proportion to their CPUs."""
     usable = {node.id: node for node in nodes if node.cpus and node.memory}
     if given is None:
         given = [CellSettings(node=number) for number in usable][:MAX_CELLS]

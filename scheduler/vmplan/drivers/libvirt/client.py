@@ -43,7 +43,7 @@ _EVENTS = (
     libvirt.VIR_DOMAIN_EVENT_ID_TRAY_CHANGE,
     libvirt.VIR_DOMAIN_EVENT_ID_BLOCK_JOB_2,
 )
-_LASTING = (
+_PERMANENT = (
     libvirt.VIR_ERR_ARGUMENT_UNSUPPORTED,
     libvirt.VIR_ERR_CONFIG_UNSUPPORTED,
     libvirt.VIR_ERR_CPU_INCOMPATIBLE,
@@ -72,15 +72,15 @@ class Invalid(Refused):
     """The daemon rejected a definition, as every other host would."""
 
 
-class Lasting(Refused):
+class PermanentRefusal(Refused):
     """The same call would be refused again."""
 
 
-class Unsafe(Lasting):
+class Unsafe(PermanentRefusal):
     """The source would refuse this migration to any host."""
 
 
-class Start(NamedTuple):
+class StartCall(NamedTuple):
     """A call that starts a domain on a host, or migrates one to it."""
 
     uuid: str
@@ -98,16 +98,16 @@ class HostClient:
         """Why the latest poll failed, if it did."""
         self.identity: Identity | None = None
         """What `identify` last found."""
-        self.vet: Callable[[HostClient], Awaitable[None]] | None = None
+        self.check_alias: Callable[[HostClient], Awaitable[None]] | None = None
         """Raises `Unreachable` if the daemon that the connection reaches is another entry's."""
-        self.started: dict[str, Start] = {}
+        self.started: dict[str, StartCall] = {}
         """By domain name, the starts that no later poll has covered yet."""
         self.wanted: Collection[str] = ()
         """The volume locations that each poll checks."""
         self.changed = asyncio.Event()
         """Set when libvirt sends an event for a domain. Not every change has an event."""
         self.rebooted: set[str] = set()
-        """The domains whose reboot libvirt has announced. It tells of one in no other way."""
+        """The domains whose reboot libvirt has announced. Only an event shows a reboot."""
         self._loop = asyncio.get_running_loop()
         self._callbacks: list[int] = []
         self.timeout = timeout
@@ -125,11 +125,11 @@ class HostClient:
 
     async def query(self, call: Callable[..., T], *arguments: object) -> T:
         """Make a quick call, within the timeout. A late result is discarded."""
-        if self.vet and self.identity:
-            await self.vet(self)
+        if self.check_alias and self.identity:
+            await self.check_alias(self)
         answer = await self._ask(call, *arguments)
-        if self.vet:  # The call may have connected anew.
-            await self.vet(self)
+        if self.check_alias:  # The call may have connected anew.
+            await self.check_alias(self)
         return answer
 
     async def identify(self) -> Identity:
@@ -156,20 +156,20 @@ class HostClient:
         raise Unreachable(f"{self.id}: no answer in {self.timeout:g}s")
 
     def send(self, call: Callable[..., T], *arguments: object) -> asyncio.Future[T]:
-        """Start a call that has no timeout."""
+        """StartCall a call that has no timeout."""
         return run_in_thread(self.call, call, *arguments)
 
     async def answers(self) -> bool:
         """Whether the daemon takes a new connection. The usual one may hang from an old fault."""
 
-        def knock() -> bool:
+        def connect() -> bool:
             try:
                 libvirt.open(self.settings.uri).close()
             except libvirt.libvirtError:
                 return False
             return True
 
-        answer = run_in_thread(knock)
+        answer = run_in_thread(connect)
         await asyncio.wait([answer], timeout=self.timeout)
         return answer.done() and answer.result()
 
@@ -208,12 +208,12 @@ class HostClient:
         run_in_thread(self._disconnect)
 
     def call(self, call: Callable[..., T], *arguments: object) -> T:
-        """This blocks, so it is only for a thread."""
+        """Make a call, connecting first if need be. It blocks, so must run on a thread."""
         connection = None
         try:
             connection = self._connect()
             if call in calls.SLOW:
-                connection = self._second(connection)
+                connection = self._extra_connection(connection)
             return call(connection, *arguments)
         except libvirt.libvirtError as error:
             why = values.remark(f"{self.id}: {cause_first(str(error))}")
@@ -238,7 +238,7 @@ class HostClient:
                         self._callbacks.append(callback)
             return self._connection
 
-    def _second(self, first: Any) -> Any:
+    def _extra_connection(self, first: Any) -> Any:
         """A new connection to the same daemon, or else the first. It closes when it is dropped."""
         if first.getType() == "TEST":  # Each connection to libvirt's mock is another host.
             return first
@@ -273,12 +273,12 @@ def _error_type(code: int, origin: int) -> type[Refused]:
         return Invalid
     if code == libvirt.VIR_ERR_MIGRATE_UNSAFE:
         return Unsafe
-    return Lasting if code in _LASTING else Refused
+    return PermanentRefusal if code in _PERMANENT else Refused
 
 
 @functools.cache
 def prepare_library() -> None:
-    """Start libvirt's event loop, once per process. It sends pings and detects hang-ups."""
+    """StartCall libvirt's event loop, once per process. It sends pings and detects hang-ups."""
 
     def run_events() -> None:
         while True:

@@ -14,7 +14,7 @@ from vmplan.cluster.facts import Facts
 from vmplan.drivers.libvirt import calls, split_brain
 from vmplan.drivers.libvirt.aliases import Aliases
 from vmplan.drivers.libvirt.archive import Archive
-from vmplan.drivers.libvirt.client import HostClient, HostError, Refused, Start
+from vmplan.drivers.libvirt.client import HostClient, HostError, Refused, StartCall
 from vmplan.drivers.libvirt.mobility import Mobility
 from vmplan.drivers.libvirt.observation import Domain, HostInfo
 from vmplan.drivers.libvirt.old_copies import OldCopies
@@ -46,7 +46,7 @@ class DriverContext:
         self.clearing: set[str] = set()
         """The VMs that have a leftover being undefined right now."""
         self._starting: dict[str, Action] = {}
-        """By UUID, since two VMs' files may give the same UUID and be deployed concurrently."""
+        """The actions that are starting a domain, by its UUID: two VMs' files may give the same."""
         self._working: Counter[int] = Counter()
         """The open calls of `apply` and `abort`, by action ID."""
         self._aborted: set[int] = set()
@@ -76,7 +76,7 @@ class DriverContext:
         return action.id in self._aborted
 
     def check_aborted(self, action: Action) -> None:
-        """Call this just before a change that cannot be taken back, with no await in between."""
+        """Fail an aborted action. Call it before an irreversible change, with no await between."""
         if self.is_aborted(action):
             raise ActionFailed("it was stopped, and the domain is as it was", blame="nobody")
 
@@ -135,7 +135,7 @@ class DriverContext:
             await self.controller.record_facts({action.vm: facts})
 
     def mobility(self, fresh: Mapping[str, HostInfo]) -> Mobility:
-        """Based on each host's last poll, or on the `fresh` one where given."""
+        """Where domains can move, by each host's last poll or by the `fresh` one where given."""
         last = {host: client.last for host, client in self.clients.items() if client.last}
         return Mobility(self.settings, {**last, **fresh}, self.old_copies.known)
 
@@ -149,7 +149,7 @@ class DriverContext:
             checks = (split_brain.conflict(each, action.vm, uuid, self._fenced) for each in others)
             if why := next(filter(None, await asyncio.gather(*checks)), None):
                 raise ActionFailed(why)
-            self.clients[action.host].started[action.vm] = Start(uuid)
+            self.clients[action.host].started[action.vm] = StartCall(uuid)
             try:
                 yield
             finally:
@@ -164,7 +164,7 @@ class DriverContext:
                 change.add_done_callback(lambda _: self._note_return(action, uuid))
                 return
         now = asyncio.get_running_loop().time()
-        self.clients[action.host].started[action.vm] = Start(uuid, now)
+        self.clients[action.host].started[action.vm] = StartCall(uuid, now)
 
     async def change(
         self, action: Action, client: HostClient, call: Callable[..., T], *arguments: object
@@ -200,8 +200,8 @@ def before_any_change() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def for_good() -> Iterator[None]:
-    """As `before_any_change`, for faults of the VM's own that no host and no retry can mend."""
+def without_retry() -> Iterator[None]:
+    """Turn an `InputError` into an `ActionFailed` that blames the VM, and is not retried."""
     try:
         yield
     except InputError as error:

@@ -19,7 +19,8 @@ from vmplan.formats import xml
 from vmplan.formats.document import read_text
 from vmplan.plan.action import Action
 
-MAX_BYTES = 2**20
+MIB = 2**20
+MAX_BYTES = MIB
 
 _NAMESPACE = uuid.UUID("6f1d3c0e-5b7a-4c58-9d52-0a8e4b7c21f3")
 """A domain's UUID is derived from this and the VM's ID, so this value must never change."""
@@ -34,8 +35,9 @@ class Definition:
     def __init__(self, text: str, domain: Element) -> None:
         """`domain` is `text` as a tree."""
         self.xml = text
-        self.resources = {"cpu": _cpus(domain), "memory": -(-_memory(domain) // 2**20)}
-        self._memory_rounded_down = _memory(domain) // 2**20
+        cpus, memory = _cpus(domain), _memory(domain)
+        self.resources = {"cpu": cpus, "memory": -(-memory // MIB)}
+        self._memory_rounded_down = memory // MIB
         self.uuid = _uuid(domain)
         self.parts = parts_of(domain)
         self.devices = hotplug.identities(domain)
@@ -50,8 +52,8 @@ class Definition:
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Definition) and other.xml == self.xml
 
-    def meant_by(self, asked: Mapping[str, float]) -> Mapping[str, float]:
-        """A size that is asked for, in the terms of `resources`.
+    def matching_size(self, asked: Mapping[str, float]) -> Mapping[str, float]:
+        """A requested size, with its memory rounded as in `resources` if they differ only by that.
 
         A size such as 16GB is no whole number of MiB. vmplan rounds it down, and libvirt up.
         """
@@ -60,7 +62,7 @@ class Definition:
         return asked
 
     def tree(self) -> Element:
-        """A copy to edit."""
+        """The definition as a new tree, which may be edited."""
         return xml.document(self.xml, "domain", limit=MAX_BYTES)
 
     def with_devices(self, plugged: Collection[str]) -> "Definition":
@@ -103,7 +105,7 @@ def complete(text: str, vm: str) -> Definition:
 
 
 def empty(name: str, capabilities: Element) -> str:
-    """The least definition that a host with these capabilities accepts."""
+    """The smallest definition that a host with these capabilities accepts."""
     for guest in capabilities.iterfind("guest"):
         if (arch := guest.find("arch")) is not None and (kind := arch.find("domain")) is not None:
             domain = Element("domain", type=kind.get("type", ""))

@@ -8,7 +8,7 @@ from vmplan.cluster.facts import Facts
 from vmplan.drivers.libvirt import calls, definitions
 from vmplan.drivers.libvirt.binding import Binding
 from vmplan.drivers.libvirt.client import Refused
-from vmplan.drivers.libvirt.context import DriverContext, before_any_change, for_good
+from vmplan.drivers.libvirt.context import DriverContext, before_any_change, without_retry
 from vmplan.drivers.libvirt.definitions import Definition
 from vmplan.drivers.libvirt.mobility import obstacle
 from vmplan.drivers.libvirt.observation import Domain, HostInfo
@@ -34,7 +34,7 @@ class DomainDeploy:
                 definition = await self._first_definition(existing)
             else:
                 definition = await self._last_definition(stored, info)
-            with for_good():
+            with without_retry():
                 definition = Binding.of(action, info.cells).apply(definition)
             running = definition.with_devices(stored.plugged if stored else ())
             await self._record_size(definition)
@@ -52,9 +52,9 @@ class DomainDeploy:
     async def _first_definition(self, existing: Domain | None) -> Definition:
         """The definition of a VM that has never run. Fails if it is larger than its request."""
         action = self._action
-        with for_good():
+        with without_retry():
             definition, origin = await run_in_thread(definitions.find, self._domains, action)
-            size = definition.meant_by(action.spec.resources if action.spec else {})
+            size = definition.matching_size(action.spec.resources if action.spec else {})
             for name, asked in size.items():
                 if (has := definition.resources.get(name, 0)) > asked:
                     raise InputError(

@@ -12,19 +12,21 @@ from collections.abc import Mapping
 import anyio
 import attrs
 
-from vmplan.cluster.facts import Facts, Unmanaged
+from vmplan.cluster.facts import Facts
 from vmplan.cluster.host import Host
 from vmplan.cluster.record import VMState
 from vmplan.cluster.vm import VM
-from vmplan.drivers.libvirt import calls, reading
+from vmplan.drivers.alerts import AlertCache
+from vmplan.drivers.libvirt import split_brain
 from vmplan.drivers.libvirt.aliases import Alias
 from vmplan.drivers.libvirt.archive import autostart_mark
-from vmplan.drivers.libvirt.client import HostClient, HostError
+from vmplan.drivers.libvirt.client import HostClient
 from vmplan.drivers.libvirt.context import DriverContext
 from vmplan.drivers.libvirt.inventory import DomainInventory, KnownState
 from vmplan.drivers.libvirt.leftovers import Leftovers
+from vmplan.drivers.libvirt.missing import MissingDomains
 from vmplan.drivers.libvirt.mobility import Mobility
-from vmplan.drivers.libvirt.observation import Domain, HostInfo, Phase
+from vmplan.drivers.libvirt.observation import HostInfo
 from vmplan.drivers.libvirt.stored import StoredDomain
 from vmplan.drivers.threads import run_in_thread
 from vmplan.errors import InputError
@@ -38,7 +40,6 @@ _MIN_PAUSE = 0.5
 """The fewest seconds between two polls of a host, and between two syncs."""
 _YIELD_EVERY = 100
 """Yield to the event loop after this many domains."""
-_HINT = "`virsh destroy` cuts the power of"
 
 
 class Discovery:
@@ -51,16 +52,11 @@ class Discovery:
         self._synced = asyncio.Event()
         self._to_clear: asyncio.Queue[tuple[DomainInventory, KnownState]] = asyncio.Queue(1)
         """The latest inventory whose leftovers have not been cleared yet."""
-        self._reported: dict[str, HostInfo] = {}
-        """Each host's domains as last reported to the controller."""
-        self._missing_since: dict[tuple[str, str], float] = {}
-        """When each (host, domain) first went missing, until all hosts have been polled since."""
-        self._were_down: set[str] = set()
-        """The hosts that are down, or are back and have a domain in `_missing_since`."""
-        self._alerts: dict[str, str | None] = {}
+        self._missing = MissingDomains()
+        self._alerts = AlertCache(controller)
 
     async def run(self) -> None:
-        """A reload cancels this, and calls it again."""
+        """Poll and sync until cancelled. A reload cancels this, and calls it again."""
         self._clients, self._settings = self._context.clients, self._context.settings
         self._to_clear = asyncio.Queue(1)
         async with anyio.create_task_group() as tasks:
@@ -103,16 +99,16 @@ class Discovery:
         infos = {host: c.last for host, c in clients.items() if c.last and not c.poll_error}
         oldest = min((info.began for info in infos.values()), default=now)
         aside = dict(self._context.aliases.aside)
-        emptied = self._to_empty(aside, infos)
+        emptied = self._aliases_to_empty(aside, infos)
         known = self._known_state({host: aside[host].of for host in emptied})
-        padded = self._with_recently_missing(infos, known, oldest, now)
+        padded = self._missing.added_back(infos, known, oldest, now)
         inventory = DomainInventory(padded, known, self._settings)
         down = {
             host: client.poll_error or "it has not answered yet"
             for host, client in clients.items()
             if not (host in infos or host in emptied or host in known.decommissioned)
         }
-        self._doubt_the_missing(inventory, down)
+        self._missing.mark_unconfirmed(inventory, down)
         mobility = self._context.mobility({})
         self._watch_copy_targets(inventory, mobility)
         facts = await self._facts(inventory, known, mobility)
@@ -137,27 +133,30 @@ class Discovery:
             self._changed.set()  # Facts depend on what the controller knows, so sync again.
         errors = [clients[host].poll_error for host in down if host not in aside]
         await self._alert("libvirt", [f"cannot reach {each}" for each in errors if each])
-        await self._alert("libvirt hosts", [_set_aside(*each) for each in sorted(aside.items())])
-        await self._alert("libvirt cells", _missing_cells(infos))
+        await self._alert("libvirt hosts", [_alias_alert(*each) for each in sorted(aside.items())])
+        await self._alert("libvirt cells", _empty_cell_alerts(infos))
         if self._to_clear.full():
             self._to_clear.get_nowait()
         self._to_clear.put_nowait((inventory, known))
-        warnings = [await self._pause_duplicates(copies, known) for copies in inventory.copies]
+        warnings = [
+            await split_brain.pause_duplicates(copies, known.vm_hosts, clients)
+            for copies in inventory.copies
+        ]
         await self._alert("libvirt domains", list(filter(None, warnings)))
 
     def _stored_domains(self) -> dict[str, StoredDomain | None]:
         return {vm: StoredDomain.of(self._controller.facts(vm)) for vm in self._controller.vms()}
 
-    def _to_empty(
+    def _aliases_to_empty(
         self, aside: Mapping[str, Alias], infos: Mapping[str, HostInfo]
     ) -> dict[str, Host]:
-        """The aliases on which the books have guests of the entry that is kept.
+        """The aliases under which the controller still has guests of the entry that is kept.
 
-        These are listed as empty, so that the guests are booked on that entry alone.
+        They are reported as empty, so that the guests count on the kept entry alone.
         """
         found = {}
         for host, alias in aside.items():
-            with contextlib.suppress(InputError):  # It never got into the books.
+            with contextlib.suppress(InputError):  # The controller never had this host.
                 usage = self._controller.host(host)
                 if alias.owns_nothing and alias.of in infos and (usage.vms or usage.unmanaged):
                     found[host] = usage.host
@@ -260,87 +259,22 @@ class Discovery:
         if lent:
             await old_copies.change(lent)
 
-    def _with_recently_missing(
-        self, infos: Mapping[str, HostInfo], known: KnownState, oldest: float, now: float
-    ) -> dict[str, HostInfo]:
-        """The poll results, with known VMs that have only just vanished added back.
-
-        A domain that was migrated by hand can be missing from the polls of both its hosts, and
-        forgetting the VM would lose its rules. It counts as gone once every host has been polled
-        since.
-        """
-        present = {name for info in infos.values() for name in info.domains}
-        missed, self._missing_since = self._missing_since, {}
-        for host, info in infos.items():
-            kept = {}
-            for name, domain in self._reported.get(host, info).domains.items():
-                since = missed.get((host, name), now)
-                if name not in present and since >= oldest and known.vm_hosts.get(name) == host:
-                    kept[name], self._missing_since[host, name] = domain, since
-            self._reported[host] = attrs.evolve(info, domains={**info.domains, **kept})
-        return {host: self._reported[host] for host in infos}
-
-    def _doubt_the_missing(self, inventory: DomainInventory, down: Mapping[str, str]) -> None:
-        """A domain that was added back is kept, but must not seem to have survived a crash."""
-        doubted = [(host, vm) for host, vm in self._missing_since if host in self._were_down]
-        self._were_down = {*down, *(host for host, _ in doubted)}
-        for host, name in doubted:
-            running = inventory.running.get(host, [])
-            for vm in [vm for vm in running if vm.id == name]:
-                running.remove(vm)
-                inventory.unmanaged[host].append(Unmanaged(name, {}, reason="it has just vanished"))
-
-    async def _pause_duplicates(self, copies: Mapping[str, Domain], known: KnownState) -> str:
-        """Pause any copy of a domain that runs besides the known copy. Returns a warning."""
-        copies = {h: d for h, d in copies.items() if d.active and d.phase is not Phase.MOVING}
-        if len(copies) < 2:
-            return ""
-        homes = [host for host, domain in copies.items() if known.vm_hosts.get(domain.name) == host]
-        home = homes[0] if len(homes) == 1 else next(iter(copies))
-        name, uuid = copies[home].name, copies[home].uuid
-        warnings = []
-        for host in sorted(copies.keys() - {home}):
-            # Polls are not simultaneous, so a migrating domain can show as running on both hosts.
-            # It really runs twice only if it runs at home both before and after it is seen here.
-            try:
-                first, stray, again = [
-                    await self._clients[each].query(reading.find, name, uuid)
-                    for each in (home, host, home)
-                ]
-                if not (first and again and first.phase is again.phase is Phase.RUNNING):
-                    continue
-                if stray is None or stray.phase not in (Phase.RUNNING, Phase.PAUSED):
-                    continue
-                if len(homes) != 1:
-                    warnings.append(f"{name} runs on both {home} and {host}; {_HINT} one copy")
-                    continue
-                if stray.phase is Phase.RUNNING:
-                    await self._clients[host].query(calls.pause_duplicate, stray.name)
-            except HostError as error:
-                warnings.append(f"{name} may run on both {home} and {host}: {error}")
-            else:
-                warnings.append(
-                    f"{name} runs on {home}, so its copy on {host} is paused; {_HINT} it"
-                )
-        return "; ".join(warnings)
-
     async def _alert(self, source: str, lines: list[str]) -> None:
-        text = "; ".join(lines) or None
-        if source not in self._alerts or self._alerts[source] != text:
-            if text and source != "libvirt":
-                log.error("%s", text)
-            await self._controller.alert(source, text)
-            self._alerts[source] = text
+        text = "; ".join(lines)
+        # `_keep_polling` has logged an unreachable host already.
+        if text and source != "libvirt" and text != self._alerts.last(source):
+            log.error("%s", text)
+        await self._alerts.show(source, text)
 
 
-def _set_aside(host: str, alias: Alias) -> str:
+def _alias_alert(host: str, alias: Alias) -> str:
     advice = "correct its uri" + (", or remove it from the settings" if alias.owns_nothing else "")
     if not alias.proven:
         advice = f"if it is another host and {alias.of} is off, `vmplan fence {alias.of}`"
     return f"{host} is set aside, since {alias.why}; {advice}"
 
 
-def _missing_cells(infos: Mapping[str, HostInfo]) -> list[str]:
+def _empty_cell_alerts(infos: Mapping[str, HostInfo]) -> list[str]:
     return [
         f"cells[{index}] of {host} holds nothing: node {cell.node} has no memory, or no such CPUs"
         for host, info in infos.items()

@@ -8,7 +8,7 @@ state will be there.
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Mapping
 from pathlib import Path
 from typing import Self, assert_never
 
@@ -17,12 +17,12 @@ import anyio
 from vmplan.drivers.fencing import Fencing
 from vmplan.drivers.libvirt import abort, reading
 from vmplan.drivers.libvirt.archive import Archive
-from vmplan.drivers.libvirt.client import HostClient, HostError, Invalid, Lasting, Refused
+from vmplan.drivers.libvirt.client import HostClient, HostError, Invalid, PermanentRefusal, Refused
 from vmplan.drivers.libvirt.context import DriverContext, before_any_change
 from vmplan.drivers.libvirt.deploy import DomainDeploy
 from vmplan.drivers.libvirt.discovery import Discovery
 from vmplan.drivers.libvirt.migration import DomainMigration
-from vmplan.drivers.libvirt.observation import Domain, HostInfo, Reboot
+from vmplan.drivers.libvirt.observation import Domain, HostInfo, RebootStage
 from vmplan.drivers.libvirt.outcome import check_uuid, migration_outcome, outcome
 from vmplan.drivers.libvirt.reboot import DomainReboot
 from vmplan.drivers.libvirt.reload import HostChanges
@@ -32,7 +32,7 @@ from vmplan.drivers.libvirt.shutdown import DomainShutdown
 from vmplan.drivers.libvirt.start import DomainResume
 from vmplan.drivers.libvirt.stored import StoredDomain
 from vmplan.drivers.reloading import DriverChange, Polling
-from vmplan.errors import ActionFailed, Culprit, InputError
+from vmplan.errors import ActionFailed, Culprit
 from vmplan.plan.action import BASIC_OPERATIONS, Action, Operation, Outcome
 from vmplan.runtime.controller import Controller
 
@@ -54,12 +54,14 @@ class LibvirtDriver:
         self._domains = domains
         self._polling = Polling()
 
+    @property
+    def fixed_settings(self) -> Mapping[str, object]:
+        return {"archive": self._context.archive.folder}
+
     @contextlib.asynccontextmanager
     async def reloading(self, fresh: Self) -> AsyncIterator[DriverChange]:
-        if fresh._context.archive.folder != self._context.archive.folder:
-            raise InputError("archive cannot change without a restart")
         hosts = HostChanges(self._context, fresh._context)
-        await hosts.look()
+        await hosts.prepare()
 
         def apply() -> None:
             hosts.apply()
@@ -87,20 +89,20 @@ class LibvirtDriver:
             return await self._apply(action)
 
     async def probe(self, action: Action) -> Outcome:
-        """While this process works on the action, only look: that work brings the result."""
+        """While this process still works on the action, leave its remaining steps to that work."""
         if action.is_fence:
             return await self._fencing.probe(action)
         context = self._context
         if context.busy(action):
             with contextlib.suppress(ActionFailed):
-                if await self._look(action) is Outcome.DONE:
+                if await self._find_outcome(action) is Outcome.DONE:
                     # Its call may hang although it took effect. Then the probe completes it.
                     with anyio.move_on_after(context.settings.timeout):
                         while context.busy(action):
                             await anyio.sleep(_BUSY_POLL)
-                    return await self._observe(action)
+                    return await self._settle(action)
             return Outcome.RUNNING
-        found = await self._observe(action)
+        found = await self._settle(action)
         return Outcome.RUNNING if found is Outcome.ABSENT and context.busy(action) else found
 
     async def abort(self, action: Action) -> None:
@@ -147,13 +149,15 @@ class LibvirtDriver:
             found = await self._outcome_so_far(action)
             if found is Outcome.ABSENT:
                 self._context.check_aborted(action)
-                blocked = isinstance(refusal, Lasting) and action.operation is Operation.MIGRATE
+                blocked = (
+                    isinstance(refusal, PermanentRefusal) and action.operation is Operation.MIGRATE
+                )
                 blame: Culprit = "vm" if blocked or isinstance(refusal, Invalid) else "host"
                 why = str(refusal)
                 if domain is not None and domain.definition is not None:
                     why = domain.definition.blanked(why)
-                hopeless = isinstance(refusal, Invalid) and action.operation is Operation.DEPLOY
-                raise ActionFailed(why, blame=blame, retry=not hopeless) from None
+                permanent = isinstance(refusal, Invalid) and action.operation is Operation.DEPLOY
+                raise ActionFailed(why, blame=blame, retry=not permanent) from None
             if found is Outcome.UNKNOWN:
                 raise
             return found
@@ -164,7 +168,7 @@ class LibvirtDriver:
         if action.operation is Operation.REBOOT:
             return await DomainReboot(self._context, action).run(info.domains.get(action.vm))
         if outcome(action, info.domains.get(action.vm)) is not Outcome.ABSENT:
-            return await self._observe(action)
+            return await self._settle(action)
         match operation := Operation(action.operation):
             case Operation.DEPLOY:
                 await DomainDeploy(self._context, action, self._domains).run(info)
@@ -185,10 +189,10 @@ class LibvirtDriver:
     async def _outcome_so_far(self, action: Action) -> Outcome:
         # A call that is still open may take effect right after the check, so it is not absent.
         open_call = bool(self._context.open_calls(action))
-        found = await self._observe(action)
+        found = await self._settle(action)
         return Outcome.RUNNING if open_call and found is Outcome.ABSENT else found
 
-    async def _look(self, action: Action) -> Outcome:
+    async def _find_outcome(self, action: Action) -> Outcome:
         """Find an action's outcome, and change nothing."""
         client = self._context.client(action.host)
         if action.source is None:
@@ -198,7 +202,7 @@ class LibvirtDriver:
                 domain = await client.query(reading.find, action.vm)
             check_uuid(action, client.id, domain)
             if action.operation is Operation.REBOOT:
-                return await DomainReboot(self._context, action).look(domain)
+                return await DomainReboot(self._context, action).find_outcome(domain)
             return outcome(action, domain)
         source_client = self._context.client(action.source)
         source = await _try_find(source_client, reading.find_with_job, action.vm)
@@ -206,9 +210,9 @@ class LibvirtDriver:
         check_uuid(action, client.id, target, source)
         return migration_outcome(action, source, target)
 
-    async def _observe(self, action: Action) -> Outcome:
+    async def _settle(self, action: Action) -> Outcome:
         """Find an action's outcome. If it took effect, also complete any unfinished steps."""
-        if (found := await self._look(action)) is not Outcome.DONE:
+        if (found := await self._find_outcome(action)) is not Outcome.DONE:
             return found
         stored = StoredDomain.of(action.facts)
         match operation := Operation(action.operation):
@@ -217,7 +221,7 @@ class LibvirtDriver:
             case Operation.DEPLOY | Operation.RESUME | Operation.RESIZE:
                 await self._context.finalize(action, stored)
             case Operation.REBOOT:
-                await DomainReboot(self._context, action).note(Reboot.DONE)
+                await DomainReboot(self._context, action).note(RebootStage.DONE)
             case Operation.POWEROFF:
                 await DomainShutdown(self._context, action).finish_power_off(stored)
             case Operation.TERMINATE:

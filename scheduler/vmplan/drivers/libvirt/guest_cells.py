@@ -7,22 +7,20 @@ cell to the even share that is booked on it.
 from xml.etree.ElementTree import Element, SubElement
 
 from vmplan.drivers.libvirt import sizing
-from vmplan.drivers.libvirt.definitions import bytes_of, child, whole_number
+from vmplan.drivers.libvirt.definitions import MIB, bytes_of, child, whole_number
 from vmplan.drivers.libvirt.pins import MAX_NUMBER, enabled_vcpus, read_set, write_set
 from vmplan.errors import InputError
 from vmplan.formats import xml
 
-_MIB = 2**20
-
 
 def of(domain: Element) -> list[Element]:
-    """In the order of their IDs."""
+    """The guest's <cell> elements, in the order of their IDs."""
     cells = domain.findall("cpu/numa/cell")
     return sorted(cells, key=lambda cell: whole_number(cell.get("id", "0"), "a cell's id"))
 
 
 def split(domain: Element, count: int, memory: int) -> None:
-    """Give a guest of `memory` MiB so many even cells, unless it has several of its own."""
+    """Give a guest of `memory` MiB `count` even cells, unless it has several of its own."""
     own, vcpus = of(domain), len(enabled_vcpus(domain))
     if vcpus < count:
         raise InputError(f"it asks for {count} cells, but has only {vcpus} vCPUs")
@@ -37,7 +35,8 @@ def split(domain: Element, count: int, memory: int) -> None:
             pages[:] = [page]
     page_size, plugged = sizing.page_size(domain), _plugged(domain, count)
     each, extra = divmod(memory // page_size, count)
-    shares = [(each + (n < extra)) * page_size - plugged[n] for n in range(count)]
+    page_counts = [each + 1] * extra + [each] * (count - extra)
+    shares = [page_counts[n] * page_size - plugged[n] for n in range(count)]
     shares[0] += memory % page_size
     if min(shares) < 1:
         raise InputError(f"its memory cannot be split evenly over {count} cells")
@@ -45,11 +44,10 @@ def split(domain: Element, count: int, memory: int) -> None:
     if most > MAX_NUMBER:
         raise InputError(f"it has {most:,} vCPUs; the limit is {MAX_NUMBER:,}")
     numa.clear()
-    # In turn and not in halves, so that spare vCPUs leave the cells even as they are plugged in.
-    turn = next((n for n in _groups(domain) if vcpus % (n * count) == 0), 0)
-    turn = turn or (threads if vcpus >= (threads := _groups(domain)[-1]) * count else 1)
+    # Round-robin and not in halves, so that the cells stay even as spare vCPUs are plugged in.
+    stride = _stride(domain, vcpus, count)
     for index, share in enumerate(shares):
-        cpus = write_set(number for number in range(most) if number // turn % count == index)
+        cpus = write_set(number for number in range(most) if number // stride % count == index)
         given = {"id": str(index), "cpus": cpus, "memory": str(share), "unit": "MiB"}
         SubElement(numa, "cell", (own[0].attrib if own else {}) | given)
 
@@ -76,9 +74,9 @@ def _check_even(domain: Element, cells: list[Element], count: int) -> None:
         raise InputError(f"it asks for {count} cells, but its <numa> has {len(cells)}")
     enabled, plugged = enabled_vcpus(domain), _plugged(domain, count)
     vcpus = [len(enabled & read_set(each)) if (each := c.get("cpus")) else 0 for c in cells]
-    sizes = [bytes_of(c, c.get("memory")) // _MIB + plugged[n] for n, c in enumerate(cells)]
+    sizes = [bytes_of(c, c.get("memory")) // MIB + plugged[n] for n, c in enumerate(cells)]
     # Cores and pages cannot be divided.
-    uneven_cpus = not min(vcpus) or max(vcpus) - min(vcpus) > _groups(domain)[-1]
+    uneven_cpus = not min(vcpus) or max(vcpus) - min(vcpus) > _socket_and_core(domain)[-1]
     if uneven_cpus or max(sizes) - min(sizes) > count * sizing.page_size(domain):
         raise InputError("the cells in its <numa> differ in size; even them, or leave <numa> out")
 
@@ -88,11 +86,19 @@ def _plugged(domain: Element, count: int) -> list[int]:
     amounts = [0] * count
     for target in domain.iterfind("devices/memory/target"):
         size = child(target, "size")
-        amounts[xml.integer(target, "node", 0) % count] += bytes_of(size, size.text) // _MIB
+        amounts[xml.integer(target, "node", 0) % count] += bytes_of(size, size.text) // MIB
     return amounts
 
 
-def _groups(domain: Element) -> tuple[int, int]:
+def _stride(domain: Element, vcpus: int, count: int) -> int:
+    """How many consecutive vCPUs go to one cell: a socket's, a core's, or else one."""
+    socket, core = _socket_and_core(domain)
+    if vcpus % (socket * count) == 0:
+        return socket
+    return core if vcpus >= core * count else 1
+
+
+def _socket_and_core(domain: Element) -> tuple[int, int]:
     """The vCPUs of a socket and of a core, which are best kept in one cell."""
     if (topology := domain.find("cpu/topology")) is None:
         return 1, 1

@@ -28,7 +28,7 @@ class Leftovers:
         self._context, self._controller, self._known = context, controller, known
 
     async def clear(self, copies: Mapping[str, Domain]) -> list[str]:
-        """Takes one UUID's copies by host. Returns a warning for each leftover that stays."""
+        """Remove the leftovers among one UUID's copies. Returns a warning for each that stays."""
         vm_hosts = self._known.vm_hosts
         home = next((h for h, copy in copies.items() if vm_hosts.get(copy.name) == h), None)
         if home is None:

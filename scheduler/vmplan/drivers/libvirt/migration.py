@@ -9,13 +9,20 @@ from vmplan import values
 from vmplan.drivers.libvirt import calls, reading
 from vmplan.drivers.libvirt.archive import digest
 from vmplan.drivers.libvirt.binding import Binding
-from vmplan.drivers.libvirt.client import HostClient, HostError, Invalid, Lasting, Refused, Unsafe
-from vmplan.drivers.libvirt.context import DriverContext, before_any_change, for_good
+from vmplan.drivers.libvirt.client import (
+    HostClient,
+    HostError,
+    Invalid,
+    PermanentRefusal,
+    Refused,
+    Unsafe,
+)
+from vmplan.drivers.libvirt.context import DriverContext, before_any_change, without_retry
 from vmplan.drivers.libvirt.definitions import Definition
 from vmplan.drivers.libvirt.mobility import Mobility, obstacle
 from vmplan.drivers.libvirt.observation import Domain, HostInfo
 from vmplan.drivers.libvirt.old_copies import OldCopy, Place
-from vmplan.drivers.libvirt.storage import Kind
+from vmplan.drivers.libvirt.storage import PartKind
 from vmplan.drivers.libvirt.stored import ANY_HOST, MigrationRefusal, StoredDomain
 from vmplan.errors import ActionFailed, InputError
 from vmplan.plan.action import Action
@@ -30,7 +37,7 @@ class DomainMigration:
         self._source, self._target = context.client(action.source), context.client(action.host)
 
     async def run(self, info: HostInfo, domain: Domain) -> None:
-        """`info` is a fresh poll of the source host, which still has `domain`."""
+        """Migrate the domain. `info` is a fresh poll of the source, which still has `domain`."""
         context, action, source, target = self._context, self._action, self._source, self._target
         disks = context.mobility({source.id: info}).copied(source.id, domain)
         copied = [disk.location for disk in disks]
@@ -46,7 +53,7 @@ class DomainMigration:
             raise ActionFailed(why, blame="nobody")
         assert domain.definition is not None
         binding = Binding.of(action, target_info.cells)
-        with for_good():
+        with without_retry():
             bound = binding.apply(domain.definition)
         # If the move is interrupted, this record marks the target's copy as a leftover.
         stored = attrs.evolve(stored, left={**stored.left, target.id: digest(stored.xml)})
@@ -62,7 +69,7 @@ class DomainMigration:
                 else:
                     await self._move_offline(domain, bound)
             except (Refused, ActionFailed) as error:
-                if isinstance(error, Lasting | Invalid):
+                if isinstance(error, PermanentRefusal | Invalid):
                     await self._record_refusal(mobility, domain, stored, error)
                 await self.clear_target(info, domain)
                 raise
@@ -86,7 +93,7 @@ class DomainMigration:
             return
         mobility = context.mobility({})
         parts = domain.live_parts or (domain.definition.parts if domain.definition else ())
-        disks = [part for part in parts if part.kind is Kind.DISK]
+        disks = [part for part in parts if part.kind is PartKind.DISK]
         stores = before.stores if before else ()
         copied = [
             disk.location
@@ -116,14 +123,14 @@ class DomainMigration:
     async def _move_live(
         self, domain: Domain, bound: Definition, binding: Binding, mobility: Mobility
     ) -> None:
-        """`bound` is the domain's definition for the target."""
+        """Migrate a running guest. `bound` is the domain's definition for the target."""
         context, action, source, target = self._context, self._action, self._source, self._target
         assert domain.definition is not None
         with before_any_change():
             rebound = await source.query(reading.migration_xml, action.vm, binding)
         # libvirt deletes the TPM along with a domain: on the source after a success, and on the
         # target after a failure. If the TPM is shared, the domain must stay defined on both.
-        tpms = [part for part in domain.live_parts if part.kind is Kind.TPM]
+        tpms = [part for part in domain.live_parts if part.kind is PartKind.TPM]
         shared_tpm = any(mobility.shares(source.id, part) for part in tpms)
         if shared_tpm:
             await context.change(action, source, calls.define, domain.definition.xml)
@@ -137,7 +144,7 @@ class DomainMigration:
             raise type(refusal)(str(refusal).removeprefix(f"{source.id}: ")) from None
 
     async def _move_offline(self, domain: Domain, definition: Definition) -> None:
-        """Avoids libvirt's offline migration, which checks no disk and deletes the TPM."""
+        """Move a stopped domain. libvirt's offline migration checks no disk and deletes the TPM."""
         context, action, source, target = self._context, self._action, self._source, self._target
         await context.change(action, target, calls.define, definition.xml)
         disks = [part.device for part in definition.parts if part.device]

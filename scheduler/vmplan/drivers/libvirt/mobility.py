@@ -20,7 +20,7 @@ from vmplan.drivers.libvirt.definitions import Definition
 from vmplan.drivers.libvirt.observation import Domain, Extra, HostInfo, Phase
 from vmplan.drivers.libvirt.old_copies import OldCopy, Place
 from vmplan.drivers.libvirt.settings import LibvirtSettings
-from vmplan.drivers.libvirt.storage import Kind, Part, SharedStorage, StoragePool, stores_of
+from vmplan.drivers.libvirt.storage import Part, PartKind, SharedStorage, StoragePool, stores_of
 from vmplan.drivers.libvirt.stored import ANY_HOST, StoredDomain
 from vmplan.errors import InputError
 
@@ -122,7 +122,7 @@ class Mobility:
         """The local disks that a live migration would copy."""
         if not self._settings.copies_disks(domain.name):
             return []
-        disks = [part for part in domain.live_parts if part.kind is Kind.DISK]
+        disks = [part for part in domain.live_parts if part.kind is PartKind.DISK]
         return [part for part in disks if not self.shares(host, part)]
 
     def shares(self, host: str, part: Part) -> bool:
@@ -216,10 +216,10 @@ class Mobility:
         return Constraint(hosts, f"its {part} is shared only by {values.some(sorted(hosts))}")
 
     def _advice(self, part: Part, domain: Domain) -> str:
-        copies = part.kind is Kind.DISK and self._settings.copies_disks(domain.name)
-        if copies or part.kind in (Kind.NVRAM, Kind.TPM):
+        copies = part.kind is PartKind.DISK and self._settings.copies_disks(domain.name)
+        if copies or part.kind in (PartKind.NVRAM, PartKind.TPM):
             return ", and moves only while the guest runs with it (start or resume it)"
-        if part.kind is Kind.DISK:
+        if part.kind is PartKind.DISK:
             return ", and no entry of `shared` or `copy_disks` covers it"
         return ", and no entry of `shared` covers it" if part.path else " (detach it first)"
 
@@ -249,7 +249,7 @@ class Mobility:
             if user := self.other_user((other, part.location), domain.uuid):
                 why = f"its {part} would overwrite that of {user.name} on {other}"
                 yield self._avoid(other, why)
-            elif part.kind is Kind.DISK and (why := self._why_no_copy(other, domain, part)):
+            elif part.kind is PartKind.DISK and (why := self._why_no_copy(other, domain, part)):
                 yield self._avoid(other, why)
         for store, others in self._hosts_sharing.items():
             if others and store.holds(part):
@@ -311,7 +311,7 @@ def _aliases(location: str, pools: list[StoragePool]) -> set[str]:
 def _backing_parts(backing: Mapping[str, str], shown: Iterable[Part]) -> list[Part]:
     """The backing files that are not already in `shown`."""
     paths = set(backing.values()) - {"", *(part.location for part in shown)}
-    return [Part("backing file", Kind.BACKING, path) for path in sorted(paths)]
+    return [Part("backing file", PartKind.BACKING, path) for path in sorted(paths)]
 
 
 def _unknown_chains(
@@ -334,9 +334,12 @@ def _sent_with_memory(part: Part, domain: Domain) -> bool:
     The target writes that state to its files only when the guest resumes, so a paused guest does
     not qualify.
     """
-    if part.kind not in (Kind.NVRAM, Kind.TPM) or domain.phase not in (Phase.RUNNING, Phase.MOVING):
+    if part.kind not in (PartKind.NVRAM, PartKind.TPM) or domain.phase not in (
+        Phase.RUNNING,
+        Phase.MOVING,
+    ):
         return False
-    if part.kind is Kind.NVRAM and part.at_default_path:
+    if part.kind is PartKind.NVRAM and part.at_default_path:
         # Only the running domain's XML has the real path.
-        return any(live.kind is Kind.NVRAM for live in domain.live_parts)
+        return any(live.kind is PartKind.NVRAM for live in domain.live_parts)
     return part in domain.live_parts

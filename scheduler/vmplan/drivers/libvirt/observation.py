@@ -29,7 +29,7 @@ class Extra(StrEnum):
     CHECKPOINTS = "checkpoints"
 
 
-class Reboot(StrEnum):
+class RebootStage(StrEnum):
     """How far a reboot has come, as noted on the running domain."""
 
     ASKED = "asked"
@@ -38,14 +38,14 @@ class Reboot(StrEnum):
 
 
 @attrs.frozen(kw_only=True)
-class Job:
+class DomainJob:
     """A long operation on a running domain, such as a migration or a backup."""
 
     migration: bool
     """It is a migration off this host."""
     total: int = 0
+    """The bytes of memory and disks to copy. Zero until the copying begins."""
     remaining: int = 0
-    """Both are bytes of memory and disks, and are zero until the copying begins."""
     passes: int = 0
     """The passes over the memory so far. Each copies what the guest changed during the last."""
 
@@ -70,7 +70,7 @@ class Domain:
     """How it crashed, if it did. A guest that is preserved after a crash is PAUSED."""
     why_paused: str = ""
     """Empty unless it is PAUSED or MOVING."""
-    job: Job | None = None
+    job: DomainJob | None = None
     """Only `reading.find_with_job` sets this."""
 
     # Only `reading.host_info` sets the remaining fields.

@@ -55,7 +55,7 @@ def _has_new_size(action: Action, domain: Domain) -> bool:
     """Whether both the guest and the definition have it. This needs a domain from a poll."""
     if action.spec is None or domain.definition is None or Extra.SAVE in domain.extras:
         return False
-    wanted = domain.definition.meant_by(action.spec.resources)
+    wanted = domain.definition.matching_size(action.spec.resources)
     sizes = domain.definition.resources, domain.live_size or {}
     return all(wanted.get(name, had) == had for size in sizes for name, had in size.items())
 

@@ -24,12 +24,13 @@ class Pins:
     nodes: frozenset[int] = frozenset()
     """The host's nodes from which its memory comes. Empty if it may come from any."""
     ours: bool = False
+    """vmplan wrote the pins."""
     plain: bool = False
     """It has one set of CPUs and strict memory, and no finer pins that rebinding would lose."""
 
 
 def pins_of(domain: Element) -> Pins:
-    """Pins that cannot be read count as none. libvirt refuses them, and says why."""
+    """A domain's pins. Unreadable ones count as none, since libvirt refuses them and says why."""
     ours = domain.find(f"metadata/{MARK}") is not None
     try:
         cpus, nodes = _cpus(domain), _nodes(domain)
@@ -95,7 +96,7 @@ def _nodes(domain: Element) -> frozenset[int]:
 
 
 def _union(sets: set[str | None]) -> frozenset[int]:
-    """Empty if one of the sets is missing, since that stands for all."""
+    """The union of some sets. A missing set means any number, and makes the result empty."""
     if not all(sets):
         return frozenset()
     return frozenset().union(*(read_set(text) for text in sets if text))

@@ -13,7 +13,7 @@ from vmplan import values
 from vmplan.drivers.libvirt import cells, definitions, hotplug
 from vmplan.drivers.libvirt.binding import Binding
 from vmplan.drivers.libvirt.error_codes import GONE, NO_FLAG, WRONG_STATE, ignoring
-from vmplan.drivers.libvirt.observation import Domain, Extra, HostInfo, Identity, Job, Phase
+from vmplan.drivers.libvirt.observation import Domain, DomainJob, Extra, HostInfo, Identity, Phase
 from vmplan.drivers.libvirt.pool_reader import PoolReader
 from vmplan.drivers.libvirt.settings import HostSettings
 from vmplan.errors import InputError
@@ -66,8 +66,9 @@ AFFECT_LIVE = libvirt.VIR_DOMAIN_AFFECT_LIVE
 NOTE = libvirt.VIR_DOMAIN_METADATA_ELEMENT
 DUPLICATE_NOTE = "urn:vmplan:duplicate"
 MARKER = "vmplan-marker-"
+"""The name prefix of the short-lived domains that `calls.shows_marker` defines."""
 
-_known_nodes = weakref.WeakKeyDictionary[Any, tuple[object, tuple[cells.Node, ...]]]()
+_known_nodes = weakref.WeakKeyDictionary[Any, tuple[object, tuple[cells.HostNode, ...]]]()
 """By connection: the host's capacity when its NUMA nodes were read, and those nodes."""
 _host_uuids = weakref.WeakKeyDictionary[Any, str]()
 
@@ -106,7 +107,7 @@ def host_info(
 
 
 def host_uuid(connection: Any) -> str:
-    """Empty if the daemon does not tell."""
+    """The host's UUID, or empty if the daemon does not report one."""
     if connection not in _host_uuids:
         found = ""
         with ignoring(libvirt.VIR_ERR_NO_SUPPORT), contextlib.suppress(InputError, UnicodeError):
@@ -130,8 +131,8 @@ def _domains(connection: Any) -> list[Any]:
     return [each for each in connection.listAllDomains() if not each.name().startswith(MARKER)]
 
 
-def _nodes(connection: Any, capacity: object) -> tuple[cells.Node, ...]:
-    """libvirt examines every emulator to answer, so it is asked only when the host has changed."""
+def _nodes(connection: Any, capacity: object) -> tuple[cells.HostNode, ...]:
+    """The host's NUMA nodes. They are slow to read, so are cached until its capacity changes."""
     read_at, nodes = _known_nodes.get(connection, (None, ()))
     if read_at != capacity:
         nodes = ()
@@ -212,7 +213,7 @@ def _paused_as_duplicate(handle: Any) -> bool:
 
 
 def _drop_duplicate_note(handle: Any) -> None:
-    """Once the guest runs again, its next pause is somebody else's."""
+    """Remove the note of `calls.pause_duplicate` from a guest that runs again."""
     with contextlib.suppress(libvirt.libvirtError):
         if handle.state()[0] == libvirt.VIR_DOMAIN_RUNNING:
             handle.setMetadata(NOTE, None, None, DUPLICATE_NOTE, AFFECT_LIVE)
@@ -245,12 +246,12 @@ def _why_paused(handle: Any, state: int, reason: int) -> str:
     return _WHY_PAUSED.get(reason, "libvirt gives no cause")
 
 
-def job_of(handle: Any) -> Job | None:
+def job_of(handle: Any) -> DomainJob | None:
     with ignoring(WRONG_STATE, libvirt.VIR_ERR_NO_SUPPORT):
         stats = handle.jobStats()
         if stats["type"] != libvirt.VIR_DOMAIN_JOB_NONE:
             outgoing = libvirt.VIR_DOMAIN_JOB_OPERATION_MIGRATION_OUT
-            return Job(
+            return DomainJob(
                 migration=stats.get("operation", outgoing) == outgoing,  # Only QEMU's driver tells.
                 total=stats.get("data_total", 0),
                 remaining=stats.get("data_remaining", 0),

@@ -1,6 +1,6 @@
 """Asks a guest to reboot, and never forces it.
 
-A domain's state is the same after a reboot as before, and libvirt tells of one only by an event. So
+A domain's state is the same after a reboot as before, and libvirt reports one only by an event. So
 the action is noted on the running domain before the guest is asked. With no note, it was not asked.
 With a note and no event, the outcome is unknown if the event may have been missed.
 """
@@ -13,7 +13,7 @@ import anyio
 from vmplan.drivers.libvirt import calls, reading
 from vmplan.drivers.libvirt.client import HostError, Refused
 from vmplan.drivers.libvirt.context import DriverContext, before_any_change
-from vmplan.drivers.libvirt.observation import Domain, Phase, Reboot
+from vmplan.drivers.libvirt.observation import Domain, Phase, RebootStage
 from vmplan.errors import ActionFailed
 from vmplan.plan.action import Action, Outcome
 
@@ -39,22 +39,22 @@ class DomainReboot:
         client.rebooted.discard(action.vm)
         connection = client.connection_id
         try:
-            over = await context.change(action, client, calls.reboot, action.vm, action.id)
+            finished = await context.change(action, client, calls.reboot, action.vm, action.id)
         except Refused as refusal:
-            await self.note(Reboot.FAILED)
+            await self.note(RebootStage.FAILED)
             raise ActionFailed(live.blanked(str(refusal)), blame="vm") from None
-        if over or await self._announced():
-            await self.note(Reboot.DONE)
+        if finished or await self._announced():
+            await self.note(RebootStage.DONE)
             return Outcome.DONE
         if client.connection_id != connection:
             raise HostError(f"the connection to {client.id} broke, so the reboot may be unseen")
-        await self.note(Reboot.FAILED)
+        await self.note(RebootStage.FAILED)
         raise _failure(
             f"the guest did not reboot in {context.settings.guest_timeout:g}s, and was not forced "
             "to; to force it, stop and start it"
         )
 
-    async def look(self, domain: Domain | None) -> Outcome:
+    async def find_outcome(self, domain: Domain | None) -> Outcome:
         """Find the outcome, and change nothing."""
         action, client = self._action, self._client
         if domain is None or not domain.active:
@@ -62,16 +62,16 @@ class DomainReboot:
         match stage := await client.query(calls.reboot_stage, action.vm, action.id):
             case None:
                 return Outcome.ABSENT
-            case Reboot.ASKED:
+            case RebootStage.ASKED:
                 return Outcome.DONE if action.vm in client.rebooted else Outcome.UNKNOWN
-            case Reboot.DONE:
+            case RebootStage.DONE:
                 return Outcome.DONE
-            case Reboot.FAILED:
+            case RebootStage.FAILED:
                 raise _failure("the guest did not reboot")
             case _:
                 assert_never(stage)
 
-    async def note(self, stage: Reboot) -> None:
+    async def note(self, stage: RebootStage) -> None:
         """Keep the outcome for a probe after a crash. Without the note it would be unknown."""
         action = self._action
         with contextlib.suppress(HostError):

@@ -11,7 +11,7 @@ import anyio
 from vmplan.drivers.libvirt import calls, definitions, reading, sizing
 from vmplan.drivers.libvirt.binding import Binding
 from vmplan.drivers.libvirt.client import Refused
-from vmplan.drivers.libvirt.context import DriverContext, before_any_change, for_good
+from vmplan.drivers.libvirt.context import DriverContext, before_any_change, without_retry
 from vmplan.drivers.libvirt.definitions import Definition
 from vmplan.drivers.libvirt.observation import Domain, Extra, HostInfo, Phase
 from vmplan.drivers.libvirt.stored import StoredDomain
@@ -35,7 +35,7 @@ class DomainResize:
     async def run(self, info: HostInfo) -> None:
         context, action = self._context, self._action
         domain, binding = info.domains[action.vm], Binding.of(action, info.cells)
-        with for_good():
+        with without_retry():
             definition, size = self._check(domain)
             resized = definitions.parse(sizing.resized(binding.clear(definition), size))
             xml = binding.apply(resized).xml
@@ -67,7 +67,7 @@ class DomainResize:
             raise InputError(f"{domain.crash}; start it, or end it with `virsh destroy`")
         if Extra.SAVE in domain.extras:
             raise InputError("its managed save would bring back the old size; start and stop it")
-        asked = domain.definition.meant_by(self._action.spec.resources)
+        asked = domain.definition.matching_size(self._action.spec.resources)
         return domain.definition, sizing.whole_size(asked, domain.definition.resources)
 
     def _plan(

@@ -30,22 +30,32 @@ class MigrationFlag(StrEnum):
 
 @attrs.frozen(kw_only=True)
 class HostSettings:
+    """One entry of the libvirt driver's `hosts`."""
+
     id: str
+    """The host's name in vmplan."""
     uri: str = attrs.field(repr=False)
+    """The libvirt URI by which vmplan reaches the host."""
     peer_uri: str | None = attrs.field(default=None, repr=False)
     """How the other hosts' daemons reach this one, if not by `uri`."""
     migrate_uri: str | None = None
+    """Where the host receives a guest's memory, such as `tcp://10.0.1.2`. By default, its name."""
     shared: list[str] = attrs.Factory(list)
     """Paths that this host shares with the other hosts that list them."""
     cluster: str = DEFAULT_CLUSTER
+    """The host's cluster."""
     labels: dict[str, str] = attrs.Factory(dict)
+    """The host's labels, as on `Host`."""
     resources: dict[str, float] = attrs.Factory(dict)
     """These add to, or override, the capacity that the host reports."""
     overcommit: dict[str, float] = attrs.Factory(dict)
+    """The factor by which each resource may be overcommitted, as on `Host`."""
     occupied: dict[str, float] = attrs.Factory(dict)
+    """The resources that the host keeps for itself, as on `Host`."""
     cells: list[CellSettings] | None = None
-    """None is one for each NUMA node that has both CPUs and memory."""
+    """The host's NUMA cells. By default, one for each node that has both CPUs and memory."""
     devices: list[str] | None = None
+    """The resources that come in whole units, as on `Host`."""
 
     def __attrs_post_init__(self) -> None:
         for key in ("uri", "peer_uri", "migrate_uri"):
@@ -61,6 +71,7 @@ class HostSettings:
             checked(cell.resources, f"cells[{index}].resources")
 
     def host(self, capacity: Mapping[str, float], cells: Sequence[Cell] = ()) -> Host:
+        """The `Host` for these settings, given the capacity and cells that a poll found."""
         resources = {**capacity, **self.resources}
         # What the host keeps for itself is kept in every cell, or a bound VM could fill one.
         left = {
@@ -84,19 +95,38 @@ class HostSettings:
 
 @attrs.frozen(kw_only=True)
 class LibvirtSettings:
+    """The `[driver]` table for `name = "libvirt"`.
+
+    `domains` and `archive` are relative to the folder of the settings file.
+    """
+
     hosts: list[HostSettings]
+    """The hosts. There must be at least one, and no two may have the same `id` or `uri`."""
     domains: str = "domains"
+    """The folder that has each new VM's definition, as `ID.xml`."""
     archive: str | None = None
+    """The folder where definitions are kept: by default `archive`, in systemd's
+    `StateDirectory` if there is one. Changing it needs a restart."""
     shared: list[str] = attrs.Factory(list)
+    """The absolute paths of folders, files and devices that are the same storage on every host."""
     copy_disks: list[str] = attrs.Factory(list)
+    """Patterns, such as `web-*`, of the domains whose local disks a live migration copies."""
     exclude: list[str] = attrs.Factory(list)
+    """Patterns of the domains that vmplan never starts, stops or moves."""
     interval: float = 5
+    """The most seconds from the end of one poll of a host to the start of the next."""
     timeout: float = 10
+    """Seconds without an answer to a query after which a host counts as unreachable."""
     shutdown_timeout: float = 60
+    """Seconds that a guest has to shut down before it is forced off. Zero forces it at once."""
     guest_timeout: float = 120
+    """Seconds that a guest has to reboot, or to give up vCPUs or memory, before the action fails."""
     migration_bandwidth: int | None = None
+    """The most MiB/s for one migration. By default, vmplan sets no limit."""
     migration_flags: list[MigrationFlag] = attrs.Factory(list)
+    """The flags that are added to every live migration."""
     fence: dict[str, AgentSettings] = attrs.Factory(dict)
+    """The fence agent of each host, by the host's `id`."""
 
     def __attrs_post_init__(self) -> None:
         values.number(self.interval, "interval", positive=True)
@@ -124,9 +154,11 @@ class LibvirtSettings:
                 check_known("host", name, [host.id for host in self.hosts])
 
     def copies_disks(self, domain: str) -> bool:
+        """Whether a domain's name matches `copy_disks`."""
         return any(glob(pattern).matches(domain) for pattern in self.copy_disks)
 
     def excludes(self, domain: str) -> bool:
+        """Whether a domain's name matches `exclude`."""
         return any(glob(pattern).matches(domain) for pattern in self.exclude)
 
 

@@ -9,12 +9,10 @@ from collections.abc import Mapping
 from typing import NamedTuple
 from xml.etree.ElementTree import Element, SubElement, tostring
 
-from vmplan.drivers.libvirt.definitions import Definition, bytes_of, child, whole_number
+from vmplan.drivers.libvirt.definitions import MIB, Definition, bytes_of, child, whole_number
 from vmplan.drivers.libvirt.storage import attribute
 from vmplan.errors import InputError
 from vmplan.formats import xml
-
-_MIB = 2**20
 
 
 class SetCpus(NamedTuple):
@@ -83,12 +81,13 @@ def live_steps(live: Definition, size: Mapping[str, int]) -> list[Step]:
     if more > 0:
         steps += _new_modules(domain, more, cells or 1, size["memory"])
     elif more < 0:
-        for cell in range(cells) or [None]:
+        for cell in range(cells) if cells else [None]:
             steps += _modules_to_unplug(domain, -more, cell)
     return sorted(steps, key=lambda step: step.grows)
 
 
 def has_taken(live: Definition, step: Step) -> bool:
+    """Whether a step has taken effect on the running guest."""
     if isinstance(step, SetCpus):
         return live.resources["cpu"] == step.after
     return (step.slot in _used_slots(live.tree())) == step.grows
@@ -121,7 +120,7 @@ def _set_cpus(domain: Element, cpus: int) -> None:
 
 
 def _set_sockets(topology: Element, cpus: int) -> int:
-    """Give a topology the fewest sockets that hold so many vCPUs. Returns how many they hold."""
+    """Give a topology the fewest sockets that hold `cpus` vCPUs. Returns how many they hold."""
     sockets = -(-cpus // per_socket(topology))
     topology.set("sockets", str(sockets))
     return sockets * per_socket(topology)
@@ -156,10 +155,10 @@ def _set_memory(domain: Element, memory: int) -> None:
 
 
 def page_size(domain: Element) -> int:
-    """In MiB. Huge pages of no stated size are taken to have x86's usual 2 MiB."""
+    """The guest's page size in MiB. Huge pages of no stated size count as x86's usual 2 MiB."""
     if (pages := domain.find("memoryBacking/hugepages")) is None:
         return 1
-    return max([2, *(bytes_of(page, page.get("size")) // _MIB for page in pages)])
+    return max([2, *(bytes_of(page, page.get("size")) // MIB for page in pages)])
 
 
 def _new_modules(domain: Element, more: int, cells: int, total: int) -> list[Module]:
@@ -186,7 +185,8 @@ def _new_modules(domain: Element, more: int, cells: int, total: int) -> list[Mod
 
 
 def _modules_to_unplug(domain: Element, less: int, cell: int | None) -> list[Module]:
-    sets: dict[int, list[Module]] = {0: []}
+    """Modules of exactly `less` MiB in all, from one cell or any. Later modules are preferred."""
+    sets: dict[int, list[Module]] = {0: []}  # By their total size.
     for module in reversed(domain.findall("devices/memory[@model='dimm']")):
         if cell not in (None, xml.integer(module, "target/node", 0)):
             continue
@@ -201,7 +201,7 @@ def _modules_to_unplug(domain: Element, less: int, cell: int | None) -> list[Mod
 
 
 def _mebibytes(element: Element) -> int:
-    return bytes_of(element, element.text) // _MIB
+    return bytes_of(element, element.text) // MIB
 
 
 def _set_mebibytes(element: Element, amount: int) -> None:

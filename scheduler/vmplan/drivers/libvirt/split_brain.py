@@ -1,20 +1,24 @@
-"""Prevents starting a domain that runs on another host. Two copies would ruin a shared disk.
+"""Keeps a domain from running on two hosts, since two copies would ruin a shared disk.
 
 libvirt makes no such check. A host that answers is trusted, unless a call to start the domain is
 still open there. A host that does not answer is assumed, until it is fenced, to run whatever it ran
 when last seen, and whatever it was told to start since. It blocks no other domain.
+
+A second copy that was started by hand, or by autostart, is paused once a poll shows it.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 import anyio
 
-from vmplan.drivers.libvirt import reading
+from vmplan.drivers.libvirt import calls, reading
 from vmplan.drivers.libvirt.client import HostClient, HostError
+from vmplan.drivers.libvirt.observation import Domain, Phase
 
 _MAX_WAIT = 2.0
 """Seconds without an answer after which a host's last poll is used instead."""
+_HINT = "`virsh destroy` cuts the power of"
 
 
 async def conflict(
@@ -46,3 +50,40 @@ async def conflict(
         if suspect:
             return f"it may still run on {client.id}; fence that host if it is off ({error})"
     return None
+
+
+async def pause_duplicates(
+    copies: Mapping[str, Domain], vm_hosts: Mapping[str, str], clients: Mapping[str, HostClient]
+) -> str:
+    """Pause any copy of a domain that runs besides the known copy. Returns a warning.
+
+    `copies` has one UUID's domains by host, and `vm_hosts` has each known VM's host.
+    """
+    copies = {h: d for h, d in copies.items() if d.active and d.phase is not Phase.MOVING}
+    if len(copies) < 2:
+        return ""
+    homes = [host for host, domain in copies.items() if vm_hosts.get(domain.name) == host]
+    home = homes[0] if len(homes) == 1 else next(iter(copies))
+    name, uuid = copies[home].name, copies[home].uuid
+    warnings = []
+    for host in sorted(copies.keys() - {home}):
+        # Polls are not simultaneous, so a migrating domain can show as running on both hosts.
+        # It really runs twice only if it runs at home both before and after it is seen here.
+        try:
+            first, stray, again = [
+                await clients[each].query(reading.find, name, uuid) for each in (home, host, home)
+            ]
+            if not (first and again and first.phase is again.phase is Phase.RUNNING):
+                continue
+            if stray is None or stray.phase not in (Phase.RUNNING, Phase.PAUSED):
+                continue
+            if len(homes) != 1:
+                warnings.append(f"{name} runs on both {home} and {host}; {_HINT} one copy")
+                continue
+            if stray.phase is Phase.RUNNING:
+                await clients[host].query(calls.pause_duplicate, stray.name)
+        except HostError as error:
+            warnings.append(f"{name} may run on both {home} and {host}: {error}")
+        else:
+            warnings.append(f"{name} runs on {home}, so its copy on {host} is paused; {_HINT} it")
+    return "; ".join(warnings)

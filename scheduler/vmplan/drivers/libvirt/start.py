@@ -6,7 +6,7 @@ import anyio
 
 from vmplan.drivers.libvirt import calls, reading
 from vmplan.drivers.libvirt.binding import Binding
-from vmplan.drivers.libvirt.context import DriverContext, for_good
+from vmplan.drivers.libvirt.context import DriverContext, without_retry
 from vmplan.drivers.libvirt.observation import Domain, HostInfo, Phase
 from vmplan.drivers.libvirt.outcome import check_uuid, outcome
 from vmplan.errors import ActionFailed
@@ -30,7 +30,7 @@ class DomainResume:
             return
         binding, rebound = Binding.of(action, info.cells), None
         if domain.definition is not None and binding.changes(domain.definition):
-            with for_good():
+            with without_retry():
                 rebound = binding.apply(domain.definition)
         async with context.exclusive_start(action, domain.uuid):
             if domain.active:  # It has crashed, and was preserved.

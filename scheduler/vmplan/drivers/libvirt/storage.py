@@ -18,7 +18,7 @@ _QEMU_DISK_OPTIONS = {"drive", "blockdev", "hda", "hdb", "hdc", "hdd", "cdrom", 
 _NETWORK_POOLS = {"netfs", "gluster", "rbd", "iscsi", "iscsi-direct", "sheepdog", "vstorage"}
 
 
-class Kind(Enum):
+class PartKind(Enum):
     DISK = auto()
     """A writable disk, which a live migration can copy."""
     NVRAM = auto()
@@ -35,7 +35,7 @@ class Part:
     """A file, volume or device that a domain accesses through its host. Network disks are not."""
 
     what: str
-    kind: Kind
+    kind: PartKind
     path: str = ""
     pool: str = ""
     """If set, `path` is the volume's name. A part with neither can never be shared."""
@@ -126,12 +126,14 @@ def _disks(domain: Element) -> Iterator[Part]:
         device = attribute(disk, "target", "dev")
         private = disk.find("readonly") is None and disk.find("shareable") is None
         copyable = private and disk.get("device", "disk") == "disk"
-        yield from _source(disk, f"disk {device}", Kind.DISK if copyable else Kind.FIXED, device)
+        yield from _source(
+            disk, f"disk {device}", PartKind.DISK if copyable else PartKind.FIXED, device
+        )
         for layer in (*disk.iter("backingStore"), *disk.iter("dataStore")):
-            yield from _source(layer, f"backing file of {device}", Kind.BACKING)
+            yield from _source(layer, f"backing file of {device}", PartKind.BACKING)
 
 
-def _source(holder: Element, what: str, kind: Kind, device: str = "") -> Iterator[Part]:
+def _source(holder: Element, what: str, kind: PartKind, device: str = "") -> Iterator[Part]:
     source, form = holder.find("source"), holder.get("type", "file")
     if source is None or form == "network":
         return
@@ -139,7 +141,7 @@ def _source(holder: Element, what: str, kind: Kind, device: str = "") -> Iterato
         if pool := source.get("pool"):
             yield Part(what, kind, source.get("volume", ""), pool, device)
     elif form not in ("file", "block", "dir"):
-        yield Part(what, Kind.FIXED)
+        yield Part(what, PartKind.FIXED)
     elif path := source.get("file") or source.get("dev") or source.get("dir"):
         yield Part(what, kind, path, device=device)
 
@@ -149,35 +151,35 @@ def _firmware(domain: Element) -> Iterator[Part]:
     flash = attribute(domain, "os/loader", "type") == "pflash"
     uefi = flash or attribute(domain, "os", "firmware") == "efi"
     if nvram is not None and nvram.find("source") is not None:
-        yield from _source(nvram, "NVRAM", Kind.NVRAM)
+        yield from _source(nvram, "NVRAM", PartKind.NVRAM)
     elif nvram is not None or (uefi and attribute(domain, "os/loader", "stateless") != "yes"):
-        yield Part("NVRAM", Kind.NVRAM, xml.text(domain, "os/nvram", _USUAL_NVRAM))
+        yield Part("NVRAM", PartKind.NVRAM, xml.text(domain, "os/nvram", _USUAL_NVRAM))
     if flash and attribute(domain, "os/loader", "readonly") == "no":
-        yield Part("writable firmware", Kind.FIXED, xml.text(domain, "os/loader"))
+        yield Part("writable firmware", PartKind.FIXED, xml.text(domain, "os/loader"))
     for backend in domain.iterfind("devices/tpm/backend"):
         if backend.get("type") == "emulator":
-            yield Part("TPM", Kind.TPM, attribute(backend, "source", "path") or _USUAL_TPM)
+            yield Part("TPM", PartKind.TPM, attribute(backend, "source", "path") or _USUAL_TPM)
         else:
-            yield Part("TPM device", Kind.FIXED)
+            yield Part("TPM device", PartKind.FIXED)
 
 
 def _others(domain: Element) -> Iterator[Part]:
     for tag in ("kernel", "initrd", "dtb"):
         if path := xml.text(domain, f"os/{tag}"):
-            yield Part(tag, Kind.FIXED, path)
+            yield Part(tag, PartKind.FIXED, path)
     for source in domain.iterfind("devices/filesystem/source"):
         if "usage" not in source.attrib:  # `usage` marks a RAM file system.
-            yield Part("file system", Kind.FIXED, source.get("dir") or source.get("file", ""))
+            yield Part("file system", PartKind.FIXED, source.get("dir") or source.get("file", ""))
     for element in domain.iterfind("devices/memory/source/path"):
-        yield Part("persistent memory", Kind.FIXED, xml.text(element, "."))
+        yield Part("persistent memory", PartKind.FIXED, xml.text(element, "."))
     for source in domain.iterfind("devices/hostdev/source"):
         if source.get("protocol") != "iscsi":
-            yield Part("host device", Kind.FIXED)
+            yield Part("host device", PartKind.FIXED)
     if domain.find("devices/interface[@type='hostdev']") is not None:
-        yield Part("host network device", Kind.FIXED)
+        yield Part("host network device", PartKind.FIXED)
     options = {argument.get("value", "") for argument in domain.iterfind(_QEMU_ARGUMENTS)}
     if any(option[:1] == "-" and option.lstrip("-") in _QEMU_DISK_OPTIONS for option in options):
-        yield Part("disk on QEMU's command line", Kind.FIXED)
+        yield Part("disk on QEMU's command line", PartKind.FIXED)
 
 
 def attribute(element: Element, path: str, name: str) -> str:

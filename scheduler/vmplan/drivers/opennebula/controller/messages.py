@@ -13,7 +13,7 @@ from vmplan import values
 from vmplan.drivers.files import replace_file
 from vmplan.drivers.opennebula.controller.outcome import Observation
 from vmplan.drivers.opennebula.controller.rpc import CallRefused, Oned
-from vmplan.drivers.opennebula.controller.spool import Spool
+from vmplan.drivers.opennebula.controller.spool import RequestSpool
 from vmplan.state.queries.explain import Explanation
 
 MAX_MESSAGES = 200
@@ -47,7 +47,7 @@ def why_it_waits(found: Explanation, problem: str) -> str:
 
 
 class Messages:
-    def __init__(self, oned: Oned, spool: Spool) -> None:
+    def __init__(self, oned: Oned, spool: RequestSpool) -> None:
         self._oned, self._path = oned, spool.folder / "messages"
         self._tries: Counter[int] = Counter()
 

@@ -28,7 +28,7 @@ from vmplan.drivers.opennebula.controller.mutations import Mutations, ReschedFla
 from vmplan.drivers.opennebula.controller.offers import Offer, Offers
 from vmplan.drivers.opennebula.controller.outcome import Observation, Verdict, judge
 from vmplan.drivers.opennebula.controller.rpc import CallRefused, NoAnswer, Oned, Unreadable
-from vmplan.drivers.opennebula.controller.spool import Spool
+from vmplan.drivers.opennebula.controller.spool import RequestSpool
 from vmplan.drivers.opennebula.model.rank_conf import RankConf
 from vmplan.drivers.opennebula.model.records import PENDING, OneHost, OneVM
 from vmplan.drivers.opennebula.model.request import SchedulerRequest
@@ -58,7 +58,7 @@ class Sender:
     operations = (*BASIC_OPERATIONS, "resize")
     """A reboot leaves no trace in oned, so neither a probe nor `apply` could tell its outcome."""
 
-    def __init__(self, oned: Oned, spool: Spool, conf: RankConf, *, live: bool) -> None:
+    def __init__(self, oned: Oned, spool: RequestSpool, conf: RankConf, *, live: bool) -> None:
         self.oned, self.spool, self.live = oned, spool, live
         self.cache = CandidateCache()
         self.needs_poll = False

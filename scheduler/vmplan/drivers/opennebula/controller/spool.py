@@ -47,7 +47,7 @@ def place_script(spool: Path) -> str:
     return _PLACE.format(spool=shlex.quote(str(spool)))
 
 
-class Spool:
+class RequestSpool:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.fault = ""

@@ -15,6 +15,7 @@ import attrs
 from vmplan import values
 from vmplan.cluster.facts import Facts
 from vmplan.cluster.vm import VM
+from vmplan.drivers.alerts import AlertCache
 from vmplan.drivers.backend import has_action_in_flight
 from vmplan.drivers.opennebula.controller import alerts, queries
 from vmplan.drivers.opennebula.controller.describe import CloudView
@@ -47,7 +48,7 @@ class OnedWatcher:
         """Read only while a host that has VMs is down."""
         self._members: dict[int, Membership] = {}
         self._problems: dict[int, str] = {}
-        self._alerts: dict[str, str] = {}
+        self._alerts = AlertCache(controller)
 
     async def run(self) -> None:
         sender = self._sender
@@ -253,9 +254,7 @@ class OnedWatcher:
         await self._messages.clear_outdated(found.values())
 
     async def _alert(self, topic: str, text: str) -> None:
-        if self._alerts.get(topic) != text:
-            await self._controller.alert(f"OpenNebula {topic}", text or None)
-            self._alerts[topic] = text
+        await self._alerts.show(f"OpenNebula {topic}", text)
 
 
 async def _submit_bisecting(
