@@ -1,4 +1,4 @@
-"""The simulator's virtual clock, with what a test of someone else's program needs beside it.
+"""Runs an embedder's test on the simulator's virtual clock.
 
 A controller takes its time from the loop, also across restarts. The clock stands still while
 SQLite's thread works. Real I/O is refused, and a test that would hang fails where it waits.
@@ -20,10 +20,16 @@ T = TypeVar("T")
 
 
 def run_virtual(main: Coroutine[Any, Any, T], *, timeout: float | None = 60) -> T:
-    """As `asyncio.run`, but whenever every task waits, the clock jumps to the next timer.
+    """Run a coroutine on a virtual clock, and return its result, as `asyncio.run` does.
 
-    Raises `RuntimeError` if every task waits and there is no timer, or after `timeout` seconds of
-    processor time. A controller always has a timer, so only the latter ends a vain wait for one.
+    Whenever every task waits, the clock jumps to the next timer. `asyncio.sleep`, timeouts, and any
+    controller or executor follow that clock; `time.time()` does not.
+
+    `timeout` limits the seconds of processor time, and None means no limit. That is what ends a
+    test that waits in vain on a controller, since a controller always has a timer.
+
+    Raises `RuntimeError` at the timeout, if every task waits and there is no timer, or if the test
+    uses a socket or a subprocess.
     """
     if not asyncio.iscoroutine(main):
         raise InputError(f"run_virtual takes a coroutine, as main() is, not {values.shown(main)}")
@@ -38,8 +44,8 @@ def run_virtual(main: Coroutine[Any, Any, T], *, timeout: float | None = 60) -> 
 class _Selector(JumpingSelector):
     def __init__(self, timeout: float) -> None:
         super().__init__()
-        self.owed: set[asyncio.Future[Any]] = set()
-        """The answers that SQLite's threads have yet to give."""
+        self.sqlite_jobs: set[asyncio.Future[Any]] = set()
+        """The jobs that SQLite's threads have not finished yet."""
         self._timeout = timeout
         self._give_up_at = time.thread_time() + timeout
         self._main: asyncio.Task[Any] | None = None
@@ -55,7 +61,7 @@ class _Selector(JumpingSelector):
             raise
 
     def select(self, timeout: float | None = None) -> list[tuple[selectors.SelectorKey, int]]:
-        if timeout != 0 and self.owed:
+        if timeout != 0 and self.sqlite_jobs:
             return selectors.DefaultSelector.select(self)  # A thread's answer wakes the loop.
         if timeout is None:
             self._give_up("deadlock: every task waits, and no timer is set to wake any of them")
@@ -79,7 +85,7 @@ class _Selector(JumpingSelector):
 class _Loop(VirtualLoop):
     def __init__(self, selector: _Selector) -> None:
         super().__init__(selector)
-        self._owed = selector.owed
+        self._sqlite_jobs = selector.sqlite_jobs
         self._began = math.floor(time.time())  # Whole, so that every run rounds alike.
         self._last_reading = 0.0
 
@@ -96,8 +102,8 @@ class _Loop(VirtualLoop):
         future = super().create_future()
         # aiosqlite makes one for each job of its thread, and shows in no other way that it is busy.
         if sys._getframe(1).f_globals.get("__name__") == "aiosqlite.core":
-            self._owed.add(future)
-            future.add_done_callback(self._owed.discard)
+            self._sqlite_jobs.add(future)
+            future.add_done_callback(self._sqlite_jobs.discard)
         return future
 
     def _refuse(self, *args: Any, **options: Any) -> NoReturn:

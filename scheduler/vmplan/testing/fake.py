@@ -1,8 +1,4 @@
-"""An in-memory driver that behaves as real infrastructure does.
-
-An operation keeps running when its caller is cancelled. So one `FakeDriver` can outlive an
-executor, and answer the probes of the next.
-"""
+"""An in-memory driver that behaves as real infrastructure does."""
 
 import asyncio
 from collections import defaultdict
@@ -17,7 +13,7 @@ from vmplan.cluster.host import Host
 from vmplan.cluster.vm import VM
 from vmplan.errors import ActionFailed, NotFound
 from vmplan.plan.action import BASIC_OPERATIONS, Action, Operation, Outcome
-from vmplan.testing.flaky import Dice, Flaky
+from vmplan.testing.flaky import Flaky, RandomFaults
 from vmplan.testing.guests import Guest, SyncArguments, inventory_of, take_effect
 
 T = TypeVar("T")
@@ -36,20 +32,30 @@ class _Operation:
 
 
 class FakeDriver:
-    """Each action takes `seconds`, or the time that `slow` gives for its VM.
+    """A hypervisor in memory, to pass to a `Controller` or an `Executor` in a test.
 
-    A time of None lasts until `finish` is called. The actions of the VMs in `failing` end in
-    failure, with the message given there. With `flaky`, calls also go wrong at random. All four can
-    be changed at any time.
+    An operation keeps running when its caller is cancelled, so one driver can outlive a controller
+    and answer the probes of the next.
 
-    It does whatever `operations` names, also operations of your own, and by default all of vmplan's
-    but prefetch and fence. Wherever a VM is named, `(image, host)` names one prefetch, an image
-    names all its prefetches, and a host names its fence. A fence stops the host's guests, and the
-    host is lost until `restore_host`. With `can_abort`, it has an `abort`, which fails an operation
-    at once.
+    `slow`, `failing` and `finish` take a VM's ID. They also take `(image, host)` for one prefetch,
+    an image for all its prefetches, and a host for its fence. A fence stops the host's guests, and
+    the host is lost until `restore_host`.
+
+    The arguments are:
+
+    - `seconds`: how long each action takes. None lasts until `finish` is called.
+    - `slow`: the same for single VMs, in place of `seconds`.
+    - `failing`: the VMs whose actions fail, each with a message or an `ActionFailed`.
+    - `flaky`: random faults, as a `Flaky`.
+    - `operations`: the operations that it declares, which may include your own. By default, all of
+      vmplan's except prefetch and fence.
+    - `can_abort`: whether it has an `abort`, which fails the operation at once.
+
+    The first four are also attributes, which may be changed at any time.
     """
 
     operations: Collection[str] = (*BASIC_OPERATIONS, "reboot", "resize")
+    """The operations that the driver declares."""
 
     def __init__(
         self,
@@ -62,17 +68,21 @@ class FakeDriver:
         can_abort: bool = False,
     ) -> None:
         self.seconds = seconds
+        """How long each action takes. None lasts until `finish` is called."""
         self.slow: dict[Subject, float | None] = dict(slow or {})
+        """By VM, how long its actions take."""
         self.failing: dict[Subject, Failure] = dict(failing or {})
+        """By VM, the failure in which its actions end."""
         self.flaky = None if flaky is None else values.instance(flaky, Flaky, "flaky")
+        """The random faults, if any."""
         if operations is not None:
             self.operations = operations
         if can_abort:
             self.abort = self._abort
         self.sent: list[Action] = []
-        """Every call of `apply`, in order."""
+        """The action of every call of `apply`, in order."""
         self.aborted: list[Action] = []
-        """Every call of `abort`, in order."""
+        """The action of every call of `abort`, in order."""
         self.running: dict[Subject, Action] = {}
         """The operations under way: by VM, fences by host, and prefetches by `(image, host)`."""
         self.images: defaultdict[str, set[str]] = defaultdict(set)
@@ -80,30 +90,36 @@ class FakeDriver:
         self.guests: dict[str, Guest] = {}
         """The VMs that exist, by their IDs."""
         self.lost_hosts: set[str] = set()
+        """The hosts that `lose_host` or a fence has cut off."""
         self._vanished: set[str] = set()
         self._operations: dict[Action, _Operation] = {}
-        self._dice = Dice()
+        self._faults = RandomFaults()
 
     async def apply(self, action: Action) -> Outcome:
+        """Do an action, and wait for its end. An action that is sent twice is done once."""
         self.sent.append(action)
-        if self._dice.strikes(self.flaky, "lost_request", action):
+        if self._faults.occurs(self.flaky, "lost_request", action):
             raise ConnectionError("the request was lost")
         if action not in self._operations:
             if host := self._lost_host_of(action):
                 raise ActionFailed(f"{host} does not answer")
             self._start(action)
         await self._operations[action].ended.wait()
-        if self._lost_host_of(action) or self._dice.strikes(self.flaky, "lost_reply", action):
+        if self._lost_host_of(action) or self._faults.occurs(self.flaky, "lost_reply", action):
             raise ConnectionError("the reply was lost")
         return self._outcome(action)
 
     async def probe(self, action: Action) -> Outcome:
-        if self._lost_host_of(action) or self._dice.strikes(self.flaky, "unknown", action):
+        """Return an action's outcome, or raise its `ActionFailed`. UNKNOWN on a lost host."""
+        if self._lost_host_of(action) or self._faults.occurs(self.flaky, "unknown", action):
             return Outcome.UNKNOWN
         return self._outcome(action)
 
     def finish(self, vm: Subject, *, error: Failure | None = None) -> None:
-        """End the operation that is under way on a VM or an image now; with `error`, in failure."""
+        """End the operation that is under way on a VM. With `error`, it fails.
+
+        Raises `KeyError` if there is no such operation.
+        """
         if vm in self.running:
             self._end(self.running[vm], error)
         elif prefetches := [each for each in self.running.values() if vm in _subjects(each)]:
@@ -113,22 +129,25 @@ class FakeDriver:
             raise KeyError(vm)
 
     def add_guest(self, vm: VM, *, host: str) -> None:
-        """Have a VM run that vmplan has not deployed."""
+        """Add a running guest that vmplan did not deploy."""
         self._vanished.discard(vm.id)
         self.guests[vm.id] = Guest(host, vm)
 
     def crash(self, vm: str, why: str = "its kernel panicked") -> None:
-        """Have a guest crash. It stays on its host, and can be resumed."""
+        """Crash a guest. It stays on its host, and can be resumed. `NotFound` if it is unknown."""
         guest = self._guest(vm)
         guest.state, guest.why_crashed = "crashed", why
 
     def pause(self, vm: str, why: str = "its disk is full") -> None:
-        """Have a guest pause. It keeps its memory, and a resume wakes it."""
+        """Pause a guest. A resume wakes it. `NotFound` if it is unknown."""
         guest = self._guest(vm)
         guest.state, guest.why_paused = "paused", why
 
     def vanish(self, vm: str) -> None:
-        """Delete a guest behind vmplan's back. All but a deploy or a terminate of it then fails."""
+        """Delete a guest without telling vmplan. `NotFound` if it is unknown.
+
+        Every action on it then fails, except a deploy or a terminate.
+        """
         self._guest(vm)
         del self.guests[vm]
         self._vanished.add(vm)
@@ -145,10 +164,14 @@ class FakeDriver:
                 self._end(action, f"{host} was lost")
 
     def restore_host(self, host: str) -> None:
+        """Make a lost host reachable again, with the guests that were not deployed elsewhere."""
         self.lost_hosts.discard(host)
 
     def inventory(self, hosts: Iterable[Host]) -> SyncArguments:
-        """What is on some hosts, for `await controller.sync(**driver.inventory(hosts))`."""
+        """Report the guests on these hosts, and which of the hosts are lost.
+
+        Use it as `await controller.sync(**driver.inventory(hosts))`.
+        """
         return inventory_of(self.guests, hosts, self.lost_hosts)
 
     def _guest(self, vm: str) -> Guest:
@@ -219,13 +242,13 @@ class FakeDriver:
         guest = self.guests.get(action.vm)
         if action.operation is Operation.REBOOT and guest and guest.state == "crashed":
             return ActionFailed(f"{action.vm} has crashed", blame="vm")
-        if self._dice.strikes(self.flaky, "failure", action):
+        if self._faults.occurs(self.flaky, "failure", action):
             return "the fake driver is flaky"
         return None
 
 
 def _subjects(action: Action) -> tuple[Subject, ...]:
-    """The names of an action, the most exact first."""
+    """The keys under which `slow` or `failing` may list an action, the most specific first."""
     if action.image is None:
         return (action.vm or action.host,)
     return (action.image, action.host), action.image

@@ -1,4 +1,4 @@
-"""Seeded mishaps for a `FakeDriver`."""
+"""Seeded random faults for a `FakeDriver`."""
 
 import random
 from collections import Counter
@@ -10,7 +10,7 @@ from vmplan import values
 from vmplan.errors import InputError
 from vmplan.plan.action import Action, subject
 
-Mishap = Literal["failure", "lost_request", "lost_reply", "unknown"]
+FaultKind = Literal["failure", "lost_request", "lost_reply", "unknown"]
 
 
 def _chance(_: object, field: "attrs.Attribute[float]", value: float) -> None:
@@ -20,7 +20,7 @@ def _chance(_: object, field: "attrs.Attribute[float]", value: float) -> None:
 
 @attrs.frozen(kw_only=True)
 class Flaky:
-    """How often a `FakeDriver` goes wrong in each way, as a chance from 0 to 1."""
+    """Random faults for a `FakeDriver`. Each field but `seed` is a probability from 0 to 1."""
 
     failure: float = attrs.field(default=0.0, validator=_chance)
     """The operation fails, and leaves its VM as it was."""
@@ -29,20 +29,23 @@ class Flaky:
     lost_reply: float = attrs.field(default=0.0, validator=_chance)
     """`apply` raises `ConnectionError`, but the operation has run."""
     unknown: float = attrs.field(default=0.0, validator=_chance)
-    """A probe cannot tell."""
+    """`probe` returns `Outcome.UNKNOWN`."""
     seed: int = 0
+    """The same seed gives each VM the same faults."""
 
 
-class Dice:
-    """Each VM has draws of its own, so its luck does not depend on the order of other calls."""
+class RandomFaults:
+    """Draws separately for each VM, so that its faults do not depend on calls for other VMs."""
 
     def __init__(self) -> None:
         self._draws: Counter[str] = Counter()
 
-    def strikes(self, flaky: Flaky | None, mishap: Mishap, action: Action) -> bool:
-        chance: float = 0 if flaky is None else getattr(flaky, mishap)
-        if flaky is None or not chance:
+    def occurs(self, flaky: Flaky | None, kind: FaultKind, action: Action) -> bool:
+        if flaky is None:
             return False
-        series = f"{flaky.seed} {mishap} {subject(action)}"
+        chance: float = getattr(flaky, kind)
+        if not chance:
+            return False
+        series = f"{flaky.seed} {kind} {subject(action)}"
         self._draws[series] += 1
         return random.Random(f"{series} {self._draws[series]}").random() < chance

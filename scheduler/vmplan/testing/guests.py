@@ -12,21 +12,28 @@ from vmplan.plan.action import Action, Operation
 
 @attrs.define
 class Guest:
-    """A VM as the fake hypervisor has it."""
+    """A VM that exists in a `FakeDriver`, as found in its `guests`."""
 
     host: str
+    """The ID of the host that it is on."""
     spec: VM | None
     """Its description when it was deployed or last resized. None under an `Executor`."""
     state: Literal["running", "paused", "off", "crashed"] = "running"
+    """Its power state."""
     why_crashed: str = ""
+    """The reason that an inventory gives while it is `crashed`."""
     why_paused: str = ""
+    """The reason that an inventory gives while it is `paused`."""
 
     @property
     def resources(self) -> Mapping[str, float]:
+        """Its size, from `spec`. Empty if that is None."""
         return self.spec.resources if self.spec else {}
 
 
 class SyncArguments(TypedDict):
+    """The keyword arguments of `Controller.sync` that `FakeDriver.inventory` returns."""
+
     hosts: list[Host]
     running: dict[str, list[VM]]
     off: dict[str, list[VM]]
