@@ -108,7 +108,7 @@ class LibvirtSettings:
     """The folder where definitions are kept: by default `archive`, in systemd's
     `StateDirectory` if there is one. Changing it needs a restart."""
     shared: list[str] = attrs.Factory(list)
-    """The absolute paths of folders, files and devices that are the same storage on every host."""
+    """The absolute paths of folders, files and devices that all hosts share."""
     copy_disks: list[str] = attrs.Factory(list)
     """Patterns, such as `web-*`, of the domains whose local disks a live migration copies."""
     exclude: list[str] = attrs.Factory(list)
@@ -120,7 +120,7 @@ class LibvirtSettings:
     shutdown_timeout: float = 60
     """Seconds that a guest has to shut down before it is forced off. Zero forces it at once."""
     guest_timeout: float = 120
-    """Seconds that a guest has to reboot, or to give up vCPUs or memory, before the action fails."""
+    """Seconds that a guest has to reboot, or to give up vCPUs or memory, before that fails."""
     migration_bandwidth: int | None = None
     """The most MiB/s for one migration. By default, vmplan sets no limit."""
     migration_flags: list[MigrationFlag] = attrs.Factory(list)

@@ -80,7 +80,8 @@ class OpenNebulaDriver(Sender):
 
         def apply() -> None:
             self.oned.take_settings(fresh.oned)
-            self.live, self._interval, self._conf = fresh.live, fresh._interval, fresh._conf
+            self.live, self._interval = fresh.live, fresh._interval
+            self.offers.conf = fresh.offers.conf
 
         async with self._polling.stopped():
             yield DriverChange(apply, check)

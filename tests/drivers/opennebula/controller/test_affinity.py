@@ -11,7 +11,7 @@ from tests.drivers.opennebula.controller.controlled import (
     until,
 )
 from vmplan import Action, Limits, Plan
-from vmplan.drivers.opennebula.controller import mutations
+from vmplan.drivers.opennebula.controller import resched
 
 pytestmark = pytest.mark.real_time
 
@@ -89,7 +89,7 @@ async def test_a_companions_flag_that_a_killed_service_left_up_is_lowered(oned, 
     vms = [oned.create(on=0, role="x", allowed=[0, 2]) for _ in range(2)]
     schedule, oned.schedule = oned.schedule, lambda: None
     with monkeypatch.context() as killed:
-        killed.setattr(mutations.ReschedFlags, "clear", lambda flags, vm: asyncio.sleep(0))
+        killed.setattr(resched.ReschedFlags, "clear", lambda flags, vm: asyncio.sleep(0))
         async with controlling(oned) as controller:
             await until(lambda: runs(controller, *vms))
             await controller.submit(both_to("1"))

@@ -18,8 +18,9 @@ from tests.drivers.opennebula.controller.loopback_vm import FILESYSTEM, GPU, PIN
 from vmplan import VM, Action, ActionFailed, InputError, Outcome, VmplanError
 from vmplan.drivers.backend import find_driver
 from vmplan.drivers.opennebula.backend import OpenNebulaSettings, open_driver
-from vmplan.drivers.opennebula.controller import sender, spool
-from vmplan.drivers.opennebula.controller.mutations import Mutations, ReschedFlags
+from vmplan.drivers.opennebula.controller import offer_source, sender, spool
+from vmplan.drivers.opennebula.controller.mutations import Mutations
+from vmplan.drivers.opennebula.controller.resched import ReschedFlags
 from vmplan.drivers.opennebula.controller.rpc import Oned
 from vmplan.formats.settings_file import read_settings
 from vmplan.testing import DriverConformance
@@ -118,7 +119,7 @@ def _age(oned, vm):
     ],
 )
 async def test_a_deploy_that_oned_has_not_allowed_is_never_sent(oned, monkeypatch, change, why):
-    monkeypatch.setattr(sender, "CANDIDATES_TIMEOUT", 0)
+    monkeypatch.setattr(offer_source, "CANDIDATES_TIMEOUT", 0)
     vm = oned.create(allowed=[0, 2] if "allows" in why else None)
     oned.schedule()
     change(oned, vm)

@@ -19,7 +19,7 @@ from tests.drivers.opennebula.controller.loopback_oned import (
     answer,
 )
 from vmplan import Action, Host, Plan, Tuning
-from vmplan.drivers.opennebula.controller import mutations, queries
+from vmplan.drivers.opennebula.controller import queries, resched
 
 pytestmark = pytest.mark.real_time
 
@@ -301,7 +301,7 @@ async def test_a_flag_that_a_killed_service_left_up_is_not_taken_for_a_wish(oned
     vm = oned.create(on=0, allowed=[0, 2])
     schedule, oned.schedule = oned.schedule, lambda: None
     with monkeypatch.context() as killed:
-        killed.setattr(mutations.ReschedFlags, "clear", lambda flags, vm: asyncio.sleep(0))
+        killed.setattr(resched.ReschedFlags, "clear", lambda flags, vm: asyncio.sleep(0))
         async with controlling(oned) as controller:
             await until(lambda: runs(controller, vm))
             await controller.submit(Plan([Action.migrate("0", source="0", host="1")]))

@@ -23,16 +23,16 @@ def affined_group(action: Action) -> Group | None:
     """The VM's affinity group, if the action migrates a VM that has one."""
     if action.operation is not Operation.MIGRATE or action.spec is None:
         return None
-    return next((together for together in action.spec.groups if together.keep == "together"), None)
+    return next((group for group in action.spec.groups if group.keep == "together"), None)
 
 
-async def companions(oned: Oned, action: Action) -> list[Observation]:
+async def find_companions(oned: Oned, action: Action) -> list[Observation]:
     """The VMs that must follow the action's VM. Empty if a member is already on the target."""
     if (together := affined_group(action)) is None:
         return []
     members = memberships((await queries.read_groups(oned)).values())
     others = [vm for vm in members if members[vm].together == together and str(vm) != action.vm]
-    placed = [s for s in (await queries.read_vms(oned, others)).values() if s.vm.resident]
+    placed = [each for each in (await queries.read_vms(oned, others)).values() if each.vm.resident]
     if any(str(observed.vm.host) == action.host for observed in placed):
         return []
     return [observed for observed in placed if str(observed.vm.host) == action.source]

@@ -10,7 +10,7 @@ from vmplan.drivers.opennebula.model.records import OneVM
 
 _CANDIDATES_TTL = 600.0
 _REFUSAL_TTL = 90.0
-"""Longer than the controller's default backoff, so that the next attempt goes elsewhere."""
+"""Seconds. It exceeds the controller's default backoff, so that the next try goes elsewhere."""
 
 
 class CachedCandidates(NamedTuple):
@@ -27,7 +27,7 @@ class CandidateCache:
         """VMs whose action failed only because their candidates were unknown. They skip backoff."""
 
     def get(self, vm: OneVM) -> CachedCandidates | None:
-        """None if the entry has expired, or the VM has changed host since."""
+        """The VM's entry, unless it has expired or the VM has changed host since."""
         entry = self._entries.get(vm.id)
         if entry is None or entry.source != vm.host or entry.until < anyio.current_time():
             return None

@@ -19,7 +19,7 @@ from vmplan.cluster.vm import VM
 from vmplan.drivers.opennebula.controller.candidate_cache import CachedCandidates
 from vmplan.drivers.opennebula.controller.mobility import why_immovable, why_stranded
 from vmplan.drivers.opennebula.controller.offers import Offer, Offers
-from vmplan.drivers.opennebula.controller.outcome import Observation
+from vmplan.drivers.opennebula.controller.outcome import Observation, unreadable_record
 from vmplan.drivers.opennebula.model.demand import priority_of
 from vmplan.drivers.opennebula.model.records import PENDING, Datastore, OneHost, OneVM
 from vmplan.drivers.opennebula.model.translate import host_of, resources_of
@@ -80,7 +80,7 @@ class CloudView:
             return
         if observed.fault:
             self.unreadable[vm.id] = observed.fault
-            self._add_set_aside(vm, f"its record in oned cannot be read: {observed.fault}")
+            self._add_set_aside(vm, unreadable_record(observed.fault))
             return
         blocked_by = self._blocked.get(vm.id, "")
         offer = None

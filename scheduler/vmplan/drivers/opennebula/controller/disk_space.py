@@ -24,7 +24,9 @@ from vmplan.formats.structure import structure
 log = logging.getLogger("vmplan")
 
 SHARED_LAG, LOCAL_LAG = 360.0, 660.0
-"""A minute more than the defaults of MONITORING_INTERVAL_DATASTORE and monitord's SYSTEM_HOST."""
+"""Seconds that a charge outlasts its action: a minute more than the default monitoring period.
+
+Those periods are MONITORING_INTERVAL_DATASTORE and monitord's SYSTEM_HOST."""
 _LONGEST_ACTION = 6 * 3600.0
 """Expires the charge of an action whose outcome never becomes known."""
 

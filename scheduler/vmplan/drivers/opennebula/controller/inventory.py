@@ -14,7 +14,8 @@ from vmplan.cluster.facts import Facts, Unmanaged
 from vmplan.cluster.host import Host, HostUsage
 from vmplan.cluster.vm import VM
 from vmplan.drivers.opennebula.controller.describe import CloudView, describe_host
-from vmplan.drivers.opennebula.model.fields import read_ids
+from vmplan.drivers.opennebula.controller.outcome import unreadable_record
+from vmplan.drivers.opennebula.model.fields import NO_ID, parse_id, read_ids
 from vmplan.drivers.opennebula.model.pool import RecordPool
 from vmplan.drivers.opennebula.model.records import OneHost, OneVM
 from vmplan.drivers.opennebula.model.translate import resources_of
@@ -62,7 +63,7 @@ class InventorySync:
             self._add_host(host)
         named = {*map(str, self._pool.unreadable), *vm_hosts.values(), *self._usage}
         for name in sorted(named - self._running.keys()):
-            self._add_unreadable_host(name, listed.get(_number(name)))
+            self._add_unreadable_host(name, listed.get(parse_id(name)))
         paused = {str(vm): why for vm in vm_hosts if (why := cloud.observed[vm].why_paused)}
         for vm, vm_host in vm_hosts.items():
             kept = self._controller.vm(str(vm)) if vm in cloud.skipped else None
@@ -111,7 +112,7 @@ class InventorySync:
 
     def _add_unreadable_host(self, name: str, listed: Collection[int] | None) -> None:
         """Add an unreadable or missing host as disabled. Its VMs stay tracked and can leave."""
-        pool, number, usage = self._pool, _number(name), self._usage.get(name)
+        pool, number, usage = self._pool, parse_id(name), self._usage.get(name)
         self._init_lists(name)
         self._hosts.append(usage.host if usage else Host(name, {}, cluster=self._cluster(number)))
         if number in pool.unreadable:
@@ -148,7 +149,7 @@ class InventorySync:
                 left = {name: max(0, n - known.resources.get(name, 0)) for name, n in left.items()}
         share = {name: n / len(unknown) for name, n in left.items()} if unknown else {}
         for vm in vms:
-            why = f"its record in oned cannot be read: {self._cloud.unreadable[vm]}"
+            why = unreadable_record(self._cloud.unreadable[vm])
             self._facts[str(vm)] = Facts(immovable=why)
             groups = self._cloud.members.get(vm, NO_GROUP).groups
             # Affinity rules ignore unmanaged VMs, so a group member gets a placeholder VM.
@@ -161,12 +162,8 @@ class InventorySync:
 
 def oned_ids(ids: Iterable[str]) -> set[int]:
     """The controller's IDs that are valid oned IDs, as integers."""
-    return {number for number in map(_number, ids) if number >= 0}
+    return {number for number in map(parse_id, ids) if number != NO_ID}
 
 
 def _residents(usage: HostUsage | None) -> set[int]:
     return oned_ids(usage.vms) if usage else set()
-
-
-def _number(name: str) -> int:
-    return int(name) if name.isascii() and name.isdecimal() and len(name) < 10 else -1

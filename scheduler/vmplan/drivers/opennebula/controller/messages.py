@@ -53,8 +53,8 @@ class Messages:
 
     def publish(self, reasons: Mapping[int, str]) -> None:
         """Queue messages for oned's next call of the relay, replacing any not yet delivered."""
-        told = sorted(reasons.items())[:MAX_MESSAGES]
-        text = "".join(f"ERROR: {vm} {values.remark(_PREFIX + why)}\n" for vm, why in told)
+        first = sorted(reasons.items())[:MAX_MESSAGES]
+        text = "".join(f"ERROR: {vm} {values.remark(_PREFIX + why)}\n" for vm, why in first)
         # Placement does not depend on messages, and reading a broken spool raises an alert anyway.
         with contextlib.suppress(OSError):
             if text:
@@ -64,8 +64,8 @@ class Messages:
 
     async def clear_outdated(self, observed: Iterable[Observation]) -> None:
         """Clear the message of VMs that no longer need a host."""
-        told = (each for each in observed if _PREFIX in each.message)
-        outdated = [each.vm.id for each in told if not (each.vm.wants_host or each.locked)]
+        with_message = (each for each in observed if _PREFIX in each.message)
+        outdated = [each.vm.id for each in with_message if not (each.vm.wants_host or each.locked)]
         self._tries = Counter({vm: self._tries[vm] for vm in outdated})
         # VMs whose update oned refused earlier go last, so that they cannot starve the others.
         for vm in sorted(outdated, key=lambda vm: self._tries[vm])[:_MAX_CLEARED]:

@@ -2,10 +2,10 @@
 
 from collections.abc import Mapping
 
-from vmplan.drivers.opennebula.controller.outcome import Observation
+from vmplan.drivers.opennebula.controller.outcome import Observation, unreadable_record
 from vmplan.drivers.opennebula.model.records import POWEROFF, SUSPENDED, Datastore
 
-MAY_STILL_RUN = (
+_MAY_STILL_RUN = (
     "it is UNKNOWN in oned and may still run: once its host is surely down, use `onevm resched`"
 )
 
@@ -16,7 +16,7 @@ def why_immovable(observed: Observation, *, live: bool) -> str:
     """Why the VM cannot be migrated, or empty if it can. `live` is the driver's setting."""
     vm = observed.vm
     if observed.fault:
-        return f"its record in oned cannot be read: {observed.fault}"
+        return unreadable_record(observed.fault)
     if observed.locked:
         return "it is locked in oned, until `onevm unlock`"
     if observed.failure:
@@ -26,12 +26,12 @@ def why_immovable(observed: Observation, *, live: bool) -> str:
     if not vm.movable:
         return "oned is busy with it"
     if observed.unreachable:
-        return "" if vm.resched else MAY_STILL_RUN
+        return "" if vm.resched else _MAY_STILL_RUN
     if vm.state == POWEROFF:
         return ""
     if vm.devices:
         return "oned moves no running VM that has PCI devices: power it off first"
-    if live and vm.topology is not None and vm.topology.policy != "NONE":
+    if live and vm.pinned:
         return "oned moves no NUMA-pinned VM live: power it off first, or set `live = false`"
     if live and observed.mounts_filesystem:
         return "oned moves no VM with a FILESYSTEM disk live: power it off first"

@@ -1,14 +1,10 @@
-"""Calls that change a VM in oned, and the `resched` flags that vmplan sets to get candidates.
-
-A flag that vmplan set must never be mistaken for an operator's. The VM would be moved for no
-reason, or booted a second time while its host is unreachable.
-"""
+"""Calls that change a VM in oned."""
 
 import asyncio
 
 import anyio
 
-from vmplan.drivers.opennebula.controller.rpc import CallRefused, NotServed, Oned
+from vmplan.drivers.opennebula.controller.rpc import Oned
 
 
 class Mutations:
@@ -45,31 +41,3 @@ class Mutations:
         del self._calls[task]
         if not task.cancelled():
             task.exception()  # Mark it as retrieved, since the caller may have been cancelled.
-
-
-class ReschedFlags:
-    def __init__(self, mutations: Mutations) -> None:
-        self._mutations = mutations
-        self.ours: set[int] = set()
-        """The VMs whose flag vmplan has set, and has not yet seen cleared."""
-        self._clearing: set[int] = set()
-
-    async def mark(self, vm: int) -> None:
-        was_ours = vm in self.ours
-        self.ours.add(vm)
-        self._clearing.discard(vm)
-        try:
-            await self._mutations.call(vm, "vm.action", "resched", vm)
-        except (CallRefused, NotServed):
-            if not was_ours:
-                self.ours.discard(vm)
-            raise
-
-    async def clear(self, vm: int) -> None:
-        """Clear the VM's flag, but only if vmplan set it."""
-        if vm in self.ours:
-            self._clearing.add(vm)
-            await self._mutations.call(vm, "vm.action", "unresched", vm)
-            if vm in self._clearing:  # Otherwise the flag was set again meanwhile.
-                self._clearing.remove(vm)
-                self.ours.discard(vm)

@@ -16,7 +16,7 @@ import numpy as np
 from vmplan import values
 from vmplan.cluster.columns import Mask
 from vmplan.drivers.opennebula.controller.disk_space import DiskCharges
-from vmplan.drivers.opennebula.model.demand import Demand
+from vmplan.drivers.opennebula.model.demand import OneDemand
 from vmplan.drivers.opennebula.model.rank_conf import RankConf
 from vmplan.drivers.opennebula.model.records import OneVM
 from vmplan.drivers.opennebula.model.request import IDs, SchedulerRequest
@@ -32,7 +32,7 @@ _RESERVATION_TTL = 3600.0
 
 
 class Offer(NamedTuple):
-    demand: Demand
+    demand: OneDemand
     hosts: tuple[str, ...]
     """The hosts that oned allows, and that have the disk space, leases and devices for the VM."""
     shortage: str
@@ -72,7 +72,7 @@ class Offers:
             return None
         if _match_key(evaluated) != _match_key(vm) or not candidates.complete:
             return None
-        demand = Demand(vm, candidates, self._conf, functools.partial(self._warn, vm.id))
+        demand = OneDemand(vm, candidates, self._conf, functools.partial(self._warn, vm.id))
         if (decision := self._claims.get(vm.id)) is not None:
             return Offer(demand, (str(decision.host),), "")
         among = self._candidate_mask(demand)
@@ -104,10 +104,10 @@ class Offers:
             self._charges.add(vm, reserved.uses, self._tracker.storage)
         return self._claims[vm]
 
-    def reserve(self, followers: Sequence[Offer], leader: Decision) -> None:
+    def reserve(self, companions: Sequence[Offer], leader: Decision) -> None:
         """Reserve resources for the VMs that follow `leader`, so that no other VM takes them."""
         until = anyio.current_time() + _RESERVATION_TTL
-        for demand in (offer.demand for offer in followers):
+        for demand in (offer.demand for offer in companions):
             if demand.vm.id not in self._claims:
                 uses = self._add_claim(demand, leader.host)
                 self._reserved[demand.vm.id] = _Reserved(leader.vm, leader.host, uses, until)
@@ -142,7 +142,7 @@ class Offers:
                     self._tracker.storage.spend(use)
         self._charges.spend(self._tracker.storage, counted)
 
-    def _add_claim(self, demand: Demand, host: int) -> list[DiskUse]:
+    def _add_claim(self, demand: OneDemand, host: int) -> list[DiskUse]:
         (decision,) = self._tracker.claim([demand], self._rows[host])
         self._claims[demand.vm.id] = decision
         return self._tracker.storage.uses(demand, decision.datastore, host)
@@ -152,10 +152,10 @@ class Offers:
             self._warned.add((vm, text))
             log.warning("VM %s: %s", vm, values.remark(text))
 
-    def _candidate_mask(self, demand: Demand) -> Mask:
+    def _candidate_mask(self, demand: OneDemand) -> Mask:
         return self._listed(self.members.get(demand.vm.id, NO_GROUP).allowed(demand.hosts))
 
-    def _shortage(self, demand: Demand, among: Mask) -> str:
+    def _shortage(self, demand: OneDemand, among: Mask) -> str:
         reasons = "; ".join(self._tracker.refusals([demand], among))
         return reasons or "its role's host affinity allows none of its hosts"
 

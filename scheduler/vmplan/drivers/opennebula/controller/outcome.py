@@ -15,7 +15,6 @@ from vmplan.plan.action import Action, Operation, Outcome
 
 _DONE = 6
 # The remaining constants are LCM states, by their numbers in oned's API.
-_UNKNOWN = 16
 _STARTING = frozenset({0, 1, 2, 9, 22, 31, 32})
 _MIGRATING = frozenset({4, 7, 8, 35, 43, 45, 60})
 _SENDING_MEMORY = frozenset({4, 7})
@@ -82,7 +81,7 @@ class Observation:
     @property
     def unreachable(self) -> bool:
         """The VM's host is unreachable. A migration would boot the VM while it may still run."""
-        return self.vm.lcm_state == _UNKNOWN
+        return self.vm.unknown
 
     @property
     def migrating(self) -> bool:
@@ -106,10 +105,15 @@ class Observation:
         return "it is suspended in oned" if self.vm.state == SUSPENDED else ""
 
 
-def judge(action: Action, now: Observation | None, before: Observation | None = None) -> Verdict:
-    """`now` is None if oned has no such VM. `before` is the VM when the action was sent.
+def unreadable_record(fault: str) -> str:
+    """The reason for leaving a VM alone whose record has this fault."""
+    return f"its record in oned cannot be read: {fault}"
 
-    The outcome is ABSENT if the VM shows no trace of the action yet.
+
+def judge(action: Action, now: Observation | None, before: Observation | None = None) -> Verdict:
+    """An action's outcome, which is ABSENT if the VM shows no trace of the action yet.
+
+    `now` is None if oned has no such VM. `before` is the VM when the action was sent.
     """
     if now is None or now.vm.state == _DONE:
         if action.operation is Operation.TERMINATE:
@@ -190,7 +194,7 @@ def _arrival(action: Action, now: Observation, before: Observation | None) -> Ve
 
 
 def _new_error(now: Observation, before: Observation) -> str:
-    """An old ERROR stays on a VM until someone clears it."""
+    """The VM's ERROR, if it is new. An old one stays on a VM until someone clears it."""
     return now.error if now.error != before.error else "oned gives no error; see the VM's log"
 
 

@@ -102,7 +102,7 @@ class Oned:
         self.timeout = timeout
 
     def take_settings(self, fresh: "Oned") -> None:
-        """The calls in flight go on, and still count against the limit of connections."""
+        """Use the settings of `fresh`. Calls in flight go on, and still count against the limit."""
         vars(self).update(vars(fresh), _slots=self._slots)
 
     async def call(self, method: str, *arguments: int | str) -> str:

@@ -52,9 +52,9 @@ class OnedWatcher:
 
     async def run(self) -> None:
         sender = self._sender
-        offers, next_full_poll, healthy = await sender.offers(), -math.inf, False
+        offers, next_full_poll, healthy = await sender.offers.latest(), -math.inf, False
         while True:
-            began, latest = anyio.current_time(), await sender.offers()
+            began, latest = anyio.current_time(), await sender.offers.latest()
             new_request = latest is not offers
             stale = sender.needs_poll or (new_request and self._needs_full_poll(latest))
             full = began >= next_full_poll or (healthy and stale)
@@ -100,7 +100,7 @@ class OnedWatcher:
     async def _poll(self, offers: Offers, *, full: bool) -> None:
         began, sender, request = anyio.current_time(), self._sender, offers.request
         listed = request.offered()
-        wanted, retry_now = set(listed), set(sender.cache.retry_now)
+        wanted, retry_now = set(listed), set(sender.offers.cache.retry_now)
         if full:
             await self._read_pools()
             wanted.update(*vms_listed(self._hosts).values())
@@ -121,7 +121,7 @@ class OnedWatcher:
         if any(self._controller.vm(str(vm)) not in (None, v) for vm, v in cloud.waiting.items()):
             refused = await self._sync_vms(cloud, began)  # Undo `_without_hosts`.
         if full and (retry_now := retry_now - cloud.skipped):
-            sender.cache.retry_now -= retry_now
+            sender.offers.cache.retry_now -= retry_now
             await self._controller.retry(map(str, retry_now))
         problems = {vm: why for vm, why in cloud.unreadable.items() if vm in present}
         problems |= cloud.problems | refused
@@ -153,7 +153,7 @@ class OnedWatcher:
         for count, (vm, observed) in enumerate(found.items(), 1):
             if not count % queries.PAGE:
                 await anyio.sleep(0)
-            cloud.add(sender.without_our_flag(observed), sender.cache.get(observed.vm))
+            cloud.add(sender.flags.without_ours(observed), sender.offers.cache.get(observed.vm))
             # Ignore the transient state and the flag that vmplan's own action gives a VM.
             unsettled = observed.vm.resident and (observed.vm.resched or not observed.vm.movable)
             if unsettled and has_action_in_flight(self._controller, str(vm)):
@@ -171,7 +171,7 @@ class OnedWatcher:
     def _note_new_sizes(self, cloud: CloudView) -> list[int]:
         """Put the size of each VM that oned has resized among its facts, and return those VMs.
 
-        `update` refuses growth past a host or a quota, but a fact is booked as it is. Once the
+        `update` refuses growth past a host or a quota, but a fact is always accepted. Once the
         description has followed, the next poll leaves the size out again.
         """
         resized = []

@@ -23,7 +23,7 @@ class NIC(NamedTuple):
     rank: str
 
 
-class Demand:
+class OneDemand:
     def __init__(self, vm: OneVM, candidates: Candidates, conf: RankConf, warn: Warn) -> None:
         self.vm = vm
         self.migrates = vm.resident
@@ -45,7 +45,7 @@ class Demand:
                 self.nics.append(NIC(nic, candidates.networks.get(nic, ()), rank))
 
 
-AffinityGroup = Sequence[Demand]
+AffinityGroup = Sequence[OneDemand]
 """VMs that must go to one host together or not at all. A VM without affinity is a group of one."""
 
 

@@ -14,6 +14,7 @@ from vmplan.errors import InputError
 from vmplan.formats import xml
 
 MAX_ID = 2**31 - 1
+NO_ID = -1
 
 _LEADING = re.compile(r"\s*([+-]?)0*([0-9]{1,20})")
 
@@ -33,6 +34,12 @@ def lenient_int(element: Element, path: str, default: int = 0) -> int:
 def read_count(element: Element, path: str) -> int:
     """As `lenient_int`, for a number that must not be negative."""
     return values.integer(lenient_int(element, path), f"{element.tag} {path}", least=0)
+
+
+def parse_id(name: str) -> int:
+    """The number that one of vmplan's IDs stands for in oned, or `NO_ID` if it is not one."""
+    plain = name.isascii() and name.isdecimal() and str(int(name)) == name
+    return int(name) if plain and int(name) <= MAX_ID else NO_ID
 
 
 def read_id(element: Element) -> int:

@@ -139,13 +139,23 @@ class OneVM:
         return self.state == ACTIVE and self.lcm_state == _LCM_RUNNING
 
     @property
+    def unknown(self) -> bool:
+        """Whether oned has lost contact with the VM's host."""
+        return self.lcm_state == _LCM_UNKNOWN
+
+    @property
+    def pinned(self) -> bool:
+        """Whether the VM's CPUs are pinned to NUMA nodes."""
+        return self.topology is not None and self.topology.policy != "NONE"
+
+    @property
     def resident(self) -> bool:
         """Whether the VM holds capacity on `host`."""
         return self.host is not None and self.state in _RESIDENT
 
     @property
     def movable(self) -> bool:
-        unknown = self.state == ACTIVE and self.lcm_state == _LCM_UNKNOWN
+        unknown = self.state == ACTIVE and self.unknown
         return self.resident and (self.running or unknown or self.state == POWEROFF)
 
     @property

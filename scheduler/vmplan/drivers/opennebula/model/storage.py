@@ -15,7 +15,7 @@ import numpy as np
 from vmplan import values
 from vmplan.cluster.columns import Floats, Ints, Mask
 from vmplan.drivers.opennebula.model.attribute_table import AttributeTable, Ranking
-from vmplan.drivers.opennebula.model.demand import AffinityGroup, Demand
+from vmplan.drivers.opennebula.model.demand import AffinityGroup, OneDemand
 from vmplan.drivers.opennebula.model.records import Datastore, OneHost
 
 _NONE = -1
@@ -73,7 +73,7 @@ class StorageTracker:
                 self.spend(use)
         return datastores
 
-    def uses(self, demand: Demand, datastore: int, host: int) -> list[DiskUse]:
+    def uses(self, demand: OneDemand, datastore: int, host: int) -> list[DiskUse]:
         """The space that a VM takes with this system datastore on this host."""
         owner = None if self._datastores[datastore].shared else host
         uses = [DiskUse(datastore, owner, self._size(demand, datastore))]
@@ -137,7 +137,7 @@ class StorageTracker:
         self._cached_group, self._choices = group, choices
         return choices
 
-    def _best_first(self, demand: Demand) -> list[tuple[float, int, Floats | float]]:
+    def _best_first(self, demand: OneDemand) -> list[tuple[float, int, Floats | float]]:
         """The VM's datastores, as (highest rank on any host, ID, rank on each host).
 
         Ties go to the higher ID, as in the rank scheduler.
@@ -167,7 +167,7 @@ class StorageTracker:
             for free, used, total in (host.space(datastore) for host in self._hosts)
         )
 
-    def _size(self, demand: Demand, datastore: int) -> float:
+    def _size(self, demand: OneDemand, datastore: int) -> float:
         stays = (demand.migrates or demand.vm.resumes) and datastore == demand.vm.datastore
         return 0 if stays and self._datastores[datastore].shared else demand.system_disk
 

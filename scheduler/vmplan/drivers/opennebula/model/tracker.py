@@ -17,7 +17,7 @@ from vmplan.cluster.columns import Floats, Mask
 from vmplan.cluster.rules import expressions
 from vmplan.cluster.rules.expressions import Attribute
 from vmplan.drivers.opennebula.model.attribute_table import AttributeTable
-from vmplan.drivers.opennebula.model.demand import AffinityGroup, Demand
+from vmplan.drivers.opennebula.model.demand import AffinityGroup, OneDemand
 from vmplan.drivers.opennebula.model.hardware import HardwareTracker
 from vmplan.drivers.opennebula.model.leases import LeaseTracker
 from vmplan.drivers.opennebula.model.rank_conf import RankConf
@@ -84,7 +84,7 @@ class ResourceTracker:
         noun = "hosts" if len(ids) > 1 else "host"
         return f"({noun} {values.some(map(str, ids), 5)})"
 
-    def scores(self, demand: Demand) -> Floats:
+    def scores(self, demand: OneDemand) -> Floats:
         """The VM's rank of each host. Ties go to the higher ID, as in the rank scheduler."""
         scores: Floats = self._attributes.scores(demand.rank) + self._tie_break
         return scores

@@ -16,7 +16,7 @@ from vmplan.cluster.group import Group
 from vmplan.cluster.host import Host
 from vmplan.cluster.inventory import Inventory
 from vmplan.cluster.vm import MAX_RULES, VM
-from vmplan.drivers.opennebula.model.demand import Demand
+from vmplan.drivers.opennebula.model.demand import OneDemand
 from vmplan.drivers.opennebula.model.rank_conf import RankConf
 from vmplan.drivers.opennebula.model.records import POWEROFF, OneHost, OneVM
 from vmplan.drivers.opennebula.model.request import SchedulerRequest
@@ -82,7 +82,7 @@ class _ClusterModel:
         self._hosts = {host.id: host for host in hosts}
         self._members = memberships(request.groups.values(), request.vms.values())
         self._names = host_names(self._hosts)
-        self.demands: dict[str, Demand] = {}
+        self.demands: dict[str, OneDemand] = {}
         """Only for the VMs that may move."""
 
         vms = [vm for vm in request.vms.values() if vm.resident and vm.host in self._hosts]
@@ -178,7 +178,7 @@ class _ClusterModel:
             resources["hardware"] = 1
         if not self._may_move(vm):
             return VM(str(vm.id), resources, groups=self._groups(vm.id)[:MAX_RULES], movable=False)
-        demand = Demand(vm, self._request.candidates[vm.id], _CONF, lambda _: None)
+        demand = OneDemand(vm, self._request.candidates[vm.id], _CONF, lambda _: None)
         self.demands[str(vm.id)] = demand
         hosts = self._members.get(vm.id, NO_GROUP).allowed(demand.hosts)
         return VM(str(vm.id), resources, hosts=self._names(hosts), groups=self._groups(vm.id))

@@ -12,7 +12,7 @@ from collections.abc import Iterable, Iterator
 from vmplan.cluster.group import Group
 from vmplan.cluster.inventory import Inventory
 from vmplan.cluster.vm import MAX_RULES, VM
-from vmplan.drivers.opennebula.model.demand import AffinityGroup, Demand
+from vmplan.drivers.opennebula.model.demand import AffinityGroup, OneDemand
 from vmplan.drivers.opennebula.model.rank_conf import RankConf
 from vmplan.drivers.opennebula.model.request import UNKNOWN_HOST, SchedulerRequest
 from vmplan.drivers.opennebula.model.translate import host_names, host_of, resources_of
@@ -27,7 +27,7 @@ class PlacementProblem:
     def __init__(self, request: SchedulerRequest, conf: RankConf) -> None:
         self.inventory = Inventory()
         self.messages: list[Message] = []
-        self.demands: dict[str, Demand] = {}
+        self.demands: dict[str, OneDemand] = {}
         """For each pending VM in the inventory, by the inventory's ID."""
         self.groups: dict[str, AffinityGroup] = {}
         self._request = request
@@ -44,7 +44,7 @@ class PlacementProblem:
         vms = []
         for group, hosts in self._affinity_groups(demands):
             level = max(levels[demand.priority] for demand in group)
-            placeable: list[Demand] = []
+            placeable: list[OneDemand] = []
             for demand in group:
                 try:
                     vm = self._vm(demand, level, hosts, len(group) > 1)
@@ -73,7 +73,7 @@ class PlacementProblem:
         ):
             yield from (pool.fault(n) for n in pool.unreadable if any(n in ids for ids in lists))
 
-    def _demands(self, conf: RankConf) -> Iterator[Demand]:
+    def _demands(self, conf: RankConf) -> Iterator[OneDemand]:
         request = self._request
         offered = request.offered()
         for vm_id in sorted(request.vms.unreadable.keys() - offered):
@@ -88,7 +88,7 @@ class PlacementProblem:
             if vm is None:
                 self.refuse(vm_id, "oned's request has no readable record of it")
             elif vm.wants_host:
-                yield Demand(vm, candidates, conf, functools.partial(self._warn, vm_id))
+                yield OneDemand(vm, candidates, conf, functools.partial(self._warn, vm_id))
 
     def _warn(self, vm: int, text: str) -> None:
         self.messages.append(Message("WARN", vm, text))
@@ -106,10 +106,10 @@ class PlacementProblem:
                 self.inventory.adopt([placeholder], str(host), NOW)
 
     def _affinity_groups(
-        self, demands: Iterable[Demand]
+        self, demands: Iterable[OneDemand]
     ) -> Iterator[tuple[AffinityGroup, set[int] | None]]:
         """Yield each group to place as a unit, with the hosts to which affinity limits it."""
-        pending: dict[Group, list[Demand]] = defaultdict(list)
+        pending: dict[Group, list[OneDemand]] = defaultdict(list)
         for demand in demands:
             if (together := self._members.get(demand.vm.id, NO_GROUP).together) is None:
                 yield [demand], None
@@ -133,7 +133,7 @@ class PlacementProblem:
             else:
                 yield members, None
 
-    def _vm(self, demand: Demand, level: int, within: set[int] | None, with_group: bool) -> VM:
+    def _vm(self, demand: OneDemand, level: int, within: set[int] | None, with_group: bool) -> VM:
         """The VM for the planner. Raises `InputError` with the reason if it cannot be placed."""
         vm, member = demand.vm, self._members.get(demand.vm.id, NO_GROUP)
         hosts = demand.hosts
