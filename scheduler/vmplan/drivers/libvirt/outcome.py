@@ -6,6 +6,7 @@ Nothing here depends on remembering what was sent, so a probe works just as well
 from typing import assert_never
 
 from vmplan.drivers.libvirt.observation import Domain, Extra, Phase
+from vmplan.drivers.libvirt.stored import StoredDomain
 from vmplan.errors import ActionFailed
 from vmplan.plan.action import Action, Operation, Outcome
 
@@ -40,11 +41,21 @@ def outcome(action: Action, domain: Domain | None) -> Outcome:
     return Outcome.DONE if done else Outcome.ABSENT
 
 
+def check_uuid(action: Action, host: str, found: object, on_source: object = None) -> None:
+    """Fail the action if the domain `found` on `host` has the VM's name but another UUID.
+
+    The expected UUID is that of the domain on a migration's source, or else the stored one.
+    """
+    known = on_source if isinstance(on_source, Domain) else StoredDomain.of(action.facts)
+    if isinstance(found, Domain) and known is not None and found.uuid != known.uuid:
+        raise ActionFailed(f"{host} has another domain called {action.vm}", blame="vm")
+
+
 def _has_new_size(action: Action, domain: Domain) -> bool:
     """Whether both the guest and the definition have it. This needs a domain from a poll."""
     if action.spec is None or domain.definition is None or Extra.SAVE in domain.extras:
         return False
-    wanted = domain.definition.meant_by(action.spec.resources)
+    wanted = domain.definition.matching_size(action.spec.resources)
     sizes = domain.definition.resources, domain.live_size or {}
     return all(wanted.get(name, had) == had for size in sizes for name, had in size.items())
 
