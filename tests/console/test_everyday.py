@@ -18,7 +18,7 @@ from click.testing import CliRunner
 
 from tests.console.cloud import able, ask, vmplan
 from vmplan import VM, Application, Controller, Facts, Group, Host
-from vmplan.console import completion, control, output
+from vmplan.console import completion, decorators, output
 from vmplan.console.main import cli
 from vmplan.stores.location import client_at
 
@@ -148,7 +148,7 @@ def test_a_dry_run_says_what_is_at_stake_and_queues_nothing(db):
     ],
 )
 def test_on_a_terminal_only_harm_is_asked_about(db, monkeypatch, line, typed, asked, sent):
-    monkeypatch.setattr(control, "_on_terminal", lambda: True)
+    monkeypatch.setattr(decorators, "_on_terminal", lambda: True)
     result = CliRunner().invoke(cli, line.split(), input=f"{typed}\n")
     assert ("Go ahead?" in result.output, bool(queued(db))) == (asked, sent)
     assert (result.exit_code == 0) == sent
@@ -239,6 +239,6 @@ async def test_the_manuals_examples_work_and_print_what_is_shown(tmp_path, monke
     forecast, question = re.findall(r"```text\n(.*?)```", text, re.S)
     assert forecast in printed
     typed, shown = question.removeprefix("$ vmplan").split("\n", 1)
-    monkeypatch.setattr(control, "_on_terminal", lambda: True)
+    monkeypatch.setattr(decorators, "_on_terminal", lambda: True)
     asked = await asyncio.to_thread(CliRunner().invoke, cli, typed.split(), input="n\n")
     assert asked.output.startswith(shown.rstrip())

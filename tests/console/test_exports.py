@@ -11,7 +11,7 @@ from click.testing import CliRunner
 from tests.console.cloud import able, ask, vmplan
 from tests.test_docs import ROOT, blocks, page
 from vmplan import VM, Controller, Host
-from vmplan.console import control
+from vmplan.console import decorators
 from vmplan.console.main import cli
 from vmplan.stores.location import client_at
 
@@ -79,7 +79,7 @@ def test_the_changes_to_thousands_of_hosts_take_a_screen():
     ],
 )
 def test_a_terminal_is_asked_before_a_host_takes_from_its_vms(monkeypatch, line, harm):
-    monkeypatch.setattr(control, "_on_terminal", lambda: True)
+    monkeypatch.setattr(decorators, "_on_terminal", lambda: True)
     output = CliRunner().invoke(cli, line.split(), input="n\n").output
     assert (f"{harm}.\nGo ahead?" in output) == bool(harm)
     assert len(asyncio.run(client_at("db").commands())) == (0 if harm else 1)

@@ -12,9 +12,9 @@ from rich.text import Text
 from vmplan import values
 from vmplan.console import completion
 from vmplan.console.event_view import event_cells
-from vmplan.console.output import UNCUT, console, in_shard, json_option, print_json
+from vmplan.console.output import UNCUT, console, in_shard, json_option, note, print_json
 from vmplan.console.remote import db_option
-from vmplan.console.status_view import STYLES
+from vmplan.console.styles import STYLES
 from vmplan.errors import InputError, StoreError
 from vmplan.state.queries.events import Event, EventKind
 from vmplan.stores.client import DatabaseClient
@@ -92,7 +92,7 @@ async def _show(
         async for news in _news(feeds):
             _print(news, as_json, with_shards=len(feeds) > 1)
     elif not found:
-        _note("no events" if query == EventQuery() else "no event matches")
+        note("no events" if query == EventQuery() else "no event matches")
 
 
 class _Feed:
@@ -127,7 +127,7 @@ class _Feed:
     async def news(self) -> Found:
         stretch = await read_after(self._client, self._query, self._seq)
         if self._origin not in ("", stretch.origin) or stretch.last < self._seq:
-            _note(f"{self._client.name} was replaced; these are its events from the start")
+            note(f"{self._client.name} was replaced; these are its events from the start")
             self._origin, self._seq, self.behind = stretch.origin, 0, True
             return []
         self._note_loss(self._seq, stretch.trimmed)
@@ -138,13 +138,13 @@ class _Feed:
     async def _head(self) -> Stretch:
         head = await read_after(self._client, self._query, None)
         if not head.stored:
-            _note(f"{self._client.name} has no events until a controller of this version starts")
+            note(f"{self._client.name} has no events until a controller of this version starts")
         self._origin, self._seq = head.origin, head.last
         return head
 
     def _note_loss(self, after: int, trimmed: int) -> None:
         if trimmed > after:
-            _note(f"{self._client.name}: events {after + 1} to {trimmed} are no longer stored")
+            note(f"{self._client.name}: events {after + 1} to {trimmed} are no longer stored")
 
 
 async def _news(feeds: Sequence[_Feed]) -> AsyncIterator[Found]:
@@ -156,11 +156,11 @@ async def _news(feeds: Sequence[_Feed]) -> AsyncIterator[Found]:
             try:
                 found.append(await feed.news())
                 if outages.pop(feed, None):
-                    _note("the database can be read again")
+                    note("the database can be read again")
             # A file that is being replaced is missing for a moment, which counts as bad input.
             except (StoreError, InputError) as error:
                 if outages.get(feed) != str(error):
-                    _note(f"{error}; trying again")
+                    note(f"{error}; trying again")
                 outages[feed] = str(error)
         yield _in_order(found)
         if outages or not any(feed.behind for feed in feeds):
@@ -192,7 +192,3 @@ def _print(found: Found, as_json: bool, *, with_shards: bool) -> None:
             out.print(Text.assemble(*cells), soft_wrap=True)
         else:
             click.echo("".join(text for text, _ in cells))
-
-
-def _note(text: str) -> None:
-    click.echo(values.printable(text), err=True)

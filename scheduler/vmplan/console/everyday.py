@@ -5,7 +5,7 @@ from typing import Any
 import click
 
 from vmplan.console import completion
-from vmplan.console.control import sends_command, sends_harmful_command
+from vmplan.console.decorators import sends_command, sends_harmful_command
 from vmplan.console.flags import (
     cluster_option,
     rule_options,

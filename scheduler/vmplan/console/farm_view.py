@@ -22,9 +22,9 @@ class FarmView:
         self._height = height
 
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
-        status, width, plain = self._frame.status, options.max_width, options.ascii_only
+        status, width, ascii_only = self._frame.status, options.max_width, options.ascii_only
         title = f"Simulated: the busy farm under vmplan, {span(status.time)} in"
-        lines = [Text(title, "bold"), self._tally(), Text(), *self._grid(width, plain), Text()]
+        lines = [Text(title, "bold"), self._tally(), Text(), *self._grid(width, ascii_only), Text()]
         spare = self._height - len(lines)
         if spare < _LEAST_FOR_STATUS:
             waits: list[Row] = [
@@ -32,9 +32,9 @@ class FarmView:
                 for wait in status.waits
                 if wait.vm and (wait.action is None or wait.action.operation is Operation.DEPLOY)
             ]
-            lines += fitted(waits, width, plain)
+            lines += fitted(waits, width, ascii_only)
         for line in lines[: self._height]:
-            line.truncate(width, overflow="crop" if plain else "ellipsis")
+            line.truncate(width, overflow="crop" if ascii_only else "ellipsis")
             yield line
         if spare >= _LEAST_FOR_STATUS:
             yield StatusView(status, height=spare)
@@ -51,11 +51,11 @@ class FarmView:
             (f"{self._frame.boots_beside_downloads} of them beside a download", "bold green"),
         )
 
-    def _grid(self, width: int, plain: bool) -> list[Text]:
+    def _grid(self, width: int, ascii_only: bool) -> list[Text]:
         """The hosts in two columns. Cells keep their widths, so that nothing jumps about."""
         roomy, hosts = width >= _ROOMY, self._frame.hosts
         heads = ["host", "load", "download", "boots"]
-        cells = [_cells(host, roomy, plain) for host in hosts]
+        cells = [_cells(host, roomy, ascii_only) for host in hosts]
         half = math.ceil(len(cells) / 2)
         columns = [table(heads, rows, "dim") for rows in (cells[:half], cells[half:])]
         widths = [max(len(host.host) for host in hosts), *((10, 20, 19) if roomy else (5, 14, 9))]
@@ -72,10 +72,10 @@ class FarmView:
         return lines
 
 
-def _cells(host: HostFrame, roomy: bool, plain: bool) -> Row:
+def _cells(host: HostFrame, roomy: bool, ascii_only: bool) -> Row:
     download = Text(host.image or "", "dim")
     if host.downloading:
-        progress = bar([(host.downloaded, "magenta")], 1, 10 if roomy else 4, plain)
+        progress = bar([(host.downloaded, "magenta")], 1, 10 if roomy else 4, ascii_only)
         download = Text.assemble((f"{host.image:9} ", "magenta"), progress)
     elif host.image is not None:
         download.append(" done".rjust(14 - len(host.image)))
@@ -84,7 +84,7 @@ def _cells(host: HostFrame, roomy: bool, plain: bool) -> Row:
         boot = f"{host.deploy.spec.image or '':9} {host.deploy.vm if roomy else ''}"
     return (
         host.host,
-        bar([(host.load, "blue")], 1, 10 if roomy else 5, plain),
+        bar([(host.load, "blue")], 1, 10 if roomy else 5, ascii_only),
         download,
         Text(boot, "bold green" if host.boots_beside_download else "cyan"),
     )

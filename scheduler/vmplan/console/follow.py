@@ -6,9 +6,8 @@ from collections.abc import Iterator
 
 from rich.text import Text
 
-from vmplan.console import host_view
+from vmplan.console import drain_view
 from vmplan.console.output import UNCUT, console, print_json
-from vmplan.console.status_view import drain_moves, stuck
 from vmplan.errors import StoreError, VmplanError
 from vmplan.simulation.preview import is_paused
 from vmplan.state.queries.drain import DrainStatus, DrainView, drain_status
@@ -29,18 +28,29 @@ def follow_drains(client: DatabaseClient, hosts: list[str], wait: float, as_json
         progress[drain.host] = drain.progress
         failures = [f for f in reversed(drain.failures) if f.record.action.id not in reported]
         reported.update(failure.record.action.id for failure in failures)
-        blockers = [blocker for blocker in stuck(drain, now) if over or blocker.vm not in told]
+        blockers = [
+            blocker
+            for blocker in drain_view.lasting_blockers(drain, now)
+            if over or blocker.vm not in told
+        ]
         told.update(blocker.vm for blocker in blockers)
-        summary = drain.progress, drain.left, drain.moves, drain_moves(drain), len(told), paused
+        summary = (
+            drain.progress,
+            drain.left,
+            drain.moves,
+            drain_view.drain_moves(drain),
+            len(told),
+            paused,
+        )
         if summary == printed.get(drain.host) and not failures:
             continue
         printed[drain.host] = summary
         if as_json:
             print_json(drain)
         else:
-            lines = [host_view.drain_line(drain)]
-            lines += (host_view.failure_line(failure, drain, now) for failure in failures)
-            lines += map(host_view.blocker_line, blockers)
+            lines = [drain_view.drain_line(drain)]
+            lines += (drain_view.failure_line(failure, drain, now) for failure in failures)
+            lines += map(drain_view.blocker_line, blockers)
             if paused and not over:
                 lines.append(Text("dispatch is paused"))
             out.print(*lines, sep="\n  ")

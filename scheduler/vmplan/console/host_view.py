@@ -11,16 +11,17 @@ from vmplan.cluster.host import HostBook, HostUsage, condition
 from vmplan.cluster.host_status import Hold
 from vmplan.cluster.parts import allocation_of, describe_allocation
 from vmplan.cluster.resources import PART_MARK, describe, plain
+from vmplan.console.action_view import progress_note
+from vmplan.console.drain_view import departed, drain_line, drain_progress, failure_line
 from vmplan.console.layout import Row, bar, table
 from vmplan.console.names import natural
-from vmplan.console.status_view import STYLES, drain_failure, drain_progress, news
+from vmplan.console.styles import load_style
 from vmplan.plan.action import verb
 from vmplan.plan.states import ActionRecord
-from vmplan.simulation.preview import DrainPreview
-from vmplan.state.queries.drain import Blocker, DrainFailure, DrainStatus, drain_as_last_judged
+from vmplan.state.queries.drain import DrainStatus, drain_as_last_judged
 from vmplan.state.queries.images import open_prefetches
 from vmplan.state.state import State
-from vmplan.values import counted, some, span
+from vmplan.values import some
 
 _RESOURCE_COLUMNS = 3
 _BAR = 14
@@ -42,7 +43,7 @@ def host_table(hosts: Sequence[HostUsage], state: State) -> list[Row]:
                 usage.host.cluster if clustered else "",
                 _state(book),
                 f"{len(usage.vms):,}+{arriving:,}" if arriving else f"{len(usage.vms):,}",
-                *(_load(usage, name) for name in names),
+                *(_load_cell(load(book, name)) for name in names),
                 _cache(usage) if caches else "",
                 host_note(state, book),
             )
@@ -50,6 +51,12 @@ def host_table(hosts: Sequence[HostUsage], state: State) -> list[Row]:
     why = "why" if any(row[-1] for row in rows) else ""
     cluster, images = "cluster" if clustered else "", "images" if caches else ""
     return table(("host", cluster, "state", "VMs", *names, images, why), rows)
+
+
+def load(book: HostBook, resource: str) -> float | None:
+    """The share of a resource that is in use or claimed. None if the host has none of it."""
+    capacity = book.capacity.get(resource)
+    return 1 - book.free(resource) / capacity if capacity else None
 
 
 def commonest_resources(capacities: Iterable[Iterable[str]]) -> list[str]:
@@ -61,17 +68,17 @@ def host_note(state: State, book: HostBook) -> str:
     """What a list says of a host beside its `condition`. It is cheap enough for every host."""
     if book.status.hold == Hold.DRAINED and condition(book) != "drained":
         drain = drain_as_last_judged(state, book.host.id)
-        progress = f"{_gone(drain)}; {drain_progress(drain)}"
-        return "; ".join(filter(None, [beyond_condition(book), progress]))
+        progress = f"{departed(drain)}; {drain_progress(drain)}"
+        return "; ".join(filter(None, [_condition_detail(book), progress]))
     if book.status.unschedulable:
-        return beyond_condition(book)
+        return _condition_detail(book)
     if book.reservations or book.gangs:
         return f"reserved for {some(book.usage().reserved_for)}"
     strays = book.status.strays
     return f"unmanaged: {some(stray.vm for stray in strays)}" if strays else ""
 
 
-def beyond_condition(book: HostBook) -> str:
+def _condition_detail(book: HostBook) -> str:
     """Why a host takes no VMs, less what its `condition` says already."""
     status, also = book.status, ""
     if status.hold in (Hold.CORDONED, Hold.DRAINED):
@@ -84,7 +91,7 @@ def beyond_condition(book: HostBook) -> str:
 def host_summary(state: State, usage: HostUsage, drain: DrainStatus, now: float) -> Iterator[Text]:
     host = usage.host
     word = _state(book := state.inventory.hosts[host.id])
-    reason = (more := beyond_condition(book)) and f": {more}"
+    reason = (more := _condition_detail(book)) and f": {more}"
     if usage.reason.startswith(word.plain):
         reason = usage.reason.removeprefix(word.plain)
     yield Text.assemble((host.id, "bold"), f" in cluster {host.cluster} is ", word, reason)
@@ -103,7 +110,7 @@ def host_summary(state: State, usage: HostUsage, drain: DrainStatus, now: float)
         yield Text(f"reserved for {some(usage.reserved_for, 10)}")
 
 
-def resource_table(usage: HostUsage, ascii_only: bool) -> list[Row]:
+def resource_table(usage: HostUsage, ascii_only: bool = False) -> list[Row]:
     accounts = usage.capacity, usage.occupied, usage.allocated, usage.claimed, usage.free
     rows: list[Row] = []
     for name, capacity in usage.capacity.items():
@@ -118,7 +125,7 @@ def resource_table(usage: HostUsage, ascii_only: bool) -> list[Row]:
     return table(("resource", "", "capacity", "occupied", "allocated", "claimed", "free"), rows)
 
 
-def part_table(book: HostBook, ascii_only: bool) -> list[Row]:
+def part_table(book: HostBook, ascii_only: bool = False) -> list[Row]:
     """A line for each resource of each NUMA cell, and for each device."""
     rows: list[Row] = []
     for part, capacity in book.layout.capacity.items():
@@ -173,49 +180,7 @@ def _next_action(state: State, vm: str) -> str:
 def _open(record: ActionRecord) -> str:
     action = record.action
     move = f"{action.source} -> {action.host}" if action.source else ""
-    return ", ".join(filter(None, [f"#{action.id} {record.state}", move, news(record)]))
-
-
-def drain_line(drain: DrainStatus) -> Text:
-    return Text.assemble(f"{_gone(drain)} {drain.host}; ", drain_progress(drain))
-
-
-def _gone(drain: DrainStatus) -> str:
-    return f"{drain.total - drain.left:,} of {drain.total:,} VMs have left"
-
-
-def blocker_line(blocker: Blocker) -> Text:
-    return Text.assemble((blocker.vm, "bold"), f" stays: {blocker.reason}")
-
-
-def failure_line(failure: DrainFailure, drain: DrainStatus, now: float) -> Text:
-    return Text(drain_failure(failure, drain, now), STYLES["error"])
-
-
-def move_table(preview: DrainPreview) -> list[Row]:
-    rows = [
-        (
-            "under way" if move.start < 0 else f"+{span(move.start)}",
-            f"+{span(move.end)}",
-            Text(move.vm, "bold"),
-            move.source,
-            move.host,
-            "makes way" if move.source not in preview.hosts else "",
-        )
-        for move in preview.moves
-    ]
-    return table(("starts", "ends", "vm", "from", "to", ""), rows) if rows else []
-
-
-def preview_verdict(preview: DrainPreview) -> Text:
-    hosts, moves, time = some(preview.hosts), len(preview.moves), span(preview.seconds)
-    after = f" after {counted(moves, 'move')}, in about {time}"
-    if preview.ok:
-        idle = not (moves or preview.seconds)
-        none = "has no VMs" if len(preview.hosts) == 1 else "have no VMs"
-        return Text(f"dry run: {hosts} " + (none if idle else f"would be empty{after}"), "bold")
-    stay = f"dry run: {counted(len(preview.blockers), 'VM')} would stay on {some(preview.blocked)}"
-    return Text(stay + after if moves else stay, "bold red")
+    return ", ".join(filter(None, [f"#{action.id} {record.state}", move, progress_note(record)]))
 
 
 def _state(book: HostBook) -> Text:
@@ -227,8 +192,5 @@ def _cache(usage: HostUsage) -> str:
     return f"{len(usage.images):,}{room}"
 
 
-def _load(usage: HostUsage, name: str) -> Text:
-    if not (capacity := usage.capacity.get(name)):
-        return Text("-", "dim")
-    share = 1 - usage.free[name] / capacity
-    return Text(f"{share:4.0%}", "red" if share > 1 else "yellow" if share >= 0.9 else "")
+def _load_cell(share: float | None) -> Text:
+    return Text("-", "dim") if share is None else Text(f"{share:4.0%}", load_style(share, ""))

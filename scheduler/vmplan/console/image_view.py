@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 from rich.text import Text
 
+from vmplan.console.action_view import why_open
 from vmplan.console.layout import Row, table
-from vmplan.console.listing import why_open
-from vmplan.console.status_view import STYLES
+from vmplan.console.styles import STYLES
 from vmplan.plan.states import FINAL
 from vmplan.state.queries.images import ImageCopy, ImageStatus
 from vmplan.state.state import State

@@ -3,7 +3,7 @@
 import click
 
 from vmplan.console import completion, image_view
-from vmplan.console.control import sends_command
+from vmplan.console.decorators import sends_command
 from vmplan.console.names import expanded, natural
 from vmplan.console.output import json_option, print_listing
 from vmplan.console.remote import db_option, replicas_of

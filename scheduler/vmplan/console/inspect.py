@@ -13,13 +13,14 @@ import attrs
 import click
 
 from vmplan import values
-from vmplan.console import completion, listing
+from vmplan.console import action_view, completion
 from vmplan.console.layout import Row
 from vmplan.console.output import (
     console,
     heading,
     in_shard,
     json_option,
+    note,
     print_json,
     print_table,
 )
@@ -71,7 +72,7 @@ def _listing(kind: str, states: Iterable[ActionState]) -> Callable[[Lister], cli
                 for shard, (_, table, count) in found.items():
                     if count and len(found) > 1:
                         console().print(heading(shard))
-                    print_table(table(), spare=listing.CAUSE)
+                    print_table(table(), spare=action_view.CAUSE)
             _footnote(kind, max(count for _, _, count in found.values()), query)
 
         return command
@@ -124,8 +125,8 @@ def actions(client: DatabaseClient, query: HistoryQuery) -> Listed:
         and query.state in (None, record.state)
     ]
     records = [state.ledger.watchdog.current(record) for record in matches[: query.limit]]
-    noted = (rows.shown_fields(r) | {"note": listing.why_open(state, r, now)} for r in records)
-    return noted, lambda: listing.open_actions(state, records, now), len(matches)
+    noted = (rows.shown_fields(r) | {"note": action_view.why_open(state, r, now)} for r in records)
+    return noted, lambda: action_view.open_actions(state, records, now), len(matches)
 
 
 @_listing("ended", [state for state in ActionState if state not in LIVE])
@@ -135,12 +136,12 @@ def history(client: DatabaseClient, query: HistoryQuery) -> Listed:
     entries = asyncio.run(client.history(one_more))
     with at(client.name):
         records = rows.history_records(entries[: query.limit])
-    return records, lambda: listing.ended_actions(records, time.time()), len(entries)
+    return records, lambda: action_view.ended_actions(records, time.time()), len(entries)
 
 
 def _footnote(kind: str, found: int, query: HistoryQuery) -> None:
     if found > query.limit:
-        click.echo(f"there are more than these {query.limit:,}; raise --limit", err=True)
+        note(f"there are more than these {query.limit:,}; raise --limit")
     elif not found:
         wanted = " and ".join(f"{columns[0]} {value!r}" for columns, value in query.filters())
-        click.echo(f"no {kind} action" + (f" has {wanted}" if wanted else "s"), err=True)
+        note(f"no {kind} action" + (f" has {wanted}" if wanted else "s"))

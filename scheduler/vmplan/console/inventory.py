@@ -12,7 +12,7 @@ from vmplan.cluster.hardware import even_cells
 from vmplan.cluster.host import Host
 from vmplan.cluster.vm import VM
 from vmplan.console import completion
-from vmplan.console.control import sends_command, sends_harmful_command
+from vmplan.console.decorators import sends_command, sends_harmful_command
 from vmplan.console.flags import (
     amount,
     as_text,
@@ -26,6 +26,7 @@ from vmplan.console.flags import (
     vm_ids,
     vms_argument,
 )
+from vmplan.console.output import note
 from vmplan.errors import at
 from vmplan.formats.inventory_file import ENDINGS, read_hosts, read_running_vms, read_vms
 from vmplan.formats.table import Tell
@@ -63,10 +64,6 @@ def _file_hint(ids: Sequence[str]) -> str:
     return f"; to read {ids[0]}, put --file before it" if ids and _is_file(ids[0]) else ""
 
 
-def _note(text: str) -> None:
-    click.echo(text, err=True)
-
-
 def _gather(
     kind: Callable[..., T],
     read: Callable[[Path, Tell], list[T]],
@@ -79,7 +76,7 @@ def _gather(
     if path is not None:
         if ids or given:
             raise click.UsageError("with --file, the file says everything; give no ID or size")
-        return read(path, _note)
+        return read(path, note)
     if not ids:
         raise click.UsageError("give one or more IDs, or --file")
     resources = take_size(given)

@@ -3,33 +3,38 @@
 import io
 import itertools
 from collections.abc import Iterable, Sequence
+from typing import TypeVar
 
+from rich.cells import cell_len
 from rich.console import Console
 from rich.text import Text
 
 from vmplan.console.names import shortened
 
 Row = Sequence[Text | str]
+_Cell = TypeVar("_Cell", Text, str)
 
 _GAP = "  "
 _MEASURE = Console(file=io.StringIO())
 """`Text.wrap` asks for a console, though it prints nothing."""
 
 
-def fitted(rows: Sequence[Row], width: int, ascii_only: bool) -> list[Text]:
+def fitted(rows: Sequence[Row], width: int, ascii_only: bool = False) -> list[Text]:
     """Aligned lines within a width. Names are shortened before anything is cut off."""
     return [cut(line, width, ascii_only) for line in _narrowed(rows, width, ascii_only)[0]]
 
 
 def wrapped(
-    rows: Sequence[Row], width: int, most: int | None, ascii_only: bool
+    rows: Sequence[Row], width: int, most: int | None, ascii_only: bool = False
 ) -> list[list[Text]]:
     """As `fitted`, but a row goes on under its last cell: for `most` lines, or to its end."""
     lines, indent = _narrowed(rows, width, ascii_only, whole_last=most is None)
     return [hanging(line, indent, width, most, ascii_only) for line in lines]
 
 
-def hanging(line: Text, indent: int, width: int, most: int | None, ascii_only: bool) -> list[Text]:
+def hanging(
+    line: Text, indent: int, width: int, most: int | None, ascii_only: bool = False
+) -> list[Text]:
     """A line, wrapped. Those after the first are indented, unless that takes half of the width."""
     if line.cell_len <= width:
         return [line]
@@ -45,7 +50,7 @@ def hanging(line: Text, indent: int, width: int, most: int | None, ascii_only: b
     return lines
 
 
-def cut(line: Text, width: int, ascii_only: bool) -> Text:
+def cut(line: Text, width: int, ascii_only: bool = False) -> Text:
     """The line, with a mark at its end if it is too long."""
     if line.cell_len > width:
         line = line.copy()
@@ -61,6 +66,18 @@ def side_by_side(left: Sequence[Text], right: Sequence[Text], at: int) -> list[T
         Text.assemble(one, " " * (at - one.cell_len), other) if other else one
         for one, other in itertools.zip_longest(left, right, fillvalue=Text())
     ]
+
+
+def unstyled(rows: Sequence[Row]) -> list[str]:
+    """Aligned lines without styles or a width limit, which are many times quicker to make."""
+    columns = _padded_columns([list(map(str, row)) for row in rows])
+    return [_GAP.join(cells).rstrip() for cells in zip(*columns, strict=True)]
+
+
+def without_columns(rows: Sequence[Row], *heads: str) -> list[Row]:
+    """A table without the columns that have these heads."""
+    kept = [index for index, head in enumerate(rows[0]) if str(head) not in heads]
+    return [[row[index] for index in kept] for row in rows]
 
 
 def width_of(rows: Sequence[Row]) -> int:
@@ -83,20 +100,27 @@ def _narrowed(
 
 
 def _aligned(rows: Sequence[Row]) -> tuple[list[Text], int]:
-    """Pad the cells into columns, and say where the last begins. Empty columns are left out."""
-    cells = [[Text(cell) if isinstance(cell, str) else cell.copy() for cell in row] for row in rows]
-    columns = [column for column in zip(*cells, strict=True) if any(column)]
-    for column in columns[:-1]:
-        width = max(cell.cell_len for cell in column)
-        for cell in column:
-            cell.align("left", width)
+    """The rows as lines, and the offset at which their last column begins."""
+    columns = _padded_columns([[Text(c) if isinstance(c, str) else c for c in row] for row in rows])
     lines = [Text(_GAP).join(row) for row in zip(*columns, strict=True)]
     for line in lines:
         line.rstrip()
     return lines, sum(column[0].cell_len + len(_GAP) for column in columns[:-1])
 
 
-def bar(parts: Sequence[tuple[float, str]], total: float, width: int, ascii_only: bool) -> Text:
+def _padded_columns(rows: Sequence[Sequence[_Cell]]) -> list[Sequence[_Cell]]:
+    """The columns that are not empty. All but the last are padded to their widest cell."""
+    columns: list[Sequence[_Cell]] = [each for each in zip(*rows, strict=True) if any(each)]
+    for index, column in enumerate(columns[:-1]):
+        widths = [cell_len(str(cell)) for cell in column]
+        widest = max(widths)
+        columns[index] = [cell + " " * (widest - w) for cell, w in zip(column, widths, strict=True)]
+    return columns
+
+
+def bar(
+    parts: Sequence[tuple[float, str]], total: float, width: int, ascii_only: bool = False
+) -> Text:
     """A bar of (amount, style) parts. It looks full only once they reach `total`."""
     full, empty = "#." if ascii_only else "█░"
     text, reached = Text(), 0.0

@@ -7,8 +7,13 @@ import click
 from rich.text import Text
 
 from vmplan.cluster.host import HostBook
-from vmplan.console import completion, host_view
-from vmplan.console.control import print_answer, sends_command, sends_harmful_command, wait_option
+from vmplan.console import completion, drain_view, host_view
+from vmplan.console.decorators import (
+    print_answer,
+    sends_command,
+    sends_harmful_command,
+    wait_option,
+)
 from vmplan.console.follow import follow_drains
 from vmplan.console.names import natural
 from vmplan.console.output import (
@@ -157,10 +162,10 @@ def drain(
 
 
 def _print_preview(preview: DrainPreview) -> None:
-    print_table(host_view.move_table(preview))
+    print_table(drain_view.move_table(preview))
     console(pipe_width=UNCUT).print(
-        *map(host_view.blocker_line, preview.blockers),
-        host_view.preview_verdict(preview),
+        *map(drain_view.blocker_line, preview.blockers),
+        drain_view.preview_verdict(preview),
         *(Text(f"  {note}", "dim") for note in preview.notes),
         sep="\n",
     )

@@ -1,5 +1,6 @@
 """Long names made short enough for a narrow screen, and found again from their short forms."""
 
+import functools
 import re
 from collections.abc import Iterable
 
@@ -44,6 +45,9 @@ def expanded(short: str, names: Iterable[str], what: str = "VM") -> str:
     return found.pop()
 
 
-def natural(name: str) -> list[str]:
-    """A key that sorts h2 before h10."""
-    return [part.zfill(20) if i % 2 else part for i, part in enumerate(re.split(r"(\d+)", name))]
+@functools.lru_cache(maxsize=1 << 14)
+def natural(name: str) -> str:
+    """A sort key that puts h2 before h10."""
+    parts = re.split(r"(\d+)", name)
+    parts[1::2] = [digits.zfill(20) for digits in parts[1::2]]
+    return "\0".join(parts)

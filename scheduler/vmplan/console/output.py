@@ -2,16 +2,15 @@
 
 import json
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import click
-from rich.cells import cell_len
 from rich.console import Console
 from rich.text import Text
 
 from vmplan import values
-from vmplan.console.layout import Row, fitted, width_of
+from vmplan.console.layout import Row, fitted, unstyled, width_of, without_columns
 from vmplan.state.persistence.rows import shown_fields
 
 S = TypeVar("S")
@@ -48,6 +47,11 @@ def console(*, stderr: bool = False, pipe_width: int = 120) -> Console:
     )
 
 
+def note(text: str) -> None:
+    """Print one line on stderr, so that it never mixes with output that a program reads."""
+    click.echo(values.printable(text), err=True)
+
+
 def print_json(value: object) -> None:
     """One line of JSON, from attrs objects and plain data."""
     click.echo(json.dumps(value, default=shown_fields, allow_nan=False))
@@ -56,24 +60,14 @@ def print_json(value: object) -> None:
 def print_table(rows: Sequence[Row], spare: str | None = None) -> None:
     """`spare` is the head of a column to leave out if the table overflows a narrow screen."""
     if len(rows) > _MOST_STYLED:
-        click.echo("\n".join(_plain_lines(rows)))
+        click.echo("\n".join(unstyled(rows)))
         return
     out = console(pipe_width=UNCUT)
     if spare is not None and out.width < min(_WIDE, width_of(rows)):
-        index = [str(head) for head in rows[0]].index(spare)
-        rows = [[*row[:index], *row[index + 1 :]] for row in rows]
+        rows = without_columns(rows, spare)
     lines = fitted(rows, out.width, out.options.ascii_only)
     if lines:
         out.print(Text("\n").join(lines), soft_wrap=True)
-
-
-def _plain_lines(rows: Sequence[Row]) -> Iterator[str]:
-    columns = [list(map(str, column)) for column in zip(*rows, strict=True) if any(column)]
-    for column in columns[:-1]:
-        widths = list(map(cell_len, column))
-        widest = max(widths)
-        column[:] = (cell + " " * (widest - w) for cell, w in zip(column, widths, strict=True))
-    return ("  ".join(cells).rstrip() for cells in zip(*columns, strict=True))
 
 
 def print_listing(
@@ -95,7 +89,7 @@ def print_listing(
                 console().print(heading(shard))
             print_table(table(items, shards[shard]))
     if not any(found.values()):
-        click.echo(nothing, err=True)
+        note(nothing)
 
 
 def heading(shard: str | None) -> Text:

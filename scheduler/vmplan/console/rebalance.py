@@ -6,7 +6,7 @@ import click
 
 from vmplan import values
 from vmplan.console import completion
-from vmplan.console.control import print_answer, wait_option
+from vmplan.console.decorators import print_answer, wait_option
 from vmplan.console.output import console, json_option
 from vmplan.console.rebalance_view import PreviewView
 from vmplan.console.remote import db_option

@@ -23,23 +23,23 @@ class PreviewView:
         self._preview = preview
 
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
-        preview, plain = self._preview, options.ascii_only
-        yield from _outcome(preview, options.max_width, plain)
+        preview, ascii_only = self._preview, options.ascii_only
+        yield from _outcome(preview, options.max_width, ascii_only)
         yield Text()
         each = max((len(host.loads_before) for host in preview.hosts), default=0)
         hosts = sorted(preview.hosts, key=lambda host: -_change(host))[: -(-_LOADS // max(each, 1))]
         hosts.sort(key=lambda host: (-max(host.loads_before.values(), default=0), host.host))
         width = _BAR if options.max_width >= 80 else _BAR // 2
-        loads = [row for host in hosts for row in _host_rows(host, width, plain)]
+        loads = [row for host in hosts for row in _host_rows(host, width, ascii_only)]
         rows = table(("host", "load", "before", "after", "VMs", ""), loads, "dim")
-        yield from fitted(rows, options.max_width, plain)
+        yield from fitted(rows, options.max_width, ascii_only)
         yield from _more(len(preview.hosts) - len(hosts), "hosts")
         yield Text()
         if moves := preview.moves:
             after = "after" if any(move.after for move in moves[:_MOVES]) else ""
             shown = [_move_row(number, move) for number, move in enumerate(moves[:_MOVES], 1)]
             rows = table(("move", "VM", "route", after, "why"), shown, "dim")
-            yield from fitted(rows, options.max_width, plain)
+            yield from fitted(rows, options.max_width, ascii_only)
             yield from _more(len(moves) - _MOVES, "moves")
             yield Text()
             yield Text(f"{counted(len(moves), 'migration')}, about {span(preview.seconds)}")
@@ -47,7 +47,7 @@ class PreviewView:
             yield Text(preview.note, "yellow")
 
 
-def _outcome(preview: Preview, width: int, plain: bool) -> Iterator[Text]:
+def _outcome(preview: Preview, width: int, ascii_only: bool) -> Iterator[Text]:
     hosts = [host for host in preview.hosts if not host.draining]
 
     def change(before: object, after: object) -> str:
@@ -67,7 +67,7 @@ def _outcome(preview: Preview, width: int, plain: bool) -> Iterator[Text]:
             rows.append((f"  {name}", change(before, after)))
     ending = "" if preview.moves else ", with no moves"
     yield Text(f"Cluster {preview.cluster}{ending}: {what}", "bold")
-    yield from fitted(rows, width, plain)
+    yield from fitted(rows, width, ascii_only)
 
 
 def _range(loads: Sequence[float]) -> str:
@@ -78,11 +78,11 @@ def _change(host: HostLoad) -> float:
     return sum(abs(host.loads_after[name] - load) for name, load in host.loads_before.items())
 
 
-def _host_rows(host: HostLoad, width: int, plain: bool) -> Iterator[Row]:
+def _host_rows(host: HostLoad, width: int, ascii_only: bool) -> Iterator[Row]:
     """One for each of its loads."""
 
     def gauge(load: float, style: str) -> Text:
-        drawn = bar([(max(load, 0), "red" if load > 1 else style)], 1, width, plain)
+        drawn = bar([(max(load, 0), "red" if load > 1 else style)], 1, width, ascii_only)
         return drawn.append(f" {load:4.0%}")
 
     changed = host.vms_before != host.vms_after

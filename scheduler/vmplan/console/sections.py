@@ -53,19 +53,25 @@ class Section:
     """Whether it is left out rather than take one of another's first two rows."""
 
 
-def laid_out(sections: Sequence[Section], width: int, height: int, plain: bool) -> list[Text]:
+def laid_out(
+    sections: Sequence[Section], width: int, height: int, ascii_only: bool = False
+) -> list[Text]:
     """Two columns are used only where one would leave rows out."""
     lengths = [1 + len(section.entries) for section in sections]
     if not _TWO_COLUMNS <= width <= _WIDEST_SCREEN or sum(lengths) <= height:
-        return column(sections, width, height, plain)
+        return column(sections, width, height, ascii_only)
     ends = list(itertools.accumulate(min(length, height // 2) for length in lengths))
     middle = 1 + min(range(len(ends)), key=lambda index: abs(2 * ends[index] - ends[-1]))
     half = (width - _GAP) // 2
-    left, right = (column(s, half, height, plain) for s in (sections[:middle], sections[middle:]))
+    left, right = (
+        column(s, half, height, ascii_only) for s in (sections[:middle], sections[middle:])
+    )
     return side_by_side(left, right, half + _GAP)
 
 
-def column(sections: Sequence[Section], width: int, height: int, plain: bool) -> list[Text]:
+def column(
+    sections: Sequence[Section], width: int, height: int, ascii_only: bool = False
+) -> list[Text]:
     sections = [section for section in sections if section.total or not section.optional]
     # On a short screen, empty sections are dropped to leave room for the others' rows.
     if height < sum(1 + len(section.entries) for section in sections):
@@ -77,24 +83,24 @@ def column(sections: Sequence[Section], width: int, height: int, plain: bool) ->
     @functools.cache
     def body(index: int, rows: int) -> list[list[Text]]:
         first = [row for _, row in sections[index].entries[:rows]]
-        return wrapped(first, width - 1, _LINES_A_ROW, plain)
+        return wrapped(first, width - 1, _LINES_A_ROW, ascii_only)
 
     wanted = [sum(map(len, body(index, height))) for index in range(len(sections))]
     lines = []
     for index, share in enumerate(shares_of(height - len(sections), wanted)):
         starts = itertools.accumulate(map(len, body(index, height)), initial=0)
         rows = body(index, sum(start < share for start in starts))
-        lines.append(_title(sections[index], len(rows), width, plain))
+        lines.append(_title(sections[index], len(rows), width, ascii_only))
         flat = [line for row in rows for line in row]
         if len(flat) > share:
-            flat[share - 1 :] = [cut(flat[share - 1] + " " * width, width - 1, plain)]
+            flat[share - 1 :] = [cut(flat[share - 1] + " " * width, width - 1, ascii_only)]
         lines += [Text(" ") + line for line in flat]
     return lines
 
 
-def rule(title: Text, width: int, plain: bool) -> Text:
+def rule(title: Text, width: int, ascii_only: bool = False) -> Text:
     length = (width if width <= _WIDEST_SCREEN else _LONGEST_RULE) - title.cell_len - 1
-    return Text.assemble(title, (" " + ("-" if plain else "─") * length, "dim"))
+    return Text.assemble(title, (" " + ("-" if ascii_only else "─") * length, "dim"))
 
 
 def _lines_needed(sections: Sequence[Section]) -> int:
@@ -111,10 +117,10 @@ def shares_of(lines: int, wanted: Sequence[int]) -> list[int]:
     return shares
 
 
-def _title(section: Section, shown: int, width: int, plain: bool) -> Text:
+def _title(section: Section, shown: int, width: int, ascii_only: bool) -> Text:
     if not section.total:
-        return rule(Text(f"{section.title}: none", "dim"), width, plain)
+        return rule(Text(f"{section.title}: none", "dim"), width, ascii_only)
     title = Text.assemble((section.title, f"bold {section.style}"))
     if shown < section.total:
         title.append(f" ({shown} of {section.total:,})")
-    return rule(title, width, plain)
+    return rule(title, width, ascii_only)

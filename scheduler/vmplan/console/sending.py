@@ -15,7 +15,9 @@ from vmplan.state.state import State
 from vmplan.stores.client import DatabaseClient
 from vmplan.values import span
 
-_POLL = 0.05
+DEFAULT_WAIT = 10.0
+"""Seconds to wait for the controller's answer."""
+_POLL_INTERVAL = 0.05
 
 
 async def try_on_replica(client: DatabaseClient, command: ConsoleCommand[Any]) -> Answer:
@@ -57,7 +59,7 @@ async def send(client: DatabaseClient, command: ConsoleCommand[Any], wait: float
         return {**expected, **queued, "message": f"{message}: {expected['message']}{expiry}"}
     with anyio.move_on_after(wait):
         while (text := await client.answer(command_id)) is None:
-            await anyio.sleep(_POLL)
+            await anyio.sleep(_POLL_INTERVAL)
         answer: Answer = json.loads(text)
         if "error" in answer:
             raise InputError(_in_plain_words(answer["error"]))

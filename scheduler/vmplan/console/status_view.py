@@ -7,14 +7,16 @@ import attrs
 from rich.console import Console, ConsoleOptions, RenderResult
 from rich.text import Text
 
+from vmplan.console.action_view import progress_note
+from vmplan.console.drain_view import drain_failure, drain_progress, lasting_blockers
 from vmplan.console.layout import Row, bar, cut
 from vmplan.console.sections import Entries, Section, Subject, laid_out, subject_of
-from vmplan.plan.action import route, subject, verb, without_host
+from vmplan.console.styles import STYLES
+from vmplan.plan.action import route, subject, verb
 from vmplan.plan.plans import PlanState
-from vmplan.plan.states import UNSETTLED, ActionRecord
-from vmplan.state.persistence.tables import HEARTBEAT
-from vmplan.state.queries.drain import Blocker, DrainFailure, DrainStatus
-from vmplan.state.queries.explain import failed
+from vmplan.plan.states import ActionRecord
+from vmplan.state.persistence.tables import HEARTBEAT, Owner
+from vmplan.state.queries.drain import DrainStatus
 from vmplan.state.queries.images import ImageStatus
 from vmplan.state.queries.status import (
     ClusterStatus,
@@ -29,20 +31,6 @@ from vmplan.state.queries.status import (
 from vmplan.state.queries.waits import holding
 from vmplan.values import counted, some, span
 
-STYLES = {
-    "applying": "cyan",
-    "done": "green",
-    "error": "red",
-    "timeout": "magenta",
-    "proposed": "yellow",
-    "cancelled": "dim",
-    "moving": "cyan",
-    "blocked": "red",
-    "cached": "green",
-    "downloading": "cyan",
-    "unknown": "magenta",
-    "absent": "dim",
-}
 _BAR = 12
 _ENDED_PLANS = 2
 _HOSTS_NAMED = 3
@@ -58,31 +46,30 @@ class StatusView:
         self._height = height
 
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
-        width, plain = options.max_width, options.ascii_only
+        width, ascii_only = options.max_width, options.ascii_only
         height = self._height or options.height or options.size.height - 1
-        parts = StatusParts(self._status, width, plain)
+        parts = StatusParts(self._status, width, ascii_only)
         lines = [parts.headline(), *parts.totals()]
         sections = [parts.alerts(), *parts.work().values(), *parts.trouble().values()]
-        lines += laid_out(sections, width, height - len(lines), plain)
+        lines += laid_out(sections, width, height - len(lines), ascii_only)
         for line in lines[:height]:
-            yield cut(line, width, plain)
+            yield cut(line, width, ascii_only)
 
 
 class StatusParts:
     """The pieces of the status screen, which `vmplan top` arranges in its own way."""
 
-    def __init__(self, status: Status, width: int, plain: bool = False) -> None:
+    def __init__(self, status: Status, width: int, ascii_only: bool = False) -> None:
         self._status = status
         self._width = width
-        self._plain = plain
+        self._ascii_only = ascii_only
 
     def headline(self) -> Text:
         status, owner = self._status, self._status.owner
-        silent = status.time - owner.seen_at
         if not owner.alive:
-            state = f"NOT RUNNING, last heard {span(silent)} ago", "bold red"
-        elif silent > SILENCE:
-            state = f"running, but SILENT for {span(silent)}", "bold yellow"
+            state = f"NOT RUNNING, last heard {span(status.time - owner.seen_at)} ago", "bold red"
+        elif warning := silence_warning(owner, status.time):
+            state = warning, "bold yellow"
         else:
             state = "running", "bold green"
         return Text.assemble(
@@ -126,14 +113,16 @@ class StatusParts:
 
     def work(self) -> dict[str, Section]:
         """What is under way, each section by a short name."""
-        status, counts, plain = self._status, self._status.counts, self._plain
+        status, counts, ascii_only = self._status, self._status.counts, self._ascii_only
         plans: Entries = [
-            (Subject(), _plan(plan, status.time, plain))
+            (Subject(), _plan(plan, status.time, ascii_only))
             for plan in status.plans[: counts["open_plans"] + _ENDED_PLANS]
         ]
-        clusters: Entries = [(Subject(), _cluster(each, plain)) for each in status.clusters]
+        clusters: Entries = [(Subject(), _cluster(each, ascii_only)) for each in status.clusters]
         full: Entries = [(Subject(), _host(each, status.time)) for each in status.saturated]
-        images: Entries = [(Subject(), _image(i, counts["hosts"], plain)) for i in status.images]
+        images: Entries = [
+            (Subject(), _image(i, counts["hosts"], ascii_only)) for i in status.images
+        ]
         return {
             "plans": Section("Plans", plans, max(len(plans), counts["open_plans"])),
             "slots": Section("Cluster slots", clusters, counts["clusters"]),
@@ -162,7 +151,8 @@ class StatusParts:
         unknown = actions(status.unknown, are_open=True)
         failures = actions(status.recent_failures, are_open=False)
         drains: Entries = [
-            (Subject(host=drain.host), _drain(drain, now, self._plain)) for drain in status.draining
+            (Subject(host=drain.host), _drain(drain, now, self._ascii_only))
+            for drain in status.draining
         ]
         reserved: Entries = [(Subject(), _reservation(each, now)) for each in status.reservations]
         # That a cluster's only host cannot be lost is no news. Such hosts are listed last.
@@ -189,6 +179,12 @@ class StatusParts:
         }
 
 
+def silence_warning(owner: Owner, now: float) -> str:
+    """The warning for a live controller that has stopped committing. Empty if it has not."""
+    silent = now - owner.seen_at
+    return f"running, but SILENT for {span(silent)}" if silent > SILENCE else ""
+
+
 def _nonzero_counts(counts: dict[str, int], prefix: str, *words: str) -> str:
     return ", ".join(f"{n:,} {word}" for word in words if (n := counts[prefix + word]))
 
@@ -201,7 +197,7 @@ def _held(status: Status) -> Text:
     return Text(f"{holds} {actions}: {', '.join(hosts)}{more}", "yellow")
 
 
-def _plan(plan: PlanStatus, now: float, plain: bool) -> Row:
+def _plan(plan: PlanStatus, now: float, ascii_only: bool) -> Row:
     actions = plan.actions
     ended = [(actions[state], STYLES[state]) for state in ("done", "error", "timeout", "cancelled")]
     total = sum(actions.values())
@@ -215,18 +211,18 @@ def _plan(plan: PlanStatus, now: float, plain: bool) -> Row:
             f"{plan.id} {f'optimize {plan.optimizes}' if plan.optimizes else 'placement'}", "bold"
         ),
         Text(plan.state, STYLES[plan.state]),
-        bar(ended, total, _BAR, plain),
+        bar(ended, total, _BAR, ascii_only),
         f"{actions['done']:,}/{total:,} done",
         ", ".join(filter(None, notes)),
     )
 
 
-def _cluster(cluster: ClusterStatus, plain: bool) -> Row:
+def _cluster(cluster: ClusterStatus, ascii_only: bool) -> Row:
     used, cap = cluster.applying, cluster.cap
     full = cap is not None and used >= cap
     return (
         Text(cluster.cluster, "bold"),
-        bar([(used, "yellow" if full else "cyan")], cap, _BAR, plain) if cap else "no cap",
+        bar([(used, "yellow" if full else "cyan")], cap, _BAR, ascii_only) if cap else "no cap",
         f"{used}/{cap}" if cap else str(used),
         f"{cluster.ready:,} ready" if cluster.ready else "",
         Text("PAUSED" if cluster.paused else "at its cap" if full else "", "yellow"),
@@ -239,10 +235,10 @@ def _pool(pool: PoolStatus, cap: int | None) -> str:
     return f"{pool.operation} {used}" + (f", {pool.ready:,} ready" if pool.ready else "")
 
 
-def _image(image: ImageStatus, hosts: int, plain: bool) -> Row:
+def _image(image: ImageStatus, hosts: int, ascii_only: bool) -> Row:
     return (
         Text(image.image, "bold"),
-        bar([(image.cached, STYLES["cached"])], hosts, _BAR, plain),
+        bar([(image.cached, STYLES["cached"])], hosts, _BAR, ascii_only),
         f"on {image.cached:,}/{hosts:,} hosts",
         _nonzero_counts(attrs.asdict(image), "", "downloading", "queued", "unknown"),
     )
@@ -272,13 +268,13 @@ def _wait(wait: Wait, now: float) -> Row:
     return Text(name, "bold"), span(now - wait.since), action, why
 
 
-def _drain(drain: DrainStatus, now: float, plain: bool) -> Row:
+def _drain(drain: DrainStatus, now: float, ascii_only: bool) -> Row:
     host, gone = Text(drain.host, "bold"), drain.total - drain.left
     if drain.progress == "none":
         return host, f"{drain.reason}; VMs on it: {drain.left:,}"
-    text = bar([(gone, "green")], drain.total, _BAR, plain) + f"  {gone:,}/{drain.total:,}  "
+    text = bar([(gone, "green")], drain.total, _BAR, ascii_only) + f"  {gone:,}/{drain.total:,}  "
     text.append(drain_progress(drain))
-    if blockers := stuck(drain, now):
+    if blockers := lasting_blockers(drain, now):
         more = f" (+{len(blockers) - 1})" if len(blockers) > 1 else ""
         text.append(f"; {blockers[0].vm}{more} stays: {blockers[0].reason}")
     # A VM that is out of tries is a blocker, whose reason tells of its failure.
@@ -287,52 +283,6 @@ def _drain(drain: DrainStatus, now: float, plain: bool) -> Row:
         more = f" (+{len(failures) - 1})" if len(failures) > 1 else ""
         text.append(f"; {drain_failure(failures[0], drain, now)}{more}", STYLES["error"])
     return host, text
-
-
-def drain_progress(drain: DrainStatus) -> Text:
-    """What a drain is doing, as every view words it. It needs no blockers, which take a search."""
-    word, what = str(drain.progress), drain_moves(drain)
-    if word == "moving" and not what:
-        again = some({f.record.action.vm: None for f in drain.failures if f.retry_at is not None})
-        word, what = "waiting", again and f"to try {again} again"
-    elif word == "blocked" and what:
-        what = f"with {what} unfinished"
-    return Text.assemble((word, STYLES[drain.progress]), f" {what}" if what else "")
-
-
-def stuck(drain: DrainStatus, now: float) -> list[Blocker]:
-    """A drain's blockers, less those that only wait for their next try. Their failures say so."""
-    resting = {f.record.action.vm for f in drain.failures if (f.retry_at or 0) > now}
-    return [blocker for blocker in drain.blockers if blocker.vm not in resting]
-
-
-def drain_failure(failure: DrainFailure, drain: DrainStatus, now: float) -> str:
-    """A failure in the driver's words, and what comes of it."""
-    vm = failure.record.action.vm
-    if any(move.vm == vm for move in drain.moves):
-        then = "it is being tried again"
-    elif failure.retry_at is None:
-        then = f"no more tries until `vmplan retry {vm}`"
-    elif failure.retry_at > now:
-        then = f"next try in {span(max(1, failure.retry_at - now))}"
-    else:
-        then = "it may be tried again now"
-    return f"{failed(failure.record, now)}; {then}"
-
-
-def drain_moves(drain: DrainStatus) -> str:
-    """A drain's first few moves. Those that tell of their progress come first."""
-    notes = {record.action.id: note for record in drain.applying if (note := news(record))}
-    reporting = [f"{m.vm} to {m.host} ({notes[m.id]})" for m in drain.moves if m.id in notes]
-    others = [f"{m.vm} to {m.host}" for m in drain.moves if m.id not in notes]
-    return some(reporting + others)
-
-
-def news(record: ActionRecord) -> str:
-    """What is known of an action that was sent: a wish to abort it, a fault, and its progress."""
-    abort = "abort asked" if record.aborting and record.state in UNSETTLED else ""
-    detail = without_host(record.action, record.detail)
-    return "; ".join(filter(None, [abort, detail, record.progress]))
 
 
 def _reservation(reservation: Reservation, now: float) -> Row:
@@ -351,5 +301,5 @@ def _action(record: ActionRecord, now: float) -> Row:
         Text(subject(action), "bold"),
         span(now - record.changed_at),
         Text(f"#{action.id}", "dim"),
-        ": ".join(filter(None, [f"{verb(action)} {route(action)}", news(record)])),
+        ": ".join(filter(None, [f"{verb(action)} {route(action)}", progress_note(record)])),
     )

@@ -38,7 +38,7 @@ class StepsView:
         self._figures = figures
 
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
-        width, plain = min(options.max_width, _WIDEST), options.ascii_only
+        width, ascii_only = min(options.max_width, _WIDEST), options.ascii_only
         length, scale = max(width - _BESIDE_BARS, 5), self._scale()
         rows: list[Row] = []
         for step, figures in self._figures.items():
@@ -50,11 +50,11 @@ class StepsView:
                 if lost is None:
                     cell = Text(f"endless: {counted(figures.never_started, 'VM')} never ran", "dim")
                 else:
-                    cell = _bar(lost, scale, length, _STYLES[step], plain)
+                    cell = _bar(lost, scale, length, _STYLES[step], ascii_only)
                 rows.append((label, name, cell, count))
             rows.append(("", "", "", ""))
         heads = "", "", "simulated time lost per VM".ljust(length + 9), "downloads"
-        yield from fitted(table(heads, rows), width, plain)
+        yield from fitted(table(heads, rows), width, ascii_only)
         yield from Text(" ".join(self._method()), "dim").wrap(console, width)
 
     def _scale(self) -> float:
@@ -89,9 +89,9 @@ def _losses(figures: Figures) -> dict[str, float | None]:
     return {"mean": figures.mean_time_lost, "p95": lost.p95, "p99": lost.p99}
 
 
-def _bar(lost: float, scale: float, length: int, style: str, plain: bool) -> Text:
+def _bar(lost: float, scale: float, length: int, style: str, ascii_only: bool) -> Text:
     """A bar with its number. One that is off the scale is broken near its end."""
-    full, half, gap = ("#", "", "//") if plain else ("█", "▌", "╱╱")  # noqa: RUF001
+    full, half, gap = ("#", "", "//") if ascii_only else ("█", "▌", "╱╱")  # noqa: RUF001
     if lost > scale:
         cells = full * (length - 4) + gap + full * 2
     else:

@@ -6,8 +6,8 @@ from typing import Any
 import click
 
 from vmplan.console import completion, tenant_view
-from vmplan.console.control import sends_command, sends_harmful_command
-from vmplan.console.flags import amount, pairs, size
+from vmplan.console.decorators import sends_command, sends_harmful_command
+from vmplan.console.flags import amount, pairs, size, used
 from vmplan.console.output import console, json_option, print_listing
 from vmplan.console.remote import db_option, replicas_of
 from vmplan.formats.tenants_file import read_applications, read_tenancy
@@ -25,11 +25,11 @@ _FILE = click.Path(path_type=Path, readable=False)
 @json_option
 def queues(client: DatabaseClient, as_json: bool) -> None:
     """Show the tree of queues, with what each uses and may use."""
-    plain = console().options.ascii_only
+    ascii_only = console().options.ascii_only
     print_listing(
         replicas_of(client),
         lambda replica: tenancy.queues(replica.state) if replica.state.places else [],
-        lambda found, replica: tenant_view.queue_table(found, plain),
+        lambda found, replica: tenant_view.queue_table(found, ascii_only),
         "no queues",
         as_json,
     )
@@ -42,13 +42,13 @@ def queues(client: DatabaseClient, as_json: bool) -> None:
 def usage(name: str | None, client: DatabaseClient, as_json: bool) -> None:
     """Show what users and groups use, against their limits."""
     named = "" if name is None else f" {name!r}"
-    plain = console().options.ascii_only
+    ascii_only = console().options.ascii_only
     print_listing(
         replicas_of(client),
         lambda replica: [
             s for s in tenancy.users_and_groups(replica.state) if name in (None, s.name)
         ],
-        lambda found, replica: tenant_view.usage_table(found, plain),
+        lambda found, replica: tenant_view.usage_table(found, ascii_only),
         f"no user or group{named} has a quota or an application",
         as_json,
     )
@@ -118,7 +118,7 @@ def configure(file: Path) -> Configure:
 @click.option("--hard", is_flag=True, default=None, help="Fail if it does not.")
 def add_application(name: str | None, file: Path | None, **flags: Any) -> AddApplications:
     """Add an application, for which VMs can then be requested."""
-    given = {key: value for key, value in flags.items() if value not in (None, (), {})}
+    given = used(flags)
     if (name is None) == (file is None) or (file is not None and given):
         raise click.UsageError("give an ID and its flags, or else --file alone")
     if file is not None:

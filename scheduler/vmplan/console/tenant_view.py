@@ -14,7 +14,7 @@ _BAR = 10
 _STYLES = {"running": "green", "completed": "dim", "failing": "red", "failed": "red"}
 
 
-def queue_table(queues: Sequence[Usage], ascii_only: bool) -> list[Row]:
+def queue_table(queues: Sequence[Usage], ascii_only: bool = False) -> list[Row]:
     rows: list[Row] = []
     for queue in queues:
         name = "  " * (len(ancestry(queue.name)) - 1) + queue.name.rpartition(".")[2]
@@ -27,7 +27,7 @@ def queue_table(queues: Sequence[Usage], ascii_only: bool) -> list[Row]:
     )
 
 
-def usage_table(subjects: Sequence[Usage], ascii_only: bool) -> list[Row]:
+def usage_table(subjects: Sequence[Usage], ascii_only: bool = False) -> list[Row]:
     rows: list[Row] = []
     for subject in subjects:
         name = Text.assemble(f"{subject.kind} ", (subject.name, "bold"))

@@ -11,6 +11,7 @@ from vmplan.cluster.resources import describe
 from vmplan.cluster.rules.wording import rules_of
 from vmplan.cluster.vm import VM
 from vmplan.console.layout import Row, table
+from vmplan.console.styles import VM_STYLES
 from vmplan.plan.action import verb
 from vmplan.state.queries.explain import explain
 from vmplan.state.queries.failures import failure_of
@@ -19,14 +20,6 @@ from vmplan.values import some, span
 
 HEADS = "vm", "state", "for", "host", "size", "application", "rules", "note"
 """The heads of the cells of `vm_row`."""
-VM_STYLES = {
-    VMState.WAITING: "yellow",
-    VMState.STARTING: "cyan",
-    VMState.RUNNING: "green",
-    VMState.PAUSED: "magenta",
-    VMState.OFF: "dim",
-    VMState.PARKED: "red",
-}
 _HOSTS_NAMED = 10
 _RULES_WIDTH = 36
 _size = functools.lru_cache(maxsize=1024)(describe)

@@ -11,7 +11,7 @@ from vmplan.cluster.parts import allocation_of
 from vmplan.cluster.record import VMRecord, VMState
 from vmplan.cluster.resources import amounts_of
 from vmplan.cluster.rules.wording import rule_fields
-from vmplan.console import completion, listing, vm_view
+from vmplan.console import action_view, completion, vm_view
 from vmplan.console.names import expanded, natural
 from vmplan.console.output import (
     UNCUT,
@@ -106,7 +106,7 @@ def _detail(client: DatabaseClient, replica: Replica, vm: str, as_json: bool) ->
     out.print(*vm_view.vm_summary(state, vm, now), sep="\n")
     if history:
         out.print()
-        print_table(listing.ended_actions(history, now), spare=listing.CAUSE)
+        print_table(action_view.ended_actions(history, now), spare=action_view.CAUSE)
 
 
 def _fields(state: State, record: VMRecord) -> dict[str, Any]:

@@ -1,9 +1,10 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
+from vmplan.console.names import natural
 from vmplan.console.sections import Subject
 from vmplan.console.top.index import Index
-from vmplan.console.top.tables import Column, Kind, Sent, entry, place_of
+from vmplan.console.top.tables import Column, Kind, Sent, entry
 
 COLUMNS = Column("vm", Kind.NAME), Column("host", Kind.NAME), Column("cpu", Kind.NUMBER)
 CLOUDS = st.dictionaries(
@@ -23,7 +24,7 @@ def test_rows_stay_in_order_while_they_change(clouds, head):
     index.sort_by(head)
     for cloud in clouds:
         rows = {
-            vm: entry((f"vm{vm}", f"h{host}", cpu), Subject(), place_of(f"vm{vm}"))
+            vm: entry((f"vm{vm}", f"h{host}", cpu), Subject(), natural(f"vm{vm}"))
             for vm, (host, cpu) in cloud.items()
         }
         index.apply(sent.replace(COLUMNS, rows))

@@ -179,7 +179,7 @@ class Top(App[None]):
         top = [head, tab_line(list(self._lists).index(self._tab), self._database, width)]
         message = self._prompt.line() if self._prompt else self._acting and self._acting.message
         message = message or self._hint
-        said = hanging(message, 0, width, 3, False) if message else []
+        said = hanging(message, 0, width, 3) if message else []
         self._lists[self._tab].settle()
         foot = [*said, *key_lines(list(self._offered()), width)]
         room = max(height - len(top) - len(foot), 0)
@@ -188,7 +188,7 @@ class Top(App[None]):
         body = [*body, *[Text()] * room][: room - len(asked)]
         if asked:
             body = [Text(line.plain, "bright_black") for line in body]
-        return [cut(line, width, False) for line in (*top, *body, *asked, *foot)]
+        return [cut(line, width) for line in (*top, *body, *asked, *foot)]
 
     def _offered(self) -> Iterator[tuple[str, str]]:
         """The keys that do something now."""

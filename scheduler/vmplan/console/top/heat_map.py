@@ -35,7 +35,7 @@ class HostHeat(NamedTuple):
 def heat_map(hosts: Sequence[HostHeat], width: int, height: int) -> list[Text]:
     """A title, and at most `height` lines of the largest cells at which all hosts fit."""
     if not hosts:
-        return [rule(Text("Hosts: none", "dim"), width, False)]
+        return [rule(Text("Hosts: none", "dim"), width)]
     room, named = max(width - 1, 1), max(len(host.name) for host in hosts)
     sizes = (size for size in (min(named, 20) + 9, 6, 2) if len(hosts) <= room // size * height)
     size = next(sizes, 1)
@@ -77,4 +77,4 @@ def _title(share: int, width: int) -> Text:
     for style in _HEAT:
         title.append(" ", style)
     legend = f"{BUSY} busy  {FULL} no slot  {CLOSED} closed  {DOWN} down"
-    return rule(title.append(" full  ").append(legend, "dim"), width, False)
+    return rule(title.append(" full  ").append(legend, "dim"), width)

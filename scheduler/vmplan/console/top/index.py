@@ -4,7 +4,8 @@ import bisect
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
-from vmplan.console.top.tables import Column, Delta, Entry, Kind, place_of
+from vmplan.console.names import natural
+from vmplan.console.top.tables import Column, Delta, Entry, Kind
 
 TEXTS = Kind.NAME, Kind.TEXT, Kind.STATE
 """These sort from A to Z. Amounts begin with the largest, and ages with the oldest."""
@@ -64,7 +65,7 @@ class Index:
         if kind is Kind.NAME:
             # In a list of named things, a row's place is that of its name.
             named = index == 0 and all(isinstance(_place(row), str) for row in self._by_place[:1])
-            return _place if named else lambda row: place_of(row[1][0][index])
+            return _place if named else lambda row: natural(row[1][0][index])
         if kind in TEXTS:
             return lambda row: row[1][0][index] or "\U0010ffff"
         sign = 1 if kind is Kind.AGE else -1

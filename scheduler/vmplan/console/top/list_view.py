@@ -99,7 +99,7 @@ class ListView:
 
     def lines(self, width: int, height: int, now: float) -> list[Text]:
         rows = self._found()
-        title = rule(self._title(len(rows)), width, False)
+        title = rule(self._title(len(rows)), width)
         if not rows:
             self.on_screen, self._chosen = [], None
             return [title]
@@ -123,21 +123,21 @@ class ListView:
         window = rows[self._top : self._top + height]
         heads, lines, indent = self._aligned([entry for _, entry in window], width, now)
         cursor, most = self._cursor - self._top, min(_LINES_A_ROW, height)
-        drawn = [[cut(line, width, False)] for line in lines]
+        drawn = [[cut(line, width)] for line in lines]
         cut_short = [
             cell for cell in self._names(window[cursor][1]) if cell not in lines[cursor].plain
         ]
         whole = Text.assemble(lines[cursor], *((f"  {name}", "bold") for name in cut_short))
-        drawn[cursor] = hanging(whole, indent, width, min(_LINES_AT_CURSOR, height), False)
+        drawn[cursor] = hanging(whole, indent, width, min(_LINES_AT_CURSOR, height))
         for index, line in enumerate(lines):
             if (spare := height - sum(map(len, drawn))) > 0 and index != cursor:
-                drawn[index] = hanging(line, indent, width, min(most, spare + 1), False)
+                drawn[index] = hanging(line, indent, width, min(most, spare + 1))
         drawn[cursor] = [highlighted(line, width) for line in drawn[cursor]]
         while sum(map(len, drawn[: cursor + 1])) > height:
             del drawn[0], window[0]
             cursor, self._top = cursor - 1, self._top + 1
         self.on_screen = [key for key, _ in window]
-        return [cut(heads, width, False), *itertools.islice(itertools.chain(*drawn), height)]
+        return [cut(heads, width), *itertools.islice(itertools.chain(*drawn), height)]
 
     def _names(self, row: Entry) -> list[str]:
         cells = zip(self._index.columns, row[0], strict=True)
@@ -163,7 +163,7 @@ class ListView:
         for column, size in widths.items():
             for line, cell in zip(lines, [self._head(column), *cells[column]], strict=True):
                 if cell.cell_len > size:
-                    cell = cut(shortened(cell), size, False)
+                    cell = cut(shortened(cell), size)
                 padding = " " * (size - cell.cell_len)
                 before, after = (padding, "") if column.kind in _RIGHT else ("", padding)
                 line.append(before).append_text(cell).append(after + " " * _GAP)
@@ -218,8 +218,8 @@ class Log(ListView):
             for cells, *_ in map(self._entries.__getitem__, newest)
         ]
         title = Text("Latest events", "bold") if rows else Text("Latest events: none", "dim")
-        lines = (Text.assemble(" ", line) for line in fitted(rows, width - 1, False))
-        return [rule(title, width, False), *lines]
+        lines = (Text.assemble(" ", line) for line in fitted(rows, width - 1))
+        return [rule(title, width), *lines]
 
 
 def highlighted(line: Text, width: int) -> Text:

@@ -5,11 +5,12 @@ from collections.abc import Sequence
 from vmplan.cluster.host import HostBook, condition
 from vmplan.cluster.record import VMRecord
 from vmplan.cluster.resources import SCALE, describe, shape_of
+from vmplan.console.action_view import why_open
 from vmplan.console.event_view import event_cells
-from vmplan.console.host_view import host_note
-from vmplan.console.listing import why_open
+from vmplan.console.host_view import host_note, load
+from vmplan.console.names import natural
 from vmplan.console.sections import Subject, subject_of
-from vmplan.console.top.tables import Column, Entry, Kind, entry, place_of
+from vmplan.console.top.tables import Column, Entry, Kind, entry
 from vmplan.console.vm_view import vm_note, vm_rules
 from vmplan.plan.action import subject
 from vmplan.plan.slots import Scope
@@ -75,12 +76,7 @@ def host_entry(state: State, book: HostBook, resources: Sequence[str]) -> Entry:
         ", ".join(f"{key}={value}" for key, value in host.labels.items()),
         host_note(state, book),
     )
-    return entry(cells, Subject(host=host.id, cluster=host.cluster), place_of(host.id))
-
-
-def load(book: HostBook, resource: str) -> float | None:
-    capacity = book.capacity.get(resource)
-    return 1 - book.free(resource) / capacity if capacity else None
+    return entry(cells, Subject(host=host.id, cluster=host.cluster), natural(host.id))
 
 
 def vm_columns(resources: Sequence[str]) -> list[Column]:
@@ -111,7 +107,7 @@ def vm_entry(state: State, record: VMRecord, resources: Sequence[str], why: str 
         vm_rules(vm),
         why or vm_note(state, record),
     )
-    return entry(cells, vm_subject(state, vm.id), place_of(vm.id))
+    return entry(cells, vm_subject(state, vm.id), natural(vm.id))
 
 
 def vm_subject(state: State, vm: str) -> Subject:

@@ -7,12 +7,11 @@ from typing import Any, NamedTuple
 from rich.console import Console
 from rich.text import Text
 
-from vmplan.console import host_view
-from vmplan.console.control import DEFAULT_WAIT
+from vmplan.console import drain_view
 from vmplan.console.rebalance import planned
 from vmplan.console.rebalance_view import PreviewView
 from vmplan.console.sections import Subject
-from vmplan.console.sending import send, try_on
+from vmplan.console.sending import DEFAULT_WAIT, send, try_on
 from vmplan.console.top.pages import Page, plan_page
 from vmplan.errors import InputError
 from vmplan.simulation.preview import forecast
@@ -114,8 +113,8 @@ async def _preview(
         drain = await asyncio.to_thread(
             forecast, replica.rows, replica.commands, command.hosts, now
         )
-        page.say(host_view.preview_verdict(drain), *map(host_view.blocker_line, drain.blockers))
-        page.table(host_view.move_table(drain))
+        page.say(drain_view.preview_verdict(drain), *map(drain_view.blocker_line, drain.blockers))
+        page.table(drain_view.move_table(drain))
         page.say(*(Text(note, "dim") for note in drain.notes))
         return command
     run_pending(state, now, replica.commands)

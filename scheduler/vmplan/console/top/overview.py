@@ -5,12 +5,13 @@ from collections.abc import Callable, Sequence
 
 from rich.text import Text
 
+from vmplan.console.action_view import progress_note
+from vmplan.console.host_view import load
 from vmplan.console.layout import cut, side_by_side
+from vmplan.console.names import natural
 from vmplan.console.sections import Entries, Section, Subject, column, rule
-from vmplan.console.status_view import StatusParts, news
+from vmplan.console.status_view import StatusParts
 from vmplan.console.top import heat_map as heat
-from vmplan.console.top.lists import load
-from vmplan.console.top.tables import place_of
 from vmplan.console.top.trends import Chart
 from vmplan.plan.action import route, subject, verb
 from vmplan.plan.slots import SHARED, Scope
@@ -42,12 +43,12 @@ def overview(
             for chart in charts(width - half - 4)
             for line in _tall_chart(chart, seconds, width - half - 3, tall)
         ]
-        left = column(list(work.values()), half, len(right), False)[: len(right)]
+        left = column(list(work.values()), half, len(right))[: len(right)]
         lines += side_by_side(left, right, half + 3)
     else:
         few = [work["plans"]] if height < 28 else list(work.values())
         room = max(height // 6 if height < 28 else height // 3, 2)
-        some = column(few, width, room, False)
+        some = column(few, width, room)
         lines += [*some, *[Text()] * room][:room]
         if height >= 16:
             flat = [_flat_chart(chart) for chart in charts(max(width - _LABEL - 5, 1))]
@@ -55,7 +56,7 @@ def overview(
             lines += flat
     if state.places and height >= 12:
         lines += heat.heat_map(_heat(state), width, height // (5 if height >= 30 else 7))
-    return [cut(line, width, False) for line in lines]
+    return [cut(line, width) for line in lines]
 
 
 def _in_flight(state: State, now: float, most: int) -> Section:
@@ -69,7 +70,7 @@ def _in_flight(state: State, now: float, most: int) -> Section:
                 span(now - record.changed_at),
                 Text(f"#{record.action.id}", "dim"),
                 f"{verb(record.action)} {route(record.action)}",
-                news(record),
+                progress_note(record),
             ),
         )
         for record in itertools.islice(sent, most)
@@ -90,7 +91,7 @@ def _flat_chart(chart: Chart) -> Text:
 def _tall_chart(chart: Chart, seconds: int, width: int, height: int) -> Sequence[Text]:
     title = Text.assemble((chart.title.capitalize(), "bold"), f"  {chart.figure}")
     title.append(f"  (last {_length(seconds)})", "dim")
-    return [rule(title, width, False), *(Text.assemble(" ", each) for each in chart.lines(height))]
+    return [rule(title, width), *(Text.assemble(" ", each) for each in chart.lines(height))]
 
 
 def _heat(state: State) -> list[heat.HostHeat]:
@@ -100,7 +101,7 @@ def _heat(state: State) -> list[heat.HostHeat]:
         if cap.full:
             marks[cap.name] = heat.FULL
     books = sorted(
-        state.inventory.hosts.values(), key=lambda b: (b.host.cluster, place_of(b.host.id))
+        state.inventory.hosts.values(), key=lambda b: (b.host.cluster, natural(b.host.id))
     )
     found = []
     for book in books:

@@ -5,8 +5,8 @@ from collections.abc import Iterable, Sequence
 
 from rich.text import Text
 
-from vmplan.console import host_view, listing, tenant_view
-from vmplan.console.layout import Row, hanging, wrapped
+from vmplan.console import action_view, host_view, tenant_view
+from vmplan.console.layout import Row, hanging, without_columns, wrapped
 from vmplan.console.sections import Subject, rule
 from vmplan.console.top.attention import proposal_in_words
 from vmplan.console.top.lists import action_subject, vm_subject
@@ -34,15 +34,15 @@ class Page:
         for each in sentences:
             text = Text(each) if isinstance(each, str) else each
             indent = len(text) - len(text.plain.lstrip()) + 2
-            self.lines += hanging(text, indent, self.width, None, False)
+            self.lines += hanging(text, indent, self.width, None)
         return self
 
     def heading(self, title: str) -> None:
-        self.lines += [Text(), rule(Text(title, "bold"), self.width, False)]
+        self.lines += [Text(), rule(Text(title, "bold"), self.width)]
 
     def table(self, rows: Sequence[Row], subjects: Iterable[Subject] = ()) -> None:
         """`subjects` are those of the rows under the heads."""
-        drawn = wrapped(rows[: MOST_ROWS + 1], self.width, None, False)
+        drawn = wrapped(rows[: MOST_ROWS + 1], self.width, None)
         for lines, subject in zip(drawn, itertools.chain([None], subjects, itertools.repeat(None))):  # noqa: B905
             if subject is not None:
                 self.subjects[len(self.lines)] = subject
@@ -56,7 +56,7 @@ def vm_page(state: State, vm: str, history: Sequence[ActionRecord], now: float, 
     page.about = vm_subject(state, vm)
     if history:
         page.heading("History")
-        page.table(_without(listing.ended_actions(history, now), "plan", "vm"))
+        page.table(without_columns(action_view.ended_actions(history, now), "plan", "vm"))
     return page
 
 
@@ -65,8 +65,8 @@ def host_page(state: State, host: str, now: float, width: int) -> Page:
     usage, drain = book.usage(), drain_status(state, host, now)
     page.about = Subject(host=host, cluster=book.host.cluster)
     page.say(*host_view.host_summary(state, usage, drain, now), "")
-    page.table(host_view.resource_table(usage, False))
-    if parts := host_view.part_table(book, False):
+    page.table(host_view.resource_table(usage))
+    if parts := host_view.part_table(book):
         page.say("").table(parts)
     page.heading("VMs")
     rows = host_view.vm_table(state, drain)
@@ -84,8 +84,8 @@ def plan_page(state: State, plan_id: int, now: float, width: int) -> Page:
         page.say(Text.assemble((f"plan {plan_id}", "bold"), f": {plan.state if plan else 'ended'}"))
     records = [record for record in state.ledger.records.values() if record.plan == plan_id]
     if records:
-        rows = listing.open_actions(state, records[:MOST_ROWS], now)
-        rows = _without(rows, "plan", "cause", "for")
+        rows = action_view.open_actions(state, records[:MOST_ROWS], now)
+        rows = without_columns(rows, "plan", "cause", "for")
         rows += rows[-1:] * (len(records) - MOST_ROWS)
         page.say("").table(rows, (action_subject(state, record) for record in records))
     return page
@@ -94,7 +94,7 @@ def plan_page(state: State, plan_id: int, now: float, width: int) -> Page:
 def queue_page(state: State, queue: str, now: float, width: int) -> Page:
     page = Page(width)
     below = [each for each in tenancy.queues(state) if queue in ancestry(each.name)]
-    page.table(tenant_view.queue_table(below, False))
+    page.table(tenant_view.queue_table(below))
     inside = [
         tenancy.application_status(state, app)
         for app in sorted(state.tenants.applications.values(), key=lambda app: app.order)
@@ -104,8 +104,3 @@ def queue_page(state: State, queue: str, now: float, width: int) -> Page:
         page.heading("Applications")
         page.table(tenant_view.application_table(inside, now))
     return page
-
-
-def _without(rows: Sequence[Row], *heads: str) -> list[Row]:
-    kept = [index for index, head in enumerate(rows[0]) if str(head) not in heads]
-    return [[row[index] for index in kept] for row in rows]

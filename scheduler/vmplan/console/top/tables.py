@@ -1,7 +1,6 @@
 """The lists' rows as the feed sends them: plain values, cheap to send, filter and sort."""
 
 import datetime
-import functools
 from collections.abc import Hashable, Iterable, Sequence
 from enum import Enum, auto
 from typing import Any, NamedTuple, assert_never
@@ -9,10 +8,8 @@ from typing import Any, NamedTuple, assert_never
 from rich.text import Text
 
 from vmplan.console.layout import bar
-from vmplan.console.names import natural
 from vmplan.console.sections import Subject
-from vmplan.console.status_view import STYLES
-from vmplan.console.vm_view import VM_STYLES
+from vmplan.console.styles import STYLES, VM_STYLES, load_style
 from vmplan.values import span
 
 _STYLES: dict[str, str] = {
@@ -66,12 +63,6 @@ def entry(cells: Cells, subject: Subject, place: object) -> Entry:
     return cells, tuple(subject), words, place
 
 
-@functools.lru_cache(maxsize=1 << 14)
-def place_of(name: str) -> str:
-    """Sorts as `natural` does."""
-    return "\0".join(natural(name))
-
-
 def shown(value: Any, kind: Kind, now: float, *, roomy: bool) -> Text:
     if value is None:
         return Text()
@@ -85,8 +76,8 @@ def shown(value: Any, kind: Kind, now: float, *, roomy: bool) -> Text:
         case Kind.MEMORY:
             return Text(f"{value / 1024:,.4g}G" if value >= 1024 else f"{value:,.4g}M")
         case Kind.SHARE:
-            style = "red" if value > 1 else "yellow" if value >= 0.9 else "green"
-            gauge = bar([(max(value, 0), style)], 1, 12 if roomy else 4, False)
+            style = load_style(value, "green")
+            gauge = bar([(max(value, 0), style)], 1, 12 if roomy else 4)
             gauge.plain = gauge.plain.replace("█", "▇")  # Or the rows' bars would run together.
             return gauge.append(f" {value:4.0%}")
         case Kind.AGE:

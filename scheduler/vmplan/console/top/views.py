@@ -50,7 +50,7 @@ class Overview(ListView):
         own = width * 3 // 5 if beside else width
         if room - 1 != self._room:
             self._room, self._rows = room - 1, None
-        lower = [rule(self._title(len(self._found())), own, False)]
+        lower = [rule(self._title(len(self._found())), own)]
         if self._found():
             lower += self._table(own, max(self._room, 1), now)[1:]
         else:
@@ -114,8 +114,8 @@ class PageView:
     def lines(self, width: int, height: int, now: float) -> list[Text]:
         title, room = Text(self.title, "bold"), max(height - 1, 1)
         if self.page is None:
-            return [rule(title, width, False), Text(" working on it…", "dim")]
-        lines = [cut(Text.assemble(" ", each), width, False) for each in self.page.lines]
+            return [rule(title, width), Text(" working on it…", "dim")]
+        lines = [cut(Text.assemble(" ", each), width) for each in self.page.lines]
         if (line := self._line()) is not None:
             lines[line] = highlighted(lines[line], width)
             after = next((start for start in self.page.subjects if start > line), len(lines))
@@ -123,7 +123,7 @@ class PageView:
         self._top = max(0, min(self._top, len(lines) - room))
         if (below := len(lines) - self._top - room) > 0:
             title.append(f"  ↓ {below:,} more", "not bold yellow")
-        return [rule(title, width, False), *lines[self._top : self._top + room]]
+        return [rule(title, width), *lines[self._top : self._top + room]]
 
     def _line(self) -> int | None:
         """Where the chosen row is now. None if it has left the page."""

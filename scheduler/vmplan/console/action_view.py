@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from rich.text import Text
 
 from vmplan.console.layout import Row, table
-from vmplan.console.status_view import STYLES, news
-from vmplan.plan.action import subject
-from vmplan.plan.states import APPLYING, UNSENT, ActionRecord
+from vmplan.console.styles import STYLES
+from vmplan.plan.action import subject, without_host
+from vmplan.plan.states import APPLYING, UNSENT, UNSETTLED, ActionRecord
 from vmplan.state.queries.explain import time_left
 from vmplan.state.queries.waits import why_unsent
 from vmplan.state.state import State
@@ -43,7 +43,7 @@ def why_open(state: State, record: ActionRecord, now: float) -> str:
         return f"held: {why}" if record.action.id in state.ledger.held else why
     overdue = "overdue" if state.ledger.watchdog.overdue(record, now) else ""
     deadline = time_left(state, record, now) if record.state is APPLYING else ""
-    return "; ".join(filter(None, [overdue, news(record), deadline]))
+    return "; ".join(filter(None, [overdue, progress_note(record), deadline]))
 
 
 def _heads(records: Sequence[ActionRecord]) -> tuple[str, ...]:
@@ -66,3 +66,10 @@ def _action(record: ActionRecord) -> Row:
         action.cause or "-",
         Text(record.state, STYLES.get(record.state, "")),
     )
+
+
+def progress_note(record: ActionRecord) -> str:
+    """What is known of an action that was sent: a wish to abort it, a fault, and its progress."""
+    abort = "abort asked" if record.aborting and record.state in UNSETTLED else ""
+    detail = without_host(record.action, record.detail)
+    return "; ".join(filter(None, [abort, detail, record.progress]))
