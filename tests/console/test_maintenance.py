@@ -13,6 +13,7 @@ from tests.stores.postgres_rig import Database
 from tests.stores.raw_sql import sql
 from vmplan import VM, Action, Controller, Executor, Host, Outcome, Plan, Tuning, preview_drain
 from vmplan.console import follow
+from vmplan.stores.client import DatabaseClient
 from vmplan.testing import FakeDriver
 
 pytestmark = pytest.mark.real_time
@@ -23,7 +24,7 @@ PINNED = VM("[red]fixed", {"cpu": 1}, pin="h1")
 @pytest.fixture(autouse=True)
 def db(tmp_path, monkeypatch):
     monkeypatch.setenv("VMPLAN_DB", str(tmp_path / "state.db"))
-    monkeypatch.setattr(follow, "_LOOK_EVERY", 0.01)
+    monkeypatch.setattr(follow, "_POLL_INTERVAL", 0.01)
     return tmp_path / "state.db"
 
 
@@ -255,8 +256,8 @@ async def test_following_ends_with_1_and_names_the_blockers_once_only_they_are_l
 
 
 async def test_following_waits_for_room_that_is_about_to_come_free(db, monkeypatch):
-    driver, looks, live = FakeDriver(slow={"old": None}), [], follow._live_replica
-    monkeypatch.setattr(follow, "_live_replica", lambda *a: looks.append(a) or live(*a))
+    driver, looks, live = FakeDriver(slow={"old": None}), [], follow._catch_up
+    monkeypatch.setattr(follow, "_catch_up", lambda *a: looks.append(a) or live(*a))
     async with fleet(db, driver) as controller:
         await controller.cordon("h10")
         await controller.adopt([VM("old", {"cpu": 8})], host="h2")
@@ -267,6 +268,20 @@ async def test_following_waits_for_room_that_is_about_to_come_free(db, monkeypat
         assert (await following).exit_code == 0
 
 
+async def test_following_loads_the_state_only_at_its_start_and_to_confirm_its_end(db, monkeypatch):
+    driver, polls, loads = FakeDriver(slow={"a": None}), [], []
+    status, load = follow.drain_status, DatabaseClient.snapshot
+    monkeypatch.setattr(follow, "drain_status", lambda *a, **k: polls.append(a) or status(*a, **k))
+    monkeypatch.setattr(
+        DatabaseClient, "snapshot", lambda *a, **k: loads.append(a) or load(*a, **k)
+    )
+    async with fleet(db, driver):
+        following = asyncio.create_task(tell("drain", "h1", "--follow"))
+        await until(lambda: len(polls) > 3 and "a" in driver.running)
+        driver.finish("a")
+        assert ((await following).exit_code, len(loads)) == (0, 2)
+
+
 async def test_following_ends_when_only_the_embedders_filter_keeps_a_vm(db):
     async with Controller.open(db, FakeDriver(), tick=0.02, filters=[lambda *_: False]) as c:
         await c.add_hosts([Host("h1", {"cpu": 8}), Host("h2", {"cpu": 8})])
@@ -275,22 +290,23 @@ async def test_following_ends_when_only_the_embedders_filter_keeps_a_vm(db):
     assert (result.exit_code, "a stays: the filter" in result.stdout) == (1, True)
 
 
-async def test_following_reads_again_before_it_calls_a_drain_blocked(db, monkeypatch):
-    early, status = iter(["blocked"]), follow.drain_status
+@pytest.mark.parametrize(("wrong", "vms", "code"), [("blocked", [], 0), ("done", [PINNED], 1)])
+async def test_following_reads_again_before_it_ends(db, monkeypatch, wrong, vms, code):
+    early, status = iter([wrong]), follow.drain_status
 
     def misleading(*arguments, **options):
         found = status(*arguments, **options)
         return attrs.evolve(found, progress=next(early, found.progress))
 
     monkeypatch.setattr(follow, "drain_status", misleading)
-    async with fleet(db):
-        assert (await tell("drain", "h1", "--follow")).exit_code == 0
+    async with fleet(db, None, *vms):
+        assert (await tell("drain", "h1", "--follow")).exit_code == code
 
 
 @pytest.mark.parametrize("end", ["called off", "no controller is running"])
 async def test_following_ends_with_1_when_nobody_drains_any_more(db, end, monkeypatch):
-    driver, live = FakeDriver(None), follow._live_replica
-    monkeypatch.setattr(follow, "_live_replica", lambda client, wait: live(client, 0.01))
+    driver, live = FakeDriver(None), follow._catch_up
+    monkeypatch.setattr(follow, "_catch_up", lambda tail, wait: live(tail, 0.01))
     async with fleet(db, driver) as controller:
         following = asyncio.create_task(tell("drain", "h1", "--follow"))
         await until(lambda: driver.sent)
