@@ -112,6 +112,17 @@ async def test_a_gang_that_lacks_room_is_among_the_waits(db):
         await ui.sees("waiting gang train gang lacks room for its 3")
 
 
+async def test_a_host_over_its_capacity_is_trouble_and_one_that_is_just_full_is_not(db):
+    async with Controller.open(db, able()) as controller, top(db) as ui:
+        await controller.add_hosts([Host(name, {"cpu": 4}) for name in ("h1", "h2")])
+        await controller.adopt([VM("fits", {"cpu": 4})], host="h1")
+        await controller.adopt([VM("large", {"cpu": 6})], host="h2")
+        await ui.sees("1 overfull.*overfull h2 over its capacity by 2 cpu")
+        assert "d drain" in ui.text
+        await controller.add_hosts([Host("h2", {"cpu": 8})])
+        await ui.sees("^(?!.*overfull)")
+
+
 async def test_a_call_that_is_cancelled_ends_its_process_and_holds_up_no_other():
     with in_a_process(asyncio.Event) as worker:
         endless = asyncio.create_task(worker.call(asyncio.Event.wait))

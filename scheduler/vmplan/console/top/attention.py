@@ -3,6 +3,7 @@
 from collections.abc import Hashable
 
 from vmplan.cluster.host import HostBook, condition, gang_name
+from vmplan.cluster.resources import describe
 from vmplan.console.host_view import host_note
 from vmplan.console.layout import Row
 from vmplan.console.sections import Entries, Section, Subject
@@ -26,6 +27,7 @@ _KINDS = {
     "approve": "to approve",
     "draining": "closed",
     **{word: word for word in ("parked", "paused", "failed", "unknown", "overdue", "waiting")},
+    "overfull": "overfull",
     "breach": "in breach",
     "unprotected": "unprotected",
 }
@@ -45,7 +47,7 @@ def attention(
             elif about.host is not None and kind != "failed":
                 book = state.inventory.hosts[about.host]
                 about = about._replace(cluster=book.host.cluster)
-                word = kind if kind == "unprotected" else condition(book)
+                word = condition(book) if kind in ("down", "draining") else kind
                 if kind == "draining" and about.host not in state.inventory.draining:
                     rest = [_closed(state, book)]
             elif kind == "parked":
@@ -62,6 +64,20 @@ def proposal_in_words(plan: PlanRecord, now: float) -> str:
 
 def _closed(state: State, book: HostBook) -> str:
     return sentence(host_note(state, book), f"VMs on it: {book.vms + len(book.status.strays):,}")
+
+
+def _overfull(state: State) -> Entries:
+    """The hosts that hold more than their capacity. A claim may await room, so none counts."""
+    found: Entries = []
+    for host, book in state.inventory.hosts.items():
+        excess = [
+            (name, units)
+            for name in book.capacity
+            if (units := book.allocated[name] - book.usable[name]) > 0
+        ]
+        if excess and not book.status.out_of_reach:
+            found.append((Subject(host=host), (host, f"over its capacity by {describe(excess)}")))
+    return found
 
 
 def _sections(state: State, parts: StatusParts, now: float) -> dict[str, Section]:
@@ -93,6 +109,7 @@ def _sections(state: State, parts: StatusParts, now: float) -> dict[str, Section
         if not (app := state.tenants.applications[name]).waiting
     ]
     closed = [each for each in found["draining"].entries if each[0].host not in down]
+    overfull = _overfull(state)
 
     def less(kind: str, entries: Entries, fewer: int) -> Section:
         return Section(kind, entries, max(found[kind].total - fewer, len(entries)))
@@ -100,6 +117,7 @@ def _sections(state: State, parts: StatusParts, now: float) -> dict[str, Section
     return found | {
         "approve": Section("approve", plans, len(plans)),
         "down": Section("down", [(Subject(host=h), row) for h, row in down.items()], len(down)),
+        "overfull": Section("overfull", overfull[:SHOWN], len(overfull)),
         "draining": less("draining", closed, len(down)),
         "failed": less("failed", failed, len(found["failed"].entries) - len(failed)),
         "waiting": less("waiting", gangs + waits, sum(p.live for p in proposed) - len(gangs)),

@@ -15,7 +15,8 @@ from vmplan.values import span
 _STYLES: dict[str, str] = {
     **STYLES,
     **{str(state): style for state, style in VM_STYLES.items()},
-    **dict.fromkeys(["alert", "failed", "unreachable", "fenced", "fencing", "missing"], "red"),
+    **dict.fromkeys(["alert", "failed", "overfull"], "red"),
+    **dict.fromkeys(["unreachable", "fenced", "fencing", "missing"], "red"),
     **dict.fromkeys(["approve", "overdue", "breach", "unprotected", "draining"], "yellow"),
     **dict.fromkeys(["closed", "cordoned", "drained", "disabled", "set aside"], "yellow"),
     "active": "green",
