@@ -87,11 +87,11 @@ async def test_following_sits_out_an_outage_and_a_replaced_database(tmp_path, mo
     async def refuse(tables):
         raise StoreError("no route")
 
-    monkeypatch.setattr(events, "_LOOK_EVERY", 0)
+    monkeypatch.setattr(events, "_POLL_INTERVAL", 0)
     await live(path := tmp_path / "db", ["a"])
-    feed = events._Feed(client := client_at(path), EventQuery())
+    feed = events._EventCursor(client := client_at(path), EventQuery())
     await feed.last(0)
-    news = events._news([feed])
+    news = events._poll([feed])
     with monkeypatch.context() as outage:
         outage.setattr(client, "read", refuse)
         missed = await live(path, ["b"])

@@ -89,7 +89,7 @@ def test_a_long_table_is_laid_out_as_a_short_one(capsys, monkeypatch):
     rows = [["vm", "", "host"], ["日本", "", "h1"], [ODD, "", ""]]
     output.print_table(rows)
     short = capsys.readouterr().out
-    monkeypatch.setattr(output, "_MOST_STYLED", 0)
+    monkeypatch.setattr(output, "_MAX_STYLED_ROWS", 0)
     output.print_table(rows)
     assert capsys.readouterr().out == short
 
@@ -210,7 +210,7 @@ def test_the_shell_completes_the_names_that_it_can_take_unquoted(db, line, expec
 
 
 def test_of_too_many_names_the_last_is_among_those_offered(db, monkeypatch):
-    monkeypatch.setattr(completion, "_MOST", 2)
+    monkeypatch.setattr(completion, "_MAX_MATCHES", 2)
     assert completed("drain ") == ["h1", "w1"]
 
 

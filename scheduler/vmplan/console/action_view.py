@@ -1,4 +1,4 @@
-"""Actions as a table of one line each, for reading and for `grep`."""
+"""Actions as a table with one line each, and the notes on an open action."""
 
 import datetime
 from collections.abc import Sequence
@@ -15,7 +15,7 @@ from vmplan.state.state import State
 from vmplan.values import span
 
 CAUSE = "cause"
-"""The head of the column that a narrow screen does without."""
+"""The head of the column that is dropped on a narrow screen."""
 
 
 def ended_actions(records: Sequence[ActionRecord], now: float) -> list[Row]:
@@ -69,7 +69,7 @@ def _action(record: ActionRecord) -> Row:
 
 
 def progress_note(record: ActionRecord) -> str:
-    """What is known of an action that was sent: a wish to abort it, a fault, and its progress."""
+    """The note on a sent action: a pending abort, the last fault, and the driver's progress."""
     abort = "abort asked" if record.aborting and record.state in UNSETTLED else ""
     detail = without_host(record.action, record.detail)
     return "; ".join(filter(None, [abort, detail, record.progress]))

@@ -1,4 +1,4 @@
-"""The shell's completion of names. It reads only the names that match, and never complains."""
+"""Shell completion of names. It reads only the matching names, and prints no errors."""
 
 import asyncio
 import functools
@@ -9,11 +9,11 @@ import click
 from vmplan.state.persistence.tables import APPLICATIONS, HOSTS, VMS, Table
 from vmplan.stores.client import DatabaseClient
 
-_MOST = 500
-"""Of more matches, the last is offered too, so that the shell finds their true common start."""
-_PATIENCE = 2.0
-_PLAIN = re.compile(r"[\w@%+=:,./-]+")
-"""A name that is one word to a shell. bash puts a match on the command line unquoted."""
+_MAX_MATCHES = 500
+"""If more names match, the last is offered too, so that the shell finds the true common prefix."""
+_TIMEOUT = 2.0
+_SHELL_WORD = re.compile(r"[\w@%+=:,./-]+")
+"""Only names that need no quoting are offered, since bash inserts a match unquoted."""
 
 
 def _complete(
@@ -25,12 +25,14 @@ def _complete(
         return []
     typed = context.params.get(parameter.name or "")
     taken = typed if isinstance(typed, tuple) else ()
-    return [name for name in names if _PLAIN.fullmatch(name) and name not in taken]
+    return [name for name in names if _SHELL_WORD.fullmatch(name) and name not in taken]
 
 
 async def _names(client: DatabaseClient, table: Table, column: str, start: str) -> list[str]:
-    async with asyncio.timeout(_PATIENCE):
-        found = [await each.names(table, column, start, _MOST) for each in await client.shards()]
+    async with asyncio.timeout(_TIMEOUT):
+        found = [
+            await each.names(table, column, start, _MAX_MATCHES) for each in await client.shards()
+        ]
     return sorted({name for names in found for name in names})
 
 

@@ -25,7 +25,7 @@ from vmplan.state.commands.queue import WithdrawQueued
 
 
 def _action_id(text: str) -> int:
-    """An ID, with or without the # that the console puts before it."""
+    """Parse an action's ID, with or without the # that the console prints before it."""
     try:
         return int(text.removeprefix("#"))
     except ValueError:
@@ -35,7 +35,7 @@ def _action_id(text: str) -> int:
 @sends_harmful_command
 @click.argument("file", metavar="PLAN", type=click.Path(path_type=Path, readable=False))
 def apply(file: Path) -> Submit:
-    """Hand a plan file, in JSON, TOML or OpenNebula's PLAN XML, to the controller."""
+    """Submit a plan file, in JSON, TOML or OpenNebula's PLAN XML."""
     client = click.get_current_context().params["client"]
     known = functools.cache(lambda: asyncio.run(client.replica()).state.inventory.vms)
 
@@ -55,7 +55,7 @@ def pause(cluster: str | None) -> Pause:
 @sends_command
 @click.argument("cluster", required=False, shell_complete=completion.clusters)
 def resume(cluster: str | None) -> Resume:
-    """End one cluster's pause, or every pause."""
+    """Send actions again, in one paused cluster or in all."""
     return Resume(cluster)
 
 
@@ -83,10 +83,10 @@ def approve(plan: int) -> Approve:
 @click.argument("action", type=_action_id)
 @click.argument("outcome", type=click.Choice(["done", "failed", "error"], case_sensitive=False))
 def resolve(action: int, outcome: str) -> Resolve:
-    """Settle an action whose outcome is unknown.
+    """Record the outcome of an action that ended with no result.
 
-    Look at the host first: `failed` (or `error`) frees the capacity that the action claimed, and a
-    controller then tries a deploy again.
+    Check the host first: `failed` (or `error`) frees the capacity that the action claimed, and a
+    failed deploy is then tried again.
     """
     return Resolve(action, "failed" if outcome == "error" else outcome)
 
@@ -96,6 +96,7 @@ def resolve(action: int, outcome: str) -> Resolve:
 def abort(action: int) -> Abort:
     """Ask the driver to stop an action, or cancel it if it is unsent.
 
-    The action keeps its slots until its result comes. That is `done` if the abort came too late.
+    The action keeps its slots until the driver gives a result, which is `done` if the abort came
+    too late.
     """
     return Abort(action)

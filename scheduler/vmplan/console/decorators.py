@@ -19,11 +19,11 @@ wait_option = click.option(
     "--wait",
     type=seconds,
     default=DEFAULT_WAIT,
-    help="Seconds to wait for an answer. [default: 10]",
+    help="Seconds to wait for the controller's answer. [default: 10]",
 )
 
 
-_yes_option = click.option("--yes", "-y", is_flag=True, help="Do not ask first on a terminal.")
+_yes_option = click.option("--yes", "-y", is_flag=True, help="Do not ask for confirmation.")
 
 
 def sends_command(make_command: Callable[..., ConsoleCommand[Any]]) -> click.Command:
@@ -31,7 +31,7 @@ def sends_command(make_command: Callable[..., ConsoleCommand[Any]]) -> click.Com
 
     @click.command()
     @db_option
-    @click.option("--dry-run", is_flag=True, help="Say what would happen, and change nothing.")
+    @click.option("--dry-run", is_flag=True, help="Show what would happen, and change nothing.")
     @wait_option
     @json_option
     @functools.wraps(make_command)
@@ -63,7 +63,7 @@ def sends_command(make_command: Callable[..., ConsoleCommand[Any]]) -> click.Com
 
 
 def sends_harmful_command(make_command: Callable[..., ConsoleCommand[Any]]) -> click.Command:
-    """As `sends_command`, for one that may have a `harm`, which it shows before it asks."""
+    """As `sends_command`, but on a terminal it shows the command's `harm` and asks to confirm."""
     return sends_command(_yes_option(make_command))
 
 

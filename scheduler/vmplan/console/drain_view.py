@@ -16,24 +16,24 @@ if TYPE_CHECKING:  # It imports the whole runtime, which `vmplan status` does no
 
 
 def drain_progress(drain: DrainStatus) -> Text:
-    """What a drain is doing, as every view words it. It needs no blockers, which take a search."""
+    """What a drain is doing. It does not read `blockers`, which take a search to find."""
     word, what = str(drain.progress), drain_moves(drain)
     if word == "moving" and not what:
         again = some({f.record.action.vm: None for f in drain.failures if f.retry_at is not None})
-        word, what = "waiting", again and f"to try {again} again"
+        word, what = "waiting", f"to try {again} again" if again else ""
     elif word == "blocked" and what:
         what = f"with {what} unfinished"
     return Text.assemble((word, STYLES[drain.progress]), f" {what}" if what else "")
 
 
 def lasting_blockers(drain: DrainStatus, now: float) -> list[Blocker]:
-    """A drain's blockers, less those that only wait for their next try. Their failures say so."""
-    resting = {f.record.action.vm for f in drain.failures if (f.retry_at or 0) > now}
-    return [blocker for blocker in drain.blockers if blocker.vm not in resting]
+    """A drain's blockers, except the VMs in a backoff, which are shown as failures."""
+    backing_off = {f.record.action.vm for f in drain.failures if (f.retry_at or 0) > now}
+    return [blocker for blocker in drain.blockers if blocker.vm not in backing_off]
 
 
 def drain_failure(failure: DrainFailure, drain: DrainStatus, now: float) -> str:
-    """A failure in the driver's words, and what comes of it."""
+    """A failed action with the driver's message, and whether it will be retried."""
     vm = failure.record.action.vm
     if any(move.vm == vm for move in drain.moves):
         then = "it is being tried again"
@@ -47,7 +47,7 @@ def drain_failure(failure: DrainFailure, drain: DrainStatus, now: float) -> str:
 
 
 def drain_moves(drain: DrainStatus) -> str:
-    """A drain's first few moves. Those that tell of their progress come first."""
+    """A drain's first few moves. Those with a progress note come first."""
     notes = {record.action.id: note for record in drain.applying if (note := progress_note(record))}
     reporting = [f"{m.vm} to {m.host} ({notes[m.id]})" for m in drain.moves if m.id in notes]
     others = [f"{m.vm} to {m.host}" for m in drain.moves if m.id not in notes]
@@ -59,6 +59,7 @@ def drain_line(drain: DrainStatus) -> Text:
 
 
 def departed(drain: DrainStatus) -> str:
+    """How many VMs have left a host since its drain began."""
     return f"{drain.total - drain.left:,} of {drain.total:,} VMs have left"
 
 

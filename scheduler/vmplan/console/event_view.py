@@ -12,7 +12,7 @@ _CHANGES_SIZE = "request", "adopt", "resize", "facts", "update"
 
 
 def event_cells(event: Event) -> tuple[str, str, str, str]:
-    """An event's kind, its subject, its state, and the rest. None of them is markup."""
+    """An event's kind, subject, state and details, as printable text."""
     name, where = "", ""
     state, why, detail = in_words(event)
     match event.kind:

@@ -20,20 +20,27 @@ from vmplan.state.queries.events import Event, EventKind
 from vmplan.stores.client import DatabaseClient
 from vmplan.stores.event_reader import EventQuery, Stretch, read_after, read_back
 
-_USUAL_LIMIT = 50
-_LOOK_EVERY = 0.3
+_DEFAULT_LIMIT = 50
+_POLL_INTERVAL = 0.3
 
-Found = list[tuple[str | None, Event]]
+ShardEvents = list[tuple[str | None, Event]]
 """Events, each with its shard."""
 
 
 @click.command()
 @db_option
-@click.option("--vm", metavar="VM", shell_complete=completion.vms, help="Only this VM's.")
+@click.option("--vm", metavar="VM", shell_complete=completion.vms, help="Only this VM's events.")
 @click.option(
-    "--host", metavar="HOST", shell_complete=completion.hosts, help="Only those on, to or from it."
+    "--host",
+    metavar="HOST",
+    shell_complete=completion.hosts,
+    help="Only the events that involve this host.",
 )
-@click.option("--kind", type=click.Choice(get_args(EventKind), case_sensitive=False))
+@click.option(
+    "--kind",
+    type=click.Choice(get_args(EventKind), case_sensitive=False),
+    help="Only the events of this kind.",
+)
 @click.option(
     "--after",
     type=click.IntRange(0, values.MAX_NUMBER),
@@ -45,9 +52,9 @@ Found = list[tuple[str | None, Event]]
     "-n",
     type=click.IntRange(0, values.MAX_NUMBER),
     metavar="N",
-    help="The last N, or with --after the first N. [default: 50, or with --after all]",
+    help="Show the last N events, or with --after the first N. [default: 50, or with --after all]",
 )
-@click.option("--follow", "-f", is_flag=True, help="Go on with new events, until Ctrl-C.")
+@click.option("--follow", "-f", is_flag=True, help="Keep printing new events, until Ctrl-C.")
 @json_option
 def events(
     client: DatabaseClient,
@@ -57,7 +64,7 @@ def events(
     as_json: bool,
     **filters: str | None,
 ) -> None:
-    """List what has happened, oldest first."""
+    """List the stored events, oldest first."""
     if follow and after is not None and limit is not None:
         raise click.UsageError("--follow shows every event --after a number; leave out --limit")
     try:
@@ -75,62 +82,62 @@ async def _show(
     follow: bool,
     as_json: bool,
 ) -> None:
-    feeds = [_Feed(shard, query) for shard in await client.shards()]
-    if after is not None and len(feeds) > 1:
+    cursors = [_EventCursor(shard, query) for shard in await client.shards()]
+    if after is not None and len(cursors) > 1:
         raise InputError("each shard numbers its own events, so --after needs --shard")
     if after is None:
-        count = _USUAL_LIMIT if limit is None else limit
-        found = _in_order([await feed.last(count) for feed in feeds])
+        count = _DEFAULT_LIMIT if limit is None else limit
+        found = _merged([await cursor.last(count) for cursor in cursors])
         found = found[max(len(found) - count, 0) :]
     else:
-        found = await feeds[0].first(after, limit)
+        found = await cursors[0].first(after, limit)
     if as_json and not follow:
         print_json([in_shard(shard, event) for shard, event in found])
     else:
-        _print(found, as_json, with_shards=len(feeds) > 1)
+        _print(found, as_json, with_shards=len(cursors) > 1)
     if follow:
-        async for news in _news(feeds):
-            _print(news, as_json, with_shards=len(feeds) > 1)
+        async for batch in _poll(cursors):
+            _print(batch, as_json, with_shards=len(cursors) > 1)
     elif not found:
         note("no events" if query == EventQuery() else "no event matches")
 
 
-class _Feed:
-    """One shard's events, and how far they have been read."""
+class _EventCursor:
+    """A read position in one shard's events."""
 
     def __init__(self, client: DatabaseClient, query: EventQuery) -> None:
         self._client, self._query = client, query
         self._origin, self._seq = "", 0
         self.behind = False
 
-    async def last(self, count: int) -> Found:
-        head, found = await self._head(), Found()
+    async def last(self, count: int) -> ShardEvents:
+        head, found = await self._head(), ShardEvents()
         if count:
             async for event in read_back(self._client, self._query, head):
                 found.append((self._client.shard, event))
                 if len(found) == count:
                     break
             else:
-                self._note_loss(0, head.trimmed)
+                self._warn_of_gap(0, head.trimmed)
         return found[::-1]
 
-    async def first(self, after: int, count: int | None) -> Found:
+    async def first(self, after: int, count: int | None) -> ShardEvents:
         if after > (last := (await self._head()).last):
             raise InputError(f"{self._client.name}: there is no event {after}; the last is {last}")
-        self._seq, found = after, Found()
+        self._seq, found = after, ShardEvents()
         while self._seq < last and (count is None or len(found) < count):
-            found += await self.news()
+            found += await self.read_new()
             if not self.behind:
                 break
         return found[:count]
 
-    async def news(self) -> Found:
+    async def read_new(self) -> ShardEvents:
         stretch = await read_after(self._client, self._query, self._seq)
         if self._origin not in ("", stretch.origin) or stretch.last < self._seq:
             note(f"{self._client.name} was replaced; these are its events from the start")
             self._origin, self._seq, self.behind = stretch.origin, 0, True
             return []
-        self._note_loss(self._seq, stretch.trimmed)
+        self._warn_of_gap(self._seq, stretch.trimmed)
         self._origin, self._seq = stretch.origin, stretch.until
         self.behind = stretch.until < stretch.last
         return [(self._client.shard, event) for event in stretch.events]
@@ -142,38 +149,38 @@ class _Feed:
         self._origin, self._seq = head.origin, head.last
         return head
 
-    def _note_loss(self, after: int, trimmed: int) -> None:
+    def _warn_of_gap(self, after: int, trimmed: int) -> None:
         if trimmed > after:
             note(f"{self._client.name}: events {after + 1} to {trimmed} are no longer stored")
 
 
-async def _news(feeds: Sequence[_Feed]) -> AsyncIterator[Found]:
-    """Each look's new events, for ever. An outage is told once, and sat out."""
-    outages: dict[_Feed, str] = {}
+async def _poll(cursors: Sequence[_EventCursor]) -> AsyncIterator[ShardEvents]:
+    """Yield the new events of each poll, for ever. An outage is reported once, and retried."""
+    outages: dict[_EventCursor, str] = {}
     while True:
         found = []
-        for feed in feeds:
+        for cursor in cursors:
             try:
-                found.append(await feed.news())
-                if outages.pop(feed, None):
+                found.append(await cursor.read_new())
+                if outages.pop(cursor, None):
                     note("the database can be read again")
             # A file that is being replaced is missing for a moment, which counts as bad input.
             except (StoreError, InputError) as error:
-                if outages.get(feed) != str(error):
+                if outages.get(cursor) != str(error):
                     note(f"{error}; trying again")
-                outages[feed] = str(error)
-        yield _in_order(found)
-        if outages or not any(feed.behind for feed in feeds):
-            await asyncio.sleep(_LOOK_EVERY)
+                outages[cursor] = str(error)
+        yield _merged(found)
+        if outages or not any(cursor.behind for cursor in cursors):
+            await asyncio.sleep(_POLL_INTERVAL)
 
 
-def _in_order(shards: Sequence[Found]) -> Found:
-    """By time, but never against a shard's own numbers, since its clock may have stepped."""
+def _merged(shards: Sequence[ShardEvents]) -> ShardEvents:
+    """Merge by time, keeping each shard's own order, since its clock may have stepped."""
     return list(heapq.merge(*shards, key=lambda each: each[1].time))
 
 
-def _print(found: Found, as_json: bool, *, with_shards: bool) -> None:
-    """The columns have fixed widths, so that later lines fit under earlier ones."""
+def _print(found: ShardEvents, as_json: bool, *, with_shards: bool) -> None:
+    """Print events in columns of fixed width, so that later lines align with earlier ones."""
     out = console(pipe_width=UNCUT)
     for shard, event in found:
         if as_json:

@@ -32,7 +32,10 @@ def start(vms: tuple[str, ...]) -> Start:
 @sends_harmful_command
 @vms_argument
 def stop(vms: tuple[str, ...]) -> Stop:
-    """Power VMs off. They keep their hosts and their room."""
+    """Power VMs off. They stay on their hosts, and their resources stay reserved.
+
+    The driver may force off a guest that is paused, or that does not shut down in time.
+    """
     return Stop(vm_ids(vms))
 
 
@@ -46,10 +49,13 @@ def reboot(vms: tuple[str, ...]) -> Reboot:
 @sends_command
 @_vm_argument
 @click.option(
-    "--to", metavar="HOST", shell_complete=completion.hosts, help="[default: the policy chooses]"
+    "--to",
+    metavar="HOST",
+    shell_complete=completion.hosts,
+    help="The target host. [default: the policy chooses]",
 )
 def move(vm: str, to: str | None) -> Move:
-    """Migrate a VM, with those that must stay with it."""
+    """Migrate a VM, together with the VMs that must share its host."""
     return Move(vm, to)
 
 
@@ -57,7 +63,7 @@ def move(vm: str, to: str | None) -> Move:
 @_vm_argument
 @size_options
 def resize(vm: str, **flags: Any) -> Resize:
-    """Change some of a VM's resources. It moves first if its host lacks the room."""
+    """Change some of a VM's resources. If its host lacks the room, the VM is migrated first."""
     if not (resources := take_size(used(flags))):
         raise click.UsageError("give --cpu, --memory or --resource")
     return Resize(vm, resources)
@@ -76,13 +82,13 @@ def _rule_names(context: click.Context, option: click.Parameter, start: str) -> 
     multiple=True,
     metavar="RULE",
     shell_complete=_rule_names,
-    help="Remove one, such as pin, or requires.KEY for one label.",
+    help="Remove a rule, such as pin, or requires.KEY for one label.",
 )
 def set_command(vms: tuple[str, ...], unset: tuple[str, ...], **flags: Any) -> Amend:
-    """Change the rules of known VMs. What is not named stays as it is.
+    """Change the rules of known VMs. Rules that are not named stay as they are.
 
     A list, such as --conflicts, replaces the VM's list; --requires adds to its labels. A VM that
-    then breaks a hard rule is moved. `resize` changes a size.
+    then breaks a hard rule is moved. To change a VM's size, use `resize`.
     """
     if not ((changes := used(flags)) or unset):
         raise click.UsageError("give a rule, such as --pin HOST, or --unset RULE")

@@ -1,6 +1,6 @@
-"""What a run's figures do not tell: VMs that never ran, drains, broken hosts and broken rules.
+"""The report under a run's figures: VMs that never ran, drains, failing hosts and breaches.
 
-A part that has nothing to say is left out, and none grows with the size of the scenario.
+Empty parts are left out, and each part has at most a few lines.
 """
 
 from collections import defaultdict
@@ -36,15 +36,15 @@ def findings(title: str, figures: Figures) -> Iterator[RenderableType]:
         heading, list(map(_drain, drains)), "bold red" if done < len(drains) else "bold"
     )
 
-    rests: defaultdict[str, list[SetAsidePeriod]] = defaultdict(list)
-    for rest in figures.set_aside:
-        rests[rest.host].append(rest)
-    lines = [_rests(host, periods, figures.duration) for host, periods in rests.items()]
-    yield from part(f"{counted(len(rests), 'host')} set aside", lines, "bold yellow")
+    by_host: defaultdict[str, list[SetAsidePeriod]] = defaultdict(list)
+    for period in figures.set_aside:
+        by_host[period.host].append(period)
+    lines = [_set_aside(host, periods, figures.duration) for host, periods in by_host.items()]
+    yield from part(f"{counted(len(by_host), 'host')} set aside", lines, "bold yellow")
 
-    stopped = figures.interruptions
-    heading = counted(len(stopped), "interruption")
-    yield from part(heading, list(_interruptions(stopped)), "bold yellow")
+    interruptions = figures.interruptions
+    heading = counted(len(interruptions), "interruption")
+    yield from part(heading, list(_interruptions(interruptions)), "bold yellow")
 
     heading = f"{counted(len({b.vm for b in figures.breaches}), 'VM')} in breach at the end"
     yield from part(heading, _by_reason((b.vm, b.reason) for b in figures.breaches), "bold yellow")
@@ -70,16 +70,16 @@ def _drain(drain: DrainReport) -> str:
     return "\n  ".join([f"{start}: {counted(drain.left, 'VM')} left", *blockers[:_MAX_LINES]])
 
 
-def _rests(host: str, periods: Sequence[SetAsidePeriod], end: float) -> str:
-    total = sum(max(min(rest.until or end, end) - rest.at, 0) for rest in periods)
+def _set_aside(host: str, periods: Sequence[SetAsidePeriod], end: float) -> str:
+    total = sum(max(min(period.until or end, end) - period.at, 0) for period in periods)
     times = "once" if len(periods) == 1 else f"{len(periods):,} times"
     return f"{host}: {times} from {span(periods[0].at)} on, for {span(total)} in all"
 
 
-def _interruptions(stopped: Sequence[Interruption]) -> Iterator[str]:
+def _interruptions(interruptions: Sequence[Interruption]) -> Iterator[str]:
     for cause, words in ("fenced", "lost with a host"), ("preempted", "preempted"):
-        affected = [each for each in stopped if each.cause == cause]
-        if back := [(s.vm, s.running_at - s.at) for s in affected if s.running_at is not None]:
-            longest = span(max(seconds for _, seconds in back))
-            yield f"{some(vm for vm, _ in back)}: {words}, and running again within {longest}"
+        affected = [each for each in interruptions if each.cause == cause]
+        if restarted := [(s.vm, s.running_at - s.at) for s in affected if s.running_at is not None]:
+            longest = span(max(seconds for _, seconds in restarted))
+            yield f"{some(vm for vm, _ in restarted)}: {words}, and running again within {longest}"
         yield from _by_reason((s.vm, s.reason and f"{words}; now {s.reason}") for s in affected)

@@ -63,7 +63,7 @@ def pairs(flag: str, name: str, read: Callable[[str, str], object], **more: Any)
 
 
 def options(*options: Decorator) -> Decorator:
-    """Several options as one decorator."""
+    """Combine several option decorators into one."""
 
     def add(command: Callable[..., Any]) -> Callable[..., Any]:
         for option in reversed(options):
@@ -74,64 +74,92 @@ def options(*options: Decorator) -> Decorator:
 
 
 size_options = options(
-    click.option("--cpu", type=lambda text: size("cpu", text), metavar="CORES"),
+    click.option(
+        "--cpu",
+        type=lambda text: size("cpu", text),
+        metavar="CORES",
+        help="Such as 4, 0.5 or 500m.",
+    ),
     click.option(
         "--memory",
         type=lambda text: size("memory", text),
         metavar="SIZE",
         help="Such as 16G; with no unit, MiB.",
     ),
-    pairs("--resource", "resources", size, metavar="NAME=AMOUNT", help="Any other."),
+    pairs(
+        "--resource",
+        "resources",
+        size,
+        metavar="NAME=AMOUNT",
+        help="Any other resource, such as gpu=1.",
+    ),
 )
-cluster_option = click.option("--cluster", metavar="CLUSTER", shell_complete=completion.clusters)
+cluster_option = click.option(
+    "--cluster",
+    metavar="CLUSTER",
+    shell_complete=completion.clusters,
+    help="The cluster that it belongs to.",
+)
 
 rule_options = options(
-    click.option("--priority", type=int, help="Higher is placed first."),
+    click.option("--priority", type=int, help="VMs with a higher priority are placed first."),
     click.option(
         "--pin",
         metavar="HOST",
         shell_complete=completion.hosts,
-        help="The only host that it may run on.",
+        help="The only host that the VM may run on.",
     ),
     click.option(
         "--prefers",
         multiple=True,
         metavar="HOST",
         shell_complete=completion.hosts,
-        help="A host to try first; repeat, best first.",
+        help="A preferred host. Repeat it for several, best first.",
     ),
     pairs(
         "--requires",
         "requires",
         as_text,
         metavar="KEY=VALUE",
-        help="A label that its host must have.",
+        help="A label that the VM's host must have.",
     ),
     click.option(
         "--beside",
         multiple=True,
         metavar="VM",
         shell_complete=completion.vms,
-        help="A VM whose host it must share.",
+        help="Another VM whose host this VM must share.",
     ),
     click.option(
-        "--conflicts", multiple=True, metavar="GLOB", help="VMs that never share its host."
+        "--conflicts",
+        multiple=True,
+        metavar="GLOB",
+        help="VMs that must not share a host with this VM.",
     ),
-    click.option("--cells", type=int, metavar="N", help="Bind it to so many NUMA cells."),
-    click.option("--image", metavar="IMAGE"),
+    click.option("--cells", type=int, metavar="N", help="Bind the VM to N NUMA cells."),
+    click.option("--image", metavar="IMAGE", help="The image that the VM boots."),
     click.option(
-        "--deadline", type=float, metavar="SECONDS", help="End it if it is not sent by then."
+        "--deadline",
+        type=float,
+        metavar="SECONDS",
+        help="Drop the request if its deploy is not sent within this time.",
     ),
-    click.option("--ttl", type=float, metavar="SECONDS", help="Release it after running so long."),
     click.option(
-        "--on-lost", metavar="forget|restart", help="If it vanishes, crashes or is fenced."
+        "--ttl", type=float, metavar="SECONDS", help="Release the VM after it has run this long."
     ),
-    click.option("--data", metavar="JSON", callback=_json, help="Anything that its driver needs."),
+    click.option(
+        "--on-lost",
+        metavar="forget|restart",
+        help="What to do if the VM vanishes or crashes, or its host is fenced.",
+    ),
+    click.option(
+        "--data", metavar="JSON", callback=_json, help="Data that is passed to the driver."
+    ),
 )
 
 
 def used(flags: dict[str, Any]) -> dict[str, Any]:
-    """The flags that were used. Of `data`, an empty object is a value too."""
+    """The options that were given. An empty object counts as given only for `data`."""
     return {
         key: value
         for key, value in flags.items()
@@ -144,7 +172,7 @@ def vm_ids(given: Sequence[str]) -> list[str]:
 
 
 def take_size(given: dict[str, Any]) -> dict[str, float]:
-    """Take the values of `size_options` out of the flags that were used."""
+    """Remove the `size_options` from `given`, and return them as resources."""
     resources: dict[str, float] = given.pop("resources", {})
     for name in ("cpu", "memory"):
         if name in given and name in resources:

@@ -69,7 +69,7 @@ def _poll_drains(
 ) -> Iterator[tuple[DrainStatus, bool, float]]:
     """Yield each drain's status, whether dispatch is paused, and the time, until none moves.
 
-    That a drain is done or blocked is shown_failures only once a full reload agrees. A `Tail` may lag
+    A drain is reported as done or blocked only once a full reload agrees. A `Tail` may lag
     behind changes that have no event, and one poll may fall between a VM's departure and the
     cycle that makes use of its room.
     """

@@ -1,4 +1,4 @@
-"""Hosts as a table, one host in detail, and a drain's preview or progress."""
+"""Hosts as a table, and one host in detail."""
 
 import itertools
 import re
@@ -65,7 +65,7 @@ def commonest_resources(capacities: Iterable[Iterable[str]]) -> list[str]:
 
 
 def host_note(state: State, book: HostBook) -> str:
-    """What a list says of a host beside its `condition`. It is cheap enough for every host."""
+    """The note beside a host's `condition` in a list. It is cheap enough to make for every host."""
     if book.status.hold == Hold.DRAINED and condition(book) != "drained":
         drain = drain_as_last_judged(state, book.host.id)
         progress = f"{departed(drain)}; {drain_progress(drain)}"
@@ -79,7 +79,7 @@ def host_note(state: State, book: HostBook) -> str:
 
 
 def _condition_detail(book: HostBook) -> str:
-    """Why a host takes no VMs, less what its `condition` says already."""
+    """Why a host is unschedulable, without the part that its `condition` already says."""
     status, also = book.status, ""
     if status.hold in (Hold.CORDONED, Hold.DRAINED):
         also = f"it is also {status.hold}" if status.out_of_reach else ""
@@ -90,8 +90,10 @@ def _condition_detail(book: HostBook) -> str:
 
 def host_summary(state: State, usage: HostUsage, drain: DrainStatus, now: float) -> Iterator[Text]:
     host = usage.host
-    word = _state(book := state.inventory.hosts[host.id])
-    reason = (more := _condition_detail(book)) and f": {more}"
+    book = state.inventory.hosts[host.id]
+    word = _state(book)
+    detail = _condition_detail(book)
+    reason = f": {detail}" if detail else ""
     if usage.reason.startswith(word.plain):
         reason = usage.reason.removeprefix(word.plain)
     yield Text.assemble((host.id, "bold"), f" in cluster {host.cluster} is ", word, reason)
@@ -105,7 +107,7 @@ def host_summary(state: State, usage: HostUsage, drain: DrainStatus, now: float)
         yield Text(f"images{room}: {some(usage.images, _IMAGES_NAMED) or 'none'}")
     if fetches := open_prefetches(state, host.id):
         sent_first = sorted(fetches.items(), key=lambda fetch: not fetch[1].sends)
-        yield Text("fetching: " + some(f"{image} ({_open(r)})" for image, r in sent_first))
+        yield Text("fetching: " + some(f"{image} ({_open_action(r)})" for image, r in sent_first))
     if usage.reserved_for:
         yield Text(f"reserved for {some(usage.reserved_for, 10)}")
 
@@ -149,7 +151,7 @@ def part_table(book: HostBook, ascii_only: bool = False) -> list[Row]:
 
 
 def vm_table(state: State, drain: DrainStatus) -> list[Row]:
-    """The VMs that are on a host or on their way there, with what is happening to each."""
+    """The VMs that are on a host or on their way to it, with each one's next action."""
     inventory, host = state.inventory, drain.host
     arriving = (
         r.action.vm for r in state.ledger.on_host(host) if r.action.vm and r.action.host == host
@@ -174,10 +176,10 @@ def _next_action(state: State, vm: str) -> str:
         return ""
     action = chain[0].action
     held = f", held for {state.ledger.lost_host(action)}" if action.id in state.ledger.held else ""
-    return f"{verb(action)} {_open(chain[0])}{held}"
+    return f"{verb(action)} {_open_action(chain[0])}{held}"
 
 
-def _open(record: ActionRecord) -> str:
+def _open_action(record: ActionRecord) -> str:
     action = record.action
     move = f"{action.source} -> {action.host}" if action.source else ""
     return ", ".join(filter(None, [f"#{action.id} {record.state}", move, progress_note(record)]))

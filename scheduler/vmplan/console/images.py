@@ -1,4 +1,4 @@
-"""The commands that show which hosts have an image, and that have it fetched ahead."""
+"""The commands that show which hosts have an image, and that prefetch it."""
 
 import click
 
@@ -19,7 +19,7 @@ from vmplan.stores.client import DatabaseClient
 @db_option
 @json_option
 def images(image: str | None, client: DatabaseClient, as_json: bool) -> None:
-    """List the images with how many hosts have each, or the hosts with how far one image is."""
+    """List the images and how many hosts have each, or show one image's state on every host."""
     replicas = replicas_of(client)
     if image is None:
         print_listing(
@@ -63,7 +63,7 @@ def _known_images(state: State) -> set[str]:
     multiple=True,
     metavar="HOST",
     shell_complete=completion.hosts,
-    help="Only on this host; give it once for each. [default: all that take VMs]",
+    help="Only on this host. Repeat it for several. [default: all that take new VMs]",
 )
 def prefetch(image: str, hosts: tuple[str, ...]) -> Prefetch:
     """Have hosts download an image before VMs ask for it."""

@@ -1,13 +1,13 @@
-"""The commands that only look: `explain`, `actions` and `history`.
+"""The read-only commands `explain`, `actions` and `history`.
 
-They look at every shard of a database, unless `--shard` names one.
+They read every shard of a database, unless `--shard` names one.
 """
 
 import asyncio
 import functools
 import time
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import attrs
 import click
@@ -33,10 +33,16 @@ from vmplan.state.queries.explain import explain as explanation
 from vmplan.state.state import State
 from vmplan.stores.client import DatabaseClient
 
-Listed = tuple[Iterable[object], Callable[[], list[Row]], int]
-"""The actions as JSON has them, a function that makes their table, and how many matched.
 
-Only one of the first two is used, so both may put off their work."""
+class Listed(NamedTuple):
+    """One shard's matching actions. Both forms are lazy, since only one of them is printed."""
+
+    records: Iterable[object]
+    """For `--json`."""
+    table: Callable[[], list[Row]]
+    matched: int
+
+
 Lister = Callable[[DatabaseClient, HistoryQuery], Listed]
 
 
@@ -50,13 +56,26 @@ def _listing(kind: str, states: Iterable[ActionState]) -> Callable[[Lister], cli
         @click.command()
         @click.argument("vm", required=False, shell_complete=completion.vms)
         @db_option
-        @click.option("--plan", type=int, help="Only this plan's.")
+        @click.option("--plan", type=int, help="Only this plan's actions.")
         @click.option(
-            "--host", shell_complete=completion.hosts, help="Only those on, to or from this host."
+            "--host",
+            shell_complete=completion.hosts,
+            help="Only the actions on, to or from this host.",
         )
         @click.option("--image", help="Only the prefetches of this image.")
-        @click.option("--state", type=click.Choice(list(words), case_sensitive=False))
-        @click.option("--limit", "-n", type=int, default=50, show_default=True)
+        @click.option(
+            "--state",
+            type=click.Choice(list(words), case_sensitive=False),
+            help="Only the actions in this state.",
+        )
+        @click.option(
+            "--limit",
+            "-n",
+            type=int,
+            default=50,
+            show_default=True,
+            help="The most actions to list.",
+        )
         @json_option
         @functools.wraps(lister)
         def command(
@@ -65,15 +84,13 @@ def _listing(kind: str, states: Iterable[ActionState]) -> Callable[[Lister], cli
             query = HistoryQuery(state=state and words[state], **filters)
             found = {each.shard: lister(each, query) for each in asyncio.run(client.shards())}
             if as_json:
-                print_json(
-                    [in_shard(s, r) for s, (records, _, _) in found.items() for r in records]
-                )
+                print_json([in_shard(s, r) for s, listed in found.items() for r in listed.records])
             else:
-                for shard, (_, table, count) in found.items():
-                    if count and len(found) > 1:
+                for shard, listed in found.items():
+                    if listed.matched and len(found) > 1:
                         console().print(heading(shard))
-                    print_table(table(), spare=action_view.CAUSE)
-            _footnote(kind, max(count for _, _, count in found.values()), query)
+                    print_table(listed.table(), optional=action_view.CAUSE)
+            _footnote(kind, max(listed.matched for listed in found.values()), query)
 
         return command
 
@@ -85,7 +102,7 @@ def _listing(kind: str, states: Iterable[ActionState]) -> Callable[[Lister], cli
 @db_option
 @json_option
 def explain(vm: str, client: DatabaseClient, as_json: bool) -> None:
-    """Say where a VM stands, and why it waits."""
+    """Show a VM's state, and why it is waiting."""
     replicas = {each.shard: asyncio.run(each.replica()) for each in asyncio.run(client.shards())}
     with at(client.name):
         shard, vm = find(replicas, vm, "VM", _known_vms)
@@ -126,7 +143,7 @@ def actions(client: DatabaseClient, query: HistoryQuery) -> Listed:
     ]
     records = [state.ledger.watchdog.current(record) for record in matches[: query.limit]]
     noted = (rows.shown_fields(r) | {"note": action_view.why_open(state, r, now)} for r in records)
-    return noted, lambda: action_view.open_actions(state, records, now), len(matches)
+    return Listed(noted, lambda: action_view.open_actions(state, records, now), len(matches))
 
 
 @_listing("ended", [state for state in ActionState if state not in LIVE])
@@ -136,7 +153,7 @@ def history(client: DatabaseClient, query: HistoryQuery) -> Listed:
     entries = asyncio.run(client.history(one_more))
     with at(client.name):
         records = rows.history_records(entries[: query.limit])
-    return records, lambda: action_view.ended_actions(records, time.time()), len(entries)
+    return Listed(records, lambda: action_view.ended_actions(records, time.time()), len(entries))
 
 
 def _footnote(kind: str, found: int, query: HistoryQuery) -> None:

@@ -36,12 +36,12 @@ from vmplan.state.commands.vms import Adopt, Release, Request
 
 T = TypeVar("T")
 
-_described = options(
+_description_options = options(
     click.option(
         "--file",
         "path",
         type=click.Path(path_type=Path, readable=False),
-        help="Read them from TOML, JSON or CSV instead.",
+        help="Read the descriptions from a TOML, JSON or CSV file.",
     ),
     size_options,
     cluster_option,
@@ -49,14 +49,21 @@ _described = options(
 """The options that hosts and VMs share: sizes, or else a file."""
 
 _vm_options = options(
-    click.option("--application", metavar="APPLICATION", shell_complete=completion.applications),
-    click.option("--task-group", metavar="NAME", help="The part of its gang that it is in."),
+    click.option(
+        "--application",
+        metavar="APPLICATION",
+        shell_complete=completion.applications,
+        help="The application that the VM belongs to.",
+    ),
+    click.option(
+        "--task-group", metavar="NAME", help="The VM's task group, in its application's gang."
+    ),
     rule_options,
 )
 
 
 def _is_file(name: str) -> bool:
-    """Whether an ID may be meant as a file. A dot says nothing, since host names have dots."""
+    """Whether an ID looks like a file's name. A dot alone does not count: host names have dots."""
     return name.lower().endswith(ENDINGS) or os.path.isfile(name)
 
 
@@ -64,7 +71,7 @@ def _file_hint(ids: Sequence[str]) -> str:
     return f"; to read {ids[0]}, put --file before it" if ids and _is_file(ids[0]) else ""
 
 
-def _gather(
+def _from_flags_or_file(
     kind: Callable[..., T],
     read: Callable[[Path, Tell], list[T]],
     ids: Sequence[str],
@@ -95,34 +102,48 @@ def _host(name: str, resources: dict[str, float], cells: int | None = None, **gi
 
 @sends_harmful_command
 @click.argument("ids", nargs=-1, metavar="[ID]...", shell_complete=completion.hosts)
-@_described
-@pairs("--label", "labels", as_text, metavar="KEY=VALUE")
-@pairs("--overcommit", "overcommit", lambda _, text: amount(text), metavar="NAME=FACTOR")
-@click.option("--image", "images", multiple=True, metavar="IMAGE", help="One that it has already.")
-@click.option("--max-images", type=int, metavar="N", help="How many images it has room for.")
-@click.option("--cells", type=int, metavar="N", help="NUMA cells, which divide cpu and memory.")
+@_description_options
+@pairs("--label", "labels", as_text, metavar="KEY=VALUE", help="A label of the host.")
+@pairs(
+    "--overcommit",
+    "overcommit",
+    lambda _, text: amount(text),
+    metavar="NAME=FACTOR",
+    help="Overcommit a resource, such as cpu=4.",
+)
 @click.option(
-    "--device", "devices", multiple=True, metavar="NAME", help="Like gpu, it comes in units."
+    "--image", "images", multiple=True, metavar="IMAGE", help="An image that the host has already."
+)
+@click.option("--max-images", type=int, metavar="N", help="How many images the host's cache holds.")
+@click.option(
+    "--cells", type=int, metavar="N", help="Split cpu and memory evenly over N NUMA cells."
+)
+@click.option(
+    "--device",
+    "devices",
+    multiple=True,
+    metavar="NAME",
+    help="A resource that comes in whole devices, as gpu does.",
 )
 def add_hosts(ids: tuple[str, ...], **flags: Any) -> AddHosts | Readmit:
-    """Add hosts, or describe known ones anew.
+    """Add hosts, or replace the descriptions of known ones.
 
     A known host loses whatever its new description leaves out.
 
-    With only its ID, a decommissioned host comes back with the driver's next inventory.
+    Given only its ID, a decommissioned host is readmitted by the driver's next inventory.
     """
     if ids and not used(flags) and not _is_file(ids[0]):
         return Readmit(values.name(host, "a host's id") for host in ids)
-    return AddHosts(_gather(_host, read_hosts, ids, **flags))
+    return AddHosts(_from_flags_or_file(_host, read_hosts, ids, **flags))
 
 
 @sends_command
 @click.argument("ids", nargs=-1, metavar="[ID]...")
-@_described
+@_description_options
 @_vm_options
 def request(**given: Any) -> Request:
     """Ask for VMs to be placed and started."""
-    return Request(_gather(VM, read_vms, **given))
+    return Request(_from_flags_or_file(VM, read_vms, **given))
 
 
 @sends_command
@@ -130,13 +151,13 @@ def request(**given: Any) -> Request:
     "--host",
     metavar="HOST",
     shell_complete=completion.hosts,
-    help="Where they run, unless a file says so.",
+    help="The host that the VMs run on, unless the file names one.",
 )
 @click.argument("ids", nargs=-1, metavar="[ID]...", shell_complete=completion.vms)
-@_described
+@_description_options
 @_vm_options
 def adopt(host: str | None, ids: tuple[str, ...], **flags: Any) -> Adopt:
-    """Book VMs as running on a host, and cancel their unsent actions. Nothing is sent.
+    """Record that VMs run on a host, and cancel their unsent actions. Nothing is sent.
 
     A known VM needs only its ID. Describe a new one as for `request`. In a file, a key or a
     column `host` says where each VM runs.
@@ -145,27 +166,27 @@ def adopt(host: str | None, ids: tuple[str, ...], **flags: Any) -> Adopt:
         raise click.UsageError(f"give --host, or a --file that names the hosts{_file_hint(ids)}")
     if ids and not used(flags):
         return Adopt(host, vms=vm_ids(ids), described=())
-    found = _gather(
+    found = _from_flags_or_file(
         lambda *size, **rules: (VM(*size, **rules), host or ""),
         lambda path, tell: read_running_vms(path, host, tell),
         ids,
         **flags,
     )
-    homes = {vm.id: home for vm, home in found if home != host}
-    return Adopt(host, vms=(), described=[vm for vm, _ in found], homes=homes or None)
+    other_hosts = {vm.id: its_host for vm, its_host in found if its_host != host}
+    return Adopt(host, vms=(), described=[vm for vm, _ in found], homes=other_hosts or None)
 
 
 @sends_harmful_command
 @vms_argument
 def release(vms: tuple[str, ...]) -> Release:
-    """Terminate VMs, or withdraw those that still wait."""
+    """Terminate VMs, or withdraw the requests of those that are still waiting."""
     return Release(vm_ids(vms))
 
 
 @sends_command
 @vms_argument
 def retry(vms: tuple[str, ...]) -> Retry:
-    """Try parked VMs again, or a start or a move that failed.
+    """Retry parked VMs, or a start or a move that failed.
 
     A failed stop, reboot or resize is not repeated: it is only cleared from the status.
     """

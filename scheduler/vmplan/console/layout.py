@@ -20,22 +20,22 @@ _MEASURE = Console(file=io.StringIO())
 
 
 def fitted(rows: Sequence[Row], width: int, ascii_only: bool = False) -> list[Text]:
-    """Aligned lines within a width. Names are shortened before anything is cut off."""
+    """Align rows within `width`. Long names are shortened before any line is cut off."""
     return [cut(line, width, ascii_only) for line in _narrowed(rows, width, ascii_only)[0]]
 
 
 def wrapped(
-    rows: Sequence[Row], width: int, most: int | None, ascii_only: bool = False
+    rows: Sequence[Row], width: int, max_lines: int | None, ascii_only: bool = False
 ) -> list[list[Text]]:
-    """As `fitted`, but a row goes on under its last cell: for `most` lines, or to its end."""
-    lines, indent = _narrowed(rows, width, ascii_only, whole_last=most is None)
-    return [hanging(line, indent, width, most, ascii_only) for line in lines]
+    """As `fitted`, but a long row wraps under its last column, to `max_lines` if that is set."""
+    lines, indent = _narrowed(rows, width, ascii_only, whole_last=max_lines is None)
+    return [hanging(line, indent, width, max_lines, ascii_only) for line in lines]
 
 
 def hanging(
-    line: Text, indent: int, width: int, most: int | None, ascii_only: bool = False
+    line: Text, indent: int, width: int, max_lines: int | None, ascii_only: bool = False
 ) -> list[Text]:
-    """A line, wrapped. Those after the first are indented, unless that takes half of the width."""
+    """Wrap a line with a hanging indent. An indent of over half the width is reduced."""
     if line.cell_len <= width:
         return [line]
     indent = indent if indent <= width // 2 else min(4, width // 2)
@@ -43,25 +43,26 @@ def hanging(
     rest = line[len(first) :]
     rest = rest[len(rest) - len(rest.plain.lstrip()) :]
     lines = [first, *(Text(" " * indent) + part for part in rest.wrap(_MEASURE, width - indent))]
-    if most is not None and len(lines) > most:
-        lines[most - 1 :] = [cut(lines[most - 1] + " " * width, width, ascii_only)]
+    if max_lines is not None and len(lines) > max_lines:
+        lines[max_lines - 1 :] = [cut(lines[max_lines - 1] + " " * width, width, ascii_only)]
     for each in lines:
         each.rstrip()
     return lines
 
 
 def cut(line: Text, width: int, ascii_only: bool = False) -> Text:
-    """The line, with a mark at its end if it is too long."""
+    """Truncate a line to `width`, and end it with an ellipsis if it was longer."""
     if line.cell_len > width:
         line = line.copy()
         line.rstrip()
-        line.truncate(max(width - (not ascii_only), 0), overflow="crop")
-        line.append("" if ascii_only else "…")
+        mark = "" if ascii_only else "…"
+        line.truncate(max(width - len(mark), 0), overflow="crop")
+        line.append(mark)
     return line
 
 
 def side_by_side(left: Sequence[Text], right: Sequence[Text], at: int) -> list[Text]:
-    """Two columns of lines. The right one begins `at` so many cells."""
+    """Join two columns of lines. The right one begins at the offset `at`."""
     return [
         Text.assemble(one, " " * (at - one.cell_len), other) if other else one
         for one, other in itertools.zip_longest(left, right, fillvalue=Text())
@@ -94,7 +95,7 @@ def _narrowed(
     lines, indent = _aligned(rows)
     if any(line.cell_len > width for line in lines):
         gap = "..." if ascii_only else "…"
-        end = len(rows[0]) - whole_last
+        end = -1 if whole_last else len(rows[0])
         return _aligned([[*(shortened(c, gap) for c in row[:end]), *row[end:]] for row in rows])
     return lines, indent
 
@@ -121,7 +122,7 @@ def _padded_columns(rows: Sequence[Sequence[_Cell]]) -> list[Sequence[_Cell]]:
 def bar(
     parts: Sequence[tuple[float, str]], total: float, width: int, ascii_only: bool = False
 ) -> Text:
-    """A bar of (amount, style) parts. It looks full only once they reach `total`."""
+    """A stacked bar of (amount, style) parts. It looks full only once they reach `total`."""
     full, empty = "#." if ascii_only else "█░"
     text, reached = Text(), 0.0
     for amount, style in parts:

@@ -44,8 +44,12 @@ _hosts_argument = click.argument(
 @click.command()
 @click.argument("host", required=False, shell_complete=completion.hosts)
 @db_option
-@click.option("--cluster", shell_complete=completion.clusters, help="Only this cluster's.")
-@click.option("--state", type=click.Choice(["active", "draining"], case_sensitive=False))
+@click.option("--cluster", shell_complete=completion.clusters, help="Only this cluster's hosts.")
+@click.option(
+    "--state",
+    type=click.Choice(["active", "draining"], case_sensitive=False),
+    help="Only the hosts in this state.",
+)
 @json_option
 def hosts(
     host: str | None, client: DatabaseClient, cluster: str | None, state: str | None, as_json: bool
@@ -104,21 +108,23 @@ def _detail(replicas: dict[str | None, Replica], host: str, as_json: bool) -> No
 @sends_command
 @_hosts_argument
 def cordon(hosts: tuple[str, ...]) -> Cordon:
-    """Place no new VMs on hosts. Those that they have stay."""
+    """Stop placing new VMs on hosts. The VMs that are there stay."""
     return Cordon.of(hosts)
 
 
 @click.command()
 @_hosts_argument
 @db_option
-@click.option("--dry-run", is_flag=True, help="Simulate it, and change nothing.")
+@click.option("--dry-run", is_flag=True, help="Simulate the drain, and change nothing.")
 @click.option(
     "--migration-time",
     type=seconds,
     metavar="SECONDS",
-    help="For --dry-run. [default: the median of the history]",
+    help="The time that --dry-run assumes for a migration. [default: the median of the history]",
 )
-@click.option("--follow", "-f", is_flag=True, help="Stay until each host is empty, or blocked.")
+@click.option(
+    "--follow", "-f", is_flag=True, help="Print progress until each host is empty or blocked."
+)
 @wait_option
 @json_option
 def drain(
@@ -133,7 +139,7 @@ def drain(
     """Cordon hosts and move their VMs away. Several hosts are planned together.
 
     With --follow the exit status is 0 only once every host is empty, and with --dry-run only if it
-    would be. Ctrl-C ends the following and not the drain; `undrain` does that.
+    would be. Ctrl-C stops following, but the drain goes on; `undrain` cancels it.
     """
     if dry_run and follow:
         raise click.UsageError("a dry run cannot be followed")
@@ -174,7 +180,7 @@ def _print_preview(preview: DrainPreview) -> None:
 @sends_command
 @_hosts_argument
 def undrain(hosts: tuple[str, ...]) -> Undrain:
-    """Put hosts back in service, and call off their unsent moves."""
+    """Put hosts back in service, and cancel the unsent moves of their drains."""
     return Undrain.of(hosts)
 
 
@@ -190,7 +196,9 @@ def fence(host: str) -> Fence:
 
 @sends_harmful_command
 @click.argument("host", shell_complete=completion.hosts)
-@click.option("--fenced", is_flag=True, help="It is down for certain: start its VMs elsewhere.")
+@click.option(
+    "--fenced", is_flag=True, help="Confirm that the host is down, so that its VMs start elsewhere."
+)
 def decommission(host: str, fenced: bool) -> Decommission:
     """Forget a host that is empty, or fenced."""
     return Decommission(host, fenced)

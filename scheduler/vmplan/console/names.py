@@ -1,4 +1,4 @@
-"""Long names made short enough for a narrow screen, and found again from their short forms."""
+"""Names on the screen: how they are shortened, expanded again, and sorted."""
 
 import functools
 import re
@@ -15,7 +15,7 @@ _GAP = "…"
 
 
 def shortened(cell: Text | str, gap: str = _GAP) -> Text:
-    """Text with each long word cut down to the part that tells it from its neighbours."""
+    """Shorten each long word: a UUID or FQDN to its first part, and any other to its two ends."""
 
     def shorten(match: re.Match[str]) -> str:
         word = match[0]
@@ -32,7 +32,10 @@ def shortened(cell: Text | str, gap: str = _GAP) -> Text:
 
 
 def expanded(short: str, names: Iterable[str], what: str = "VM") -> str:
-    """The one name that equals `short`, begins with it or was shortened to it; else `short`."""
+    """The one name that equals `short`, begins with it or was shortened to it.
+
+    Returns `short` itself if there is none, and raises `InputError` if there are several.
+    """
     head, _, tail = short.replace("...", _GAP).partition(_GAP)
     found = {n for n in names if n == short or (head and n.startswith(head) and n.endswith(tail))}
     if short in found or not found:

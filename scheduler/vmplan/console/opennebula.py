@@ -19,7 +19,7 @@ max_host_option = click.option(
     "--max-host",
     type=click.IntRange(0, 10**9),
     metavar="N",
-    help="Send at most N VMs to a host in one plan; 0 is any number. [default: rank.conf's]",
+    help="Send at most N VMs to a host in one plan; 0 is no limit. [default: rank.conf's]",
 )
 config_option = click.option(
     "--config",
@@ -31,7 +31,7 @@ config_option = click.option(
 
 @click.group()
 def opennebula() -> None:
-    """Be OpenNebula's scheduler."""
+    """Act as OpenNebula's scheduler."""
 
 
 @opennebula.command()
@@ -82,7 +82,7 @@ def install(folder: Path | None, max_host: int | None, config: Path | None) -> N
     help="The driver's `spool` in `vmplan run`.",
 )
 def relay(folder: Path | None, spool: Path) -> None:
-    """As install, with a `place` that leaves oned's requests to `vmplan run`."""
+    """As install, but write a `place` script that forwards oned's requests to `vmplan run`."""
     # Imported here for the same reason as in `optimize`.
     from vmplan.drivers.opennebula.controller.spool import place_script
 

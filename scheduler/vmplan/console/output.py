@@ -19,8 +19,8 @@ T = TypeVar("T")
 UNCUT = 10_000
 """A width for pipes at which no line is cut, so that `grep` finds everything."""
 _WIDE = 100
-_MOST_STYLED = 2_000
-"""A longer table is only searched, not read. It is printed plain, which is many times quicker."""
+_MAX_STYLED_ROWS = 2_000
+"""A longer table is printed without styles, which is many times quicker."""
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON, for programs.")
 
@@ -57,14 +57,14 @@ def print_json(value: object) -> None:
     click.echo(json.dumps(value, default=shown_fields, allow_nan=False))
 
 
-def print_table(rows: Sequence[Row], spare: str | None = None) -> None:
-    """`spare` is the head of a column to leave out if the table overflows a narrow screen."""
-    if len(rows) > _MOST_STYLED:
+def print_table(rows: Sequence[Row], optional: str | None = None) -> None:
+    """Print a table. The column with the head `optional` is dropped on a narrow screen."""
+    if len(rows) > _MAX_STYLED_ROWS:
         click.echo("\n".join(unstyled(rows)))
         return
     out = console(pipe_width=UNCUT)
-    if spare is not None and out.width < min(_WIDE, width_of(rows)):
-        rows = without_columns(rows, spare)
+    if optional is not None and out.width < min(_WIDE, width_of(rows)):
+        rows = without_columns(rows, optional)
     lines = fitted(rows, out.width, out.options.ascii_only)
     if lines:
         out.print(Text("\n").join(lines), soft_wrap=True)
@@ -97,7 +97,7 @@ def heading(shard: str | None) -> Text:
 
 
 def in_shard(shard: str | None, value: Any) -> Any:
-    """An object for JSON, with its shard if the database has any."""
+    """Add the key `shard` to a JSON object, if the database has shards."""
     if shard is None:
         return value
     return {"shard": shard, **(value if isinstance(value, dict) else shown_fields(value))}

@@ -44,8 +44,8 @@ def rebalance(
     click.get_current_context().exit(0 if answer["ok"] else 1)
 
 
-def planned(state: State, cluster: str, now: float) -> Preview | None:
-    """None if only the controller has what it takes: its filters, or the usage reports."""
+def plan_on_replica(state: State, cluster: str, now: float) -> Preview | None:
+    """Plan a rebalancing. None if that needs the controller's own filters or usage reports."""
     if not state.places:
         raise InputError("rebalance needs a Controller; an Executor knows no hosts or VMs")
     if state.settings.filtered or state.settings.rebalancing.load == "usage":
@@ -69,7 +69,7 @@ async def _run(
     state, settings = replica.state, replica.state.settings
     run_pending(state, replica.now, replica.commands)
     cluster = cluster or _only_cluster(state)
-    if (preview := planned(state, cluster, replica.now)) is None:
+    if (preview := plan_on_replica(state, cluster, replica.now)) is None:
         if dry_run:
             lacking = "its filters" if settings.filtered else "the usage reports"
             raise InputError(f"there is no dry run here, since only the controller has {lacking}")

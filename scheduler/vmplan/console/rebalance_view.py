@@ -1,5 +1,6 @@
 """A rebalancing's preview: each host's loads before and after, the moves, and the time."""
 
+import math
 from collections.abc import Iterator, Sequence
 
 from rich.console import Console, ConsoleOptions, RenderResult
@@ -12,7 +13,7 @@ from vmplan.values import counted, some, span
 
 _BAR = 12
 _LOADS = 20
-"""About so many rows of loads are shown."""
+"""Roughly how many rows the table of loads has at most."""
 _MOVES = 20
 
 
@@ -26,8 +27,10 @@ class PreviewView:
         preview, ascii_only = self._preview, options.ascii_only
         yield from _outcome(preview, options.max_width, ascii_only)
         yield Text()
-        each = max((len(host.loads_before) for host in preview.hosts), default=0)
-        hosts = sorted(preview.hosts, key=lambda host: -_change(host))[: -(-_LOADS // max(each, 1))]
+        rows_per_host = max([1, *(len(host.loads_before) for host in preview.hosts)])
+        hosts = sorted(preview.hosts, key=_change, reverse=True)[
+            : math.ceil(_LOADS / rows_per_host)
+        ]
         hosts.sort(key=lambda host: (-max(host.loads_before.values(), default=0), host.host))
         width = _BAR if options.max_width >= 80 else _BAR // 2
         loads = [row for host in hosts for row in _host_rows(host, width, ascii_only)]
@@ -79,7 +82,7 @@ def _change(host: HostLoad) -> float:
 
 
 def _host_rows(host: HostLoad, width: int, ascii_only: bool) -> Iterator[Row]:
-    """One for each of its loads."""
+    """One row for each of a host's resources."""
 
     def gauge(load: float, style: str) -> Text:
         drawn = bar([(max(load, 0), "red" if load > 1 else style)], 1, width, ascii_only)

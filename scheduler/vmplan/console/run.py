@@ -19,7 +19,7 @@ import click
 def run(config: Path, check: bool) -> None:
     """Run the controller as a service, until SIGTERM or Ctrl-C. SIGHUP reloads the settings."""
     if not check:
-        # For the time before the settings are read, and after the stop. The import is slow.
+        # SIGHUP must not kill the process during the slow import below, or after the stop.
         signal.signal(signal.SIGHUP, signal.SIG_IGN)
     from vmplan.service import serve
 

@@ -11,22 +11,22 @@ from rich.text import Text
 from vmplan.console.layout import Row, cut, side_by_side, wrapped
 from vmplan.plan.action import Action
 
-_LONGEST_RULE = 100
-"""For a pipe, whose width is no screen's."""
 _WIDEST_SCREEN = 1_000
+"""Any greater width is that of a pipe."""
+_PIPED_RULE_WIDTH = 100
 _TWO_COLUMNS = 150
 _GAP = 3
 _LINES_A_ROW = 3
 
 
 class Subject(NamedTuple):
-    """What a row is about, and so what can be opened or done from it."""
+    """What a row is about. It decides what `vmplan top` opens, and which keys apply."""
 
     vm: str | None = None
     host: str | None = None
     action: int | None = None
     plan: int | None = None
-    """One that awaits approval."""
+    """Set only for a plan that awaits approval."""
     queue: str | None = None
     cluster: str | None = None
 
@@ -35,7 +35,7 @@ Entries = list[tuple[Subject, Row]]
 
 
 def subject_of(action: Action, *, is_open: bool) -> Subject:
-    """An action's VM, or its host if it has none. Only an open action can be acted on itself."""
+    """The subject of an action's row: its VM or else its host, and its ID while it is open."""
     host = None if action.vm else action.host
     return Subject(action.vm or None, host, action.id if is_open else None)
 
@@ -49,14 +49,14 @@ class Section:
     style: str = ""
     optional: bool = attrs.field(default=False, kw_only=True)
     """Whether it is left out while it has no entries."""
-    yields: bool = attrs.field(default=False, kw_only=True)
-    """Whether it is left out rather than take one of another's first two rows."""
+    low_priority: bool = attrs.field(default=False, kw_only=True)
+    """Whether it is left out if another section would otherwise get fewer than two rows."""
 
 
 def laid_out(
     sections: Sequence[Section], width: int, height: int, ascii_only: bool = False
 ) -> list[Text]:
-    """Two columns are used only where one would leave rows out."""
+    """Lay out sections in one column, or in two if the screen is wide and one would not fit."""
     lengths = [1 + len(section.entries) for section in sections]
     if not _TWO_COLUMNS <= width <= _WIDEST_SCREEN or sum(lengths) <= height:
         return column(sections, width, height, ascii_only)
@@ -72,11 +72,12 @@ def laid_out(
 def column(
     sections: Sequence[Section], width: int, height: int, ascii_only: bool = False
 ) -> list[Text]:
+    """Lay out sections one under another, sharing `height` lines between them."""
     sections = [section for section in sections if section.total or not section.optional]
     # On a short screen, empty sections are dropped to leave room for the others' rows.
     if height < sum(1 + len(section.entries) for section in sections):
         sections = [section for section in sections if section.total]
-    for last in [section for section in reversed(sections) if section.yields]:
+    for last in [section for section in reversed(sections) if section.low_priority]:
         if height < _lines_needed(sections):
             sections = [section for section in sections if section is not last]
 
@@ -87,7 +88,7 @@ def column(
 
     wanted = [sum(map(len, body(index, height))) for index in range(len(sections))]
     lines = []
-    for index, share in enumerate(shares_of(height - len(sections), wanted)):
+    for index, share in enumerate(share_lines(height - len(sections), wanted)):
         starts = itertools.accumulate(map(len, body(index, height)), initial=0)
         rows = body(index, sum(start < share for start in starts))
         lines.append(_title(sections[index], len(rows), width, ascii_only))
@@ -99,15 +100,16 @@ def column(
 
 
 def rule(title: Text, width: int, ascii_only: bool = False) -> Text:
-    length = (width if width <= _WIDEST_SCREEN else _LONGEST_RULE) - title.cell_len - 1
+    """A title, followed by a horizontal line."""
+    length = (width if width <= _WIDEST_SCREEN else _PIPED_RULE_WIDTH) - title.cell_len - 1
     return Text.assemble(title, (" " + ("-" if ascii_only else "─") * length, "dim"))
 
 
 def _lines_needed(sections: Sequence[Section]) -> int:
-    return sum(1 + min(1 if each.yields else 2, len(each.entries)) for each in sections)
+    return sum(1 + min(1 if each.low_priority else 2, len(each.entries)) for each in sections)
 
 
-def shares_of(lines: int, wanted: Sequence[int]) -> list[int]:
+def share_lines(lines: int, wanted: Sequence[int]) -> list[int]:
     """Hand out the lines round-robin, so that a long section never crowds out a short one."""
     shares = [0] * len(wanted)
     while lines > 0 and (unfinished := [i for i, n in enumerate(wanted) if shares[i] < n]):

@@ -21,13 +21,14 @@ _POLL_INTERVAL = 0.05
 
 
 async def try_on_replica(client: DatabaseClient, command: ConsoleCommand[Any]) -> Answer:
-    """What a command would do, after those that are queued. `harm` is what that would cost."""
+    """Run a command on a replica, after the queued commands, and return its answer."""
     replica = await client.replica()
     run_pending(replica.state, replica.now, replica.commands)
     return try_on(replica.state, command, replica.now)
 
 
 def try_on(state: State, command: ConsoleCommand[Any], now: float) -> Answer:
+    """Run a command on a state. The answer's `harm` says what it destroys or interrupts."""
     harm = command.harm(state)
     answer = run_for_console(command, state, now)
     return {**answer, "harm": harm if has_effect(answer) else ""}
@@ -38,7 +39,10 @@ def has_effect(answer: Answer) -> bool:
 
 
 async def send(client: DatabaseClient, command: ConsoleCommand[Any], wait: float) -> Answer:
-    """Have the owner run a command. `queued` in the answer means that it has not run yet."""
+    """Queue a command for the controller, and wait up to `wait` seconds for its answer.
+
+    `queued` in the answer means that the command has not run yet.
+    """
     await client.check_usable()
     alive = await client.owned()
     # Catch mistakes on a replica, unless an owner with an empty queue will answer sooner.
@@ -62,7 +66,7 @@ async def send(client: DatabaseClient, command: ConsoleCommand[Any], wait: float
             await anyio.sleep(_POLL_INTERVAL)
         answer: Answer = json.loads(text)
         if "error" in answer:
-            raise InputError(_in_plain_words(answer["error"]))
+            raise InputError(_explain_version_skew(answer["error"]))
         return {**answer, "queued": False}
     if isinstance(command, WithdrawQueued):
         # The owner sees the withdrawal before it runs any of the commands ahead of it.
@@ -72,8 +76,8 @@ async def send(client: DatabaseClient, command: ConsoleCommand[Any], wait: float
     return {"ok": False, **queued, "message": message + expiry}
 
 
-def _in_plain_words(error: str) -> str:
-    """Reword an older owner's error about a field that it does not know."""
+def _explain_version_skew(error: str) -> str:
+    """Reword the error of an older controller that does not know one of a command's fields."""
     if field := re.search(r"(?:unexpected keyword argument|knows no field) ('\w+')", error):
         return f"the running controller is too old to know {field[1]}; upgrade it first"
     return error

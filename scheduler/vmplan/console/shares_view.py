@@ -6,7 +6,7 @@ from rich.console import Console, ConsoleOptions, RenderResult
 from rich.table import Table
 from rich.text import Text
 
-from vmplan.console.timeline_view import Strip, rough, seconds
+from vmplan.console.timeline_view import Strip, count_text, wait_text
 from vmplan.simulation.figures import QueueFigures
 from vmplan.simulation.run import Run
 from vmplan.simulation.shares import Shares, mean_levels, wait_periods
@@ -51,7 +51,7 @@ class SharesView:
         yield strip.axis()
         key = f"At full height, a share of {top:.0%}"
         if height > 1:
-            key += f"; VMs waiting: {rough(most_waiting)}"
+            key += f"; VMs waiting: {count_text(most_waiting)}"
         yield Text(key, "dim")
 
     def _table(self) -> Table:
@@ -66,7 +66,7 @@ class SharesView:
                 *(f"{float(self._shares.share(limit)):.0%}" if limit else "-" for limit in limits),
                 f"{np.mean(each.share):.0%}",
                 f"{each.started:,} of {each.started + each.never_started:,}",
-                seconds(each.wait.p95) if each.started or each.never_started else "-",
+                wait_text(each.wait.p95) if each.started or each.never_started else "-",
                 f"{each.preempted:,}",
             )
         return table

@@ -30,13 +30,13 @@ DEMO = Path(run.__file__).with_name("busy-farm.toml")
 DEMO_NAME = "the busy farm"
 
 _DEMO_SECONDS = 15.0
-_FRAMES_A_SECOND = 6
+_FRAMES_PER_SECOND = 6
 _FRAME_INTERVAL = 4
 """The simulated seconds between two frames. A boot then shows in two or three."""
 _LEAD_IN = 30
 """How long before the first new version the live view starts, in simulated seconds."""
-_MOST_FRAMES = 300
-"""More than `_DEMO_SECONDS` take, so that the view goes on while a slow machine catches up."""
+_MAX_FRAMES = 300
+"""More than `_DEMO_SECONDS` need, so that the view keeps moving on a slow machine."""
 _PIPED_HEIGHT = 23
 
 
@@ -45,8 +45,8 @@ _PIPED_HEIGHT = 23
 @click.option(
     "--compare",
     is_flag=True,
-    help="Run it under OpenNebula 7's rules too and, if it has images to download, without "
-    "prefetch, with it, and with announced images.",
+    help="Also run it under OpenNebula 7's rules. If it downloads images, run it without "
+    "prefetch, with prefetch, and with announced images.",
 )
 @click.option("--seed", type=int, metavar="N", help="Use this seed, not the scenario's.")
 @output.json_option
@@ -62,7 +62,7 @@ def simulate(scenario_file: Path, compare: bool, seed: int | None, as_json: bool
     if as_json:
         steps = {step.value: figures_of(each) for step, each in runs.items()}
         figures = {"vmplan": steps[own_step(scenario)]}
-        if len(steps) < len(Step):
+        if len(steps) < len(Step):  # Only a comparison of all steps lists this one twice.
             del steps[own_step(scenario)]
         output.print_json({"simulated": True, "seed": scenario.seed, "runs": figures | steps})
     else:
@@ -87,13 +87,11 @@ def demo(show: bool, in_top: bool) -> None:
         explore(scenario)
         return
     first_rollout = min(image.new_at for image in scenario.images.values() if image.new_at)
-    recorder = Recorder(
-        start=first_rollout - _LEAD_IN, interval=_FRAME_INTERVAL, count=_MOST_FRAMES
-    )
+    recorder = Recorder(start=first_rollout - _LEAD_IN, interval=_FRAME_INTERVAL, count=_MAX_FRAMES)
     if console.is_terminal and not console.is_dumb_terminal:
         runs = _play(console, scenario, recorder)
     else:
-        recorder.count = int(_DEMO_SECONDS * _FRAMES_A_SECOND)
+        recorder.count = int(_DEMO_SECONDS * _FRAMES_PER_SECOND)
         runs = _demo_runs(scenario, recorder)
         busiest = max(recorder.frames, key=lambda frame: frame.boots_beside_downloads)
         console.print(FarmView(busiest, _PIPED_HEIGHT), Text())
@@ -134,11 +132,11 @@ def _play(console: Console, scenario: Scenario, recorder: Recorder) -> dict[Step
     def screen() -> RenderableType:
         if not (frames := recorder.frames):
             return Text(f"Simulating {DEMO_NAME}...", "bold")
-        due = int((time.monotonic() - start) * _FRAMES_A_SECOND)
+        due = int((time.monotonic() - start) * _FRAMES_PER_SECOND)
         return FarmView(frames[min(due, len(frames) - 1)], console.height)
 
     with Live(
-        console=console, screen=True, get_renderable=screen, refresh_per_second=_FRAMES_A_SECOND
+        console=console, screen=True, get_renderable=screen, refresh_per_second=_FRAMES_PER_SECOND
     ):
         runs = _demo_runs(scenario, recorder)
         time.sleep(max(0, start + _DEMO_SECONDS - time.monotonic()))

@@ -12,7 +12,7 @@ from rich.text import Text
 from vmplan.console.findings_view import findings
 from vmplan.console.shares_view import SharesView
 from vmplan.console.steps_view import TITLES, StepsView
-from vmplan.console.timeline_view import MAX_LANES, TimelineView, seconds
+from vmplan.console.timeline_view import MAX_LANES, TimelineView, wait_text
 from vmplan.formats.scenario import Scenario
 from vmplan.simulation.figures import Figures, figures_of
 from vmplan.simulation.run import Run
@@ -100,15 +100,15 @@ def _table(scenario: Scenario, figures: Mapping[str, Figures]) -> Table:
                 f"{f.started:,} of {len(f.vms):,}" if f.never_started else f"all {f.started:,}"
             ),
         )
-        row("wait until sent: median", lambda f: seconds(f.wait.p50))
-        row("  95th percentile", lambda f: seconds(f.wait.p95), "bold")
-        row("  99th percentile", lambda f: seconds(f.wait.p99))
-        row("  longest", lambda f: seconds(f.wait.max))
-        row("time to running: median", lambda f: seconds(f.time_to_running.p50))
-        row("  95th percentile", lambda f: seconds(f.time_to_running.p95))
-        row("  longest", lambda f: seconds(f.time_to_running.max))
-        row("time lost: mean", lambda f: seconds(f.mean_time_lost))
-        row("  95th percentile", lambda f: seconds(f.time_lost.p95), "bold")
+        row("wait until sent: median", lambda f: wait_text(f.wait.p50))
+        row("  95th percentile", lambda f: wait_text(f.wait.p95), "bold")
+        row("  99th percentile", lambda f: wait_text(f.wait.p99))
+        row("  longest", lambda f: wait_text(f.wait.max))
+        row("time to running: median", lambda f: wait_text(f.time_to_running.p50))
+        row("  95th percentile", lambda f: wait_text(f.time_to_running.p95))
+        row("  longest", lambda f: wait_text(f.time_to_running.max))
+        row("time lost: mean", lambda f: wait_text(f.mean_time_lost))
+        row("  95th percentile", lambda f: wait_text(f.time_lost.p95), "bold")
     if any(each.downloads for each in figures.values()):
         row("downloads: all / failed", lambda f: f"{f.downloads:,} / {f.failed_downloads:,}")
     slots = _slots(scenario)
@@ -141,7 +141,7 @@ def _verdict(ours: Figures, theirs: Figures) -> Text:
     if mine == other:
         change = "the same"
     elif min(mine, other) == 0 or max(mine, other) < 1.1 * min(mine, other):
-        change = f"{seconds(abs(mine - other))} {'shorter' if mine < other else 'longer'}"
+        change = f"{wait_text(abs(mine - other))} {'shorter' if mine < other else 'longer'}"
     else:
         ratio = max(mine, other) / min(mine, other)
         decimals = 1 if ratio < 10 else 0

@@ -1,4 +1,4 @@
-"""The operator's screen. It fits the given height, however large the cloud is."""
+"""The screen of `vmplan status`. It fits the given height, however large the cloud is."""
 
 import functools
 from collections.abc import Iterator
@@ -39,7 +39,11 @@ SILENCE = 3 * HEARTBEAT
 
 
 class StatusView:
-    """A `Status` as a rich renderable, of `height` lines at most: by default, one screen."""
+    """Renders a `Status` with rich, as `vmplan status` does.
+
+    Pass it to `rich.print` or to a `Live` display. It takes at most `height` lines: by default,
+    one screen.
+    """
 
     def __init__(self, status: Status, height: int | None = None) -> None:
         self._status = status
@@ -82,8 +86,12 @@ class StatusParts:
     def totals(self) -> Iterator[Text]:
         counts = {str(name): count for name, count in self._status.counts.items()}
         held = counts["held"]
-        apart = {**counts, "actions_ready": counts["actions_ready"] - held, "actions_held": held}
-        actions = _nonzero_counts(apart, "actions_", "applying", "ready", "held", "waiting")
+        held_apart = {
+            **counts,
+            "actions_ready": counts["actions_ready"] - held,
+            "actions_held": held,
+        }
+        actions = _nonzero_counts(held_apart, "actions_", "applying", "ready", "held", "waiting")
         vms = _nonzero_counts(
             counts, "vms_", "running", "paused", "off", "starting", "waiting", "parked"
         )
@@ -112,7 +120,7 @@ class StatusParts:
         return Section("Alerts", entries, len(entries), STYLES["error"], optional=True)
 
     def work(self) -> dict[str, Section]:
-        """What is under way, each section by a short name."""
+        """The sections on work in progress, by short name."""
         status, counts, ascii_only = self._status, self._status.counts, self._ascii_only
         plans: Entries = [
             (Subject(), _plan(plan, status.time, ascii_only))
@@ -128,12 +136,12 @@ class StatusParts:
             "slots": Section("Cluster slots", clusters, counts["clusters"]),
             "saturated": Section("Saturated hosts", full, counts["saturated"]),
             "prefetches": Section(
-                "Prefetches", images, counts["images"], optional=True, yields=True
+                "Prefetches", images, counts["images"], optional=True, low_priority=True
             ),
         }
 
     def trouble(self) -> dict[str, Section]:
-        """What waits or has gone wrong, each section by a short name."""
+        """The sections on what is waiting or has gone wrong, by short name."""
         status, counts, now = self._status, self._status.counts, self._status.time
 
         def actions(records: list[ActionRecord], *, are_open: bool) -> Entries:
@@ -155,14 +163,16 @@ class StatusParts:
             for drain in status.draining
         ]
         reserved: Entries = [(Subject(), _reservation(each, now)) for each in status.reservations]
-        # That a cluster's only host cannot be lost is no news. Such hosts are listed last.
-        exposed: Entries = [
+        # A cluster's only host is always unprotected, so it is left out. The status has those last.
+        unprotected: Entries = [
             (Subject(host=each.host), (Text(each.host, "bold"), each.reason))
             for each in status.unprotected
             if not each.alone
         ]
         at_risk = (
-            counts["hosts_unprotected"] if len(exposed) == len(status.unprotected) else len(exposed)
+            counts["hosts_unprotected"]
+            if len(unprotected) == len(status.unprotected)
+            else len(unprotected)
         )
         error, optional = STYLES["error"], functools.partial(Section, optional=True)
         return {
@@ -175,7 +185,9 @@ class StatusParts:
             "parked": optional("Parked VMs", vms(status.parked), counts["vms_parked"], error),
             "paused": optional("Paused VMs", vms(status.paused_vms), counts["vms_paused"], error),
             "breach": optional("Rule breaches", vms(status.breaches), counts["breaches"], "yellow"),
-            "unprotected": optional("Unprotected hosts", exposed, at_risk, "yellow", yields=True),
+            "unprotected": optional(
+                "Unprotected hosts", unprotected, at_risk, "yellow", low_priority=True
+            ),
         }
 
 
@@ -277,7 +289,7 @@ def _drain(drain: DrainStatus, now: float, ascii_only: bool) -> Row:
     if blockers := lasting_blockers(drain, now):
         more = f" (+{len(blockers) - 1})" if len(blockers) > 1 else ""
         text.append(f"; {blockers[0].vm}{more} stays: {blockers[0].reason}")
-    # A VM that is out of tries is a blocker, whose reason tells of its failure.
+    # A VM that is out of tries is a blocker, whose reason already names its failure.
     named = blockers[0].vm if blockers else None
     if failures := [each for each in drain.failures if each.record.action.vm != named]:
         more = f" (+{len(failures) - 1})" if len(failures) > 1 else ""

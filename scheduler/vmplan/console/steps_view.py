@@ -29,7 +29,7 @@ _WIDEST = 110
 _BESIDE_BARS = 53
 """The columns that the labels and the numbers take."""
 _OFF_SCALE = 3
-"""A step that loses this many times as much as all others would leave them no visible bar."""
+"""A bar this many times as long as the next longest is broken off, so that the others show."""
 
 
 class StepsView:

@@ -57,11 +57,12 @@ def usage(name: str | None, client: DatabaseClient, as_json: bool) -> None:
 @click.command()
 @click.argument("application", required=False, shell_complete=completion.applications)
 @db_option
-@click.option("--user", help="Only this user's.")
-@click.option("--queue", help="Only those in or below this queue.")
+@click.option("--user", help="Only this user's applications.")
+@click.option("--queue", help="Only the applications in or below this queue.")
 @click.option(
     "--state",
     type=click.Choice([str(s) for s in ApplicationState if s is not EXPIRED], case_sensitive=False),
+    help="Only the applications in this state.",
 )
 @json_option
 def applications(
@@ -72,7 +73,7 @@ def applications(
     state: str | None,
     as_json: bool,
 ) -> None:
-    """List the applications, oldest first. A finished one shows by its name or by --state."""
+    """List the applications, oldest first. To see a finished one, name it or give --state."""
     queue = None if queue is None else queue_name(queue)
 
     def wanted(replica: Replica) -> list[tenancy.ApplicationStatus]:
@@ -82,7 +83,8 @@ def applications(
             if application in (None, each.application.id)
             and user in (None, each.application.user)
             and queue in (None, *ancestry(each.application.queue))
-            and (each.state == state if state else application or each.state not in FINISHED)
+            and state in (None, each.state)
+            and (state or application or each.state not in FINISHED)
         ]
 
     narrowed = application or user or queue or state
@@ -109,13 +111,29 @@ def configure(file: Path) -> Configure:
 @sends_command
 @click.argument("name", required=False, metavar="[ID]")
 @click.option("--file", type=_FILE, help="Read applications from TOML or JSON instead.")
-@click.option("--user", metavar="USER")
-@click.option("--group", "groups", multiple=True, metavar="GROUP", help="One of its user's groups.")
-@click.option("--queue", metavar="QUEUE")
-@click.option("--gang", "count", type=int, metavar="COUNT", help="VMs that start all or none.")
-@pairs("--member", "resources", size, metavar="NAME=AMOUNT", help="The size of each of those.")
-@click.option("--timeout", type=amount, metavar="SECONDS", help="For the gang to find room.")
-@click.option("--hard", is_flag=True, default=None, help="Fail if it does not.")
+@click.option("--user", metavar="USER", help="The user that it is charged to.")
+@click.option(
+    "--group",
+    "groups",
+    multiple=True,
+    metavar="GROUP",
+    help="A group of that user. Repeat it for several.",
+)
+@click.option("--queue", metavar="QUEUE", help="The leaf queue that it goes in.")
+@click.option(
+    "--gang",
+    "count",
+    type=int,
+    metavar="COUNT",
+    help="Make it a gang of COUNT VMs, which start together or not at all.",
+)
+@pairs(
+    "--member", "resources", size, metavar="NAME=AMOUNT", help="A resource of each VM of the gang."
+)
+@click.option("--timeout", type=amount, metavar="SECONDS", help="How long the gang waits for room.")
+@click.option(
+    "--hard", is_flag=True, default=None, help="Fail the application if the gang times out."
+)
 def add_application(name: str | None, file: Path | None, **flags: Any) -> AddApplications:
     """Add an application, for which VMs can then be requested."""
     given = used(flags)

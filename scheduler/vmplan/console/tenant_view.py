@@ -59,33 +59,34 @@ def remarks(status: ApplicationStatus, now: float) -> str:
 
 
 def _remarks(status: ApplicationStatus, now: float) -> Iterator[str]:
-    places = status.placeholders
+    placeholders = status.placeholders
     if status.detail:
         yield status.detail
-    if places["pending"]:
+    if placeholders["pending"]:
+        size = placeholders["pending"] + placeholders["held"]
         until = f", {span(status.gang_until - now)} left" if status.gang_until else ""
-        yield f"gang lacks room for its {places['pending'] + places['held']:,}{until}"
+        yield f"gang lacks room for its {size:,}{until}"
     # A waiting member and its placeholder are both pending, which would read as twice the need.
-    awaited = {} if places["pending"] and status.vms else status.usage.pending
+    awaited = {} if placeholders["pending"] and status.vms else status.usage.pending
     for verb, amounts in ("has", status.usage.assumed), ("awaits", awaited):
         if amounts:
             yield f"{verb} {describe(shape_of(amounts))}"
-    if places["held"] and not places["pending"]:
-        yield f"unused places in its gang: {places['held']:,}"
+    if placeholders["held"] and not placeholders["pending"]:
+        yield f"unused places in its gang: {placeholders['held']:,}"
 
 
 def _resources(usage: Usage, ascii_only: bool) -> list[Row]:
     """For each resource: its name, assumed, pending, the limit, and a bar against the limit."""
     rows: list[Row] = []
     for name in sorted({*usage.assumed, *usage.pending, *usage.guarantee, *usage.maximum}):
-        used, pending, most = usage.assumed[name], usage.pending[name], usage.maximum.get(name)
+        used, pending, limit = usage.assumed[name], usage.pending[name], usage.maximum.get(name)
         gauge = Text()
-        if most is not None:
-            style = "red" if used > most else "yellow" if used == most else "green"
-            gauge = bar([(used, style)], most, _BAR, ascii_only)
-            if used > most:
+        if limit is not None:
+            style = "red" if used > limit else "yellow" if used == limit else "green"
+            gauge = bar([(used, style)], limit, _BAR, ascii_only)
+            if used > limit:
                 gauge.append(" over", style)
-        rows.append((name, _amount(used), _amount(pending or None), _amount(most), gauge))
+        rows.append((name, _amount(used), _amount(pending or None), _amount(limit), gauge))
     return rows or [("",) * 5]
 
 
@@ -94,7 +95,7 @@ def _amount(amount: float | None) -> str:
 
 
 def _applications(usage: Usage) -> Text:
-    count, most = usage.applications, usage.max_applications
-    if not most:
+    count, limit = usage.applications, usage.max_applications
+    if not limit:
         return Text(f"{count:,}")
-    return Text(f"{count:,}/{most:,}", "yellow" if count >= most else "")
+    return Text(f"{count:,}/{limit:,}", "yellow" if count >= limit else "")

@@ -23,7 +23,7 @@ _WIDEST = 120
 
 
 class Strip:
-    """Lines of cells over time, each with a label in one margin."""
+    """Draws sparklines on one time axis, each with a label in the left margin."""
 
     def __init__(self, labels: Iterable[str], end: float, options: ConsoleOptions) -> None:
         self.glyphs = _ASCII if options.ascii_only else _BLOCKS
@@ -31,11 +31,13 @@ class Strip:
         self._width = max(min(options.max_width, _WIDEST) - self._margin, 10)
         self.edges = np.linspace(0, end or 1, self._width + 1)
 
-    def line(self, label: str, cells: Floats, most: float, style: str, floor: bool = True) -> Text:
-        """Without a `floor`, an empty cell is blank, as in the upper lines of a tall chart."""
+    def line(
+        self, label: str, cells: Floats, full_scale: float, style: str, floor: bool = True
+    ) -> Text:
+        """One sparkline. Without `floor` a zero is blank, as in a tall chart's upper lines."""
         text, glyphs = Text(_shortened(label, self._margin - 1)), self.glyphs
         text.align("left", self._margin)
-        for level in np.ceil(cells / (most or 1) * (len(glyphs) - 1) - 1e-6).astype(int):
+        for level in np.ceil(cells / (full_scale or 1) * (len(glyphs) - 1) - 1e-6).astype(int):
             text.append(glyphs[level] if level or floor else " ", style if level else "dim")
         return text
 
@@ -49,7 +51,7 @@ class TimelineView:
     """For each run: the VMs that wait, and the actions under way on each host or band of hosts."""
 
     def __init__(self, hosts: Sequence[str], runs: Mapping[str, Run], lanes: int = MAX_LANES):
-        """A lane is the line of one band of hosts. With none, only the VMs are shown."""
+        """The hosts are split into up to `lanes` bands of one line each. 0 shows only the VMs."""
         size = math.ceil(len(hosts) / (lanes or 1))
         self._bands = [hosts[i : i + size] for i in range(0, len(hosts), size)] if lanes else []
         self._runs = runs
@@ -75,11 +77,11 @@ class TimelineView:
             for label, cells in zip(names, busy[name], strict=True):
                 yield line(label, cells, most_busy, "cyan")
         yield strip.axis()
-        key = f"At {strip.glyphs[-1]}, VMs {what}: {rough(most_waiting)}"
+        key = f"At {strip.glyphs[-1]}, VMs {what}: {count_text(most_waiting)}"
         if names:
             size = len(self._bands[0])
             where = f"a band of {size:,} hosts" if size > 1 else "a host"
-            key += f"; actions under way on {where}: {rough(most_busy)}"
+            key += f"; actions under way on {where}: {count_text(most_busy)}"
         yield Text(key, "dim")
 
     def _lanes(self, run: Run, edges: Floats) -> list[Floats]:
@@ -99,12 +101,13 @@ def _shortened(label: str, width: int) -> str:
     return label if len(label) <= width else f"{label[:half]}..{label[half + 2 - width :]}"
 
 
-def rough(count: float) -> str:
+def count_text(count: float) -> str:
     """A mean count, to two figures or more."""
     return f"{count:,.0f}" if count >= 10 else f"{count:.2g}"
 
 
-def seconds(time: float | None) -> str:
+def wait_text(time: float | None) -> str:
+    """A wait, to a tenth of a second if it is short. None is a wait that never ended."""
     if time is None:
         return "never"
     return f"{time:.1f}s" if time < 120 else span(time)

@@ -59,7 +59,7 @@ def copy(source: str, target: str, shard: str | None) -> None:
 def restore(client: DatabaseClient) -> None:
     """Put an outdated database back in use: it starts paused, and reuses no ID.
 
-    It is for the source of a `copy` that is given up, and for what other tools have restored.
+    Use it on a database that another tool has restored, or on the source of an abandoned `copy`.
     """
     copied_to = asyncio.run(transfer.restore(client))
     click.echo(f"{client.name}: {_RESTORED}")

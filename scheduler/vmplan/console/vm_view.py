@@ -18,8 +18,8 @@ from vmplan.state.queries.failures import failure_of
 from vmplan.state.state import State
 from vmplan.values import some, span
 
-HEADS = "vm", "state", "for", "host", "size", "application", "rules", "note"
-"""The heads of the cells of `vm_row`."""
+_HEADS = "vm", "state", "for", "host", "size", "application", "rules", "note"
+"""The heads of the cells of `_vm_row`."""
 _HOSTS_NAMED = 10
 _RULES_WIDTH = 36
 _size = functools.lru_cache(maxsize=1024)(describe)
@@ -27,13 +27,13 @@ _size = functools.lru_cache(maxsize=1024)(describe)
 
 def vm_table(state: State, records: Iterable[VMRecord], now: float) -> list[Row]:
     """A line for each VM. A column that is empty for all of them has no head, so it is left out."""
-    rows = [vm_row(state, record, now) for record in records]
-    heads = (head if any(row[i] for row in rows) else "" for i, head in enumerate(HEADS))
+    rows = [_vm_row(state, record, now) for record in records]
+    heads = (head if any(row[i] for row in rows) else "" for i, head in enumerate(_HEADS))
     return table(heads, rows)
 
 
-def vm_row(state: State, record: VMRecord, now: float) -> Row:
-    """It is cheap enough for every VM, so it does not work out why one waits."""
+def _vm_row(state: State, record: VMRecord, now: float) -> Row:
+    """A VM's row. It leaves out why the VM waits, which is too costly to find for every VM."""
     vm = record.vm
     return (
         Text(vm.id, "bold"),
@@ -48,7 +48,7 @@ def vm_row(state: State, record: VMRecord, now: float) -> Row:
 
 
 def vm_summary(state: State, vm_id: str, now: float) -> Iterator[Text]:
-    """Of a VM that is gone, only the explanation is left. An unknown one is `NotFound`."""
+    """One VM in detail, or only its explanation if it is gone. Raises `NotFound` if unknown."""
     found = explain(state, vm_id, now)
     if (record := state.inventory.vms.get(vm_id)) is None:
         yield Text.assemble((vm_id, "bold"), f": {found.summary}")
@@ -93,7 +93,7 @@ def _properties(record: VMRecord) -> Iterator[tuple[str, str]]:
 
 
 def vm_rules(vm: VM) -> str:
-    """Short, or one VM with many rules would push every VM's note off the screen."""
+    """A VM's rules, truncated so that they never push the notes off the screen."""
     text = "; ".join(rules_of(vm).values())
     return text if len(text) <= _RULES_WIDTH else text[: _RULES_WIDTH - 3] + "..."
 

@@ -39,15 +39,17 @@ _STATES = [str(state) for state in VMState if state is not VMState.GONE]
 @click.command()
 @click.argument("vm", required=False, shell_complete=completion.vms)
 @db_option
-@click.option("--state", type=click.Choice(_STATES, case_sensitive=False))
 @click.option(
-    "--host", metavar="HOST", shell_complete=completion.hosts, help="Only those on this host."
+    "--state", type=click.Choice(_STATES, case_sensitive=False), help="Only the VMs in this state."
+)
+@click.option(
+    "--host", metavar="HOST", shell_complete=completion.hosts, help="Only the VMs on this host."
 )
 @click.option(
     "--application",
     metavar="APPLICATION",
     shell_complete=completion.applications,
-    help="Only this application's.",
+    help="Only this application's VMs.",
 )
 @json_option
 def vms(vm: str | None, client: DatabaseClient, as_json: bool, **filters: str | None) -> None:
@@ -60,7 +62,7 @@ def vms(vm: str | None, client: DatabaseClient, as_json: bool, **filters: str | 
     else:
         with at(client.name):
             shard, vm = find(replicas, vm, "VM", lambda state: state.inventory.vms)
-            replicas[shard].state.inventory.record(vm)
+            replicas[shard].state.inventory.record(vm)  # Raises `NotFound`.
         (home,) = (each for each in asyncio.run(client.shards()) if each.shard == shard)
         _detail(home, replicas[shard], vm, as_json)
 
@@ -106,7 +108,7 @@ def _detail(client: DatabaseClient, replica: Replica, vm: str, as_json: bool) ->
     out.print(*vm_view.vm_summary(state, vm, now), sep="\n")
     if history:
         out.print()
-        print_table(action_view.ended_actions(history, now), spare=action_view.CAUSE)
+        print_table(action_view.ended_actions(history, now), optional=action_view.CAUSE)
 
 
 def _fields(state: State, record: VMRecord) -> dict[str, Any]:

@@ -4,9 +4,9 @@ from hypothesis import strategies as st
 from vmplan.console.names import natural
 from vmplan.console.sections import Subject
 from vmplan.console.top.index import Index
-from vmplan.console.top.tables import Column, Kind, Sent, entry
+from vmplan.console.top.tables import CellType, Column, DeltaEncoder, entry
 
-COLUMNS = Column("vm", Kind.NAME), Column("host", Kind.NAME), Column("cpu", Kind.NUMBER)
+COLUMNS = Column("vm", CellType.NAME), Column("host", CellType.NAME), Column("cpu", CellType.NUMBER)
 CLOUDS = st.dictionaries(
     st.integers(0, 12), st.tuples(st.integers(8, 11), st.sampled_from([None, 1, 2.5]))
 )
@@ -20,7 +20,7 @@ ORDERS = {
 
 @given(st.lists(CLOUDS, max_size=5), st.sampled_from(list(ORDERS)))
 def test_rows_stay_in_order_while_they_change(clouds, head):
-    sent, index = Sent(), Index()
+    sent, index = DeltaEncoder(), Index()
     index.sort_by(head)
     for cloud in clouds:
         rows = {

@@ -125,7 +125,7 @@ async def test_abort_an_action_pause_and_cordon(db):
 
 async def test_a_yes_that_is_typed_before_the_preview_shows_does_nothing(db):
     async with farm(db) as controller, top(db) as ui:
-        async with ui.app._acting._operators.previews._lock:
+        async with ui.app._commands._operators.previews._lock:
             await ui.press("3", "x", "y")
         await ui.sees(r"Stop a\?.*y yes")
         assert controller.status().plans == []

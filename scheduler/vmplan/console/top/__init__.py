@@ -1,7 +1,8 @@
 """`vmplan top`, the interactive console.
 
-Processes keep its keys quick on a cloud of any size. The `Feed` follows the database and draws what
-needs the state. One `Operator` previews commands, and one sends them. The app holds only the rows.
+Slow work runs in other processes, so that keys respond quickly on a cloud of any size. The `Feed`
+follows the database, and renders whatever needs the state. One `Operator` previews commands, and
+another sends them. The app itself holds only the lists' rows.
 """
 
 import asyncio
@@ -23,7 +24,7 @@ from vmplan.stores.client import DatabaseClient
 def top(client: DatabaseClient, read_only: bool) -> None:
     """Watch and run the fleet in an interactive console."""
     check_usable()
-    asyncio.run(client.commands())  # A wrong database is reported before the screen is taken.
+    asyncio.run(client.commands())  # A wrong database is reported before the screen is cleared.
     show(client, read_only=read_only)
 
 
@@ -49,6 +50,6 @@ def show(client: DatabaseClient, *, read_only: bool = False, title: str = "") ->
         # Other commands collect garbage seldom, but one long collection would hold up a key.
         gc.freeze()
         gc.set_threshold(5_000)
-        # Without the mouse, the terminal's own selecting and copying go on working.
+        # Leaving the mouse alone keeps the terminal's own selection and copying working.
         app.run(mouse=False)
     click.get_current_context().exit(app.return_code or 0)

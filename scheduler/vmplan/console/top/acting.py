@@ -1,4 +1,4 @@
-"""From a key to a command: the question that it asks first, and the answer that comes back."""
+"""The path from a key to a command: preview it, ask for confirmation, send it, show the answer."""
 
 from collections.abc import Callable, Coroutine
 from typing import Any, NamedTuple
@@ -13,12 +13,12 @@ from vmplan.console.top.worker import Worker
 from vmplan.errors import VmplanError
 from vmplan.state.commands.base import ConsoleCommand
 
-Command = Callable[[], ConsoleCommand[Any]]
-"""It is made late, since its arguments may be refused."""
+CommandFactory = Callable[[], ConsoleCommand[Any]]
+"""Builds a command. It is called in the preview, which shows any error in its arguments."""
 
 
 class Operators(NamedTuple):
-    """Two, so that no command waits behind a preview."""
+    """Separate workers, so that a command never waits behind a preview."""
 
     previews: Worker[Operator]
     commands: Worker[Operator]
@@ -27,42 +27,47 @@ class Operators(NamedTuple):
 @attrs.define
 class Question:
     view: PageView
-    premise: Callable[[], str]
-    """The state of what it is about. If that changes, the question is withdrawn."""
-    premise_then: str
+    subject_state: Callable[[], str]
+    """Returns the state of its VM or host. If that changes, the question is withdrawn."""
+    state_when_asked: str
     command: ConsoleCommand[Any] | None = None
     """What a yes sends, once its preview is on the screen."""
 
 
-class Acting:
+class CommandFlow:
     def __init__(
         self,
         operators: Operators,
         start: Callable[[Coroutine[Any, Any, None]], Callable[[], None]],
         changed: Callable[[bool], None],
     ) -> None:
-        """`start` runs a task, and returns what cancels it. `changed` is told if a command ran."""
+        """`start` runs a coroutine as a task, and returns a function that cancels it.
+
+        `changed` is called with False when a preview is ready, and with True when an answer comes.
+        """
         self.question: Question | None = None
         self.message = Text()
         self.unanswered = 0
         self._operators, self._start, self._changed = operators, start, changed
         self._stop_preview: Callable[[], None] = lambda: None
 
-    def ask(self, title: str, command: Command, premise: Callable[[], str], width: int) -> None:
-        self.question = question = Question(PageView(f"{title}?"), premise, premise())
+    def ask(
+        self, title: str, command: CommandFactory, subject_state: Callable[[], str], width: int
+    ) -> None:
+        self.question = question = Question(PageView(f"{title}?"), subject_state, subject_state())
 
         async def preview() -> None:
             try:
                 found = await self._operators.previews.call(Operator.preview, command(), width)
                 question.view.page, question.command = found
             except VmplanError as error:
-                question.view.page = Page(width).say(Text(str(error), "red"))
+                question.view.page = Page(width).write(Text(str(error), "red"))
             self._changed(False)
 
         self._stop_preview = self._start(preview())
 
     def answer(self, key: str) -> None:
-        """Any key but y is a no, so that a word typed by mistake never ends in a yes."""
+        """Take a key as the answer. Any key but y is a no, so a mistyped word cannot confirm."""
         assert self.question is not None
         if key == "y" and self.question.view.page is None:
             return
@@ -70,8 +75,11 @@ class Acting:
         if key == "y" and (command := question.command) is not None:
             self.send(question.view.title.removesuffix("?"), command)
 
-    def check_premise(self) -> None:
-        if self.question and (found := self.question.premise()) != self.question.premise_then:
+    def withdraw_if_stale(self) -> None:
+        if (
+            self.question
+            and (found := self.question.subject_state()) != self.question.state_when_asked
+        ):
             title = self._close().view.title
             self.message = Text(f'"{title}" is withdrawn: it is {found or "gone"} now', "yellow")
 

@@ -15,12 +15,12 @@ from textual.binding import Binding, BindingType
 from vmplan.console.layout import cut, hanging, side_by_side
 from vmplan.console.sections import Subject
 from vmplan.console.top import operations
-from vmplan.console.top.acting import Acting, Operators, Question
+from vmplan.console.top.acting import CommandFlow, Operators, Question
 from vmplan.console.top.canvas import COLOURS, Canvas
-from vmplan.console.top.feed import Feed, Sight, Update
+from vmplan.console.top.feed import Feed, FeedUpdate, Viewport
 from vmplan.console.top.frame import key_lines, tab_line
-from vmplan.console.top.list_view import ListView, Log
-from vmplan.console.top.operations import Key
+from vmplan.console.top.list_view import EventLog, ListView
+from vmplan.console.top.operations import Shortcut
 from vmplan.console.top.prompt import Prompt
 from vmplan.console.top.trends import SPANS
 from vmplan.console.top.views import Overview, PageView, help_page
@@ -31,10 +31,10 @@ from vmplan.state.commands.moves import Move
 _INTERVAL = 1.0
 _FRAME = 3
 """The lines above and below the body, when the keys take one."""
-_LEAST = 12
+_MIN_WIDTH = 12
 """On a narrower screen, lines are drawn at this width and cut."""
-_WITH_SIDE = 180
-_SIDED = "hosts", "vms", "queues"
+_SIDE_PANE_WIDTH = 180
+_TABS_WITH_SIDE_PANE = "hosts", "vms", "queues"
 _ALL = 10**9
 _STEPS = {"up": -1, "k": -1, "down": 1, "j": 1, "home": -_ALL, "g": -_ALL, "end": _ALL, "G": _ALL}
 
@@ -47,14 +47,14 @@ class Top(App[None]):
     ]
 
     def __init__(self, feed: Worker[Feed], operators: Operators | None, name: str) -> None:
-        """With no `operators`, it only looks."""
+        """Without `operators`, the console is read-only."""
         super().__init__()
         self.ansi_theme_dark = COLOURS
         self._feed, self._database = feed, name
-        self._acting = operators and Acting(
-            operators, lambda task: self.run_worker(task).cancel, self._acted
+        self._commands = operators and CommandFlow(
+            operators, lambda task: self.run_worker(task).cancel, self._on_command_change
         )
-        log = Log("Events")
+        log = EventLog("Events")
         self._overview = Overview(log)
         self._lists: dict[str, ListView] = {
             "overview": self._overview,
@@ -68,7 +68,7 @@ class Top(App[None]):
         self._pages: list[PageView] = []
         self._side: PageView | None = None
         self._prompt: Prompt | None = None
-        self._update: Update | None = None
+        self._update: FeedUpdate | None = None
         self._outage = ""
         self._hint = Text()
         """Why the last key did nothing."""
@@ -85,7 +85,7 @@ class Top(App[None]):
         self.run_worker(self._fill_pages())
 
     async def on_load(self) -> None:
-        if not self.is_headless:  # Or the terminal would be left in the app's modes.
+        if not self.is_headless:  # Exit cleanly on a signal, to restore the terminal's modes.
             for number in signal.SIGTERM, signal.SIGHUP:
                 asyncio.get_running_loop().add_signal_handler(number, self.exit)
 
@@ -104,54 +104,58 @@ class Top(App[None]):
 
     async def look(self) -> None:
         """Catch up with the database."""
-        seen: Any = self._lists[self._tab].on_screen
+        visible: Any = self._lists[self._tab].on_screen
         opened = [page.opened.vm for page in self._pages if page.opened and page.opened.vm]
-        sight = Sight(
-            max(self.size.width, _LEAST),
-            max(self.size.height - _FRAME, _LEAST // 2),
+        viewport = Viewport(
+            max(self.size.width, _MIN_WIDTH),
+            max(self.size.height - _FRAME, _MIN_WIDTH // 2),
             self._seconds,
-            vms=[*opened, *(seen if self._tab == "vms" else ())],
-            actions=seen if self._tab == "actions" else (),
+            vms=[*opened, *(visible if self._tab == "vms" else ())],
+            actions=visible if self._tab == "actions" else (),
         )
         try:
-            self._update = update = await self._feed.call(Feed.look, sight)
+            self._update = update = await self._feed.call(Feed.look, viewport)
         except VmplanError as error:
-            self._outage = "out of date, and trying again: " + str(error).removeprefix(
-                f"{self._database}: "
-            )
+            cause = str(error).removeprefix(f"{self._database}: ")
+            self._outage = f"out of date, and trying again: {cause}"
         else:
             self._outage = ""
             self._overview.upper, self._overview.totals = update.overview, update.troubles
             for name, delta in update.lists.items():
                 self._lists[name].apply(delta)
             self._stale_page.set()
-            if self._acting:
-                self._acting.check_premise()
+            if self._commands:
+                self._commands.withdraw_if_stale()
         self._canvas.redraw()
 
-    def _acted(self, sent: bool) -> None:
+    def _on_command_change(self, sent: bool) -> None:
         if sent:
             self._look_now.set()
-        if self._quitting and self._acting and not self._acting.unanswered:
-            self.exit(message=self._acting.message)
+        if self._quitting and self._commands and not self._commands.unanswered:
+            self.exit(message=self._commands.message)
         self._canvas.redraw()
 
     async def _fill_pages(self) -> None:
-        """Keep the open page up to date, or else the one beside the list."""
+        """Keep the open page up to date, or else the side pane."""
         while True:
             await self._stale_page.wait()
             self._stale_page.clear()
             view, width = self._pages[-1] if self._pages else self._side, self.size.width
             if view is not None and view.opened is not None:
                 room = width if self._pages else width - _list_width(width) - 3
-                with contextlib.suppress(VmplanError):  # The next look tells of it.
+                with contextlib.suppress(VmplanError):  # The next `look` reports the error.
                     view.page = await self._feed.call(Feed.page, view.opened, room - 1)
                 self._canvas.redraw()
 
     def _body(self, width: int, height: int, now: float) -> list[Text]:
-        """On a wide screen, the row under the cursor is open beside its list."""
+        """The current list or page. On a wide screen, a side pane shows the selected row."""
         about = self._openable()
-        if self._pages or width < _WITH_SIDE or self._tab not in _SIDED or about is None:
+        if (
+            self._pages
+            or width < _SIDE_PANE_WIDTH
+            or self._tab not in _TABS_WITH_SIDE_PANE
+            or about is None
+        ):
             self._side = None
             return self._view.lines(width, height, now)
         if self._side is None or self._side.opened != about:
@@ -167,21 +171,20 @@ class Top(App[None]):
 
     @property
     def _question(self) -> Question | None:
-        return self._acting.question if self._acting else None
+        return self._commands.question if self._commands else None
 
     def _draw(self, width: int, height: int) -> list[Text]:
         update, now = self._update, self._update.now if self._update else 0
         head = update.headline if update else Text.assemble(("vmplan  ", "bold"), "loading…")
         if self._outage:
             head = Text(self._outage, "bold red")
-        if self._acting is None:
+        if self._commands is None:
             head = Text.assemble((" read-only ", "bold black on yellow"), " ", head)
         top = [head, tab_line(list(self._lists).index(self._tab), self._database, width)]
-        message = self._prompt.line() if self._prompt else self._acting and self._acting.message
-        message = message or self._hint
-        said = hanging(message, 0, width, 3) if message else []
-        self._lists[self._tab].settle()
-        foot = [*said, *key_lines(list(self._offered()), width)]
+        message = self._message()
+        message_lines = hanging(message, 0, width, 3) if message else []
+        self._lists[self._tab].clamp_cursor()
+        foot = [*message_lines, *key_lines(list(self._key_hints()), width)]
         room = max(height - len(top) - len(foot), 0)
         asked = self._question.view.lines(width, room, now) if self._question else []
         body = self._body(width, room, now) if update else []
@@ -190,10 +193,19 @@ class Top(App[None]):
             body = [Text(line.plain, "bright_black") for line in body]
         return [cut(line, width) for line in (*top, *body, *asked, *foot)]
 
-    def _offered(self) -> Iterator[tuple[str, str]]:
-        """The keys that do something now."""
+    def _message(self) -> Text:
+        """The line above the keys: a prompt, a command's answer, or why a key did nothing."""
         if self._prompt is not None:
-            yield from [("tab", "complete")] if self._prompt.choices else []
+            return self._prompt.line()
+        if self._commands is not None and self._commands.message:
+            return self._commands.message
+        return self._hint
+
+    def _key_hints(self) -> Iterator[tuple[str, str]]:
+        """The keys that work at present, each with a word for what it does."""
+        if self._prompt is not None:
+            if self._prompt.choices:
+                yield "tab", "complete"
             yield from (("enter", "accept"), ("esc", "cancel"))
         elif self._question is not None:
             yield from (("y", "yes"), ("n", "no")) if self._question.command else [("esc", "close")]
@@ -204,14 +216,15 @@ class Top(App[None]):
             yield from [("esc", "back")] if self._pages else (("/", "filter"), ("< >", "sort"))
             yield from (("?", "help"), ("q", "quit"))
 
-    def _keys(self) -> list[Key]:
-        if self._acting is None or self._update is None:
+    def _keys(self) -> list[Shortcut]:
+        if self._commands is None or self._update is None:
             return []
         subjects = self._view.subjects
         pause = operations.RESUME if self._update.paused else operations.PAUSE
         return [*(key for key in operations.KEYS if key.target(subjects)), pause]
 
     def _openable(self) -> Subject | None:
+        """What Enter would open."""
         about = next(iter(self._view.subjects), Subject())
         if about.vm or about.host:
             found = Subject(vm=about.vm, host=about.host)
@@ -224,19 +237,19 @@ class Top(App[None]):
         event.prevent_default()
         key = event.character if event.is_printable and event.character else event.key
         self._hint = Text()
-        if acting := self._acting:
-            acting.message = Text()
+        if commands := self._commands:
+            commands.message = Text()
         page = max(self.size.height - 2 * _FRAME, 1)
         if self._prompt is not None:
             if self._prompt.press(key):
                 self._prompt = None
         elif step := {**_STEPS, "pageup": -page, "pagedown": page}.get(key):
             (self._question.view if self._question else self._view).move(step)
-        elif acting and acting.question:
-            acting.answer(key)
-        elif acting and (found := next((k for k in self._keys() if k.key == key), None)):
-            self._act(acting, found)
-        elif why := operations.why_idle(key, read_only=acting is None):
+        elif commands and commands.question:
+            commands.answer(key)
+        elif commands and (found := next((k for k in self._keys() if k.key == key), None)):
+            self._act(commands, found)
+        elif why := operations.why_unavailable(key, read_only=commands is None):
             self._hint = Text(why, "yellow")
         else:
             self._navigate(key)
@@ -250,14 +263,14 @@ class Top(App[None]):
     def _navigate(self, key: str) -> None:
         tabs, view = list(self._lists), self._view
         numbers = {str(number): tab for number, tab in enumerate(tabs, 1)}
-        turn = {"tab": 1, "right": 1, "shift+tab": -1, "left": -1}.get(key, 0)
-        if turn or key in numbers:
-            self._go_to(numbers.get(key) or tabs[(tabs.index(self._tab) + turn) % len(tabs)])
+        step = {"tab": 1, "right": 1, "shift+tab": -1, "left": -1}.get(key, 0)
+        if step or key in numbers:
+            self._go_to(numbers.get(key) or tabs[(tabs.index(self._tab) + step) % len(tabs)])
         elif key == ":":
             self._prompt = Prompt(":", ", ".join(tabs), self._go_to, choices=tabs)
-        elif key == "q" and self._acting and self._acting.unanswered:
+        elif key == "q" and self._commands and self._commands.unanswered:
             self._quitting = True
-            self._acting.message = Text("quitting once the command is answered; Ctrl-C quits now")
+            self._commands.message = Text("quitting once the command is answered; Ctrl-C quits now")
         elif key == "q":
             self.exit()
         elif key == "t" and self._update is not None:
@@ -286,16 +299,17 @@ class Top(App[None]):
         if start and (tab := next((tab for tab in self._lists if tab.startswith(start)), None)):
             self._tab, self._pages = tab, []
 
-    def _act(self, acting: Acting, key: Key) -> None:
+    def _act(self, commands: CommandFlow, key: Shortcut) -> None:
         view, width = self._view, self.size.width - 1
-        if key.field and isinstance(view, ListView) and view.has_slid():
-            acting.message = Text("another row has come under the cursor; press again", "yellow")
+        if key.field and isinstance(view, ListView) and view.take_cursor_shift():
+            commands.message = Text("another row has come under the cursor; press again", "yellow")
             return
         target: Any = key.target(view.subjects) if key.field else None
         name = f"#{target}" if key.field == "action" else target or "all dispatch"
-        title = f"{key.verb.capitalize()} {'plan ' * (key.verb == 'approve')}{name}"
+        verb = "Approve plan" if key.verb == "approve" else key.verb.capitalize()
+        title = f"{verb} {name}"
 
-        def premise() -> str:
+        def subject_state() -> str:
             rows = self._lists.get(f"{key.field}s")
             return rows.state_of(target) if rows and key.field != "action" else ""
 
@@ -304,15 +318,17 @@ class Top(App[None]):
             def move(host: str | None) -> None:
                 if host is not None:
                     where = f" to {host}" if host else ""
-                    acting.ask(title + where, lambda: Move(target, host or None), premise, width)
+                    commands.ask(
+                        title + where, lambda: Move(target, host or None), subject_state, width
+                    )
 
             hint, hosts = "a host, or nothing to let vmplan choose", self._lists["hosts"].names()
             self._prompt = Prompt(f"{title} to: ", hint, move, choices=hosts)
-        # A command that is queued runs much later, so it is never sent by a slip of the finger.
+        # With no controller running, a command is queued and runs much later, so always confirm it.
         elif key.asks or not (self._update and self._update.alive):
-            acting.ask(title, lambda: key.command(target), premise, width)
+            commands.ask(title, lambda: key.command(target), subject_state, width)
         else:
-            acting.send(title, key.command(target))
+            commands.send(title, key.command(target))
 
 
 def _list_width(width: int) -> int:

@@ -1,4 +1,4 @@
-"""The first screen's list: the status's waits and troubles as one list, the most pressing first."""
+"""The list on the first screen: what is waiting or has gone wrong, the most urgent first."""
 
 from collections.abc import Hashable
 
@@ -10,7 +10,7 @@ from vmplan.console.sections import Entries, Section, Subject
 from vmplan.console.status_view import StatusParts
 from vmplan.console.tenant_view import remarks
 from vmplan.console.top.lists import action_subject
-from vmplan.console.top.tables import Column, Entry, Kind, entry
+from vmplan.console.top.tables import CellType, Column, Entry, entry
 from vmplan.console.vm_view import vm_note
 from vmplan.plan.plans import PlanRecord
 from vmplan.state.commands.base import sentence
@@ -19,7 +19,11 @@ from vmplan.state.queries.tenancy import application_status
 from vmplan.state.state import State
 from vmplan.values import counted, span
 
-ATTENTION = Column("what", Kind.STATE), Column("of", Kind.NAME), Column("why", Kind.TEXT)
+ATTENTION = (
+    Column("what", CellType.STATE),
+    Column("of", CellType.NAME),
+    Column("why", CellType.TEXT),
+)
 
 _KINDS = {
     "alert": "alert",
@@ -31,13 +35,13 @@ _KINDS = {
     "breach": "in breach",
     "unprotected": "unprotected",
 }
-"""In their order, each with the word under which it is counted."""
+"""The kinds of row, the most urgent first, each with the label of its count in the title."""
 
 
 def attention(
     state: State, parts: StatusParts, now: float
 ) -> tuple[dict[Hashable, Entry], dict[str, int]]:
-    """The rows, and how many there are of each kind in all."""
+    """The list's rows, and the total of each kind, which may be more than is listed."""
     sections, entries = _sections(state, parts, now), dict[Hashable, Entry]()
     for rank, kind in enumerate(_KINDS):
         for index, (about, row) in enumerate(sections[kind].entries):
@@ -49,7 +53,7 @@ def attention(
                 about = about._replace(cluster=book.host.cluster)
                 word = condition(book) if kind in ("down", "draining") else kind
                 if kind == "draining" and about.host not in state.inventory.draining:
-                    rest = [_closed(state, book)]
+                    rest = [_unschedulable_note(state, book)]
             elif kind == "parked":
                 rest = [vm_note(state, state.inventory.vms[name])]
             cells = word, name, "  ".join(filter(None, rest))
@@ -62,7 +66,7 @@ def proposal_in_words(plan: PlanRecord, now: float) -> str:
     return f"it would optimize cluster {plan.optimizes} in {actions}, and expires in {left}"
 
 
-def _closed(state: State, book: HostBook) -> str:
+def _unschedulable_note(state: State, book: HostBook) -> str:
     return sentence(host_note(state, book), f"VMs on it: {book.vms + len(book.status.strays):,}")
 
 
@@ -81,7 +85,7 @@ def _overfull(state: State) -> Entries:
 
 
 def _sections(state: State, parts: StatusParts, now: float) -> dict[str, Section]:
-    """Those of the status, with nothing told twice, and the hosts that are down apart."""
+    """The status's sections and those that only `top` has, without repeats between them."""
     found = parts.trouble() | {"alert": parts.alerts()}
     proposed = [plan for plan in state.ledger.plans.open.values() if not plan.approved]
     plans: Entries = [
@@ -89,7 +93,7 @@ def _sections(state: State, parts: StatusParts, now: float) -> dict[str, Section
         for plan in proposed
     ]
     down: dict[str | None, Row] = {
-        host: (host, _closed(state, book))
+        host: (host, _unschedulable_note(state, book))
         for host, book in state.inventory.hosts.items()
         if book.status.out_of_reach
     }
@@ -111,14 +115,14 @@ def _sections(state: State, parts: StatusParts, now: float) -> dict[str, Section
     closed = [each for each in found["draining"].entries if each[0].host not in down]
     overfull = _overfull(state)
 
-    def less(kind: str, entries: Entries, fewer: int) -> Section:
+    def reduced(kind: str, entries: Entries, fewer: int) -> Section:
         return Section(kind, entries, max(found[kind].total - fewer, len(entries)))
 
     return found | {
         "approve": Section("approve", plans, len(plans)),
         "down": Section("down", [(Subject(host=h), row) for h, row in down.items()], len(down)),
         "overfull": Section("overfull", overfull[:SHOWN], len(overfull)),
-        "draining": less("draining", closed, len(down)),
-        "failed": less("failed", failed, len(found["failed"].entries) - len(failed)),
-        "waiting": less("waiting", gangs + waits, sum(p.live for p in proposed) - len(gangs)),
+        "draining": reduced("draining", closed, len(down)),
+        "failed": reduced("failed", failed, len(found["failed"].entries) - len(failed)),
+        "waiting": reduced("waiting", gangs + waits, sum(p.live for p in proposed) - len(gangs)),
     }

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+from rich.color import parse_rgb_hex
 from rich.segment import Segment
 from rich.terminal_theme import TerminalTheme
 from rich.text import Text
@@ -22,9 +23,9 @@ _PALETTE = [
     "#d8d8d8",
     "#5c6270",
 ]
-_RGB = [(int(c[1:3], 16), int(c[3:5], 16), int(c[5:], 16)) for c in _PALETTE]
+_RGB: list[tuple[int, int, int]] = [parse_rgb_hex(colour.removeprefix("#")) for colour in _PALETTE]
 COLOURS = TerminalTheme((18, 18, 18), (224, 224, 224), _RGB[:8], [_RGB[8], *_RGB[1:8]])
-"""What rich's colour names look like. Textual's own red and magenta are the same."""
+"""The colours for rich's colour names. In Textual's own theme, red and magenta look the same."""
 
 
 class Canvas(Widget):
@@ -41,7 +42,7 @@ class Canvas(Widget):
         changed = [
             Region(0, y, width, 1)
             for y in range(height)
-            if _looks(before[y : y + 1]) != _looks(self.lines[y : y + 1])
+            if _appearance(before[y : y + 1]) != _appearance(self.lines[y : y + 1])
         ]
         if changed:
             self.refresh(*changed)
@@ -59,5 +60,5 @@ class Canvas(Widget):
         return Strip(segments).adjust_cell_length(self.size.width).apply_style(self.rich_style)
 
 
-def _looks(lines: list[Text]) -> list[object]:
+def _appearance(lines: list[Text]) -> list[object]:
     return [(line.plain, line.style, line.spans) for line in lines]

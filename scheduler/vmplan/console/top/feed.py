@@ -15,7 +15,7 @@ from vmplan.console.status_view import StatusParts
 from vmplan.console.top import lists, pages
 from vmplan.console.top.attention import ATTENTION, attention
 from vmplan.console.top.overview import overview
-from vmplan.console.top.tables import Delta, Sent
+from vmplan.console.top.tables import CELLS, Delta, DeltaEncoder
 from vmplan.console.top.trends import Trends
 from vmplan.errors import NotFound
 from vmplan.plan.states import UNSENT
@@ -34,8 +34,8 @@ _HISTORY = 50
 _EVENTS = 20_000
 
 
-class Sight(NamedTuple):
-    """What the operator is looking at."""
+class Viewport(NamedTuple):
+    """What is on the screen, so that the feed can keep those rows up to date."""
 
     width: int
     height: int
@@ -45,7 +45,7 @@ class Sight(NamedTuple):
     actions: Collection[int] = ()
 
 
-class Update(NamedTuple):
+class FeedUpdate(NamedTuple):
     now: float
     headline: Text
     alive: bool
@@ -53,7 +53,7 @@ class Update(NamedTuple):
     overview: list[Text]
     seconds: int
     troubles: dict[str, int]
-    """How many there are of each kind, of which the list `overview` has only the first."""
+    """The total of each kind of trouble. The list `overview` has only the first few of each."""
     lists: dict[str, Delta]
 
 
@@ -62,20 +62,21 @@ class Feed:
         self._client = client_at(location, shard)
         self._tail = Tail(self._client, _EVENTS)
         self._trends = Trends()
-        self._sent = defaultdict[str, Sent](Sent)
+        self._encoders = defaultdict[str, DeltaEncoder](DeltaEncoder)
         self._resources: list[str] = []
         self._now = 0.0
-        self._noted: set[str] = set()
+        self._vms_with_notes: set[str] = set()
         """The VMs whose rows have a note, which can go out of date with no change of the VM."""
         self._explained: set[int] = set()
 
-    async def look(self, sight: Sight) -> Update:
-        stored, events, changes, unbroken = await self._tail.look(sight.vms)
+    async def look(self, viewport: Viewport) -> FeedUpdate:
+        """Catch up with the database, and return what has changed since the last call."""
+        stored, events, changes, unbroken = await self._tail.look(viewport.vms)
         if not unbroken:
-            self._trends, self._sent["events"] = Trends(), Sent()
+            self._trends, self._encoders["events"] = Trends(), DeltaEncoder()
         state, now = self._tail.state, stored.now
         status = status_of(state, stored.owner, now, summaries(stored.commands, now))
-        parts = StatusParts(status, sight.width)
+        parts = StatusParts(status, viewport.width)
         resources = commonest_resources(book.capacity for book in state.inventory.hosts.values())
         if resources != self._resources:
             self._resources, changes = resources, None
@@ -83,34 +84,36 @@ class Feed:
         self._trends.add(events, places=state.places)
         live = sum(plan.live for plan in state.ledger.plans.open.values())
         end = now if stored.owner.alive else stored.owner.seen_at
-        seconds = sight.seconds or self._trends.fitting_span(end)
+        seconds = viewport.seconds or self._trends.fitting_span(end)
         charts = functools.partial(self._trends.charts, live, end, seconds)
-        pressing, troubles = attention(state, parts, now)
+        trouble_rows, troubles = attention(state, parts, now)
         queues = tenancy.queues(state) if state.places else []
         hosts = {h: lists.host_entry(state, b, resources) for h, b in state.inventory.hosts.items()}
         deltas = {
-            "overview": self._sent["overview"].replace(ATTENTION, pressing),
-            "hosts": self._sent["hosts"].replace(lists.host_columns(resources), hosts),
-            "vms": self._vms(changes, events, status, sight.vms),
-            "actions": self._actions(changes, sight.actions),
-            "queues": self._sent["queues"].replace(
+            "overview": self._encoders["overview"].replace(ATTENTION, trouble_rows),
+            "hosts": self._encoders["hosts"].replace(lists.host_columns(resources), hosts),
+            "vms": self._vms(changes, events, status, viewport.vms),
+            "actions": self._actions(changes, viewport.actions),
+            "queues": self._encoders["queues"].replace(
                 lists.QUEUES, {queue.name: lists.queue_entry(queue) for queue in queues}
             ),
             "events": self._events(events),
         }
-        return Update(
+        return FeedUpdate(
             now=now,
             headline=parts.headline(),
             alive=stored.owner.alive,
             paused=status.paused or bool(state.paused_clusters),
-            overview=overview(state, parts, charts, seconds, now, sight[:2]),
+            overview=overview(
+                state, parts, charts, seconds, now, (viewport.width, viewport.height)
+            ),
             seconds=seconds,
             troubles=troubles,
             lists=deltas,
         )
 
     async def page(self, about: Subject, width: int) -> pages.Page:
-        """As of the last look."""
+        """The page for a subject, from the state as of the last `look`."""
         state, now = self._tail.state, self._now
         try:
             if about.vm is not None:
@@ -122,32 +125,36 @@ class Feed:
                 return pages.plan_page(state, about.plan, now, width)
             return pages.queue_page(state, about.queue or "", now, width)
         except NotFound as error:
-            return pages.Page(width).say(str(error))
+            return pages.Page(width).write(str(error))
 
     def _vms(
-        self, changes: Changes | None, events: list[Event], status: Status, seen: Collection[str]
+        self, changes: Changes | None, events: list[Event], status: Status, visible: Collection[str]
     ) -> Delta:
-        state, sent = self._tail.state, self._sent["vms"]
+        state, encoder = self._tail.state, self._encoders["vms"]
         vms, hosts = state.inventory.vms, state.inventory.hosts
-        stale: set[Hashable] = {*self._noted, *seen, *(event.vm for event in events)}
+        stale: set[Hashable] = {*self._vms_with_notes, *visible, *(event.vm for event in events)}
         if changes is None:
-            stale.update(vms, sent.entries)
+            stale.update(vms, encoder.entries)
         else:
             stale.update(_keys(changes.put.get(VMS, ())), changes.delete.get(VMS, ()))
             for host in _keys(changes.put.get(HOSTS, ())):
                 stale.update(hosts[host].residents)
-        whys = {w.vm: w.reason for w in reversed(status.waits) if w.vm and self._waits(w.vm)}
-        whys |= self._whys(vm for vm in seen if vm not in whys and self._waits(vm))
-        stale.update(whys)
+        reasons = {
+            w.vm: w.reason for w in reversed(status.waits) if w.vm and self._is_waiting(w.vm)
+        }
+        reasons |= self._wait_reasons(
+            vm for vm in visible if vm not in reasons and self._is_waiting(vm)
+        )
+        stale.update(reasons)
         fresh = {
-            vm: lists.vm_entry(state, vms[vm], self._resources, whys.get(vm, ""))
+            vm: lists.vm_entry(state, vms[vm], self._resources, reasons.get(vm, ""))
             for vm in vms.keys() & stale
         }
-        idle = (vm for vm, row in fresh.items() if row[0][-1] and vm not in state.ledger.chains)
-        self._noted = {*whys, *(vm for vm in idle if vms[vm].host)}
-        return sent.update(lists.vm_columns(self._resources), fresh, stale - fresh.keys())
+        idle = (vm for vm, row in fresh.items() if row[CELLS][-1] and vm not in state.ledger.chains)
+        self._vms_with_notes = {*reasons, *(vm for vm in idle if vms[vm].host)}
+        return encoder.update(lists.vm_columns(self._resources), fresh, stale - fresh.keys())
 
-    def _waits(self, vm: str) -> bool:
+    def _is_waiting(self, vm: str) -> bool:
         state = self._tail.state
         if vm not in state.inventory.vms:
             return False
@@ -155,25 +162,25 @@ class Feed:
             return chain[0].state in UNSENT and state.inventory.vms[vm].home is None
         return state.inventory.vms[vm].state is VMState.WAITING
 
-    def _whys(self, waiting: Iterable[str]) -> dict[str, str]:
-        """Reasons are costly, so only the longest waits and the VMs on the screen get theirs."""
+    def _wait_reasons(self, waiting: Iterable[str]) -> dict[str, str]:
+        """Why some VMs wait. That is costly, so it is asked only for those on the screen."""
         state, now, found = self._tail.state, self._now, {}
         snapshot = functools.cache(state.snapshot)
         held_back = functools.cache(lambda: HeldBack(state, snapshot(), now))
         for vm in waiting:
             if chain := state.chain(vm):
-                reasons = why_unsent(state, chain[0], now)
+                causes = why_unsent(state, chain[0], now)
             else:
                 record = state.inventory.vms[vm]
-                reasons = why_unplaced(state, record, now, snapshot(), 1, held_back())
-            found[vm] = reasons[0].message
+                causes = why_unplaced(state, record, now, snapshot(), 1, held_back())
+            found[vm] = causes[0].message
         return found
 
-    def _actions(self, changes: Changes | None, seen: Collection[int]) -> Delta:
-        state, sent = self._tail.state, self._sent["actions"]
+    def _actions(self, changes: Changes | None, visible: Collection[int]) -> Delta:
+        state, encoder = self._tail.state, self._encoders["actions"]
         records, recent = state.ledger.records, state.ledger.recent.records
         explained = {
-            *seen,
+            *visible,
             *itertools.islice(records, SHOWN),
             *itertools.islice(state.ledger.unsettled, SHOWN),
         }
@@ -188,13 +195,16 @@ class Feed:
             for i in stale
             if (record := state.ledger.find(i))
         }
-        return sent.update(lists.ACTIONS, fresh, sent.entries.keys() - records - recent.keys())
+        return encoder.update(
+            lists.ACTIONS, fresh, encoder.entries.keys() - records - recent.keys()
+        )
 
     def _events(self, events: list[Event]) -> Delta:
-        sent = self._sent["events"]
+        encoder = self._encoders["events"]
         fresh = {event.seq: lists.event_entry(event) for event in events[-_EVENTS:]}
-        excess = len(sent.entries) + len(fresh) - _EVENTS
-        return sent.update(lists.EVENTS, fresh, sorted(sent.entries)[:excess] if excess > 0 else ())
+        excess = len(encoder.entries) + len(fresh) - _EVENTS
+        oldest = sorted(encoder.entries)[:excess] if excess > 0 else []
+        return encoder.update(lists.EVENTS, fresh, oldest)
 
 
 def _keys(rows: Iterable[Row]) -> list[Any]:

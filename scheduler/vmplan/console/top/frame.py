@@ -8,7 +8,7 @@ TABS = "Overview", "Hosts", "VMs", "Actions", "Queues", "Events"
 
 
 def tab_line(current: int, note: str, width: int) -> Text:
-    """`note` stands at the right edge. Its end is kept if it does not fit."""
+    """The tabs, with `note` at the right edge. A note that does not fit loses its start."""
     line = Text()
     for index, tab in enumerate(TABS):
         if index == current:

@@ -1,4 +1,4 @@
-"""Every host in a few lines. The colour is its fullest resource's load, and a mark its slots."""
+"""A heat map of all hosts. The colour shows the fullest resource, and a mark the host's slots."""
 
 import bisect
 import itertools
@@ -23,7 +23,7 @@ _HEAT = (
 )
 _DOWN = "bold #ff5f5f on black"
 IDLE, BUSY, FULL, CLOSED, DOWN = MARKS = " •●-x"
-"""In the order in which they win, where several hosts share a cell."""
+"""From best to worst. A cell of several hosts shows their worst mark."""
 
 
 class HostHeat(NamedTuple):
@@ -36,12 +36,14 @@ def heat_map(hosts: Sequence[HostHeat], width: int, height: int) -> list[Text]:
     """A title, and at most `height` lines of the largest cells at which all hosts fit."""
     if not hosts:
         return [rule(Text("Hosts: none", "dim"), width)]
-    room, named = max(width - 1, 1), max(len(host.name) for host in hosts)
-    sizes = (size for size in (min(named, 20) + 9, 6, 2) if len(hosts) <= room // size * height)
+    room, longest_name = max(width - 1, 1), max(len(host.name) for host in hosts)
+    sizes = (
+        size for size in (min(longest_name, 20) + 9, 6, 2) if len(hosts) <= room // size * height
+    )
     size = next(sizes, 1)
-    share = math.ceil(len(hosts) / (room * max(height, 1)))
-    cells = [_merged(hosts[start : start + share]) for start in range(0, len(hosts), share)]
-    lines = [_title(share, width)]
+    per_cell = math.ceil(len(hosts) / (room * max(height, 1)))
+    cells = [_merged(hosts[start : start + per_cell]) for start in range(0, len(hosts), per_cell)]
+    lines = [_title(per_cell, width)]
     for start in range(0, len(cells), room // size):
         lines.append(Text(" "))
         row = cells[start : start + room // size]
@@ -72,8 +74,10 @@ def _label(host: HostHeat, size: int) -> str:
     return f" {name.plain} {load} "
 
 
-def _title(share: int, width: int) -> Text:
-    title = Text.assemble(("Hosts", "bold"), f" ({share:,} a cell)" if share > 1 else "", "  0 ")
+def _title(per_cell: int, width: int) -> Text:
+    title = Text.assemble(
+        ("Hosts", "bold"), f" ({per_cell:,} a cell)" if per_cell > 1 else "", "  0 "
+    )
     for style in _HEAT:
         title.append(" ", style)
     legend = f"{BUSY} busy  {FULL} no slot  {CLOSED} closed  {DOWN} down"

@@ -5,11 +5,11 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 from vmplan.console.names import natural
-from vmplan.console.top.tables import Column, Delta, Entry, Kind
+from vmplan.console.top.tables import CELLS, SEARCH_TEXT, SORT_KEY, CellType, Column, Delta, Entry
 
-TEXTS = Kind.NAME, Kind.TEXT, Kind.STATE
+TEXTS = CellType.NAME, CellType.TEXT, CellType.STATE
 """These sort from A to Z. Amounts begin with the largest, and ages with the oldest."""
-_MOST_TO_PATCH = 2_000
+_MAX_PATCHED_ROWS = 2_000
 
 Item = tuple[Hashable, Entry]
 
@@ -19,31 +19,31 @@ class Index:
         self.columns: Sequence[Column] = ()
         self.entries: dict[Any, Entry] = {}
         self.head: str | None = None
-        """The column that it is sorted by. None is the list's own order."""
+        """The head of the column that it is sorted by. None is the list's default order."""
         self.inverted = False
-        self._by_place: list[Item] = []
+        self._in_default_order: list[Item] = []
         self._by_column: list[Item] | None = None
 
     def apply(self, delta: Delta) -> None:
         if delta.whole:
             self.entries.clear()
-            self._by_place, self._by_column = [], None
+            self._in_default_order, self._by_column = [], None
         old = [(k, self.entries.pop(k)) for k in (*delta.dropped, *delta.put) if k in self.entries]
         self.entries.update(delta.put)
-        if delta.columns != self.columns or len(old) + len(delta.put) > _MOST_TO_PATCH:
+        if delta.columns != self.columns or len(old) + len(delta.put) > _MAX_PATCHED_ROWS:
             self.columns, self._by_column = delta.columns, None
-            self._by_place = sorted(self.entries.items(), key=_place)
+            self._in_default_order = sorted(self.entries.items(), key=_sort_key)
             return
-        _patch(self._by_place, _place, old, delta)
+        _patch(self._in_default_order, _sort_key, old, delta)
         if self._by_column is not None and (value := self._sort_value()):
-            _patch(self._by_column, lambda row: (value(row), _place(row)), old, delta)
+            _patch(self._by_column, lambda row: (value(row), _sort_key(row)), old, delta)
 
     def sort_by(self, head: str | None) -> None:
         self.head, self.inverted, self._by_column = head, False, None
 
     def found(self, words: str) -> list[Item]:
         """The rows that have each word, lack each !word, and match each column=value."""
-        rows, heads = self._by_place, [column.head.lower() for column in self.columns]
+        rows, heads = self._in_default_order, [column.head.lower() for column in self.columns]
         if value := self._sort_value():
             rows = self._by_column = self._by_column or sorted(rows, key=value)
         for word in words.lower().split():
@@ -51,10 +51,10 @@ class Index:
             head, equals, text = word.partition("=")
             if equals and head in heads:
                 index = heads.index(head)
-                rows = [row for row in rows if (_plain(row[1][0][index]) == text) is wanted]
+                rows = [row for row in rows if (_plain(row[1][CELLS][index]) == text) is wanted]
             elif word:
-                rows = [row for row in rows if (word in row[1][2]) is wanted]
-        return rows[:: -1 if self.inverted else 1]
+                rows = [row for row in rows if (word in row[1][SEARCH_TEXT]) is wanted]
+        return rows[::-1] if self.inverted else list(rows)
 
     def _sort_value(self) -> Callable[[Item], Any] | None:
         heads = [column.head for column in self.columns]
@@ -62,18 +62,20 @@ class Index:
             return None
         index = heads.index(self.head)
         kind = self.columns[index].kind
-        if kind is Kind.NAME:
-            # In a list of named things, a row's place is that of its name.
-            named = index == 0 and all(isinstance(_place(row), str) for row in self._by_place[:1])
-            return _place if named else lambda row: natural(row[1][0][index])
+        if kind is CellType.NAME:
+            # In a list of named things, the default order is already by name.
+            named = index == 0 and all(
+                isinstance(_sort_key(row), str) for row in self._in_default_order[:1]
+            )
+            return _sort_key if named else lambda row: natural(row[1][CELLS][index])
         if kind in TEXTS:
-            return lambda row: row[1][0][index] or "\U0010ffff"
-        sign = 1 if kind is Kind.AGE else -1
-        return lambda row: sign * (row[1][0][index] or 0)
+            return lambda row: row[1][CELLS][index] or "\U0010ffff"  # Blanks go last.
+        sign = 1 if kind is CellType.AGE else -1
+        return lambda row: sign * (row[1][CELLS][index] or 0)
 
 
-def _place(row: Item) -> Any:
-    return row[1][3]
+def _sort_key(row: Item) -> Any:
+    return row[1][SORT_KEY]
 
 
 def _patch(rows: list[Item], key: Callable[[Item], Any], old: list[Item], delta: Delta) -> None:
@@ -84,4 +86,7 @@ def _patch(rows: list[Item], key: Callable[[Item], Any], old: list[Item], delta:
 
 
 def _plain(value: object) -> str:
-    return value.lower() if isinstance(value, str) else "" if value is None else f"{value:.10g}"
+    """A cell as a filter's `column=value` must spell it."""
+    if value is None:
+        return ""
+    return value.lower() if isinstance(value, str) else f"{value:.10g}"

@@ -11,20 +11,20 @@ from vmplan.console.layout import cut, fitted, hanging
 from vmplan.console.names import shortened
 from vmplan.console.sections import Subject, rule
 from vmplan.console.top.index import TEXTS, Index, Item
-from vmplan.console.top.tables import Column, Delta, Entry, Kind, shown
+from vmplan.console.top.tables import CELLS, SUBJECT, CellType, Column, Delta, Entry, render_cell
 
 CURSOR = "on #30405c"
 _GAP = 2
-_LEAST_FOR_LAST = 24
-"""Spare columns give way until the last, which says why, has this much."""
-_ROOMY = 130
+_MIN_LAST_WIDTH = 24
+"""Columns are dropped, by `drop_order`, until the last one is at least this wide."""
+_WIDE = 130
 _LINES_A_ROW = 3
 _LINES_AT_CURSOR = 8
-_RIGHT = Kind.NUMBER, Kind.MEMORY, Kind.AGE
+_RIGHT = CellType.NUMBER, CellType.MEMORY, CellType.AGE
 
 
 class ListView:
-    _follows_the_head = False
+    _sticks_to_top = False
 
     def __init__(self, title: str) -> None:
         self.title = title
@@ -35,13 +35,17 @@ class ListView:
         self._rows: list[Item] | None = None
         """The rows that pass the filter, in their order. None once that is out of date."""
         self._cursor, self._top = 0, 0
-        self._chosen: Hashable | None = None
-        """The row that the cursor stays on while others come and go."""
+        self._selected: Hashable | None = None
+        """The key of the row that the cursor stays on while others come and go."""
         self._about: object = None
-        """What that row was about. One VM may have several rows in turn."""
-        self._slid = self._pinned = False
+        """The selected row's VM, host and plan. One VM may have several rows in turn."""
+        self._shifted = False
+        """Whether another subject has come under the cursor without a key being pressed."""
+        self._pinned = False
+        """Whether the cursor stays on its row even in a list that sticks to the top."""
+        self._screen_width = 0
         self._widths: dict[str, int] = {}
-        """They only grow, so that columns do not jump about."""
+        """By column. They only grow, so that the columns stay in place."""
         self._drawn: list[str] = []
 
     def apply(self, delta: Delta) -> None:
@@ -51,46 +55,50 @@ class ListView:
 
     @property
     def subjects(self) -> list[Subject]:
-        """That of the row under the cursor, as it was last drawn."""
-        found = self._entries.get(self._chosen)
-        return [Subject(*found[1])] if found else []
+        """The subject of the row under the cursor, as it was last drawn."""
+        found = self._entries.get(self._selected)
+        return [Subject(*found[SUBJECT])] if found else []
 
     def names(self) -> list[str]:
         return [cells[0] for cells, *_ in self._entries.values()]
 
-    def settle(self) -> None:
-        """Put the cursor on a row, if there is one."""
-        before, slid, pinned = self._about, self._slid, self._pinned
+    def clamp_cursor(self) -> None:
+        """Keep the cursor on a row, and note if that puts it on another subject."""
+        before, shifted, pinned = self._about, self._shifted, self._pinned
         self.move(0)
-        self._slid = self._chosen is not None and (slid or before not in (None, self._about))
+        self._shifted = self._selected is not None and (
+            shifted or before not in (None, self._about)
+        )
         self._pinned = pinned
 
-    def has_slid(self) -> bool:
-        """Whether the cursor has come onto another row by itself. It then stays on this one."""
-        slid, self._slid, self._pinned = self._slid, False, True
-        return slid
+    def take_cursor_shift(self) -> bool:
+        """Whether the cursor has shifted by itself. This clears the flag, and pins the cursor."""
+        shifted, self._shifted, self._pinned = self._shifted, False, True
+        return shifted
 
     def state_of(self, key: Hashable) -> str:
-        """Empty if there is no such row."""
+        """The cell of a row's state column. Empty if there is no such row."""
         kinds = [column.kind for column in self._index.columns]
-        return self._entries[key][0][kinds.index(Kind.STATE)] if key in self._entries else ""
+        return (
+            self._entries[key][CELLS][kinds.index(CellType.STATE)] if key in self._entries else ""
+        )
 
     def move(self, rows: int) -> None:
         found = self._found()
         self._cursor = max(0, min(self._cursor + rows, len(found) - 1))
-        self._chosen = found[self._cursor][0] if found else None
+        self._selected = found[self._cursor][0] if found else None
         self._about = next(((each.vm, each.host, each.plan) for each in self.subjects), None)
-        self._slid = self._pinned = False
+        self._shifted = self._pinned = False
 
     def set_filter(self, text: str) -> None:
         self.filter = text.strip()
         self._from_the_top()
 
     def sort_by_next(self, step: int) -> None:
-        """Goes through the columns on the screen, and the list's own order."""
+        """Sort by the next visible column. The default order comes after the last."""
         choices = [None, *self._drawn]
-        place = choices.index(self._index.head) if self._index.head in choices else 0
-        self._index.sort_by(choices[(place + step) % len(choices)])
+        current = choices.index(self._index.head) if self._index.head in choices else 0
+        self._index.sort_by(choices[(current + step) % len(choices)])
         self._from_the_top()
 
     def invert(self) -> None:
@@ -101,7 +109,7 @@ class ListView:
         rows = self._found()
         title = rule(self._title(len(rows)), width)
         if not rows:
-            self.on_screen, self._chosen = [], None
+            self.on_screen, self._selected = [], None
             return [title]
         heads, *body = self._table(width, max(height - 2, 1), now)
         return [title, heads, *body]
@@ -117,7 +125,7 @@ class ListView:
     def _table(self, width: int, height: int, now: float) -> list[Text]:
         """The heads, and `height` lines. The cursor's row wraps, and so do all if there is room."""
         rows = self._found()
-        self.settle()
+        self.clamp_cursor()
         self._top = max(0, min(self._top, self._cursor, len(rows) - height))
         self._top = max(self._top, self._cursor - height + 1)
         window = rows[self._top : self._top + height]
@@ -140,23 +148,28 @@ class ListView:
         return [cut(heads, width), *itertools.islice(itertools.chain(*drawn), height)]
 
     def _names(self, row: Entry) -> list[str]:
-        cells = zip(self._index.columns, row[0], strict=True)
-        return [cell for c, cell in cells if c.kind is Kind.NAME and c.head in self._drawn]
+        cells = zip(self._index.columns, row[CELLS], strict=True)
+        return [cell for c, cell in cells if c.kind is CellType.NAME and c.head in self._drawn]
 
     def _aligned(
         self, entries: Sequence[Entry], width: int, now: float
     ) -> tuple[Text, list[Text], int]:
         cells = {
-            column: [shown(e[0][index], column.kind, now, roomy=width >= _ROOMY) for e in entries]
+            column: [
+                render_cell(e[CELLS][index], column.kind, now, wide=width >= _WIDE) for e in entries
+            ]
             for index, column in enumerate(self._index.columns)
         }
         *columns, last = self._index.columns
-        if self._widths.get("") != width:
-            self._widths = {"": width}
+        if width != self._screen_width:
+            self._screen_width, self._widths = width, {}
         widths = {c: self._width(c, cells[c], max(width // 4, 12)) for c in columns}
         widths = {column: size for column, size in widths.items() if size}
-        for column in sorted(widths, key=lambda column: -column.spare):
-            if column.spare and sum(widths.values()) + _GAP * len(widths) + _LEAST_FOR_LAST > width:
+        for column in sorted(widths, key=lambda column: -column.drop_order):
+            if (
+                column.drop_order
+                and sum(widths.values()) + _GAP * len(widths) + _MIN_LAST_WIDTH > width
+            ):
                 del widths[column]
         self._drawn = [column.head for column in (*widths, last)]
         lines = [Text(" ") for _ in range(len(entries) + 1)]
@@ -172,7 +185,7 @@ class ListView:
         return lines[0], lines[1:], 1 + sum(widths.values()) + _GAP * len(widths)
 
     def _width(self, column: Column, cells: Sequence[Text], most: int) -> int:
-        """Zero for a column that has been empty so far."""
+        """A column's width, which is zero while it has always been empty."""
         sizes = (n if (n := cell.cell_len) <= most else shortened(cell).cell_len for cell in cells)
         size = max(self._widths.get(column.head, 0), *sizes)
         self._widths[column.head] = size = min(size, most)
@@ -185,35 +198,37 @@ class ListView:
         return Text(column.head + ("▼" if descends else "▲"), "bold reverse")
 
     def _from_the_top(self) -> None:
-        self._rows = self._chosen = self._about = None
-        self._cursor, self._slid = 0, False
+        self._rows = self._selected = self._about = None
+        self._cursor, self._shifted = 0, False
 
     def _found(self) -> list[Item]:
         if self._rows is None:
             self._rows = rows = self._arranged()
-            at_head = self._cursor == 0 and self._follows_the_head and not self._pinned
-            if self._chosen in self._entries and not at_head:
+            at_head = self._cursor == 0 and self._sticks_to_top and not self._pinned
+            if self._selected in self._entries and not at_head:
                 keys = list(map(operator.itemgetter(0), rows))
-                self._cursor = keys.index(self._chosen) if self._chosen in keys else self._cursor
+                self._cursor = (
+                    keys.index(self._selected) if self._selected in keys else self._cursor
+                )
         return self._rows
 
     def _arranged(self) -> list[Item]:
         return self._index.found(self.filter)
 
 
-class Log(ListView):
-    """What has happened, newest first. While the cursor is at the head, it stays there."""
+class EventLog(ListView):
+    """The events, newest first. A cursor at the top stays there as new ones arrive."""
 
-    _follows_the_head = True
+    _sticks_to_top = True
 
     def latest(self, width: int, height: int, now: float) -> list[Text]:
-        """The newest rows, whatever the filter is. They have come in the order of their numbers."""
+        """The newest events, whatever the filter is."""
         newest = heapq.nlargest(height - 1, self._entries)
         rows = [
             [
-                shown(cell, c.kind, now, roomy=False)
+                render_cell(cell, c.kind, now, wide=False)
                 for c, cell in zip(self._index.columns, cells, strict=True)
-                if not c.spare
+                if not c.drop_order
             ]
             for cells, *_ in map(self._entries.__getitem__, newest)
         ]

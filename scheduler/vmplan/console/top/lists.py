@@ -10,7 +10,7 @@ from vmplan.console.event_view import event_cells
 from vmplan.console.host_view import host_note, load
 from vmplan.console.names import natural
 from vmplan.console.sections import Subject, subject_of
-from vmplan.console.top.tables import Column, Entry, Kind, entry
+from vmplan.console.top.tables import CellType, Column, Entry, entry
 from vmplan.console.vm_view import vm_note, vm_rules
 from vmplan.plan.action import subject
 from vmplan.plan.slots import Scope
@@ -21,45 +21,48 @@ from vmplan.state.state import State
 from vmplan.tenants.queues import ancestry
 
 ACTIONS = (
-    Column("id", Kind.NAME),
-    Column("plan", Kind.NUMBER, 2),
-    Column("operation", Kind.TEXT),
-    Column("vm/image", Kind.NAME),
-    Column("host", Kind.NAME),
-    Column("cause", Kind.TEXT, 1),
-    Column("state", Kind.STATE),
-    Column("for", Kind.AGE),
-    Column("why", Kind.TEXT),
+    Column("id", CellType.NAME),
+    Column("plan", CellType.NUMBER, 2),
+    Column("operation", CellType.TEXT),
+    Column("vm/image", CellType.NAME),
+    Column("host", CellType.NAME),
+    Column("cause", CellType.TEXT, 1),
+    Column("state", CellType.STATE),
+    Column("for", CellType.AGE),
+    Column("why", CellType.TEXT),
 )
 QUEUES = (
-    Column("queue", Kind.NAME),
-    Column("apps", Kind.NUMBER),
-    Column("of maximum", Kind.SHARE),
-    Column("guarantee", Kind.TEXT, 2),
-    Column("maximum", Kind.TEXT, 3),
-    Column("pending", Kind.TEXT, 1),
-    Column("assumed", Kind.TEXT),
+    Column("queue", CellType.NAME),
+    Column("apps", CellType.NUMBER),
+    Column("of maximum", CellType.SHARE),
+    Column("guarantee", CellType.TEXT, 2),
+    Column("maximum", CellType.TEXT, 3),
+    Column("pending", CellType.TEXT, 1),
+    Column("assumed", CellType.TEXT),
 )
 EVENTS = (
-    Column("time", Kind.CLOCK),
-    Column("kind", Kind.TEXT, 1),
-    Column("of", Kind.NAME),
-    Column("state", Kind.STATE),
-    Column("what", Kind.TEXT),
+    Column("time", CellType.CLOCK),
+    Column("kind", CellType.TEXT, 1),
+    Column("of", CellType.NAME),
+    Column("state", CellType.STATE),
+    Column("what", CellType.TEXT),
 )
 
 
 def host_columns(resources: Sequence[str]) -> list[Column]:
     return [
-        Column("host", Kind.NAME),
-        Column("cluster", Kind.NAME, 2),
-        Column("state", Kind.STATE),
-        Column("VMs", Kind.NUMBER),
-        *(Column(name, Kind.SHARE, 0 if name in ("cpu", "memory") else 1) for name in resources),
-        Column("slots", Kind.TEXT, 1),
-        Column("queued", Kind.NUMBER, 3),
-        Column("labels", Kind.TEXT, 4),
-        Column("note", Kind.TEXT),
+        Column("host", CellType.NAME),
+        Column("cluster", CellType.NAME, 2),
+        Column("state", CellType.STATE),
+        Column("VMs", CellType.NUMBER),
+        *(
+            Column(name, CellType.SHARE, 0 if name in ("cpu", "memory") else 1)
+            for name in resources
+        ),
+        Column("slots", CellType.TEXT, 1),
+        Column("queued", CellType.NUMBER, 3),
+        Column("labels", CellType.TEXT, 4),
+        Column("note", CellType.TEXT),
     ]
 
 
@@ -81,20 +84,23 @@ def host_entry(state: State, book: HostBook, resources: Sequence[str]) -> Entry:
 
 def vm_columns(resources: Sequence[str]) -> list[Column]:
     return [
-        Column("vm", Kind.NAME),
-        Column("state", Kind.STATE),
-        Column("for", Kind.AGE),
-        Column("host", Kind.NAME),
-        *(Column(name, Kind.MEMORY if name == "memory" else Kind.NUMBER, 1) for name in resources),
-        Column("application", Kind.NAME, 2),
-        Column("image", Kind.NAME, 3),
-        Column("rules", Kind.TEXT, 4),
-        Column("note", Kind.TEXT),
+        Column("vm", CellType.NAME),
+        Column("state", CellType.STATE),
+        Column("for", CellType.AGE),
+        Column("host", CellType.NAME),
+        *(
+            Column(name, CellType.MEMORY if name == "memory" else CellType.NUMBER, 1)
+            for name in resources
+        ),
+        Column("application", CellType.NAME, 2),
+        Column("image", CellType.NAME, 3),
+        Column("rules", CellType.TEXT, 4),
+        Column("note", CellType.TEXT),
     ]
 
 
 def vm_entry(state: State, record: VMRecord, resources: Sequence[str], why: str = "") -> Entry:
-    """`why` is the reason for which it waits, if that was worked out."""
+    """A VM's row. `why` is the reason why it waits, if that is known."""
     vm, size = record.vm, dict(record.shape)
     cells = (
         vm.id,
@@ -123,7 +129,7 @@ def action_subject(state: State, record: ActionRecord) -> Subject:
 
 
 def action_entry(state: State, record: ActionRecord, now: float | None = None) -> Entry:
-    """With `now`, it is worked out why the action is still open. The open ones come first."""
+    """An action's row. Given `now`, it also says why the action is still open."""
     action, ended = record.action, record.state in FINAL
     cells = (
         f"#{action.id}",
@@ -136,8 +142,12 @@ def action_entry(state: State, record: ActionRecord, now: float | None = None) -
         record.changed_at,
         record.detail if ended or now is None else why_open(state, record, now),
     )
-    place = (2, -record.changed_at, -action.id) if ended else (record.state in UNSENT, action.id, 0)
-    return entry(cells, action_subject(state, record), place)
+    # First those in flight and then the unsent, oldest first. Then the ended, newest first.
+    if ended:
+        sort_key = 2, -record.changed_at, -action.id
+    else:
+        sort_key = 1 if record.state in UNSENT else 0, action.id, 0
+    return entry(cells, action_subject(state, record), sort_key)
 
 
 def queue_entry(queue: Usage) -> Entry:

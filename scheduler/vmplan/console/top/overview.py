@@ -19,7 +19,7 @@ from vmplan.plan.states import APPLYING
 from vmplan.state.state import State
 from vmplan.values import span
 
-WIDE = 130
+_WIDE = 130
 """From this width on, the parts stand side by side."""
 _LABEL = 38
 
@@ -32,11 +32,11 @@ def overview(
     now: float,
     size: tuple[int, int],
 ) -> list[Text]:
-    """About three fifths of `size`. `charts` gives the last `seconds` at some width."""
+    """The lines, about three fifths as tall as `size`. `charts` makes the charts for a width."""
     width, height = size
     work, lines = parts.work(), list(parts.totals())
     work["saturated"] = _in_flight(state, now, height)
-    if width >= WIDE and height >= 30:
+    if width >= _WIDE and height >= 30:
         half, tall = width // 2, height // 9
         right = [
             line
@@ -60,7 +60,7 @@ def overview(
 
 
 def _in_flight(state: State, now: float, most: int) -> Section:
-    """The oldest first, since those are the ones that hold others up."""
+    """The actions in flight, oldest first, since those are the ones that hold others up."""
     sent = [r for i in state.ledger.unsettled if (r := state.ledger.records[i]).state is APPLYING]
     entries: Entries = [
         (
@@ -95,7 +95,7 @@ def _tall_chart(chart: Chart, seconds: int, width: int, height: int) -> Sequence
 
 
 def _heat(state: State) -> list[heat.HostHeat]:
-    """The hosts of each cluster stand together."""
+    """Each host's load and mark, sorted by cluster and name."""
     marks = {cap.name: heat.BUSY for cap in state.ledger.caps.in_use(Scope.HOST) if cap.holders}
     for cap in state.ledger.caps.in_use(Scope.HOST, SHARED):
         if cap.full:

@@ -17,11 +17,11 @@ from vmplan.state.queries.drain import drain_status
 from vmplan.state.state import State
 from vmplan.tenants.queues import ancestry
 
-MOST_ROWS = 200
+_MAX_ROWS = 200
 
 
 class Page:
-    """Lines, of which some begin a row that can be chosen."""
+    """Lines of text. Some of them begin a row that the cursor can select."""
 
     def __init__(self, width: int) -> None:
         self.lines: list[Text] = []
@@ -30,7 +30,7 @@ class Page:
         self.about = Subject()
         self.width = max(width, 4)
 
-    def say(self, *sentences: Text | str) -> "Page":
+    def write(self, *sentences: Text | str) -> "Page":
         for each in sentences:
             text = Text(each) if isinstance(each, str) else each
             indent = len(text) - len(text.plain.lstrip()) + 2
@@ -40,19 +40,22 @@ class Page:
     def heading(self, title: str) -> None:
         self.lines += [Text(), rule(Text(title, "bold"), self.width)]
 
-    def table(self, rows: Sequence[Row], subjects: Iterable[Subject] = ()) -> None:
-        """`subjects` are those of the rows under the heads."""
-        drawn = wrapped(rows[: MOST_ROWS + 1], self.width, None)
-        for lines, subject in zip(drawn, itertools.chain([None], subjects, itertools.repeat(None))):  # noqa: B905
-            if subject is not None:
-                self.subjects[len(self.lines)] = subject
+    def table(
+        self, rows: Sequence[Row], subjects: Iterable[Subject] = (), omitted: int = 0
+    ) -> None:
+        """Add a table. `subjects` go with its rows, and `omitted` counts further rows."""
+        drawn = wrapped(rows[: _MAX_ROWS + 1], self.width, None)
+        subject_of_row = dict(enumerate(itertools.islice(subjects, _MAX_ROWS), 1))
+        for number, lines in enumerate(drawn):
+            if number in subject_of_row:
+                self.subjects[len(self.lines)] = subject_of_row[number]
             self.lines += lines
-        if len(rows) > len(drawn):
-            self.say(Text(f"and {len(rows) - len(drawn):,} more", "dim"))
+        if more := omitted + len(rows) - len(drawn):
+            self.write(Text(f"and {more:,} more", "dim"))
 
 
 def vm_page(state: State, vm: str, history: Sequence[ActionRecord], now: float, width: int) -> Page:
-    page = Page(width).say(*vm_summary(state, vm, now))
+    page = Page(width).write(*vm_summary(state, vm, now))
     page.about = vm_subject(state, vm)
     if history:
         page.heading("History")
@@ -64,10 +67,10 @@ def host_page(state: State, host: str, now: float, width: int) -> Page:
     book, page = state.inventory.book(host), Page(width)
     usage, drain = book.usage(), drain_status(state, host, now)
     page.about = Subject(host=host, cluster=book.host.cluster)
-    page.say(*host_view.host_summary(state, usage, drain, now), "")
+    page.write(*host_view.host_summary(state, usage, drain, now), "")
     page.table(host_view.resource_table(usage))
     if parts := host_view.part_table(book):
-        page.say("").table(parts)
+        page.write("").table(parts)
     page.heading("VMs")
     rows = host_view.vm_table(state, drain)
     names = (str(row[0]) for row in rows[1:])
@@ -79,15 +82,17 @@ def plan_page(state: State, plan_id: int, now: float, width: int) -> Page:
     page, plan = Page(width), state.ledger.plans.records.get(plan_id)
     if plan is not None and not plan.approved:
         page.about = Subject(plan=plan_id)
-        page.say(Text.assemble((f"plan {plan_id}", "bold"), f": {proposal_in_words(plan, now)}"))
+        page.write(Text.assemble((f"plan {plan_id}", "bold"), f": {proposal_in_words(plan, now)}"))
     else:
-        page.say(Text.assemble((f"plan {plan_id}", "bold"), f": {plan.state if plan else 'ended'}"))
+        page.write(
+            Text.assemble((f"plan {plan_id}", "bold"), f": {plan.state if plan else 'ended'}")
+        )
     records = [record for record in state.ledger.records.values() if record.plan == plan_id]
     if records:
-        rows = action_view.open_actions(state, records[:MOST_ROWS], now)
+        rows = action_view.open_actions(state, records[:_MAX_ROWS], now)
         rows = without_columns(rows, "plan", "cause", "for")
-        rows += rows[-1:] * (len(records) - MOST_ROWS)
-        page.say("").table(rows, (action_subject(state, record) for record in records))
+        subjects = (action_subject(state, record) for record in records)
+        page.write("").table(rows, subjects, omitted=max(len(records) - _MAX_ROWS, 0))
     return page
 
 

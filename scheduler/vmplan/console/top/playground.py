@@ -27,8 +27,8 @@ from vmplan.simulation.versions import with_versions
 from vmplan.stores.location import client_at
 from vmplan.testing import FakeDriver
 
-_FASTER = 5
-_FIRST_AT = 280
+_SPEED_UP = 5
+_START_TIME = 280
 """The scenario's time at the start: just before its first new image."""
 _SERVICES = "registry", "cache", "db"
 
@@ -38,8 +38,8 @@ class _Farm(FakeDriver):
 
     def __init__(self, scenario: Scenario) -> None:
         operations = [each for each in Operation if each is not Operation.FENCE]
-        super().__init__(10 / _FASTER, operations=operations, can_abort=True)
-        self.slow |= {guest.vm.image or "": 180 / _FASTER for guest in scenario.guests}
+        super().__init__(10 / _SPEED_UP, operations=operations, can_abort=True)
+        self.slow |= {guest.vm.image or "": 180 / _SPEED_UP for guest in scenario.guests}
         self.failing["flaky"] = ActionFailed("its disk is locked (simulated)", retry=False)
 
     async def apply(self, action: Action) -> Outcome:
@@ -66,7 +66,7 @@ async def play(scenario: Scenario, database: Path | str, *, task_status: TaskSta
     clusters = {host.cluster for host in scenario.hosts}
 
     def job(guest: Guest, suffix: str = "") -> VM:
-        ttl = draws.seconds(guest, "lifetime") / _FASTER
+        ttl = draws.seconds(guest, "lifetime") / _SPEED_UP
         return attrs.evolve(guest.vm, id=guest.vm.id + suffix, ttl=ttl)
 
     jobs = sorted((g for g in scenario.guests if g.host is None), key=draws.arrival)
@@ -78,10 +78,10 @@ async def play(scenario: Scenario, database: Path | str, *, task_status: TaskSta
             await farm.adopt([job(g) for g in scenario.guests if g.host == host.id], host=host.id)
         await farm.request([VM("flaky", {"cpu": 2}), VM("too-large", {"cpu": 96})])
         task_status.started()
-        time = float(_FIRST_AT)
+        time = float(_START_TIME)
         for lap in itertools.count():
             for guest in (guest for guest in jobs if draws.arrival(guest) >= time):
-                await asyncio.sleep((draws.arrival(guest) - time) / _FASTER)
+                await asyncio.sleep((draws.arrival(guest) - time) / _SPEED_UP)
                 time = draws.arrival(guest)
                 await farm.request([job(guest, f".{lap}" if lap else "")])
             time = 0

@@ -1,4 +1,4 @@
-"""A line of input. It takes its keys in order with all others, so a quick typist loses none."""
+"""A one-line input. It gets its keys from the app's own handler, so fast typing loses none."""
 
 from collections.abc import Callable, Sequence
 

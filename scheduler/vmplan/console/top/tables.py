@@ -3,7 +3,7 @@
 import datetime
 from collections.abc import Hashable, Iterable, Sequence
 from enum import Enum, auto
-from typing import Any, NamedTuple, assert_never
+from typing import Any, Final, NamedTuple, assert_never
 
 from rich.text import Text
 
@@ -24,7 +24,7 @@ _STYLES: dict[str, str] = {
 }
 
 
-class Kind(Enum):
+class CellType(Enum):
     NAME = auto()
     TEXT = auto()
     STATE = auto()
@@ -38,17 +38,22 @@ class Kind(Enum):
 
 class Column(NamedTuple):
     head: str
-    kind: Kind
-    spare: int = 0
+    kind: CellType
+    drop_order: int = 0
     """A narrow screen leaves out the columns with the highest number first, and none with 0."""
 
 
 Cells = tuple[Any, ...]
 Entry = tuple[Cells, tuple[Any, ...], str, Any]
-"""The cells, the fields of the `Subject`, the words to filter by, and the place in the list.
+"""A row of a list. It is a plain tuple, which unpickles several times quicker than a named one."""
 
-These are plain tuples, which are several times quicker to unpickle than named ones.
-"""
+# The positions in an `Entry`.
+CELLS: Final = 0
+SUBJECT: Final = 1
+"""The fields of a `Subject`."""
+SEARCH_TEXT: Final = 2
+SORT_KEY: Final = 3
+"""The row's position in the list's default order."""
 
 
 class Delta(NamedTuple):
@@ -59,39 +64,39 @@ class Delta(NamedTuple):
     """Whether every row that is not in `put` is dropped."""
 
 
-def entry(cells: Cells, subject: Subject, place: object) -> Entry:
+def entry(cells: Cells, subject: Subject, sort_key: object) -> Entry:
     words = "\n".join([cell for cell in cells if type(cell) is str]).lower()
-    return cells, tuple(subject), words, place
+    return cells, tuple(subject), words, sort_key
 
 
-def shown(value: Any, kind: Kind, now: float, *, roomy: bool) -> Text:
+def render_cell(value: Any, kind: CellType, now: float, *, wide: bool) -> Text:
     if value is None:
         return Text()
     match kind:
-        case Kind.NAME | Kind.TEXT:
+        case CellType.NAME | CellType.TEXT:
             return Text(value)
-        case Kind.STATE:
+        case CellType.STATE:
             return Text(value, _STYLES.get(value, ""))
-        case Kind.NUMBER:
+        case CellType.NUMBER:
             return Text(f"{value:,.10g}")
-        case Kind.MEMORY:
+        case CellType.MEMORY:
             return Text(f"{value / 1024:,.4g}G" if value >= 1024 else f"{value:,.4g}M")
-        case Kind.SHARE:
+        case CellType.SHARE:
             style = load_style(value, "green")
-            gauge = bar([(max(value, 0), style)], 1, 12 if roomy else 4)
-            gauge.plain = gauge.plain.replace("█", "▇")  # Or the rows' bars would run together.
+            gauge = bar([(max(value, 0), style)], 1, 12 if wide else 4)
+            gauge.plain = gauge.plain.replace("█", "▇")  # Leaves a gap between rows.
             return gauge.append(f" {value:4.0%}")
-        case Kind.AGE:
+        case CellType.AGE:
             return Text(span(now - value))
-        case Kind.CLOCK:
+        case CellType.CLOCK:
             day = "" if now - value < 12 * 3600 else "%m-%d "
             return Text(f"{datetime.datetime.fromtimestamp(value):{day}%H:%M:%S}")
         case _:
             assert_never(kind)
 
 
-class Sent:
-    """The rows of one list that the app has, so that it is sent only the difference."""
+class DeltaEncoder:
+    """Remembers the rows of one list that the app has, so that only changes are sent to it."""
 
     def __init__(self) -> None:
         self.entries: dict[Any, Entry] = {}
@@ -103,8 +108,8 @@ class Sent:
         put = {key: new for key, new in fresh.items() if self.entries.get(key) != new}
         dropped = [key for key in gone if self.entries.pop(key, None)]
         self.entries.update(put)
-        # In their order, so that the app's sort finds little to do.
-        put = dict(sorted(put.items(), key=lambda item: item[1][3]))
+        # Sorted here, so that the app's own sort has little to do.
+        put = dict(sorted(put.items(), key=lambda item: item[1][SORT_KEY]))
         return Delta(columns, put, dropped, whole)
 
     def replace(self, columns: Sequence[Column], fresh: dict[Any, Entry]) -> Delta:

@@ -32,7 +32,7 @@ class Chart:
     """Oldest first. None is a time from before the stored events."""
 
     def lines(self, height: int) -> list[Text]:
-        """Columns of so many lines. Any value above zero shows."""
+        """Draw it as a bar chart of `height` lines. Any value above zero is visible."""
         most = max((value or 0 for value in self.values), default=0) or 1
         eighths = [value and max(1, round(value / most * height * 8)) for value in self.values]
         lines = [Text(style=self.style) for _ in range(height)]
@@ -67,8 +67,9 @@ class Trends:
             del self._seconds[oldest]
 
     def fitting_span(self, end: float) -> int:
-        """The shortest while the events would fill little of a longer one."""
-        return SPANS[end - next(iter(self._seconds), end) > SPANS[0]]
+        """The default span: the shortest, until the events cover more than that."""
+        first_event = next(iter(self._seconds), end)
+        return SPANS[1] if end - first_event > SPANS[0] else SPANS[0]
 
     def charts(self, open_now: int, end: float, seconds: int, width: int) -> list[Chart]:
         """The three charts of the `seconds` before `end`, with `width` values each."""
@@ -91,13 +92,14 @@ class Trends:
                 before[age] = before[age - 1] if age else open_now
             sizes[age] = max(sizes[age], before[age], 0)
         rate = 60 * sum(done) / min(seconds, max(end - known_from, 60))
+        decimals = 1 if rate < 10 else 0
 
         def chart(title: str, figure: str, style: str, newest_first: Sequence[float]) -> Chart:
             return Chart(title, figure, style, [None] * (width - known) + [*newest_first][::-1])
 
         return [
             chart("open actions", f"{open_now:,}, peak {max(sizes, default=0):,}", "cyan", sizes),
-            chart("throughput", f"{rate:,.{int(rate < 10)}f} a minute", "green", done),
+            chart("throughput", f"{rate:,.{decimals}f} a minute", "green", done),
             chart("wait to start", f"longest {span(max(waits, default=0))}", "yellow", waits),
         ]
 

@@ -1,23 +1,24 @@
-"""The screens that are no plain list: the first screen, an opened page, and the help."""
+"""The screens other than plain lists: the first screen, an opened page, and the help."""
 
 import itertools
 
 from rich.text import Text
 
 from vmplan.console.layout import cut, side_by_side
-from vmplan.console.sections import Subject, rule, shares_of
+from vmplan.console.sections import Subject, rule, share_lines
 from vmplan.console.top.index import Item
-from vmplan.console.top.list_view import ListView, Log, highlighted
+from vmplan.console.top.list_view import EventLog, ListView, highlighted
 from vmplan.console.top.pages import Page
+from vmplan.console.top.tables import SORT_KEY
 
-_WITH_EVENTS = 180
+_EVENTS_PANE_WIDTH = 180
 _HELP = {
     "Looking": {
         "1 to 6, tab": "go to a list; or by its name, as in :vms",
         "↑ ↓ j k": "move the cursor; also page up, page down, home and end",
         "enter, esc": "open the VM, host, plan or queue under the cursor; go back",
         "/": "filter: each word must be in the row. !word must not, and host=h1 is exact",
-        "< >, I": "sort by another column; turn the order round",
+        "< >, I": "sort by another column; reverse the order",
         "t": "change the time that the charts show",
         "q": "quit",
     },
@@ -35,9 +36,9 @@ _HELP = {
 
 
 class Overview(ListView):
-    """What the feed has drawn, and under it the list of what waits or has gone wrong."""
+    """The first screen: the lines that the feed has rendered, above the list of trouble."""
 
-    def __init__(self, events: Log) -> None:
+    def __init__(self, events: EventLog) -> None:
         super().__init__("Waits and trouble")
         self.upper: list[Text] = []
         self.totals: dict[str, int] = {}
@@ -46,7 +47,7 @@ class Overview(ListView):
 
     def lines(self, width: int, height: int, now: float) -> list[Text]:
         upper = self.upper[: max(height - 3, 0)]
-        room, beside = height - len(upper), width >= _WITH_EVENTS
+        room, beside = height - len(upper), width >= _EVENTS_PANE_WIDTH
         own = width * 3 // 5 if beside else width
         if room - 1 != self._room:
             self._room, self._rows = room - 1, None
@@ -54,7 +55,7 @@ class Overview(ListView):
         if self._found():
             lower += self._table(own, max(self._room, 1), now)[1:]
         else:
-            self._chosen = None
+            self._selected = None
         if beside:
             lower = side_by_side(lower, self._events.latest(width - own - 3, room, now), own + 3)
         elif room - len(lower) >= 3:
@@ -72,22 +73,22 @@ class Overview(ListView):
         rows = super()._arranged()
         if self._index.head or self._index.inverted:
             return rows
-        kinds = [list(kind) for _, kind in itertools.groupby(rows, lambda row: row[1][3][0])]
-        shares = list(zip(kinds, shares_of(self._room, list(map(len, kinds))), strict=True))
+        kinds = [list(kind) for _, kind in itertools.groupby(rows, lambda row: row[1][SORT_KEY][0])]
+        shares = list(zip(kinds, share_lines(self._room, list(map(len, kinds))), strict=True))
         first = [row for kind, share in shares for row in kind[:share]]
         return first + [row for kind, share in shares for row in kind[share:]]
 
 
 class PageView:
-    """A page that scrolls. If it has rows that can be chosen, a cursor goes from row to row."""
+    """A page that scrolls. If it has selectable rows, a cursor moves between them."""
 
     def __init__(self, title: str, opened: Subject | None = None, page: Page | None = None) -> None:
         self.title = title
         self.opened = opened
-        """What the feed is asked to draw."""
+        """The subject that the feed renders the page for. None for a fixed page."""
         self.page = page
         self._top = 0
-        self._chosen: Subject | None = None
+        self._selected: Subject | None = None
 
     @classmethod
     def of(cls, about: Subject) -> "PageView":
@@ -99,7 +100,7 @@ class PageView:
         if self.page is None:
             return []
         line = self._line()
-        return [*([] if line is None else [self.page.subjects[line]]), self.page.about]
+        return [self.page.about] if line is None else [self.page.subjects[line], self.page.about]
 
     def move(self, rows: int) -> None:
         if self.page is None:
@@ -107,9 +108,9 @@ class PageView:
         starts, line = list(self.page.subjects), self._line()
         index = (-1 if line is None else starts.index(line)) + rows
         if starts and index >= 0:
-            self._chosen = self.page.subjects[starts[min(index, len(starts) - 1)]]
+            self._selected = self.page.subjects[starts[min(index, len(starts) - 1)]]
         else:
-            self._chosen, self._top = None, self._top + rows
+            self._selected, self._top = None, self._top + rows
 
     def lines(self, width: int, height: int, now: float) -> list[Text]:
         title, room = Text(self.title, "bold"), max(height - 1, 1)
@@ -126,16 +127,17 @@ class PageView:
         return [rule(title, width), *lines[self._top : self._top + room]]
 
     def _line(self) -> int | None:
-        """Where the chosen row is now. None if it has left the page."""
-        if self.page is None or self._chosen is None:
+        """The line of the selected row. None if that row has left the page."""
+        if self.page is None or self._selected is None:
             return None
         rows = self.page.subjects.items()
-        return next((n for n, each in rows if each[:2] == self._chosen[:2]), None)
+        wanted = self._selected.vm, self._selected.host
+        return next((n for n, each in rows if (each.vm, each.host) == wanted), None)
 
 
 def help_page(width: int) -> Page:
     page = Page(width)
     for title, keys in _HELP.items():
-        page.say(Text(title, "bold"))
+        page.write(Text(title, "bold"))
         page.table([(Text(f"{key:11}", "bold cyan"), what) for key, what in keys.items()])
     return page

@@ -1,4 +1,4 @@
-"""An object in a process of its own, whose work and garbage never hold up a key."""
+"""Runs an object in its own process, so that its work and garbage collection never delay a key."""
 
 import asyncio
 import contextlib
@@ -57,9 +57,9 @@ class _Process:
 
 @contextlib.contextmanager
 def in_a_process(make: Callable[..., T], *arguments: object) -> Iterator[Worker[T]]:
-    """The process ends with the block, or with this process.
+    """Run `make(*arguments)` in a child process, which ends with the block or with its parent.
 
-    To cancel a call kills it, however long that would have taken. The next call makes a new one.
+    Cancelling a call kills the child. The next call starts a new one.
     """
     process: _Process | None = _Process(make, arguments)
 
