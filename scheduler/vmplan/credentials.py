@@ -1,6 +1,6 @@
-"""Redacts the credentials in free text, by the forms in which programs commonly print them.
+"""Redacts credentials in free text, by the forms in which programs commonly print them.
 
-The cost is linear in the text: a repetition that could be tried from many places is bounded.
+The cost is linear in the text's length: a repetition that could start at many places is bounded.
 """
 
 import functools
@@ -9,7 +9,7 @@ import re
 BLANK = "***"
 
 _SHORT_NAME = r"(?: pass | pwd | auth | sig | psk | ticket )"
-"""These also end ordinary names, such as a VM's, so they count in fewer places."""
+"""Ordinary names, such as a VM's, also end like this, so these match in fewer contexts."""
 _NAME = rf"""(?:
     pass (?: word | wd | phrase ) | secret | token | credentials? | authorization | cookie
     | signature | session [-_]? id | secret [-_]? id
@@ -36,7 +36,7 @@ _NOT_PROSE = r"""(?! (?:
     | waiting | ready | applying | done | cancelled | starting | running | off | parked | gone
     | yes | unbound | parameter | expected | unexpected | token | dial | []})<] | '\W'
 ) [.,:;)]? (?: \s | $ ) )"""
-"""What follows the name in a sentence, as in "invalid token: expired" or "VM token: running"."""
+"""Rules out ordinary words after a name, as in "invalid token: expired" or "VM token: running"."""
 
 _NEXT_WORD = rf"(?: {_QUOTE} , [ ]? | [ ]{{1,8}} )"
 """The separator between two words of a command, written as a line or printed as a list."""
@@ -60,7 +60,7 @@ _SHORT_FLAGS = {
 separates flags that one command can have together."""
 
 _POSITIONS = {"secret-set-value": 1, "set-user-password": 2, "user set password": 1}
-"""Commands that take a password as a plain argument, and how many come before it."""
+"""Commands that take a password as a positional argument, and how many arguments precede it."""
 _GAP = rf"(?: {_NEXT_WORD} (?: {_QUOTE} )? )"
 _OPTIONS = rf"(?: {_GAP} -- [\w-]{{1,20}}+ ){{0,4}}+"
 _IN_QUERY = r"(?<= \\u0026 )"
@@ -139,7 +139,7 @@ def _patterns() -> list[re.Pattern[str]]:
 
 
 def blanked(text: str) -> str:
-    """The text with `***` in the place of each credential, and without a terminal's colours."""
+    """Replace each credential in the text with `***`, and remove terminal colour codes."""
     text = re.sub(r"\x1b\[[0-9;]*+[mK]", "", text)
     for pattern in _patterns():
         text = pattern.sub(_blank, text)

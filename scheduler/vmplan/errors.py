@@ -1,4 +1,4 @@
-"""The exceptions that cross vmplan's boundary. Each message names the place and the cause."""
+"""The exceptions that vmplan raises, and the one that drivers raise."""
 
 import contextlib
 from collections.abc import Iterator
@@ -9,52 +9,81 @@ Culprit = Literal["host", "vm", "nobody"]
 
 
 class VmplanError(Exception):
-    """The base of every error that vmplan raises on purpose."""
+    """The base class of every error that vmplan raises on purpose.
+
+    The message says what went wrong, and names the argument, file or database concerned.
+    """
 
 
 class InputError(VmplanError, ValueError):
-    """An argument, a file or a database is not acceptable. Nothing was changed."""
+    """An argument, a file or a database is not acceptable. Nothing was changed.
+
+    It is also raised for a call that needs an operation which the driver lacks, and while the
+    backlog is full. It is a `ValueError` too.
+    """
 
 
 class NotFound(InputError):
-    """The call names a VM, a host, an action, a plan or an application that is not known."""
+    """The call names an unknown VM, host, cluster, application, queue, plan or action."""
 
 
 class Conflict(InputError):
-    """The call is well formed, but contradicts what is known or is under way."""
+    """The call is well formed, but contradicts the current state.
+
+    Examples are requesting a known VM with a different description, adopting a VM on a fenced
+    host, and decommissioning a host that still has VMs.
+    """
 
 
 class EventsLost(InputError):
-    """The events after some sequence number cannot be replayed from this database."""
+    """An event stream cannot resume from the given sequence number.
+
+    Either the next event is no longer stored, or the number comes from another database. Read the
+    current state again, and follow the events from there.
+    """
 
     def __init__(self, message: str, oldest: int = 0) -> None:
         super().__init__(message)
         self.oldest = oldest
-        """The number at which the stored events begin."""
+        """The sequence number of the oldest event that is still stored."""
 
 
 class StoreError(VmplanError):
-    """The database could not be read or written. None of the call's actions was sent."""
+    """The database could not be read or written.
+
+    If a commit fails, none of its actions is sent. The commit may still have reached the disk, so
+    the call may yet take effect.
+    """
 
 
 class DatabaseInUse(StoreError):
-    """Another process owns the database."""
+    """Another process owns the database.
+
+    `open` raises it unless `standby` is set. The calls of an owner raise it after another process
+    has taken over; leave the `async with` block, and open the database again as a standby.
+    """
 
 
 class Closed(VmplanError):
-    """The executor or controller was used after its `async with` block ended."""
+    """The executor or controller was used after its `async with` block had ended."""
 
 
 class ActionFailed(Exception):
-    """Raised by a driver: the action definitely failed, and left the VM as it was.
+    """Raised by a driver to say that an action definitely failed, and left the VM as it was.
 
-    By default the failure counts against both the host and the VM. With `blame="vm"` the host is
-    not at fault. With `blame="nobody"` the cause is transient, such as a full quota, so the VM is
-    retried without limit. With `retry=False` no other try can succeed, so the VM is parked at once.
+    The message becomes the action's detail. Any other exception from a driver leaves the outcome
+    unknown. This is not a `VmplanError`.
     """
 
     blame: Culprit = "host"
+    """Who is at fault.
+
+    - `"host"`: the failure counts towards parking the VM, and towards setting the host aside.
+    - `"vm"`: it counts only towards parking the VM.
+    - `"nobody"`: the cause is transient, such as a full quota, so the VM is retried without limit.
+    """
     retry: bool = True
+    """False if no other attempt can succeed. The VM is parked at once, and no host is blamed."""
 
     def __init__(self, *args: object, blame: Culprit = "host", retry: bool = True) -> None:
         super().__init__(*args)
@@ -63,6 +92,7 @@ class ActionFailed(Exception):
 
 
 def check_blame(blame: Culprit) -> Culprit:
+    """Return `blame`, or raise `InputError` if it is not a `Culprit`."""
     if blame not in get_args(Culprit):
         raise InputError(f"blame must be one of {', '.join(get_args(Culprit))}, not {blame!r}")
     return blame
@@ -70,7 +100,7 @@ def check_blame(blame: Culprit) -> Culprit:
 
 @contextlib.contextmanager
 def at(place: object) -> Iterator[None]:
-    """Put a place, such as a file or a line, before the message of any `InputError`."""
+    """Prefix the message of any `InputError` from the block with a place, such as a file."""
     try:
         yield
     except InputError as error:

@@ -2,7 +2,8 @@ import pytest
 
 from vmplan import InputError
 from vmplan.formats import table
-from vmplan.formats.table import Row, read_table
+from vmplan.formats.csv_row import CsvRow
+from vmplan.formats.table import read_table
 
 PLAIN = "Host name,RAM,Note\nh1,1.5,x\nh2,64,\n"
 
@@ -79,16 +80,16 @@ def test_a_bad_table_names_its_file_and_the_cause(tmp_path, monkeypatch, text, m
     ],
 )
 def test_a_number_with_one_meaning_is_read(text, delimiter, decimal, number):
-    assert Row(1, {}, delimiter, decimal).read_number(text) == number
+    assert CsvRow(1, {}, delimiter, decimal).read_number(text) == number
 
 
 @pytest.mark.parametrize(("text", "delimiter"), [("1,024", ","), ("1,024", ";"), ("1.024", ";")])
 def test_a_number_with_two_meanings_is_refused_with_the_fix(text, delimiter):
     with pytest.raises(InputError, match=r'ambiguous.*decimal = "\." for .* or decimal = ","'):
-        Row(1, {}, delimiter, None).read_number(text)
+        CsvRow(1, {}, delimiter, None).read_number(text)
 
 
 @pytest.mark.parametrize("text", ["NaN", "inf", "8 GB", "1_000", "1,2,3", "12 34", ".", "9" * 99])
 def test_other_text_is_no_number(text):
     with pytest.raises(InputError, match="is not a plain number"):
-        Row(1, {}, ",", None).read_number(text)
+        CsvRow(1, {}, ",", None).read_number(text)

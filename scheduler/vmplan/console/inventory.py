@@ -29,7 +29,7 @@ from vmplan.console.flags import (
 from vmplan.console.output import note
 from vmplan.errors import at
 from vmplan.formats.inventory_file import ENDINGS, read_hosts, read_running_vms, read_vms
-from vmplan.formats.table import Tell
+from vmplan.formats.table import Notify
 from vmplan.state.commands.hosts import AddHosts, Readmit
 from vmplan.state.commands.retries import Retry
 from vmplan.state.commands.vms import Adopt, Release, Request
@@ -73,7 +73,7 @@ def _file_hint(ids: Sequence[str]) -> str:
 
 def _from_flags_or_file(
     kind: Callable[..., T],
-    read: Callable[[Path, Tell], list[T]],
+    read: Callable[[Path, Notify], list[T]],
     ids: Sequence[str],
     path: Path | None,
     **flags: Any,
@@ -168,7 +168,7 @@ def adopt(host: str | None, ids: tuple[str, ...], **flags: Any) -> Adopt:
         return Adopt(host, vms=vm_ids(ids), described=())
     found = _from_flags_or_file(
         lambda *size, **rules: (VM(*size, **rules), host or ""),
-        lambda path, tell: read_running_vms(path, host, tell),
+        lambda path, notify: read_running_vms(path, host, notify),
         ids,
         **flags,
     )

@@ -9,7 +9,7 @@ from rich.text import Text
 from vmplan.console.timeline_view import Strip, count_text, wait_text
 from vmplan.simulation.figures import QueueFigures
 from vmplan.simulation.run import Run
-from vmplan.simulation.shares import Shares, mean_levels, wait_periods
+from vmplan.simulation.shares import QueueShares, mean_levels, wait_periods
 
 _MAX_QUEUES = 10
 _LINES = 12
@@ -22,7 +22,7 @@ _WAITING = "VMs waiting"
 class SharesView:
     def __init__(self, run: Run, queues: list[QueueFigures]) -> None:
         self._run = run
-        self._shares = Shares(run)
+        self._shares = QueueShares(run)
         largest = sorted(queues, key=lambda each: -sum(each.share))[:_MAX_QUEUES]
         self._queues = sorted(largest, key=lambda each: each.queue)
         self._hidden = len(queues) - len(largest)

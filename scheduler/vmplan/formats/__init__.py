@@ -1,1 +1,1 @@
-"""The files that users write: plans, scenarios and tables."""
+"""Readers of the files that users write: inventories, plans, scenarios and settings."""

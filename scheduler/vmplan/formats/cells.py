@@ -13,12 +13,12 @@ import attrs
 from vmplan import values
 from vmplan.errors import InputError, at
 from vmplan.formats import heading_units, numerals
+from vmplan.formats.csv_row import CsvRow
 from vmplan.formats.scenario import DAY, HORIZON, Span
 from vmplan.formats.sizes import cells_with_sizes, read_size, split_unit
 from vmplan.formats.structure import converter, structure
-from vmplan.formats.table import Row
 
-_SERIAL_DAYS = 36_526, 73_051
+_SPREADSHEET_DAYS = 36_526, 73_051
 """The years 2000 to 2099, as spreadsheets count days."""
 FLAGS = {"true": True, "yes": True, "y": True, "1": True}
 FLAGS |= {"false": False, "no": False, "n": False, "0": False}
@@ -84,7 +84,7 @@ def columns_of(value: object) -> Iterator[str]:
             yield from columns_of(getattr(value, field.name))
 
 
-def text(value: Text | None, row: Row) -> str | None:
+def text(value: Text | None, row: CsvRow) -> str | None:
     if isinstance(value, TextColumn):
         return row.cells[value.column] or value.default
     return value
@@ -100,7 +100,8 @@ def with_columns(table: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def data(value: Any, row: Row) -> Any:
+def data(value: Any, row: CsvRow) -> Any:
+    """A VM's `data`, with its columns read from a row. A blank cell leaves its key out."""
     if not isinstance(value, dict):
         return value
     return {
@@ -110,7 +111,7 @@ def data(value: Any, row: Row) -> Any:
     }
 
 
-def texts(value: Texts | None, row: Row) -> tuple[str, ...] | None:
+def texts(value: Texts | None, row: CsvRow) -> tuple[str, ...] | None:
     """A list of names. Within a cell they are separated by commas, semicolons or line breaks."""
     if not isinstance(value, TextColumn):
         return value
@@ -118,7 +119,7 @@ def texts(value: Texts | None, row: Row) -> tuple[str, ...] | None:
     return tuple(filter(None, parts)) or None
 
 
-def flag(value: Flag | None, row: Row) -> bool | None:
+def flag(value: Flag | None, row: CsvRow) -> bool | None:
     if not isinstance(value, FlagColumn):
         return value
     if (cell := row.cells[value.column]) and cell.lower() not in FLAGS:
@@ -126,15 +127,17 @@ def flag(value: Flag | None, row: Row) -> bool | None:
     return FLAGS.get(cell.lower(), value.default)
 
 
-def whole(value: Number | None, row: Row, what: str, least: int = -values.MAX_NUMBER) -> int | None:
+def whole(
+    value: Number | None, row: CsvRow, what: str, least: int = -values.MAX_NUMBER
+) -> int | None:
     found = number(value, row)
     if isinstance(found, float) and found.is_integer():
         found = int(found)
     return None if found is None else values.integer(found, what, least=least)
 
 
-def number(value: Number | None, row: Row, resource: str | None = None) -> float | None:
-    """A cell may have a unit if it holds an amount of a `resource`."""
+def number(value: Number | None, row: CsvRow, resource: str | None = None) -> float | None:
+    """A number, or None for a blank. The cell may have a unit only if `resource` is given."""
     if not isinstance(value, NumberColumn):
         return value
     if value.default is None and not any(row.cells[name] for name in value.column):
@@ -142,7 +145,7 @@ def number(value: Number | None, row: Row, resource: str | None = None) -> float
     return amount(value, row, resource)
 
 
-def amount(value: Number, row: Row, resource: str | None = None) -> float:
+def amount(value: Number, row: CsvRow, resource: str | None = None) -> float:
     """Like `number`, but a blank cell is an error."""
     if not isinstance(value, NumberColumn):
         return value
@@ -177,7 +180,7 @@ def _read(
     return size
 
 
-def duration(value: Number | None, row: Row) -> float | None:
+def duration(value: Number | None, row: CsvRow) -> float | None:
     """A number of seconds."""
     if isinstance(value, NumberColumn) and value.scale is None:
         for name in value.column:
@@ -187,14 +190,14 @@ def duration(value: Number | None, row: Row) -> float | None:
     return number(value, row)
 
 
-def seconds(value: Seconds | None, row: Row) -> Span | None:
+def seconds(value: Seconds | None, row: CsvRow) -> Span | None:
     if not isinstance(value, NumberColumn):
         return value
     found = duration(value, row)
     return None if found is None else Span(found, found)
 
 
-def times(value: NumberColumn, rows: list[tuple[str, Row]]) -> list[float | None]:
+def times(value: NumberColumn, rows: list[tuple[str, CsvRow]]) -> list[float | None]:
     """A column of times, as seconds into the run. Each row comes with its place for messages.
 
     Dates count from the earliest one. So do numbers that are large enough to be Unix timestamps.
@@ -207,13 +210,18 @@ def times(value: NumberColumn, rows: list[tuple[str, Row]]) -> list[float | None
         with at(place):
             with at(f"column {name!r}"):
                 date = row.timestamp(name)
-            found.append(moment := duration(value, row) if date is None else date)
+            moment = duration(value, row) if date is None else date
+            found.append(moment)
             if moment is not None and row.cells[name]:
                 (plain if date is None else dated).append(moment)
             if dated and plain:
                 raise InputError(f"column {name!r} holds both dates and numbers")
     first, last = min(dated or plain, default=0), max(dated or plain, default=0)
-    if plain and value.scale is None and _SERIAL_DAYS[0] <= first <= last < _SERIAL_DAYS[1]:
+    if (
+        plain
+        and value.scale is None
+        and _SPREADSHEET_DAYS[0] <= first <= last < _SPREADSHEET_DAYS[1]
+    ):
         raise InputError(
             f"{rows[0][0]}: column {name!r} may hold a spreadsheet's day numbers; "
             f"give it scale = {DAY} if so, or scale = 1 for seconds"
@@ -247,8 +255,10 @@ def _span(value: Any, _: object) -> Span:
 
 
 def _host_cells(value: Any, _: object) -> object:
-    kind: Any = list[dict[str, Number]] if isinstance(value, list) else Number
-    return converter.structure(cells_with_sizes(value) if isinstance(value, list) else value, kind)
+    kind: Any = Number
+    if isinstance(value, list):
+        value, kind = cells_with_sizes(value), list[dict[str, Number]]
+    return converter.structure(value, kind)
 
 
 def _default(value: Any, _: object) -> object:
@@ -257,7 +267,7 @@ def _default(value: Any, _: object) -> object:
     return None if value is None else converter.structure(value, float)
 
 
-def _register(plain: type, column: type) -> None:
+def _register_value_or_column(plain: type, column: type) -> None:
     """Structure `plain | column`: a table is a column reference, and anything else is plain."""
     converter.register_structure_hook_func(
         lambda kind: kind in (plain | column, plain | column | None),
@@ -269,9 +279,9 @@ converter.register_structure_hook(Words, _words)
 converter.register_structure_hook(_ColumnNames, _column_names)
 converter.register_structure_hook(Span, _span)
 converter.register_structure_hook_func(lambda kind: kind == float | str | None, _default)
-_register(str, TextColumn)
-_register(Words, TextColumn)
-_register(bool, FlagColumn)
-_register(float, NumberColumn)
-_register(Span, NumberColumn)
+_register_value_or_column(str, TextColumn)
+_register_value_or_column(Words, TextColumn)
+_register_value_or_column(bool, FlagColumn)
+_register_value_or_column(float, NumberColumn)
+_register_value_or_column(Span, NumberColumn)
 converter.register_structure_hook_func(lambda kind: kind == HostCells | None, _host_cells)

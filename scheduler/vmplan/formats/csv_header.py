@@ -1,4 +1,4 @@
-"""The entry that the header of a lone CSV file of hosts or VMs stands for.
+"""Derives an entry from the header of a CSV file of hosts or VMs that is given on its own.
 
 Each title is a field, a `field.key`, or else a resource. A title that was probably meant as
 something else is refused, since it would silently become a resource or a label that nothing uses.
@@ -23,7 +23,7 @@ from vmplan.formats.table import check_title, find_header, records
 _REQUIRED = "cpu", "memory"
 """The resources whose cells must not be blank. Under any other, a blank is zero."""
 _TABLES = {"label": "labels", "resource": "resources"}
-"""Other names of tables."""
+"""Aliases of an entry's tables."""
 _RENAME = {
     "cpu": "call it 'cpu'",
     "memory": "call it 'memory', with cells in MiB or with a unit such as 16G",
@@ -57,13 +57,13 @@ class _Header:
             title != title.lower() and _field_name(title) in (*fields, *_REQUIRED)
             for title in titles
         )
-        """Whether even vmplan's own titles have capitals, so that those of others mean little."""
+        """Whether built-in titles are capitalised. If so, capitals in others are only style."""
 
     def entry(self) -> dict[str, Any]:
         entry: dict[str, Any] = {"resources": {}}
         for title in self._titles:
             check_title(title)
-            table, key = self._place(title)
+            table, key = self._destination(title)
             column: dict[str, Any] = {"column": title}
             if table == "resources" and key not in _REQUIRED:
                 column["default"] = 0
@@ -72,7 +72,7 @@ class _Header:
                 raise InputError(f"{first['column']!r} and {title!r} are the same; delete one")
         return entry
 
-    def _place(self, title: str) -> tuple[str | None, str]:
+    def _destination(self, title: str) -> tuple[str | None, str]:
         """The entry's table that a column goes into, if any, and its key."""
         prefix, dot, name = (part.strip() for part in title.partition("."))
         field = _field_name(prefix)
@@ -89,15 +89,15 @@ class _Header:
             return None, field
         if field in self._fields:
             raise InputError(f"{title!r} cannot be a column; use TOML or JSON")
-        if (name := canonical(title)) not in _REQUIRED and (doubt := self._doubt(title)):
+        if (name := canonical(title)) not in _REQUIRED and (suspicion := self._suspicion(title)):
             raise InputError(
-                f"column {title!r} {doubt}. If it is a resource of its own, call it "
+                f"column {title!r} {suspicion}. If it is a resource of its own, call it "
                 f"{f'resources.{title}'!r}. To read the file unchanged, name it as the csv of an "
                 "entry in a TOML file"
             )
         return "resources", name
 
-    def _doubt(self, title: str) -> str | None:
+    def _suspicion(self, title: str) -> str | None:
         """Why a title may not be meant as a new resource, and what to call it instead."""
         lacking = [name for name in mentioned_in(title) if name not in self._resources]
         if (meant := synonym_of(title) or next(iter(lacking), None)) and meant != title:

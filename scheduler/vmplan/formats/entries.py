@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Mapping
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import attrs
 
@@ -22,18 +22,22 @@ from vmplan.cluster.vm import VM
 from vmplan.errors import InputError, at
 from vmplan.formats import cells
 from vmplan.formats.cells import Flag, HostCells, Number, Text, TextColumn, Texts, whole
+from vmplan.formats.csv_row import CsvRow
 from vmplan.formats.row_filter import RowFilter
 from vmplan.formats.sizes import AMOUNT_KEYS
 from vmplan.formats.structure import unknown
-from vmplan.formats.table import Row, Tell, read_table
+from vmplan.formats.table import Notify, read_table
 from vmplan.tenants.application import Application
+
+T = TypeVar("T")
+E = TypeVar("E", bound="Entry")
 
 MAX_HOSTS = 20_000
 MAX_VMS = 100_000
 
-_NO_ROW = Row(0, {}, ",", None)
+_NO_ROW = CsvRow(0, {}, ",", None)
 
-_Read = Callable[[Any, Row], Any]
+_Read = Callable[[Any, CsvRow], Any]
 """Takes what an entry has under a key, and a row. Returns the field's value, or None if blank."""
 
 
@@ -60,21 +64,21 @@ def _key_for(name: str, annotation: Any) -> tuple[Any, _Read]:
     return annotation, lambda value, _: value  # It cannot come from a column.
 
 
-def _read_mapping(read: _Read, given: Mapping[str, Any], row: Row) -> dict[str, Any]:
+def _read_mapping(read: _Read, given: Mapping[str, Any], row: CsvRow) -> dict[str, Any]:
     return {key: found for key, value in given.items() if (found := read(value, row)) is not None}
 
 
-def _read_amounts(given: Mapping[str, Number], row: Row) -> dict[str, float]:
+def _read_amounts(given: Mapping[str, Number], row: CsvRow) -> dict[str, float]:
     return {name: cells.amount(value, row, name) for name, value in given.items()}
 
 
-def _read_filled_amounts(given: Mapping[str, Number], row: Row) -> dict[str, float]:
-    """Without those whose cells are blank."""
+def _read_filled_amounts(given: Mapping[str, Number], row: CsvRow) -> dict[str, float]:
+    """The amounts, leaving out those whose cells are blank."""
     found = {name: cells.number(value, row, name) for name, value in given.items()}
     return {name: amount for name, amount in found.items() if amount is not None}
 
 
-def _read_groups(entries: list["_GroupEntry"], row: Row) -> list[Group]:
+def _read_groups(entries: list["_GroupEntry"], row: CsvRow) -> list[Group]:
     return [
         Group(name, **_read_fields(entry, row))
         for entry in entries
@@ -97,7 +101,7 @@ def _keys_from(described: type) -> fields.Transformer:
     ]
 
 
-def _read_fields(entry: Any, row: Row) -> dict[str, Any]:
+def _read_fields(entry: Any, row: CsvRow) -> dict[str, Any]:
     """Constructor arguments from the keys that `_keys_from` added, without the blank ones."""
     found = {
         field.name: field.metadata["read"](given, row)
@@ -133,7 +137,7 @@ class Entry:
 class SizedEntry(Entry):
     resources: dict[str, Number]
 
-    def amounts(self, row: Row) -> dict[str, float]:
+    def amounts(self, row: CsvRow) -> dict[str, float]:
         return _read_amounts(self.resources, row)
 
 
@@ -141,7 +145,7 @@ class SizedEntry(Entry):
 class HostEntry(SizedEntry):
     cells: HostCells | None = None
 
-    def build(self, row: Row, host: str) -> Host:
+    def build(self, row: CsvRow, host: str) -> Host:
         amounts, found = self.amounts(row), _read_fields(self, row)
         if isinstance(self.cells, list):
             found["cells"] = [_read_amounts(cell, row) for cell in self.cells]
@@ -156,56 +160,68 @@ class _GroupEntry:
     """A row whose cell is blank is in no such group."""
 
 
+def _vm_data(data: Any, entry: Any) -> Any:
+    if entry.csv is None or not isinstance(data, dict):
+        return data
+    with at("data"):
+        return cells.with_columns(data)
+
+
 @attrs.frozen(kw_only=True, field_transformer=_keys_from(VM))
 class VMEntry(SizedEntry):
-    data: Any = None
+    data: Any = attrs.field(
+        default=None,
+        converter=attrs.Converter(_vm_data, takes_self=True),  # type: ignore[misc]
+    )
     """Any JSON. With a CSV file, a value in its outermost table may name a column."""
 
-    def __attrs_post_init__(self) -> None:
-        if self.csv is not None and isinstance(self.data, dict):
-            with at("data"):
-                object.__setattr__(self, "data", cells.with_columns(self.data))
-        super().__attrs_post_init__()
-
-    def build(self, row: Row, vm: str) -> VM:
+    def build(self, row: CsvRow, vm: str) -> VM:
         return VM(vm, self.amounts(row), data=cells.data(self.data, row), **_read_fields(self, row))
 
 
 @attrs.frozen(kw_only=True)
 class HostedVMEntry(VMEntry):
     host: Text | None = None
-    """Where it runs already. Unlike `pin` and `hosts`, this is no rule."""
+    """The host that the VM runs on already. Unlike `pin` and `hosts`, this is no rule."""
 
 
 @attrs.frozen(kw_only=True, field_transformer=_keys_from(Application))
 class ApplicationEntry(Entry):
-    def build(self, row: Row, application: str) -> Application:
+    def build(self, row: CsvRow, application: str) -> Application:
         return Application(application, **_read_fields(self, row))
 
 
 class EntryExpander:
     """Expands a file's entries of one kind into rows and IDs, which must be unique and bounded."""
 
-    def __init__(self, what: str, most: int, folder: Path, tell: Tell | None = None) -> None:
+    def __init__(self, what: str, most: int, folder: Path, notify: Notify | None = None) -> None:
         self.places: dict[str, str] = {}
         """Where in the file each ID was given."""
         self._what = what
         self._most = most
         self._folder = folder
-        self._tell = tell
+        self._notify = notify
         self._numbers: Counter[str] = Counter()
 
-    def rows(self, entry: Entry, place: str) -> list[tuple[str, Row]]:
+    def expand(self, entry: E, place: str, build: Callable[[E, CsvRow, str], T]) -> list[T]:
+        """Call `build` with the entry, the row and the ID of each object that it describes."""
+        built: list[T] = []
+        for row_place, row in self.rows(entry, place):
+            with at(row_place):
+                built += [build(entry, row, name) for name in self.ids(entry, row, row_place)]
+        return built
+
+    def rows(self, entry: Entry, place: str) -> list[tuple[str, CsvRow]]:
         """Each row with its place for messages. An entry without a CSV file has one empty row."""
         if entry.csv is None:
             return [(place, _NO_ROW)]
         path = self._folder / entry.csv
         columns = dict.fromkeys(cells.columns_of(entry))
         with at(place):
-            rows = read_table(path, columns, entry.decimal, entry.where, self._tell)
+            rows = read_table(path, columns, entry.decimal, entry.where, self._notify)
         return [(f"{place}: {path}: line {row.line}", row) for row in rows]
 
-    def ids(self, entry: Entry, row: Row, place: str) -> list[str]:
+    def ids(self, entry: Entry, row: CsvRow, place: str) -> list[str]:
         """The IDs of a row's objects. An ID that several would share is numbered: web-1, web-2."""
         given = cells.text(entry.id, row)
         count = cells.whole(entry.count, row, "count", least=0)
@@ -229,6 +245,7 @@ class EntryExpander:
 
 
 def check_known(what: str, name: str | None, known: Collection[str]) -> None:
+    """Raise `InputError` if a name is given and not known, with a hint if few are known."""
     if name is None or name in known:
         return
     if len(known) > 10 or not known:

@@ -1,6 +1,6 @@
-"""Refuses plain numbers under a heading that names another unit than vmplan would read them in.
+"""Refuses plain numbers under a heading that names a unit, if vmplan would read them in another.
 
-The heading does not become the scale: `GB` means 1024 MiB in some exports, and 954 in others.
+The heading is not used as the scale, since `GB` means 1024 MiB in some exports and 954 in others.
 """
 
 import functools
@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from vmplan.errors import InputError
 
 _MILLI = {"milli|millis|millicores?|millicpus?|mcpu|m": "scale = 0.001"}
-_OF_RESOURCES = {
+_RESOURCE_UNITS = {
     "memory": (
         "MiB",
         {
@@ -24,7 +24,7 @@ _OF_RESOURCES = {
     "gpu": ("devices", _MILLI),
 }
 """By resource: the unit of a plain number, and the advice for each other unit."""
-_OF_TIME = {
+_TIME_UNITS = {
     "ms|millis|milliseconds?": "scale = 0.001",
     "minutes?|mins|min(?![ _-]*[a-z])": "scale = 60",  # `Min boot` is a minimum.
     "hours?|hrs?|h": "scale = 3600",
@@ -34,14 +34,14 @@ _OF_TIME = {
 
 @functools.lru_cache(maxsize=256)
 def check_resource(heading: str, resource: str) -> None:
-    """A resource of the user's own has no fixed unit, so any heading will do for it."""
-    if resource in _OF_RESOURCES:
-        _check(heading, *_OF_RESOURCES[resource])
+    """Check the heading of a resource's column. A custom resource has no unit, so any passes."""
+    if resource in _RESOURCE_UNITS:
+        _check(heading, *_RESOURCE_UNITS[resource])
 
 
 @functools.lru_cache(maxsize=256)
 def check_time(heading: str) -> None:
-    _check(heading, "seconds", _OF_TIME)
+    _check(heading, "seconds", _TIME_UNITS)
 
 
 def _check(heading: str, plain: str, others: Mapping[str, str]) -> None:

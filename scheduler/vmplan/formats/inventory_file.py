@@ -3,7 +3,7 @@
 A CSV file may also stand alone. Its header then says what each column is.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -15,6 +15,7 @@ from vmplan.cluster.vm import VM
 from vmplan.errors import InputError, at
 from vmplan.formats import cells
 from vmplan.formats.csv_header import entry_from_header
+from vmplan.formats.csv_row import CsvRow
 from vmplan.formats.document import read_document
 from vmplan.formats.entries import (
     MAX_HOSTS,
@@ -25,13 +26,12 @@ from vmplan.formats.entries import (
     SizedEntry,
 )
 from vmplan.formats.structure import structure
-from vmplan.formats.table import Row, Tell
+from vmplan.formats.table import TABLE_ENDINGS, Notify
 
 T = TypeVar("T")
 E = TypeVar("E", bound=SizedEntry)
 
-_TABLE_ENDINGS = ".csv", ".tsv"
-ENDINGS = ".toml", ".json", *_TABLE_ENDINGS
+ENDINGS = ".toml", ".json", *TABLE_ENDINGS
 
 
 @attrs.frozen
@@ -40,15 +40,15 @@ class _File:
     vms: list[dict[str, Any]] = attrs.Factory(list)
 
 
-def read_hosts(path: Path, tell: Tell | None = None) -> list[Host]:
-    expander = EntryExpander("host", MAX_HOSTS, path.parent, tell)
+def read_hosts(path: Path, notify: Notify | None = None) -> list[Host]:
+    expander = EntryExpander("host", MAX_HOSTS, path.parent, notify)
     return _read(path, "hosts", HostEntry, HostEntry.build, expander)
 
 
-def read_vms(path: Path, tell: Tell | None = None) -> list[VM]:
+def read_vms(path: Path, notify: Notify | None = None) -> list[VM]:
     """VMs that are yet to be placed."""
 
-    def build(entry: HostedVMEntry, row: Row, vm: str) -> VM:
+    def build(entry: HostedVMEntry, row: CsvRow, vm: str) -> VM:
         if entry.host is not None:
             raise InputError(
                 "'host' says where a VM runs already, which is for `vmplan adopt --file`; "
@@ -56,15 +56,17 @@ def read_vms(path: Path, tell: Tell | None = None) -> list[VM]:
             )
         return entry.build(row, vm)
 
-    return _read(path, "vms", HostedVMEntry, build, EntryExpander("VM", MAX_VMS, path.parent, tell))
+    return _read(
+        path, "vms", HostedVMEntry, build, EntryExpander("VM", MAX_VMS, path.parent, notify)
+    )
 
 
 def read_running_vms(
-    path: Path, default_host: str | None = None, tell: Tell | None = None
+    path: Path, default_host: str | None = None, notify: Notify | None = None
 ) -> list[tuple[VM, str]]:
     """VMs that run already, each with its host."""
 
-    def build(entry: HostedVMEntry, row: Row, vm: str) -> tuple[VM, str]:
+    def build(entry: HostedVMEntry, row: CsvRow, vm: str) -> tuple[VM, str]:
         if host := cells.text(entry.host, row) or default_host:
             return entry.build(row, vm), values.name(host, "host")
         if isinstance(entry.host, cells.TextColumn):
@@ -73,36 +75,35 @@ def read_running_vms(
             fix = "name it in a key or a column 'host'"
         raise InputError(f"VM {values.shown(vm)} has no host; {fix}, or give --host")
 
-    return _read(path, "vms", HostedVMEntry, build, EntryExpander("VM", MAX_VMS, path.parent, tell))
+    return _read(
+        path, "vms", HostedVMEntry, build, EntryExpander("VM", MAX_VMS, path.parent, notify)
+    )
 
 
 def _read(
     path: Path,
     key: str,
     kind: type[E],
-    build: Callable[[E, Row, str], T],
+    build: Callable[[E, CsvRow, str], T],
     expander: EntryExpander,
 ) -> list[T]:
-    def each(table: dict[str, Any], place: str) -> Iterator[T]:
+    def read_entry(table: dict[str, Any], place: str) -> list[T]:
         with at(place):
             entry = structure(table, kind)
             if entry.id is None:
                 raise InputError("the key 'id' is missing")
-        for where, row in expander.rows(entry, place):
-            with at(where):
-                for name in expander.ids(entry, row, where):
-                    yield build(entry, row, name)
+        return expander.expand(entry, place, build)
 
-    if path.suffix.lower() in _TABLE_ENDINGS:
+    if path.suffix.lower() in TABLE_ENDINGS:
         table = entry_from_header(path, kind)
         try:
-            return list(each(table, key))
+            return read_entry(table, key)
         except InputError as error:
             raise InputError(f"{error}{_hint(str(error), table, kind)}") from None
     data = read_document(path)
     with at(path):
         tables = getattr(structure(data, _File), key)
-        found = [one for n, table in enumerate(tables) for one in each(table, f"{key}[{n}]")]
+        found = [one for n, table in enumerate(tables) for one in read_entry(table, f"{key}[{n}]")]
         if not found:
             raise InputError(f"it has no {key}; in TOML, each is a [[{key}]]")
         return found

@@ -11,7 +11,7 @@ from collections.abc import Collection, Sequence
 from vmplan.errors import InputError
 
 Uses = Sequence[tuple[str, Collection[str]]]
-"""Places, as messages call them, each with the names of its resources."""
+"""Pairs of a place, such as "host h1", and the names of the resources that it uses."""
 
 _WORDS = {
     "cpu": r"[vp]?(?:cpu|core|processor|thread)s?",
@@ -27,7 +27,7 @@ _SYNONYMS = {
     resource: re.compile(rf"{_QUALIFIER}{{0,3}}(?:{words}){{1,2}}{_QUALIFIER}{{0,3}}")
     for resource, words in _WORDS.items()
 }
-_OF_A_GPU = {"gpu", "gpus", "vgpu", "cuda", "tensor", "video"}
+_GPU_WORDS = {"gpu", "gpus", "vgpu", "cuda", "tensor", "video"}
 
 
 def canonical(name: str) -> str:
@@ -44,7 +44,7 @@ def synonym_of(name: str) -> str | None:
 def mentioned_in(name: str) -> list[str]:
     """Which of `cpu` and `memory` a name has a word for: `cpu` in `Cores socket 1`."""
     words = _words(name)
-    if _OF_A_GPU.intersection(words):
+    if _GPU_WORDS.intersection(words):
         return []
     return [each for each in ("cpu", "memory") if each in map(synonym_of, words)]
 

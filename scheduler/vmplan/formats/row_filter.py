@@ -10,16 +10,16 @@ import attrs
 from vmplan import values
 from vmplan.errors import InputError, at
 from vmplan.formats.cells import FLAGS
+from vmplan.formats.csv_row import CsvRow
 from vmplan.formats.structure import converter
-from vmplan.formats.table import Row
 from vmplan.formats.typos import is_typo_of
 
 _MOST_CATEGORIES = 100
-"""A column with more values than this holds names, among which near misses are ordinary."""
+"""A column with more distinct values holds names, which are too alike to check for typos."""
 
 
 class _Values:
-    """The values that one column may hold."""
+    """The values that `where` accepts in one column."""
 
     def __init__(self, given: Sequence[str | bool | float]) -> None:
         self.shown = " or ".join(map(values.shown, given[:5]))
@@ -29,7 +29,7 @@ class _Values:
         self._texts |= {word for word, flag in FLAGS.items() if flag in flags}
         self._numbers = {each for each in given if type(each) in (int, float)}
 
-    def held_by(self, row: Row, column: str) -> bool:
+    def held_by(self, row: CsvRow, column: str) -> bool:
         if _folded(cell := row.cells[column]) in self._texts:
             return True
         if not self._numbers or self._numbers.isdisjoint(row.readings(cell).values()):
@@ -50,11 +50,11 @@ class RowFilter:
     wanted: Mapping[str, _Values]
     """By column. A row is chosen if each of these columns holds one of its values."""
 
-    def chooses(self, row: Row) -> bool:
+    def chooses(self, row: CsvRow) -> bool:
         return all(wanted.held_by(row, column) for column, wanted in self.wanted.items())
 
-    def check(self, chosen: Sequence[Row], left_out: Sequence[Row]) -> None:
-        """Refuse a choice of no rows, or one with a typo. Other values may well match no row."""
+    def check(self, chosen: Sequence[CsvRow], left_out: Sequence[CsvRow]) -> None:
+        """Refuse a filter that matches no row, or that has a typo in one of its values."""
         if not chosen:
             raise InputError(self._why_none(left_out))
         for column, wanted in self.wanted.items():
@@ -69,8 +69,8 @@ class RowFilter:
                     f"If not, take {text} off the list"
                 )
 
-    def why_left_out(self, rows: Sequence[Row]) -> str:
-        """The rows by value. Each counts under the first column that it fails."""
+    def why_left_out(self, rows: Sequence[CsvRow]) -> str:
+        """Count rejected rows by value, each under the first column that it fails."""
         counts = defaultdict[str, Counter[str]](Counter)
         for row in rows:
             column = next(c for c, wanted in self.wanted.items() if not wanted.held_by(row, c))
@@ -81,7 +81,7 @@ class RowFilter:
             for column, found in counts.items()
         )
 
-    def _why_none(self, rows: Sequence[Row]) -> str:
+    def _why_none(self, rows: Sequence[CsvRow]) -> str:
         """Why none of these rows is chosen."""
         for column, wanted in self.wanted.items():
             if not any(wanted.held_by(row, column) for row in rows):

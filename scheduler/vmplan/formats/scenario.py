@@ -22,6 +22,7 @@ VERSION_MARK = "@"
 
 
 def within(value: float, what: str, least: float, most: float) -> float:
+    """Return `value`, or raise `InputError` if it is outside `least` to `most`."""
     if not least <= values.number(value, what) <= most:
         raise InputError(f"{what} must be from {least:,} to {most:,}, not {value:,.15g}")
     return value
@@ -34,7 +35,7 @@ class PolicyName(StrEnum):
 
 @attrs.frozen
 class Span:
-    """Seconds, drawn evenly from a range. A fixed time is a range of no width."""
+    """A range of seconds, from which a time is drawn uniformly. The two ends may be equal."""
 
     low: float
     high: float
@@ -71,15 +72,15 @@ class Image:
 
 
 @attrs.frozen(kw_only=True)
-class Guest:
-    """A VM, and how it behaves."""
+class ScenarioVM:
+    """A VM of a scenario, with when it arrives and how long its operations take."""
 
     vm: VM
     host: str | None
     """Set for a VM that runs from the start, which is adopted rather than requested."""
     at: Span
     burst: str
-    """The first VM of its burst, whose draw of `at` it shares. A VM that comes alone is its own."""
+    """The ID of the first VM of its burst, whose draw of `at` it shares; else its own ID."""
     images: tuple[Image, ...]
     """The described images of which it draws one. Without any, `vm.image` is a plain name."""
     boot: Span
@@ -139,7 +140,7 @@ class Scenario:
     hosts: tuple[Host, ...]
     failure_rates: Mapping[str, float]
     """By host: the probability that a VM's deploy or migration to it fails."""
-    guests: tuple[Guest, ...]
+    guests: tuple[ScenarioVM, ...]
     images: Mapping[str, Image]
     """The described images, by ID."""
     prefetch: bool

@@ -9,7 +9,7 @@ from vmplan.cluster.host import Host
 from vmplan.errors import InputError, at
 from vmplan.formats.cells import Words
 from vmplan.formats.entries import matching
-from vmplan.formats.scenario import HORIZON, Guest, ScenarioEvent, Verb, within
+from vmplan.formats.scenario import HORIZON, ScenarioEvent, ScenarioVM, Verb, within
 from vmplan.formats.scenario_images import Catalogue
 
 MAX_EVENTS = 1_000
@@ -43,7 +43,8 @@ class EventEntry:
 
     def __attrs_post_init__(self) -> None:
         within(self.at, "at", 0, HORIZON - 1)
-        given = [key for key, value in attrs.asdict(self).items() if value is not None][2:]
+        keys = attrs.asdict(self).items()
+        given = [key for key, value in keys if value is not None and key not in ("at", "do")]
         target = _TARGETS.get(self.do, "hosts")
         changes: Sequence[str] = ()
         if self.do is Verb.CHANGE:
@@ -63,7 +64,7 @@ class EventEntry:
 def events_of(
     entries: Sequence[EventEntry],
     hosts: Mapping[str, Host],
-    guests: Sequence[Guest],
+    guests: Sequence[ScenarioVM],
     catalogue: Catalogue,
 ) -> Iterator[ScenarioEvent]:
     """The events, sorted by time. Those at the same time keep the file's order."""

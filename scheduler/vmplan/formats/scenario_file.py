@@ -14,6 +14,7 @@ from vmplan.cluster.vm import VM
 from vmplan.errors import InputError, at
 from vmplan.formats import cells
 from vmplan.formats.cells import Number, NumberColumn, Seconds
+from vmplan.formats.csv_row import CsvRow
 from vmplan.formats.document import read_document
 from vmplan.formats.entries import (
     MAX_HOSTS,
@@ -30,16 +31,16 @@ from vmplan.formats.scenario import (
     DAY,
     HORIZON,
     BaselineSettings,
-    Guest,
     PolicyName,
     Scenario,
+    ScenarioVM,
     Span,
     within,
 )
 from vmplan.formats.scenario_events import EventEntry, events_of
 from vmplan.formats.scenario_images import Catalogue, ImageEntry
 from vmplan.formats.structure import structure
-from vmplan.formats.table import Row
+from vmplan.formats.table import TABLE_ENDINGS
 from vmplan.plan.limits import Limits
 from vmplan.planners.rebalance.settings import Rebalancing
 from vmplan.tenants.application import Application, task_groups
@@ -51,7 +52,7 @@ MAX_APPLICATIONS = 20_000
 _DEFAULT_BOOT = Span(10, 10)
 _NO_TIME = Span(0, 0)
 _SWITCHOVER_SECONDS = 2
-_MIB_A_SECOND = 1024
+_MIB_PER_SECOND = 1024
 """By default a migration copies the VM's memory once, over a link of about 10 Gbit/s."""
 
 
@@ -96,7 +97,7 @@ class _ScenarioFile:
 
 
 def read_scenario(path: Path) -> Scenario:
-    if path.suffix.lower() in (".csv", ".tsv"):
+    if path.suffix.lower() in TABLE_ENDINGS:
         raise InputError(
             f"{path}: a scenario is TOML; write one that names this file as the csv of its "
             "[[hosts]] or [[vms]]"
@@ -155,7 +156,7 @@ def _check_resource_names(
     file: _ScenarioFile,
     hosts: Iterable[Host],
     applications: Iterable[Application],
-    guests: Iterable[Guest],
+    guests: Iterable[ScenarioVM],
 ) -> None:
     """Refuse two names for one resource, such as `RAM` in a quota and `memory` on the hosts."""
     demands: Uses = [
@@ -184,29 +185,30 @@ def _hosts(
     entries: list[_HostEntry], folder: Path, catalogue: Catalogue
 ) -> Iterator[tuple[Host, float]]:
     """Each host with its failure rate."""
+
+    def build(entry: _HostEntry, row: CsvRow, name: str) -> tuple[Host, float]:
+        host = entry.build(row, name)
+        if catalogue.images:
+            host = attrs.evolve(host, images=catalogue.versions(sorted(host.images), 0))
+        return host, _fraction(entry, row, "failure_rate", 0)
+
     expander = EntryExpander("host", MAX_HOSTS, folder)
     for index, entry in enumerate(entries):
-        for place, row in expander.rows(entry, f"hosts[{index}]"):
-            with at(place):
-                rate = _fraction(entry, row, "failure_rate", 0)
-                for name in expander.ids(entry, row, place):
-                    host = entry.build(row, name)
-                    if catalogue.images:
-                        host = attrs.evolve(host, images=catalogue.versions(sorted(host.images), 0))
-                    yield host, rate
+        yield from expander.expand(entry, f"hosts[{index}]", build)
 
 
 def _applications(
     entries: list[ApplicationEntry], folder: Path, tenants: Tenants
 ) -> Iterator[Application]:
+    def build(entry: ApplicationEntry, row: CsvRow, name: str) -> Application:
+        application = entry.build(row, name)
+        tenants.check(application)
+        tenants.add(application, 0)
+        return application
+
     expander = EntryExpander("application", MAX_APPLICATIONS, folder)
     for index, entry in enumerate(entries):
-        for place, row in expander.rows(entry, f"applications[{index}]"):
-            with at(place):
-                for name in expander.ids(entry, row, place):
-                    tenants.check(application := entry.build(row, name))
-                    tenants.add(application, 0)
-                    yield application
+        yield from expander.expand(entry, f"applications[{index}]", build)
 
 
 def _guests(
@@ -216,7 +218,7 @@ def _guests(
     clusters: Collection[str],
     tenants: Tenants,
     catalogue: Catalogue,
-) -> list[Guest]:
+) -> list[ScenarioVM]:
     expander = EntryExpander("VM", MAX_VMS, folder)
     guests = [
         guest
@@ -242,7 +244,7 @@ def _guests_of_entry(
     hosts: Collection[str],
     clusters: Collection[str],
     catalogue: Catalogue,
-) -> Iterator[Guest]:
+) -> Iterator[ScenarioVM]:
     with at(name):
         gap = 0 if entry.rate is None else 1 / within(entry.rate, "rate", 1e-6, 10**6)
         burst = values.integer(entry.burst, "burst", least=1)
@@ -255,7 +257,8 @@ def _guests_of_entry(
         with at(place):
             if not (ids := expander.ids(entry, row, place)):
                 continue
-            guest = _guest(entry, row, first := entry.build(row, ids[0]), catalogue)
+            first = entry.build(row, ids[0])
+            guest = _guest(entry, row, first, catalogue)
             for host in first.pin, *(first.hosts or ()):
                 check_known("host", host, hosts)
             check_known("cluster", first.cluster, clusters)
@@ -278,20 +281,20 @@ def _guests_of_entry(
                 yield attrs.evolve(guest, vm=vm, at=arrival, burst=leader)
 
 
-def _guest(entry: _VMEntry, row: Row, vm: VM, catalogue: Catalogue) -> Guest:
+def _guest(entry: _VMEntry, row: CsvRow, vm: VM, catalogue: Catalogue) -> ScenarioVM:
     """How a VM behaves, apart from its arrival."""
 
     def span(key: str, most: float = DAY) -> Span | None:
         found = cells.seconds(getattr(entry, key), row)
         return found and found.within(key, most)
 
-    if vm.deadline or vm.ttl or vm.on_lost:  # The rules that vmplan is compared with have none.
+    if vm.deadline or vm.ttl or vm.on_lost:  # The model of OpenNebula has none of these.
         raise InputError("a scenario has no deadline, ttl or on_lost; `lifetime` ends a VM")
     images = catalogue.matching(vm.image)
     if images and span("download"):
         raise InputError(f"it takes no download, since [[images]] gives that of {vm.image}")
-    copying = min(_SWITCHOVER_SECONDS + vm.resources.get("memory", 0) / _MIB_A_SECOND, DAY)
-    return Guest(
+    copying = min(_SWITCHOVER_SECONDS + vm.resources.get("memory", 0) / _MIB_PER_SECOND, DAY)
+    return ScenarioVM(
         vm=vm,
         host=cells.text(entry.host, row),
         at=_NO_TIME,
@@ -307,12 +310,12 @@ def _guest(entry: _VMEntry, row: Row, vm: VM, catalogue: Catalogue) -> Guest:
     )
 
 
-def _fraction(entry: _HostEntry | _VMEntry, row: Row, key: str, default: float) -> float:
+def _fraction(entry: _HostEntry | _VMEntry, row: CsvRow, key: str, default: float) -> float:
     found = cells.number(getattr(entry, key), row)
     return default if found is None else within(found, key, 0, 1)
 
 
-def _starts(entry: _VMEntry, rows: list[tuple[str, Row]]) -> list[Span]:
+def _starts(entry: _VMEntry, rows: list[tuple[str, CsvRow]]) -> list[Span]:
     """When the first VM of each row is requested."""
     if not isinstance(entry.at, NumberColumn):
         return [entry.at or _NO_TIME] * len(rows)
@@ -325,4 +328,5 @@ def _starts(entry: _VMEntry, rows: list[tuple[str, Row]]) -> list[Span]:
     times = dict(
         zip((row.line for _, row in requested), cells.times(entry.at, requested), strict=True)
     )
-    return [Span(time := times.get(row.line) or 0, time) for _, row in rows]
+    starts = (times.get(row.line) or 0 for _, row in rows)
+    return [Span(start, start) for start in starts]

@@ -6,12 +6,12 @@ from pathlib import Path
 import attrs
 
 from vmplan import values
-from vmplan.errors import InputError, at
+from vmplan.errors import InputError
 from vmplan.formats import cells
 from vmplan.formats.cells import Number, Seconds
+from vmplan.formats.csv_row import CsvRow
 from vmplan.formats.entries import Entry, EntryExpander, matching
 from vmplan.formats.scenario import DAY, HORIZON, VERSION_MARK, Image, within
-from vmplan.formats.table import Row
 
 MAX_IMAGES = 1_000
 
@@ -24,7 +24,7 @@ class ImageEntry(Entry):
     new_every: Number | None = None
     failure_rate: Number | None = None
 
-    def build(self, row: Row, image: str) -> Image:
+    def build(self, row: CsvRow, image: str) -> Image:
         def number(key: str, least: float, most: float) -> float | None:
             read = cells.duration if key in ("new_at", "new_every") else cells.number
             found = read(getattr(self, key), row)
@@ -77,9 +77,7 @@ class Catalogue:
 def _images(entries: Iterable[ImageEntry], folder: Path) -> Iterator[Image]:
     expander = EntryExpander("image", MAX_IMAGES, folder)
     for index, entry in enumerate(entries):
-        for place, row in expander.rows(entry, f"images[{index}]"):
-            with at(place):
-                yield from [entry.build(row, name) for name in expander.ids(entry, row, place)]
+        yield from expander.expand(entry, f"images[{index}]", ImageEntry.build)
 
 
 def _numbered(image: Image, number: str) -> str:

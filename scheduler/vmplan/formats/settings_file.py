@@ -89,6 +89,7 @@ class ServiceSettings(TenancySettings):
             raise InputError("database must be a file or a URL, which the console can reach too")
 
     def options(self) -> dict[str, Any]:
+        """The keyword arguments for `Controller.open`."""
         own = "database", "driver", "log", "metrics"
         return {k: v for k, v in attrs.asdict(self, recurse=False).items() if k not in own}
 

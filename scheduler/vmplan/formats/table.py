@@ -10,90 +10,34 @@ import io
 import itertools
 import re
 import unicodedata
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from datetime import UTC, datetime
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
-from typing import Protocol
-
-import attrs
 
 from vmplan import values
 from vmplan.errors import InputError, at
-from vmplan.formats import numerals
+from vmplan.formats.csv_row import CsvRow
 from vmplan.formats.document import read_text
+from vmplan.formats.row_filter import RowFilter
 
+TABLE_ENDINGS = ".csv", ".tsv"
 MAX_ROWS = 100_000
 MAX_TITLE_ROWS = 20
 
 _DELIMITERS = ",;\t|"
 _SEP_LINE = re.compile(r'"?sep=(.)"?[,;\t]*[\r\n]', re.IGNORECASE)
 _TOTAL = re.compile(r"(?:grand |sub ?)?totals?:?(?: ?\(.*\))?|sum:?", re.IGNORECASE)
-_DATE = re.compile(r"\d+([-/.])\d\d?\1\d+(?:[ T]|$)|\d.* [^\W\d]{3}|.*\d:\d\d")
 
-Tell = Callable[[str], None]
-"""Takes a note for the user about a file that is being read."""
-
-
-@attrs.frozen
-class Row:
-    line: int
-    cells: Mapping[str, str]
-    """The stripped cells, by the column names that the caller asked for."""
-    delimiter: str
-    decimal: str | None
-
-    def readings(self, text: str) -> dict[str, float]:
-        # Where commas separate the cells, a point is a decimal point.
-        return numerals.readings(text, self.decimal, point=self.delimiter == ",")
-
-    def read_number(self, text: str) -> float:
-        """A number as this row's file writes them."""
-        readings = self.readings(text)
-        if not readings:
-            hint = f" with decimal = {self.decimal!r}" if self.decimal else ""
-            raise InputError(f"{values.shown(text)} is not a plain number{hint}")
-        if len(set(readings.values())) > 1:
-            raise InputError(
-                f"{text!r} is ambiguous; write it plainly, or beside csv in a TOML entry, set "
-                + " or ".join(f'decimal = "{mark}" for {n:g}' for mark, n in readings.items())
-            )
-        return readings.popitem()[1]
-
-    def timestamp(self, column: str) -> float | None:
-        """An ISO 8601 cell as a Unix timestamp, in UTC by default. None if it is not a date."""
-        text = self.cells[column]
-        if not _DATE.match(text[: numerals.LONGEST]):
-            return None
-        try:
-            moment = datetime.fromisoformat(text.replace("/", "-").removesuffix("UTC").strip())
-        except ValueError:
-            why = f"write {values.shown(text)} with its year first, as 2025-01-31 09:30:00"
-            raise InputError(why) from None
-        return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
-
-
-class Choice(Protocol):
-    """Which rows to read."""
-
-    @property
-    def wanted(self) -> Collection[str]:
-        """The columns that it looks at."""
-
-    def chooses(self, row: Row) -> bool: ...
-
-    def check(self, chosen: Sequence[Row], left_out: Sequence[Row]) -> None:
-        """Refuse a choice that cannot be what was meant."""
-
-    def why_left_out(self, rows: Sequence[Row]) -> str: ...
+Notify = Callable[[str], None]
+"""Called with a note for the user about a file that is being read."""
 
 
 def read_table(
     path: Path,
     columns: Collection[str],
     decimal: str | None = None,
-    where: Choice | None = None,
-    tell: Tell | None = None,
-) -> list[Row]:
+    where: RowFilter | None = None,
+    notify: Notify | None = None,
+) -> list[CsvRow]:
     """The data rows. Empty rows, comments, repeated headers and a final total are skipped."""
     text = read_text(path)
     if where is not None:
@@ -102,9 +46,9 @@ def read_table(
         delimiter, start, header = find_header(text, columns)
         places = {column: header.index(_key(column)) for column in columns}
         body = ((line, cells) for line, cells in records(text, delimiter) if line > start)
-        rows: list[Row] = []
-        left_out: list[Row] = []
-        total = False
+        rows: list[CsvRow] = []
+        left_out: list[CsvRow] = []
+        ends_in_total = False
         for line, cells in body:
             if all(_key(_cell(cells, index)) == header[index] for index in places.values()):
                 continue
@@ -118,26 +62,26 @@ def read_table(
             if len(rows) + len(left_out) == MAX_ROWS:
                 raise InputError(f"it has more than the limit of {MAX_ROWS:,} rows")
             picked = {column: _cell(cells, index) for column, index in places.items()}
-            row = Row(line, picked, delimiter, decimal)
+            row = CsvRow(line, picked, delimiter, decimal)
             is_total = bool(_TOTAL.fullmatch(next(filter(None, cells))))
             if where is not None and not where.chooses(row):
                 if not is_total:
                     left_out.append(row)
                 continue
-            if total:
+            if ends_in_total:
                 raise InputError(
                     f"line {rows[-1].line}: it looks like a total, with more rows below; delete it"
                 )
             rows.append(row)
-            total = is_total
-        if total:
+            ends_in_total = is_total
+        if ends_in_total:
             rows.pop()
         if where is not None and left_out:
             with at("where"):
                 where.check(rows, left_out)
-            if tell is not None:
+            if notify is not None:
                 share = f"{len(left_out):,} of {len(rows) + len(left_out):,} rows"
-                tell(f"{path}: where leaves out {share}: {where.why_left_out(left_out)}")
+                notify(f"{path}: where leaves out {share}: {where.why_left_out(left_out)}")
         if not rows:
             raise InputError(f"there are no rows under the header in line {start}")
         return rows

@@ -1,4 +1,4 @@
-"""Tells a mistyped value from another real one, and takes it for real if in doubt.
+"""Tells a typo from a different value that is real. In doubt, the value counts as real.
 
 Real values often differ by little: a digit (rack-11), a last letter (ProdA, Server), a prefix
 (inactive), or one letter for another (Iceland). So none of those counts as a typo.
@@ -17,12 +17,12 @@ def is_typo_of(typed: str, real: str) -> bool:
     for word in _WORD.finditer(real):
         before, after = real[: word.start() + 1].lower(), real[word.end() - 1 :].lower()
         inside = typed[len(before) : len(typed) - len(after)]
-        if typed == before + inside + after and _one_slip(inside, word[0][1:-1].lower()):
+        if typed == before + inside + after and _one_edit_apart(inside, word[0][1:-1].lower()):
             return True
     return False
 
 
-def _one_slip(typed: str, real: str) -> bool:
+def _one_edit_apart(typed: str, real: str) -> bool:
     if not typed.isalpha() or typed == real:
         return False
     short, long = sorted((typed, real), key=len)

@@ -34,19 +34,19 @@ from vmplan.state.queries.explain import Explanation
 
 _WINDOW_TIMER = 5
 """The seconds between oned's checks of its window and retry time. It has no setting for this."""
-_RECOVERY = 1
+_RETRY_DELAY = 1
 """oned leaves a failed VM to an operator. The model retries it after this many seconds."""
 
 
 def check_modelled(scenario: Scenario) -> None:
     """Refuse a scenario that the model cannot play in full, since the workloads would differ."""
-    beyond = {
+    unmodelled = {
         "events": any(event.do is not Verb.PREFETCH for event in scenario.events),
         "rebalancing": scenario.rebalancing.mode != "manual",
         "applications": scenario.applications,
         "replaces": any(guest.vm.replaces for guest in scenario.guests),
     }
-    if keys := [key for key, used in beyond.items() if used]:
+    if keys := [key for key, used in unmodelled.items() if used]:
         raise InputError(
             f"the model of OpenNebula 7 only deploys and terminates, and has no {' or '.join(keys)}"
         )
@@ -55,15 +55,17 @@ def check_modelled(scenario: Scenario) -> None:
 @contextlib.asynccontextmanager
 async def baseline(
     scenario: Scenario, fleet: SimulatedFleet, *, merges: bool = False
-) -> AsyncIterator["Baseline"]:
+) -> AsyncIterator["OpenNebulaModel"]:
     """Open the model. With `merges`, no plan is dropped, to show what merging alone gains."""
     check_modelled(scenario)
     async with anyio.create_task_group() as tasks:
-        yield Baseline(scenario, fleet, tasks, merges)
+        yield OpenNebulaModel(scenario, fleet, tasks, merges)
         tasks.cancel_scope.cancel()
 
 
-class Baseline:
+class OpenNebulaModel:
+    """oned's scheduling window and plan manager, with the calls that `SimulatedUsers` makes."""
+
     def __init__(
         self, scenario: Scenario, fleet: SimulatedFleet, tasks: TaskGroup, merges: bool
     ) -> None:
@@ -75,7 +77,7 @@ class Baseline:
         self._caps = Caps(scenario.limits)
         self._window = Wakeups(scenario.window)
         self._last_cycle = 0.0
-        self._unseen = 0
+        self._new_requests = 0
         self._last_id = 0
         self._ready: deque[Action] = deque()
         self._applying: dict[Action, float] = {}
@@ -90,12 +92,12 @@ class Baseline:
         tasks.start_soon(self._plan_timer)
 
     async def request(self, vms: Iterable[VM]) -> None:
-        self._pending(self._inventory.request(vms, now()))
+        self._note_requests(self._inventory.request(vms, now()))
 
     async def release(self, vms: Iterable[str]) -> None:
         for vm in vms:
             if (host := self._inventory.vms[vm].host) is None:
-                self._set(vm, VMState.GONE)
+                self._set_state(vm, VMState.GONE)
             else:
                 self._tasks.start_soon(self._terminate, Action.terminate(vm, host=host))
 
@@ -120,10 +122,10 @@ class Baseline:
     def _plan_applies(self) -> bool:
         return bool(self._ready or self._applying)
 
-    def _pending(self, count: int) -> None:
+    def _note_requests(self, count: int) -> None:
         if count:
-            self._unseen += count
-            self._window.requested(self._unseen, now())
+            self._new_requests += count
+            self._window.requested(self._new_requests, now())
         if self._window.urgent or self._window.due_at <= now():
             self._cycle()
         self._window_alarm.cancel()
@@ -134,14 +136,14 @@ class Baseline:
             if self._inventory.waiting:
                 due = min(due, self._last_cycle + self._scenario.window.retry)
             with anyio.CancelScope() as self._window_alarm:
-                if not (self._inventory.waiting or self._unseen):
+                if not (self._inventory.waiting or self._new_requests):
                     await anyio.sleep_forever()
                 await asyncio.sleep(next_tick(_WINDOW_TIMER, due) - now())
                 self._cycle()
 
     def _cycle(self) -> None:
         self._window.begin_cycle(now())
-        self._unseen = 0
+        self._new_requests = 0
         self._last_cycle = now()
         # The plan would be dropped, so there is no need to make it.
         if self._merges or not self._plan_applies:
@@ -161,7 +163,7 @@ class Baseline:
                 for column in hosts.free.values():
                     column[row] = 0
             # oned takes the room only when it sends the deploy, but plans nothing before then.
-            self._set(record.vm.id, VMState.RUNNING, host)
+            self._set_state(record.vm.id, VMState.RUNNING, host)
             self._last_id += 1
             action = Action.deploy(record.vm.id, host=host, cluster=hosts.hosts[row].cluster)
             yield attrs.evolve(action, id=self._last_id)
@@ -174,7 +176,7 @@ class Baseline:
             await asyncio.sleep(next_tick(self._scenario.baseline.timer) - now())
             for action, deadline in list(self._applying.items()):
                 if deadline < now():
-                    self._vacate(action)
+                    self._free_slots(action)
             self._dispatch()
 
     def _dispatch(self) -> None:
@@ -193,22 +195,22 @@ class Baseline:
         except ActionFailed:
             parked = self._fleet.attempts[action.vm] >= self._scenario.tuning.attempts
             state = VMState.PARKED if parked else VMState.WAITING
-            self._set(action.vm, state, retry_at=round(now() + _RECOVERY, 6))
+            self._set_state(action.vm, state, retry_at=round(now() + _RETRY_DELAY, 6))
             self._finish(action)
-            await asyncio.sleep(_RECOVERY)
-            self._pending(1 if action.vm in self._inventory.waiting else 0)
+            await asyncio.sleep(_RETRY_DELAY)
+            self._note_requests(1 if action.vm in self._inventory.waiting else 0)
         else:
             self._finish(action)
 
     def _finish(self, action: Action) -> None:
         if action in self._applying:
-            self._vacate(action)
+            self._free_slots(action)
         # The end of a plan starts the next cycle, unless a window is open.
-        if not self._plan_applies and self._inventory.waiting and not self._unseen:
+        if not self._plan_applies and self._inventory.waiting and not self._new_requests:
             self._cycle()
             self._window_alarm.cancel()
 
-    def _vacate(self, action: Action) -> None:
+    def _free_slots(self, action: Action) -> None:
         del self._applying[action]
         for cap in self._caps.of(action):
             del cap.holders[action.id]
@@ -217,9 +219,11 @@ class Baseline:
         """A user's terminate bypasses oned's plan manager, and so waits for no slot."""
         with contextlib.suppress(ActionFailed):  # A violation, which the fleet has recorded.
             await self._fleet.carry_out(action, None)
-            self._set(action.vm, VMState.GONE)
+            self._set_state(action.vm, VMState.GONE)
 
-    def _set(self, vm: str, state: VMState, host: str | None = None, retry_at: float = 0) -> None:
+    def _set_state(
+        self, vm: str, state: VMState, host: str | None = None, retry_at: float = 0
+    ) -> None:
         record = self._inventory.vms[vm]
         self._inventory.put(record._replace(state=state, host=host, retry_at=retry_at))
-        self._inventory.journal.clear()  # Nobody commits it.
+        self._inventory.journal.clear()  # The model stores nothing.

@@ -8,15 +8,15 @@ from collections.abc import Iterable
 
 import attrs
 
-from vmplan.formats.scenario import VERSION_MARK, Guest, Image, Scenario
+from vmplan.formats.scenario import VERSION_MARK, Image, Scenario, ScenarioVM
 from vmplan.simulation.checker import Checker
 from vmplan.simulation.clock import RESOLUTION, now
 from vmplan.simulation.draws import Draws
 
 
 @attrs.define(kw_only=True, eq=False)
-class Download:
-    """One download. All of it is known as soon as it is asked for, unless it is stopped."""
+class ImageDownload:
+    """One download. Its times and outcome are fixed when it is requested, unless it is stopped."""
 
     host: str
     image: str | None
@@ -39,7 +39,7 @@ class Download:
 
 class ImageCaches:
     def __init__(self, scenario: Scenario, checker: Checker) -> None:
-        self.downloads: list[Download] = []
+        self.downloads: list[ImageDownload] = []
         self._checker = checker
         self._draws = Draws(scenario.seed)
         self._described = scenario.images
@@ -49,7 +49,7 @@ class ImageCaches:
             if guest.vm.image is not None and guest.download.high
         }
         """A prefetch of an image that is not described takes the `download` of its first VM."""
-        self._caches: defaultdict[str, dict[str, Download | None]] = defaultdict(dict)
+        self._caches: defaultdict[str, dict[str, ImageDownload | None]] = defaultdict(dict)
         """Each host's images with the downloads that bring them, the least recently used first."""
         self._attempts: Counter[tuple[str, str]] = Counter()
         for host in scenario.hosts:
@@ -74,11 +74,11 @@ class ImageCaches:
         for image in images:
             self._caches[host].pop(image, None)
 
-    def fetch(self, host: str, image: str) -> Download | None:
+    def fetch(self, host: str, image: str) -> ImageDownload | None:
         """The download that brings an image to a host. None if the host has it."""
         cache = self._cache(host)
         if image in cache:
-            return _unless_over(cache[image])
+            return _if_unfinished(cache[image])
         source = self._described.get(image.partition(VERSION_MARK)[0]) or self._plain.get(image)
         if source is None:  # It takes no time.
             cache[image] = None
@@ -86,13 +86,13 @@ class ImageCaches:
         self._attempts[host, image] += 1
         occasion = f"download {self._attempts[host, image]} on {host}"
         start = max([now(), *(other.end for other in cache.values() if other is not None)])
-        seconds = self._draws.within(source.download, image, occasion)
+        seconds = self._draws.time_in(source.download, image, occasion)
         failed = self._draws.happens(image, f"failure of {occasion}", source.failure_rate)
         return self._begin(
-            Download(host=host, image=image, start=start, end=start + seconds, failed=failed)
+            ImageDownload(host=host, image=image, start=start, end=start + seconds, failed=failed)
         )
 
-    def fetch_for(self, guest: Guest, host: str) -> Download | None:
+    def fetch_for(self, guest: ScenarioVM, host: str) -> ImageDownload | None:
         """The download that a deploy waits for. A full host first drops images that are unused."""
         image = guest.vm.image
         if image is not None:
@@ -102,15 +102,15 @@ class ImageCaches:
         if not (seconds := self._draws.download(guest)):
             return None
         if image is not None and image in self._cache(host):
-            return _unless_over(self._caches[host][image])
-        return self._begin(Download(host=host, image=image, start=now(), end=now() + seconds))
+            return _if_unfinished(self._caches[host][image])
+        return self._begin(ImageDownload(host=host, image=image, start=now(), end=now() + seconds))
 
-    def stop(self, download: Download) -> None:
+    def stop(self, download: ImageDownload) -> None:
         """End a download that nothing waits for. Those queued behind it keep their times."""
         if not download.over:
             download.start, download.end, download.failed = min(download.start, now()), now(), True
 
-    def _begin(self, download: Download) -> Download:
+    def _begin(self, download: ImageDownload) -> ImageDownload:
         self.downloads.append(download)
         if download.image is not None:
             self._caches[download.host][download.image] = download
@@ -120,16 +120,16 @@ class ImageCaches:
         if self.has_room(host, image):
             return
         cache, needed = self._caches[host], self.in_use(host)
-        for old in [old for old in cache if old not in needed and not _unless_over(cache[old])]:
+        for old in [old for old in cache if old not in needed and not _if_unfinished(cache[old])]:
             if not self.has_room(host, image):
                 del cache[old]
 
-    def _cache(self, host: str) -> dict[str, Download | None]:
+    def _cache(self, host: str) -> dict[str, ImageDownload | None]:
         """A host's cache, cleared of the downloads that have failed."""
         cache = self._caches[host]
         self.delete(host, [name for name, d in cache.items() if d and d.failed and d.over])
         return cache
 
 
-def _unless_over(download: Download | None) -> Download | None:
+def _if_unfinished(download: ImageDownload | None) -> ImageDownload | None:
     return None if download is None or download.over else download

@@ -19,7 +19,7 @@ RESOLUTION = 1e-6
 class JumpingSelector(selectors.DefaultSelector):
     now = 0.0
     idle: asyncio.Event | None = None
-    """If there is one, it is set once nothing is runnable, and time does not jump."""
+    """While `until_idle` waits: the event to set once nothing is runnable, before time jumps."""
 
     def select(self, timeout: float | None = None) -> list[tuple[selectors.SelectorKey, int]]:
         if timeout != 0 and self.idle is not None:

@@ -13,7 +13,7 @@ import anyio
 from vmplan.formats.scenario import HORIZON, Scenario
 from vmplan.runtime.controller import Controller
 from vmplan.simulation.clock import next_tick, now
-from vmplan.simulation.fleet import Job, SimulatedFleet
+from vmplan.simulation.fleet import FleetJob, SimulatedFleet
 
 
 @contextlib.asynccontextmanager
@@ -28,7 +28,7 @@ async def controlled(scenario: Scenario, fleet: SimulatedFleet) -> AsyncIterator
         queues=scenario.queues,
         quotas=scenario.quotas,
         policy=scenario.policy.value,
-        # Beyond any run. With None, cycles too would wait for a tick.
+        # Longer than any run. None would not do, since cycles would then wait for ticks too.
         tick=2 * HORIZON,
         clock=asyncio.get_running_loop().time,
     ) as controller:
@@ -50,7 +50,7 @@ async def controlled(scenario: Scenario, fleet: SimulatedFleet) -> AsyncIterator
                     await sleep_until_tick(now() + scenario.rebalancing.interval)
                     await controller.tick()
 
-            async def probe(job: Job, overdue_at: float) -> None:
+            async def probe(job: FleetJob, overdue_at: float) -> None:
                 """Tick while a job is overdue, until it ends or has lost its slots."""
                 nonlocal last_tick
                 await sleep_until_tick(overdue_at)
@@ -60,12 +60,12 @@ async def controlled(scenario: Scenario, fleet: SimulatedFleet) -> AsyncIterator
                         await controller.tick()
                     await sleep_until_tick()
 
-            def follow(job: Job) -> None:
+            def watch_for_timeout(job: FleetJob) -> None:
                 overdue_at = job.start + scenario.limits.timeout_of(job.action.operation)
                 if overdue_at < job.end:
                     tasks.start_soon(probe, job, overdue_at)
 
-            fleet.on_start.append(follow)
+            fleet.on_start.append(watch_for_timeout)
             tasks.start_soon(rebalance)
             yield controller
             tasks.cancel_scope.cancel()

@@ -16,13 +16,13 @@ from vmplan.plan.action import Operation
 from vmplan.simulation.clock import RESOLUTION
 from vmplan.simulation.operators import BrokenRule, DrainReport, RefusedEvent, SetAsidePeriod
 from vmplan.simulation.run import Run
-from vmplan.simulation.shares import Shares
+from vmplan.simulation.shares import QueueShares
 from vmplan.simulation.users import Interruption, RequestResult
 from vmplan.tenants.queues import Queue
 
-STEPS = 100
+TIME_BINS = 100
 
-_FEWEST_FOR_A_TREND = 100
+_MIN_VMS_FOR_TREND = 100
 
 
 @attrs.frozen
@@ -59,7 +59,7 @@ class QueueFigures:
     wait: Percentiles
     preempted: int
     usage: Mapping[str, list[float]]
-    """For each resource, the mean use in each of `STEPS` equal parts of the run."""
+    """For each resource, the mean use in each of `TIME_BINS` equal parts of the run."""
     share: list[float]
 
 
@@ -98,8 +98,10 @@ def figures_of(run: Run) -> Figures:
         duration=run.duration,
         started=started,
         never_started=len(run.results) - started,
-        wait=Percentiles.of(_until(result, result.sent_at) for result in run.results),
-        time_to_running=Percentiles.of(_until(result, result.running_at) for result in run.results),
+        wait=Percentiles.of(_seconds_until(result, result.sent_at) for result in run.results),
+        time_to_running=Percentiles.of(
+            _seconds_until(result, result.running_at) for result in run.results
+        ),
         time_lost=Percentiles.of(lost),
         mean_time_lost=round(statistics.fmean(lost), 3) if 0 < started == len(lost) else None,
         backlog_grows=_backlog_grows(by_request),
@@ -121,33 +123,33 @@ def figures_of(run: Run) -> Figures:
 
 
 def _queues(run: Run) -> Iterator[QueueFigures]:
-    shares, edges = Shares(run), np.linspace(0, run.duration or 1, STEPS + 1)
+    shares, edges = QueueShares(run), np.linspace(0, run.duration or 1, TIME_BINS + 1)
     described = {queue.name: queue for queue in run.scenario.queues}
     preempted = Counter(shares.queue_of[i.vm] for i in run.interruptions if i.cause == "preempted")
     for name in shares.queues:
         queue, results = described.get(name) or Queue(name), shares.results[name]
-        started, usage = sum(f.running_at is not None for f in results), shares.usage(name, edges)
+        started, usage = sum(r.running_at is not None for r in results), shares.usage(name, edges)
         yield QueueFigures(
             queue=name,
             guarantee=queue.guarantee,
             maximum=queue.maximum,
             started=started,
             never_started=len(results) - started,
-            wait=Percentiles.of(_until(result, result.sent_at) for result in results),
+            wait=Percentiles.of(_seconds_until(result, result.sent_at) for result in results),
             preempted=preempted[name],
             usage={resource: cells.round(3).tolist() for resource, cells in usage.items()},
             share=shares.over_time(usage, edges).round(4).tolist(),
         )
 
 
-def _until(result: RequestResult, moment: float | None) -> float:
+def _seconds_until(result: RequestResult, moment: float | None) -> float:
     return math.inf if moment is None or result.running_at is None else moment - result.requested_at
 
 
 def _backlog_grows(by_request: list[RequestResult]) -> bool:
-    """Whether more VMs waited after each quarter of the requests, and in the end a great many."""
+    """Whether the backlog rose after each quarter of the requests, and ended up large."""
     started = [(r.requested_at, r.running_at) for r in by_request if r.running_at is not None]
-    if len(started) < _FEWEST_FOR_A_TREND:
+    if len(started) < _MIN_VMS_FOR_TREND:
         return False
     moments = [started[len(started) * quarter // 4 - 1][0] for quarter in (1, 2, 3, 4)]
     waiting = [sum(asked <= moment < ran for asked, ran in started) for moment in moments]

@@ -12,9 +12,9 @@ import attrs
 
 from vmplan.cluster.vm import VM
 from vmplan.errors import ActionFailed, VmplanError
-from vmplan.formats.scenario import Guest, Scenario
+from vmplan.formats.scenario import Scenario, ScenarioVM
 from vmplan.plan.action import BASIC_OPERATIONS, Action, Operation, Outcome
-from vmplan.simulation.caches import Download, ImageCaches
+from vmplan.simulation.caches import ImageCaches, ImageDownload
 from vmplan.simulation.checker import Checker, caps_of
 from vmplan.simulation.clock import RESOLUTION, now
 from vmplan.simulation.draws import Draws
@@ -27,7 +27,7 @@ class SafetyViolation(VmplanError):
 
 
 @attrs.define(kw_only=True, eq=False)
-class Job:
+class FleetJob:
     """One action, as the fleet carried it out."""
 
     action: Action
@@ -36,7 +36,7 @@ class Job:
     deadline: float | None
     """When it loses its slot, if it has not ended. None if it took no slot."""
     error: str | None
-    download: Download | None = None
+    download: ImageDownload | None = None
     """The download that it waits for."""
 
     @property
@@ -58,7 +58,7 @@ class Job:
 
 @attrs.define
 class UsagePeriod:
-    """The time from the start of a tenant's VM's deploy until the VM was gone."""
+    """How long a tenant's VM held resources: from the start of its deploy until it was gone."""
 
     vm: VM
     start: float
@@ -77,20 +77,20 @@ class SimulatedFleet:
         self.unschedulable: set[str] = set()
         """The hosts that an operator has closed to new VMs."""
         self.usage: list[UsagePeriod] = []
-        self.jobs: list[Job] = []
+        self.jobs: list[FleetJob] = []
         self.violation: SafetyViolation | None = None
         self.attempts: Counter[str] = Counter()
         """How often each VM was deployed or migrated."""
         self.homes: dict[str, str] = {}
         """The host of each VM that is running or off."""
-        self.in_flight: dict[Job, asyncio.Event] = {}
+        self.in_flight: dict[FleetJob, asyncio.Event] = {}
         """The jobs under way, each with the event that its end sets."""
-        self.job_of: dict[str, Job] = {}
+        self.job_of: dict[str, FleetJob] = {}
         """The job under way for each VM that has one."""
         self.vm_failure_rates = {guest.vm.id: guest.failure_rate for guest in scenario.guests}
         self.host_failure_rates = dict(scenario.failure_rates)
-        self.on_start: list[Callable[[Job], None]] = []
-        self.on_end: list[Callable[[Job], None]] = []
+        self.on_start: list[Callable[[FleetJob], None]] = []
+        self.on_end: list[Callable[[FleetJob], None]] = []
         self.on_loss: list[Callable[[str], None]] = []
         """Called for each VM that went down with its host."""
         self._limits = scenario.limits
@@ -98,8 +98,8 @@ class SimulatedFleet:
         self._guests = {guest.vm.id: guest for guest in scenario.guests}
         self._off: set[str] = set()
         self._open_usage: dict[str, UsagePeriod] = {}
-        self._slots: defaultdict[str, set[Job]] = defaultdict(set)
-        self._by_action: dict[int, Job] = {}
+        self._slots: defaultdict[str, set[FleetJob]] = defaultdict(set)
+        self._by_action: dict[int, FleetJob] = {}
         for guest in scenario.guests:
             if guest.host is not None:
                 self.checker.add(guest.vm, guest.host)
@@ -147,17 +147,17 @@ class SimulatedFleet:
             for listener in self.on_loss:
                 listener(vm)
 
-    def _cut_short(self, job: Job, error: str | None) -> None:
+    def _cut_short(self, job: FleetJob, error: str | None) -> None:
         job.end, job.error = now(), error
         self._end(job)
         download = job.download
         if download is not None and all(other.download is not download for other in self.in_flight):
             self.caches.stop(download)
 
-    def _begin(self, action: Action, hold: float | None) -> Job:
+    def _begin(self, action: Action, hold: float | None) -> FleetJob:
         start = now()
         deadline = None if hold is None else start + hold
-        job = Job(action=action, start=start, end=start, deadline=deadline, error=None)
+        job = FleetJob(action=action, start=start, end=start, deadline=deadline, error=None)
         if action.operation is Operation.PREFETCH:
             self._begin_prefetch(job)
         else:
@@ -177,7 +177,7 @@ class SimulatedFleet:
             listener(job)
         return job
 
-    def _begin_prefetch(self, job: Job) -> None:
+    def _begin_prefetch(self, job: FleetJob) -> None:
         host, image = job.action.host, job.action.image
         assert image is not None
         self.caches.delete(host, job.action.evict)
@@ -186,10 +186,10 @@ class SimulatedFleet:
         else:
             job.error = "the host has no room for another image"
 
-    def _begin_on_vm(self, job: Job, guest: Guest) -> None:
+    def _begin_on_vm(self, job: FleetJob, guest: ScenarioVM) -> None:
         action = job.action
         self.job_of[action.vm] = job
-        job.end += self._draws.seconds(guest, _span_of(action.operation))
+        job.end += self._draws.seconds(guest, _duration_field(action.operation))
         if action.operation in _ARRIVALS:
             self.checker.add(guest.vm, action.host)
             self.attempts[action.vm] += 1
@@ -206,7 +206,7 @@ class SimulatedFleet:
         own = self.vm_failure_rates[vm] if action.operation is Operation.DEPLOY else 0
         return "the boot failed" if self._draws.happens(vm, f"failure {attempt}", own) else None
 
-    def _end(self, job: Job) -> None:
+    def _end(self, job: FleetJob) -> None:
         if (ended := self.in_flight.pop(job, None)) is None:  # The job was cut short.
             return
         for scope in self._caps(job.action):
@@ -217,7 +217,7 @@ class SimulatedFleet:
             listener(job)
         ended.set()
 
-    def _end_on_vm(self, job: Job, guest: Guest) -> None:
+    def _end_on_vm(self, job: FleetJob, guest: ScenarioVM) -> None:
         action = job.action
         del self.job_of[action.vm]
         if job.failed:
@@ -236,7 +236,7 @@ class SimulatedFleet:
         elif action.operation is Operation.RESUME:
             self._off.remove(action.vm)
 
-    def _set_home(self, guest: Guest, host: str) -> None:
+    def _set_home(self, guest: ScenarioVM, host: str) -> None:
         self.homes[guest.vm.id] = host
         if guest.vm.image is not None:
             self.caches.add(host, guest.vm.image)
@@ -297,14 +297,14 @@ class SimulatedFleet:
         return caps_of(action, self.checker.hosts[action.host].cluster, self._limits)
 
 
-def _result(job: Job) -> Outcome:
+def _result(job: FleetJob) -> Outcome:
     if job.error is not None:
         raise ActionFailed(job.error)
     return Outcome.DONE
 
 
-def _span_of(operation: str) -> str:
-    """The field of `Guest` that says how long an operation takes, after any download."""
+def _duration_field(operation: str) -> str:
+    """The field of `ScenarioVM` that says how long an operation takes, after any download."""
     match operation:
         case Operation.DEPLOY | Operation.RESUME:
             return "boot"

@@ -1,4 +1,4 @@
-"""Still pictures of a run at even steps of time, for the demo's live view."""
+"""Snapshots of a run at regular intervals, for the demo's live view."""
 
 import asyncio
 

@@ -16,7 +16,7 @@ from vmplan.cluster.host_status import HostStatus
 from vmplan.errors import InputError
 from vmplan.formats.scenario import Scenario, ScenarioEvent, Verb
 from vmplan.plan.action import Action, Operation
-from vmplan.plan.submission import Plan
+from vmplan.plan.submission import Plan, Receipt
 from vmplan.runtime.controller import Controller
 from vmplan.simulation.clock import RESOLUTION, now, until_idle
 from vmplan.simulation.fleet import SimulatedFleet
@@ -72,7 +72,7 @@ class Findings:
     breaches: list[BrokenRule] = attrs.Factory(list)
 
 
-class Operators:
+class SimulatedOperators:
     _controller: Controller
 
     def __init__(self, scenario: Scenario, fleet: SimulatedFleet) -> None:
@@ -84,7 +84,7 @@ class Operators:
         self._findings = Findings()
         self._drains: dict[str, DrainReport] = {}
         self._set_aside: dict[str, SetAsidePeriod] = {}
-        self._gone: set[str] = set()
+        self._decommissioned: set[str] = set()
         fleet.on_end.append(lambda job: self._close_drains(*job.hosts))
 
     @property
@@ -135,7 +135,9 @@ class Operators:
                 calls = [self._on_host(event, host) for host in event.hosts]
             calls += [self._on_vm(event, vm) for vm in event.vms]
             calls += [self._rebalance(cluster) for cluster in event.clusters]
-            if described := [host for host in event.described if host.id not in self._gone]:
+            if described := [
+                host for host in event.described if host.id not in self._decommissioned
+            ]:
                 for host in described:
                     self._fleet.checker.update_host(host)
                 calls.append(self._controller.add_hosts(described))
@@ -161,35 +163,35 @@ class Operators:
             self._findings.refused.append(RefusedEvent(at=event.at, do=event.do, reason=str(error)))
 
     async def _on_host(self, event: ScenarioEvent, host: str) -> None:
-        controller, fleet, closed = self._controller, self._fleet, self._fleet.unschedulable
-        if host in self._gone:
+        controller, fleet, unschedulable = self._controller, self._fleet, self._fleet.unschedulable
+        if host in self._decommissioned:
             raise InputError(f"{host} was decommissioned")
         match event.do:
             case Verb.CHANGE if event.failure_rate is not None:
                 fleet.host_failure_rates[host] = event.failure_rate
             case Verb.CORDON:
-                closed.add(host)
+                unschedulable.add(host)
                 await controller.cordon(host)
             case Verb.DRAIN:
-                closed.add(host)
+                unschedulable.add(host)
                 if host not in self._drains:
                     self._drains[host] = DrainReport(host=host, at=event.at)
                     self._findings.drains.append(self._drains[host])
                     self._close_drains(host)
                 await controller.drain(host)
             case Verb.UNDRAIN:
-                closed.discard(host)
+                unschedulable.discard(host)
                 self._abandon_drain(host)
                 await controller.undrain(host)
             case Verb.FENCE:
-                closed.add(host)
+                unschedulable.add(host)
                 self._abandon_drain(host)
                 fleet.lose(host)
                 await controller.fence(host)
             case Verb.DECOMMISSION:
                 await controller.decommission(host)
-                closed.add(host)
-                self._gone.add(host)
+                unschedulable.add(host)
+                self._decommissioned.add(host)
 
     async def _on_vm(self, event: ScenarioEvent, vm: str) -> None:
         if event.failure_rate is not None:
@@ -203,21 +205,17 @@ class Operators:
         elif (host := self._fleet.homes.get(vm)) is None:
             raise InputError(f"{vm} is on no host")
         else:
-            receipt = await self._controller.submit(Plan([Action(Operation(event.do), vm, host)]))
-            if receipt.refused:
-                raise InputError(str(receipt.refused[0]))
+            plan = Plan([Action(Operation(event.do), vm, host)])
+            _raise_refusal(await self._controller.submit(plan))
 
     async def _announce(self, image: str, hosts: tuple[str, ...]) -> None:
-        receipt = await self._controller.prefetch(image, hosts or None)
-        if receipt.refused:
-            raise InputError(str(receipt.refused[0]))
+        _raise_refusal(await self._controller.prefetch(image, hosts or None))
 
     async def _rebalance(self, cluster: str) -> None:
         receipt = (await self._controller.rebalance(cluster)).receipt
         if receipt.plan is not None:
             await self._controller.approve(receipt.plan)
-        if receipt.refused:
-            raise InputError(str(receipt.refused[0]))
+        _raise_refusal(receipt)
 
     def _close_drains(self, *hosts: str) -> None:
         """Mark as done the drains of those hosts that are empty."""
@@ -237,3 +235,8 @@ class Operators:
             self._findings.set_aside.append(self._set_aside[host])
         elif not is_set_aside and host in self._set_aside:
             self._set_aside.pop(host).until = round(now(), 3)
+
+
+def _raise_refusal(receipt: Receipt) -> None:
+    if receipt.refused:
+        raise InputError(str(receipt.refused[0]))

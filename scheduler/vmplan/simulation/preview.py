@@ -32,49 +32,61 @@ from vmplan.stores.memory import MemoryStore
 from vmplan.stores.postgres_schema import DEFAULT_SHARD
 from vmplan.stores.store import Store
 
-_WAITING = 50
+_MAX_WAITING = 50
 _TICK = 10.0
 """Results and cycles need no tick, and a slow tick saves work in a drain that lasts hours."""
 
 
 @attrs.frozen(kw_only=True)
 class PreviewedMove:
+    """One migration in a `DrainPreview`."""
+
     vm: str
+    """The VM's ID."""
     source: str
+    """The host that the VM leaves."""
     host: str
+    """The host that the VM moves to."""
     start: float
-    """Seconds from now; negative if the move is under way."""
+    """When the move starts, in seconds from now. It is negative if the move is under way."""
     end: float
+    """When the move ends, in seconds from now."""
 
 
 @attrs.frozen(kw_only=True)
 class DrainPreview:
-    """A simulation's forecast of a drain."""
+    """What a drain would do, as `preview_drain` simulated it."""
 
     host: str
     """The first of `hosts`."""
     hosts: list[str]
+    """The hosts to drain."""
     ok: bool
     """Whether every host ends up empty."""
     blocked: list[str]
-    """The hosts that do not."""
+    """The hosts that would not end up empty."""
     seconds: float
-    """From now until the hosts are empty, or else until the last move has ended."""
+    """The seconds from now until the hosts are empty, or else until the last move has ended."""
     moves: list[PreviewedMove]
-    """In the order in which they start, including the moves of VMs that only make room."""
+    """The migrations in the order in which they start, including those that only make room."""
     blockers: list[Blocker]
-    """Every VM that stays."""
+    """Every VM that would stay, with the reason."""
     notes: list[str]
-    """What the forecast rests on, and what it could not reproduce."""
+    """The simulation's assumptions, and whatever it could not reproduce."""
 
 
 async def preview_drain(
     controller: Controller, host: str | Iterable[str], *, migration_time: float | None = None
 ) -> DrainPreview:
-    """Preview a drain on a copy of a running controller, with that controller's scorer and filters.
+    """Simulate a drain, and return its moves, its duration and the VMs that would stay.
 
-    `host` may be a list, as for `drain`. Changes nothing, and works on a thread. `migration_time`
-    defaults to the history's median.
+    The simulation runs on a thread, on a copy of the controller's state and with the controller's
+    own scorer and filters. It changes nothing, and assumes that every action succeeds.
+
+    `host` is one host's ID or a list of them, as for `Controller.drain`. `migration_time` is the
+    seconds that one migration takes: by default, the median of the recent ones.
+
+    Raises `NotFound` for an unknown host.
     """
     engine = values.instance(controller, Controller, "controller")._engine
     setup, hosts = engine.setup, Drain.of(host).hosts
@@ -104,7 +116,7 @@ def forecast(
 ) -> DrainPreview:
     """Drain hosts in a copy of the rows, after the queued commands, on an event loop of its own.
 
-    `planner` is the running controller's. Without one, the stored policy stands in.
+    `planner` is the running controller's. Without one, the stored policy is used.
     """
     hosts, state = Drain.of(host).hosts, Mirror(stored, now).state
     # Timed rebalancing depends on usage reports, which are not stored.
@@ -115,7 +127,7 @@ def forecast(
         raise InputError("drain needs a Controller; an Executor knows no hosts or VMs")
     driver = _PreviewDriver(state, now, migration_time)
     notes = [driver.assumption]
-    if left_out := _behind_the_head(state):
+    if left_out := _left_out_of_preview(state):
         notes.append(f"{len(left_out):,} VMs that wait are left out, and may take some of the room")
     if planner is None:
         notes += _caveats(settings)
@@ -164,13 +176,14 @@ def forecast(
     return clock.run_virtual(run())
 
 
-def _behind_the_head(state: State) -> set[str]:
-    """The waiting VMs that the preview does without, since every cycle would weigh them all."""
+def _left_out_of_preview(state: State) -> set[str]:
+    """The waiting VMs behind the first `_MAX_WAITING`, which would slow every cycle down."""
     waiting = sorted(state.inventory.waiting.values(), key=lambda r: (-r.vm.priority, r.order))
-    return {record.vm.id for record in waiting[_WAITING:]}
+    return {record.vm.id for record in waiting[_MAX_WAITING:]}
 
 
 def is_paused(state: State, host: str) -> bool:
+    """Whether dispatch is paused for a host, everywhere or in its cluster."""
     return state.ledger.paused or state.inventory.book(host).host.cluster in state.paused_clusters
 
 

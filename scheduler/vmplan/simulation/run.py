@@ -11,12 +11,12 @@ import attrs
 
 from vmplan.formats.scenario import Scenario
 from vmplan.runtime.controller import Controller
-from vmplan.simulation.caches import Download
+from vmplan.simulation.caches import ImageDownload
 from vmplan.simulation.clock import run_virtual
 from vmplan.simulation.controlled import controlled
-from vmplan.simulation.fleet import Job, SimulatedFleet, UsagePeriod
-from vmplan.simulation.operators import Findings, Operators
-from vmplan.simulation.users import Interruption, Progress, RequestResult, Scheduler, Users
+from vmplan.simulation.fleet import FleetJob, SimulatedFleet, UsagePeriod
+from vmplan.simulation.operators import Findings, SimulatedOperators
+from vmplan.simulation.users import Interruption, Progress, RequestResult, Scheduler, SimulatedUsers
 from vmplan.simulation.versions import with_versions
 
 SchedulerFactory = Callable[[Scenario, SimulatedFleet], AbstractAsyncContextManager[Scheduler]]
@@ -32,8 +32,8 @@ class Run:
     scenario: Scenario
     duration: float
     results: list[RequestResult]
-    jobs: list[Job]
-    downloads: list[Download]
+    jobs: list[FleetJob]
+    downloads: list[ImageDownload]
     usage: list[UsagePeriod]
     interruptions: list[Interruption]
     parked: list[str]
@@ -67,8 +67,8 @@ async def _play(
     progress: Progress | None,
     observer: Observer | None,
 ) -> Run:
-    operators = Operators(scenario, fleet)
-    users = Users(scenario, fleet, operators, progress)
+    operators = SimulatedOperators(scenario, fleet)
+    users = SimulatedUsers(scenario, fleet, operators, progress)
     async with anyio.create_task_group() as tasks:
         if isinstance(scheduler, Controller):
             await tasks.start(operators.watch, scheduler)

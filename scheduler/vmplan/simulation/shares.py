@@ -35,7 +35,7 @@ def lost_periods(results: Iterable[RequestResult]) -> Iterable[tuple[float, floa
     )
 
 
-class Shares:
+class QueueShares:
     """Each queue's dominant share: its largest fraction of any resource of the initial hosts."""
 
     def __init__(self, run: Run) -> None:

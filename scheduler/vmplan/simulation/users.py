@@ -25,11 +25,11 @@ from vmplan.plan.action import Operation
 from vmplan.plan.deadlines import Deadlines
 from vmplan.simulation.clock import RESOLUTION, now
 from vmplan.simulation.draws import Draws
-from vmplan.simulation.fleet import Job, SimulatedFleet
-from vmplan.simulation.operators import Operators
+from vmplan.simulation.fleet import FleetJob, SimulatedFleet
+from vmplan.simulation.operators import SimulatedOperators
 from vmplan.state.queries.explain import Explanation
 
-_MAX_REST_FACTOR = 64
+_MAX_SET_ASIDE_FACTOR = 64
 """The longest time for which a host is set aside, as a multiple of the first."""
 
 Progress = Callable[[], None]
@@ -62,7 +62,7 @@ class RequestResult:
 
 @attrs.define(kw_only=True)
 class Interruption:
-    """A running VM was stopped against its user's will, and had to start again."""
+    """A running VM was lost or preempted, and had to start again."""
 
     vm: str
     cause: Literal["fenced", "preempted"]
@@ -72,12 +72,12 @@ class Interruption:
     """Why the VM never started again."""
 
 
-class Users:
+class SimulatedUsers:
     def __init__(
         self,
         scenario: Scenario,
         fleet: SimulatedFleet,
-        operators: Operators,
+        operators: SimulatedOperators,
         progress: Progress | None,
     ) -> None:
         self.last_event = 0.0
@@ -110,7 +110,7 @@ class Users:
         preemptions = [queue.preempt_after for queue in scenario.queues if queue.preempt]
         self._longest_hold = 2 * scenario.tuning.reserve_for + max([0, *gangs, *preemptions])
         """How long the controller itself may keep a VM waiting, while nothing happens."""
-        self._woken = asyncio.Event()
+        self._job_ended = asyncio.Event()
         fleet.on_start.append(self._started)
         fleet.on_end.append(self._ended)
         fleet.on_loss.append(lambda vm: self._interrupt(vm, "fenced"))
@@ -121,17 +121,17 @@ class Users:
     async def play(self, scheduler: Scheduler) -> None:
         """Run to the end, and then record for each VM that never started why it did not."""
         while not self._fleet.violation:
-            self._woken.clear()
+            self._job_ended.clear()
             await self._act(scheduler)
-            if (alarm := self._next_event_at()) == math.inf:
-                alarm = self._give_up_at()
-                if alarm <= now() + RESOLUTION:
-                    if alarm >= HORIZON or not self._held_by_a_reservation(scheduler):
+            if (wake_at := self._next_event_at()) == math.inf:
+                wake_at = self._give_up_at()
+                if wake_at <= now() + RESOLUTION:
+                    if wake_at >= HORIZON or not self._held_by_a_reservation(scheduler):
                         break
-                    alarm = min(now() + self._longest_hold, HORIZON)
+                    wake_at = min(now() + self._longest_hold, HORIZON)
             with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout_at(alarm):
-                    await self._woken.wait()
+                async with asyncio.timeout_at(wake_at):
+                    await self._job_ended.wait()
         if self._fleet.violation is None:
             self._conclude(scheduler)
 
@@ -228,20 +228,20 @@ class Users:
         if self._work_pending:
             sleep += self._longest_hold
             if self._operators.any_host_set_aside:
-                sleep += tuning.rest * _MAX_REST_FACTOR
+                sleep += tuning.rest * _MAX_SET_ASIDE_FACTOR
         if (rebalancing := scenario.rebalancing).mode != "manual":
             sleep += 3 * rebalancing.interval + (rebalancing.cooldown or 0)
         return min(self.last_event + sleep, HORIZON)
 
-    def _started(self, job: Job) -> None:
+    def _started(self, job: FleetJob) -> None:
         self.last_event = now()
         result = self.results.get(job.action.vm)
         if result is not None and result.sent_at is None:
             result.sent_at = round(job.start, 3)
 
-    def _ended(self, job: Job) -> None:
+    def _ended(self, job: FleetJob) -> None:
         self.last_event = now()
-        self._woken.set()
+        self._job_ended.set()
         vm, operation, moment = job.action.vm, job.action.operation, round(job.end, 3)
         if operation is Operation.TERMINATE:
             self._interrupt(vm, "preempted")
@@ -277,7 +277,7 @@ class Users:
 
 
 def _could_fit(scenario: Scenario) -> set[str]:
-    """The requested VMs that some host would hold if it were empty. No run waits for others."""
+    """The requested VMs that fit on some empty host. A run does not wait for the others."""
     changed = (host for event in scenario.events for host in event.described)
     hosts = enumerate([*scenario.hosts, *changed])
     empty = Columns(HostBook(attrs.evolve(host, id=str(number))) for number, host in hosts)

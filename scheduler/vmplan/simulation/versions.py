@@ -1,8 +1,8 @@
-"""Settles, for one seed, which version of which image each VM boots, and when each is announced."""
+"""Draws the image version that each VM boots, and schedules each version's announcement."""
 
 import attrs
 
-from vmplan.formats.scenario import Guest, Scenario, ScenarioEvent, Verb
+from vmplan.formats.scenario import Scenario, ScenarioEvent, ScenarioVM, Verb
 from vmplan.simulation.draws import Draws
 
 
@@ -24,7 +24,7 @@ def with_versions(scenario: Scenario) -> Scenario:
     return attrs.evolve(scenario, guests=guests, events=tuple(events), announce=None)
 
 
-def _with_version(guest: Guest, draws: Draws) -> Guest:
+def _with_version(guest: ScenarioVM, draws: Draws) -> ScenarioVM:
     if not guest.images:
         return guest
     version = draws.image(guest).version_at(draws.arrival(guest))

@@ -18,7 +18,7 @@ from anyio.from_thread import start_blocking_portal
 from vmplan.cluster.vm import VM
 from vmplan.console import top
 from vmplan.errors import ActionFailed
-from vmplan.formats.scenario import Guest, Scenario
+from vmplan.formats.scenario import Scenario, ScenarioVM
 from vmplan.plan.action import Action, Operation, Outcome
 from vmplan.plan.limits import Limits
 from vmplan.runtime.controller import Controller
@@ -65,7 +65,7 @@ async def play(scenario: Scenario, database: Path | str, *, task_status: TaskSta
     scenario, draws = with_versions(scenario), Draws(scenario.seed)
     clusters = {host.cluster for host in scenario.hosts}
 
-    def job(guest: Guest, suffix: str = "") -> VM:
+    def job(guest: ScenarioVM, suffix: str = "") -> VM:
         ttl = draws.seconds(guest, "lifetime") / _SPEED_UP
         return attrs.evolve(guest.vm, id=guest.vm.id + suffix, ttl=ttl)
 
