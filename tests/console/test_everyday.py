@@ -18,7 +18,7 @@ from click.testing import CliRunner
 
 from tests.console.cloud import able, ask, vmplan
 from vmplan import VM, Application, Controller, Facts, Group, Host
-from vmplan.console import completion, control, output
+from vmplan.console import completion, decorators, output
 from vmplan.console.main import cli
 from vmplan.stores.location import client_at
 
@@ -89,7 +89,7 @@ def test_a_long_table_is_laid_out_as_a_short_one(capsys, monkeypatch):
     rows = [["vm", "", "host"], ["日本", "", "h1"], [ODD, "", ""]]
     output.print_table(rows)
     short = capsys.readouterr().out
-    monkeypatch.setattr(output, "_MOST_STYLED", 0)
+    monkeypatch.setattr(output, "_MAX_STYLED_ROWS", 0)
     output.print_table(rows)
     assert capsys.readouterr().out == short
 
@@ -148,7 +148,7 @@ def test_a_dry_run_says_what_is_at_stake_and_queues_nothing(db):
     ],
 )
 def test_on_a_terminal_only_harm_is_asked_about(db, monkeypatch, line, typed, asked, sent):
-    monkeypatch.setattr(control, "_on_terminal", lambda: True)
+    monkeypatch.setattr(decorators, "_on_terminal", lambda: True)
     result = CliRunner().invoke(cli, line.split(), input=f"{typed}\n")
     assert ("Go ahead?" in result.output, bool(queued(db))) == (asked, sent)
     assert (result.exit_code == 0) == sent
@@ -210,7 +210,7 @@ def test_the_shell_completes_the_names_that_it_can_take_unquoted(db, line, expec
 
 
 def test_of_too_many_names_the_last_is_among_those_offered(db, monkeypatch):
-    monkeypatch.setattr(completion, "_MOST", 2)
+    monkeypatch.setattr(completion, "_MAX_MATCHES", 2)
     assert completed("drain ") == ["h1", "w1"]
 
 
@@ -239,6 +239,6 @@ async def test_the_manuals_examples_work_and_print_what_is_shown(tmp_path, monke
     forecast, question = re.findall(r"```text\n(.*?)```", text, re.S)
     assert forecast in printed
     typed, shown = question.removeprefix("$ vmplan").split("\n", 1)
-    monkeypatch.setattr(control, "_on_terminal", lambda: True)
+    monkeypatch.setattr(decorators, "_on_terminal", lambda: True)
     asked = await asyncio.to_thread(CliRunner().invoke, cli, typed.split(), input="n\n")
     assert asked.output.startswith(shown.rstrip())

@@ -1,21 +1,16 @@
-"""The commands on plans and actions, and what all commands that change something share."""
+"""The commands that submit, pause, approve, cancel and settle plans and actions."""
 
 import asyncio
 import functools
-import sys
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import click
 
 from vmplan.console import completion
-from vmplan.console.output import json_option, print_json, seconds
-from vmplan.console.remote import db_option
-from vmplan.console.sending import has_effect, send, try_on_replica
-from vmplan.errors import InputError
+from vmplan.console.decorators import sends_command, sends_harmful_command
 from vmplan.formats.plan_file import read_plan
-from vmplan.state.commands.base import Answer, ConsoleCommand, not_done
+from vmplan.state.commands.base import ConsoleCommand
 from vmplan.state.commands.plans import (
     Abort,
     Approve,
@@ -27,93 +22,10 @@ from vmplan.state.commands.plans import (
     Submit,
 )
 from vmplan.state.commands.queue import WithdrawQueued
-from vmplan.stores.client import DatabaseClient
-
-DEFAULT_WAIT = 10.0
-
-wait_option = click.option(
-    "--wait",
-    type=seconds,
-    default=DEFAULT_WAIT,
-    help="Seconds to wait for an answer. [default: 10]",
-)
-
-
-_yes_option = click.option("--yes", "-y", is_flag=True, help="Do not ask first on a terminal.")
-
-
-def sends_command(make_command: Callable[..., ConsoleCommand[Any]]) -> click.Command:
-    """Turn a function that returns a `ConsoleCommand` into a click command that sends it."""
-
-    @click.command()
-    @db_option
-    @click.option("--dry-run", is_flag=True, help="Say what would happen, and change nothing.")
-    @wait_option
-    @json_option
-    @functools.wraps(make_command)
-    def run(
-        client: DatabaseClient,
-        dry_run: bool,
-        wait: float,
-        as_json: bool,
-        yes: bool = True,
-        **given: Any,
-    ) -> None:
-        command = make_command(**given)
-        try:
-            if dry_run:
-                answer = _dry_run(client, command)
-            elif yes or as_json or not _on_terminal():
-                answer = asyncio.run(send(client, command, wait))
-            else:
-                answer = _ask_and_send(client, command, wait)
-        except InputError as error:
-            # An error that does not name the database is about the command's file, if it has one.
-            if given.get("file") and not str(error).startswith(f"{client.name}:"):
-                raise InputError(f"{given['file']}: {error}") from None
-            raise
-        print_answer(answer, as_json)
-        click.get_current_context().exit(0 if answer["ok"] else 1)
-
-    return run
-
-
-def sends_harmful_command(make_command: Callable[..., ConsoleCommand[Any]]) -> click.Command:
-    """As `sends_command`, for one that may have a `harm`, which it shows before it asks."""
-    return sends_command(_yes_option(make_command))
-
-
-def _dry_run(client: DatabaseClient, command: ConsoleCommand[Any]) -> Answer:
-    answer = asyncio.run(try_on_replica(client, command))
-    cost = f"\nat stake: {answer['harm']}" if answer["harm"] else ""
-    return {**answer, "queued": False, "message": f"dry run: {answer['message']}{cost}"}
-
-
-def _on_terminal() -> bool:
-    return all(stream is not None and stream.isatty() for stream in (sys.stdin, sys.stdout))
-
-
-def _ask_and_send(client: DatabaseClient, command: ConsoleCommand[Any], wait: float) -> Answer:
-    expected = asyncio.run(try_on_replica(client, command))
-    if not has_effect(expected):
-        return expected
-    if expected["harm"]:
-        # Printed here, since `input` writes its prompt to stderr, which may be no terminal.
-        click.echo(f"{expected['harm']}.\nGo ahead? [y/N] ", nl=False)
-        if not click.confirm("", prompt_suffix="", show_default=False):
-            return not_done("nothing was changed")
-    return asyncio.run(send(client, command, wait))
-
-
-def print_answer(answer: Answer, as_json: bool) -> None:
-    if as_json:
-        print_json(answer)
-    else:
-        click.echo(answer["message"])
 
 
 def _action_id(text: str) -> int:
-    """An ID, with or without the # that the console puts before it."""
+    """Parse an action's ID, with or without the # that the console prints before it."""
     try:
         return int(text.removeprefix("#"))
     except ValueError:
@@ -123,7 +35,7 @@ def _action_id(text: str) -> int:
 @sends_harmful_command
 @click.argument("file", metavar="PLAN", type=click.Path(path_type=Path, readable=False))
 def apply(file: Path) -> Submit:
-    """Hand a plan file, in JSON, TOML or OpenNebula's PLAN XML, to the controller."""
+    """Submit a plan file, in JSON, TOML or OpenNebula's PLAN XML."""
     client = click.get_current_context().params["client"]
     known = functools.cache(lambda: asyncio.run(client.replica()).state.inventory.vms)
 
@@ -143,7 +55,7 @@ def pause(cluster: str | None) -> Pause:
 @sends_command
 @click.argument("cluster", required=False, shell_complete=completion.clusters)
 def resume(cluster: str | None) -> Resume:
-    """End one cluster's pause, or every pause."""
+    """Send actions again, in one paused cluster or in all."""
     return Resume(cluster)
 
 
@@ -171,10 +83,10 @@ def approve(plan: int) -> Approve:
 @click.argument("action", type=_action_id)
 @click.argument("outcome", type=click.Choice(["done", "failed", "error"], case_sensitive=False))
 def resolve(action: int, outcome: str) -> Resolve:
-    """Settle an action whose outcome is unknown.
+    """Record the outcome of an action that ended with no result.
 
-    Look at the host first: `failed` (or `error`) frees the capacity that the action claimed, and a
-    controller then tries a deploy again.
+    Check the host first: `failed` (or `error`) frees the capacity that the action claimed, and a
+    failed deploy is then tried again.
     """
     return Resolve(action, "failed" if outcome == "error" else outcome)
 
@@ -184,6 +96,7 @@ def resolve(action: int, outcome: str) -> Resolve:
 def abort(action: int) -> Abort:
     """Ask the driver to stop an action, or cancel it if it is unsent.
 
-    The action keeps its slots until its result comes. That is `done` if the abort came too late.
+    The action keeps its slots until the driver gives a result, which is `done` if the abort came
+    too late.
     """
     return Abort(action)

@@ -1,5 +1,6 @@
-"""Long names made short enough for a narrow screen, and found again from their short forms."""
+"""Names on the screen: how they are shortened, expanded again, and sorted."""
 
+import functools
 import re
 from collections.abc import Iterable
 
@@ -14,7 +15,7 @@ _GAP = "…"
 
 
 def shortened(cell: Text | str, gap: str = _GAP) -> Text:
-    """Text with each long word cut down to the part that tells it from its neighbours."""
+    """Shorten each long word: a UUID or FQDN to its first part, and any other to its two ends."""
 
     def shorten(match: re.Match[str]) -> str:
         word = match[0]
@@ -31,7 +32,10 @@ def shortened(cell: Text | str, gap: str = _GAP) -> Text:
 
 
 def expanded(short: str, names: Iterable[str], what: str = "VM") -> str:
-    """The one name that equals `short`, begins with it or was shortened to it; else `short`."""
+    """The one name that equals `short`, begins with it or was shortened to it.
+
+    Returns `short` itself if there is none, and raises `InputError` if there are several.
+    """
     head, _, tail = short.replace("...", _GAP).partition(_GAP)
     found = {n for n in names if n == short or (head and n.startswith(head) and n.endswith(tail))}
     if short in found or not found:
@@ -44,6 +48,9 @@ def expanded(short: str, names: Iterable[str], what: str = "VM") -> str:
     return found.pop()
 
 
-def natural(name: str) -> list[str]:
-    """A key that sorts h2 before h10."""
-    return [part.zfill(20) if i % 2 else part for i, part in enumerate(re.split(r"(\d+)", name))]
+@functools.lru_cache(maxsize=1 << 14)
+def natural(name: str) -> str:
+    """A sort key that puts h2 before h10."""
+    parts = re.split(r"(\d+)", name)
+    parts[1::2] = [digits.zfill(20) for digits in parts[1::2]]
+    return "\0".join(parts)

@@ -6,10 +6,10 @@ from rich.console import Console, ConsoleOptions, RenderResult
 from rich.table import Table
 from rich.text import Text
 
-from vmplan.console.timeline_view import Strip, rough, seconds
+from vmplan.console.timeline_view import Strip, count_text, wait_text
 from vmplan.simulation.figures import QueueFigures
 from vmplan.simulation.run import Run
-from vmplan.simulation.shares import Shares, mean_levels, wait_periods
+from vmplan.simulation.shares import QueueShares, mean_levels, wait_periods
 
 _MAX_QUEUES = 10
 _LINES = 12
@@ -22,7 +22,7 @@ _WAITING = "VMs waiting"
 class SharesView:
     def __init__(self, run: Run, queues: list[QueueFigures]) -> None:
         self._run = run
-        self._shares = Shares(run)
+        self._shares = QueueShares(run)
         largest = sorted(queues, key=lambda each: -sum(each.share))[:_MAX_QUEUES]
         self._queues = sorted(largest, key=lambda each: each.queue)
         self._hidden = len(queues) - len(largest)
@@ -51,7 +51,7 @@ class SharesView:
         yield strip.axis()
         key = f"At full height, a share of {top:.0%}"
         if height > 1:
-            key += f"; VMs waiting: {rough(most_waiting)}"
+            key += f"; VMs waiting: {count_text(most_waiting)}"
         yield Text(key, "dim")
 
     def _table(self) -> Table:
@@ -66,7 +66,7 @@ class SharesView:
                 *(f"{float(self._shares.share(limit)):.0%}" if limit else "-" for limit in limits),
                 f"{np.mean(each.share):.0%}",
                 f"{each.started:,} of {each.started + each.never_started:,}",
-                seconds(each.wait.p95) if each.started or each.never_started else "-",
+                wait_text(each.wait.p95) if each.started or each.never_started else "-",
                 f"{each.preempted:,}",
             )
         return table

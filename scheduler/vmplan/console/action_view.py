@@ -1,4 +1,4 @@
-"""Actions as a table of one line each, for reading and for `grep`."""
+"""Actions as a table with one line each, and the notes on an open action."""
 
 import datetime
 from collections.abc import Sequence
@@ -6,16 +6,16 @@ from collections.abc import Sequence
 from rich.text import Text
 
 from vmplan.console.layout import Row, table
-from vmplan.console.status_view import STYLES, news
-from vmplan.plan.action import subject
-from vmplan.plan.states import APPLYING, UNSENT, ActionRecord
+from vmplan.console.styles import STYLES
+from vmplan.plan.action import subject, without_host
+from vmplan.plan.states import APPLYING, UNSENT, UNSETTLED, ActionRecord
 from vmplan.state.queries.explain import time_left
 from vmplan.state.queries.waits import why_unsent
 from vmplan.state.state import State
 from vmplan.values import span
 
 CAUSE = "cause"
-"""The head of the column that a narrow screen does without."""
+"""The head of the column that is dropped on a narrow screen."""
 
 
 def ended_actions(records: Sequence[ActionRecord], now: float) -> list[Row]:
@@ -43,7 +43,7 @@ def why_open(state: State, record: ActionRecord, now: float) -> str:
         return f"held: {why}" if record.action.id in state.ledger.held else why
     overdue = "overdue" if state.ledger.watchdog.overdue(record, now) else ""
     deadline = time_left(state, record, now) if record.state is APPLYING else ""
-    return "; ".join(filter(None, [overdue, news(record), deadline]))
+    return "; ".join(filter(None, [overdue, progress_note(record), deadline]))
 
 
 def _heads(records: Sequence[ActionRecord]) -> tuple[str, ...]:
@@ -66,3 +66,10 @@ def _action(record: ActionRecord) -> Row:
         action.cause or "-",
         Text(record.state, STYLES.get(record.state, "")),
     )
+
+
+def progress_note(record: ActionRecord) -> str:
+    """The note on a sent action: a pending abort, the last fault, and the driver's progress."""
+    abort = "abort asked" if record.aborting and record.state in UNSETTLED else ""
+    detail = without_host(record.action, record.detail)
+    return "; ".join(filter(None, [abort, detail, record.progress]))
