@@ -1,7 +1,9 @@
 """Every example in the manual is run, and its tables are held against the code."""
 
 import ast
+import contextlib
 import json
+import os
 import re
 import shlex
 import shutil
@@ -14,6 +16,7 @@ import attrs
 import pytest
 
 import vmplan
+import vmplan.testing
 from tests.console import cloud
 from vmplan.cluster import record
 from vmplan.formats.plan_file import read_plan
@@ -23,6 +26,8 @@ from vmplan.plan.states import TRANSITIONS
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 PYTEST = ["-m", "pytest", "-o", "asyncio_default_fixture_loop_scope=class"]
+TUTORIALS = ["tour.md", "first-controller.md"]
+"""Pages whose blocks build on each other, and are run in order in one folder."""
 
 
 def page(name):
@@ -43,6 +48,7 @@ def section(text, title):
     [
         pytest.param(*block, id=f"{path.name}-{number}")
         for path in PAGES
+        if path.name not in TUTORIALS
         for number, block in enumerate(blocks(path.read_text(encoding="utf-8"), "python"), 1)
     ],
 )
@@ -55,6 +61,84 @@ def test_a_python_example_runs_and_prints_what_is_shown(tmp_path, code, output):
     assert (done.returncode, done.stderr) == (0, ""), done.stdout
     if shown := output or "".join(re.findall(r"print\(.*\)  # (.*\n)", code)):
         assert done.stdout == shown
+
+
+class Reader:
+    """Follows a tutorial in one folder: saves its files, and types its commands."""
+
+    # These install vmplan or need a terminal. scripts/check-install runs the installed demo.
+    NOT_TYPED = ("python3 -m venv ", "source ", "pip install ", "cd ", "scripts/demo")
+
+    def __init__(self, folder, processes):
+        self.folder, self.processes = folder, processes
+        self.left_running = None
+
+    def save(self, code):
+        (self.folder / re.match(r"# (\w+\.py)\n", code)[1]).write_text(code, encoding="utf-8")
+
+    def type(self, line):
+        """What the command prints, or None if it is left running."""
+        if line.startswith(self.NOT_TYPED):
+            return ""
+        program, *arguments = shlex.split(line, comments=True)
+        command = [sys.executable, *{"python": [], "vmplan": ["-m", "vmplan"]}[program], *arguments]
+        process = subprocess.Popen(
+            command,
+            cwd=self.folder,
+            env=os.environ | {"PYTHONWARNINGS": "error", "PYTHONUNBUFFERED": "1"},
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+        )
+        self.processes.enter_context(process)
+        self.processes.callback(process.kill)
+        if line.endswith("# leave it running"):
+            self.left_running = process
+            return None
+        printed = process.stdout.read()
+        assert process.wait() == 0, (line, printed)
+        return printed
+
+    def watch(self, shown):
+        return "".join(self.left_running.stdout.readline() for _ in shown.splitlines())
+
+
+def timeless(output):
+    """The words of each line, with durations such as 3s and 4m59s made alike."""
+    return [line.split() for line in re.sub(r"\b(\d+m)?\d+s\b", "TIME", output).splitlines()]
+
+
+@pytest.mark.parametrize("name", TUTORIALS)
+def test_a_tutorial_can_be_followed_and_prints_what_is_shown(tmp_path, name):
+    steps = re.findall(r"```(\w+)\n(.*?)```\n(?:\n```text\n(.*?)```)?", page(name), re.S)
+    assert any(shown for _, _, shown in steps)
+    with contextlib.ExitStack() as processes:
+        reader = Reader(tmp_path, processes)
+        for language, text, shown in steps:
+            if language == "python":
+                reader.save(text)
+            elif language == "text":  # Output with no command above it is the running program's.
+                assert reader.watch(text) == text
+            else:
+                printed = [reader.type(line) for line in text.splitlines()]
+                output = reader.watch(shown) if None in printed else "".join(printed)
+                assert timeless(output) == timeless(shown), output
+
+
+def test_the_api_reference_has_every_public_name_once():
+    public = [
+        f"{module.__name__}.{name}"
+        for module in (vmplan, vmplan.testing)
+        for name in module.__all__
+    ]
+    assert sorted(re.findall(r"^::: (\S+)$", page("api.md"), re.M)) == sorted(public)
+
+
+def test_the_index_and_the_sites_navigation_have_every_page():
+    pages = {path.name for path in (ROOT / "docs").glob("*.md")}
+    navigation = (ROOT / "mkdocs.yml").read_text("utf-8").partition("\nnav:\n")[2]
+    assert set(re.findall(r"[\w-]+\.md", navigation)) == pages
+    assert set(re.findall(r"[\w-]+\.md", page("index.md"))) == pages - {"index.md"}
 
 
 @pytest.mark.parametrize("language", ["toml", "json"])
