@@ -75,7 +75,7 @@ def test_a_row_that_needs_public_data_says_what_it_lacks(tmp_path):
     with pytest.raises(TrialFailed, match=r"needs --data DIR, a folder with PM_res\.csv, VM_data"):
         next(suites.wait(Bench(runs=1)))
     (tmp_path / "PM_res.csv").touch()
-    with pytest.raises(TrialFailed, match=r"lacks VM_data_C1\.csv; docs/simulation"):
+    with pytest.raises(TrialFailed, match=r"lacks VM_data_C1\.csv; docs/results"):
         next(suites.wait(Bench(runs=1, data=tmp_path)))
 
 

@@ -43,7 +43,7 @@ def _arguments() -> argparse.Namespace:
     add("--json", action="store_true", help="print every run's figures as JSON")
     add("--data", type=_folder, metavar="DIR", help="the folder with the public data's files")
     add("--output", type=_folder, metavar="DIR", help="for alibaba's scenario and verdicts")
-    add("--manual", action="store_true", help="write the figures into docs/simulation.md")
+    add("--manual", action="store_true", help="write the figures into docs/results.md")
     arguments = parser.parse_args()
     if unknown := [name for name in arguments.rows if name not in _ALL]:
         parser.error(f"there is no row {unknown[0]!r}; choose from {', '.join(_ALL)}")

@@ -10,7 +10,7 @@ from benchmarks.trial import python, require
 from benchmarks.waits import FARMS
 
 ROOT = Path(__file__).resolve().parents[2]
-PAGE = ROOT / "docs" / "simulation.md"
+PAGE = ROOT / "docs" / "results.md"
 
 
 def rewrite(page: Path, name: str, text: str) -> None:

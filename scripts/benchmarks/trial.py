@@ -97,7 +97,7 @@ class Bench:
 
     def data_with(self, *files: str) -> str:
         """The folder of public data, which must hold these files."""
-        source = "docs/simulation.md says where the data comes from"
+        source = "docs/results.md says where the data comes from"
         require(self.data, f"it needs --data DIR, a folder with {', '.join(files)}; {source}")
         missing = [name for name in files if not (self.data / name).is_file()]
         require(not missing, f"{self.data} lacks {', '.join(missing)}; {source}")
