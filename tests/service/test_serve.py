@@ -52,7 +52,7 @@ def test_the_manual_leads_to_a_first_vm(tmp_path, monkeypatch):
 def test_the_manual_prefetches_an_image_and_aborts_a_deploy(tmp_path):
     shutil.copy(EXAMPLES / "toy-cloud", tmp_path)
     driver = {"name": "command", **read_settings(EXAMPLES / "command.toml").driver.settings}
-    [(steps, _)] = blocks(page("command-driver.md"), "sh")
+    [(steps, _)] = blocks(section(page("command-driver.md"), "Abort an action"), "sh")
     prefetch, request, explain, release = (shlex.split(line)[1:] for line in steps.splitlines())
     host = tmp_path / "cloud/host-h1"
     with Service(tmp_path, driver) as service:
@@ -66,6 +66,18 @@ def test_the_manual_prefetches_an_image_and_aborts_a_deploy(tmp_path):
         until(lambda: service.where("slow")[0] == "gone")
         assert service.ask("history")[0]["detail"].startswith("aborted")
     assert [path.name for path in host.iterdir()] == ["image-debian-13"]
+
+
+def test_the_command_drivers_page_leads_to_a_first_vm(tmp_path):
+    shutil.copy(EXAMPLES / "toy-cloud", tmp_path)
+    driver = {"name": "command", **read_settings(EXAMPLES / "command.toml").driver.settings}
+    [(steps, _)] = blocks(section(page("command-driver.md"), "Start a first VM"), "sh")
+    _, add, request, explain = (shlex.split(line)[1:] for line in steps.splitlines())
+    with Service(tmp_path, driver) as service:
+        service.tell(*add)
+        service.tell(*request)
+        until(lambda: service.ask(*explain)["state"] == "running")
+    assert (tmp_path / "cloud/host-h1/vm-web").exists()
 
 
 def test_a_stop_leaves_a_program_running_and_a_standby_takes_its_result(tmp_path):
