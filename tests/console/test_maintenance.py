@@ -78,7 +78,7 @@ async def test_text_has_a_hosts_true_condition_and_json_has_it_as_draining(db):
 async def test_old_state_is_shown_with_a_word_on_stderr(db, line, monkeypatch):
     async with fleet(db):
         assert "controller" not in (live := await ask(*line.split(), "--json")).stderr
-        monkeypatch.setattr("vmplan.console.remote.SILENCE", -100)
+        monkeypatch.setattr("vmplan.console.status_view.SILENCE", -100)
         assert "SILENT" in (await ask(*line.split())).stderr
     dead = await ask(*line.split(), "--json")
     assert dead.stderr.startswith("no controller is running, so this is the state of ")

@@ -64,8 +64,9 @@ async def test_harm_names_what_is_lost_and_is_empty_when_nothing_is(controller):
 async def test_a_paused_guest_is_at_stake_too_and_may_be_forced_off(controller):
     await controller.observe("web", "paused")
     forced = "web is paused, so it may be forced off, and lose what is in its memory"
+    off = "is powered off, perhaps by force if it does not shut down"
     for command, harm in [
-        (Stop(["web", "side"]), f"side is powered off; {forced}"),
+        (Stop(["web", "side"]), f"side {off}; {forced}"),
         (Submit(Plan([Action.poweroff("web", host="h1")])), forced),
         (Release(["web"]), "web is terminated"),
         (Fence("h1"), "web start on other hosts"),
@@ -75,7 +76,7 @@ async def test_a_paused_guest_is_at_stake_too_and_may_be_forced_off(controller):
         assert (harm in found, bool(found)) == (True, bool(harm)), (command, found)
     await controller.pause()
     await controller.start(["web"])
-    assert Stop(["web"]).harm(controller._writer.state) == "web is powered off"
+    assert Stop(["web"]).harm(controller._writer.state) == f"web {off}"
 
 
 @pytest.mark.parametrize("command", [Fence("h1"), Decommission("h1", True)])

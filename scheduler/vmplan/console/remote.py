@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import click
 
 from vmplan.console.names import expanded
-from vmplan.console.status_view import SILENCE
+from vmplan.console.status_view import silence_warning
 from vmplan.errors import InputError
 from vmplan.state.state import State
 from vmplan.stores.client import DatabaseClient, Replica
@@ -63,8 +63,8 @@ def replica_of(client: DatabaseClient) -> Replica:
 def why_stale(replica: Replica) -> str:
     if not replica.owner.alive:
         return "no controller is running"
-    silent = replica.now - replica.owner.seen_at
-    return f"the controller is running, but SILENT for {span(silent)}" if silent > SILENCE else ""
+    warning = silence_warning(replica.owner, replica.now)
+    return f"the controller is {warning}" if warning else ""
 
 
 def find(

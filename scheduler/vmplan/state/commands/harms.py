@@ -17,7 +17,10 @@ HARMS: dict[str, tuple[str, str]] = {
         "is terminated for good, and its disks stay only if the driver keeps them",
         "are terminated for good, and their disks stay only if the driver keeps them",
     ),
-    Operation.POWEROFF: ("is powered off", "are powered off"),
+    Operation.POWEROFF: (
+        "is powered off, perhaps by force if it does not shut down",
+        "are powered off, perhaps by force if they do not shut down",
+    ),
     Operation.REBOOT: ("is rebooted", "are rebooted"),
     Operation.FENCE: ("loses its power, with its VMs", "lose their power, with their VMs"),
 }
