@@ -236,7 +236,8 @@ async def test_the_manuals_examples_work_and_print_what_is_shown(tmp_path, monke
             assert result.exit_code == 0, (line, result.output)
             printed.append(result.stdout)
             await c.idle()
-    forecast, question = re.findall(r"```text\n(.*?)```", text, re.S)
+    listing, forecast, question = re.findall(r"```text\n(.*?)```", text, re.S)
+    assert re.sub(r"\d+s +", "", listing) == re.sub(r"\d+s +", "", printed[0])
     assert forecast in printed
     typed, shown = question.removeprefix("$ vmplan").split("\n", 1)
     monkeypatch.setattr(control, "_on_terminal", lambda: True)

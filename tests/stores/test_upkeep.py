@@ -169,8 +169,9 @@ async def test_the_console_works_on_a_running_controller(location):
 def test_the_manuals_commands_work(postgres, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     populated("state.db")
-    ((commands, _),), ((removal, _),) = (blocks(page("production.md"), k) for k in ("sh", "sql"))
-    for line in commands.replace("$URL", postgres.url).splitlines():
+    commands = "".join(text for text, _ in blocks(page("production.md"), "sh"))
+    ((removal, _),) = blocks(page("production.md"), "sql")
+    for line in commands.replace('"$URL"', f'"{postgres.url}" --shard east').splitlines():
         result = vmplan(*shlex.split(line)[1:])
         assert result.exit_code == 0, result.output
     postgres.sql(removal)
