@@ -4,6 +4,7 @@ import gc
 import weakref
 
 from tests.runtime.small_cloud import cloud, vm
+from vmplan import Outcome
 from vmplan.collector import untrack
 from vmplan.testing import FakeDriver
 
@@ -26,8 +27,13 @@ async def test_vms_and_their_unsent_deploys_add_next_to_nothing_to_a_collection(
         assert tracked() - before < 200
 
 
+class Forgetful:
+    async def apply(self, action):
+        return Outcome.DONE
+
+
 async def test_a_hidden_vm_is_freed_once_it_is_gone():
-    async with cloud(FakeDriver(), {"h0": 8}) as controller:
+    async with cloud(Forgetful(), {"h0": 8}) as controller:
         await controller.request([web := vm("web")])
         held, hidden = weakref.ref(web), not gc.is_tracked(web)
         del web
