@@ -75,6 +75,7 @@ if TYPE_CHECKING:
     from vmplan.state.queries.events import EventState as EventState
     from vmplan.state.queries.explain import Explanation as Explanation
     from vmplan.state.queries.images import ImageStatus as ImageStatus
+    from vmplan.state.queries.longest_waits import Wait as Wait
     from vmplan.state.queries.protection import Unprotected as Unprotected
     from vmplan.state.queries.status import ClusterStatus as ClusterStatus
     from vmplan.state.queries.status import Held as Held
@@ -84,7 +85,6 @@ if TYPE_CHECKING:
     from vmplan.state.queries.status import SaturatedHost as SaturatedHost
     from vmplan.state.queries.status import Status as Status
     from vmplan.state.queries.status import Trouble as Trouble
-    from vmplan.state.queries.status import Wait as Wait
     from vmplan.state.queries.tenancy import ApplicationStatus as ApplicationStatus
     from vmplan.state.queries.tenancy import Usage as Usage
     from vmplan.state.queries.vms import VMStatus as VMStatus
@@ -127,7 +127,7 @@ else:
         "Status": "state.queries.status",
         "Trouble": "state.queries.status",
         "Unprotected": "state.queries.protection",
-        "Wait": "state.queries.status",
+        "Wait": "state.queries.longest_waits",
         "ApplicationStatus": "state.queries.tenancy",
         "Usage": "state.queries.tenancy",
         "VMStatus": "state.queries.vms",

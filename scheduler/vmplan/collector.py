@@ -9,11 +9,18 @@ counting frees it as before. The collector's settings, and all other objects, ar
 
 import ctypes
 import gc
+from typing import TypeVar
+
+T = TypeVar("T")
 
 _untrack = ctypes.PYFUNCTYPE(None, ctypes.py_object)(("PyObject_GC_UnTrack", ctypes.pythonapi))
 
 
-def untrack(record: object) -> None:
-    """Hide a record from the collector. Nothing that it refers to may ever refer back to it."""
+def untrack(record: T) -> T:
+    """Hide a record from the collector. Nothing that it refers to may ever refer back to it.
+
+    A dictionary is skipped too, for as long as it is given only plain values and hidden tuples.
+    """
     if gc.is_tracked(record):
         _untrack(record)
+    return record

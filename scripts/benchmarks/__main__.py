@@ -3,10 +3,11 @@
 import argparse
 import json
 import sys
+import tempfile
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
-from benchmarks import manual, report
+from benchmarks import manual, release, report
 from benchmarks.rows import ROWS
 from benchmarks.suites import SUITES
 from benchmarks.trial import Bench, TrialFailed
@@ -14,7 +15,7 @@ from benchmarks.trial import Bench, TrialFailed
 _ALL = ROWS | SUITES
 _RUNS = 3
 _OTHER_RUNS = {"failover": 10, "gpus": 5, "drains": 1} | dict.fromkeys(
-    ["million", "rules", "packing", "cells", "alibaba", "balance", "hbal", "headroom"], 1
+    ["million", "tenfold", "rules", "packing", "cells", "alibaba", "balance", "hbal", "headroom"], 1
 )
 _QUICK = 25
 
@@ -40,6 +41,9 @@ def _arguments() -> argparse.Namespace:
     add("rows", nargs="*", metavar="ROW", help="what to measure (default: the default rows)")
     add("--runs", type=int, metavar="N", help=f"default: {_RUNS} for most rows; 1 with --quick")
     add("--quick", action="store_true", help=f"1/{_QUICK} of each size, and no verdicts")
+    add(
+        "--release", action="store_true", help=f"measure {release.VERSION} too, in the default rows"
+    )
     add("--json", action="store_true", help="print every run's figures as JSON")
     add("--data", type=_folder, metavar="DIR", help="the folder with the public data's files")
     add("--output", type=_folder, metavar="DIR", help="for alibaba's scenario and verdicts")
@@ -61,12 +65,21 @@ def _arguments() -> argparse.Namespace:
 def main() -> int:
     """A missed target is a result. Only a trial that fails makes the exit status 1."""
     arguments = _arguments()
+    with tempfile.TemporaryDirectory(prefix="vmplan-release.") as folder:
+        try:
+            old = release.unpack(Path(folder)) if arguments.release else None
+        except TrialFailed as error:
+            sys.exit(str(error))
+        return _measure(arguments, old)
+
+
+def _measure(arguments: argparse.Namespace, old: Path | None) -> int:
     machine, judged, lines, failed = report.machine(), not arguments.quick, [], []
     if not arguments.json:
         print(f"{machine}\n\n{report.HEAD}", flush=True)
     for name in dict.fromkeys(arguments.rows or ROWS):
         runs = arguments.runs or (1 if arguments.quick else _OTHER_RUNS.get(name, _RUNS))
-        bench = Bench(runs, _QUICK if arguments.quick else 1, arguments.data, arguments.output)
+        bench = Bench(runs, _QUICK if arguments.quick else 1, arguments.data, arguments.output, old)
         try:
             found = []
             for line in _ALL[name](bench):

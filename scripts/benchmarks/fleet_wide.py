@@ -1,7 +1,10 @@
 """A whole fleet through a `Controller` on SQLite, with its default settings."""
 
 import asyncio
+import itertools
+import os
 import time
+from collections.abc import Awaitable
 
 from benchmarks.trial import Figures, require, resident
 from benchmarks.workload import Instant, fleet
@@ -9,6 +12,7 @@ from vmplan import Controller
 
 DATABASE = "state.db"
 _INTERVAL = 0.005
+_READS_A_STATUS = 20
 
 
 class LagMonitor:
@@ -45,6 +49,41 @@ async def to_running(count: int) -> Figures:
         running = controller.status().counts["vms_running"]
     require(running == count, f"{running} of {count} VMs run")
     return {"seconds": seconds, "memory": resident(peak=True), "stall": lag.longest * 1000}
+
+
+async def with_readers(count: int) -> Figures:
+    """The longest stall in each large change, while a task reads `vm()` and `status()`.
+
+    A read that is slow, or that waits for a batch, holds up the loop and so counts as a stall.
+    """
+    hosts, vms = fleet(count)
+    async with Controller.open(os.environ.get("VMPLAN_DB", DATABASE), Instant()) as controller:
+
+        async def read() -> None:
+            for turn in itertools.count():
+                controller.vm(vms[turn % count].id)
+                if turn % _READS_A_STATUS == 0:
+                    controller.status()
+                await asyncio.sleep(_INTERVAL)
+
+        async def stall(change: Awaitable[object], running: int) -> float:
+            async with LagMonitor() as lag:
+                await change
+                await controller.idle()
+            found = controller.status().counts["vms_running"]
+            require(found == running, f"{found} VMs run, not {running}")
+            return lag.longest * 1000
+
+        await controller.add_hosts(hosts)
+        reader = asyncio.create_task(read())
+        figures = {"request": await stall(controller.request(vms), count)}
+        by_id = {vm.id: vm for vm in vms}
+        inventory = {h.id: [by_id[vm] for vm in controller.host(h.id).vms] for h in hosts}
+        figures["sync"] = await stall(controller.sync(hosts, running=inventory), count)
+        figures["release"] = await stall(controller.release(list(by_id)), 0)
+        require(not reader.done(), "the reader has failed")
+        reader.cancel()
+    return figures
 
 
 async def to_backlog(count: int) -> Figures:

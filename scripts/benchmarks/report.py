@@ -11,6 +11,8 @@ from pathlib import Path
 
 import attrs
 
+from benchmarks.release import VERSION
+
 _PACKAGES = "vmplan", "aiosqlite", "anyio", "numpy", "huey", "dbos", "procrastinate"
 
 
@@ -29,6 +31,10 @@ class Line:
     others: list[float] = attrs.Factory(list)
     least: float | None = attrs.field(default=None, kw_only=True)
     most: float | None = attrs.field(default=None, kw_only=True)
+    released: list[float] = attrs.field(factory=list, kw_only=True)
+    """The last release's figures, if it was measured."""
+    released_others: list[float] = attrs.field(factory=list, kw_only=True)
+    """What they are set beside, if not `others`."""
 
     @property
     def ratios(self) -> list[float]:
@@ -51,14 +57,20 @@ class Line:
         beside = f"{self.beside}: {spread(self.others, self.unit)}" if self.beside else ""
         cells = [self.work, spread(self.figures, self.unit), beside, spread(self.ratios)]
         if self.met is None:
-            return [*cells, "", ""]
+            return [*cells, "", "", self._of_release()]
         bound = f"at most {self.most:g}" if self.least is None else f"at least {self.least:g}"
         verdict = "yes" if self.met else "**no**"
         return [
             *cells,
             bound if self.others else f"{bound} {self.unit}",
             verdict if judged else "not judged",
+            self._of_release(),
         ]
+
+    def _of_release(self) -> str:
+        old = Line("", self.unit, self.released, "", self.released_others or self.others)
+        ratio = f", ratio {_rounded(statistics.median(old.ratios))}" if old.ratios else ""
+        return spread(old.figures and [statistics.median(old.figures)], self.unit) + ratio
 
 
 def spread(figures: list[float], unit: str = "") -> str:
@@ -83,7 +95,8 @@ def table_row(cells: list[str]) -> str:
     return f"| {' | '.join(cells)} |"
 
 
-HEAD = table_row(["Work", "vmplan", "Beside", "Ratio", "Target", "Met"]) + "\n" + "|---" * 6 + "|"
+_HEADS = ["Work", "vmplan", "Beside", "Ratio", "Target", "Met", VERSION]
+HEAD = table_row(_HEADS) + "\n" + "|---" * len(_HEADS) + "|"
 
 
 def machine() -> str:

@@ -37,11 +37,13 @@ def require(condition: object, otherwise: str) -> None:
         raise TrialFailed(otherwise)
 
 
-def python(*arguments: str, folder: str | Path, under: Sequence[str | Path] = ()) -> str:
-    """Run this interpreter to its end, and return what it printed."""
+def python(
+    *arguments: str, folder: str | Path, under: Sequence[str | Path] = (), path: Sequence[Path] = ()
+) -> str:
+    """Run this interpreter to its end, and return what it printed. Imports try `path` first."""
     environment = {key: text for key, text in os.environ.items() if not key.startswith(_UNWANTED)}
     inherited = filter(None, environment.get("PYTHONPATH", "").split(os.pathsep))
-    environment["PYTHONPATH"] = os.pathsep.join([str(SCRIPTS), *map(os.path.abspath, inherited)])
+    environment["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, [*path, SCRIPTS, *inherited]))
     command = [*under, sys.executable, *arguments]
     done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
     require(done.returncode == 0, f"python {' '.join(arguments)} failed:\n{done.stderr}")
@@ -49,13 +51,17 @@ def python(*arguments: str, folder: str | Path, under: Sequence[str | Path] = ()
 
 
 def trial(
-    name: str, *arguments: object, folder: str | Path | None = None, postgres: bool = False
+    name: str,
+    *arguments: object,
+    folder: str | Path | None = None,
+    postgres: bool = False,
+    path: Sequence[Path] = (),
 ) -> Figures:
     """Run `module.function`; with `postgres`, beside a fresh server whose URL is in VMPLAN_DB."""
     under = [SCRIPTS / "test-postgres", "--exec"] if postgres else []
     with tempfile.TemporaryDirectory(prefix="vmplan-bench.") as empty:
         command = "-m", __name__, str(folder or empty), name, json.dumps(arguments)
-        return json.loads(python(*command, folder=empty, under=under).splitlines()[-1])
+        return json.loads(python(*command, folder=empty, under=under, path=path).splitlines()[-1])
 
 
 def deferred(name: str, *arguments: object, **options: object) -> Callable[[], Figures]:
@@ -72,6 +78,18 @@ class Bench:
     """What every size is divided by."""
     data: Path | None = None
     output: Path | None = None
+    release: Path | None = None
+    """Where the last release is unpacked, if it is to be measured too."""
+
+    def released(self, run: Callable[..., Figures], *, own: bool = False) -> Callable[[], Figures]:
+        """A trial on the last release. One that uses more than the public names takes its `own`.
+
+        It does nothing unless the release is to be measured.
+        """
+        if self.release is None:
+            return dict
+        folders = ["scheduler", "scripts"] if own else ["scheduler"]
+        return functools.partial(run, path=[self.release / name for name in folders])
 
     def interleave(self, *trials: Callable[[], Figures]) -> list[dict[str, list[float]]]:
         """Each trial's figures, run by run. The trials take turns, in alternating directions."""
@@ -82,7 +100,7 @@ class Bench:
                 for name, figure in run().items():
                     result[name].append(figure)
             order.reverse()
-        return [dict(result) for result in results]
+        return results
 
     def by_seed(self, *calls: Sequence[object]) -> list[dict[str, list[float]]]:
         """Each simulation's figures, seed by seed. Nothing is timed, so they share the machine.

@@ -15,6 +15,7 @@ from vmplan.cluster.rules.affinity_index import Route
 from vmplan.cluster.rules.terms import TermMatcher
 from vmplan.cluster.tally import tally
 from vmplan.cluster.wakeups import Wake, Wakeups
+from vmplan.collector import untrack
 from vmplan.plan.action import Action, Operation
 from vmplan.plan.states import DONE, FINAL, UNSETTLED, ActionRecord
 
@@ -62,7 +63,7 @@ class HostAccounts(HostRegistry):
             if action.after:
                 book.dependent[action.id] = action
         claim = action.id, action.host, shape, sent
-        self._claims[action.vm] = *claims[:index], claim, *claims[index + 1 :]
+        self._claims[action.vm] = untrack((*claims[:index], claim, *claims[index + 1 :]))
         if booked != shape:
             self._post(book, book.claimed, shape, +1)
             if booked:

@@ -18,6 +18,7 @@ from vmplan.plan.states import ActionRecord
 from vmplan.state.persistence.tables import HEARTBEAT, Owner
 from vmplan.state.queries.drain import DrainStatus
 from vmplan.state.queries.images import ImageStatus
+from vmplan.state.queries.longest_waits import Wait
 from vmplan.state.queries.status import (
     ClusterStatus,
     PlanStatus,
@@ -26,7 +27,6 @@ from vmplan.state.queries.status import (
     SaturatedHost,
     Status,
     Trouble,
-    Wait,
 )
 from vmplan.state.queries.waits import holding
 from vmplan.values import counted, some, span

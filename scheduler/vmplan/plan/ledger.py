@@ -377,7 +377,7 @@ class Ledger:
         untrack(action)
         untrack(record)
         if action.vm:
-            self.chains[action.vm] = (*self.chains.get(action.vm, ()), action.id)
+            self.chains[action.vm] = untrack((*self.chains.get(action.vm, ()), action.id))
         self.by_host.setdefault(action.host, {})[action.id] = None
         if action.source is not None:
             self.by_host.setdefault(action.source, {})[action.id] = None

@@ -26,7 +26,7 @@ from vmplan.state.triggers import after_cycle
 
 log = logging.getLogger("vmplan")
 
-_CHUNK = 400
+_CHUNK = 200
 _CHUNK_SECONDS = 0.05
 _PAUSE_AFTER_FAILURE = 1.0
 _AT_ONCE = -math.inf

@@ -3,14 +3,12 @@
 Each list holds its `SHOWN` most pressing entries, and `counts` says how many there are in all.
 """
 
-import functools
 import heapq
 import itertools
 import math
-import operator
 from collections import Counter
-from collections.abc import Callable, Iterable
-from typing import Any, Literal, TypeVar
+from collections.abc import Iterable
+from typing import Literal
 
 import attrs
 
@@ -21,21 +19,18 @@ from vmplan.plan.action import HOST_OPERATIONS, Action
 from vmplan.plan.ledger import Ledger
 from vmplan.plan.plans import PlanRecord, PlanState
 from vmplan.plan.slots import SHARED, Cap, Scope
-from vmplan.plan.states import UNSENT, ActionRecord, ActionState
-from vmplan.planners.snapshot import Snapshot
+from vmplan.plan.states import ActionRecord, ActionState
 from vmplan.state.persistence.tables import Owner
 from vmplan.state.queries.drain import DrainStatus, DrainView, drain_status
 from vmplan.state.queries.explain import in_doubt
 from vmplan.state.queries.failures import open_failures
 from vmplan.state.queries.images import ImageStatus, image_statuses
-from vmplan.state.queries.protection import HeldBack, Unprotected, unprotected
+from vmplan.state.queries.longest_waits import Wait, longest_waits
+from vmplan.state.queries.protection import Unprotected, unprotected
 from vmplan.state.queries.tenancy import why_in_part
-from vmplan.state.queries.waits import waits_since, why_unplaced, why_unsent
 from vmplan.state.state import State
 from vmplan.tenants.record import ApplicationRecord
 from vmplan.values import some
-
-T = TypeVar("T")
 
 SHOWN = 50
 
@@ -101,16 +96,6 @@ class Held:
     """How many there are of each operation."""
     hosts: list[str]
     """The hosts that they wait for, those with the most actions first."""
-
-
-@attrs.frozen(kw_only=True)
-class Wait:
-    vm: str | None
-    """None for a prefetch."""
-    action: Action | None
-    """None while the VM has no host."""
-    since: float
-    reason: str
 
 
 @attrs.frozen(kw_only=True)
@@ -242,7 +227,7 @@ def status_of(state: State, owner: Owner, now: float, queued: Iterable[str] = ()
             hosts=heapq.nsmallest(SHOWN, holding, key=lambda host: (-holding[host], host)),
         ),
         images=images[:SHOWN],
-        waits=_waits(state, now, snapshot),
+        waits=longest_waits(state, now, snapshot, SHOWN),
         overdue=[current(record) for record in overdue[:SHOWN]],
         unknown=[current(record) for record in unknown[:SHOWN]],
         recent_failures=failures[:SHOWN],
@@ -351,59 +336,3 @@ def _plan(plan: PlanRecord) -> PlanStatus:
         ended_at=plan.ended_at,
         actions={str(state): plan.tally[state] for state in ActionState},
     )
-
-
-def _waits(state: State, now: float, snapshot: Snapshot | None) -> list[Wait]:
-    """Held actions and prefetches come by the hundred, so they get only the room that is left."""
-    ledger, vms = state.ledger, state.inventory.vms
-
-    def earliest(record: ActionRecord) -> float:
-        vm = vms.get(record.action.vm)
-        return (
-            vm.requested_at if vm and vm.requested_at < record.submitted_at else record.submitted_at
-        )
-
-    def first(count: int, found: Iterable[ActionRecord]) -> list[Wait]:
-        return [
-            Wait(
-                vm=record.action.vm or None,
-                action=record.action,
-                since=waits_since(state, record),
-                reason=why_unsent(state, record, now)[0].message,
-            )
-            for record in _least(count, found, functools.partial(waits_since, state), earliest)
-        ]
-
-    held_back = None if snapshot is None else HeldBack(state, snapshot, now)
-    unsent = [record for record in ledger.records.values() if record.state in UNSENT]
-    held = [ledger.records[i] for i in sorted(ledger.held)]
-    free = [r for r in unsent if r.action.id not in ledger.held] if held else unsent
-    waits = first(SHOWN, (record for record in free if record.action.vm))
-    waits += [
-        Wait(
-            vm=vm.vm.id,
-            action=None,
-            since=vm.waiting_since,
-            reason=why_unplaced(state, vm, now, snapshot, 1, held_back)[0].message,
-        )
-        for vm in _least(SHOWN, state.inventory.waiting.values(), _by_wait, _by_request)
-    ]
-    waits = sorted(waits, key=lambda wait: wait.since)[:SHOWN]
-    waits += first(SHOWN - len(waits), (record for record in held if record.action.vm))
-    return waits + first(SHOWN - len(waits), (record for record in unsent if not record.action.vm))
-
-
-_by_wait = operator.attrgetter("waiting_since", "order")
-_by_request = operator.attrgetter("requested_at", "order")
-
-
-def _least(
-    count: int, items: Iterable[T], key: Callable[[T], Any], at_least: Callable[[T], Any]
-) -> list[T]:
-    """`heapq.nsmallest` for items that are nearly sorted. `at_least` is a cheap bound of `key`."""
-    rest = iter(items)
-    if not (found := list(itertools.islice(rest, count))):
-        return []
-    worst = max(map(key, found))
-    found += (item for item in rest if at_least(item) < worst)
-    return heapq.nsmallest(count, found, key)
