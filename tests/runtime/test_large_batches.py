@@ -47,6 +47,7 @@ async def queued_fence(controller):
         (lambda c: c.cancel_plan(1), True),
         (lambda c: c.release([f"v{i}" for i in range(10)]), True),
         (lambda c: c.fence("h1"), False),
+        (lambda c: c.cancel(1), False),
         (lambda c: c.release(["v0"]), False),
     ],
 )

@@ -33,25 +33,25 @@ def most_lost(hosts: int) -> int:
     return min(max(1, min(hosts // 3, math.isqrt(hosts))), hosts - 1)
 
 
-def outages(books: Iterable[HostBook], at_stake: Collection[str]) -> dict[str, Outage]:
-    """The outage of each cluster that is in one. `at_stake` are the hosts that need a fence."""
+def outages(books: Iterable[HostBook], to_fence: Collection[str]) -> dict[str, Outage]:
+    """The outage of each cluster that is in one. `to_fence` has the hosts whose VMs wait."""
     clusters: defaultdict[str, list[HostBook]] = defaultdict(list)
     for book in books:
         # An operator who has emptied a host and taken it out of service may well switch it off.
         parked = book.status.hold in (Hold.CORDONED, Hold.DRAINED) and not book.vms
-        if not (parked and book.status.lost) or book.host.id in at_stake:
+        if not (parked and book.status.lost) or book.host.id in to_fence:
             clusters[book.host.cluster].append(book)
     found = {}
     for name, members in clusters.items():
-        if outage := _outage(name, members, at_stake):
+        if outage := _outage(name, members, to_fence):
             found[name] = outage
     others = [name for name in clusters if name not in found]
-    if outage := _outage(None, [book for name in others for book in clusters[name]], at_stake):
+    if outage := _outage(None, [book for name in others for book in clusters[name]], to_fence):
         found |= dict.fromkeys(others, outage)
     return found
 
 
-def _outage(cluster: str | None, books: list[HostBook], at_stake: Collection[str]) -> Outage | None:
+def _outage(cluster: str | None, books: list[HostBook], to_fence: Collection[str]) -> Outage | None:
     lost = {book.host.id: book.status for book in books if book.status.lost}
     times = {
         host: status.lost_at
@@ -61,7 +61,7 @@ def _outage(cluster: str | None, books: list[HostBook], at_stake: Collection[str
     if not times:
         return None
     # Counted from the hosts that wait, and not from now, so that no outage ends by growing old.
-    first = min((times[host] for host in times if host in at_stake), default=max(times.values()))
+    first = min((times[host] for host in times if host in to_fence), default=max(times.values()))
     count = sum(
         any(time is not None and time >= first - TOGETHER for time in (s.lost_at, s.fenced_at))
         for s in lost.values()

@@ -344,8 +344,8 @@ class VMRecord(NamedTuple):
     @property
     def failed_moves(self) -> int:
         """Its `failures`, unless they count deploys, terminates or restarts."""
-        other_errand = self.released or self.evicting or self.restarting
-        return 0 if other_errand or self.home is None else self.failures
+        counts_others = self.released or self.evicting or self.restarting
+        return 0 if counts_others or self.home is None else self.failures
 
     @property
     def hard_pin(self) -> str | None:

@@ -85,9 +85,9 @@ class Wakeups:
         self._timers: Deadlines[tuple[int, str]] = Deadlines()
         self._new_reasons: set[Wake] = set()
         self._refused_cycles = 0
-        self._restless_cycles = 0
-        """How many in a row have started no action, but have woken the next by their notes."""
-        self._restless = self._acted = False
+        self._idle_cycles = 0
+        """How many cycles in a row have started no action, but have woken the next by a note."""
+        self._woke_next = self._acted = False
 
     def wake(self, reason: Wake, subject: Hashable = None) -> None:
         if reason is Wake.NOW:
@@ -107,8 +107,8 @@ class Wakeups:
         earlier, self._new_reasons = self._new_reasons, set()
         yield
         self._acted |= actions
-        self._restless |= bool(self._new_reasons)
-        if self._new_reasons and not self._acted and self._restless_cycles >= _QUICK_REPLANS:
+        self._woke_next |= bool(self._new_reasons)
+        if self._new_reasons and not self._acted and self._idle_cycles >= _QUICK_REPLANS:
             self._new_reasons.clear()
             self.cycle_by(self.began_at + 1)
         self._new_reasons |= earlier
@@ -128,7 +128,7 @@ class Wakeups:
         self.urgent |= unseen >= self.window.count or not self.window.age
 
     def cycle_by(self, time: float) -> None:
-        """Have a cycle start no later than `time`. The next cycle to start clears this."""
+        """Schedule a cycle for `time`, unless one is due earlier. Any cycle clears this."""
         self.due_at = min(self.due_at, time)
 
     def begin_cycle(self, now: float) -> set[Wakeup]:
@@ -139,8 +139,8 @@ class Wakeups:
         if now >= self.retry_at:
             events.add((Wake.SAFETY_NET, None))
         self._refused_cycles = self._refused_cycles + 1 if (Wake.REFUSED, None) in events else 0
-        restless, self._restless, self._acted = self._restless and not self._acted, False, False
-        self._restless_cycles = self._restless_cycles + 1 if restless else 0
+        idle, self._woke_next, self._acted = self._woke_next and not self._acted, False, False
+        self._idle_cycles = self._idle_cycles + 1 if idle else 0
         return events
 
     def set_timer(self, timer: Timer, subject: str, time: float) -> None:

@@ -23,7 +23,7 @@ _JOBS = {
     ],
     "Run VMs": [
         ("request", "inventory", "Ask for new VMs"),
-        ("adopt", "inventory", "Book VMs that run already"),
+        ("adopt", "inventory", "Record VMs that run already"),
         ("start", "everyday", "Start VMs that are off"),
         ("stop", "everyday", "Power VMs off"),
         ("reboot", "everyday", "Reboot VMs"),

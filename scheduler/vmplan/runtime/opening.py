@@ -12,7 +12,7 @@ from typing import Any, Generic, Protocol, TypeVar, overload
 from vmplan.plan.action import Action, Outcome
 from vmplan.runtime.engine import Engine, Setup, running
 
-_Front = TypeVar("_Front", covariant=True)
+_Client = TypeVar("_Client", covariant=True)
 _Driver = TypeVar("_Driver", covariant=True)
 _Exit = Coroutine[Any, Any, None]
 
@@ -30,16 +30,16 @@ class ProbeMustBeAsyncTakeAnActionAndReturnAnOutcome:
     """Its name is the type checker's message."""
 
 
-class Opening(AbstractAsyncContextManager[_Front], Generic[_Front, _Driver]):
+class Opening(AbstractAsyncContextManager[_Client], Generic[_Client, _Driver]):
     """Gives an executor or a controller for the length of an `async with` block."""
 
-    def __init__(self, front: Callable[[Engine], _Front], setup: Setup) -> None:
+    def __init__(self, client: Callable[[Engine], _Client], setup: Setup) -> None:
         self.setup = setup
-        self._front = front
+        self._client = client
         self._running = running(setup)
 
-    async def __aenter__(self) -> _Front:
-        return self._front(await self._running.__aenter__())
+    async def __aenter__(self) -> _Client:
+        return self._client(await self._running.__aenter__())
 
     @overload
     def __aexit__(self: "Opening[object, _RightProbe]", *error: Any) -> _Exit: ...

@@ -53,7 +53,7 @@ class Subscribers:
     async def until(self, subject: Hashable, check: Callable[[State], T | None]) -> T:
         """Wait until `check` returns something other than None, and return that.
 
-        `subject` is a VM's ID, a `Watch`, or `EVERY_COMMIT`. An `InputError` that `check` raises
+        `subject` is a VM's ID, an `ActionWatch`, or `EVERY_COMMIT`. An `InputError` that `check` raises
         ends the wait too.
         """
         self._writer.check_open()

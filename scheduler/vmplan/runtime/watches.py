@@ -18,7 +18,7 @@ from vmplan.runtime.writer import Commit
 
 
 @attrs.define(eq=False)
-class Watch:
+class ActionWatch:
     """Some actions. One that is neither `open` nor `ended` is not known to the ledger."""
 
     open: set[int]
@@ -27,13 +27,13 @@ class Watch:
 
 class Watches:
     def __init__(self) -> None:
-        self._of_receipt = weakref.WeakKeyDictionary[Receipt, Watch]()
-        self._of_action: dict[int, tuple[Watch, ...]] = {}
-        self._new: list[Watch] = []
+        self._of_receipt = weakref.WeakKeyDictionary[Receipt, ActionWatch]()
+        self._of_action: dict[int, tuple[ActionWatch, ...]] = {}
+        self._new: list[ActionWatch] = []
         """Those whose actions are yet to be looked up in the ledger."""
 
     @contextlib.contextmanager
-    def watching(self, action_ids: Iterable[int], receipt: Receipt | None) -> Iterator[Watch]:
+    def watching(self, action_ids: Iterable[int], receipt: Receipt | None) -> Iterator[ActionWatch]:
         """A receipt's own watch if it has one, or else a watch for the length of the block."""
         if receipt is not None and receipt in self._of_receipt:
             yield self._of_receipt[receipt]
@@ -48,12 +48,12 @@ class Watches:
                     self._of_action[action_id] = others
             watch.open.clear()
 
-    def committed(self, ledger: Ledger, commit: Commit) -> list[Watch]:
+    def committed(self, ledger: Ledger, commit: Commit) -> list[ActionWatch]:
         """Take in a commit. Returns the watches whose last open action it has ended."""
         for result in commit.results:
             if isinstance(result, Receipt):
                 self._of_receipt[result] = self._begin(action.id for action in result.accepted)
-        complete: list[Watch] = []
+        complete: list[ActionWatch] = []
         for record in commit.journal.actions:
             if record.state not in LIVE:
                 self._end(record.action.id, record, complete)
@@ -67,15 +67,17 @@ class Watches:
                     self._end(action_id, found, complete)
         return complete
 
-    def _begin(self, action_ids: Iterable[int]) -> Watch:
-        watch = Watch(set(action_ids))
+    def _begin(self, action_ids: Iterable[int]) -> ActionWatch:
+        watch = ActionWatch(set(action_ids))
         alone = (watch,)  # Shared by its actions, few of which are in another watch too.
         for action_id in watch.open:
             self._of_action[action_id] = self._of_action.get(action_id, ()) + alone
         self._new.append(watch)
         return watch
 
-    def _end(self, action_id: int, record: ActionRecord | None, complete: list[Watch]) -> None:
+    def _end(
+        self, action_id: int, record: ActionRecord | None, complete: list[ActionWatch]
+    ) -> None:
         for watch in self._of_action.pop(action_id, ()):
             watch.open.remove(action_id)
             if record is not None:

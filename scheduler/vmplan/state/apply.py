@@ -1,4 +1,4 @@
-"""The one door from a decision to the state.
+"""The applier: the only way from a decision to the state.
 
 Every action enters the ledger through `apply`, whether a planner, the rebalancer, a release or a
 caller wants it. A planner works on a snapshot while the world moves on, so nothing that it says is

@@ -8,7 +8,7 @@ import enum
 import functools
 import gc
 import types
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -49,6 +49,11 @@ def _is_shared(kind: type) -> bool:
     return frozen or issubclass(kind, (tuple, enum.Enum)) or not ours
 
 
+@functools.cache
+def _slots(kind: type) -> tuple[str, ...]:
+    return tuple(attrs.fields_dict(kind)) if attrs.has(kind) else ()
+
+
 def _all_shared(items: Iterable[object]) -> bool:
     return all(map(_is_shared, set(map(type, items))))
 
@@ -74,8 +79,13 @@ class _Copier:
         return made
 
     def _container(self, value: Any) -> Any:
-        made = self._copies[id(value)] = value.copy()
-        if isinstance(made, np.ndarray) or not made:
+        if type(value) is Counter:  # Its own `copy` is slow, and each host has several.
+            made: Any = Counter.__new__(Counter)
+            dict.update(made, value)
+        else:
+            made = value.copy()
+        self._copies[id(value)] = made
+        if not (gc.is_tracked(value) and made):  # Then it holds only plain values.
             return made
         if isinstance(made, dict):
             if not (_all_shared(made) and _all_shared(made.values())):
@@ -90,9 +100,8 @@ class _Copier:
         return made
 
     def _object(self, value: Any) -> Any:
-        kind = type(value)
+        kind: type = type(value)
         made = self._copies[id(value)] = object.__new__(kind)
-        slots = attrs.fields_dict(kind) if attrs.has(kind) else ()
-        for name in slots or list(vars(value)):
+        for name in _slots(kind) or list(vars(value)):
             setattr(made, name, self.copy(getattr(value, name)))
         return made

@@ -182,9 +182,7 @@ class _ActionCommand(_ExecutorCommand[R]):
     action: Annotated[int, Label("action_id")]
 
     def size(self, state: State) -> int:
-        # The rest of the action's plan may depend on it.
-        record = state.ledger.records.get(self.action)
-        return 1 if record is None else _plan_size(state, record.plan)
+        return _size_with_dependants(state, [self.action])
 
     def highest_ids(self) -> tuple[int, int]:
         return self.action, 0
@@ -229,10 +227,7 @@ class CancelReceipt(Command[list[int]]):
         return ledger.cancel_all(ids, now, _ON_REQUEST, "operator")
 
     def size(self, state: State) -> int:
-        # The rest of their plans may depend on them.
-        found = (state.ledger.records.get(action.id) for action in self.actions)
-        plans = {record.plan for record in found if record}
-        return len(self.actions) + sum(_plan_size(state, plan) for plan in plans)
+        return _size_with_dependants(state, [action.id for action in self.actions])
 
 
 @attrs.frozen
@@ -401,6 +396,12 @@ def _plan_size(state: State, plan_id: int) -> int:
     """How many open actions a plan has."""
     plan = state.ledger.plans.records.get(plan_id)
     return 1 if plan is None else sum(plan.tally[action_state] for action_state in LIVE)
+
+
+def _size_with_dependants(state: State, action_ids: list[int]) -> int:
+    """If any action waits for one of these, then all that wait may be cancelled with them."""
+    ledger = state.ledger
+    return len(action_ids) + (len(ledger.unmet) if any(map(ledger.dependants, action_ids)) else 0)
 
 
 def _cancelled(action_ids: list[int]) -> Answer:
