@@ -20,8 +20,8 @@ def test_they_are_the_oldest_in_whatever_order_their_actions_came():
             began[name] = time
         for time, name in enumerate(rng.sample(names, 30), 100):
             Submit(Plan([Action.deploy(name, host="h")])).run(state, time)
-        for name, time in ("early", -1), ("late", 200):
-            Adopt("h", (), [VM(name, {"cpu": 1})]).run(state, -5)
+        for name, time in ("early", 0.5), ("late", 200):
+            Adopt("h", (), [VM(name, {"cpu": 1})]).run(state, 0)
             Submit(Plan([Action.poweroff(name, host="h")])).run(state, time)
             began[name] = time
         found = longest_waits(state, 300, state.snapshot(), 5)

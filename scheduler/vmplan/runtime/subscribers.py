@@ -53,8 +53,8 @@ class Subscribers:
     async def until(self, subject: Hashable, check: Callable[[State], T | None]) -> T:
         """Wait until `check` returns something other than None, and return that.
 
-        `subject` is a VM's ID, an `ActionWatch`, or `EVERY_COMMIT`. An `InputError` that `check` raises
-        ends the wait too.
+        `subject` is a VM's ID, an `ActionWatch`, or `EVERY_COMMIT`. An `InputError` that
+        `check` raises ends the wait too.
         """
         self._writer.check_open()
         waiter = _Waiter(check)

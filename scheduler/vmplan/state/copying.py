@@ -13,12 +13,11 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import attrs
-import numpy as np
 
 from vmplan.collector import untrack
 from vmplan.state.state import State
 
-_CONTAINERS = dict, list, set, deque, np.ndarray
+_CONTAINERS = dict, list, set, deque
 
 
 def prepare_copy(state: State) -> Callable[[], State]:
@@ -41,7 +40,10 @@ def prepare_copy(state: State) -> Callable[[], State]:
 
 @functools.cache
 def _is_shared(kind: type) -> bool:
-    """Whether instances are immutable, or are of no class that a query could see change."""
+    """Whether instances are immutable, or are neither containers nor of vmplan's own classes.
+
+    That includes numpy's arrays, which the state holds only in the caches that are copied apart.
+    """
     if issubclass(kind, _CONTAINERS) or kind in (tuple, types.MethodType):
         return False
     frozen = attrs.has(kind) and kind.__setattr__ is not object.__setattr__
@@ -101,7 +103,8 @@ class _Copier:
 
     def _object(self, value: Any) -> Any:
         kind: type = type(value)
-        made = self._copies[id(value)] = object.__new__(kind)
+        made: Any = object.__new__(kind)
+        self._copies[id(value)] = made
         for name in _slots(kind) or list(vars(value)):
             setattr(made, name, self.copy(getattr(value, name)))
         return made
