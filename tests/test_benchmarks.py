@@ -13,6 +13,7 @@ from benchmarks import (
     crowded,
     dispatch,
     durable,
+    event_scale,
     fleet_wide,
     manual,
     opennebula,
@@ -36,7 +37,7 @@ def _empty_folder(tmp_path, monkeypatch):
 def test_the_command_runs_a_row_in_processes_and_gives_no_verdict_on_a_quick_run(tmp_path):
     result = json.loads(python("-m", "benchmarks", "limit", "--quick", "--json", folder=tmp_path))
     (line,) = result["lines"]
-    assert (line["row"], line["least"], line["met"], result["failed"]) == ("limit", 0.25, None, [])
+    assert (line["row"], line["least"], line["met"], result["failed"]) == ("limit", 0.35, None, [])
     assert line["ratios"] == [line["figures"][0] / line["others"][0]]
 
 
@@ -60,14 +61,18 @@ def test_a_target_is_judged_on_the_median_of_each_runs_ratio():
         "2.00 (0.10 to 3.00)",
         "at least 2",
         "yes",
+        "",
     ]
+    assert (
+        attrs.evolve(line, released=[5.0, 5.0, 5.0]).cells(judged=True)[-1] == "5.00 s, ratio 0.50"
+    )
     assert not attrs.evolve(line, least=2.1).met
     assert [Line("Work", "s", [1, 3, 9], most=most).met for most in (2, 3)] == [False, True]
 
 
 def test_a_line_without_a_target_has_no_verdict_and_shows_a_count_in_full():
     line = Line("Hosts", "", [1135], "the bound", [0])
-    assert line.cells(judged=True) == ["Hosts", "1,135", "the bound: 0", "", "", ""]
+    assert line.cells(judged=True) == ["Hosts", "1,135", "the bound: 0", "", "", "", ""]
     assert line.data(judged=True)["met"] is None
 
 
@@ -156,6 +161,13 @@ async def test_a_restart_is_measured_only_on_a_database_that_holds_the_fleet(fil
         await fleet_wide.restart(100, 0)
     await fill(100)
     assert (await fleet_wide.restart(100, 0)).keys() == {"seconds"}
+
+
+@pytest.mark.real_time
+async def test_the_trials_with_readers_and_streams_pass_their_own_checks(monkeypatch):
+    monkeypatch.setenv("VMPLAN_DB", ":memory:")
+    assert (await fleet_wide.with_readers(100)).keys() == {"request", "sync", "release"}
+    assert (await event_scale.events(100)).keys() == {"seconds"}
 
 
 @pytest.mark.real_time

@@ -129,7 +129,7 @@ def hbal(bench: Bench) -> Iterator[Line]:
     # hbal takes seconds for each move on 100 hosts.
     sizes = [(10, 20, None), (10, 20, 10), (1, 100, None)] if bench.shrink == 1 else [(1, 8, None)]
     for count, hosts, budget in sizes:
-        for large, words in (False, "small VMs"), (True, "N+1 at stake"):
+        for large, words in (False, "small VMs"), (True, "large VMs"):
             (run,) = bench.interleave(deferred("hbal.compare", count, hosts, large, budget))
             work = f"{hosts} hosts, {words}" + (f", a budget of {budget}" if budget else "")
             most = 1.05 if large or budget else 1

@@ -22,6 +22,8 @@ import attrs
 
 SCRIPTS = Path(__file__).resolve().parents[1]
 Figures = dict[str, float]
+Results = dict[str, list[float]]
+"""Figures by name, run by run."""
 
 # Variables that no trial inherits. The first would stop bytecode from being cached. The others
 # could point a trial at someone's database, or DBOS at its maker's servers.
@@ -91,7 +93,7 @@ class Bench:
         folders = ["scheduler", "scripts"] if own else ["scheduler"]
         return functools.partial(run, path=[self.release / name for name in folders])
 
-    def interleave(self, *trials: Callable[[], Figures]) -> list[dict[str, list[float]]]:
+    def interleave(self, *trials: Callable[[], Figures]) -> list[Results]:
         """Each trial's figures, run by run. The trials take turns, in alternating directions."""
         results = [defaultdict(list) for _ in trials]
         order = list(zip(trials, results, strict=True))
@@ -102,7 +104,7 @@ class Bench:
             order.reverse()
         return results
 
-    def by_seed(self, *calls: Sequence[object]) -> list[dict[str, list[float]]]:
+    def by_seed(self, *calls: Sequence[object]) -> list[Results]:
         """Each simulation's figures, seed by seed. Nothing is timed, so they share the machine.
 
         A call is the name of a trial and its arguments, before the seed and `shrink`.
