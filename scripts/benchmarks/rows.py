@@ -38,7 +38,9 @@ def limit(bench: Bench) -> Iterator[Line]:
     """durable no-op actions, beside a bare aiosqlite loop"""
     count = 30_000 // bench.shrink
     run = deferred("durable.executor", count)
-    ours, bare, old = bench.interleave(run, deferred("durable.bare", count), bench.released(run))
+    ours, bare, old = bench.interleave(
+        run, deferred("durable.bare", count), bench.released(run, own=True)
+    )
     work, beside = f"{count:,} durable no-op actions", "a bare aiosqlite loop"
     yield Line(
         work, "a second", ours["rate"], beside, bare["rate"], least=0.35, released=old["rate"]
@@ -50,7 +52,7 @@ def peers(bench: Bench) -> Iterator[Line]:
     count = 2_000 // bench.shrink
     ours, old, *others = bench.interleave(
         run := deferred("durable.executor", count),
-        bench.released(run),
+        bench.released(run, own=True),
         *(
             deferred(f"peers.{peer.lower()}", count, setting, postgres=peer != "huey")
             for peer, _, setting in _PEERS
@@ -85,7 +87,9 @@ def placing(bench: Bench) -> Iterator[Line]:
     ):
         run = deferred("placing.planner", count, mix)
         ours, bare, old = bench.interleave(
-            run, deferred("placing.bare", count, mix), bench.released(run, own=True)
+            run,
+            deferred("placing.bare", count, "shapes" if mix == "groups" else mix),
+            bench.released(run, own=True),
         )
         work = f"Placing {count:,} VMs on {count // VMS_PER_HOST:,} hosts, {words}"
         rates = ours["rate"], "a bare numpy loop", bare["rate"]
