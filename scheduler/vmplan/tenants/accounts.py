@@ -117,6 +117,8 @@ class Accounts:
     def __init__(self, tree: Tree) -> None:
         self._tree = tree
         self.open: dict[Key, Account] = {}
+        self.queues: dict[str, Account] = {}
+        """The open accounts of queues, by name."""
 
     def get(self, key: Key) -> Account:
         """An open account, or a blank one with the limits that it would have."""
@@ -139,7 +141,10 @@ class Accounts:
             if group is not None:
                 keys.append(Key("group", group, queue))
         for key in keys:
-            self.open.setdefault(key, self.get(key)).members += 1
+            account = self.open[key] = self.get(key)
+            account.members += 1
+            if key.kind == "queue":
+                self.queues[key.name] = account
         return tuple(self.open[key] for key in keys)
 
     def leave(self, accounts: Iterable[Account]) -> None:
@@ -147,3 +152,5 @@ class Accounts:
             account.members -= 1
             if not account.members:
                 del self.open[account.key]
+                if account.key.kind == "queue":
+                    del self.queues[account.key.name]

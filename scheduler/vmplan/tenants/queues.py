@@ -116,14 +116,21 @@ class Tree:
             if self.queues.setdefault(queue.name, queue) is not queue:
                 raise InputError(f"queue {queue.name} is given twice")
         for name in {a for leaf in [DEFAULT_QUEUE, *self.queues] for a in ancestry(leaf)}:
-            self.queues.setdefault(name, Queue(name))
+            if name not in self.queues:
+                self.queues[name] = Queue(name)
         self.children: dict[str, list[str]] = {name: [] for name in self.queues}
         for name in sorted(self.queues.keys() - {ROOT}):
             self.children[ancestry(name)[1]].append(name)
         self._check(ROOT, {}, None)
         self.preempts = any(queue.preempt for queue in self.given)
+        self.longest_preempt_after = max(
+            (queue.preempt_after for queue in self.given if queue.preempt), default=0.0
+        )
+        self.guarantees = {name: +Counter(units(q.guarantee)) for name, q in self.queues.items()}
+        """By queue, in thousandths, and without zeros."""
         self._quotas: dict[tuple[str, str, str], Quota] = {}
-        self._groups: dict[str, list[str]] = {}
+        self._groups: dict[str, dict[str, int]] = {}
+        """By queue, the groups that have a quota there, each with its position among the quotas."""
         for quota in self.quotas:
             self._add_quota(quota)
 
@@ -138,9 +145,9 @@ class Tree:
     def group_of(self, groups: Iterable[str], leaf: str) -> str | None:
         """The group an application is charged to: the first with a quota, from the leaf up."""
         for queue in ancestry(leaf):
-            limited = self._groups.get(queue, ())
-            if found := next((group for group in limited if group in groups), None):
-                return found
+            limited = self._groups.get(queue, {})
+            if found := limited.keys() & groups:
+                return min(found, key=limited.__getitem__)
             if EVERYONE in limited:
                 return EVERYONE
         return None
@@ -164,7 +171,7 @@ class Tree:
             if self._quotas.setdefault((kind, name, quota.queue), quota) is not quota:
                 raise InputError(f"it is given twice for queue {quota.queue}")
         if kind == "group":
-            self._groups.setdefault(quota.queue, []).append(name)
+            self._groups.setdefault(quota.queue, {})[name] = len(self._quotas)
 
     def _check(self, name: str, above: Mapping[str, Queue], capped: Queue | None) -> Counter[str]:
         """Check a subtree against its ancestors' limits, and return its total guarantee.

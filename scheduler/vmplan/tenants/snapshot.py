@@ -1,5 +1,6 @@
 """The tenants' part of a planner's snapshot: the applications that wait, and their accounts."""
 
+from collections import Counter
 from collections.abc import Iterable
 
 import attrs
@@ -17,7 +18,7 @@ class TenantSnapshot:
     def __init__(self, tenants: Tenants, waiting: Iterable[str]) -> None:
         """`waiting` names the applications that have something to place."""
         self.tree = tenants.tree
-        self.accounts: dict[Key, Account] = {}
+        self._accounts: dict[Key, Account] = {}
         self.applications: dict[str, ApplicationRecord] = {}
         """The sets of VMs in these records are the live ones, which a planner must not read."""
         self.known = tenants.applications.copy()
@@ -28,9 +29,9 @@ class TenantSnapshot:
                 self.applications[name] = attrs.evolve(
                     app, accounts=accounts, placeholders=app.placeholders.copy()
                 )
-        if self.tree.preempts:
-            for queue in self.tree.queues:
-                self._copy_of(tenants.accounts.get(Key("queue", queue)))
+        queues = tenants.accounts.queues if self.tree.preempts else {}
+        self._usage = {name: ({**a.assumed}, {**a.leaving}) for name, a in queues.items()}
+        """Preemption may read any queue's usage. This is far cheaper to copy than the accounts."""
 
     def of(self, record: VMRecord) -> ApplicationRecord | None:
         return self.applications.get(record.vm.application or "")
@@ -57,8 +58,19 @@ class TenantSnapshot:
             for account in app.accounts:
                 account.running += 1
 
+    def queue_account(self, queue: str) -> Account:
+        """A queue's account. If none of its applications waits, it has only usage and no limits."""
+        if (key := Key("queue", queue)) not in self._accounts:
+            account = self._accounts[key] = Account(key, {}, 0)
+            account.assumed, account.leaving = map(Counter, self._usage.get(queue, ({}, {})))
+        return self._accounts[key]
+
     def queue_accounts(self, queues: Iterable[str]) -> list[Account]:
-        return [self.accounts[Key("queue", queue)] for queue in queues]
+        return [self.queue_account(queue) for queue in queues]
+
+    def had_usage(self, queue: str) -> bool:
+        """For preemption: whether a queue used any resource when the snapshot was taken."""
+        return queue in self._usage and any(self._usage[queue][0].values())
 
     def count_as_leaving(self, record: VMRecord) -> None:
         """Tell preemption that a VM's queues are about to get its resources back."""
@@ -73,6 +85,6 @@ class TenantSnapshot:
             app.whole = False
 
     def _copy_of(self, account: Account) -> Account:
-        if account.key not in self.accounts:
-            self.accounts[account.key] = account.copy()
-        return self.accounts[account.key]
+        if account.key not in self._accounts:
+            self._accounts[account.key] = account.copy()
+        return self._accounts[account.key]

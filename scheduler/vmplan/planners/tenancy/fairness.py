@@ -23,7 +23,7 @@ from vmplan.cluster.record import VMRecord
 from vmplan.cluster.resources import Shape, total
 from vmplan.cluster.rules.rings import as_reserving
 from vmplan.planners.snapshot import Snapshot
-from vmplan.tenants.accounts import Account, Key
+from vmplan.tenants.accounts import Account
 from vmplan.tenants.queues import ROOT, Queue, ancestry, units
 from vmplan.tenants.record import ApplicationRecord
 from vmplan.tenants.snapshot import TenantSnapshot
@@ -190,7 +190,7 @@ class FairQueue:
             app = tenants.applications[name]
             for queue in reversed(ancestry(app.application.queue)):
                 if queue not in nodes:
-                    account = tenants.accounts[Key("queue", queue)]
+                    account = tenants.queue_account(queue)
                     nodes[queue] = _QueueNode(tenants.tree.queue(queue), account, shares)
             nodes[app.application.queue].overdue_since = overdue_since
         if tenants.tree.preempts:
@@ -216,8 +216,8 @@ class FairQueue:
         asks = self._first.asks
         last = asks.popleft()
         leaf = self._path[-1]
-        overdue = last.since < leaf.overdue_since and len(leaf.asks) > 1
-        ordinary = last.record is not None and not (last.reserved or overdue)
+        overdue = len(leaf.asks) > 1 and last.since < leaf.overdue_since
+        ordinary = last.record is not None and not (last.record.reserves or overdue)
         # If nothing was charged and the application's next request is as urgent, no queue's rank
         # changes. The application's own does only if it went by that request's age or reservation.
         alike = not charged and bool(asks) and asks[0].priority == last.priority

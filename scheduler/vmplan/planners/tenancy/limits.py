@@ -123,6 +123,10 @@ class LimitReservations:
         asked = demands(requests).items()
         return [each for each, (shape, new) in asked if self._refuses(each, shape, new, math.inf)]
 
+    def may_be_taken(self, app: ApplicationRecord, shape: Shape) -> bool:
+        """False if `is_taken` is false for this size, whatever a request's priority and age."""
+        return bool(self._taken or (self._holders and (self._held or first_full(app, shape))))
+
     def is_taken(self, app: ApplicationRecord, shape: Shape, priority: int, since: float) -> bool:
         """Whether a request cannot reserve, since one that is no less urgent has.
 

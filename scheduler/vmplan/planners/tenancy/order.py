@@ -84,7 +84,7 @@ class RequestOrder:
             if ask.stranded or not ask.app.gang_waits:
                 return _STRANDED
             return _GATHERING if ask.app.reserves or ask.app.held else None
-        if self._tenants.is_stranded(record):
+        if ask.app.task_groups and self._tenants.is_stranded(record):
             return _STRANDED
         return _RENEWED if record.lapses and record.reserves else None
 

@@ -56,6 +56,8 @@ class Preemption:
     ) -> None:
         self.found_no_victims = False
         """Whether a search in this cycle found nothing."""
+        self.searches = 0
+        """How often `attempt` has looked for victims. That can set room aside, and evict nobody."""
         self.next_due: float | None = None
         """The earliest time at which a request that has not waited long enough may preempt."""
         self._tenants = tenants
@@ -97,8 +99,11 @@ class Preemption:
         fits = not need.full and (roomy := legal & hosts.takes(record)).any()
         if fits and not self._is_held_back(record, roomy):
             return None
+        self.searches += 1
         proposal, awaits, gave_up = None, False, self.found_no_victims
-        if (pool := self.victims.candidates(need)) is not None:
+        if self.victims.has_victim_queues(need):
+            # Building the pool takes a pass over all VMs, which a VM that only awaits room skips.
+            pool = functools.cache(lambda: self.victims.candidates(need))
             try:
                 legal = self._scorer.feasibility.feasible(record, legal, ())
                 if not fits:
@@ -114,15 +119,20 @@ class Preemption:
         return proposal
 
     def _await_or_search(
-        self, app: ApplicationRecord, need: Need, pool: VictimPool, legal: Mask
+        self,
+        app: ApplicationRecord,
+        need: Need,
+        victim_pool: Callable[[], VictimPool | None],
+        legal: Mask,
     ) -> tuple[bool, Proposal | None]:
         """Whether its room is on its way. If not, the eviction that makes it."""
         if self._awaits_room(need, self._once_rivals_have_left(need.record, legal)):
             return True, None
+        pool = victim_pool()
         first_fit = functools.partial(self._first_fit, need, legal)
         if self.count_on_ends(app, need, first_fit) and self._awaits_room(need, legal):
             return True, None
-        return False, self._search(need, pool, legal)
+        return False, pool and self._search(need, pool, legal)
 
     def _is_held_back(self, record: VMRecord, roomy: Mask) -> bool:
         """Whether `headroom` keeps a VM off all the hosts that have room for it."""

@@ -15,7 +15,8 @@ from vmplan.planners.moves.search import MigrationSearch
 from vmplan.planners.placement.joint_search import JointSearch
 from vmplan.planners.placement.reservations import Reservations
 from vmplan.planners.placement.wake_conditions import WakeConditionFinder
-from vmplan.planners.proposal import Decision, GaveUp, Proposal, Revisit, Unplaced
+from vmplan.planners.proposal import Blocked, Decision, GaveUp, Proposal, Revisit, Unplaced
+from vmplan.planners.tenancy.equivalence import EquivalenceClasses
 from vmplan.planners.tenancy.fairness import Ask
 from vmplan.planners.tenancy.gangs import GangPlacer
 from vmplan.planners.tenancy.gathering import Gathering
@@ -63,7 +64,9 @@ class TenantScheduler:
             tenants, joint, gathering, self._limits, self._preemption, headroom
         )
         self._swaps = Swaps(tenants, scorer)
+        self._classes = EquivalenceClasses(scorer, tenants.tree)
         self._charges = 0
+        """How often this cycle has charged an account, which changes the order of requests."""
         self._requests: dict[str, list[VMRecord]] = {}
         self._refused: dict[tuple[ApplicationRecord, Shape], _Refusal] = {}
         """What a limit has refused, with what could change that. In a cycle usage only grows."""
@@ -127,37 +130,33 @@ class TenantScheduler:
         while (first := requests.next()) is not None:
             charges = self._charges
             if isinstance(first, VMRecord):
-                yield first
-            elif first.app.gang_waits:
-                yield from self._gangs.place(first.app, self._requests[first.app.application.id])
-                self._charges += 1
-            elif note := self._swaps.replace_lost(first.app):
-                self._charges += 1
-                yield note
+                if not self._classes.skips(first):
+                    yield first
+            else:
+                yield from self._place_gang(first.app)
             requests.advance(charged=self._charges != charges)
 
     def place(self, record: VMRecord, place: _Place) -> Proposal | Unplaced | None:
         """Preempt for a VM if that is called for. Otherwise place it, if its limits allow."""
         if (app := self._tenants.of(record)) is None:
-            return place(record)
+            if (decision := place(record)) is not None:
+                self._classes.forget()
+            return decision
         if not app.whole:  # This cycle has preempted its gang.
             return None
-        decision: Proposal | Unplaced | None = None
-        if self._preemption and self._preemption.is_allowed(app, record):
-            decision = self._preemption.attempt(app, record)
-            if decision is None and self._may_preempt_later(self._preemption, app, record):
-                self._conditions.keep_active(record)
-        if decision is None and self._over_limit(app, record):
-            return self._reserve_under_limit(app, record)
-        if not isinstance(decision := decision or place(record), Proposal):
-            return self._hold(app, record, decision)
-        self._charge([(app, record.shape)])
+        searches = self._victim_searches
+        decision = self._place_within_limits(app, record, place)
+        if decision is None and self._victim_searches == searches:
+            self._classes.left_waiting(record)
+        else:
+            self._classes.forget()
         return decision
 
     def place_ring(
         self, record: VMRecord, ring: list[VMRecord], place: _Place
     ) -> Proposal | Unplaced | None:
         """Place a VM with the rest of its ring, if the limits allow them all."""
+        self._classes.forget()
         owned = [member for member in ring if member.vm.application is not None]
         members = [(app, r.shape) for r in owned if (app := self._tenants.of(r)) and app.whole]
         app, holds = self._tenants.of(record), ring[0].vm.id == record.vm.id
@@ -173,7 +172,9 @@ class TenantScheduler:
         self._charge(members)
         return decision
 
-    def notes(self) -> Iterator[GaveUp | Revisit]:
+    def notes(self) -> Iterator[Blocked | GaveUp | Revisit]:
+        """Call it once all VMs have been tried."""
+        yield from self._classes.notes(self._conditions.notes())
         if self._gathering.next_expiry < math.inf:
             yield Revisit(self._gathering.next_expiry)
         if self._preemption is None:
@@ -182,6 +183,36 @@ class TenantScheduler:
             yield GaveUp.VICTIMS
         elif self._preemption.next_due is not None:
             yield Revisit(self._preemption.next_due)
+
+    @property
+    def _victim_searches(self) -> int:
+        return self._preemption.searches if self._preemption else 0
+
+    def _place_gang(self, app: ApplicationRecord) -> Iterator[Decision]:
+        self._classes.forget()
+        if app.gang_waits:
+            yield from self._gangs.place(app, self._requests[app.application.id])
+            self._charges += 1
+        elif note := self._swaps.replace_lost(app):
+            self._charges += 1
+            yield note
+
+    def _place_within_limits(
+        self, app: ApplicationRecord, record: VMRecord, place: _Place
+    ) -> Proposal | Unplaced | None:
+        decision: Proposal | Unplaced | None = None
+        if self._preemption and self._preemption.is_allowed(app, record):
+            decision = self._preemption.attempt(app, record)
+            if decision is None and self._may_preempt_later(self._preemption, app, record):
+                self._conditions.keep_active(record)
+        if decision is None:
+            if self._over_limit(app, record):
+                return self._reserve_under_limit(app, record)
+            decision = place(record)
+        if not isinstance(decision, Proposal):
+            return self._hold(app, record, decision)
+        self._charge([(app, record.shape)])
+        return decision
 
     def _charge(self, placed: Iterable[tuple[ApplicationRecord, Shape]]) -> None:
         for app, shape in placed:
@@ -206,6 +237,10 @@ class TenantScheduler:
     ) -> None:
         """For speed, a backlog that can neither start nor reserve is left out of the order."""
         taken_from: dict[tuple[Shape, int], float] = {}
+        if not app.why_over_limit(()):
+            shapes = {record.shape for record in records}
+            refused = {shape for shape in shapes if self._limits.may_be_taken(app, shape)}
+            records = [record for record in records if record.shape in refused]
         for record in records:
             kind, since = (record.shape, record.vm.priority), record.waiting_since
             if since < taken_from.get(kind, math.inf):

@@ -23,8 +23,7 @@ from vmplan.cluster.record import VMRecord
 from vmplan.cluster.resources import Shape, total
 from vmplan.cluster.rules.terms import BESIDE
 from vmplan.planners.snapshot import Snapshot
-from vmplan.tenants.accounts import Key
-from vmplan.tenants.queues import ROOT, ancestry, units
+from vmplan.tenants.queues import ROOT, ancestry
 from vmplan.tenants.snapshot import TenantSnapshot
 
 ORDINARY, LEADER, GANG, NOT_PREEMPTIBLE = TIERS = range(4)
@@ -96,18 +95,7 @@ class VictimSelector:
         self._tenants = tenants
         self._snapshot = snapshot
         self._now = now
-        tree = self._tenants.tree
-        self._guarantees = {
-            name: {resource: n for resource, n in units(queue.guarantee).items() if n}
-            for name, queue in tree.queues.items()
-        }
-        self._leaves = [
-            leaf
-            for leaf, below in tree.children.items()
-            if not below and any(self._tenants.accounts[Key("queue", leaf)].assumed.values())
-            if (setting := tree.preemption(leaf)) is None or setting.preempt
-        ]
-        """The leaf queues that use resources and may be preempted."""
+        self._guarantees = tenants.tree.guarantees
         self._leaders: set[str] = set()
         self._gangs: dict[str | None, list[VMRecord]] = {}
         self._claims: dict[str, _Claim] = {}
@@ -120,12 +108,16 @@ class VictimSelector:
         """Charge a VM that awaits room to its queues. Other preemptors cannot take that usage."""
         for queue in need.path:
             for name, amount in need.record.shape:
-                self._tenants.accounts[Key("queue", queue)].leaving[name] -= amount
+                self._tenants.queue_account(queue).leaving[name] -= amount
                 self._expected[Resource(name, queue=queue)] += amount
 
     def below_guarantee(self, queues: Iterable[str], shape: Shape) -> bool:
         """Whether any of some queues is short of its guarantee, in a resource that a VM needs."""
         return any(self._surplus(queue, name) < 0 for queue in queues for name, _ in shape)
+
+    def has_victim_queues(self, need: Need) -> bool:
+        """Whether `candidates` would return a pool. This stops at the first queue that has any."""
+        return any(self._victim_queues(need))
 
     def candidates(self, need: Need) -> VictimPool | None:
         """The possible victims. None if no queue may be preempted, which is cheap to find out."""
@@ -208,25 +200,38 @@ class VictimSelector:
                 found.setdefault(record.vm.application, []).append(record)
         return found
 
+    @functools.cached_property
+    def _leaves(self) -> list[str]:
+        """The leaf queues that use resources and may be preempted."""
+        tree = self._tenants.tree
+        return [
+            leaf
+            for leaf, below in tree.children.items()
+            if not below and self._tenants.had_usage(leaf)
+            if (setting := tree.preemption(leaf)) is None or setting.preempt
+        ]
+
     def _victim_queues(self, need: Need) -> Iterator[tuple[str, str]]:
         """The leaves that may be preempted, each with the lowest ancestor shared with our queue."""
         queues, names = self._tenants.tree.queues, [name for name, _ in need.record.shape]
         fence = next((q for q in need.path if q in need.full or queues[q].preemption_fence), ROOT)
+        claims = [self._claim_of(need.path[:depth], names) for depth in range(len(need.path))]
         for leaf in self._leaves:
             if leaf == need.path[0] or fence not in (theirs := ancestry(leaf)):
                 continue
-            ours = [queue for queue in need.path if queue not in theirs]
-            # Our side must be short at each level that has a guarantee.
-            levels = {name: [q for q in ours if name in self._guarantees[q]] for name in names}
-            guaranteed = {name for name in names if levels[name]}
-            short = {r for r in guaranteed if all(self._surplus(q, r) < 0 for q in levels[r])}
-            claim = self._claims[leaf] = _Claim(
-                frozenset(short), bool(short) and short == guaranteed
-            )
-            wanted = names if claim.of_all else short
+            depth = sum(queue not in theirs for queue in need.path)
+            claim = self._claims[leaf] = claims[depth]
+            wanted = names if claim.of_all else claim.resources
             least = {Resource(name, queue=queue): 1 for queue in theirs for name in wanted}
             if need.record.hard_pin or set(wanted) - self._broken(need, least, {}):
-                yield leaf, need.path[len(ours)]
+                yield leaf, need.path[depth]
+
+    def _claim_of(self, queues: tuple[str, ...], names: list[str]) -> _Claim:
+        """A resource counts only if each of the queues that guarantees it is short of it."""
+        levels = {name: [q for q in queues if name in self._guarantees[q]] for name in names}
+        guaranteed = {name for name in names if levels[name]}
+        short = {r for r in guaranteed if all(self._surplus(q, r) < 0 for q in levels[r])}
+        return _Claim(frozenset(short), bool(short) and short == guaranteed)
 
     def _eligible(self, need: Need, shared: Mapping[str, str]) -> Iterator[VMRecord]:
         tree, asked, pin = self._tenants.tree, dict(need.record.shape), need.record.hard_pin
@@ -284,7 +289,7 @@ class VictimSelector:
         """How far a queue is above its guarantee. Infinite if it has none for the resource."""
         if (guarantee := self._guarantees[queue].get(resource)) is None:
             return math.inf
-        account = self._tenants.accounts[Key("queue", queue)]
+        account = self._tenants.queue_account(queue)
         return account.assumed[resource] - account.leaving[resource] - guarantee
 
     @functools.cached_property

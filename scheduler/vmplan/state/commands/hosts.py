@@ -402,7 +402,8 @@ def _needless_moves(state: State) -> list[Action]:
         r.action.vm: r.action
         for r in state.ledger.records.values()
         if r.state in UNSENT
-        and r.action.source not in (None, *inventory.draining)
+        and r.action.source is not None
+        and r.action.source not in inventory.draining
         and r.action.cause is Cause.DRAIN
     }
 
