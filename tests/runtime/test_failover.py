@@ -641,6 +641,18 @@ async def test_a_host_without_an_agent_is_named_beforehand_and_gets_no_fence():
         assert site.alerts == {}
 
 
+async def test_explain_names_a_second_copy_as_what_would_keep_a_fenced_hosts_vm_down():
+    site = Site()
+    running = {"h1": [vm("v1")], "h2": [vm("v2"), vm("v1")], "h3": [vm("v3")]}
+    async with site.open() as c:
+        await site.sync(running=running)
+        await site.sync(running=running, unreachable={"h1": "timeout"})
+        assert "once h1 is fenced, v1 stays down while a second copy" in str(c.explain("v1"))
+        await c.fence("h1")
+        await settle()
+        assert site.restarted == []
+
+
 @pytest.mark.parametrize(
     ("rules", "fate"),
     [

@@ -31,7 +31,8 @@ def judge_drains(state: State, now: float, *, ticked: bool) -> list[DrainChange]
         state.doubted_drains.update((h, None) for h in drains if drains[h] == "blocked")
     if ticked:
         touched.update(_due_at_tick(state))
-    changes = [_call_off(state, h) for h in sorted(touched & drains.keys() - inventory.draining)]
+    ended = touched & (drains.keys() - inventory.draining)
+    changes = [_call_off(state, host) for host in sorted(ended)]
     view = DrainView(state)
     for host in sorted(touched & inventory.draining):
         changes += _judge(state, host, now, view)
@@ -49,7 +50,7 @@ def _touched_hosts(state: State) -> set[str]:
 
 
 def _due_at_tick(state: State) -> list[str]:
-    """Every drain that moves or has no verdict yet, and one blocked drain in its turn."""
+    """The drains to judge at a tick: all that move or are new, and the next blocked one."""
     due = [h for h in state.inventory.draining if state.drains.get(h, "moving") == "moving"]
     if state.doubted_drains:
         due.append(next(iter(state.doubted_drains)))

@@ -33,8 +33,10 @@ from vmplan.planners.losses.roster import restarts
 from vmplan.planners.proposal import Proposal
 from vmplan.state.apply import apply
 from vmplan.state.commands.alerts import set_alert
-from vmplan.state.commands.hosts import Fence, follow_reachability
+from vmplan.state.commands.hosts import Fence
+from vmplan.state.fence_outcomes import FenceOutcome, outcome_of_fence
 from vmplan.state.prospects import Prospects
+from vmplan.state.stale_actions import follow_reachability
 from vmplan.state.state import State
 from vmplan.state.sync.report import InventoryReport
 from vmplan.state.sync.watermarks import SLACK
@@ -55,21 +57,30 @@ _REASONS = {
     Failover.NO_AGENT: "it has no fence agent; cut its power yourself, and then `vmplan fence` it",
     Failover.DUE: "it is fenced once the driver confirms that it is powered off",
 }
+_OUTCOMES = {
+    FenceOutcome.MIGRATING: "stays as it is until its migration has a result",
+    FenceOutcome.ENDED: "is gone",
+    FenceOutcome.PREEMPTED: "waits for a host again",
+    FenceOutcome.FORGOTTEN: 'is forgotten, since it has on_lost="forget"',
+    FenceOutcome.PARKED: "is parked, since it is to be off",
+    FenceOutcome.TWIN: "stays down while a second copy of it may run",
+}
 
 
 def note_inventory(state: State, report: InventoryReport, now: float) -> None:
-    """Take in that the hosts' status is now that of an inventory."""
+    """Note that an inventory has just brought the hosts' status up to date."""
     fences, wait = state.fences, state.settings.fence_after
     if wait is not None:
         fences.review_soon()
     began_at = report.began_at if report.dated else now
     if began_at + SLACK < fences.started_at <= now:
         return
-    if not _informed(state, now):
+    if not _inventory_is_fresh(state, now):
         # Nobody knows what the hosts did meanwhile, and a first inventory is often incomplete.
         fences.watched_from = now
-        for host in sorted(state.ledger.unreachable) if wait else ():
-            _spare(state, host, now + (wait or 0) * _AFTER_A_BREAK)
+        if wait:
+            for host in sorted(state.ledger.unreachable):
+                _postpone_fence(state, host, now + wait * _AFTER_A_BREAK)
     fences.heard_at = began_at
 
 
@@ -84,9 +95,11 @@ def take_results(state: State, now: float) -> None:
             if _proves_off(state, book.status, old, record, now):
                 Fence(host).run(state, now)
             elif book.status.hold != Hold.FENCED:
-                _tell(state, book, "late", f"{record.action} was confirmed too late to rely on")
+                _record_event(
+                    state, book, "late", f"{record.action} was confirmed too late to rely on"
+                )
         elif record.blame == "operator" or record.aborting:
-            _spare(state, host, now + (state.settings.fence_after or 0))
+            _postpone_fence(state, host, now + (state.settings.fence_after or 0))
         elif old is not TIMEOUT and record.state not in (READY, CANCELLED):
             _count_failure(state, book, record, now)
         state.fences.mark(host)
@@ -104,7 +117,9 @@ def review(state: State, now: float) -> None:
     ]
     watched = {b.host.id for b in books if wait and b.status.unreachable and not _fenced(b)}
     at_stake = {
-        host for host in watched if _holds_up(state, hosts[host]) or _runs_vms(state, hosts[host])
+        host
+        for host in watched
+        if _blocks_a_vm(state, hosts[host]) or _runs_vms(state, hosts[host])
     }
     prospects, agentless = Prospects(state), _agentless(state)
     found = outages(hosts.values(), at_stake) if watched else {}
@@ -116,19 +131,20 @@ def review(state: State, now: float) -> None:
             verdict = Failover.OUTAGE
         else:
             if book.status.failover == Failover.OUTAGE:  # It may just be the last to come back.
-                _spare(state, host, now + (wait or 0))
-            if not (_holds_up(state, book) or prospects.any_restarts(host)):
+                _postpone_fence(state, host, now + (wait or 0))
+            if not (_blocks_a_vm(state, book) or prospects.any_restarts(host)):
                 verdict = Failover.NEEDLESS
+            elif host in agentless:
+                verdict = Failover.NO_AGENT
             else:
-                verdict = (
-                    Failover.NO_AGENT if host in agentless else _verdict(state, book.status, now)
-                )
+                verdict = _verdict(state, book.status, now)
         _carry_out(state, book, verdict, now)
     _raise_alerts(state, books, found)
     advice = f"none is set for {some(sorted(agentless))}, whose VMs would not restart by themselves"
     set_alert(state, "fence agents", advice if agentless else "")
     times = [_due_at(state, hosts[host].status) for host in at_stake]
-    times += [_stale_at(state)] if at_stake else []
+    if at_stake:
+        times.append(_stale_at(state))
     state.wakeups.clear_timer(Timer.FAILOVER, "")
     if later := [time for time in times if time > now]:
         state.wakeups.set_timer(Timer.FAILOVER, "", min(later))
@@ -138,7 +154,7 @@ def outlook(state: State, record: VMRecord, now: float) -> list[str]:
     """What the failover does about a VM's host, and so about the VM, in lines for `explain`."""
     host = record.host or ""
     status = state.inventory.hosts[host].status
-    lines = [f"{host}: {why}" for why in _troubles(state, host)]
+    lines = [f"{host}: {why}" for why in _fence_problems(state, host)]
     if not (status.failover or status.fencing):
         return lines
     verdict = Failover.DUE if status.fencing else Failover(status.failover)
@@ -151,15 +167,10 @@ def outlook(state: State, record: VMRecord, now: float) -> list[str]:
 
 
 def _fate(state: State, record: VMRecord) -> str:
-    if record.released:
-        return "is gone"
-    if record.evicting:
-        return "waits for a host again"
-    if record.vm.on_lost == "forget" and record.home:
-        return 'is forgotten, since it has on_lost="forget"'
-    if not state.meant_to_run(record.vm.id):
-        return "is parked, since it is to be off"
-    prospects, vm, host = Prospects(state), record.vm.id, record.host or ""
+    vm, host = record.vm.id, record.host or ""
+    if (outcome := outcome_of_fence(state, record, host)) is not FenceOutcome.RESTARTED:
+        return _OUTCOMES[outcome]
+    prospects = Prospects(state)
     if vm in prospects.stranded(host):
         return f"waits, since no other host could take it{prospects.while_closed(vm, host)}"
     return "restarts on another host, as soon as one has room"
@@ -181,7 +192,7 @@ def _stale_at(state: State) -> float:
     return state.fences.heard_at + (state.settings.fence_after or 0) + _INVENTORY_GRACE
 
 
-def _informed(state: State, now: float) -> bool:
+def _inventory_is_fresh(state: State, now: float) -> bool:
     """Whether the last inventory is fresh. One from the future means a clock that was set back."""
     return state.fences.heard_at - SLACK <= now < _stale_at(state)
 
@@ -191,7 +202,7 @@ def _due_at(state: State, status: HostStatus) -> float:
     return max(lost_at + (state.settings.fence_after or 0), status.spared_until)
 
 
-def _spare(state: State, host: str, until: float) -> None:
+def _postpone_fence(state: State, host: str, until: float) -> None:
     status = state.inventory.hosts[host].status
     if status.unreachable and status.hold != Hold.FENCED:
         state.inventory.set_status(host, spared_until=max(status.spared_until, until))
@@ -201,7 +212,7 @@ def _runs_vms(state: State, book: HostBook) -> bool:
     return any(restarts(state.inventory.vms[vm]) for vm in book.residents)
 
 
-def _holds_up(state: State, book: HostBook) -> bool:
+def _blocks_a_vm(state: State, book: HostBook) -> bool:
     """Whether a VM waits for an action on a host, or may have a copy there."""
     vms = state.inventory.vms
     return any(record.action.vm for record in state.ledger.on_host(book.host.id)) or any(
@@ -212,7 +223,7 @@ def _holds_up(state: State, book: HostBook) -> bool:
 def _verdict(state: State, status: HostStatus, now: float) -> Failover:
     if status.lost_at is not None and now < _due_at(state, status):
         return Failover.TIMING
-    return Failover.DUE if _informed(state, now) else Failover.NO_INVENTORY
+    return Failover.DUE if _inventory_is_fresh(state, now) else Failover.NO_INVENTORY
 
 
 def _carry_out(state: State, book: HostBook, verdict: Failover, now: float) -> None:
@@ -220,7 +231,7 @@ def _carry_out(state: State, book: HostBook, verdict: Failover, now: float) -> N
     if verdict != book.status.failover:
         state.inventory.set_status(host, failover=verdict)
         if verdict:
-            _tell(state, book, verdict, _REASONS[verdict])
+            _record_event(state, book, verdict, _REASONS[verdict])
     if not verdict:
         state.inventory.set_status(host, fence_failures=0, fence_error="")
     fences = dict(state.fences.open.get(host, {}))
@@ -249,7 +260,7 @@ def _proves_off(
     if old is APPLYING and (recent or fences.started_at <= sent_at <= now):
         return True
     never_back = status.unreachable and status.lost_at is not None and status.lost_at <= sent_at
-    return never_back and fences.watched_from <= sent_at and _informed(state, now)
+    return never_back and fences.watched_from <= sent_at and _inventory_is_fresh(state, now)
 
 
 def _count_failure(state: State, book: HostBook, fence: ActionRecord, now: float) -> None:
@@ -257,15 +268,17 @@ def _count_failure(state: State, book: HostBook, fence: ActionRecord, now: float
         host, failures = book.host.id, book.status.fence_failures
         error = f"{fence.action} ended in {fence.state}: {fence.detail}"
         state.inventory.set_status(host, fence_failures=failures + 1, fence_error=error)
-        _spare(state, host, now + backoff(failures, first=_FIRST_PAUSE, longest=_LONGEST_PAUSE))
+        _postpone_fence(
+            state, host, now + backoff(failures, first=_FIRST_PAUSE, longest=_LONGEST_PAUSE)
+        )
 
 
-def _tell(state: State, book: HostBook, reason: str, detail: str) -> None:
+def _record_event(state: State, book: HostBook, reason: str, detail: str) -> None:
     change = HostChange(book.host.id, book.status.state, "failover", reason, detail)
     state.inventory.host_journal.append(change)
 
 
-def _troubles(state: State, host: str) -> list[str]:
+def _fence_problems(state: State, host: str) -> list[str]:
     """A host's last failed fence, and the last whose outcome is unknown."""
     error = state.inventory.hosts[host].status.fence_error
     records = (state.ledger.records[i] for i in state.fences.open.get(host, ()))
@@ -274,7 +287,7 @@ def _troubles(state: State, host: str) -> list[str]:
         for r in records
         if r.state is TIMEOUT or (r.state is APPLYING and r.detail)
     ]
-    return [*filter(None, [error]), *doubts[-1:]]
+    return [error, *doubts[-1:]] if error else doubts[-1:]
 
 
 def _raise_alerts(state: State, books: list[HostBook], found: dict[str, Outage]) -> None:
@@ -284,5 +297,5 @@ def _raise_alerts(state: State, books: list[HostBook], found: dict[str, Outage])
         causes.append(f"no fresh inventory tells of {some(unseen)}")
     advice = "so none of them is powered off. Use `vmplan fence` on each that you know to be off"
     set_alert(state, "failover", f"{some(causes)}, {advice}" if causes else "")
-    troubles = [why for book in books for why in _troubles(state, book.host.id)[-1:]]
-    set_alert(state, "fencing", f"no VM restarts: {some(troubles)}" if troubles else "")
+    problems = [why for book in books for why in _fence_problems(state, book.host.id)[-1:]]
+    set_alert(state, "fencing", f"no VM restarts: {some(problems)}" if problems else "")

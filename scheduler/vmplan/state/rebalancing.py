@@ -65,6 +65,6 @@ def exposed_by(state: State, plan: Plan, parts: Wishes) -> list[str]:
 
 
 def _snapshot(state: State, cluster: str) -> Snapshot:
-    """Without the cluster's proposed plan, which a new one replaces."""
+    """A snapshot without the cluster's proposed plan, which a new plan replaces."""
     plan = state.ledger.plans.open.get(cluster)
     return state.snapshot(without_plan=plan.id if plan and not plan.approved else None)

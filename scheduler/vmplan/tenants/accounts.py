@@ -58,7 +58,7 @@ class Account:
         self.members = 0
         """How many known applications belong to this account, running or not."""
         self.unreserved_until = 0.0
-        """After a reservation has lapsed, it takes none on trial for a while. Not stored."""
+        """No trial reservation is made under this limit before this time. It is not stored."""
 
     def copy(self) -> "Account":
         """A copy for a planner. `allocated` is shared, so the planner must not read it."""

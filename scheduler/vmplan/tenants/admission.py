@@ -23,6 +23,7 @@ def over_limit(
     action: Action,
     after: list[int],
 ) -> Refusal | None:
+    """Refuse a deploy that its application's state or limits forbid."""
     record = inventory.vms.get(action.vm)
     if action.operation is not Operation.DEPLOY or record is None or record.host is not None:
         return None
@@ -59,8 +60,10 @@ def why_no_growth(
 
     `granted` sums the growth of several VMs that is not in the accounts yet.
     """
-    app, granted = tenants.of(record.vm), {} if granted is None else granted
-    for account in app.accounts if app else ():
+    if (app := tenants.of(record.vm)) is None:
+        return ""
+    granted = {} if granted is None else granted
+    for account in app.accounts:
         freed = granted.setdefault(account, Counter())
         if why := account.why_over_limit(growth, False, freed):
             return why
@@ -69,7 +72,7 @@ def why_no_growth(
 
 
 def may_deploy_anew(tenants: Tenants, record: VMRecord) -> bool:
-    """Whether a starting VM would be admitted again if its deploy were cancelled."""
+    """Whether the limits would admit a starting VM again, if its deploy were cancelled."""
     if (app := tenants.of(record.vm)) is None:
         return True
     if app.state in FINISHED or not app.whole:

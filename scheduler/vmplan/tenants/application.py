@@ -19,17 +19,25 @@ MAX_GANG = 1_000
 
 @attrs.frozen(field_transformer=fields.checked("task group {self.name}"))
 class TaskGroup:
-    """The members of a gang that have the same size."""
+    """The members of a gang that have the same size and host requirements.
+
+    A VM joins it by giving its name as `task_group`.
+    """
 
     name: Annotated[str, Label("a task group's name")]
+    """Unique within its gang."""
     count: PositiveInt
+    """How many members it has."""
     resources: Size = attrs.field(hash=False)
+    """The size of each member."""
     cluster: str | None = attrs.field(default=None, kw_only=True)
+    """The only cluster in which its room is reserved. None is any."""
     requires: RequiredLabels | None = attrs.field(default=None, kw_only=True, hash=False)
+    """The labels that its hosts must have, as in `VM.requires`."""
     per_host: PositiveInt | None = attrs.field(default=None, kw_only=True)
-    """How many of its placeholders may share a host."""
+    """The most placeholders of this task group on one host. None is any number."""
     cells: CellCount | None = attrs.field(default=None, kw_only=True)
-    """Over how many NUMA cells each member is split."""
+    """The number of NUMA cells over which each member is split. None binds it to no cell."""
 
 
 @attrs.frozen(kw_only=True, field_transformer=fields.checked("gang"))
@@ -40,9 +48,13 @@ class Gang:
     """
 
     count: NonNegativeInt = 0
+    """How many members it has, if they all have one size."""
     resources: Resources = attrs.field(factory=dict, hash=False)
+    """The size of each member."""
     cells: CellCount | None = None
+    """The number of NUMA cells over which each member is split. None binds it to no cell."""
     task_groups: Collection[TaskGroup] = ()
+    """Its members by size, in place of `count`, `resources` and `cells`."""
     timeout: PositiveFloat = 900
     """Seconds from the application's submission until the gang must have all its room."""
     hard: bool = False
@@ -70,14 +82,21 @@ def task_groups(gang: Gang | None) -> dict[str, TaskGroup]:
 
 @attrs.frozen(field_transformer=fields.checked("application {self.id}"))
 class Application:
-    """A set of VMs with one owner and one queue."""
+    """A set of VMs with one owner and one queue, to which quotas and queue limits apply.
+
+    Add it with `Controller.add_application`. A VM joins it by giving its ID as `application`.
+    """
 
     id: Annotated[str, Label("an application's id")]
+    """Unique among the applications that have not finished."""
     user: str | None = attrs.field(default=None, kw_only=True)
+    """The user whose quotas apply to it."""
     groups: Collection[str] = attrs.field(default=(), kw_only=True)
-    """The groups that its user belongs to."""
+    """The groups that its user belongs to. It is charged to the first that has a quota."""
     queue: QueueName = attrs.field(default=DEFAULT_QUEUE, kw_only=True)
+    """The leaf queue that it is in."""
     gang: Gang | None = attrs.field(default=None, kw_only=True)
+    """Room to reserve before any of its VMs starts. None lets each VM start by itself."""
 
     def __attrs_post_init__(self) -> None:
         if EVERYONE in (self.user, *self.groups):
@@ -87,16 +106,26 @@ class Application:
 
 
 class ApplicationState(StateEnum):
+    """Where an application is in its life."""
+
     NEW = "new"
+    """It has been added, and no VM has been requested."""
     ACCEPTED = "accepted"
+    """Its VMs or its gang wait for room."""
     RUNNING = "running"
+    """One of its VMs has got a host, or its whole gang has room."""
     COMPLETING = "completing"
+    """It has no VMs left, and waits 30 seconds for another request."""
     COMPLETED = "completed"
+    """It has finished, and accepts no more VMs."""
     RESUMING = "resuming"
+    """Its soft gang has timed out. It is accepted again at once, and its VMs start singly."""
     FAILING = "failing"
+    """Its hard gang has timed out. It fails at once."""
     FAILED = "failed"
+    """It has finished without its gang's room, and its VMs are parked."""
     EXPIRED = "expired"
-    """The application is deleted."""
+    """It is forgotten. Only events show this state."""
 
 
 NEW, ACCEPTED, RUNNING, COMPLETING, COMPLETED, RESUMING, FAILING, FAILED, EXPIRED = ApplicationState

@@ -30,6 +30,8 @@ class ApplicationChange(NamedTuple):
 
 
 class Tenants:
+    """The known applications, and the accounts that they are charged to."""
+
     def __init__(self, inventory: Inventory) -> None:
         self.tree = Tree()
         self.accounts = Accounts(self.tree)
@@ -97,9 +99,11 @@ class Tenants:
         return known
 
     def check_vms(self, vms: Iterable[VM]) -> None:
-        for vm in (vm for vm in vms if vm.application is not None):
+        for vm in vms:
+            if vm.application is None:
+                continue
             with at(f"VM {vm.id}"):
-                app = self.get(vm.application or "")
+                app = self.get(vm.application)
                 if app.removed or app.state in FINISHED:
                     state = "being removed" if app.removed else app.state
                     raise Conflict(f"application {vm.application} is {state}; add it anew")
@@ -116,7 +120,7 @@ class Tenants:
         return app
 
     def form_gang(self, app: ApplicationRecord, counts: Mapping[str, int], now: float) -> None:
-        """Give a gang so many new placeholders in each task group, and start its timeout."""
+        """Replace a gang's placeholders with `counts` in each task group, and start its timeout."""
         assert app.application.gang is not None
         for index in list(app.placeholders):
             self.set_placeholder(app, index, None)
@@ -146,7 +150,8 @@ class Tenants:
     def forget(self, app: ApplicationRecord) -> None:
         """Drop an application that has no VMs and no placeholders."""
         self.accounts.leave(app.accounts)
-        del self.applications[name := app.application.id]
+        name = app.application.id
+        del self.applications[name]
         self.touched.discard(name)
         self.gangs.discard(name)
         self.changed.add(name)
@@ -169,9 +174,9 @@ class Tenants:
 
     def touch(self, app: ApplicationRecord, *, stored: bool) -> None:
         """Have an application settled after this batch and, with `stored`, written too."""
-        self.touched.add(name := app.application.id)
+        self.touched.add(app.application.id)
         if stored:
-            self.changed.add(name)
+            self.changed.add(app.application.id)
 
     def priority(self, vm: VM) -> int:
         """The priority of a VM's actions."""
@@ -189,13 +194,13 @@ class Tenants:
         return count
 
     def rest_limit(self, app: ApplicationRecord, limit: str, until: float) -> None:
-        """After a reservation has failed, others get the room before the next one is tried."""
+        """Pause trial reservations under a limit after one has lapsed, so that others get room."""
         for account in app.accounts:
             if str(account.key) == limit:
                 account.unreserved_until = until
 
     def gang_priority(self, app: ApplicationRecord) -> int:
-        """That of its most urgent waiting VM, before its queues add theirs."""
+        """The priority of a gang's most urgent waiting VM, before its queues add theirs."""
         return max((record.vm.priority for record in self.waiting_vms(app)), default=0)
 
     def set_placeholder(
@@ -222,7 +227,7 @@ class Tenants:
         self.touch(app, stored=True)
 
     def set_reservation(self, app: ApplicationRecord, limit: str, expiry: Expiry) -> None:
-        """Say under which limit a gang holds room, and how long that and its hosts are held."""
+        """Record the limit under which a gang reserves room, and when its reservation expires."""
         if app.reserved_limit and limit != app.reserved_limit:
             self._usage_fell(app)
         app.reserved_limit = limit
@@ -324,7 +329,8 @@ class Tenants:
 
     def _book(self, app: ApplicationRecord, index: int, sign: int) -> None:
         """Add a placeholder to the books (`sign` is +1), or take it out of them (-1)."""
-        charge, room = app.charge(placeholder := app.placeholders[index])
+        placeholder = app.placeholders[index]
+        charge, room = app.charge(placeholder)
         if sign > 0:
             recharge(app.accounts, NO_CHARGE, charge)
             if placeholder.taker is not None:
@@ -360,7 +366,8 @@ class Tenants:
         size = total(app.size(group.name) for group in groups for _ in range(group.count))
         for queue in map(self.tree.queue, ancestry(leaf.name)):
             for name, need in size:
-                if need > (most := units(queue.maximum).get(name, need)):
+                most = units(queue.maximum).get(name)
+                if most is not None and need > most:
                     raise Conflict(
                         f"its gang needs {describe([(name, need)])}, but the maximum of "
                         f"queue {queue.name} is {describe([(name, most)])}"

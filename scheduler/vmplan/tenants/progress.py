@@ -99,7 +99,7 @@ class Progress:
             self._end_gang(app, gang, now)
 
     def _regroup(self, app: ApplicationRecord, gang: Gang, now: float) -> None:
-        """A gang that has lost all its hosts starts again as a whole. A hard one never gives up."""
+        """Form a gang anew once it has lost all its hosts. A hard gang then never times out."""
         if not (app.started or (app.regrouped and app.placeholders)):
             return
         ran = (r.vm for r in self._tenants.waiting_vms(app) if r.started_at is not None)
@@ -107,8 +107,8 @@ class Progress:
         counts = {name: min(group.count, found[name]) for name, group in app.task_groups.items()}
         size = sum(counts.values())
         # A member may be released meanwhile, or be tried again after it was parked.
-        changed = size < len(app.placeholders) or (gang.hard and size > len(app.placeholders))
-        if (size > 1) if app.started else changed:
+        resized = size < len(app.placeholders) or (gang.hard and size > len(app.placeholders))
+        if (app.started and size > 1) or (not app.started and resized):
             app.started, app.regrouped = False, True
             self._tenants.form_gang(app, counts, now)
             self._wakeups.wake(Wake.PROGRESS)
@@ -171,6 +171,10 @@ class Progress:
             raise AssertionError(f"{app.application} cannot go from {app.state} to {state}")
         app.state, app.deadline, app.detail = state, deadline, detail
         self._tenants.changed.add(app.application.id)
-        # Only the timeout of a gang comes with a detail.
-        reason = "removed" if app.removed else "timeout" if detail else _REASONS[state]
+        if app.removed:
+            reason = "removed"
+        elif detail:  # Only the timeout of a gang comes with a detail.
+            reason = "timeout"
+        else:
+            reason = _REASONS[state]
         self._tenants.journal.append(ApplicationChange(app.application.id, state, reason, detail))

@@ -55,27 +55,37 @@ _Maximum = Annotated[Mapping[str, float], _maximum]
 
 @attrs.frozen(field_transformer=fields.checked("queue {self.name}"))
 class Queue:
+    """A node in the tree of queues, by which applications share the hosts.
+
+    Applications go in leaf queues. A queue's limits apply to the sum of all that is below it.
+    """
+
     name: Annotated[QueueName, Label("a queue's name")]
     """A dotted path, such as "ci.team-a". Its parents need not be listed."""
     guarantee: Resources = attrs.field(factory=dict, kw_only=True, hash=False)
-    """Its share, which steers the order and preemption. It holds no capacity idle."""
+    """The amounts that it is entitled to. They steer order and preemption, and hold no room idle.
+    """
     maximum: _Maximum = attrs.field(factory=dict, kw_only=True, hash=False)
+    """The most that it may use. A resource that is left out is unlimited.
+
+    A zero forbids a resource, unless all the amounts are zero, which is no limit.
+    """
     applications: NonNegativeInt = attrs.field(default=0, kw_only=True)
-    """How many applications may run in it. Zero is any number."""
+    """How many applications may run in it at once. Zero is any number."""
     order: Annotated[str, either("fifo", "fair")] = attrs.field(default="fifo", kw_only=True)
-    """The order of a leaf's applications: oldest first, or (fair) smallest usage first."""
+    """For a leaf: "fifo" serves the oldest application first, "fair" the one that uses least."""
     by_priority: bool = attrs.field(default=True, kw_only=True)
-    """False demotes priority to a tie-break among its children or applications."""
+    """If false, priority only breaks ties among its child queues or applications."""
     priority: int = attrs.field(default=0, kw_only=True)
     """Added to the priority of its requests, as its parent sees them."""
     priority_fence: bool = attrs.field(default=False, kw_only=True)
-    """The parent sees only the queue's `priority`, not those of its requests."""
+    """If true, its parent sees only the queue's `priority`, and not those of its requests."""
     preempt: bool | None = attrs.field(default=None, kw_only=True)
-    """True: it may preempt. False: it neither preempts nor is preempted. None: as its parent."""
+    """True lets its requests preempt. False also protects its VMs. None follows the parent."""
     preempt_after: float = attrs.field(default=30, kw_only=True)
-    """Where `preempt` is true: how long a request waits first."""
+    """Seconds that a request waits before it preempts. Set it beside `preempt=True`."""
     preemption_fence: bool = attrs.field(default=False, kw_only=True)
-    """Its requests preempt only VMs of this queue and its descendants."""
+    """If true, its requests preempt only the VMs of this queue and its descendants."""
 
 
 @attrs.frozen(
@@ -83,18 +93,24 @@ class Queue:
     field_transformer=fields.checked("the quota of {self.subject[0]} {self.subject[1]}"),
 )
 class Quota:
-    """A limit on one user or group, within a queue or in all.
+    """A limit on one user or one group, within one queue or across all queues.
 
-    The user "*" is an allowance for each user who has no quota there. The group "*" is one pool
-    for the applications that are in no named group there.
+    Give either `user` or `group`. The user "*" gives an allowance to each user who has no quota of
+    their own in that queue. The group "*" is one pool, shared by the applications that are in no
+    named group there.
     """
 
     user: Annotated[str | None, Label("a quota's user")] = None
+    """The user that it limits, or "*"."""
     group: Annotated[str | None, Label("a quota's group")] = None
+    """The group that it limits, or "*"."""
     queue: QueueName = ROOT
+    """The queue within which usage is counted. The default, "root", counts all queues."""
     resources: Resources = attrs.field(factory=dict, hash=False)
+    """The most that may be used. A resource that is left out is unlimited, and a zero forbids it.
+    """
     applications: NonNegativeInt = 0
-    """How many applications may run. Zero is any number."""
+    """How many applications may run at once. Zero is any number."""
 
     def __attrs_post_init__(self) -> None:
         if (self.user is None) == (self.group is None):
@@ -102,10 +118,13 @@ class Quota:
 
     @property
     def subject(self) -> tuple[Literal["user", "group"], str]:
+        """Whom it limits: "user" or "group", and the name."""
         return ("group", self.group or "") if self.user is None else ("user", self.user)
 
 
 class Tree:
+    """The queues and quotas, checked against each other. It never changes once it is made."""
+
     def __init__(self, queues: Iterable[Queue] = (), quotas: Iterable[Quota] = ()) -> None:
         self.given = values.list_of(queues, Queue, "queues")
         self.quotas = values.list_of(quotas, Quota, "quotas")

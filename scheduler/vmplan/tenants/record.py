@@ -37,7 +37,7 @@ class Placeholder(NamedTuple):
 
     @property
     def room(self) -> tuple[str | None, str | None, Shape, Shape]:
-        """All that says which room it keeps from others."""
+        """The fields that decide which room the placeholder keeps from other VMs."""
         return self.host, self.reserved, self.grown, self.parts
 
     @property
@@ -133,7 +133,7 @@ class ApplicationRecord:
         return self.size_of(placeholder) + placeholder.parts
 
     def stand_in(self, task_group: str) -> VMRecord:
-        """A VM for a placeholder. Its odd ID keeps other VMs' rules from applying to it."""
+        """A VM record to place for a placeholder. No other VM's rules match its odd ID."""
         group, name = self.task_groups[task_group], f"\N{EMPTY SET} {task_group}"[:MAX_NAME]
         vm = VM(
             name, group.resources, cluster=group.cluster, requires=group.requires, cells=group.cells
@@ -158,7 +158,9 @@ class ApplicationRecord:
             for index, p in self.placeholders.items()
             if p.taker is None and p.task_group == group
         }
-        return free.get(host, next((free[h] for h in free if h is not None), free.get(None)))
+        if host in free:
+            return free[host]
+        return next((index for other, index in free.items() if other is not None), free.get(None))
 
     def charge(self, placeholder: Placeholder) -> tuple[Charge, Shape]:
         """What a placeholder is charged in the accounts, and the room that it holds on its host."""
@@ -169,8 +171,13 @@ class ApplicationRecord:
         return Charge(assumed=excess(size, placeholder.taken)), room
 
 
+def urgency(record: VMRecord) -> tuple[int, int]:
+    """Sorts waiting VMs by priority, highest first, and then by age."""
+    return -record.vm.priority, record.order
+
+
 def task_group_of(vm: VM, groups: dict[str, TaskGroup]) -> str | None:
-    """A VM need not name its task group if the gang has only one."""
+    """A VM's task group. It need not name one if the gang has only one."""
     return vm.task_group or (next(iter(groups)) if len(groups) == 1 else None)
 
 

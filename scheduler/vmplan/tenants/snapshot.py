@@ -79,7 +79,7 @@ class TenantSnapshot:
             recharge(self.queue_accounts(queues), NO_CHARGE, Charge(leaving=record.shape))
 
     def count_as_preempted(self, record: VMRecord) -> None:
-        """The same. The waiting members of its gang must not start without it."""
+        """Count a victim as leaving, and keep its gang's waiting members from starting alone."""
         self.count_as_leaving(record)
         if (app := self.of(record)) and app.application.gang:
             app.whole = False

@@ -16,7 +16,7 @@ Rooms = dict[int, Vector]
 
 
 class Lot(NamedTuple):
-    """Like VMs."""
+    """A number of VMs that have the same size and the same possible hosts."""
 
     size: Vector
     number: int
@@ -34,7 +34,7 @@ def fit(lots: Sequence[Lot], rooms: Mapping[int, Vector], effort: int) -> list[l
         return sum(free * weight for free, weight in zip(room, weights, strict=True))
 
     def most_alike(size: Vector, room: Vector) -> float:
-        """Keeps a host's resources in step, so that none is left over for lack of another."""
+        """Prefers the host whose resources stay in proportion, so that none is stranded."""
         left = [(free - units) * w for free, units, w in zip(room, size, weights, strict=True)]
         shares: list[float] = list(map(mul, room, weights))
         return max(left) - min(left) - (max(shares) - min(shares))
@@ -43,10 +43,12 @@ def fit(lots: Sequence[Lot], rooms: Mapping[int, Vector], effort: int) -> list[l
     found = _spread([lots[i] for i in order], dict(rooms))
     if found is None and _may_fit(lots, rooms):
         for order, cost in (by_choice, tightest), (by_size, most_alike):
-            search = _Search([lots[i] for i in order], dict(rooms), cost)
+            search = _DepthFirstSearch([lots[i] for i in order], dict(rooms), cost)
             if (found := search.run(effort // 2)) is not None or search.exhausted:
                 break
-    return found and [rows for _, rows in sorted(zip(order, found, strict=True))]
+    if found is None:
+        return None
+    return [rows for _, rows in sorted(zip(order, found, strict=True))]
 
 
 def _copies(size: Vector, room: Vector) -> float:
@@ -54,7 +56,7 @@ def _copies(size: Vector, room: Vector) -> float:
 
 
 def _spread(lots: Sequence[Lot], rooms: Rooms) -> list[list[int]] | None:
-    """Each VM where most of its like would fit. Such a way outlasts many changes of the room."""
+    """Put each VM where most copies of it would fit. That survives many changes of the room."""
     found = []
     for size, number, allowed in lots:
         heap = [(-_copies(size, rooms[row]), row) for row in allowed]
@@ -82,14 +84,14 @@ def _may_fit(lots: Sequence[Lot], rooms: Mapping[int, Vector]) -> bool:
     return True
 
 
-class _Search:
-    """Depth first. It skips what differs from a failed choice only by like VMs or like hosts."""
+class _DepthFirstSearch:
+    """Skips any choice that differs from a failed one only by equal VMs or equal hosts."""
 
     def __init__(
         self, lots: Sequence[Lot], rooms: Rooms, cost: Callable[[Vector, Vector], float]
     ) -> None:
         self.exhausted = False
-        """Whether it has shown that there is no way."""
+        """Whether the search has shown that the VMs do not fit."""
         self._lots = lots
         self._rooms = rooms
         self._cost = cost
@@ -116,9 +118,9 @@ class _Search:
             if len(stack) == depth:
                 if (effort := effort - len(rooms)) < 0:
                     return None
-                like_last = depth > 0 and queue[depth - 1] == queue[depth]
-                in_vain = set(stack[-1][1]) if like_last else set()
-                stack.append((iter(self._options(depth, in_vain)), in_vain))
+                same_lot = depth > 0 and queue[depth - 1] == queue[depth]
+                failed_rows = set(stack[-1][1]) if same_lot else set()
+                stack.append((iter(self._options(depth, failed_rows)), failed_rows))
             if (alike := next(stack[-1][0], None)) is not None:
                 rooms[alike[0]] = tuple(map(sub, rooms[alike[0]], lots[queue[depth]].size))
                 rows.append(alike[0])
@@ -136,14 +138,14 @@ class _Search:
             found[index].append(row)
         return found
 
-    def _options(self, depth: int, in_vain: set[int]) -> list[list[int]]:
-        """The hosts for the next VM, best first. Like hosts are in one list."""
+    def _options(self, depth: int, failed_rows: set[int]) -> list[list[int]]:
+        """The hosts for the next VM, best first. Interchangeable hosts share one list."""
         rooms, index, (whole, least) = self._rooms, self._queue[depth], self._rest[depth]
-        of_use = [room for room in rooms.values() if all(map(ge, room, least))]
-        if not of_use or not all(map(ge, map(sum, zip(*of_use, strict=True)), whole)):
+        usable = [room for room in rooms.values() if all(map(ge, room, least))]
+        if not usable or not all(map(ge, map(sum, zip(*usable, strict=True)), whole)):
             return []
         size, alike = self._lots[index].size, dict[tuple[Vector, int], list[int]]()
         for row in self._lots[index].rows:
-            if row not in in_vain and all(map(ge, rooms[row], size)):
+            if row not in failed_rows and all(map(ge, rooms[row], size)):
                 alike.setdefault((rooms[row], self._takes[row] >> index), []).append(row)
         return [alike[key] for key in sorted(alike, key=lambda key: self._cost(size, key[0]))]

@@ -19,7 +19,7 @@ from vmplan.cluster.columns import Floats, Mask
 from vmplan.cluster.record import ARRIVALS, Expiry, VMRecord
 from vmplan.cluster.resources import Shape, excess, total
 from vmplan.plan.action import Operation
-from vmplan.planners.losses.refusals import Objection, Refusal, Refusals
+from vmplan.planners.losses.refusals import Objection, Refusals, RefusedHosts
 from vmplan.planners.losses.roster import Roster
 from vmplan.planners.losses.shortfalls import Shortfalls
 from vmplan.planners.placement.forecast import Forecast
@@ -29,14 +29,14 @@ from vmplan.planners.survival import Baseline, Survival
 from vmplan.tenants.record import ApplicationRecord
 
 _BY_POLICY = 8
-"""So many hosts are tried in the policy's order. Then the emptiest and the fullest take turns."""
+"""This many hosts are tried in the policy's order, then the emptiest and fullest by turns."""
 _HOSTS_TO_TRY = 64
-"""In each cluster, for one request."""
-_EFFORT_A_CYCLE = 300
-"""Once so many searches have ended in a refusal, each request tries only `_LEAST_HOSTS`."""
+"""The most hosts that one request tries in each cluster."""
+_EFFORT_PER_CYCLE = 300
+"""After this many searches have ended in a refusal, a request tries only `_LEAST_HOSTS`."""
 _LEAST_HOSTS = 2
-_OUTLOOKS_A_CYCLE = 2
-"""For so many requests a cycle works out whether a reservation could help."""
+_FORECASTS_PER_CYCLE = 2
+"""For how many requests a cycle works out whether a reservation could help."""
 _NEWEST = 1_000
 """How many of the latest requests are looked at for one that has overtaken another."""
 PLACEHOLDER = "\N{EMPTY SET} "
@@ -50,14 +50,16 @@ class Arrival(NamedTuple):
 
 
 class Before(NamedTuple):
+    """The state of N+1 before some VMs arrive."""
+
     baseline: Baseline
     needed: Mapping[int, Objection]
-    """Some rows whose room the headroom of a reservation could use."""
+    """The objection to each asked row whose room is headroom for an earlier reservation."""
     among: Mask
 
 
 class Request(NamedTuple):
-    """A VM or a gang, as far as its reservation goes."""
+    """What `Headroom.reservation` needs to know of a VM or a gang."""
 
     name: str
     expiry: Expiry
@@ -79,28 +81,30 @@ def _placeholder_id(app: ApplicationRecord, index: int) -> str:
 
 
 class Headroom:
+    """The N+1 check of requests in one snapshot. `note` must be told of each proposal."""
+
     def __init__(
-        self, snapshot: Snapshot, roster: Roster | None, effort: int = _EFFORT_A_CYCLE
+        self, snapshot: Snapshot, roster: Roster | None, effort: int = _EFFORT_PER_CYCLE
     ) -> None:
         self.reserved: Mapping[str, Floats] = {}
-        """What the snapshot holds for reservations. Restarts could use it, so it counts as free."""
+        """The room that this cycle has reserved. Restarts may use it, so it counts as free."""
         self.put_off: set[str] = set()
-        """The requests for which the effort did not last. A later cycle should go on with them."""
+        """The requests on which the effort ran out. A later cycle should go on with them."""
         self._snapshot = snapshot
         self._hosts = hosts = snapshot.hosts
         self._survival = Survival(snapshot, roster)
         self._effort = effort
-        self._outlooks = _OUTLOOKS_A_CYCLE
+        self._forecasts_left = _FORECASTS_PER_CYCLE
         self._shortfalls = Shortfalls(snapshot, self._survival)
         self._kept: list[tuple[str, int, Shape]] = []
-        self._lasting: Refusals | None = None
-        """Those for later cycles, until this one has changed something."""
+        self._for_later_cycles: Refusals | None = None
+        """The refusals that later cycles inherit. None once this cycle has changed something."""
         self._placeholders: dict[tuple[int, int], int] = {}
         for app, index, each in snapshot.placeholders:
             record = app.stand_in(each.task_group)._replace(shape=app.size_of(each))
             self.add_placeholder(app, index, record, hosts.rows[each.host or ""])
-        self._lasting = lasting = snapshot.work.refusals
-        self._refusals = lasting.as_of(self._survival.seen()) if lasting else Refusals()
+        self._for_later_cycles = kept = snapshot.work.refusals
+        self._refusals = kept.as_of(self._survival.seen()) if kept else Refusals()
 
     @property
     def spent(self) -> bool:
@@ -111,7 +115,7 @@ class Headroom:
 
         A VM that moves counts on both hosts. So does an unsent deploy, which may yet be sent first.
         """
-        self._lasting = None
+        self._for_later_cycles = None
         records, rows = {record.vm.id: record for record in proposal.basis}, self._hosts.rows
         for action in proposal.bare_actions:
             if action.operation is Operation.TERMINATE:
@@ -127,19 +131,20 @@ class Headroom:
     def add_placeholder(
         self, app: ApplicationRecord, index: int, record: VMRecord, row: int
     ) -> None:
-        self._placeholders[app.order, index], self._lasting = row, None
+        self._placeholders[app.order, index] = row
+        self._for_later_cycles = None
         self._survival.add(stand_in(app, index, record), row)
 
     def remove_placeholders(self, app: ApplicationRecord, indexes: Iterable[int]) -> None:
         for index in indexes:
             if (row := self._placeholders.pop((app.order, index), None)) is not None:
                 self._survival.remove(_placeholder_id(app, index), row)
-                self._lasting = None
+                self._for_later_cycles = None
 
     def keep_for(self, arrivals: Sequence[Arrival]) -> None:
         """Count VMs as being on the hosts that they reserve, so that later requests wait."""
         self.before(each.row for each in arrivals)  # Nothing is written off on their account.
-        self._lasting = None
+        self._for_later_cycles = None
         for record, row, parts in arrivals:
             self._kept.append((record.vm.id, row, record.shape + (parts or ())))
             self._survival.add(record, row)
@@ -147,7 +152,7 @@ class Headroom:
     def host_for(
         self, records: Sequence[VMRecord], mask: Mask, row: int, best: Callable[[Mask], int]
     ) -> int | Objection:
-        """A row of `mask` for VMs that share a host: `row`, if it will do, or another `best`."""
+        """A row of `mask` for VMs that share a host: `row` if allowed, or else one by `best`."""
         record, left, objections = records[0], mask.copy(), list[Objection]()
         if len(records) == 1 and not record.reserves:
             movable = not record.vm.beside and not self._is_confined(record, row)
@@ -156,16 +161,18 @@ class Headroom:
                     left &= ~known.hosts
                     objections.append(known.objection)
                     if not left.any():
-                        return known.objection if len(objections) == 1 else _main(objections)
+                        return (
+                            known.objection if len(objections) == 1 else _main_objection(objections)
+                        )
         untried = self._hosts.only(())
         found = self._search(records, left, row if left[row] else best(left), best, untried)
         if not isinstance(found, Objection):
             return found
         if untried.any():
             self.put_off.add(record.vm.id)
-        refusal = Refusal(record, mask & ~untried, _main([found, *objections]))
+        refusal = RefusedHosts(record, mask & ~untried, _main_objection([found, *objections]))
         if len(records) == 1:
-            for refusals in filter(None, (self._refusals, self._lasting)):
+            for refusals in filter(None, (self._refusals, self._for_later_cycles)):
                 refusals.add(refusal, plain=self._snapshot.plain(record))
         return refusal.objection
 
@@ -191,7 +198,7 @@ class Headroom:
         untried: Mask,
         least: int = _LEAST_HOSTS,
     ) -> int | Objection:
-        """It uses up `mask`, and adds to `untried` the hosts for which the effort did not last."""
+        """Try hosts from `row` on. Clears them in `mask`, and marks skipped ones in `untried`."""
         hosts, clusters = self._hosts, self._hosts.clusters()[1]
         tries, objections = np.zeros(len(mask), dtype=np.int64), []
         while True:
@@ -203,12 +210,13 @@ class Headroom:
             objections.append(objection)
             mask[row] = False
             tries[clusters[row]] += 1
-            if (count := tries[clusters[row]]) >= (least if self.spent else _HOSTS_TO_TRY):
+            count = tries[clusters[row]]
+            if count >= (least if self.spent else _HOSTS_TO_TRY):
                 if count < _HOSTS_TO_TRY:
                     untried |= mask & (clusters == clusters[row])
                 mask &= clusters != clusters[row]
             if not mask.any():
-                return _main(objections)
+                return _main_objection(objections)
             if count < _BY_POLICY and not self.spent:
                 row = best(mask)
             else:
@@ -218,7 +226,7 @@ class Headroom:
     def objection_to(
         self, arrivals: Sequence[Arrival], departures: Sequence[VMRecord] = ()
     ) -> Objection | None:
-        """To VMs that are not booked yet, once others have left their hosts."""
+        """Why some VMs that are not booked yet may not arrive, once `departures` have left."""
         rows, sizes = [each.row for each in arrivals], (each.record.shape for each in arrivals)
         if not self._kept or excess(total(sizes), total(r.shape for r in departures)):
             return self._try(self.before(rows), arrivals, departures)
@@ -233,19 +241,19 @@ class Headroom:
             self._kept = kept
 
     def before(self, rows: Iterable[int]) -> Before:
-        """For `objection`: how things stand in the clusters of the hosts that VMs are to go to."""
+        """The baseline for `objection`, in the clusters of the hosts that VMs are to go to."""
         return self._before(list(rows))[0]
 
     def objection(
         self, before: Before, arrivals: Sequence[Arrival], departures: Sequence[VMRecord] = ()
     ) -> Objection | None:
-        """To VMs that the snapshot has booked since `before`, once others have left their hosts."""
+        """Why the VMs that were booked since `before` may not stay, once `departures` have left."""
         if before.needed:
             return next(iter(before.needed.values()))
         with self._afterwards(arrivals, departures):
             allowed = before.baseline.stranded
-            if tethered := self._tethered(arrivals, before):
-                allowed = {*allowed, *tethered}
+            if bound := self._bound_to_their_hosts(arrivals, before):
+                allowed = {*allowed, *bound}
             row = self._survival.endangered(before.baseline._replace(stranded=allowed))
             if row is not None:
                 fate = self._survival.fate(row)
@@ -259,7 +267,7 @@ class Headroom:
         return Objection(arrivals[0].row, row, fate, False, stranded, short, scarce)
 
     def absorbs_all(self, arrivals: Sequence[Arrival], departures: Sequence[VMRecord]) -> bool:
-        """Whether every loss in the clusters of some booked VMs is, once others have left."""
+        """Whether each host of the arrivals' clusters is protected, once `departures` have left."""
         with self._afterwards(arrivals, departures):
             among = self._clusters_of(each.row for each in arrivals)
             return all(fate.found for _, fate in self._survival.unprotected(among))
@@ -279,8 +287,9 @@ class Headroom:
         """
         if not objection.lacks_room or objection.target < 0:
             return False, None
-        (name, last, held, since), among = request, self._clusters_of([objection.target])
-        with self._unreserved():
+        name, last, held, since = request
+        among = self._clusters_of([objection.target])
+        with self._without_reservations():
             lack = float(self._in_use(among))
         if held:
             if (expiry := forecast.extended(last, lack, lambda: False)) == last:
@@ -290,7 +299,7 @@ class Headroom:
             return False, forecast.lapsed(last)
         if not (forecast.may_begin_trial(last, since) and self._is_overtaken(forecast, since)):
             return False, None
-        if self._outlooks <= 0:
+        if self._forecasts_left <= 0:
             self.put_off.add(name)
             return False, None
         # If it is in vain, the expiry is the pause until the question is asked again.
@@ -299,8 +308,11 @@ class Headroom:
     def _once_ended(
         self, among: Mask, forecast: Forecast, since: float, ask: Callable[[], bool]
     ) -> bool:
-        """Ask without the VMs that a request can expect to end. Older ones need a known end."""
-        self._outlooks -= 1
+        """Call `ask` as if the VMs that a request can expect to end had ended.
+
+        A VM that is older than the request counts only if it has a known end.
+        """
+        self._forecasts_left -= 1
         with self._survival.trial():
             self._shortfalls.write_back()
             for row in np.flatnonzero(among).tolist():
@@ -340,10 +352,10 @@ class Headroom:
         return objection
 
     def _before(self, rows: list[int]) -> tuple[Before, Mask]:
-        """Also all the hosts whose room the headroom of a reservation could use."""
+        """As `before`, and all the hosts whose room is headroom for an earlier reservation."""
         survival, among, needed = self._survival, self._clusters_of(rows), self._hosts.only(())
         objections: dict[int, Objection] = {}
-        with self._unreserved():
+        with self._without_reservations():
             baseline, seen = survival.baseline(among), set[Hashable]()
             if (short := among & ~baseline.absorbed).any():
                 short &= ~self._clusters_of(row for _, row, _ in self._kept)
@@ -370,8 +382,8 @@ class Headroom:
         names = {self._hosts.hosts[row].cluster for row in rows}
         return self._hosts.having(None, tuple(sorted(names)))
 
-    def _tethered(self, arrivals: Sequence[Arrival], before: Before) -> set[str]:
-        """Those that their own rules allow on no other host, and those that must be beside such."""
+    def _bound_to_their_hosts(self, arrivals: Sequence[Arrival], before: Before) -> set[str]:
+        """The arrivals that their rules allow on no other host, and those `beside` such a VM."""
         found = {r.vm.id for r, row, _ in arrivals if self._is_confined(r, row)}
         for _ in range(sum(bool(each.record.vm.beside) for each in arrivals)):
             for record, row, _ in arrivals:
@@ -386,7 +398,7 @@ class Headroom:
     def _afterwards(
         self, arrivals: Sequence[Arrival], departures: Sequence[VMRecord]
     ) -> Iterator[None]:
-        with self._unreserved(), self._snapshot.trial():
+        with self._without_reservations(), self._snapshot.trial():
             for record in departures:
                 self._snapshot.depart(record)
                 self._survival.remove(record.vm.id, self._hosts.rows[record.host or ""])
@@ -395,7 +407,8 @@ class Headroom:
             yield
 
     @contextlib.contextmanager
-    def _unreserved(self) -> Iterator[None]:
+    def _without_reservations(self) -> Iterator[None]:
+        """Count this cycle's reservations as free room, except those made by `keep_for`."""
         if not self.reserved:
             yield
             return
@@ -414,5 +427,5 @@ class Headroom:
             hosts.load[:] = load
 
 
-def _main(objections: Sequence[Objection]) -> Objection:
+def _main_objection(objections: Sequence[Objection]) -> Objection:
     return next((each for each in objections if each.lacks_room), objections[0])

@@ -21,16 +21,16 @@ class Objection(NamedTuple):
     """Why some VMs may not arrive."""
 
     target: int
-    """The row that one of them was to go to. Negative if a like VM had failed already."""
+    """The row that one of the VMs was to go to. Negative if a similar VM was refused before."""
     row: int
-    """That of the host whose loss is at stake."""
+    """The row of the host whose loss is at stake."""
     fate: Fate
     reserved: bool = False
     """Whether it is an earlier request's reservation that leaves that loss unabsorbed."""
     stranded: Sequence[str] = ()
     """The VMs that no other host could then take. More room would not help."""
     short: bool = False
-    """Whether only some of that host's VMs could restart even without them."""
+    """Whether that host was unprotected even without the arriving VMs."""
     scarce: str = ""
     """The resource that is lacking, if it is clear which."""
 
@@ -39,7 +39,7 @@ class Objection(NamedTuple):
         return not (self.reserved or self.stranded)
 
 
-class Refusal(NamedTuple):
+class RefusedHosts(NamedTuple):
     record: VMRecord
     hosts: Mask
     objection: Objection
@@ -48,9 +48,9 @@ class Refusal(NamedTuple):
 class Refusals:
     def __init__(self) -> None:
         self._seen: Seen | None = None
-        self._own: dict[str, Refusal] = {}
-        self._plain: dict[str, Refusal] = {}
-        """Those of VMs that have no rules, which hold for other VMs too."""
+        self._own: dict[str, RefusedHosts] = {}
+        self._plain: dict[str, RefusedHosts] = {}
+        """The refusals of VMs without rules, which hold for larger VMs too."""
 
     def as_of(self, seen: Seen) -> "Refusals":
         """A copy for one cycle to add to. If anything has changed, all is forgotten first."""
@@ -60,13 +60,16 @@ class Refusals:
         other._own, other._plain = self._own.copy(), self._plain.copy()
         return other
 
-    def add(self, refusal: Refusal, *, plain: bool) -> None:
+    def add(self, refusal: RefusedHosts, *, plain: bool) -> None:
         self._own[vm := refusal.record.vm.id] = refusal
         if plain:
             self._plain[vm] = refusal
 
-    def against(self, record: VMRecord, *, movable: bool) -> Iterator[Refusal]:
-        """A VM's own first. One that is not `movable` may need no room for a restart."""
+    def against(self, record: VMRecord, *, movable: bool) -> Iterator[RefusedHosts]:
+        """The refusals that apply to a VM, its own first.
+
+        A VM that is not `movable` needs no room for a restart, so fewer apply to it.
+        """
         if (own := self._own.get(record.vm.id)) and _asked(own.record) == _asked(record):
             yield own
         for earlier, hosts, objection in self._plain.values():
@@ -76,7 +79,7 @@ class Refusals:
                 and not excess(earlier.shape, record.shape)
             ):
                 # The earlier one has had its chance to reserve, and one reservation is enough.
-                yield Refusal(earlier, hosts, objection._replace(target=-1))
+                yield RefusedHosts(earlier, hosts, objection._replace(target=-1))
 
 
 def _asked(record: VMRecord) -> object:

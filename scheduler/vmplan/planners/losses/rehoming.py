@@ -31,33 +31,33 @@ from vmplan.planners.snapshot import Snapshot
 
 EFFORT = 4_000
 """How often the check of one host may look at another."""
-_LOOKS_A_RETREAT = 80
-"""What it costs of that to take back a choice for a VM whose rules must be asked again."""
+_EFFORT_PER_BACKTRACK = 80
+"""What one backtrack costs of that effort, where the VMs' rules must be asked again."""
 
 _Lost = tuple[VMRecord, Kind]
 
 
 class Fate(NamedTuple):
-    """What would become of some VMs."""
+    """Where some VMs would restart if they lost their host."""
 
     found: bool
-    """Whether all of them find a host, but for the `stranded`."""
+    """Whether all the VMs find a host, apart from the `stranded`."""
     stranded: Sequence[str] = ()
-    """Those that no other host could take, however much room it had free."""
+    """The VMs that no other host could take, however much room it had free."""
     hard: Sequence[_Lost] = ()
-    """Those that are neither easy nor stranded."""
+    """The VMs that are neither easy nor stranded, and so needed a search."""
     rows: Sequence[int] = ()
     """If a way was found, a host for each of the `hard`."""
     parts: Sequence[Shape] = ()
-    """And its cells and devices there."""
+    """For each of the `hard`, its cells and devices on that host."""
     tied: Set[str] = frozenset()
-    """Those of the `hard` that may not take another host, since they bear on each other."""
+    """The `hard` VMs that must take exactly these hosts, since rules relate them."""
     homeless: Sequence[str] = ()
     """If none was found: those of the `hard` that fit nowhere even by themselves."""
     easy: Sequence[_Lost] = ()
-    """In an order in which each is sure to find a host, once the `hard` have theirs."""
+    """The easy VMs, in an order in which each is sure of a host once the `hard` have theirs."""
     slack: float = math.inf
-    """So many hosts may fill up before one of the `easy` is easy no more."""
+    """How many hosts may fill up before one of the `easy` needs a search."""
     ruled: bool = False
     """Whether it depends on where other VMs are, and not only on the room that they take."""
 
@@ -88,7 +88,7 @@ class Rehoming:
         self._most_hosts = None
 
     def find(self, guests: Iterable[Guest], row: int | None = None) -> Fate:
-        """A way without the host of `row`. The snapshot stays as it is."""
+        """Find hosts other than that of `row` for some VMs. The snapshot is not changed."""
         snapshot, terms, guests = self._snapshot, self._snapshot.affinity.terms, list(guests)
         stranded: list[str] = []
         ranked: list[tuple[float, str, _Lost]] = []
@@ -99,8 +99,11 @@ class Rehoming:
             if choice < 1 and len(able := self.able(kind)) < 2 and able.tolist() in ([], [row]):
                 stranded.append(vm)
                 continue
-            barred = math.inf if kind.fickle else self._most_barred(record) if vm in terms else 0
-            ranked.append((choice - barred, vm, (record, kind)))
+            if kind.fickle:
+                ruled_out = math.inf
+            else:
+                ruled_out = self._most_hosts_ruled_out(record) if vm in terms else 0
+            ranked.append((choice - ruled_out, vm, (record, kind)))
         ranked.sort()
         easy, slack = [], math.inf
         while ranked and ranked[-1][0] >= len(ranked):
@@ -127,23 +130,24 @@ class Rehoming:
         return rows
 
     def able(self, kind: Kind) -> Ints:
-        """Those that could if they were empty."""
+        """The rows of the schedulable hosts that could take a VM if they were empty."""
         if (rows := self._able.get(kind)) is None:
             rows = self.large_enough(kind)
             rows = self._able[kind] = rows[self._hosts.schedulable[rows]]
         return rows
 
     def large_enough(self, kind: Kind) -> Ints:
-        """Those, and the ones that could if they also took new VMs."""
+        """The rows of the hosts that could take a VM if they were empty, schedulable or not."""
         hosts, sample = self._hosts, kind.sample
         large = hosts.memo(("large", sample.need), lambda: hosts.takes(sample, hosts.capacity))
         return kind.rows[large[kind.rows]]
 
     def scarce(self, fate: Fate, row: int) -> str:
         """The resource for lack of which no way was found. Empty if rules or parts may be why."""
-        hosts, lost = self._hosts, [e for e in fate.hard if e[0].vm.id in fate.homeless[:1]]
         if fate.found:
             return ""
+        hosts = self._hosts
+        lost = [(record, kind) for record, kind in fate.hard if record.vm.id in fate.homeless[:1]]
         kinds = [kind for _, kind in lost or fate.hard]
         rows = np.unique(np.concatenate([self.able(kind) for kind in set(kinds)]))
         if not len(rows := rows[rows != row]):
@@ -162,35 +166,35 @@ class Rehoming:
         among[able[able != row]] = True
         return Seat(as_lost(record, kind.sample.cluster), among=among)
 
-    def _most_barred(self, record: VMRecord) -> float:
+    def _most_hosts_ruled_out(self, record: VMRecord) -> float:
         """The most hosts that other VMs could keep a VM off, wherever they are or go."""
         affinity, hosts, vm = self._snapshot.affinity, self._hosts, record.vm
         if affinity.members((BESIDE[True], vm.id)):
             return math.inf
-        barred = 0
+        ruled_out = 0
         for term in affinity.terms[vm.id]:
             if term[0] == BESIDE[True]:
                 return math.inf
             if term[0] == MATCHED:
-                barred += sum(
+                ruled_out += sum(
                     len(affinity.members((k, term[1]))) for k in (CONFLICTS[True], REPLACES)
                 )
             elif term[0] in (CONFLICTS[True], REPLACES):
-                barred += len(affinity.members((MATCHED, term[1])))
+                ruled_out += len(affinity.members((MATCHED, term[1])))
         for group in vm.groups:
             if group.hard and group.keep == "together":
                 return math.inf
             if group.hard:
                 # The hosts without the label are one more place.
                 places = len(affinity.members((GROUP, group.name))) - (group.by is None)
-                barred += places * _widest(hosts, group.by)
+                ruled_out += places * _widest(hosts, group.by)
         if self._most_hosts is None:
             routes = (affinity.routes[each] for each in affinity.migrating)
             self._most_hosts = max((len(route.planned) for route in routes), default=2)
-        return barred * self._most_hosts
+        return ruled_out * self._most_hosts
 
     def _by_size(self, lost: list[_Lost], row: int | None, masks: dict[str, Mask]) -> Fate:
-        """As if VMs bore on each other only by their sizes. `masks` narrows some VMs' hosts."""
+        """Fit VMs by size alone, ignoring rules between them. `masks` narrows some VMs' hosts."""
         alike: dict[tuple[Kind, str | None], list[_Lost]] = {}
         for record, kind in lost:
             own = record.vm.id if record.vm.id in masks else None
@@ -242,8 +246,8 @@ class Rehoming:
         return Fate(False, hard=lost) if way is None else Fate(True, (), lost, *way)
 
     def _with_rules(self, lost: list[_Lost], row: int | None, stranded: list[str]) -> Fate:
-        """Call it with the lost VMs taken off their host. It adds to `stranded`."""
-        tied = self._bearing_on_each_other(lost)
+        """Fit VMs that have rules, and add to `stranded`. Take them off their host first."""
+        tied = self._interdependent(lost)
         seats = {
             record.vm.id: self._seat(record, kind, row)
             for record, kind in lost
@@ -280,7 +284,7 @@ class Rehoming:
             checks = (c for c in checks if c.eased_by in (EasedBy.DESCRIPTION, EasedBy.DEPARTURE))
         return allowed(checks, seat.among)
 
-    def _bearing_on_each_other(self, lost: list[_Lost]) -> set[str]:
+    def _interdependent(self, lost: list[_Lost]) -> set[str]:
         """The VMs whose hosts may depend on where the others go."""
         affinity = self._snapshot.affinity
         tied = {record.vm.id for record, kind in lost if kind.fickle}
@@ -303,7 +307,9 @@ class Rehoming:
         while count != len(hopeless):
             count = len(hopeless)
             for vm, seat in seats.items():
-                for leader in () if "beside" in seat.record.vm.soft else seat.record.vm.beside:
+                if "beside" in seat.record.vm.soft:
+                    continue
+                for leader in seat.record.vm.beside:
                     placed = leader in seats or routes.get(leader, NOWHERE).planned
                     if leader in hopeless or not placed:
                         hopeless.add(vm)
@@ -327,5 +333,5 @@ class Rehoming:
         return never
 
     def _joint(self, seats: list[Seat], *, emptied: bool = False) -> Way | None:
-        search = JointSearch(self._scorer, self._effort // _LOOKS_A_RETREAT)
+        search = JointSearch(self._scorer, self._effort // _EFFORT_PER_BACKTRACK)
         return search.find(seats, self._hosts.in_use() if emptied else None)

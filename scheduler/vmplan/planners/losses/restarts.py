@@ -17,11 +17,12 @@ from vmplan.planners.policy import Veto
 from vmplan.planners.proposal import Proposal, deploy, deploy_together
 from vmplan.planners.scorer import HostScorer
 from vmplan.planners.tenancy.limits import demands
+from vmplan.tenants.record import urgency
 
 FIRST_CLAIM = 300.0
-"""For so many seconds after its host's loss, a VM may go before higher priorities."""
+"""For this many seconds after its host's loss, a VM may go before higher priorities."""
 _EFFORT = 50 * EFFORT
-"""Far more than the check has, which may have found its way while there was more room."""
+"""Far more effort than the N+1 check has, which may have run while there was more room."""
 
 
 def restarts(scorer: HostScorer) -> Iterator[Proposal]:
@@ -42,7 +43,7 @@ class _Restarter:
         self._kinds = Kinds()
 
     def decide(self, records: list[VMRecord]) -> Iterator[Proposal]:
-        """All at once, or else loss by loss, so that an earlier one's leftovers hold none back."""
+        """Restart all the VMs, or else each loss by itself, so that an old one blocks no other."""
         if (fate := self._find(records)).found:
             yield from self._restart(fate)
         elif len(times := {record.seen_at for record in records}) > 1:
@@ -61,7 +62,7 @@ class _Restarter:
             hosts.hold(row, record.shape + parts)
         tied = [each for each in hard if each[0].vm.id in fate.tied]
         proposals = [self._start_together(tied)] if tied else []
-        for record, row, parts in sorted(hard, key=lambda each: _turn(each[0])):
+        for record, row, parts in sorted(hard, key=lambda each: urgency(each[0])):
             if record.vm.id not in fate.tied and self._may_start([record]):
                 hosts.hold(row, record.shape + parts, -1)
                 if (proposal := self._start(record)) is None:
@@ -74,10 +75,10 @@ class _Restarter:
                 hosts.hold(row, record.shape + parts, -1)
         left = (r.vm for r, _ in (*fate.hard, *fate.easy) if r.vm.id not in self._snapshot.busy)
         self._snapshot.restarting_gangs.update(vm.application for vm in left if vm.application)
-        return iter(sorted(filter(None, proposals), key=lambda each: _turn(each.basis[0])))
+        return iter(sorted(filter(None, proposals), key=lambda each: urgency(each.basis[0])))
 
     def _start(self, record: VMRecord) -> Proposal | None:
-        """None if the embedder's code allows no host. The placer then says so."""
+        """Deploy a VM. None if the embedder's code allows no host, which the placer reports."""
         feasibility, hosts = self._scorer.feasibility, self._hosts
         checks = feasibility.checks(record)
         try:
@@ -95,7 +96,7 @@ class _Restarter:
         for record, row, parts in tied:
             self._hosts.hold(row, record.shape + parts, -1)
             self._arrive(record, row, parts)
-        order = leaders_first(records, sorted(range(len(tied)), key=lambda i: _turn(records[i])))
+        order = leaders_first(records, sorted(range(len(tied)), key=lambda i: urgency(records[i])))
         return deploy_together((records[i], self._hosts.ids[tied[i][1]]) for i in order)
 
     def _may_start(self, records: Sequence[VMRecord]) -> bool:
@@ -103,18 +104,15 @@ class _Restarter:
         if (tenants := self._snapshot.tenants) is None:
             return True
         owned = [record for record in records if record.vm.application is not None]
-        asked = [
-            (a, r.shape) for r in owned if (a := tenants.of(r)) and a.whole and not a.placeholders
-        ]
-        return len(asked) == len(owned) and not any(
-            account.why_over_limit(*demand) for account, demand in demands(asked).items()
-        )
+        asked = []
+        for record in owned:
+            app = tenants.of(record)
+            if app is None or not app.whole or app.placeholders:
+                return False
+            asked.append((app, record.shape))
+        return not any(account.why_over_limit(*need) for account, need in demands(asked).items())
 
     def _arrive(self, record: VMRecord, row: int, parts: Shape | None) -> None:
         self._snapshot.arrive(record, row, parts)
         if (tenants := self._snapshot.tenants) and (app := tenants.of(record)):
             tenants.charge(app, record.shape)
-
-
-def _turn(record: VMRecord) -> tuple[int, int]:
-    return -record.vm.priority, record.order

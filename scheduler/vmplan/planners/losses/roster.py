@@ -70,7 +70,7 @@ def as_lost(record: VMRecord, cluster: str | None) -> VMRecord:
 
 
 class Kinds:
-    """Valid for as long as the hosts' descriptions are."""
+    """A cache of kinds. It is valid for as long as the hosts' descriptions stay the same."""
 
     def __init__(self) -> None:
         self._kinds: dict[Hashable, Kind] = {}
@@ -118,7 +118,7 @@ def _own_rules(snapshot: Snapshot, record: VMRecord, cluster: str) -> tuple[Mask
 
 
 class Roster:
-    """Lists are indexed by row, and tables by `[resource, row]`."""
+    """The VMs of each host. Lists are indexed by row, and tables by `[resource, row]`."""
 
     def __init__(self) -> None:
         self._clear(Columns(()))
@@ -151,7 +151,7 @@ class Roster:
             self.put(hosts.rows[host], guests)
 
     def copy(self) -> "Roster":
-        """One to `put` into. It cannot be updated."""
+        """A copy that `put` may change. It does not support `update`."""
         other = object.__new__(Roster)
         other.kinds, other.guests = self.kinds, self.guests.copy()
         other.counts, other.largest = self.counts.copy(), self.largest.copy()

@@ -25,7 +25,7 @@ class _Shortfall(NamedTuple):
 
 
 class Shortfalls:
-    """A snapshot's trial undoes whatever is written off within it."""
+    """The VMs that are written off, by host. Undoing a snapshot's trial counts them again."""
 
     def __init__(self, snapshot: Snapshot, survival: Survival) -> None:
         released = (vm for vm in snapshot.busy if snapshot.vms[vm].released)
@@ -39,7 +39,7 @@ class Shortfalls:
         return row in self._by_row
 
     def write_off(self, row: int) -> None:
-        """For a host whose loss has just been found not to be absorbed."""
+        """Stop counting the VMs that could not restart, for a host that is not protected."""
         survival, later = self._survival, None
         if leavers := self._leavers():
             with self._settled(leavers) as rehoming:
@@ -65,7 +65,7 @@ class Shortfalls:
         if due:
             with self._settled(self._leavers()) as rehoming:
                 for row, later in due.items():
-                    if not (fate := rehoming.find(_but(self._staying(row), later), row)).found:
+                    if not (fate := rehoming.find(_without(self._staying(row), later), row)).found:
                         return row, fate
         return None
 
@@ -74,7 +74,7 @@ class Shortfalls:
         self._by_row = by_row
 
     def _written_off(self, row: int) -> dict[str, Guest]:
-        """Less those that have left since."""
+        """A host's written-off VMs, less those that have left it since."""
         known, guests = self._by_row.get(row), self._survival.guests(row)
         return {vm: g for vm, g in known.written_off.items() if vm in guests} if known else {}
 
@@ -102,7 +102,7 @@ class Shortfalls:
         fate, out = fate or rehoming.find(guests, row), set[str]()
         while fate.homeless:
             out.update(fate.homeless)
-            fate = rehoming.find(_but(guests, out), row)
+            fate = rehoming.find(_without(guests, out), row)
         if fate.found:
             return out
         terms, full = self._snapshot.affinity.terms, set[Kind]()
@@ -114,7 +114,7 @@ class Shortfalls:
             if not (some := [each for each in halves.pop() if each[1] not in full]):
                 continue
             rest = out.difference(record.vm.id for record, _ in some)
-            if rehoming.find(_but(guests, rest), row).found:
+            if rehoming.find(_without(guests, rest), row).found:
                 out = rest
             elif len(some) > 1:
                 halves += some[len(some) // 2 :], some[: len(some) // 2]
@@ -123,5 +123,5 @@ class Shortfalls:
         return out
 
 
-def _but(guests: Sequence[Guest], names: Set[str]) -> list[Guest]:
+def _without(guests: Sequence[Guest], names: Set[str]) -> list[Guest]:
     return [Guest(g.record, None) if g.record.vm.id in names else g for g in guests]

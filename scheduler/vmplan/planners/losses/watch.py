@@ -17,6 +17,8 @@ from vmplan.planners.survival import Seen, Survival
 
 
 class Watch:
+    """A cache of the N+1 check, for the status."""
+
     def __init__(self) -> None:
         self.roster = Roster()
         self._seen: Seen | None = None

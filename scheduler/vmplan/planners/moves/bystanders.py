@@ -20,7 +20,10 @@ from vmplan.planners.snapshot import Snapshot
 
 
 class Bystanders:
-    """A VM's position in `records` is its position in every column. Room is read as it is now."""
+    """One column for each property of the placed VMs, in the order of `records`.
+
+    The hosts' free room is not copied, but read from the snapshot at each call.
+    """
 
     def __init__(self, snapshot: Snapshot) -> None:
         self._snapshot, hosts = snapshot, snapshot.hosts
@@ -57,7 +60,7 @@ class Bystanders:
         return weights
 
     def without_room(self, which: Mask, among: Mask) -> Ints:
-        """Those of some VMs for which none of some hosts has room in their cluster.
+        """The VMs of `which` for which no host of `among` in their cluster has room.
 
         A host is skipped if one that was tried has as much of everything, so few are tried.
         """

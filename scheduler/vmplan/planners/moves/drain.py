@@ -56,7 +56,7 @@ class _Drain:
             (record for record in residents if search.movable([record])),
             key=lambda r: (-max(units / largest.get(name, 1) for name, units in r.shape), r.order),
         )
-        """Largest first."""
+        """The movable VMs of the drained hosts, largest first."""
         self.wanted = {record.vm.id for record in self.evacuees}
         self._most_moved = 0
 
@@ -99,7 +99,7 @@ class _Drain:
         return self._search.move(record, self.wanted)
 
     def _by_any_means(self, record: VMRecord) -> list[Migration] | None:
-        """The shallow pass comes first, since it moves fewer VMs and needs no effort."""
+        """Try the shallow search first, since it moves fewer VMs and uses none of the effort."""
         moves = self._shallow.move(record, self.wanted)
         if moves or self._search.effort <= 0:
             return moves

@@ -1,10 +1,12 @@
 """Move groups: VMs that rules tie together, and that migrate all or none."""
 
-from collections.abc import Collection, Sequence
+from collections import deque
+from collections.abc import Collection, Iterator, Sequence
 
 from vmplan.cluster.record import VMRecord
 from vmplan.cluster.rules.affinity_index import GROUP
-from vmplan.cluster.rules.terms import BESIDE
+from vmplan.cluster.rules.rule import Context
+from vmplan.cluster.rules.terms import BESIDE, ties
 from vmplan.plan.action import Cause
 from vmplan.planners.snapshot import Snapshot
 
@@ -12,28 +14,22 @@ MoveGroup = Sequence[VMRecord]
 
 
 def moved_by_a_drain(record: VMRecord) -> bool:
-    """Such a VM is the last choice to make way, so that it does not move twice."""
+    """Whether a drain last moved a VM. It then makes way last, so that it seldom moves twice."""
     return record.reason == Cause.DRAIN
 
 
-def host_mates(snapshot: Snapshot, record: VMRecord, most: int) -> list[VMRecord]:
-    """A VM and all that must share its host, wherever they are now. Empty if more than `most`."""
-    affinity, found = snapshot.affinity, {record.vm.id}
-    for member in (members := [record]):  # It grows as more are found.
-        vm = member.vm
-        ties = [
-            *affinity.members((BESIDE[True], vm.id)),
-            *(() if "beside" in vm.soft else vm.beside),
-        ]
-        for group in vm.groups:
-            if group.keep == "together" and group.hard and group.by is None:
-                ties += affinity.members((GROUP, group.name))
-        new = sorted({name for name in ties if name in snapshot.vms} - found)
+def tied_vms(context: Context, record: VMRecord, *, same_host: bool = False) -> Iterator[VMRecord]:
+    """A VM, and all that hard rules tie to it directly or through others, wherever they are now.
+
+    With `same_host`, a tie that asks only for a shared label, such as the rack, does not count.
+    """
+    found, members = {record.vm.id}, deque([record])
+    while members:
+        yield (member := members.popleft())
+        pairs = ties(member.vm, context.affinity)
+        new = sorted({vm for vm, by in pairs if by is None or not same_host} - found)
         found.update(new)
-        members += (snapshot.vms[name] for name in new)
-        if len(members) > most:
-            return []
-    return members
+        members.extend(context.vms[vm] for vm in new)
 
 
 def with_leaders(snapshot: Snapshot, record: VMRecord, *, wide: bool = False) -> list[VMRecord]:
@@ -66,15 +62,15 @@ def move_group(
     members = [record]
     for member in members:  # It grows as the search finds more.
         vm, row = member.vm, hosts.rows[member.host or ""]
-        ties: list[tuple[str, str | None]] = [
+        links: list[tuple[str, str | None]] = [
             (other, None) for kind in kinds for other in snapshot.affinity.members((kind, vm.id))
         ]
-        ties += [(other, None) for other in vm.beside if other in wanted]
+        links += [(other, None) for other in vm.beside if other in wanted]
         for group in vm.groups:
             if group.keep == "together" and (group.hard or soft):
                 mates = snapshot.affinity.members((GROUP, group.name))
-                ties += [(m, group.by) for m in mates if wide or group.by is None or m in wanted]
-        for name, by in ties:
+                links += [(m, group.by) for m in mates if wide or group.by is None or m in wanted]
+        for name, by in links:
             other, places = snapshot.vms[name], hosts.places(by)
             if name not in found and other.host and places[hosts.rows[other.host]] == places[row]:
                 found.add(name)

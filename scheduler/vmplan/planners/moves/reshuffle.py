@@ -61,7 +61,7 @@ class _Reshuffle:
         snapshot, last = self._snapshot, tuple(move.record.vm.id for move in path[-1:])
         if len(path) == length:
             found = self._search.relocate(self._groups, tight=True)
-            moves = [m._replace(after=m.after or last) for some in found or () for m in some]
+            moves = [m._replace(after=m.after or last) for group in found or () for m in group]
             return path + moves if moves else None
         for record, row, parts in self._steps():
             longer = [*path, Migration(record, snapshot.hosts.ids[row], last, parts)]

@@ -4,6 +4,7 @@ A call that finds a way books it in the snapshot. A call that finds none leaves 
 was. The search backtracks only while its `effort` lasts, so a cycle's time is bounded.
 """
 
+import itertools
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -17,18 +18,24 @@ from vmplan.cluster.rules.anti_affinity import Replaces
 from vmplan.cluster.rules.rule import Check, EasedBy, Moment
 from vmplan.cluster.rules.terms import MATCHED
 from vmplan.planners.backtracking import backtrack
-from vmplan.planners.moves.groups import MoveGroup, host_mates, move_group, moved_by_a_drain
+from vmplan.planners.moves.groups import MoveGroup, move_group, moved_by_a_drain, tied_vms
 from vmplan.planners.policy import Veto
 from vmplan.planners.proposal import Migration
 from vmplan.planners.scorer import HostScorer
 from vmplan.values import remark
 
 EFFORT = 5_000
+"""How many steps one cycle's searches may take."""
 _LEAST_BACKTRACKS = 50
+"""How often one search may backtrack even after the effort is used up."""
 _HOSTS_TO_CLEAR = 8
+"""On how many hosts a search tries to make room for one VM."""
 _MOST_BYSTANDERS = 16
+"""How many VMs may be moved off one host to make room there."""
 _MOST_UNITED = 32
-_TIES_A_STEP = 200
+"""The largest set of VMs that `unite` brings onto one host."""
+_TIES_PER_STEP = 200
+"""Checking a VM against this many VMs of its affinity terms costs one step."""
 
 
 class _Obstacle(NamedTuple):
@@ -103,7 +110,10 @@ class MigrationSearch:
         snapshot = self._snapshot
         if record.vm.id in self._seen_to_unite or self.effort <= 0:
             return None
-        members = host_mates(snapshot, record, _MOST_UNITED)
+        tied = tied_vms(snapshot, record, same_host=True)
+        members = list(itertools.islice(tied, _MOST_UNITED + 1))
+        if len(members) > _MOST_UNITED:
+            return None
         if record.host is not None:
             self._seen_to_unite.update(member.vm.id for member in members if member.host)
         placed = [member for member in members if member.host is not None]
@@ -140,18 +150,14 @@ class MigrationSearch:
             if (way := backtrack(snapshot, records, options, may_retreat)) is None:
                 return None
             keep()
-        targets = (snapshot.hosts.ids[row] for row in way.rows)
-        parts = iter(way.parts)
-        # The others follow the first, so that its failure leaves the group together.
-        return [
-            [
-                Migration(
-                    m, next(targets), () if m is members[0] else (members[0].vm.id,), next(parts)
-                )
-                for m in members
-            ]
-            for members in groups
-        ]
+        found: list[list[Migration]] = []
+        for (member, members), row, parts in zip(queue, way.rows, way.parts, strict=True):
+            host = snapshot.hosts.ids[row]
+            if member is members[0]:
+                found.append([Migration(member, host, (), parts)])
+            else:  # It follows the first, so that a failure of that one leaves the group together.
+                found[-1].append(Migration(member, host, (members[0].vm.id,), parts))
+        return found
 
     def make_way(self, record: VMRecord, row: int, depth: int = 0) -> list[Migration] | None:
         """Claim a host for a VM, and move away the VMs there that it replaces.
@@ -185,11 +191,11 @@ class MigrationSearch:
                     return None
 
     def _spend_effort_on(self, record: VMRecord) -> None:
-        """A VM that is tied to thousands of others is costly to check, so it uses more effort."""
+        """Charge extra effort for a VM whose affinity terms match many VMs: it is slow to check."""
         affinity, vm = self._snapshot.affinity, record.vm
         named = [(MATCHED, pattern) for pattern in (*vm.conflicts, *vm.replaces)]
         terms = [term for term in affinity.terms.get(vm.id, ()) if term[0] != MATCHED] + named
-        self.effort -= sum(len(affinity.members(term)) for term in terms) // _TIES_A_STEP
+        self.effort -= sum(len(affinity.members(term)) for term in terms) // _TIES_PER_STEP
 
     def _move_aside(
         self, other: VMRecord, record: VMRecord, row: int, depth: int

@@ -25,7 +25,7 @@ from vmplan.planners.proposal import Migration
 from vmplan.planners.scorer import HostScorer
 
 
-class _Need(NamedTuple):
+class _GroupNeed(NamedTuple):
     """What a move group asks of the one host that it goes to."""
 
     members: MoveGroup
@@ -40,7 +40,7 @@ class _Need(NamedTuple):
 
 
 class ShallowSearch:
-    """It remembers what has failed, so call `forget` after room has come free in the snapshot."""
+    """Remembers the searches that failed, so call `forget` after room has come free."""
 
     def __init__(self, scorer: HostScorer) -> None:
         self._snapshot, self._feasibility = scorer.snapshot, scorer.feasibility
@@ -69,7 +69,7 @@ class ShallowSearch:
         kind = self._kind(record, anywhere=record.vm.id not in snapshot.affinity.terms)
         if kind in self._failed or not search.movable(members):
             return None
-        if moves := self._after_one_move(members) or self._with_a_mate(members):
+        if moves := self._after_one_move(members) or self._with_a_tied_vm(members):
             search.book(moves)
         else:
             self._failed.add(kind)
@@ -100,7 +100,7 @@ class ShallowSearch:
         prospects &= snapshot.hosts.fits(shape, snapshot.hosts.usable)
         if not prospects.any():
             return None
-        need = _Need(members, shape, prospects, checks)
+        need = _GroupNeed(members, shape, prospects, checks)
         # A group's own search may have given up before it came to a host that suits them all.
         if moves := self._arrive(need, allowed(checks, self._roomy(need))):
             return moves
@@ -115,7 +115,7 @@ class ShallowSearch:
                 return moves
         return None
 
-    def _candidates(self, need: _Need) -> Iterator[int]:
+    def _candidates(self, need: _GroupNeed) -> Iterator[int]:
         """The VMs whose move may open a host: the best host by the soft rules, the smallest VM."""
         table, hosts = self._bystanders, self._snapshot.hosts
         rivalries = [(rivalry, table.weights(rivalry)) for rivalry in need.rivalries]
@@ -135,7 +135,7 @@ class ShallowSearch:
             if table.records[vm].vm.id not in own:
                 yield vm
 
-    def _rivals_nearby(self, need: _Need, rivalries: list[tuple[Rivalry, Floats]]) -> Mask:
+    def _rivals_nearby(self, need: _GroupNeed, rivalries: list[tuple[Rivalry, Floats]]) -> Mask:
         """The VMs that may be all that keeps a group off a host with room in their rack."""
         table, hosts = self._bystanders, self._snapshot.hosts
         nearly = self._roomy(need)
@@ -150,9 +150,9 @@ class ShallowSearch:
         return found
 
     def _drop_confined(
-        self, useful: Mask, need: _Need, rivalries: list[tuple[Rivalry, Floats]]
+        self, useful: Mask, need: _GroupNeed, rivalries: list[tuple[Rivalry, Floats]]
     ) -> None:
-        """A rival in a full rack helps only by leaving it, for a rack that takes one more."""
+        """Drop from `useful` the rivals in a full rack that have no other rack to go to."""
         table, hosts = self._bystanders, self._snapshot.hosts
         if len({rivalry.by for rivalry, _ in rivalries} - {None}) > 1:
             return  # It might help by another label, and stay in this one's place.
@@ -167,7 +167,7 @@ class ShallowSearch:
     def _targets(self, vm: int) -> Mask | None:
         """The hosts that a bystander may move to. None, and remembered, if there are none."""
         other, hosts = self._bystanders.records[vm], self._snapshot.hosts
-        if not _tethered(other) and self._search.movable([other]):
+        if not _is_bound_to_its_host(other) and self._search.movable([other]):
             kind = other.host, self._snapshot.rule_key(other)
             if kind not in self._bound and other.need not in self._too_large:
                 targets, checks = self._search.targets(other)
@@ -181,13 +181,13 @@ class ShallowSearch:
         self._stuck[vm] = True
         return None
 
-    def _opened(self, need: _Need) -> Mask:
+    def _opened(self, need: _GroupNeed) -> Mask:
         """The prospects that have room for a group, and no rival of it."""
         checks = (check for member in need.members for check in self._feasibility.checks(member))
         rivalries = (check for check in checks if check.eased_by is EasedBy.DEPARTURE)
         return allowed(rivalries, self._roomy(need))
 
-    def _roomy(self, need: _Need) -> Mask:
+    def _roomy(self, need: _GroupNeed) -> Mask:
         hosts = self._snapshot.hosts
         mask = need.prospects & hosts.fits(need.shape)
         for member in filter(hosts.binds, need.members):
@@ -195,7 +195,7 @@ class ShallowSearch:
         return mask
 
     def _step_aside(
-        self, other: VMRecord, targets: Mask, need: _Need, opened: Mask
+        self, other: VMRecord, targets: Mask, need: _GroupNeed, opened: Mask
     ) -> list[Migration] | None:
         """Move a bystander to where it does not close again all the hosts that it opens."""
         snapshot, hosts = self._snapshot, self._snapshot.hosts
@@ -220,7 +220,7 @@ class ShallowSearch:
             targets = targets & ~same
         return None
 
-    def _arrive(self, need: _Need, among: Mask) -> list[Migration] | None:
+    def _arrive(self, need: _GroupNeed, among: Mask) -> list[Migration] | None:
         """A group's moves to one of some hosts. Nothing is booked."""
         if not among.any():
             return None
@@ -228,8 +228,8 @@ class ShallowSearch:
             found = self._search.relocate([need.members], tight=True, among=among)
         return found[0] if found else None
 
-    def _with_a_mate(self, members: MoveGroup) -> list[Migration] | None:
-        """A VM that must join one on another host may find room once that one moves too."""
+    def _with_a_tied_vm(self, members: MoveGroup) -> list[Migration] | None:
+        """Move a group together with a VM on another host that a rule ties it to."""
         snapshot, hosts = self._snapshot, self._snapshot.hosts
         home, seen = hosts.rows[members[0].host or ""], {member.vm.id for member in members}
         for name, by in ties(members[0].vm, snapshot.affinity):
@@ -244,8 +244,8 @@ class ShallowSearch:
         return None
 
 
-def _tethered(record: VMRecord) -> bool:
-    """For speed alone: the usual ways in which whole fleets of VMs are bound to their hosts."""
+def _is_bound_to_its_host(record: VMRecord) -> bool:
+    """Whether a pin or its facts bind a VM to its host. This only saves asking the rules."""
     if record.facts is not None and record.facts.hosts in ((), (record.host,)):
         return True
     return record.hard_pin == record.host

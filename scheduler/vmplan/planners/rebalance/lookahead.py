@@ -99,9 +99,8 @@ def _sequences(
         free[each, to] -= size[group]
         unmoved[each, group] = False
         paths = [[*paths[s], (int(g), int(t))] for s, g, t in zip(state, group, to, strict=True)]
-        better = (high[:, best] <= peaks + EPSILON).all(axis=0) & (
-            squares[best] < unevenness - EPSILON
-        )
+        better = (high[:, best] <= peaks + EPSILON).all(axis=0)
+        better &= squares[best] < unevenness - EPSILON
         for index in np.flatnonzero(better).tolist():
             moved, left = [group for group, _ in paths[index]], over.item(best[index])
             cost = left + _MIGRATION_COST * sum(len(groups[group]) for group in moved)

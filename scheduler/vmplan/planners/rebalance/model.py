@@ -41,7 +41,7 @@ class Step(NamedTuple):
     parts: tuple[Shape, ...]
     """Each member's cells and devices on the target."""
     forced: bool = False
-    """Whether it is made although it leaves a host unprotected."""
+    """Whether the step is made although it leaves a host unprotected."""
 
 
 class RebalanceModel:
@@ -255,7 +255,8 @@ class RebalanceModel:
             booked.append(chosen)
         forced = False
         if (protection := self.protection) is not None:
-            if forced := not protection.holds():
+            forced = not protection.holds()
+            if forced:
                 if not protection.waived:
                     protection.refuse()
                     snapshot.rewind(mark)

@@ -117,9 +117,9 @@ def _move_pending(model: RebalanceModel, group: Members, steps: list[Step]) -> b
     parts = [step.parts[step.group.index(i)] for i, step in zip(group, steps, strict=True)]
     target, reason = steps[0].target, steps[0].reason
     with model.forcing(any(step.forced for step in steps)):
-        return bool(model.targets(group, soft=False)[target]) and model.move(
-            group, target, reason, parts
-        )
+        if not model.targets(group, soft=False)[target]:
+            return False
+        return model.move(group, target, reason, parts)
 
 
 def _detour(model: RebalanceModel, pending: dict[int, Step], detoured: set[int]) -> bool:

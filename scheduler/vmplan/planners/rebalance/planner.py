@@ -129,7 +129,7 @@ def _solve_with_headroom(model: RebalanceModel, cluster: str, goal: str) -> tupl
 def _solve_safely(
     model: RebalanceModel, cluster: str, goal: str, protection: Protection | None = None
 ) -> tuple[list[Leg], str]:
-    """N+1 is seldom at stake and costly to check, so each step is checked only in a second try."""
+    """Solve without the costly N+1 check, and again with it if the result endangers a host."""
     legs, note = _solve(model, goal)
     if legs:
         protection = protection or Protection(model.snapshot, model.hosts.in_cluster(cluster))

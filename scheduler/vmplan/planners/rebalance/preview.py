@@ -14,45 +14,68 @@ from vmplan.plan.submission import Plan
 
 @attrs.frozen(kw_only=True)
 class Move:
+    """One migration of a rebalancing."""
+
     vm: str
+    """The VM's ID."""
     source: str
+    """The host that it leaves."""
     host: str
+    """The host that it goes to."""
     reason: str
+    """Why it moves, in words."""
     after: tuple[int, ...] = ()
-    """The positions of the moves that must be done first."""
+    """The positions in `Preview.moves` of the moves that must be done first."""
     allocation: Mapping[str, tuple[int, ...]] = attrs.field(factory=dict, hash=False)
     """The cells and devices that the VM is to get, as in `Action.allocation`."""
 
 
 @attrs.frozen(kw_only=True)
 class HostLoad:
-    """A load of 1 is a full host. Claims count, in the loads and in the numbers of VMs."""
+    """One host's load before and after a rebalancing.
+
+    A load of 1 is a full host. VMs that are on their way to the host count too, in the loads and in
+    the numbers of VMs.
+    """
 
     host: str
+    """The host's ID."""
     before: float
+    """The weighted mean of the host's loads now."""
     after: float
-    """Both are the weighted mean of the host's loads."""
+    """The weighted mean of the host's loads once all the moves are done."""
     loads_before: Mapping[str, float] = attrs.field(factory=dict, hash=False)
+    """The present load of each resource that has a weight and that the host has."""
     loads_after: Mapping[str, float] = attrs.field(factory=dict, hash=False)
-    """The load of each resource that has a weight and that the host has."""
+    """The same, once all the moves are done."""
     vms_before: int
+    """How many VMs the host has now."""
     vms_after: int
+    """How many it has once all the moves are done."""
     draining: bool
+    """Whether the host takes no new VMs, for any reason. It is then never a move's target."""
 
 
 @attrs.frozen(kw_only=True)
 class Preview:
+    """What a rebalancing of one cluster would do."""
+
     cluster: str
+    """The cluster's name."""
     goal: str
+    """Either "spread" or "pack"."""
     hosts: Sequence[HostLoad]
+    """The load of each of the cluster's hosts."""
     moves: Sequence[Move]
+    """The migrations, each after those that it must follow. Empty if there is nothing to do."""
     seconds: float
-    """How long the moves would take under the caps, with no other action in their way."""
+    """How long the moves would take within the `Limits`, with no other action in their way."""
     note: str = ""
     """What kept the planner from doing more, other than the rules and the hosts' sizes."""
 
     @property
     def plan(self) -> Plan:
+        """The moves as a plan, to `submit`."""
         return _plan(self.cluster, self.moves)
 
 

@@ -12,7 +12,10 @@ from vmplan.planners.survival import Survival
 
 
 class Protection:
-    """Make it while reservations are held, outside any trial, and before anything has moved."""
+    """The N+1 check of a rebalancing.
+
+    Create it while reservations are held, outside any trial, and before anything has moved.
+    """
 
     def __init__(self, snapshot: Snapshot, cluster: Mask, *, regains: bool = False) -> None:
         self._snapshot, self._cluster = snapshot, cluster
@@ -99,7 +102,7 @@ class Protection:
 
     @contextlib.contextmanager
     def _without_reservations(self) -> Iterator[None]:
-        """Restarts go before reservations."""
+        """Count reserved room as free, since restarts go before reservations."""
         hosts = self._snapshot.hosts
         for room in self._snapshot.reserved:
             hosts.hold(hosts.rows[room.host], room.shape, -1)

@@ -20,7 +20,7 @@ from vmplan.planners.rebalance.protection import Protection
 _ROUNDS = ((32,), (12, 8), (4, 3, 3), (2, 1, 1, 1, 1, 1))
 """For each round, how many choices it tries for the first move, for the second, and so on."""
 _SOURCES = 6
-"""The hosts on which it tries to gather room."""
+"""On how many hosts the search tries to gather room."""
 _GROUPS_ASKED = 48
 """For one choice, the most groups whose targets are looked up."""
 _MAX_FAILURES = 4
@@ -28,7 +28,7 @@ _MAX_FAILURES = 4
 
 
 def regain_protection(model: RebalanceModel, protection: Protection) -> None:
-    """Take the hosts that have least to restart first. Later steps keep what has been gained."""
+    """Protect hosts one by one, those with least to restart first. Later steps keep that."""
     failed: set[int] = set()
     while model.budget > 0:
         protection.keep_gained()
@@ -123,5 +123,5 @@ def _shortfall(
 
 
 def _sizes(model: RebalanceModel, fate: Fate) -> Floats:
-    """Of the VMs that are not sure of a host, by `[resource, VM]`."""
+    """The sizes of the VMs that are not sure of a host, by `[resource, VM]`."""
     return np.array([kind.size for _, kind in fate.hard]).reshape(-1, len(model.scale)).T

@@ -23,7 +23,7 @@ class Lack(NamedTuple):
     sums: Floats
     """Indexed by `[resource, 0]`."""
     parts: Mapping[str, float]
-    """Of its cells and devices."""
+    """What must come free in each of its cells and devices."""
 
 
 def make_room(

@@ -26,18 +26,33 @@ def _weights(value: object, what: str) -> dict[str, float]:
 
 @attrs.frozen(kw_only=True, field_transformer=fields.checked())
 class Rebalancing:
+    """When clusters are rebalanced, and to what end."""
+
     mode: Annotated[str, one_of("manual", "recommend", "automatic")] = "manual"
-    """Manual plans only on request. The others also plan on a timer; recommend awaits approval."""
+    """With "manual", plans are made only on request. The other modes also plan every `interval`.
+
+    Under "recommend" such a plan waits for approval, and under "automatic" it is applied.
+    """
     interval: PositiveFloat = 300
+    """Seconds between two plans of the timer."""
     goal: Annotated[str, one_of("spread", "pack")] | None = None
-    """None follows the placement policy, and means spread under a custom scorer."""
+    """The goal: "spread" evens the load, and "pack" empties hosts.
+
+    None follows the placement policy, and means "spread" under a custom scorer.
+    """
     tolerance: Annotated[float, _tolerance] = 0.1
-    """The difference between two hosts that `spread` leaves alone, in the heaviest resource."""
+    """The difference in load between two hosts that "spread" leaves alone.
+
+    It applies to the resource with the largest weight. 0.1 is ten percentage points.
+    """
     load: Annotated[str, one_of("allocation", "usage")] = "allocation"
     """What a VM adds to its host's load: its allocation, or its usage as last reported."""
     weights: Annotated[Mapping[str, float], _weights] | None = attrs.field(default=None, hash=False)
     """How much each resource's evenness counts. None weighs `cpu` and `memory` equally."""
     budget: NonNegativeInt | None = None
-    """The most migrations in one plan."""
+    """The most migrations in one plan. None is any number."""
     cooldown: float | None = None
-    """How long a migrated VM is left alone. None: two intervals on the timer, zero on request."""
+    """Seconds for which a VM that has migrated is left alone.
+
+    None means two intervals for a plan of the timer, and zero for a plan on request.
+    """

@@ -15,16 +15,16 @@ from vmplan.planners.rebalance.model import RebalanceModel
 _ABOUT_EQUAL = 0.9
 """Gains of at least this part of the best count as equal, and the least memory decides."""
 _COOLEST = 24
-"""The hosts that are looked at first for a move."""
+"""How many of the least loaded hosts are looked at first for a move."""
 _SWAP_HOSTS = 12
 _SWAPS_WEIGHED_FROM = 0.7
-"""Swaps are costly to weigh, so that waits until they last offered this part of a move's gain."""
+"""Swaps are costly to weigh, so only if their last gain was this part of the best move's."""
 _SWAPS_TRIED = 12
 _MAX_SWAP_PAIRS = 50_000
 _SWAP_GAIN = 0.02
 """The least by which a swap, which costs two or three migrations, must narrow a gap."""
 _SOURCES_ON_A_BUDGET = 4
-"""Where moves are few, each is the best of so many hosts'."""
+"""With a budget of migrations, each step is the best among this many source hosts."""
 
 
 def even_out(model: RebalanceModel) -> None:
@@ -126,15 +126,15 @@ class _Swaps:
     def __init__(self, sweep: _Sweep, gaps: Gaps) -> None:
         self._sweep, model, evenness = sweep, sweep.model, sweep.evenness
         partners = np.zeros(len(model.schedulable), dtype=np.bool_)
-        partners[gaps.furthest(_SWAP_HOSTS)] = model.budget >= 2
+        if model.budget >= 2:
+            partners[gaps.furthest(_SWAP_HOSTS)] = True
         partners &= sweep.partners
         ours = ((model.host_of == gaps.source) & ~model.tied).nonzero()[0]
         theirs = (partners[model.host_of] & ~model.tied).nonzero()[0]
         theirs = theirs[: _MAX_SWAP_PAIRS // max(len(ours), 1) + 1]
         targets = model.host_of[theirs]
-        size, demand = (
-            t[:, ours, None] - t[:, None, theirs] for t in (model.size, evenness.demand)
-        )
+        size = model.size[:, ours, None] - model.size[:, None, theirs]
+        demand = evenness.demand[:, ours, None] - evenness.demand[:, None, theirs]
         gains = gaps.gains(demand, targets, _SWAP_GAIN)
         short = size > np.maximum(model.free[:, None, targets], 0)
         short |= size < -np.maximum(model.free[:, gaps.source, None, None], 0)

@@ -14,7 +14,7 @@ from vmplan.planners.rebalance.model import RebalanceModel, Step
 from vmplan.planners.rebalance.protection import Protection
 
 _MAX_AWAITED = 16
-"""One step follows more legs than this, and later ones follow it, which keeps the plan small."""
+"""If a step must follow more legs than this, later steps follow it. That keeps plans small."""
 
 
 class Leg(NamedTuple):
@@ -32,7 +32,7 @@ class Leg(NamedTuple):
 def safe_in_any_order(model: RebalanceModel, protection: Protection, legs: Sequence[Leg]) -> bool:
     """Whether N+1 holds with no further dependencies. It may err towards no."""
     with model.snapshot.trial():
-        _Progress(model, protection, legs).begin(len(legs))
+        _PlanProgress(model, protection, legs).begin(len(legs))
         return protection.holds()
 
 
@@ -42,7 +42,7 @@ def staged(model: RebalanceModel, protection: Protection, legs: Sequence[Leg]) -
     # What the next step must follow, and how many of the first legs have ended once those have.
     awaited, implied = frozenset[int](), 0
     with model.snapshot.trial():
-        progress = _Progress(model, protection, legs)
+        progress = _PlanProgress(model, protection, legs)
         while (start := len(done)) < len(legs):
             step = legs[start].step
             end, stride = start + len(step.group), 1
@@ -70,7 +70,7 @@ def staged(model: RebalanceModel, protection: Protection, legs: Sequence[Leg]) -
     return done
 
 
-class _Progress:
+class _PlanProgress:
     """Books in the snapshot that the first legs have begun, and that some of those have ended."""
 
     def __init__(self, model: RebalanceModel, protection: Protection, legs: Sequence[Leg]) -> None:

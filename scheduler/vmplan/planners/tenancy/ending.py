@@ -14,12 +14,12 @@ from vmplan.cluster.record import VMRecord
 from vmplan.cluster.resources import total
 from vmplan.planners.placement.ties import Room
 from vmplan.planners.snapshot import Snapshot
-from vmplan.planners.tenancy.victims import Need
+from vmplan.planners.tenancy.victims import RoomNeed
 from vmplan.tenants.queues import ancestry
 from vmplan.tenants.snapshot import TenantSnapshot
 
 _SOONEST = 256
-"""How many ends one cycle looks at."""
+"""How many of the VMs whose `ttl` ends soonest one cycle looks at."""
 
 
 class EndingVMs:
@@ -28,7 +28,7 @@ class EndingVMs:
         self._tenants = tenants
 
     def take(
-        self, need: Need, by: float, rows_with: Callable[[Room], Collection[int] | None]
+        self, need: RoomNeed, by: float, rows_with: Callable[[Room], Collection[int] | None]
     ) -> list[VMRecord]:
         """VMs that end by some time, and so make room for a request. Each is returned once.
 

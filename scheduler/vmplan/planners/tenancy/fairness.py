@@ -28,10 +28,11 @@ from vmplan.tenants.queues import ROOT, Queue, ancestry, units
 from vmplan.tenants.record import ApplicationRecord
 from vmplan.tenants.snapshot import TenantSnapshot
 
-_Place = float | tuple[int, float, int]
+_Position = float | tuple[int, float, int]
 """Where a queue or an application stands among its siblings, apart from its priority."""
+_Rank = tuple[_Position | str, ...]
 _AS_SCARCE = 0.95
-_Rank = tuple[_Place | str, ...]
+"""A resource counts as scarcest if its use is at least this part of the most used resource's."""
 
 
 class Ask(NamedTuple):
@@ -53,15 +54,15 @@ class Ask(NamedTuple):
         return self.record.requested_at if self.record else self.app.added_at
 
 
-class Shares:
-    """What usage is a share of, in each queue."""
+class Entitlements:
+    """The amounts against which each queue's usage is measured, to give its share."""
 
     def __init__(self, tenants: TenantSnapshot, snapshot: Snapshot) -> None:
         self._tenants = tenants
         self._snapshot = snapshot
         self._capacity = {r: column.sum().item() for r, column in snapshot.hosts.usable.items()}
         self._maxima: dict[str, Mapping[str, float]] = {}
-        self._wholes: dict[str, Mapping[str, float]] = {}
+        self._entitlements: dict[str, Mapping[str, float]] = {}
 
     def maximum(self, queue: str) -> Mapping[str, float]:
         """For each resource the nearest maximum, or else the capacity."""
@@ -70,20 +71,22 @@ class Shares:
             self._maxima[queue] = {**above, **units(self._tenants.tree.queue(queue).maximum)}
         return self._maxima[queue]
 
+    def guarantee(self, queue: str) -> Mapping[str, int]:
+        return self._tenants.tree.guarantees[queue]
+
     def entitlement(self, queue: str) -> Mapping[str, float]:
         """A queue's guarantee, or else its maximum."""
-        if queue not in self._wholes:
-            guarantee = units(self._tenants.tree.queue(queue).guarantee)
-            self._wholes[queue] = {**self.maximum(queue), **+Counter(guarantee)}
-        return self._wholes[queue]
+        if queue not in self._entitlements:
+            self._entitlements[queue] = {**self.maximum(queue), **self.guarantee(queue)}
+        return self._entitlements[queue]
 
     def is_far_ahead(self, one: Ask, other: Ask) -> bool:
         """Whether `one` has the larger share, by more than a few VMs that come and go explain."""
         ours, theirs = (ancestry(ask.app.application.queue) for ask in (one, other))
         if ours != theirs:
-            queues = [
-                next(q for q in a[::-1] if q not in b) for a, b in ((ours, theirs), (theirs, ours))
-            ]
+            # Compare the two siblings at which their paths from the root part.
+            depth = len(set(ours) & set(theirs))
+            queues = [ours[-depth - 1], theirs[-depth - 1]]
             accounts = self._tenants.queue_accounts(queues)
         elif self._tenants.tree.queue(ours[0]).order == "fair":
             queues, accounts = [ours[0]] * 2, [one.app.accounts[0], other.app.accounts[0]]
@@ -120,13 +123,11 @@ class _ApplicationNode:
 
 
 class _QueueNode:
-    def __init__(self, queue: Queue, account: Account, shares: Shares) -> None:
+    def __init__(self, queue: Queue, account: Account, shares: Entitlements) -> None:
         self.queue = queue
         self.account = account
         self.maximum = shares.maximum(queue.name)
-        self._guarantee = {
-            name: amount for name, amount in units(queue.guarantee).items() if amount
-        }
+        self._guarantee = shares.guarantee(queue.name)
         self.entitlement = shares.entitlement(queue.name)
         self.asks: list[tuple[_Rank, int, _QueueNode | _ApplicationNode]] = []
         """A heap of the children that have requests, each with its rank and its priority."""
@@ -155,23 +156,23 @@ class _QueueNode:
     def rank(self, parent: "_QueueNode") -> _Rank:
         share = _dominant_share(self.account.assumed, self.entitlement)
         pending = _dominant_share(self.account.pending, parent.maximum)
-        key = parent.sort_key(self.priority(), (self._claim(parent.wanted), share, 0))
+        key = parent.sort_key(self.priority(), (self._first_owed(parent.wanted), share, 0))
         return *key, -pending, not self.queue.guarantee, self.queue.name
 
-    def _claim(self, wanted: Sequence[Sequence[str]]) -> int:
-        """Which of some lists first has a resource that it could take back by preemption."""
+    def _first_owed(self, wanted: Sequence[Sequence[str]]) -> int:
+        """The index of the first list with a resource that this queue is short of and asks for."""
         account, guarantee = self.account, self._guarantee
         owed = {r for r in guarantee if account.pending[r] and account.assumed[r] < guarantee[r]}
         return next((i for i, names in enumerate(wanted) if owed.intersection(names)), len(wanted))
 
     def find_scarce(self, in_use: Mapping[str, float]) -> None:
-        """`in_use` is the used share of each resource of the hosts."""
+        """Set `wanted`. `in_use` is the share of each resource of the hosts that is used."""
         account, asked = self.account, +self.account.pending
         most = {name: max(limit, 1) for name, limit in self.maximum.items() if name in asked}
         used = {r: max(account.assumed[r] / most[r], in_use.get(r, 0)) for r in most}
         self.wanted = scarcest(used), list(used)
 
-    def sort_key(self, priority: int, share: _Place) -> tuple[_Place, _Place]:
+    def sort_key(self, priority: int, share: _Position) -> tuple[_Position, _Position]:
         return (-priority, share) if self.queue.by_priority else (share, -priority)
 
 
@@ -179,7 +180,7 @@ class FairQueue:
     def __init__(
         self,
         tenants: TenantSnapshot,
-        shares: Shares,
+        shares: Entitlements,
         asks: Mapping[str, list[Ask]],
         overdue_since: float,
         in_use: Mapping[str, float],
@@ -198,8 +199,8 @@ class FairQueue:
                 node.find_scarce(in_use)
         for name, requests in asks.items():
             app = tenants.applications[name]
-            in_turn = _overdue_first(requests, overdue_since)
-            nodes[app.application.queue].push(_ApplicationNode(app, in_turn))
+            ordered = _overdue_first(requests, overdue_since)
+            nodes[app.application.queue].push(_ApplicationNode(app, ordered))
         for queue in sorted(nodes.keys() - {ROOT}, key=lambda name: -name.count(".")):
             nodes[ancestry(queue)[1]].push(nodes[queue])
         self._root = nodes.get(ROOT)
@@ -241,12 +242,12 @@ def _overdue_first(asks: list[Ask], overdue_since: float) -> list[Ask]:
     if not any(ask.reserved for ask in asks):
         return asks
 
-    def turn(ask: Ask) -> tuple[int, float]:
+    def sort_key(ask: Ask) -> tuple[int, float]:
         if ask.record is None or ask.record.hard_pin:
             return -ask.priority, -math.inf
         return -ask.priority, ask.since if ask.reserved or ask.since < overdue_since else math.inf
 
-    return sorted(asks, key=turn)
+    return sorted(asks, key=sort_key)
 
 
 def scarcest(used: Mapping[str, float]) -> list[str]:

@@ -21,20 +21,20 @@ from vmplan.planners.proposal import Proposal, evict
 from vmplan.planners.tenancy.limits import lack_under
 from vmplan.planners.tenancy.preemption import Preemption
 from vmplan.planners.tenancy.seating import Seating
-from vmplan.planners.tenancy.victims import Need, Resource, VictimPool
+from vmplan.planners.tenancy.victims import Resource, RoomNeed, VictimPool
 
 _TRIES = 8
 """How many sets of hosts are tried for each tier of victims."""
 _MOST_SPARED = 32
-"""How many victims are looked at again, since each costs a search."""
+"""For how many victims it is checked whether they can be spared. Each costs a search."""
 _Lack = dict[Resource, float]
 
 
 class Clearance(NamedTuple):
     way: Way
     victims: list[VMRecord]
-    """None need go if the room is coming free anyway."""
-    need: Need
+    """Empty if the room is coming free anyway."""
+    need: RoomNeed
     over: _Lack
     """What the victims must free under the queues' maxima."""
 
@@ -63,12 +63,14 @@ class GangPreemption:
         return found
 
     def evict(self, found: Clearance) -> Proposal:
-        """Call it once the gang's room is booked, so that no victim moves into that."""
+        """The proposal that removes the victims. Book the gang's room first, to keep them out."""
         way, victims, need, over = found
         moves, stopped = self._preemption.remove(need, over, set(way.rows), victims)
         return evict(moves, stopped, power_off=Operation.POWEROFF in self._snapshot.operations)
 
-    def _clear_with_headroom(self, gang: Seating, need: Need, pool: VictimPool) -> Clearance | None:
+    def _clear_with_headroom(
+        self, gang: Seating, need: RoomNeed, pool: VictimPool
+    ) -> Clearance | None:
         preemption, found = self._preemption, self._clear(gang, need, pool)
         if (
             gang.restarts
@@ -82,8 +84,8 @@ class GangPreemption:
             return found
         return found if preemption.keeps_headroom(gang.arrivals(found.way), found.victims) else None
 
-    def _clear(self, gang: Seating, need: Need, pool: VictimPool) -> Clearance | None:
-        """With no victims if that will do, and otherwise with those of the lowest tiers."""
+    def _clear(self, gang: Seating, need: RoomNeed, pool: VictimPool) -> Clearance | None:
+        """Make room with no victims if possible, and otherwise with those of the lowest tiers."""
         over = {
             Resource(name, queue=account.key.name): lack - account.leaving[name]
             for account in gang.app.accounts
@@ -99,7 +101,7 @@ class GangPreemption:
         return next(filter(None, found), None)
 
     def _with_victims(
-        self, gang: Seating, need: Need, pool: VictimPool, frees: Room, over: _Lack
+        self, gang: Seating, need: RoomNeed, pool: VictimPool, frees: Room, over: _Lack
     ) -> Clearance | None:
         spared = self._hosts.only(())
         for _ in range(_TRIES):
@@ -112,7 +114,8 @@ class GangPreemption:
                 return self._with_fewer(gang, found) if any(way.parts) else found
             if not lacks:
                 return None
-            # Their queues cannot spare them all. First do without hosts that are too much alone.
+            # The guarantees forbid these victims. Leave out the hosts that fail even by
+            # themselves, or else the last one.
             alone = [
                 row for row in lacks if self._choose(need, pool, {row: lacks[row]}, {}) is None
             ]
@@ -123,9 +126,8 @@ class GangPreemption:
         """Spare each victim without whose room the gang fits too, on other cells or devices."""
         selector, (_, victims, need, over) = self._preemption.victims, found
         for spared in reversed(victims[-_MOST_SPARED:]):
-            if len(rest := [victim for victim in found.victims if victim is not spared]) == len(
-                found.victims
-            ):
+            rest = [victim for victim in found.victims if victim is not spared]
+            if len(rest) == len(found.victims):  # An earlier round has spared it.
                 continue
             more = {name: np.zeros(len(self._hosts.ids)) for name in need.names}
             for key, units in (each for victim in rest for each in selector.frees(victim).items()):
@@ -145,7 +147,7 @@ class GangPreemption:
         return way.rows if (way := self._way_with(gang, more)) else None
 
     def _way_with(self, gang: Seating, more: Room) -> Way | None:
-        """Its hosts once the leaving VMs have gone, and there is `more` room besides."""
+        """The gang's hosts, once the leaving VMs have gone and `more` room has come free."""
         free = self._hosts.free
         room = {name: self._soon(name) - free[name] + more[name] for name in more if name in free}
         return self._search.find(gang.seats, room)
@@ -159,14 +161,14 @@ class GangPreemption:
         return {resource: units for resource, units in lack.items() if units > 0}
 
     def _choose(
-        self, need: Need, pool: VictimPool, lacks: dict[int, _Lack], over: _Lack
+        self, need: RoomNeed, pool: VictimPool, lacks: dict[int, _Lack], over: _Lack
     ) -> list[VMRecord] | None:
         lack = over | {resource: n for each in lacks.values() for resource, n in each.items()}
         local = [victim for row in lacks for victim in pool.by_host.get(row, ())]
         return self._preemption.victims.choose(need, lack, local, pool.ordered if over else ())
 
     def _set_aside(self, gang: Seating, found: Clearance) -> None:
-        """Later preemptors of this cycle cannot count on the room that the gang awaits."""
+        """Keep the room that the gang awaits from the later preemptors of this cycle."""
         preemption = self._preemption
         for row, size in gang.needs(found.way).items():
             for name, units in size:

@@ -44,7 +44,7 @@ class GangPlacer:
         self._hosts = search.scorer.snapshot.hosts
         self._gathering = gathering
         self._limits = limits
-        self._preemption = preemption and GangPreemption(preemption, search)
+        self._preemption = GangPreemption(preemption, search) if preemption else None
         self._hopeless: set[Hashable] = set()
         """The gangs that found no room in this cycle. An equal gang need not be tried."""
 
@@ -76,7 +76,7 @@ class GangPlacer:
             yield from self._gathering.reserve(gang, limited=limited)
 
     def _with_headroom(self, gang: Seating, way: Way) -> Way | Objection:
-        """A gang that has had its room keeps it, whatever has happened since."""
+        """Check a gang's hosts against `headroom`, unless its placeholders hold them already."""
         had = (placeholder.host for placeholder in gang.app.placeholders.values())
         if self._headroom is None or [*had] == [self._hosts.ids[row] for row in way.rows]:
             return way

@@ -60,7 +60,7 @@ class Gathering:
     def reserve(self, gang: Seating, *, limited: bool) -> Iterator[GangHosts]:
         """Keep, make or end the reservation of a gang: on hosts, or if `limited` under a limit."""
         note = self._reserve_hosts(gang, limited) or self._reserve_under_limit(gang, limited)
-        return self._news(gang.app, note)
+        return self._if_changed(gang.app, note)
 
     def on_hosts(self, gang: Seating, way: Way, *, anew: bool) -> Iterator[GangHosts]:
         """Reserve the hosts that victims are leaving."""
@@ -83,20 +83,20 @@ class Gathering:
         holds, expiry = headroom.reservation(objection, self._forecast, request, could_start)
         if holds and expiry is not None:
             return self._keep(gang, way, expiry)
-        return self._news(app, self._release(gang, expiry=expiry))
+        return self._if_changed(app, self._release(gang, expiry=expiry))
 
     def _keep(self, gang: Seating, way: Way, expiry: Expiry) -> Iterator[GangHosts]:
         """Reserve a gang's hosts, and also the headroom that it will need there."""
         note = self._gather(gang, way, expiry)
         if self._headroom is not None:
             self._headroom.keep_for(gang.arrivals(way))
-        return self._news(gang.app, note)
+        return self._if_changed(gang.app, note)
 
     def _reserve_hosts(self, gang: Seating, limited: bool) -> GangHosts | None:
         app, forecast = gang.app, self._forecast
         if limited and any(a.why_over_limit(gang.size, False, a.leaving) for a in app.accounts):
             return None
-        seats = self._out_of_the_way(gang)
+        seats = self._seats_clear_of_earlier_gangs(gang)
         if app.reserving and (way := self._same_hosts(app, seats)):
             if self._now < app.expiry.until:
                 return self._gather(gang, way, app.expiry)
@@ -109,8 +109,8 @@ class Gathering:
             return self._gather(gang, way, expiry)
         return None
 
-    def _out_of_the_way(self, gang: Seating) -> list[Seat]:
-        """Its seats, kept off all that an earlier gang could use, if that has a host of theirs."""
+    def _seats_clear_of_earlier_gangs(self, gang: Seating) -> list[Seat]:
+        """A gang's seats, without the hosts of any earlier gang that competes with it."""
         if not self._earlier:
             return list(gang.seats)
         ours = left = self._possible_hosts(gang)
@@ -139,7 +139,7 @@ class Gathering:
         return self._search.find(seats, room)
 
     def _choose_hosts(self, gang: Seating, seats: list[Seat]) -> Way | None:
-        """Hosts where room is expected, or else for a trial those nearest to having it."""
+        """The hosts where room is expected or, for a trial, those that are nearest to having it."""
         if not self._forecast.may_survey:
             return None
         if (way := self._search.find(seats, self._hosts.in_use())) is None:
@@ -203,19 +203,22 @@ class Gathering:
             return self._release(gang)
         if self._search.find(gang.seats, self._hosts.in_use()) is None:
             return self._release(gang)
-        held, may_try = (app.reserved_limit, app.expiry), self._now >= app.reserved_until
-        claimant = Claimant(app, gang.size, gang.priority, gang.since, *held, may_try)
-        return self._release(gang, *(self._limits.reserve(claimant) or ()))
+        may_try = self._now >= app.reserved_until
+        claimant = Claimant(
+            app, gang.size, gang.priority, gang.since, app.reserved_limit, app.expiry, may_try
+        )
+        limit, expiry = self._limits.reserve(claimant) or ("", None)
+        return self._release(gang, limit, expiry)
 
     def _release(self, gang: Seating, limit: str = "", expiry: Expiry | None = None) -> GangHosts:
-        """Hold no room on any host."""
+        """A note that gives up all of a gang's hosts, and reserves only under `limit`, if any."""
         app = gang.app
         if expiry is None:
             expiry = Expiry(lapses=app.lapses) if app.reserves else app.expiry
         changed = gang.placeholders([(None, None, ())] * len(gang.seats))
         return GangHosts(app.application.id, app.order, changed, limit, expiry)
 
-    def _news(self, app: ApplicationRecord, note: GangHosts) -> Iterator[GangHosts]:
+    def _if_changed(self, app: ApplicationRecord, note: GangHosts) -> Iterator[GangHosts]:
         if note.expiry.until > self._now:
             self.next_expiry = min(self.next_expiry, note.expiry.until)
         changed = note.placeholders or (note.limit, note.expiry) != (app.reserved_limit, app.expiry)

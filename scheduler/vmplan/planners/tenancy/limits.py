@@ -21,7 +21,7 @@ from vmplan.tenants.record import ApplicationRecord
 from vmplan.tenants.snapshot import TenantSnapshot
 
 _BREADTH = {"application": 0, "user": 1, "group": 2, "queue": 3}
-_LITTLE = 0.01
+_CHEAP_SHARE = 0.01
 """A trial that holds at most this share of a limit idle is cheap, and lasts a day at a time."""
 
 
@@ -42,7 +42,7 @@ class Claimant(NamedTuple):
 
 
 def limited_accounts(app: ApplicationRecord) -> list[Account]:
-    """Those with a maximum, from the inside out."""
+    """An application's accounts that have a maximum, from the innermost to the outermost."""
     return sorted((a for a in app.accounts if a.maximum), key=lambda a: _BREADTH[a.key.kind])
 
 
@@ -76,7 +76,9 @@ def demands(
 
 def _holds_little(account: Account, lack: Lack) -> bool:
     most, used = account.maximum, account.assumed
-    return all(most[r] - used[r] <= most[r] * _LITTLE for r, units in lack.items() if units > 0)
+    return all(
+        most[r] - used[r] <= most[r] * _CHEAP_SHARE for r, units in lack.items() if units > 0
+    )
 
 
 def held_accounts(app: ApplicationRecord, limit: str) -> list[Account]:
@@ -87,6 +89,8 @@ def held_accounts(app: ApplicationRecord, limit: str) -> list[Account]:
 
 
 class LimitReservations:
+    """The reservations under quotas and maxima in one cycle."""
+
     def __init__(
         self, snapshot: Snapshot, tenants: TenantSnapshot, forecast: Forecast, now: float
     ) -> None:
@@ -103,13 +107,13 @@ class LimitReservations:
         """The rank and the request's time of each account's first holder, as the cycle began."""
         for record in snapshot.reserving:
             if app := tenants.of(record):
-                held = record.reserved_limit, record.shape
-                self._note(app, *held, record.vm.priority, record.waiting_since)
+                priority, since = record.vm.priority, record.waiting_since
+                self._note_holder(app, record.reserved_limit, record.shape, priority, since)
 
     def note_gang(self, app: ApplicationRecord, priority: int) -> None:
         if app.reserved_limit:
             size = total(map(app.size_of, app.placeholders.values()))
-            self._note(app, app.reserved_limit, size, priority, -math.inf)
+            self._note_holder(app, app.reserved_limit, size, priority, -math.inf)
 
     def refusing(
         self, app: ApplicationRecord, shape: Shape, ends_at: float = math.inf
@@ -138,14 +142,16 @@ class LimitReservations:
             return True
         if str(account.key) not in self._holders:
             return False
-        (theirs, their_time), ours = self._holders[str(account.key)], self._rank(app, priority)
+        theirs, their_time = self._holders[str(account.key)]
+        ours = self._rank(app, priority)
         if theirs == ours:
             return not (self._forecast.is_overdue(since) and since < their_time)
         return theirs > ours
 
     def reserve(self, claimant: Claimant) -> tuple[str, Expiry] | None:
         """Keep or make a reservation. An empty limit with an expiry means that it has run out."""
-        (app, shape, priority, since, *_), forecast = claimant, self._forecast
+        app, shape, priority, since, *_ = claimant
+        forecast = self._forecast
         if exceeded_for_good(app, shape) or app.why_over_limit(()):
             return None
         account = self._in_the_way(app, shape, since)
@@ -191,29 +197,28 @@ class LimitReservations:
 
     def _in_the_way(self, app: ApplicationRecord, shape: Shape, since: float) -> Account | None:
         """The innermost limit that is full. For an overdue request, also one that is reserved."""
-        if (full := first_full(app, shape)) or not (
-            self._held and self._forecast.is_overdue(since)
-        ):
+        full = first_full(app, shape)
+        if full or not (self._held and self._forecast.is_overdue(since)):
             return full
         held = (account for account in limited_accounts(app) if account.key in self._held)
         return next((a for a in held if self._is_reserved(a, shape, math.inf)), None)
 
     def _comes_too_late(self, account: Account, since: float) -> bool:
-        """After a smaller share, only an older request that is overdue may reserve as well."""
+        """Whether this cycle has reserved in an account. Only an older, overdue VM may join."""
         earlier = self._taken.get(account.key)
         return earlier is not None and not (self._forecast.is_overdue(since) and since < earlier)
 
-    def _note(
+    def _note_holder(
         self, app: ApplicationRecord, limit: str, shape: Shape, priority: int, since: float
     ) -> None:
-        """One that has got its room makes way at once, so that the next gets what is left over."""
+        """Note a reservation's holder, unless it has its room, so the next gets what is left."""
         if limit and (account := first_full(app, shape)) and str(account.key) == limit:
             holder = self._rank(app, priority), since
             holders = holder, self._holders.get(limit, holder)
             self._holders[limit] = max(holders, key=lambda each: (each[0], -each[1]))
 
     def _keep(self, claimant: Claimant, full: Account | None) -> tuple[str, Expiry] | None:
-        """A request that has its room keeps it for the rest of the period, to get what it lacks."""
+        """Keep a request's room for the rest of its period, while it awaits what else it lacks."""
         limit, expiry = claimant.limit, claimant.expiry
         if not limit or full in held_accounts(claimant.app, limit):
             return None

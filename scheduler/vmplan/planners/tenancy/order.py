@@ -10,17 +10,24 @@ and an overdue one of a much smaller share, or a deep backlog of large VMs would
 import functools
 from collections import deque
 from collections.abc import Iterable
+from typing import NamedTuple
 
 from vmplan.cluster.record import VMRecord
 from vmplan.planners.scorer import HostScorer
 from vmplan.planners.snapshot import Snapshot
-from vmplan.planners.tenancy.fairness import Ask, FairQueue, Shares, scarcest
-from vmplan.tenants.queues import ancestry, units
+from vmplan.planners.tenancy.fairness import Ask, Entitlements, FairQueue, scarcest
+from vmplan.tenants.queues import ancestry
 from vmplan.tenants.snapshot import TenantSnapshot
 
 _STRANDED, _GATHERING, _RENEWED = range(3)
-_Claim = tuple[int, int, Ask]
-"""Its kind, its place among all requests, and the request."""
+"""The kinds of first claim, the strongest first."""
+
+
+class _FirstClaim(NamedTuple):
+    kind: int
+    order: int
+    """The request's position among all requests, oldest first."""
+    ask: Ask
 
 
 def _shares_in_use(snapshot: Snapshot) -> dict[str, float]:
@@ -41,31 +48,32 @@ class RequestOrder:
     ) -> None:
         self._tenants = tenants
         self._tree = tenants.tree
-        self._others = deque[VMRecord]()
+        self._unowned = deque[VMRecord]()
+        """The VMs that have no application."""
         given = list(gangs)
         for record in records:
             if (owner := tenants.of(record)) is None:
-                self._others.append(record)
+                self._unowned.append(record)
             else:
                 given.append(Ask(owner, record, record.vm.priority))
         asks: dict[str, list[Ask]] = {}
-        claims: list[_Claim] = []
+        claims: list[_FirstClaim] = []
         for ask in given:
-            if (kind := self._claim(ask)) is None:
+            if (kind := self._claim_kind(ask)) is None:
                 asks.setdefault(ask.app.application.id, []).append(ask)
             else:
-                claims.append((kind, (ask.record or ask.app).order, ask))
+                claims.append(_FirstClaim(kind, (ask.record or ask.app).order, ask))
         self._overdue_since = scorer.now - (scorer.tuning.reserve_for or float("inf"))
-        self._shares = Shares(tenants, scorer.snapshot)
+        self._shares = Entitlements(tenants, scorer.snapshot)
         self._in_use = _shares_in_use(scorer.snapshot) if self._tree.preempts else {}
         claims.sort(key=functools.cmp_to_key(self._compare))
-        self._claims = deque(ask for _, _, ask in claims)
+        self._claims = deque(claim.ask for claim in claims)
         self._fair = FairQueue(tenants, self._shares, asks, self._overdue_since, self._in_use)
         self._from_fair = False
 
     def next(self) -> VMRecord | Ask | None:
         """The next VM, or the next gang. Call `advance` once it is dealt with."""
-        ask, others = self._fair.peek(), self._others
+        ask, others = self._fair.peek(), self._unowned
         self._from_fair = False
         if self._claims and self._comes_first(self._claims[0], ask):
             ask = self._claims.popleft()
@@ -73,13 +81,15 @@ class RequestOrder:
             return others.popleft()
         else:
             self._from_fair = True
-        return ask and (ask.record or ask)
+        if ask is None or ask.record is None:
+            return ask
+        return ask.record
 
     def advance(self, *, charged: bool) -> None:
         if self._from_fair:
             self._fair.advance(charged)
 
-    def _claim(self, ask: Ask) -> int | None:
+    def _claim_kind(self, ask: Ask) -> int | None:
         if (record := ask.record) is None:
             if ask.stranded or not ask.app.gang_waits:
                 return _STRANDED
@@ -93,18 +103,21 @@ class RequestOrder:
 
     def _comes_first(self, claim: Ask, ask: Ask | None) -> bool:
         """Whether no request waits that has a higher priority, or could preempt for the room."""
-        if self._others and self._others[0].vm.priority > self._priority(claim):
+        if self._unowned and self._unowned[0].vm.priority > self._priority(claim):
             return False
         return ask is None or self._lead(claim, ask) >= 0
 
-    def _compare(self, one: _Claim, other: _Claim) -> int:
-        """Claims yield to each other as they do to other requests, or two could swap for ever."""
-        if lead := self._lead(one[2], other[2]):
-            return -lead
-        return other[2].priority - one[2].priority or one[0] - other[0] or one[1] - other[1]
+    def _compare(self, one: _FirstClaim, other: _FirstClaim) -> int:
+        """Order two claims as a claim and a request are ordered, or two could swap for ever."""
+        return (
+            self._lead(other.ask, one.ask)
+            or other.ask.priority - one.ask.priority
+            or one.kind - other.kind
+            or one.order - other.order
+        )
 
     def _lead(self, one: Ask, other: Ask) -> int:
-        """Positive if `one` goes first whoever has a claim, and zero if neither does."""
+        """Positive if `one` goes first regardless of claims, and negative if `other` does."""
         ours, theirs = one.app.application.queue, other.app.application.queue
         shared = next(queue for queue in ancestry(ours) if queue in ancestry(theirs))
         lead = self._tree.priority(ours, one.priority, shared)
@@ -116,7 +129,7 @@ class RequestOrder:
         )
 
     def _is_starved(self, ask: Ask, by: Ask) -> bool:
-        if ask.since >= self._overdue_since or self._claim(by) == _STRANDED:
+        if ask.since >= self._overdue_since or self._claim_kind(by) == _STRANDED:
             return False
         return self._shares.is_far_ahead(by, ask)
 
@@ -129,8 +142,8 @@ class RequestOrder:
         short = {
             name: account.assumed[name] < amount
             for account in self._tenants.queue_accounts(path[: path.index(shared)])
-            for name, amount in units(self._tree.queue(account.key.name).guarantee).items()
-            if amount and name in asked
+            for name, amount in self._tree.guarantees[account.key.name].items()
+            if name in asked
         }
         scarce = scarcest({name: self._in_use.get(name, 0) for name in asked})
         return (bool(short) and all(short.values())) or any(map(short.get, scarce))

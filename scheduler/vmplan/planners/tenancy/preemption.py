@@ -25,7 +25,7 @@ from vmplan.planners.policy import Veto
 from vmplan.planners.proposal import Migration, Proposal, deploy_after
 from vmplan.planners.scorer import HostScorer
 from vmplan.planners.tenancy.ending import EndingVMs
-from vmplan.planners.tenancy.victims import TIERS, Need, Resource, VictimPool, VictimSelector
+from vmplan.planners.tenancy.victims import TIERS, Resource, RoomNeed, VictimPool, VictimSelector
 from vmplan.tenants.queues import ancestry
 from vmplan.tenants.record import ApplicationRecord
 from vmplan.tenants.snapshot import TenantSnapshot
@@ -121,18 +121,18 @@ class Preemption:
     def _await_or_search(
         self,
         app: ApplicationRecord,
-        need: Need,
+        need: RoomNeed,
         victim_pool: Callable[[], VictimPool | None],
         legal: Mask,
     ) -> tuple[bool, Proposal | None]:
-        """Whether its room is on its way. If not, the eviction that makes it."""
+        """Whether a VM's room is coming free anyway and, if not, the eviction that makes it."""
         if self._awaits_room(need, self._once_rivals_have_left(need.record, legal)):
             return True, None
         pool = victim_pool()
         first_fit = functools.partial(self._first_fit, need, legal)
         if self.count_on_ends(app, need, first_fit) and self._awaits_room(need, legal):
             return True, None
-        return False, pool and self._search(need, pool, legal)
+        return False, self._search(need, pool, legal) if pool else None
 
     def _is_held_back(self, record: VMRecord, roomy: Mask) -> bool:
         """Whether `headroom` keeps a VM off all the hosts that have room for it."""
@@ -141,15 +141,14 @@ class Preemption:
         best = functools.partial(self._scorer.best, record)
         try:
             roomy = self._scorer.feasibility.feasible(record, roomy, ())
-            return isinstance(
-                self._headroom.host_for([record], roomy, best(roomy), best), Objection
-            )
+            found = self._headroom.host_for([record], roomy, best(roomy), best)
+            return isinstance(found, Objection)
         except Veto:
             return False
 
     @contextlib.contextmanager
     def sparing_free_room(self) -> Iterator[None]:
-        """For a request that `headroom` keeps out of it: victims must free all that it needs."""
+        """Count no room as free, so victims must free it all. For a VM that `headroom` refuses."""
         self._spares_free_room = True
         try:
             yield
@@ -162,8 +161,8 @@ class Preemption:
         gone = {r.vm.id: r for victim in victims for r in self.victims.unit(victim)}
         return self._headroom.objection_to(arrivals, [*gone.values()]) is None
 
-    def need_of(self, app: ApplicationRecord, record: VMRecord) -> Need | None:
-        """None if it is too early, or if something other than room or a maximum is in the way."""
+    def need_of(self, app: ApplicationRecord, record: VMRecord) -> RoomNeed | None:
+        """What a VM needs. None if it is too early, or if more than room or a maximum stops it."""
         if (due := self._due_at(app, record)) > self._scorer.now:
             self.next_due = due if self.next_due is None else min(self.next_due, due)
             return None
@@ -171,10 +170,10 @@ class Preemption:
         if app.why_over_limit(()) or any(key.kind != "queue" for key in full):
             return None
         path, names = ancestry(app.application.queue), self._snapshot.hosts.names_for(record)
-        return Need(record, path, tuple(key.name for key in full), tuple(names))
+        return RoomNeed(record, path, tuple(key.name for key in full), tuple(names))
 
     def count_on_ends(
-        self, app: ApplicationRecord, need: Need, rows_with: Callable[[Room], list[int] | None]
+        self, app: ApplicationRecord, need: RoomNeed, rows_with: Callable[[Room], list[int] | None]
     ) -> bool:
         """Count as leaving the VMs whose `ttl` frees a request's room in time. False if none."""
         setting = self._tenants.tree.preemption(app.application.queue)
@@ -189,7 +188,7 @@ class Preemption:
         self.next_due = min(by, self.next_due or by)
         return True
 
-    def _first_fit(self, need: Need, legal: Mask, more: Room) -> list[int]:
+    def _first_fit(self, need: RoomNeed, legal: Mask, more: Room) -> list[int]:
         room = {name: self.room(name) + self.leaving[name] + more[name] for name in more}
         fitting = legal & self._snapshot.hosts.takes(need.record, room)
         return [int(fitting.argmax())] if fitting.any() else []
@@ -206,7 +205,7 @@ class Preemption:
             large_enough = snapshot.hosts.takes(record, snapshot.hosts.usable)
             return legal | self._scorer.feasibility.feasible(record, large_enough)
 
-    def _awaits_room(self, need: Need, legal: Mask) -> bool:
+    def _awaits_room(self, need: RoomNeed, legal: Mask) -> bool:
         """Whether a VM fits once the leaving VMs have gone. If so, set that room aside for it."""
         hosts, shape, leaving = self._snapshot.hosts, need.record.shape, self.leaving
         room = {name: self.room(name) + leaving[name] for name in need.names}
@@ -220,7 +219,7 @@ class Preemption:
         self.victims.expect(need)
         return True
 
-    def _search(self, need: Need, pool: VictimPool, legal: Mask) -> Proposal | None:
+    def _search(self, need: RoomNeed, pool: VictimPool, legal: Mask) -> Proposal | None:
         snapshot, record, victims = self._snapshot, need.record, self.victims
         over = self._over_maxima(need)
         if over:
@@ -251,7 +250,7 @@ class Preemption:
             self.found_no_victims = True
         return None
 
-    def _ways(self, need: Need, row: int, victims: list[VMRecord]) -> Iterable[Shape]:
+    def _ways(self, need: RoomNeed, row: int, victims: list[VMRecord]) -> Iterable[Shape]:
         """The cells and devices to try for a VM: first those that the best victims would free."""
         hosts = self._snapshot.hosts
         if not hosts.binds(need.record):
@@ -273,7 +272,7 @@ class Preemption:
         return found
 
     def _clear(
-        self, need: Need, pool: VictimPool, over: dict[Resource, float], row: int, parts: Shape
+        self, need: RoomNeed, pool: VictimPool, over: dict[Resource, float], row: int, parts: Shape
     ) -> _Option | None:
         """The victims that make room for a VM on some cells and devices of a host."""
         victims, host, local = self.victims, self._snapshot.hosts.ids[row], pool.by_host[row]
@@ -289,7 +288,7 @@ class Preemption:
                 return _Option((max(map(victims.tier, chosen)), count), parts, chosen)
         return None
 
-    def _promising(self, need: Need, pool: VictimPool, mask: Mask) -> list[tuple[int, _Cost]]:
+    def _promising(self, need: RoomNeed, pool: VictimPool, mask: Mask) -> list[tuple[int, _Cost]]:
         """The hosts where victims could make room, each with its least possible cost."""
         hosts, room = self._snapshot.hosts, {name: self.room(name) for name in need.names}
         lacks = {name: amount - room[name] for name, amount in need.record.shape}
@@ -308,7 +307,7 @@ class Preemption:
         room = np.maximum(self._snapshot.hosts.free[resource], self._debt[resource])
         return np.minimum(room, 0) if self._spares_free_room else room
 
-    def _over_maxima(self, need: Need) -> dict[Resource, float]:
+    def _over_maxima(self, need: RoomNeed) -> dict[Resource, float]:
         """What a VM's victims must free under each queue maximum, whichever deploy runs first."""
         over: dict[Resource, float] = {}
         for account in self._tenants.queue_accounts(need.full):
@@ -319,7 +318,7 @@ class Preemption:
                     over[Resource(name, queue=account.key.name)] = lack
         return over
 
-    def _evict(self, need: Need, row: int, parts: Shape, victims: list[VMRecord]) -> Proposal:
+    def _evict(self, need: RoomNeed, row: int, parts: Shape, victims: list[VMRecord]) -> Proposal:
         snapshot, over = self._snapshot, self._over_maxima(need)
         for name, amount in need.record.shape + parts:
             self._debt[name][row] = min(0, self.room(name).item(row) - amount)
@@ -330,7 +329,7 @@ class Preemption:
 
     def remove(
         self,
-        need: Need,
+        need: RoomNeed,
         over: Mapping[Resource, float],
         rows: Set[int],
         victims: list[VMRecord],
@@ -342,8 +341,9 @@ class Preemption:
         """
         snapshot, unit = self._snapshot, self.victims.unit
         # A migration frees nothing under a maximum.
-        needed = (self.victims.choose(need, over, victims) or ()) if over else ()
-        stopped = [record for victim in needed for record in unit(victim)]
+        stopped: list[VMRecord] = []
+        if over and (needed := self.victims.choose(need, over, victims)):
+            stopped = [record for victim in needed for record in unit(victim)]
         snapshot.busy.update(record.vm.id for record in stopped)
         moves: list[Migration] = []
 

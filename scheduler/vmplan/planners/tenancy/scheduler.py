@@ -25,15 +25,15 @@ from vmplan.planners.tenancy.order import RequestOrder
 from vmplan.planners.tenancy.preemption import Preemption
 from vmplan.planners.tenancy.swaps import Swaps
 from vmplan.tenants.accounts import Account
-from vmplan.tenants.record import ApplicationRecord
+from vmplan.tenants.record import ApplicationRecord, urgency
 from vmplan.tenants.snapshot import TenantSnapshot
 
 _Place = Callable[[VMRecord], Proposal | Unplaced | None]
 
 
-class _Refusal(NamedTuple):
+class _LimitRefusal(NamedTuple):
     ends_at: float
-    """It holds for every VM that would end no earlier."""
+    """The refusal holds for every VM that would end at this time or later."""
     events: frozenset[Wakeup]
     until: float
 
@@ -68,7 +68,7 @@ class TenantScheduler:
         self._charges = 0
         """How often this cycle has charged an account, which changes the order of requests."""
         self._requests: dict[str, list[VMRecord]] = {}
-        self._refused: dict[tuple[ApplicationRecord, Shape], _Refusal] = {}
+        self._refused: dict[tuple[ApplicationRecord, Shape], _LimitRefusal] = {}
         """What a limit has refused, with what could change that. In a cycle usage only grows."""
         self._cannot_reserve: set[tuple[ApplicationRecord, Shape, int]] = set()
         self._settled: set[str] = set()
@@ -81,7 +81,7 @@ class TenantScheduler:
                 self._requests.setdefault(record.vm.application, []).append(record)
         for name, gang in self._tenants.applications.items():
             if gang.placeholders:
-                self._requests.setdefault(name, []).sort(key=lambda r: (-r.vm.priority, r.order))
+                self._requests.setdefault(name, []).sort(key=urgency)
                 self._limits.note_gang(gang, self._gang_priority(name))
         for name, records in self._requests.items():
             if (app := self._tenants.applications.get(name)) is None or not app.whole:
@@ -116,16 +116,11 @@ class TenantScheduler:
 
         Gangs are placed along the way.
         """
-        gangs = [
-            Ask(
-                app,
-                None,
-                self._gang_priority(name),
-                any(r.last_cluster for r in self._requests[name]),
-            )
-            for name, app in self._tenants.applications.items()
-            if app.wanted and name not in self._settled
-        ]
+        gangs = []
+        for name, app in self._tenants.applications.items():
+            if app.wanted and name not in self._settled:
+                stranded = any(record.last_cluster for record in self._requests[name])
+                gangs.append(Ask(app, None, self._gang_priority(name), stranded))
         requests = RequestOrder(self._tenants, self._scorer, gangs, order)
         while (first := requests.next()) is not None:
             charges = self._charges
@@ -253,7 +248,7 @@ class TenantScheduler:
     def _may_preempt_later(
         self, preemption: Preemption, app: ApplicationRecord, record: VMRecord
     ) -> bool:
-        """A victim can appear at any time, with no event: any VM that starts may be one."""
+        """Whether every cycle must try a VM. No event says that a new victim has started."""
         if not preemption.is_due(app, record):
             return True
         return preemption.is_entitled(app, record) and self._conditions.has_candidates(record)
@@ -265,29 +260,35 @@ class TenantScheduler:
             if not (accounts := self._limits.refusing(app, record.shape, ends_at)):
                 return False
             watched = accounts if self._preemption is None else app.accounts
-            known = self._refused[key] = _Refusal(ends_at, *self._eased_by(accounts, watched))
+            known = self._refused[key] = _LimitRefusal(ends_at, *self._eased_by(accounts, watched))
         self._conditions.over_limit(record, known.events, known.until)
         return True
 
     def _eased_by(
         self, refusing: Iterable[Account], watched: Iterable[Account]
     ) -> tuple[frozenset[Wakeup], float]:
-        """The events that may end a refusal, and when a limit next takes a trial."""
-        rests = (a.unreserved_until for a in refusing if a.unreserved_until > self._scorer.now)
-        return frozenset((Wake.LIMIT, a.key) for a in watched), min(rests, default=math.inf)
+        """The events that may end a refusal, and when a limit next allows a trial reservation."""
+        pauses = (a.unreserved_until for a in refusing if a.unreserved_until > self._scorer.now)
+        return frozenset((Wake.LIMIT, a.key) for a in watched), min(pauses, default=math.inf)
 
     def _reserve_under_limit(self, app: ApplicationRecord, record: VMRecord) -> Unplaced | None:
-        shape, priority, since, found = record.shape, record.vm.priority, record.waiting_since, None
+        shape, priority, since = record.shape, record.vm.priority, record.waiting_since
+        found = None
         if not record.reserves and (app, shape, priority) in self._cannot_reserve:
             return None
         if not record.reserved_limit and self._limits.is_taken(app, shape, priority, since):
             self._cannot_reserve.add((app, shape, priority))
-        elif self._reservations.due(record) and self._has_a_host_in_time(record):
-            held, may_try = (
-                (record.reserved_limit, record.expiry),
-                self._reservations.may_try(record),
+        elif self._reservations.due(record) and self._some_host_could_take(record):
+            claimant = Claimant(
+                app,
+                shape,
+                priority,
+                since,
+                record.reserved_limit,
+                record.expiry,
+                may_try=self._reservations.may_try(record),
+                has_a_host=bool(record.reserved),
             )
-            claimant = Claimant(app, shape, priority, since, *held, may_try, bool(record.reserved))
             found = self._limits.reserve(claimant)
             self._cannot_reserve.add((app, shape, priority))
         seen = self._scorer.snapshot.vms[record.vm.id]  # `record` may stand for a whole ring.
@@ -295,8 +296,8 @@ class TenantScheduler:
             return Unplaced(seen) if record.reserves else None
         return Unplaced(seen, limit=found[0], expiry=found[1])
 
-    def _has_a_host_in_time(self, record: VMRecord) -> bool:
-        """Room under a limit is no use to a VM that no host could take."""
+    def _some_host_could_take(self, record: VMRecord) -> bool:
+        """Whether a host could take a VM once empty. Otherwise room under a limit is no use."""
         snapshot = self._scorer.snapshot
         if snapshot.plain(record):
             return self._conditions.has_candidates(record)

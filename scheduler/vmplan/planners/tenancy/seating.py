@@ -20,10 +20,10 @@ from vmplan.planners.losses.refusals import Objection
 from vmplan.planners.placement.joint_search import JointSearch, Seat, times_taken
 from vmplan.planners.scorer import HostScorer
 from vmplan.planners.snapshot import Snapshot
-from vmplan.tenants.record import ApplicationRecord, Placeholder, task_group_of
+from vmplan.tenants.record import ApplicationRecord, Placeholder, task_group_of, urgency
 
 _OTHER_WAYS = 8
-"""How many more a gang tries when `headroom` is against its first."""
+"""How many other sets of hosts a gang tries when `headroom` refuses its first."""
 
 
 @attrs.frozen
@@ -55,7 +55,7 @@ class Seating:
 
     @property
     def restarts(self) -> bool:
-        """Whether it has lost a host."""
+        """Whether the gang is restarting after the loss of a host."""
         return any(map(is_restart, self.requested))
 
     def arrivals(self, way: Way) -> list[Arrival]:
@@ -81,7 +81,7 @@ class Seating:
         ]
 
     def needs(self, way: Way) -> dict[int, Shape]:
-        """What it takes of each host."""
+        """What the gang takes of each host, by row."""
         found: dict[int, Shape] = {}
         for row, footprint in self.footprints(way):
             found[row] = total([found.get(row, ()), footprint])
@@ -103,13 +103,16 @@ class Seating:
 
 
 def seating(scorer: HostScorer, app: ApplicationRecord, waiting: Sequence[VMRecord]) -> Seating:
-    """`waiting` holds the application's waiting VMs, the most urgent first."""
+    """A seat for each of a gang's placeholders. `waiting` holds its waiting VMs."""
     snapshot, hosts = scorer.snapshot, scorer.snapshot.hosts
     leaders = {leader for record in waiting for leader in record.vm.beside}
     by_group: dict[str | None, deque[VMRecord]] = {}
     # Where there are more VMs than placeholders, none may be left waiting for a leader.
     # Next come those that have run, since a gang regroups with a placeholder for each of them.
-    for record in sorted(waiting, key=lambda r: (r.vm.id not in leaders, r.started_at is None)):
+    urgent_first = sorted(waiting, key=urgency)
+    for record in sorted(
+        urgent_first, key=lambda r: (r.vm.id not in leaders, r.started_at is None)
+    ):
         by_group.setdefault(task_group_of(record.vm, app.task_groups), deque()).append(record)
     kind_of = scorer.feasibility.kind_of
     stand_ins = {name: app.stand_in(name) for name in app.task_groups}
@@ -130,7 +133,9 @@ def seating(scorer: HostScorer, app: ApplicationRecord, waiting: Sequence[VMReco
             if hint is not None and placeholder.host:
                 if kind not in soft:
                     soft[kind] = any(not check.hard for check in snapshot.checks(member))
-                hint = None if soft[kind] or _is_choosy(scorer, member, hint) else hint
+                hint = (
+                    None if soft[kind] or _may_prefer_another_host(scorer, member, hint) else hint
+                )
         per_host = app.task_groups[group].per_host
         seats.append(Seat(record, hint, masks[group], group, per_host, kind, placeholder.parts))
         members.append(member)
@@ -205,7 +210,7 @@ def never_fits(search: JointSearch, gang: Seating) -> str:
     return "even when empty, the hosts do not hold all its members at once, within their rules"
 
 
-def _is_choosy(scorer: HostScorer, member: VMRecord, row: int) -> bool:
+def _may_prefer_another_host(scorer: HostScorer, member: VMRecord, row: int) -> bool:
     """Whether a member might like another host better than the one that its placeholder has."""
     distrusted = member.failed_on or (scorer.healthy is not None and not scorer.healthy[row])
     return bool(distrusted or member.vm.rank)

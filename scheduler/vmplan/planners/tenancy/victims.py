@@ -41,8 +41,8 @@ class Resource(NamedTuple):
     queue: str | None = None
 
 
-class Need(NamedTuple):
-    """A preemptor: the waiting VM that others are to be evicted for."""
+class RoomNeed(NamedTuple):
+    """What a preemptor needs. That is the waiting VM for which others are to be evicted."""
 
     record: VMRecord
     path: tuple[str, ...]
@@ -53,7 +53,7 @@ class Need(NamedTuple):
     """The resources that it asks for, with their parts of the hosts' cells and devices."""
 
 
-class _Claim(NamedTuple):
+class _Owed(NamedTuple):
     """What a preemptor's queues are short of, below the queue that they share with a victim."""
 
     resources: frozenset[str]
@@ -98,13 +98,13 @@ class VictimSelector:
         self._guarantees = tenants.tree.guarantees
         self._leaders: set[str] = set()
         self._gangs: dict[str | None, list[VMRecord]] = {}
-        self._claims: dict[str, _Claim] = {}
+        self._owed: dict[str, _Owed] = {}
         """By the victims' leaf, for the preemptor that `candidates` was last asked about."""
         self._frees: dict[str, Counter[Resource]] = {}
         self._cache: dict[object, VictimPool] = {}
         self._expected: Counter[Resource] = Counter()
 
-    def expect(self, need: Need) -> None:
+    def expect(self, need: RoomNeed) -> None:
         """Charge a VM that awaits room to its queues. Other preemptors cannot take that usage."""
         for queue in need.path:
             for name, amount in need.record.shape:
@@ -115,16 +115,16 @@ class VictimSelector:
         """Whether any of some queues is short of its guarantee, in a resource that a VM needs."""
         return any(self._surplus(queue, name) < 0 for queue in queues for name, _ in shape)
 
-    def has_victim_queues(self, need: Need) -> bool:
+    def has_victim_queues(self, need: RoomNeed) -> bool:
         """Whether `candidates` would return a pool. This stops at the first queue that has any."""
         return any(self._victim_queues(need))
 
-    def candidates(self, need: Need) -> VictimPool | None:
+    def candidates(self, need: RoomNeed) -> VictimPool | None:
         """The possible victims. None if no queue may be preempted, which is cheap to find out."""
         if not (shared := dict(self._victim_queues(need))):
             return None
         vm, names = need.record.vm, need.names
-        claims = tuple((leaf, self._claims[leaf]) for leaf in shared)
+        claims = tuple((leaf, self._owed[leaf]) for leaf in shared)
         key = need.path, claims, vm.priority, names, need.record.hard_pin, need.record.was_preempted
         if key not in self._cache:
             tiered = [(self.tier(victim), victim) for victim in self._eligible(need, shared)]
@@ -132,7 +132,7 @@ class VictimSelector:
         return self._cache[key]
 
     def choose(
-        self, need: Need, lack: Mapping[Resource, float], *offers: Iterable[VMRecord]
+        self, need: RoomNeed, lack: Mapping[Resource, float], *offers: Iterable[VMRecord]
     ) -> list[VMRecord] | None:
         """The first victims on offer that make up for `lack`, less any that prove needless.
 
@@ -188,7 +188,7 @@ class VictimSelector:
         return LEADER if victim.was_preempted or victim.vm.id in self._leaders else ORDINARY
 
     def _is_busy(self, victim: VMRecord) -> bool:
-        """A gang is busy too if this cycle has started one of its waiting members."""
+        """Whether a victim has an action. A gang also has if this cycle has started a member."""
         records = *self.unit(victim), *self._waiting_members.get(victim.vm.application, ())
         return any(record.vm.id in self._snapshot.busy for record in records)
 
@@ -211,29 +211,29 @@ class VictimSelector:
             if (setting := tree.preemption(leaf)) is None or setting.preempt
         ]
 
-    def _victim_queues(self, need: Need) -> Iterator[tuple[str, str]]:
+    def _victim_queues(self, need: RoomNeed) -> Iterator[tuple[str, str]]:
         """The leaves that may be preempted, each with the lowest ancestor shared with our queue."""
         queues, names = self._tenants.tree.queues, [name for name, _ in need.record.shape]
         fence = next((q for q in need.path if q in need.full or queues[q].preemption_fence), ROOT)
-        claims = [self._claim_of(need.path[:depth], names) for depth in range(len(need.path))]
+        claims = [self._owed_to(need.path[:depth], names) for depth in range(len(need.path))]
         for leaf in self._leaves:
             if leaf == need.path[0] or fence not in (theirs := ancestry(leaf)):
                 continue
             depth = sum(queue not in theirs for queue in need.path)
-            claim = self._claims[leaf] = claims[depth]
+            claim = self._owed[leaf] = claims[depth]
             wanted = names if claim.of_all else claim.resources
             least = {Resource(name, queue=queue): 1 for queue in theirs for name in wanted}
             if need.record.hard_pin or set(wanted) - self._broken(need, least, {}):
                 yield leaf, need.path[depth]
 
-    def _claim_of(self, queues: tuple[str, ...], names: list[str]) -> _Claim:
+    def _owed_to(self, queues: tuple[str, ...], names: list[str]) -> _Owed:
         """A resource counts only if each of the queues that guarantees it is short of it."""
         levels = {name: [q for q in queues if name in self._guarantees[q]] for name in names}
         guaranteed = {name for name in names if levels[name]}
         short = {r for r in guaranteed if all(self._surplus(q, r) < 0 for q in levels[r])}
-        return _Claim(frozenset(short), bool(short) and short == guaranteed)
+        return _Owed(frozenset(short), bool(short) and short == guaranteed)
 
-    def _eligible(self, need: Need, shared: Mapping[str, str]) -> Iterator[VMRecord]:
+    def _eligible(self, need: RoomNeed, shared: Mapping[str, str]) -> Iterator[VMRecord]:
         tree, asked, pin = self._tenants.tree, dict(need.record.shape), need.record.hard_pin
         verdicts: dict[object, bool] = {}
         for victim in self._residents:
@@ -254,7 +254,7 @@ class VictimSelector:
 
     def _may_take(
         self,
-        need: Need,
+        need: RoomNeed,
         victim: VMRecord,
         helps: Set[str],
         lacking: Set[str],
@@ -263,7 +263,7 @@ class VictimSelector:
         """Whether the guarantees let a victim go for the resources that it `helps` with."""
         if need.record.hard_pin is not None:
             return True
-        claim = self._claims[self._tenants.queue_of(victim)]
+        claim = self._owed[self._tenants.queue_of(victim)]
         if not (broken := self._broken(need, self.frees(victim), freed)) and claim.of_all:
             return True
         # A queue's guaranteed room is never taken for another to borrow: it would take that back.
@@ -275,7 +275,7 @@ class VictimSelector:
         return bool((claim.resources & helps) - broken)
 
     def _broken(
-        self, need: Need, frees: Mapping[Resource, int], freed: Mapping[Resource, int]
+        self, need: RoomNeed, frees: Mapping[Resource, int], freed: Mapping[Resource, int]
     ) -> set[str]:
         """The guarantees that a victim's queues fall below if it `frees` this on top of `freed`."""
         return {

@@ -25,7 +25,7 @@ class Alert(Command[bool]):
 
 
 def set_alert(state: State, source: str, text: str) -> None:
-    """As `Alert`, for a text of vmplan's own, which needs no blanking or shortening."""
+    """Set or clear an alert of vmplan's own. Unlike in `Alert`, the text is stored as it is."""
     state.alerts.pop(source, None)
     if text:
         state.alerts[source] = text

@@ -102,13 +102,14 @@ class Amend(ConsoleCommand[Amended]):
         given.update((name, SETTABLE[name]) for name in self.unset if name in SETTABLE)
         labels = (given.get("requires") or {}).items()
         kept = {key: value for key, value in labels if _LABEL + key not in self.unset}
-        given |= {**self.changes, "requires": kept | self.changes.get("requires", {}) or None}
+        given |= self.changes
+        given["requires"] = (kept | self.changes.get("requires", {})) or None
         new = decode(given, VM)
         # Or a rule that is set again later would be soft, although nobody has said so.
         return attrs.evolve(new, soft=[name for name in new.soft if name not in self.unset])
 
     def _check_targets(self, state: State) -> None:
-        """A rule that names nothing real is a typing mistake, which would strand its VM."""
+        """Refuse a rule that names an unknown host, VM or cluster. It would strand its VM."""
         changes, inventory = self.changes, state.inventory
         for host in filter(None, (changes.get("pin"), *(changes.get("prefers") or ()))):
             inventory.book(host)
@@ -122,8 +123,8 @@ class Amend(ConsoleCommand[Amended]):
 
 
 def _check_time_left(old: VMRecord, new: VMRecord, now: float) -> None:
-    """A time limit counts from the VM's start or request, which is easy to forget."""
-    if new.expires_at not in (None, old.expires_at) and (new.expires_at or 0) <= now:
+    """Refuse a `ttl` or `deadline` that has passed. It counts from the start or request."""
+    if new.expires_at is not None and new.expires_at != old.expires_at and new.expires_at <= now:
         limit, since = "ttl", new.started_at
         if since is None:
             limit, since = "deadline", new.requested_at

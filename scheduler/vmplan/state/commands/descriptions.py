@@ -26,7 +26,7 @@ _REPLANNED = frozenset(Cause) - {Cause.SUBMIT, Cause.REBALANCE, *CALLS}
 
 @attrs.frozen
 class Update(Command[list[str]]):
-    """Returns the VMs that changed. An unknown or released VM is passed over."""
+    """Replace VMs' descriptions, and return those that changed. Skips unknown and released VMs."""
 
     vms: tuple[VM, ...] = attrs.field(converter=vm_list)
 

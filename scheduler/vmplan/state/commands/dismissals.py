@@ -9,7 +9,7 @@ from vmplan.state.state import State
 
 
 def dismiss(state: State, failures: Iterable[ActionRecord]) -> None:
-    """Note it in the VMs' records, which are stored. IDs that are out of date drop out."""
+    """Record failures as dismissed in their VMs' records, and drop the IDs that are obsolete."""
     for failure in failures:
         record = state.inventory.vms[failure.action.vm]
         results = state.ledger.recent.since_failure[record.vm.id].values()
@@ -18,4 +18,5 @@ def dismiss(state: State, failures: Iterable[ActionRecord]) -> None:
 
 
 def supersede(state: State, vm: str, overruled: Callable[[Action], object]) -> None:
+    """Dismiss those of a VM's failures whose actions a later command has `overruled`."""
     dismiss(state, [each for each in unmended(state, vm) if overruled(each.action)])

@@ -9,6 +9,7 @@ from vmplan.plan.action import Operation
 from vmplan.plan.states import UNSETTLED
 from vmplan.state.chains import chain_to_follow
 from vmplan.state.commands.base import clause, sentence
+from vmplan.state.fence_outcomes import FenceOutcome, outcome_of_fence
 from vmplan.state.queries.protection import fate_without
 from vmplan.state.state import State
 
@@ -52,7 +53,16 @@ _FATES = {
     "forgotten": ("is forgotten for good", "are forgotten for good"),
     "parked": ("stays off, and is parked", "stay off, and are parked"),
 }
-"""What may become of the VMs of a fenced host."""
+"""What may become of the VMs of a fenced host, in the order in which a warning says it."""
+_FATE_OF = {
+    FenceOutcome.MIGRATING: "migrating",
+    FenceOutcome.ENDED: "forgotten",
+    FenceOutcome.PREEMPTED: "preempted",
+    FenceOutcome.FORGOTTEN: "forgotten",
+    FenceOutcome.PARKED: "parked",
+    FenceOutcome.TWIN: "twin",
+    FenceOutcome.RESTARTED: "restarted",
+}
 
 
 def harm_of(operation: str, names: Iterable[str]) -> str:
@@ -60,13 +70,15 @@ def harm_of(operation: str, names: Iterable[str]) -> str:
 
 
 def harm_to(state: State, operation: str, names: Sequence[str]) -> str:
-    """As `harm_of`, but it knows that a paused guest cannot shut itself down."""
+    """Like `harm_of`, but also warns that a paused guest cannot shut itself down."""
 
     def is_paused(vm: str) -> bool:
         record = state.inventory.vms.get(vm)
         return bool(record and projected(record, chain_to_follow(state, vm))[0] is VMState.PAUSED)
 
-    paused = dict.fromkeys(filter(is_paused, names) if operation == Operation.POWEROFF else ())
+    if operation != Operation.POWEROFF:
+        return harm_of(operation, names)
+    paused = dict.fromkeys(filter(is_paused, names))
     return sentence(
         harm_of(operation, (name for name in names if name not in paused)),
         clause(
@@ -80,9 +92,10 @@ def harm_to(state: State, operation: str, names: Sequence[str]) -> str:
 def fates_if_fenced(state: State, host: str) -> str:
     """What becomes of each VM that is on a host, or was sent to it. Empty if there is none."""
     actions = [r.action for r in state.ledger.on_host(host) if r.state in UNSETTLED]
-    sent = {action.vm: action.operation for action in actions if action.vm in state.inventory.vms}
+    records = state.inventory.vms
+    sent = (action.vm for action in actions if action.vm in records)
     vms = sorted({*state.inventory.hosts[host].residents, *sent})
-    fates = {vm: _intent(state, vm, sent.get(vm)) for vm in vms}
+    fates = {vm: _FATE_OF[outcome_of_fence(state, records[vm], host)] for vm in vms}
     if to_restart := [vm for vm in vms if fates[vm] == "restarted"]:
         found = fate_without(state, host, to_restart)
         if not found.found:
@@ -98,21 +111,3 @@ def fates_if_fenced(state: State, host: str) -> str:
             for fate, (of_one, of_many) in _FATES.items()
         )
     )
-
-
-def _intent(state: State, vm: str, in_flight: str | None) -> str:
-    """A key of `_FATES`, as `Fence` and `Lifecycle.host_lost` decide, if there is room."""
-    record = state.inventory.vms[vm]
-    forgets = record.vm.on_lost == "forget" and record.home is not None
-    ends = in_flight is Operation.TERMINATE
-    if in_flight is Operation.MIGRATE:
-        return "migrating"
-    if record.released:
-        return "forgotten"
-    if record.stopped_for_eviction or (record.evicting and (ends or not forgets)):
-        return "preempted"
-    if forgets or ends:
-        return "forgotten"
-    if record.home is not None and not state.meant_to_run(vm):
-        return "parked"
-    return "twin" if record.twin else "restarted"

@@ -53,7 +53,8 @@ def _changes(old: Host, new: Host) -> Iterator[str]:
         elif not isinstance(was, Mapping):
             yield f"{field} {_shown(field, was)} -> {_shown(field, now)}"
         else:
-            for key in (key for key in {**was, **now} if was.get(key) != now.get(key)):
+            changed = [key for key in {**was, **now} if was.get(key) != now.get(key)]
+            for key in changed:
                 resource = key if field in ("resources", "occupied") else ""
                 ends = (_shown(resource, each.get(key)) for each in (was, now))
                 yield f"{_PREFIXES.get(field, f'{field} ')}{key} {' -> '.join(ends)}"

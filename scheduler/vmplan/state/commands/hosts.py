@@ -9,11 +9,9 @@ import attrs
 from vmplan import fields, values
 from vmplan.cluster.host import Host
 from vmplan.cluster.host_status import Hold
-from vmplan.cluster.record import ARRIVALS, VMRecord
-from vmplan.cluster.rules.terms import ties
+from vmplan.cluster.record import VMRecord
 from vmplan.errors import Conflict, InputError
-from vmplan.plan.action import CALLS, Action, Cause, Operation, Outcome
-from vmplan.plan.plans import PlanState
+from vmplan.plan.action import Operation, Outcome
 from vmplan.plan.states import TIMEOUT, UNSENT, UNSETTLED
 from vmplan.state.commands.base import Answer, ConsoleCommand, R, done, lines, sentence
 from vmplan.state.commands.breaches import breaches
@@ -22,6 +20,7 @@ from vmplan.state.commands.harms import fates_if_fenced
 from vmplan.state.commands.host_changes import differences, harm_to_vms
 from vmplan.state.commands.totals import totals
 from vmplan.state.persistence.shards import check_clusters
+from vmplan.state.stale_actions import cancel_arrivals, cancel_unapproved, needless_drain_moves
 from vmplan.state.state import State
 from vmplan.values import some
 
@@ -36,7 +35,7 @@ def _host_ids(hosts: Iterable[str]) -> tuple[str, ...]:
 
 @attrs.frozen
 class Added:
-    """The hosts that are new, and those that are new or were described anew."""
+    """What `AddHosts` did. `changed` has the `new` hosts and those that were described anew."""
 
     new: list[str]
     changed: list[str]
@@ -116,7 +115,7 @@ class _HostCommand(ConsoleCommand[R]):
 
 
 @attrs.frozen
-class _HostsCommand(_HostCommand[bool]):
+class _ManyHostsCommand(_HostCommand[bool]):
     """A command on one host or several. It changes all of them in one batch, or none."""
 
     others: tuple[str, ...] = attrs.field(default=(), converter=_host_ids)
@@ -142,7 +141,7 @@ class _HostsCommand(_HostCommand[bool]):
 
 
 @attrs.frozen
-class Cordon(_HostsCommand):
+class Cordon(_ManyHostsCommand):
     """Place no new VMs on hosts. Returns False if all are cordoned, drained or fenced already."""
 
     kind = "cordon"
@@ -156,7 +155,7 @@ class Cordon(_HostsCommand):
 
 
 @attrs.frozen
-class Drain(_HostsCommand):
+class Drain(_ManyHostsCommand):
     """Cordon hosts, and have the cycles move their VMs away. False if all are drained or fenced.
 
     The hosts close together, so that no cycle sends a VM to one of them.
@@ -170,7 +169,7 @@ class Drain(_HostsCommand):
         new = [h for h, book in books.items() if book.status.hold in (Hold.NONE, Hold.CORDONED)]
         for host in new:
             inventory.set_status(host, hold=Hold.DRAINED)
-            _cancel_unapproved(state, host, now)
+            cancel_unapproved(state, host, now)
             cancel_arrivals(state, host, now)
         for host in new:
             inventory.set_status(host, evacuees=books[host].vms + len(books[host].status.strays))
@@ -182,7 +181,7 @@ class Drain(_HostsCommand):
 
 
 @attrs.frozen
-class Undrain(_HostsCommand):
+class Undrain(_ManyHostsCommand):
     """End hosts' cordons, drains, fences and rests. Returns False if there was none.
 
     Migrations and fences in flight are followed to their end. A timed-out fence is given up.
@@ -200,7 +199,7 @@ class Undrain(_HostsCommand):
         were_held = [_reopen(state, host, now) for host in self.hosts]
         if drained:
             why = f"the drain of {some(drained)} was called off"
-            for action in _needless_moves(state):
+            for action in needless_drain_moves(state):
                 state.ledger.cancel(action.id, now, why)
         for host in drained:
             _forget_failed_moves(state, host)
@@ -228,7 +227,7 @@ class Fence(_HostCommand[list[str]]):
         )
         state.images.distrust(host)
         state.fences.review_soon()
-        _cancel_unapproved(state, host, now)
+        cancel_unapproved(state, host, now)
         why = f"{host} was fenced"
         for record in state.ledger.on_host(host):
             action = record.action
@@ -244,7 +243,7 @@ class Fence(_HostCommand[list[str]]):
         fates = fates_if_fenced(state, self.host) if self.host in state.inventory.hosts else ""
         if fates and not state.inventory.hosts[self.host].status.out_of_reach:
             fates += f". Nothing has reported {self.host} as unreachable"
-        return fates and f"{self.host} is taken to be powered off: {fates}"
+        return f"{self.host} is taken to be powered off: {fates}" if fates else ""
 
     def answer(self, state: State, freed: list[str]) -> Answer:
         message = f"{self.host} is fenced"
@@ -284,8 +283,9 @@ class Decommission(_HostCommand[bool]):
             Fence(host).run(state, now)
         if host in state.images.prefetches:  # So that their end is not blamed on their images.
             Cordon(host).run(state, now)
+        why = f"{host} was decommissioned"
         for record in state.ledger.on_host(host):
-            state.ledger.cancel(record.action.id, now, why := f"{host} was decommissioned")
+            state.ledger.cancel(record.action.id, now, why)
             state.ledger.report(record.action.id, Outcome.FAILED, now, why)  # It has no VM.
         state.ledger.set_unreachable(host, False)
         state.inventory.remove_host(host, now)
@@ -311,15 +311,6 @@ def add_hosts(state: State, hosts: Sequence[Host], as_of: float = math.inf) -> N
     state.inventory.add_hosts(hosts, as_of)
 
 
-def cancel_arrivals(state: State, host: str, now: float) -> None:
-    """Cancel the unsent arrivals at an unschedulable host, so that they need not await a slot."""
-    book = state.inventory.hosts[host]
-    why = f"stale: {host} is {book.status.unschedulable}"
-    for record in state.ledger.on_host(host):
-        if record.action.host == host and record.action.operation in ARRIVALS:
-            state.ledger.cancel(record.action.id, now, why)
-
-
 def search_anew(state: State, host: str) -> None:
     """Forget that cycles have found no way to move a host's VMs."""
     inventory = state.inventory
@@ -334,8 +325,8 @@ def _reopen(state: State, host: str, now: float) -> bool:
     status = state.inventory.hosts[host].status
     was_held = bool(status.hold or status.resting_until)
     state.inventory.set_status(host, hold=Hold.NONE, evacuees=0, returned=False)
-    for fence, now_in in list(state.fences.open.get(host, {}).items()):
-        if now_in is TIMEOUT:
+    for fence, fence_state in list(state.fences.open.get(host, {}).items()):
+        if fence_state is TIMEOUT:
             was_held = state.ledger.report(fence, Outcome.FAILED, now, f"{host} was undrained")
     state.fences.review_soon()
     state.lifecycle.health.pardon(host)
@@ -343,14 +334,14 @@ def _reopen(state: State, host: str, now: float) -> bool:
 
 
 def _forget_failed_moves(state: State, host: str) -> None:
-    """Each drain has attempts and failures of its own."""
+    """Clear the failed migrations of a host's VMs, so that each drain starts afresh."""
     for vm in list(state.inventory.hosts[host].residents):
         _renew_attempts(state, state.inventory.vms[vm])
         supersede(state, vm, lambda failed: failed.source)
 
 
 def _let_others_make_way(state: State, clusters: set[str]) -> None:
-    """A new drain may also need VMs that have used up their attempts on other hosts."""
+    """Renew the attempts of VMs on other hosts, since a new drain may need them to make way."""
     inventory, attempts = state.inventory, state.settings.tuning.attempts
     for record in [record for record in inventory.vms.values() if record.failures >= attempts]:
         stays = record.home is not None and record.home not in inventory.draining
@@ -361,18 +352,6 @@ def _let_others_make_way(state: State, clusters: set[str]) -> None:
 def _renew_attempts(state: State, record: VMRecord) -> None:
     if record.failed_moves:
         state.inventory.put(record._replace(failures=0, retry_at=0))
-
-
-def follow_reachability(state: State, host: str, unreachable: bool, now: float) -> None:
-    """Hold a host's actions, or let them go on. Our own unsent moves off it only hold up others."""
-    state.ledger.set_unreachable(host, unreachable)
-    if unreachable:
-        why = f"stale: {host} is {state.inventory.hosts[host].status.out_of_reach}"
-        for record in state.ledger.on_host(host):
-            action = record.action
-            ours = action.cause not in (Cause.SUBMIT, Cause.ANNOUNCE, *CALLS)
-            if ours and (action.source == host or action.is_prefetch):
-                state.ledger.cancel(action.id, now, why)
 
 
 def _host_summary(state: State, host: str) -> str:
@@ -389,45 +368,6 @@ def _host_summary(state: State, host: str) -> str:
 def _host_size(state: State, host: str) -> int:
     book = state.inventory.hosts.get(host)
     return 1 if book is None else 1 + book.vms + len(book.status.strays)
-
-
-def _needless_moves(state: State) -> list[Action]:
-    """The unsent drain moves that no drain needs any more, such as those that only made room.
-
-    A move is needed if it leaves a draining host, or follows a VM that its own VM must stay with.
-    Another drain that relied on one of these moves plans it again.
-    """
-    inventory, hosts = state.inventory, state.inventory.columns()
-    moves = {
-        r.action.vm: r.action
-        for r in state.ledger.records.values()
-        if r.state in UNSENT
-        and r.action.source is not None
-        and r.action.source not in inventory.draining
-        and r.action.cause is Cause.DRAIN
-    }
-
-    def follows(action: Action) -> bool:
-        return any(
-            hosts.places(by)[hosts.rows[end]] != hosts.places(by)[hosts.rows[action.source or ""]]
-            for other, by in ties(inventory.vms[action.vm].vm, inventory.affinity)
-            if other not in moves
-            for end in inventory.affinity.routes[other].final
-        )
-
-    while needed := [vm for vm, action in moves.items() if follows(action)]:
-        for vm in needed:
-            del moves[vm]
-    return list(moves.values())
-
-
-def _cancel_unapproved(state: State, host: str, now: float) -> None:
-    """Cancel the unapproved plans that touch a host. They are stale, and keep its VMs busy."""
-    why = f"{host} is {state.inventory.hosts[host].status.unschedulable}"
-    for plan_id in sorted({record.plan for record in state.ledger.on_host(host)}):
-        plan = state.ledger.plans.records[plan_id]
-        if plan.state is PlanState.PROPOSED:
-            state.ledger.cancel_plan(plan, now, why)
 
 
 def _migrations_unsettled(state: State, host: str) -> Conflict:

@@ -24,7 +24,7 @@ class Prefetch(ConsoleCommand[Receipt]):
     kind = "prefetch"
     image: str
     hosts: HostIds | None = None
-    """None stands for all that take new VMs."""
+    """None stands for all the hosts that take new VMs."""
 
     def run(self, state: State, now: float) -> Receipt:
         inventory, image = state.inventory, self.image
@@ -42,7 +42,7 @@ class Prefetch(ConsoleCommand[Receipt]):
         return apply(state, Proposal(Cause.ANNOUNCE, Plan(actions)), now)
 
     def _served(self, state: State, host: str) -> bool:
-        """An unsent prefetch of vmplan's own does not count, since vmplan may yet call it off."""
+        """Whether a host has the image or will get it. An unsent automatic prefetch may not run."""
         return state.images.has(host, self.image) or any(
             r.state in LIVE and not r.aborting and (r.sends or r.action.cause is Cause.ANNOUNCE)
             for r in under_way(state, host, self.image)

@@ -44,7 +44,7 @@ class Observe(Command[bool]):
 
 @attrs.frozen(field_transformer=fields.checked("host {self.host}"))
 class Occupy(Command[bool]):
-    """Record how much of a host is used by load that someone else manages. False if no news."""
+    """Record how much of a host is used by load from elsewhere. Returns whether that changed."""
 
     host: Annotated[str, Label("host")]
     occupied: Annotated[Mapping[str, float], checked]

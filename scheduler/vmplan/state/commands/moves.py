@@ -12,13 +12,12 @@ from vmplan import fields
 from vmplan.cluster.admission import Wishes, projected, unsuitable, why_no_resize
 from vmplan.cluster.record import ARRIVALS, VMEvent, VMRecord, VMState
 from vmplan.cluster.resources import Resources, describe, shape_of
-from vmplan.cluster.rules.terms import ties
 from vmplan.errors import InputError, at
 from vmplan.plan.action import Action, Cause, Operation, trusted, unsupported
 from vmplan.plan.states import LIVE, ActionRecord
 from vmplan.plan.submission import Plan, Reason, Receipt, Refusal
 from vmplan.planners.diagnosis import no_host
-from vmplan.planners.moves.groups import with_leaders
+from vmplan.planners.moves.groups import tied_vms, with_leaders
 from vmplan.planners.moves.requested import requested_move
 from vmplan.planners.proposal import Migration, Proposal
 from vmplan.state.apply import apply
@@ -33,7 +32,7 @@ from vmplan.tenants.admission import why_no_growth
 
 _CHANGE_ROOM = frozenset({*ARRIVALS, Operation.RESIZE, Operation.TERMINATE})
 """No move is planned behind one of these, since the VM's host or size is not certain."""
-_FIRST = "first move"
+_FIRST_MOVE = "first move"
 
 
 def planning_size(state: State) -> int:
@@ -82,7 +81,7 @@ class Move(_PlanningCommand):
         if self.to == host or (self.to is None and under_way):
             if not under_way and host not in state.inventory.draining:
                 supersede(state, self.vm, lambda failed: failed.cause is Cause.MOVE)
-            return _whole_call(state, record, under_way)
+            return _receipt_of_repeat(state, record, under_way)
         moves, parts = _find_moves(state, record, self.to, now)
         if isinstance(moves, tuple):
             return receipt_of(refused=[Refusal(action, *moves)])
@@ -111,19 +110,21 @@ class Resize(_PlanningCommand):
             return receipt_of(refused=[refusal])
         if under_way := [r for r in chain if r.action.cause is Cause.RESIZE and record.resizing]:
             if shape_of(size) == shape_of(record.resizing or {}):
-                return _whole_call(state, record, under_way)
+                return _receipt_of_repeat(state, record, under_way)
             why = f"{under_way[-1].action} is to give it another size first"
             return receipt_of(refused=[Refusal(action, Reason.VM_BUSY, why)])
         if shape_of(size) == record.shape:
             supersede(state, self.vm, lambda failed: failed.cause is Cause.RESIZE)
             return receipt_of()
         if may_start_anew(state, self.vm):
-            if refusal := _not_allowed_early(state, record._replace(resizing=size), action, now):
+            if refusal := _early_resize_refusal(state, record._replace(resizing=size), action, now):
                 return receipt_of(refused=[refusal])
             describe_anew(state, [record.with_size(size, now)], "resize", now)
             return receipt_of()
         record = record._replace(resizing=size)
-        if refusal := unsuitable(action, final_state, host) or _not_allowed(state, record, action):
+        if refusal := unsuitable(action, final_state, host) or _resize_refusal(
+            state, record, action
+        ):
             return receipt_of(refused=[refusal])
         return self._resize(state, record, action, now)
 
@@ -178,7 +179,7 @@ class Resize(_PlanningCommand):
         return receipt
 
 
-def _not_allowed(state: State, record: VMRecord, resize: Action) -> Refusal | None:
+def _resize_refusal(state: State, record: VMRecord, resize: Action) -> Refusal | None:
     if resize.operation not in state.ledger.operations:
         return Refusal(resize, Reason.UNSUPPORTED, unsupported(resize.operation))
     if why := why_no_growth(state.tenants, record, record.growth):
@@ -187,15 +188,16 @@ def _not_allowed(state: State, record: VMRecord, resize: Action) -> Refusal | No
 
 
 def _is_only_requested(state: State, record: VMRecord) -> bool:
-    """Whether a VM's size is just its request's, which may be wrong, and not its back end's."""
-    known = record.started_at is not None or (record.facts and record.facts.data is not None)
-    return not (known or state.settings.driver.no_set)
+    """Whether a VM's size comes only from its request, and not from its back end."""
+    if state.settings.driver.no_set:  # Such a back end describes every VM, its size included.
+        return False
+    return record.started_at is None and (record.facts is None or record.facts.data is None)
 
 
-def _not_allowed_early(
+def _early_resize_refusal(
     state: State, record: VMRecord, resize: Action, now: float
 ) -> Refusal | None:
-    """For a VM that is not sent yet. One that has a deploy must not lose its room for nothing."""
+    """Why a VM that is not sent yet cannot be resized. One with a deploy must still fit."""
     if (why := state.settings.driver.no_early_resize) and not _is_only_requested(state, record):
         why = f"{resize.vm} cannot be resized until it has a host: {why}"
         return Refusal(resize, Reason.UNSUPPORTED, why)
@@ -214,15 +216,12 @@ def _not_allowed_early(
     return None
 
 
-def _whole_call(state: State, record: VMRecord, own: list[ActionRecord]) -> Receipt:
+def _receipt_of_repeat(state: State, record: VMRecord, own: list[ActionRecord]) -> Receipt:
     """The receipt of a repeated call: a VM's open actions, and the moves of those that go along."""
-    tied, seen, entries = [record.vm], {record.vm.id}, list(own)
-    for vm in tied:  # It grows as the search finds more.
-        for other, _ in ties(vm, state.inventory.affinity):
-            if other not in seen:
-                seen.add(other)
-                tied.append(state.inventory.vms[other].vm)
-                entries += [r for r in chain_to_follow(state, other) if r.action.source]
+    _, *others = tied_vms(state.inventory.rules(), record)
+    entries = list(own)
+    for other in others:
+        entries += [r for r in chain_to_follow(state, other.vm.id) if r.action.source]
     return receipt_of(sorted(entries, key=lambda entry: entry.action.id))
 
 
@@ -247,14 +246,14 @@ def _find_moves(
 
 
 def _migrations(moves: list[Migration]) -> list[Action]:
-    """The others follow the first migration, and not that VM's resize, which may fail."""
+    """The actions for some moves. All follow the first, not its VM's resize, which may fail."""
     return [
         Action.migrate(
             record.vm.id,
             source=record.host or "",
             host=host,
-            name=_FIRST if len(moves) > 1 and not after else None,
-            after=[_FIRST] if after else [],
+            name=_FIRST_MOVE if len(moves) > 1 and not after else None,
+            after=[_FIRST_MOVE] if after else [],
         )
         for record, host, after, _ in moves
     ]

@@ -64,8 +64,9 @@ class _InPlace(ConsoleCommand[Receipt]):
         state.check_backlog(len(wanted), "actions")
         new, old = apply(state, Proposal(cause, Plan(wanted)), now), receipt_of(under_way)
         turned_down = {refusal.action.vm for refusal in (*refused, *new.refused)}
-        for vm in (vm for vm in self.vms if vm not in turned_down):
-            supersede(state, vm, lambda failed: failed.operation in self._overrules)
+        for vm in self.vms:
+            if vm not in turned_down:
+                supersede(state, vm, lambda failed: failed.operation in self._overrules)
         place = {vm: index for index, vm in enumerate(self.vms)}
         return Receipt(
             accepted=sorted([*old.accepted, *new.accepted], key=lambda action: place[action.vm]),
@@ -85,7 +86,8 @@ class _InPlace(ConsoleCommand[Receipt]):
     def answer(self, state: State, receipt: Receipt) -> Answer:
         verb, vms = self._verb, state.inventory.vms
         acted = clause((a.vm for a in receipt.accepted), f"is to be {verb}", f"are to be {verb}")
-        outcome = [acted and f"{acted} ({numbered([action.id for action in receipt.accepted])})"]
+        ids = numbered([action.id for action in receipt.accepted])
+        outcome = [f"{acted} ({ids})"] if acted else []
         told = {action.vm for action in (*receipt.accepted, *(r.action for r in receipt.refused))}
         for found in VMState:
             idle = [vm for vm in self.vms if vm not in told and vms[vm].state is found]

@@ -4,10 +4,7 @@ from collections.abc import Sequence
 
 from vmplan.plan.plans import PlanState
 from vmplan.plan.submission import Receipt
-from vmplan.state.commands.base import (
-    Answer,
-    lines,
-)
+from vmplan.state.commands.base import Answer, lines
 from vmplan.state.persistence.rows import shown_fields
 from vmplan.state.state import State
 from vmplan.values import some

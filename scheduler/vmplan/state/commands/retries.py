@@ -54,11 +54,11 @@ class ForgetFailures(Command[list[str]]):
 @attrs.define
 class Retried:
     changed: list[str] = attrs.Factory(list)
-    """The VMs that it did anything for."""
+    """The VMs for which the command did something."""
     resumed: list[str] = attrs.Factory(list)
-    """Those that vmplan tries again by itself."""
+    """The VMs that vmplan tries again by itself."""
     answers: list[Answer] = attrs.Factory(list)
-    """What became of the rest."""
+    """What became of the other VMs and their failed actions."""
 
 
 @attrs.frozen
@@ -79,20 +79,23 @@ class Retry(KnownVMsCommand[Retried]):
         retried = Retried()
         for vm in filter(state.inventory.vms.__contains__, self.vms):
             record, failures = state.inventory.vms[vm], failures_of(state, vm)
-            news = [each for each in failures if not is_pursued(state, each)]
+            dropped = [each for each in failures if not is_pursued(state, each)]
             held_back, busy = _is_held_back(record, now), chain_to_follow(state, vm)
             state.lifecycle.retry(record, now)
             # An older start must not undo what a later stop was for.
-            stopped = any(each.action.operation is Operation.POWEROFF for each in news)
-            answers = [_follow_up(state, each, busy, stopped, now) for each in reversed(news)]
-            if len(news) < len(failures) or (held_back and _is_wanted_elsewhere(state, record)):
+            stopped = any(each.action.operation is Operation.POWEROFF for each in dropped)
+            answers = [_follow_up(state, each, busy, stopped, now) for each in reversed(dropped)]
+            resumed = len(dropped) < len(failures) or (
+                held_back and _needs_an_action(state, record)
+            )
+            if resumed:
                 retried.resumed.append(vm)
-            elif held_back and not news:
+            elif held_back and not dropped:
                 answers.append(done(f"{vm} may be moved again; its failed tries are forgotten"))
-            elif not news:
+            elif not dropped:
                 retried.answers.append(done(_nothing_to_retry(record, busy)))
             retried.answers += answers
-            if vm in retried.resumed[-1:] or any(answer["ok"] for answer in answers):
+            if resumed or any(answer["ok"] for answer in answers):
                 retried.changed.append(vm)
         return retried
 
@@ -111,10 +114,11 @@ def _is_held_back(record: VMRecord, now: float) -> bool:
     return record.state is VMState.PARKED or bool(record.failures) or record.retry_at > now
 
 
-def _is_wanted_elsewhere(state: State, record: VMRecord) -> bool:
+def _needs_an_action(state: State, record: VMRecord) -> bool:
     """Whether vmplan has a reason of its own to give a VM an action."""
-    errand = record.released or record.evicting or record.restarting or bool(record.breach)
-    return errand or record.home is None or record.home in state.inventory.draining
+    if record.released or record.evicting or record.restarting or record.breach:
+        return True
+    return record.home is None or record.home in state.inventory.draining
 
 
 def _follow_up(

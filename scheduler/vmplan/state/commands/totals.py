@@ -12,8 +12,8 @@ _FIRST = {"cpu": 0, "memory": 1}
 
 
 def _roughly(resource: str, units: int) -> str:
-    for unit, size in MEMORY_UNITS if resource == "memory" else ():
-        if plain(units) >= size:
+    for unit, size in MEMORY_UNITS:
+        if resource == "memory" and plain(units) >= size:
             return f"{round(plain(units) / size, 2):,g} {unit}"
     return in_units(resource, units)
 

@@ -32,6 +32,7 @@ from vmplan.state.queries.failures import drain_failures
 from vmplan.state.state import State
 
 DrainProgress = Literal["none", "moving", "blocked", "done"]
+"""How far a drain has come. See `DrainStatus.progress`."""
 
 _MAX_BLOCKERS = 100
 _CAUSED_BY_OTHER_VMS = RIVALRIES | {"room", "resource"}
@@ -43,16 +44,19 @@ class Blocker:
     """A VM that cannot leave a drained host at present."""
 
     vm: str
+    """The VM's ID."""
     reason: str
+    """Why it cannot leave, in words."""
 
 
 @attrs.frozen(kw_only=True)
 class DrainFailure:
-    """A failed action that keeps a VM on a drained host, and that nothing has made good yet."""
+    """A failed action that keeps a VM on a drained host, and that no later one has made up for."""
 
     record: ActionRecord
+    """The failed action, with its detail."""
     retry_at: float | None
-    """When its VM may be tried again, which may be past. None if it awaits `retry`."""
+    """When the VM may be tried again, which may be in the past. None if it needs a `retry`."""
 
 
 @attrs.frozen(kw_only=True)
@@ -60,18 +64,26 @@ class DrainStatus:
     """The state of an unschedulable host, and of its drain if it has one."""
 
     host: str
+    """The host's ID."""
     reason: str
+    """Why the host takes no new VMs."""
     progress: DrainProgress
-    """"none" unless the host is being drained; "blocked" once no VM will leave without help."""
+    """One of "moving", "blocked", "done", and "none" for a host that is not being drained.
+
+    A drain is blocked once no VM will leave without help.
+    """
     total: int
     """How many VMs the host had when the drain began."""
     left: int
+    """How many VMs are still on the host, strays included."""
     moves: list[Action]
+    """The open migrations off the host, sent or not."""
     applying: list[ActionRecord]
-    """The moves that are in flight, each with its driver's word on its progress."""
+    """The migrations that are in flight, each with the progress that its driver last reported."""
     blockers: list[Blocker]
+    """The VMs that cannot leave at present. A long list is cut short."""
     failures: list[DrainFailure]
-    """Newest first."""
+    """The failed actions that keep VMs on the host, newest first."""
 
 
 class DrainVerdict(NamedTuple):
@@ -101,13 +113,13 @@ class DrainView:
         return any(self._at_rest.has_a_way(record, wanted) for record in hopeful)
 
     def _is_held_only_by_others(self, record: VMRecord) -> bool:
-        """Most blockers are bound to their hosts, and are not worth a look at every other VM."""
+        """Whether a VM could move if no other VM were in its way. Only then is a search useful."""
         feasibility = Feasibility(self.snapshot, self._state.settings.tuning, math.inf)
         return not feasibility.immobile(record) and bool(feasibility.candidates(record).any())
 
     @functools.cached_property
     def _at_rest(self) -> ShallowSearch:
-        """The cycles' own pass, once the open actions have succeeded and the backoffs are over."""
+        """The shallow search, on the state once open actions have succeeded and backoffs ended."""
         state, snapshot = self._state, self._state.snapshot()
         for vm in state.ledger.chains:
             record = state.inventory.vms[vm]

@@ -31,23 +31,25 @@ from vmplan.values import some, span
 _EFFORT = 200
 """An explanation is worked out on the event loop, so its searches are short."""
 _SEARCHES = 20
-"""Once so many have ended in a refusal, the status gives no details for further VMs."""
-_UNASKED = Objection(-1, -1, Fate(found=False))
-"""For such a VM, if it has room."""
+"""After this many searches have ended in a refusal, the status details no further VMs."""
+_NOT_SEARCHED = Objection(-1, -1, Fate(found=False))
+"""Stands for the objection to a VM that has room, but for which no search was made."""
 
 
 @attrs.frozen(kw_only=True)
 class Unprotected:
-    """A host whose VMs could not all restart elsewhere."""
+    """A host whose VMs could not all restart elsewhere if it were lost (N+1)."""
 
     host: str
+    """The host's ID."""
     reason: str
+    """Which VMs would stay down and why, in words."""
     alone: bool
     """Whether it is the only host of its cluster."""
 
 
 def unprotected(state: State, snapshot: Snapshot, most: int) -> tuple[int, list[Unprotected]]:
-    """How many there are, and some of them. Those that more room would protect come first."""
+    """The number of unprotected hosts, and up to `most`: first those that only lack room."""
     hosts, fates = snapshot.hosts, state.watch.unprotected(snapshot)
     clusters = hosts.clusters()[1]
     alone: list[bool] = (np.bincount(clusters)[clusters] == 1).tolist()
@@ -56,7 +58,7 @@ def unprotected(state: State, snapshot: Snapshot, most: int) -> tuple[int, list[
             host=hosts.ids[row],
             reason=f"it is the only host of cluster {hosts.hosts[row].cluster}"
             if alone[row]
-            else _trouble(snapshot, row, fates[row]),
+            else _why_unprotected(snapshot, row, fates[row]),
             alone=alone[row],
         )
         for row in heapq.nsmallest(most, fates, key=lambda row: (alone[row], fates[row].found, row))
@@ -71,7 +73,7 @@ def fate_without(state: State, host: str, vms: Iterable[str]) -> Fate:
     return Rehoming(snapshot).find(guests, snapshot.hosts.rows[host])
 
 
-def _trouble(snapshot: Snapshot, row: int, fate: Fate) -> str:
+def _why_unprotected(snapshot: Snapshot, row: int, fate: Fate) -> str:
     said = [] if fate.found else [_no_room(fate)]
     if fate.stranded:
         said.append(_no_host(snapshot, row, fate.stranded))
@@ -124,17 +126,15 @@ def why_no_headroom(
         ]
         objection = headroom.objection_to(arrivals, departures)
     else:
-        before, held = (
-            headroom.before([row := hosts.rows[host]]),
-            inventory.parts_before(record.vm.id),
-        )
+        row = hosts.rows[host]
+        before, held = headroom.before([row]), inventory.parts_before(record.vm.id)
         hosts.hold(row, claim_for(record, Operation.RESIZE, inventory.hosts[host], held))
         objection = headroom.objection(before, [Arrival(record, row)])
     return f"headroom forbids it: {describe_objection(snapshot, objection)}" if objection else ""
 
 
 class HeldBack:
-    """Asks what a cycle would. One serves for many VMs."""
+    """Explains why `headroom` holds VMs back, by a cycle's own check. Share one among many VMs."""
 
     def __init__(self, state: State, snapshot: Snapshot, now: float) -> None:
         self._state = state
@@ -150,7 +150,7 @@ class HeldBack:
         found = self._for_gang(app) if app and not app.whole else self._for_vm(record)
         if found is None:
             return self._behind_a_reservation(record)
-        if found is _UNASKED:
+        if found is _NOT_SEARCHED:
             if record.vm.id in self._state.inventory.backlog.active:
                 return []
             text = f"headroom holds {whom} back; `vmplan explain` says why"
@@ -182,25 +182,23 @@ class HeldBack:
         if not mask.any():
             return None
         if self._headroom.spent:
-            return _UNASKED
+            return _NOT_SEARCHED
         best = functools.partial(scorer.best, record, checks=checks)
         found = self._headroom.host_for(ring or [record], mask, best(mask), best)
         return found if isinstance(found, Objection) else None
 
     def _for_gang(self, app: ApplicationRecord) -> Objection | None:
-        waiting = sorted(
-            self._state.tenants.waiting_vms(app), key=lambda r: (-r.vm.priority, r.order)
-        )
+        waiting = self._state.tenants.waiting_vms(app)
         gang, search = seating(self._scorer, app, waiting), JointSearch(self._scorer, _EFFORT)
         if not gang.seats or (way := search.find(gang.seats)) is None:
             return None
         if self._headroom.spent:
-            return _UNASKED
+            return _NOT_SEARCHED
         found = with_headroom(self._headroom, search, gang, way)
         return found if isinstance(found, Objection) else None
 
     def _behind_a_reservation(self, record: VMRecord) -> list[WaitReason]:
-        """A request that has its room and still reserves it waits for headroom."""
+        """Name an earlier request that has room but still reserves it, so awaits headroom."""
         hosts, own = self._snapshot.hosts, (record.vm.id, gang_name(record.vm.application or ""))
         for room in self._snapshot.reserved:
             row = hosts.rows[room.host]

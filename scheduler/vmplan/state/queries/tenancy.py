@@ -18,39 +18,60 @@ from vmplan.tenants.record import ApplicationRecord, task_group_of
 
 @attrs.frozen(kw_only=True)
 class Usage:
-    """The usage and the limits of one queue, user, group or application."""
+    """The usage and the limits of one queue, user, group or application.
+
+    Amounts are by resource name. In the four that show usage, a resource that is not in use reads
+    as zero.
+    """
 
     kind: AccountKind
+    """One of "queue", "user", "group" or "application"."""
     name: str
+    """The queue's path, the user's or group's name, or the application's ID."""
     queue: str
     """For a user or a group, the queue within which it is counted. For a queue, its parent."""
     pending: Mapping[str, float]
+    """The VMs and placeholders that wait for a host."""
     allocating: Mapping[str, float]
+    """The placeholders, and the VMs that have a host but are not confirmed there yet."""
     allocated: Mapping[str, float]
+    """The VMs that are confirmed on a host, running or off."""
     assumed: Mapping[str, float]
-    """Allocating and allocated together. Every limit applies to this."""
+    """The sum of `allocating` and `allocated`. Every limit applies to this."""
     guarantee: Mapping[str, float]
+    """A queue's guarantee. Empty for the other kinds."""
     maximum: Mapping[str, float]
+    """The queue's maximum, or the quota. A resource that is left out is unlimited."""
     applications: int
     """How many applications count as running."""
     max_applications: int
+    """How many applications may run at once. Zero is any number."""
 
 
 @attrs.frozen(kw_only=True)
 class ApplicationStatus:
+    """An application, its state and its usage."""
+
     application: Application
+    """The description with which it was added."""
     state: ApplicationState
+    """Where it is in its life."""
     detail: str
+    """Why its gang timed out, or which members its gang runs without. Otherwise empty."""
     added_at: float
+    """When it was added."""
     group: str | None
     """The group that the application is charged to."""
     tracked: bool
     """Whether the application counts as running against the limits."""
     usage: Usage
+    """What its VMs and placeholders use."""
     vms: list[str]
+    """The IDs of its known VMs, sorted."""
     placeholders: Mapping[str, int]
-    """How many are pending, held and swapping, and how many were replaced and timed_out."""
+    """Its gang's placeholders, counted as pending, held, swapping, replaced and timed_out."""
     gang_until: float | None
+    """When its gang's unused placeholders time out. None if there is no such timeout."""
 
 
 def usage_of(state: State, key: Key) -> Usage:
@@ -100,7 +121,7 @@ def applications(state: State) -> list[ApplicationStatus]:
 
 
 def why_in_part(state: State, app: ApplicationRecord) -> str:
-    """What a gang that has started is running without. Empty if nothing."""
+    """Which members a started gang is running without. Empty if none."""
     if not (app.task_groups and 0 < app.placed < len(app.vms)) or app.evicting:
         return ""
     records = (state.inventory.vms[vm] for vm in sorted(app.vms))
@@ -135,7 +156,7 @@ def application_status(state: State, app: ApplicationRecord) -> ApplicationStatu
 
 
 def _pending_twice(state: State, app: ApplicationRecord) -> Counter[str]:
-    """What the accounts hold both for a waiting gang's members and for their placeholders."""
+    """The amounts that are pending twice: for a gang's members, and for their placeholders."""
     twice = Counter[str]()
     if not app.wanted:
         return twice

@@ -19,13 +19,16 @@ from vmplan.planners.tenancy.limits import demands, exceeded_for_good, held_acco
 from vmplan.planners.tenancy.seating import never_fits, seating
 from vmplan.state.state import State
 from vmplan.tenants.accounts import Account, Key
-from vmplan.tenants.queues import ancestry, units
+from vmplan.tenants.queues import ancestry
 from vmplan.tenants.record import ApplicationRecord, task_group_of
 from vmplan.values import some, span
 
 _EFFORT = 200
 """An explanation is worked out on the event loop, so its search is short."""
-_KINDS = 8
+_MOST_GANGS = 8
+"""How many gangs that hold room are named."""
+_MOST_KINDS = 8
+"""For how many kinds of member a gang's explanation looks for a host."""
 
 
 def tenant_reasons(
@@ -60,12 +63,12 @@ def tenant_reasons(
 
 
 def tenant_notes(state: State, record: VMRecord, main: WaitReason, now: float) -> list[WaitReason]:
-    """What else bears on a VM that lacks room: gangs, and why it has not preempted."""
+    """Further reasons for a VM that lacks room: other gangs, and why it has not preempted."""
     if main.kind not in ("room", "quota", "gang", "reservation"):
         return []
     tenants, notes = state.tenants, []
     if main.kind == "room":
-        for name in sorted(tenants.gangs)[:_KINDS]:
+        for name in sorted(tenants.gangs)[:_MOST_GANGS]:
             placeholders = tenants.applications[name].placeholders.values()
             if hosts := sorted({p.host for p in placeholders if p.host and p.idle}):
                 text = f"{gang_name(name)} holds room on {some(hosts)} for its members"
@@ -86,7 +89,7 @@ def _why_no_preemption(state: State, app: ApplicationRecord, record: VMRecord, n
     short = [
         f"queue {queue} is short of its guarantee of {name}"
         for queue in ancestry(leaf)
-        for name, amount in units(tree.queue(queue).guarantee).items()
+        for name, amount in tree.guarantees.get(queue, {}).items()
         if state.tenants.accounts.get(Key("queue", queue)).assumed[name] < amount
         if name in dict(record.shape)
     ]
@@ -101,9 +104,9 @@ def _why_no_preemption(state: State, app: ApplicationRecord, record: VMRecord, n
     if (wait := record.requested_at + setting.preempt_after - now) > 0:
         return f"{short[0]}, so it may preempt in {span(wait)}"
     by = record.requested_at + 2 * setting.preempt_after
-    residents = (r for r in state.inventory.vms.values() if r.vm.ttl and r.home) if now < by else ()
-    if ending := min(((r.expires_at or by, r.vm.id) for r in residents), default=None):
-        end, vm = ending
+    if now < by:
+        timed = (r for r in state.inventory.vms.values() if r.vm.ttl and r.home)
+        end, vm = min(((r.expires_at or by, r.vm.id) for r in timed), default=(by, ""))
         if end < by:
             return (
                 f"{short[0]}, but it first awaits any ttl that frees its room within "
@@ -139,8 +142,7 @@ def _gang_reasons(
         yield WaitReason("gang", f"{text}, and times out in {span((app.gang_until or now) - now)}")
     tuning = state.settings.tuning
     scorer = HostScorer(Feasibility(snapshot, tuning, now), "spread")
-    waiting = sorted(state.tenants.waiting_vms(app), key=lambda r: (-r.vm.priority, r.order))
-    seats = seating(scorer, app, waiting)
+    seats = seating(scorer, app, state.tenants.waiting_vms(app))
     if why := never_fits(search := JointSearch(scorer, _EFFORT), seats):
         yield WaitReason("gang", why)
         return
@@ -154,7 +156,7 @@ def _gang_reasons(
     kinds = {(seat.kind, seat.group): seat.record for seat in seats.seats}.values()
     whys = (no_host(snapshot, record, tuning, now, holder=name) for record in kinds)
     if reasons or not app.reserving:
-        yield from reasons or next(filter(None, itertools.islice(whys, _KINDS)), [])
+        yield from reasons or next(filter(None, itertools.islice(whys, _MOST_KINDS)), [])
     others = (state.tenants.applications[other] for other in sorted(state.tenants.gangs))
     if reserved := sorted({p.reserved for p in app.placeholders.values() if p.reserved}):
         left = span(max(app.reserved_until - now, 0))
@@ -212,14 +214,12 @@ def _limit_reasons(
 
 
 def _reservations(state: State) -> Iterator[tuple[str, list[Account], Shape, int, float]]:
-    """Each one's holder, the accounts that it holds room in, its size, priority and end."""
+    """Each reservation's holder, the accounts that it is in, and its size, priority and end."""
     tenants, rules = state.tenants, state.inventory.rules()
     for record in (as_reserving(rules, rules.vms[vm]) for vm in sorted(state.inventory.reserving)):
         if app := tenants.of(record.vm):
-            accounts, priority = (
-                held_accounts(app, record.reserved_limit),
-                tenants.priority(record.vm),
-            )
+            accounts = held_accounts(app, record.reserved_limit)
+            priority = tenants.priority(record.vm)
             yield record.vm.id, accounts, record.shape, priority, record.reserved_until
     for name in sorted(tenants.gangs):
         if (app := tenants.applications[name]).reserves:
@@ -230,7 +230,7 @@ def _reservations(state: State) -> Iterator[tuple[str, list[Account], Shape, int
 
 
 def _own_reservation(app: ApplicationRecord, limit: str, shape: Shape) -> Iterator[WaitReason]:
-    """It is worth a line only if it keeps some other request waiting."""
+    """Mention a request's reservation under a limit, if it keeps another request waiting."""
     accounts = held_accounts(app, limit)
     if any(a.pending[name] > amount for a in accounts for name, amount in shape):
         text = f"the room that comes free under the limit of {limit} is kept for it"

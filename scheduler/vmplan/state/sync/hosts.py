@@ -16,7 +16,8 @@ from vmplan.cluster.host_status import UNREACHABLE, Hold, HostStatus
 from vmplan.cluster.record import POWERED
 from vmplan.state import failover
 from vmplan.state.commands.alerts import set_alert
-from vmplan.state.commands.hosts import add_hosts, cancel_arrivals, follow_reachability
+from vmplan.state.commands.hosts import add_hosts
+from vmplan.state.stale_actions import cancel_arrivals, follow_reachability
 from vmplan.state.state import State
 from vmplan.state.sync.report import MISSING, InventoryReport, Synced, accept_valid
 from vmplan.state.sync.vms import VMSync
@@ -44,9 +45,9 @@ def sync(state: State, report: InventoryReport, now: float) -> Synced:
         problems = [
             f"host {h} ({why})" for h, why in result.hosts_set_aside.items() if why != _RETIRED
         ]
-        homeless = {vm: f"it is on {host}" for vm, host in state.inventory.astray.items()}
-        homeless |= {vm: result.set_aside[vm] for vm in vms.homeless}
-        problems += [f"VM {vm} ({why})" for vm, why in homeless.items()]
+        reasons = {vm: f"it is on {host}" for vm, host in state.inventory.astray.items()}
+        reasons |= {vm: result.set_aside[vm] for vm in vms.on_unknown_hosts}
+        problems += [f"VM {vm} ({why})" for vm, why in reasons.items()]
         set_alert(state, _ALERT, f"set aside: {some(problems)}" if problems else "")
     return result
 
@@ -74,7 +75,7 @@ def _sync_hosts(state: State, report: InventoryReport, now: float, result: Synce
         disabled = (report.disabled[name] or "disabled") if name in report.disabled else ""
         status_changed = (lost, disabled) != (book.status.lost, book.status.disabled)
         if lost or book.status.lost:
-            _time_loss(state, name, book.status._replace(lost=lost), now)
+            _update_lost_at(state, name, book.status._replace(lost=lost), now)
         if status_changed:
             old = book.status
             returned = old.hold == Hold.FENCED and not lost and bool(old.lost or old.returned)
@@ -94,12 +95,12 @@ def _sync_hosts(state: State, report: InventoryReport, now: float, result: Synce
 def mark_missing(state: State, host: str, now: float) -> None:
     """Do at once what the next inventory would, for a host that has no VM and no open action."""
     if (book := state.inventory.hosts.get(host)) is not None:
-        _time_loss(state, host, book.status._replace(lost=MISSING), now)
+        _update_lost_at(state, host, book.status._replace(lost=MISSING), now)
         state.inventory.set_status(host, lost=MISSING)
         follow_reachability(state, host, True, now)
 
 
-def _time_loss(state: State, host: str, new: HostStatus, now: float) -> None:
+def _update_lost_at(state: State, host: str, new: HostStatus, now: float) -> None:
     """Keep `lost_at`. It starts anew with any break, and if the clock has been set back past it."""
     old = state.inventory.hosts[host].status
     same = (bool(old.lost), old.unreachable) == (bool(new.lost), new.unreachable)

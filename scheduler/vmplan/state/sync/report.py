@@ -58,17 +58,20 @@ class InventoryReport:
 
 @attrs.frozen(kw_only=True)
 class Synced:
-    """What one `sync` did. The lists hold IDs."""
+    """What one `Controller.sync` did. The lists hold the IDs of hosts or VMs."""
 
     hosts_added: list[str] = attrs.Factory(list)
+    """The hosts that were not known before."""
     hosts_changed: list[str] = attrs.Factory(list)
     """The hosts whose description changed, or that were lost, disabled or found again."""
     hosts_set_aside: dict[str, str] = attrs.Factory(dict)
     """The hosts that were not accepted, each with the reason."""
     added: list[str] = attrs.Factory(list)
+    """The VMs that were not known before, and are now adopted."""
     changed: list[str] = attrs.Factory(list)
     """The known VMs whose state, host or facts changed."""
     forgotten: list[str] = attrs.Factory(list)
+    """The known VMs that were forgotten, since they are gone or are now excluded."""
     set_aside: dict[str, str] = attrs.Factory(dict)
     """The VMs, or extra copies of VMs, that were not accepted, each with the reason."""
 

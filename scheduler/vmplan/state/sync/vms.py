@@ -1,20 +1,18 @@
 """`sync`'s reconciliation of VMs: which copy of each is recorded, and which are strays or gone."""
 
-from collections import defaultdict
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 from vmplan.cluster.facts import booked_size
 from vmplan.cluster.group import group_settings
-from vmplan.cluster.hardware import CELLS, Allocation
-from vmplan.cluster.host_status import Hold, Stray
+from vmplan.cluster.host_status import Hold
 from vmplan.cluster.record import POWERED, VMEvent, VMRecord, VMState
-from vmplan.cluster.resources import Shape, shape_of
 from vmplan.cluster.vm import VM
 from vmplan.state.commands.vms import record_facts
 from vmplan.state.observations import crashed, found_as, why_paused
 from vmplan.state.state import State
 from vmplan.state.sync.report import MISSING, InventoryReport, Synced, accept_valid
+from vmplan.state.sync.strays import Strays
 from vmplan.state.sync.watermarks import Watermarks
 from vmplan.values import some
 
@@ -22,7 +20,7 @@ from vmplan.values import some
 class _Observation(NamedTuple):
     vm: VM
     state: VMState
-    """By the list that it is in. So a paused VM is running here."""
+    """RUNNING or OFF, by the inventory's list that it is in. A paused VM is RUNNING here."""
     host: str
 
 
@@ -41,15 +39,15 @@ class VMSync:
         self._watermarks = watermarks
         self._state, self._report, self._now, self._result = state, report, now, result
         self._inventory = state.inventory
-        self._strays: defaultdict[str, dict[str, Stray]] = defaultdict(dict)
+        self._strays = Strays(state.inventory, now)
         self._action_hosts: dict[str, set[str | None]] | None = None
         self._unlisted: dict[tuple[str | None, float], list[str]] = {}
         self._present: set[str] = set()
         """The VMs that the inventory shows anywhere, which are therefore not gone."""
-        self.homeless: list[str] = []
+        self.on_unknown_hosts: list[str] = []
         """The VMs that the inventory shows on an unknown host."""
         self.astray: dict[str, str] = {}
-        """The running VMs among `homeless`, each with its unknown host."""
+        """The running VMs among those, each with its unknown host."""
 
     def run(self) -> None:
         inventory, report, result = self._inventory, self._report, self._result
@@ -67,9 +65,9 @@ class VMSync:
         self._record_unmanaged()
         self._handle_missing()
         self._note_survivors(found)
-        self._replace_strays()
+        self._strays.store(report.began_at, self._lists_all)
         moved = set(result.changed)
-        facts = {vm: found for vm, found in report.facts.items() if self._accepts_facts(vm)}
+        facts = {vm: each for vm, each in report.facts.items() if self._accepts_facts(vm)}
         result.changed.extend(
             vm for vm in record_facts(self._state, facts, report.began_at) if vm not in moved
         )
@@ -115,7 +113,7 @@ class VMSync:
                 if not (runs and is_recent and vm in self._inventory.vms):
                     continue
             self._present.add(vm)
-            self.homeless.append(vm)
+            self.on_unknown_hosts.append(vm)
             if runs:
                 self.astray[vm] = host
 
@@ -179,7 +177,8 @@ class VMSync:
             return
         stopped = record.state in POWERED and found is VMState.OFF
         if stopped and self._inventory.hosts[record.host or ""].status.fencing:
-            self._add_extra_copies([best] if best.host != record.host else [])
+            if best.host != record.host:
+                self._add_extra_copies([best])
             return
         preserved = (record.state, found) == (VMState.RUNNING, VMState.PAUSED)
         if crash is not None and (stopped or preserved):
@@ -191,15 +190,16 @@ class VMSync:
         self._result.changed.append(vm_id)
 
     def _are_leftovers(self, record: VMRecord, observations: list[_Observation]) -> bool:
-        """Whether all that shows of a VM that has left its host is stopped copies from before.
+        """Whether the inventory shows only old, stopped copies of a VM that has left its host.
 
-        Booked on one of those, it would stay off. A preemption has ended the VM itself for certain.
+        If the VM were recorded at one of those, it would stay off. After a preemption, the VM
+        itself is known to have been terminated, so any stopped copy is a leftover.
         """
         if record.home or record.started_at is None or record.missing_at is not None:
             return False
         terminated = record.was_preempted and record.last_cluster is None
         return all(
-            seen.state is VMState.OFF and (terminated or self._known_stray(seen))
+            seen.state is VMState.OFF and (terminated or self._strays.known(seen.vm.id, seen.host))
             for seen in observations
         )
 
@@ -226,7 +226,7 @@ class VMSync:
         only_off = all(seen.state is VMState.OFF for seen in observations)
         if (
             self._outdated(home)
-            or any(self._known_stray(seen) for seen in observations)
+            or any(self._strays.known(seen.vm.id, seen.host) for seen in observations)
             or (record.state in POWERED and only_off)
         ):
             return [booked]
@@ -236,9 +236,6 @@ class VMSync:
             why = f"it was found on {found}, and no inventory has shown it gone here"
             self._add_stray(booked, why, alerts=False)
         return []
-
-    def _known_stray(self, seen: _Observation) -> Stray | None:
-        return self._inventory.strays.get(seen.vm.id, {}).get(seen.host)
 
     def _adopt_new(self, new: dict[str, list[_Observation]]) -> None:
         inventory, report, now = self._inventory, self._report, self._now
@@ -270,8 +267,8 @@ class VMSync:
         """For a VM that changed during the inventory, record the copies that no action explains."""
         for seen in observations:
             booked = record is not None and seen.host == record.host
-            if known := self._known_stray(seen):
-                self._strays[seen.host][known.vm] = known
+            if known := self._strays.known(seen.vm.id, seen.host):
+                self._strays.keep(seen.host, known)
             elif booked or self._watermarks.has_left(seen.vm.id, seen.host, self._report.began_at):
                 continue
             elif record is not None and seen.host not in self._hosts_of_actions(record.vm.id):
@@ -303,20 +300,9 @@ class VMSync:
         vm = seen.vm
         size = booked_size(vm, self._report.facts.get(vm.id))
         listed: Literal["running", "off"] = "running" if seen.state is VMState.RUNNING else "off"
-        parts = self._stray_parts(vm.id, seen.host, size, {})
-        self._strays[seen.host][vm.id] = Stray(vm.id, size, listed, why, alerts, self._now, parts)
+        self._strays.add(vm.id, seen.host, size, listed, why, alerts=alerts)
         if alerts:
             self._result.set_aside[vm.id] = why
-
-    def _stray_parts(self, vm: str, host: str, size: Shape, stated: Allocation) -> Shape:
-        """The cells and devices that a stray is said to have, or that it had in the books."""
-        need = size, len(stated.get(CELLS, ())) or None
-        if parts := stated and self._inventory.hosts[host].layout.given(need, stated):
-            return parts
-        if (record := self._inventory.vms.get(vm)) is not None and record.home == host:
-            return record.parts
-        known = self._inventory.strays.get(vm, {}).get(host)
-        return () if known is None else known.parts
 
     def _record_unmanaged(self) -> None:
         inventory = self._inventory
@@ -326,10 +312,7 @@ class VMSync:
                 self._on_unknown_host(host, [vm.id for vm in found if not vm.excluded], None)
             elif not self._outdated(host):
                 for vm in found:
-                    why, size = vm.reason or "its back end says so", shape_of(vm.resources)
-                    parts = self._stray_parts(vm.id, host, size, vm.allocation)
-                    stray = Stray(vm.id, size, "unmanaged", why, not vm.excluded, self._now, parts)
-                    self._strays[host][vm.id] = stray
+                    self._strays.add_unmanaged(vm, host)
                     if vm.excluded and vm.id in inventory.hosts[host].residents:
                         self._stop_managing(vm.id)
 
@@ -343,10 +326,10 @@ class VMSync:
 
     def _handle_missing(self) -> None:
         inventory = self._inventory
-        parked = inventory.vms.values() if inventory.counts[VMState.PARKED] else ()
-        for record in [record for record in parked if record.missing_at is not None]:
-            if record.vm.id not in self._present and not self._possible_hosts(record):
-                self._vanished(record)
+        if inventory.counts[VMState.PARKED]:  # Only a parked VM can be missing already.
+            for record in [r for r in inventory.vms.values() if r.missing_at is not None]:
+                if record.vm.id not in self._present and not self._possible_hosts(record):
+                    self._vanished(record)
         for host in self._report.running:
             book = inventory.hosts.get(host)
             if book is None or host in inventory.fenced or book.status.fencing:
@@ -358,7 +341,7 @@ class VMSync:
                     self._mark_missing(record, host)
 
     def _note_survivors(self, found: dict[str, list[_Observation]]) -> None:
-        """Keep in each host's `unseen` only the VMs of which this inventory settles nothing."""
+        """Drop from each host's `unseen` the VMs whose state this inventory has settled."""
         inventory = self._inventory
 
         def in_doubt(vm: str, host: str) -> bool:
@@ -425,19 +408,6 @@ class VMSync:
             record, why, self._now, to_run=to_run, restarts=restarts
         )
         (self._result.forgotten if forgotten else self._result.changed).append(record.vm.id)
-
-    def _replace_strays(self) -> None:
-        inventory, report = self._inventory, self._report
-        for host in sorted({*self._strays, *inventory.with_strays}):
-            book, strays = inventory.hosts[host], self._strays[host]
-            for old in book.status.strays:
-                if old.vm in strays:
-                    strays[old.vm] = strays[old.vm]._replace(seen_at=old.seen_at)
-                elif old.seen_at > report.began_at or not self._lists_all(old.listed, host):
-                    strays[old.vm] = old
-            # A VM that is recorded on this host has its room already.
-            kept = (strays[vm] for vm in sorted(strays) if vm not in book.residents)
-            inventory.set_status(host, strays=tuple(kept))
 
 
 def _preference(seen: _Observation, home: str | None = None) -> tuple[bool, bool, str]:
