@@ -71,7 +71,7 @@ def as_lost(record: VMRecord, cluster: str | None) -> VMRecord:
 
 
 class Kinds:
-    """Valid for as long as the hosts' descriptions are."""
+    """A cache of kinds. It is valid for as long as the hosts' descriptions stay the same."""
 
     def __init__(self) -> None:
         self._kinds: dict[Hashable, Kind] = {}
@@ -119,7 +119,7 @@ def _own_rules(snapshot: Snapshot, record: VMRecord, cluster: str) -> tuple[Mask
 
 
 class Roster:
-    """Lists are indexed by row, and tables by `[resource, row]`."""
+    """The VMs of each host. Lists are indexed by row, and tables by `[resource, row]`."""
 
     def __init__(self) -> None:
         self._clear(Columns(()))
@@ -156,7 +156,7 @@ class Roster:
             self.put(hosts.rows[host], guests)
 
     def copy(self, *, updatable: bool = False) -> "Roster":
-        """One to `put` into. To make it `updatable` as well costs a pass over the VMs."""
+        """A copy that `put` may change. To support `update` too, it must copy the VMs' records."""
         other = object.__new__(Roster)
         if updatable:
             other._rows, other._resources = self._rows, self._resources

@@ -20,6 +20,8 @@ from vmplan.planners.survival import Seen, Survival
 
 
 class Watch:
+    """A cache of the N+1 check, for the status."""
+
     def __init__(self) -> None:
         self.roster = Roster()
         """Of all hosts, for the queries and commands that ask what `headroom` allows."""

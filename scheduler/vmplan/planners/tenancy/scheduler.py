@@ -15,7 +15,8 @@ from vmplan.planners.moves.search import MigrationSearch
 from vmplan.planners.placement.joint_search import JointSearch
 from vmplan.planners.placement.reservations import Reservations
 from vmplan.planners.placement.wake_conditions import WakeConditionFinder
-from vmplan.planners.proposal import Decision, GaveUp, Proposal, Revisit, Unplaced
+from vmplan.planners.proposal import Blocked, Decision, GaveUp, Proposal, Revisit, Unplaced
+from vmplan.planners.tenancy.equivalence import EquivalenceClasses
 from vmplan.planners.tenancy.fairness import Ask
 from vmplan.planners.tenancy.gangs import GangPlacer
 from vmplan.planners.tenancy.gathering import Gathering
@@ -24,15 +25,15 @@ from vmplan.planners.tenancy.order import RequestOrder
 from vmplan.planners.tenancy.preemption import Preemption
 from vmplan.planners.tenancy.swaps import Swaps
 from vmplan.tenants.accounts import Account
-from vmplan.tenants.record import ApplicationRecord
+from vmplan.tenants.record import ApplicationRecord, urgency
 from vmplan.tenants.snapshot import TenantSnapshot
 
 _Place = Callable[[VMRecord], Proposal | Unplaced | None]
 
 
-class _Refusal(NamedTuple):
+class _LimitRefusal(NamedTuple):
     ends_at: float
-    """It holds for every VM that would end no earlier."""
+    """The refusal holds for every VM that would end at this time or later."""
     events: frozenset[Wakeup]
     until: float
 
@@ -63,9 +64,11 @@ class TenantScheduler:
             tenants, joint, gathering, self._limits, self._preemption, headroom
         )
         self._swaps = Swaps(tenants, scorer)
+        self._classes = EquivalenceClasses(scorer, tenants.tree)
         self._charges = 0
+        """How often this cycle has charged an account, which changes the order of requests."""
         self._requests: dict[str, list[VMRecord]] = {}
-        self._refused: dict[tuple[ApplicationRecord, Shape], _Refusal] = {}
+        self._refused: dict[tuple[ApplicationRecord, Shape], _LimitRefusal] = {}
         """What a limit has refused, with what could change that. In a cycle usage only grows."""
         self._cannot_reserve: set[tuple[ApplicationRecord, Shape, int]] = set()
         self._settled: set[str] = set()
@@ -78,7 +81,7 @@ class TenantScheduler:
                 self._requests.setdefault(record.vm.application, []).append(record)
         for name, gang in self._tenants.applications.items():
             if gang.placeholders:
-                self._requests.setdefault(name, []).sort(key=lambda r: (-r.vm.priority, r.order))
+                self._requests.setdefault(name, []).sort(key=urgency)
                 self._limits.note_gang(gang, self._gang_priority(name))
         for name, records in self._requests.items():
             if (app := self._tenants.applications.get(name)) is None or not app.whole:
@@ -113,51 +116,42 @@ class TenantScheduler:
 
         Gangs are placed along the way.
         """
-        gangs = [
-            Ask(
-                app,
-                None,
-                self._gang_priority(name),
-                any(r.last_cluster for r in self._requests[name]),
-            )
-            for name, app in self._tenants.applications.items()
-            if app.wanted and name not in self._settled
-        ]
+        gangs = []
+        for name, app in self._tenants.applications.items():
+            if app.wanted and name not in self._settled:
+                stranded = any(record.last_cluster for record in self._requests[name])
+                gangs.append(Ask(app, None, self._gang_priority(name), stranded))
         requests = RequestOrder(self._tenants, self._scorer, gangs, order)
         while (first := requests.next()) is not None:
             charges = self._charges
             if isinstance(first, VMRecord):
-                yield first
-            elif first.app.gang_waits:
-                yield from self._gangs.place(first.app, self._requests[first.app.application.id])
-                self._charges += 1
-            elif note := self._swaps.replace_lost(first.app):
-                self._charges += 1
-                yield note
+                if not self._classes.skips(first):
+                    yield first
+            else:
+                yield from self._place_gang(first.app)
             requests.advance(charged=self._charges != charges)
 
     def place(self, record: VMRecord, place: _Place) -> Proposal | Unplaced | None:
         """Preempt for a VM if that is called for. Otherwise place it, if its limits allow."""
         if (app := self._tenants.of(record)) is None:
-            return place(record)
+            if (decision := place(record)) is not None:
+                self._classes.forget()
+            return decision
         if not app.whole:  # This cycle has preempted its gang.
             return None
-        decision: Proposal | Unplaced | None = None
-        if self._preemption and self._preemption.is_allowed(app, record):
-            decision = self._preemption.attempt(app, record)
-            if decision is None and self._may_preempt_later(self._preemption, app, record):
-                self._conditions.keep_active(record)
-        if decision is None and self._over_limit(app, record):
-            return self._reserve_under_limit(app, record)
-        if not isinstance(decision := decision or place(record), Proposal):
-            return self._hold(app, record, decision)
-        self._charge([(app, record.shape)])
+        searches = self._victim_searches
+        decision = self._place_within_limits(app, record, place)
+        if decision is None and self._victim_searches == searches:
+            self._classes.left_waiting(record)
+        else:
+            self._classes.forget()
         return decision
 
     def place_ring(
         self, record: VMRecord, ring: list[VMRecord], place: _Place
     ) -> Proposal | Unplaced | None:
         """Place a VM with the rest of its ring, if the limits allow them all."""
+        self._classes.forget()
         owned = [member for member in ring if member.vm.application is not None]
         members = [(app, r.shape) for r in owned if (app := self._tenants.of(r)) and app.whole]
         app, holds = self._tenants.of(record), ring[0].vm.id == record.vm.id
@@ -173,7 +167,9 @@ class TenantScheduler:
         self._charge(members)
         return decision
 
-    def notes(self) -> Iterator[GaveUp | Revisit]:
+    def notes(self) -> Iterator[Blocked | GaveUp | Revisit]:
+        """Call it once all VMs have been tried."""
+        yield from self._classes.notes(self._conditions.notes())
         if self._gathering.next_expiry < math.inf:
             yield Revisit(self._gathering.next_expiry)
         if self._preemption is None:
@@ -182,6 +178,36 @@ class TenantScheduler:
             yield GaveUp.VICTIMS
         elif self._preemption.next_due is not None:
             yield Revisit(self._preemption.next_due)
+
+    @property
+    def _victim_searches(self) -> int:
+        return self._preemption.searches if self._preemption else 0
+
+    def _place_gang(self, app: ApplicationRecord) -> Iterator[Decision]:
+        self._classes.forget()
+        if app.gang_waits:
+            yield from self._gangs.place(app, self._requests[app.application.id])
+            self._charges += 1
+        elif note := self._swaps.replace_lost(app):
+            self._charges += 1
+            yield note
+
+    def _place_within_limits(
+        self, app: ApplicationRecord, record: VMRecord, place: _Place
+    ) -> Proposal | Unplaced | None:
+        decision: Proposal | Unplaced | None = None
+        if self._preemption and self._preemption.is_allowed(app, record):
+            decision = self._preemption.attempt(app, record)
+            if decision is None and self._may_preempt_later(self._preemption, app, record):
+                self._conditions.keep_active(record)
+        if decision is None:
+            if self._over_limit(app, record):
+                return self._reserve_under_limit(app, record)
+            decision = place(record)
+        if not isinstance(decision, Proposal):
+            return self._hold(app, record, decision)
+        self._charge([(app, record.shape)])
+        return decision
 
     def _charge(self, placed: Iterable[tuple[ApplicationRecord, Shape]]) -> None:
         for app, shape in placed:
@@ -206,6 +232,10 @@ class TenantScheduler:
     ) -> None:
         """For speed, a backlog that can neither start nor reserve is left out of the order."""
         taken_from: dict[tuple[Shape, int], float] = {}
+        if not app.why_over_limit(()):
+            shapes = {record.shape for record in records}
+            refused = {shape for shape in shapes if self._limits.may_be_taken(app, shape)}
+            records = [record for record in records if record.shape in refused]
         for record in records:
             kind, since = (record.shape, record.vm.priority), record.waiting_since
             if since < taken_from.get(kind, math.inf):
@@ -218,7 +248,7 @@ class TenantScheduler:
     def _may_preempt_later(
         self, preemption: Preemption, app: ApplicationRecord, record: VMRecord
     ) -> bool:
-        """A victim can appear at any time, with no event: any VM that starts may be one."""
+        """Whether every cycle must try a VM. No event says that a new victim has started."""
         if not preemption.is_due(app, record):
             return True
         return preemption.is_entitled(app, record) and self._conditions.has_candidates(record)
@@ -230,29 +260,35 @@ class TenantScheduler:
             if not (accounts := self._limits.refusing(app, record.shape, ends_at)):
                 return False
             watched = accounts if self._preemption is None else app.accounts
-            known = self._refused[key] = _Refusal(ends_at, *self._eased_by(accounts, watched))
+            known = self._refused[key] = _LimitRefusal(ends_at, *self._eased_by(accounts, watched))
         self._conditions.over_limit(record, known.events, known.until)
         return True
 
     def _eased_by(
         self, refusing: Iterable[Account], watched: Iterable[Account]
     ) -> tuple[frozenset[Wakeup], float]:
-        """The events that may end a refusal, and when a limit next takes a trial."""
-        rests = (a.unreserved_until for a in refusing if a.unreserved_until > self._scorer.now)
-        return frozenset((Wake.LIMIT, a.key) for a in watched), min(rests, default=math.inf)
+        """The events that may end a refusal, and when a limit next allows a trial reservation."""
+        pauses = (a.unreserved_until for a in refusing if a.unreserved_until > self._scorer.now)
+        return frozenset((Wake.LIMIT, a.key) for a in watched), min(pauses, default=math.inf)
 
     def _reserve_under_limit(self, app: ApplicationRecord, record: VMRecord) -> Unplaced | None:
-        shape, priority, since, found = record.shape, record.vm.priority, record.waiting_since, None
+        shape, priority, since = record.shape, record.vm.priority, record.waiting_since
+        found = None
         if not record.reserves and (app, shape, priority) in self._cannot_reserve:
             return None
         if not record.reserved_limit and self._limits.is_taken(app, shape, priority, since):
             self._cannot_reserve.add((app, shape, priority))
-        elif self._reservations.due(record) and self._has_a_host_in_time(record):
-            held, may_try = (
-                (record.reserved_limit, record.expiry),
-                self._reservations.may_try(record),
+        elif self._reservations.due(record) and self._some_host_could_take(record):
+            claimant = Claimant(
+                app,
+                shape,
+                priority,
+                since,
+                record.reserved_limit,
+                record.expiry,
+                may_try=self._reservations.may_try(record),
+                has_a_host=bool(record.reserved),
             )
-            claimant = Claimant(app, shape, priority, since, *held, may_try, bool(record.reserved))
             found = self._limits.reserve(claimant)
             self._cannot_reserve.add((app, shape, priority))
         seen = self._scorer.snapshot.vms[record.vm.id]  # `record` may stand for a whole ring.
@@ -260,8 +296,8 @@ class TenantScheduler:
             return Unplaced(seen) if record.reserves else None
         return Unplaced(seen, limit=found[0], expiry=found[1])
 
-    def _has_a_host_in_time(self, record: VMRecord) -> bool:
-        """Room under a limit is no use to a VM that no host could take."""
+    def _some_host_could_take(self, record: VMRecord) -> bool:
+        """Whether a host could take a VM once empty. Otherwise room under a limit is no use."""
         snapshot = self._scorer.snapshot
         if snapshot.plain(record):
             return self._conditions.has_candidates(record)

@@ -23,8 +23,7 @@ from vmplan.cluster.record import VMRecord
 from vmplan.cluster.resources import Shape, total
 from vmplan.cluster.rules.terms import BESIDE
 from vmplan.planners.snapshot import Snapshot
-from vmplan.tenants.accounts import Key
-from vmplan.tenants.queues import ROOT, ancestry, units
+from vmplan.tenants.queues import ROOT, ancestry
 from vmplan.tenants.snapshot import TenantSnapshot
 
 ORDINARY, LEADER, GANG, NOT_PREEMPTIBLE = TIERS = range(4)
@@ -42,8 +41,8 @@ class Resource(NamedTuple):
     queue: str | None = None
 
 
-class Need(NamedTuple):
-    """A preemptor: the waiting VM that others are to be evicted for."""
+class RoomNeed(NamedTuple):
+    """What a preemptor needs. That is the waiting VM for which others are to be evicted."""
 
     record: VMRecord
     path: tuple[str, ...]
@@ -54,7 +53,7 @@ class Need(NamedTuple):
     """The resources that it asks for, with their parts of the hosts' cells and devices."""
 
 
-class _Claim(NamedTuple):
+class _Owed(NamedTuple):
     """What a preemptor's queues are short of, below the queue that they share with a victim."""
 
     resources: frozenset[str]
@@ -96,43 +95,36 @@ class VictimSelector:
         self._tenants = tenants
         self._snapshot = snapshot
         self._now = now
-        tree = self._tenants.tree
-        self._guarantees = {
-            name: {resource: n for resource, n in units(queue.guarantee).items() if n}
-            for name, queue in tree.queues.items()
-        }
-        self._leaves = [
-            leaf
-            for leaf, below in tree.children.items()
-            if not below and any(self._tenants.accounts[Key("queue", leaf)].assumed.values())
-            if (setting := tree.preemption(leaf)) is None or setting.preempt
-        ]
-        """The leaf queues that use resources and may be preempted."""
+        self._guarantees = tenants.tree.guarantees
         self._leaders: set[str] = set()
         self._gangs: dict[str | None, list[VMRecord]] = {}
-        self._claims: dict[str, _Claim] = {}
+        self._owed: dict[str, _Owed] = {}
         """By the victims' leaf, for the preemptor that `candidates` was last asked about."""
         self._frees: dict[str, Counter[Resource]] = {}
         self._cache: dict[object, VictimPool] = {}
         self._expected: Counter[Resource] = Counter()
 
-    def expect(self, need: Need) -> None:
+    def expect(self, need: RoomNeed) -> None:
         """Charge a VM that awaits room to its queues. Other preemptors cannot take that usage."""
         for queue in need.path:
             for name, amount in need.record.shape:
-                self._tenants.accounts[Key("queue", queue)].leaving[name] -= amount
+                self._tenants.queue_account(queue).leaving[name] -= amount
                 self._expected[Resource(name, queue=queue)] += amount
 
     def below_guarantee(self, queues: Iterable[str], shape: Shape) -> bool:
         """Whether any of some queues is short of its guarantee, in a resource that a VM needs."""
         return any(self._surplus(queue, name) < 0 for queue in queues for name, _ in shape)
 
-    def candidates(self, need: Need) -> VictimPool | None:
+    def has_victim_queues(self, need: RoomNeed) -> bool:
+        """Whether `candidates` would return a pool. This stops at the first queue that has any."""
+        return any(self._victim_queues(need))
+
+    def candidates(self, need: RoomNeed) -> VictimPool | None:
         """The possible victims. None if no queue may be preempted, which is cheap to find out."""
         if not (shared := dict(self._victim_queues(need))):
             return None
         vm, names = need.record.vm, need.names
-        claims = tuple((leaf, self._claims[leaf]) for leaf in shared)
+        claims = tuple((leaf, self._owed[leaf]) for leaf in shared)
         key = need.path, claims, vm.priority, names, need.record.hard_pin, need.record.was_preempted
         if key not in self._cache:
             tiered = [(self.tier(victim), victim) for victim in self._eligible(need, shared)]
@@ -140,7 +132,7 @@ class VictimSelector:
         return self._cache[key]
 
     def choose(
-        self, need: Need, lack: Mapping[Resource, float], *offers: Iterable[VMRecord]
+        self, need: RoomNeed, lack: Mapping[Resource, float], *offers: Iterable[VMRecord]
     ) -> list[VMRecord] | None:
         """The first victims on offer that make up for `lack`, less any that prove needless.
 
@@ -196,7 +188,7 @@ class VictimSelector:
         return LEADER if victim.was_preempted or victim.vm.id in self._leaders else ORDINARY
 
     def _is_busy(self, victim: VMRecord) -> bool:
-        """A gang is busy too if this cycle has started one of its waiting members."""
+        """Whether a victim has an action. A gang also has if this cycle has started a member."""
         records = *self.unit(victim), *self._waiting_members.get(victim.vm.application, ())
         return any(record.vm.id in self._snapshot.busy for record in records)
 
@@ -208,27 +200,40 @@ class VictimSelector:
                 found.setdefault(record.vm.application, []).append(record)
         return found
 
-    def _victim_queues(self, need: Need) -> Iterator[tuple[str, str]]:
+    @functools.cached_property
+    def _leaves(self) -> list[str]:
+        """The leaf queues that use resources and may be preempted."""
+        tree = self._tenants.tree
+        return [
+            leaf
+            for leaf, below in tree.children.items()
+            if not below and self._tenants.had_usage(leaf)
+            if (setting := tree.preemption(leaf)) is None or setting.preempt
+        ]
+
+    def _victim_queues(self, need: RoomNeed) -> Iterator[tuple[str, str]]:
         """The leaves that may be preempted, each with the lowest ancestor shared with our queue."""
         queues, names = self._tenants.tree.queues, [name for name, _ in need.record.shape]
         fence = next((q for q in need.path if q in need.full or queues[q].preemption_fence), ROOT)
+        claims = [self._owed_to(need.path[:depth], names) for depth in range(len(need.path))]
         for leaf in self._leaves:
             if leaf == need.path[0] or fence not in (theirs := ancestry(leaf)):
                 continue
-            ours = [queue for queue in need.path if queue not in theirs]
-            # Our side must be short at each level that has a guarantee.
-            levels = {name: [q for q in ours if name in self._guarantees[q]] for name in names}
-            guaranteed = {name for name in names if levels[name]}
-            short = {r for r in guaranteed if all(self._surplus(q, r) < 0 for q in levels[r])}
-            claim = self._claims[leaf] = _Claim(
-                frozenset(short), bool(short) and short == guaranteed
-            )
-            wanted = names if claim.of_all else short
+            depth = sum(queue not in theirs for queue in need.path)
+            claim = self._owed[leaf] = claims[depth]
+            wanted = names if claim.of_all else claim.resources
             least = {Resource(name, queue=queue): 1 for queue in theirs for name in wanted}
             if need.record.hard_pin or set(wanted) - self._broken(need, least, {}):
-                yield leaf, need.path[len(ours)]
+                yield leaf, need.path[depth]
 
-    def _eligible(self, need: Need, shared: Mapping[str, str]) -> Iterator[VMRecord]:
+    def _owed_to(self, queues: tuple[str, ...], names: list[str]) -> _Owed:
+        """A resource counts only if each of the queues that guarantees it is short of it."""
+        levels = {name: [q for q in queues if name in self._guarantees[q]] for name in names}
+        guaranteed = {name for name in names if levels[name]}
+        short = {r for r in guaranteed if all(self._surplus(q, r) < 0 for q in levels[r])}
+        return _Owed(frozenset(short), bool(short) and short == guaranteed)
+
+    def _eligible(self, need: RoomNeed, shared: Mapping[str, str]) -> Iterator[VMRecord]:
         tree, asked, pin = self._tenants.tree, dict(need.record.shape), need.record.hard_pin
         verdicts: dict[object, bool] = {}
         for victim in self._residents:
@@ -249,7 +254,7 @@ class VictimSelector:
 
     def _may_take(
         self,
-        need: Need,
+        need: RoomNeed,
         victim: VMRecord,
         helps: Set[str],
         lacking: Set[str],
@@ -258,7 +263,7 @@ class VictimSelector:
         """Whether the guarantees let a victim go for the resources that it `helps` with."""
         if need.record.hard_pin is not None:
             return True
-        claim = self._claims[self._tenants.queue_of(victim)]
+        claim = self._owed[self._tenants.queue_of(victim)]
         if not (broken := self._broken(need, self.frees(victim), freed)) and claim.of_all:
             return True
         # A queue's guaranteed room is never taken for another to borrow: it would take that back.
@@ -270,7 +275,7 @@ class VictimSelector:
         return bool((claim.resources & helps) - broken)
 
     def _broken(
-        self, need: Need, frees: Mapping[Resource, int], freed: Mapping[Resource, int]
+        self, need: RoomNeed, frees: Mapping[Resource, int], freed: Mapping[Resource, int]
     ) -> set[str]:
         """The guarantees that a victim's queues fall below if it `frees` this on top of `freed`."""
         return {
@@ -284,7 +289,7 @@ class VictimSelector:
         """How far a queue is above its guarantee. Infinite if it has none for the resource."""
         if (guarantee := self._guarantees[queue].get(resource)) is None:
             return math.inf
-        account = self._tenants.accounts[Key("queue", queue)]
+        account = self._tenants.queue_account(queue)
         return account.assumed[resource] - account.leaving[resource] - guarantee
 
     @functools.cached_property
