@@ -5,8 +5,17 @@ hosts' books. A float64 is exact over that range, so a planner and the books agr
 """
 
 import functools
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence, Set
-from typing import TYPE_CHECKING, Any, TypeVar
+from collections.abc import (
+    Callable,
+    Hashable,
+    Iterable,
+    Iterator,
+    Mapping,
+    MutableSequence,
+    Sequence,
+    Set,
+)
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -24,9 +33,15 @@ T = TypeVar("T")
 Floats = NDArray[np.float64]
 Ints = NDArray[np.int64]
 Mask = NDArray[np.bool_]
+Cells = MutableSequence[float]
+"""A view of a column that reads or writes one number several times faster than numpy does."""
 
 _LOAD_RESOURCES = ("cpu", "memory")
 _MAX_MEMOS = 2_000
+
+
+def cells_of(column: Floats | Ints) -> Cells:
+    return cast(Cells, column.data)
 
 
 class Columns:
@@ -57,15 +72,13 @@ class Columns:
         self.capacity.update(zip(parts.names, sizes, strict=True))
         self._usable_parts, self._free_parts = sizes.copy(), sizes.copy()
         self._set_tables(self.capacity_table.copy(), self.capacity_table.copy())
-        self.load = np.zeros(len(ordered))
-        self.vms = np.zeros(len(ordered), dtype=np.int64)
+        self._set_usage(np.zeros(len(ordered)), np.zeros(len(ordered), dtype=np.int64))
+        self.releases = 0
+        """How often room has been given back. While this stands still, room only shrinks."""
         self.schedulable = np.ones(len(ordered), dtype=np.bool_)
         """The hosts that take new VMs."""
-        self._load_resources = [
-            [(name, book.capacity[name]) for name in _LOAD_RESOURCES if name in book.capacity]
-            or list(book.capacity.items())
-            for book in ordered
-        ]
+        load_resources = functools.cache(_load_resources)  # Hosts of one size share the result.
+        self._load_resources = [load_resources(*book.capacity.items()) for book in ordered]
         self._memos: dict[Hashable, Any] = {}
         self.images = ImageColumns(len(ordered))
         for row, book in enumerate(ordered):
@@ -90,7 +103,7 @@ class Columns:
         self.hosts[row], self.statuses[row] = book.host, book.status
         self.schedulable[row] = not book.status.unschedulable
         self.vms[row] = book.vms
-        self._update_load(row)
+        self.hold(row, ())  # This brings its load up to date.
 
     def copy(self) -> "Columns":
         """Columns that a planner may change, on any thread."""
@@ -100,7 +113,7 @@ class Columns:
             other._usable_parts = self._usable_parts.copy()
             other._free_parts = self._free_parts.copy()
         other._set_tables(self.usable_table.copy(), self.free_table.copy())
-        other.load, other.vms = self.load.copy(), self.vms.copy()
+        other._set_usage(self.load.copy(), self.vms.copy())
         other.schedulable = self.schedulable.copy()
         other.hosts, other.statuses = self.hosts.copy(), self.statuses.copy()
         other.images = self.images.copy()
@@ -121,15 +134,23 @@ class Columns:
 
     def take(self, row: int, shape: Shape, sign: int = 1) -> None:
         """Put a VM's footprint on a host, or with a sign of -1 take it off."""
-        self.vms[row] += sign
+        self._vm_cells[row] += sign
         self.hold(row, shape, sign)
 
     def hold(self, row: int, shape: Shape, sign: int = 1) -> None:
         """Count room on a host as used, without counting a VM. A sign of -1 gives it back."""
+        if sign < 0:
+            self.releases += 1
+            shape = tuple([(name, -units) for name, units in shape])
+        free = self.free_cells
         for name, units in shape:
-            if name in self.free:
-                self.free[name][row] -= sign * units
-        self._update_load(row)
+            if name in free:
+                free[name][row] -= units
+        idle, resources = 0.0, self._load_resources[row]
+        for name, capacity in resources:
+            idle += free[name][row] / capacity
+        if resources:
+            self.load_cells[row] = 1.0 - idle / len(resources)
 
     def tally(self, sums: dict[str, Floats], row: int, shape: Shape) -> None:
         """Add what `hold` takes to `sums`, whose columns are like those of `free`."""
@@ -150,7 +171,10 @@ class Columns:
     def fits_on(self, row: int, shape: Shape, room: Mapping[str, Floats] | None = None) -> bool:
         """As `fits`, for one host."""
         room = room or self.free
-        return all(name in room and room[name].item(row) >= units for name, units in shape)
+        for name, units in shape:  # noqa: SIM110 - `all` takes twice as long
+            if name not in room or room[name].item(row) < units:
+                return False
+        return True
 
     def takes(self, record: "VMRecord", room: Mapping[str, Floats] | None = None) -> Mask:
         """The hosts on which a VM fits, with its cells and devices. `room` has its `names_for`."""
@@ -247,9 +271,8 @@ class Columns:
 
     def load_for(self, shape: Shape) -> Floats:
         """`load`, or for a VM without cpu and memory, the used share of what it asks for."""
-        for name, _ in shape:
-            if name in _LOAD_RESOURCES:
-                return self.load
+        if adds_load(shape):
+            return self.load
         idle = [self.free[name] / np.maximum(self.capacity[name], 1) for name, _ in shape]
         return np.asarray(1 - np.mean(idle, axis=0))
 
@@ -287,16 +310,29 @@ class Columns:
         if self.parts.names:
             self.usable.update(zip(self.parts.names, self._usable_parts, strict=True))
             self.free.update(zip(self.parts.names, self._free_parts, strict=True))
+        self.free_cells = {name: cells_of(column) for name, column in self.free.items()}
+
+    def _set_usage(self, load: Floats, vms: Ints) -> None:
+        self.load, self.load_cells = load, cells_of(load)
+        self.vms, self._vm_cells = vms, cells_of(vms)
 
     def _rooms_of(self, row: int, rooms: Sequence[Mapping[str, Floats]]) -> list[Room]:
         return [functools.partial(_amount, room, row) for room in rooms or [self.free]]
 
-    def _update_load(self, row: int) -> None:
-        if resources := self._load_resources[row]:
-            idle = 0.0
-            for name, units in resources:
-                idle += self.free[name].item(row) / units
-            self.load[row] = 1 - idle / len(resources)
+
+def adds_load(shape: Shape) -> bool:
+    """Whether a size has cpu or memory, by which a host's `load` is measured."""
+    for name, _ in shape:  # noqa: SIM110 - `any` takes twice as long
+        if name in _LOAD_RESOURCES:
+            return True
+    return False
+
+
+def _load_resources(*capacity: tuple[str, int]) -> list[tuple[str, float]]:
+    """The part of a host's capacity that its load is a share of."""
+    amounts = {name: float(units) for name, units in capacity}
+    counted = [name for name in _LOAD_RESOURCES if name in amounts] or amounts
+    return [(name, amounts[name]) for name in counted]
 
 
 def _amount(room: Mapping[str, Floats], row: int, name: str) -> float:

@@ -10,7 +10,6 @@ import attrs
 from vmplan.cluster.record import VMRecord
 from vmplan.cluster.tuning import Tuning
 from vmplan.errors import InputError
-from vmplan.plan.action import Operation
 from vmplan.planners import policy
 from vmplan.planners.feasibility import Feasibility
 from vmplan.planners.losses.headroom import Headroom
@@ -22,7 +21,7 @@ from vmplan.planners.placement.placer import Placer
 from vmplan.planners.placement.relocation import relocations
 from vmplan.planners.policy import Filter, Policy
 from vmplan.planners.prefetching import prefetches
-from vmplan.planners.proposal import Decision, GaveUp, Proposal
+from vmplan.planners.proposal import DEPLOY, Decision, GaveUp, Proposal
 from vmplan.planners.scorer import HostScorer
 from vmplan.planners.snapshot import Snapshot
 
@@ -49,6 +48,12 @@ class Planner:
 
     def decide(self, snapshot: Snapshot, now: float) -> Iterator[Decision]:
         """Plan one cycle. This uses up the snapshot."""
+        if self.headroom or snapshot.hosts.parts.names:
+            return self._completed_decisions(snapshot, now)
+        return self._decisions(snapshot, now, None)
+
+    def _completed_decisions(self, snapshot: Snapshot, now: float) -> Iterator[Decision]:
+        """Tell `headroom` of each proposal, and attach the cells and devices that were booked."""
         headroom = Headroom(snapshot, snapshot.work.roster) if self.headroom else None
         for decision in self._decisions(snapshot, now, headroom):
             if headroom is not None and isinstance(decision, Proposal):
@@ -78,5 +83,5 @@ class Planner:
         for decision in self.decide(snapshot, now):
             if isinstance(decision, Proposal):
                 last = decision.bare_actions[-1]
-                if last.operation is Operation.DEPLOY:
+                if last.operation is DEPLOY:
                     yield decision.basis[0], last.host

@@ -16,6 +16,9 @@ from vmplan.plan.action import Action, Cause, Operation, trusted
 from vmplan.plan.submission import Plan
 from vmplan.tenants.record import Placeholder
 
+# Python 3.11 is slow to look up an enum's member, and every placement needs these.
+DEPLOY, _REQUEST = Operation.DEPLOY, Cause.REQUEST
+
 
 class Proposal(NamedTuple):
     """Actions that a planner, the rebalancer or a caller wants."""
@@ -62,8 +65,8 @@ class Migration(NamedTuple):
 
 def deploy(record: VMRecord, host: str) -> Proposal:
     """Start a waiting VM."""
-    cause = Cause.REQUEST if record.last_cluster is None else Cause.RESTART
-    return Proposal(cause, (trusted(Operation.DEPLOY, record.vm.id, host),), False, (record,))
+    cause = _REQUEST if record.last_cluster is None else Cause.RESTART
+    return Proposal(cause, (trusted(DEPLOY, record.vm.id, host),), False, (record,))
 
 
 def prefetch(image: str, host: str) -> Proposal:
@@ -89,7 +92,7 @@ def deploy_after(
     actions = [*_migrations(moves), *_evictions(evicted, power_off)]
     others = [*(move.record for move in moves), *evicted]
     after = tuple(other.vm.id for other in others)
-    actions.append(trusted(Operation.DEPLOY, record.vm.id, host, None, after))
+    actions.append(trusted(DEPLOY, record.vm.id, host, None, after))
     return Proposal(cause, actions, True, [record, *others])
 
 

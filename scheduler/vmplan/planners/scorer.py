@@ -39,10 +39,10 @@ class HostScorer:
         self.healthy = ~hosts.only(failing) if failing else None
         """The hosts that do not keep failing. None if that is all of them."""
         self.unstuck = ~hosts.only(stuck) if stuck else None
-        slots = snapshot.starts.slots
-        # `pack` weighs only the queues from before this cycle, and opens no host for a free slot.
-        self._handicap = np.where(hosts.vms > 0, slots.costs(1) - 1, 0) * tuning.tolerance
-        self._slot_costs = slots.costs(tuning.tolerance)
+        self._slots = slots = snapshot.starts.slots
+        if policy == "pack":
+            # It weighs only the queues from before this cycle, and opens no host for a free slot.
+            self._handicap = np.where(hosts.vms > 0, slots.crowding - 1, 0) * tuning.tolerance
         self.fragmentation: Fragmentation | None = None
         """None unless the policy is `pack`, and VMs ask for cells or devices that hosts have."""
         if policy == "pack" and hosts.parts.names and (found := Fragmentation(snapshot)).mixes:
@@ -79,8 +79,14 @@ class HostScorer:
         if self.fragmentation is not None:
             mask = self.fragmentation.least(record, mask)
         load = hosts.load_for(record.shape)
-        cost = self._handicap - load if self.policy == "pack" else self._slot_costs + load
+        cost = self._handicap - load if self.policy == "pack" else self.spread_costs(load)
         return _cheapest(cost, mask)
+
+    def spread_costs(self, load: Floats) -> Floats:
+        """What `spread` minimises: each host's load, plus up to `tolerance` for its queue."""
+        costs = self._slots.crowding * self.tuning.tolerance
+        costs += load
+        return costs
 
     def parts(self, record: VMRecord, row: int) -> Shape | None:
         """The cells and devices that strand the least on a host. None if any will do."""
@@ -103,7 +109,7 @@ class HostScorer:
 
     def _soonest(self, record: VMRecord, mask: Mask) -> int:
         starts, image = self.snapshot.starts, record.vm.image
-        cost = self._slot_costs + self.snapshot.hosts.load_for(record.shape)
+        cost = self.spread_costs(self.snapshot.hosts.load_for(record.shape))
         warm = mask if image is None else mask & starts.warm(image)
         row = _cheapest(cost, warm)
         if warm[row] and starts.slots.is_soonest(row, record.cluster is None):

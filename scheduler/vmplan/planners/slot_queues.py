@@ -1,11 +1,12 @@
 """How long a new deploy would wait for a slot on each host, counting this cycle's choices."""
 
 import math
-from collections.abc import Mapping, Set
+from collections.abc import Mapping, Sequence, Set
+from typing import cast
 
 import numpy as np
 
-from vmplan.cluster.columns import Columns, Floats
+from vmplan.cluster.columns import Columns, Floats, cells_of
 from vmplan.plan.action import Operation
 from vmplan.plan.ledger import Ledger
 from vmplan.plan.slots import Scope
@@ -33,7 +34,8 @@ class SlotQueues:
         self.first_wait = np.full(count, boot)
         """The seconds until a busy host's first slot is free, plus those of queued downloads."""
         self._boot = boot
-        self._costs, self._weight = np.zeros(count), 0.0
+        self.releases = 0
+        """How often an action has been taken back. While this stands still, queues only grow."""
         names, self._cluster_of = hosts.clusters()
         self._spare = [math.inf] * len(names)
         """Each cluster's free slots. Below zero, how many actions wait for one."""
@@ -44,43 +46,45 @@ class SlotQueues:
             self._read_clusters(names, ledger, full_clusters)
             self.first_wait[[hosts.rows[host] for host in next_free]] = list(next_free.values())
         self._open = sum(spare > 0 for spare in self._spare)
-
-    def costs(self, weight: float) -> Floats:
-        """`pressure` on a scale from 0 to `weight`, as a column that is kept current."""
-        self._weight = weight
-        self._costs[:] = self.pressure / (1 + self.pressure) * weight
-        return self._costs
+        """How many clusters have a free slot."""
+        self.crowding = self.pressure / (1 + self.pressure)
+        """`pressure` on a scale from 0 to 1."""
+        self.crowding_cells = cells_of(self.crowding)
+        self._pressure, self._share = cells_of(self.pressure), cells_of(self.share)
+        self._first_wait = cells_of(self.first_wait)
+        self._cluster = cast(Sequence[int], cells_of(self._cluster_of))
 
     def add(self, row: int, actions: int) -> None:
         """Queue an action on a host, or with -1 take it back."""
-        if share := self.share.item(row):
-            self.pressure[row] = queue = self.pressure.item(row) + actions * share
-            self._costs[row] = queue / (1 + queue) * self._weight
+        self._pressure[row] = pressure = self._pressure[row] + actions * self._share[row]
+        self.crowding_cells[row] = pressure / (1.0 + pressure)
+        if actions < 0:
+            self.releases += 1
 
-    def add_to_cluster(self, row: int) -> None:
-        """Count a deploy against its cluster, if that is all that it will have to wait for."""
-        cluster = self._cluster_of.item(row)
+    def add_deploy(self, row: int) -> None:
+        """As `add`. The deploy also counts against its cluster, unless only its host is full."""
+        cluster, pressure = self._cluster[row], self._pressure[row]
         spare = self._spare[cluster]
-        if spare <= 0 or self.pressure.item(row) < _FULL:
+        if spare <= 0 or pressure < _FULL:
             self._spare[cluster] = spare - 1
             if spare == 1:
                 self._open -= 1
+        self._pressure[row] = pressure = pressure + self._share[row]
+        self.crowding_cells[row] = pressure / (1.0 + pressure)
 
     def host_wait(self, row: int) -> float:
-        pressure = self.pressure.item(row)
-        return 0 if pressure < _FULL else self.first_wait.item(row) + (pressure - 1) * self._boot
-
-    def cluster_wait(self, row: int) -> float:
-        return self._cluster_wait(self._cluster_of.item(row))
+        pressure = self._pressure[row]
+        return 0 if pressure < _FULL else self._first_wait[row] + (pressure - 1.0) * self._boot
 
     def is_soonest(self, row: int, any_cluster: bool) -> bool:
         """Whether `delays` would put no host before this one. It is much quicker to ask."""
-        cluster = self._cluster_of.item(row)
-        if self._spare[cluster] > 0:
-            return self.pressure.item(row) < _FULL
-        return not (any_cluster and self._open) and self.host_wait(row) <= self._cluster_wait(
-            cluster
-        )
+        cluster = self._cluster[row]
+        spare = self._spare[cluster]
+        if spare > 0:
+            return self._pressure[row] < _FULL
+        if any_cluster and self._open:
+            return False
+        return self.host_wait(row) <= (1 - spare) * self._turn[cluster]
 
     def delays(self) -> Floats:
         """How much later than its cluster's cap allows a deploy would be sent to each host.

@@ -205,22 +205,18 @@ class Snapshot(RuleSet):
 
         By default the parts are those `intended`, or else the best that the host has.
         """
-        parts = self._allocate(record, row, parts) if self.hosts.parts.names else ()
-        vm, footprint = record.vm.id, record.shape + parts
-        # A trial may be undone, and what it would download is only an estimate's detail.
-        deploys = record.home is None and not self._trials
-        if deploys and self.starts.deploy(record.vm.image, row):
-            self.hosts.take(row, footprint)
+        hosts, vm = self.hosts, record.vm
+        parts = self._allocate(record, row, parts) if hosts.parts.names else ()
+        if self._trials or (record.host and record.home):
+            # A trial may be undone, so it leaves downloads and the clusters' queues out.
+            self._book(row, record.shape + parts, +1)
+            self._set_busy(vm.id, record.home)
         else:
-            self._book(row, footprint, +1)
-        if vm in self.affinity.terms:
-            self.reroute(vm, self.affinity.routes[vm].to(self.hosts.ids[row]))
-        if vm not in self.busy:
-            self.busy.add(vm)
-            if record.home is not None:
-                self.leaving.add((vm, record.home))
-                self.on_undo(self.leaving.discard, (vm, record.home))
-            self.on_undo(self.busy.discard, vm)
+            hosts.take(row, record.shape + parts)
+            self.starts.deploy(vm.image, row)
+            self.busy.add(vm.id)
+        if vm.id in self.affinity.terms:
+            self.reroute(vm.id, self.affinity.routes[vm.id].to(hosts.ids[row]))
         return parts
 
     def depart(self, record: VMRecord) -> None:
@@ -311,6 +307,14 @@ class Snapshot(RuleSet):
             self.on_undo(self.allocations.pop, key)
         self.allocations[key] = parts
         return parts
+
+    def _set_busy(self, vm: str, home: str | None) -> None:
+        if vm not in self.busy:
+            self.busy.add(vm)
+            self.on_undo(self.busy.discard, vm)
+            if home is not None:
+                self.leaving.add((vm, home))
+                self.on_undo(self.leaving.discard, (vm, home))
 
     def _book(self, row: int, footprint: Shape, sign: int) -> None:
         self._take(row, footprint, sign, +1)

@@ -145,16 +145,15 @@ class StartTimes:
             return 0
         return self._coming.get(image, {}).get(row) or self.times.download(image)
 
-    def deploy(self, image: str | None, row: int) -> bool:
-        """Count a new deploy's download. Returns whether it waits for that without a slot."""
+    def deploy(self, image: str | None, row: int) -> None:
+        """Count a new deploy and its download. One that awaits a prefetch queues for no slot."""
         if image is not None and not self.warm(image)[row]:
             if self.prefetches(image):
                 self.prefetch(image, row)
                 self._awaiting[image, row] += 1
-                return True
+                return
             self._download_in_deploy(image, row)
-        self.slots.add_to_cluster(row)
-        return False
+        self.slots.add_deploy(row)
 
     def prefetch(self, image: str, row: int) -> None:
         """Count a prefetch, unless the host is getting the image anyway."""

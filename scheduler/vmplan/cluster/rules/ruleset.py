@@ -23,8 +23,13 @@ class Registry:
         self.beyond_basic = tuple(rule for rule in rules if not isinstance(rule, _BASIC))
         self.always_asked = tuple(rule for rule in rules if rule.only_with is None)
         self.always_asked_beyond_basic = tuple(r for r in self.beyond_basic if r.only_with is None)
-        self.fields = attrgetter(*{name: None for rule in rules for name in rule.only_with or ()})
-        self.defaults = self.fields(VMRecord(VM("any", {"cpu": 1}), (), VMState.WAITING, "", 0, 0))
+        names = {name: None for rule in rules for name in rule.only_with or ()}
+        # Two getters without dotted names are much faster than one with them.
+        self.vm_fields = attrgetter(*(name[3:] for name in names if name.startswith("vm.")))
+        self.record_fields = attrgetter(*(name for name in names if not name.startswith("vm.")))
+        default = VMRecord(VM("any", {"cpu": 1}), (), VMState.WAITING, "", 0, 0)
+        self.vm_defaults = self.vm_fields(default.vm)
+        self.record_defaults = self.record_fields(default)
 
 
 RULES = Registry(
@@ -71,7 +76,8 @@ class RuleSet(Context):
         if any(rule.applies(self, record) for rule in RULES.always_asked_beyond_basic):
             return record.vm.id
         terms = frozenset(self.affinity.terms.get(record.vm.id, ()))
-        return repr(RULES.fields(record)), record.cluster, tuple(record.vm.soft), terms
+        fields = RULES.vm_fields(record.vm), RULES.record_fields(record)
+        return repr(fields), record.cluster, tuple(record.vm.soft), terms
 
     def only_by_host(self, record: VMRecord) -> bool:
         """Whether a VM's hard rules allow the same hosts wherever other VMs are."""
@@ -112,7 +118,13 @@ class RuleSet(Context):
         return None
 
     def _bare(self, record: VMRecord) -> bool:
-        return record.vm.id not in self.affinity.terms and RULES.fields(record) == RULES.defaults
+        """Whether a VM has no affinity terms, and none of the fields that rules are `only_with`."""
+        vm = record.vm
+        return (
+            vm.id not in self.affinity.terms
+            and RULES.vm_fields(vm) == RULES.vm_defaults
+            and RULES.record_fields(record) == RULES.record_defaults
+        )
 
 
 def allowed(checks: Iterable[Check], mask: Mask) -> Mask:

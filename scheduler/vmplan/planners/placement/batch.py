@@ -73,6 +73,10 @@ class Batches:
         """The host that is suggested for a VM whose turn it is."""
         if record.reserved is None and self._unplanned:
             self._plan(record)
+        return self.planned_row(record)
+
+    def planned_row(self, record: VMRecord) -> int | None:
+        """As `row_for`, but None if the VM's batch has not been packed yet."""
         return suggested[0] if (suggested := self._suggested.get(record.vm.id)) else None
 
     def parts_for(self, record: VMRecord, row: int) -> Shape | None:

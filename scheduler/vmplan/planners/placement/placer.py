@@ -8,7 +8,8 @@ import contextlib
 import functools
 import math
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from operator import attrgetter
 from typing import NamedTuple
 
 import numpy as np
@@ -21,7 +22,7 @@ from vmplan.cluster.resources import Shape
 from vmplan.cluster.rules.affinity_index import GROUP
 from vmplan.cluster.rules.anti_affinity import Replaces
 from vmplan.cluster.rules.rings import as_one_vm
-from vmplan.cluster.rules.rule import Check
+from vmplan.cluster.rules.rule import Check, EasedBy
 from vmplan.cluster.rules.ruleset import allowed
 from vmplan.cluster.rules.terms import BESIDE
 from vmplan.plan.action import Cause
@@ -31,6 +32,7 @@ from vmplan.planners.moves.search import MigrationSearch
 from vmplan.planners.placement.batch import Batches
 from vmplan.planners.placement.joint_search import JointSearch
 from vmplan.planners.placement.reservations import Reservations
+from vmplan.planners.placement.shortlists import Shortlists
 from vmplan.planners.placement.tied_sets import TiedSets
 from vmplan.planners.placement.wake_conditions import WakeConditionFinder
 from vmplan.planners.policy import Veto
@@ -69,6 +71,7 @@ class Placer:
         self._feasibility = scorer.feasibility
         self._search = search
         self._snapshot = snapshot = scorer.snapshot
+        self._hosts = snapshot.hosts
         self._reservations = Reservations(scorer.feasibility)
         self._conditions = WakeConditionFinder(scorer.feasibility, self._reservations)
         self._joint = JointSearch(scorer)
@@ -76,12 +79,20 @@ class Placer:
         self._headroom = headroom
         if headroom is not None:
             headroom.reserved = self._reservations.booked
-        due = (r for r in snapshot.work.waiting if r.retry_at <= scorer.now)
-        self._due = {r.vm.id: r for r in due if not (r.last_cluster and r.vm.id in snapshot.busy)}
+        now, busy = scorer.now, snapshot.busy
+        self._due = {
+            record.vm.id: record
+            for record in snapshot.work.waiting
+            if record.retry_at <= now and not (record.last_cluster and record.vm.id in busy)
+        }
         """The VMs that are yet to be placed in this cycle."""
+        self._tried: set[str] = set()
+        """The VMs that `_take_turns` has tried, some of them ahead of their place in the order."""
         self._no_room: dict[tuple[Need, str | None], _NoRoom] = {}
         """The sizes that fit nowhere in a cluster."""
         self._batches = Batches(scorer, self._reservations.forecast, self._due)
+        self._shortlists = Shortlists(scorer) if scorer.policy == "spread" else None
+        self._needs_masks = headroom is not None or bool(scorer.feasibility.filters)
 
     def decide(self) -> Iterator[Decision]:
         """A vetoed VM always yields a note, so a slow filter never delays earlier proposals."""
@@ -100,41 +111,54 @@ class Placer:
         items: Iterable[VMRecord | Decision] = tenancy.fair_order(order) if tenancy else order
         if self._scorer.policy == "pack" and not self._feasibility.filters:
             items = self._batches.turns(order, items)
-        queue, tried, placed = deque[VMRecord](), set[str](), False
+        terms, due, placed = self._snapshot.affinity.terms, self._due, False
         for item in items:
             if not isinstance(item, VMRecord):
                 yield item
-                continue
-            queue.append(item)
-            while queue:
-                record = queue.popleft()
-                if (vm := record.vm.id) in tried:
-                    continue
-                tried.add(vm)
-                if tenancy is None:
-                    decision = self._place(record)
-                elif record.vm.beside and (ring := self._tied.rings.of(record)):
-                    decision = tenancy.place_ring(record, ring, self._place)
-                else:
-                    decision = tenancy.place(record, self._place)
-                if record.reserved is not None and vm not in self._reservations.holders:
-                    self._reservations.end(record)
-                if isinstance(decision, Proposal):
-                    placed = True
-                    if vm not in self._snapshot.affinity.terms:
-                        del self._due[vm]
-                    else:
-                        tried.update(each.vm.id for each in decision.deployed)
-                        followers, mates = self._after_placing(decision.deployed)
-                        tried.difference_update(follower.vm.id for follower in followers)
-                        queue.extend([*followers, *mates])
-                    yield decision
-                elif decision is not None and (decision.veto or decision.if_news()):
-                    yield decision
+            elif (vm := item.vm.id) in terms or tenancy or item.reserved:
+                placed |= yield from self._take_turns(item, tenancy)
+            elif isinstance(decision := self._place(item), Proposal):
+                placed = True
+                del due[vm]
+                yield decision
+            elif decision is not None and (decision.veto or decision.if_news()):
+                yield decision
         if tenancy:
             yield from tenancy.notes()
         yield from self._conditions.notes()
         yield from self._notes(placed)
+
+    def _take_turns(
+        self, first: VMRecord, tenancy: TenantScheduler | None
+    ) -> Generator[Decision, None, bool]:
+        """Place a VM, and then its followers and group mates. Returns whether any got a host."""
+        queue, tried, placed = deque([first]), self._tried, False
+        while queue:
+            record = queue.popleft()
+            if (vm := record.vm.id) in tried:
+                continue
+            tried.add(vm)
+            if tenancy is None:
+                decision = self._place(record)
+            elif record.vm.beside and (ring := self._tied.rings.of(record)):
+                decision = tenancy.place_ring(record, ring, self._place)
+            else:
+                decision = tenancy.place(record, self._place)
+            if record.reserved is not None and vm not in self._reservations.holders:
+                self._reservations.end(record)
+            if isinstance(decision, Proposal):
+                placed = True
+                if vm not in self._snapshot.affinity.terms:
+                    del self._due[vm]
+                else:
+                    tried.update(each.vm.id for each in decision.deployed)
+                    followers, mates = self._after_placing(decision.deployed)
+                    tried.difference_update(follower.vm.id for follower in followers)
+                    queue.extend([*followers, *mates])
+                yield decision
+            elif decision is not None and (decision.veto or decision.if_news()):
+                yield decision
+        return placed
 
     def _notes(self, placed: bool) -> Iterator[Decision]:
         now, work = self._scorer.now, self._snapshot.work
@@ -152,10 +176,12 @@ class Placer:
             yield GaveUp.MOVES
 
     def _in_order(self) -> list[VMRecord]:
-        records, precedence = self._due.values(), self._reservations.precedence
+        """By priority, precedence and age. One stable sort for each is faster than tuple keys."""
+        records = sorted(self._due.values(), key=attrgetter("order"))
         if self._snapshot.reserving:
-            return sorted(records, key=lambda r: (-r.vm.priority, precedence(r), r.order))
-        return sorted(records, key=lambda r: (-r.vm.priority, r.order))
+            records.sort(key=self._reservations.precedence)
+        records.sort(key=attrgetter("vm.priority"), reverse=True)
+        return records
 
     def _after_placing(self, placed: Sequence[VMRecord]) -> tuple[list[VMRecord], list[VMRecord]]:
         """Placed VMs' followers and group mates. They go next, before others take their room."""
@@ -190,66 +216,112 @@ class Placer:
 
     def _place(self, record: VMRecord) -> Proposal | Unplaced | None:
         """None leaves a VM as it is."""
-        snapshot, hosts, vm = self._snapshot, self._snapshot.hosts, record.vm
-        reservations, plain = self._reservations, snapshot.plain(record)
-        may_use_gaps = vm.ttl is not None and bool(reservations.booked)
-        size, ttl = (record.need, record.cluster), vm.ttl or math.inf
-        # Within a cycle room only shrinks, so a size that has found none need not look again.
-        if (
-            (known := self._no_room.get(size))
-            and (ttl >= known.ttl or not may_use_gaps)
-            and not (vm.replaces or record.reserves or record.veto)
-            and ((plain and known.cannot_reserve) or not reservations.due(record))
-        ):
+        snapshot = self._snapshot
+        plain = snapshot.plain(record)
+        if self._no_room and self._known_not_to_fit(record, plain):
             self._conditions.no_host(record)
             return None
-        checks = [] if plain and record.cluster is None else self._feasibility.checks(record)
-        if not plain:
+        any_cluster = record.cluster is None
+        checks = [] if plain and any_cluster else self._feasibility.checks(record)
+        if not plain and record.vm.id in snapshot.affinity.terms:
             checks += self._tied.checks(record)
-        roomy = hosts.takes(record)
-        roomy &= hosts.schedulable
+        elif (row := self._row_without_a_pass(record, checks, any_cluster)) is not None:
+            snapshot.arrive(record, row)
+            return deploy(record, self._hosts.ids[row])
         try:
-            if vm.replaces and (proposal := self._replace(record, roomy, checks)):
-                return proposal
-            mask = self._feasibility.feasible(record, roomy, checks)
-            if in_gap := may_use_gaps and not mask.any():
-                mask = self._feasibility.feasible(record, reservations.gaps(record), checks)
-            if np.count_nonzero(mask):  # Several times as fast as `any`.
-                row = self._best(record, mask, checks)
-                ring = self._tied.rings.of(record) if vm.beside else ()
-                if (headroom := None if is_restart(record) else self._headroom) is not None:
-                    best = functools.partial(self._scorer.best, record, checks=checks)
-                    found = headroom.host_for(ring or [record], mask, row, best)
-                    if isinstance(found, Objection):
-                        return self._hold_back(headroom, record, found)
-                    row = found
-                if ring:
-                    for member in ring:
-                        snapshot.arrive(member, row)
-                    return deploy_together((member, hosts.ids[row]) for member in ring)
-                parts = reservations.gap_parts(record, row) if in_gap else None
-                if not in_gap and self._scorer.fragmentation is not None:
-                    parts = self._parts(record, row)
-                # The host was allowed with the cells and devices that the snapshot would choose.
-                if (
-                    parts
-                    and headroom
-                    and (no := headroom.objection_to([Arrival(record, row, parts)]))
-                ):
-                    if in_gap:
-                        return self._hold_back(headroom, record, no)
-                    parts = None
-                snapshot.arrive(record, row, parts)
-                return deploy(record, hosts.ids[row])
+            decision = self._place_by_a_pass(record, checks)
         except Veto as veto:
             return Unplaced(record, veto=values.remark(veto))
-        due = reservations.due(record)
+        return decision or self._leave_waiting(record, checks, plain)
+
+    def _known_not_to_fit(self, record: VMRecord, plain: bool) -> bool:
+        """Within a cycle room only shrinks, so a size that has found none need not look again."""
+        vm, known = record.vm, self._no_room.get((record.need, record.cluster))
+        if known is None or vm.replaces or record.reserves or record.veto:
+            return False
+        if vm.ttl is not None and vm.ttl < known.ttl and self._reservations.booked:
+            return False
+        return (plain and known.cannot_reserve) or not self._reservations.due(record)
+
+    def _row_without_a_pass(
+        self, record: VMRecord, checks: list[Check], any_cluster: bool
+    ) -> int | None:
+        """The row that `_place_by_a_pass` would choose, if a shortlist or a batch has it ready."""
+        snapshot, vm, shape = self._snapshot, record.vm, record.shape
+        if self._needs_masks or record.reserved or record.failed_on or vm.rank is not None:
+            return None
+        if vm.cells or (self._hosts.parts.devices and self._hosts.binds(record)):
+            return None
+        masks = []
+        for check in checks:
+            if not check.hard or check.eased_by is not EasedBy.DESCRIPTION:
+                return None
+            masks.append(check.allows)
+        if self._shortlists is None:
+            row = self._batches.planned_row(record)
+            if row is None or not self._hosts.fits_on(row, shape):
+                return None
+        else:
+            if vm.image is not None:
+                masks.append(snapshot.starts.warm(vm.image))
+            row = self._shortlists.cheapest(shape, masks)
+            if row is None or not snapshot.starts.slots.is_soonest(row, any_cluster):
+                return None
+        return None if snapshot.reserved and self._reservations.is_spared(row) else row
+
+    def _place_by_a_pass(self, record: VMRecord, checks: list[Check]) -> Proposal | Unplaced | None:
+        """Filter and score all hosts. None if no host takes the VM. It may raise `Veto`."""
+        snapshot, hosts, vm = self._snapshot, self._snapshot.hosts, record.vm
+        reservations = self._reservations
+        roomy = hosts.takes(record)
+        roomy &= hosts.schedulable
+        if vm.replaces and (proposal := self._replace(record, roomy, checks)):
+            return proposal
+        mask = self._feasibility.feasible(record, roomy, checks)
+        in_gap = vm.ttl is not None and bool(reservations.booked) and not mask.any()
+        if in_gap:
+            mask = self._feasibility.feasible(record, reservations.gaps(record), checks)
+        if not np.count_nonzero(mask):  # Several times as fast as `any`.
+            return None
+        row = self._best(record, mask, checks)
+        ring = self._tied.rings.of(record) if vm.beside else ()
+        headroom = None if is_restart(record) else self._headroom
+        if headroom is not None:
+            best = functools.partial(self._scorer.best, record, checks=checks)
+            found = headroom.host_for(ring or [record], mask, row, best)
+            if isinstance(found, Objection):
+                return self._hold_back(headroom, record, found)
+            row = found
+        if ring:
+            for member in ring:
+                snapshot.arrive(member, row)
+            return deploy_together((member, hosts.ids[row]) for member in ring)
+        parts = reservations.gap_parts(record, row) if in_gap else self._parts(record, row)
+        # The host was allowed with the cells and devices that the snapshot would choose.
+        if (
+            parts
+            and headroom
+            and (objection := headroom.objection_to([Arrival(record, row, parts)]))
+        ):
+            if in_gap:
+                return self._hold_back(headroom, record, objection)
+            parts = None
+        snapshot.arrive(record, row, parts)
+        return deploy(record, hosts.ids[row])
+
+    def _leave_waiting(
+        self, record: VMRecord, checks: list[Check], plain: bool
+    ) -> Proposal | Unplaced:
+        """For a VM that fits nowhere: reserve room if that is due, and note what could help."""
+        due = self._reservations.due(record)
         outcome = self._reserve(record, checks) if due else Unplaced(record)
         if not plain and outcome.host is None and (proposal := self._take_mates_along(record)):
             return proposal
         if plain and record.reserved is None:
-            shortest = min(ttl, known.ttl) if known else ttl
-            self._no_room[size] = _NoRoom(shortest, due and outcome.host is None)
+            size, ttl = (record.need, record.cluster), record.vm.ttl or math.inf
+            if known := self._no_room.get(size):
+                ttl = min(ttl, known.ttl)
+            self._no_room[size] = _NoRoom(ttl, due and outcome.host is None)
         if outcome.host is not None:
             self._conditions.no_host(outcome.applied_to(record), checks)
         elif not (record.reserves or record.veto):
@@ -343,7 +415,7 @@ class Placer:
 
     def _parts(self, record: VMRecord, row: int) -> Shape | None:
         """Under `pack`, a VM's cells and devices. None leaves them to the snapshot."""
-        if (record.vm.id, row) in self._snapshot.intended:
+        if self._scorer.fragmentation is None or (record.vm.id, row) in self._snapshot.intended:
             return None
         return self._batches.parts_for(record, row) or self._scorer.parts(record, row)
 

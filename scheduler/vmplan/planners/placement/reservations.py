@@ -89,6 +89,10 @@ class Reservations:
             return mask
         return preferring(mask, self.held | (self._priorities == -np.inf))
 
+    def is_spared(self, row: int) -> bool:
+        """Whether a host has a reservation whose turn is yet to come, so `sparing` avoids it."""
+        return not self.held[row] and self._priorities.item(row) > -math.inf
+
     def due(self, record: VMRecord) -> bool:
         """Whether a VM has a reservation, or has waited long enough for one."""
         tuning = self._feasibility.tuning
