@@ -1,13 +1,13 @@
 """One cycle's choices for a whole fleet, in CPU time, and a bare loop over the same columns."""
 
 import time
-from collections import Counter, defaultdict
 
 import numpy as np
 
-from benchmarks.trial import Figures, require
+from benchmarks.feature_scale import check
+from benchmarks.trial import Figures
 from benchmarks.workload import fleet
-from vmplan import VM, Host, Window
+from vmplan import Window
 from vmplan.planners.planner import Planner
 from vmplan.state.commands.hosts import AddHosts
 from vmplan.state.commands.vms import Request
@@ -46,18 +46,3 @@ def bare(count: int, mix: str) -> Figures:
     seconds = time.process_time() - began
     check(hosts, vms, placed)
     return {"rate": count / seconds}
-
-
-def check(hosts: list[Host], vms: list[VM], placed: dict[str, str | None]) -> None:
-    """Every VM has a host, no host is overfull, and every group is kept."""
-    by_id, used, places = {host.id: host for host in hosts}, Counter(), defaultdict(list)
-    for vm in vms:
-        require(host := by_id.get(placed.get(vm.id)), f"{vm.id} has no host")
-        for name, amount in vm.resources.items():
-            used[host.id, name] += amount
-            require(used[host.id, name] <= host.resources[name], f"{host.id} is overfull")
-        for group in vm.groups:
-            places[group].append(host.labels[group.by] if group.by else host.id)
-    for group, taken in places.items():
-        wanted = len(taken) if group.keep == "apart" else 1
-        require(len(set(taken)) == wanted, f"group {group.name} is broken")
