@@ -113,15 +113,15 @@ class SlotQueues:
         self.share[:] = 1 / (limits.operations.get(pool) or limits.per_host or math.inf)
         for host in limits.hosts.keys() & rows.keys():
             self.share[rows[host]] = 1 / ledger.caps.get(Scope.HOST, host, pool).limit
-        caps, queues = ledger.caps.in_use(Scope.HOST, pool), []
-        migrations_share_it = pool == ledger.caps.pool_of(Operation.MIGRATE)
-        for cap in caps:
-            actions = len(cap.holders) + cap.wanted
-            # A migration that leaves a slot free waits for its other host, and is in nobody's way.
-            if cap.wanted and migrations_share_it and not cap.full:
-                actions -= ledger.dispatcher.migrations_at(cap.name)
-            queues.append(actions / cap.limit)
+        caps = ledger.caps.in_use(Scope.HOST, pool)
+        queues = [(len(cap.holders) + cap.wanted) / cap.limit for cap in caps]
         self.pressure[[rows[cap.name] for cap in caps]] = queues
+        # A migration that leaves a slot free waits for its other host, and is in nobody's way.
+        for scope in Scope.MIGRATIONS_IN, Scope.MIGRATIONS_OUT:
+            for host in (each.name for each in ledger.caps.in_use(scope, pool) if each.wanted):
+                if not (cap := ledger.caps.get(Scope.HOST, host, pool)).full:
+                    actions = len(cap.holders) + cap.wanted - ledger.dispatcher.migrations_at(host)
+                    self.pressure[rows[host]] = actions / cap.limit
 
     def _read_clusters(self, names: list[str], ledger: Ledger, full: Set[str]) -> None:
         pool = ledger.caps.pool_of(Operation.DEPLOY)
