@@ -67,17 +67,17 @@ def test_the_width_of_a_range_is_limited(read):
 
 
 @pytest.mark.parametrize(
-    ("pattern", "prefix", "suffix", "literal"),
+    ("pattern", "prefix", "literal"),
     [
-        ("web", "web", "web", True),
-        (r"a\*b", "a*b", "a*b", True),
-        ("web.*", "web.", "", False),
-        (r"\[a?b[0-9]c\?", "[a", "c?", False),
+        ("web", "web", True),
+        (r"a\*b", "a*b", True),
+        ("web.*", "web.", False),
+        (r"\[a?b[0-9]c\?", "[a", False),
     ],
 )
-def test_a_glob_knows_the_text_around_its_wildcards(pattern, prefix, suffix, literal):
+def test_a_glob_knows_the_text_before_its_wildcards(pattern, prefix, literal):
     read = glob(pattern)
-    assert (read.prefix, read.suffix, read.literal) == (prefix, suffix, literal)
+    assert (read.prefix, read.literal) == (prefix, literal)
 
 
 @pytest.mark.parametrize("read", [lambda text: glob(text).matches, wildcard])
@@ -115,7 +115,6 @@ def test_a_glob_agrees_with_a_matcher_that_tries_everything(pieces, names):
         assert read.matches(name) == naive(pieces, name)
         if read.matches(name):
             assert name.startswith(read.prefix)
-            assert name.endswith(read.suffix)
 
 
 @given(st.text("ab*?[]\\^-/") | st.text())

@@ -123,9 +123,9 @@ async def test_what_is_cached_between_cycles_changes_no_choice(seed, monkeypatch
         gauge._losses.clear()
         return losses(gauge, *arguments)
 
-    case, losses = random_hardware(random.Random(seed)), fragmentation._Gauge.losses
+    case, losses = random_hardware(random.Random(seed)), fragmentation._BankModel.losses
     found = await places(*case)
-    monkeypatch.setattr(fragmentation._Gauge, "losses", forgetful)
+    monkeypatch.setattr(fragmentation._BankModel, "losses", forgetful)
     assert found
     assert await places(*case) == found
 

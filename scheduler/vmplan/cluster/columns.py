@@ -33,19 +33,19 @@ T = TypeVar("T")
 Floats = NDArray[np.float64]
 Ints = NDArray[np.int64]
 Mask = NDArray[np.bool_]
-Cells = MutableSequence[float]
-"""A view of a column that reads or writes one number several times faster than numpy does."""
+Scalars = MutableSequence[float]
+"""A memoryview of a column. It reads or writes one number several times faster than numpy does."""
 
 _LOAD_RESOURCES = ("cpu", "memory")
 _MAX_MEMOS = 2_000
 
 
-def cells_of(column: Floats | Ints) -> Cells:
-    return cast(Cells, column.data)
+def scalars_of(column: Floats | Ints) -> Scalars:
+    return cast(Scalars, column.data)
 
 
 class Columns:
-    """Amounts are kept in tables indexed by `[resource, host]`.
+    """All hosts' amounts, in tables indexed by `[resource, host]`.
 
     `capacity`, `usable` and `free` are views of those tables, by the resource's name. Usable is
     the capacity less what is occupied by others than the known VMs. Those three also have a
@@ -89,7 +89,7 @@ class Columns:
                 self.refresh(book)
 
     def refresh(self, book: HostBook) -> None:
-        """Update a host's cells. A new capacity, label or cluster needs new columns instead."""
+        """Update a host's row. A new capacity, label or cluster needs new columns instead."""
         row, parts = self.rows[book.host.id], book.layout.capacity.keys()
         for name in (
             book.host.resources.keys() | book.allocated.keys() | book.claimed.keys() | parts
@@ -121,8 +121,8 @@ class Columns:
 
     def tabulate(self, amounts: Sequence[Mapping[str, float]]) -> Floats:
         """Sizes as a table indexed by `[resource, position in amounts]`."""
-        cells = [[each.get(name, 0) for each in amounts] for name in self.resources]
-        return np.array(cells, dtype=np.float64).reshape(len(self.resources), len(amounts))
+        table = [[each.get(name, 0) for each in amounts] for name in self.resources]
+        return np.array(table, dtype=np.float64).reshape(len(self.resources), len(amounts))
 
     def include(self, resources: Set[str]) -> None:
         """Extend the tables, but not the views, with zeros for resources that no host has."""
@@ -134,7 +134,7 @@ class Columns:
 
     def take(self, row: int, shape: Shape, sign: int = 1) -> None:
         """Put a VM's footprint on a host, or with a sign of -1 take it off."""
-        self._vm_cells[row] += sign
+        self._vm_scalars[row] += sign
         self.hold(row, shape, sign)
 
     def hold(self, row: int, shape: Shape, sign: int = 1) -> None:
@@ -142,7 +142,7 @@ class Columns:
         if sign < 0:
             self.releases += 1
             shape = tuple([(name, -units) for name, units in shape])
-        free = self.free_cells
+        free = self.free_scalars
         for name, units in shape:
             if name in free:
                 free[name][row] -= units
@@ -150,7 +150,7 @@ class Columns:
         for name, capacity in resources:
             idle += free[name][row] / capacity
         if resources:
-            self.load_cells[row] = 1.0 - idle / len(resources)
+            self.load_scalars[row] = 1.0 - idle / len(resources)
 
     def tally(self, sums: dict[str, Floats], row: int, shape: Shape) -> None:
         """Add what `hold` takes to `sums`, whose columns are like those of `free`."""
@@ -216,7 +216,7 @@ class Columns:
     def choose(
         self, row: int, record: "VMRecord", *rooms: Mapping[str, Floats], like: Shape = ()
     ) -> Shape:
-        """The first of its `ways`. If there is none, the parts that are nearest to having room."""
+        """The first of a VM's `ways`, or else the parts that are nearest to having room."""
         if not self.binds(record):
             return ()
         if like and (parts := next(self.ways(row, record, *rooms, like=like), None)) is not None:
@@ -280,8 +280,8 @@ class Columns:
         """One label of every host, or with None its cluster."""
 
         def column() -> NDArray[np.str_]:
-            cells = [h.cluster if label is None else h.labels.get(label, "") for h in self.hosts]
-            made = np.array(cells, dtype=np.str_)
+            texts = [h.cluster if label is None else h.labels.get(label, "") for h in self.hosts]
+            made = np.array(texts, dtype=np.str_)
             made.flags.writeable = False
             return made
 
@@ -310,11 +310,11 @@ class Columns:
         if self.parts.names:
             self.usable.update(zip(self.parts.names, self._usable_parts, strict=True))
             self.free.update(zip(self.parts.names, self._free_parts, strict=True))
-        self.free_cells = {name: cells_of(column) for name, column in self.free.items()}
+        self.free_scalars = {name: scalars_of(column) for name, column in self.free.items()}
 
     def _set_usage(self, load: Floats, vms: Ints) -> None:
-        self.load, self.load_cells = load, cells_of(load)
-        self.vms, self._vm_cells = vms, cells_of(vms)
+        self.load, self.load_scalars = load, scalars_of(load)
+        self.vms, self._vm_scalars = vms, scalars_of(vms)
 
     def _rooms_of(self, row: int, rooms: Sequence[Mapping[str, Floats]]) -> list[Room]:
         return [functools.partial(_amount, room, row) for room in rooms or [self.free]]
@@ -340,33 +340,44 @@ def _amount(room: Mapping[str, Floats], row: int, name: str) -> float:
 
 
 class HostColumns:
-    """What a scorer or a filter sees: one cell for each host, counting every earlier choice."""
+    """The hosts as a custom scorer or filter sees them.
+
+    Each array has one entry for each host, in the order of `ids`. Hosts that are full or take no
+    VMs are included. The figures count the VMs that were placed earlier in the same cycle, but not
+    the VM that is being placed. Amounts are in the units in which the hosts were described.
+    """
 
     def __init__(self, columns: Columns) -> None:
         self._columns = columns
 
     @property
     def ids(self) -> tuple[str, ...]:
+        """The hosts' IDs, sorted."""
         return self._columns.ids
 
     @property
     def load(self) -> Floats:
-        """The mean used share of `cpu` and `memory`; of all its resources if a host has neither."""
+        """The mean used share of `cpu` and `memory`: 0 for an empty host, and 1 for a full one.
+
+        For a host that has neither resource, it is the mean over all that it has.
+        """
         return self._columns.load.copy()
 
     @property
     def vms(self) -> NDArray[np.int64]:
-        """How many VMs each host holds or has promised room to."""
+        """How many VMs each host holds, including those that are on their way to it."""
         return self._columns.vms.copy()
 
     def capacity(self, resource: str) -> Floats:
+        """Each host's total of a resource, with overcommit applied. Zero if it has none."""
         return self._amounts(self._columns.capacity.get(resource))
 
     def free(self, resource: str) -> Floats:
+        """How much of a resource each host has left. It is negative on an overbooked host."""
         return self._amounts(self._columns.free.get(resource))
 
     def label(self, name: str) -> NDArray[np.str_]:
-        """Empty where a host lacks the label."""
+        """Each host's value of a label, or an empty string if it lacks the label. Read-only."""
         return self._columns.text(name)
 
     def _amounts(self, column: Floats | None) -> Floats:
@@ -374,5 +385,6 @@ class HostColumns:
 
 
 def preferring(mask: Mask, liked: Mask) -> Mask:
+    """The hosts of `mask` that are `liked`, or all of `mask` if none is."""
     both = mask & liked
     return both if both.any() else mask

@@ -1,4 +1,4 @@
-"""How much each image is asked for. That decides what is fetched ahead, and what is let go.
+"""How much each image is asked for. That decides what is fetched ahead, and what is evicted.
 
 Demand is a count of requests that fades with time, so an image's old versions drop out by
 themselves. It is not stored: a few minutes of requests rebuild it.
@@ -10,11 +10,12 @@ from typing import NamedTuple
 
 from vmplan.cluster.vm import VM
 
-MEMORY = 300.0
+_DECAY_SECONDS = 300.0
 """Seconds after which a request counts about a third."""
-_YOUNGEST = 120.0
+_SHORTEST_PERIOD = 120.0
 """A rate is never taken over less time than this, or one burst would look like a flood."""
 _FORGOTTEN = 0.1
+"""Below this count of requests, an image is taken to be new again."""
 _LEAST_TO_FETCH = 1.2
 """An image that one VM has asked for may never be asked for again."""
 _MOST_TO_FETCH = 32
@@ -35,18 +36,18 @@ class Wanted(NamedTuple):
     @property
     def rate(self) -> float:
         """Requests a second, allowing for a new image not having gathered its full count yet."""
-        age = max(self.counted_at - self.first_at, _YOUNGEST)
-        return self.requests / (MEMORY * (1 - math.exp(-age / MEMORY)))
+        age = max(self.counted_at - self.first_at, _SHORTEST_PERIOD)
+        return self.requests / (_DECAY_SECONDS * (1 - math.exp(-age / _DECAY_SECONDS)))
 
     def at(self, now: float) -> "Wanted":
-        faded = self.requests * math.exp(min(self.counted_at - now, 0) / MEMORY)
+        faded = self.requests * math.exp(min(self.counted_at - now, 0) / _DECAY_SECONDS)
         return self._replace(requests=faded, counted_at=now)
 
     def with_request(self, vm: VM, now: float) -> "Wanted":
         requests = self.at(now).requests
         first_at = self.first_at if requests > _FORGOTTEN else now
         smaller = any(vm.resources.get(name, 0) < n for name, n in self.vm.resources.items())
-        if smaller and now < self.vm_at + MEMORY:
+        if smaller and now < self.vm_at + _DECAY_SECONDS:
             return Wanted(requests + 1, now, first_at, self.vm, self.vm_at)
         return Wanted(requests + 1, now, first_at, vm, now)
 

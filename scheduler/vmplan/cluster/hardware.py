@@ -9,7 +9,7 @@ from vmplan.errors import InputError
 
 MAX_CELLS = 64
 MAX_DEVICES = 64
-"""Of one resource on one host."""
+"""The most devices of one resource on one host."""
 CELLS = "cells"
 """The key of an allocation's cells. Every other key is a resource that comes in devices."""
 
@@ -22,7 +22,7 @@ def _cells(value: Any, what: str) -> tuple[dict[str, float], ...]:
 
 
 def even_cells(resources: Mapping[str, float], count: object) -> list[dict[str, float]]:
-    """So many equal cells, which divide a host's cpu and memory."""
+    """`count` equal cells, which divide a host's cpu and memory."""
     count = _cell_count(count, "cells")
     if not (names := [name for name in ("cpu", "memory") if name in resources]):
         raise InputError("a number of cells divides cpu and memory, and the host has neither")

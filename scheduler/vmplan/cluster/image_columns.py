@@ -18,14 +18,15 @@ class ImageColumns:
         self.room = np.full(hosts, math.inf)
         """How many more images each host could hold, if it dropped all that it does not use."""
         self.empty = np.full(hosts, math.inf)
-        """The same, if it dropped none."""
+        """How many more images each host could hold without dropping any."""
         self.counts = np.zeros(hosts)
         """How many images each host has."""
         self.bounded = False
         """Whether any host has, or has had, a `max_images`."""
         self._cached: dict[str, int] = {}
+        """By image, the hosts that have it."""
         self._in_use: dict[str, int] = {}
-        """Kept only for the hosts that have a `max_images`."""
+        """By image, the hosts that cannot drop it. Only those with a `max_images` are tracked."""
         self._rows = [(_NONE, _NONE)] * hosts
 
     def refresh(self, row: int, book: HostBook) -> None:
@@ -64,8 +65,9 @@ class ImageColumns:
 
     def use(self, image: str, row: int) -> None:
         """Count an image that a host is to fetch."""
-        if self.bounded and not (rows := self._in_use.get(image, 0)) >> row & 1:
-            self._in_use[image] = rows | 1 << row
+        rows, bit = self._in_use.get(image, 0), 1 << row
+        if self.bounded and not rows & bit:
+            self._in_use[image] = rows | bit
             self.room[row] -= 1
             self.empty[row] -= 1
 

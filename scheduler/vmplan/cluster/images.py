@@ -1,4 +1,4 @@
-"""The hosts' image caches: what they hold, what is on its way to them, and what they let go.
+"""The hosts' image caches: what they hold, what is on its way to them, and what they evict.
 
 A *download* is a prefetch, or a deploy to a host that lacks its VM's image.
 """
@@ -46,7 +46,7 @@ class Images:
         self.prefetches: dict[str, dict[int, str]] = {}
         """The image of each open prefetch, by its host and then by its ID."""
         self.downloads: dict[int, str] = {}
-        """The image of each live download, but for announced ones that are unsent and unawaited."""
+        """The image of each live download. An announced one counts once sent or awaited."""
         self._inventory = inventory
         self._failures: dict[ImageOnHost, _Failures] = {}
         self._deleting: dict[int, set[str]] = {}
@@ -63,15 +63,15 @@ class Images:
 
     def may_fetch(self, host: str, image: str, now: float) -> bool:
         """Whether a host has room for an image, and no prefetch of it has failed lately."""
-        failures = (self._failures.get(key, _Failures()) for key in _suspects(image, host))
+        failures = (self._failures.get(key, _Failures()) for key in _failure_keys(image, host))
         return all(each.retry_at <= now for each in failures) and self.has_room(host, image)
 
     def failing(self, now: float) -> list[ImageOnHost]:
-        """What is not prefetched for now."""
+        """The images and hosts whose prefetches are paused after failures."""
         return [key for key, failures in self._failures.items() if failures.retry_at > now]
 
     def has_room(self, host: str, image: str) -> bool:
-        """Whether a host could hold an image beside those that it cannot let go."""
+        """Whether a host could hold an image beside those that it cannot evict."""
         book = self._inventory.hosts[host]
         most = book.host.max_images
         return most is None or len(book.images_in_use.keys() - {image}) < most
@@ -141,7 +141,7 @@ class Images:
             self._make_room(host, image, now)
             self._deleting[record.action.id] = set(self.to_delete(host))
         elif record.state is DONE:
-            for key in _suspects(image, host):
+            for key in _failure_keys(image, host):
                 self._failures.pop(key, None)
             book = self._inventory.hosts[host]
             kept = (i for i in book.status.evicted if i in book.host.images or i not in deleted)
@@ -177,15 +177,15 @@ class Images:
         if book.host.max_images is None:
             self._inventory.set_status(host, fetched=())
         else:
-            self._let_go(host, [i for i in book.status.fetched if i not in book.host.images])
+            self._evict(host, [i for i in book.status.fetched if i not in book.host.images])
 
     def download_failed(self, host: str, image: str) -> None:
-        """The action may have left its image behind, which must not take up a bounded cache."""
+        """Have a failed download's image deleted, since it may be taking up a bounded cache."""
         if self._inventory.hosts[host].host.max_images is not None and not self.has(host, image):
-            self._let_go(host, [image])
+            self._evict(host, [image])
 
     def _make_room(self, host: str, image: str, now: float) -> None:
-        """Let the least wanted of a host's unused images go, until a new one fits."""
+        """Evict the least wanted of a host's unused images, until a new one fits."""
         book = self._inventory.hosts[host]
         if book.host.max_images is None:
             return
@@ -195,9 +195,9 @@ class Images:
             demand, columns = self.demand.by_image(now), self._inventory.columns().images
             unused = [other for other in cached if other not in kept]
             unused.sort(key=lambda other: columns.worth(other, demand))
-            self._let_go(host, unused[:excess])
+            self._evict(host, unused[:excess])
 
-    def _let_go(self, host: str, images: list[str]) -> None:
+    def _evict(self, host: str, images: list[str]) -> None:
         book = self._inventory.hosts[host]
         # Such an image has come back since the prefetches in flight were told.
         for action_id in self.prefetches.get(host, ()):
@@ -222,5 +222,5 @@ class Images:
             del self._failures[next(iter(self._failures))]
 
 
-def _suspects(image: str, host: str) -> list[ImageOnHost]:
+def _failure_keys(image: str, host: str) -> list[ImageOnHost]:
     return [(image, host), (image, None), (None, host)]

@@ -18,7 +18,7 @@ class PartColumns:
     def __init__(self, layouts: Sequence[Layout], booked: Iterable[str] = ()) -> None:
         """`booked` are the parts that VMs have, which their hosts may have lost."""
         self.layouts = layouts
-        """Each host's, by its row."""
+        """Each host's layout, by its row."""
         kinds = set(layouts)
         self.names = sorted({part for layout in kinds for part in layout.capacity}.union(booked))
         """Every part that some host has. A host that lacks one has none of it free."""
@@ -41,7 +41,8 @@ class PartColumns:
 
     def binds(self, need: Need) -> bool:
         """Whether more than the hosts' sums decides where a VM fits."""
-        return bool(need[1] or (self.devices and any(name in self.devices for name, _ in need[0])))
+        shape, cells = need
+        return bool(cells) or any(name in self.devices for name, _ in shape)
 
     def fit(self, need: Need, room: _Room) -> _Mask:
         """The hosts on which a VM has an allocation within `room`."""

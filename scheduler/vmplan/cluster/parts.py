@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 from vmplan.cluster.hardware import CELLS
 from vmplan.cluster.resources import PART_MARK, SCALE, Shape, amounts_of
+from vmplan.values import counted
 
 Need = tuple[Shape, int | None]
 """A VM's size, and over how many cells it is split. VMs with equal needs fit the same places."""
@@ -83,6 +84,7 @@ def _slots_of(parts: Shape) -> dict[str, dict[int, int]]:
 
 
 def cell_share(units: int, cells: int) -> int:
+    """What each of several cells gets of an amount, rounded up."""
     return -(-units // cells)
 
 
@@ -97,7 +99,7 @@ class _Ask(NamedTuple):
 
     key: str
     slots: int
-    """How many the host has."""
+    """How many cells or devices the host has."""
     pieces: list[Shape]
     """Largest first."""
 
@@ -107,7 +109,8 @@ class _Ask(NamedTuple):
 
     def ways(self, rooms: Sequence[Room], kept: Mapping[int, int]) -> list[Shape]:
         """The best way, and then those that differ in the last piece's slot and fit too."""
-        pieces, kept = self.pieces[: self.slots], {s: n for s, n in kept.items() if s < self.slots}
+        pieces = self.pieces[: self.slots]
+        kept = {slot: units for slot, units in kept.items() if slot < self.slots}
         chosen: dict[int, Shape] = {}
         for slot, units in kept.items():
             piece: Shape = ((self.key, units),)
@@ -121,8 +124,9 @@ class _Ask(NamedTuple):
             left = (slot for slot in range(self.slots) if slot not in chosen)
             ranks = sorted((self._rank(piece, slot, rooms), slot) for slot in left)
             chosen[ranks[0][1]] = piece
-            unlike = (next(group) for _, group in itertools.groupby(ranks, lambda each: each[0]))
-            others = [slot for rank, slot in list(unlike)[1:] if not rank[0]]
+            # Slots of equal rank are interchangeable, so the first stands for all.
+            distinct = [next(group) for _, group in itertools.groupby(ranks, lambda each: each[0])]
+            others = [slot for (lack, *_), slot in distinct[1:] if not lack]
         *first, (slot, last) = chosen.items()
         fixed = tuple(part for each, piece in first for part in self.parts(piece, each))
         return [fixed + self.parts(last, each) for each in (slot, *others)]
@@ -164,9 +168,10 @@ class Layout:
         }
 
     def usable(self, occupied: Mapping[str, int], known: Shape, ours: Room) -> dict[str, int]:
-        """Its parts, less the load of others, of which only some parts are `known`.
+        """The capacity of each part, less what is `occupied` by others than the known VMs.
 
-        The rest is taken to be on the last devices, and on those that `ours` is on only if need be.
+        `known` says which parts some of that is on. The rest is put on the last devices, starting
+        with those of which our own VMs use least, as `ours` tells.
         """
         usable, left = self.capacity.copy(), dict(occupied)
         for part, units in known:
@@ -174,9 +179,12 @@ class Layout:
                 usable[part] -= units
                 left[resource_of(part)] = left.get(resource_of(part), 0) - units
         for name, count in self.devices.items():
+            if left.get(name, 0) <= 0:
+                continue
             devices = [on_device(name, index) for index in reversed(range(count))]
-            for part in sorted(devices, key=ours) if left.get(name, 0) > 0 else ():
-                usable[part] -= (taken := max(min(left[name], usable[part]), 0))
+            for part in sorted(devices, key=ours):
+                taken = max(min(left[name], usable[part]), 0)
+                usable[part] -= taken
                 left[name] -= taken
         return usable
 
@@ -188,7 +196,8 @@ class Layout:
         """Why a VM can have no allocation here however empty the host is, to follow "h1 has"."""
         shape, cells = need
         if cells and self.cells < cells:
-            return f"{self.cells or 'no'} NUMA cell{'s' * (self.cells != 1)}, and it needs {cells}"
+            has = counted(self.cells, "NUMA cell") if self.cells else "no NUMA cells"
+            return f"{has}, and it needs {cells}"
         if cells and not any(name in self.in_cells for name, _ in shape):
             return "none of its resources in NUMA cells"
         for name, units in shape:
@@ -237,4 +246,4 @@ def _joined(pieces: Iterable[Shape]) -> Shape:
 
 
 NO_LAYOUT = Layout((), {}, {})
-"""That of every host with neither cells nor devices."""
+"""The layout of every host with neither cells nor devices."""

@@ -1,4 +1,4 @@
-"""The room that is on its way. Preemption and the drain verdict both count on it."""
+"""The VMs that are about to leave their hosts. Preemption and drain verdicts count on them."""
 
 from collections.abc import Iterator
 
@@ -13,7 +13,7 @@ _MAX_FAILURES = 8
 
 
 def departures(inventory: Inventory, ledger: Ledger) -> Iterator[tuple[str, str]]:
-    """Each VM that will give up its room on a host with nobody's help, with that host."""
+    """Each VM that will leave a host with no further decision or approval, with that host."""
     for vm in inventory.wakeups.subjects(Timer.TERMINATE):
         record = inventory.vms[vm]
         if vm not in ledger.chains and record.home and record.failures < _MAX_FAILURES:

@@ -30,22 +30,26 @@ WaitKind = Literal[
     "released", "reservation", "reserved", "resource", "room", "slot", "turn", "unreachable",
     "unreserved", "unsupported", "veto",
 ]  # fmt: skip
+"""The values of `WaitReason.kind`: the name of a placement rule, or of another obstacle."""
 _HOSTS_COMPARED = 64
 
 
 @attrs.frozen
 class WaitReason:
-    """One reason why a VM waits."""
+    """One reason why a VM has no host, cannot move, or has an action that is not sent yet."""
 
     kind: WaitKind
+    """What is in the way, as one word that a program can test for, such as "room" or "quota"."""
     message: str
+    """The reason in words, for people."""
     hosts: int = attrs.field(default=0, kw_only=True)
-    """How many hosts this reason rules out."""
+    """How many hosts this reason rules out. Zero if it does not count hosts."""
     host: str | None = attrs.field(default=None, kw_only=True)
-    """Among those hosts, the one that is closest to having room."""
+    """The host that it is about, if any. Of several, the one that is closest to having room."""
     vm: str | None = attrs.field(default=None, kw_only=True)
-    """The VM that is in the way."""
+    """The VM that is in the way, if any."""
     lacks: Mapping[str, float] = attrs.field(factory=dict, kw_only=True, hash=False)
+    """By resource, how much more the VM needs than there is. Empty unless room is the reason."""
 
 
 def no_host(
@@ -72,7 +76,9 @@ def no_move(snapshot: Snapshot, record: VMRecord, tuning: Tuning, now: float) ->
     return _why_no_move(Feasibility(snapshot, tuning, now), record)
 
 
-def _why_no_move(feasibility: Feasibility, record: VMRecord, deep: bool = True) -> list[WaitReason]:
+def _why_no_move(
+    feasibility: Feasibility, record: VMRecord, explain_replaced: bool = True
+) -> list[WaitReason]:
     snapshot = feasibility.snapshot
     drained = record.host in snapshot.draining
     evacuees = {r.vm.id for r in snapshot.residents(record.host or "")} if drained else ()
@@ -83,7 +89,7 @@ def _why_no_move(feasibility: Feasibility, record: VMRecord, deep: bool = True) 
             if why := feasibility.immobile(member):
                 reasons = [WaitReason("immobile", why)]
             else:
-                reasons = _why_no_host(feasibility, member, None, deep)
+                reasons = _why_no_host(feasibility, member, None, explain_replaced)
             if reasons and member is not record:
                 text = f"{member.vm.id} must move with it, and cannot: {reasons[0].message}"
                 reasons[0] = WaitReason("convoy", text, vm=member.vm.id)
@@ -92,7 +98,7 @@ def _why_no_move(feasibility: Feasibility, record: VMRecord, deep: bool = True) 
         by_label = any(g.keep == "together" and g.by for m in members for g in m.vm.groups)
         if len(members) > 1 and not by_label:  # They all need room on one host.
             size = total(member.shape for member in members)
-            if size and (reasons := _why_no_host(feasibility, record, size, deep)):
+            if size and (reasons := _why_no_host(feasibility, record, size, explain_replaced)):
                 others = some(member.vm.id for member in members[1:])
                 reasons[0] = WaitReason("convoy", f"it moves with {others}; {reasons[0].message}")
                 return reasons
@@ -103,10 +109,10 @@ def _why_no_host(
     feasibility: Feasibility,
     record: VMRecord,
     together: Shape | None,
-    deep: bool = True,
+    explain_replaced: bool = True,
     holder: str = "",
 ) -> list[WaitReason]:
-    """With `deep`, also say why a VM that this one replaces cannot move out of its way.
+    """Why no host takes a VM. With `explain_replaced`, also why a VM that it replaces stays.
 
     `together` is the size of the VM and all that must share its host, if there are any.
     """
@@ -127,7 +133,7 @@ def _why_no_host(
             row = int(np.where(out, shortfall, np.inf).argmin())
             kind, host = check.rule.kind, hosts.ids[row]
             text, rival = check.blame(row)
-            if kind == "replaces" and rival and deep:
+            if kind == "replaces" and rival and explain_replaced:
                 text += ", which has to move first"
                 stuck = _why_replaced_stays(feasibility, record, host)
             rules.append(WaitReason(kind, text, hosts=int(out.sum()), host=host, vm=rival))
@@ -157,7 +163,7 @@ def _why_replaced_stays(feasibility: Feasibility, record: VMRecord, host: str) -
     for rival in snapshot.residents(host):
         vm = rival.vm.id
         is_replaced = any(vm in members for members in replaced)
-        if is_replaced and (reasons := _why_no_move(feasibility, rival, deep=False)):
+        if is_replaced and (reasons := _why_no_move(feasibility, rival, explain_replaced=False)):
             return [WaitReason("replaces", f"{vm} cannot move: {reasons[0].message}", vm=vm)]
     return []
 

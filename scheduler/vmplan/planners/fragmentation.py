@@ -62,32 +62,32 @@ class Fragmentation:
         slots, only = {}, np.arange(len(self._hosts.ids)) == row
         for key in self.mixes:
             if _asks_for(key, record.need):
-                with self._gauge(key) as gauge:
-                    if (slot := gauge.losses(self._hosts, record.need, only).slots.item(row)) >= 0:
+                with self._model(key) as model:
+                    if (slot := model.losses(self._hosts, record.need, only).slots.item(row)) >= 0:
                         slots[key] = (slot,)
         return parts_in(self._hosts, row, record, slots)
 
     def worth_of_cells(self) -> Floats:
-        """Each host's, in thousandths of a cell."""
-        with self._gauge(CELLS) as gauge:
-            return gauge.worth(self._hosts)
+        """The worth of each host's cells, in thousandths of a cell."""
+        with self._model(CELLS) as model:
+            return model.worth(self._hosts)
 
     def _least(self, keys: Sequence[str], record: VMRecord, mask: Mask) -> Mask:
         loss = np.zeros(len(mask))
         for key in keys:
-            with self._gauge(key) as gauge:
-                loss += gauge.losses(self._hosts, record.need, mask).amounts
+            with self._model(key) as model:
+                loss += model.losses(self._hosts, record.need, mask).amounts
         return np.asarray(mask & (loss == loss[mask].min()))
 
     @contextlib.contextmanager
-    def _gauge(self, key: str) -> Iterator["_Gauge"]:
-        """Gauges outlast the cycle. One that is in use is off the shelf, so no thread shares it."""
-        shelf: dict[str, _Gauge] = self._hosts.memo("gauges", dict)
-        gauge = shelf.pop(key, None)
-        if gauge is None or gauge.mix != self.mixes[key]:
-            gauge = _Gauge(self._hosts, key, self.mixes[key])
-        yield gauge
-        shelf[key] = gauge
+    def _model(self, key: str) -> Iterator["_BankModel"]:
+        """A bank's model, cached across cycles. It is taken out while in use, for thread safety."""
+        cache: dict[str, _BankModel] = self._hosts.memo("bank models", dict)
+        model = cache.pop(key, None)
+        if model is None or model.mix != self.mixes[key]:
+            model = _BankModel(self._hosts, key, self.mixes[key])
+        yield model
+        cache[key] = model
 
 
 def _demand(snapshot: Snapshot) -> Counter[Need]:
@@ -112,12 +112,12 @@ class _Losses:
     def __init__(self, hosts: int) -> None:
         self.amounts = np.zeros(hosts)
         self.slots = np.full(hosts, -1, dtype=np.int8)
-        """The best, for a VM that takes only one."""
+        """The best slot on each host, for a VM that takes only one. Otherwise -1."""
         self.versions = np.full(hosts, -1)
-        """Of each host, when these were worked out."""
+        """The version of each host's state from which its entries were computed."""
 
 
-class _Gauge:
+class _BankModel:
     """The worth of hosts' room in one bank, to one mix.
 
     A host's *state* is a column of its free sums, followed by its slots' room. Sizes and weights

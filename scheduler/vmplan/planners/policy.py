@@ -24,6 +24,7 @@ class Veto(Exception):
 
 
 def check(policy: Policy, filters: tuple[Filter, ...]) -> None:
+    """Raise `InputError` unless the policy and the filters can be used."""
     if not callable(policy) and policy not in ["spread", "pack"]:
         raise InputError(f"policy must be spread, pack or a function, not {values.shown(policy)}")
     for index, function in enumerate(filters):
@@ -36,6 +37,7 @@ def check(policy: Policy, filters: tuple[Filter, ...]) -> None:
 
 
 def filtered(filters: tuple[Filter, ...], vm: VM, hosts: Columns, mask: Mask) -> Mask:
+    """The hosts of `mask` that every filter accepts. Raises `Veto` if there are none."""
     for function in filters:
         mask = mask & (ask("filter", function, vm, hosts, mask) != 0)
         if not mask.any():
@@ -47,16 +49,16 @@ def ask(role: str, function: Filter | Scorer, vm: VM, hosts: Columns, mask: Mask
     """Call a filter or a scorer, and check its answer. Raises `Veto` for any fault."""
     try:
         answer = function(vm, HostColumns(hosts))
-        cells = np.asarray(answer)
+        array = np.asarray(answer)
     except KeyboardInterrupt:
         raise
     except BaseException as error:  # Not even `sys.exit()` in a plug-in stops the controller.
         raise Veto(f"the {role} {_name(function)} failed: {values.fault(error)}") from error
-    # Unchecked, numpy would read None as NaN and "1" as 1, and stretch one cell over every host.
-    if cells.dtype.kind not in "biuf" or cells.shape not in ((), mask.shape):
+    # Unchecked, numpy would read None as NaN and "1" as 1, and stretch one entry over every host.
+    if array.dtype.kind not in "biuf" or array.shape not in ((), mask.shape):
         wanted = f"a number or a truth value for each of the {len(mask)} hosts"
         raise Veto(f"the {role} {_name(function)} gave {values.shown(answer)}, not {wanted}")
-    column = np.broadcast_to(cells.astype(np.float64), mask.shape)
+    column = np.broadcast_to(array.astype(np.float64), mask.shape)
     if np.isnan(column[mask]).any():
         raise Veto(f"the {role} {_name(function)} gave NaN for a host that has room")
     return column

@@ -22,7 +22,7 @@ from vmplan.planners.scorer import HostScorer
 
 _MARGIN = 7
 """In standard deviations of random arrivals. It is wide, since CI jobs come in bursts."""
-_VMS_A_HOST = 16
+_VMS_PER_HOST = 16
 """The most VMs that one host counts for, since they would have to queue for its slots."""
 _SHARE_OF_SLOTS = 2 / 3
 """The rest of a cluster's download slots stay free for the images that VMs are waiting for."""
@@ -53,10 +53,11 @@ def prefetches(scorer: HostScorer) -> Iterator[Proposal]:
 
 
 def _cover(scorer: HostScorer, wanted: Wanted, room: Floats) -> float:
+    """The room on the hosts that have or are getting an image, as a share of what is needed."""
     starts, image = scorer.snapshot.starts, wanted.vm.image or ""
     expected = wanted.rate * starts.times.download(image)
     needed = expected + _MARGIN * math.sqrt(expected)
-    return float(np.minimum(room[starts.served(image)], _VMS_A_HOST).sum()) / needed
+    return float(np.minimum(room[starts.served(image)], _VMS_PER_HOST).sum()) / needed
 
 
 def _room(scorer: HostScorer, wanted: Wanted) -> Floats:

@@ -117,7 +117,7 @@ def deploy_together(
 
 
 def deploy_gang(members: Sequence[tuple[VMRecord, str, int]]) -> Proposal:
-    """The same, each in the stead of a placeholder."""
+    """Start a gang's VMs, all or none. Each has its host and the placeholder that it takes."""
     return deploy_together([each[:2] for each in members], [each[2] for each in members])
 
 
@@ -126,10 +126,10 @@ def _migrations(moves: Iterable[Migration]) -> list[Action]:
 
 
 def _evictions(victims: Sequence[VMRecord], power_off: bool) -> Iterable[Action]:
-    """A victim that has failed an action goes first. If it fails again, no other has been hurt."""
-    doubtful = tuple(victim.vm.id for victim in victims if victim.retry_at)
+    """Stop the victims. Those that failed before go first, so a new failure hurts no other."""
+    failed_before = tuple(victim.vm.id for victim in victims if victim.retry_at)
     for victim in sorted(victims, key=lambda victim: not victim.retry_at):
-        vm, host, after = victim.vm.id, victim.host or "", () if victim.retry_at else doubtful
+        vm, host, after = victim.vm.id, victim.host or "", () if victim.retry_at else failed_before
         if victim.state is VMState.RUNNING and power_off:
             yield trusted(Operation.POWEROFF, vm, host, None, after)
             after = ()
@@ -154,6 +154,7 @@ class Unplaced(NamedTuple):
         return record._replace(veto=self.veto, parts=self.parts)
 
     def if_news(self) -> "Unplaced | None":
+        """The note, or None if it would change nothing."""
         return None if self.applied_to(self.record) == self.record else self
 
 

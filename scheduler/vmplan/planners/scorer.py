@@ -22,7 +22,7 @@ from vmplan.planners.feasibility import Feasibility
 from vmplan.planners.fragmentation import Fragmentation
 from vmplan.planners.policy import Policy, ask
 
-_A_TIE = 1e-9
+_TIE_BREAK = 1e-9
 
 
 class HostScorer:
@@ -42,7 +42,9 @@ class HostScorer:
         self._slots = slots = snapshot.starts.slots
         if policy == "pack":
             # It weighs only the queues from before this cycle, and opens no host for a free slot.
-            self._handicap = np.where(hosts.vms > 0, slots.crowding - 1, 0) * tuning.tolerance
+            self._pack_queue_costs = (
+                np.where(hosts.vms > 0, slots.crowding - 1, 0) * tuning.tolerance
+            )
         self.fragmentation: Fragmentation | None = None
         """None unless the policy is `pack`, and VMs ask for cells or devices that hosts have."""
         if policy == "pack" and hosts.parts.names and (found := Fragmentation(snapshot)).mixes:
@@ -79,8 +81,9 @@ class HostScorer:
         if self.fragmentation is not None:
             mask = self.fragmentation.least(record, mask)
         load = hosts.load_for(record.shape)
-        cost = self._handicap - load if self.policy == "pack" else self.spread_costs(load)
-        return _cheapest(cost, mask)
+        if self.policy == "pack":
+            return _cheapest(self._pack_queue_costs - load, mask)
+        return _cheapest(self.spread_costs(load), mask)
 
     def spread_costs(self, load: Floats) -> Floats:
         """What `spread` minimises: each host's load, plus up to `tolerance` for its queue."""
@@ -99,7 +102,10 @@ class HostScorer:
         return _highest(mask, expressions.rank(rank).score(self.snapshot.attributes, len(mask)))
 
     def roomiest_places(self, mask: Mask, members: Sequence[VMRecord], by: str | None) -> Mask:
-        """The hosts of `mask` whose place has room for all of some VMs, or else for the most."""
+        """The hosts of `mask` whose place has room for all `members`, or else for the most.
+
+        A *place* is the hosts that share a value of the label `by`, or with None one host.
+        """
         hosts, count = self.snapshot.hosts, len(members)
         need = total(member.shape for member in members)
         shares = [hosts.free.get(name, mask * 0.0) * count / units for name, units in need]
@@ -108,6 +114,7 @@ class HostScorer:
         return _highest(mask, np.minimum(np.bincount(places, room)[places], count))
 
     def _soonest(self, record: VMRecord, mask: Mask) -> int:
+        """Under `spread`, the cheapest of the hosts where a deploy would start soonest."""
         starts, image = self.snapshot.starts, record.vm.image
         cost = self.spread_costs(self.snapshot.hosts.load_for(record.shape))
         warm = mask if image is None else mask & starts.warm(image)
@@ -119,11 +126,12 @@ class HostScorer:
         delays = starts.delays(image)
         least = delays[mask].min()
         # Estimates are rough, so among hosts that start it at about the same time, load decides.
-        mask = mask & (delays <= (least and least + starts.times.boot() / 2))
+        soon_enough = least + starts.times.boot() / 2 if least else 0
+        mask = mask & (delays <= soon_enough)
         if image is not None and least:
             mask = starts.dropping_least(image, mask)
             # Among equals, not always the same host: it may be the one with the slow link.
-            cost = cost + self.snapshot.hosts.images.counts * _A_TIE
+            cost = cost + self.snapshot.hosts.images.counts * _TIE_BREAK
         return _cheapest(cost, mask)
 
     def _without_opening(self, record: VMRecord, mask: Mask) -> Mask:

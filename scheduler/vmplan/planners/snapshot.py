@@ -40,7 +40,7 @@ class UnsentDeploy(NamedTuple):
     action: Action
     awaits_download: bool
     stuck: bool
-    """Whether what it waits behind has run for long."""
+    """Whether it waits behind an action that has run for long."""
     new: bool
     """Whether its host was chosen only just now."""
     followed: bool
@@ -53,28 +53,28 @@ class Work(NamedTuple):
     waiting: Sequence[VMRecord] = ()
     """The VMs to find hosts for, and all that have a reservation."""
     blocked_reservers: Set[str] = frozenset()
-    """Those with a reservation that nothing has helped since they were last tried."""
+    """The VMs with a reservation that nothing has helped since they were last tried."""
     to_recheck: Sequence[str] = ()
     """The VMs that may have come to break a rule."""
     stuck_hosts: Set[str] = frozenset()
     """The hosts whose slots are all held by slow actions."""
     overdue_hosts: Set[str] = frozenset()
-    """Those of them whose actions are past their timeouts."""
+    """The stuck hosts whose actions are past their timeouts."""
     unsent: Sequence[UnsentDeploy] = ()
     """The scheduler's deploys for which another host may have become better."""
     outlook: Outlook = Outlook()
     wanted: Sequence[Wanted] = ()
-    """The images to see to, so that enough hosts have them."""
+    """The images in demand, which are prefetched until enough hosts have them."""
     may_search: bool = True
     """Whether a long search for moves is allowed."""
     preempt_at: float = -math.inf
     """No victims are sought before this time."""
     survey_at: float = -math.inf
-    """Nor is room to reserve."""
+    """No room to reserve is sought before this time."""
     roster: "Roster | None" = None
-    """With `headroom`, the one that cycles hand on to each other."""
+    """With `headroom`, each host's VMs, cached from one cycle to the next."""
     refusals: "Refusals | None" = None
-    """Likewise."""
+    """The requests that `headroom` has refused, cached from one cycle to the next."""
 
 
 class ReservedRoom(NamedTuple):
@@ -130,7 +130,7 @@ class Snapshot(RuleSet):
         """The VMs that room is held for, on a host or under a limit."""
         self.reserved = list(_reserved_rooms(self.reserving, tenants))
         self.allocated_needs = dict(itertools.islice(inventory.allocated_needs.items(), _MAX_NEEDS))
-        """Of the needs that VMs hold cells or devices for, those that have been there longest."""
+        """By need, how many VMs hold cells or devices. Only the oldest needs are copied."""
         self.draining = sorted(inventory.draining)
         self.failing = sorted(inventory.failing)
         self.busy: set[str] = set()
@@ -140,10 +140,10 @@ class Snapshot(RuleSet):
         self.allocations: dict[tuple[str, str], Shape] = {}
         """By VM and host, the cells and devices that `arrive` and `transfer` have booked."""
         self.intended: dict[tuple[str, int], Shape] = {}
-        """By VM and row, those that a search found for it. It gets them if they still have room."""
+        """By VM and row, the parts that a search chose. `arrive` uses them if they still fit."""
         self.starts = StartTimes(hosts, ledger, self.work.outlook)
         self.operations = BASIC_OPERATIONS if ledger is None else ledger.operations
-        """Those that the driver can do."""
+        """The operations that the driver can do."""
         self.tenants: TenantSnapshot | None = None
         """None if no application has anything to place."""
         self.restarting_gangs: set[str] = set()
@@ -151,7 +151,7 @@ class Snapshot(RuleSet):
         self.inbound: list[tuple[str, str]] = []
         """Each VM that is to migrate, with its target. A cycle has it only with `headroom`."""
         self.placeholders: list[tuple[ApplicationRecord, int, Placeholder]] = []
-        """Likewise those that hold room for no VM yet, each with its gang and its index."""
+        """With `headroom`, the placeholders that no VM has taken, each with its gang and index."""
         if work is None or work.roster is not None:
             self._list_claims(ledger, tenants)
         self._undo: list[Callable[[], object]] = []
@@ -207,7 +207,7 @@ class Snapshot(RuleSet):
         """
         hosts, vm = self.hosts, record.vm
         parts = self._allocate(record, row, parts) if hosts.parts.names else ()
-        if self._trials or (record.host and record.home):
+        if self._trials or (record.host is not None and record.home is not None):
             # A trial may be undone, so it leaves downloads and the clusters' queues out.
             self._book(row, record.shape + parts, +1)
             self._set_busy(vm.id, record.home)

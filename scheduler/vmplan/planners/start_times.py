@@ -41,9 +41,9 @@ class Outlook(NamedTuple):
     downloads: Sequence[Download] = ()
     """Those in flight come first."""
     failing: Sequence[ImageOnHost] = ()
-    """What is not prefetched for now."""
+    """The images and hosts whose prefetches are paused after failures."""
     demand: Mapping[str, float] = {}
-    """What each image is worth keeping. Its copies share that."""
+    """By image, how much it is worth keeping. That is divided among its copies."""
 
 
 class StartTimes:
@@ -62,6 +62,7 @@ class StartTimes:
         self._coming: dict[str, dict[int, float]] = {}
         """By image and row, the seconds until a download ends."""
         self._awaiting: Counter[tuple[str, int]] = Counter()
+        """By image and row, how many deploys wait for a prefetch."""
         self._warm: dict[str, Mask] = {}
         self._kept: dict[frozenset[str], Floats] = {}
         """For a set of images, how many unused copies of them each host has."""
@@ -110,7 +111,7 @@ class StartTimes:
         return self._could_hold(image, caches.room - self._kept[kept])
 
     def dropping_least(self, image: str, mask: Mask) -> Mask:
-        """The hosts of `mask` that need drop no image for this one, or else none in demand."""
+        """The hosts of `mask` that have room for an image, or else need evict none in demand."""
         if not self._hosts.images.bounded:
             return mask
         if (best := mask & self._could_hold(image, self._hosts.images.empty)).any():
@@ -128,8 +129,8 @@ class StartTimes:
             cold = slots + self.times.download(image)
         boot = self.times.boot(image)
         for row, left in self._coming.get(image, {}).items():
-            turn = self._awaiting[image, row] * boot * self.slots.share.item(row)
-            cold[row] = max(slots.item(row), left + turn)
+            queued = self._awaiting[image, row] * boot * self.slots.share.item(row)
+            cold[row] = max(slots.item(row), left + queued)
         return np.where(self.warm(image), slots, cold)
 
     def in_good_time(self, image: str) -> Mask:
@@ -182,10 +183,8 @@ class StartTimes:
     def _add_prefetch(self, image: str, row: int, start: float, seconds: float) -> None:
         self._add_coming(image, row, start + seconds)
         self.fetches[self._cluster(row)] += 1
-        if (
-            self._per_host == 1
-            or sum(row in rows for rows in self._coming.values()) >= self._per_host
-        ):
+        downloads = 1 if self._per_host == 1 else sum(row in r for r in self._coming.values())
+        if downloads >= self._per_host:
             self.fetch_waits[row] += seconds / self._per_host
 
     def _download_in_deploy(self, image: str, row: int) -> None:

@@ -42,11 +42,11 @@ class Baseline(NamedTuple):
     absorbed: Mask
     stranded: Set[str]
     searches: int
-    """How many had been made by then."""
+    """`Survival.searches` when it was taken."""
 
 
 class Seen(NamedTuple):
-    """All that the searches look at."""
+    """All that the searches depend on. While it stays the same, so do their results."""
 
     rows: Mapping[str, int]
     affinity: object
@@ -91,12 +91,12 @@ class Survival:
         """The hosts for which no way was found."""
         self._stranding = hosts.only(())
         self._stranded: Set[str] | None = None
-        self._takers: dict[int, dict[int, list[float]]] = {}
+        self._room_used_by: dict[int, dict[int, list[float]]] = {}
         """For each host, what the other hosts' ways take of its room."""
-        self._ruled: dict[str | None, set[int]] = {}
-        """The hosts whose ways have depended on a pattern or a group. None is for the fickle."""
+        self._hosts_by_rule: dict[str | None, set[int]] = {}
+        """By pattern or group, the hosts whose ways depend on it. None is for `fickle` kinds."""
         self._endangered_at = np.zeros(len(hosts.ids), dtype=np.int64)
-        """The latest are asked first, since they are likely to be endangered again."""
+        """When each host was last endangered. The latest are likely again, so they go first."""
         self._with_terms = hosts.only(snapshot.vms[vm].host or "" for vm in snapshot.affinity.terms)
         for vm in sorted(snapshot.busy):
             record = snapshot.vms[vm]
@@ -108,7 +108,7 @@ class Survival:
 
     @property
     def searches(self) -> int:
-        """How many it has made."""
+        """How many searches for a way it has made."""
         return self._searches
 
     def seen(self) -> Seen:
@@ -189,9 +189,9 @@ class Survival:
 
     def endangered(self, before: Baseline) -> int | None:
         """The row of a host whose loss is no longer absorbed, or strands one more VM."""
-        doubtful = self._stale(before.absorbed)
+        stale = self._stale(before.absorbed)
         troubled = (self._failed | self._stranding) & (self._searched_at > before.searches)
-        found = np.flatnonzero(doubtful | (troubled & before.absorbed))
+        found = np.flatnonzero(stale | (troubled & before.absorbed))
         rows: list[int] = found[np.argsort(-self._endangered_at[found], kind="stable")].tolist()
         for row in rows:
             if not (fate := self._fate(row)).found or not before.stranded >= set(fate.stranded):
@@ -205,7 +205,7 @@ class Survival:
         return self._fate(row)
 
     def known_fate(self, row: int) -> Fate:
-        """The same at no cost, for a host that has just been found not to be protected."""
+        """The cached `fate` of a host that has just been found not to be protected."""
         return self._fates[row]
 
     def looks_abroad(self) -> Mask:
@@ -221,16 +221,16 @@ class Survival:
             self._fate(row)
 
     def _stale(self, among: Mask) -> Mask:
-        """The hosts that need a search. What was known against any others is forgotten."""
+        """The hosts that need a search. Those that counting shows to be protected are cleared."""
         self._catch_up()
         if (stale := among & (self._good_until < self._shrinks)).any():
-            safe = stale & ((self._roster.counts == 0) | self._plainly_protected())
+            safe = stale & ((self._roster.counts == 0) | self._protected_by_count())
             if (safe & self._stranding).any():
                 self._stranded = None
             self._failed[safe] = self._stranding[safe] = stale[safe] = False
         return stale
 
-    def _plainly_protected(self) -> Mask:
+    def _protected_by_count(self) -> Mask:
         """The hosts whose VMs would fit even if each were as large as any in their cluster."""
         hosts, roster, (names, clusters) = self._hosts, self._roster, self._hosts.clusters()
         plain = self.by_sums_alone()
@@ -261,14 +261,14 @@ class Survival:
             terms = self._snapshot.affinity.terms
             for vm, guest in self.guests(row).items():
                 if guest.kind is not None and guest.kind.fickle:
-                    self._ruled.setdefault(None, set()).add(row)
+                    self._hosts_by_rule.setdefault(None, set()).add(row)
                 for term in terms.get(vm, ()):
-                    self._ruled.setdefault(term[1], set()).add(row)
+                    self._hosts_by_rule.setdefault(term[1], set()).add(row)
         return fate
 
     def _keep_way(self, row: int, fate: Fate) -> None:
         for target in self._fates.get(row, _ABSORBED).rows:
-            self._takers[target].pop(row, None)
+            self._room_used_by[target].pop(row, None)
         self._fates[row] = fate
         taken: dict[int, list[float]] = {}
         for (_, kind), target, parts in zip(fate.hard, fate.rows, fate.parts, strict=False):
@@ -276,7 +276,7 @@ class Survival:
             for name, units in kind.sample.shape + parts:
                 amounts[self._positions[name]] += units
         for target, size in taken.items():
-            self._takers.setdefault(target, {})[row] = size
+            self._room_used_by.setdefault(target, {})[row] = size
 
     def _catch_up(self) -> None:
         """Drop the ways that changes of room may have spoilt, or may have made possible."""
@@ -284,23 +284,23 @@ class Survival:
         if not (changed := (free != self._free).any(axis=0)).any():
             return
         self.rehoming.room_changed()
-        self._drop_ruled(None)
+        self._drop_by_rule(None)
         for row in np.flatnonzero(changed).tolist():
             before = self._free[:, row]
             if (free[:, row] > before).any():
                 self._good_until[self._failed] = _STALE
             if (free[:, row] < before).any():
                 self._shrinks += 1
-                self._drop_takers(row, np.maximum(free[:, row], 0))
+                self._drop_overbooked(row, np.maximum(free[:, row], 0))
         self._free = free
 
-    def _drop_takers(self, row: int, room: Floats) -> None:
-        if takers := self._takers.get(row):
-            too_much = (np.array(list(takers.values())) > room).any(axis=1)
-            self._good_until[np.array(list(takers))[too_much]] = _STALE
+    def _drop_overbooked(self, row: int, room: Floats) -> None:
+        if used_by := self._room_used_by.get(row):
+            too_much = (np.array(list(used_by.values())) > room).any(axis=1)
+            self._good_until[np.array(list(used_by))[too_much]] = _STALE
 
-    def _drop_ruled(self, subject: str | None) -> None:
-        if rows := self._ruled.get(subject):
+    def _drop_by_rule(self, subject: str | None) -> None:
+        if rows := self._hosts_by_rule.get(subject):
             self._good_until[list(rows)] = _STALE
 
     def _set(self, row: int, vm: str, guest: Guest | None) -> None:
@@ -315,8 +315,8 @@ class Survival:
     def _put(self, row: int, vm: str, guests: Mapping[str, Guest]) -> None:
         self._roster.put(row, guests)
         self._good_until[row] = _STALE
-        self._drop_ruled(None)
+        self._drop_by_rule(None)
         for term in self._snapshot.affinity.terms.get(vm, ()):
             self._with_terms[row] = True
-            self._drop_ruled(term[1])
-        self._drop_ruled(vm)  # Its followers name it.
+            self._drop_by_rule(term[1])
+        self._drop_by_rule(vm)  # Its followers name it.

@@ -49,7 +49,8 @@ class Route(NamedTuple):
     @property
     def layers(self) -> tuple[tuple[str, ...], ...]:
         planned, present, final = self
-        return planned, present, final, final if final and final[0] in present else ()
+        staying = final if final and final[0] in present else ()
+        return planned, present, final, staying
 
     def to(self, host: str) -> "Route":
         """The route once the VM has a claim on one more host."""
@@ -96,9 +97,9 @@ class _CopyOnWrite(Generic[V]):
 class AffinityIndex:
     def __init__(self) -> None:
         self.terms: dict[str, tuple[Term, ...]] = {}
-        """By VM."""
+        """Each VM's terms."""
         self.routes: dict[str, Route] = {}
-        """Of each VM in `terms`."""
+        """The route of each VM in `terms`."""
         self.migrating: set[str] = set()
         """The VMs in `terms` that are planned on more than one host."""
         self._members = _CopyOnWrite[bool]()

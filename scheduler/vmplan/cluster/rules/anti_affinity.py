@@ -22,7 +22,7 @@ class _PatternRule(Rule):
 
     eased_by = EasedBy.DEPARTURE
     only_with: ClassVar[tuple[str, ...]] = ()
-    words: str
+    blame_prefix: str
 
     def applies(self, context: Context, record: VMRecord) -> bool:
         return context.affinity.has_pairwise_terms(record.vm.id)
@@ -41,7 +41,7 @@ class _PatternRule(Rule):
             rival, host = min(
                 found for t in terms for found in affinity.others_on(t, layer, vm, here)
             )
-            return Blame(f"{self.words} {rival} on {host}", rival)
+            return Blame(f"{self.blame_prefix} {rival} on {host}", rival)
 
         if terms:
             degree = None if hard else rivals(Layer.FINAL)
@@ -54,7 +54,7 @@ class Conflicts(_PatternRule):
     """It binds both sides: the VM that names a pattern, and the VMs that the pattern matches."""
 
     kind = "conflicts"
-    words = "it conflicts with"
+    blame_prefix = "it conflicts with"
 
     def checks(self, context: Context, record: VMRecord, moment: Moment) -> Iterator[Check]:
         vm, matching = record.vm, _patterns_matching(context, record)
@@ -68,7 +68,7 @@ class Conflicts(_PatternRule):
 
 class Replaced(_PatternRule):
     kind = "replaced"
-    words = "it is replaced by"
+    blame_prefix = "it is replaced by"
 
     def checks(self, context: Context, record: VMRecord, moment: Moment) -> Iterator[Check]:
         if patterns := _patterns_matching(context, record):
@@ -81,7 +81,7 @@ class Replaces(_PatternRule):
 
     kind = "replaces"
     only_with = ("vm.replaces",)
-    words = "it replaces"
+    blame_prefix = "it replaces"
     # Where both VMs are on one host already, the replaced VM is the one to move.
     binds_residents = False
 

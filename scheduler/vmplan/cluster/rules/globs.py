@@ -41,14 +41,13 @@ _NAMED_CLASSES = {
 
 @attrs.frozen
 class Glob:
-    """A pattern for whole names. Each match starts with `prefix` and ends with `suffix`.
+    """A pattern for whole names. Each match starts with `prefix`.
 
-    A `literal` pattern has no wildcard, and both are the one name that it matches.
+    A `literal` pattern has no wildcard, and its prefix is the one name that it matches.
     """
 
     text: str
     prefix: str
-    suffix: str
     literal: bool
     matches: Callable[[str], bool] = attrs.field(eq=False, repr=False)
 
@@ -70,23 +69,23 @@ def glob(text: str) -> Glob:
 def _glob(text: str) -> Glob:
     _check_length(text)
     pieces: list[str] = []
-    runs = [""]  # The literal text around the wildcards.
+    prefix, literal = "", True
     i = 0
     while i < len(text):
         if text[i] == "[":
             piece, i = _go_class(text, i)
-            runs.append("")
+            literal = False
         elif text[i] in "*?":
             piece, i = _STAR if text[i] == "*" else "[^/]", i + 1
-            runs.append("")
+            literal = False
         else:
             character, i = _character(text, i)
             piece = re.escape(character)
-            runs[-1] += character
+            if literal:
+                prefix += character
         pieces.append(piece)
-    literal = len(runs) == 1
-    matches = runs[0].__eq__ if literal else _matcher(pieces, "[^/]")
-    return Glob(text, runs[0], runs[-1], literal, matches)
+    matches = prefix.__eq__ if literal else _matcher(pieces, "[^/]")
+    return Glob(text, prefix, literal, matches)
 
 
 def _check_length(text: str) -> None:

@@ -27,7 +27,8 @@ class Patterns:
     def add(self, pattern: str) -> bool:
         """Returns whether this is the first use of the pattern."""
         self._uses[pattern] += 1
-        if new := self._uses[pattern] == 1:
+        new = self._uses[pattern] == 1
+        if new:
             prefix = glob(pattern).prefix
             self._by_prefix.setdefault(prefix, {})[pattern] = None
             self._lengths[len(prefix)] += 1
@@ -36,7 +37,8 @@ class Patterns:
     def remove(self, pattern: str) -> bool:
         """Returns whether that was the last use of the pattern."""
         self._uses[pattern] -= 1
-        if gone := not self._uses[pattern]:
+        gone = not self._uses[pattern]
+        if gone:
             prefix = glob(pattern).prefix
             del self._uses[pattern], self._by_prefix[prefix][pattern]
             if not self._by_prefix[prefix]:

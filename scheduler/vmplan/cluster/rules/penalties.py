@@ -22,5 +22,11 @@ def penalties(checks: Iterable[Check], hosts: Columns) -> Floats:
     total = np.zeros(len(hosts.ids))
     for check in checks:
         degree = ~check.allows if check.degree is None else check.degree
-        total += degree * (_HARD if check.hard else _PREFERENCE if check.rule.is_preference else 1)
+        total += degree * _weight(check)
     return total
+
+
+def _weight(check: Check) -> float:
+    if check.hard:
+        return _HARD
+    return _PREFERENCE if check.rule.is_preference else 1

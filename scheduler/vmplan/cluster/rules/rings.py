@@ -12,7 +12,7 @@ from vmplan.cluster.rules.terms import BESIDE
 
 
 def ring_of(context: Context, vm: str) -> set[str]:
-    """The VMs that follow a VM and that it follows, directly or not. It is one, if there is any."""
+    """The VMs on a cycle of hard `beside` rules with a VM, itself included. Empty if none."""
     followers = _reached(vm, lambda other: context.affinity.members((BESIDE[True], other)))
     if vm not in followers:
         return set()
@@ -47,6 +47,7 @@ def as_reserving(context: Context, record: VMRecord) -> VMRecord:
 def _reached(start: str, step: Callable[[str], Iterable[str]]) -> set[str]:
     found, ahead = set[str](), [start]
     while ahead:
-        ahead += (new := [other for other in step(ahead.pop()) if other not in found])
+        new = [other for other in step(ahead.pop()) if other not in found]
+        ahead += new
         found.update(new)
     return found

@@ -56,11 +56,11 @@ class Rivalry(NamedTuple):
     counts: Floats
     """The rivals in each host's place. Read-only."""
     limit: int
-    """So many rule a host out."""
+    """The number of rivals that rules a host out."""
     terms: Sequence[Term]
-    """A VM counts once for each of these that it has."""
+    """A VM counts once for each of these terms that it has."""
     exempt: Term | None = None
-    """A VM that has this one does not count."""
+    """A VM that has this term does not count."""
     by: str | None = None
     """The label that makes a place. None is the host."""
 

@@ -17,6 +17,8 @@ _BASIC = host_rules.InCluster, arrival_rules.InLastCluster, arrival_rules.Schedu
 
 
 class Registry:
+    """The rules in order, and the subsets of them that `RuleSet`'s shortcuts ask."""
+
     def __init__(self, *rules: Rule) -> None:
         self.all = rules
         self.for_residents = tuple(rule for rule in rules if rule.binds_residents)
@@ -58,14 +60,18 @@ RIVALRIES = frozenset(rule.kind for rule in RULES.all if rule.eased_by is EasedB
 
 
 class RuleSet(Context):
-    """All the rules, asked of one picture of the cluster: the live one, or a planner's snapshot."""
+    """All the rules, asked of the live cluster or of a planner's snapshot."""
 
     def plain(self, record: VMRecord) -> bool:
         """Whether a VM may go to any schedulable host of its cluster that has room.
 
         Plain VMs of one size and cluster are interchangeable, which saves planners much work.
         """
-        rules = RULES.always_asked_beyond_basic if self._bare(record) else RULES.beyond_basic
+        rules = (
+            RULES.always_asked_beyond_basic
+            if self._declares_nothing(record)
+            else RULES.beyond_basic
+        )
         for rule in rules:  # noqa: SIM110 - `any` takes twice as long
             if rule.applies(self, record):
                 return False
@@ -87,7 +93,7 @@ class RuleSet(Context):
 
     def may_breach(self, record: VMRecord) -> bool:
         """Whether any rule could object to a VM on the host where it is."""
-        for rule in RULES.always_asked if self._bare(record) else RULES.for_residents:
+        for rule in RULES.always_asked if self._declares_nothing(record) else RULES.for_residents:
             if rule.binds_residents and rule.applies(self, record):
                 return True
         return False
@@ -117,7 +123,7 @@ class RuleSet(Context):
                 return check, check.blame(row)
         return None
 
-    def _bare(self, record: VMRecord) -> bool:
+    def _declares_nothing(self, record: VMRecord) -> bool:
         """Whether a VM has no affinity terms, and none of the fields that rules are `only_with`."""
         vm = record.vm
         return (

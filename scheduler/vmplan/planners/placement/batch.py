@@ -8,6 +8,7 @@ may then reserve room as usual, and one that is overdue is never put off, so non
 does not, there are no suggestions, and age decides which VMs wait.
 """
 
+import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import TypeVar
 
@@ -41,10 +42,13 @@ class Batches:
         self._left_out: dict[str, set[str]] = {}
         """Each VM to put off, with the packed VMs of its batch whose turn is yet to come."""
         self._awaited: list[set[str]] = []
-        """Those sets, until they are empty."""
+        """The sets in `_left_out` that are not empty yet."""
 
-    def turns(self, order: Iterable[VMRecord], items: Iterable[T]) -> Iterator[T | VMRecord]:
-        """`items`, which has the VMs of `order`, with those that are left out put off."""
+    def reordered(self, order: Iterable[VMRecord], items: Iterable[T]) -> Iterator[T | VMRecord]:
+        """Yield `items`, but each VM that a packing leaves out only after the rest of its batch.
+
+        `order` lists the VMs that are among the items.
+        """
         for record in order:
             self._unplanned.setdefault((record.vm.priority, record.cluster), []).append(record)
         late: list[VMRecord] = []
@@ -120,9 +124,9 @@ class Batches:
             records = [record for record in records if record.need in fitting]
         if len(records) < 2:
             return
-        found = self._whole(records, usable)
+        found = self._place_all(records, usable)
         if len(found) < len(records):
-            found = self._almost(records, usable, found)
+            found = self._place_most(records, usable, found)
         self._suggested |= found
         # Between tenants, their shares decide who goes first.
         if 0 < len(found) < len(records) and len({r.vm.application for r in records}) == 1:
@@ -132,11 +136,11 @@ class Batches:
                     self._left_out[record.vm.id] = awaited
 
     def _may_put_off(self, record: VMRecord) -> bool:
-        """Not if it is overdue, holds a reservation, or has lost its host."""
+        """False for a VM that is overdue, holds a reservation, or has lost its host."""
         overdue = self._forecast.is_overdue(record.waiting_since)
         return not (overdue or record.reserves or record.last_cluster)
 
-    def _whole(self, records: list[VMRecord], usable: Mask) -> dict[str, Suggestion]:
+    def _place_all(self, records: list[VMRecord], usable: Mask) -> dict[str, Suggestion]:
         """Places for as many VMs as the usual methods find room for."""
         hosts, fragmentation = self._scorer.snapshot.hosts, self._scorer.fragmentation
         if fragmentation is None:
@@ -174,7 +178,8 @@ class Batches:
                 if (place := packed.get(vm := record.vm.id)) is not None:
                     footprints[vm] = record.shape + parts_in(hosts, place[0], record, place[1])
                     book(vm, +1)
-            for record in [record for record in records if record.vm.id not in packed] * 2:
+            unpacked = [record for record in records if record.vm.id not in packed]
+            for record in itertools.chain(unpacked, unpacked):
                 if (vm := record.vm.id) in found:
                     book(vm, -1)
                 if (mask := hosts.takes(record) & usable).any():
@@ -184,7 +189,7 @@ class Batches:
                     book(vm, +1)
         return found
 
-    def _almost(
+    def _place_most(
         self, records: list[VMRecord], usable: Mask, found: dict[str, Suggestion]
     ) -> dict[str, Suggestion]:
         """The places of a batch that almost fits. `found` stays, unless others are better.
@@ -196,7 +201,11 @@ class Batches:
         options = [found] if len(found) + most >= len(records) else []
         if (packing := leave_out_fewest(batch, kinds, most)) is not None:
             options.append(_suggestions(records, kinds, packing))
-        return max(options, key=lambda o: (len(o), [r.vm.id in o for r in records]), default={})
+
+        def most_and_oldest(places: dict[str, Suggestion]) -> tuple[int, list[bool]]:
+            return len(places), [record.vm.id in places for record in records]
+
+        return max(options, key=most_and_oldest, default={})
 
     def _batch(self, records: list[VMRecord], usable: Mask) -> tuple[Batch, list[int]]:
         """Some VMs as the packer takes them, and the kind of each."""

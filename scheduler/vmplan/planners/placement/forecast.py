@@ -28,13 +28,14 @@ Gap = Callable[[], float]
 
 _DAY = 86_400.0
 """A `ttl` that ends within this time is waited for."""
-_GUESS = 7_200.0
+_ASSUMED_LIFETIME = 7_200.0
 """How long a young VM is taken to run on, where that is weighed against a known end."""
 _COSTLY_SURVEY = 2_000
 """A cycle that has looked at more VMs than this in vain makes the next ones pause."""
 
 
 def share_lacking(shape: Shape, lack: Lack) -> float:
+    """What is missing of each resource, as a share of what is asked, summed."""
     return sum(max(lack.get(name, 0), 0) / units for name, units in shape)
 
 
@@ -100,7 +101,7 @@ class Forecast:
         patience, known = max(self.period, (self._now - since) / 2), self._known_left(record)
         age = 0 if record.started_at is None else self._now - record.started_at
         if age < patience:
-            return max(age, _GUESS) if known == math.inf else known
+            return max(age, _ASSUMED_LIFETIME) if known == math.inf else known
         return known if known <= max(patience, horizon) else math.inf
 
     def gap(self, needs: Callable[[], Iterable[Shortage]], expiry: Expiry) -> Gap:
@@ -144,6 +145,7 @@ class Forecast:
         return not (expiry.lapses + 1) % math.ceil(_DAY / self.period)
 
     def begun(self, last: Expiry, lack: float) -> Expiry:
+        """The expiry of a new reservation."""
         return Expiry(self._now + self.period, lack, last.lapses)
 
     def carried_over(self, last: Expiry, lack: float) -> Expiry:
@@ -153,7 +155,7 @@ class Forecast:
         return Expiry(self._now + self.period, lack, last.lapses + 1)
 
     def extended(self, expiry: Expiry, lack: float, expected: Callable[[], bool]) -> Expiry | None:
-        """After each period it is renewed if room has come or is expected. Otherwise None."""
+        """A reservation's expiry, renewed each period if room has come or is expected, or None."""
         if self._now < expiry.until:
             return expiry
         if lack < expiry.lack or expected():

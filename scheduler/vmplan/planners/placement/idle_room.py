@@ -51,7 +51,7 @@ class IdleRoom:
             self._spent[self._cluster_of[row]] -= idle
             self._ranks.pop(vm, None)
 
-    def shed(self) -> set[str]:
+    def drop_weakest(self) -> set[str]:
         """Remove the weakest reservations until the bound holds. Returns their VMs."""
         if not self.exceeded:
             return set()

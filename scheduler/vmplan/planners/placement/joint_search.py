@@ -30,7 +30,7 @@ from vmplan.planners.scorer import HostScorer
 
 EFFORT = 3_000
 """How many choices one search may take back."""
-_EFFORT_A_CYCLE = 12_000
+_EFFORT_PER_CYCLE = 12_000
 _LEAST_EFFORT = 50
 _NEVER_EASED = EasedBy.DESCRIPTION, EasedBy.DEPARTURE
 """A host that such a check refuses stays refused, whichever seats are taken."""
@@ -54,7 +54,7 @@ class Seat(NamedTuple):
 
 
 class JointSearch:
-    def __init__(self, scorer: HostScorer, effort: int = _EFFORT_A_CYCLE) -> None:
+    def __init__(self, scorer: HostScorer, effort: int = _EFFORT_PER_CYCLE) -> None:
         self.gave_up = False
         """Whether a search has run out of effort."""
         self.scorer = scorer
@@ -104,7 +104,7 @@ class _Problem:
         self._snapshot = snapshot = scorer.snapshot
         self._hosts = snapshot.hosts
         self._more = more
-        self._given = seats
+        self._seats = seats
         kind_of, firsts = scorer.feasibility.kind_of, dict[Hashable, int]()
         self._kinds = [
             firsts.setdefault((seat.kind or kind_of(seat.record), seat.group), index)
@@ -114,14 +114,14 @@ class _Problem:
         self._counts = Counter(self._kinds)
         self._records = [seat.record for seat in seats]
         self._masks = narrowed(self._hosts, self._records, self._allowed(), self._room())
-        self._in_vain: dict[int, Mask] = {}
+        self._failed_rows: dict[int, Mask] = {}
         """By depth, the rows that have failed for that seat, or for a like one just before it."""
         self._tight = False
 
     def may_fit(self) -> bool:
         """False if counting alone shows that there is no way."""
         masks = [self._masks[kind] for kind in self._counts]
-        if not all(mask.any() for mask in masks) or self.room_for() < len(self._given):
+        if not all(mask.any() for mask in masks) or self.room_for() < len(self._seats):
             return False
         room, anywhere = self._room(), functools.reduce(np.logical_or, masks)
         for name, units in total(record.shape for record in self._records):
@@ -136,7 +136,7 @@ class _Problem:
         """How many seats there is room for, if each kind had the hosts to itself."""
         room, found = self._room(), 0
         for kind, count in self._counts.items():
-            seat, mask = self._given[kind], self._masks[kind]
+            seat, mask = self._seats[kind], self._masks[kind]
             if count == 1 or not mask.any():
                 found += int(mask.any())
                 continue
@@ -151,10 +151,10 @@ class _Problem:
         return found
 
     def as_hinted(self) -> list[int] | None:
-        """The seats' hints, if they are a way and that is plain without taking seat after seat."""
-        rows = [seat.hint for seat in self._given if seat.hint is not None]
+        """The seats' hints, if counting shows that they all fit. Otherwise a search is needed."""
+        rows = [seat.hint for seat in self._seats if seat.hint is not None]
         may_veto = self._scorer.feasibility.filters or not isinstance(self._scorer.policy, str)
-        if len(rows) < len(self._given) or may_veto or any(map(self._hosts.binds, self._records)):
+        if len(rows) < len(self._seats) or may_veto or any(map(self._hosts.binds, self._records)):
             return None
         hosts, room = self._hosts, dict(self._room())
         # For each group and its limit, how many of its seats each place has.
@@ -163,8 +163,8 @@ class _Problem:
         )
         kinds, hints = np.array(self._kinds), np.array(rows)
         for kind in self._counts:
-            seat, own = self._given[kind], hints[kinds == kind]
-            if not (self._masks[kind][own].all() and self._at_most_apart(seat.record)):
+            seat, own = self._seats[kind], hints[kinds == kind]
+            if not (self._masks[kind][own].all() and self._has_only_simple_rules(seat.record)):
                 return None
             on_host = np.bincount(own, minlength=len(hosts.ids)).astype(float)
             room |= {name: room[name] - on_host * units for name, units in seat.record.shape}
@@ -176,7 +176,7 @@ class _Problem:
                 sharing[group, 1] += np.bincount(hosts.places(group.by), on_host, len(on_host))
         return rows if all(n.max() <= most for (_, most), n in sharing.items()) else None
 
-    def _at_most_apart(self, record: VMRecord) -> bool:
+    def _has_only_simple_rules(self, record: VMRecord) -> bool:
         """Whether a VM's rules are only about hosts, or give each member of a group a place."""
         if self._snapshot.affinity.has_pairwise_terms(record.vm.id):
             return False
@@ -199,7 +199,7 @@ class _Problem:
         return Way([row for _, row, _ in found], [parts for _, _, parts in found])
 
     def _ways(self, depth: int, row: int) -> Iterator[Shape]:
-        seat = self._given[self._order[depth]]
+        seat = self._seats[self._order[depth]]
         if not self._hosts.binds(seat.record):
             return iter([()])
         like = seat.parts if row == seat.hint else ()
@@ -214,7 +214,7 @@ class _Problem:
         feasibility, room = self._scorer.feasibility, self._room()
         masks: dict[int, Mask] = {}
         for kind in self._counts:
-            seat = self._given[kind]
+            seat = self._seats[kind]
             masks[kind] = mask = self._hosts.takes(seat.record, room)
             if seat.among is not None:
                 mask &= seat.among
@@ -226,7 +226,7 @@ class _Problem:
     @functools.cached_property
     def _independent(self) -> bool:
         """Whether no seat's rules depend on where the others are."""
-        seats = (self._given[kind] for kind in self._counts)
+        seats = (self._seats[kind] for kind in self._counts)
         return not self._scorer.feasibility.filters and all(
             not seat.per_host and self._snapshot.only_by_host(seat.record) for seat in seats
         )
@@ -247,14 +247,14 @@ class _Problem:
 
     def _options(self, rows: Sequence[int]) -> Iterator[int]:
         depth, feasibility = len(rows), self._scorer.feasibility
-        seat = self._given[index := self._order[depth]]
+        seat = self._seats[index := self._order[depth]]
         like_last = depth > 0 and self._kinds[self._order[depth - 1]] == self._kinds[index]
-        in_vain = self._in_vain[depth - 1].copy() if like_last else self._hosts.only(())
-        self._in_vain[depth] = in_vain
-        mask = self._masks[index] & self._hosts.takes(seat.record, self._room()) & ~in_vain
+        failed = self._failed_rows[depth - 1].copy() if like_last else self._hosts.only(())
+        self._failed_rows[depth] = failed
+        mask = self._masks[index] & self._hosts.takes(seat.record, self._room()) & ~failed
         if seat.per_host is not None:
             taken = zip(self._order, rows, strict=False)
-            counts = Counter(row for i, row in taken if self._given[i].group == seat.group)
+            counts = Counter(row for i, row in taken if self._seats[i].group == seat.group)
             mask[[row for row, count in counts.items() if count >= seat.per_host]] = False
         checks = feasibility.checks(seat.record)
         try:
@@ -262,8 +262,8 @@ class _Problem:
             while mask.any():
                 liked = self._liked(seat, mask, depth)
                 yield (row := self._scorer.best(seat.record, liked, checks))
-                in_vain |= self._like_hosts(row)
-                mask = mask & ~in_vain
+                failed |= self._like_hosts(row)
+                mask = mask & ~failed
         except Veto:
             return
 

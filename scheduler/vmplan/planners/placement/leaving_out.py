@@ -39,10 +39,10 @@ class _Search:
     def __init__(self, batch: Batch, kinds: Sequence[int]) -> None:
         self._batch, self._kinds = batch, kinds
         self._start = start = Packing(batch)
-        self._turns: list[list[int]] = [[] for _ in batch.counts]
+        self._positions: list[list[int]] = [[] for _ in batch.counts]
         """The places in the queue of each kind's VMs."""
-        for turn, kind in enumerate(kinds):
-            self._turns[kind].append(turn)
+        for position, kind in enumerate(kinds):
+            self._positions[kind].append(position)
         roomy = functools.reduce(np.logical_or, map(start.fits, range(len(batch.counts))))
         sizes, self._room = start.shapes[kinds], start.room[:, roomy].sum(axis=1)
         room = self._room.clip(1)
@@ -65,7 +65,7 @@ class _Search:
 
     def attempts(self, most: int) -> Iterator[Packing]:
         yield from self._without_the_largest(self._start, most + 1)
-        if (patterned := self._start.copy()).follow_patterns(np.ones(len(self._turns))):
+        if (patterned := self._start.copy()).follow_patterns(np.ones(len(self._positions))):
             yield patterned.copy().best_fit(self._smallest_first)
             yield from self._without_the_largest(patterned, most + 1)
 
@@ -93,8 +93,10 @@ class _Search:
         return best
 
     def _rank(self, left: Ints) -> tuple[int, list[int]]:
-        out = (self._turns[kind][-left[kind] :] for kind in np.flatnonzero(left).tolist())
-        return int(left.sum()), sorted((-turn for turns in out for turn in turns), reverse=True)
+        out = (self._positions[kind][-left[kind] :] for kind in np.flatnonzero(left).tolist())
+        return int(left.sum()), sorted(
+            (-position for positions in out for position in positions), reverse=True
+        )
 
     def _without_the_largest(self, start: Packing, most: int) -> Iterator[Packing]:
         """Bisect for the number of the largest VMs without which the rest fit."""
@@ -115,12 +117,16 @@ class _Search:
     def _exchanges(self, left: Ints) -> Iterator[tuple[int, int]]:
         """Pairs of a kind that has a VM left out, oldest first, and one with a younger VM in."""
         placed = (self._batch.counts - left).tolist()
-        outs = [(self._turns[kind][placed[kind]], kind) for kind in np.flatnonzero(left).tolist()]
-        ins = [(self._turns[kind][count - 1], kind) for kind, count in enumerate(placed) if count]
+        outs = [
+            (self._positions[kind][placed[kind]], kind) for kind in np.flatnonzero(left).tolist()
+        ]
+        ins = [
+            (self._positions[kind][count - 1], kind) for kind, count in enumerate(placed) if count
+        ]
         ins.sort(reverse=True)
-        for turn, old in sorted(outs):
+        for position, old in sorted(outs):
             for later, new in ins:
-                if later < turn:
+                if later < position:
                     break
                 yield old, new
 

@@ -14,7 +14,7 @@ import numpy as np
 from vmplan.cluster.columns import Floats, Ints, Mask
 from vmplan.cluster.hardware import CELLS
 from vmplan.planners.banks import Bank, Slots
-from vmplan.planners.placement.packing_patterns import Demand, cell_patterns, patterns
+from vmplan.planners.placement.packing_patterns import Workload, cell_patterns, patterns
 
 SMALL_BATCH = 8
 """Up to this many VMs, best fit is good enough unless it leaves one out."""
@@ -39,7 +39,7 @@ class Batch(NamedTuple):
     shapes: Floats
     counts: Ints
     banks: Sequence[Bank] = ()
-    """Those that some kind asks for. With cells, every resource must be asked for."""
+    """The banks that some kind asks for. With cells, every resource must be asked for."""
     worth: Floats | None = None
     """What each host's room is worth to later VMs, if that is known."""
 
@@ -114,7 +114,7 @@ class Packing:
         self.in_use, self.shapes = batch.in_use.copy(), batch.shapes[:, wanted]
         self.banks = [bank.copy() for bank in batch.banks]
         self.costs: Floats | None = None
-        """Of opening each host. None if they are all the same."""
+        """The cost of opening each host. None if they are all the same."""
         if batch.worth is not None and (total := batch.worth[~batch.in_use].sum()) > 0:
             relative = batch.worth * np.count_nonzero(~batch.in_use) / total
             self.costs = 1 - _BY_WORTH + _BY_WORTH * relative
@@ -151,7 +151,7 @@ class Packing:
 
     def _place_on(self, kind: int, row: int) -> Place:
         """Where a VM goes on a host that has room for it."""
-        return row, tuple(bank.choose(kind, row) for bank in self.banks) if self.banks else ()
+        return row, tuple([bank.choose(kind, row) for bank in self.banks])
 
     def exchange(self, kind: int, other: int) -> bool:
         """Put a VM in the place of one of another kind, if that makes room for it."""
@@ -176,13 +176,13 @@ class Packing:
             # VMs that are not bound to cells can use any room, so they take what the others leave.
             bound, unbound = np.flatnonzero(cells.spans), np.flatnonzero(cells.spans == 0)
             asked = cells._replace(spans=cells.spans[bound], pieces=cells.pieces[bound])
-            demand = Demand(self.left[bound], weights[bound], self.in_use, self.costs)
-            for kind, row, slots in list(cell_patterns(self.room, asked, demand)):
+            workload = Workload(self.left[bound], weights[bound], self.in_use, self.costs)
+            for kind, row, slots in list(cell_patterns(self.room, asked, workload)):
                 self.put(bound.item(kind), (row, (slots,)))
             if len(unbound):
                 self.best_fit(kind for kind in self._largest_first() if cells.spans[kind])
-        demand = Demand(self.left[unbound], weights[unbound], self.in_use, self.costs)
-        for row, load in list(patterns(self.room.T, self.shapes[unbound], demand)):
+        workload = Workload(self.left[unbound], weights[unbound], self.in_use, self.costs)
+        for row, load in list(patterns(self.room.T, self.shapes[unbound], workload)):
             for kind in np.flatnonzero(load).tolist():
                 self.put(unbound.item(kind), (row, ((),) * len(self.banks)), int(load[kind]))
         return bool(self.left.sum() < before)

@@ -23,7 +23,7 @@ _MAX_PIVOTS = 8000
 _EPSILON = 1e-7
 
 
-class Demand(NamedTuple):
+class Workload(NamedTuple):
     """The VMs to place, and what it costs to place them or not."""
 
     counts: Ints
@@ -31,26 +31,28 @@ class Demand(NamedTuple):
     """The harm of leaving out a VM of each kind."""
     in_use: Mask
     costs: Floats | None
-    """Of opening each host, about 1. None if they are all the same."""
+    """The cost of opening each host, about 1. None if they are all the same."""
 
 
-def patterns(room: Floats, shapes: Floats, demand: Demand) -> Iterator[tuple[int, Ints]]:
+def patterns(room: Floats, shapes: Floats, workload: Workload) -> Iterator[tuple[int, Ints]]:
     """The row of each host to use, with its count of each kind. Rounding may leave VMs out."""
-    if not _is_in_reach(shapes, counts := demand.counts):
+    if not _is_small_enough(shapes, counts := workload.counts):
         return
     grid, shapes_on_grid = _on_grid(room, shapes, counts)
-    members, rooms = _classes(grid, demand.in_use)
+    members, rooms = _classes(grid, workload.in_use)
 
     def best_loads(prices: Floats) -> Ints:
         return Knapsack(rooms.max(axis=0), shapes_on_grid, counts, prices).loads(rooms)
 
-    for row, _, _, taken in _solve(members, demand, best_loads):
+    for row, _, _, taken in _solve(members, workload, best_loads):
         yield row, taken
 
 
-def cell_patterns(sums: Floats, cells: Bank, demand: Demand) -> Iterator[tuple[int, int, Slots]]:
+def cell_patterns(
+    sums: Floats, cells: Bank, workload: Workload
+) -> Iterator[tuple[int, int, Slots]]:
     """As `patterns`, for kinds that are bound to cells: the kind, the row and the cells of a VM."""
-    if not _is_in_reach(cells.pieces, counts := demand.counts):
+    if not _is_small_enough(cells.pieces, counts := workload.counts):
         return
     # The cells are shrunk until they add up to no more than their host's free sums.
     room = np.minimum(cells.room, sums[:, None])
@@ -59,7 +61,7 @@ def cell_patterns(sums: Floats, cells: Bank, demand: Demand) -> Iterator[tuple[i
     # With its cells sorted by room, a host is like more others.
     order = np.lexsort(-grid.transpose(2, 0, 1))
     grid = np.take_along_axis(grid, order[:, :, None], axis=1)
-    members, rooms = _classes(grid.reshape(len(grid), -1), demand.in_use)
+    members, rooms = _classes(grid.reshape(len(grid), -1), workload.in_use)
     rooms = rooms.reshape(-1, *grid.shape[1:])
     layouts: dict[tuple[int, bytes], Ints] = {}
 
@@ -69,7 +71,7 @@ def cell_patterns(sums: Floats, cells: Bank, demand: Demand) -> Iterator[tuple[i
         layouts.update({(group, load.tobytes()): found[group] for group, load in enumerate(loads)})
         return loads
 
-    for row, group, load, taken in _solve(members, demand, best_loads):
+    for row, group, load, taken in _solve(members, workload, best_loads):
         for kind in np.flatnonzero(taken).tolist():
             left = layouts[group, load.tobytes()][:, kind].copy()
             for _ in range(taken[kind]):
@@ -78,16 +80,16 @@ def cell_patterns(sums: Floats, cells: Bank, demand: Demand) -> Iterator[tuple[i
                 yield kind, row, tuple(sorted(order[row, chosen].tolist()))
 
 
-def _is_in_reach(shapes: Floats, counts: Ints) -> bool:
+def _is_small_enough(shapes: Floats, counts: Ints) -> bool:
     small = len(shapes) <= _MAX_KINDS and shapes.shape[1] <= _MAX_RESOURCES
     return bool(small and counts.any() and shapes.any())
 
 
 def _solve(
-    members: list[list[int]], demand: Demand, best_loads: Callable[[Floats], Ints]
+    members: list[list[int]], workload: Workload, best_loads: Callable[[Floats], Ints]
 ) -> Iterator[tuple[int, int, Ints, Ints]]:
     """For each host to use: its row, its class, its pattern, and the VMs left to fill that."""
-    counts, sizes, in_use, to_open = demand
+    counts, sizes, in_use, to_open = workload
     # A host in use is nearly free, and leaving a VM out costs more than opening a host for it.
     costs = np.array([1e-3 if in_use[rows[0]] else 1.0 for rows in members])
     if to_open is not None:

@@ -1,7 +1,10 @@
 """A host for each waiting VM, by priority and then by age.
 
 A VM that fits nowhere is skipped. It holds up others only by its reservation. Under `pack`, one
-that its batch leaves out has its turn after that batch.
+that its batch leaves out is tried after that batch.
+
+Most VMs get their host from a shortlist, or under `pack` from their batch. For the others, and
+whenever those have no answer, a *pass* filters and scores all hosts. Both ways choose alike.
 """
 
 import contextlib
@@ -54,12 +57,14 @@ _HOSTS_TO_CLEAR = 32
 _AFTER_ARRIVALS = 1.0
 """Seconds until the VMs that this cycle's arrivals may have helped are tried again."""
 _AFTER_EFFORT = 1.0
-"""And until `headroom` goes on with the requests for which its effort did not last."""
+"""Seconds until `headroom` goes on with the requests that it had no effort left for."""
 
 
 class _NoRoom(NamedTuple):
+    """What is known of a size that fits nowhere."""
+
     ttl: float
-    """The shortest with which a size has found no gap in a reservation either."""
+    """The shortest `ttl` with which it has also found no gap in a reservation."""
     cannot_reserve: bool
 
 
@@ -87,12 +92,12 @@ class Placer:
         }
         """The VMs that are yet to be placed in this cycle."""
         self._tried: set[str] = set()
-        """The VMs that `_take_turns` has tried, some of them ahead of their place in the order."""
+        """The VMs that `_place_with_followers` has tried, some of them ahead of their order."""
         self._no_room: dict[tuple[Need, str | None], _NoRoom] = {}
         """The sizes that fit nowhere in a cluster."""
         self._batches = Batches(scorer, self._reservations.forecast, self._due)
         self._shortlists = Shortlists(scorer) if scorer.policy == "spread" else None
-        self._needs_masks = headroom is not None or bool(scorer.feasibility.filters)
+        self._always_by_a_pass = headroom is not None or bool(scorer.feasibility.filters)
 
     def decide(self) -> Iterator[Decision]:
         """A vetoed VM always yields a note, so a slow filter never delays earlier proposals."""
@@ -110,13 +115,14 @@ class Placer:
         order = self._in_order()
         items: Iterable[VMRecord | Decision] = tenancy.fair_order(order) if tenancy else order
         if self._scorer.policy == "pack" and not self._feasibility.filters:
-            items = self._batches.turns(order, items)
+            items = self._batches.reordered(order, items)
+        # Most VMs have no tenant, reservation or followers, and skip the handling of those.
         terms, due, placed = self._snapshot.affinity.terms, self._due, False
         for item in items:
             if not isinstance(item, VMRecord):
                 yield item
             elif (vm := item.vm.id) in terms or tenancy or item.reserved:
-                placed |= yield from self._take_turns(item, tenancy)
+                placed |= yield from self._place_with_followers(item, tenancy)
             elif isinstance(decision := self._place(item), Proposal):
                 placed = True
                 del due[vm]
@@ -128,7 +134,7 @@ class Placer:
         yield from self._conditions.notes()
         yield from self._notes(placed)
 
-    def _take_turns(
+    def _place_with_followers(
         self, first: VMRecord, tenancy: TenantScheduler | None
     ) -> Generator[Decision, None, bool]:
         """Place a VM, and then its followers and group mates. Returns whether any got a host."""
@@ -215,7 +221,7 @@ class Placer:
         }
 
     def _place(self, record: VMRecord) -> Proposal | Unplaced | None:
-        """None leaves a VM as it is."""
+        """Find a VM a host, or else see to its reservation. None leaves the VM as it is."""
         snapshot = self._snapshot
         plain = snapshot.plain(record)
         if self._no_room and self._known_not_to_fit(record, plain):
@@ -248,7 +254,7 @@ class Placer:
     ) -> int | None:
         """The row that `_place_by_a_pass` would choose, if a shortlist or a batch has it ready."""
         snapshot, vm, shape = self._snapshot, record.vm, record.shape
-        if self._needs_masks or record.reserved or record.failed_on or vm.rank is not None:
+        if self._always_by_a_pass or record.reserved or record.failed_on or vm.rank is not None:
             return None
         if vm.cells or (self._hosts.parts.devices and self._hosts.binds(record)):
             return None
@@ -329,6 +335,7 @@ class Placer:
         return outcome
 
     def _hold_back(self, headroom: Headroom, record: VMRecord, objection: Objection) -> Unplaced:
+        """Leave a VM waiting that `headroom` objects to, with a reservation if one is due."""
         reservations, outcome = self._reservations, Unplaced(record)
         ring = (self._tied.rings.of(record) if record.vm.beside else ()) or [record]
         if reservations.due(record) and ring[0].vm.id == record.vm.id:
@@ -385,7 +392,7 @@ class Placer:
         return Unplaced(record)
 
     def _take_mates_along(self, record: VMRecord) -> Proposal | None:
-        """For a VM that has long waited in vain for the host of the VMs that it must be with."""
+        """For an overdue VM: move the VMs that it must be with to a host with room for all."""
         overdue = self._reservations.forecast.is_overdue(record.waiting_since)
         if not (overdue and record.vm.id in self._snapshot.affinity.terms):
             return None
@@ -397,7 +404,7 @@ class Placer:
     def _best(self, record: VMRecord, mask: Mask, checks: list[Check]) -> int:
         snapshot, vm = self._snapshot, record.vm
         if vm.id in snapshot.affinity.terms:
-            if (ample := self._tied.ample(record)) is not None:
+            if (ample := self._tied.ample_hosts(record)) is not None:
                 mask = preferring(mask, ample)
             elif (tied := self._tied.row_of(record)) is not None and mask[tied]:
                 return tied

@@ -27,7 +27,7 @@ from vmplan.planners.policy import Veto
 from vmplan.planners.proposal import Unplaced
 
 _LEAST_OF_A_KIND = 3
-"""Like VMs may reserve so many hosts, or `reserve_share` of them. Each costs every cycle time."""
+"""VMs of one kind may reserve this many hosts, or `reserve_share` of all if that is more."""
 _HOSTS_TO_COMPARE = 32
 """Of the hosts where room is expected, only so many of the nearest are compared."""
 _AFTER_REFUSAL = 3600
@@ -48,11 +48,11 @@ class Reservations:
         self.held = hosts.only(())
         """The hosts on which this cycle has booked a reservation so far."""
         self.holders: dict[str, Gap] = {}
-        """The VMs for which it has."""
+        """The VMs for which this cycle has booked one."""
         self.booked: dict[str, Floats] = {}
-        """The room that it has booked."""
+        """The room that this cycle has booked for them."""
         self._priorities = np.full(len(hosts.ids), -np.inf)
-        """Of the reservation that each host had when the cycle began."""
+        """The highest priority of each host's reservations when the cycle began."""
         self._since = np.full(len(hosts.ids), np.inf)
         for room in snapshot.reserved:
             row = hosts.rows[room.host]
@@ -64,18 +64,18 @@ class Reservations:
         self._lacks: dict[str, Lack] = {}
         """What each reserving VM lacks on its host, apart from other reservations."""
         self._idle: IdleRoom | None = None
-        self._grown = False
+        self._has_added = False
         for record in snapshot.reserving:
             if record.reserved is not None:
                 row = hosts.rows[record.reserved]
                 if hosts.takes_on(row, record, hosts.usable) and not hosts.takes_on(row, record):
                     self._count_idle(record, row)
-        self._shed = self._idle.shed() if self._idle else set[str]()
+        self._dropped = self._idle.drop_weakest() if self._idle else set[str]()
 
     @property
     def over_bound(self) -> bool:
         """Whether a new reservation has displaced weaker ones, which the next cycle must end."""
-        return self._grown and self._idle_room().exceeded
+        return self._has_added and self._idle_room().exceeded
 
     def precedence(self, record: VMRecord) -> int:
         """A VM's rank within its priority. A VM pinned to a reserved host goes before reservers."""
@@ -84,7 +84,7 @@ class Reservations:
         return 1 if record.reserves else 2
 
     def sparing(self, mask: Mask) -> Mask:
-        """For a VM that goes before some reservations: the hosts that have none, if it has any."""
+        """The hosts of `mask` with no reservation that is yet to be booked, or else all of it."""
         if not self._reserved:
             return mask
         return preferring(mask, self.held | (self._priorities == -np.inf))
@@ -114,7 +114,7 @@ class Reservations:
         mask = allowed(checks, hosts.takes(record, hosts.usable) & hosts.schedulable)
         if record.hard_pin is None:
             mask &= ~self.held
-        if record.vm.id in self._shed:
+        if record.vm.id in self._dropped:
             return Unplaced(record)
         if record.reserved is not None and mask[row := hosts.rows[record.reserved]]:
             shape = self._footprint(record, row)
@@ -132,7 +132,7 @@ class Reservations:
         if self._enough_like(record) or (chosen := self._choose(record, mask)) is None:
             return Unplaced(record)
         self._count_idle(record, chosen)
-        self._grown = True
+        self._has_added = True
         least = share_lacking(self._footprint(record, chosen), self._lacks[record.vm.id])
         begin = forecast.carried_over if record.reserves else forecast.begun
         return self._take(record, chosen, begin(record.expiry, least))
@@ -165,7 +165,7 @@ class Reservations:
         return mask
 
     def gap_parts(self, record: VMRecord, row: int) -> Shape:
-        """Its cells and devices in one of those gaps."""
+        """A VM's cells and devices on one of the hosts of `gaps`."""
         return self._hosts.choose(row, record, self._unreserved(), self._hosts.free)
 
     def next_chance(self, record: VMRecord) -> float:
@@ -186,7 +186,7 @@ class Reservations:
             if self.held[row] and not self._idle_room().affordable(record, displacing=False)[row]:
                 return Unplaced(record)
             self._count_idle(record, row)
-            self._grown = True
+            self._has_added = True
         return self._take(record, row, expiry)
 
     def _take(self, record: VMRecord, row: int, expiry: Expiry) -> Unplaced:

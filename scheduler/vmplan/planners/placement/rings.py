@@ -55,7 +55,9 @@ class Rings:
             masks = narrowed(hosts, ring, candidates, hosts.capacity)
             eased_by = EasedBy.ANYTHING if masks[0].any() else EasedBy.DESCRIPTION
             if masks[0].any() and self._is_due(ring):
-                first, among = hint(), among if among is not None and among.any() else None
+                first = hint()
+                if among is not None and not among.any():
+                    among = None
                 if way := self._search.find([Seat(member, first, among) for member in ring]):
                     self._search.intend(ring, way)
                     rows = way.rows
@@ -75,7 +77,7 @@ class Rings:
         return _check(record.vm.id, ring, allowed(checks, hosts.schedulable))
 
     def _leaders_have_hosts(self, ring: list[VMRecord]) -> bool:
-        """Whether all the VMs outside a ring that it follows have."""
+        """Whether every VM outside a ring that a member follows has a host."""
         routes, names = self._snapshot.affinity.routes, {member.vm.id for member in ring}
         leaders = {leader for member in ring for leader in member.vm.beside} - names
         return all(routes.get(leader, NOWHERE).planned for leader in leaders)

@@ -79,7 +79,7 @@ class Shortlists:
         self._hosts = hosts = scorer.snapshot.hosts
         self._slots = scorer.snapshot.starts.slots
         tolerance = scorer.tuning.tolerance
-        self._cells = hosts.free_cells, hosts.load_cells, self._slots.crowding_cells, tolerance
+        self._cost_inputs = hosts.load_scalars, self._slots.crowding_scalars, tolerance
         self._length = min(max(len(hosts.ids) // 8, _MIN_LENGTH), _MAX_LENGTH)
         self._max_skips = _MIN_SKIPS + len(hosts.ids) // _HOSTS_PER_SKIP
         self._shared: dict[Hashable, _Shortlist] = {}
@@ -128,10 +128,11 @@ class Shortlists:
     def _walk(self, shortlist: _Shortlist, shape: Shape, one_size: bool) -> int | None:
         """The first host with room. A shortlist for `one_size` drops those without."""
         entries, position = shortlist.entries, 0
-        free, load, crowding, tolerance = self._cells
+        free = self._hosts.free_scalars
+        load, crowding, tolerance = self._cost_inputs
         while position < len(entries):
             listed_cost, row = entries[position]
-            cost = crowding[row] * tolerance + load[row]  # One cell of `spread_costs`.
+            cost = crowding[row] * tolerance + load[row]  # `spread_costs` for one host.
             if cost != listed_cost:
                 del entries[position]
                 if (cost, row) > shortlist.bound:

@@ -24,7 +24,7 @@ from vmplan.planners.placement.ties import narrowed
 from vmplan.planners.scorer import HostScorer
 from vmplan.values import some
 
-MAX_SEARCHED = 1_000
+_MAX_SEARCHED = 1_000
 _HOSTS_TO_FORECAST = 32
 
 
@@ -50,7 +50,8 @@ class TiedSets:
         """A VM and the waiting VMs that are tied to it, as they were when first asked for."""
         if record.vm.id not in self._sets:
             found, groups = {record.vm.id: record}, set[str]()
-            for member in (members := [record]):  # It grows as more are found.
+            members = [record]
+            for member in members:  # The list grows as more are found.
                 for vm in self._neighbours(member, groups):
                     if vm not in found and self._waits(vm):
                         found[vm] = self._snapshot.vms[vm]
@@ -61,7 +62,7 @@ class TiedSets:
     def checks(self, record: VMRecord) -> list[Check]:
         """What keeps a VM off the hosts to which the VMs that must be with it cannot follow."""
         vm = record.vm
-        if not self._draws_others(record) or self.ample(record) is not None:
+        if not self._binds_others(record) or self.ample_hosts(record) is not None:
             return []
         if len(members := self.members(record)) > 1 and vm.id not in self._hosts:
             self._hosts |= self._possible(members)
@@ -78,7 +79,7 @@ class TiedSets:
         rule = KeepTogether() if _keeps_together(record) else Beside()
         return [rule.check(hosts | ~self._feasibility.candidates(record), blame)]
 
-    def ample(self, record: VMRecord) -> Mask | None:
+    def ample_hosts(self, record: VMRecord) -> Mask | None:
         """For speed: hosts from which a set is sure to be placed one by one, with no search.
 
         Those are known if one group is all that binds it, and there is room for as many VMs of its
@@ -86,7 +87,9 @@ class TiedSets:
         """
         if record.vm.id not in self._ample:
             members = self.members(record)
-            self._ample |= dict.fromkeys((r.vm.id for r in members), self._ample_hosts(members))
+            self._ample |= dict.fromkeys(
+                (r.vm.id for r in members), self._find_ample_hosts(members)
+            )
         return self._ample[record.vm.id]
 
     def row_of(self, record: VMRecord) -> int | None:
@@ -98,15 +101,15 @@ class TiedSets:
             if self._needs_search(members) and (way := self._search.find(list(map(Seat, members)))):
                 self._search.intend(members, way)
                 self._rows.update(zip(names, way.rows, strict=True))
-                self._found = [r.vm.id for r in members if r.vm.beside or self._draws_others(r)]
+                self._found = [r.vm.id for r in members if r.vm.beside or self._binds_others(r)]
         return self._rows.get(record.vm.id)
 
     def take_found(self) -> list[str]:
-        """Once, the VMs that must be with others in the set that a way was last found for."""
+        """The VMs of the set last solved that must be with others. Each is returned only once."""
         found, self._found = self._found, []
         return found
 
-    def _ample_hosts(self, members: list[VMRecord]) -> Mask | None:
+    def _find_ample_hosts(self, members: list[VMRecord]) -> Mask | None:
         snapshot, hosts, first = self._snapshot, self._snapshot.hosts, members[0]
         if len(members) == 1 or len(first.vm.groups) != 1 or self._feasibility.filters:
             return None
@@ -132,13 +135,14 @@ class TiedSets:
         mask = (room >= len(members))[places]
         return mask if mask.any() else None
 
-    def _draws_others(self, record: VMRecord) -> bool:
+    def _binds_others(self, record: VMRecord) -> bool:
+        """Whether a hard rule makes other VMs go where this one goes."""
         followers = self._snapshot.affinity.members((BESIDE[True], record.vm.id))
         return _keeps_together(record) or bool(followers)
 
     def _needs_search(self, members: list[VMRecord]) -> bool:
         """Like VMs with only one rule between them cannot get in each other's way."""
-        if not 1 < len(members) <= MAX_SEARCHED:
+        if not 1 < len(members) <= _MAX_SEARCHED:
             return False
         alike = len(set(map(self._feasibility.kind_of, members))) == 1
         simple = len(members[0].vm.groups) == 1 and not self._snapshot.hosts.binds(members[0])

@@ -37,7 +37,7 @@ def _bundles(count: int, ties: Iterable[_Tie]) -> list[list[int]]:
 def narrowed(
     hosts: Columns, records: Sequence[VMRecord], masks: Sequence[Mask], room: Room
 ) -> list[Mask]:
-    """Each VM's hosts, less those where the VMs that must be with it have no room or no right."""
+    """Each VM's hosts, less those that cannot also take the VMs that must be with it."""
     masks = list(masks)
     if not (ties := list(_ties(records))):
         return masks
