@@ -8,6 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from tests.planners.instant import state_of
 from vmplan import VM, Group, Host, Limits, Outcome, Tuning, Window
 from vmplan.cluster.resources import shape_of
 from vmplan.planners.placement import shortlists
@@ -161,6 +162,27 @@ def test_few_vms_of_a_large_request_need_a_pass(monkeypatch, policy, tiny_hosts,
     Request([VM(f"vm{i}", {"cpu": 2}, **options) for i in range(1500)]).run(state, 0)
     assert len(list(Planner(policy).placements(begin_cycle(state, 0), 0))) == 1500
     assert calls["passes"] < 150
+
+
+def test_a_host_that_comes_to_tie_with_the_first_unlisted_one_keeps_its_place(monkeypatch):
+    monkeypatch.setattr(shortlists, "_BREAK_EVEN", 0)
+    monkeypatch.setattr(shortlists, "_MIN_LENGTH", 2)
+    state = state_of({"h1": 4, "h2": 4, "h3": 4}, [(VM(h, {"memory": 1}), h) for h in ("h2", "h3")])
+    snapshot, shape = Snapshot(state.inventory), shape_of({"memory": 1})
+    lists = shortlists.Shortlists(Planner().scorer(snapshot, 0))
+    for expected in 0, 0, 1:
+        assert lists.cheapest(shape, ()) == expected
+        snapshot.hosts.take(expected, shape)
+
+
+def test_an_urgent_vm_spares_a_reserved_host_at_the_front_of_its_shortlist(monkeypatch):
+    monkeypatch.setattr(shortlists, "_BREAK_EVEN", 0)
+    state = state_of({"h1": 8, "h2": 4}, [(VM(h, {"memory": 1}), h) for h in ("h1", "h2")])
+    Request([VM("large", {"memory": 8})]).run(state, 0)
+    apply_all(state, list(Planner().decide(begin_cycle(state, 5), 5)), 5)
+    assert state.inventory.vms["large"].reserved == "h1"
+    Request([VM("urgent", {"memory": 1}, priority=1)]).run(state, 6)
+    assert [host for _, host in Planner().placements(begin_cycle(state, 6), 6)] == ["h2"]
 
 
 def test_a_second_scorer_on_a_snapshot_leaves_the_first_ones_tolerance_alone():
