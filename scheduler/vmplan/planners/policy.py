@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable
-from typing import Literal
+from typing import Literal, get_args
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -16,16 +16,22 @@ Scorer = Callable[[VM, HostColumns], ArrayLike]
 """One number for each host. The highest among those that fit wins."""
 Filter = Callable[[VM, HostColumns], ArrayLike]
 """One truth value for each host: may the VM go there?"""
-Policy = Literal["spread", "pack"] | Scorer
+BuiltIn = Literal["spread", "pack"]
+Policy = BuiltIn | Scorer
 
 
 class Veto(Exception):
     """The embedder's code left a VM without a host."""
 
 
+def built_in(policy: object) -> BuiltIn:
+    """The policy to use where the embedder's scorer cannot run: `spread` stands in for it."""
+    return "pack" if policy == "pack" else "spread"
+
+
 def check(policy: Policy, filters: tuple[Filter, ...]) -> None:
     """Raise `InputError` unless the policy and the filters can be used."""
-    if not callable(policy) and policy not in ["spread", "pack"]:
+    if not callable(policy) and policy not in get_args(BuiltIn):
         raise InputError(f"policy must be spread, pack or a function, not {values.shown(policy)}")
     for index, function in enumerate(filters):
         if not callable(function):

@@ -25,7 +25,7 @@ from vmplan.planners.losses.refusals import Refusals
 from vmplan.planners.losses.roster import Roster
 from vmplan.planners.losses.watch import Watch
 from vmplan.planners.planner import Planner
-from vmplan.planners.policy import Policy
+from vmplan.planners.policy import built_in
 from vmplan.planners.rebalance.settings import Rebalancing
 from vmplan.planners.snapshot import Snapshot
 from vmplan.state.persistence.tables import Row
@@ -100,8 +100,8 @@ class Settings:
 class State:
     def __init__(self, settings: Settings, planner: Planner | None = None) -> None:
         self.settings = settings
-        built_in: Policy = "pack" if settings.policy == "pack" else "spread"
-        self.planner = planner or Planner(built_in, (), settings.tuning, settings.headroom)
+        policy = built_in(settings.policy)
+        self.planner = planner or Planner(policy, (), settings.tuning, settings.headroom)
         """Only the owner's has the embedder's scorer and filters."""
         self.places = settings.window is not None
         """Whether this is a controller's state, and not a bare executor's."""

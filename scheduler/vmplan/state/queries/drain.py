@@ -26,6 +26,7 @@ from vmplan.planners.diagnosis import no_move
 from vmplan.planners.feasibility import Feasibility
 from vmplan.planners.moves.drain import NO_WAY
 from vmplan.planners.moves.shallow import ShallowSearch
+from vmplan.planners.policy import built_in
 from vmplan.planners.scorer import HostScorer
 from vmplan.planners.snapshot import Snapshot
 from vmplan.state.queries.failures import drain_failures
@@ -121,8 +122,7 @@ class DrainView:
             parts = state.inventory.parts_before(vm)
             snapshot.set_free(record.after(FOUND[end], record.since, host=host, parts=parts))
         feasibility = Feasibility(snapshot, state.settings.tuning, math.inf)
-        policy = state.planner.policy
-        return ShallowSearch(HostScorer(feasibility, "pack" if policy == "pack" else "spread"))
+        return ShallowSearch(HostScorer(feasibility, built_in(state.planner.policy)))
 
 
 def drain_status(

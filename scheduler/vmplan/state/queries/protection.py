@@ -20,6 +20,7 @@ from vmplan.planners.losses.refusals import Objection
 from vmplan.planners.losses.rehoming import Fate, Rehoming
 from vmplan.planners.losses.roster import Guest, Kinds
 from vmplan.planners.placement.joint_search import JointSearch
+from vmplan.planners.policy import built_in
 from vmplan.planners.scorer import HostScorer
 from vmplan.planners.snapshot import Snapshot
 from vmplan.planners.tenancy.seating import seating, with_headroom
@@ -169,9 +170,7 @@ class HeldBack:
     @functools.cached_property
     def _scorer(self) -> HostScorer:
         feasibility = Feasibility(self._snapshot, self._state.settings.tuning, self._now)
-        return HostScorer(
-            feasibility, "pack" if self._state.settings.policy == "pack" else "spread"
-        )
+        return HostScorer(feasibility, built_in(self._state.settings.policy))
 
     def _for_vm(self, record: VMRecord) -> Objection | None:
         scorer, ring = self._scorer, unplaced_ring(self._snapshot, record)
