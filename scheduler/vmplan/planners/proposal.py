@@ -16,6 +16,9 @@ from vmplan.plan.action import Action, Cause, Operation, trusted
 from vmplan.plan.submission import Plan
 from vmplan.tenants.record import Placeholder
 
+# Python 3.11 is slow to look up an enum's member, and every placement needs these.
+DEPLOY, _REQUEST = Operation.DEPLOY, Cause.REQUEST
+
 
 class Proposal(NamedTuple):
     """Actions that a planner, the rebalancer or a caller wants."""
@@ -62,8 +65,8 @@ class Migration(NamedTuple):
 
 def deploy(record: VMRecord, host: str) -> Proposal:
     """Start a waiting VM."""
-    cause = Cause.REQUEST if record.last_cluster is None else Cause.RESTART
-    return Proposal(cause, (trusted(Operation.DEPLOY, record.vm.id, host),), False, (record,))
+    cause = _REQUEST if record.last_cluster is None else Cause.RESTART
+    return Proposal(cause, (trusted(DEPLOY, record.vm.id, host),), False, (record,))
 
 
 def prefetch(image: str, host: str) -> Proposal:
@@ -89,7 +92,7 @@ def deploy_after(
     actions = [*_migrations(moves), *_evictions(evicted, power_off)]
     others = [*(move.record for move in moves), *evicted]
     after = tuple(other.vm.id for other in others)
-    actions.append(trusted(Operation.DEPLOY, record.vm.id, host, None, after))
+    actions.append(trusted(DEPLOY, record.vm.id, host, None, after))
     return Proposal(cause, actions, True, [record, *others])
 
 
@@ -114,7 +117,7 @@ def deploy_together(
 
 
 def deploy_gang(members: Sequence[tuple[VMRecord, str, int]]) -> Proposal:
-    """The same, each in the stead of a placeholder."""
+    """Start a gang's VMs, all or none. Each has its host and the placeholder that it takes."""
     return deploy_together([each[:2] for each in members], [each[2] for each in members])
 
 
@@ -123,10 +126,10 @@ def _migrations(moves: Iterable[Migration]) -> list[Action]:
 
 
 def _evictions(victims: Sequence[VMRecord], power_off: bool) -> Iterable[Action]:
-    """A victim that has failed an action goes first. If it fails again, no other has been hurt."""
-    doubtful = tuple(victim.vm.id for victim in victims if victim.retry_at)
+    """Stop the victims. Those that failed before go first, so a new failure hurts no other."""
+    failed_before = tuple(victim.vm.id for victim in victims if victim.retry_at)
     for victim in sorted(victims, key=lambda victim: not victim.retry_at):
-        vm, host, after = victim.vm.id, victim.host or "", () if victim.retry_at else doubtful
+        vm, host, after = victim.vm.id, victim.host or "", () if victim.retry_at else failed_before
         if victim.state is VMState.RUNNING and power_off:
             yield trusted(Operation.POWEROFF, vm, host, None, after)
             after = ()
@@ -151,6 +154,7 @@ class Unplaced(NamedTuple):
         return record._replace(veto=self.veto, parts=self.parts)
 
     def if_news(self) -> "Unplaced | None":
+        """The note, or None if it would change nothing."""
         return None if self.applied_to(self.record) == self.record else self
 
 

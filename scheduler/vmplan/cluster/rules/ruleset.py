@@ -17,14 +17,21 @@ _BASIC = host_rules.InCluster, arrival_rules.InLastCluster, arrival_rules.Schedu
 
 
 class Registry:
+    """The rules in order, and the subsets of them that `RuleSet`'s shortcuts ask."""
+
     def __init__(self, *rules: Rule) -> None:
         self.all = rules
         self.for_residents = tuple(rule for rule in rules if rule.binds_residents)
         self.beyond_basic = tuple(rule for rule in rules if not isinstance(rule, _BASIC))
         self.always_asked = tuple(rule for rule in rules if rule.only_with is None)
         self.always_asked_beyond_basic = tuple(r for r in self.beyond_basic if r.only_with is None)
-        self.fields = attrgetter(*{name: None for rule in rules for name in rule.only_with or ()})
-        self.defaults = self.fields(VMRecord(VM("any", {"cpu": 1}), (), VMState.WAITING, "", 0, 0))
+        names = {name: None for rule in rules for name in rule.only_with or ()}
+        # Two getters without dotted names are much faster than one with them.
+        self.vm_fields = attrgetter(*(name[3:] for name in names if name.startswith("vm.")))
+        self.record_fields = attrgetter(*(name for name in names if not name.startswith("vm.")))
+        default = VMRecord(VM("any", {"cpu": 1}), (), VMState.WAITING, "", 0, 0)
+        self.vm_defaults = self.vm_fields(default.vm)
+        self.record_defaults = self.record_fields(default)
 
 
 RULES = Registry(
@@ -53,14 +60,18 @@ RIVALRIES = frozenset(rule.kind for rule in RULES.all if rule.eased_by is EasedB
 
 
 class RuleSet(Context):
-    """All the rules, asked of one picture of the cluster: the live one, or a planner's snapshot."""
+    """All the rules, asked of the live cluster or of a planner's snapshot."""
 
     def plain(self, record: VMRecord) -> bool:
         """Whether a VM may go to any schedulable host of its cluster that has room.
 
         Plain VMs of one size and cluster are interchangeable, which saves planners much work.
         """
-        rules = RULES.always_asked_beyond_basic if self._bare(record) else RULES.beyond_basic
+        rules = (
+            RULES.always_asked_beyond_basic
+            if self._declares_nothing(record)
+            else RULES.beyond_basic
+        )
         for rule in rules:  # noqa: SIM110 - `any` takes twice as long
             if rule.applies(self, record):
                 return False
@@ -71,7 +82,8 @@ class RuleSet(Context):
         if any(rule.applies(self, record) for rule in RULES.always_asked_beyond_basic):
             return record.vm.id
         terms = frozenset(self.affinity.terms.get(record.vm.id, ()))
-        return repr(RULES.fields(record)), record.cluster, tuple(record.vm.soft), terms
+        fields = RULES.vm_fields(record.vm), RULES.record_fields(record)
+        return repr(fields), record.cluster, tuple(record.vm.soft), terms
 
     def only_by_host(self, record: VMRecord) -> bool:
         """Whether a VM's hard rules allow the same hosts wherever other VMs are."""
@@ -81,7 +93,7 @@ class RuleSet(Context):
 
     def may_breach(self, record: VMRecord) -> bool:
         """Whether any rule could object to a VM on the host where it is."""
-        for rule in RULES.always_asked if self._bare(record) else RULES.for_residents:
+        for rule in RULES.always_asked if self._declares_nothing(record) else RULES.for_residents:
             if rule.binds_residents and rule.applies(self, record):
                 return True
         return False
@@ -111,8 +123,14 @@ class RuleSet(Context):
                 return check, check.blame(row)
         return None
 
-    def _bare(self, record: VMRecord) -> bool:
-        return record.vm.id not in self.affinity.terms and RULES.fields(record) == RULES.defaults
+    def _declares_nothing(self, record: VMRecord) -> bool:
+        """Whether a VM has no affinity terms, and none of the fields that rules are `only_with`."""
+        vm = record.vm
+        return (
+            vm.id not in self.affinity.terms
+            and RULES.vm_fields(vm) == RULES.vm_defaults
+            and RULES.record_fields(record) == RULES.record_defaults
+        )
 
 
 def allowed(checks: Iterable[Check], mask: Mask) -> Mask:
