@@ -3,7 +3,6 @@
 These checks run at the commit that marks an action as sent, since later news cannot recall it.
 """
 
-import json
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 
@@ -14,7 +13,7 @@ from tests.faults.driver import FAILED_DOWNLOAD, FINAL_REFUSAL, REFUSALS
 from tests.faults.fleet import Fleet
 from tests.faults.history import HistoryChecker
 from tests.faults.injector import FaultInjector
-from tests.faults.store import Database, RowDict
+from tests.faults.store import Database, RowDict, parsed
 from vmplan.cluster.facts import Facts
 from vmplan.plan.action import Action
 from vmplan.simulation.checker import Resources, capacity_violation
@@ -22,6 +21,7 @@ from vmplan.state.persistence.tables import ACTIONS, HOSTS, PLANS, VMS
 
 _MOST_REPEATS = 40
 """How often one VM's deploy, or one download, may be planned. Faults call for far fewer."""
+_NO_FACTS = Facts()
 _CAUSES = {
     "prefetch": {"announce", "demand", "request", "restart", "replace", "preempt", "repair"},
     "migrate": {"drain", "repair", "replace", "preempt", "move", "resize"},
@@ -50,6 +50,7 @@ class DispatchChecker:
         self._injector = injector
         self._revisions: dict[str, int] = {}
         """The revision of each known VM's facts in the database. 0 is no facts."""
+        self._checked_facts: dict[str, RowDict] = {}
         self._exempt: set[str] = set()
         """The VMs whose facts kept rebalancing off them as of the last commit."""
         self._restarts: set[int] = set()
@@ -83,7 +84,7 @@ class DispatchChecker:
             self._sends[row["id"]] = row["sends"]
             if row["sends"] and (vm := self._db.row(VMS, row["vm"])):
                 size = vm["resizing"] if row["operation"] == "resize" else vm["resources"]
-                if (size := json.loads(size or "{}")) not in self._sizes[row["id"]]:
+                if (size := parsed(size)) not in self._sizes[row["id"]]:
                     self._sizes[row["id"]].append(size)
             for fault in faults:
                 self._injector.fail(f"#{row['id']} {row['operation']} {row['vm']}: {fault}")
@@ -121,15 +122,17 @@ class DispatchChecker:
             yield attrs.evolve(facts, resources={})
 
     def _facts(self, vm: str) -> Facts:
-        return self._cloud.facts[vm][self._revisions.get(vm, 0)] or Facts()
+        return self._cloud.facts[vm][self._revisions.get(vm, 0)] or _NO_FACTS
 
     def _follow_facts(self) -> Iterator[str]:
         before, self._revisions = self._revisions, {}
         for vm in self._db.keys(VMS):
             facts = self._db.facts(vm)
             self._revisions[vm] = revision = facts["data"]["revision"] if facts else 0
-            if facts and Facts(**facts) not in self._forms_of_facts(vm, revision):
-                yield f"the facts of {vm} are stored as {facts}"
+            if facts and facts != self._checked_facts.get(vm):
+                self._checked_facts[vm] = facts
+                if Facts(**facts) not in self._forms_of_facts(vm, revision):
+                    yield f"the facts of {vm} are stored as {facts}"
             if revision < before.get(vm, 0):
                 yield f"newer facts of {vm} are undone"
 
@@ -188,7 +191,7 @@ class DispatchChecker:
         if arrives and row["state"] == "ready" and self._db.host_status(row["host"]).get("lost"):
             yield f"it waits for {row['host']}, which is known to be unreachable"
         size = self._claim_of(row)
-        sums = {name: n for name, n in json.loads(row["claim"] or "{}").items() if "\t" not in name}
+        sums = {name: n for name, n in parsed(row["claim"]).items() if "\t" not in name}
         if sums != {name: n * 1000 for name, n in size.items() if n}:
             yield f"its claim is stored as {row['claim']}"
         true = f"#{row['id']} is at ", "an attempt to abort it has failed"

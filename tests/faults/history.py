@@ -12,7 +12,6 @@ from tests.faults.cloud import Cloud
 from tests.faults.fleet import Fleet, Placement, Power
 from tests.faults.injector import FaultInjector
 from tests.faults.store import RESIDENT, Database, RowDict
-from vmplan.simulation.clock import now
 from vmplan.state.persistence.tables import ACTIONS, HISTORY, HOSTS, VMS
 
 PLANNED = "planned"
@@ -75,13 +74,13 @@ class HistoryChecker:
         guests, booked, alerted = self.guests, self.booked, {vm for vm, _ in self.alerting}
         self._read(rows)
         for host, until in self.fencing_until.items():
-            self.fencing_until[host] = min(until, now())
+            self.fencing_until[host] = min(until, self._injector.now())
         for row in self._db.rows(ACTIONS):
             if row["operation"] == "fence" and row["state"] != "ready":
                 self.fencing_until[row["host"]] = math.inf
         for place in {**guests, **self.guests}:
             if guests.get(place) != self.guests.get(place):
-                self.changed_at[place] = now()
+                self.changed_at[place] = self._injector.now()
                 # An inventory without stopped VMs shows only that a VM has ceased to run.
                 hidden = guests.get(place) == "running" and place in self.unlisted
                 self._check_placement(
@@ -89,7 +88,7 @@ class HistoryChecker:
                 )
         for vm, old in self._rows.items():
             self._check_vm(vm, old, rows.get(vm), booked.get(vm))
-        self.changed_at.update((vm, now()) for vm in rows if vm not in self._rows)
+        self.changed_at.update((vm, self._injector.now()) for vm in rows if vm not in self._rows)
         self._rows = rows
         # A VM that stays on two hosts needs its alert even if it is seen on each in turn.
         alerting = {vm for vm, _ in self.alerting}
@@ -116,11 +115,14 @@ class HistoryChecker:
             if row["state"] in RESIDENT:
                 self.guests[vm, row["host"]] = "off" if row["state"] == "off" else "running"
                 self.booked[vm] = row["host"]
-        self.changed_at.update(dict.fromkeys(self._in_flight, now()))
+        self.changed_at.update(dict.fromkeys(self._in_flight, self._injector.now()))
         self._in_flight = list(self._unavailable)
         for row in self._db.rows(HISTORY):  # An action may come and go within one commit.
             if row["entry"] > self._last_entry:
-                self._last_entry, self.changed_at[row["vm"], PLANNED] = row["entry"], now()
+                self._last_entry, self.changed_at[row["vm"], PLANNED] = (
+                    row["entry"],
+                    self._injector.now(),
+                )
         for row in self._db.rows(ACTIONS):
             if not row["vm"]:
                 continue
@@ -157,7 +159,7 @@ class HistoryChecker:
     def _check_vm(self, vm: str, old: RowDict, new: RowDict | None, home: str | None) -> None:
         """Check that a VM is forgotten only with reason. `home` is its host before the commit."""
         if new is None or (old["state"], old["host"]) != (new["state"], new["host"]):
-            self.changed_at[vm] = now()
+            self.changed_at[vm] = self._injector.now()
         loses = home in self._unavailable and self.booked.get(vm) != home
         if home is not None and loses and old["errand"] != "preempt":
             self.lost_in.setdefault(vm, self._clusters[home])

@@ -12,8 +12,6 @@ from collections.abc import Coroutine
 from enum import StrEnum
 from typing import Any
 
-from vmplan.simulation.clock import now
-
 _EPOCH = 10_000.0
 _MAX_CLOCK_READS = 20_000
 
@@ -86,7 +84,6 @@ _CHANCES = {
     Fault.PROBE_FAILED: 0.25,
     Fault.PROBE_LATE: 0.25,
     Fault.FINAL_REFUSAL: 0.03,
-    Fault.ABORT_LATE: 0.8,
     Fault.INVENTORY_LATE: 0.25,
     Fault.INVENTORY_SLOW: 0.25,
     Fault.HOSTS_LEFT_OUT: 0.25,
@@ -119,17 +116,23 @@ class FaultInjector:
         self.counts: Counter[str] = Counter()
         """How often each fault was injected, and each other notable event happened."""
         self.trace: list[tuple[float, str]] = []
-        self.verdict: asyncio.Future[str | None] = asyncio.get_running_loop().create_future()
+        self._loop = asyncio.get_running_loop()
+        self.verdict: asyncio.Future[str | None] = self._loop.create_future()
         self.skew = _EPOCH
         """How far the controllers' clock is ahead of the fleet's."""
         self._clock_reads = 0
         self._tasks: dict[asyncio.Task[None], None] = {}
 
+    def now(self) -> float:
+        """The fleet's time. To look the running loop up each time would cost a system call."""
+        return round(self._loop.time(), 6)
+
     def clock(self) -> float:
+        """The controllers' time."""
         self._clock_reads += 1
         if self._clock_reads == _MAX_CLOCK_READS:
             self.fail("the controller spins")
-        return self.skew + asyncio.get_running_loop().time()
+        return self.skew + self._loop.time()
 
     def inject(self, fault: Fault, where: object = "") -> bool:
         """Decide whether a fault happens now, and log it if so. The caller brings it about."""
@@ -151,7 +154,7 @@ class FaultInjector:
 
     def log(self, text: str) -> None:
         if not self.verdict.done():
-            self.trace.append((now(), text))
+            self.trace.append((self.now(), text))
 
     def fail(self, why: str) -> None:
         """Fail the run. Raising would not do, since the controller survives a driver's errors."""

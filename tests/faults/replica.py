@@ -36,13 +36,13 @@ class ReplicaChecker:
         if self._commits % _LOOK_EVERY:
             return
         now, tables = self._db.committed_at, self._db.tables()
-        stored = {table: sorted(rows.values()) for table, rows in tables.items()}
         before, self._seen = self._seen, tables
         if self._follower is None or not self._follower.follow(_changes(before, tables), now):
-            self._follower = Follower(stored, now)
+            self._follower = Follower(_loaded(tables), now)
         elif not self._commits % _COMPARE_EVERY:
             self._injector.counts["followed copy"] += 1
-            for fault in differences(self._follower.state, Mirror(stored, now).state, now):
+            loaded = Mirror(_loaded(tables), now).state
+            for fault in differences(self._follower.state, loaded, now):
                 self._injector.fail(f"the console's copy has gone astray: {fault}")
 
 
@@ -65,6 +65,10 @@ def _shown(state: State, now: float) -> dict[str, object]:
     shown["applications"] = tenancy.applications(state)
     shown["usage"] = tenancy.queues(state), tenancy.users_and_groups(state)
     return shown
+
+
+def _loaded(tables: Tables) -> dict[Table, list[Row]]:
+    return {table: sorted(rows.values()) for table, rows in tables.items()}
 
 
 def _changes(before: Tables, after: Tables) -> Changes:

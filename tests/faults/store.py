@@ -4,10 +4,11 @@ The store of a crashed process lets nothing through, so the controller's clean-u
 """
 
 import asyncio
+import functools
 import json
 import re
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from tests.faults.cloud import greater
@@ -15,7 +16,6 @@ from tests.faults.injector import Fault, FaultInjector
 from vmplan.errors import DatabaseInUse, StoreError
 from vmplan.plan.limits import Limits
 from vmplan.simulation.checker import Resources
-from vmplan.simulation.clock import now
 from vmplan.state.persistence.rows import dump
 from vmplan.state.persistence.tables import (
     ACTIONS,
@@ -43,6 +43,18 @@ RowDict = dict[str, Any]
 _DESTRUCTIVE = "release", "stop", "reboot", "fence", "resolve"
 
 
+@functools.lru_cache(4096)
+def parsed(cell: str | None) -> RowDict:
+    """A cell of JSON, or {} for an empty one. All callers share the result, and only read it."""
+    found: RowDict = json.loads(cell or "{}")
+    return found
+
+
+@functools.lru_cache(256)
+def _placeholders(cell: str) -> Sequence[Placeholder]:
+    return [Placeholder(*cells) for _, cells in json.loads(cell)]
+
+
 class Database(MemoryStore):
     def __init__(self, injector: FaultInjector) -> None:
         super().__init__()
@@ -56,10 +68,12 @@ class Database(MemoryStore):
         self._answers: dict[int, asyncio.Future[RowDict]] = {}
         self._named: dict[Table, dict[object, RowDict]] = defaultdict(dict)
         """The rows that have been read by column name since they were written."""
+        self._listed: dict[Table, list[RowDict]] = {}
+        """The same for whole tables."""
 
     @property
     def free(self) -> bool:
-        return now() >= self.leased_until
+        return self._injector.now() >= self.leased_until
 
     def tables(self) -> dict[Table, dict[Any, Row]]:
         """A copy of the live tables and the history, each by its keys."""
@@ -77,7 +91,9 @@ class Database(MemoryStore):
         return named[key]
 
     def rows(self, table: Table) -> list[RowDict]:
-        return [self.row(table, key) for key in self._tables[table]]
+        if (rows := self._listed.get(table)) is None:
+            rows = self._listed[table] = [self.row(table, key) for key in self._tables[table]]
+        return rows
 
     def action(self, key: int) -> RowDict:
         """An action's open row, or else its last in the history."""
@@ -85,37 +101,32 @@ class Database(MemoryStore):
         return self.row(ACTIONS, key) or next(ended, {})
 
     def facts(self, vm: str) -> RowDict:
-        found: RowDict = json.loads(self.row(VM_DATA, vm).get("facts") or "{}")
-        return found
+        return parsed(self.row(VM_DATA, vm).get("facts"))
 
     def size(self, vm: str) -> Resources:
         """A known VM's description, corrected by its facts."""
-        return {**json.loads(self.row(VMS, vm)["resources"]), **self.facts(vm).get("resources", {})}
+        return {**parsed(self.row(VMS, vm)["resources"]), **self.facts(vm).get("resources", {})}
 
     def peak(self, vm: str) -> Resources:
         """The same, with the growth of its open resize."""
-        return greater(self.size(vm), json.loads(self.row(VMS, vm)["resizing"] or "{}"))
+        return greater(self.size(vm), parsed(self.row(VMS, vm)["resizing"]))
 
     def parts(self, vm: str) -> Resources:
         """What a VM is booked with of its host's cells and devices, or of its reserved host's."""
-        stored = json.loads(self.row(VMS, vm).get("parts") or "{}")
+        stored = parsed(self.row(VMS, vm).get("parts"))
         return {part: units / 1000 for part, units in stored.items()}
 
     def progress(self, application: str) -> RowDict:
-        found: RowDict = json.loads(self.row(APPLICATIONS, application)["progress"])
-        return found
+        return parsed(self.row(APPLICATIONS, application)["progress"])
 
-    def placeholders(self, application: str) -> list[Placeholder]:
-        stored = json.loads(self.row(APPLICATIONS, application)["placeholders"])
-        return [Placeholder(*cells) for _, cells in stored]
+    def placeholders(self, application: str) -> Sequence[Placeholder]:
+        return _placeholders(self.row(APPLICATIONS, application)["placeholders"])
 
     def host_status(self, host: str) -> RowDict:
-        found: RowDict = json.loads(self.row(HOSTS, host).get("standing", "{}"))
-        return found
+        return parsed(self.row(HOSTS, host).get("standing"))
 
     def occupied(self, host: str) -> RowDict:
-        found: RowDict = json.loads(self.row(HOSTS, host).get("occupied", "{}"))
-        return found
+        return parsed(self.row(HOSTS, host).get("occupied"))
 
     async def command(self, kind: str, arguments: RowDict) -> RowDict:
         """Have a command run. Some seem an hour old, and the operator repeats one that expires."""
@@ -137,6 +148,8 @@ class Database(MemoryStore):
             self._check_expiry(self._tables[COMMANDS][key], json.loads(answer), now)
         await super().commit(changes, now)
         self.committed_at = now
+        for table in *changes.put, *changes.delete, *changes.trim:
+            self._listed.pop(table, None)
         for table, rows in changes.put.items():
             for row in rows:
                 self._named[table].pop(row[0], None)
@@ -164,7 +177,7 @@ class FaultyStore:
     name = "the simulated store"
 
     def __init__(self, db: Database, injector: FaultInjector) -> None:
-        self.lease = Lease(LEASE, now)
+        self.lease = Lease(LEASE, injector.now)
         self.dead = False
         self.partitioned_until = 0.0
         self.limits: list[Limits] = []
@@ -191,7 +204,11 @@ class FaultyStore:
     async def release(self) -> None:
         self._released = True
         self.lease.end()
-        if self._db.holder is self and not self.dead and now() >= self.partitioned_until:
+        if (
+            self._db.holder is self
+            and not self.dead
+            and self._injector.now() >= self.partitioned_until
+        ):
             self._db.leased_until = 0
 
     async def load(self) -> Rows:
@@ -234,7 +251,7 @@ class FaultyStore:
         self._check_alive()
 
     def partition(self, seconds: float) -> None:
-        self.partitioned_until = max(self.partitioned_until, now() + seconds)
+        self.partitioned_until = max(self.partitioned_until, self._injector.now() + seconds)
 
     async def _read(self) -> None:
         await self._reach()
@@ -243,7 +260,7 @@ class FaultyStore:
 
     async def _reach(self) -> None:
         self._check_alive()
-        if now() < self.partitioned_until and self._injector.maybe(0.3):
+        if self._injector.now() < self.partitioned_until and self._injector.maybe(0.3):
             raise StoreError("there is no route to the database")
         await self._wait_for_partition()
         self._check_alive()
@@ -252,7 +269,7 @@ class FaultyStore:
             raise DatabaseInUse(f"{self.name} has another owner")
 
     async def _wait_for_partition(self) -> None:
-        while (left := self.partitioned_until - now()) > 0:
+        while (left := self.partitioned_until - self._injector.now()) > 0:
             await asyncio.sleep(left + 0.001)
 
     def _check_alive(self) -> None:
@@ -262,12 +279,12 @@ class FaultyStore:
     def _renew(self) -> None:
         if self.dead or self._released:
             return
-        if now() >= self.partitioned_until:
+        if self._injector.now() >= self.partitioned_until:
             if self._db.holder is not self:
                 self.lease.lose()
                 return
-            self._db.leased_until = now() + LEASE
-            self.lease.extend(now())
+            self._db.leased_until = self._injector.now() + LEASE
+            self.lease.extend(self._injector.now())
         asyncio.get_running_loop().call_later(LEASE / 2, self._renew)
 
 
