@@ -127,6 +127,8 @@ class Cloud:
         self.settings["fence_after"] = rng.choice((2, 6)) if fences else None
         if fences:
             self.operations.add(Operation.FENCE)
+        self.fenceable = list(self.hosts)[1:] if fences and rng.random() < 0.2 else None
+        """The hosts that the driver can power off, if not all."""
         self.queues: list[Queue] = []
         self.quotas: list[Quota] = []
         if self.crowded or rng.random() < 0.5:

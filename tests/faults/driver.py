@@ -32,6 +32,7 @@ class FaultyDriver:
             self.abort = self._abort
         if cloud.tells_progress:
             self.progress = self._progress
+        self.fenceable = cloud.fenceable
         self.expects_calls = False
         """Whether its process has entered the block of `open`."""
         self._fleet = fleet

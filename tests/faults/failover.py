@@ -65,7 +65,9 @@ class FailoverChecker:
     def _of_fence(self, row: RowDict) -> Iterator[str]:
         host, wait = row["host"], self._cloud.settings["fence_after"]
         how, since = self._lost.get(host, ("", 0))
-        if wait is None or how != "unreachable" or host in self._fenced:
+        if host not in (self._cloud.fenceable or [host]):
+            yield f"the driver cannot power {host} off"
+        elif wait is None or how != "unreachable" or host in self._fenced:
             yield f"{host} is not to be powered off"
         elif Fault.CLOCK_BACK not in self._injector.counts:
             if self._db.committed_at - since < wait - 1e-6:

@@ -1,59 +1,38 @@
-"""Checks of `headroom=1`, from the committed rows and by trying every assignment of hosts.
+"""Checks of N+1 and of `headroom=1`, from the committed rows.
 
-Only VMs that need nothing but CPUs and memory are weighed, so each check is on the lenient side.
+They weigh sizes, cells, devices and the rules about hosts. Where a rule between VMs, a gang's
+placeholders or an unknown guest bears on a loss, they give the controller the benefit of the doubt.
 """
 
-import functools
-import json
-from collections import deque
-from collections.abc import Callable, Container, Sequence
+from collections import Counter, deque
+from collections.abc import Collection, Container, Iterator, Sequence
+from fnmatch import fnmatchcase
 from typing import NamedTuple
 
 import attrs
 
 from tests.faults.cloud import Cloud
 from tests.faults.injector import FaultInjector
-from tests.faults.store import Database, RowDict
-from vmplan.simulation.checker import Resources
+from tests.faults.losses import Guest, Layout
+from tests.faults.store import RESIDENT, Database, RowDict, parsed
+from vmplan.simulation.checker import Checker, Resources
 from vmplan.state.persistence.tables import ACTIONS, APPLICATIONS, HOSTS, SETTINGS, VMS
 
-_STALENESS = 5
+STALENESS = 5
 """So many commits may pass between a cycle's snapshot and its deploys."""
-_Size = tuple[float, float]
-
-
-class _Guest(NamedTuple):
-    vm: str
-    host: str
-    size: _Size
-    restarts: bool
-    """Whether it would, and is free to go to any host of its cluster."""
 
 
 class _Picture(NamedTuple):
-    guests: frozenset[_Guest]
+    """The hosts after one commit, as the least and the most that a cycle can have counted."""
+
+    guests: frozenset[Guest]
+    """The least: VMs that stay where they are. Only those that are simple restart."""
+    claims: frozenset[Guest]
+    """The most: all that take room or may come to. Even those that are off restart."""
+    occupied: dict[str, Resources]
     in_service: frozenset[str]
-    claims: frozenset[_Guest]
-    """All that may take room, as if it would restart."""
-    intricate: frozenset[str]
-    """The hosts with more than free VMs on them."""
-
-
-def _size(resources: Resources) -> _Size:
-    return resources.get("cpu", 0), resources.get("memory", 0)
-
-
-def _less(room: _Size, *sizes: _Size) -> _Size:
-    return room[0] - sum(size[0] for size in sizes), room[1] - sum(size[1] for size in sizes)
-
-
-@functools.cache
-def _fit(sizes: tuple[_Size, ...], rooms: tuple[_Size, ...]) -> bool:
-    return not sizes or any(
-        _fit(sizes[1:], (*rooms[:i], left, *rooms[i + 1 :]))
-        for i, room in enumerate(rooms)
-        if min(left := _less(room, sizes[0])) >= 0
-    )
+    in_doubt: frozenset[str]
+    """The hosts with a VM that is not simple."""
 
 
 @attrs.define(eq=False)
@@ -62,141 +41,168 @@ class HeadroomChecker:
     _db: Database
     _drifted: Container[str]
     _injector: FaultInjector
-    _pictures: deque[_Picture] = attrs.Factory(lambda: deque(maxlen=_STALENESS))
+    _pictures: deque[_Picture] = attrs.Factory(lambda: deque(maxlen=STALENESS + 1))
     _last_action: int = 0
 
     def committed(self) -> None:
-        """No request's deploy, first or moved, costs a host the protection that it had."""
+        """No request's deploy, first or moved, and no growth costs a host its protection."""
         if not self._cloud.settings["headroom"]:
             return
         new = [row for row in self._db.rows(ACTIONS) if row["id"] > self._last_action]
         self._last_action = max((row["id"] for row in new), default=self._last_action)
-        now, earlier = self._picture(), list(self._pictures)
-        self._pictures.append(now)
-        placed = {(guest.vm, guest.host) for picture in earlier[-1:] for guest in picture.guests}
-        asked = {
-            row["vm"] for row in new if (row["operation"], row["cause"]) == ("deploy", "request")
+        self._pictures.append(self._picture())
+        if len(self._pictures) > 1 and (admitted := self._admitted(new)):
+            self._injector.counts["request or resize admitted under headroom"] += len(admitted)
+            for fault in self._violations(admitted, self._pictures):
+                self._injector.fail(fault)
+
+    def _admitted(self, new: list[RowDict]) -> list[Guest]:
+        db, (*_, before, now) = self._db, self._pictures
+        was = {guest.vm.id: guest for guest in before.guests}
+        causes = {row["vm"]: (row["operation"], row["cause"]) for row in new}
+        found = []
+        for guest in sorted(now.guests - before.guests, key=lambda guest: guest.vm.id):
+            old = was.get(vm := guest.vm.id)
+            if causes.get(vm) == ("deploy", "request"):
+                first = not (self._cloud.gang_of(vm) or db.row(VMS, vm)["last_cluster"])
+                if first and (old is None or old.host != guest.host):
+                    found.append(guest)
+            # Only the resize may have changed it. Its facts could have done so too.
+            elif causes.get(vm) == ("resize", "resize") and old and not db.facts(vm):
+                same = old.vm.resources == db.size(vm)
+                if same and old._replace(vm=guest.vm, parts=guest.parts) == guest:
+                    found.append(guest)
+        return found
+
+    def _violations(self, admitted: list[Guest], pictures: Sequence[_Picture]) -> Iterator[str]:
+        """A loss that is sure to have been absorbed before the cycle must still be after it."""
+        hosts, now = self._cloud.hosts, pictures[-1]
+        always = now.in_service.intersection(*(each.in_service for each in pictures))
+        ever = now.in_service.union(*(each.in_service for each in pictures))
+        lasting = now.guests.intersection(*(each.guests for each in pictures))
+        new = {
+            guest._replace(restarts=restarts) for guest in admitted for restarts in (True, False)
         }
-        admitted = [
-            g
-            for g in now.guests
-            if g.vm in asked and (g.vm, g.host) not in placed and not self._cloud.gang_of(g.vm)
-            if not self._db.row(VMS, g.vm)["last_cluster"]
-        ]
-        # What the cycle is sure to have seen, and the most hosts that it can have counted on.
-        lasting = now.guests.intersection(*(picture.guests for picture in earlier))
-        always = now.in_service.intersection(*(picture.in_service for picture in earlier))
-        ever = now.in_service.union(*(picture.in_service for picture in earlier))
-        for guest in sorted(admitted):
-            self._injector.counts["request that is admitted under headroom"] += 1
-            guests = [*lasting, *(other for other in admitted if other.vm != guest.vm), guest]
-            for lost in self._cluster_of(guest.host):
-                others = [host for host in self._cluster_of(lost) if host != lost]
-                sizes = [g.size for g in guests if g.host == lost and g.restarts]
-                sizes = [s for s in sizes if any(self._holds(h, s) for h in others if h in always)]
-                competes = guest.host == lost or all(self._holds(guest.host, s) for s in sizes)
-                rooms = (self._room(host, guests) for host in others if host in ever)
-                if competes and not _fit(tuple(sorted(sizes, reverse=True)), tuple(rooms)):
-                    self._fail_unless_exposed(guest, lost, [*earlier, now], admitted)
+        claims = now.claims.union(*(each.claims for each in pictures)) - new
+        loads = {h: [each.occupied.get(h, {}) for each in pictures] for h in hosts}
+        most = {h: {"cpu": max(load.get("cpu", 0) for load in loads[h])} for h in hosts}
+        least = {h: {"cpu": min(load.get("cpu", 0) for load in loads[h])} for h in hosts}
+        before, after = Layout(hosts, claims, most), Layout(hosts, lasting.union(admitted), least)
+        names = ", ".join(guest.vm.id for guest in admitted)
+        for lost in hosts:
+            in_doubt = any(lost in each.in_doubt for each in pictures)
+            if in_doubt or after.absorbs(lost, ever, able=always):
+                continue
+            if before.absorbs(lost, always, able=ever):
+                yield f"{names} is admitted, although {lost} cannot be lost"
+        for guest in admitted:
+            has_choice = len(guest.allowed & always) > 1
+            is_new = self._db.row(VMS, guest.vm.id)["state"] == "starting"
+            if is_new and guest.restarts and has_choice and after.is_stranded(guest, ever):
+                yield f"{guest.vm.id} is admitted, although no other host could ever take it"
 
-    def _fail_unless_exposed(
-        self, guest: _Guest, lost: str, pictures: Sequence[_Picture], admitted: Sequence[_Guest]
-    ) -> None:
-        """A loss that may not have been absorbed before the cycle need not be after it."""
-        new = {(each.vm, each.host) for each in admitted}
-        claims = [g for g in set().union(*(p.claims for p in pictures)) if g[:2] not in new]
-        hosts = self._cluster_of(lost)
-        sizes = sorted((g.size for g in claims if g.host == lost and g.restarts), reverse=True)
-        usable = [h for h in hosts if h != lost and all(h in p.in_service for p in pictures)]
-        plain = not any(lost in p.intricate for p in pictures)
-        rooms = (self._room(host, claims) for host in usable)
-        if plain and _fit(tuple(sizes), tuple(rooms)):
-            self._injector.fail(f"{guest.vm} is admitted, although {lost} cannot be lost")
-
-    def may_hold_back(self, vm: str, host: str, used: Callable[[str], Sequence[Resources]]) -> bool:
-        """False if a waiting VM is sure to leave headroom on a host. `used` lists a host's load."""
+    def may_hold_back(self, vm: str, host: str) -> bool:
+        """False if a waiting VM is sure to leave headroom on a host, in a fleet that is at rest."""
         db, row = self._db, self._db.row(VMS, vm)
         if not self._cloud.settings["headroom"] or row["last_cluster"] or row["host"]:
             return False
-        hosts, picture = self._cluster_of(host), self._picture()
-        rows = [each for each in db.rows(VMS) if each["host"] in hosts or each["id"] == vm]
-        holders = [each for each in db.rows(VMS) if each["reserved"] or each["reserved_limit"]]
-        if any(map(db.placeholders, db.keys(APPLICATIONS))) or not all(map(self._is_free, rows)):
-            return True
-        if any(each["id"] != vm for each in holders) or self._cloud.gang_of(vm):
-            return True
-        size = _size(db.size(vm))
-        guests = [*picture.guests, _Guest(vm, host, size, self._cloud.vms[vm].on_lost != "forget")]
-        rooms = {
-            each: _less(_size(self._cloud.hosts[each].resources), *map(_size, used(each)))
-            for each in hosts
-            if each in picture.in_service
-        }
-        if host not in rooms:  # It rests, and is judged once it is back.
+        hosts, now = self._cluster_of(host), self._picture()
+        if host not in now.in_service:  # It rests, and is judged once it is back.
             return False
-        rooms[host] = _less(rooms[host], size)
+        holders = {
+            each["id"] for each in db.rows(VMS) if each["reserved"] or each["reserved_limit"]
+        }
+        if now.in_doubt & {*hosts} or holders - {vm} or self._cloud.gang_of(vm):
+            return True
+        layout = Layout(self._cloud.hosts, now.guests, now.occupied)
+        guest = self._guest(vm, host, {}, self._cloud.vms[vm].on_lost != "forget")
+        if not self._is_simple(vm, host) or (
+            guest.restarts and layout.is_stranded(guest, now.in_service)
+        ):
+            return True
+        # The controller tries only one allocation on a host.
+        layouts = (
+            Layout(self._cloud.hosts, [*now.guests, each], now.occupied)
+            for each in layout.placements(guest)
+        )
         return not all(
-            _fit(
-                tuple(
-                    sorted((g.size for g in guests if g.host == lost and g.restarts), reverse=True)
-                ),
-                tuple(room for each, room in rooms.items() if each != lost),
-            )
+            each.absorbs(lost, now.in_service, able=now.in_service)
+            for each in layouts
             for lost in hosts
         )
 
+    def misjudged(self, unprotected: Collection[str]) -> Iterator[str]:
+        """Compare the hosts that the status names with the truth, in a fleet that is at rest."""
+        now = self._picture()
+        layout = Layout(self._cloud.hosts, now.guests, now.occupied)
+        for host in self._db.keys(HOSTS):
+            if not (protected := layout.protects(host, now.in_service)):
+                self._injector.counts["seed that ends with an unprotected host"] = 1
+                if host not in unprotected:
+                    yield f"{host} cannot be lost, and the status does not say so"
+            if protected and host in unprotected and not now.in_doubt:
+                yield f"{host} can be lost, but the status has it as unprotected"
+
     def _picture(self) -> _Picture:
-        db, guests = self._db, set[_Guest]()
-        leaving = {row["vm"] for row in db.rows(ACTIONS) if row["operation"] == "terminate"}
-        for row in db.rows(VMS):
-            if row["host"] and row["id"] not in leaving:
-                stays_down = row["released"] or row["errand"] == "preempt" or row["state"] == "off"
-                wanted = not stays_down and self._cloud.vms[row["id"]].on_lost != "forget"
-                size = _size(db.size(row["id"]))
-                guests.add(_Guest(row["id"], row["host"], size, wanted and self._is_free(row)))
-        # A VM that makes way for another is counted on neither host.
-        moving = {row["vm"] for row in db.rows(ACTIONS) if row["source"]}
-        closed = "hold", "lost", "disabled", "resting_until"
-        in_service = (h for h in db.keys(HOSTS) if not any(map(db.host_status(h).get, closed)))
-        staying = frozenset(g for g in guests if g.vm not in moving)
-        return _Picture(staying, frozenset(in_service), *self._claims())
-
-    def _claims(self) -> tuple[frozenset[_Guest], frozenset[str]]:
-        db, cloud = self._db, self._cloud
-        places = {(row["id"], row["host"]) for row in db.rows(VMS) if row["host"]}
-        places |= {(row["vm"], row["host"]) for row in db.rows(ACTIONS) if row["source"]}
-        places = {(vm, host) for vm, host in places if vm in db.keys(VMS)}
-        claims = {
-            _Guest(vm, host, _size(db.peak(vm)), cloud.vms[vm].on_lost != "forget")
-            for vm, host in places
+        db, cloud, actions = self._db, self._cloud, self._db.rows(ACTIONS)
+        parts: dict[tuple[str, str], Counter[str]] = {
+            (row["id"], row["host"]): Counter(
+                db.parts(row["id"]) if row["state"] in RESIDENT else {}
+            )
+            for row in db.rows(VMS)
+            if row["host"]
         }
-        claims |= {_Guest("", host, _size(db.occupied(host)), False) for host in db.keys(HOSTS)}
-        intricate = {host for vm, host in places if not self._is_free(db.row(VMS, vm))}
-        if any(map(db.placeholders, db.keys(APPLICATIONS))):
-            intricate = set(db.keys(HOSTS))
-        return frozenset(claims), frozenset(intricate)
-
-    def _is_free(self, row: RowDict) -> bool:
-        """Whether it has no rule, no other VM names it, and it has no twin or special hardware."""
-        vm, db = self._cloud.vms[row["id"]], self._db
-        rules = vm.pin, vm.hosts, vm.requires, vm.requirement, vm.groups, vm.beside, vm.cells
-        named = any(
-            other.conflicts or other.replaces or vm.id in other.beside
-            for other in self._cloud.vms.values()
+        for row in actions:
+            if row["operation"] in ("deploy", "migrate", "resize") and db.row(VMS, row["vm"]):
+                claim = {name: n / 1000 for name, n in parsed(row["claim"]).items() if "\t" in name}
+                parts.setdefault((row["vm"], row["host"]), Counter()).update(claim)
+        # A VM that makes way for another is counted on neither host.
+        leaving = {row["vm"] for row in actions if row["source"] or row["operation"] == "terminate"}
+        guests, claims, in_doubt = set[Guest](), set[Guest](), set[str]()
+        for (vm, host), load in parts.items():
+            claims.add(guest := self._guest(vm, host, load, cloud.vms[vm].on_lost != "forget"))
+            if not (simple := self._is_simple(vm, host)):
+                in_doubt.add(host)
+            if vm not in leaving:
+                row = db.row(VMS, vm)
+                stays_down = row["released"] or row["errand"] == "preempt" or row["state"] == "off"
+                guests.add(guest._replace(restarts=guest.restarts and simple and not stays_down))
+        hosts = db.keys(HOSTS)
+        has_strays = any(db.host_status(host).get("strays") for host in hosts)
+        if has_strays or any(map(db.placeholders, db.keys(APPLICATIONS))):
+            in_doubt.update(hosts)
+        return _Picture(
+            frozenset(guests),
+            frozenset(claims),
+            {host: db.occupied(host) for host in hosts},
+            frozenset(filter(db.is_in_service, hosts)),
+            frozenset(in_doubt),
         )
-        abroad = row["host"] and vm.cluster not in (None, self._cloud.hosts[row["host"]].cluster)
-        strays = any(db.host_status(host).get("strays") for host in db.keys(HOSTS))
-        strays = strays or vm.id in json.loads(db.row(SETTINGS, "astray").get("value", "{}"))
-        confined = db.facts(vm.id).get("hosts") is not None or db.size(vm.id).get("gpu")
-        return not (any(rules) or named or abroad or strays or confined or vm.id in self._drifted)
+
+    def _guest(self, name: str, host: str, parts: Resources, restarts: bool) -> Guest:
+        cloud, db = self._cloud, self._db
+        vm, listed = cloud.sized(name, db.peak(name)), db.facts(name).get("hosts")
+        empty = Checker(cloud.hosts.values())
+        allowed = (
+            each
+            for each in self._cluster_of(host)
+            if (listed is None or each in listed) and not empty.rule_violation(vm, each)
+        )
+        return Guest(vm, host, frozenset(parts.items()), frozenset(allowed), restarts)
+
+    def _is_simple(self, name: str, host: str) -> bool:
+        """Whether no other VM bears on where it may restart, and it is in its own cluster."""
+        vm, vms = self._cloud.vms[name], self._cloud.vms.values()
+        named = any(
+            fnmatchcase(name, pattern)
+            for other in vms
+            for pattern in (*other.conflicts, *other.replaces, *other.beside)
+        )
+        ruled = named or vm.groups or vm.beside or vm.conflicts or vm.replaces
+        abroad = vm.cluster not in (None, self._cloud.hosts[host].cluster)
+        astray = name in parsed(self._db.row(SETTINGS, "astray").get("value"))
+        return not (ruled or abroad or astray or name in self._drifted)
 
     def _cluster_of(self, host: str) -> list[str]:
         hosts = self._cloud.hosts
         return [each for each in hosts if hosts[each].cluster == hosts[host].cluster]
-
-    def _holds(self, host: str, size: _Size) -> bool:
-        return min(_less(_size(self._cloud.hosts[host].resources), size)) >= 0
-
-    def _room(self, host: str, guests: Sequence[_Guest]) -> _Size:
-        sizes = (guest.size for guest in guests if guest.host == host)
-        return _less(_size(self._cloud.hosts[host].resources), *sizes)

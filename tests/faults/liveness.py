@@ -69,7 +69,7 @@ async def _repair_drift(world: Workload) -> None:
         twice = history.booked.get(vm, host) != host and (vm, history.booked[vm]) in fleet.guests
         left_over = vm not in history.booked and fleet.guests[vm, host] == "off"
         if twice or left_over:
-            # A second copy is removed only once the status has explanation of it.
+            # A second copy is removed only once the status names it.
             alerts = [text for c in _lease_holders(world) for text in c.status().alerts.values()]
             if any(f"{vm} (a second copy" in text for text in alerts):
                 world.injector.log(f"the operator removes the copy of {vm} on {host}")
@@ -135,6 +135,7 @@ def _problems(world: Workload) -> Iterator[str]:
     for controller in controllers:
         yield from _usage_mismatches(world, controller)
         yield from world.follower.differences(controller)
+        yield from world.headroom.misjudged([each.host for each in controller.status().unprotected])
 
 
 def _usage_mismatches(world: Workload, controller: Controller) -> Iterator[str]:

@@ -1,18 +1,17 @@
 """A rebalancing's preview must keep N+1, judged from the database by trying every placement."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
 from tests.faults.cloud import Cloud
 from tests.faults.fleet import Fleet
 from tests.faults.injector import FaultInjector
+from tests.faults.losses import Guest, Layout
 from tests.faults.store import Database, RowDict
 from tests.faults.supervisor import Supervisor
 from vmplan.errors import InputError
-from vmplan.simulation.checker import Resources
 from vmplan.state.persistence.tables import ACTIONS, HOSTS, VM_DATA, VMS
 
 _RULES = "pin", "hosts", "requires", "requirement", "conflicts", "beside", "replaces", "groups"
-_CLOSED = "hold", "lost", "disabled", "resting_until"
 
 
 class RebalancingChecker:
@@ -73,50 +72,35 @@ class RebalancingChecker:
         rows = [row for row in db.rows(VMS) if row["host"] in hosts]
         if cloud.hardware or cloud.applications or self._fleet.drifted or db.rows(ACTIONS):
             return None
-        if any(db.host_status(host).get(key) for host in hosts for key in _CLOSED):
+        if not all(map(db.is_in_service, hosts)):
             return None
         for row in rows:
             ruled = any(getattr(cloud.vms[row["id"]], rule) for rule in _RULES)
             if ruled or db.facts(row["id"]) or row["state"] != "running" or row["released"]:
                 return None
         homes = {row["id"]: row["host"] for row in rows}
-        overfull = any(min(self._room(host, homes).values()) < 0 for host in hosts)
-        return None if overfull else homes
+        return None if any(self._is_overfull(host, homes) for host in hosts) else homes
 
-    def _room(self, host: str, homes: Mapping[str, str]) -> dict[str, float]:
+    def _is_overfull(self, host: str, homes: Mapping[str, str]) -> bool:
         sizes = [self._db.occupied(host), *(self._db.size(vm) for vm in homes if homes[vm] == host)]
         capacity = self._cloud.hosts[host].resources
-        return {
-            name: capacity[name] - sum(size.get(name, 0) for size in sizes) for name in capacity
-        }
+        return any(sum(size.get(r, 0) for size in sizes) > n for r, n in capacity.items())
+
+    def _layout(self, hosts: list[str], homes: Mapping[str, str]) -> Layout:
+        cloud, db = self._cloud, self._db
+        vms = [cloud.sized(vm, db.size(vm)) for vm in homes]
+        guests = (
+            Guest(vm, homes[vm.id], frozenset(), frozenset(hosts), vm.on_lost != "forget")
+            for vm in vms
+        )
+        return Layout(cloud.hosts, guests, {host: db.occupied(host) for host in hosts})
 
     def _stranding(self, cluster: str, homes: Mapping[str, str]) -> set[str]:
         """The hosts with a VM that is too large for every other."""
-        empty = {host: self._room(host, {}) for host in self._hosts(cluster)}
-        return {
-            home
-            for vm, home in homes.items()
-            if not _fit([self._db.size(vm)], [room for host, room in empty.items() if host != home])
-        }
+        layout = self._layout(hosts := self._hosts(cluster), homes)
+        guests = (guest for host in hosts for guest in layout.restarting(host))
+        return {guest.host for guest in guests if layout.is_stranded(guest, hosts)}
 
     def _protected(self, cluster: str, homes: Mapping[str, str]) -> set[str]:
-        rooms = {host: self._room(host, homes) for host in self._hosts(cluster)}
-        restarted = [vm for vm in homes if self._cloud.vms[vm].on_lost != "forget"]
-        return {
-            lost
-            for lost in rooms
-            if _fit(
-                [self._db.size(vm) for vm in restarted if homes[vm] == lost],
-                [room for host, room in rooms.items() if host != lost],
-            )
-        }
-
-
-def _fit(sizes: Sequence[Resources], rooms: Sequence[Resources]) -> bool:
-    if not sizes:
-        return True
-    for index, room in enumerate(rooms):
-        left = {name: room.get(name, 0) - sizes[0].get(name, 0) for name in {*room, *sizes[0]}}
-        if min(left.values()) >= 0 and _fit(sizes[1:], [*rooms[:index], left, *rooms[index + 1 :]]):
-            return True
-    return False
+        layout = self._layout(hosts := self._hosts(cluster), homes)
+        return {lost for lost in hosts if layout.protects(lost, hosts)}

@@ -109,13 +109,9 @@ class Room:
         for hosts in itertools.product(*choices):
             if self._allows(list(zip(vms.values(), hosts, strict=True)), held):
                 host = hosts[list(vms).index(name)]
-                if not self._world.headroom.may_hold_back(name, host, self._used):
+                if not self._world.headroom.may_hold_back(name, host):
                     return host
         return None
-
-    def _used(self, host: str) -> list[Resources]:
-        sizes = [size_of(self._world, vm) for vm, at in self._guests if at == host]
-        return [*sizes, self._cloud.occupied.get(host, {})]
 
     def _starting_with(self, name: str) -> dict[str, VM]:
         """A VM and those that it cannot start without, each in the size that it needs."""

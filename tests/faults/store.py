@@ -40,6 +40,7 @@ from vmplan.tenants.record import Placeholder
 LEASE = 4.0
 RESIDENT = "running", "paused", "off"
 RowDict = dict[str, Any]
+_CLOSED = "hold", "lost", "disabled", "resting_until"
 _DESTRUCTIVE = "release", "stop", "reboot", "fence", "resolve"
 
 
@@ -124,6 +125,10 @@ class Database(MemoryStore):
 
     def host_status(self, host: str) -> RowDict:
         return parsed(self.row(HOSTS, host).get("standing"))
+
+    def is_in_service(self, host: str) -> bool:
+        """Whether a known host takes new VMs."""
+        return not any(map(self.host_status(host).get, _CLOSED))
 
     def occupied(self, host: str) -> RowDict:
         return parsed(self.row(HOSTS, host).get("occupied"))

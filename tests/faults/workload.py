@@ -31,6 +31,7 @@ from tests.faults.images import ImageChecker
 from tests.faults.injector import Fault, FaultInjector
 from tests.faults.observer import Observer
 from tests.faults.poller import InventoryPoller
+from tests.faults.preferences import PreferenceChecker
 from tests.faults.rebalancing import RebalancingChecker
 from tests.faults.replica import ReplicaChecker
 from tests.faults.safety import SafetyChecker
@@ -85,6 +86,7 @@ class Workload:
         db.after_commit.append(ReplicaChecker(db, injector).committed)
         self.headroom = HeadroomChecker(cloud, db, fleet.drifted, injector)
         db.after_commit.append(self.headroom.committed)
+        db.after_commit.append(PreferenceChecker(cloud, db, fleet.drifted, injector).committed)
         fleet.on_start.append(calls.started)
         self.observer = Observer(fleet, drift, self.supervisor, history, injector)
         self.drains = DrainWaits(db, self.supervisor, history, injector)
