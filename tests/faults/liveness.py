@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from tests.faults.cloud import tied
 from tests.faults.room import Room, facts_of, is_abandoned, is_stray, size_of
 from tests.faults.store import RowDict
-from tests.faults.workload import Workload
+from tests.faults.world import World
 from vmplan.cluster.host_status import Hold
 from vmplan.plan.action import Operation
 from vmplan.runtime.controller import Controller
@@ -21,7 +21,7 @@ SETTLE_TIMEOUT = 600.0
 _LONGEST_PAUSE = 3600.0
 
 
-async def settle(world: Workload) -> None:
+async def settle(world: World) -> None:
     supervisor, db, deadline = world.supervisor, world.db, now() + SETTLE_TIMEOUT
     while True:
         if world.drift.changed:
@@ -49,7 +49,7 @@ async def settle(world: Workload) -> None:
         await asyncio.sleep(3)
 
 
-async def _abort_stuck_jobs(world: Workload) -> None:
+async def _abort_stuck_jobs(world: World) -> None:
     """Abort, once, each stuck job that has timed out. A released VM's deploy needs no operator."""
     for key, action in list(world.fleet.busy.items()):
         timed_out = world.db.row(ACTIONS, key).get("state") == "timeout"
@@ -61,7 +61,7 @@ async def _abort_stuck_jobs(world: Workload) -> None:
             world.fleet.abort(action)  # An operator has overruled it, and its agent times out.
 
 
-async def _repair_drift(world: Workload) -> None:
+async def _repair_drift(world: World) -> None:
     """Deliver a true inventory, and do what only an operator can do."""
     fleet, history = world.fleet, world.history
     await world.poller.take()
@@ -84,13 +84,13 @@ async def _repair_drift(world: Workload) -> None:
                 world.drift.remove(vm, host)
 
 
-def _lease_holders(world: Workload) -> list[Controller]:
+def _lease_holders(world: World) -> list[Controller]:
     return [
         c for process, c in world.supervisor.serving.items() if process.store is world.db.holder
     ]
 
 
-def _problems(world: Workload) -> Iterator[str]:
+def _problems(world: World) -> Iterator[str]:
     fleet, db = world.fleet, world.db
     yield from (f"{action} still runs" for action in fleet.busy.values())
     yield from (f"#{row['id']} is still {row['state']}" for row in db.rows(ACTIONS))
@@ -138,7 +138,7 @@ def _problems(world: Workload) -> Iterator[str]:
         yield from world.headroom.misjudged([each.host for each in controller.status().unprotected])
 
 
-def _usage_mismatches(world: Workload, controller: Controller) -> Iterator[str]:
+def _usage_mismatches(world: World, controller: Controller) -> Iterator[str]:
     for host in world.cloud.hosts:
         usage = controller.host(host)
         guests = sorted(vm for vm, at in world.fleet.guests if at == host)
@@ -154,13 +154,13 @@ def _usage_mismatches(world: Workload, controller: Controller) -> Iterator[str]:
             yield f"{host} has {guests}, but its books say {usage}"
 
 
-def _must_leave(world: Workload, row: RowDict) -> bool:
+def _must_leave(world: World, row: RowDict) -> bool:
     """Whether a VM is on a drained host, and is free to move alone."""
     drained = world.db.host_status(row["host"]).get("hold") == Hold.DRAINED
     return drained and _moves_alone(world, row)
 
 
-def _moves_alone(world: Workload, row: RowDict) -> bool:
+def _moves_alone(world: World, row: RowDict) -> bool:
     vm, vms = world.cloud.vms[row["id"]], world.cloud.vms.values()
     return (
         not row["released"]

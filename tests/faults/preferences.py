@@ -27,6 +27,8 @@ class PreferenceChecker:
 
     def committed(self) -> None:
         db = self._db
+        if not db.keys(HOSTS):
+            return
         older = [row for row in db.rows(ACTIONS) if row["id"] <= self._last_action]
         busy = {row[end] for row in older for end in ("host", "source")}
         self._unused.append({h for h in db.keys(HOSTS) if h not in busy and self._is_vacant(h)})

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from tests.faults.cloud import tied, together
 from tests.faults.hardware import Load, all_fit
-from tests.faults.workload import Workload
+from tests.faults.world import World
 from vmplan.cluster.facts import Facts
 from vmplan.cluster.vm import VM
 from vmplan.simulation.checker import Checker, Resources, capacity_violation
@@ -31,7 +31,7 @@ class _Held(NamedTuple):
     parts: Load
 
 
-def is_stray(world: Workload, name: str) -> bool:
+def is_stray(world: World, name: str) -> bool:
     """Whether a guest is one that the controller cannot adopt."""
     if world.db.row(VMS, name):
         return False
@@ -41,13 +41,13 @@ def is_stray(world: Workload, name: str) -> bool:
     return state in (None, "completed", "failed")
 
 
-def facts_of(world: Workload, vm: str) -> Facts:
+def facts_of(world: World, vm: str) -> Facts:
     """The VM's facts as the controller has stored them, which may not be the newest."""
     facts = world.cloud.facts[vm][world.dispatch.revision(vm) or 0]
     return facts or Facts()
 
 
-def size_of(world: Workload, vm: str) -> Mapping[str, float]:
+def size_of(world: World, vm: str) -> Mapping[str, float]:
     cloud, db = world.cloud, world.db
     if not db.row(VMS, vm):
         return cloud.size(vm, None if vm in cloud.unmanaged else cloud.facts[vm][-1])
@@ -59,7 +59,7 @@ def size_of(world: Workload, vm: str) -> Mapping[str, float]:
     return cloud.size(vm, None if replaced else stored)
 
 
-def is_abandoned(world: Workload, name: str) -> bool:
+def is_abandoned(world: World, name: str) -> bool:
     """Whether a VM belongs to a hard gang that has timed out."""
     gang = world.cloud.gang_of(name)
     if gang is None or not world.cloud.gang(gang).hard:
@@ -68,7 +68,7 @@ def is_abandoned(world: Workload, name: str) -> bool:
 
 
 class Room:
-    def __init__(self, world: Workload) -> None:
+    def __init__(self, world: World) -> None:
         self._world = world
         self._cloud = world.cloud
         self._db = world.db

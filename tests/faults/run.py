@@ -11,6 +11,7 @@ import attrs
 from tests.faults.injector import FaultInjector
 from tests.faults.liveness import SETTLE_TIMEOUT, settle
 from tests.faults.workload import Workload
+from tests.faults.world import World
 from vmplan.simulation.clock import run_virtual
 
 
@@ -54,7 +55,8 @@ def _capture_errors(injector: FaultInjector) -> Iterator[None]:
 
 async def _run(seed: int) -> Run:
     loop, injector = asyncio.get_running_loop(), FaultInjector(seed)
-    world = Workload(injector)
+    world = World(injector)
+    workload = Workload(world)
     loop.set_exception_handler(
         lambda _, context: injector.raised(
             context.get("exception") or Exception(context["message"])
@@ -63,7 +65,7 @@ async def _run(seed: int) -> Run:
     loop.call_later(3 * SETTLE_TIMEOUT, injector.fail, "it does not settle: a call never returns")
 
     async def scenario() -> None:
-        await world.run()
+        await workload.run()
         await settle(world)
         if not injector.verdict.done():
             injector.verdict.set_result(None)

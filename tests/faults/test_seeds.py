@@ -3,11 +3,9 @@
 import os
 import subprocess
 import sys
-from collections import Counter
 from pathlib import Path
 
-import pytest
-
+from tests.faults import known_seeds
 from tests.faults.injector import Fault
 from tests.faults.run import run_seed
 from vmplan import Operation
@@ -39,15 +37,18 @@ def test_the_quick_set_passes_and_meets_every_kind_of_fault_and_of_work():
     kinds |= {f"wait for a drain that is {end}" for end in ("done", "blocked", "called off")}
     kinds |= {"guest crashes, and is seen to", "failover", "outage"}
     kinds |= {"arrival on cells", "arrival on gpu"}
-    counts = Counter()
-    # Any change to the scheduler deals the faults anew, so a rare one may need a few more seeds.
-    for seed in range(20 * QUICK):
+    kinds |= {"request or resize admitted under headroom"}
+    useful = []
+    for tried, seed in enumerate(known_seeds.to_try("quick set", 20 * QUICK), 1):
         run = run_seed(seed)
         assert run.failure is None, str(run)
-        counts += run.counts
-        if seed + 1 >= QUICK and kinds <= counts.keys():
-            return
-    pytest.fail(f"never happened: {kinds - counts.keys()}")
+        if met := kinds & (+run.counts).keys():
+            kinds -= met
+            useful.append(seed)
+        if tried >= QUICK and not kinds:
+            break
+    assert not kinds, "these never happened"
+    known_seeds.record("quick set", useful)
 
 
 def test_a_seed_replays_exactly_in_another_process_and_under_another_hash_seed():

@@ -1,12 +1,19 @@
-"""As `test_planted_bugs.py`, for what a rebalancing must keep."""
+"""Bugs in rebalancing."""
 
 from tests.faults.cloud import Cloud
-from tests.faults.test_planted_bugs import after, caught, focus, uncrowded  # noqa: F401
+from tests.faults.injector import Fault
 from vmplan import Rebalancing
+from vmplan.cluster.record import VMRecord
 from vmplan.planners.rebalance.protection import Protection
 
 
-def test_a_rebalancing_that_ignores_n_plus_one_is_caught(monkeypatch, after, focus):  # noqa: F811
+def test_rebalancing_a_vm_that_is_off_is_caught(caught, monkeypatch, focus):
+    monkeypatch.setattr(VMRecord, "may_rebalance", True)
+    focus(Fault.GUEST_SWITCHED, Fault.GUEST_APPEARS, work="rebalance")
+    assert caught("a rebalancing moves a VM that is off")
+
+
+def test_a_rebalancing_that_ignores_n_plus_one_is_caught(caught, monkeypatch, after, focus):
     def lopsided(cloud, *_):
         cloud.settings.update(policy="pack", rebalancing=Rebalancing(goal="spread"))
         cloud.queues, cloud.quotas, cloud._rule_chance = [], [], 0
@@ -17,7 +24,9 @@ def test_a_rebalancing_that_ignores_n_plus_one_is_caught(monkeypatch, after, foc
     assert caught("a rebalancing leaves .* unprotected")
 
 
-def test_a_rebalancing_that_overlooks_unprotected_hosts_is_caught(monkeypatch, after, focus):  # noqa: F811
+def test_a_rebalancing_that_overlooks_unprotected_hosts_is_caught(
+    caught, monkeypatch, after, focus
+):
     def with_headroom(cloud, *_):
         cloud.settings.update(headroom=1)
         cloud.queues, cloud.quotas, cloud._rule_chance = [], [], 0
