@@ -19,7 +19,17 @@ _VMS = 50_000
 _STALL = 100
 _GROWTH = 13
 """How many times as long ten times the work may take."""
-_FEATURES = (("Events of {:,} VMs, followed and replayed", "event_scale.events", 3_000, False),)
+_FEATURES = (
+    ("Rules: {:,} VMs in small groups", "feature_scale.rules", 1_000, True),
+    ("Rules: one large rule among {:,} VMs", "feature_scale.big_rule", 1_000, True),
+    ("Rules: {:,} VMs with expressions", "feature_scale.expressions", 1_000, True),
+    ("Cells: {:,} VMs", "feature_scale.cells", 1_000, False),
+    ("Devices: {:,} VMs", "feature_scale.devices", 1_000, False),
+    ("Images: {:,} VMs", "feature_scale.images", 1_000, False),
+    ("Queues: {:,}, with their applications", "tenant_scale.queues", 30, True),
+    ("Backlog: working off {:,} VMs under quotas", "tenant_scale.backlog", 1_000, True),
+    ("Events of {:,} VMs, followed and replayed", "event_scale.events", 3_000, False),
+)
 """Each one's words, its trial, its usual size, and whether the last release has it."""
 _FLAT = 0.1
 """By how much the end of a long run may be worse than its start."""
