@@ -94,12 +94,12 @@ class Subscribers:
         self._touched.update(self._watches.committed(state.ledger, commit))
         if commit.reloaded:
             self._touched.update(self._waiters)
-        if self._waiters:
+        if len(self._waiters) > (EVERY_COMMIT in self._waiters):
             self._touched.update(record.action.vm for record in journal.actions)
             self._touched.update(record.vm.id for record in journal.vms)
-            for subject in (EVERY_COMMIT, *self._touched):
-                for waiter in self._waiters.get(subject, ()):
-                    waiter.look(state)
+        for subject in (EVERY_COMMIT, *self._touched):
+            for waiter in self._waiters.get(subject, ()):
+                waiter.look(state)
         self._touched.clear()
 
     def close(self) -> None:

@@ -102,7 +102,7 @@ class Writer:
         """As of the last commit. A reload goes back to them."""
         self._mirror: Mirror | None = None
         self._jobs: deque[_Job] = deque()
-        self._has_work = anyio.Event()
+        self._has_work = asyncio.Event()
         self._copy: State | None = None
         """What readers get while a large batch is changing the state on its thread."""
         self._ticked = True
@@ -183,7 +183,7 @@ class Writer:
             await self._has_work.wait()
             if self.closed:
                 return
-            self._has_work = anyio.Event()
+            self._has_work.clear()
             await self.write(listener)
             if self._failed_commits:
                 retries = self._failed_commits - 1
