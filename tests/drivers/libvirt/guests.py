@@ -170,6 +170,14 @@ class Guests:
         self.expected["tpm"] = {"tpm": checksum(secret)}
         return domain
 
+    def replace_tpm(self, host):
+        """Give the files that the guest `tpm` has left on a host another password."""
+        domain = self.host_of("tpm").ready().lookupByName("tpm")
+        folder = self._tpm_folder(host, domain.UUIDString()) / "tpm2"
+        (folder / "tpm2-00.permall").unlink()
+        self._define_index(folder, b"vmplan:" + b"0" * 24)
+        hand_over(folder)
+
     def network_disk(self, path, device="hda"):
         hand_over(path)
         address = path.with_suffix(".sock")

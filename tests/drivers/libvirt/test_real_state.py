@@ -190,13 +190,15 @@ def test_a_stopped_guest_does_not_follow_a_path_that_is_wrongly_called_shared(gu
     guests.assert_whole()
 
 
-@pytest.mark.parametrize("state", ["running", "off"])
-def test_a_tpm_on_shared_storage_outlasts_a_migration_however_it_ends(guests, service, state):
+@pytest.mark.parametrize(
+    ("state", "listed"), [("running", True), ("running", False), ("off", True)]
+)
+def test_a_shared_tpm_outlasts_a_migration_however_it_ends(guests, service, state, listed):
     """Before 0.8, swtpm locks its folder and the live migration fails. That is the harder case."""
     guests.tpm(shared=True)
     if state == "running":
         guests.boot("tpm")
-    with service(shared=["/var/lib/libvirt/swtpm"]) as running:
+    with service(shared=["/var/lib/libvirt/swtpm"] if listed else []) as running:
         adopted(running, state, "tpm")
         running.host("drain", "h1")
         until(lambda: running.ask("history"), 240)
@@ -204,6 +206,21 @@ def test_a_tpm_on_shared_storage_outlasts_a_migration_however_it_ends(guests, se
         until(lambda: not running.ask("status")["counts"]["actions_applying"], 240)
         assert state == "running" or running.where("tpm") == ("off", "h2")
     assert sum(len(host.domains()) for host in guests.hosts) == 1
+    guests.assert_whole()
+
+
+def test_a_guest_that_returns_replaces_the_tpm_state_that_it_left(guests, service):
+    guests.tpm()
+    guests.boot("tpm")
+    with service() as running:
+        adopted(running, "running", "tpm")
+        running.tell("move", "tpm")
+        until(lambda: running.where("tpm") == ("running", "h2"), 240)
+        guests.replace_tpm(guests.hosts[0])
+        until(lambda: running.ask("drain", "h2", "--dry-run")["blockers"] == [])
+        running.tell("move", "tpm")
+        until(lambda: running.where("tpm") == ("running", "h1"), 240)
+    assert guests.hosts[1].domains() == {}
     guests.assert_whole()
 
 

@@ -129,14 +129,14 @@ class DomainMigration:
         with before_any_change():
             rebound = await source.query(reading.migration_xml, action.vm, binding)
         # libvirt deletes the TPM along with a domain: on the source after a success, and on the
-        # target after a failure. If the TPM is shared, the domain must stay defined on both.
-        tpms = [part for part in domain.live_parts if part.kind is PartKind.TPM]
-        shared_tpm = any(mobility.shares(source.id, part) for part in tpms)
-        if shared_tpm:
+        # target after a failure. Both may be one folder even if `shared` does not list it, so
+        # the domain stays defined on both, until vmplan undefines it and keeps the TPM.
+        has_tpm = any(part.kind is PartKind.TPM for part in domain.live_parts)
+        if has_tpm:
             await context.change(action, source, calls.define, domain.definition.xml)
             await context.change(action, target, calls.define, bound.xml)
         disks = [part.device for part in mobility.copied(source.id, domain)]
-        arguments = action.vm, target.settings, context.settings, disks, not shared_tpm, rebound
+        arguments = action.vm, target.settings, context.settings, disks, not has_tpm, rebound
         context.check_aborted(action)
         try:
             await context.change(action, source, calls.migrate, *arguments)
