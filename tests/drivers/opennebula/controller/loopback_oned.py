@@ -48,6 +48,9 @@ class LoopbackOned:
         self.cpu = cpu
         self.clusters = collections.defaultdict(int)
         """By host."""
+        self.automation = {}
+        """By cluster."""
+        self.placer, self.retry_time = "vmplan", 60
         self.datastores = {100: 10**6}
         self.shared = True
         self.leases = {}
@@ -272,6 +275,17 @@ class LoopbackOned:
 
     def _hostpool_info(self):
         return tag("HOST_POOL", *map(self._host, reversed(self.hosts)))
+
+    def _system_config(self):
+        driver = tag("SCHED_MAD", ARGUMENTS=f"<![CDATA[-t 15 -p {self.placer} -o one_drs]]>")
+        return tag("OPENNEBULA_CONFIGURATION", driver, SCHED_RETRY_TIME=self.retry_time)
+
+    def _clusterpool_info(self):
+        clusters = [
+            tag("CLUSTER", tag("TEMPLATE", tag("ONE_DRS", AUTOMATION=mode)), ID=cluster)
+            for cluster, mode in self.automation.items()
+        ]
+        return tag("CLUSTER_POOL", *clusters)
 
     def _datastorepool_info(self):
         return tag("DATASTORE_POOL", *map(self._datastore, self.datastores))

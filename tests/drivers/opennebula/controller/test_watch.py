@@ -19,7 +19,7 @@ from tests.drivers.opennebula.controller.loopback_oned import (
     answer,
 )
 from vmplan import Action, Host, Plan, Tuning
-from vmplan.drivers.opennebula.controller import queries, resched
+from vmplan.drivers.opennebula.controller import queries, resched, watch
 
 pytestmark = pytest.mark.real_time
 
@@ -404,3 +404,28 @@ async def test_a_suspended_or_unknown_vm_is_paused_and_no_call_only_seems_to_suc
         assert (start.state, oned.sent("vm.action")) == ("error", [])
         await controller.wait(await controller.start([asleep]))
         assert controller.explain(asleep).state == oned.vms[int(asleep)].state.lower() == "running"
+
+
+async def test_settings_of_oned_that_work_against_vmplan_raise_an_alert(oned, monkeypatch):
+    monkeypatch.setattr(watch, "_SETUP_INTERVAL", 0)
+    oned.automation = {0: "manual", 100: "full", 101: "partial"}
+    oned.placer, oned.retry_time = "rank", 180
+    async with controlling(oned) as controller:
+        await until(lambda: "OpenNebula setup" in alerts(controller))
+        assert "places VMs with rank" in alerts(controller)
+        assert "every 180s, but a list lasts 180s: lower SCHED_RETRY_TIME" in alerts(controller)
+        assert "to manual or partial in cluster 100" in alerts(controller)
+        assert "101" not in alerts(controller)
+        oned.placer, oned.retry_time, oned.automation[100] = "rank-relay", 60, "manual"
+        await until(lambda: not controller.status().alerts)
+
+
+async def test_a_configuration_that_may_not_be_read_holds_up_no_vm_and_no_other_check(oned):
+    oned.refusals["system.config"] = Refusal("Not authorized", 512)
+    oned.automation = {0: "full"}
+    vm = oned.create()
+    oned.schedule()
+    async with controlling(oned) as controller:
+        await until(lambda: runs(controller, vm) and "AUTOMATION" in alerts(controller))
+        await polls(oned)
+    assert len(oned.sent("system.config")) == 1

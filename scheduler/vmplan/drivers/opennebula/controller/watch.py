@@ -17,7 +17,7 @@ from vmplan.cluster.facts import Facts
 from vmplan.cluster.vm import VM
 from vmplan.drivers.alerts import AlertCache
 from vmplan.drivers.backend import has_action_in_flight
-from vmplan.drivers.opennebula.controller import alerts, queries
+from vmplan.drivers.opennebula.controller import alerts, queries, setup_check
 from vmplan.drivers.opennebula.controller.describe import CloudView
 from vmplan.drivers.opennebula.controller.inventory import InventorySync, oned_ids, vms_listed
 from vmplan.drivers.opennebula.controller.messages import MAX_MESSAGES, Messages, why_it_waits
@@ -35,6 +35,8 @@ from vmplan.runtime.controller import Controller
 _SPOOL_INTERVAL = 0.1
 """Seconds between checks of the spool for a new request."""
 _RETRY = 2.0
+_SETUP_INTERVAL = 60.0
+"""The fewest seconds between two checks of oned's own settings."""
 _NO_FACTS = Facts()
 
 
@@ -49,6 +51,7 @@ class OnedWatcher:
         self._members: dict[int, Membership] = {}
         self._problems: dict[int, str] = {}
         self._alerts = AlertCache(controller)
+        self._next_setup_check = -math.inf
 
     async def run(self) -> None:
         sender = self._sender
@@ -132,6 +135,9 @@ class OnedWatcher:
             await self._alert("hosts", alerts.healthy_again(self._hosts, retired))
             self._publish_reasons(cloud, {vm: why for vm, why in problems.items() if vm in listed})
             await self._clean_up(found, began)
+            if began >= self._next_setup_check:
+                await self._alert("setup", "; ".join(await setup_check.faults(sender.oned)))
+                self._next_setup_check = began + _SETUP_INTERVAL
 
     async def _read_pools(self) -> None:
         oned = self._sender.oned
