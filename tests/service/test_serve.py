@@ -130,6 +130,17 @@ def test_sighup_never_ends_a_start_a_standby_an_owner_or_a_stop(tmp_path):
         assert service.process.returncode == 0
 
 
+def test_the_services_programs_do_not_inherit_its_ignored_sighup(tmp_path):
+    hang_up = "sh -c 'kill -HUP $$'; echo $? >$0.new; mv $0.new $0"
+    programs = {name: ["sh", "-c", hang_up, name] for name in ("apply", "inventory")}
+    with Service(tmp_path, {"name": "command", **programs}) as service:
+        service.tell("add-hosts", "h1", "--cpu", 4)
+        service.tell("request", "web", "--cpu", 2)
+        for name in programs:
+            until((tmp_path / name).exists)
+            assert int((tmp_path / name).read_text()) == 128 + signal.SIGHUP
+
+
 @pytest.mark.postgres
 @pytest.mark.timeout(300)
 def test_on_postgresql_a_standby_takes_over_from_a_killed_service_and_exits_if_deposed(tmp_path):

@@ -4,6 +4,7 @@ import json
 import re
 import shutil
 import subprocess
+import time
 from pathlib import Path
 
 import attrs
@@ -161,6 +162,31 @@ async def test_a_program_outlives_its_driver_and_the_next_takes_its_result(drive
             await asyncio.sleep(0.02)
     assert found == "failed: sh exited with 4: too late"
     assert (tmp_path / "runs").read_text() == "x\n"
+
+
+async def test_without_a_probe_a_standby_elsewhere_sends_no_action_again(tmp_path):
+    def machine(spool):
+        return open_driver(
+            {"apply": ["sh", "-c", f"echo >>runs; {HELD}"], "spool": spool}, tmp_path
+        )
+
+    try:
+        async with machine("one") as opened, Controller.open(tmp_path / "db", opened) as owner:
+            await owner.add_hosts([Host(name, {"cpu": 1}) for name in ("h1", "h2")])
+            await owner.request([VM("web", {"cpu": 1})])
+            await appears(tmp_path / "pid")
+        later = {"tick": 0.02, "clock": lambda: time.time() + 7200}
+        async with (
+            machine("two") as opened,
+            Controller.open(tmp_path / "db", opened, **later) as new,
+        ):
+            async with asyncio.timeout(90):
+                while new.explain("web").actions[0].state != "timeout":
+                    await asyncio.sleep(0.02)
+            assert [record.sends for record in new.explain("web").actions] == [1]
+    finally:
+        (tmp_path / "go").touch()
+    assert (tmp_path / "runs").read_text() == "\n"
 
 
 async def test_a_program_is_told_the_size_and_is_ended_when_its_action_is_failed(driver, tmp_path):
