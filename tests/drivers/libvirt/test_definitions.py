@@ -119,3 +119,23 @@ def test_an_older_libvirt_is_asked_in_the_definition_to_keep_the_tpm():
     text = "<domain><devices><tpm><backend type='emulator'/></tpm></devices></domain>"
     assert fromstring(with_persistent_tpm(text)).find(".//backend").get("persistent_state") == "yes"
     assert with_persistent_tpm("<domain  />") == "<domain  />"
+
+
+QEMU = "<commandline xmlns='urn:qemu'><arg value='-device'/><arg value='{}'/></commandline>"
+PCI = "<devices><hostdev type='pci'><source><address {}/></source></hostdev></devices>"
+
+
+@pytest.mark.parametrize(
+    ("body", "expected"),
+    [
+        (PCI.format("bus='0xaf' slot='10' function='1'"), ("pci_0000_af_0a_1",)),
+        (PCI.format("bus='010'"), ("",)),
+        ("<devices><hostdev type='mdev'/><hostdev type='usb'/></devices>", ("",)),
+        ("<devices><graphics type='spice'><gl enable='yes'/></graphics></devices>", ("",)),
+        ("<devices><graphics type='vnc'/><video/><interface type='hostdev'/></devices>", ()),
+        (QEMU.format("vfio-pci,host=01:00.0"), ("",)),
+        (QEMU.format("e1000"), ()),
+    ],
+)
+def test_each_way_to_give_a_guest_a_gpu_counts(body, expected):
+    assert complete(f"<domain>{body}</domain>", "web").gpus == expected

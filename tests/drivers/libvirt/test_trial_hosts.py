@@ -52,12 +52,13 @@ class Trial:
 @pytest.fixture
 def trial(tmp_path):
     @contextlib.asynccontextmanager
-    async def opened(*domains, h2=(), queues=None, **more):
+    async def opened(*domains, h2=(), queues=None, each_host=(), **more):
         (tmp_path / "domains").mkdir(exist_ok=True)
         hosts = []
         for host, given in ("h1", domains), ("h2", h2):
             (node := tmp_path / f"{host}.node").write_text(f"<node>{''.join(given)}</node>")
             hosts.append({"id": host, "uri": f"test://{node}", "resources": {"memory": 2048}})
+            hosts[-1].update(each_host)
         async with (
             open_driver({"hosts": hosts, "interval": 0.05, **more}, tmp_path) as driver,
             Controller.open(tmp_path / "state.db", driver, tick=0.02, queues=queues) as controller,
@@ -274,3 +275,70 @@ async def test_a_domain_that_is_gone_when_its_host_answers_again_restarts(trial,
         await until(lambda: "unreachable" in t.controller.host("h1").reason)
         (tmp_path / "h1.node").write_text("<node/>")
         assert ((last := await t.last("a")).action.cause, last.state) == ("restart", "done")
+
+
+GPUS = {"resources": {"memory": 2048, "gpu": 2}}
+
+
+def hostdev(bus):
+    address = f"<address domain='0x0000' bus='{bus:#x}' slot='0x00' function='0x0'/>"
+    return f"<hostdev mode='subsystem' type='pci'><source>{address}</source></hostdev>"
+
+
+def pci_device(bus, pci_class):
+    address = f"<domain>0</domain><bus>{bus}</bus><slot>0</slot><function>0</function>"
+    facts = f"<class>{pci_class}</class>{address}<product id='0x1'/><vendor id='0x1'/>"
+    name = f"<name>pci_0000_{bus:02x}_00_0</name>"
+    return f"<device>{name}<capability type='pci'>{facts}</capability></device>"
+
+
+@pytest.mark.parametrize(
+    ("amount", "devices", "why"),
+    [
+        (1, "", "it needs 1 of the host's GPUs, but its XML gives it 0; add a <hostdev>"),
+        (2, hostdev(26), "it needs 2 of the host's GPUs, but its XML gives it 1"),
+        (1, hostdev(27), "pci_0000_1b_00_0 is no GPU on h1"),
+        (1, hostdev(26) + hostdev(27), ""),
+        (0.5, hostdev(28), ""),
+    ],
+    ids=["none", "too few", "a network card", "a GPU", "unknown to the host"],
+)
+async def test_a_vm_that_asks_for_a_gpu_starts_only_with_one(trial, amount, devices, why):
+    async with trial(pci_device(26, "0x030200"), pci_device(27, "0x020000"), each_host=GPUS) as t:
+        data = {"xml": xml("a", devices=devices)}
+        await t.controller.request([VM("a", {"cpu": 1, "gpu": amount}, pin="h1", data=data)])
+        last = await t.last("a")
+        assert (last.state, t.names("h1")) == (("error", []) if why else ("done", ["a"]))
+        assert why in last.detail
+
+
+async def test_where_gpu_is_no_device_it_is_only_counted(trial):
+    async with trial(each_host=GPUS | {"devices": []}) as t:
+        await t.controller.request([VM("a", {"cpu": 1, "gpu": 1}, data={"xml": xml("a")})])
+        assert (await t.last("a")).state == "done"
+
+
+async def test_a_resize_books_a_gpu_only_for_a_domain_that_has_one(trial):
+    async with trial(xml("bare"), xml("fitted", devices=hostdev(26)), each_host=GPUS) as t:
+        for name in "bare", "fitted":
+            await t.controller.resize(name, {"gpu": 1})
+        assert "its XML gives it 0; attach them first" in (await t.last("bare")).detail
+        assert (await t.last("fitted")).state == "done"
+        assert t.controller.host("h1").allocated["gpu"] == 1
+
+
+async def test_a_fenced_host_that_would_autostart_a_second_copy_raises_an_alert(trial, tmp_path):
+    def alerts():
+        return str(t.controller.status().alerts)
+
+    async with trial(xml("a"), xml("b")) as t:
+        t.connection("h1").lookupByName("a").setAutostart(1)
+        await until(lambda: t.controller.facts("a").data["autostart"])
+        (tmp_path / "h1.node").unlink()
+        t.driver._context.clients["h1"].close()
+        await until(lambda: "unreachable" in t.controller.host("h1").reason)
+        await t.controller.fence("h1")
+        await until(lambda: t.names("h2") == ["a", "b"])
+        await until(lambda: "when h1 boots, its autostart runs a second copy of a;" in alerts())
+        (tmp_path / "h1.node").write_text("<node/>")
+        await until(lambda: "when h1 boots" not in alerts())

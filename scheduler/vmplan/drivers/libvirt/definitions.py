@@ -11,7 +11,7 @@ from pathlib import Path
 from xml.etree.ElementTree import Element, SubElement, tostring
 
 from vmplan import values
-from vmplan.drivers.libvirt import hotplug, images
+from vmplan.drivers.libvirt import gpus, hotplug, images
 from vmplan.drivers.libvirt.pins import pins_of
 from vmplan.drivers.libvirt.storage import parts_of
 from vmplan.errors import ActionFailed, InputError, at
@@ -41,6 +41,7 @@ class Definition:
         self.uuid = _uuid(domain)
         self.parts = parts_of(domain)
         self.devices = hotplug.identities(domain)
+        self.gpus = gpus.candidates(domain)
         self.pins = pins_of(domain)
         self.backing = images.backing_links(domain)
         self.survives_reboot = xml.text(domain, "on_reboot") not in ("destroy", "preserve")

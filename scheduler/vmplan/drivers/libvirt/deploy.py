@@ -5,7 +5,7 @@ from pathlib import Path
 import attrs
 
 from vmplan.cluster.facts import Facts
-from vmplan.drivers.libvirt import calls, definitions
+from vmplan.drivers.libvirt import calls, definitions, gpus, reading
 from vmplan.drivers.libvirt.binding import Binding
 from vmplan.drivers.libvirt.client import Refused
 from vmplan.drivers.libvirt.context import DriverContext, before_any_change, without_retry
@@ -50,7 +50,7 @@ class DomainDeploy:
         await context.finalize(action, stored)
 
     async def _first_definition(self, existing: Domain | None) -> Definition:
-        """The definition of a VM that has never run. Fails if it is larger than its request."""
+        """The definition of a VM that has never run. Fails if it does not match its request."""
         action = self._action
         with without_retry():
             definition, origin = await run_in_thread(definitions.find, self._domains, action)
@@ -61,6 +61,7 @@ class DomainDeploy:
                         f"{origin} has {name} {has}, but the request {asked:.15g}; "
                         "correct the XML, or the request with `vmplan resize`"
                     )
+        await self._check_gpus(definition)
         if existing is not None and existing.extras:
             extra = existing.extras[0]
             raise ActionFailed(f"{action.host} has an old copy of it, with its {extra}")
@@ -71,6 +72,20 @@ class DomainDeploy:
                     raise InputError(f"{origin} has the UUID of the VM {vm}; leave <uuid> out")
         await self._refuse_old_copies(definition)
         return definition
+
+    async def _check_gpus(self, definition: Definition) -> None:
+        action, client = self._action, self._context.client(self._action.host)
+        if not gpus.shortfall(action, 0):
+            return
+        if why := gpus.shortfall(action, len(definition.gpus)):
+            advice = "add a <hostdev>, or give the host `devices = []` if `gpu` is only a count"
+            raise ActionFailed(f"{why}; {advice}", blame="vm", retry=False)
+        # An address means another device on each host, so this is worth another try.
+        addressed = filter(None, definition.gpus)
+        others = [name for name in addressed if await client.query(reading.is_no_gpu, name)]
+        if why := gpus.shortfall(action, len(definition.gpus) - len(others)):
+            advice = "correct the address, or pin the VM to the host that has the GPU"
+            raise ActionFailed(f"{why}: {others[0]} is no GPU on {action.host}; {advice}")
 
     async def _refuse_old_copies(self, definition: Definition) -> None:
         context, action = self._context, self._action

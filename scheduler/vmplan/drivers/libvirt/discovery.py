@@ -135,6 +135,7 @@ class Discovery:
         await self._alert("libvirt", [f"cannot reach {each}" for each in errors if each])
         await self._alert("libvirt hosts", [_alias_alert(*each) for each in sorted(aside.items())])
         await self._alert("libvirt cells", _empty_cell_alerts(infos))
+        await self._alert("libvirt autostart", split_brain.autostart_alerts(known, down))
         if self._to_clear.full():
             self._to_clear.get_nowait()
         self._to_clear.put_nowait((inventory, known))

@@ -5,6 +5,7 @@ Nothing here depends on remembering what was sent, so a probe works just as well
 
 from typing import assert_never
 
+from vmplan.drivers.libvirt import gpus
 from vmplan.drivers.libvirt.observation import Domain, Extra, Phase
 from vmplan.drivers.libvirt.stored import StoredDomain
 from vmplan.errors import ActionFailed
@@ -54,6 +55,8 @@ def check_uuid(action: Action, host: str, found: object, on_source: object = Non
 def _has_new_size(action: Action, domain: Domain) -> bool:
     """Whether both the guest and the definition have it. This needs a domain from a poll."""
     if action.spec is None or domain.definition is None or Extra.SAVE in domain.extras:
+        return False
+    if gpus.shortfall(action, len(domain.definition.with_devices(domain.plugged).gpus)):
         return False
     wanted = domain.definition.matching_size(action.spec.resources)
     sizes = domain.definition.resources, domain.live_size or {}

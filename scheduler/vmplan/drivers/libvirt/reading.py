@@ -10,7 +10,7 @@ import attrs
 import libvirt
 
 from vmplan import values
-from vmplan.drivers.libvirt import cells, definitions, hotplug
+from vmplan.drivers.libvirt import cells, definitions, gpus, hotplug
 from vmplan.drivers.libvirt.binding import Binding
 from vmplan.drivers.libvirt.error_codes import GONE, NO_FLAG, WRONG_STATE, ignoring
 from vmplan.drivers.libvirt.observation import Domain, DomainJob, Extra, HostInfo, Identity, Phase
@@ -186,6 +186,14 @@ def disk_sizes(connection: Any, name: str, devices: Sequence[str]) -> dict[str, 
     """Each disk's capacity. Raises for a disk that the host cannot open."""
     handle = connection.lookupByName(name)
     return {device: handle.blockInfo(device)[0] for device in devices}
+
+
+def is_no_gpu(connection: Any, name: str) -> bool:
+    """Whether the host knows this PCI device as something else. Not every daemon lists devices."""
+    with contextlib.suppress(libvirt.libvirtError, InputError, ValueError):
+        device = xml_format.document(connection.nodeDeviceLookupByName(name).XMLDesc(), "device")
+        return int(xml_format.text(device, "capability/class"), 16) >> 16 not in gpus.PCI_CLASSES
+    return False
 
 
 def live_definition(connection: Any, name: str) -> definitions.Definition | None:

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 
 import anyio
 
-from vmplan.drivers.libvirt import calls, definitions, reading, sizing
+from vmplan.drivers.libvirt import calls, definitions, gpus, reading, sizing
 from vmplan.drivers.libvirt.binding import Binding
 from vmplan.drivers.libvirt.client import Refused
 from vmplan.drivers.libvirt.context import DriverContext, before_any_change, without_retry
@@ -67,6 +67,9 @@ class DomainResize:
             raise InputError(f"{domain.crash}; start it, or end it with `virsh destroy`")
         if Extra.SAVE in domain.extras:
             raise InputError("its managed save would bring back the old size; start and stop it")
+        present = len(domain.definition.with_devices(domain.plugged).gpus)
+        if why := gpus.shortfall(self._action, present):
+            raise InputError(f"{why}; attach them first, since a resize attaches none")
         asked = domain.definition.matching_size(self._action.spec.resources)
         return domain.definition, sizing.whole_size(asked, domain.definition.resources)
 

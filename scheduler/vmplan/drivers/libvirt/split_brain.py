@@ -8,12 +8,14 @@ A second copy that was started by hand, or by autostart, is paused once a poll s
 """
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 
 import anyio
 
+from vmplan import values
 from vmplan.drivers.libvirt import calls, reading
 from vmplan.drivers.libvirt.client import HostClient, HostError
+from vmplan.drivers.libvirt.inventory import KnownState
 from vmplan.drivers.libvirt.observation import Domain, Phase
 
 _MAX_WAIT = 2.0
@@ -50,6 +52,23 @@ async def conflict(
         if suspect:
             return f"it may still run on {client.id}; fence that host if it is off ({error})"
     return None
+
+
+def autostart_alerts(known: KnownState, down: Collection[str]) -> list[str]:
+    """A warning for each fenced host that will start, as it boots, a VM that is elsewhere now.
+
+    libvirt starts such a guest before vmplan can connect, so only the operator can prevent it.
+    """
+    alerts = []
+    for host in sorted(set(known.fenced).intersection(down)):
+        left = [vm for vm, s in known.stored.items() if s and s.autostart and host in s.left]
+        if left:
+            names = values.some(sorted(left))
+            alerts.append(
+                f"when {host} boots, its autostart runs a second copy of {names}; "
+                f"keep {host} off the shared storage until vmplan has reached it"
+            )
+    return alerts
 
 
 async def pause_duplicates(

@@ -13,7 +13,7 @@ _USUAL_NVRAM = "/var/lib/libvirt/qemu/nvram"
 _USUAL_TPM = "/var/lib/libvirt/swtpm"
 """Where libvirt keeps NVRAM and TPM state if the definition gives no path."""
 
-_QEMU_ARGUMENTS = "{*}commandline/{*}arg"
+QEMU_ARGUMENTS = "{*}commandline/{*}arg"
 _QEMU_DISK_OPTIONS = {"drive", "blockdev", "hda", "hdb", "hdc", "hdd", "cdrom", "pflash"}
 _NETWORK_POOLS = {"netfs", "gluster", "rbd", "iscsi", "iscsi-direct", "sheepdog", "vstorage"}
 
@@ -177,7 +177,7 @@ def _others(domain: Element) -> Iterator[Part]:
             yield Part("host device", PartKind.FIXED)
     if domain.find("devices/interface[@type='hostdev']") is not None:
         yield Part("host network device", PartKind.FIXED)
-    options = {argument.get("value", "") for argument in domain.iterfind(_QEMU_ARGUMENTS)}
+    options = {argument.get("value", "") for argument in domain.iterfind(QEMU_ARGUMENTS)}
     if any(option[:1] == "-" and option.lstrip("-") in _QEMU_DISK_OPTIONS for option in options):
         yield Part("disk on QEMU's command line", PartKind.FIXED)
 
