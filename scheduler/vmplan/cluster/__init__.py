@@ -1,1 +1,1 @@
-"""Hosts, VMs, resources and claims. Pure."""
+"""Hosts, VMs, resources and claims. No I/O."""

@@ -1,7 +1,8 @@
-"""Whether an action makes sense for its VM, keeps the rules and fits its host.
+"""Checks that an action suits its VM's state, obeys the rules and fits its host.
 
-This is asked twice. When a plan is applied, it is asked of the cluster as the plan's earlier
-actions will leave it. Just before an action is sent, it is asked of the cluster as it is.
+Each action is checked twice. When its plan is applied, it is checked against the cluster as the
+plan's earlier actions will leave it. Just before it is sent, it is checked against the cluster as
+it is.
 """
 
 import itertools
@@ -61,17 +62,17 @@ def projected(record: VMRecord, chain: Iterable[ActionRecord]) -> tuple[VMState,
 
 @attrs.define
 class _Overlap:
-    """The room on one host that is booked twice: by an arrival, and by a departure it follows."""
+    """The room on one host that is counted twice: for an arrival, and a departure it depends on."""
 
     seen: int = 0
     """How many of the host's dependent arrivals are counted so far."""
     shared: Counter[str] = attrs.Factory(Counter)
     unspent: dict[int, Counter[str]] = attrs.Factory(dict)
-    """By departure, the part of its room that no arrival counts on."""
+    """By departure, the part of its room that no arrival has been matched with."""
 
 
 class Admission:
-    """Judges the actions of one plan, in their order."""
+    """Admits or refuses the actions of one plan, in their order."""
 
     def __init__(
         self,
@@ -81,7 +82,7 @@ class Admission:
         cause: Cause,
         wishes: Wishes,
     ) -> None:
-        """`actions` is a live view of the open actions, with the plan's as they are accepted."""
+        """`actions` is a live view of the open actions, which grows as the plan's are accepted."""
         self._inventory = inventory
         self._actions = actions
         self._cause = cause
@@ -91,12 +92,12 @@ class Admission:
             for action in plan.actions
             if action.source is not None and action.vm in inventory.affinity.terms
         }
-        """Where the plan leaves the VMs that it migrates, if they are tied to others."""
+        """The final host of each VM that the plan migrates and that has affinity terms."""
         self._projected: dict[str, tuple[VMState, str | None]] = {}
         self._overlaps: dict[str, _Overlap] = {}
 
     def follow(self, vm: str, chain: Iterable[ActionRecord]) -> None:
-        """Judge a VM's actions as coming after those that it has already."""
+        """Check a VM's new actions against the state that its open actions will leave it in."""
         self._projected[vm] = projected(self._inventory.vms[vm], chain)
 
     def __call__(self, action: Action, after: list[int]) -> Refusal | Claim:
@@ -157,7 +158,7 @@ class Admission:
         return claim
 
     def _parts(self, action: Action, record: VMRecord, after: list[int]) -> Shape:
-        """The planner's cells and devices if they have room, and otherwise the best that do."""
+        """The planner's choice of cells and devices if it fits, or else the best that does."""
         book = self._inventory.hosts[action.host]
         rooms: list[Room] = [book.free]
         if after and book.layout.binds(record.need):
@@ -181,12 +182,12 @@ class Admission:
         return routes
 
     def _lack(self, host: str, shape: Shape, after: list[int]) -> Counter[str]:
-        """What a new claim lacks, in whichever order the host's other actions then run."""
+        """The shortfall for a new claim, for the worst order of the host's other actions."""
         book = self._inventory.hosts[host]
         lack = book.short_to_claim(shape)
         if not lack or not after or next(self._leaving(host, after), None) is None:
             return lack
-        # An arrival and a departure that it follows are never both there, so they count once.
+        # An arrival never overlaps with a departure that it depends on, so count their room once.
         overlap = self._overlaps.setdefault(host, _Overlap())
         newest = itertools.islice(
             reversed(book.dependent.values()), len(book.dependent) - overlap.seen
@@ -207,7 +208,7 @@ class Admission:
         return lack
 
     def _leaving(self, host: str, after: Iterable[int | str]) -> Iterator[tuple[int, Counter[str]]]:
-        """The departures from a host among these actions and those they follow, nearest first."""
+        """The departures from a host among these actions and their dependencies, nearest first."""
         for action in self._ancestors(after):
             if vacates(action) == host:
                 shape = self._inventory.vms[action.vm].shape
@@ -228,7 +229,7 @@ class Admission:
 
 
 def stale(inventory: Inventory, accepted: ActionRecord) -> str | None:
-    """Why an accepted action must not be sent now, if so."""
+    """Why an accepted action must not be sent now, or None if it may be."""
     action = accepted.action
     record = inventory.vms[action.vm]
     book = inventory.hosts[action.host]
@@ -257,7 +258,7 @@ def stale(inventory: Inventory, accepted: ActionRecord) -> str | None:
 
 
 def why_no_resize(inventory: Inventory, record: VMRecord, host: str) -> str:
-    """Why a VM cannot get the size that it is `resizing` to, on the host that it is going to."""
+    """Why a host cannot give a VM the size that it is `resizing` to. Empty if it can."""
     book = inventory.hosts[host]
     if record.growth and (why := book.layout.why_unsuited((record.peak, None))):
         return f"{host} has {why}"
@@ -267,7 +268,7 @@ def why_no_resize(inventory: Inventory, record: VMRecord, host: str) -> str:
 
 
 def _why_it_stays(inventory: Inventory, move: Action, record: VMRecord, cause: Cause | None) -> str:
-    """Why vmplan itself may no longer make a migration that it planned. A caller's plan may."""
+    """Why a migration that vmplan planned is no longer allowed. A submitted one always is."""
     if cause is Cause.SUBMIT:
         return ""
     if not record.vm.movable:

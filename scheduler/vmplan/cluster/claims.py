@@ -1,4 +1,4 @@
-"""The cells and devices that an action claims, and that a VM is booked with on its host."""
+"""The cells and devices that an action claims, and that a VM is allocated on its host."""
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -44,7 +44,10 @@ def parts_after(record: VMRecord, operation: str, book: HostBook, claim: Shape) 
 def with_fitting_parts(
     old: VMRecord | None, new: VMRecord, books: Mapping[str, HostBook]
 ) -> VMRecord:
-    """A VM's next record, with parts that suit its size and its host, and no other host's facts."""
+    """Give a VM's new record parts that suit its size and its host.
+
+    An allocation in its facts is dropped once the VM leaves the host that it was observed on.
+    """
     if (facts := new.facts) is not None and facts.allocation and old is not None:
         has_left = old.host not in (None, new.host) and old.facts is facts
         if has_left or new.state is VMState.STARTING:
@@ -61,9 +64,9 @@ def with_fitting_parts(
 
 
 def as_found(record: VMRecord, book: HostBook, room: Room, *, resized: bool = False) -> VMRecord:
-    """A VM that is on a host, with the parts that its facts say, or else that it had, or a guess.
+    """Give a VM on a host the parts that its facts state, or else its earlier ones, or a guess.
 
-    It keeps parts that the host seems not to have, since the host's description may be at fault.
+    It keeps parts that the host seems not to have, since the host's description may be wrong.
     """
     layout, need, keep, guessed = book.layout, record.need, record.parts, set(record.guessed)
     if record.facts is not None and (real := record.facts.allocation):
@@ -82,7 +85,7 @@ def as_found(record: VMRecord, book: HostBook, room: Room, *, resized: bool = Fa
 
 
 def guess_anew(records: Sequence[VMRecord], book: HostBook) -> Iterator[VMRecord]:
-    """Some VMs of one host, with their guessed parts dealt out again, the largest VM first."""
+    """Reassign the guessed parts of some VMs on one host, the largest VM first."""
 
     def size(record: VMRecord) -> tuple[int, float]:
         shares = (n / book.capacity[name] for name, n in record.shape if book.capacity[name])

@@ -13,11 +13,11 @@ from vmplan.cluster.vm import VM
 _DECAY_SECONDS = 300.0
 """Seconds after which a request counts about a third."""
 _SHORTEST_PERIOD = 120.0
-"""A rate is never taken over less time than this, or one burst would look like a flood."""
+"""The shortest period over which a rate is taken, so that one burst does not inflate it."""
 _FORGOTTEN = 0.1
-"""Below this count of requests, an image is taken to be new again."""
+"""Once its faded count of requests is below this, an image counts as new again."""
 _LEAST_TO_FETCH = 1.2
-"""An image that one VM has asked for may never be asked for again."""
+"""The count needed for a prefetch. It is above 1, since one request may never be repeated."""
 _MOST_TO_FETCH = 32
 _MAX_IMAGES = 256
 _ANNOUNCED_FOR = 3600.0
@@ -30,12 +30,12 @@ class Wanted(NamedTuple):
     counted_at: float
     first_at: float
     vm: VM
-    """The largest VM that has lately asked. Its size and its rules stand for all."""
+    """The largest VM that asked recently. Its size and rules represent all that asked."""
     vm_at: float
 
     @property
     def rate(self) -> float:
-        """Requests a second, allowing for a new image not having gathered its full count yet."""
+        """Requests a second, corrected for a new image whose count is still building up."""
         age = max(self.counted_at - self.first_at, _SHORTEST_PERIOD)
         return self.requests / (_DECAY_SECONDS * (1 - math.exp(-age / _DECAY_SECONDS)))
 
@@ -83,7 +83,7 @@ class Demand:
         return heapq.nlargest(_MOST_TO_FETCH, enough, key=lambda wanted: wanted.requests)
 
     def by_image(self, now: float) -> dict[str, float]:
-        """What each image is worth keeping. One that was just announced is worth the most."""
+        """The value of keeping each image cached. A recently announced one has the highest."""
         worth = {
             image: sum(wanted.at(now).requests for wanted in each.values())
             for image, each in self._wanted.items()

@@ -1,7 +1,7 @@
-"""How long things have lately taken. Placement weighs queues against downloads by these times.
+"""How long recent actions took. Placement uses this to weigh queues against downloads.
 
-Each time is a median of the latest successes. Those of whole operations are read from the history
-at a start. The history does not tell a boot from a download, so those times are stored.
+Each time is a median of the latest successes. The times of whole operations are read from the
+history at a start. The history does not tell a boot from a download, so those times are stored.
 """
 
 import statistics
@@ -17,10 +17,10 @@ Kind = Literal["boot", "cold boot", "download"]
 DEFAULT_SECONDS = 60.0
 _FIRST_BOOT = 10.0
 _LEAST_SECONDS = 0.01
-"""Nothing takes no time, so a free slot always beats a busy one."""
+"""The floor of every estimate, so that a free slot always beats a busy one."""
 _OPERATION_SAMPLES = 100
 _IMAGE_SAMPLES = 15
-"""Few, so that a changed network shows soon."""
+"""Few samples are kept, so that a change in the network shows soon."""
 _MAX_KEYS = 256
 _DRIFT, _LEAST_DRIFT = 0.1, 0.5
 """A stored time is replaced once it is off by this share, and by this many seconds."""
@@ -29,11 +29,11 @@ _DRIFT, _LEAST_DRIFT = 0.1, 0.5
 class Estimate(NamedTuple):
     seconds: float
     samples: int
-    """How many finished actions the estimate rests on. With none, it is the default."""
+    """How many finished actions the estimate is based on. With none, it is the default."""
 
 
 def key_of(kind: Kind, image: str | None = None) -> str:
-    """The key in `Durations.learned` of one image's time, or of that of all images."""
+    """The key in `Durations.learned` for one image, or with None for all images."""
     return f"{kind}: {image}" if image else kind
 
 
@@ -44,9 +44,9 @@ class ExpectedTimes(NamedTuple):
     prefetches: bool = False
     """Whether a download is an action of its own, and not the first part of a deploy."""
     first_guess: float = 12
-    """How many boots a download is taken to last until one has been seen."""
+    """The assumed length of a download, in boots, until one has been timed."""
     slow: Mapping[str, float] = {}
-    """How long several downloads of an image have run already, if longer than expected."""
+    """By image, how long its current downloads have run, if several are slower than expected."""
 
     def boot(self, image: str | None = None) -> float:
         seconds = self._find("boot", image)
@@ -73,7 +73,7 @@ class ExpectedTimes(NamedTuple):
 
 
 def time_left(expected: float, elapsed: float) -> float:
-    """What is left of an action. One that is late is taken to need as long again as it is late."""
+    """The expected remaining time. A late action is assumed to need as long again as it is late."""
     return max(abs(expected - elapsed), expected / 10, _LEAST_SECONDS)
 
 
@@ -88,7 +88,7 @@ class Durations:
     def observe(
         self, record: ActionRecord, kind: Kind | None = None, image: str | None = None
     ) -> None:
-        """Take in an ended action, if it succeeded."""
+        """Record the duration of an ended action, if it succeeded."""
         if record.state is not DONE or record.sent_at is None:
             return
         seconds, operation = record.changed_at - record.sent_at, record.action.operation
@@ -120,7 +120,7 @@ class Durations:
 
     def load(self, learned: Mapping[str, float]) -> None:
         self._learned = learned
-        # Twice, so that one odd action does not outweigh all that came before.
+        # Count each stored time twice, so that one outlier does not outweigh it.
         self._samples = {k: deque([float(v)] * 2, _IMAGE_SAMPLES) for k, v in learned.items()}
 
     def _add(self, key: str, seconds: float) -> None:

@@ -1,6 +1,6 @@
-"""The fences that are open, and how well this owner has been watching the hosts.
+"""The open fence actions, and how continuously this owner has received inventories.
 
-`state/failover.py` decides from these. None of it is stored: a new owner has seen nothing yet.
+`state/failover.py` decides from these. None of it is stored, so a new owner starts afresh.
 """
 
 import math
@@ -15,21 +15,21 @@ class Fences:
         self.open: dict[str, dict[int, ActionState]] = {}
         """The state of each open fence, by its host and then by its ID, oldest first."""
         self.results: list[tuple[ActionState | None, ActionRecord]] = []
-        """The fences that have just ended or ceased to apply, each with its state before."""
+        """The fences that have just ended or left APPLYING, each with its previous state."""
         self.started_at = -math.inf
         """When this owner loaded its state."""
         self.heard_at = -math.inf
         """When the newest inventory since then began."""
         self.watched_from = math.inf
-        """Since when inventories have come without a break."""
+        """The time since which inventories have come without a gap."""
         self._inventory = inventory
 
     def review_soon(self) -> None:
-        """Have the failover look at all hosts again, before the next dispatch."""
+        """Have `failover.review` run before the next dispatch."""
         self._inventory.wakeups.set_timer(Timer.FAILOVER, "", -math.inf)
 
     def index(self, record: ActionRecord) -> None:
-        """Keep `open` in step with a fence. While one may take effect, its host is left alone."""
+        """Update `open` for a fence. While a fence may take effect, its host gets no actions."""
         action, host = record.action, record.action.host
         states = self.open.setdefault(host, {})
         states[action.id] = record.state
@@ -37,11 +37,11 @@ class Fences:
             del states[action.id]
         if not states:
             del self.open[host]
-        if record.state is not DONE:  # That host stays closed until `take_results` has fenced it.
+        if record.state is not DONE:  # After DONE, `take_results` marks the host once it is fenced.
             self.mark(host)
 
     def mark(self, host: str) -> None:
-        """Note on a host whether a fence may still take effect."""
+        """Set a host's `fencing` status: whether a fence may still take effect."""
         states = self.open.get(host, {}).values()
         self._inventory.set_status(host, fencing=not UNSETTLED.isdisjoint(states))
 

@@ -11,17 +11,27 @@ from vmplan.fields import Label, PositiveInt, either
 
 @attrs.frozen(field_transformer=fields.checked("group {self.name}"))
 class Group:
-    """VMs that name the same group. Make one with `Group.together` or `Group.apart`."""
+    """An affinity or anti-affinity rule, shared by the VMs that list a group of the same name.
+
+    Make one with `Group.together` or `Group.apart`, and put it in `VM.groups`. All members must
+    agree on its settings, except for the value of `domain`.
+    """
 
     name: Annotated[str, Label("a group's name")]
+    """The name that identifies the group."""
     keep: Annotated[str, either("together", "apart")] = "apart"
+    """"together" or "apart"."""
     by: str | None = attrs.field(default=None, kw_only=True)
-    """The topology key: a host label such as "rack". Hosts with one value count as one place."""
+    """The topology key: a host label such as "rack".
+
+    Hosts with the same value count as one place. With None, each host is a place.
+    """
     limit: PositiveInt = attrs.field(default=1, kw_only=True)
-    """Apart: how many members may share a place."""
+    """For "apart": how many members may share a place."""
     domain: str | None = attrs.field(default=None, kw_only=True)
-    """Apart: this member's fault domain. Only members of one domain may share a place."""
+    """For "apart": this member's fault domain. Only members of one domain may share a place."""
     hard: bool = attrs.field(default=True, kw_only=True)
+    """False makes the rule a preference."""
 
     def __attrs_post_init__(self) -> None:
         if self.keep == "together" and (self.limit != 1 or self.domain is not None):
@@ -40,6 +50,7 @@ class Group:
 
     @classmethod
     def together(cls, name: str, *, by: str | None = None, hard: bool = True) -> Self:
+        """Return a group whose members share a host, or with `by` the value of that label."""
         return cls(name, "together", by=by, hard=hard)
 
     @classmethod
@@ -52,6 +63,7 @@ class Group:
         domain: str | None = None,
         hard: bool = True,
     ) -> Self:
+        """Return a group whose members have different hosts, or with `by` different labels."""
         return cls(name, "apart", by=by, limit=limit, domain=domain, hard=hard)
 
 

@@ -1,9 +1,9 @@
-"""Telling a broken host from broken VMs.
+"""Tells a broken host from broken VMs.
 
 A failure alone proves nothing against a host, or thirty corrupt images would disable a cloud. A
-failure counts as a *strike* only once the same VM has succeeded elsewhere. Enough strikes set the
-host aside for a *rest*, and any success on it clears them. A host that keeps failing without
-strikes is merely the last choice.
+failure counts as a *strike* only once the same VM has succeeded elsewhere. After enough strikes the
+host takes no VMs for a while, its *rest*, and shows as "set aside". Any success on it clears its
+strikes. A host that keeps failing without strikes is merely the last choice.
 """
 
 from collections.abc import Iterator
@@ -36,7 +36,7 @@ class Health:
             )
 
     def succeeded(self, record: VMRecord, host: str, now: float) -> Iterator[str]:
-        """Record that a VM has arrived on a host. Yields the other hosts that this sets aside."""
+        """Record that a VM has arrived on a host. Yields the hosts whose rest this starts."""
         inventory = self._inventory
         book = inventory.hosts[host]
         if book.status.failures and not book.status.resting_until:
@@ -46,7 +46,7 @@ class Health:
                 yield other
 
     def end_rest(self, host: str) -> None:
-        """Put a host on probation: one more strike sets it aside again."""
+        """Let a host take VMs again, on probation: one more strike starts another rest."""
         if host in self._inventory.hosts:
             self._inventory.set_status(host, resting_until=0, failed_at=0)
 
@@ -56,7 +56,7 @@ class Health:
         self._inventory.set_status(host, failures=0, error="", strikes=0, rests=0, resting_until=0)
 
     def _strike(self, host: str, now: float) -> bool:
-        """Count a failure as the host's own fault. Returns whether that sets the host aside."""
+        """Count a failure as the host's own fault. Returns whether that starts a rest."""
         status = self._inventory.hosts[host].status
         # After a rest, only a new failure counts.
         if status.resting_until or (status.rests and not status.failed_at):

@@ -36,26 +36,36 @@ _Images = Annotated[Collection[str], partial(values.names, most=MAX_IMAGES)]
 
 @attrs.frozen(field_transformer=fields.checked("host {self.id}"))
 class Host:
+    """A machine that runs VMs: its ID, its capacity, its labels and its cluster.
+
+    Only `id` and `resources` are required, and the other fields are keyword-only. An invalid field
+    raises `InputError`.
+    """
+
     id: Annotated[str, Label("a host's id")]
+    """Its name, which is unique across all clusters."""
     resources: Resources = attrs.field(hash=False)
+    """Its capacity, by resource name, in the VMs' units. A resource that it lacks is zero."""
     labels: _Labels = attrs.field(factory=dict, kw_only=True, hash=False)
+    """Names and values that rules can match, such as `{"rack": "r1"}`."""
     cluster: str = attrs.field(default=DEFAULT_CLUSTER, kw_only=True)
+    """The cluster that it belongs to."""
     overcommit: Mapping[str, PositiveFloat] = attrs.field(factory=dict, kw_only=True, hash=False)
-    """By what factor each resource may be promised: 4 lets 32 cores hold VMs of 128."""
+    """A factor for each resource's capacity: `{"cpu": 4}` lets 32 cores hold VMs with 128."""
     occupied: Resources = attrs.field(factory=dict, kw_only=True, hash=False)
-    """What is in use by load that someone else manages."""
+    """The resources that are in use by load which vmplan does not manage."""
     images: _Images = attrs.field(default=(), kw_only=True)
     """The images in its cache."""
     max_images: PositiveInt | None = attrs.field(default=None, kw_only=True)
-    """How many images its cache has room for. With None, vmplan has none deleted."""
+    """How many images its cache holds. With None, vmplan never evicts one."""
     cells: Cells = attrs.field(default=(), kw_only=True, hash=False)
-    """What each of its NUMA cells has of its resources. Only VMs with `cells` are bound to them."""
+    """The resources of each of its NUMA cells. Only VMs with `cells` are bound to them."""
     devices: Collection[str] | None = attrs.field(default=None, kw_only=True)
-    """The resources that come in whole units. None is `gpu`, up to `MAX_DEVICES` of them."""
+    """The resources that come as separate devices. None means `gpu`, if it has at most 64."""
 
     @property
     def device_counts(self) -> dict[str, float]:
-        """How much it has of each resource that comes in devices."""
+        """The number of devices, for each resource that comes in devices."""
         names = ("gpu",) if self.devices is None else self.devices
         return {n: count for n in names if 0 < (count := self.resources.get(n, 0)) <= MAX_DEVICES}
 
@@ -95,35 +105,47 @@ def cached_images(host: Host, status: HostStatus) -> list[str]:
 
 
 def gang_name(application: str) -> str:
-    """What stands for a gang in a list of the VMs that have reservations."""
+    """The name of a gang in a list of the VMs that have reservations."""
     return f"gang {application}"
 
 
 @attrs.frozen(kw_only=True)
 class HostUsage:
-    """A host's resource accounting at one moment. `capacity` includes overcommit."""
+    """A host's state and resources at one moment. The amounts are by resource name."""
 
     host: Host
+    """Its description."""
     state: HostState
+    """Whether it takes new VMs."""
     reason: str
-    """Why the host is draining."""
+    """Why it takes no new VMs, such as "cordoned". Empty if it is active."""
     fenced: bool
+    """Whether it is confirmed to be powered off."""
     capacity: Mapping[str, float]
+    """What it can hold, including overcommit."""
     occupied: Mapping[str, float]
+    """In use by load that vmplan does not manage."""
     allocated: Mapping[str, float]
+    """In use by the VMs that are confirmed to be on it, running or not."""
     claimed: Mapping[str, float]
+    """Held for deploys, migrations and resizes that have not finished, and for gangs."""
     free: Mapping[str, float]
+    """The capacity less the three amounts above.
+
+    It is negative if the host is overfull, or an arriving VM waits for another to leave.
+    """
     vms: list[str]
-    """The VMs that are confirmed to be on the host."""
+    """The IDs of the VMs that are confirmed to be on it."""
     reserved_for: list[str]
+    """The waiting VMs and gangs for which room that comes free here is kept."""
     unmanaged: dict[str, str]
-    """The host's other VMs in the last inventory, each with a reason. They count as occupied."""
+    """Its other VMs in the last inventory, by ID, each with a reason. They count as occupied."""
     images: list[str]
     """The images that it has: those of its description, and those that it has fetched since."""
     free_cells: list[dict[str, float]]
-    """For each NUMA cell, what the VMs that are bound to it leave."""
+    """The free resources of each NUMA cell. Only VMs that are bound to a cell count against it."""
     free_devices: dict[str, list[float]]
-    """By resource, the free share of each device."""
+    """The free share of each device, by resource. An unused device has 1."""
 
 
 _Items = tuple[tuple[str, float], ...]
@@ -153,9 +175,10 @@ def layout_of(host: Host) -> Layout:
 
 
 class HostBook:
-    """A host's resources in thousandths. VMs on it are `allocated`; planned ones are `claimed`.
+    """A host's resource accounts, in thousandths.
 
-    Every account but `capacity` and `occupied` also has the host's parts.
+    VMs on the host are `allocated`, and planned ones are `claimed`. Every account except `capacity`
+    and `occupied` also has the host's parts.
     """
 
     def __init__(self, host: Host) -> None:
@@ -164,9 +187,9 @@ class HostBook:
         self.arriving: Counter[str] = Counter()
         """The part of `claimed` whose action was sent, and so may be in use already."""
         self.images_in_use: Counter[str] = Counter()
-        """Those of the VMs that are here or have a claim, and of the prefetches in flight."""
+        """The images of the VMs that are here or have a claim, and of the prefetches in flight."""
         self.dependent: dict[int, Action] = {}
-        """Claiming actions that wait for other actions, which may free the room they need."""
+        """The actions with claims here that wait for other actions, which may free their room."""
         self.vms = 0
         """The number of residents plus the number of arrivals."""
         self.residents: dict[str, None] = {}
@@ -204,7 +227,7 @@ class HostBook:
         return self.usable[name] - self.allocated[name] - self.claimed[name]
 
     def room_with(self, own: Shape) -> Room:
-        """What is free for a VM that has some parts already."""
+        """The free room for a VM that already holds the parts `own`."""
         more = dict(own)
         return lambda name: self.free(name) + more.get(name, 0)
 
@@ -252,7 +275,7 @@ class HostBook:
 
 
 def condition(book: HostBook) -> str:
-    """The main reason why a host takes no VMs, in a word."""
+    """A host's state for display: "active", or the main reason why it takes no VMs."""
     status = book.status
     if not status.unschedulable:
         return "active"

@@ -27,7 +27,10 @@ It is a plain tuple, because the garbage collector skips those.
 
 
 def has_claim(record: ActionRecord) -> bool:
-    """A resize always has one. It may be empty now, and grow if the VM's real size is corrected."""
+    """Whether an action holds room.
+
+    A resize always does: an empty claim may grow with new facts.
+    """
     return bool(record.claim) or record.action.operation is Operation.RESIZE
 
 
@@ -38,11 +41,11 @@ class HostAccounts(HostRegistry):
         self.matcher = TermMatcher(self.vms.keys(), self._route)
         self.affinity = self.matcher.affinity
         self._claims: dict[str, tuple[_Claim, ...]] = {}
-        """By VM, in the order in which they were made."""
+        """Each VM's claims, in the order in which they were made."""
         self._held_images: dict[int, str] = {}
 
     def claim(self, record: ActionRecord) -> None:
-        """Bring the accounts in line with an action's claim, which ends once it is settled."""
+        """Update the accounts to match an action's claim, which ends once the action is settled."""
         action = record.action
         if record.state in FINAL:
             self.unclaim(action)
@@ -96,7 +99,7 @@ class HostAccounts(HostRegistry):
         return next((parts_of(shape) for _, target, shape, _ in claims if target == host), ())
 
     def parts_before(self, vm: str, action_id: int | None = None) -> Shape:
-        """A VM's parts on the host where its claims leave it, up to some action or in the end."""
+        """A VM's parts on the host that it is on before an action, or after all of them."""
         record = self.vms[vm]
         host, parts = record.home, record.parts
         for claimer, target, shape, _ in self._claims.get(vm, ()):
@@ -120,7 +123,7 @@ class HostAccounts(HostRegistry):
         self._outdated.add(host)
 
     def _left(self, vm_id: str, host: str | None) -> None:
-        """Wake whatever waits for a VM's room on a host, or for its absence."""
+        """Wake the VMs that wait for room on a host, or for this VM to leave it."""
         if host is not None:
             self.wakeups.wake(Wake.ROOM, host)
         for term in self.affinity.terms.get(vm_id, ()):

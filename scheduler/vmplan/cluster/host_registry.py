@@ -42,7 +42,7 @@ class HostRegistry(abc.ABC):
         """The hosts to which the last deploy or migration failed."""
         self.with_strays: set[str] = set()
         self.strays: dict[str, dict[str, Stray]] = {}
-        """The hosts' strays, by VM and then by host."""
+        """The strays of all hosts, by VM ID and then by host."""
         self.astray: Mapping[str, str] = {}
         """The VMs that the last inventory showed running on an unknown host, with that host."""
         self.decommissioned = 0
@@ -102,7 +102,7 @@ class HostRegistry(abc.ABC):
                 self._describe(book, self._keep_occupied(book, host, as_of))
 
     def place_others_load(self) -> None:
-        """After loading: put what is occupied of devices around the VMs, which are now known."""
+        """After loading the VMs, assign `occupied` load to the devices that they leave free."""
         for host, book in self.hosts.items():
             if book.occupied and book.layout.devices:
                 book.describe(book.host)
@@ -119,7 +119,7 @@ class HostRegistry(abc.ABC):
         self.set_status(host, occupied_at=now)
 
     def twin_of(self, vm: str, *, placed: bool) -> str:
-        """Where a stray with a VM's ID may be running, in words. Empty if nowhere.
+        """Say where another VM with this ID may be running. Empty if nowhere.
 
         A stray that raises no alert, such as one that a migration has just left behind, counts only
         while the VM is not `placed`.

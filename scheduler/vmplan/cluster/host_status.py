@@ -8,14 +8,18 @@ from vmplan.values import StateEnum
 
 
 class HostState(StateEnum):
+    """Whether a host takes new VMs. Each member equals its string, such as "active"."""
+
     ACTIVE = "active"
+    """It takes new VMs."""
     DRAINING = "draining"
-    """The host takes no new VMs."""
+    """It takes no new VMs, for any reason: `HostUsage.reason` says which."""
     DECOMMISSIONED = "decommissioned"
+    """It was removed. Only events have this state."""
 
 
 class Hold(StrEnum):
-    """What an operator has done to a host."""
+    """How an operator has taken a host out of service."""
 
     NONE = ""
     CORDONED = "cordoned"
@@ -48,16 +52,16 @@ _HOLD_REASONS: dict[str, str] = {
 
 
 class Stray(NamedTuple):
-    """A VM that an inventory shows on a host where the books do not have it.
+    """A VM that an inventory shows on a host where vmplan has no record of it.
 
-    It may be a second copy of a VM, a VM that `sync` could not accept, or one that vmplan is not
-    to manage. A stray takes room, and its host does not count as empty.
+    It may be a second copy of a VM, a VM that `sync` could not accept, or one that vmplan must not
+    manage. A stray takes room, and its host does not count as empty.
     """
 
     vm: str
     shape: Shape
     listed: Literal["running", "off", "unmanaged"]
-    """The list of the inventory that showed it. Only a later list of that kind can drop it."""
+    """Which of the inventory's lists showed it. Only a later list of that kind can drop it."""
     reason: str
     alerts: bool
     seen_at: float
@@ -83,12 +87,12 @@ class HostStatus(NamedTuple):
     strikes: int = 0
     """How many of those VMs have since succeeded elsewhere."""
     rests: int = 0
-    """How often the host was set aside since its last success."""
+    """How many rests the host has had since its last success; see `health.py`."""
     resting_until: float = 0
     fetched: tuple[str, ...] = ()
     """The images that the host has downloaded, besides those in its description."""
     evicted: tuple[str, ...] = ()
-    """The images that it is to delete, and those of its description that it has deleted."""
+    """The images that it is to delete, and those in its description that it has deleted."""
     fetched_at: float | None = None
     """When the host last got an image. An inventory that began earlier may not show it."""
     unreserved_until: float = 0
@@ -98,7 +102,7 @@ class HostStatus(NamedTuple):
     """When `occupy` last set the `occupied` amounts of the host's description."""
     strays: tuple[Stray, ...] = ()
     lost_at: float | None = None
-    """Since when every inventory has had the host as unreachable, or every one as missing."""
+    """Since when all inventories have shown the host as unreachable, or all as missing."""
     failover: str = Failover.NONE
     spared_until: float = 0
     """The host is not powered off before then, however long it has been unreachable."""
@@ -107,13 +111,13 @@ class HostStatus(NamedTuple):
     fence_failures: int = 0
     fence_error: str = ""
     unseen: tuple[str, ...] = ()
-    """The VMs that ran when it became unreachable, and were not seen to run since it is back."""
+    """The VMs that ran when it became unreachable, and have not been seen running since."""
     returned: bool = False
     """Whether it has answered again since it was fenced."""
 
     @property
     def unreachable(self) -> bool:
-        """Whether the host is lost, and not merely missing from the inventory."""
+        """Whether an inventory reported the host as unreachable, as opposed to leaving it out."""
         return self.lost.startswith(UNREACHABLE)
 
     @property

@@ -1,4 +1,4 @@
-"""The hosts' image caches: what they hold, what is on its way to them, and what they evict.
+"""The hosts' image caches: what they hold, what they are downloading, and what they evict.
 
 A *download* is a prefetch, or a deploy to a host that lacks its VM's image.
 """
@@ -26,13 +26,13 @@ from vmplan.plan.states import (
 MAX_FETCHED = 64
 """How many downloaded images are remembered of a host that has no `max_images`."""
 _IN_A_ROW = 3
-"""After this many failed prefetches of one image, or on one host, that is taken to be at fault."""
+"""After this many failed prefetches in a row, their image or their host is backed off."""
 _FIRST_PAUSE, _LONGEST_PAUSE = 60.0, 3600.0
 _MAX_FAILURES = 10_000
 
 
 ImageOnHost = tuple[str | None, str | None]
-"""None stands for every image, or for every host."""
+"""An image and a host. None means every image, or every host."""
 
 
 class _Failures(NamedTuple):
@@ -46,7 +46,10 @@ class Images:
         self.prefetches: dict[str, dict[int, str]] = {}
         """The image of each open prefetch, by its host and then by its ID."""
         self.downloads: dict[int, str] = {}
-        """The image of each live download. An announced one counts once sent or awaited."""
+        """The image of each live download, by action ID.
+
+        An announced prefetch counts only once it is sent, or a deploy waits for it.
+        """
         self._inventory = inventory
         self._failures: dict[ImageOnHost, _Failures] = {}
         self._deleting: dict[int, set[str]] = {}
@@ -77,14 +80,14 @@ class Images:
         return most is None or len(book.images_in_use.keys() - {image}) < most
 
     def to_delete(self, host: str) -> tuple[str, ...]:
-        """What a prefetch tells its driver to delete."""
+        """The images that a prefetch on this host tells the driver to delete."""
         book = self._inventory.hosts.get(host)
         if book is None:
             return ()
         return tuple(image for image in book.status.evicted if image not in book.images_in_use)
 
     def stale(self, prefetch: Action) -> str | None:
-        """Why a prefetch must not be sent now, if so."""
+        """Why a prefetch must not be sent now, or None if it may be."""
         book = self._inventory.hosts[host := prefetch.host]
         if book.host.cluster != prefetch.cluster:
             return f"{host} is now in cluster {book.host.cluster}"
@@ -129,7 +132,7 @@ class Images:
                     self.expect(prefetch, image)
 
     def expect(self, prefetch: int, image: str) -> None:
-        """Count on a prefetch that is READY or APPLYING, even if it was only announced."""
+        """Count a READY or APPLYING prefetch in `downloads`, even if it was only announced."""
         self.downloads[prefetch] = image
 
     def observe(self, record: ActionRecord) -> None:
@@ -172,7 +175,7 @@ class Images:
         self._inventory.set_status(host, fetched=fetched[-most:], evicted=evicted, fetched_at=now)
 
     def distrust(self, host: str) -> None:
-        """Stop counting on what a host has downloaded, since it may come back empty."""
+        """Forget what a host has downloaded, since it may come back with an empty cache."""
         book = self._inventory.hosts[host]
         if book.host.max_images is None:
             self._inventory.set_status(host, fetched=())
@@ -199,11 +202,11 @@ class Images:
 
     def _evict(self, host: str, images: list[str]) -> None:
         book = self._inventory.hosts[host]
-        # Such an image has come back since the prefetches in flight were told.
+        # A prefetch in flight may have deleted an earlier copy, but this one still needs deleting.
         for action_id in self.prefetches.get(host, ()):
             self._deleting.get(action_id, set()).difference_update(images)
         evicted = dict.fromkeys([*book.status.evicted, *images])
-        # A driver that never prefetches is never told, so the list needs a bound.
+        # Only a prefetch clears this list, and some drivers have none, so bound it.
         undescribed = [image for image in evicted if image not in book.host.images]
         forgotten = undescribed[: -max(MAX_FETCHED, len(images))]
         self._inventory.set_status(

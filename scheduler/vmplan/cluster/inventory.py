@@ -33,7 +33,7 @@ _LOADED_IN_BULK = frozenset({RUNNING, STARTING})
 
 
 class Watcher(Protocol):
-    """The tenants' accounts, which follow the VMs that have an application."""
+    """Is told of changes that affect the tenants' accounts."""
 
     def check_vms(self, vms: Iterable[VM]) -> None: ...
 
@@ -56,10 +56,10 @@ class Inventory(HostAccounts):
         """The VMs that may have come to break a rule since the last cycle began."""
         self.in_breach: set[str] = set()
         self.reserving: set[str] = set()
-        """The VMs that room is held for, on a host or under a limit."""
+        """The VMs that have a reservation, on a host or under a tenant's limit."""
         self.counts: Counter[VMState] = Counter()
         self.allocated_needs: Counter[Need] = Counter()
-        """How many VMs of each need have cells or devices, on a host or in a reservation."""
+        """How many VMs of each `Need` hold cells or devices, on a host or in a reservation."""
         self.placed = PlacedVMs()
         self.journal: list[VMRecord] = []
         """Every change of a VM's state, host or size since the last commit."""
@@ -79,7 +79,7 @@ class Inventory(HostAccounts):
         return self.vms[vm_id]
 
     def match(self, vms: Iterable[VM]) -> list[tuple[VM, VMRecord | None]]:
-        """Each VM once, with its record if it is known. It is an error to contradict a record."""
+        """Pair each distinct VM with its record, if known. Raises `Conflict` if the two differ."""
         return [(vm, self._known(vm)) for vm in distinct(vms, "VM")]
 
     def request(self, vms: Iterable[VM], now: float) -> int:
@@ -102,7 +102,7 @@ class Inventory(HostAccounts):
     def adopt(
         self, vms: Collection[VM], host: str, now: float, parts: Mapping[str, Shape] = {}
     ) -> None:
-        """Book VMs as running on a known host, some with known parts. None has a host yet."""
+        """Record VMs that have no host yet as running on a known host, with any known `parts`."""
         for vm in vms:
             known = self.vms.get(vm.id)
             facts, facts_at = (known.facts, known.facts_at) if known else (None, 0)
@@ -121,7 +121,7 @@ class Inventory(HostAccounts):
                 self._to_settle.add(book.host.id)
 
     def settle_guesses(self) -> None:
-        """Where a cell or a device has come to be overfilled, guessed parts make way."""
+        """Reassign the guessed parts on the hosts where a cell or a device is overfilled."""
         while self._to_settle:
             book = self.hosts.get(self._to_settle.pop())
             if book is not None and any(book.free(part) < 0 for part in book.layout.capacity):
@@ -131,7 +131,7 @@ class Inventory(HostAccounts):
                         self.put(record, allocate=False)
 
     def load(self, records: Iterable[VMRecord]) -> list[VMRecord]:
-        """Book the stored VMs that simply run or start, without `put`. Returns the others.
+        """Load the stored VMs that need no indexes or timers, without `put`. Returns the others.
 
         Call it before any VM is put.
         """
@@ -191,7 +191,7 @@ class Inventory(HostAccounts):
             self.put_observed(record._replace(started_at=started_at))
 
     def put_observed(self, record: VMRecord) -> None:
-        """Store a change that no action made. A drain, a rule or a waiting VM may be affected."""
+        """Store a change that no action made, and wake whatever it may affect."""
         self.put(record)
         if record.host is not None and self._has_layout(record.host):
             self._to_settle.add(record.host)
@@ -219,7 +219,7 @@ class Inventory(HostAccounts):
         self._last_order = max(self._last_order, record.order)
         if state is VMState.WAITING:
             self.waiting[vm_id] = record
-            # A reservation that a cycle has just made must not void that cycle's `Blocked` note.
+            # A reservation that a cycle has just made must not undo that cycle's `Blocked` note.
             if old is None or record.reserved in (None, old.reserved):
                 self.backlog.activate(vm_id)
         elif self.waiting.pop(vm_id, None):
@@ -233,12 +233,12 @@ class Inventory(HostAccounts):
             for follower in self.waiting_followers(vm_id):
                 self.backlog.activate(follower)
         if vm_id in self.strays and (home := record.home) in self.strays[vm_id]:
-            # The stray is this VM, which is booked there now. It must not count twice.
+            # The stray is this VM, which is now recorded on that host. It must not count twice.
             strays = self.hosts[home].status.strays
             self.set_status(home, strays=tuple(stray for stray in strays if stray.vm != vm_id))
 
     def forget(self, vm_id: str) -> None:
-        """Drop a VM in any state, since the owner's books no longer have it."""
+        """Drop a VM in any state from a follower's copy, since the owner no longer has it."""
         record = self.vms[vm_id]
         if record.state is VMState.STARTING:
             record = record.after(VMEvent.UNPLACED, record.since, "lost", host=None)

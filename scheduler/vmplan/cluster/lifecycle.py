@@ -1,4 +1,4 @@
-"""What actions do to VMs and to the hosts' books. This is the ledger's `Guard`.
+"""What actions do to VMs and to the hosts' accounts. This is the ledger's `Guard`.
 
 A deploy or a migration claims its target, and a resize its growth, from the moment it is accepted
 until it is settled, even past a timeout. The source, or the old size, stays allocated until the
@@ -72,7 +72,7 @@ class Lifecycle:
     def stale(self, record: ActionRecord) -> str | None:
         if record.action.is_prefetch:
             return self.images.stale(record.action)
-        if record.action.is_fence:  # The failover has cancelled it, if it is stale.
+        if record.action.is_fence:  # `failover.review` has already cancelled a stale fence.
             return None
         return admission.stale(self._inventory, record)
 
@@ -122,7 +122,7 @@ class Lifecycle:
             self._inventory.put(self._succeeded(vm, record) if done else self._failed(vm, record))
             if self._may_be_awaited(record):
                 self._wakeups.wake(Wake.PROGRESS)
-            # Cycles and timers pass over a VM that has an action, so they get another turn now.
+            # Cycles and timers skip a VM that has an action, so set its timers and recheck it now.
             if (vm := inventory.vms.get(action.vm)) is not None:
                 for timer, time in vm.timers().items():
                     self._wakeups.set_timer(timer, action.vm, time)
@@ -137,7 +137,7 @@ class Lifecycle:
         self._wakeups.wake(Wake.NOW)
 
     def host_lost(self, vm: VMRecord, why: str, now: float, *, to_run: bool) -> None:
-        """Take a VM off a host that is down for certain. Unless it is `to_run`, it is parked."""
+        """Remove a VM from a host that is confirmed down. Unless it is `to_run`, it is parked."""
         assert vm.host is not None
         if vm.vm.on_lost == "forget" and not (vm.released or vm.stopped_for_eviction):
             self._inventory.put(vm.after(VMEvent.FORGOTTEN, now, detail=why))
@@ -151,7 +151,7 @@ class Lifecycle:
         self._inventory.put(vm._replace(retry_at=0, detail=why, breach=""))
 
     def vanished(self, vm: VMRecord, why: str, now: float, *, to_run: bool, restarts: bool) -> bool:
-        """Give up a VM that is nowhere, or restart it. Returns whether it is forgotten."""
+        """Forget or restart a VM that is on no host. Returns whether it is forgotten."""
         if vm.released or not restarts:
             reason = vm.release_reason if vm.released else ""
             self._inventory.put(vm.after(VMEvent.FORGOTTEN, now, reason, detail=why))
@@ -168,11 +168,11 @@ class Lifecycle:
         self.unsent.observe(record, vm)
         if vm.vm.image is not None:
             self.images.index_deploy(record, vm.vm.image)
-        elif self.images.downloads:  # Its VM may have been described anew.
+        elif self.images.downloads:  # An update may have removed the VM's image.
             self.images.downloads.pop(record.action.id, None)
 
     def _learn(self, record: ActionRecord, image: str | None) -> None:
-        """Note how long a success took, and which image it has brought to its host."""
+        """Record how long a successful action took, and the image that it brought to its host."""
         action = record.action
         if action.operation is not Operation.DEPLOY:
             self.durations.observe(record)
@@ -206,7 +206,7 @@ class Lifecycle:
             return True
         if not (terms := inventory.affinity.terms.get(action.vm)):
             return False
-        # The start of a VM that is only in groups that keep apart helps no other VM.
+        # Starting a VM that has only anti-affinity groups helps no other VM.
         started = action.operation is Operation.DEPLOY and record.state is DONE
         only_groups = all(term[0] == GROUP for term in terms)
         apart = all(group.keep == "apart" for group in inventory.vms[action.vm].vm.groups)
@@ -236,7 +236,7 @@ class Lifecycle:
             reason = vm.release_reason
         elif state is vm.state and not (action.source or action.operation is Operation.RESIZE):
             reason = vm.reason
-        # A paused guest goes on with the cells and devices that it has.
+        # A paused guest keeps the cells and devices that it has.
         wakes = vm.state is VMState.PAUSED and action.operation is Operation.RESUME
         binds = action.operation in _BINDING and not wakes
         return VMRecord(
@@ -283,7 +283,7 @@ class Lifecycle:
         victim = vm.evicting and not vm.released
         if action.operation is Operation.RESIZE:
             return vm._replace(resizing=None)
-        # An eviction goes on if its victim is off, or may be off since the poweroff timed out.
+        # An eviction continues if its victim is off, or may be off because the poweroff timed out.
         goes_on = vm.stopped_for_eviction or (victim and action.vm in self._powering_off)
         if by_operator or not goes_on:
             vm = vm._replace(evicting=False)
@@ -306,9 +306,9 @@ class Lifecycle:
         detail = f"{action} ended in {record.state}: {without_host(action, record.detail)}"
         if not cancelled:
             return self._back_off(vm._replace(detail=detail), record)
-        # What an operator has cancelled is not planned again at once.
+        # Do not replan at once what an operator has cancelled.
         retry_at = now + self._retry if by_operator else now
-        if vm.retry_at > retry_at:  # It fell with an earlier action, whose backoff stands.
+        if vm.retry_at > retry_at:  # An earlier action failed, so keep its backoff.
             return vm
         return vm._replace(retry_at=retry_at, detail=detail)
 
@@ -322,7 +322,7 @@ class Lifecycle:
         if record.blame == "hopeless" and arrival:
             if action.source:
                 return vm._replace(failures=max(vm.failures + 1, self._tuning.attempts))
-            # With no hosts on record, a host that proves to be broken does not bring it back.
+            # Clear `failed_on`, so that the VM is not retried if a host later proves to be broken.
             return vm.after(VMEvent.GIVEN_UP, now, failures=vm.failures + 1, failed_on=())
         gives_up = record.blame == "hopeless" or (
             record.blame != "nobody" and vm.failures + 1 >= self._tuning.attempts

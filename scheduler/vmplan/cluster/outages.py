@@ -1,7 +1,7 @@
 """Tells the failure of a few hosts from an *outage*, whose cause is probably not in the hosts.
 
-Hosts count together if they vanished at about the same time. One that was fenced goes on counting,
-so that an outage cannot pass one host at a time.
+Hosts count together if they became unreachable at about the same time. A fenced host still counts,
+so that an outage cannot be fenced one host at a time.
 """
 
 import math
@@ -21,7 +21,7 @@ class Outage(NamedTuple):
     """None if it is spread over several clusters, none of which has an outage by itself."""
     lost: int
     hosts: int
-    """Those that are lost, and those that answer."""
+    """The number of hosts that are lost, plus those that answer."""
 
     def __str__(self) -> str:
         where = "" if self.cluster is None else f" in cluster {self.cluster}"
@@ -29,12 +29,12 @@ class Outage(NamedTuple):
 
 
 def most_lost(hosts: int) -> int:
-    """How many of some hosts may be lost without it being an outage. One must still answer."""
+    """The most hosts that may be lost without it being an outage. One must still answer."""
     return min(max(1, min(hosts // 3, math.isqrt(hosts))), hosts - 1)
 
 
 def outages(books: Iterable[HostBook], to_fence: Collection[str]) -> dict[str, Outage]:
-    """The outage of each cluster that is in one. `to_fence` has the hosts whose VMs wait."""
+    """The outage of each cluster that has one. `to_fence` is the lost hosts that have VMs."""
     clusters: defaultdict[str, list[HostBook]] = defaultdict(list)
     for book in books:
         # An operator who has emptied a host and taken it out of service may well switch it off.
@@ -60,7 +60,7 @@ def _outage(cluster: str | None, books: list[HostBook], to_fence: Collection[str
     }
     if not times:
         return None
-    # Counted from the hosts that wait, and not from now, so that no outage ends by growing old.
+    # Count from the hosts that await a fence, and not from now, so that an outage never ages out.
     first = min((times[host] for host in times if host in to_fence), default=max(times.values()))
     count = sum(
         any(time is not None and time >= first - TOGETHER for time in (s.lost_at, s.fenced_at))

@@ -16,7 +16,7 @@ class PartColumns:
     """What is fixed about the hosts' cells and devices. Their room is in `Columns.free`."""
 
     def __init__(self, layouts: Sequence[Layout], booked: Iterable[str] = ()) -> None:
-        """`booked` are the parts that VMs have, which their hosts may have lost."""
+        """`allocated` is the parts that VMs hold, which their hosts may no longer have."""
         self.layouts = layouts
         """Each host's layout, by its row."""
         kinds = set(layouts)
@@ -35,12 +35,12 @@ class PartColumns:
             name: np.array([layout.devices.get(name, 0) for layout in layouts], dtype=np.int64)
             for name in sorted({name for layout in kinds for name in layout.devices})
         }
-        """By resource, each host's number of devices. Where that is 0, the resource is a sum."""
+        """By resource, each host's number of devices. Where that is 0, only the total counts."""
         self._most_cells = max((layout.cells for layout in kinds), default=0)
         self._most_devices = {name: int(counts.max()) for name, counts in self.devices.items()}
 
     def binds(self, need: Need) -> bool:
-        """Whether more than the hosts' sums decides where a VM fits."""
+        """Whether a VM needs cells or devices, so that the hosts' totals do not decide its fit."""
         shape, cells = need
         return bool(cells) or any(name in self.devices for name, _ in shape)
 
@@ -54,7 +54,7 @@ class PartColumns:
         return mask
 
     def times(self, need: Need, room: _Room) -> NDArray[np.float64]:
-        """At most how often the cells and devices of each host hold a VM."""
+        """An upper bound on how many such VMs each host's cells and devices can hold."""
         (shape, cells), most = need, np.full(len(self.cells), np.inf)
         inside = [(name, units) for name, units in shape if name in self.in_cells]
         if cells and inside:

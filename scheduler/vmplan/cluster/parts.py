@@ -1,9 +1,9 @@
-"""A host's cells and devices in the books, and the choice of them for one VM.
+"""Accounting for a host's cells and devices, and choosing them for one VM.
 
-A *part* is one resource of one cell or device. It is booked like any other resource, under a name
-of its own, in addition to the host's sum. So claims, reservations and the checks before sending
-cover cells and devices with no code of their own. A VM's *parts* are its allocation, and its
-*footprint* is its shape followed by its parts.
+A *part* is one resource of one cell or device. It is counted like any other resource, under its own
+name, in addition to the host's total. So claims, reservations and the checks before sending cover
+cells and devices with no extra code. A VM's *parts* are its allocation, and its *footprint* is its
+shape followed by its parts.
 """
 
 import functools
@@ -35,7 +35,7 @@ def on_device(resource: str, device: int) -> str:
 
 
 def resource_of(name: str) -> str:
-    """The resource that a part is of. Any other name is returned as it is."""
+    """The resource that a part belongs to. Any other name is returned as it is."""
     return name.partition(PART_MARK)[0]
 
 
@@ -44,7 +44,7 @@ def parts_of(footprint: Shape) -> Shape:
 
 
 def amounts_lacking(lack: Iterable[tuple[str, int]]) -> dict[str, float]:
-    """By resource, the most that lacks of a host's sum or of any one part."""
+    """By resource, the largest shortfall in a host's total or in any one part."""
     most: dict[str, int] = {}
     for name, units in lack:
         most[resource_of(name)] = max(units, most.get(resource_of(name), 0))
@@ -57,7 +57,7 @@ def allocation_of(parts: Shape) -> dict[str, tuple[int, ...]]:
 
 
 def under(parts: Shape, keys: Container[str]) -> Shape:
-    """The parts that stand under some keys of their allocation."""
+    """The parts that belong to these keys of an allocation, such as "cells" or "gpu"."""
     return tuple(part for part in parts if next(iter(_slots_of((part,)))) in keys)
 
 
@@ -89,13 +89,16 @@ def cell_share(units: int, cells: int) -> int:
 
 
 def device_shares(units: int) -> list[int]:
-    """Whole devices, and then a share of one more."""
+    """Split an amount into whole devices, followed by any share of one more."""
     whole, share = divmod(units, SCALE)
     return [SCALE] * whole + ([share] if share else [])
 
 
 class _Ask(NamedTuple):
-    """What a VM takes of a host's cells, or of one kind of its devices. Each piece gets its own."""
+    """What a VM needs of a host's cells, or of one kind of device.
+
+    Each piece needs its own slot.
+    """
 
     key: str
     slots: int
@@ -108,7 +111,7 @@ class _Ask(NamedTuple):
         return tuple((name_of(resource, slot), units) for resource, units in piece)
 
     def ways(self, rooms: Sequence[Room], kept: Mapping[int, int]) -> list[Shape]:
-        """The best way, and then those that differ in the last piece's slot and fit too."""
+        """The best assignment, then others that fit and differ only in the last piece's slot."""
         pieces = self.pieces[: self.slots]
         kept = {slot: units for slot, units in kept.items() if slot < self.slots}
         chosen: dict[int, Shape] = {}
@@ -124,7 +127,7 @@ class _Ask(NamedTuple):
             left = (slot for slot in range(self.slots) if slot not in chosen)
             ranks = sorted((self._rank(piece, slot, rooms), slot) for slot in left)
             chosen[ranks[0][1]] = piece
-            # Slots of equal rank are interchangeable, so the first stands for all.
+            # Slots of equal rank are interchangeable, so try only the first.
             distinct = [next(group) for _, group in itertools.groupby(ranks, lambda each: each[0])]
             others = [slot for (lack, *_), slot in distinct[1:] if not lack]
         *first, (slot, last) = chosen.items()
@@ -132,7 +135,7 @@ class _Ask(NamedTuple):
         return [fixed + self.parts(last, each) for each in (slot, *others)]
 
     def _rank(self, piece: Shape, slot: int, rooms: Sequence[Room]) -> tuple[float, ...]:
-        """What it lacks in each room, then the emptiest cell or the fullest device."""
+        """A slot's sort key: its shortfall in each room, then emptiest cell or fullest device."""
         parts = self.parts(piece, slot)
         lacks = (sum(max(units - room(name), 0) / units for name, units in parts) for room in rooms)
         spare = [rooms[-1](name) / units for name, units in parts]
@@ -141,7 +144,7 @@ class _Ask(NamedTuple):
 
 
 class Layout:
-    """The cells and devices of a host. Like hosts share one, so it never changes."""
+    """The cells and devices of a host. Identical hosts share one, so never change it."""
 
     def __init__(
         self,
@@ -168,10 +171,10 @@ class Layout:
         }
 
     def usable(self, occupied: Mapping[str, int], known: Shape, ours: Room) -> dict[str, int]:
-        """The capacity of each part, less what is `occupied` by others than the known VMs.
+        """The capacity of each part, less the `occupied` load that vmplan does not manage.
 
-        `known` says which parts some of that is on. The rest is put on the last devices, starting
-        with those of which our own VMs use least, as `ours` tells.
+        `known` says which parts some of that load is on. The rest is put on the last devices,
+        starting with those that our own VMs use least, according to `ours`.
         """
         usable, left = self.capacity.copy(), dict(occupied)
         for part, units in known:
@@ -189,11 +192,14 @@ class Layout:
         return usable
 
     def binds(self, need: Need) -> bool:
-        """Whether a VM has an allocation here."""
+        """Whether a VM would be bound to cells or devices on this host."""
         return bool(need[1] and self.cells) or any(name in self.devices for name, _ in need[0])
 
     def why_unsuited(self, need: Need) -> str:
-        """Why a VM can have no allocation here however empty the host is, to follow "h1 has"."""
+        """Why a VM would not fit even on an empty host, worded to follow "h1 has".
+
+        Empty if it would.
+        """
         shape, cells = need
         if cells and self.cells < cells:
             has = counted(self.cells, "NUMA cell") if self.cells else "no NUMA cells"
@@ -206,15 +212,15 @@ class Layout:
         return ""
 
     def choose(self, need: Need, *rooms: Room, keep: Shape = ()) -> Shape:
-        """A VM's parts: those that lack least in the first room, and then in the next ones.
+        """Choose a VM's parts: those with the least shortfall in the first room, then in the next.
 
-        It stays on the cells and devices of `keep`, whether or not they have room.
+        The VM stays on the cells and devices of `keep`, whether or not they have room.
         """
         kept = _slots_of(keep) if keep else {}
         return _joined(ask.ways(rooms, kept.get(ask.key, {}))[0] for ask in self._asks(need))
 
     def ways(self, need: Need, *rooms: Room, like: Shape = ()) -> Iterator[Shape]:
-        """The different allocations that fit the first room, best first. `like` goes before all."""
+        """The allocations that fit the first room: `like`, and then the others, best first."""
         each = (ask.ways(rooms, {}) for ask in self._asks(need))
         found: Iterable[Shape] = map(_joined, itertools.islice(itertools.product(*each), _MAX_WAYS))
         if like:

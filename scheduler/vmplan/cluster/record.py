@@ -1,7 +1,7 @@
 """A known VM's record, and every way in which its state can change.
 
-A VM's state changes only through `VMRecord.after`, which looks it up in `TRANSITIONS`. What causes
-a change is either an operation that succeeded, or one of the `VMEvent`s.
+`TRANSITIONS` has every change. Its cause is either an operation that succeeded, which `effect_of`
+looks up, or a `VMEvent`, which `VMRecord.after` applies.
 """
 
 from collections.abc import Mapping
@@ -20,21 +20,26 @@ from vmplan.values import StateEnum
 
 
 class VMState(StateEnum):
+    """Where a VM is in its life. Each member equals its string, such as "running"."""
+
     WAITING = "waiting"
+    """It is requested, and has no host yet."""
     STARTING = "starting"
-    """It has a deploy action, and a claim on that action's host."""
+    """It has a host and a deploy action, which has not succeeded yet."""
     RUNNING = "running"
+    """It is confirmed to run on its host."""
     PAUSED = "paused"
-    """Its back end has it as neither running nor off. It keeps its capacity, and may wake."""
+    """Its back end reports it as paused or suspended. It keeps its host and its resources."""
     OFF = "off"
-    """Powered off. It keeps its capacity."""
+    """It is powered off. It keeps its host and its resources."""
     PARKED = "parked"
-    """It has no host, and is not tried again until an operator says so."""
+    """It has no host, for example after too many failures, and is not tried again until `retry`."""
     GONE = "gone"
+    """It was terminated or forgotten. Only events and explanations have this state."""
 
 
 VMStateName = Literal["waiting", "starting", "running", "paused", "off", "parked", "gone"]
-"""The values of `VMState`, spelt out for type checkers."""
+"""The values of `VMState` as strings, for type annotations."""
 
 
 class VMEvent(Enum):
@@ -45,13 +50,13 @@ class VMEvent(Enum):
     GIVEN_UP = auto()
     """It failed too often, or its application has finished."""
     RETRIED = auto()
-    """An operator said so, or the host that failed it proved to be broken."""
+    """A caller retried it, or a host that it failed on proved to be broken."""
     HOST_LOST = auto()
     """Its host was fenced, or it has vanished and is to be restarted."""
     HOST_LOST_AT_REST = auto()
-    """The same for a VM that was off and was to stay so, or that a caller was stopping."""
+    """As `HOST_LOST`, for a VM that was off and was to stay off, or was being stopped."""
     EVICTED = auto()
-    """A preemption took it off its host."""
+    """A preemption removed it from its host."""
     FOUND_RUNNING = auto()
     """An inventory or an adoption shows it running on some host."""
     FOUND_PAUSED = auto()
@@ -90,7 +95,7 @@ TRANSITIONS: dict[str | VMEvent, dict[VMState, VMState]] = {
     VMEvent.MISSING: dict.fromkeys(_ON_HOST, PARKED),
     VMEvent.FORGOTTEN: dict.fromkeys([WAITING, *_ON_HOST, PARKED], GONE),
 }
-"""For each cause, the states in which it may happen and the state that it leaves."""
+"""For each operation or event, the states in which it may happen and the state that results."""
 
 _REASONS = {
     VMEvent.GIVEN_UP: "failed",
@@ -104,10 +109,10 @@ _REASONS = {
     VMEvent.MISSING: "missing",
     VMEvent.FORGOTTEN: "lost",
 }
-"""What events give as the reason, unless the code that makes the change knows better."""
+"""The default `reason` of the event that each change produces."""
 
 FOUND = {RUNNING: VMEvent.FOUND_RUNNING, PAUSED: VMEvent.FOUND_PAUSED, OFF: VMEvent.FOUND_OFF}
-"""What has happened to a VM that a back end shows in each state."""
+"""The event for a VM that a back end shows in each state."""
 
 RESIDENT = frozenset(_ON_HOST)
 POWERED = frozenset({RUNNING, PAUSED})
@@ -116,7 +121,7 @@ ARRIVALS = frozenset({Operation.DEPLOY, Operation.MIGRATE})
 
 
 def effect_of(operation: str) -> dict[VMState, VMState]:
-    """An operation's transitions. One of the embedder's own leaves the VM as it is."""
+    """An operation's transitions. A driver's own operation leaves the VM's state as it is."""
     return TRANSITIONS.get(operation, _IN_PLACE)
 
 
@@ -124,9 +129,9 @@ class Expiry(NamedTuple):
     """How long the reservation of a VM or a gang lasts."""
 
     until: float = 0
-    """After a reservation has run out: until when it reserves only where room is expected."""
+    """When it ends. After that: until when the VM or gang reserves only where room is expected."""
     lack: float = 0
-    """The least that it has lacked at the start of a period, as a share of what is asked."""
+    """Its smallest shortfall at the start of any period, as a share of what it needs."""
     lapses: int = 0
     """How often its time has run out, whether or not it was then renewed."""
 
@@ -136,17 +141,17 @@ class VMRecord(NamedTuple):
 
     vm: VM
     shape: Shape
-    """Its size in the books."""
+    """The size that is counted for it: its description, corrected by its facts."""
     state: VMState
     host: str | None
     requested_at: float
     """When it began to wait: its request, its adoption or its last preemption."""
     order: int
-    """Its place among all requests."""
+    """Its position in the order of all requests."""
     released: bool = False
     """It is to be terminated as soon as it has no other action."""
     evicting: bool = False
-    """A preemption is taking it off its host. It then waits for a host again."""
+    """Whether a preemption is removing it from its host. It then waits for a host again."""
     failures: int = 0
     failed_on: tuple[str, ...] = ()
     """The hosts where its latest arrivals failed. It avoids them while another host has room."""
@@ -159,25 +164,28 @@ class VMRecord(NamedTuple):
     reserved: str | None = None
     """The host on which room is held for it while it waits."""
     reserved_until: float = 0
-    """This, `lapses` and `reserved_lack` are its `expiry`."""
+    """This, `lapses` and `reserved_lack` together are its `Expiry`."""
     lapses: int = 0
     moved_at: float | None = None
     """When its last migration ended."""
     breach: str = ""
     """The rule that it breaks where it is, as of the last cycle."""
     preempted: bool = False
-    """Whether others were preempted for it, which happens once for each wait."""
+    """Whether other VMs were preempted for it, which is allowed once each time it waits."""
     last_cluster: str | None = None
     """The cluster of the host that it has lost, until it runs again. Its disks are there."""
     seen_at: float = 0
-    """When an inventory or a fence last changed its state or host. Older news is ignored."""
+    """When an inventory or a fence last changed its state or host.
+
+    Older inventories are ignored.
+    """
     facts: Facts | None = None
     facts_at: float = 0
     """When its facts were gathered."""
     missing_at: float | None = None
     """If it is parked because an inventory did not show it: when that inventory began."""
     refused_at: float | None = None
-    """When its last deploy failed, if that was nobody's fault."""
+    """When its last deploy failed, if the driver gave the blame "nobody"."""
     changed_at: float = 0
     """When it entered its state. Zero if that is not known; see `since`."""
     reason: str = ""
@@ -191,34 +199,34 @@ class VMRecord(NamedTuple):
     resized: bool = False
     """Its size is from a resize, and no longer from its caller's description."""
     restarting: bool = False
-    """It is off or paused after a crash, and is to be started as soon as it has no other action.
+    """Whether it is to be restarted.
 
-    Or it is parked, having vanished with a host that was unreachable, and restarts once it is sure
-    to be nowhere.
+    Either it is off or paused after a crash, and is started as soon as it has no other action. Or
+    it is parked, having vanished with an unreachable host, and restarts once no host can have it.
     """
     reserved_limit: str = ""
     """The queue, user or group under whose limit room is held for it, in place of a host's."""
     reserved_lack: float = 0
     parts: Shape = ()
-    """What it has of the cells and devices of its `host`, or of the one that it has reserved."""
+    """The cells and devices that it holds on its `host`, or on the host that it has reserved."""
     guessed: tuple[str, ...] = ()
-    """The keys of its allocation that nobody has stated, and that no driver was told to use."""
+    """The keys of its allocation that vmplan guessed: no back end stated or was given them."""
     retried_at: float = 0
-    """When it last ceased to be parked, and so began to wait anew."""
+    """When it was last unparked, which restarts its waiting time."""
     why_paused: str = ""
-    """In its back end's words, while it is paused."""
+    """Why it is paused, in its back end's words."""
     dismissed: tuple[int, ...] = ()
     """The IDs of its recent failed actions that a later command has cleared."""
     copies: tuple[str, ...] = ()
-    """The hosts that have a stopped copy of it, which a migration would run into."""
+    """The hosts that have a stopped copy of it, which would make a migration there fail."""
     twin: str = ""
-    """Where a stray of its name may run, in words. Until that is gone, it goes to no host.
+    """Where another VM with its ID may be running, in words. Until that is gone, it gets no host.
 
     Neither this nor `copies` is stored: the inventory derives them from the hosts.
     """
 
     def after(self, event: VMEvent, now: float, reason: str = "", **changes: Any) -> "VMRecord":
-        """The record once something has happened to the VM, with other fields changed too."""
+        """A copy of the record after an event, with any further `changes`."""
         if (state := TRANSITIONS[event].get(self.state)) is None:
             raise AssertionError(f"{event} cannot happen to {self.vm.id}, which is {self.state}")
         if state in RESIDENT and self.started_at is None:
@@ -234,7 +242,7 @@ class VMRecord(NamedTuple):
         return self._replace(state=state, changed_at=changed_at, reason=reason, **changes)
 
     def timers(self) -> dict[Timer, float]:
-        """When the VM next needs attention. A time fires once, and again after each action."""
+        """When each of the VM's timers is due. A timer fires once, and again after each action."""
         times = {}
         if (self.released and self.state in RESIDENT) or self.stopped_for_eviction:
             times[Timer.TERMINATE] = self.retry_at
@@ -272,7 +280,7 @@ class VMRecord(NamedTuple):
 
     @property
     def footprint(self) -> Shape:
-        """All that it takes of its host."""
+        """Its size, followed by its cells and devices."""
         return self.shape + self.parts
 
     @property
@@ -286,7 +294,7 @@ class VMRecord(NamedTuple):
 
     @property
     def was_preempted(self) -> bool:
-        """Whether it has been evicted. Only that makes a VM that has run begin to wait anew."""
+        """Whether it has been evicted. Nothing else moves `requested_at` past `started_at`."""
         return self.started_at is not None and self.started_at < self.requested_at
 
     @property
@@ -305,7 +313,7 @@ class VMRecord(NamedTuple):
 
     @property
     def remark(self) -> str:
-        """What callers are shown as its detail."""
+        """The detail that callers see: why it is paused, or else why its last action failed."""
         return self.why_paused or self.detail
 
     @property
@@ -343,7 +351,7 @@ class VMRecord(NamedTuple):
 
     @property
     def failed_moves(self) -> int:
-        """Its `failures`, unless they count deploys, terminates or restarts."""
+        """How many of its migrations have failed. Zero while `failures` counts other operations."""
         counts_others = self.released or self.evicting or self.restarting
         return 0 if counts_others or self.home is None else self.failures
 
@@ -354,5 +362,5 @@ class VMRecord(NamedTuple):
 
     @property
     def may_rebalance(self) -> bool:
-        """Only a running VM loads its host. Another may also be tied to what is stored there."""
+        """Whether rebalancing may move it. A stopped VM adds no load, and may have local state."""
         return self.state is VMState.RUNNING and (self.facts is None or self.facts.rebalance)

@@ -14,7 +14,7 @@ SCALE = 1000
 MAX_RESOURCES = 64
 MEMORY_UNITS = ("PiB", 2**30), ("TiB", 2**20), ("GiB", 2**10)
 PART_MARK = "\t"
-"""It joins a resource to one of its cells or devices. No name of a user's can contain it."""
+"""Joins a resource's name to one of its cells or devices. No user's name can contain it."""
 
 Shape = tuple[tuple[str, int], ...]
 """Resources in thousandths, by name and without zeros. Equal sizes have equal shapes."""
@@ -52,7 +52,7 @@ def total(shapes: Iterable[Shape]) -> Shape:
 
 
 def excess(shape: Shape, other: Shape) -> Shape:
-    """By how much one shape is larger than another, in each resource in which it is."""
+    """The amounts by which `shape` exceeds `other`, for the resources in which it does."""
     less = dict(other)
     return tuple((name, more) for name, units in shape if (more := units - less.get(name, 0)) > 0)
 

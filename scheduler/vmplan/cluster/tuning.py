@@ -9,12 +9,17 @@ from vmplan.fields import PositiveFloat, PositiveInt
 
 @attrs.frozen(kw_only=True, field_transformer=fields.checked())
 class Window:
-    """A cycle starts once `count` new requests wait, or the oldest of them is `age` seconds old."""
+    """When the scheduler runs a cycle for new requests. By default it does so at once.
+
+    A cycle starts once `count` new requests wait, or the oldest of them is `age` seconds old.
+    """
 
     count: PositiveInt = 100
+    """The number of new requests that starts a cycle."""
     age: float = 0
+    """The seconds for which a new request may wait for others to join it."""
     retry: PositiveFloat = 60
-    """The longest time between two cycles while anything waits."""
+    """The most seconds between two cycles while anything waits, and the longest backoff of a VM."""
 
 
 def _at_most_one(_: object, field: "attrs.Attribute[float]", share: float) -> None:
@@ -24,21 +29,38 @@ def _at_most_one(_: object, field: "attrs.Attribute[float]", share: float) -> No
 
 @attrs.frozen(kw_only=True, field_transformer=fields.checked())
 class Tuning:
+    """Settings for retries, failing hosts, reservations and slow hosts."""
+
     attempts: PositiveInt = 8
-    """Failed deploys after which a VM is parked, and failed migrations after which it stays."""
+    """After this many failed deploys a VM is parked, and after as many migrations it stays put."""
     strikes: PositiveInt = 3
-    """A host is set aside after failing this many VMs in a row that then succeed elsewhere."""
+    """A host counts as broken once this many VMs in a row fail on it and then start elsewhere.
+
+    It then gets no new VMs for `rest` seconds.
+    """
     rest: PositiveFloat = 60
-    """How long a host is first set aside. It doubles each time."""
+    """Seconds for which a broken host first gets no new VMs.
+
+    This doubles each time, up to 64-fold.
+    """
     reserve_after: float = 2
-    """How long a VM waits for room before it reserves some."""
+    """Seconds that a VM waits for room before it reserves some against smaller VMs."""
     reserve_for: float = 300
-    """How long a reservation lasts while no room comes or is expected. Zero turns them off."""
+    """Seconds that a reservation lasts while no room comes or is expected. Zero turns them off."""
     reserve_share: float = attrs.field(default=0.1, validator=_at_most_one)
-    """The share of a cluster that reservations may hold idle, unless one host is more."""
+    """The share of a cluster, from 0 to 1, that reservations may keep idle.
+
+    One host is always allowed.
+    """
     tolerance: float = 0.1
-    """A difference in load that a shorter queue outweighs, where start times do not decide."""
+    """The difference in hosts' load within which the shorter queue of actions decides.
+
+    It applies under "pack", and to migrations. 0.1 is ten percentage points.
+    """
     stuck_after: PositiveFloat = 10
-    """How long an action holds a host's last slot before that host counts as stuck."""
+    """Seconds for which an action can hold a host's last slot before that host counts as stuck.
+
+    Under "pack" it is six times as long.
+    """
     warm_queue: PositiveInt = 12
-    """How many boots a download is taken to last, until vmplan has timed one."""
+    """The assumed length of an image download, in boots, until vmplan has timed one."""

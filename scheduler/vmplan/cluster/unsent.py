@@ -14,27 +14,27 @@ _MOVABLE = frozenset({Cause.REQUEST, Cause.RESTART, Cause.PREEMPT, Cause.REPLACE
 
 
 class UnsentDeploys:
-    """An index, and the notes that `state/unsent_deploys.py` keeps from one batch to the next."""
+    """An index of those deploys, and what `state/unsent_deploys.py` keeps between batches."""
 
     def __init__(self) -> None:
         self.deploys: dict[int, tuple[str | None, Shape]] = {}
         """For each deploy: the only cluster that its VM may start in, if any, and the VM's size."""
         self.requested_at: dict[int, float] = {}
-        """For every unsent deploy, also one that cannot move: when its VM was requested."""
+        """For every unsent deploy, including those that cannot move: when its VM was requested."""
         self.clusters: Counter[str | None] = Counter()
         self.shapes: Counter[Shape] = Counter()
         self.unchecked: set[int] = set()
-        """Those for which no cycle has sought a better host yet."""
+        """The deploys for which no cycle has looked for a better host yet."""
         self.check_all = False
-        """Whether a cluster has a slot again, or dispatch was paused."""
+        """Whether to recheck all deploys, after a pause or because a cluster has a slot again."""
         self.freed: set[str] = set()
-        """The hosts that have come to have a free slot."""
+        """The hosts that have gained a free slot."""
         self.checked_at = -math.inf
-        """When a cycle last looked at those that wait behind slow actions."""
+        """When a cycle last rechecked the deploys that wait behind slow actions."""
         self.full_clusters: set[str] = set()
         """The clusters that had no slot for a deploy at the end of the last batch."""
         self.stuck_hosts: set[str] = set()
-        """The hosts that were stuck then."""
+        """The hosts that were stuck at the end of the last batch."""
 
     def observe(self, record: ActionRecord, vm: VMRecord) -> None:
         """Follow a change of a deploy's state, or of its VM's size."""

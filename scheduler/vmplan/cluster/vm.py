@@ -20,7 +20,7 @@ from vmplan.errors import InputError, at
 from vmplan.fields import Json, Label, PositiveFloat
 
 MAX_RULES = fields.MAX_ENTRIES
-"""Entries in each of a VM's lists but `hosts`."""
+"""The most entries in each of a VM's lists, except `hosts`."""
 MAX_HOSTS = 100_000
 MAY_BE_SOFT = ("pin", "hosts", "requires", "requirement", "beside", "conflicts")
 
@@ -90,53 +90,73 @@ Patterns = Annotated[Collection[str], _patterns]
 
 @attrs.frozen(field_transformer=fields.checked("VM {self.id}"))
 class VM:
+    """A VM as you describe it: its ID, its size, and the rules for where it may run.
+
+    Only `id` and `resources` are required, and the other fields are keyword-only. An invalid field
+    raises `InputError`.
+    """
+
     id: Annotated[str, Label("a VM's id")]
+    """Its name, which is unique among the controller's VMs."""
     resources: Size = attrs.field(hash=False)
+    """Its size, by resource name. By convention, `cpu` is in cores and `memory` in MiB."""
     priority: int = attrs.field(default=0, kw_only=True)
-    """Higher is placed, and sent, first."""
+    """A VM with a higher priority is placed first, and its actions are sent first."""
     cluster: str | None = attrs.field(default=None, kw_only=True)
-    """The only cluster that it may run in; None is any."""
+    """The only cluster that it may run in. None allows any."""
     pin: str | None = attrs.field(default=None, kw_only=True)
     """The only host that it may run on."""
     hosts: HostIds | None = attrs.field(default=None, kw_only=True)
-    """The only hosts that it may run on; None is any."""
+    """The only hosts that it may run on. None allows any."""
     prefers: Annotated[Collection[str], _ranked_hosts] = attrs.field(default=(), kw_only=True)
     """The hosts that it would rather run on, best first. Any other host comes last."""
     requires: RequiredLabels | None = attrs.field(default=None, kw_only=True, hash=False)
-    """Labels that its host must have, each with one value or with alternatives."""
+    """The labels that its host must have, each with one value or a list of allowed values."""
     requirement: Requirement | None = attrs.field(default=None, kw_only=True)
     """An expression that its host must satisfy."""
     rank: Rank | None = attrs.field(default=None, kw_only=True)
-    """An expression by which it prefers hosts, highest first. The policy breaks ties."""
+    """An expression that scores hosts. The highest is preferred, and the policy breaks ties."""
     beside: Collection[str] = attrs.field(default=(), kw_only=True)
-    """VMs whose host it must share."""
+    """The IDs of VMs whose host it must share."""
     conflicts: Patterns = attrs.field(default=(), kw_only=True)
-    """Patterns of VMs that never share its host."""
+    """Glob patterns for the IDs of VMs that must not share its host."""
     replaces: Patterns = attrs.field(default=(), kw_only=True)
-    """Patterns of VMs that must move off the host that it is given."""
+    """Glob patterns for the IDs of VMs that are moved off its host to make way for it."""
     groups: Annotated[Collection[Group], _groups] = attrs.field(default=(), kw_only=True)
+    """The affinity and anti-affinity groups that it belongs to."""
     soft: Annotated[Collection[str], _soft_rules] = attrs.field(default=(), kw_only=True)
-    """The names of the rules above that are dropped when no host satisfies them."""
+    """The rules that are only preferences, and are dropped when no host satisfies them.
+
+    They can be "pin", "hosts", "requires", "requirement", "beside" and "conflicts".
+    """
     cells: CellCount | None = attrs.field(default=None, kw_only=True)
-    """Over how many NUMA cells it is split evenly. With None it is bound to none."""
+    """The number of NUMA cells that it is split over evenly. None leaves it unbound."""
     image: str | None = attrs.field(default=None, kw_only=True)
+    """The name of the image that it boots from. Placement counts the time to download it."""
     movable: bool = attrs.field(default=True, kw_only=True)
-    """Whether a planner may migrate it."""
+    """False keeps vmplan from planning any migration for it."""
     application: str | None = attrs.field(default=None, kw_only=True)
+    """The ID of the application that owns it, whose queue and quotas it counts against."""
     task_group: str | None = attrs.field(default=None, kw_only=True)
-    """The task group, in its application's gang, whose placeholder it replaces."""
+    """The task group that it belongs to, in its application's gang."""
     preempts: bool = attrs.field(default=True, kw_only=True)
-    """Whether others may be preempted for it, where its queue allows that."""
+    """Whether other VMs may be preempted for it, where its queue allows that."""
     preemptible: bool = attrs.field(default=True, kw_only=True)
-    """False makes it the last resort of a preemption."""
+    """False means that it is preempted only as a last resort."""
     deadline: PositiveFloat | None = attrs.field(default=None, kw_only=True)
-    """Seconds from its request after which it ends, unless it has been sent to a host."""
+    """Seconds after its request at which it is dropped, unless its deploy has been sent."""
     ttl: PositiveFloat | None = attrs.field(default=None, kw_only=True)
-    """Seconds from when it first runs until it is released."""
+    """Seconds after it first runs at which it is released."""
     on_lost: OnLost | None = attrs.field(default=None, kw_only=True)
-    """For when its host is fenced, or it vanishes or crashes. By default only a fence restarts."""
+    """What to do if its host is fenced, or it vanishes or crashes: "restart" or "forget".
+
+    With None, it restarts only after the loss of its host.
+    """
     data: Json = attrs.field(default=None, kw_only=True, repr=False, hash=False)
-    """Any JSON, which a driver gets in `action.spec`. It is stored, and never shown."""
+    """Any JSON, up to 1 MiB.
+
+    A driver gets it as `action.spec.data`. It is never shown or logged.
+    """
 
     def __attrs_post_init__(self) -> None:
         if self.task_group is not None and self.application is None:

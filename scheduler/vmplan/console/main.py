@@ -74,7 +74,7 @@ _JOBS = {
         ("simulate", "simulate", "Run a scenario on a virtual clock"),
     ],
 }
-"""The help: for each job its commands, each with its module in this package and a few words."""
+"""The sections of `--help`. Each has its commands, with their modules and summaries."""
 _COMMANDS = {name: (module, words) for job in _JOBS.values() for name, module, words in job}
 
 
@@ -97,7 +97,7 @@ class _Commands(click.Group):
                 formatter.write_dl([(name.ljust(width), words) for name, _, words in commands])
 
     def shell_complete(self, ctx: click.Context, incomplete: str) -> list[CompletionItem]:
-        """As click's, which would load every command that matches."""
+        """Like click's method, but without loading every command that matches."""
         found = [
             CompletionItem(name, help=words)
             for name, (_, words) in _COMMANDS.items()

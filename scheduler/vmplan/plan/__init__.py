@@ -1,1 +1,1 @@
-"""Actions, their states, merging, slots and dispatch. Pure, and blind to capacity."""
+"""Actions, their states, merging, slots and dispatch. No I/O, and no knowledge of capacity."""

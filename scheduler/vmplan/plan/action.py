@@ -1,4 +1,4 @@
-"""An action: one operation on a VM or on a host. An `Action` that exists is well formed."""
+"""An action: one operation on a VM or on a host. It is validated when it is made."""
 
 from __future__ import annotations
 
@@ -20,12 +20,20 @@ _NO_ALLOCATION: Mapping[str, tuple[int, ...]] = {}
 
 
 class Operation(StrEnum):
+    """The built-in kinds of action. A driver may declare others, as plain strings."""
+
     DEPLOY = "deploy"
+    """Create a VM on `host`, and start it."""
     MIGRATE = "migrate"
+    """Move a VM from `source` to `host`."""
     TERMINATE = "terminate"
+    """Destroy a VM."""
     POWEROFF = "poweroff"
+    """Stop a VM, which stays on its host."""
     RESUME = "resume"
+    """Start a VM that is off, or wake one that is paused."""
     REBOOT = "reboot"
+    """Reboot a running VM."""
     RESIZE = "resize"
     """Give a VM the size of the action's `spec`."""
     PREFETCH = "prefetch"
@@ -35,16 +43,16 @@ class Operation(StrEnum):
 
 
 BASIC_OPERATIONS = ("deploy", "migrate", "terminate", "poweroff", "resume")
-"""What a driver gets if it does not declare its `operations`."""
+"""The operations of a driver that does not declare its `operations`."""
 HOST_OPERATIONS = frozenset({Operation.PREFETCH, Operation.FENCE})
-"""Those that have no VM."""
+"""The operations that have no VM."""
 
 
 _BUILT_IN = {operation.value: operation for operation in Operation}
 
 
 def operation_named(name: object, what: str = "operation") -> Operation | str:
-    """A built-in operation, in any letter case. Any other name is the embedder's own."""
+    """Return the built-in operation of that name, in any letter case, or else the name itself."""
     if type(name) is Operation:
         return name
     text = values.name(name, what)
@@ -56,50 +64,64 @@ def unsupported(operation: str) -> str:
 
 
 class Cause(StrEnum):
-    """Why an action exists."""
+    """Why an action exists. Each member equals its string, such as "drain"."""
 
     SUBMIT = "submit"
     """A caller submitted it in a plan."""
     REQUEST = "request"
+    """Its VM was requested."""
     RESTART = "restart"
     """Its VM lost its host, or crashed."""
     RELEASE = "release"
+    """Its VM was released, or reached its `ttl`."""
     DRAIN = "drain"
+    """It moves a VM off a drained host, or makes room for such a move."""
     REPAIR = "repair"
-    """Its VM breaks a hard rule where it is, or cannot get a host with the VMs it must be with."""
+    """It moves a VM that breaks a hard rule, or tied VMs so that one more of them fits."""
     REPLACE = "replace"
-    """It moves a replaced VM away, or deploys the VM that replaces it."""
+    """It moves a VM away because another VM `replaces` it, or deploys that other VM."""
     PREEMPT = "preempt"
-    """It evicts a victim, or deploys the VM that the room is for."""
+    """It evicts a preempted VM, or deploys the VM that needed the room."""
     REBALANCE = "rebalance"
+    """It is part of a rebalancing."""
     DEMAND = "demand"
-    """It fetches an image ahead, because more and more VMs ask for that image."""
+    """It prefetches an image that recent requests have asked for."""
     ANNOUNCE = "announce"
-    """It fetches an image that a caller has announced."""
+    """It prefetches an image because of a call to `Controller.prefetch`."""
     FAILOVER = "failover"
     """It powers off a host that has been unreachable for `fence_after` seconds."""
-    # These are named after the call that asked for the action.
+    # The remaining causes are named after the call that asked for the action.
     STOP = "stop"
+    """`Controller.stop` asked for it."""
     START = "start"
+    """`Controller.start` asked for it."""
     REBOOT = "reboot"
+    """`Controller.reboot` asked for it."""
     MOVE = "move"
+    """`Controller.move` asked for it."""
     RESIZE = "resize"
+    """`Controller.resize` asked for it. It may be the migration that comes first."""
     PERFORM = "perform"
+    """`Controller.perform` asked for it."""
 
 
 CALLS = frozenset({Cause.STOP, Cause.START, Cause.REBOOT, Cause.MOVE, Cause.RESIZE, Cause.PERFORM})
-"""The causes of the actions that go to the end of their VM's chain, if it has one."""
+"""The causes of actions that queue behind their VM's open actions, instead of being refused."""
 
 
 class Outcome(StrEnum):
     """What a driver, a probe or a report says of an action that was sent."""
 
     DONE = "done"
+    """It has taken effect."""
     FAILED = "failed"
+    """It definitely failed, and left the VM as it was."""
     RUNNING = "running"
+    """It is still under way."""
     ABSENT = "absent"
-    """It never took effect, and never will."""
+    """It never took effect, and never will. After a probe says so, it is safe to send again."""
     UNKNOWN = "unknown"
+    """The driver cannot tell. The VM gets no other action until the outcome is known."""
 
 
 class Options(TypedDict, total=False):
@@ -120,47 +142,57 @@ def _after(value: Iterable[str | int]) -> tuple[str | int, ...]:
 
 @attrs.frozen
 class Action:
-    """One operation. Make one with `Action.deploy`, `Action.migrate` and so on."""
+    """One operation on a VM or a host. Make one with `Action.deploy`, `Action.migrate` and so on.
+
+    Those take `cluster`, `priority`, `name`, `after` and `data` as `options`. vmplan fills in `id`
+    and `cause` when it accepts the action, and the fields from `epoch` on in the copy that a driver
+    gets. An invalid field raises `InputError`.
+    """
 
     operation: Operation | str = attrs.field(converter=_operation)
-    """A plain string is an operation of the embedder's own."""
+    """What to do. A plain string is one of the driver's own operations."""
     vm: str
-    """Empty for a prefetch and for a fence."""
+    """The VM's ID. Empty for a prefetch and for a fence."""
     host: str
-    """Where the VM is; for a deploy or a migration, where it goes."""
+    """The host that the VM is on, or for a deploy or a migration the host that it goes to."""
     source: str | None = attrs.field(default=None, kw_only=True)
+    """The host that a migration leaves. None for any other operation."""
     cluster: str = attrs.field(default=DEFAULT_CLUSTER, kw_only=True)
+    """The cluster whose cap it counts against. A `Controller` sets it to that of `host`."""
     priority: int = attrs.field(default=0, kw_only=True)
-    """Higher goes first."""
+    """An action with a higher priority is sent first."""
     name: str | None = attrs.field(default=None, kw_only=True)
-    """What other actions of the same plan call this one in `after`."""
+    """A name by which other actions of the same plan can refer to this one, in `after`."""
     after: tuple[str | int, ...] = attrs.field(default=(), converter=_after, kw_only=True)
-    """What must be done first: names or VMs of the same plan, or IDs of accepted actions.
+    """The actions that must succeed first: names or VMs of the same plan, or accepted actions' IDs.
 
-    Once the action is accepted, this holds IDs alone.
+    Once the action is accepted, this holds only IDs.
     """
     id: int = attrs.field(default=0, kw_only=True)
-    """Zero until the action is accepted."""
+    """Its number, which is unique in the database. Zero until the action is accepted."""
     cause: Cause | None = attrs.field(default=None, kw_only=True, eq=False)
     """Why it exists. None until it is accepted, and in a history that version 0.1.0 wrote."""
     data: Any = attrs.field(default=None, kw_only=True, repr=False, eq=False)
-    """Any JSON, for the driver. It is stored until the action is settled, and never shown."""
+    """Any JSON, for the driver. It is stored until the action has a result, and never shown."""
     image: str | None = attrs.field(default=None, kw_only=True)
-    """What a prefetch downloads."""
+    """The image that a prefetch downloads. None for any other operation."""
 
     # The remaining fields are filled in only on the copy that a driver is handed.
     epoch: int = attrs.field(default=0, kw_only=True, repr=False, eq=False)
-    """The epoch of the owner that sends it."""
+    """The `Owner.epoch` of the sending process. A back end can use it as a fencing token."""
     spec: VM | None = attrs.field(default=None, kw_only=True, repr=False, eq=False)
     """Its VM's description, with the VM's data. None under an `Executor`."""
     facts: Facts | None = attrs.field(default=None, kw_only=True, repr=False, eq=False)
-    """What the back end has recorded of its VM, if anything."""
+    """The recorded facts of its VM, if there are any."""
     evict: tuple[str, ...] = attrs.field(default=(), kw_only=True, repr=False, eq=False)
-    """The images that a prefetch is to delete from its host first, to make room."""
+    """The images that a prefetch must first delete from its host, to make room."""
     allocation: Mapping[str, tuple[int, ...]] = attrs.field(
         default=_NO_ALLOCATION, kw_only=True, repr=False, eq=False
     )
-    """The cells and devices that its VM has on `host` once it is done, by their numbers."""
+    """The numbers of the NUMA cells and devices that its VM is to have on `host`.
+
+    An example is `{"cells": (0,), "gpu": (3,)}`. It is empty for a VM that needs neither.
+    """
 
     def __attrs_post_init__(self) -> None:
         if self.operation not in HOST_OPERATIONS:
@@ -204,10 +236,12 @@ class Action:
 
     @property
     def is_prefetch(self) -> bool:
+        """Whether the operation is `PREFETCH`."""
         return self.image is not None
 
     @property
     def is_fence(self) -> bool:
+        """Whether the operation is `FENCE`."""
         return self.operation == "fence"  # Faster than reading the enum's member.
 
     def __str__(self) -> str:
@@ -216,34 +250,42 @@ class Action:
 
     @classmethod
     def deploy(cls, vm: str, *, host: str, **options: Unpack[Options]) -> Action:
+        """Return an action that creates a VM on `host`, and starts it."""
         return cls(Operation.DEPLOY, vm, host, **options)
 
     @classmethod
     def migrate(cls, vm: str, *, source: str, host: str, **options: Unpack[Options]) -> Action:
+        """Return an action that moves a VM from `source` to `host`."""
         return cls(Operation.MIGRATE, vm, host, source=source, **options)
 
     @classmethod
     def terminate(cls, vm: str, *, host: str, **options: Unpack[Options]) -> Action:
+        """Return an action that destroys a VM."""
         return cls(Operation.TERMINATE, vm, host, **options)
 
     @classmethod
     def poweroff(cls, vm: str, *, host: str, **options: Unpack[Options]) -> Action:
+        """Return an action that stops a VM, which stays on its host."""
         return cls(Operation.POWEROFF, vm, host, **options)
 
     @classmethod
     def resume(cls, vm: str, *, host: str, **options: Unpack[Options]) -> Action:
+        """Return an action that starts a VM that is off, or wakes one that is paused."""
         return cls(Operation.RESUME, vm, host, **options)
 
     @classmethod
     def reboot(cls, vm: str, *, host: str, **options: Unpack[Options]) -> Action:
+        """Return an action that reboots a running VM."""
         return cls(Operation.REBOOT, vm, host, **options)
 
     @classmethod
     def prefetch(cls, image: str, *, host: str, **options: Unpack[Options]) -> Action:
+        """Return an action that downloads an image to `host`."""
         return cls(Operation.PREFETCH, "", host, image=image, **options)
 
     @classmethod
     def fence(cls, host: str, **options: Unpack[Options]) -> Action:
+        """Return an action that powers a host off. Only an `Executor` accepts it in a plan."""
         return cls(Operation.FENCE, "", host, **options)
 
 
@@ -259,7 +301,7 @@ def trusted(
     cluster: str = DEFAULT_CLUSTER,
     priority: int = 0,
 ) -> Action:
-    """An action made without checks, from names that are in the inventory."""
+    """Make an action without validation, from names that are in the inventory."""
     return _trusted(
         operation, vm, host, source, cluster, priority, None, after, 0,
         None, None, None, 0, None, None, (), _NO_ALLOCATION,
@@ -267,7 +309,7 @@ def trusted(
 
 
 def numbered(action: Action, action_id: int, after: tuple[int, ...], cause: Cause) -> Action:
-    """An action as it is accepted."""
+    """A copy of an action with the ID, dependencies and cause that it gets when it is accepted."""
     a = action
     return _trusted(
         a.operation, a.vm, a.host, a.source, a.cluster, a.priority, a.name, after, action_id,
@@ -284,7 +326,7 @@ def carrying(
     evict: tuple[str, ...] = (),
     allocation: Mapping[str, tuple[int, ...]] | None = None,
 ) -> Action:
-    """An equal action that carries other data."""
+    """A copy of an action with other data, and with the fields that only a driver gets."""
     a = action
     return _trusted(
         a.operation, a.vm, a.host, a.source, a.cluster, a.priority, a.name, a.after, a.id,
@@ -311,13 +353,13 @@ def _what(action: Action) -> str:
 
 
 def verb(action: Action) -> str:
-    """An action's operation, for a sentence. `vmplan resume` is about dispatch, not about a VM."""
+    """An action's operation for messages. A resume is "start", since `vmplan resume` unpauses."""
     starts = action.operation is Operation.RESUME and action.cause not in (None, Cause.SUBMIT)
     return "start" if starts else action.operation
 
 
 def without_host(action: Action, detail: str) -> str:
-    """A driver's words, to follow the action's `route`. A migration's keep the end that failed."""
+    """A driver's message without its "host: " prefix. A migration keeps it, having two hosts."""
     return detail if action.source else detail.removeprefix(f"{action.host}: ")
 
 

@@ -43,10 +43,10 @@ class Deadlines(Generic[K]):
         return len(self._times)
 
     def count_due(self, now: float, enough: int) -> int:
-        """About how many times have come. The count stops soon after `enough`."""
+        """Roughly how many keys are due. Counting stops soon after `enough`."""
         heap = self._heap
         found = [0] if heap and heap[0][0] <= now else []
-        for index in found:  # It grows: an entry's children are no earlier than it is.
+        for index in found:  # The list grows as we go: children are no earlier than their parent.
             if len(found) > enough:
                 break
             children = range(2 * index + 1, min(2 * index + 3, len(heap)))

@@ -1,7 +1,7 @@
-"""Which READY actions are sent next: all that have slots, by priority, by cause and by age.
+"""Chooses the READY actions to send: all that have slots, by priority, by cause and by age.
 
-The cost of a pass depends on what it sends, not on how much waits. Like actions that need the same
-slots share a *lane*, and only a lane's first action is ever looked at. A lane that a full cap
+The cost of a pass depends on what it sends, not on how much waits. Actions that need the same slots
+share a queue, a *lane*, and only a lane's first action is ever looked at. A lane that a full cap
 blocks is *parked* on that cap, and is not seen again until the cap has room.
 
 The invariant: if a cap has room for the best lane that a cluster has parked on it, then some lane
@@ -35,12 +35,15 @@ class _Lane:
     ranks: list[_Rank] = attrs.Factory(list)
     actions: dict[int, Action] = attrs.Factory(dict)
     ticket: int = 0
-    """Only the heap entry with this number stands for the lane; older ones are skipped."""
+    """Only the heap entry with this number is current; the lane's older entries are skipped."""
 
 
 _Entry = tuple[_Rank, int, _Lane]
 _Parked = dict[tuple[str, bool], list[_Entry]]
-"""By cluster, and by whether only announced, so that lanes which cannot go hide none that can."""
+"""A cap's parked lanes, by cluster and by whether they are announced prefetches.
+
+They are kept apart so that a lane which cannot be sent never hides one that can.
+"""
 
 
 _key: Callable[[Action], _LaneKey] = operator.attrgetter("cluster", "host", "source", "operation")
@@ -55,13 +58,13 @@ class Dispatcher:
         self._lanes: dict[_LaneKey, _Lane] = {}
         self._runnable: list[_Entry] = []
         self._parked: dict[Cap, _Parked] = defaultdict(lambda: defaultdict(list))
-        """Lanes by the cap that blocks them."""
+        """The parked lanes, by the cap that blocks them."""
         self._tickets = itertools.count(1)
         self._migrations: dict[str, list[_Migrations]] = {}
-        """By host, and then by tier."""
+        """The READY migrations, by host and then by tier."""
         self._first_tier: int | None = None
         self._overtaking: Overtaking | None = None
-        """None for as long as all actions have been of one tier, as an `Executor`'s are."""
+        """None while all actions have been of one tier, as an `Executor`'s always are."""
         self._hurried: set[int] = set()
         self._freed: dict[str, None] = {}
         self.keepers: dict[int, Action] = {}
@@ -101,7 +104,7 @@ class Dispatcher:
             self._drop_idle(lane.caps)
 
     def promote(self, action: Action, priority: int, tier: int, rank: float) -> None:
-        """Give a queued action a place in line, unless it has a better one."""
+        """Move a queued action up to this priority, tier and rank, unless it is ahead."""
         if self.queued(action):
             self._push(self._lanes[_key(action)], (-priority, tier, rank, action.id))
 
@@ -110,7 +113,7 @@ class Dispatcher:
         if action.id in self._hurried:
             return
         self._hurried.add(action.id)
-        if self._overtaking:  # Its tier's next turn goes to another action.
+        if self._overtaking:  # So that its tier's next promotion goes to another action.
             self._overtaking.remove(action, self._lanes[_key(action)].caps)
         self.promote(action, action.priority, URGENT, -math.inf)
         if action.source is not None:
@@ -121,7 +124,7 @@ class Dispatcher:
         return lane is not None and action.id in lane.actions
 
     def give_turns(self, sent: Action, now: float) -> None:
-        """After a send, hurry the actions that higher tiers have passed for too long."""
+        """After a send, hurry the actions that higher tiers have overtaken for too long."""
         if self._overtaking:
             for action in list(self._overtaking.sent(sent, self._caps.of(sent), now)):
                 self._hurry(action)
@@ -146,7 +149,7 @@ class Dispatcher:
         self._drop_idle(caps)
 
     def vacate_cluster(self, action: Action) -> None:
-        """Give back the cluster's slot of an action in flight, until `occupy` takes it again."""
+        """Free the cluster slot of an action in flight, until `occupy` takes it again."""
         cluster = self._caps.of(action)[:1]
         cluster[0].holders.pop(action.id, None)
         self._wake(cluster)
@@ -164,9 +167,9 @@ class Dispatcher:
         self._drop_idle(caps)
 
     def replace_caps(self, caps: Caps, patience: float) -> None:
-        """Go on under new caps, which the actions in flight must `occupy` before the next pass.
+        """Switch to new caps. The actions in flight must `occupy` them before the next pass.
 
-        Every action keeps its place in line, and pauses and kept slots stay.
+        Every action keeps its place in the queue, and pauses and kept slots stay.
         """
         paused = [cap.name for cap in self._caps.in_use(Scope.CLUSTER, SHARED) if cap.paused]
         self._caps, self._patience = caps, patience
@@ -186,7 +189,7 @@ class Dispatcher:
             self._count_overtakes()
 
     def sendable(self) -> Iterator[Action]:
-        """The actions that have slots, best first. Remove each before asking for the next."""
+        """Yield the actions that have slots, best first. Remove each before taking the next."""
         while self._runnable:
             entry = (_, _, _, action_id), ticket, lane = heapq.heappop(self._runnable)
             if ticket != lane.ticket:
@@ -258,7 +261,7 @@ class Dispatcher:
         return since
 
     def _first_migration(self, host: str) -> tuple[Action, float] | None:
-        """A host's oldest migration of the highest tier. An optional one does not count."""
+        """A host's oldest READY migration of the highest tier, ignoring the optional tiers."""
         for migrations in self._migrations[host][:OPTIONAL]:
             if migrations:
                 return next(iter(migrations.values()))

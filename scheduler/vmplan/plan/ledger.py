@@ -1,8 +1,8 @@
 """The executor's state: every action that is live or has an unknown outcome.
 
-Each change of state goes through `_move`, which keeps the slots, the queue, the deadlines, the
-plans' tallies and the journal in step. A settled action is pruned at once: it lives on in its
-plan's tally and in the history.
+Each change of state goes through `_move`, which updates the slots, the queue, the deadlines, the
+plans' counts and the journal. A settled action is dropped at once, and remains only in its plan's
+counts, in `recent` and in the history.
 """
 
 from collections.abc import Collection, Iterable
@@ -42,19 +42,19 @@ class Guard(Protocol):
     """The ledger's link to the hosts and VMs. A bare `Executor` has none."""
 
     def stale(self, record: ActionRecord) -> str | None:
-        """Why an action must not be sent now, if so. It is then cancelled."""
+        """Why an action must be cancelled instead of sent now, or None if it may be sent."""
 
     def rank(self, action: Action, vm: str) -> float:
-        """An action's place among like READY actions, for a VM's sake. Age decides a tie."""
+        """An action's fair-share rank among READY actions, by `vm`'s tenant. Age breaks ties."""
 
     def book(self, record: ActionRecord) -> None:
-        """Bring the hosts' books in line with an action's claim and state."""
+        """Update the hosts' accounts to match an action's claim and state."""
 
     def load(self, record: ActionRecord) -> None:
-        """Take back an open action of an earlier run."""
+        """Restore an open action of an earlier run."""
 
     def observe(self, old: ActionState | None, record: ActionRecord) -> None:
-        """Follow one change of state; `old` is None for a new action."""
+        """Called for each change of state. `old` is None for a new action."""
 
 
 class Ledger:
@@ -66,7 +66,7 @@ class Ledger:
     ) -> None:
         self.limits = limits
         self.operations = frozenset(operations)
-        """Those that the driver has declared."""
+        """The operations that the driver has declared."""
         self.next_id = 1
         self.paused = False
         self.records: dict[int, ActionRecord] = {}
@@ -118,7 +118,7 @@ class Ledger:
         return action
 
     def load(self, records: list[ActionRecord], now: float) -> None:
-        """Take back the records of an earlier run, in the order of their IDs."""
+        """Restore the records of an earlier run. They must be in the order of their IDs."""
         for record in records:
             self._track(record)
             if record.aborting:
@@ -128,12 +128,12 @@ class Ledger:
         for record in sorted(records, key=lambda record: record.changed_at):
             self._enter(record)
             if record.deadline is not None:
-                # However long we were down, the first probe is heard before the deadline counts.
+                # However long we were down, allow time for one probe before the action times out.
                 grace = now + self.limits.probe_timeout
                 self.watchdog.watch(record.action.id, max(record.deadline, grace))
 
     def replace_limits(self, limits: Limits, now: float) -> None:
-        """Go on under new limits. What is in flight stays so, even past a lower cap."""
+        """Switch to new limits. Actions in flight continue, even above a lower cap."""
         applying = [r for i in self.unsettled if (r := self.records[i]).state is APPLYING]
         self.limits, self.caps = limits, Caps(limits)
         self.dispatcher.replace_caps(self.caps, limits.patience)
@@ -144,7 +144,7 @@ class Ledger:
         self.recent.resize(limits.history)
 
     def dispatch(self, now: float) -> list[Action]:
-        """Mark every action that can go as APPLYING. Send them once that is committed."""
+        """Mark the actions that have slots as APPLYING, and return them to send after commit."""
         sent: list[Action] = []
         if self.paused:
             return sent
@@ -203,7 +203,11 @@ class Ledger:
         detail: str = "",
         blame: Blamed = "host",
     ) -> None:
-        """Record a probe's answer. Unlike a report, it can resend, and its RUNNING is bounded."""
+        """Record a probe's answer.
+
+        Unlike in `report`, ABSENT makes the action READY again, and RUNNING counts only until
+        `max_duration`.
+        """
         record = self.records.get(asked.action.id)
         if record is None:
             return
@@ -250,7 +254,7 @@ class Ledger:
             self._release(record.action.id, now)
 
     def cancel(self, action_id: int, now: float, why: str, blame: Blamed = "host") -> list[int]:
-        """Cancel an action unless it was sent. Returns it and the dependants that go with it."""
+        """Cancel an action unless it was sent. Returns its ID and those of cancelled dependants."""
         record = self.records.get(action_id)
         if record is None or record.state not in UNSENT:
             return []
@@ -262,12 +266,12 @@ class Ledger:
         return self.cancel_all((r.action.id for r in self._members(plan)), now, why, blame)
 
     def cancel_all(self, ids: Iterable[int], now: float, why: str, blame: Blamed) -> list[int]:
-        # Last first, so that each action carries the true reason and not its dependency's.
+        # Newest first, so that each action gets this reason and not "its dependency was cancelled".
         last_first = sorted(ids, reverse=True)
         return sorted(i for each in last_first for i in self.cancel(each, now, why, blame))
 
     def abort(self, action_id: int) -> None:
-        """Have the driver asked to stop an action, if it was sent and has no result."""
+        """Mark an action for the driver's `abort`, if it was sent and has no result."""
         record = self.records.get(action_id)
         if record is not None and record.state in UNSETTLED and not record.aborting:
             self._amend(attrs.evolve(record, aborting=True))
@@ -302,7 +306,7 @@ class Ledger:
             self._guard.book(record)
 
     def find(self, action_id: int) -> ActionRecord | None:
-        """An action that is open, or was settled recently."""
+        """The record of an action that is open, or was settled recently."""
         return self.records.get(action_id) or self.recent.records.get(action_id)
 
     def dependants(self, action_id: int) -> list[Action]:
@@ -320,7 +324,7 @@ class Ledger:
     def _still_applying(
         self, record: ActionRecord, outcome: Outcome, now: float, detail: str
     ) -> None:
-        """Take in a probe's RUNNING, whose detail is the progress, or its UNKNOWN."""
+        """Record a probe's RUNNING, whose detail is the progress, or its UNKNOWN."""
         action_id, watchdog = record.action.id, self.watchdog
         if outcome is Outcome.RUNNING:
             watchdog.heard(action_id, now)
@@ -350,7 +354,7 @@ class Ledger:
         dependants = self._dependants.pop(record.action.id, [])
         cancelled = []
         if dependants and record.action.is_prefetch:
-            blame = "host"  # An operator who stops a download has nothing against its VMs.
+            blame = "host"  # Cancelling a download does not cancel the requests of its VMs.
         for action_id in dependants:
             if action_id not in self.unmet:
                 continue
@@ -432,7 +436,7 @@ class Ledger:
                 self.watchdog.watch(action.id, record.deadline)
 
     def _cut_off(self, action: Action) -> bool:
-        """A fence needs no answer from its host."""
+        """Whether an action needs an unreachable host. A fence does not."""
         lost = action.host in self.unreachable or action.source in self.unreachable
         return lost and not action.is_fence
 
@@ -448,7 +452,7 @@ class Ledger:
                 self._lend_place(action, dependant)
 
     def _lend_place(self, prefetch: Action, dependant: Action) -> None:
-        """A download is as urgent as the most urgent action that waits for it."""
+        """Give a prefetch the priority, tier and rank of an action that waits for it, if better."""
         if self.dispatcher.queued(prefetch):
             rank = self._guard.rank(prefetch, dependant.vm) if self._guard else 0
             self.dispatcher.promote(prefetch, dependant.priority, TIERS[dependant.cause], rank)

@@ -36,42 +36,57 @@ def _clusters(value: Any, what: str) -> tuple[str, ...]:
 
 @attrs.frozen(kw_only=True, field_transformer=fields.checked())
 class Limits:
-    """Caps on actions in flight, and the times that bound them. A cap of None is no cap."""
+    """The executor's settings: caps on actions in flight, timeouts, and how much is kept.
+
+    A cap of None means no cap. All fields are keyword-only.
+    """
 
     per_host: PositiveInt | None = 1
+    """The most actions in flight on one host. A migration counts on both of its hosts."""
     per_cluster: PositiveInt | None = 30
+    """The most actions in flight in one cluster."""
     hosts: Mapping[str, PositiveInt | None] = attrs.field(factory=dict, hash=False)
-    """Hosts with a cap of their own."""
+    """Caps that replace `per_host`, by host ID."""
     clusters: Mapping[str, PositiveInt | None] = attrs.field(factory=dict, hash=False)
-    """Clusters with a cap of their own."""
+    """Caps that replace `per_cluster`, by cluster."""
     migrations_in: PositiveInt | None = None
-    """A lower cap on the migrations into each host."""
+    """The most migrations in flight into one host, within that host's cap."""
     migrations_out: PositiveInt | None = None
+    """The most migrations in flight out of one host, within that host's cap."""
     operations: Annotated[Mapping[str, int], _own_slots] = attrs.field(factory=dict, hash=False)
-    """Operations with slots of their own: so many a host, and as many a cluster as it has."""
+    """The operations that have separate slots, and how many of those each host has.
+
+    An example is `{"terminate": 4}`. In a cluster, each such operation gets as many slots as the
+    cluster's cap. `prefetch` and `fence` have 1 a host unless you name them.
+    """
     timeout: PositiveFloat = 300
-    """How long an action may go without a result, or a word that it is running."""
+    """Seconds that an action may go without a result or a sign that it is running.
+
+    Its state is then `TIMEOUT`, and its outcome is unknown.
+    """
     timeouts: Annotated[Mapping[str, float], _timeouts] = attrs.field(factory=dict, hash=False)
-    """Operations with a timeout of their own."""
+    """Seconds that replace `timeout`, by operation."""
     max_duration: PositiveFloat = 3600
-    """How long probes can keep an action from timing out."""
+    """The most seconds for which probes that say `RUNNING` can keep an action from timing out."""
     patience: float = 60
-    """How long a migration waits before it keeps one host's slot while the other is busy."""
+    """Seconds that a migration waits before it keeps a slot on one host while the other is busy."""
     manual: Annotated[Collection[str], _clusters] = ()
-    """Clusters whose optimisation plans wait for approval."""
+    """The clusters whose optimisation plans wait for `approve`."""
     approval_timeout: PositiveFloat = 3600
+    """Seconds after which a plan that awaits approval expires."""
     probe_interval: float = 0
-    """The least time between two probes of one action; zero is every tick."""
+    """The fewest seconds between two probes of one action. Zero probes at every tick."""
     probe_timeout: PositiveFloat = 30
+    """Seconds that one call of the driver's `probe` or `abort` may take."""
     history: PositiveInt = 100_000
-    """How many finished actions the history keeps."""
+    """How many ended actions the history keeps."""
     events: PositiveInt = 300_000
     """How many of the latest events are kept, at least, for streams to resume from."""
     backlog: PositiveInt = 500_000
-    """How many open actions and waiting VMs there may be before more are refused."""
+    """The most open actions and waiting VMs together. A call that would add more is refused."""
 
     def check_operations(self, declared: Collection[str]) -> None:
-        """Refuse a setting for an operation that is neither built in nor one of a driver's."""
+        """Refuse a setting for an operation that is neither built in nor the driver's."""
         known = {*Operation, *declared}
         for field, given in ("operations", self.operations), ("timeouts", self.timeouts):
             if unknown := given.keys() - known:

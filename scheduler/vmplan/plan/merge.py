@@ -14,9 +14,9 @@ from vmplan.plan.states import DONE, LIVE, TIMEOUT, Claim
 from vmplan.plan.submission import MAX_CHAIN, Plan, Reason, Receipt, Refusal, in_order
 
 Admit = Callable[[Action, list[int]], Refusal | Claim]
-"""Refuses an action, or grants its claim. It also gets the IDs that the action follows."""
+"""Returns a refusal or the action's claim. It also gets the IDs that the action depends on."""
 Accept = Callable[[Action, list[int], Claim], Action]
-"""Takes in an action that was admitted, and returns it with its ID."""
+"""Adds an action that was admitted, and returns it with its ID."""
 
 
 def merge(
@@ -28,7 +28,7 @@ def merge(
     *,
     manual: bool = False,
 ) -> Receipt:
-    """With `manual`, every cluster counts as one of `Limits.manual`."""
+    """Add a plan's actions to the ledger. With `manual`, any optimisation plan needs approval."""
     _check_ids(ledger, plan)
     target = ledger.plans.open.get(plan.optimizes)
     if target is not None and plan.optimizes is not None:
@@ -103,7 +103,7 @@ def _busy(ledger: Ledger, action: Action, cause: Cause, first_id: int) -> Refusa
     if other.state is TIMEOUT:
         return Refusal(action, Reason.OUTCOME_UNKNOWN, f"the outcome of {other.action} is unknown")
     if cause in CALLS and len(chain) < MAX_CHAIN:
-        return None  # The caller has made it follow the VM's last action.
+        return None  # The caller has made it depend on the VM's last action.
     why = f"the VM already has an action: {other.action} is {other.state} in plan {other.plan}"
     return Refusal(action, Reason.VM_BUSY, why)
 

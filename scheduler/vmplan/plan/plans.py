@@ -15,13 +15,20 @@ KEPT_PLANS = 100
 
 
 class PlanState(StateEnum):
+    """The state of a plan. It ends once none of its actions is waiting, ready or in flight."""
+
     PROPOSED = "proposed"
     """It awaits approval."""
     APPLYING = "applying"
+    """It has actions that have not ended."""
     DONE = "done"
+    """It has ended. At least one action succeeded, and any others were cancelled."""
     ERROR = "error"
+    """It has ended, and at least one action failed."""
     TIMEOUT = "timeout"
+    """It has ended with no failure, but the outcome of an action is unknown."""
     CANCELLED = "cancelled"
+    """All of its actions were cancelled."""
 
 
 @attrs.define(kw_only=True)
@@ -30,9 +37,9 @@ class PlanRecord:
     optimizes: str | None
     created_at: float
     expires_at: float | None = None
-    """Set until the plan is approved."""
+    """When it expires unless it is approved. None if it is approved, or needs no approval."""
     approved_at: float = 0
-    """Zero unless it had to be approved, and was."""
+    """When it was approved. Zero if it was not, or needed no approval."""
     ended_at: float | None = None
     tally: Counter[ActionState] = attrs.Factory(Counter)
 
@@ -101,7 +108,7 @@ class Plans:
             self._retire(plan)
 
     def _retire(self, plan: PlanRecord) -> None:
-        # A late result can still change the verdict of a plan that has unknown outcomes.
+        # Keep a plan that has timed-out actions, since a late result can still change its state.
         if not plan.tally[ActionState.TIMEOUT]:
             self._settled.append(plan.id)
         if len(self._settled) > KEPT_PLANS:

@@ -6,19 +6,19 @@ from collections import OrderedDict
 from vmplan.plan.states import DONE, ERROR, ActionRecord
 
 RECENT = 10_000
-"""How many there are at most. A shorter history makes them fewer."""
+"""The most actions that are kept, unless `Limits.history` is lower."""
 
 
 class RecentActions:
     def __init__(self, history: int) -> None:
         self.records: OrderedDict[int, ActionRecord] = OrderedDict()
-        """Oldest first."""
+        """By action ID, oldest first."""
         self.last: dict[str, ActionRecord] = {}
-        """The latest for each VM."""
+        """Each VM's latest action."""
         self.last_sent: dict[str, ActionRecord] = {}
-        """The same, counting only actions that were sent."""
+        """Each VM's latest action that was sent."""
         self.since_failure: dict[str, dict[str, ActionRecord]] = {}
-        """For each VM that has had a failure: each operation's last result since, oldest first."""
+        """For each VM that has failed: each operation's last result since then, oldest first."""
         self._most = min(RECENT, history)
         self._forgotten_at = -math.inf
         """What `forgotten_at` was when the history's length last changed."""
@@ -41,7 +41,7 @@ class RecentActions:
 
     @property
     def forgotten_at(self) -> float:
-        """No action that has dropped out ended later than this."""
+        """A time that no forgotten action ended after."""
         full = len(self.records) >= self._most
         return next(iter(self.records.values())).changed_at if full else self._forgotten_at
 

@@ -34,7 +34,7 @@ class Cap:
     pool: str
     limit: float
     spare: int = 0
-    """How many of a cluster's download slots announced downloads leave to those that VMs need."""
+    """How many of a cluster's prefetch slots are kept from announced prefetches, for VMs' needs."""
     holders: dict[int, Action] = attrs.Factory(dict)
     keeper: Action | None = None
     """A migration for which one slot is kept while it waits for its other host."""
@@ -93,7 +93,7 @@ class Caps:
         return cap
 
     def get(self, scope: Scope, name: str, pool: str = SHARED) -> Cap:
-        """Get a cap in order to read it. An idle one is made up, and not stored."""
+        """Get a cap in order to read it. An idle cap is made on the spot, and not stored."""
         cap = self.pools[pool][scope].get(name)
         if cap is not None:
             return cap

@@ -11,20 +11,30 @@ from vmplan.values import StateEnum
 
 
 class ActionState(StateEnum):
+    """The state of an action. Each member equals its string, such as "done"."""
+
     WAITING = "waiting"
-    """A dependency is open, or the plan awaits approval."""
+    """It depends on an action that has not ended, or its plan awaits approval."""
     READY = "ready"
+    """It waits only for a slot, for a pause to end, or for its host to be reachable."""
     APPLYING = "applying"
+    """It is in flight: it was sent to the driver, and has no result yet."""
     DONE = "done"
+    """It succeeded."""
     ERROR = "error"
+    """It failed, or was aborted."""
     TIMEOUT = "timeout"
-    """It was silent or ran for too long. The outcome is unknown until something settles it."""
+    """It was silent or ran for too long, so its outcome is unknown.
+
+    A late result, a probe or `vmplan resolve` turns this into `DONE` or `ERROR`.
+    """
     CANCELLED = "cancelled"
+    """It was dropped before it could take effect."""
 
 
 WAITING, READY, APPLYING, DONE, ERROR, TIMEOUT, CANCELLED = ActionState
 ActionStateName = Literal["waiting", "ready", "applying", "done", "error", "timeout", "cancelled"]
-"""The values of `ActionState`, spelt out for type checkers."""
+"""The values of `ActionState` as strings, for type annotations."""
 
 TRANSITIONS: dict[tuple[ActionState, ActionState], str] = {
     (WAITING, READY): "its dependencies are done and its plan is approved",
@@ -44,38 +54,45 @@ TRANSITIONS: dict[tuple[ActionState, ActionState], str] = {
 UNSENT = frozenset({WAITING, READY})
 LIVE = frozenset({WAITING, READY, APPLYING})
 UNSETTLED = frozenset({APPLYING, TIMEOUT})
-"""Sent, with no result yet: the operation may be taking effect."""
+"""The states of an action that was sent and has no result, and so may be taking effect."""
 FINAL = frozenset({DONE, ERROR, CANCELLED})
 
 Claim = tuple[tuple[str, int], ...]
 """The room that an action holds on its target, as (resource, thousandths) pairs."""
 Blamed = Culprit | Literal["operator", "hopeless"]
-"""Also an operator who cancelled the action, or a VM whose driver says not to try again."""
+"""A `Culprit`, "operator" for a cancellation on request, or "hopeless" for `retry=False`."""
 
 
 @attrs.frozen(kw_only=True)
 class ActionRecord:
-    """An accepted action at one moment of its life. Times are seconds since the epoch."""
+    """An accepted action and its state at one moment. Times are seconds since the epoch."""
 
     action: Action
+    """The action, with its ID."""
     plan: int
+    """The ID of its plan."""
     state: ActionState
+    """Its state."""
     submitted_at: float
+    """When it was accepted."""
     changed_at: float
     """When it entered this state."""
     sent_at: float | None = None
+    """When it was last sent to the driver. None if it never was."""
     sends: int = 0
+    """How many times it was sent. It is sent again only if a probe finds it absent."""
     deadline: float | None = None
+    """When it times out. None unless it is in flight."""
     detail: str = ""
-    """Why it failed, was cancelled or is in doubt."""
+    """Why it failed or was cancelled, or why its outcome is unknown."""
     blame: Blamed = attrs.field(default="host", repr=False, eq=False)
-    """Who is at fault for a failure or a cancellation. Not stored."""
+    """Who is at fault for a failure or a cancellation. It is not stored in the history."""
     claim: Claim = attrs.field(default=(), repr=False, eq=False)
-    """Held until the action is settled. The executor stores it, and does not interpret it."""
+    """The resources that it holds on its host until it has a result, in thousandths."""
     aborting: bool = False
-    """Whether its driver is to be asked, or was asked, to stop it."""
+    """Whether an abort was requested."""
     progress: str = ""
-    """How far it has come while it is applying, in its driver's words."""
+    """How far it has come while it is in flight, in the driver's words."""
 
     def moved(
         self,

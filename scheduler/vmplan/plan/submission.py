@@ -31,10 +31,20 @@ def _actions(actions: Iterable[Action]) -> tuple[Action, ...]:
 
 @attrs.frozen
 class Plan:
-    """Actions to apply. With `optimizes`, an optimisation plan for that cluster."""
+    """Actions to pass to `submit`. One VM's actions run in the order in which they are listed.
+
+    Making a plan raises `InputError` if an `after` has an unknown name, or the dependencies form a
+    cycle.
+    """
 
     actions: tuple[Action, ...] = attrs.field(converter=_actions)
+    """Up to 200,000 actions, and up to 1,000 for one VM."""
     optimizes: str | None = attrs.field(default=None, kw_only=True)
+    """A cluster's name makes this an optimisation plan for that cluster.
+
+    Such a plan does not merge, and may have to wait for approval. With None it is a placement plan,
+    which merges into the running one.
+    """
     _needs: dict[int, list[int]] = attrs.field(init=False, eq=False, repr=False)
     _order: Iterable[int] = attrs.field(init=False, eq=False, repr=False)
 
@@ -49,7 +59,7 @@ class Plan:
 
 
 def in_order(plan: Plan) -> Iterator[tuple[int, Action, Iterable[int]]]:
-    """Each action's index, the action, and the indexes that it depends on; dependencies first."""
+    """Yield each action's index, the action and its dependencies' indexes; dependencies first."""
     for index in plan._order:
         yield index, plan.actions[index], plan._needs.get(index, ())
 
@@ -129,27 +139,44 @@ def _cycle(actions: tuple[Action, ...], unmet: dict[int, set[int]]) -> str:
 
 
 class Reason(StrEnum):
-    """Why an action was refused."""
+    """Why an action was refused. Each member equals its string, such as "no_room"."""
 
     VM_BUSY = "vm_busy"
+    """The VM has another open action."""
     OUTCOME_UNKNOWN = "outcome_unknown"
+    """An earlier action of the VM has timed out, and has no result yet."""
     PLAN_APPLYING = "plan_applying"
+    """The cluster is still applying an earlier optimisation plan."""
     DEPENDENCY = "dependency"
+    """It depends on an action that was refused, did not succeed, or ended too long ago."""
     UNSUPPORTED = "unsupported"
+    """The driver does not declare the operation, or it is not available in this way."""
     UNKNOWN_VM = "unknown_vm"
+    """The VM was never requested, or is gone."""
     WRONG_STATE = "wrong_state"
+    """The VM's state does not allow the operation, or the VM may not be moved."""
     WRONG_HOST = "wrong_host"
+    """The VM is not on the host that the action names."""
     NO_ROOM = "no_room"
+    """The host lacks the resources, NUMA cells or devices."""
     HOST_DRAINING = "host_draining"
+    """The host takes no new VMs."""
     RULE = "rule"
+    """It would break a hard placement rule, or start a second copy of the VM."""
     QUOTA = "quota"
+    """It would exceed a quota or a queue's maximum."""
 
 
 @attrs.frozen
 class Refusal:
+    """An action that was not accepted."""
+
     action: Action
+    """The action, which has no ID."""
     reason: Reason
+    """Why it was refused, for programs."""
     message: str
+    """Why it was refused, for people."""
 
     def __str__(self) -> str:
         return f"{self.action}: {self.message}"
@@ -157,15 +184,20 @@ class Refusal:
 
 @attrs.frozen(kw_only=True, eq=False)
 class Receipt:
-    """The answer to a submission. Both lists keep the order of the plan."""
+    """The answer to a call that makes actions. Pass it to `wait` or `cancel`.
+
+    Both lists keep the order of the plan.
+    """
 
     accepted: list[Action]
+    """The accepted actions, with their IDs. A repeated call lists those that are open already."""
     refused: list[Refusal]
+    """The actions that were refused, each with the reason."""
     plan: int | None
-    """The plan that the accepted actions joined; None if there are none."""
+    """The ID of the plan that the accepted actions joined. None if there are none."""
 
 
 def check_receipted(receipted: Action, found: Action) -> None:
-    """Refuse a receipt of another database, where the same ID stands for some other action."""
+    """Refuse a receipt from another database, where the same ID means some other action."""
     if receipted is not found and str(receipted) != str(found):
         raise NotFound(f"the receipt is of another database: it has {receipted}, not {found}")

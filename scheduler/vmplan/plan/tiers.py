@@ -1,4 +1,4 @@
-"""The order of causes within a priority, and the turns that keep a lower tier from starving."""
+"""Tiers order actions by cause within a priority. `Overtaking` keeps low tiers from starving."""
 
 import itertools
 import math
@@ -29,10 +29,10 @@ class _Line:
     """The READY actions of one tier that need one cap."""
 
     ids: Deadlines[int] = attrs.Factory(Deadlines[int])
-    """By minus their priority."""
+    """Their IDs, ordered by negated priority."""
     overtakes: int = 0
     overtaken_at: float = math.inf
-    """When the first of those was."""
+    """When the first of those overtakes happened."""
 
 
 class Overtaking:
@@ -62,7 +62,10 @@ class Overtaking:
                     del self._lines[cap, tier]
 
     def sent(self, action: Action, caps: tuple[Cap, ...], now: float) -> Iterator[Action]:
-        """Count a send. Yields an action of each line that is now due for a turn."""
+        """Count a send.
+
+        Yields one action from each line that has now been overtaken for too long.
+        """
         for tier in ALL_TIERS[TIERS[action.cause] + 1 :]:
             for cap in caps:
                 line = self._lines.get((cap, tier))
@@ -75,7 +78,7 @@ class Overtaking:
                     yield from itertools.islice(self._next(line, cap), 1)
 
     def _next(self, line: _Line, cap: Cap) -> Iterator[Action]:
-        """A cluster's turn goes to an action whose hosts are free.
+        """Yield a line's candidates. For a cluster's cap, prefer actions whose hosts have slots.
 
         Otherwise a queue of slow moves off one host would all be hurried, and hold up its drain.
         """

@@ -1,7 +1,7 @@
 """When an action in flight times out: after `timeout` seconds of silence, or at `max_duration`.
 
-A probe that finds an action running is only noted here. The action's stored deadline follows
-in steps of a tenth of its timeout, so that a long action does not cost a write for each probe.
+A probe that finds an action running is recorded only in memory. The stored deadline is updated in
+steps of a tenth of the timeout, so that a long action does not cost a write for each probe.
 """
 
 import math
@@ -26,9 +26,9 @@ class Watchdog:
     def replace_limits(
         self, limits: Limits, applying: Iterable[ActionRecord], now: float
     ) -> list[ActionRecord]:
-        """Go on under new limits. Returns the records whose deadlines have moved.
+        """Switch to new limits. Returns the records whose deadlines have moved.
 
-        No action loses time that it was given, and a longer timeout adds the difference.
+        No deadline gets earlier, and a longer timeout adds the difference.
         """
         moved = []
         for record in applying:
@@ -59,15 +59,15 @@ class Watchdog:
         self._heard_at[action_id] = now
 
     def not_heard(self, action_id: int, now: float) -> None:
-        """Note that a probe could not tell."""
+        """Note that a probe has answered UNKNOWN."""
         self._asked_at[action_id] = now
 
     def due(self, now: float) -> Iterator[int]:
-        """The actions to look at. Each must be watched again, or forgotten."""
+        """The actions whose deadlines have passed. Call `watch` or `forget` for each."""
         return self._deadlines.due(now)
 
     def call_last(self, record: ActionRecord, now: float) -> bool:
-        """Wait for one more probe, unless one was just in vain: silence counts only if we ask."""
+        """Allow one more probe before a timeout, unless one has just failed. False if not."""
         action_id, limits = record.action.id, self._limits
         lately = min(2 * limits.probe_timeout, limits.timeout_of(record.action.operation) / 2)
         asked = now <= self._asked_at.get(action_id, -math.inf) + lately
@@ -83,13 +83,13 @@ class Watchdog:
         return max(record.deadline or 0, min(silent_at, self._latest(record)))
 
     def current(self, record: ActionRecord) -> ActionRecord:
-        """A record for showing, with the deadline that holds and not the one that was stored."""
+        """A record for display, with the effective deadline in place of the stored one."""
         if record.state is not APPLYING:
             return record
         return attrs.evolve(record, deadline=self.deadline(record))
 
     def to_store(self, record: ActionRecord) -> float:
-        """The stored deadline, unless it has fallen too far behind."""
+        """The deadline to store: the stored one, unless it lags by over a tenth of the timeout."""
         stored, deadline = record.deadline or 0, self.deadline(record)
         behind = deadline - stored > self._limits.timeout_of(record.action.operation) / 10
         return deadline if behind else stored

@@ -1,1 +1,1 @@
-"""The executor and the controller at work: the writer, driver calls, cycles and waits."""
+"""The running executor and controller: the writer, driver calls, cycles and waits."""

@@ -1,4 +1,4 @@
-"""Tells the driver of each committed abort: once, or again and again for as long as that fails."""
+"""Calls the driver's `abort` for each committed abort, and retries it until it succeeds."""
 
 import asyncio
 import logging
@@ -23,7 +23,7 @@ class Aborts:
         self._writer = writer
         self._epoch = epoch
         self._tries: dict[int, tuple[int, float]] = {}
-        """How often an action's `abort` has failed, and when it is next called."""
+        """By action ID: how often `abort` has failed, and when it is next called."""
 
     def follow(self, state: State) -> None:
         """After a commit, start the calls that are due."""

@@ -1,8 +1,8 @@
-"""Calls to the driver. Whatever a driver does, the writer gets an outcome and nothing else.
+"""Calls to the driver. Whatever a driver does, the writer gets only an outcome.
 
-Calls start only between commits, so a driver never hears of an action that is not durable. `apply`
-is called only while the lease is held. Each call is a plain asyncio task that is cancelled once at
-most, so a driver can await its own clean-up.
+Calls start only between commits, so a driver never sees an action that is not durable. `apply` is
+called only while the lease is held. Each call is a plain asyncio task that is cancelled at most
+once, so a driver can await its own clean-up.
 """
 
 import asyncio
@@ -51,7 +51,7 @@ class DriverCalls:
         self._applying: dict[int, tuple[Action, asyncio.Task[None]]] = {}
         self._probing: dict[int, asyncio.Task[None]] = {}
         self._pausing: dict[int, anyio.CancelScope] = {}
-        """The probes that wait out one of the `_PROBE_DELAYS`."""
+        """The probes that are sleeping for one of the `_PROBE_DELAYS`."""
         self._aborts = Aborts(driver, writer, epoch)
         self._cancelled: set[int] = set()
         """The actions whose `apply` we have cancelled."""
@@ -72,7 +72,7 @@ class DriverCalls:
         return bool(self._applying)
 
     def settled(self, ledger: Ledger) -> list[ActionRecord]:
-        """The sent actions that were settled by a commit that landed but seemed to fail."""
+        """The sent actions that a commit settled, where it reported failure but was written."""
         recent = ledger.recent.records
         return [recent[action_id] for action_id in self._sends if action_id in recent]
 
@@ -86,8 +86,8 @@ class DriverCalls:
                 self._next_progress.pop(action_id, None)
                 self._sends.pop(action_id, None)
                 if action_id in self._applying:
-                    # A failed action must not go on to succeed. A done one gets time to clean up,
-                    # unless it was a fence that ended it.
+                    # Cancel a failed action's call at once, so that it cannot go on to succeed.
+                    # Give a done one time to clean up, unless a fence ended it.
                     ended = record.state is DONE and not state.is_fenced(record.action.host)
                     grace = ledger.limits.probe_timeout if ended else 0
                     asyncio.get_running_loop().call_later(grace, self._cancel_apply, action_id)
@@ -117,7 +117,7 @@ class DriverCalls:
         # Without a probe the answer is always UNKNOWN, so asking once is enough.
         interval = ledger.limits.probe_interval if hasattr(self._driver, "probe") else math.inf
         for action_id in ledger.watchdog.last_call & self._pausing.keys():
-            self._pausing[action_id].cancel()  # Or it might time out without having been asked.
+            self._pausing[action_id].cancel()  # Probe now, or it could time out unprobed.
         for action_id in ledger.unsettled:
             record = ledger.records[action_id]
             if self._probe_is_due(ledger, record, now) and self._start_probe(state, record):
@@ -163,7 +163,7 @@ class DriverCalls:
             return False
         if record.state is TIMEOUT or action.id not in self._applying:
             return True
-        # An open `apply` brings its own result. It is asked only for a sign of life, or progress.
+        # An open `apply` returns its own result, so probe only for a sign of life or for progress.
         half = ledger.limits.timeout_of(action.operation) / 2
         return now >= ledger.watchdog.deadline(record) - half or self._progress_is_due(record, now)
 
@@ -254,11 +254,11 @@ class DriverCalls:
             )
 
     async def _progress(self, action: Action, record: ActionRecord) -> str:
-        """How far a running action has come, if it is time to ask. A fault here costs nothing."""
+        """Ask the driver for an action's progress, if that is due. Errors are ignored."""
         if not self._progress_is_due(record, now := self._writer.clock()):
             return ""
         self._next_progress[action.id] = now + _PROGRESS_INTERVAL
-        # The probe's answer goes ahead, or the action could time out while `progress` hangs.
+        # Post the probe's answer first, or the action could time out while `progress` hangs.
         self._writer.post(lambda state, at: state.ledger.probed(record, Outcome.RUNNING, at))
         with contextlib.suppress(Exception, asyncio.CancelledError):
             text = await self._driver.progress(action)
@@ -267,14 +267,17 @@ class DriverCalls:
 
 
 async def _undeclared(action: Action) -> Outcome:
-    """Stands in for the probe of an action that another driver was sent. A download can be lost."""
+    """Replaces the probe of an operation that only an earlier driver declared.
+
+    The outcome stays unknown, except that a prefetch can safely count as failed.
+    """
     if action.is_prefetch:
         raise ActionFailed(unsupported(action.operation))
     return Outcome.UNKNOWN
 
 
 async def _sign_of_life(probe: Call, action: Action) -> Outcome:
-    """Probe an action whose `apply` is open. Any other answer may be of a half-done operation."""
+    """Probe an action whose `apply` is open, and trust only RUNNING: it may be half done."""
     with contextlib.suppress(Exception):
         if await probe(action) is Outcome.RUNNING:
             return Outcome.RUNNING

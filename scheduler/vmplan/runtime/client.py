@@ -1,4 +1,4 @@
-"""What `Executor` and `Controller` share: a call that changes the state runs one command."""
+"""The calls that `Executor` and `Controller` share. Each change of state is one command."""
 
 from typing import overload
 
@@ -38,7 +38,12 @@ class BaseClient:
         self._execute = engine.writer.execute
 
     async def submit(self, plan: Plan) -> Receipt:
-        """Merge a plan into the running ones. Returns once that is committed."""
+        """Merge a plan into the running ones, and return a receipt once that is committed.
+
+        Each action is accepted or refused separately; see `Receipt.refused`. Raises `NotFound` if
+        `after` has an ID that no action has had. A `Controller` also raises `NotFound` for an
+        unknown host, and `Conflict` for a host outside the cluster that the plan optimizes.
+        """
         return await self._execute(Submit(plan))
 
     async def report(
@@ -50,18 +55,23 @@ class BaseClient:
         blame: Culprit = "host",
         retry: bool = True,
     ) -> bool:
-        """Report the result of an action. RUNNING restarts its deadline, and notes its progress.
+        """Report the result of a sent action, usually one whose `apply` returned `RUNNING`.
 
-        `blame` and `retry` are as for `ActionFailed`. Returns whether anything changed: a repeated
-        or late report does no harm.
+        `DONE` and `FAILED` end the action, and `ABSENT` counts as a failure. `RUNNING` restarts its
+        timeout, and shows `detail` as its progress. `blame` and `retry` are as for `ActionFailed`.
+
+        Returns whether anything changed. A repeated or late report, or one for an unknown ID, is
+        ignored.
         """
         is_applying = self._engine.calls.applying
         return await self._execute(Report(action_id, outcome, detail, blame, retry, is_applying))
 
     async def tick(self) -> None:
-        """Run one tick: operators' commands, deadlines, probes, a cycle if one is due, dispatch.
+        """Run one tick now. You need this only if you opened with `tick=None`.
 
-        It starts probes without waiting for them, and waits half a second at most for a cycle.
+        A tick runs the console's commands, enforces deadlines, starts probes, runs a scheduling
+        cycle if one is due, and sends the actions that have slots. It does not wait for the probes,
+        and waits at most half a second for the cycle.
         """
         self._writer.check_open()
         self._writer.tick()
@@ -70,38 +80,51 @@ class BaseClient:
                 await self._engine.cycles.catch_up()
 
     async def approve(self, plan_id: int) -> bool:
-        """Start an optimisation plan that awaits approval. False if it awaits none."""
+        """Start an optimisation plan that awaits approval.
+
+        Returns False if the plan has started, ended or expired already. Raises `NotFound` if no
+        plan has had that ID.
+        """
         return await self._execute(Approve(plan_id))
 
     async def cancel(self, action_id: int | Receipt) -> list[int]:
-        """Cancel an action, or those of a receipt, and their dependants. Returns the IDs cancelled.
+        """Cancel an unsent action, or all those of a receipt, and the actions that depend on them.
 
-        An action that was sent goes on; `abort` can stop it.
+        Returns the IDs of the cancelled actions. An action that was sent continues; use `abort` to
+        stop it. Raises `NotFound` if no action has had that ID.
         """
         if isinstance(action_id, Receipt):
             return await self._execute(CancelReceipt(tuple(action_id.accepted)))
         return await self._execute(Cancel(action_id))
 
     async def abort(self, action_id: int) -> bool:
-        """Ask the driver to stop an action, or cancel it if it is unsent. False if it has ended.
+        """Ask the driver to stop an action, or cancel the action if it is unsent.
 
-        This returns once the wish is committed. The action's result comes as any other does.
+        This returns once the request is committed, and returns False if the action had ended. The
+        result of a sent action still comes from `apply`, a probe or `report`.
+
+        Raises `NotFound` if no action has had that ID, and `InputError` if the action was sent and
+        the driver cannot abort it.
         """
         return await self._execute(Abort(action_id))
 
     async def cancel_plan(self, plan_id: int) -> list[int]:
-        """Cancel a plan's unsent actions. Those in flight are followed to their end."""
+        """Cancel a plan's unsent actions, and return their IDs. Actions in flight continue.
+
+        Raises `NotFound` if no plan has had that ID.
+        """
         return await self._execute(CancelPlan(plan_id))
 
     async def pause(self, cluster: str | None = None) -> bool:
-        """Send nothing more, in one cluster or in all, until `resume`. False if that is so already.
+        """Stop sending actions, in one cluster or in all, until `resume`.
 
-        A pause outlasts a restart.
+        Actions in flight continue, and the pause survives a restart. Returns False if that pause
+        was in effect already.
         """
         return await self._execute(Pause(cluster))
 
     async def resume(self, cluster: str | None = None) -> bool:
-        """End one cluster's pause, or every pause. False if there was none."""
+        """End one cluster's pause, or with None every pause. Returns False if there was none."""
         return await self._execute(Resume(cluster))
 
     @overload
@@ -111,9 +134,11 @@ class BaseClient:
     async def wait(self, action_id: int, /) -> ActionRecord: ...
 
     async def wait(self, receipt: Receipt | int) -> list[ActionRecord] | ActionRecord:
-        """Wait until each accepted action of a receipt has ended, or one action has. Returns how.
+        """Wait until all accepted actions of a receipt have ended, or the action with an ID has.
 
-        They may be from an earlier run. An action that the history has dropped is `NotFound`.
+        Returns their records in the receipt's order, or the one record. A failure does not raise,
+        so check `state`; `TIMEOUT` also ends the wait. The actions may be from before a restart.
+        Raises `NotFound` for an action that is neither open nor in the history.
         """
         if not isinstance(receipt, Receipt):
             action_id = values.integer(receipt, "a receipt or an action's ID")
@@ -135,9 +160,11 @@ class BaseClient:
         return [ended[action_id] for action_id in ids]
 
     async def wait_for(self, vm: str) -> Explanation:
-        """Wait until nothing more is to happen to a VM, or its outcome is unknown after a timeout.
+        """Wait until nothing more will happen to a VM unless someone acts, and return its state.
 
-        The explanation says which.
+        The wait ends once the VM is running, paused, off, parked or gone and has no open action, or
+        once its action has timed out. It continues for as long as the VM waits for a host. An
+        unknown ID returns at once.
         """
         vm = values.name(vm, "vm")
         return await self._engine.subscribers.until(
@@ -147,19 +174,26 @@ class BaseClient:
     def events(
         self, buffer: int | None = None, *, after: int | None = None, origin: str | None = None
     ) -> EventStream:
-        """The changes of state from now on, or else every one since the event numbered `after`.
+        """Return a stream of the changes of state, from now on or after the event numbered `after`.
 
-        If those are not all stored, or the numbers are of another `origin`, this call raises
-        `EventsLost`. With a `buffer` and no `after`, only the newest unread events are kept.
+        To resume, pass the `seq` of the last event that you handled and the `origin` of its stream.
+        This call raises `EventsLost` if the following events are no longer stored, or `origin` is
+        another database's.
+
+        A slow reader catches up from the database. With a `buffer` and no `after`, the stream
+        instead keeps only that many unread events, and counts the rest in `missed`.
         """
         return self._engine.streams.stream(buffer, after, origin)
 
     def explain(self, vm: str) -> Explanation:
-        """Where a VM stands, and why it waits."""
+        """Return a VM's state, and why it waits.
+
+        Raises `NotFound` if the VM is unknown and has had no recent action.
+        """
         return explain(self._writer.state, values.name(vm, "vm"), self._writer.clock())
 
     def status(self) -> Status:
-        """A summary of the whole state. `StatusView` draws it."""
+        """Return a summary of the whole state. `StatusView` draws it as `vmplan status` does."""
         writer = self._writer
         owner = attrs.evolve(
             self._engine.owner, alive=not writer.closed, seen_at=writer.committed_at
@@ -176,7 +210,11 @@ class BaseClient:
         state: ActionState | ActionStateName | None = None,
         limit: int = 100,
     ) -> list[ActionRecord]:
-        """Actions that have ended, newest first. A timeout is listed again once it is settled."""
+        """Return up to `limit` ended actions that match all the given filters, newest first.
+
+        `host` also matches the source of a migration, and `image` matches prefetches. An action
+        that timed out is listed a second time once its result is known.
+        """
         query = HistoryQuery(vm=vm, host=host, image=image, plan=plan, state=state, limit=limit)
         return await self._history(query)
 

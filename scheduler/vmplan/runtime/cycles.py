@@ -1,7 +1,7 @@
 """The one task that runs cycles, so that they never overlap.
 
-A cycle plans on a snapshot, on a thread of its own, and hands its decisions to the writer a few
-hundred at a time. So the first VMs start while the last are planned, and dispatch never waits.
+A cycle plans on a snapshot, on its own thread, and hands its decisions to the writer a few hundred
+at a time. So the first VMs start while the last are planned, and dispatch never waits.
 """
 
 import asyncio
@@ -45,7 +45,7 @@ class Cycles:
         self._ended = anyio.Event()
 
     def consider(self, state: State) -> None:
-        """Learn from a committed state when the next cycle is due."""
+        """After a commit, update the time at which the next cycle is due."""
         wakeups = state.wakeups
         due_at = _AT_ONCE if wakeups.urgent else wakeups.due_at if self._self_timed else math.inf
         if due_at < self._due_at:
@@ -85,7 +85,7 @@ class Cycles:
         writer = self._writer
         self.running = True
         try:
-            # Through the writer, so that the snapshot holds no host whose commit may yet fail.
+            # Go through the writer, so that the snapshot has only committed hosts.
             planner, snapshot = await writer.call(_begin)
             if snapshot:
                 decisions = planner.decide(snapshot, began := writer.clock())
@@ -99,7 +99,7 @@ class Cycles:
             self._ended = anyio.Event()
 
     async def _carry_out(self, decisions: Iterator[Decision], thread: ThreadPoolExecutor) -> None:
-        """A planner works on a copy, so a fault in it need not stop what is being executed."""
+        """Apply a planner's decisions in chunks. If it raises, set an alert and keep executing."""
         loop, more, fault = asyncio.get_running_loop(), True, ""
         try:
             while more:

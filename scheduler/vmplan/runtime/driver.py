@@ -1,4 +1,4 @@
-"""What a driver is, and how it says what it can do."""
+"""The `Driver` protocol, and reading what a driver declares that it can do."""
 
 import inspect
 import logging
@@ -32,25 +32,34 @@ else:
 
 
 class Driver(_OptionalMethods, Protocol):  # type: ignore[misc]
-    """Does actions on real infrastructure. Subclass it to have all its methods' types checked.
+    """Does actions on real infrastructure.
 
-    All but `apply` is optional:
+    Any object with an async `apply` is a driver. Subclass this to have a type checker check all its
+    methods. The other members are optional:
 
-    - `operations`: the names of those that it can do. It is given no others.
+    - `operations`: the set of operations that it can do, by name. It is given no others. The
+      default is deploy, migrate, terminate, poweroff and resume.
     - `async def probe(self, action) -> Outcome` says what became of an action: DONE, FAILED,
       RUNNING, ABSENT or UNKNOWN. Without it, every probe is UNKNOWN.
     - `async def progress(self, action) -> str` says how far a running action has come.
-    - `async def abort(self, action)` asks an action to stop. The result comes as any other does.
-    - `abortable`: the operations that `abort` is for, if not all.
+    - `async def abort(self, action)` asks an action to stop. The result still comes from `apply`, a
+      probe or `report`.
+    - `abortable`: the operations that `abort` works for, if not all.
     - `fenceable`: the hosts that it can power off, if not all.
     - `can_probe = False`, if its probe knows only its own calls, and cannot ask a host.
-    - `no_fence`: why it cannot restart the VMs of a fenced host.
-    - `no_early_resize`: why a deploy ignores the size that a VM with no host was resized to.
-    - `no_set`: why `vmplan set` is refused, if its back end describes the VMs anew.
+    - `no_fence`: a text that says why it cannot restart the VMs of a fenced host.
+    - `no_early_resize`: a text that says why its deploy would ignore a resize of a VM that has no
+      host yet.
+    - `no_set`: a text that says why `vmplan set` is refused, if its back end would overwrite the
+      VMs' descriptions.
     """
 
     async def apply(self, action: Action, /) -> Outcome:
-        """Return DONE, or RUNNING if the result comes later; raise `ActionFailed` on failure."""
+        """Do an action, and return `DONE`, or `RUNNING` if a probe or `report` gives the result.
+
+        Raise `ActionFailed` if it definitely failed. Any other exception leaves the outcome
+        unknown, and vmplan then probes the action.
+        """
 
 
 AnyDriver = TypeVar("AnyDriver", bound=Driver)
@@ -67,7 +76,7 @@ def check_driver(driver: object) -> None:
 
 
 def _check_method(name: str, method: Callable[..., Any]) -> None:
-    """Refuse a method that cannot be called and awaited, before an outcome rests on it."""
+    """Refuse a method that cannot be called and awaited, before any action depends on it."""
     wanted = f"the driver's {name} must be `async def {name}(self, action)`"
     signature = inspect.signature(method, follow_wrapped=False)
     try:
@@ -86,7 +95,7 @@ def _check_method(name: str, method: Callable[..., Any]) -> None:
 
 
 def _objection(driver: Driver, name: str) -> str:
-    """An attribute such as `no_fence`. Only text or True counts: a mock has every attribute."""
+    """Read an attribute such as `no_fence`. Only text or True counts, since mocks have them all."""
     why = getattr(driver, name, "")
     if why is True:
         return "its driver does not allow that"
@@ -110,7 +119,10 @@ def operations_of(driver: Driver) -> tuple[str, ...]:
 
 
 def _only(driver: Driver, name: str) -> tuple[str, ...] | None:
-    """An attribute such as `abortable`. Only a collection counts: a mock has every attribute."""
+    """Read an attribute such as `abortable`.
+
+    Only a collection counts, since mocks have them all.
+    """
     given = getattr(driver, name, None)
     if isinstance(given, str):
         raise InputError(f"the driver's {name} must be a set of names, not {given!r}")

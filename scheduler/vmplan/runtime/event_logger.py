@@ -29,7 +29,7 @@ _ROUTINE: dict[EventKind, set[str]] = {
 
 
 class EventLogger:
-    """It logs between the loop's other callbacks, so a faulty handler cannot stop the writer."""
+    """Logs in the loop's own callbacks, so that a faulty handler cannot stop the writer."""
 
     def __init__(self) -> None:
         self._pages: deque[Page] = deque()
@@ -77,7 +77,7 @@ def _line(event: Event) -> str:
         line += f" on {event.host}"
     if reason:
         line += f" ({reason})"
-    # A VM that is being tried again only repeats its last action's failure.
+    # Omit the detail of a VM that is being retried: it only repeats its action's failure.
     repeats = event.kind == "vm" and (event.state == "starting" or event.reason == "failed")
     if detail and (event.state == "parked" or not repeats):
         line += f": {detail}"

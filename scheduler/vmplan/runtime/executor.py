@@ -18,7 +18,14 @@ if TYPE_CHECKING:
 
 
 class Executor(BaseClient):
-    """Merges plans and sends their actions to a driver, durably and under caps."""
+    """Merges your own plans, and sends their actions to a driver, durably and under caps.
+
+    It knows nothing of hosts' capacity or VMs' states; `Controller` adds those. A call that changes
+    something returns once the change is committed.
+
+    Any call can raise `InputError` for a bad argument, and `StoreError` if the database fails. A
+    call that needs the database raises `Closed` after the `async with` block.
+    """
 
     @classmethod
     def open(
@@ -34,13 +41,23 @@ class Executor(BaseClient):
         clock: Clock | None = None,
         metrics: "CollectorRegistry | None" = None,
     ) -> Opening[Self, AnyDriver]:
-        """Own a database, follow its last owner's actions in flight, and run until the block ends.
+        """Open an executor for an `async with` block.
 
-        `database` is a SQLite path, a postgresql:// URL, or ":memory:". `tick` is the timer's
-        period in seconds; with None, call `tick()` yourself. With `standby`, wait for another owner
-        to end instead of raising `DatabaseInUse`. On PostgreSQL, an owner has ended once it has
-        been silent for `lease` seconds, and `shard` names the part of the database that it owns.
-        `clock` gives seconds since the epoch. `metrics` is a Prometheus registry to report to.
+        It takes over the database, probes the actions that were in flight, and runs until the block
+        ends.
+
+        - `database`: a SQLite path, a postgresql:// URL, ":memory:", or a `MemoryStore`.
+        - `driver`: the `Driver` that does the actions.
+        - `limits`: the caps and timeouts.
+        - `tick`: the timer's period in seconds. With None, call `tick()` yourself.
+        - `standby`: wait for another owner to end, instead of raising `DatabaseInUse`.
+        - `lease`: on PostgreSQL, the seconds of silence after which an owner counts as ended.
+        - `shard`: on PostgreSQL, the name of the part of the database to own.
+        - `clock`: a function that returns seconds since the epoch.
+        - `metrics`: a Prometheus registry to report to.
+
+        Raises `InputError` for a bad argument, or a database that is damaged, is not vmplan's or
+        was written by a newer version. Raises `StoreError` if the database cannot be reached.
         """
         limits = Limits() if limits is None else values.instance(limits, Limits, "limits")
         setup = Setup(
@@ -57,11 +74,14 @@ class Executor(BaseClient):
         return Opening(cls, setup)
 
     async def configure(self, *, limits: Limits | None = None) -> None:
-        """Replace the limits until the next `open`. What is in flight goes on, past a lower cap."""
+        """Replace the limits until the next `open`.
+
+        Actions in flight continue, even above a lower cap.
+        """
         await self._engine.reconfigurer.configure(Reconfigure(limits=limits))
 
     async def idle(self) -> None:
-        """Wait until no action is WAITING, READY or APPLYING."""
+        """Wait until no action is waiting, ready or in flight. Timed-out actions do not count."""
         await self._engine.subscribers.until(
             EVERY_COMMIT, lambda state: not state.ledger.plans.open or None
         )

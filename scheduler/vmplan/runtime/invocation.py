@@ -1,4 +1,4 @@
-"""One call to a driver: the action that it is handed, its task, and the reply that comes of it."""
+"""One call to a driver: the action that it gets, its task, and its reply."""
 
 import asyncio
 from collections.abc import Awaitable, Callable, Coroutine

@@ -31,7 +31,7 @@ class ProbeMustBeAsyncTakeAnActionAndReturnAnOutcome:
 
 
 class Opening(AbstractAsyncContextManager[_Client], Generic[_Client, _Driver]):
-    """Gives an executor or a controller for the length of an `async with` block."""
+    """What `open` returns. Use it in `async with` to get the executor or the controller."""
 
     def __init__(self, client: Callable[[Engine], _Client], setup: Setup) -> None:
         self.setup = setup

@@ -31,9 +31,12 @@ _ATTEMPTS = 3
 
 @attrs.frozen(eq=False)
 class Rebalanced:
+    """What `Controller.rebalance` returns."""
+
     preview: Preview
+    """The planned migrations, and each host's load before and after them."""
     receipt: Receipt
-    """Empty after a dry run, and if there was nothing to move."""
+    """The answer to their submission. It is empty after a dry run, or if nothing was to move."""
 
 
 class Rebalancer:
@@ -42,7 +45,7 @@ class Rebalancer:
         self._usage: dict[str, Shape] = {}
         self._one_at_a_time = anyio.Lock()
         self._timed_at = writer.clock()
-        """When the timer last queued the clusters, or began."""
+        """When the timer last queued the clusters, or else when this object was made."""
         self._queued: dict[str, bool] = {}
         """The clusters that await a run: True if the timer queued it, False if a console did."""
         self._wakeup = anyio.Event()
@@ -77,12 +80,15 @@ class Rebalancer:
         return await asyncio.get_running_loop().run_in_executor(None, planning)
 
     async def _submit(self, preview: Preview, *, timed: bool) -> Receipt | None:
-        """None if spare room that the plan counts on may have been taken meanwhile."""
+        """Submit a preview's moves.
+
+        Returns None if spare room that they need may have been taken.
+        """
         command = await asyncio.get_running_loop().run_in_executor(None, Submit.of, preview)
 
         def submit(state: State, now: float) -> Receipt | None:
-            # The timer never replaces a proposal that an operator may be reading, and it may
-            # have been turned off meanwhile.
+            # A timed run must not replace a proposed plan, which an operator may be reading. The
+            # timer may also have been turned off meanwhile.
             taken = preview.cluster in state.ledger.plans.open
             if timed and (taken or state.settings.rebalancing.mode == "manual"):
                 return receipt_of()

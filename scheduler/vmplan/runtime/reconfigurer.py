@@ -1,7 +1,7 @@
-"""Running `configure` so that a call which fails has changed nothing.
+"""Runs `configure` so that a call which fails has changed nothing.
 
-After a failed commit the writer loads the state again, under the last committed settings. Queues
-and quotas come from the database, though, where the commit may have landed. They are then put back.
+After a failed commit, the writer reloads the state under the last committed settings. But queues
+and quotas come from the database, where the commit may have been written, so they are put back.
 """
 
 import asyncio
@@ -21,7 +21,7 @@ class Reconfigurer:
         self._writer = writer
         self._one_at_a_time = asyncio.Lock()
         self._switch: Callable[[], None] | None = None
-        """What is to follow the commit in progress."""
+        """The function to call once the commit in progress has succeeded."""
 
     async def configure(
         self,
@@ -29,9 +29,10 @@ class Reconfigurer:
         step: Step[None] | None = None,
         switch: Callable[[], None] | None = None,
     ) -> None:
-        """`step` runs the command, if more is to happen in its transaction.
+        """Run and commit a `Reconfigure`.
 
-        `switch` is called once that is committed, before the driver hears of what it has sent.
+        `step` replaces the command's `run`, to do more in the same transaction. `switch` is called
+        after the commit, and before the driver gets any action that the commit marked as sent.
         """
         trees: list[Tree] = []
 

@@ -21,7 +21,7 @@ log = logging.getLogger("vmplan")
 class Report(Command[bool]):
     """A caller's report on an action. Returns whether it changed anything.
 
-    Unlike the other commands it needs the runtime, which alone knows the open `apply` calls.
+    Unlike the other commands it is in the runtime, since only that knows the open `apply` calls.
     """
 
     action_id: int
@@ -57,6 +57,6 @@ def record_outcome(
 def _contradicts(state: State, settled: ActionRecord, outcome: Outcome) -> bool:
     if settled.state is not DONE:
         return outcome is Outcome.DONE
-    # A fence ends a terminate as done. That its driver then fails to reach the host is no news.
+    # A fence ends a terminate as done, so its driver is expected to fail to reach the host.
     fenced = settled.action.host in state.inventory.fenced
     return outcome is Outcome.FAILED and not (fenced and settled.action.operation == "terminate")

@@ -24,21 +24,26 @@ _READ_AHEAD = 4 * PAGE_SIZE
 
 
 class EventStream:
-    """Iterate with `async for`. The iteration ends once the stream or its owner is closed."""
+    """The events that `events()` returns. Iterate over it with `async for`.
+
+    The iteration ends once the stream, or its controller or executor, is closed. A stream that was
+    made with `after` raises `EventsLost` if it falls behind the stored events, and `DatabaseInUse`
+    if another process takes over.
+    """
 
     def __init__(self, source: "Streams", after: int, buffer: int | None, *, exact: bool) -> None:
         self.seq = after
-        """The number of the last event that it has given, or has passed over."""
+        """The number of the last event that it has yielded or skipped."""
         self.origin = source.origin
-        """Names the database that the numbers belong to."""
+        """The ID of the database that the numbers belong to. Store it with `seq`, to resume."""
         self.missed = 0
-        """How many events it has passed over. A stream made with `after` raises instead."""
+        """How many events it has skipped. A stream made with `after` raises instead."""
         self._source = source
         self._exact = exact
         self._drops = buffer is not None and not exact
         self._buffer = buffer or _BUFFER
         self._end = after
-        """The latest event that it is to give."""
+        """The number of the last event that is available to it."""
         self._live: deque[Page] = deque()
         self._replayed: deque[Page] = deque()
         self._more = anyio.Event()
@@ -125,7 +130,7 @@ class Streams:
         self._trimmed = writer.events.trimmed
         self._streams: weakref.WeakSet[EventStream] = weakref.WeakSet()
         self._opening: tuple[int, list[Page]] | None = self.last, []
-        """Until the owner's block is under way: the last event before `open`, and those since."""
+        """Until the `async with` block starts: the last event before `open`, and later pages."""
         self._deposed: DatabaseInUse | None = None
 
     def stream(self, buffer: int | None, after: int | None, origin: str | None) -> EventStream:
@@ -145,13 +150,13 @@ class Streams:
         return stream
 
     async def read(self, after: int) -> list[Page]:
-        """Some stored pages, the first of which has the event that follows `after`."""
+        """Read some stored pages. The first has the event that follows `after`."""
         await anyio.lowlevel.checkpoint()  # A store in memory would never let other tasks run.
         self._writer.check_open()
         self._check_retained(after)
         pages = [Page(row) for row in await self._store.events(after, after + _READ_AHEAD)]
         if not pages or pages[0].first > after + 1:
-            # A commit that is still to be announced may have trimmed it.
+            # A commit that the streams have not been told of yet may have trimmed it.
             oldest = pages[0].first if pages else max(after + 1, self._writer.events.trimmed) + 1
             raise self._lost(f"event {after + 1} is no longer stored", oldest)
         return pages
@@ -161,7 +166,7 @@ class Streams:
             raise DatabaseInUse(*self._deposed.args)
 
     def opened(self) -> None:
-        """From here on, a new stream starts at the present."""
+        """The `async with` block has started, so new streams begin at the latest event."""
         self._opening = None
 
     def committed(self, commit: Commit) -> None:
@@ -176,7 +181,7 @@ class Streams:
             stream._feed(commit.events, self.last)
 
     def deposed(self, error: DatabaseInUse) -> None:
-        """Another process has the database, so no more events will come here."""
+        """Tell the streams that another process has taken the database, so no events will come."""
         self._deposed = error
         for stream in self._streams:
             stream._more.set()

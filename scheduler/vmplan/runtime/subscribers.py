@@ -1,4 +1,4 @@
-"""Waits on the state. They see only what is committed.
+"""Callers' waits on the state. They see only what is committed.
 
 A waiter is checked only when a commit touches its subject, so idle waiters cost nothing.
 """
@@ -84,7 +84,10 @@ class Subscribers:
     async def ends(
         self, action_ids: Iterable[int], receipt: Receipt | None = None
     ) -> dict[int, ActionRecord]:
-        """Wait until none of some actions is live. Returns the ends that the ledger knew."""
+        """Wait until none of these actions is live.
+
+        Returns the final records that the ledger had.
+        """
         with self._watches.watching(action_ids, receipt) as watch:
             await self.until(watch, lambda state: not watch.open or None)
         return watch.ended
@@ -106,7 +109,7 @@ class Subscribers:
         self.fail(None)
 
     def fail(self, error: StoreError | None) -> None:
-        """End every wait: by an error of the store, or with None because the writer is closed."""
+        """End every wait with a store's error, or with None because the writer is closed."""
         for waiters in self._waiters.values():
             for waiter in waiters:
                 waiter.error = error

@@ -36,7 +36,7 @@ async def first_rows(store: Store, clock: Callable[[], float]) -> Rows:
         if isinstance(clock, SteadyClock):
             await _follow_clock(store, stored, clock, changes)
         elif any(name == STAMP for name, _ in stored[SETTINGS]):
-            # An embedder's own clock is trusted as it is, and the stamp would go out of date.
+            # An embedder's own clock is never adjusted, so the stored stamp would go out of date.
             changes.delete.setdefault(SETTINGS, []).append(STAMP)
     if not changes:
         return stored

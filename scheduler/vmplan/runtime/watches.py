@@ -1,8 +1,8 @@
-"""How the actions that callers wait for have ended.
+"""Keeps the final records of the actions that callers wait for.
 
-The ledger soon forgets a settled action, so its end is copied here in the commit that holds it.
-A receipt is watched from its own commit for as long as the caller keeps it, and an ID for the
-length of the wait. What had ended before that is taken from the ledger, or left to the history.
+The ledger soon forgets a settled action, so its record is copied here when it is committed. A
+receipt is watched from its own commit for as long as the caller keeps it, and an ID for the length
+of the wait. An action that ended earlier is looked up in the ledger, or else in the history.
 """
 
 import contextlib
@@ -19,7 +19,7 @@ from vmplan.runtime.writer import Commit
 
 @attrs.define(eq=False)
 class ActionWatch:
-    """Some actions. One that is neither `open` nor `ended` is not known to the ledger."""
+    """A set of awaited actions. One that is neither `open` nor `ended` is unknown to the ledger."""
 
     open: set[int]
     ended: dict[int, ActionRecord] = attrs.Factory(dict)
@@ -30,11 +30,11 @@ class Watches:
         self._of_receipt = weakref.WeakKeyDictionary[Receipt, ActionWatch]()
         self._of_action: dict[int, tuple[ActionWatch, ...]] = {}
         self._new: list[ActionWatch] = []
-        """Those whose actions are yet to be looked up in the ledger."""
+        """The watches whose actions have not been looked up in the ledger yet."""
 
     @contextlib.contextmanager
     def watching(self, action_ids: Iterable[int], receipt: Receipt | None) -> Iterator[ActionWatch]:
-        """A receipt's own watch if it has one, or else a watch for the length of the block."""
+        """Yield a receipt's own watch if it has one, or else a watch that lasts for the block."""
         if receipt is not None and receipt in self._of_receipt:
             yield self._of_receipt[receipt]
             return
@@ -49,7 +49,7 @@ class Watches:
             watch.open.clear()
 
     def committed(self, ledger: Ledger, commit: Commit) -> list[ActionWatch]:
-        """Take in a commit. Returns the watches whose last open action it has ended."""
+        """Update the watches after a commit. Returns those whose last open action has ended."""
         for result in commit.results:
             if isinstance(result, Receipt):
                 self._of_receipt[result] = self._begin(action.id for action in result.accepted)
@@ -60,7 +60,7 @@ class Watches:
         if commit.reloaded or self._new:
             new = [action_id for watch in self._new for action_id in watch.open]
             self._new.clear()
-            # After a reload, actions may have ended in a commit that only seemed to fail.
+            # After a reload, actions may have ended in a commit that reported failure.
             for action_id in list(self._of_action) if commit.reloaded else new:
                 found = ledger.find(action_id)
                 if found is None or found.state not in LIVE:

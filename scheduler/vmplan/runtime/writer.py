@@ -1,9 +1,9 @@
-"""The one task that changes the state and touches transactions.
+"""The one task that changes the state and runs transactions.
 
 A *step* is a function that changes the state: a command's `run`, or one of the runtime's own. The
 writer runs a batch of steps, commits the changed rows in one transaction, and only then tells the
 callers and the listener. Steps that arrive during a commit form the next batch. After a failed
-commit the state is loaded again, so memory equals disk whether or not the write landed.
+commit the state is reloaded, so memory equals disk whether or not the commit was written.
 """
 
 import asyncio
@@ -60,19 +60,19 @@ class Commit:
 
     journal: Journal
     events: list[Page]
-    """Its events, after those of any commit that seemed to fail but landed."""
+    """Its events, after those of any earlier commit that reported failure but was written."""
     sent: list[Action]
     results: list[object]
     ticked: bool
     reloaded: bool
-    """The state was reloaded since the last commit, so it may hold changes that no journal told."""
+    """Whether the state was reloaded since the last commit, and so has changes in no journal."""
 
 
 class Listener(Protocol):
     def committed(self, state: State, commit: Commit) -> None: ...
 
     def store_failed(self, error: StoreError) -> None:
-        """Commits have failed for `OUTAGE` seconds, or another process owns the database."""
+        """Called once commits have failed for `OUTAGE` seconds, or after a takeover."""
 
 
 @attrs.define(eq=False)
@@ -82,7 +82,7 @@ class _Job:
     """None for a posted step, which no caller waits for."""
     size: Callable[[State], int] | None = None
     answers: bool = True
-    """Whether somebody is told what the state holds after this step."""
+    """Whether a caller gets an answer that depends on the state after this step."""
     result: Any = None
     error: Exception | None = None
 
@@ -99,7 +99,7 @@ class Writer:
         self._store = store
         self._thread = threading.get_ident()
         self.settings, self.planner = settings, planner
-        """As of the last commit. A reload goes back to them."""
+        """The settings and the planner as of the last commit. A reload uses these."""
         self._mirror: Mirror | None = None
         self._jobs: deque[_Job] = deque()
         self._has_work = anyio.Event()
@@ -128,7 +128,7 @@ class Writer:
         return await self.call(command.run, command.size)
 
     async def call(self, step: Step[T], size: Callable[[State], int] | None = None) -> T:
-        """As `execute`, for a step of the runtime's own. `size` is as `Command.size`."""
+        """Like `execute`, for one of the runtime's own steps. `size` is as for `Command.size`."""
         self.check_open()
         job = _Job(step, done := anyio.Event(), size)
         self._jobs.append(job)
@@ -140,9 +140,10 @@ class Writer:
         return result
 
     def post(self, step: Step[object], *, answers: bool = False) -> None:
-        """Queue a step that records a fact. After a failed commit the step runs again.
+        """Queue a step without waiting for it. After a failed commit, the step runs again.
 
-        With `answers`, a caller is told of the state after it, which must then not be stale.
+        Set `answers` if a caller's answer depends on the resulting state, which must then be
+        current.
         """
         self._jobs.append(_Job(step, answers=answers))
         self._has_work.set()
@@ -158,7 +159,10 @@ class Writer:
         self._check_thread()
 
     def _check_thread(self) -> None:
-        """Even a query fills caches, so on another thread it could corrupt a batch."""
+        """Refuse a call from another thread.
+
+        Even a query fills caches, and could corrupt a batch.
+        """
         if threading.get_ident() != self._thread and not self.closed:
             raise InputError(
                 f"{self._store.name} belongs to the event loop that opened it, but this call comes "
@@ -225,7 +229,7 @@ class Writer:
                 _fail_calls(batch, Closed(f"{self._store.name} was closed during the call"))
                 self._mirror = None
                 raise
-        # A failed commit may have landed. Only another batch would tell the waiters so.
+        # A failed commit may have been written, and only another batch can tell the waiters so.
         if self._jobs or failure:
             self._has_work.set()
         return failure

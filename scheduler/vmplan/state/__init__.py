@@ -1,1 +1,1 @@
-"""All that an executor or controller knows, its rows, and queries about it. Pure."""
+"""The state of an executor or a controller, its commands, queries and rows. No I/O."""

@@ -1,9 +1,9 @@
-"""The applier: the only way from a decision to the state.
+"""The applier: the only way in which a decision changes the state.
 
-Every action enters the ledger through `apply`, whether a planner, the rebalancer, a release or a
-caller wants it. A planner works on a snapshot while the world moves on, so nothing that it says is
-trusted: each action is admitted against the live state, and stored with its cause and its claim.
-When a cycle's decision is refused, the scheduler is woken to plan again.
+Every action enters the ledger through `apply`, whether it comes from a planner, the rebalancer, a
+release or a caller. A planner works on a snapshot while the state keeps changing, so each action is
+checked against the live state, and then stored with its cause and its claim. When a cycle's
+decision is refused, the scheduler is woken to plan again.
 """
 
 import itertools
@@ -94,7 +94,7 @@ def _apply_deploys(state: State, proposals: list[Proposal], now: float) -> None:
 
 
 def _still_wanted(state: State, proposal: Proposal, actions: Sequence[Action]) -> list[Action]:
-    """A planner's actions, less those whose VM or host has changed since its snapshot."""
+    """A planner's actions, without those whose VM or host has changed since its snapshot."""
     inventory = state.inventory
     changed = {seen.vm.id for seen in proposal.basis if live_if_unchanged(state, seen) is None}
     wanted = [a for a in actions if a.vm not in changed and a.host in inventory.hosts]
@@ -114,7 +114,7 @@ def _was_held_to_headroom(state: State, action: Action) -> bool:
 
 
 def _claim_spare_room(state: State, proposal: Proposal, actions: list[Action]) -> bool:
-    """False if `headroom` has allowed a request on a snapshot that no longer shows its room."""
+    """Take spare room under `headroom`. False if the cycle's snapshot of that room is outdated."""
     if not state.settings.headroom or proposal.placeholders:  # A placeholder has its room already.
         return True
     deployed = (state.inventory.vms[a.vm] for a in actions if a.operation is Operation.DEPLOY)
@@ -122,20 +122,20 @@ def _claim_spare_room(state: State, proposal: Proposal, actions: list[Action]) -
 
 
 def _with_whole_rings(state: State, actions: list[Action], followers: list[Action]) -> list[Action]:
-    """Less the deploy of a VM that was to join its ring, if the rest have since lost their host."""
+    """Drop the deploy of a VM in a ring of `beside` rules, if other members lost their host."""
     rules, vms, starting = state.inventory.rules(), state.inventory.vms, {a.vm for a in followers}
     rings = {vm: unplaced_ring(rules, vms[vm]) for vm in starting}
     return [a for a in actions if all(r.vm.id in starting for r in rings.get(a.vm, ()))]
 
 
 def _give_up_replaced(state: State, proposal: Proposal, actions: list[Action], now: float) -> bool:
-    """Give up the deploy or the placeholders that some deploys replace. False if one is gone."""
+    """Release the deploy or the placeholders that these deploys replace. False if one is gone."""
     if proposal.supersedes is not None:
         deploy = actions[-1]
         old = state.ledger.records.get(proposal.supersedes)
         if old is None or old.state not in UNSENT or old.sends:
             return False
-        if len(state.ledger.chains[deploy.vm]) > 1:  # A call has come to follow it.
+        if len(state.ledger.chains[deploy.vm]) > 1:  # A caller's action now depends on it.
             return False
         state.ledger.cancel(proposal.supersedes, now, f"its VM starts sooner on {deploy.host}")
     for index, record, action in zip(proposal.placeholders, proposal.basis, actions, strict=False):
@@ -153,7 +153,7 @@ def _give_placeholders_back(state: State, proposal: Proposal) -> None:
 
 
 def _filled_in(state: State, proposal: Proposal, actions: list[Action]) -> list[Action]:
-    """A planner's actions with their clusters, their priorities, and their leaders to follow."""
+    """Add to a planner's actions their clusters, priorities and `beside` dependencies."""
     inventory, done = state.inventory, []
     deployed: set[str] = set()
     for action in actions:
@@ -175,7 +175,7 @@ def _filled_in(state: State, proposal: Proposal, actions: list[Action]) -> list[
 
 
 def _arrivals_of(state: State, leaders: Iterable[str], deployed: set[str]) -> Iterable[str | int]:
-    """A follower starts after its leader has arrived, so that it never runs there alone."""
+    """The arrivals that a VM must wait for, so that it never runs before the VMs it is `beside`."""
     for leader in leaders:
         if leader in deployed:
             yield leader
@@ -221,7 +221,7 @@ def _admission(
 def _rehearse(
     state: State, plan: Plan, proposal: Proposal, without: list[ActionRecord], now: float
 ) -> list[Refusal]:
-    """The refusals that a merge would give, `without` some open actions. It leaves no trace."""
+    """The refusals that a merge would give, `without` some open actions. It changes nothing."""
     ledger, cause, tentative = state.ledger, proposal.cause, dict[int, ActionRecord]()
 
     def accept(action: Action, after: list[int], claim: Claim) -> Action:

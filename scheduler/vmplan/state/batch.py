@@ -13,9 +13,9 @@ from vmplan.state.triggers import after_batch
 
 
 def tick(state: State, now: float) -> None:
-    """The timer's beat: actions time out, and a cycle that is due starts."""
+    """Run one tick: time out actions, and start a cycle if one is due."""
     state.ledger.expire(now, probes=state.settings.driver.probes)
-    if state.fences.open:  # Nothing else tells that the outcome of one has become unknown.
+    if state.fences.open:  # No other event reports that a fence has timed out.
         state.fences.review_soon()
     if state.wakeups.due_at <= now:
         state.wakeups.wake(Wake.NOW)
@@ -38,7 +38,7 @@ def advance(state: State, now: float) -> list[Action]:
 
 
 def follow_up(state: State, now: float) -> None:
-    """Do what follows from the batch so far, and from the time. Calling it twice is harmless."""
+    """Apply the consequences of the batch so far, and fire due timers. Repeating it is harmless."""
     take_in(state, now)
     state.clear_fenced(now)
     if state.tenants.applications:
@@ -49,14 +49,14 @@ def follow_up(state: State, now: float) -> None:
 
 
 def take_in(state: State, now: float) -> None:
-    """Do what cannot be left to the next owner, who will not know of this batch's results."""
+    """Finish what this batch's results require, since the next owner will not see those results."""
     state.inventory.settle_guesses()
     _cancel_resends(state, now)
     failover.take_results(state, now)
 
 
 def _search_after_last_moves(state: State) -> None:
-    """A search for the VMs that a drain has left can reach further once the others have gone."""
+    """Search again for a drain's remaining VMs once its moves have ended, which may free room."""
     ledger = state.ledger
     moved = (r.action for r in ledger.journal if r.state is DONE and r.action.cause is Cause.DRAIN)
     for host in sorted(state.inventory.draining.intersection(move.source for move in moved)):
@@ -65,13 +65,13 @@ def _search_after_last_moves(state: State) -> None:
 
 
 def _cancel_resends(state: State, now: float) -> None:
-    """A release or a lost host leaves an action in flight alone, until a probe finds it absent."""
+    """Cancel the actions that a probe found absent, if their VM was released or they are stale."""
     for absent in [r for r in state.ledger.journal if r.state is READY and r.sends]:
         action = absent.action
         record = state.inventory.vms.get(action.vm)
         if record and record.released and action.operation is not Operation.TERMINATE:
             state.ledger.cancel(action.id, now, "its VM was released")
-        # Dispatch would not find a held action stale before its host is back.
+        # Dispatch would not check a held action until its host is reachable again.
         elif action.id in state.ledger.held and (why := state.lifecycle.stale(absent)):
             state.ledger.cancel(action.id, now, f"stale: {why}")
 
@@ -91,7 +91,7 @@ def _spare_victims(state: State, now: float) -> None:
 
 
 def _gang_is_broken(state: State, victim: VMRecord) -> bool:
-    """Whether a victim's gang has lost a member to the preemption, and so must go whole."""
+    """Whether a victim's gang has already lost a member, so that the rest must be evicted too."""
     if (app := state.tenants.of(victim.vm)) is None or app.application.gang is None:
         return False
     for member in (state.inventory.vms[vm] for vm in app.vms):

@@ -1,4 +1,4 @@
-"""How a call on a VM joins that VM's chain: at its end, so that calls can follow one another."""
+"""How a call such as `stop` queues its action behind the VM's open actions, its *chain*."""
 
 from collections.abc import Iterable
 
@@ -17,18 +17,18 @@ def chain_to_follow(state: State, vm: str) -> list[ActionRecord]:
 
 
 def last_to_follow(state: State, vm: str) -> tuple[int, ...]:
-    """The `after` of a call's first action."""
+    """The dependencies of a call's first action: the last action that it waits for, if any."""
     return tuple(entry.action.id for entry in chain_to_follow(state, vm)[-1:])
 
 
 def giving_way(state: State, vms: Iterable[str]) -> list[ActionRecord]:
-    """The open actions that a call on some VMs does not wait for. Its acceptance cancels them."""
+    """The open actions that a call on these VMs cancels, instead of waiting for them."""
     chains = filter(None, map(state.chain, dict.fromkeys(vms)))
     return [entry for chain in chains if _gives_way(state, chain) for entry in chain]
 
 
 def _gives_way(state: State, chain: list[ActionRecord]) -> bool:
-    """A plan that awaits approval, or a long drain, could hold a call up for an hour."""
+    """Whether a call cancels this chain. An unapproved plan or a drain could delay it for long."""
     first = chain[0]
     if not state.ledger.plans.records[first.plan].approved:
         return True
@@ -38,12 +38,12 @@ def _gives_way(state: State, chain: list[ActionRecord]) -> bool:
     awaited_by = (other for entry in chain for other in state.ledger.dependants(entry.action.id))
     if any(other.vm != first.action.vm for other in awaited_by):
         return False  # They would be cancelled too, with any calls that follow them.
-    # The others of its group may have left already.
+    # Other members of its move group may have left already.
     return not any(ties(state.inventory.vms[first.action.vm].vm, state.inventory.affinity))
 
 
 def obstacle(state: State, record: VMRecord, action: Action) -> Refusal | None:
-    """Why a VM takes no call at present, if so."""
+    """The refusal of any call on a VM at present, or None if it takes calls."""
     chain = state.chain(record.vm.id)
     if record.released or record.evicting:
         why = "the VM is being released" if record.released else "the VM is being preempted"

@@ -1,4 +1,4 @@
-"""The applier's part in downloads: it adds a prefetch where one is needed, and shares it."""
+"""Adds a prefetch before each deploy that needs one. Deploys of one image share it."""
 
 import attrs
 
@@ -16,9 +16,9 @@ _AHEAD = frozenset({Cause.DEMAND, Cause.ANNOUNCE, Cause.SUBMIT})
 
 
 def after_downloads(state: State, plan: Plan, cause: Cause, now: float) -> Plan:
-    """Have each of vmplan's deploys to a host that lacks its image follow a prefetch.
+    """Make each of vmplan's deploys to a host that lacks its image depend on a prefetch.
 
-    Any arrival also follows the prefetches that may still be deleting its image from its host.
+    Any arrival also depends on the prefetches that may still be deleting its image from its host.
     """
     actions = list(plan.actions)
     for index, action in enumerate(actions):
@@ -43,7 +43,10 @@ def _deleting(state: State, host: str, image: str) -> list[int]:
 
 
 def download(state: State, prefetch: Action, cause: Cause, now: float) -> int | None:
-    """The ID of a prefetch like this one, added if need be. None if there is to be none."""
+    """Find or add a prefetch of that image on that host.
+
+    Returns its ID, or None if there is none.
+    """
     images, ledger, host, image = state.images, state.ledger, prefetch.host, prefetch.image or ""
     book = state.inventory.hosts.get(host)
     if book is None or book.status.unschedulable or images.has(host, image):
@@ -65,13 +68,13 @@ def download(state: State, prefetch: Action, cause: Cause, now: float) -> int | 
 
 
 def under_way(state: State, host: str, image: str) -> list[ActionRecord]:
-    """The open prefetches of an image on a host, but for those that may never get their turn."""
+    """The open prefetches of an image on a host, except WAITING ones, which may never be sent."""
     records = (state.ledger.records[i] for i in state.images.prefetches_of(host, image))
     return [record for record in records if record.state is not WAITING]
 
 
 def drop_unwanted(state: State, now: float) -> None:
-    """Give up the prefetches that were made for deploys, once no deploy waits for them."""
+    """Cancel the prefetches that were made for deploys, once no deploy waits for them."""
     ledger = state.ledger
     hosts = {
         record.action.host: None
@@ -92,7 +95,7 @@ def drop_unwanted(state: State, now: float) -> None:
 
 
 def _may_abort(state: State, prefetch: Action, now: float) -> bool:
-    """A download is left to finish if more VMs are expected to ask for its image."""
+    """Whether to abort a download. It is left to finish if more VMs may ask for its image."""
     demand = state.images.demand
     wanted = {each.vm.image for each in demand.worth_fetching(now)} | demand.announcements(now)
     return state.settings.driver.can_abort(prefetch.operation) and prefetch.image not in wanted

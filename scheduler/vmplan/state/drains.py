@@ -1,7 +1,7 @@
 """Finds the drains whose verdict has changed, so that each change becomes an event.
 
-A verdict can take a snapshot and a look at each VM on the host. So a batch judges only the drains
-whose hosts it has touched, and a tick judges those that a change elsewhere may have affected.
+A verdict may need a snapshot, and a check of each VM on the host. So a batch checks only the drains
+whose hosts it has touched, and a tick those that a change elsewhere may have affected.
 """
 
 from typing import NamedTuple
@@ -50,7 +50,7 @@ def _touched_hosts(state: State) -> set[str]:
 
 
 def _due_at_tick(state: State) -> list[str]:
-    """The drains to judge at a tick: all that move or are new, and the next blocked one."""
+    """The drains to check at a tick: all that are moving or new, and the next blocked one."""
     due = [h for h in state.inventory.draining if state.drains.get(h, "moving") == "moving"]
     if state.doubted_drains:
         due.append(next(iter(state.doubted_drains)))
@@ -74,7 +74,7 @@ def _judge(state: State, host: str, now: float, view: DrainView) -> list[DrainCh
 
 
 def _call_off(state: State, host: str) -> DrainChange | None:
-    """Forget the drain of a host that is drained no more. One that was done needs no event."""
+    """Forget the drain of a host that is no longer drained. One that was done needs no event."""
     state.doubted_drains.pop(host, None)
     if state.drains.pop(host) == "done":
         return None

@@ -48,7 +48,7 @@ _AFTER_A_BREAK = 0.25
 """The share of `fence_after` for which a host is watched again after a break in inventories."""
 _FIRST_PAUSE, _LONGEST_PAUSE = 10.0, 300.0
 _MOST_IN_DOUBT = 3
-"""How many timed-out fences of one host stay open for a late result."""
+"""How many timed-out fences of one host are kept open for a late result."""
 _REASONS = {
     Failover.NEEDLESS: "it is not powered off, since it has no VM to restart elsewhere",
     Failover.TIMING: "it is powered off if it stays unreachable",
@@ -76,7 +76,7 @@ def note_inventory(state: State, report: InventoryReport, now: float) -> None:
     if began_at + SLACK < fences.started_at <= now:
         return
     if not _inventory_is_fresh(state, now):
-        # Nobody knows what the hosts did meanwhile, and a first inventory is often incomplete.
+        # The hosts were unobserved meanwhile, and a first inventory is often incomplete.
         fences.watched_from = now
         if wait:
             for host in sorted(state.ledger.unreachable):
@@ -85,7 +85,7 @@ def note_inventory(state: State, report: InventoryReport, now: float) -> None:
 
 
 def take_results(state: State, now: float) -> None:
-    """Fence the hosts that are confirmed to be off, and pause after the other results."""
+    """Fence the hosts that are confirmed to be off, and back off after any other result."""
     inventory, results = state.inventory, state.fences.results
     while results:
         old, record = results.pop(0)
@@ -107,7 +107,7 @@ def take_results(state: State, now: float) -> None:
 
 
 def review(state: State, now: float) -> None:
-    """Decide anew about each lost host: add or cancel its fence, and raise or clear the alerts."""
+    """For each lost host, add or cancel its fence action. Then raise or clear the alerts."""
     take_results(state, now)
     hosts, wait = state.inventory.hosts, state.settings.fence_after
     books = [
@@ -130,7 +130,7 @@ def review(state: State, now: float) -> None:
         elif book.host.cluster in found:
             verdict = Failover.OUTAGE
         else:
-            if book.status.failover == Failover.OUTAGE:  # It may just be the last to come back.
+            if book.status.failover == Failover.OUTAGE:  # It may just be slow to return.
                 _postpone_fence(state, host, now + (wait or 0))
             if not (_blocks_a_vm(state, book) or prospects.any_restarts(host)):
                 verdict = Failover.NEEDLESS
@@ -177,7 +177,7 @@ def _fate(state: State, record: VMRecord) -> str:
 
 
 def _agentless(state: State) -> set[str]:
-    """The hosts that `fence_after` is for, but that the driver cannot power off."""
+    """The hosts that the driver cannot power off, if `fence_after` is set."""
     fenceable = state.settings.driver.fenceable
     if fenceable is None or state.settings.fence_after is None:
         return set()
@@ -248,9 +248,9 @@ def _carry_out(state: State, book: HostBook, verdict: Failover, now: float) -> N
 def _proves_off(
     state: State, status: HostStatus, old: ActionState | None, fence: ActionRecord, now: float
 ) -> bool:
-    """Whether a DONE shows that its host is off now. Somebody may have switched it on again.
+    """Whether a fence's DONE proves that its host is still off, and was not switched on again.
 
-    A DONE that proves nothing costs only time, since a host that is still lost gets a new fence.
+    Rejecting a DONE costs only time, since a host that is still lost gets a new fence.
     """
     fences, sent_at = state.fences, fence.sent_at or 0
     fenced_since = status.fenced_at is not None and status.fenced_at >= fence.changed_at
@@ -279,7 +279,7 @@ def _record_event(state: State, book: HostBook, reason: str, detail: str) -> Non
 
 
 def _fence_problems(state: State, host: str) -> list[str]:
-    """A host's last failed fence, and the last whose outcome is unknown."""
+    """Messages for a host's last failed fence, and for the last whose outcome is unknown."""
     error = state.inventory.hosts[host].status.fence_error
     records = (state.ledger.records[i] for i in state.fences.open.get(host, ()))
     doubts = [

@@ -1,4 +1,4 @@
-"""What follows when a back end finds a VM in another state than the books have."""
+"""What follows when a back end finds a VM in another state than vmplan has recorded."""
 
 from typing import Literal
 
@@ -15,7 +15,7 @@ _NO_CAUSE = "its back end gives no cause"
 
 
 def observe(state: State, vm_id: str, seen: Seen, host: str | None, why: str, now: float) -> bool:
-    """Book one fact. With `host`, it is a fact about that host alone, and may be late news."""
+    """Record one observation. With `host`, it is about that host alone, and may be outdated."""
     if host is not None and host not in state.inventory.retired:
         state.inventory.book(host)
     if seen == "gone" and vm_id not in state.inventory.vms:
@@ -46,7 +46,7 @@ def observe(state: State, vm_id: str, seen: Seen, host: str | None, why: str, no
 
 
 def _has_survived(state: State, vm_id: str, host: str) -> None:
-    """If the VM's host was unreachable, the VM did not go down with it."""
+    """Record that a VM survived while its host was unreachable, if it was."""
     if vm_id in (unseen := state.inventory.hosts[host].status.unseen):
         state.inventory.set_status(host, unseen=tuple(vm for vm in unseen if vm != vm_id))
 
@@ -56,7 +56,7 @@ def why_paused(found: VMState, why: str) -> str:
 
 
 def found_as(state: State, vm_id: str, found: VMState, host: str, why: str, now: float) -> None:
-    """Book a VM, with no action in flight, in another state or on another host."""
+    """Record that a VM with no action in flight is in another state or on another host."""
     record, cause = state.inventory.vms[vm_id], why_paused(found, why)
     news = f"its VM was found {found} on {host}"
     if record.host != host or record.evicting or not POWERED.issuperset((record.state, found)):
@@ -70,7 +70,7 @@ def found_as(state: State, vm_id: str, found: VMState, host: str, why: str, now:
 
 
 def _check_explained(record: VMRecord, action: Action, seen: Seen, host: str | None) -> None:
-    """Nobody can tell if any other fact is from before the action's end, and so is out of date."""
+    """Refuse an observation that the action in flight does not explain: it may be outdated."""
     expected = effect_of(action.operation).get(record.state)
     elsewhere = host not in (None, action.host)
     if not (elsewhere or expected is VMState.GONE or str(expected) == seen):
@@ -92,7 +92,7 @@ def _gone(state: State, vm_id: str, why: str, now: float) -> None:
 def crashed(
     state: State, vm_id: str, host: str, why: str, now: float, found: VMState = VMState.OFF
 ) -> None:
-    """Book a VM that ran, with no action in flight, as crashed. Then do as its `on_lost` says.
+    """Record that a VM with no action in flight has crashed, and apply its `on_lost`.
 
     It is off, or paused if its back end has kept its memory.
     """

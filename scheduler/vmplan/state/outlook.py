@@ -1,4 +1,4 @@
-"""Gathers for a cycle what is under way on the hosts, and how much longer it should take."""
+"""Builds a cycle's `Outlook`: the actions under way on the hosts, and their remaining times."""
 
 from collections import Counter
 

@@ -8,7 +8,7 @@ from vmplan.state.state import State
 
 
 def release(state: State, vm_id: str, reason: str, now: float) -> bool:
-    """Have a VM terminated, or forget it if it has no host. False if that is under way or done."""
+    """Have a VM terminated, or forget it if it has no host. False if it is unknown or released."""
     record = state.inventory.vms.get(vm_id)
     if record is None or record.released:
         return False
@@ -16,7 +16,7 @@ def release(state: State, vm_id: str, reason: str, now: float) -> bool:
     record = record._replace(released=True, release_reason=reason, restarting=False)
     state.inventory.put(record._replace(failures=0, retry_at=0))
     for other in reversed(state.chain(vm_id)):
-        # An approved terminate keeps its place in its plan; a release awaits no approval.
+        # Keep an approved terminate. Cancel an unapproved one, since a release needs no approval.
         proposed = state.ledger.plans.records[other.plan].state is PlanState.PROPOSED
         if proposed or other.action.operation is not Operation.TERMINATE:
             state.ledger.cancel(other.action.id, now, "its VM was released")
@@ -43,6 +43,6 @@ def check_ttl(state: State, vm: VM) -> None:
 
 
 def was_sent(state: State, vm_id: str) -> bool:
-    """Whether a VM has a host, or an action that a driver has heard of."""
+    """Whether a VM is on a host, or has an action that was sent to the driver."""
     record = state.inventory.vms.get(vm_id)
     return bool(record and record.home) or any(action.sends for action in state.chain(vm_id))

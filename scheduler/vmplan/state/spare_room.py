@@ -1,14 +1,14 @@
-"""Keeps two plans from counting on the same spare room under `headroom`.
+"""Keeps two plans from using the same spare room under `headroom`.
 
-A cycle and a rebalancing each judge N+1 on a snapshot, and a resize judges it on the live state.
-The applier cannot afford to search again. So whichever takes room first outdates the snapshots of
-the others, and those plan anew.
+A cycle and a rebalancing each check N+1 on a snapshot, and a resize checks it on the live state.
+Repeating the search in the applier would cost too much. So whichever takes room first invalidates
+the others' snapshots, and those plan again.
 """
 
 
 class SpareRoom:
     def __init__(self) -> None:
-        # A state that was loaded anew vouches for no earlier snapshot.
+        # After a reload, every earlier snapshot is invalid.
         self._cycle_is_current = self.rebalancing_is_current = False
         self._requests_wait = False
 
@@ -16,14 +16,14 @@ class SpareRoom:
         self._cycle_is_current = True
 
     def begin_rebalancing(self, *, requests_wait: bool) -> None:
-        """A second try has `requests_wait` until it ends, or a stream of them would starve it."""
+        """Start a rebalancing. A retry sets `requests_wait`, or new requests could starve it."""
         self.rebalancing_is_current, self._requests_wait = True, requests_wait
 
     def end_rebalancing(self) -> None:
         self._requests_wait = False
 
     def take_for_request(self) -> bool:
-        """False if the running cycle may not. Restarts do not ask, since the room is for them."""
+        """Take room for a cycle's request, or return False. Restarts never need to ask."""
         if self._requests_wait or not self._cycle_is_current:
             return False
         self.rebalancing_is_current = False

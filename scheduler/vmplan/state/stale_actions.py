@@ -18,10 +18,10 @@ def cancel_arrivals(state: State, host: str, now: float) -> None:
 
 
 def follow_reachability(state: State, host: str, unreachable: bool, now: float) -> None:
-    """Hold or release a host's actions. If it is lost, cancel vmplan's own unsent moves off it.
+    """Hold or release a host's actions, as it becomes unreachable or reachable.
 
-    They could not be sent, and would only keep their claims. Unsent prefetches that vmplan planned
-    by itself are cancelled too.
+    If it is unreachable, cancel the unsent moves off it and the prefetches that vmplan planned by
+    itself. They could not be sent, and the moves would only keep their claims.
     """
     state.ledger.set_unreachable(host, unreachable)
     if unreachable:

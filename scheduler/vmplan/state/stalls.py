@@ -10,18 +10,18 @@ from vmplan.plan.states import APPLYING
 from vmplan.state.state import State
 
 _PACKING_PATIENCE = 6
-"""How many times longer a host may be stuck under `pack`, where time counts for less."""
+"""The factor on `stuck_after` under "pack", where start times matter less."""
 
 
 class Stalls(NamedTuple):
     stuck: set[str]
     """The hosts whose slots for deploys are all held by actions that have run for long."""
     overdue: set[str]
-    """Those of them where every such action is past its timeout."""
+    """The stuck hosts where every such action is past its timeout."""
     downloading: set[str]
     """The hosts with a prefetch that has run for long."""
     hung_downloads: set[str]
-    """Those of them where it is past its timeout."""
+    """The downloading hosts where that prefetch is past its timeout."""
     next_at: float
     """When the next action becomes slow."""
 

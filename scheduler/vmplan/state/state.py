@@ -48,15 +48,15 @@ class Abilities:
     probes: bool = False
     aborts: bool = False
     no_fence: str = ""
-    """Why it cannot restart the VMs of a fenced host, if so."""
+    """Why it cannot restart the VMs of a fenced host. Empty if it can."""
     no_early_resize: str = ""
-    """Why its deploy would ignore a new size, if so."""
+    """Why its deploy would ignore a new size. Empty if it would not."""
     no_set: str = ""
-    """Why a rule that an operator sets would not last, if so."""
+    """Why its back end would overwrite a rule that an operator sets. Empty if it would not."""
     abortable: Collection[str] | None = attrs.field(default=None, converter=_names)
-    """The operations that it `aborts`. None is all."""
+    """The operations that it can abort. None means all."""
     fenceable: Collection[str] | None = attrs.field(default=None, converter=_names)
-    """The hosts that it can power off. None is all."""
+    """The hosts that it can power off. None means all."""
 
     def can_abort(self, operation: str) -> bool:
         return self.aborts and (self.abortable is None or operation in self.abortable)
@@ -78,7 +78,7 @@ class Abilities:
 class Settings:
     limits: Limits = attrs.Factory(Limits)
     window: Window | None = None
-    """A controller's; an executor alone has none."""
+    """None for an `Executor`, which has no scheduler."""
     tuning: Tuning = attrs.Factory(Tuning)
     policy: str = "spread"
     """"spread", "pack", or "custom" for a scorer."""
@@ -102,7 +102,7 @@ class State:
         self.settings = settings
         policy = built_in(settings.policy)
         self.planner = planner or Planner(policy, (), settings.tuning, settings.headroom)
-        """Only the owner's has the embedder's scorer and filters."""
+        """Only the owner's planner has the embedder's scorer and filters."""
         self.places = settings.window is not None
         """Whether this is a controller's state, and not a bare executor's."""
         self.inventory = Inventory(settings.window)
@@ -114,19 +114,19 @@ class State:
         self.why_paused = ""
         """Why all dispatch is paused, if no operator asked for it."""
         self.abandoned: set[int] = set()
-        """The actions whose `apply` an owner left running. ABSENT is not believed of them."""
+        """The actions whose `apply` an owner left running. An ABSENT for them is not trusted."""
         self.restored_below = 0
         """Actions with lower IDs come from a backup, so each is probed before it is sent."""
         self.alerts: dict[str, str] = {}
-        """What back ends have to tell the operator, by their names."""
+        """The alerts for the operator, by their source."""
         self.drains: dict[str, str] = {}
         """The last verdict on each drain, by its host: "moving", "blocked" or "done"."""
         self.doubted_drains: dict[str, None] = {}
-        """The blocked drains that were judged before the books last changed, longest ago first."""
+        """The blocked drains that were last checked before the latest change, oldest first."""
         self.watch = Watch()
-        """What queries and commands last found out about N+1."""
+        """The cached results of N+1 checks by queries and commands."""
         self.roster, self.refusals = Roster(), Refusals()
-        """The cycles' own, since they run on another thread."""
+        """The cycles' own N+1 caches, which are separate because cycles run on another thread."""
         self.spare_room = SpareRoom()
         self.watermarks = Watermarks()
         self.elsewhere: Sequence[Row] = ()
@@ -137,7 +137,7 @@ class State:
         """The clusters that a console has asked the owner to rebalance."""
 
     def begin_ledger(self) -> None:
-        """Start with no actions: an empty ledger, and all that indexes its actions."""
+        """Create an empty ledger, and the indexes over its actions."""
         settings, order = self.settings, RoundRobin(self.tenants, self.inventory)
         self.lifecycle = Lifecycle(self.inventory, order, settings.tuning)
         self.images, self.durations = self.lifecycle.images, self.lifecycle.durations
@@ -150,7 +150,7 @@ class State:
         return Snapshot(self.inventory, self.ledger, self.tenants, without_plan=without_plan)
 
     def redescribe(self, record: VMRecord, reason: str) -> None:
-        """Store a VM whose description or facts have changed. Its claims follow its size."""
+        """Store a VM whose description or facts have changed, and resize its claims to match."""
         shape = booked_size(record.vm, record.facts)
         if shape != record.shape:
             record = record._replace(shape=shape, reason=reason)
@@ -186,11 +186,14 @@ class State:
         detail: str = "",
         why_paused: str = "",
     ) -> None:
-        """Book a known VM, with no action in flight, as it was found. Cancel its unsent actions."""
+        """Record the state and host in which a VM was found, and cancel its unsent actions.
+
+        The VM must have no action in flight.
+        """
         record = self.inventory.vms[vm_id]
         parts = record.parts if record.host == host else ()
         self.cancel_chain(vm_id, now, why)
-        # What was under way for it, or had failed, is over.
+        # Any eviction is over, and earlier failures no longer count.
         record = self.inventory.vms.get(vm_id, record)
         record = record._replace(evicting=False, failures=0, detail=detail, last_cluster=None)
         if record.host != host:
@@ -199,7 +202,7 @@ class State:
         self.inventory.put_observed(found._replace(seen_at=now))
 
     def rest_after(self, record: VMRecord, until: float) -> None:
-        """A VM's reservation has come to nothing, so its host or limit rests from trials."""
+        """After an unused reservation, pause trial reservations on its host or limit."""
         if record.reserved in self.inventory.hosts:
             self.inventory.set_status(record.reserved, unreserved_until=until)
         elif record.reserved_limit and (app := self.tenants.of(record.vm)):
@@ -216,7 +219,7 @@ class State:
     def fails_over(self, record: VMRecord, *, gone: bool = False) -> bool:
         """Whether a VM that is found not to run went down with its host, under `fence_after`.
 
-        Only a VM that is known to be `gone` may count as such while its host is out of reach.
+        While its host is unreachable, that holds only for a VM that is known to be `gone`.
         """
         if self.settings.fence_after is None or record.vm.on_lost == "forget":
             return False
@@ -235,7 +238,7 @@ class State:
         return host in self.inventory.fenced or host in self.inventory.retired
 
     def clear_fenced(self, now: float, intents: Mapping[str, bool] = {}) -> None:
-        """Take the VMs off fenced hosts, each as soon as it has no action in flight.
+        """Remove the VMs from fenced hosts, each as soon as it has no action in flight.
 
         `intents` says which VMs were meant to run, before the fence ended their actions.
         """
@@ -282,7 +285,7 @@ class State:
         self.ledger.cancel_all(self.ledger.chains.get(vm_id, ()), now, why, "host")
 
     def known_operations(self) -> set[str]:
-        """Those that an action may have: also any that an earlier driver has left open."""
+        """The built-in and declared operations, and any that an earlier driver has left open."""
         left_open = (record.action.operation for record in self.ledger.records.values())
         return {*Operation, *self.ledger.operations, *left_open}
 

@@ -40,7 +40,7 @@ def _restart(state: State, vm: str, now: float) -> None:
     record = state.inventory.vms[vm]
     if record.host is not None and vm not in state.ledger.chains:
         action = Action.resume(vm, host=record.host, priority=state.tenants.priority(record.vm))
-        # It is refused while a second copy of the VM may run, for one.
+        # It may be refused, for example while a second copy of the VM may be running.
         if apply(state, Proposal(Cause.RESTART, Plan([action])), now).refused:
             state.wakeups.set_timer(Timer.RESTART, vm, now + state.wakeups.window.retry)
 

@@ -1,7 +1,7 @@
-"""When a cycle looks for better hosts for the unsent deploys, and at which of them.
+"""Decides when a cycle looks for better hosts for unsent deploys, and for which of them.
 
-It looks at a new one once. It looks at all of them only when a host may have come to have both room
-and a free slot, so a long queue on busy hosts costs nothing. Those behind slow actions are polled.
+A new deploy is checked once. All are checked only when a host may have gained both room and a free
+slot, so a long queue on busy hosts costs nothing. Deploys behind slow actions are polled.
 """
 
 import math
@@ -18,17 +18,17 @@ from vmplan.state.state import State
 from vmplan.tenants.admission import may_deploy_anew
 
 _MOST_SHAPES = 64
-"""With more different sizes, asking whether any fits costs as much as looking at the deploys."""
+"""With more distinct sizes, testing whether any fits costs as much as checking the deploys."""
 
 
 def watch(state: State, now: float, *, news: bool) -> None:
-    """After a batch, start a cycle if need be. `news` is whether the books have changed."""
+    """After a batch, start a cycle if one is needed. `news` is whether the batch made a wake-up."""
     ledger, wakeups, unsent = state.ledger, state.wakeups, state.unsent
     was_full = unsent.full_clusters
     unsent.full_clusters = {name for name, cap in _caps(state, Scope.CLUSTER).items() if cap.full}
     ended = [record.action for record in ledger.journal if record.state not in LIVE]
     if any(action.is_prefetch for action in ended):
-        wakeups.wake(Wake.NOW)  # A host has an image for waiting deploys, or a slot for the next.
+        wakeups.wake(Wake.NOW)  # A host has gained an image, or a slot for the next prefetch.
     if not unsent.deploys or ledger.paused:
         unsent.check_all = ledger.paused
         return
@@ -38,7 +38,7 @@ def watch(state: State, now: float, *, news: bool) -> None:
         unsent.check_all |= bool(was_full - unsent.full_clusters)
         if news or unsent.check_all or unsent.freed or unsent.unchecked:
             wakeups.wake(Wake.NOW)
-    # A wait behind a slow action looks longer as time passes.
+    # The expected wait behind a slow action grows with time, so poll the deploys behind it.
     found = stalls(state, now)
     if found.stuck - unsent.stuck_hosts:
         unsent.checked_at = -math.inf
@@ -52,7 +52,7 @@ def watch(state: State, now: float, *, news: bool) -> None:
 
 
 def take(state: State, found: Stalls, events: Set[Wakeup], now: float) -> list[UnsentDeploy]:
-    """The deploys that the cycle which is beginning is to look at."""
+    """The deploys for which the starting cycle should look for better hosts."""
     unsent, inventory, tuning = state.unsent, state.inventory, state.settings.tuning
     if not unsent.deploys or state.ledger.paused:
         return []
@@ -92,7 +92,7 @@ def _with_new_room(events: Set[Wakeup]) -> set[str]:
 
 
 def _clusters_with_slots(state: State) -> set[str | None]:
-    """The clusters that have a free slot and unsent deploys. None stands for "any cluster"."""
+    """The clusters that have a free slot and unsent deploys. None means "any cluster"."""
     full = state.unsent.full_clusters
     found = state.unsent.clusters.keys() - full
     if None in found and len(full) >= state.inventory.cluster_count():
@@ -117,7 +117,7 @@ def _has_opening(state: State, events: Set[Wakeup]) -> bool:
 
 
 def _look_at(state: State, record: ActionRecord, found: Stalls, now: float) -> UnsentDeploy | None:
-    """What the planner needs to know of a deploy. None if it cannot gain by a move."""
+    """What the planner needs to know about a deploy. None if another host cannot help it."""
     ledger, action = state.ledger, record.action
     if len(ledger.chains[action.vm]) > 1:
         return None  # The calls that follow it would be cancelled.
@@ -127,7 +127,7 @@ def _look_at(state: State, record: ActionRecord, found: Stalls, now: float) -> U
             return None
         stuck = action.host in found.hung_downloads
     elif has_free_slot(state, action.host) and action.cluster not in state.unsent.full_clusters:
-        # The dispatch pass that ends this batch may well send it. If not, it gets another look.
+        # This batch's dispatch pass will probably send it. If not, it is checked again.
         state.unsent.unchecked.add(action.id)
         return None
     else:

@@ -30,7 +30,7 @@ from vmplan.stores.queries import Reader, Select, quoted, read_owner
 
 @attrs.frozen(repr=False)
 class StoredState:
-    """It has no repr of its fields, since `asyncio.run` takes the repr of what it returns."""
+    """The rows that a client has read. No repr, since `asyncio.run` takes that of its result."""
 
     rows: Rows
     owner: Owner
@@ -66,7 +66,7 @@ class DatabaseClient(abc.ABC):
         return [self]
 
     async def snapshot(self, *, whole: bool = False, events: int = 0) -> StoredState:
-        """The rows that a controller loads, and so many of the last `events`.
+        """Read the rows that a controller loads, and the last `events` events.
 
         `whole` adds all history, events and commands.
         """
@@ -130,7 +130,7 @@ class DatabaseClient(abc.ABC):
             return rows[0][0] if rows else None
 
     async def names(self, table: Table, column: str, start: str, most: int) -> list[str]:
-        """Up to `most` of a column's values that begin with `start`. The last is among them."""
+        """Up to `most` of a column's values that begin with `start`, the greatest among them."""
         async with self._transaction() as reader:
             name = quoted(column)
             matches = f"FROM {quoted(table.name)} WHERE substr({name}, 1, {len(start)}) = ?"

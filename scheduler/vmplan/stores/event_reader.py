@@ -34,19 +34,22 @@ class EventQuery:
         )
 
     def may_match(self, page: Row) -> bool:
-        """It decodes nothing, and so is far quicker than `matches`."""
+        """Whether a page may have a match.
+
+        It decodes nothing, so it is far quicker than `matches`.
+        """
         return all(json.dumps(word) in page[-1] for word in attrs.astuple(self) if word)
 
 
 class Stretch(NamedTuple):
-    """The events that match among some numbers, and what the database held when they were read."""
+    """The matching events in a range of numbers, and the range that was stored at that time."""
 
     events: list[Event]
     until: int
     """The last number that was read."""
     origin: str
     trimmed: int
-    """The events up to this number are stored no more."""
+    """The events up to this number are no longer stored."""
     last: int
     stored: bool
     """False for a database whose format has no events."""
@@ -68,7 +71,7 @@ def events_of(pages: Iterable[Row], after: int) -> list[Event]:
 
 
 async def read_after(client: DatabaseClient, query: EventQuery, after: int | None) -> Stretch:
-    """The next stretch of events. With None there are no events, only the numbers."""
+    """Read the next stretch of events. With None, read only the stored range."""
     log, pages = EventLog(), list[Row]()
     start = end = 0
 

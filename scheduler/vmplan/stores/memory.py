@@ -21,7 +21,10 @@ from vmplan.state.persistence.tables import (
 
 
 class MemoryStore:
-    """Pass one to `open` in place of a path. Opening it again is a restart."""
+    """A database in memory, for tests. Pass it to `open` in place of a path.
+
+    It keeps its contents when it is closed, so opening it again simulates a restart.
+    """
 
     name = "the memory store"
 

@@ -73,7 +73,7 @@ class Reader:
         return await self._read(table, clauses, key, limit)
 
     async def last_events(self, count: int) -> list[Row]:
-        """The pages that hold so many of the last events, and always the last page."""
+        """The pages that hold the last `count` events, and always the last page."""
         clauses = "WHERE last_seq >= (SELECT max(last_seq) FROM events) - ? ORDER BY 1"
         return await self._read(EVENTS, clauses, count)
 

@@ -27,7 +27,7 @@ _MODE_BYTES, _ROLLBACK_MODE = slice(18, 20), b"\1\1"
 
 
 class _Connection(sqlite3.Connection):
-    """Runs a function given as a script: aiosqlite has no other public way to its thread."""
+    """Runs a function passed as a script: aiosqlite has no other public way onto its thread."""
 
     def executescript(
         self, script: str | Callable[[sqlite3.Connection], None], /

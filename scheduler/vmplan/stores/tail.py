@@ -1,7 +1,7 @@
 """Keeps a replica up to date by reading the stored events, and then only the rows that they name.
 
 Some changes have no event: a new rule, a breach that a cycle has found, a download's progress. So
-each look also reads the actions in flight, the VMs that are watched or on drained hosts, and the
+each `look` also reads the actions in flight, the VMs that are watched or on drained hosts, and the
 next slice of each large table. Rows are compared by their hashes, so no copy of them is kept.
 """
 
@@ -37,7 +37,7 @@ from vmplan.stores.queries import Reader
 SLICE = 2_000
 """How many rows of each large table one look compares."""
 MOST_EVENTS = 50_000
-"""With more new events than this, a load is quicker."""
+"""With more new events than this, a full reload is quicker."""
 
 _FACTS_AT = Table(VM_DATA.name, ("id", "facts_at"))
 """Enough to tell that a VM's facts have changed. Its data may be large."""
@@ -50,7 +50,7 @@ class News(NamedTuple):
     changes: Changes | None
     """None after a load, when anything may have changed."""
     unbroken: bool = True
-    """Whether the events go on from those of the last look."""
+    """Whether the events continue those of the last `look`, with no gap."""
 
 
 class Tail:
@@ -94,7 +94,7 @@ class Tail:
         return News(stored, events, None, unbroken)
 
     async def _follow(self, follower: Follower, watched: Collection[str]) -> News | None:
-        """None if the state must be loaded anew."""
+        """Apply the changes since the last `look`. Returns None if the state must be reloaded."""
         changes, events, whole = Changes(), list[Event](), True
 
         async def tables(reader: Reader) -> Rows:
@@ -114,7 +114,7 @@ class Tail:
         eventless = stored.format < len(schema.MIGRATIONS)
         if not whole or (eventless and stored.owner.seen_at != self._seen_at):
             return None
-        self._follower = None  # Until it is whole again.
+        self._follower = None  # It is unusable if the update fails half way.
         with at(self._client.name):
             settings = {**changes.put, SETTINGS: list(stored.rows[SETTINGS])}
             if not follower.follow(Changes(changes.delete, settings), stored.now):

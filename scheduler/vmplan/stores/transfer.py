@@ -95,7 +95,7 @@ async def _move(
             snapshot = attrs.evolve(snapshot, rows={**snapshot.rows, SETTINGS: settings})
             await _fill(target, snapshot)
         except VmplanError:
-            # A commit that seems to have failed may have landed.
+            # A commit that reported failure may have been written.
             if not await _used(target):
                 await store.commit(Changes(delete={SETTINGS: [staleness.MARK]}), seen_at)
             raise

@@ -71,7 +71,7 @@ def _unschedulable_note(state: State, book: HostBook) -> str:
 
 
 def _overfull(state: State) -> Entries:
-    """The hosts that hold more than their capacity. A claim may await room, so none counts."""
+    """The hosts that hold more than their capacity. Claims are ignored: they may await room."""
     found: Entries = []
     for host, book in state.inventory.hosts.items():
         excess = [

@@ -1,4 +1,4 @@
-"""Alerts: what back ends, and parts of vmplan, have to tell the operator in the status."""
+"""Alerts: messages for the operator, from back ends or vmplan itself, shown in the status."""
 
 import attrs
 

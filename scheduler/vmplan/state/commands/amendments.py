@@ -33,10 +33,10 @@ SETTABLE = {
     for field in attrs.fields(VM)
     if field.name not in ("id", "resources", "application", "task_group")
 }
-"""The fields of a VM that can be set, each with what it holds when it is not."""
+"""The fields of a VM that can be set, each with its default."""
 _LABEL = "requires."
 _EXPLAINED = 10
-"""An answer says what follows for this many VMs, since each may take a search of the hosts."""
+"""An answer forecasts the effect on this many VMs, since each may need a search of the hosts."""
 
 
 def _changes(value: object, what: str) -> dict[str, Any]:
@@ -105,7 +105,7 @@ class Amend(ConsoleCommand[Amended]):
         given |= self.changes
         given["requires"] = (kept | self.changes.get("requires", {})) or None
         new = decode(given, VM)
-        # Or a rule that is set again later would be soft, although nobody has said so.
+        # Drop unset rules from `soft`, or one that is set again later would silently be soft.
         return attrs.evolve(new, soft=[name for name in new.soft if name not in self.unset])
 
     def _check_targets(self, state: State) -> None:
@@ -187,7 +187,7 @@ def _what_follows(
 
 
 def _drain_moves(state: State, now: float) -> list[Action]:
-    """What the next cycle is going to move for the drains, by the cycle's own planner."""
+    """The moves that the next cycle will plan for the drains, found with the same planner."""
     if not state.evacuating:
         return []
     scorer = state.planner.scorer(state.snapshot(), now)
@@ -195,7 +195,7 @@ def _drain_moves(state: State, now: float) -> list[Action]:
 
 
 def _repair(state: State, record: VMRecord, host: str, now: float) -> Iterator[str]:
-    """What the next cycle is going to do about a VM's rules, by the cycle's own planner."""
+    """Describe what the next cycle will do about a VM's rules, using the same planner."""
     if not (unmet := list(state.inventory.rules().unmet(record, host, Moment.STAY))):
         yield f"it stays on {host}"
         return
@@ -215,7 +215,7 @@ def _proposed(decisions: Iterable[object]) -> list[Action]:
 
 
 def _forecast(state: State, record: VMRecord, moves: list[Action], now: float) -> str:
-    """The moves that are foreseen for a VM that has to leave its host, or why there are none."""
+    """Describe the expected moves for a VM that must leave its host, or why there are none."""
     if moves:
         return "as things stand, " + values.some(f"{a.vm} moves to {a.host}" for a in moves)
     reasons = no_move(state.snapshot(), record, state.settings.tuning, now)

@@ -67,15 +67,15 @@ class ConsoleCommand(Command[R]):
         return decode(arguments, cls)
 
     def check_names(self, state: State) -> None:
-        """Refuse an unknown name that `run` would pass over. Only the console asks for this.
+        """Refuse an unknown name that `run` would skip. Only the console's commands are checked.
 
         From an operator such a name is a typing mistake. From a program it is a harmless repeat.
         """
 
     def harm(self, state: State) -> str:
-        """What `run` would destroy or interrupt, for the operator. Empty if nothing is at stake.
+        """Describe what `run` would destroy or interrupt, for the operator. Empty if nothing.
 
-        It changes nothing, and passes over unknown names.
+        It changes nothing, and skips unknown names.
         """
         return ""
 
@@ -97,7 +97,10 @@ def not_done(message: str) -> Answer:
 
 
 def clause(names: Iterable[str], of_one: str, of_many: str) -> str:
-    """Names and what holds for them, as in "web and db are off". Empty if there are none."""
+    """Names followed by a singular or plural predicate: "web and db are off".
+
+    Empty for no names.
+    """
     match list(dict.fromkeys(names)):
         case []:
             return ""
@@ -114,6 +117,6 @@ def sentence(*clauses: str) -> str:
 
 
 def lines(texts: Sequence[str], indent: str = "") -> str:
-    """The first of some lines of a message."""
+    """Join the lines of a message, cut off with "and N more"."""
     more = [f"and {len(texts) - _LINES:,} more"] if len(texts) > _LINES else []
     return "\n".join(indent + text for text in [*texts[:_LINES], *more])

@@ -13,7 +13,7 @@ _EXPLAINED = 10
 
 
 def breaches(state: State, vms: Iterable[str]) -> str:
-    """Which of these VMs break a hard rule, and what comes of it. Empty if none does."""
+    """Say which of these VMs break a hard rule, and what will happen. Empty if none does."""
     rules = state.inventory.rules()
     found = [
         (record, *broken)

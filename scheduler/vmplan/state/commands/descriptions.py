@@ -1,4 +1,4 @@
-"""The command that describes known VMs anew. It changes the books, and sends nothing."""
+"""The command that replaces known VMs' descriptions. It changes records, and sends nothing."""
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
@@ -21,7 +21,7 @@ from vmplan.state.state import State
 from vmplan.tenants.admission import Granted, why_no_growth
 
 _REPLANNED = frozenset(Cause) - {Cause.SUBMIT, Cause.REBALANCE, *CALLS}
-"""The causes of the arrivals that a cycle plans anew if they are cancelled."""
+"""The causes of the arrivals that a cycle plans again if they are cancelled."""
 
 
 @attrs.frozen
@@ -42,7 +42,7 @@ class Update(Command[list[str]]):
 
 
 def describe_anew(state: State, records: Sequence[VMRecord], reason: str, now: float) -> None:
-    """Store the records' descriptions and facts, all or none. Each has its old `shape`."""
+    """Store the records' descriptions and facts, all or none. Each still has its old `shape`."""
     _check_sizes(state, records)
     state.inventory.matcher.check([record.vm for record in records])
     for record in records:
@@ -54,14 +54,14 @@ def describe_anew(state: State, records: Sequence[VMRecord], reason: str, now: f
 
 
 def may_start_anew(state: State, vm: str) -> bool:
-    """Whether no driver has heard of a VM, and nobody but the scheduler has plans for it."""
+    """Whether a VM has no host, and only unsent actions that the scheduler would plan again."""
     return not was_sent(state, vm) and _replanned(state, vm) == state.chain(vm)
 
 
 def check_identity(state: State, old: VM, new: VM) -> None:
     if (new.application, new.task_group) != (old.application, old.task_group):
         raise Conflict(f"VM {new.id} cannot change its application or its task_group")
-    # Or the image that it really runs from could be deleted as unused.
+    # Otherwise the image that it really runs from could be deleted as unused.
     deletes = Operation.PREFETCH in state.ledger.operations
     if deletes and old.image not in (None, new.image) and was_sent(state, new.id):
         raise Conflict(f"VM {new.id} cannot change its image while it is on a host")
@@ -71,7 +71,7 @@ def check_identity(state: State, old: VM, new: VM) -> None:
 
 
 def _replanned(state: State, vm: str) -> list[ActionRecord]:
-    """A VM's arrivals, if a cycle would plan them all anew and no call waits behind them."""
+    """A VM's arrivals, if a cycle would plan them all again and no call waits behind them."""
     chain = state.chain(vm)
     arrivals = [entry for entry in chain if entry.action.operation in ARRIVALS]
     ours = all(entry.state in UNSENT and entry.action.cause in _REPLANNED for entry in arrivals)
@@ -79,7 +79,7 @@ def _replanned(state: State, vm: str) -> list[ActionRecord]:
 
 
 def _check_sizes(state: State, records: Sequence[VMRecord]) -> None:
-    """Refuse a size that changes under an action's claim, or that passes a host or a quota."""
+    """Refuse a size that changes during an action with a claim, or exceeds a host or a quota."""
     granted: Granted = {}
     on_hosts = defaultdict[str, Counter[str]](Counter)
     for record in records:
@@ -92,7 +92,7 @@ def _check_sizes(state: State, records: Sequence[VMRecord]) -> None:
                 raise Conflict(f"VM {vm} cannot change its size during {entry.action}")
         if (host := record.home) is None:
             continue
-        # Or a description from before the resize would free room that the VM still takes.
+        # Otherwise a description from before the resize would free room that the VM still uses.
         if record.resized:
             raise Conflict(
                 f"VM {vm} was resized to {describe(record.shape)}, which `update` cannot change; "

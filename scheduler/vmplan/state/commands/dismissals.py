@@ -1,4 +1,4 @@
-"""Clearing the failures of actions that a later command shows to be no longer wanted."""
+"""Clears the failures of actions that a later command has made irrelevant."""
 
 from collections.abc import Callable, Iterable
 

@@ -1,4 +1,4 @@
-"""What operations cost the VMs or hosts that they are done to, in words for `harm`."""
+"""Describes the effect of disruptive operations on VMs and hosts, for `ConsoleCommand.harm`."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -25,7 +25,7 @@ HARMS: dict[str, tuple[str, str]] = {
     Operation.REBOOT: ("is rebooted", "are rebooted"),
     Operation.FENCE: ("loses its power, with its VMs", "lose their power, with their VMs"),
 }
-"""The operations that destroy or interrupt, as said of one and of several."""
+"""The operations that destroy or interrupt, each with a singular and a plural predicate."""
 
 _FATES = {
     "stranded": (

@@ -1,4 +1,4 @@
-"""What a new description changes of a known host, and what that costs its VMs, in words."""
+"""Describes what a new description changes in a known host, and the effect on its VMs."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
@@ -18,7 +18,7 @@ _PREFIXES = {"resources": "", "labels": "label "}
 
 
 def differences(pairs: Iterable[tuple[Host, Host]]) -> list[str]:
-    """A line for each set of hosts that change alike. A pair is the old and the new description."""
+    """A line for each set of hosts with the same changes, from (old, new) descriptions."""
     alike = defaultdict(list)
     for old, new in pairs:
         alike[tuple(_changes(old, new))].append(new.id)

@@ -35,17 +35,17 @@ def _host_ids(hosts: Iterable[str]) -> tuple[str, ...]:
 
 @attrs.frozen
 class Added:
-    """What `AddHosts` did. `changed` has the `new` hosts and those that were described anew."""
+    """What `AddHosts` did. `changed` has the `new` hosts, and those with a new description."""
 
     new: list[str]
     changed: list[str]
     before: dict[str, Host]
-    """The old descriptions of those that were described anew."""
+    """The old descriptions of the known hosts that changed."""
 
 
 @attrs.frozen
 class AddHosts(ConsoleCommand[Added]):
-    """Add hosts, or describe known hosts anew."""
+    """Add hosts, or replace the descriptions of known ones."""
 
     kind = "add_hosts"
     hosts: tuple[Host, ...] = attrs.field(converter=_hosts)
@@ -158,7 +158,7 @@ class Cordon(_ManyHostsCommand):
 class Drain(_ManyHostsCommand):
     """Cordon hosts, and have the cycles move their VMs away. False if all are drained or fenced.
 
-    The hosts close together, so that no cycle sends a VM to one of them.
+    The hosts are cordoned together, so that no cycle sends a VM to one of them.
     """
 
     kind = "drain"
@@ -208,10 +208,10 @@ class Undrain(_ManyHostsCommand):
 
 @attrs.frozen
 class Fence(_HostCommand[list[str]]):
-    """Record that a host is down for certain, so that its VMs may start elsewhere.
+    """Record that a host is confirmed down, so that its VMs may start elsewhere.
 
-    Returns the VMs that were taken off the host. A migrating VM may be alive on its other host, so
-    it stays until the migration has a result.
+    Returns the VMs that lost their host. A migrating VM may be alive on its other host, so it stays
+    until the migration has a result.
     """
 
     kind = "fence"
@@ -281,7 +281,7 @@ class Decommission(_HostCommand[bool]):
             raise _migrations_unsettled(state, host)
         if book.residents or book.status.strays or sent:
             Fence(host).run(state, now)
-        if host in state.images.prefetches:  # So that their end is not blamed on their images.
+        if host in state.images.prefetches:  # So that their images are not blamed for failing.
             Cordon(host).run(state, now)
         why = f"{host} was decommissioned"
         for record in state.ledger.on_host(host):
@@ -312,7 +312,7 @@ def add_hosts(state: State, hosts: Sequence[Host], as_of: float = math.inf) -> N
 
 
 def search_anew(state: State, host: str) -> None:
-    """Forget that cycles have found no way to move a host's VMs."""
+    """Clear the failed searches for moves off a host, so that the next cycle searches again."""
     inventory = state.inventory
     state.wakeups.search_at = 0
     for record in [inventory.vms[vm] for vm in inventory.hosts[host].residents]:
@@ -341,7 +341,7 @@ def _forget_failed_moves(state: State, host: str) -> None:
 
 
 def _let_others_make_way(state: State, clusters: set[str]) -> None:
-    """Renew the attempts of VMs on other hosts, since a new drain may need them to make way."""
+    """Reset the failed migrations of other hosts' VMs, which a new drain may need to move."""
     inventory, attempts = state.inventory, state.settings.tuning.attempts
     for record in [record for record in inventory.vms.values() if record.failures >= attempts]:
         stays = record.home is not None and record.home not in inventory.draining

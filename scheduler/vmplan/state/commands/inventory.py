@@ -17,7 +17,7 @@ from vmplan.state.sync.report import InventoryReport, Synced
 
 @attrs.frozen
 class Sync(Command[Synced]):
-    """Take in a back end's inventory."""
+    """Apply a back end's inventory."""
 
     report: InventoryReport
 
@@ -31,7 +31,7 @@ class Sync(Command[Synced]):
 
 @attrs.frozen(field_transformer=fields.checked())
 class Observe(Command[bool]):
-    """Take in one fact about one VM. Returns whether the books changed."""
+    """Record one observation of one VM. Returns whether its state changed."""
 
     vm: str
     seen: Annotated[Seen, fields.one_of(*get_args(Seen))]

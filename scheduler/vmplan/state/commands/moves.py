@@ -31,7 +31,7 @@ from vmplan.state.state import State
 from vmplan.tenants.admission import why_no_growth
 
 _CHANGE_ROOM = frozenset({*ARRIVALS, Operation.RESIZE, Operation.TERMINATE})
-"""No move is planned behind one of these, since the VM's host or size is not certain."""
+"""No move is planned after one of these operations, since the VM's host or size is uncertain."""
 _FIRST_MOVE = "first move"
 
 
@@ -51,7 +51,10 @@ class _PlanningCommand(ConsoleCommand[Receipt]):
         return planning_size(state)
 
     def _route(self, receipt: Receipt) -> str:
-        """Where the VM moves and who goes along, worded to follow "web is". Empty if it stays."""
+        """Describe the VM's move and the VMs that move with it, after "web is".
+
+        Empty if it stays.
+        """
         moves = [action for action in receipt.accepted if action.source]
         if (own := next((m for m in reversed(moves) if m.vm == self.vm), None)) is None:
             return ""
@@ -217,7 +220,7 @@ def _early_resize_refusal(
 
 
 def _receipt_of_repeat(state: State, record: VMRecord, own: list[ActionRecord]) -> Receipt:
-    """The receipt of a repeated call: a VM's open actions, and the moves of those that go along."""
+    """The receipt of a repeated call: a VM's open actions, and the moves of the VMs tied to it."""
     _, *others = tied_vms(state.inventory.rules(), record)
     entries = list(own)
     for other in others:
@@ -236,7 +239,7 @@ def _find_moves(
         chain = chain_to_follow(state, member.vm.id)
         stays = all(r.state in LIVE and r.action.operation not in _CHANGE_ROOM for r in chain)
         if stays and not member.evicting:
-            # A caller's wish also overrides the pause after a failed migration.
+            # An explicit call also overrides the backoff after a failed migration.
             snapshot.set_free(member._replace(failures=0, retry_at=0))
     if record.home is None or record.vm.id in snapshot.busy:
         last = state.chain(record.vm.id)[-1].action
@@ -246,7 +249,10 @@ def _find_moves(
 
 
 def _migrations(moves: list[Migration]) -> list[Action]:
-    """The actions for some moves. All follow the first, not its VM's resize, which may fail."""
+    """The actions for some moves.
+
+    All depend on the first move, not on its resize, which may fail.
+    """
     return [
         Action.migrate(
             record.vm.id,

@@ -1,4 +1,4 @@
-"""Commands that do one operation on VMs where they are: stop, start, reboot, or the embedder's."""
+"""Commands that act on VMs where they are: stop, start, reboot, or a driver's own operation."""
 
 import abc
 from typing import Any, ClassVar
@@ -31,14 +31,17 @@ class _InPlace(ConsoleCommand[Receipt]):
     _verb: ClassVar[str]
     """What is done to each VM, worded to follow "web is to be"."""
     _overrules: ClassVar[tuple[Operation, ...]] = ()
-    """The operations that are no longer wanted after it, so that their failures clear."""
+    """The operations that this one makes irrelevant, so that their failures are cleared."""
 
     @abc.abstractmethod
     def _what(self) -> tuple[Cause, Operation | str, Any]:
         """The actions' cause, operation and data."""
 
     def _served_by(self, record: VMRecord, chain: list[ActionRecord]) -> list[ActionRecord] | None:
-        """None if the VM needs a new action. Otherwise the open one that does as well, if any."""
+        """None if the VM needs a new action.
+
+        Otherwise the open action that does the same, if any.
+        """
         return None
 
     def run(self, state: State, now: float) -> Receipt:
@@ -142,7 +145,7 @@ class Start(_InPlace):
 
 @attrs.frozen
 class Reboot(_InPlace):
-    """Reboot running VMs. A reboot that is last in line, and not sent yet, serves two calls."""
+    """Reboot running VMs. If a VM's last action is an unsent reboot, no second one is added."""
 
     kind = "reboot"
     _verb = "rebooted"
@@ -162,7 +165,7 @@ def _own_operation(name: object) -> str:
 
 @attrs.frozen(field_transformer=fields.checked())
 class Perform(_InPlace):
-    """Do an operation of the embedder's own, which leaves a VM's state and size as they are."""
+    """Do one of the driver's own operations, which leaves a VM's state and size as they are."""
 
     kind = "perform"
     _verb = "operated on"

@@ -1,4 +1,4 @@
-"""Commands on plans, actions and dispatch. An `Executor` takes these as a `Controller` does."""
+"""Commands on plans, actions and dispatch. Both `Executor` and `Controller` accept them."""
 
 import sys
 from collections.abc import Collection
@@ -56,7 +56,7 @@ class Submit(_ExecutorCommand[Receipt]):
 
     @classmethod
     def of_replica(cls, preview: Preview, state: State) -> Self:
-        """For a plan that may be old by the time that the owner gets it."""
+        """The command for a plan made on a replica, and so perhaps outdated when it runs."""
         command = cls.of(preview)
         exposes = exposed_by(state, command.plan, command.proposal(state).parts)
         return attrs.evolve(command, exposes=exposes)
@@ -274,7 +274,7 @@ def _final_outcome(given: Outcome | str) -> Outcome:
 
 @attrs.frozen
 class Resolve(_ActionCommand[Action | None]):
-    """Settle an action on an operator's word. Returns it, or None unless it awaited a result."""
+    """Record the outcome that an operator gives. Returns the action, or None if it had a result."""
 
     kind = "resolve"
     outcome: Outcome = attrs.field(converter=_final_outcome)
@@ -399,7 +399,7 @@ def _plan_size(state: State, plan_id: int) -> int:
 
 
 def _size_with_dependants(state: State, action_ids: list[int]) -> int:
-    """If any action waits for one of these, then all that wait may be cancelled with them."""
+    """The size of a cancellation. If it has dependants, it may reach every WAITING action."""
     ledger = state.ledger
     return len(action_ids) + (len(ledger.unmet) if any(map(ledger.dependants, action_ids)) else 0)
 

@@ -38,7 +38,7 @@ _CHARACTERS_PER_ITEM = 100
 
 
 class _Gap(NamedTuple):
-    """An expired command. Until it expired, consoles forecast IDs as if it were going to run."""
+    """An expired command. Until it expired, consoles predicted IDs as if it were going to run."""
 
     expired_at: float
     next_action: int
@@ -90,7 +90,7 @@ def run_pending(state: State, now: float, pending: list[Row]) -> list[str]:
 
 
 def _why_dropped(state: State, row: Row, now: float, gaps: list[_Gap]) -> str:
-    """Empty if a command is to run. One that has expired joins `gaps`."""
+    """Why a command is dropped; empty if it is to run. An expired one is added to `gaps`."""
     _, kind, arguments, queued_at, _ = row
     if (end := expires_at(row)) is not None and now > end:
         gaps.append(_Gap(end, state.ledger.next_id, state.ledger.plans.next_id))

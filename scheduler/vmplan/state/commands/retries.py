@@ -1,4 +1,4 @@
-"""`retry`. A program's only forgets failures; an operator's also repeats a start or a move."""
+"""The `retry` commands. A program's clears failures; an operator's also repeats a start or move."""
 
 import attrs
 
@@ -63,9 +63,9 @@ class Retried:
 
 @attrs.frozen
 class Retry(KnownVMsCommand[Retried]):
-    """As `ForgetFailures`, but a failed start or move is asked for again.
+    """Like `ForgetFailures`, but it also repeats a failed start or move.
 
-    It neither asks a question nor expires, so it repeats nothing that destroys or interrupts.
+    It needs no confirmation and never expires, so it repeats nothing that destroys or interrupts.
     """
 
     kind = "retry"
@@ -82,7 +82,7 @@ class Retry(KnownVMsCommand[Retried]):
             dropped = [each for each in failures if not is_pursued(state, each)]
             held_back, busy = _is_held_back(record, now), chain_to_follow(state, vm)
             state.lifecycle.retry(record, now)
-            # An older start must not undo what a later stop was for.
+            # Do not repeat a start that a later stop was meant to reverse.
             stopped = any(each.action.operation is Operation.POWEROFF for each in dropped)
             answers = [_follow_up(state, each, busy, stopped, now) for each in reversed(dropped)]
             resumed = len(dropped) < len(failures) or (

@@ -89,7 +89,7 @@ def _given(new: T | None, old: T) -> T:
 
 
 def _check_open_actions(state: State, new: Abilities) -> None:
-    """Refuse abilities with which an open action could not come to its end."""
+    """Refuse a new driver that could not finish one of the open actions."""
     old, ledger = state.settings.driver, state.ledger
     for record in ledger.records.values():
         action, operation = record.action, record.action.operation
@@ -106,7 +106,7 @@ def _check_open_actions(state: State, new: Abilities) -> None:
 
 
 def _plan_anew(state: State) -> None:
-    """Have a cycle look again at all that waits. Requests that none has seen await the window."""
+    """Have a cycle retry everything that waits. New requests still wait for their window."""
     inventory = state.inventory
     state.wakeups.wake(Wake.HOSTS_OR_QUEUES)
     for host in sorted(inventory.draining):

@@ -85,7 +85,7 @@ class AddApplications(ConsoleCommand[list[str]]):
 class RemoveApplication(ConsoleCommand[list[str]]):
     """Release an application's VMs, and forget it once they are gone. Returns the VMs released.
 
-    An unknown application is passed over.
+    An unknown application is skipped.
     """
 
     kind = "remove_application"

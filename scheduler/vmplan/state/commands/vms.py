@@ -79,20 +79,20 @@ class Adopted:
 
 @attrs.frozen(field_transformer=fields.checked())
 class Adopt(ConsoleCommand[Adopted]):
-    """Book VMs as running on hosts, and cancel the unsent actions that this makes pointless."""
+    """Record VMs as running on hosts, and cancel the unsent actions that this makes pointless."""
 
     kind = "adopt"
     host: str | None
-    """Where the VMs run that `homes` does not name."""
+    """The host of the VMs that `homes` does not name."""
     vms: tuple[str, ...] = attrs.field(converter=vm_ids)
     """Known VMs, by their IDs."""
     described: tuple[VM, ...] = attrs.field(converter=vm_list)
-    """VMs in full, known or not."""
+    """Full descriptions of VMs, known or not."""
     trust_books: bool = False
-    """Which side is right about a VM that is booked on a host already.
+    """Whether vmplan's record wins for a VM that it already has on a host.
 
-    A program's view may be stale, so the books win, and a contradiction is an error. An operator
-    has looked at the host, and so overrules the books.
+    A program's view may be stale, so the record wins, and a contradiction is an error. An operator
+    has looked at the host, and so overrules the record.
     """
     allocations: Mapping[str, Allocation] | None = None
     """The cells and devices that some of the described VMs really have."""
@@ -174,7 +174,7 @@ class Adopt(ConsoleCommand[Adopted]):
         return found
 
     def _is_news(self, state: State, record: VMRecord) -> bool:
-        """Whether the books have yet to put a known VM on a host. Another host is an error."""
+        """Whether a known VM has no host yet. Raises `Conflict` if it is on another host."""
         host = self._host_of(record.vm.id)
         first = next(iter(state.chain(record.vm.id)), None)
         unsent = first is not None and first.state in UNSENT
@@ -199,7 +199,7 @@ class Adopt(ConsoleCommand[Adopted]):
 
 @attrs.frozen
 class KnownVMsCommand(ConsoleCommand[R]):
-    """A command on VMs by their IDs. It passes over unknown IDs."""
+    """A command on VMs by their IDs. It skips unknown IDs."""
 
     vms: tuple[str, ...] = attrs.field(converter=vm_ids)
 
@@ -210,7 +210,7 @@ class KnownVMsCommand(ConsoleCommand[R]):
 
 @attrs.frozen
 class Release(KnownVMsCommand[list[str]]):
-    """Have VMs terminated, or forgotten if no driver has heard of them. A start is aborted."""
+    """Have VMs terminated, or forgotten if nothing was sent. A deploy in flight is aborted."""
 
     kind = "release"
 
@@ -224,7 +224,7 @@ class Release(KnownVMsCommand[list[str]]):
     def harm(self, state: State) -> str:
         known = state.inventory.vms
         alive = [vm for vm in self.vms if vm in known and not known[vm].released]
-        # A VM that has lost its host still has its disks, and only the books know of them.
+        # A VM that has lost its host still has its disks, and only its record tells of them.
         hostless = (
             vm for vm in alive if known[vm].started_at is not None and not was_sent(state, vm)
         )

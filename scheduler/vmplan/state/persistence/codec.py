@@ -19,7 +19,7 @@ T = TypeVar("T")
 
 
 def encode(value: attrs.AttrsInstance) -> dict[str, Any]:
-    """Leaves out optional and hidden fields unless they are set. An older owner may lack them."""
+    """An object as JSON data. Unset optional and hidden fields are left out, for older owners."""
 
     def wanted(field: "attrs.Attribute[Any]", cell: object) -> bool:
         if field.repr and field.default is not None:
@@ -30,11 +30,11 @@ def encode(value: attrs.AttrsInstance) -> dict[str, Any]:
 
 
 def decode(data: Any, kind: Callable[..., T], path: str = "") -> T:
-    """Raises `InputError`, which gives the cause and the path, such as `vms[2].groups[0]`."""
+    """Make an object from JSON data. An `InputError` gives a path such as `vms[2].groups[0]`."""
     known, required, nested = _layout(kind)
     if not isinstance(data, dict):
         raise _error(path, f"it must be an object, not {values.shown(data)}")
-    # A field of a newer version may be the reason for other faults, so it is told first.
+    # Report an unknown field first: it may be from a newer version, and explain other errors.
     if not known.issuperset(data):
         raise _error(path, f"this version knows no field {min(data.keys() - known)!r}")
     for name in required:

@@ -10,9 +10,9 @@ from vmplan.state.persistence.tables import Row
 WITHDRAW = "withdraw"
 """The kind of the command that withdraws all the commands queued before it."""
 LIFETIME = 600.0
-"""Seconds for which a destructive command may wait. Later, its operator's reasons may be gone."""
+"""Seconds for which a destructive command may wait. After that it may no longer be wanted."""
 _EXPIRING = "release", "remove_application", "stop", "reboot", "fence", "decommission", "resolve"
-"""An abort is not among them: dropping it would let the action go on that it was to prevent."""
+"""The commands that expire. An abort does not: dropping it would let its action continue."""
 _DISRUPTIVE = "terminate", "poweroff", "reboot", "fence"
 """The operations that make a plan expire."""
 
@@ -54,7 +54,7 @@ def summaries(pending: list[Row], now: float) -> list[str]:
 
 
 def summary(row: Row) -> str:
-    """A command in a few words. Of a nested value, which may hold data, it tells only the size."""
+    """A command in a few words. A nested value may hold users' data, so only its size is shown."""
     _, kind, text, *_ = row
     words = [kind]
     for key, value in _arguments(text).items():

@@ -25,22 +25,22 @@ _TRIMS = 100
 
 
 class EventLog:
-    """Like the state, it may be ahead of the disk by the commit in progress."""
+    """The events' numbering. Like the state, it may be ahead of the disk by one commit."""
 
     def __init__(self, origin: str = "") -> None:
         self.origin = origin
-        """Tells this database, and its copies, from others. A stored one takes its place."""
+        """The ID of this database and its copies. `load` replaces it with the stored ID, if any."""
         self.last = 0
         self.trimmed = 0
-        """The events up to this number can be read no more."""
+        """The events up to this number are no longer stored."""
         self.landed: list[Page] = []
-        """The events of commits that seemed to fail, but were found in the database."""
+        """The events of commits that reported failure, but were found in the database."""
         self._unconfirmed: list[Page] = []
         self._last_on_disk = 0
         self._written: object = None
 
     def load(self, stored: Rows) -> None:
-        """Go on from what the database holds: at a start, and after a failed commit."""
+        """Continue from what the database holds: at a start, and after a failed commit."""
         with reading():
             written = self._written = setting(stored, _SETTING)
             # What happened in a database from before events were stored counts as one lost event.
@@ -67,13 +67,13 @@ class EventLog:
         self.save(changes)
 
     def confirm(self) -> list[Page]:
-        """The transaction is committed. Returns the events that nobody has heard of yet."""
+        """Call this after a commit. Returns the events that have not been delivered yet."""
         pages = self.landed + self._unconfirmed
         self.landed, self._unconfirmed, self._last_on_disk = [], [], self.last
         return pages
 
     def skip_to(self, seq: int) -> None:
-        """Drop every event, and go on after a number that none has had."""
+        """Drop every event, and continue after `seq`, which no event has had."""
         self.trimmed = self.last = seq
         self.landed = []
 

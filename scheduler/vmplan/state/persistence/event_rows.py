@@ -26,7 +26,7 @@ PAGE_SIZE = 250
 """The most events in one row."""
 
 _USUAL = DEFAULT_CLUSTER, None, (), 0, None, None, ""
-"""The last cells of most actions' events, which are left out."""
+"""The default last cells of an action's event. They are left out when all are at the default."""
 _dump = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
 

@@ -1,7 +1,7 @@
 """A copy of the state that keeps up with the owner's commits, for a console that stays open.
 
-A change costs its own rows and the open actions. The hosts and VMs that did not change cost
-nothing. The copy is only for queries: nothing is planned on it, and nothing is written from it.
+An update costs time only for the changed rows and the open actions. The copy is only for queries:
+nothing is planned on it, and nothing is written from it.
 """
 
 import json
@@ -28,7 +28,7 @@ from vmplan.state.persistence.tables import (
 )
 
 _FOUNDATIONS = "settings", "tenancy", "decommissioned"
-"""The settings that too much depends on, and that change too seldom, to be worth following."""
+"""The settings whose change forces a full reload. They seldom change, and much depends on them."""
 _OF_THE_LEDGER = "paused", "paused_clusters"
 
 
@@ -43,9 +43,9 @@ class Follower:
         self._actions = {i: (r, i in ledger.dispatcher.keepers) for i, r in ledger.records.items()}
 
     def follow(self, changes: Changes, now: float) -> bool:
-        """Take in the rows of some commits. False if the state must be loaded anew instead.
+        """Apply the rows of some commits. Returns False if the state must be reloaded instead.
 
-        A VM's row and the row of its data come together.
+        A VM's row and the row of its data must come together.
         """
         put, deleted = changes.put, changes.delete
         with rows.reading():
@@ -68,7 +68,7 @@ class Follower:
         return True
 
     def _unclaim(self, vms: Collection[str], changes: Changes) -> None:
-        """Take the actions that have changed, and those of changed VMs, out of the hosts' books."""
+        """Remove the claims of changed actions, and of changed VMs' actions."""
         state, ledger = self.state, self.state.ledger
         if not state.places:
             return
@@ -86,7 +86,7 @@ class Follower:
         owners = {inventory.vms[vm].vm.application for vm in vms if vm in inventory.vms}
         owners.update(record.vm.application for record in records)
         owners.update(_merge(self._applications, changes, APPLICATIONS))
-        # An application is loaded anew with all of its VMs, so that its row has the last word.
+        # Reload an application with all of its VMs, so that its stored row is what counts.
         members = {
             name: tenants.unload(name) if name in tenants.applications else set()
             for name in owners
@@ -108,7 +108,7 @@ class Follower:
             inventory.put(record, allocate=False)
             if record.vm.application is not None:
                 members[record.vm.application].add(record.vm.id)
-        # Only now: a copy that a VM has left behind is no stray while the VM is booked there.
+        # Set the strays last: a copy that a VM has left behind is no stray while the VM is there.
         for host, status in hosts:
             inventory.set_status(host.id, **HostStatus(**status)._asdict())
         inventory.watcher = tenants
@@ -119,7 +119,7 @@ class Follower:
                     tenants.vm_changed(None, inventory.vms[vm])
 
     def _load_ledger(self, changes: Changes, now: float) -> None:
-        """A new ledger is filled as at a start, so that the executor need not know of followers."""
+        """Fill a new ledger as at a start, so that the ledger needs no code for followers."""
         _merge(self._plans, changes, PLANS)
         for action_id in changes.delete.get(ACTIONS, ()):
             self._actions.pop(action_id, None)

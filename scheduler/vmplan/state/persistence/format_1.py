@@ -1,6 +1,6 @@
-"""Format 1 stored no cause and no claim with an action. Both can be told from its VM's row.
+"""Upgrades format 1, which stored no cause or claim with an action: its VM's row gives both.
 
-Nor did it store which devices a VM has, so they are shared out.
+Nor did it store which devices a VM has, so they are assigned here.
 """
 
 from collections.abc import Iterable, Mapping
@@ -22,13 +22,13 @@ _CAUSES = {
     "replace": Cause.REPLACE,
     "preempt": Cause.PREEMPT,
 }
-"""By the VM's `errand`."""
+"""The cause for each value of the `errand` column."""
 
 
 def completed(
     records: Iterable[ActionRecord], stored: Rows, vms: Mapping[str, VMRecord]
 ) -> list[ActionRecord]:
-    """Those of some open actions that have no cause, with their causes and claims filled in."""
+    """Copies of the open actions that have no cause, with their causes and claims filled in."""
     if not (old := [record for record in records if record.action.cause is None]):
         return []
     column = VMS.columns.index("errand")

@@ -18,7 +18,7 @@ OpenAction = tuple[ActionRecord, bool]
 
 
 def load(state: State, stored: Rows, written: Written, now: float) -> list[int]:
-    """Returns the actions whose rows are in an older format, and must be written again."""
+    """Fill a new state. Returns the actions whose rows are in an older format, to be rewritten."""
     _load_inventory(state, stored, written)
     state.elsewhere = stored.get(ELSEWHERE, ())
     load_notes(state, written)
@@ -36,7 +36,7 @@ def load(state: State, stored: Rows, written: Written, now: float) -> list[int]:
 
 
 def load_notes(state: State, written: Written) -> None:
-    """All that the settings table says, but for the settings and the ledger's part."""
+    """Load the settings table, except for `Settings` and the ledger's rows."""
     state.alerts = dict(written.get("alerts", {}))
     state.drains = dict(written.get("drains", {}))
     state.watermarks = Watermarks(

@@ -77,7 +77,7 @@ class Mirror:
         return changes
 
     def forget_changes(self) -> None:
-        """The changes since the last flush came from the tables, and need not be written."""
+        """Discard the pending changes, which came from the tables and need not be written."""
         self._clear_changes(self._tracked())
 
     def _tracked(self) -> list[_Tracked]:

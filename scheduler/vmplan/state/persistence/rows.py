@@ -79,7 +79,7 @@ def _dump_claim(claim: Claim) -> str:
     return dump(dict(claim))
 
 
-@functools.lru_cache(maxsize=1024, typed=True)  # Or 2 would be stored as an earlier VM's 2.0.
+@functools.lru_cache(maxsize=1024, typed=True)  # Typed, or 2 would be stored as 2.0.
 def _dump_amounts(**amounts: float) -> str:
     return dump(amounts)
 
@@ -384,5 +384,5 @@ def application_record(row: Row) -> ApplicationRecord:
 
 
 def _with_shapes(cells: list[Any]) -> list[Any]:
-    """JSON has made lists of the sizes among some cells."""
+    """Turn the shapes among some cells, which JSON made into lists, back into tuples."""
     return [tuple(map(tuple, cell)) if isinstance(cell, list) else cell for cell in cells]

@@ -13,7 +13,7 @@ from vmplan.state.persistence.tables import COMMANDS, SETTINGS, Changes, Row, Ro
 MARK = "stale"
 """The mark's row in the settings table. The first start after a restore removes it."""
 EVENTS_PER_ID = 100
-"""Events are many, so their numbers skip this many times as far as IDs."""
+"""Event numbers skip this many times as far as IDs, since there are more events."""
 
 _MIN_SKIP = 1_000_000
 _SKIP_A_SECOND = 1000

@@ -90,13 +90,16 @@ class Changes:
 
 @attrs.frozen(kw_only=True)
 class Owner:
-    """The process that last took the database."""
+    """The process that runs the database's controller or executor, or ran it last."""
 
     epoch: int
-    """Grows by one each time that the database is taken."""
+    """A number that grows each time a process takes over the database."""
     process: str
+    """Its process ID and machine, such as "pid 412 on ctl1"."""
     alive: bool
+    """Whether it still holds the database."""
     seen_at: float
+    """When it last committed, in seconds since the epoch."""
 
 
 def _state(value: object, what: str) -> str:
