@@ -166,7 +166,8 @@ async def test_a_host_goes_out_of_service_and_comes_back(db):
         assert (await tell("undrain", "h1")).stdout == "h1 is active\n"
         refused = await tell("decommission", "h1")
         assert (refused.exit_code, "h1 still has a, b" in refused.stderr) == (2, True)
-        assert (await tell("fence", "h1")).stdout == "h1 is fenced; taken off it: a, b\n"
+        fenced = await tell("fence", "h1")
+        assert fenced.stdout == "h1 is fenced; VMs that lost their host: a, b\n"
         await controller.idle()
         home = controller.explain("a").host
         assert (await tell("decommission", home, "--fenced")).exit_code == 0

@@ -97,7 +97,7 @@ def test_each_kind_of_trouble_is_told(tmp_path):
     printed = " ".join(vmplan("simulate", written(tmp_path, TROUBLE)).stdout.split())
     for line in [
         "0 of 1 drain done h-1, from 100s: 1 VM left [b]fixed: it is marked as not movable",
-        "1 host set aside bad: once from",
+        "1 failing host got no new VMs bad: once from",
         "lost: lost with a host, and running again within 10s",
         "1 VM in breach at the end picky: it breaks a soft rule: it requires the label disk=ssd",
         "1 refusal decommission at 100s: h-1 still has [b]fixed",

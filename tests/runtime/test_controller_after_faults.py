@@ -108,7 +108,7 @@ async def test_a_fenced_host_stays_fenced_until_a_migration_into_it_has_a_result
     async with cloud(driver, {"h1": 8, "h2": 8}, running={"h1": [vm("a")]}) as c:
         await c.submit(Plan([Action.migrate("a", source="h1", host="h2")]))
         await c.fence("h2")
-        with pytest.raises(InputError, match="until there is a result for #1 migrate a"):
+        with pytest.raises(InputError, match="must wait for the result of #1 migrate a"):
             await c.undrain("h2")
         driver.slow.clear()
         driver.finish("a")  # It had arrived, and went down with its host.

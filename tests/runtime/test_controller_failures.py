@@ -68,7 +68,7 @@ async def test_a_host_that_fails_what_runs_elsewhere_is_set_aside(gap):
         await until(62)
         assert len(running(c)) == 12
         assert len(driver.on("h1")) <= (3 if gap else 10)
-        reason = "set aside, having failed VMs that run elsewhere: no bridge"
+        reason = "set aside, since VMs failed on it and then ran elsewhere: no bridge"
         assert (c.host("h1").state, c.host("h1").reason) == ("draining", reason)
 
 

@@ -97,7 +97,7 @@ async def test_a_vm_in_mid_migration_is_not_started_again_until_the_result_is_kn
     async with cloud(driver, THREE, running={"h1": [vm("a")]}, store=store) as c:
         await c.submit(Plan([Action.migrate("a", source="h1", host="h2")]))
         await c.fence(fenced)
-        with pytest.raises(InputError, match="until there is a result for #1 migrate a"):
+        with pytest.raises(InputError, match="must wait for the result of #1 migrate a"):
             await c.decommission(fenced)
     async with cloud(driver, store=store) as c:
         await until(100)

@@ -79,7 +79,7 @@ async def test_a_result_that_contradicts_the_one_that_stands_is_logged(caplog):
         await executor.report(action.id, Outcome.FAILED)
         assert [r.msg for r in caplog.records if not hasattr(r, "seq")] == []
         assert not await executor.report(action.id, Outcome.DONE)
-    assert "#1 deploy a on h1 was settled as error, but is now said to be done" in caplog.text
+    assert "#1 deploy a on h1 was recorded as error, but is now reported as done" in caplog.text
 
 
 async def test_many_unknown_outcomes_are_probed_thirty_at_a_time_and_each_gets_its_turn():

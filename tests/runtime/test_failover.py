@@ -367,7 +367,7 @@ async def test_a_new_owner_needs_an_inventory_that_began_after_its_start():
         await site.sync(age=5)
         await until(1000)
         assert site.fences == []
-        assert "no fresh inventory tells of h1" in site.alerts["failover"]
+        assert "no recent inventory covers h1" in site.alerts["failover"]
         await site.run(1050)
         assert (site.restarted, site.alerts) == (["v1"], {})
 

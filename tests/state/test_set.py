@@ -28,11 +28,11 @@ async def test_only_the_named_fields_change_and_the_answer_never_shows_data():
     ("changes", "said", "ends"),
     [
         ({"pin": "h1"}, "it stays on h1", ("h1", "h1")),
-        ({"pin": "h2"}, "as things stand, a moves to h2", ("h2", "h1")),
+        ({"pin": "h2"}, "expected: a moves to h2", ("h2", "h1")),
         ({"pin": "tiny"}, "it cannot move for now: no host has room", ("h1", "h1")),
-        ({"conflicts": ["b"]}, "as things stand, b moves to h2", ("h1", "h2")),
+        ({"conflicts": ["b"]}, "expected: b moves to h2", ("h1", "h2")),
         ({"prefers": ["h2"]}, "it stays on h1 until a rebalancing", ("h1", "h1")),
-        ({"priority": 0}, "a: it is so already", ("h1", "h1")),
+        ({"priority": 0}, "a: no change", ("h1", "h1")),
     ],
 )
 async def test_the_answer_says_what_then_happens(changes, said, ends):
@@ -95,7 +95,7 @@ async def test_it_is_refused_where_the_back_end_would_undo_it():
 
 @pytest.mark.parametrize(
     ("unset", "said", "ends"),
-    [("pin", "as things stand, a moves to h2", "h2"), ("ttl", "it cannot move for now", "h1")],
+    [("pin", "expected: a moves to h2", "h2"), ("ttl", "it cannot move for now", "h1")],
 )
 async def test_a_vm_on_a_drained_host_is_not_said_to_stay(unset, said, ends):
     async with cloud(FakeDriver(), HOSTS, running={"h1": [vm("a", 2, pin="h1")]}) as c:
@@ -113,6 +113,6 @@ async def test_a_vm_that_is_freed_to_make_way_for_a_drain_is_not_said_to_stay():
         await c.drain("h1")
         await c.idle()
         answer = await tell(c, Amend(["b"], {}, ["pin"]))
-        assert "make way for a drain\n  as things stand, b moves to tiny" in answer
+        assert "make way for a drain\n  expected: b moves to tiny" in answer
         await c.idle()
         assert homes(c) == {"a": "h2", "b": "tiny"}

@@ -80,13 +80,13 @@ class Admission:
         actions: Mapping[int, ActionRecord],
         plan: Plan,
         cause: Cause,
-        wishes: Wishes,
+        chosen_parts: Wishes,
     ) -> None:
         """`actions` is a live view of the open actions, which grows as the plan's are accepted."""
         self._inventory = inventory
         self._actions = actions
         self._cause = cause
-        self._wishes = wishes
+        self._chosen_parts = chosen_parts
         self._ends = {
             action.vm: action.host
             for action in plan.actions
@@ -133,7 +133,7 @@ class Admission:
 
     def _resize(self, action: Action, record: VMRecord) -> Refusal | Claim:
         if record.resizing is None:
-            return Refusal(action, Reason.WRONG_STATE, "a plan has no size to give; call `resize`")
+            return Refusal(action, Reason.WRONG_STATE, "a plan cannot resize a VM; call `resize`")
         if why := why_no_resize(self._inventory, record, action.host):
             return Refusal(action, Reason.NO_ROOM, why)
         book, held = self._inventory.hosts[action.host], self._inventory.parts_before(action.vm)
@@ -164,9 +164,9 @@ class Admission:
         if after and book.layout.binds(record.need):
             lack = self._lack(action.host, tuple((n, _ALL) for n in book.layout.capacity), after)
             rooms.insert(0, lambda part: _ALL - lack[part])
-        wish = self._wishes.get((action.vm, action.host), ())
-        liked = next(book.layout.ways(record.need, *rooms, like=wish), ()) if wish else ()
-        return liked or book.layout.choose(record.need, *rooms)
+        chosen = self._chosen_parts.get((action.vm, action.host), ())
+        fitting = next(book.layout.ways(record.need, *rooms, like=chosen), ()) if chosen else ()
+        return fitting or book.layout.choose(record.need, *rooms)
 
     def _assumed(self, record: VMRecord, after: list[int]) -> dict[str, Route]:
         """Other VMs' routes, once the plan is merged and an action's dependencies are done."""

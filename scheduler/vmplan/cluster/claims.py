@@ -57,13 +57,15 @@ def with_fitting_parts(
         return new if holds_some else new._replace(parts=(), guessed=())
     book, resized = books[home], old is not None and old.shape != new.shape
     if old is None or old.home != home:
-        return as_found(new, book, book.free, resized=resized)
+        return with_observed_parts(new, book, book.free, resized=resized)
     if (old.need, old.parts) == (new.need, new.parts) and old.facts is new.facts:
         return new
-    return as_found(new, book, book.room_with(old.parts), resized=resized)
+    return with_observed_parts(new, book, book.room_with(old.parts), resized=resized)
 
 
-def as_found(record: VMRecord, book: HostBook, room: Room, *, resized: bool = False) -> VMRecord:
+def with_observed_parts(
+    record: VMRecord, book: HostBook, room: Room, *, resized: bool = False
+) -> VMRecord:
     """Give a VM on a host the parts that its facts state, or else its earlier ones, or a guess.
 
     It keeps parts that the host seems not to have, since the host's description may be wrong.
@@ -84,7 +86,7 @@ def as_found(record: VMRecord, book: HostBook, room: Room, *, resized: bool = Fa
     return record if same else record._replace(parts=parts, guessed=keys)
 
 
-def guess_anew(records: Sequence[VMRecord], book: HostBook) -> Iterator[VMRecord]:
+def reassign_guessed(records: Sequence[VMRecord], book: HostBook) -> Iterator[VMRecord]:
     """Reassign the guessed parts of some VMs on one host, the largest VM first."""
 
     def size(record: VMRecord) -> tuple[int, float]:
@@ -96,7 +98,7 @@ def guess_anew(records: Sequence[VMRecord], book: HostBook) -> Iterator[VMRecord
     free.update(dict(total(under(record.parts, record.guessed) for record in records)))
     for record in sorted(records, key=size, reverse=True):
         known = excess(record.parts, under(record.parts, record.guessed))
-        dealt = as_found(record._replace(parts=known), book, free.__getitem__)
+        dealt = with_observed_parts(record._replace(parts=known), book, free.__getitem__)
         free.subtract(dict(excess(dealt.parts, known)))
         yield dealt
 

@@ -50,7 +50,7 @@ class Health:
         if host in self._inventory.hosts:
             self._inventory.set_status(host, resting_until=0, failed_at=0)
 
-    def pardon(self, host: str) -> None:
+    def clear_failures(self, host: str) -> None:
         """Forget a host's failures, and end its rest."""
         self._inventory.wakeups.clear_timer(Timer.HOST_REST, host)
         self._inventory.set_status(host, failures=0, error="", strikes=0, rests=0, resting_until=0)

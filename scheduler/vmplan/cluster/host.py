@@ -247,8 +247,8 @@ class HostBook:
         )
 
     def usage(self) -> HostUsage:
-        booked = (name for name in (*+self.allocated, *+self.claimed) if PART_MARK not in name)
-        names, layout = sorted({*self.capacity, *booked}), self.layout
+        in_use = (name for name in (*+self.allocated, *+self.claimed) if PART_MARK not in name)
+        names, layout = sorted({*self.capacity, *in_use}), self.layout
         return HostUsage(
             host=values.private(self.host),
             state=self.status.state,

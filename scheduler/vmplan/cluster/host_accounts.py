@@ -54,11 +54,11 @@ class HostAccounts(HostRegistry):
             return
         claims, book = self._claims.get(action.vm, ()), self.hosts[action.host]
         shape, sent = record.claim, record.state in UNSETTLED
-        booked: Shape = ()
+        counted: Shape = ()
         if (index := _position(claims, action)) < len(claims):
-            _, _, booked, was_sent = claims[index]
+            _, _, counted, was_sent = claims[index]
             if was_sent:
-                _add(book.arriving, booked, -1)
+                _add(book.arriving, counted, -1)
         elif action.operation is not Operation.RESIZE:
             book.vms += 1
             if image := self.vms[action.vm].vm.image:
@@ -67,10 +67,10 @@ class HostAccounts(HostRegistry):
                 book.dependent[action.id] = action
         claim = action.id, action.host, shape, sent
         self._claims[action.vm] = untrack((*claims[:index], claim, *claims[index + 1 :]))
-        if booked != shape:
+        if counted != shape:
             self._post(book, book.claimed, shape, +1)
-            if booked:
-                self._post(book, book.claimed, booked, -1)
+            if counted:
+                self._post(book, book.claimed, counted, -1)
                 self._left(action.vm, action.host)
         if sent:
             _add(book.arriving, shape, +1)

@@ -101,7 +101,7 @@ class HostRegistry(abc.ABC):
                     host = attrs.evolve(host, images=book.host.images)
                 self._describe(book, self._keep_occupied(book, host, as_of))
 
-    def place_others_load(self) -> None:
+    def assign_occupied_devices(self) -> None:
         """After loading the VMs, assign `occupied` load to the devices that they leave free."""
         for host, book in self.hosts.items():
             if book.occupied and book.layout.devices:

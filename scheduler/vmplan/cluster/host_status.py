@@ -138,7 +138,9 @@ class HostStatus(NamedTuple):
             _FENCING if self.fencing and not fenced else "",
         ]
         if self.resting_until:
-            reasons.append(f"set aside, having failed VMs that run elsewhere: {self.error}")
+            reasons.append(
+                f"set aside, since VMs failed on it and then ran elsewhere: {self.error}"
+            )
         return " and ".join(filter(None, reasons))
 
     @property

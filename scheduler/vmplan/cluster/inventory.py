@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Protocol
 
 from vmplan.cluster.backlog import Backlog
-from vmplan.cluster.claims import as_found, guess_anew, with_fitting_parts
+from vmplan.cluster.claims import reassign_guessed, with_fitting_parts, with_observed_parts
 from vmplan.cluster.facts import Facts, booked_size
 from vmplan.cluster.host import HostBook
 from vmplan.cluster.host_accounts import HostAccounts
@@ -115,7 +115,7 @@ class Inventory(HostAccounts):
         """Make the parts of a host's VMs suit its cells and devices."""
         for record in [self.vms[vm] for vm in book.residents]:
             if record.parts or book.layout.binds(record.need):
-                found = as_found(record, book, book.room_with(record.parts))
+                found = with_observed_parts(record, book, book.room_with(record.parts))
                 if found is not record:
                     self.put(found, allocate=False)
                 self._to_settle.add(book.host.id)
@@ -126,7 +126,7 @@ class Inventory(HostAccounts):
             book = self.hosts.get(self._to_settle.pop())
             if book is not None and any(book.free(part) < 0 for part in book.layout.capacity):
                 idle = (self.vms[vm] for vm in book.residents if vm not in self._claims)
-                for record in guess_anew([record for record in idle if record.guessed], book):
+                for record in reassign_guessed([record for record in idle if record.guessed], book):
                     if record != self.vms[record.vm.id]:
                         self.put(record, allocate=False)
 

@@ -15,12 +15,12 @@ _Room = Mapping[str, NDArray[np.float64]]
 class PartColumns:
     """What is fixed about the hosts' cells and devices. Their room is in `Columns.free`."""
 
-    def __init__(self, layouts: Sequence[Layout], booked: Iterable[str] = ()) -> None:
+    def __init__(self, layouts: Sequence[Layout], allocated: Iterable[str] = ()) -> None:
         """`allocated` is the parts that VMs hold, which their hosts may no longer have."""
         self.layouts = layouts
         """Each host's layout, by its row."""
         kinds = set(layouts)
-        self.names = sorted({part for layout in kinds for part in layout.capacity}.union(booked))
+        self.names = sorted({part for layout in kinds for part in layout.capacity}.union(allocated))
         """Every part that some host has. A host that lacks one has none of it free."""
         self.of_resource: dict[str, list[str]] = {}
         for part in self.names:

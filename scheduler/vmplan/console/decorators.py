@@ -69,7 +69,7 @@ def sends_harmful_command(make_command: Callable[..., ConsoleCommand[Any]]) -> c
 
 def _dry_run(client: DatabaseClient, command: ConsoleCommand[Any]) -> Answer:
     answer = asyncio.run(try_on_replica(client, command))
-    cost = f"\nat stake: {answer['harm']}" if answer["harm"] else ""
+    cost = f"\nwarning: {answer['harm']}" if answer["harm"] else ""
     return {**answer, "queued": False, "message": f"dry run: {answer['message']}{cost}"}
 
 

@@ -40,7 +40,7 @@ def findings(title: str, figures: Figures) -> Iterator[RenderableType]:
     for period in figures.set_aside:
         by_host[period.host].append(period)
     lines = [_set_aside(host, periods, figures.duration) for host, periods in by_host.items()]
-    yield from part(f"{counted(len(by_host), 'host')} set aside", lines, "bold yellow")
+    yield from part(f"{counted(len(by_host), 'failing host')} got no new VMs", lines, "bold yellow")
 
     interruptions = figures.interruptions
     heading = counted(len(interruptions), "interruption")

@@ -117,8 +117,8 @@ def _statuses(
         if interval is None:
             return (replica := await shard.replica()).state, replica
         tail = tails.setdefault(shard.shard, Tail(shard))
-        news = await tail.look()
-        return tail.state, news.stored
+        update = await tail.look()
+        return tail.state, update.stored
 
     async def look() -> Statuses:
         found = {}

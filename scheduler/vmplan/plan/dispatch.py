@@ -123,7 +123,7 @@ class Dispatcher:
         lane = self._lanes.get(_key(action))
         return lane is not None and action.id in lane.actions
 
-    def give_turns(self, sent: Action, now: float) -> None:
+    def hurry_overtaken(self, sent: Action, now: float) -> None:
         """After a send, hurry the actions that higher tiers have overtaken for too long."""
         if self._overtaking:
             for action in list(self._overtaking.sent(sent, self._caps.of(sent), now)):

@@ -160,7 +160,7 @@ class Ledger:
                 deadline = now + self.limits.timeout_of(action.operation)
                 self._move(record, record.moved(APPLYING, now, deadline=deadline))
                 sent.append(action)
-                self.dispatcher.give_turns(action, now)
+                self.dispatcher.hurry_overtaken(action, now)
         return sent
 
     def report(
@@ -175,7 +175,7 @@ class Ledger:
         record = self.records.get(action_id)
         if record is None or not record.sends:
             return False
-        news = detail not in ("", record.detail)
+        new_detail = detail not in ("", record.detail)
         if outcome is Outcome.DONE:
             self._end(record, DONE, now, detail)
         elif record.aborting and outcome in (Outcome.FAILED, Outcome.ABSENT):
@@ -189,7 +189,7 @@ class Ledger:
             progress = detail or record.progress
             self._amend(attrs.evolve(record, deadline=deadline, detail="", progress=progress))
             self.watchdog.watch(action_id, deadline)
-        elif outcome is Outcome.UNKNOWN and record.state is not READY and news:
+        elif outcome is Outcome.UNKNOWN and record.state is not READY and new_detail:
             self._amend(attrs.evolve(record, detail=detail))
         else:
             return False
@@ -238,7 +238,7 @@ class Ledger:
             if (deadline := self.watchdog.deadline(record)) > now:
                 self._amend(attrs.evolve(record, deadline=deadline))
                 self.watchdog.watch(action_id, deadline)
-            elif not (probes and self.watchdog.call_last(record, now)):
+            elif not (probes and self.watchdog.allow_final_probe(record, now)):
                 why = record.detail or self.watchdog.why_timed_out(record, now)
                 self._end(record, TIMEOUT, now, why)
         self.expire_plans(now)
@@ -329,7 +329,7 @@ class Ledger:
         if outcome is Outcome.RUNNING:
             watchdog.heard(action_id, now)
             doubt, progress = "", detail or record.progress
-        elif action_id in watchdog.last_call:
+        elif action_id in watchdog.final_probes:
             why = record.detail or detail or watchdog.why_timed_out(record, now)
             self._end(record, TIMEOUT, now, why)
             return
@@ -421,7 +421,7 @@ class Ledger:
             for earlier in self.unmet[action.id]:
                 self._dependants.setdefault(earlier, []).append(action.id)
                 if (awaited := self.records[earlier].action).is_prefetch:
-                    self._lend_place(awaited, action)
+                    self._inherit_priority(awaited, action)
         elif state is READY:
             self.unsettled.pop(action.id, None)
             self._enqueue(record)
@@ -449,9 +449,9 @@ class Ledger:
         self.dispatcher.add(action, record.changed_at, rank)
         if action.is_prefetch:
             for dependant in self.dependants(action.id):
-                self._lend_place(action, dependant)
+                self._inherit_priority(action, dependant)
 
-    def _lend_place(self, prefetch: Action, dependant: Action) -> None:
+    def _inherit_priority(self, prefetch: Action, dependant: Action) -> None:
         """Give a prefetch the priority, tier and rank of an action that waits for it, if better."""
         if self.dispatcher.queued(prefetch):
             rank = self._guard.rank(prefetch, dependant.vm) if self._guard else 0

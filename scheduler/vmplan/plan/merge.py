@@ -64,7 +64,7 @@ def judge(
             refusal = Refusal(action, Reason.UNSUPPORTED, unsupported(action.operation))
         if action.after:
             after = [earlier for earlier in action.after if isinstance(earlier, int)]
-            refusal = refusal or _doomed(ledger, action, after)
+            refusal = refusal or _failed_dependency(ledger, action, after)
         for earlier in follows:
             if earlier in accepted:
                 after.append(accepted[earlier].id)
@@ -108,7 +108,7 @@ def _busy(ledger: Ledger, action: Action, cause: Cause, first_id: int) -> Refusa
     return Refusal(action, Reason.VM_BUSY, why)
 
 
-def _doomed(ledger: Ledger, action: Action, after: list[int]) -> Refusal | None:
+def _failed_dependency(ledger: Ledger, action: Action, after: list[int]) -> Refusal | None:
     for action_id in after:
         other = ledger.find(action_id)
         if other is None:

@@ -20,7 +20,7 @@ class Watchdog:
         self._deadlines: Deadlines[int] = Deadlines()
         self._heard_at: dict[int, float] = {}
         self._asked_at: dict[int, float] = {}
-        self.last_call: set[int] = set()
+        self.final_probes: set[int] = set()
         """The actions past their deadline, which time out unless their next probe says RUNNING."""
 
     def replace_limits(
@@ -45,14 +45,14 @@ class Watchdog:
 
     def watch(self, action_id: int, deadline: float) -> None:
         self._deadlines.set(action_id, deadline)
-        self.last_call.discard(action_id)
+        self.final_probes.discard(action_id)
 
     def forget(self, action_id: int) -> None:
         self._deadlines.clear(action_id)
-        if self._heard_at or self._asked_at or self.last_call:
+        if self._heard_at or self._asked_at or self.final_probes:
             self._heard_at.pop(action_id, None)
             self._asked_at.pop(action_id, None)
-            self.last_call.discard(action_id)
+            self.final_probes.discard(action_id)
 
     def heard(self, action_id: int, now: float) -> None:
         """Note that a probe has found an action running."""
@@ -66,15 +66,15 @@ class Watchdog:
         """The actions whose deadlines have passed. Call `watch` or `forget` for each."""
         return self._deadlines.due(now)
 
-    def call_last(self, record: ActionRecord, now: float) -> bool:
+    def allow_final_probe(self, record: ActionRecord, now: float) -> bool:
         """Allow one more probe before a timeout, unless one has just failed. False if not."""
         action_id, limits = record.action.id, self._limits
         lately = min(2 * limits.probe_timeout, limits.timeout_of(record.action.operation) / 2)
         asked = now <= self._asked_at.get(action_id, -math.inf) + lately
-        if asked or action_id in self.last_call or now >= self._latest(record):
+        if asked or action_id in self.final_probes or now >= self._latest(record):
             return False
         self._deadlines.set(action_id, now + limits.probe_timeout)
-        self.last_call.add(action_id)
+        self.final_probes.add(action_id)
         return True
 
     def deadline(self, record: ActionRecord) -> float:

@@ -116,7 +116,7 @@ class DriverCalls:
         ledger = state.ledger
         # Without a probe the answer is always UNKNOWN, so asking once is enough.
         interval = ledger.limits.probe_interval if hasattr(self._driver, "probe") else math.inf
-        for action_id in ledger.watchdog.last_call & self._pausing.keys():
+        for action_id in ledger.watchdog.final_probes & self._pausing.keys():
             self._pausing[action_id].cancel()  # Probe now, or it could time out unprobed.
         for action_id in ledger.unsettled:
             record = ledger.records[action_id]
@@ -157,7 +157,7 @@ class DriverCalls:
 
     def _probe_is_due(self, ledger: Ledger, record: ActionRecord, now: float) -> bool:
         action = record.action
-        if action.id in ledger.watchdog.last_call:
+        if action.id in ledger.watchdog.final_probes:
             return True
         if self._next_probe.get(action.id, now) > now:
             return False
@@ -243,8 +243,8 @@ class DriverCalls:
             if limit.expired() and outcome is Outcome.UNKNOWN:
                 detail = f"probe gave no answer in {timeout:g}s"
         del self._probing[action.id]
-        is_news = record.state is APPLYING and detail not in record.detail
-        if outcome is Outcome.UNKNOWN and is_news and not self._writer.closed:
+        is_new_detail = record.state is APPLYING and detail not in record.detail
+        if outcome is Outcome.UNKNOWN and is_new_detail and not self._writer.closed:
             log.warning("the outcome of %s is unknown: %s", action, detail)
         if outcome is Outcome.ABSENT:
             outcome, detail, blame = absent

@@ -54,8 +54,8 @@ class Controller(BaseClient):
     """Places requested VMs on hosts, and executes the resulting actions through a driver.
 
     A call that changes something returns once the change is committed, and does not wait for the
-    driver. Repeating a call is harmless, except that `reboot` and `perform` may act again. The
-    methods that are not async read from memory.
+    driver. It is harmless to repeat a call that asks for a state, such as `request`, `release`,
+    `stop` or `drain`. The methods that are not async read from memory.
 
     Any call can raise `InputError` for a bad argument, and `StoreError` if the database fails. A
     call that needs the database raises `Closed` after the `async with` block.

@@ -109,7 +109,7 @@ class Cycles:
         except (Closed, StoreError):
             raise
         except Exception as error:
-            fault = f"a cycle failed on a fault of vmplan's own: {values.fault(error)}"
+            fault = f"a cycle failed with an internal error: {values.fault(error)}"
             if fault != self._fault:
                 log.exception("a planner has failed; dispatch goes on")
         if fault != self._fault:

@@ -46,7 +46,7 @@ def record_outcome(
     settled = state.ledger.recent.records.get(action_id)
     if settled and _contradicts(state, settled, outcome):
         log.error(
-            "%s was settled as %s, but is now said to be %s: look at its host",
+            "%s was recorded as %s, but is now reported as %s: check its host",
             settled.action,
             settled.state,
             outcome,

@@ -24,7 +24,7 @@ from vmplan.backoff import backoff
 from vmplan.errors import Closed, DatabaseInUse, InputError, StoreError, at
 from vmplan.plan.action import Action
 from vmplan.planners.planner import Planner
-from vmplan.state.batch import advance, take_in, tick
+from vmplan.state.batch import advance, settle_results, tick
 from vmplan.state.commands.base import Command
 from vmplan.state.commands.queue import pending_size, run_pending
 from vmplan.state.copying import prepare_copy
@@ -195,7 +195,7 @@ class Writer:
 
     async def finish(self, listener: Listener) -> StoreError | None:
         """Fail the calls that still wait, and commit the posted steps. Returns any failure."""
-        closed = Closed(f"{self._store.name} was closed before the call was taken")
+        closed = Closed(f"{self._store.name} was closed before the call ran")
         self._jobs = deque(_fail_calls(list(self._jobs), closed))
         while self._jobs or self.events.landed:
             if failure := await self.write(listener):
@@ -249,7 +249,7 @@ class Writer:
             if ticked:
                 tick(state, now)
             if self.closed:
-                take_in(state, now)
+                settle_results(state, now)
             sent = [] if self.closed else advance(state, now)
             journal = Journal(state, now, judge_drains(state, now, ticked=ticked))
             changes = mirror.flush()

@@ -190,10 +190,10 @@ def _merge(state: State, plan: Plan, proposal: Proposal, now: float) -> Receipt:
         return merge(state.ledger, plan, now, proposal.cause)
     plan = locate(state.inventory, plan)
     in_the_way = giving_way(state, (a.vm for a in plan.actions)) if proposal.cause in CALLS else []
-    if proposal.atomic and (refused := _rehearse(state, plan, proposal, in_the_way, now)):
+    if proposal.atomic and (refused := _dry_run_merge(state, plan, proposal, in_the_way, now)):
         return Receipt(accepted=[], refused=refused, plan=None)
     for entry in reversed(in_the_way):
-        state.ledger.cancel(entry.action.id, now, "a call on its VM goes first")
+        state.ledger.cancel(entry.action.id, now, "a direct call on its VM replaces it")
     if Operation.PREFETCH in state.ledger.operations:
         plan = after_downloads(state, plan, proposal.cause, now)
     admit = _admission(state, state.ledger.records, plan, proposal)
@@ -218,7 +218,7 @@ def _admission(
     return admit
 
 
-def _rehearse(
+def _dry_run_merge(
     state: State, plan: Plan, proposal: Proposal, without: list[ActionRecord], now: float
 ) -> list[Refusal]:
     """The refusals that a merge would give, `without` some open actions. It changes nothing."""

@@ -5,7 +5,7 @@ from vmplan.cluster.wakeups import Wake
 from vmplan.plan.action import Action, Cause, Operation
 from vmplan.plan.states import CANCELLED, DONE, READY
 from vmplan.state import failover
-from vmplan.state.commands.hosts import search_anew
+from vmplan.state.commands.hosts import reset_search
 from vmplan.state.downloads import drop_unwanted
 from vmplan.state.state import State
 from vmplan.state.timers import fire_timers
@@ -39,7 +39,7 @@ def advance(state: State, now: float) -> list[Action]:
 
 def follow_up(state: State, now: float) -> None:
     """Apply the consequences of the batch so far, and fire due timers. Repeating it is harmless."""
-    take_in(state, now)
+    settle_results(state, now)
     state.clear_fenced(now)
     if state.tenants.applications:
         _spare_victims(state, now)
@@ -48,7 +48,7 @@ def follow_up(state: State, now: float) -> None:
     fire_timers(state, now)
 
 
-def take_in(state: State, now: float) -> None:
+def settle_results(state: State, now: float) -> None:
     """Finish what this batch's results require, since the next owner will not see those results."""
     state.inventory.settle_guesses()
     _cancel_resends(state, now)
@@ -61,7 +61,7 @@ def _search_after_last_moves(state: State) -> None:
     moved = (r.action for r in ledger.journal if r.state is DONE and r.action.cause is Cause.DRAIN)
     for host in sorted(state.inventory.draining.intersection(move.source for move in moved)):
         if state.inventory.hosts[host].vms and not ledger.on_host(host):
-            search_anew(state, host)
+            reset_search(state, host)
 
 
 def _cancel_resends(state: State, now: float) -> None:

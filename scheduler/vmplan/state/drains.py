@@ -28,11 +28,11 @@ def judge_drains(state: State, now: float, *, ticked: bool) -> list[DrainChange]
         return []
     touched = _touched_hosts(state)
     if touched:
-        state.doubted_drains.update((h, None) for h in drains if drains[h] == "blocked")
+        state.drains_to_recheck.update((h, None) for h in drains if drains[h] == "blocked")
     if ticked:
         touched.update(_due_at_tick(state))
     ended = touched & (drains.keys() - inventory.draining)
-    changes = [_call_off(state, host) for host in sorted(ended)]
+    changes = [_end_drain(state, host) for host in sorted(ended)]
     view = DrainView(state)
     for host in sorted(touched & inventory.draining):
         changes += _judge(state, host, now, view)
@@ -52,13 +52,13 @@ def _touched_hosts(state: State) -> set[str]:
 def _due_at_tick(state: State) -> list[str]:
     """The drains to check at a tick: all that are moving or new, and the next blocked one."""
     due = [h for h in state.inventory.draining if state.drains.get(h, "moving") == "moving"]
-    if state.doubted_drains:
-        due.append(next(iter(state.doubted_drains)))
+    if state.drains_to_recheck:
+        due.append(next(iter(state.drains_to_recheck)))
     return due
 
 
 def _judge(state: State, host: str, now: float, view: DrainView) -> list[DrainChange]:
-    state.doubted_drains.pop(host, None)
+    state.drains_to_recheck.pop(host, None)
     before = state.drains.get(host)
     after = state.drains[host] = drain_verdict(state, host, now, view, limit=0).progress
     changes = [] if before else [DrainChange(host, "moving", "drain")]
@@ -73,9 +73,9 @@ def _judge(state: State, host: str, now: float, view: DrainView) -> list[DrainCh
     return [DrainChange(host, after, "unblocked" if before == "blocked" else "found")]
 
 
-def _call_off(state: State, host: str) -> DrainChange | None:
+def _end_drain(state: State, host: str) -> DrainChange | None:
     """Forget the drain of a host that is no longer drained. One that was done needs no event."""
-    state.doubted_drains.pop(host, None)
+    state.drains_to_recheck.pop(host, None)
     if state.drains.pop(host) == "done":
         return None
     if (book := state.inventory.hosts.get(host)) is None:

@@ -116,13 +116,13 @@ def review(state: State, now: float) -> None:
         if book.status.lost or book.status.failover or host in state.fences.open
     ]
     watched = {b.host.id for b in books if wait and b.status.unreachable and not _fenced(b)}
-    at_stake = {
+    to_fence = {
         host
         for host in watched
         if _blocks_a_vm(state, hosts[host]) or _runs_vms(state, hosts[host])
     }
     prospects, agentless = Prospects(state), _agentless(state)
-    found = outages(hosts.values(), at_stake) if watched else {}
+    found = outages(hosts.values(), to_fence) if watched else {}
     for book in books:
         host = book.host.id
         if host not in watched:
@@ -142,8 +142,8 @@ def review(state: State, now: float) -> None:
     _raise_alerts(state, books, found)
     advice = f"none is set for {some(sorted(agentless))}, whose VMs would not restart by themselves"
     set_alert(state, "fence agents", advice if agentless else "")
-    times = [_due_at(state, hosts[host].status) for host in at_stake]
-    if at_stake:
+    times = [_due_at(state, hosts[host].status) for host in to_fence]
+    if to_fence:
         times.append(_stale_at(state))
     state.wakeups.clear_timer(Timer.FAILOVER, "")
     if later := [time for time in times if time > now]:
@@ -294,7 +294,7 @@ def _raise_alerts(state: State, books: list[HostBook], found: dict[str, Outage])
     causes = [str(outage) for outage in dict.fromkeys(found.values())]
     unfenced = (book for book in books if not book.status.fencing)
     if unseen := [b.host.id for b in unfenced if b.status.failover == Failover.NO_INVENTORY]:
-        causes.append(f"no fresh inventory tells of {some(unseen)}")
+        causes.append(f"no recent inventory covers {some(unseen)}")
     advice = "so none of them is powered off. Use `vmplan fence` on each that you know to be off"
     set_alert(state, "failover", f"{some(causes)}, {advice}" if causes else "")
     problems = [why for book in books for why in _fence_problems(state, book.host.id)[-1:]]

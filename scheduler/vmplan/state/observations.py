@@ -30,7 +30,7 @@ def observe(state: State, vm_id: str, seen: Seen, host: str | None, why: str, no
     elif home is None or host not in (None, home):
         if seen in ("running", "paused"):
             where = f"on {home}" if home else record.state
-            raise Conflict(f"VM {vm_id} is {where}; `sync` or `adopt` books it on another host")
+            raise Conflict(f"VM {vm_id} is {where}; `sync` or `adopt` records it on another host")
         return False
     elif record.state is (found := VMState.OFF if seen == "crashed" else VMState(seen)):
         # An inventory that began before now must not undo this either.
@@ -58,15 +58,15 @@ def why_paused(found: VMState, why: str) -> str:
 def found_as(state: State, vm_id: str, found: VMState, host: str, why: str, now: float) -> None:
     """Record that a VM with no action in flight is in another state or on another host."""
     record, cause = state.inventory.vms[vm_id], why_paused(found, why)
-    news = f"its VM was found {found} on {host}"
+    reason = f"its VM was found {found} on {host}"
     if record.host != host or record.evicting or not POWERED.issuperset((record.state, found)):
-        state.rebook(vm_id, found, host, news, now, detail="" if cause else why, why_paused=cause)
+        state.rebook(vm_id, found, host, reason, now, detail="" if cause else why, why_paused=cause)
         return
     # It has only paused or woken, so a stop or a move that is queued for it still makes sense.
     state.inventory.put_observed(record.after(FOUND[found], now, seen_at=now, why_paused=cause))
     for first in state.chain(vm_id)[:1]:
         if found not in effect_of(first.action.operation):
-            state.ledger.cancel(first.action.id, now, news)
+            state.ledger.cancel(first.action.id, now, reason)
 
 
 def _check_explained(record: VMRecord, action: Action, seen: Seen, host: str | None) -> None:

@@ -13,10 +13,10 @@ _LATE, _LATE_IF_TIMED = 2, 4
 
 
 def outlook(state: State, now: float) -> Outlook:
-    return _Gatherer(state, now).outlook()
+    return _OutlookBuilder(state, now).outlook()
 
 
-class _Gatherer:
+class _OutlookBuilder:
     def __init__(self, state: State, now: float) -> None:
         self._state = state
         self._now = now

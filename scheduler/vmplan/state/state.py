@@ -121,7 +121,7 @@ class State:
         """The alerts for the operator, by their source."""
         self.drains: dict[str, str] = {}
         """The last verdict on each drain, by its host: "moving", "blocked" or "done"."""
-        self.doubted_drains: dict[str, None] = {}
+        self.drains_to_recheck: dict[str, None] = {}
         """The blocked drains that were last checked before the latest change, oldest first."""
         self.watch = Watch()
         """The cached results of N+1 checks by queries and commands."""
@@ -158,9 +158,9 @@ class State:
         if record.restarting and record.vm.on_lost not in (was, "restart"):
             record = record._replace(restarting=False)
         self.inventory.put_observed(record)
-        self.claim_anew(record.vm.id)
+        self.refit_claims(record.vm.id)
 
-    def claim_anew(self, vm_id: str) -> None:
+    def refit_claims(self, vm_id: str) -> None:
         """Fit a VM's claims to its size. They keep the cells and devices that they have."""
         inventory = self.inventory
         for entry in self.chain(vm_id):

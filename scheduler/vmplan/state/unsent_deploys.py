@@ -58,7 +58,7 @@ def take(state: State, found: Stalls, events: Set[Wakeup], now: float) -> list[U
         return []
     ids: set[int] = set()
     if clusters := _clusters_with_slots(state):
-        candidates = unsent.deploys if _has_opening(state, events) else unsent.unchecked
+        candidates = unsent.deploys if _has_slot_and_room(state, events) else unsent.unchecked
         ids = {i for i in candidates if unsent.deploys[i][0] in clusters}
     unsent.check_all, unsent.unchecked, unsent.freed = False, set(), set()
     hosts = {h for h in inventory.failing if suspect(inventory.hosts[h].status, tuning, now)}
@@ -100,7 +100,7 @@ def _clusters_with_slots(state: State) -> set[str | None]:
     return found
 
 
-def _has_opening(state: State, events: Set[Wakeup]) -> bool:
+def _has_slot_and_room(state: State, events: Set[Wakeup]) -> bool:
     """Whether a host that has changed has a free slot, and room for some unsent deploy."""
     unsent, changed = state.unsent, _with_new_room(events)
     any_host = unsent.check_all or len(changed) < len(events)

@@ -44,7 +44,7 @@ _FACTS_AT = Table(VM_DATA.name, ("id", "facts_at"))
 _LARGE = HOSTS, VMS, ACTIONS, APPLICATIONS
 
 
-class News(NamedTuple):
+class TailUpdate(NamedTuple):
     stored: StoredState
     events: list[Event]
     changes: Changes | None
@@ -69,13 +69,13 @@ class Tail:
         assert self._follower is not None
         return self._follower.state
 
-    async def look(self, watched: Collection[str] = ()) -> News:
+    async def look(self, watched: Collection[str] = ()) -> TailUpdate:
         """Catch up. Whatever has happened to the `watched` VMs is seen at once."""
-        if self._follower is not None and (news := await self._follow(self._follower, watched)):
-            return news
+        if self._follower is not None and (update := await self._follow(self._follower, watched)):
+            return update
         return await self._load()
 
-    async def _load(self) -> News:
+    async def _load(self) -> TailUpdate:
         self._follower = None
         stored = await self._client.snapshot(events=self._past)
         with at(self._client.name):
@@ -91,9 +91,9 @@ class Tail:
         self._origin, self._seq = log.origin, log.last
         self._entry = max((row[0] for row in stored.rows[HISTORY]), default=0)
         self._follower, self._seen_at = follower, stored.owner.seen_at
-        return News(stored, events, None, unbroken)
+        return TailUpdate(stored, events, None, unbroken)
 
-    async def _follow(self, follower: Follower, watched: Collection[str]) -> News | None:
+    async def _follow(self, follower: Follower, watched: Collection[str]) -> TailUpdate | None:
         """Apply the changes since the last `look`. Returns None if the state must be reloaded."""
         changes, events, whole = Changes(), list[Event](), True
 
@@ -122,7 +122,7 @@ class Tail:
             note_retirement(follower.state, stored.rows)
         self._follower = follower
         self._remember(changes, events)
-        return News(stored, events, changes)
+        return TailUpdate(stored, events, changes)
 
     async def _read(
         self, reader: Reader, events: list[Event], watched: Collection[str], changes: Changes

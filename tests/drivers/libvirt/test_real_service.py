@@ -206,7 +206,7 @@ def test_a_request_that_is_too_small_for_its_xml_is_corrected_by_a_resize(hosts,
         until(lambda: running.where("a")[0] == "parked")
         assert running.shows("the request with `vmplan resize`")
         assert running.ask("resize", "a", "--memory", "32M", "--wait", 90)["message"] == (
-            "a is booked at 1 cpu, 32 MiB memory; "
+            "a is recorded with 1 cpu, 32 MiB memory; "
             "a domain is deployed at the size that its XML gives; it is parked until `vmplan retry`"
         )
         running.tell("retry", "a")

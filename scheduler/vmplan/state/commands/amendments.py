@@ -144,7 +144,7 @@ def _difference(old: VM, new: VM) -> str:
             parts.append(is_now[name] + (f" (before: {was[name]})" if differs else ""))
         elif name in was:
             parts.append(f"removed: {was[name]}")
-    changed = "changed" if old != new else "it is so already"
+    changed = "changed" if old != new else "no change"
     return f"{new.id}: {'; '.join(parts) or changed}"
 
 
@@ -217,6 +217,6 @@ def _proposed(decisions: Iterable[object]) -> list[Action]:
 def _forecast(state: State, record: VMRecord, moves: list[Action], now: float) -> str:
     """Describe the expected moves for a VM that must leave its host, or why there are none."""
     if moves:
-        return "as things stand, " + values.some(f"{a.vm} moves to {a.host}" for a in moves)
+        return "expected: " + values.some(f"{a.vm} moves to {a.host}" for a in moves)
     reasons = no_move(state.snapshot(), record, state.settings.tuning, now)
     return "it cannot move for now" + (f": {reasons[0].message}" if reasons else "")

@@ -47,13 +47,13 @@ def describe_anew(state: State, records: Sequence[VMRecord], reason: str, now: f
     state.inventory.matcher.check([record.vm for record in records])
     for record in records:
         for entry in _replanned(state, record.vm.id):
-            state.ledger.cancel(entry.action.id, now, "its VM was described anew")
+            state.ledger.cancel(entry.action.id, now, "its VM's description was changed")
         live = state.inventory.vms[record.vm.id]
         live = live._replace(vm=record.vm, facts=record.facts, facts_at=record.facts_at)
         state.redescribe(live._replace(resized=record.resized), reason)
 
 
-def may_start_anew(state: State, vm: str) -> bool:
+def may_replan(state: State, vm: str) -> bool:
     """Whether a VM has no host, and only unsent actions that the scheduler would plan again."""
     return not was_sent(state, vm) and _replanned(state, vm) == state.chain(vm)
 
@@ -106,7 +106,7 @@ def _check_sizes(state: State, records: Sequence[VMRecord]) -> None:
         if lack := book.short_to_claim(needed):
             raise Conflict(
                 f"VM {vm} cannot grow: {host} lacks {describe(lack.items())}; `resize` moves it "
-                "first, and `record_facts` books a size that it has already"
+                "first, and `record_facts` records a size that it has already"
             )
         if why := why_no_growth(state.tenants, record, growth, granted):
             raise Conflict(f"VM {vm} cannot grow: {why}")

@@ -173,7 +173,7 @@ class Drain(_ManyHostsCommand):
             cancel_arrivals(state, host, now)
         for host in new:
             inventory.set_status(host, evacuees=books[host].vms + len(books[host].status.strays))
-            search_anew(state, host)
+            reset_search(state, host)
             _forget_failed_moves(state, host)
         if new:
             _let_others_make_way(state, {books[host].host.cluster for host in new})
@@ -243,12 +243,12 @@ class Fence(_HostCommand[list[str]]):
         fates = fates_if_fenced(state, self.host) if self.host in state.inventory.hosts else ""
         if fates and not state.inventory.hosts[self.host].status.out_of_reach:
             fates += f". Nothing has reported {self.host} as unreachable"
-        return f"{self.host} is taken to be powered off: {fates}" if fates else ""
+        return f"{self.host} is assumed to be powered off: {fates}" if fates else ""
 
     def answer(self, state: State, freed: list[str]) -> Answer:
         message = f"{self.host} is fenced"
         if freed:
-            message += f"; taken off it: {some(freed)}"
+            message += f"; VMs that lost their host: {some(freed)}"
         if migrating := state.inventory.hosts[self.host].residents:
             message += f"; mid-migration: {some(migrating)}"
         return done(message)
@@ -272,7 +272,7 @@ class Decommission(_HostCommand[bool]):
             if vms := sorted({*book.residents, *strays, *(action.vm for action in sent)}):
                 otherwise = (
                     "If it is powered off, confirm that it is fenced, "
-                    "which starts its VMs anew on other hosts"
+                    "which restarts its VMs on other hosts"
                 )
                 if why := state.settings.driver.no_fence:
                     otherwise = f"It cannot be fenced: {why}"
@@ -311,7 +311,7 @@ def add_hosts(state: State, hosts: Sequence[Host], as_of: float = math.inf) -> N
     state.inventory.add_hosts(hosts, as_of)
 
 
-def search_anew(state: State, host: str) -> None:
+def reset_search(state: State, host: str) -> None:
     """Clear the failed searches for moves off a host, so that the next cycle searches again."""
     inventory = state.inventory
     state.wakeups.search_at = 0
@@ -329,7 +329,7 @@ def _reopen(state: State, host: str, now: float) -> bool:
         if fence_state is TIMEOUT:
             was_held = state.ledger.report(fence, Outcome.FAILED, now, f"{host} was undrained")
     state.fences.review_soon()
-    state.lifecycle.health.pardon(host)
+    state.lifecycle.health.clear_failures(host)
     return was_held
 
 
@@ -372,6 +372,4 @@ def _host_size(state: State, host: str) -> int:
 
 def _migrations_unsettled(state: State, host: str) -> Conflict:
     moves = some(str(r.action) for r in state.ledger.on_host(host) if r.action.source)
-    return Conflict(
-        f"{host} cannot be let go until there is a result for {moves}; see `vmplan resolve`"
-    )
+    return Conflict(f"{host} must wait for the result of {moves}; see `vmplan resolve`")

@@ -23,7 +23,7 @@ from vmplan.planners.proposal import Migration, Proposal
 from vmplan.state.apply import apply
 from vmplan.state.chains import chain_to_follow, giving_way, last_to_follow, obstacle, receipt_of
 from vmplan.state.commands.base import Answer, ConsoleCommand, clause, sentence
-from vmplan.state.commands.descriptions import describe_anew, may_start_anew
+from vmplan.state.commands.descriptions import describe_anew, may_replan
 from vmplan.state.commands.dismissals import supersede
 from vmplan.state.commands.receipts import call_answer, numbered
 from vmplan.state.queries.protection import HeldBack, why_no_headroom
@@ -119,7 +119,7 @@ class Resize(_PlanningCommand):
         if shape_of(size) == record.shape:
             supersede(state, self.vm, lambda failed: failed.cause is Cause.RESIZE)
             return receipt_of()
-        if may_start_anew(state, self.vm):
+        if may_replan(state, self.vm):
             if refusal := _early_resize_refusal(state, record._replace(resizing=size), action, now):
                 return receipt_of(refused=[refusal])
             describe_anew(state, [record.with_size(size, now)], "resize", now)
@@ -146,7 +146,7 @@ class Resize(_PlanningCommand):
         else:
             limit = state.settings.driver.no_early_resize
             outcome = sentence(
-                f"{self.vm} {'is booked at' if limit else 'is to start with'} {size}",
+                f"{self.vm} {'is recorded with' if limit else 'is to start with'} {size}",
                 limit,
                 "it is parked until `vmplan retry`" if record.state is VMState.PARKED else "",
             )

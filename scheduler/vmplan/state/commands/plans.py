@@ -291,7 +291,7 @@ class Resolve(_ActionCommand[Action | None]):
         record = state.ledger.records.get(self.action)
         if record is None or record.state not in UNSETTLED:
             return ""
-        action, risk = record.action, "the books are wrong if it ended otherwise"
+        action, risk = record.action, "vmplan's records are wrong if it ended otherwise"
         match action.operation, self.outcome:
             case Operation.DEPLOY, Outcome.FAILED:
                 risk = f"{action.vm} is started again, and runs twice if this one did start"
@@ -299,7 +299,7 @@ class Resolve(_ActionCommand[Action | None]):
                 risk = f"{action.vm} is forgotten, even if it still runs"
             case Operation.FENCE, Outcome.DONE:
                 risk = f"the VMs of {action.host} start elsewhere, and run twice if it is still up"
-        return f"{action} is booked as {self.outcome}: {risk}"
+        return f"{action} is recorded as {self.outcome}: {risk}"
 
     def answer(self, state: State, resolved: Action | None) -> Answer:
         if resolved:

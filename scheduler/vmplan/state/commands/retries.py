@@ -144,7 +144,7 @@ def _follow_up(
 
 def _advice(action: Action) -> str:
     if action.cause not in (*CALLS, Cause.SUBMIT, Cause.RESTART):
-        return "vmplan may plan it anew, if it still needs it"
+        return "vmplan may plan it again, if it still needs it"
     name = "resize" if action.cause is Cause.RESIZE else _COMMANDS.get(action.operation)
     return f"`vmplan {name} {action.vm}` repeats it" if name else "only its program can repeat it"
 

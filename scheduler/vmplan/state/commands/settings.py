@@ -15,7 +15,7 @@ from vmplan.planners.planner import Planner
 from vmplan.planners.policy import Filter, Policy
 from vmplan.planners.rebalance.settings import Rebalancing
 from vmplan.state.commands.base import Command
-from vmplan.state.commands.hosts import search_anew
+from vmplan.state.commands.hosts import reset_search
 from vmplan.state.commands.tenants import Configure
 from vmplan.state.state import Abilities, Settings, State
 
@@ -77,7 +77,7 @@ class Reconfigure(Command[None]):
             state.wakeups.window = settings.window
             state.lifecycle.retune(settings.tuning)
             state.fences.review_soon()
-            _plan_anew(state)
+            _retry_waiting(state)
 
     def size(self, state: State) -> int:
         actions = 0 if self.limits is None else len(state.ledger.records)
@@ -105,12 +105,12 @@ def _check_open_actions(state: State, new: Abilities) -> None:
         raise Conflict(f"driver: {needed} cannot be removed before the end of {action}")
 
 
-def _plan_anew(state: State) -> None:
+def _retry_waiting(state: State) -> None:
     """Have a cycle retry everything that waits. New requests still wait for their window."""
     inventory = state.inventory
     state.wakeups.wake(Wake.HOSTS_OR_QUEUES)
     for host in sorted(inventory.draining):
-        search_anew(state, host)
+        reset_search(state, host)
     if inventory.unseen:
         oldest = min(inventory.vms[vm].requested_at for vm in inventory.unseen)
         state.wakeups.requested(len(inventory.unseen), oldest)

@@ -111,7 +111,9 @@ class Adopt(ConsoleCommand[Adopted]):
         if unknown := _unknown_vms(state, self.vms):
             raise NotFound(f"{unknown}; describe a new VM as for `request`")
         if self.trust_books:
-            new = [vm for vm, record in described if not record or self._is_news(state, record)]
+            new = [
+                vm for vm, record in described if not record or self._needs_adopting(state, record)
+            ]
             rebooked = []
         else:
             new = [vm for vm, record in described if not record]
@@ -173,7 +175,7 @@ class Adopt(ConsoleCommand[Adopted]):
                 )
         return found
 
-    def _is_news(self, state: State, record: VMRecord) -> bool:
+    def _needs_adopting(self, state: State, record: VMRecord) -> bool:
         """Whether a known VM has no host yet. Raises `Conflict` if it is on another host."""
         host = self._host_of(record.vm.id)
         first = next(iter(state.chain(record.vm.id)), None)

@@ -27,9 +27,9 @@ from vmplan.state.persistence.tables import (
     Table,
 )
 
-_FOUNDATIONS = "settings", "tenancy", "decommissioned"
+_NEED_RELOAD = "settings", "tenancy", "decommissioned"
 """The settings whose change forces a full reload. They seldom change, and much depends on them."""
-_OF_THE_LEDGER = "paused", "paused_clusters"
+_LEDGER_SETTINGS = "paused", "paused_clusters"
 
 
 class Follower:
@@ -51,7 +51,7 @@ class Follower:
         with rows.reading():
             before = self._written
             written = before | {name: json.loads(value) for name, value in put.get(SETTINGS, ())}
-            if any(written.get(name) != before.get(name) for name in _FOUNDATIONS):
+            if any(written.get(name) != before.get(name) for name in _NEED_RELOAD):
                 return False
             self._written = written
             loading.load_notes(self.state, written)
@@ -60,7 +60,7 @@ class Follower:
             self._unclaim(vms, changes)
             self._load_inventory(vms, changes)
             tables = {*put, *deleted}
-            paused = any(written.get(name) != before.get(name) for name in _OF_THE_LEDGER)
+            paused = any(written.get(name) != before.get(name) for name in _LEDGER_SETTINGS)
             if paused or tables & {ACTIONS, PLANS, HOSTS} or vms & self.state.ledger.chains.keys():
                 self._load_ledger(changes, now)
         self._mirror.forget_changes()
@@ -131,7 +131,7 @@ class Follower:
         plans = [self._plans[key] for key in sorted(self._plans)]
         actions = [self._actions[key] for key in sorted(self._actions)]
         loading.load_ledger(self.state, self._written, plans, actions, now)
-        self.state.inventory.place_others_load()
+        self.state.inventory.assign_occupied_devices()
 
 
 def _merge(kept: dict[Any, Row], changes: Changes, table: Table) -> list[Any]:

@@ -54,7 +54,7 @@ def allocate(state: State, upgraded: Iterable[int]) -> None:
             inventory.refit(book)
     inventory.settle_guesses()
     for action in (state.ledger.records[i].action for i in upgraded if books):
-        state.claim_anew(action.vm)
+        state.refit_claims(action.vm)
 
 
 def _complete(record: ActionRecord, cause: Cause, vm: VMRecord | None) -> ActionRecord:

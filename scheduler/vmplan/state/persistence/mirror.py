@@ -49,7 +49,7 @@ class Mirror:
         self._tree, self._tenancy = self.state.tenants.tree, self._written.get("tenancy")
         self.forget_changes()
         self.state.ledger.changed.update(outdated)
-        self.state.inventory.place_others_load()
+        self.state.inventory.assign_occupied_devices()
         format_1.allocate(self.state, outdated)
 
     def flush(self) -> Changes:
