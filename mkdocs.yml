@@ -36,6 +36,7 @@ plugins:
         python:
           paths: [scheduler]
           options:
+            extensions: [scripts/plain_signatures.py]
             heading_level: 3
             show_root_heading: true
             show_root_full_path: false
