@@ -13,13 +13,13 @@ from vmplan.errors import InputError, VmplanError
 _JOBS = {
     "Look": [
         ("top", "top", "Watch and run the fleet, interactively"),
-        ("status", "status", "The controller, its plans, and what waits"),
+        ("status", "status", "Show the controller, its plans, and what waits"),
         ("vms", "vms", "List the VMs, or show one"),
         ("hosts", "maintenance", "List the hosts, or show one"),
-        ("explain", "inspect", "Why a VM waits"),
-        ("events", "events", "What has happened, and what happens next"),
-        ("actions", "inspect", "The open actions"),
-        ("history", "inspect", "The actions that have ended"),
+        ("explain", "inspect", "Show why a VM waits"),
+        ("events", "events", "List or follow the events"),
+        ("actions", "inspect", "List the open actions"),
+        ("history", "inspect", "List the actions that have ended"),
     ],
     "Run VMs": [
         ("request", "inventory", "Ask for new VMs"),
@@ -34,28 +34,28 @@ _JOBS = {
         ("release", "inventory", "Terminate VMs for good"),
     ],
     "Maintain hosts": [
-        ("add-hosts", "inventory", "Add hosts, or describe them anew"),
+        ("add-hosts", "inventory", "Add hosts, or change known ones"),
         ("cordon", "maintenance", "Place no new VMs on a host"),
         ("drain", "maintenance", "Move all VMs off hosts"),
         ("undrain", "maintenance", "Put a host back in service"),
         ("fence", "maintenance", "Confirm that a host is down"),
         ("decommission", "maintenance", "Forget a host"),
         ("rebalance", "rebalance", "Even out or pack a cluster"),
-        ("images", "images", "Which hosts have which images"),
+        ("images", "images", "Show which hosts have which images"),
         ("prefetch", "images", "Have hosts download an image"),
     ],
     "Steer plans and actions": [
         ("pause", "control", "Stop sending actions"),
-        ("resume", "control", "Send them again"),
+        ("resume", "control", "Resume sending actions"),
         ("apply", "control", "Submit a plan file"),
         ("approve", "control", "Start a proposed plan"),
         ("cancel", "control", "Cancel what is not sent yet"),
         ("abort", "control", "Stop an action in flight"),
-        ("resolve", "control", "Settle an unknown outcome"),
+        ("resolve", "control", "Record the outcome of a timed-out action"),
     ],
     "Share a cluster": [
-        ("queues", "tenancy", "The queues, and what each uses"),
-        ("usage", "tenancy", "Users and groups against their quotas"),
+        ("queues", "tenancy", "Show the queues, and what each uses"),
+        ("usage", "tenancy", "Show usage against the quotas"),
         ("applications", "tenancy", "List the applications"),
         ("configure", "tenancy", "Replace the queues or quotas"),
         ("add-application", "tenancy", "Add an application or a gang"),
@@ -63,18 +63,18 @@ _JOBS = {
     ],
     "Run the service": [
         ("run", "run", "Run a controller"),
-        ("opennebula", "opennebula", "Be OpenNebula's scheduler"),
+        ("opennebula", "opennebula", "Act as OpenNebula's scheduler"),
         ("backup", "upkeep", "Save the database as a file"),
-        ("copy", "upkeep", "Move it between SQLite and PostgreSQL"),
+        ("copy", "upkeep", "Move a database between SQLite and PostgreSQL"),
         ("restore", "upkeep", "Put an outdated database back in use"),
-        ("check", "upkeep", "Look for damage in it"),
+        ("check", "upkeep", "Check the database for damage"),
     ],
     "Try it out": [
         ("demo", "simulate", "Watch a simulated cloud"),
         ("simulate", "simulate", "Run a scenario on a virtual clock"),
     ],
 }
-"""The help: for each job its commands, each with its module in this package and a few words."""
+"""The sections of `--help`. Each has its commands, with their modules and summaries."""
 _COMMANDS = {name: (module, words) for job in _JOBS.values() for name, module, words in job}
 
 
@@ -97,7 +97,7 @@ class _Commands(click.Group):
                 formatter.write_dl([(name.ljust(width), words) for name, _, words in commands])
 
     def shell_complete(self, ctx: click.Context, incomplete: str) -> list[CompletionItem]:
-        """As click's, which would load every command that matches."""
+        """Like click's method, but without loading every command that matches."""
         found = [
             CompletionItem(name, help=words)
             for name, (_, words) in _COMMANDS.items()

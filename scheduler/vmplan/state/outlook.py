@@ -1,4 +1,4 @@
-"""Gathers for a cycle what is under way on the hosts, and how much longer it should take."""
+"""Builds a cycle's `Outlook`: the actions under way on the hosts, and their remaining times."""
 
 from collections import Counter
 
@@ -13,10 +13,10 @@ _LATE, _LATE_IF_TIMED = 2, 4
 
 
 def outlook(state: State, now: float) -> Outlook:
-    return _Gatherer(state, now).outlook()
+    return _OutlookBuilder(state, now).outlook()
 
 
-class _Gatherer:
+class _OutlookBuilder:
     def __init__(self, state: State, now: float) -> None:
         self._state = state
         self._now = now

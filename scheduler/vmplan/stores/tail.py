@@ -1,7 +1,7 @@
 """Keeps a replica up to date by reading the stored events, and then only the rows that they name.
 
 Some changes have no event: a new rule, a breach that a cycle has found, a download's progress. So
-each look also reads the actions in flight, the VMs that are watched or on drained hosts, and the
+each `look` also reads the actions in flight, the VMs that are watched or on drained hosts, and the
 next slice of each large table. Rows are compared by their hashes, so no copy of them is kept.
 """
 
@@ -37,20 +37,20 @@ from vmplan.stores.queries import Reader
 SLICE = 2_000
 """How many rows of each large table one look compares."""
 MOST_EVENTS = 50_000
-"""With more new events than this, a load is quicker."""
+"""With more new events than this, a full reload is quicker."""
 
 _FACTS_AT = Table(VM_DATA.name, ("id", "facts_at"))
 """Enough to tell that a VM's facts have changed. Its data may be large."""
 _LARGE = HOSTS, VMS, ACTIONS, APPLICATIONS
 
 
-class News(NamedTuple):
+class TailUpdate(NamedTuple):
     stored: StoredState
     events: list[Event]
     changes: Changes | None
     """None after a load, when anything may have changed."""
     unbroken: bool = True
-    """Whether the events go on from those of the last look."""
+    """Whether the events continue those of the last `look`, with no gap."""
 
 
 class Tail:
@@ -69,13 +69,13 @@ class Tail:
         assert self._follower is not None
         return self._follower.state
 
-    async def look(self, watched: Collection[str] = ()) -> News:
+    async def look(self, watched: Collection[str] = ()) -> TailUpdate:
         """Catch up. Whatever has happened to the `watched` VMs is seen at once."""
-        if self._follower is not None and (news := await self._follow(self._follower, watched)):
-            return news
+        if self._follower is not None and (update := await self._follow(self._follower, watched)):
+            return update
         return await self._load()
 
-    async def _load(self) -> News:
+    async def _load(self) -> TailUpdate:
         self._follower = None
         stored = await self._client.snapshot(events=self._past)
         with at(self._client.name):
@@ -91,10 +91,10 @@ class Tail:
         self._origin, self._seq = log.origin, log.last
         self._entry = max((row[0] for row in stored.rows[HISTORY]), default=0)
         self._follower, self._seen_at = follower, stored.owner.seen_at
-        return News(stored, events, None, unbroken)
+        return TailUpdate(stored, events, None, unbroken)
 
-    async def _follow(self, follower: Follower, watched: Collection[str]) -> News | None:
-        """None if the state must be loaded anew."""
+    async def _follow(self, follower: Follower, watched: Collection[str]) -> TailUpdate | None:
+        """Apply the changes since the last `look`. Returns None if the state must be reloaded."""
         changes, events, whole = Changes(), list[Event](), True
 
         async def tables(reader: Reader) -> Rows:
@@ -114,7 +114,7 @@ class Tail:
         eventless = stored.format < len(schema.MIGRATIONS)
         if not whole or (eventless and stored.owner.seen_at != self._seen_at):
             return None
-        self._follower = None  # Until it is whole again.
+        self._follower = None  # It is unusable if the update fails half way.
         with at(self._client.name):
             settings = {**changes.put, SETTINGS: list(stored.rows[SETTINGS])}
             if not follower.follow(Changes(changes.delete, settings), stored.now):
@@ -122,7 +122,7 @@ class Tail:
             note_retirement(follower.state, stored.rows)
         self._follower = follower
         self._remember(changes, events)
-        return News(stored, events, changes)
+        return TailUpdate(stored, events, changes)
 
     async def _read(
         self, reader: Reader, events: list[Event], watched: Collection[str], changes: Changes

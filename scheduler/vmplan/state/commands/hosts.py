@@ -35,17 +35,17 @@ def _host_ids(hosts: Iterable[str]) -> tuple[str, ...]:
 
 @attrs.frozen
 class Added:
-    """What `AddHosts` did. `changed` has the `new` hosts and those that were described anew."""
+    """What `AddHosts` did. `changed` has the `new` hosts, and those with a new description."""
 
     new: list[str]
     changed: list[str]
     before: dict[str, Host]
-    """The old descriptions of those that were described anew."""
+    """The old descriptions of the known hosts that changed."""
 
 
 @attrs.frozen
 class AddHosts(ConsoleCommand[Added]):
-    """Add hosts, or describe known hosts anew."""
+    """Add hosts, or replace the descriptions of known ones."""
 
     kind = "add_hosts"
     hosts: tuple[Host, ...] = attrs.field(converter=_hosts)
@@ -158,7 +158,7 @@ class Cordon(_ManyHostsCommand):
 class Drain(_ManyHostsCommand):
     """Cordon hosts, and have the cycles move their VMs away. False if all are drained or fenced.
 
-    The hosts close together, so that no cycle sends a VM to one of them.
+    The hosts are cordoned together, so that no cycle sends a VM to one of them.
     """
 
     kind = "drain"
@@ -173,7 +173,7 @@ class Drain(_ManyHostsCommand):
             cancel_arrivals(state, host, now)
         for host in new:
             inventory.set_status(host, evacuees=books[host].vms + len(books[host].status.strays))
-            search_anew(state, host)
+            reset_search(state, host)
             _forget_failed_moves(state, host)
         if new:
             _let_others_make_way(state, {books[host].host.cluster for host in new})
@@ -208,10 +208,10 @@ class Undrain(_ManyHostsCommand):
 
 @attrs.frozen
 class Fence(_HostCommand[list[str]]):
-    """Record that a host is down for certain, so that its VMs may start elsewhere.
+    """Record that a host is confirmed down, so that its VMs may start elsewhere.
 
-    Returns the VMs that were taken off the host. A migrating VM may be alive on its other host, so
-    it stays until the migration has a result.
+    Returns the VMs that lost their host. A migrating VM may be alive on its other host, so it stays
+    until the migration has a result.
     """
 
     kind = "fence"
@@ -243,12 +243,12 @@ class Fence(_HostCommand[list[str]]):
         fates = fates_if_fenced(state, self.host) if self.host in state.inventory.hosts else ""
         if fates and not state.inventory.hosts[self.host].status.out_of_reach:
             fates += f". Nothing has reported {self.host} as unreachable"
-        return f"{self.host} is taken to be powered off: {fates}" if fates else ""
+        return f"{self.host} is assumed to be powered off: {fates}" if fates else ""
 
     def answer(self, state: State, freed: list[str]) -> Answer:
         message = f"{self.host} is fenced"
         if freed:
-            message += f"; taken off it: {some(freed)}"
+            message += f"; VMs that lost their host: {some(freed)}"
         if migrating := state.inventory.hosts[self.host].residents:
             message += f"; mid-migration: {some(migrating)}"
         return done(message)
@@ -272,7 +272,7 @@ class Decommission(_HostCommand[bool]):
             if vms := sorted({*book.residents, *strays, *(action.vm for action in sent)}):
                 otherwise = (
                     "If it is powered off, confirm that it is fenced, "
-                    "which starts its VMs anew on other hosts"
+                    "which restarts its VMs on other hosts"
                 )
                 if why := state.settings.driver.no_fence:
                     otherwise = f"It cannot be fenced: {why}"
@@ -281,7 +281,7 @@ class Decommission(_HostCommand[bool]):
             raise _migrations_unsettled(state, host)
         if book.residents or book.status.strays or sent:
             Fence(host).run(state, now)
-        if host in state.images.prefetches:  # So that their end is not blamed on their images.
+        if host in state.images.prefetches:  # So that their images are not blamed for failing.
             Cordon(host).run(state, now)
         why = f"{host} was decommissioned"
         for record in state.ledger.on_host(host):
@@ -311,8 +311,8 @@ def add_hosts(state: State, hosts: Sequence[Host], as_of: float = math.inf) -> N
     state.inventory.add_hosts(hosts, as_of)
 
 
-def search_anew(state: State, host: str) -> None:
-    """Forget that cycles have found no way to move a host's VMs."""
+def reset_search(state: State, host: str) -> None:
+    """Clear the failed searches for moves off a host, so that the next cycle searches again."""
     inventory = state.inventory
     state.wakeups.search_at = 0
     for record in [inventory.vms[vm] for vm in inventory.hosts[host].residents]:
@@ -329,7 +329,7 @@ def _reopen(state: State, host: str, now: float) -> bool:
         if fence_state is TIMEOUT:
             was_held = state.ledger.report(fence, Outcome.FAILED, now, f"{host} was undrained")
     state.fences.review_soon()
-    state.lifecycle.health.pardon(host)
+    state.lifecycle.health.clear_failures(host)
     return was_held
 
 
@@ -341,7 +341,7 @@ def _forget_failed_moves(state: State, host: str) -> None:
 
 
 def _let_others_make_way(state: State, clusters: set[str]) -> None:
-    """Renew the attempts of VMs on other hosts, since a new drain may need them to make way."""
+    """Reset the failed migrations of other hosts' VMs, which a new drain may need to move."""
     inventory, attempts = state.inventory, state.settings.tuning.attempts
     for record in [record for record in inventory.vms.values() if record.failures >= attempts]:
         stays = record.home is not None and record.home not in inventory.draining
@@ -372,6 +372,4 @@ def _host_size(state: State, host: str) -> int:
 
 def _migrations_unsettled(state: State, host: str) -> Conflict:
     moves = some(str(r.action) for r in state.ledger.on_host(host) if r.action.source)
-    return Conflict(
-        f"{host} cannot be let go until there is a result for {moves}; see `vmplan resolve`"
-    )
+    return Conflict(f"{host} must wait for the result of {moves}; see `vmplan resolve`")

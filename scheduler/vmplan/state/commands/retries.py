@@ -1,4 +1,4 @@
-"""`retry`. A program's only forgets failures; an operator's also repeats a start or a move."""
+"""The `retry` commands. A program's clears failures; an operator's also repeats a start or move."""
 
 import attrs
 
@@ -63,9 +63,9 @@ class Retried:
 
 @attrs.frozen
 class Retry(KnownVMsCommand[Retried]):
-    """As `ForgetFailures`, but a failed start or move is asked for again.
+    """Like `ForgetFailures`, but it also repeats a failed start or move.
 
-    It neither asks a question nor expires, so it repeats nothing that destroys or interrupts.
+    It needs no confirmation and never expires, so it repeats nothing that destroys or interrupts.
     """
 
     kind = "retry"
@@ -82,7 +82,7 @@ class Retry(KnownVMsCommand[Retried]):
             dropped = [each for each in failures if not is_pursued(state, each)]
             held_back, busy = _is_held_back(record, now), chain_to_follow(state, vm)
             state.lifecycle.retry(record, now)
-            # An older start must not undo what a later stop was for.
+            # Do not repeat a start that a later stop was meant to reverse.
             stopped = any(each.action.operation is Operation.POWEROFF for each in dropped)
             answers = [_follow_up(state, each, busy, stopped, now) for each in reversed(dropped)]
             resumed = len(dropped) < len(failures) or (
@@ -144,7 +144,7 @@ def _follow_up(
 
 def _advice(action: Action) -> str:
     if action.cause not in (*CALLS, Cause.SUBMIT, Cause.RESTART):
-        return "vmplan may plan it anew, if it still needs it"
+        return "vmplan may plan it again, if it still needs it"
     name = "resize" if action.cause is Cause.RESIZE else _COMMANDS.get(action.operation)
     return f"`vmplan {name} {action.vm}` repeats it" if name else "only its program can repeat it"
 

@@ -49,7 +49,7 @@ class Mirror:
         self._tree, self._tenancy = self.state.tenants.tree, self._written.get("tenancy")
         self.forget_changes()
         self.state.ledger.changed.update(outdated)
-        self.state.inventory.place_others_load()
+        self.state.inventory.assign_occupied_devices()
         format_1.allocate(self.state, outdated)
 
     def flush(self) -> Changes:
@@ -77,7 +77,7 @@ class Mirror:
         return changes
 
     def forget_changes(self) -> None:
-        """The changes since the last flush came from the tables, and need not be written."""
+        """Discard the pending changes, which came from the tables and need not be written."""
         self._clear_changes(self._tracked())
 
     def _tracked(self) -> list[_Tracked]:
