@@ -1,21 +1,12 @@
-"""Write two databases with some of everything as SQL. Run `python -m tests.stores.format_1`.
-
-Once format 1 is released the texts never change, since they stand for the users' databases.
-"""
+"""The dumps of format 1, and the descriptions that they hold. Version 0.1.0 wrote them."""
 
 import asyncio
-import contextlib
-import sqlite3
-import tempfile
-from pathlib import Path
 
 from tests.console.cloud import ask, cloud, vmplan
-from vmplan import VM, Application, Controller, Gang, Group, Host, Queue, Quota, TaskGroup
-from vmplan.stores import schema
-from vmplan.testing import FakeDriver
+from tests.stores.format_dumps import DUMPS
+from vmplan import VM, Application, Gang, Group, Host, Queue, TaskGroup
 
-TEXT = Path(__file__).with_suffix(".sql")
-RULED_TEXT = TEXT.with_name("format_1_ruled.sql")
+TEXT, RULED_TEXT = DUMPS["format_1"], DUMPS["format_1_ruled"]
 
 HOSTS = [
     Host(
@@ -52,7 +43,6 @@ APPLICATION = Application(
     gang=Gang(task_groups=[TaskGroup("w", 2, {"cpu": 2}, per_host=1)], timeout=600, hard=True),
 )
 QUEUES = [Queue("teams.a", guarantee={"cpu": 2}, maximum={"cpu": 6}, preempt=True)]
-QUOTAS = [Quota(user="*", applications=2), Quota(group="dev", resources={"cpu": 5})]
 
 
 def populated(path):
@@ -65,39 +55,3 @@ def populated(path):
     asyncio.run(run())
     assert vmplan("cancel", 3, "--db", path).exit_code == 0
     return path
-
-
-def ruled(path):
-    """Rules, a breach, a blocked drain, a reservation, tenants, and a gang in mid-swap."""
-
-    async def run():
-        settings = {"queues": QUEUES, "quotas": QUOTAS, "clock": lambda: 1000}
-        async with Controller.open(path, FakeDriver(None), **settings) as c:
-            await c.add_hosts(HOSTS)
-            await c.adopt([PINNED], host="h1")
-            await c.drain("h1")
-            await c.add_application(APPLICATION)
-            await c.idle()
-            await c.request([VM("big", {"cpu": 7}, pin="h2")])
-            await c.idle()
-            await c.request([VM("ci.0", {"cpu": 1}, application="ci", task_group="w")])
-            while not c.status().counts["actions_applying"]:
-                await c.tick()
-
-    asyncio.run(run())
-    return path
-
-
-def main():
-    assert len(schema.MIGRATIONS) == 1, "this version cannot write format 1"
-    marks = [f"PRAGMA application_id = {schema.APPLICATION_ID};", "PRAGMA user_version = 1;"]
-    for text, fill in (TEXT, populated), (RULED_TEXT, ruled):
-        with tempfile.TemporaryDirectory() as folder:
-            path = fill(Path(folder, "state.db"))
-            with contextlib.closing(sqlite3.connect(path, isolation_level=None)) as db:
-                db.execute("UPDATE owner SET process = 'pid 100 on controller'")
-                text.write_text("\n".join([*marks, *db.iterdump(), ""]), encoding="utf-8")
-
-
-if __name__ == "__main__":
-    main()

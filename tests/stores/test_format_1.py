@@ -1,9 +1,7 @@
-"""Every release opens the first format, and finds it whole."""
+"""What is particular to format 1: its upgrade, and what is told from its rows."""
 
 import asyncio
-import contextlib
 import signal
-import sqlite3
 import subprocess
 import sys
 
@@ -12,76 +10,24 @@ import pytest
 
 from tests.console.cloud import ask
 from tests.stores.format_1 import APPLICATION, HOSTS, PINNED, RULED_TEXT, TEXT
-from tests.stores.postgres_rig import Database
+from tests.stores.format_dumps import found_in, layout, load, upgrade
 from tests.stores.raw_sql import sql
-from tests.stores.sample_rows import owning
 from vmplan import VM, Action, Controller, EventsLost, InputError, Outcome, StoreError, VMState
 from vmplan.cluster.record import VMRecord
 from vmplan.plan.states import READY, ActionRecord
 from vmplan.state.persistence.format_1 import completed
 from vmplan.state.persistence.tables import ACTIONS, HISTORY, SETTINGS, VMS
-from vmplan.stores import postgres_schema, schema
-from vmplan.stores.location import client_at, is_postgres, store_at
+from vmplan.stores import schema
+from vmplan.stores.location import client_at
 from vmplan.testing import FakeDriver
 
 pytestmark = pytest.mark.real_time
-
-both = pytest.mark.parametrize("old", [TEXT, RULED_TEXT], indirect=True, ids=["plain", "ruled"])
 
 
 @pytest.fixture
 def old(location, request):
     """A database of format 1, of each kind."""
-    path = ":memory:" if is_postgres(location) else location
-    with contextlib.closing(sqlite3.connect(path)) as db:
-        db.executescript(getattr(request, "param", TEXT).read_text(encoding="utf-8"))
-        if is_postgres(location):
-            into_postgres(db)
-    return location
-
-
-def into_postgres(db):
-    with Database("postgres").connect() as server:
-        server.execute(f"{postgres_schema.REGISTRY}; CREATE SCHEMA vmplan_default")
-        server.execute(postgres_schema.translated(schema.MIGRATIONS[0]))
-        server.execute("ALTER TABLE owner ADD serial bigint NOT NULL DEFAULT 0; DELETE FROM owner")
-        server.execute("INSERT INTO vmplan.shards (name, format) VALUES ('default', 1)")
-        tables = "SELECT name FROM sqlite_master WHERE type = 'table' AND name NOT LIKE 'sqlite%'"
-        for (table,) in db.execute(tables):
-            for row in db.execute(f"SELECT * FROM {table}"):
-                server.execute(f"INSERT INTO {table} VALUES ({','.join(['%s'] * len(row))})", row)
-
-
-def layout(location):
-    """Every table, column and index."""
-    if not is_postgres(location):
-        return sql(location, "SELECT name, sql FROM sqlite_master ORDER BY 1")
-    return Database("postgres").sql(
-        "SELECT concat_ws(' ', table_name, column_name, ordinal_position, data_type, is_nullable,"
-        " collation_name, column_default) FROM information_schema.columns"
-        " WHERE table_schema = 'vmplan_default'"
-        " UNION SELECT indexdef FROM pg_indexes WHERE schemaname = 'vmplan_default' ORDER BY 1"
-    )
-
-
-async def found_in(location):
-    snapshot = await client_at(location).snapshot(whole=True)
-    return snapshot.format, snapshot.rows
-
-
-async def upgrade(location):
-    async with owning(store_at(location)):
-        pass
-
-
-@both
-async def test_an_upgrade_keeps_every_cell_and_ends_in_the_schema_of_a_new_database(old, tmp_path):
-    first, rows = await found_in(old)
-    await upgrade(old)
-    assert (first, await found_in(old)) == (1, (len(schema.MIGRATIONS), rows))
-    upgraded = layout(old)
-    await upgrade(new := Database.empty().url if is_postgres(old) else tmp_path / "new.db")
-    assert upgraded == layout(new)
+    return load(getattr(request, "param", TEXT), location)
 
 
 async def test_an_upgrade_that_fails_leaves_format_1_as_it_was(old, monkeypatch):
