@@ -232,7 +232,7 @@ def test_every_setting_is_documented_with_its_default(settings, name):
     assert documented == attrs.asdict(settings())
 
 
-@pytest.mark.parametrize("path", PAGES, ids=lambda path: path.name)
+@pytest.mark.parametrize("path", [*PAGES, ROOT / "CHANGELOG.md"], ids=lambda path: path.name)
 def test_links_lead_somewhere(path):
     for target, anchor in re.findall(
         r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", path.read_text("utf-8")
