@@ -49,13 +49,16 @@ class ReplicaChecker:
 def differences(followed: State, loaded: State, now: float) -> Iterator[str]:
     """Where two states would show an operator different things."""
     yield from mismatches(followed)
-    ours, theirs = _shown(followed, now), _shown(loaded, now)
+    yield from contrasts(shown_by(followed, now), shown_by(loaded, now))
+
+
+def contrasts(ours: dict[str, object], theirs: dict[str, object]) -> Iterator[str]:
     for name in sorted(ours.keys() | theirs.keys()):
         if ours.get(name) != theirs.get(name):
             yield f"{name} is {ours.get(name)}, and not {theirs.get(name)}"
 
 
-def _shown(state: State, now: float) -> dict[str, object]:
+def shown_by(state: State, now: float) -> dict[str, object]:
     inventory = state.inventory
     shown: dict[str, object] = attrs.asdict(status_of(state, _OWNER, now), recurse=False)
     for host, book in inventory.hosts.items():

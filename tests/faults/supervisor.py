@@ -15,6 +15,7 @@ from tests.faults.driver import FaultyDriver
 from tests.faults.fleet import Fleet
 from tests.faults.hardware import Load, all_fit
 from tests.faults.injector import FaultInjector
+from tests.faults.readers import ReadersCopyChecker
 from tests.faults.store import LEASE, Database, FaultyStore
 from vmplan.cluster.host import HostBook
 from vmplan.cluster.record import VMRecord
@@ -53,6 +54,7 @@ class Supervisor:
         self._db = db
         self._fleet = fleet
         self._injector = injector
+        self._readers_copy = ReadersCopyChecker(injector)
 
     async def supervise(self) -> None:
         while True:
@@ -141,6 +143,7 @@ class Supervisor:
             self._injector.fail(f"the books do not add up: {mismatch}")
         for vm, host in _overslept(controller._writer.state):
             self._injector.fail(f"{vm} is blocked, although {host} has room and nothing wakes it")
+        self._readers_copy.before_commit(controller._writer.state)
 
 
 def _overslept(state: State) -> Iterator[tuple[str, str]]:

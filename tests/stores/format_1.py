@@ -1,8 +1,6 @@
 """The dumps of format 1, and the descriptions that they hold. Version 0.1.0 wrote them."""
 
-import asyncio
 
-from tests.console.cloud import ask, cloud, vmplan
 from tests.stores.format_dumps import DUMPS
 from vmplan import VM, Application, Gang, Group, Host, Queue, TaskGroup
 
@@ -43,15 +41,3 @@ APPLICATION = Application(
     gang=Gang(task_groups=[TaskGroup("w", 2, {"cpu": 2}, per_host=1)], timeout=600, hard=True),
 )
 QUEUES = [Queue("teams.a", guarantee={"cpu": 2}, maximum={"cpu": 6}, preempt=True)]
-
-
-def populated(path):
-    """Hosts, VMs, plans, open and ended actions, and commands both answered and queued."""
-
-    async def run():
-        async with cloud(path):
-            assert (await ask("pause", "west", "--db", path, "--wait", 100)).exit_code == 0
-
-    asyncio.run(run())
-    assert vmplan("cancel", 3, "--db", path).exit_code == 0
-    return path

@@ -11,7 +11,6 @@ from unittest.mock import ANY
 import pytest
 
 from tests.console.cloud import ask, cloud, vmplan
-from tests.stores.format_1 import populated
 from tests.stores.raw_sql import sql
 from tests.test_docs import blocks, page
 from vmplan import Action, Executor, InputError, Plan, StoreError
@@ -26,6 +25,18 @@ pytestmark = pytest.mark.real_time
 
 def whole(database):
     return asyncio.run(client_at(database).snapshot(whole=True))
+
+
+def populated(path):
+    """Hosts, VMs, plans, open and ended actions, and commands both answered and queued."""
+
+    async def run():
+        async with cloud(path):
+            assert (await ask("pause", "west", "--db", path, "--wait", 100)).exit_code == 0
+
+    asyncio.run(run())
+    assert vmplan("cancel", 3, "--db", path).exit_code == 0
+    return path
 
 
 @pytest.fixture

@@ -1,5 +1,7 @@
-"""Bugs in the console's commands, and in its copy of the state."""
+"""Bugs in the console's commands, and in the copies of the state."""
 
+from vmplan.cluster.host import HostBook
+from vmplan.state import copying
 from vmplan.state.persistence.follower import Follower
 
 
@@ -21,3 +23,9 @@ def test_a_followed_copy_that_keeps_the_claims_of_ended_actions_is_caught(
     monkeypatch.setattr(Follower, "_unclaim", lambda *_: None)
     focus(poll_every=0)
     assert caught("the console's copy has gone astray")
+
+
+def test_a_readers_copy_that_shares_the_hosts_accounts_is_caught(caught, monkeypatch):
+    shared = copying._is_shared
+    monkeypatch.setattr(copying, "_is_shared", lambda kind: kind is HostBook or shared(kind))
+    assert caught("the readers' copy has changed")
