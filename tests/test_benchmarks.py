@@ -167,6 +167,7 @@ async def test_a_restart_is_measured_only_on_a_database_that_holds_the_fleet(fil
 async def test_the_trials_with_readers_and_streams_pass_their_own_checks(monkeypatch):
     monkeypatch.setenv("VMPLAN_DB", ":memory:")
     assert (await fleet_wide.with_readers(100)).keys() == {"request", "sync", "release"}
+    assert (await fleet_wide.with_readers(300, rules=True)).keys() == {"request", "sync", "release"}
     assert (await event_scale.events(100)).keys() == {"seconds"}
 
 

@@ -6,9 +6,11 @@ import os
 import time
 from collections.abc import Awaitable
 
+import attrs
+
 from benchmarks.trial import Figures, require, resident
-from benchmarks.workload import Instant, fleet
-from vmplan import Controller
+from benchmarks.workload import VMS_PER_HOST, Instant, fleet
+from vmplan import VM, Controller, Host
 
 DATABASE = "state.db"
 _INTERVAL = 0.005
@@ -51,12 +53,35 @@ async def to_running(count: int) -> Figures:
     return {"seconds": seconds, "memory": resident(peak=True), "stall": lag.longest * 1000}
 
 
-async def with_readers(count: int) -> Figures:
+def _fleet_with_rules(count: int) -> tuple[list[Host], list[VM]]:
+    """A fifth of the VMs each are in groups, require a label, or are bound to a NUMA cell.
+
+    A tenth have half a GPU, and one in a hundred is pinned. So every host needs an N+1 search.
+    """
+    hosts, vms = fleet(count, "groups")
+    for i, host in enumerate(hosts):
+        cell = {name: amount / 2 for name, amount in host.resources.items()}
+        resources, labels = {**host.resources, "gpu": 4}, {**host.labels, "zone": f"z{i % 2}"}
+        hosts[i] = attrs.evolve(host, resources=resources, labels=labels, cells=[cell, cell])
+    for i, vm in enumerate(vms):
+        if i % 5 == 1:
+            vms[i] = attrs.evolve(vm, requires={"zone": f"z{i % 2}"})
+        elif i % 5 == 2:
+            vms[i] = attrs.evolve(vm, cells=1)
+        elif i % 10 == 3:
+            vms[i] = attrs.evolve(vm, resources={**vm.resources, "gpu": 0.5})
+        elif i % 100 == 4:
+            vms[i] = attrs.evolve(vm, pin=hosts[i // VMS_PER_HOST].id, priority=1)
+    return hosts, vms
+
+
+async def with_readers(count: int, rules: bool = False) -> Figures:
     """The longest stall in each large change, while a task reads `vm()` and `status()`.
 
     A read that is slow, or that waits for a batch, holds up the loop and so counts as a stall.
+    With `rules`, most VMs need more of a host than room, which makes the status's work harder.
     """
-    hosts, vms = fleet(count)
+    hosts, vms = _fleet_with_rules(count) if rules else fleet(count)
     async with Controller.open(os.environ.get("VMPLAN_DB", DATABASE), Instant()) as controller:
 
         async def read() -> None:

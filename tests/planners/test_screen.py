@@ -1,5 +1,6 @@
 """The quick N+1 test clears most hosts, and never one that a search would not."""
 
+import math
 import random
 
 import pytest
@@ -70,7 +71,7 @@ def test_no_unprotected_host_is_ever_cleared():
     for seed in range(150):
         state = losses.random_cluster(random.Random(seed))
         snapshot, placed = state.snapshot(), state.inventory.placed
-        whole = {row for row, _ in Survival(snapshot).unprotected()}
-        assert set(state.watch.unprotected(snapshot, placed)) == whole, seed
+        whole = {snapshot.hosts.ids[row] for row, _ in Survival(snapshot).unprotected()}
+        assert set(state.watch.check(snapshot, placed, math.inf).unprotected) == whole, seed
         cleared += (~hosts_to_search(snapshot, placed) & (snapshot.hosts.vms > 0)).sum()
     assert cleared > 10

@@ -74,25 +74,6 @@ def test_a_move_that_takes_the_room_of_a_large_vm_endangers_its_host(pinned):
     assert before.stranded == ({"local"} if pinned else set())
 
 
-def test_the_watch_gives_the_answer_of_a_fresh_check_after_every_change():
-    changes = 0
-    for seed in range(SEEDS // 5):
-        rng, names = random.Random(seed), [f"h{i}" for i in range(12)]
-        state, before = state_of(dict.fromkeys(names, 12), []), set()
-        for step in range(40):
-            if rng.random() < 0.05:
-                Fence(rng.choice(names)).run(state, 0)
-            elif step and rng.random() < 0.2:
-                Release([f"v{rng.randrange(step)}"]).run(state, 0)
-            else:
-                Request([vm(f"v{step}", rng.choice([1, 2, 5, 7]))]).run(state, 0)
-            instant.run(state)
-            found = set(state.watch.unprotected(state.snapshot(), state.inventory.placed))
-            assert found == {row for row, _ in Survival(state.snapshot()).unprotected()}, seed
-            changes, before = changes + (found != before), found
-    assert changes > 20
-
-
 def test_a_trial_leaves_the_ways_as_they_were():
     for seed in range(SEEDS // 3):
         state = losses.random_cluster(rng := random.Random(seed))

@@ -110,6 +110,8 @@ class StatusParts:
         yield from map(Text, lines)
         if held:
             yield _held(self._status)
+        if unchecked := counts["hosts_unchecked"]:
+            yield Text(f"N+1 is still being checked for {counted(unchecked, 'host')}", "dim")
         if self._status.queued:
             when = "tick" if self._status.owner.alive else "start"
             yield Text(f"queued for the next {when}: {', '.join(self._status.queued)}", "yellow")

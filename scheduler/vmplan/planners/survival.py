@@ -1,14 +1,14 @@
 """N+1: could the VMs of each host all restart on the other hosts of their cluster?
 
-A host's loss is *absorbed* if there is a way to place all the VMs that it would restart, within
+A host's loss is *absorbed* if there is a placement of all the VMs that it would restart, within
 their hard rules and the room that is free. Reservations do not count, since restarts go before
 them. A VM that no other host could take even when empty, such as a pinned one, is *stranded*. It
 is left out of the search, so the other VMs of its host are still looked after. A host is
 *protected* if its loss is absorbed and strands no VM.
 
-The way that was found for each host is kept until a change could have spoilt it, so it is cheap to
-ask again. Changes of room are seen in the snapshot. Tell it of VMs that change hosts, with
-`transfer`, `add` and `remove`, all of which a snapshot's trial undoes:
+Each host's placement is kept until a change could have spoilt it, so it is cheap to ask again.
+Changes of room are seen in the snapshot. Tell it of VMs that change hosts, with `transfer`, `add`
+and `remove`, all of which a snapshot's trial undoes:
 
     survival = Survival(snapshot)
     before = survival.baseline(hosts.in_cluster(cluster))
@@ -26,10 +26,10 @@ from typing import NamedTuple
 import numpy as np
 
 from vmplan.cluster.columns import Columns, Floats, Mask
-from vmplan.cluster.record import OFF, VMRecord
+from vmplan.cluster.record import VMRecord
 from vmplan.cluster.resources import Shape
 from vmplan.planners.losses.rehoming import Fate, Rehoming
-from vmplan.planners.losses.roster import Guest, Kind, Roster
+from vmplan.planners.losses.roster import HostedVM, Kind, Roster, in_transit
 from vmplan.planners.losses.screen import fit_at_largest
 from vmplan.planners.snapshot import Snapshot
 
@@ -51,7 +51,7 @@ class Seen(NamedTuple):
 
     rows: Mapping[str, int]
     affinity: object
-    guests: Sequence[Mapping[str, Guest]]
+    guests: Sequence[Mapping[str, HostedVM]]
     room: Floats
     schedulable: Mask
 
@@ -71,15 +71,10 @@ def room_of(hosts: Columns) -> Floats:
 
 
 class Survival:
-    def __init__(
-        self, snapshot: Snapshot, roster: Roster | None = None, only: Mask | None = None
-    ) -> None:
-        """Make it outside any trial. `roster` is one that earlier snapshots have filled.
-
-        With `only`, the VMs of all other hosts are left out, so those hosts count as protected.
-        """
+    def __init__(self, snapshot: Snapshot, roster: Roster | None = None) -> None:
+        """Make it outside any trial. `roster` is one that earlier snapshots have filled."""
         roster = roster or Roster()
-        roster.update(snapshot, only)
+        roster.update(snapshot)
         self.rehoming = Rehoming(snapshot)
         self._snapshot = snapshot
         self._hosts = hosts = snapshot.hosts
@@ -92,27 +87,24 @@ class Survival:
         self._shrinks = 0
         """How often some host's room has shrunk."""
         self._good_until = np.full(len(hosts.ids), _STALE)
-        """For each host, the count of `_shrinks` up to which its way holds."""
+        """For each host, the count of `_shrinks` up to which its placement holds."""
         self._failed = hosts.only(())
-        """The hosts for which no way was found."""
+        """The hosts for which no placement was found."""
         self._stranding = hosts.only(())
         self._stranded: Set[str] | None = None
         self._room_used_by: dict[int, dict[int, list[float]]] = {}
-        """For each host, what the other hosts' ways take of its room."""
+        """For each host, what the other hosts' placements take of its room."""
         self._hosts_by_rule: dict[str | None, set[int]] = {}
-        """By pattern or group, the hosts whose ways depend on it. None is for `fickle` kinds."""
+        """By pattern or group, the hosts whose placements depend on it. None is for `fickle`."""
         self._endangered_at = np.zeros(len(hosts.ids), dtype=np.int64)
         """When each host was last endangered. The latest are likely again, so they go first."""
         self._with_terms = hosts.only(snapshot.vms[vm].host or "" for vm in snapshot.affinity.terms)
-        for vm in sorted(vm for vm in snapshot.busy if snapshot.vms[vm].state is OFF):
-            self.add(record := snapshot.vms[vm], hosts.rows[record.host or ""])
-        for vm, host in snapshot.inbound:
-            if vm in snapshot.busy:
-                self.add(snapshot.vms[vm], hosts.rows[host])
+        for vm, host in in_transit(snapshot):
+            self.add(snapshot.vms[vm], hosts.rows[host])
 
     @property
     def searches(self) -> int:
-        """How many searches for a way it has made."""
+        """How many searches it has made."""
         return self._searches
 
     def seen(self) -> Seen:
@@ -120,39 +112,31 @@ class Survival:
         affinity, guests = (dict(index.terms), dict(index.routes)), self._roster.guests.copy()
         return Seen(hosts.rows, affinity, guests, room_of(hosts), hosts.schedulable.copy())
 
-    def guests(self, row: int) -> Mapping[str, Guest]:
+    def guests(self, row: int) -> Mapping[str, HostedVM]:
         return self._roster.guests[row]
-
-    def kinds(self, row: int) -> Set[Kind]:
-        """Of the VMs that a host's loss would restart."""
-        return self._roster.mixes[row]
-
-    def by_sums_alone(self) -> Mask:
-        """The hosts whose VMs could go to any host of their cluster that has enough room."""
-        return self._roster.plain & ~self._with_terms
 
     def add(self, record: VMRecord, row: int) -> None:
         """Count a VM among a host's. It books no room: `Snapshot.arrive` does."""
-        self._set(row, record.vm.id, Guest(record, self.kind_of(record, row)))
+        self._set(row, record.vm.id, HostedVM(record, self.kind_of(record, row)))
 
     def kind_of(self, record: VMRecord, row: int) -> Kind | None:
         """What a VM would need if it were on a host that is lost. None if it would stay down."""
         resuming = record.vm.id in self._snapshot.busy and record.host == self._hosts.ids[row]
-        return self._roster.guest(self._snapshot, record, row, resuming=resuming).kind
+        return self._roster.kinds.on_host(self._snapshot, record, row, resuming=resuming)
 
     def remove(self, vm: str, row: int) -> None:
         self._set(row, vm, None)
 
-    def count_as(self, row: int, guests: Mapping[str, Guest]) -> None:
+    def count_as(self, row: int, guests: Mapping[str, HostedVM]) -> None:
         """Change whether some of a host's VMs would restart."""
         for vm, guest in guests.items():
             self._set(row, vm, guest)
 
     @contextlib.contextmanager
     def trial(self) -> Iterator[Callable[[], None]]:
-        """A snapshot's trial that is always undone, and then leaves the ways as they were.
+        """A snapshot's trial that is always undone, and then leaves the placements as they were.
 
-        If the changes are about to be made for good, call what it yields to keep the new ways.
+        If the changes are about to be made for good, call what it yields to keep the new ones.
         """
         arrays = self._good_until, self._failed, self._stranding, self._searched_at
         saved, fates, kept = [each.copy() for each in arrays], self._fates.copy(), []
@@ -161,7 +145,7 @@ class Survival:
             yield lambda: kept.append(True)
         if not kept:
             for row in np.flatnonzero(self._searched_at > searches).tolist():
-                self._keep_way(row, fates.get(row, _ABSORBED))
+                self._keep_placement(row, fates.get(row, _ABSORBED))
             for array, values in zip(arrays, saved, strict=True):
                 array[:] = values
             self._free, self._shrinks, self._stranded = rest
@@ -212,14 +196,6 @@ class Survival:
         """The cached `fate` of a host that has just been found not to be protected."""
         return self._fates[row]
 
-    def looks_abroad(self) -> Mask:
-        """The hosts with a VM that would restart in another cluster, where it belongs."""
-        hosts, found = self._hosts, self._hosts.only(())
-        for row in np.flatnonzero(~self._roster.plain).tolist():
-            homes = (None, hosts.hosts[row].cluster)
-            found[row] = any(g.record.vm.cluster not in homes for g in self.guests(row).values())
-        return found
-
     def _refresh(self, among: Mask) -> None:
         for row in np.flatnonzero(self._stale(among)).tolist():
             self._fate(row)
@@ -229,7 +205,8 @@ class Survival:
         self._catch_up()
         if (stale := among & (self._good_until < self._shrinks)).any():
             counts, largest = self._roster.counts, self._roster.largest
-            passed = fit_at_largest(self._hosts, self.by_sums_alone(), counts, largest)
+            plain = self._roster.plain & ~self._with_terms
+            passed = fit_at_largest(self._hosts, plain, counts, largest)
             safe = stale & ((counts == 0) | passed)
             if (safe & self._stranding).any():
                 self._stranded = None
@@ -240,7 +217,7 @@ class Survival:
         if self._good_until[row] >= self._shrinks:
             return self._fates[row]
         old = self._fates.get(row, _ABSORBED)
-        self._keep_way(row, fate := self.rehoming.find(self.guests(row).values(), row))
+        self._keep_placement(row, fate := self.rehoming.find(self.guests(row).values(), row))
         self._searches += 1
         self._searched_at[row] = self._searches
         self._good_until[row] = self._shrinks + fate.slack if fate.found else math.inf
@@ -256,7 +233,7 @@ class Survival:
                     self._hosts_by_rule.setdefault(term[1], set()).add(row)
         return fate
 
-    def _keep_way(self, row: int, fate: Fate) -> None:
+    def _keep_placement(self, row: int, fate: Fate) -> None:
         for target in self._fates.get(row, _ABSORBED).rows:
             self._room_used_by[target].pop(row, None)
         self._fates[row] = fate
@@ -269,7 +246,7 @@ class Survival:
             self._room_used_by.setdefault(target, {})[row] = size
 
     def _catch_up(self) -> None:
-        """Drop the ways that changes of room may have spoilt, or may have made possible."""
+        """Drop the placements that changes of room may have spoilt, or may have made possible."""
         free = room_of(self._hosts)
         if not (changed := (free != self._free).any(axis=0)).any():
             return
@@ -293,7 +270,7 @@ class Survival:
         if rows := self._hosts_by_rule.get(subject):
             self._good_until[list(rows)] = _STALE
 
-    def _set(self, row: int, vm: str, guest: Guest | None) -> None:
+    def _set(self, row: int, vm: str, guest: HostedVM | None) -> None:
         self._snapshot.on_undo(self._put, row, vm, self.guests(row))
         guests = dict(self.guests(row))
         if guest is None:
@@ -302,7 +279,7 @@ class Survival:
             guests[vm] = guest
         self._put(row, vm, guests)
 
-    def _put(self, row: int, vm: str, guests: Mapping[str, Guest]) -> None:
+    def _put(self, row: int, vm: str, guests: Mapping[str, HostedVM]) -> None:
         self._roster.put(row, guests)
         self._good_until[row] = _STALE
         self._drop_by_rule(None)

@@ -159,12 +159,18 @@ class BaseClient:
         return explain(self._writer.state, values.name(vm, "vm"), self._writer.clock())
 
     def status(self) -> Status:
-        """A summary of the whole state. `StatusView` draws it."""
+        """A summary of the whole state. `StatusView` draws it.
+
+        On a large cloud, long N+1 searches are left to a thread, and a later call has their
+        results. `counts["hosts_unchecked"]` says how many hosts await one.
+        """
         writer = self._writer
         owner = attrs.evolve(
             self._engine.owner, alive=not writer.closed, seen_at=writer.committed_at
         )
-        return status_of(writer.state, owner, writer.clock())
+        status = status_of(writer.state, owner, writer.clock(), quick=True)
+        self._engine.surveyor.note_unchecked(status.counts["hosts_unchecked"])
+        return status
 
     async def history(
         self,

@@ -29,6 +29,7 @@ from vmplan.runtime.rebalancer import Rebalancer
 from vmplan.runtime.reconfigurer import Reconfigurer
 from vmplan.runtime.streams import Streams
 from vmplan.runtime.subscribers import Subscribers
+from vmplan.runtime.surveyor import Surveyor
 from vmplan.runtime.takeover import first_rows
 from vmplan.runtime.writer import Commit, Step, Writer
 from vmplan.state.persistence.tables import Owner
@@ -115,6 +116,7 @@ class Engine:
         self.logger = EventLogger()
         self.cycles = Cycles(writer, self_timed=setup.tick is not None)
         self.rebalancer = Rebalancer(writer)
+        self.surveyor = Surveyor(writer)
         self.reconfigurer = Reconfigurer(writer)
         self._metrics: Metrics | None = None
         self._entered = anyio.Event()
@@ -128,7 +130,7 @@ class Engine:
             return
         from vmplan.runtime.metrics import Metrics
 
-        self._metrics = Metrics(self.writer)
+        self._metrics = Metrics(self.writer, self.surveyor)
         self.cycles.timed = self._metrics.cycled
         with self._metrics.registered(self.setup.metrics):
             yield
@@ -290,6 +292,7 @@ async def _serve(setup: Setup, engine: Engine, started: asyncio.Future[Engine]) 
             if setup.settings.window is not None:
                 tasks.start_soon(engine.cycles.run, name="vmplan cycles")
                 tasks.start_soon(engine.rebalancer.run, name="vmplan rebalancing")
+                tasks.start_soon(engine.surveyor.run, name="vmplan N+1 survey")
             if setup.tick is not None:
                 tasks.start_soon(_keep_ticking, engine, name="vmplan timer")
             started.set_result(engine)

@@ -20,8 +20,11 @@ from vmplan.cluster.record import VMState
 from vmplan.errors import InputError, StoreError
 from vmplan.plan.slots import SHARED, Scope
 from vmplan.plan.states import APPLYING, DONE, ERROR, FINAL, LIVE, READY, ActionState
+from vmplan.planners.losses.survey import Verdicts
+from vmplan.runtime.surveyor import Surveyor
 from vmplan.runtime.writer import Commit, Writer
 from vmplan.state.queries import tenancy
+from vmplan.state.queries.protection import protection
 from vmplan.state.queries.status import alerts_of, overdue_actions
 from vmplan.state.queries.troubles import troubled_hosts
 from vmplan.state.state import State
@@ -61,6 +64,7 @@ _GAUGES = {
     "hosts_draining": "Hosts that take no new VMs",
     "hosts_unreachable": "Hosts that the last inventory had as unreachable or missing",
     "hosts_unprotected": "Hosts whose VMs could not all restart elsewhere",
+    "hosts_unchecked": "Hosts whose N+1 verdict is missing or may be out of date",
     "hosts_troubled": "Hosts that have a kind of trouble, named or not",
     "host_trouble": f"1 for each of the first {MOST_HOSTS} hosts that have a kind of trouble",
     _DECOMMISSIONED: "Hosts that were decommissioned",
@@ -90,8 +94,9 @@ def on_loop(loop: asyncio.AbstractEventLoop, work: Coroutine[None, None, T]) -> 
 
 
 class Metrics:
-    def __init__(self, writer: Writer) -> None:
+    def __init__(self, writer: Writer, surveyor: Surveyor) -> None:
         self._writer = writer
+        self._surveyor = surveyor
         self._loop, self._thread = asyncio.get_running_loop(), threading.get_ident()
         self._load_waits(writer.state)
         self._ended = Counter(
@@ -202,7 +207,9 @@ class Metrics:
         now = self._writer.clock()
         if not state.places:
             return list(_dispatch(state, now))
-        return [*_dispatch(state, now), *_cluster(state, now), *_queues(state)]
+        verdicts = protection(state, state.snapshot(), quick=True)
+        self._surveyor.note_unchecked(len(verdicts.unchecked))
+        return [*_dispatch(state, now), *_cluster(state, now, verdicts), *_queues(state)]
 
 
 def check_registry(registry: object) -> None:
@@ -250,17 +257,14 @@ def _dispatch(state: State, now: float) -> Iterator[_Sample]:
         yield "pool_hosts_saturated", {"operation": pool}, saturated(pool)
 
 
-def _cluster(state: State, now: float) -> Iterator[_Sample]:
+def _cluster(state: State, now: float, verdicts: Verdicts) -> Iterator[_Sample]:
     inventory = state.inventory
     yield "hosts_active", {}, len(inventory.hosts)
     yield "hosts_draining", {}, sum(bool(b.status.unschedulable) for b in inventory.hosts.values())
     yield "hosts_unreachable", {}, len(state.ledger.unreachable)
-    snapshot = state.snapshot()
-    unprotected = [
-        snapshot.hosts.ids[row] for row in state.watch.unprotected(snapshot, state.inventory.placed)
-    ]
-    yield "hosts_unprotected", {}, len(unprotected)
-    yield from _troubles(state, now, unprotected)
+    yield "hosts_unprotected", {}, len(verdicts.unprotected)
+    yield "hosts_unchecked", {}, len(verdicts.unchecked)
+    yield from _troubles(state, now, verdicts.unprotected)
     yield "held_actions", {}, len(state.ledger.held)
     yield _DECOMMISSIONED, {}, inventory.decommissioned
     for each in VMState:
@@ -271,7 +275,7 @@ def _cluster(state: State, now: float) -> Iterator[_Sample]:
     yield "alerts", {}, len(alerts_of(state))
 
 
-def _troubles(state: State, now: float, unprotected: list[str]) -> Iterator[_Sample]:
+def _troubles(state: State, now: float, unprotected: Iterable[str]) -> Iterator[_Sample]:
     """Hosts are chosen by name, so that their series are the same from one scrape to the next."""
     books = state.inventory.hosts
     # As in the status, a cluster's only host is left out: nothing can be done about it.

@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Iterable
 
 from vmplan.planners.losses.rehoming import Rehoming
-from vmplan.planners.losses.roster import Guest, Kinds, Roster, restarts
+from vmplan.planners.losses.roster import HostedVM, Kinds, restarts
 from vmplan.planners.snapshot import Snapshot
 from vmplan.state.state import State
 from vmplan.values import some
@@ -31,7 +31,7 @@ class Prospects:
 
     def __init__(self, state: State) -> None:
         self._state = state
-        self._roster = Roster()
+        self._kinds = Kinds()
 
     def stranded(self, host: str) -> set[str]:
         """The VMs that the host's loss would restart, but that no other host could take."""
@@ -57,9 +57,9 @@ class Prospects:
                 return True
         return bool(lost) and not self.stranded(host).issuperset(lost)
 
-    def _guest(self, vm: str, host: str) -> Guest:
-        snapshot = self._snapshot
-        return self._roster.guest(snapshot, snapshot.vms[vm], snapshot.hosts.rows[host])
+    def _guest(self, vm: str, host: str) -> HostedVM:
+        snapshot, record = self._snapshot, self._snapshot.vms[vm]
+        return HostedVM(record, self._kinds.on_host(snapshot, record, snapshot.hosts.rows[host]))
 
     @functools.cached_property
     def _snapshot(self) -> Snapshot:

@@ -6,6 +6,7 @@ from tests.faults.cloud import Cloud
 from vmplan.planners.losses import roster
 from vmplan.planners.losses.headroom import Headroom
 from vmplan.planners.losses.rehoming import Rehoming
+from vmplan.planners.losses.survey import Verdicts
 from vmplan.planners.losses.watch import Watch
 from vmplan.planners.placement.relocation import _Relocator
 from vmplan.state.commands import moves
@@ -68,6 +69,6 @@ def test_a_resize_into_the_headroom_is_caught(caught, monkeypatch, focus, able):
 
 def test_a_status_that_overlooks_an_unprotected_host_is_caught(caught, monkeypatch, focus):
     monkeypatch.setattr("tests.faults.cloud._HEADROOM_CHANCE", 0)
-    monkeypatch.setattr(Watch, "unprotected", lambda *_: {})
+    monkeypatch.setattr(Watch, "check", lambda *_: Verdicts())
     focus(poll_every=0)
     assert caught("cannot be lost, and the status does not say so")

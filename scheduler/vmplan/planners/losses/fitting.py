@@ -2,7 +2,7 @@
 
 The problems are small and come by the thousand, so this is plain Python, which is faster on them
 than numpy. A quick pass settles most, and counting settles most of the rest. What remains is
-searched, which finds a way whenever there is one, for as long as the effort lasts.
+searched, which finds a placement whenever there is one, for as long as the effort lasts.
 """
 
 import heapq
@@ -24,8 +24,14 @@ class Lot(NamedTuple):
     """The hosts that they may go to. Each has room for one."""
 
 
-def fit(lots: Sequence[Lot], rooms: Mapping[int, Vector], effort: int) -> list[list[int]] | None:
-    """For each lot, its VMs' rows. `effort` is how often a search may look at a host."""
+def fit(
+    lots: Sequence[Lot], rooms: Mapping[int, Vector], effort: int, spend: Callable[[int], None]
+) -> list[list[int]] | None:
+    """For each lot, its VMs' rows.
+
+    `effort` is how often a search may look at a host, and `spend` is told how often it has.
+    """
+    spend(len(rooms) + sum(len(lot.rows) for lot in lots))
     weights = [1 / max(sum(column), 1) for column in zip(*rooms.values(), strict=True)]
     by_size = sorted(range(len(lots)), key=lambda i: -max(map(mul, lots[i].size, weights)))
     by_choice = sorted(by_size, key=lambda i: len(lots[i].rows))
@@ -44,7 +50,9 @@ def fit(lots: Sequence[Lot], rooms: Mapping[int, Vector], effort: int) -> list[l
     if found is None and _may_fit(lots, rooms):
         for order, cost in (by_choice, tightest), (by_size, most_alike):
             search = _DepthFirstSearch([lots[i] for i in order], dict(rooms), cost)
-            if (found := search.run(effort // 2)) is not None or search.exhausted:
+            found = search.run(effort // 2)
+            spend(search.looks)
+            if found is not None or search.exhausted:
                 break
     if found is None:
         return None
@@ -92,6 +100,8 @@ class _DepthFirstSearch:
     ) -> None:
         self.exhausted = False
         """Whether the search has shown that the VMs do not fit."""
+        self.looks = 0
+        """How often it has looked at a host."""
         self._lots = lots
         self._rooms = rooms
         self._cost = cost
@@ -116,7 +126,8 @@ class _DepthFirstSearch:
         tried: list[list[int]] = []
         while (depth := len(rows)) < len(queue):
             if len(stack) == depth:
-                if (effort := effort - len(rooms)) < 0:
+                self.looks += len(rooms)
+                if self.looks > effort:
                     return None
                 same_lot = depth > 0 and queue[depth - 1] == queue[depth]
                 failed_rows = set(stack[-1][1]) if same_lot else set()

@@ -342,11 +342,11 @@ class Headroom:
         self, before: Before, arrivals: Sequence[Arrival], departures: Sequence[VMRecord]
     ) -> Objection | None:
         searches = self._survival.searches
-        with self._survival.trial() as keep_ways:
+        with self._survival.trial() as keep_placements:
             for arrival in arrivals:
                 self._snapshot.arrive(*arrival)
             if (objection := self.objection(before, arrivals, departures)) is None:
-                keep_ways()
+                keep_placements()
             else:
                 self._effort -= max(self._survival.searches - searches, 1)
         return objection

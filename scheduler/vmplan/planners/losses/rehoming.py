@@ -16,7 +16,7 @@ import numpy as np
 from vmplan.cluster.columns import Columns, Ints, Mask
 from vmplan.cluster.record import VMRecord
 from vmplan.cluster.resources import Shape
-from vmplan.cluster.rules.affinity_index import GROUP, NOWHERE
+from vmplan.cluster.rules.affinity_index import GROUP, NOWHERE, AffinityIndex, Layer
 from vmplan.cluster.rules.rule import EasedBy
 from vmplan.cluster.rules.ruleset import allowed
 from vmplan.cluster.rules.terms import BESIDE, CONFLICTS, MATCHED, REPLACES
@@ -24,7 +24,7 @@ from vmplan.cluster.tuning import Tuning
 from vmplan.planners.backtracking import Way
 from vmplan.planners.feasibility import Feasibility
 from vmplan.planners.losses.fitting import Lot, fit
-from vmplan.planners.losses.roster import Guest, Kind, as_lost
+from vmplan.planners.losses.roster import HostedVM, Kind, as_bits, as_lost
 from vmplan.planners.placement.joint_search import JointSearch, Seat
 from vmplan.planners.scorer import HostScorer
 from vmplan.planners.snapshot import Snapshot
@@ -33,6 +33,9 @@ EFFORT = 4_000
 """How often the check of one host may look at another."""
 _EFFORT_PER_BACKTRACK = 80
 """What one backtrack costs of that effort, where the VMs' rules must be asked again."""
+_EFFORT_PER_SEAT = 150
+"""What it costs to ask a VM's rules, or to give it a place in a joint search."""
+_ALL_HOSTS = -1
 
 _Lost = tuple[VMRecord, Kind]
 
@@ -47,7 +50,7 @@ class Fate(NamedTuple):
     hard: Sequence[_Lost] = ()
     """The VMs that are neither easy nor stranded, and so needed a search."""
     rows: Sequence[int] = ()
-    """If a way was found, a host for each of the `hard`."""
+    """If `found`, a host for each of the `hard`."""
     parts: Sequence[Shape] = ()
     """For each of the `hard`, its cells and devices on that host."""
     tied: Set[str] = frozenset()
@@ -60,6 +63,15 @@ class Fate(NamedTuple):
     """How many hosts may fill up before one of the `easy` needs a search."""
     ruled: bool = False
     """Whether it depends on where other VMs are, and not only on the room that they take."""
+    depends_on: int = 0
+    """As bits, the hosts whose room or VMs bear on anything but the `easy`."""
+    hard_slack: int = -1
+    """How many of those may fill up with all VMs still sure of a host. Negative if none is sure."""
+
+
+def most_hosts_of_a_vm(affinity: AffinityIndex) -> int:
+    """On how many hosts one VM may count. Any may come to be on two, by a migration."""
+    return max((len(affinity.routes[vm].planned) for vm in affinity.migrating), default=2)
 
 
 def _widest(hosts: Columns, by: str | None) -> int:
@@ -72,6 +84,8 @@ class Rehoming:
         self, snapshot: Snapshot, effort: int = EFFORT, scorer: HostScorer | None = None
     ) -> None:
         """`scorer` chooses among the hosts for VMs that are tied."""
+        self.spent = 0
+        """The effort of all searches so far, in the unit of `EFFORT`."""
         self._snapshot = snapshot
         self._hosts = snapshot.hosts
         self._effort = effort
@@ -80,14 +94,13 @@ class Rehoming:
         self._roomy: dict[Kind, Ints] = {}
         self._able: dict[Kind, Ints] = {}
         self._most_hosts: int | None = None
-        """On how many hosts one VM may count. Any may come to be on two, by a migration."""
 
     def room_changed(self) -> None:
         self._takes.clear()
         self._roomy.clear()
         self._most_hosts = None
 
-    def find(self, guests: Iterable[Guest], row: int | None = None) -> Fate:
+    def find(self, guests: Iterable[HostedVM], row: int | None = None) -> Fate:
         """Find hosts other than that of `row` for some VMs. The snapshot is not changed."""
         snapshot, terms, guests = self._snapshot, self._snapshot.affinity.terms, list(guests)
         stranded: list[str] = []
@@ -110,16 +123,25 @@ class Rehoming:
             slack = min(slack, ranked[-1][0] - len(ranked))
             easy.append(ranked.pop()[2])
         easy.reverse()
-        hard = [each[2] for each in ranked]
+        hard, masks = [each[2] for each in ranked], dict[str, Mask]()
         if any(kind.fickle or record.vm.id in terms for record, kind in hard):
             with snapshot.trial():
                 for record, _ in guests:
                     if record.vm.id in terms:
                         snapshot.reroute(record.vm.id, NOWHERE)
-                fate = self._with_rules(hard, row, stranded)._replace(ruled=True)
+                fate = self._with_rules(hard, row, stranded, masks)._replace(ruled=True)
         else:
             fate = self._without_ties(hard, row, {})
-        return fate._replace(stranded=sorted(stranded), easy=easy, slack=slack)
+        if fate.found and masks and ranked[-1][0] == -math.inf and not (fate.tied or stranded):
+            fewest = min(len(self._targets(each, row, masks)) for each in hard)
+            fate = fate._replace(hard_slack=fewest - len(hard))
+        inputs = 0
+        for margin, vm, (_, kind) in ranked:
+            if kind.fickle:
+                inputs = _ALL_HOSTS
+            else:  # Unless a VM can never be easy, room on a host that it may not use counts too.
+                inputs |= as_bits(masks[vm]) if margin == -math.inf else kind.row_bits
+        return fate._replace(stranded=sorted(stranded), easy=easy, slack=slack, depends_on=inputs)
 
     def roomy(self, kind: Kind) -> Ints:
         """The rows of the hosts that could take a VM now, apart from the rules between VMs."""
@@ -143,7 +165,7 @@ class Rehoming:
         return kind.rows[large[kind.rows]]
 
     def scarce(self, fate: Fate, row: int) -> str:
-        """The resource for lack of which no way was found. Empty if rules or parts may be why."""
+        """The resource whose lack made a search fail. Empty if rules or parts may be why."""
         if fate.found:
             return ""
         hosts = self._hosts
@@ -164,6 +186,14 @@ class Rehoming:
     def _seat(self, record: VMRecord, kind: Kind, row: int | None) -> Seat:
         among, able = self._hosts.only(()), self.able(kind)
         among[able[able != row]] = True
+        for group in record.vm.groups:
+            if group.hard and group.keep == "together":
+                # Arrivals only join the members that are left, so they open no other place.
+                mates = self._snapshot.affinity.count_others(
+                    (GROUP, group.name), Layer.FINAL, record.vm.id, self._hosts, group.by
+                )
+                if (near := (mates > 0) & self._hosts.labelled(group.by)).any():
+                    among &= near
         return Seat(as_lost(record, kind.sample.cluster), among=among)
 
     def _most_hosts_ruled_out(self, record: VMRecord) -> float:
@@ -189,9 +219,14 @@ class Rehoming:
                 places = len(affinity.members((GROUP, group.name))) - (group.by is None)
                 ruled_out += places * _widest(hosts, group.by)
         if self._most_hosts is None:
-            routes = (affinity.routes[each] for each in affinity.migrating)
-            self._most_hosts = max((len(route.planned) for route in routes), default=2)
+            self._most_hosts = most_hosts_of_a_vm(affinity)
         return ruled_out * self._most_hosts
+
+    def _targets(self, lost: _Lost, row: int | None, masks: dict[str, Mask]) -> Ints:
+        """The rows of the other hosts that have room for a VM, within its mask if it has one."""
+        vm, rows = lost[0].vm.id, self.roomy(lost[1])
+        rows = rows[masks[vm][rows]] if vm in masks else rows
+        return rows if row is None else rows[rows != row]
 
     def _by_size(self, lost: list[_Lost], row: int | None, masks: dict[str, Mask]) -> Fate:
         """Fit VMs by size alone, ignoring rules between them. `masks` narrows some VMs' hosts."""
@@ -200,10 +235,8 @@ class Rehoming:
             own = record.vm.id if record.vm.id in masks else None
             alike.setdefault((kind, own), []).append((record, kind))
         lots, hard, homeless = [], [], list[str]()
-        for (kind, own), members in alike.items():
-            rows = self.roomy(kind)
-            rows = rows if own is None else rows[masks[own][rows]]
-            if not (targets := [target for target in rows.tolist() if target != row]):
+        for (kind, _), members in alike.items():
+            if not (targets := self._targets(members[0], row, masks).tolist()):
                 homeless += [record.vm.id for record, _ in members]
             lots.append(Lot(kind.size, len(members), targets))
             hard += members
@@ -211,7 +244,8 @@ class Rehoming:
             return Fate(not homeless, hard=hard, homeless=homeless)
         used = sorted({target for lot in lots for target in lot.rows})
         free = np.maximum(self._hosts.free_table[:, used], 0).T.tolist()
-        found = fit(lots, dict(zip(used, map(tuple, free), strict=True)), self._effort)
+        rooms = dict(zip(used, map(tuple, free), strict=True))
+        found = fit(lots, rooms, self._effort, self._spend)
         targets = [target for rows in found or () for target in rows]
         return Fate(found is not None, hard=hard, rows=targets, parts=[()] * len(targets))
 
@@ -219,11 +253,11 @@ class Rehoming:
         fate = self._by_size(lost, row, masks)
         if not fate.found or not any(kind.bound for _, kind in lost):
             return fate
-        if (parts := self._parts_on_the_way(fate)) is not None:
+        if (parts := self._parts_on_chosen_hosts(fate)) is not None:
             return fate._replace(parts=parts)
         return self._together(lost, row)
 
-    def _parts_on_the_way(self, fate: Fate) -> list[Shape] | None:
+    def _parts_on_chosen_hosts(self, fate: Fate) -> list[Shape] | None:
         """Cells and devices on the hosts that were chosen by their sums alone, if they have any."""
         taken: Counter[tuple[int, str]] = Counter()
         hosts, found = self._hosts, list[Shape]([()] * len(fate.rows))
@@ -245,15 +279,21 @@ class Rehoming:
         way = self._joint([self._seat(record, kind, row) for record, kind in lost])
         return Fate(False, hard=lost) if way is None else Fate(True, (), lost, *way)
 
-    def _with_rules(self, lost: list[_Lost], row: int | None, stranded: list[str]) -> Fate:
-        """Fit VMs that have rules, and add to `stranded`. Take them off their host first."""
+    def _with_rules(
+        self, lost: list[_Lost], row: int | None, stranded: list[str], masks: dict[str, Mask]
+    ) -> Fate:
+        """Fit VMs that have rules, which must have been taken off their host.
+
+        Adds to `stranded`, and puts into `masks` the hosts that each VM's rules may allow.
+        """
         tied = self._interdependent(lost)
         seats = {
             record.vm.id: self._seat(record, kind, row)
             for record, kind in lost
             if kind.fickle or record.vm.id in self._snapshot.affinity.terms
         }
-        masks = {vm: self._hosts_for(seat, vm in tied) for vm, seat in seats.items()}
+        self._spend(_EFFORT_PER_SEAT * len(seats))
+        masks.update((vm, self._hosts_for(seat, vm in tied)) for vm, seat in seats.items())
         hopeless = self._with_followers(seats, {vm for vm in masks if not masks[vm].any()})
         fate = self._with_ties(lost, row, masks, tied, hopeless)
         if not fate.found and (never := self._never_together(seats, tied - hopeless)):
@@ -274,8 +314,10 @@ class Rehoming:
         if tied <= hopeless:
             return self._without_ties(lost, row, masks)
         # If they do not fit even without the rules among them, the costly search is spared.
-        fate = self._by_size(lost, row, masks)
-        return self._together(lost, row)._replace(tied=tied - hopeless) if fate.found else fate
+        few_hosts = any(len(self._targets(each, row, masks)) < len(lost) for each in lost)
+        if few_hosts and not (fate := self._by_size(lost, row, masks)).found:
+            return fate
+        return self._together(lost, row)._replace(tied=tied - hopeless)
 
     def _hosts_for(self, seat: Seat, is_tied: bool) -> Mask:
         assert seat.among is not None
@@ -334,4 +376,9 @@ class Rehoming:
 
     def _joint(self, seats: list[Seat], *, emptied: bool = False) -> Way | None:
         search = JointSearch(self._scorer, self._effort // _EFFORT_PER_BACKTRACK)
-        return search.find(seats, self._hosts.in_use() if emptied else None)
+        found = search.find(seats, self._hosts.in_use() if emptied else None)
+        self._spend(_EFFORT_PER_SEAT * len(seats) + (self._effort if found is None else 0))
+        return found
+
+    def _spend(self, effort: int) -> None:
+        self.spent += effort

@@ -1,6 +1,6 @@
 """The first step of a cycle: the VMs of a lost host restart together, if they all fit.
 
-The way is found by the search that the N+1 check uses, so a protected host's loss is absorbed in
+Their hosts come from the search that the N+1 check uses, so a protected host's loss is absorbed in
 fact. Each VM then gets the policy's best host among those that leave the others theirs. No request,
 reservation or drain comes first, whatever its priority: the room is for them. If they do not all
 fit, they wait like any other VMs, by priority and age.
@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 from vmplan.cluster.record import VMRecord
 from vmplan.cluster.resources import Shape
 from vmplan.planners.losses.rehoming import EFFORT, Fate, Rehoming
-from vmplan.planners.losses.roster import Guest, Kinds
+from vmplan.planners.losses.roster import HostedVM, Kinds
 from vmplan.planners.placement.ties import leaders_first
 from vmplan.planners.policy import Veto
 from vmplan.planners.proposal import Proposal, deploy, deploy_together
@@ -52,7 +52,7 @@ class _Restarter:
                     yield from self._restart(fate)
 
     def _find(self, records: list[VMRecord]) -> Fate:
-        guests = (Guest(r, self._kinds.of(self._snapshot, r, self._cluster)) for r in records)
+        guests = (HostedVM(r, self._kinds.of(self._snapshot, r, self._cluster)) for r in records)
         return Rehoming(self._snapshot, _EFFORT, self._scorer).find(guests)
 
     def _restart(self, fate: Fate) -> Iterator[Proposal]:

@@ -11,7 +11,7 @@ import attrs
 import numpy as np
 
 from vmplan.cluster.columns import Columns, Floats, Ints, Mask
-from vmplan.cluster.record import HOSTLESS, RESIDENT, VMEvent, VMRecord, VMState
+from vmplan.cluster.record import HOSTLESS, OFF, RESIDENT, VMEvent, VMRecord, VMState
 from vmplan.cluster.rules import affinity, anti_affinity
 from vmplan.cluster.rules.rule import EasedBy, Moment, Rule
 from vmplan.cluster.rules.ruleset import RULES
@@ -20,6 +20,11 @@ from vmplan.planners.snapshot import Snapshot
 
 _MAX_KINDS = 100_000
 _BETWEEN_VMS = frozenset({affinity.__name__, anti_affinity.__name__})
+
+
+def as_bits(mask: Mask) -> int:
+    """A set of hosts as an integer with a bit for each row: small, and quick to intersect."""
+    return int.from_bytes(np.packbits(mask, bitorder="little").tobytes(), "little")
 
 
 def is_between_vms(rule: Rule) -> bool:
@@ -36,6 +41,8 @@ class Kind:
     """In the order of `Columns.resources`."""
     rows: Ints
     """The hosts that its description allows, schedulable or not."""
+    row_bits: int
+    """The same hosts, as `as_bits` gives them."""
     plain: bool
     """Whether those are all the hosts of its cluster, and only their sums of room matter."""
     confined: bool
@@ -46,7 +53,7 @@ class Kind:
     """Whether it has a rule that any arrival may break, such as one on `FREE_CPU`."""
 
 
-class Guest(NamedTuple):
+class HostedVM(NamedTuple):
     """A VM that is on a host, or has a claim on it."""
 
     record: VMRecord
@@ -59,6 +66,16 @@ def restarts(record: VMRecord, *, resuming: bool = False) -> bool:
     if record.released or record.evicting or record.vm.on_lost == "forget":
         return False
     return record.state is not VMState.OFF or record.restarting or resuming
+
+
+def in_transit(snapshot: Snapshot) -> list[tuple[str, str]]:
+    """The VMs that a host's loss restarts although their records do not say so, each with the host.
+
+    They are migrating to it, or are off and have an action that may start them.
+    """
+    vms, busy = snapshot.vms, snapshot.busy
+    resuming = sorted((vm, vms[vm].host or "") for vm in busy if vms[vm].state is OFF)
+    return resuming + [(vm, host) for vm, host in snapshot.inbound if vm in busy]
 
 
 def as_lost(record: VMRecord, cluster: str | None) -> VMRecord:
@@ -75,10 +92,18 @@ class Kinds:
 
     def __init__(self) -> None:
         self._kinds: dict[Hashable, Kind] = {}
-        self._rows: dict[Hashable, Ints] = {}
+        self._rows: dict[Hashable, tuple[Ints, int]] = {}
 
     def __len__(self) -> int:
         return len(self._kinds)
+
+    def on_host(
+        self, snapshot: Snapshot, record: VMRecord, row: int, *, resuming: bool = False
+    ) -> Kind | None:
+        """The kind of a VM if the host of `row` were lost. None if it would stay down."""
+        if not restarts(record, resuming=resuming):
+            return None
+        return self.of(snapshot, record, snapshot.hosts.hosts[row].cluster)
 
     def of(self, snapshot: Snapshot, record: VMRecord, cluster: str) -> Kind:
         """The kind of a VM that has lost a host of `cluster`."""
@@ -92,14 +117,15 @@ class Kinds:
             hosts, where = snapshot.hosts, (home, listed)
             if where not in self._rows:
                 mask = hosts.in_cluster(home)
-                self._rows[where] = np.flatnonzero(mask if allows is None else mask & allows)
+                mask = mask if allows is None else mask & allows
+                self._rows[where] = np.flatnonzero(mask), as_bits(mask)
             sample = as_lost(record, cluster)
             size = tuple(hosts.tabulate([dict(sample.shape)])[:, 0].tolist())
             known = all(name in hosts.capacity for name, _ in sample.shape)
             bound = hosts.binds(sample)
             plain = allows is None and home == cluster and known and not (fickle or bound)
             kind = self._kinds[key] = Kind(
-                sample, size, self._rows[where], plain, allows is not None, bound, fickle
+                sample, size, *self._rows[where], plain, allows is not None, bound, fickle
             )
         return kind
 
@@ -124,18 +150,15 @@ class Roster:
     def __init__(self) -> None:
         self._clear(Columns(()))
 
-    def update(self, snapshot: Snapshot, only: Mask | None = None) -> None:
-        """Catch up with a snapshot, or with the VMs of `only` some of its hosts."""
+    def update(self, snapshot: Snapshot) -> None:
+        """Catch up with a snapshot."""
         hosts, vms = snapshot.hosts, snapshot.vms
-        if only is not None and not only.all():
-            wanted = set(hosts.ids_of(only))
-            vms = {vm: record for vm, record in vms.items() if record.host in wanted}
         described_anew = hosts.rows is not self._rows or hosts.resources != self._resources
         if described_anew or len(self.kinds) > _MAX_KINDS:
             self._clear(hosts)
-        seen, changed = self._seen, dict[str, dict[str, Guest]]()
+        seen, changed = self._seen, dict[str, dict[str, HostedVM]]()
 
-        def edited(host: str) -> dict[str, Guest]:
+        def edited(host: str) -> dict[str, HostedVM]:
             changed[host] = guests = dict(self.guests[hosts.rows[host]])
             return guests
 
@@ -150,8 +173,8 @@ class Roster:
         for vm, record in fresh.items():
             if (host := record.host) is not None:
                 guests = changed[host] if host in changed else edited(host)
-                guests[vm] = self.guest(snapshot, record, hosts.rows[host])
-                untrack(guests[vm])
+                kind = self.kinds.on_host(snapshot, record, hosts.rows[host])
+                guests[vm] = untrack(HostedVM(record, kind))
         for host, guests in changed.items():
             self.put(hosts.rows[host], guests)
 
@@ -163,30 +186,22 @@ class Roster:
             other._seen = self._seen.copy()
         other.kinds, other.guests = self.kinds, self.guests.copy()
         other.counts, other.largest = self.counts.copy(), self.largest.copy()
-        other.mixes, other.plain = self.mixes.copy(), self.plain.copy()
+        other.plain = self.plain.copy()
         return other
 
-    def guest(
-        self, snapshot: Snapshot, record: VMRecord, row: int, *, resuming: bool = False
-    ) -> Guest:
-        if not restarts(record, resuming=resuming):
-            return Guest(record, None)
-        return Guest(record, self.kinds.of(snapshot, record, snapshot.hosts.hosts[row].cluster))
-
-    def put(self, row: int, guests: Mapping[str, Guest]) -> None:
+    def put(self, row: int, guests: Mapping[str, HostedVM]) -> None:
         """Give a host other guests. The mapping must not be changed afterwards."""
         self.guests[row] = guests
         kinds = [guest.kind for guest in guests.values() if guest.kind is not None]
         self.counts[row] = len(kinds)
-        self.mixes[row] = distinct = frozenset(kinds)
+        distinct = frozenset(kinds)
         sizes = zip(*(kind.size for kind in distinct), strict=True)
         self.largest[:, row] = list(map(max, sizes)) or 0
         self.plain[row] = all(kind.plain for kind in distinct)
 
     def _clear(self, hosts: Columns) -> None:
         self.kinds = Kinds()
-        self.guests: list[Mapping[str, Guest]] = [{}] * len(hosts.ids)
-        self.mixes: list[frozenset[Kind]] = [frozenset()] * len(hosts.ids)
+        self.guests: list[Mapping[str, HostedVM]] = [{}] * len(hosts.ids)
         self.counts: Ints = np.zeros(len(hosts.ids), dtype=np.int64)
         """How many VMs each host's loss would restart."""
         self.largest: Floats = np.zeros((len(hosts.resources), len(hosts.ids)))

@@ -40,7 +40,9 @@ def hosts_to_search(snapshot: Snapshot, placed: PlacedVMs) -> Mask:
             most[name] = units
     if not hosts.ids or RULES.always_asked_beyond_basic or most.keys() - set(hosts.resources):
         return ~hosts.only(())
-    special = (snapshot.vms[vm].host or "" for vm in (*placed.special, *snapshot.affinity.terms))
+    # A pattern may have come to match a VM since it was placed.
+    matched = itertools.filterfalse(placed.special.__contains__, snapshot.affinity.terms)
+    special = *placed.special_on, *{snapshot.vms[vm].host or "" for vm in matched}
     misplaced = (
         h for h, name in placed.bound_to_cluster if hosts.hosts[hosts.rows[h]].cluster != name
     )

@@ -13,13 +13,13 @@ import numpy as np
 from vmplan.cluster.columns import Mask
 from vmplan.cluster.record import VMRecord
 from vmplan.planners.losses.rehoming import Fate, Rehoming
-from vmplan.planners.losses.roster import Guest, Kind
+from vmplan.planners.losses.roster import HostedVM, Kind
 from vmplan.planners.snapshot import Snapshot
 from vmplan.planners.survival import Survival
 
 
 class _Shortfall(NamedTuple):
-    written_off: Mapping[str, Guest]
+    written_off: Mapping[str, HostedVM]
     later: Set[str] | None
     """The VMs that could not restart even once the `leaving` have left, if there are any."""
 
@@ -47,7 +47,7 @@ class Shortfalls:
         guests = survival.guests(row)
         names = self._left_out(survival.rehoming, list(guests.values()), row, survival.fate(row))
         written_off = {**self._written_off(row), **{vm: guests[vm] for vm in sorted(names)}}
-        survival.count_as(row, {vm: Guest(guests[vm].record, None) for vm in sorted(names)})
+        survival.count_as(row, {vm: HostedVM(guests[vm].record, None) for vm in sorted(names)})
         self._set({**self._by_row, row: _Shortfall(written_off, later)})
 
     def write_back(self) -> None:
@@ -73,7 +73,7 @@ class Shortfalls:
         self._snapshot.on_undo(setattr, self, "_by_row", self._by_row)
         self._by_row = by_row
 
-    def _written_off(self, row: int) -> dict[str, Guest]:
+    def _written_off(self, row: int) -> dict[str, HostedVM]:
         """A host's written-off VMs, less those that have left it since."""
         known, guests = self._by_row.get(row), self._survival.guests(row)
         return {vm: g for vm, g in known.written_off.items() if vm in guests} if known else {}
@@ -83,7 +83,7 @@ class Shortfalls:
         records = (self._snapshot.vms[vm] for vm in sorted(self.leaving))
         return [r for r in records if r.host is not None and r.vm.id in guests(rows[r.host])]
 
-    def _staying(self, row: int) -> list[Guest]:
+    def _staying(self, row: int) -> list[HostedVM]:
         host, vms = self._snapshot.hosts.ids[row], self._snapshot.vms
         guests = {**self._survival.guests(row), **self._written_off(row)}
         return [g for vm, g in guests.items() if not (vm in self.leaving and vms[vm].host == host)]
@@ -96,7 +96,7 @@ class Shortfalls:
             yield Rehoming(self._snapshot)
 
     def _left_out(
-        self, rehoming: Rehoming, guests: Sequence[Guest], row: int, fate: Fate | None = None
+        self, rehoming: Rehoming, guests: Sequence[HostedVM], row: int, fate: Fate | None = None
     ) -> set[str]:
         """VMs without which the rest can restart. The most urgent and the largest are kept."""
         fate, out = fate or rehoming.find(guests, row), set[str]()
@@ -123,5 +123,5 @@ class Shortfalls:
         return out
 
 
-def _without(guests: Sequence[Guest], names: Set[str]) -> list[Guest]:
-    return [Guest(g.record, None) if g.record.vm.id in names else g for g in guests]
+def _without(guests: Sequence[HostedVM], names: Set[str]) -> list[HostedVM]:
+    return [HostedVM(g.record, None) if g.record.vm.id in names else g for g in guests]

@@ -6,7 +6,7 @@ scenario simulator all report what it says.
 
 import functools
 import math
-from collections.abc import Iterable, Set
+from collections.abc import Iterable, Iterator, Set
 from typing import Literal, NamedTuple
 
 import attrs
@@ -36,6 +36,8 @@ DrainProgress = Literal["none", "moving", "blocked", "done"]
 """How far a drain has come. See `DrainStatus.progress`."""
 
 _MAX_BLOCKERS = 100
+_VMS_JUDGED = 50
+"""Once it has looked at this many VMs, a status without searches judges no further drain."""
 _CAUSED_BY_OTHER_VMS = RIVALRIES | {"room", "resource"}
 """The kinds of reason that go away when another VM leaves its host."""
 
@@ -95,14 +97,18 @@ class DrainVerdict(NamedTuple):
 class DrainView:
     """The copies of one state that verdicts share. Each is made when it is first needed."""
 
-    def __init__(self, state: State, snapshot: Snapshot | None = None) -> None:
-        self._state, self._snapshot = state, snapshot
+    def __init__(
+        self, state: State, snapshot: Snapshot | None = None, *, search: bool = True
+    ) -> None:
+        """Without `search`, the owner's last verdict says whether other VMs could make way."""
+        self._state, self._snapshot, self._search = state, snapshot, search
+        self.room_is_coming = functools.cache(functools.partial(_room_is_coming, state))
 
     @functools.cached_property
     def snapshot(self) -> Snapshot:
         return self._snapshot or self._state.snapshot()
 
-    def any_has_a_way(self, vms: Iterable[str]) -> bool:
+    def any_can_leave(self, host: str, vms: Iterable[str]) -> bool:
         """Whether a cycle will move one of a host's VMs, after at most one other VM's move.
 
         The embedder's code is not run here, so a cycle is believed if it has blamed that code.
@@ -111,6 +117,8 @@ class DrainView:
         wanted = {record.vm.id for record in records}
         unblamed = (r for r in records if not r.veto or r.veto.startswith(NO_WAY))
         hopeful = filter(self._is_held_only_by_others, unblamed)
+        if not self._search:
+            return self._state.drains.get(host) != "blocked" and any(hopeful)
         return any(self._at_rest.has_a_way(record, wanted) for record in hopeful)
 
     def _is_held_only_by_others(self, record: VMRecord) -> bool:
@@ -149,6 +157,20 @@ def drain_status(
     if host in state.inventory.draining:
         verdict = drain_verdict(state, host, now, view, limit=limit)
     return _status(state, host, verdict, limit)
+
+
+def drain_statuses(
+    state: State, hosts: Iterable[str], now: float, snapshot: Snapshot | None, *, search: bool
+) -> Iterator[DrainStatus]:
+    """Without `search`, only the first few drains get their blockers."""
+    view, left = DrainView(state, snapshot, search=search), math.inf if search else _VMS_JUDGED
+    for host in hosts:
+        if left <= 0 and host in state.inventory.draining:
+            yield drain_as_last_judged(state, host)
+        else:
+            yield (status := drain_status(state, host, now, view))
+            if status.progress != "none":
+                left -= status.left - len(status.moves)
 
 
 def drain_as_last_judged(state: State, host: str) -> DrainStatus:
@@ -229,7 +251,7 @@ def drain_verdict(
     idle = [vm for vm in sorted(vms) if vm not in ledger.chains or _why_halted(state, vm)]
     moving = len(idle) < len(vms)
     blockers: list[Blocker] = []
-    room_is_coming = bool(idle) and not moving and _room_is_coming(state, book.host.cluster)
+    room_is_coming = bool(idle) and not moving and view.room_is_coming(book.host.cluster)
     for count, vm in enumerate(idle):
         if moving and limit is not None and count >= limit:
             break
@@ -251,7 +273,7 @@ def drain_verdict(
         elif others_could_make_way and room_is_coming and not moving:
             feasibility = Feasibility(snapshot, state.settings.tuning, now)
             moving = bool(feasibility.candidates(record).any())
-    moving = moving or view.any_has_a_way(vm for vm in idle if vm not in ledger.chains)
+    moving = moving or view.any_can_leave(host, (vm for vm in idle if vm not in ledger.chains))
     strays = [Blocker(vm=stray.vm, reason=stray.reason) for stray in book.status.strays]
     return DrainVerdict("moving" if moving else "blocked", blockers[:limit] + strays[:limit])
 

@@ -35,8 +35,13 @@ class Wait:
     """The main thing that it waits for."""
 
 
-def longest_waits(state: State, now: float, snapshot: Snapshot | None, most: int) -> list[Wait]:
-    """Held actions and prefetches come by the hundred, so they get only the room that is left."""
+def longest_waits(
+    state: State, now: float, snapshot: Snapshot | None, most: int, *, search: bool = True
+) -> list[Wait]:
+    """Held actions and prefetches come by the hundred, so they get only the room that is left.
+
+    `search` is as for `HeldBack`.
+    """
     held = state.ledger.held
 
     def of_actions(count: int, wanted: Callable[[Action], object]) -> list[Wait]:
@@ -50,7 +55,7 @@ def longest_waits(state: State, now: float, snapshot: Snapshot | None, most: int
             for record in _oldest_unsent(state, count, wanted)
         ]
 
-    held_back = None if snapshot is None else HeldBack(state, snapshot, now)
+    held_back = None if snapshot is None else HeldBack(state, snapshot, now, search=search)
     waits = of_actions(most, lambda action: action.vm and action.id not in held)
     waits += [
         Wait(

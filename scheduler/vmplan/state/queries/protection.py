@@ -2,6 +2,7 @@
 
 import functools
 import heapq
+import math
 from collections.abc import Iterable, Sequence
 
 import attrs
@@ -18,7 +19,8 @@ from vmplan.planners.feasibility import Feasibility
 from vmplan.planners.losses.headroom import PLACEHOLDER, Arrival, Headroom, is_restart
 from vmplan.planners.losses.refusals import Objection
 from vmplan.planners.losses.rehoming import Fate, Rehoming
-from vmplan.planners.losses.roster import Guest, Kinds
+from vmplan.planners.losses.roster import HostedVM, Kinds
+from vmplan.planners.losses.survey import Verdicts
 from vmplan.planners.placement.joint_search import JointSearch
 from vmplan.planners.policy import built_in
 from vmplan.planners.scorer import HostScorer
@@ -29,6 +31,9 @@ from vmplan.state.state import State
 from vmplan.tenants.record import ApplicationRecord
 from vmplan.values import some, span
 
+_QUICK_EFFORT = 8_000
+"""What a quick status may spend on N+1 searches: some 15 ms among 5,000 hosts."""
+_SMALL_CLOUD = 250
 _EFFORT = 200
 """An explanation is worked out on the event loop, so its searches are short."""
 _SEARCHES = 20
@@ -49,28 +54,40 @@ class Unprotected:
     """Whether it is the only host of its cluster."""
 
 
-def unprotected(state: State, snapshot: Snapshot, most: int) -> tuple[int, list[Unprotected]]:
-    """The number of unprotected hosts, and up to `most`: first those that only lack room."""
-    hosts, fates = snapshot.hosts, state.watch.unprotected(snapshot, state.inventory.placed)
-    clusters = hosts.clusters()[1]
+def is_small(state: State) -> bool:
+    """Whether there are so few VMs that even a quick status makes all its searches."""
+    return len(state.inventory.vms) <= _SMALL_CLOUD
+
+
+def protection(state: State, snapshot: Snapshot, *, quick: bool) -> Verdicts:
+    """Each host's N+1 verdict. With `quick`, a large cloud may have hosts left unchecked."""
+    effort = _QUICK_EFFORT if quick and not is_small(state) else math.inf
+    return state.watch.check(snapshot, state.inventory.placed, effort)
+
+
+def unprotected(snapshot: Snapshot, verdicts: Verdicts, most: int) -> list[Unprotected]:
+    """Up to `most` unprotected hosts: first those that only lack room."""
+    hosts, fates, clusters = snapshot.hosts, verdicts.unprotected, snapshot.hosts.clusters()[1]
     alone: list[bool] = (np.bincount(clusters)[clusters] == 1).tolist()
-    return len(fates), [
-        Unprotected(
-            host=hosts.ids[row],
-            reason=f"it is the only host of cluster {hosts.hosts[row].cluster}"
-            if alone[row]
-            else _why_unprotected(snapshot, row, fates[row]),
-            alone=alone[row],
-        )
-        for row in heapq.nsmallest(most, fates, key=lambda row: (alone[row], fates[row].found, row))
-    ]
+
+    def describe(host: str) -> Unprotected:
+        if alone[row := hosts.rows[host]]:
+            reason = f"it is the only host of cluster {hosts.hosts[row].cluster}"
+        else:
+            reason = _why_unprotected(snapshot, row, fates[host])
+        if host in verdicts.unchecked:
+            reason = f"when last checked, {reason}"
+        return Unprotected(host=host, reason=reason, alone=alone[row])
+
+    first = heapq.nsmallest(most, fates, key=lambda h: (alone[hosts.rows[h]], fates[h].found, h))
+    return list(map(describe, first))
 
 
 def fate_without(state: State, host: str, vms: Iterable[str]) -> Fate:
     """Whether the other hosts could take some VMs that have lost a host."""
     snapshot, kinds, cluster = state.snapshot(), Kinds(), state.inventory.hosts[host].host.cluster
     records = (snapshot.vms[vm] for vm in vms)
-    guests = [Guest(record, kinds.of(snapshot, record, cluster)) for record in records]
+    guests = [HostedVM(record, kinds.of(snapshot, record, cluster)) for record in records]
     return Rehoming(snapshot).find(guests, snapshot.hosts.rows[host])
 
 
@@ -137,7 +154,11 @@ def why_no_headroom(
 class HeldBack:
     """Explains why `headroom` holds VMs back, by a cycle's own check. Share one among many VMs."""
 
-    def __init__(self, state: State, snapshot: Snapshot, now: float) -> None:
+    def __init__(
+        self, state: State, snapshot: Snapshot, now: float, *, search: bool = True
+    ) -> None:
+        """Without `search`, it says only that a VM is held back, and not for which host's sake."""
+        self._search = search
         self._state = state
         self._snapshot = snapshot
         self._now = now
@@ -152,7 +173,7 @@ class HeldBack:
         if found is None:
             return self._behind_a_reservation(record)
         if found is _NOT_SEARCHED:
-            if record.vm.id in self._state.inventory.backlog.active:
+            if record.veto or record.vm.id in self._state.inventory.backlog.active:
                 return []
             text = f"headroom holds {whom} back; `vmplan explain` says why"
             return self._behind_a_reservation(record) or [WaitReason("headroom", text)]
@@ -180,13 +201,15 @@ class HeldBack:
             mask &= self._snapshot.hosts.takes(as_one_vm(ring))
         if not mask.any():
             return None
-        if self._headroom.spent:
+        if not self._search or self._headroom.spent:
             return _NOT_SEARCHED
         best = functools.partial(scorer.best, record, checks=checks)
         found = self._headroom.host_for(ring or [record], mask, best(mask), best)
         return found if isinstance(found, Objection) else None
 
     def _for_gang(self, app: ApplicationRecord) -> Objection | None:
+        if not self._search:
+            return None
         waiting = self._state.tenants.waiting_vms(app)
         gang, search = seating(self._scorer, app, waiting), JointSearch(self._scorer, _EFFORT)
         if not gang.seats or (way := search.find(gang.seats)) is None:

@@ -20,13 +20,14 @@ from vmplan.plan.ledger import Ledger
 from vmplan.plan.plans import PlanRecord, PlanState
 from vmplan.plan.slots import SHARED, Cap, Scope
 from vmplan.plan.states import ActionRecord, ActionState
+from vmplan.planners.losses.survey import Verdicts
 from vmplan.state.persistence.tables import Owner
-from vmplan.state.queries.drain import DrainStatus, DrainView, drain_status
+from vmplan.state.queries.drain import DrainStatus, drain_statuses
 from vmplan.state.queries.explain import in_doubt
 from vmplan.state.queries.failures import open_failures
 from vmplan.state.queries.images import ImageStatus, image_statuses
 from vmplan.state.queries.longest_waits import Wait, longest_waits
-from vmplan.state.queries.protection import Unprotected, unprotected
+from vmplan.state.queries.protection import Unprotected, is_small, protection, unprotected
 from vmplan.state.queries.tenancy import why_in_part
 from vmplan.state.state import State
 from vmplan.tenants.record import ApplicationRecord
@@ -36,6 +37,7 @@ SHOWN = 50
 
 Count = Literal[
     "hosts", "hosts_draining", "hosts_holding", "hosts_decommissioned", "hosts_unprotected",
+    "hosts_unchecked",
     "vms_waiting", "vms_starting", "vms_running", "vms_paused", "vms_off", "vms_parked",
     "open_plans", "actions_waiting", "actions_ready", "actions_applying",
     "reservations", "breaches", "clusters", "saturated", "held", "images", "overdue", "unknown",
@@ -148,14 +150,23 @@ class Status:
     paused_vms: list[Trouble]
     breaches: list[Trouble]
     unprotected: list[Unprotected]
-    """The hosts whose VMs could not all restart elsewhere, if that one host were lost."""
+    """The hosts whose VMs could not all restart elsewhere, if that one host were lost.
+
+    On a large cloud, a controller's status leaves long searches to a thread. Meanwhile
+    `counts["hosts_unchecked"]` hosts keep their last verdict, or are not listed if they have none.
+    """
     alerts: dict[str, str]
     """The back ends' alerts by name, and the stray VMs that inventories show on each host."""
     queued: list[str]
     """The console's commands that the owner has yet to run. Always empty in the owner itself."""
 
 
-def status_of(state: State, owner: Owner, now: float, queued: Iterable[str] = ()) -> Status:
+def status_of(
+    state: State, owner: Owner, now: float, queued: Iterable[str] = (), *, quick: bool = False
+) -> Status:
+    """`quick` is for an event loop. Unless the cloud is small, it limits the N+1 searches, and
+    makes none to explain a wait or to judge a drain.
+    """
     ledger, inventory = state.ledger, state.inventory
     clusters = sorted((_cluster(ledger, name) for name in state.clusters()), key=_busiest_first)
     for_vms = (cap for cap in ledger.caps.in_use(Scope.HOST) if cap.pool not in HOST_OPERATIONS)
@@ -175,8 +186,8 @@ def status_of(state: State, owner: Owner, now: float, queued: Iterable[str] = ()
     unschedulable.sort(key=lambda h: (not (h in inventory.draining and inventory.hosts[h].vms), h))
     conditions = Counter(condition(inventory.hosts[host]) for host in unschedulable)
     snapshot = state.snapshot() if state.places else None
-    at_risk, named = unprotected(state, snapshot, SHOWN) if snapshot else (0, [])
-    view = DrainView(state, snapshot)
+    verdicts = protection(state, snapshot, quick=quick) if snapshot else Verdicts()
+    search = not quick or is_small(state)
     vms, reservations = inventory.vms, _reservations(state)
     return Status(
         time=now,
@@ -187,7 +198,8 @@ def status_of(state: State, owner: Owner, now: float, queued: Iterable[str] = ()
             "hosts_draining": len(unschedulable),
             "hosts_holding": len(holding),
             "hosts_decommissioned": inventory.decommissioned,
-            "hosts_unprotected": at_risk,
+            "hosts_unprotected": len(verdicts.unprotected),
+            "hosts_unchecked": len(verdicts.unchecked),
             "vms_waiting": inventory.counts[VMState.WAITING],
             "vms_starting": inventory.counts[VMState.STARTING],
             "vms_running": inventory.counts[VMState.RUNNING],
@@ -227,11 +239,11 @@ def status_of(state: State, owner: Owner, now: float, queued: Iterable[str] = ()
             hosts=heapq.nsmallest(SHOWN, holding, key=lambda host: (-holding[host], host)),
         ),
         images=images[:SHOWN],
-        waits=longest_waits(state, now, snapshot, SHOWN),
+        waits=longest_waits(state, now, snapshot, SHOWN, search=search),
         overdue=[current(record) for record in overdue[:SHOWN]],
         unknown=[current(record) for record in unknown[:SHOWN]],
         recent_failures=failures[:SHOWN],
-        draining=[drain_status(state, host, now, view) for host in unschedulable[:SHOWN]],
+        draining=list(drain_statuses(state, unschedulable[:SHOWN], now, snapshot, search=search)),
         reservations=reservations[:SHOWN],
         parked=_in_state(state, VMState.PARKED),
         paused_vms=_in_state(state, VMState.PAUSED),
@@ -239,7 +251,7 @@ def status_of(state: State, owner: Owner, now: float, queued: Iterable[str] = ()
             Trouble(vm=vm, host=vms[vm].host, reason=vms[vm].breach)
             for vm in heapq.nsmallest(SHOWN, inventory.in_breach)
         ],
-        unprotected=named,
+        unprotected=unprotected(snapshot, verdicts, SHOWN) if snapshot else [],
         alerts=alerts_of(state),
         queued=list(queued),
     )
