@@ -204,6 +204,8 @@ def test_a_change_in_one_group_leaves_the_other_groups_hosts_alone(searched):
     searched(state := racks_with(lambda rack: {"groups": [Group.apart(rack)]}))
     Adopt("c5", (), [vm("new", groups=[Group.apart("a")])]).run(state, 0)
     assert searched(state) == {"a0", "a1", "c5"}
+    Move("new", "c4").run(state, 0)
+    assert searched(state) == {"a0", "a1", "c4", "c5"}
 
 
 def test_an_unchecked_host_keeps_its_last_verdict():

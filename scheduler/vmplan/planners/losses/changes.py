@@ -10,6 +10,7 @@ import numpy as np
 from vmplan.cluster.columns import Floats, Mask
 from vmplan.cluster.record import VMRecord
 from vmplan.cluster.rules.affinity_index import Route, Term
+from vmplan.collector import untrack
 from vmplan.planners.losses.rehoming import most_hosts_of_a_vm
 from vmplan.planners.losses.roster import as_bits, in_transit
 from vmplan.planners.snapshot import Snapshot
@@ -43,6 +44,8 @@ class SearchInputs(NamedTuple):
     @classmethod
     def of(cls, snapshot: Snapshot) -> "SearchInputs":
         hosts, index = snapshot.hosts, snapshot.affinity
+        for records in snapshot.vms, index.terms, index.routes:  # They are large, and long kept.
+            untrack(records)
         return cls(
             hosts.rows, hosts.schedulable, most_hosts_of_a_vm(index), hosts.usable_table,
             room_of(hosts), snapshot.vms, set(in_transit(snapshot)), index.terms, index.routes,
@@ -63,7 +66,7 @@ class SearchInputs(NamedTuple):
         subjects.update(term[1] for term in itertools.chain.from_iterable(terms))
         touched = (old.room != self.room).any(axis=0) | (old.usable != self.usable).any(axis=0)
         touched[[self.rows[host] for host in hosts if host]] = True
-        shrunk = (self.room < old.room).any(axis=0)
+        shrunk = np.asarray((self.room < old.room).any(axis=0))
         return Difference(hosts, subjects, as_bits(touched), as_bits(shrunk))
 
 

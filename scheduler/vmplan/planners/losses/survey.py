@@ -55,7 +55,7 @@ class Survey:
         self._shared: dict[int, int] = {}
         """Many verdicts rest on the same hosts, and then share one integer."""
         hosts = snapshot.hosts.ids_of(doubtful)
-        difference = earlier.inputs and self._inputs.since(earlier.inputs)
+        difference = earlier.validity and earlier.inputs and self._inputs.since(earlier.inputs)
         self._validity = _still_valid(earlier.validity, hosts, difference) if difference else {}
         self._unprotected = {h: earlier.unprotected[h] for h in hosts if h in earlier.unprotected}
         self._unchecked = [host for host in reversed(hosts) if host not in self._validity]
