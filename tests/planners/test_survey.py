@@ -208,6 +208,15 @@ def test_a_change_in_one_group_leaves_the_other_groups_hosts_alone(searched):
     assert searched(state) == {"a0", "a1", "c4", "c5"}
 
 
+@pytest.mark.parametrize("command", [Stop, Release])
+def test_after_too_many_changes_to_trace_every_host_is_searched(searched, monkeypatch, command):
+    monkeypatch.setattr("vmplan.planners.losses.changes._MOST_CHANGES", 2)
+    searched(state := racks_with(lambda rack: {"requires": {"rack": rack}}))
+    command(["on-a0", "on-a1", "on-b0"]).run(state, 0)
+    instant.run(state)
+    assert searched(state) >= {"b1", "c0", "c1"}
+
+
 def test_an_unchecked_host_keeps_its_last_verdict():
     state = state_of({"a": 8, "b": 8}, [(vm("x", 6), "a"), (vm("y", 3), "b")])
     assert (check(state, 0).unprotected, check(state, 0).unchecked) == ({}, {"a", "b"})

@@ -16,6 +16,9 @@ from vmplan.planners.losses.roster import as_bits, in_transit
 from vmplan.planners.snapshot import Snapshot
 from vmplan.planners.survival import room_of
 
+_MOST_CHANGES = 2_000
+"""Once this many VMs have changed, tracing their effects would hold up the event loop."""
+
 
 class Difference(NamedTuple):
     guests: Set[str]
@@ -52,12 +55,14 @@ class SearchInputs(NamedTuple):
         )  # fmt: skip
 
     def since(self, old: "SearchInputs") -> Difference | None:
-        """None if any search could be affected, as when a host has been added or cordoned."""
+        """None if any search may be affected, as after a cordon, or if too much has changed."""
         same_hosts = old.rows is self.rows and np.array_equal(old.schedulable, self.schedulable)
         if not same_hosts or old.most_hosts != self.most_hosts:
             return None
+        vms = _changed(old.vms, self.vms)
         subjects = _changed(old.terms, self.terms) | _changed(old.routes, self.routes)
-        vms = _changed(old.vms, self.vms) | subjects
+        if len(vms := vms | subjects) >= _MOST_CHANGES:
+            return None
         hosts = {host for _, host in old.in_transit ^ self.in_transit}
         hosts.update(host for vm, host in self.in_transit if vm in vms)
         for side in old, self:
@@ -71,8 +76,14 @@ class SearchInputs(NamedTuple):
 
 
 def _changed(old: Mapping[str, object], new: Mapping[str, object]) -> set[str]:
-    """The keys that were added or removed, or have another object. No Python code runs per key."""
-    found = set(itertools.compress(new, map(is_not, new.values(), map(old.get, new))))
-    if len(old) + len(found) - sum(map(old.__contains__, found)) > len(new):
-        found.update(itertools.filterfalse(new.__contains__, old))
+    """The keys that were added or removed, or have another object. It may stop at `_MOST_CHANGES`.
+
+    No Python code runs for each key.
+    """
+    differing = itertools.compress(new, map(is_not, new.values(), map(old.get, new)))
+    found = set(itertools.islice(differing, _MOST_CHANGES))
+    if len(found) < _MOST_CHANGES:
+        removed = len(old) + len(found) - sum(map(old.__contains__, found)) - len(new)
+        gone = itertools.filterfalse(new.__contains__, old)
+        found.update(itertools.islice(gone, min(removed, _MOST_CHANGES)))
     return found
