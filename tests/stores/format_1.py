@@ -1,6 +1,5 @@
 """The dumps of format 1, and the descriptions that they hold. Version 0.1.0 wrote them."""
 
-
 from tests.stores.format_dumps import DUMPS
 from vmplan import VM, Application, Gang, Group, Host, Queue, TaskGroup
 

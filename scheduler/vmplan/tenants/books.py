@@ -106,7 +106,7 @@ class Tenants:
                 app = self.get(vm.application)
                 if app.removed or app.state in FINISHED:
                     state = "being removed" if app.removed else app.state
-                    raise Conflict(f"application {vm.application} is {state}; add it anew")
+                    raise Conflict(f"application {vm.application} is {state}; add it again")
                 if vm.task_group is not None and vm.task_group not in app.task_groups:
                     known = some(app.task_groups, 10) or "none"
                     raise NotFound(f"unknown task_group {vm.task_group!r}; its gang has {known}")

@@ -46,7 +46,7 @@ def why_unsent(state: State, record: ActionRecord, now: float) -> list[WaitReaso
         text = f"{lost} is {state.inventory.hosts[lost].status.out_of_reach}"
         advice = (
             f"it is sent once {lost} is back. If {lost} is powered off, "
-            "`vmplan fence` ends the wait, and starts its VMs anew on other hosts"
+            "`vmplan fence` ends the wait, and restarts its VMs on other hosts"
         )
         return [WaitReason("unreachable", line, host=lost) for line in (text, advice)]
     cluster, *hosts = ledger.caps.of(action)
@@ -82,7 +82,7 @@ def why_unplaced(
         if record.missing_at is not None:
             advice += ". If it runs unseen, `retry` starts it a second time"
         if (app := state.tenants.of(record.vm)) and app.state in FINISHED:
-            advice = "add the application anew, and request its VMs again"
+            advice = "add the application again, and request its VMs again"
         return [WaitReason("parked", f"{parked}: {record.detail}"), WaitReason("parked", advice)]
     if Operation.DEPLOY not in state.ledger.operations:
         return [WaitReason("unsupported", unsupported(Operation.DEPLOY))]
