@@ -4,7 +4,7 @@ import gc
 import weakref
 
 from tests.runtime.small_cloud import cloud, vm
-from vmplan import Outcome
+from vmplan import Facts, Outcome
 from vmplan.collector import untrack
 from vmplan.testing import FakeDriver
 
@@ -21,7 +21,8 @@ async def test_vms_and_their_unsent_deploys_add_next_to_nothing_to_a_collection(
         await controller.request([vm("first")])
         await controller.tick()
         before = tracked()
-        await controller.request([vm(f"v{i}") for i in range(900)])
+        await controller.request([vm(f"v{i}", data={"disks": [{"size": i}]}) for i in range(900)])
+        await controller.record_facts({f"v{i}": Facts(data=[[i]]) for i in range(900)})
         await controller.tick()
         assert controller.status().counts["vms_starting"] == 901
         assert tracked() - before < 200

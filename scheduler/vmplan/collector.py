@@ -8,6 +8,7 @@ counting frees it as before. The collector's settings, and all other objects, ar
 """
 
 import ctypes
+import enum
 import gc
 from typing import TypeVar
 
@@ -24,3 +25,11 @@ def untrack(record: T) -> T:
     if gc.is_tracked(record):
         _untrack(record)
     return record
+
+
+def untrack_all(*values: object) -> None:
+    """Hide some checked values whole: JSON data, frozen attrs objects, and tuples of those."""
+    for value in values:
+        if gc.is_tracked(value) and not isinstance(value, (type, enum.Enum)):
+            _untrack(value)
+            untrack_all(*gc.get_referents(value))

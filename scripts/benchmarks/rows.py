@@ -141,11 +141,15 @@ def tenfold(bench: Bench) -> Iterator[Line]:
 def readers(bench: Bench) -> Iterator[Line]:
     """the longest stall in a request, a sync and a release of 50,000 VMs, beside a reader"""
     count = _VMS // bench.shrink
-    for store in "SQLite", "PostgreSQL":
-        run = deferred("fleet_wide.with_readers", count, postgres=store == "PostgreSQL")
-        ours, old = bench.interleave(run, bench.released(run))
+    for words, rules, postgres in (
+        ("", False, False),
+        (", on PostgreSQL", False, True),
+        (", most with rules, cells or GPUs", True, False),
+    ):
+        run = deferred("fleet_wide.with_readers", count, rules, postgres=postgres)
+        ours, old = bench.interleave(run, dict if rules else bench.released(run))
         for call, stalls in ours.items():
-            work = f"The longest stall beside a reader: `{call}` of {count:,} VMs, on {store}"
+            work = f"The longest stall beside a reader: `{call}` of {count:,} VMs{words}"
             yield Line(work, "ms", stalls, most=_STALL, released=old[call])
 
 

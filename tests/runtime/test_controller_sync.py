@@ -219,7 +219,7 @@ async def test_a_vm_on_two_hosts_counts_on_both_and_alerts_until_one_copy_is_gon
         await c.idle()
         why = "a second copy, running on h1"
         assert (told.set_aside, driver.sent) == ({"twice": why}, [])
-        assert c.status().alerts == {"VMs on h1": f"twice ({why}; it is booked on h2)"}
+        assert c.status().alerts == {"VMs on h1": f"twice ({why}; vmplan has it on h2)"}
         await until(100)
         await c.sync(BOTH, running={"h1": [], "h2": [twice]})
         await settle()
@@ -283,7 +283,7 @@ async def test_a_vm_that_runs_on_a_fenced_host_raises_an_alert():
         await c.sync(BOTH, running={"h1": [vm("a")], "h2": [vm("a")]})
         assert homes(c) == {"a": "h2"}
         assert c.status().alerts == {
-            "VMs on h1": "a (it was found running after the fence; it is booked on h2)"
+            "VMs on h1": "a (it was found running after the fence; vmplan has it on h2)"
         }
 
 

@@ -14,6 +14,7 @@ from vmplan import Action, Application, Plan, Queue
 from vmplan.cluster.wakeups import Wake
 from vmplan.runtime import writer
 from vmplan.runtime.subscribers import EVERY_COMMIT
+from vmplan.state import drains
 from vmplan.state.commands.hosts import Fence
 from vmplan.state.commands.vms import Request
 from vmplan.state.copying import prepare_copy
@@ -152,3 +153,21 @@ async def test_metrics_are_read_during_a_large_batch(monkeypatch):
         halfway_through_a_request(controller, monkeypatch),
     ):
         assert (scrape(), await asyncio.to_thread(scrape)) == (1, 1)
+
+
+@pytest.mark.parametrize(("vms", "on_a_thread"), [(3, False), (4, True)])
+async def test_a_stalled_drain_among_many_vms_is_judged_on_a_thread(monkeypatch, vms, on_a_thread):
+    threads, verdict = set(), drains.drain_verdict
+
+    def noting_its_thread(*given, **options):
+        threads.add(threading.get_ident())
+        return verdict(*given, **options)
+
+    monkeypatch.setattr(writer, "_LARGE_SEARCH", 3)
+    monkeypatch.setattr(drains, "drain_verdict", noting_its_thread)
+    async with cloud(FakeDriver(), {"h0": 8, "h1": 8}) as controller:
+        await controller.adopt([vm(f"v{i}", pin="h0") for i in range(vms)], host="h0")
+        await controller.drain("h0")
+        assert (await controller.wait_drained("h0", or_blocked=True)).progress == "blocked"
+    assert threads
+    assert (threading.get_ident() not in threads) == on_a_thread

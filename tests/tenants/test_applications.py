@@ -149,7 +149,7 @@ async def test_a_finished_application_refuses_vms_and_expires_across_a_restart()
     ) as c:
         await c.release(["a.0"])
         await until(31)
-        with pytest.raises(InputError, match=r"VM a\.1: application a is completed; add it anew"):
+        with pytest.raises(InputError, match=r"VM a\.1: application a is completed; add it again"):
             await c.request([vm("fine"), member("a.1")])
         assert c.vms() == []
     await until(RETENTION)

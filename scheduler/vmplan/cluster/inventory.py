@@ -25,7 +25,7 @@ from vmplan.cluster.tally import tally
 from vmplan.cluster.tuning import Window
 from vmplan.cluster.vm import VM
 from vmplan.cluster.wakeups import Wake, Wakeups
-from vmplan.collector import untrack
+from vmplan.collector import untrack, untrack_all
 from vmplan.errors import Conflict, NotFound
 from vmplan.values import distinct
 
@@ -146,8 +146,7 @@ class Inventory(HostAccounts):
                 rest.append(record)
                 continue
             vms[vm.id] = record
-            untrack(record)
-            untrack(vm)
+            _hide_from_collector(record)
             self.placed.add(record, plain=plain(record))
             if record.parts:
                 self.allocated_needs[record.need] += 1
@@ -310,9 +309,8 @@ class Inventory(HostAccounts):
         else:
             self.vms[vm.id] = new
             self.counts[new.state] += 1
-            untrack(new)
+            _hide_from_collector(new)
             if described:
-                untrack(vm)
                 self.matcher.enter(vm)
         if old is None or new is None:
             if vm.data is not None or record.facts is not None:
@@ -361,3 +359,9 @@ class Inventory(HostAccounts):
                 "`vmplan set`, `vmplan resize` and `Controller.update` change a known VM"
             )
         return known
+
+
+def _hide_from_collector(record: VMRecord) -> None:
+    vm = untrack(untrack(record).vm)
+    if vm.groups or vm.requires or vm.data or record.facts:
+        untrack_all(vm.groups, vm.requires, vm.data, record.facts)

@@ -28,7 +28,7 @@ from vmplan.state.batch import advance, settle_results, tick
 from vmplan.state.commands.base import Command
 from vmplan.state.commands.queue import pending_size, run_pending
 from vmplan.state.copying import prepare_copy
-from vmplan.state.drains import judge_drains
+from vmplan.state.drains import judge_drains, search_size
 from vmplan.state.persistence.event_log import EventLog
 from vmplan.state.persistence.event_rows import Page
 from vmplan.state.persistence.mirror import Mirror
@@ -49,6 +49,8 @@ OUTAGE = 30.0
 _MAX_BATCH = 1000
 _LARGE_BATCH = 1000
 """A batch that touches more VMs, hosts or actions than this runs on a thread, not on the loop."""
+_LARGE_SEARCH = 5000
+"""So does the verdict on a stalled drain, among more VMs than this."""
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.02, 1.0
 _STAMP_INTERVAL = 1.0
 """A commit also stores the clock's stamp if the stored stamp is this many seconds old."""
@@ -239,7 +241,7 @@ class Writer:
         pending = await self._store.commands() if ticked else []
         state, now, dropped = mirror.state, self.clock(), list[str]()
 
-        def apply() -> tuple[list[Action], Journal, Changes]:
+        def apply() -> list[Action]:
             for job in batch:
                 try:
                     job.result, job.error = job.step(state, now), None
@@ -250,16 +252,23 @@ class Writer:
                 tick(state, now)
             if self.closed:
                 settle_results(state, now)
-            sent = [] if self.closed else advance(state, now)
+            return [] if self.closed else advance(state, now)
+
+        def record() -> tuple[Journal, Changes]:
             journal = Journal(state, now, judge_drains(state, now, ticked=ticked))
             changes = mirror.flush()
             self.events.append(journal, state.settings.limits.events, changes)
-            return sent, journal, changes
+            return journal, changes
 
         size = sum(job.size(state) for job in batch if job.size)
         size += state.wakeups.count_due(now, _LARGE_BATCH)
         large = size + pending_size(state, pending, _LARGE_BATCH) > _LARGE_BATCH
-        sent, journal, changes = await self._run_on_thread(state, apply) if large else apply()
+        try:
+            sent = await self._run_on_thread(state, apply) if large else apply()
+            large = large or search_size(state, ticked=ticked) > _LARGE_SEARCH
+            journal, changes = await self._run_on_thread(state, record) if large else record()
+        finally:
+            self._copy = None
         # Without the lease the state may be stale, so the store must confirm even "no change".
         unsure = not self.lease.held and any(job.answers for job in batch)
         if changes or unsure or (ticked and abs(now - self.committed_at) >= HEARTBEAT):
@@ -288,13 +297,10 @@ class Writer:
 
     async def _run_on_thread(self, state: State, work: Callable[[], T]) -> T:
         run = asyncio.get_running_loop().run_in_executor
-        try:
-            # Not the loop's own pool, all of whose threads the embedder may be using.
-            with ThreadPoolExecutor(1, thread_name_prefix="vmplan-batch") as thread:
-                self._copy = await run(thread, prepare_copy(state))
-                return await run(thread, work)
-        finally:
-            self._copy = None
+        # Not the loop's own pool, all of whose threads the embedder may be using.
+        with ThreadPoolExecutor(1, thread_name_prefix="vmplan-batch") as thread:
+            self._copy = self._copy or await run(thread, prepare_copy(state))
+            return await run(thread, work)
 
     async def _recover(self, error: StoreError) -> None:
         self._mirror, self._reloaded = None, True

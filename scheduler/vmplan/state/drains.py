@@ -39,6 +39,19 @@ def judge_drains(state: State, now: float, *, ticked: bool) -> list[DrainChange]
     return [change for change in changes if change is not None]
 
 
+def search_size(state: State, *, ticked: bool) -> int:
+    """How many VMs `judge_drains` may have to look at. It searches only where nothing moves."""
+    inventory = state.inventory
+    stalled = {
+        h for h in inventory.draining if inventory.hosts[h].vms and h not in state.ledger.by_host
+    }
+    if not stalled or stalled.isdisjoint(
+        [*_touched_hosts(state), *(_due_at_tick(state) if ticked else ())]
+    ):
+        return 0
+    return len(inventory.vms)
+
+
 def _touched_hosts(state: State) -> set[str]:
     inventory = state.inventory
     hosts: set[str | None] = {*inventory.changed_hosts}

@@ -14,6 +14,7 @@ import numpy as np
 
 from vmplan.cluster.columns import Columns, Floats
 from vmplan.cluster.snapshot_cache import SnapshotCache
+from vmplan.collector import untrack
 
 V = TypeVar("V")
 
@@ -199,7 +200,7 @@ class AffinityIndex:
         return old
 
     def _set_route(self, vm: str, route: Route) -> None:
-        self.routes[vm] = route
+        self.routes[vm] = untrack(route)
         self._route_changed(vm)
         if len(route.planned) > 1:
             self.migrating.add(vm)
