@@ -1,5 +1,6 @@
 """A large cloud must not lengthen the embedder's garbage collections, nor leak."""
 
+import asyncio
 import gc
 import weakref
 
@@ -23,7 +24,7 @@ async def test_vms_and_their_unsent_deploys_add_next_to_nothing_to_a_collection(
         before = tracked()
         await controller.request([vm(f"v{i}", data={"disks": [{"size": i}]}) for i in range(900)])
         await controller.record_facts({f"v{i}": Facts(data=[[i]]) for i in range(900)})
-        await controller.tick()
+        await asyncio.sleep(2)
         assert controller.status().counts["vms_starting"] == 901
         assert tracked() - before < 200
 

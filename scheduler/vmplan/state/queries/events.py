@@ -14,6 +14,7 @@ from vmplan.state.queries.vms import VMStatus
 from vmplan.state.state import State
 
 EventKind = Literal["action", "plan", "vm", "host", "application", "drain"]
+"""What an event can be about: the values of `Event.kind`."""
 EventState = Literal[
     "waiting", "ready", "applying", "done", "error", "timeout", "cancelled", "proposed",
     "starting", "running", "paused", "off", "parked", "gone",
@@ -31,7 +32,9 @@ class Event:
     seq: int
     """Its sequence number: that of the event before it, plus one."""
     time: float
+    """When it was committed, in seconds since the epoch."""
     kind: EventKind
+    """What it is about. That decides which of the fields below are set."""
     state: EventState
     """An `ActionState`, `PlanState`, `VMState`, `HostState` or `ApplicationState`, or a drain's."""
     reason: str
@@ -39,6 +42,7 @@ class Event:
     vm: str | None = None
     host: str | None = None
     plan: int | None = None
+    """The plan's ID, in the events of a plan and of its actions."""
     action: Action | None = None
     application: str | None = None
     resources: Mapping[str, float] | None = attrs.field(default=None, hash=False)
@@ -47,6 +51,7 @@ class Event:
     """Of a host: added, removed, schedulability, capacity, labels, cluster, occupied, images,
     reserved or unreserved."""
     detail: str = ""
+    """More in prose, such as a driver's error or why a VM is paused."""
 
     def as_dict(self) -> dict[str, Any]:
         """The event as plain data, for `json.dumps`."""

@@ -34,11 +34,15 @@ class Explanation:
     state: VMState | None
     """None for an `Executor`, which knows only actions."""
     host: str | None
+    """The host that it is on, or is being deployed to."""
     summary: str
+    """The main point, in one line."""
     causes: list[str] = attrs.Factory(list)
+    """Further lines of detail."""
     reasons: list[WaitReason] = attrs.Factory(list)
     """What holds the VM back, as data. `summary` and `causes` say the same in words."""
     outcome_unknown: bool = False
+    """Whether an action was sent and nobody knows if it took effect."""
     actions: list[ActionRecord] = attrs.Factory(list)
     """The VM's open actions, in their order."""
     last: ActionRecord | None = None

@@ -18,8 +18,11 @@ class ImageStatus:
 
     image: str
     cached: int
+    """The hosts that have it."""
     downloading: int
+    """The hosts that are fetching it."""
     queued: int
+    """The hosts whose prefetch is not sent yet."""
     unknown: int
     """The hosts whose prefetch has timed out."""
 

@@ -48,12 +48,17 @@ Count = Literal[
 
 @attrs.frozen(kw_only=True)
 class PlanStatus:
+    """One plan's state, and the counts of its actions. Times are seconds since the epoch."""
+
     id: int
     optimizes: str | None
+    """The cluster of an optimisation plan. None for the placement plan."""
     state: PlanState
     created_at: float
     expires_at: float | None
+    """When it is dropped unless it is approved. None if it awaits no approval."""
     ended_at: float | None
+    """None while it is open."""
     actions: dict[str, int]
     """How many of its actions are in each `ActionState`, the pruned ones included."""
 
@@ -69,25 +74,36 @@ class PoolStatus:
 
 @attrs.frozen(kw_only=True)
 class ClusterStatus:
-    """`applying` and `ready` count the actions that hold, or queue for, the shared slots."""
+    """One cluster's slots.
+
+    `applying` and `ready` count the actions that hold, or queue for, the shared slots.
+    """
 
     cluster: str
     applying: int
     cap: int | None
+    """The most actions in flight. None is no cap."""
     ready: int
     paused: bool
     pools: list[PoolStatus]
+    """The operations with slots of their own that are in use."""
 
 
 @attrs.frozen(kw_only=True)
 class SaturatedHost:
+    """A host with no free slot."""
+
     host: str
     operation: str | None
     """The operation whose own slots are full. None for the shared ones."""
     cap: int | None
+    """The most actions in flight on it."""
     ready: int
+    """How many actions wait for one of those slots."""
     holders: list[ActionRecord]
+    """The actions that hold them."""
     kept_for: Action | None
+    """A migration for which a slot is kept while it waits for its other host."""
 
 
 @attrs.frozen(kw_only=True)
@@ -102,6 +118,8 @@ class Held:
 
 @attrs.frozen(kw_only=True)
 class Trouble:
+    """A VM that is parked, is paused or breaks a rule, with the reason."""
+
     vm: str
     host: str | None
     reason: str
@@ -109,11 +127,14 @@ class Trouble:
 
 @attrs.frozen(kw_only=True)
 class Reservation:
+    """Room that is kept for a waiting VM or gang, so that smaller VMs cannot starve it."""
+
     vm: str
     """A waiting VM, or "gang" and the name of an application."""
     host: str | None
     """The first of `hosts`. Only a gang has more than one."""
     hosts: list[str]
+    """The hosts on which it holds room."""
     limit: str | None
     """If it has no host: the queue, user or group under whose limit it holds room."""
     until: float
@@ -122,18 +143,26 @@ class Reservation:
 
 @attrs.frozen(kw_only=True)
 class Status:
+    """A summary of the whole state at one moment. Each list is cut off at 50 entries."""
+
     time: float
+    """When it was taken, in seconds since the epoch."""
     owner: Owner
+    """The process that runs, or last ran, on the database."""
     paused: bool
+    """Whether all dispatch is paused."""
     counts: dict[Count, int]
+    """The totals, such as `vms_running`. They include what the lists leave out."""
     conditions: dict[str, int]
     """The hosts that `counts` has as draining, by the main reason, such as "unreachable"."""
     plans: list[PlanStatus]
     """The open plans, then the latest that ended."""
     clusters: list[ClusterStatus]
+    """Each cluster's slots: the paused clusters first, and then the busiest."""
     saturated: list[SaturatedHost]
     """The hosts with no slot left for actions on VMs. Prefetches take none of those."""
     held: Held
+    """The ready actions that wait for unreachable hosts."""
     images: list[ImageStatus]
     """The images that hosts are prefetching."""
     waits: list[Wait]
@@ -141,14 +170,19 @@ class Status:
     overdue: list[ActionRecord]
     """The actions that are still running after their timeout: the oldest first, prefetches last."""
     unknown: list[ActionRecord]
+    """The sent actions of which nobody knows whether they took effect."""
     recent_failures: list[ActionRecord]
     """Those that still matter, newest first: at most one for each VM and each image."""
     draining: list[DrainStatus]
     """The hosts that take no new VMs, those with VMs still to move first."""
     reservations: list[Reservation]
+    """The room that is kept for waiting VMs and gangs."""
     parked: list[Trouble]
+    """The VMs that are not tried again until an operator retries them."""
     paused_vms: list[Trouble]
+    """The VMs that their back end reports as paused."""
     breaches: list[Trouble]
+    """The VMs that break a rule on the host where they are."""
     unprotected: list[Unprotected]
     """The hosts whose VMs could not all restart elsewhere, if that one host were lost.
 
