@@ -149,7 +149,8 @@ def _overslept(state: State) -> Iterator[tuple[str, str]]:
     if state.wakeups.events:
         return
     # A VM with a reservation is in every cycle, like an active one.
-    left_out = inventory.waiting.keys() - inventory.backlog.active.keys() - inventory.reserving
+    others = inventory.waiting.keys() - inventory.reserving
+    left_out = {vm for vm in others if not inventory.backlog.is_active(vm)}
     for vm in sorted(left_out):
         ring = unplaced_ring(inventory.rules(), inventory.vms[vm]) or [inventory.vms[vm]]
         if any(member.vm.id not in left_out for member in ring):

@@ -222,6 +222,8 @@ class Inventory(HostAccounts):
             # A reservation that a cycle has just made must not void that cycle's `Blocked` note.
             if old is None or record.reserved in (None, old.reserved):
                 self.backlog.activate(vm_id)
+            else:
+                self.backlog.single_out(vm_id)
         elif self.waiting.pop(vm_id, None):
             self.backlog.remove(vm_id)
             self.unseen.discard(vm_id)

@@ -43,6 +43,11 @@ class Planner:
                 "which keeps room for the loss of any one host"
             )
 
+    @property
+    def takes_lines(self) -> bool:
+        """The embedder's code may tell any two VMs apart, and `pack` plans all VMs together."""
+        return self.policy == "spread" and not self.filters
+
     def scorer(self, snapshot: Snapshot, now: float) -> HostScorer:
         return HostScorer(Feasibility(snapshot, self.tuning, now, self.filters), self.policy)
 

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from vmplan.cluster.admission import Wishes
 from vmplan.cluster.backlog import WakeCondition
+from vmplan.cluster.lines import Line, Stretch
 from vmplan.cluster.record import Expiry, VMRecord, VMState
 from vmplan.cluster.resources import Shape
 from vmplan.plan.action import Action, Cause, Operation, trusted
@@ -183,11 +184,19 @@ class GangHosts(NamedTuple):
     expiry: Expiry = Expiry()
 
 
+class LinedUp(NamedTuple):
+    """Waiting VMs that are equivalent, so that later cycles need not try them all."""
+
+    line: Line
+
+
 class Blocked(NamedTuple):
     """Waiting VMs that no cycle need try again until something could help them."""
 
     vms: Sequence[str]
     condition: WakeCondition
+    stretches: Sequence[Stretch] = ()
+    """Those that are in lines."""
 
 
 class GaveUp(Enum):
@@ -204,5 +213,5 @@ class Revisit(NamedTuple):
     at: float
 
 
-Note = Unplaced | Unmoved | Breach | GangHosts | Blocked | GaveUp | Revisit
+Note = Unplaced | Unmoved | Breach | GangHosts | LinedUp | Blocked | GaveUp | Revisit
 Decision = Proposal | Note

@@ -9,12 +9,14 @@ import contextlib
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence, Set
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
+from types import MappingProxyType
 from typing import TYPE_CHECKING, NamedTuple
 
 from vmplan.cluster.demand import Wanted
 from vmplan.cluster.host import gang_name
 from vmplan.cluster.inventory import Inventory
+from vmplan.cluster.lines import Ages, LineCopy
 from vmplan.cluster.record import VMRecord
 from vmplan.cluster.resources import Shape
 from vmplan.cluster.rules.affinity_index import Route
@@ -51,7 +53,11 @@ class Work(NamedTuple):
     """What one cycle is to look at."""
 
     waiting: Sequence[VMRecord] = ()
-    """The VMs to find hosts for, and all that have a reservation."""
+    """The VMs to find hosts for, and all that have a reservation. Of a line, only the first."""
+    lines: Mapping[str, LineCopy] = MappingProxyType({})
+    """The lines of equivalent VMs, by their first members."""
+    ages: Ages | None = None
+    """What new lines are formed by. None if there are to be none."""
     blocked_reservers: Set[str] = frozenset()
     """The VMs with a reservation that nothing has helped since they were last tried."""
     to_recheck: Sequence[str] = ()

@@ -3,6 +3,7 @@
 import math
 
 from vmplan.cluster.demand import Wanted
+from vmplan.cluster.lines import Ages, Line, LineCopy
 from vmplan.cluster.rules.rule import Moment
 from vmplan.plan.action import Operation
 from vmplan.planners.snapshot import Snapshot, Work
@@ -24,9 +25,11 @@ def begin_cycle(state: State, now: float) -> Snapshot | None:
     events = wakeups.begin_cycle(now)
     reserving = {vm: inventory.vms[vm] for vm in sorted(inventory.reserving)}
     backlog.begin_cycle(events, reserving, inventory.columns, now)
+    backlog.single_out_all(inventory.affinity.terms.keys())  # Others' rules have come to name them.
     backlog.unblock_followers(reserving, inventory.waiting_followers)
+    backlog.join_lines(ages := _ages(state, now), inventory.rules().plain)
     inventory.unseen.clear()
-    if len(backlog.active) == len(inventory.waiting) and (events or not inventory.in_breach):
+    if not backlog.any_blocked and (events or not inventory.in_breach):
         wakeups.retry_at = math.inf  # This cycle leaves nothing out, so the time starts anew.
     to_recheck = _to_recheck(state, with_breaches=bool(events))
     stalled = stalls(state, now)
@@ -37,8 +40,11 @@ def begin_cycle(state: State, now: float) -> Snapshot | None:
     to_place = waiting or state.tenants.unplaced_gangs
     if not (to_place or to_recheck or deploys or wanted or state.evacuating):
         return None
+    lines = (entry for entry in waiting if isinstance(entry, Line))
     work = Work(
-        waiting=[inventory.vms[vm] for vm in waiting],
+        waiting=[inventory.vms[e] if isinstance(e, str) else e.records[0] for e in waiting],
+        lines={line.records[0].vm.id: LineCopy(line, line.records.copy()) for line in lines},
+        ages=ages,
         blocked_reservers=set(blocked),
         to_recheck=to_recheck,
         stuck_hosts=stalled.stuck,
@@ -54,6 +60,13 @@ def begin_cycle(state: State, now: float) -> Snapshot | None:
     )
     state.spare_room.begin_cycle()
     return Snapshot(inventory, state.ledger, state.tenants, work)
+
+
+def _ages(state: State, now: float) -> Ages | None:
+    if not state.planner.takes_lines:
+        return None
+    reserve_after = state.planner.tuning.reserve_after
+    return Ages(now, max(reserve_after, state.tenants.tree.longest_preempt_after))
 
 
 def _wanted_images(state: State, now: float) -> list[Wanted]:

@@ -14,6 +14,7 @@ from vmplan.planners.proposal import (
     Breach,
     GangHosts,
     GaveUp,
+    LinedUp,
     Note,
     Revisit,
     Unmoved,
@@ -39,8 +40,10 @@ def apply_note(state: State, note: Note, now: float) -> None:
             _amend(state, record, lambda live: live._replace(breach=rule))
         case GangHosts():
             _place_gang(state, note, now)
-        case Blocked(vms, condition):
-            state.inventory.backlog.block(vms, condition)
+        case LinedUp(line):
+            state.inventory.backlog.line_up(line)
+        case Blocked(vms, condition, stretches):
+            state.inventory.backlog.block(vms, stretches, condition)
         case GaveUp.MOVES:
             wakeups.search_at = now + wakeups.window.retry
         case GaveUp.VICTIMS:

@@ -41,7 +41,8 @@ def after_cycle(state: State, now: float) -> None:
     # One more cycle runs once the newest waiting VM is old enough to reserve a host.
     times = inventory.backlog.reserve_times()
     if active := inventory.backlog.active:
-        newest = max(inventory.vms[vm].requested_at for vm in active)
+        records = (inventory.vms[e] if isinstance(e, str) else e.records[-1] for e in active)
+        newest = max(record.requested_at for record in records)
         times.append(newest + state.settings.tuning.reserve_after)
     if times and max(times) > wakeups.began_at:
         wakeups.cycle_by(max(times))

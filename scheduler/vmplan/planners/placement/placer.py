@@ -37,6 +37,7 @@ from vmplan.planners.placement.joint_search import JointSearch
 from vmplan.planners.placement.reservations import Reservations
 from vmplan.planners.placement.shortlists import Shortlists
 from vmplan.planners.placement.tied_sets import TiedSets
+from vmplan.planners.placement.turns import Lines, Turns
 from vmplan.planners.placement.wake_conditions import WakeConditionFinder
 from vmplan.planners.policy import Veto
 from vmplan.planners.proposal import (
@@ -91,6 +92,7 @@ class Placer:
             if record.retry_at <= now and not (record.last_cluster and record.vm.id in busy)
         }
         """The VMs that are yet to be placed in this cycle."""
+        self._lines = Lines(snapshot, self._due)
         self._tried: set[str] = set()
         """The VMs that `_place_with_followers` has tried, some of them ahead of their order."""
         self._no_room: dict[tuple[Need, str | None], _NoRoom] = {}
@@ -109,29 +111,38 @@ class Placer:
                 self._joint,
                 self._reservations,
                 self._conditions,
+                self._lines,
                 self._headroom,
             )
             yield from tenancy.swaps(self._due)
         order = self._in_order()
-        items: Iterable[VMRecord | Decision] = tenancy.fair_order(order) if tenancy else order
+        items: Iterable[VMRecord | Decision] = order
+        if tenancy:
+            items = tenancy.fair_order(order, self._sort_key)
+        elif self._lines:
+            items = Turns(order, self._sort_key, self._lines)
         if self._scorer.policy == "pack" and not self._feasibility.filters:
             items = self._batches.reordered(order, items)
         # Most VMs have no tenant, reservation or followers, and skip the handling of those.
-        terms, due, placed = self._snapshot.affinity.terms, self._due, False
+        terms, due, lines, placed = self._snapshot.affinity.terms, self._due, self._lines, False
         for item in items:
             if not isinstance(item, VMRecord):
                 yield item
             elif (vm := item.vm.id) in terms or tenancy or item.reserved:
                 placed |= yield from self._place_with_followers(item, tenancy)
-            elif isinstance(decision := self._place(item), Proposal):
-                placed = True
-                del due[vm]
-                yield decision
-            elif decision is not None and (decision.veto or decision.if_news()):
-                yield decision
+            elif (decision := self._place(item)) is None:
+                lines.left_waiting(item)
+            else:
+                lines.decided()
+                if isinstance(decision, Proposal):
+                    placed = True
+                    del due[vm]
+                    yield decision
+                elif decision.veto or decision.if_news():
+                    yield decision
         if tenancy:
             yield from tenancy.notes()
-        yield from self._conditions.notes()
+        yield from lines.notes(self._conditions.notes())
         yield from self._notes(placed)
 
     def _place_with_followers(
@@ -146,6 +157,7 @@ class Placer:
             tried.add(vm)
             if tenancy is None:
                 decision = self._place(record)
+                self._lines.decided()
             elif record.vm.beside and (ring := self._tied.rings.of(record)):
                 decision = tenancy.place_ring(record, ring, self._place)
             else:
@@ -181,8 +193,12 @@ class Placer:
         if self._joint.gave_up:
             yield GaveUp.MOVES
 
+    def _sort_key(self, record: VMRecord) -> tuple[int, int, int]:
+        precedence = self._reservations.precedence(record) if self._snapshot.reserving else 0
+        return -record.vm.priority, precedence, record.order
+
     def _in_order(self) -> list[VMRecord]:
-        """By priority, precedence and age. One stable sort for each is faster than tuple keys."""
+        """The VMs by `_sort_key`. One stable sort for each of its parts is faster."""
         records = sorted(self._due.values(), key=attrgetter("order"))
         if self._snapshot.reserving:
             records.sort(key=self._reservations.precedence)

@@ -13,15 +13,17 @@ Where queues preempt, one that is short of a guarantee goes before one that is n
 lent to the other would only be taken back at once.
 """
 
+import functools
 import heapq
 import math
-from collections import Counter, deque
-from collections.abc import Iterable, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from vmplan.cluster.record import VMRecord
 from vmplan.cluster.resources import Shape, total
 from vmplan.cluster.rules.rings import as_reserving
+from vmplan.planners.placement.turns import Lines, SortKey, Turns
 from vmplan.planners.snapshot import Snapshot
 from vmplan.tenants.accounts import Account
 from vmplan.tenants.queues import ROOT, Queue, ancestry, units
@@ -52,6 +54,9 @@ class Ask(NamedTuple):
     @property
     def since(self) -> float:
         return self.record.requested_at if self.record else self.app.added_at
+
+
+_Predicate = Callable[[Ask], bool]
 
 
 class Entitlements:
@@ -104,22 +109,63 @@ class Entitlements:
         return total(map(ask.app.size_of, ask.app.placeholders.values()))
 
 
-class _ApplicationNode:
-    def __init__(self, app: ApplicationRecord, asks: Iterable[Ask]) -> None:
-        self.app = app
-        self.asks = deque(asks)
+class ApplicationNode:
+    """One application's requests, in their order. Its gang comes before its VMs."""
+
+    def __init__(
+        self, asks: Sequence[Ask], overdue_since: float, key: SortKey, lines: Lines
+    ) -> None:
+        """The VMs of `asks` are sorted by `key`."""
+        self.app, self.first = asks[0].app, asks[0]
+        self.waits = True
+        """False once `first` was its last request, and is dealt with."""
+        records = [ask.record for ask in asks if ask.record is not None]
+        if any(record.reserves for record in records):
+            records.sort(key=(key := functools.partial(_overdue_first, overdue_since, key)))
+        self._turns = Turns(records, key, lines)
+        if self.first.record is not None:
+            self._update_first()
 
     def priority(self) -> int:
-        return self.asks[0].priority
+        return self.first.priority
 
-    def rank(self, parent: "_QueueNode") -> _Rank:
-        order, first = self.app.order, self.asks[0]
+    def rank(self, parent: "_QueueNode", ask: Ask | None = None) -> _Rank:
+        """Its rank now, or once a later request has become its first."""
+        order, first = self.app.order, ask or self.first
         if parent.queue.order == "fair":
             share = _dominant_share(self.app.accounts[0].assumed, parent.entitlement)
             return *parent.sort_key(first.priority, share), not first.reserved, order
         if first.reserved or first.since < parent.overdue_since:
             return parent.sort_key(first.priority, (0, first.since, order))
         return parent.sort_key(first.priority, (1, 0, order))
+
+    def advance(self) -> None:
+        if self.first.record is not None:
+            self._turns.pop()
+        self._update_first()
+
+    def next_to_try(self, preceded: _Predicate) -> Ask:
+        """The first request that cannot be skipped, or that is preceded by one from elsewhere."""
+        if self.first.record is None:
+            return self.first
+        return self._ask(self._turns.next_to_try(lambda record: preceded(self._ask(record))))
+
+    def skip(self, stop: Ask, in_time: _Predicate) -> list[Ask]:
+        """Skip requests up to `stop`, while they are `in_time`. Returns each line's last."""
+        if stop.record is None:
+            return []
+        skipped = self._turns.skip(lambda record: in_time(self._ask(record)), stop.record)
+        self._update_first()
+        return list(map(self._ask, skipped))
+
+    def _update_first(self) -> None:
+        if (record := self._turns.first) is None:
+            self.waits = False
+        else:
+            self.first = self._ask(record)
+
+    def _ask(self, record: VMRecord) -> Ask:
+        return Ask(self.app, record, record.vm.priority)
 
 
 class _QueueNode:
@@ -129,18 +175,22 @@ class _QueueNode:
         self.maximum = shares.maximum(queue.name)
         self._guarantee = shares.guarantee(queue.name)
         self.entitlement = shares.entitlement(queue.name)
-        self.asks: list[tuple[_Rank, int, _QueueNode | _ApplicationNode]] = []
+        self.asks: list[tuple[_Rank, int, _QueueNode | ApplicationNode]] = []
         """A heap of the children that have requests, each with its rank and its priority."""
         self.overdue_since = -math.inf
         self.wanted: Sequence[Sequence[str]] = ()
         """If some queue preempts: the scarcest of the resources asked for here, and then all."""
         self._priorities: Counter[int] = Counter()
 
-    def push(self, child: "_QueueNode | _ApplicationNode") -> None:
+    @property
+    def waits(self) -> bool:
+        return bool(self.asks)
+
+    def push(self, child: "_QueueNode | ApplicationNode") -> None:
         self._priorities[priority := child.priority()] += 1
         heapq.heappush(self.asks, (child.rank(self), priority, child))
 
-    def pop(self) -> "_QueueNode | _ApplicationNode":
+    def pop(self) -> "_QueueNode | ApplicationNode":
         _, priority, child = heapq.heappop(self.asks)
         self._priorities[priority] -= 1
         if not self._priorities[priority]:
@@ -158,6 +208,25 @@ class _QueueNode:
         pending = _dominant_share(self.account.pending, parent.maximum)
         key = parent.sort_key(self.priority(), (self._first_owed(parent.wanted), share, 0))
         return *key, -pending, not self.queue.guarantee, self.queue.name
+
+    def skip_by_age(self, preceded: _Predicate) -> list[Ask]:
+        """In a fifo leaf applications take turns by age, so all skip up to the same point."""
+        stops: dict[ApplicationNode, Ask] = {}
+        until: _Rank | None = None
+        while self.asks and (until is None or self.asks[0][0] < until):
+            app = self.pop()
+            assert isinstance(app, ApplicationNode)
+            stops[app] = app.next_to_try(preceded)
+            rank = app.rank(self, stops[app])
+            until = min(until or rank, rank)
+        skipped = []
+        for app, stop in stops.items():
+            skipped += app.skip(stop, functools.partial(self._ranks_within, until or (), app))
+            self.push(app)
+        return skipped
+
+    def _ranks_within(self, until: _Rank, app: ApplicationNode, ask: Ask) -> bool:
+        return app.rank(self, ask) <= until
 
     def _first_owed(self, wanted: Sequence[Sequence[str]]) -> int:
         """The index of the first list with a resource that this queue is short of and asks for."""
@@ -181,14 +250,12 @@ class FairQueue:
         self,
         tenants: TenantSnapshot,
         shares: Entitlements,
-        asks: Mapping[str, list[Ask]],
+        applications: Sequence[ApplicationNode],
         overdue_since: float,
         in_use: Mapping[str, float],
     ) -> None:
-        """`asks` holds each application's requests, in their order."""
         nodes: dict[str, _QueueNode] = {}
-        for name in asks:
-            app = tenants.applications[name]
+        for app in (each.app for each in applications):
             for queue in reversed(ancestry(app.application.queue)):
                 if queue not in nodes:
                     account = tenants.queue_account(queue)
@@ -197,39 +264,50 @@ class FairQueue:
         if tenants.tree.preempts:
             for node in nodes.values():
                 node.find_scarce(in_use)
-        for name, requests in asks.items():
-            app = tenants.applications[name]
-            ordered = _overdue_first(requests, overdue_since)
-            nodes[app.application.queue].push(_ApplicationNode(app, ordered))
+        for each in applications:
+            nodes[each.app.application.queue].push(each)
         for queue in sorted(nodes.keys() - {ROOT}, key=lambda name: -name.count(".")):
             nodes[ancestry(queue)[1]].push(nodes[queue])
         self._root = nodes.get(ROOT)
         self._path: list[_QueueNode] = []
-        self._first: _ApplicationNode | None = None
+        self._first: ApplicationNode | None = None
         self._descend()
 
     def peek(self) -> Ask | None:
-        return self._first.asks[0] if self._first else None
+        return self._first.first if self._first else None
 
     def advance(self, charged: bool) -> None:
         """Move past the first request. `charged` says whether its accounts were charged for it."""
         assert self._first is not None
-        asks = self._first.asks
-        last = asks.popleft()
+        app, last = self._first, self._first.first
+        app.advance()
         leaf = self._path[-1]
         overdue = len(leaf.asks) > 1 and last.since < leaf.overdue_since
         ordinary = last.record is not None and not (last.record.reserves or overdue)
         # If nothing was charged and the application's next request is as urgent, no queue's rank
         # changes. The application's own does only if it went by that request's age or reservation.
-        alike = not charged and bool(asks) and asks[0].priority == last.priority
+        alike = not charged and app.waits and app.first.priority == last.priority
         if not (alike and ordinary):
             for node in [leaf] if alike else reversed(self._path):
-                if (child := node.pop()).asks:
+                if (child := node.pop()).waits:
                     node.push(child)
             self._descend()
 
+    def skip(self, preceded: _Predicate) -> list[Ask]:
+        """Skip the first requests, which would be left waiting. Returns each line's last.
+
+        It stops at one that is `preceded` by a request from outside the queues. No queue's rank
+        changes, since nothing is charged and no line comes to its end.
+        """
+        assert self._first is not None
+        if (leaf := self._path[-1]).queue.order == "fair":
+            return self._first.skip(self._first.next_to_try(preceded), lambda _: True)
+        skipped = leaf.skip_by_age(preceded)
+        self._descend()
+        return skipped
+
     def _descend(self) -> None:
-        node: _QueueNode | _ApplicationNode | None = self._root
+        node: _QueueNode | ApplicationNode | None = self._root
         self._path = []
         while isinstance(node, _QueueNode):
             self._path.append(node)
@@ -237,17 +315,14 @@ class FairQueue:
         self._first = node
 
 
-def _overdue_first(asks: list[Ask], overdue_since: float) -> list[Ask]:
-    """An application's requests, with the overdue ones before newer ones that have reserved."""
-    if not any(ask.reserved for ask in asks):
-        return asks
-
-    def sort_key(ask: Ask) -> tuple[int, float]:
-        if ask.record is None or ask.record.hard_pin:
-            return -ask.priority, -math.inf
-        return -ask.priority, ask.since if ask.reserved or ask.since < overdue_since else math.inf
-
-    return sorted(asks, key=sort_key)
+def _overdue_first(overdue_since: float, key: SortKey, record: VMRecord) -> tuple[float, ...]:
+    """Sorts an application's VMs with the overdue ones before newer ones that have reserved."""
+    since = record.requested_at
+    if record.hard_pin:
+        since = -math.inf
+    elif since >= overdue_since and not record.reserves:
+        since = math.inf
+    return -record.vm.priority, since, *key(record)
 
 
 def scarcest(used: Mapping[str, float]) -> list[str]:

@@ -1,10 +1,11 @@
 """The order of a cycle's requests, once some belong to applications.
 
-Three lines are merged by priority. Within a priority, *first claims* go before all: a gang's member
-that has lost its host, a gang that is gathering room, and a VM whose reservation has outlasted its
-first period. Then come the applications' requests in their fair order, and among them by age the
-VMs that have none. Two requests go before a claim: one that could take the room back by preemption,
-and an overdue one of a much smaller share, or a deep backlog of large VMs would get all the room.
+Three sequences are merged by priority. Within a priority, *first claims* go before all: a gang's
+member that has lost its host, a gang that is gathering room, and a VM whose reservation has
+outlasted its first period. Then come the applications' requests in their fair order, and among them
+by age the VMs that have none. Two requests go before a claim: one that could take the room back by
+preemption, and an overdue one of a much smaller share, or a deep backlog of large VMs would get all
+the room.
 """
 
 import functools
@@ -13,9 +14,10 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from vmplan.cluster.record import VMRecord
+from vmplan.planners.placement.turns import Lines, SortKey, Turns
 from vmplan.planners.scorer import HostScorer
 from vmplan.planners.snapshot import Snapshot
-from vmplan.planners.tenancy.fairness import Ask, Entitlements, FairQueue, scarcest
+from vmplan.planners.tenancy.fairness import ApplicationNode, Ask, Entitlements, FairQueue, scarcest
 from vmplan.tenants.queues import ancestry
 from vmplan.tenants.snapshot import TenantSnapshot
 
@@ -45,17 +47,21 @@ class RequestOrder:
         scorer: HostScorer,
         gangs: Iterable[Ask],
         records: Iterable[VMRecord],
+        key: SortKey,
+        lines: Lines,
     ) -> None:
+        """`records` are sorted by `key`."""
+        self._lines = lines
         self._tenants = tenants
         self._tree = tenants.tree
-        self._unowned = deque[VMRecord]()
-        """The VMs that have no application."""
-        given = list(gangs)
+        given, unowned = list(gangs), []
         for record in records:
             if (owner := tenants.of(record)) is None:
-                self._unowned.append(record)
+                unowned.append(record)
             else:
                 given.append(Ask(owner, record, record.vm.priority))
+        self._unowned = Turns(unowned, key, lines)
+        """The VMs that have no application."""
         asks: dict[str, list[Ask]] = {}
         claims: list[_FirstClaim] = []
         for ask in given:
@@ -68,17 +74,20 @@ class RequestOrder:
         self._in_use = _shares_in_use(scorer.snapshot) if self._tree.preempts else {}
         claims.sort(key=functools.cmp_to_key(self._compare))
         self._claims = deque(claim.ask for claim in claims)
-        self._fair = FairQueue(tenants, self._shares, asks, self._overdue_since, self._in_use)
+        apps = [ApplicationNode(each, self._overdue_since, key, lines) for each in asks.values()]
+        self._fair = FairQueue(tenants, self._shares, apps, self._overdue_since, self._in_use)
         self._from_fair = False
 
     def next(self) -> VMRecord | Ask | None:
         """The next VM, or the next gang. Call `advance` once it is dealt with."""
-        ask, others = self._fair.peek(), self._unowned
+        if self._lines:
+            self._skip()
+        ask, other = self._fair.peek(), self._unowned.first
         self._from_fair = False
-        if self._claims and self._comes_first(self._claims[0], ask):
+        if self._claim_comes_first(ask):
             ask = self._claims.popleft()
-        elif others and (ask is None or self._goes_before(others[0], ask)):
-            return others.popleft()
+        elif other and self._goes_before(other, ask):
+            return self._unowned.pop()
         else:
             self._from_fair = True
         if ask is None or ask.record is None:
@@ -88,6 +97,20 @@ class RequestOrder:
     def advance(self, *, charged: bool) -> None:
         if self._from_fair:
             self._fair.advance(charged)
+
+    def _skip(self) -> None:
+        """Skip the VMs that would be left waiting, up to the next request of any sequence."""
+        unowned, passed = self._unowned, list[Ask | None]()
+        if (ask := self._fair.peek()) and ask.record and self._lines.may_skip(ask.record):
+            other = unowned.first and unowned.next_to_try()
+
+            def preceded(ask: Ask) -> bool:
+                return self._claim_comes_first(ask) or bool(other and self._goes_before(other, ask))
+
+            passed += self._fair.skip(preceded)
+        if not self._claim_comes_first(ask := self._fair.peek()):
+            passed.append(ask)
+        unowned.skip(lambda record: any(self._goes_before(record, ask) for ask in passed))
 
     def _claim_kind(self, ask: Ask) -> int | None:
         if (record := ask.record) is None:
@@ -101,9 +124,12 @@ class RequestOrder:
     def _priority(self, ask: Ask) -> int:
         return self._tree.priority(ask.app.application.queue, ask.priority)
 
-    def _comes_first(self, claim: Ask, ask: Ask | None) -> bool:
+    def _claim_comes_first(self, ask: Ask | None) -> bool:
         """Whether no request waits that has a higher priority, or could preempt for the room."""
-        if self._unowned and self._unowned[0].vm.priority > self._priority(claim):
+        if not self._claims:
+            return False
+        claim, other = self._claims[0], self._unowned.first
+        if other and other.vm.priority > self._priority(claim):
             return False
         return ask is None or self._lead(claim, ask) >= 0
 
@@ -148,8 +174,10 @@ class RequestOrder:
         scarce = scarcest({name: self._in_use.get(name, 0) for name in asked})
         return (bool(short) and all(short.values())) or any(map(short.get, scarce))
 
-    def _goes_before(self, record: VMRecord, ask: Ask) -> bool:
+    def _goes_before(self, record: VMRecord, ask: Ask | None) -> bool:
         """Whether a VM that has no application goes before an application's next request."""
+        if ask is None:
+            return True
         if record.vm.priority != (theirs := self._priority(ask)):
             return record.vm.priority > theirs
         if record.reserves != ask.reserved:

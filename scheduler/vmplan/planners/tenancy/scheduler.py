@@ -14,9 +14,9 @@ from vmplan.planners.losses.headroom import Headroom
 from vmplan.planners.moves.search import MigrationSearch
 from vmplan.planners.placement.joint_search import JointSearch
 from vmplan.planners.placement.reservations import Reservations
+from vmplan.planners.placement.turns import Lines, SortKey
 from vmplan.planners.placement.wake_conditions import WakeConditionFinder
-from vmplan.planners.proposal import Blocked, Decision, GaveUp, Proposal, Revisit, Unplaced
-from vmplan.planners.tenancy.equivalence import EquivalenceClasses
+from vmplan.planners.proposal import Decision, GaveUp, Proposal, Revisit, Unplaced
 from vmplan.planners.tenancy.fairness import Ask
 from vmplan.planners.tenancy.gangs import GangPlacer
 from vmplan.planners.tenancy.gathering import Gathering
@@ -46,12 +46,14 @@ class TenantScheduler:
         joint: JointSearch,
         reservations: Reservations,
         conditions: WakeConditionFinder,
+        lines: Lines,
         headroom: Headroom | None,
     ) -> None:
         self._tenants = tenants
         self._scorer = scorer = joint.scorer
         self._reservations = reservations
         self._conditions = conditions
+        self._lines = lines
         self._limits = LimitReservations(
             scorer.snapshot, tenants, reservations.forecast, scorer.now
         )
@@ -64,7 +66,6 @@ class TenantScheduler:
             tenants, joint, gathering, self._limits, self._preemption, headroom
         )
         self._swaps = Swaps(tenants, scorer)
-        self._classes = EquivalenceClasses(scorer, tenants.tree)
         self._charges = 0
         """How often this cycle has charged an account, which changes the order of requests."""
         self._requests: dict[str, list[VMRecord]] = {}
@@ -111,47 +112,42 @@ class TenantScheduler:
             elif self._preemption is None:
                 self._skip_refused(app, records, due)
 
-    def fair_order(self, order: list[VMRecord]) -> Iterator[VMRecord | Decision]:
+    def fair_order(self, order: list[VMRecord], key: SortKey) -> Iterator[VMRecord | Decision]:
         """The VMs of `order`, with those of applications in the order of their queues.
 
-        Gangs are placed along the way.
+        `order` is sorted by `key`. Gangs are placed along the way.
         """
         gangs = []
         for name, app in self._tenants.applications.items():
             if app.wanted and name not in self._settled:
                 stranded = any(record.last_cluster for record in self._requests[name])
                 gangs.append(Ask(app, None, self._gang_priority(name), stranded))
-        requests = RequestOrder(self._tenants, self._scorer, gangs, order)
+        requests = RequestOrder(self._tenants, self._scorer, gangs, order, key, self._lines)
         while (first := requests.next()) is not None:
             charges = self._charges
             if isinstance(first, VMRecord):
-                if not self._classes.skips(first):
-                    yield first
+                yield first
             else:
                 yield from self._place_gang(first.app)
             requests.advance(charged=self._charges != charges)
 
     def place(self, record: VMRecord, place: _Place) -> Proposal | Unplaced | None:
         """Preempt for a VM if that is called for. Otherwise place it, if its limits allow."""
-        if (app := self._tenants.of(record)) is None:
-            if (decision := place(record)) is not None:
-                self._classes.forget()
-            return decision
-        if not app.whole:  # This cycle has preempted its gang.
-            return None
+        if (app := self._tenants.of(record)) and not app.whole:
+            return None  # This cycle has preempted its gang.
         searches = self._victim_searches
-        decision = self._place_within_limits(app, record, place)
+        decision = self._place_within_limits(app, record, place) if app else place(record)
         if decision is None and self._victim_searches == searches:
-            self._classes.left_waiting(record)
+            self._lines.left_waiting(record)
         else:
-            self._classes.forget()
+            self._lines.decided()
         return decision
 
     def place_ring(
         self, record: VMRecord, ring: list[VMRecord], place: _Place
     ) -> Proposal | Unplaced | None:
         """Place a VM with the rest of its ring, if the limits allow them all."""
-        self._classes.forget()
+        self._lines.decided()
         owned = [member for member in ring if member.vm.application is not None]
         members = [(app, r.shape) for r in owned if (app := self._tenants.of(r)) and app.whole]
         app, holds = self._tenants.of(record), ring[0].vm.id == record.vm.id
@@ -167,9 +163,8 @@ class TenantScheduler:
         self._charge(members)
         return decision
 
-    def notes(self) -> Iterator[Blocked | GaveUp | Revisit]:
+    def notes(self) -> Iterator[GaveUp | Revisit]:
         """Call it once all VMs have been tried."""
-        yield from self._classes.notes(self._conditions.notes())
         if self._gathering.next_expiry < math.inf:
             yield Revisit(self._gathering.next_expiry)
         if self._preemption is None:
@@ -184,7 +179,7 @@ class TenantScheduler:
         return self._preemption.searches if self._preemption else 0
 
     def _place_gang(self, app: ApplicationRecord) -> Iterator[Decision]:
-        self._classes.forget()
+        self._lines.decided()
         if app.gang_waits:
             yield from self._gangs.place(app, self._requests[app.application.id])
             self._charges += 1
@@ -236,14 +231,22 @@ class TenantScheduler:
             shapes = {record.shape for record in records}
             refused = {shape for shape in shapes if self._limits.may_be_taken(app, shape)}
             records = [record for record in records if record.shape in refused]
-        for record in records:
+
+        def is_taken(record: VMRecord) -> bool:
+            priority, since = record.vm.priority, record.waiting_since
+            taken = self._limits.is_taken(app, record.shape, priority, since)
+            return taken or bool(app.why_over_limit(()))
+
+        # The older members of a line may be able to take a reservation over.
+        for record in (part for first in records for part in self._lines.split(first, is_taken)):
             kind, since = (record.shape, record.vm.priority), record.waiting_since
             if since < taken_from.get(kind, math.inf):
-                if not (self._limits.is_taken(app, *kind, since) or app.why_over_limit(())):
+                if not is_taken(record):
                     continue
                 taken_from[kind] = since
             if not record.reserves and self._over_limit(app, record):
                 del due[record.vm.id]
+                self._lines.left_waiting(record)
 
     def _may_preempt_later(
         self, preemption: Preemption, app: ApplicationRecord, record: VMRecord

@@ -152,7 +152,7 @@ class HeldBack:
         if found is None:
             return self._behind_a_reservation(record)
         if found is _NOT_SEARCHED:
-            if record.vm.id in self._state.inventory.backlog.active:
+            if self._state.inventory.backlog.is_active(record.vm.id):
                 return []
             text = f"headroom holds {whom} back; `vmplan explain` says why"
             return self._behind_a_reservation(record) or [WaitReason("headroom", text)]
