@@ -113,6 +113,10 @@ def test_a_fresh_request_runs_while_its_backlog_waits(obstacle):
     assert backlog.fresh_request(20, obstacle).keys() == {"cost"}
 
 
+def test_a_backlog_is_worked_off():
+    assert backlog.work_off(210).keys() == {"seconds"}
+
+
 @pytest.mark.parametrize("obstacle", crowded.HOPELESS)
 def test_a_hopeless_drain_moves_nothing_and_reads_blocked(obstacle, monkeypatch):
     monkeypatch.setattr("vmplan.planners.snapshot.Work.may_search", False)

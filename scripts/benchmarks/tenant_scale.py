@@ -23,7 +23,7 @@ _RUN_TIME = 10
 _REQUESTS = 9
 
 
-class _Recorder(Instant):
+class Recorder(Instant):
     def __init__(self) -> None:
         super().__init__()
         self.deployed: list[str] = []
@@ -86,7 +86,7 @@ async def _backlog(count: int, obstacle: str, preempt: bool) -> Figures:
     tree = [Queue(team, guarantee=share, maximum=maximum, preempt=preempt) for team in teams]
     quotas = [Quota(user=team, resources=share) for team in teams if obstacle == "quota"]
     hosts = _AT_ONCE // 4 * (1 if obstacle == "room" else 2)
-    clock, driver = asyncio.get_running_loop().time, _Recorder()
+    clock, driver = asyncio.get_running_loop().time, Recorder()
     async with Controller.open(":memory:", driver, clock=clock) as controller:
         await controller.configure(queues=tree, quotas=quotas)
         await controller.add_hosts(Host(f"h{i}", {"cpu": 32, "disk": 100}) for i in range(hosts))

@@ -14,6 +14,7 @@ from vmplan.cluster.resources import shape_of
 from vmplan.planners.placement import shortlists
 from vmplan.planners.placement.placer import Placer
 from vmplan.planners.planner import Planner
+from vmplan.planners.proposal import Blocked, LinedUp
 from vmplan.planners.scorer import HostScorer
 from vmplan.planners.snapshot import Snapshot
 from vmplan.state.apply import apply_all
@@ -88,7 +89,9 @@ def decisions_of(seed):
         if snapshot := begin_cycle(state, now):
             decisions = list(planner.decide(snapshot, now))
             apply_all(state, decisions, now)
-            decided += decisions
+            # A line is equal only to itself, so the notes are compared without theirs.
+            kept = (each for each in decisions if not isinstance(each, LinedUp))
+            decided += [each[:2] if isinstance(each, Blocked) else each for each in kept]
         advance(state, now)
         for action_id in list(state.ledger.unsettled):
             if outcome := rng.choice([Outcome.DONE, Outcome.DONE, Outcome.FAILED, None]):

@@ -29,7 +29,7 @@ def _queue(dice, name, preempts):
         maximum=dice.choice([{}, {}, {"cpu": 12}]),
         order=dice.choice(["fifo", "fifo", "fair"]),
         by_priority=dice.random() < 0.7,
-        preempt=dice.choice([None, True]) if preempts else None,
+        preempt=dice.choice([None, True, True]) if preempts else None,
         preempt_after=5,
     )
 
@@ -37,7 +37,7 @@ def _queue(dice, name, preempts):
 class Farm:
     def __init__(self, seed):
         self.dice = dice = random.Random(seed)
-        preempts, users = dice.random() < 0.4, dice.sample(list(APPLICATIONS), dice.randint(0, 3))
+        preempts, users = dice.random() < 0.5, dice.sample(list(APPLICATIONS), dice.randint(0, 3))
         self.settings = {
             "queues": [_queue(dice, name, preempts) for name in ("a", "b.x", "b.y")],
             "quotas": [Quota(user=user, resources={"cpu": dice.choice([4, 9])}) for user in users],
@@ -66,9 +66,11 @@ class Farm:
         dice = self.dice
         for name, queue in APPLICATIONS.items():
             await c.add_application(Application(name, user=name, queue=queue))
-        await c.request(self._vm(f"{step}.{i}") for i in range(dice.choice([2, 12]) if step else 70))
+        # The first kinds fill the hosts, so that the others have something to preempt.
+        kinds, count = (self.kinds, dice.choice([2, 12, 25])) if step else (self.kinds[:2], 50)
+        await c.request(self._vm(f"{step}.{i}", kinds) for i in range(count))
         await asyncio.sleep(dice.choice([0.5, 3, 8]))
-        await c.release(vm.id for vm in self._some(c, "running", dice.choice([0.1, 0.5])))
+        await c.release(vm.id for vm in self._some(c, "running", dice.choice([0.05, 0.2, 0.5])))
         await c.idle()
         match dice.randrange(12):
             case 0:
@@ -86,9 +88,9 @@ class Farm:
                 await c.add_application(Application(name := f"g{step}", queue="a", gang=gang))
                 await c.request(VM(f"{name}.{i}", {"cpu": 4}, application=name) for i in range(2))
 
-    def _vm(self, name):
+    def _vm(self, name, kinds):
         rare = self.dice.choice(RARE) if self.dice.random() < 0.04 else {}
-        return VM(name, **self.dice.choice(self.kinds) | rare)
+        return VM(name, **self.dice.choice(kinds) | rare)
 
     def _some(self, c, state, share):
         vms = sorted((found.vm for found in c.find(state=state)), key=lambda vm: vm.id)

@@ -1,78 +1,122 @@
-"""A cycle skips the VMs of a backlog that are equivalent to one which it has left waiting."""
+"""Equivalent VMs wait in lines, and a cycle skips those that it would leave waiting."""
 
 import asyncio
-import random
+import math
 
 import pytest
 
-from vmplan import VM, Application, Controller, Host, Outcome, Queue, Quota, Tuning
-from vmplan.planners.tenancy.equivalence import EquivalenceClasses
-from vmplan.planners.tenancy.scheduler import TenantScheduler
-from vmplan.testing import run_virtual
-
-TEAMS = "a", "b", "c"
-
-
-class Log:
-    def __init__(self):
-        self.actions = []
-
-    async def apply(self, action):
-        now = asyncio.get_running_loop().time()
-        self.actions.append((now, action.operation, action.vm, action.host))
-        return Outcome.DONE
+from tests.faults.supervisor import _overslept
+from tests.tenants.busy_farm import Instant, trace_of
+from vmplan import VM, Application, Controller, Host, Quota
+from vmplan.cluster.backlog import Backlog
+from vmplan.cluster.lines import kind_of
+from vmplan.planners.placement import turns
+from vmplan.planners.placement.turns import Lines
+from vmplan.planners.planner import Planner
+from vmplan.planners.tenancy import fairness
 
 
-def random_vm(dice, name):
-    rules = dice.choice([{}] * 12 + [{"priority": 1}, {"ttl": 9}, {"pin": "h0"}, {"pin": "h1"}])
-    owner = dice.choice([*TEAMS] * 6 + [None])
-    return VM(name, {"cpu": dice.choice([1, 2, 2, 2, 6])}, application=owner, **rules)
+def decisions_and_first_tries(seed, shortest_line):
+    """A farm's trace, and each VM left waiting that is its kind's first since the last decision."""
+    firsts, seen, left_waiting, decided = [], set(), Lines.left_waiting, Lines.decided
+
+    def noting(lines, record):
+        if (lines, kind_of(record)) not in seen:
+            seen.add((lines, kind_of(record)))
+            firsts.append(record.vm.id)
+        left_waiting(lines, record)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(turns, "_SHORTEST_LINE", shortest_line)
+        patch.setattr(Lines, "left_waiting", noting)
+        patch.setattr(Lines, "decided", lambda lines: seen.clear() or decided(lines))
+        return trace_of(seed), firsts
 
 
-async def actions_of(seed):
-    dice, driver = random.Random(seed), Log()
-    queues = [
-        Queue(
-            team,
-            guarantee={"cpu": 6},
-            maximum=dice.choice([{}, {"cpu": 10}]),
-            preempt=dice.choice([None, True]),
-            preempt_after=5,
-        )
-        for team in TEAMS
-    ]
-    settings = {"queues": queues, "quotas": [Quota(user="a", resources={"cpu": 8})]}
-    settings |= {"tuning": Tuning(reserve_for=12), "clock": asyncio.get_running_loop().time}
-    async with Controller.open(":memory:", driver, **settings) as c:
-        await c.add_hosts(Host(f"h{i}", {"cpu": 8}) for i in range(3))
-        for team in TEAMS:
-            await c.add_application(Application(team, user=team, queue=team))
-        for step in range(12):
-            await c.request(random_vm(dice, f"{step}.{i}") for i in range(8 if step else 40))
-            await asyncio.sleep(dice.choice([0.5, 3, 8]))
-            running = sorted(found.vm.id for found in c.find(state="running"))
-            await c.release(vm for vm in running if dice.random() < 0.4)
-            await c.idle()
-    return driver.actions
+@pytest.mark.parametrize("seed", [1010, 2108])
+def test_lines_change_no_decision(seed):
+    assert decisions_and_first_tries(seed, 2) == decisions_and_first_tries(seed, math.inf)
 
 
-@pytest.mark.parametrize("seed", [0, 2])
-def test_skipping_equivalent_vms_changes_no_action(monkeypatch, seed):
-    with_skipping = run_virtual(actions_of(seed))
-    monkeypatch.setattr(EquivalenceClasses, "skips", lambda *_: False)
-    assert with_skipping == run_virtual(actions_of(seed))
+def test_the_comparison_catches_a_line_that_is_skipped_past_another_applications_turn(monkeypatch):
+    monkeypatch.setattr(fairness._QueueNode, "_ranks_within", lambda *_: True)
+    assert decisions_and_first_tries(1000, 2) != decisions_and_first_tries(1000, math.inf)
 
 
-@pytest.mark.parametrize("quotas", [[], [Quota(user="a", resources={"cpu": 2})]])
-async def test_a_cycle_tries_few_vms_of_a_backlog_and_blocks_them_all(monkeypatch, quotas):
-    tried, place = [], TenantScheduler.place
-    monkeypatch.setattr(TenantScheduler, "place", lambda *a: tried.append(a[1].vm.id) or place(*a))
-    async with Controller.open(":memory:", Log(), quotas=quotas) as c:
+@pytest.fixture
+def touched(monkeypatch):
+    """The VMs that cycles are given by themselves, or draw from a line."""
+    names, decide, draw = [], Planner.decide, Lines.draw
+
+    def noting(planner, snapshot, now):
+        names.extend(record.vm.id for record in snapshot.work.waiting)
+        return decide(planner, snapshot, now)
+
+    monkeypatch.setattr(Planner, "decide", noting)
+    monkeypatch.setattr(Lines, "draw", lambda *a: names.append(a[1].vm.id) or draw(*a))
+    return names
+
+
+@pytest.mark.parametrize(
+    ("owners", "quotas"),
+    [([None], []), (["a", "b", None], []), (["a"], [Quota(user="a", resources={"cpu": 2})])],
+    ids=["no tenants", "mixed", "a quota"],
+)
+async def test_a_vms_end_has_few_vms_of_a_deep_backlog_tried(touched, owners, quotas):
+    clock = asyncio.get_running_loop().time
+    async with Controller.open(":memory:", Instant(), quotas=quotas, clock=clock) as c:
         await c.add_hosts([Host("h0", {"cpu": 4})])
-        await c.add_application(Application("a", user="a"))
-        await c.request(VM(f"vm{i}", {"cpu": 2}, application="a") for i in range(100))
+        for name in filter(None, owners):
+            await c.add_application(Application(name, user=name))
+        for i in range(0, 300, 30):
+            names = range(i, i + 30)
+            await c.request(
+                VM(f"vm{n}", {"cpu": 2}, application=owners[n % len(owners)]) for n in names
+            )
+            await asyncio.sleep(1)
+        await asyncio.sleep(400)
+        touched.clear()
+        before = {found.vm.id for found in c.find(state="running")}
+        await c.release(before)
         await c.idle()
-        assert len(tried) < 10
+        assert len(c.find(state="running")) == len(before)
+        assert len(set(touched)) < 30
         assert not c._writer.state.inventory.backlog.active
-        await c.release(["vm0", "vm1"])
-        assert (await c.wait_for("vm2")).state == "running"
+
+
+async def lined_up(c):
+    """Fill the only host, and have ten VMs wait in a line."""
+    await c.add_hosts([Host("h0", {"cpu": 4})])
+    await c.adopt([VM("old", {"cpu": 4})], host="h0")
+    await c.request(VM(f"vm{i}", {"cpu": 2}) for i in range(10))
+    await c.idle()
+    assert c._writer.state.inventory.backlog._in_lines
+
+
+async def test_a_vm_that_a_later_rule_names_leaves_its_line():
+    async with Controller.open(":memory:", Instant()) as c:
+        await lined_up(c)
+        rival = VM("rival", {"cpu": 2}, conflicts=["vm[0-4]"], priority=1)
+        await c.request([rival])
+        await c.release(["old"])
+        await c.idle()
+        assert {found.vm.id for found in c.find(state="running")} == {"rival", "vm5"}
+
+
+async def test_pack_gets_every_vm_of_the_lines_that_spread_has_formed():
+    async with Controller.open(":memory:", Instant()) as c:
+        await lined_up(c)
+        await c.configure(policy="pack")
+        await c.release(["old"])
+        await c.idle()
+        assert {found.vm.id for found in c.find(state="running")} == {"vm0", "vm1"}
+        assert not c._writer.state.inventory.backlog._in_lines
+
+
+async def test_the_fault_simulation_sees_the_vms_of_a_line_that_oversleeps(monkeypatch):
+    async with Controller.open(":memory:", Instant()) as c:
+        await lined_up(c)
+        monkeypatch.setattr(Backlog, "_unblock_all", lambda *_: None)
+        await c.release(["old"])
+        await c.idle()
+        assert ("vm9", "h0") in _overslept(c._writer.state)

@@ -73,6 +73,8 @@ class Columns:
         self._usable_parts, self._free_parts = sizes.copy(), sizes.copy()
         self._set_tables(self.capacity_table.copy(), self.capacity_table.copy())
         self._set_usage(np.zeros(len(ordered)), np.zeros(len(ordered), dtype=np.int64))
+        self.residents: list[tuple[str, ...]] = [()] * len(ordered)
+        """The VMs that are confirmed on each host."""
         self.releases = 0
         """How often room has been given back. While this stands still, room only shrinks."""
         self.schedulable = np.ones(len(ordered), dtype=np.bool_)
@@ -102,7 +104,7 @@ class Columns:
             self.images.refresh(row, book)
         self.hosts[row], self.statuses[row] = book.host, book.status
         self.schedulable[row] = not book.status.unschedulable
-        self.vms[row] = book.vms
+        self.vms[row], self.residents[row] = book.vms, tuple(book.residents)
         self.hold(row, ())  # This brings its load up to date.
 
     def copy(self) -> "Columns":
@@ -116,7 +118,7 @@ class Columns:
         other._set_usage(self.load.copy(), self.vms.copy())
         other.schedulable = self.schedulable.copy()
         other.hosts, other.statuses = self.hosts.copy(), self.statuses.copy()
-        other.images = self.images.copy()
+        other.residents, other.images = self.residents.copy(), self.images.copy()
         return other
 
     def tabulate(self, amounts: Sequence[Mapping[str, float]]) -> Floats:

@@ -9,6 +9,7 @@ import contextlib
 import functools
 import itertools
 import math
+import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from types import MappingProxyType
 from typing import TYPE_CHECKING, NamedTuple
@@ -36,6 +37,7 @@ if TYPE_CHECKING:
     from vmplan.planners.losses.roster import Roster
 
 _MAX_NEEDS = 512
+_host_of = operator.attrgetter("host")
 
 
 class UnsentDeploy(NamedTuple):
@@ -176,22 +178,32 @@ class Snapshot(RuleSet):
                 self.leave_out(r for r in ledger.records.values() if r.plan == without_plan)
 
     def residents(self, host: str) -> list[VMRecord]:
-        """The VMs that were confirmed on a host when the snapshot was taken."""
+        """The VMs that were confirmed on a host when the snapshot was taken, in `vms`' order.
+
+        The first call indexes all hosts. Where the order does not matter, `on_host` is cheaper.
+        """
         if self._residents is None:
             self._residents = {}
-            for record in self.vms.values():
+            for record in self.placed():
                 if (home := record.home) is not None:
                     self._residents.setdefault(home, []).append(record)
         return self._residents.get(host, [])
 
-    def newest_first(self) -> Iterator[VMRecord]:
-        """Every VM, roughly from the latest request to the earliest."""
-        return reversed(self._vms.values())
+    def on_host(self, row: int) -> list[VMRecord]:
+        """The VMs that are confirmed on a host, in no particular order."""
+        return [self._vms[vm] for vm in self.hosts.residents[row]]
+
+    def placed(self) -> Iterator[VMRecord]:
+        """The VMs that have a host, roughly from the earliest request to the latest."""
+        return filter(_host_of, self._vms.values())
+
+    def newest_placed(self) -> Iterator[VMRecord]:
+        """`placed`, in reverse."""
+        return filter(_host_of, reversed(self._vms.values()))
 
     def set_free(self, record: VMRecord) -> None:
         """Put another record in a VM's place, and let it move once its open actions are done."""
-        self._vms[record.vm.id] = record
-        self._overwritten.add(record.vm.id)
+        self._overwrite(record)
         self.busy.discard(record.vm.id)
 
     def leave_out(self, entries: Iterable[ActionRecord]) -> None:
@@ -298,8 +310,16 @@ class Snapshot(RuleSet):
     def _swap_record(self, old: VMRecord, new: VMRecord) -> None:
         self.hosts.take(self.hosts.rows[old.host or ""], old.footprint, -1)
         self.hosts.take(self.hosts.rows[new.host or ""], new.footprint)
-        self._vms[new.vm.id] = new
-        self._overwritten.add(new.vm.id)
+        self._overwrite(new)
+
+    def _overwrite(self, record: VMRecord) -> None:
+        vm, rows, residents = record.vm.id, self.hosts.rows, self.hosts.residents
+        if (left := self._vms[vm].home) is not None:
+            residents[rows[left]] = tuple(each for each in residents[rows[left]] if each != vm)
+        if record.home is not None:
+            residents[rows[record.home]] += (vm,)
+        self._vms[vm] = record
+        self._overwritten.add(vm)
 
     def _allocate(self, record: VMRecord, row: int, parts: Shape | None) -> Shape:
         if not self.hosts.binds(record):

@@ -335,8 +335,7 @@ class Headroom:
 
     @functools.cached_property
     def _newest_placed(self) -> list[VMRecord]:
-        placed = (record for record in self._snapshot.newest_first() if record.host is not None)
-        return list(itertools.islice(placed, _NEWEST))
+        return list(itertools.islice(self._snapshot.newest_placed(), _NEWEST))
 
     def _try(
         self, before: Before, arrivals: Sequence[Arrival], departures: Sequence[VMRecord]

@@ -50,7 +50,8 @@ class _Drain:
         if search.filtered or not isinstance(scorer.policy, str):
             unfiltered = attrs.evolve(scorer.feasibility, filters=())
             self._by_rules = ShallowSearch(HostScorer(unfiltered, "spread"))
-        residents = (record for host in snapshot.draining for record in snapshot.residents(host))
+        rows = (snapshot.hosts.rows[host] for host in snapshot.draining)
+        residents = (record for row in rows for record in snapshot.on_host(row))
         largest = {r: max(1, column.max(initial=0)) for r, column in snapshot.hosts.usable.items()}
         self.evacuees = sorted(
             (record for record in residents if search.movable([record])),

@@ -55,7 +55,7 @@ class Forecast:
 
     def on_host(self, row: int) -> list[VMRecord]:
         host = self._snapshot.hosts.ids[row]
-        return [*self._snapshot.residents(host), *self._starting.get(host, ())]
+        return [*self._snapshot.on_host(row), *self._starting.get(host, ())]
 
     def lack_on(self, row: int, shape: Shape) -> Lack:
         free = self._snapshot.hosts.free

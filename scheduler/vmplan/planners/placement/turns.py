@@ -25,7 +25,7 @@ from vmplan.planners.snapshot import Snapshot
 SortKey = Callable[[VMRecord], tuple[float, ...]]
 Predicate = Callable[[VMRecord], bool]
 
-_SHORTEST_LINE = 16
+_SHORTEST_LINE = 4
 """Fewer equivalent VMs are cheaper to try one by one."""
 
 
@@ -70,6 +70,12 @@ class Lines:
         if cursor := self._cursors.get(record.vm.id):
             self._skippable.add(cursor)
         else:
+            self._singles.append(record)
+
+    def set_aside(self, record: VMRecord) -> None:
+        """Leave a VM waiting without a turn, and the rest of its line too."""
+        del self._due[record.vm.id]
+        if record.vm.id not in self._cursors:
             self._singles.append(record)
 
     def decided(self) -> None:

@@ -58,7 +58,7 @@ class EndingVMs:
     @functools.cached_property
     def _soonest(self) -> dict[str, VMRecord]:
         snapshot = self._snapshot
-        timed = (record for record in snapshot.vms.values() if record.vm.ttl and record.home)
+        timed = (record for record in snapshot.placed() if record.vm.ttl and record.home)
         idle = (
             record
             for record in timed

@@ -240,8 +240,8 @@ class LimitReservations:
 def _vms_in(snapshot: Snapshot, tenants: TenantSnapshot, key: Key) -> Iterator[VMRecord]:
     """The VMs that are charged to an account, the latest requests first."""
     charged: dict[str | None, bool] = {None: False}
-    for record in snapshot.newest_first():
+    for record in snapshot.newest_placed():
         if (name := record.vm.application) not in charged:
             charged[name] = any(a.key == key for a in tenants.known[name or ""].accounts)
-        if charged[name] and record.host is not None:
+        if charged[name]:
             yield record

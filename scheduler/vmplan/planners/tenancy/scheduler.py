@@ -110,7 +110,7 @@ class TenantScheduler:
                     if proposal is not None:
                         yield proposal
             elif self._preemption is None:
-                self._skip_refused(app, records, due)
+                self._skip_refused(app, records)
 
     def fair_order(self, order: list[VMRecord], key: SortKey) -> Iterator[VMRecord | Decision]:
         """The VMs of `order`, with those of applications in the order of their queues.
@@ -222,9 +222,7 @@ class TenantScheduler:
     def _gang_priority(self, name: str) -> int:
         return next((record.vm.priority for record in self._requests[name]), 0)
 
-    def _skip_refused(
-        self, app: ApplicationRecord, records: list[VMRecord], due: dict[str, VMRecord]
-    ) -> None:
+    def _skip_refused(self, app: ApplicationRecord, records: list[VMRecord]) -> None:
         """For speed, a backlog that can neither start nor reserve is left out of the order."""
         taken_from: dict[tuple[Shape, int], float] = {}
         if not app.why_over_limit(()):
@@ -245,8 +243,7 @@ class TenantScheduler:
                     continue
                 taken_from[kind] = since
             if not record.reserves and self._over_limit(app, record):
-                del due[record.vm.id]
-                self._lines.left_waiting(record)
+                self._lines.set_aside(record)
 
     def _may_preempt_later(
         self, preemption: Preemption, app: ApplicationRecord, record: VMRecord

@@ -295,7 +295,7 @@ class VictimSelector:
     @functools.cached_property
     def _residents(self) -> list[VMRecord]:
         """The evictable VMs by tier, then newest first. An application's leader is its oldest."""
-        owned = [r for r in self._snapshot.vms.values() if r.vm.application and r.host is not None]
+        owned = [record for record in self._snapshot.placed() if record.vm.application]
         owned.sort(key=lambda record: -record.order)
         self._leaders = set({record.vm.application: record.vm.id for record in owned}.values())
         for record in owned:
