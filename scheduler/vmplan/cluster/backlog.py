@@ -6,6 +6,7 @@ fresh request almost nothing. Equivalent VMs are filed as one `Line`, so waking 
 costs no more than waking one.
 """
 
+import itertools
 import math
 from collections.abc import Callable, Hashable, Iterable, Mapping, Set
 from typing import NamedTuple
@@ -50,8 +51,8 @@ class Backlog:
         """What is not blocked."""
         self._conditions: dict[Entry, WakeCondition] = {}
         self._blocked: dict[WakeCondition, dict[Entry, None]] = {}
-        self._changed: set[str] = set()
-        """The VMs that have changed since the running cycle took its snapshot."""
+        self._changed: set[Entry] = set()
+        """What has changed since the running cycle took its snapshot."""
         self._lines: dict[Hashable, dict[Line, None]] = {}
         """By their kind. Lines are cut and joined whole, so no VM knows its line."""
         self._in_lines: dict[str, VMRecord] = {}
@@ -68,9 +69,17 @@ class Backlog:
     def activate(self, vm: str) -> None:
         """A VM has begun to wait, or its record has changed while it waits."""
         self.single_out(vm)
-        self._unblock(vm)
-        self.active[vm] = None
-        self._changed.add(vm)
+        self._activate(vm)
+
+    def activate_application(self, vms: Set[str]) -> None:
+        """As `activate`, for all of an application's waiting VMs. Its lines stay whole."""
+        singles = [vm for vm in vms if vm not in self._in_lines]
+        for vm in sorted(singles):
+            self._activate(vm)
+        if len(singles) < len(vms):
+            for line in itertools.chain.from_iterable(self._lines.values()):
+                if line.records[0].vm.id in vms:
+                    self._activate(line)
 
     def remove(self, vm: str) -> None:
         self.single_out(vm)
@@ -101,7 +110,7 @@ class Backlog:
             del self.active[vm]
             self._file(vm, condition)
         for line, first, last in stretches:
-            if line in self.active:
+            if self._is_as_seen(line):
                 self._add_line(line.cut(first, last), condition)
                 self._drop_if_empty(line)
 
@@ -149,6 +158,7 @@ class Backlog:
                     leaders.append(follower)
 
     def single_out_all(self, vms: Set[str]) -> None:
+        """As `single_out`. It costs no more than the smaller of `vms` and the lines."""
         for vm in sorted(self._in_lines.keys() & vms):
             self.single_out(vm)
 
@@ -175,8 +185,13 @@ class Backlog:
                 else:
                     ahead = line
 
-    def _is_as_seen(self, vm: str) -> bool:
-        return vm in self.active and vm not in self._changed
+    def _activate(self, entry: Entry) -> None:
+        self._unblock(entry)
+        self.active[entry] = None
+        self._changed.add(entry)
+
+    def _is_as_seen(self, entry: Entry) -> bool:
+        return entry in self.active and entry not in self._changed
 
     def _line_of(self, record: VMRecord) -> Line:
         return next(line for line in self._lines[kind_of(record)] if record in line)

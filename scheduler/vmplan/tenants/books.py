@@ -165,8 +165,7 @@ class Tenants:
         for account in app.accounts:
             account.running += 1 if tracked else -1
         if tracked:  # A limit on the number of applications no longer holds its VMs back.
-            for vm in sorted(app.waiting):
-                self._inventory.backlog.activate(vm)
+            self._inventory.backlog.activate_application(app.waiting)
         else:
             self._usage_fell(app)
             self.accounts.leave(app.accounts)
