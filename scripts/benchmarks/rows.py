@@ -27,6 +27,7 @@ _FEATURES = (
     ("Devices: {:,} VMs", "feature_scale.devices", 1_000, False),
     ("Images: {:,} VMs", "feature_scale.images", 1_000, False),
     ("Queues: {:,}, with their applications", "tenant_scale.queues", 30, True),
+    ("Backlog: working off {:,} VMs", "backlog.work_off", 1_000, True),
     ("Backlog: working off {:,} VMs under quotas", "tenant_scale.backlog", 1_000, True),
     ("Events of {:,} VMs, followed and replayed", "event_scale.events", 3_000, False),
 )

@@ -173,7 +173,7 @@ class HeldBack:
         if found is None:
             return self._behind_a_reservation(record)
         if found is _NOT_SEARCHED:
-            if record.veto or record.vm.id in self._state.inventory.backlog.active:
+            if record.veto or self._state.inventory.backlog.is_active(record.vm.id):
                 return []
             text = f"headroom holds {whom} back; `vmplan explain` says why"
             return self._behind_a_reservation(record) or [WaitReason("headroom", text)]
