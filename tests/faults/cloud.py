@@ -201,6 +201,22 @@ class Cloud:
         self.vms[name] = vm = VM(name, data=data, **fields)
         return vm
 
+    def burst(self) -> tuple[Application | None, list[VM]]:
+        """Many like VMs with no rules, and perhaps their application. Most will have to wait."""
+        rng, application = self._rng, None
+        if self.queues and rng.random() < 0.6:
+            name, queue = f"app{len(self.applications)}", rng.choice(("prod", "batch"))
+            application = Application(name, user=rng.choice(_USERS), queue=queue)
+            self.applications[name] = application
+        fields: dict[str, Any] = {
+            "resources": max(_SIZES, key=lambda size: size["cpu"]),
+            "application": application and application.id,
+            "ttl": rng.choice((None, 10)) if Operation.TERMINATE in self.operations else None,
+        }
+        names = [f"job.{len(self.vms) + i}" for i in range(rng.randint(7, 10))]
+        self.vms.update((name, VM(name, **fields)) for name in names)
+        return application, [self.vms[name] for name in names]
+
     def image(self) -> str:
         """The newest version of an image, which now and then is one that nobody has used."""
         name = self._rng.choice(list(self._versions))

@@ -143,6 +143,8 @@ class Supervisor:
             self._injector.fail(f"the books do not add up: {mismatch}")
         for vm, host in _overslept(controller._writer.state):
             self._injector.fail(f"{vm} is blocked, although {host} has room and nothing wakes it")
+        if controller._writer.state.inventory.backlog._in_lines:
+            self._injector.counts["commit with a line of waiting VMs"] += 1
         self._readers_copy.before_commit(controller._writer.state)
 
 

@@ -36,7 +36,7 @@ def test_the_quick_set_passes_and_meets_every_kind_of_fault_and_of_work():
     kinds |= {"drain of two hosts", "set", "expired command"}
     kinds |= {f"wait for a drain that is {end}" for end in ("done", "blocked", "called off")}
     kinds |= {"guest crashes, and is seen to", "failover", "outage"}
-    kinds |= {"arrival on cells", "arrival on gpu"}
+    kinds |= {"commit with a line of waiting VMs", "arrival on cells", "arrival on gpu"}
     kinds |= {"request or resize admitted under headroom"}
     useful = []
     for tried, seed in enumerate(known_seeds.to_try("quick set", 20 * QUICK), 1):

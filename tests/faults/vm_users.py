@@ -6,6 +6,7 @@ from vmplan.cluster.vm import VM
 from vmplan.errors import InputError
 from vmplan.plan.action import Operation
 from vmplan.state.persistence.tables import VMS
+from vmplan.tenants.application import Application
 
 
 class VMUsers(Actor):
@@ -14,7 +15,14 @@ class VMUsers(Actor):
 
     async def _request_some(self) -> list[str]:
         if self.cloud.queues and self.injector.maybe(0.8):
-            application, vms = self.cloud.application()
+            return await self._request_with(*self.cloud.application())
+        return await self.request_these([self.cloud.vm() for _ in range(self.rng.randint(1, 3))])
+
+    async def request_burst(self) -> None:
+        await self._request_with(*self.cloud.burst())
+
+    async def _request_with(self, application: Application | None, vms: list[VM]) -> list[str]:
+        if application is not None:
             self.world.log_call("application", application)
             try:
                 await self.supervisor.call_until_answered(
@@ -22,8 +30,6 @@ class VMUsers(Actor):
                 )
             except InputError:  # The application's gang is over a limit.
                 return []
-        else:
-            vms = [self.cloud.vm() for _ in range(self.rng.randint(1, 3))]
         return await self.request_these(vms)
 
     async def request_brief(self) -> None:

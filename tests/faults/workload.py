@@ -14,6 +14,8 @@ from vmplan.state.persistence.tables import ACTIONS
 
 _STEP_COUNTS = 3, 3, 5, 5, 8, 18
 """How many things users do. Most faults need few, and a short trace is easier to read."""
+_BURSTS = 0.08
+"""The share of the seeds that begin with a backlog of like VMs."""
 
 Activity = Callable[[], Coroutine[Any, Any, None]]
 
@@ -73,6 +75,8 @@ class Workload(Actor):
         injector.spawn(self.world.follower.follow())
         tasks = self.world.tasks
         tasks += [injector.spawn(self.users.request()) for _ in range(2)]
+        if injector.maybe(_BURSTS):
+            tasks.append(injector.spawn(self.users.request_burst()))
         if self.poll_every:
             tasks.append(injector.spawn(self._poll()))
         if self.warms_up:

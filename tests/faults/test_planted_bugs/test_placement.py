@@ -8,6 +8,7 @@ from tests.faults import supervisor
 from tests.faults.cloud import Cloud
 from tests.faults.injector import Fault
 from vmplan import Tuning
+from vmplan.cluster.backlog import Backlog, WakeCondition
 from vmplan.cluster.inventory import Inventory
 from vmplan.cluster.lifecycle import Lifecycle
 from vmplan.cluster.rules.anti_affinity import Conflicts, KeepApart
@@ -73,3 +74,18 @@ def test_ignoring_preferred_hosts_is_caught(caught, monkeypatch, focus, plain_vm
     monkeypatch.setattr(PreferredHosts, "applies", lambda *_: False)
     focus(poll_every=0)
     assert caught("although it prefers h1")
+
+
+def test_a_line_of_waiting_vms_that_nothing_wakes_is_caught(caught, monkeypatch):
+    file = Backlog._file
+
+    def for_good(backlog, entry, condition):
+        file(
+            backlog,
+            entry,
+            condition if condition is None or isinstance(entry, str) else WakeCondition(0),
+        )
+
+    monkeypatch.setattr("tests.faults.workload._BURSTS", 1)
+    monkeypatch.setattr(Backlog, "_file", for_good)
+    assert caught("nothing wakes it")
