@@ -153,3 +153,47 @@ async def test_one_bad_row_leaves_every_vm_unadopted(row, why):
 def test_adopting_a_vm_against_a_hard_rule_says_that_it_will_be_moved(column, cell, fate):
     message = dry_run("adopt --file f.csv", f"id,cpu,host,{column}\nweb,1,esx01,{cell}")["message"]
     assert (f"1 VM in breach of a hard rule:\n  {fate or ''}" in message) == bool(fate)
+
+
+@pytest.mark.real_time
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("f.csv", "id,host\nc,esx02\n"),
+        ("f.csv", "id,host,cpu\nc,esx02,1\n"),
+        ("f.toml", '[[vms]]\nid = "c"\nhost = "esx02"'),
+    ],
+)
+async def test_a_known_vm_is_adopted_by_its_id_or_its_size_and_keeps_its_rules(name, text):
+    Path(name).write_text(text)
+    async with Controller.open("db", able(), tick=0.02) as c:
+        await c.pause()
+        before = c.vm("c")
+        result = await ask("adopt", "--file", name, "--wait", 90)
+        assert (result.exit_code, c.explain("c").host, c.vm("c")) == (0, "esx02", before)
+
+
+@pytest.mark.parametrize(
+    ("csv", "why"),
+    [
+        ("id,host\nx,lab\n", "unknown VM 'x'; describe a new VM"),
+        ("id,host,priority\nc,lab,3\n", "it asks for no resources"),
+    ],
+)
+def test_a_row_without_a_size_neither_adds_nor_changes_a_vm(csv, why):
+    Path("f.csv").write_text(csv)
+    result = vmplan("adopt", "--file", "f.csv")
+    assert (result.exit_code, why in result.stderr) == (2, True), result.stderr
+
+
+@pytest.mark.real_time
+async def test_new_and_known_vms_are_adopted_as_off_and_can_then_be_started():
+    async with Controller.open("db", driver := able(), tick=0.02) as c:
+        for line in "a --host esx02", "x --cpu 1 --host esx02":
+            await ask("adopt", *line.split(), "--off", "--wait", 90)
+        assert [found.vm.id for found in c.find(state="off", host="esx02")] == ["a", "x"]
+        assert (c.host("esx02").allocated["cpu"], driver.sent) == (3, [])
+        assert (await ask("check")).exit_code == 0
+        await c.start(["a", "x"])
+        await c.idle()
+        assert [action.operation for action in driver.sent] == ["resume"] * 2

@@ -71,6 +71,9 @@ async def test_text_has_a_hosts_true_condition_and_json_has_it_as_draining(db):
     assert "hosts: 3 (1 fenced, 1 unreachable)" in (await ask("status")).stdout
     listed = json.loads((await ask("hosts", "--state", "draining", "--json")).stdout)
     assert [host["state"] for host in listed] == ["draining"] * 2
+    for state, host in {"fenced": "h10", "unreachable": "h2", "active": "h1"}.items():
+        (listed,) = json.loads((await ask("hosts", "--state", state, "--json")).stdout)
+        assert listed["host"]["id"] == host
     assert json.loads((await ask("status", "--json")).stdout)["counts"]["hosts_draining"] == 2
 
 
@@ -389,3 +392,29 @@ async def test_the_console_calls_a_paused_guest_paused_and_says_why(db):
     assert "a paused 2 cpu [red]disk full" in " ".join((await ask("hosts", "h1")).stdout.split())
     assert "VMs: 1 running, 1 paused" in (await ask("status")).stdout
     assert json.loads((await ask("explain", "a", "--json")).stdout)["state"] == "paused"
+
+
+async def test_fence_says_why_it_takes_one_host(db):
+    result = await ask("fence", "h1", "h2")
+    assert (result.exit_code, "fence takes one host" in result.stderr) == (2, True)
+
+
+async def test_after_a_restore_a_host_that_seems_up_is_fenced_only_by_force(db):
+    async def refused(*arguments):
+        return (await ask("fence", *arguments, "--dry-run")).exit_code != 0
+
+    async with fleet(db):
+        assert not await refused("h1")
+    await ask("restore")
+    assert "nothing reports h1 as down" in (await ask("fence", "h1", "--yes")).stderr
+    assert not await refused("h1", "--force")
+    assert not await refused("h10")  # It has no VMs.
+    await ask("resume")
+    assert not await refused("h1")
+
+
+async def test_after_a_restore_an_unreachable_host_is_fenced_without_force(db):
+    async with fleet(db) as controller:
+        await controller.sync([Host("h1", {"cpu": 8})], unreachable={"h1": "down"})
+    await ask("restore")
+    assert "lost their host: a" in (await ask("fence", "h1", "--dry-run")).stdout

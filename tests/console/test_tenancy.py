@@ -1,6 +1,8 @@
+import asyncio
 import contextlib
 import json
 import re
+import time
 from pathlib import Path
 
 import pytest
@@ -108,7 +110,8 @@ async def test_a_bad_file_is_named_and_changes_nothing(text, why):
 async def test_an_application_is_added_filled_and_removed():
     async with farm() as controller:
         flags = "--user bob --group x --queue ci.a --gang 2 --member cpu=2 --timeout 600 --hard"
-        assert (await tell("add-application", "ci-7", *flags.split())).stdout == "added ci-7\n"
+        added = await tell("add-application", "ci-7", *flags.split())
+        assert added.stdout.startswith("added ci-7\n  ci-7 is under the limits of queue ci.a")
         await tell("request", "ci-7.0", "--cpu", 2, "--application", "ci-7")
         await controller.idle()
         assert (await lines("applications", "ci-7"))[1].endswith("unused places in its gang: 1")
@@ -151,3 +154,40 @@ def test_the_manuals_file_reads_alike_when_windows_saves_it():
     maximum = {"cpu": 24, "memory": 98304}
     assert sharing.queues == [Queue("ci.a", guarantee={"cpu": 8}, maximum=maximum)]
     assert sharing.quotas == [Quota(user="*", resources={"cpu": 16}, applications=4)]
+
+
+async def test_an_application_that_no_quota_matches_is_pointed_out():
+    async with Controller.open(
+        "state.db", FakeDriver(), tick=0.02, quotas=[Quota(group="build", applications=1)]
+    ):
+        assert (await tell("add-application", "a", "--group", "biuld")).stdout == (
+            "added a\n  a is under no limit; it matches no quota for the group biuld\n"
+        )
+
+
+@pytest.mark.parametrize("command", ["request", "adopt --host h1"])
+async def test_a_known_vm_is_told_that_it_cannot_change_its_application(command):
+    async with farm() as controller:
+        await controller.adopt([VM("free", {"cpu": 8})], host="h1")
+        await controller.add_application(Application("other"))
+        for vm, why in {"free": "cannot join one", "vm0": "job, which cannot change"}.items():
+            error = (await tell(*command.split(), vm, "--cpu", 8, "--application", "other")).stderr
+            assert (why in error, "vmplan set" in error) == (True, False), error
+
+
+async def test_a_completed_application_is_refused_with_the_command_that_adds_it_again():
+    loop = asyncio.get_running_loop()
+    origin = time.time() - loop.time() - 90
+    async with Controller.open(
+        "state.db", FakeDriver(), tick=0.02, clock=lambda: origin + loop.time()
+    ) as controller:
+        await controller.add_application(Application("build", user="ann", groups=["ci"]))
+        await controller.request([VM("a", {"cpu": 1}, application="build")])
+        await controller.release(["a"])
+        origin += 90
+        await controller.tick()
+        request = "request", "b", "--cpu", 1, "--application", "build"
+        (advice,) = re.findall("`vmplan (.*)`", (await tell(*request)).stderr)
+        assert advice == "add-application build --user ann --group ci"
+        await tell(*advice.split())
+        assert (await tell(*request)).exit_code == 0

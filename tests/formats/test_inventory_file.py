@@ -115,8 +115,8 @@ def test_a_bad_file_is_refused_with_its_place_and_cause(tmp_path, name, text, wh
 
 @pytest.mark.parametrize(("read", "prefix"), [(read_hosts, "label"), (read_vms, "requires")])
 def test_words_in_an_unknown_column_bring_the_way_to_name_a_label(tmp_path, read, prefix):
-    with pytest.raises(InputError, match=rf"(?s)line 2: column 'rack'.*call it {prefix}\.KEY"):
-        read(saved(tmp_path, "a.csv", "id,cpu,rack\na,1,r1\n"))
+    with pytest.raises(InputError, match=rf"(?s)line 2: column 'tier'.*call it {prefix}\.KEY"):
+        read(saved(tmp_path, "a.csv", "id,cpu,tier\na,1,r1\n"))
     with pytest.raises(InputError, match=r"column 'cpu': 'many' is not a plain number$"):
         read(saved(tmp_path, "a.csv", "id,cpu,gpu\na,many,1\n"))
 

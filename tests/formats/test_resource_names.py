@@ -60,11 +60,20 @@ def test_vmplans_own_headings_may_be_in_any_letter_case(tmp_path):
         ("id,cpu,resources.CPU", "'cpu' and 'resources.CPU' are the same"),
         ("id,cpu,CPU", "'cpu' and 'CPU' are the same"),
         ("id,cpu,vcpu", "column 'vcpu' is probably cpu"),
+        ("ID,CPU,Rack", "column 'Rack' is probably a label; call it 'label.rack'"),
+        ("id,cpu,rack", "column 'rack' is probably a label; call it 'label.rack'"),
+        ("ID,CPU,Tier", "call it 'tier' if it is an amount, or 'label.tier' if it is a label"),
     ],
 )
 def test_a_heading_whose_name_is_in_doubt_is_refused(tmp_path, header, why):
     with pytest.raises(InputError, match=re.escape(why)):
         host_under(tmp_path, header)
+
+
+def test_every_bad_heading_is_reported_at_once(tmp_path):
+    with pytest.raises(InputError) as refusal:
+        host_under(tmp_path, "ID,Cores,RAM,Rack")
+    assert re.findall(r"column '(\w+)'", str(refusal.value)) == ["Cores", "RAM", "Rack"]
 
 
 def scenario(folder, host, vm, more=""):

@@ -71,6 +71,7 @@ def test_a_port_in_use_is_named_before_the_database_is_taken(tmp_path):
         result = vmplan("run", "--config", tmp_path / "v.toml")
     assert (result.exit_code, (tmp_path / "s.db").exists()) == (1, False)
     assert f"metrics: cannot listen on 127.0.0.1, port {port}: " in result.stderr
+    assert "needs its own port" in result.stderr
 
 
 @pytest.mark.parametrize(

@@ -114,6 +114,14 @@ def test_host_maintenance_can_be_followed_on_the_tutorials_fleet(toy_cloud, monk
         operator.follow(page("maintenance.md"))
 
 
+def test_two_teams_get_their_quotas_as_shown(toy_cloud, monkeypatch):
+    recipe = section(page("tenants.md"), "Give two teams a quota each")
+    Path("teams.toml").write_text(blocks(recipe, "toml")[0][0])
+    with Service(toy_cloud, TOY_CLOUD) as service:
+        service.tell("add-hosts", "h1", "--cpu", 32, "--memory", "64G")
+        Operator(monkeypatch, service).follow(recipe)
+
+
 def test_headroom_can_be_turned_on_as_shown(toy_cloud, monkeypatch):
     ((settings, _),) = blocks(page("headroom.md"), "toml")
     with Service(toy_cloud, TOY_CLOUD, **tomllib.loads(settings)) as service:

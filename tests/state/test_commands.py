@@ -81,6 +81,8 @@ CASES = [
         lambda c: c.adopt([RULED], host="h2"),
     ),
     (Adopt(None, ["c"], [], homes={"c": "h1"}), "adopt host vms described homes", None),
+    (Adopt("h2", ["c"], [], power="off"), "adopt host vms described power", None),
+    (Fence("h1", force=True), "fence host force", None),
     (Release(["a", "c"]), "release vms", lambda c: c.release(["a", "c"])),
     (Stop(["c"]), "stop vms", lambda c: c.stop(["c"])),
     (Start(["a"]), "start vms", lambda c: c.start(["a"])),

@@ -115,3 +115,22 @@ async def test_a_vm_is_explained_at_each_step_of_its_life():
             "gone",
             "gone; its last action, #3 terminate a on h1, ended in done",
         )
+
+
+@pytest.mark.parametrize(
+    ("rule", "ending"),
+    [
+        ({"cluster": "Prod"}, "cluster Prod (no host has that, but there is prod)"),
+        ({"cluster": "prd"}, "cluster prd (no host has that, but there is prod)"),
+        ({"cluster": "lab"}, "cluster lab"),
+        ({"requires": {"Rack": "r1"}}, "Rack=r1 (no host has a label Rack, but there is rack)"),
+        ({"requires": {"rack": "R1"}}, "rack=R1 (no host has that, but there is r1)"),
+        ({"requires": {"rack": "r2"}}, "rack=r2"),
+        ({"requires": {"disk": "ssd"}}, "disk=ssd"),
+    ],
+)
+async def test_a_cluster_or_a_label_that_is_probably_misspelt_is_pointed_out(rule, ending):
+    async with Controller.open(":memory:", FakeDriver()) as controller:
+        await controller.add_hosts([Host("h1", {"cpu": 8}, cluster="prod", labels={"rack": "r1"})])
+        await controller.request([VM("a", {"cpu": 1}, **rule)])
+        assert controller.explain("a").summary.endswith(ending)

@@ -12,7 +12,7 @@ import pytest
 
 from tests.console.cloud import ask, cloud, vmplan
 from tests.stores.raw_sql import sql
-from tests.test_docs import blocks, page
+from tests.test_docs import blocks, page, section
 from vmplan import Action, Executor, InputError, Plan, StoreError
 from vmplan.state.persistence.tables import ACTIONS, COMMANDS, HISTORY
 from vmplan.stores import schema
@@ -180,14 +180,32 @@ async def test_the_console_works_on_a_running_controller(location):
 def test_the_manuals_commands_work(postgres, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     populated("state.db")
-    commands = "".join(text for text, _ in blocks(page("production.md"), "sh"))
-    ((removal, _),) = blocks(page("production.md"), "sql")
+    # tests/service/test_restore_steps.py follows the restore.
+    manual = page("production.md").replace(section(page("production.md"), "Restore a backup"), "")
+    commands = "".join(text for text, _ in blocks(manual, "sh"))
+    _, (removal, _) = blocks(manual, "sql")
     for line in commands.replace('"$URL"', f'"{postgres.url}" --shard east').splitlines():
         result = vmplan(*shlex.split(line)[1:])
         assert result.exit_code == 0, result.output
     postgres.sql(removal)
     assert vmplan("copy", "monday.db", postgres.url, "--shard", "west").exit_code == 0
     assert "shard east" not in vmplan("status", "--db", postgres.url).output
+
+
+@pytest.mark.postgres
+def test_the_manuals_role_can_hold_a_database(postgres, source):
+    (setup, _), _ = blocks(page("production.md"), "sql")
+    for statement in setup.replace("vmplan", "manual").splitlines():
+        postgres.sql(statement)
+    try:
+        postgres.sql(f"ALTER ROLE manual PASSWORD '{postgres.password}'")
+        url = postgres.url.replace("//vmplan:", "//manual:").replace(
+            f"/{postgres.name}?", "/manual?"
+        )
+        assert vmplan("copy", source, url).exit_code == 0
+    finally:
+        postgres.sql("DROP DATABASE manual WITH (FORCE)")
+        postgres.sql("DROP ROLE manual")
 
 
 def test_a_watcher_sits_out_an_outage(source, monkeypatch):

@@ -353,12 +353,22 @@ class Inventory(HostAccounts):
         if known is not None and known.released:
             raise Conflict(f"VM {vm.id} is being released; wait until it is gone")
         if known is not None and known.vm != vm:
-            other = "with other data" if repr(known.vm) == repr(vm) else f"as {known.vm}"
-            raise Conflict(
-                f"VM {vm.id} is known already, {other}; "
-                "`vmplan set`, `vmplan resize` and `Controller.update` change a known VM"
-            )
+            raise Conflict(f"VM {vm.id} is known already, {_contradiction(known.vm, vm)}")
         return known
+
+
+def _contradiction(known: VM, given: VM) -> str:
+    """How a known VM differs from another description of it, and what can change that."""
+    if known.application is None and given.application is not None:
+        return (
+            "without an application, and cannot join one; "
+            "a VM gets its application when it is first requested or adopted"
+        )
+    if (known.application, known.task_group) != (given.application, given.task_group):
+        group = f" and task group {known.task_group}" if known.task_group else ""
+        return f"in application {known.application}{group}, which cannot change"
+    other = "with other data for its driver" if repr(known) == repr(given) else f"as {known}"
+    return f"{other}; `vmplan set`, `vmplan resize` and `Controller.update` change a known VM"
 
 
 def _hide_from_collector(record: VMRecord) -> None:

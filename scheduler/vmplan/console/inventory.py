@@ -153,10 +153,11 @@ def request(**given: Any) -> Request:
     shell_complete=completion.hosts,
     help="The host that the VMs run on, unless the file names one.",
 )
+@click.option("--off", is_flag=True, help="The VMs are on their hosts, but powered off.")
 @click.argument("ids", nargs=-1, metavar="[ID]...", shell_complete=completion.vms)
 @_description_options
 @_vm_options
-def adopt(host: str | None, ids: tuple[str, ...], **flags: Any) -> Adopt:
+def adopt(host: str | None, off: bool, ids: tuple[str, ...], **flags: Any) -> Adopt:
     """Record that VMs run on a host, and cancel their unsent actions. Nothing is sent.
 
     A known VM needs only its ID. Describe a new one as for `request`. In a file, a key or a
@@ -164,16 +165,23 @@ def adopt(host: str | None, ids: tuple[str, ...], **flags: Any) -> Adopt:
     """
     if host is None and flags["path"] is None:
         raise click.UsageError(f"give --host, or a --file that names the hosts{_file_hint(ids)}")
+    power = "off" if off else "running"
     if ids and not used(flags):
-        return Adopt(host, vms=vm_ids(ids), described=())
-    found = _from_flags_or_file(
+        return Adopt(host, vms=vm_ids(ids), described=(), power=power)
+    found: list[tuple[VM | str, str]] = _from_flags_or_file(
         lambda *size, **rules: (VM(*size, **rules), host or ""),
         lambda path, notify: read_running_vms(path, host, notify),
         ids,
         **flags,
     )
-    other_hosts = {vm.id: its_host for vm, its_host in found if its_host != host}
-    return Adopt(host, vms=(), described=[vm for vm, _ in found], homes=other_hosts or None)
+    homes = {vm if isinstance(vm, str) else vm.id: home for vm, home in found if home != host}
+    return Adopt(
+        host,
+        vms=[vm for vm, _ in found if isinstance(vm, str)],
+        described=[vm for vm, _ in found if isinstance(vm, VM)],
+        homes=homes or None,
+        power=power,
+    )
 
 
 @sends_harmful_command

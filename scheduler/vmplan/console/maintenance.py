@@ -6,7 +6,7 @@ from typing import Any
 import click
 from rich.text import Text
 
-from vmplan.cluster.host import HostBook
+from vmplan.cluster.host import HostBook, condition
 from vmplan.console import completion, drain_view, host_view
 from vmplan.console.decorators import (
     print_answer,
@@ -36,6 +36,12 @@ from vmplan.state.queries.drain import drain_status
 from vmplan.state.state import State
 from vmplan.stores.client import DatabaseClient, Replica
 
+_STATES = (
+    "active", "cordoned", "draining", "drained", "unreachable", "missing", "disabled",
+    "set aside", "fencing", "fenced",
+)  # fmt: skip
+"""The values of `condition`."""
+
 _hosts_argument = click.argument(
     "hosts", nargs=-1, required=True, metavar="HOST...", shell_complete=completion.hosts
 )
@@ -47,8 +53,9 @@ _hosts_argument = click.argument(
 @click.option("--cluster", shell_complete=completion.clusters, help="Only this cluster's hosts.")
 @click.option(
     "--state",
-    type=click.Choice(["active", "draining"], case_sensitive=False),
-    help="Only the hosts in this state.",
+    type=click.Choice(_STATES, case_sensitive=False),
+    metavar="STATE",
+    help="Only the hosts in this state, such as fenced. `draining` is every state but active.",
 )
 @json_option
 def hosts(
@@ -68,7 +75,8 @@ def hosts(
         return [
             _fields(replica.state, book) if as_json else book.usage()
             for book in map(books.__getitem__, sorted(books, key=natural))
-            if cluster in (None, book.host.cluster) and state in (None, book.status.state)
+            if cluster in (None, book.host.cluster)
+            and state in (None, book.status.state, condition(book))
         ]
 
     nothing = f"no {state} hosts" if state else "no hosts"
@@ -185,13 +193,21 @@ def undrain(hosts: tuple[str, ...]) -> Undrain:
 
 
 @sends_harmful_command
-@click.argument("host", shell_complete=completion.hosts)
-def fence(host: str) -> Fence:
+@click.argument("hosts", nargs=-1, required=True, metavar="HOST", shell_complete=completion.hosts)
+@click.option(
+    "--force", is_flag=True, help="After a restore, fence a host that nothing reports as down."
+)
+def fence(hosts: tuple[str, ...], force: bool) -> Fence:
     """Confirm that a host is down, so that its VMs start elsewhere.
 
     Cut its power or its storage first. If it still runs its VMs, each of them will run twice.
     """
-    return Fence(host)
+    if len(hosts) > 1:
+        raise click.UsageError(
+            "fence takes one host, so that you confirm for each that it is off. If several are "
+            "down, `cordon` them all first, so that no VM is restarted on one of them"
+        )
+    return Fence(hosts[0], force)
 
 
 @sends_harmful_command

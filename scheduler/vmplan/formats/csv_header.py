@@ -28,6 +28,9 @@ _RENAME = {
     "cpu": "call it 'cpu'",
     "memory": "call it 'memory', with cells in MiB or with a unit such as 16G",
 }
+_PLACES = "rack", "row", "room", "chassis", "zone", "site", "region", "datacenter"
+"""Titles that say where a host is. Their cells are often numbers, but never amounts."""
+_MOST_FAULTS = 20
 
 
 def entry_from_header(path: Path, kind: type[SizedEntry]) -> dict[str, Any]:
@@ -61,16 +64,28 @@ class _Header:
 
     def entry(self) -> dict[str, Any]:
         entry: dict[str, Any] = {"resources": {}}
+        faults = []
         for title in self._titles:
             check_title(title)
-            table, key = self._destination(title)
-            column: dict[str, Any] = {"column": title}
-            if table == "resources" and key not in _REQUIRED:
-                column["default"] = 0
-            holder = entry if table is None else entry.setdefault(table, {})
-            if (first := holder.setdefault(key, column)) != column:
-                raise InputError(f"{first['column']!r} and {title!r} are the same; delete one")
+            try:
+                self._add(title, entry)
+            except InputError as error:
+                faults.append(str(error))
+                if len(faults) == _MOST_FAULTS:
+                    break
+        if faults:
+            advice = "To read the file unchanged, name it as the csv of an entry in a TOML file"
+            raise InputError("\n  ".join([*faults, advice]))
         return entry
+
+    def _add(self, title: str, entry: dict[str, Any]) -> None:
+        table, key = self._destination(title)
+        column: dict[str, Any] = {"column": title}
+        if table == "resources" and key not in _REQUIRED:
+            column["default"] = 0
+        holder = entry if table is None else entry.setdefault(table, {})
+        if (first := holder.setdefault(key, column)) != column:
+            raise InputError(f"{first['column']!r} and {title!r} are the same; delete one")
 
     def _destination(self, title: str) -> tuple[str | None, str]:
         """The entry's table that a column goes into, if any, and its key."""
@@ -92,8 +107,7 @@ class _Header:
         if (name := canonical(title)) not in _REQUIRED and (suspicion := self._suspicion(title)):
             raise InputError(
                 f"column {title!r} {suspicion}. If it is a resource of its own, call it "
-                f"{f'resources.{title}'!r}. To read the file unchanged, name it as the csv of an "
-                "entry in a TOML file"
+                f"{f'resources.{title}'!r}"
             )
         return "resources", name
 
@@ -108,8 +122,15 @@ class _Header:
             return f"is probably {f'{table}.{name}'!r}; call it that"
         if field := _closest(_field_name(title), [*self._fields, "memory"]):
             return f"is probably {field}; {_RENAME.get(field, f'call it {field!r}')}"
-        if self._capitalised and title != title.lower():
-            return f"would be a resource with capitals in its name; call it {title.lower()!r}"
+        lower = title.lower()
+        label = f"label.{lower}" if "labels" in self._tables else f"requires.{lower}"
+        if lower in _PLACES:
+            return f"is probably a label; call it {label!r}"
+        if self._capitalised and title != lower:
+            return (
+                f"would be a resource with capitals in its name; call it {lower!r} if it is an "
+                f"amount, or {label!r} if it is a label"
+            )
         return None
 
 

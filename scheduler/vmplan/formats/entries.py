@@ -185,6 +185,16 @@ class HostedVMEntry(VMEntry):
     """The host that the VM runs on already. Unlike `pin` and `hosts`, this is no rule."""
 
 
+@attrs.frozen(kw_only=True)
+class AdoptedVMEntry(HostedVMEntry):
+    resources: dict[str, Number] = attrs.Factory(dict)
+    """A known VM needs none."""
+
+    def describes(self, row: CsvRow) -> bool:
+        """Whether it says more of a VM than its ID and its host."""
+        return bool(self.resources or self.data is not None or _read_fields(self, row))
+
+
 @attrs.frozen(kw_only=True, field_transformer=_keys_from(Application))
 class ApplicationEntry(Entry):
     def build(self, row: CsvRow, application: str) -> Application:

@@ -20,6 +20,7 @@ from vmplan.formats.document import read_document
 from vmplan.formats.entries import (
     MAX_HOSTS,
     MAX_VMS,
+    AdoptedVMEntry,
     EntryExpander,
     HostedVMEntry,
     HostEntry,
@@ -63,12 +64,13 @@ def read_vms(path: Path, notify: Notify | None = None) -> list[VM]:
 
 def read_running_vms(
     path: Path, default_host: str | None = None, notify: Notify | None = None
-) -> list[tuple[VM, str]]:
-    """VMs that run already, each with its host."""
+) -> list[tuple[VM | str, str]]:
+    """VMs that run already, each with its host. A VM that is not described is only its ID."""
 
-    def build(entry: HostedVMEntry, row: CsvRow, vm: str) -> tuple[VM, str]:
+    def build(entry: AdoptedVMEntry, row: CsvRow, vm: str) -> tuple[VM | str, str]:
         if host := cells.text(entry.host, row) or default_host:
-            return entry.build(row, vm), values.name(host, "host")
+            found = entry.build(row, vm) if entry.describes(row) else values.name(vm, "a VM's id")
+            return found, values.name(host, "host")
         if isinstance(entry.host, cells.TextColumn):
             fix = f"fill its cell in column {entry.host.column!r}, leave the row out"
         else:
@@ -76,7 +78,7 @@ def read_running_vms(
         raise InputError(f"VM {values.shown(vm)} has no host; {fix}, or give --host")
 
     return _read(
-        path, "vms", HostedVMEntry, build, EntryExpander("VM", MAX_VMS, path.parent, notify)
+        path, "vms", AdoptedVMEntry, build, EntryExpander("VM", MAX_VMS, path.parent, notify)
     )
 
 

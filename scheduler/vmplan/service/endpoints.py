@@ -5,6 +5,7 @@ They are served from threads, so a standby answers, and so does a service whose 
 
 import asyncio
 import contextlib
+import errno
 import logging
 import socket
 import socketserver
@@ -94,7 +95,10 @@ async def listening(table: MetricsTable) -> AsyncIterator[Endpoints]:
         server = Endpoints(table)
     except OSError as error:
         place = f"{table.address}, port {table.port}"
-        raise VmplanError(f"metrics: cannot listen on {place}: {error.strerror}") from None
+        why = error.strerror
+        if error.errno == errno.EADDRINUSE:
+            why = f"{why}; each controller and standby on a machine needs its own port"
+        raise VmplanError(f"metrics: cannot listen on {place}: {why}") from None
     with server:
         threading.Thread(
             target=server.serve_forever, args=[0.1], name="vmplan metrics", daemon=True

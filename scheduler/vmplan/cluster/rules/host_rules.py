@@ -1,12 +1,17 @@
 """The rules in a VM's description that are about hosts alone."""
 
-from collections.abc import Iterator
+import difflib
+from collections.abc import Iterable, Iterator
 
+from vmplan.cluster.columns import Columns
 from vmplan.cluster.record import VMRecord
 from vmplan.cluster.rules import expressions
 from vmplan.cluster.rules.rule import Check, Context, EasedBy, Moment, Rule
 from vmplan.plan.submission import Reason
 from vmplan.values import printable, some
+
+_MOST_COMPARED = 100
+"""Among more names than this, only a difference of letter case is looked for."""
 
 
 class InCluster(Rule):
@@ -20,7 +25,10 @@ class InCluster(Rule):
 
     def checks(self, context: Context, record: VMRecord, moment: Moment) -> Iterator[Check]:
         cluster = record.vm.cluster or ""
-        yield self.check(context.hosts.in_cluster(cluster), f"it belongs in cluster {cluster}")
+        allows, text = context.hosts.in_cluster(cluster), f"it belongs in cluster {cluster}"
+        if not allows.any():
+            text += _hint(context.hosts, None, (cluster,))
+        yield self.check(allows, text)
 
 
 class Pinned(Rule):
@@ -68,6 +76,8 @@ class RequiredLabels(Rule):
         for label, wanted in (record.vm.requires or {}).items():
             allows = context.hosts.having(label, tuple(wanted))
             text = f"it requires the label {label}={' or '.join(wanted)}"
+            if not allows.any():
+                text += _hint(context.hosts, label, tuple(wanted))
             yield self.check(allows, text, hard=self.is_hard(record))
 
 
@@ -94,3 +104,34 @@ class RequiredExpression(Rule):
                 ("requirement", source), lambda: expression.test(attributes, size, changing)
             )
             yield self.check(allows, text, hard=hard)
+
+
+def _hint(hosts: Columns, label: str | None, wanted: tuple[str, ...]) -> str:
+    """Name what was probably meant by a label, or with None a cluster, that no host has."""
+
+    def find() -> str:
+        if label is not None:
+            keys = hosts.memo("keys", lambda: _folded(k for h in hosts.hosts for k in h.labels))
+            if not hosts.labelled(label).any():
+                key = _closest([label], keys)
+                return key and f" (no host has a label {label}, but there is {key})"
+        known = hosts.memo(("folded", label), lambda: _folded(hosts.text(label).tolist()))
+        value = _closest(wanted, known)
+        return value and f" (no host has that, but there is {value})"
+
+    return hosts.memo(("hint", label, wanted), find)
+
+
+def _folded(names: Iterable[str]) -> dict[str, str]:
+    return {name.casefold(): name for name in names}
+
+
+def _closest(names: Iterable[str], known: dict[str, str]) -> str:
+    for name in map(str.casefold, names):
+        if name in known:
+            return known[name]
+        if len(known) <= _MOST_COMPARED and (
+            close := difflib.get_close_matches(name, known, 1, 0.75)
+        ):
+            return known[close[0]]
+    return ""

@@ -67,9 +67,10 @@ class ConsoleCommand(Command[R]):
         return decode(arguments, cls)
 
     def check_names(self, state: State) -> None:
-        """Refuse an unknown name that `run` would skip. Only the console's commands are checked.
+        """Refuse a name that an operator cannot have meant. Only the console's are checked.
 
-        From an operator such a name is a typing mistake. From a program it is a harmless repeat.
+        Mostly that is an unknown name, which `run` would skip. From an operator it is a typing
+        mistake. From a program it is a harmless repeat.
         """
 
     def harm(self, state: State) -> str:

@@ -206,7 +206,7 @@ class Undrain(_ManyHostsCommand):
         return any(were_held)
 
 
-@attrs.frozen
+@attrs.frozen(field_transformer=fields.checked())
 class Fence(_HostCommand[list[str]]):
     """Record that a host is confirmed down, so that its VMs may start elsewhere.
 
@@ -215,6 +215,24 @@ class Fence(_HostCommand[list[str]]):
     """
 
     kind = "fence"
+    force: bool = False
+    """Whether an operator overrules the check that follows a restore."""
+
+    def check_names(self, state: State) -> None:
+        """After a restore, refuse a fence that may only be a repeat of one that is long over.
+
+        Dispatch is paused then, so the refusal delays no restart.
+        """
+        book = state.inventory.book(self.host)
+        settled = book.status.out_of_reach or book.status.hold == Hold.FENCED
+        if self.force or settled or not state.why_paused or state.settings.driver.no_fence:
+            return
+        if to_run := [vm for vm in book.residents if state.meant_to_run(vm)]:
+            raise Conflict(
+                f"the database was restored, and nothing reports {self.host} as down. Fencing it "
+                f"would start {some(to_run)} again. `adopt` those that run, on any host; "
+                f"if {self.host} is off now and the others run nowhere, give --force"
+            )
 
     def run(self, state: State, now: float) -> list[str]:
         host = self.host

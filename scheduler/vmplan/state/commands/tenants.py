@@ -6,7 +6,7 @@ import attrs
 
 from vmplan import fields, values
 from vmplan.cluster.wakeups import Wake
-from vmplan.state.commands.base import Answer, ConsoleCommand, done
+from vmplan.state.commands.base import Answer, ConsoleCommand, done, lines
 from vmplan.state.commands.vms import Release
 from vmplan.state.state import State
 from vmplan.tenants.application import FINISHED, Application, task_groups
@@ -78,7 +78,8 @@ class AddApplications(ConsoleCommand[list[str]]):
         return len(self.applications) + sum(g.count for gang in gangs for g in gang.values())
 
     def answer(self, state: State, added: list[str]) -> Answer:
-        return done(f"added {some(dict.fromkeys(each.id for each in self.applications))}")
+        ids = dict.fromkeys(each.id for each in self.applications)
+        return done(f"added {some(ids)}\n" + lines([_limits(state, name) for name in ids], "  "))
 
 
 @attrs.frozen(field_transformer=fields.checked())
@@ -110,6 +111,16 @@ class RemoveApplication(ConsoleCommand[list[str]]):
 
     def answer(self, state: State, released: list[str]) -> Answer:
         return done(f"{self.application} is removed; VMs released: {len(released):,}")
+
+
+def _limits(state: State, application: str) -> str:
+    """Say which limits apply to an application, so that a misspelt user or group shows."""
+    app = state.tenants.get(application)
+    limits = [str(each.key) for each in app.accounts if each.maximum or each.max_running]
+    text = f"{application} is under " + (f"the limits of {some(limits)}" if limits else "no limit")
+    if (groups := app.application.groups) and app.group not in groups:
+        text += f"; it matches no quota for the group {some(groups)}"
+    return text
 
 
 def _application_size(state: State, application: str) -> int:

@@ -3,6 +3,7 @@
 import functools
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
+from typing import Annotated
 
 import attrs
 
@@ -27,6 +28,7 @@ from vmplan.state.commands.base import (
     sentence,
 )
 from vmplan.state.commands.breaches import breaches
+from vmplan.state.commands.finished_applications import check_unfinished
 from vmplan.state.commands.harms import harm_of
 from vmplan.state.commands.totals import totals
 from vmplan.state.releases import check_ttl, release, was_sent
@@ -63,6 +65,9 @@ class Request(ConsoleCommand[list[str]]):
                 state.images.demand.requested(vm, now)
         return list(new)
 
+    def check_names(self, state: State) -> None:
+        check_unfinished(state, self.vms)
+
     def answer(self, state: State, new: list[str]) -> Answer:
         message, taken = f"requested {some(vm.id for vm in self.vms)}", set(new)
         if known := [vm.id for vm in self.vms if vm.id not in taken]:
@@ -79,7 +84,7 @@ class Adopted:
 
 @attrs.frozen(field_transformer=fields.checked())
 class Adopt(ConsoleCommand[Adopted]):
-    """Record VMs as running on hosts, and cancel the unsent actions that this makes pointless."""
+    """Record VMs as running, or off, on hosts, and cancel their unsent actions."""
 
     kind = "adopt"
     host: str | None
@@ -98,6 +103,8 @@ class Adopt(ConsoleCommand[Adopted]):
     """The cells and devices that some of the described VMs really have."""
     homes: Mapping[str, str] | None = None
     """By VM, the host that it runs on."""
+    power: Annotated[str, fields.either("running", "off")] = "running"
+    """The state in which an operator has found the VMs."""
 
     def __attrs_post_init__(self) -> None:
         ids = [*self.vms, *(vm.id for vm in self.described)]
@@ -107,7 +114,8 @@ class Adopt(ConsoleCommand[Adopted]):
     def run(self, state: State, now: float) -> Adopted:
         inventory = state.inventory
         self._check_hosts(state)
-        described, parts = inventory.match(self.described), self._parts(state)
+        described = inventory.match(self._completed(state, vm) for vm in self.described)
+        parts, found = self._parts(state), VMState(self.power)
         if unknown := _unknown_vms(state, self.vms):
             raise NotFound(f"{unknown}; describe a new VM as for `request`")
         if self.trust_books:
@@ -130,7 +138,11 @@ class Adopt(ConsoleCommand[Adopted]):
             if chain := state.chain(vm.id):
                 state.ledger.cancel(chain[0].action.id, now, why(host))
         for host, vms in by_host.items():
-            inventory.adopt(vms, host, now, parts)
+            if found is VMState.RUNNING:
+                inventory.adopt(vms, host, now, parts)
+            else:
+                for vm in vms:
+                    inventory.enter(vm, found, host, now, "adopt")
         inventory.settle_guesses()
         for vm_id in parts.keys() - {vm.id for vm in new}:
             if (record := inventory.vms[vm_id]).home == self._host_of(vm_id) and (
@@ -139,8 +151,16 @@ class Adopt(ConsoleCommand[Adopted]):
                 inventory.put_observed(record._replace(parts=parts[vm_id], guessed=()))
         for vm_id in rebooked:
             host = self._host_of(vm_id)
-            state.rebook(vm_id, VMState.RUNNING, host, why(host), now, "adopt")
+            state.rebook(vm_id, found, host, why(host), now, "adopt")
         return Adopted([*rebooked, *(vm.id for vm in new)], [])
+
+    def check_names(self, state: State) -> None:
+        check_unfinished(state, self.described)
+
+    def _completed(self, state: State, vm: VM) -> VM:
+        """The known VM, if an operator gives only its size: a host's listing shows no more."""
+        record = None if self.trust_books else state.inventory.vms.get(vm.id)
+        return record.vm if record and vm == VM(vm.id, record.vm.resources) else vm
 
     def _host_of(self, vm: str) -> str:
         return (self.homes or {}).get(vm) or self.host or ""
@@ -195,7 +215,8 @@ class Adopt(ConsoleCommand[Adopted]):
                 f"wait for the result of {some(map(str, adopted.in_flight))}, or `resolve` it"
             )
         hosts = some(dict.fromkeys(map(self._host_of, adopted.vms))) or self.host
-        message = f"adopted on {hosts}: {some(adopted.vms)}"
+        how = "adopted as off" if self.power == "off" else "adopted"
+        message = f"{how} on {hosts}: {some(adopted.vms)}"
         return _report(message, self.described, breaches(state, adopted.vms))
 
 
