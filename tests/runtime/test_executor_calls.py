@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from tests.runtime.executor_rig import Disk, Scripted, deploys, executor_on, hang, now, settle
-from vmplan import Outcome
+from vmplan import ActionFailed, Outcome
 from vmplan.testing import FakeDriver, MemoryStore
 
 
@@ -103,3 +103,35 @@ async def test_a_slow_commit_does_not_use_up_the_time_of_what_it_sends():
         receipt = await executor.submit(deploys(a="h1"))
         disk.seconds = 0
         assert [record.state for record in await executor.wait(receipt)] == ["done"]
+
+
+class SlowTicks(Disk):
+    """The tick at one second reads the queued commands until 1.5."""
+
+    async def commands(self):
+        if 1 <= now() < 1.5:
+            await asyncio.sleep(0.5)
+        return await super().commands()
+
+
+@pytest.mark.parametrize("disk_fills", [False, True])
+@pytest.mark.parametrize("call", ["applies", "probes"])
+@pytest.mark.parametrize("state", ["done", "error"])
+async def test_an_action_whose_result_waits_for_its_batch_is_not_probed(state, call, disk_fills):
+    disk = SlowTicks()
+
+    async def answers_during_the_tick(action):
+        await asyncio.sleep(1.25 - now())
+        if disk_fills:
+            asyncio.get_running_loop().call_later(1, setattr, disk, "full", False)
+            disk.full = True
+        if state == "error":
+            raise ActionFailed("no")
+        return Outcome.DONE
+
+    driver = Scripted(**{"applies": ConnectionError("503"), call: answers_during_the_tick})
+    async with executor_on(driver, disk) as executor:
+        (ended,) = await executor.wait(await executor.submit(deploys(a="h1")))
+        assert (ended.state, len(driver.sent)) == (state, 1)
+        assert len(driver.probed) == (call == "probes")
+        assert executor._engine.calls._results_queued == set()

@@ -25,7 +25,7 @@ from vmplan.runtime.aborts import Aborts
 from vmplan.runtime.driver import Driver, can_probe
 from vmplan.runtime.invocation import Call, Reply, call_driver, for_driver, start_task
 from vmplan.runtime.reports import record_outcome
-from vmplan.runtime.writer import Writer
+from vmplan.runtime.writer import Step, Writer
 from vmplan.state.state import State
 
 log = logging.getLogger("vmplan")
@@ -55,6 +55,8 @@ class DriverCalls:
         self._aborts = Aborts(driver, writer, epoch)
         self._cancelled: set[int] = set()
         """The actions whose `apply` we have cancelled."""
+        self._results_queued: set[int] = set()
+        """The actions whose result waits for its batch, so that a probe has nothing to add."""
         self._next_probe: dict[int, float] = {}
         self._next_progress: dict[int, float] = {}
         self._sends: Counter[int] = Counter()
@@ -174,7 +176,7 @@ class DriverCalls:
     def _start_probe(self, state: State, record: ActionRecord, pause: float = 0) -> bool:
         action_id = record.action.id
         applying = action_id in self._applying
-        if action_id in self._probing:
+        if action_id in self._probing or action_id in self._results_queued:
             return False
         # Decide now what ABSENT will mean: by the time of the reply, a later send may be running.
         absent = Reply(Outcome.ABSENT)
@@ -203,12 +205,24 @@ class DriverCalls:
         cancelled = action.id in self._cancelled
         self._cancelled.discard(action.id)
         if outcome in (Outcome.DONE, Outcome.FAILED):
-            self._writer.post(
-                lambda state, now: record_outcome(state, action.id, outcome, now, detail, blame)
+            self._post_result(
+                action.id,
+                lambda state, now: record_outcome(state, action.id, outcome, now, detail, blame),
             )
         elif outcome is not Outcome.RUNNING and not cancelled:
             why = detail or f"apply returned {outcome}"
             self._writer.post(functools.partial(self._mark_unknown, action, why))
+
+    def _post_result(self, action_id: int, settle: Step[object]) -> None:
+        """Queue a step that settles an action, which is not probed meanwhile."""
+
+        def step(state: State, now: float) -> None:
+            # If this commit fails, the step runs again in the next batch, and so before any probe.
+            self._results_queued.discard(action_id)
+            settle(state, now)
+
+        self._results_queued.add(action_id)
+        self._writer.post(step)
 
     async def _apply_once_leased(self, action: Action) -> Outcome:
         await self._writer.lease.regained()
@@ -248,10 +262,14 @@ class DriverCalls:
             log.warning("the outcome of %s is unknown: %s", action, detail)
         if outcome is Outcome.ABSENT:
             outcome, detail, blame = absent
-        if outcome is not Outcome.UNKNOWN or not self._writer.closed:
-            self._writer.post(
-                lambda state, now: state.ledger.probed(record, outcome, now, detail, blame)
-            )
+
+        def step(state: State, now: float) -> None:
+            state.ledger.probed(record, outcome, now, detail, blame)
+
+        if outcome in (Outcome.DONE, Outcome.FAILED):
+            self._post_result(action.id, step)
+        elif outcome is not Outcome.UNKNOWN or not self._writer.closed:
+            self._writer.post(step)
 
     async def _progress(self, action: Action, record: ActionRecord) -> str:
         """Ask the driver for an action's progress, if that is due. Errors are ignored."""
