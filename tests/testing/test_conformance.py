@@ -359,3 +359,50 @@ async def test_the_suite_catches_a_faulty_prefetch_or_abort(faulty, check, compl
     suite.setup_method()
     with pytest.raises(AssertionError, match=complaint):
         await check_named(suite, check)()
+
+
+NEEDED_BY = {
+    "broken_vm": ["a_definite_failure", "an_action_that_is_going_to_fail"],
+    "slow_vm": ["an_abort_stops"],
+    "images": ["a_prefetch_is_absent", "a_prefetch_of_an_image", "a_prefetch_evicts"],
+    "broken_image": ["a_failed_prefetch"],
+    "fence_host": ["a_fence_is_done"],
+    "broken_fence_host": ["a_failed_fence"],
+    "sizes": ["a_resize_of_a_vm_that_is_off", "a_resize_of_a_running_vm"],
+}
+
+
+@pytest.mark.parametrize("attribute", NEEDED_BY)
+async def test_an_attribute_that_is_none_skips_only_the_checks_that_need_it(attribute):
+    suite, skipped = TestFakeDriverThatPrefetchesAndAborts(), {}
+    setattr(suite, attribute, None)
+    for name in (name for name in dir(suite) if name.startswith("test_")):
+        suite.setup_method()
+        try:
+            await getattr(suite, name)()
+        except SkipTest as skip:
+            skipped[getattr(suite, name)] = str(skip)
+    why = f"the suite has no {attribute}"
+    assert skipped == {check_named(suite, check): why for check in NEEDED_BY[attribute]}
+
+
+@pytest.mark.parametrize(
+    ("attribute", "value", "check"),
+    [
+        ("vm", "broken", "each_operation"),
+        ("broken_vm", "sound", "a_definite_failure"),
+        ("slow_vm", "quick", "an_abort_stops"),
+        ("images", ("broken", "sound"), "a_prefetch_is_absent"),
+        ("broken_image", "sound", "a_failed_prefetch"),
+        ("fence_host", "no-bmc", "a_fence_is_done"),
+        ("broken_fence_host", "sound", "a_failed_fence"),
+    ],
+)
+async def test_a_failure_names_the_attribute_that_may_not_suit_the_driver(attribute, value, check):
+    suite = TestFakeDriverThatPrefetchesAndAborts()
+    setattr(suite, attribute, value)
+    suite.setup_method()
+    suite.driver.slow["quick"] = 0
+    with pytest.raises(AssertionError) as failure:
+        await check_named(suite, check)()
+    assert f"has {attribute} = {value!r}" in "".join(failure.value.__notes__)

@@ -1,10 +1,9 @@
 """What the executor relies on in a driver, as tests that a driver's author inherits."""
 
 import contextlib
-from collections.abc import AsyncIterator, Collection, Mapping
+from collections.abc import AsyncIterator, Collection, Iterator, Mapping
 from contextlib import AbstractAsyncContextManager
-from types import MappingProxyType
-from typing import Any
+from typing import Any, TypeVar
 from unittest import SkipTest
 
 import anyio
@@ -16,6 +15,8 @@ from vmplan.runtime.driver import Driver, abilities_of, operations_of
 from vmplan.testing.checked_driver import NO_EFFECT, CheckedDriver, expect, new_id, with_new_id
 from vmplan.testing.pytest_support import run_without_a_plugin
 
+T = TypeVar("T")
+
 _EVERY_OPERATION = frozenset(Operation)
 
 
@@ -26,30 +27,32 @@ class DriverConformance:
     start real VMs on `hosts`, and terminate them again. Each operation is tested if the driver
     declares it, and aborts are tested if it has an `abort`; the other tests are skipped. No fence
     is sent unless you name a host for it. No pytest plugin is needed.
+
+    A test that needs an attribute is skipped if that is None, and names it if it fails.
     """
 
     hosts: tuple[str, str] = ("h1", "h2")
     """Two hosts. VMs are deployed on the first, and migrated to the second."""
     vm = "conformance"
     """A VM that the driver can deploy."""
-    broken_vm = "broken"
+    broken_vm: str | None = "broken"
     """A VM whose deploy is sure to fail."""
     slow_vm: str | None = None
     """A VM whose deploy lasts until it is aborted. Without one, no test shows that aborts work."""
-    images: tuple[str, str] = ("conformance-1", "conformance-2")
+    images: tuple[str, str] | None = ("conformance-1", "conformance-2")
     """Two images that the driver can prefetch. The tests delete them from the first host too."""
-    broken_image = "broken"
+    broken_image: str | None = "broken"
     """An image whose prefetch is sure to fail."""
     fence_host: str | None = None
     """A host, besides `hosts`, that the tests may power off. Write `power_on` too."""
     broken_fence_host: str | None = None
     """A host whose fence is sure to fail."""
-    sizes: tuple[Mapping[str, float], Mapping[str, float]] = (
+    sizes: tuple[Mapping[str, float], Mapping[str, float]] | None = (
         {"cpu": 2, "memory": 1024},
         {"cpu": 1, "memory": 512},
     )
     """Two sizes that `vm` is resized to in turn. The first must differ from its own."""
-    data: Mapping[str, Any] = MappingProxyType({})
+    data: Mapping[str, Any] | None = None
     """By operation, the `action.data` for those of the driver's own operations that need any."""
     operations: Collection[str] = _EVERY_OPERATION
     """The operations to test, if the driver declares them. Include deploy and terminate.
@@ -116,16 +119,18 @@ class DriverConformance:
                 await self._terminate(driver)
 
     async def test_a_definite_failure_is_told_as_one(self) -> None:
-        async with self._open() as driver:
-            await driver.fail(self._action(Operation.DEPLOY, self.broken_vm))
+        with _using("broken_vm", self.broken_vm) as vm:
+            async with self._open() as driver:
+                await driver.fail(self._action(Operation.DEPLOY, vm))
 
     async def test_an_action_that_is_going_to_fail_is_never_done(self) -> None:
-        deploy = self._action(Operation.DEPLOY, self.broken_vm)
-        async with self._open() as driver, driver.applying(deploy):
-            pass
-        async with self._open() as driver:
-            found = await driver.settle(deploy)
-        expect(found, f"after a restart in its midst, the failing {deploy}", *NO_EFFECT)
+        with _using("broken_vm", self.broken_vm) as vm:
+            deploy = self._action(Operation.DEPLOY, vm)
+            async with self._open() as driver, driver.applying(deploy):
+                pass
+            async with self._open() as driver:
+                found = await driver.settle(deploy)
+            expect(found, f"after a restart in its midst, the failing {deploy}", *NO_EFFECT)
 
     async def test_a_reboot_is_neither_claimed_before_it_is_sent_nor_absent_after(self) -> None:
         await self._check_without_trace(Operation.REBOOT)
@@ -138,99 +143,109 @@ class DriverConformance:
             own = [name for name in own if self._supports(driver, name)]
         if not own:
             raise SkipTest("the driver has no operation of its own that is to be checked")
-        for name in own:
-            await self._check_without_trace(name)
+        with _using("data", dict(self.data or {})):
+            for name in own:
+                await self._check_without_trace(name)
 
     async def test_a_resize_of_a_vm_that_is_off_is_done_and_outlasts_a_start(self) -> None:
-        async with self._open() as driver:
-            self._require(driver, Operation.RESIZE, Operation.POWEROFF, Operation.RESUME)
-        async with self._deployed():
-            for size in self.sizes:
-                async with self._open() as driver:
-                    await driver.succeed(self._action(Operation.POWEROFF))
-                    await driver.carry_out(resize := self._sized(Operation.RESIZE, size))
-                    await driver.succeed(self._sized(Operation.RESUME, size))
-                async with self._open() as driver:
-                    found = await driver.probe(resize)
-                expect(found, f"after a start of its VM, the probe of {resize}", Outcome.DONE)
+        with _using("sizes", self.sizes) as sizes:
+            async with self._open() as driver:
+                self._require(driver, Operation.RESIZE, Operation.POWEROFF, Operation.RESUME)
+            async with self._deployed():
+                for size in sizes:
+                    async with self._open() as driver:
+                        await driver.succeed(self._action(Operation.POWEROFF))
+                        await driver.carry_out(resize := self._sized(Operation.RESIZE, size))
+                        await driver.succeed(self._sized(Operation.RESUME, size))
+                    async with self._open() as driver:
+                        found = await driver.probe(resize)
+                    expect(found, f"after a start of its VM, the probe of {resize}", Outcome.DONE)
 
     async def test_a_resize_of_a_running_vm_is_done_or_leaves_it_as_it_was(self) -> None:
-        async with self._open() as driver:
-            self._require(driver, Operation.RESIZE)
-        async with self._deployed():
-            for size in self.sizes:
-                resize = self._sized(Operation.RESIZE, size)
-                async with self._open() as driver:
-                    expect(await driver.probe(resize), f"the unsent {resize}", Outcome.ABSENT)
-                    result = await driver.run(resize)
-                expect(result, resize, Outcome.DONE, Outcome.FAILED)
-                async with self._open() as driver:
-                    found = await driver.probe(resize)
-                if result is Outcome.FAILED:
-                    expect(found, f"the probe of the failed {resize}", *NO_EFFECT)
-                    break
-                expect(found, f"after a restart, the probe of {resize}", Outcome.DONE)
+        with _using("sizes", self.sizes) as sizes:
+            async with self._open() as driver:
+                self._require(driver, Operation.RESIZE)
+            async with self._deployed():
+                for size in sizes:
+                    resize = self._sized(Operation.RESIZE, size)
+                    async with self._open() as driver:
+                        expect(await driver.probe(resize), f"the unsent {resize}", Outcome.ABSENT)
+                        result = await driver.run(resize)
+                    expect(result, resize, Outcome.DONE, Outcome.FAILED)
+                    async with self._open() as driver:
+                        found = await driver.probe(resize)
+                    if result is Outcome.FAILED:
+                        expect(found, f"the probe of the failed {resize}", *NO_EFFECT)
+                        break
+                    expect(found, f"after a restart, the probe of {resize}", Outcome.DONE)
 
     async def test_a_prefetch_is_absent_before_and_done_after_also_to_a_new_driver(self) -> None:
-        async with self._open() as driver:
-            self._require(driver, Operation.PREFETCH)
-            await driver.carry_out(prefetch := await self._cold_prefetch(driver))
-        async with self._open() as driver:
-            found = await driver.probe(prefetch)
-        expect(found, f"after a restart, the probe of {prefetch}", Outcome.DONE)
+        with _using("images", self.images) as images:
+            async with self._open() as driver:
+                self._require(driver, Operation.PREFETCH)
+                await driver.carry_out(prefetch := await self._cold_prefetch(driver, *images))
+            async with self._open() as driver:
+                found = await driver.probe(prefetch)
+            expect(found, f"after a restart, the probe of {prefetch}", Outcome.DONE)
 
     async def test_a_prefetch_of_an_image_that_the_host_has_is_done(self) -> None:
-        async with self._open() as driver:
-            self._require(driver, Operation.PREFETCH)
-            for which in ("first", "second"):
-                prefetch = self._prefetch(self.images[0])
-                found = await driver.run(prefetch)
-                expect(found, f"{prefetch}, the {which} of that image,", Outcome.DONE)
+        with _using("images", self.images) as images:
+            async with self._open() as driver:
+                self._require(driver, Operation.PREFETCH)
+                for which in ("first", "second"):
+                    prefetch = self._prefetch(images[0])
+                    found = await driver.run(prefetch)
+                    expect(found, f"{prefetch}, the {which} of that image,", Outcome.DONE)
 
     async def test_a_failed_prefetch_is_told_as_one(self) -> None:
-        async with self._open() as driver:
-            self._require(driver, Operation.PREFETCH)
-            await driver.fail(self._prefetch(self.broken_image))
+        with _using("broken_image", self.broken_image) as image:
+            async with self._open() as driver:
+                self._require(driver, Operation.PREFETCH)
+                await driver.fail(self._prefetch(image))
 
     async def test_a_prefetch_evicts_the_images_that_it_names_if_they_are_there(self) -> None:
-        old, new = self.images
-        async with self._open() as driver:
-            self._require(driver, Operation.PREFETCH)
-            await driver.succeed(self._prefetch(old))
-            for which in ("is there", "is gone"):
-                evicting = self._prefetch(new, evict=old)
-                found = await driver.run(evicting)
-                expect(found, f"{evicting}, which evicts an image that {which},", Outcome.DONE)
-                found = await driver.probe(again := self._prefetch(old))
-                expect(found, f"after an eviction, the unsent {again}", Outcome.ABSENT)
+        with _using("images", self.images) as (old, new):
+            async with self._open() as driver:
+                self._require(driver, Operation.PREFETCH)
+                await driver.succeed(self._prefetch(old))
+                for which in ("is there", "is gone"):
+                    evicting = self._prefetch(new, evict=old)
+                    found = await driver.run(evicting)
+                    expect(found, f"{evicting}, which evicts an image that {which},", Outcome.DONE)
+                    found = await driver.probe(again := self._prefetch(old))
+                    expect(found, f"after an eviction, the unsent {again}", Outcome.ABSENT)
 
     async def test_a_fence_is_done_only_once_it_is_sent_and_can_be_repeated(self) -> None:
-        fence = await self._fence("fence_host")
-        await self.power_on(fence.host)
-        try:
-            async with self._open() as driver:
-                found = await driver.probe(fence)
-                expect(found, f"the unsent {fence}", Outcome.ABSENT, Outcome.UNKNOWN)
-                await driver.succeed(fence)
-            async with self._open() as driver:
-                found = await driver.probe(fence)
-                what = f"after a restart, the probe of {fence}"
-                expect(found, what, Outcome.DONE, Outcome.UNKNOWN)
-                found = await driver.run(again := with_new_id(fence))
-                expect(found, f"{again}, of a host that is off,", Outcome.DONE)
-        finally:
+        with _using("fence_host", self.fence_host) as host:
+            fence = await self._fence(host)
             await self.power_on(fence.host)
-        async with self._open() as driver:
-            found = await driver.probe(unsent := with_new_id(fence))
-        expect(found, f"once its host is on, the unsent {unsent}", Outcome.ABSENT, Outcome.UNKNOWN)
+            try:
+                async with self._open() as driver:
+                    found = await driver.probe(fence)
+                    expect(found, f"the unsent {fence}", Outcome.ABSENT, Outcome.UNKNOWN)
+                    await driver.succeed(fence)
+                async with self._open() as driver:
+                    found = await driver.probe(fence)
+                    what = f"after a restart, the probe of {fence}"
+                    expect(found, what, Outcome.DONE, Outcome.UNKNOWN)
+                    found = await driver.run(again := with_new_id(fence))
+                    expect(found, f"{again}, of a host that is off,", Outcome.DONE)
+            finally:
+                await self.power_on(fence.host)
+            async with self._open() as driver:
+                found = await driver.probe(unsent := with_new_id(fence))
+            expect(
+                found, f"once its host is on, the unsent {unsent}", Outcome.ABSENT, Outcome.UNKNOWN
+            )
 
     async def test_a_failed_fence_is_never_done(self) -> None:
-        fence = await self._fence("broken_fence_host")
-        async with self._open() as driver:
-            expect(await driver.run(fence), fence, Outcome.FAILED)
-        async with self._open() as driver:
-            found = await driver.probe(fence)
-        expect(found, f"after a restart, the failed {fence}", *NO_EFFECT, Outcome.UNKNOWN)
+        with _using("broken_fence_host", self.broken_fence_host) as host:
+            fence = await self._fence(host)
+            async with self._open() as driver:
+                expect(await driver.run(fence), fence, Outcome.FAILED)
+            async with self._open() as driver:
+                found = await driver.probe(fence)
+            expect(found, f"after a restart, the failed {fence}", *NO_EFFECT, Outcome.UNKNOWN)
 
     async def test_an_aborted_action_is_done_or_leaves_things_as_they_were(self) -> None:
         async with self._open() as driver:
@@ -251,17 +266,17 @@ class DriverConformance:
                 await driver.complete_aborted(action, found)
 
     async def test_an_abort_stops_a_slow_deploy_also_after_a_restart(self) -> None:
-        async with self._open() as driver:
-            _require_abort(driver)
-            if self.slow_vm is None:
-                raise SkipTest("the suite has no slow_vm")
-            deploy = self._action(Operation.DEPLOY, self.slow_vm)
-            async with driver.applying(deploy) as call:
-                await driver.abort(deploy)
-                found = await driver.result_after_abort(deploy, call)
-            expect(found, f"the aborted {deploy}", *NO_EFFECT)
-        found = await self._abort_after_restart(deploy := with_new_id(deploy))
-        expect(found, f"after a restart, the aborted {deploy}", *NO_EFFECT)
+        with _using("slow_vm", self.slow_vm) as vm:
+            async with self._open() as driver:
+                _require_abort(driver)
+            deploy = self._action(Operation.DEPLOY, vm)
+            async with self._open() as driver:
+                async with driver.applying(deploy) as call:
+                    await driver.abort(deploy)
+                    found = await driver.result_after_abort(deploy, call)
+                expect(found, f"the aborted {deploy}", *NO_EFFECT)
+            found = await self._abort_after_restart(deploy := with_new_id(deploy))
+            expect(found, f"after a restart, the aborted {deploy}", *NO_EFFECT)
 
     async def test_aborting_an_action_that_has_ended_or_was_never_sent_does_no_harm(self) -> None:
         async with self._open() as driver:
@@ -277,7 +292,8 @@ class DriverConformance:
     @contextlib.asynccontextmanager
     async def _open(self) -> AsyncIterator[CheckedDriver]:
         async with self.open_driver() as driver:
-            yield CheckedDriver(driver, timeout=self.timeout, poll=self.poll)
+            with _using("hosts", self.hosts), _using("vm", self.vm):
+                yield CheckedDriver(driver, timeout=self.timeout, poll=self.poll)
 
     def _supports(self, driver: CheckedDriver, *operations: str) -> bool:
         declared = set(operations_of(driver.wrapped))
@@ -307,7 +323,8 @@ class DriverConformance:
             self._require(driver, operation)
         async with self._deployed():
             for which in ("first", "second"):
-                action = attrs.evolve(self._action(operation), data=self.data.get(operation))
+                data = (self.data or {}).get(operation)
+                action = attrs.evolve(self._action(operation), data=data)
                 async with self._open() as driver:
                     found = await driver.probe(action)
                     what = f"the unsent {action}, the {which} of its kind,"
@@ -334,25 +351,23 @@ class DriverConformance:
         return [*steps, attrs.evolve(self._action(Operation.TERMINATE), host=steps[-1].host)]
 
     async def _abortable_actions(self, driver: CheckedDriver) -> list[Action]:
-        if self._supports(driver, Operation.PREFETCH):
-            return [await self._cold_prefetch(driver), *self._lifecycle(driver)]
+        if self._supports(driver, Operation.PREFETCH) and self.images is not None:
+            with _using("images", self.images) as images:
+                return [await self._cold_prefetch(driver, *images), *self._lifecycle(driver)]
         return self._lifecycle(driver)
 
-    async def _fence(self, attribute: str) -> Action:
-        """An unsent fence of the host that an attribute of the suite names."""
+    async def _fence(self, host: str) -> Action:
+        """An unsent fence."""
         async with self._open() as driver:
             self._require(driver, Operation.FENCE)
-        if (host := getattr(self, attribute)) is None:
-            raise SkipTest(f"the suite has no {attribute}")
         return attrs.evolve(Action.fence(host), id=new_id())
 
     def _prefetch(self, image: str, evict: str | None = None) -> Action:
         prefetch = Action.prefetch(image, host=self.hosts[0])
         return attrs.evolve(prefetch, id=new_id(), evict=(evict,) if evict else ())
 
-    async def _cold_prefetch(self, driver: CheckedDriver) -> Action:
+    async def _cold_prefetch(self, driver: CheckedDriver, image: str, other: str) -> Action:
         """An unsent prefetch of an image that its host lacks, whatever earlier tests left there."""
-        image, other = self.images
         await driver.succeed(self._prefetch(other, evict=image))
         return self._prefetch(image)
 
@@ -369,6 +384,18 @@ class DriverConformance:
 
     async def _terminate(self, driver: CheckedDriver) -> None:
         await driver.succeed(self._action(Operation.TERMINATE))
+
+
+@contextlib.contextmanager
+def _using(attribute: str, value: T | None) -> Iterator[T]:
+    """Skip a test if an attribute of the suite is None, and name the attribute in a failure."""
+    if value is None:
+        raise SkipTest(f"the suite has no {attribute}")
+    try:
+        yield value
+    except AssertionError as error:
+        error.add_note(f"The suite has {attribute} = {value!r}. Does that suit your driver?")
+        raise
 
 
 def _require_abort(driver: CheckedDriver) -> None:
