@@ -3,6 +3,7 @@ import asyncio
 import pytest
 
 from vmplan import VM, Action, Controller, Host, InputError, Limits, Plan, Tuning
+from vmplan.console.drain_view import preview_verdict
 from vmplan.simulation import clock
 from vmplan.simulation.preview import forecast, preview_drain
 from vmplan.stores.memory import MemoryStore
@@ -51,6 +52,19 @@ def test_the_forecast_is_what_the_drain_then_does(per_host, policy):
     foreseen(drain, driver, **settings)
     assert [(m.vm, m.host) for m in preview.moves] == [(a.vm, a.host) for a in driver.sent]
     assert (preview.ok, [preview.seconds]) == (True, took)
+
+
+def test_the_vms_whose_ttl_runs_out_before_their_move_are_counted():
+    async def jobs(controller):
+        await controller.adopt([VM(name, {"cpu": 1}, ttl=30) for name in "xy"], host="h1")
+        await controller.adopt([VM("elsewhere", {"cpu": 1}, ttl=30)], host="h2")
+
+    slow, quick = foreseen(jobs), foreseen(jobs, seconds=1)
+    assert (sorted(move.vm for move in slow.moves), slow.ended) == (["a", "b", "c"], ["x", "y"])
+    assert preview_verdict(slow).plain.endswith("; 2 VMs would end without moving")
+    assert "a guess" in slow.notes[0]
+    assert "with quicker migrations" in slow.notes[1]
+    assert (len(quick.moves), quick.ended, len(quick.notes)) == (5, [], 1)
 
 
 def test_a_migration_takes_the_median_of_the_history():

@@ -89,6 +89,8 @@ def move_table(preview: "DrainPreview") -> list[Row]:
 def preview_verdict(preview: "DrainPreview") -> Text:
     hosts, moves, time = some(preview.hosts), len(preview.moves), span(preview.seconds)
     after = f" after {counted(moves, 'move')}, in about {time}"
+    if preview.ended:
+        after += f"; {counted(len(preview.ended), 'VM')} would end without moving"
     if preview.ok:
         idle = not (moves or preview.seconds)
         none = "has no VMs" if len(preview.hosts) == 1 else "have no VMs"

@@ -69,6 +69,8 @@ class DrainPreview:
     """The seconds from now until the hosts are empty, or else until the last move has ended."""
     moves: list[PreviewedMove]
     """The migrations in the order in which they start, including those that only make room."""
+    ended: list[str]
+    """The VMs that end on the hosts instead of moving, as when their `ttl` runs out first."""
     blockers: list[Blocker]
     """Every VM that would stay, with the reason."""
     notes: list[str]
@@ -161,7 +163,9 @@ def forecast(
             view, end = DrainView(state), engine.writer.clock()
             verdicts = {host: drain_verdict(state, host, end, view) for host in hosts}
             blocked = [host for host in hosts if verdicts[host].progress != "done"]
-            moves = driver.moves_for(verdicts)
+            moves, ended = driver.moves_for(verdicts), driver.terminated_on(verdicts)
+            if ended and moves:
+                notes.insert(1, "with quicker migrations, VMs that end here may move instead")
             return DrainPreview(
                 host=hosts[0],
                 hosts=hosts,
@@ -169,6 +173,7 @@ def forecast(
                 blocked=blocked,
                 seconds=max((move.end for move in moves), default=0) if blocked else clock.now(),
                 moves=moves,
+                ended=ended,
                 blockers=[blocker for each in verdicts.values() for blocker in each.blockers],
                 notes=notes,
             )
@@ -254,6 +259,13 @@ class _PreviewDriver:
             if action.id in wanted and action.source
         ]
         return sorted(moves, key=lambda move: move.start)
+
+    def terminated_on(self, hosts: Collection[str]) -> list[str]:
+        return sorted(
+            action.vm
+            for action, _, _ in self._log.values()
+            if action.operation is Operation.TERMINATE and action.host in hosts
+        )
 
 
 def _caveats(settings: Settings) -> Iterator[str]:
