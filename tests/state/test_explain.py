@@ -88,6 +88,20 @@ async def test_a_vm_without_room_is_told_the_nearest_miss_and_each_shortfall():
         ]
 
 
+async def test_a_vm_that_ended_long_ago_is_left_to_the_history(monkeypatch):
+    for module in "plan.recent", "state.queries.explain":
+        monkeypatch.setattr(f"vmplan.{module}.RECENT", 2)
+    async with Controller.open(":memory:", FakeDriver()) as controller:
+        await controller.add_hosts([Host("h1", {"cpu": 1})])
+        for name in "ab":
+            await controller.request([VM(name, {"cpu": 1}, ttl=1)])
+            await asyncio.sleep(10)
+        assert controller.explain("b").state == "gone"
+        with pytest.raises(InputError, match=r"the last 2 actions .* `history\(vm='a'\)`"):
+            controller.explain("a")
+        assert len(await controller.history(vm="a")) == 2
+
+
 async def test_a_vm_is_explained_at_each_step_of_its_life():
     driver = FakeDriver(5, failing={"a": "no such image"})
     async with Controller.open(":memory:", driver, window=Window(age=10)) as controller:

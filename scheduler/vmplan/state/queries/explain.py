@@ -14,6 +14,7 @@ from vmplan.cluster.rules.rings import ring_of
 from vmplan.cluster.rules.rule import Moment
 from vmplan.errors import NotFound
 from vmplan.plan.action import Operation, without_host
+from vmplan.plan.recent import RECENT
 from vmplan.plan.states import APPLYING, ERROR, TIMEOUT, UNSENT, ActionRecord
 from vmplan.planners.diagnosis import WaitReason, no_move
 from vmplan.state import failover
@@ -59,7 +60,11 @@ def explain(state: State, vm_id: str, now: float) -> Explanation:
     if vm_id in state.inventory.strays and vm_id not in state.inventory.vms:
         raise NotFound(state.inventory.unknown_vm(vm_id))
     if not (found.actions or found.last or vm_id in state.inventory.vms):
-        raise NotFound(f"unknown VM {vm_id!r}: it has no request and no recent action")
+        kept = min(RECENT, state.ledger.limits.history)
+        raise NotFound(
+            f"unknown VM {vm_id!r}: it has no request, and none of the last {kept:,} actions to "
+            f"end was for it; look for older ones with `history(vm={vm_id!r})` or `vmplan history`"
+        )
     return found
 
 
