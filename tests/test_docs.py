@@ -9,6 +9,7 @@ import shlex
 import shutil
 import subprocess
 import sys
+import tempfile
 import tomllib
 from pathlib import Path
 
@@ -67,7 +68,7 @@ class Reader:
     """Follows a tutorial in one folder: saves its files, and types its commands."""
 
     # These install vmplan or need a terminal. scripts/check-install runs the installed demo.
-    NOT_TYPED = ("python3 -m venv ", "source ", "pip install ", "cd ", "scripts/demo")
+    NOT_TYPED = ("python3 -m venv ", "source ", "pip install ", "scripts/demo")
 
     def __init__(self, folder, processes):
         self.folder, self.processes = folder, processes
@@ -79,6 +80,9 @@ class Reader:
     def type(self, line):
         """What the command prints, or None if it is left running."""
         if line.startswith(self.NOT_TYPED):
+            return ""
+        if line == 'cd "$(mktemp -d)"':
+            self.folder = Path(tempfile.mkdtemp(dir=self.folder))
             return ""
         program, *arguments = shlex.split(line, comments=True)
         command = [sys.executable, *{"python": [], "vmplan": ["-m", "vmplan"]}[program], *arguments]
@@ -108,12 +112,11 @@ def timeless(output):
     return [line.split() for line in re.sub(r"\b(\d+m)?\d+s\b", "TIME", output).splitlines()]
 
 
-@pytest.mark.parametrize("name", TUTORIALS)
-def test_a_tutorial_can_be_followed_and_prints_what_is_shown(tmp_path, name):
+def follow(name, folder):
     steps = re.findall(r"```(\w+)\n(.*?)```\n(?:\n```text\n(.*?)```)?", page(name), re.S)
     assert any(shown for _, _, shown in steps)
     with contextlib.ExitStack() as processes:
-        reader = Reader(tmp_path, processes)
+        reader = Reader(folder, processes)
         for language, text, shown in steps:
             if language == "python":
                 reader.save(text)
@@ -123,6 +126,21 @@ def test_a_tutorial_can_be_followed_and_prints_what_is_shown(tmp_path, name):
                 printed = [reader.type(line) for line in text.splitlines()]
                 output = reader.watch(shown) if None in printed else "".join(printed)
                 assert timeless(output) == timeless(shown), output
+
+
+def follow_the_readme(folder):
+    ((code, _),) = blocks((ROOT / "README.md").read_text("utf-8"), "python")
+    with contextlib.ExitStack() as processes:
+        reader = Reader(folder, processes)
+        reader.save(f"# example.py\n{code}")
+        assert reader.type("python example.py") == re.search(r"print\(.*\)  # (.*\n)", code)[1]
+
+
+def test_the_readme_and_the_tutorials_can_be_followed_twice_from_one_folder(tmp_path):
+    for _ in range(2):
+        follow_the_readme(tmp_path)
+        for name in TUTORIALS:
+            follow(name, tmp_path)
 
 
 def test_the_api_reference_has_every_public_name_once():
