@@ -70,6 +70,24 @@ async def test_behind_a_full_cluster_the_load_decides():
         assert len(c.host("empty").vms) == 20
 
 
+async def cold_burst(*, pinned=False, per_cluster=3):
+    """When 200 VMs with a new image all run on 20 hosts, and how many hosts they use."""
+    driver = FakeDriver(10, slow={"ci": 180}, operations={"deploy", "prefetch"})
+    hosts, start = {f"h{i}": 16 for i in range(20)}, now()
+    async with cloud(driver, hosts, limits=Limits(per_cluster=per_cluster)) as c:
+        pins = [f"h{i % 20}" if pinned else None for i in range(200)]
+        await c.request(vm(f"v{i}", 1, image="ci", pin=pin) for i, pin in enumerate(pins))
+        await c.idle()
+        return now() - start, len(set(homes(c).values()))
+
+
+async def test_a_burst_leaves_hosts_empty_where_their_downloads_would_start_it_later():
+    (took, used), (evenly, _) = await cold_burst(), await cold_burst(pinned=True)
+    assert used < 20
+    assert took < evenly * 0.8
+    assert (await cold_burst(per_cluster=20))[1] == 20
+
+
 async def test_a_deploy_gives_up_no_soft_rule_and_keeps_its_rank_until_its_host_is_stuck():
     driver = FakeDriver(1, slow={"slow": None})
     async with cloud(driver, {"h2": 8}) as c:
