@@ -15,6 +15,11 @@ from vmplan import Action, Executor, Limits, Outcome, Plan
 from vmplan.stores import sqlite_file
 
 
+def say(line):
+    """One write for a whole line: the store's thread speaks too, and `print` would interleave."""
+    os.write(sys.stdout.fileno(), f"{line}\n".encode())
+
+
 class Trap:
     def __init__(self, place, count):
         self.place, self.count, self.armed = place, count, False
@@ -23,7 +28,7 @@ class Trap:
         if self.armed and place == self.place:
             self.count -= 1
             if self.count == 0:
-                print("stopped", flush=True)
+                say("stopped")
                 meanwhile()
                 sys.stdin.read()
                 os._exit(1)  # The parent went away.
@@ -75,7 +80,7 @@ async def main(folder, life, place, count):
     async with Executor.open(Path(folder, "db"), driver, limits=Limits(per_host=2)) as executor:
         for number in range(3):
             for action in (await executor.submit(plan(f"vm{life}.{number}"))).accepted:
-                print(action.id, action.operation, action.vm, flush=True)
+                say(f"{action.id} {action.operation} {action.vm}")
             trap.armed = True
         await executor.idle()
 
