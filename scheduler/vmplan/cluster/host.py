@@ -181,6 +181,12 @@ class HostBook:
     and `occupied` also has the host's parts.
     """
 
+    __slots__ = (
+        "allocated", "arriving", "capacity", "claimed", "dependent", "gangs", "host",
+        "images_in_use", "layout", "occupied", "reservations", "residents", "status", "usable",
+        "vms",
+    )  # fmt: skip
+
     def __init__(self, host: Host) -> None:
         self.allocated: Counter[str] = Counter()
         self.claimed: Counter[str] = Counter()

@@ -50,7 +50,7 @@ class Inventory(HostAccounts):
         self.watcher: Watcher | None = None
         self.waiting: dict[str, VMRecord] = {}
         self.backlog = Backlog()
-        self.unseen: set[str] = set()
+        self.unseen: set[str] = untrack(set())
         """The waiting VMs that were requested since the last cycle began."""
         self.to_recheck: set[str] = set()
         """The VMs that may have come to break a rule since the last cycle began."""
@@ -63,7 +63,7 @@ class Inventory(HostAccounts):
         self.placed = PlacedVMs()
         self.journal: list[VMRecord] = []
         """Every change of a VM's state, host or size since the last commit."""
-        self.changed_vms: set[str] = set()
+        self.changed_vms: set[str] = untrack(set())
         self.changed_data: set[str] = set()
         """The VMs whose data or facts have changed. Those are large, so they have their own row."""
         self._to_settle: set[str] = set()

@@ -6,6 +6,8 @@ all the others.
 
 from typing import Generic, TypeVar
 
+from vmplan.collector import untrack
+
 V = TypeVar("V")
 
 
@@ -36,4 +38,4 @@ class SnapshotCache(Generic[V]):
                     self._copy.pop(key, None)
         self._stale.clear()
         self.overwritten.clear()
-        return self._copy
+        return untrack(self._copy)

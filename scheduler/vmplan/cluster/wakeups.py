@@ -144,7 +144,7 @@ class Wakeups:
         return events
 
     def set_timer(self, timer: Timer, subject: str, time: float) -> None:
-        self._timers.set((timer, subject), time)
+        self._timers.set((timer.value, subject), time)  # The collector skips plain tuples.
 
     def clear_timer(self, timer: Timer, subject: str) -> None:
         self._timers.clear((timer, subject))

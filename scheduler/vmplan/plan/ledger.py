@@ -428,7 +428,7 @@ class Ledger:
         elif state in FINAL:
             self.unsettled.pop(action.id, None)
             self._prune(action)
-            self.recent.add(record)
+            self.recent.add(untrack(record))
         else:
             self.unsettled[action.id] = None
             if record.deadline is not None:

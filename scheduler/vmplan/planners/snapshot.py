@@ -23,6 +23,7 @@ from vmplan.cluster.resources import Shape
 from vmplan.cluster.rules.affinity_index import Route
 from vmplan.cluster.rules.rings import as_reserving
 from vmplan.cluster.rules.ruleset import RuleSet
+from vmplan.collector import untrack
 from vmplan.plan.action import BASIC_OPERATIONS, Action, Operation
 from vmplan.plan.ledger import Ledger
 from vmplan.plan.states import ActionRecord
@@ -141,7 +142,7 @@ class Snapshot(RuleSet):
         """By need, how many VMs hold cells or devices. Only the oldest needs are copied."""
         self.draining = sorted(inventory.draining)
         self.failing = sorted(inventory.failing)
-        self.busy: set[str] = set()
+        self.busy: set[str] = untrack(set())
         """The VMs that have an action, or have been given one in this snapshot."""
         self.leaving: set[tuple[str, str]] = set()
         """Each VM with a host that it is to leave. The ledger's are read only for preemption."""

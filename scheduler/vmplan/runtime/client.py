@@ -188,7 +188,7 @@ class BaseClient:
     def explain(self, vm: str) -> Explanation:
         """Return a VM's state, and why it waits.
 
-        Raises `NotFound` if the VM is unknown and has had no recent action.
+        Raises `NotFound` if the VM is unknown and has none of the last 10,000 actions.
         """
         return explain(self._writer.state, values.name(vm, "vm"), self._writer.clock())
 

@@ -27,7 +27,7 @@ from vmplan.planners.planner import Planner
 from vmplan.state.batch import advance, settle_results, tick
 from vmplan.state.commands.base import Command
 from vmplan.state.commands.queue import pending_size, run_pending
-from vmplan.state.copying import prepare_copy
+from vmplan.state.copying import discard_copy, prepare_copy
 from vmplan.state.drains import judge_drains, search_size
 from vmplan.state.persistence.event_log import EventLog
 from vmplan.state.persistence.event_rows import Page
@@ -268,7 +268,9 @@ class Writer:
             large = large or search_size(state, ticked=ticked) > _LARGE_SEARCH
             journal, changes = await self._run_on_thread(state, record) if large else record()
         finally:
-            self._copy = None
+            if self._copy is not None:
+                discard_copy(self._copy)
+                self._copy = None
         # Without the lease the state may be stale, so the store must confirm even "no change".
         unsure = not self.lease.held and any(job.answers for job in batch)
         if changes or unsure or (ticked and abs(now - self.committed_at) >= HEARTBEAT):

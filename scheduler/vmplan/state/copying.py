@@ -38,6 +38,12 @@ def prepare_copy(state: State) -> Callable[[], State]:
     return functools.partial(copier.copy, state)
 
 
+def discard_copy(copy: State) -> None:
+    """Break a copy's reference cycles. Freeing it would otherwise lengthen a garbage collection."""
+    vars(copy.inventory).clear()
+    vars(copy).clear()
+
+
 @functools.cache
 def _is_shared(kind: type) -> bool:
     """Whether instances are immutable, or are neither containers nor of vmplan's own classes.
@@ -53,7 +59,7 @@ def _is_shared(kind: type) -> bool:
 
 @functools.cache
 def _slots(kind: type) -> tuple[str, ...]:
-    return tuple(attrs.fields_dict(kind)) if attrs.has(kind) else ()
+    return tuple(name for name in getattr(kind, "__slots__", ()) if name != "__weakref__")
 
 
 def _all_shared(items: Iterable[object]) -> bool:
@@ -89,13 +95,14 @@ class _Copier:
         self._copies[id(value)] = made
         if not (gc.is_tracked(value) and made):  # Then it holds only plain values.
             return made
+        if _all_shared(made) and (not isinstance(made, dict) or _all_shared(made.values())):
+            return untrack(made)
         if isinstance(made, dict):
-            if not (_all_shared(made) and _all_shared(made.values())):
-                items = list(made.items())
-                made.clear()
-                for key, item in items:
-                    made[self.copy(key)] = self.copy(item)
-        elif not _all_shared(made):
+            items = list(made.items())
+            made.clear()
+            for key, item in items:
+                made[self.copy(key)] = self.copy(item)
+        else:
             members = list(map(self.copy, made))
             made.clear()
             (made.update if isinstance(made, set) else made.extend)(members)

@@ -5,6 +5,7 @@ import math
 from vmplan.cluster.demand import Wanted
 from vmplan.cluster.lines import Ages, Line, LineCopy
 from vmplan.cluster.rules.rule import Moment
+from vmplan.collector import untrack
 from vmplan.plan.action import Operation
 from vmplan.planners.snapshot import Snapshot, Work
 from vmplan.state import unsent_deploys
@@ -42,7 +43,9 @@ def begin_cycle(state: State, now: float) -> Snapshot | None:
         return None
     lines = (entry for entry in waiting if isinstance(entry, Line))
     work = Work(
-        waiting=[inventory.vms[e] if isinstance(e, str) else e.records[0] for e in waiting],
+        waiting=untrack(
+            [inventory.vms[e] if isinstance(e, str) else e.records[0] for e in waiting]
+        ),
         lines={line.records[0].vm.id: LineCopy(line, line.records.copy()) for line in lines},
         ages=ages,
         blocked_reservers=set(blocked),

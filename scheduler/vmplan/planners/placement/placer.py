@@ -28,6 +28,7 @@ from vmplan.cluster.rules.rings import as_one_vm
 from vmplan.cluster.rules.rule import Check, EasedBy
 from vmplan.cluster.rules.ruleset import allowed
 from vmplan.cluster.rules.terms import BESIDE
+from vmplan.collector import untrack
 from vmplan.plan.action import Cause
 from vmplan.planners.losses.headroom import Arrival, Headroom, Request, is_restart
 from vmplan.planners.losses.refusals import Objection
@@ -92,6 +93,7 @@ class Placer:
             if record.retry_at <= now and not (record.last_cluster and record.vm.id in busy)
         }
         """The VMs that are yet to be placed in this cycle."""
+        untrack(self._due)
         self._lines = Lines(snapshot, self._due)
         self._tried: set[str] = set()
         """The VMs that `_place_with_followers` has tried, some of them ahead of their order."""
@@ -199,7 +201,7 @@ class Placer:
 
     def _in_order(self) -> list[VMRecord]:
         """The VMs by `_sort_key`. One stable sort for each of its parts is faster."""
-        records = sorted(self._due.values(), key=attrgetter("order"))
+        records = untrack(sorted(self._due.values(), key=attrgetter("order")))
         if self._snapshot.reserving:
             records.sort(key=self._reservations.precedence)
         records.sort(key=attrgetter("vm.priority"), reverse=True)
