@@ -144,3 +144,12 @@ async def test_only_the_owner_commits(store):
             await store.commit(Changes(put={SETTINGS: [("a", "1")]}), 1)
         async with owning(store):
             assert (await store.load())[SETTINGS] == []
+
+
+async def test_a_commit_of_thousands_of_rows_is_read_back_whole_and_in_order(store):
+    rows = [row(ACTIONS, key, deadline=math.inf if key == 4000 else 1.5) for key in range(1, 4502)]
+    async with owning(store):
+        await store.commit(Changes(put={ACTIONS: rows}), 1)
+        assert list((await store.load())[ACTIONS]) == rows
+        await store.commit(Changes(delete={ACTIONS: keys(rows)}), 2)
+        assert list((await store.load())[ACTIONS]) == []

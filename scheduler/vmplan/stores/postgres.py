@@ -134,6 +134,7 @@ class PostgresStore:
                 "SELECT commit_changes(?, ?, ?, ?, ?)",
                 *(self._shard, self._epoch, self._serial, now, payload),
                 timeout=TIMEOUT + len(payload) // _CHARACTERS_A_SECOND,
+                large=large,
             )
         except ServerError as error:
             if error.code == sql.DEPOSED:

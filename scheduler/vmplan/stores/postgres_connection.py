@@ -94,12 +94,18 @@ class PostgresConnection:
         self._connection: _Connection | None = None
         self._in_transaction = False
 
-    async def select(self, sql: str, /, *parameters: object, timeout: float = TIMEOUT) -> list[Row]:
-        """Run statements, atomically if outside `transaction`. Returns the last one's rows."""
+    async def select(
+        self, sql: str, /, *parameters: object, timeout: float = TIMEOUT, large: bool = False
+    ) -> list[Row]:
+        """Run statements, atomically if outside `transaction`. Returns the last one's rows.
+
+        `large` is for a single statement with parameters of many megabytes. It takes one more round
+        trip, but the server binds them: quoting them here would hold up the event loop.
+        """
         try:
             if not self._in_transaction and not self._usable():
                 await self._connect(timeout)
-            return await self._query(sql, parameters, timeout)
+            return await self._query(sql, parameters, timeout, large)
         except BaseException as error:
             self.close()
             if isinstance(error, psycopg.Error):
@@ -151,12 +157,19 @@ class PostgresConnection:
         if encoding not in ("UTF8", "SQL_ASCII"):
             raise InputError(f"{self._name}: its encoding is {encoding}, and vmplan needs UTF8")
 
-    async def _query(self, sql: str, parameters: tuple[object, ...], timeout: float) -> list[Row]:
+    async def _query(
+        self, sql: str, parameters: tuple[object, ...], timeout: float, large: bool = False
+    ) -> list[Row]:
         if (connection := self._connection) is not None:
-            sql = f"SET statement_timeout = {_milliseconds(timeout * _SERVERS_SHARE)}; {sql}"
+            limit = f"SET statement_timeout = {_milliseconds(timeout * _SERVERS_SHARE)}"
+            work = (
+                _fetch_bound(connection, limit, sql, parameters)
+                if large
+                else _fetch(connection, f"{limit}; {sql}", parameters)
+            )
             # On cancellation psycopg would wait for the hung server. So the query runs in its own
             # task, which is ended by shutting down the socket.
-            query = asyncio.create_task(_fetch(connection, sql, parameters), name="vmplan query")
+            query = asyncio.create_task(work, name="vmplan query")
             try:
                 await asyncio.wait([query], timeout=timeout)
                 if query.done():
@@ -194,6 +207,15 @@ async def _fetch(connection: _Connection, sql: str, parameters: tuple[object, ..
         await asyncio.sleep(0)
         rows += await cursor.fetchmany(ROWS_AT_ONCE)
     return rows
+
+
+async def _fetch_bound(
+    connection: _Connection, first: str, sql: str, parameters: tuple[object, ...]
+) -> list[Row]:
+    await connection.execute(first)
+    cursor = psycopg.AsyncCursor(connection)
+    await cursor.execute(sql.replace("?", "%s"), parameters, prepare=False)
+    return await cursor.fetchall()
 
 
 async def _abort(connection: _Connection, query: asyncio.Task[list[Row]]) -> None:
