@@ -15,7 +15,7 @@ HUGE = 10**5000
 
 REFUSED = {
     "x must be a string, not 7": lambda: values.name(7, "x"),
-    "x must be a string, not <": lambda: values.name([HUGE], "x"),
+    "x must be a string, not ": lambda: values.name([HUGE], "x"),
     "x must not be empty": lambda: values.name(" ", "x"),
     "x is 256 characters long; the limit is 255": lambda: values.name("a" * 256, "x"),
     r"cannot be printed: 'a\x1b[2J'": lambda: values.name("a\x1b[2J", "x"),

@@ -221,12 +221,15 @@ class Checker:
     def _may_be_cancelled(self, action: Entry, history: dict[int, Entry]) -> bool:
         """Whether its VM was released, an earlier action of it did not succeed, or it is a move.
 
-        A drain of its target calls off a move.
+        A drain of its target calls off a move. A deploy, which is in the receipt of a `start` of a
+        VM that is starting anyway, may be replaced by one on another host.
         """
         vm = action["vm"]
         earlier = (each for key, each in history.items() if key < action["id"] and each["vm"] == vm)
+        later = (each for key, each in history.items() if key > action["id"] and each["vm"] == vm)
         return (
             vm in self._maybe_released
+            or (action["operation"] == "deploy" and any(e["operation"] == "deploy" for e in later))
             or (action["operation"] == "migrate" and bool(self._host_calls))
             or (bool(vm) and any(each["state"] != "done" for each in earlier))
         )

@@ -17,7 +17,7 @@ from vmplan.cluster.hardware import CELLS, MAX_DEVICES, Cells
 from vmplan.cluster.host_status import Hold, HostState, HostStatus
 from vmplan.cluster.parts import NO_LAYOUT, Layout, Room, in_cell, on_device
 from vmplan.cluster.resources import PART_MARK, Resources, Shape, amounts_of, plain, shape_of, total
-from vmplan.collector import untrack
+from vmplan.collector import untrack, untrack_all
 from vmplan.errors import InputError
 from vmplan.fields import Label, PositiveFloat, PositiveInt
 from vmplan.plan.action import DEFAULT_CLUSTER, Action
@@ -216,7 +216,7 @@ class HostBook:
 
     def describe(self, host: Host) -> None:
         self.host = host
-        untrack(host)
+        untrack_all(host)
         parts = (tuple(part.items()) for part in (host.resources, host.overcommit, host.occupied))
         self.capacity, self.occupied, self.usable = _room(*parts)
         if strays := self.status.strays:

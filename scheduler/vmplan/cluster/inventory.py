@@ -375,5 +375,6 @@ def _contradiction(known: VM, given: VM) -> str:
 
 def _hide_from_collector(record: VMRecord) -> None:
     vm = untrack(untrack(record).vm)
+    untrack(vm.resources)  # From Python 3.14 on, even a dictionary of numbers is tracked.
     if vm.groups or vm.requires or vm.data or record.facts:
         untrack_all(vm.groups, vm.requires, vm.data, record.facts)
