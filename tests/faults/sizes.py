@@ -23,8 +23,7 @@ class SizeChecker:
     def committed(self) -> None:
         before, self._rows = self._rows, {row["id"]: row for row in self._db.rows(VMS)}
         present = {vm for vm, _ in self._fleet.presence()}
-        sent = [row for row in self._db.rows(ACTIONS) if row["state"] in ("applying", "timeout")]
-        present |= {row["vm"] for row in sent if row["changed_at"] < self._db.committed_at}
+        present |= {row["vm"] for row in self._db.rows(ACTIONS) if self._driver_has(row)}
         resizing = {row["vm"] for row in self._db.rows(ACTIONS) if row["operation"] == "resize"}
         for vm, row in self._rows.items():
             # A VM that has no guest will be made in the size that the controller has for it.
@@ -35,6 +34,11 @@ class SizeChecker:
             if vm in self._cloud.resizes and vm not in self._fleet.drifted:
                 for fault in self._violations(before.get(vm, row), row):
                     self._injector.fail(f"{vm} {fault}")
+
+    def _driver_has(self, action: RowDict) -> bool:
+        """Whether an action was sent before this commit, in the size that its VM had then."""
+        earlier = action["changed_at"] < self._db.committed_at
+        return action["state"] in (("applying", "timeout") if earlier else ("timeout",))
 
     def _violations(self, old: RowDict, new: RowDict) -> Iterator[str]:
         vm, size = new["id"], json.loads(new["resources"])
