@@ -68,3 +68,20 @@ async def test_a_stranded_gang_and_one_that_is_owed_room_do_not_swap_their_reser
         for time in range(1, 5):
             await until(time + 0.5)
             assert [each.vm for each in c.status().reservations] == ["gang a"]
+
+
+async def test_a_hard_gang_forms_anew_if_it_gave_placeholders_up_and_no_member_started():
+    driver, hosts = FakeDriver(None), {"h1": 1, "h2": 1}
+    async with farm(driver, hosts, [gang("g", 2, 1, hard=True)]) as c:
+        await c.request(members("g", 2))
+        await until(1)
+        driver.finish("g.1", error="no disk")
+        await until(1.1)
+        await c.resize("g.1", memory(2))
+        await until(1.2)
+        driver.finish("g.0", error="no disk")
+        await until(30)
+        assert named(driver, "deploy") == ["g.0", "g.1"]
+        await c.add_hosts([host("h3", 2)])
+        await until(40)
+        assert sorted(named(driver, "deploy")[2:]) == ["g.0", "g.1"]

@@ -115,7 +115,7 @@ class Tenants:
         app = ApplicationRecord(application=application, order=self._last_order + 1, added_at=now)
         self.load(app)
         if application.gang is not None:
-            self.form_gang(app, {g.name: g.count for g in app.task_groups.values()}, now)
+            self.form_gang(app, app.counts, now)
         self.journal.append(ApplicationChange(application.id, app.state, "added"))
         return app
 

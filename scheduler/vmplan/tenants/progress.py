@@ -101,6 +101,11 @@ class Progress:
     def _regroup(self, app: ApplicationRecord, gang: Gang, now: float) -> None:
         """Form a gang anew once it has lost all its hosts. A hard gang then never times out."""
         if not (app.started or (app.regrouped and app.placeholders)):
+            # A hard gang may have given placeholders up while its first deploys were under way.
+            counts = app.counts
+            if gang.hard and 0 < len(app.placeholders) < sum(counts.values()):
+                self._tenants.form_gang(app, counts, now)
+                self._wakeups.wake(Wake.PROGRESS)
             return
         ran = (r.vm for r in self._tenants.waiting_vms(app) if r.started_at is not None)
         found = Counter(task_group_of(vm, app.task_groups) for vm in ran)

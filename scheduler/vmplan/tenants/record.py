@@ -100,6 +100,11 @@ class ApplicationRecord:
     )
 
     @property
+    def counts(self) -> dict[str, int]:
+        """The number of members in each task group of its gang."""
+        return {name: group.count for name, group in self.task_groups.items()}
+
+    @property
     def holds_resources(self) -> bool:
         return bool(self.placed or self.held)
 
