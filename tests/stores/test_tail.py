@@ -62,6 +62,19 @@ async def test_a_days_work_is_followed_without_loading_again(location):
             assert not await followed(tail, location)
 
 
+async def test_a_move_that_is_sent_before_a_resize_of_its_vm_is_followed(location):
+    async with Controller.open(location, FakeDriver(None)) as c:
+        await c.add_hosts(HOSTS)
+        await c.adopt([VM("web", {"cpu": 1}, conflicts=["db"])], host="h0")
+        await c.pause()
+        await c.move("web", to="h1")
+        await c.resize("web", {"cpu": 2})
+        await (tail := Tail(client_at(location))).look()
+        await c.resume()
+        assert not await followed(tail, location)
+        assert tail.state.inventory.affinity.routes["web"].present == ("h0", "h1")
+
+
 async def test_changes_without_an_event_are_found_a_slice_at_a_time(location, monkeypatch):
     monkeypatch.setattr(tail_module, "SLICE", 3)
     vms = [VM(f"vm{i}", {"cpu": 0.5}) for i in range(8)]

@@ -68,11 +68,15 @@ class Follower:
         return True
 
     def _unclaim(self, vms: Collection[str], changes: Changes) -> None:
-        """Remove the claims of changed actions, and of changed VMs' actions."""
+        """Remove the claims of changed actions, and of changed VMs' actions.
+
+        A VM's claims go together, since they must be made again in the order of its actions.
+        """
         state, ledger = self.state, self.state.ledger
         if not state.places:
             return
         ids = {*(row[0] for row in changes.put.get(ACTIONS, ())), *changes.delete.get(ACTIONS, ())}
+        vms = {*vms, *(ledger.records[i].action.vm for i in ids if i in ledger.records)}
         ids.update(action_id for vm in vms for action_id in ledger.chains.get(vm, ()))
         for record in (ledger.records[i] for i in sorted(ids) if i in ledger.records):
             if has_claim(record):
