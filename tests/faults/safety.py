@@ -169,7 +169,9 @@ class SafetyChecker:
         if why := capacity_violation(cloud.hosts[action.host], added, there):
             yield f"{action.host} is over capacity: {why}"
         ruled = (deploys or action.source) and action.id not in cloud.sent_under_earlier_rules
-        if ruled and (why := checker.rule_violation(vm, action.host)):
+        # A guest that is forgotten and found again has the rules that some inventory gave it.
+        found_anew = vm.id in fleet.drifted and vm.id in cloud.earlier
+        if ruled and not found_anew and (why := checker.rule_violation(vm, action.host)):
             yield f"a hard rule is broken: {why}"
         # An application may be running because an inventory found its VM, which no limit refuses.
         found = {cloud.vms[name].application for name in fleet.drifted}

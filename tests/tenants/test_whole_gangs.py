@@ -6,6 +6,7 @@ from tests.runtime.small_cloud import books, homes, host, kinds, now, settle, un
 from tests.tenants.farm import farm, gang, member, members, memory, named, placeholders
 from vmplan import Application, Gang, Group, Queue, Quota, TaskGroup
 from vmplan.planners.backtracking import Way
+from vmplan.planners.placement.reservations import Reservations
 from vmplan.planners.tenancy.gathering import Gathering
 from vmplan.testing import FakeDriver, MemoryStore
 
@@ -282,3 +283,12 @@ async def test_cycles_that_only_wake_each_other_slow_down(monkeypatch):
         await c.add_application(gang("g", 2, 1))
         await until(10)
         assert 10 < len(rows) < 20
+
+
+async def test_cycles_that_only_ask_for_another_slow_down(monkeypatch):
+    cycles = []
+    monkeypatch.setattr(Reservations, "over_bound", property(lambda _: not cycles.append(1)))
+    async with farm(FakeDriver(), {"h1": 2}, [], running={"h1": [vm("x", 2)]}) as c:
+        await c.request([vm("waits", 2, pin="h1")])
+        await until(10)
+        assert 10 < len(cycles) < 20

@@ -108,10 +108,22 @@ class Wakeups:
         yield
         self._acted |= actions
         self._woke_next |= bool(self._new_reasons)
-        if self._new_reasons and not self._acted and self._idle_cycles >= _QUICK_REPLANS:
+        if self._new_reasons and self._spinning:
             self._new_reasons.clear()
             self.cycle_by(self.began_at + 1)
         self._new_reasons |= earlier
+
+    def revisit(self, time: float, now: float) -> None:
+        """Schedule the cycle that a planner asks for. To ask for one at once counts as a wake-up."""
+        if time <= now:
+            self._woke_next = True
+            if self._spinning:
+                time = self.began_at + 1
+        self.cycle_by(time)
+
+    @property
+    def _spinning(self) -> bool:
+        return not self._acted and self._idle_cycles >= _QUICK_REPLANS
 
     def take_reasons(self, *, keep_subjects: bool) -> set[Wake]:
         """The reasons since the last call. Subjects matter only while VMs wait, and can pile up."""

@@ -52,7 +52,7 @@ def apply_note(state: State, note: Note, now: float) -> None:
         case GaveUp.ROOM:
             wakeups.survey_at = now + _PAUSE
         case Revisit(time):
-            wakeups.cycle_by(time)
+            wakeups.revisit(time, now)
         case _:
             assert_never(note)
 

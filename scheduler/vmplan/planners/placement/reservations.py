@@ -186,7 +186,8 @@ class Reservations:
             if self.held[row] and not self._idle_room().affordable(record, displacing=False)[row]:
                 return Unplaced(record)
             self._count_idle(record, row)
-            self._has_added = True
+            # One that still has room, and cannot use it, would not count in the next cycle either.
+            self._has_added |= not self._hosts.takes_on(row, record)
         return self._take(record, row, expiry)
 
     def _take(self, record: VMRecord, row: int, expiry: Expiry) -> Unplaced:
