@@ -387,3 +387,10 @@ async def test_a_vm_whose_host_is_fenced_restarts_in_spite_of_a_known_stopped_co
         await c.undrain("h1")
         await c.idle()
         assert where(c, "a") == ("running", "h1")
+
+
+async def test_a_stray_occupies_no_resource_that_its_host_does_not_have():
+    async with cloud(FakeDriver(), TWO) as c:
+        await c.sync(BOTH, unmanaged={"h1": [Unmanaged("router", {"memory": 1, "gpu": 1})]})
+        assert c._writer.state.inventory.hosts["h1"].free("gpu") == 0
+        assert c.host("h1").occupied == {"memory": 1}

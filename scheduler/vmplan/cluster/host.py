@@ -220,7 +220,8 @@ class HostBook:
         parts = (tuple(part.items()) for part in (host.resources, host.overcommit, host.occupied))
         self.capacity, self.occupied, self.usable = _room(*parts)
         if strays := self.status.strays:
-            taken = Counter(dict(total(stray.shape for stray in strays)))
+            sizes = total(stray.shape for stray in strays)
+            taken = Counter({name: units for name, units in sizes if name in host.resources})
             self.occupied, self.usable = self.occupied + taken, self.usable.copy()
             self.usable.subtract(taken)
         self.layout = layout_of(host)
