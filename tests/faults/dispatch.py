@@ -12,7 +12,7 @@ from tests.faults.cloud import OUTSIDE, OWN_OPERATION, Cloud, data_of
 from tests.faults.driver import FAILED_DOWNLOAD, FINAL_REFUSAL, REFUSALS
 from tests.faults.fleet import Fleet
 from tests.faults.history import HistoryChecker
-from tests.faults.injector import FaultInjector
+from tests.faults.injector import Fault, FaultInjector
 from tests.faults.store import Database, RowDict, parsed
 from vmplan.cluster.facts import Facts
 from vmplan.plan.action import Action
@@ -201,7 +201,10 @@ class DispatchChecker:
     def _planning_violations(self, row: RowDict) -> Iterator[str]:
         if row["id"] not in self._sends and row["operation"] in ("deploy", "prefetch"):
             what = (row["image"], row["host"]) if row["image"] else (row["vm"],)
-            self._planned[what] += 1
+            # Until the clock is past a fence again, inventories of that host count as older, so
+            # the deploys of a guest that has gone there by itself fail as often as they are retried.
+            if not (row["vm"] in self._fleet.drifted and self._injector.counts[Fault.CLOCK_BACK]):
+                self._planned[what] += 1
             if self._planned[what] > _MOST_REPEATS:
                 yield "it is planned again and again"
         if row["source"] and self._db.row(PLANS, row["plan"])["optimizes"]:
