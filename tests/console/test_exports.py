@@ -140,7 +140,7 @@ async def test_one_bad_row_leaves_every_vm_unadopted(row, why):
 
 
 @pytest.mark.parametrize(
-    ("column", "cell", "fate"),
+    ("column", "cell", "outcome"),
     [
         ("cluster", "Test", "web will be moved off esx01 as soon as there is room: it belongs in"),
         ("cluster", "prod", "web will be moved off esx01 once there is a host that it may go to"),
@@ -150,9 +150,9 @@ async def test_one_bad_row_leaves_every_vm_unadopted(row, why):
         ("pin,soft", "lab,pin", None),
     ],
 )
-def test_adopting_a_vm_against_a_hard_rule_says_that_it_will_be_moved(column, cell, fate):
+def test_adopting_a_vm_against_a_hard_rule_says_that_it_will_be_moved(column, cell, outcome):
     message = dry_run("adopt --file f.csv", f"id,cpu,host,{column}\nweb,1,esx01,{cell}")["message"]
-    assert (f"1 VM in breach of a hard rule:\n  {fate or ''}" in message) == bool(fate)
+    assert (f"1 VM in breach of a hard rule:\n  {outcome or ''}" in message) == bool(outcome)
 
 
 @pytest.mark.real_time

@@ -114,17 +114,17 @@ asyncio.run(main())
 """
 
 
-@pytest.mark.parametrize("fate", ["killed", "frozen", "killed with the supervisor"])
-def test_no_agent_outlives_its_service_or_its_timeout(tmp_path, fate):
-    hung = agent(tmp_path, "p", timeout=1 if fate == "frozen" else 600, mode="hung")
+@pytest.mark.parametrize("fault", ["killed", "frozen", "killed with the supervisor"])
+def test_no_agent_outlives_its_service_or_its_timeout(tmp_path, fault):
+    hung = agent(tmp_path, "p", timeout=1 if fault == "frozen" else 600, mode="hung")
     settings = json.dumps({**PROGRAMS, "fence": {"h1": hung}})
     service = subprocess.Popen([sys.executable, "-c", SERVICE, settings], cwd=tmp_path)
     try:
         until((tmp_path / "pid").exists, 20)
         service.send_signal(signal.SIGSTOP)
-        if "supervisor" in fate:  # It leads the session of the agent and of the agent's child.
+        if "supervisor" in fault:  # It leads the session of the agent and of the agent's child.
             os.kill(os.getsid(int((tmp_path / "pid").read_text())), signal.SIGKILL)
-        if fate != "frozen":
+        if fault != "frozen":
             service.kill()
         until(lambda: has_ended(tmp_path), 20)
     finally:

@@ -118,15 +118,22 @@ def check(state, effort=math.inf):
     return state.watch.check(state.snapshot(), state.inventory.placed, effort)
 
 
-def told(fate):
+def told(placement):
     """All that the status says of a host."""
-    without_room = () if fate.found else fate.homeless or [record.vm.id for record, _ in fate.hard]
-    return fate.found, list(fate.stranded), list(without_room)
+    without_room = (
+        ()
+        if placement.found
+        else placement.homeless or [record.vm.id for record, _ in placement.hard]
+    )
+    return placement.found, list(placement.stranded), list(without_room)
 
 
 def fresh(state):
     snapshot = state.snapshot()
-    return {snapshot.hosts.ids[row]: told(fate) for row, fate in Survival(snapshot).unprotected()}
+    return {
+        snapshot.hosts.ids[row]: told(placement)
+        for row, placement in Survival(snapshot).unprotected()
+    }
 
 
 def test_every_checked_host_has_the_verdict_of_a_fresh_search():
@@ -143,7 +150,7 @@ def test_every_checked_host_has_the_verdict_of_a_fresh_search():
                 survey = state.watch.prepare(state.snapshot(), state.inventory.placed)()
             effort = rng.choice([0, 500, math.inf, math.inf])
             verdicts, truth = check(state, effort), fresh(state)
-            found = {name: told(fate) for name, fate in verdicts.unprotected.items()}
+            found = {name: told(placement) for name, placement in verdicts.unprotected.items()}
             for name in state.inventory.hosts.keys() - verdicts.unchecked:
                 assert found.get(name) == truth.get(name), (seed, step, name)
             assert effort < math.inf or not verdicts.unchecked

@@ -654,7 +654,7 @@ async def test_explain_names_a_second_copy_as_what_would_keep_a_fenced_hosts_vm_
 
 
 @pytest.mark.parametrize(
-    ("rules", "fate"),
+    ("rules", "outcome"),
     [
         ({"pin": "h1"}, "v1 waits, since no other host could take it"),
         ({"conflicts": ["v2", "v3"]}, "v1 waits, since no other host could take it"),
@@ -662,7 +662,7 @@ async def test_explain_names_a_second_copy_as_what_would_keep_a_fenced_hosts_vm_
     ],
 )
 @pytest.mark.parametrize("besides", [None, "a VM", "a release"])
-async def test_no_host_is_powered_off_for_a_vm_that_would_not_restart(rules, fate, besides):
+async def test_no_host_is_powered_off_for_a_vm_that_would_not_restart(rules, outcome, besides):
     site = Site()
     site.driver.guests.pop("v1")
     site.driver.add_guest(vm("v1", **rules), host="h1")
@@ -670,7 +670,7 @@ async def test_no_host_is_powered_off_for_a_vm_that_would_not_restart(rules, fat
         site.driver.add_guest(vm("other"), host="h1")
     async with site.open() as c:
         await site.lose(1)
-        assert f"once h1 is fenced, {fate}" in str(c.explain("v1"))
+        assert f"once h1 is fenced, {outcome}" in str(c.explain("v1"))
         if besides == "a release":
             await c.release(["v1"])
         await site.run(200)

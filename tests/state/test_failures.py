@@ -170,11 +170,11 @@ async def test_a_drain_has_the_failure_of_a_vm_that_was_to_make_way():
 async def test_an_executors_failure_clears_with_a_success_and_is_forgotten_with_its_history():
     driver = able(failing={"a": "no", "b": "no", "x": "no"})
     async with Executor.open(":memory:", driver, limits=Limits(history=5)) as executor:
-        mended = [Action.deploy("a", host="h1"), Action.prefetch("x", host="h1")]
-        await executor.wait(await executor.submit(Plan([*mended, Action.resume("b", host="h1")])))
+        repeated = [Action.deploy("a", host="h1"), Action.prefetch("x", host="h1")]
+        await executor.wait(await executor.submit(Plan([*repeated, Action.resume("b", host="h1")])))
         assert len(listed(executor)) == 3
         driver.failing = {}
-        await executor.wait(await executor.submit(Plan(mended)))
+        await executor.wait(await executor.submit(Plan(repeated)))
         assert listed(executor) == ["resume"]
         await executor.submit(Plan([Action.deploy(f"v{i}", host="h1") for i in range(5)]))
         await executor.idle()

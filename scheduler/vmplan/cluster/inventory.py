@@ -40,7 +40,7 @@ class Watcher(Protocol):
     def vm_changed(self, old: VMRecord | None, new: VMRecord | None) -> None:
         """Called for each change to a VM that has an application."""
 
-    def host_changed(self, host: str, *, closed: bool) -> None:
+    def host_changed(self, host: str, *, unschedulable: bool) -> None:
         """Called when a host takes no more VMs, or has other labels or another cluster."""
 
 
@@ -260,7 +260,7 @@ class Inventory(HostAccounts):
         for vm in list(self.hosts[host].reservations):
             self.put(self.vms[vm].with_reservation())
         if self.watcher is not None:
-            self.watcher.host_changed(host, closed=True)
+            self.watcher.host_changed(host, unschedulable=True)
 
     def _strays_changed(self, vm: str) -> None:
         record = self.vms.get(vm)
@@ -282,7 +282,7 @@ class Inventory(HostAccounts):
         for vm in book.residents:
             self.recheck(vm)
         if self.watcher is not None:
-            self.watcher.host_changed(book.host.id, closed=False)
+            self.watcher.host_changed(book.host.id, unschedulable=False)
 
     def _index(self, old: VMRecord | None, new: VMRecord | None) -> None:
         """Update every index and account from one record of a VM to the next."""

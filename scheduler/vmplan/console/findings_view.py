@@ -26,7 +26,7 @@ def findings(title: str, figures: Figures) -> Iterator[RenderableType]:
         if len(lines) > _MAX_LINES:
             yield Text(f"  and {len(lines) - _MAX_LINES:,} more; --json lists them all")
 
-    unstarted = _by_reason((fate.vm, fate.reason) for fate in figures.vms)
+    unstarted = _by_reason((each.vm, each.reason) for each in figures.vms)
     yield from part(f"{counted(figures.never_started, 'VM')} never started", unstarted, "bold red")
 
     drains = sorted(figures.drains, key=lambda drain: drain.done_at is not None)

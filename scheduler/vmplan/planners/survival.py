@@ -28,12 +28,12 @@ import numpy as np
 from vmplan.cluster.columns import Columns, Floats, Mask
 from vmplan.cluster.record import VMRecord
 from vmplan.cluster.resources import Shape
-from vmplan.planners.losses.rehoming import Fate, Rehoming
+from vmplan.planners.losses.rehoming import Rehoming, RestartPlacement
 from vmplan.planners.losses.roster import HostedVM, Kind, Roster, in_transit
 from vmplan.planners.losses.screen import fit_at_largest
 from vmplan.planners.snapshot import Snapshot
 
-_ABSORBED = Fate(found=True, stranded=[])
+_ABSORBED = RestartPlacement(found=True, stranded=[])
 _STALE = -1.0
 
 
@@ -81,7 +81,7 @@ class Survival:
         self._roster = roster.copy()
         self._free = room_of(hosts)
         self._positions = {name: index for index, name in enumerate(hosts.free)}
-        self._fates: dict[int, Fate] = {}
+        self._placements: dict[int, RestartPlacement] = {}
         self._searches = 0
         self._searched_at = np.zeros(len(hosts.ids), dtype=np.int64)
         self._shrinks = 0
@@ -95,7 +95,7 @@ class Survival:
         self._room_used_by: dict[int, dict[int, list[float]]] = {}
         """For each host, what the other hosts' placements take of its room."""
         self._hosts_by_rule: dict[str | None, set[int]] = {}
-        """By pattern or group, the hosts whose placements depend on it. None is for `fickle`."""
+        """By pattern or group, the hosts whose placements depend on it. None stands for load."""
         self._endangered_at = np.zeros(len(hosts.ids), dtype=np.int64)
         """When each host was last endangered. The latest are likely again, so they go first."""
         self._with_terms = hosts.only(snapshot.vms[vm].host or "" for vm in snapshot.affinity.terms)
@@ -139,13 +139,13 @@ class Survival:
         If the changes are about to be made for good, call what it yields to keep the new ones.
         """
         arrays = self._good_until, self._failed, self._stranding, self._searched_at
-        saved, fates, kept = [each.copy() for each in arrays], self._fates.copy(), []
+        saved, placements, kept = [each.copy() for each in arrays], self._placements.copy(), []
         searches, rest = self._searches, (self._free, self._shrinks, self._stranded)
         with self._snapshot.trial():
             yield lambda: kept.append(True)
         if not kept:
             for row in np.flatnonzero(self._searched_at > searches).tolist():
-                self._keep_placement(row, fates.get(row, _ABSORBED))
+                self._keep_placement(row, placements.get(row, _ABSORBED))
             for array, values in zip(arrays, saved, strict=True):
                 array[:] = values
             self._free, self._shrinks, self._stranded = rest
@@ -161,18 +161,18 @@ class Survival:
         self.remove(vm, source)
         self.add(self._snapshot.vms[vm], target)
 
-    def unprotected(self, among: Mask | None = None) -> Iterator[tuple[int, Fate]]:
+    def unprotected(self, among: Mask | None = None) -> Iterator[tuple[int, RestartPlacement]]:
         """The rows of the hosts that are not protected, each with what its loss would do."""
         among = ~self._hosts.only(()) if among is None else among
         self._refresh(among)
         for row in np.flatnonzero(among & (self._failed | self._stranding)).tolist():
-            yield row, self._fates[row]
+            yield row, self._placements[row]
 
     def baseline(self, among: Mask) -> Baseline:
         self._refresh(among)
         if self._stranded is None:
-            fates = (self._fates[row] for row in np.flatnonzero(self._stranding).tolist())
-            self._stranded = frozenset(vm for fate in fates for vm in fate.stranded)
+            placements = (self._placements[row] for row in np.flatnonzero(self._stranding).tolist())
+            self._stranded = frozenset(vm for placement in placements for vm in placement.stranded)
         return Baseline(among & ~self._failed, self._stranded, self._searches)
 
     def endangered(self, before: Baseline) -> int | None:
@@ -182,23 +182,24 @@ class Survival:
         found = np.flatnonzero(stale | (troubled & before.absorbed))
         rows: list[int] = found[np.argsort(-self._endangered_at[found], kind="stable")].tolist()
         for row in rows:
-            if not (fate := self._fate(row)).found or not before.stranded >= set(fate.stranded):
+            placement = self._placement(row)
+            if not placement.found or not before.stranded >= set(placement.stranded):
                 self._endangered_at[row] = self._searches
                 return row
         return None
 
-    def fate(self, row: int) -> Fate:
-        """What one host's loss would do."""
+    def placement(self, row: int) -> RestartPlacement:
+        """Where a host's VMs would restart if it were lost."""
         self._catch_up()
-        return self._fate(row)
+        return self._placement(row)
 
-    def known_fate(self, row: int) -> Fate:
-        """The cached `fate` of a host that has just been found not to be protected."""
-        return self._fates[row]
+    def known_placement(self, row: int) -> RestartPlacement:
+        """The cached `placement` of a host that has just been found not to be protected."""
+        return self._placements[row]
 
     def _refresh(self, among: Mask) -> None:
         for row in np.flatnonzero(self._stale(among)).tolist():
-            self._fate(row)
+            self._placement(row)
 
     def _stale(self, among: Mask) -> Mask:
         """The hosts that need a search. Those that counting shows to be protected are cleared."""
@@ -213,32 +214,33 @@ class Survival:
             self._failed[safe] = self._stranding[safe] = stale[safe] = False
         return stale
 
-    def _fate(self, row: int) -> Fate:
+    def _placement(self, row: int) -> RestartPlacement:
         if self._good_until[row] >= self._shrinks:
-            return self._fates[row]
-        old = self._fates.get(row, _ABSORBED)
-        self._keep_placement(row, fate := self.rehoming.find(self.guests(row).values(), row))
+            return self._placements[row]
+        old = self._placements.get(row, _ABSORBED)
+        self._keep_placement(row, placement := self.rehoming.find(self.guests(row).values(), row))
         self._searches += 1
         self._searched_at[row] = self._searches
-        self._good_until[row] = self._shrinks + fate.slack if fate.found else math.inf
-        if fate.stranded != old.stranded or bool(fate.stranded) != self._stranding[row]:
+        self._good_until[row] = self._shrinks + placement.slack if placement.found else math.inf
+        if placement.stranded != old.stranded or bool(placement.stranded) != self._stranding[row]:
             self._stranded = None
-        self._failed[row], self._stranding[row] = not fate.found, bool(fate.stranded)
-        if fate.ruled:
+        self._failed[row], self._stranding[row] = not placement.found, bool(placement.stranded)
+        if placement.ruled:
             terms = self._snapshot.affinity.terms
             for vm, guest in self.guests(row).items():
-                if guest.kind is not None and guest.kind.fickle:
+                if guest.kind is not None and guest.kind.load_dependent:
                     self._hosts_by_rule.setdefault(None, set()).add(row)
                 for term in terms.get(vm, ()):
                     self._hosts_by_rule.setdefault(term[1], set()).add(row)
-        return fate
+        return placement
 
-    def _keep_placement(self, row: int, fate: Fate) -> None:
-        for target in self._fates.get(row, _ABSORBED).rows:
+    def _keep_placement(self, row: int, placement: RestartPlacement) -> None:
+        for target in self._placements.get(row, _ABSORBED).rows:
             self._room_used_by[target].pop(row, None)
-        self._fates[row] = fate
+        self._placements[row] = placement
         taken: dict[int, list[float]] = {}
-        for (_, kind), target, parts in zip(fate.hard, fate.rows, fate.parts, strict=False):
+        placed = zip(placement.hard, placement.rows, placement.parts, strict=False)
+        for (_, kind), target, parts in placed:
             amounts = taken.setdefault(target, [0.0] * len(self._free))
             for name, units in kind.sample.shape + parts:
                 amounts[self._positions[name]] += units

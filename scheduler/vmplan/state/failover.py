@@ -163,16 +163,16 @@ def outlook(state: State, record: VMRecord, now: float) -> list[str]:
         first = f"{host} is powered off in {left} unless it answers"
     else:
         first = f"{host}: {_REASONS[verdict]}"
-    return [first, f"once {host} is fenced, {record.vm.id} {_fate(state, record)}", *lines]
+    return [first, f"once {host} is fenced, {record.vm.id} {_after_fence(state, record)}", *lines]
 
 
-def _fate(state: State, record: VMRecord) -> str:
+def _after_fence(state: State, record: VMRecord) -> str:
     vm, host = record.vm.id, record.host or ""
     if (outcome := outcome_of_fence(state, record, host)) is not FenceOutcome.RESTARTED:
         return _OUTCOMES[outcome]
     prospects = Prospects(state)
     if vm in prospects.stranded(host):
-        return f"waits, since no other host could take it{prospects.while_closed(vm, host)}"
+        return f"waits, since no other host could take it{prospects.while_unschedulable(vm, host)}"
     return "restarts on another host, as soon as one has room"
 
 

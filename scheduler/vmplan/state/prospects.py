@@ -13,17 +13,17 @@ from vmplan.values import some
 _VMS_ASKED = 3
 
 
-def while_closed(snapshot: Snapshot, vms: Iterable[str], row: int) -> str:
+def while_unschedulable(snapshot: Snapshot, vms: Iterable[str], row: int) -> str:
     """A clause on the unschedulable hosts that might take a host's stranded VMs, if any."""
     if (hosts := snapshot.hosts).schedulable.all():
         return ""
-    kinds, rehoming, closed = Kinds(), Rehoming(snapshot), set[int]()
+    kinds, rehoming, unschedulable = Kinds(), Rehoming(snapshot), set[int]()
     for vm in itertools.islice(filter(snapshot.vms.__contains__, vms), _VMS_ASKED):
         rows = rehoming.large_enough(kinds.of(snapshot, snapshot.vms[vm], hosts.hosts[row].cluster))
-        closed.update(rows[~hosts.schedulable[rows] & (rows != row)].tolist())
-    names = some(hosts.ids[each] for each in sorted(closed))
-    verb = "takes" if len(closed) == 1 else "take"
-    return f" while {names} {verb} no new VMs" if closed else ""
+        unschedulable.update(rows[~hosts.schedulable[rows] & (rows != row)].tolist())
+    names = some(hosts.ids[each] for each in sorted(unschedulable))
+    verb = "takes" if len(unschedulable) == 1 else "take"
+    return f" while {names} {verb} no new VMs" if unschedulable else ""
 
 
 class Prospects:
@@ -40,8 +40,8 @@ class Prospects:
         ]
         return set(self._rehoming.find(guests, self._snapshot.hosts.rows[host]).stranded)
 
-    def while_closed(self, vm: str, host: str) -> str:
-        return while_closed(self._snapshot, [vm], self._snapshot.hosts.rows[host])
+    def while_unschedulable(self, vm: str, host: str) -> str:
+        return while_unschedulable(self._snapshot, [vm], self._snapshot.hosts.rows[host])
 
     def any_restarts(self, host: str) -> bool:
         """Whether a fence of an unreachable host would start any of its VMs elsewhere."""
@@ -51,7 +51,7 @@ class Prospects:
             kind = self._guest(vm, host).kind
             if (
                 kind
-                and not (kind.fickle or vm in inventory.affinity.terms)
+                and not (kind.load_dependent or vm in inventory.affinity.terms)
                 and len(self._rehoming.able(kind))
             ):
                 return True

@@ -291,13 +291,14 @@ class Tenants:
         elif vm in app.takers and (held := app.placeholders[app.takers[vm]]).taken != new.footprint:
             self.set_placeholder(app, app.takers[vm], held._replace(taken=new.footprint))
 
-    def host_changed(self, host: str, *, closed: bool) -> None:
+    def host_changed(self, host: str, *, unschedulable: bool) -> None:
         """Take the placeholders off a host that they may no longer use, to be placed again."""
         for app in (self.applications[name] for name in sorted(self.gangs)):
             if not (app.held or app.reserving):
                 continue
             for index, old in list(app.placeholders.items()):
-                if host in (old.host, old.reserved) and (closed or self._breaks(app, old, host)):
+                is_here = host in (old.host, old.reserved)
+                if is_here and (unschedulable or self._breaks(app, old, host)):
                     self.set_placeholder(
                         app, index, old._replace(host=None, reserved=None, parts=())
                     )

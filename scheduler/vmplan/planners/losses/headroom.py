@@ -256,21 +256,21 @@ class Headroom:
                 allowed = {*allowed, *bound}
             row = self._survival.endangered(before.baseline._replace(stranded=allowed))
             if row is not None:
-                fate = self._survival.fate(row)
-                scarce = self._survival.rehoming.scarce(fate, row)
+                placement = self._survival.placement(row)
+                scarce = self._survival.rehoming.scarce(placement, row)
             elif later := self._shortfalls.worse_later(before.among):
-                (row, fate), scarce = later, ""
+                (row, placement), scarce = later, ""
             else:
                 return None
-        stranded = [vm for vm in fate.stranded if vm not in allowed]
+        stranded = [vm for vm in placement.stranded if vm not in allowed]
         short = row in self._shortfalls
-        return Objection(arrivals[0].row, row, fate, False, stranded, short, scarce)
+        return Objection(arrivals[0].row, row, placement, False, stranded, short, scarce)
 
     def absorbs_all(self, arrivals: Sequence[Arrival], departures: Sequence[VMRecord]) -> bool:
         """Whether each host of the arrivals' clusters is protected, once `departures` have left."""
         with self._afterwards(arrivals, departures):
             among = self._clusters_of(each.row for each in arrivals)
-            return all(fate.found for _, fate in self._survival.unprotected(among))
+            return all(placement.found for _, placement in self._survival.unprotected(among))
 
     def reservation(
         self,
@@ -362,14 +362,14 @@ class Headroom:
                     self._shortfalls.write_off(lost)
                 baseline = survival.baseline(among)
             for lost in np.flatnonzero(among & ~baseline.absorbed & ~short).tolist():
-                fate = survival.known_fate(lost)
+                placement = survival.known_placement(lost)
                 needed[lost] = True
-                for kind in {kind for _, kind in fate.hard} - seen:
+                for kind in {kind for _, kind in placement.hard} - seen:
                     seen.add(kind)
                     needed[survival.rehoming.able(kind)] = True
                 for row in rows:
                     if needed[row] and row not in objections:
-                        objections[row] = Objection(row, lost, fate, reserved=True)
+                        objections[row] = Objection(row, lost, placement, reserved=True)
         return Before(baseline, objections, among), needed
 
     def _is_confined(self, record: VMRecord, row: int) -> bool:

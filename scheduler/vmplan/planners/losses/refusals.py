@@ -10,7 +10,7 @@ from typing import NamedTuple
 from vmplan.cluster.columns import Mask
 from vmplan.cluster.record import VMRecord
 from vmplan.cluster.resources import excess
-from vmplan.planners.losses.rehoming import Fate
+from vmplan.planners.losses.rehoming import RestartPlacement
 from vmplan.planners.losses.roster import restarts
 from vmplan.planners.survival import Seen
 
@@ -24,7 +24,7 @@ class Objection(NamedTuple):
     """The row that one of the VMs was to go to. Negative if a similar VM was refused before."""
     row: int
     """The row of the host whose loss is at stake."""
-    fate: Fate
+    placement: RestartPlacement
     reserved: bool = False
     """Whether it is an earlier request's reservation that leaves that loss unabsorbed."""
     stranded: Sequence[str] = ()

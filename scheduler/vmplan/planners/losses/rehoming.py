@@ -1,8 +1,8 @@
 """New hosts for all the VMs that have lost one. The N+1 check and real restarts both search here.
 
 A VM that fits on at least as many hosts as there are VMs to place is *easy*: wherever the others
-go, one of its hosts is untouched. So it is set aside, which may make more VMs easy. In a large
-cluster few are left, and only those are searched for.
+go, one of its hosts is untouched. So the search leaves it out, which may make more VMs easy. In a
+large cluster few are left, and only those are searched for.
 """
 
 import functools
@@ -40,7 +40,7 @@ _ALL_HOSTS = -1
 _Lost = tuple[VMRecord, Kind]
 
 
-class Fate(NamedTuple):
+class RestartPlacement(NamedTuple):
     """Where some VMs would restart if they lost their host."""
 
     found: bool
@@ -100,7 +100,7 @@ class Rehoming:
         self._roomy.clear()
         self._most_hosts = None
 
-    def find(self, guests: Iterable[HostedVM], row: int | None = None) -> Fate:
+    def find(self, guests: Iterable[HostedVM], row: int | None = None) -> RestartPlacement:
         """Find hosts other than that of `row` for some VMs. The snapshot is not changed."""
         snapshot, terms, guests = self._snapshot, self._snapshot.affinity.terms, list(guests)
         stranded: list[str] = []
@@ -112,7 +112,7 @@ class Rehoming:
             if choice < 1 and len(able := self.able(kind)) < 2 and able.tolist() in ([], [row]):
                 stranded.append(vm)
                 continue
-            if kind.fickle:
+            if kind.load_dependent:
                 ruled_out = math.inf
             else:
                 ruled_out = self._most_hosts_ruled_out(record) if vm in terms else 0
@@ -124,24 +124,27 @@ class Rehoming:
             easy.append(ranked.pop()[2])
         easy.reverse()
         hard, masks = [each[2] for each in ranked], dict[str, Mask]()
-        if any(kind.fickle or record.vm.id in terms for record, kind in hard):
+        if any(kind.load_dependent or record.vm.id in terms for record, kind in hard):
             with snapshot.trial():
                 for record, _ in guests:
                     if record.vm.id in terms:
                         snapshot.reroute(record.vm.id, NOWHERE)
-                fate = self._with_rules(hard, row, stranded, masks)._replace(ruled=True)
+                placement = self._with_rules(hard, row, stranded, masks)._replace(ruled=True)
         else:
-            fate = self._without_ties(hard, row, {})
-        if fate.found and masks and ranked[-1][0] == -math.inf and not (fate.tied or stranded):
+            placement = self._without_ties(hard, row, {})
+        is_simple = placement.found and not (placement.tied or stranded)
+        if is_simple and masks and ranked[-1][0] == -math.inf:
             fewest = min(len(self._targets(each, row, masks)) for each in hard)
-            fate = fate._replace(hard_slack=fewest - len(hard))
+            placement = placement._replace(hard_slack=fewest - len(hard))
         inputs = 0
         for margin, vm, (_, kind) in ranked:
-            if kind.fickle:
+            if kind.load_dependent:
                 inputs = _ALL_HOSTS
             else:  # Unless a VM can never be easy, room on a host that it may not use counts too.
                 inputs |= as_bits(masks[vm]) if margin == -math.inf else kind.row_bits
-        return fate._replace(stranded=sorted(stranded), easy=easy, slack=slack, depends_on=inputs)
+        return placement._replace(
+            stranded=sorted(stranded), easy=easy, slack=slack, depends_on=inputs
+        )
 
     def roomy(self, kind: Kind) -> Ints:
         """The rows of the hosts that could take a VM now, apart from the rules between VMs."""
@@ -164,13 +167,13 @@ class Rehoming:
         large = hosts.memo(("large", sample.need), lambda: hosts.takes(sample, hosts.capacity))
         return kind.rows[large[kind.rows]]
 
-    def scarce(self, fate: Fate, row: int) -> str:
+    def scarce(self, placement: RestartPlacement, row: int) -> str:
         """The resource whose lack made a search fail. Empty if rules or parts may be why."""
-        if fate.found:
+        if placement.found:
             return ""
-        hosts = self._hosts
-        lost = [(record, kind) for record, kind in fate.hard if record.vm.id in fate.homeless[:1]]
-        kinds = [kind for _, kind in lost or fate.hard]
+        hosts, homeless = self._hosts, placement.homeless[:1]
+        lost = [(record, kind) for record, kind in placement.hard if record.vm.id in homeless]
+        kinds = [kind for _, kind in lost or placement.hard]
         rows = np.unique(np.concatenate([self.able(kind) for kind in set(kinds)]))
         if not len(rows := rows[rows != row]):
             return ""
@@ -180,7 +183,7 @@ class Rehoming:
             share = shares[:, shares.max(axis=0).argmin()]  # On the host that is nearest to it.
         else:
             share = needed / np.maximum(free.sum(axis=1), 1)
-        by_sums = not (fate.ruled or any(kind.bound for kind in kinds))
+        by_sums = not (placement.ruled or any(kind.bound for kind in kinds))
         return hosts.resources[int(share.argmax())] if by_sums or share.max() > 1 else ""
 
     def _seat(self, record: VMRecord, kind: Kind, row: int | None) -> Seat:
@@ -228,7 +231,9 @@ class Rehoming:
         rows = rows[masks[vm][rows]] if vm in masks else rows
         return rows if row is None else rows[rows != row]
 
-    def _by_size(self, lost: list[_Lost], row: int | None, masks: dict[str, Mask]) -> Fate:
+    def _by_size(
+        self, lost: list[_Lost], row: int | None, masks: dict[str, Mask]
+    ) -> RestartPlacement:
         """Fit VMs by size alone, ignoring rules between them. `masks` narrows some VMs' hosts."""
         alike: dict[tuple[Kind, str | None], list[_Lost]] = {}
         for record, kind in lost:
@@ -241,32 +246,37 @@ class Rehoming:
             lots.append(Lot(kind.size, len(members), targets))
             hard += members
         if homeless or not lots:
-            return Fate(not homeless, hard=hard, homeless=homeless)
+            return RestartPlacement(not homeless, hard=hard, homeless=homeless)
         used = sorted({target for lot in lots for target in lot.rows})
         free = np.maximum(self._hosts.free_table[:, used], 0).T.tolist()
         rooms = dict(zip(used, map(tuple, free), strict=True))
         found = fit(lots, rooms, self._effort, self._spend)
         targets = [target for rows in found or () for target in rows]
-        return Fate(found is not None, hard=hard, rows=targets, parts=[()] * len(targets))
+        return RestartPlacement(
+            found is not None, hard=hard, rows=targets, parts=[()] * len(targets)
+        )
 
-    def _without_ties(self, lost: list[_Lost], row: int | None, masks: dict[str, Mask]) -> Fate:
-        fate = self._by_size(lost, row, masks)
-        if not fate.found or not any(kind.bound for _, kind in lost):
-            return fate
-        if (parts := self._parts_on_chosen_hosts(fate)) is not None:
-            return fate._replace(parts=parts)
+    def _without_ties(
+        self, lost: list[_Lost], row: int | None, masks: dict[str, Mask]
+    ) -> RestartPlacement:
+        placement = self._by_size(lost, row, masks)
+        if not placement.found or not any(kind.bound for _, kind in lost):
+            return placement
+        if (parts := self._parts_on_chosen_hosts(placement)) is not None:
+            return placement._replace(parts=parts)
         return self._together(lost, row)
 
-    def _parts_on_chosen_hosts(self, fate: Fate) -> list[Shape] | None:
+    def _parts_on_chosen_hosts(self, placement: RestartPlacement) -> list[Shape] | None:
         """Cells and devices on the hosts that were chosen by their sums alone, if they have any."""
         taken: Counter[tuple[int, str]] = Counter()
-        hosts, found = self._hosts, list[Shape]([()] * len(fate.rows))
+        hosts, found = self._hosts, list[Shape]([()] * len(placement.rows))
 
         def room(row: int, part: str) -> float:
             return hosts.free[part].item(row) - taken[row, part]
 
-        for index in sorted(range(len(found)), key=lambda i: fate.hard[i][1].size, reverse=True):
-            kind, row = fate.hard[index][1], fate.rows[index]
+        kinds = [kind for _, kind in placement.hard]
+        for index in sorted(range(len(found)), key=lambda i: kinds[i].size, reverse=True):
+            kind, row = kinds[index], placement.rows[index]
             if kind.bound:
                 ways = hosts.parts.layouts[row].ways(kind.sample.need, functools.partial(room, row))
                 if (parts := next(ways, None)) is None:
@@ -275,13 +285,15 @@ class Rehoming:
                 taken.update({(row, part): units for part, units in parts})
         return found
 
-    def _together(self, lost: list[_Lost], row: int | None) -> Fate:
+    def _together(self, lost: list[_Lost], row: int | None) -> RestartPlacement:
         way = self._joint([self._seat(record, kind, row) for record, kind in lost])
-        return Fate(False, hard=lost) if way is None else Fate(True, (), lost, *way)
+        if way is None:
+            return RestartPlacement(False, hard=lost)
+        return RestartPlacement(True, (), lost, *way)
 
     def _with_rules(
         self, lost: list[_Lost], row: int | None, stranded: list[str], masks: dict[str, Mask]
-    ) -> Fate:
+    ) -> RestartPlacement:
         """Fit VMs that have rules, which must have been taken off their host.
 
         Adds to `stranded`, and puts into `masks` the hosts that each VM's rules may allow.
@@ -290,17 +302,17 @@ class Rehoming:
         seats = {
             record.vm.id: self._seat(record, kind, row)
             for record, kind in lost
-            if kind.fickle or record.vm.id in self._snapshot.affinity.terms
+            if kind.load_dependent or record.vm.id in self._snapshot.affinity.terms
         }
         self._spend(_EFFORT_PER_SEAT * len(seats))
         masks.update((vm, self._hosts_for(seat, vm in tied)) for vm, seat in seats.items())
         hopeless = self._with_followers(seats, {vm for vm in masks if not masks[vm].any()})
-        fate = self._with_ties(lost, row, masks, tied, hopeless)
-        if not fate.found and (never := self._never_together(seats, tied - hopeless)):
+        placement = self._with_ties(lost, row, masks, tied, hopeless)
+        if not placement.found and (never := self._never_together(seats, tied - hopeless)):
             hopeless |= never
-            fate = self._with_ties(lost, row, masks, tied, hopeless)
+            placement = self._with_ties(lost, row, masks, tied, hopeless)
         stranded += hopeless
-        return fate
+        return placement
 
     def _with_ties(
         self,
@@ -309,14 +321,14 @@ class Rehoming:
         masks: dict[str, Mask],
         tied: set[str],
         hopeless: set[str],
-    ) -> Fate:
+    ) -> RestartPlacement:
         lost = [each for each in lost if each[0].vm.id not in hopeless]
         if tied <= hopeless:
             return self._without_ties(lost, row, masks)
         # If they do not fit even without the rules among them, the costly search is spared.
         few_hosts = any(len(self._targets(each, row, masks)) < len(lost) for each in lost)
-        if few_hosts and not (fate := self._by_size(lost, row, masks)).found:
-            return fate
+        if few_hosts and not (placement := self._by_size(lost, row, masks)).found:
+            return placement
         return self._together(lost, row)._replace(tied=tied - hopeless)
 
     def _hosts_for(self, seat: Seat, is_tied: bool) -> Mask:
@@ -329,7 +341,7 @@ class Rehoming:
     def _interdependent(self, lost: list[_Lost]) -> set[str]:
         """The VMs whose hosts may depend on where the others go."""
         affinity = self._snapshot.affinity
-        tied = {record.vm.id for record, kind in lost if kind.fickle}
+        tied = {record.vm.id for record, kind in lost if kind.load_dependent}
         by_subject: dict[str, dict[str, None]] = {}
         declared: set[str] = set()
         for record, _ in lost:
@@ -369,8 +381,8 @@ class Rehoming:
         never: set[str] = set()
         for members, _ in sets:
             together = [seats[vm] for vm in sorted(members)]
-            is_fickle = len(members) == 1 and members.isdisjoint(terms)
-            if not is_fickle and self._joint(together, emptied=True) is None:
+            is_load_dependent = len(members) == 1 and members.isdisjoint(terms)
+            if not is_load_dependent and self._joint(together, emptied=True) is None:
                 never |= members
         return never
 

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 
 from vmplan.cluster.record import VMRecord
 from vmplan.cluster.resources import Shape
-from vmplan.planners.losses.rehoming import EFFORT, Fate, Rehoming
+from vmplan.planners.losses.rehoming import EFFORT, Rehoming, RestartPlacement
 from vmplan.planners.losses.roster import HostedVM, Kinds
 from vmplan.planners.placement.ties import leaders_first
 from vmplan.planners.policy import Veto
@@ -44,36 +44,38 @@ class _Restarter:
 
     def decide(self, records: list[VMRecord]) -> Iterator[Proposal]:
         """Restart all the VMs, or else each loss by itself, so that an old one blocks no other."""
-        if (fate := self._find(records)).found:
-            yield from self._restart(fate)
+        if (placement := self._find(records)).found:
+            yield from self._restart(placement)
         elif len(times := {record.seen_at for record in records}) > 1:
             for time in sorted(times):
-                if (fate := self._find([r for r in records if r.seen_at == time])).found:
-                    yield from self._restart(fate)
+                if (placement := self._find([r for r in records if r.seen_at == time])).found:
+                    yield from self._restart(placement)
 
-    def _find(self, records: list[VMRecord]) -> Fate:
+    def _find(self, records: list[VMRecord]) -> RestartPlacement:
         guests = (HostedVM(r, self._kinds.of(self._snapshot, r, self._cluster)) for r in records)
         return Rehoming(self._snapshot, _EFFORT, self._scorer).find(guests)
 
-    def _restart(self, fate: Fate) -> Iterator[Proposal]:
+    def _restart(self, placement: RestartPlacement) -> Iterator[Proposal]:
         hosts = self._hosts
-        hard = list(zip((record for record, _ in fate.hard), fate.rows, fate.parts, strict=True))
+        records = [record for record, _ in placement.hard]
+        easy = [record for record, _ in placement.easy]
+        hard = list(zip(records, placement.rows, placement.parts, strict=True))
         for record, row, parts in hard:
             hosts.hold(row, record.shape + parts)
-        tied = [each for each in hard if each[0].vm.id in fate.tied]
+        tied = [each for each in hard if each[0].vm.id in placement.tied]
         proposals = [self._start_together(tied)] if tied else []
         for record, row, parts in sorted(hard, key=lambda each: urgency(each[0])):
-            if record.vm.id not in fate.tied and self._may_start([record]):
+            if record.vm.id not in placement.tied and self._may_start([record]):
                 hosts.hold(row, record.shape + parts, -1)
                 if (proposal := self._start(record)) is None:
                     hosts.hold(row, record.shape + parts)
                 proposals.append(proposal)
-        proposals += [self._start(record) for record, _ in fate.easy if self._may_start([record])]
+        proposals += [self._start(record) for record in easy if self._may_start([record])]
         # The others' room was held only so that these would not take it.
         for record, row, parts in hard:
             if record.vm.id not in self._snapshot.busy:
                 hosts.hold(row, record.shape + parts, -1)
-        left = (r.vm for r, _ in (*fate.hard, *fate.easy) if r.vm.id not in self._snapshot.busy)
+        left = (r.vm for r in (*records, *easy) if r.vm.id not in self._snapshot.busy)
         self._snapshot.restarting_gangs.update(vm.application for vm in left if vm.application)
         return iter(sorted(filter(None, proposals), key=lambda each: urgency(each.basis[0])))
 

@@ -49,7 +49,7 @@ class Kind:
     """Whether it has rules about hosts, other than its cluster."""
     bound: bool
     """Whether it needs cells or devices."""
-    fickle: bool
+    load_dependent: bool
     """Whether it has a rule that any arrival may break, such as one on `FREE_CPU`."""
 
 
@@ -108,11 +108,11 @@ class Kinds:
     def of(self, snapshot: Snapshot, record: VMRecord, cluster: str) -> Kind:
         """The kind of a VM that has lost a host of `cluster`."""
         vm, shape = record.vm, record.peak if record.resizing else record.shape
-        home, allows, fickle = vm.cluster or cluster, None, False
+        home, allows, load_dependent = vm.cluster or cluster, None, False
         if not snapshot.plain(record):
-            allows, fickle = _own_rules(snapshot, record, cluster)
+            allows, load_dependent = _own_rules(snapshot, record, cluster)
         listed = None if allows is None else np.packbits(allows).tobytes()
-        key = shape, vm.cells, cluster, home, listed, fickle
+        key = shape, vm.cells, cluster, home, listed, load_dependent
         if (kind := self._kinds.get(key)) is None:
             hosts, where = snapshot.hosts, (home, listed)
             if where not in self._rows:
@@ -123,16 +123,16 @@ class Kinds:
             size = tuple(hosts.tabulate([dict(sample.shape)])[:, 0].tolist())
             known = all(name in hosts.capacity for name, _ in sample.shape)
             bound = hosts.binds(sample)
-            plain = allows is None and home == cluster and known and not (fickle or bound)
+            plain = allows is None and home == cluster and known and not (load_dependent or bound)
             kind = self._kinds[key] = Kind(
-                sample, size, *self._rows[where], plain, allows is not None, bound, fickle
+                sample, size, *self._rows[where], plain, allows is not None, bound, load_dependent
             )
         return kind
 
 
 def _own_rules(snapshot: Snapshot, record: VMRecord, cluster: str) -> tuple[Mask | None, bool]:
-    """The hosts that a VM's description allows, or None for all; and whether it is fickle."""
-    allows, fickle, lost = None, False, None
+    """The hosts that a VM's description allows, or None for all; and `Kind.load_dependent`."""
+    allows, load_dependent, lost = None, False, None
     for rule in RULES.beyond_basic:
         if not is_between_vms(rule) and rule.applies(snapshot, record):
             lost = lost or as_lost(record, cluster)
@@ -140,8 +140,8 @@ def _own_rules(snapshot: Snapshot, record: VMRecord, cluster: str) -> tuple[Mask
                 if check.hard and check.eased_by is EasedBy.DESCRIPTION:
                     allows = check.allows if allows is None else allows & check.allows
                 elif check.hard:
-                    fickle = True
-    return allows, fickle
+                    load_dependent = True
+    return allows, load_dependent
 
 
 class Roster:

@@ -12,7 +12,7 @@ import numpy as np
 
 from vmplan.cluster.columns import Mask
 from vmplan.cluster.record import VMRecord
-from vmplan.planners.losses.rehoming import Fate, Rehoming
+from vmplan.planners.losses.rehoming import Rehoming, RestartPlacement
 from vmplan.planners.losses.roster import HostedVM, Kind
 from vmplan.planners.snapshot import Snapshot
 from vmplan.planners.survival import Survival
@@ -44,8 +44,8 @@ class Shortfalls:
         if leavers := self._leavers():
             with self._settled(leavers) as rehoming:
                 later = self._left_out(rehoming, self._staying(row), row)
-        guests = survival.guests(row)
-        names = self._left_out(survival.rehoming, list(guests.values()), row, survival.fate(row))
+        guests, placement = survival.guests(row), survival.placement(row)
+        names = self._left_out(survival.rehoming, list(guests.values()), row, placement)
         written_off = {**self._written_off(row), **{vm: guests[vm] for vm in sorted(names)}}
         survival.count_as(row, {vm: HostedVM(guests[vm].record, None) for vm in sorted(names)})
         self._set({**self._by_row, row: _Shortfall(written_off, later)})
@@ -56,7 +56,7 @@ class Shortfalls:
             self._survival.count_as(row, self._written_off(row))
         self._set({})
 
-    def worse_later(self, among: Mask) -> tuple[int, Fate] | None:
+    def worse_later(self, among: Mask) -> tuple[int, RestartPlacement] | None:
         """A host that would be worse off once the `leaving` have left.
 
         A move takes room on both its hosts, so a loss may be short of room only until it ends.
@@ -65,8 +65,9 @@ class Shortfalls:
         if due:
             with self._settled(self._leavers()) as rehoming:
                 for row, later in due.items():
-                    if not (fate := rehoming.find(_without(self._staying(row), later), row)).found:
-                        return row, fate
+                    placement = rehoming.find(_without(self._staying(row), later), row)
+                    if not placement.found:
+                        return row, placement
         return None
 
     def _set(self, by_row: Mapping[int, _Shortfall]) -> None:
@@ -96,18 +97,22 @@ class Shortfalls:
             yield Rehoming(self._snapshot)
 
     def _left_out(
-        self, rehoming: Rehoming, guests: Sequence[HostedVM], row: int, fate: Fate | None = None
+        self,
+        rehoming: Rehoming,
+        guests: Sequence[HostedVM],
+        row: int,
+        placement: RestartPlacement | None = None,
     ) -> set[str]:
         """VMs without which the rest can restart. The most urgent and the largest are kept."""
-        fate, out = fate or rehoming.find(guests, row), set[str]()
-        while fate.homeless:
-            out.update(fate.homeless)
-            fate = rehoming.find(_without(guests, out), row)
-        if fate.found:
+        placement, out = placement or rehoming.find(guests, row), set[str]()
+        while placement.homeless:
+            out.update(placement.homeless)
+            placement = rehoming.find(_without(guests, out), row)
+        if placement.found:
             return out
         terms, full = self._snapshot.affinity.terms, set[Kind]()
         whole = np.maximum(self._snapshot.hosts.capacity_table.sum(1), 1)
-        hard = sorted(fate.hard, key=lambda e: (-e[0].vm.priority, -max(e[1].size / whole)))
+        hard = sorted(placement.hard, key=lambda e: (-e[0].vm.priority, -max(e[1].size / whole)))
         out.update(record.vm.id for record, _ in hard)
         halves = [hard[len(hard) // 2 :], hard[: len(hard) // 2]]
         while halves:

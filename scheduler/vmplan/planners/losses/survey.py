@@ -15,7 +15,7 @@ from typing import NamedTuple
 from vmplan.cluster.columns import Mask
 from vmplan.cluster.record import VMRecord
 from vmplan.planners.losses.changes import Difference, SearchInputs
-from vmplan.planners.losses.rehoming import Fate, Rehoming
+from vmplan.planners.losses.rehoming import Rehoming, RestartPlacement
 from vmplan.planners.losses.roster import HostedVM, Kinds
 from vmplan.planners.snapshot import Snapshot
 
@@ -35,7 +35,7 @@ It is a plain tuple, because the garbage collector skips those.
 class Verdicts(NamedTuple):
     """What is known of one snapshot, by host. Nothing in it is changed afterwards."""
 
-    unprotected: Mapping[str, Fate] = {}
+    unprotected: Mapping[str, RestartPlacement] = {}
     """What the loss of each unprotected host would do."""
     unchecked: Set[str] = frozenset()
     validity: Mapping[str, _Validity] = {}
@@ -106,16 +106,17 @@ class Survey:
             kind = self._kinds.on_host(snapshot, record, row, resuming=resuming)
             guests.append(HostedVM(record, kind))
         self._sorted_vms += len(guests)
-        fate, for_easy = self._rehoming.find(guests, row), 0
-        for _, kind in fate.easy:
+        placement, for_easy = self._rehoming.find(guests, row), 0
+        for _, kind in placement.easy:
             for_easy |= kind.row_bits
-        for_hard, for_easy = (self._shared.setdefault(n, n) for n in (fate.depends_on, for_easy))
+        for_hard = self._shared.setdefault(placement.depends_on, placement.depends_on)
+        for_easy = self._shared.setdefault(for_easy, for_easy)
         subjects = self._subjects(records)
-        self._validity[host] = for_hard, fate.hard_slack, for_easy, fate.slack, subjects
-        if fate.found and not fate.stranded:
+        self._validity[host] = for_hard, placement.hard_slack, for_easy, placement.slack, subjects
+        if placement.found and not placement.stranded:
             self._unprotected.pop(host, None)
         else:
-            self._unprotected[host] = fate._replace(easy=(), depends_on=0)
+            self._unprotected[host] = placement._replace(easy=(), depends_on=0)
 
     def _subjects(self, records: Iterable[VMRecord]) -> tuple[str, ...]:
         """What some VMs' affinity rules are about. A leader's leaders count, for a ring's sake."""

@@ -72,7 +72,7 @@ class Lines:
         else:
             self._singles.append(record)
 
-    def set_aside(self, record: VMRecord) -> None:
+    def exclude(self, record: VMRecord) -> None:
         """Leave a VM waiting without a turn, and the rest of its line too."""
         del self._due[record.vm.id]
         if record.vm.id not in self._cursors:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from vmplan.cluster.columns import Mask
 from vmplan.cluster.record import VMRecord
 from vmplan.cluster.rules.rule import Moment
-from vmplan.planners.losses.rehoming import Fate
+from vmplan.planners.losses.rehoming import RestartPlacement
 from vmplan.planners.snapshot import Snapshot
 from vmplan.planners.survival import Survival
 
@@ -35,19 +35,20 @@ class Protection:
         with self._without_reservations():
             return self.survival.endangered(self._baseline) is None
 
-    def fate(self, row: int) -> Fate:
+    def placement(self, row: int) -> RestartPlacement:
         with self._without_reservations():
-            return self.survival.fate(row)
+            return self.survival.placement(row)
 
     def absorbs(self, row: int) -> bool:
         """Whether a host's loss is absorbed, and not because one more VM is stranded."""
-        return (fate := self.fate(row)).found and self._baseline.stranded >= set(fate.stranded)
+        placement = self.placement(row)
+        return placement.found and self._baseline.stranded >= set(placement.stranded)
 
-    def unabsorbed(self) -> list[tuple[int, Fate]]:
+    def unabsorbed(self) -> list[tuple[int, RestartPlacement]]:
         """The hosts that are unprotected for another reason than stranded VMs."""
         with self._without_reservations():
-            fates = self.survival.unprotected(self._cluster)
-            return [(row, fate) for row, fate in fates if not fate.found]
+            placements = self.survival.unprotected(self._cluster)
+            return [(row, placement) for row, placement in placements if not placement.found]
 
     def refuse(self) -> None:
         self.refusals += 1
@@ -70,7 +71,7 @@ class Protection:
         snapshot, hosts, host = self._snapshot, self._snapshot.hosts, record.host or ""
         row = hosts.rows[host]
         kind = self.survival.guests(row)[record.vm.id].kind
-        if kind is None or kind.fickle or not hosts.schedulable[row]:
+        if kind is None or kind.load_dependent or not hosts.schedulable[row]:
             return False
         if not hosts.fits_on(row, tuple((name, 0) for name, _ in record.footprint)):
             return False

@@ -13,7 +13,7 @@ from collections.abc import Iterator, Set
 import numpy as np
 
 from vmplan.cluster.columns import Floats, Mask
-from vmplan.planners.losses.rehoming import Fate
+from vmplan.planners.losses.rehoming import RestartPlacement
 from vmplan.planners.rebalance.model import Members, RebalanceModel
 from vmplan.planners.rebalance.protection import Protection
 
@@ -32,7 +32,7 @@ def regain_protection(model: RebalanceModel, protection: Protection) -> None:
     failed: set[int] = set()
     while model.budget > 0:
         protection.keep_gained()
-        needs = {row: _sizes(model, fate).sum(axis=1) for row, fate in protection.unabsorbed()}
+        needs = {row: _sizes(model, each).sum(axis=1) for row, each in protection.unabsorbed()}
         room = np.maximum(model.unallocated, 0) * model.schedulable
         total = room.sum(axis=1)
         # A move frees as much as it takes, so it does not help where the sums are short.
@@ -108,12 +108,13 @@ def _shortfall(
 
     Returns what that VM lacks on each host, the room that is left, and the hosts that suit it.
     """
-    fate, spare = protection.fate(row), np.maximum(model.unallocated, 0)
-    sizes, homeless = _sizes(model, fate), [r.vm.id in fate.homeless for r, _ in fate.hard]
+    placement, spare = protection.placement(row), np.maximum(model.unallocated, 0)
+    sizes = _sizes(model, placement)
+    homeless = [r.vm.id in placement.homeless for r, _ in placement.hard]
     lack, able = np.zeros_like(spare), model.hosts.only(())
     for column in np.lexsort(((sizes * model.scale).sum(axis=0), homeless))[::-1].tolist():
         size, able = sizes[:, [column]], model.hosts.only(())
-        able[protection.survival.rehoming.able(fate.hard[column][1])] = True
+        able[protection.survival.rehoming.able(placement.hard[column][1])] = True
         able[row] = False
         lack = np.maximum(size - spare, 0)
         if homeless[column] or not (fits := able & ~lack.any(axis=0)).any():
@@ -122,6 +123,6 @@ def _shortfall(
     return lack, spare, able
 
 
-def _sizes(model: RebalanceModel, fate: Fate) -> Floats:
+def _sizes(model: RebalanceModel, placement: RestartPlacement) -> Floats:
     """The sizes of the VMs that are not sure of a host, by `[resource, VM]`."""
-    return np.array([kind.size for _, kind in fate.hard]).reshape(-1, len(model.scale)).T
+    return np.array([kind.size for _, kind in placement.hard]).reshape(-1, len(model.scale)).T

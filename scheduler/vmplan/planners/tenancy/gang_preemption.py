@@ -59,7 +59,7 @@ class GangPreemption:
         if found is None:
             preemption.found_no_victims = True
         else:
-            self._set_aside(gang, found)
+            self._earmark_room(gang, found)
         return found
 
     def evict(self, found: Clearance) -> Proposal:
@@ -167,7 +167,7 @@ class GangPreemption:
         local = [victim for row in lacks for victim in pool.by_host.get(row, ())]
         return self._preemption.victims.choose(need, lack, local, pool.ordered if over else ())
 
-    def _set_aside(self, gang: Seating, found: Clearance) -> None:
+    def _earmark_room(self, gang: Seating, found: Clearance) -> None:
         """Keep the room that the gang awaits from the later preemptors of this cycle."""
         preemption = self._preemption
         for row, size in gang.needs(found.way).items():

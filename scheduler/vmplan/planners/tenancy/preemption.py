@@ -57,7 +57,7 @@ class Preemption:
         self.found_no_victims = False
         """Whether a search in this cycle found nothing."""
         self.searches = 0
-        """How often `attempt` has looked for victims. That can set room aside, and evict nobody."""
+        """How often `attempt` has looked for victims. That can earmark room, and evict nobody."""
         self.next_due: float | None = None
         """The earliest time at which a request that has not waited long enough may preempt."""
         self._tenants = tenants
@@ -206,7 +206,7 @@ class Preemption:
             return legal | self._scorer.feasibility.feasible(record, large_enough)
 
     def _awaits_room(self, need: RoomNeed, legal: Mask) -> bool:
-        """Whether a VM fits once the leaving VMs have gone. If so, set that room aside for it."""
+        """Whether a VM fits once the leaving VMs have gone. If so, earmark that room for it."""
         hosts, shape, leaving = self._snapshot.hosts, need.record.shape, self.leaving
         room = {name: self.room(name) + leaving[name] for name in need.names}
         soon = legal & hosts.takes(need.record, room)

@@ -243,7 +243,7 @@ class TenantScheduler:
                     continue
                 taken_from[kind] = since
             if not record.reserves and self._over_limit(app, record):
-                self._lines.set_aside(record)
+                self._lines.exclude(record)
 
     def _may_preempt_later(
         self, preemption: Preemption, app: ApplicationRecord, record: VMRecord

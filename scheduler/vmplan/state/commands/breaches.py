@@ -24,22 +24,22 @@ def breaches(state: State, vms: Iterable[str]) -> str:
     if not found:
         return ""
     report = [f"{counted(len(found), 'VM')} in breach of a hard rule:"]
-    report += (_fate(state, rules, *each) for each in found[:_EXPLAINED])
+    report += (_consequence(state, rules, *each) for each in found[:_EXPLAINED])
     if len(found) > _EXPLAINED:
         report.append(f"and {len(found) - _EXPLAINED:,} more")
     return "\n  ".join(report)
 
 
-def _fate(state: State, rules: RuleSet, record: VMRecord, check: Check, blame: Blame) -> str:
+def _consequence(state: State, rules: RuleSet, record: VMRecord, check: Check, blame: Blame) -> str:
     vm, host = record.vm.id, record.home
     if blame.rival is not None or check.eased_by is not EasedBy.DESCRIPTION:
-        fate = f"{vm} or another VM will be moved, if there is a way"
+        effect = f"{vm} or another VM will be moved, if there is a way"
     elif not record.vm.movable or Operation.MIGRATE not in state.ledger.operations:
-        fate = f"{vm} stays on {host}, since it cannot be migrated"
+        effect = f"{vm} stays on {host}, since it cannot be migrated"
     else:
         firm = (each for each in rules.checks(record) if each.eased_by is EasedBy.DESCRIPTION)
         if allowed(firm, rules.hosts.schedulable).any():
-            fate = f"{vm} will be moved off {host} as soon as there is room"
+            effect = f"{vm} will be moved off {host} as soon as there is room"
         else:
-            fate = f"{vm} will be moved off {host} once there is a host that it may go to"
-    return f"{fate}: {blame.text}"
+            effect = f"{vm} will be moved off {host} once there is a host that it may go to"
+    return f"{effect}: {blame.text}"

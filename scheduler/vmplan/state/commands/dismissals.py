@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 
 from vmplan.plan.action import Action
 from vmplan.plan.states import ActionRecord
-from vmplan.state.queries.failures import unmended
+from vmplan.state.queries.failures import uncleared_failures
 from vmplan.state.state import State
 
 
@@ -19,4 +19,4 @@ def dismiss(state: State, failures: Iterable[ActionRecord]) -> None:
 
 def supersede(state: State, vm: str, overruled: Callable[[Action], object]) -> None:
     """Dismiss those of a VM's failures whose actions a later command has `overruled`."""
-    dismiss(state, [each for each in unmended(state, vm) if overruled(each.action)])
+    dismiss(state, [each for each in uncleared_failures(state, vm) if overruled(each.action)])

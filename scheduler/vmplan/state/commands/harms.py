@@ -10,7 +10,7 @@ from vmplan.plan.states import UNSETTLED
 from vmplan.state.chains import chain_to_follow
 from vmplan.state.commands.base import clause, sentence
 from vmplan.state.fence_outcomes import FenceOutcome, outcome_of_fence
-from vmplan.state.queries.protection import fate_without
+from vmplan.state.queries.protection import restart_placement
 from vmplan.state.state import State
 
 HARMS: dict[str, tuple[str, str]] = {
@@ -27,7 +27,7 @@ HARMS: dict[str, tuple[str, str]] = {
 }
 """The operations that destroy or interrupt, each with a singular and a plural predicate."""
 
-_FATES = {
+_OUTCOME_TEXTS = {
     "stranded": (
         "stays down, since no other host could take it",
         "stay down, since no other host could take them",
@@ -57,7 +57,7 @@ _FATES = {
     "parked": ("stays off, and is parked", "stay off, and are parked"),
 }
 """What may become of the VMs of a fenced host, in the order in which a warning says it."""
-_FATE_OF = {
+_OUTCOME_KEYS = {
     FenceOutcome.MIGRATING: "migrating",
     FenceOutcome.ENDED: "forgotten",
     FenceOutcome.PREEMPTED: "preempted",
@@ -92,25 +92,25 @@ def harm_to(state: State, operation: str, names: Sequence[str]) -> str:
     )
 
 
-def fates_if_fenced(state: State, host: str) -> str:
+def outcomes_if_fenced(state: State, host: str) -> str:
     """What becomes of each VM that is on a host, or was sent to it. Empty if there is none."""
     actions = [r.action for r in state.ledger.on_host(host) if r.state in UNSETTLED]
     records = state.inventory.vms
     sent = (action.vm for action in actions if action.vm in records)
     vms = sorted({*state.inventory.hosts[host].residents, *sent})
-    fates = {vm: _FATE_OF[outcome_of_fence(state, records[vm], host)] for vm in vms}
-    if to_restart := [vm for vm in vms if fates[vm] == "restarted"]:
-        found = fate_without(state, host, to_restart)
+    outcomes = {vm: _OUTCOME_KEYS[outcome_of_fence(state, records[vm], host)] for vm in vms}
+    if to_restart := [vm for vm in vms if outcomes[vm] == "restarted"]:
+        found = restart_placement(state, host, to_restart)
         if not found.found:
-            fates.update((record.vm.id, "crowded") for record, _ in found.hard)
-            fates.update(dict.fromkeys(found.homeless, "homeless"))
-        fates.update(dict.fromkeys(found.stranded, "stranded"))
-    by_fate = defaultdict(list)
-    for vm, fate in fates.items():
-        by_fate[fate].append(vm)
+            outcomes.update((record.vm.id, "crowded") for record, _ in found.hard)
+            outcomes.update(dict.fromkeys(found.homeless, "homeless"))
+        outcomes.update(dict.fromkeys(found.stranded, "stranded"))
+    by_outcome = defaultdict(list)
+    for vm, outcome in outcomes.items():
+        by_outcome[outcome].append(vm)
     return sentence(
         *(
-            clause(by_fate[fate], of_one.format(host=host), of_many.format(host=host))
-            for fate, (of_one, of_many) in _FATES.items()
+            clause(by_outcome[outcome], of_one.format(host=host), of_many.format(host=host))
+            for outcome, (of_one, of_many) in _OUTCOME_TEXTS.items()
         )
     )

@@ -16,7 +16,7 @@ from vmplan.plan.states import TIMEOUT, UNSENT, UNSETTLED
 from vmplan.state.commands.base import Answer, ConsoleCommand, R, done, lines, sentence
 from vmplan.state.commands.breaches import breaches
 from vmplan.state.commands.dismissals import supersede
-from vmplan.state.commands.harms import fates_if_fenced
+from vmplan.state.commands.harms import outcomes_if_fenced
 from vmplan.state.commands.host_changes import differences, harm_to_vms
 from vmplan.state.commands.totals import totals
 from vmplan.state.persistence.shards import check_clusters
@@ -258,10 +258,10 @@ class Fence(_HostCommand[list[str]]):
         return [vm for vm in intents if vm not in book.residents]
 
     def harm(self, state: State) -> str:
-        fates = fates_if_fenced(state, self.host) if self.host in state.inventory.hosts else ""
-        if fates and not state.inventory.hosts[self.host].status.out_of_reach:
-            fates += f". Nothing has reported {self.host} as unreachable"
-        return f"{self.host} is assumed to be powered off: {fates}" if fates else ""
+        effect = outcomes_if_fenced(state, self.host) if self.host in state.inventory.hosts else ""
+        if effect and not state.inventory.hosts[self.host].status.out_of_reach:
+            effect += f". Nothing has reported {self.host} as unreachable"
+        return f"{self.host} is assumed to be powered off: {effect}" if effect else ""
 
     def answer(self, state: State, freed: list[str]) -> Answer:
         message = f"{self.host} is fenced"

@@ -44,7 +44,8 @@ def failure_of(state: State, vm_id: str) -> ActionRecord | None:
 def failures_of(state: State, vm_id: str) -> list[ActionRecord]:
     """All of a VM's failures that still matter, newest first."""
     making_way = cache(lambda: _making_way(state))
-    return [each for each in unmended(state, vm_id) if _vm_still_needs(state, each, making_way)]
+    uncleared = uncleared_failures(state, vm_id)
+    return [each for each in uncleared if _vm_still_needs(state, each, making_way)]
 
 
 def is_pursued(state: State, failure: ActionRecord) -> bool:
@@ -67,7 +68,7 @@ def drain_failures(state: State, host: str) -> list[ActionRecord]:
     awaited = set(found)
     has_failed = state.ledger.recent.since_failure.__contains__
     for vm in filter(has_failed, state.inventory.hosts[host].residents):
-        for record in unmended(state, vm):
+        for record in uncleared_failures(state, vm):
             if record.action.source or record.action.cause is Cause.RELEASE:
                 found[record.action.id] = record
     current = (r for r in found.values() if _vm_still_needs(state, r, lambda: awaited))
@@ -79,13 +80,13 @@ def _is_result(record: ActionRecord) -> bool:
 
 
 def _failure_of(state: State, vm_id: str, making_way: _MakingWay) -> ActionRecord | None:
-    for record in unmended(state, vm_id):
+    for record in uncleared_failures(state, vm_id):
         if not state.places or _vm_still_needs(state, record, making_way):
             return record
     return None
 
 
-def unmended(state: State, vm_id: str) -> Iterator[ActionRecord]:
+def uncleared_failures(state: State, vm_id: str) -> Iterator[ActionRecord]:
     """A VM's failures that no success has made good and no command has cleared, newest first."""
     later: list[str] = []
     dismissed = vm.dismissed if (vm := state.inventory.vms.get(vm_id)) else ()
@@ -169,7 +170,7 @@ def _awaited_failures(state: State, host: str) -> Iterator[ActionRecord]:
         for earlier in filter(None, map(recent.records.get, unseen)):
             if earlier.state is CANCELLED:
                 cancelled.append(earlier)
-            elif earlier in unmended(state, earlier.action.vm):
+            elif earlier in uncleared_failures(state, earlier.action.vm):
                 yield earlier
 
 

@@ -18,7 +18,7 @@ from vmplan.planners.diagnosis import WaitReason
 from vmplan.planners.feasibility import Feasibility
 from vmplan.planners.losses.headroom import PLACEHOLDER, Arrival, Headroom, is_restart
 from vmplan.planners.losses.refusals import Objection
-from vmplan.planners.losses.rehoming import Fate, Rehoming
+from vmplan.planners.losses.rehoming import Rehoming, RestartPlacement
 from vmplan.planners.losses.roster import HostedVM, Kinds
 from vmplan.planners.losses.survey import Verdicts
 from vmplan.planners.placement.joint_search import JointSearch
@@ -26,7 +26,7 @@ from vmplan.planners.policy import built_in
 from vmplan.planners.scorer import HostScorer
 from vmplan.planners.snapshot import Snapshot
 from vmplan.planners.tenancy.seating import seating, with_headroom
-from vmplan.state.prospects import while_closed
+from vmplan.state.prospects import while_unschedulable
 from vmplan.state.state import State
 from vmplan.tenants.record import ApplicationRecord
 from vmplan.values import some, span
@@ -38,7 +38,7 @@ _EFFORT = 200
 """An explanation is worked out on the event loop, so its searches are short."""
 _SEARCHES = 20
 """After this many searches have ended in a refusal, the status details no further VMs."""
-_NOT_SEARCHED = Objection(-1, -1, Fate(found=False))
+_NOT_SEARCHED = Objection(-1, -1, RestartPlacement(found=False))
 """Stands for the objection to a VM that has room, but for which no search was made."""
 
 
@@ -67,23 +67,25 @@ def protection(state: State, snapshot: Snapshot, *, quick: bool) -> Verdicts:
 
 def unprotected(snapshot: Snapshot, verdicts: Verdicts, most: int) -> list[Unprotected]:
     """Up to `most` unprotected hosts: first those that only lack room."""
-    hosts, fates, clusters = snapshot.hosts, verdicts.unprotected, snapshot.hosts.clusters()[1]
+    hosts, placements, clusters = snapshot.hosts, verdicts.unprotected, snapshot.hosts.clusters()[1]
     alone: list[bool] = (np.bincount(clusters)[clusters] == 1).tolist()
 
     def describe(host: str) -> Unprotected:
         if alone[row := hosts.rows[host]]:
             reason = f"it is the only host of cluster {hosts.hosts[row].cluster}"
         else:
-            reason = _why_unprotected(snapshot, row, fates[host])
+            reason = _why_unprotected(snapshot, row, placements[host])
         if host in verdicts.unchecked:
             reason = f"when last checked, {reason}"
         return Unprotected(host=host, reason=reason, alone=alone[row])
 
-    first = heapq.nsmallest(most, fates, key=lambda h: (alone[hosts.rows[h]], fates[h].found, h))
+    first = heapq.nsmallest(
+        most, placements, key=lambda h: (alone[hosts.rows[h]], placements[h].found, h)
+    )
     return list(map(describe, first))
 
 
-def fate_without(state: State, host: str, vms: Iterable[str]) -> Fate:
+def restart_placement(state: State, host: str, vms: Iterable[str]) -> RestartPlacement:
     """Whether the other hosts could take some VMs that have lost a host."""
     snapshot, kinds, cluster = state.snapshot(), Kinds(), state.inventory.hosts[host].host.cluster
     records = (snapshot.vms[vm] for vm in vms)
@@ -91,23 +93,23 @@ def fate_without(state: State, host: str, vms: Iterable[str]) -> Fate:
     return Rehoming(snapshot).find(guests, snapshot.hosts.rows[host])
 
 
-def _why_unprotected(snapshot: Snapshot, row: int, fate: Fate) -> str:
-    said = [] if fate.found else [_no_room(fate)]
-    if fate.stranded:
-        said.append(_no_host(snapshot, row, fate.stranded))
+def _why_unprotected(snapshot: Snapshot, row: int, placement: RestartPlacement) -> str:
+    said = [] if placement.found else [_no_room(placement)]
+    if placement.stranded:
+        said.append(_no_host(snapshot, row, placement.stranded))
     return "; ".join(said)
 
 
 def _no_host(snapshot: Snapshot, row: int, stranded: Sequence[str]) -> str:
-    if closed := while_closed(snapshot, stranded, row):
-        return f"no other host could take {_named(stranded)}{closed}"
+    if clause := while_unschedulable(snapshot, stranded, row):
+        return f"no other host could take {_named(stranded)}{clause}"
     return f"no other host could ever take {_named(stranded)}"
 
 
-def _no_room(fate: Fate) -> str:
-    if fate.homeless:
-        return f"no other host has room for {_named(fate.homeless)}"
-    largest_first = sorted(fate.hard, key=lambda each: each[1].size, reverse=True)
+def _no_room(placement: RestartPlacement) -> str:
+    if placement.homeless:
+        return f"no other host has room for {_named(placement.homeless)}"
+    largest_first = sorted(placement.hard, key=lambda each: each[1].size, reverse=True)
     return f"the other hosts lack room for all of {_named(r.vm.id for r, _ in largest_first)}"
 
 
@@ -119,7 +121,7 @@ def describe_objection(snapshot: Snapshot, objection: Objection) -> str:
     lost = snapshot.hosts.ids[objection.row]
     if objection.stranded:
         return f"if {lost} were lost, {_no_host(snapshot, objection.row, objection.stranded)}"
-    text = _no_room(objection.fate)
+    text = _no_room(objection.placement)
     if objection.scarce:
         text += f" (too little {objection.scarce})"
     if objection.short:
@@ -137,10 +139,10 @@ def why_no_headroom(
     hosts, headroom = snapshot.hosts, Headroom(snapshot, state.watch.roster)
     if moves := actions[:-1]:
         departures = [snapshot.vms[move.vm] for move in moves]
-        movers = [record._replace(shape=record.peak, resizing=None), *departures[1:]]
+        moving = [record._replace(shape=record.peak, resizing=None), *departures[1:]]
         arrivals = [
-            Arrival(mover, hosts.rows[move.host], parts.get((move.vm, move.host)))
-            for mover, move in zip(movers, moves, strict=True)
+            Arrival(each, hosts.rows[move.host], parts.get((move.vm, move.host)))
+            for each, move in zip(moving, moves, strict=True)
         ]
         objection = headroom.objection_to(arrivals, departures)
     else:

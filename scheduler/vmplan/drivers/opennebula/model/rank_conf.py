@@ -47,7 +47,7 @@ class RankConf:
     network_rank: str = "- USED_LEASES"
     different_vnets: bool = True
     memory_scale: float = 0
-    """The share of a VM's memory to set aside on its system datastore, for checkpoints."""
+    """The share of a VM's memory to reserve on its system datastore, for checkpoints."""
     warnings: tuple[str, ...] = ()
 
 
