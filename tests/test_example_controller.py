@@ -123,7 +123,7 @@ def by_id(vms):
 
 
 @pytest.mark.real_time
-async def test_a_client_that_resumes_after_each_kill_ends_with_the_controllers_books(programs):
+async def test_a_client_that_resumes_after_each_kill_ends_with_the_controllers_state(programs):
     api, back = programs
     client = Follower()
 

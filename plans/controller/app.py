@@ -140,8 +140,8 @@ async def delete(cloud: Cloud, vm: str) -> dict[str, bool]:
 
 @app.get("/checkpoint")
 async def checkpoint(cloud: Cloud) -> dict[str, Any]:
-    books = await cloud.checkpoint()
-    return {"seq": books.seq, "origin": books.origin, "vms": [show(vm) for vm in books.vms]}
+    state = await cloud.checkpoint()
+    return {"seq": state.seq, "origin": state.origin, "vms": [show(vm) for vm in state.vms]}
 
 
 async def open_stream(

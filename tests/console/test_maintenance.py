@@ -142,7 +142,7 @@ async def test_several_hosts_are_cordoned_and_undrained_together_or_not_at_all(d
         assert (await tell("undrain", "h1", "h2")).stdout == "h1 is active\nh2 is active\n"
 
 
-async def test_one_host_shows_its_books_and_what_happens_to_each_vm(db):
+async def test_one_host_shows_its_accounts_and_what_happens_to_each_vm(db):
     driver = FakeDriver(None)
     async with fleet(db, driver, PINNED) as controller:
         await controller.drain("h1")

@@ -1,4 +1,4 @@
-"""A client that keeps a copy of the books from events alone, and resumes by sequence number."""
+"""A client that keeps a copy of the state from events alone, and resumes by sequence number."""
 
 import contextlib
 from collections.abc import Iterator

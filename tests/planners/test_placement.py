@@ -51,7 +51,7 @@ def test_spread_goes_by_the_used_share_and_not_by_the_amount():
     assert hosts_chosen(inventory).split().count("tiny") == 2
 
 
-def test_planning_leaves_the_books_alone():
+def test_planning_leaves_the_state_alone():
     inventory = inventory_of(THREE, small(20))
     assert len(choose(inventory)) == len(choose(inventory)) == 12
 

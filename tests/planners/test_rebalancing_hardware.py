@@ -34,7 +34,7 @@ def room_of(host):
 
 
 class Hardware:
-    """A driver with books of its own. A VM is on both hosts while it migrates."""
+    """A driver with accounts of its own. A VM is on both hosts while it migrates."""
 
     def __init__(self, hosts, seed=0, failing=0.0):
         self.rooms = {host.id: room_of(host) for host in hosts}

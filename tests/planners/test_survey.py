@@ -120,20 +120,14 @@ def check(state, effort=math.inf):
 
 def told(placement):
     """All that the status says of a host."""
-    without_room = (
-        ()
-        if placement.found
-        else placement.homeless or [record.vm.id for record, _ in placement.hard]
-    )
+    hard = [record.vm.id for record, _ in placement.hard]
+    without_room = () if placement.found else placement.homeless or hard
     return placement.found, list(placement.stranded), list(without_room)
 
 
 def fresh(state):
     snapshot = state.snapshot()
-    return {
-        snapshot.hosts.ids[row]: told(placement)
-        for row, placement in Survival(snapshot).unprotected()
-    }
+    return {snapshot.hosts.ids[row]: told(each) for row, each in Survival(snapshot).unprotected()}
 
 
 def test_every_checked_host_has_the_verdict_of_a_fresh_search():

@@ -1,4 +1,4 @@
-"""Plans from an outside planner are judged against the books, as their dependencies leave them."""
+"""Plans from an outside planner are judged against the state, as their dependencies leave it."""
 
 import pytest
 

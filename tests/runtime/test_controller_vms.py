@@ -153,7 +153,7 @@ async def test_a_released_vm_whose_deploy_then_fails_is_neither_retried_nor_term
 
 
 @pytest.mark.parametrize("stage", STAGES)
-async def test_a_restart_keeps_the_books_and_sends_nothing_twice(stage):
+async def test_a_restart_keeps_the_accounts_and_sends_nothing_twice(stage):
     driver, store = FakeDriver(None), MemoryStore()
     async with cloud(driver, HOSTS, store=store, **SETTINGS) as c:
         await reach(stage, c, driver)

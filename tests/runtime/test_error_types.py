@@ -1,4 +1,4 @@
-"""An unknown name is `NotFound`, a contradiction of the books `Conflict`, and the rest neither."""
+"""An unknown name is `NotFound`, a contradiction of the state `Conflict`, and the rest neither."""
 
 import pytest
 

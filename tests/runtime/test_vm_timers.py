@@ -1,4 +1,4 @@
-"""A timer that `VMRecord.timers` names is set, whichever way the record came into the books."""
+"""A timer that `VMRecord.timers` names is set, whichever way the record came into the state."""
 
 import math
 

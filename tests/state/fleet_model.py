@@ -1,4 +1,4 @@
-"""A few VMs, and a model of where they really are. It shares no arithmetic with the books."""
+"""A few VMs, and a model of where they really are. It shares no arithmetic with the accounts."""
 
 from collections import Counter
 

@@ -218,7 +218,7 @@ async def test_the_console_reports_an_unknown_name_that_python_passes_over(comma
         assert await stored(controller, store) == before
 
 
-async def test_only_an_operator_overrules_the_books_about_where_a_vm_is():
+async def test_only_an_operator_overrules_the_record_of_where_a_vm_is():
     async with busy_cloud() as (controller, store):
         with pytest.raises(InputError, match="VM c is running on h2, not on h1"):
             await controller.adopt([vm("c")], host="h1")

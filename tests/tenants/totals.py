@@ -91,7 +91,7 @@ def totals(state, homes, new_sizes):
 
 
 def kept(state):
-    """The books, in the same form."""
+    """The accounts, in the same form."""
     found = {}
     for host, book in state.inventory.hosts.items():
         found[host, "allocated"], found[host, "claimed"] = book.allocated, book.claimed

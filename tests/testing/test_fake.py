@@ -124,7 +124,7 @@ async def test_on_a_lost_host_new_actions_fail_and_the_others_are_unknown_until_
     assert driver.guests == {}
 
 
-async def test_a_flaky_driver_goes_wrong_alike_for_one_seed_and_the_books_still_match():
+async def test_a_flaky_driver_goes_wrong_alike_for_one_seed_and_the_accounts_still_match():
     async def story(seed):
         flaky = Flaky(failure=0.1, lost_request=0.2, lost_reply=0.2, unknown=0.2, seed=seed)
         driver = FakeDriver(1, flaky=flaky)

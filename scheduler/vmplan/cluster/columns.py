@@ -1,7 +1,7 @@
 """The hosts as numpy columns, in the order of their IDs: what planners filter and score.
 
 A host's position in every column is called its *row*. Amounts are whole thousandths, as in the
-hosts' books. A float64 is exact over that range, so a planner and the books agree on what fits.
+hosts' accounts. A float64 is exact over that range, so a planner and the state agree on what fits.
 """
 
 import functools

@@ -1,6 +1,6 @@
 """The one place that learns when there is work for the scheduler.
 
-Two things wake it. An *event* is reported with `wake`, by the code that changes the books: room
+Two things wake it. An *event* is reported with `wake`, by the code that changes the state: room
 came free, a host changed, a limit eased. A *timer* is set with `set_timer`, and `state/timers.py`
 says what happens when it fires. From those, `state/triggers.py` decides when the next cycle starts,
 and the `Backlog` decides which waiting VMs that cycle tries.

@@ -44,8 +44,8 @@ from vmplan.formats.table import TABLE_ENDINGS
 from vmplan.plan.limits import Limits
 from vmplan.planners.rebalance.settings import Rebalancing
 from vmplan.tenants.application import Application, task_groups
-from vmplan.tenants.books import Tenants
 from vmplan.tenants.queues import Queue, Quota, Tree
+from vmplan.tenants.registry import Tenants
 
 MAX_APPLICATIONS = 20_000
 

@@ -1,6 +1,6 @@
 """What planners decide. `state/apply.py` checks each decision again, and carries it out.
 
-A `Proposal` asks for actions. The other decisions are notes, which change only the books.
+A `Proposal` asks for actions. The other decisions are notes, which only change the state.
 """
 
 from collections.abc import Iterable, Mapping, Sequence

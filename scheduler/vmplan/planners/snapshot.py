@@ -29,8 +29,8 @@ from vmplan.plan.ledger import Ledger
 from vmplan.plan.states import ActionRecord
 from vmplan.planners.departures import approved_actions, departures
 from vmplan.planners.start_times import Outlook, StartTimes
-from vmplan.tenants.books import Tenants
 from vmplan.tenants.record import ApplicationRecord, Placeholder
+from vmplan.tenants.registry import Tenants
 from vmplan.tenants.snapshot import TenantSnapshot
 
 if TYPE_CHECKING:

@@ -31,8 +31,8 @@ from vmplan.planners.snapshot import Snapshot
 from vmplan.state.persistence.tables import Row
 from vmplan.state.spare_room import SpareRoom
 from vmplan.state.sync.watermarks import Watermarks
-from vmplan.tenants.books import Tenants
 from vmplan.tenants.progress import Progress
+from vmplan.tenants.registry import Tenants
 from vmplan.tenants.round_robin import RoundRobin
 
 

@@ -11,7 +11,7 @@ from vmplan.plan.states import ActionRecord
 from vmplan.plan.submission import Reason, Refusal
 from vmplan.tenants.accounts import Account
 from vmplan.tenants.application import FINISHED
-from vmplan.tenants.books import Tenants
+from vmplan.tenants.registry import Tenants
 
 Granted = dict[Account, Counter[str]]
 

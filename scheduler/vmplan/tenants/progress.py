@@ -12,8 +12,8 @@ from vmplan.cluster.record import Expiry, VMEvent
 from vmplan.cluster.wakeups import Timer, Wake
 from vmplan.tenants import application as states
 from vmplan.tenants.application import ACCEPTED, COMPLETING, FINISHED, NEW, RUNNING, Gang
-from vmplan.tenants.books import ApplicationChange, Tenants
 from vmplan.tenants.record import ApplicationRecord, exceeds, task_group_of
+from vmplan.tenants.registry import ApplicationChange, Tenants
 from vmplan.values import span
 
 _LINGER = 30.0

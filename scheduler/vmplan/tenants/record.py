@@ -1,6 +1,6 @@
 """The record of a known application, and its gang's placeholders.
 
-A placeholder holds room on a host for one member of a gang. It exists only in vmplan's books, and
+A placeholder holds room on a host for one member of a gang. It exists only in vmplan's state, and
 no driver sees it. One that finds no room may reserve a host.
 
 While a VM starts in a placeholder's stead (a *swap*), the two together are charged the

@@ -10,7 +10,7 @@ from collections import Counter
 
 from vmplan.cluster.inventory import Inventory
 from vmplan.plan.action import Action
-from vmplan.tenants.books import Tenants
+from vmplan.tenants.registry import Tenants
 
 _Flow = tuple[str, str | None] | None
 

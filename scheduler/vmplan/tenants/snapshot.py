@@ -9,9 +9,9 @@ from vmplan.cluster.record import VMRecord
 from vmplan.cluster.resources import Shape
 from vmplan.tenants.accounts import NO_CHARGE, Account, Charge, Key, recharge
 from vmplan.tenants.application import FINISHED
-from vmplan.tenants.books import Tenants
 from vmplan.tenants.queues import ancestry
 from vmplan.tenants.record import ApplicationRecord
+from vmplan.tenants.registry import Tenants
 
 
 class TenantSnapshot:

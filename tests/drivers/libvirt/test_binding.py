@@ -102,7 +102,7 @@ def test_a_split_is_even_and_keeps_sockets_cores_and_pages_whole(body, expected)
         (f"<vcpu>2</vcpu>{numa(('0-1', 8))}<devices>{module(64, 0, 0)}</devices>", "be split"),
     ],
 )
-def test_a_guest_that_cannot_match_the_books_is_refused(body, why):
+def test_a_guest_that_cannot_match_its_allocation_is_refused(body, why):
     with pytest.raises(InputError, match=why):
         on(0, 1).apply(defined(body))
 

@@ -136,7 +136,7 @@ async def test_a_host_whose_name_goes_astray_keeps_its_vms_and_comes_back(hosts,
         assert controller.explain("b").state == "running"
 
 
-async def test_what_the_books_have_on_an_alias_passes_to_the_host_that_is_kept(hosts, tmp_path):
+async def test_what_is_recorded_on_an_alias_passes_to_the_host_that_is_kept(hosts, tmp_path):
     h1, _ = hosts
     a, b, c = (VM(vm, {"cpu": 1, "memory": 32}) for vm in "abc")
     for vm in "abc":

@@ -64,7 +64,7 @@ def pins(host, name, flags=0):
 
 
 def check(controller, host, name, cpus, cells):
-    """The books, the definition, the running domain and the kernel all agree."""
+    """The allocation, the definition, the running domain and the kernel all agree."""
     usage, wanted = controller.host(host.id), {cpus[host.id][cell] for cell in cells}
     full = [each["cpu"] for each in usage.host.cells]
     assert [n for n, free in enumerate(usage.free_cells) if free["cpu"] < full[n]] == cells
@@ -83,7 +83,7 @@ async def start(controller, vm):
     await controller.undrain("h2")
 
 
-async def test_a_binding_follows_the_books_through_a_vms_life(hosts, given, cpus, tmp_path):
+async def test_a_binding_follows_the_allocation_through_a_vms_life(hosts, given, cpus, tmp_path):
     h1, h2 = hosts
     async with controlling(given, tmp_path) as controller:
         await start(controller, VM("a", {"cpu": 1, "memory": 32}, cells=1, data={"xml": guest()}))

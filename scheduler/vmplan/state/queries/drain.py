@@ -242,7 +242,7 @@ def drain_verdict(
     """Judge the drain of a host. Names up to `limit` VMs that cannot leave, and as many strays.
 
     The drain is blocked if every VM that is left is a blocker, and none of them only has to wait.
-    The books may have changed since a cycle last looked, so the shallow pass is made here too.
+    The state may have changed since a cycle last looked, so the shallow pass is made here too.
     """
     book, ledger, view = state.inventory.book(host), state.ledger, view or DrainView(state)
     if not (book.vms or book.status.strays):

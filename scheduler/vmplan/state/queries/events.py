@@ -46,7 +46,7 @@ class Event:
     action: Action | None = None
     application: str | None = None
     resources: Mapping[str, float] | None = attrs.field(default=None, hash=False)
-    """Of a VM: its size in the books."""
+    """Of a VM: the size that it is counted with."""
     change: str = ""
     """Of a host: added, removed, schedulability, capacity, labels, cluster, occupied, images,
     reserved or unreserved."""

@@ -1,4 +1,4 @@
-"""Checks the books by summing them anew from the VMs, the actions and the placeholders.
+"""Checks the accounts by summing them anew from the VMs, the actions and the placeholders.
 
 The bookkeeping updates its totals step by step. On purpose, this module shares no arithmetic with
 it.
@@ -22,7 +22,7 @@ _Sums = defaultdict[tuple[object, str], Counter[str]]
 
 def mismatches(state: State) -> list[str]:
     """Each place where the state contradicts itself, in words."""
-    return [*_plans(state), *(_vms(state) if state.places else ()), *_books(state)]
+    return [*_plans(state), *(_vms(state) if state.places else ()), *_accounts(state)]
 
 
 def _plans(state: State) -> Iterator[str]:
@@ -58,7 +58,7 @@ def _vms(state: State) -> Iterator[str]:
                 yield f"application {name} is swapping in {taker}, which is not starting"
 
 
-def _books(state: State) -> Iterator[str]:
+def _accounts(state: State) -> Iterator[str]:
     sums = _sums(state)
     kept: dict[tuple[object, str], Counter[str]] = {}
     for host, book in state.inventory.hosts.items():

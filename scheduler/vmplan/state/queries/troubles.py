@@ -1,4 +1,4 @@
-"""Which hosts are in trouble, by kind. It reads the books, and searches for nothing."""
+"""Which hosts are in trouble, by kind. It reads the state, and searches for nothing."""
 
 from collections.abc import Iterable, Iterator
 from enum import StrEnum, auto

@@ -27,7 +27,7 @@ class VMStatus:
     since: float
     """When it entered its state."""
     resources: Mapping[str, float] = attrs.field(hash=False)
-    """Its size in the books: that of its description, corrected by its facts."""
+    """The size that it is counted with: that of its description, corrected by its facts."""
     released: bool
     """Whether it is being terminated, and will then be forgotten."""
     expires_at: float | None

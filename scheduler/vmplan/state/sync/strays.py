@@ -62,7 +62,7 @@ class Strays:
             inventory.set_status(host, strays=tuple(kept))
 
     def _parts(self, vm: str, host: str, size: Shape, stated: Allocation) -> Shape:
-        """The cells and devices that a stray is said to have, or that it had in the books."""
+        """The cells and devices that a stray is said to have, or that its record had."""
         need = size, len(stated.get(CELLS, ())) or None
         if stated and (parts := self._inventory.hosts[host].layout.given(need, stated)):
             return parts

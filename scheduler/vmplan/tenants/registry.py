@@ -328,7 +328,7 @@ class Tenants:
         self.touch(app, stored=True)
 
     def _book(self, app: ApplicationRecord, index: int, sign: int) -> None:
-        """Add a placeholder to the books (`sign` is +1), or take it out of them (-1)."""
+        """Add a placeholder to the accounts (`sign` is +1), or take it out of them (-1)."""
         placeholder = app.placeholders[index]
         charge, room = app.charge(placeholder)
         if sign > 0:

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import precondition, rule
 
 from tests.state import rule_checker
-from tests.state.books_steps import Steps, host_ids, pick, picks
+from tests.state.accounts_steps import Steps, host_ids, pick, picks
 from tests.state.fleet_model import SIZES, VMS, milli
 from vmplan import Conflict, Facts, NotFound
 from vmplan.state.commands.descriptions import Update
@@ -42,7 +42,7 @@ class Calls(Steps):
                 self.measure(which, random.choice(AMOUNTS))
             elif self.wanted:
                 self.call(random)
-            self.the_books_are_the_sum_of_the_vms_and_the_actions()
+            self.the_accounts_are_the_sum_of_the_vms_and_the_actions()
 
     @precondition(lambda self: self.wanted)
     @rule(random=dice)

@@ -81,7 +81,7 @@ class Audit(RuleBasedStateMachine):
             assert abs(columns.load[row] - np.mean([taken[r] / size[r] for r in RESOURCES])) < 1e-9
 
     @invariant()
-    def the_books_are_the_sum_of_the_vms_and_the_actions(self):
+    def the_accounts_are_the_sum_of_the_vms_and_the_actions(self):
         self.check_books(self.state)
         unsettled = {r.action.id for r in self.actions if r.state in ("applying", "timeout")}
         assert unsettled == set(self.fleet.flying)

@@ -1,4 +1,4 @@
-"""Whatever happens, in whatever order, the books stay true and no host is overfilled.
+"""Whatever happens, in whatever order, the accounts stay true and no host is overfilled.
 
 Nor do we break a hard rule at any instant, and once left alone the cluster comes to rest.
 """
@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 from hypothesis.stateful import initialize, precondition, rule
 
 from tests.state import rule_checker
-from tests.state.books_audit import HOSTS
-from tests.state.books_calls import ENDS, Calls, dice
-from tests.state.books_steps import host_ids, pick, picks
+from tests.state.accounts_audit import HOSTS
+from tests.state.accounts_calls import ENDS, Calls, dice
+from tests.state.accounts_steps import host_ids, pick, picks
 from tests.state.fleet_model import VMS
 from vmplan import Group, InputError
 from vmplan.cluster.wakeups import Wake
@@ -68,7 +68,7 @@ def ruled(vm, rules):
     return attrs.evolve(VMS[vm.id], **kept, **rules)
 
 
-class Books(Calls):
+class Accounts(Calls):
     @initialize(**starts)
     def start(self, per_host, policy, prompt, fetches, paused, random):
         self.open(per_host, policy, prompt, fetches, random.choices(ENDS, k=len(VMS)))
@@ -275,5 +275,5 @@ def case_of(machine):
     return machine.TestCase
 
 
-TestBooks = case_of(Books)
+TestAccounts = case_of(Accounts)
 TestRules = case_of(Rules)

@@ -11,7 +11,7 @@ import attrs
 from hypothesis import strategies as st
 from hypothesis.stateful import precondition, rule
 
-from tests.state.books_audit import HOSTS, TUNING, WINDOW, Audit
+from tests.state.accounts_audit import HOSTS, TUNING, WINDOW, Audit
 from tests.state.fleet_model import ARRIVALS, IMAGES, VMS, Fleet
 from vmplan import Action, Host, InputError, Limits, Operation, Outcome, Plan
 from vmplan.cluster.wakeups import Wake
