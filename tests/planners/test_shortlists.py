@@ -178,6 +178,21 @@ def test_a_host_that_comes_to_tie_with_the_first_unlisted_one_keeps_its_place(mo
         snapshot.hosts.take(expected, shape)
 
 
+def test_a_walk_gives_each_host_exactly_the_cost_that_a_pass_gives_it():
+    rng, state = random.Random(0), State(Settings(Limits(per_host=7), Window()))
+    AddHosts([Host(f"h{i}", {"cpu": 97, "memory": 101 + i}) for i in range(40)]).run(state, 0)
+    snapshot = Snapshot(state.inventory, state.ledger)
+    hosts, scorer = snapshot.hosts, Planner(tuning=Tuning(tolerance=0.3)).scorer(snapshot, 0)
+    lists, shortlist = shortlists.Shortlists(scorer), shortlists._Shortlist(())
+    shortlist.fill(scorer.spread_costs(hosts.load), hosts.schedulable, 40)
+    for row in range(40):
+        hosts.take(row, shape_of({"cpu": rng.randint(1, 90), "memory": rng.randint(1, 90)}))
+        snapshot.starts.slots.add(row, rng.randint(0, 20))
+    for cost, row in sorted(zip(scorer.spread_costs(hosts.load), range(40), strict=True)):
+        assert lists._walk(shortlist, (), one_size=False) == row
+        assert shortlist.entries.pop(0) == (cost, row)
+
+
 def test_an_urgent_vm_spares_a_reserved_host_at_the_front_of_its_shortlist(monkeypatch):
     monkeypatch.setattr(shortlists, "_BREAK_EVEN", 0)
     state = state_of({"h1": 8, "h2": 4}, [(VM(h, {"memory": 1}), h) for h in ("h1", "h2")])

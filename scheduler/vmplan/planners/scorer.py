@@ -86,7 +86,10 @@ class HostScorer:
         return _cheapest(self.spread_costs(load), mask)
 
     def spread_costs(self, load: Floats) -> Floats:
-        """What `spread` minimises: each host's load, plus up to `tolerance` for its queue."""
+        """What `spread` minimises: each host's load, plus up to `tolerance` for its queue.
+
+        For speed, `Shortlists._walk` repeats this for one host. The two must agree to the last bit.
+        """
         costs = self._slots.crowding * self.tuning.tolerance
         costs += load
         return costs
