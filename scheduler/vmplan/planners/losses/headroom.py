@@ -6,9 +6,6 @@ Restarts, drains and repairs do not ask here: the room is for them.
 """
 
 import contextlib
-import functools
-import itertools
-import math
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
@@ -22,6 +19,7 @@ from vmplan.plan.action import Operation
 from vmplan.planners.losses.refusals import Objection, Refusals, RefusedHosts
 from vmplan.planners.losses.roster import Roster
 from vmplan.planners.losses.shortfalls import Shortfalls
+from vmplan.planners.losses.starvation import Request, Starvation, share_in_use
 from vmplan.planners.placement.forecast import Forecast
 from vmplan.planners.proposal import Proposal
 from vmplan.planners.snapshot import Snapshot
@@ -35,10 +33,6 @@ _HOSTS_TO_TRY = 64
 _EFFORT_PER_CYCLE = 300
 """After this many searches have ended in a refusal, a request tries only `_LEAST_HOSTS`."""
 _LEAST_HOSTS = 2
-_FORECASTS_PER_CYCLE = 2
-"""For how many requests a cycle works out whether a reservation could help."""
-_NEWEST = 1_000
-"""How many of the latest requests are looked at for one that has overtaken another."""
 PLACEHOLDER = "\N{EMPTY SET} "
 """How the ID of a placeholder's stand-in begins."""
 
@@ -56,15 +50,6 @@ class Before(NamedTuple):
     needed: Mapping[int, Objection]
     """The objection to each asked row whose room is headroom for an earlier reservation."""
     among: Mask
-
-
-class Request(NamedTuple):
-    """What `Headroom.reservation` needs to know of a VM or a gang."""
-
-    name: str
-    expiry: Expiry
-    holds: bool
-    since: float
 
 
 def is_restart(record: VMRecord) -> bool:
@@ -94,8 +79,8 @@ class Headroom:
         self._hosts = hosts = snapshot.hosts
         self._survival = Survival(snapshot, roster)
         self._effort = effort
-        self._forecasts_left = _FORECASTS_PER_CYCLE
         self._shortfalls = Shortfalls(snapshot, self._survival)
+        self._starvation = Starvation(snapshot, self._survival, self._shortfalls, self.put_off)
         self._kept: list[tuple[str, int, Shape]] = []
         self._for_later_cycles: Refusals | None = None
         """The refusals that later cycles inherit. None once this cycle has changed something."""
@@ -279,63 +264,13 @@ class Headroom:
         request: Request,
         could_start: Callable[[], bool],
     ) -> tuple[bool, Expiry | None]:
-        """Whether a request that was refused now reserves room, and its new expiry if it has one.
-
-        Such a reservation stops a whole cluster's requests. So a request makes one only once it is
-        overdue and younger ones still overtake it, and keeps it only while the cluster empties.
-        `could_start` is asked as if the VMs that are expected to end had ended, and must agree.
-        """
+        """As `Starvation.reservation`, for a request that has just met an objection."""
         if not objection.lacks_room or objection.target < 0:
             return False, None
-        name, last, held, since = request
         among = self._clusters_of([objection.target])
         with self._without_reservations():
-            lack = float(self._in_use(among))
-        if held:
-            if (expiry := forecast.extended(last, lack, lambda: False)) == last:
-                return True, last
-            if expiry is not None and self._once_ended(among, forecast, since, could_start):
-                return True, expiry
-            return False, forecast.lapsed(last)
-        if not (forecast.may_begin_trial(last, since) and self._is_overtaken(forecast, since)):
-            return False, None
-        if self._forecasts_left <= 0:
-            self.put_off.add(name)
-            return False, None
-        # If it is in vain, the expiry is the pause until the question is asked again.
-        return self._once_ended(among, forecast, since, could_start), forecast.begun(last, lack)
-
-    def _once_ended(
-        self, among: Mask, forecast: Forecast, since: float, ask: Callable[[], bool]
-    ) -> bool:
-        """Call `ask` as if the VMs that a request can expect to end had ended.
-
-        A VM that is older than the request counts only if it has a known end.
-        """
-        self._forecasts_left -= 1
-        with self._survival.trial():
-            self._shortfalls.write_back()
-            for row in np.flatnonzero(among).tolist():
-                for record in forecast.on_host(row):
-                    may_end = record.requested_at > since or record.vm.ttl or record.released
-                    if may_end and forecast.time_left(record, since) < math.inf:
-                        self._snapshot.depart(record)
-                        self._survival.remove(record.vm.id, row)
-            return ask()
-
-    def _in_use(self, among: Mask) -> float:
-        hosts = self._hosts
-        usable, free = hosts.usable_table[:, among].sum(1), hosts.free_table[:, among].sum(1)
-        return float(((usable - free) / np.maximum(usable, 1)).sum())
-
-    def _is_overtaken(self, forecast: Forecast, since: float) -> bool:
-        """Whether a later request has got a host within the last period."""
-        latest = (r for r in self._newest_placed if r.requested_at > since)
-        return any(not forecast.is_overdue(r.started_at or r.since) for r in latest)
-
-    @functools.cached_property
-    def _newest_placed(self) -> list[VMRecord]:
-        return list(itertools.islice(self._snapshot.newest_placed(), _NEWEST))
+            lack = share_in_use(self._hosts, among)
+        return self._starvation.reservation(request, among, lack, forecast, could_start)
 
     def _try(
         self, before: Before, arrivals: Sequence[Arrival], departures: Sequence[VMRecord]

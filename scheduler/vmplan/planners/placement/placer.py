@@ -11,7 +11,7 @@ import contextlib
 import functools
 import math
 from collections import deque
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from operator import attrgetter
 from typing import NamedTuple
 
@@ -23,16 +23,15 @@ from vmplan.cluster.parts import Need
 from vmplan.cluster.record import VMRecord, VMState
 from vmplan.cluster.resources import Shape
 from vmplan.cluster.rules.affinity_index import GROUP
-from vmplan.cluster.rules.anti_affinity import Replaces
 from vmplan.cluster.rules.rings import as_one_vm
 from vmplan.cluster.rules.rule import Check, EasedBy
-from vmplan.cluster.rules.ruleset import allowed
 from vmplan.cluster.rules.terms import BESIDE
 from vmplan.collector import untrack
-from vmplan.plan.action import Cause
-from vmplan.planners.losses.headroom import Arrival, Headroom, Request, is_restart
+from vmplan.planners.losses.headroom import Arrival, Headroom, is_restart
 from vmplan.planners.losses.refusals import Objection
+from vmplan.planners.losses.starvation import Request
 from vmplan.planners.moves.search import MigrationSearch
+from vmplan.planners.placement.after_moves import DeploysAfterMoves
 from vmplan.planners.placement.batch import Batches
 from vmplan.planners.placement.joint_search import JointSearch
 from vmplan.planners.placement.reservations import Reservations
@@ -44,18 +43,15 @@ from vmplan.planners.policy import Veto
 from vmplan.planners.proposal import (
     Decision,
     GaveUp,
-    Migration,
     Proposal,
     Revisit,
     Unplaced,
     deploy,
-    deploy_after,
     deploy_together,
 )
 from vmplan.planners.scorer import HostScorer
 from vmplan.planners.tenancy.scheduler import TenantScheduler
 
-_HOSTS_TO_CLEAR = 32
 _AFTER_ARRIVALS = 1.0
 """Seconds until the VMs that this cycle's arrivals may have helped are tried again."""
 _AFTER_EFFORT = 1.0
@@ -83,6 +79,7 @@ class Placer:
         self._conditions = WakeConditionFinder(scorer.feasibility, self._reservations)
         self._joint = JointSearch(scorer)
         self._tied = TiedSets(scorer.feasibility, self._joint)
+        self._after_moves = DeploysAfterMoves(scorer.feasibility, search, headroom)
         self._headroom = headroom
         if headroom is not None:
             headroom.reserved = self._reservations.booked
@@ -98,7 +95,8 @@ class Placer:
         self._tried: set[str] = set()
         """The VMs that `_place_with_followers` has tried, some of them ahead of their order."""
         self._no_room: dict[tuple[Need, str | None], _NoRoom] = {}
-        """The sizes that fit nowhere in a cluster."""
+        """The sizes that fit nowhere in a cluster. Unlike a line, it also serves VMs that differ in
+        age or owner, and every policy."""
         self._batches = Batches(scorer, self._reservations.forecast, self._due)
         self._shortlists = Shortlists(scorer) if scorer.policy == "spread" else None
         self._always_by_a_pass = headroom is not None or bool(scorer.feasibility.filters)
@@ -299,8 +297,8 @@ class Placer:
         reservations = self._reservations
         roomy = hosts.takes(record)
         roomy &= hosts.schedulable
-        if vm.replaces and (proposal := self._replace(record, roomy, checks)):
-            return proposal
+        if vm.replaces and (moved := self._after_moves.replace(record, roomy, checks, self._best)):
+            return moved
         mask = self._feasibility.feasible(record, roomy, checks)
         in_gap = vm.ttl is not None and bool(reservations.booked) and not mask.any()
         if in_gap:
@@ -339,7 +337,8 @@ class Placer:
         """For a VM that fits nowhere: reserve room if that is due, and note what could help."""
         due = self._reservations.due(record)
         outcome = self._reserve(record, checks) if due else Unplaced(record)
-        if not plain and outcome.host is None and (proposal := self._take_mates_along(record)):
+        may_unite = not plain and outcome.host is None and self._may_unite(record)
+        if may_unite and (proposal := self._after_moves.unite(record)):
             return proposal
         if plain and record.reserved is None:
             size, ttl = (record.need, record.cluster), record.vm.ttl or math.inf
@@ -376,32 +375,6 @@ class Placer:
             self._conditions.keep_active(record)
         return outcome
 
-    def _with_moves(
-        self, record: VMRecord, search: Callable[[], list[Migration] | None], row: int | None = None
-    ) -> list[Migration] | None:
-        """The moves that a search books for a VM, unless `headroom` is against their outcome.
-
-        Without a `row`, the VM is the last of the moves.
-        """
-        if self._headroom is None or is_restart(record):
-            return search()
-        hosts = self._snapshot.hosts
-        among = (
-            self._feasibility.candidates(record) if row is None else hosts.only([hosts.ids[row]])
-        )
-        before = self._headroom.before(np.flatnonzero(among).tolist())
-        with self._snapshot.trial() as keep:
-            if not (moves := search()):
-                return None
-            arrivals = [Arrival(move.record, hosts.rows[move.host]) for move in moves]
-            if row is not None:
-                arrivals.insert(0, Arrival(record, row))
-            departures = [move.record for move in moves if move.record.host is not None]
-            if self._headroom.objection(before, arrivals, departures):
-                return None
-            keep()
-        return moves
-
     def _reserve(self, record: VMRecord, checks: list[Check]) -> Unplaced:
         if not (record.vm.beside and (ring := self._tied.rings.of(record))):
             return self._reservations.hold(record, checks)
@@ -409,15 +382,11 @@ class Placer:
             return self._reservations.hold(as_one_vm(ring), [check])._replace(record=record)
         return Unplaced(record)
 
-    def _take_mates_along(self, record: VMRecord) -> Proposal | None:
-        """For an overdue VM: move the VMs that it must be with to a host with room for all."""
+    def _may_unite(self, record: VMRecord) -> bool:
+        """Other VMs move to be with a waiting VM only once it is overdue, and never for a ring."""
         overdue = self._reservations.forecast.is_overdue(record.waiting_since)
-        if not (overdue and record.vm.id in self._snapshot.affinity.terms):
-            return None
-        unite = functools.partial(self._search.unite, record)
-        if self._tied.rings.of(record) or (moves := self._with_moves(record, unite)) is None:
-            return None
-        return deploy_after(Cause.REPAIR, record, moves[-1].host, moves[:-1])
+        has_terms = record.vm.id in self._snapshot.affinity.terms
+        return overdue and has_terms and not self._tied.rings.of(record)
 
     def _best(self, record: VMRecord, mask: Mask, checks: list[Check]) -> int:
         snapshot, vm = self._snapshot, record.vm
@@ -449,23 +418,3 @@ class Placer:
         snapshot = self._snapshot
         members = (snapshot.vms[vm] for vm in snapshot.affinity.members((GROUP, group)))
         return [r for r in members if r.state is VMState.WAITING and r.retry_at <= self._scorer.now]
-
-    def _replace(self, record: VMRecord, roomy: Mask, checks: list[Check]) -> Proposal | None:
-        """Take a host from the VMs that this VM replaces, if it is the best and they can move."""
-        hosts = self._snapshot.hosts
-        replaces = [check for check in checks if isinstance(check.rule, Replaces)]
-        if not replaces:
-            return None
-        others = [check for check in checks if not isinstance(check.rule, Replaces)]
-        contested = hosts.takes(record, hosts.usable) & ~allowed(replaces, hosts.schedulable)
-        mask = self._feasibility.feasible(record, roomy | contested, others)
-        for _ in range(_HOSTS_TO_CLEAR):
-            if not (mask & contested).any():
-                return None
-            if not contested[row := self._best(record, mask, others)]:
-                return None
-            make_way = functools.partial(self._search.make_way, record, row)
-            if moves := self._with_moves(record, make_way, row):
-                return deploy_after(Cause.REPLACE, record, hosts.ids[row], moves)
-            mask[row] = False
-        return None

@@ -18,8 +18,9 @@ from vmplan.cluster.host import gang_name
 from vmplan.cluster.record import Expiry
 from vmplan.cluster.resources import Shape, total
 from vmplan.planners.backtracking import Way
-from vmplan.planners.losses.headroom import Headroom, Request
+from vmplan.planners.losses.headroom import Headroom
 from vmplan.planners.losses.refusals import Objection
+from vmplan.planners.losses.starvation import Request
 from vmplan.planners.placement.forecast import Lack, share_lacking
 from vmplan.planners.placement.joint_search import JointSearch, Seat
 from vmplan.planners.placement.reservations import Reservations
