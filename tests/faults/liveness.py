@@ -146,9 +146,9 @@ def _usage_mismatches(world: World, controller: Controller) -> Iterator[str]:
         vms = [vm for vm in guests if vm not in strays]
         used = {r: sum(size_of(world, vm).get(r, 0) for vm in vms) for r in usage.capacity}
         load = world.cloud.occupied.get(host, {})
-        taken = {
-            r: load.get(r, 0) + sum(size_of(world, vm).get(r, 0) for vm in strays) for r in used
-        }
+        taken = {r: load.get(r, 0) for r in used}
+        for r in world.cloud.hosts[host].resources:
+            taken[r] += sum(size_of(world, vm).get(r, 0) for vm in strays)
         found = usage.vms, usage.allocated, sorted(usage.unmanaged), usage.occupied
         if found != (vms, used, strays, taken) or any(usage.claimed.values()):
             yield f"{host} has {guests}, but its books say {usage}"
