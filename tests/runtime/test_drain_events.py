@@ -50,6 +50,17 @@ async def test_each_turn_of_a_drain_is_told_once_whatever_restarts_come_between(
         assert await told(c) == [*expected, "moving drain", "done empty"]
 
 
+@pytest.mark.parametrize("running", [{}, {"h2": [vm("a", on_lost="restart")]}])
+async def test_a_blocked_drain_is_done_when_its_last_vm_leaves_by_itself(running):
+    vms = {"h1": [vm("a", on_lost="restart")]}
+    async with cloud(FakeDriver(), {"h1": 8, "h2": 0.5}, running=vms) as c:
+        await c.drain("h1")
+        assert await told(c) == ["moving drain", "blocked stuck"]
+        await asyncio.sleep(5)
+        await c.sync([host("h1"), host("h2", 0.5)], running={"h1": [], "h2": []} | running)
+        assert (await told(c))[2:] == ["done empty"]
+
+
 @pytest.mark.parametrize("call", ["undrain", "fence", "decommission"])
 async def test_a_drain_that_is_called_off_says_by_what(call):
     async with cloud(FakeDriver(), {"h1": 8}, running={"h1": [vm("a")]}) as c:

@@ -230,6 +230,11 @@ class HostBook:
             usable = self.layout.usable(self.occupied, known, ours.__getitem__)
             self.usable = Counter({**self.usable, **usable})
 
+    @property
+    def is_empty(self) -> bool:
+        """Whether no VM is on it or on its way to it, and no stray either."""
+        return not (self.vms or self.status.strays)
+
     def free(self, name: str) -> int:
         return self.usable[name] - self.allocated[name] - self.claimed[name]
 
@@ -291,5 +296,5 @@ def condition(book: HostBook) -> str:
     if status.out_of_reach:
         return "fencing" if status.fencing else "unreachable" if status.unreachable else "missing"
     if status.hold == Hold.DRAINED:
-        return "draining" if book.vms or status.strays else "drained"
+        return "drained" if book.is_empty else "draining"
     return str(status.hold) or ("disabled" if status.disabled else "set aside")

@@ -59,6 +59,9 @@ def _touched_hosts(state: State) -> set[str]:
         hosts.update((record.action.host, record.action.source))
     hosts.update(record.host for record in inventory.journal)
     hosts.update(r.host for vm in inventory.changed_vms if (r := inventory.vms.get(vm)))
+    # The record of a VM that has left without an action no longer names its host.
+    unfinished = (host for host, progress in state.drains.items() if progress != "done")
+    hosts.update(h for h in unfinished if (book := inventory.hosts.get(h)) and book.is_empty)
     return set(filter(None, hosts))
 
 

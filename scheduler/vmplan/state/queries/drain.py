@@ -177,7 +177,7 @@ def drain_as_last_judged(state: State, host: str) -> DrainStatus:
     """A drained host's status by the owner's last verdict, with no search and so no blockers."""
     book = state.inventory.hosts[host]
     progress: DrainProgress = "done"
-    if book.vms or book.status.strays:
+    if not book.is_empty:
         progress = "blocked" if state.drains.get(host) == "blocked" else "moving"
     return _status(state, host, DrainVerdict(progress, []), _MAX_BLOCKERS)
 
@@ -222,7 +222,7 @@ def drain_end(state: State, host: str, now: float, *, or_blocked: bool) -> Drain
     if host not in inventory.draining and host not in inventory.fenced:
         raise Conflict(f"{host} is not being drained: its drain was called off, or never began")
     may_be_blocked = or_blocked and state.drains.get(host) != "moving"
-    if (book.vms or book.status.strays) and not may_be_blocked:
+    if not (book.is_empty or may_be_blocked):
         return None
     view = DrainView(state)
     if (verdict := drain_verdict(state, host, now, view, limit=_MAX_BLOCKERS)).progress == "moving":
@@ -245,7 +245,7 @@ def drain_verdict(
     The state may have changed since a cycle last looked, so the shallow pass is made here too.
     """
     book, ledger, view = state.inventory.book(host), state.ledger, view or DrainView(state)
-    if not (book.vms or book.status.strays):
+    if book.is_empty:
         return DrainVerdict("done", [])
     vms = {*book.residents, *(r.action.vm for r in ledger.on_host(host) if r.action.vm)}
     idle = [vm for vm in sorted(vms) if vm not in ledger.chains or _why_halted(state, vm)]
