@@ -55,9 +55,11 @@ class AbortChecker:
         if not row["aborting"]:
             if key in self.sends:
                 yield "its abort is forgotten"
-            elif unwanted and self._cloud.can_abort:
+            elif unwanted and self._cloud.aborts(row["operation"]):
                 yield "its VM is released, and it is not aborted"
-        elif not (self._cloud.can_abort and (unwanted or key in self.asked or self._orphan(row))):
+        elif not self._cloud.aborts(row["operation"]):
+            yield "it is aborted, although the driver cannot abort that operation"
+        elif not (unwanted or key in self.asked or self._orphan(row)):
             yield "it is aborted, although nobody asked for that"
         elif row["sends"] > self.sends.setdefault(key, row["sends"]):
             yield "it is sent again, although it was aborted"

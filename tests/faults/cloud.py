@@ -79,6 +79,8 @@ class Cloud:
         if rng.random() < 0.85:
             self.operations |= {Operation.REBOOT, Operation.RESIZE, OWN_OPERATION}
         self.can_abort = rng.random() < 0.6
+        self.abortable: set[str] | None = None
+        """The operations that the driver can abort, if not all. Only tests set it."""
         self.tells_progress = rng.random() < 0.6
         self.lists_load = rng.random() < 0.5
         """Whether inventories say what `occupy` says."""
@@ -165,6 +167,9 @@ class Cloud:
     @property
     def unwanted(self) -> set[str]:
         return self.released | self.ended
+
+    def aborts(self, operation: str) -> bool:
+        return self.can_abort and (self.abortable is None or operation in self.abortable)
 
     def caps(self) -> dict[str, Any]:
         rng = self._rng

@@ -29,7 +29,7 @@ class FaultyDriver:
         if cloud.operations != set(BASIC_OPERATIONS):
             self.operations = cloud.operations
         if cloud.can_abort:
-            self.abort = self._abort
+            self.abort, self.abortable = self._abort, cloud.abortable
         if cloud.tells_progress:
             self.progress = self._progress
         self.fenceable = cloud.fenceable

@@ -128,7 +128,7 @@ class Fleet:
             self._end(job, Outcome.FAILED)
             return job
         self.images[action.host].difference_update(action.evict)
-        if self._cloud.can_abort and injector.inject(Fault.JOB_STUCK, action):
+        if self._cloud.aborts(action.operation) and injector.inject(Fault.JOB_STUCK, action):
             job.stuck = True
             return job
         seconds = injector.rng.choice((0, 1, 4)) * injector.rng.random()

@@ -25,9 +25,13 @@ from tests.faults.observer import Observer
 from tests.faults.poller import InventoryPoller
 from tests.faults.preferences import PreferenceChecker
 from tests.faults.rebalancing import RebalancingChecker
+from tests.faults.recent import RecentCommits
 from tests.faults.replica import ReplicaChecker
+from tests.faults.reservations import GatheringChecker, IdleRoomChecker
+from tests.faults.restarts import RestartChecker
 from tests.faults.safety import SafetyChecker
 from tests.faults.sizes import SizeChecker
+from tests.faults.soft_rules import SoftRuleChecker
 from tests.faults.store import Database
 from tests.faults.supervisor import Supervisor
 from vmplan.errors import InputError
@@ -62,6 +66,10 @@ class World:
         self.headroom = HeadroomChecker(cloud, db, fleet.drifted, injector)
         db.after_commit.append(self.headroom.committed)
         db.after_commit.append(PreferenceChecker(cloud, db, fleet.drifted, injector).committed)
+        recent = RecentCommits(cloud, db, fleet.drifted)
+        db.after_commit += [recent.committed, SoftRuleChecker(cloud, recent, injector).committed]
+        for checker in IdleRoomChecker, GatheringChecker, RestartChecker:
+            db.after_commit.append(checker(cloud, db, recent, injector).committed)
         fleet.on_start.append(calls.started)
         self.observer = Observer(fleet, drift, self.supervisor, history, injector)
         self.drains = DrainWaits(db, self.supervisor, history, injector)
@@ -117,7 +125,7 @@ class World:
                 f"the abort of #{key}",
                 lambda: self.db.row(ACTIONS, key).get("aborting", True),
             )
-        elif self.cloud.can_abort and self.db.row(ACTIONS, key):
+        elif (row := self.db.row(ACTIONS, key)) and self.cloud.aborts(row["operation"]):
             self.injector.fail(f"the abort of #{key} is refused, although it is open")
 
     async def sync(self) -> None:

@@ -26,6 +26,22 @@ def caught(request):
     return search
 
 
+@pytest.fixture
+def caught_only_with(caught, monkeypatch):
+    """As `caught`, where a test sets a scene of its own: the seed must pass without the bug."""
+
+    def search(bug, reason):
+        with monkeypatch.context() as planted:
+            planted.setattr(*bug)
+            run = caught(reason)
+        if run:
+            mended = run_seed(run.seed)
+            assert mended.failure is None, str(mended)
+        return run
+
+    return search
+
+
 @pytest.fixture(autouse=True)
 def uncrowded(monkeypatch):
     """A crowded seed takes several times as long, and few bugs need one, or cells and devices."""

@@ -4,9 +4,11 @@ import math
 
 import attrs
 
+from tests.faults.cloud import Cloud
 from tests.faults.injector import Fault
 from vmplan.cluster.lifecycle import Lifecycle
 from vmplan.plan.ledger import Ledger
+from vmplan.state.state import Abilities
 
 
 def test_an_abort_that_is_not_stored_is_caught(caught, monkeypatch, focus, able):
@@ -42,6 +44,15 @@ def test_a_release_that_aborts_no_deploy_is_caught(caught, monkeypatch, focus, a
     monkeypatch.setattr(Ledger, "abort", lambda *_: None)
     focus(work="change_mind", poll_every=0)
     assert caught("its VM is released, and it is not aborted")
+
+
+def test_aborting_an_operation_that_is_not_abortable_is_caught(
+    caught_only_with, after, focus, able
+):
+    after(Cloud, "__init__", lambda cloud, *_: setattr(cloud, "abortable", {"migrate"}))
+    focus(work="change_mind abort", poll_every=0)
+    bug = Abilities, "can_abort", lambda driver, operation: driver.aborts
+    assert caught_only_with(bug, "deploy .* the driver cannot abort that operation")
 
 
 def test_blaming_a_host_for_an_abort_is_caught(caught, monkeypatch, focus, able):
