@@ -18,6 +18,7 @@ from vmplan.cluster.vm import VM
 from vmplan.state.persistence.tables import ACTIONS, APPLICATIONS, HOSTS, VMS
 
 _NOT_PLAIN = "hold", "lost", "disabled", "resting_until", "fencing", "strays"
+_OUTSIDE_CYCLES = "submit", "move", "resize", "rebalance"
 
 
 class Commit(NamedTuple):
@@ -101,13 +102,15 @@ class RecentCommits:
         known = {row["id"] for commit in self.commits for row in commit.vms}
         return all(map(self.is_as_requested, known))
 
-    def hosts_are_steady(self) -> bool:
-        """Whether no host has closed or opened, and none has got another load from outside."""
+    def may_hide_a_refusal(self) -> bool:
+        """Whether room may have gone since a snapshot, so that an earlier choice left no row."""
         first, *others = (
             (commit.plain_hosts(), [row["occupied"] for row in commit.hosts])
             for commit in self.commits
         )
-        return all(each == first for each in others)
+        if any(each != first for each in others) or not self.vms_are_as_requested():
+            return True
+        return any(row["cause"] in _OUTSIDE_CYCLES for c in self.commits for row in c.actions)
 
     def plain_hosts(self) -> set[str]:
         return set.intersection(*(commit.plain_hosts() for commit in self.commits))

@@ -105,15 +105,20 @@ class GatheringChecker:
                         )
 
     def _gathering(self) -> Iterator[str]:
-        """The gangs that have kept their reservations, while no host has closed or opened."""
+        """The gangs that have kept a reservation for each placeholder."""
         commits = self._recent.commits
         for gang, cell in commits[-1].gangs().items():
             if (
                 all(each.reserved for each in self._db.placeholders(gang))
                 and all(commit.gangs().get(gang) == cell for commit in commits)
-                and self._recent.hosts_are_steady()
+                and not self._has_begun(gang)
+                and not self._recent.may_hide_a_refusal()
             ):
                 yield gang
+
+    def _has_begun(self, gang: str) -> bool:
+        placed = (row["id"] for c in self._recent.commits for row in c.vms if row["host"])
+        return self._db.progress(gang)["started"] or gang in map(self._cloud.gang_of, placed)
 
     def _yields_to(self, vm: VM, gang: str) -> bool:
         """Whether a VM has no priority, `ttl`, long wait or guarantee that could put it first."""

@@ -11,12 +11,11 @@ import attrs
 from tests.faults.cloud import Cloud
 from tests.faults.injector import Fault, FaultInjector
 from tests.faults.recent import RecentCommits
-from tests.faults.store import Database, RowDict
+from tests.faults.store import Database, RowDict, parsed
 from vmplan.state.persistence.tables import VMS
 
 _FIRST_CLAIM = 300.0
 _YIELDING = ("deploy", "request"), ("migrate", "drain")
-_OUTSIDE_CYCLES = "submit", "move", "resize", "rebalance"
 
 
 @attrs.define(eq=False)
@@ -61,19 +60,15 @@ class RestartChecker:
         )
 
     def _takes_room_of(self, action: RowDict, lost: list[str]) -> bool:
-        cloud = self._cloud
-        if (action["operation"], action["cause"]) not in _YIELDING or self._may_be_refused():
+        cloud, recent = self._cloud, self._recent
+        if (action["operation"], action["cause"]) not in _YIELDING or recent.may_hide_a_refusal():
+            return False
+        # An unknown guest may have a lost VM's name, which keeps that VM from starting.
+        if any(parsed(row["standing"]).get("strays") for c in recent.commits for row in c.hosts):
             return False
         need = sum((Counter(cloud.vms[name].resources) for name in lost), Counter[str]())
         fits = need <= Counter(cloud.vms[action["vm"]].resources)
         return fits and self._was_free(action["host"])
-
-    def _may_be_refused(self) -> bool:
-        """Whether a restart may have been planned, but has lost its host since the snapshot."""
-        recent = self._recent
-        if not (recent.hosts_are_steady() and recent.vms_are_as_requested()):
-            return True
-        return any(row["cause"] in _OUTSIDE_CYCLES for c in recent.commits for row in c.actions)
 
     def _was_free(self, host: str) -> bool:
         """False if the cycle may itself have made room on a host, after its restarts."""
