@@ -78,9 +78,11 @@ class Cloud:
             self.operations.add(Operation.PREFETCH)
         if rng.random() < 0.85:
             self.operations |= {Operation.REBOOT, Operation.RESIZE, OWN_OPERATION}
-        self.can_abort = rng.random() < 0.6
+        self.can_abort = (draw := rng.random()) < 0.6
         self.abortable: set[str] | None = None
-        """The operations that the driver can abort, if not all. Only tests set it."""
+        """The operations that the driver can abort, if not all."""
+        if draw < 0.12:
+            self.abortable = {Operation.DEPLOY if draw < 0.06 else Operation.MIGRATE}
         self.tells_progress = rng.random() < 0.6
         self.lists_load = rng.random() < 0.5
         """Whether inventories say what `occupy` says."""
