@@ -57,7 +57,7 @@ async def test_a_blocked_drain_is_done_when_its_last_vm_leaves_by_itself(running
         await c.drain("h1")
         assert await told(c) == ["moving drain", "blocked stuck"]
         await asyncio.sleep(5)
-        await c.sync([host("h1"), host("h2", 0.5)], running={"h1": [], "h2": []} | running)
+        await c.sync([host("h1"), host("h2", 0.5)], running={"h1": [], "h2": []} | running, age=0)
         assert (await told(c))[2:] == ["done empty"]
 
 
