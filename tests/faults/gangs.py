@@ -20,6 +20,8 @@ class GangChecker:
         self._db = db
         self._injector = injector
         self._before: dict[str, RowDict] = {}
+        self._new_before: set[str] = set()
+        """The VMs that the last commit added. A cycle's snapshot may be older than that."""
         self._committed_at = 0.0
         self._forming: set[str] = set()
         """The gangs that had placeholders before this commit."""
@@ -51,6 +53,7 @@ class GangChecker:
         self._check_rings(rows, new)
         self._count(rows, new)
         self._ran.update(vm for vm, row in rows.items() if row["state"] in RESIDENT)
+        self._new_before = rows.keys() - self._before.keys()
         self._before, self._committed_at = rows, db.committed_at
         self._forming = {name for name in db.keys(APPLICATIONS) if db.placeholders(name)}
 
@@ -68,6 +71,8 @@ class GangChecker:
             self._evicted.remove(gang)
             self._injector.counts["gang that is evicted, regroups and starts again"] += 1
         left = {row["id"] for row in members if self._is_due(row)} - started
+        if not started <= self._new_before:
+            left -= self._new_before
         if any(self._cloud.gang_of(vm) == gang for vm in self._ran):
             started, left = started & self._ran, left & self._ran
         elif gang not in self._forming:  # It had its room, and its timeout passed with no start.
