@@ -95,8 +95,16 @@ class HistoryChecker:
         for vm, host in booked.items():
             if vm not in alerting and (vm in alerted or self.booked.get(vm, host) != host):
                 hosts = [{at for name, at in g if name == vm} for g in (guests, self.guests)]
-                if hosts[0] == hosts[1] and len(hosts[0]) > 1:
+                if hosts[0] == hosts[1] and len(hosts[0]) > 1 and not self._came_anew(vm, host):
                     self._injector.fail(f"{vm} is on two hosts, and no alert says so")
+
+    def _came_anew(self, vm: str, old_host: str) -> bool:
+        """Whether one commit may hold two inventories: one in which a second copy had gone, and
+        one in which the VM seems to have moved there, off a host that does not answer.
+        """
+        place = vm, self.booked.get(vm, old_host)
+        later = self._fleet.timeline[place][self._since[place] : -1]
+        return place[1] != old_host and self.is_lost(old_host) and None in later
 
     def _read(self, rows: dict[str, RowDict]) -> None:
         self.guests, self.booked, self.alerting = {}, {}, set()
