@@ -243,3 +243,20 @@ async def test_the_manuals_examples_work_and_print_what_is_shown(tmp_path, monke
     monkeypatch.setattr(decorators, "_on_terminal", lambda: True)
     asked = await asyncio.to_thread(CliRunner().invoke, cli, typed.split(), input="n\n")
     assert asked.output.startswith(shown.rstrip())
+
+
+@pytest.mark.parametrize(("size", "status"), [("8", 2), ("8G", 0), ("256", 0)])
+def test_a_resize_whose_unit_was_forgotten_is_refused(db, size, status):
+    assert vmplan("adopt", "big", "--host", "h2", "--memory", "4G").exit_code == 0
+    result = vmplan("resize", "big", "--memory", size)
+    assert (result.exit_code, "without a unit is in MiB" in result.output) == (status, bool(status))
+
+
+def test_a_duration_with_a_unit_is_refused_in_plain_words(db):
+    assert "'2h' is not a number of seconds" in vmplan("set", "job", "--ttl", "2h").output
+
+
+def test_a_state_column_in_a_file_to_adopt_points_to_off(db, tmp_path):
+    (file := tmp_path / "vms.csv").write_text("id,host,state\njob,h2,off\n")
+    result = vmplan("adopt", "--file", file)
+    assert (result.exit_code, "with --off" in result.output, queued(db)) == (2, True, [])

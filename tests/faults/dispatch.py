@@ -202,7 +202,7 @@ class DispatchChecker:
         if row["id"] not in self._sends and row["operation"] in ("deploy", "prefetch"):
             what = (row["image"], row["host"]) if row["image"] else (row["vm"],)
             # Until the clock is past a fence again, inventories of that host count as older, so
-            # the deploys of a guest that has gone there by itself fail as often as they are retried.
+            # the deploys of a guest that went there by itself fail as often as they are retried.
             if not (row["vm"] in self._fleet.drifted and self._injector.counts[Fault.CLOCK_BACK]):
                 self._planned[what] += 1
             if self._planned[what] > _MOST_REPEATS:

@@ -5,7 +5,7 @@ records. A call that raises has changed nothing.
 """
 
 from collections import Counter
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Container, Iterable, Mapping, Sequence
 from typing import Protocol
 
 from vmplan.cluster.backlog import Backlog
@@ -78,9 +78,14 @@ class Inventory(HostAccounts):
             raise NotFound(self.unknown_vm(vm_id))
         return self.vms[vm_id]
 
-    def match(self, vms: Iterable[VM]) -> list[tuple[VM, VMRecord | None]]:
-        """Pair each distinct VM with its record, if known. Raises `Conflict` if the two differ."""
-        return [(vm, self._known(vm)) for vm in distinct(vms, "VM")]
+    def match(
+        self, vms: Iterable[VM], kept: Container[str] = ()
+    ) -> list[tuple[VM, VMRecord | None]]:
+        """Pair each distinct VM with its record, if known.
+
+        Raises `Conflict` if the two differ, or if the VM is released and not among `kept`.
+        """
+        return [(vm, self._known(vm, kept)) for vm in distinct(vms, "VM")]
 
     def request(self, vms: Iterable[VM], now: float) -> int:
         """Queue VMs for placement. Returns how many are new."""
@@ -350,9 +355,9 @@ class Inventory(HostAccounts):
             self.hosts[new.reserved].reservations[new.vm.id] = None
             self._host_changed(new.reserved, "reserved", vm=new.vm.id)
 
-    def _known(self, vm: VM) -> VMRecord | None:
+    def _known(self, vm: VM, kept: Container[str]) -> VMRecord | None:
         known = self.vms.get(vm.id)
-        if known is not None and known.released:
+        if known is not None and known.released and vm.id not in kept:
             raise Conflict(f"VM {vm.id} is being released; wait until it is gone")
         if known is not None and known.vm != vm:
             raise Conflict(f"VM {vm.id} is known already, {_contradiction(known.vm, vm)}")

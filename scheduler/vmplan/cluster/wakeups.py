@@ -114,7 +114,7 @@ class Wakeups:
         self._new_reasons |= earlier
 
     def revisit(self, time: float, now: float) -> None:
-        """Schedule the cycle that a planner asks for. To ask for one at once counts as a wake-up."""
+        """Schedule the cycle that a planner asks for. Asking for one at once is a wake-up."""
         if time <= now:
             self._woke_next = True
             if self._spinning:

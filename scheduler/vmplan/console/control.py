@@ -54,9 +54,12 @@ def pause(cluster: str | None) -> Pause:
 
 @sends_command
 @click.argument("cluster", required=False, shell_complete=completion.clusters)
-def resume(cluster: str | None) -> Resume:
+@click.option(
+    "--force", is_flag=True, help="After a restore, end the VMs that the backup says are to end."
+)
+def resume(cluster: str | None, force: bool) -> Resume:
     """Send actions again, in one paused cluster or in all."""
-    return Resume(cluster)
+    return Resume(cluster, force)
 
 
 @sends_command

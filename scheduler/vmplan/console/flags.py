@@ -8,6 +8,7 @@ import click
 
 from vmplan import values
 from vmplan.console import completion
+from vmplan.console.output import seconds
 from vmplan.errors import InputError
 from vmplan.formats.sizes import read_size
 
@@ -140,12 +141,12 @@ rule_options = options(
     click.option("--image", metavar="IMAGE", help="The image that the VM boots."),
     click.option(
         "--deadline",
-        type=float,
+        type=seconds,
         metavar="SECONDS",
         help="Drop the request if its deploy is not sent within this time.",
     ),
     click.option(
-        "--ttl", type=float, metavar="SECONDS", help="Release the VM after it has run this long."
+        "--ttl", type=seconds, metavar="SECONDS", help="Release the VM after it has run this long."
     ),
     click.option(
         "--on-lost",

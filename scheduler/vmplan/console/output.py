@@ -11,6 +11,7 @@ from rich.text import Text
 
 from vmplan import values
 from vmplan.console.layout import Row, fitted, unstyled, width_of, without_columns
+from vmplan.errors import InputError
 from vmplan.state.persistence.rows import shown_fields
 
 S = TypeVar("S")
@@ -29,8 +30,10 @@ def seconds(text: str) -> float:
     """The click type of a duration."""
     try:
         return values.number(float(text), "it", positive=True)
-    except ValueError as error:
+    except InputError as error:
         raise click.BadParameter(str(error)) from None
+    except ValueError:
+        raise click.BadParameter(f"{values.shown(text)} is not a number of seconds") from None
 
 
 def console(*, stderr: bool = False, pipe_width: int = 120) -> Console:

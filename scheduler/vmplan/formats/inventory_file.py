@@ -29,6 +29,8 @@ from vmplan.formats.entries import (
 from vmplan.formats.structure import structure
 from vmplan.formats.table import TABLE_ENDINGS, Notify
 
+_POWER_TITLES = "state", "status", "power"
+
 T = TypeVar("T")
 E = TypeVar("E", bound=SizedEntry)
 
@@ -116,5 +118,7 @@ def _hint(fault: str, entry: dict[str, Any], kind: type[SizedEntry]) -> str:
     guessed = (name for name, value in entry["resources"].items() if "default" in value)
     if not any(f"column {name!r}: " in fault for name in guessed):
         return ""
+    if kind is AdoptedVMEntry and any(f"column {name!r}: " in fault for name in _POWER_TITLES):
+        return "\n  `adopt` reads no such column; adopt the stopped VMs apart, with --off"
     names = "label.KEY" if kind is HostEntry else "requires.KEY, and for the driver, data.KEY"
     return f"\n  such a column is read as a resource; for a label, call it {names}"

@@ -123,9 +123,13 @@ class BaseClient:
         """
         return await self._execute(Pause(cluster))
 
-    async def resume(self, cluster: str | None = None) -> bool:
-        """End one cluster's pause, or with None every pause. Returns False if there was none."""
-        return await self._execute(Resume(cluster))
+    async def resume(self, cluster: str | None = None, *, force: bool = False) -> bool:
+        """End one cluster's pause, or with None every pause. Returns False if there was none.
+
+        After a restore it raises `Conflict` if VMs would be terminated only because the backup
+        says so. `release` or `adopt` each of those first, or pass `force`.
+        """
+        return await self._execute(Resume(cluster, force))
 
     @overload
     async def wait(self, receipt: Receipt) -> list[ActionRecord]: ...

@@ -10,6 +10,7 @@ from vmplan.state.state import State
 def release(state: State, vm_id: str, reason: str, now: float) -> bool:
     """Have a VM terminated, or forget it if it has no host. False if it is unknown or released."""
     record = state.inventory.vms.get(vm_id)
+    state.restored_releases.discard(vm_id)
     if record is None or record.released:
         return False
     state.rest_after(record, record.reserved_until)

@@ -115,6 +115,8 @@ class State:
         """Why all dispatch is paused, if no operator asked for it."""
         self.abandoned: set[int] = set()
         """The actions whose `apply` an owner left running. An ABSENT for them is not trusted."""
+        self.restored_releases: set[str] = set()
+        """While a restore is paused: the VMs that only the backup says are released."""
         self.restored_below = 0
         """Actions with lower IDs come from a backup, so each is probed before it is sent."""
         self.alerts: dict[str, str] = {}

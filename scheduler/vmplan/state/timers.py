@@ -22,7 +22,8 @@ def fire_timers(state: State, now: float) -> bool:
             case Timer.RETRY:
                 state.wakeups.wake(Wake.RETRY)
             case Timer.EXPIRE:
-                expire(state, subject, now)
+                if not state.why_paused:  # After a restore, `restores.end_pause` does it.
+                    expire(state, subject, now)
             case Timer.RESTART:
                 _restart(state, subject, now)
             case Timer.HOST_REST:

@@ -3,6 +3,7 @@
 They plan inside the writer's batch, so the room that they find cannot be taken meanwhile.
 """
 
+import math
 import sys
 from collections.abc import Mapping
 
@@ -33,6 +34,8 @@ from vmplan.tenants.admission import why_no_growth
 _CHANGE_ROOM = frozenset({*ARRIVALS, Operation.RESIZE, Operation.TERMINATE})
 """No move is planned after one of these operations, since the VM's host or size is uncertain."""
 _FIRST_MOVE = "first move"
+_STEEPEST_CUT = 16
+"""An operator's resize leaves a VM on a host at least one part in this many of its memory."""
 
 
 def planning_size(state: State) -> int:
@@ -130,6 +133,18 @@ class Resize(_PlanningCommand):
         ):
             return receipt_of(refused=[refusal])
         return self._resize(state, record, action, now)
+
+    def check_names(self, state: State) -> None:
+        """Refuse a size that was probably meant in GiB. So little memory would crash the guest."""
+        super().check_names(state)
+        record, memory = state.inventory.record(self.vm), self.resources.get("memory", math.inf)
+        had = record.vm.resources.get("memory", 0)
+        if record.home and memory * _STEEPEST_CUT < had:
+            old, new = (describe(shape_of({"memory": amount})) for amount in (had, memory))
+            raise InputError(
+                f"{self.vm} would go from {old} to {new}; a number without a unit is in MiB. "
+                f"If you mean it, shrink the VM by at most {_STEEPEST_CUT} times in each step"
+            )
 
     def answer(self, state: State, receipt: Receipt) -> Answer:
         record = state.inventory.vms[self.vm]

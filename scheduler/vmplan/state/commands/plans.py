@@ -17,6 +17,7 @@ from vmplan.plan.submission import Plan, Receipt, check_receipted
 from vmplan.planners.proposal import Proposal
 from vmplan.planners.rebalance.planner import check_cluster
 from vmplan.planners.rebalance.preview import Preview
+from vmplan.state import restores
 from vmplan.state.apply import apply
 from vmplan.state.commands.base import (
     Answer,
@@ -346,16 +347,23 @@ class Pause(_DispatchCommand):
         return done(f"dispatch is paused{self._where}; actions in flight go on")
 
 
-@attrs.frozen
+@attrs.frozen(field_transformer=fields.checked())
 class Resume(_DispatchCommand):
     """End one cluster's pause, or every pause."""
 
     kind = "resume"
+    force: bool = False
+    """Whether to skip the check that follows a restore."""
+
+    def size(self, state: State) -> int:
+        return len(state.inventory.vms) + 1 if state.why_paused else 1
 
     def run(self, state: State, now: float) -> bool:
         before = _pauses(state)
         if self.cluster is None:
-            state.ledger.paused, state.why_paused = False, ""
+            if state.why_paused:
+                restores.end_pause(state, now, force=self.force)
+            state.ledger.paused = False
         clusters = sorted(state.paused_clusters) if self.cluster is None else [self.cluster]
         for cluster in clusters:
             state.paused_clusters.discard(cluster)

@@ -17,6 +17,7 @@ from vmplan.cluster.vm import VM
 from vmplan.errors import Conflict, InputError, NotFound
 from vmplan.plan.action import Action, Operation
 from vmplan.plan.states import UNSENT, UNSETTLED
+from vmplan.state import restores
 from vmplan.state.commands.base import (
     Answer,
     Command,
@@ -114,15 +115,16 @@ class Adopt(ConsoleCommand[Adopted]):
     def run(self, state: State, now: float) -> Adopted:
         inventory = state.inventory
         self._check_hosts(state)
-        described = inventory.match(self._completed(state, vm) for vm in self.described)
+        named = [*self.vms, *(vm.id for vm in self.described)]
+        kept = restores.unconfirmed_releases(state, named)
+        described = inventory.match((self._completed(state, vm) for vm in self.described), kept)
         parts, found = self._parts(state), VMState(self.power)
         if unknown := _unknown_vms(state, self.vms):
             raise NotFound(f"{unknown}; describe a new VM as for `request`")
         if self.trust_books:
-            new = [
-                vm for vm, record in described if not record or self._needs_adopting(state, record)
-            ]
-            rebooked = []
+            others = ((vm, record) for vm, record in described if vm.id not in kept)
+            new = [vm for vm, record in others if not record or self._needs_adopting(state, record)]
+            rebooked = sorted(kept)
         else:
             new = [vm for vm, record in described if not record]
             rebooked = [*self.vms, *(vm.id for vm, record in described if record)]
@@ -132,6 +134,7 @@ class Adopt(ConsoleCommand[Adopted]):
         inventory.check_vms(new)
         for vm in new:
             check_ttl(state, vm)
+        restores.undo_releases(state, kept)
         why, by_host = "its VM was adopted on {}".format, defaultdict(list)
         for vm in new:
             by_host[host := self._host_of(vm.id)].append(vm)

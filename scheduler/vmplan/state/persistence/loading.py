@@ -49,6 +49,7 @@ def load_notes(state: State, written: Written) -> None:
     state.why_paused = written.get("why_paused", "") if written.get("paused") else ""
     state.paused_clusters = set(written.get("paused_clusters", ()))
     state.restored_below = written.get("restored_below", 0)
+    state.restored_releases = set(written.get("restored_releases", ()) if state.why_paused else ())
     state.abandoned = set(written.get("abandoned", ()))
 
 

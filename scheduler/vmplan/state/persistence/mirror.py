@@ -135,6 +135,8 @@ class Mirror:
             current["durations"] = learned
         if state.inventory.astray or "astray" in self._written:
             current["astray"] = state.inventory.astray
+        if state.restored_releases or "restored_releases" in self._written:
+            current["restored_releases"] = sorted(state.restored_releases)
         if state.drains or "drains" in self._written:
             current["drains"] = dict(state.drains)
         if current != self._written:

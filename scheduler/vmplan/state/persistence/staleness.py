@@ -8,7 +8,7 @@ epoch and event number that the live database can have used.
 import attrs
 
 from vmplan.state.persistence.rows import dump, reading
-from vmplan.state.persistence.tables import COMMANDS, SETTINGS, Changes, Row, Rows, setting
+from vmplan.state.persistence.tables import COMMANDS, SETTINGS, VMS, Changes, Row, Rows, setting
 
 MARK = "stale"
 """The mark's row in the settings table. The first start after a restore removes it."""
@@ -76,12 +76,14 @@ def restored(stored: Rows, queued: list[Row], since: float) -> Changes:
 
 
 def first_start(stored: Rows, skip: int) -> list[Row]:
-    """Settings for the first start after a restore: the ID counters, before and after the skip."""
+    """Settings for the first start after a restore: the ID counters, and what the backup had."""
+    released = VMS.columns.index("released")
     with reading():
         action, plan = (setting(stored, name) or 1 for name in ("next_action", "next_plan"))
         settings = {
             "next_action": action + skip,
             "next_plan": plan + skip,
             "restored_below": action,
+            "restored_releases": sorted(row[0] for row in stored[VMS] if row[released]),
         }
     return [(name, dump(value)) for name, value in settings.items()]
