@@ -34,10 +34,11 @@ async def test_nothing_moves_that_may_not_or_for_room_that_is_coming(leader, oth
         assert sent(driver) == []
 
 
+@pytest.mark.parametrize("more", [{}, {"h4": 4}], ids=["one free host", "two"])
 @pytest.mark.parametrize(("first", "second"), TIES)
-async def test_vms_that_are_apart_on_full_hosts_meet_on_a_third(first, second):
+async def test_vms_that_are_apart_on_full_hosts_meet_on_a_third(first, second, more):
     running = {"h1": [vm("a", **first), vm("x", 3)], "h2": [vm("b", **second), vm("y", 3)]}
-    async with cloud(FakeDriver(1), HOSTS, running=running) as c:
+    async with cloud(FakeDriver(1), HOSTS | more, running=running) as c:
         await until(10)
         assert homes(c) == {"a": "h3", "b": "h3", "x": "h1", "y": "h2"}
         assert c.status().breaches == []

@@ -120,16 +120,22 @@ class MigrationSearch:
         if len(members) < 2 or not placed or not self.movable(placed):
             return None
         self.effort -= len(members)
-        found = self.relocate([placed if record.host else [*placed, record]])
+        found = self.relocate([placed if record.host else [*placed, record]], one_host=True)
         return found[0] if found else None
 
     def relocate(
-        self, groups: Sequence[MoveGroup], *, tight: bool = False, among: Mask | None = None
+        self,
+        groups: Sequence[MoveGroup],
+        *,
+        tight: bool = False,
+        among: Mask | None = None,
+        one_host: bool = False,
     ) -> list[list[Migration]] | None:
         """A host for every VM of some move groups, or None.
 
         `tight` takes the host with the least room to spare, in place of the policy's choice.
-        `among` limits the hosts.
+        `among` limits the hosts. `one_host` sends all to the same one, which the rules alone do
+        not: they bind no leader to a follower that is elsewhere already.
         """
         snapshot = self._snapshot
         # A VM whose move has failed goes first. If it fails again, no other has moved in vain.
@@ -139,7 +145,9 @@ class MigrationSearch:
         floor = min(0, self.effort - _LEAST_BACKTRACKS)
 
         def options(rows: Sequence[int]) -> Iterator[int]:
-            return self._options(*queue[len(rows)], tight, alike, among)
+            hosts = snapshot.hosts
+            allowed = hosts.only([hosts.ids[rows[0]]]) if one_host and rows else among
+            return self._options(*queue[len(rows)], tight, alike, allowed)
 
         def may_retreat() -> bool:
             self.effort -= 1
