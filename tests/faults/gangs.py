@@ -86,7 +86,9 @@ class GangChecker:
     def _check_rings(self, rows: dict[str, RowDict], new: list[RowDict]) -> None:
         started = {a["vm"] for a in new if a["operation"] == "deploy" and a["cause"] != "submit"}
         for vm in started & self._cloud.rings.keys():
-            other = self._cloud.rings[vm]
+            other, host = self._cloud.rings[vm], self._before.get(vm, {}).get("host")
+            if host and host == rows.get(vm, {}).get("host"):
+                continue  # Its deploy is only renewed, since it needs no download any more.
             if other in started:
                 self._injector.counts["VM that starts with its ring"] += 1
             elif not any(seen.get(other, {}).get("host") for seen in (self._before, rows)):

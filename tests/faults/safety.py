@@ -103,7 +103,10 @@ class SafetyChecker:
             taken_in = row["changed_at"] - self._cloud.limits.probe_timeout - 1
             if any(p.said_running and silent_since < p.ended < taken_in for p in probes):
                 return False
-        asked = any(p.ended >= row["sent_at"] + TIMEOUT / 2 and not p.said_running for p in probes)
+        # The clock may jump while an answer waits for a slow commit, which makes that the last one.
+        jumped = counts[Fault.CLOCK_FORWARD] and counts[Fault.COMMIT_SLOW]
+        since = row["sent_at"] + (0 if jumped else TIMEOUT / 2)
+        asked = any(p.ended >= since and not p.said_running for p in probes)
         return asked and row["sent_at"] <= silent_since + 1e-6
 
     def _check_end(self, key: int, end: RowDict | None) -> None:
