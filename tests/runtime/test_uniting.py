@@ -72,3 +72,10 @@ async def test_a_vm_that_cannot_migrate_does_not_send_its_mate_back_and_forth(bl
         await c.request([vm("w", **TOGETHER)])
         await until(4000)
         assert (sent(driver), homes(c)["b"]) == (["migrate a h2", "migrate a h1"], "h1")
+
+
+async def test_explain_names_the_vms_that_move_along_in_a_fixed_order():
+    running = {"h1": [vm("a"), vm("c", beside=["a"]), vm("b", beside=["a"])]}
+    async with cloud(FakeDriver(), {"h1": 4, "h2": 2}, running=running) as c:
+        await c.drain("h1")
+        assert "it moves with b, c;" in str(c.explain("a"))

@@ -99,7 +99,7 @@ def _why_no_move(
         if len(members) > 1 and not by_label:  # They all need room on one host.
             size = total(member.shape for member in members)
             if size and (reasons := _why_no_host(feasibility, record, size, explain_replaced)):
-                others = some(member.vm.id for member in members[1:])
+                others = some(sorted(member.vm.id for member in members[1:]))
                 reasons[0] = WaitReason("convoy", f"it moves with {others}; {reasons[0].message}")
                 return reasons
     return [WaitReason("veto", record.veto)] if drained and record.veto else []
