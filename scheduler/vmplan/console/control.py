@@ -54,9 +54,7 @@ def pause(cluster: str | None) -> Pause:
 
 @sends_command
 @click.argument("cluster", required=False, shell_complete=completion.clusters)
-@click.option(
-    "--force", is_flag=True, help="After a restore, end the VMs that the backup says are to end."
-)
+@click.option("--force", is_flag=True, help="After a restore, end or stop VMs as the backup says.")
 def resume(cluster: str | None, force: bool) -> Resume:
     """Send actions again, in one paused cluster or in all."""
     return Resume(cluster, force)

@@ -126,8 +126,8 @@ class BaseClient:
     async def resume(self, cluster: str | None = None, *, force: bool = False) -> bool:
         """End one cluster's pause, or with None every pause. Returns False if there was none.
 
-        After a restore it raises `Conflict` if VMs would be terminated only because the backup
-        says so. `release` or `adopt` each of those first, or pass `force`.
+        After a restore it raises `Conflict` if VMs would be ended or stopped only because the
+        backup says so. The message names them, and what to do. `force` skips that check.
         """
         return await self._execute(Resume(cluster, force))
 

@@ -78,11 +78,16 @@ class Tenants:
                 recharge(app.accounts, NO_CHARGE, app.charge(placeholder)[0])
         self._inventory.wakeups.wake(Wake.HOSTS_OR_QUEUES)
 
-    def check(self, application: Application) -> ApplicationRecord | None:
-        """Refuse an application that cannot be added. Returns the record with its ID, if any."""
+    def check(
+        self, application: Application, *, may_keep: bool = False
+    ) -> ApplicationRecord | None:
+        """Refuse an application that cannot be added. Returns the record with its ID, if any.
+
+        With `may_keep`, one that is being removed is no obstacle, unless it has finished.
+        """
         known = self.applications.get(application.id)
         with at(f"application {application.id}"):
-            if known is not None and known.removed:
+            if known is not None and known.removed and (known.state in FINISHED or not may_keep):
                 raise Conflict("it is being removed; wait until its VMs are gone")
             if known is not None and known.state not in FINISHED:
                 if known.application != application:

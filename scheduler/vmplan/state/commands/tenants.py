@@ -6,6 +6,7 @@ import attrs
 
 from vmplan import fields, values
 from vmplan.cluster.wakeups import Wake
+from vmplan.state import restores
 from vmplan.state.commands.base import Answer, ConsoleCommand, done, lines
 from vmplan.state.commands.vms import Release
 from vmplan.state.state import State
@@ -59,10 +60,12 @@ class AddApplications(ConsoleCommand[list[str]]):
 
     def run(self, state: State, now: float) -> list[str]:
         applications = values.distinct(self.applications, "application")
-        records = [state.tenants.check(application) for application in applications]
+        restored = bool(state.why_paused)
+        records = [state.tenants.check(each, may_keep=restored) for each in applications]
         added = []
         for application, known in zip(applications, records, strict=True):
             if known is not None and known.state not in FINISHED:
+                restores.undo_removal(state, application)
                 state.progress.renew(known, now)
                 continue
             if known is not None:

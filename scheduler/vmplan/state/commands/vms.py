@@ -208,7 +208,8 @@ class Adopt(ConsoleCommand[Adopted]):
         # An inventory can show a VM on its target before its action's result comes in.
         arriving = first is not None and first.state in UNSETTLED and first.action.host == host
         if record.host != host and not arriving:
-            raise Conflict(f"VM {record.vm.id} is {record.state} on {record.host}, not on {host}")
+            why = f"VM {record.vm.id} is {record.state} on {record.host}, not on {host}"
+            raise Conflict(f"{why}; `sync` corrects a known VM's host")
         return False
 
     def answer(self, state: State, adopted: Adopted) -> Answer:

@@ -7,6 +7,7 @@ epoch and event number that the live database can have used.
 
 import attrs
 
+from vmplan.state.persistence.command_rows import expires_at
 from vmplan.state.persistence.rows import dump, reading
 from vmplan.state.persistence.tables import COMMANDS, SETTINGS, VMS, Changes, Row, Rows, setting
 
@@ -69,10 +70,10 @@ def restored(stored: Rows, queued: list[Row], since: float) -> Changes:
     """The changes that mark a database as restored. An existing mark keeps its own `since`."""
     mark = StaleMark(earlier.since if (earlier := mark_of(stored)) else since)
     settings = [mark.row, ("paused", dump(True)), ("why_paused", dump(_WHY_PAUSED))]
-    # A `resume` that was queued before the backup must not end this pause.
+    # A queued `resume` must not end this pause, nor a destructive command hit a newer VM.
     answer = dump({"ok": False, "message": "the command is older than the restore"})
-    resumes = [(*row[:-1], answer) for row in queued if row[1] == "resume"]
-    return Changes(put={SETTINGS: settings, COMMANDS: resumes})
+    dropped = (row for row in queued if row[1] == "resume" or expires_at(row) is not None)
+    return Changes(put={SETTINGS: settings, COMMANDS: [(*row[:-1], answer) for row in dropped]})
 
 
 def first_start(stored: Rows, skip: int) -> list[Row]:
