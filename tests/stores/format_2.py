@@ -372,6 +372,18 @@ async def restored():
     assert (await ask("backup", DB, "--db", "second.db")).exit_code == 0
 
 
+async def unconfirmed():
+    """A restored controller that is still paused, with a VM that its backup had as released."""
+    async with Controller.open("first.db", FakeDriver()) as c:
+        await c.add_hosts([Host("h1", {"cpu": 4})])
+        await c.adopt([VM("old", {"cpu": 1})], host="h1")
+        await c.pause()
+        await c.release(["old"])
+    assert (await ask("backup", DB, "--db", "first.db")).exit_code == 0
+    async with Controller.open(DB, FakeDriver()):
+        pass
+
+
 async def retired():
     """The source of a copy."""
     async with Executor.open(DB, FakeDriver(None)) as executor:
@@ -379,12 +391,11 @@ async def retired():
     assert (await ask("copy", DB, "copy.db")).exit_code == 0
 
 
-FILLERS = [busy, lost, tenants, queued, restored, retired]
+FILLERS = [busy, lost, tenants, queued, restored, unconfirmed, retired]
 
 
 def dump(fill):
     """What `fill` leaves in `DB` as SQL, with stand-ins for this machine's names."""
-    lines = [f"PRAGMA application_id = {schema.APPLICATION_ID};", "PRAGMA user_version = 2;"]
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
         asyncio.run(fill())
         with contextlib.closing(sqlite3.connect(DB, isolation_level=None)) as db:

@@ -40,6 +40,7 @@ CHECKSUMS = {
     "format_2_restored": "830a5613efdc25d7",
     "format_2_retired": "4b919a4b430d8b11",
     "format_2_tenants": "61d45660622bc51c",
+    "format_2_unconfirmed": "ed0036f73271ed6a",
     "migration 1": "f8478d3c5e299367",
     "migration 1 for PostgreSQL": "eeeaff2ba27d202f",
     "migration 2": "67a9cfb2fe0cb604",
